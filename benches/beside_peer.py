@@ -1,0 +1,179 @@
+#!/usr/bin/env python3
+"""Times whole runs of requant beside the tool it replaces, and checks that the files are equal.
+
+The two take turns, so that a change in the machine's load falls on both. The result is a Markdown
+table on standard output. Exits with 1 if any pair of files differs. Needs Linux or macOS.
+
+    cargo build --release
+    benches/beside_peer.py model-bf16.gguf Q4_K_M Q8_0 --threads 2 --backend cpu
+"""
+
+import argparse
+import filecmp
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+MEBIBYTE = 1 << 20
+MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
+RELEASE_BUILD = Path(__file__).resolve().parent.parent / "target" / "release" / "requant"
+SHARED_MEMORY = Path("/dev/shm")
+
+Command = list[str | Path]
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Path
+    type: str
+    imatrix: Path | None
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{self.type} with imatrix" if self.imatrix else self.type
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    command: Callable[[Job, Path], Command]
+    """The command line that does a job and writes to a path."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    peak_bytes: int
+
+
+def llama_quantize_arguments(job: Job, output: Path) -> Command:
+    imatrix: Command = ["--imatrix", job.imatrix] if job.imatrix else []
+    return [*imatrix, job.model, output, job.type, str(job.threads)]
+
+
+def requant(program: Path, backend: str) -> Tool:
+    return Tool(
+        f"requant --backend {backend}",
+        lambda job, output: [program, "--backend", backend, *llama_quantize_arguments(job, output)],
+    )
+
+
+def llama_quantize(program: Path) -> Tool:
+    return Tool(
+        "llama-quantize", lambda job, output: [program, *llama_quantize_arguments(job, output)]
+    )
+
+
+def warm_page_cache(path: Path) -> None:
+    with path.open("rb", buffering=0) as file:
+        while file.read(MEBIBYTE):
+            pass
+
+
+def measure(command: Command) -> Measurement:
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        # Unlike getrusage, wait4 gives the peak of this child alone.
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode != 0:
+            log.seek(0)
+            sys.exit(f"{command[0]} exited with {process.returncode}:\n{log.read()[-2000:]}")
+    return Measurement(seconds, usage.ru_maxrss * MAXRSS_UNIT)
+
+
+def best_seconds(runs: list[Measurement]) -> float:
+    return min(run.seconds for run in runs)
+
+
+def describe(runs: list[Measurement]) -> str:
+    median = statistics.median(run.seconds for run in runs)
+    peak = max(run.peak_bytes for run in runs) / MEBIBYTE
+    return f"{best_seconds(runs):.2f} s ({median:.2f}), {peak:.0f} MiB"
+
+
+def compare(job: Job, peer: Tool, ours: Tool, runs: int, folder: Path) -> tuple[list[str], bool]:
+    """Returns a row of the table, and whether the files were equal every time."""
+    peer_output, our_output = (folder / f"{name}{job.model.suffix}" for name in ("peer", "ours"))
+    peer_runs, our_runs = [], []
+    equal = True
+    for _ in range(runs):
+        warm_page_cache(job.model)
+        peer_runs.append(measure(peer.command(job, peer_output)))
+        warm_page_cache(job.model)
+        our_runs.append(measure(ours.command(job, our_output)))
+        equal &= filecmp.cmp(peer_output, our_output, shallow=False)
+        # Otherwise the next run would be charged for freeing them.
+        peer_output.unlink()
+        our_output.unlink()
+    ratio = best_seconds(peer_runs) / best_seconds(our_runs)
+    cells = [str(job), describe(peer_runs), describe(our_runs), f"{ratio:.1f}"]
+    return [*cells, "yes" if equal else "NO"], equal
+
+
+def print_row(cells: list[str]) -> None:
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path)
+    parser.add_argument("types", nargs="+", metavar="TYPE")
+    parser.add_argument("--imatrix", type=Path)
+    parser.add_argument("--llama-quantize", type=Path, default="llama-quantize", metavar="PATH")
+    parser.add_argument("--requant", type=Path, default=RELEASE_BUILD, metavar="PATH")
+    parser.add_argument("--backend", choices=["auto", "gpu", "cpu"], default="cpu")
+    parser.add_argument("--threads", type=positive, default=os.cpu_count())
+    parser.add_argument("--runs", type=positive, default=3)
+    parser.add_argument(
+        "--output-folder",
+        type=Path,
+        default=SHARED_MEMORY if SHARED_MEMORY.is_dir() else None,
+        help="default: /dev/shm, which keeps the disk out of the timings",
+    )
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    peer = llama_quantize(arguments.llama_quantize)
+    ours = requant(arguments.requant, arguments.backend)
+
+    print(
+        f"{arguments.model.name}, {arguments.threads} threads: "
+        f"best (median) of {arguments.runs} runs, and peak resident memory.\n"
+    )
+    heading = ["Job", peer.name, ours.name, "Times faster", "Same bytes"]
+    print_row(heading)
+    print_row(["---"] * len(heading))
+    all_equal = True
+    with tempfile.TemporaryDirectory(dir=arguments.output_folder) as folder:
+        for type_name in arguments.types:
+            job = Job(arguments.model, type_name, arguments.imatrix, arguments.threads)
+            row, equal = compare(job, peer, ours, arguments.runs, Path(folder))
+            print_row(row)
+            all_equal &= equal
+    return 0 if all_equal else 1
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except OSError as error:
+        sys.exit(str(error))
