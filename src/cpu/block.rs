@@ -1,0 +1,109 @@
+//! What a kernel reads and what it writes: one block in each lane.
+
+use fearless_simd::prelude::*;
+
+use super::lanes::*;
+
+pub const MAX_LEN: usize = 256;
+const MAX_WORDS: usize = 64;
+
+pub struct Block<'a, S: Simd> {
+    pub x: &'a [Floats<S>],
+    /// The same in every lane, since the lanes hold the same columns.
+    importance: Option<&'a [f32]>,
+    pub row_mean_square: Floats<S>,
+}
+
+impl<S: Simd> ExtractToken for Block<'_, S> {
+    type S = S;
+
+    #[inline(always)]
+    fn token(&self) -> S {
+        self.row_mean_square.simd
+    }
+}
+
+impl<'a, S: Simd> Block<'a, S> {
+    #[inline(always)]
+    pub fn new(
+        x: &'a [Floats<S>],
+        importance: Option<&'a [f32]>,
+        row_mean_square: Floats<S>,
+    ) -> Self {
+        Self { x, importance: importance.filter(|values| any_counts(values)), row_mean_square }
+    }
+
+    #[inline(always)]
+    pub fn is_weighted(&self) -> bool {
+        self.importance.is_some()
+    }
+
+    #[inline(always)]
+    pub fn sub_block<const N: usize>(&self, j: usize) -> &'a [Floats<S>; N] {
+        &self.x.as_chunks().0[j]
+    }
+
+    /// The imatrix over sub-block `j`, unless it is all zero: then no fit would beat another.
+    #[inline(always)]
+    pub fn importance<const N: usize>(&self, j: usize) -> Option<&'a [f32; N]> {
+        Some(&self.importance?.as_chunks().0[j]).filter(|values| any_counts(*values))
+    }
+}
+
+#[inline(always)]
+fn any_counts(importance: &[f32]) -> bool {
+    importance.iter().any(|&value| value > 0.0)
+}
+
+/// The bytes of a block, zero until a field is put there.
+pub struct Packed<S: Simd> {
+    words: [Words<S>; MAX_WORDS],
+    overflow: Mask<S>,
+}
+
+impl<S: Simd> Packed<S> {
+    #[inline(always)]
+    pub fn new(simd: S) -> Self {
+        Self { words: [Words::splat(simd, 0); MAX_WORDS], overflow: Mask::splat(simd, false) }
+    }
+
+    /// Sets the bits of `field`, from bit `shift` of a byte on. They must not cross into the next
+    /// four-byte word.
+    #[inline(always)]
+    pub fn put(&mut self, byte: usize, shift: usize, field: Words<S>) {
+        self.words[byte / 4] |= field << (byte % 4 * 8 + shift) as u32;
+    }
+
+    /// Stores `value` as an f16, and returns what a decoder will read back.
+    #[inline(always)]
+    pub fn put_half(&mut self, byte: usize, value: Floats<S>) -> Floats<S> {
+        let half = to_half(value);
+        self.overflow |= (half & 0x7fff).simd_eq(0x7c00);
+        self.put(byte, 0, half);
+        from_half(half)
+    }
+
+    /// Zeroes the first `bytes` in the lanes of `mask`.
+    #[inline(always)]
+    pub fn clear_lanes(&mut self, mask: Mask<S>, bytes: usize) {
+        for word in &mut self.words[..bytes.div_ceil(4)] {
+            *word = mask.select(Words::splat(word.simd, 0), *word);
+        }
+    }
+
+    #[inline(always)]
+    pub fn clear(&mut self, bytes: usize) {
+        self.clear_lanes(Mask::splat(self.words[0].simd, true), bytes);
+    }
+
+    #[inline(always)]
+    pub fn words(&self) -> &[Words<S>] {
+        &self.words
+    }
+
+    /// Whether any scale so far was too large for an f16.
+    #[inline(always)]
+    pub fn overflowed(&self) -> bool {
+        self.overflow.any_true()
+    }
+}

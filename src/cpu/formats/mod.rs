@@ -1,0 +1,30 @@
+//! One kernel for each block format: the parameters of its search, and its bit layout.
+
+mod q2_k;
+mod q3_k;
+mod q45;
+mod q45_k;
+mod q6_k;
+mod q8_0;
+
+use fearless_simd::prelude::*;
+
+use super::block::{Block, Packed};
+use crate::format::Format;
+
+#[inline(always)]
+pub fn encode<S: Simd>(format: Format, block: &Block<S>, packed: &mut Packed<S>) {
+    match format {
+        Format::Q4_0 => q45::encode_symmetric::<S, 4>(block, packed),
+        Format::Q5_0 => q45::encode_symmetric::<S, 5>(block, packed),
+        Format::Q4_1 => q45::encode_affine::<S, 4>(block, packed),
+        Format::Q5_1 => q45::encode_affine::<S, 5>(block, packed),
+        Format::Q8_0 => q8_0::encode(block, packed),
+        Format::Q2_K => q2_k::encode(block, packed),
+        Format::Q3_K => q3_k::encode(block, packed),
+        Format::Q4_K => q45_k::encode::<S, 4>(block, packed),
+        Format::Q5_K => q45_k::encode::<S, 5>(block, packed),
+        Format::Q6_K => q6_k::encode(block, packed),
+        _ => unreachable!("{format} is not among the targets"),
+    }
+}

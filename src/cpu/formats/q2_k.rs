@@ -1,0 +1,32 @@
+//! Q2_K: `scales: [u8; 16]`, `qs: [u8; 64]`, `d: f16`, `dmin: f16`.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use crate::cpu::block::{Block, Packed};
+use crate::cpu::lanes::*;
+use crate::cpu::search::affine::Sweep;
+use crate::cpu::search::affine_block::{AffineFormat, fit_affine_block};
+
+const SCALES: usize = 0;
+const QS: usize = 16;
+
+const FORMAT: AffineFormat = AffineFormat {
+    top: 3.0,
+    scale_top: 15.0,
+    factors_at: 80,
+    variance_factor: 1.0,
+    rms_factor: 0.0,
+    plain_sweep: Sweep { first: -0.5, step: 0.1, count: 16, absolute_error: true },
+};
+
+#[simd]
+pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+    let fit = fit_affine_block::<S, 16, 16>(block, &FORMAT, packed);
+    for j in 0..16 {
+        packed.put(SCALES + j, 0, to_code(fit.scales.q[j]) | (to_code(fit.mins.q[j]) << 4));
+        for i in 16 * j..16 * (j + 1) {
+            packed.put(QS + i / 128 * 32 + i % 32, i / 32 % 4 * 2, fit.code(j, block.x[i]));
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Q4_K: `d: f16`, `dmin: f16`, `scales: [u8; 12]`, `qs: [u8; 128]`.
+//! Q5_K has its fifth bits, `qh: [u8; 32]`, before `qs`.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use crate::cpu::block::{Block, Packed};
+use crate::cpu::lanes::*;
+use crate::cpu::search::affine::Sweep;
+use crate::cpu::search::affine_block::{AffineFormat, fit_affine_block};
+
+const SCALES: usize = 4;
+const QH: usize = 16;
+
+const Q4_K: AffineFormat = AffineFormat {
+    top: 15.0,
+    scale_top: 63.0,
+    factors_at: 0,
+    variance_factor: 2.0,
+    rms_factor: 1.0,
+    plain_sweep: Sweep { first: -1.0, step: 0.1, count: 21, absolute_error: false },
+};
+
+const Q5_K: AffineFormat = AffineFormat {
+    top: 31.0,
+    plain_sweep: Sweep { first: -0.5, step: 0.1, count: 16, absolute_error: false },
+    ..Q4_K
+};
+
+#[simd]
+pub fn encode<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut Packed<S>) {
+    let (format, qs) = if BITS == 5 { (&Q5_K, QH + 32) } else { (&Q4_K, QH) };
+    let fit = fit_affine_block::<S, 32, 8>(block, format, packed);
+    for j in 0..8 {
+        put_scales(packed, j, to_code(fit.scales.q[j]), to_code(fit.mins.q[j]));
+        let x = block.sub_block::<32>(j);
+        for i in 0..32 {
+            let code = fit.code(j, x[i]);
+            packed.put(qs + j / 2 * 32 + i, j % 2 * 4, code & 15);
+            if BITS == 5 {
+                packed.put(QH + i, j, code >> 4);
+            }
+        }
+    }
+}
+
+/// The first four pairs of six bits get a byte each. The others share a byte for their low
+/// nibbles, and fill the spare top bits of the first four.
+#[inline(always)]
+fn put_scales<S: Simd>(packed: &mut Packed<S>, j: usize, scale: Words<S>, min: Words<S>) {
+    if j < 4 {
+        packed.put(SCALES + j, 0, scale);
+        packed.put(SCALES + j + 4, 0, min);
+    } else {
+        packed.put(SCALES + j + 4, 0, (scale & 15) | ((min & 15) << 4));
+        packed.put(SCALES + j - 4, 6, scale >> 4);
+        packed.put(SCALES + j, 6, min >> 4);
+    }
+}

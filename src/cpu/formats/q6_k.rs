@@ -1,0 +1,47 @@
+//! Q6_K: `ql: [u8; 128]`, `qh: [u8; 64]`, `scales: [i8; 16]`, `d: f16`.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use crate::cpu::block::{Block, Packed};
+use crate::cpu::lanes::*;
+use crate::cpu::search::symmetric::{SymmetricFit, fit_symmetric, recode_symmetric};
+use crate::cpu::search::{NEGLIGIBLE, weights};
+
+const QL: usize = 0;
+const QH: usize = 128;
+const SCALES: usize = 192;
+const D: usize = 208;
+
+const HALF: f32 = 32.0;
+
+#[simd]
+pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+    let simd = block.token();
+    let mut fits = [SymmetricFit::zero(simd); 16];
+    let mut scales = [splat(simd, 0.0); 16];
+    for j in 0..16 {
+        let x = block.sub_block::<16>(j);
+        let w = match block.importance(j) {
+            Some(importance) => weights::by_importance_alone(simd, importance),
+            None => weights::by_square(x),
+        };
+        fits[j] = fit_symmetric(simd, x, &w, HALF);
+        scales[j] = fits[j].scale;
+    }
+
+    let peak = peak(&scales);
+    let multiplier = ratio(-128.0, peak);
+    let factor = packed.put_half(D, ratio(1.0, multiplier));
+    for j in 0..16 {
+        let scale_code = nearest_level(multiplier * scales[j], -128.0, 127.0);
+        packed.put(SCALES + j, 0, to_code(scale_code) & 0xff);
+        for i in 16 * j..16 * (j + 1) {
+            let x = block.x[i];
+            let code = recode_symmetric(x, factor * scale_code, HALF, fits[j].code(x, HALF));
+            packed.put(QL + i / 128 * 64 + i % 64, i / 64 % 2 * 4, code & 15);
+            packed.put(QH + i / 128 * 32 + i % 32, i / 32 % 4 * 2, code >> 4);
+        }
+    }
+    packed.clear_lanes(peak.abs().simd_lt(NEGLIGIBLE), D + 2);
+}

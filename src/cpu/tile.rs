@@ -1,0 +1,135 @@
+//! Moves a band of rows between memory order and one row per lane.
+
+use fearless_simd::{prelude::*, u8x64};
+use fearless_simd_macros::simd;
+
+use super::lanes::*;
+use crate::chunk::{BadWeight, Chunk};
+use crate::format::Format;
+
+const VECTOR_BYTES: usize = 4 * LANES;
+
+/// No format with an f16 scale reaches this magnitude, and below it no sum of a search overflows.
+const WEIGHT_LIMIT: f32 = (1 << 30) as f32;
+
+/// Up to [`LANES`] rows. Spare lanes repeat the last row.
+pub struct Band<'a, S: Simd> {
+    chunk: Chunk<'a>,
+    rows: [&'a [u8]; LANES],
+    row_count: usize,
+    /// The magnitude bits of the largest weight loaded so far.
+    largest: Words<S>,
+}
+
+impl<'a, S: Simd> Band<'a, S> {
+    #[inline(always)]
+    pub fn new(simd: S, chunk: Chunk<'a>) -> Self {
+        let (row_count, row_bytes) = (chunk.rows(), chunk.row_bytes());
+        let row = |lane: usize| &chunk.bytes[lane.min(row_count - 1) * row_bytes..][..row_bytes];
+        Self { chunk, rows: std::array::from_fn(row), row_count, largest: Words::splat(simd, 0) }
+    }
+
+    /// Reads one column into each vector of `x`, whose length is a multiple of 32.
+    #[simd]
+    pub fn load(&mut self, _: S, first_column: usize, x: &mut [Floats<S>]) {
+        for (index, x) in x.as_chunks_mut::<32>().0.iter_mut().enumerate() {
+            let column = first_column + 32 * index;
+            match self.chunk.from {
+                Format::BF16 => {
+                    let pairs = self.load_words(2 * column);
+                    for i in 0..LANES {
+                        x[2 * i] = from_bfloat(pairs[i]);
+                        x[2 * i + 1] = Floats::from_bits(pairs[i] & 0xffff_0000);
+                    }
+                }
+                Format::F16 => {
+                    let pairs = self.load_words(2 * column);
+                    for i in 0..LANES {
+                        x[2 * i] = from_half(pairs[i]);
+                        x[2 * i + 1] = from_half(pairs[i] >> 16);
+                    }
+                }
+                _ => {
+                    for first in [0, LANES] {
+                        let words = self.load_words(4 * (column + first));
+                        for i in 0..LANES {
+                            x[first + i] = Floats::from_bits(words[i]);
+                        }
+                    }
+                }
+            }
+            let mut largest = self.largest;
+            for &value in &*x {
+                largest = largest.max(magnitude_bits(value));
+            }
+            self.largest = largest;
+        }
+    }
+
+    #[inline(always)]
+    fn load_words(&self, offset: usize) -> [Words<S>; LANES] {
+        let mut words = [self.largest; LANES];
+        for lane in 0..LANES {
+            let bytes = &self.rows[lane][offset..offset + VECTOR_BYTES];
+            words[lane] = u8x64::from_slice(self.largest.simd, bytes).bitcast();
+        }
+        transpose(words)
+    }
+
+    #[simd]
+    pub fn mean_square(&mut self, simd: S) -> Floats<S> {
+        let mut sum = splat(simd, 0.0);
+        let mut x = [sum; 32];
+        for column in (0..self.chunk.columns).step_by(32) {
+            self.load(simd, column, &mut x);
+            for value in x {
+                sum += value * value;
+            }
+        }
+        sum / self.chunk.columns as f32
+    }
+
+    /// Writes `len` bytes of each lane at `offset` in its row of `output`. Rows must be filled
+    /// from left to right, because whole vectors are stored wherever they fit.
+    #[simd]
+    pub fn store(&self, _: S, words: &[Words<S>], offset: usize, len: usize, output: &mut [u8]) {
+        let row_bytes = output.len() / self.row_count;
+        for (index, words) in words.as_chunks().0[..len.div_ceil(VECTOR_BYTES)].iter().enumerate() {
+            let start = offset + index * VECTOR_BYTES;
+            let rows = transpose(*words);
+            for lane in 0..self.row_count {
+                let bytes = rows[lane].to_bytes();
+                let rest = &mut output[lane * row_bytes + start..(lane + 1) * row_bytes];
+                match rest.first_chunk_mut() {
+                    Some(vector) => bytes.store_array(vector),
+                    None => rest.copy_from_slice(&bytes.as_slice()[..rest.len()]),
+                }
+            }
+        }
+    }
+
+    /// Judges every weight that has been loaded.
+    #[inline(always)]
+    pub fn check_weights(&self) -> Result<(), BadWeight> {
+        match self.largest.reduce_max() {
+            INFINITY_BITS.. => Err(BadWeight::NotFinite),
+            bits if bits > WEIGHT_LIMIT.to_bits() => Err(BadWeight::TooLarge(self.chunk.to)),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Each perfect shuffle moves one bit of the row index into the column index.
+#[inline(always)]
+fn transpose<S: Simd>(rows: [Words<S>; LANES]) -> [Words<S>; LANES] {
+    shuffle(shuffle(shuffle(shuffle(rows))))
+}
+
+#[inline(always)]
+fn shuffle<S: Simd>(rows: [Words<S>; LANES]) -> [Words<S>; LANES] {
+    let mut shuffled = rows;
+    for i in 0..LANES / 2 {
+        (shuffled[2 * i], shuffled[2 * i + 1]) = rows[i].interleave(rows[i + LANES / 2]);
+    }
+    shuffled
+}

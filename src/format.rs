@@ -1,0 +1,135 @@
+//! What each stored format is: its name and the size of its blocks.
+
+use std::fmt;
+
+use crate::error::{Error, Result};
+
+/// A way to store a row of numbers. The names are ggml's.
+#[expect(non_camel_case_types, clippy::upper_case_acronyms, reason = "the field's own names")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Format {
+    F64,
+    F32,
+    F16,
+    BF16,
+    I8,
+    I16,
+    I32,
+    I64,
+    Q1_0,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    Q2_K,
+    Q3_K,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    IQ1_S,
+    IQ1_M,
+    IQ2_XXS,
+    IQ2_XS,
+    IQ2_S,
+    IQ3_XXS,
+    IQ3_S,
+    IQ4_NL,
+    IQ4_XS,
+    TQ1_0,
+    TQ2_0,
+    MXFP4,
+    NVFP4,
+}
+
+/// How a format cuts up a row.
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// Weights that are stored together.
+    pub block_len: usize,
+    /// Weights that share one scale.
+    pub sub_block_len: usize,
+    pub block_bytes: usize,
+}
+
+impl Format {
+    /// The formats that have an encoder.
+    pub const TARGETS: [Self; 13] = {
+        use Format::*;
+        [F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K]
+    };
+
+    pub const fn layout(self) -> Layout {
+        use Format::*;
+        let (block_len, sub_block_len, block_bytes) = match self {
+            I8 => (1, 1, 1),
+            F16 | BF16 | I16 => (1, 1, 2),
+            F32 | I32 => (1, 1, 4),
+            F64 | I64 => (1, 1, 8),
+            Q1_0 => (128, 128, 18),
+            Q4_0 | IQ4_NL => (32, 32, 18),
+            Q4_1 => (32, 32, 20),
+            Q5_0 => (32, 32, 22),
+            Q5_1 => (32, 32, 24),
+            Q8_0 => (32, 32, 34),
+            Q2_K => (256, 16, 84),
+            Q3_K => (256, 16, 110),
+            Q4_K => (256, 32, 144),
+            Q5_K => (256, 32, 176),
+            Q6_K => (256, 16, 210),
+            IQ1_S => (256, 32, 50),
+            IQ1_M => (256, 16, 56),
+            IQ2_XXS => (256, 32, 66),
+            IQ2_XS => (256, 16, 74),
+            IQ2_S => (256, 16, 82),
+            IQ3_XXS => (256, 32, 98),
+            IQ3_S => (256, 32, 110),
+            IQ4_XS => (256, 32, 136),
+            TQ1_0 => (256, 256, 54),
+            TQ2_0 => (256, 256, 66),
+            MXFP4 => (32, 32, 17),
+            NVFP4 => (64, 16, 36),
+        };
+        Layout { block_len, sub_block_len, block_bytes }
+    }
+
+    pub fn from_name(name: &str) -> Result<Self> {
+        let found = Self::TARGETS.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(name));
+        found.ok_or_else(|| Error::unknown_type(name, Self::TARGETS.iter().map(Self::to_string)))
+    }
+
+    /// Whether the encoders can read this format as it is.
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F32 | Self::F16 | Self::BF16)
+    }
+
+    pub fn is_quantized(self) -> bool {
+        self.layout().block_len > 1
+    }
+
+    /// Whether a row of this length is a whole number of blocks.
+    pub fn fits(self, columns: usize) -> bool {
+        columns.is_multiple_of(self.layout().block_len)
+    }
+
+    pub fn bytes_for(self, weights: usize) -> usize {
+        let layout = self.layout();
+        weights / layout.block_len * layout.block_bytes
+    }
+
+    /// Whether an imatrix changes the result.
+    pub fn uses_importance(self) -> bool {
+        self.is_quantized() && self != Self::Q8_0
+    }
+
+    /// Whether the encoder tries many scales. Without a search, memory sets the pace.
+    pub fn searches(self, has_importance: bool) -> bool {
+        self.layout().block_len == 256 || (has_importance && self.uses_importance())
+    }
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(&format!("{self:?}"))
+    }
+}

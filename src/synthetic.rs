@@ -1,0 +1,32 @@
+//! Generated weights, for the self-test, the benchmark and the tests.
+
+use half::{bf16, f16};
+
+use crate::format::Format;
+
+/// Heavy-tailed values of about the size that trained weights have. They have the precision of a
+/// bf16, because only coarse values land on the ties where encoders differ.
+pub fn weights(seed: u64, count: usize) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let weight = move || {
+        let bell = random.f32() + random.f32() + random.f32() - 1.5;
+        let spread = 0.02 / (0.05 + random.f32()).sqrt();
+        bf16::from_f32(bell * spread).to_f32()
+    };
+    std::iter::repeat_with(weight).take(count).collect()
+}
+
+/// Mean squared activations: most are small, and a few are hundreds of times larger.
+pub fn importance(seed: u64, columns: usize) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    (0..columns).map(|_| 0.02 / (0.01 + random.f32()).powi(2)).collect()
+}
+
+pub fn to_bytes(values: &[f32], format: Format) -> Vec<u8> {
+    let values = values.iter().copied();
+    match format {
+        Format::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+        Format::BF16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
+        _ => values.flat_map(f32::to_le_bytes).collect(),
+    }
+}
