@@ -1,0 +1,45 @@
+// Q4_K: `d: f16`, `dmin: f16`, `scales: [u8; 12]`, `qs: [u8; 128]`.
+// Q5_K has its fifth bits, `qh: [u8; 32]`, before `qs`.
+
+const SCALES = 4u;
+const QH = 16u;
+const QS = select(QH, QH + 32u, FORMAT_Q5_K);
+
+fn encode() {
+    var format: AffineFormat;
+    format.top = 15.0;
+    format.scale_top = 63.0;
+    format.factors_at = 0u;
+    format.variance_factor = 2.0;
+    format.rms_factor = 1.0;
+    format.plain_sweep = Sweep(-1.0, 0.1, 21u, false);
+    if FORMAT_Q5_K {
+        format.top = 31.0;
+        format.plain_sweep = Sweep(-0.5, 0.1, 16u, false);
+    }
+
+    var fit = fit_affine_block(format);
+    for (var j = 0u; j < 8u; j++) {
+        put_scales(j, to_code(fit.scales.q[j]), to_code(fit.mins.q[j]));
+        for (var i = 0u; i < 32u; i++) {
+            let code = affine_block_code(&fit, j, load(32u * j + i));
+            put(QS + j / 2u * 32u + i, j % 2u * 4u, code & 15u);
+            if FORMAT_Q5_K {
+                put(QH + i, j, code >> 4u);
+            }
+        }
+    }
+}
+
+// The first four pairs of six bits get a byte each. The others share a byte for their low nibbles,
+// and fill the spare top bits of the first four.
+fn put_scales(j: u32, scale: u32, minimum: u32) {
+    if j < 4u {
+        put(SCALES + j, 0u, scale);
+        put(SCALES + j + 4u, 0u, minimum);
+    } else {
+        put(SCALES + j + 4u, 0u, (scale & 15u) | ((minimum & 15u) << 4u));
+        put(SCALES + j - 4u, 6u, scale >> 4u);
+        put(SCALES + j, 6u, minimum >> 4u);
+    }
+}

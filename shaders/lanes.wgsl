@@ -1,0 +1,103 @@
+// The arithmetic that all kernels share.
+
+alias SubBlock = array<f32, SUB_BLOCK_LEN>;
+// One value for each sub-block.
+alias Scales = array<f32, SUB_BLOCKS>;
+
+// A group whose values are all smaller than this is stored as zeros.
+const NEGLIGIBLE = 1e-15;
+
+// The first value of the largest magnitude, with its sign.
+fn peak(x: ptr<function, SubBlock>) -> f32 {
+    var found = 0.0;
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        found = choose(abs(x[i]) > abs(found), x[i], found);
+    }
+    return found;
+}
+
+struct Extremes {
+    min: f32,
+    max: f32,
+}
+
+fn extremes(x: ptr<function, SubBlock>) -> Extremes {
+    var found = Extremes(x[0], x[0]);
+    for (var i = 1u; i < SUB_BLOCK_LEN; i++) {
+        found.min = choose(x[i] < found.min, x[i], found.min);
+        found.max = choose(x[i] > found.max, x[i], found.max);
+    }
+    return found;
+}
+
+fn sum(x: ptr<function, SubBlock>) -> f32 {
+    var total = 0.0;
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        total = add(total, x[i]);
+    }
+    return total;
+}
+
+// Of `count` values of the block, from `first` on.
+fn sum_of_squares(first: u32, count: u32) -> f32 {
+    var total = 0.0;
+    for (var i = first; i < first + count; i++) {
+        let x = load(i);
+        total = add(total, mul(x, x));
+    }
+    return total;
+}
+
+// `numerator / denominator`, or zero where that is not finite.
+fn ratio(numerator: f32, denominator: f32) -> f32 {
+    if is_zero(denominator) {
+        return 0.0;
+    }
+    return div(numerator, denominator);
+}
+
+// The nearest integer from `low` to `high`, ties to even.
+fn nearest_level(x: f32, low: f32, high: f32) -> f32 {
+    return clamp(round(x), low, high);
+}
+
+// `nearest_level` for a quotient that has no bound. It wraps where ggml does, past 2²².
+fn nearest_level_wrapping(x: f32, low: f32, high: f32) -> f32 {
+    let mantissa = bitcast<u32>(add(x, 12582912.0)) & MANTISSA;
+    return clamp(f32(i32(mantissa) - 0x400000), low, high);
+}
+
+// The nearest integer, ties away from zero.
+fn round_away(x: f32) -> f32 {
+    let whole = trunc(x);
+    return add(whole, trunc(mul(2.0, sub(x, whole))));
+}
+
+// The integer part, in two's complement.
+fn to_code(x: f32) -> u32 {
+    return bitcast<u32>(i32(x));
+}
+
+// The bits of the nearest f16, ties to even. Infinity stands for every value that has none.
+fn to_half(x: f32) -> u32 {
+    let magnitude = magnitude_bits(x);
+    let subnormal = exponent(x) < -14;
+    let wide = select(magnitude - (112u << 23u), (magnitude & MANTISSA) | IMPLICIT_ONE, subnormal);
+    let dropped = select(13u, u32(min(-1 - exponent(x), 25)), subnormal);
+    let rounded = (wide + (1u << (dropped - 1u)) - 1u + ((wide >> dropped) & 1u)) >> dropped;
+    return ((bitcast<u32>(x) & SIGN) >> 16u) | min(rounded, 0x7c00u);
+}
+
+// The f32 bits of the f16 in the low half of a word.
+fn widen_half(half: u32) -> u32 {
+    let magnitude = half & 0x7fffu;
+    var bits = (magnitude << 13u) + (112u << 23u);
+    bits = select(bits, bitcast<u32>(mul(f32(magnitude), 0x1p-24f)), magnitude < 0x400u);
+    bits = select(bits, bits | 0x7f800000u, magnitude >= 0x7c00u);
+    return bits | ((half << 16u) & SIGN);
+}
+
+// Step `k` of the order 0, −reach … −1, 1 … reach.
+fn centre_first(k: i32, reach: i32) -> f32 {
+    return f32(select(k - reach - i32(k <= reach), 0, k == 0));
+}

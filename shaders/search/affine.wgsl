@@ -1,0 +1,101 @@
+// Fits x ≈ scale · q + offset, with q from 0 to top and an offset that is not positive.
+
+// The candidates of a search. Candidate k spreads the range over top + first + step · k levels.
+struct Sweep {
+    first: f32,
+    step: f32,
+    count: u32,
+    // Judge by absolute error instead of squared error.
+    absolute_error: bool,
+}
+
+// The sweep of every format when it has an imatrix.
+const WEIGHTED_SWEEP = Sweep(-0.9, 0.05, 37u, false);
+
+struct AffineFit {
+    scale: f32,
+    offset: f32,
+    // The winning candidate rounded (x − origin) · multiplier.
+    origin: f32,
+    multiplier: f32,
+}
+
+// The code that the search gave to `x`.
+fn affine_code(fit: AffineFit, x: f32, top: f32) -> f32 {
+    return nearest_level(mul(fit.multiplier, sub(x, fit.origin)), 0.0, top);
+}
+
+// Rounds by each candidate, solves for the best line through those codes, and keeps the least
+// error. A winner's offset is where the next candidate starts, so the order matters.
+fn fit_affine(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, top: f32, sweep: Sweep) -> AffineFit {
+    let range = extremes(x);
+    let start = choose(range.min <= 0.0, range.min, 0.0);
+    let span = sub(range.max, start);
+    let multiplier = ratio(top, span);
+    var fit = AffineFit(ratio(1.0, multiplier), start, start, multiplier);
+
+    var q: SubBlock;
+    var sum_w = 0.0;
+    var sum_x = 0.0;
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        q[i] = affine_code(fit, x[i], top);
+        sum_w = add(sum_w, w[i]);
+        sum_x = add(sum_x, mul(w[i], x[i]));
+    }
+    var best_error = affine_error(x, w, &q, fit, sweep);
+    // An error of one rounding step, 2⁻²⁵ of the span, must not vanish when it is squared.
+    need(is_zero(span) || exponent(sum_w) + 2 * exponent(span) >= -70);
+
+    for (var k = 0u; k < sweep.count; k++) {
+        let levels = add(add(sweep.first, mul(sweep.step, f32(k))), top);
+        var trial = AffineFit(0.0, 0.0, fit.offset, ratio(levels, sub(range.max, fit.offset)));
+        var sum_q = 0.0;
+        var sum_qq = 0.0;
+        var sum_xq = 0.0;
+        for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+            q[i] = affine_code(trial, x[i], top);
+            let wq = mul(w[i], q[i]);
+            sum_q = add(sum_q, wq);
+            sum_qq = add(sum_qq, mul(wq, q[i]));
+            sum_xq = add(sum_xq, mul(wq, x[i]));
+        }
+        let determinant = cross_difference(sum_w, sum_qq, sum_q, sum_q);
+        if determinant <= 0.0 {
+            continue;
+        }
+        trial.offset = div(cross_difference(sum_qq, sum_x, sum_q, sum_xq), determinant);
+        if trial.offset > 0.0 {
+            trial.offset = 0.0;
+            trial.scale = div(sum_xq, sum_qq);
+        } else {
+            trial.scale = div(cross_difference(sum_w, sum_xq, sum_x, sum_q), determinant);
+        }
+        let error = affine_error(x, w, &q, trial, sweep);
+        if error < best_error {
+            best_error = error;
+            fit = trial;
+        }
+    }
+    return fit;
+}
+
+// a · b − c · d
+fn cross_difference(a: f32, b: f32, c: f32, d: f32) -> f32 {
+    return sub(mul_checked(a, b), mul_checked(c, d));
+}
+
+fn affine_error(
+    x: ptr<function, SubBlock>,
+    w: ptr<function, SubBlock>,
+    q: ptr<function, SubBlock>,
+    fit: AffineFit,
+    sweep: Sweep,
+) -> f32 {
+    var error = 0.0;
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        let difference = sub(add(mul(fit.scale, q[i]), fit.offset), x[i]);
+        let size = select(mul(difference, difference), abs(difference), sweep.absolute_error);
+        error = add(error, mul(w[i], size));
+    }
+    return error;
+}

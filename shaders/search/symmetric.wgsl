@@ -1,0 +1,55 @@
+// Fits x ≈ scale · q, with q from −half to half − 1.
+
+struct SymmetricFit {
+    scale: f32,
+    // What the winning candidate multiplied the values by; zero for a negligible group.
+    multiplier: f32,
+}
+
+// The code that the search gave to `x`, counted from the lowest level.
+fn symmetric_code(fit: SymmetricFit, x: f32, half: f32) -> f32 {
+    let q = nearest_level(mul(fit.multiplier, x), neg(half), sub(half, 1.0));
+    return select(add(q, half), 0.0, is_zero(fit.multiplier));
+}
+
+// Maps the peak to 19 points around the lowest level, and keeps the least weighted squared error.
+fn fit_symmetric(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, half: f32) -> SymmetricFit {
+    var fit = SymmetricFit(0.0, 0.0);
+    let largest = peak(x);
+    if abs(largest) < NEGLIGIBLE {
+        return fit;
+    }
+    let low = neg(half);
+    let high = sub(half, 1.0);
+    var wx: SubBlock;
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        wx[i] = mul(w[i], x[i]);
+    }
+
+    // The error is Σw·x² less this, so the greatest wins.
+    var best = 0.0;
+    for (var k = 0; k < 19; k++) {
+        let multiplier = div(neg(add(half, mul(0.1, centre_first(k, 9)))), largest);
+        var sum_xq = 0.0;
+        var sum_qq = 0.0;
+        for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+            let q = nearest_level(mul(multiplier, x[i]), low, high);
+            sum_xq = add(sum_xq, mul(wx[i], q));
+            sum_qq = add(sum_qq, mul(mul(w[i], q), q));
+        }
+        if k == 0 || (sum_qq > 0.0 && mul_checked(sum_xq, sum_xq) > mul_checked(best, sum_qq)) {
+            fit = SymmetricFit(ratio(sum_xq, sum_qq), multiplier);
+            best = mul_checked(fit.scale, sum_xq);
+        }
+    }
+    return fit;
+}
+
+// Rounds `x` again, now against the scale that was stored. Where that is zero, every code decodes
+// alike and the search's own stays.
+fn recode_symmetric(x: f32, stored_scale: f32, half: f32, searched: f32) -> u32 {
+    if is_zero(stored_scale) {
+        return to_code(searched);
+    }
+    return to_code(add(nearest_level_wrapping(div(x, stored_scale), neg(half), sub(half, 1.0)), half));
+}

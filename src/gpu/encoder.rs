@@ -1,0 +1,135 @@
+//! Encodes chunks through a slot, and hands the CPU the blocks that no GPU can make exact.
+
+use std::time::{Duration, Instant};
+
+use wgpu::ComputePipeline;
+
+use super::slot::{Dispatch, Slot};
+use super::{Failure, Gpu, Kernel, blame, self_test};
+use crate::chunk::{BadWeight, Chunk};
+use crate::cpu::{Cpu, LANES};
+use crate::error::Result;
+
+/// Larger slots copy no faster.
+const SLOT_BYTES: usize = 16 << 20;
+
+/// The importance of a longer row would not fit in a slot's side inputs.
+const LONGEST_ROW: usize = SLOT_BYTES / 32;
+
+/// Drivers reset a GPU that is busy for about a second, so batches start small and are kept well
+/// below that.
+const BATCH_TIME: Duration = Duration::from_millis(100);
+const SMALLEST_BATCH: usize = 1 << 18;
+const LARGEST_BATCH: usize = SLOT_BYTES / 2;
+
+/// One thread's way to a GPU. Several of them overlap copying, computing and writing.
+pub struct Encoder<'a> {
+    gpu: &'a Gpu,
+    cpu: Cpu,
+    slot: Slot<'a>,
+    batch_weights: usize,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(gpu: &'a Gpu, cpu: Cpu) -> Result<Self> {
+        let slot = Slot::new(gpu, SLOT_BYTES).map_err(|failure| blame(&gpu.name, failure))?;
+        Ok(Self { gpu, cpu, slot, batch_weights: SMALLEST_BATCH })
+    }
+
+    /// How many weights the device is fast enough to take at once.
+    pub fn batch_weights(&self) -> usize {
+        self.batch_weights
+    }
+
+    /// Compiles a kernel and compares it with the CPU, if that has not happened yet.
+    pub fn prepare(&mut self, kernel: Kernel) -> Result<&'a ComputePipeline> {
+        let gpu = self.gpu;
+        let pipeline = gpu.pipelines[&kernel].get_or_init(|| {
+            let pipeline = gpu.compile(kernel)?;
+            self_test::check_encoder(kernel, self.cpu, |chunk, output| {
+                self.dispatch(&pipeline, chunk, output)
+            })?;
+            Ok(pipeline)
+        });
+        pipeline.as_ref().map_err(|failure| blame(&gpu.name, failure.clone()))
+    }
+
+    /// Fills `output` as [`Cpu::encode`] does, and returns how many blocks the CPU had to redo.
+    /// The outer error is the device's fault, and the inner one the model's.
+    pub fn encode(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>> {
+        let pipeline = self.prepare(Kernel::for_chunk(&chunk))?;
+        if chunk.columns > LONGEST_ROW {
+            let blocks = chunk.rows() * chunk.columns / chunk.to.layout().block_len;
+            return Ok(self.cpu.encode(chunk, output).map(|()| blocks));
+        }
+
+        let mut redone = 0;
+        let batch_rows = SLOT_BYTES / chunk.row_bytes().max(chunk.encoded_row_bytes());
+        let batches = chunk.bytes.chunks(batch_rows * chunk.row_bytes());
+        for (bytes, output) in
+            batches.zip(output.chunks_mut(batch_rows * chunk.encoded_row_bytes()))
+        {
+            let (batch, started) = (Chunk { bytes, ..chunk }, Instant::now());
+            let inexact = self
+                .dispatch(pipeline, batch, output)
+                .map_err(|failure| blame(&self.gpu.name, failure))?;
+            self.adapt(batch.rows() * batch.columns, started.elapsed());
+            if let Err(bad_weight) = self.redo(batch, &inexact, output) {
+                return Ok(Err(bad_weight));
+            }
+            redone += inexact.len();
+        }
+        Ok(Ok(redone))
+    }
+
+    fn dispatch(
+        &mut self,
+        pipeline: &ComputePipeline,
+        chunk: Chunk,
+        output: &mut [u8],
+    ) -> Result<Vec<usize>, Failure> {
+        let mut side_inputs = chunk.importance.unwrap_or_default().to_vec();
+        if chunk.needs_row_mean_square() {
+            // One long sum in a fixed order is the one job here that a GPU does badly.
+            side_inputs.extend(self.cpu.row_mean_squares(chunk));
+        }
+        let dispatch = Dispatch {
+            kernel: Kernel::for_chunk(&chunk),
+            pipeline,
+            source: chunk.bytes,
+            source_format: chunk.from,
+            columns: chunk.columns,
+            side_inputs: &side_inputs,
+        };
+        self.slot.run(&dispatch, output)
+    }
+
+    fn adapt(&mut self, weights: usize, took: Duration) {
+        if took > BATCH_TIME {
+            self.batch_weights = (weights / 2).max(SMALLEST_BATCH);
+        } else if 2 * took < BATCH_TIME {
+            self.batch_weights = self.batch_weights.max(2 * weights).min(LARGEST_BATCH);
+        }
+    }
+
+    /// Replaces the given blocks, which are in order, with the CPU's.
+    fn redo(&self, chunk: Chunk, blocks: &[usize], output: &mut [u8]) -> Result<(), BadWeight> {
+        if chunk.to.is_float() && !blocks.is_empty() {
+            return self.cpu.encode(chunk, output);
+        }
+        let layout = chunk.to.layout();
+        let band_blocks = LANES * chunk.columns / layout.block_len;
+        for blocks in blocks.chunk_by(|a, b| a / band_blocks == b / band_blocks) {
+            let first_row = blocks[0] / band_blocks * LANES;
+            let band = chunk.slice(first_row..chunk.rows().min(first_row + LANES));
+            let mut encoded = vec![0; band.encoded_bytes()];
+            self.cpu.encode(band, &mut encoded)?;
+            for block in blocks {
+                let exact =
+                    &encoded[block % band_blocks * layout.block_bytes..][..layout.block_bytes];
+                output[block * layout.block_bytes..][..layout.block_bytes].copy_from_slice(exact);
+            }
+        }
+        Ok(())
+    }
+}

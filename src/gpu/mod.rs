@@ -1,0 +1,129 @@
+//! The WGSL encoders, and the device that runs them.
+
+pub mod adapter;
+mod encoder;
+mod self_test;
+mod shader;
+mod slot;
+#[cfg(test)]
+pub mod tests;
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use wgpu::{BindGroupLayout, BufferBindingType, ComputePipeline};
+
+use crate::error::{Error, Result};
+pub use encoder::Encoder;
+pub use shader::Kernel;
+
+/// What went wrong on the device, as a clause.
+type Failure = String;
+
+/// A device that has passed the self-test.
+pub struct Gpu {
+    name: String,
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+    bindings: BindGroupLayout,
+    /// The first error that the device reported. wgpu carries on after one, and a dispatch that
+    /// never ran still reads back as zeros, so no result counts until this has been found empty.
+    latch: Arc<OnceLock<Failure>>,
+    /// Each is compiled and compared with the CPU when it is first needed.
+    pipelines: HashMap<Kernel, OnceLock<Result<ComputePipeline, Failure>>>,
+    shader_source: fn(Kernel) -> String,
+}
+
+impl Gpu {
+    pub fn open(adapter: &wgpu::Adapter) -> Result<Self> {
+        Self::open_with(adapter, Kernel::source)
+            .map_err(|failure| blame(&adapter.get_info().name, failure))
+    }
+
+    /// Tests pass a `shader_source` that imitates the habits of other GPUs.
+    fn open_with(
+        adapter: &wgpu::Adapter,
+        shader_source: fn(Kernel) -> String,
+    ) -> Result<Self, Failure> {
+        let descriptor = wgpu::DeviceDescriptor {
+            required_limits: wgpu::Limits::downlevel_defaults(),
+            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            ..Default::default()
+        };
+        let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
+            .map_err(|error| error.to_string())?;
+
+        let latch = Arc::new(OnceLock::new());
+        let (on_error, on_loss) = (latch.clone(), latch.clone());
+        device.on_uncaptured_error(Arc::new(move |error: wgpu::Error| {
+            on_error
+                .get_or_init(|| error.to_string().split_whitespace().collect::<Vec<_>>().join(" "));
+        }));
+        device.set_device_lost_callback(move |reason, _| {
+            on_loss.get_or_init(|| format!("the device was lost ({reason:?})"));
+        });
+
+        let gpu = Self {
+            name: adapter.get_info().name,
+            bindings: binding_layout(&device),
+            device,
+            queue,
+            latch,
+            pipelines: Kernel::all().map(|kernel| (kernel, OnceLock::new())).collect(),
+            shader_source,
+        };
+        self_test::check_arithmetic(&gpu)?;
+        Ok(gpu)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn check(&self) -> Result<(), Failure> {
+        self.latch.get().map_or(Ok(()), |failure| Err(failure.clone()))
+    }
+
+    fn compile(&self, kernel: Kernel) -> Result<ComputePipeline, Failure> {
+        let module = self.device.create_shader_module(wgpu::ShaderModuleDescriptor {
+            label: Some(&format!("{kernel:?}")),
+            source: wgpu::ShaderSource::Wgsl((self.shader_source)(kernel).into()),
+        });
+        let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+            bind_group_layouts: &[Some(&self.bindings)],
+            ..Default::default()
+        });
+        let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+            label: None,
+            layout: Some(&layout),
+            module: &module,
+            entry_point: None,
+            // Kernels OR their fields into workgroup memory, which the default options zero.
+            compilation_options: Default::default(),
+            cache: None,
+        });
+        self.check().map(|()| pipeline)
+    }
+}
+
+fn blame(device: &str, failure: Failure) -> Error {
+    Error::Gpu(format!("the GPU {device} failed: {failure}"))
+}
+
+/// The bindings of `block.wgsl`.
+fn binding_layout(device: &wgpu::Device) -> BindGroupLayout {
+    let input = BufferBindingType::Storage { read_only: true };
+    let output = BufferBindingType::Storage { read_only: false };
+    let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
+        binding,
+        visibility: wgpu::ShaderStages::COMPUTE,
+        ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
+        count: None,
+    };
+    let types = [BufferBindingType::Uniform, input, input, output, output];
+    let entries: Vec<_> = (0..).zip(types).map(entry).collect();
+    device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+        label: None,
+        entries: &entries,
+    })
+}

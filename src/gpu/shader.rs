@@ -1,0 +1,102 @@
+//! Puts the text of each shader together from its parts.
+
+use crate::chunk::Chunk;
+use crate::format::Format;
+
+/// Blocks in a workgroup. A multiple of four, so that blocks of any size fill whole words.
+pub const WORKGROUP_BLOCKS: usize = 64;
+
+/// The formats that a shader can read. It knows each by its position here.
+pub const SOURCES: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kernel {
+    /// The known-answer test of `exact.wgsl`.
+    Arithmetic,
+    Encode {
+        format: Format,
+        weighted: bool,
+    },
+}
+
+macro_rules! files {
+    ($($name:literal),+) => {
+        concat!($(include_str!(concat!("../../shaders/", $name, ".wgsl"))),+)
+    };
+}
+
+impl Kernel {
+    pub fn for_chunk(chunk: &Chunk) -> Self {
+        let weighted = chunk.importance.is_some() && chunk.to.uses_importance();
+        Self::Encode { format: chunk.to, weighted }
+    }
+
+    /// Every encoder.
+    pub fn all() -> impl Iterator<Item = Self> {
+        Format::TARGETS.into_iter().flat_map(|format| {
+            let variants: &[bool] =
+                if format.uses_importance() { &[false, true] } else { &[false] };
+            variants.iter().map(move |&weighted| Self::Encode { format, weighted })
+        })
+    }
+
+    /// How many values one invocation reads, and how many bytes it writes.
+    pub fn block(self) -> (usize, usize) {
+        match self {
+            Self::Arithmetic => (2, 36),
+            Self::Encode { format, .. } => {
+                let len = if format.is_float() { 32 } else { format.layout().block_len };
+                (len, format.bytes_for(len))
+            }
+        }
+    }
+
+    pub fn source(self) -> String {
+        [&self.constants(), files!("exact", "lanes", "block"), self.own_files()].concat()
+    }
+
+    fn constants(self) -> String {
+        let (block_len, block_bytes) = self.block();
+        let (format, weighted) = match self {
+            Self::Arithmetic => (Format::F32, false),
+            Self::Encode { format, weighted } => (format, weighted),
+        };
+        let sizes = [
+            ("WORKGROUP_BLOCKS", WORKGROUP_BLOCKS),
+            ("BLOCK_LEN", block_len),
+            ("SUB_BLOCK_LEN", format.layout().sub_block_len),
+            ("BLOCK_BYTES", block_bytes),
+        ];
+        let sizes = sizes.map(|(name, value)| format!("const {name} = {value}u;\n"));
+        let sources =
+            SOURCES.iter().zip(0..).map(|(name, id)| format!("const SOURCE_{name} = {id}u;\n"));
+        let flags =
+            Format::TARGETS.map(|name| format!("const FORMAT_{name} = {};\n", name == format));
+        let weighted = format!("const WEIGHTED = {weighted};\n");
+        sizes.into_iter().chain(sources).chain(flags).chain([weighted]).collect()
+    }
+
+    #[rustfmt::skip]
+    fn own_files(self) -> &'static str {
+        use Format::*;
+        let Self::Encode { format, .. } = self else { return files!("self_test") };
+        match format {
+            F32 | F16 | BF16 => files!("cast"),
+            Q8_0 => files!("formats/q8_0"),
+            Q4_0 | Q4_1 | Q5_0 | Q5_1 => files!(
+                "search/weights", "search/symmetric", "search/affine", "formats/q45"
+            ),
+            Q2_K => files!(
+                "search/weights", "search/affine", "search/descent", "search/positive",
+                "search/affine_block", "formats/q2_k"
+            ),
+            Q3_K => files!("search/weights", "search/symmetric", "search/descent", "formats/q3_k"),
+            Q4_K | Q5_K => files!(
+                "search/weights", "search/affine", "search/descent", "search/positive",
+                "search/affine_block", "formats/q45_k"
+            ),
+            Q6_K => files!("search/weights", "search/symmetric", "formats/q6_k"),
+            _ => unreachable!("{format} is not among the targets"),
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! One set of buffers, and the round trip of a dispatch through them.
+
+use std::sync::mpsc;
+
+use bytemuck::{Pod, Zeroable};
+use wgpu::{Buffer, BufferUsages as Usage, ComputePipeline, MapMode};
+
+use super::shader::{Kernel, SOURCES, WORKGROUP_BLOCKS};
+use super::{Failure, Gpu};
+use crate::error::catch_panic;
+use crate::format::Format;
+
+/// The twin of the struct in `block.wgsl`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Params {
+    pub zero: u32,
+    pub source_format: u32,
+    pub block_count: u32,
+    pub blocks_per_row: u32,
+    pub serial: u32,
+}
+
+/// The twin of the struct in `block.wgsl`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Report {
+    pub serial: u32,
+    pub redo: [u32; 2],
+}
+
+/// Room for the padding of the last block and the last workgroup.
+const SLACK: usize = 1 << 16;
+
+pub struct Dispatch<'a> {
+    pub kernel: Kernel,
+    pub pipeline: &'a ComputePipeline,
+    pub source: &'a [u8],
+    pub source_format: Format,
+    pub columns: usize,
+    pub side_inputs: &'a [f32],
+}
+
+pub struct Slot<'a> {
+    gpu: &'a Gpu,
+    /// Mapped whenever the slot is idle. Holds the three inputs end to end.
+    upload: Buffer,
+    inputs: [Buffer; 3],
+    outputs: [Buffer; 2],
+    /// Holds the two outputs end to end.
+    readback: Buffer,
+    bind_group: wgpu::BindGroup,
+    serial: u32,
+}
+
+impl<'a> Slot<'a> {
+    /// Makes room for `capacity` bytes of source and as many of output, and a quarter of that
+    /// for side inputs.
+    pub fn new(gpu: &'a Gpu, capacity: usize) -> Result<Self, Failure> {
+        let buffer = |size: usize, usage: Usage| {
+            gpu.device.create_buffer(&wgpu::BufferDescriptor {
+                label: None,
+                size: size as u64,
+                usage,
+                mapped_at_creation: usage.contains(Usage::MAP_WRITE),
+            })
+        };
+        let (data, side, reports) = (capacity + SLACK, capacity / 4, capacity / 256 + SLACK);
+        let inputs = [(32, Usage::UNIFORM), (data, Usage::STORAGE), (side, Usage::STORAGE)]
+            .map(|(size, usage)| buffer(size, usage | Usage::COPY_DST));
+        let outputs = [data, reports].map(|size| buffer(size, Usage::STORAGE | Usage::COPY_SRC));
+        let entries: Vec<_> = (0..)
+            .zip(inputs.iter().chain(&outputs))
+            .map(|(binding, buffer)| wgpu::BindGroupEntry {
+                binding,
+                resource: buffer.as_entire_binding(),
+            })
+            .collect();
+        let bind_group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+            label: None,
+            layout: &gpu.bindings,
+            entries: &entries,
+        });
+        let upload = buffer(32 + data + side, Usage::MAP_WRITE | Usage::COPY_SRC);
+        let readback = buffer(data + reports, Usage::MAP_READ | Usage::COPY_DST);
+        gpu.check()?;
+        Ok(Self { gpu, upload, inputs, outputs, readback, bind_group, serial: 0 })
+    }
+
+    /// Fills `output`, and returns the blocks that the shader could not make exact.
+    pub fn run(&mut self, dispatch: &Dispatch, output: &mut [u8]) -> Result<Vec<usize>, Failure> {
+        // wgpu panics if the driver reports a lost device during a wait.
+        let result = catch_panic(|| self.round_trip(dispatch, output));
+        // The latch has the cause; other errors are only its consequences.
+        self.gpu.check()?;
+        result?
+    }
+
+    fn round_trip(
+        &mut self,
+        dispatch: &Dispatch,
+        output: &mut [u8],
+    ) -> Result<Vec<usize>, Failure> {
+        let (block_len, block_bytes) = dispatch.kernel.block();
+        let source_block_bytes = dispatch.source_format.bytes_for(block_len);
+        let block_count = dispatch.source.len().div_ceil(source_block_bytes);
+        let groups = block_count.div_ceil(WORKGROUP_BLOCKS);
+        self.serial += 1;
+        let params = Params {
+            zero: 0,
+            source_format: SOURCES.iter().take_while(|&&it| it != dispatch.source_format).count()
+                as u32,
+            block_count: block_count as u32,
+            blocks_per_row: dispatch.columns.div_ceil(block_len) as u32,
+            serial: self.serial,
+        };
+
+        let mut commands = self.gpu.device.create_command_encoder(&Default::default());
+        self.upload(
+            &mut commands,
+            [
+                (bytemuck::bytes_of(&params), size_of::<Params>()),
+                (dispatch.source, block_count * source_block_bytes),
+                (bytemuck::cast_slice(dispatch.side_inputs), size_of_val(dispatch.side_inputs)),
+            ],
+        )?;
+        {
+            let mut pass = commands.begin_compute_pass(&Default::default());
+            pass.set_pipeline(dispatch.pipeline);
+            pass.set_bind_group(0, &self.bind_group, &[]);
+            pass.dispatch_workgroups(groups as u32, 1, 1);
+        }
+        let encoded_bytes = (groups * WORKGROUP_BLOCKS * block_bytes) as u64;
+        let report_bytes = (groups * size_of::<Report>()) as u64;
+        let [encoded, reports] = &self.outputs;
+        commands.copy_buffer_to_buffer(encoded, 0, &self.readback, 0, encoded_bytes);
+        commands.copy_buffer_to_buffer(reports, 0, &self.readback, encoded_bytes, report_bytes);
+        self.submit_and_wait(commands)?;
+
+        let mapped =
+            self.readback.get_mapped_range(..encoded_bytes + report_bytes).map_err(describe)?;
+        output.copy_from_slice(&mapped[..output.len()]);
+        let reports: Vec<Report> = bytemuck::pod_collect_to_vec(&mapped[encoded_bytes as usize..]);
+        drop(mapped);
+        self.readback.unmap();
+
+        if reports.iter().any(|report| report.serial != self.serial) {
+            return Err("a dispatch did not run to its end".into());
+        }
+        let words = reports.iter().flat_map(|report| report.redo).enumerate();
+        let marked = |(index, word): (usize, u32)| {
+            (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| 32 * index + bit)
+        };
+        Ok(words.filter(|&(_, word)| word != 0).flat_map(marked).collect())
+    }
+
+    /// Sends each input to its buffer, padded with zeros to the given length.
+    fn upload(
+        &self,
+        commands: &mut wgpu::CommandEncoder,
+        inputs: [(&[u8], usize); 3],
+    ) -> Result<(), Failure> {
+        let mut mapped = self.upload.get_mapped_range_mut(..).map_err(describe)?;
+        let mut start = 0;
+        for ((bytes, len), buffer) in inputs.into_iter().zip(&self.inputs) {
+            mapped.slice(start..start + bytes.len()).copy_from_slice(bytes);
+            mapped.slice(start + bytes.len()..start + len).fill(0);
+            commands.copy_buffer_to_buffer(&self.upload, start as u64, buffer, 0, len as u64);
+            start += len;
+        }
+        drop(mapped);
+        self.upload.unmap();
+        Ok(())
+    }
+
+    fn submit_and_wait(&self, commands: wgpu::CommandEncoder) -> Result<(), Failure> {
+        let (sender, mappings) = mpsc::channel();
+        for (buffer, mode) in [(&self.upload, MapMode::Write), (&self.readback, MapMode::Read)] {
+            let sender = sender.clone();
+            commands
+                .map_buffer_on_submit(buffer, mode, .., move |result| drop(sender.send(result)));
+        }
+        drop(sender);
+        let index = self.gpu.queue.submit([commands.finish()]).ok_or("a submission was refused")?;
+        let wait = wgpu::PollType::Wait { submission_index: Some(index), timeout: None };
+        self.gpu.device.poll(wait).map_err(describe)?;
+        self.gpu.check()?;
+        // Another slot's poll may be the one that is running the callbacks.
+        (0..2).try_for_each(|_| mappings.recv().map_err(describe)?.map_err(describe))
+    }
+}
+
+fn describe(error: impl std::error::Error) -> Failure {
+    error.to_string()
+}
