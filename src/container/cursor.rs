@@ -1,0 +1,66 @@
+//! Reads little-endian fields from bytes that may be cut short or made up.
+
+use super::Problem;
+
+pub struct Cursor<'a> {
+    bytes: &'a [u8],
+    position: usize,
+    limit: usize,
+}
+
+impl<'a> Cursor<'a> {
+    /// Reads at most `limit` bytes, which bounds the time and memory that a parser can spend.
+    pub fn new(bytes: &'a [u8], limit: usize) -> Self {
+        Self { bytes, position: 0, limit }
+    }
+
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    pub fn remaining(&self) -> usize {
+        self.bytes.len() - self.position
+    }
+
+    /// The bytes read since the cursor was at `start`.
+    pub fn since(&self, start: usize) -> &'a [u8] {
+        &self.bytes[start..self.position]
+    }
+
+    pub fn take(&mut self, len: usize) -> Result<&'a [u8], Problem> {
+        if len > self.remaining() {
+            return Err(format!(
+                "the file is truncated: it ends at byte {}, inside its header",
+                self.bytes.len()
+            ));
+        }
+        if self.position + len > self.limit {
+            return Err(format!(
+                "its header claims more than the limit of {} MiB",
+                self.limit >> 20
+            ));
+        }
+        self.position += len;
+        Ok(self.since(self.position - len))
+    }
+
+    /// Reads one number.
+    pub fn read<T: bytemuck::Pod>(&mut self) -> Result<T, Problem> {
+        self.take(size_of::<T>()).map(bytemuck::pod_read_unaligned)
+    }
+
+    /// Accepts a claim of `count` things only if the file has room for them.
+    pub fn bounded(
+        &self,
+        count: u64,
+        least_bytes_each: usize,
+        things: &str,
+    ) -> Result<usize, Problem> {
+        if count > (self.remaining() / least_bytes_each) as u64 {
+            return Err(format!(
+                "the file is truncated or damaged: it claims {count} {things}, more than it can hold"
+            ));
+        }
+        Ok(count as usize)
+    }
+}

@@ -1,0 +1,128 @@
+//! Importance matrices, in both of the layouts that llama-imatrix has written.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{Gguf, MAGIC, Tensor, Value};
+use crate::container::cursor::Cursor;
+use crate::container::{Problem, impostor};
+use crate::error::{Error, Result};
+use crate::format::Format;
+use crate::mapped::MappedFile;
+
+/// Real values stay below 10⁹. Near the top of the f32 range, the sums of a search overflow.
+const LARGEST_VALUE: f32 = 1e24;
+
+#[derive(Default)]
+pub struct Imatrix {
+    pub path: PathBuf,
+    /// For each weight, the mean squared activation of every column of every expert.
+    pub entries: BTreeMap<String, Vec<f32>>,
+    pub dataset: Option<Vec<u8>>,
+    pub chunk_count: u32,
+}
+
+impl Imatrix {
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = Arc::new(MappedFile::open(path)?);
+        let imatrix = if file.starts_with(MAGIC) {
+            from_gguf(&Gguf::read(file)?)
+        } else if let Some(problem) = impostor(&file) {
+            Err(problem.into())
+        } else {
+            from_legacy(&file).map_err(|problem| format!("it is not a whole imatrix ({problem})"))
+        };
+        let imatrix =
+            imatrix.and_then(Self::checked).map_err(|problem| Error::input(path, problem))?;
+        Ok(Self { path: path.into(), ..imatrix })
+    }
+
+    fn checked(mut self) -> Result<Self, Problem> {
+        for (name, values) in &mut self.entries {
+            if values.iter().any(|value| !value.is_finite()) {
+                return Err(format!("the entry '{name}' holds NaN or infinity; calibrate again"));
+            }
+            if let Some(value) = values.iter().find(|value| !(0.0..=LARGEST_VALUE).contains(*value))
+            {
+                return Err(format!("the entry '{name}' holds {value:e}, which is no mean square"));
+            }
+            // Times a weight, a subnormal is zero anyway.
+            values.iter_mut().filter(|value| value.is_subnormal()).for_each(|value| *value = 0.0);
+        }
+        Ok(self)
+    }
+}
+
+fn from_gguf(gguf: &Gguf) -> Result<Imatrix, Problem> {
+    let by_name: HashMap<_, _> =
+        gguf.tensors.iter().map(|tensor| (tensor.name(), tensor)).collect();
+    let mut entries = BTreeMap::new();
+    for sums in &gguf.tensors {
+        let full_name = sums.name();
+        let Some(name) = full_name.strip_suffix(".in_sum2") else { continue };
+        let counts = by_name.get(&*format!("{name}.counts"));
+        let means = counts.and_then(|counts| mean_squares(sums, counts));
+        entries.insert(
+            name.into(),
+            means.ok_or(format!("the entry '{name}' lacks counts that match its sums"))?,
+        );
+    }
+    if entries.is_empty() {
+        return Err("it is a GGUF file, but not an imatrix".into());
+    }
+    let chunk_count = gguf.metadata.get("imatrix.chunk_count").and_then(Value::to_count);
+    Ok(Imatrix {
+        entries,
+        dataset: gguf.metadata.get("imatrix.datasets").and_then(Value::to_text).map(Vec::from),
+        chunk_count: chunk_count.unwrap_or(0) as u32,
+        ..Imatrix::default()
+    })
+}
+
+fn mean_squares(sums: &Tensor, counts: &Tensor) -> Option<Vec<f32>> {
+    let floats = |tensor: &Tensor| -> Option<Vec<f32>> {
+        (tensor.format == Format::F32).then(|| bytemuck::pod_collect_to_vec(tensor.data()))
+    };
+    let (columns, mut values, counts) = (sums.shape[0], floats(sums)?, floats(counts)?);
+    if columns == 0 || values.len() / columns != counts.len() {
+        return None;
+    }
+    for (expert, count) in values.chunks_mut(columns).zip(counts) {
+        // Nothing is known of an expert that was never chosen, so its columns count alike.
+        expert
+            .iter_mut()
+            .for_each(|value| *value = if count == 0.0 { 1.0 } else { *value / count });
+    }
+    Some(values)
+}
+
+fn from_legacy(bytes: &[u8]) -> Result<Imatrix, Problem> {
+    let mut cursor = Cursor::new(bytes, usize::MAX);
+    let mut imatrix = Imatrix::default();
+    for _ in 0..read_count(&mut cursor, 16, "entries")? {
+        let len = read_count(&mut cursor, 1, "bytes in one name")?;
+        let name = String::from_utf8_lossy(cursor.take(len)?).into_owned();
+        let calls = cursor.read::<i32>()?.max(1);
+        let len = read_count(&mut cursor, 4, "values")?;
+        let sums: Vec<f32> = bytemuck::pod_collect_to_vec(cursor.take(4 * len)?);
+        imatrix.entries.insert(name, sums.iter().map(|sum| sum / calls as f32).collect());
+    }
+    if cursor.remaining() > 0 {
+        imatrix.chunk_count = cursor.read::<i32>()?.max(0).cast_unsigned();
+        let len = cursor.read::<u32>()?;
+        imatrix.dataset = Some(cursor.take(len as usize)?.into());
+    }
+    Ok(imatrix)
+}
+
+fn read_count(
+    cursor: &mut Cursor,
+    least_bytes_each: usize,
+    things: &str,
+) -> Result<usize, Problem> {
+    match cursor.read::<u32>()? {
+        0 => Err(format!("it claims no {things}")),
+        count => cursor.bounded(count.into(), least_bytes_each, things),
+    }
+}

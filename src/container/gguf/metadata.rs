@@ -1,0 +1,152 @@
+//! The keys and values of a GGUF header. Values stay encoded, so unknown ones are kept exactly.
+
+use std::collections::HashSet;
+
+use crate::container::Problem;
+use crate::container::cursor::Cursor;
+
+const U32: u32 = 4;
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+
+const MOST_KEYS: usize = 1 << 16;
+const DEEPEST_ARRAY: usize = 8;
+
+#[derive(Clone, Default)]
+pub struct Metadata {
+    entries: Vec<(Vec<u8>, Value)>,
+}
+
+#[derive(Clone)]
+pub struct Value {
+    type_id: u32,
+    bytes: Vec<u8>,
+}
+
+impl Metadata {
+    pub fn read(cursor: &mut Cursor, count: u64) -> Result<Self, Problem> {
+        let count = cursor.bounded(count, 13, "metadata keys")?;
+        if count > MOST_KEYS {
+            return Err(format!("it claims {count} metadata keys, and the limit is {MOST_KEYS}"));
+        }
+        let (mut entries, mut seen) = (Vec::new(), HashSet::new());
+        for _ in 0..count {
+            let key = read_string(cursor)?;
+            if !seen.insert(key) {
+                return Err(format!("it has the key '{}' twice", String::from_utf8_lossy(key)));
+            }
+            let type_id = cursor.read()?;
+            let start = cursor.position();
+            skip_value(cursor, type_id, 0)?;
+            entries.push((key.to_vec(), Value { type_id, bytes: cursor.since(start).to_vec() }));
+        }
+        Ok(Self { entries })
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn write(&self, output: &mut Vec<u8>) {
+        for (key, value) in &self.entries {
+            write_string(output, key);
+            output.extend(value.type_id.to_le_bytes());
+            output.extend(&value.bytes);
+        }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.entries.iter().find(|entry| entry.0 == key.as_bytes()).map(|entry| &entry.1)
+    }
+
+    pub fn remove(&mut self, key: &str) {
+        self.entries.retain(|entry| entry.0 != key.as_bytes());
+    }
+
+    /// Puts the key last, wherever it stood, as ggml does.
+    pub fn set(&mut self, key: &str, value: Value) {
+        self.remove(key);
+        self.entries.push((key.into(), value));
+    }
+}
+
+impl Value {
+    pub fn u32(value: u32) -> Self {
+        Self { type_id: U32, bytes: value.to_le_bytes().into() }
+    }
+
+    pub fn string(text: &[u8]) -> Self {
+        let mut bytes = Vec::new();
+        write_string(&mut bytes, text);
+        Self { type_id: STRING, bytes }
+    }
+
+    /// The type and the bytes of the value itself, or of the first element of an array.
+    fn first(&self) -> Option<(u32, Cursor<'_>)> {
+        let mut cursor = Cursor::new(&self.bytes, usize::MAX);
+        if self.type_id != ARRAY {
+            return Some((self.type_id, cursor));
+        }
+        let element_type = cursor.read().ok()?;
+        cursor.read::<u64>().ok()?;
+        Some((element_type, cursor))
+    }
+
+    /// The first value, if it is an integer of any type and is not negative.
+    pub fn to_count(&self) -> Option<usize> {
+        let (type_id, mut cursor) = self.first()?;
+        let bytes = cursor.take(scalar_bytes(type_id)?).ok()?;
+        let is_count = match type_id {
+            0 | 2 | 4 | 10 => true,
+            1 | 3 | 5 | 11 => bytes.last()?.cast_signed() >= 0,
+            _ => false,
+        };
+        is_count.then(|| bytes.iter().rev().fold(0, |count, &byte| count << 8 | usize::from(byte)))
+    }
+
+    /// The first value, if it is a string.
+    pub fn to_text(&self) -> Option<&[u8]> {
+        let (type_id, mut cursor) = self.first()?;
+        if type_id == STRING { read_string(&mut cursor).ok() } else { None }
+    }
+}
+
+fn scalar_bytes(type_id: u32) -> Option<usize> {
+    match type_id {
+        0 | 1 | 7 => Some(1),
+        2 | 3 => Some(2),
+        4..=6 => Some(4),
+        10..=12 => Some(8),
+        _ => None,
+    }
+}
+
+fn skip_value(cursor: &mut Cursor, type_id: u32, depth: usize) -> Result<(), Problem> {
+    match (type_id, scalar_bytes(type_id)) {
+        (_, Some(len)) => cursor.take(len).map(drop),
+        (STRING, _) => read_string(cursor).map(drop),
+        (ARRAY, _) if depth == DEEPEST_ARRAY => {
+            Err(format!("its arrays nest more than {depth} deep"))
+        }
+        (ARRAY, _) => {
+            let (element_type, count) = (cursor.read()?, cursor.read()?);
+            let len = scalar_bytes(element_type);
+            let count = cursor.bounded(count, len.unwrap_or(8), "array elements")?;
+            match len {
+                Some(len) => cursor.take(count * len).map(drop),
+                None => (0..count).try_for_each(|_| skip_value(cursor, element_type, depth + 1)),
+            }
+        }
+        _ => Err(format!("its metadata has a value of unknown type {type_id}")),
+    }
+}
+
+pub fn read_string<'a>(cursor: &mut Cursor<'a>) -> Result<&'a [u8], Problem> {
+    let len = cursor.read()?;
+    cursor.take(cursor.bounded(len, 1, "bytes in one string")?)
+}
+
+pub fn write_string(output: &mut Vec<u8>, text: &[u8]) {
+    output.extend((text.len() as u64).to_le_bytes());
+    output.extend(text);
+}

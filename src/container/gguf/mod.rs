@@ -1,0 +1,81 @@
+//! GGUF: versions 2 and 3 in, version 3 out.
+
+mod imatrix;
+mod metadata;
+mod read;
+mod write;
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use crate::format::Format;
+use crate::mapped::MappedFile;
+pub use imatrix::Imatrix;
+pub use metadata::{Metadata, Value};
+pub use write::{TensorHeader, lay_out};
+
+pub const MAGIC: &[u8] = b"GGUF";
+
+pub struct Gguf {
+    pub file: Arc<MappedFile>,
+    pub metadata: Metadata,
+    pub alignment: usize,
+    pub tensors: Vec<Tensor>,
+}
+
+/// A tensor whose data is known to lie inside its file.
+#[derive(Clone)]
+pub struct Tensor {
+    /// Usually UTF-8, but nothing promises that.
+    pub raw_name: Vec<u8>,
+    /// The row length comes first. Never empty.
+    pub shape: Vec<usize>,
+    pub format: Format,
+    pub file: Arc<MappedFile>,
+    pub offset: usize,
+}
+
+impl Tensor {
+    pub fn name(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(&self.raw_name)
+    }
+
+    pub fn dimension(&self, axis: usize) -> usize {
+        self.shape.get(axis).copied().unwrap_or(1)
+    }
+
+    /// The shape without the dimensions of 1 at its end.
+    pub fn trimmed_shape(&self) -> &[usize] {
+        let last = self.shape.iter().rposition(|&len| len != 1).unwrap_or(0);
+        &self.shape[..=last]
+    }
+
+    pub fn weights(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn data(&self) -> &[u8] {
+        &self.file[self.offset..][..self.format.bytes_for(self.weights())]
+    }
+}
+
+/// ggml's numbers for its tensor types. The gaps are types that it retired or never stores.
+#[rustfmt::skip]
+const TYPE_IDS: [(u32, Format); 32] = {
+    use Format::*;
+    [
+        (0, F32), (1, F16), (2, Q4_0), (3, Q4_1), (6, Q5_0), (7, Q5_1), (8, Q8_0), (10, Q2_K),
+        (11, Q3_K), (12, Q4_K), (13, Q5_K), (14, Q6_K), (16, IQ2_XXS), (17, IQ2_XS), (18, IQ3_XXS),
+        (19, IQ1_S), (20, IQ4_NL), (21, IQ3_S), (22, IQ2_S), (23, IQ4_XS), (24, I8), (25, I16),
+        (26, I32), (27, I64), (28, F64), (29, IQ1_M), (30, BF16), (34, TQ1_0), (35, TQ2_0),
+        (39, MXFP4), (40, NVFP4), (41, Q1_0),
+    ]
+};
+
+fn format_of(type_id: u32) -> Option<Format> {
+    TYPE_IDS.iter().find(|entry| entry.0 == type_id).map(|entry| entry.1)
+}
+
+fn type_id_of(format: Format) -> u32 {
+    TYPE_IDS.iter().find(|entry| entry.1 == format).expect("plans use only GGUF's formats").0
+}

@@ -1,0 +1,126 @@
+//! Parses a GGUF header, and checks all of it before any tensor is handed out.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::metadata::{Metadata, read_string};
+use super::{Gguf, MAGIC, Tensor, format_of};
+use crate::container::Problem;
+use crate::container::cursor::Cursor;
+use crate::error::{Error, Result};
+use crate::mapped::MappedFile;
+
+const LARGEST_HEADER: usize = 256 << 20;
+const MOST_TENSORS: usize = 1 << 20;
+/// llama.cpp reads four, but diffusion models have five.
+const MOST_DIMENSIONS: u32 = 8;
+const MOST_WEIGHTS: usize = 1 << 48;
+const DEFAULT_ALIGNMENT: usize = 32;
+const LARGEST_ALIGNMENT: usize = 1 << 20;
+
+impl Gguf {
+    pub fn read(file: Arc<MappedFile>) -> Result<Self> {
+        parse(&file).map_err(|problem| Error::input(file.path(), problem))
+    }
+}
+
+fn parse(file: &Arc<MappedFile>) -> Result<Gguf, Problem> {
+    let mut cursor = Cursor::new(file, LARGEST_HEADER);
+    cursor.take(MAGIC.len())?;
+    check_version(cursor.read()?)?;
+    let (tensor_count, key_count) = (cursor.read()?, cursor.read()?);
+    let tensor_count = cursor.bounded(tensor_count, 24, "tensors")?;
+    if tensor_count > MOST_TENSORS {
+        return Err(format!("it claims {tensor_count} tensors, and the limit is {MOST_TENSORS}"));
+    }
+    let metadata = Metadata::read(&mut cursor, key_count)?;
+    let alignment = alignment(&metadata)?;
+    let mut tensors =
+        (0..tensor_count).map(|_| read_tensor(&mut cursor, file)).collect::<Result<Vec<_>, _>>()?;
+
+    let data_start = cursor.position().next_multiple_of(alignment);
+    for tensor in &mut tensors {
+        tensor.offset = tensor.offset.saturating_add(data_start);
+    }
+    check_tensors(&tensors, file.len())?;
+    Ok(Gguf { file: file.clone(), metadata, alignment, tensors })
+}
+
+fn check_version(version: u32) -> Result<(), Problem> {
+    match version {
+        2 | 3 => Ok(()),
+        1 => {
+            Err("it is GGUF version 1, which is obsolete; convert the original weights again"
+                .into())
+        }
+        _ if (1..=3).contains(&version.swap_bytes()) => {
+            Err("it is a big-endian GGUF file; convert it with gguf-convert-endian first".into())
+        }
+        _ => Err(format!("it is GGUF version {version}, and requant reads versions 2 and 3")),
+    }
+}
+
+fn alignment(metadata: &Metadata) -> Result<usize, Problem> {
+    let Some(value) = metadata.get("general.alignment") else { return Ok(DEFAULT_ALIGNMENT) };
+    let usable = |alignment: &usize| alignment.is_power_of_two() && *alignment <= LARGEST_ALIGNMENT;
+    let problem =
+        || format!("its general.alignment is not a power of two up to {LARGEST_ALIGNMENT}");
+    value.to_count().filter(usable).ok_or_else(problem)
+}
+
+/// The offset of the result still counts from the start of the data.
+fn read_tensor(cursor: &mut Cursor, file: &Arc<MappedFile>) -> Result<Tensor, Problem> {
+    let raw_name = read_string(cursor)?.to_vec();
+    let name = String::from_utf8_lossy(&raw_name);
+    let rank = cursor.read::<u32>()?;
+    if rank > MOST_DIMENSIONS {
+        return Err(format!(
+            "tensor '{name}' claims {rank} dimensions, and the limit is {MOST_DIMENSIONS}"
+        ));
+    }
+    let mut shape = (0..rank)
+        .map(|_| cursor.read::<u64>().map(|len| len as usize))
+        .collect::<Result<Vec<_>, _>>()?;
+    shape.resize(shape.len().max(1), 1);
+    // A zero counts as one, or it would hide absurd dimensions beside it.
+    if shape.iter().fold(1, |product: usize, &len| product.saturating_mul(len.max(1)))
+        > MOST_WEIGHTS
+    {
+        return Err(format!("tensor '{name}' claims the impossible shape {shape:?}"));
+    }
+    let type_id = cursor.read()?;
+    let format = format_of(type_id).ok_or_else(|| {
+        format!("tensor '{name}' has the unknown type {type_id}, perhaps from a fork of llama.cpp")
+    })?;
+    if !format.fits(shape[0]) {
+        return Err(format!(
+            "tensor '{name}' has rows of {}, which {format} cannot store",
+            shape[0]
+        ));
+    }
+    let offset = cursor.read::<u64>()? as usize;
+    Ok(Tensor { raw_name, shape, format, file: file.clone(), offset })
+}
+
+fn check_tensors(tensors: &[Tensor], file_len: usize) -> Result<(), Problem> {
+    let mut names = HashSet::new();
+    if let Some(tensor) = tensors.iter().find(|tensor| !names.insert(&tensor.raw_name)) {
+        return Err(format!("it has the tensor '{}' twice", tensor.name()));
+    }
+    let mut in_file_order: Vec<_> = tensors.iter().collect();
+    in_file_order.sort_by_key(|tensor| (tensor.offset, tensor.weights()));
+    let mut end = 0;
+    for tensor in in_file_order {
+        let name = tensor.name();
+        if tensor.offset < end {
+            return Err(format!("tensor '{name}' overlaps the one before it"));
+        }
+        end = tensor.offset.saturating_add(tensor.format.bytes_for(tensor.weights()));
+        if end > file_len {
+            return Err(format!(
+                "the file is truncated: it has {file_len} bytes, and tensor '{name}' claims up to {end}"
+            ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,46 @@
+//! Turns the bytes of model files into views of their tensors, and back.
+
+mod cursor;
+pub mod gguf;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::error::{Error, Result};
+use crate::mapped::MappedFile;
+
+/// What is wrong with a file, as a clause that follows its name.
+pub type Problem = String;
+
+pub enum Container {
+    Gguf(gguf::Gguf),
+}
+
+impl Container {
+    /// Tells the container from the file's content, never from its name.
+    pub fn open(path: &Path) -> Result<Self> {
+        let file = Arc::new(MappedFile::open(path)?);
+        if file.starts_with(gguf::MAGIC) {
+            return gguf::Gguf::read(file).map(Self::Gguf);
+        }
+        Err(Error::input(path, impostor(&file).unwrap_or("it is not a GGUF file")))
+    }
+}
+
+/// Recognises what is often found in a model's place.
+fn impostor(bytes: &[u8]) -> Option<&'static str> {
+    let starts_with = |starts: &[&[u8]]| starts.iter().any(|start| bytes.starts_with(start));
+    if bytes.is_empty() {
+        Some("the file is empty")
+    } else if gguf::MAGIC.starts_with(bytes) {
+        Some("the file is truncated; download it again")
+    } else if starts_with(&[b"version https://git-lfs"]) {
+        Some("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    } else if starts_with(&[b"lmgg", b"fmgg", b"tjgg"]) {
+        Some("it is a ggml file from before GGUF; convert the original weights to GGUF")
+    } else if starts_with(&[b"<!DOCTYPE", b"<!doctype", b"<html"]) {
+        Some("it is a web page; download the raw file instead")
+    } else {
+        None
+    }
+}

@@ -1,0 +1,66 @@
+//! Cuts planned work into chunks, feeds the backends, writes results by position, and commits.
+
+mod queue;
+mod settings;
+mod staged;
+#[cfg(test)]
+mod tests;
+mod work;
+mod workers;
+
+use std::ops::ControlFlow;
+
+use crate::cpu::Cpu;
+use crate::error::Result;
+use crate::gpu::{Gpu, adapter};
+pub use settings::{Backend, Hardware, Outcome, Progress};
+use staged::StagedFile;
+pub use work::{Destination, OutputFile, Task, Work};
+pub use workers::GPU_SLOTS;
+use workers::{Crew, GpuRole};
+
+/// Called from any worker after each chunk. `Break` cancels the run.
+pub type OnProgress<'a> = &'a (dyn Fn(Progress) -> ControlFlow<()> + Sync);
+
+/// Weights in a CPU chunk: the source and the result both stay in a core's own cache.
+const CPU_CHUNK_WEIGHTS: usize = 1 << 18;
+
+/// About what one core searches in the time that a GPU driver takes to start.
+const WEIGHTS_WORTH_A_GPU: usize = 200_000_000;
+
+pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<Outcome> {
+    let threads = hardware.thread_count();
+    let device = hardware.device.as_deref();
+    let searches = work.tasks.iter().filter(|task| task.searches());
+    let searched_weights: usize = searches.map(|task| task.rows * task.columns).sum();
+
+    let chosen;
+    let start_hardware_gpu = || {
+        let adapter = adapter::adapters().into_iter().find(|it| !adapter::is_software(it))?;
+        Some(Gpu::open(&adapter))
+    };
+    let gpu = match (hardware.backend, device) {
+        (Backend::Gpu, _) => {
+            chosen = Gpu::open(&adapter::choose(device)?)?;
+            GpuRole::Alone(&chosen)
+        }
+        (Backend::Auto, Some(_)) => {
+            chosen = Gpu::open(&adapter::choose(device)?)?;
+            GpuRole::Helper(&chosen)
+        }
+        (Backend::Auto, None) if searched_weights > threads * WEIGHTS_WORTH_A_GPU => {
+            GpuRole::LateHelper(&start_hardware_gpu)
+        }
+        (Backend::Auto | Backend::Cpu, _) => GpuRole::None,
+    };
+    let crew = Crew { cpu: Cpu::detect(), threads, chunk_weights: CPU_CHUNK_WEIGHTS, gpu };
+    run_with(work, &crew, on_progress)
+}
+
+fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome> {
+    let stage = |file| StagedFile::create(file, &work.inputs);
+    let files = work.files.iter().map(stage).collect::<Result<Vec<_>>>()?;
+    let outcome = crew.fill(&files, &work.tasks, on_progress)?;
+    StagedFile::commit_all(files)?;
+    Ok(outcome)
+}

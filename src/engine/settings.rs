@@ -1,0 +1,66 @@
+//! How the caller steers a run, and what it hears back.
+
+use std::num::NonZeroUsize;
+
+use serde::Serialize;
+
+/// Where the encoding happens. The bytes are the same everywhere.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backend {
+    /// The CPU threads, joined by a hardware GPU where that saves time. If the GPU fails, the CPU
+    /// finishes its share.
+    #[default]
+    Auto,
+    /// The best adapter, even a software one. Having none, or losing it, is an error.
+    Gpu,
+    /// The CPU threads alone. No graphics driver is loaded.
+    Cpu,
+}
+
+/// The hardware for a run.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Hardware {
+    /// Where to encode.
+    pub backend: Backend,
+    /// An index from [`devices`](crate::devices), or part of a name. With this, [`Backend::Auto`]
+    /// uses the adapter whatever it is.
+    pub device: Option<String>,
+    /// How many CPU threads encode; by default, one for each core.
+    pub threads: Option<NonZeroUsize>,
+}
+
+impl Hardware {
+    /// More threads than this only cost memory.
+    const MOST_THREADS: usize = 1024;
+
+    pub(crate) fn thread_count(&self) -> usize {
+        let threads = self.threads.or_else(|| std::thread::available_parallelism().ok());
+        threads.map_or(1, NonZeroUsize::get).min(Self::MOST_THREADS)
+    }
+}
+
+/// How far a run has come, in bytes of the source.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress {
+    /// Bytes that are encoded and written.
+    pub done: u64,
+    /// Bytes in the whole run.
+    pub total: u64,
+}
+
+/// What a finished run has to tell.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// What did the encoding: `cpu`, `gpu` or `cpu+gpu`.
+    pub backend: &'static str,
+    /// The name of the GPU, if one took part.
+    pub device: Option<String>,
+    /// Blocks whose values lie outside the range in which every GPU is exact.
+    pub redone_on_cpu: u64,
+    /// What went wrong without changing the result.
+    pub warnings: Vec<String>,
+}
