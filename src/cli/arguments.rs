@@ -1,0 +1,159 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use requant::{Backend, Error, Hardware, Options};
+
+const EXAMPLES: &str = "\
+Examples:
+  requant model-bf16.gguf model-q4.gguf Q4_K_M
+  requant model-bf16.gguf out/ Q3_K_M --imatrix model.imatrix.gguf --backend gpu";
+
+/// Quantizes model weights on a GPU or with CPU SIMD, to the same bytes as llama-quantize
+#[derive(Parser)]
+#[command(
+    version,
+    override_usage = "requant [OPTIONS] INPUT [OUTPUT] TYPE [THREADS]\n       requant COMMAND [OPTIONS]",
+    after_help = EXAMPLES,
+    arg_required_else_help = true,
+    disable_help_subcommand = true
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub job: JobArguments,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the GPUs, and whether each passes the self-test
+    Devices,
+    /// Time each type on each backend, and check that their bytes agree
+    Bench {
+        /// Only these tensor types
+        #[arg(long, value_delimiter = ',', value_name = "TYPE,...")]
+        types: Vec<String>,
+        /// How many weights to generate
+        #[arg(long, value_name = "N")]
+        weights: Option<usize>,
+    },
+}
+
+#[derive(Args)]
+pub struct JobArguments {
+    /// The model, a file or folder to write, a type such as Q4_K_M, and a number of threads
+    #[arg(value_name = "INPUT [OUTPUT] TYPE [THREADS]")]
+    words: Vec<OsString>,
+    /// Show what each tensor would become, and write nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Weigh errors by an importance matrix from llama-imatrix
+    #[arg(long, value_name = "FILE", help_heading = "GGUF")]
+    imatrix: Option<PathBuf>,
+    /// Give every tensor the base type instead of the mix
+    #[arg(long, help_heading = "GGUF")]
+    pure: bool,
+}
+
+#[derive(Args)]
+pub struct Common {
+    /// Where to encode; the bytes are the same everywhere
+    #[arg(
+        long,
+        global = true,
+        value_enum,
+        ignore_case = true,
+        default_value = "auto",
+        help_heading = "Hardware"
+    )]
+    backend: BackendName,
+    /// A GPU, by its index in `requant devices` or by part of its name
+    #[arg(long, global = true, help_heading = "Hardware")]
+    device: Option<String>,
+    /// CPU threads [default: one for each core]
+    #[arg(long, global = true, value_name = "N", help_heading = "Hardware")]
+    threads: Option<usize>,
+    /// Report as one JSON document on standard output
+    #[arg(long, global = true, help_heading = "Reporting")]
+    pub json: bool,
+    /// Show only warnings and errors
+    #[arg(short, long, global = true, help_heading = "Reporting")]
+    pub quiet: bool,
+    /// List every tensor
+    #[arg(short, long, global = true, conflicts_with = "quiet", help_heading = "Reporting")]
+    pub verbose: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum BackendName {
+    Auto,
+    Gpu,
+    Cpu,
+}
+
+/// The positional words, each in its place.
+pub struct Words {
+    pub input: PathBuf,
+    pub output: Option<PathBuf>,
+    pub type_name: String,
+    pub threads: Option<usize>,
+}
+
+impl JobArguments {
+    pub fn words(&self) -> Result<Words, Error> {
+        let usage =
+            || Error::Usage("expected INPUT [OUTPUT] TYPE [THREADS]; see `requant --help`".into());
+        let number = |word: &OsString| word.to_str()?.parse::<usize>().ok();
+        let is_type = |word: &OsString| word.to_str().is_some_and(requant::is_type);
+        let (input, output, type_name, threads) = match &self.words[..] {
+            // A word with a dot or a slash in it was meant as OUTPUT, not as a misspelt type.
+            [_, word] if word.to_string_lossy().contains(['.', '/']) => return Err(usage()),
+            [input, type_name] => (input, None, type_name, None),
+            [input, type_name, threads] if is_type(type_name) => {
+                (input, None, type_name, Some(threads))
+            }
+            [input, output, type_name] => (input, Some(output), type_name, None),
+            [input, output, type_name, threads] => (input, Some(output), type_name, Some(threads)),
+            _ => return Err(usage()),
+        };
+        let not_a_number = |word: &OsString| {
+            Error::Usage(format!("THREADS is '{}', not a number", word.display()))
+        };
+        Ok(Words {
+            input: input.into(),
+            output: output.map(Into::into),
+            type_name: type_name.to_string_lossy().into(),
+            threads: threads
+                .map(|word| number(word).ok_or_else(|| not_a_number(word)))
+                .transpose()?,
+        })
+    }
+
+    pub fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.imatrix = self.imatrix.clone();
+        options.pure = self.pure;
+        options
+    }
+}
+
+impl Common {
+    /// Zero threads means the default, as it does for llama-quantize.
+    pub fn hardware(&self, positional_threads: Option<usize>) -> Hardware {
+        let mut hardware = Hardware::default();
+        hardware.backend = match self.backend {
+            BackendName::Auto => Backend::Auto,
+            BackendName::Gpu => Backend::Gpu,
+            BackendName::Cpu => Backend::Cpu,
+        };
+        hardware.device = self.device.clone();
+        hardware.threads = self.threads.or(positional_threads).and_then(NonZeroUsize::new);
+        hardware
+    }
+}

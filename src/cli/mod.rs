@@ -1,0 +1,43 @@
+//! Turns flags into a job, and its results into reports.
+
+mod arguments;
+mod probe;
+mod quantize;
+pub mod terminal;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use arguments::{Arguments, Command};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Job(#[from] requant::Error),
+    #[error("cannot write to standard output: {0}")]
+    Report(io::Error),
+    #[error("the GPU's bytes differ from the CPU's; please report this with `requant devices`")]
+    Disagreement,
+}
+
+impl Failure {
+    pub fn exit_code(&self) -> ExitCode {
+        ExitCode::from(match self {
+            Self::Job(requant::Error::Usage(_)) => 2,
+            // What a shell reports for a program that Ctrl-C killed.
+            Self::Job(requant::Error::Interrupted) => 130,
+            _ => 1,
+        })
+    }
+}
+
+pub fn run() -> Result<(), Failure> {
+    let Arguments { command, job, common } = Arguments::parse();
+    match command {
+        None => quantize::run(job, &common),
+        Some(Command::Devices) => probe::devices(&common),
+        Some(Command::Bench { types, weights }) => probe::bench(&types, weights, &common),
+    }
+}

@@ -1,0 +1,63 @@
+//! `requant devices` and `requant bench`.
+
+use requant::{Device, Measurement};
+use serde_json::json;
+
+use super::Failure;
+use super::arguments::Common;
+use super::terminal::{print_json, print_lines, table};
+
+pub fn devices(common: &Common) -> Result<(), Failure> {
+    let devices = requant::devices();
+    if common.json {
+        return print_json(&json!({ "devices": devices }));
+    }
+    if devices.is_empty() {
+        return print_lines(&["found no GPU with a Vulkan, Metal or DX12 driver".into()]);
+    }
+    let row = |Device { index, name, kind, api, driver, failure, .. }| {
+        [index.to_string(), name, kind.into(), api, driver, failure.unwrap_or("passed".into())]
+    };
+    print_lines(&table(
+        [">index", "name", "kind", "API", "driver", "self-test"],
+        devices.into_iter().map(row),
+    ))
+}
+
+pub fn bench(types: &[String], weights: Option<usize>, common: &Common) -> Result<(), Failure> {
+    let benchmark = requant::bench(types, weights, &common.hardware(None))?;
+    if common.json {
+        print_json(&benchmark)?;
+    } else {
+        let caveat = if benchmark.software { ", a software adapter" } else { "" };
+        let mut lines = vec![
+            format!("CPU: {}, {} threads", benchmark.cpu, benchmark.threads),
+            format!("GPU: {}{caveat}", benchmark.device.as_deref().unwrap_or("none")),
+            format!("Million weights a second, over {} BF16 weights:", benchmark.weights),
+        ];
+        lines.extend(table(
+            ["type", "imatrix", ">CPU", ">GPU", "bytes"],
+            benchmark.results.iter().map(row),
+        ));
+        print_lines(&lines)?;
+    }
+    let disagrees = |result: &Measurement| result.bytes_agree == Some(false);
+    if benchmark.results.iter().any(disagrees) { Err(Failure::Disagreement) } else { Ok(()) }
+}
+
+fn row(result: &Measurement) -> [String; 5] {
+    let millions = |rate: f64| format!("{:.1}", rate / 1e6);
+    let verdict = match (result.bytes_agree, result.redone_on_cpu) {
+        (None, _) => "-".into(),
+        (Some(false), _) => "DIFFER".into(),
+        (Some(true), 0) => "agree".into(),
+        (Some(true), blocks) => format!("agree, with {blocks} blocks redone on the CPU"),
+    };
+    [
+        result.type_name.clone(),
+        if result.imatrix { "yes" } else { "no" }.into(),
+        millions(result.cpu_weights_per_second),
+        result.gpu_weights_per_second.map_or("-".into(), millions),
+        verdict,
+    ]
+}

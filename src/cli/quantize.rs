@@ -1,0 +1,153 @@
+//! The main command: plan, run with a progress bar, and sum up.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use requant::{Error, Hardware, Model, Outcome, Output, Plan, PlannedTensor};
+use serde::Serialize;
+use signal_hook::{consts, flag};
+
+use super::Failure;
+use super::arguments::{Common, JobArguments};
+use super::terminal::{note, print_json, print_lines, table};
+
+/// The JSON document, and the source of the summary.
+#[derive(Serialize)]
+struct Report<'a> {
+    input: String,
+    input_bytes: u64,
+    dry_run: bool,
+    backend: Option<&'static str>,
+    device: Option<String>,
+    seconds: f64,
+    redone_on_cpu: u64,
+    warnings: Vec<String>,
+    outputs: &'a [Output],
+}
+
+pub fn run(job: JobArguments, common: &Common) -> Result<(), Failure> {
+    let started = Instant::now();
+    let words = job.words()?;
+    let model = Model::open(&words.input)?;
+    let plan = model.plan(&words.type_name, words.output.as_deref(), &job.options())?;
+
+    let listing = || plan.outputs().iter().flat_map(list_tensors).collect::<Vec<_>>();
+    if job.dry_run && !common.json && !common.quiet {
+        print_lines(&listing())?;
+    } else if common.verbose {
+        listing().iter().for_each(note);
+    }
+    warn(plan.warnings());
+    let hardware = common.hardware(words.threads);
+    let outcome =
+        if job.dry_run { Outcome::default() } else { execute(&plan, &hardware, common.quiet)? };
+    warn(&outcome.warnings);
+
+    let report = Report {
+        input: words.input.display().to_string(),
+        input_bytes: model.bytes(),
+        dry_run: job.dry_run,
+        backend: (!job.dry_run).then_some(outcome.backend),
+        device: outcome.device,
+        seconds: started.elapsed().as_secs_f64(),
+        redone_on_cpu: outcome.redone_on_cpu,
+        warnings: [plan.warnings(), &outcome.warnings].concat(),
+        outputs: plan.outputs(),
+    };
+    if !common.quiet {
+        summarize(&report);
+    }
+    if common.json { print_json(&report) } else { Ok(()) }
+}
+
+fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+}
+
+fn execute(plan: &Plan, hardware: &Hardware, quiet: bool) -> Result<Outcome, Error> {
+    let interrupted = catch_signals().map_err(|error| Error::Internal(error.to_string()))?;
+    // The bar hides itself when standard error is not a terminal.
+    let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::no_length() };
+    let template = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
+    bar.set_style(ProgressStyle::with_template(template).expect("the template is valid"));
+    let outcome = plan.run(hardware, |progress| {
+        bar.update(|state| {
+            state.set_len(progress.total);
+            state.set_pos(state.pos().max(progress.done));
+        });
+        if interrupted.load(Ordering::Relaxed) {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        }
+    });
+    bar.finish_and_clear();
+    outcome
+}
+
+/// Turns the signals that would kill the run into a flag, so that it can remove its partial file.
+fn catch_signals() -> std::io::Result<Arc<AtomicBool>> {
+    let interrupted = Arc::new(AtomicBool::new(false));
+    for signal in [consts::SIGINT, consts::SIGTERM] {
+        // A second one is not kept waiting.
+        flag::register_conditional_default(signal, interrupted.clone())?;
+        flag::register(signal, interrupted.clone())?;
+    }
+    // With this one caught, passing a limit on file size is an error like a full disk.
+    #[cfg(unix)]
+    flag::register(consts::SIGXFSZ, Arc::default())?;
+    Ok(interrupted)
+}
+
+fn list_tensors(output: &Output) -> Vec<String> {
+    let row = |tensor: &PlannedTensor| {
+        let shape: Vec<_> = tensor.shape.iter().map(usize::to_string).collect();
+        let PlannedTensor { name, from, to, bytes, reason, .. } = tensor.clone();
+        [name, shape.join(" x "), from, to, HumanBytes(bytes).to_string(), reason]
+    };
+    table(["tensor", "shape", "from", "to", ">size", "why"], output.tensors.iter().map(row))
+}
+
+fn summarize(report: &Report) {
+    let verb = if report.dry_run { "would write" } else { "wrote" };
+    for output in report.outputs {
+        note(format_args!("{verb} {} as {}", output.path.display(), output.type_name));
+        note(format_args!(
+            "  {} from {}: {:.1}% of the size, {:.2} bits per weight",
+            HumanBytes(output.bytes),
+            HumanBytes(report.input_bytes),
+            100.0 * output.bytes as f64 / report.input_bytes as f64,
+            output.bits_per_weight,
+        ));
+        if output.tensors.iter().any(|tensor| tensor.quantized) {
+            summarize_unquantized(output);
+        }
+    }
+    if let Some(backend) = report.backend {
+        let device = report.device.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+        note(format_args!("{:.2} s on {backend}{device}", report.seconds));
+    }
+    if report.redone_on_cpu > 0 {
+        note(format_args!(
+            "{} blocks of extreme values were redone on the CPU",
+            report.redone_on_cpu
+        ));
+    }
+}
+
+fn summarize_unquantized(output: &Output) {
+    let mut by_reason = BTreeMap::<_, (usize, u64)>::new();
+    for tensor in output.tensors.iter().filter(|tensor| !tensor.quantized) {
+        let (count, bytes) = by_reason.entry(&tensor.reason).or_default();
+        *count += 1;
+        *bytes += tensor.bytes;
+    }
+    for (reason, (count, bytes)) in by_reason {
+        let tensors = if count == 1 { "tensor" } else { "tensors" };
+        note(format_args!("  not quantized: {count} {tensors}, {} ({reason})", HumanBytes(bytes)));
+    }
+}

@@ -1,0 +1,74 @@
+//! Everything that reaches the terminal passes through here, so that text from a model stays text.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use super::Failure;
+
+/// Writes a line to standard error. If that is closed, there is nobody left to tell.
+pub fn note(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
+}
+
+pub fn print_lines(lines: &[String]) -> Result<(), Failure> {
+    print(&lines.iter().map(|line| printable(line) + "\n").collect::<String>())
+}
+
+pub fn print_json(document: &impl Serialize) -> Result<(), Failure> {
+    let json =
+        serde_json::to_string_pretty(document).map_err(|error| Failure::Report(error.into()))?;
+    // JSON escapes only the ASCII controls. Any others are inside strings, where this is valid.
+    let escape = |character: char| match character {
+        '\n' => "\n".into(),
+        _ if is_unprintable(character) => format!("\\u{:04x}", character as u32),
+        _ => String::from(character),
+    };
+    print(&(json.chars().map(escape).collect::<String>() + "\n"))
+}
+
+fn print(text: &str) -> Result<(), Failure> {
+    match io::stdout().write_all(text.as_bytes()) {
+        // A reader such as `head` has all that it wanted.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::Report(error)),
+        _ => Ok(()),
+    }
+}
+
+/// Control characters, and those that reverse the direction of the text after them.
+fn is_unprintable(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn printable(text: &str) -> String {
+    let escape =
+        |it: char| if is_unprintable(it) { it.escape_default().to_string() } else { it.into() };
+    text.chars().map(escape).collect()
+}
+
+/// Lines up the columns. A heading that starts with `>` is aligned to the right.
+pub fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> Vec<String> {
+    let titles = headings.map(|heading| heading.trim_start_matches('>').to_string());
+    let rows: Vec<_> =
+        [titles].into_iter().chain(rows).map(|row| row.map(|cell| printable(&cell))).collect();
+    // One absurd name must not pad every line to its length.
+    let width = |column: usize| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(100)
+    };
+    let widths: [usize; N] = std::array::from_fn(width);
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).zip(headings).map(|((cell, width), heading)| {
+            if heading.starts_with('>') {
+                format!("{cell:>width$}")
+            } else {
+                format!("{cell:<width$}")
+            }
+        });
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_string()
+    };
+    rows.iter().map(line).collect()
+}

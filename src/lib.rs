@@ -1,0 +1,40 @@
+//! Quantizes model weights on a GPU or with CPU SIMD, to the same bytes as the tools it replaces.
+//!
+//! Open a [`Model`], make a [`Plan`], and run it:
+//!
+//! ```
+//! use std::ops::ControlFlow;
+//!
+//! # let folder = tempfile::tempdir()?;
+//! # let output = folder.path().join("tiny-llama-Q4_K_M.gguf");
+//! let model = requant::Model::open("samples/tiny-llama-bf16.gguf")?;
+//! let plan = model.plan("Q4_K_M", Some(&output), &requant::Options::default())?;
+//! plan.run(&requant::Hardware::default(), |progress| {
+//!     println!("{} of {} bytes", progress.done, progress.total);
+//!     ControlFlow::Continue(())
+//! })?;
+//! assert_eq!(output.metadata()?.len(), plan.outputs()[0].bytes);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]
+compile_error!("requant maps little-endian files of many gigabytes, and needs a machine to match");
+
+mod chunk;
+mod container;
+mod cpu;
+mod engine;
+mod error;
+mod format;
+mod gpu;
+mod mapped;
+mod plan;
+mod probe;
+mod slice;
+mod synthetic;
+
+pub use engine::{Backend, Hardware, Outcome, Progress};
+pub use error::{Error, Result};
+pub use plan::{Model, Options, Output, Plan, PlannedTensor, is_type};
+pub use probe::{Benchmark, Device, Measurement, bench, devices};
+pub use slice::encode;

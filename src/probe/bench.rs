@@ -1,0 +1,191 @@
+//! Times each encoder on each backend, from memory to memory, and compares their bytes.
+
+use std::sync::Mutex;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use crate::chunk::{BadWeight, Chunk};
+use crate::cpu::{Cpu, LANES};
+use crate::engine::{Backend, GPU_SLOTS, Hardware};
+use crate::error::{Error, Result};
+use crate::format::Format;
+use crate::gpu::{Encoder, Gpu, Kernel, adapter};
+use crate::synthetic;
+
+const COLUMNS: usize = 2048;
+const BAND: usize = LANES * COLUMNS;
+const MOST_WEIGHTS: usize = 1 << 31;
+
+/// A software adapter would take minutes over the amount that a real GPU needs.
+const DEFAULT_WEIGHTS: usize = 1 << 26;
+const DEFAULT_SOFTWARE_WEIGHTS: usize = 1 << 20;
+
+/// Passes are repeated for this long, and the fastest counts.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// The speed of the encoders on this machine.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Benchmark {
+    /// The instruction set of the CPU kernels.
+    pub cpu: &'static str,
+    /// How many threads ran them.
+    pub threads: usize,
+    /// The GPU, if one was measured.
+    pub device: Option<String>,
+    /// Whether that is a software adapter, whose speed says nothing about a real one's.
+    pub software: bool,
+    /// How many BF16 weights each pass encodes.
+    pub weights: usize,
+    /// One for each format, and another with an imatrix where that matters.
+    pub results: Vec<Measurement>,
+}
+
+/// The speed of one encoder.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// The format.
+    #[serde(rename = "type")]
+    pub type_name: String,
+    /// Whether the columns had an importance.
+    pub imatrix: bool,
+    /// On all threads together.
+    pub cpu_weights_per_second: f64,
+    /// With the transfers to and from the device.
+    pub gpu_weights_per_second: Option<f64>,
+    /// Whether the two backends wrote the same.
+    pub bytes_agree: Option<bool>,
+    /// Blocks that the GPU left to the CPU in one pass.
+    pub redone_on_cpu: usize,
+}
+
+/// Measures the named formats, or all if none is named, on about this many `weights`.
+/// [`Backend::Auto`] measures whatever adapter there is.
+pub fn bench(formats: &[String], weights: Option<usize>, hardware: &Hardware) -> Result<Benchmark> {
+    let formats = formats.iter().map(|name| Format::from_name(name)).collect::<Result<Vec<_>>>()?;
+    if weights > Some(MOST_WEIGHTS) {
+        return Err(Error::Usage(format!("the benchmark takes at most {MOST_WEIGHTS} weights")));
+    }
+    let adapter = match (hardware.backend, hardware.device.as_deref()) {
+        (Backend::Cpu, _) => None,
+        (Backend::Auto, None) => adapter::choose(None).ok(),
+        (_, device) => Some(adapter::choose(device)?),
+    };
+    let software = adapter.as_ref().is_some_and(adapter::is_software);
+    let weights =
+        weights.unwrap_or(if software { DEFAULT_SOFTWARE_WEIGHTS } else { DEFAULT_WEIGHTS });
+    let weights = weights.max(1).next_multiple_of(BAND);
+
+    let (cpu, threads) = (Cpu::detect(), hardware.thread_count());
+    let gpu = adapter.as_ref().map(Gpu::open).transpose()?;
+    let slots = gpu.iter().flat_map(|gpu| (0..GPU_SLOTS).map(|_| Encoder::new(gpu, cpu)));
+    let mut slots = slots.collect::<Result<Vec<_>>>()?;
+    let source = synthetic::to_bytes(&synthetic::weights(1, weights), Format::BF16);
+    let importance = synthetic::importance(1, COLUMNS);
+
+    let mut results = Vec::new();
+    for kernel in Kernel::all() {
+        let Kernel::Encode { format, weighted } = kernel else { continue };
+        if formats.is_empty() || formats.contains(&format) {
+            let importance = weighted.then_some(importance.as_slice());
+            let chunk = Chunk {
+                bytes: &source,
+                from: Format::BF16,
+                to: format,
+                columns: COLUMNS,
+                importance,
+            };
+            results.push(measure(chunk, &mut vec![cpu; threads], &mut slots)?);
+        }
+    }
+    let device = gpu.as_ref().map(|gpu| gpu.name().into());
+    Ok(Benchmark { cpu: cpu.name(), threads, device, software, weights, results })
+}
+
+fn measure(chunk: Chunk, threads: &mut [Cpu], slots: &mut [Encoder]) -> Result<Measurement> {
+    let on_cpu = time(chunk, threads)?;
+    let on_gpu = (!slots.is_empty()).then(|| time(chunk, slots)).transpose()?;
+    Ok(Measurement {
+        type_name: chunk.to.to_string(),
+        imatrix: chunk.importance.is_some(),
+        cpu_weights_per_second: on_cpu.weights_per_second,
+        gpu_weights_per_second: on_gpu.as_ref().map(|timed| timed.weights_per_second),
+        bytes_agree: on_gpu.as_ref().map(|timed| timed.encoded == on_cpu.encoded),
+        redone_on_cpu: on_gpu.map_or(0, |timed| timed.redone),
+    })
+}
+
+trait Worker: Send {
+    fn batch_rows(&self) -> usize;
+    fn run(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>>;
+}
+
+impl Worker for Cpu {
+    fn batch_rows(&self) -> usize {
+        LANES
+    }
+
+    fn run(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>> {
+        Ok(self.encode(chunk, output).map(|()| 0))
+    }
+}
+
+impl Worker for Encoder<'_> {
+    fn batch_rows(&self) -> usize {
+        self.batch_weights() / COLUMNS
+    }
+
+    fn run(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>> {
+        self.encode(chunk, output)
+    }
+}
+
+struct Timed {
+    encoded: Vec<u8>,
+    weights_per_second: f64,
+    redone: usize,
+}
+
+fn time(chunk: Chunk, workers: &mut [impl Worker]) -> Result<Timed> {
+    let mut encoded = vec![0; chunk.encoded_bytes()];
+    // The first pass compiles the shader, and pays for the pages of the output.
+    let redone = pass(chunk, workers, &mut encoded)?;
+    let (started, mut fastest) = (Instant::now(), Duration::MAX);
+    while started.elapsed() < PATIENCE {
+        let pass_started = Instant::now();
+        pass(chunk, workers, &mut encoded)?;
+        fastest = fastest.min(pass_started.elapsed());
+    }
+    let weights_per_second = (chunk.rows() * COLUMNS) as f64 / fastest.as_secs_f64();
+    Ok(Timed { encoded, weights_per_second, redone })
+}
+
+/// Lets the workers share the chunk, and returns how many blocks were redone.
+fn pass(chunk: Chunk, workers: &mut [impl Worker], encoded: &mut [u8]) -> Result<usize> {
+    let rest = Mutex::new((chunk.bytes, encoded));
+    let take = |rows: usize| {
+        let (source, encoded) = &mut *rest.lock().ok()?;
+        let rows = rows.min(source.len() / chunk.row_bytes());
+        let bytes = source.split_off(..rows * chunk.row_bytes()).filter(|_| rows > 0)?;
+        Some((Chunk { bytes, ..chunk }, encoded.split_off_mut(..rows * chunk.encoded_row_bytes())?))
+    };
+    let work = |worker: &mut dyn Worker| {
+        let mut redone = 0;
+        while let Some((batch, output)) = take(worker.batch_rows()) {
+            redone +=
+                worker.run(batch, output)?.map_err(|error| Error::Internal(error.to_string()))?;
+        }
+        Ok(redone)
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> =
+            workers.iter_mut().map(|worker| scope.spawn(|| work(worker))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .sum()
+    })
+}

@@ -1,0 +1,53 @@
+//! Lists the GPUs, and puts each through the self-test.
+
+use serde::Serialize;
+
+use crate::cpu::Cpu;
+use crate::error::Result;
+use crate::format::Format;
+use crate::gpu::{Encoder, Gpu, Kernel, adapter};
+
+/// A Vulkan, Metal or DX12 adapter.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Device {
+    /// Its place in the list, which [`Hardware::device`](crate::Hardware::device) accepts.
+    pub index: usize,
+    /// The name that its driver gives it.
+    pub name: String,
+    /// The graphics API that reaches it.
+    pub api: String,
+    /// `discrete`, `integrated`, `virtual`, `software` or `other`.
+    pub kind: &'static str,
+    /// The driver's name and version.
+    pub driver: String,
+    /// Whether its arithmetic is exact and a Q4_K search on it gives the CPU's bytes.
+    pub self_test_passed: bool,
+    /// Why not.
+    pub failure: Option<String>,
+}
+
+/// Every adapter, the most promising first.
+pub fn devices() -> Vec<Device> {
+    let describe = |(index, adapter): (usize, &wgpu::Adapter)| {
+        let info = adapter.get_info();
+        let failure = self_test(adapter).err().map(|error| error.to_string());
+        Device {
+            index,
+            name: info.name,
+            api: format!("{:?}", info.backend),
+            kind: adapter::kind(adapter),
+            driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
+            self_test_passed: failure.is_none(),
+            failure,
+        }
+    };
+    adapter::adapters().iter().enumerate().map(describe).collect()
+}
+
+fn self_test(adapter: &wgpu::Adapter) -> Result<()> {
+    let gpu = Gpu::open(adapter)?;
+    Encoder::new(&gpu, Cpu::detect())?
+        .prepare(Kernel::Encode { format: Format::Q4_K, weighted: true })?;
+    Ok(())
+}
