@@ -1,0 +1,81 @@
+//! The commands that take no model: `devices`, `bench`, and the help.
+
+use crate::support::needs;
+use crate::support::run::{WRONG_USAGE, items};
+use crate::support::scratch::Scratch;
+
+fn is_positive(rate: &serde_json::Value) -> bool {
+    rate.as_f64().is_some_and(|rate| rate > 0.0)
+}
+
+#[test]
+fn help_names_the_options_and_commands() {
+    let run = Scratch::new().requant("--help");
+    run.succeeds();
+    for word in ["--imatrix", "--pure", "--dry-run", "--backend", "--json", "devices", "bench"] {
+        assert!(run.stdout.contains(word), "{word} is missing from {run}");
+    }
+}
+
+#[test]
+fn version_is_that_of_the_crate() {
+    let run = Scratch::new().requant("--version");
+    assert_eq!(run.succeeds().stdout.trim(), concat!("requant ", env!("CARGO_PKG_VERSION")));
+}
+
+#[test]
+fn devices_are_described_and_pass_the_self_test() {
+    let Some(adapters) = needs::adapters() else { return };
+    for (index, adapter) in adapters.iter().enumerate() {
+        assert_eq!(adapter["index"], index);
+        for field in ["name", "api", "kind", "driver"] {
+            assert!(adapter[field].is_string(), "{field} of {adapter}");
+        }
+        assert_eq!(adapter["self_test_passed"], true, "{adapter}");
+        assert!(adapter["failure"].is_null(), "{adapter}");
+    }
+}
+
+#[test]
+fn bench_on_the_cpu_measures_the_types_asked_for() {
+    let run = Scratch::new().requant_on_cpu("bench --json --types Q4_K,Q8_0 --weights 65536");
+    let report = run.succeeds().json();
+    assert!(report["cpu"].is_string() && is_positive(&report["threads"]), "{run}");
+    assert!(report["device"].is_null(), "{run}");
+
+    let results = items(&report["results"]);
+    let mut measured: Vec<_> =
+        results.iter().map(|row| (row["type"].as_str(), row["imatrix"].as_bool())).collect();
+    measured.sort();
+    // Q8_0 has no use for an imatrix.
+    let expected = [("Q4_K", false), ("Q4_K", true), ("Q8_0", false)];
+    assert_eq!(measured, expected.map(|(name, imatrix)| (Some(name), Some(imatrix))));
+    for row in results {
+        assert!(is_positive(&row["cpu_weights_per_second"]), "{row}");
+        assert!(row["gpu_weights_per_second"].is_null(), "{row}");
+    }
+}
+
+#[test]
+fn bench_finds_that_the_backends_agree() {
+    let Some(adapters) = needs::adapters() else { return };
+    let run = Scratch::new().requant("bench --json --types Q8_0 --weights 65536");
+    let report = run.succeeds().json();
+    assert!(adapters.iter().any(|adapter| adapter["name"] == report["device"]), "{run}");
+
+    let row = &report["results"][0];
+    assert!(is_positive(&row["gpu_weights_per_second"]), "{run}");
+    assert_eq!(row["bytes_agree"], true, "{run}");
+    assert_eq!(row["redone_on_cpu"], 0, "{run}");
+}
+
+#[test]
+fn bench_prints_a_table_without_json() {
+    let run = Scratch::new().requant_on_cpu("bench --types Q5_1 --weights 65536");
+    assert!(run.succeeds().stdout.contains("Q5_1"), "{run}");
+}
+
+#[test]
+fn bench_rejects_an_unknown_type() {
+    Scratch::new().requant_on_cpu("bench --types Q9_Z").exits_with(WRONG_USAGE).says("Q9_Z");
+}

@@ -1,0 +1,97 @@
+//! Whole files on the GPU, and the choice of backend.
+//!
+//! A software adapter takes about a second to compile a shader, so these tests sample the cases.
+//! The library's own tests hold every shader against its CPU twin.
+
+use super::cases::Case;
+use super::fixtures::{folder_with, models};
+use crate::support::needs;
+use crate::support::run::FAILED_JOB;
+
+#[test]
+fn ordinary_weights_are_encoded_wholly_on_the_gpu() {
+    let Some(adapters) = needs::adapters() else { return };
+    for case in ["ordinary/Plain/Q4_K_M", "ordinary/WithImatrix/Q4_K_M", "ordinary/Plain/Q8_0"] {
+        let (run, _) = Case::named(case).assert_same_bytes("--backend gpu --json");
+        let report = run.json();
+        assert_eq!(report["backend"], "gpu", "{case}");
+        assert_eq!(report["redone_on_cpu"], 0, "{case}");
+        assert!(adapters.iter().any(|adapter| adapter["name"] == report["device"]), "{run}");
+    }
+}
+
+#[test]
+fn awkward_weights_and_shapes_have_the_same_bytes_on_the_gpu() {
+    let Some(_) = needs::adapters() else { return };
+    for case in [
+        "llama/Plain/Q2_K",
+        "4-experts/WithImatrix/Q4_0",
+        "rows-96/Plain/Q5_0",
+        "mixed-sources/Plain/F16",
+    ] {
+        Case::named(case).assert_same_bytes("--backend gpu");
+    }
+}
+
+#[test]
+fn the_default_backend_has_the_same_bytes() {
+    Case::named("llama/Plain/Q4_K_M").assert_same_bytes("");
+}
+
+#[test]
+fn a_device_is_picked_by_index_or_by_name() {
+    let Some(adapters) = needs::adapters() else { return };
+    let name = adapters[0]["name"].as_str().unwrap();
+    for device in ["0", name.split(' ').next().unwrap()] {
+        let flags = format!("--backend gpu --device {device} --json");
+        let (run, _) = Case::named("ordinary/Plain/Q8_0").assert_same_bytes(&flags);
+        assert_eq!(run.json()["device"], name);
+    }
+}
+
+#[test]
+fn a_device_that_does_not_exist_is_an_error() {
+    let Some(_) = needs::adapters() else { return };
+    let scratch = folder_with(&models::ordinary());
+    for device in ["99", "abacus"] {
+        let job = format!("model.gguf out.gguf Q8_0 --backend gpu --device {device}");
+        let run = scratch.leaves_no_trace("out.gguf", || scratch.requant(&job));
+        run.exits_with(FAILED_JOB).says(device);
+    }
+}
+
+/// Vulkan is the only API on Linux, and its loader can be told where to look for drivers.
+#[cfg(target_os = "linux")]
+mod without_drivers {
+    use super::*;
+    use crate::gguf::cases::DIGESTS;
+    use crate::support::run::{REQUANT, Run, items};
+    use crate::support::scratch::Scratch;
+
+    fn requant(scratch: &Scratch, arguments: &str) -> Run {
+        let nowhere = scratch.path("no-driver.json");
+        let variables = [("VK_DRIVER_FILES", &nowhere), ("VK_ICD_FILENAMES", &nowhere)];
+        Run::of(scratch.command(REQUANT, arguments).envs(variables))
+    }
+
+    #[test]
+    fn gpu_is_an_error_rather_than_a_quiet_fallback() {
+        let scratch = folder_with(&models::ordinary());
+        let job = || requant(&scratch, "model.gguf out.gguf Q4_K_M --backend gpu");
+        scratch.leaves_no_trace("out.gguf", job).exits_with(FAILED_JOB).says("no GPU");
+    }
+
+    #[test]
+    fn auto_uses_the_cpu() {
+        let scratch = folder_with(&models::ordinary());
+        let report = requant(&scratch, "model.gguf out.gguf Q4_K_M --json").succeeds().json();
+        assert_eq!(report["backend"], "cpu");
+        assert!(DIGESTS.matches("ordinary/Plain/Q4_K_M", &scratch.read("out.gguf")));
+    }
+
+    #[test]
+    fn devices_lists_none() {
+        let report = requant(&Scratch::new(), "devices --json").succeeds().json();
+        assert!(items(&report["devices"]).is_empty(), "{report}");
+    }
+}

@@ -1,0 +1,66 @@
+//! The programs of llama.cpp build 9222.
+
+use std::path::PathBuf;
+
+use super::fixtures::file::Gguf;
+use crate::support::needs;
+use crate::support::run::Run;
+use crate::support::scratch::Scratch;
+
+pub struct LlamaCpp(PathBuf);
+
+impl LlamaCpp {
+    /// For a test that can do without.
+    pub fn installed() -> Option<Self> {
+        needs::installed("REQUANT_LLAMA_BIN").map(Self)
+    }
+
+    pub fn or_skip() -> Option<Self> {
+        Self::installed()
+            .or_else(|| needs::skip("tests that need llama.cpp (tests/run sets REQUANT_LLAMA_BIN)"))
+    }
+
+    /// For a test that compares bytes. Builds for other processors fuse multiplications with
+    /// additions, and so round differently.
+    pub fn reference_build_or_skip() -> Option<Self> {
+        if cfg!(target_arch = "x86_64") {
+            Self::or_skip()
+        } else {
+            needs::skip("tests that need the bytes of llama.cpp's x86-64 build")
+        }
+    }
+
+    fn run(&self, scratch: &Scratch, program: &str, arguments: &str) -> Run {
+        Run::of(&mut scratch.command(self.0.join(program), arguments))
+    }
+
+    /// The file that `llama-quantize` makes of `input`.
+    pub fn quantize(
+        &self,
+        scratch: &Scratch,
+        flags: &str,
+        input: &str,
+        file_type: &str,
+    ) -> Vec<u8> {
+        let arguments = format!("{flags} {input} peer.gguf {file_type} 1");
+        self.run(scratch, "llama-quantize", &arguments).succeeds();
+        scratch.read("peer.gguf")
+    }
+
+    /// `input` with its matrices decoded to F32.
+    pub fn decode(&self, scratch: &Scratch, input: &str) -> Gguf {
+        Gguf::parse(&self.quantize(scratch, "--allow-requantize", input, "F32"))
+    }
+
+    /// The prompt, and the likeliest `tokens` after it.
+    pub fn complete(&self, scratch: &Scratch, model: &str, prompt: &str, tokens: usize) -> String {
+        let arguments = format!("-m {model} -p {prompt} -n {tokens} --temp 0 -t 1 -no-cnv");
+        self.run(scratch, "llama-completion", &arguments).succeeds().stdout.trim().to_owned()
+    }
+
+    /// Writes the importance matrix of `model` over the file `text`.
+    pub fn collect_imatrix(&self, scratch: &Scratch, model: &str, text: &str, output: &str) {
+        let arguments = format!("-m {model} -f {text} -o {output} -c 64 -t 1");
+        self.run(scratch, "llama-imatrix", &arguments).succeeds();
+    }
+}

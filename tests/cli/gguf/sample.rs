@@ -1,0 +1,64 @@
+//! The model in `samples/`, and llama.cpp running what requant makes of it.
+
+use std::fs;
+
+use super::fixtures::file::Gguf;
+use super::fixtures::{folder_with, quantize};
+use super::llama_cpp::LlamaCpp;
+use crate::support::needs;
+use crate::support::run::Run;
+use crate::support::scratch::Scratch;
+
+const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/samples/tiny-llama-bf16.gguf");
+const GENERATOR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/samples/generate.py");
+
+/// The sample is wired to answer each byte with the next.
+const ALPHABET: &str = "abcdefghijklmnopqrstuvwxyz";
+
+fn sample() -> Gguf {
+    Gguf::parse(&fs::read(SAMPLE).unwrap())
+}
+
+fn recite(llama: &LlamaCpp, scratch: &Scratch) -> String {
+    llama.complete(scratch, "out.gguf", "a", ALPHABET.len() - 1)
+}
+
+#[test]
+fn the_sample_is_what_its_script_writes() {
+    let Some(python) = needs::python() else { return };
+    let scratch = Scratch::new();
+    Run::of(scratch.command(python, "").args([GENERATOR, "fresh.gguf"])).succeeds();
+    assert_eq!(Gguf::parse(&scratch.read("fresh.gguf")).difference(&sample()), None);
+}
+
+#[test]
+fn llama_cpp_runs_the_quantized_sample() {
+    let Some(llama) = LlamaCpp::or_skip() else { return };
+    let scratch = folder_with(&sample());
+    for file_type in ["Q4_K_M", "Q2_K", "Q5_1"] {
+        quantize(&scratch, file_type);
+        assert_eq!(recite(&llama, &scratch), ALPHABET, "{file_type}");
+    }
+}
+
+#[test]
+fn llama_cpp_runs_an_output_with_a_wider_alignment() {
+    let Some(llama) = LlamaCpp::or_skip() else { return };
+    let mut model = sample();
+    model.set("general.alignment", 4096);
+    let scratch = folder_with(&model);
+    quantize(&scratch, "Q4_K_M");
+    assert_eq!(recite(&llama, &scratch), ALPHABET);
+}
+
+#[test]
+fn an_imatrix_from_llama_imatrix_gives_the_same_bytes() {
+    let Some(llama) = LlamaCpp::reference_build_or_skip() else { return };
+    let scratch = folder_with(&sample());
+    scratch.write("text.txt", "Sphinx of black quartz, judge my vow. ".repeat(5));
+    llama.collect_imatrix(&scratch, "model.gguf", "text.txt", "imatrix.gguf");
+
+    let expected = llama.quantize(&scratch, "--imatrix imatrix.gguf", "model.gguf", "Q3_K_M");
+    let output = quantize(&scratch, "Q3_K_M --imatrix imatrix.gguf");
+    assert_eq!(output.difference(&Gguf::parse(&expected)), None);
+}
