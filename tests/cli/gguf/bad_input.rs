@@ -215,6 +215,16 @@ fn a_weight_that_is_not_finite() {
     }
 }
 
+/// Shows that large offsets are read from the right place, without the cost of converting 4 GiB:
+/// the filler comes first in the input but late in the output, so the job stops before reaching it.
+#[test]
+fn a_bad_weight_beyond_four_gibibytes() {
+    let mut model = models::ordinary();
+    model.tensors.insert(0, Tensor::hole("blk.1.filler.weight", &[1 << 15, 1 << 15], F32));
+    model.tensor_mut("output.weight").set(777, f32::NAN);
+    assert_refused(&folder_with(&model), "Q4_0", "NaN or infinity").says("output.weight");
+}
+
 #[test]
 fn a_bad_weight_on_the_gpu() {
     let Some(_) = needs::adapters() else { return };

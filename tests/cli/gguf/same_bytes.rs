@@ -1,9 +1,6 @@
 //! Whole files against llama-quantize's.
 
-use super::cases::{Case, DIGESTS, peer_output};
-use super::fixtures::file::Gguf;
-use super::fixtures::tensor::{F32, Tensor};
-use super::fixtures::{folder_with, models, quantize};
+use super::cases::{Case, DIGESTS};
 use super::llama_cpp::LlamaCpp;
 use crate::support::digests::sha256;
 
@@ -27,14 +24,4 @@ fn threads_do_not_change_the_bytes() {
     for threads in ["1", "3", "--threads 16"] {
         case.assert_same_bytes(&format!("{threads} --backend cpu"));
     }
-}
-
-#[test]
-fn tensors_beyond_four_gibibytes_are_read_from_the_right_place() {
-    let mut model = models::ordinary();
-    model.tensors.insert(0, Tensor::hole("filler.weight", &[1 << 15, 1 << 15], F32));
-
-    let mut output = quantize(&folder_with(&model), "Q4_0");
-    assert_eq!(output.remove("filler.weight").dtype.name, "Q4_0");
-    assert_eq!(output.difference(&Gguf::parse(&peer_output("ordinary/Plain/Q4_0"))), None);
 }
