@@ -1,6 +1,6 @@
 //! Whole files on the GPU, and the choice of backend.
 //!
-//! A software adapter takes about a second to compile a shader, so these tests sample the cases.
+//! A software adapter takes seconds to compile a shader, so these tests sample the cases.
 //! The library's own tests hold every shader against its CPU twin.
 
 use super::cases::Case;
@@ -11,7 +11,7 @@ use crate::support::run::FAILED_JOB;
 #[test]
 fn ordinary_weights_are_encoded_wholly_on_the_gpu() {
     let Some(adapters) = needs::adapters() else { return };
-    for case in ["ordinary/Plain/Q4_K_M", "ordinary/WithImatrix/Q4_K_M", "ordinary/Plain/Q8_0"] {
+    for case in ["ordinary/Plain/Q4_K_M", "ordinary/WithImatrix/Q3_K_S", "ordinary/Plain/Q8_0"] {
         let (run, _) = Case::named(case).assert_same_bytes("--backend gpu --json");
         let report = run.json();
         assert_eq!(report["backend"], "gpu", "{case}");

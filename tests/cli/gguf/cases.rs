@@ -39,7 +39,7 @@ const TABLE: &[(&str, Model, Jobs)] = &[
         (LegacyImatrix, "Q4_0 Q4_K_M"), (PartialImatrix, "Q4_0 Q4_K_M"),
     ]),
     ("ordinary", models::ordinary, &[
-        (Plain, ROUNDED), (Plain, K_TYPES), (WithImatrix, "Q4_K_M"),
+        (Plain, ROUNDED), (Plain, K_TYPES), (WithImatrix, "Q3_K_S Q4_K_M"),
         (BareLegacyImatrix, "Q4_K_M"), (LongImatrixPath, "Q4_0"),
     ]),
 
