@@ -1,8 +1,7 @@
 // The arithmetic that all kernels share.
 
+// The host adds `Scales`, an array with one value for each sub-block.
 alias SubBlock = array<f32, SUB_BLOCK_LEN>;
-// One value for each sub-block.
-alias Scales = array<f32, SUB_BLOCKS>;
 
 // A group whose values are all smaller than this is stored as zeros.
 const NEGLIGIBLE = 1e-15;

@@ -32,6 +32,8 @@ mod plan;
 mod probe;
 mod slice;
 mod synthetic;
+#[cfg(test)]
+mod testing;
 
 pub use engine::{Backend, Hardware, Outcome, Progress};
 pub use error::{Error, Result};

@@ -9,68 +9,38 @@
 mod block;
 mod cast;
 mod formats;
+mod instruction_set;
 mod lanes;
 mod search;
+#[cfg(test)]
+mod tests;
 mod tile;
 
-use fearless_simd::{Level, dispatch, prelude::*};
+use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
 use crate::chunk::{BadWeight, Chunk};
 use block::{Block, Packed};
+pub use instruction_set::Cpu;
+use instruction_set::dispatch;
 pub use lanes::LANES;
 use lanes::splat;
 use tile::Band;
 
-/// The instruction set that the kernels run on.
-#[derive(Clone, Copy, Debug)]
-pub struct Cpu(Level);
-
 impl Cpu {
-    pub fn detect() -> Self {
-        Self(Level::new())
-    }
-
-    /// Every instruction set that this machine has, widest first.
-    #[cfg(test)]
-    pub fn all() -> Vec<Self> {
-        let mut levels = vec![Level::new()];
-        #[cfg(target_arch = "x86_64")]
-        {
-            levels.extend(Level::new().as_avx2().map(Level::Avx2));
-            levels.extend(Level::new().as_sse4_2().map(Level::Sse4_2));
-        }
-        levels.extend([Level::baseline(), Level::fallback()]);
-        levels.into_iter().map(Self).collect()
-    }
-
-    pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx512(_) => "AVX-512",
-            #[cfg(target_arch = "x86_64")]
-            Level::Avx2(_) => "AVX2",
-            #[cfg(target_arch = "x86_64")]
-            Level::Sse4_2(_) => "SSE4.2",
-            #[cfg(target_arch = "aarch64")]
-            Level::Neon(_) => "NEON",
-            _ => "portable",
-        }
-    }
-
     /// Fills `output`, which is [`Chunk::encoded_bytes`] long.
     pub fn encode(self, chunk: Chunk, output: &mut [u8]) -> Result<(), BadWeight> {
         if chunk.to.is_float() {
-            return dispatch!(self.0, simd => cast::encode(simd, chunk, output));
+            return dispatch!(self, simd => cast::encode(simd, chunk, output));
         }
         let band_bytes = LANES * chunk.encoded_row_bytes();
-        bands(chunk).zip(output.chunks_mut(band_bytes)).try_for_each(
-            |(rows, output)| dispatch!(self.0, simd => encode_band(simd, rows, output)),
-        )
+        bands(chunk)
+            .zip(output.chunks_mut(band_bytes))
+            .try_for_each(|(rows, output)| dispatch!(self, simd => encode_band(simd, rows, output)))
     }
 
     pub fn row_mean_squares(self, chunk: Chunk) -> Vec<f32> {
-        let of_band = |rows| dispatch!(self.0, simd => *Band::new(simd, rows).mean_square(simd));
+        let of_band = |rows| dispatch!(self, simd => *Band::new(simd, rows).mean_square(simd));
         bands(chunk).flat_map(of_band).take(chunk.rows()).collect()
     }
 }

@@ -1,1 +1,178 @@
+//! However the work is cut up and whoever does it, the file holds what one call would encode.
 
+use std::fs;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use tempfile::TempDir;
+
+use super::workers::{Crew, GpuRole};
+use super::{Destination, OnProgress, Outcome, OutputFile, Task, Work, run_with};
+use crate::cpu::Cpu;
+use crate::error::{Error, Result};
+use crate::format::Format::{self, *};
+use crate::gpu::Gpu;
+use crate::mapped::MappedFile;
+use crate::synthetic::to_bytes;
+use crate::testing::{adapter, awkward_importance, awkward_weights, encode_on};
+
+const EARLIER: &[u8] = b"an earlier output";
+
+#[derive(Clone, Debug)]
+struct Matrix {
+    rows: usize,
+    blocks: usize,
+    from: Format,
+    to: Format,
+    weighted: bool,
+}
+
+struct Job {
+    folder: TempDir,
+    work: Work,
+    expected: Vec<u8>,
+}
+
+impl Job {
+    fn new(matrices: &[Matrix]) -> Self {
+        let folder = TempDir::new().unwrap();
+        let (mut tasks, mut expected) = (Vec::new(), b"header".to_vec());
+        for (seed, &Matrix { rows, blocks, from, to, weighted }) in (0..).zip(matrices) {
+            let columns = blocks * to.layout().block_len;
+            let bytes = to_bytes(&awkward_weights(seed, rows * columns), from);
+            let path = folder.path().join(seed.to_string());
+            // An odd offset, since nothing promises that a tensor is aligned.
+            fs::write(&path, [&[0], &bytes[..]].concat()).unwrap();
+            let task = Task {
+                name: seed.to_string(),
+                source: Arc::new(MappedFile::open(&path).unwrap()),
+                offset: 1,
+                rows,
+                columns,
+                from,
+                to,
+                importance: weighted.then(|| awkward_importance(seed, columns).into()),
+                destination: Destination { file: 0, offset: expected.len() as u64 },
+            };
+            expected.extend(encode_on(Cpu::detect(), task.chunk(&bytes)).unwrap());
+            tasks.push(task);
+        }
+        let path = folder.path().join("out/model");
+        fs::create_dir(folder.path().join("out")).unwrap();
+        fs::write(&path, EARLIER).unwrap();
+        let file =
+            OutputFile { path, len: expected.len() as u64, literals: vec![(0, b"header".into())] };
+        Self { folder, work: Work { inputs: Vec::new(), files: vec![file], tasks }, expected }
+    }
+
+    /// Enough searches for every slot of a GPU to come back for more.
+    fn of_many_searches() -> Self {
+        Self::new(&vec![Matrix { rows: 20, blocks: 2, from: BF16, to: Q6_K, weighted: false }; 40])
+    }
+
+    fn run(
+        &self,
+        threads: usize,
+        chunk_weights: usize,
+        gpu: GpuRole,
+        on_progress: OnProgress,
+    ) -> Result<Outcome> {
+        run_with(&self.work, &Crew { cpu: Cpu::detect(), threads, chunk_weights, gpu }, on_progress)
+    }
+
+    fn assert_output_is(&self, expected: &[u8]) {
+        let files = fs::read_dir(self.folder.path().join("out")).unwrap();
+        let files: Vec<PathBuf> = files.map(|entry| entry.unwrap().path()).collect();
+        assert_eq!(files, [self.work.files[0].path.clone()]);
+        assert!(fs::read(&files[0]).unwrap() == expected, "the output is not what it should be");
+    }
+}
+
+fn matrices(targets: &'static [Format]) -> impl Strategy<Value = Vec<Matrix>> {
+    let formats = (prop::sample::select(&[F32, F16, BF16][..]), prop::sample::select(targets));
+    let matrix = (0..70usize, 1..6usize, formats, any::<bool>()).prop_map(
+        |(rows, blocks, (from, to), weighted)| Matrix { rows, blocks, from, to, weighted },
+    );
+    prop::collection::vec(matrix, 1..5)
+}
+
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..Config::default() }
+}
+
+#[test]
+fn bytes_depend_on_neither_threads_nor_chunk_size() {
+    proptest!(seeded(48), |(matrices in matrices(&Format::TARGETS), threads in 1..7usize, chunk_weights in 1..40_000usize)| {
+        let job = Job::new(&matrices);
+        job.run(threads, chunk_weights, GpuRole::None, &|_| ControlFlow::Continue(())).unwrap();
+        job.assert_output_is(&job.expected);
+    });
+}
+
+#[test]
+fn bytes_do_not_depend_on_the_backend() {
+    let Some(adapter) = adapter() else { return };
+    let gpu = Gpu::open(&adapter).unwrap();
+    proptest!(seeded(16), |(matrices in matrices(&[F16, Q5_0, Q6_K]), alone: bool)| {
+        let job = Job::new(&matrices);
+        let role = if alone { GpuRole::Alone(&gpu) } else { GpuRole::Helper(&gpu) };
+        let outcome = job.run(1, 1, role, &|_| ControlFlow::Continue(())).unwrap();
+        job.assert_output_is(&job.expected);
+        prop_assert_eq!(outcome.redone_on_cpu, 0);
+    });
+}
+
+#[test]
+fn a_lost_gpu_fails_a_job_that_asked_for_it() {
+    let Some(adapter) = adapter() else { return };
+    let (job, gpu) = (Job::of_many_searches(), Gpu::open(&adapter).unwrap());
+    let result = job.run(1, 1, GpuRole::Alone(&gpu), &|_| ControlFlow::Continue(gpu.lose()));
+    assert!(matches!(result, Err(Error::Gpu(_))), "{result:?}");
+    job.assert_output_is(EARLIER);
+}
+
+#[test]
+fn the_cpu_finishes_what_a_lost_helper_leaves() {
+    let Some(adapter) = adapter() else { return };
+    let (job, gpu) = (Job::of_many_searches(), Gpu::open(&adapter).unwrap());
+    // The CPU thread is held back after its first chunk until a slot has finished one too.
+    let (calls, lost) = (std::sync::atomic::AtomicUsize::new(0), std::sync::OnceLock::new());
+    let lose_at_second_chunk = |_| {
+        match calls.fetch_add(1, std::sync::atomic::Ordering::Relaxed) {
+            0 => lost.wait(),
+            _ => lost.get_or_init(|| gpu.lose()),
+        };
+        ControlFlow::Continue(())
+    };
+    let outcome = job.run(1, 1, GpuRole::Helper(&gpu), &lose_at_second_chunk).unwrap();
+    job.assert_output_is(&job.expected);
+    assert_eq!(outcome.backend, "cpu+gpu");
+    assert!(outcome.warnings[0].contains("the CPU did its share"), "{outcome:?}");
+}
+
+#[test]
+fn a_cancelled_or_panicking_run_leaves_the_earlier_output() {
+    let job = Job::of_many_searches();
+    let result = job.run(3, 1, GpuRole::None, &|_| ControlFlow::Break(()));
+    assert!(matches!(result, Err(Error::Interrupted)), "{result:?}");
+    job.assert_output_is(EARLIER);
+
+    let result = job.run(3, 1, GpuRole::None, &|_| panic!("a bug"));
+    assert!(matches!(&result, Err(Error::Internal(message)) if message == "a bug"), "{result:?}");
+    job.assert_output_is(EARLIER);
+}
+
+#[test]
+fn a_second_run_at_the_same_output_is_refused() {
+    let job = Job::of_many_searches();
+    let start_another = |_| {
+        let error = job.run(1, 1, GpuRole::None, &|_| ControlFlow::Continue(())).unwrap_err();
+        assert!(error.to_string().contains("another run"), "{error}");
+        ControlFlow::Continue(())
+    };
+    job.run(1, usize::MAX, GpuRole::None, &start_another).unwrap();
+    job.assert_output_is(&job.expected);
+}

@@ -6,7 +6,7 @@ mod self_test;
 mod shader;
 mod slot;
 #[cfg(test)]
-pub mod tests;
+mod tests;
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
@@ -78,6 +78,12 @@ impl Gpu {
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Loses the device, as a driver reset would.
+    #[cfg(test)]
+    pub fn lose(&self) {
+        self.device.destroy();
     }
 
     fn check(&self) -> Result<(), Failure> {

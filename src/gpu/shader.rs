@@ -73,7 +73,13 @@ impl Kernel {
         let flags =
             Format::TARGETS.map(|name| format!("const FORMAT_{name} = {};\n", name == format));
         let weighted = format!("const WEIGHTED = {weighted};\n");
-        sizes.into_iter().chain(sources).chain(flags).chain([weighted]).collect()
+        // naga tells two aliases of one array type apart, yet a search may be run on either.
+        let is_square = format.layout().sub_block_len.pow(2) == block_len;
+        let scales = format!(
+            "alias Scales = {};\n",
+            if is_square { "SubBlock" } else { "array<f32, SUB_BLOCKS>" }
+        );
+        sizes.into_iter().chain(sources).chain(flags).chain([weighted, scales]).collect()
     }
 
     #[rustfmt::skip]

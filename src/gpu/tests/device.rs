@@ -1,0 +1,148 @@
+//! The shaders against the CPU, and what happens when a device misbehaves.
+
+use crate::chunk::{BadWeight, Chunk};
+use crate::cpu::Cpu;
+use crate::error::Result;
+use crate::format::Format::{self, *};
+use crate::gpu::{Encoder, Gpu, Kernel};
+use crate::synthetic::{self, to_bytes};
+use crate::testing::{adapter, awkward_importance, awkward_weights, encode_on, spread_out};
+
+const COLUMNS: usize = 768;
+
+fn replace(source: String, old: &str, new: &str) -> String {
+    assert!(source.contains(old), "the shaders no longer have `{old}`");
+    source.replace(old, new)
+}
+
+/// What WGSL allows and real GPUs do: flush subnormals, and approximate quotients and roots.
+fn with_sloppy_hardware(kernel: Kernel) -> String {
+    let flushed = "return bitcast<f32>(select(bitcast<u32>(x), bitcast<u32>(x) & SIGN, exponent(x) == -127) | params.zero);";
+    let source =
+        replace(kernel.source(), "return bitcast<f32>(bitcast<u32>(x) | params.zero);", flushed);
+    let source = replace(source, "1.0 / f32(divisor)", "1.0000006 / f32(divisor)");
+    replace(source, "sqrt(f32(square) * 8388608.0)", "sqrt(f32(square) * 8388608.0) * 0.9999994")
+}
+
+fn encode(encoder: &mut Encoder, chunk: Chunk) -> Result<Result<(Vec<u8>, usize), BadWeight>> {
+    let mut encoded = vec![0x5a; chunk.encoded_bytes()];
+    Ok(encoder.encode(chunk, &mut encoded)?.map(|redone| (encoded, redone)))
+}
+
+/// Checks every kernel, and returns how many blocks each one left to the CPU.
+fn compare_with_cpu(
+    gpu: &Gpu,
+    weights: &[f32],
+    from: Format,
+    importance: &[f32],
+) -> Vec<(Format, usize)> {
+    let mut encoder = Encoder::new(gpu, Cpu::detect()).unwrap();
+    let bytes = to_bytes(weights, from);
+    let compare = |kernel| {
+        let Kernel::Encode { format, weighted } = kernel else { unreachable!() };
+        let importance = weighted.then_some(importance);
+        let chunk = Chunk { bytes: &bytes, from, to: format, columns: COLUMNS, importance };
+        let (found, redone) = encode(&mut encoder, chunk).unwrap().unwrap();
+        let expected = encode_on(Cpu::detect(), chunk).unwrap();
+        let first_difference = found.iter().zip(&expected).position(|(a, b)| a != b);
+        assert_eq!(first_difference, None, "{kernel:?} from {from}");
+        (format, redone)
+    };
+    Kernel::all().map(compare).collect()
+}
+
+#[test]
+fn ordinary_weights_give_the_cpus_bytes_without_its_help() {
+    let Some(adapter) = adapter() else { return };
+    let gpu = Gpu::open(&adapter).unwrap();
+    for (seed, from) in (0..).zip([F32, F16, BF16]) {
+        let weights = awkward_weights(seed, 45 * COLUMNS);
+        for (format, redone) in
+            compare_with_cpu(&gpu, &weights, from, &awkward_importance(seed, COLUMNS))
+        {
+            assert_eq!(redone, 0, "{format} from {from}");
+        }
+    }
+}
+
+#[test]
+fn extreme_values_give_the_cpus_bytes_even_on_sloppy_hardware() {
+    let Some(adapter) = adapter() else { return };
+    let gpu = Gpu::open_with(&adapter, with_sloppy_hardware).unwrap();
+    let cases = [
+        (COLUMNS, -130..12, 0..1),
+        (COLUMNS, -34..12, -34..20),
+        (32, -34..0, -30..-20),
+        (1, -24..0, -8..8),
+    ];
+    for (seed, (run_len, weight_powers, importance_powers)) in (0..).zip(cases) {
+        let mut weights = awkward_weights(seed, 100 * COLUMNS);
+        let mut importance = synthetic::importance(seed, COLUMNS);
+        spread_out(seed, &mut weights, run_len, weight_powers);
+        spread_out(seed, &mut importance, 256, importance_powers);
+        let redone = compare_with_cpu(&gpu, &weights, BF16, &importance);
+        if seed == 0 {
+            // Both sides of the limit have to be among the cases.
+            let is_split = |&(format, redone): &(Format, usize)| {
+                format.is_float()
+                    || (1..weights.len() / format.layout().block_len).contains(&redone)
+            };
+            assert!(redone.iter().all(is_split), "{redone:?}");
+        }
+    }
+}
+
+fn chunk(weights: &[f32], to: Format) -> Chunk<'_> {
+    Chunk {
+        bytes: bytemuck::cast_slice(weights),
+        from: F32,
+        to,
+        columns: weights.len(),
+        importance: None,
+    }
+}
+
+#[test]
+fn bad_weights_are_refused_as_on_the_cpu() {
+    let Some(adapter) = adapter() else { return };
+    let gpu = Gpu::open(&adapter).unwrap();
+    let mut encoder = Encoder::new(&gpu, Cpu::detect()).unwrap();
+    for to in [F16, Q8_0] {
+        for (value, expected) in [(f32::NAN, BadWeight::NotFinite), (1e8, BadWeight::TooLarge(to))]
+        {
+            let mut weights = synthetic::weights(0, 4096);
+            weights[3000] = value;
+            assert_eq!(encode(&mut encoder, chunk(&weights, to)).unwrap().err(), Some(expected));
+        }
+    }
+}
+
+#[test]
+fn the_self_test_refuses_a_device_that_rounds_differently() {
+    let Some(adapter) = adapter() else { return };
+    let ties_up = |kernel: Kernel| replace(kernel.source(), "- 1u + ((wide >> dropped) & 1u)", "");
+    let failure = Gpu::open_with(&adapter, ties_up).err().unwrap();
+    assert!(failure.contains("rounding to f16"), "{failure}");
+}
+
+#[test]
+fn a_kernel_that_goes_wrong_is_an_error_and_never_zeros() {
+    let Some(adapter) = adapter() else { return };
+    let miscompiled = |kernel: Kernel| kernel.source().replace("127.0", "126.0");
+    let invalid = |kernel: Kernel| kernel.source().replace("127.0", "undefined");
+    let cut_short = |kernel: Kernel| match kernel {
+        Kernel::Arithmetic => kernel.source(),
+        _ => replace(kernel.source(), "if lane == 0u", "if lane == 0u && params.serial == 1u"),
+    };
+    let faults: [(fn(Kernel) -> String, _); 3] = [
+        (miscompiled, "self-test"),
+        (invalid, "Validation"),
+        (cut_short, "did not run to its end"),
+    ];
+    for (shader_source, expected) in faults {
+        let gpu = Gpu::open_with(&adapter, shader_source).unwrap();
+        let mut encoder = Encoder::new(&gpu, Cpu::detect()).unwrap();
+        let error = encode(&mut encoder, chunk(&[1.0; 32], Q8_0)).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}

@@ -1,0 +1,113 @@
+//! Checks on the shaders that need no adapter.
+//!
+//! A software adapter neither fuses nor approximates, so its agreeing with the CPU cannot show
+//! that a shader keeps to `exact.wgsl`. Walking the shader's IR can.
+
+use std::mem::offset_of;
+
+use naga::valid::{Capabilities, FunctionInfo, ValidationFlags, Validator};
+use naga::{BinaryOperator, Expression, Function, MathFunction, Module, ScalarKind, Statement};
+
+use crate::format::Format;
+use crate::gpu::Kernel;
+use crate::gpu::slot::{Params, Report};
+
+fn parse(source: &str) -> Module {
+    naga::front::wgsl::parse_str(source)
+        .unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)))
+}
+
+/// The functions that use float arithmetic which a GPU may fuse, regroup or approximate.
+fn offenders(source: &str) -> Vec<String> {
+    let module = parse(source);
+    let info = Validator::new(ValidationFlags::all(), Capabilities::empty())
+        .validate(&module)
+        .unwrap_or_else(|error| panic!("{}", error.emit_to_string(source)));
+    let functions = module.functions.iter().map(|(handle, function)| (function, &info[handle]));
+    let main = (&module.entry_points[0].function, info.get_entry_point(0));
+    let offends =
+        |(function, info): &(&Function, &FunctionInfo)| !is_exact(&module, function, info);
+    functions
+        .chain([main])
+        .filter(offends)
+        .filter_map(|(function, _)| function.name.clone())
+        .collect()
+}
+
+fn is_exact(module: &Module, function: &Function, info: &FunctionInfo) -> bool {
+    // In these two a float is only a guess that integers correct, which another test proves.
+    if matches!(function.name.as_deref(), Some("div" | "root")) {
+        return true;
+    }
+    let is_float = |handle| {
+        let ty = std::ops::Index::<naga::Handle<Expression>>::index(info, handle)
+            .ty
+            .inner_with(&module.types);
+        ty.scalar_kind() == Some(ScalarKind::Float)
+    };
+    let is_pinned = |handle| {
+        function.body.iter().any(|statement| {
+            matches!(statement, Statement::Call { function, arguments, .. }
+                if module.functions[*function].name.as_deref() == Some("pin") && arguments == &[handle])
+        })
+    };
+    // Constant operands that naga folded stay in the arena, but nothing refers to them.
+    let mut live = function.expressions.iter().filter(|(handle, _)| info[*handle].ref_count > 0);
+    live.all(|(handle, expression)| match *expression {
+        Expression::Binary { op, left, .. } if is_float(handle) => {
+            use BinaryOperator::*;
+            // One operator on the function's own arguments, with nothing to fuse it to.
+            let is_argument = matches!(function.expressions[left], Expression::FunctionArgument(_));
+            matches!(op, Add | Subtract | Multiply) && is_argument && is_pinned(handle)
+        }
+        Expression::Math { fun, arg, .. } if is_float(handle) || is_float(arg) => {
+            use MathFunction::*;
+            matches!(fun, Abs | Min | Max | Clamp | Round | Trunc | Floor)
+        }
+        Expression::Unary { .. } => !is_float(handle),
+        _ => true,
+    })
+}
+
+#[test]
+fn every_shader_is_valid_and_keeps_to_exact_arithmetic() {
+    for kernel in Kernel::all().chain([Kernel::Arithmetic]) {
+        assert_eq!(offenders(&kernel.source()), [""; 0], "{kernel:?}");
+    }
+}
+
+#[test]
+fn inexact_arithmetic_is_noticed() {
+    let source = Kernel::Encode { format: Format::Q8_0, weighted: false }.source();
+    for (exact, sloppy, function) in [
+        ("mul(x[i], multiplier)", "x[i] * multiplier", "encode"),
+        ("div(numerator, denominator)", "numerator / denominator", "ratio"),
+        ("add(total, mul(x, x))", "fma(x, x, total)", "sum_of_squares"),
+        ("to_half(value)", "pack2x16float(vec2(value, 0.0))", "put_half"),
+        ("pin(a * b)", "a * b", "mul"),
+    ] {
+        assert_eq!(offenders(&source.replace(exact, sloppy)), [function], "{sloppy}");
+    }
+}
+
+#[test]
+fn the_structs_have_the_same_layout_on_both_sides() {
+    let module = parse(&Kernel::Arithmetic.source());
+    let layout = |name: &str| -> Vec<(&str, usize)> {
+        let found = module.types.iter().find(|(_, ty)| ty.name.as_deref() == Some(name)).unwrap();
+        let naga::TypeInner::Struct { members, span } = &found.1.inner else { panic!("{name}") };
+        let members =
+            members.iter().map(|member| (member.name.as_deref().unwrap(), member.offset as usize));
+        members.chain([("end", *span as usize)]).collect()
+    };
+    macro_rules! host_layout {
+        ($name:ty: $($field:ident),+) => {
+            [$((stringify!($field), offset_of!($name, $field)),)+ ("end", size_of::<$name>())]
+        };
+    }
+    assert_eq!(
+        layout("Params"),
+        host_layout!(Params: zero, source_format, block_count, blocks_per_row, serial)
+    );
+    assert_eq!(layout("Report"), host_layout!(Report: serial, redo));
+}
