@@ -54,8 +54,9 @@ impl LlamaCpp {
 
     /// The prompt, and the likeliest `tokens` after it.
     pub fn complete(&self, scratch: &Scratch, model: &str, prompt: &str, tokens: usize) -> String {
-        let arguments = format!("-m {model} -p {prompt} -n {tokens} --temp 0 -t 1 -no-cnv");
-        self.run(scratch, "llama-completion", &arguments).succeeds().stdout.trim().to_owned()
+        // Not `llama-completion`, which on a busy machine exits before all of its text is printed.
+        let run = self.run(scratch, "llama-simple", &format!("-m {model} -n {tokens} {prompt}"));
+        run.succeeds().stdout.trim().trim_start_matches("<s>").to_owned()
     }
 
     /// Writes the importance matrix of `model` over the file `text`.
