@@ -108,19 +108,22 @@ pub struct Words {
 impl JobArguments {
     pub fn words(&self) -> Result<Words, Error> {
         let usage =
-            || Error::Usage("expected INPUT [OUTPUT] TYPE [THREADS]; see `requant --help`".into());
+            |problem| Error::Usage(format!("{problem}: expected INPUT [OUTPUT] TYPE [THREADS]"));
         let number = |word: &OsString| word.to_str()?.parse::<usize>().ok();
         let is_type = |word: &OsString| word.to_str().is_some_and(requant::is_type);
         let (input, output, type_name, threads) = match &self.words[..] {
             // A word with a dot or a slash in it was meant as OUTPUT, not as a misspelt type.
-            [_, word] if word.to_string_lossy().contains(['.', '/']) => return Err(usage()),
+            [_, word] if word.to_string_lossy().contains(['.', '/']) => {
+                return Err(usage("TYPE is missing"));
+            }
+            [] | [_] => return Err(usage("TYPE is missing")),
             [input, type_name] => (input, None, type_name, None),
             [input, type_name, threads] if is_type(type_name) => {
                 (input, None, type_name, Some(threads))
             }
             [input, output, type_name] => (input, Some(output), type_name, None),
             [input, output, type_name, threads] => (input, Some(output), type_name, Some(threads)),
-            _ => return Err(usage()),
+            _ => return Err(usage("too many arguments")),
         };
         let not_a_number = |word: &OsString| {
             Error::Usage(format!("THREADS is '{}', not a number", word.display()))

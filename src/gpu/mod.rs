@@ -90,11 +90,17 @@ impl Gpu {
         self.latch.get().map_or(Ok(()), |failure| Err(failure.clone()))
     }
 
+    #[expect(unsafe_code, reason = "compiling without loop counters")]
     fn compile(&self, kernel: Kernel) -> Result<ComputePipeline, Failure> {
-        let module = self.device.create_shader_module(wgpu::ShaderModuleDescriptor {
+        let source = wgpu::ShaderModuleDescriptor {
             label: Some(&format!("{kernel:?}")),
             source: wgpu::ShaderSource::Wgsl((self.shader_source)(kernel).into()),
-        });
+        };
+        // The counter that naga adds to each loop stops drivers from unrolling it: with counters,
+        // lavapipe takes over ten times as long to compile Q4_K. Bounds checks stay on.
+        let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..Default::default() };
+        // SAFETY: Every loop in the shaders counts up to a bound that no input can raise.
+        let module = unsafe { self.device.create_shader_module_trusted(source, checks) };
         let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             bind_group_layouts: &[Some(&self.bindings)],
             ..Default::default()
