@@ -21,7 +21,7 @@ struct Report {
 
 @group(0) @binding(0) var<uniform> params: Params;
 @group(0) @binding(1) var<storage, read> source: array<u32>;
-// The importance of each column, then the mean square of each row where the format needs it.
+// The importance of each column if there is one, then the inputs of each row.
 @group(0) @binding(2) var<storage, read> side_inputs: array<f32>;
 @group(0) @binding(3) var<storage, read_write> encoded: array<u32>;
 @group(0) @binding(4) var<storage, read_write> reports: array<Report>;
@@ -67,8 +67,10 @@ fn importance(i: u32) -> f32 {
     return value;
 }
 
-fn row_mean_square() -> f32 {
-    let value = side_inputs[params.blocks_per_row * BLOCK_LEN + block_index / params.blocks_per_row];
+// What is known of the whole row: its mean square, or its scale and its zero point.
+fn row_input(index: u32) -> f32 {
+    let first = select(0u, params.blocks_per_row * BLOCK_LEN, WEIGHTED);
+    let value = side_inputs[first + block_index / params.blocks_per_row * ROW_INPUTS + index];
     need(is_within(bitcast<u32>(value), -90, 32));
     return value;
 }

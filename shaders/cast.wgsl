@@ -7,7 +7,7 @@ fn encode() {
         if FORMAT_F16 {
             put_half(2u * i, bitcast<f32>(bits));
         } else if FORMAT_BF16 {
-            let bfloat = (bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u;
+            let bfloat = to_bfloat(bits);
             need(is_within(bfloat << 16u, -127, 128));
             put(2u * i, 0u, bfloat);
         } else {

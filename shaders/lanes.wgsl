@@ -20,11 +20,15 @@ struct Extremes {
     max: f32,
 }
 
+// Of zeros with different signs the first wins, which `min` and `max` would not promise.
+fn widened(range: Extremes, x: f32) -> Extremes {
+    return Extremes(choose(x < range.min, x, range.min), choose(x > range.max, x, range.max));
+}
+
 fn extremes(x: ptr<function, SubBlock>) -> Extremes {
     var found = Extremes(x[0], x[0]);
     for (var i = 1u; i < SUB_BLOCK_LEN; i++) {
-        found.min = choose(x[i] < found.min, x[i], found.min);
-        found.max = choose(x[i] > found.max, x[i], found.max);
+        found = widened(found, x[i]);
     }
     return found;
 }
@@ -85,6 +89,10 @@ fn to_half(x: f32) -> u32 {
     let dropped = select(13u, u32(min(-1 - exponent(x), 25)), subnormal);
     let rounded = (wide + (1u << (dropped - 1u)) - 1u + ((wide >> dropped) & 1u)) >> dropped;
     return ((bitcast<u32>(x) & SIGN) >> 16u) | min(rounded, 0x7c00u);
+}
+
+fn to_bfloat(bits: u32) -> u32 {
+    return (bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u;
 }
 
 // The f32 bits of the f16 in the low half of a word.

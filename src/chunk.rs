@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::format::Format;
+use crate::format::{Format, RowScale};
 
 /// Whole rows of a matrix in the source's own format, and what to make of them.
 #[derive(Clone, Copy)]
@@ -13,9 +13,15 @@ pub struct Chunk<'a> {
     pub columns: usize,
     /// How much an error costs in each column.
     pub importance: Option<&'a [f32]>,
+    /// One for each row, if the target is [`Format::Scaled`].
+    pub row_scales: &'a [RowScale],
 }
 
-impl Chunk<'_> {
+impl<'a> Chunk<'a> {
+    pub fn new(bytes: &'a [u8], from: Format, to: Format, columns: usize) -> Self {
+        Self { bytes, from, to, columns, importance: None, row_scales: &[] }
+    }
+
     pub fn row_bytes(&self) -> usize {
         self.from.bytes_for(self.columns)
     }
@@ -34,7 +40,14 @@ impl Chunk<'_> {
 
     pub fn slice(self, rows: Range<usize>) -> Self {
         let row_bytes = self.row_bytes();
-        Self { bytes: &self.bytes[rows.start * row_bytes..rows.end * row_bytes], ..self }
+        let bytes = &self.bytes[rows.start * row_bytes..rows.end * row_bytes];
+        Self { bytes, row_scales: self.row_scales.get(rows).unwrap_or_default(), ..self }
+    }
+
+    /// Cuts the chunk into parts of at most `rows` rows.
+    pub fn split(self, rows: usize) -> impl Iterator<Item = Self> {
+        let count = self.rows();
+        (0..count).step_by(rows).map(move |first| self.slice(first..count.min(first + rows)))
     }
 
     /// With an imatrix, the 32-wide formats weigh each value against its whole row.

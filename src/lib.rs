@@ -27,10 +27,10 @@ mod engine;
 mod error;
 mod format;
 mod gpu;
-mod mapped;
 mod plan;
 mod probe;
 mod slice;
+mod source;
 mod synthetic;
 #[cfg(test)]
 mod testing;

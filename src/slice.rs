@@ -20,7 +20,7 @@ pub fn encode(
     columns: usize,
     importance: Option<&[f32]>,
 ) -> Result<Vec<u8>> {
-    let to = Format::from_name(format)?;
+    let to = Format::from_name(format, Format::GGUF_TARGETS.into_iter())?;
     if columns == 0 || !to.fits(columns) || !weights.len().is_multiple_of(columns) {
         let count = weights.len();
         return Err(Error::Usage(format!(
@@ -36,7 +36,7 @@ pub fn encode(
         )));
     }
     let chunk =
-        Chunk { bytes: bytemuck::cast_slice(weights), from: Format::F32, to, columns, importance };
+        Chunk { importance, ..Chunk::new(bytemuck::cast_slice(weights), Format::F32, to, columns) };
     let mut encoded = vec![0; chunk.encoded_bytes()];
     Cpu::detect()
         .encode(chunk, &mut encoded)

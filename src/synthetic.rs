@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::format::Format;
+use crate::format::{Format, RowScale};
 
 /// Heavy-tailed values of about the size that trained weights have. They have the precision of a
 /// bf16, because only coarse values land on the ties where encoders differ.
@@ -20,6 +20,15 @@ pub fn weights(seed: u64, count: usize) -> Vec<f32> {
 pub fn importance(seed: u64, columns: usize) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(seed);
     (0..columns).map(|_| 0.02 / (0.01 + random.f32()).powi(2)).collect()
+}
+
+/// Scales under which the largest of [`weights`] are clipped, and some others land on ties.
+pub fn row_scales(rows: usize) -> Vec<RowScale> {
+    let of_row = |row: usize| RowScale {
+        scale: (1 + row % 5) as f32 / 4096.0,
+        zero_point: (row % 3) as f32,
+    };
+    (0..rows).map(of_row).collect()
 }
 
 pub fn to_bytes(values: &[f32], format: Format) -> Vec<u8> {

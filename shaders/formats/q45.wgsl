@@ -17,7 +17,7 @@ fn encode_symmetric() {
     let half = f32(1u << (BITS - 1u));
     var q: SubBlock;
     if has_importance(0u) {
-        var w = by_importance(&x, 0u, row_mean_square());
+        var w = by_importance(&x, 0u, row_input(0u));
         let fit = fit_symmetric(&x, &w, half);
         put_half(0u, fit.scale);
         for (var i = 0u; i < 32u; i++) {
@@ -39,7 +39,7 @@ fn encode_affine() {
     let top = f32((1u << BITS) - 1u);
     var q: SubBlock;
     if has_importance(0u) {
-        var w = by_importance(&x, 0u, row_mean_square());
+        var w = by_importance(&x, 0u, row_input(0u));
         let fit = fit_affine(&x, &w, top, WEIGHTED_SWEEP);
         put_half(0u, fit.scale);
         put_half(2u, fit.offset);

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::mapped::MappedFile;
+use crate::source::Source;
 
 /// What is wrong with a file, as a clause that follows its name.
 pub type Problem = String;
@@ -19,7 +19,7 @@ pub enum Container {
 impl Container {
     /// Tells the container from the file's content, never from its name.
     pub fn open(path: &Path) -> Result<Self> {
-        let file = Arc::new(MappedFile::open(path)?);
+        let file = Arc::new(Source::open(path)?);
         if file.starts_with(gguf::MAGIC) {
             return gguf::Gguf::read(file).map(Self::Gguf);
         }

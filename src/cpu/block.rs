@@ -3,15 +3,35 @@
 use fearless_simd::prelude::*;
 
 use super::lanes::*;
+use crate::format::RowScale;
 
 pub const MAX_LEN: usize = 256;
-const MAX_WORDS: usize = 64;
+const MAX_WORDS: usize = 80;
 
 pub struct Block<'a, S: Simd> {
     pub x: &'a [Floats<S>],
     /// The same in every lane, since the lanes hold the same columns.
     importance: Option<&'a [f32]>,
-    pub row_mean_square: Floats<S>,
+    pub row: &'a Row<S>,
+}
+
+/// What is known of the whole row, where the format needs it.
+pub struct Row<S: Simd> {
+    pub mean_square: Floats<S>,
+    pub scale: Floats<S>,
+    pub zero_point: Floats<S>,
+}
+
+impl<S: Simd> Row<S> {
+    #[inline(always)]
+    pub fn new(simd: S, scales: &[RowScale]) -> Self {
+        let zero = splat(simd, 0.0);
+        let mut row = Self { mean_square: zero, scale: splat(simd, 1.0), zero_point: zero };
+        for (lane, given) in scales.iter().enumerate() {
+            (row.scale[lane], row.zero_point[lane]) = (given.scale, given.zero_point);
+        }
+        row
+    }
 }
 
 impl<S: Simd> ExtractToken for Block<'_, S> {
@@ -19,18 +39,14 @@ impl<S: Simd> ExtractToken for Block<'_, S> {
 
     #[inline(always)]
     fn token(&self) -> S {
-        self.row_mean_square.simd
+        self.row.scale.simd
     }
 }
 
 impl<'a, S: Simd> Block<'a, S> {
     #[inline(always)]
-    pub fn new(
-        x: &'a [Floats<S>],
-        importance: Option<&'a [f32]>,
-        row_mean_square: Floats<S>,
-    ) -> Self {
-        Self { x, importance: importance.filter(|values| any_counts(values)), row_mean_square }
+    pub fn new(x: &'a [Floats<S>], importance: Option<&'a [f32]>, row: &'a Row<S>) -> Self {
+        Self { x, importance: importance.filter(|values| any_counts(values)), row }
     }
 
     #[inline(always)]

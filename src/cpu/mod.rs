@@ -6,6 +6,7 @@
 
 #![expect(clippy::needless_range_loop, reason = "index loops read side by side with the shaders")]
 
+mod band;
 mod block;
 mod cast;
 mod formats;
@@ -14,18 +15,19 @@ mod lanes;
 mod search;
 #[cfg(test)]
 mod tests;
-mod tile;
+mod transpose;
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
 use crate::chunk::{BadWeight, Chunk};
-use block::{Block, Packed};
+use crate::format::Format;
+use band::Band;
+use block::{Block, Packed, Row};
 pub use instruction_set::Cpu;
 use instruction_set::dispatch;
 pub use lanes::LANES;
 use lanes::splat;
-use tile::Band;
 
 impl Cpu {
     /// Fills `output`, which is [`Chunk::encoded_bytes`] long.
@@ -34,28 +36,57 @@ impl Cpu {
             return dispatch!(self, simd => cast::encode(simd, chunk, output));
         }
         let band_bytes = LANES * chunk.encoded_row_bytes();
-        bands(chunk)
+        chunk
+            .split(LANES)
             .zip(output.chunks_mut(band_bytes))
             .try_for_each(|(rows, output)| dispatch!(self, simd => encode_band(simd, rows, output)))
     }
 
     pub fn row_mean_squares(self, chunk: Chunk) -> Vec<f32> {
         let of_band = |rows| dispatch!(self, simd => *Band::new(simd, rows).mean_square(simd));
-        bands(chunk).flat_map(of_band).take(chunk.rows()).collect()
+        chunk.split(LANES).flat_map(of_band).take(chunk.rows()).collect()
     }
-}
 
-/// Cuts a chunk into pieces of one row per lane.
-fn bands(chunk: Chunk) -> impl Iterator<Item = Chunk> {
-    chunk.bytes.chunks(LANES * chunk.row_bytes()).map(move |bytes| Chunk { bytes, ..chunk })
+    /// The largest magnitude in each row.
+    pub fn row_peaks(self, chunk: Chunk) -> Result<Vec<f32>, BadWeight> {
+        let of_band =
+            |rows| dispatch!(self, simd => Band::new(simd, rows).peak(simd).map(|peaks| *peaks));
+        let bands = chunk.split(LANES).map(of_band).collect::<Result<Vec<_>, _>>()?;
+        Ok(bands.as_flattened()[..chunk.rows()].to_vec())
+    }
+
+    /// Reads `values.len()` numbers of the given format.
+    pub fn decode(self, format: Format, bytes: &[u8], values: &mut [f32]) -> Result<(), BadWeight> {
+        match format {
+            Format::U8 => {
+                values.iter_mut().zip(bytes).for_each(|(value, &byte)| *value = byte.into())
+            }
+            Format::I8 => values
+                .iter_mut()
+                .zip(bytes)
+                .for_each(|(value, &byte)| *value = byte.cast_signed().into()),
+            _ => self.encode(
+                Chunk::new(bytes, format, Format::F32, 1),
+                bytemuck::cast_slice_mut(values),
+            )?,
+        }
+        Ok(())
+    }
+
+    /// Makes value `i` of each line of `lines` part of row `i` of `rows`.
+    pub fn transpose(self, lines: &[f32], line_len: usize, rows: &mut [f32], row_len: usize) {
+        dispatch!(self, simd => transpose::matrix(simd, lines, line_len, rows, row_len));
+    }
 }
 
 #[simd]
 fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), BadWeight> {
     let layout = rows.to.layout();
     let mut band = Band::new(simd, rows);
-    let row_mean_square =
-        if rows.needs_row_mean_square() { band.mean_square(simd) } else { splat(simd, 0.0) };
+    let mut row = Row::new(simd, rows.row_scales);
+    if rows.needs_row_mean_square() {
+        row.mean_square = band.mean_square(simd);
+    }
     let mut x = [splat(simd, 0.0); block::MAX_LEN];
     let x = &mut x[..layout.block_len];
     let mut packed = Packed::new(simd);
@@ -64,7 +95,7 @@ fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), B
         let first_column = index * layout.block_len;
         band.load(simd, first_column, x);
         let importance = rows.importance.map(|all| &all[first_column..][..layout.block_len]);
-        formats::encode(rows.to, &Block::new(x, importance, row_mean_square), &mut packed);
+        formats::encode(rows.to, &Block::new(x, importance, &row), &mut packed);
         band.store(simd, packed.words(), index * layout.block_bytes, layout.block_bytes, output);
         packed.clear(layout.block_bytes);
     }

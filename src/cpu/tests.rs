@@ -11,19 +11,20 @@ use crate::testing::{awkward_importance, awkward_weights, encode_on, spread_out}
 const COLUMNS: usize = 768;
 
 fn chunk(bytes: &[u8], from: Format, to: Format) -> Chunk<'_> {
-    Chunk { bytes, from, to, columns: if to.is_float() { 1 } else { COLUMNS }, importance: None }
+    Chunk::new(bytes, from, to, if to.is_float() { 1 } else { COLUMNS })
 }
 
 #[test]
 fn every_instruction_set_writes_the_same_bytes() {
-    let importance = awkward_importance(0, COLUMNS);
+    let (importance, row_scales) = (awkward_importance(0, COLUMNS), &synthetic::row_scales(21));
     for (seed, from) in (0..).zip([F32, F16, BF16]) {
         let mut weights = awkward_weights(seed, 21 * COLUMNS);
         spread_out(seed, &mut weights[12 * COLUMNS..], 128, -135..10);
         let bytes = to_bytes(&weights, from);
-        for to in Format::TARGETS {
+        for to in Format::targets() {
             for importance in [None, Some(&importance[..])] {
-                let chunk = Chunk { importance, columns: COLUMNS, ..chunk(&bytes, from, to) };
+                let chunk =
+                    Chunk { importance, row_scales, ..Chunk::new(&bytes, from, to, COLUMNS) };
                 let widest = encode_on(Cpu::detect(), chunk).unwrap();
                 for cpu in Cpu::all() {
                     assert!(encode_on(cpu, chunk).unwrap() == widest, "{from} to {to} on {cpu:?}");
@@ -70,12 +71,14 @@ fn a_bad_weight_is_found_wherever_it_is() {
         weights[random.usize(..17 * COLUMNS)] = value;
         encode_on(Cpu::detect(), chunk(&to_bytes(&weights, from), from, to)).err()
     };
-    for to in Format::TARGETS {
+    for to in Format::targets() {
         for (value, from) in
             [(f32::NAN, F32), (f32::INFINITY, F16), (f32::NAN, F16), (-f32::INFINITY, BF16)]
         {
             assert_eq!(verdict(value, from, to), Some(BadWeight::NotFinite), "{from} to {to}");
         }
+    }
+    for to in Format::GGUF_TARGETS {
         let expected = (to == F16 || to.is_quantized()).then_some(BadWeight::TooLarge(to));
         assert_eq!(verdict(-5e8, F32, to), expected);
         assert_eq!(verdict(3e38, BF16, to), expected);

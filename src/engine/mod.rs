@@ -1,10 +1,13 @@
 //! Cuts planned work into chunks, feeds the backends, writes results by position, and commits.
 
+mod encode;
+mod measure;
 mod queue;
 mod settings;
 mod staged;
 #[cfg(test)]
 mod tests;
+mod tiles;
 mod work;
 mod workers;
 
@@ -15,15 +18,18 @@ use crate::error::Result;
 use crate::gpu::{Gpu, adapter};
 pub use settings::{Backend, Hardware, Outcome, Progress};
 use staged::StagedFile;
-pub use work::{Destination, OutputFile, Task, Work};
+pub use work::{Destination, Matrix, OutputFile, RowScales, Task, Work};
 pub use workers::GPU_SLOTS;
 use workers::{Crew, GpuRole};
 
 /// Called from any worker after each chunk. `Break` cancels the run.
 pub type OnProgress<'a> = &'a (dyn Fn(Progress) -> ControlFlow<()> + Sync);
 
-/// Weights in a CPU chunk: the source and the result both stay in a core's own cache.
-const CPU_CHUNK_WEIGHTS: usize = 1 << 18;
+/// Enough that mapping, releasing and writing a piece cost few system calls.
+const PIECE_WEIGHTS: usize = 1 << 21;
+
+/// Few enough that a tile stays in a core's own cache while it is transposed and encoded.
+const CHUNK_WEIGHTS: usize = 1 << 16;
 
 /// About what one core searches in the time that a GPU driver takes to start.
 const WEIGHTS_WORTH_A_GPU: usize = 200_000_000;
@@ -32,7 +38,7 @@ pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<
     let threads = hardware.thread_count();
     let device = hardware.device.as_deref();
     let searches = work.tasks.iter().filter(|task| task.searches());
-    let searched_weights: usize = searches.map(|task| task.rows * task.columns).sum();
+    let searched_weights: usize = searches.map(|task| task.matrix.weights()).sum();
 
     let chosen;
     let start_hardware_gpu = || {
@@ -53,7 +59,13 @@ pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<
         }
         (Backend::Auto | Backend::Cpu, _) => GpuRole::None,
     };
-    let crew = Crew { cpu: Cpu::detect(), threads, chunk_weights: CPU_CHUNK_WEIGHTS, gpu };
+    let crew = Crew {
+        cpu: Cpu::detect(),
+        threads,
+        piece_weights: PIECE_WEIGHTS,
+        chunk_weights: CHUNK_WEIGHTS,
+        gpu,
+    };
     run_with(work, &crew, on_progress)
 }
 

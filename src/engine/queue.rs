@@ -1,36 +1,74 @@
-//! Hands out the rows of tasks, in order, in whatever amounts the workers ask for.
+//! Hands out tasks in pieces, in order, in whatever amounts the workers ask for.
 
 use std::ops::Range;
 use std::sync::Mutex;
 
 use super::work::Task;
 use crate::cpu::LANES;
+use crate::format::Order;
+
+/// A source that runs across the output is read in lines of this many values, where memory allows.
+pub const LINE_LEN: usize = 1024;
+const LARGEST_CROSSWISE_PIECE: usize = 16 << 20;
 
 pub struct Queue<'a> {
-    tasks: Vec<&'a Task>,
-    /// The index of a task, and its first row that nobody has taken.
+    tasks: Vec<(usize, &'a Task)>,
+    /// A position in `tasks`, and the first line of that task's output which nobody has taken.
     next: Mutex<(usize, usize)>,
 }
 
+/// A part of a matrix that is contiguous in each plane of the output.
 pub struct Piece<'a> {
+    /// The task's place in the work.
+    pub index: usize,
     pub task: &'a Task,
     pub rows: Range<usize>,
+    pub columns: Range<usize>,
 }
 
 impl<'a> Queue<'a> {
-    pub fn new(tasks: impl Iterator<Item = &'a Task>) -> Self {
-        let tasks = tasks.filter(|task| task.rows > 0 && task.columns > 0).collect();
-        Self { tasks, next: Mutex::new((0, 0)) }
+    pub fn new(tasks: &'a [Task], is_wanted: impl Fn(&Task) -> bool) -> Self {
+        let wanted = |(_, task): &(usize, &Task)| task.matrix.weights() > 0 && is_wanted(task);
+        Self { tasks: tasks.iter().enumerate().filter(wanted).collect(), next: Mutex::new((0, 0)) }
     }
 
-    /// Takes about this many weights, in whole bands of rows.
+    /// Takes about this many weights.
     pub fn take(&self, weights: usize) -> Option<Piece<'a>> {
         let mut next = self.next.lock().ok()?;
-        let (index, first_row) = *next;
-        let task = *self.tasks.get(index)?;
-        let bands = (weights / task.columns / LANES).max(1);
-        let end = task.rows.min(first_row + bands * LANES);
-        *next = if end == task.rows { (index + 1, 0) } else { (index, end) };
-        Some(Piece { task, rows: first_row..end })
+        let (position, first) = *next;
+        let (index, task) = *self.tasks.get(position)?;
+        let (rows, columns, order) = (task.matrix.rows, task.matrix.columns, task.output_order());
+        let block_len = task.to.layout().block_len;
+        // Two pieces must not share a byte, and a byte holds up to four elements.
+        let (lines, line_len, step) = match order {
+            Order::RowMajor => (rows, columns, LANES),
+            Order::ColumnMajor if rows.is_multiple_of(4) => (columns, rows, block_len),
+            Order::ColumnMajor => (columns, rows, 4 * block_len),
+        };
+        let mut wanted = weights / line_len;
+        if task.matrix.order != order {
+            wanted = wanted.max(LINE_LEN.min(LARGEST_CROSSWISE_PIECE / line_len));
+        }
+        let end = lines.min(first + (wanted / step).max(1) * step);
+        *next = if end == lines { (position + 1, 0) } else { (position, end) };
+        let (rows, columns) = match order {
+            Order::RowMajor => (first..end, 0..columns),
+            Order::ColumnMajor => (0..rows, first..end),
+        };
+        Some(Piece { index, task, rows, columns })
+    }
+}
+
+impl Piece<'_> {
+    pub fn source_bytes(&self) -> usize {
+        self.task.matrix.format.bytes_for(self.rows.len() * self.columns.len())
+    }
+
+    /// Where the piece lies in its source, if it is whole rows of a row-major one.
+    pub fn contiguous_range(&self) -> Option<Range<usize>> {
+        let matrix = &self.task.matrix;
+        let start = matrix.offset + matrix.format.bytes_for(self.rows.start * matrix.columns);
+        let is_contiguous = matrix.order == Order::RowMajor && self.columns.len() == matrix.columns;
+        is_contiguous.then(|| start..start + self.source_bytes())
     }
 }

@@ -20,10 +20,11 @@ pub struct StagedFile {
 impl StagedFile {
     pub fn create(output: &OutputFile, inputs: &[PathBuf]) -> Result<Self> {
         let path = &output.path;
-        let partial = partial_path(path);
+        let partial = hidden_sibling(path, "partial");
         let open = || {
             check_replaceable(path, inputs)?;
             check_replaceable(&partial, inputs)?;
+            check_replaceable(&hidden_sibling(path, "previous"), inputs)?;
             fs::create_dir_all(folder_of(path))?;
             lock(&partial)
         };
@@ -51,16 +52,28 @@ impl StagedFile {
         Ok(())
     }
 
-    /// Syncs every file before it renames any, since that is the step that may fail.
-    pub fn commit_all(files: Vec<Self>) -> Result<()> {
+    /// Gives every file its path, in order, or leaves the earlier files as they were.
+    pub fn commit_all(mut files: Vec<Self>) -> Result<()> {
         for staged in &files {
             staged.file.sync_all().map_err(Error::write(&staged.path))?;
         }
-        for mut staged in files {
-            if let Some(partial) = &staged.partial {
-                fs::rename(partial, &staged.path).map_err(Error::write(&staged.path))?;
+        // Files cannot be renamed together. So all the earlier ones step aside first, starting
+        // with the one that refers to the rest: at no time do old and new ones load as a model.
+        let earlier = files.iter().rev().filter(|staged| files.len() > 1 && staged.path.exists());
+        let asides: Vec<_> =
+            earlier.map(|it| (&it.path, hidden_sibling(&it.path, "previous"))).collect();
+        let commits = files.iter().filter_map(|it| Some((it.partial.as_ref()?, &it.path)));
+        let renames: Vec<_> =
+            asides.iter().map(|(path, aside)| (*path, aside)).chain(commits).collect();
+        for (done, (from, to)) in renames.iter().enumerate() {
+            if let Err(error) = fs::rename(from, to) {
+                renames[..done].iter().rev().for_each(|(from, to)| _ = fs::rename(to, from));
+                return Err(Error::write(to)(error));
             }
+        }
+        for staged in &mut files {
             staged.partial = None;
+            let _ = fs::remove_file(hidden_sibling(&staged.path, "previous"));
         }
         Ok(())
     }
@@ -80,10 +93,10 @@ fn folder_of(path: &Path) -> &Path {
 }
 
 /// Always the same for one output, so that what a killed run left is reused, not piled up.
-fn partial_path(path: &Path) -> PathBuf {
+fn hidden_sibling(path: &Path, suffix: &str) -> PathBuf {
     let mut name = OsString::from(".");
     name.push(path.file_name().unwrap_or_default());
-    name.push(".partial");
+    name.push(format!(".{suffix}"));
     folder_of(path).join(name)
 }
 

@@ -10,19 +10,21 @@ use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
 use super::workers::{Crew, GpuRole};
-use super::{Destination, OnProgress, Outcome, OutputFile, Task, Work, run_with};
+use super::{Destination, Matrix, OnProgress, Outcome, OutputFile, Task, Work, run_with};
+use crate::chunk::Chunk;
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::Format::{self, *};
+use crate::format::Order;
 use crate::gpu::Gpu;
-use crate::mapped::MappedFile;
+use crate::source::Source;
 use crate::synthetic::to_bytes;
 use crate::testing::{adapter, awkward_importance, awkward_weights, encode_on};
 
 const EARLIER: &[u8] = b"an earlier output";
 
 #[derive(Clone, Debug)]
-struct Matrix {
+struct Case {
     rows: usize,
     blocks: usize,
     from: Format,
@@ -37,27 +39,26 @@ struct Job {
 }
 
 impl Job {
-    fn new(matrices: &[Matrix]) -> Self {
+    fn new(matrices: &[Case]) -> Self {
         let folder = TempDir::new().unwrap();
         let (mut tasks, mut expected) = (Vec::new(), b"header".to_vec());
-        for (seed, &Matrix { rows, blocks, from, to, weighted }) in (0..).zip(matrices) {
+        for (seed, &Case { rows, blocks, from, to, weighted }) in (0..).zip(matrices) {
             let columns = blocks * to.layout().block_len;
             let bytes = to_bytes(&awkward_weights(seed, rows * columns), from);
             let path = folder.path().join(seed.to_string());
             // An odd offset, since nothing promises that a tensor is aligned.
             fs::write(&path, [&[0], &bytes[..]].concat()).unwrap();
-            let task = Task {
-                name: seed.to_string(),
-                source: Arc::new(MappedFile::open(&path).unwrap()),
-                offset: 1,
-                rows,
-                columns,
-                from,
-                to,
-                importance: weighted.then(|| awkward_importance(seed, columns).into()),
-                destination: Destination { file: 0, offset: expected.len() as u64 },
+            let source = Arc::new(Source::open(&path).unwrap());
+            let matrix =
+                Matrix { source, offset: 1, format: from, rows, columns, order: Order::RowMajor };
+            let destination = Destination { file: 0, offset: expected.len() as u64 };
+            let importance = weighted.then(|| Arc::from(awkward_importance(seed, columns)));
+            let chunk = Chunk {
+                importance: importance.as_deref(),
+                ..Chunk::new(&bytes, from, to, columns)
             };
-            expected.extend(encode_on(Cpu::detect(), task.chunk(&bytes)).unwrap());
+            expected.extend(encode_on(Cpu::detect(), chunk).unwrap());
+            let task = Task { importance, ..Task::new(seed.to_string(), matrix, to, destination) };
             tasks.push(task);
         }
         let path = folder.path().join("out/model");
@@ -70,17 +71,27 @@ impl Job {
 
     /// Enough searches for every slot of a GPU to come back for more.
     fn of_many_searches() -> Self {
-        Self::new(&vec![Matrix { rows: 20, blocks: 2, from: BF16, to: Q6_K, weighted: false }; 40])
+        Self::new(&vec![Case { rows: 20, blocks: 2, from: BF16, to: Q6_K, weighted: false }; 40])
     }
 
     fn run(
         &self,
         threads: usize,
-        chunk_weights: usize,
+        piece_weights: usize,
         gpu: GpuRole,
         on_progress: OnProgress,
     ) -> Result<Outcome> {
-        run_with(&self.work, &Crew { cpu: Cpu::detect(), threads, chunk_weights, gpu }, on_progress)
+        run_with(
+            &self.work,
+            &Crew {
+                cpu: Cpu::detect(),
+                threads,
+                piece_weights,
+                chunk_weights: piece_weights / 3,
+                gpu,
+            },
+            on_progress,
+        )
     }
 
     fn assert_output_is(&self, expected: &[u8]) {
@@ -91,11 +102,10 @@ impl Job {
     }
 }
 
-fn matrices(targets: &'static [Format]) -> impl Strategy<Value = Vec<Matrix>> {
+fn matrices(targets: &'static [Format]) -> impl Strategy<Value = Vec<Case>> {
     let formats = (prop::sample::select(&[F32, F16, BF16][..]), prop::sample::select(targets));
-    let matrix = (0..70usize, 1..6usize, formats, any::<bool>()).prop_map(
-        |(rows, blocks, (from, to), weighted)| Matrix { rows, blocks, from, to, weighted },
-    );
+    let matrix = (0..70usize, 1..6usize, formats, any::<bool>())
+        .prop_map(|(rows, blocks, (from, to), weighted)| Case { rows, blocks, from, to, weighted });
     prop::collection::vec(matrix, 1..5)
 }
 
@@ -105,7 +115,7 @@ fn seeded(cases: u32) -> Config {
 
 #[test]
 fn bytes_depend_on_neither_threads_nor_chunk_size() {
-    proptest!(seeded(48), |(matrices in matrices(&Format::TARGETS), threads in 1..7usize, chunk_weights in 1..40_000usize)| {
+    proptest!(seeded(48), |(matrices in matrices(&Format::GGUF_TARGETS), threads in 1..7usize, chunk_weights in 1..40_000usize)| {
         let job = Job::new(&matrices);
         job.run(threads, chunk_weights, GpuRole::None, &|_| ControlFlow::Continue(())).unwrap();
         job.assert_output_is(&job.expected);
@@ -129,7 +139,10 @@ fn bytes_do_not_depend_on_the_backend() {
 fn a_lost_gpu_fails_a_job_that_asked_for_it() {
     let Some(adapter) = adapter() else { return };
     let (job, gpu) = (Job::of_many_searches(), Gpu::open(&adapter).unwrap());
-    let result = job.run(1, 1, GpuRole::Alone(&gpu), &|_| ControlFlow::Continue(gpu.lose()));
+    let result = job.run(1, 1, GpuRole::Alone(&gpu), &|_| {
+        gpu.lose();
+        ControlFlow::Continue(())
+    });
     assert!(matches!(result, Err(Error::Gpu(_))), "{result:?}");
     job.assert_output_is(EARLIER);
 }
@@ -173,6 +186,6 @@ fn a_second_run_at_the_same_output_is_refused() {
         assert!(error.to_string().contains("another run"), "{error}");
         ControlFlow::Continue(())
     };
-    job.run(1, usize::MAX, GpuRole::None, &start_another).unwrap();
+    job.run(1, 1 << 20, GpuRole::None, &start_another).unwrap();
     job.assert_output_is(&job.expected);
 }

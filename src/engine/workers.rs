@@ -1,16 +1,19 @@
-//! The threads of a run. Each one reads, encodes and writes its own chunks, so the three overlap
+//! The threads of a run. Each one reads, encodes and writes its own pieces, so the three overlap
 //! with no hand-over between threads.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::thread::{self, Scope};
 
+use super::encode::PieceEncoder;
+use super::measure::{Peaks, is_measured};
 use super::queue::{Piece, Queue};
 use super::staged::StagedFile;
+use super::tiles::TileReader;
 use super::{OnProgress, Outcome, Progress, Task};
-use crate::chunk::{BadWeight, Chunk};
 use crate::cpu::Cpu;
 use crate::error::{Error, Result, catch_panic};
+use crate::format::RowScale;
 use crate::gpu::{self, Gpu};
 
 /// A thread drives each slot: while one slot computes, others are being filled or written out.
@@ -19,13 +22,16 @@ pub const GPU_SLOTS: usize = 4;
 pub struct Crew<'a> {
     pub cpu: Cpu,
     pub threads: usize,
+    /// What a CPU thread takes from the queue, and writes with one call.
+    pub piece_weights: usize,
+    /// What it hands to a kernel.
     pub chunk_weights: usize,
     pub gpu: GpuRole<'a>,
 }
 
 pub enum GpuRole<'a> {
     None,
-    /// Takes every chunk, and its failure is the job's.
+    /// Takes every piece, and its failure is the job's.
     Alone(&'a Gpu),
     /// Takes searches beside the CPU threads, which carry on if it fails.
     Helper(&'a Gpu),
@@ -37,9 +43,7 @@ pub enum GpuRole<'a> {
 struct Run<'a> {
     crew: &'a Crew<'a>,
     files: &'a [StagedFile],
-    /// Memory sets the pace of these, so a helping GPU leaves them alone.
-    plain: Queue<'a>,
-    searches: Queue<'a>,
+    row_scales: Vec<Arc<[RowScale]>>,
     on_progress: OnProgress<'a>,
     total_bytes: u64,
     done_bytes: AtomicU64,
@@ -59,18 +63,16 @@ impl Crew<'_> {
         tasks: &[Task],
         on_progress: OnProgress,
     ) -> Result<Outcome> {
-        let has_helper = matches!(self.gpu, GpuRole::Helper(_) | GpuRole::LateHelper(_));
-        let is_shared = |task: &&Task| has_helper && task.searches();
-        let run = Run {
+        let bytes_read = |task: &Task| {
+            let passes = if is_measured(task) { 2 } else { 1 };
+            passes * task.matrix.format.bytes_for(task.matrix.weights()) as u64
+        };
+        let mut run = Run {
             crew: self,
             files,
-            plain: Queue::new(tasks.iter().filter(|task| !is_shared(task))),
-            searches: Queue::new(tasks.iter().filter(is_shared)),
+            row_scales: Vec::new(),
             on_progress,
-            total_bytes: tasks
-                .iter()
-                .map(|task| task.source_range(&(0..task.rows)).len() as u64)
-                .sum(),
+            total_bytes: tasks.iter().map(bytes_read).sum(),
             done_bytes: AtomicU64::new(0),
             redone_blocks: AtomicU64::new(0),
             cpu_used: AtomicBool::new(false),
@@ -78,35 +80,60 @@ impl Crew<'_> {
             gpu_failure: OnceLock::new(),
             failure: OnceLock::new(),
         };
-        thread::scope(|scope| run.start(scope));
+        run.row_scales = run.measure(tasks).into_scales(tasks, files)?;
+        run.encode(tasks);
         run.finish()
     }
 }
 
 impl Run<'_> {
-    fn start<'scope>(&'scope self, scope: &'scope Scope<'scope, '_>) {
-        if !matches!(self.crew.gpu, GpuRole::Alone(_)) {
-            (0..self.crew.threads).for_each(|_| self.spawn(scope, || self.work_on_cpu()));
-        }
-        match self.crew.gpu {
-            GpuRole::None => {}
-            GpuRole::Alone(gpu) => self.drive(gpu, &self.plain),
-            GpuRole::Helper(gpu) => self.drive(gpu, &self.searches),
-            GpuRole::LateHelper(start) => match start() {
-                Some(Ok(gpu)) => self.drive(&gpu, &self.searches),
-                Some(Err(error)) => self.fail_on(self.excuse_gpu(error)),
-                None => {}
-            },
-        }
+    fn measure(&self, tasks: &[Task]) -> Peaks {
+        let (peaks, queue) = (Peaks::new(tasks), Queue::new(tasks, is_measured));
+        let work = || {
+            let mut reader = TileReader::new(self.crew.cpu);
+            while let Some(piece) = self.take(&queue, self.crew.piece_weights) {
+                peaks.add(self.crew.cpu, &mut reader, &piece, self.crew.chunk_weights)?;
+                self.report(&piece)?;
+            }
+            Ok(())
+        };
+        thread::scope(|scope| self.spawn(scope, self.crew.threads, &work));
+        peaks
+    }
+
+    fn encode(&self, tasks: &[Task]) {
+        // Memory sets the pace of everything but searches, so a helping GPU takes only those.
+        let is_alone = matches!(self.crew.gpu, GpuRole::Alone(_));
+        let for_cpu = Queue::new(tasks, |task| !is_alone && !task.searches());
+        let for_any = Queue::new(tasks, |task| is_alone || task.searches());
+        let on_cpu = || self.work_on_cpu([&for_cpu, &for_any]);
+        let drive = |gpu: &Gpu| {
+            let on_gpu = || self.work_on_gpu(gpu, &for_any);
+            thread::scope(|scope| self.spawn(scope, GPU_SLOTS, &on_gpu));
+        };
+        thread::scope(|scope| {
+            self.spawn(scope, if is_alone { 0 } else { self.crew.threads }, &on_cpu);
+            match self.crew.gpu {
+                GpuRole::None => {}
+                GpuRole::Alone(gpu) | GpuRole::Helper(gpu) => drive(gpu),
+                GpuRole::LateHelper(start) => match start() {
+                    Some(Ok(gpu)) => drive(&gpu),
+                    Some(Err(error)) => self.fail_on(self.excuse_gpu(error)),
+                    None => {}
+                },
+            }
+        });
     }
 
     fn spawn<'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
-        work: impl FnOnce() -> Result<()> + Send + 'scope,
+        count: usize,
+        work: &'scope (dyn Fn() -> Result<()> + Sync),
     ) {
-        let guarded = || self.fail_on(catch_panic(work).map_err(Error::Internal).flatten());
-        let spawned = thread::Builder::new().spawn_scoped(scope, guarded).map(drop);
+        let guarded = move || self.fail_on(catch_panic(work).map_err(Error::Internal).flatten());
+        let spawned = (0..count)
+            .try_for_each(|_| thread::Builder::new().spawn_scoped(scope, guarded).map(drop));
         self.fail_on(
             spawned.map_err(|error| Error::Internal(format!("cannot start a thread: {error}"))),
         );
@@ -122,43 +149,55 @@ impl Run<'_> {
         if self.failure.get().is_some() { None } else { queue.take(weights) }
     }
 
-    fn work_on_cpu(&self) -> Result<()> {
-        let mut buffer = Vec::new();
-        for queue in [&self.plain, &self.searches] {
-            while let Some(piece) = self.take(queue, self.crew.chunk_weights) {
-                self.process_on_cpu(&piece, &mut buffer)?;
+    fn report(&self, piece: &Piece) -> Result<()> {
+        let bytes = piece.source_bytes() as u64;
+        let done = self.done_bytes.fetch_add(bytes, Relaxed) + bytes;
+        let flow = (self.on_progress)(Progress { done, total: self.total_bytes });
+        flow.continue_value().ok_or(Error::Interrupted)
+    }
+
+    fn work_on_cpu(&self, queues: [&Queue; 2]) -> Result<()> {
+        let mut encoder = PieceEncoder::new(self.crew.cpu, self.files);
+        for queue in queues {
+            while let Some(piece) = self.take(queue, self.crew.piece_weights) {
+                self.encode_on_cpu(&mut encoder, &piece)?;
             }
         }
         Ok(())
     }
 
-    fn process_on_cpu(&self, piece: &Piece, buffer: &mut Vec<u8>) -> Result<()> {
+    fn encode_on_cpu(&self, encoder: &mut PieceEncoder, piece: &Piece) -> Result<()> {
+        let Crew { cpu, chunk_weights, .. } = *self.crew;
         self.cpu_used.store(true, Relaxed);
-        self.process(piece, buffer, |chunk, output| Ok(self.crew.cpu.encode(chunk, output)))
-    }
-
-    fn drive(&self, gpu: &Gpu, queue: &Queue) {
-        thread::scope(|scope| {
-            (0..GPU_SLOTS).for_each(|_| self.spawn(scope, || self.work_on_gpu(gpu, queue)))
-        });
+        encoder.encode(piece, &self.row_scales[piece.index], chunk_weights, |chunk, output| {
+            Ok(cpu.encode(chunk, output))
+        })?;
+        self.report(piece)
     }
 
     fn work_on_gpu(&self, gpu: &Gpu, queue: &Queue) -> Result<()> {
-        let mut encoder = match gpu::Encoder::new(gpu, self.crew.cpu) {
-            Ok(encoder) => encoder,
+        let mut slot = match gpu::Encoder::new(gpu, self.crew.cpu) {
+            Ok(slot) => slot,
             Err(error) => return self.excuse_gpu(error),
         };
-        let mut buffer = Vec::new();
-        while let Some(piece) = self.take(queue, encoder.batch_weights()) {
-            let result = self.process(&piece, &mut buffer, |chunk, output| {
-                let redone = encoder.encode(chunk, output)?;
-                self.gpu_used.get_or_init(|| gpu.name().into());
-                Ok(redone.map(|blocks| _ = self.redone_blocks.fetch_add(blocks as u64, Relaxed)))
-            });
+        let mut encoder = PieceEncoder::new(self.crew.cpu, self.files);
+        while let Some(piece) = self.take(queue, slot.batch_weights()) {
+            let result = encoder.encode(
+                &piece,
+                &self.row_scales[piece.index],
+                slot.batch_weights(),
+                |chunk, output| {
+                    let redone = slot.encode(chunk, output)?;
+                    self.gpu_used.get_or_init(|| gpu.name().into());
+                    Ok(redone
+                        .map(|blocks| _ = self.redone_blocks.fetch_add(blocks as u64, Relaxed)))
+                },
+            );
             if let Err(error) = result {
                 self.excuse_gpu(error)?;
-                return self.process_on_cpu(&piece, &mut buffer);
+                return self.encode_on_cpu(&mut encoder, &piece);
             }
+            self.report(&piece)?;
         }
         Ok(())
     }
@@ -172,33 +211,6 @@ impl Run<'_> {
             }
             error => Err(error),
         }
-    }
-
-    fn process(
-        &self,
-        Piece { task, rows }: &Piece,
-        buffer: &mut Vec<u8>,
-        encode: impl FnOnce(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>>,
-    ) -> Result<()> {
-        let file = &self.files[task.destination.file];
-        let offset = task.destination.offset + task.to.bytes_for(rows.start * task.columns) as u64;
-        let source_range = task.source_range(rows);
-        let source_bytes = source_range.len() as u64;
-        task.source.visit(source_range, |bytes| {
-            if task.is_copy() {
-                return file.write_at(offset, bytes);
-            }
-            let chunk = task.chunk(bytes);
-            buffer.resize(chunk.encoded_bytes(), 0);
-            encode(chunk, buffer)?.map_err(|bad_weight| {
-                Error::input(task.source.path(), format!("tensor '{}' {bad_weight}", task.name))
-            })?;
-            file.write_at(offset, buffer)
-        })?;
-
-        let done = self.done_bytes.fetch_add(source_bytes, Relaxed) + source_bytes;
-        let flow = (self.on_progress)(Progress { done, total: self.total_bytes });
-        flow.continue_value().ok_or(Error::Interrupted)
     }
 
     fn finish(self) -> Result<Outcome> {

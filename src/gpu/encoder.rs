@@ -1,5 +1,6 @@
 //! Encodes chunks through a slot, and hands the CPU the blocks that no GPU can make exact.
 
+use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
 use wgpu::ComputePipeline;
@@ -42,16 +43,23 @@ impl<'a> Encoder<'a> {
     }
 
     /// Compiles a kernel and compares it with the CPU, if that has not happened yet.
-    pub fn prepare(&mut self, kernel: Kernel) -> Result<&'a ComputePipeline> {
+    pub fn prepare(&mut self, kernel: Kernel) -> Result<ComputePipeline> {
         let gpu = self.gpu;
-        let pipeline = gpu.pipelines[&kernel].get_or_init(|| {
+        let lazy = gpu
+            .pipelines
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(kernel)
+            .or_default()
+            .clone();
+        let pipeline = lazy.get_or_init(|| {
             let pipeline = gpu.compile(kernel)?;
             self_test::check_encoder(kernel, self.cpu, |chunk, output| {
                 self.dispatch(&pipeline, chunk, output)
             })?;
             Ok(pipeline)
         });
-        pipeline.as_ref().map_err(|failure| blame(&gpu.name, failure.clone()))
+        pipeline.clone().map_err(|failure| blame(&gpu.name, failure))
     }
 
     /// Fills `output` as [`Cpu::encode`] does, and returns how many blocks the CPU had to redo.
@@ -65,13 +73,13 @@ impl<'a> Encoder<'a> {
 
         let mut redone = 0;
         let batch_rows = SLOT_BYTES / chunk.row_bytes().max(chunk.encoded_row_bytes());
-        let batches = chunk.bytes.chunks(batch_rows * chunk.row_bytes());
-        for (bytes, output) in
+        let batches = chunk.split(batch_rows);
+        for (batch, output) in
             batches.zip(output.chunks_mut(batch_rows * chunk.encoded_row_bytes()))
         {
-            let (batch, started) = (Chunk { bytes, ..chunk }, Instant::now());
+            let started = Instant::now();
             let inexact = self
-                .dispatch(pipeline, batch, output)
+                .dispatch(&pipeline, batch, output)
                 .map_err(|failure| blame(&self.gpu.name, failure))?;
             self.adapt(batch.rows() * batch.columns, started.elapsed());
             if let Err(bad_weight) = self.redo(batch, &inexact, output) {
@@ -88,11 +96,13 @@ impl<'a> Encoder<'a> {
         chunk: Chunk,
         output: &mut [u8],
     ) -> Result<Vec<usize>, Failure> {
-        let mut side_inputs = chunk.importance.unwrap_or_default().to_vec();
+        let mut side_inputs =
+            chunk.importance.filter(|_| chunk.to.uses_importance()).unwrap_or_default().to_vec();
         if chunk.needs_row_mean_square() {
             // One long sum in a fixed order is the one job here that a GPU does badly.
             side_inputs.extend(self.cpu.row_mean_squares(chunk));
         }
+        side_inputs.extend(bytemuck::cast_slice::<_, f32>(chunk.row_scales));
         let dispatch = Dispatch {
             kernel: Kernel::for_chunk(&chunk),
             pipeline,

@@ -9,7 +9,7 @@ mod slot;
 mod tests;
 
 use std::collections::HashMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use wgpu::{BindGroupLayout, BufferBindingType, ComputePipeline};
 
@@ -19,6 +19,8 @@ pub use shader::Kernel;
 
 /// What went wrong on the device, as a clause.
 type Failure = String;
+
+type LazyPipeline = OnceLock<Result<ComputePipeline, Failure>>;
 
 /// A device that has passed the self-test.
 pub struct Gpu {
@@ -30,7 +32,7 @@ pub struct Gpu {
     /// never ran still reads back as zeros, so no result counts until this has been found empty.
     latch: Arc<OnceLock<Failure>>,
     /// Each is compiled and compared with the CPU when it is first needed.
-    pipelines: HashMap<Kernel, OnceLock<Result<ComputePipeline, Failure>>>,
+    pipelines: Mutex<HashMap<Kernel, Arc<LazyPipeline>>>,
     shader_source: fn(Kernel) -> String,
 }
 
@@ -69,7 +71,7 @@ impl Gpu {
             device,
             queue,
             latch,
-            pipelines: Kernel::all().map(|kernel| (kernel, OnceLock::new())).collect(),
+            pipelines: Mutex::default(),
             shader_source,
         };
         self_test::check_arithmetic(&gpu)?;

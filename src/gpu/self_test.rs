@@ -72,17 +72,16 @@ pub fn check_encoder(
     cpu: Cpu,
     dispatch: impl FnOnce(Chunk, &mut [u8]) -> Result<Vec<usize>, Failure>,
 ) -> Result<(), Failure> {
+    const ROWS: usize = 64;
     const COLUMNS: usize = 512;
     let Kernel::Encode { format, weighted } = kernel else { return Ok(()) };
-    let mut weights = synthetic::weights(0, 64 * COLUMNS);
+    let mut weights = synthetic::weights(0, ROWS * COLUMNS);
     weights[..288].fill(0.0);
     let importance = synthetic::importance(0, COLUMNS);
     let chunk = Chunk {
-        bytes: bytemuck::cast_slice(&weights),
-        from: Format::F32,
-        to: format,
-        columns: COLUMNS,
         importance: weighted.then_some(&importance),
+        row_scales: &synthetic::row_scales(ROWS),
+        ..Chunk::new(bytemuck::cast_slice(&weights), Format::F32, format, COLUMNS)
     };
     let (mut expected, mut found) =
         (vec![0; chunk.encoded_bytes()], vec![0; chunk.encoded_bytes()]);

@@ -1,10 +1,7 @@
 //! Puts the text of each shader together from its parts.
 
 use crate::chunk::Chunk;
-use crate::format::Format;
-
-/// Blocks in a workgroup. A multiple of four, so that blocks of any size fill whole words.
-pub const WORKGROUP_BLOCKS: usize = 64;
+use crate::format::{Format, Precision};
 
 /// The formats that a shader can read. It knows each by its position here.
 pub const SOURCES: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
@@ -33,7 +30,7 @@ impl Kernel {
 
     /// Every encoder.
     pub fn all() -> impl Iterator<Item = Self> {
-        Format::TARGETS.into_iter().flat_map(|format| {
+        Format::targets().flat_map(|format| {
             let variants: &[bool] =
                 if format.uses_importance() { &[false, true] } else { &[false] };
             variants.iter().map(move |&weighted| Self::Encode { format, weighted })
@@ -51,35 +48,56 @@ impl Kernel {
         }
     }
 
+    /// Blocks in a workgroup: a multiple of four, so that blocks of any size fill whole words, and
+    /// few enough for the 16 KiB of workgroup memory that every device has.
+    pub fn workgroup_blocks(self) -> usize {
+        if self.block().1 < 250 { 64 } else { 32 }
+    }
+
     pub fn source(self) -> String {
         [&self.constants(), files!("exact", "lanes", "block"), self.own_files()].concat()
     }
 
+    /// What the shader needs to know from the table of formats.
     fn constants(self) -> String {
         let (block_len, block_bytes) = self.block();
         let (format, weighted) = match self {
             Self::Arithmetic => (Format::F32, false),
             Self::Encode { format, weighted } => (format, weighted),
         };
-        let sizes = [
-            ("WORKGROUP_BLOCKS", WORKGROUP_BLOCKS),
-            ("BLOCK_LEN", block_len),
-            ("SUB_BLOCK_LEN", format.layout().sub_block_len),
-            ("BLOCK_BYTES", block_bytes),
+        let sub_block_len = format.layout().sub_block_len;
+        let mut constants = vec![
+            format!("WORKGROUP_BLOCKS = {}u", self.workgroup_blocks()),
+            format!("BLOCK_LEN = {block_len}u"),
+            format!("SUB_BLOCK_LEN = {sub_block_len}u"),
+            format!("BLOCK_BYTES = {block_bytes}u"),
+            format!("WEIGHTED = {weighted}"),
+            format!(
+                "ROW_INPUTS = {}u",
+                if matches!(format, Format::Scaled { .. }) { 2 } else { 1 }
+            ),
         ];
-        let sizes = sizes.map(|(name, value)| format!("const {name} = {value}u;\n"));
-        let sources =
-            SOURCES.iter().zip(0..).map(|(name, id)| format!("const SOURCE_{name} = {id}u;\n"));
-        let flags =
-            Format::TARGETS.map(|name| format!("const FORMAT_{name} = {};\n", name == format));
-        let weighted = format!("const WEIGHTED = {weighted};\n");
+        constants
+            .extend(SOURCES.iter().zip(0..).map(|(name, id)| format!("SOURCE_{name} = {id}u")));
+        match format {
+            Format::Grouped(grouped) => constants.extend([
+                format!("BITS = {}u", grouped.bits),
+                format!("SYMMETRIC = {}", grouped.symmetric),
+                format!("STANDARD = {}", grouped.standard),
+                format!("SCALE_F16 = {}", grouped.scale == Precision::F16),
+                format!("SCALE_BF16 = {}", grouped.scale == Precision::BF16),
+            ]),
+            Format::Scaled { low, high } => {
+                constants.extend([format!("LOW = {low}f"), format!("HIGH = {high}f")])
+            }
+            _ => constants.extend(
+                Format::GGUF_TARGETS.map(|name| format!("FORMAT_{name} = {}", name == format)),
+            ),
+        }
         // naga tells two aliases of one array type apart, yet a search may be run on either.
-        let is_square = format.layout().sub_block_len.pow(2) == block_len;
-        let scales = format!(
-            "alias Scales = {};\n",
-            if is_square { "SubBlock" } else { "array<f32, SUB_BLOCKS>" }
-        );
-        sizes.into_iter().chain(sources).chain(flags).chain([weighted, scales]).collect()
+        let scales =
+            if sub_block_len.pow(2) == block_len { "SubBlock" } else { "array<f32, SUB_BLOCKS>" };
+        format!("const {};\nalias Scales = {scales};\n", constants.join(";\nconst "))
     }
 
     #[rustfmt::skip]
@@ -102,6 +120,8 @@ impl Kernel {
                 "search/affine_block", "formats/q45_k"
             ),
             Q6_K => files!("search/weights", "search/symmetric", "formats/q6_k"),
+            Grouped(_) => files!("formats/grouped"),
+            Scaled { .. } => files!("formats/scaled"),
             _ => unreachable!("{format} is not among the targets"),
         }
     }

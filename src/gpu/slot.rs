@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use bytemuck::{Pod, Zeroable};
 use wgpu::{Buffer, BufferUsages as Usage, ComputePipeline, MapMode};
 
-use super::shader::{Kernel, SOURCES, WORKGROUP_BLOCKS};
+use super::shader::{Kernel, SOURCES};
 use super::{Failure, Gpu};
 use crate::error::catch_panic;
 use crate::format::Format;
@@ -104,7 +104,8 @@ impl<'a> Slot<'a> {
         let (block_len, block_bytes) = dispatch.kernel.block();
         let source_block_bytes = dispatch.source_format.bytes_for(block_len);
         let block_count = dispatch.source.len().div_ceil(source_block_bytes);
-        let groups = block_count.div_ceil(WORKGROUP_BLOCKS);
+        let group_blocks = dispatch.kernel.workgroup_blocks();
+        let groups = block_count.div_ceil(group_blocks);
         self.serial += 1;
         let params = Params {
             zero: 0,
@@ -130,7 +131,7 @@ impl<'a> Slot<'a> {
             pass.set_bind_group(0, &self.bind_group, &[]);
             pass.dispatch_workgroups(groups as u32, 1, 1);
         }
-        let encoded_bytes = (groups * WORKGROUP_BLOCKS * block_bytes) as u64;
+        let encoded_bytes = (groups * group_blocks * block_bytes) as u64;
         let report_bytes = (groups * size_of::<Report>()) as u64;
         let [encoded, reports] = &self.outputs;
         commands.copy_buffer_to_buffer(encoded, 0, &self.readback, 0, encoded_bytes);
@@ -147,7 +148,11 @@ impl<'a> Slot<'a> {
         if reports.iter().any(|report| report.serial != self.serial) {
             return Err("a dispatch did not run to its end".into());
         }
-        let words = reports.iter().flat_map(|report| report.redo).enumerate();
+        let words = reports
+            .iter()
+            .flat_map(|report| &report.redo[..group_blocks / 32])
+            .copied()
+            .enumerate();
         let marked = |(index, word): (usize, u32)| {
             (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| 32 * index + bit)
         };

@@ -65,7 +65,10 @@ pub struct Measurement {
 /// Measures the named formats, or all if none is named, on about this many `weights`.
 /// [`Backend::Auto`] measures whatever adapter there is.
 pub fn bench(formats: &[String], weights: Option<usize>, hardware: &Hardware) -> Result<Benchmark> {
-    let formats = formats.iter().map(|name| Format::from_name(name)).collect::<Result<Vec<_>>>()?;
+    let formats = formats
+        .iter()
+        .map(|name| Format::from_name(name, Format::targets()))
+        .collect::<Result<Vec<_>>>()?;
     if weights > Some(MOST_WEIGHTS) {
         return Err(Error::Usage(format!("the benchmark takes at most {MOST_WEIGHTS} weights")));
     }
@@ -86,17 +89,17 @@ pub fn bench(formats: &[String], weights: Option<usize>, hardware: &Hardware) ->
     let source = synthetic::to_bytes(&synthetic::weights(1, weights), Format::BF16);
     let importance = synthetic::importance(1, COLUMNS);
 
+    let row_scales = &synthetic::row_scales(weights / COLUMNS);
+
     let mut results = Vec::new();
     for kernel in Kernel::all() {
         let Kernel::Encode { format, weighted } = kernel else { continue };
         if formats.is_empty() || formats.contains(&format) {
             let importance = weighted.then_some(importance.as_slice());
             let chunk = Chunk {
-                bytes: &source,
-                from: Format::BF16,
-                to: format,
-                columns: COLUMNS,
                 importance,
+                row_scales,
+                ..Chunk::new(&source, Format::BF16, format, COLUMNS)
             };
             results.push(measure(chunk, &mut vec![cpu; threads], &mut slots)?);
         }
@@ -165,12 +168,12 @@ fn time(chunk: Chunk, workers: &mut [impl Worker]) -> Result<Timed> {
 
 /// Lets the workers share the chunk, and returns how many blocks were redone.
 fn pass(chunk: Chunk, workers: &mut [impl Worker], encoded: &mut [u8]) -> Result<usize> {
-    let rest = Mutex::new((chunk.bytes, encoded));
+    let rest = Mutex::new((0, encoded));
     let take = |rows: usize| {
-        let (source, encoded) = &mut *rest.lock().ok()?;
-        let rows = rows.min(source.len() / chunk.row_bytes());
-        let bytes = source.split_off(..rows * chunk.row_bytes()).filter(|_| rows > 0)?;
-        Some((Chunk { bytes, ..chunk }, encoded.split_off_mut(..rows * chunk.encoded_row_bytes())?))
+        let (next_row, encoded) = &mut *rest.lock().ok()?;
+        let batch = chunk.slice(*next_row..chunk.rows().min(*next_row + rows));
+        *next_row += batch.rows();
+        (batch.rows() > 0).then_some(batch).zip(encoded.split_off_mut(..batch.encoded_bytes()))
     };
     let work = |worker: &mut dyn Worker| {
         let mut redone = 0;

@@ -9,7 +9,7 @@ use crate::container::cursor::Cursor;
 use crate::container::{Problem, impostor};
 use crate::error::{Error, Result};
 use crate::format::Format;
-use crate::mapped::MappedFile;
+use crate::source::Source;
 
 /// Real values stay below 10⁹. Near the top of the f32 range, the sums of a search overflow.
 const LARGEST_VALUE: f32 = 1e24;
@@ -25,7 +25,7 @@ pub struct Imatrix {
 
 impl Imatrix {
     pub fn open(path: &Path) -> Result<Self> {
-        let file = Arc::new(MappedFile::open(path)?);
+        let file = Arc::new(Source::open(path)?);
         let imatrix = if file.starts_with(MAGIC) {
             from_gguf(&Gguf::read(file)?)
         } else if let Some(problem) = impostor(&file) {

@@ -9,7 +9,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::format::Format;
-use crate::mapped::MappedFile;
+use crate::source::Source;
 pub use imatrix::Imatrix;
 pub use metadata::{Metadata, Value};
 pub use write::{TensorHeader, lay_out};
@@ -17,7 +17,7 @@ pub use write::{TensorHeader, lay_out};
 pub const MAGIC: &[u8] = b"GGUF";
 
 pub struct Gguf {
-    pub file: Arc<MappedFile>,
+    pub file: Arc<Source>,
     pub metadata: Metadata,
     pub alignment: usize,
     pub tensors: Vec<Tensor>,
@@ -31,7 +31,7 @@ pub struct Tensor {
     /// The row length comes first. Never empty.
     pub shape: Vec<usize>,
     pub format: Format,
-    pub file: Arc<MappedFile>,
+    pub file: Arc<Source>,
     pub offset: usize,
 }
 

@@ -8,7 +8,7 @@ use super::{Gguf, MAGIC, Tensor, format_of};
 use crate::container::Problem;
 use crate::container::cursor::Cursor;
 use crate::error::{Error, Result};
-use crate::mapped::MappedFile;
+use crate::source::Source;
 
 const LARGEST_HEADER: usize = 256 << 20;
 const MOST_TENSORS: usize = 1 << 20;
@@ -19,12 +19,12 @@ const DEFAULT_ALIGNMENT: usize = 32;
 const LARGEST_ALIGNMENT: usize = 1 << 20;
 
 impl Gguf {
-    pub fn read(file: Arc<MappedFile>) -> Result<Self> {
+    pub fn read(file: Arc<Source>) -> Result<Self> {
         parse(&file).map_err(|problem| Error::input(file.path(), problem))
     }
 }
 
-fn parse(file: &Arc<MappedFile>) -> Result<Gguf, Problem> {
+fn parse(file: &Arc<Source>) -> Result<Gguf, Problem> {
     let mut cursor = Cursor::new(file, LARGEST_HEADER);
     cursor.take(MAGIC.len())?;
     check_version(cursor.read()?)?;
@@ -69,7 +69,7 @@ fn alignment(metadata: &Metadata) -> Result<usize, Problem> {
 }
 
 /// The offset of the result still counts from the start of the data.
-fn read_tensor(cursor: &mut Cursor, file: &Arc<MappedFile>) -> Result<Tensor, Problem> {
+fn read_tensor(cursor: &mut Cursor, file: &Arc<Source>) -> Result<Tensor, Problem> {
     let raw_name = read_string(cursor)?.to_vec();
     let name = String::from_utf8_lossy(&raw_name);
     let rank = cursor.read::<u32>()?;

@@ -1,11 +1,13 @@
 //! One kernel for each block format: the parameters of its search, and its bit layout.
 
+mod grouped;
 mod q2_k;
 mod q3_k;
 mod q45;
 mod q45_k;
 mod q6_k;
 mod q8_0;
+mod scaled;
 
 use fearless_simd::prelude::*;
 
@@ -25,6 +27,8 @@ pub fn encode<S: Simd>(format: Format, block: &Block<S>, packed: &mut Packed<S>)
         Format::Q4_K => q45_k::encode::<S, 4>(block, packed),
         Format::Q5_K => q45_k::encode::<S, 5>(block, packed),
         Format::Q6_K => q6_k::encode(block, packed),
+        Format::Grouped(format) => grouped::encode(block, format, packed),
+        Format::Scaled { low, high } => scaled::encode(block, low.into(), high.into(), packed),
         _ => unreachable!("{format} is not among the targets"),
     }
 }

@@ -16,7 +16,7 @@ pub fn encode_symmetric<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut
     let half = (1 << (BITS - 1)) as f32;
     let mut q = *x;
     if let Some(importance) = block.importance(0) {
-        let w = weights::by_importance(x, importance, block.row_mean_square);
+        let w = weights::by_importance(x, importance, block.row.mean_square);
         let fit = fit_symmetric(block.token(), x, &w, half);
         packed.put_half(0, fit.scale);
         for i in 0..32 {
@@ -42,7 +42,7 @@ pub fn encode_affine<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut Pa
     let top = ((1 << BITS) - 1) as f32;
     let mut q = *x;
     if let Some(importance) = block.importance(0) {
-        let w = weights::by_importance(x, importance, block.row_mean_square);
+        let w = weights::by_importance(x, importance, block.row.mean_square);
         let fit = fit_affine(block.token(), x, &w, top, WEIGHTED_SWEEP);
         packed.put_half(0, fit.scale);
         packed.put_half(2, fit.offset);

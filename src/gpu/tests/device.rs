@@ -37,11 +37,12 @@ fn compare_with_cpu(
     importance: &[f32],
 ) -> Vec<(Format, usize)> {
     let mut encoder = Encoder::new(gpu, Cpu::detect()).unwrap();
-    let bytes = to_bytes(weights, from);
+    let (bytes, row_scales) =
+        (to_bytes(weights, from), &synthetic::row_scales(weights.len() / COLUMNS));
     let compare = |kernel| {
         let Kernel::Encode { format, weighted } = kernel else { unreachable!() };
         let importance = weighted.then_some(importance);
-        let chunk = Chunk { bytes: &bytes, from, to: format, columns: COLUMNS, importance };
+        let chunk = Chunk { importance, row_scales, ..Chunk::new(&bytes, from, format, COLUMNS) };
         let (found, redone) = encode(&mut encoder, chunk).unwrap().unwrap();
         let expected = encode_on(Cpu::detect(), chunk).unwrap();
         let first_difference = found.iter().zip(&expected).position(|(a, b)| a != b);
@@ -93,13 +94,7 @@ fn extreme_values_give_the_cpus_bytes_even_on_sloppy_hardware() {
 }
 
 fn chunk(weights: &[f32], to: Format) -> Chunk<'_> {
-    Chunk {
-        bytes: bytemuck::cast_slice(weights),
-        from: F32,
-        to,
-        columns: weights.len(),
-        importance: None,
-    }
+    Chunk::new(bytemuck::cast_slice(weights), F32, to, weights.len())
 }
 
 #[test]

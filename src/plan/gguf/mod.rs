@@ -9,7 +9,7 @@ use std::path::Path;
 
 use super::{Options, Output, Plan, PlannedTensor, output_file, some_of};
 use crate::container::gguf::{Gguf, Imatrix, Metadata, Tensor, TensorHeader, Value, lay_out};
-use crate::engine::{Destination, OutputFile, Task, Work};
+use crate::engine::{Destination, Matrix, OutputFile, Task, Work};
 use crate::error::{Error, Result};
 use crate::format::Format;
 pub use file_type::FileType;
@@ -177,29 +177,29 @@ impl Choice<'_> {
     /// One task, or with an imatrix one for each expert's matrix.
     fn tasks(&self, destination: Destination) -> Vec<Task> {
         let (tensor, from, to) = (self.tensor, self.tensor.format, self.format);
-        // Where rows mean nothing, short ones let the engine cut the tensor anywhere.
-        let has_rows = self.is_conversion() && to.is_quantized();
-        let columns = if has_rows { tensor.shape[0] } else { from.layout().block_len };
+        let columns = tensor.shape[0];
         let weights = if self.importance.is_some() {
             columns * tensor.dimension(1)
         } else {
             tensor.weights()
         };
-        let task = |matrix: usize| Task {
-            name: tensor.name().into(),
-            source: tensor.file.clone(),
-            offset: tensor.offset + from.bytes_for(matrix * weights),
-            rows: weights / columns,
-            columns,
-            from,
-            to,
-            importance: self
-                .importance
-                .map(|all| all[matrix * columns % all.len()..][..columns].into()),
-            destination: Destination {
-                offset: destination.offset + to.bytes_for(matrix * weights) as u64,
-                ..destination
-            },
+        let task = |index: usize| {
+            let offset = tensor.offset + from.bytes_for(index * weights);
+            let mut matrix = Matrix::flat(tensor.file.clone(), offset, from, weights);
+            if self.is_conversion() && to.is_quantized() {
+                (matrix.rows, matrix.columns) = (weights / columns, columns);
+            }
+            Task {
+                importance: self
+                    .importance
+                    .map(|all| all[index * columns % all.len()..][..columns].into()),
+                ..Task::new(
+                    tensor.name().into(),
+                    matrix,
+                    to,
+                    destination.after(to.bytes_for(index * weights)),
+                )
+            }
         };
         (0..tensor.weights().checked_div(weights).unwrap_or(0)).map(task).collect()
     }

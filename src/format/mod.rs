@@ -1,17 +1,23 @@
 //! What each stored format is: its name and the size of its blocks.
 
+mod integer;
+mod planes;
+
 use std::fmt;
 
 use crate::error::{Error, Result};
+pub use integer::{Grouped, Precision, RowScale};
+pub use planes::{Field, Order, Packing, Plane};
 
-/// A way to store a row of numbers. The names are ggml's.
+/// A way to store a row of numbers. The names in capitals are ggml's.
 #[expect(non_camel_case_types, clippy::upper_case_acronyms, reason = "the field's own names")]
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     F64,
     F32,
     F16,
     BF16,
+    U8,
     I8,
     I16,
     I32,
@@ -40,6 +46,12 @@ pub enum Format {
     TQ2_0,
     MXFP4,
     NVFP4,
+    Grouped(Grouped),
+    /// A byte from `low` to `high` for each weight. Each row has a [`RowScale`], stored apart.
+    Scaled {
+        low: i16,
+        high: i16,
+    },
 }
 
 /// How a format cuts up a row.
@@ -53,16 +65,32 @@ pub struct Layout {
 }
 
 impl Format {
-    /// The formats that have an encoder.
-    pub const TARGETS: [Self; 13] = {
+    /// The GGUF formats that have an encoder.
+    pub const GGUF_TARGETS: [Self; 13] = {
         use Format::*;
         [F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K]
     };
 
+    /// Those, and a few members of each family, which together run every line of every kernel.
+    pub fn targets() -> impl Iterator<Item = Self> + Clone {
+        let default = Grouped::DEFAULT;
+        let grouped = [
+            default,
+            Grouped { symmetric: true, group_len: 128, scale: Precision::BF16, ..default },
+            Grouped { bits: 2, group_len: 16, scale: Precision::F16, standard: true, ..default },
+            Grouped { bits: 8, group_len: 256, symmetric: true, standard: true, ..default },
+        ];
+        let families =
+            grouped.map(Self::Grouped).into_iter().chain([Self::Scaled { low: -127, high: 127 }]);
+        Self::GGUF_TARGETS.into_iter().chain(families)
+    }
+
     pub const fn layout(self) -> Layout {
         use Format::*;
         let (block_len, sub_block_len, block_bytes) = match self {
-            I8 => (1, 1, 1),
+            Self::Grouped(grouped) => return grouped.layout(),
+            Scaled { .. } => (32, 32, 32),
+            U8 | I8 => (1, 1, 1),
             F16 | BF16 | I16 => (1, 1, 2),
             F32 | I32 => (1, 1, 4),
             F64 | I64 => (1, 1, 8),
@@ -93,9 +121,10 @@ impl Format {
         Layout { block_len, sub_block_len, block_bytes }
     }
 
-    pub fn from_name(name: &str) -> Result<Self> {
-        let found = Self::TARGETS.into_iter().find(|it| it.to_string().eq_ignore_ascii_case(name));
-        found.ok_or_else(|| Error::unknown_type(name, Self::TARGETS.iter().map(Self::to_string)))
+    /// The one of `known` that has this name, in any letter case.
+    pub fn from_name(name: &str, known: impl Iterator<Item = Self> + Clone) -> Result<Self> {
+        let found = known.clone().find(|it| it.to_string().eq_ignore_ascii_case(name));
+        found.ok_or_else(|| Error::unknown_type(name, known.map(|it| it.to_string())))
     }
 
     /// Whether the encoders can read this format as it is.
@@ -119,17 +148,22 @@ impl Format {
 
     /// Whether an imatrix changes the result.
     pub fn uses_importance(self) -> bool {
-        self.is_quantized() && self != Self::Q8_0
+        self.is_quantized() && !matches!(self, Self::Q8_0 | Self::Grouped(_) | Self::Scaled { .. })
     }
 
     /// Whether the encoder tries many scales. Without a search, memory sets the pace.
     pub fn searches(self, has_importance: bool) -> bool {
-        self.layout().block_len == 256 || (has_importance && self.uses_importance())
+        self.uses_importance() && (has_importance || self.layout().block_len == 256)
     }
 }
 
 impl fmt::Display for Format {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(&format!("{self:?}"))
+        match self {
+            Self::Grouped(grouped) => grouped.fmt(formatter),
+            Self::Scaled { high: 128.., .. } => formatter.write_str("uint8"),
+            Self::Scaled { .. } => formatter.write_str("int8"),
+            _ => write!(formatter, "{self:?}"),
+        }
     }
 }

@@ -4,13 +4,11 @@ use fearless_simd::{prelude::*, u8x64};
 use fearless_simd_macros::simd;
 
 use super::lanes::*;
+use super::transpose::transpose;
 use crate::chunk::{BadWeight, Chunk};
 use crate::format::Format;
 
 const VECTOR_BYTES: usize = 4 * LANES;
-
-/// No format with an f16 scale reaches this magnitude, and below it no sum of a search overflows.
-const WEIGHT_LIMIT: f32 = (1 << 30) as f32;
 
 /// Up to [`LANES`] rows. Spare lanes repeat the last row.
 pub struct Band<'a, S: Simd> {
@@ -89,6 +87,15 @@ impl<'a, S: Simd> Band<'a, S> {
         sum / self.chunk.columns as f32
     }
 
+    #[simd]
+    pub fn peak(&mut self, simd: S) -> Result<Floats<S>, BadWeight> {
+        let mut x = [splat(simd, 0.0); 32];
+        for column in (0..self.chunk.columns).step_by(32) {
+            self.load(simd, column, &mut x);
+        }
+        self.check_weights().map(|()| Floats::from_bits(self.largest))
+    }
+
     /// Writes `len` bytes of each lane at `offset` in its row of `output`. Rows must be filled
     /// from left to right, because whole vectors are stored wherever they fit.
     #[simd]
@@ -113,23 +120,21 @@ impl<'a, S: Simd> Band<'a, S> {
     pub fn check_weights(&self) -> Result<(), BadWeight> {
         match self.largest.reduce_max() {
             INFINITY_BITS.. => Err(BadWeight::NotFinite),
-            bits if bits > WEIGHT_LIMIT.to_bits() => Err(BadWeight::TooLarge(self.chunk.to)),
+            bits if bits > weight_limit(self.chunk.to).to_bits() => {
+                Err(BadWeight::TooLarge(self.chunk.to))
+            }
             _ => Ok(()),
         }
     }
 }
 
-/// Each perfect shuffle moves one bit of the row index into the column index.
-#[inline(always)]
-fn transpose<S: Simd>(rows: [Words<S>; LANES]) -> [Words<S>; LANES] {
-    shuffle(shuffle(shuffle(shuffle(rows))))
-}
-
-#[inline(always)]
-fn shuffle<S: Simd>(rows: [Words<S>; LANES]) -> [Words<S>; LANES] {
-    let mut shuffled = rows;
-    for i in 0..LANES / 2 {
-        (shuffled[2 * i], shuffled[2 * i + 1]) = rows[i].interleave(rows[i + LANES / 2]);
+/// The magnitude up to which a format's arithmetic cannot overflow.
+fn weight_limit(format: Format) -> f32 {
+    match format {
+        Format::Scaled { .. } => f32::MAX,
+        // The difference of two weights has to be finite.
+        Format::Grouped(_) => f32::MAX / 2.0,
+        // No format with an f16 scale reaches this, and the searches cube their values.
+        _ => (1 << 30) as f32,
     }
-    shuffled
 }

@@ -1,0 +1,48 @@
+// Groups of integers, rounded as ONNX Runtime rounds them: codes, `scale`, `zero_point`.
+//
+// The host defines BITS, SYMMETRIC, STANDARD, SCALE_F16 and SCALE_BF16.
+
+const TOP = f32((1u << BITS) - 1u);
+const MIDDLE = 1u << (BITS - 1u);
+const FLIP = select(0u, MIDDLE, STANDARD && SYMMETRIC);
+const CODE_BYTES = SUB_BLOCK_LEN * BITS / 8u;
+
+fn encode() {
+    for (var j = 0u; j < SUB_BLOCKS; j++) {
+        encode_group(j * SUB_BLOCK_LEN, j * (CODE_BYTES + 8u));
+    }
+}
+
+// A group may be too long for the registers, so its values are loaded twice.
+fn encode_group(first: u32, start: u32) {
+    var range = Extremes(load(first), load(first));
+    for (var i = 1u; i < SUB_BLOCK_LEN; i++) {
+        range = widened(range, load(first + i));
+    }
+    var scale: f32;
+    var zero_point = f32(MIDDLE);
+    if SYMMETRIC {
+        scale = div(neg(choose(abs(range.max) > abs(range.min), range.max, range.min)), f32(MIDDLE));
+    } else {
+        range = widened(range, 0.0);
+        scale = div(sub(range.max, range.min), TOP);
+        zero_point = clamp(round_away(ratio(neg(range.min), scale)), 0.0, TOP);
+    }
+    let multiplier = ratio(1.0, put_scale(start + CODE_BYTES, scale));
+    put(start + CODE_BYTES + 4u, 0u, to_code(zero_point));
+
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        let scaled = mul(load(first + i), multiplier);
+        let q = select(round_away(add(scaled, zero_point)), add(round_away(scaled), zero_point), STANDARD);
+        put(start + i * BITS / 8u, i * BITS % 8u, to_code(clamp(q, 0.0, TOP)) ^ FLIP);
+    }
+}
+
+// Returns the scale that the codes follow. ONNX Runtime narrows a bf16 only afterwards.
+fn put_scale(byte: u32, scale: f32) -> f32 {
+    if SCALE_F16 {
+        return put_half(byte, scale);
+    }
+    put(byte, 0u, select(bitcast<u32>(scale), to_bfloat(bitcast<u32>(scale)), SCALE_BF16));
+    return scale;
+}

@@ -1,0 +1,59 @@
+//! Groups of integers, rounded as ONNX Runtime rounds them: codes, `scale`, `zero_point`.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use crate::cpu::block::{Block, Packed};
+use crate::cpu::lanes::*;
+use crate::format::{Grouped, Precision};
+
+#[simd]
+pub fn encode<S: Simd>(block: &Block<S>, format: Grouped, packed: &mut Packed<S>) {
+    let top = ((1 << format.bits) - 1) as f32;
+    let middle = 1 << (format.bits - 1);
+    let flip = if format.standard && format.symmetric { middle } else { 0 };
+    for (index, x) in block.x.chunks_exact(format.group_len).enumerate() {
+        let start = index * format.group_bytes();
+        let (min, max) = extremes(x);
+        let (scale, zero_point) = if format.symmetric {
+            let peak = max.abs().simd_gt(min.abs()).select(max, min);
+            (-peak / middle as f32, splat(peak.simd, middle as f32))
+        } else {
+            let (min, max) = (only(min.simd_le(0.0), min), only(max.simd_ge(0.0), max));
+            let scale = (max - min) / top;
+            (scale, only(scale.simd_ne(0.0), -min / scale).round().max(0.0).min(top))
+        };
+        let scale = put_scale(packed, start + format.code_bytes(), scale, format.scale);
+        packed.put(start + format.code_bytes() + 4, 0, to_code(zero_point));
+
+        let multiplier = ratio(1.0, scale);
+        for (word, x) in x.chunks_exact(32 / format.bits).enumerate() {
+            let mut codes = Words::splat(scale.simd, 0);
+            for &value in x.iter().rev() {
+                let q = if format.standard {
+                    (value * multiplier).round() + zero_point
+                } else {
+                    (value * multiplier + zero_point).round()
+                };
+                codes = (codes << format.bits as u32) | (to_code(q.max(0.0).min(top)) ^ flip);
+            }
+            packed.put(start + 4 * word, 0, codes);
+        }
+    }
+}
+
+/// Returns the scale that the codes follow. ONNX Runtime narrows a bf16 only afterwards.
+#[inline(always)]
+fn put_scale<S: Simd>(
+    packed: &mut Packed<S>,
+    byte: usize,
+    scale: Floats<S>,
+    precision: Precision,
+) -> Floats<S> {
+    match precision {
+        Precision::F16 => return packed.put_half(byte, scale),
+        Precision::BF16 => packed.put(byte, 0, to_bfloat(scale)),
+        Precision::F32 => packed.put(byte, 0, scale.to_bits()),
+    }
+    scale
+}

@@ -1,0 +1,71 @@
+//! The scales that depend on a whole row or tensor, and so need a pass of their own.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use super::queue::Piece;
+use super::staged::StagedFile;
+use super::tiles::TileReader;
+use super::work::{RowScales, Task};
+use crate::cpu::Cpu;
+use crate::error::Result;
+use crate::format::{Format, RowScale};
+
+/// For each task, the largest magnitude so far in each row. As bits, these order like integers.
+pub struct Peaks(Vec<Vec<AtomicU32>>);
+
+pub fn is_measured(task: &Task) -> bool {
+    matches!(task.row_scales, RowScales::Measured { .. })
+}
+
+impl Peaks {
+    pub fn new(tasks: &[Task]) -> Self {
+        let rows = |task: &Task| if is_measured(task) { task.matrix.rows } else { 0 };
+        Self(
+            tasks.iter().map(|task| (0..rows(task)).map(|_| AtomicU32::new(0)).collect()).collect(),
+        )
+    }
+
+    pub fn add(
+        &self,
+        cpu: Cpu,
+        reader: &mut TileReader,
+        piece: &Piece,
+        chunk_weights: usize,
+    ) -> Result<()> {
+        reader.for_each(piece, chunk_weights, |tile, chunk| {
+            let found = cpu.row_peaks(chunk).map_err(|bad_weight| piece.blame(bad_weight))?;
+            for (peak, found) in self.0[piece.index][tile.rows.clone()].iter().zip(found) {
+                peak.fetch_max(found.to_bits(), Relaxed);
+            }
+            Ok(())
+        })
+    }
+
+    /// Stores the scales that were measured, and returns those of every task.
+    pub fn into_scales(self, tasks: &[Task], files: &[StagedFile]) -> Result<Vec<Arc<[RowScale]>>> {
+        let scales_of = |(task, peaks): (&Task, Vec<AtomicU32>)| match (&task.row_scales, task.to) {
+            (RowScales::Given(scales), _) => Ok(scales.clone()),
+            (&RowScales::Measured { shared, destination }, Format::Scaled { high, .. }) => {
+                let mut peaks: Vec<_> =
+                    peaks.into_iter().map(|bits| f32::from_bits(bits.into_inner())).collect();
+                if shared {
+                    peaks = vec![peaks.into_iter().fold(0.0, f32::max)];
+                }
+                let scales: Vec<_> = peaks.into_iter().map(|peak| scale_for(peak, high)).collect();
+                files[destination.file]
+                    .write_at(destination.offset, bytemuck::cast_slice(&scales))?;
+                let rows = scales.into_iter().cycle().take(task.matrix.rows);
+                Ok(rows.map(|scale| RowScale { scale, zero_point: 0.0 }).collect())
+            }
+            _ => Ok(Arc::default()),
+        };
+        tasks.iter().zip(self.0).map(scales_of).collect()
+    }
+}
+
+/// As in ONNX Runtime's `quantize_dynamic`, which divides in double precision.
+fn scale_for(peak: f32, highest_code: i16) -> f32 {
+    let scale = f64::from(peak) / f64::from(highest_code);
+    if scale < f64::from(f32::MIN_POSITIVE) { 1.0 } else { scale as f32 }
+}

@@ -1,0 +1,78 @@
+//! The plain integer formats of ONNX, which are a family and not a list.
+
+use std::fmt;
+
+use super::{Format, Layout};
+
+/// Groups of codes that share a scale and a zero point: x ≈ (code − zero point) · scale.
+///
+/// A kernel writes each group as its codes, its scale in four bytes and its zero point in four
+/// more. A file stores the three apart, as [planes](super::Plane).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Grouped {
+    /// 2, 4 or 8.
+    pub bits: usize,
+    /// A power of two from 16 to 256.
+    pub group_len: usize,
+    /// The zero point is the middle code, and is not stored.
+    pub symmetric: bool,
+    pub scale: Precision,
+    /// For DequantizeLinear instead of MatMulNBits: values are rounded before the zero point is
+    /// added, and symmetric codes are signed.
+    pub standard: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Precision {
+    F32,
+    F16,
+    BF16,
+}
+
+/// The scale and zero point of one row in [`Format::Scaled`].
+#[repr(C)]
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+pub struct RowScale {
+    pub scale: f32,
+    pub zero_point: f32,
+}
+
+impl Grouped {
+    pub const DEFAULT: Self =
+        Self { bits: 4, group_len: 32, symmetric: false, scale: Precision::F32, standard: false };
+
+    pub const fn code_bytes(self) -> usize {
+        self.group_len * self.bits / 8
+    }
+
+    pub const fn group_bytes(self) -> usize {
+        self.code_bytes() + 8
+    }
+
+    /// The kernels work on at least 32 columns, so the shortest groups come in pairs.
+    pub const fn layout(self) -> Layout {
+        let groups = if self.group_len == 16 { 2 } else { 1 };
+        Layout {
+            block_len: groups * self.group_len,
+            sub_block_len: self.group_len,
+            block_bytes: groups * self.group_bytes(),
+        }
+    }
+}
+
+impl fmt::Display for Grouped {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = if self.symmetric { "sym" } else { "asym" };
+        write!(formatter, "int{}-{kind}-{}", self.bits, self.group_len)
+    }
+}
+
+impl Precision {
+    pub fn format(self) -> Format {
+        match self {
+            Self::F32 => Format::F32,
+            Self::F16 => Format::F16,
+            Self::BF16 => Format::BF16,
+        }
+    }
+}

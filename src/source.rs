@@ -1,0 +1,110 @@
+//! The bytes of an input: a file mapped into memory, or values that were decoded from one.
+
+use std::fs::File;
+use std::io;
+use std::ops::{Deref, Range};
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+
+use crate::error::{Error, Result};
+
+pub struct Source {
+    path: PathBuf,
+    bytes: Bytes,
+}
+
+enum Bytes {
+    Mapped(Mmap),
+    Owned(Vec<u8>),
+}
+
+impl Source {
+    #[expect(unsafe_code, reason = "mapping a file")]
+    pub fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            // Asked first, because opening a pipe would wait for a writer.
+            if !path.metadata()?.is_file() {
+                return Err(io::Error::other("it is not a regular file"));
+            }
+            // SAFETY: The mapping is only read, and requant never writes to an input. Like every
+            // reader of mapped models, it trusts other programs not to change one during a run.
+            unsafe { Mmap::map(&File::open(path)?) }
+        };
+        Ok(Self { path: path.into(), bytes: Bytes::Mapped(open().map_err(Error::read(path))?) })
+    }
+
+    /// Bytes that messages should attribute to the file at `path`.
+    pub fn owned(path: &Path, bytes: Vec<u8>) -> Self {
+        Self { path: path.into(), bytes: Bytes::Owned(bytes) }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Lends `range` to `reader`, and then lets go of its pages, so that resident memory does not
+    /// grow with the model.
+    pub fn visit<T>(&self, range: Range<usize>, reader: impl FnOnce(&[u8]) -> T) -> T {
+        // One call maps the pages for much less than their faults would cost. It is only advice.
+        #[cfg(target_os = "linux")]
+        if let Bytes::Mapped(map) = &self.bytes {
+            let _ = map.advise_range(memmap2::Advice::PopulateRead, range.start, range.len());
+        }
+        let result = reader(&self[range.clone()]);
+        self.release(range);
+        result
+    }
+
+    /// Drops the pages around `range` from resident memory.
+    #[cfg_attr(unix, expect(unsafe_code, reason = "unmapping the pages of a file"))]
+    pub fn release(&self, range: Range<usize>) {
+        #[cfg(unix)]
+        if let Bytes::Mapped(map) = &self.bytes {
+            // A fault may map its neighbours too, as far as the bounds of one page table.
+            const PAGE_TABLE_SPAN: usize = 2 << 20;
+            let base = map.as_ptr().addr();
+            let start = ((base + range.start) / PAGE_TABLE_SPAN * PAGE_TABLE_SPAN).max(base) - base;
+            let end = ((base + range.end).next_multiple_of(PAGE_TABLE_SPAN) - base).min(map.len());
+            let advice = memmap2::UncheckedAdvice::DontNeed;
+            // SAFETY: The mapping is shared and read-only, so a page that is touched again comes
+            // back from the file with the same contents.
+            let _ = unsafe { map.unchecked_advise_range(advice, start, end - start) };
+        }
+        #[cfg(not(unix))]
+        let _ = range;
+    }
+
+    /// Fills `buffer` with lines of `len` bytes that start `stride` bytes apart.
+    pub fn read_lines(
+        &self,
+        start: usize,
+        len: usize,
+        stride: usize,
+        buffer: &mut [u8],
+    ) -> Result<()> {
+        let len = if len == stride { buffer.len() } else { len };
+        let mut lines = buffer.chunks_mut(len).zip((start..).step_by(stride));
+        // Through the mapping, each short line would fault in all the pages around it.
+        #[cfg(unix)]
+        if let Bytes::Mapped(_) = self.bytes {
+            use std::os::unix::fs::FileExt;
+            let read =
+                |file: File| lines.try_for_each(|(line, at)| file.read_exact_at(line, at as u64));
+            return File::open(&self.path).and_then(read).map_err(Error::read(&self.path));
+        }
+        lines.by_ref().for_each(|(line, at)| line.copy_from_slice(&self[at..at + len]));
+        Ok(())
+    }
+}
+
+impl Deref for Source {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match &self.bytes {
+            Bytes::Mapped(map) => map,
+            Bytes::Owned(bytes) => bytes,
+        }
+    }
+}
