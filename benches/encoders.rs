@@ -1,7 +1,5 @@
 //! The CPU kernels on one thread, through the public API: `cargo bench -- Q4_K`.
 
-#![expect(missing_docs, reason = "criterion's macro makes a public function")]
-
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 
 const COLUMNS: usize = 2048;

@@ -1,8 +1,8 @@
 //! Generated weights, for the self-test, the benchmark and the tests.
 
-use half::{bf16, f16};
+use half::bf16;
 
-use crate::format::{Format, RowScale};
+use crate::format::RowScale;
 
 /// Heavy-tailed values of about the size that trained weights have. They have the precision of a
 /// bf16, because only coarse values land on the ties where encoders differ.
@@ -29,13 +29,4 @@ pub fn row_scales(rows: usize) -> Vec<RowScale> {
         zero_point: (row % 3) as f32,
     };
     (0..rows).map(of_row).collect()
-}
-
-pub fn to_bytes(values: &[f32], format: Format) -> Vec<u8> {
-    let values = values.iter().copied();
-    match format {
-        Format::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
-        Format::BF16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
-        _ => values.flat_map(f32::to_le_bytes).collect(),
-    }
 }

@@ -10,9 +10,11 @@ use requant::{Backend, Error, Hardware, Options};
 const EXAMPLES: &str = "\
 Examples:
   requant model-bf16.gguf model-q4.gguf Q4_K_M
-  requant model-bf16.gguf out/ Q3_K_M --imatrix model.imatrix.gguf --backend gpu";
+  requant model-bf16.gguf out/ Q3_K_M --imatrix model.imatrix.gguf --backend gpu
+  requant model.onnx model-int4.onnx int4 --ops all --accuracy-level 4";
 
-/// Quantizes model weights on a GPU or with CPU SIMD, to the same bytes as llama-quantize
+/// Quantizes model weights on a GPU or with CPU SIMD, to the same bytes as llama-quantize and
+/// ONNX Runtime
 #[derive(Parser)]
 #[command(
     version,
@@ -59,6 +61,46 @@ pub struct JobArguments {
     /// Give every tensor the base type instead of the mix
     #[arg(long, help_heading = "GGUF")]
     pure: bool,
+    /// Another type for the tensors or nodes that match; may be repeated
+    #[arg(long, value_name = "REGEX=TYPE")]
+    tensor_type: Vec<String>,
+    #[command(flatten)]
+    onnx: OnnxArguments,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "ONNX (types: int2, int4, int8, int8-dynamic, matmul-integer)")]
+struct OnnxArguments {
+    /// Weights that share a scale: 16, 32, 64, 128 or 256 [default: 32]
+    #[arg(long, value_name = "N")]
+    block_size: Option<usize>,
+    /// Store no zero points
+    #[arg(long)]
+    symmetric: bool,
+    /// Let MatMulNBits compute in f32 (1), f16 (2), bf16 (3) or int8 (4)
+    #[arg(long, value_name = "LEVEL")]
+    accuracy_level: Option<u8>,
+    /// Any of matmul, gemm, gather and conv, or all [default: matmul,gemm]
+    #[arg(long, value_delimiter = ',', value_name = "OP,...")]
+    ops: Vec<String>,
+    /// Only nodes or weights with this name, or that match it; may be repeated
+    #[arg(long, value_name = "NAME|REGEX")]
+    include: Vec<String>,
+    /// Not nodes or weights with this name, or that match it; may be repeated
+    #[arg(long, value_name = "NAME|REGEX")]
+    exclude: Vec<String>,
+    /// int8-dynamic: one scale for each weight instead of each channel
+    #[arg(long)]
+    per_tensor: bool,
+    /// int8-dynamic: seven-bit weights, for processors without VNNI
+    #[arg(long)]
+    reduce_range: bool,
+    /// Use the standard DequantizeLinear instead of Microsoft's operators
+    #[arg(long)]
+    qdq: bool,
+    /// Put the weights in OUTPUT.data even if the model is under 2 GiB
+    #[arg(long)]
+    external_data: bool,
 }
 
 #[derive(Args)]
@@ -142,6 +184,18 @@ impl JobArguments {
         let mut options = Options::default();
         options.imatrix = self.imatrix.clone();
         options.pure = self.pure;
+        options.tensor_types = self.tensor_type.clone();
+        let onnx = &self.onnx;
+        options.block_size = onnx.block_size;
+        options.symmetric = onnx.symmetric;
+        options.accuracy_level = onnx.accuracy_level;
+        options.ops = onnx.ops.clone();
+        options.include = onnx.include.clone();
+        options.exclude = onnx.exclude.clone();
+        options.per_tensor = onnx.per_tensor;
+        options.reduce_range = onnx.reduce_range;
+        options.qdq = onnx.qdq;
+        options.external_data = onnx.external_data;
         options
     }
 }

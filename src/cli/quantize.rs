@@ -1,13 +1,13 @@
 //! The main command: plan, run with a progress bar, and sum up.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use requant::{Error, Hardware, Model, Outcome, Output, Plan, PlannedTensor};
+use requant::{Error, Hardware, Model, Nodes, Outcome, Output, Plan, PlannedTensor};
 use serde::Serialize;
 use signal_hook::{consts, flag};
 
@@ -126,6 +126,7 @@ fn summarize(report: &Report) {
         if output.tensors.iter().any(|tensor| tensor.quantized) {
             summarize_unquantized(output);
         }
+        output.nodes.iter().for_each(summarize_nodes);
     }
     if let Some(backend) = report.backend {
         let device = report.device.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
@@ -149,5 +150,21 @@ fn summarize_unquantized(output: &Output) {
     for (reason, (count, bytes)) in by_reason {
         let tensors = if count == 1 { "tensor" } else { "tensors" };
         note(format_args!("  not quantized: {count} {tensors}, {} ({reason})", HumanBytes(bytes)));
+    }
+}
+
+fn summarize_nodes(Nodes { before, after, left_alone, .. }: &Nodes) {
+    let count = |counts: &BTreeMap<String, usize>, op: &str| counts.get(op).copied().unwrap_or(0);
+    let ops: BTreeSet<_> = before.keys().chain(after.keys()).collect();
+    let changed = ops.into_iter().filter(|op| count(before, op) != count(after, op));
+    let changes: Vec<_> =
+        changed.map(|op| format!("{op} {} to {}", count(before, op), count(after, op))).collect();
+    let (before, after): (usize, usize) = (before.values().sum(), after.values().sum());
+    note(format_args!("  {before} nodes before, {after} after: {}", changes.join(", ")));
+
+    let mut by_reason = BTreeMap::<_, usize>::new();
+    left_alone.iter().for_each(|node| *by_reason.entry((&node.op, &node.reason)).or_default() += 1);
+    for ((op, reason), count) in by_reason {
+        note(format_args!("  left alone: {count} {op} ({reason})"));
     }
 }

@@ -2,6 +2,7 @@
 
 mod cursor;
 pub mod gguf;
+pub mod onnx;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ pub type Problem = String;
 
 pub enum Container {
     Gguf(gguf::Gguf),
+    Onnx(Box<onnx::Onnx>),
 }
 
 impl Container {
@@ -22,8 +24,10 @@ impl Container {
         let file = Arc::new(Source::open(path)?);
         if file.starts_with(gguf::MAGIC) {
             return gguf::Gguf::read(file).map(Self::Gguf);
+        } else if onnx::looks_like_onnx(&file) {
+            return onnx::Onnx::read(file).map(|model| Self::Onnx(model.into()));
         }
-        Err(Error::input(path, impostor(&file).unwrap_or("it is not a GGUF file")))
+        Err(Error::input(path, impostor(&file).unwrap_or("it is not a GGUF or ONNX model")))
     }
 }
 

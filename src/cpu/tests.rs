@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use super::Cpu;
 use crate::chunk::{BadWeight, Chunk};
 use crate::format::Format::{self, *};
-use crate::synthetic::{self, to_bytes};
+use crate::synthetic;
 use crate::testing::{awkward_importance, awkward_weights, encode_on, spread_out};
 
 const COLUMNS: usize = 768;
@@ -20,7 +20,7 @@ fn every_instruction_set_writes_the_same_bytes() {
     for (seed, from) in (0..).zip([F32, F16, BF16]) {
         let mut weights = awkward_weights(seed, 21 * COLUMNS);
         spread_out(seed, &mut weights[12 * COLUMNS..], 128, -135..10);
-        let bytes = to_bytes(&weights, from);
+        let bytes = from.to_bytes(&weights);
         for to in Format::targets() {
             for importance in [None, Some(&importance[..])] {
                 let chunk =
@@ -47,17 +47,15 @@ fn casts_round_as_the_half_crate_does() {
 
     for (format, limit) in [(F16, 65_520.0), (BF16, bf16::MAX.to_f32())] {
         let values: Vec<_> = values.iter().copied().filter(|value| value.abs() < limit).collect();
-        let narrow = to_bytes(&values, format);
+        let narrow = format.to_bytes(&values);
         let widen = |pair: &[u8; 2]| match format {
             F16 => f16::from_le_bytes(*pair).to_f32(),
             _ => bf16::from_le_bytes(*pair).to_f32(),
         };
         let widened: Vec<_> = narrow.as_chunks().0.iter().map(widen).collect();
         for cpu in Cpu::all() {
-            assert!(encode_on(cpu, chunk(&to_bytes(&values, F32), F32, format)).unwrap() == narrow);
-            assert!(
-                encode_on(cpu, chunk(&narrow, format, F32)).unwrap() == to_bytes(&widened, F32)
-            );
+            assert!(encode_on(cpu, chunk(&F32.to_bytes(&values), F32, format)).unwrap() == narrow);
+            assert!(encode_on(cpu, chunk(&narrow, format, F32)).unwrap() == F32.to_bytes(&widened));
         }
     }
 }
@@ -69,7 +67,7 @@ fn a_bad_weight_is_found_wherever_it_is() {
     let mut verdict = |value: f32, from: Format, to: Format| {
         let mut weights = weights.clone();
         weights[random.usize(..17 * COLUMNS)] = value;
-        encode_on(Cpu::detect(), chunk(&to_bytes(&weights, from), from, to)).err()
+        encode_on(Cpu::detect(), chunk(&from.to_bytes(&weights), from, to)).err()
     };
     for to in Format::targets() {
         for (value, from) in

@@ -18,7 +18,6 @@ use crate::format::Format::{self, *};
 use crate::format::Order;
 use crate::gpu::Gpu;
 use crate::source::Source;
-use crate::synthetic::to_bytes;
 use crate::testing::{adapter, awkward_importance, awkward_weights, encode_on};
 
 const EARLIER: &[u8] = b"an earlier output";
@@ -44,7 +43,7 @@ impl Job {
         let (mut tasks, mut expected) = (Vec::new(), b"header".to_vec());
         for (seed, &Case { rows, blocks, from, to, weighted }) in (0..).zip(matrices) {
             let columns = blocks * to.layout().block_len;
-            let bytes = to_bytes(&awkward_weights(seed, rows * columns), from);
+            let bytes = from.to_bytes(&awkward_weights(seed, rows * columns));
             let path = folder.path().join(seed.to_string());
             // An odd offset, since nothing promises that a tensor is aligned.
             fs::write(&path, [&[0], &bytes[..]].concat()).unwrap();

@@ -5,12 +5,14 @@ mod planes;
 
 use std::fmt;
 
+use half::{bf16, f16};
+
 use crate::error::{Error, Result};
 pub use integer::{Grouped, Precision, RowScale};
 pub use planes::{Field, Order, Packing, Plane};
 
 /// A way to store a row of numbers. The names in capitals are ggml's.
-#[expect(non_camel_case_types, clippy::upper_case_acronyms, reason = "the field's own names")]
+#[expect(non_camel_case_types, reason = "the field's own names")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     F64,
@@ -51,6 +53,7 @@ pub enum Format {
     Scaled {
         low: i16,
         high: i16,
+        signed: bool,
     },
 }
 
@@ -80,8 +83,11 @@ impl Format {
             Grouped { bits: 2, group_len: 16, scale: Precision::F16, standard: true, ..default },
             Grouped { bits: 8, group_len: 256, symmetric: true, standard: true, ..default },
         ];
-        let families =
-            grouped.map(Self::Grouped).into_iter().chain([Self::Scaled { low: -127, high: 127 }]);
+        let families = grouped.map(Self::Grouped).into_iter().chain([Self::Scaled {
+            low: -127,
+            high: 127,
+            signed: true,
+        }]);
         Self::GGUF_TARGETS.into_iter().chain(families)
     }
 
@@ -146,6 +152,17 @@ impl Format {
         weights / layout.block_len * layout.block_bytes
     }
 
+    /// Stores a few numbers in a float or byte format, with no check that they fit.
+    pub fn to_bytes(self, values: &[f32]) -> Vec<u8> {
+        let values = values.iter().copied();
+        match self {
+            Self::U8 | Self::I8 => values.map(|value| value as i32 as u8).collect(),
+            Self::F16 => values.flat_map(|value| f16::from_f32(value).to_le_bytes()).collect(),
+            Self::BF16 => values.flat_map(|value| bf16::from_f32(value).to_le_bytes()).collect(),
+            _ => values.flat_map(f32::to_le_bytes).collect(),
+        }
+    }
+
     /// Whether an imatrix changes the result.
     pub fn uses_importance(self) -> bool {
         self.is_quantized() && !matches!(self, Self::Q8_0 | Self::Grouped(_) | Self::Scaled { .. })
@@ -161,7 +178,7 @@ impl fmt::Display for Format {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Grouped(grouped) => grouped.fmt(formatter),
-            Self::Scaled { high: 128.., .. } => formatter.write_str("uint8"),
+            Self::Scaled { signed: false, .. } => formatter.write_str("uint8"),
             Self::Scaled { .. } => formatter.write_str("int8"),
             _ => write!(formatter, "{self:?}"),
         }

@@ -87,7 +87,7 @@ impl Kernel {
                 format!("SCALE_F16 = {}", grouped.scale == Precision::F16),
                 format!("SCALE_BF16 = {}", grouped.scale == Precision::BF16),
             ]),
-            Format::Scaled { low, high } => {
+            Format::Scaled { low, high, .. } => {
                 constants.extend([format!("LOW = {low}f"), format!("HIGH = {high}f")])
             }
             _ => constants.extend(

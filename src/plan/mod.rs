@@ -1,29 +1,24 @@
 //! Decides each tensor's format and place from headers alone, and finds every foreseeable refusal.
 
 mod gguf;
+mod onnx;
+mod options;
+mod pattern;
+mod report;
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use serde::{Serialize, Serializer};
-
 use crate::container::Container;
 use crate::engine::{self, Hardware, Outcome, Progress, Work};
 use crate::error::Result;
+use options::Kind;
+pub use options::Options;
+pub use report::{LeftAlone, Nodes, Output, PlannedTensor};
 
 /// An open model whose header has been checked.
 pub struct Model {
     container: Container,
-}
-
-/// What to make of a model, besides its type. The default is what the replaced tool does.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Options {
-    /// An importance matrix from llama-imatrix, in either of its layouts.
-    pub imatrix: Option<PathBuf>,
-    /// Use the base type for every tensor instead of the mix.
-    pub pure: bool,
 }
 
 /// Everything about a job except the encoding itself.
@@ -33,47 +28,9 @@ pub struct Plan {
     warnings: Vec<String>,
 }
 
-/// A model that a plan will write.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Output {
-    /// Where it goes.
-    #[serde(serialize_with = "serialize_path")]
-    pub path: PathBuf,
-    /// Its type, under its usual name.
-    #[serde(rename = "type")]
-    pub type_name: String,
-    /// Its size on disk.
-    pub bytes: u64,
-    /// The mean over all its tensors, with scales included.
-    pub bits_per_weight: f64,
-    /// Its tensors, in the order of the file.
-    pub tensors: Vec<PlannedTensor>,
-}
-
-/// What becomes of one tensor.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct PlannedTensor {
-    /// Its name, straight from the model: escape it for wherever it is shown.
-    pub name: String,
-    /// Its dimensions, in the container's own order.
-    pub shape: Vec<usize>,
-    /// Its format in the source.
-    pub from: String,
-    /// Its format in the output.
-    pub to: String,
-    /// Whether that is a quantized format.
-    pub quantized: bool,
-    /// Its size in the output.
-    pub bytes: u64,
-    /// Why it has that format.
-    pub reason: String,
-}
-
 /// Whether some container has a type of this name, in any letter case.
 pub fn is_type(name: &str) -> bool {
-    gguf::FileType::from_name(name).is_ok()
+    gguf::FileType::from_name(name).is_ok() || onnx::Scheme::from_name(name).is_ok()
 }
 
 impl Model {
@@ -86,6 +43,9 @@ impl Model {
     pub fn bytes(&self) -> u64 {
         match &self.container {
             Container::Gguf(model) => model.file.len() as u64,
+            Container::Onnx(model) => {
+                model.file.len() as u64 + model.data_files.iter().map(|it| it.1).sum::<u64>()
+            }
         }
     }
 
@@ -93,7 +53,14 @@ impl Model {
     /// receives `<name>-<TYPE>.<extension>`; with none, the name is the replaced tool's default.
     pub fn plan(&self, type_name: &str, output: Option<&Path>, options: &Options) -> Result<Plan> {
         match &self.container {
-            Container::Gguf(model) => gguf::plan(model, type_name, output, options),
+            Container::Gguf(model) => {
+                options.check_for(Kind::Gguf)?;
+                gguf::plan(model, type_name, output, options)
+            }
+            Container::Onnx(model) => {
+                options.check_for(Kind::Onnx)?;
+                onnx::plan(model, type_name, output, options)
+            }
         }
     }
 }
@@ -120,16 +87,6 @@ impl Plan {
     }
 }
 
-impl Output {
-    fn new(path: PathBuf, type_name: String, bytes: u64, tensors: Vec<PlannedTensor>) -> Self {
-        let weights: usize =
-            tensors.iter().map(|tensor| tensor.shape.iter().product::<usize>()).sum();
-        let tensor_bytes: u64 = tensors.iter().map(|tensor| tensor.bytes).sum();
-        let bits_per_weight = 8.0 * tensor_bytes as f64 / weights.max(1) as f64;
-        Self { path, type_name, bytes, bits_per_weight, tensors }
-    }
-}
-
 /// The file that `output` means: itself, or one named after the input if it is a folder.
 fn output_file(input: &Path, output: &Path, type_name: &str, extension: &str) -> PathBuf {
     if !output.is_dir() && !output.to_string_lossy().ends_with(std::path::is_separator) {
@@ -143,11 +100,6 @@ fn output_file(input: &Path, output: &Path, type_name: &str, extension: &str) ->
         .filter(|(_, last)| is_precision(last))
         .map_or(&*stem, |(name, _)| name);
     output.join(format!("{name}-{type_name}.{extension}"))
-}
-
-/// A path that is not UTF-8 is no reason to fail a report.
-fn serialize_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(&path.display())
 }
 
 /// Names a few of many things: "a, b, c and 4 more".

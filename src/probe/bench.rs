@@ -86,7 +86,7 @@ pub fn bench(formats: &[String], weights: Option<usize>, hardware: &Hardware) ->
     let gpu = adapter.as_ref().map(Gpu::open).transpose()?;
     let slots = gpu.iter().flat_map(|gpu| (0..GPU_SLOTS).map(|_| Encoder::new(gpu, cpu)));
     let mut slots = slots.collect::<Result<Vec<_>>>()?;
-    let source = synthetic::to_bytes(&synthetic::weights(1, weights), Format::BF16);
+    let source = Format::BF16.to_bytes(&synthetic::weights(1, weights));
     let importance = synthetic::importance(1, COLUMNS);
 
     let row_scales = &synthetic::row_scales(weights / COLUMNS);

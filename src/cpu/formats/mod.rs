@@ -28,7 +28,7 @@ pub fn encode<S: Simd>(format: Format, block: &Block<S>, packed: &mut Packed<S>)
         Format::Q5_K => q45_k::encode::<S, 5>(block, packed),
         Format::Q6_K => q6_k::encode(block, packed),
         Format::Grouped(format) => grouped::encode(block, format, packed),
-        Format::Scaled { low, high } => scaled::encode(block, low.into(), high.into(), packed),
+        Format::Scaled { low, high, .. } => scaled::encode(block, low.into(), high.into(), packed),
         _ => unreachable!("{format} is not among the targets"),
     }
 }

@@ -5,7 +5,7 @@ use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::format::Format::{self, *};
 use crate::gpu::{Encoder, Gpu, Kernel};
-use crate::synthetic::{self, to_bytes};
+use crate::synthetic;
 use crate::testing::{adapter, awkward_importance, awkward_weights, encode_on, spread_out};
 
 const COLUMNS: usize = 768;
@@ -38,7 +38,7 @@ fn compare_with_cpu(
 ) -> Vec<(Format, usize)> {
     let mut encoder = Encoder::new(gpu, Cpu::detect()).unwrap();
     let (bytes, row_scales) =
-        (to_bytes(weights, from), &synthetic::row_scales(weights.len() / COLUMNS));
+        (from.to_bytes(weights), &synthetic::row_scales(weights.len() / COLUMNS));
     let compare = |kernel| {
         let Kernel::Encode { format, weighted } = kernel else { unreachable!() };
         let importance = weighted.then_some(importance);
@@ -129,12 +129,10 @@ fn a_kernel_that_goes_wrong_is_an_error_and_never_zeros() {
         Kernel::Arithmetic => kernel.source(),
         _ => replace(kernel.source(), "if lane == 0u", "if lane == 0u && params.serial == 1u"),
     };
-    let faults: [(fn(Kernel) -> String, _); 3] = [
-        (miscompiled, "self-test"),
-        (invalid, "Validation"),
-        (cut_short, "did not run to its end"),
-    ];
-    for (shader_source, expected) in faults {
+    let faults = [miscompiled, invalid, cut_short];
+    for (shader_source, expected) in
+        faults.into_iter().zip(["self-test", "Validation", "did not run to its end"])
+    {
         let gpu = Gpu::open_with(&adapter, shader_source).unwrap();
         let mut encoder = Encoder::new(&gpu, Cpu::detect()).unwrap();
         let error = encode(&mut encoder, chunk(&[1.0; 32], Q8_0)).unwrap_err().to_string();

@@ -1,0 +1,83 @@
+//! Finds the files that hold a model's external data.
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use super::Span;
+use crate::container::Problem;
+use crate::source::Source;
+
+/// The `external_data` entries of a tensor.
+#[derive(Default)]
+pub struct Reference {
+    pub location: String,
+    pub offset: Option<String>,
+    pub length: Option<String>,
+}
+
+pub struct DataFiles<'a> {
+    model: &'a Path,
+    opened: BTreeMap<String, Arc<Source>>,
+}
+
+impl<'a> DataFiles<'a> {
+    pub fn new(model: &'a Path) -> Self {
+        Self { model, opened: BTreeMap::new() }
+    }
+
+    /// `needed` is the size that the tensor's shape calls for, if its type is known.
+    pub fn resolve(
+        &mut self,
+        reference: &Reference,
+        needed: Option<usize>,
+    ) -> Result<Span, Problem> {
+        let location = &reference.location;
+        if !self.opened.contains_key(location) {
+            self.opened.insert(location.clone(), Arc::new(self.open(location)?));
+        }
+        let source = self.opened[location].clone();
+        let number = |text: &Option<String>| {
+            let parse = |text: &String| {
+                text.parse().map_err(|_| format!("has '{text}' for an offset or a length"))
+            };
+            text.as_ref().map(parse).transpose()
+        };
+        let start: usize = number(&reference.offset)?.unwrap_or(0);
+        let len =
+            number(&reference.length)?.or(needed).unwrap_or(source.len().saturating_sub(start));
+        if needed.is_some_and(|needed| needed != len) {
+            return Err(format!("is {len} bytes long, which does not match its shape"));
+        }
+        match start.checked_add(len).filter(|&end| end <= source.len()) {
+            Some(end) => Ok(Span { source, range: start..end }),
+            None => Err(format!(
+                "runs past the end of '{location}', which is truncated; download it again"
+            )),
+        }
+    }
+
+    fn open(&self, location: &str) -> Result<Source, Problem> {
+        let outside = || format!("is at '{location}', outside the model's folder");
+        let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        if !Path::new(location).components().all(stays_inside) {
+            return Err(outside());
+        }
+        let unreadable = |error| format!("should be in '{location}' beside the model: {error}");
+        let named_model = std::path::absolute(self.model).map_err(unreadable)?;
+        let path = named_model.with_file_name("").join(location);
+        let real_path = path.canonicalize().map_err(unreadable)?;
+        // In the Hugging Face cache the model and its data are both links into one other folder.
+        let real_folder = named_model.with_file_name("").canonicalize().map_err(unreadable)?;
+        let folder_of_real_model =
+            self.model.canonicalize().map_err(unreadable)?.with_file_name("");
+        if !real_path.starts_with(real_folder) && !real_path.starts_with(folder_of_real_model) {
+            return Err(outside());
+        }
+        Source::open(&path).map_err(|error| format!("is unusable: {error}"))
+    }
+
+    pub fn paths_and_sizes(&self) -> Vec<(PathBuf, u64)> {
+        self.opened.values().map(|source| (source.path().into(), source.len() as u64)).collect()
+    }
+}

@@ -1,0 +1,229 @@
+//! ONNX: as much of its protobuf schema as graph edits need.
+//!
+//! Each message keeps the fields that it does not model as spans of the input, which are written
+//! back as they were. Tensor data is a span too, so weights are never held in memory.
+
+mod external;
+mod read;
+mod rope;
+mod tensor;
+mod wire;
+mod write;
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::source::Source;
+pub use read::looks_like_onnx;
+pub use rope::Fill;
+pub use tensor::{Data, DataType, Tensor};
+pub use write::lay_out;
+
+pub const MICROSOFT_DOMAIN: &str = "com.microsoft";
+
+#[derive(Clone)]
+pub struct Span {
+    pub source: Arc<Source>,
+    pub range: Range<usize>,
+}
+
+/// Whole fields, with their keys.
+type Unknown = Vec<Span>;
+
+pub struct Onnx {
+    pub file: Arc<Source>,
+    /// The files of its external data, with their sizes.
+    pub data_files: Vec<(PathBuf, u64)>,
+    pub model: Model,
+}
+
+#[derive(Clone, Default)]
+pub struct Model {
+    pub ir_version: i64,
+    pub opsets: Vec<Opset>,
+    pub graph: Graph,
+    functions: Vec<Function>,
+    unknown: Unknown,
+}
+
+#[derive(Clone, Default)]
+pub struct Opset {
+    pub domain: String,
+    pub version: i64,
+    unknown: Unknown,
+}
+
+/// Never edited. Its nodes are parsed only because they may hold external tensors.
+#[derive(Clone, Default)]
+struct Function {
+    nodes: Vec<Node>,
+    unknown: Unknown,
+}
+
+#[derive(Clone, Default)]
+pub struct Graph {
+    pub nodes: Vec<Node>,
+    pub initializers: Vec<Tensor>,
+    pub sparse_initializers: Vec<SparseTensor>,
+    pub inputs: Vec<ValueInfo>,
+    pub outputs: Vec<ValueInfo>,
+    pub value_infos: Vec<ValueInfo>,
+    unknown: Unknown,
+}
+
+#[derive(Clone, Default)]
+pub struct SparseTensor {
+    pub values: Option<Tensor>,
+    indices: Option<Tensor>,
+    unknown: Unknown,
+}
+
+#[derive(Clone, Default)]
+pub struct ValueInfo {
+    pub name: String,
+    unknown: Unknown,
+}
+
+#[derive(Clone, Default)]
+pub struct Node {
+    pub name: String,
+    pub op: String,
+    pub domain: String,
+    /// An empty name stands for an optional input that is left out.
+    pub inputs: Vec<String>,
+    pub outputs: Vec<String>,
+    pub attributes: Vec<Attribute>,
+    unknown: Unknown,
+}
+
+#[derive(Clone, Default)]
+pub struct Attribute {
+    pub name: String,
+    kind: Option<i64>,
+    float: Option<f32>,
+    int: Option<i64>,
+    ints: Vec<i64>,
+    pub tensor: Option<Tensor>,
+    tensors: Vec<Tensor>,
+    sparse_tensor: Option<Box<SparseTensor>>,
+    graph: Option<Graph>,
+    graphs: Vec<Graph>,
+    unknown: Unknown,
+}
+
+impl Span {
+    fn owned(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), source: Arc::new(Source::owned("".as_ref(), bytes)) }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.source[self.range.clone()]
+    }
+}
+
+fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}
+
+impl Model {
+    /// The version of the standard operators.
+    pub fn opset(&self) -> i64 {
+        self.opsets.iter().find(|opset| is_standard(&opset.domain)).map_or(0, |opset| opset.version)
+    }
+
+    pub fn import(&mut self, domain: &str, version: i64) {
+        if self.opsets.iter().all(|opset| opset.domain != domain) {
+            self.opsets.push(Opset { domain: domain.into(), version, ..Opset::default() });
+        }
+    }
+}
+
+impl Graph {
+    /// This graph and every one inside it.
+    pub fn with_subgraphs(&self) -> Vec<&Self> {
+        let inner = self.nodes.iter().flat_map(Node::subgraphs).flat_map(Self::with_subgraphs);
+        [self].into_iter().chain(inner).collect()
+    }
+
+    /// The names that this graph gives a value, without those of its subgraphs.
+    pub fn defined_names(&self) -> impl Iterator<Item = &str> {
+        let sparse = self.sparse_initializers.iter().flat_map(|sparse| &sparse.values);
+        let tensors = self.initializers.iter().chain(sparse).map(|tensor| &tensor.name);
+        let inputs = self.inputs.iter().map(|input| &input.name);
+        inputs
+            .chain(tensors)
+            .chain(self.nodes.iter().flat_map(|node| &node.outputs))
+            .map(String::as_str)
+    }
+}
+
+impl Node {
+    pub fn new(op: &str, inputs: &[&str]) -> Self {
+        Self {
+            op: op.into(),
+            inputs: inputs.iter().map(|&name| name.into()).collect(),
+            ..Self::default()
+        }
+    }
+
+    pub fn in_domain(self, domain: &str) -> Self {
+        Self { domain: domain.into(), ..self }
+    }
+
+    pub fn with_int(mut self, name: &str, value: i64) -> Self {
+        self.attributes.push(Attribute {
+            name: name.into(),
+            kind: Some(2),
+            int: Some(value),
+            ..Attribute::default()
+        });
+        self
+    }
+
+    pub fn with_ints(mut self, name: &str, values: &[i64]) -> Self {
+        self.attributes.push(Attribute {
+            name: name.into(),
+            kind: Some(7),
+            ints: values.into(),
+            ..Attribute::default()
+        });
+        self
+    }
+
+    /// The operator, unless it is from another domain, where the same name may mean anything.
+    pub fn standard_op(&self) -> &str {
+        if is_standard(&self.domain) { &self.op } else { "" }
+    }
+
+    pub fn input(&self, index: usize) -> Option<&str> {
+        self.inputs.get(index).map(String::as_str).filter(|name| !name.is_empty())
+    }
+
+    pub fn attribute(&self, name: &str) -> Option<&Attribute> {
+        self.attributes.iter().find(|attribute| attribute.name == name)
+    }
+
+    /// Writers that follow proto3 leave out a value of zero.
+    pub fn int(&self, name: &str) -> Option<i64> {
+        self.attribute(name).map(|attribute| attribute.int.unwrap_or(0))
+    }
+
+    pub fn float(&self, name: &str) -> Option<f32> {
+        self.attribute(name).map(|attribute| attribute.float.unwrap_or(0.0))
+    }
+
+    pub fn ints(&self, name: &str) -> Option<&[i64]> {
+        self.attribute(name).map(|attribute| &attribute.ints[..])
+    }
+
+    pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
+        self.attributes.iter().flat_map(|attribute| attribute.graph.iter().chain(&attribute.graphs))
+    }
+
+    pub fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
+        self.attributes
+            .iter_mut()
+            .flat_map(|attribute| attribute.graph.iter_mut().chain(&mut attribute.graphs))
+    }
+}

@@ -1,0 +1,290 @@
+//! Parses a model. The field numbers are those of `onnx.proto`.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::external::{DataFiles, Reference};
+use super::wire::Value::{Bytes, Fixed32, Varint};
+use super::wire::{Field, Wire};
+use super::*;
+use crate::container::Problem;
+use crate::error::{Error, Result};
+
+/// Protobuf's own readers stop at 100 levels of messages, which is about this many of graphs.
+const DEEPEST_GRAPH: usize = 32;
+/// A parsed message takes far more memory than its bytes do, so both are bounded.
+const MOST_MESSAGES: usize = 1 << 22;
+const MOST_FIELDS: usize = 1 << 25;
+const MOST_ELEMENTS: usize = 1 << 48;
+
+/// A protobuf has no magic number, but every writer starts a model with its IR version.
+pub fn looks_like_onnx(bytes: &[u8]) -> bool {
+    matches!(bytes, [0x08] | [0x08, 1..=0x7f, ..])
+}
+
+impl Onnx {
+    pub fn read(file: Arc<Source>) -> Result<Self> {
+        let data_files = DataFiles::new(file.path());
+        let mut parser =
+            Parser { file: &file, data_files, depth: 0, messages: 0, fields: 0, released: 0 };
+        let model = parser.model().map_err(|problem| Error::input(file.path(), problem))?;
+        let data_files = parser.data_files.paths_and_sizes();
+        Ok(Self { file, data_files, model })
+    }
+}
+
+struct Parser<'a> {
+    file: &'a Arc<Source>,
+    data_files: DataFiles<'a>,
+    depth: usize,
+    messages: usize,
+    fields: usize,
+    /// The pages before this offset have been let go.
+    released: usize,
+}
+
+/// Whether a field was understood. If not, it is kept as it is.
+type Known = Result<bool, Problem>;
+
+impl Parser<'_> {
+    /// Offers each field of a message to `take`, and returns those that it left.
+    fn message(
+        &mut self,
+        range: Range<usize>,
+        mut take: impl FnMut(&mut Self, &Field) -> Known,
+    ) -> Result<Unknown, Problem> {
+        self.messages += 1;
+        let (mut wire, mut unknown) = (Wire::new(self.file, range), Vec::new());
+        while let Some(field) = wire.field()? {
+            self.fields += 1;
+            if self.messages > MOST_MESSAGES || self.fields > MOST_FIELDS {
+                return Err(format!(
+                    "it passes the limit of {MOST_MESSAGES} messages or {MOST_FIELDS} fields"
+                ));
+            }
+            if !take(self, &field)? {
+                self.keep(&mut unknown, &field);
+            }
+        }
+        Ok(unknown)
+    }
+
+    fn keep(&self, spans: &mut Vec<Span>, field: &Field) {
+        match spans.last_mut() {
+            Some(last) if last.range.end == field.range.start => last.range.end = field.range.end,
+            _ => spans.push(self.span(&field.range)),
+        }
+    }
+
+    fn span(&self, range: &Range<usize>) -> Span {
+        Span { source: self.file.clone(), range: range.clone() }
+    }
+
+    fn text(&self, range: &Range<usize>) -> Result<String, Problem> {
+        let text = str::from_utf8(&self.file[range.clone()]);
+        text.map(Into::into).map_err(|_| format!("the name at byte {} is not UTF-8", range.start))
+    }
+
+    fn model(&mut self) -> Result<Model, Problem> {
+        let (mut model, mut graphs) = (Model::default(), 0);
+        model.unknown = self.message(0..self.file.len(), |parser, field| {
+            match (field.number, &field.value) {
+                (1, Varint(version)) => model.ir_version = *version,
+                (7, Bytes(range)) => (model.graph, graphs) = (parser.graph(range)?, graphs + 1),
+                (8, Bytes(range)) => model.opsets.push(parser.opset(range)?),
+                (25, Bytes(range)) => model.functions.push(parser.function(range)?),
+                _ => return Ok(false),
+            }
+            Ok(true)
+        })?;
+        if graphs != 1 || model.opsets.is_empty() {
+            return Err(
+                "the file is truncated or damaged: a model has one graph and an opset".into()
+            );
+        }
+        Ok(model)
+    }
+
+    fn opset(&mut self, range: &Range<usize>) -> Result<Opset, Problem> {
+        let mut opset = Opset::default();
+        opset.unknown = self.message(range.clone(), |parser, field| {
+            match (field.number, &field.value) {
+                (1, Bytes(range)) => opset.domain = parser.text(range)?,
+                (2, Varint(version)) => opset.version = *version,
+                _ => return Ok(false),
+            }
+            Ok(true)
+        })?;
+        Ok(opset)
+    }
+
+    fn function(&mut self, range: &Range<usize>) -> Result<Function, Problem> {
+        let mut nodes = Vec::new();
+        let unknown = self.message(range.clone(), |parser, field| {
+            let (7, Bytes(range)) = (field.number, &field.value) else { return Ok(false) };
+            nodes.push(parser.node(range)?);
+            Ok(true)
+        })?;
+        Ok(Function { nodes, unknown })
+    }
+
+    fn graph(&mut self, range: &Range<usize>) -> Result<Graph, Problem> {
+        self.depth += 1;
+        if self.depth > DEEPEST_GRAPH {
+            return Err(format!("its graphs nest more than {DEEPEST_GRAPH} deep"));
+        }
+        let mut graph = Graph::default();
+        graph.unknown = self.message(range.clone(), |parser, field| {
+            match (field.number, &field.value) {
+                (1, Bytes(range)) => graph.nodes.push(parser.node(range)?),
+                (5, Bytes(range)) => graph.initializers.push(parser.tensor(range)?),
+                (11, Bytes(range)) => graph.inputs.push(parser.value_info(range)?),
+                (12, Bytes(range)) => graph.outputs.push(parser.value_info(range)?),
+                (13, Bytes(range)) => graph.value_infos.push(parser.value_info(range)?),
+                (15, Bytes(range)) => graph.sparse_initializers.push(parser.sparse_tensor(range)?),
+                _ => return Ok(false),
+            }
+            Ok(true)
+        })?;
+        self.depth -= 1;
+        Ok(graph)
+    }
+
+    fn value_info(&mut self, range: &Range<usize>) -> Result<ValueInfo, Problem> {
+        let mut name = String::new();
+        let unknown = self.message(range.clone(), |parser, field| {
+            let (1, Bytes(range)) = (field.number, &field.value) else { return Ok(false) };
+            name = parser.text(range)?;
+            Ok(true)
+        })?;
+        Ok(ValueInfo { name, unknown })
+    }
+
+    fn node(&mut self, range: &Range<usize>) -> Result<Node, Problem> {
+        let mut node = Node::default();
+        node.unknown = self.message(range.clone(), |parser, field| {
+            match (field.number, &field.value) {
+                (1, Bytes(range)) => node.inputs.push(parser.text(range)?),
+                (2, Bytes(range)) => node.outputs.push(parser.text(range)?),
+                (3, Bytes(range)) => node.name = parser.text(range)?,
+                (4, Bytes(range)) => node.op = parser.text(range)?,
+                (5, Bytes(range)) => node.attributes.push(parser.attribute(range)?),
+                (7, Bytes(range)) => node.domain = parser.text(range)?,
+                _ => return Ok(false),
+            }
+            Ok(true)
+        })?;
+        Ok(node)
+    }
+
+    fn attribute(&mut self, range: &Range<usize>) -> Result<Attribute, Problem> {
+        let mut attribute = Attribute::default();
+        attribute.unknown = self.message(range.clone(), |parser, field| {
+            match (field.number, &field.value) {
+                (1, Bytes(range)) => attribute.name = parser.text(range)?,
+                (2, Fixed32(bytes)) => attribute.float = Some(f32::from_le_bytes(*bytes)),
+                (3, Varint(value)) => attribute.int = Some(*value),
+                (5, Bytes(range)) => attribute.tensor = Some(parser.tensor(range)?),
+                (6, Bytes(range)) => attribute.graph = Some(parser.graph(range)?),
+                (8, _) => parser.integers(field, &mut attribute.ints)?,
+                (10, Bytes(range)) => attribute.tensors.push(parser.tensor(range)?),
+                (11, Bytes(range)) => attribute.graphs.push(parser.graph(range)?),
+                (20, Varint(kind)) => attribute.kind = Some(*kind),
+                (22, Bytes(range)) => {
+                    attribute.sparse_tensor = Some(parser.sparse_tensor(range)?.into())
+                }
+                _ => return Ok(false),
+            }
+            Ok(true)
+        })?;
+        Ok(attribute)
+    }
+
+    fn integers(&mut self, field: &Field, values: &mut Vec<i64>) -> Result<(), Problem> {
+        // Each byte of a packed field may be an element, and counts as a field would.
+        self.fields += field.range.len();
+        if self.fields > MOST_FIELDS {
+            return Err(format!("it passes the limit of {MOST_FIELDS} fields"));
+        }
+        field.value.for_each_integer(self.file, |value| values.push(value))
+    }
+
+    fn sparse_tensor(&mut self, range: &Range<usize>) -> Result<SparseTensor, Problem> {
+        let mut sparse = SparseTensor::default();
+        sparse.unknown = self.message(range.clone(), |parser, field| {
+            match (field.number, &field.value) {
+                (1, Bytes(range)) => sparse.values = Some(parser.tensor(range)?),
+                (2, Bytes(range)) => sparse.indices = Some(parser.tensor(range)?),
+                _ => return Ok(false),
+            }
+            Ok(true)
+        })?;
+        Ok(sparse)
+    }
+
+    fn tensor(&mut self, range: &Range<usize>) -> Result<Tensor, Problem> {
+        let mut tensor = Tensor { id: range.start, ..Tensor::default() };
+        let (mut dimensions, mut typed, mut raw) = (Vec::new(), Vec::new(), None);
+        let (mut reference, mut is_external) = (Reference::default(), false);
+        tensor.unknown = self.message(range.clone(), |parser, field| {
+            match (field.number, &field.value) {
+                (1, _) => parser.integers(field, &mut dimensions)?,
+                (2, Varint(code)) => tensor.data_type = DataType(*code),
+                (4..=7 | 10 | 11, _) => parser.keep(&mut typed, field),
+                (8, Bytes(range)) => tensor.name = parser.text(range)?,
+                (9, Bytes(range)) => raw = Some(parser.span(range)),
+                (13, Bytes(range)) => parser.external_entry(range, &mut reference)?,
+                (14, Varint(location)) => is_external = *location == 1,
+                _ => return Ok(false),
+            }
+            Ok(true)
+        })?;
+
+        let name = &tensor.name;
+        tensor.shape = dimensions.iter().map(|&len| len as usize).collect();
+        // A zero counts as one, or it would hide absurd dimensions beside it.
+        if tensor.shape.iter().fold(1, |product: usize, &len| product.saturating_mul(len.max(1)))
+            > MOST_ELEMENTS
+        {
+            return Err(format!("tensor '{name}' claims the impossible shape {dimensions:?}"));
+        }
+        if is_external {
+            let resolved = self.data_files.resolve(&reference, tensor.raw_len());
+            raw =
+                Some(resolved.map_err(|problem| {
+                    format!("the external data of tensor '{name}' {problem}")
+                })?);
+        }
+        tensor.data = raw.map_or(Data::Typed(typed), Data::Raw);
+
+        // Reading a few bytes of each tensor maps the pages around them, which adds up.
+        if range.end > self.released + (8 << 20) {
+            self.file.release(self.released..range.end);
+            self.released = range.end;
+        }
+        Ok(tensor)
+    }
+
+    fn external_entry(
+        &mut self,
+        range: &Range<usize>,
+        reference: &mut Reference,
+    ) -> Result<(), Problem> {
+        let (mut key, mut value) = (String::new(), String::new());
+        self.message(range.clone(), |parser, field| {
+            match (field.number, &field.value) {
+                (1, Bytes(range)) => key = parser.text(range)?,
+                (2, Bytes(range)) => value = parser.text(range)?,
+                _ => return Ok(false),
+            }
+            Ok(true)
+        })?;
+        match &*key {
+            "location" => reference.location = value,
+            "offset" => reference.offset = Some(value),
+            "length" => reference.length = Some(value),
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,202 @@
+//! Tensors, and the several places where their values may be.
+
+use std::fmt;
+use std::sync::Arc;
+
+use half::{bf16, f16};
+
+use super::rope::Rope;
+use super::wire::{Value, Wire};
+use super::{Span, Unknown, ValueInfo};
+use crate::container::Problem;
+use crate::format::{Format, Precision};
+use crate::source::Source;
+
+#[derive(Clone, Default)]
+pub struct Tensor {
+    /// Where the message starts in its file, which tells apart tensors of one name. Zero if new.
+    pub id: usize,
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub data_type: DataType,
+    pub data: Data,
+    pub(super) unknown: Unknown,
+}
+
+#[derive(Clone)]
+pub enum Data {
+    /// Little-endian values, from `raw_data` or from an external file.
+    Raw(Span),
+    /// Whole fields such as `float_data`, with their keys.
+    Typed(Vec<Span>),
+    /// What the engine will compute, by its number in the plan.
+    Planned { index: usize, len: usize },
+}
+
+impl Default for Data {
+    fn default() -> Self {
+        Self::Typed(Vec::new())
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct DataType(pub i64);
+
+#[rustfmt::skip]
+const DATA_TYPES: [(DataType, &str, usize); 17] = [
+    (DataType::F32, "F32", 32), (DataType::U8, "uint8", 8), (DataType::I8, "int8", 8),
+    (DataType(4), "uint16", 16), (DataType(5), "int16", 16), (DataType::I32, "int32", 32),
+    (DataType::I64, "int64", 64), (DataType(9), "bool", 8), (DataType::F16, "F16", 16),
+    (DataType::F64, "F64", 64), (DataType(12), "uint32", 32), (DataType(13), "uint64", 64),
+    (DataType::BF16, "BF16", 16), (DataType(21), "uint4", 4), (DataType(22), "int4", 4),
+    (DataType(25), "uint2", 2), (DataType(26), "int2", 2),
+];
+
+impl DataType {
+    pub const F32: Self = Self(1);
+    pub const U8: Self = Self(2);
+    pub const I8: Self = Self(3);
+    pub const I32: Self = Self(6);
+    pub const I64: Self = Self(7);
+    pub const F16: Self = Self(10);
+    pub const F64: Self = Self(11);
+    pub const BF16: Self = Self(16);
+
+    pub fn integer(bits: usize, signed: bool) -> Self {
+        let unsigned = match bits {
+            2 => 25,
+            4 => 21,
+            _ => 2,
+        };
+        Self(unsigned + i64::from(signed))
+    }
+
+    /// The precision, if this is one of the float types that can be quantized.
+    pub fn precision(self) -> Option<Precision> {
+        match self {
+            Self::F32 => Some(Precision::F32),
+            Self::F16 => Some(Precision::F16),
+            Self::BF16 => Some(Precision::BF16),
+            _ => None,
+        }
+    }
+
+    /// The format, if the engine can read this type.
+    pub fn format(self) -> Option<Format> {
+        match self {
+            Self::U8 => Some(Format::U8),
+            Self::I8 => Some(Format::I8),
+            _ => self.precision().map(Precision::format),
+        }
+    }
+
+    pub fn bits(self) -> Option<usize> {
+        DATA_TYPES.iter().find(|entry| entry.0 == self).map(|entry| entry.2)
+    }
+}
+
+impl fmt::Display for DataType {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match DATA_TYPES.iter().find(|entry| entry.0 == *self) {
+            Some(entry) => formatter.write_str(entry.1),
+            None => write!(formatter, "type {}", self.0),
+        }
+    }
+}
+
+impl Tensor {
+    pub fn new(name: String, shape: &[usize], data_type: DataType, data: Data) -> Self {
+        Self { name, shape: shape.into(), data_type, data, ..Self::default() }
+    }
+
+    pub fn element_count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The size of its values as `raw_data`, if its type is known.
+    pub fn raw_len(&self) -> Option<usize> {
+        Some((self.element_count() * self.data_type.bits()?).div_ceil(8))
+    }
+
+    pub fn stored_len(&self) -> usize {
+        match &self.data {
+            Data::Raw(span) => span.range.len(),
+            Data::Typed(fields) => fields.iter().map(|span| span.range.len()).sum(),
+            Data::Planned { len, .. } => *len,
+        }
+    }
+
+    /// Its values as `raw_data` would hold them, for a type that has a [`DataType::format`].
+    pub fn raw(&self) -> Result<Span, Problem> {
+        let span = match &self.data {
+            Data::Raw(span) => span.clone(),
+            Data::Typed(fields) => decode_typed(fields, self.data_type.bits().unwrap_or(0) / 8)?,
+            Data::Planned { .. } => unreachable!("plans read only the source's tensors"),
+        };
+        if Some(span.range.len()) != self.raw_len() {
+            return Err(format!(
+                "tensor '{}' does not hold the values that its shape claims",
+                self.name
+            ));
+        }
+        Ok(span)
+    }
+
+    /// The values of a small tensor, such as a scale or a bias.
+    pub fn numbers(&self) -> Option<Vec<f32>> {
+        let format = self.data_type.format()?;
+        let number = |bytes: &[u8]| match format {
+            Format::U8 => bytes[0].into(),
+            Format::I8 => bytes[0].cast_signed().into(),
+            Format::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).into(),
+            Format::BF16 => bytemuck::pod_read_unaligned::<bf16>(bytes).into(),
+            _ => bytemuck::pod_read_unaligned::<f32>(bytes),
+        };
+        Some(self.raw().ok()?.bytes().chunks(format.bytes_for(1)).map(number).collect())
+    }
+
+    /// Describes the tensor as a graph input.
+    pub fn value_info(&self) -> ValueInfo {
+        let [mut shape, mut tensor_type, mut any_type, mut info] = <[Rope; 4]>::default();
+        for &len in &self.shape {
+            let mut dimension = Rope::default();
+            dimension.int(1, len as i64);
+            shape.message(1, dimension);
+        }
+        tensor_type.int(1, self.data_type.0);
+        tensor_type.message(2, shape);
+        any_type.message(1, tensor_type);
+        info.message(2, any_type);
+        ValueInfo { name: self.name.clone(), unknown: vec![info.into_span()] }
+    }
+}
+
+impl Data {
+    pub fn owned(bytes: Vec<u8>) -> Self {
+        Self::Raw(Span::owned(bytes))
+    }
+}
+
+/// Floats are stored as they are. Narrower types are varints of their bits, in `int32_data`.
+fn decode_typed(fields: &[Span], element_bytes: usize) -> Result<Span, Problem> {
+    let Some(Span { source, .. }) = fields.first() else { return Ok(Span::owned(Vec::new())) };
+    let mut bytes = Vec::new();
+    for span in fields {
+        let mut wire = Wire::new(source, span.range.clone());
+        while let Some(field) = wire.field()? {
+            match (field.number, field.value) {
+                // The usual case, one packed run, needs no copy.
+                (4, Value::Bytes(range)) if fields.len() == 1 && field.range == span.range => {
+                    return Ok(Span { source: source.clone(), range });
+                }
+                (4, Value::Bytes(range)) => bytes.extend(&source[range]),
+                (4, Value::Fixed32(value)) => bytes.extend(value),
+                (_, value) => value.for_each_integer(source, |it| {
+                    bytes.extend(&it.to_le_bytes()[..element_bytes])
+                })?,
+            }
+        }
+        source.release(span.range.clone());
+    }
+    Ok(Span { range: 0..bytes.len(), source: Arc::new(Source::owned(source.path(), bytes)) })
+}

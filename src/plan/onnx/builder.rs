@@ -1,0 +1,135 @@
+//! Makes new nodes and initializers, under names that nothing else in the model has.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::container::onnx::{Data, DataType, Graph, Node, Tensor};
+use crate::format::Format;
+
+pub struct Builder {
+    taken: HashSet<String>,
+    /// The last number that each wanted name needed, so that finding a free one stays quick.
+    suffixes: HashMap<String, usize>,
+    /// They all go in the main graph, where every subgraph can see them.
+    pub initializers: Vec<Tensor>,
+    /// The replacement of the node at hand, so far.
+    nodes: Vec<Node>,
+    stem: String,
+}
+
+/// Every name of a value or a node in the model.
+pub fn names_in(graph: &Graph) -> HashSet<String> {
+    let of_graph = |graph: &Graph| {
+        let nodes = graph.nodes.iter().map(|node| node.name.as_str());
+        let described = graph.value_infos.iter().map(|info| info.name.as_str());
+        graph.defined_names().chain(nodes).chain(described).map(String::from).collect::<Vec<_>>()
+    };
+    graph.with_subgraphs().into_iter().flat_map(of_graph).collect()
+}
+
+impl Builder {
+    pub fn new(taken: HashSet<String>) -> Self {
+        Self {
+            taken,
+            suffixes: HashMap::new(),
+            initializers: Vec::new(),
+            nodes: Vec::new(),
+            stem: String::new(),
+        }
+    }
+
+    fn unique(&mut self, wanted: String) -> String {
+        let mut name = wanted.clone();
+        while !self.taken.insert(name.clone()) {
+            let suffix = self.suffixes.entry(wanted.clone()).or_insert(1);
+            *suffix += 1;
+            name = format!("{wanted}_{suffix}");
+        }
+        name
+    }
+
+    /// Begins the replacement of `node`.
+    pub fn start(&mut self, node: &Node) {
+        self.stem = [&node.name, &node.outputs[0]]
+            .into_iter()
+            .find(|it| !it.is_empty())
+            .cloned()
+            .unwrap_or_default();
+    }
+
+    /// Ends it. The last node that was added takes over the output of the one it replaces.
+    pub fn finish(&mut self, node: &Node) -> Vec<Node> {
+        let mut nodes = std::mem::take(&mut self.nodes);
+        if let Some(last) = nodes.last_mut() {
+            last.outputs.clone_from(&node.outputs);
+        }
+        nodes
+    }
+
+    /// Adds a node, and returns the name of its output.
+    pub fn add(&mut self, node: Node) -> String {
+        let [output] = self.add_with_outputs(node);
+        output
+    }
+
+    pub fn add_with_outputs<const N: usize>(&mut self, mut node: Node) -> [String; N] {
+        node.name = self.unique(format!("{}_{}", self.stem, node.op));
+        let outputs =
+            std::array::from_fn(|index| self.unique(format!("{}_output_{index}", node.name)));
+        node.outputs = outputs.to_vec();
+        self.nodes.push(node);
+        outputs
+    }
+
+    pub fn op(&mut self, op: &str, inputs: &[&str]) -> String {
+        self.add(Node::new(op, inputs))
+    }
+
+    /// Adds `node` itself, under its own name, with one input changed.
+    pub fn keep_with_input(&mut self, node: &Node, index: usize, input: String) {
+        let mut node = node.clone();
+        node.inputs[index] = input;
+        self.nodes.push(node);
+    }
+
+    pub fn cast(&mut self, value: String, from: DataType, to: DataType) -> String {
+        if from == to { value } else { self.add(Node::new("Cast", &[&value]).with_int("to", to.0)) }
+    }
+
+    pub fn transpose_if(&mut self, condition: bool, matrix: String) -> String {
+        if condition {
+            self.add(Node::new("Transpose", &[&matrix]).with_ints("perm", &[1, 0]))
+        } else {
+            matrix
+        }
+    }
+
+    pub fn tensor(
+        &mut self,
+        name: String,
+        shape: &[usize],
+        data_type: DataType,
+        data: Data,
+    ) -> String {
+        let name = self.unique(name);
+        self.initializers.push(Tensor::new(name.clone(), shape, data_type, data));
+        name
+    }
+
+    /// A small constant of a type that has a [`DataType::format`].
+    pub fn numbers(
+        &mut self,
+        role: &str,
+        shape: &[usize],
+        data_type: DataType,
+        values: &[f32],
+    ) -> String {
+        let bytes = data_type.format().unwrap_or(Format::F32).to_bytes(values);
+        self.tensor(format!("{}_{role}", self.stem), shape, data_type, Data::owned(bytes))
+    }
+
+    /// A list of indices or lengths.
+    pub fn integers(&mut self, role: &str, values: &[i64]) -> String {
+        let data = Data::owned(bytemuck::cast_slice(values).into());
+        self.tensor(format!("{}_{role}", self.stem), &[values.len()], DataType::I64, data)
+    }
+}

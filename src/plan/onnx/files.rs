@@ -1,0 +1,69 @@
+//! Turns a finished model into files, and tells each task where its results go.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use crate::container::onnx::{Fill, Model, Onnx, lay_out};
+use crate::engine::{Destination, Matrix, OutputFile, RowScales, Task, Work};
+use crate::error::{Error, Result};
+use crate::format::Format;
+
+const LARGEST_PROTOBUF: usize = i32::MAX as usize;
+
+/// The destinations of `tasks` come in as the numbers of planned tensors.
+pub fn work(
+    source: &Onnx,
+    model: &Model,
+    mut tasks: Vec<Task>,
+    path: &Path,
+    external_data: bool,
+) -> Result<Work> {
+    let refuse = |problem: &str| Error::write(path)(std::io::Error::other(problem));
+    let inline = (!external_data)
+        .then(|| lay_out(model, None).0)
+        .filter(|rope| rope.len <= LARGEST_PROTOBUF);
+    let ropes = if let Some(rope) = inline {
+        vec![(path.to_path_buf(), rope)]
+    } else {
+        let data_path = path.with_added_extension("data");
+        let data_name = data_path.file_name().and_then(|name| name.to_str());
+        let (rope, data) =
+            lay_out(model, Some(data_name.ok_or_else(|| refuse("ONNX needs its name in UTF-8"))?));
+        if rope.len > LARGEST_PROTOBUF {
+            return Err(refuse(
+                "the graph passes protobuf's limit of 2 GiB even without its weights",
+            ));
+        }
+        vec![(data_path, data), (path.into(), rope)]
+    };
+
+    let (mut files, mut copies, mut places) = (Vec::new(), Vec::new(), HashMap::new());
+    for (file, (path, rope)) in ropes.into_iter().enumerate() {
+        for (offset, fill) in rope.holes {
+            let destination = Destination { file, offset: offset as u64 };
+            match fill {
+                Fill::Planned(index) => _ = places.insert(index, destination),
+                Fill::Copy(span) => {
+                    let bytes =
+                        Matrix::flat(span.source, span.range.start, Format::U8, span.range.len());
+                    copies.push(Task::new(String::new(), bytes, Format::U8, destination));
+                }
+            }
+        }
+        let literals =
+            rope.literals.into_iter().map(|(offset, bytes)| (offset as u64, bytes)).collect();
+        files.push(OutputFile { path, len: rope.len as u64, literals });
+    }
+
+    for task in &mut tasks {
+        task.planes
+            .iter_mut()
+            .for_each(|(_, destination)| *destination = places[&destination.file]);
+        if let RowScales::Measured { destination, .. } = &mut task.row_scales {
+            *destination = places[&destination.file];
+        }
+    }
+    tasks.extend(copies);
+    let data_files = source.data_files.iter().map(|(path, _)| path.clone());
+    Ok(Work { inputs: data_files.chain([source.file.path().into()]).collect(), files, tasks })
+}

@@ -1,0 +1,99 @@
+//! Turns a product of two dequantized operands into a product of their codes.
+
+use super::product::{Gemm, LONGEST_INTEGER_SUM, Quantized, integer_product};
+use super::qdq_pattern::{Activation, QuantizedWeight};
+use super::rewrite::{Refusal, Rewriter};
+use super::scope::Scope;
+use super::settings::Op;
+use super::store::{Lines, Scaling};
+use crate::container::onnx::{DataType, Node};
+use crate::format::{Format, Order, RowScale};
+
+impl Rewriter<'_> {
+    pub fn rewrite_to_integer<'g>(
+        &mut self,
+        op: Op,
+        node: &'g Node,
+        scope: &Scope<'g>,
+    ) -> Result<(), Refusal> {
+        let gemm = Gemm::of(node);
+        let weight = QuantizedWeight::find(&node.inputs[1], gemm.transpose_b, scope)?;
+        self.settings
+            .choose(op, &[&node.name, &node.inputs[1], weight.name])
+            .map_err(Refusal::Because)?;
+        let activation = Activation::find(&node.inputs[0], scope)?;
+        let lines = weight.lines();
+        if lines.columns > LONGEST_INTEGER_SUM {
+            return Err("its sums could overflow MatMulInteger".into());
+        } else if activation.signed && weight.code_type == DataType::U8 {
+            return Err("ONNX Runtime cannot multiply int8 by uint8".into());
+        } else if weight.quantizer.iter().flat_map(|it| &it.scales).any(|scale| !scale.is_normal())
+        {
+            return Err("its weight is quantized with a scale that is zero or not finite".into());
+        }
+
+        let weight_codes = self.weight_codes(&weight)?;
+        let builder = &mut self.builder;
+        let scales: Vec<_> =
+            weight.dequantizer.scales.iter().map(|scale| scale * gemm.alpha).collect();
+        let shape = if scales.len() == 1 { vec![] } else { vec![scales.len()] };
+        let weight_scale = builder.numbers("scale", &shape, DataType::F32, &scales);
+        let weight_zero = builder.numbers(
+            "zero_point",
+            &shape,
+            weight.code_type,
+            &weight.dequantizer.zero_points,
+        );
+
+        let codes = builder.transpose_if(gemm.transpose_a, activation.codes.into());
+        let scale = builder.cast(activation.scale.into(), weight.float_type, DataType::F32);
+        let a = Quantized { codes: &codes, scale: &scale, zero_point: activation.zero_point };
+        let b = Quantized { codes: &weight_codes, scale: &weight_scale, zero_point: &weight_zero };
+        let product = integer_product(builder, a, b);
+        let product = builder.cast(product, DataType::F32, weight.float_type);
+        gemm.add_bias(builder, scope, &product, weight.float_type);
+        Ok(())
+    }
+
+    /// The codes as a [depth, width] constant, with any quantizing and clipping done once, here.
+    fn weight_codes(&mut self, weight: &QuantizedWeight) -> Result<String, Refusal> {
+        let (low, high) = weight.range;
+        if weight.quantizer.is_none() && !weight.transposed && high - low == 255 {
+            return Ok(weight.name.into());
+        }
+        let lines = weight.lines();
+        let scale_of = |row: usize| match &weight.quantizer {
+            Some(it) => RowScale {
+                scale: it.scales[row % it.scales.len()],
+                zero_point: it.zero_points[row % it.scales.len()],
+            },
+            None => RowScale { scale: 1.0, zero_point: 0.0 },
+        };
+        let scaling = Scaling::Given((0..lines.rows).map(scale_of).collect());
+        let format = Format::Scaled { low, high, signed: weight.code_type == DataType::I8 };
+        let stored = self.store.scaled(
+            &mut self.builder,
+            lines,
+            format,
+            scaling,
+            Order::ColumnMajor,
+            &[lines.columns, lines.rows],
+        );
+        Ok(stored.map_err(Refusal::Fatal)?.codes)
+    }
+}
+
+impl<'g> QuantizedWeight<'g> {
+    /// One row for each output.
+    fn lines(&self) -> Lines<'g> {
+        let (tensor, name, shape) = (self.tensor, self.name, &self.tensor.shape);
+        match self.transposed {
+            true => {
+                Lines { tensor, name, rows: shape[0], columns: shape[1], order: Order::RowMajor }
+            }
+            false => {
+                Lines { tensor, name, rows: shape[1], columns: shape[0], order: Order::ColumnMajor }
+            }
+        }
+    }
+}

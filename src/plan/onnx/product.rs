@@ -1,0 +1,212 @@
+//! MatMul and Gemm with a float weight.
+
+use super::builder::Builder;
+use super::rewrite::{Refusal, Rewriter};
+use super::scope::{Scope, Weight};
+use super::settings::Scheme;
+use super::store::{Lines, Scaling};
+use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
+use crate::format::Order;
+
+/// Beyond this length, a sum of products of bytes may overflow the 32 bits of MatMulInteger.
+pub const LONGEST_INTEGER_SUM: usize = 33_025;
+
+/// What a node computes around its product: alpha · A · B + beta · bias. A MatMul has defaults.
+pub struct Gemm<'a> {
+    pub transpose_a: bool,
+    pub transpose_b: bool,
+    pub alpha: f32,
+    beta: f32,
+    bias: Option<&'a str>,
+}
+
+impl<'a> Gemm<'a> {
+    pub fn of(node: &'a Node) -> Self {
+        let is_set = |name| node.int(name).unwrap_or(0) != 0;
+        let beta = node.float("beta").unwrap_or(1.0);
+        Self {
+            transpose_a: is_set("transA"),
+            transpose_b: is_set("transB"),
+            alpha: node.float("alpha").unwrap_or(1.0),
+            beta,
+            bias: node.input(2).filter(|_| beta != 0.0),
+        }
+    }
+
+    /// Adds the bias to `product`, with beta folded into it if it is a constant.
+    pub fn add_bias(
+        &self,
+        builder: &mut Builder,
+        scope: &Scope<'a>,
+        product: &str,
+        data_type: DataType,
+    ) {
+        let Some(bias) = self.bias else { return };
+        let constant = scope.constant(bias).filter(|_| self.beta != 1.0);
+        let bias = match constant.and_then(|tensor| Some((tensor, tensor.numbers()?))) {
+            Some((tensor, values)) => {
+                let scaled: Vec<_> = values.iter().map(|value| value * self.beta).collect();
+                builder.numbers("bias", &tensor.shape, data_type, &scaled)
+            }
+            None => times(builder, bias.into(), self.beta, data_type),
+        };
+        builder.op("Add", &[product, &bias]);
+    }
+}
+
+fn times(builder: &mut Builder, value: String, factor: f32, data_type: DataType) -> String {
+    if factor == 1.0 {
+        return value;
+    }
+    let factor = builder.numbers("factor", &[], data_type, &[factor]);
+    builder.op("Mul", &[&value, &factor])
+}
+
+/// The operands of MatMulInteger on one side.
+pub struct Quantized<'a> {
+    pub codes: &'a str,
+    /// An f32.
+    pub scale: &'a str,
+    /// Empty for zero.
+    pub zero_point: &'a str,
+}
+
+/// The chain that ONNX Runtime fuses into one kernel when it loads a model. The result is an f32.
+pub fn integer_product(builder: &mut Builder, a: Quantized, b: Quantized) -> String {
+    let operands = [a.codes, b.codes, a.zero_point, b.zero_point];
+    let sums = builder.op("MatMulInteger", without_empty_end(&operands));
+    let sums = builder.cast(sums, DataType::I32, DataType::F32);
+    let scale = builder.op("Mul", &[a.scale, b.scale]);
+    builder.op("Mul", &[&sums, &scale])
+}
+
+pub fn without_empty_end<'a>(inputs: &'a [&'a str]) -> &'a [&'a str] {
+    &inputs[..inputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1)]
+}
+
+impl Rewriter<'_> {
+    pub fn replace_product<'g>(
+        &mut self,
+        node: &'g Node,
+        scope: &Scope<'g>,
+        weight: Weight<'g>,
+        scheme: Scheme,
+    ) -> Result<(), Refusal> {
+        let gemm = Gemm::of(node);
+        let seen = weight.transposed_if(gemm.transpose_b);
+        let [depth, width] = seen.matrix_shape().ok_or("its weight is a vector")?;
+        let rank = weight.tensor.shape.len();
+        if depth * width != weight.tensor.element_count() {
+            return Err("its weight is a batch of matrices".into());
+        } else if rank > 2 {
+            self.needs_opset(10, "a weight with leading axes")?;
+        }
+        if scheme == Scheme::Dynamic && depth > LONGEST_INTEGER_SUM {
+            return Err("its sums could overflow MatMulInteger".into());
+        }
+        // Scales are shared along the sums, so each output has a row of its own.
+        let lines = Lines::rows_of(seen.transposed_if(true), width);
+        let (input, data_type) = (&node.inputs[0], weight.data_type);
+
+        let product = match scheme {
+            Scheme::Blocks(bits) if self.settings.options.qdq => {
+                let dequantized = self.dequantize_blocks(weight, lines, bits)?;
+                if rank == 2 {
+                    self.builder.keep_with_input(node, 1, dequantized);
+                    return Ok(());
+                }
+                self.builder.op("MatMul", &[input, &dequantized])
+            }
+            Scheme::Blocks(bits) => {
+                let input = self.builder.transpose_if(gemm.transpose_a, input.clone());
+                self.matmul_nbits(&input, lines, bits, data_type)?
+            }
+            _ => self.dynamic_product(input, gemm.transpose_a, lines, data_type)?,
+        };
+        let product = times(&mut self.builder, product, gemm.alpha, data_type);
+        gemm.add_bias(&mut self.builder, scope, &product, data_type);
+        if rank > 2 {
+            restore_rank(&mut self.builder, &product, input, rank);
+        }
+        Ok(())
+    }
+
+    fn matmul_nbits(
+        &mut self,
+        input: &str,
+        lines: Lines,
+        bits: usize,
+        data_type: DataType,
+    ) -> Result<String, Refusal> {
+        let grouped = self.grouped(bits, data_type)?;
+        let stored = self
+            .store
+            .grouped(&mut self.builder, lines, grouped, data_type, false)
+            .map_err(Refusal::Fatal)?;
+        let shape = [lines.rows, lines.columns.div_ceil(grouped.group_len), grouped.code_bytes()];
+        let codes = self.reshaped(&stored, &shape);
+        let operands = [input, &codes, &stored.scales, &stored.zero_points];
+        let node = Node::new("MatMulNBits", without_empty_end(&operands))
+            .in_domain(MICROSOFT_DOMAIN)
+            .with_int("K", lines.columns as i64)
+            .with_int("N", lines.rows as i64)
+            .with_int("bits", bits as i64)
+            .with_int("block_size", grouped.group_len as i64);
+        Ok(self.builder.add(match self.settings.options.accuracy_level {
+            Some(level @ 1..) => node.with_int("accuracy_level", level.into()),
+            _ => node,
+        }))
+    }
+
+    fn dynamic_product(
+        &mut self,
+        input: &str,
+        transpose: bool,
+        lines: Lines,
+        data_type: DataType,
+    ) -> Result<String, Refusal> {
+        let (format, shared) = (self.dynamic_format(), self.settings.options.per_tensor);
+        let shape = [lines.columns, lines.rows];
+        let stored = self.store.scaled(
+            &mut self.builder,
+            lines,
+            format,
+            Scaling::Measured { shared },
+            Order::ColumnMajor,
+            &shape,
+        );
+        let stored = stored.map_err(Refusal::Fatal)?;
+        let activation = self.once(format!("quantized {input}"), |builder| {
+            let input = builder.cast(input.into(), data_type, DataType::F32);
+            builder.add_with_outputs::<3>(Node::new("DynamicQuantizeLinear", &[&input])).into()
+        });
+
+        let builder = &mut self.builder;
+        let codes = builder.transpose_if(transpose, activation[0].clone());
+        let weight_codes = builder.transpose_if(stored.order == Order::RowMajor, stored.codes);
+        // ONNX Runtime wants a zero point for each scale before it fuses the chain.
+        let zero_shape = if shared { &[][..] } else { &[lines.rows] };
+        let zeros = builder.numbers(
+            "zero_point",
+            zero_shape,
+            DataType::I8,
+            &vec![0.0; zero_shape.iter().product()],
+        );
+        let a = Quantized { codes: &codes, scale: &activation[1], zero_point: &activation[2] };
+        let b = Quantized { codes: &weight_codes, scale: &stored.scales, zero_point: &zeros };
+        let product = integer_product(builder, a, b);
+        Ok(builder.cast(product, DataType::F32, data_type))
+    }
+}
+
+/// Gives `product` the leading axes that a weight of this rank would have. That is one fewer for a
+/// vector `input`, whose rank is known only when the model runs.
+fn restore_rank(builder: &mut Builder, product: &str, input: &str, rank: usize) {
+    let input_shape = builder.op("Shape", &[input]);
+    let input_rank = builder.op("Shape", &[&input_shape]);
+    let extra_axes = builder.integers("extra_axes", &[rank as i64 - 2]);
+    let end = builder.op("Add", &[&input_rank, &extra_axes]);
+    let (ones, start) = (builder.integers("ones", &vec![1; rank]), builder.integers("start", &[0]));
+    let shape = builder.op("Slice", &[&ones, &start, &end]);
+    builder.op("Expand", &[product, &shape]);
+}

@@ -1,0 +1,200 @@
+//! Recognises the operands of a product in QDQ form.
+
+use super::rewrite::Refusal;
+use super::scope::{Definition, LONGEST_CHAIN, Scope, swaps_last_axes};
+use crate::container::onnx::{DataType, Node, Tensor};
+
+/// DequantizeLinear of bytes, with one scale for the whole tensor.
+pub struct Activation<'g> {
+    /// Whatever clips them stays in the graph.
+    pub codes: &'g str,
+    pub signed: bool,
+    pub scale: &'g str,
+    /// Empty for zero.
+    pub zero_point: &'g str,
+}
+
+/// DequantizeLinear of a constant, as the [depth, width] matrix that a product sees.
+pub struct QuantizedWeight<'g> {
+    /// The codes, or the floats that `quantizer` makes them from.
+    pub tensor: &'g Tensor,
+    pub name: &'g str,
+    /// It is stored as [width, depth].
+    pub transposed: bool,
+    pub quantizer: Option<Affine>,
+    pub code_type: DataType,
+    /// What Clip nodes leave of the type's range.
+    pub range: (i16, i16),
+    pub dequantizer: Affine,
+    pub float_type: DataType,
+}
+
+/// The constants of QuantizeLinear or DequantizeLinear: one value, or one for each output.
+pub struct Affine {
+    pub scales: Vec<f32>,
+    pub zero_points: Vec<f32>,
+}
+
+const BLOCKED_OR_ALONG_SUM: &str =
+    "its weight's scale varies along the sum, so it cannot be taken out of it";
+
+impl<'g> Activation<'g> {
+    pub fn find(name: &'g str, scope: &Scope<'g>) -> Result<Self, Refusal> {
+        let node =
+            scope.producer(name, "DequantizeLinear").ok_or("its activation is not quantized")?;
+        let (codes, scale) = node.input(0).zip(node.input(1)).ok_or(Refusal::NoWeight)?;
+        let is_scalar = |name: &'g str| {
+            let name = scope.producer(name, "Cast").and_then(|cast| cast.input(0)).unwrap_or(name);
+            match scope.resolve(name).1 {
+                Definition::Constant(tensor) => {
+                    tensor.element_count() == 1 && tensor.shape.len() <= 1
+                }
+                Definition::Output(node, index) => {
+                    node.standard_op() == "DynamicQuantizeLinear" && index > 0
+                }
+                Definition::Opaque => false,
+            }
+        };
+        if !is_scalar(scale) {
+            return Err("its activation has more than one scale".into());
+        }
+        let signed = match code_type(node.input(2).unwrap_or(codes), scope) {
+            Some(DataType::U8) => false,
+            Some(DataType::I8) => true,
+            _ => return Err("its activation is not known to have eight bits".into()),
+        };
+        Ok(Self { codes, signed, scale, zero_point: node.input(2).unwrap_or("") })
+    }
+}
+
+/// The type of codes or of a zero point, where the nodes that make them show it.
+fn code_type<'g>(mut name: &'g str, scope: &Scope<'g>) -> Option<DataType> {
+    for _ in 0..LONGEST_CHAIN {
+        let node = match scope.resolve(name).1 {
+            Definition::Constant(tensor) => return Some(tensor.data_type),
+            Definition::Output(node, _) => node,
+            Definition::Opaque => return None,
+        };
+        name = match (node.standard_op(), node.input(2)) {
+            ("DynamicQuantizeLinear", _) => return Some(DataType::U8),
+            ("QuantizeLinear", None) => return Some(output_type(node).unwrap_or(DataType::U8)),
+            ("QuantizeLinear", Some(zero_point)) => zero_point,
+            ("Clip" | "Transpose" | "Reshape", _) => node.input(0)?,
+            _ => return None,
+        };
+    }
+    None
+}
+
+fn output_type(node: &Node) -> Option<DataType> {
+    node.int("output_dtype").filter(|&code| code != 0).map(DataType)
+}
+
+impl<'g> QuantizedWeight<'g> {
+    /// Walks back from the product through Transpose, DequantizeLinear, Clip and QuantizeLinear.
+    pub fn find(
+        mut name: &'g str,
+        mut transposed: bool,
+        scope: &Scope<'g>,
+    ) -> Result<Self, Refusal> {
+        // Each step remembers whether its own axes are the other way round from the product's.
+        let (mut dequantize, mut quantize, mut clips) = (None, None, Vec::new());
+        let mut found = None;
+        for _ in 0..LONGEST_CHAIN {
+            let node = match scope.resolve(name) {
+                (name, Definition::Constant(tensor)) => {
+                    found = Some((name, tensor));
+                    break;
+                }
+                (_, Definition::Output(node, _)) => node,
+                (_, Definition::Opaque) => break,
+            };
+            match (node.standard_op(), dequantize.is_some(), quantize.is_some()) {
+                ("Transpose", ..) => {
+                    transposed ^= swaps_last_axes(node, 2).ok_or(Refusal::NoWeight)? == 1
+                }
+                ("DequantizeLinear", false, _) => dequantize = Some((node, transposed)),
+                ("Clip", true, false) => clips.push(node),
+                ("QuantizeLinear", true, false) => quantize = Some((node, transposed)),
+                _ => break,
+            }
+            name = node.input(0).ok_or(Refusal::NoWeight)?;
+        }
+        let (name, tensor) = found.ok_or(Refusal::NoWeight)?;
+        let dequantize = dequantize.ok_or("its weight is not quantized")?;
+        let &[rows @ (1..), columns @ (1..)] = &tensor.shape[..] else {
+            return Err("its weight is not a matrix".into());
+        };
+        let width = if transposed { rows } else { columns };
+
+        let code_type = dequantize.0.input(0).and_then(|codes| code_type(codes, scope));
+        let (code_type, full_range) = match code_type {
+            Some(DataType::I8) => (DataType::I8, (-128, 127)),
+            Some(DataType::U8) => (DataType::U8, (0, 255)),
+            _ => return Err("its weight does not have eight bits".into()),
+        };
+        if quantize.is_some() && tensor.data_type != DataType::F32 {
+            return Err("its weight is quantized in a precision other than F32".into());
+        }
+        let scale_type =
+            dequantize.0.input(1).and_then(|scale| scope.constant(scale)).map(|it| it.data_type);
+        Ok(Self {
+            tensor,
+            name,
+            transposed,
+            quantizer: quantize.map(|step| Affine::of(step, width, scope)).transpose()?,
+            code_type,
+            range: clips
+                .into_iter()
+                .rev()
+                .try_fold(full_range, |range, clip| clipped(range, clip, scope))?,
+            dequantizer: Affine::of(dequantize, width, scope)?,
+            float_type: output_type(dequantize.0).or(scale_type).unwrap_or(DataType::F32),
+        })
+    }
+}
+
+fn constant_numbers<'g>(name: &'g str, scope: &Scope<'g>) -> Result<Vec<f32>, Refusal> {
+    let numbers =
+        scope.constant(name).and_then(Tensor::numbers).filter(|values| !values.is_empty());
+    numbers.ok_or("its weight's scale, zero point or clip is not a constant".into())
+}
+
+fn clipped<'g>(
+    (low, high): (i16, i16),
+    clip: &'g Node,
+    scope: &Scope<'g>,
+) -> Result<(i16, i16), Refusal> {
+    let bound = |index| {
+        clip.input(index)
+            .map(|name| constant_numbers(name, scope).map(|it| it[0] as i16))
+            .transpose()
+    };
+    let (min, max) = (bound(1)?.unwrap_or(i16::MIN), bound(2)?.unwrap_or(i16::MAX));
+    Ok((low.max(min).min(max), high.max(min).min(max)))
+}
+
+impl Affine {
+    fn of<'g>(
+        (node, transposed): (&'g Node, bool),
+        width: usize,
+        scope: &Scope<'g>,
+    ) -> Result<Self, Refusal> {
+        if node.int("block_size").unwrap_or(0) != 0 {
+            return Err(BLOCKED_OR_ALONG_SUM.into());
+        }
+        let scales = constant_numbers(node.input(1).unwrap_or(""), scope)?;
+        let axis = node.int("axis").unwrap_or(1).rem_euclid(2);
+        let is_per_output = axis == i64::from(!transposed) && scales.len() == width;
+        if scales.len() > 1 && !is_per_output {
+            return Err(BLOCKED_OR_ALONG_SUM.into());
+        }
+        let zero_points = node
+            .input(2)
+            .map_or(Ok(vec![0.0; scales.len()]), |name| constant_numbers(name, scope))?;
+        if zero_points.len() != scales.len() {
+            return Err("its weight's scale and zero point differ in shape".into());
+        }
+        Ok(Self { scales, zero_points })
+    }
+}

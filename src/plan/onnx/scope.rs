@@ -1,0 +1,147 @@
+//! What a name stands for at some place in a graph.
+
+use std::collections::HashMap;
+
+use crate::container::onnx::{DataType, Graph, Node, Tensor};
+
+/// No exporter puts this many nodes between a weight and its use; a cycle would.
+pub const LONGEST_CHAIN: usize = 64;
+
+#[derive(Clone, Copy)]
+pub enum Definition<'a> {
+    Constant(&'a Tensor),
+    /// A node, and which of its outputs.
+    Output(&'a Node, usize),
+    /// A graph input, or a sparse tensor.
+    Opaque,
+}
+
+pub struct Scope<'a> {
+    parent: Option<&'a Scope<'a>>,
+    definitions: HashMap<&'a str, Definition<'a>>,
+}
+
+/// A float constant as a node sees it, through any Identity, Transpose and Cast.
+#[derive(Clone, Copy)]
+pub struct Weight<'a> {
+    pub tensor: &'a Tensor,
+    /// The name under which the graph defines it.
+    pub name: &'a str,
+    /// Its last two axes are exchanged.
+    pub transposed: bool,
+    pub data_type: DataType,
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(graph: &'a Graph, parent: Option<&'a Scope<'a>>) -> Self {
+        let mut definitions: HashMap<_, _> =
+            graph.defined_names().map(|name| (name, Definition::Opaque)).collect();
+        definitions.extend(
+            graph.initializers.iter().map(|tensor| (&*tensor.name, Definition::Constant(tensor))),
+        );
+        for node in &graph.nodes {
+            for (index, name) in node.outputs.iter().enumerate() {
+                let definition =
+                    constant_of(node).map_or(Definition::Output(node, index), Definition::Constant);
+                definitions.insert(name, definition);
+            }
+        }
+        Self { parent, definitions }
+    }
+
+    /// Follows Identity nodes back to the first name of a value, and its definition.
+    pub fn resolve(&self, mut name: &'a str) -> (&'a str, Definition<'a>) {
+        for _ in 0..LONGEST_CHAIN {
+            match self.lookup(name) {
+                Definition::Output(node, _) if node.standard_op() == "Identity" => {
+                    name = node.input(0).unwrap_or("")
+                }
+                definition => return (name, definition),
+            }
+        }
+        (name, Definition::Opaque)
+    }
+
+    fn lookup(&self, name: &str) -> Definition<'a> {
+        let mut scopes = std::iter::successors(Some(self), |scope| scope.parent);
+        scopes.find_map(|scope| scope.definitions.get(name).copied()).unwrap_or(Definition::Opaque)
+    }
+
+    /// The node that computes `name`, if it is the given standard operator.
+    pub fn producer(&self, name: &'a str, op: &str) -> Option<&'a Node> {
+        match self.resolve(name).1 {
+            Definition::Output(node, _) if node.standard_op() == op => Some(node),
+            _ => None,
+        }
+    }
+
+    pub fn constant(&self, name: &'a str) -> Option<&'a Tensor> {
+        match self.resolve(name).1 {
+            Definition::Constant(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    pub fn weight(&self, mut name: &'a str) -> Option<Weight<'a>> {
+        let (mut permutations, mut data_type) = (Vec::new(), None);
+        for _ in 0..LONGEST_CHAIN {
+            let node = match self.resolve(name) {
+                (name, Definition::Constant(tensor)) => {
+                    tensor.data_type.precision()?;
+                    let swaps = permutations
+                        .into_iter()
+                        .map(|node| swaps_last_axes(node, tensor.shape.len()));
+                    let transposed = swaps.sum::<Option<usize>>()? % 2 == 1;
+                    return Some(Weight {
+                        tensor,
+                        name,
+                        transposed,
+                        data_type: data_type.unwrap_or(tensor.data_type),
+                    });
+                }
+                (_, Definition::Output(node, _)) => node,
+                (_, Definition::Opaque) => return None,
+            };
+            match node.standard_op() {
+                "Transpose" => permutations.push(node),
+                "Cast" => {
+                    // A cast through any other type changes the values.
+                    let to = DataType(node.int("to")?);
+                    to.precision()?;
+                    data_type.get_or_insert(to);
+                }
+                _ => return None,
+            }
+            name = node.input(0)?;
+        }
+        None
+    }
+}
+
+pub fn constant_of(node: &Node) -> Option<&Tensor> {
+    node.attribute("value").filter(|_| node.standard_op() == "Constant")?.tensor.as_ref()
+}
+
+/// One if a Transpose exchanges the last two axes, zero if it changes nothing, and none otherwise.
+pub fn swaps_last_axes(transpose: &Node, rank: usize) -> Option<usize> {
+    let mut identity: Vec<i64> = (0..rank as i64).collect();
+    let reversed: Vec<i64> = identity.iter().rev().copied().collect();
+    let permutation = transpose.ints("perm").unwrap_or(&reversed);
+    if permutation == identity {
+        return Some(0);
+    }
+    identity.swap(rank.checked_sub(2)?, rank - 1);
+    (permutation == identity).then_some(1)
+}
+
+impl Weight<'_> {
+    pub fn transposed_if(self, condition: bool) -> Self {
+        Self { transposed: self.transposed ^ condition, ..self }
+    }
+
+    /// Its last two dimensions, as the node sees them.
+    pub fn matrix_shape(&self) -> Option<[usize; 2]> {
+        let &[rows, columns] = self.tensor.shape.last_chunk()?;
+        Some(if self.transposed { [columns, rows] } else { [rows, columns] })
+    }
+}

@@ -1,0 +1,176 @@
+//! Weights that become floats again before they are used: Gather, Conv, and `--qdq`.
+
+use super::product::without_empty_end;
+use super::rewrite::{Refusal, Rewriter};
+use super::scope::Weight;
+use super::settings::Scheme;
+use super::store::{Lines, Scaling, Stored};
+use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
+use crate::format::{Format, Grouped, Order};
+
+impl Rewriter<'_> {
+    pub fn grouped(&self, bits: usize, data_type: DataType) -> Result<Grouped, Refusal> {
+        let (group_len, options) = (self.settings.block_size, self.settings.options);
+        let scale = data_type.precision().ok_or(Refusal::NoWeight)?;
+        Ok(Grouped { bits, group_len, symmetric: options.symmetric, scale, standard: options.qdq })
+    }
+
+    pub fn dynamic_format(&self) -> Format {
+        let high = if self.settings.options.reduce_range { 64 } else { 127 };
+        Format::Scaled { low: -high, high, signed: true }
+    }
+
+    /// The codes in the shape that this node wants, which may not be the first reader's.
+    pub fn reshaped(&mut self, stored: &Stored, shape: &[usize]) -> String {
+        if stored.shape == shape {
+            return stored.codes.clone();
+        }
+        let shape: Vec<_> = shape.iter().map(|&len| len as i64).collect();
+        let shape = self.builder.integers("shape", &shape);
+        self.builder.op("Reshape", &[&stored.codes, &shape])
+    }
+
+    /// A standard blocked DequantizeLinear that gives the matrix which `weight` stood for.
+    pub fn dequantize_blocks(
+        &mut self,
+        weight: Weight,
+        lines: Lines,
+        bits: usize,
+    ) -> Result<String, Refusal> {
+        let grouped = self.grouped(bits, weight.data_type)?;
+        let stored = self
+            .store
+            .grouped(&mut self.builder, lines, grouped, weight.data_type, false)
+            .map_err(Refusal::Fatal)?;
+        let dequantized = self.once(stored.codes.clone(), |builder| {
+            let operands = [&*stored.codes, &stored.scales, &stored.zero_points];
+            let node = Node::new("DequantizeLinear", without_empty_end(&operands))
+                .with_int("axis", (lines.order == Order::RowMajor).into())
+                .with_int("block_size", grouped.group_len as i64);
+            vec![builder.add(node)]
+        });
+        Ok(self.builder.transpose_if(weight.transposed, dequantized[0].clone()))
+    }
+
+    pub fn replace_gather(
+        &mut self,
+        node: &Node,
+        table: Weight,
+        scheme: Scheme,
+    ) -> Result<(), Refusal> {
+        let [rows, _] = table
+            .matrix_shape()
+            .filter(|_| table.tensor.shape.len() == 2)
+            .ok_or("its table is not a matrix")?;
+        if !matches!(node.int("axis"), None | Some(0 | -2)) {
+            return Err("it gathers columns, not rows".into());
+        }
+        let (lines, indices) = (Lines::rows_of(table, rows), &node.inputs[1]);
+        match scheme {
+            Scheme::Blocks(bits) if self.settings.options.qdq => {
+                let dequantized = self.dequantize_blocks(table, lines, bits)?;
+                self.builder.keep_with_input(node, 0, dequantized);
+                Ok(())
+            }
+            Scheme::Blocks(bits) => self.gather_blocks(lines, indices, bits, table.data_type),
+            _ => self.gather_bytes(lines, indices, table.data_type),
+        }
+    }
+
+    /// The table has the bytes of MatMulNBits, so a tied output layer can share them.
+    fn gather_blocks(
+        &mut self,
+        lines: Lines,
+        indices: &str,
+        bits: usize,
+        data_type: DataType,
+    ) -> Result<(), Refusal> {
+        let grouped = self.grouped(bits, data_type)?;
+        let padded_width = lines.columns.next_multiple_of(grouped.group_len);
+        if padded_width * bits >= lines.columns * lines.tensor.data_type.bits().unwrap_or(0) {
+            return Err("its rows are too short to gain from blocks".into());
+        } else if padded_width != lines.columns {
+            self.needs_opset(11, "a table with a partial block")?;
+        }
+        let stored = self
+            .store
+            .grouped(&mut self.builder, lines, grouped, data_type, true)
+            .map_err(Refusal::Fatal)?;
+        let codes = self.reshaped(&stored, &[lines.rows, padded_width * bits / 8]);
+        let operands = [&*codes, indices, &stored.scales, &stored.zero_points];
+        let gather = Node::new("GatherBlockQuantized", without_empty_end(&operands))
+            .in_domain(MICROSOFT_DOMAIN)
+            .with_int("gather_axis", 0)
+            .with_int("quantize_axis", 1)
+            .with_int("bits", bits as i64)
+            .with_int("block_size", grouped.group_len as i64);
+        let rows = self.builder.add(gather);
+        if padded_width != lines.columns {
+            let bounds = [("start", 0), ("end", lines.columns as i64), ("axis", -1)];
+            let [start, end, axis] =
+                bounds.map(|(role, value)| self.builder.integers(role, &[value]));
+            self.builder.op("Slice", &[&rows, &start, &end, &axis]);
+        }
+        Ok(())
+    }
+
+    /// Gathers the codes and their scales apart, so that only the wanted rows become floats.
+    fn gather_bytes(
+        &mut self,
+        lines: Lines,
+        indices: &str,
+        data_type: DataType,
+    ) -> Result<(), Refusal> {
+        let (format, shared) = (self.dynamic_format(), self.settings.options.per_tensor);
+        let (builder, shape) = (&mut self.builder, [lines.rows, lines.columns]);
+        let stored = self.store.scaled(
+            builder,
+            lines,
+            format,
+            Scaling::Measured { shared },
+            Order::RowMajor,
+            &shape,
+        );
+        let stored = stored.map_err(Refusal::Fatal)?;
+        let table = builder.transpose_if(stored.order == Order::ColumnMajor, stored.codes);
+        let codes = builder.op("Gather", &[&table, indices]);
+        let codes = builder.cast(codes, DataType::I8, DataType::F32);
+        let mut scales = stored.scales;
+        if !shared {
+            let column = builder.integers("shape", &[-1, 1]);
+            scales = builder.op("Reshape", &[&scales, &column]);
+            scales = builder.op("Gather", &[&scales, indices]);
+        }
+        let rows = builder.op("Mul", &[&codes, &scales]);
+        builder.cast(rows, DataType::F32, data_type);
+        Ok(())
+    }
+
+    /// Always eight bits, with a scale for each index of the first axis where the opset allows.
+    pub fn replace_conv(&mut self, node: &Node, weight: Weight) -> Result<(), Refusal> {
+        self.needs_opset(10, "DequantizeLinear")?;
+        let shape = &weight.tensor.shape;
+        if weight.transposed || shape.len() < 3 {
+            return Err("its weight is not stored as a kernel".into());
+        }
+        let (format, shared) =
+            (self.dynamic_format(), self.opset < 13 || self.settings.options.per_tensor);
+        let lines = Lines::rows_of(weight, shape[0]);
+        let stored = self.store.scaled(
+            &mut self.builder,
+            lines,
+            format,
+            Scaling::Measured { shared },
+            Order::RowMajor,
+            shape,
+        );
+        let stored = stored.map_err(Refusal::Fatal)?;
+        let dequantized = self.once(stored.codes.clone(), |builder| {
+            let node = Node::new("DequantizeLinear", &[&stored.codes, &stored.scales]);
+            vec![builder.add(if shared { node } else { node.with_int("axis", 0) })]
+        });
+        let kernel = self.builder.cast(dequantized[0].clone(), DataType::F32, weight.data_type);
+        self.builder.keep_with_input(node, 1, kernel);
+        Ok(())
+    }
+}

@@ -1,0 +1,74 @@
+//! What a user may ask of a plan.
+
+use std::path::PathBuf;
+
+use crate::error::{Error, Result};
+
+/// What to make of a model, besides its type. Each field is the command-line flag of that name.
+/// One that means nothing for the model's container is an error, so that it is never ignored.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// `REGEX=TYPE`, for tensors or nodes that get another type. The first match wins.
+    pub tensor_types: Vec<String>,
+
+    /// GGUF: an importance matrix from llama-imatrix, in either of its layouts.
+    pub imatrix: Option<PathBuf>,
+    /// GGUF: the base type for every tensor, instead of the mix.
+    pub pure: bool,
+
+    /// ONNX: how many weights share a scale; 32 by default.
+    pub block_size: Option<usize>,
+    /// ONNX: no zero points.
+    pub symmetric: bool,
+    /// ONNX: the attribute of MatMulNBits that lets it compute in less precision.
+    pub accuracy_level: Option<u8>,
+    /// ONNX: any of `matmul`, `gemm`, `gather`, `conv` and `all`; by default the first two.
+    pub ops: Vec<String>,
+    /// ONNX: only these nodes or weights, each an exact name or a regular expression.
+    pub include: Vec<String>,
+    /// ONNX: not these nodes or weights.
+    pub exclude: Vec<String>,
+    /// ONNX: one scale for each weight of `int8-dynamic`, instead of one for each channel.
+    pub per_tensor: bool,
+    /// ONNX: seven bits for the weights of `int8-dynamic`.
+    pub reduce_range: bool,
+    /// ONNX: standard DequantizeLinear instead of Microsoft's operators.
+    pub qdq: bool,
+    /// ONNX: weights go to `<file name>.data` even if the model is under 2 GiB.
+    pub external_data: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Gguf,
+    Onnx,
+}
+
+impl Options {
+    pub(super) fn check_for(&self, container: Kind) -> Result<()> {
+        use Kind::*;
+        let flags = [
+            (Gguf, "imatrix", self.imatrix.is_some()),
+            (Gguf, "pure", self.pure),
+            (Onnx, "tensor-type", !self.tensor_types.is_empty()),
+            (Onnx, "block-size", self.block_size.is_some()),
+            (Onnx, "symmetric", self.symmetric),
+            (Onnx, "accuracy-level", self.accuracy_level.is_some()),
+            (Onnx, "ops", !self.ops.is_empty()),
+            (Onnx, "include", !self.include.is_empty()),
+            (Onnx, "exclude", !self.exclude.is_empty()),
+            (Onnx, "per-tensor", self.per_tensor),
+            (Onnx, "reduce-range", self.reduce_range),
+            (Onnx, "qdq", self.qdq),
+            (Onnx, "external-data", self.external_data),
+        ];
+        let name = if container == Gguf { "a GGUF" } else { "an ONNX" };
+        match flags.into_iter().find(|&(owner, _, is_set)| is_set && owner != container) {
+            Some((_, flag, _)) => {
+                Err(Error::Usage(format!("--{flag} does not apply to {name} model")))
+            }
+            None => Ok(()),
+        }
+    }
+}
