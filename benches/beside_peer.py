@@ -4,8 +4,13 @@
 The two take turns, so that a change in the machine's load falls on both. The result is a Markdown
 table on standard output. Exits with 1 if any pair of files differs. Needs Linux or macOS.
 
+The peer of a GGUF model is llama-quantize. That of an .onnx model is ONNX Runtime's
+MatMulNBitsQuantizer, with asymmetric blocks of 32. It chooses its own number of threads, its
+imports are not timed, and only the quantized tensors are compared.
+
     cargo build --release
     benches/beside_peer.py model-bf16.gguf Q4_K_M Q8_0 --threads 2 --backend cpu
+    benches/beside_peer.py model.onnx int4 --python target/test-tools/python/bin/python
 """
 
 import argparse
@@ -23,6 +28,7 @@ from pathlib import Path
 MEBIBYTE = 1 << 20
 MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 RELEASE_BUILD = Path(__file__).resolve().parent.parent / "target" / "release" / "requant"
+ONNX_PEER = Path(__file__).resolve().with_name("onnx_peer.py")
 SHARED_MEMORY = Path("/dev/shm")
 
 Command = list[str | Path]
@@ -44,6 +50,16 @@ class Tool:
     name: str
     command: Callable[[Job, Path], Command]
     """The command line that does a job and writes to a path."""
+    times_itself: bool = False
+    """Whether its last word of output is the seconds that count."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    tool: Tool
+    same_output: Callable[[Path, Path], bool]
+    requant_flags: Command
+    """What makes requant do the same work."""
 
 
 @dataclass(frozen=True)
@@ -57,16 +73,34 @@ def llama_quantize_arguments(job: Job, output: Path) -> Command:
     return [*imatrix, job.model, output, job.type, str(job.threads)]
 
 
-def requant(program: Path, backend: str) -> Tool:
+def requant(program: Path, backend: str, flags: Command) -> Tool:
+    start: Command = [program, "--backend", backend, *flags]
     return Tool(
         f"requant --backend {backend}",
-        lambda job, output: [program, "--backend", backend, *llama_quantize_arguments(job, output)],
+        lambda job, output: [*start, *llama_quantize_arguments(job, output)],
     )
 
 
-def llama_quantize(program: Path) -> Tool:
-    return Tool(
-        "llama-quantize", lambda job, output: [program, *llama_quantize_arguments(job, output)]
+def llama_quantize(program: Path) -> Peer:
+    return Peer(
+        Tool(
+            "llama-quantize", lambda job, output: [program, *llama_quantize_arguments(job, output)]
+        ),
+        same_output=lambda first, second: filecmp.cmp(first, second, shallow=False),
+        requant_flags=[],
+    )
+
+
+def matmul_nbits_quantizer(python: Path) -> Peer:
+    script: Command = [python, ONNX_PEER]
+    return Peer(
+        Tool(
+            "MatMulNBitsQuantizer",
+            lambda job, output: [*script, "quantize", job.model, output, job.type],
+            times_itself=True,
+        ),
+        same_output=lambda *files: subprocess.call([*script, "compare", *files]) == 0,
+        requant_flags=["--ops", "matmul"],
     )
 
 
@@ -76,7 +110,11 @@ def warm_page_cache(path: Path) -> None:
             pass
 
 
-def measure(command: Command) -> Measurement:
+def measure(tool: Tool, job: Job, output: Path) -> Measurement:
+    command = tool.command(job, output)
+    warm_page_cache(job.model)
+    if (external_data := job.model.with_name(f"{job.model.name}.data")).exists():
+        warm_page_cache(external_data)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         start = time.perf_counter()
         process = subprocess.Popen(command, stdout=log, stderr=log)
@@ -84,9 +122,11 @@ def measure(command: Command) -> Measurement:
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
+        log.seek(0)
         if process.returncode != 0:
-            log.seek(0)
             sys.exit(f"{command[0]} exited with {process.returncode}:\n{log.read()[-2000:]}")
+        if tool.times_itself:
+            seconds = float(log.read().split()[-1])
     return Measurement(seconds, usage.ru_maxrss * MAXRSS_UNIT)
 
 
@@ -100,20 +140,18 @@ def describe(runs: list[Measurement]) -> str:
     return f"{best_seconds(runs):.2f} s ({median:.2f}), {peak:.0f} MiB"
 
 
-def compare(job: Job, peer: Tool, ours: Tool, runs: int, folder: Path) -> tuple[list[str], bool]:
+def compare(job: Job, peer: Peer, ours: Tool, runs: int, folder: Path) -> tuple[list[str], bool]:
     """Returns a row of the table, and whether the files were equal every time."""
     peer_output, our_output = (folder / f"{name}{job.model.suffix}" for name in ("peer", "ours"))
     peer_runs, our_runs = [], []
     equal = True
     for _ in range(runs):
-        warm_page_cache(job.model)
-        peer_runs.append(measure(peer.command(job, peer_output)))
-        warm_page_cache(job.model)
-        our_runs.append(measure(ours.command(job, our_output)))
-        equal &= filecmp.cmp(peer_output, our_output, shallow=False)
+        peer_runs.append(measure(peer.tool, job, peer_output))
+        our_runs.append(measure(ours, job, our_output))
+        equal &= peer.same_output(peer_output, our_output)
         # Otherwise the next run would be charged for freeing them.
-        peer_output.unlink()
-        our_output.unlink()
+        for file in folder.iterdir():
+            file.unlink()
     ratio = best_seconds(peer_runs) / best_seconds(our_runs)
     cells = [str(job), describe(peer_runs), describe(our_runs), f"{ratio:.1f}"]
     return [*cells, "yes" if equal else "NO"], equal
@@ -137,6 +175,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("types", nargs="+", metavar="TYPE")
     parser.add_argument("--imatrix", type=Path)
     parser.add_argument("--llama-quantize", type=Path, default="llama-quantize", metavar="PATH")
+    parser.add_argument(
+        "--python",
+        type=Path,
+        default=sys.executable,
+        metavar="PATH",
+        help="an interpreter that has the packages in tests/requirements.txt",
+    )
     parser.add_argument("--requant", type=Path, default=RELEASE_BUILD, metavar="PATH")
     parser.add_argument("--backend", choices=["auto", "gpu", "cpu"], default="cpu")
     parser.add_argument("--threads", type=positive, default=os.cpu_count())
@@ -152,14 +197,17 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    peer = llama_quantize(arguments.llama_quantize)
-    ours = requant(arguments.requant, arguments.backend)
+    if arguments.model.suffix == ".onnx":
+        peer = matmul_nbits_quantizer(arguments.python)
+    else:
+        peer = llama_quantize(arguments.llama_quantize)
+    ours = requant(arguments.requant, arguments.backend, peer.requant_flags)
 
     print(
         f"{arguments.model.name}, {arguments.threads} threads: "
         f"best (median) of {arguments.runs} runs, and peak resident memory.\n"
     )
-    heading = ["Job", peer.name, ours.name, "Times faster", "Same bytes"]
+    heading = ["Job", peer.tool.name, ours.name, "Times faster", "Same bytes"]
     print_row(heading)
     print_row(["---"] * len(heading))
     all_equal = True
