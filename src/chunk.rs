@@ -62,6 +62,6 @@ impl<'a> Chunk<'a> {
 pub enum BadWeight {
     #[error("holds NaN or infinity; convert the model again from its original weights")]
     NotFinite,
-    #[error("holds a weight too large for {0}; keep it in BF16 or F32")]
+    #[error("holds a weight too large for {0}; keep it as it is with --tensor-type NAME=keep")]
     TooLarge(Format),
 }

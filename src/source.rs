@@ -1,6 +1,6 @@
 //! The bytes of an input: a file mapped into memory, or values that were decoded from one.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
@@ -15,7 +15,8 @@ pub struct Source {
 }
 
 enum Bytes {
-    Mapped(Mmap),
+    /// With the metadata of the file as it was mapped.
+    Mapped(Mmap, Box<Metadata>),
     Owned(Vec<u8>),
 }
 
@@ -27,11 +28,13 @@ impl Source {
             if !path.metadata()?.is_file() {
                 return Err(io::Error::other("it is not a regular file"));
             }
+            let file = File::open(path)?;
             // SAFETY: The mapping is only read, and requant never writes to an input. Like every
             // reader of mapped models, it trusts other programs not to change one during a run.
-            unsafe { Mmap::map(&File::open(path)?) }
+            let map = unsafe { Mmap::map(&file) }?;
+            Ok(Bytes::Mapped(map, file.metadata()?.into()))
         };
-        Ok(Self { path: path.into(), bytes: Bytes::Mapped(open().map_err(Error::read(path))?) })
+        Ok(Self { path: path.into(), bytes: open().map_err(Error::read(path))? })
     }
 
     /// Bytes that messages should attribute to the file at `path`.
@@ -48,7 +51,7 @@ impl Source {
     pub fn visit<T>(&self, range: Range<usize>, reader: impl FnOnce(&[u8]) -> T) -> T {
         // One call maps the pages for much less than their faults would cost. It is only advice.
         #[cfg(target_os = "linux")]
-        if let Bytes::Mapped(map) = &self.bytes {
+        if let Bytes::Mapped(map, _) = &self.bytes {
             let _ = map.advise_range(memmap2::Advice::PopulateRead, range.start, range.len());
         }
         let result = reader(&self[range.clone()]);
@@ -60,7 +63,7 @@ impl Source {
     #[cfg_attr(unix, expect(unsafe_code, reason = "unmapping the pages of a file"))]
     pub fn release(&self, range: Range<usize>) {
         #[cfg(unix)]
-        if let Bytes::Mapped(map) = &self.bytes {
+        if let Bytes::Mapped(map, _) = &self.bytes {
             // A fault may map its neighbours too, as far as the bounds of one page table.
             const PAGE_TABLE_SPAN: usize = 2 << 20;
             let base = map.as_ptr().addr();
@@ -87,14 +90,23 @@ impl Source {
         let mut lines = buffer.chunks_mut(len).zip((start..).step_by(stride));
         // Through the mapping, each short line would fault in all the pages around it.
         #[cfg(unix)]
-        if let Bytes::Mapped(_) = self.bytes {
+        if let Some(file) = self.reopen() {
             use std::os::unix::fs::FileExt;
-            let read =
-                |file: File| lines.try_for_each(|(line, at)| file.read_exact_at(line, at as u64));
-            return File::open(&self.path).and_then(read).map_err(Error::read(&self.path));
+            let read = lines.try_for_each(|(line, at)| file.read_exact_at(line, at as u64));
+            return read.map_err(Error::read(&self.path));
         }
         lines.by_ref().for_each(|(line, at)| line.copy_from_slice(&self[at..at + len]));
         Ok(())
+    }
+
+    /// The mapped file, if its path still leads to it. It is not kept open, because a model may
+    /// have more files than a process may have descriptors.
+    #[cfg(unix)]
+    fn reopen(&self) -> Option<File> {
+        use std::os::unix::fs::MetadataExt;
+        let Bytes::Mapped(_, mapped) = &self.bytes else { return None };
+        let is_same = |now: Metadata| (now.dev(), now.ino()) == (mapped.dev(), mapped.ino());
+        File::open(&self.path).ok().filter(|file| file.metadata().is_ok_and(is_same))
     }
 }
 
@@ -103,7 +115,7 @@ impl Deref for Source {
 
     fn deref(&self) -> &[u8] {
         match &self.bytes {
-            Bytes::Mapped(map) => map,
+            Bytes::Mapped(map, _) => map,
             Bytes::Owned(bytes) => bytes,
         }
     }

@@ -14,7 +14,7 @@ mod workers;
 use std::ops::ControlFlow;
 
 use crate::cpu::Cpu;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gpu::{Gpu, adapter};
 pub use settings::{Backend, Hardware, Outcome, Progress};
 use staged::StagedFile;
@@ -57,7 +57,10 @@ pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<
         (Backend::Auto, None) if searched_weights > threads * WEIGHTS_WORTH_A_GPU => {
             GpuRole::LateHelper(&start_hardware_gpu)
         }
-        (Backend::Auto | Backend::Cpu, _) => GpuRole::None,
+        (Backend::Cpu, Some(_)) => {
+            return Err(Error::Usage("--device has no use with --backend cpu".into()));
+        }
+        (Backend::Auto | Backend::Cpu, None) => GpuRole::None,
     };
     let crew = Crew {
         cpu: Cpu::detect(),

@@ -30,6 +30,9 @@ impl StagedFile {
         };
         let file = open().map_err(Error::write(path))?;
         let staged = Self { path: path.clone(), partial: Some(partial), file };
+        // A private file stays private. Some file systems have no permissions to set.
+        let _ =
+            path.metadata().and_then(|earlier| staged.file.set_permissions(earlier.permissions()));
         // Emptied first, since a run that was killed may have left its bytes here.
         [0, output.len]
             .iter()

@@ -116,11 +116,13 @@ impl Run<'_> {
             match self.crew.gpu {
                 GpuRole::None => {}
                 GpuRole::Alone(gpu) | GpuRole::Helper(gpu) => drive(gpu),
-                GpuRole::LateHelper(start) => match start() {
-                    Some(Ok(gpu)) => drive(&gpu),
-                    Some(Err(error)) => self.fail_on(self.excuse_gpu(error)),
-                    None => {}
-                },
+                GpuRole::LateHelper(start) => {
+                    match catch_panic(start).unwrap_or_else(|panic| Some(Err(Error::Gpu(panic)))) {
+                        Some(Ok(gpu)) => drive(&gpu),
+                        Some(Err(error)) => self.fail_on(self.excuse_gpu(error)),
+                        None => {}
+                    }
+                }
             }
         });
     }

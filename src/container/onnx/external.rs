@@ -44,8 +44,9 @@ impl<'a> DataFiles<'a> {
             text.as_ref().map(parse).transpose()
         };
         let start: usize = number(&reference.offset)?.unwrap_or(0);
-        let len =
-            number(&reference.length)?.or(needed).unwrap_or(source.len().saturating_sub(start));
+        let len = number(&reference.length)?
+            .or(needed)
+            .ok_or("has no length, and a type of unknown size")?;
         if needed.is_some_and(|needed| needed != len) {
             return Err(format!("is {len} bytes long, which does not match its shape"));
         }

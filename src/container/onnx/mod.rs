@@ -104,7 +104,9 @@ pub struct Attribute {
     float: Option<f32>,
     int: Option<i64>,
     ints: Vec<i64>,
-    pub tensor: Option<Tensor>,
+    tensor: Option<Tensor>,
+    /// `float` once more, for a Constant node that is read like any other.
+    float_tensor: Option<Box<Tensor>>,
     tensors: Vec<Tensor>,
     sparse_tensor: Option<Box<SparseTensor>>,
     graph: Option<Graph>,
@@ -225,5 +227,11 @@ impl Node {
         self.attributes
             .iter_mut()
             .flat_map(|attribute| attribute.graph.iter_mut().chain(&mut attribute.graphs))
+    }
+}
+
+impl Attribute {
+    pub fn as_tensor(&self) -> Option<&Tensor> {
+        self.tensor.as_ref().or(self.float_tensor.as_deref())
     }
 }

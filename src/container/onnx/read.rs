@@ -197,6 +197,11 @@ impl Parser<'_> {
             }
             Ok(true)
         })?;
+        if attribute.name == "value_float" {
+            let data = Data::owned(attribute.float.unwrap_or(0.0).to_le_bytes().into());
+            attribute.float_tensor =
+                Some(Tensor::new(String::new(), &[], DataType::F32, data).into());
+        }
         Ok(attribute)
     }
 
@@ -254,6 +259,9 @@ impl Parser<'_> {
                 Some(resolved.map_err(|problem| {
                     format!("the external data of tensor '{name}' {problem}")
                 })?);
+        }
+        if raw.as_ref().zip(tensor.raw_len()).is_some_and(|(raw, len)| raw.range.len() != len) {
+            return Err(format!("tensor '{name}' does not hold the values that its shape claims"));
         }
         tensor.data = raw.map_or(Data::Typed(typed), Data::Raw);
 

@@ -3,7 +3,7 @@
 use super::Span;
 
 /// Spans below this size are copied at once, since a task would cost more than they do.
-const SMALLEST_HOLE: usize = 1 << 16;
+const SMALLEST_HOLE: usize = 256;
 
 #[derive(Clone)]
 pub enum Fill {

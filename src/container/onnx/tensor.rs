@@ -43,13 +43,16 @@ impl Default for Data {
 pub struct DataType(pub i64);
 
 #[rustfmt::skip]
-const DATA_TYPES: [(DataType, &str, usize); 17] = [
+const DATA_TYPES: [(DataType, &str, usize); 25] = [
     (DataType::F32, "F32", 32), (DataType::U8, "uint8", 8), (DataType::I8, "int8", 8),
     (DataType(4), "uint16", 16), (DataType(5), "int16", 16), (DataType::I32, "int32", 32),
     (DataType::I64, "int64", 64), (DataType(9), "bool", 8), (DataType::F16, "F16", 16),
     (DataType::F64, "F64", 64), (DataType(12), "uint32", 32), (DataType(13), "uint64", 64),
     (DataType::BF16, "BF16", 16), (DataType(21), "uint4", 4), (DataType(22), "int4", 4),
-    (DataType(25), "uint2", 2), (DataType(26), "int2", 2),
+    (DataType(25), "uint2", 2), (DataType(26), "int2", 2), (DataType(14), "complex64", 64),
+    (DataType(15), "complex128", 128), (DataType(17), "fp8_e4m3", 8), (DataType(19), "fp8_e5m2", 8),
+    (DataType(18), "fp8_e4m3fnuz", 8), (DataType(20), "fp8_e5m2fnuz", 8), (DataType(23), "fp4", 4),
+    (DataType(24), "fp8_e8m0", 8),
 ];
 
 impl DataType {

@@ -1,9 +1,9 @@
 //! Lays out a model and its data file. The field numbers are those of `onnx.proto`.
 
 use super::rope::{Fill, Rope};
-use super::{Attribute, Data, Graph, Model, Node, SparseTensor, Tensor, ValueInfo};
+use super::{Attribute, Data, DataType, Graph, Model, Node, SparseTensor, Tensor, ValueInfo};
 
-/// Shape inference has to see small tensors, and cannot if they are external.
+/// Below this size, a reference saves next to nothing.
 const SMALLEST_EXTERNAL: usize = 1024;
 
 /// Lays out the model, and the file named `data_file` if its large tensors are to go there.
@@ -51,7 +51,7 @@ impl Writer<'_> {
         graph
             .sparse_initializers
             .iter()
-            .for_each(|sparse| rope.message(15, self.sparse_tensor(sparse)));
+            .for_each(|sparse| rope.message(15, Self::sparse_tensor(sparse)));
         rope
     }
 
@@ -81,15 +81,17 @@ impl Writer<'_> {
         attribute
             .sparse_tensor
             .iter()
-            .for_each(|sparse| rope.message(22, self.sparse_tensor(sparse)));
+            .for_each(|sparse| rope.message(22, Self::sparse_tensor(sparse)));
         rope.push_spans(&attribute.unknown);
         rope
     }
 
-    fn sparse_tensor(&mut self, sparse: &SparseTensor) -> Rope {
+    fn sparse_tensor(sparse: &SparseTensor) -> Rope {
+        // The checker reads these, and cannot if they are external.
+        let mut inline = Writer { data_file: None, data: Rope::default() };
         let mut rope = Rope::default();
-        sparse.values.iter().for_each(|tensor| rope.message(1, self.tensor(tensor)));
-        sparse.indices.iter().for_each(|tensor| rope.message(2, self.tensor(tensor)));
+        sparse.values.iter().for_each(|tensor| rope.message(1, inline.tensor(tensor)));
+        sparse.indices.iter().for_each(|tensor| rope.message(2, inline.tensor(tensor)));
         rope.push_spans(&sparse.unknown);
         rope
     }
@@ -99,8 +101,15 @@ impl Writer<'_> {
         tensor.shape.iter().for_each(|&len| rope.int(1, len as i64));
         rope.int(2, tensor.data_type.0);
         rope.text_unless_empty(8, &tensor.name);
+        // Shape inference reads lists of integers, and cannot if they are external.
+        let is_list =
+            tensor.shape.len() <= 1 && matches!(tensor.data_type, DataType::I32 | DataType::I64);
         match &tensor.data {
             Data::Typed(fields) => rope.push_spans(fields),
+            Data::Raw(span) if is_list => {
+                rope.start_bytes(9, span.range.len());
+                rope.push_spans(std::slice::from_ref(span));
+            }
             Data::Raw(span) => self.raw_data(&mut rope, Fill::Copy(span.clone()), span.range.len()),
             Data::Planned { index, len } => self.raw_data(&mut rope, Fill::Planned(*index), *len),
         }

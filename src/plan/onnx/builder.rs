@@ -11,6 +11,11 @@ pub struct Builder {
     suffixes: HashMap<String, usize>,
     /// They all go in the main graph, where every subgraph can see them.
     pub initializers: Vec<Tensor>,
+    /// Nodes that read only initializers. They go first in the main graph, because ONNX Runtime
+    /// cannot fuse a DequantizeLinear whose tensors are in another graph.
+    pub prologue: Vec<Node>,
+    /// Outputs of the prologue and small constants that are made once, by what they stand for.
+    made: HashMap<String, String>,
     /// The replacement of the node at hand, so far.
     nodes: Vec<Node>,
     stem: String,
@@ -32,6 +37,8 @@ impl Builder {
             taken,
             suffixes: HashMap::new(),
             initializers: Vec::new(),
+            prologue: Vec::new(),
+            made: HashMap::new(),
             nodes: Vec::new(),
             stem: String::new(),
         }
@@ -78,6 +85,41 @@ impl Builder {
         node.outputs = outputs.to_vec();
         self.nodes.push(node);
         outputs
+    }
+
+    /// Puts a DequantizeLinear in the prologue, unless its codes have one already.
+    pub fn dequantize(&mut self, node: Node) -> String {
+        self.once(node.inputs[0].clone(), |builder| {
+            let output = builder.add(node);
+            builder.prologue.extend(builder.nodes.pop());
+            output
+        })
+    }
+
+    /// [`Self::numbers`], with one copy for all the nodes that ask for the same.
+    pub fn shared_numbers(
+        &mut self,
+        role: &str,
+        shape: &[usize],
+        data_type: DataType,
+        values: &[f32],
+    ) -> String {
+        self.once(format!("{role} {shape:?} {data_type} {values:?}"), |builder| {
+            builder.numbers(role, shape, data_type, values)
+        })
+    }
+
+    /// The zero points of symmetric int8 codes.
+    pub fn zeros(&mut self, codes: &str, shape: &[usize]) -> String {
+        let name = format!("{codes}_zero_point");
+        self.once(name.clone(), |builder| {
+            builder.tensor(name, shape, DataType::I8, Data::owned(vec![0; shape.iter().product()]))
+        })
+    }
+
+    fn once(&mut self, key: String, make: impl FnOnce(&mut Self) -> String) -> String {
+        let name = self.made.get(&key).cloned().unwrap_or_else(|| make(self));
+        self.made.entry(key).or_insert(name).clone()
     }
 
     pub fn op(&mut self, op: &str, inputs: &[&str]) -> String {

@@ -32,13 +32,21 @@ impl Rewriter<'_> {
             return Err("its weight is quantized with a scale that is zero or not finite".into());
         }
 
+        weight.tensor.raw().map_err(Refusal::Fatal)?;
+        if weight.dequantizer.scales.iter().any(|scale| !scale.is_finite()) {
+            return Err(Refusal::Fatal(format!(
+                "the scale of tensor '{}' holds NaN or infinity",
+                weight.name
+            )));
+        }
+
         let weight_codes = self.weight_codes(&weight)?;
         let builder = &mut self.builder;
         let scales: Vec<_> =
             weight.dequantizer.scales.iter().map(|scale| scale * gemm.alpha).collect();
         let shape = if scales.len() == 1 { vec![] } else { vec![scales.len()] };
-        let weight_scale = builder.numbers("scale", &shape, DataType::F32, &scales);
-        let weight_zero = builder.numbers(
+        let weight_scale = builder.shared_numbers("scale", &shape, DataType::F32, &scales);
+        let weight_zero = builder.shared_numbers(
             "zero_point",
             &shape,
             weight.code_type,
@@ -46,7 +54,7 @@ impl Rewriter<'_> {
         );
 
         let codes = builder.transpose_if(gemm.transpose_a, activation.codes.into());
-        let scale = builder.cast(activation.scale.into(), weight.float_type, DataType::F32);
+        let scale = builder.cast(activation.scale.into(), activation.scale_type, DataType::F32);
         let a = Quantized { codes: &codes, scale: &scale, zero_point: activation.zero_point };
         let b = Quantized { codes: &weight_codes, scale: &weight_scale, zero_point: &weight_zero };
         let product = integer_product(builder, a, b);

@@ -54,7 +54,7 @@ pub fn plan(
         replaced_count: 0,
         left_alone: Vec::new(),
         reasons: HashMap::new(),
-        shared: HashMap::new(),
+        activations: HashMap::new(),
     };
     let mut model = original.clone();
     model.graph =
@@ -65,7 +65,7 @@ pub fn plan(
     let tensors = report::tensors(&model.graph, &rewriter);
     let warnings =
         settings.warnings().chain(lost_inputs(original, &model, &rewriter.store)).collect();
-    complete(&mut model, rewriter.builder.initializers, ir_version);
+    complete(&mut model, rewriter.builder, ir_version);
 
     let path = output_file(input, output.unwrap_or(&input.with_file_name("./")), type_name, "onnx");
     let work = files::work(source, &model, rewriter.store.tasks, &path, options.external_data)?;
@@ -125,12 +125,13 @@ fn lost_inputs(original: &Model, rewritten: &Model, store: &Store) -> Option<Str
     })
 }
 
-fn complete(model: &mut Model, initializers: Vec<Tensor>, ir_version: i64) {
+fn complete(model: &mut Model, Builder { initializers, prologue, .. }: Builder, ir_version: i64) {
     model.ir_version = model.ir_version.max(ir_version);
     if model.ir_version == 3 {
         model.graph.inputs.extend(initializers.iter().map(Tensor::value_info));
     }
     model.graph.initializers.extend(initializers);
+    model.graph.nodes.splice(..0, prologue);
     let graphs = model.graph.with_subgraphs();
     if graphs.iter().flat_map(|graph| &graph.nodes).any(|node| node.domain == MICROSOFT_DOMAIN) {
         model.import(MICROSOFT_DOMAIN, 1);

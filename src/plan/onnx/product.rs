@@ -106,24 +106,37 @@ impl Rewriter<'_> {
         }
         // Scales are shared along the sums, so each output has a row of its own.
         let lines = Lines::rows_of(seen.transposed_if(true), width);
-        let (input, data_type) = (&node.inputs[0], weight.data_type);
+        let data_type = weight.data_type;
+        if let (Scheme::Blocks(bits), true) = (scheme, self.settings.options.qdq) {
+            if bits == 2 && !width.is_multiple_of(4) {
+                return Err(
+                    "ONNX Runtime misreads int2 rows that end inside a byte; int4 would take it"
+                        .into(),
+                );
+            }
+            let dequantized = self.dequantize_blocks(weight, lines, bits)?;
+            if rank == 2 {
+                self.builder.keep_with_input(node, 1, dequantized);
+            } else {
+                let product = self.builder.op("MatMul", &[&node.inputs[0], &dequantized]);
+                restore_rank(&mut self.builder, &product, &node.inputs[0], rank);
+            }
+            return Ok(());
+        }
+
+        // An f16 product may be finite only once a small alpha has been applied.
+        let is_early = data_type == DataType::F16 && gemm.alpha.abs() < 1.0;
+        let (before, after) = if is_early { (gemm.alpha, 1.0) } else { (1.0, gemm.alpha) };
+        let input = &times(&mut self.builder, node.inputs[0].clone(), before, data_type);
 
         let product = match scheme {
-            Scheme::Blocks(bits) if self.settings.options.qdq => {
-                let dequantized = self.dequantize_blocks(weight, lines, bits)?;
-                if rank == 2 {
-                    self.builder.keep_with_input(node, 1, dequantized);
-                    return Ok(());
-                }
-                self.builder.op("MatMul", &[input, &dequantized])
-            }
             Scheme::Blocks(bits) => {
                 let input = self.builder.transpose_if(gemm.transpose_a, input.clone());
                 self.matmul_nbits(&input, lines, bits, data_type)?
             }
             _ => self.dynamic_product(input, gemm.transpose_a, lines, data_type)?,
         };
-        let product = times(&mut self.builder, product, gemm.alpha, data_type);
+        let product = times(&mut self.builder, product, after, data_type);
         gemm.add_bias(&mut self.builder, scope, &product, data_type);
         if rank > 2 {
             restore_rank(&mut self.builder, &product, input, rank);
@@ -176,22 +189,16 @@ impl Rewriter<'_> {
             &shape,
         );
         let stored = stored.map_err(Refusal::Fatal)?;
-        let activation = self.once(format!("quantized {input}"), |builder| {
-            let input = builder.cast(input.into(), data_type, DataType::F32);
-            builder.add_with_outputs::<3>(Node::new("DynamicQuantizeLinear", &[&input])).into()
-        });
-
         let builder = &mut self.builder;
+        let activation = self.activations.entry(input.into()).or_insert_with(|| {
+            let input = builder.cast(input.into(), data_type, DataType::F32);
+            builder.add_with_outputs(Node::new("DynamicQuantizeLinear", &[&input]))
+        });
         let codes = builder.transpose_if(transpose, activation[0].clone());
-        let weight_codes = builder.transpose_if(stored.order == Order::RowMajor, stored.codes);
+        let weight_codes =
+            builder.transpose_if(stored.order == Order::RowMajor, stored.codes.clone());
         // ONNX Runtime wants a zero point for each scale before it fuses the chain.
-        let zero_shape = if shared { &[][..] } else { &[lines.rows] };
-        let zeros = builder.numbers(
-            "zero_point",
-            zero_shape,
-            DataType::I8,
-            &vec![0.0; zero_shape.iter().product()],
-        );
+        let zeros = builder.zeros(&stored.codes, if shared { &[] } else { &shape[1..] });
         let a = Quantized { codes: &codes, scale: &activation[1], zero_point: &activation[2] };
         let b = Quantized { codes: &weight_codes, scale: &stored.scales, zero_point: &zeros };
         let product = integer_product(builder, a, b);

@@ -10,6 +10,7 @@ pub struct Activation<'g> {
     pub codes: &'g str,
     pub signed: bool,
     pub scale: &'g str,
+    pub scale_type: DataType,
     /// Empty for zero.
     pub zero_point: &'g str,
 }
@@ -63,7 +64,10 @@ impl<'g> Activation<'g> {
             Some(DataType::I8) => true,
             _ => return Err("its activation is not known to have eight bits".into()),
         };
-        Ok(Self { codes, signed, scale, zero_point: node.input(2).unwrap_or("") })
+        let cast_type = scope.producer(scale, "Cast").and_then(|cast| cast.int("to")).map(DataType);
+        let scale_type =
+            cast_type.or(scope.constant(scale).map(|it| it.data_type)).unwrap_or(DataType::F32);
+        Ok(Self { codes, signed, scale, scale_type, zero_point: node.input(2).unwrap_or("") })
     }
 }
 

@@ -35,14 +35,14 @@ pub struct Rewriter<'a> {
     pub left_alone: Vec<LeftAlone>,
     /// Why a float tensor is still read, by its id.
     pub reasons: HashMap<usize, String>,
-    /// Values of the graph at hand that several replacements can share, by what they stand for.
-    pub shared: HashMap<String, Vec<String>>,
+    /// The outputs of DynamicQuantizeLinear in the graph at hand, by its input.
+    pub activations: HashMap<String, [String; 3]>,
 }
 
 impl Rewriter<'_> {
     pub fn rewrite(&mut self, original: &Graph, parent: Option<&Scope>) -> Result<Graph, Problem> {
         let scope = Scope::new(original, parent);
-        let outer_shared = std::mem::take(&mut self.shared);
+        let outer_activations = std::mem::take(&mut self.activations);
         let mut graph = original.clone();
         for (mut node, original_node) in
             std::mem::take(&mut graph.nodes).into_iter().zip(&original.nodes)
@@ -62,7 +62,7 @@ impl Rewriter<'_> {
             }
             graph.nodes.push(node);
         }
-        self.shared = outer_shared;
+        self.activations = outer_activations;
         prune(&mut graph, original);
         Ok(graph)
     }
@@ -108,15 +108,6 @@ impl Rewriter<'_> {
             tensor.map(|tensor| self.reasons.entry(tensor.id).or_insert(reason.clone()));
         }
         self.left_alone.push(LeftAlone { name: node.name.clone(), op: node.op.clone(), reason });
-    }
-
-    /// The values that `make` adds to this graph, the first time that `key` is asked for.
-    pub fn once(
-        &mut self,
-        key: String,
-        make: impl FnOnce(&mut Builder) -> Vec<String>,
-    ) -> Vec<String> {
-        self.shared.entry(key).or_insert_with(|| make(&mut self.builder)).clone()
     }
 
     pub fn needs_opset(&self, version: i64, purpose: &str) -> Result<(), Refusal> {

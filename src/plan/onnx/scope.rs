@@ -119,7 +119,7 @@ impl<'a> Scope<'a> {
 }
 
 pub fn constant_of(node: &Node) -> Option<&Tensor> {
-    node.attribute("value").filter(|_| node.standard_op() == "Constant")?.tensor.as_ref()
+    node.attributes.first().filter(|_| node.standard_op() == "Constant")?.as_tensor()
 }
 
 /// One if a Transpose exchanges the last two axes, zero if it changes nothing, and none otherwise.

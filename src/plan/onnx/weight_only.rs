@@ -37,19 +37,20 @@ impl Rewriter<'_> {
         lines: Lines,
         bits: usize,
     ) -> Result<String, Refusal> {
-        let grouped = self.grouped(bits, weight.data_type)?;
+        let scale_type = runnable(weight.data_type);
+        let grouped = self.grouped(bits, scale_type)?;
+        let builder = &mut self.builder;
         let stored = self
             .store
-            .grouped(&mut self.builder, lines, grouped, weight.data_type, false)
+            .grouped(builder, lines, grouped, scale_type, false)
             .map_err(Refusal::Fatal)?;
-        let dequantized = self.once(stored.codes.clone(), |builder| {
-            let operands = [&*stored.codes, &stored.scales, &stored.zero_points];
-            let node = Node::new("DequantizeLinear", without_empty_end(&operands))
-                .with_int("axis", (lines.order == Order::RowMajor).into())
-                .with_int("block_size", grouped.group_len as i64);
-            vec![builder.add(node)]
-        });
-        Ok(self.builder.transpose_if(weight.transposed, dequantized[0].clone()))
+        let operands = [&*stored.codes, &stored.scales, &stored.zero_points];
+        let node = Node::new("DequantizeLinear", without_empty_end(&operands))
+            .with_int("axis", (lines.order == Order::RowMajor).into())
+            .with_int("block_size", grouped.group_len as i64);
+        let matrix = builder.dequantize(node);
+        let matrix = builder.cast(matrix, scale_type, weight.data_type);
+        Ok(builder.transpose_if(weight.transposed, matrix))
     }
 
     pub fn replace_gather(
@@ -85,7 +86,8 @@ impl Rewriter<'_> {
         bits: usize,
         data_type: DataType,
     ) -> Result<(), Refusal> {
-        let grouped = self.grouped(bits, data_type)?;
+        let scale_type = runnable(data_type);
+        let grouped = self.grouped(bits, scale_type)?;
         let padded_width = lines.columns.next_multiple_of(grouped.group_len);
         if padded_width * bits >= lines.columns * lines.tensor.data_type.bits().unwrap_or(0) {
             return Err("its rows are too short to gain from blocks".into());
@@ -94,7 +96,7 @@ impl Rewriter<'_> {
         }
         let stored = self
             .store
-            .grouped(&mut self.builder, lines, grouped, data_type, true)
+            .grouped(&mut self.builder, lines, grouped, scale_type, true)
             .map_err(Refusal::Fatal)?;
         let codes = self.reshaped(&stored, &[lines.rows, padded_width * bits / 8]);
         let operands = [&*codes, indices, &stored.scales, &stored.zero_points];
@@ -105,6 +107,7 @@ impl Rewriter<'_> {
             .with_int("bits", bits as i64)
             .with_int("block_size", grouped.group_len as i64);
         let rows = self.builder.add(gather);
+        let rows = self.builder.cast(rows, scale_type, data_type);
         if padded_width != lines.columns {
             let bounds = [("start", 0), ("end", lines.columns as i64), ("axis", -1)];
             let [start, end, axis] =
@@ -165,12 +168,21 @@ impl Rewriter<'_> {
             shape,
         );
         let stored = stored.map_err(Refusal::Fatal)?;
-        let dequantized = self.once(stored.codes.clone(), |builder| {
-            let node = Node::new("DequantizeLinear", &[&stored.codes, &stored.scales]);
-            vec![builder.add(if shared { node } else { node.with_int("axis", 0) })]
+        // Without VNNI, ONNX Runtime turns the codes into uint8, and then needs a zero point.
+        let zeros = self.builder.zeros(&stored.codes, if shared { &[] } else { &shape[..1] });
+        let dequantize = Node::new("DequantizeLinear", &[&stored.codes, &stored.scales, &zeros]);
+        let kernel = self.builder.dequantize(if shared {
+            dequantize
+        } else {
+            dequantize.with_int("axis", 0)
         });
-        let kernel = self.builder.cast(dequantized[0].clone(), DataType::F32, weight.data_type);
+        let kernel = self.builder.cast(kernel, DataType::F32, weight.data_type);
         self.builder.keep_with_input(node, 1, kernel);
         Ok(())
     }
+}
+
+/// ONNX Runtime's CPU provider can gather and cast a bf16, but cannot dequantize to one.
+fn runnable(data_type: DataType) -> DataType {
+    if data_type == DataType::BF16 { DataType::F32 } else { data_type }
 }
