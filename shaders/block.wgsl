@@ -21,7 +21,7 @@ struct Report {
 
 @group(0) @binding(0) var<uniform> params: Params;
 @group(0) @binding(1) var<storage, read> source: array<u32>;
-// The importance of each column if there is one, then the inputs of each row.
+// The points of a grid, the importance of each column and the inputs of each row, as far as any.
 @group(0) @binding(2) var<storage, read> side_inputs: array<f32>;
 @group(0) @binding(3) var<storage, read_write> encoded: array<u32>;
 @group(0) @binding(4) var<storage, read_write> reports: array<Report>;
@@ -62,14 +62,14 @@ fn load(i: u32) -> f32 {
 }
 
 fn importance(i: u32) -> f32 {
-    let value = side_inputs[block_index % params.blocks_per_row * BLOCK_LEN + i];
+    let value = side_inputs[GRID_LEN + block_index % params.blocks_per_row * BLOCK_LEN + i];
     need(is_within(bitcast<u32>(value), -36, 30));
     return value;
 }
 
 // What is known of the whole row: its mean square, or its scale and its zero point.
 fn row_input(index: u32) -> f32 {
-    let first = select(0u, params.blocks_per_row * BLOCK_LEN, WEIGHTED);
+    let first = GRID_LEN + select(0u, params.blocks_per_row * BLOCK_LEN, WEIGHTED);
     let value = side_inputs[first + block_index / params.blocks_per_row * ROW_INPUTS + index];
     need(is_within(bitcast<u32>(value), -90, 32));
     return value;
@@ -105,10 +105,15 @@ fn put(byte: u32, shift: u32, field: u32) {
     packed[first_word + byte / 4u] |= field << (byte % 4u * 8u + shift);
 }
 
-// Stores `value` as an f16, and returns what a decoder will read back.
-fn put_half(byte: u32, value: f32) -> f32 {
+fn checked_half(value: f32) -> u32 {
     let half = to_half(value);
     need((half & 0x7fffu) != 0x7c00u);
+    return half;
+}
+
+// Stores `value` as an f16, and returns what a decoder will read back.
+fn put_half(byte: u32, value: f32) -> f32 {
+    let half = checked_half(value);
     put(byte, 0u, half);
     return bitcast<f32>(widen_half(half));
 }

@@ -132,8 +132,8 @@ impl<'a, S: Simd> Band<'a, S> {
 fn weight_limit(format: Format) -> f32 {
     match format {
         Format::Scaled { .. } => f32::MAX,
-        // The difference of two weights has to be finite.
-        Format::Grouped(_) => f32::MAX / 2.0,
+        // The difference of two weights has to be finite, and so has the next power of two.
+        Format::Grouped(_) | Format::MXFP4 => f32::MAX / 2.0,
         // No format with an f16 scale reaches this, and the searches cube their values.
         _ => (1 << 30) as f32,
     }

@@ -93,10 +93,21 @@ impl<S: Simd> Packed<S> {
     /// Stores `value` as an f16, and returns what a decoder will read back.
     #[inline(always)]
     pub fn put_half(&mut self, byte: usize, value: Floats<S>) -> Floats<S> {
-        let half = to_half(value);
-        self.overflow |= (half & 0x7fff).simd_eq(0x7c00);
+        let half = self.checked_half(value);
         self.put(byte, 0, half);
         from_half(half)
+    }
+
+    #[inline(always)]
+    pub fn checked_half(&mut self, value: Floats<S>) -> Words<S> {
+        let half = to_half(value);
+        self.note_overflow((half & 0x7fff).simd_eq(0x7c00));
+        half
+    }
+
+    #[inline(always)]
+    pub fn note_overflow(&mut self, lanes: Mask<S>) {
+        self.overflow |= lanes;
     }
 
     /// Zeroes the first `bytes` in the lanes of `mask`.
@@ -117,7 +128,7 @@ impl<S: Simd> Packed<S> {
         &self.words
     }
 
-    /// Whether any scale so far was too large for an f16.
+    /// Whether any scale so far was too large to store.
     #[inline(always)]
     pub fn overflowed(&self) -> bool {
         self.overflow.any_true()

@@ -27,6 +27,11 @@ pub fn only<S: Simd>(mask: Mask<S>, value: Floats<S>) -> Floats<S> {
     mask.select(value, splat(value.simd, 0.0))
 }
 
+#[inline(always)]
+pub fn one_if<S: Simd>(mask: Mask<S>) -> Words<S> {
+    mask.select(Words::splat(mask.token(), 1), Words::splat(mask.token(), 0))
+}
+
 /// The bits of |x|. They order as the magnitudes do, with NaN above infinity.
 #[inline(always)]
 pub fn magnitude_bits<S: Simd>(x: Floats<S>) -> Words<S> {

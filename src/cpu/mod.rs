@@ -9,6 +9,7 @@
 mod band;
 mod block;
 mod cast;
+mod decode;
 mod formats;
 mod instruction_set;
 mod lanes;
@@ -57,19 +58,13 @@ impl Cpu {
 
     /// Reads `values.len()` numbers of the given format.
     pub fn decode(self, format: Format, bytes: &[u8], values: &mut [f32]) -> Result<(), BadWeight> {
-        match format {
-            Format::U8 => {
-                values.iter_mut().zip(bytes).for_each(|(value, &byte)| *value = byte.into())
-            }
-            Format::I8 => values
-                .iter_mut()
-                .zip(bytes)
-                .for_each(|(value, &byte)| *value = byte.cast_signed().into()),
-            _ => self.encode(
+        if format.is_float() {
+            return self.encode(
                 Chunk::new(bytes, format, Format::F32, 1),
                 bytemuck::cast_slice_mut(values),
-            )?,
+            );
         }
+        decode::decode(format, bytes, values);
         Ok(())
     }
 

@@ -1,6 +1,8 @@
 //! What each stored format is: its name and the size of its blocks.
 
+mod grid_points;
 mod integer;
+mod lattice;
 mod planes;
 
 use std::fmt;
@@ -9,7 +11,15 @@ use half::{bf16, f16};
 
 use crate::error::{Error, Result};
 pub use integer::{Grouped, Precision, RowScale};
+pub use lattice::{Grid, Lattice, SHIFT, Signs};
 pub use planes::{Field, Order, Packing, Plane};
+
+/// What the codes of IQ4_NL and IQ4_XS stand for.
+pub const IQ4_LEVELS: [i8; 16] =
+    [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+
+/// Twice the values of a four-bit float that are not negative.
+pub const FP4_LEVELS: [f32; 8] = [0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0];
 
 /// A way to store a row of numbers. The names in capitals are ggml's.
 #[expect(non_camel_case_types, reason = "the field's own names")]
@@ -69,9 +79,13 @@ pub struct Layout {
 
 impl Format {
     /// The GGUF formats that have an encoder.
-    pub const GGUF_TARGETS: [Self; 13] = {
+    pub const GGUF_TARGETS: [Self; 27] = {
         use Format::*;
-        [F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K]
+        [
+            F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S,
+            IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, TQ1_0, TQ2_0, Q1_0,
+            MXFP4, NVFP4,
+        ]
     };
 
     /// Those, and a few members of each family, which together run every line of every kernel.
@@ -165,12 +179,18 @@ impl Format {
 
     /// Whether an imatrix changes the result.
     pub fn uses_importance(self) -> bool {
-        self.is_quantized() && !matches!(self, Self::Q8_0 | Self::Grouped(_) | Self::Scaled { .. })
+        use Format::*;
+        let only_rounds = matches!(
+            self,
+            Q1_0 | Q8_0 | TQ1_0 | TQ2_0 | MXFP4 | NVFP4 | Grouped(_) | Scaled { .. }
+        );
+        self.is_quantized() && !only_rounds
     }
 
     /// Whether the encoder tries many scales. Without a search, memory sets the pace.
     pub fn searches(self, has_importance: bool) -> bool {
-        self.uses_importance() && (has_importance || self.layout().block_len == 256)
+        use Format::*;
+        self.uses_importance() && (has_importance || !matches!(self, Q4_0 | Q4_1 | Q5_0 | Q5_1))
     }
 }
 

@@ -9,7 +9,7 @@ use super::slot::{Dispatch, Slot};
 use super::{Failure, Gpu, Kernel, blame, self_test};
 use crate::chunk::{BadWeight, Chunk};
 use crate::cpu::{Cpu, LANES};
-use crate::error::Result;
+use crate::error::{Result, catch_panic};
 
 /// Larger slots copy no faster.
 const SLOT_BYTES: usize = 16 << 20;
@@ -53,7 +53,7 @@ impl<'a> Encoder<'a> {
             .or_default()
             .clone();
         let pipeline = lazy.get_or_init(|| {
-            let pipeline = gpu.compile(kernel)?;
+            let pipeline = catch_panic(|| gpu.compile(kernel))??;
             self_test::check_encoder(kernel, self.cpu, |chunk, output| {
                 self.dispatch(&pipeline, chunk, output)
             })?;
@@ -96,8 +96,10 @@ impl<'a> Encoder<'a> {
         chunk: Chunk,
         output: &mut [u8],
     ) -> Result<Vec<usize>, Failure> {
-        let mut side_inputs =
-            chunk.importance.filter(|_| chunk.to.uses_importance()).unwrap_or_default().to_vec();
+        let grid = chunk.to.lattice().map_or(&[][..], |lattice| lattice.grid.points);
+        let mut side_inputs: Vec<f32> = grid.iter().map(|&point| point.into()).collect();
+        side_inputs
+            .extend(chunk.importance.filter(|_| chunk.to.uses_importance()).unwrap_or_default());
         if chunk.needs_row_mean_square() {
             // One long sum in a fixed order is the one job here that a GPU does badly.
             side_inputs.extend(self.cpu.row_mean_squares(chunk));

@@ -2,6 +2,7 @@
 
 pub mod adapter;
 mod encoder;
+mod generated;
 mod self_test;
 mod shader;
 mod slot;

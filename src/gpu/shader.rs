@@ -1,7 +1,8 @@
 //! Puts the text of each shader together from its parts.
 
+use super::generated::prelude;
 use crate::chunk::Chunk;
-use crate::format::{Format, Precision};
+use crate::format::Format;
 
 /// The formats that a shader can read. It knows each by its position here.
 pub const SOURCES: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
@@ -55,49 +56,7 @@ impl Kernel {
     }
 
     pub fn source(self) -> String {
-        [&self.constants(), files!("exact", "lanes", "block"), self.own_files()].concat()
-    }
-
-    /// What the shader needs to know from the table of formats.
-    fn constants(self) -> String {
-        let (block_len, block_bytes) = self.block();
-        let (format, weighted) = match self {
-            Self::Arithmetic => (Format::F32, false),
-            Self::Encode { format, weighted } => (format, weighted),
-        };
-        let sub_block_len = format.layout().sub_block_len;
-        let mut constants = vec![
-            format!("WORKGROUP_BLOCKS = {}u", self.workgroup_blocks()),
-            format!("BLOCK_LEN = {block_len}u"),
-            format!("SUB_BLOCK_LEN = {sub_block_len}u"),
-            format!("BLOCK_BYTES = {block_bytes}u"),
-            format!("WEIGHTED = {weighted}"),
-            format!(
-                "ROW_INPUTS = {}u",
-                if matches!(format, Format::Scaled { .. }) { 2 } else { 1 }
-            ),
-        ];
-        constants
-            .extend(SOURCES.iter().zip(0..).map(|(name, id)| format!("SOURCE_{name} = {id}u")));
-        match format {
-            Format::Grouped(grouped) => constants.extend([
-                format!("BITS = {}u", grouped.bits),
-                format!("SYMMETRIC = {}", grouped.symmetric),
-                format!("STANDARD = {}", grouped.standard),
-                format!("SCALE_F16 = {}", grouped.scale == Precision::F16),
-                format!("SCALE_BF16 = {}", grouped.scale == Precision::BF16),
-            ]),
-            Format::Scaled { low, high, .. } => {
-                constants.extend([format!("LOW = {low}f"), format!("HIGH = {high}f")])
-            }
-            _ => constants.extend(
-                Format::GGUF_TARGETS.map(|name| format!("FORMAT_{name} = {}", name == format)),
-            ),
-        }
-        // naga tells two aliases of one array type apart, yet a search may be run on either.
-        let scales =
-            if sub_block_len.pow(2) == block_len { "SubBlock" } else { "array<f32, SUB_BLOCKS>" };
-        format!("const {};\nalias Scales = {scales};\n", constants.join(";\nconst "))
+        [&prelude(self), files!("exact", "lanes", "block"), self.own_files()].concat()
     }
 
     #[rustfmt::skip]
@@ -120,6 +79,13 @@ impl Kernel {
                 "search/affine_block", "formats/q45_k"
             ),
             Q6_K => files!("search/weights", "search/symmetric", "formats/q6_k"),
+            IQ4_NL | IQ4_XS => files!("search/weights", "search/levels", "formats/iq4"),
+            IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => files!(
+                "search/weights", "search/lattice", "formats/lattice"
+            ),
+            TQ1_0 | TQ2_0 => files!("formats/ternary"),
+            Q1_0 => files!("formats/q1_0"),
+            MXFP4 | NVFP4 => files!("formats/fp4"),
             Grouped(_) => files!("formats/grouped"),
             Scaled { .. } => files!("formats/scaled"),
             _ => unreachable!("{format} is not among the targets"),

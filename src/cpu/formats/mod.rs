@@ -1,6 +1,10 @@
 //! One kernel for each block format: the parameters of its search, and its bit layout.
 
+mod fp4;
 mod grouped;
+mod iq4;
+mod lattice;
+mod q1_0;
 mod q2_k;
 mod q3_k;
 mod q45;
@@ -8,6 +12,7 @@ mod q45_k;
 mod q6_k;
 mod q8_0;
 mod scaled;
+mod ternary;
 
 use fearless_simd::prelude::*;
 
@@ -27,8 +32,18 @@ pub fn encode<S: Simd>(format: Format, block: &Block<S>, packed: &mut Packed<S>)
         Format::Q4_K => q45_k::encode::<S, 4>(block, packed),
         Format::Q5_K => q45_k::encode::<S, 5>(block, packed),
         Format::Q6_K => q6_k::encode(block, packed),
+        Format::IQ4_NL | Format::IQ4_XS => iq4::encode(block, packed),
+        Format::TQ1_0 => ternary::encode_tq1_0(block, packed),
+        Format::TQ2_0 => ternary::encode_tq2_0(block, packed),
+        Format::Q1_0 => q1_0::encode(block, packed),
+        Format::MXFP4 => fp4::encode_mxfp4(block, packed),
+        Format::NVFP4 => fp4::encode_nvfp4(block, packed),
         Format::Grouped(format) => grouped::encode(block, format, packed),
         Format::Scaled { low, high, .. } => scaled::encode(block, low.into(), high.into(), packed),
-        _ => unreachable!("{format} is not among the targets"),
+        _ => {
+            let lattice =
+                format.lattice().expect("plans ask only for formats that have an encoder");
+            lattice::encode(block, format, &lattice, packed);
+        }
     }
 }

@@ -5,6 +5,8 @@
 pub mod affine;
 pub mod affine_block;
 pub mod descent;
+pub mod lattice;
+pub mod levels;
 pub mod positive;
 pub mod symmetric;
 pub mod weights;

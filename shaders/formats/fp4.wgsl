@@ -1,0 +1,62 @@
+// Four-bit floats. MXFP4: `e: u8`, a power of two, then `qs: [u8; 16]`.
+// NVFP4: `d: [u8; 4]`, unsigned E4M3 floats, then `qs: [u8; 32]`.
+//
+// The host defines FP4_LEVELS.
+
+// The largest scale of NVFP4, and the value from which rounding would pass it.
+const LARGEST_SCALE = 0x7eu;
+const SCALE_LIMIT = 464.0;
+
+fn encode() {
+    if FORMAT_MXFP4 {
+        encode_mxfp4();
+    } else {
+        encode_nvfp4();
+    }
+}
+
+fn encode_mxfp4() {
+    var x = load_sub_block(0u);
+    let e = max(logarithm(abs(peak(&x))), 2u) - 2u;
+    put(0u, 0u, e);
+    put_codes(1u, &x, mul(bitcast<f32>((e + 2u) << 23u), 0.125));
+}
+
+// ⌊log₂ x⌋ + 127 as the reference gets it from `log2f`, whose result for a value just below a power
+// of two rounds up to a whole number. The coarser that result, the wider the gap.
+fn logarithm(x: f32) -> u32 {
+    let size = f32(max(exponent(x), -exponent(x) - 1));
+    let gap = mul(bitcast<f32>(bitcast<u32>(size) & 0x7f800000u), 0.6931472);
+    return (magnitude_bits(x) + to_code(gap)) >> 23u;
+}
+
+fn encode_nvfp4() {
+    for (var j = 0u; j < 4u; j++) {
+        var x = load_sub_block(j);
+        let scale = div(abs(peak(&x)), 6.0);
+        need(scale <= SCALE_LIMIT);
+        let subnormal = to_code(min(add(mul(scale, 512.0), 0.5), 7.0));
+        var normal = ((bitcast<u32>(scale) + (1u << 19u)) >> 20u) - (120u << 3u);
+        // The reference skips the whole top binade but for its last value.
+        normal = select(normal, LARGEST_SCALE, normal >= (15u << 3u));
+        let code = select(normal, subnormal, scale < 1.0 / 64.0);
+        put(j, 0u, code);
+
+        let stored = bitcast<f32>((code + (120u << 3u)) << 20u);
+        put_codes(4u + 8u * j, &x, mul(select(stored, div(f32(code), 512.0), code < 8u), 0.5));
+    }
+}
+
+// Each value takes the nearest multiple of `unit` among the levels, the smaller one on a tie.
+fn put_codes(start: u32, x: ptr<function, SubBlock>, unit: f32) {
+    var levels = FP4_LEVELS;
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        let magnitude = select(0.0, abs(x[i]), unit > 0.0);
+        var code = 0u;
+        for (var level = 0u; level < 7u; level++) {
+            code += u32(magnitude > mul(unit, mul(add(levels[level], levels[level + 1u]), 0.5)));
+        }
+        let sign = u32(x[i] < 0.0 && code > 0u) << 3u;
+        put(start + i % (SUB_BLOCK_LEN / 2u), i / (SUB_BLOCK_LEN / 2u) * 4u, code | sign);
+    }
+}

@@ -1,0 +1,105 @@
+// The lattice formats. Their layouts are listed in the twin of this file.
+
+fn encode() {
+    let variance = block_variance(2.0);
+    var guesses: Scales;
+    var greatest = 0.0;
+    for (var j = 0u; j < SUB_BLOCKS; j++) {
+        var x = load_sub_block(j);
+        var w = weigh(&x, j, variance);
+        guesses[j] = guess_scale(&x, &w);
+        greatest = max(greatest, guesses[j]);
+    }
+    let step = div(greatest, f32(2u * SCALE_CODES - 1u));
+
+    var sum_xq = 0.0;
+    var sum_qq = 0.0;
+    for (var j = 0u; j < SUB_BLOCKS; j++) {
+        var x = load_sub_block(j);
+        var w = weigh(&x, j, variance);
+        var fit = fit_lattice(step, guesses[j], &x, &w);
+        sum_xq = add(sum_xq, fit.sum_xq);
+        sum_qq = add(sum_qq, fit.sum_qq);
+        put_scale(j, to_code(fit.scale_code), fit.signs);
+        for (var g = 0u; g < GROUPS; g++) {
+            put_point(j * GROUPS + g, position_of(fit.points[g]), fit.points[g] >> 16u);
+        }
+    }
+
+    let d = mul(ratio(sum_xq, sum_qq), GAIN_PER_UNIT);
+    if FORMAT_IQ1_M {
+        let half = checked_half(d);
+        for (var nibble = 0u; nibble < 4u; nibble++) {
+            put(49u + 2u * nibble, 4u, (half >> (4u * nibble)) & 15u);
+        }
+    } else {
+        put_half(0u, d);
+    }
+}
+
+fn weigh(x: ptr<function, SubBlock>, j: u32, variance: f32) -> SubBlock {
+    let weighted = has_importance(j);
+    var w: SubBlock;
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        w[i] = root(add(variance, mul(x[i], x[i])));
+        if weighted {
+            w[i] = mul(w[i], importance(j * SUB_BLOCK_LEN + i));
+        }
+    }
+    return w;
+}
+
+// Stores the position in the grid of group `g` of the block, and whether it is shifted down.
+fn put_point(g: u32, position: u32, down: u32) {
+    let low = position & 0xffu;
+    let high = position >> 8u;
+    if FORMAT_IQ1_M {
+        put(g, 0u, low);
+    } else if FORMAT_IQ2_XXS {
+        put(2u + g / 4u * 8u + g % 4u, 0u, low);
+    } else if FORMAT_IQ2_XS {
+        put(2u + 2u * g, 0u, position);
+    } else {
+        put(2u + g, 0u, low);
+    }
+    if FORMAT_IQ1_S {
+        put(34u + g / 4u * 2u, 0u, (high << (g % 4u * 3u)) | (down << 15u));
+    } else if FORMAT_IQ1_M {
+        put(32u + g / 2u, g % 2u * 4u, high | (down << 3u));
+    } else if FORMAT_IQ2_S {
+        put(66u + g / 4u, g % 4u * 2u, high);
+    } else if FORMAT_IQ3_S {
+        put(66u + g / 8u, g % 8u, high);
+    }
+}
+
+// Stores the scale and the signs of sub-block `j`.
+fn put_scale(j: u32, scale: u32, signs: u32) {
+    if FORMAT_IQ1_S {
+        put(34u + 2u * j, 12u, scale);
+    } else if FORMAT_IQ1_M {
+        put(48u + j / 4u * 2u, j % 4u * 3u, scale);
+    } else if FORMAT_IQ2_XS {
+        put(66u + j / 2u, j % 2u * 4u, scale);
+        put(2u + 4u * j, 9u, signs & 0x7fu);
+        put(4u + 4u * j, 9u, (signs >> 8u) & 0x7fu);
+    } else if FORMAT_IQ2_S {
+        put(74u + j / 2u, j % 2u * 4u, scale);
+        put(34u + 2u * j, 0u, signs);
+    } else if FORMAT_IQ3_S {
+        put(106u + j / 2u, j % 2u * 4u, scale);
+        put_word(74u + 4u * j, signs);
+    } else {
+        var word = scale << 28u;
+        for (var octet = 0u; octet < 4u; octet++) {
+            word |= ((signs >> (8u * octet)) & 0x7fu) << (7u * octet);
+        }
+        put_word(select(66u + 4u * j, 6u + 8u * j, FORMAT_IQ2_XXS), word);
+    }
+}
+
+// After `d`, a u32 straddles two words of the block.
+fn put_word(byte: u32, word: u32) {
+    put(byte, 0u, word & 0xffffu);
+    put(byte + 2u, 0u, word >> 16u);
+}

@@ -1,0 +1,170 @@
+// Fits each group of a sub-block to a point of a grid, at one of the scales that can be stored.
+//
+// The host defines the format's `Lattice` as constants, and writes `nearest_point` from its grid
+// as straight-line code. That keeps the costs in registers, and spares lavapipe's budget of 65,535
+// loop iterations, past which it would silently stop.
+
+const GROUPS = SUB_BLOCK_LEN / GROUP_LEN;
+const DIGIT_BITS = 16u / GROUP_LEN;
+
+// Added to every cost, so that none is subnormal once a tag is in its low bits.
+const LEAST_COST = 0x1p-100f;
+const GREATEST_COST = 0x1.fffffep127f;
+
+// In the bit above its 16, a point notes that it is shifted down.
+const SHIFTED_DOWN = 1u << 16u;
+
+struct LatticeFit {
+    scale_code: f32,
+    points: array<u32, GROUPS>,
+    // A bit for each negative weight.
+    signs: u32,
+    // The two sums from which the best step follows, with q in units of the step.
+    sum_xq: f32,
+    sum_qq: f32,
+}
+
+// The costs of the four nibbles of a point, by their values.
+alias Costs = array<array<f32, 16>, 4>;
+
+struct Nearest {
+    cost: f32,
+    point: u32,
+}
+
+// The scale that is likely best for a sub-block.
+fn guess_scale(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> f32 {
+    var sum_xx = 0.0;
+    var counts = false;
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        let wx = mul(w[i], x[i]);
+        sum_xx = add(sum_xx, mul(wx, x[i]));
+        counts = counts || !is_zero(wx);
+    }
+    // A term may have been flushed, which only a sum far above the subnormals would not show.
+    need(!counts || exponent(sum_xx) >= -90);
+    return div(root(ratio(sum_xx, sum(w))), TYPICAL_LEVEL);
+}
+
+// Tries the odd multiples of `step` around `guess`.
+fn fit_lattice(step: f32, guess: f32, x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> LatticeFit {
+    var fit: LatticeFit;
+    var targets: SubBlock;
+    fit.signs = split_signs(x, w, &targets);
+    let centre = sub(mul(guess, ratio(0.5, step)), 0.5 * f32(WINDOW));
+    let first_code = nearest_level(centre, 0.0, f32(SCALE_CODES - WINDOW));
+
+    var best_cost = GREATEST_COST;
+    var points: array<u32, GROUPS>;
+    var group_costs: array<f32, GROUPS>;
+    // One flat loop, so that a compiler does not copy the large `nearest_point` by unrolling.
+    for (var trial = 0u; trial < WINDOW * SHIFTS * GROUPS + params.zero; trial++) {
+        let g = trial % GROUPS;
+        let down = trial / GROUPS % SHIFTS == 1u;
+        let scale_code = add(first_code, f32(trial / GROUPS / SHIFTS));
+        let scale = mul(step, odd_multiple(scale_code));
+        var costs = group_costs_at(scale, select(SHIFT, -SHIFT, down), &targets, w, g * GROUP_LEN);
+        let nearest = nearest_point(&costs);
+        if !(down && SHIFTED_GROUP && nearest.cost >= group_costs[g]) {
+            points[g] = (nearest.point & 0xffffu) | select(0u, SHIFTED_DOWN, down);
+            group_costs[g] = nearest.cost;
+        }
+        var cost = 0.0;
+        for (var each = 0u; each < GROUPS; each++) {
+            cost = add(cost, group_costs[each]);
+        }
+        if g == GROUPS - 1u && cost < best_cost {
+            best_cost = cost;
+            fit.scale_code = scale_code;
+            fit.points = points;
+        }
+    }
+
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        let q = mul(odd_multiple(fit.scale_code), level_of(fit.points[i / GROUP_LEN], i % GROUP_LEN));
+        fit.sum_xq = add(fit.sum_xq, mul(mul(w[i], q), targets[i]));
+        fit.sum_qq = add(fit.sum_qq, mul(mul(w[i], q), q));
+    }
+    return fit;
+}
+
+fn odd_multiple(scale_code: f32) -> f32 {
+    return add(mul(scale_code, 2.0), 1.0);
+}
+
+// Fills `targets` with what the levels should match, and returns the signs to be stored apart.
+fn split_signs(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, targets: ptr<function, SubBlock>) -> u32 {
+    var signs = 0u;
+    for (var first = 0u; SHIFTS == 1u && first < SUB_BLOCK_LEN; first += 8u) {
+        var parity = 0u;
+        var cheapest = 0u;
+        var least = GREATEST_COST;
+        for (var i = first; i < first + 8u; i++) {
+            let negative = bitcast<u32>(x[i]) >> 31u;
+            signs |= negative << i;
+            parity ^= negative;
+            // A wrong sign costs in proportion to this.
+            let cost = mul(w[i], abs(x[i]));
+            cheapest = select(cheapest, i, cost < least);
+            least = min(least, cost);
+        }
+        if EVEN_SIGNS {
+            signs ^= parity << cheapest;
+        }
+    }
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        targets[i] = bitcast<f32>(bitcast<u32>(x[i]) ^ ((signs >> i) << 31u));
+    }
+    return signs;
+}
+
+fn group_costs_at(scale: f32, shift: f32, x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, first: u32) -> Costs {
+    var levels = LEVELS;
+    var each: array<array<f32, LEVEL_COUNT>, GROUP_LEN>;
+    for (var i = 0u; i < GROUP_LEN; i++) {
+        let value = x[first + i];
+        let weight = w[first + i];
+        for (var digit = 0u; digit < LEVEL_COUNT; digit++) {
+            let difference = sub(value, mul(scale, add(levels[digit], shift)));
+            each[i][digit] = add(mul(mul(weight, difference), difference), LEAST_COST);
+        }
+    }
+    var costs: Costs;
+    for (var nibble = 0u; nibble < 4u; nibble++) {
+        for (var low = 0u; low < LEVEL_COUNT; low++) {
+            if GROUP_LEN == 4u {
+                costs[nibble][low] = each[nibble][low];
+            }
+            for (var high = 0u; GROUP_LEN == 8u && high < 3u; high++) {
+                costs[nibble][4u * high + low] = add(each[2u * nibble][low], each[2u * nibble + 1u][high]);
+            }
+        }
+    }
+    return costs;
+}
+
+// Positive floats order as their bits do, so an integer `min` carries a tag along for free.
+fn tagged(cost: f32, low: u32) -> u32 {
+    return (bitcast<u32>(cost) & ~0xffu) | low;
+}
+
+// The better of `best` and the point with this high byte and the least of its tagged low bytes.
+fn better(best: Nearest, high_cost: f32, high: u32, low: u32) -> Nearest {
+    let cost = add(high_cost, bitcast<f32>(low));
+    return Nearest(min(best.cost, cost), select(best.point, (high << 8u) | (low & 0xffu), cost < best.cost));
+}
+
+// The level of weight `i` of a point, with its shift.
+fn level_of(point: u32, i: u32) -> f32 {
+    var levels = LEVELS;
+    return add(levels[extractBits(point, i * DIGIT_BITS, DIGIT_BITS)], select(SHIFT, -SHIFT, point >= SHIFTED_DOWN));
+}
+
+// A point's place in the grid, which is in ascending order at the start of the side inputs.
+fn position_of(point: u32) -> u32 {
+    var position = 0u;
+    for (var step = GRID_LEN / 2u; step > 0u; step /= 2u) {
+        position += select(0u, step, u32(side_inputs[position + step]) <= (point & 0xffffu));
+    }
+    return position;
+}

@@ -1,0 +1,44 @@
+// Fits x ≈ scale · q, where q is one of the sixteen uneven levels of IQ4.
+//
+// The host defines IQ4_LEVELS, which holds them as signed bytes.
+
+fn level_of(code: u32) -> f32 {
+    return f32(extractBits(bitcast<i32>(IQ4_LEVELS[code / 4u]), code % 4u * 8u, 8u));
+}
+
+// The code of the level nearest to `x`. Ties go up.
+fn nearest_code(x: f32) -> u32 {
+    let twice = add(x, x);
+    var code = 0u;
+    for (var step = 8u; step > 0u; step /= 2u) {
+        code += select(0u, step, twice >= add(level_of(code + step - 1u), level_of(code + step)));
+    }
+    return code;
+}
+
+// Maps the peak to 16 points around the outermost levels, and returns the scale of the one with
+// the least weighted squared error.
+fn fit_levels(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> f32 {
+    let largest = peak(x);
+    if abs(largest) < NEGLIGIBLE {
+        return 0.0;
+    }
+    var scale = 0.0;
+    var best = 0.0;
+    for (var k = 0; k < 16; k++) {
+        let multiplier = select(div(f32(k - 135), largest), div(1.0, div(largest, 127.0)), k == 0);
+        var sum_xq = 0.0;
+        var sum_qq = 0.0;
+        for (var i = 0u; i < 32u; i++) {
+            let q = level_of(nearest_code(mul(multiplier, x[i])));
+            let wq = mul(w[i], q);
+            sum_xq = add(sum_xq, mul(wq, x[i]));
+            sum_qq = add(sum_qq, mul(wq, q));
+        }
+        if k == 0 || (sum_qq > 0.0 && mul_checked(sum_xq, sum_xq) > mul_checked(best, sum_qq)) {
+            scale = ratio(sum_xq, sum_qq);
+            best = mul_checked(scale, sum_xq);
+        }
+    }
+    return scale;
+}

@@ -1,0 +1,154 @@
+//! The formats that store a group of weights as one point of a fixed grid.
+
+use std::sync::OnceLock;
+
+use super::{Format, grid_points};
+
+/// A weight decodes as d · unit · (2 · scale code + 1) · (±level, or level ± shift).
+#[derive(Clone, Copy)]
+pub struct Lattice {
+    pub grid: &'static Grid,
+    pub unit: f32,
+    pub scale_codes: usize,
+    pub signs: Signs,
+    pub search: Search,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Signs {
+    /// A bit for each weight.
+    Free,
+    /// Seven bits for eight weights, so the number of negative ones has to be even.
+    Even,
+    /// The levels have signs of their own, and all those of a sub-block move by ±[`SHIFT`].
+    ShiftedSubBlock,
+    /// The same for each group.
+    ShiftedGroup,
+}
+
+pub const SHIFT: f32 = 0.125;
+
+/// The encoder's choices, found by measuring KL divergence. They are no part of the format.
+#[derive(Clone, Copy)]
+pub struct Search {
+    /// The ratio of a sub-block's weighted root mean square to the scale that is likely best.
+    pub typical_level: f32,
+    /// How many storable scales around that one are tried.
+    pub window: usize,
+    /// Least squares shrinks every weight toward zero, which adds up over a model's layers.
+    /// This factor on d gives some of that back.
+    pub gain: f32,
+}
+
+pub struct Grid {
+    /// In ascending order. Each holds the index of a level for every weight of its group, in
+    /// equal shares of the 16 bits, with the first weight lowest.
+    pub points: &'static [u16],
+    pub levels: &'static [f32],
+    pub group_len: usize,
+    positions: OnceLock<Box<[u16]>>,
+    halves: OnceLock<Halves>,
+}
+
+/// A grid as a search walks it. The cost of a point is that of its high byte plus that of its
+/// low byte, and there are at most 81 of either.
+pub struct Halves {
+    /// Every low byte that occurs.
+    pub lows: Vec<u8>,
+    /// Each high byte, with the low bytes that it occurs with.
+    pub runs: Vec<(u8, Vec<u8>)>,
+}
+
+impl Grid {
+    const fn new(points: &'static [u16], levels: &'static [f32], group_len: usize) -> Self {
+        Self { points, levels, group_len, positions: OnceLock::new(), halves: OnceLock::new() }
+    }
+
+    pub fn digit_bits(&self) -> usize {
+        16 / self.group_len
+    }
+
+    /// The level of weight `i` in the point at `position`.
+    pub fn level(&self, position: usize, i: usize) -> f32 {
+        let bits = self.digit_bits();
+        self.levels[usize::from(self.points[position]) >> (i * bits) & ((1 << bits) - 1)]
+    }
+
+    /// For each point, its place in `points`.
+    pub fn positions(&self) -> &[u16] {
+        self.positions.get_or_init(|| {
+            let mut positions = vec![0; 1 << 16];
+            self.points
+                .iter()
+                .zip(0..)
+                .for_each(|(&point, position)| positions[usize::from(point)] = position);
+            positions.into()
+        })
+    }
+
+    pub fn halves(&self) -> &Halves {
+        self.halves.get_or_init(|| {
+            let lows =
+                (0..=u8::MAX).filter(|&low| self.points.iter().any(|&point| point as u8 == low));
+            let run = |points: &[u16]| {
+                ((points[0] >> 8) as u8, points.iter().map(|&point| point as u8).collect())
+            };
+            Halves {
+                lows: lows.collect(),
+                runs: self.points.chunk_by(|a, b| a >> 8 == b >> 8).map(run).collect(),
+            }
+        })
+    }
+}
+
+const TWO_BIT_LEVELS: &[f32] = &[8.0, 25.0, 43.0];
+
+static IQ1: Grid = Grid::new(&grid_points::IQ1, &[-1.0, 0.0, 1.0], 8);
+static IQ2_XXS: Grid = Grid::new(&grid_points::IQ2_XXS, TWO_BIT_LEVELS, 8);
+static IQ2_XS: Grid = Grid::new(&grid_points::IQ2_XS, TWO_BIT_LEVELS, 8);
+static IQ2_S: Grid = Grid::new(&grid_points::IQ2_S, TWO_BIT_LEVELS, 8);
+static IQ3_XXS: Grid =
+    Grid::new(&grid_points::IQ3_XXS, &[4.0, 12.0, 20.0, 28.0, 36.0, 44.0, 52.0, 62.0], 4);
+static IQ3_S: Grid =
+    Grid::new(&grid_points::IQ3_S, &[1.0, 3.0, 5.0, 7.0, 9.0, 11.0, 13.0, 15.0], 4);
+
+impl Format {
+    pub fn lattice(self) -> Option<Lattice> {
+        let (grid, unit, scale_codes, signs, typical_level, window, gain) = match self {
+            Self::IQ1_S => (&IQ1, 1.0, 8, Signs::ShiftedSubBlock, 0.9, 3, 1.125),
+            Self::IQ1_M => (&IQ1, 1.0, 8, Signs::ShiftedGroup, 0.9, 3, 1.11),
+            Self::IQ2_XXS => (&IQ2_XXS, 0.125, 16, Signs::Even, 27.0, 5, 1.03),
+            Self::IQ2_XS => (&IQ2_XS, 0.125, 16, Signs::Even, 27.0, 5, 1.03),
+            Self::IQ2_S => (&IQ2_S, 0.125, 16, Signs::Free, 27.0, 5, 1.02),
+            Self::IQ3_XXS => (&IQ3_XXS, 0.25, 16, Signs::Even, 32.0, 6, 1.01),
+            Self::IQ3_S => (&IQ3_S, 1.0, 16, Signs::Free, 8.0, 6, 1.01),
+            _ => return None,
+        };
+        static TUNE: OnceLock<Vec<f32>> = OnceLock::new();
+        let t = TUNE.get_or_init(|| {
+            std::env::var("TUNE")
+                .unwrap_or("1,0,0".into())
+                .split(',')
+                .map(|x| x.parse().unwrap())
+                .collect()
+        });
+        let (typical_level, window, gain) = (
+            typical_level * t[0],
+            if t[1] > 0.0 { t[1] as usize } else { window },
+            if t[2] > 0.0 { t[2] } else { gain },
+        );
+        Some(Lattice {
+            grid,
+            unit,
+            scale_codes,
+            signs,
+            search: Search { typical_level, window, gain },
+        })
+    }
+}
+
+impl Signs {
+    pub fn are_shifted(self) -> bool {
+        matches!(self, Self::ShiftedSubBlock | Self::ShiftedGroup)
+    }
+}

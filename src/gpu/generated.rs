@@ -1,0 +1,100 @@
+//! The WGSL that follows from the table of formats, so that no fact is kept in two places.
+
+use std::fmt::Write;
+
+use super::shader::{Kernel, SOURCES};
+use crate::format::{FP4_LEVELS, Format, Grid, IQ4_LEVELS, Lattice, Precision, SHIFT, Signs};
+
+pub fn prelude(kernel: Kernel) -> String {
+    let (block_len, block_bytes) = kernel.block();
+    let (format, weighted) = match kernel {
+        Kernel::Arithmetic => (Format::F32, false),
+        Kernel::Encode { format, weighted } => (format, weighted),
+    };
+    let (sub_block_len, lattice) = (format.layout().sub_block_len, format.lattice());
+    let mut constants = vec![
+        format!("WORKGROUP_BLOCKS = {}u", kernel.workgroup_blocks()),
+        format!("BLOCK_LEN = {block_len}u"),
+        format!("SUB_BLOCK_LEN = {sub_block_len}u"),
+        format!("BLOCK_BYTES = {block_bytes}u"),
+        format!("WEIGHTED = {weighted}"),
+        format!("GRID_LEN = {}u", lattice.map_or(0, |it| it.grid.points.len())),
+        format!("ROW_INPUTS = {}u", if matches!(format, Format::Scaled { .. }) { 2 } else { 1 }),
+    ];
+    constants.extend(SOURCES.iter().zip(0..).map(|(name, id)| format!("SOURCE_{name} = {id}u")));
+    constants
+        .extend(Format::GGUF_TARGETS.map(|name| format!("FORMAT_{name} = {}", name == format)));
+    constants.extend(lattice.map_or_else(|| own_constants(format), lattice_constants));
+
+    // naga tells two aliases of one array type apart, yet a search may be run on either.
+    let scales =
+        if sub_block_len.pow(2) == block_len { "SubBlock" } else { "array<f32, SUB_BLOCKS>" };
+    let search = lattice.map(|it| nearest_point(it.grid)).unwrap_or_default();
+    format!("const {};\nalias Scales = {scales};\n{search}", constants.join(";\nconst "))
+}
+
+fn own_constants(format: Format) -> Vec<String> {
+    match format {
+        Format::Grouped(grouped) => vec![
+            format!("BITS = {}u", grouped.bits),
+            format!("SYMMETRIC = {}", grouped.symmetric),
+            format!("STANDARD = {}", grouped.standard),
+            format!("SCALE_F16 = {}", grouped.scale == Precision::F16),
+            format!("SCALE_BF16 = {}", grouped.scale == Precision::BF16),
+        ],
+        Format::Scaled { low, high, .. } => {
+            vec![format!("LOW = {low}f"), format!("HIGH = {high}f")]
+        }
+        Format::MXFP4 | Format::NVFP4 => vec![format!("FP4_LEVELS = {}", floats(&FP4_LEVELS))],
+        Format::IQ4_NL | Format::IQ4_XS => {
+            let words = bytemuck::cast::<_, [u32; 4]>(IQ4_LEVELS).map(|word| format!("{word}u"));
+            vec![format!("IQ4_LEVELS = vec4({})", words.join(", "))]
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn lattice_constants(Lattice { grid, unit, scale_codes, signs, search }: Lattice) -> Vec<String> {
+    vec![
+        format!("GROUP_LEN = {}u", grid.group_len),
+        format!("LEVEL_COUNT = {}u", grid.levels.len()),
+        format!("LEVELS = {}", floats(grid.levels)),
+        format!("SCALE_CODES = {scale_codes}u"),
+        format!("EVEN_SIGNS = {}", signs == Signs::Even),
+        format!("SHIFTED_GROUP = {}", signs == Signs::ShiftedGroup),
+        format!("SHIFTS = {}u", if signs.are_shifted() { 2 } else { 1 }),
+        format!("SHIFT = {}f", if signs.are_shifted() { SHIFT } else { 0.0 }),
+        format!("TYPICAL_LEVEL = {}f", search.typical_level),
+        format!("WINDOW = {}u", search.window),
+        format!("GAIN_PER_UNIT = {}f", search.gain / unit),
+    ]
+}
+
+fn floats(values: &[f32]) -> String {
+    format!(
+        "array({})",
+        values.iter().map(|value| format!("{value}f")).collect::<Vec<_>>().join(", ")
+    )
+}
+
+/// The twin of `nearest_point` in `cpu/search/lattice.rs`, with its loops written out.
+fn nearest_point(grid: &Grid) -> String {
+    let cost = |first: usize, byte: u8| {
+        format!("add(costs[{first}][{}], costs[{}][{}])", byte & 15, first + 1, byte >> 4)
+    };
+    let mut body = String::from("var best = Nearest(GREATEST_COST, 0u);\n");
+    for &low in &grid.halves().lows {
+        let _ = writeln!(body, "let low_{low} = tagged({}, {low}u);", cost(0, low));
+    }
+    for (high, run) in &grid.halves().runs {
+        let _ = writeln!(body, "best = better(best, {}, {high}u, {});", cost(2, *high), least(run));
+    }
+    format!("fn nearest_point(costs: ptr<function, Costs>) -> Nearest {{\n{body}return best;\n}}\n")
+}
+
+fn least(lows: &[u8]) -> String {
+    match lows.split_at(lows.len() / 2) {
+        ([], rest) => format!("low_{}", rest[0]),
+        (first, rest) => format!("min({}, {})", least(first), least(rest)),
+    }
+}
