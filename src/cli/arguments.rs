@@ -21,6 +21,7 @@ Examples:
     override_usage = "requant [OPTIONS] INPUT [OUTPUT] TYPE [THREADS]\n       requant COMMAND [OPTIONS]",
     after_help = EXAMPLES,
     arg_required_else_help = true,
+    args_override_self = true,
     disable_help_subcommand = true
 )]
 pub struct Arguments {
@@ -34,6 +35,8 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// List every type and alias, or explain one
+    Types { name: Option<String> },
     /// List the GPUs, and whether each passes the self-test
     Devices,
     /// Time each type on each backend, and check that their bytes agree
@@ -55,21 +58,61 @@ pub struct JobArguments {
     /// Show what each tensor would become, and write nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Weigh errors by an importance matrix from llama-imatrix
-    #[arg(long, value_name = "FILE", help_heading = "GGUF")]
-    imatrix: Option<PathBuf>,
-    /// Give every tensor the base type instead of the mix
-    #[arg(long, help_heading = "GGUF")]
-    pure: bool,
     /// Another type for the tensors or nodes that match; may be repeated
     #[arg(long, value_name = "REGEX=TYPE")]
     tensor_type: Vec<String>,
+    #[command(flatten)]
+    gguf: GgufArguments,
     #[command(flatten)]
     onnx: OnnxArguments,
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "ONNX (types: int2, int4, int8, int8-dynamic, matmul-integer)")]
+#[command(next_help_heading = "GGUF")]
+struct GgufArguments {
+    /// Weigh errors by an importance matrix from llama-imatrix
+    #[arg(long, value_name = "FILE")]
+    imatrix: Option<PathBuf>,
+    /// Give every tensor the base type instead of the mix
+    #[arg(long)]
+    pure: bool,
+    /// llama.cpp, acestep, generic or a TOML file; by default chosen from the model
+    #[arg(long, value_name = "NAME|FILE")]
+    recipe: Option<PathBuf>,
+    /// Convert tensors that are already quantized
+    #[arg(long)]
+    allow_requantize: bool,
+    /// Keep output.weight as it is
+    #[arg(long)]
+    leave_output_tensor: bool,
+    /// The format of output.weight
+    #[arg(long, value_name = "TYPE")]
+    output_tensor_type: Option<String>,
+    /// The format of the token embedding
+    #[arg(long, value_name = "TYPE")]
+    token_embedding_type: Option<String>,
+    /// Files of REGEX=TYPE items, which come after any given directly
+    #[arg(long = "tensor-type-file", value_name = "FILE")]
+    tensor_type_files: Vec<PathBuf>,
+    /// Use the imatrix only for tensors with this in their names
+    #[arg(long, value_name = "TEXT")]
+    include_weights: Vec<String>,
+    /// Use no imatrix for tensors with this in their names
+    #[arg(long, value_name = "TEXT")]
+    exclude_weights: Vec<String>,
+    /// Layers to drop
+    #[arg(long, value_name = "N,...", value_delimiter = ',')]
+    prune_layers: Vec<usize>,
+    /// Write the same shards as the input has, instead of one file
+    #[arg(long)]
+    keep_split: bool,
+    /// Metadata to set, where TYPE is int, float, bool or str
+    #[arg(long, value_name = "KEY=TYPE:VALUE")]
+    override_kv: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "ONNX")]
 struct OnnxArguments {
     /// Weights that share a scale: 16, 32, 64, 128 or 256 [default: 32]
     #[arg(long, value_name = "N")]
@@ -182,9 +225,21 @@ impl JobArguments {
 
     pub fn options(&self) -> Options {
         let mut options = Options::default();
-        options.imatrix = self.imatrix.clone();
-        options.pure = self.pure;
         options.tensor_types = self.tensor_type.clone();
+        let gguf = &self.gguf;
+        options.imatrix = gguf.imatrix.clone();
+        options.pure = gguf.pure;
+        options.recipe = gguf.recipe.clone();
+        options.allow_requantize = gguf.allow_requantize;
+        options.leave_output_tensor = gguf.leave_output_tensor;
+        options.output_tensor_type = gguf.output_tensor_type.clone();
+        options.token_embedding_type = gguf.token_embedding_type.clone();
+        options.tensor_type_files = gguf.tensor_type_files.clone();
+        options.include_weights = gguf.include_weights.clone();
+        options.exclude_weights = gguf.exclude_weights.clone();
+        options.prune_layers = gguf.prune_layers.clone();
+        options.keep_split = gguf.keep_split;
+        options.override_kv = gguf.override_kv.clone();
         let onnx = &self.onnx;
         options.block_size = onnx.block_size;
         options.symmetric = onnx.symmetric;

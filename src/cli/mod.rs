@@ -1,7 +1,7 @@
 //! Turns flags into a job, and its results into reports.
 
 mod arguments;
-mod probe;
+mod commands;
 mod quantize;
 pub mod terminal;
 
@@ -37,7 +37,8 @@ pub fn run() -> Result<(), Failure> {
     let Arguments { command, job, common } = Arguments::parse();
     match command {
         None => quantize::run(job, &common),
-        Some(Command::Devices) => probe::devices(&common),
-        Some(Command::Bench { types, weights }) => probe::bench(&types, weights, &common),
+        Some(Command::Types { name }) => commands::types(name.as_deref(), &common),
+        Some(Command::Devices) => commands::devices(&common),
+        Some(Command::Bench { types, weights }) => commands::bench(&types, weights, &common),
     }
 }

@@ -115,7 +115,12 @@ fn list_tensors(output: &Output) -> Vec<String> {
 fn summarize(report: &Report) {
     let verb = if report.dry_run { "would write" } else { "wrote" };
     for output in report.outputs {
-        note(format_args!("{verb} {} as {}", output.path.display(), output.type_name));
+        let recipe = output
+            .recipe
+            .as_ref()
+            .map(|name| format!(", by the recipe {name}"))
+            .unwrap_or_default();
+        note(format_args!("{verb} {} as {}{recipe}", output.path.display(), output.type_name));
         note(format_args!(
             "  {} from {}: {:.1}% of the size, {:.2} bits per weight",
             HumanBytes(output.bytes),
@@ -126,6 +131,7 @@ fn summarize(report: &Report) {
         if output.tensors.iter().any(|tensor| tensor.quantized) {
             summarize_unquantized(output);
         }
+        summarize_conversions(output);
         output.nodes.iter().for_each(summarize_nodes);
     }
     if let Some(backend) = report.backend {
@@ -137,6 +143,17 @@ fn summarize(report: &Report) {
             "{} blocks of extreme values were redone on the CPU",
             report.redone_on_cpu
         ));
+    }
+}
+
+fn summarize_conversions(output: &Output) {
+    let mut by_format = BTreeMap::<_, usize>::new();
+    let converted = output.tensors.iter().filter(|tensor| tensor.from != tensor.to);
+    converted.for_each(|tensor| *by_format.entry(&tensor.to).or_default() += 1);
+    let counts: Vec<_> =
+        by_format.iter().map(|(format, count)| format!("{count} to {format}")).collect();
+    if !counts.is_empty() {
+        note(format_args!("  tensors converted: {}", counts.join(", ")));
     }
 }
 

@@ -23,7 +23,7 @@ impl Container {
     pub fn open(path: &Path) -> Result<Self> {
         let file = Arc::new(Source::open(path)?);
         if file.starts_with(gguf::MAGIC) {
-            return gguf::Gguf::read(file).map(Self::Gguf);
+            return gguf::Gguf::read_with_shards(file).map(Self::Gguf);
         } else if onnx::looks_like_onnx(&file) {
             return onnx::Onnx::read(file).map(|model| Self::Onnx(model.into()));
         }

@@ -1,5 +1,6 @@
 //! Decides each tensor's format and place from headers alone, and finds every foreseeable refusal.
 
+mod catalog;
 mod gguf;
 mod onnx;
 mod options;
@@ -11,7 +12,9 @@ use std::path::{Path, PathBuf};
 
 use crate::container::Container;
 use crate::engine::{self, Hardware, Outcome, Progress, Work};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::source::Source;
+pub use catalog::{TypeInfo, is_type, types};
 use options::Kind;
 pub use options::Options;
 pub use report::{LeftAlone, Nodes, Output, PlannedTensor};
@@ -28,11 +31,6 @@ pub struct Plan {
     warnings: Vec<String>,
 }
 
-/// Whether some container has a type of this name, in any letter case.
-pub fn is_type(name: &str) -> bool {
-    gguf::FileType::from_name(name).is_ok() || onnx::Scheme::from_name(name).is_ok()
-}
-
 impl Model {
     /// Opens a model, and tells its container from its content.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
@@ -42,7 +40,7 @@ impl Model {
     /// Its size on disk.
     pub fn bytes(&self) -> u64 {
         match &self.container {
-            Container::Gguf(model) => model.file.len() as u64,
+            Container::Gguf(model) => model.shards.iter().map(|shard| shard.len() as u64).sum(),
             Container::Onnx(model) => {
                 model.file.len() as u64 + model.data_files.iter().map(|it| it.1).sum::<u64>()
             }
@@ -100,6 +98,22 @@ fn output_file(input: &Path, output: &Path, type_name: &str, extension: &str) ->
         .filter(|(_, last)| is_precision(last))
         .map_or(&*stem, |(name, _)| name);
     output.join(format!("{name}-{type_name}.{extension}"))
+}
+
+/// Reads a file that a user has typed. Editors on Windows start it with a byte order mark.
+fn read_text(path: &Path) -> Result<String> {
+    const LARGEST: usize = 16 << 20;
+    let file = Source::open(path)?;
+    if file.len() > LARGEST {
+        return Err(Error::input(
+            path,
+            format!("it is larger than the limit of {} MiB for text", LARGEST >> 20),
+        ));
+    }
+    // UTF-16 with no mark passes for UTF-8, but for its zeros.
+    let text = str::from_utf8(&file).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| Error::input(path, "it is not UTF-8 text; save it as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 /// Names a few of many things: "a, b, c and 4 more".

@@ -16,6 +16,28 @@ pub struct Options {
     pub imatrix: Option<PathBuf>,
     /// GGUF: the base type for every tensor, instead of the mix.
     pub pure: bool,
+    /// GGUF: `llama.cpp`, `acestep`, `generic` or a TOML file; by default chosen from the model.
+    pub recipe: Option<PathBuf>,
+    /// GGUF: convert tensors that are already quantized.
+    pub allow_requantize: bool,
+    /// GGUF: keep `output.weight` as it is.
+    pub leave_output_tensor: bool,
+    /// GGUF: the format of `output.weight`.
+    pub output_tensor_type: Option<String>,
+    /// GGUF: the format of the token embedding.
+    pub token_embedding_type: Option<String>,
+    /// GGUF: files of `REGEX=TYPE` items, which come after any given directly.
+    pub tensor_type_files: Vec<PathBuf>,
+    /// GGUF: use the imatrix only for tensors with this in their names.
+    pub include_weights: Vec<String>,
+    /// GGUF: use no imatrix for tensors with this in their names.
+    pub exclude_weights: Vec<String>,
+    /// GGUF: layers to drop.
+    pub prune_layers: Vec<usize>,
+    /// GGUF: write the same shards as the input has, instead of one file.
+    pub keep_split: bool,
+    /// GGUF: metadata to set, where TYPE is `int`, `float`, `bool` or `str`.
+    pub override_kv: Vec<String>,
 
     /// ONNX: how many weights share a scale; 32 by default.
     pub block_size: Option<usize>,
@@ -51,7 +73,17 @@ impl Options {
         let flags = [
             (Gguf, "imatrix", self.imatrix.is_some()),
             (Gguf, "pure", self.pure),
-            (Onnx, "tensor-type", !self.tensor_types.is_empty()),
+            (Gguf, "recipe", self.recipe.is_some()),
+            (Gguf, "allow-requantize", self.allow_requantize),
+            (Gguf, "leave-output-tensor", self.leave_output_tensor),
+            (Gguf, "output-tensor-type", self.output_tensor_type.is_some()),
+            (Gguf, "token-embedding-type", self.token_embedding_type.is_some()),
+            (Gguf, "tensor-type-file", !self.tensor_type_files.is_empty()),
+            (Gguf, "include-weights", !self.include_weights.is_empty()),
+            (Gguf, "exclude-weights", !self.exclude_weights.is_empty()),
+            (Gguf, "prune-layers", !self.prune_layers.is_empty()),
+            (Gguf, "keep-split", self.keep_split),
+            (Gguf, "override-kv", !self.override_kv.is_empty()),
             (Onnx, "block-size", self.block_size.is_some()),
             (Onnx, "symmetric", self.symmetric),
             (Onnx, "accuracy-level", self.accuracy_level.is_some()),

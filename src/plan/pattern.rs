@@ -1,6 +1,7 @@
 //! Regular expressions that a user gives to pick tensors or nodes.
 
 use std::cell::Cell;
+use std::fmt;
 
 use regress::Regex;
 
@@ -40,6 +41,12 @@ impl Pattern {
 
     pub fn warning_if_unused(&self, origin: &str) -> Option<String> {
         (!self.has_matched.get()).then(|| format!("{origin} '{}' matches nothing", self.text))
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.text.fmt(formatter)
     }
 }
 

@@ -5,17 +5,22 @@ use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
 
+use crate::engine::OutputFile;
+
 /// A model that a plan will write.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Output {
-    /// Where it goes.
+    /// Where it goes. Of several files, this is the one that programs open.
     #[serde(serialize_with = "serialize_path")]
     pub path: PathBuf,
     /// Its type, under its usual name.
     #[serde(rename = "type")]
     pub type_name: String,
-    /// Its size on disk.
+    /// The recipe that chose its formats, if the container has recipes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recipe: Option<String>,
+    /// Its size on disk, over all its files.
     pub bytes: u64,
     /// The mean over all its tensors, with scales included.
     pub bits_per_weight: f64,
@@ -72,16 +77,17 @@ pub struct LeftAlone {
 
 impl Output {
     pub(super) fn new(
-        path: PathBuf,
+        files: &[OutputFile],
         type_name: String,
-        bytes: u64,
         tensors: Vec<PlannedTensor>,
     ) -> Self {
+        let path = files.last().map(|file| file.path.clone()).unwrap_or_default();
+        let bytes = files.iter().map(|file| file.len).sum();
         let weights: usize =
             tensors.iter().map(|tensor| tensor.shape.iter().product::<usize>()).sum();
         let tensor_bytes: u64 = tensors.iter().map(|tensor| tensor.bytes).sum();
         let bits_per_weight = 8.0 * tensor_bytes as f64 / weights.max(1) as f64;
-        Self { path, type_name, bytes, bits_per_weight, tensors, nodes: None }
+        Self { path, type_name, recipe: None, bytes, bits_per_weight, tensors, nodes: None }
     }
 }
 

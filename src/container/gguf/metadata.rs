@@ -1,11 +1,11 @@
 //! The keys and values of a GGUF header. Values stay encoded, so unknown ones are kept exactly.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
 use crate::container::Problem;
 use crate::container::cursor::Cursor;
 
-const U32: u32 = 4;
 const STRING: u32 = 8;
 const ARRAY: u32 = 9;
 
@@ -59,6 +59,22 @@ impl Metadata {
         self.entries.iter().find(|entry| entry.0 == key.as_bytes()).map(|entry| &entry.1)
     }
 
+    pub fn architecture(&self) -> String {
+        String::from_utf8_lossy(
+            self.get("general.architecture").and_then(Value::to_text).unwrap_or_default(),
+        )
+        .into()
+    }
+
+    /// The count under `<architecture>.<key>`, or the first layer's if each has its own.
+    pub fn hyperparameter(&self, key: &str) -> Option<usize> {
+        self.get(&format!("{}.{key}", self.architecture()))?.to_count()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Cow<'_, str>, &mut Value)> {
+        self.entries.iter_mut().map(|(key, value)| (String::from_utf8_lossy(key), value))
+    }
+
     pub fn remove(&mut self, key: &str) {
         self.entries.retain(|entry| entry.0 != key.as_bytes());
     }
@@ -71,8 +87,24 @@ impl Metadata {
 }
 
 impl Value {
+    pub fn u16(value: u16) -> Self {
+        Self { type_id: 2, bytes: value.to_le_bytes().into() }
+    }
+
     pub fn u32(value: u32) -> Self {
-        Self { type_id: U32, bytes: value.to_le_bytes().into() }
+        Self { type_id: 4, bytes: value.to_le_bytes().into() }
+    }
+
+    pub fn i32(value: i32) -> Self {
+        Self { type_id: 5, bytes: value.to_le_bytes().into() }
+    }
+
+    pub fn f32(value: f32) -> Self {
+        Self { type_id: 6, bytes: value.to_le_bytes().into() }
+    }
+
+    pub fn bool(value: bool) -> Self {
+        Self { type_id: 7, bytes: vec![value.into()] }
     }
 
     pub fn string(text: &[u8]) -> Self {
@@ -90,6 +122,26 @@ impl Value {
         let element_type = cursor.read().ok()?;
         cursor.read::<u64>().ok()?;
         Some((element_type, cursor))
+    }
+
+    pub fn array_len(&self) -> Option<usize> {
+        (self.type_id == ARRAY)
+            .then(|| bytemuck::pod_read_unaligned::<u64>(&self.bytes[4..12]) as usize)
+    }
+
+    /// Keeps those elements of an array whose indices pass a test.
+    pub fn retain(&mut self, keeps: impl Fn(usize) -> bool) {
+        let Some((len, (element_type, mut cursor))) = self.array_len().zip(self.first()) else {
+            return;
+        };
+        let mut next_element = || {
+            let start = cursor.position();
+            skip_value(&mut cursor, element_type, 0).ok().map(|()| cursor.since(start))
+        };
+        let kept: Vec<_> =
+            (0..len).filter_map(|index| next_element().filter(|_| keeps(index))).collect();
+        self.bytes =
+            [&self.bytes[..4], &(kept.len() as u64).to_le_bytes(), &kept.concat()].concat();
     }
 
     /// The first value, if it is an integer of any type and is not negative.

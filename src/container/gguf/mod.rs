@@ -3,6 +3,7 @@
 mod imatrix;
 mod metadata;
 mod read;
+mod split;
 mod write;
 
 use std::borrow::Cow;
@@ -12,12 +13,14 @@ use crate::format::Format;
 use crate::source::Source;
 pub use imatrix::Imatrix;
 pub use metadata::{Metadata, Value};
+pub use split::{SPLIT_KEYS, shard_metadata, shard_path};
 pub use write::{TensorHeader, lay_out};
 
 pub const MAGIC: &[u8] = b"GGUF";
 
 pub struct Gguf {
-    pub file: Arc<Source>,
+    /// Never empty.
+    pub shards: Vec<Arc<Source>>,
     pub metadata: Metadata,
     pub alignment: usize,
     pub tensors: Vec<Tensor>,
@@ -32,6 +35,7 @@ pub struct Tensor {
     pub shape: Vec<usize>,
     pub format: Format,
     pub file: Arc<Source>,
+    pub shard: usize,
     pub offset: usize,
 }
 

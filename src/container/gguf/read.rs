@@ -43,7 +43,7 @@ fn parse(file: &Arc<Source>) -> Result<Gguf, Problem> {
         tensor.offset = tensor.offset.saturating_add(data_start);
     }
     check_tensors(&tensors, file.len())?;
-    Ok(Gguf { file: file.clone(), metadata, alignment, tensors })
+    Ok(Gguf { shards: vec![file.clone()], metadata, alignment, tensors })
 }
 
 fn check_version(version: u32) -> Result<(), Problem> {
@@ -99,7 +99,7 @@ fn read_tensor(cursor: &mut Cursor, file: &Arc<Source>) -> Result<Tensor, Proble
         ));
     }
     let offset = cursor.read::<u64>()? as usize;
-    Ok(Tensor { raw_name, shape, format, file: file.clone(), offset })
+    Ok(Tensor { raw_name, shape, format, file: file.clone(), shard: 0, offset })
 }
 
 fn check_tensors(tensors: &[Tensor], file_len: usize) -> Result<(), Problem> {

@@ -38,6 +38,29 @@ impl Role {
                 .map_or(Self::Other, |it| it.1),
         }
     }
+
+    pub fn reason(self) -> &'static str {
+        match self {
+            Self::Output => "the mix: output layer",
+            Self::Embedding => "the mix: embedding",
+            Self::Value => "the mix: attention values",
+            Self::Key | Self::Query => "the mix: attention keys and queries",
+            Self::AttentionOutput => "the mix: attention output",
+            Self::Up | Self::Gate => "the mix: feed-forward input",
+            Self::Down => "the mix: feed-forward output",
+            Self::Other => "the mix",
+        }
+    }
+}
+
+/// The number after the first `prefix`, wherever that is in the name.
+pub fn layer_after(prefix: &str, name: &str) -> Option<usize> {
+    name.split_once(prefix)?.1.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok()
+}
+
+/// The first part of a name that is a number, which is the layer in every naming scheme.
+pub fn any_layer_of(name: &str) -> Option<usize> {
+    name.split('.').find_map(|part| part.parse().ok())
 }
 
 /// The number in `blk.N.`.
@@ -83,6 +106,10 @@ const KEPT_TIME_MIX: [&str; 15] = [
     "lerp_fused",
 ];
 
+pub fn has_kept_part(name: &str) -> bool {
+    KEPT_PARTS.iter().any(|part| name.contains(part))
+}
+
 /// Why a tensor is copied whatever the type, if it is.
 pub fn reason_to_keep(tensor: &Tensor) -> Option<&'static str> {
     let name = tensor.name();
@@ -92,7 +119,7 @@ pub fn reason_to_keep(tensor: &Tensor) -> Option<&'static str> {
     } else if !name.ends_with("weight") {
         Some("not a weight")
     } else if matches!(&*name, "position_embd.weight" | "token_types.weight")
-        || KEPT_PARTS.iter().any(|part| name.contains(part))
+        || has_kept_part(&name)
         || (name.contains("time_mix_") && KEPT_TIME_MIX.iter().any(is_kept_time_mix))
     {
         Some("a kind that llama.cpp keeps")

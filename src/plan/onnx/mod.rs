@@ -21,8 +21,8 @@ use crate::container::onnx::{MICROSOFT_DOMAIN, Model, Onnx, Tensor};
 use crate::error::{Error, Result};
 use builder::{Builder, names_in};
 use rewrite::Rewriter;
-pub use settings::Scheme;
 use settings::Settings;
+pub use settings::{SCHEMES, Scheme};
 use store::Store;
 
 pub fn plan(
@@ -74,9 +74,9 @@ pub fn plan(
         after: report::count_ops(&model.graph),
         left_alone: rewriter.left_alone,
     };
-    let bytes = work.files.iter().map(|file| file.len).sum();
+
     let output =
-        Output { nodes: Some(nodes), ..Output::new(path, type_name.into(), bytes, tensors) };
+        Output { nodes: Some(nodes), ..Output::new(&work.files, type_name.into(), tensors) };
     Ok(Plan { work, outputs: vec![output], warnings })
 }
 

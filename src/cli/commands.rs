@@ -1,11 +1,32 @@
-//! `requant devices` and `requant bench`.
+//! The commands that read no model: `types`, `devices` and `bench`.
 
-use requant::{Device, Measurement};
+use requant::{Device, Measurement, TypeInfo};
 use serde_json::json;
 
 use super::Failure;
 use super::arguments::Common;
 use super::terminal::{print_json, print_lines, table};
+
+pub fn types(name: Option<&str>, common: &Common) -> Result<(), Failure> {
+    let types = requant::types(name)?;
+    if common.json {
+        return print_json(&json!({ "types": types }));
+    }
+    let row = |info: TypeInfo| {
+        [
+            info.name,
+            info.containers.join(", "),
+            info.bits_per_weight.map_or("-".into(), |bits| format!("{bits:.2}")),
+            if info.needs_imatrix { "needed" } else { "" }.into(),
+            info.aliases.join(", "),
+            info.description.into(),
+        ]
+    };
+    print_lines(&table(
+        ["type", "container", ">bits", "imatrix", "aliases", "meaning"],
+        types.into_iter().map(row),
+    ))
+}
 
 pub fn devices(common: &Common) -> Result<(), Failure> {
     let devices = requant::devices();

@@ -1,0 +1,123 @@
+//! Models in several files, which find each other by name.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{Gguf, MAGIC, Metadata, Tensor, Value};
+use crate::container::impostor;
+use crate::error::{Error, Result};
+use crate::source::Source;
+
+const NUMBER: &str = "split.no";
+const COUNT: &str = "split.count";
+const TENSOR_COUNT: &str = "split.tensors.count";
+pub const SPLIT_KEYS: [&str; 3] = [NUMBER, COUNT, TENSOR_COUNT];
+
+/// Shards are counted from zero here, and from one in their names.
+pub fn shard_path(stem: &Path, shard: usize, count: usize) -> PathBuf {
+    let mut path = stem.as_os_str().to_owned();
+    path.push(format!("-{:05}-of-{count:05}.gguf", shard + 1));
+    path.into()
+}
+
+fn stem_of(path: &Path, shard: usize, count: usize) -> Option<PathBuf> {
+    let suffix = shard_path("".as_ref(), shard, count);
+    Some(path.to_str()?.strip_suffix(suffix.to_str()?)?.into())
+}
+
+/// Only the first shard has the model's keys, but each has to know its own alignment.
+pub fn shard_metadata(
+    model: &Metadata,
+    shard: usize,
+    count: usize,
+    tensor_count: usize,
+) -> Metadata {
+    let mut metadata = if shard == 0 { model.clone() } else { Metadata::default() };
+    if let Some(alignment) =
+        model.get("general.alignment").filter(|it| shard > 0 && it.to_count() != Some(32))
+    {
+        metadata.set("general.alignment", alignment.clone());
+    }
+    if count > 1 {
+        metadata.set(NUMBER, Value::u16(shard as u16));
+        metadata.set(COUNT, Value::u16(count as u16));
+        metadata.set(TENSOR_COUNT, Value::i32(tensor_count as i32));
+    }
+    metadata
+}
+
+impl Gguf {
+    /// Reads a model, and the other shards if this is the first of several.
+    pub fn read_with_shards(file: Arc<Source>) -> Result<Self> {
+        let (path, mut model) = (file.path(), Self::read(file.clone())?);
+        let (number, count) = model.place();
+        if count <= 1 {
+            return Ok(model);
+        }
+        let misnamed = || {
+            format!(
+                "it is one of {count} shards, so its name must end in {}",
+                shard_path("".as_ref(), number, count).display()
+            )
+        };
+        let stem = stem_of(path, number, count).ok_or_else(|| Error::input(path, misnamed()))?;
+        if number != 0 {
+            let first = shard_path(&stem, 0, count);
+            return Err(Error::input(
+                path,
+                format!("it is a later shard; name the first, {}", first.display()),
+            ));
+        }
+
+        for shard in 1..count {
+            let part = read_shard(&shard_path(&stem, shard, count), (shard, count))?;
+            model.tensors.extend(part.tensors.into_iter().map(|tensor| Tensor { shard, ..tensor }));
+            model.shards.extend(part.shards);
+        }
+        let names: HashSet<_> = model.tensors.iter().map(|tensor| &tensor.raw_name).collect();
+        let claimed = model.count(TENSOR_COUNT).unwrap_or(names.len());
+        if names.len() != claimed || model.tensors.len() != claimed {
+            let problem = format!(
+                "its shards do not hold the {claimed} different tensors that it claims; download them again"
+            );
+            return Err(Error::input(path, problem));
+        }
+        Ok(model)
+    }
+
+    /// The model's path, as if it were one file.
+    pub fn name(&self) -> PathBuf {
+        let path = self.shards[0].path();
+        stem_of(path, 0, self.shards.len())
+            .map_or(path.into(), |stem| stem.with_added_extension("gguf"))
+    }
+
+    fn count(&self, key: &str) -> Option<usize> {
+        self.metadata.get(key).and_then(Value::to_count)
+    }
+
+    fn place(&self) -> (usize, usize) {
+        let short = |key| self.count(key).unwrap_or(0).min(u16::MAX.into());
+        (short(NUMBER), short(COUNT))
+    }
+}
+
+fn read_shard(path: &Path, place: (usize, usize)) -> Result<Gguf> {
+    if !path.exists() {
+        return Err(Error::input(
+            path,
+            "this shard of the model is missing; put it beside the first",
+        ));
+    }
+    let file = Arc::new(Source::open(path)?);
+    if !file.starts_with(MAGIC) {
+        return Err(Error::input(path, impostor(&file).unwrap_or("it is not a GGUF file")));
+    }
+    let shard = Gguf::read(file)?;
+    if shard.place() == place {
+        Ok(shard)
+    } else {
+        Err(Error::input(path, "it is not the shard that its name says"))
+    }
+}

@@ -1,0 +1,99 @@
+//! What becomes of one tensor.
+
+use super::file_type::FileType;
+use super::names::Role;
+use super::recipe::Decision;
+use crate::container::gguf::{Tensor, TensorHeader};
+use crate::engine::{Destination, Matrix, Task};
+use crate::error::{Error, Result};
+use crate::plan::PlannedTensor;
+
+pub struct Choice<'a> {
+    pub tensor: &'a Tensor,
+    /// As it is written.
+    pub shape: &'a [usize],
+    pub decision: Decision,
+    pub importance: Option<&'a [f32]>,
+}
+
+impl Choice<'_> {
+    pub fn is_conversion(&self) -> bool {
+        self.decision.format != self.tensor.format
+    }
+
+    pub fn requantizes(&self) -> bool {
+        self.is_conversion() && self.tensor.format.is_quantized()
+    }
+
+    pub fn check(&self, file_type: FileType, allows_requantizing: bool) -> Result<()> {
+        let (name, from, to) = (self.tensor.name(), self.tensor.format, self.decision.format);
+        let needs_importance = file_type.needs_importance_for(to)
+            && !matches!(Role::of(&name), Role::Embedding | Role::Output);
+        let problem = if self.requantizes() && !allows_requantizing {
+            format!(
+                "tensor '{name}' is already {from}; start from an F32, F16 or BF16 model, or pass --allow-requantize"
+            )
+        } else if needs_importance && self.importance.is_none() {
+            // The suggestion may be pasted into a shell, so it takes no other character from a model.
+            let pattern = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '_', ".");
+            format!(
+                "{to} needs an imatrix entry for tensor '{name}'; pass an --imatrix that has one, or \
+                 --tensor-type {pattern}=Q4_K"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::input(self.tensor.file.path(), problem))
+    }
+
+    pub fn header(&self) -> TensorHeader<'_> {
+        TensorHeader {
+            name: &self.tensor.raw_name,
+            shape: self.shape,
+            format: self.decision.format,
+        }
+    }
+
+    /// One task, or with an imatrix one for each expert's matrix.
+    pub fn tasks(&self, destination: Destination) -> Vec<Task> {
+        let (tensor, from, to) = (self.tensor, self.tensor.format, self.decision.format);
+        let columns = tensor.shape[0];
+        let weights = if self.importance.is_some() {
+            columns * tensor.dimension(1)
+        } else {
+            tensor.weights()
+        };
+        let task = |index: usize| {
+            let offset = tensor.offset + from.bytes_for(index * weights);
+            let mut matrix = Matrix::flat(tensor.file.clone(), offset, from, weights);
+            if self.is_conversion() && to.is_quantized() {
+                (matrix.rows, matrix.columns) = (weights / columns, columns);
+            }
+            Task {
+                importance: self
+                    .importance
+                    .map(|all| all[index * columns % all.len()..][..columns].into()),
+                ..Task::new(
+                    tensor.name().into(),
+                    matrix,
+                    to,
+                    destination.after(to.bytes_for(index * weights)),
+                )
+            }
+        };
+        (0..tensor.weights().checked_div(weights).unwrap_or(0)).map(task).collect()
+    }
+
+    pub fn describe(&self) -> PlannedTensor {
+        let format = self.decision.format;
+        PlannedTensor {
+            name: self.tensor.name().into(),
+            shape: self.shape.into(),
+            from: self.tensor.format.to_string(),
+            to: format.to_string(),
+            quantized: format.is_quantized(),
+            bytes: format.bytes_for(self.tensor.weights()) as u64,
+            reason: self.decision.reason.clone(),
+        }
+    }
+}

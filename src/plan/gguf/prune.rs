@@ -1,0 +1,62 @@
+//! Drops layers, and renumbers the rest.
+
+use std::collections::BTreeSet;
+
+use super::names::layer_after;
+use crate::container::gguf::{Metadata, Tensor, Value};
+
+/// Arrays that may happen to be as long as the model has layers.
+const NOT_PER_LAYER: [&str; 4] = ["general.", "tokenizer.", "dimension_sections", "labels"];
+
+pub struct Pruning {
+    layers: BTreeSet<usize>,
+}
+
+impl Pruning {
+    pub fn new(layers: &[usize]) -> Self {
+        Self { layers: layers.iter().copied().collect() }
+    }
+
+    /// The new name, unless the tensor is in a layer that goes.
+    pub fn rename(&self, name: &str) -> Option<String> {
+        let Some(layer) = layer_after("blk.", name) else { return Some(name.into()) };
+        let new_layer = layer - self.layers.range(..layer).count();
+        (!self.layers.contains(&layer))
+            .then(|| name.replacen(&format!("blk.{layer}."), &format!("blk.{new_layer}."), 1))
+    }
+
+    pub fn tensors(&self, tensors: &[Tensor]) -> Vec<Tensor> {
+        let renamed = |tensor: &Tensor| match self.rename(&tensor.name())? {
+            // Only a name that changes may lose the bytes in it that are not UTF-8.
+            name if name == tensor.name() => Some(tensor.clone()),
+            name => Some(Tensor { raw_name: name.into(), ..tensor.clone() }),
+        };
+        tensors.iter().filter_map(renamed).collect()
+    }
+
+    /// Brings the layer count and every per-layer array into line with the `remaining` tensors.
+    pub fn update(&self, metadata: &mut Metadata, remaining: &[Tensor]) {
+        if self.layers.is_empty() {
+            return;
+        }
+        let old_count = metadata.hyperparameter("block_count");
+        for (key, value) in metadata.iter_mut() {
+            if value.array_len() == old_count
+                && !NOT_PER_LAYER.iter().any(|part| key.contains(part))
+            {
+                value.retain(|layer| !self.layers.contains(&layer));
+            }
+        }
+        let key = format!("{}.block_count", metadata.architecture());
+        metadata.set(&key, Value::u32(layers_of(remaining).len() as u32));
+    }
+
+    pub fn warning(&self, original: &[Tensor]) -> Option<String> {
+        let absent = self.layers.difference(&layers_of(original)).next().copied()?;
+        Some(format!("--prune-layers names layer {absent}, which the model does not have"))
+    }
+}
+
+fn layers_of(tensors: &[Tensor]) -> BTreeSet<usize> {
+    tensors.iter().filter_map(|tensor| layer_after("blk.", &tensor.name())).collect()
+}
