@@ -28,6 +28,11 @@ fn awkward_weights_and_shapes_have_the_same_bytes_on_the_gpu() {
         "4-experts/WithImatrix/Q4_0",
         "rows-96/Plain/Q5_0",
         "mixed-sources/Plain/F16",
+        "llama/WithImatrix/IQ4_XS",
+        "llama/Pure/TQ1_0",
+        "llama/--tensor-type attn=nvfp4 --tensor-type ffn=mxfp4/Q8_0",
+        "powers-of-two/Plain/MXFP4_MOE",
+        "moderate-blocks/--allow-requantize/Q8_0",
     ] {
         Case::named(case).assert_same_bytes("--backend gpu");
     }

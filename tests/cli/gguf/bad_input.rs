@@ -4,22 +4,13 @@ use super::fixtures::file::{Gguf, Value};
 use super::fixtures::imatrix::Imatrix;
 use super::fixtures::models::{self, FFN_UP, SHALLOW, Transformer};
 use super::fixtures::tensor::{BF16, F16, F32, Tensor};
-use super::fixtures::{folder_with, quantize};
+use super::fixtures::{assert_refused, folder_with, quantize};
 use crate::support::needs;
-use crate::support::run::{FAILED_JOB, Run};
+use crate::support::run::FAILED_JOB;
 use crate::support::scratch::Scratch;
 use crate::support::weights::{Random, Texture};
 
 const NOT_FINITE: [f32; 3] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
-
-/// Quantizes `model.gguf`, and checks that this fails cleanly for the stated cause.
-#[track_caller]
-fn assert_refused(scratch: &Scratch, type_and_options: &str, cause: &str) -> Run {
-    let job = format!("model.gguf out.gguf {type_and_options}");
-    let run = scratch.leaves_no_trace("out.gguf", || scratch.requant_on_cpu(&job));
-    run.exits_with(FAILED_JOB).says(cause);
-    run
-}
 
 #[track_caller]
 fn assert_bytes_refused(bytes: &[u8], cause: &str) {
@@ -190,7 +181,7 @@ fn a_damaged_header_never_crashes() {
 fn a_model_that_is_already_quantized() {
     let scratch = folder_with(&models::ordinary());
     quantize(&scratch, "Q8_0").write(&scratch.path("model.gguf"));
-    assert_refused(&scratch, "Q4_0", "Q8_0");
+    assert_refused(&scratch, "Q4_0", "Q8_0").says("--allow-requantize");
 }
 
 #[test]

@@ -30,7 +30,7 @@ impl LlamaCpp {
         }
     }
 
-    fn run(&self, scratch: &Scratch, program: &str, arguments: &str) -> Run {
+    pub fn run(&self, scratch: &Scratch, program: &str, arguments: &str) -> Run {
         Run::of(&mut scratch.command(self.0.join(program), arguments))
     }
 
@@ -45,6 +45,13 @@ impl LlamaCpp {
         let arguments = format!("{flags} {input} peer.gguf {file_type} 1");
         self.run(scratch, "llama-quantize", &arguments).succeeds();
         scratch.read("peer.gguf")
+    }
+
+    /// The name and type of each tensor that `llama-quantize` would make of `model.gguf`.
+    pub fn plan(&self, scratch: &Scratch, flags: &str, file_type: &str) -> Vec<(String, String)> {
+        let arguments = format!("--dry-run {flags} model.gguf {file_type}");
+        let run = self.run(scratch, "llama-quantize", &arguments);
+        run.succeeds().stderr.lines().filter_map(planned_tensor).collect()
     }
 
     /// `input` with its matrices decoded to F32.
@@ -64,4 +71,13 @@ impl LlamaCpp {
         let arguments = format!("-m {model} -f {text} -o {output} -c 64 -t 1");
         self.run(scratch, "llama-imatrix", &arguments).succeeds();
     }
+}
+
+/// Reads `[ 1/ 21] NAME - [SHAPE], type = bf16, size = ... (q5_K)`. The line of a tensor that keeps
+/// its type ends after the size.
+fn planned_tensor(line: &str) -> Option<(String, String)> {
+    let name = line.strip_prefix('[')?.split_once("] ")?.1.split(' ').next()?;
+    let source = line.split_once("type =")?.1.split(',').next()?;
+    let target = line.strip_suffix(')').and_then(|line| line.rsplit('(').next());
+    Some((name.to_owned(), target.unwrap_or(source).trim().to_uppercase()))
 }

@@ -3,12 +3,19 @@
 mod cases;
 mod fixtures;
 mod llama_cpp;
+mod plan;
 
 mod backends;
 mod bad_input;
+mod file_sets;
+mod flags;
+mod lattice_blocks;
+mod lattice_mixes;
 mod output_safety;
 mod peer_defects;
+mod recipes;
 mod report;
 mod same_bytes;
 mod sample;
+mod type_names;
 mod usage;

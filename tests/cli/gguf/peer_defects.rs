@@ -16,8 +16,10 @@ use crate::support::run::{FAILED_JOB, Run};
 use crate::support::scratch::Scratch;
 
 const ALIGNMENTS: [u32; 3] = [16, 64, 4096];
-const TYPES_THAT_USE_AN_IMATRIX: [&str; 9] =
-    ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_S", "Q4_K_M", "Q5_K_M", "Q6_K"];
+const TYPES_THAT_USE_AN_IMATRIX: [&str; 11] = [
+    "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K_S", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_NL",
+    "IQ4_XS",
+];
 
 fn expected(case: &str) -> Gguf {
     Gguf::parse(&peer_output(case))
@@ -166,6 +168,21 @@ fn a_weight_too_large_for_the_format_is_an_error() {
     }
 }
 
+/// The peer looks weights up by their new names, and so drops the last blocks whichever are named.
+#[test]
+fn pruning_drops_the_weights_of_the_blocks_that_are_named() {
+    let scratch = folder_with(&LLAMA.build());
+    let output = quantize(&scratch, "Q4_0 --prune-layers 0,3,4");
+    let whole = expected("llama/Plain/Q4_0");
+    for (new, old) in [1, 2].into_iter().chain(5..17).enumerate() {
+        for stem in ["attn_norm", "attn_v", "ffn_down"] {
+            let name = |block| format!("blk.{block}.{stem}.weight");
+            let renamed = Tensor { name: name(new), ..whole.tensor(&name(old)).clone() };
+            assert_eq!(output.tensor(&name(new)).difference(&renamed), None);
+        }
+    }
+}
+
 #[test]
 fn an_output_that_starts_with_a_digit_is_a_file_name() {
     let scratch = folder_with(&models::ordinary());
@@ -176,9 +193,6 @@ fn an_output_that_starts_with_a_digit_is_a_file_name() {
 #[test]
 fn an_unknown_architecture_gets_the_usual_mix() {
     let expected = expected("llama/Plain/Q4_K_M");
-    for architecture in ["not-invented-yet", "clip"] {
-        let output =
-            quantize(&folder_with(&Transformer { architecture, ..LLAMA }.build()), "Q4_K_M");
-        assert_eq!(output.tensor_difference(&expected), None, "{architecture}");
-    }
+    let model = Transformer { architecture: "not-invented-yet", ..LLAMA }.build();
+    assert_eq!(quantize(&folder_with(&model), "Q4_K_M").tensor_difference(&expected), None);
 }

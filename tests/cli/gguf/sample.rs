@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use super::fixtures::file::Gguf;
+use super::fixtures::file::{Gguf, Value};
+use super::fixtures::imatrix::Imatrix;
 use super::fixtures::{folder_with, quantize};
 use super::llama_cpp::LlamaCpp;
 use crate::support::needs;
@@ -39,6 +40,29 @@ fn llama_cpp_runs_the_quantized_sample() {
         quantize(&scratch, file_type);
         assert_eq!(recite(&llama, &scratch), ALPHABET, "{file_type}");
     }
+}
+
+#[test]
+fn llama_cpp_runs_a_lattice_mix() {
+    let Some(llama) = LlamaCpp::or_skip() else { return };
+    let model = sample();
+    let scratch = folder_with(&model);
+    Imatrix::for_model(&model).write_gguf(&scratch.path("imatrix.gguf"));
+    quantize(&scratch, "IQ2_M --imatrix imatrix.gguf");
+    assert_eq!(recite(&llama, &scratch), ALPHABET);
+}
+
+/// llama.cpp refuses an array that is not as long as the model is deep.
+#[test]
+fn llama_cpp_runs_a_pruned_model_that_has_per_block_arrays() {
+    let Some(llama) = LlamaCpp::or_skip() else { return };
+    let mut model = sample();
+    let key = "llama.feed_forward_length";
+    let length = model.get(key).unwrap().clone();
+    model.set(key, Value::array([length.clone(), length]));
+    let scratch = folder_with(&model);
+    quantize(&scratch, "Q8_0 --prune-layers 0");
+    assert_eq!(recite(&llama, &scratch), ALPHABET);
 }
 
 #[test]

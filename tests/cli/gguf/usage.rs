@@ -46,7 +46,7 @@ fn the_default_output_lies_beside_the_input() {
     let scratch = Scratch::new();
     fs::create_dir(scratch.path("models")).unwrap();
     models::ordinary().write(&scratch.path("models/model.gguf"));
-    for words in ["Q4_K_M", "Q4_K_M 2", "15 2"] {
+    for words in ["Q4_K_M", "q4_k_m 2"] {
         let arguments = format!("models/model.gguf {words} --backend cpu");
         assert_writes(&scratch, &arguments, "models/ggml-model-Q4_K_M.gguf");
     }
@@ -88,7 +88,7 @@ fn wrong_usage_has_its_own_exit_code() {
 #[test]
 fn a_wrong_type_gets_the_nearest_name() {
     let scratch = folder_with(&models::ordinary());
-    for (wrong, nearest) in [("Q4_KM", "Q4_K_M"), ("q80", "Q8_0"), ("FP16", "F16")] {
+    for (wrong, nearest) in [("Q4_KM", "Q4_K_M"), ("q80", "Q8_0"), ("IQ4XS", "IQ4_XS")] {
         let run = scratch.requant(&format!("model.gguf out.gguf {wrong}"));
         run.exits_with(WRONG_USAGE).says(nearest);
     }

@@ -39,15 +39,20 @@ impl Digests {
         *digest == sha256(output)
     }
 
+    /// The cases that `live` lacks, adds, or has another digest for.
+    pub fn differences<'a>(&'a self, live: &'a BTreeMap<String, String>) -> Vec<&'a String> {
+        let added = live.keys().filter(|case| !self.by_case.contains_key(*case));
+        let stale = self.by_case.keys().filter(|case| live.get(*case) != self.by_case.get(*case));
+        added.chain(stale).collect()
+    }
+
     /// Checks that the file holds exactly the digests that the peer has just produced.
     pub fn check_or_record(&self, live: &BTreeMap<String, String>) {
         if env::var_os(RECORD).is_some() {
             let lines = live.iter().map(|(case, digest)| format!("{digest}  {case}\n"));
             return fs::write(&self.path, lines.collect::<String>()).unwrap();
         }
-        let added = live.keys().filter(|case| !self.by_case.contains_key(*case));
-        let stale = self.by_case.keys().filter(|case| live.get(*case) != self.by_case.get(*case));
-        let wrong: Vec<_> = added.chain(stale).collect();
+        let wrong = self.differences(live);
         assert!(wrong.is_empty(), "{wrong:#?} differ from the peer; {RECORD}=1 rewrites them");
     }
 }

@@ -4,4 +4,5 @@ pub mod digests;
 pub mod needs;
 pub mod run;
 pub mod scratch;
+pub mod text;
 pub mod weights;

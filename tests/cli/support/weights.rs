@@ -88,6 +88,6 @@ impl Random {
     }
 }
 
-fn power_of_two(exponent: i32) -> f32 {
+pub fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((127 + exponent) as u32) << 23)
 }
