@@ -1,13 +1,11 @@
 // The lattice formats. Their layouts are listed in the twin of this file.
 
 fn encode() {
-    let variance = block_variance(2.0);
     var guesses: Scales;
     var greatest = 0.0;
     for (var j = 0u; j < SUB_BLOCKS; j++) {
         var x = load_sub_block(j);
-        var w = weigh(&x, j, variance);
-        guesses[j] = guess_scale(&x, &w);
+        guesses[j] = div(abs(peak(&x)), PEAK_LEVEL);
         greatest = max(greatest, guesses[j]);
     }
     let step = div(greatest, f32(2u * SCALE_CODES - 1u));
@@ -16,7 +14,7 @@ fn encode() {
     var sum_qq = 0.0;
     for (var j = 0u; j < SUB_BLOCKS; j++) {
         var x = load_sub_block(j);
-        var w = weigh(&x, j, variance);
+        var w = weigh(j);
         var fit = fit_lattice(step, guesses[j], &x, &w);
         sum_xq = add(sum_xq, fit.sum_xq);
         sum_qq = add(sum_qq, fit.sum_qq);
@@ -37,13 +35,13 @@ fn encode() {
     }
 }
 
-fn weigh(x: ptr<function, SubBlock>, j: u32, variance: f32) -> SubBlock {
+fn weigh(j: u32) -> SubBlock {
     let weighted = has_importance(j);
     var w: SubBlock;
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-        w[i] = root(add(variance, mul(x[i], x[i])));
+        w[i] = 1.0;
         if weighted {
-            w[i] = mul(w[i], importance(j * SUB_BLOCK_LEN + i));
+            w[i] = importance(j * SUB_BLOCK_LEN + i);
         }
     }
     return w;

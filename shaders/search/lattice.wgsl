@@ -32,20 +32,6 @@ struct Nearest {
     point: u32,
 }
 
-// The scale that is likely best for a sub-block.
-fn guess_scale(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> f32 {
-    var sum_xx = 0.0;
-    var counts = false;
-    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-        let wx = mul(w[i], x[i]);
-        sum_xx = add(sum_xx, mul(wx, x[i]));
-        counts = counts || !is_zero(wx);
-    }
-    // A term may have been flushed, which only a sum far above the subnormals would not show.
-    need(!counts || exponent(sum_xx) >= -90);
-    return div(root(ratio(sum_xx, sum(w))), TYPICAL_LEVEL);
-}
-
 // Tries the odd multiples of `step` around `guess`.
 fn fit_lattice(step: f32, guess: f32, x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> LatticeFit {
     var fit: LatticeFit;

@@ -61,8 +61,13 @@ impl<'a, S: Simd> Block<'a, S> {
 
     /// The imatrix over sub-block `j`, unless it is all zero: then no fit would beat another.
     #[inline(always)]
+    pub fn importance_of(&self, j: usize, len: usize) -> Option<&'a [f32]> {
+        Some(&self.importance?[j * len..][..len]).filter(|values| any_counts(values))
+    }
+
+    #[inline(always)]
     pub fn importance<const N: usize>(&self, j: usize) -> Option<&'a [f32; N]> {
-        Some(&self.importance?.as_chunks().0[j]).filter(|values| any_counts(*values))
+        self.importance_of(j, N)?.first_chunk()
     }
 }
 

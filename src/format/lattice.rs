@@ -28,11 +28,12 @@ pub enum Signs {
 
 pub const SHIFT: f32 = 0.125;
 
-/// The encoder's choices, found by measuring KL divergence. They are no part of the format.
+/// The encoder's choices, tuned on weighted error and checked by KL divergence.
+/// They are no part of the format.
 #[derive(Clone, Copy)]
 pub struct Search {
-    /// The ratio of a sub-block's weighted root mean square to the scale that is likely best.
-    pub typical_level: f32,
+    /// The level at which a sub-block's peak is likely to do best, which suggests a scale.
+    pub peak_level: f32,
     /// How many storable scales around that one are tried.
     pub window: usize,
     /// Least squares shrinks every weight toward zero, which adds up over a model's layers.
@@ -114,35 +115,22 @@ static IQ3_S: Grid =
 
 impl Format {
     pub fn lattice(self) -> Option<Lattice> {
-        let (grid, unit, scale_codes, signs, typical_level, window, gain) = match self {
-            Self::IQ1_S => (&IQ1, 1.0, 8, Signs::ShiftedSubBlock, 0.9, 3, 1.125),
-            Self::IQ1_M => (&IQ1, 1.0, 8, Signs::ShiftedGroup, 0.9, 3, 1.11),
-            Self::IQ2_XXS => (&IQ2_XXS, 0.125, 16, Signs::Even, 27.0, 5, 1.03),
-            Self::IQ2_XS => (&IQ2_XS, 0.125, 16, Signs::Even, 27.0, 5, 1.03),
-            Self::IQ2_S => (&IQ2_S, 0.125, 16, Signs::Free, 27.0, 5, 1.02),
-            Self::IQ3_XXS => (&IQ3_XXS, 0.25, 16, Signs::Even, 32.0, 6, 1.01),
-            Self::IQ3_S => (&IQ3_S, 1.0, 16, Signs::Free, 8.0, 6, 1.01),
+        let (grid, unit, scale_codes, signs, peak_level, window, gain) = match self {
+            Self::IQ1_S => (&IQ1, 1.0, 8, Signs::ShiftedSubBlock, 1.75, 3, 1.11),
+            Self::IQ1_M => (&IQ1, 1.0, 8, Signs::ShiftedGroup, 1.6, 3, 1.09),
+            Self::IQ2_XXS => (&IQ2_XXS, 0.125, 16, Signs::Even, 47.0, 8, 1.055),
+            Self::IQ2_XS => (&IQ2_XS, 0.125, 16, Signs::Even, 45.0, 8, 1.04),
+            Self::IQ2_S => (&IQ2_S, 0.125, 16, Signs::Free, 47.0, 6, 1.028),
+            Self::IQ3_XXS => (&IQ3_XXS, 0.25, 16, Signs::Even, 59.0, 8, 1.012),
+            Self::IQ3_S => (&IQ3_S, 1.0, 16, Signs::Free, 14.5, 6, 1.005),
             _ => return None,
         };
-        static TUNE: OnceLock<Vec<f32>> = OnceLock::new();
-        let t = TUNE.get_or_init(|| {
-            std::env::var("TUNE")
-                .unwrap_or("1,0,0".into())
-                .split(',')
-                .map(|x| x.parse().unwrap())
-                .collect()
-        });
-        let (typical_level, window, gain) = (
-            typical_level * t[0],
-            if t[1] > 0.0 { t[1] as usize } else { window },
-            if t[2] > 0.0 { t[2] } else { gain },
-        );
         Some(Lattice {
             grid,
             unit,
             scale_codes,
             signs,
-            search: Search { typical_level, window, gain },
+            search: Search { peak_level, window, gain },
         })
     }
 }

@@ -64,7 +64,7 @@ fn lattice_constants(Lattice { grid, unit, scale_codes, signs, search }: Lattice
         format!("SHIFTED_GROUP = {}", signs == Signs::ShiftedGroup),
         format!("SHIFTS = {}u", if signs.are_shifted() { 2 } else { 1 }),
         format!("SHIFT = {}f", if signs.are_shifted() { SHIFT } else { 0.0 }),
-        format!("TYPICAL_LEVEL = {}f", search.typical_level),
+        format!("PEAK_LEVEL = {}f", search.peak_level),
         format!("WINDOW = {}u", search.window),
         format!("GAIN_PER_UNIT = {}f", search.gain / unit),
     ]

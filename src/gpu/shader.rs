@@ -80,9 +80,9 @@ impl Kernel {
             ),
             Q6_K => files!("search/weights", "search/symmetric", "formats/q6_k"),
             IQ4_NL | IQ4_XS => files!("search/weights", "search/levels", "formats/iq4"),
-            IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => files!(
-                "search/weights", "search/lattice", "formats/lattice"
-            ),
+            IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => {
+                files!("search/lattice", "formats/lattice")
+            }
             TQ1_0 | TQ2_0 => files!("formats/ternary"),
             Q1_0 => files!("formats/q1_0"),
             MXFP4 | NVFP4 => files!("formats/fp4"),

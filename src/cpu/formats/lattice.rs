@@ -14,8 +14,8 @@ use fearless_simd_macros::simd;
 
 use crate::cpu::block::{Block, Packed};
 use crate::cpu::lanes::*;
-use crate::cpu::search::lattice::{Costs, fit_lattice, guess_scale};
-use crate::cpu::search::weights;
+use crate::cpu::search::lattice::{Costs, fit_lattice};
+
 use crate::format::Format::{self, *};
 use crate::format::Lattice;
 
@@ -29,10 +29,9 @@ pub fn encode<S: Simd>(
     let simd = block.token();
     let zero = splat(simd, 0.0);
     let len = format.layout().sub_block_len;
-    let w = if len == 16 { weigh::<S, 16>(block) } else { weigh::<S, 32>(block) };
     let (mut guesses, mut greatest) = ([zero; 16], zero);
     for j in 0..256 / len {
-        guesses[j] = guess_scale(&block.x[j * len..][..len], &w[j * len..][..len], lattice);
+        guesses[j] = peak(&block.x[j * len..][..len]).abs() / lattice.search.peak_level;
         greatest = greatest.max(guesses[j]);
     }
     let step = greatest / (2 * lattice.scale_codes - 1) as f32;
@@ -41,14 +40,8 @@ pub fn encode<S: Simd>(
     let mut costs = Costs::new(simd);
     let (mut sum_xq, mut sum_qq) = (zero, zero);
     for j in 0..256 / len {
-        let fit = fit_lattice(
-            step,
-            guesses[j],
-            &block.x[j * len..][..len],
-            &w[j * len..][..len],
-            lattice,
-            &mut costs,
-        );
+        let w = block.importance_of(j, len).unwrap_or(&[1.0; 32]);
+        let fit = fit_lattice(step, guesses[j], &block.x[j * len..][..len], w, lattice, &mut costs);
         sum_xq += fit.sum_xq;
         sum_qq += fit.sum_qq;
         put_scale(packed, format, j, to_code(fit.scale_code), fit.signs);
@@ -69,18 +62,6 @@ pub fn encode<S: Simd>(
     } else {
         packed.put_half(0, d);
     }
-}
-
-#[inline(always)]
-fn weigh<S: Simd, const LEN: usize>(block: &Block<S>) -> [Floats<S>; 256] {
-    let variance = sum_of_squares(block.x) * 2.0 / 256.0;
-    let mut w = [variance; 256];
-    for j in 0..256 / LEN {
-        let importance = block.importance(j).unwrap_or(&[1.0; LEN]);
-        w.as_chunks_mut().0[j] =
-            weights::by_importance(block.sub_block::<LEN>(j), importance, variance);
-    }
-    w
 }
 
 /// Stores the position in the grid of group `g` of the block, and whether it is shifted down.

@@ -40,24 +40,13 @@ impl<S: Simd> Costs<S> {
     }
 }
 
-/// The scale that is likely best for a sub-block.
-#[inline(always)]
-pub fn guess_scale<S: Simd>(x: &[Floats<S>], w: &[Floats<S>], lattice: &Lattice) -> Floats<S> {
-    let mut sum_xx = splat(x[0].simd, 0.0);
-    for i in 0..x.len() {
-        sum_xx += w[i] * x[i] * x[i];
-    }
-    let sum_w = sum(w);
-    only(sum_w.simd_gt(0.0), sum_xx / sum_w).sqrt() / lattice.search.typical_level
-}
-
 /// Tries the odd multiples of `step` around `guess`.
 #[simd]
 pub fn fit_lattice<S: Simd>(
     step: Floats<S>,
     guess: Floats<S>,
     x: &[Floats<S>],
-    w: &[Floats<S>],
+    w: &[f32],
     lattice: &Lattice,
     costs: &mut Costs<S>,
 ) -> LatticeFit<S> {
@@ -112,8 +101,8 @@ pub fn fit_lattice<S: Simd>(
 
     for i in 0..x.len() {
         let q = (fit.scale_code * 2.0 + 1.0) * level_of(fit.points[i / len], i % len, lattice);
-        fit.sum_xq += w[i] * q * targets[i];
-        fit.sum_qq += w[i] * q * q;
+        fit.sum_xq += q * w[i] * targets[i];
+        fit.sum_qq += q * w[i] * q;
     }
     fit
 }
@@ -122,7 +111,7 @@ pub fn fit_lattice<S: Simd>(
 #[inline(always)]
 fn split_signs<S: Simd>(
     x: &[Floats<S>],
-    w: &[Floats<S>],
+    w: &[f32],
     rule: Signs,
     targets: &mut [Floats<S>; 32],
 ) -> Words<S> {
@@ -139,7 +128,7 @@ fn split_signs<S: Simd>(
             signs |= negative << i as u32;
             parity ^= negative;
             // A wrong sign costs in proportion to this.
-            let cost = w[i] * x[i].abs();
+            let cost = x[i].abs() * w[i];
             cheapest = cost.simd_lt(least).select(no_bits + i as u32, cheapest);
             least = least.min(cost);
         }
@@ -158,7 +147,7 @@ fn fill_costs<S: Simd>(
     scale: Floats<S>,
     shift: f32,
     x: &[Floats<S>],
-    w: &[Floats<S>],
+    w: &[f32],
     grid: &Grid,
     costs: &mut Costs<S>,
 ) {
@@ -185,9 +174,9 @@ fn fill_costs<S: Simd>(
 }
 
 #[inline(always)]
-fn cost_of<S: Simd>(x: Floats<S>, w: Floats<S>, level: Floats<S>) -> Floats<S> {
+fn cost_of<S: Simd>(x: Floats<S>, w: f32, level: Floats<S>) -> Floats<S> {
     let difference = x - level;
-    w * difference * difference + LEAST_COST
+    difference * w * difference + LEAST_COST
 }
 
 /// The least cost over the grid, and the first point that has it.

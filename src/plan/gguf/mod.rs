@@ -9,6 +9,8 @@ mod override_kv;
 mod prune;
 mod recipe;
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::{Options, Output, Plan, output_file, some_of};
@@ -37,9 +39,7 @@ pub fn plan(
     pruning.update(&mut metadata, &tensors);
 
     if recipe.sorts_tensors() && !options.keep_split {
-        tensors.sort_by_cached_key(|tensor| {
-            (names::layer_of(&tensor.name()), tensor.raw_name.clone())
-        });
+        tensors.sort_by_cached_key(sort_key);
     }
     let choices = choose(&tensors, &mut recipe, importance.as_ref(), file_type, options)?;
     if recipe.must_quantize() && !choices.iter().any(|choice| choice.decision.format.is_quantized())
@@ -78,12 +78,34 @@ fn metadata(model: &Gguf, file_type: FileType, options: &Options) -> Result<Meta
     let mut metadata = model.metadata.clone();
     SPLIT_KEYS.iter().for_each(|key| metadata.remove(key));
     metadata.set("general.quantization_version", Value::u32(2));
-    metadata.set("general.file_type", Value::u32(file_type.entry().id));
+    let id = if file_type == FileType::COPY { own_file_type(model) } else { file_type.entry().id };
+    metadata.set("general.file_type", Value::u32(id));
     for argument in &options.override_kv {
         let (key, value) = override_kv::parse(argument)?;
         metadata.set(key, value);
     }
     Ok(metadata)
+}
+
+/// What the model says it is. Failing that, llama.cpp goes by the first format to become the
+/// commonest, and marks the result as a guess.
+fn own_file_type(model: &Gguf) -> u32 {
+    const GUESSED: u32 = 1024;
+    let mut tensors: Vec<_> = model.tensors.iter().collect();
+    tensors.sort_by_cached_key(|tensor| sort_key(tensor));
+    let mut counts = HashMap::<_, usize>::new();
+    let running_counts = tensors.iter().map(|it| {
+        (*counts.entry(it.format).and_modify(|count| *count += 1).or_default(), it.format)
+    });
+    let commonest = running_counts.min_by_key(|(count, _)| Reverse(*count));
+    let guess = commonest.and_then(|(_, format)| FileType::from_name(&format.to_string()).ok());
+    let stated = model.metadata.get("general.file_type").and_then(Value::to_count);
+    stated.map_or(guess.map_or(0, |it| it.entry().id) | GUESSED, |id| id as u32)
+}
+
+/// llama.cpp orders tensors by layer, and by name within one.
+fn sort_key(tensor: &Tensor) -> (Option<usize>, Vec<u8>) {
+    (names::layer_of(&tensor.name()), tensor.raw_name.clone())
 }
 
 fn choose<'a>(
