@@ -30,6 +30,7 @@ MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 RELEASE_BUILD = Path(__file__).resolve().parent.parent / "target" / "release" / "requant"
 ONNX_PEER = Path(__file__).resolve().with_name("onnx_peer.py")
 SHARED_MEMORY = Path("/dev/shm")
+LATTICE_MIXES = ("IQ1", "IQ2", "IQ3")
 
 Command = list[str | Path]
 
@@ -140,21 +141,27 @@ def describe(runs: list[Measurement]) -> str:
     return f"{best_seconds(runs):.2f} s ({median:.2f}), {peak:.0f} MiB"
 
 
+def vacated(output: Path) -> Path:
+    """Removes a tool's last output just before its turn, so that neither tool pays for freeing
+    it, and both find freshly freed memory. A virtual machine is slow to give out any other."""
+    for file in output.parent.glob(f"{output.name}*"):
+        file.unlink()
+    return output
+
+
 def compare(job: Job, peer: Peer, ours: Tool, runs: int, folder: Path) -> tuple[list[str], bool]:
     """Returns a row of the table, and whether the files were equal every time."""
     peer_output, our_output = (folder / f"{name}{job.model.suffix}" for name in ("peer", "ours"))
     peer_runs, our_runs = [], []
     equal = True
+    own_search = job.type.upper().startswith(LATTICE_MIXES)
     for _ in range(runs):
-        peer_runs.append(measure(peer.tool, job, peer_output))
-        our_runs.append(measure(ours, job, our_output))
-        equal &= peer.same_output(peer_output, our_output)
-        # Otherwise the next run would be charged for freeing them.
-        for file in folder.iterdir():
-            file.unlink()
+        peer_runs.append(measure(peer.tool, job, vacated(peer_output)))
+        our_runs.append(measure(ours, job, vacated(our_output)))
+        equal &= own_search or peer.same_output(peer_output, our_output)
     ratio = best_seconds(peer_runs) / best_seconds(our_runs)
     cells = [str(job), describe(peer_runs), describe(our_runs), f"{ratio:.1f}"]
-    return [*cells, "yes" if equal else "NO"], equal
+    return [*cells, "own search" if own_search else "yes" if equal else "NO"], equal
 
 
 def print_row(cells: list[str]) -> None:
