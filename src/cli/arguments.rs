@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use requant::{Backend, Error, Hardware, Options};
 
+use super::overrides::Overrides;
+
 const EXAMPLES: &str = "\
 Examples:
   requant model-bf16.gguf model-q4.gguf Q4_K_M
@@ -53,14 +55,13 @@ pub enum Command {
 #[derive(Args)]
 pub struct JobArguments {
     /// The model, a file or folder to write, a type such as Q4_K_M, and a number of threads
-    #[arg(value_name = "INPUT [OUTPUT] TYPE [THREADS]")]
-    words: Vec<OsString>,
+    #[arg(value_name = "INPUT [OUTPUT] TYPE [THREADS]", allow_negative_numbers = true)]
+words: Vec<OsString>,
     /// Show what each tensor would become, and write nothing
     #[arg(long)]
     pub dry_run: bool,
-    /// Another type for the tensors or nodes that match; may be repeated
-    #[arg(long, value_name = "REGEX=TYPE")]
-    tensor_type: Vec<String>,
+    #[command(flatten)]
+    overrides: Overrides,
     #[command(flatten)]
     gguf: GgufArguments,
     #[command(flatten)]
@@ -72,7 +73,7 @@ pub struct JobArguments {
 struct GgufArguments {
     /// Weigh errors by an importance matrix from llama-imatrix
     #[arg(long, value_name = "FILE")]
-    imatrix: Option<PathBuf>,
+    imatrix: Option<OsString>,
     /// Give every tensor the base type instead of the mix
     #[arg(long)]
     pure: bool,
@@ -91,9 +92,6 @@ struct GgufArguments {
     /// The format of the token embedding
     #[arg(long, value_name = "TYPE")]
     token_embedding_type: Option<String>,
-    /// Files of REGEX=TYPE items, which come after any given directly
-    #[arg(long = "tensor-type-file", value_name = "FILE")]
-    tensor_type_files: Vec<PathBuf>,
     /// Use the imatrix only for tensors with this in their names
     #[arg(long, value_name = "TEXT")]
     include_weights: Vec<String>,
@@ -194,7 +192,7 @@ impl JobArguments {
     pub fn words(&self) -> Result<Words, Error> {
         let usage =
             |problem| Error::Usage(format!("{problem}: expected INPUT [OUTPUT] TYPE [THREADS]"));
-        let number = |word: &OsString| word.to_str()?.parse::<usize>().ok();
+        let number = |word: &OsString| word.to_str()?.parse::<isize>().ok().map(|count| count.max(0) as usize);
         let is_type = |word: &OsString| word.to_str().is_some_and(requant::is_type);
         let (input, output, type_name, threads) = match &self.words[..] {
             // A word with a dot or a slash in it was meant as OUTPUT, not as a misspelt type.
@@ -225,16 +223,17 @@ impl JobArguments {
 
     pub fn options(&self) -> Options {
         let mut options = Options::default();
-        options.tensor_types = self.tensor_type.clone();
+        options.tensor_types = self.overrides.0.clone();
         let gguf = &self.gguf;
-        options.imatrix = gguf.imatrix.clone();
+        // A script may pass a variable that is not set, which llama-quantize takes for no imatrix.
+options.imatrix = gguf.imatrix.as_ref().filter(|path| !path.is_empty()).map(Into::into);
         options.pure = gguf.pure;
         options.recipe = gguf.recipe.clone();
         options.allow_requantize = gguf.allow_requantize;
         options.leave_output_tensor = gguf.leave_output_tensor;
         options.output_tensor_type = gguf.output_tensor_type.clone();
         options.token_embedding_type = gguf.token_embedding_type.clone();
-        options.tensor_type_files = gguf.tensor_type_files.clone();
+        
         options.include_weights = gguf.include_weights.clone();
         options.exclude_weights = gguf.exclude_weights.clone();
         options.prune_layers = gguf.prune_layers.clone();

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod commands;
+mod overrides;
 mod quantize;
 pub mod terminal;
 

@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::source::Source;
 pub use catalog::{TypeInfo, is_type, types};
 use options::Kind;
-pub use options::Options;
+pub use options::{Options, Override};
 pub use report::{LeftAlone, Nodes, Output, PlannedTensor};
 
 /// An open model whose header has been checked.

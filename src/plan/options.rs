@@ -9,8 +9,8 @@ use crate::error::{Error, Result};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
-    /// `REGEX=TYPE`, for tensors or nodes that get another type. The first match wins.
-    pub tensor_types: Vec<String>,
+    /// Tensors or nodes that get another type. The first match wins.
+pub tensor_types: Vec<Override>,
 
     /// GGUF: an importance matrix from llama-imatrix, in either of its layouts.
     pub imatrix: Option<PathBuf>,
@@ -26,8 +26,6 @@ pub struct Options {
     pub output_tensor_type: Option<String>,
     /// GGUF: the format of the token embedding.
     pub token_embedding_type: Option<String>,
-    /// GGUF: files of `REGEX=TYPE` items, which come after any given directly.
-    pub tensor_type_files: Vec<PathBuf>,
     /// GGUF: use the imatrix only for tensors with this in their names.
     pub include_weights: Vec<String>,
     /// GGUF: use no imatrix for tensors with this in their names.
@@ -61,6 +59,22 @@ pub struct Options {
     pub external_data: bool,
 }
 
+/// One `--tensor-type` or `--tensor-type-file`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Override {
+    /// `REGEX=TYPE`.
+    Item(String),
+    /// A text file with such items between white space.
+    File(PathBuf),
+}
+
+impl Override {
+    pub(super) fn file(&self) -> Option<&PathBuf> {
+        if let Self::File(path) = self { Some(path) } else { None }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Gguf,
@@ -78,7 +92,7 @@ impl Options {
             (Gguf, "leave-output-tensor", self.leave_output_tensor),
             (Gguf, "output-tensor-type", self.output_tensor_type.is_some()),
             (Gguf, "token-embedding-type", self.token_embedding_type.is_some()),
-            (Gguf, "tensor-type-file", !self.tensor_type_files.is_empty()),
+            
             (Gguf, "include-weights", !self.include_weights.is_empty()),
             (Gguf, "exclude-weights", !self.exclude_weights.is_empty()),
             (Gguf, "prune-layers", !self.prune_layers.is_empty()),

@@ -5,7 +5,14 @@ use std::fmt;
 
 use regress::Regex;
 
+use super::{Override, read_text};
 use crate::error::{Error, Result};
+
+/// C++ adds these to ECMAScript's syntax.
+const POSIX_CLASSES: [(&str, &str); 9] = [
+    ("alnum", "a-z0-9"), ("alpha", "a-z"), ("digit", "0-9"), ("d", "0-9"), ("lower", "a-z"),
+    ("upper", "A-Z"), ("xdigit", "0-9a-f"), ("punct", r"!-/:-@\[-`{-~"), ("w", r"\w"),
+];
 
 /// An unanchored search in ECMAScript's syntax, as in llama-quantize. It remembers whether it has
 /// matched, since one that never does is probably a mistake.
@@ -18,7 +25,8 @@ pub struct Pattern {
 impl Pattern {
     /// Ignores letter case.
     pub fn new(text: &str) -> Result<Self> {
-        Self::compile(text, text, "i")
+        let translate = |text: String, (class, range): &(&str, &str)| text.replace(&format!("[:{class}:]"), range);
+Self::compile(text, &POSIX_CLASSES.iter().fold(text.into(), translate), "i")
     }
 
     /// Matches one name, whatever characters it has.
@@ -40,7 +48,7 @@ impl Pattern {
     }
 
     pub fn warning_if_unused(&self, origin: &str) -> Option<String> {
-        (!self.has_matched.get()).then(|| format!("{origin} '{}' matches nothing", self.text))
+        (!self.has_matched.get()).then(|| format!("{origin} '{}' matches nothing that is left to choose", self.text))
     }
 }
 
@@ -56,4 +64,23 @@ pub fn split_override(argument: &str) -> Result<(Pattern, &str)> {
     let (pattern, type_name) = parts
         .ok_or_else(|| Error::Usage(format!("--tensor-type '{argument}' is not REGEX=TYPE")))?;
     Ok((Pattern::new(pattern)?, type_name))
+}
+
+/// Parses the items of `--tensor-type` and `--tensor-type-file`, in the order that they were given.
+pub fn read_overrides<T>(overrides: &[Override], parse: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
+    let mut parsed = Vec::new();
+    for given in overrides {
+        match given {
+            Override::Item(item) => parsed.push(parse(item)?),
+            Override::File(path) => {
+                for (line, number) in read_text(path)?.lines().zip(1..) {
+                    let located = |error| Error::input(path, format!("line {number}: {error}"));
+                    for item in line.split_whitespace() {
+                        parsed.push(parse(item).map_err(located)?);
+                    }
+                }
+            }
+        }
+    }
+    Ok(parsed)
 }

@@ -263,3 +263,11 @@ def test_an_output_over_2_gib_switches_to_external_data(requant):
     onnx.checker.check_model(requant.output, full_check=True)
     (y,) = load(requant.output, optimize=False).run(None, {"ids": np.array([rows - 1])})
     assert relative_error(y, weights(1, width) @ weights(width, 40)) <= TOLERANCE["int8"]
+
+
+def test_a_long_list_of_integers_stays_where_shape_inference_can_read_it(requant):
+    parts = [f"part{index}" for index in range(128)]
+    nodes = f"p = MatMul(x, w) {', '.join(parts)} = Split<axis = 1>(p, sizes) y = Sum(part0, part9)"
+    text = f"(float[64, 64] x) => (float[64, 2] y) {{ {nodes} }}"
+    source = build(text, w=weights(64, 256), sizes=np.full(128, 2, np.int64))
+    requant.convert(source, "int8 --external-data")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from models import (
+    BF16,
     F16,
     F32,
     TYPE_NAMES,
@@ -156,3 +157,11 @@ def test_nodes_in_the_form_of_an_older_opset_still_load(requant):
     model = requant.convert(source, "int4 --ops all", ids=IDS).model
     assert op_counts(model)["GatherBlockQuantized"] == 1
     assert opsets(model)[""] == 11
+
+
+def test_a_bfloat_table_stays_runnable_on_the_cpu(requant):
+    nodes = "rows = Gather(table, ids) y = Cast<to = 1>(rows)"
+    text = f"(int64[3] ids) => (float[3, 64] y) {{ {nodes} }}"
+    source = build(text, table=weights(40, 64, dtype=BF16))
+    result = requant.convert(source, "int8 --ops all", ids=np.array([0, 39, 7]))
+    assert float_weights(result.model) == []

@@ -329,3 +329,14 @@ def test_an_excluded_product_stays(requant):
     result = requant.convert(beside(plain(), plain(96, 40)), "matmul-integer --exclude product")
     assert op_counts(result.model)["MatMulInteger"] == 1
     assert list(result.left_alone()) == ["product"]
+
+
+def test_a_scale_that_is_not_a_number_is_refused(requant):
+    source = graph(64, 64, DYNAMIC, WEIGHT, MATMUL, **quantized(64, 64) | {"ws": F32.type("nan")})
+    assert "NaN or infinity" in requant.refuse(source, "matmul-integer")
+
+
+def test_codes_that_fall_short_of_their_shape_are_refused(requant):
+    source = graph(64, 64, DYNAMIC, WEIGHT, MATMUL, **quantized(64, 64))
+    source.graph.initializer[0].dims[0] = 1 << 40
+    assert "its shape claims" in requant.refuse(source, "matmul-integer")

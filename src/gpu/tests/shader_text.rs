@@ -83,7 +83,7 @@ fn inexact_arithmetic_is_noticed() {
         ("mul(x[i], multiplier)", "x[i] * multiplier", "encode"),
         ("div(numerator, denominator)", "numerator / denominator", "ratio"),
         ("add(total, mul(x, x))", "fma(x, x, total)", "sum_of_squares"),
-        ("to_half(value)", "pack2x16float(vec2(value, 0.0))", "put_half"),
+        ("= to_half(value)", "= pack2x16float(vec2(value, 0.0))", "checked_half"),
         ("pin(a * b)", "a * b", "mul"),
     ] {
         assert_eq!(offenders(&source.replace(exact, sloppy)), [function], "{sloppy}");

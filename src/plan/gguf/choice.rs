@@ -25,7 +25,7 @@ impl Choice<'_> {
         self.is_conversion() && self.tensor.format.is_quantized()
     }
 
-    pub fn check(&self, file_type: FileType, allows_requantizing: bool) -> Result<()> {
+    pub fn check(&self, file_type: FileType, allows_requantizing: bool, ignores_overrides: bool) -> Result<()> {
         let (name, from, to) = (self.tensor.name(), self.tensor.format, self.decision.format);
         let needs_importance = file_type.needs_importance_for(to)
             && !matches!(Role::of(&name), Role::Embedding | Role::Output);
@@ -36,10 +36,12 @@ impl Choice<'_> {
         } else if needs_importance && self.importance.is_none() {
             // The suggestion may be pasted into a shell, so it takes no other character from a model.
             let pattern = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '_', ".");
-            format!(
-                "{to} needs an imatrix entry for tensor '{name}'; pass an --imatrix that has one, or \
-                 --tensor-type {pattern}=Q4_K"
-            )
+            let remedy = match &*self.decision.reason {
+                _ if ignores_overrides => format!("a --recipe with the rule name = '{pattern}', type = 'Q4_K'"),
+                reason if reason.contains("--tensor-type") => format!("--tensor-type {pattern}=Q4_K before the one that chose {to}"),
+                _ => format!("--tensor-type {pattern}=Q4_K"),
+            };
+            format!("{to} needs an imatrix entry for tensor '{name}'; pass an --imatrix that has one, or {remedy}")
         } else {
             return Ok(());
         };

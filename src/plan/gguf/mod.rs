@@ -13,7 +13,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use super::{Options, Output, Plan, output_file, some_of};
+use super::{Options, Output, Override, Plan, output_file, some_of};
 use crate::container::gguf::{Gguf, Metadata, SPLIT_KEYS, Tensor, Value};
 use crate::error::{Error, Result};
 use choice::Choice;
@@ -30,7 +30,7 @@ pub fn plan(
 ) -> Result<Plan> {
     let file_type = FileType::from_name(type_name)?;
     let input = model.shards[0].path();
-    let pruning = Pruning::new(&options.prune_layers);
+    let pruning = Pruning::new(model, &options.prune_layers)?;
     let mut metadata = metadata(model, file_type, options)?;
     let importance = Importance::open(model, &pruning, options)?;
     let mut tensors = pruning.tensors(&model.tensors);
@@ -60,13 +60,13 @@ pub fn plan(
     };
     let mut work = files::lay_out_files(model, &metadata, &choices, &path, options.keep_split);
     let other_inputs =
-        options.imatrix.iter().chain(&options.recipe).chain(&options.tensor_type_files).cloned();
+        options.imatrix.iter().chain(&options.recipe).chain(options.tensor_types.iter().filter_map(Override::file)).cloned();
     work.inputs =
         model.shards.iter().map(|shard| PathBuf::from(shard.path())).chain(other_inputs).collect();
 
     let mut warnings = warnings(&choices, file_type);
     warnings.extend(importance.iter().flat_map(|importance| importance.warnings(&choices)));
-    warnings.extend(recipe.warnings().chain(pruning.warning(&model.tensors)));
+    warnings.extend(recipe.warnings().chain(pruning.warning()));
     let tensors = choices.iter().map(Choice::describe).collect();
     let output =
         Output { recipe: Some(recipe.name), ..Output::new(&work.files, file_type.name(), tensors) };
@@ -122,7 +122,7 @@ fn choose<'a>(
         if choice.is_conversion() {
             choice.importance =
                 importance.map(|it| it.of(tensor, choice.decision.format)).transpose()?.flatten();
-            choice.check(file_type, options.allow_requantize)?;
+            choice.check(file_type, options.allow_requantize, recipe.ignores_overrides())?;
         }
         Ok(choice)
     };
@@ -141,7 +141,7 @@ fn names_of(choices: &[Choice], test: impl Fn(&Choice) -> bool) -> Option<String
 
 fn warnings(choices: &[Choice], file_type: FileType) -> Vec<String> {
     let fallbacks = names_of(choices, |choice| choice.decision.is_fallback).map(|names| {
-        format!("the rows of {names} are no whole number of blocks, so they take a larger type")
+        format!("the rows of {names} are no whole number of blocks, so they take more bits")
     });
     let requantized = names_of(choices, |choice| choice.requantizes()).map(|names| {
         format!("{names} were quantized before; that loss stays, and any new loss adds to it")

@@ -2,24 +2,35 @@
 
 use std::collections::BTreeSet;
 
-use super::names::layer_after;
-use crate::container::gguf::{Metadata, Tensor, Value};
+use super::names::{layer_after, layer_of};
+use crate::container::gguf::{Gguf, Metadata, Tensor, Value};
+use crate::error::{Error, Result};
 
 /// Arrays that may happen to be as long as the model has layers.
 const NOT_PER_LAYER: [&str; 4] = ["general.", "tokenizer.", "dimension_sections", "labels"];
 
 pub struct Pruning {
     layers: BTreeSet<usize>,
+absent: Option<usize>,
+was_asked: bool,
 }
 
 impl Pruning {
-    pub fn new(layers: &[usize]) -> Self {
-        Self { layers: layers.iter().copied().collect() }
+    /// Layers that the model does not have are dropped from the list, and named in the warning.
+    pub fn new(model: &Gguf, wanted: &[usize]) -> Result<Self> {
+        let is_in_other_stack = |tensor: &Tensor| layer_after("blk.", &tensor.name()) != layer_of(&tensor.name());
+        let present = layers_of(&model.tensors);
+        if !wanted.is_empty() && (present.is_empty() || model.tensors.iter().any(is_in_other_stack)) {
+            let problem = "--prune-layers needs one stack of layers, whose names start with blk.N.";
+            return Err(Error::input(model.shards[0].path(), problem));
+        }
+        let absent = wanted.iter().copied().find(|layer| !present.contains(layer));
+        Ok(Self { layers: wanted.iter().copied().filter(|layer| present.contains(layer)).collect(), absent, was_asked: !wanted.is_empty() })
     }
 
     /// The new name, unless the tensor is in a layer that goes.
     pub fn rename(&self, name: &str) -> Option<String> {
-        let Some(layer) = layer_after("blk.", name) else { return Some(name.into()) };
+        let Some(layer) = layer_of(name) else { return Some(name.into()) };
         let new_layer = layer - self.layers.range(..layer).count();
         (!self.layers.contains(&layer))
             .then(|| name.replacen(&format!("blk.{layer}."), &format!("blk.{new_layer}."), 1))
@@ -36,7 +47,7 @@ impl Pruning {
 
     /// Brings the layer count and every per-layer array into line with the `remaining` tensors.
     pub fn update(&self, metadata: &mut Metadata, remaining: &[Tensor]) {
-        if self.layers.is_empty() {
+        if !self.was_asked {
             return;
         }
         let old_count = metadata.hyperparameter("block_count");
@@ -51,12 +62,11 @@ impl Pruning {
         metadata.set(&key, Value::u32(layers_of(remaining).len() as u32));
     }
 
-    pub fn warning(&self, original: &[Tensor]) -> Option<String> {
-        let absent = self.layers.difference(&layers_of(original)).next().copied()?;
-        Some(format!("--prune-layers names layer {absent}, which the model does not have"))
+    pub fn warning(&self) -> Option<String> {
+        self.absent.map(|layer| format!("--prune-layers names layer {layer}, which the model does not have"))
     }
 }
 
 fn layers_of(tensors: &[Tensor]) -> BTreeSet<usize> {
-    tensors.iter().filter_map(|tensor| layer_after("blk.", &tensor.name())).collect()
+    tensors.iter().filter_map(|tensor| layer_of(&tensor.name())).collect()
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use crate::error::{Error, Result};
 use crate::plan::Options;
-use crate::plan::pattern::{Pattern, split_override};
+use crate::plan::pattern::{Pattern, read_overrides, split_override};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scheme {
@@ -99,11 +99,7 @@ impl<'a> Settings<'a> {
             ops: parse_ops(&options.ops)?,
             include: patterns(&options.include)?,
             exclude: patterns(&options.exclude)?,
-            overrides: options
-                .tensor_types
-                .iter()
-                .map(|text| parse_override(text))
-                .collect::<Result<_>>()?,
+            overrides: read_overrides(&options.tensor_types, parse_override)?,
         };
         settings.check_flags()?;
         Ok(settings)

@@ -145,3 +145,27 @@ fn a_malformed_flag_is_wrong_usage() {
         scratch.leaves_no_trace("out.gguf", job).exits_with(WRONG_USAGE);
     }
 }
+
+#[test]
+fn the_first_match_wins_across_flags_and_files() {
+    let scratch = folder_with(&models::ordinary());
+    scratch.write("types.txt", r"blk\.[[:digit:]]\.ffn_up=q8_0");
+    let (file, flag) = ("--tensor-type-file types.txt", "--tensor-type ffn_=q5_0");
+    for (flags, expected) in [(format!("{file} {flag}"), "Q8_0"), (format!("{flag} {file}"), "Q5_0")] {
+        assert!(Plan::of(&scratch, &format!("Q4_0 {flags}")).names_in(expected).contains(&FFN_UP), "{flags}");
+    }
+}
+
+#[test]
+fn a_negative_thread_count_and_an_empty_imatrix_mean_the_defaults() {
+    let scratch = folder_with(&models::ordinary());
+    let expected = quantize(&scratch, "Q4_0");
+    assert_eq!(quantize(&scratch, "Q4_0 -1 --imatrix=").difference(&expected), None);
+}
+
+#[test]
+fn only_a_single_stack_of_layers_can_be_pruned() {
+    let mut model = models::ordinary();
+    model.tensor_mut(FFN_UP).name = format!("enc.{FFN_UP}");
+    assert_refused(&folder_with(&model), "Q4_0 --prune-layers 1", "one stack");
+}

@@ -1,12 +1,12 @@
 //! The flags of llama-quantize that name a format for some tensors.
 
 use crate::container::gguf::Tensor;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::Format;
 use crate::plan::gguf::file_type::{tensor_format, tensor_format_or_keep};
 use crate::plan::gguf::names::Role;
-use crate::plan::pattern::{Pattern, split_override};
-use crate::plan::{Options, read_text};
+use crate::plan::pattern::{Pattern, read_overrides, split_override};
+use crate::plan::Options;
 
 pub struct Flags {
     leaves_output: bool,
@@ -14,32 +14,19 @@ pub struct Flags {
     pub output: Option<Format>,
     /// No format keeps the tensor as it is.
     overrides: Vec<(Pattern, Option<Format>)>,
-    ignores_overrides: bool,
+    pub ignores_overrides: bool,
 }
 
 impl Flags {
     /// llama-quantize ignores `--tensor-type` under `--pure` and for a float type.
     pub fn new(options: &Options, ignores_overrides: bool) -> Result<Self> {
-        let mut overrides =
-            options.tensor_types.iter().map(|it| parse_override(it)).collect::<Result<Vec<_>>>()?;
-        for path in &options.tensor_type_files {
-            for (line, number) in read_text(path)?.lines().zip(1..) {
-                for item in line.split_whitespace() {
-                    overrides.push(
-                        parse_override(item).map_err(|error| {
-                            Error::input(path, format!("line {number}: {error}"))
-                        })?,
-                    );
-                }
-            }
-        }
         Ok(Self {
             leaves_output: options.leave_output_tensor,
             embedding: options.token_embedding_type.as_deref().map(tensor_format).transpose()?,
             output: options.output_tensor_type.as_deref().map(tensor_format).transpose()?,
-            overrides,
-            ignores_overrides,
-        })
+            overrides: read_overrides(&options.tensor_types, parse_override)?,
+ignores_overrides,
+})
     }
 
     pub fn choose(&self, tensor: &Tensor) -> Option<(Format, String)> {

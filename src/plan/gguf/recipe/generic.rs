@@ -12,14 +12,14 @@ const ELEMENTWISE_PARTS: [&str; 6] =
 
 pub fn reason_to_keep(tensor: &Tensor) -> Option<&'static str> {
     let name = tensor.name().to_lowercase();
-    let is_linear_modulation =
-        name.contains("modulation") && name.ends_with(".weight") && !name.contains("norm");
+    // Diffusion models keep some of their largest matrices inside modules with those names.
+    let is_linear = name.ends_with(".weight") && (name.contains("linear") || name.contains("modulation"));
     if tensor.shape.iter().filter(|&&len| len > 1).count() < 2 {
         Some("one dimension")
     } else if tensor.weights() < FEWEST_WEIGHTS {
         Some("small")
     } else if has_kept_part(&name)
-        || (ELEMENTWISE_PARTS.iter().any(|part| name.contains(part)) && !is_linear_modulation)
+        || (ELEMENTWISE_PARTS.iter().any(|part| name.contains(part)) && !is_linear)
     {
         Some("a norm, a bias or a table")
     } else {

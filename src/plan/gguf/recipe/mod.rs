@@ -130,7 +130,11 @@ impl Recipe {
         !matches!(self.mix, Mix::Generic)
     }
 
-    /// Whether a job that ends with no quantized tensor has failed.
+    pub fn ignores_overrides(&self) -> bool {
+self.flags.ignores_overrides
+}
+
+/// Whether a job that ends with no quantized tensor has failed.
     pub fn must_quantize(&self) -> bool {
         self.file_type.base().is_quantized()
             && !matches!(&self.mix, Mix::AceStep(mix) if mix.is_vae)
