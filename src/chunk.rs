@@ -15,11 +15,13 @@ pub struct Chunk<'a> {
     pub importance: Option<&'a [f32]>,
     /// One for each row, if the target is [`Format::Scaled`].
     pub row_scales: &'a [RowScale],
+    /// The backend has just encoded these same bytes in another format, and may still have them.
+    pub is_repeat: bool,
 }
 
 impl<'a> Chunk<'a> {
     pub fn new(bytes: &'a [u8], from: Format, to: Format, columns: usize) -> Self {
-        Self { bytes, from, to, columns, importance: None, row_scales: &[] }
+        Self { bytes, from, to, columns, importance: None, row_scales: &[], is_repeat: false }
     }
 
     pub fn row_bytes(&self) -> usize {

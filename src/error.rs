@@ -50,7 +50,7 @@ pub enum Error {
     Gpu(String),
 
     /// The progress callback asked to stop.
-    #[error("interrupted; nothing was written")]
+    #[error("interrupted; no output was replaced")]
     Interrupted,
 
     /// A bug in requant stopped a worker.

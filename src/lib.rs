@@ -38,7 +38,8 @@ mod testing;
 pub use engine::{Backend, Hardware, Outcome, Progress};
 pub use error::{Error, Result};
 pub use plan::{
-    LeftAlone, Model, Nodes, Options, Output, Override, Plan, PlannedTensor, TypeInfo, is_type, types,
+    LeftAlone, Model, Nodes, Options, Output, Override, Plan, PlannedTensor, TypeInfo, is_type,
+    types,
 };
 pub use probe::{Benchmark, Device, Measurement, bench, devices};
 pub use slice::encode;

@@ -1,6 +1,7 @@
 //! The bytes of an input: a file mapped into memory, or values that were decoded from one.
 
 use std::fs::{File, Metadata};
+use std::hash::{Hash, Hasher};
 use std::io;
 use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
@@ -107,6 +108,24 @@ impl Source {
         let Bytes::Mapped(_, mapped) = &self.bytes else { return None };
         let is_same = |now: Metadata| (now.dev(), now.ino()) == (mapped.dev(), mapped.ino());
         File::open(&self.path).ok().filter(|file| file.metadata().is_ok_and(is_same))
+    }
+}
+
+/// Changes whenever the bytes may have, without reading a mapped file.
+impl Hash for Source {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match &self.bytes {
+            Bytes::Owned(bytes) => bytes.hash(state),
+            Bytes::Mapped(_, file) => {
+                (file.len(), file.modified().ok()).hash(state);
+                // A program can set the time of modification back, but not this one.
+                #[cfg(unix)]
+                {
+                    use std::os::unix::fs::MetadataExt;
+                    (file.ino(), file.ctime(), file.ctime_nsec()).hash(state);
+                }
+            }
+        }
     }
 }
 

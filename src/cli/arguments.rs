@@ -37,6 +37,16 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Write the same types of many models; one that fails does not stop the rest
+    Batch {
+        #[arg(value_name = "TYPE")]
+        type_name: String,
+        folder: PathBuf,
+        #[arg(required = true, value_name = "INPUT")]
+        inputs: Vec<PathBuf>,
+        #[command(flatten)]
+        flags: Box<Flags>,
+    },
     /// List every type and alias, or explain one
     Types { name: Option<String> },
     /// List the GPUs, and whether each passes the self-test
@@ -54,9 +64,18 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct JobArguments {
-    /// The model, a file or folder to write, a type such as Q4_K_M, and a number of threads
+    /// The model, a file or folder to write, types such as Q4_K_M,Q6_K, and a number of threads
     #[arg(value_name = "INPUT [OUTPUT] TYPE [THREADS]", allow_negative_numbers = true)]
-words: Vec<OsString>,
+    words: Vec<OsString>,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+#[derive(Args)]
+pub struct Flags {
+    /// Keep progress beside the outputs, and go on from any that is there
+    #[arg(long)]
+    resume: bool,
     /// Show what each tensor would become, and write nothing
     #[arg(long)]
     pub dry_run: bool,
@@ -104,6 +123,9 @@ struct GgufArguments {
     /// Write the same shards as the input has, instead of one file
     #[arg(long)]
     keep_split: bool,
+    /// Write shards of at most this size, such as 48G or 500MiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    split_max_size: Option<u64>,
     /// Metadata to set, where TYPE is int, float, bool or str
     #[arg(long, value_name = "KEY=TYPE:VALUE")]
     override_kv: Vec<String>,
@@ -189,10 +211,16 @@ pub struct Words {
 }
 
 impl JobArguments {
+    pub fn is_empty(&self) -> bool {
+        self.words.is_empty() && !self.flags.dry_run && self.flags.options() == Options::default()
+    }
+
     pub fn words(&self) -> Result<Words, Error> {
         let usage =
             |problem| Error::Usage(format!("{problem}: expected INPUT [OUTPUT] TYPE [THREADS]"));
-        let number = |word: &OsString| word.to_str()?.parse::<isize>().ok().map(|count| count.max(0) as usize);
+        let number = |word: &OsString| {
+            word.to_str()?.parse::<isize>().ok().map(|count| count.max(0) as usize)
+        };
         let is_type = |word: &OsString| word.to_str().is_some_and(requant::is_type);
         let (input, output, type_name, threads) = match &self.words[..] {
             // A word with a dot or a slash in it was meant as OUTPUT, not as a misspelt type.
@@ -220,20 +248,24 @@ impl JobArguments {
                 .transpose()?,
         })
     }
+}
 
+impl Flags {
     pub fn options(&self) -> Options {
         let mut options = Options::default();
         options.tensor_types = self.overrides.0.clone();
         let gguf = &self.gguf;
         // A script may pass a variable that is not set, which llama-quantize takes for no imatrix.
-options.imatrix = gguf.imatrix.as_ref().filter(|path| !path.is_empty()).map(Into::into);
+        options.imatrix = gguf.imatrix.as_ref().filter(|path| !path.is_empty()).map(Into::into);
+        options.resume = self.resume;
+        options.split_max_size = gguf.split_max_size;
         options.pure = gguf.pure;
         options.recipe = gguf.recipe.clone();
         options.allow_requantize = gguf.allow_requantize;
         options.leave_output_tensor = gguf.leave_output_tensor;
         options.output_tensor_type = gguf.output_tensor_type.clone();
         options.token_embedding_type = gguf.token_embedding_type.clone();
-        
+
         options.include_weights = gguf.include_weights.clone();
         options.exclude_weights = gguf.exclude_weights.clone();
         options.prune_layers = gguf.prune_layers.clone();
@@ -267,4 +299,23 @@ impl Common {
         hardware.threads = self.threads.or(positional_threads).and_then(NonZeroUsize::new);
         hardware
     }
+}
+
+/// K, M, G and T are powers of 1,000, as for llama-gguf-split; with an `i`, of 1,024.
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let text = text.to_lowercase();
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.strip_suffix('b').unwrap_or(unit);
+    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| number * base.powi(power as i32));
+    bytes
+        .filter(|&bytes| bytes >= 1.0)
+        .map(|bytes| bytes as u64)
+        .ok_or("expected a size such as 48G or 500MiB")
 }

@@ -1,12 +1,14 @@
 //! Turns flags into a job, and its results into reports.
 
 mod arguments;
+mod batch;
 mod commands;
 mod overrides;
 mod quantize;
 pub mod terminal;
 
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -21,6 +23,10 @@ pub enum Failure {
     Report(io::Error),
     #[error("the GPU's bytes differ from the CPU's; please report this with `requant devices`")]
     Disagreement,
+    #[error("{} is already the output of {}; rename one of the two models", output.display(), first.display())]
+    SameName { output: PathBuf, first: PathBuf },
+    #[error("{failed} of {total} models failed")]
+    Batch { failed: usize, total: usize },
 }
 
 impl Failure {
@@ -36,7 +42,16 @@ impl Failure {
 
 pub fn run() -> Result<(), Failure> {
     let Arguments { command, job, common } = Arguments::parse();
+    if command.is_some() && !job.is_empty() {
+        return Err(requant::Error::Usage(
+            "a command comes first, and its options after it".into(),
+        )
+        .into());
+    }
     match command {
+        Some(Command::Batch { type_name, folder, inputs, flags }) => {
+            batch::run(&type_name, &folder, &inputs, &flags, &common)
+        }
         None => quantize::run(job, &common),
         Some(Command::Types { name }) => commands::types(name.as_deref(), &common),
         Some(Command::Devices) => commands::devices(&common),

@@ -14,8 +14,13 @@ pub struct Overrides(pub Vec<Override>);
 impl Args for Overrides {
     fn augment_args(command: Command) -> Command {
         let flag = |name: &'static str| Arg::new(name).long(name).action(ArgAction::Append);
-        let item = flag(ITEM).value_name("REGEX=TYPE").help("Another type for the tensors or nodes that match; may be repeated");
-        let file = flag(FILE).value_name("FILE").value_parser(value_parser!(PathBuf)).help("A file of such items");
+        let item = flag(ITEM)
+            .value_name("REGEX=TYPE")
+            .help("Another type for the tensors or nodes that match; may be repeated");
+        let file = flag(FILE)
+            .value_name("FILE")
+            .value_parser(value_parser!(PathBuf))
+            .help("A file of such items");
         command.args([item, file])
     }
 

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
@@ -12,56 +12,80 @@ use serde::Serialize;
 use signal_hook::{consts, flag};
 
 use super::Failure;
-use super::arguments::{Common, JobArguments};
+use super::arguments::{Common, Flags, JobArguments, Words};
 use super::terminal::{note, print_json, print_lines, table};
 
 /// The JSON document, and the source of the summary.
 #[derive(Serialize)]
-struct Report<'a> {
+pub struct Report {
     input: String,
     input_bytes: u64,
     dry_run: bool,
     backend: Option<&'static str>,
     device: Option<String>,
-    seconds: f64,
+    pub seconds: f64,
     redone_on_cpu: u64,
+    resumed_bytes: u64,
     warnings: Vec<String>,
-    outputs: &'a [Output],
+    pub outputs: Vec<Output>,
 }
 
-pub fn run(job: JobArguments, common: &Common) -> Result<(), Failure> {
-    let started = Instant::now();
-    let words = job.words()?;
-    let model = Model::open(&words.input)?;
-    let plan = model.plan(&words.type_name, words.output.as_deref(), &job.options())?;
-
-    let listing = || plan.outputs().iter().flat_map(list_tensors).collect::<Vec<_>>();
-    if job.dry_run && !common.json && !common.quiet {
-        print_lines(&listing())?;
-    } else if common.verbose {
-        listing().iter().for_each(note);
-    }
-    warn(plan.warnings());
-    let hardware = common.hardware(words.threads);
-    let outcome =
-        if job.dry_run { Outcome::default() } else { execute(&plan, &hardware, common.quiet)? };
-    warn(&outcome.warnings);
-
-    let report = Report {
-        input: words.input.display().to_string(),
-        input_bytes: model.bytes(),
-        dry_run: job.dry_run,
-        backend: (!job.dry_run).then_some(outcome.backend),
-        device: outcome.device,
-        seconds: started.elapsed().as_secs_f64(),
-        redone_on_cpu: outcome.redone_on_cpu,
-        warnings: [plan.warnings(), &outcome.warnings].concat(),
-        outputs: plan.outputs(),
-    };
-    if !common.quiet {
-        summarize(&report);
-    }
+pub fn run(arguments: JobArguments, common: &Common) -> Result<(), Failure> {
+    let report = Job::plan(arguments.words()?, &arguments.flags)?.run(&arguments.flags, common)?;
     if common.json { print_json(&report) } else { Ok(()) }
+}
+
+/// One model, planned.
+pub struct Job {
+    started: Instant,
+    words: Words,
+    input_bytes: u64,
+    plan: Plan,
+}
+
+impl Job {
+    pub fn plan(words: Words, flags: &Flags) -> Result<Self, Error> {
+        let started = Instant::now();
+        let model = Model::open(&words.input)?;
+        let plan = model.plan(&words.type_name, words.output.as_deref(), &flags.options())?;
+        Ok(Self { started, words, input_bytes: model.bytes(), plan })
+    }
+
+    pub fn outputs(&self) -> &[Output] {
+        self.plan.outputs()
+    }
+
+    pub fn run(self, &Flags { dry_run, .. }: &Flags, common: &Common) -> Result<Report, Failure> {
+        let plan = &self.plan;
+        let listing = || plan.outputs().iter().flat_map(list_tensors).collect::<Vec<_>>();
+        if dry_run && !common.json && !common.quiet {
+            print_lines(&listing())?;
+        } else if common.verbose {
+            listing().iter().for_each(note);
+        }
+        warn(plan.warnings());
+        let hardware = common.hardware(self.words.threads);
+        let outcome =
+            if dry_run { Outcome::default() } else { execute(plan, &hardware, common.quiet)? };
+        warn(&outcome.warnings);
+
+        let report = Report {
+            input: self.words.input.display().to_string(),
+            input_bytes: self.input_bytes,
+            dry_run,
+            backend: (!dry_run).then_some(outcome.backend),
+            device: outcome.device,
+            seconds: self.started.elapsed().as_secs_f64(),
+            redone_on_cpu: outcome.redone_on_cpu,
+            resumed_bytes: outcome.resumed_bytes,
+            warnings: [plan.warnings(), &outcome.warnings].concat(),
+            outputs: plan.outputs().into(),
+        };
+        if !common.quiet {
+            summarize(&report);
+        }
+        Ok(report)
+    }
 }
 
 fn warn(warnings: &[String]) {
@@ -69,7 +93,8 @@ fn warn(warnings: &[String]) {
 }
 
 fn execute(plan: &Plan, hardware: &Hardware, quiet: bool) -> Result<Outcome, Error> {
-    let interrupted = catch_signals().map_err(|error| Error::Internal(error.to_string()))?;
+    static INTERRUPTED: LazyLock<std::io::Result<Arc<AtomicBool>>> = LazyLock::new(catch_signals);
+    let interrupted = INTERRUPTED.as_ref().map_err(|error| Error::Internal(error.to_string()))?;
     // The bar hides itself when standard error is not a terminal.
     let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::no_length() };
     let template = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
@@ -114,7 +139,7 @@ fn list_tensors(output: &Output) -> Vec<String> {
 
 fn summarize(report: &Report) {
     let verb = if report.dry_run { "would write" } else { "wrote" };
-    for output in report.outputs {
+    for output in &report.outputs {
         let recipe = output
             .recipe
             .as_ref()
@@ -137,6 +162,9 @@ fn summarize(report: &Report) {
     if let Some(backend) = report.backend {
         let device = report.device.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
         note(format_args!("{:.2} s on {backend}{device}", report.seconds));
+    }
+    if report.resumed_bytes > 0 {
+        note(format_args!("{} were there from an earlier run", HumanBytes(report.resumed_bytes)));
     }
     if report.redone_on_cpu > 0 {
         note(format_args!(

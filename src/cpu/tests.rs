@@ -79,7 +79,7 @@ fn a_bad_weight_is_found_wherever_it_is() {
     for to in Format::GGUF_TARGETS {
         let expected = (to == F16 || to.is_quantized()).then_some(BadWeight::TooLarge(to));
         // The scale of MXFP4 is a bare exponent, which has room for this.
-assert_eq!(verdict(5e8, F32, to), expected.filter(|_| to != MXFP4));
+        assert_eq!(verdict(5e8, F32, to), expected.filter(|_| to != MXFP4));
         assert_eq!(verdict(3e38, BF16, to), expected);
     }
 }

@@ -1,18 +1,23 @@
-//! Takes one piece from its source to its place in the output.
+//! Takes one piece from its source to its places in the outputs.
+
+use std::ops::Range;
+use std::sync::Arc;
 
 use super::queue::Piece;
 use super::staged::StagedFile;
 use super::tiles::TileReader;
+use super::work::{Destination, Encoding};
 use crate::chunk::{BadWeight, Chunk};
 use crate::cpu::Cpu;
 use crate::error::Result;
-use crate::format::{Order, RowScale};
+use crate::format::{Order, Plane, RowScale};
 
 /// One worker's buffers.
 pub struct PieceEncoder<'a> {
     files: &'a [StagedFile],
     reader: TileReader,
-    blocks: Vec<u8>,
+    /// One for each encoding of the task.
+    blocks: Vec<Vec<u8>>,
     tile_blocks: Vec<u8>,
     plane: Vec<u8>,
 }
@@ -33,53 +38,92 @@ impl<'a> PieceEncoder<'a> {
     pub fn encode(
         &mut self,
         piece: &Piece,
-        row_scales: &[RowScale],
+        row_scales: &[Arc<[RowScale]>],
         chunk_weights: usize,
         mut backend: impl FnMut(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>>,
     ) -> Result<()> {
-        let (task, to) = (piece.task, piece.task.to);
+        let (task, files) = (piece.task, self.files);
+        let is_wanted = |(encoding, _): &(&Encoding, _)| {
+            encoding
+                .planes
+                .iter()
+                .any(|(plane, to)| !files[to.file].has(place(piece, encoding, *plane, *to)))
+        };
+        let wanted: Vec<_> = task.encodings.iter().zip(row_scales).filter(is_wanted).collect();
+        let Some(&(first, _)) = wanted.first() else { return Ok(()) };
         if let Some(range) = piece.contiguous_range().filter(|_| task.is_copy()) {
             return task
                 .matrix
                 .source
-                .visit(range, |bytes| write(self.files, piece, bytes, &mut self.plane));
+                .visit(range, |bytes| write(files, piece, first, bytes, &mut self.plane));
         }
 
-        let row_bytes = to.bytes_for(piece.columns.len().next_multiple_of(to.layout().block_len));
-        self.blocks.resize(piece.rows.len() * row_bytes, 0);
+        let padded_width = piece.columns.len().next_multiple_of(task.block_len());
+        self.blocks.resize_with(self.blocks.len().max(wanted.len()), Vec::new);
+        for ((encoding, _), blocks) in wanted.iter().zip(&mut self.blocks) {
+            blocks.resize(encoding.to.bytes_for(piece.rows.len() * padded_width), 0);
+        }
         self.reader.for_each(piece, chunk_weights, |tile, chunk| {
-            let chunk = Chunk {
-                importance: task.importance.as_deref().map(|all| &all[tile.columns.clone()]),
-                row_scales: row_scales.get(tile.rows.clone()).unwrap_or_default(),
-                ..chunk
-            };
-            let rows = &mut self.blocks[(tile.rows.start - piece.rows.start) * row_bytes..]
-                [..tile.rows.len() * row_bytes];
-            if tile.columns == piece.columns {
-                return backend(chunk, rows)?.map_err(|bad_weight| piece.blame(bad_weight));
-            }
-            self.tile_blocks.resize(chunk.encoded_bytes(), 0);
-            backend(chunk, &mut self.tile_blocks)?.map_err(|bad_weight| piece.blame(bad_weight))?;
-            let start = to.bytes_for(tile.columns.start - piece.columns.start);
-            for (row, part) in
-                rows.chunks_mut(row_bytes).zip(self.tile_blocks.chunks(chunk.encoded_row_bytes()))
+            for (index, ((encoding, row_scales), blocks)) in
+                wanted.iter().zip(&mut self.blocks).enumerate()
             {
-                row[start..][..part.len()].copy_from_slice(part);
+                let (to, row_bytes) = (encoding.to, encoding.to.bytes_for(padded_width));
+                let chunk = Chunk {
+                    to,
+                    importance: encoding
+                        .importance
+                        .as_deref()
+                        .map(|all| &all[tile.columns.clone()]),
+                    row_scales: row_scales.get(tile.rows.clone()).unwrap_or_default(),
+                    is_repeat: index > 0,
+                    ..chunk
+                };
+                let rows = &mut blocks[(tile.rows.start - piece.rows.start) * row_bytes..]
+                    [..tile.rows.len() * row_bytes];
+                if tile.columns == piece.columns {
+                    backend(chunk, rows)?.map_err(|bad_weight| piece.blame(bad_weight))?;
+                    continue;
+                }
+                self.tile_blocks.resize(chunk.encoded_bytes(), 0);
+                backend(chunk, &mut self.tile_blocks)?
+                    .map_err(|bad_weight| piece.blame(bad_weight))?;
+                let start = to.bytes_for(tile.columns.start - piece.columns.start);
+                for (row, part) in rows
+                    .chunks_mut(row_bytes)
+                    .zip(self.tile_blocks.chunks(chunk.encoded_row_bytes()))
+                {
+                    row[start..][..part.len()].copy_from_slice(part);
+                }
             }
             Ok(())
         })?;
-        write(self.files, piece, &self.blocks, &mut self.plane)
+        let mut results = wanted.iter().zip(&self.blocks);
+        results.try_for_each(|((encoding, _), blocks)| {
+            write(files, piece, encoding, blocks, &mut self.plane)
+        })
     }
 }
 
-fn write(files: &[StagedFile], piece: &Piece, blocks: &[u8], buffer: &mut Vec<u8>) -> Result<()> {
-    let Piece { task, rows, columns, .. } = piece;
-    task.planes.iter().try_for_each(|(plane, destination)| {
-        let before = match plane.order() {
-            Order::RowMajor => plane.bytes(task.to, rows.start, columns.len()),
-            Order::ColumnMajor => plane.bytes(task.to, rows.len(), columns.start),
-        };
-        let bytes = plane.extract(task.to, blocks, columns.len(), buffer);
-        files[destination.file].write_at(destination.after(before).offset, bytes)
+/// The bytes of its file that a piece of a plane fills.
+fn place(piece: &Piece, encoding: &Encoding, plane: Plane, destination: Destination) -> Range<u64> {
+    let (Piece { rows, columns, .. }, to) = (piece, encoding.to);
+    let before = match plane.order() {
+        Order::RowMajor => plane.bytes(to, rows.start, columns.len()),
+        Order::ColumnMajor => plane.bytes(to, rows.len(), columns.start),
+    };
+    let start = destination.after(before);
+    start.offset..start.after(plane.bytes(to, rows.len(), columns.len())).offset
+}
+
+fn write(
+    files: &[StagedFile],
+    piece: &Piece,
+    encoding: &Encoding,
+    blocks: &[u8],
+    buffer: &mut Vec<u8>,
+) -> Result<()> {
+    encoding.planes.iter().try_for_each(|&(plane, destination)| {
+        let bytes = plane.extract(encoding.to, blocks, piece.columns.len(), buffer);
+        files[destination.file].write_at(place(piece, encoding, plane, destination).start, bytes)
     })
 }

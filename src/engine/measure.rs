@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use super::queue::Piece;
 use super::staged::StagedFile;
 use super::tiles::TileReader;
-use super::work::{RowScales, Task};
+use super::work::{Encoding, RowScales, Task};
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::format::{Format, RowScale};
@@ -15,7 +15,7 @@ use crate::format::{Format, RowScale};
 pub struct Peaks(Vec<Vec<AtomicU32>>);
 
 pub fn is_measured(task: &Task) -> bool {
-    matches!(task.row_scales, RowScales::Measured { .. })
+    task.encodings.iter().any(|it| matches!(it.row_scales, RowScales::Measured { .. }))
 }
 
 impl Peaks {
@@ -42,25 +42,35 @@ impl Peaks {
         })
     }
 
-    /// Stores the scales that were measured, and returns those of every task.
-    pub fn into_scales(self, tasks: &[Task], files: &[StagedFile]) -> Result<Vec<Arc<[RowScale]>>> {
-        let scales_of = |(task, peaks): (&Task, Vec<AtomicU32>)| match (&task.row_scales, task.to) {
-            (RowScales::Given(scales), _) => Ok(scales.clone()),
-            (&RowScales::Measured { shared, destination }, Format::Scaled { high, .. }) => {
-                let mut peaks: Vec<_> =
-                    peaks.into_iter().map(|bits| f32::from_bits(bits.into_inner())).collect();
-                if shared {
-                    peaks = vec![peaks.into_iter().fold(0.0, f32::max)];
-                }
-                let scales: Vec<_> = peaks.into_iter().map(|peak| scale_for(peak, high)).collect();
-                files[destination.file]
-                    .write_at(destination.offset, bytemuck::cast_slice(&scales))?;
-                let rows = scales.into_iter().cycle().take(task.matrix.rows);
-                Ok(rows.map(|scale| RowScale { scale, zero_point: 0.0 }).collect())
-            }
-            _ => Ok(Arc::default()),
+    /// Stores the scales that were measured, and returns those of every encoding of every task.
+    pub fn into_scales(
+        self,
+        tasks: &[Task],
+        files: &[StagedFile],
+    ) -> Result<Vec<Vec<Arc<[RowScale]>>>> {
+        let of_task = |(task, peaks): (&Task, Vec<AtomicU32>)| {
+            let peaks: Vec<_> =
+                peaks.into_iter().map(|bits| f32::from_bits(bits.into_inner())).collect();
+            task.encodings.iter().map(|encoding| scales_of(encoding, &peaks, files)).collect()
         };
-        tasks.iter().zip(self.0).map(scales_of).collect()
+        tasks.iter().zip(self.0).map(of_task).collect()
+    }
+}
+
+fn scales_of(encoding: &Encoding, peaks: &[f32], files: &[StagedFile]) -> Result<Arc<[RowScale]>> {
+    match (&encoding.row_scales, encoding.to) {
+        (RowScales::Given(scales), _) => Ok(scales.clone()),
+        (&RowScales::Measured { shared, destination }, Format::Scaled { high, .. }) => {
+            let greatest = [peaks.iter().copied().fold(0.0, f32::max)];
+            let scales: Vec<_> = if shared { &greatest } else { peaks }
+                .iter()
+                .map(|&peak| scale_for(peak, high))
+                .collect();
+            files[destination.file].write_at(destination.offset, bytemuck::cast_slice(&scales))?;
+            let rows = scales.into_iter().cycle().take(peaks.len());
+            Ok(rows.map(|scale| RowScale { scale, zero_point: 0.0 }).collect())
+        }
+        _ => Ok(Arc::default()),
     }
 }
 

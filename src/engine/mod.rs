@@ -1,7 +1,9 @@
 //! Cuts planned work into chunks, feeds the backends, writes results by position, and commits.
 
 mod encode;
+mod journal;
 mod measure;
+mod merge;
 mod queue;
 mod settings;
 mod staged;
@@ -18,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::gpu::{Gpu, adapter};
 pub use settings::{Backend, Hardware, Outcome, Progress};
 use staged::StagedFile;
-pub use work::{Destination, Matrix, OutputFile, RowScales, Task, Work};
+pub use work::{Destination, Encoding, Matrix, OutputFile, RowScales, Task, Work};
 pub use workers::GPU_SLOTS;
 use workers::{Crew, GpuRole};
 
@@ -37,8 +39,8 @@ const WEIGHTS_WORTH_A_GPU: usize = 200_000_000;
 pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<Outcome> {
     let threads = hardware.thread_count();
     let device = hardware.device.as_deref();
-    let searches = work.tasks.iter().filter(|task| task.searches());
-    let searched_weights: usize = searches.map(|task| task.matrix.weights()).sum();
+    let searched_weights: usize =
+        work.tasks.iter().map(|task| task.search_count() * task.matrix.weights()).sum();
 
     let chosen;
     let start_hardware_gpu = || {
@@ -73,9 +75,16 @@ pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<
 }
 
 fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome> {
-    let stage = |file| StagedFile::create(file, &work.inputs);
-    let files = work.files.iter().map(stage).collect::<Result<Vec<_>>>()?;
-    let outcome = crew.fill(&files, &work.tasks, on_progress)?;
+    let fingerprints = work.resume.then(|| journal::fingerprints(work)).unwrap_or_default();
+    let stage = |(index, file)| {
+        StagedFile::create(file, &work.inputs, fingerprints.get::<usize>(index).copied())
+    };
+    let files = work.files.iter().enumerate().map(stage).collect::<Result<Vec<_>>>()?;
+    #[cfg(unix)]
+    StagedFile::check_room(&files)?;
+    let mut outcome = crew.fill(&files, &work.tasks, on_progress)?;
+    outcome.resumed_bytes = files.iter().map(StagedFile::resumed_bytes).sum();
+    outcome.warnings.extend(files.iter().filter_map(StagedFile::warning));
     StagedFile::commit_all(files)?;
     Ok(outcome)
 }

@@ -38,14 +38,15 @@ impl<'a> Queue<'a> {
         let (position, first) = *next;
         let (index, task) = *self.tasks.get(position)?;
         let (rows, columns, order) = (task.matrix.rows, task.matrix.columns, task.output_order());
-        let block_len = task.to.layout().block_len;
+        let block_len = task.block_len();
         // Two pieces must not share a byte, and a byte holds up to four elements.
         let (lines, line_len, step) = match order {
             Order::RowMajor => (rows, columns, LANES),
             Order::ColumnMajor if rows.is_multiple_of(4) => (columns, rows, block_len),
             Order::ColumnMajor => (columns, rows, 4 * block_len),
         };
-        let mut wanted = weights / line_len;
+        // A piece is what a kill loses, so it takes about as long however many formats want it.
+        let mut wanted = weights / task.search_count().max(1) / line_len;
         if task.matrix.order != order {
             wanted = wanted.max(LINE_LEN.min(LARGEST_CROSSWISE_PIECE / line_len));
         }

@@ -61,6 +61,8 @@ pub struct Outcome {
     pub device: Option<String>,
     /// Blocks whose values lie outside the range in which every GPU is exact.
     pub redone_on_cpu: u64,
+    /// Bytes of the outputs that an earlier run had written already.
+    pub resumed_bytes: u64,
     /// What went wrong without changing the result.
     pub warnings: Vec<String>,
 }

@@ -3,47 +3,142 @@
 use std::ffi::OsString;
 use std::fs::{self, File, TryLockError};
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use same_file::{Handle, is_same_file};
 
+use super::journal::Journal;
 use super::work::OutputFile;
 use crate::error::{Error, Result};
 
 pub struct StagedFile {
     path: PathBuf,
+    len: u64,
     /// Where the file is until it is committed.
     partial: Option<PathBuf>,
     file: File,
+    /// Only in a resumable run.
+    journal: Option<Journal>,
+    /// What earlier runs have written, in order.
+    intact: Vec<Range<u64>>,
+    /// An earlier run has committed it, so that there is nothing to write.
+    is_finished: bool,
 }
 
 impl StagedFile {
-    pub fn create(output: &OutputFile, inputs: &[PathBuf]) -> Result<Self> {
-        let path = &output.path;
-        let partial = hidden_sibling(path, "partial");
-        let open = || {
-            check_replaceable(path, inputs)?;
-            check_replaceable(&partial, inputs)?;
-            check_replaceable(&hidden_sibling(path, "previous"), inputs)?;
-            fs::create_dir_all(folder_of(path))?;
-            lock(&partial)
-        };
-        let file = open().map_err(Error::write(path))?;
-        let staged = Self { path: path.clone(), partial: Some(partial), file };
-        // A private file stays private. Some file systems have no permissions to set.
-        let _ =
-            path.metadata().and_then(|earlier| staged.file.set_permissions(earlier.permissions()));
-        // Emptied first, since a run that was killed may have left its bytes here.
-        [0, output.len]
-            .iter()
-            .try_for_each(|&len| staged.file.set_len(len))
-            .map_err(Error::write(path))?;
+    /// With a `fingerprint`, the file can be resumed by a run that has the same one.
+    pub fn create(
+        output: &OutputFile,
+        inputs: &[PathBuf],
+        fingerprint: Option<u64>,
+    ) -> Result<Self> {
+        let staged = Self::open(output, inputs, fingerprint).map_err(Error::write(&output.path))?;
         output.literals.iter().try_for_each(|(offset, bytes)| staged.write_at(*offset, bytes))?;
         Ok(staged)
     }
 
+    fn open(
+        &OutputFile { ref path, len, .. }: &OutputFile,
+        inputs: &[PathBuf],
+        fingerprint: Option<u64>,
+    ) -> io::Result<Self> {
+        let [partial, previous, journal] =
+            ["partial", "previous", "resume"].map(|it| hidden_sibling(path, it));
+        [path, &partial, &previous, &journal]
+            .iter()
+            .try_for_each(|path| check_replaceable(path, inputs))?;
+        fs::create_dir_all(folder_of(path))?;
+        let file = lock(&partial)?;
+        let mut staged = Self {
+            path: path.clone(),
+            len,
+            partial: Some(partial),
+            file,
+            journal: None,
+            intact: Vec::new(),
+            is_finished: false,
+        };
+
+        if fingerprint.is_none() || journal.is_symlink() {
+            // There is usually none, and one that stays vouches for nothing.
+            let _ = fs::remove_file(&journal);
+        }
+        staged.journal = fingerprint.map(|it| Journal::open(&journal, it)).transpose()?;
+        let earlier = path.metadata().ok();
+        if let Some(journal) = &staged.journal {
+            staged.is_finished = earlier.as_ref().is_some_and(|it| journal.vouches_for(it));
+            staged.intact = journal.intact_ranges(&staged.file)?;
+        }
+        // A private file stays private, but one that could not be opened again is no use here.
+        let permissions = earlier.map(|it| it.permissions()).filter(|it| !it.readonly());
+        let _ = permissions.map(|it| staged.file.set_permissions(it));
+        if staged.intact.is_empty() {
+            // A run that was killed may have left other bytes here.
+            staged.file.set_len(0)?;
+        }
+        staged.file.set_len(len)?;
+        Ok(staged)
+    }
+
+    /// Refuses a job at its start that would fill the disk at its end.
+    #[cfg(unix)]
+    pub fn check_room(files: &[Self]) -> Result<()> {
+        use std::os::unix::fs::MetadataExt;
+        let mut needed_by_device = std::collections::HashMap::<u64, u64>::new();
+        for staged in files.iter().filter(|it| !it.is_finished) {
+            let metadata = staged.file.metadata().map_err(Error::write(&staged.path))?;
+            let needed = needed_by_device.entry(metadata.dev()).or_default();
+            *needed += staged.len.saturating_sub(512 * metadata.blocks());
+            // A file system that reports no size at all is given the benefit of the doubt.
+            let disk = rustix::fs::fstatvfs(&staged.file).ok().filter(|disk| disk.f_blocks > 0);
+            if let Some(free) = disk
+                .map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))
+                .filter(|free| free < needed)
+            {
+                let problem = format!(
+                    "the outputs need at least {} MiB, and the disk has {} MiB free",
+                    *needed >> 20,
+                    free >> 20
+                );
+                return Err(Error::write(&staged.path)(io::Error::new(
+                    io::ErrorKind::StorageFull,
+                    problem,
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether an earlier run has written all of these bytes.
+    pub fn has(&self, range: Range<u64>) -> bool {
+        let candidate = self.intact.get(self.intact.partition_point(|it| it.end < range.end));
+        self.is_finished || candidate.is_some_and(|it| it.start <= range.start)
+    }
+
+    pub fn resumed_bytes(&self) -> u64 {
+        if self.is_finished {
+            self.len
+        } else {
+            self.intact.iter().map(|it| it.end - it.start).sum()
+        }
+    }
+
+    pub fn warning(&self) -> Option<String> {
+        self.journal.as_ref().filter(|journal| journal.was_stale).map(|_| {
+            format!("{} was started over: the source, an option or requant has changed since the last run", self.path.display())
+        })
+    }
+
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        if self.has(offset..offset + bytes.len() as u64) {
+            return Ok(());
+        }
         write_all_at(&self.file, offset, bytes).map_err(Error::write(&self.path))?;
+        self.journal
+            .iter()
+            .try_for_each(|it| it.note(offset, bytes))
+            .map_err(Error::write(&self.path))?;
         // On dirty pages this advice starts the write-back, so the final sync has little to do.
         #[cfg(target_os = "linux")]
         let _ = rustix::fs::fadvise(
@@ -57,8 +152,16 @@ impl StagedFile {
 
     /// Gives every file its path, in order, or leaves the earlier files as they were.
     pub fn commit_all(mut files: Vec<Self>) -> Result<()> {
+        files.retain(|staged| !staged.is_finished);
         for staged in &files {
-            staged.file.sync_all().map_err(Error::write(&staged.path))?;
+            let finish = || {
+                staged.file.sync_all()?;
+                staged
+                    .journal
+                    .iter()
+                    .try_for_each(|journal| journal.note_finished(&staged.file.metadata()?))
+            };
+            finish().map_err(Error::write(&staged.path))?;
         }
         // Files cannot be renamed together. So all the earlier ones step aside first, starting
         // with the one that refers to the rest: at no time do old and new ones load as a model.
@@ -84,7 +187,8 @@ impl StagedFile {
 
 impl Drop for StagedFile {
     fn drop(&mut self) {
-        if let Some(partial) = &self.partial {
+        let is_worth_keeping = self.journal.is_some() && !self.is_finished;
+        if let Some(partial) = self.partial.as_ref().filter(|_| !is_worth_keeping) {
             // The job is already failing, and its own error says more than this one would.
             let _ = fs::remove_file(partial);
         }

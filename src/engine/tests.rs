@@ -10,7 +10,7 @@ use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
 use super::workers::{Crew, GpuRole};
-use super::{Destination, Matrix, OnProgress, Outcome, OutputFile, Task, Work, run_with};
+use super::{Destination, Encoding, Matrix, OnProgress, Outcome, OutputFile, Task, Work, run_with};
 use crate::chunk::Chunk;
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
@@ -57,7 +57,8 @@ impl Job {
                 ..Chunk::new(&bytes, from, to, columns)
             };
             expected.extend(encode_on(Cpu::detect(), chunk).unwrap());
-            let task = Task { importance, ..Task::new(seed.to_string(), matrix, to, destination) };
+            let task =
+                Task::new(seed.to_string(), matrix, Encoding::blocks(to, importance, destination));
             tasks.push(task);
         }
         let path = folder.path().join("out/model");
@@ -65,7 +66,7 @@ impl Job {
         fs::write(&path, EARLIER).unwrap();
         let file =
             OutputFile { path, len: expected.len() as u64, literals: vec![(0, b"header".into())] };
-        Self { folder, work: Work { inputs: Vec::new(), files: vec![file], tasks }, expected }
+        Self { folder, work: Work { files: vec![file], tasks, ..Work::default() }, expected }
     }
 
     /// Enough searches for every slot of a GPU to come back for more.
@@ -187,4 +188,42 @@ fn a_second_run_at_the_same_output_is_refused() {
     };
     job.run(1, 1 << 20, GpuRole::None, &start_another).unwrap();
     job.assert_output_is(&job.expected);
+}
+
+/// Runs a resumable job, and cancels it after this many pieces.
+fn run_for(job: &Job, pieces: usize, piece_weights: usize) -> Result<Outcome> {
+    let done = std::sync::atomic::AtomicUsize::new(1);
+    let stop = |_| match done.fetch_add(1, std::sync::atomic::Ordering::Relaxed) < pieces {
+        true => ControlFlow::Continue(()),
+        false => ControlFlow::Break(()),
+    };
+    job.run(1, piece_weights, GpuRole::None, &stop)
+}
+
+#[test]
+fn a_resumed_run_trusts_only_what_reached_the_disk() {
+    proptest!(seeded(32), |(cases in matrices(&[F16, Q8_0, Q4_K]), pieces in 1..8usize, sizes: [u16; 2], damage: [prop::sample::Index; 2])| {
+        let mut job = Job::new(&cases);
+        job.work.resume = true;
+        if run_for(&job, pieces, sizes[0].into()).is_err() {
+            // As after a power cut: the end of the data never arrived, nor that of the journal.
+            let [partial, journal] = [".model.partial", ".model.resume"].map(|it| job.folder.path().join("out").join(it));
+            let (mut data, records) = (fs::read(&partial).unwrap(), fs::read(&journal).unwrap());
+            let lost = damage[0].index(data.len());
+            data[lost..].fill(0);
+            fs::write(partial, data).unwrap();
+            fs::write(journal, &records[..records.len() - damage[1].index(40)]).unwrap();
+        }
+        run_for(&job, usize::MAX, sizes[1].into()).unwrap();
+        prop_assert!(fs::read(&job.work.files[0].path).unwrap() == job.expected);
+    });
+}
+
+#[test]
+fn a_resumed_run_keeps_every_piece_that_was_written() {
+    let mut job = Job::of_many_searches();
+    job.work.resume = true;
+    run_for(&job, 30, 1 << 20).unwrap_err();
+    let outcome = run_for(&job, usize::MAX, 1 << 20).unwrap();
+    assert_eq!(outcome.resumed_bytes as usize, b"header".len() + 30 * Q6_K.bytes_for(20 * 512));
 }

@@ -28,15 +28,16 @@ impl TileReader {
         Self { cpu, lines: Vec::new(), decoded: Vec::new(), tile: Vec::new() }
     }
 
-    /// Calls `visit` with chunks of about `weights` weights, which have no side inputs yet.
+    /// Calls `visit` with chunks of about `weights` weights, set up for the first encoding
+    /// but with no side inputs.
     pub fn for_each(
         &mut self,
         piece: &Piece,
         weights: usize,
         mut visit: impl FnMut(&Tile, Chunk) -> Result<()>,
     ) -> Result<()> {
-        let (matrix, to) = (&piece.task.matrix, piece.task.to);
-        let block_len = to.layout().block_len;
+        let (matrix, to) = (&piece.task.matrix, piece.task.encodings[0].to);
+        let block_len = piece.task.block_len();
         let (height, width) = match matrix.order {
             Order::RowMajor => (
                 (weights / piece.columns.len()).max(1).next_multiple_of(LANES),
@@ -53,7 +54,7 @@ impl TileReader {
         });
 
         match piece.contiguous_range() {
-            Some(range) if matrix.format.is_float() && to.fits(matrix.columns) => {
+            Some(range) if matrix.format.is_float() && matrix.columns.is_multiple_of(block_len) => {
                 matrix.source.visit(range, |bytes| {
                     let mut chunks =
                         bytes.chunks(matrix.format.bytes_for(height * width)).zip(tiles);

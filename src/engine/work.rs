@@ -13,6 +13,8 @@ pub struct Work {
     /// A file that refers to others comes after them.
     pub files: Vec<OutputFile>,
     pub tasks: Vec<Task>,
+    /// Keep progress beside the files, and go on from any that is there.
+    pub resume: bool,
 }
 
 /// A file whose layout is settled. What neither a literal nor a task fills is zero.
@@ -28,10 +30,15 @@ pub struct Task {
     /// The tensor, for messages.
     pub name: String,
     pub matrix: Matrix,
+    /// At least one. Their planes are all in one order, and their blocks pad a row alike.
+    pub encodings: Vec<Encoding>,
+}
+
+pub struct Encoding {
     pub to: Format,
     pub importance: Option<Arc<[f32]>>,
     pub row_scales: RowScales,
-    /// All in the same order.
+
     pub planes: Vec<(Plane, Destination)>,
 }
 
@@ -83,23 +90,50 @@ impl Matrix {
     }
 }
 
-impl Task {
+impl Encoding {
     /// Stores the blocks of `to` as they are. With the matrix's own format, this is a copy.
-    pub fn new(name: String, matrix: Matrix, to: Format, destination: Destination) -> Self {
-        let planes = vec![(Plane::BLOCKS, destination)];
-        Self { name, matrix, to, importance: None, row_scales: RowScales::None, planes }
+    pub fn blocks(to: Format, importance: Option<Arc<[f32]>>, destination: Destination) -> Self {
+        Self {
+            to,
+            importance,
+            row_scales: RowScales::None,
+            planes: vec![(Plane::BLOCKS, destination)],
+        }
+    }
+}
+
+impl Task {
+    pub fn new(name: String, matrix: Matrix, encoding: Encoding) -> Self {
+        Self { name, matrix, encodings: vec![encoding] }
     }
 
     /// Floats are never just copied: a cast to their own format finds any NaN among them.
     pub fn is_copy(&self) -> bool {
-        self.matrix.format == self.to && !self.to.is_float()
+        self.matrix.format == self.encodings[0].to && !self.matrix.format.is_float()
     }
 
-    pub fn searches(&self) -> bool {
-        !self.is_copy() && self.to.searches(self.importance.is_some())
+    pub fn search_count(&self) -> usize {
+        let searches = |it: &&Encoding| !self.is_copy() && it.to.searches(it.importance.is_some());
+        self.encodings.iter().filter(searches).count()
+    }
+
+    /// The longest block, which the others divide.
+    pub fn block_len(&self) -> usize {
+        self.encodings.iter().map(|it| it.to.layout().block_len).max().unwrap_or(1)
     }
 
     pub fn output_order(&self) -> Order {
-        self.planes[0].0.order()
+        self.encodings[0].planes[0].0.order()
+    }
+
+    pub fn destinations_mut(&mut self) -> impl Iterator<Item = &mut Destination> {
+        self.encodings.iter_mut().flat_map(|Encoding { planes, row_scales, .. }| {
+            let of_scales = if let RowScales::Measured { destination, .. } = row_scales {
+                Some(destination)
+            } else {
+                None
+            };
+            planes.iter_mut().map(|(_, destination)| destination).chain(of_scales)
+        })
     }
 }

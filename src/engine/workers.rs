@@ -43,7 +43,7 @@ pub enum GpuRole<'a> {
 struct Run<'a> {
     crew: &'a Crew<'a>,
     files: &'a [StagedFile],
-    row_scales: Vec<Arc<[RowScale]>>,
+    row_scales: Vec<Vec<Arc<[RowScale]>>>,
     on_progress: OnProgress<'a>,
     total_bytes: u64,
     done_bytes: AtomicU64,
@@ -104,8 +104,8 @@ impl Run<'_> {
     fn encode(&self, tasks: &[Task]) {
         // Memory sets the pace of everything but searches, so a helping GPU takes only those.
         let is_alone = matches!(self.crew.gpu, GpuRole::Alone(_));
-        let for_cpu = Queue::new(tasks, |task| !is_alone && !task.searches());
-        let for_any = Queue::new(tasks, |task| is_alone || task.searches());
+        let for_cpu = Queue::new(tasks, |task| !is_alone && task.search_count() == 0);
+        let for_any = Queue::new(tasks, |task| is_alone || task.search_count() > 0);
         let on_cpu = || self.work_on_cpu([&for_cpu, &for_any]);
         let drive = |gpu: &Gpu| {
             let on_gpu = || self.work_on_gpu(gpu, &for_any);
@@ -230,6 +230,7 @@ impl Run<'_> {
             device,
             redone_on_cpu: self.redone_blocks.into_inner(),
             warnings: self.gpu_failure.into_inner().map(dropped_out).into_iter().collect(),
+            resumed_bytes: 0,
         })
     }
 }

@@ -9,7 +9,7 @@ pub enum Order {
     ColumnMajor,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Field {
     /// Everything, interleaved as the kernel wrote it.
     Blocks,
@@ -27,7 +27,7 @@ pub enum Packing {
 }
 
 /// One field of a matrix, stored on its own. Within a byte, earlier elements take lower bits.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub struct Plane {
     pub field: Field,
     pub packing: Packing,

@@ -110,6 +110,7 @@ impl<'a> Encoder<'a> {
             pipeline,
             source: chunk.bytes,
             source_format: chunk.from,
+            is_repeat: chunk.is_repeat,
             columns: chunk.columns,
             side_inputs: &side_inputs,
         };

@@ -35,6 +35,7 @@ pub fn check_arithmetic(gpu: &Gpu) -> Result<(), Failure> {
         pipeline: &gpu.compile(Kernel::Arithmetic)?,
         source: bytemuck::cast_slice(&pairs),
         source_format: Format::F32,
+        is_repeat: false,
         columns: 2,
         side_inputs: &[],
     };

@@ -37,6 +37,8 @@ pub struct Dispatch<'a> {
     pub pipeline: &'a ComputePipeline,
     pub source: &'a [u8],
     pub source_format: Format,
+    /// The source has not changed since the last dispatch, if that one had it too.
+    pub is_repeat: bool,
     pub columns: usize,
     pub side_inputs: &'a [f32],
 }
@@ -50,6 +52,8 @@ pub struct Slot<'a> {
     /// Holds the two outputs end to end.
     readback: Buffer,
     bind_group: wgpu::BindGroup,
+    /// The address and length of the source that the device has now.
+    resident: (usize, usize),
     serial: u32,
 }
 
@@ -84,7 +88,7 @@ impl<'a> Slot<'a> {
         let upload = buffer(32 + data + side, Usage::MAP_WRITE | Usage::COPY_SRC);
         let readback = buffer(data + reports, Usage::MAP_READ | Usage::COPY_DST);
         gpu.check()?;
-        Ok(Self { gpu, upload, inputs, outputs, readback, bind_group, serial: 0 })
+        Ok(Self { gpu, upload, inputs, outputs, readback, bind_group, resident: (0, 0), serial: 0 })
     }
 
     /// Fills `output`, and returns the blocks that the shader could not make exact.
@@ -116,12 +120,19 @@ impl<'a> Slot<'a> {
             serial: self.serial,
         };
 
+        let source = (dispatch.source.as_ptr().addr(), dispatch.source.len());
+        let is_resident =
+            std::mem::replace(&mut self.resident, source) == source && dispatch.is_repeat;
         let mut commands = self.gpu.device.create_command_encoder(&Default::default());
         self.upload(
             &mut commands,
             [
                 (bytemuck::bytes_of(&params), size_of::<Params>()),
-                (dispatch.source, block_count * source_block_bytes),
+                if is_resident {
+                    (&[], 0)
+                } else {
+                    (dispatch.source, block_count * source_block_bytes)
+                },
                 (bytemuck::cast_slice(dispatch.side_inputs), size_of_val(dispatch.side_inputs)),
             ],
         )?;

@@ -39,9 +39,11 @@ pub fn types(name: Option<&str>) -> Result<Vec<TypeInfo>> {
     }
 }
 
-/// Whether some container has a type of this name, in any letter case.
+/// Whether some container has a type of this name, in any letter case, or of each in a list.
 pub fn is_type(name: &str) -> bool {
-    FileType::from_name(name).is_ok() || Scheme::from_name(name).is_ok()
+    name.split(',')
+        .map(str::trim)
+        .all(|name| FileType::from_name(name).is_ok() || Scheme::from_name(name).is_ok())
 }
 
 fn bits_per_weight(format: Format) -> Option<f64> {

@@ -47,9 +47,33 @@ impl Model {
         }
     }
 
-    /// Plans to write the model as `type_name`. An `output` that is a folder or ends in a slash
-    /// receives `<name>-<TYPE>.<extension>`; with none, the name is the replaced tool's default.
-    pub fn plan(&self, type_name: &str, output: Option<&Path>, options: &Options) -> Result<Plan> {
+    /// Plans to write the model as each of `types`, which are separated by commas, in one pass.
+    ///
+    /// `{type}` in `output` stands for the type's name. Otherwise a folder, which is also what a
+    /// list of types or a final slash implies, receives `<name>-<TYPE>.<extension>`. With no
+    /// `output` the name is the replaced tool's default.
+    pub fn plan(&self, types: &str, output: Option<&Path>, options: &Options) -> Result<Plan> {
+        let output = if types.contains(',') {
+            output.map(for_many_types).transpose()?
+        } else {
+            output.map(Into::into)
+        };
+        let work = Work { resume: options.resume, ..Work::default() };
+        let mut plan = Plan { work, outputs: Vec::new(), warnings: Vec::new() };
+        for type_name in types.split(',') {
+            let mut part = self.plan_one(type_name.trim(), output.as_deref(), options)?;
+            // A type may be in the list twice, under two of its names.
+            if plan.outputs.iter().all(|known| known.type_name != part.outputs[0].type_name) {
+                part.warnings.retain(|warning| !plan.warnings.contains(warning));
+                plan.warnings.extend(part.warnings);
+                plan.outputs.extend(part.outputs);
+                plan.work.absorb(part.work);
+            }
+        }
+        Ok(plan)
+    }
+
+    fn plan_one(&self, type_name: &str, output: Option<&Path>, options: &Options) -> Result<Plan> {
         match &self.container {
             Container::Gguf(model) => {
                 options.check_for(Kind::Gguf)?;
@@ -85,8 +109,29 @@ impl Plan {
     }
 }
 
+const TYPE_PLACEHOLDER: &str = "{type}";
+
+/// One file cannot hold several types, so `output` has to be a pattern or a folder.
+fn for_many_types(output: &Path) -> Result<PathBuf> {
+    let is_model_name = output
+        .extension()
+        .is_some_and(|it| it.eq_ignore_ascii_case("gguf") || it.eq_ignore_ascii_case("onnx"));
+    if output.to_string_lossy().contains(TYPE_PLACEHOLDER) {
+        Ok(output.into())
+    } else if is_model_name && !output.is_dir() {
+        Err(Error::Usage(format!(
+            "for several types, OUTPUT is a folder or has {TYPE_PLACEHOLDER} in it"
+        )))
+    } else {
+        Ok(output.join(""))
+    }
+}
+
 /// The file that `output` means: itself, or one named after the input if it is a folder.
 fn output_file(input: &Path, output: &Path, type_name: &str, extension: &str) -> PathBuf {
+    let filled =
+        output.to_str().map(|text| PathBuf::from(text.replace(TYPE_PLACEHOLDER, type_name)));
+    let output = filled.as_deref().unwrap_or(output);
     if !output.is_dir() && !output.to_string_lossy().ends_with(std::path::is_separator) {
         return output.into();
     }

@@ -6,11 +6,13 @@ use crate::error::{Error, Result};
 
 /// What to make of a model, besides its type. Each field is the command-line flag of that name.
 /// One that means nothing for the model's container is an error, so that it is never ignored.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Options {
     /// Tensors or nodes that get another type. The first match wins.
-pub tensor_types: Vec<Override>,
+    pub tensor_types: Vec<Override>,
+    /// Keep progress beside the outputs, and go on from any that is there.
+    pub resume: bool,
 
     /// GGUF: an importance matrix from llama-imatrix, in either of its layouts.
     pub imatrix: Option<PathBuf>,
@@ -34,6 +36,8 @@ pub tensor_types: Vec<Override>,
     pub prune_layers: Vec<usize>,
     /// GGUF: write the same shards as the input has, instead of one file.
     pub keep_split: bool,
+    /// GGUF: write shards of at most this many bytes.
+    pub split_max_size: Option<u64>,
     /// GGUF: metadata to set, where TYPE is `int`, `float`, `bool` or `str`.
     pub override_kv: Vec<String>,
 
@@ -92,10 +96,10 @@ impl Options {
             (Gguf, "leave-output-tensor", self.leave_output_tensor),
             (Gguf, "output-tensor-type", self.output_tensor_type.is_some()),
             (Gguf, "token-embedding-type", self.token_embedding_type.is_some()),
-            
             (Gguf, "include-weights", !self.include_weights.is_empty()),
             (Gguf, "exclude-weights", !self.exclude_weights.is_empty()),
             (Gguf, "prune-layers", !self.prune_layers.is_empty()),
+            (Gguf, "split-max-size", self.split_max_size.is_some()),
             (Gguf, "keep-split", self.keep_split),
             (Gguf, "override-kv", !self.override_kv.is_empty()),
             (Onnx, "block-size", self.block_size.is_some()),

@@ -10,8 +10,15 @@ use crate::error::{Error, Result};
 
 /// C++ adds these to ECMAScript's syntax.
 const POSIX_CLASSES: [(&str, &str); 9] = [
-    ("alnum", "a-z0-9"), ("alpha", "a-z"), ("digit", "0-9"), ("d", "0-9"), ("lower", "a-z"),
-    ("upper", "A-Z"), ("xdigit", "0-9a-f"), ("punct", r"!-/:-@\[-`{-~"), ("w", r"\w"),
+    ("alnum", "a-z0-9"),
+    ("alpha", "a-z"),
+    ("digit", "0-9"),
+    ("d", "0-9"),
+    ("lower", "a-z"),
+    ("upper", "A-Z"),
+    ("xdigit", "0-9a-f"),
+    ("punct", r"!-/:-@\[-`{-~"),
+    ("w", r"\w"),
 ];
 
 /// An unanchored search in ECMAScript's syntax, as in llama-quantize. It remembers whether it has
@@ -25,8 +32,10 @@ pub struct Pattern {
 impl Pattern {
     /// Ignores letter case.
     pub fn new(text: &str) -> Result<Self> {
-        let translate = |text: String, (class, range): &(&str, &str)| text.replace(&format!("[:{class}:]"), range);
-Self::compile(text, &POSIX_CLASSES.iter().fold(text.into(), translate), "i")
+        let translate = |text: String, (class, range): &(&str, &str)| {
+            text.replace(&format!("[:{class}:]"), range)
+        };
+        Self::compile(text, &POSIX_CLASSES.iter().fold(text.into(), translate), "i")
     }
 
     /// Matches one name, whatever characters it has.
@@ -48,7 +57,8 @@ Self::compile(text, &POSIX_CLASSES.iter().fold(text.into(), translate), "i")
     }
 
     pub fn warning_if_unused(&self, origin: &str) -> Option<String> {
-        (!self.has_matched.get()).then(|| format!("{origin} '{}' matches nothing that is left to choose", self.text))
+        (!self.has_matched.get())
+            .then(|| format!("{origin} '{}' matches nothing that is left to choose", self.text))
     }
 }
 
@@ -67,7 +77,10 @@ pub fn split_override(argument: &str) -> Result<(Pattern, &str)> {
 }
 
 /// Parses the items of `--tensor-type` and `--tensor-type-file`, in the order that they were given.
-pub fn read_overrides<T>(overrides: &[Override], parse: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
+pub fn read_overrides<T>(
+    overrides: &[Override],
+    parse: impl Fn(&str) -> Result<T>,
+) -> Result<Vec<T>> {
     let mut parsed = Vec::new();
     for given in overrides {
         match given {

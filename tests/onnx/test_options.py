@@ -177,3 +177,14 @@ def test_what_does_not_apply_is_wrong_usage(requant, arguments, named):
 def test_onnx_flags_are_wrong_usage_for_a_gguf_file(requant, flag):
     requant.source = GGUF_SAMPLE
     assert flag.split()[0] in requant.refuse(None, f"Q8_0 {flag}", WRONG_USAGE)
+
+
+def test_each_of_many_types_equals_its_own_run(requant):
+    types = ["int4", "int8", "int8-dynamic"]
+    requant.save(matmul(weights(100, 40)))
+    requant.output = requant.folder / "{type}.onnx"
+    requant.run(",".join(types))
+    requant.output = requant.folder / "alone.onnx"
+    for name in types:
+        requant.run(name)
+        assert (requant.folder / f"{name}.onnx").read_bytes() == requant.output.read_bytes()

@@ -4,7 +4,7 @@ use super::file_type::FileType;
 use super::names::Role;
 use super::recipe::Decision;
 use crate::container::gguf::{Tensor, TensorHeader};
-use crate::engine::{Destination, Matrix, Task};
+use crate::engine::{Destination, Encoding, Matrix, Task};
 use crate::error::{Error, Result};
 use crate::plan::PlannedTensor;
 
@@ -25,7 +25,12 @@ impl Choice<'_> {
         self.is_conversion() && self.tensor.format.is_quantized()
     }
 
-    pub fn check(&self, file_type: FileType, allows_requantizing: bool, ignores_overrides: bool) -> Result<()> {
+    pub fn check(
+        &self,
+        file_type: FileType,
+        allows_requantizing: bool,
+        ignores_overrides: bool,
+    ) -> Result<()> {
         let (name, from, to) = (self.tensor.name(), self.tensor.format, self.decision.format);
         let needs_importance = file_type.needs_importance_for(to)
             && !matches!(Role::of(&name), Role::Embedding | Role::Output);
@@ -37,11 +42,17 @@ impl Choice<'_> {
             // The suggestion may be pasted into a shell, so it takes no other character from a model.
             let pattern = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '_', ".");
             let remedy = match &*self.decision.reason {
-                _ if ignores_overrides => format!("a --recipe with the rule name = '{pattern}', type = 'Q4_K'"),
-                reason if reason.contains("--tensor-type") => format!("--tensor-type {pattern}=Q4_K before the one that chose {to}"),
+                _ if ignores_overrides => {
+                    format!("a --recipe with the rule name = '{pattern}', type = 'Q4_K'")
+                }
+                reason if reason.contains("--tensor-type") => {
+                    format!("--tensor-type {pattern}=Q4_K before the one that chose {to}")
+                }
                 _ => format!("--tensor-type {pattern}=Q4_K"),
             };
-            format!("{to} needs an imatrix entry for tensor '{name}'; pass an --imatrix that has one, or {remedy}")
+            format!(
+                "{to} needs an imatrix entry for tensor '{name}'; pass an --imatrix that has one, or {remedy}"
+            )
         } else {
             return Ok(());
         };
@@ -68,22 +79,21 @@ impl Choice<'_> {
         let task = |index: usize| {
             let offset = tensor.offset + from.bytes_for(index * weights);
             let mut matrix = Matrix::flat(tensor.file.clone(), offset, from, weights);
-            if self.is_conversion() && to.is_quantized() {
+            // A cast needs no rows, but with them it can share its reading with other outputs.
+            let has_handy_rows = to.is_float() && (32..=1 << 16).contains(&columns);
+            if has_handy_rows || (self.is_conversion() && to.is_quantized()) {
                 (matrix.rows, matrix.columns) = (weights / columns, columns);
             }
-            Task {
-                importance: self
-                    .importance
-                    .map(|all| all[index * columns % all.len()..][..columns].into()),
-                ..Task::new(
-                    tensor.name().into(),
-                    matrix,
-                    to,
-                    destination.after(to.bytes_for(index * weights)),
-                )
-            }
+            let importance =
+                self.importance.map(|all| all[index * columns % all.len()..][..columns].into());
+            let destination = destination.after(to.bytes_for(index * weights));
+            Task::new(tensor.name().into(), matrix, Encoding::blocks(to, importance, destination))
         };
         (0..tensor.weights().checked_div(weights).unwrap_or(0)).map(task).collect()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.decision.format.bytes_for(self.tensor.weights()) as u64
     }
 
     pub fn describe(&self) -> PlannedTensor {
@@ -94,7 +104,7 @@ impl Choice<'_> {
             from: self.tensor.format.to_string(),
             to: format.to_string(),
             quantized: format.is_quantized(),
-            bytes: format.bytes_for(self.tensor.weights()) as u64,
+            bytes: self.bytes(),
             reason: self.decision.reason.clone(),
         }
     }

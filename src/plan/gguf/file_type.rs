@@ -158,10 +158,15 @@ impl Entry {
 /// A format for single tensors. The aliases of a file type serve for its base.
 pub fn tensor_format(name: &str) -> Result<Format> {
     let is_alias = |entry: &Entry| entry.aliases.iter().any(|it| it.eq_ignore_ascii_case(name));
-    Format::from_name(name, Format::GGUF_TARGETS.into_iter()).or_else(|unknown| match FileType::from_name(name) {
-        Ok(file_type) if is_alias(file_type.entry()) => Ok(file_type.base()),
-        Ok(mix) => Err(Error::Usage(format!("'{name}' is for a whole model; a tensor takes a format such as {}", mix.base()))),
-        Err(_) => Err(unknown),
+    Format::from_name(name, Format::GGUF_TARGETS.into_iter()).or_else(|unknown| {
+        match FileType::from_name(name) {
+            Ok(file_type) if is_alias(file_type.entry()) => Ok(file_type.base()),
+            Ok(mix) => Err(Error::Usage(format!(
+                "'{name}' is for a whole model; a tensor takes a format such as {}",
+                mix.base()
+            ))),
+            Err(_) => Err(unknown),
+        }
     })
 }
 

@@ -58,9 +58,13 @@ pub fn plan(
             input.with_file_name(format!("ggml-model-{}.gguf", file_type.name_as_typed(type_name)))
         }
     };
-    let mut work = files::lay_out_files(model, &metadata, &choices, &path, options.keep_split);
-    let other_inputs =
-        options.imatrix.iter().chain(&options.recipe).chain(options.tensor_types.iter().filter_map(Override::file)).cloned();
+    let mut work = files::lay_out_files(model, &metadata, &choices, &path, options)?;
+    let other_inputs = options
+        .imatrix
+        .iter()
+        .chain(&options.recipe)
+        .chain(options.tensor_types.iter().filter_map(Override::file))
+        .cloned();
     work.inputs =
         model.shards.iter().map(|shard| PathBuf::from(shard.path())).chain(other_inputs).collect();
 

@@ -11,21 +11,27 @@ const NOT_PER_LAYER: [&str; 4] = ["general.", "tokenizer.", "dimension_sections"
 
 pub struct Pruning {
     layers: BTreeSet<usize>,
-absent: Option<usize>,
-was_asked: bool,
+    absent: Option<usize>,
+    was_asked: bool,
 }
 
 impl Pruning {
     /// Layers that the model does not have are dropped from the list, and named in the warning.
     pub fn new(model: &Gguf, wanted: &[usize]) -> Result<Self> {
-        let is_in_other_stack = |tensor: &Tensor| layer_after("blk.", &tensor.name()) != layer_of(&tensor.name());
+        let is_in_other_stack =
+            |tensor: &Tensor| layer_after("blk.", &tensor.name()) != layer_of(&tensor.name());
         let present = layers_of(&model.tensors);
-        if !wanted.is_empty() && (present.is_empty() || model.tensors.iter().any(is_in_other_stack)) {
+        if !wanted.is_empty() && (present.is_empty() || model.tensors.iter().any(is_in_other_stack))
+        {
             let problem = "--prune-layers needs one stack of layers, whose names start with blk.N.";
             return Err(Error::input(model.shards[0].path(), problem));
         }
         let absent = wanted.iter().copied().find(|layer| !present.contains(layer));
-        Ok(Self { layers: wanted.iter().copied().filter(|layer| present.contains(layer)).collect(), absent, was_asked: !wanted.is_empty() })
+        Ok(Self {
+            layers: wanted.iter().copied().filter(|layer| present.contains(layer)).collect(),
+            absent,
+            was_asked: !wanted.is_empty(),
+        })
     }
 
     /// The new name, unless the tensor is in a layer that goes.
@@ -63,7 +69,9 @@ impl Pruning {
     }
 
     pub fn warning(&self) -> Option<String> {
-        self.absent.map(|layer| format!("--prune-layers names layer {layer}, which the model does not have"))
+        self.absent.map(|layer| {
+            format!("--prune-layers names layer {layer}, which the model does not have")
+        })
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use crate::container::onnx::{Fill, Model, Onnx, lay_out};
-use crate::engine::{Destination, Matrix, OutputFile, RowScales, Task, Work};
+use crate::engine::{Destination, Encoding, Matrix, OutputFile, Task, Work};
 use crate::error::{Error, Result};
 use crate::format::Format;
 
@@ -46,7 +46,11 @@ pub fn work(
                 Fill::Copy(span) => {
                     let bytes =
                         Matrix::flat(span.source, span.range.start, Format::U8, span.range.len());
-                    copies.push(Task::new(String::new(), bytes, Format::U8, destination));
+                    copies.push(Task::new(
+                        String::new(),
+                        bytes,
+                        Encoding::blocks(Format::U8, None, destination),
+                    ));
                 }
             }
         }
@@ -55,15 +59,13 @@ pub fn work(
         files.push(OutputFile { path, len: rope.len as u64, literals });
     }
 
-    for task in &mut tasks {
-        task.planes
-            .iter_mut()
-            .for_each(|(_, destination)| *destination = places[&destination.file]);
-        if let RowScales::Measured { destination, .. } = &mut task.row_scales {
-            *destination = places[&destination.file];
-        }
-    }
+    tasks.iter_mut().flat_map(Task::destinations_mut).for_each(|it| *it = places[&it.file]);
     tasks.extend(copies);
     let data_files = source.data_files.iter().map(|(path, _)| path.clone());
-    Ok(Work { inputs: data_files.chain([source.file.path().into()]).collect(), files, tasks })
+    Ok(Work {
+        inputs: data_files.chain([source.file.path().into()]).collect(),
+        files,
+        tasks,
+        resume: false,
+    })
 }

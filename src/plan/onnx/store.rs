@@ -7,7 +7,7 @@ use super::builder::Builder;
 use super::scope::Weight;
 use crate::container::Problem;
 use crate::container::onnx::{Data, DataType, Tensor};
-use crate::engine::{Destination, Matrix, RowScales, Task};
+use crate::engine::{Destination, Encoding, Matrix, RowScales, Task};
 use crate::format::{Field, Format, Grouped, Order, Packing, Plane, RowScale};
 use crate::plan::PlannedTensor;
 
@@ -202,14 +202,11 @@ impl Store {
         let span = tensor.raw()?;
         let matrix =
             Matrix { source: span.source, offset: span.range.start, format, rows, columns, order };
-        self.tasks.push(Task {
-            name: name.into(),
+        self.tasks.push(Task::new(
+            name.into(),
             matrix,
-            to,
-            importance: None,
-            row_scales,
-            planes,
-        });
+            Encoding { to, importance: None, row_scales, planes },
+        ));
         let planned = PlannedTensor {
             name: name.into(),
             shape: tensor.shape.clone(),

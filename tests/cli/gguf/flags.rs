@@ -151,8 +151,13 @@ fn the_first_match_wins_across_flags_and_files() {
     let scratch = folder_with(&models::ordinary());
     scratch.write("types.txt", r"blk\.[[:digit:]]\.ffn_up=q8_0");
     let (file, flag) = ("--tensor-type-file types.txt", "--tensor-type ffn_=q5_0");
-    for (flags, expected) in [(format!("{file} {flag}"), "Q8_0"), (format!("{flag} {file}"), "Q5_0")] {
-        assert!(Plan::of(&scratch, &format!("Q4_0 {flags}")).names_in(expected).contains(&FFN_UP), "{flags}");
+    for (flags, expected) in
+        [(format!("{file} {flag}"), "Q8_0"), (format!("{flag} {file}"), "Q5_0")]
+    {
+        assert!(
+            Plan::of(&scratch, &format!("Q4_0 {flags}")).names_in(expected).contains(&FFN_UP),
+            "{flags}"
+        );
     }
 }
 

@@ -7,6 +7,7 @@ mod plan;
 
 mod backends;
 mod bad_input;
+mod bulk;
 mod file_sets;
 mod flags;
 mod lattice_blocks;
@@ -15,6 +16,7 @@ mod output_safety;
 mod peer_defects;
 mod recipes;
 mod report;
+mod resume;
 mod same_bytes;
 mod sample;
 mod type_names;

@@ -86,3 +86,12 @@ fn an_imatrix_from_llama_imatrix_gives_the_same_bytes() {
     let output = quantize(&scratch, "Q3_K_M --imatrix imatrix.gguf");
     assert_eq!(output.difference(&Gguf::parse(&expected)), None);
 }
+
+#[test]
+fn llama_cpp_runs_a_model_from_its_shards() {
+    let Some(llama) = LlamaCpp::or_skip() else { return };
+    let scratch = folder_with(&sample());
+    scratch.requant_on_cpu("model.gguf out.gguf Q8_0 --split-max-size 600K").succeeds();
+    let text = llama.complete(&scratch, "out-00001-of-00002.gguf", "a", ALPHABET.len() - 1);
+    assert_eq!(text, ALPHABET);
+}

@@ -93,7 +93,11 @@ impl Rule {
 
 fn parse(text: &str, line_at: impl Fn(usize) -> usize) -> Result<RecipeFile, Mistake> {
     let table = DeTable::parse(text).map_err(|error| {
-        let hint = if error.message().contains("escape") { "; put a pattern with backslashes in 'single quotes'" } else { "" };
+        let hint = if error.message().contains("escape") {
+            "; put a pattern with backslashes in 'single quotes'"
+        } else {
+            ""
+        };
         (error.span().unwrap_or(0..0), format!("{}{hint}", error.message()))
     })?;
     let mut entries: Vec<_> = table
@@ -113,8 +117,10 @@ fn parse(text: &str, line_at: impl Fn(usize) -> usize) -> Result<RecipeFile, Mis
                     format!("this requant reads recipes of version {VERSION}; upgrade it"),
                 ));
             }
-            "base" if recipe.base.is_some() => return Err((span, "the recipe has two bases".into())),
-"base" => {
+            "base" if recipe.base.is_some() => {
+                return Err((span, "the recipe has two bases".into()));
+            }
+            "base" => {
                 recipe.base = Some(
                     Base::from_name(string(item)?).ok_or_else(|| expected(item, Base::NAMES))?,
                 )
@@ -195,9 +201,9 @@ fn layers(item: &Item) -> Result<Vec<RangeInclusive<usize>>, Mistake> {
         Some(first.trim().parse().ok()?..=last).filter(|range| !range.is_empty())
     };
     if let Some(list) = item.get_ref().as_array() {
-return list.iter().map(layers).collect::<Result<Vec<_>, _>>().map(|lists| lists.concat());
-}
-let ranges = match item.get_ref().as_str() {
+        return list.iter().map(layers).collect::<Result<Vec<_>, _>>().map(|lists| lists.concat());
+    }
+    let ranges = match item.get_ref().as_str() {
         Some(text) => text.split(',').map(range).collect(),
         None => count(item).ok().map(|layer| vec![layer..=layer]),
     };

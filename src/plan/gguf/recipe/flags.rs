@@ -3,10 +3,10 @@
 use crate::container::gguf::Tensor;
 use crate::error::Result;
 use crate::format::Format;
+use crate::plan::Options;
 use crate::plan::gguf::file_type::{tensor_format, tensor_format_or_keep};
 use crate::plan::gguf::names::Role;
 use crate::plan::pattern::{Pattern, read_overrides, split_override};
-use crate::plan::Options;
 
 pub struct Flags {
     leaves_output: bool,
@@ -25,8 +25,8 @@ impl Flags {
             embedding: options.token_embedding_type.as_deref().map(tensor_format).transpose()?,
             output: options.output_tensor_type.as_deref().map(tensor_format).transpose()?,
             overrides: read_overrides(&options.tensor_types, parse_override)?,
-ignores_overrides,
-})
+            ignores_overrides,
+        })
     }
 
     pub fn choose(&self, tensor: &Tensor) -> Option<(Format, String)> {

@@ -13,7 +13,8 @@ const ELEMENTWISE_PARTS: [&str; 6] =
 pub fn reason_to_keep(tensor: &Tensor) -> Option<&'static str> {
     let name = tensor.name().to_lowercase();
     // Diffusion models keep some of their largest matrices inside modules with those names.
-    let is_linear = name.ends_with(".weight") && (name.contains("linear") || name.contains("modulation"));
+    let is_linear =
+        name.ends_with(".weight") && (name.contains("linear") || name.contains("modulation"));
     if tensor.shape.iter().filter(|&&len| len > 1).count() < 2 {
         Some("one dimension")
     } else if tensor.weights() < FEWEST_WEIGHTS {

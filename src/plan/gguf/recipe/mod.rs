@@ -131,10 +131,10 @@ impl Recipe {
     }
 
     pub fn ignores_overrides(&self) -> bool {
-self.flags.ignores_overrides
-}
+        self.flags.ignores_overrides
+    }
 
-/// Whether a job that ends with no quantized tensor has failed.
+    /// Whether a job that ends with no quantized tensor has failed.
     pub fn must_quantize(&self) -> bool {
         self.file_type.base().is_quantized()
             && !matches!(&self.mix, Mix::AceStep(mix) if mix.is_vae)

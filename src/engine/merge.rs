@@ -1,0 +1,66 @@
+//! Joins the work of several outputs, so that what they share is read once and encoded once.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::work::{Encoding, RowScales, Task, Work};
+
+impl Work {
+    pub fn absorb(&mut self, mut other: Self) {
+        other
+            .tasks
+            .iter_mut()
+            .flat_map(Task::destinations_mut)
+            .for_each(|it| it.file += self.files.len());
+        self.files.extend(other.files);
+        self.inputs.extend(other.inputs);
+
+        let place = |task: &Task| (Arc::as_ptr(&task.matrix.source), task.matrix.offset);
+        let mut by_place = HashMap::<_, Vec<usize>>::new();
+        self.tasks
+            .iter()
+            .enumerate()
+            .for_each(|(index, task)| by_place.entry(place(task)).or_default().push(index));
+        for task in other.tasks {
+            let mut candidates = by_place.get(&place(&task)).into_iter().flatten();
+            match candidates.find(|&&index| self.tasks[index].shares_chunks_with(&task)) {
+                Some(&index) => {
+                    task.encodings.into_iter().for_each(|encoding| self.tasks[index].add(encoding))
+                }
+                None => self.tasks.push(task),
+            }
+        }
+    }
+}
+
+impl Task {
+    /// Whether both would cut the data at one place into the very same chunks.
+    fn shares_chunks_with(&self, other: &Self) -> bool {
+        let cut = |task: &Self| {
+            let matrix = &task.matrix;
+            (
+                matrix.format,
+                matrix.rows,
+                matrix.columns,
+                matrix.order,
+                task.output_order(),
+                task.is_copy(),
+            )
+        };
+        let (ours, theirs) = (self.block_len(), other.block_len());
+        let pads_alike = ours == theirs || self.matrix.columns.is_multiple_of(ours.max(theirs));
+        cut(self) == cut(other) && pads_alike
+    }
+
+    fn add(&mut self, mut new: Encoding) {
+        let is_same = |known: &&mut Encoding| {
+            let has_no_scales =
+                matches!((&known.row_scales, &new.row_scales), (RowScales::None, RowScales::None));
+            known.to == new.to && known.importance == new.importance && has_no_scales
+        };
+        match self.encodings.iter_mut().find(is_same) {
+            Some(known) => known.planes.append(&mut new.planes),
+            None => self.encodings.push(new),
+        }
+    }
+}
