@@ -8,8 +8,11 @@ The peer of a GGUF model is llama-quantize. That of an .onnx model is ONNX Runti
 MatMulNBitsQuantizer, with asymmetric blocks of 32. It chooses its own number of threads, its
 imports are not timed, and only the quantized tensors are compared.
 
+A list of types is one run of requant, and a loop over the peer.
+
     cargo build --release
     benches/beside_peer.py model-bf16.gguf Q4_K_M Q8_0 --threads 2 --backend cpu
+    benches/beside_peer.py model-bf16.gguf Q3_K_M,Q4_K_M,Q6_K --beside-itself
     benches/beside_peer.py model.onnx int4 --python target/test-tools/python/bin/python
 """
 
@@ -22,7 +25,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 MEBIBYTE = 1 << 20
@@ -43,7 +46,11 @@ class Job:
     threads: int
 
     def __str__(self) -> str:
-        return f"{self.type} with imatrix" if self.imatrix else self.type
+        name = f"{len(self.parts())} types" if "," in self.type else self.type
+        return f"{name} with imatrix" if self.imatrix else name
+
+    def parts(self) -> list["Job"]:
+        return [replace(self, type=name) for name in self.type.split(",")]
 
 
 @dataclass(frozen=True)
@@ -141,27 +148,33 @@ def describe(runs: list[Measurement]) -> str:
     return f"{best_seconds(runs):.2f} s ({median:.2f}), {peak:.0f} MiB"
 
 
-def vacated(output: Path) -> Path:
-    """Removes a tool's last output just before its turn, so that neither tool pays for freeing
-    it, and both find freshly freed memory. A virtual machine is slow to give out any other."""
-    for file in output.parent.glob(f"{output.name}*"):
+def vacate(folder: Path, tool: str) -> None:
+    """Removes a tool's last outputs just before its turn, so that neither tool pays for freeing
+    them, and both find freshly freed memory. A virtual machine is slow to give out any other."""
+    for file in folder.glob(f"{tool}-*"):
         file.unlink()
-    return output
 
 
 def compare(job: Job, peer: Peer, ours: Tool, runs: int, folder: Path) -> tuple[list[str], bool]:
     """Returns a row of the table, and whether the files were equal every time."""
-    peer_output, our_output = (folder / f"{name}{job.model.suffix}" for name in ("peer", "ours"))
+
+    def output(tool: str, type_name: str) -> Path:
+        return folder / f"{tool}-{type_name}{job.model.suffix}"
+
+    exact = [part.type for part in job.parts() if not part.type.upper().startswith(LATTICE_MIXES)]
     peer_runs, our_runs = [], []
     equal = True
-    own_search = job.type.upper().startswith(LATTICE_MIXES)
     for _ in range(runs):
-        peer_runs.append(measure(peer.tool, job, vacated(peer_output)))
-        our_runs.append(measure(ours, job, vacated(our_output)))
-        equal &= own_search or peer.same_output(peer_output, our_output)
+        vacate(folder, "peer")
+        loop = [measure(peer.tool, part, output("peer", part.type)) for part in job.parts()]
+        seconds, peak = sum(run.seconds for run in loop), max(run.peak_bytes for run in loop)
+        peer_runs.append(Measurement(seconds, peak))
+        vacate(folder, "ours")
+        our_runs.append(measure(ours, job, output("ours", "{type}" if loop[1:] else job.type)))
+        equal &= all(peer.same_output(output("peer", it), output("ours", it)) for it in exact)
     ratio = best_seconds(peer_runs) / best_seconds(our_runs)
     cells = [str(job), describe(peer_runs), describe(our_runs), f"{ratio:.1f}"]
-    return [*cells, "own search" if own_search else "yes" if equal else "NO"], equal
+    return [*cells, "own search" if not exact else "yes" if equal else "NO"], equal
 
 
 def print_row(cells: list[str]) -> None:
@@ -190,6 +203,9 @@ def parse_arguments() -> argparse.Namespace:
         help="an interpreter that has the packages in tests/requirements.txt",
     )
     parser.add_argument("--requant", type=Path, default=RELEASE_BUILD, metavar="PATH")
+    parser.add_argument(
+        "--beside-itself", action="store_true", help="the peer is requant, one type at a time"
+    )
     parser.add_argument("--backend", choices=["auto", "gpu", "cpu"], default="cpu")
     parser.add_argument("--threads", type=positive, default=os.cpu_count())
     parser.add_argument("--runs", type=positive, default=3)
@@ -209,6 +225,8 @@ def main() -> int:
     else:
         peer = llama_quantize(arguments.llama_quantize)
     ours = requant(arguments.requant, arguments.backend, peer.requant_flags)
+    if arguments.beside_itself:
+        peer = replace(peer, tool=replace(ours, name="requant, type by type"))
 
     print(
         f"{arguments.model.name}, {arguments.threads} threads: "

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
+use crate::error::Error;
 use crate::format::{Format, RowScale};
+use crate::source::Source;
 
 /// Whole rows of a matrix in the source's own format, and what to make of them.
 #[derive(Clone, Copy)]
@@ -66,4 +68,10 @@ pub enum BadWeight {
     NotFinite,
     #[error("holds a weight too large for {0}; keep it as it is with --tensor-type NAME=keep")]
     TooLarge(Format),
+}
+
+impl BadWeight {
+    pub fn in_tensor(self, name: &str, file: &Source) -> Error {
+        Error::input(file.path(), format!("tensor '{name}' {self}"))
+    }
 }

@@ -25,6 +25,7 @@ mod container;
 mod cpu;
 mod engine;
 mod error;
+mod examine;
 mod format;
 mod gpu;
 mod plan;
@@ -37,6 +38,9 @@ mod testing;
 
 pub use engine::{Backend, Hardware, Outcome, Progress};
 pub use error::{Error, Result};
+pub use examine::{
+    ComparedTensor, Comparison, Contents, Difference, Skipped, StoredTensor, TypeTotal,
+};
 pub use plan::{
     LeftAlone, Model, Nodes, Options, Output, Override, Plan, PlannedTensor, TypeInfo, is_type,
     types,

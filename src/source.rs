@@ -5,10 +5,12 @@ use std::hash::{Hash, Hasher};
 use std::io;
 use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use memmap2::Mmap;
 
 use crate::error::{Error, Result};
+use crate::format::{Format, Order};
 
 pub struct Source {
     path: PathBuf,
@@ -19,6 +21,22 @@ enum Bytes {
     /// With the metadata of the file as it was mapped.
     Mapped(Mmap, Box<Metadata>),
     Owned(Vec<u8>),
+}
+
+#[derive(Clone)]
+pub struct Span {
+    pub source: Arc<Source>,
+    pub range: Range<usize>,
+}
+
+#[derive(Clone)]
+pub struct Matrix {
+    pub source: Arc<Source>,
+    pub offset: usize,
+    pub format: Format,
+    pub rows: usize,
+    pub columns: usize,
+    pub order: Order,
 }
 
 impl Source {
@@ -137,5 +155,32 @@ impl Deref for Source {
             Bytes::Mapped(map, _) => map,
             Bytes::Owned(bytes) => bytes,
         }
+    }
+}
+
+impl Span {
+    pub fn owned(bytes: Vec<u8>) -> Self {
+        Self { range: 0..bytes.len(), source: Arc::new(Source::owned("".as_ref(), bytes)) }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.source[self.range.clone()]
+    }
+
+    pub fn matrix(&self, format: Format, rows: usize, columns: usize) -> Matrix {
+        let (source, offset) = (self.source.clone(), self.range.start);
+        Matrix { source, offset, format, rows, columns, order: Order::RowMajor }
+    }
+}
+
+impl Matrix {
+    /// Values whose rows mean nothing. Short rows let the engine cut them anywhere.
+    pub fn flat(source: Arc<Source>, offset: usize, format: Format, count: usize) -> Self {
+        let columns = format.layout().block_len;
+        Self { source, offset, format, rows: count / columns, columns, order: Order::RowMajor }
+    }
+
+    pub fn weights(&self) -> usize {
+        self.rows * self.columns
     }
 }

@@ -47,6 +47,10 @@ pub enum Command {
         #[command(flatten)]
         flags: Box<Flags>,
     },
+    /// Show a model's metadata, tensors and types
+    Inspect { model: PathBuf },
+    /// Measure the error of each tensor of quantized models
+    Compare(CompareArguments),
     /// List every type and alias, or explain one
     Types { name: Option<String> },
     /// List the GPUs, and whether each passes the self-test
@@ -60,6 +64,19 @@ pub enum Command {
         #[arg(long, value_name = "N")]
         weights: Option<usize>,
     },
+}
+
+#[derive(Args)]
+pub struct CompareArguments {
+    pub source: PathBuf,
+    #[arg(required = true)]
+    pub quantized: Vec<PathBuf>,
+    /// Also weigh the errors by an importance matrix
+    #[arg(long, value_name = "FILE")]
+    pub imatrix: Option<PathBuf>,
+    /// Also write a page with a chart, and a map of the layers
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -129,6 +146,15 @@ struct GgufArguments {
     /// Metadata to set, where TYPE is int, float, bool or str
     #[arg(long, value_name = "KEY=TYPE:VALUE")]
     override_kv: Vec<String>,
+    /// With the type auto: the best mix of at most this size, such as 700MiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    target_size: Option<u64>,
+    /// With the type auto: the best mix of at most this many bits per weight
+    #[arg(long, value_name = "BITS")]
+    target_bpw: Option<f64>,
+    /// Also write a recipe that reproduces the choice of formats
+    #[arg(long, value_name = "FILE")]
+    save_recipe: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -265,12 +291,14 @@ impl Flags {
         options.leave_output_tensor = gguf.leave_output_tensor;
         options.output_tensor_type = gguf.output_tensor_type.clone();
         options.token_embedding_type = gguf.token_embedding_type.clone();
-
         options.include_weights = gguf.include_weights.clone();
         options.exclude_weights = gguf.exclude_weights.clone();
         options.prune_layers = gguf.prune_layers.clone();
         options.keep_split = gguf.keep_split;
         options.override_kv = gguf.override_kv.clone();
+        options.target_size = gguf.target_size;
+        options.target_bpw = gguf.target_bpw;
+        options.save_recipe = gguf.save_recipe.clone();
         let onnx = &self.onnx;
         options.block_size = onnx.block_size;
         options.symmetric = onnx.symmetric;
@@ -287,6 +315,17 @@ impl Flags {
 }
 
 impl Common {
+    /// Holds the measuring that comes before a run, or without one, to the same number of threads.
+    pub fn limit_threads(&self, positional_threads: Option<usize>) {
+        if let Some(threads) = self.hardware(positional_threads).threads {
+            let cores = std::thread::available_parallelism().unwrap_or(threads);
+            // In a batch, the pool is there from the first model.
+            let _ = rayon::ThreadPoolBuilder::new()
+                .num_threads(threads.min(cores).get())
+                .build_global();
+        }
+    }
+
     /// Zero threads means the default, as it does for llama-quantize.
     pub fn hardware(&self, positional_threads: Option<usize>) -> Hardware {
         let mut hardware = Hardware::default();

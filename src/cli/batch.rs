@@ -21,6 +21,9 @@ pub fn run(
 ) -> Result<(), Failure> {
     // A misspelt type would otherwise be reported once for each model.
     type_name.split(',').try_for_each(|name| requant::types(Some(name.trim())).map(drop))?;
+    if inputs.len() > 1 && flags.options().save_recipe.is_some() {
+        return Err(Error::Usage("--save-recipe takes one model".into()).into());
+    }
     let mut writers = HashMap::new();
     let mut results = Vec::new();
     for input in inputs {
@@ -30,7 +33,7 @@ pub fn run(
             type_name: type_name.into(),
             threads: None,
         };
-        let result = Job::plan(words, flags).map_err(Failure::from).and_then(|job| {
+        let result = Job::plan(words, flags, common).map_err(Failure::from).and_then(|job| {
             for output in job.outputs() {
                 let first = writers.entry(output.path.clone()).or_insert(input);
                 if !std::ptr::eq(*first, input) {

@@ -3,7 +3,10 @@
 mod arguments;
 mod batch;
 mod commands;
+mod compare;
+mod inspect;
 mod overrides;
+mod page;
 mod quantize;
 pub mod terminal;
 
@@ -21,6 +24,8 @@ pub enum Failure {
     Job(#[from] requant::Error),
     #[error("cannot write to standard output: {0}")]
     Report(io::Error),
+    #[error("cannot write {}: {cause}", path.display())]
+    Page { path: PathBuf, cause: io::Error },
     #[error("the GPU's bytes differ from the CPU's; please report this with `requant devices`")]
     Disagreement,
     #[error("{} is already the output of {}; rename one of the two models", output.display(), first.display())]
@@ -53,6 +58,8 @@ pub fn run() -> Result<(), Failure> {
             batch::run(&type_name, &folder, &inputs, &flags, &common)
         }
         None => quantize::run(job, &common),
+        Some(Command::Inspect { model }) => inspect::run(&model, &common),
+        Some(Command::Compare(arguments)) => compare::run(&arguments, &common),
         Some(Command::Types { name }) => commands::types(name.as_deref(), &common),
         Some(Command::Devices) => commands::devices(&common),
         Some(Command::Bench { types, weights }) => commands::bench(&types, weights, &common),

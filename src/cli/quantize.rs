@@ -13,7 +13,7 @@ use signal_hook::{consts, flag};
 
 use super::Failure;
 use super::arguments::{Common, Flags, JobArguments, Words};
-use super::terminal::{note, print_json, print_lines, table};
+use super::terminal::{dimensions, note, print_json, print_lines, table};
 
 /// The JSON document, and the source of the summary.
 #[derive(Serialize)]
@@ -31,7 +31,8 @@ pub struct Report {
 }
 
 pub fn run(arguments: JobArguments, common: &Common) -> Result<(), Failure> {
-    let report = Job::plan(arguments.words()?, &arguments.flags)?.run(&arguments.flags, common)?;
+    let report =
+        Job::plan(arguments.words()?, &arguments.flags, common)?.run(&arguments.flags, common)?;
     if common.json { print_json(&report) } else { Ok(()) }
 }
 
@@ -44,8 +45,9 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn plan(words: Words, flags: &Flags) -> Result<Self, Error> {
+    pub fn plan(words: Words, flags: &Flags, common: &Common) -> Result<Self, Error> {
         let started = Instant::now();
+        common.limit_threads(words.threads);
         let model = Model::open(&words.input)?;
         let plan = model.plan(&words.type_name, words.output.as_deref(), &flags.options())?;
         Ok(Self { started, words, input_bytes: model.bytes(), plan })
@@ -130,9 +132,8 @@ fn catch_signals() -> std::io::Result<Arc<AtomicBool>> {
 
 fn list_tensors(output: &Output) -> Vec<String> {
     let row = |tensor: &PlannedTensor| {
-        let shape: Vec<_> = tensor.shape.iter().map(usize::to_string).collect();
         let PlannedTensor { name, from, to, bytes, reason, .. } = tensor.clone();
-        [name, shape.join(" x "), from, to, HumanBytes(bytes).to_string(), reason]
+        [name, dimensions(&tensor.shape), from, to, HumanBytes(bytes).to_string(), reason]
     };
     table(["tensor", "shape", "from", "to", ">size", "why"], output.tensors.iter().map(row))
 }

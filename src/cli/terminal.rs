@@ -41,10 +41,14 @@ fn is_unprintable(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let escape =
         |it: char| if is_unprintable(it) { it.escape_default().to_string() } else { it.into() };
     text.chars().map(escape).collect()
+}
+
+pub fn dimensions(shape: &[usize]) -> String {
+    shape.iter().map(usize::to_string).collect::<Vec<_>>().join(" x ")
 }
 
 /// Lines up the columns. A heading that starts with `>` is aligned to the right.

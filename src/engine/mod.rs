@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::gpu::{Gpu, adapter};
 pub use settings::{Backend, Hardware, Outcome, Progress};
 use staged::StagedFile;
-pub use work::{Destination, Encoding, Matrix, OutputFile, RowScales, Task, Work};
+pub use work::{Destination, Encoding, OutputFile, RowScales, Task, Work};
 pub use workers::GPU_SLOTS;
 use workers::{Crew, GpuRole};
 

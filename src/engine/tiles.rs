@@ -120,10 +120,7 @@ impl TileReader {
 
 impl Piece<'_> {
     pub fn blame(&self, bad_weight: BadWeight) -> Error {
-        Error::input(
-            self.task.matrix.source.path(),
-            format!("tensor '{}' {bad_weight}", self.task.name),
-        )
+        bad_weight.in_tensor(&self.task.name, &self.task.matrix.source)
     }
 }
 

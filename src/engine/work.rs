@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use crate::format::{Format, Order, Plane, RowScale};
-use crate::source::Source;
+use crate::source::Matrix;
 
 #[derive(Default)]
 pub struct Work {
@@ -42,16 +42,6 @@ pub struct Encoding {
     pub planes: Vec<(Plane, Destination)>,
 }
 
-#[derive(Clone)]
-pub struct Matrix {
-    pub source: Arc<Source>,
-    pub offset: usize,
-    pub format: Format,
-    pub rows: usize,
-    pub columns: usize,
-    pub order: Order,
-}
-
 /// Where the scales of [`Format::Scaled`] come from.
 pub enum RowScales {
     None,
@@ -72,21 +62,15 @@ pub struct Destination {
     pub offset: u64,
 }
 
-impl Destination {
-    pub fn after(self, bytes: usize) -> Self {
-        Self { offset: self.offset + bytes as u64, ..self }
+impl OutputFile {
+    pub fn holding(path: impl Into<PathBuf>, bytes: Vec<u8>) -> Self {
+        Self { path: path.into(), len: bytes.len() as u64, literals: vec![(0, bytes)] }
     }
 }
 
-impl Matrix {
-    /// Values whose rows mean nothing. Short rows let the engine cut them anywhere.
-    pub fn flat(source: Arc<Source>, offset: usize, format: Format, count: usize) -> Self {
-        let columns = format.layout().block_len;
-        Self { source, offset, format, rows: count / columns, columns, order: Order::RowMajor }
-    }
-
-    pub fn weights(&self) -> usize {
-        self.rows * self.columns
+impl Destination {
+    pub fn after(self, bytes: usize) -> Self {
+        Self { offset: self.offset + bytes as u64, ..self }
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use half::{bf16, f16};
+
 use super::{Format, Layout};
 
 /// Groups of codes that share a scale and a zero point: x ≈ (code − zero point) · scale.
@@ -73,6 +75,23 @@ impl Precision {
             Self::F32 => Format::F32,
             Self::F16 => Format::F16,
             Self::BF16 => Format::BF16,
+        }
+    }
+
+    pub fn round(self, value: f32) -> f32 {
+        match self {
+            Self::F32 => value,
+            Self::F16 => f16::from_f32(value).into(),
+            Self::BF16 => bf16::from_f32(value).into(),
+        }
+    }
+
+    /// Reads the number at the start of `bytes`.
+    pub fn read(self, bytes: &[u8]) -> f32 {
+        match self {
+            Self::F32 => bytemuck::pod_read_unaligned(&bytes[..4]),
+            Self::F16 => bytemuck::pod_read_unaligned::<f16>(&bytes[..2]).into(),
+            Self::BF16 => bytemuck::pod_read_unaligned::<bf16>(&bytes[..2]).into(),
         }
     }
 }

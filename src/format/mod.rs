@@ -1,8 +1,10 @@
 //! What each stored format is: its name and the size of its blocks.
 
+mod codebook;
 mod grid_points;
 mod integer;
 mod lattice;
+mod minifloat;
 mod planes;
 
 use std::fmt;
@@ -10,8 +12,10 @@ use std::fmt;
 use half::{bf16, f16};
 
 use crate::error::{Error, Result};
+pub use codebook::Codebook;
 pub use integer::{Grouped, Precision, RowScale};
 pub use lattice::{Grid, Lattice, SHIFT, Signs};
+pub use minifloat::Minifloat;
 pub use planes::{Field, Order, Packing, Plane};
 
 /// What the codes of IQ4_NL and IQ4_XS stand for.

@@ -54,7 +54,8 @@ fn gguf_types() -> impl Iterator<Item = TypeInfo> {
     let file_types = TABLE.iter().map(|entry| TypeInfo {
         name: entry.file_type.name(),
         containers: vec!["gguf"],
-        bits_per_weight: bits_per_weight(entry.base).filter(|_| entry.file_type != FileType::COPY),
+        bits_per_weight: bits_per_weight(entry.base)
+            .filter(|_| !matches!(entry.file_type, FileType::COPY | FileType::AUTO)),
         aliases: entry.aliases.iter().map(|alias| alias.to_string()).collect(),
         needs_imatrix: entry.file_type.needs_imatrix(),
         description: entry.description,

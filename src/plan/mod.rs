@@ -21,7 +21,8 @@ pub use report::{LeftAlone, Nodes, Output, PlannedTensor};
 
 /// An open model whose header has been checked.
 pub struct Model {
-    container: Container,
+    pub(crate) path: PathBuf,
+    pub(crate) container: Container,
 }
 
 /// Everything about a job except the encoding itself.
@@ -34,7 +35,8 @@ pub struct Plan {
 impl Model {
     /// Opens a model, and tells its container from its content.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Container::open(path.as_ref()).map(|container| Self { container })
+        let path = path.as_ref();
+        Container::open(path).map(|container| Self { path: path.into(), container })
     }
 
     /// Its size on disk.
@@ -52,8 +54,13 @@ impl Model {
     /// `{type}` in `output` stands for the type's name. Otherwise a folder, which is also what a
     /// list of types or a final slash implies, receives `<name>-<TYPE>.<extension>`. With no
     /// `output` the name is the replaced tool's default.
+    ///
+    /// Only a size target reads any weights, on rayon's current thread pool.
     pub fn plan(&self, types: &str, output: Option<&Path>, options: &Options) -> Result<Plan> {
         let output = if types.contains(',') {
+            if options.has_target() || options.save_recipe.is_some() {
+                return Err(Error::Usage("a size target and --save-recipe take one TYPE".into()));
+            }
             output.map(for_many_types).transpose()?
         } else {
             output.map(Into::into)

@@ -40,6 +40,12 @@ pub struct Options {
     pub split_max_size: Option<u64>,
     /// GGUF: metadata to set, where TYPE is `int`, `float`, `bool` or `str`.
     pub override_kv: Vec<String>,
+    /// GGUF, for the type `auto`: the most bytes that the output may have.
+    pub target_size: Option<u64>,
+    /// GGUF, for the type `auto`: the most bits per weight.
+    pub target_bpw: Option<f64>,
+    /// GGUF: also write a recipe that reproduces the choice of formats.
+    pub save_recipe: Option<PathBuf>,
 
     /// ONNX: how many weights share a scale; 32 by default.
     pub block_size: Option<usize>,
@@ -86,6 +92,10 @@ pub enum Kind {
 }
 
 impl Options {
+    pub(super) fn has_target(&self) -> bool {
+        self.target_size.is_some() || self.target_bpw.is_some()
+    }
+
     pub(super) fn check_for(&self, container: Kind) -> Result<()> {
         use Kind::*;
         let flags = [
@@ -102,6 +112,9 @@ impl Options {
             (Gguf, "split-max-size", self.split_max_size.is_some()),
             (Gguf, "keep-split", self.keep_split),
             (Gguf, "override-kv", !self.override_kv.is_empty()),
+            (Gguf, "target-size", self.target_size.is_some()),
+            (Gguf, "target-bpw", self.target_bpw.is_some()),
+            (Gguf, "save-recipe", self.save_recipe.is_some()),
             (Onnx, "block-size", self.block_size.is_some()),
             (Onnx, "symmetric", self.symmetric),
             (Onnx, "accuracy-level", self.accuracy_level.is_some()),

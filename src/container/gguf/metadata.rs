@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::collections::HashSet;
 
+use serde_json::json;
+
 use crate::container::Problem;
 use crate::container::cursor::Cursor;
 
@@ -69,6 +71,10 @@ impl Metadata {
     /// The count under `<architecture>.<key>`, or the first layer's if each has its own.
     pub fn hyperparameter(&self, key: &str) -> Option<usize> {
         self.get(&format!("{}.{key}", self.architecture()))?.to_count()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Cow<'_, str>, &Value)> {
+        self.entries.iter().map(|(key, value)| (String::from_utf8_lossy(key), value))
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (Cow<'_, str>, &mut Value)> {
@@ -161,6 +167,45 @@ impl Value {
         let (type_id, mut cursor) = self.first()?;
         if type_id == STRING { read_string(&mut cursor).ok() } else { None }
     }
+
+    /// An array of more than `longest` elements becomes its `length` and its `first` elements.
+    pub fn to_json(&self, longest: usize) -> serde_json::Value {
+        let json = read_json(&mut Cursor::new(&self.bytes, usize::MAX), self.type_id, longest);
+        json.unwrap_or_default()
+    }
+}
+
+fn read_json(
+    cursor: &mut Cursor,
+    type_id: u32,
+    longest: usize,
+) -> Result<serde_json::Value, Problem> {
+    Ok(match type_id {
+        0 => cursor.read::<u8>()?.into(),
+        1 => cursor.read::<i8>()?.into(),
+        2 => cursor.read::<u16>()?.into(),
+        3 => cursor.read::<i16>()?.into(),
+        4 => cursor.read::<u32>()?.into(),
+        5 => cursor.read::<i32>()?.into(),
+        // Widened directly, 1e-5 would show as 0.000009999999747378752.
+        6 => cursor.read::<f32>()?.to_string().parse::<f64>().ok().into(),
+        7 => (cursor.read::<u8>()? != 0).into(),
+        10 => cursor.read::<u64>()?.into(),
+        11 => cursor.read::<i64>()?.into(),
+        12 => cursor.read::<f64>()?.into(),
+        STRING => String::from_utf8_lossy(read_string(cursor)?).into(),
+        _ => {
+            let (element_type, length) = (cursor.read()?, cursor.read::<u64>()? as usize);
+            let first = (0..length.min(longest)).map(|_| read_json(cursor, element_type, longest));
+            let first = first.collect::<Result<Vec<_>, _>>()?;
+            (first.len()..length).try_for_each(|_| skip_value(cursor, element_type, 0))?;
+            if length > longest {
+                json!({ "length": length, "first": first })
+            } else {
+                first.into()
+            }
+        }
+    })
 }
 
 fn scalar_bytes(type_id: u32) -> Option<usize> {

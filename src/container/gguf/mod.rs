@@ -9,8 +9,8 @@ mod write;
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use crate::format::Format;
-use crate::source::Source;
+use crate::format::{Format, Order};
+use crate::source::{Matrix, Source};
 pub use imatrix::Imatrix;
 pub use metadata::{Metadata, Value};
 pub use split::{SPLIT_KEYS, shard_metadata, shard_path};
@@ -56,6 +56,18 @@ impl Tensor {
 
     pub fn weights(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// All its rows, those of one expert after those of another.
+    pub fn matrix(&self) -> Matrix {
+        Matrix {
+            source: self.file.clone(),
+            offset: self.offset,
+            format: self.format,
+            rows: self.shape[1..].iter().product(),
+            columns: self.shape[0],
+            order: Order::RowMajor,
+        }
     }
 
     pub fn data(&self) -> &[u8] {

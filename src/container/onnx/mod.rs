@@ -4,29 +4,24 @@
 //! back as they were. Tensor data is a span too, so weights are never held in memory.
 
 mod external;
+mod properties;
 mod read;
 mod rope;
+pub mod scope;
 mod tensor;
 mod wire;
 mod write;
 
-use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::source::Source;
+use crate::source::{Source, Span};
 pub use read::looks_like_onnx;
 pub use rope::Fill;
 pub use tensor::{Data, DataType, Tensor};
 pub use write::lay_out;
 
 pub const MICROSOFT_DOMAIN: &str = "com.microsoft";
-
-#[derive(Clone)]
-pub struct Span {
-    pub source: Arc<Source>,
-    pub range: Range<usize>,
-}
 
 /// Whole fields, with their keys.
 type Unknown = Vec<Span>;
@@ -114,16 +109,6 @@ pub struct Attribute {
     unknown: Unknown,
 }
 
-impl Span {
-    fn owned(bytes: Vec<u8>) -> Self {
-        Self { range: 0..bytes.len(), source: Arc::new(Source::owned("".as_ref(), bytes)) }
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        &self.source[self.range.clone()]
-    }
-}
-
 fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
@@ -157,6 +142,13 @@ impl Graph {
             .chain(tensors)
             .chain(self.nodes.iter().flat_map(|node| &node.outputs))
             .map(String::as_str)
+    }
+
+    /// Its initializers and Constant nodes, under the names by which nodes read them.
+    pub fn constants(&self) -> impl Iterator<Item = (&String, &Tensor)> {
+        let initializers = self.initializers.iter().map(|tensor| (&tensor.name, tensor));
+        let of_nodes = self.nodes.iter().map(|it| it.outputs.first().zip(scope::constant_of(it)));
+        initializers.chain(of_nodes.flatten())
     }
 }
 

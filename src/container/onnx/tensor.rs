@@ -3,8 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use half::{bf16, f16};
-
 use super::rope::Rope;
 use super::wire::{Value, Wire};
 use super::{Span, Unknown, ValueInfo};
@@ -50,7 +48,7 @@ const DATA_TYPES: [(DataType, &str, usize); 25] = [
     (DataType::F64, "F64", 64), (DataType(12), "uint32", 32), (DataType(13), "uint64", 64),
     (DataType::BF16, "BF16", 16), (DataType(21), "uint4", 4), (DataType(22), "int4", 4),
     (DataType(25), "uint2", 2), (DataType(26), "int2", 2), (DataType(14), "complex64", 64),
-    (DataType(15), "complex128", 128), (DataType(17), "fp8_e4m3", 8), (DataType(19), "fp8_e5m2", 8),
+    (DataType(15), "complex128", 128), (DataType::E4M3, "fp8_e4m3", 8), (DataType::E5M2, "fp8_e5m2", 8),
     (DataType(18), "fp8_e4m3fnuz", 8), (DataType(20), "fp8_e5m2fnuz", 8), (DataType(23), "fp4", 4),
     (DataType(24), "fp8_e8m0", 8),
 ];
@@ -64,6 +62,8 @@ impl DataType {
     pub const F16: Self = Self(10);
     pub const F64: Self = Self(11);
     pub const BF16: Self = Self(16);
+    pub const E4M3: Self = Self(17);
+    pub const E5M2: Self = Self(19);
 
     pub fn integer(bits: usize, signed: bool) -> Self {
         let unsigned = match bits {
@@ -129,11 +129,13 @@ impl Tensor {
         }
     }
 
-    /// Its values as `raw_data` would hold them, for a type that has a [`DataType::format`].
+    /// Its values as `raw_data` would hold them, for a type of at most 32 bits.
     pub fn raw(&self) -> Result<Span, Problem> {
         let span = match &self.data {
             Data::Raw(span) => span.clone(),
-            Data::Typed(fields) => decode_typed(fields, self.data_type.bits().unwrap_or(0) / 8)?,
+            Data::Typed(fields) => {
+                decode_typed(fields, self.data_type.bits().unwrap_or(0).div_ceil(8).min(8))?
+            }
             Data::Planned { .. } => unreachable!("plans read only the source's tensors"),
         };
         if Some(span.range.len()) != self.raw_len() {
@@ -148,12 +150,10 @@ impl Tensor {
     /// The values of a small tensor, such as a scale or a bias.
     pub fn numbers(&self) -> Option<Vec<f32>> {
         let format = self.data_type.format()?;
-        let number = |bytes: &[u8]| match format {
-            Format::U8 => bytes[0].into(),
-            Format::I8 => bytes[0].cast_signed().into(),
-            Format::F16 => bytemuck::pod_read_unaligned::<f16>(bytes).into(),
-            Format::BF16 => bytemuck::pod_read_unaligned::<bf16>(bytes).into(),
-            _ => bytemuck::pod_read_unaligned::<f32>(bytes),
+        let number = |bytes: &[u8]| match self.data_type.precision() {
+            Some(precision) => precision.read(bytes),
+            None if format == Format::I8 => bytes[0].cast_signed().into(),
+            None => bytes[0].into(),
         };
         Some(self.raw().ok()?.bytes().chunks(format.bytes_for(1)).map(number).collect())
     }

@@ -4,21 +4,28 @@ use super::file_type::FileType;
 use super::names::Role;
 use super::recipe::Decision;
 use crate::container::gguf::{Tensor, TensorHeader};
-use crate::engine::{Destination, Encoding, Matrix, Task};
+use crate::engine::{Destination, Encoding, Task};
 use crate::error::{Error, Result};
 use crate::plan::PlannedTensor;
+use crate::source::Matrix;
 
 pub struct Choice<'a> {
     pub tensor: &'a Tensor,
     /// As it is written.
     pub shape: &'a [usize],
     pub decision: Decision,
-    pub importance: Option<&'a [f32]>,
+    /// Its entry in the imatrix.
+    pub entry: Option<&'a [f32]>,
 }
 
 impl Choice<'_> {
     pub fn is_conversion(&self) -> bool {
         self.decision.format != self.tensor.format
+    }
+
+    /// The entry, if the format has a use for it.
+    pub fn importance(&self) -> Option<&[f32]> {
+        self.entry.filter(|_| self.is_conversion() && self.decision.format.uses_importance())
     }
 
     pub fn requantizes(&self) -> bool {
@@ -38,7 +45,7 @@ impl Choice<'_> {
             format!(
                 "tensor '{name}' is already {from}; start from an F32, F16 or BF16 model, or pass --allow-requantize"
             )
-        } else if needs_importance && self.importance.is_none() {
+        } else if needs_importance && self.importance().is_none() {
             // The suggestion may be pasted into a shell, so it takes no other character from a model.
             let pattern = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '_', ".");
             let remedy = match &*self.decision.reason {
@@ -71,7 +78,7 @@ impl Choice<'_> {
     pub fn tasks(&self, destination: Destination) -> Vec<Task> {
         let (tensor, from, to) = (self.tensor, self.tensor.format, self.decision.format);
         let columns = tensor.shape[0];
-        let weights = if self.importance.is_some() {
+        let weights = if self.importance().is_some() {
             columns * tensor.dimension(1)
         } else {
             tensor.weights()
@@ -85,7 +92,7 @@ impl Choice<'_> {
                 (matrix.rows, matrix.columns) = (weights / columns, columns);
             }
             let importance =
-                self.importance.map(|all| all[index * columns % all.len()..][..columns].into());
+                self.importance().map(|all| all[index * columns % all.len()..][..columns].into());
             let destination = destination.after(to.bytes_for(index * weights));
             Task::new(tensor.name().into(), matrix, Encoding::blocks(to, importance, destination))
         };

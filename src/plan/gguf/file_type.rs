@@ -41,6 +41,7 @@ pub enum FileType {
     IQ1_S,
     Q1_0,
     COPY,
+    AUTO,
 }
 
 pub struct Entry {
@@ -66,7 +67,7 @@ macro_rules! table {
     };
 }
 
-pub const TABLE: [Entry; 35] = table! {
+pub const TABLE: [Entry; 36] = table! {
     F32        0 F32     []                         "single precision"
     F16        1 F16     ["fp16"]                   "half precision"
     BF16      32 BF16    []                         "bfloat16"
@@ -102,6 +103,7 @@ pub const TABLE: [Entry; 35] = table! {
     IQ1_S     24 IQ1_S   ["gguf_iq1_s"]             "8 weights as one of 2,048 ternary points"
     Q1_0      40 Q1_0    []                         "for binary models, a sign for each weight"
     COPY       0 F32     []                         "converts nothing"
+    AUTO       0 Q8_0    []                         "the best mix for --target-size or --target-bpw"
 };
 
 impl FileType {
@@ -114,12 +116,18 @@ impl FileType {
         found.ok_or_else(|| Error::unknown_type(name, TABLE.iter().flat_map(Entry::names)))
     }
 
+    /// The plainest type with this base, as a label for a mix that has no name.
+    pub fn around(format: Format) -> Option<Self> {
+        let named = Self::from_name(&format.to_string()).ok();
+        named.or(TABLE.iter().find(|entry| entry.base == format).map(|entry| entry.file_type))
+    }
+
     pub fn entry(self) -> &'static Entry {
         TABLE.iter().find(|entry| entry.file_type == self).expect("the table has every type")
     }
 
     pub fn name(self) -> String {
-        format!("{self:?}")
+        if self == Self::AUTO { "auto".into() } else { format!("{self:?}") }
     }
 
     /// In a default file name, llama-quantize spells a type as it was typed, and a number by the

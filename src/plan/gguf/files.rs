@@ -19,7 +19,9 @@ pub fn lay_out_files(
     let start_of = |shard| choices.partition_point(|choice| choice.tensor.shard < shard);
     let shards = match (options.keep_split, options.split_max_size) {
         (true, Some(_)) => {
-            return Err(Error::Usage("--keep-split and --split-max-size cannot be combined".into()));
+            return Err(Error::Usage(
+                "--keep-split and --split-max-size cannot be combined".into(),
+            ));
         }
         (true, None) => (0..model.shards.len())
             .map(|shard| &choices[start_of(shard)..start_of(shard + 1)])

@@ -6,7 +6,6 @@ use super::names_of;
 use super::prune::Pruning;
 use crate::container::gguf::{Gguf, Imatrix, Metadata, Tensor, Value};
 use crate::error::{Error, Result};
-use crate::format::Format;
 use crate::plan::Options;
 
 /// llama-quantize keeps these strings in a buffer of 128 bytes.
@@ -49,14 +48,12 @@ impl Importance {
         Ok((entry_count > 0).then_some(Self { imatrix, entry_count, is_filtered }))
     }
 
-    /// One value for each column of each expert, if `format` has a use for them.
-    pub fn of(&self, tensor: &Tensor, format: Format) -> Result<Option<&[f32]>> {
+    /// One value for each column of each expert.
+    pub fn of(&self, tensor: &Tensor) -> Result<Option<&[f32]>> {
         let name = tensor.name();
         let needed = tensor.shape[0] * tensor.dimension(2);
         match self.imatrix.entries.get(&*name) {
-            Some(values) if values.len() == needed => {
-                Ok(format.uses_importance().then_some(values))
-            }
+            Some(values) if values.len() == needed => Ok(Some(values)),
             // A lookup table has no input activations, so whatever is filed under it is not its own.
             Some(values) if Role::of(&name) != Role::Embedding => {
                 let found = values.len();
@@ -76,11 +73,11 @@ impl Importance {
             is_expected
                 && choice.is_conversion()
                 && choice.decision.format.uses_importance()
-                && choice.importance.is_none()
+                && choice.importance().is_none()
         };
         let has_zero_sub_block = |choice: &Choice| {
             let mut sub_blocks = choice
-                .importance
+                .importance()
                 .unwrap_or_default()
                 .chunks(choice.decision.format.layout().sub_block_len);
             sub_blocks.any(|values| values.iter().all(|&value| value == 0.0))

@@ -8,19 +8,22 @@ mod names;
 mod override_kv;
 mod prune;
 mod recipe;
+mod target;
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
 use super::{Options, Output, Override, Plan, output_file, some_of};
 use crate::container::gguf::{Gguf, Metadata, SPLIT_KEYS, Tensor, Value};
+use crate::engine::OutputFile;
 use crate::error::{Error, Result};
 use choice::Choice;
 use file_type::FileType;
 use importance::Importance;
 use prune::Pruning;
 use recipe::Recipe;
+use target::Target;
 
 pub fn plan(
     model: &Gguf,
@@ -30,6 +33,7 @@ pub fn plan(
 ) -> Result<Plan> {
     let file_type = FileType::from_name(type_name)?;
     let input = model.shards[0].path();
+    let target = Target::new(file_type, options)?;
     let pruning = Pruning::new(model, &options.prune_layers)?;
     let mut metadata = metadata(model, file_type, options)?;
     let importance = Importance::open(model, &pruning, options)?;
@@ -41,8 +45,19 @@ pub fn plan(
     if recipe.sorts_tensors() && !options.keep_split {
         tensors.sort_by_cached_key(sort_key);
     }
-    let choices = choose(&tensors, &mut recipe, importance.as_ref(), file_type, options)?;
-    if recipe.must_quantize() && !choices.iter().any(|choice| choice.decision.format.is_quantized())
+    let mut choices = choose(&tensors, &mut recipe, importance.as_ref(), file_type, options)?;
+    if let Some(target) = &target {
+        target.meet(&mut choices, |choices| {
+            let work = files::lay_out_files(model, &metadata, choices, input, options)?;
+            Ok(work.files.iter().map(|file| file.len).sum())
+        })?;
+    }
+    if file_type == FileType::AUTO {
+        label_by_main_format(&mut metadata, &choices, options);
+    }
+    if recipe.must_quantize()
+        && target.is_none()
+        && !choices.iter().any(|choice| choice.decision.format.is_quantized())
     {
         let problem = format!(
             "it has no tensor that {} can quantize under the recipe {}",
@@ -72,8 +87,12 @@ pub fn plan(
     warnings.extend(importance.iter().flat_map(|importance| importance.warnings(&choices)));
     warnings.extend(recipe.warnings().chain(pruning.warning()));
     let tensors = choices.iter().map(Choice::describe).collect();
-    let output =
-        Output { recipe: Some(recipe.name), ..Output::new(&work.files, file_type.name(), tensors) };
+    let mut output = Output::new(&work.files, file_type.name(), tensors);
+    warnings.extend(target.and_then(|target| target.warning(&output)));
+    if let Some(path) = &options.save_recipe {
+        work.files.push(OutputFile::holding(path, recipe.pinning(&choices).into()));
+    }
+    output.recipe = Some(recipe.name);
     Ok(Plan { work, outputs: vec![output], warnings })
 }
 
@@ -89,6 +108,18 @@ fn metadata(model: &Gguf, file_type: FileType, options: &Options) -> Result<Meta
         metadata.set(key, value);
     }
     Ok(metadata)
+}
+
+fn label_by_main_format(metadata: &mut Metadata, choices: &[Choice], options: &Options) {
+    let mut weights = BTreeMap::<_, usize>::new();
+    for choice in choices {
+        let id = FileType::around(choice.decision.format).map_or(0, |it| it.entry().id);
+        *weights.entry(id).or_default() += choice.tensor.weights();
+    }
+    let main = weights.into_iter().max_by_key(|(_, weights)| *weights).map_or(0, |(id, _)| id);
+    if !options.override_kv.iter().any(|argument| argument.starts_with("general.file_type=")) {
+        metadata.set("general.file_type", Value::u32(main));
+    }
 }
 
 /// What the model says it is. Failing that, llama.cpp goes by the first format to become the
@@ -121,11 +152,9 @@ fn choose<'a>(
 ) -> Result<Vec<Choice<'a>>> {
     let choose = |tensor: &'a Tensor| {
         let shape = if recipe.trims_shapes() { tensor.trimmed_shape() } else { &tensor.shape };
-        let mut choice =
-            Choice { tensor, shape, decision: recipe.decide(tensor), importance: None };
-        if choice.is_conversion() {
-            choice.importance =
-                importance.map(|it| it.of(tensor, choice.decision.format)).transpose()?.flatten();
+        let mut choice = Choice { tensor, shape, decision: recipe.decide(tensor), entry: None };
+        if choice.is_conversion() || (choice.decision.is_open && options.has_target()) {
+            choice.entry = importance.map(|it| it.of(tensor)).transpose()?.flatten();
             choice.check(file_type, options.allow_requantize, recipe.ignores_overrides())?;
         }
         Ok(choice)

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use crate::container::onnx::{Fill, Model, Onnx, lay_out};
-use crate::engine::{Destination, Encoding, Matrix, OutputFile, Task, Work};
+use crate::engine::{Destination, Encoding, OutputFile, Task, Work};
 use crate::error::{Error, Result};
 use crate::format::Format;
+use crate::source::Matrix;
 
 const LARGEST_PROTOBUF: usize = i32::MAX as usize;
 

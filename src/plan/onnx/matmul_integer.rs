@@ -3,9 +3,9 @@
 use super::product::{Gemm, LONGEST_INTEGER_SUM, Quantized, integer_product};
 use super::qdq_pattern::{Activation, QuantizedWeight};
 use super::rewrite::{Refusal, Rewriter};
-use super::scope::Scope;
 use super::settings::Op;
 use super::store::{Lines, Scaling};
+use crate::container::onnx::scope::Scope;
 use crate::container::onnx::{DataType, Node};
 use crate::format::{Format, Order, RowScale};
 

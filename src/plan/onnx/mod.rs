@@ -8,7 +8,6 @@ mod prune;
 mod qdq_pattern;
 mod report;
 mod rewrite;
-mod scope;
 mod settings;
 mod store;
 mod weight_only;

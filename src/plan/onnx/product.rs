@@ -2,9 +2,9 @@
 
 use super::builder::Builder;
 use super::rewrite::{Refusal, Rewriter};
-use super::scope::{Scope, Weight};
 use super::settings::Scheme;
 use super::store::{Lines, Scaling};
+use crate::container::onnx::scope::{Scope, Weight};
 use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
 use crate::format::Order;
 

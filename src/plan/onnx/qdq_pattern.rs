@@ -1,7 +1,7 @@
 //! Recognises the operands of a product in QDQ form.
 
 use super::rewrite::Refusal;
-use super::scope::{Definition, LONGEST_CHAIN, Scope, swaps_last_axes};
+use crate::container::onnx::scope::{Definition, LONGEST_CHAIN, Scope, swaps_last_axes};
 use crate::container::onnx::{DataType, Node, Tensor};
 
 /// DequantizeLinear of bytes, with one scale for the whole tensor.

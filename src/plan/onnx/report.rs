@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use super::rewrite::Rewriter;
-use super::scope::constant_of;
 use crate::container::onnx::{DataType, Graph, Tensor};
 use crate::plan::PlannedTensor;
 
@@ -19,10 +18,7 @@ pub fn count_ops(graph: &Graph) -> BTreeMap<String, usize> {
 pub fn tensors(rewritten: &Graph, rewriter: &Rewriter) -> Vec<PlannedTensor> {
     let mut tensors = rewriter.store.report.clone();
     for graph in rewritten.with_subgraphs() {
-        let initializers = graph.initializers.iter().map(|tensor| (&tensor.name, tensor));
-        let constants =
-            graph.nodes.iter().filter_map(|node| node.outputs.first().zip(constant_of(node)));
-        let kept = initializers.chain(constants).filter(|(_, tensor)| tensor.id != 0);
+        let kept = graph.constants().filter(|(_, tensor)| tensor.id != 0);
         tensors.extend(
             kept.filter_map(|(name, tensor)| Some((tensor.id, describe(name, tensor, rewriter)?))),
         );

@@ -4,10 +4,10 @@ use std::collections::HashMap;
 
 use super::builder::Builder;
 use super::prune::prune;
-use super::scope::{Scope, Weight};
 use super::settings::{Op, Scheme, Settings};
 use super::store::Store;
 use crate::container::Problem;
+use crate::container::onnx::scope::{Scope, Weight};
 use crate::container::onnx::{Graph, Node};
 use crate::plan::LeftAlone;
 

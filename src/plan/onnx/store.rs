@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::builder::Builder;
-use super::scope::Weight;
 use crate::container::Problem;
+use crate::container::onnx::scope::Weight;
 use crate::container::onnx::{Data, DataType, Tensor};
-use crate::engine::{Destination, Encoding, Matrix, RowScales, Task};
+use crate::engine::{Destination, Encoding, RowScales, Task};
 use crate::format::{Field, Format, Grouped, Order, Packing, Plane, RowScale};
 use crate::plan::PlannedTensor;
+use crate::source::Matrix;
 
 /// A weight as a matrix whose rows are the direction in which scales are shared.
 #[derive(Clone, Copy)]

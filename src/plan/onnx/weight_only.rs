@@ -2,9 +2,9 @@
 
 use super::product::without_empty_end;
 use super::rewrite::{Refusal, Rewriter};
-use super::scope::Weight;
 use super::settings::Scheme;
 use super::store::{Lines, Scaling, Stored};
+use crate::container::onnx::scope::Weight;
 use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
 use crate::format::{Format, Grouped, Order};
 

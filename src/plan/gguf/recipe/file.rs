@@ -6,6 +6,7 @@ use std::path::Path;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
+use toml_writer::ToTomlValue;
 
 use super::Base;
 use crate::container::gguf::Tensor;
@@ -89,6 +90,16 @@ impl Rule {
             && (self.min_weights..=self.max_weights.unwrap_or(usize::MAX))
                 .contains(&tensor.weights())
     }
+}
+
+/// A recipe with one rule for each tensor.
+pub fn write<'a>(base: Base, formats: impl Iterator<Item = (&'a Tensor, Format)>) -> String {
+    let rules = formats.map(|(tensor, format)| {
+        let name = format!("^{}$", regress::escape(&tensor.name())).to_toml_value();
+        let format = if format == tensor.format { "keep".into() } else { format.to_string() };
+        format!("\n[[rule]]\nname = {name}\ntype = \"{format}\"\n")
+    });
+    format!("version = {VERSION}\nbase = \"{}\"\n{}", base.name(), rules.collect::<String>())
 }
 
 fn parse(text: &str, line_at: impl Fn(usize) -> usize) -> Result<RecipeFile, Mistake> {

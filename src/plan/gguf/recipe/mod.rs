@@ -6,6 +6,7 @@ mod flags;
 mod generic;
 mod llama_cpp;
 
+use super::choice::Choice;
 use super::file_type::FileType;
 use super::names::{self, layer_of};
 use crate::container::gguf::{Metadata, Tensor};
@@ -14,6 +15,8 @@ use crate::format::Format;
 use crate::plan::Options;
 use file::RecipeFile;
 use flags::Flags;
+
+const BASE_TYPE: &str = "the base type";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Base {
@@ -59,6 +62,7 @@ enum Mix {
 
 pub struct Recipe {
     pub name: String,
+    base: Base,
     file_type: FileType,
     /// Every tensor that no flag or rule names gets the base type.
     is_pure: bool,
@@ -73,6 +77,8 @@ pub struct Decision {
     pub reason: String,
     /// The format is a stand-in for one whose blocks do not divide the rows.
     pub is_fallback: bool,
+    /// No flag or rule has chosen it, and a size target may.
+    pub is_open: bool,
 }
 
 impl Recipe {
@@ -96,6 +102,7 @@ impl Recipe {
         let base = named.or(file.base).unwrap_or_else(|| Base::detect(metadata, tensors));
         let is_pure = options.pure || file_type.base().is_float();
         let flags = Flags::new(options, is_pure && base == Base::LlamaCpp)?;
+        let is_pure = is_pure || file_type == FileType::AUTO;
         let mix = match base {
             Base::LlamaCpp => Mix::LlamaCpp(llama_cpp::Mix::new(
                 metadata,
@@ -111,6 +118,7 @@ impl Recipe {
             .map_or(base.name().into(), |path| format!("{} over {}", path.display(), base.name()));
         Ok(Self {
             name,
+            base,
             file_type,
             is_pure,
             allows_requantizing: options.allow_requantize,
@@ -146,9 +154,9 @@ impl Recipe {
             Some((format, reason)) => (format, reason.into()),
             None => self.choose(tensor),
         };
-        let columns = tensor.shape[0];
+        let (columns, is_open) = (tensor.shape[0], reason == BASE_TYPE);
         if format.fits(columns) {
-            return Decision { format, reason, is_fallback: false };
+            return Decision { format, reason, is_fallback: false, is_open };
         }
         let narrower = Some(llama_cpp::narrower(format)).filter(|it| it.fits(columns));
         let stand_in = match self.mix {
@@ -160,6 +168,7 @@ impl Recipe {
             format: stand_in,
             reason: format!("rows of {columns} do not fit {format}, from {reason}"),
             is_fallback: true,
+            is_open,
         }
     }
 
@@ -193,8 +202,14 @@ impl Recipe {
             Mix::Generic => None,
         };
         let base = self.file_type.base();
-        let (format, reason) = mixed.filter(|it| it.0 != base).unwrap_or((base, "the base type"));
+        let (format, reason) = mixed.filter(|it| it.0 != base).unwrap_or((base, BASE_TYPE));
         self.file.choose(tensor).unwrap_or((format, reason.into()))
+    }
+
+    /// The text of a recipe that makes these same choices.
+    pub fn pinning(&self, choices: &[Choice]) -> String {
+        let rules = choices.iter().filter(|choice| self.kept(choice.tensor).is_none());
+        file::write(self.base, rules.map(|choice| (choice.tensor, choice.decision.format)))
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::container::onnx::{DataType, Graph, Node, Tensor};
+use super::{DataType, Graph, Node, Tensor};
 
 /// No exporter puts this many nodes between a weight and its use; a cycle would.
 pub const LONGEST_CHAIN: usize = 64;
@@ -21,7 +21,7 @@ pub struct Scope<'a> {
     definitions: HashMap<&'a str, Definition<'a>>,
 }
 
-/// A float constant as a node sees it, through any Identity, Transpose and Cast.
+/// A constant as a node sees it, through any Identity, Transpose and Cast.
 #[derive(Clone, Copy)]
 pub struct Weight<'a> {
     pub tensor: &'a Tensor,
@@ -82,12 +82,21 @@ impl<'a> Scope<'a> {
         }
     }
 
-    pub fn weight(&self, mut name: &'a str) -> Option<Weight<'a>> {
+    /// A constant of exactly this name, which no node need read.
+    pub fn constant_named(&self, name: &str) -> Option<&'a Tensor> {
+        if let Definition::Constant(tensor) = self.lookup(name) { Some(tensor) } else { None }
+    }
+
+    /// An operand that is stored as floats.
+    pub fn weight(&self, name: &'a str) -> Option<Weight<'a>> {
+        self.operand(name).filter(|weight| weight.tensor.data_type.precision().is_some())
+    }
+
+    pub fn operand(&self, mut name: &'a str) -> Option<Weight<'a>> {
         let (mut permutations, mut data_type) = (Vec::new(), None);
         for _ in 0..LONGEST_CHAIN {
             let node = match self.resolve(name) {
                 (name, Definition::Constant(tensor)) => {
-                    tensor.data_type.precision()?;
                     let swaps = permutations
                         .into_iter()
                         .map(|node| swaps_last_axes(node, tensor.shape.len()));

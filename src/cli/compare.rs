@@ -1,0 +1,97 @@
+//! `requant compare`.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
+
+use indicatif::HumanBytes;
+use requant::{ComparedTensor, Comparison, Difference, Model};
+use serde::Serialize;
+use serde_json::json;
+
+use super::arguments::{Common, CompareArguments};
+use super::terminal::{note, print_json, print_lines, table};
+use super::{Failure, page};
+
+const WORST_TENSORS: usize = 10;
+
+#[derive(Serialize)]
+pub struct Compared {
+    pub path: String,
+    #[serde(flatten)]
+    pub comparison: Comparison,
+}
+
+pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure> {
+    common.limit_threads(None);
+    let blame = |path: &Path, cause| Failure::Page { path: path.into(), cause };
+    if let Some(path) = &arguments.html {
+        check_replaceable(path).map_err(|cause| blame(path, cause))?;
+    }
+    let source = Model::open(&arguments.source)?;
+    let mut models = Vec::new();
+    for path in &arguments.quantized {
+        let comparison = source.compare(&Model::open(path)?, arguments.imatrix.as_deref())?;
+        models.push(Compared { path: path.display().to_string(), comparison });
+    }
+    models.iter().for_each(|model| warn_of_skipped(model, common.verbose));
+
+    let source = arguments.source.display().to_string();
+    if let Some(path) = &arguments.html {
+        fs::write(path, page::render(&source, &models)).map_err(|cause| blame(path, cause))?;
+    }
+    if common.json {
+        return print_json(&json!({ "source": source, "models": models }));
+    }
+    let shown = if common.verbose { usize::MAX } else { WORST_TENSORS };
+    let mut sections: Vec<_> = models.iter().map(|model| worst_tensors(model, shown)).collect();
+    let headings = ["model", ">size", ">bits", ">RMS error", ">weighted", ">largest", ">cosine"];
+    sections.push(table(headings, models.iter().map(summary)));
+    print_lines(&sections.join(&String::new()))
+}
+
+/// `--html` takes the next word, and if the page's name was forgotten, that is a model.
+fn check_replaceable(path: &Path) -> io::Result<()> {
+    let mut start = Vec::new();
+    if path.is_file() {
+        File::open(path)?.take(page::DOCTYPE.len() as u64).read_to_end(&mut start)?;
+    }
+    let is_page = start.is_empty() || start.eq_ignore_ascii_case(page::DOCTYPE.as_bytes());
+    if is_page { Ok(()) } else { Err(io::Error::other("it exists and is not an HTML page")) }
+}
+
+fn warn_of_skipped(Compared { path, comparison }: &Compared, verbose: bool) {
+    let shown = if verbose { usize::MAX } else { 3 };
+    for tensor in comparison.skipped.iter().take(shown) {
+        note(format_args!("warning: {path}: skipped '{}', as {}", tensor.name, tensor.reason));
+    }
+    if let more @ 1.. = comparison.skipped.len().saturating_sub(shown) {
+        note(format_args!("warning: {path}: skipped {more} more, which --verbose lists"));
+    }
+}
+
+fn worst_tensors(Compared { path, comparison }: &Compared, shown: usize) -> Vec<String> {
+    let row = |tensor: &ComparedTensor| {
+        let [rms, weighted, largest, cosine] = cells(tensor.difference);
+        [tensor.name.clone(), tensor.type_name.clone(), rms, weighted, largest, cosine]
+    };
+    let tensors = &comparison.tensors;
+    let title =
+        format!("{path}: the worst {} of {} tensors", shown.min(tensors.len()), tensors.len());
+    let headings = ["tensor", "type", ">RMS error", ">weighted", ">largest", ">cosine"];
+    [vec![title], table(headings, tensors.iter().take(shown).map(row))].concat()
+}
+
+pub fn summary(Compared { path, comparison }: &Compared) -> [String; 7] {
+    let (size, bits) = (HumanBytes(comparison.bytes), comparison.bits_per_weight);
+    let [rms, weighted, largest, cosine] = cells(comparison.overall);
+    [path.clone(), size.to_string(), format!("{bits:.2}"), rms, weighted, largest, cosine]
+}
+
+pub fn cells(
+    Difference { relative_rms, largest, cosine, weighted, .. }: Difference,
+) -> [String; 4] {
+    let percent = |error: f64| format!("{:.2}%", 100.0 * error);
+    let weighted = weighted.map_or("-".into(), percent);
+    [percent(relative_rms), weighted, format!("{largest:.2e}"), format!("{cosine:.6}")]
+}

@@ -1,0 +1,147 @@
+//! Decodes a matrix whose codes, scales and zero points are separate tensors.
+
+use super::weight::{Tile, Values};
+use crate::format::Precision;
+use crate::source::Span;
+
+/// weight = (code − zero point) · scale
+pub struct Coded {
+    pub size: [usize; 2],
+    pub codes: Field,
+    pub zero_points: Option<Field>,
+    /// Starting from 1, each of these steps works on the scale.
+    pub scale: Vec<(Step, Field)>,
+    /// What the model's runtime rounds each weight to.
+    pub precision: Precision,
+}
+
+pub type Step = fn(f32, f32) -> f32;
+
+pub const TIMES: Step = |value, factor| value * factor;
+
+/// A number for each weight, where neighbours may share one.
+pub struct Field {
+    pub bytes: Span,
+    pub element: Element,
+    /// How many rows and columns share an element.
+    pub shared: [usize; 2],
+    /// How far apart the elements are along each.
+    pub strides: [usize; 2],
+    /// How many places in a row share an element, where that may run on into the next row.
+    pub run: usize,
+}
+
+#[derive(Clone)]
+pub enum Element {
+    Float(Precision),
+    /// An index into 2ⁿ levels, in a stream of bits that starts with the low ones.
+    Level(Vec<f32>),
+    /// A nibble, where the high one comes first.
+    HighFirst([f32; 16]),
+}
+
+impl Element {
+    /// Consecutive integers from `least`.
+    pub fn counting_from(least: i32, bits: usize) -> Self {
+        Self::Level((least..least + (1 << bits)).map(|level| level as f32).collect())
+    }
+
+    pub fn twos_complement(bits: usize) -> Self {
+        let half = 1 << (bits - 1);
+        Self::Level((0..half).chain(-half..0).map(|level| level as f32).collect())
+    }
+
+    fn bits(&self) -> usize {
+        match self {
+            Self::Float(precision) => 8 * precision.format().bytes_for(1),
+            Self::Level(levels) => levels.len().ilog2() as usize,
+            Self::HighFirst(_) => 4,
+        }
+    }
+
+    #[inline]
+    fn read(&self, bytes: &[u8], index: usize) -> f32 {
+        let (byte, shift) = (index * self.bits() / 8, index * self.bits() % 8);
+        match self {
+            Self::Float(precision) => precision.read(&bytes[byte..]),
+            Self::Level(levels) => {
+                let pair = u16::from_le_bytes([bytes[byte], *bytes.get(byte + 1).unwrap_or(&0)]);
+                levels[usize::from(pair >> shift) & (levels.len() - 1)]
+            }
+            Self::HighFirst(levels) => levels[usize::from(bytes[byte] >> (4 - shift) & 15)],
+        }
+    }
+}
+
+impl Field {
+    /// Row by row, with `row_len` elements in each.
+    pub fn new(bytes: Span, element: Element, shared: [usize; 2], row_len: usize) -> Self {
+        Self { bytes, element, shared, strides: [row_len, 1], run: 1 }
+    }
+
+    /// One element for each `run` weights of the flattened matrix.
+    pub fn flat(bytes: Span, element: Element, columns: usize, run: usize) -> Self {
+        Self { run, ..Self::new(bytes, element, [1, 1], columns) }
+    }
+
+    fn place(&self, row: usize, column: usize) -> usize {
+        row / self.shared[0] * self.strides[0] + column / self.shared[1] * self.strides[1]
+    }
+
+    fn covers(&self, [rows, columns]: [usize; 2]) -> Option<bool> {
+        let last = |axis: usize, len: usize| {
+            len.checked_sub(1)?.checked_div(self.shared[axis])?.checked_mul(self.strides[axis])
+        };
+        let index = last(0, rows)?.checked_add(last(1, columns)?)?.checked_div(self.run)?;
+        Some(index < 8 * self.bytes.range.len() / self.element.bits())
+    }
+
+    fn apply(&self, step: impl Fn(f32, f32) -> f32, tile: &Tile, values: &mut [f32]) {
+        let (bytes, Tile { rows, columns }) = (self.bytes.bytes(), tile);
+        for (mut rest, row) in values.chunks_mut(columns.len()).zip(rows.clone()) {
+            while !rest.is_empty() {
+                let column = columns.end - rest.len();
+                let place = self.place(row, column);
+                let len =
+                    (self.shared[1] - column % self.shared[1]).max(self.run - place % self.run);
+                let element = self.element.read(bytes, place / self.run);
+                let (sharing, later) = rest.split_at_mut(len.min(rest.len()));
+                sharing.iter_mut().for_each(|value| *value = step(*value, element));
+                rest = later;
+            }
+        }
+        let offset = |row, column| {
+            self.bytes.range.start + self.place(row, column) / self.run * self.element.bits() / 8
+        };
+        let touched = offset(rows.start, columns.start)..offset(rows.end - 1, columns.end - 1) + 1;
+        self.bytes.source.release(touched);
+    }
+}
+
+impl Coded {
+    pub fn new(size: [usize; 2], codes: Field, scales: Field, precision: Precision) -> Self {
+        Self { size, codes, zero_points: None, scale: vec![(TIMES, scales)], precision }
+    }
+
+    /// None if a tensor is too short for the shape that the model claims.
+    pub fn checked(self) -> Option<Values> {
+        let scales = self.scale.iter().map(|(_, field)| field);
+        let is_whole = scales
+            .chain([&self.codes])
+            .chain(&self.zero_points)
+            .all(|field| field.covers(self.size) == Some(true));
+        is_whole.then(|| Values::Coded(self.into()))
+    }
+
+    pub fn read(&self, tile: &Tile, values: &mut [f32]) {
+        let mut scales = vec![1.0; values.len()];
+        self.scale.iter().for_each(|(step, field)| field.apply(step, tile, &mut scales));
+        self.codes.apply(|_, code| code, tile, values);
+        self.zero_points
+            .iter()
+            .for_each(|field| field.apply(|code, zero| code - zero, tile, values));
+        for (value, scale) in values.iter_mut().zip(scales) {
+            *value = self.precision.round(*value * scale);
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Holds a quantized model against its source, one tile at a time.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::sums::{Difference, Sums};
+use super::weight::{Tile, Values, Weight, bits_per_weight};
+use super::weights_of;
+use crate::Model;
+use crate::container::Container;
+use crate::container::gguf::Imatrix;
+use crate::cpu::Cpu;
+use crate::error::{Error, Result};
+
+/// Whole blocks of any format along both sides, and a few megabytes as f32.
+const TILE: [usize; 2] = [256, 2048];
+
+/// How a quantized model differs from its source.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The quantized model's size on disk.
+    pub bytes: u64,
+    /// The mean over all its tensors, with scales included.
+    pub bits_per_weight: f64,
+    /// Over all the matrices. Vectors are never quantized, and some are large enough to hide all.
+    pub overall: Difference,
+    /// The worst comes first: by weighted error where there is one, or else by relative error.
+    pub tensors: Vec<ComparedTensor>,
+    /// Weights that could not be compared.
+    pub skipped: Vec<Skipped>,
+}
+
+/// A weight that both models have.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ComparedTensor {
+    /// Its name in the source: escape it for wherever it is shown.
+    pub name: String,
+    /// Its dimensions in the source.
+    pub shape: Vec<usize>,
+    /// Its format in the quantized model.
+    #[serde(rename = "type")]
+    pub type_name: String,
+    /// Its error.
+    #[serde(flatten)]
+    pub difference: Difference,
+}
+
+/// A weight that could not be compared.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Skipped {
+    /// Its name.
+    pub name: String,
+    /// Why not.
+    pub reason: &'static str,
+}
+
+impl Model {
+    /// Measures how far `quantized`, from any tool, is from this model. It runs on rayon's
+    /// current thread pool.
+    pub fn compare(&self, quantized: &Self, imatrix: Option<&Path>) -> Result<Comparison> {
+        let (sources, others) = (weights_of(&self.container), weights_of(&quantized.container));
+        let imatrix = imatrix.map(|path| open_imatrix(path, &sources)).transpose()?;
+        let mut by_name = HashMap::new();
+        others.iter().rev().for_each(|other| _ = by_name.insert(&other.source_name, other));
+        // Only ONNX pads the rows of a table.
+        let may_pad = matches!(quantized.container, Container::Onnx(_));
+
+        let measure = |source: &Weight| {
+            let other = by_name.get(&source.source_name).ok_or("the quantized model lacks it")?;
+            let importance = imatrix.as_ref().and_then(|it| it.entries.get(&source.name));
+            let sums = Pair::new(source, other, importance.map(|it| &**it), may_pad)?.measure()?;
+            Ok((&other.type_name, sums))
+        };
+        let readable = sources.par_iter().filter(|source| source.values.is_some());
+        let results: Vec<_> = readable.map(|source| (source, measure(source))).collect();
+
+        let (mut tensors, mut skipped, mut totals) = (Vec::new(), Vec::new(), Vec::new());
+        for (source, result) in results {
+            let (name, shape) = (source.source_name.clone(), source.shape.clone());
+            match result {
+                Ok((type_name, sums)) => {
+                    let (type_name, difference) = (type_name.clone(), sums.difference());
+                    tensors.push(ComparedTensor { name, shape, type_name, difference });
+                    totals.extend(source.is_matrix().then_some(sums));
+                }
+                Err(reason) => skipped.push(Skipped { name, reason }),
+            }
+        }
+        if totals.is_empty() {
+            let problem = format!("no matrix of it can be compared with {}", self.path.display());
+            return Err(Error::input(&quantized.path, problem));
+        }
+        skipped.extend(strangers(&sources, &others));
+        let rank =
+            |it: &ComparedTensor| it.difference.weighted.unwrap_or(it.difference.relative_rms);
+        tensors.sort_by(|first, second| rank(second).total_cmp(&rank(first)));
+        Ok(Comparison {
+            bytes: quantized.bytes(),
+            bits_per_weight: bits_per_weight(&others),
+            overall: totals.into_iter().sum::<Sums>().difference(),
+            tensors,
+            skipped,
+        })
+    }
+}
+
+fn open_imatrix(path: &Path, sources: &[Weight]) -> Result<Imatrix> {
+    let mut imatrix = Imatrix::open(path)?;
+    let lengths: HashMap<_, _> = sources
+        .iter()
+        .filter_map(|it| Some((&it.name, it.shape.first()? * it.shape.get(2).unwrap_or(&1))))
+        .collect();
+    imatrix.entries.retain(|name, values| lengths.get(name) == Some(&values.len()));
+    if imatrix.entries.is_empty() {
+        return Err(Error::input(path, "it was made for another model: no entry fits a tensor"));
+    }
+    Ok(imatrix)
+}
+
+fn strangers(sources: &[Weight], others: &[Weight]) -> impl Iterator<Item = Skipped> {
+    let known: HashSet<_> = sources.iter().map(|source| &source.source_name).collect();
+    let new = others.iter().filter(move |it| it.is_matrix() && !known.contains(&it.source_name));
+    new.map(|other| Skipped { name: other.name.clone(), reason: "the source lacks it" })
+}
+
+/// Two forms of one weight.
+struct Pair<'a> {
+    source: &'a Values,
+    other: &'a Values,
+    is_transposed: bool,
+    /// A value for each column of each expert, and how many rows an expert has.
+    importance: Option<(&'a [f32], usize)>,
+}
+
+impl<'a> Pair<'a> {
+    fn new(
+        source: &'a Weight,
+        other: &'a Weight,
+        importance: Option<&'a [f32]>,
+        may_pad: bool,
+    ) -> Result<Self, &'static str> {
+        let is_transposed =
+            source.rows_are_inputs.zip(other.rows_are_inputs).is_some_and(|(a, b)| a != b);
+        let importance = importance.zip(source.shape.get(1).copied());
+        let (source, other) =
+            source.values.as_ref().zip(other.values.as_ref()).ok_or("its format has no decoder")?;
+        let ([mut rows, mut columns], [other_rows, other_columns]) = (source.size(), other.size());
+        let importance = importance.filter(|(values, _)| values.len().is_multiple_of(columns));
+        if is_transposed {
+            (rows, columns) = (columns, rows);
+        }
+        let is_padded = may_pad && matches!(other, Values::Coded(_)) && other_columns > columns;
+        if rows != other_rows || (columns != other_columns && !is_padded) {
+            return Err("its shapes differ");
+        }
+        Ok(Self { source, other, is_transposed, importance })
+    }
+
+    fn measure(&self) -> Result<Sums, &'static str> {
+        let ([rows, columns], [height, width]) = (self.source.size(), TILE);
+        let across = columns.div_ceil(width);
+        let tile = |index: usize| {
+            let (row, column) = (index / across * height, index % across * width);
+            Tile { rows: row..rows.min(row + height), columns: column..columns.min(column + width) }
+        };
+        let tiles = (0..rows.div_ceil(height) * across).into_par_iter().map(tile);
+        // Added in order, so that the result does not depend on the threads.
+        let sums: Vec<_> = tiles.map(|tile| self.measure_tile(tile)).collect::<Result<_, _>>()?;
+        Ok(sums.into_iter().sum())
+    }
+
+    fn measure_tile(&self, tile: Tile) -> Result<Sums, &'static str> {
+        let (cpu, width) = (Cpu::detect(), tile.columns.len());
+        let read =
+            |values: &Values, tile| values.read(cpu, tile).or(Err("it holds NaN or infinity"));
+        let source = read(self.source, &tile)?;
+        let flipped = Tile { rows: tile.columns.clone(), columns: tile.rows.clone() };
+        let mut other = read(self.other, if self.is_transposed { &flipped } else { &tile })?;
+        if self.is_transposed {
+            cpu.transpose(&other.clone(), tile.rows.len(), &mut other, width);
+        }
+        let importance = |row: usize| {
+            let (values, expert_rows) = self.importance?;
+            Some(
+                &values[row / expert_rows * self.source.size()[1] % values.len()..]
+                    [tile.columns.clone()],
+            )
+        };
+        let rows = source.chunks(width).zip(other.chunks(width)).zip(tile.rows.clone());
+        Ok(rows.map(|((source, other), row)| Sums::of_row(source, other, importance(row))).sum())
+    }
+}

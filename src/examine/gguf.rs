@@ -1,0 +1,22 @@
+//! The weights and metadata of a GGUF model.
+
+use serde_json::{Map, Value};
+
+use super::weight::{Values, Weight};
+use crate::container::gguf::{Gguf, Tensor};
+
+/// Enough for a value per layer, and too few for a vocabulary.
+const LONGEST_ARRAY: usize = 128;
+
+pub fn weights(model: &Gguf) -> Vec<Weight> {
+    let view = |tensor: &Tensor| {
+        let has_weights = tensor.format.is_float() || tensor.format.is_quantized();
+        let values = has_weights.then(|| Values::Blocks(tensor.matrix()));
+        Weight::new(&tensor.name(), &tensor.shape, tensor.format, tensor.data().len(), values)
+    };
+    model.tensors.iter().map(view).collect()
+}
+
+pub fn metadata(model: &Gguf) -> Map<String, Value> {
+    model.metadata.iter().map(|(key, value)| (key.into(), value.to_json(LONGEST_ARRAY))).collect()
+}

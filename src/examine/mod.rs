@@ -1,0 +1,25 @@
+//! Looks at models without changing them: what they hold, and how far their weights differ.
+
+mod coded;
+mod compare;
+mod gguf;
+mod inspect;
+mod onnx;
+mod sums;
+mod trial;
+mod weight;
+
+pub use compare::{ComparedTensor, Comparison, Skipped};
+pub use inspect::{Contents, StoredTensor, TypeTotal};
+pub use sums::Difference;
+pub use trial::trial_error;
+
+use crate::container::Container;
+use weight::Weight;
+
+fn weights_of(container: &Container) -> Vec<Weight> {
+    match container {
+        Container::Gguf(model) => gguf::weights(model),
+        Container::Onnx(model) => onnx::weights(model),
+    }
+}

@@ -1,0 +1,109 @@
+//! One view of a weight, whatever its container and however many tensors hold it.
+
+use std::ops::Range;
+
+use super::coded::Coded;
+use crate::chunk::BadWeight;
+use crate::cpu::Cpu;
+use crate::source::Matrix;
+
+pub struct Weight {
+    pub name: String,
+    /// What it was called before it was quantized.
+    pub source_name: String,
+    /// In the container's own order.
+    pub shape: Vec<usize>,
+    pub type_name: String,
+    /// With its scales and zero points.
+    pub bytes: u64,
+    /// None for indices, and for formats that have no decoder.
+    pub values: Option<Values>,
+    /// Whether its rows are the inputs of a product, in a container that stores either way.
+    pub rows_are_inputs: Option<bool>,
+}
+
+pub enum Values {
+    /// Floats or interleaved blocks, row by row.
+    Blocks(Matrix),
+    Coded(Box<Coded>),
+}
+
+#[derive(Clone)]
+pub struct Tile {
+    pub rows: Range<usize>,
+    /// Whole blocks.
+    pub columns: Range<usize>,
+}
+
+impl Weight {
+    pub fn new(
+        name: &str,
+        shape: &[usize],
+        type_name: impl ToString,
+        bytes: usize,
+        values: Option<Values>,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            source_name: name.into(),
+            shape: shape.into(),
+            type_name: type_name.to_string(),
+            bytes: bytes as u64,
+            values,
+            rows_are_inputs: None,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    pub fn is_matrix(&self) -> bool {
+        self.shape.iter().filter(|&&len| len > 1).count() > 1
+    }
+}
+
+pub fn bits_per_weight(weights: &[Weight]) -> f64 {
+    let bits: f64 = weights.iter().map(|weight| 8.0 * weight.bytes as f64).sum();
+    bits / weights.iter().map(|weight| weight.count() as f64).sum::<f64>().max(1.0)
+}
+
+/// The rows and columns of a tensor whose last axis runs fastest.
+pub fn as_matrix(shape: &[usize]) -> [usize; 2] {
+    match shape {
+        [] => [1, 1],
+        &[len] => [1, len],
+        [1, rest @ ..] => as_matrix(rest),
+        [rows, rest @ ..] => [*rows, rest.iter().product()],
+    }
+}
+
+impl Values {
+    pub fn size(&self) -> [usize; 2] {
+        match self {
+            Self::Blocks(matrix) => [matrix.rows, matrix.columns],
+            Self::Coded(coded) => coded.size,
+        }
+    }
+
+    /// Decodes a tile, and lets go of the pages that held it.
+    pub fn read(&self, cpu: Cpu, tile: &Tile) -> Result<Vec<f32>, BadWeight> {
+        let mut values = vec![0.0; tile.rows.len() * tile.columns.len()];
+        match self {
+            Self::Coded(coded) => coded.read(tile, &mut values),
+            Self::Blocks(Matrix { source, offset, format, columns, .. }) => {
+                let at = |row, column| offset + format.bytes_for(row * columns + column);
+                let Tile { rows, columns: Range { start, end } } = tile.clone();
+                let decoded = values.chunks_mut(end - start).zip(rows.clone()).try_for_each(
+                    |(values, row)| {
+                        cpu.decode(*format, &source[at(row, start)..at(row, end)], values)
+                    },
+                );
+                source.release(at(rows.start, start)..at(rows.end - 1, end));
+                decoded?;
+            }
+        }
+        let is_finite = values.iter().fold(true, |so_far, value| so_far & value.is_finite());
+        if is_finite { Ok(values) } else { Err(BadWeight::NotFinite) }
+    }
+}

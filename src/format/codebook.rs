@@ -1,0 +1,34 @@
+//! The sixteen levels of bitsandbytes' two formats, which ONNX Runtime's MatMulBnb4 shares.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Codebook {
+    /// Quantiles of the normal distribution, from the QLoRA paper.
+    Nf4,
+    /// Not E2M1: its smallest level is much nearer to zero.
+    Fp4,
+}
+
+impl Codebook {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Nf4 => "nf4",
+            Self::Fp4 => "fp4",
+        }
+    }
+
+    /// By code, for a block whose largest magnitude is 1.
+    #[rustfmt::skip]
+    pub fn levels(self) -> [f32; 16] {
+        match self {
+            Self::Nf4 => [
+                -1.0, -0.696_192_8, -0.525_073_05, -0.394_917_5, -0.284_441_38, -0.184_773_43,
+                -0.091_050_036, 0.0, 0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24,
+                0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
+            ],
+            Self::Fp4 => [
+                0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0,
+                0.0, -0.0625, -8.0, -12.0, -4.0, -6.0, -2.0, -3.0,
+            ].map(|level| level / 12.0),
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The table from which a size target chooses: what each format would cost each tensor.
+
+use std::collections::HashMap;
+
+use rayon::prelude::*;
+
+use crate::error::Result;
+use crate::examine::trial_error;
+use crate::format::Format::{self, *};
+use crate::plan::gguf::choice::Choice;
+use crate::plan::gguf::file_type::FileType;
+use crate::plan::gguf::names::Role;
+
+/// The rest are no better for their size than one of these, or are made for special models.
+const CANDIDATES: [Format; 14] = [
+    IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, Q2_K, IQ3_XXS, IQ3_S, Q3_K, IQ4_XS, Q4_K, Q5_K, Q6_K,
+    Q8_0,
+];
+
+/// For rows that are no multiple of 256.
+const NARROW_CANDIDATES: [Format; 5] = [IQ4_NL, Q4_1, Q5_0, Q5_1, Q8_0];
+
+/// For each tensor, the formats that it may take and the loss of each. Its own comes last.
+pub fn measure(choices: &[Choice]) -> Result<Vec<Vec<(Format, f64)>>> {
+    let mut kind_counts = HashMap::<_, f64>::new();
+    choices.iter().for_each(|choice| *kind_counts.entry(kind(choice)).or_default() += 1.0);
+    let is_tied = choices.iter().all(|choice| Role::of(&choice.tensor.name()) != Role::Output);
+
+    let of_tensor = |choice: &Choice| {
+        let tensor = choice.tensor;
+        if !choice.decision.is_open || tensor.weights() == 0 {
+            return Ok(vec![(choice.decision.format, 0.0)]);
+        }
+        let all = if Q4_K.fits(tensor.shape[0]) { &CANDIDATES[..] } else { &NARROW_CANDIDATES };
+        let formats = all.iter().copied().filter(|&format| {
+            let lacks_entry = FileType::AUTO.needs_importance_for(format) && choice.entry.is_none();
+            format.fits(tensor.shape[0]) && !lacks_entry
+        });
+        let errors = trial_error(tensor.matrix(), choice.entry, formats.clone())
+            .map_err(|bad_weight| bad_weight.in_tensor(&tensor.name(), &tensor.file))?;
+        let factor = sensitivity(Role::of(&tensor.name()), is_tied) / kind_counts[&kind(choice)];
+        let losses = formats.zip(errors).map(|(format, error)| (format, factor * error));
+        Ok(losses.chain([(tensor.format, 0.0)]).collect())
+    };
+    choices.par_iter().map(of_tensor).collect()
+}
+
+/// What the tensors of all layers have in common.
+fn kind(choice: &Choice) -> String {
+    choice.tensor.name().replace(|it: char| it.is_ascii_digit(), "")
+}
+
+/// About how much KL divergence the tensors of one kind add, for each unit of their mean relative
+/// squared error. The benchmarks page has the measurements.
+fn sensitivity(role: Role, is_tied: bool) -> f64 {
+    match role {
+        Role::Embedding if is_tied => 30.0,
+        Role::Output => 30.0,
+        Role::Embedding => 1.0,
+        Role::Value => 5.0,
+        Role::Key | Role::Query => 5.0,
+        Role::AttentionOutput => 2.0,
+        Role::Up | Role::Gate => 4.0,
+        Role::Down | Role::Other => 4.0,
+    }
+}

@@ -1,0 +1,96 @@
+//! A size target: the mix with the least error that fits.
+
+mod knapsack;
+mod losses;
+
+use super::choice::Choice;
+use super::file_type::FileType;
+use super::recipe::Decision;
+use crate::error::{Error, Result};
+use crate::format::Format;
+use crate::plan::{Options, Output};
+use knapsack::Offer;
+
+pub enum Target {
+    /// Of all the files.
+    Bytes(u64),
+    /// Of the tensors alone.
+    BitsPerWeight(f64),
+}
+
+impl Target {
+    pub fn new(file_type: FileType, options: &Options) -> Result<Option<Self>> {
+        let is_auto = file_type == FileType::AUTO;
+        let problem = match (options.target_size, options.target_bpw) {
+            (None, None) if !is_auto || options.recipe.is_some() => return Ok(None),
+            (None, None) => "the type auto needs --target-size, --target-bpw or a saved --recipe",
+            (Some(_), Some(_)) => "--target-size and --target-bpw cannot be combined",
+            _ if !is_auto => "with a size target, TYPE is auto",
+            _ if options.pure => "--pure leaves a size target nothing to choose",
+            (Some(bytes), _) => return Ok(Some(Self::Bytes(bytes))),
+            (_, Some(bits)) if bits > 0.0 => return Ok(Some(Self::BitsPerWeight(bits))),
+            _ => "--target-bpw is a positive number",
+        };
+        Err(Error::Usage(problem.into()))
+    }
+
+    /// Settles the open choices. `file_bytes` says how large the output would be.
+    pub fn meet(
+        &self,
+        choices: &mut [Choice],
+        file_bytes: impl Fn(&[Choice]) -> Result<u64>,
+    ) -> Result<()> {
+        let table = losses::measure(choices)?;
+        let offers = |(choice, row): (&Choice, &Vec<(Format, f64)>)| {
+            let bytes = |format: Format| format.bytes_for(choice.tensor.weights()) as u64;
+            row.iter().map(|&(format, loss)| Offer { bytes: bytes(format), loss }).collect()
+        };
+        let lists: Vec<Vec<_>> = choices.iter().zip(&table).map(offers).collect();
+        let weights: f64 = choices.iter().map(|choice| choice.tensor.weights() as f64).sum();
+        let mut budget = match *self {
+            Self::Bytes(bytes) => bytes,
+            Self::BitsPerWeight(bits) => (bits * weights / 8.0) as u64,
+        };
+
+        let mut overhead = 0;
+        // Headers, padding and shards depend a little on the choice, so each round allows for more.
+        while let Some(picks) = knapsack::pick(&lists, budget) {
+            for ((choice, row), pick) in choices.iter_mut().zip(&table).zip(picks) {
+                if choice.decision.is_open {
+                    let (format, reason) = (row[pick].0, "the size target".into());
+                    choice.decision =
+                        Decision { format, reason, is_fallback: false, is_open: true };
+                }
+            }
+            let Self::Bytes(limit) = *self else { return Ok(()) };
+            let bytes = file_bytes(choices)?;
+            if bytes <= limit {
+                return Ok(());
+            }
+            overhead = bytes - choices.iter().map(Choice::bytes).sum::<u64>();
+            budget = limit.saturating_sub(overhead);
+        }
+        let smallest = |offers: &Vec<Offer>| offers.iter().map(|offer| offer.bytes).min();
+        let least: u64 = lists.iter().filter_map(smallest).sum();
+        let hint = match choices.iter().any(|choice| choice.entry.is_some()) {
+            true => "",
+            false => "; an --imatrix allows smaller formats",
+        };
+        Err(Error::Usage(format!(
+            "no mix meets the target: the smallest has {:.2} bits per weight, and at least {} bytes{hint}",
+            8.0 * least as f64 / weights,
+            least + overhead
+        )))
+    }
+
+    pub fn warning(&self, output: &Output) -> Option<String> {
+        let unused = 1.0
+            - match *self {
+                Self::Bytes(bytes) => output.bytes as f64 / bytes as f64,
+                Self::BitsPerWeight(bits) => output.bits_per_weight / bits,
+            };
+        let percent = 100.0 * unused;
+        (percent > 2.0)
+            .then(|| format!("no better format fits in the last {percent:.0}% of the target"))
+    }
+}
