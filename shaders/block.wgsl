@@ -67,10 +67,13 @@ fn importance(i: u32) -> f32 {
     return value;
 }
 
-// What is known of the whole row: its mean square, or its scale and its zero point.
+// What is known of the whole row, or of this span of it: its mean square, or its scale and its zero
+// point.
 fn row_input(index: u32) -> f32 {
     let first = GRID_LEN + select(0u, params.blocks_per_row * BLOCK_LEN, WEIGHTED);
-    let value = side_inputs[first + block_index / params.blocks_per_row * ROW_INPUTS + index];
+    let spans = (params.blocks_per_row - 1u) / SPAN_BLOCKS + 1u;
+    let span = block_index / params.blocks_per_row * spans + block_index % params.blocks_per_row / SPAN_BLOCKS;
+    let value = side_inputs[first + span * ROW_INPUTS + index];
     need(is_within(bitcast<u32>(value), -90, 32));
     return value;
 }

@@ -104,6 +104,16 @@ fn widen_half(half: u32) -> u32 {
     return bits | ((half << 16u) & SIGN);
 }
 
+// ⌊log₂ x⌋ + 127, from a logarithm that is first rounded to the precision which has this epsilon. For
+// a value just below a power of two that is a whole number, and the coarser it is, the wider the gap.
+fn logarithm(x: f32, epsilon: f32) -> u32 {
+    let size = bitcast<f32>(bitcast<u32>(f32(max(exponent(x), -exponent(x) - 1))) & 0x7f800000u);
+    let t = mul(size, mul(mul(0.6931472, epsilon), 0.5));
+    // The start of the series of 1 − exp(−t).
+    let gap = mul(t, sub(1.0, mul(t, sub(0.5, mul(t, 0.16666667)))));
+    return (magnitude_bits(x) + to_code(mul(gap, 16777216.0))) >> 23u;
+}
+
 // Step `k` of the order 0, −reach … −1, 1 … reach.
 fn centre_first(k: i32, reach: i32) -> f32 {
     return f32(select(k - reach - i32(k <= reach), 0, k == 0));

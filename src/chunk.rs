@@ -15,7 +15,8 @@ pub struct Chunk<'a> {
     pub columns: usize,
     /// How much an error costs in each column.
     pub importance: Option<&'a [f32]>,
-    /// One for each row, if the target is [`Format::Scaled`].
+    /// The scales that a kernel cannot find from one block, row by row. A backend works out those
+    /// that follow from the chunk, if they are not given.
     pub row_scales: &'a [RowScale],
     /// The backend has just encoded these same bytes in another format, and may still have them.
     pub is_repeat: bool,
@@ -45,13 +46,20 @@ impl<'a> Chunk<'a> {
     pub fn slice(self, rows: Range<usize>) -> Self {
         let row_bytes = self.row_bytes();
         let bytes = &self.bytes[rows.start * row_bytes..rows.end * row_bytes];
-        Self { bytes, row_scales: self.row_scales.get(rows).unwrap_or_default(), ..self }
+        let spans = self.to.spans(self.columns);
+        let row_scales = self.row_scales.get(rows.start * spans..rows.end * spans);
+        Self { bytes, row_scales: row_scales.unwrap_or_default(), ..self }
     }
 
     /// Cuts the chunk into parts of at most `rows` rows.
     pub fn split(self, rows: usize) -> impl Iterator<Item = Self> {
         let count = self.rows();
         (0..count).step_by(rows).map(move |first| self.slice(first..count.min(first + rows)))
+    }
+
+    pub fn lacks_outer_scales(&self) -> bool {
+        let needed = self.rows() * self.to.spans(self.columns);
+        self.to.outer_span().is_some() && self.row_scales.len() != needed
     }
 
     /// With an imatrix, the 32-wide formats weigh each value against its whole row.

@@ -76,7 +76,8 @@ impl Error {
         let distance =
             |other: &String| strsim::osa_distance(&name.to_uppercase(), &other.to_uppercase());
         let mut known: Vec<_> = known.collect();
-        known.sort_by_cached_key(distance);
+        known.sort_by_cached_key(|other| (distance(other), other.clone()));
+        known.dedup();
         known.truncate(3);
         Self::Usage(format!("there is no type '{name}'; the nearest are {}", known.join(", ")))
     }

@@ -30,6 +30,7 @@ mod format;
 mod gpu;
 mod plan;
 mod probe;
+mod scheme;
 mod slice;
 mod source;
 mod synthetic;
@@ -46,4 +47,7 @@ pub use plan::{
     types,
 };
 pub use probe::{Benchmark, Device, Measurement, bench, devices};
+pub use scheme::{
+    ActivationScale, Activations, Data, Granularity, Linear, Method, Number, Scheme, Weights,
+};
 pub use slice::encode;

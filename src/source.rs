@@ -129,6 +129,21 @@ impl Source {
     }
 }
 
+/// Reads text of at most `limit` bytes. Editors on Windows start it with a byte order mark.
+pub fn read_text(path: &Path, limit: usize) -> Result<String> {
+    let file = Source::open(path)?;
+    if file.len() > limit {
+        return Err(Error::input(
+            path,
+            format!("it is larger than the limit of {} MiB", limit >> 20),
+        ));
+    }
+    // UTF-16 with no mark passes for UTF-8, but for its zeros.
+    let text = str::from_utf8(&file).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| Error::input(path, "it is not UTF-8 text; save it as UTF-8"))?;
+    Ok(text.trim_start_matches('\u{feff}').into())
+}
+
 /// Changes whenever the bytes may have, without reading a mapped file.
 impl Hash for Source {
     fn hash<H: Hasher>(&self, state: &mut H) {
@@ -159,8 +174,12 @@ impl Deref for Source {
 }
 
 impl Span {
+    pub fn whole(source: Source) -> Self {
+        Self { range: 0..source.len(), source: Arc::new(source) }
+    }
+
     pub fn owned(bytes: Vec<u8>) -> Self {
-        Self { range: 0..bytes.len(), source: Arc::new(Source::owned("".as_ref(), bytes)) }
+        Self::whole(Source::owned("".as_ref(), bytes))
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -17,17 +17,9 @@ fn encode() {
 
 fn encode_mxfp4() {
     var x = load_sub_block(0u);
-    let e = max(logarithm(abs(peak(&x))), 2u) - 2u;
+    let e = max(logarithm(abs(peak(&x)), 0x1p-23f), 2u) - 2u;
     put(0u, 0u, e);
     put_codes(1u, &x, mul(bitcast<f32>((e + 2u) << 23u), 0.125));
-}
-
-// ⌊log₂ x⌋ + 127 as the reference gets it from `log2f`, whose result for a value just below a power
-// of two rounds up to a whole number. The coarser that result, the wider the gap.
-fn logarithm(x: f32) -> u32 {
-    let size = f32(max(exponent(x), -exponent(x) - 1));
-    let gap = mul(bitcast<f32>(bitcast<u32>(size) & 0x7f800000u), 0.6931472);
-    return (magnitude_bits(x) + to_code(gap)) >> 23u;
 }
 
 fn encode_nvfp4() {

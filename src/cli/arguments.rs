@@ -13,10 +13,11 @@ const EXAMPLES: &str = "\
 Examples:
   requant model-bf16.gguf model-q4.gguf Q4_K_M
   requant model-bf16.gguf out/ Q3_K_M --imatrix model.imatrix.gguf --backend gpu
-  requant model.onnx model-int4.onnx int4 --ops all --accuracy-level 4";
+  requant model.onnx model-int4.onnx int4 --ops all --accuracy-level 4
+  requant SmolLM2-135M/ SmolLM2-w4/ W4A16 --block-size 64";
 
-/// Quantizes model weights on a GPU or with CPU SIMD, to the same bytes as llama-quantize and
-/// ONNX Runtime
+/// Quantizes model weights on a GPU or with CPU SIMD, to the same bytes as llama-quantize,
+/// ONNX Runtime and llmcompressor
 #[derive(Parser)]
 #[command(
     version,
@@ -98,10 +99,45 @@ pub struct Flags {
     pub dry_run: bool,
     #[command(flatten)]
     overrides: Overrides,
+    /// Rules in a TOML file; or for GGUF llama.cpp, acestep or generic
+    #[arg(long, value_name = "NAME|FILE")]
+    recipe: Option<PathBuf>,
+    #[command(flatten)]
+    selection: SelectionArguments,
     #[command(flatten)]
     gguf: GgufArguments,
     #[command(flatten)]
     onnx: OnnxArguments,
+    #[command(flatten)]
+    checkpoint: CheckpointArguments,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "ONNX and checkpoints")]
+struct SelectionArguments {
+    /// Weights that share a scale: 16, 32, 64, 128 or 256
+    #[arg(long, value_name = "N")]
+    block_size: Option<usize>,
+    /// Only nodes or weights with this name, or that match it; may be repeated
+    #[arg(long, value_name = "NAME|REGEX")]
+    include: Vec<String>,
+    /// Not nodes or weights with this name, or that match it; may be repeated
+    #[arg(long, value_name = "NAME|REGEX")]
+    exclude: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Checkpoints")]
+struct CheckpointArguments {
+    /// compressed-tensors, bitsandbytes or ascend [default: the first that can hold the type]
+    #[arg(long)]
+    layout: Option<String>,
+    /// One scale for each output instead of each group
+    #[arg(long)]
+    per_channel: bool,
+    /// Store zero points
+    #[arg(long)]
+    asymmetric: bool,
 }
 
 #[derive(Args)]
@@ -113,9 +149,6 @@ struct GgufArguments {
     /// Give every tensor the base type instead of the mix
     #[arg(long)]
     pure: bool,
-    /// llama.cpp, acestep, generic or a TOML file; by default chosen from the model
-    #[arg(long, value_name = "NAME|FILE")]
-    recipe: Option<PathBuf>,
     /// Convert tensors that are already quantized
     #[arg(long)]
     allow_requantize: bool,
@@ -160,9 +193,6 @@ struct GgufArguments {
 #[derive(Args)]
 #[command(next_help_heading = "ONNX")]
 struct OnnxArguments {
-    /// Weights that share a scale: 16, 32, 64, 128 or 256 [default: 32]
-    #[arg(long, value_name = "N")]
-    block_size: Option<usize>,
     /// Store no zero points
     #[arg(long)]
     symmetric: bool,
@@ -172,12 +202,6 @@ struct OnnxArguments {
     /// Any of matmul, gemm, gather and conv, or all [default: matmul,gemm]
     #[arg(long, value_delimiter = ',', value_name = "OP,...")]
     ops: Vec<String>,
-    /// Only nodes or weights with this name, or that match it; may be repeated
-    #[arg(long, value_name = "NAME|REGEX")]
-    include: Vec<String>,
-    /// Not nodes or weights with this name, or that match it; may be repeated
-    #[arg(long, value_name = "NAME|REGEX")]
-    exclude: Vec<String>,
     /// int8-dynamic: one scale for each weight instead of each channel
     #[arg(long)]
     per_tensor: bool,
@@ -232,6 +256,8 @@ enum BackendName {
 pub struct Words {
     pub input: PathBuf,
     pub output: Option<PathBuf>,
+    /// The output is a folder to put models in, even if they are folders themselves.
+    pub is_parent: bool,
     pub type_name: String,
     pub threads: Option<usize>,
 }
@@ -268,6 +294,7 @@ impl JobArguments {
         Ok(Words {
             input: input.into(),
             output: output.map(Into::into),
+            is_parent: false,
             type_name: type_name.to_string_lossy().into(),
             threads: threads
                 .map(|word| number(word).ok_or_else(|| not_a_number(word)))
@@ -286,7 +313,7 @@ impl Flags {
         options.resume = self.resume;
         options.split_max_size = gguf.split_max_size;
         options.pure = gguf.pure;
-        options.recipe = gguf.recipe.clone();
+        options.recipe = self.recipe.clone();
         options.allow_requantize = gguf.allow_requantize;
         options.leave_output_tensor = gguf.leave_output_tensor;
         options.output_tensor_type = gguf.output_tensor_type.clone();
@@ -299,13 +326,16 @@ impl Flags {
         options.target_size = gguf.target_size;
         options.target_bpw = gguf.target_bpw;
         options.save_recipe = gguf.save_recipe.clone();
+        options.layout = self.checkpoint.layout.clone();
+        options.per_channel = self.checkpoint.per_channel;
+        options.asymmetric = self.checkpoint.asymmetric;
         let onnx = &self.onnx;
-        options.block_size = onnx.block_size;
+        options.block_size = self.selection.block_size;
         options.symmetric = onnx.symmetric;
         options.accuracy_level = onnx.accuracy_level;
         options.ops = onnx.ops.clone();
-        options.include = onnx.include.clone();
-        options.exclude = onnx.exclude.clone();
+        options.include = self.selection.include.clone();
+        options.exclude = self.selection.exclude.clone();
         options.per_tensor = onnx.per_tensor;
         options.reduce_range = onnx.reduce_range;
         options.qdq = onnx.qdq;

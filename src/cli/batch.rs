@@ -29,7 +29,8 @@ pub fn run(
     for input in inputs {
         let words = Words {
             input: input.clone(),
-            output: Some(folder.join("")),
+            output: Some(folder.into()),
+            is_parent: true,
             type_name: type_name.into(),
             threads: None,
         };

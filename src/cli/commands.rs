@@ -1,6 +1,6 @@
 //! The commands that read no model: `types`, `devices` and `bench`.
 
-use requant::{Device, Measurement, TypeInfo};
+use requant::{Data, Device, Measurement, TypeInfo};
 use serde_json::json;
 
 use super::Failure;
@@ -14,16 +14,23 @@ pub fn types(name: Option<&str>, common: &Common) -> Result<(), Failure> {
     }
     let row = |info: TypeInfo| {
         [
-            info.name,
-            info.containers.join(", "),
+            info.name.clone(),
+            if info.layouts.is_empty() { info.containers } else { info.layouts }.join(", "),
             info.bits_per_weight.map_or("-".into(), |bits| format!("{bits:.2}")),
-            if info.needs_imatrix { "needed" } else { "" }.into(),
+            match info.scheme.data() {
+                Data::MeanSquares => "imatrix",
+                _ if info.needs_imatrix => "imatrix",
+                Data::None => "",
+                _ if info.name == "matmul-integer" => "",
+                _ => "calibration",
+            }
+            .into(),
             info.aliases.join(", "),
-            info.description.into(),
+            info.description,
         ]
     };
     print_lines(&table(
-        ["type", "container", ">bits", "imatrix", "aliases", "meaning"],
+        ["type", "container", ">bits", "needs", "aliases", "meaning"],
         types.into_iter().map(row),
     ))
 }

@@ -49,7 +49,12 @@ impl Job {
         let started = Instant::now();
         common.limit_threads(words.threads);
         let model = Model::open(&words.input)?;
-        let plan = model.plan(&words.type_name, words.output.as_deref(), &flags.options())?;
+        let plan = match words.output.as_deref() {
+            Some(folder) if words.is_parent => {
+                model.plan_into(&words.type_name, folder, &flags.options())?
+            }
+            output => model.plan(&words.type_name, output, &flags.options())?,
+        };
         Ok(Self { started, words, input_bytes: model.bytes(), plan })
     }
 
@@ -147,6 +152,9 @@ fn summarize(report: &Report) {
             .map(|name| format!(", by the recipe {name}"))
             .unwrap_or_default();
         note(format_args!("{verb} {} as {}{recipe}", output.path.display(), output.type_name));
+        if let Some((layout, scheme)) = output.layout.zip(output.scheme) {
+            note(format_args!("  in the {layout} layout, that means {scheme}"));
+        }
         note(format_args!(
             "  {} from {}: {:.1}% of the size, {:.2} bits per weight",
             HumanBytes(output.bytes),

@@ -1,5 +1,6 @@
 //! Turns the bytes of model files into views of their tensors, and back.
 
+pub mod checkpoint;
 mod cursor;
 pub mod gguf;
 pub mod onnx;
@@ -16,18 +17,29 @@ pub type Problem = String;
 pub enum Container {
     Gguf(gguf::Gguf),
     Onnx(Box<onnx::Onnx>),
+    Checkpoint(Box<checkpoint::Checkpoint>),
 }
 
 impl Container {
     /// Tells the container from the file's content, never from its name.
     pub fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            return checkpoint::Checkpoint::open_folder(path)
+                .map(|model| Self::Checkpoint(model.into()));
+        }
         let file = Arc::new(Source::open(path)?);
         if file.starts_with(gguf::MAGIC) {
             return gguf::Gguf::read_with_shards(file).map(Self::Gguf);
+        } else if checkpoint::safetensors::looks_like_safetensors(&file) {
+            return checkpoint::Checkpoint::open_file(file)
+                .map(|model| Self::Checkpoint(model.into()));
         } else if onnx::looks_like_onnx(&file) {
             return onnx::Onnx::read(file).map(|model| Self::Onnx(model.into()));
         }
-        Err(Error::input(path, impostor(&file).unwrap_or("it is not a GGUF or ONNX model")))
+        Err(Error::input(
+            path,
+            impostor(&file).unwrap_or("it is not a GGUF, ONNX or safetensors model"),
+        ))
     }
 }
 

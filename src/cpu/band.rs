@@ -87,15 +87,6 @@ impl<'a, S: Simd> Band<'a, S> {
         sum / self.chunk.columns as f32
     }
 
-    #[simd]
-    pub fn peak(&mut self, simd: S) -> Result<Floats<S>, BadWeight> {
-        let mut x = [splat(simd, 0.0); 32];
-        for column in (0..self.chunk.columns).step_by(32) {
-            self.load(simd, column, &mut x);
-        }
-        self.check_weights().map(|()| Floats::from_bits(self.largest))
-    }
-
     /// Writes `len` bytes of each lane at `offset` in its row of `output`. Rows must be filled
     /// from left to right, because whole vectors are stored wherever they fit.
     #[simd]
@@ -133,7 +124,7 @@ fn weight_limit(format: Format) -> f32 {
     match format {
         Format::Scaled { .. } => f32::MAX,
         // The difference of two weights has to be finite, and so has the next power of two.
-        Format::Grouped(_) | Format::MXFP4 => f32::MAX / 2.0,
+        Format::Grouped(_) | Format::Rounded(_) | Format::MXFP4 => f32::MAX / 2.0,
         // No format with an f16 scale reaches this, and the searches cube their values.
         _ => (1 << 30) as f32,
     }

@@ -24,13 +24,17 @@ pub struct Row<S: Simd> {
 
 impl<S: Simd> Row<S> {
     #[inline(always)]
-    pub fn new(simd: S, scales: &[RowScale]) -> Self {
+    pub fn new(simd: S) -> Self {
         let zero = splat(simd, 0.0);
-        let mut row = Self { mean_square: zero, scale: splat(simd, 1.0), zero_point: zero };
-        for (lane, given) in scales.iter().enumerate() {
-            (row.scale[lane], row.zero_point[lane]) = (given.scale, given.zero_point);
+        Self { mean_square: zero, scale: splat(simd, 1.0), zero_point: zero }
+    }
+
+    /// Takes up scale `span` of the `spans` that each row has.
+    #[inline(always)]
+    pub fn enter(&mut self, scales: &[RowScale], span: usize, spans: usize) {
+        for (lane, given) in scales.iter().skip(span).step_by(spans).enumerate() {
+            (self.scale[lane], self.zero_point[lane]) = (given.scale, given.zero_point);
         }
-        row
     }
 }
 
@@ -93,6 +97,30 @@ impl<S: Simd> Packed<S> {
     #[inline(always)]
     pub fn put(&mut self, byte: usize, shift: usize, field: Words<S>) {
         self.words[byte / 4] |= field << (byte % 4 * 8 + shift) as u32;
+    }
+
+    /// Stores the code of each value as a stream of bits, low bits first, which has to start and
+    /// end on a word.
+    #[inline(always)]
+    pub fn put_all(
+        &mut self,
+        byte: usize,
+        bits: usize,
+        x: &[Floats<S>],
+        code: impl Fn(Floats<S>) -> Words<S>,
+    ) {
+        let zero = Words::splat(x[0].simd, 0);
+        let (mut index, mut word, mut used) = (byte / 4, zero, 0);
+        for &value in x {
+            let code = code(value);
+            word |= code << used;
+            used += bits as u32;
+            if used >= 32 {
+                self.words[index] = word;
+                (index, used) = (index + 1, used - 32);
+                word = code >> (bits as u32 - used);
+            }
+        }
     }
 
     /// Stores `value` as an f16, and returns what a decoder will read back.

@@ -8,7 +8,7 @@ use crate::chunk::{BadWeight, Chunk};
 use crate::format::Format;
 
 /// One vector of 16-bit values, or two of 32-bit values.
-const STEP: usize = 2 * LANES;
+pub const STEP: usize = 2 * LANES;
 
 #[simd]
 pub fn encode<S: Simd>(simd: S, chunk: Chunk, output: &mut [u8]) -> Result<(), BadWeight> {
@@ -47,13 +47,7 @@ fn convert<S: Simd>(
     to: Format,
     output: &mut [u8],
 ) -> Words<S> {
-    let first = u8x64::from_slice(simd, &input[..64]);
-    let (low, high) = first.bitcast::<u16x32<S>>().widen();
-    let (low, high) = match from {
-        Format::F16 => (from_half(low), from_half(high)),
-        Format::BF16 => (from_bfloat(low), from_bfloat(high)),
-        _ => (first.bitcast(), u8x64::from_slice(simd, &input[64..128]).bitcast()),
-    };
+    let (low, high) = load(simd, from, input);
     let first = match to {
         Format::F16 => to_half(low).narrow(to_half(high)).to_bytes(),
         Format::BF16 => to_bfloat(low).narrow(to_bfloat(high)).to_bytes(),
@@ -64,4 +58,16 @@ fn convert<S: Simd>(
     };
     first.store_slice(&mut output[..64]);
     magnitude_bits(low).max(magnitude_bits(high))
+}
+
+/// Reads [`STEP`] values.
+#[inline(always)]
+pub fn load<S: Simd>(simd: S, from: Format, input: &[u8]) -> (Floats<S>, Floats<S>) {
+    let first = u8x64::from_slice(simd, &input[..64]);
+    let (low, high) = first.bitcast::<u16x32<S>>().widen();
+    match from {
+        Format::F16 => (from_half(low), from_half(high)),
+        Format::BF16 => (from_bfloat(low), from_bfloat(high)),
+        _ => (first.bitcast(), u8x64::from_slice(simd, &input[64..128]).bitcast()),
+    }
 }

@@ -4,6 +4,8 @@
 
 use fearless_simd::{f32x16, i32x16, mask32x16, prelude::*, u32x16};
 
+use crate::format::Precision;
+
 /// One width for every instruction set. A narrower one works on several registers at once, which
 /// hides the latency of sums that have to run in order.
 pub const LANES: usize = 16;
@@ -48,6 +50,15 @@ pub fn peak<S: Simd>(x: &[Floats<S>]) -> Floats<S> {
         magnitude = magnitude.max(value.abs());
     }
     peak
+}
+
+#[inline(always)]
+pub fn largest<S: Simd>(x: &[Floats<S>]) -> Floats<S> {
+    let mut bits = Words::splat(x[0].simd, 0);
+    for &value in x {
+        bits = bits.max(magnitude_bits(value));
+    }
+    Floats::from_bits(bits)
 }
 
 /// The least and the greatest value. Of zeros with different signs the first wins, which `min`
@@ -139,4 +150,26 @@ pub fn to_bfloat<S: Simd>(x: Floats<S>) -> Words<S> {
 #[inline(always)]
 pub fn from_bfloat<S: Simd>(bfloat: Words<S>) -> Floats<S> {
     Floats::from_bits(bfloat << 16)
+}
+
+/// The nearest number of that precision.
+#[inline(always)]
+pub fn narrowed<S: Simd>(x: Floats<S>, precision: Precision) -> Floats<S> {
+    match precision {
+        Precision::F32 => x,
+        Precision::F16 => from_half(to_half(x)),
+        Precision::BF16 => from_bfloat(to_bfloat(x)),
+    }
+}
+
+/// ⌊log₂ x⌋ + 127, from a logarithm that is first rounded to `precision`. For a value just below a
+/// power of two that is a whole number, and the coarser it is, the wider the gap.
+#[inline(always)]
+pub fn logarithm<S: Simd>(x: Floats<S>, precision: Precision) -> Words<S> {
+    let below: Floats<S> = ((x.to_bits() >> 23).cast_signed() - 127).to_float();
+    let size = Floats::from_bits(below.max(-below - 1.0).to_bits() & INFINITY_BITS);
+    let t = size * (std::f32::consts::LN_2 * precision.epsilon() / 2.0);
+    // The start of the series of 1 − exp(−t).
+    let gap = t * (1.0 - t * (0.5 - t * (1.0 / 6.0)));
+    (x.to_bits() + to_code(gap * 16_777_216.0)) >> 23
 }

@@ -13,6 +13,8 @@ mod decode;
 mod formats;
 mod instruction_set;
 mod lanes;
+mod minifloat;
+mod outer;
 mod search;
 #[cfg(test)]
 mod tests;
@@ -36,6 +38,9 @@ impl Cpu {
         if chunk.to.is_float() {
             return dispatch!(self, simd => cast::encode(simd, chunk, output));
         }
+        if chunk.lacks_outer_scales() {
+            return self.encode(Chunk { row_scales: &self.outer_scales(chunk)?, ..chunk }, output);
+        }
         let band_bytes = LANES * chunk.encoded_row_bytes();
         chunk
             .split(LANES)
@@ -46,14 +51,6 @@ impl Cpu {
     pub fn row_mean_squares(self, chunk: Chunk) -> Vec<f32> {
         let of_band = |rows| dispatch!(self, simd => *Band::new(simd, rows).mean_square(simd));
         chunk.split(LANES).flat_map(of_band).take(chunk.rows()).collect()
-    }
-
-    /// The largest magnitude in each row.
-    pub fn row_peaks(self, chunk: Chunk) -> Result<Vec<f32>, BadWeight> {
-        let of_band =
-            |rows| dispatch!(self, simd => Band::new(simd, rows).peak(simd).map(|peaks| *peaks));
-        let bands = chunk.split(LANES).map(of_band).collect::<Result<Vec<_>, _>>()?;
-        Ok(bands.as_flattened()[..chunk.rows()].to_vec())
     }
 
     /// Reads `values.len()` numbers of the given format.
@@ -78,7 +75,8 @@ impl Cpu {
 fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), BadWeight> {
     let layout = rows.to.layout();
     let mut band = Band::new(simd, rows);
-    let mut row = Row::new(simd, rows.row_scales);
+    let mut row = Row::new(simd);
+    let span_len = rows.to.outer_span().map_or(rows.columns, |[_, width]| width);
     if rows.needs_row_mean_square() {
         row.mean_square = band.mean_square(simd);
     }
@@ -88,6 +86,9 @@ fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), B
 
     for index in 0..rows.columns / layout.block_len {
         let first_column = index * layout.block_len;
+        if first_column.is_multiple_of(span_len) {
+            row.enter(rows.row_scales, first_column / span_len, rows.to.spans(rows.columns));
+        }
         band.load(simd, first_column, x);
         let importance = rows.importance.map(|all| &all[first_column..][..layout.block_len]);
         formats::encode(rows.to, &Block::new(x, importance, &row), &mut packed);

@@ -68,13 +68,18 @@ impl<'a> PieceEncoder<'a> {
                 wanted.iter().zip(&mut self.blocks).enumerate()
             {
                 let (to, row_bytes) = (encoding.to, encoding.to.bytes_for(padded_width));
+                let repeated = if let [shared] = row_scales[..] {
+                    vec![shared; tile.rows.len()]
+                } else {
+                    Vec::new()
+                };
                 let chunk = Chunk {
                     to,
                     importance: encoding
                         .importance
                         .as_deref()
                         .map(|all| &all[tile.columns.clone()]),
-                    row_scales: row_scales.get(tile.rows.clone()).unwrap_or_default(),
+                    row_scales: row_scales.get(tile.rows.clone()).unwrap_or(&repeated),
                     is_repeat: index > 0,
                     ..chunk
                 };

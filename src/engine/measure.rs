@@ -60,7 +60,12 @@ impl Peaks {
 fn scales_of(encoding: &Encoding, peaks: &[f32], files: &[StagedFile]) -> Result<Arc<[RowScale]>> {
     match (&encoding.row_scales, encoding.to) {
         (RowScales::Given(scales), _) => Ok(scales.clone()),
-        (&RowScales::Measured { shared, destination }, Format::Scaled { high, .. }) => {
+        (&RowScales::Measured { shared, destination }, to) => {
+            let high = match to {
+                Format::Scaled { high, .. } => high.into(),
+                Format::Rounded(rounded) => rounded.steps(),
+                _ => 1.0,
+            };
             let greatest = [peaks.iter().copied().fold(0.0, f32::max)];
             let scales: Vec<_> = if shared { &greatest } else { peaks }
                 .iter()
@@ -75,7 +80,7 @@ fn scales_of(encoding: &Encoding, peaks: &[f32], files: &[StagedFile]) -> Result
 }
 
 /// As in ONNX Runtime's `quantize_dynamic`, which divides in double precision.
-fn scale_for(peak: f32, highest_code: i16) -> f32 {
+fn scale_for(peak: f32, highest_code: f32) -> f32 {
     let scale = f64::from(peak) / f64::from(highest_code);
     if scale < f64::from(f32::MIN_POSITIVE) { 1.0 } else { scale as f32 }
 }

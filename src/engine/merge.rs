@@ -14,6 +14,7 @@ impl Work {
             .for_each(|it| it.file += self.files.len());
         self.files.extend(other.files);
         self.inputs.extend(other.inputs);
+        self.folders.extend(other.folders);
 
         let place = |task: &Task| (Arc::as_ptr(&task.matrix.source), task.matrix.offset);
         let mut by_place = HashMap::<_, Vec<usize>>::new();

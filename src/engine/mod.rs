@@ -1,6 +1,7 @@
 //! Cuts planned work into chunks, feeds the backends, writes results by position, and commits.
 
 mod encode;
+mod folder;
 mod journal;
 mod measure;
 mod merge;
@@ -18,6 +19,7 @@ use std::ops::ControlFlow;
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, adapter};
+use folder::StagedFolder;
 pub use settings::{Backend, Hardware, Outcome, Progress};
 use staged::StagedFile;
 pub use work::{Destination, Encoding, OutputFile, RowScales, Task, Work};
@@ -76,8 +78,12 @@ pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<
 
 fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome> {
     let fingerprints = work.resume.then(|| journal::fingerprints(work)).unwrap_or_default();
-    let stage = |(index, file)| {
-        StagedFile::create(file, &work.inputs, fingerprints.get::<usize>(index).copied())
+    let folders = work.folders.iter().map(|path| StagedFolder::create(path, work));
+    let mut folders = folders.collect::<Result<Vec<_>>>()?;
+    let stage = |(index, file): (usize, &OutputFile)| {
+        let place = folders.iter().find_map(|folder| folder.place(&file.path));
+        let path = place.as_deref().unwrap_or(&file.path);
+        StagedFile::create(file, path, &work.inputs, fingerprints.get(index).copied())
     };
     let files = work.files.iter().enumerate().map(stage).collect::<Result<Vec<_>>>()?;
     #[cfg(unix)]
@@ -86,5 +92,6 @@ fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome
     outcome.resumed_bytes = files.iter().map(StagedFile::resumed_bytes).sum();
     outcome.warnings.extend(files.iter().filter_map(StagedFile::warning));
     StagedFile::commit_all(files)?;
+    folders.iter_mut().try_for_each(StagedFolder::commit)?;
     Ok(outcome)
 }

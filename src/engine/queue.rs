@@ -4,7 +4,6 @@ use std::ops::Range;
 use std::sync::Mutex;
 
 use super::work::Task;
-use crate::cpu::LANES;
 use crate::format::Order;
 
 /// A source that runs across the output is read in lines of this many values, where memory allows.
@@ -41,7 +40,7 @@ impl<'a> Queue<'a> {
         let block_len = task.block_len();
         // Two pieces must not share a byte, and a byte holds up to four elements.
         let (lines, line_len, step) = match order {
-            Order::RowMajor => (rows, columns, LANES),
+            Order::RowMajor => (rows, columns, task.row_step()),
             Order::ColumnMajor if rows.is_multiple_of(4) => (columns, rows, block_len),
             Order::ColumnMajor => (columns, rows, 4 * block_len),
         };

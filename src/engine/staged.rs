@@ -27,19 +27,27 @@ pub struct StagedFile {
 }
 
 impl StagedFile {
-    /// With a `fingerprint`, the file can be resumed by a run that has the same one.
+    /// It is committed to `path`. With a `fingerprint`, it can be resumed by a run that has the same.
     pub fn create(
         output: &OutputFile,
+        path: &Path,
         inputs: &[PathBuf],
         fingerprint: Option<u64>,
     ) -> Result<Self> {
-        let staged = Self::open(output, inputs, fingerprint).map_err(Error::write(&output.path))?;
+        let staged = Self::open(path, output.len, inputs, fingerprint)
+            .map_err(Error::write(&output.path))?;
+        #[cfg(unix)]
+        if output.is_private {
+            let permissions = std::os::unix::fs::PermissionsExt::from_mode(0o640);
+            staged.file.set_permissions(permissions).map_err(Error::write(&output.path))?;
+        }
         output.literals.iter().try_for_each(|(offset, bytes)| staged.write_at(*offset, bytes))?;
         Ok(staged)
     }
 
     fn open(
-        &OutputFile { ref path, len, .. }: &OutputFile,
+        path: &Path,
+        len: u64,
         inputs: &[PathBuf],
         fingerprint: Option<u64>,
     ) -> io::Result<Self> {
@@ -51,7 +59,7 @@ impl StagedFile {
         fs::create_dir_all(folder_of(path))?;
         let file = lock(&partial)?;
         let mut staged = Self {
-            path: path.clone(),
+            path: path.into(),
             len,
             partial: Some(partial),
             file,
@@ -200,7 +208,7 @@ fn folder_of(path: &Path) -> &Path {
 }
 
 /// Always the same for one output, so that what a killed run left is reused, not piled up.
-fn hidden_sibling(path: &Path, suffix: &str) -> PathBuf {
+pub fn hidden_sibling(path: &Path, suffix: &str) -> PathBuf {
     let mut name = OsString::from(".");
     name.push(path.file_name().unwrap_or_default());
     name.push(format!(".{suffix}"));
@@ -222,7 +230,7 @@ fn check_replaceable(path: &Path, inputs: &[PathBuf]) -> io::Result<()> {
 }
 
 /// Opens the file for this process alone.
-fn lock(partial: &Path) -> io::Result<File> {
+pub fn lock(partial: &Path) -> io::Result<File> {
     if partial.is_symlink() {
         fs::remove_file(partial)?;
     }

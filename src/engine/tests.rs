@@ -64,8 +64,7 @@ impl Job {
         let path = folder.path().join("out/model");
         fs::create_dir(folder.path().join("out")).unwrap();
         fs::write(&path, EARLIER).unwrap();
-        let file =
-            OutputFile { path, len: expected.len() as u64, literals: vec![(0, b"header".into())] };
+        let file = OutputFile::new(path, expected.len() as u64, b"header".into());
         Self { folder, work: Work { files: vec![file], tasks, ..Work::default() }, expected }
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use super::queue::{LINE_LEN, Piece};
 use crate::chunk::{BadWeight, Chunk};
-use crate::cpu::{Cpu, LANES};
+use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::{Format, Order};
 
@@ -40,7 +40,7 @@ impl TileReader {
         let block_len = piece.task.block_len();
         let (height, width) = match matrix.order {
             Order::RowMajor => (
-                (weights / piece.columns.len()).max(1).next_multiple_of(LANES),
+                (weights / piece.columns.len()).max(1).next_multiple_of(piece.task.row_step()),
                 piece.columns.len(),
             ),
             Order::ColumnMajor => (

@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use crate::cpu::LANES;
 use crate::format::{Format, Order, Plane, RowScale};
-use crate::source::Matrix;
+use crate::source::{Matrix, Span};
 
 #[derive(Default)]
 pub struct Work {
@@ -12,6 +13,8 @@ pub struct Work {
     pub inputs: Vec<PathBuf>,
     /// A file that refers to others comes after them.
     pub files: Vec<OutputFile>,
+    /// Outputs that are whole folders. Each holds the files whose paths lead into it, and no other.
+    pub folders: Vec<PathBuf>,
     pub tasks: Vec<Task>,
     /// Keep progress beside the files, and go on from any that is there.
     pub resume: bool,
@@ -23,6 +26,8 @@ pub struct OutputFile {
     pub len: u64,
     /// Headers and the like, by offset.
     pub literals: Vec<(u64, Vec<u8>)>,
+    /// Closed to other users, and to writing by the group.
+    pub is_private: bool,
 }
 
 /// A matrix to read, and what to make of it.
@@ -38,13 +43,13 @@ pub struct Encoding {
     pub to: Format,
     pub importance: Option<Arc<[f32]>>,
     pub row_scales: RowScales,
-
     pub planes: Vec<(Plane, Destination)>,
 }
 
-/// Where the scales of [`Format::Scaled`] come from.
+/// Where the scales come from that a chunk does not settle.
 pub enum RowScales {
     None,
+    /// One for each row, or one for all.
     Given(Arc<[RowScale]>),
     /// Found before any encoding starts, so that the peak of a row maps to the highest code.
     Measured {
@@ -63,8 +68,12 @@ pub struct Destination {
 }
 
 impl OutputFile {
+    pub fn new(path: impl Into<PathBuf>, len: u64, header: Vec<u8>) -> Self {
+        Self { path: path.into(), len, literals: vec![(0, header)], is_private: false }
+    }
+
     pub fn holding(path: impl Into<PathBuf>, bytes: Vec<u8>) -> Self {
-        Self { path: path.into(), len: bytes.len() as u64, literals: vec![(0, bytes)] }
+        Self::new(path, bytes.len() as u64, bytes)
     }
 }
 
@@ -91,6 +100,12 @@ impl Task {
         Self { name, matrix, encodings: vec![encoding] }
     }
 
+    /// Copies bytes, whatever they mean.
+    pub fn copy(name: String, span: Span, destination: Destination) -> Self {
+        let matrix = span.matrix(Format::U8, span.range.len(), 1);
+        Self::new(name, matrix, Encoding::blocks(Format::U8, None, destination))
+    }
+
     /// Floats are never just copied: a cast to their own format finds any NaN among them.
     pub fn is_copy(&self) -> bool {
         self.matrix.format == self.encodings[0].to && !self.matrix.format.is_float()
@@ -104,6 +119,12 @@ impl Task {
     /// The longest block, which the others divide.
     pub fn block_len(&self) -> usize {
         self.encodings.iter().map(|it| it.to.layout().block_len).max().unwrap_or(1)
+    }
+
+    /// The rows that a chunk has to hold a multiple of.
+    pub fn row_step(&self) -> usize {
+        let spans = self.encodings.iter().filter_map(|it| it.to.outer_span());
+        spans.map(|[height, _]| height).fold(LANES, usize::max)
     }
 
     pub fn output_order(&self) -> Order {

@@ -29,6 +29,8 @@ pub struct Field {
     pub strides: [usize; 2],
     /// How many places in a row share an element, where that may run on into the next row.
     pub run: usize,
+    /// How many consecutive rows take turns, element by element.
+    pub interleaved_rows: usize,
 }
 
 #[derive(Clone)]
@@ -76,7 +78,7 @@ impl Element {
 impl Field {
     /// Row by row, with `row_len` elements in each.
     pub fn new(bytes: Span, element: Element, shared: [usize; 2], row_len: usize) -> Self {
-        Self { bytes, element, shared, strides: [row_len, 1], run: 1 }
+        Self { bytes, element, shared, strides: [row_len, 1], run: 1, interleaved_rows: 1 }
     }
 
     /// One element for each `run` weights of the flattened matrix.
@@ -85,14 +87,15 @@ impl Field {
     }
 
     fn place(&self, row: usize, column: usize) -> usize {
-        row / self.shared[0] * self.strides[0] + column / self.shared[1] * self.strides[1]
+        let (row, turns) = (row / self.shared[0], self.interleaved_rows);
+        (row / turns * self.strides[0] + column / self.shared[1] * self.strides[1]) * turns
+            + row % turns
     }
 
     fn covers(&self, [rows, columns]: [usize; 2]) -> Option<bool> {
-        let last = |axis: usize, len: usize| {
-            len.checked_sub(1)?.checked_div(self.shared[axis])?.checked_mul(self.strides[axis])
-        };
-        let index = last(0, rows)?.checked_add(last(1, columns)?)?.checked_div(self.run)?;
+        // Lengths below this cannot overflow a place.
+        let last = |len: usize| len.checked_sub(1).filter(|_| self.strides[0].max(len) < 1 << 30);
+        let index = self.place(last(rows)?, last(columns)?).checked_div(self.run)?;
         Some(index < 8 * self.bytes.range.len() / self.element.bits())
     }
 

@@ -73,6 +73,7 @@ impl Model {
         let (container, metadata) = match &self.container {
             Container::Gguf(model) => ("gguf", gguf::metadata(model)),
             Container::Onnx(model) => ("onnx", onnx::metadata(model)),
+            Container::Checkpoint(model) => ("safetensors", model.config.clone()),
         };
         let weights = weights_of(&self.container);
         let stored = |Weight { name, shape, type_name, bytes, .. }| StoredTensor {

@@ -1,5 +1,6 @@
 //! Looks at models without changing them: what they hold, and how far their weights differ.
 
+mod checkpoint;
 mod coded;
 mod compare;
 mod gguf;
@@ -12,7 +13,7 @@ mod weight;
 pub use compare::{ComparedTensor, Comparison, Skipped};
 pub use inspect::{Contents, StoredTensor, TypeTotal};
 pub use sums::Difference;
-pub use trial::trial_error;
+pub use trial::{peak, trial_error};
 
 use crate::container::Container;
 use weight::Weight;
@@ -21,5 +22,6 @@ fn weights_of(container: &Container) -> Vec<Weight> {
     match container {
         Container::Gguf(model) => gguf::weights(model),
         Container::Onnx(model) => onnx::weights(model),
+        Container::Checkpoint(model) => checkpoint::weights(model),
     }
 }

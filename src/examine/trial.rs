@@ -1,4 +1,6 @@
-//! What a format would do to a matrix, from a sample of its rows.
+//! What a plan may have to know of a matrix before it can choose.
+
+use rayon::prelude::*;
 
 use super::sums::Sums;
 use super::weight::{Tile, Values};
@@ -46,4 +48,18 @@ pub fn trial_error(
         Some(difference.weighted.unwrap_or(difference.relative_rms).powi(2))
     };
     Ok(formats.map(|format| round_trip(format).unwrap_or(f64::INFINITY)).collect())
+}
+
+/// The largest magnitude.
+pub fn peak(matrix: &Matrix) -> Result<f32, BadWeight> {
+    const PART_BYTES: usize = 4 << 20;
+    let (cpu, from) = (Cpu::detect(), matrix.format);
+    let end = matrix.offset + from.bytes_for(matrix.weights());
+    let of_part = |start: usize| {
+        matrix.source.visit(start..end.min(start + PART_BYTES), |bytes| {
+            Ok(cpu.row_peaks(Chunk::new(bytes, from, from, bytes.len() / from.bytes_for(1)))?[0])
+        })
+    };
+    let parts = (matrix.offset..end).into_par_iter().step_by(PART_BYTES).map(of_part);
+    parts.try_reduce(|| 0.0, |first, second| Ok(first.max(second)))
 }

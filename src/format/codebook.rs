@@ -1,5 +1,10 @@
 //! The sixteen levels of bitsandbytes' two formats, which ONNX Runtime's MatMulBnb4 shares.
 
+use std::sync::LazyLock;
+
+/// The codes from the lowest level up, and the boundary below each but the first.
+type Ladder = ([u32; 16], [f32; 15]);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Codebook {
     /// Quantiles of the normal distribution, from the QLoRA paper.
@@ -14,6 +19,20 @@ impl Codebook {
             Self::Nf4 => "nf4",
             Self::Fp4 => "fp4",
         }
+    }
+
+    pub fn ladder(self) -> &'static Ladder {
+        static LADDERS: LazyLock<[Ladder; 2]> =
+            LazyLock::new(|| [Codebook::Nf4, Codebook::Fp4].map(Codebook::sorted));
+        &LADDERS[self as usize]
+    }
+
+    fn sorted(self) -> Ladder {
+        let levels = self.levels();
+        let mut codes = std::array::from_fn(|code| code as u32);
+        codes.sort_by(|&a, &b| levels[a as usize].total_cmp(&levels[b as usize]));
+        let level = |rung: usize| levels[codes[rung] as usize];
+        (codes, std::array::from_fn(|rung| (level(rung) + level(rung + 1)) / 2.0))
     }
 
     /// By code, for a block whose largest magnitude is 1.

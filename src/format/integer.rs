@@ -31,7 +31,8 @@ pub enum Precision {
     BF16,
 }
 
-/// The scale and zero point of one row in [`Format::Scaled`].
+/// The scale and zero point of one row in [`Format::Scaled`], or an outer scale of
+/// [`Format::Rounded`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct RowScale {
@@ -47,18 +48,8 @@ impl Grouped {
         self.group_len * self.bits / 8
     }
 
-    pub const fn group_bytes(self) -> usize {
-        self.code_bytes() + 8
-    }
-
-    /// The kernels work on at least 32 columns, so the shortest groups come in pairs.
     pub const fn layout(self) -> Layout {
-        let groups = if self.group_len == 16 { 2 } else { 1 };
-        Layout {
-            block_len: groups * self.group_len,
-            sub_block_len: self.group_len,
-            block_bytes: groups * self.group_bytes(),
-        }
+        Layout::of_groups(self.group_len, self.code_bytes())
     }
 }
 
@@ -75,6 +66,19 @@ impl Precision {
             Self::F32 => Format::F32,
             Self::F16 => Format::F16,
             Self::BF16 => Format::BF16,
+        }
+    }
+
+    pub fn of(format: Format) -> Option<Self> {
+        [Self::F32, Self::F16, Self::BF16].into_iter().find(|it| it.format() == format)
+    }
+
+    /// The step from 1 to the next number.
+    pub fn epsilon(self) -> f32 {
+        match self {
+            Self::F32 => f32::EPSILON,
+            Self::F16 => f16::EPSILON.into(),
+            Self::BF16 => bf16::EPSILON.into(),
         }
     }
 

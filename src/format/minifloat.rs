@@ -1,5 +1,7 @@
 //! Floats of eight bits or fewer, as the OCP microscaling specification defines them.
 
+use std::fmt;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Minifloat {
     E2M1,
@@ -32,6 +34,11 @@ impl Minifloat {
         2 - (1 << (self.exponent_and_mantissa_bits().0 - 1))
     }
 
+    /// The power of two of the largest value.
+    pub const fn greatest_power(self) -> u32 {
+        (self.largest().to_bits() >> 23) - 127
+    }
+
     pub const fn largest(self) -> f32 {
         match self {
             Self::E2M1 => 6.0,
@@ -53,5 +60,12 @@ impl Minifloat {
             if code < sign { magnitude } else { -magnitude }
         };
         (0..2 * sign).map(value).collect()
+    }
+}
+
+impl fmt::Display for Minifloat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (exponent, mantissa) = self.exponent_and_mantissa_bits();
+        write!(formatter, "fp{}_e{exponent}m{mantissa}", self.bits())
     }
 }

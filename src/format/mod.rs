@@ -6,6 +6,7 @@ mod integer;
 mod lattice;
 mod minifloat;
 mod planes;
+mod rounded;
 
 use std::fmt;
 
@@ -17,6 +18,7 @@ pub use integer::{Grouped, Precision, RowScale};
 pub use lattice::{Grid, Lattice, SHIFT, Signs};
 pub use minifloat::Minifloat;
 pub use planes::{Field, Order, Packing, Plane};
+pub use rounded::{Code, Rounded, Scaling};
 
 /// What the codes of IQ4_NL and IQ4_XS stand for.
 pub const IQ4_LEVELS: [i8; 16] =
@@ -63,6 +65,7 @@ pub enum Format {
     MXFP4,
     NVFP4,
     Grouped(Grouped),
+    Rounded(Rounded),
     /// A byte from `low` to `high` for each weight. Each row has a [`RowScale`], stored apart.
     Scaled {
         low: i16,
@@ -79,6 +82,23 @@ pub struct Layout {
     /// Weights that share one scale.
     pub sub_block_len: usize,
     pub block_bytes: usize,
+}
+
+impl Layout {
+    /// For groups of codes, each followed by two words. The kernels work on at least 32 columns,
+    /// so the shortest groups come in pairs.
+    const fn of_groups(group_len: usize, code_bytes: usize) -> Self {
+        let groups = if group_len == 16 { 2 } else { 1 };
+        Self {
+            block_len: groups * group_len,
+            sub_block_len: group_len,
+            block_bytes: groups * (code_bytes + 8),
+        }
+    }
+
+    pub const fn sub_block_bytes(self) -> usize {
+        self.block_bytes * self.sub_block_len / self.block_len
+    }
 }
 
 impl Format {
@@ -101,18 +121,16 @@ impl Format {
             Grouped { bits: 2, group_len: 16, scale: Precision::F16, standard: true, ..default },
             Grouped { bits: 8, group_len: 256, symmetric: true, standard: true, ..default },
         ];
-        let families = grouped.map(Self::Grouped).into_iter().chain([Self::Scaled {
-            low: -127,
-            high: 127,
-            signed: true,
-        }]);
-        Self::GGUF_TARGETS.into_iter().chain(families)
+        let scaled = Self::Scaled { low: -127, high: 127, signed: true };
+        let families = grouped.map(Self::Grouped).into_iter().chain([scaled]);
+        Self::GGUF_TARGETS.into_iter().chain(families).chain(Rounded::examples().map(Self::Rounded))
     }
 
     pub const fn layout(self) -> Layout {
         use Format::*;
         let (block_len, sub_block_len, block_bytes) = match self {
             Self::Grouped(grouped) => return grouped.layout(),
+            Self::Rounded(rounded) => return rounded.layout(),
             Scaled { .. } => (32, 32, 32),
             U8 | I8 => (1, 1, 1),
             F16 | BF16 | I16 => (1, 1, 2),
@@ -170,6 +188,16 @@ impl Format {
         weights / layout.block_len * layout.block_bytes
     }
 
+    /// The rows and columns that share a scale which a kernel is given.
+    pub fn outer_span(self) -> Option<[usize; 2]> {
+        if let Self::Rounded(rounded) = self { rounded.outer_span() } else { None }
+    }
+
+    /// How many such scales, or others that cover it whole, a row has.
+    pub fn spans(self, columns: usize) -> usize {
+        self.outer_span().map_or(1, |[_, width]| columns.div_ceil(width))
+    }
+
     /// Stores a few numbers in a float or byte format, with no check that they fit.
     pub fn to_bytes(self, values: &[f32]) -> Vec<u8> {
         let values = values.iter().copied();
@@ -186,7 +214,7 @@ impl Format {
         use Format::*;
         let only_rounds = matches!(
             self,
-            Q1_0 | Q8_0 | TQ1_0 | TQ2_0 | MXFP4 | NVFP4 | Grouped(_) | Scaled { .. }
+            Q1_0 | Q8_0 | TQ1_0 | TQ2_0 | MXFP4 | NVFP4 | Grouped(_) | Rounded(_) | Scaled { .. }
         );
         self.is_quantized() && !only_rounds
     }
@@ -202,6 +230,7 @@ impl fmt::Display for Format {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Grouped(grouped) => grouped.fmt(formatter),
+            Self::Rounded(rounded) => rounded.fmt(formatter),
             Self::Scaled { signed: false, .. } => formatter.write_str("uint8"),
             Self::Scaled { .. } => formatter.write_str("int8"),
             _ => write!(formatter, "{self:?}"),

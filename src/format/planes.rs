@@ -1,6 +1,6 @@
 //! How a file stores what a kernel wrote: as it is, or with codes, scales and zero points apart.
 
-use super::Format;
+use super::{Format, Precision, Rounded, Scaling};
 
 /// The order of a matrix in memory. Rows are always the direction in which blocks run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,6 +16,8 @@ pub enum Field {
     Codes,
     Scales,
     ZeroPoints,
+    /// The upper of two levels.
+    OuterScales,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,6 +26,10 @@ pub enum Packing {
     PaddedRows,
     /// With no padding, so that a byte may hold parts of two lines.
     Flat(Order),
+    /// Row by row, each filled up to whole words of four bytes.
+    WordRows,
+    /// Each word holds one column of consecutive rows.
+    WordColumns,
 }
 
 /// One field of a matrix, stored on its own. Within a byte, earlier elements take lower bits.
@@ -40,34 +46,42 @@ struct Elements {
     offset: usize,
     group_len: usize,
     group_bytes: usize,
+    /// How many rows have the same elements, which are stored once.
+    rows_sharing: usize,
 }
 
 impl Elements {
     fn new(format: Format, field: Field) -> Self {
         let layout = format.layout();
-        let Format::Grouped(grouped) = format else {
-            let (group_len, group_bytes) = (layout.block_len, layout.block_bytes);
-            let per_group = if field == Field::Codes { group_len } else { 1 };
-            return Self {
-                bits: 8 * group_bytes / per_group,
-                per_group,
-                offset: 0,
-                group_len,
-                group_bytes,
-            };
+        let bits_of = |precision: Precision| 8 * precision.format().bytes_for(1);
+        let (code_bits, scale_bits) = match format {
+            Format::Grouped(grouped) => (grouped.bits, bits_of(grouped.scale)),
+            Format::Rounded(it) => (it.code.stored_bits(), it.scale_precision().map_or(8, bits_of)),
+            _ => (8, 0),
         };
+        let (group_len, group_bytes) = match field {
+            Field::Blocks => (layout.block_len, layout.block_bytes),
+            _ => (layout.sub_block_len, layout.sub_block_bytes()),
+        };
+        let code_bytes = group_len * code_bits / 8;
         let (bits, per_group, offset) = match field {
-            Field::Blocks | Field::Codes => (grouped.bits, grouped.group_len, 0),
-            Field::Scales => (8 * grouped.scale.format().bytes_for(1), 1, grouped.code_bytes()),
-            Field::ZeroPoints => (grouped.bits, 1, grouped.code_bytes() + 4),
+            Field::Blocks => (8 * group_bytes, 1, 0),
+            Field::Codes => (code_bits, group_len, 0),
+            Field::Scales => (scale_bits, 1, code_bytes),
+            Field::ZeroPoints => (code_bits, 1, code_bytes + 4),
+            Field::OuterScales => (32, 1, code_bytes + 4),
         };
-        Self {
-            bits,
-            per_group,
-            offset,
-            group_len: grouped.group_len,
-            group_bytes: grouped.group_bytes(),
-        }
+        // Each group repeats its outer scale, and the first of a span speaks for the rest.
+        let is_outer = match (field, format) {
+            (Field::Scales | Field::ZeroPoints, Format::Rounded(Rounded { scaling, .. })) => {
+                matches!(scaling, Scaling::Row | Scaling::Block)
+            }
+            _ => field == Field::OuterScales,
+        };
+        let [rows_sharing, span] =
+            format.outer_span().filter(|_| is_outer).unwrap_or([1, group_len]);
+        let group_bytes = span / group_len * group_bytes;
+        Self { bits, per_group, offset, group_len: span, group_bytes, rows_sharing }
     }
 
     fn per_row(&self, columns: usize) -> usize {
@@ -90,16 +104,19 @@ impl Plane {
 
     pub fn order(self) -> Order {
         match self.packing {
-            Packing::PaddedRows => Order::RowMajor,
             Packing::Flat(order) => order,
+            _ => Order::RowMajor,
         }
     }
 
     pub fn bytes(self, format: Format, rows: usize, columns: usize) -> usize {
         let elements = Elements::new(format, self.field);
+        let (rows, count) = (rows.div_ceil(elements.rows_sharing), elements.per_row(columns));
         match self.packing {
             Packing::PaddedRows => rows * elements.padded_row_bytes(columns),
-            Packing::Flat(_) => (rows * elements.per_row(columns) * elements.bits).div_ceil(8),
+            Packing::Flat(_) => (rows * count * elements.bits).div_ceil(8),
+            Packing::WordRows => 4 * rows * (count * elements.bits).div_ceil(32),
+            Packing::WordColumns => 4 * count * (rows * elements.bits).div_ceil(32),
         }
     }
 
@@ -121,13 +138,25 @@ impl Plane {
         buffer.clear();
         buffer.resize(self.bytes(format, row_count, columns), 0);
 
-        for (index, row) in rows.enumerate() {
+        for (index, row) in rows.step_by(elements.rows_sharing).enumerate() {
             match self.packing {
                 Packing::PaddedRows => {
                     let len = elements.padded_row_bytes(columns);
                     let output = &mut buffer[index * len..][..len];
                     copy_row(&elements, row, count, output, 0);
                     self.pad_row(&elements, count, output);
+                }
+                Packing::WordRows => copy_row(
+                    &elements,
+                    row,
+                    count,
+                    &mut buffer[self.bytes(format, index, columns)..],
+                    0,
+                ),
+                Packing::WordColumns => {
+                    let per_word = 32 / elements.bits;
+                    let place = |i| (index / per_word * count + i) * per_word + index % per_word;
+                    (0..count).for_each(|i| copy_element(&elements, row, i, buffer, place(i)));
                 }
                 Packing::Flat(Order::RowMajor) => {
                     copy_row(&elements, row, count, buffer, index * count)
@@ -164,13 +193,31 @@ fn copy_row(elements: &Elements, row: &[u8], count: usize, output: &mut [u8], fi
     let (start, group_bits) = (first * elements.bits, elements.per_group * elements.bits);
     let is_bytewise = start.is_multiple_of(8) && group_bits.is_multiple_of(8);
     let whole_groups = if is_bytewise { count / elements.per_group } else { 0 };
-    let len = group_bits / 8;
-    for group in 0..whole_groups {
-        let bytes = &row[group * elements.group_bytes + elements.offset..][..len];
-        output[start / 8 + group * len..][..len].copy_from_slice(bytes);
+    if whole_groups > 0 {
+        let output = &mut output[start / 8..][..whole_groups * group_bits / 8];
+        let groups = row[elements.offset..].chunks(elements.group_bytes);
+        // With its length known, a short copy is one instruction instead of a call.
+        match group_bits / 8 {
+            1 => gather::<1>(groups, output),
+            2 => gather::<2>(groups, output),
+            4 => gather::<4>(groups, output),
+            16 => gather::<16>(groups, output),
+            32 => gather::<32>(groups, output),
+            64 => gather::<64>(groups, output),
+            len => output
+                .chunks_mut(len)
+                .zip(groups)
+                .for_each(|(to, from)| to.copy_from_slice(&from[..len])),
+        }
     }
     for index in whole_groups * elements.per_group..count {
         copy_element(elements, row, index, output, first + index);
+    }
+}
+
+fn gather<'a, const LEN: usize>(groups: impl Iterator<Item = &'a [u8]>, output: &mut [u8]) {
+    for (to, from) in output.as_chunks_mut::<LEN>().0.iter_mut().zip(groups) {
+        to.copy_from_slice(&from[..LEN]);
     }
 }
 

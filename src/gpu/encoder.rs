@@ -65,6 +65,12 @@ impl<'a> Encoder<'a> {
     /// Fills `output` as [`Cpu::encode`] does, and returns how many blocks the CPU had to redo.
     /// The outer error is the device's fault, and the inner one the model's.
     pub fn encode(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>> {
+        if chunk.lacks_outer_scales() {
+            return match self.cpu.outer_scales(chunk) {
+                Ok(scales) => self.encode(Chunk { row_scales: &scales, ..chunk }, output),
+                Err(bad_weight) => Ok(Err(bad_weight)),
+            };
+        }
         let pipeline = self.prepare(Kernel::for_chunk(&chunk))?;
         if chunk.columns > LONGEST_ROW {
             let blocks = chunk.rows() * chunk.columns / chunk.to.layout().block_len;

@@ -3,7 +3,10 @@
 use std::fmt::Write;
 
 use super::shader::{Kernel, SOURCES};
-use crate::format::{FP4_LEVELS, Format, Grid, IQ4_LEVELS, Lattice, Precision, SHIFT, Signs};
+use crate::format::{
+    Code, Codebook, FP4_LEVELS, Format, Grid, IQ4_LEVELS, Lattice, Minifloat, Precision, Rounded,
+    SHIFT, Scaling, Signs,
+};
 
 pub fn prelude(kernel: Kernel) -> String {
     let (block_len, block_bytes) = kernel.block();
@@ -12,6 +15,7 @@ pub fn prelude(kernel: Kernel) -> String {
         Kernel::Encode { format, weighted } => (format, weighted),
     };
     let (sub_block_len, lattice) = (format.layout().sub_block_len, format.lattice());
+    let span_len = format.outer_span().map_or(usize::MAX, |[_, width]| width);
     let mut constants = vec![
         format!("WORKGROUP_BLOCKS = {}u", kernel.workgroup_blocks()),
         format!("BLOCK_LEN = {block_len}u"),
@@ -19,7 +23,11 @@ pub fn prelude(kernel: Kernel) -> String {
         format!("BLOCK_BYTES = {block_bytes}u"),
         format!("WEIGHTED = {weighted}"),
         format!("GRID_LEN = {}u", lattice.map_or(0, |it| it.grid.points.len())),
-        format!("ROW_INPUTS = {}u", if matches!(format, Format::Scaled { .. }) { 2 } else { 1 }),
+        format!(
+            "ROW_INPUTS = {}u",
+            if matches!(format, Format::Scaled { .. } | Format::Rounded(_)) { 2 } else { 1 }
+        ),
+        format!("SPAN_BLOCKS = {}u", span_len.min(1 << 30) / block_len),
     ];
     constants.extend(SOURCES.iter().zip(0..).map(|(name, id)| format!("SOURCE_{name} = {id}u")));
     constants
@@ -42,6 +50,7 @@ fn own_constants(format: Format) -> Vec<String> {
             format!("SCALE_F16 = {}", grouped.scale == Precision::F16),
             format!("SCALE_BF16 = {}", grouped.scale == Precision::BF16),
         ],
+        Format::Rounded(rounded) => rounded_constants(rounded),
         Format::Scaled { low, high, .. } => {
             vec![format!("LOW = {low}f"), format!("HIGH = {high}f")]
         }
@@ -52,6 +61,41 @@ fn own_constants(format: Format) -> Vec<String> {
         }
         _ => Vec::new(),
     }
+}
+
+fn rounded_constants(format: Rounded) -> Vec<String> {
+    let Rounded { code, scaling, precision, ascend } = format;
+    let minifloat = |it: Minifloat| {
+        let least = 127 + it.least_power();
+        format!("Minifloat({}u, {}u, {least}u, {}f)", it.bits(), it.mantissa_bits(), it.largest())
+    };
+    // The shader names both of these, whichever it uses.
+    let float = if let Code::Float(float) = code { float } else { Minifloat::E4M3 };
+    let codebook = if let Code::Level(codebook) = code { codebook } else { Codebook::Nf4 };
+    let (codes, boundaries) = codebook.ladder();
+    vec![
+        format!("BITS = {}u", code.stored_bits()),
+        format!("ORIGIN = {}f", format.origin()),
+        format!("CODE_FLOAT = {}", matches!(code, Code::Float(_))),
+        format!("CODE_LEVEL = {}", matches!(code, Code::Level(_))),
+        format!("HAS_ZERO_POINT = {}", code.has_zero_point()),
+        format!("SCALING_GROUP = {}", matches!(scaling, Scaling::Group(_))),
+        format!("SCALING_POWER = {}", scaling == Scaling::Power),
+        format!("SCALING_DUAL_POWER = {}", scaling == Scaling::DualPower),
+        format!("SCALING_RELATIVE = {}", scaling == Scaling::Relative),
+        format!("PRECISION_F16 = {}", precision == Precision::F16),
+        format!("PRECISION_BF16 = {}", precision == Precision::BF16),
+        format!("EPSILON = {:e}f", precision.epsilon()),
+        format!("ASCEND = {ascend}"),
+        format!("LOW = {}f", format.range().0),
+        format!("HIGH = {}f", format.range().1),
+        format!("STEPS = {}f", format.steps()),
+        format!("STAND_IN_SCALE = {:e}f", format.stand_in_scale()),
+        format!("FLOAT = {}", minifloat(float)),
+        format!("E4M3 = {}", minifloat(Minifloat::E4M3)),
+        format!("LADDER_CODES = array({})", codes.map(|code| format!("{code}u")).join(", ")),
+        format!("LADDER_BOUNDARIES = {}", floats(boundaries)),
+    ]
 }
 
 fn lattice_constants(Lattice { grid, unit, scale_codes, signs, search }: Lattice) -> Vec<String> {

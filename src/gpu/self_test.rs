@@ -81,7 +81,7 @@ pub fn check_encoder(
     let importance = synthetic::importance(0, COLUMNS);
     let chunk = Chunk {
         importance: weighted.then_some(&importance),
-        row_scales: &synthetic::row_scales(ROWS),
+        row_scales: &synthetic::row_scales(ROWS * format.spans(COLUMNS)),
         ..Chunk::new(bytemuck::cast_slice(&weights), Format::F32, format, COLUMNS)
     };
     let (mut expected, mut found) =

@@ -87,6 +87,7 @@ impl Kernel {
             Q1_0 => files!("formats/q1_0"),
             MXFP4 | NVFP4 => files!("formats/fp4"),
             Grouped(_) => files!("formats/grouped"),
+            Rounded(_) => files!("minifloat", "formats/rounded"),
             Scaled { .. } => files!("formats/scaled"),
             _ => unreachable!("{format} is not among the targets"),
         }

@@ -1,11 +1,14 @@
 //! Decides each tensor's format and place from headers alone, and finds every foreseeable refusal.
 
 mod catalog;
+mod checkpoint;
 mod gguf;
 mod onnx;
 mod options;
 mod pattern;
+mod recipe_file;
 mod report;
+mod selection;
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
@@ -13,7 +16,8 @@ use std::path::{Path, PathBuf};
 use crate::container::Container;
 use crate::engine::{self, Hardware, Outcome, Progress, Work};
 use crate::error::{Error, Result};
-use crate::source::Source;
+use crate::scheme::names::MEANINGS;
+use crate::source::read_text;
 pub use catalog::{TypeInfo, is_type, types};
 use options::Kind;
 pub use options::{Options, Override};
@@ -43,6 +47,9 @@ impl Model {
     pub fn bytes(&self) -> u64 {
         match &self.container {
             Container::Gguf(model) => model.shards.iter().map(|shard| shard.len() as u64).sum(),
+            Container::Checkpoint(model) => {
+                model.shards.iter().map(|shard| shard.file.len() as u64).sum()
+            }
             Container::Onnx(model) => {
                 model.file.len() as u64 + model.data_files.iter().map(|it| it.1).sum::<u64>()
             }
@@ -55,20 +62,41 @@ impl Model {
     /// list of types or a final slash implies, receives `<name>-<TYPE>.<extension>`. With no
     /// `output` the name is the replaced tool's default.
     ///
-    /// Only a size target reads any weights, on rayon's current thread pool.
+    /// For one type of a checkpoint, `output` is the new checkpoint itself.
+    ///
+    /// Only a size target and a few types of checkpoint read any weights, on rayon's current
+    /// thread pool.
     pub fn plan(&self, types: &str, output: Option<&Path>, options: &Options) -> Result<Plan> {
-        let output = if types.contains(',') {
-            if options.has_target() || options.save_recipe.is_some() {
-                return Err(Error::Usage("a size target and --save-recipe take one TYPE".into()));
-            }
-            output.map(for_many_types).transpose()?
-        } else {
-            output.map(Into::into)
-        };
-        let work = Work { resume: options.resume, ..Work::default() };
+        let is_pattern = |path: &Path| path.to_string_lossy().contains(TYPE_PLACEHOLDER);
+        match output.filter(|path| types.contains(',') && !is_pattern(path)) {
+            Some(path) if has_model_extension(path) && !path.is_dir() => Err(Error::Usage(
+                format!("for several types, OUTPUT is a folder or has {TYPE_PLACEHOLDER} in it"),
+            )),
+            Some(folder) => self.plan_into(types, folder, options),
+            None => self.plan_all(types, output, false, options),
+        }
+    }
+
+    /// The same, where each output is named after the model and put in `folder`.
+    pub fn plan_into(&self, types: &str, folder: &Path, options: &Options) -> Result<Plan> {
+        self.plan_all(types, Some(&folder.join("")), true, options)
+    }
+
+    fn plan_all(
+        &self,
+        types: &str,
+        output: Option<&Path>,
+        is_parent: bool,
+        options: &Options,
+    ) -> Result<Plan> {
+        if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
+            return Err(Error::Usage("a size target and --save-recipe take one TYPE".into()));
+        }
+        let work =
+            Work { inputs: options.files().collect(), resume: options.resume, ..Work::default() };
         let mut plan = Plan { work, outputs: Vec::new(), warnings: Vec::new() };
         for type_name in types.split(',') {
-            let mut part = self.plan_one(type_name.trim(), output.as_deref(), options)?;
+            let mut part = self.plan_one(type_name.trim(), output, is_parent, options)?;
             // A type may be in the list twice, under two of its names.
             if plan.outputs.iter().all(|known| known.type_name != part.outputs[0].type_name) {
                 part.warnings.retain(|warning| !plan.warnings.contains(warning));
@@ -80,8 +108,23 @@ impl Model {
         Ok(plan)
     }
 
-    fn plan_one(&self, type_name: &str, output: Option<&Path>, options: &Options) -> Result<Plan> {
+    fn plan_one(
+        &self,
+        type_name: &str,
+        output: Option<&Path>,
+        is_parent: bool,
+        options: &Options,
+    ) -> Result<Plan> {
+        if let Some(refusal) =
+            MEANINGS.iter().find(|it| it.is_named(type_name)).and_then(|it| it.refusal())
+        {
+            return Err(Error::Usage(refusal));
+        }
         match &self.container {
+            Container::Checkpoint(model) => {
+                options.check_for(Kind::Checkpoint)?;
+                checkpoint::plan(model, type_name, output, is_parent, options)
+            }
             Container::Gguf(model) => {
                 options.check_for(Kind::Gguf)?;
                 gguf::plan(model, type_name, output, options)
@@ -118,54 +161,44 @@ impl Plan {
 
 const TYPE_PLACEHOLDER: &str = "{type}";
 
-/// One file cannot hold several types, so `output` has to be a pattern or a folder.
-fn for_many_types(output: &Path) -> Result<PathBuf> {
-    let is_model_name = output
-        .extension()
-        .is_some_and(|it| it.eq_ignore_ascii_case("gguf") || it.eq_ignore_ascii_case("onnx"));
-    if output.to_string_lossy().contains(TYPE_PLACEHOLDER) {
-        Ok(output.into())
-    } else if is_model_name && !output.is_dir() {
-        Err(Error::Usage(format!(
-            "for several types, OUTPUT is a folder or has {TYPE_PLACEHOLDER} in it"
-        )))
-    } else {
-        Ok(output.join(""))
-    }
+fn has_model_extension(path: &Path) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    ["gguf", "onnx", "safetensors"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+}
+
+fn with_type(output: &Path, type_name: &str) -> PathBuf {
+    output.to_str().map_or(output.into(), |text| text.replace(TYPE_PLACEHOLDER, type_name).into())
+}
+
+/// The model's name with this type in place of any precision at its end.
+fn output_name(model: &str, type_name: &str) -> String {
+    let is_precision =
+        |word: &str| ["bf16", "f16", "f32"].iter().any(|it| it.eq_ignore_ascii_case(word));
+    let stem = model
+        .rsplit_once(['-', '.'])
+        .filter(|(_, last)| is_precision(last))
+        .map_or(model, |(stem, _)| stem);
+    format!("{stem}-{type_name}")
 }
 
 /// The file that `output` means: itself, or one named after the input if it is a folder.
 fn output_file(input: &Path, output: &Path, type_name: &str, extension: &str) -> PathBuf {
-    let filled =
-        output.to_str().map(|text| PathBuf::from(text.replace(TYPE_PLACEHOLDER, type_name)));
-    let output = filled.as_deref().unwrap_or(output);
+    let output = with_type(output, type_name);
     if !output.is_dir() && !output.to_string_lossy().ends_with(std::path::is_separator) {
-        return output.into();
+        return output;
     }
     let stem = input.file_stem().unwrap_or_default().to_string_lossy();
-    let is_precision =
-        |word: &str| ["bf16", "f16", "f32"].iter().any(|it| it.eq_ignore_ascii_case(word));
-    let name = stem
-        .rsplit_once(['-', '.'])
-        .filter(|(_, last)| is_precision(last))
-        .map_or(&*stem, |(name, _)| name);
-    output.join(format!("{name}-{type_name}.{extension}"))
+    output.join(format!("{}.{extension}", output_name(&stem, type_name)))
 }
 
-/// Reads a file that a user has typed. Editors on Windows start it with a byte order mark.
-fn read_text(path: &Path) -> Result<String> {
-    const LARGEST: usize = 16 << 20;
-    let file = Source::open(path)?;
-    if file.len() > LARGEST {
-        return Err(Error::input(
-            path,
-            format!("it is larger than the limit of {} MiB for text", LARGEST >> 20),
-        ));
-    }
-    // UTF-16 with no mark passes for UTF-8, but for its zeros.
-    let text = str::from_utf8(&file).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| Error::input(path, "it is not UTF-8 text; save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
+/// Reads a file that a user has typed.
+fn read_typed(path: &Path) -> Result<String> {
+    read_text(path, 16 << 20)
+}
+
+/// The first part of a name that is a number, which is the layer in every naming scheme.
+fn any_layer_of(name: &str) -> Option<usize> {
+    name.split('.').find_map(|part| part.parse().ok())
 }
 
 /// Names a few of many things: "a, b, c and 4 more".

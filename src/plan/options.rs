@@ -18,7 +18,8 @@ pub struct Options {
     pub imatrix: Option<PathBuf>,
     /// GGUF: the base type for every tensor, instead of the mix.
     pub pure: bool,
-    /// GGUF: `llama.cpp`, `acestep`, `generic` or a TOML file; by default chosen from the model.
+    /// GGUF and checkpoints: a TOML file; or `llama.cpp`, `acestep` or `generic`, one of which is
+    /// chosen for a GGUF model by default.
     pub recipe: Option<PathBuf>,
     /// GGUF: convert tensors that are already quantized.
     pub allow_requantize: bool,
@@ -47,18 +48,27 @@ pub struct Options {
     /// GGUF: also write a recipe that reproduces the choice of formats.
     pub save_recipe: Option<PathBuf>,
 
-    /// ONNX: how many weights share a scale; 32 by default.
+    /// ONNX and checkpoints: how many weights share a scale.
     pub block_size: Option<usize>,
+    /// ONNX and checkpoints: only these nodes or weights, each an exact name or a regular expression.
+    pub include: Vec<String>,
+    /// ONNX and checkpoints: not these nodes or weights.
+    pub exclude: Vec<String>,
+
+    /// Checkpoints: `compressed-tensors`, `bitsandbytes` or `ascend`; by default the first that can
+    /// hold the type.
+    pub layout: Option<String>,
+    /// Checkpoints: one scale for each output, instead of groups.
+    pub per_channel: bool,
+    /// Checkpoints: zero points.
+    pub asymmetric: bool,
+
     /// ONNX: no zero points.
     pub symmetric: bool,
     /// ONNX: the attribute of MatMulNBits that lets it compute in less precision.
     pub accuracy_level: Option<u8>,
     /// ONNX: any of `matmul`, `gemm`, `gather`, `conv` and `all`; by default the first two.
     pub ops: Vec<String>,
-    /// ONNX: only these nodes or weights, each an exact name or a regular expression.
-    pub include: Vec<String>,
-    /// ONNX: not these nodes or weights.
-    pub exclude: Vec<String>,
     /// ONNX: one scale for each weight of `int8-dynamic`, instead of one for each channel.
     pub per_tensor: bool,
     /// ONNX: seven bits for the weights of `int8-dynamic`.
@@ -80,7 +90,7 @@ pub enum Override {
 }
 
 impl Override {
-    pub(super) fn file(&self) -> Option<&PathBuf> {
+    fn file(&self) -> Option<&PathBuf> {
         if let Self::File(path) = self { Some(path) } else { None }
     }
 }
@@ -89,6 +99,7 @@ impl Override {
 pub enum Kind {
     Gguf,
     Onnx,
+    Checkpoint,
 }
 
 impl Options {
@@ -96,38 +107,60 @@ impl Options {
         self.target_size.is_some() || self.target_bpw.is_some()
     }
 
+    pub(super) fn checked_block_size(&self) -> Result<Option<usize>> {
+        match self.block_size {
+            None | Some(16 | 32 | 64 | 128 | 256) => Ok(self.block_size),
+            Some(size) => {
+                Err(Error::Usage(format!("--block-size is 16, 32, 64, 128 or 256, not {size}")))
+            }
+        }
+    }
+
+    /// The files that these options have a job read.
+    pub(super) fn files(&self) -> impl Iterator<Item = PathBuf> {
+        let overrides = self.tensor_types.iter().filter_map(Override::file);
+        self.imatrix.iter().chain(&self.recipe).chain(overrides).cloned()
+    }
+
     pub(super) fn check_for(&self, container: Kind) -> Result<()> {
         use Kind::*;
-        let flags = [
-            (Gguf, "imatrix", self.imatrix.is_some()),
-            (Gguf, "pure", self.pure),
-            (Gguf, "recipe", self.recipe.is_some()),
-            (Gguf, "allow-requantize", self.allow_requantize),
-            (Gguf, "leave-output-tensor", self.leave_output_tensor),
-            (Gguf, "output-tensor-type", self.output_tensor_type.is_some()),
-            (Gguf, "token-embedding-type", self.token_embedding_type.is_some()),
-            (Gguf, "include-weights", !self.include_weights.is_empty()),
-            (Gguf, "exclude-weights", !self.exclude_weights.is_empty()),
-            (Gguf, "prune-layers", !self.prune_layers.is_empty()),
-            (Gguf, "split-max-size", self.split_max_size.is_some()),
-            (Gguf, "keep-split", self.keep_split),
-            (Gguf, "override-kv", !self.override_kv.is_empty()),
-            (Gguf, "target-size", self.target_size.is_some()),
-            (Gguf, "target-bpw", self.target_bpw.is_some()),
-            (Gguf, "save-recipe", self.save_recipe.is_some()),
-            (Onnx, "block-size", self.block_size.is_some()),
-            (Onnx, "symmetric", self.symmetric),
-            (Onnx, "accuracy-level", self.accuracy_level.is_some()),
-            (Onnx, "ops", !self.ops.is_empty()),
-            (Onnx, "include", !self.include.is_empty()),
-            (Onnx, "exclude", !self.exclude.is_empty()),
-            (Onnx, "per-tensor", self.per_tensor),
-            (Onnx, "reduce-range", self.reduce_range),
-            (Onnx, "qdq", self.qdq),
-            (Onnx, "external-data", self.external_data),
+        let flags: &[(&[Kind], _, _)] = &[
+            (&[Gguf], "imatrix", self.imatrix.is_some()),
+            (&[Gguf], "pure", self.pure),
+            (&[Gguf, Checkpoint], "recipe", self.recipe.is_some()),
+            (&[Gguf], "allow-requantize", self.allow_requantize),
+            (&[Gguf], "leave-output-tensor", self.leave_output_tensor),
+            (&[Gguf], "output-tensor-type", self.output_tensor_type.is_some()),
+            (&[Gguf], "token-embedding-type", self.token_embedding_type.is_some()),
+            (&[Gguf], "include-weights", !self.include_weights.is_empty()),
+            (&[Gguf], "exclude-weights", !self.exclude_weights.is_empty()),
+            (&[Gguf], "prune-layers", !self.prune_layers.is_empty()),
+            (&[Gguf], "split-max-size", self.split_max_size.is_some()),
+            (&[Gguf], "keep-split", self.keep_split),
+            (&[Gguf], "override-kv", !self.override_kv.is_empty()),
+            (&[Gguf], "target-size", self.target_size.is_some()),
+            (&[Gguf], "target-bpw", self.target_bpw.is_some()),
+            (&[Gguf], "save-recipe", self.save_recipe.is_some()),
+            (&[Onnx, Checkpoint], "block-size", self.block_size.is_some()),
+            (&[Checkpoint], "layout", self.layout.is_some()),
+            (&[Checkpoint], "per-channel", self.per_channel),
+            (&[Checkpoint], "asymmetric", self.asymmetric),
+            (&[Onnx], "symmetric", self.symmetric),
+            (&[Onnx], "accuracy-level", self.accuracy_level.is_some()),
+            (&[Onnx], "ops", !self.ops.is_empty()),
+            (&[Onnx, Checkpoint], "include", !self.include.is_empty()),
+            (&[Onnx, Checkpoint], "exclude", !self.exclude.is_empty()),
+            (&[Onnx], "per-tensor", self.per_tensor),
+            (&[Onnx], "reduce-range", self.reduce_range),
+            (&[Onnx], "qdq", self.qdq),
+            (&[Onnx], "external-data", self.external_data),
         ];
-        let name = if container == Gguf { "a GGUF" } else { "an ONNX" };
-        match flags.into_iter().find(|&(owner, _, is_set)| is_set && owner != container) {
+        let name = match container {
+            Gguf => "a GGUF",
+            Onnx => "an ONNX",
+            Checkpoint => "a safetensors",
+        };
+        match flags.iter().find(|(owners, _, is_set)| *is_set && !owners.contains(&container)) {
             Some((_, flag, _)) => {
                 Err(Error::Usage(format!("--{flag} does not apply to {name} model")))
             }

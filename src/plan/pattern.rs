@@ -5,7 +5,7 @@ use std::fmt;
 
 use regress::Regex;
 
-use super::{Override, read_text};
+use super::{Override, read_typed};
 use crate::error::{Error, Result};
 
 /// C++ adds these to ECMAScript's syntax.
@@ -86,7 +86,7 @@ pub fn read_overrides<T>(
         match given {
             Override::Item(item) => parsed.push(parse(item)?),
             Override::File(path) => {
-                for (line, number) in read_text(path)?.lines().zip(1..) {
+                for (line, number) in read_typed(path)?.lines().zip(1..) {
                     let located = |error| Error::input(path, format!("line {number}: {error}"));
                     for item in line.split_whitespace() {
                         parsed.push(parse(item).map_err(located)?);

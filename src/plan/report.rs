@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Serialize, Serializer};
 
 use crate::engine::OutputFile;
+use crate::scheme::Scheme;
 
 /// A model that a plan will write.
 #[derive(Clone, Debug, Serialize)]
@@ -20,6 +21,12 @@ pub struct Output {
     /// The recipe that chose its formats, if the container has recipes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recipe: Option<String>,
+    /// The layout of a checkpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layout: Option<&'static str>,
+    /// What the type of a checkpoint means in that layout, and with these options.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheme: Option<Scheme>,
     /// Its size on disk, over all its files.
     pub bytes: u64,
     /// The mean over all its tensors, with scales included.
@@ -87,7 +94,17 @@ impl Output {
             tensors.iter().map(|tensor| tensor.shape.iter().product::<usize>()).sum();
         let tensor_bytes: u64 = tensors.iter().map(|tensor| tensor.bytes).sum();
         let bits_per_weight = 8.0 * tensor_bytes as f64 / weights.max(1) as f64;
-        Self { path, type_name, recipe: None, bytes, bits_per_weight, tensors, nodes: None }
+        Self {
+            path,
+            type_name,
+            recipe: None,
+            layout: None,
+            scheme: None,
+            bytes,
+            bits_per_weight,
+            tensors,
+            nodes: None,
+        }
     }
 }
 

@@ -6,6 +6,7 @@
 mod k;
 mod lattice;
 mod plain;
+mod rounded;
 
 use half::f16;
 
@@ -13,6 +14,9 @@ use crate::format::Format::{self, *};
 
 /// Decodes anything but the float formats, which are casts.
 pub fn decode(format: Format, bytes: &[u8], values: &mut [f32]) {
+    if let Rounded(format) = format {
+        return rounded::decode(format, bytes, values);
+    }
     let layout = format.layout();
     let blocks =
         bytes.chunks_exact(layout.block_bytes).zip(values.chunks_exact_mut(layout.block_len));

@@ -6,7 +6,7 @@ use fearless_simd_macros::simd;
 
 use crate::cpu::block::{Block, Packed};
 use crate::cpu::lanes::*;
-use crate::format::FP4_LEVELS;
+use crate::format::{FP4_LEVELS, Precision};
 
 /// The largest scale of NVFP4, and the value from which rounding would pass it.
 const LARGEST_SCALE: u32 = 0x7e;
@@ -15,26 +15,16 @@ const SCALE_LIMIT: f32 = 464.0;
 #[simd]
 pub fn encode_mxfp4<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     let x = block.sub_block::<32>(0);
-    let e = logarithm(peak(x).abs()).max(2) - 2;
+    let e = logarithm(largest(x), Precision::F32).max(2) - 2;
     packed.put(0, 0, e);
     put_codes(packed, 1, x, Floats::from_bits((e + 2) << 23) * 0.125);
-}
-
-/// ⌊log₂ x⌋ + 127 as the reference gets it from `log2f`, whose result for a value just below a
-/// power of two rounds up to a whole number. The coarser that result, the wider the gap.
-#[inline(always)]
-fn logarithm<S: Simd>(x: Floats<S>) -> Words<S> {
-    let below: Floats<S> = ((x.to_bits() >> 23).cast_signed() - 127).to_float();
-    let size = below.max(-below - 1.0);
-    let gap = Floats::from_bits(size.to_bits() & INFINITY_BITS) * std::f32::consts::LN_2;
-    (x.to_bits() + to_code(gap)) >> 23
 }
 
 #[simd]
 pub fn encode_nvfp4<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     for j in 0..4 {
         let x = block.sub_block::<16>(j);
-        let scale = peak(x).abs() / 6.0;
+        let scale = largest(x) / 6.0;
         packed.note_overflow(scale.simd_gt(SCALE_LIMIT));
         let subnormal = to_code((scale * 512.0 + 0.5).min(7.0));
         let normal = ((scale.to_bits() + (1 << 19)) >> 20) - (120 << 3);

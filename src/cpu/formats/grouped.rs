@@ -13,7 +13,7 @@ pub fn encode<S: Simd>(block: &Block<S>, format: Grouped, packed: &mut Packed<S>
     let middle = 1 << (format.bits - 1);
     let flip = if format.standard && format.symmetric { middle } else { 0 };
     for (index, x) in block.x.chunks_exact(format.group_len).enumerate() {
-        let start = index * format.group_bytes();
+        let start = index * format.layout().sub_block_bytes();
         let (min, max) = extremes(x);
         let (scale, zero_point) = if format.symmetric {
             let peak = max.abs().simd_gt(min.abs()).select(max, min);

@@ -11,6 +11,7 @@ mod q45;
 mod q45_k;
 mod q6_k;
 mod q8_0;
+pub mod rounded;
 mod scaled;
 mod ternary;
 
@@ -39,6 +40,7 @@ pub fn encode<S: Simd>(format: Format, block: &Block<S>, packed: &mut Packed<S>)
         Format::MXFP4 => fp4::encode_mxfp4(block, packed),
         Format::NVFP4 => fp4::encode_nvfp4(block, packed),
         Format::Grouped(format) => grouped::encode(block, format, packed),
+        Format::Rounded(format) => rounded::encode(block, format, packed),
         Format::Scaled { low, high, .. } => scaled::encode(block, low.into(), high.into(), packed),
         _ => {
             let lattice =

@@ -9,7 +9,7 @@ use crate::cpu::lanes::*;
 #[simd]
 pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     let x = block.sub_block::<32>(0);
-    let scale = peak(x).abs() / 127.0;
+    let scale = largest(x) / 127.0;
     packed.put_half(0, scale);
     let multiplier = ratio(1.0, scale);
     for i in 0..32 {

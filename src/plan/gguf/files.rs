@@ -55,7 +55,7 @@ pub fn lay_out_files(
         for (choice, offset) in part.iter().zip(layout.offsets) {
             work.tasks.extend(choice.tasks(Destination { file: work.files.len(), offset }));
         }
-        work.files.push(OutputFile { path, len: layout.len, literals: vec![(0, layout.header)] });
+        work.files.push(OutputFile::new(path, layout.len, layout.header));
     }
     Ok(work)
 }

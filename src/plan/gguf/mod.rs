@@ -12,9 +12,9 @@ mod target;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use super::{Options, Output, Override, Plan, output_file, some_of};
+use super::{Options, Output, Plan, output_file, some_of};
 use crate::container::gguf::{Gguf, Metadata, SPLIT_KEYS, Tensor, Value};
 use crate::engine::OutputFile;
 use crate::error::{Error, Result};
@@ -74,14 +74,7 @@ pub fn plan(
         }
     };
     let mut work = files::lay_out_files(model, &metadata, &choices, &path, options)?;
-    let other_inputs = options
-        .imatrix
-        .iter()
-        .chain(&options.recipe)
-        .chain(options.tensor_types.iter().filter_map(Override::file))
-        .cloned();
-    work.inputs =
-        model.shards.iter().map(|shard| PathBuf::from(shard.path())).chain(other_inputs).collect();
+    work.inputs = model.shards.iter().map(|shard| shard.path().into()).collect();
 
     let mut warnings = warnings(&choices, file_type);
     warnings.extend(importance.iter().flat_map(|importance| importance.warnings(&choices)));

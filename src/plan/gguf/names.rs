@@ -58,11 +58,6 @@ pub fn layer_after(prefix: &str, name: &str) -> Option<usize> {
     name.split_once(prefix)?.1.split(|it: char| !it.is_ascii_digit()).next()?.parse().ok()
 }
 
-/// The first part of a name that is a number, which is the layer in every naming scheme.
-pub fn any_layer_of(name: &str) -> Option<usize> {
-    name.split('.').find_map(|part| part.parse().ok())
-}
-
 /// The number in `blk.N.`.
 pub fn layer_of(name: &str) -> Option<usize> {
     name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()

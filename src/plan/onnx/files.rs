@@ -4,10 +4,8 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use crate::container::onnx::{Fill, Model, Onnx, lay_out};
-use crate::engine::{Destination, Encoding, OutputFile, Task, Work};
+use crate::engine::{Destination, OutputFile, Task, Work};
 use crate::error::{Error, Result};
-use crate::format::Format;
-use crate::source::Matrix;
 
 const LARGEST_PROTOBUF: usize = i32::MAX as usize;
 
@@ -44,20 +42,12 @@ pub fn work(
             let destination = Destination { file, offset: offset as u64 };
             match fill {
                 Fill::Planned(index) => _ = places.insert(index, destination),
-                Fill::Copy(span) => {
-                    let bytes =
-                        Matrix::flat(span.source, span.range.start, Format::U8, span.range.len());
-                    copies.push(Task::new(
-                        String::new(),
-                        bytes,
-                        Encoding::blocks(Format::U8, None, destination),
-                    ));
-                }
+                Fill::Copy(span) => copies.push(Task::copy(String::new(), span, destination)),
             }
         }
         let literals =
             rope.literals.into_iter().map(|(offset, bytes)| (offset as u64, bytes)).collect();
-        files.push(OutputFile { path, len: rope.len as u64, literals });
+        files.push(OutputFile { path, len: rope.len as u64, literals, is_private: false });
     }
 
     tasks.iter_mut().flat_map(Task::destinations_mut).for_each(|it| *it = places[&it.file]);
@@ -67,6 +57,6 @@ pub fn work(
         inputs: data_files.chain([source.file.path().into()]).collect(),
         files,
         tasks,
-        resume: false,
+        ..Work::default()
     })
 }

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use builder::{Builder, names_in};
 use rewrite::Rewriter;
 use settings::Settings;
-pub use settings::{SCHEMES, Scheme};
+pub use settings::{FORMS, Form};
 use store::Store;
 
 pub fn plan(
@@ -30,12 +30,12 @@ pub fn plan(
     output: Option<&Path>,
     options: &Options,
 ) -> Result<Plan> {
-    let (type_name, scheme) = Scheme::from_name(type_name)?;
+    let (type_name, form) = Form::from_name(type_name)?;
     let (input, original) = (source.file.path(), &source.model);
     let names = names_in(&original.graph);
-    let settings = Settings::new(scheme, options, &names)?;
+    let settings = Settings::new(form, options, &names)?;
     let (opset, ir_version) =
-        settings.schemes().map(|it| versions_needed(it, options.qdq)).max().unwrap_or_default();
+        settings.forms().map(|it| versions_needed(it, options.qdq)).max().unwrap_or_default();
     if original.opset() < opset {
         let problem = format!(
             "it is at opset {}, and this job needs {opset}; convert its nodes first, with \
@@ -80,20 +80,21 @@ pub fn plan(
 }
 
 /// The opset, which only converting the nodes may raise, and the IR version, which is harmless to.
-fn versions_needed(scheme: Scheme, qdq: bool) -> (i64, i64) {
-    match scheme {
-        Scheme::Blocks(2) if qdq => (25, 13),
-        Scheme::Blocks(_) if qdq => (21, 10),
+fn versions_needed(form: Form, qdq: bool) -> (i64, i64) {
+    match form {
+        Form::Blocks(2) if qdq => (25, 13),
+        Form::Blocks(_) if qdq => (21, 10),
         // Before this, Add and Mul did not broadcast.
-        Scheme::Blocks(_) => (7, 3),
-        Scheme::Rewrite => (10, 3),
-        Scheme::Dynamic => (11, 3),
+        Form::Blocks(_) | Form::Levels(_) => (7, 3),
+        Form::Floats(_) => (19, 9),
+        Form::Rewrite => (10, 3),
+        Form::Dynamic => (11, 3),
     }
 }
 
 fn nothing_to_do(rewriter: &Rewriter) -> String {
-    let (verb, wanted) = match rewriter.settings.scheme {
-        Scheme::Rewrite => ("rewrite", "a weight behind DequantizeLinear"),
+    let (verb, wanted) = match rewriter.settings.form {
+        Form::Rewrite => ("rewrite", "a weight behind DequantizeLinear"),
         _ => ("quantize", "a constant float weight"),
     };
     let mut seen = HashSet::new();

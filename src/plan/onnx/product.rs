@@ -2,11 +2,11 @@
 
 use super::builder::Builder;
 use super::rewrite::{Refusal, Rewriter};
-use super::settings::Scheme;
+use super::settings::Form;
 use super::store::{Lines, Scaling};
 use crate::container::onnx::scope::{Scope, Weight};
 use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
-use crate::format::Order;
+use crate::format::{self, Code, Codebook, Order, Precision, Rounded};
 
 /// Beyond this length, a sum of products of bytes may overflow the 32 bits of MatMulInteger.
 pub const LONGEST_INTEGER_SUM: usize = 33_025;
@@ -90,7 +90,7 @@ impl Rewriter<'_> {
         node: &'g Node,
         scope: &Scope<'g>,
         weight: Weight<'g>,
-        scheme: Scheme,
+        form: Form,
     ) -> Result<(), Refusal> {
         let gemm = Gemm::of(node);
         let seen = weight.transposed_if(gemm.transpose_b);
@@ -101,20 +101,31 @@ impl Rewriter<'_> {
         } else if rank > 2 {
             self.needs_opset(10, "a weight with leading axes")?;
         }
-        if scheme == Scheme::Dynamic && depth > LONGEST_INTEGER_SUM {
+        if form == Form::Dynamic && depth > LONGEST_INTEGER_SUM {
             return Err("its sums could overflow MatMulInteger".into());
         }
         // Scales are shared along the sums, so each output has a row of its own.
         let lines = Lines::rows_of(seen.transposed_if(true), width);
         let data_type = weight.data_type;
-        if let (Scheme::Blocks(bits), true) = (scheme, self.settings.options.qdq) {
-            if bits == 2 && !width.is_multiple_of(4) {
+        let dequantized = match form {
+            Form::Blocks(2) if self.settings.options.qdq && !width.is_multiple_of(4) => {
                 return Err(
                     "ONNX Runtime misreads int2 rows that end inside a byte; int4 would take it"
                         .into(),
                 );
             }
-            let dequantized = self.dequantize_blocks(weight, lines, bits)?;
+            Form::Blocks(bits) if self.settings.options.qdq => {
+                Some(self.dequantize_blocks(weight, lines, bits)?)
+            }
+            Form::Floats(float) => Some(self.dequantize_floats(weight, lines, float)?),
+            Form::Levels(_) if !depth.is_multiple_of(self.level_block_size()) => {
+                return Err(
+                    "its sums are no whole number of blocks; try a smaller --block-size".into()
+                );
+            }
+            _ => None,
+        };
+        if let Some(dequantized) = dequantized {
             if rank == 2 {
                 self.builder.keep_with_input(node, 1, dequantized);
             } else {
@@ -129,10 +140,14 @@ impl Rewriter<'_> {
         let (before, after) = if is_early { (gemm.alpha, 1.0) } else { (1.0, gemm.alpha) };
         let input = &times(&mut self.builder, node.inputs[0].clone(), before, data_type);
 
-        let product = match scheme {
-            Scheme::Blocks(bits) => {
+        let product = match form {
+            Form::Blocks(bits) => {
                 let input = self.builder.transpose_if(gemm.transpose_a, input.clone());
                 self.matmul_nbits(&input, lines, bits, data_type)?
+            }
+            Form::Levels(codebook) => {
+                let input = self.builder.transpose_if(gemm.transpose_a, input.clone());
+                self.matmul_bnb4(input, lines, codebook, data_type)?
             }
             _ => self.dynamic_product(input, gemm.transpose_a, lines, data_type)?,
         };
@@ -169,6 +184,36 @@ impl Rewriter<'_> {
             Some(level @ 1..) => node.with_int("accuracy_level", level.into()),
             _ => node,
         }))
+    }
+
+    fn level_block_size(&self) -> usize {
+        self.settings.options.block_size.unwrap_or(64)
+    }
+
+    /// ONNX Runtime's CPU provider has this operator only for f32.
+    fn matmul_bnb4(
+        &mut self,
+        input: String,
+        lines: Lines,
+        codebook: Codebook,
+        data_type: DataType,
+    ) -> Result<String, Refusal> {
+        let block_size = self.level_block_size();
+        let (code, scaling) = (Code::Level(codebook), format::Scaling::Group(block_size));
+        let rounded = Rounded { code, scaling, precision: Precision::F32, ascend: false };
+        let stored = self
+            .store
+            .levels(&mut self.builder, lines, rounded, DataType::F32)
+            .map_err(Refusal::Fatal)?;
+        let input = self.builder.cast(input, data_type, DataType::F32);
+        let node = Node::new("MatMulBnb4", &[&input, &stored.codes, &stored.scales])
+            .in_domain(MICROSOFT_DOMAIN)
+            .with_int("K", lines.columns as i64)
+            .with_int("N", lines.rows as i64)
+            .with_int("block_size", block_size as i64)
+            .with_int("quant_type", (codebook == Codebook::Nf4).into());
+        let product = self.builder.add(node);
+        Ok(self.builder.cast(product, DataType::F32, data_type))
     }
 
     fn dynamic_product(

@@ -1,17 +1,17 @@
-//! Walks the graphs, and offers each node that has a weight to its scheme.
+//! Walks the graphs, and offers each node that has a weight to its form.
 
 use std::collections::HashMap;
 
 use super::builder::Builder;
 use super::prune::prune;
-use super::settings::{Op, Scheme, Settings};
+use super::settings::{Form, Op, Settings};
 use super::store::Store;
 use crate::container::Problem;
 use crate::container::onnx::scope::{Scope, Weight};
 use crate::container::onnx::{Graph, Node};
 use crate::plan::LeftAlone;
 
-/// Why a node is not replaced. A scheme decides this before it builds anything.
+/// Why a node is not replaced. A form decides this before it builds anything.
 pub enum Refusal {
     /// It has no weight, like a product of two activations, so nobody expects it to change.
     NoWeight,
@@ -74,7 +74,7 @@ impl Rewriter<'_> {
         let (first, second) = node.input(0).zip(node.input(1)).ok_or(Refusal::NoWeight)?;
         let weight_name = [first, second][op.weight_input()];
         self.builder.start(node);
-        if self.settings.scheme == Scheme::Rewrite {
+        if self.settings.form == Form::Rewrite {
             let is_product = matches!(op, Op::MatMul | Op::Gemm);
             return if is_product {
                 self.rewrite_to_integer(op, node, scope)
@@ -91,13 +91,13 @@ impl Rewriter<'_> {
         if op == Op::Gather && weight.tensor.shape.len() < 2 {
             return Err(Refusal::NoWeight);
         }
-        let scheme = self
+        let form = self
             .settings
             .choose(op, &[&node.name, weight_name, weight.name])
             .map_err(Refusal::Because)?;
         match op {
-            Op::MatMul | Op::Gemm => self.replace_product(node, scope, weight, scheme),
-            Op::Gather => self.replace_gather(node, weight, scheme),
+            Op::MatMul | Op::Gemm => self.replace_product(node, scope, weight, form),
+            Op::Gather => self.replace_gather(node, weight, form),
             Op::Conv => self.replace_conv(node, weight),
         }
     }

@@ -3,31 +3,45 @@
 use std::collections::HashSet;
 
 use crate::error::{Error, Result};
+use crate::format::{Codebook, Minifloat};
 use crate::plan::Options;
-use crate::plan::pattern::{Pattern, read_overrides, split_override};
+use crate::plan::selection::Selection;
 
+/// What a node with a weight is replaced by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scheme {
+pub enum Form {
     /// Weights in blocks of this many bits, multiplied with float activations.
     Blocks(usize),
+    /// The same with the uneven levels of bitsandbytes.
+    Levels(Codebook),
+    /// Weights that are floats of eight bits, with a scale for each channel.
+    Floats(Minifloat),
     /// Weights of eight bits, multiplied with activations that are quantized as the model runs.
     Dynamic,
     /// A graph that is already quantized gets integer products.
     Rewrite,
 }
 
-pub const SCHEMES: [(&str, Scheme); 5] = [
-    ("int2", Scheme::Blocks(2)),
-    ("int4", Scheme::Blocks(4)),
-    ("int8", Scheme::Blocks(8)),
-    ("int8-dynamic", Scheme::Dynamic),
-    ("matmul-integer", Scheme::Rewrite),
+/// With its names, the usual one first.
+pub const FORMS: [(&[&str], Form); 9] = [
+    (&["int2"], Form::Blocks(2)),
+    (&["int4"], Form::Blocks(4)),
+    (&["int8"], Form::Blocks(8)),
+    (&["nf4"], Form::Levels(Codebook::Nf4)),
+    (&["fp4"], Form::Levels(Codebook::Fp4)),
+    (&["fp8_e4m3"], Form::Floats(Minifloat::E4M3)),
+    (&["fp8_e5m2", "fp8"], Form::Floats(Minifloat::E5M2)),
+    (&["int8-dynamic"], Form::Dynamic),
+    (&["matmul-integer"], Form::Rewrite),
 ];
 
-impl Scheme {
+impl Form {
     pub fn from_name(name: &str) -> Result<(&'static str, Self)> {
-        let found = SCHEMES.into_iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
-        found.ok_or_else(|| Error::unknown_type(name, SCHEMES.iter().map(|it| it.0.into())))
+        let found = FORMS
+            .into_iter()
+            .find(|(known, _)| known.iter().any(|it| it.eq_ignore_ascii_case(name)));
+        let unknown = || Error::unknown_type(name, FORMS.iter().map(|it| it.0[0].into()));
+        found.map(|(names, form)| (names[0], form)).ok_or_else(unknown)
     }
 }
 
@@ -65,60 +79,44 @@ impl Op {
 
 pub struct Settings<'a> {
     pub options: &'a Options,
-    pub scheme: Scheme,
+    pub form: Form,
     pub block_size: usize,
     ops: Vec<Op>,
-    include: Vec<Pattern>,
-    exclude: Vec<Pattern>,
-    /// No scheme means that the weight is kept.
-    overrides: Vec<(Pattern, Option<Scheme>)>,
+    selection: Selection<Form>,
 }
 
 impl<'a> Settings<'a> {
     /// `names` are those of the model, by which an exact name is told from a pattern.
-    pub fn new(scheme: Scheme, options: &'a Options, names: &HashSet<String>) -> Result<Self> {
-        let block_size = options.block_size.unwrap_or(32);
-        if !block_size.is_power_of_two() || !(16..=256).contains(&block_size) {
-            return Err(Error::Usage(format!(
-                "--block-size is 16, 32, 64, 128 or 256, not {block_size}"
-            )));
-        }
+    pub fn new(form: Form, options: &'a Options, names: &HashSet<String>) -> Result<Self> {
+        let block_size = options.checked_block_size()?.unwrap_or(32);
         if options.accuracy_level > Some(4) {
             return Err(Error::Usage("--accuracy-level goes from 0 to 4".into()));
         }
-        let patterns = |texts: &[String]| {
-            let pattern = |text: &String| {
-                if names.contains(text) { Pattern::exact(text) } else { Pattern::new(text) }
-            };
-            texts.iter().map(pattern).collect::<Result<_>>()
-        };
-        let settings = Self {
-            options,
-            scheme,
-            block_size,
-            ops: parse_ops(&options.ops)?,
-            include: patterns(&options.include)?,
-            exclude: patterns(&options.exclude)?,
-            overrides: read_overrides(&options.tensor_types, parse_override)?,
-        };
+        let selection = Selection::new(options, |text| names.contains(text), parse_override)?;
+        let settings = Self { options, form, block_size, ops: parse_ops(&options.ops)?, selection };
         settings.check_flags()?;
         Ok(settings)
     }
 
-    /// Every scheme that some node may get.
-    pub fn schemes(&self) -> impl Iterator<Item = Scheme> {
-        [self.scheme].into_iter().chain(self.overrides.iter().filter_map(|it| it.1))
+    /// Every form that some node may get.
+    pub fn forms(&self) -> impl Iterator<Item = Form> {
+        [self.form].into_iter().chain(self.selection.types())
     }
 
     fn check_flags(&self) -> Result<()> {
         let options = self.options;
-        let has_blocks = self.schemes().any(|scheme| matches!(scheme, Scheme::Blocks(_)));
-        let has_dynamic = self.schemes().any(|scheme| scheme == Scheme::Dynamic);
-        let quantizes = self.scheme != Scheme::Rewrite;
+        let has_blocks = self.forms().any(|form| matches!(form, Form::Blocks(_)));
+        let has_levels = self.forms().any(|form| matches!(form, Form::Levels(_)));
+        let has_dynamic = self.forms().any(|form| form == Form::Dynamic);
+        let quantizes = self.form != Form::Rewrite;
         let takes_floats = self.ops.contains(&Op::Gather) || self.ops.contains(&Op::Conv);
         let (blocks, dynamic) = ("int2, int4 and int8", "int8-dynamic");
         let misplaced = [
-            ("--block-size", options.block_size.is_some() && !has_blocks, blocks),
+            (
+                "--block-size",
+                options.block_size.is_some() && !has_blocks && !has_levels,
+                "int2, int4, int8, nf4 and fp4",
+            ),
             ("--symmetric", options.symmetric && !has_blocks, blocks),
             ("--qdq", options.qdq && !has_blocks, blocks),
             (
@@ -128,7 +126,11 @@ impl<'a> Settings<'a> {
             ),
             ("--per-tensor", options.per_tensor && !has_dynamic, dynamic),
             ("--reduce-range", options.reduce_range && !has_dynamic, dynamic),
-            ("--tensor-type", !self.overrides.is_empty() && !quantizes, "types that quantize"),
+            (
+                "--tensor-type",
+                !options.tensor_types.is_empty() && !quantizes,
+                "types that quantize",
+            ),
             ("--ops with gather or conv", takes_floats && !quantizes, "types that quantize"),
         ];
         match misplaced.into_iter().find(|it| it.1) {
@@ -137,37 +139,17 @@ impl<'a> Settings<'a> {
         }
     }
 
-    /// The scheme for a node, given its own name and its weight's; or else why it gets none.
-    pub fn choose(&self, op: Op, names: &[&str]) -> Result<Scheme, String> {
-        let matches =
-            |pattern: &Pattern| names.iter().any(|name| !name.is_empty() && pattern.matches(name));
-        // Every pattern is tried, so that none is later reported as matching nothing.
-        let any_matches =
-            |patterns: &[Pattern]| patterns.iter().filter(|it| matches(it)).count() > 0;
-        let (included, excluded) = (any_matches(&self.include), any_matches(&self.exclude));
-        let overrides: Vec<_> = self.overrides.iter().filter(|it| matches(&it.0)).collect();
+    /// The form for a node, given its own name and its weight's; or else why it gets none.
+    pub fn choose(&self, op: Op, names: &[&str]) -> Result<Form, String> {
+        let selected = self.selection.choose(names);
         if !self.ops.contains(&op) {
-            Err(format!("--ops lacks {}; --ops all would take it", op.name()))
-        } else if excluded {
-            Err("left out by --exclude".into())
-        } else if !included && !self.include.is_empty() {
-            Err("not named by --include".into())
-        } else {
-            overrides
-                .first()
-                .map_or(Some(self.scheme), |it| it.1)
-                .ok_or("kept by --tensor-type".into())
+            return Err(format!("--ops lacks {}; --ops all would take it", op.name()));
         }
+        Ok(selected?.own_type.map_or(self.form, |(form, _)| form))
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let include = self.include.iter().map(|pattern| (pattern, "--include"));
-        let exclude = self.exclude.iter().map(|pattern| (pattern, "--exclude"));
-        let overrides = self.overrides.iter().map(|it| (&it.0, "--tensor-type"));
-        include
-            .chain(exclude)
-            .chain(overrides)
-            .filter_map(|(pattern, flag)| pattern.warning_if_unused(flag))
+        self.selection.warnings()
     }
 }
 
@@ -185,15 +167,11 @@ fn parse_ops(names: &[String]) -> Result<Vec<Op>> {
     Ok(ops)
 }
 
-fn parse_override(argument: &str) -> Result<(Pattern, Option<Scheme>)> {
-    let (pattern, type_name) = split_override(argument)?;
-    if type_name.eq_ignore_ascii_case("keep") {
-        return Ok((pattern, None));
-    }
-    match Scheme::from_name(type_name)? {
-        (name, Scheme::Rewrite) => {
+fn parse_override(type_name: &str) -> Result<Form> {
+    match Form::from_name(type_name)? {
+        (name, Form::Rewrite) => {
             Err(Error::Usage(format!("{name} is for a whole model, not for --tensor-type")))
         }
-        (_, scheme) => Ok((pattern, Some(scheme))),
+        (_, form) => Ok(form),
     }
 }

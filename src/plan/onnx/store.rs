@@ -8,7 +8,9 @@ use crate::container::Problem;
 use crate::container::onnx::scope::Weight;
 use crate::container::onnx::{Data, DataType, Tensor};
 use crate::engine::{Destination, Encoding, RowScales, Task};
-use crate::format::{Field, Format, Grouped, Order, Packing, Plane, RowScale};
+use crate::format::{
+    Code, Field, Format, Grouped, Minifloat, Order, Packing, Plane, Rounded, RowScale,
+};
 use crate::plan::PlannedTensor;
 use crate::source::Matrix;
 
@@ -130,6 +132,36 @@ impl Store {
         self.finish(key, draft, RowScales::None, stored)
     }
 
+    /// Blocks as MatMulBnb4 holds them.
+    pub fn levels(
+        &mut self,
+        builder: &mut Builder,
+        lines: Lines,
+        rounded: Rounded,
+        scale_type: DataType,
+    ) -> Result<Stored, Problem> {
+        let format = Format::Rounded(rounded);
+        let key = Key::new(&lines, format, &[]);
+        if let Some(stored) = self.stored.get(&key) {
+            return Ok(stored.clone());
+        }
+        let mut draft = Draft { lines, format, planes: Vec::new(), bytes: 0 };
+        let count = lines.rows * lines.columns;
+        let mut add = |field, suffix: &str, len: usize, data_type| {
+            let data = self
+                .add_plane(&mut draft, Plane { field, packing: Packing::Flat(Order::RowMajor) });
+            builder.tensor(format!("{}_{suffix}", lines.name), &[len], data_type, data)
+        };
+        let stored = Stored {
+            codes: add(Field::Codes, "Bnb4", count / 2, DataType::U8),
+            scales: add(Field::Scales, "absmax", count / rounded.group_len(), scale_type),
+            zero_points: String::new(),
+            shape: vec![count / 2],
+            order: lines.order,
+        };
+        self.finish(key, draft, RowScales::None, stored)
+    }
+
     /// One byte for each weight. A form that is already stored in the other order is reused, and
     /// the caller transposes it.
     pub fn scaled(
@@ -152,7 +184,11 @@ impl Store {
         let mut draft = Draft { lines, format, planes: Vec::new(), bytes: 0 };
         let data = self
             .add_plane(&mut draft, Plane { field: Field::Codes, packing: Packing::Flat(order) });
-        let code_type = DataType::integer(8, matches!(format, Format::Scaled { signed: true, .. }));
+        let code_type = match format {
+            Format::Rounded(Rounded { code: Code::Float(Minifloat::E4M3), .. }) => DataType::E4M3,
+            Format::Rounded(_) => DataType::E5M2,
+            _ => DataType::integer(8, matches!(format, Format::Scaled { signed: true, .. })),
+        };
         let codes = builder.tensor(format!("{}_quantized", lines.name), shape, code_type, data);
 
         let (row_scales, scales) = match scaling {
@@ -230,7 +266,7 @@ impl Key {
     }
 }
 
-fn shape_in(order: Order, rows: usize, columns: usize) -> Vec<usize> {
+pub fn shape_in(order: Order, rows: usize, columns: usize) -> Vec<usize> {
     match order {
         Order::RowMajor => vec![rows, columns],
         Order::ColumnMajor => vec![columns, rows],

@@ -1,12 +1,12 @@
-//! Weights that become floats again before they are used: Gather, Conv, and `--qdq`.
+//! Weights that become floats again before they are used: Gather, Conv, `--qdq` and fp8.
 
 use super::product::without_empty_end;
 use super::rewrite::{Refusal, Rewriter};
-use super::settings::Scheme;
-use super::store::{Lines, Scaling, Stored};
+use super::settings::Form;
+use super::store::{Lines, Scaling, Stored, shape_in};
 use crate::container::onnx::scope::Weight;
 use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
-use crate::format::{Format, Grouped, Order};
+use crate::format::{self, Code, Format, Grouped, Minifloat, Order, Precision, Rounded};
 
 impl Rewriter<'_> {
     pub fn grouped(&self, bits: usize, data_type: DataType) -> Result<Grouped, Refusal> {
@@ -53,11 +53,39 @@ impl Rewriter<'_> {
         Ok(builder.transpose_if(weight.transposed, matrix))
     }
 
+    /// The same with floats of eight bits, and a scale for each row.
+    pub fn dequantize_floats(
+        &mut self,
+        weight: Weight,
+        lines: Lines,
+        float: Minifloat,
+    ) -> Result<String, Refusal> {
+        let (code, scaling) = (Code::Float(float), format::Scaling::Row);
+        let format =
+            Format::Rounded(Rounded { code, scaling, precision: Precision::F32, ascend: false });
+        let (builder, shape) =
+            (&mut self.builder, shape_in(lines.order, lines.rows, lines.columns));
+        let stored = self.store.scaled(
+            builder,
+            lines,
+            format,
+            Scaling::Measured { shared: false },
+            lines.order,
+            &shape,
+        );
+        let stored = stored.map_err(Refusal::Fatal)?;
+        let node = Node::new("DequantizeLinear", &[&stored.codes, &stored.scales])
+            .with_int("axis", (lines.order == Order::ColumnMajor).into());
+        let matrix = builder.dequantize(node);
+        let matrix = builder.cast(matrix, DataType::F32, weight.data_type);
+        Ok(builder.transpose_if(weight.transposed, matrix))
+    }
+
     pub fn replace_gather(
         &mut self,
         node: &Node,
         table: Weight,
-        scheme: Scheme,
+        form: Form,
     ) -> Result<(), Refusal> {
         let [rows, _] = table
             .matrix_shape()
@@ -67,13 +95,13 @@ impl Rewriter<'_> {
             return Err("it gathers columns, not rows".into());
         }
         let (lines, indices) = (Lines::rows_of(table, rows), &node.inputs[1]);
-        match scheme {
-            Scheme::Blocks(bits) if self.settings.options.qdq => {
+        match form {
+            Form::Blocks(bits) if self.settings.options.qdq => {
                 let dequantized = self.dequantize_blocks(table, lines, bits)?;
                 self.builder.keep_with_input(node, 0, dequantized);
                 Ok(())
             }
-            Scheme::Blocks(bits) => self.gather_blocks(lines, indices, bits, table.data_type),
+            Form::Blocks(bits) => self.gather_blocks(lines, indices, bits, table.data_type),
             _ => self.gather_bytes(lines, indices, table.data_type),
         }
     }

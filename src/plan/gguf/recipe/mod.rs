@@ -1,19 +1,18 @@
 //! Chooses each tensor's format, from the user's flags, the user's rules and a built-in base.
 
 mod acestep;
-mod file;
 mod flags;
 mod generic;
 mod llama_cpp;
 
 use super::choice::Choice;
-use super::file_type::FileType;
+use super::file_type::{FileType, tensor_format};
 use super::names::{self, layer_of};
 use crate::container::gguf::{Metadata, Tensor};
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::plan::Options;
-use file::RecipeFile;
+use crate::plan::recipe_file::{self, RecipeFile, Vocabulary};
 use flags::Flags;
 
 const BASE_TYPE: &str = "the base type";
@@ -26,14 +25,10 @@ enum Base {
 }
 
 impl Base {
-    const NAMES: &str = "llama.cpp, acestep or generic";
+    const NAMES: [&str; 3] = ["llama.cpp", "acestep", "generic"];
 
     fn name(self) -> &'static str {
-        match self {
-            Self::LlamaCpp => "llama.cpp",
-            Self::AceStep => "acestep",
-            Self::Generic => "generic",
-        }
+        Self::NAMES[self as usize]
     }
 
     fn from_name(name: &str) -> Option<Self> {
@@ -68,7 +63,7 @@ pub struct Recipe {
     is_pure: bool,
     allows_requantizing: bool,
     flags: Flags,
-    file: RecipeFile,
+    file: RecipeFile<Format>,
     mix: Mix,
 }
 
@@ -93,13 +88,15 @@ impl Recipe {
         let path = options.recipe.as_deref().filter(|_| named.is_none());
         if let Some(path) = path.filter(|path| !path.exists() && path.extension().is_none()) {
             return Err(Error::Usage(format!(
-                "the recipe '{}' is neither a file nor {}",
-                path.display(),
-                Base::NAMES
+                "the recipe '{}' is neither a file nor llama.cpp, acestep or generic",
+                path.display()
             )));
         }
-        let file = path.map(RecipeFile::open).transpose()?.unwrap_or_default();
-        let base = named.or(file.base).unwrap_or_else(|| Base::detect(metadata, tensors));
+        let file =
+            RecipeFile::open(path, Vocabulary { bases: &Base::NAMES, parse_type: &tensor_format })?;
+        let base = named
+            .or(file.base.and_then(Base::from_name))
+            .unwrap_or_else(|| Base::detect(metadata, tensors));
         let is_pure = options.pure || file_type.base().is_float();
         let flags = Flags::new(options, is_pure && base == Base::LlamaCpp)?;
         let is_pure = is_pure || file_type == FileType::AUTO;
@@ -203,13 +200,24 @@ impl Recipe {
         };
         let base = self.file_type.base();
         let (format, reason) = mixed.filter(|it| it.0 != base).unwrap_or((base, BASE_TYPE));
-        self.file.choose(tensor).unwrap_or((format, reason.into()))
+        let by_rule = self.file.choose(&tensor.name(), &tensor.shape);
+        by_rule.map_or((format, reason.into()), |(format, rule)| {
+            (format.unwrap_or(tensor.format), rule)
+        })
     }
 
     /// The text of a recipe that makes these same choices.
     pub fn pinning(&self, choices: &[Choice]) -> String {
         let rules = choices.iter().filter(|choice| self.kept(choice.tensor).is_none());
-        file::write(self.base, rules.map(|choice| (choice.tensor, choice.decision.format)))
+        let rule = |choice: &Choice| {
+            let format = if choice.is_conversion() {
+                choice.decision.format.to_string()
+            } else {
+                "keep".into()
+            };
+            (choice.tensor.name().into(), format)
+        };
+        recipe_file::write(self.base.name(), rules.map(rule))
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {

@@ -54,13 +54,11 @@ fn kind(choice: &Choice) -> String {
 /// squared error. The benchmarks page has the measurements.
 fn sensitivity(role: Role, is_tied: bool) -> f64 {
     match role {
-        Role::Embedding if is_tied => 30.0,
-        Role::Output => 30.0,
-        Role::Embedding => 1.0,
-        Role::Value => 5.0,
-        Role::Key | Role::Query => 5.0,
-        Role::AttentionOutput => 2.0,
-        Role::Up | Role::Gate => 4.0,
-        Role::Down | Role::Other => 4.0,
+        Role::Embedding if is_tied => 50.0,
+        Role::Output => 50.0,
+        Role::Embedding | Role::AttentionOutput => 1.0,
+        Role::Key | Role::Query => 1.4,
+        Role::Value => 3.0,
+        Role::Up | Role::Gate | Role::Down | Role::Other => 2.4,
     }
 }

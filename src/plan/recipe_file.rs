@@ -8,21 +8,23 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use toml_writer::ToTomlValue;
 
-use super::Base;
-use crate::container::gguf::Tensor;
+use super::pattern::Pattern;
+use super::{any_layer_of, read_typed};
 use crate::error::{Error, Result};
-use crate::format::Format;
-use crate::plan::gguf::file_type::tensor_format_or_keep;
-use crate::plan::gguf::names::any_layer_of;
-use crate::plan::pattern::Pattern;
-use crate::plan::read_text;
 
 const VERSION: usize = 1;
 
-#[derive(Default)]
-pub struct RecipeFile {
-    pub base: Option<Base>,
-    rules: Vec<Rule>,
+/// `T` is a type as the model's container knows it.
+pub struct RecipeFile<T> {
+    pub base: Option<&'static str>,
+    /// No type keeps the tensor as it is.
+    rules: Vec<(Rule, Option<T>)>,
+}
+
+/// What the names in a recipe may be.
+pub struct Vocabulary<'a, T> {
+    pub bases: &'static [&'static str],
+    pub parse_type: &'a dyn Fn(&str) -> Result<T>,
 }
 
 /// Applies to a tensor that meets every condition that it has.
@@ -35,8 +37,6 @@ struct Rule {
     shape: Option<Vec<Option<usize>>>,
     min_weights: usize,
     max_weights: Option<usize>,
-    /// None keeps the tensor as it is.
-    format: Option<Format>,
     was_used: Cell<bool>,
 }
 
@@ -44,65 +44,76 @@ struct Rule {
 type Mistake = (Range<usize>, String);
 type Item<'a> = Spanned<DeValue<'a>>;
 
-impl RecipeFile {
-    pub fn open(path: &Path) -> Result<Self> {
-        let text = read_text(path)?;
+impl<T: Copy> RecipeFile<T> {
+    /// No path gives a recipe with no rules.
+    pub fn open(path: Option<&Path>, vocabulary: Vocabulary<T>) -> Result<Self> {
+        let Some(path) = path else { return Ok(Self { base: None, rules: Vec::new() }) };
+        let text = read_typed(path)?;
         let line_starts: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset + 1).collect();
         let line_at = |offset: usize| line_starts.partition_point(|&start| start <= offset) + 1;
-        parse(&text, line_at).map_err(|(span, problem)| {
+        parse(&text, &vocabulary, line_at).map_err(|(span, problem)| {
             Error::input(path, format!("line {}: {problem}", line_at(span.start)))
         })
     }
 
-    /// The format from the first rule that applies, and that rule's description.
-    pub fn choose(&self, tensor: &Tensor) -> Option<(Format, String)> {
-        let (rule, number) =
-            self.rules.iter().zip(1..).find(|(rule, _)| rule.applies_to(tensor))?;
+    /// The type from the first rule that applies, and that rule's description.
+    pub fn choose(&self, name: &str, shape: &[usize]) -> Option<(Option<T>, String)> {
+        let ((rule, chosen), number) =
+            self.rules.iter().zip(1..).find(|((rule, _), _)| rule.applies_to(name, shape))?;
         rule.was_used.set(true);
-        Some((rule.format.unwrap_or(tensor.format), format!("rule {number} (line {})", rule.line)))
+        Some((*chosen, format!("rule {number} (line {})", rule.line)))
+    }
+
+    pub fn types(&self) -> impl Iterator<Item = T> {
+        self.rules.iter().filter_map(|it| it.1)
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        self.rules.iter().zip(1..).filter(|(rule, _)| !rule.was_used.get()).map(|(rule, number)| {
-            format!(
-                "rule {number} (line {}) of the recipe matches nothing that is left to convert",
-                rule.line
-            )
-        })
+        self.rules.iter().map(|it| &it.0).zip(1..).filter(|(rule, _)| !rule.was_used.get()).map(
+            |(rule, number)| {
+                format!(
+                    "rule {number} (line {}) of the recipe matches nothing that is left to convert",
+                    rule.line
+                )
+            },
+        )
     }
 }
 
 impl Rule {
-    fn applies_to(&self, tensor: &Tensor) -> bool {
-        let name = tensor.name();
+    fn applies_to(&self, name: &str, lengths: &[usize]) -> bool {
         let has_layer = |ranges: &Vec<RangeInclusive<usize>>| {
-            any_layer_of(&name).is_some_and(|layer| ranges.iter().any(|it| it.contains(&layer)))
+            any_layer_of(name).is_some_and(|layer| ranges.iter().any(|it| it.contains(&layer)))
         };
         let has_shape = |shape: &Vec<Option<usize>>| {
             let agrees = |(axis, len): (usize, &Option<usize>)| {
-                len.is_none_or(|len| len == tensor.dimension(axis))
+                len.is_none_or(|len| len == *lengths.get(axis).unwrap_or(&1))
             };
-            shape.len() >= tensor.trimmed_shape().len() && shape.iter().enumerate().all(agrees)
+            lengths.iter().skip(shape.len()).all(|&len| len == 1)
+                && shape.iter().enumerate().all(agrees)
         };
-        self.name.as_ref().is_none_or(|pattern| pattern.matches(&name))
+        self.name.as_ref().is_none_or(|pattern| pattern.matches(name))
             && self.layers.as_ref().is_none_or(has_layer)
             && self.shape.as_ref().is_none_or(has_shape)
             && (self.min_weights..=self.max_weights.unwrap_or(usize::MAX))
-                .contains(&tensor.weights())
+                .contains(&lengths.iter().product())
     }
 }
 
-/// A recipe with one rule for each tensor.
-pub fn write<'a>(base: Base, formats: impl Iterator<Item = (&'a Tensor, Format)>) -> String {
-    let rules = formats.map(|(tensor, format)| {
-        let name = format!("^{}$", regress::escape(&tensor.name())).to_toml_value();
-        let format = if format == tensor.format { "keep".into() } else { format.to_string() };
-        format!("\n[[rule]]\nname = {name}\ntype = \"{format}\"\n")
+/// A recipe with one rule for each name and its type.
+pub fn write(base: &str, types: impl Iterator<Item = (String, String)>) -> String {
+    let rules = types.map(|(name, type_name)| {
+        let name = format!("^{}$", regress::escape(&name)).to_toml_value();
+        format!("\n[[rule]]\nname = {name}\ntype = \"{type_name}\"\n")
     });
-    format!("version = {VERSION}\nbase = \"{}\"\n{}", base.name(), rules.collect::<String>())
+    format!("version = {VERSION}\nbase = \"{base}\"\n{}", rules.collect::<String>())
 }
 
-fn parse(text: &str, line_at: impl Fn(usize) -> usize) -> Result<RecipeFile, Mistake> {
+fn parse<T>(
+    text: &str,
+    vocabulary: &Vocabulary<T>,
+    line_at: impl Fn(usize) -> usize,
+) -> Result<RecipeFile<T>, Mistake> {
     let table = DeTable::parse(text).map_err(|error| {
         let hint = if error.message().contains("escape") {
             "; put a pattern with backslashes in 'single quotes'"
@@ -118,7 +129,7 @@ fn parse(text: &str, line_at: impl Fn(usize) -> usize) -> Result<RecipeFile, Mis
         .collect();
     // A later version may have keys that this one would call mistakes.
     entries.sort_by_key(|(key, ..)| key != "version");
-    let mut recipe = RecipeFile::default();
+    let mut recipe = RecipeFile { base: None, rules: Vec::new() };
     for (key, span, item) in entries {
         match &*key {
             "version" if count(item)? == VERSION => {}
@@ -131,33 +142,31 @@ fn parse(text: &str, line_at: impl Fn(usize) -> usize) -> Result<RecipeFile, Mis
             "base" if recipe.base.is_some() => {
                 return Err((span, "the recipe has two bases".into()));
             }
-            "base" => {
-                recipe.base = Some(
-                    Base::from_name(string(item)?).ok_or_else(|| expected(item, Base::NAMES))?,
-                )
-            }
+            "base" => recipe.base = Some(base(item, vocabulary.bases)?),
             "rule" => {
                 let items = item
                     .get_ref()
                     .as_array()
                     .ok_or_else(|| expected(item, "[[rule]], with two brackets"))?;
                 for item in items {
-                    recipe
-                        .rules
-                        .push(Rule { line: line_at(item.span().start), ..parse_rule(item)? });
+                    let (rule, chosen) = parse_rule(item, vocabulary)?;
+                    recipe.rules.push((Rule { line: line_at(item.span().start), ..rule }, chosen));
                 }
             }
             _ => return Err((span, format!("'{key}' is none of version, base and [[rule]]"))),
         }
     }
     // To TOML, [[rule]] and [[Rule]] are two lists.
-    recipe.rules.sort_by_key(|rule| rule.line);
+    recipe.rules.sort_by_key(|(rule, _)| rule.line);
     Ok(recipe)
 }
 
-fn parse_rule(rule_item: &Item) -> Result<Rule, Mistake> {
+fn parse_rule<T>(
+    rule_item: &Item,
+    vocabulary: &Vocabulary<T>,
+) -> Result<(Rule, Option<T>), Mistake> {
     let table = rule_item.get_ref().as_table().ok_or_else(|| expected(rule_item, "a table"))?;
-    let (mut rule, mut keys) = (Rule::default(), Vec::new());
+    let (mut rule, mut chosen, mut keys) = (Rule::default(), None, Vec::new());
     for (key, item) in table {
         let (name, here) =
             (key.get_ref().to_lowercase(), |error: Error| (item.span(), error.to_string()));
@@ -170,7 +179,8 @@ fn parse_rule(rule_item: &Item) -> Result<Rule, Mistake> {
             "shape" => rule.shape = Some(shape(item)?),
             "min_weights" => rule.min_weights = count(item)?,
             "max_weights" => rule.max_weights = Some(count(item)?),
-            "type" => rule.format = tensor_format_or_keep(string(item)?.trim()).map_err(here)?,
+            "type" if string(item)?.trim().eq_ignore_ascii_case("keep") => {}
+            "type" => chosen = Some((vocabulary.parse_type)(string(item)?.trim()).map_err(here)?),
             _ => {
                 return Err((
                     key.span(),
@@ -183,10 +193,20 @@ fn parse_rule(rule_item: &Item) -> Result<Rule, Mistake> {
         keys.push(name);
     }
     if keys.iter().any(|key| key == "type") {
-        Ok(rule)
+        Ok((rule, chosen))
     } else {
         Err((rule_item.span(), "the rule has no type".into()))
     }
+}
+
+fn base(item: &Item, known: &[&'static str]) -> Result<&'static str, Mistake> {
+    let name = string(item)?.trim();
+    known.iter().copied().find(|it| it.eq_ignore_ascii_case(name)).ok_or_else(|| {
+        match known.split_last() {
+            Some((last, others)) => expected(item, &format!("{} or {last}", others.join(", "))),
+            None => (item.span(), "only a recipe for GGUF has a base".into()),
+        }
+    })
 }
 
 fn expected(item: &Item, what: &str) -> Mistake {

@@ -1,0 +1,154 @@
+// Weights divided by a scale and rounded, as PyTorch's quantizers do it: codes, `scale`, and
+// `zero_point` or the outer scale.
+//
+// The host defines what `Rounded` holds: flags such as CODE_FLOAT and SCALING_POWER, and the rest.
+
+// Beyond the range of every code, and within that of every precision.
+const LARGEST_QUOTIENT = 57344.0;
+const CODE_BYTES = SUB_BLOCK_LEN * BITS / 8u;
+
+fn encode() {
+    for (var j = 0u; j < SUB_BLOCKS; j++) {
+        encode_group(j * SUB_BLOCK_LEN, j * (CODE_BYTES + 8u));
+    }
+}
+
+// A group may be too long for the registers, so its values are loaded twice.
+fn encode_group(first: u32, start: u32) {
+    var outer = Fit(1.0, 0.0);
+    if !SCALING_GROUP && !SCALING_POWER {
+        outer = Fit(row_input(0u), row_input(1u));
+    }
+    var range = Extremes(0.0, 0.0);
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        range = widened(range, inner(first + i, outer.scale));
+    }
+    let peak = max(abs(range.min), abs(range.max));
+    let scale_at = start + CODE_BYTES;
+    var fit = outer;
+    var multiplier = 0.0;
+    if SCALING_POWER || SCALING_DUAL_POWER {
+        multiplier = put_power(scale_at, peak);
+    } else if SCALING_RELATIVE {
+        var code = to_minifloat(mul_checked(narrowed(div(peak, STEPS)), outer.scale), E4M3, false);
+        // A scale must not be zero, and this is the code of E4M3's epsilon.
+        code = select(code, 0x20u, code == 0u);
+        put(scale_at, 0u, code);
+        fit.scale = div(from_minifloat(code, E4M3), outer.scale);
+    } else if CODE_LEVEL {
+        put_scale(scale_at, peak);
+        multiplier = ratio(1.0, peak);
+    } else {
+        if SCALING_GROUP {
+            fit = fit_range(range);
+        }
+        put_scale(scale_at, fit.scale);
+    }
+    if SCALING_DUAL_POWER || SCALING_RELATIVE {
+        put(scale_at + 4u, 0u, bitcast<u32>(outer.scale));
+    } else if HAS_ZERO_POINT {
+        put(scale_at + 4u, 0u, to_code(sub(fit.zero_point, ORIGIN)) & 0xffu);
+    }
+
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        var y = inner(first + i, outer.scale);
+        if SCALING_POWER || SCALING_DUAL_POWER || CODE_LEVEL {
+            y = with_sign_of(y, mul(y, multiplier));
+        } else if SCALING_RELATIVE {
+            y = div(y, fit.scale);
+        } else {
+            y = divide(y, fit.scale);
+        }
+        if HAS_ZERO_POINT {
+            y = narrowed(add(y, fit.zero_point));
+        }
+        put_code(start, i, y);
+    }
+}
+
+struct Fit {
+    scale: f32,
+    zero_point: f32,
+}
+
+// The scale and the zero point under which the codes cover a range that has zero in it.
+fn fit_range(range: Extremes) -> Fit {
+    let span = select(max(abs(range.min), abs(range.max)), narrowed(sub(range.max, range.min)), HAS_ZERO_POINT);
+    var scale = narrowed(div(span, STEPS));
+    if is_zero(scale) || (ASCEND && scale < STAND_IN_SCALE) {
+        scale = STAND_IN_SCALE;
+    }
+    if !HAS_ZERO_POINT {
+        return Fit(scale, 0.0);
+    }
+    return Fit(scale, nearest_level(narrowed(sub(LOW, narrowed(div(range.min, scale)))), LOW, HIGH));
+}
+
+// Value `i` of the block, as the lower of two levels of scales sees it.
+fn inner(i: u32, outer_scale: f32) -> f32 {
+    if SCALING_DUAL_POWER {
+        return divide(load(i), outer_scale);
+    }
+    return load(i);
+}
+
+// The nearest number of the model's precision.
+fn narrowed(x: f32) -> f32 {
+    if PRECISION_F16 {
+        return bitcast<f32>(widen_half(checked_half(x)));
+    }
+    return bitcast<f32>(select(bitcast<u32>(x), to_bfloat(bitcast<u32>(x)) << 16u, PRECISION_BF16));
+}
+
+// The sign of a zero is stored, and a GPU's arithmetic may lose it.
+fn with_sign_of(model: f32, x: f32) -> f32 {
+    return bitcast<f32>(magnitude_bits(x) | (bitcast<u32>(model) & SIGN));
+}
+
+fn divide(x: f32, scale: f32) -> f32 {
+    return narrowed(with_sign_of(x, min(abs(div(x, scale)), LARGEST_QUOTIENT)));
+}
+
+fn put_scale(byte: u32, scale: f32) {
+    if PRECISION_F16 && !ASCEND {
+        put_half(byte, scale);
+    } else {
+        put(byte, 0u, bitcast<u32>(scale) >> select(0u, 16u, PRECISION_BF16 && !ASCEND));
+    }
+}
+
+// Stores the exponent of a power of two that brings `peak` into range, and returns its inverse.
+fn put_power(byte: u32, peak: f32) -> f32 {
+    var power = (magnitude_bits(peak) + select(1u << 21u, 1u << 19u, BITS == 6u)) >> 23u;
+    if ASCEND && BITS == 4u {
+        power = logarithm(narrowed(add(narrowed(div(peak, 0.875)), 9.6e-7)), EPSILON);
+    } else if ASCEND {
+        power = logarithm(peak, EPSILON);
+    }
+    let greatest = u32(exponent(HIGH));
+    power = max(power, greatest) - greatest;
+    put(byte, 0u, power);
+    return bitcast<f32>((254u - power) << 23u);
+}
+
+fn put_code(start: u32, i: u32, y: f32) {
+    var code: u32;
+    if CODE_LEVEL {
+        var codes = LADDER_CODES;
+        var boundaries = LADDER_BOUNDARIES;
+        code = codes[0];
+        for (var rung = 0u; rung < 15u; rung++) {
+            code = select(code, codes[rung + 1u], y > boundaries[rung]);
+        }
+    } else if CODE_FLOAT {
+        // llmcompressor takes the sign of a four-bit float from a comparison.
+        code = select(to_minifloat(y, FLOAT, ASCEND), 0u, BITS == 4u && is_zero(y));
+    } else {
+        code = to_code(sub(nearest_level(y, LOW, HIGH), ORIGIN)) & 0xffu;
+    }
+    let bit = (i ^ u32(CODE_LEVEL)) * BITS;
+    put(start + bit / 32u * 4u, bit % 32u, code);
+    if bit % 32u + BITS > 32u {
+        put(start + bit / 32u * 4u + 4u, 0u, code >> (32u - bit % 32u));
+    }
+}

@@ -1,0 +1,176 @@
+//! A Hugging Face checkpoint: safetensors files, and a folder of others that describe them.
+
+pub mod safetensors;
+mod side_files;
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use super::impostor;
+use crate::error::{Error, Result};
+use crate::source::{Source, read_text};
+pub use safetensors::{Dtype, Tensor};
+
+pub const CONFIG: &str = "config.json";
+const USUAL_NAME: &str = "model.safetensors";
+const INDEX_SUFFIX: &str = ".safetensors.index.json";
+
+/// The index of a model with a hundred thousand tensors has about ten megabytes.
+const LARGEST_JSON: usize = 100 << 20;
+
+pub struct Checkpoint {
+    /// The folder or the file that was opened.
+    pub path: PathBuf,
+    /// None for a file that stands alone.
+    pub folder: Option<PathBuf>,
+    pub config: Map<String, Value>,
+    /// The name of the index, if there is one.
+    pub index: Option<String>,
+    /// Never empty.
+    pub shards: Vec<Shard>,
+    pub tensors: Vec<Tensor>,
+    by_name: HashMap<String, usize>,
+}
+
+pub struct Shard {
+    /// The name under which a loader looks for it.
+    pub name: String,
+    pub file: Arc<Source>,
+    pub metadata: Option<Value>,
+}
+
+impl Checkpoint {
+    pub fn open_folder(folder: &Path) -> Result<Self> {
+        let names = side_files::names_in(folder)?;
+        let ending =
+            |suffix: &str| -> Vec<_> { names.iter().filter(|it| it.ends_with(suffix)).collect() };
+        let only = |suffix: &str| match ending(suffix)[..] {
+            [name] => Some(name),
+            _ => names.get(&format!("model{suffix}")),
+        };
+        let index = only(INDEX_SUFFIX).filter(|_| !names.contains(USUAL_NAME));
+        let shards = match (index, only(".safetensors")) {
+            (Some(index), _) => shards_in(&folder.join(index))?,
+            (None, Some(name)) => vec![name.clone()],
+            (None, None) => {
+                let problem = if !ending(".safetensors").is_empty() {
+                    "it has several safetensors files and no index; name one of them"
+                } else if !ending(".bin").is_empty() {
+                    "its weights are PyTorch pickles; save the model as safetensors"
+                } else {
+                    "it is a folder with no safetensors file"
+                };
+                return Err(Error::input(folder, problem));
+            }
+        };
+        let files = shards.into_iter().map(|name| Ok((open_shard(&folder.join(&name))?, name)));
+        Self::read(folder, Some(folder), index.cloned(), files.collect::<Result<_>>()?)
+    }
+
+    /// A file with a config beside it stands for its folder.
+    pub fn open_file(file: Arc<Source>) -> Result<Self> {
+        let path = file.path().to_owned();
+        let folder = path.with_file_name(".");
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if name.contains("-of-0") {
+            return Err(Error::input(&path, "it is one shard of a checkpoint; name the folder"));
+        }
+        let name = if name.starts_with("diffusion_pytorch_model") { &name } else { USUAL_NAME };
+        let folder = Some(&*folder).filter(|folder| folder.join(CONFIG).is_file());
+        Self::read(&path, folder, None, vec![(file, name.into())])
+    }
+
+    fn read(
+        path: &Path,
+        folder: Option<&Path>,
+        index: Option<String>,
+        files: Vec<(Arc<Source>, String)>,
+    ) -> Result<Self> {
+        let config = folder.map(|folder| folder.join(CONFIG)).filter(|path| path.exists());
+        let config = config.map(|path| read_json(&path)).transpose()?.unwrap_or_default();
+        let (mut shards, mut tensors, mut by_name) = (Vec::new(), Vec::new(), HashMap::new());
+        for (file, name) in files {
+            let blame = |problem| Error::input(file.path(), problem);
+            let (metadata, own) = safetensors::read(&file, shards.len()).map_err(blame)?;
+            for tensor in own {
+                if by_name.insert(tensor.name.clone(), tensors.len()).is_some() {
+                    return Err(blame(format!("tensor '{}' is in another shard too", tensor.name)));
+                }
+                tensors.push(tensor);
+            }
+            shards.push(Shard { name, file, metadata });
+        }
+        Ok(Self {
+            path: path.into(),
+            folder: folder.map(Into::into),
+            config,
+            index,
+            shards,
+            tensors,
+            by_name,
+        })
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        self.by_name.get(name).map(|&index| &self.tensors[index])
+    }
+
+    /// A key of the config, or else of the language model inside a multimodal one.
+    pub fn setting(&self, key: &str) -> Option<&Value> {
+        let own = self.config.get(key).filter(|value| !value.is_null());
+        own.or_else(|| self.config.get("text_config")?.get(key)).filter(|value| !value.is_null())
+    }
+
+    /// What the user calls it. In the Hugging Face cache, its own folder is named by a hash.
+    pub fn name(&self) -> String {
+        let path = std::path::absolute(&self.path).unwrap_or_else(|_| self.path.clone());
+        let names = || path.iter().rev().map(|part| part.to_string_lossy());
+        let cached = names()
+            .take(4)
+            .find_map(|it| Some(it.strip_prefix("models--")?.rsplit("--").next()?.into()));
+        let own = || {
+            names()
+                .find(|it| it != USUAL_NAME)
+                .unwrap_or_default()
+                .trim_end_matches(".safetensors")
+                .into()
+        };
+        cached.unwrap_or_else(own)
+    }
+}
+
+fn read_json(path: &Path) -> Result<Map<String, Value>> {
+    let text = read_text(path, LARGEST_JSON)?;
+    serde_json::from_str(&text).map_err(|error| match impostor(text.as_bytes()) {
+        Some(problem) => Error::input(path, problem),
+        None => Error::input(path, format!("it is not a JSON object: {error}")),
+    })
+}
+
+fn shards_in(index: &Path) -> Result<Vec<String>> {
+    let json = read_json(index)?;
+    let places = json.get("weight_map").and_then(Value::as_object).filter(|map| !map.is_empty());
+    let places = places.ok_or_else(|| Error::input(index, "it has no weight_map"))?;
+    let name = |place: &Value| match place.as_str() {
+        Some(name) if Path::new(name).file_name() == Some(name.as_ref()) => Ok(name.to_string()),
+        _ => {
+            Err(Error::input(index, format!("it names {place}, which is not a file in its folder")))
+        }
+    };
+    Ok(places.values().map(name).collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
+}
+
+fn open_shard(path: &Path) -> Result<Arc<Source>> {
+    if !path.exists() {
+        return Err(Error::input(path, "this shard of the model is missing; download it again"));
+    }
+    let file = Source::open(path)?;
+    if safetensors::looks_like_safetensors(&file) {
+        Ok(Arc::new(file))
+    } else {
+        Err(Error::input(path, impostor(&file).unwrap_or("it is not a safetensors file")))
+    }
+}

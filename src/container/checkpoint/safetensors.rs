@@ -1,0 +1,174 @@
+//! One safetensors file: the length of a header, that header in JSON, and the tensors end to end.
+
+use std::cmp::Reverse;
+use std::fmt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::container::Problem;
+use crate::format::{Format, Precision};
+use crate::source::{Matrix, Source, Span};
+
+/// The format's own limit.
+const LARGEST_HEADER: u64 = 100_000_000;
+const METADATA: &str = "__metadata__";
+
+#[expect(non_camel_case_types, clippy::upper_case_acronyms, reason = "the format's own names")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Dtype {
+    BOOL,
+    F4,
+    F6_E2M3,
+    F6_E3M2,
+    U8,
+    I8,
+    F8_E5M2,
+    F8_E4M3,
+    F8_E8M0,
+    F8_E4M3FNUZ,
+    F8_E5M2FNUZ,
+    I16,
+    U16,
+    F16,
+    BF16,
+    I32,
+    U32,
+    F32,
+    C64,
+    F64,
+    I64,
+    U64,
+}
+
+impl Dtype {
+    pub fn bits(self) -> usize {
+        use Dtype::*;
+        match self {
+            F4 => 4,
+            F6_E2M3 | F6_E3M2 => 6,
+            BOOL | U8 | I8 | F8_E5M2 | F8_E4M3 | F8_E8M0 | F8_E4M3FNUZ | F8_E5M2FNUZ => 8,
+            I16 | U16 | F16 | BF16 => 16,
+            I32 | U32 | F32 => 32,
+            C64 | F64 | I64 | U64 => 64,
+        }
+    }
+
+    pub fn precision(self) -> Option<Precision> {
+        [Precision::F32, Precision::F16, Precision::BF16].into_iter().find(|&it| self == it.into())
+    }
+
+    pub fn bytes_for(self, shape: &[usize]) -> usize {
+        shape.iter().product::<usize>() * self.bits() / 8
+    }
+}
+
+impl From<Precision> for Dtype {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::F32 => Self::F32,
+            Precision::F16 => Self::F16,
+            Precision::BF16 => Self::BF16,
+        }
+    }
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, formatter)
+    }
+}
+
+/// A tensor whose data is known to lie inside its file.
+#[derive(Clone)]
+pub struct Tensor {
+    pub name: String,
+    pub dtype: Dtype,
+    /// The row length comes last.
+    pub shape: Vec<usize>,
+    pub data: Span,
+    pub shard: usize,
+}
+
+impl Tensor {
+    /// Its floats, in rows as long as its last axis.
+    pub fn matrix(&self) -> Option<Matrix> {
+        let format: Format = self.dtype.precision()?.format();
+        let (&columns, leading) = self.shape.split_last().unwrap_or((&1, &[]));
+        Some(self.data.matrix(format, leading.iter().product(), columns))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Entry {
+    dtype: Dtype,
+    shape: Vec<usize>,
+    data_offsets: [usize; 2],
+}
+
+pub fn looks_like_safetensors(bytes: &[u8]) -> bool {
+    matches!(bytes, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
+}
+
+/// The file's own metadata, and its tensors in the order of their data.
+pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tensor>), Problem> {
+    let truncated = || "the file is truncated; download it again".to_string();
+    let (len, rest) = file.split_first_chunk().ok_or_else(truncated)?;
+    let len = u64::from_le_bytes(*len);
+    if len > LARGEST_HEADER {
+        return Err(format!("its header has {len} bytes, and the limit is {LARGEST_HEADER}"));
+    }
+    let (header, data) = rest.split_at_checked(len as usize).ok_or_else(truncated)?;
+    let mut header: Map<String, Value> = serde_json::from_slice(header)
+        .map_err(|error| format!("its header is damaged: {error}"))?;
+    let metadata = header.shift_remove(METADATA);
+
+    let start = file.len() - data.len();
+    let tensor = |(name, entry): (String, Value)| {
+        let Entry { dtype, shape, data_offsets: [first, end] } = serde_json::from_value(entry)
+            .map_err(|error| format!("tensor '{name}' is damaged: {error}"))?;
+        // Even beside a zero, the lengths have to be small enough to multiply.
+        let bound = shape.iter().try_fold(64usize, |product, &len| product.checked_mul(len.max(1)));
+        if bound.is_none() || end.checked_sub(first) != Some(dtype.bytes_for(&shape)) {
+            return Err(format!("the shape of tensor '{name}' does not match its size"));
+        } else if end > data.len() {
+            return Err(truncated());
+        }
+        let data = Span { source: file.clone(), range: start + first..start + end };
+        Ok(Tensor { name, dtype, shape, data, shard })
+    };
+    let mut tensors = header.into_iter().map(tensor).collect::<Result<Vec<_>, _>>()?;
+    tensors.sort_by_key(|tensor| (tensor.data.range.start, tensor.data.range.end));
+    match tensors.windows(2).find(|pair| pair[0].data.range.end > pair[1].data.range.start) {
+        Some(pair) => Err(format!("tensors '{}' and '{}' overlap", pair[0].name, pair[1].name)),
+        None => Ok((metadata, tensors)),
+    }
+}
+
+pub struct FileLayout {
+    pub header: Vec<u8>,
+    /// Where each tensor starts, from the start of the file.
+    pub offsets: Vec<u64>,
+    pub len: u64,
+}
+
+/// The format allows no gaps, so the widest types come first to keep every tensor aligned.
+pub fn lay_out(metadata: Option<&Value>, tensors: &[(&str, Dtype, &[usize])]) -> FileLayout {
+    let mut order: Vec<_> = (0..tensors.len()).collect();
+    order.sort_by_key(|&index| (Reverse(tensors[index].1.bits()), tensors[index].0));
+    let metadata = metadata.cloned().unwrap_or_else(|| json!({ "format": "pt" }));
+    let mut entries = Map::from_iter([(METADATA.into(), metadata)]);
+    let (mut offsets, mut end) = (vec![0; tensors.len()], 0);
+    for index in order {
+        let (name, dtype, shape) = tensors[index];
+        (offsets[index], end) = (end, end + dtype.bytes_for(shape));
+        let entry = Entry { dtype, shape: shape.into(), data_offsets: [offsets[index], end] };
+        entries.insert(name.into(), json!(entry));
+    }
+    let mut text = Value::from(entries).to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    let header = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
+    let offsets = offsets.into_iter().map(|offset| (header.len() + offset) as u64).collect();
+    FileLayout { len: (header.len() + end) as u64, header, offsets }
+}

@@ -1,0 +1,175 @@
+//! Weights divided by a scale and rounded, as PyTorch's quantizers do it: codes, `scale`, and
+//! `zero_point` or the outer scale.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use crate::cpu::block::{Block, MAX_LEN, Packed};
+use crate::cpu::lanes::*;
+use crate::cpu::minifloat::{from_minifloat, to_minifloat};
+use crate::format::{Code, Minifloat, Precision, Rounded, Scaling};
+
+/// Beyond the range of every code, and within that of every precision.
+const LARGEST_QUOTIENT: f32 = 57_344.0;
+
+#[simd]
+pub fn encode<S: Simd>(block: &Block<S>, format: Rounded, packed: &mut Packed<S>) {
+    let (outer, precision) = (block.row.scale, format.precision);
+    let mut quotients = [outer; MAX_LEN];
+    for (index, x) in block.x.chunks_exact(format.group_len()).enumerate() {
+        let start = index * format.layout().sub_block_bytes();
+        let (scale_at, y) = (start + format.code_bytes(), &mut quotients[..x.len()]);
+        let mut zero_point = block.row.zero_point;
+        match (format.scaling, format.code) {
+            (Scaling::Power, Code::Float(float)) => {
+                put_power(packed, scale_at, x, float, format, y)
+            }
+            (Scaling::DualPower, Code::Float(float)) => {
+                packed.put(scale_at + 4, 0, outer.to_bits());
+                let mut inner = [outer; 32];
+                divide(x, outer, precision, &mut inner);
+                put_power(packed, scale_at, &inner, float, format, y);
+            }
+            (Scaling::Relative, _) => {
+                let scale = narrowed(largest(x) / format.steps(), precision) * outer;
+                let code = to_minifloat(scale, Minifloat::E4M3, false);
+                // A scale must not be zero, and this is the code of E4M3's epsilon.
+                let code = code.simd_eq(0).select(Words::splat(outer.simd, 0x20), code);
+                packed.put(scale_at, 0, code);
+                packed.put(scale_at + 4, 0, outer.to_bits());
+                divide(x, from_minifloat(code, Minifloat::E4M3) / outer, Precision::F32, y);
+            }
+            (_, Code::Level(_)) => {
+                let scale = largest(x);
+                put_scale(packed, scale_at, scale, precision);
+                let multiplier = ratio(1.0, scale);
+                for i in 0..x.len() {
+                    y[i] = x[i] * multiplier;
+                }
+            }
+            _ => {
+                let mut scale = outer;
+                if let Scaling::Group(_) = format.scaling {
+                    let (min, max) = extremes(x);
+                    (scale, zero_point) = fit_range(min, max, format);
+                }
+                put_scale(packed, scale_at, scale, format.scale_precision().unwrap_or(precision));
+                divide(x, scale, precision, y);
+            }
+        }
+        if format.code.has_zero_point() {
+            packed.put(scale_at + 4, 0, to_code(zero_point - format.origin()) & 0xff);
+            for value in &mut *y {
+                *value = narrowed(*value + zero_point, precision);
+            }
+        }
+        put_codes(packed, start, y, format);
+    }
+}
+
+/// The scale and the zero point under which the codes reach from `min` to `max`, and zero.
+#[inline(always)]
+pub fn fit_range<S: Simd>(
+    min: Floats<S>,
+    max: Floats<S>,
+    format: Rounded,
+) -> (Floats<S>, Floats<S>) {
+    let ((low, high), precision) = (format.range(), format.precision);
+    let (min, max, has_zero_point) = (min.min(0.0), max.max(0.0), format.code.has_zero_point());
+    let span = if has_zero_point { narrowed(max - min, precision) } else { max.max(-min) };
+    let scale = narrowed(span / format.steps(), precision);
+    let stand_in = splat(min.simd, format.stand_in_scale());
+    let scale = if format.ascend {
+        scale.max(stand_in)
+    } else {
+        scale.simd_eq(0.0).select(stand_in, scale)
+    };
+    if !has_zero_point {
+        return (scale, splat(min.simd, 0.0));
+    }
+    let zero_point = narrowed(low - narrowed(min / scale, precision), precision);
+    (scale, nearest_level(zero_point, low, high))
+}
+
+#[inline(always)]
+fn put_scale<S: Simd>(packed: &mut Packed<S>, byte: usize, scale: Floats<S>, precision: Precision) {
+    match precision {
+        Precision::F32 => packed.put(byte, 0, scale.to_bits()),
+        Precision::F16 => _ = packed.put_half(byte, scale),
+        Precision::BF16 => packed.put(byte, 0, scale.to_bits() >> 16),
+    }
+}
+
+#[inline(always)]
+fn divide<S: Simd>(x: &[Floats<S>], scale: Floats<S>, precision: Precision, y: &mut [Floats<S>]) {
+    for i in 0..x.len() {
+        y[i] = narrowed((x[i] / scale).max(-LARGEST_QUOTIENT).min(LARGEST_QUOTIENT), precision);
+    }
+}
+
+/// Stores the exponent of a power of two that brings `x` into the range of `float`.
+#[inline(always)]
+fn put_power<S: Simd>(
+    packed: &mut Packed<S>,
+    byte: usize,
+    x: &[Floats<S>],
+    float: Minifloat,
+    format: Rounded,
+    y: &mut [Floats<S>],
+) {
+    let (peak, precision) = (largest(x), format.precision);
+    let exponent = match float {
+        Minifloat::E2M1 if format.ascend => {
+            let widened = narrowed(narrowed(peak / 0.875, precision) + 9.6e-7, precision);
+            logarithm(widened, precision)
+        }
+        _ if format.ascend => logarithm(peak, precision),
+        Minifloat::E2M3 => (peak.to_bits() + (1 << 19)) >> 23,
+        _ => (peak.to_bits() + (1 << 21)) >> 23,
+    };
+    let exponent = exponent.max(float.greatest_power()) - float.greatest_power();
+    packed.put(byte, 0, exponent);
+    let multiplier = Floats::from_bits((254 - exponent) << 23);
+    for i in 0..x.len() {
+        y[i] = x[i] * multiplier;
+    }
+}
+
+#[inline(always)]
+fn put_codes<S: Simd>(packed: &mut Packed<S>, start: usize, y: &[Floats<S>], format: Rounded) {
+    let (bits, (low, high)) = (format.code.stored_bits(), format.range());
+    match format.code {
+        Code::Int { .. } => {
+            let origin = format.origin();
+            packed.put_all(
+                start,
+                bits,
+                y,
+                #[inline(always)]
+                |y| to_code(nearest_level(y, low, high) - origin) & 0xff,
+            );
+        }
+        Code::Float(float) => {
+            // llmcompressor takes the sign of a four-bit float from a comparison.
+            let zero = if float == Minifloat::E2M1 { 0.0 } else { -0.0 };
+            packed.put_all(
+                start,
+                bits,
+                y,
+                #[inline(always)]
+                |y| to_minifloat(y + zero, float, format.ascend),
+            );
+        }
+        Code::Level(codebook) => {
+            let (codes, boundaries) = codebook.ladder();
+            for i in 0..y.len() {
+                let mut code = Words::splat(y[i].simd, codes[0]);
+                for rung in 0..15 {
+                    let higher = Words::splat(code.simd, codes[rung + 1]);
+                    code = y[i].simd_gt(boundaries[rung]).select(higher, code);
+                }
+                packed.put(start + i / 2, (i + 1) % 2 * 4, code);
+            }
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Chooses each tensor's scheme, and refuses choices that would not load.
+
+use rayon::prelude::*;
+
+use super::layout::stored_format;
+use super::modules::{self, Kind};
+use super::settings::Settings;
+use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::error::{Error, Result};
+use crate::examine::trial_error;
+use crate::format::{Format, Precision, Rounded, Scaling};
+use crate::scheme::names::{self, Layout, Meaning};
+use crate::scheme::{ActivationScale, Granularity, Linear, Method, Number, Scheme};
+
+pub struct Choice<'a> {
+    pub tensor: &'a Tensor,
+    /// None for a tensor that stays in floating point.
+    pub quantized: Option<Quantized>,
+    /// What such a tensor is cast to, if anything.
+    pub cast: Option<Precision>,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy)]
+pub struct Quantized {
+    pub type_name: &'static str,
+    pub scheme: Scheme,
+    pub format: Rounded,
+}
+
+pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choice<'a>>> {
+    let blame = |problem: String| Error::input(&model.path, problem);
+    let mut choices = Vec::new();
+    for tensor in &model.tensors {
+        let (meaning, reason) = match decide(tensor, settings).map_err(blame)? {
+            Ok((meaning, reason)) => (Some(meaning), reason),
+            Err(reason) => (None, reason),
+        };
+        let quantized = meaning.zip(tensor.dtype.precision()).and_then(|(meaning, precision)| {
+            let format = stored_format(meaning.scheme, settings.layout, precision)?;
+            Some(Quantized { type_name: meaning.name(), scheme: meaning.scheme, format })
+        });
+        choices.push(Choice { tensor, quantized, cast: cast_of(tensor, &settings.base), reason });
+    }
+
+    let is_any_quantized = choices.iter().any(|choice| choice.quantized.is_some());
+    if is_any_quantized && modules::has_conv1d_weights(model) {
+        return Err(blame(
+            "its layers are Conv1D modules, whose quantized weights no loader reads; convert it to GGUF or ONNX".into(),
+        ));
+    } else if !is_any_quantized && settings.meanings().any(|it| it.scheme.weights().is_some()) {
+        return Err(blame(
+            "there is nothing to quantize: no weight that is left is known to be a linear layer's; --include names some".into(),
+        ));
+    }
+    let layout = settings.layout;
+    check_groups(&choices, layout).map_err(blame)?;
+    choices.par_iter_mut().try_for_each(|choice| pick_by_error(choice, layout))?;
+    check_experts(&choices, layout).map_err(blame)?;
+    Ok(choices)
+}
+
+/// The type and what chose it, or why the tensor is kept. The outer error ends the job.
+fn decide(
+    tensor: &Tensor,
+    settings: &Settings,
+) -> Result<Result<(Meaning, String), String>, String> {
+    let kind = modules::kind_of(tensor);
+    if let Kind::Kept(reason) = kind {
+        return Ok(Err(reason.into()));
+    }
+    let selected = match settings
+        .selection
+        .choose(&[&tensor.name, modules::module_of(tensor).unwrap_or_default()])
+    {
+        Ok(selected) => selected,
+        Err(reason) => return Ok(Err(reason.into())),
+    };
+    if let (Kind::Doubtful(reason), false) = (kind, selected.is_named_by_include) {
+        return Ok(Err(reason.into()));
+    }
+    let by_flag = selected.own_type.map(|(meaning, flag)| (Some(meaning), flag));
+    let chosen = by_flag.or_else(|| settings.recipe.choose(&tensor.name, &tensor.shape));
+    Ok(match chosen.unwrap_or((Some(settings.base), "the type".into())) {
+        (Some(meaning), _) if kind == Kind::FusedExperts && meaning.scheme.weights().is_some() => {
+            return Err(format!(
+                "tensor '{}' holds fused experts, which no loader reads quantized; --exclude experts quantizes the rest",
+                tensor.name
+            ));
+        }
+        (Some(meaning), reason) if meaning.scheme.weights().is_some() => Ok((meaning, reason)),
+        (_, reason) => Err(format!("kept by {reason}")),
+    })
+}
+
+/// A model has one precision, so only its own type casts, and then every tensor.
+fn cast_of(tensor: &Tensor, base: &Meaning) -> Option<Precision> {
+    let from = tensor.dtype.precision()?;
+    match base.scheme.linear {
+        Linear::Cast(_) if base.name() == "W16A16" && from != Precision::F32 => None,
+        Linear::Cast(names::F16) => Some(Precision::F16),
+        Linear::Cast(_) => Some(Precision::BF16),
+        _ => None,
+    }
+}
+
+/// What the length of a row has to be a multiple of.
+fn row_unit(Quantized { scheme, format, .. }: Quantized) -> usize {
+    match (format.scaling, scheme.activations().map(|it| it.scale)) {
+        // MindIE-SD reads these scales in pairs.
+        (Scaling::DualPower, _) => 64,
+        (_, Some(ActivationScale::PerGroup(len))) => len,
+        (Scaling::Tensor | Scaling::Row | Scaling::Block, _) => 1,
+        _ => format.group_len(),
+    }
+}
+
+fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), String> {
+    let quantized = || choices.iter().filter_map(|choice| Some((choice.tensor, choice.quantized?)));
+    // The blocks of bitsandbytes run on from one row into the next.
+    let length = |tensor: &Tensor| {
+        tensor.shape[1] * if layout == Layout::BitsAndBytes { tensor.shape[0] } else { 1 }
+    };
+    let Some((tensor, misfit)) =
+        quantized().find(|(tensor, it)| !length(tensor).is_multiple_of(row_unit(*it)))
+    else {
+        return Ok(());
+    };
+    let is_adjustable = |it: &Quantized| {
+        layout == Layout::CompressedTensors && matches!(it.format.scaling, Scaling::Group(_))
+    };
+    let divides_all = |size: &usize| {
+        quantized().filter(|it| is_adjustable(&it.1)).all(|it| it.0.shape[1].is_multiple_of(*size))
+    };
+    let remedy = match [128, 64, 32, 16].into_iter().find(divides_all) {
+        _ if !is_adjustable(&misfit) => {
+            "--exclude it, or choose a type that scales per channel".into()
+        }
+        Some(size) => format!("--block-size {size} divides every layer"),
+        None => "--per-channel fits every layer".into(),
+    };
+    Err(format!(
+        "groups of {} do not divide the {} columns of tensor '{}'; {remedy}",
+        row_unit(misfit),
+        tensor.shape[1],
+        tensor.name
+    ))
+}
+
+fn pick_by_error(choice: &mut Choice, layout: Layout) -> Result<()> {
+    let has_rival = |it: &Quantized| {
+        it.scheme.weights().is_some_and(|it| it.method == Method::BestOfIntAndFloat)
+    };
+    let (tensor, Some(mut integers)) = (choice.tensor, choice.quantized.filter(has_rival)) else {
+        return Ok(());
+    };
+    integers.scheme = integers.scheme.with_weights(|weights| weights.method = Method::Rounding);
+    let scheme = match integers.scheme.weights().map(|it| it.format) {
+        Some(Number::Int(4)) => names::MXFP4,
+        _ => names::weights(names::E4M3, Granularity::Channel),
+    };
+    let floats = stored_format(scheme, layout, integers.format.precision).map(|format| Quantized {
+        scheme,
+        format,
+        ..integers
+    });
+    let rivals: Vec<_> = [integers]
+        .into_iter()
+        .chain(floats.filter(|it| tensor.shape[1].is_multiple_of(row_unit(*it))))
+        .collect();
+
+    let matrix =
+        tensor.data.matrix(integers.format.precision.format(), tensor.shape[0], tensor.shape[1]);
+    let errors = trial_error(matrix, None, rivals.iter().map(|it| Format::Rounded(it.format)))
+        .map_err(|bad_weight| bad_weight.in_tensor(&tensor.name, &tensor.data.source))?;
+    choice.quantized =
+        rivals.into_iter().zip(errors).min_by(|a, b| a.1.total_cmp(&b.1)).map(|it| it.0);
+    choice.reason += ", by its error";
+    Ok(())
+}
+
+/// transformers fuses separate experts as it loads them, and gets only some formats right.
+fn check_experts(choices: &[Choice], layout: Layout) -> Result<(), String> {
+    let is_expert = |it: &&Choice| {
+        modules::is_expert(&it.tensor.name) && modules::kind_of(it.tensor) == Kind::Linear
+    };
+    let mut formats =
+        choices.iter().filter(is_expert).map(|choice| choice.quantized.map(|it| it.format));
+    let Some(first) = formats.next().filter(|_| layout != Layout::Ascend) else { return Ok(()) };
+    let problem = if !formats.all(|format| format == first) {
+        "only if all have one format"
+    } else if first.is_some_and(|format| !super::layout::suits_experts(format)) {
+        "only as symmetric W4A16 or W8A16, FP8 per channel, MXFP4 or MXFP6"
+    } else {
+        return Ok(());
+    };
+    Err(format!(
+        "transformers loads quantized experts {problem}; --exclude experts quantizes the rest"
+    ))
+}

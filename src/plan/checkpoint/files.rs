@@ -1,0 +1,90 @@
+//! Lays out the new checkpoint: shards, index, config and side files.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::layout::Draft;
+use super::modules::{fused_name, module_of};
+use super::stored::Stored;
+use crate::container::checkpoint::{CONFIG, Checkpoint, safetensors};
+use crate::engine::{Destination, OutputFile, Task, Work};
+use crate::error::{Error, Result};
+use crate::format::Scaling;
+use crate::source::{Source, Span};
+
+pub fn work(
+    model: &Checkpoint,
+    mut draft: Draft,
+    side_files: &[PathBuf],
+    folder: &Path,
+) -> Result<Work> {
+    let mut work =
+        Work { folders: vec![folder.into()], inputs: vec![model.path.clone()], ..Work::default() };
+    let is_private = draft.single_file.is_some();
+    let mut places = BTreeMap::new();
+    for tensors in draft.tensors.chunk_by_mut(|a, b| is_private || a.tensor.shard == b.tensor.shard)
+    {
+        let shard = &model.shards[tensors[0].tensor.shard];
+        let name = draft.single_file.as_ref().unwrap_or(&shard.name);
+        let mut parts: Vec<_> = tensors.iter_mut().flat_map(|stored| &mut stored.parts).collect();
+        let headers: Vec<_> =
+            parts.iter().map(|part| (&*part.name, part.dtype, &*part.shape)).collect();
+        let layout = safetensors::lay_out(shard.metadata.as_ref(), &headers);
+        for (part, offset) in parts.iter_mut().zip(layout.offsets) {
+            part.destination = Destination { file: work.files.len(), offset };
+            if places.insert(part.name.clone(), name).is_some() {
+                return Err(Error::input(
+                    &model.path,
+                    format!("it already has a tensor '{}'", part.name),
+                ));
+            }
+        }
+        work.files.push(OutputFile {
+            is_private,
+            ..OutputFile::new(folder.join(name), layout.len, layout.header)
+        });
+    }
+    work.tasks = tasks(&draft.tensors)?;
+
+    let mut documents = draft.documents;
+    if let Some(index) = model.index.as_ref().filter(|_| !is_private) {
+        let total_size: u64 = draft.tensors.iter().map(|stored| stored.describe().bytes).sum();
+        documents.push((
+            index.clone(),
+            json!({ "metadata": { "total_size": total_size }, "weight_map": places }),
+        ));
+    }
+    documents.extend((!draft.config.is_empty()).then(|| (CONFIG.into(), draft.config.into())));
+    for (name, document) in documents {
+        let file = OutputFile::holding(folder.join(name), format!("{document:#}\n").into());
+        work.files.push(OutputFile { is_private, ..file });
+    }
+    for (name, source) in side_files.iter().zip(model.folder.iter().cycle()) {
+        let bytes = Span::whole(Source::open(&source.join(name))?);
+        let destination = Destination { file: work.files.len(), offset: 0 };
+        work.files.push(OutputFile::new(folder.join(name), bytes.range.len() as u64, Vec::new()));
+        work.tasks.push(Task::copy(name.display().to_string(), bytes, destination));
+    }
+    Ok(work)
+}
+
+fn tasks(tensors: &[Stored]) -> Result<Vec<Task>> {
+    // A serving engine runs some layers as one, which then need the same global scale.
+    let sharers = |stored: &Stored| match module_of(&stored.tensor) {
+        Some(module) if stored.format.is_some_and(|it| it.scaling == Scaling::Relative) => {
+            fused_name(module)
+        }
+        _ => stored.tensor.name.clone(),
+    };
+    let mut peaks = HashMap::<_, f32>::new();
+    for stored in tensors {
+        let peak = peaks.entry(sharers(stored)).or_default();
+        *peak = peak.max(stored.peak(stored.tensor.matrix().as_ref())?);
+    }
+    Ok(tensors
+        .iter()
+        .flat_map(|stored| stored.tasks(stored.tensor.matrix(), peaks[&sharers(stored)]))
+        .collect())
+}

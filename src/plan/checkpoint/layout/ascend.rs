@@ -1,0 +1,123 @@
+//! The layout that MindIE-SD loads: one file of weights, and a label for each of its tensors.
+
+use std::collections::HashMap;
+
+use serde_json::{Map, Value};
+
+use super::Draft;
+use crate::container::Problem;
+use crate::container::checkpoint::{Checkpoint, Dtype};
+use crate::format::{Code, Field, Minifloat, Precision, Scaling};
+use crate::plan::checkpoint::choice::{Choice, Quantized};
+use crate::plan::checkpoint::modules::module_of;
+use crate::plan::checkpoint::settings::Settings;
+use crate::plan::checkpoint::stored::{Content, Part, Stored};
+
+const FLOAT: &str = "FLOAT";
+
+pub fn fill(
+    draft: &mut Draft,
+    model: &Checkpoint,
+    settings: &Settings,
+    choices: &[Choice],
+) -> Result<(), Problem> {
+    let quantized: HashMap<_, _> =
+        choices.iter().filter_map(|it| module_of(it.tensor).zip(it.quantized)).collect();
+    let type_name = settings.type_name;
+    let mut labels = Map::from_iter([("model_quant_type".into(), type_name.into())]);
+    for choice in choices {
+        let (module, role) = choice.tensor.name.rsplit_once('.').unwrap_or_default();
+        let (mut stored, label) = match quantized.get(module) {
+            Some(&it) if role == "weight" => {
+                (Stored::new(choice, parts(module, &choice.tensor.shape, it)), it.type_name)
+            }
+            Some(_) if role == "bias" => (Stored::unquantized(choice, Some(Precision::F32)), FLOAT),
+            _ => (Stored::unquantized(choice, choice.cast), FLOAT),
+        };
+        labels.extend(stored.parts.iter().map(|part| (part.name.clone(), label.into())));
+
+        let attention = module
+            .strip_suffix(".q_proj")
+            .or(module.strip_suffix(".to_q"))
+            .or(module.strip_suffix(".q"));
+        if let Some(attention) =
+            attention.filter(|_| role == "weight" && settings.base.scheme.attention.is_some())
+        {
+            labels.insert(format!("{attention}.quant_type"), type_name.into());
+            let (size, precision) =
+                (head_size(model)?, choice.tensor.dtype.precision().unwrap_or(Precision::F32));
+            for name in ["q_rot", "k_rot"].map(|it| format!("{attention}.{it}")) {
+                labels.insert(name.clone(), type_name.into());
+                let rotation = Content::Bytes(precision.format().to_bytes(&hadamard(size)));
+                stored.parts.push(Part::new(name, precision, &[size, size], rotation));
+            }
+        }
+        draft.tensors.push(stored);
+    }
+    if settings.base.scheme.attention.is_some()
+        && !labels.keys().any(|key| key.ends_with(".quant_type"))
+    {
+        return Err("there is nothing to label: no module has a q_proj, a to_q or a q".into());
+    }
+    let suffix = type_name.to_lowercase();
+    draft.single_file = Some(format!("quant_model_weight_{suffix}.safetensors"));
+    draft.documents.push((format!("quant_model_description_{suffix}.json"), labels.into()));
+    Ok(())
+}
+
+fn parts(module: &str, shape: &[usize], Quantized { format, .. }: Quantized) -> Vec<Part> {
+    let part = |suffix: &str, dtype: Dtype, shape: &[usize], content| {
+        Part::new(format!("{module}.{suffix}"), dtype, shape, content)
+    };
+    let (rows, columns) = (shape[0], shape[1]);
+    let [codes, scales, outer_scales] =
+        [Field::Codes, Field::Scales, Field::OuterScales].map(Content::rows_of);
+    if let Code::Int { .. } = format.code {
+        return vec![
+            part("weight", Dtype::I8, shape, codes),
+            part("weight_scale", Dtype::F32, &[rows, 1], scales),
+            part("weight_offset", Dtype::F32, &[rows, 1], Content::Zeros),
+        ];
+    }
+    let mut parts = vec![
+        match format.code {
+            Code::Float(Minifloat::E4M3) => part("weight", Dtype::F8_E4M3, shape, codes),
+            _ => part("weight", Dtype::U8, &[rows, columns / 2], codes),
+        },
+        part("weight_scale", Dtype::U8, &[rows, columns / 32], scales),
+    ];
+    if format.scaling == Scaling::DualPower {
+        parts.push(part(
+            "weight_dual_scale",
+            Dtype::F32,
+            &[rows, columns.div_ceil(512), 1],
+            outer_scales,
+        ));
+    }
+    parts
+}
+
+fn head_size(model: &Checkpoint) -> Result<usize, Problem> {
+    let number =
+        |keys: &[&str]| keys.iter().find_map(|key| model.setting(key).and_then(Value::as_u64));
+    let derived = || {
+        number(&["hidden_size", "dim"])?.checked_div(number(&["num_attention_heads", "num_heads"])?)
+    };
+    let size = number(&["head_dim", "attention_head_dim"])
+        .or_else(derived)
+        .filter(|size| (1..=1024).contains(size));
+    size.map(|size| size as usize)
+        .ok_or("its config.json does not give the size of an attention head".into())
+}
+
+/// An orthogonal matrix that spreads each value over its neighbours, and so flattens outliers. For
+/// a size that is no power of two, it has smaller ones along its diagonal.
+fn hadamard(size: usize) -> Vec<f32> {
+    let side = 1 << size.trailing_zeros();
+    let element = |index: usize| {
+        let (row, column) = (index / size, index % size);
+        let sign = if (row & column & (side - 1)).count_ones() % 2 == 0 { 1.0 } else { -1.0 };
+        if row / side == column / side { sign / (side as f32).sqrt() } else { 0.0 }
+    };
+    (0..size * size).map(element).collect()
+}

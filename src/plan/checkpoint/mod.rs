@@ -1,0 +1,71 @@
+//! Plans a Hugging Face checkpoint: which weights are quantized, and the files that describe them.
+
+mod choice;
+mod files;
+mod layout;
+mod modules;
+mod settings;
+mod stored;
+
+use std::path::{Path, PathBuf};
+
+use super::{Options, Output, Plan, has_model_extension, output_name, with_type};
+use crate::container::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::scheme::names::Layout;
+pub use layout::stored_format;
+use settings::Settings;
+use stored::Stored;
+
+/// With `is_parent`, the new checkpoint goes inside `output` instead of being it.
+pub fn plan(
+    model: &Checkpoint,
+    type_name: &str,
+    output: Option<&Path>,
+    is_parent: bool,
+    options: &Options,
+) -> Result<Plan> {
+    let settings = Settings::new(model, type_name, options)?;
+    let path = output_folder(model, output, is_parent, settings.type_name)?;
+    let side_files = model.side_files()?;
+    modules::check_source(model, &side_files)
+        .map_err(|problem| Error::input(&model.path, problem))?;
+
+    let choices = choice::choose(model, &settings)?;
+    let draft = layout::draft(model, &settings, &choices)?;
+    let mut warnings: Vec<_> = settings.warnings().chain(draft.warnings.clone()).collect();
+    if model.config.is_empty() && settings.layout != Layout::Ascend {
+        warnings.push(
+            "the source has no config.json, so the new one holds only how it was quantized".into(),
+        );
+    }
+    let tensors = draft.tensors.iter().map(Stored::describe).collect();
+    let work = files::work(model, draft, &side_files, &path)?;
+    let output = Output {
+        path,
+        recipe: options.recipe.as_ref().map(|path| path.display().to_string()),
+        layout: Some(settings.layout.name()),
+        scheme: Some(settings.base.scheme),
+        ..Output::new(&work.files, settings.type_name.into(), tensors)
+    };
+    Ok(Plan { work, outputs: vec![output], warnings })
+}
+
+fn output_folder(
+    model: &Checkpoint,
+    output: Option<&Path>,
+    is_parent: bool,
+    type_name: &str,
+) -> Result<PathBuf> {
+    let name = output_name(&model.name(), type_name);
+    match output.map(|path| with_type(path, type_name)) {
+        Some(parent) if is_parent => Ok(parent.join(name)),
+        Some(path) if has_model_extension(&path) && !path.is_dir() => {
+            Err(Error::Usage("a checkpoint is written as a folder, so OUTPUT names one".into()))
+        }
+        Some(path) => Ok(path.components().collect()),
+        None => Ok(std::path::absolute(&model.path)
+            .map_err(Error::read(&model.path))?
+            .with_file_name(name)),
+    }
+}

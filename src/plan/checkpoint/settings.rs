@@ -1,0 +1,125 @@
+//! The type and the options of a checkpoint job, checked against each other.
+
+use crate::container::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::plan::Options;
+use crate::plan::recipe_file::{RecipeFile, Vocabulary};
+use crate::plan::selection::Selection;
+use crate::scheme::names::{Layout, MEANINGS, MIXED, Meaning};
+use crate::scheme::{Data, Granularity, Number};
+
+pub struct Settings {
+    pub type_name: &'static str,
+    pub layout: Layout,
+    /// Like the others, with the options applied to its scheme.
+    pub base: Meaning,
+    pub selection: Selection<Meaning>,
+    pub recipe: RecipeFile<Meaning>,
+}
+
+impl Settings {
+    pub fn new(model: &Checkpoint, type_name: &str, options: &Options) -> Result<Self> {
+        let asked = options.layout.as_deref().map(parse_layout).transpose()?;
+        let parse = |layouts: &[Layout]| {
+            let parse_type = |name: &str| meaning(name, layouts, options);
+            let is_name = |text: &str| {
+                model.tensor(text).or(model.tensor(&format!("{text}.weight"))).is_some()
+            };
+            let vocabulary = Vocabulary { bases: &[], parse_type: &parse_type };
+            let base = parse_type(type_name)?;
+            Ok(Self {
+                type_name: base.name(),
+                layout: *layouts.iter().find(|it| base.layouts.contains(it)).unwrap_or(&layouts[0]),
+                base,
+                selection: Selection::new(options, is_name, parse_type)?,
+                recipe: RecipeFile::open(options.recipe.as_deref(), vocabulary)?,
+            })
+        };
+        // If no layout will do, the mistake is best told for the first that has the type itself.
+        let layouts = asked.map_or(Layout::ALL.into(), |layout| vec![layout]);
+        let usual =
+            meaning(type_name, &layouts, options)?.layouts.iter().filter(|it| layouts.contains(it));
+        let settings: Self = usual
+            .map(|&layout| parse(&[layout]))
+            .reduce(|first, later| first.or_else(|error| later.or(Err(error))))
+            .unwrap_or_else(|| parse(&layouts))?;
+        settings.check_flags(options)?;
+        Ok(settings)
+    }
+
+    pub fn meanings(&self) -> impl Iterator<Item = Meaning> {
+        [self.base].into_iter().chain(self.selection.types()).chain(self.recipe.types())
+    }
+
+    fn check_flags(&self, options: &Options) -> Result<()> {
+        let is_regrouped =
+            options.block_size.is_some() || options.per_channel || options.asymmetric;
+        let problem = if options.per_channel && options.block_size.is_some() {
+            "--per-channel and --block-size cannot be combined"
+        } else if is_regrouped && !self.meanings().any(|it| takes_group_flags(&it, self.layout)) {
+            "--block-size, --per-channel and --asymmetric apply only to integers in groups, in the compressed-tensors layout"
+        } else if self.type_name == MIXED && self.meanings().count() == 1 {
+            "MIXED_PRECISION needs a --tensor-type or a --recipe to say what becomes of which layer"
+        } else if self.meanings().skip(1).any(|it| it.scheme.attention.is_some()) {
+            "a type for attention is for the whole model, not for a rule"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Usage(problem.into()))
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        self.selection.warnings().chain(self.recipe.warnings())
+    }
+}
+
+fn parse_layout(name: &str) -> Result<Layout> {
+    let found =
+        Layout::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(&name.replace('_', "-")));
+    found.ok_or_else(|| {
+        Error::Usage(format!(
+            "--layout is compressed-tensors, bitsandbytes or ascend, not '{name}'"
+        ))
+    })
+}
+
+fn takes_group_flags(meaning: &Meaning, layout: Layout) -> bool {
+    let usual =
+        MEANINGS.iter().find(|it| it.names == meaning.names).and_then(|it| it.scheme.weights());
+    layout == Layout::CompressedTensors
+        && usual.is_some_and(|it| {
+            matches!((it.format, it.granularity), (Number::Int(_), Granularity::Group(_)))
+        })
+}
+
+/// What a name means in the first of these layouts that has it.
+fn meaning(name: &str, layouts: &[Layout], options: &Options) -> Result<Meaning> {
+    let named: Vec<_> = MEANINGS.iter().filter(|it| it.is_named(name)).collect();
+    let Some(usual) = named.first() else {
+        let writable = MEANINGS.iter().filter(|it| !it.layouts.is_empty());
+        return Err(Error::unknown_type(name, writable.map(|it| it.name().into())));
+    };
+    let mut held =
+        named.iter().filter(|it| it.layouts.iter().any(|layout| layouts.contains(layout)));
+    let Some(&&(mut meaning)) = held.next() else {
+        return Err(Error::Usage(usual.refusal().unwrap_or_else(|| {
+            let (name, asked, own) = (usual.name(), layouts[0].name(), usual.layouts[0].name());
+            format!("the {asked} layout cannot hold {name}; --layout {own} can")
+        })));
+    };
+    if meaning.scheme.data() != Data::None || meaning.name().ends_with("SVD") {
+        return Err(Error::Usage(format!(
+            "{} needs calibration, which requant cannot do yet",
+            meaning.name()
+        )));
+    }
+    if takes_group_flags(&meaning, layouts[0]) {
+        let grouping = options.checked_block_size()?.map(Granularity::Group);
+        let grouping = grouping.or(options.per_channel.then_some(Granularity::Channel));
+        meaning.scheme = meaning.scheme.with_weights(|weights| {
+            weights.granularity = grouping.unwrap_or(weights.granularity);
+            weights.symmetric &= !options.asymmetric;
+        });
+    }
+    Ok(meaning)
+}

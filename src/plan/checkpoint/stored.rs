@@ -1,0 +1,175 @@
+//! The tensors that stand for one of the source's, and the tasks that fill them.
+
+use std::sync::Arc;
+
+use super::choice::Choice;
+use crate::container::checkpoint::{Dtype, Tensor};
+use crate::cpu::Cpu;
+use crate::engine::{Destination, Encoding, RowScales, Task};
+use crate::error::Result;
+use crate::examine::peak;
+use crate::format::{
+    Code, Field, Format, Minifloat, Order, Packing, Plane, Precision, Rounded, RowScale, Scaling,
+};
+use crate::plan::PlannedTensor;
+use crate::source::{Matrix, Span};
+
+pub struct Stored {
+    pub tensor: Tensor,
+    pub format: Option<Rounded>,
+    pub reason: String,
+    pub parts: Vec<Part>,
+}
+
+/// A tensor of the output.
+pub struct Part {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub content: Content,
+    /// Settled when the files are laid out.
+    pub destination: Destination,
+}
+
+pub enum Content {
+    /// The source's own values, in this part's type.
+    Source,
+    Plane(Plane),
+    Bytes(Vec<u8>),
+    Zeros,
+    /// The scale that covers the whole tensor, in every element.
+    TensorScale,
+}
+
+impl Content {
+    pub fn rows_of(field: Field) -> Self {
+        Self::Plane(Plane { field, packing: Packing::Flat(Order::RowMajor) })
+    }
+}
+
+impl Part {
+    pub fn new(name: String, dtype: impl Into<Dtype>, shape: &[usize], content: Content) -> Self {
+        Self {
+            name,
+            dtype: dtype.into(),
+            shape: shape.into(),
+            content,
+            destination: Destination::default(),
+        }
+    }
+
+    pub fn holding(&self, values: &[f32]) -> Task {
+        let format = self.dtype.precision().map_or(Format::U8, Precision::format);
+        Task::copy(self.name.clone(), Span::owned(format.to_bytes(values)), self.destination)
+    }
+}
+
+impl Stored {
+    pub fn new(choice: &Choice, parts: Vec<Part>) -> Self {
+        let format = choice.quantized.map(|it| it.format);
+        Self { tensor: choice.tensor.clone(), format, reason: choice.reason.clone(), parts }
+    }
+
+    /// Under its own name, and cast if `precision` says so.
+    pub fn unquantized(choice: &Choice, precision: Option<Precision>) -> Self {
+        let Tensor { name, dtype, shape, .. } = choice.tensor;
+        let dtype = precision.filter(|_| dtype.precision().is_some()).map_or(*dtype, Into::into);
+        Self::new(choice, vec![Part::new(name.clone(), dtype, shape, Content::Source)])
+    }
+
+    pub fn describe(&self) -> PlannedTensor {
+        PlannedTensor {
+            name: self.tensor.name.clone(),
+            shape: self.tensor.shape.clone(),
+            from: self.tensor.dtype.to_string(),
+            to: self.format.map_or(self.parts[0].dtype.to_string(), |format| format.to_string()),
+            quantized: self.format.is_some(),
+            bytes: self.parts.iter().map(|part| part.dtype.bytes_for(&part.shape) as u64).sum(),
+            reason: self.reason.clone(),
+        }
+    }
+
+    /// The largest magnitude, if a scale depends on it.
+    pub fn peak(&self, matrix: Option<&Matrix>) -> Result<f32> {
+        let needs_it =
+            self.format.is_some_and(|it| matches!(it.scaling, Scaling::Tensor | Scaling::Relative));
+        let found = matrix.filter(|_| needs_it).map_or(Ok(0.0), peak);
+        found
+            .map_err(|bad_weight| bad_weight.in_tensor(&self.tensor.name, &self.tensor.data.source))
+    }
+
+    /// `matrix` has the values to store, and `peak` is the largest that its scale has to hold.
+    pub fn tasks(&self, matrix: Option<Matrix>, peak: f32) -> Vec<Task> {
+        let scale = self.format.and_then(|format| tensor_scale(format, peak));
+        let (mut tasks, mut planes) = (Vec::new(), Vec::new());
+        for part in &self.parts {
+            match &part.content {
+                Content::Source => tasks.push(self.copy(matrix.as_ref(), part)),
+                Content::Plane(plane) => planes.push((*plane, part.destination)),
+                Content::Bytes(bytes) => tasks.push(Task::copy(
+                    part.name.clone(),
+                    Span::owned(bytes.clone()),
+                    part.destination,
+                )),
+                Content::TensorScale => tasks.extend(
+                    scale.map(|it| part.holding(&vec![it.scale; part.shape.iter().product()])),
+                ),
+                Content::Zeros => {}
+            }
+        }
+        if let Some((format, mut matrix)) = self.format.zip(matrix) {
+            if matches!(format.code, Code::Level(_))
+                && !Format::Rounded(format).fits(matrix.columns)
+            {
+                (matrix.rows, matrix.columns) =
+                    (matrix.weights() / format.group_len(), format.group_len());
+            }
+            let row_scales =
+                scale.map_or(RowScales::None, |scale| RowScales::Given(Arc::new([scale])));
+            let encoding =
+                Encoding { to: Format::Rounded(format), importance: None, row_scales, planes };
+            tasks.push(Task::new(self.tensor.name.clone(), matrix, encoding));
+        }
+        tasks
+    }
+
+    fn copy(&self, matrix: Option<&Matrix>, part: &Part) -> Task {
+        let Tensor { name, dtype, data, .. } = &self.tensor;
+        // A cast finds any NaN. Other tensors may be masks, where infinity belongs.
+        let is_cast =
+            *dtype != part.dtype || name.ends_with("weight") || name.ends_with("_proj.bias");
+        match matrix.zip(part.dtype.precision()).filter(|_| is_cast) {
+            Some((matrix, to)) => {
+                let values = Matrix::flat(
+                    matrix.source.clone(),
+                    matrix.offset,
+                    matrix.format,
+                    matrix.weights(),
+                );
+                Task::new(
+                    name.clone(),
+                    values,
+                    Encoding::blocks(to.format(), None, part.destination),
+                )
+            }
+            None => Task::copy(name.clone(), data.clone(), part.destination),
+        }
+    }
+}
+
+fn tensor_scale(format: Rounded, peak: f32) -> Option<RowScale> {
+    match format.scaling {
+        Scaling::Tensor => Cpu::detect().scales_for(&[[-peak, peak]], format).pop(),
+        Scaling::Relative => {
+            let reach = Minifloat::E4M3.largest() * format.steps();
+            let round = |value| format.precision.round(value);
+            // Where the model's precision cannot hold it, llmcompressor gives up and stores 1.
+            let divisors = [round(round(1.0 / peak) * reach), reach / peak, 1.0];
+            divisors
+                .into_iter()
+                .find(|it| it.is_normal())
+                .map(|scale| RowScale { scale, zero_point: 0.0 })
+        }
+        _ => None,
+    }
+}
