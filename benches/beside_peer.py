@@ -6,7 +6,8 @@ table on standard output. Exits with 1 if any pair of files differs. Needs Linux
 
 The peer of a GGUF model is llama-quantize. That of an .onnx model is ONNX Runtime's
 MatMulNBitsQuantizer, with asymmetric blocks of 32. It chooses its own number of threads, its
-imports are not timed, and only the quantized tensors are compared.
+imports are not timed, and only the quantized tensors are compared. That of a checkpoint folder is
+llmcompressor's model_free_ptq: its imports are not timed either, and every tensor is compared.
 
 A list of types is one run of requant, and a loop over the peer.
 
@@ -14,11 +15,13 @@ A list of types is one run of requant, and a loop over the peer.
     benches/beside_peer.py model-bf16.gguf Q4_K_M Q8_0 --threads 2 --backend cpu
     benches/beside_peer.py model-bf16.gguf Q3_K_M,Q4_K_M,Q6_K --beside-itself
     benches/beside_peer.py model.onnx int4 --python target/test-tools/python/bin/python
+    benches/beside_peer.py SmolLM2-135M/ W4A16 --block-size 64 --python llmcompressor/bin/python
 """
 
 import argparse
 import filecmp
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -32,6 +35,7 @@ MEBIBYTE = 1 << 20
 MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 RELEASE_BUILD = Path(__file__).resolve().parent.parent / "target" / "release" / "requant"
 ONNX_PEER = Path(__file__).resolve().with_name("onnx_peer.py")
+CHECKPOINT_PEER = ONNX_PEER.with_name("checkpoint_peer.py")
 SHARED_MEMORY = Path("/dev/shm")
 LATTICE_MIXES = ("IQ1", "IQ2", "IQ3")
 
@@ -112,10 +116,25 @@ def matmul_nbits_quantizer(python: Path) -> Peer:
     )
 
 
-def warm_page_cache(path: Path) -> None:
-    with path.open("rb", buffering=0) as file:
-        while file.read(MEBIBYTE):
-            pass
+def model_free_ptq(python: Path, block_size: int | None) -> Peer:
+    script: Command = [python, CHECKPOINT_PEER]
+    flags: Command = ["--block-size", str(block_size)] if block_size else []
+
+    def command(job: Job, output: Path) -> Command:
+        return [*script, "quantize", job.model, output, job.type, str(job.threads), *flags]
+
+    return Peer(
+        Tool("model_free_ptq", command, times_itself=True),
+        same_output=lambda *folders: subprocess.call([*script, "compare", *folders]) == 0,
+        requant_flags=flags,
+    )
+
+
+def warm_page_cache(model: Path) -> None:
+    for path in model.glob("*.safetensors") if model.is_dir() else [model]:
+        with path.open("rb", buffering=0) as file:
+            while file.read(MEBIBYTE):
+                pass
 
 
 def measure(tool: Tool, job: Job, output: Path) -> Measurement:
@@ -151,8 +170,11 @@ def describe(runs: list[Measurement]) -> str:
 def vacate(folder: Path, tool: str) -> None:
     """Removes a tool's last outputs just before its turn, so that neither tool pays for freeing
     them, and both find freshly freed memory. A virtual machine is slow to give out any other."""
-    for file in folder.glob(f"{tool}-*"):
-        file.unlink()
+    for output in folder.glob(f"{tool}-*"):
+        if output.is_dir():
+            shutil.rmtree(output)
+        else:
+            output.unlink()
 
 
 def compare(job: Job, peer: Peer, ours: Tool, runs: int, folder: Path) -> tuple[list[str], bool]:
@@ -194,13 +216,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("model", type=Path)
     parser.add_argument("types", nargs="+", metavar="TYPE")
     parser.add_argument("--imatrix", type=Path)
+    parser.add_argument("--block-size", type=positive, help="for a checkpoint's W4A16 or W8A16")
     parser.add_argument("--llama-quantize", type=Path, default="llama-quantize", metavar="PATH")
     parser.add_argument(
         "--python",
         type=Path,
         default=sys.executable,
         metavar="PATH",
-        help="an interpreter that has the packages in tests/requirements.txt",
+        help="an interpreter that has the packages in tests/requirements.txt, or llmcompressor",
     )
     parser.add_argument("--requant", type=Path, default=RELEASE_BUILD, metavar="PATH")
     parser.add_argument(
@@ -220,7 +243,9 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    if arguments.model.suffix == ".onnx":
+    if arguments.model.is_dir():
+        peer = model_free_ptq(arguments.python, arguments.block_size)
+    elif arguments.model.suffix == ".onnx":
         peer = matmul_nbits_quantizer(arguments.python)
     else:
         peer = llama_quantize(arguments.llama_quantize)
