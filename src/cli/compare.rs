@@ -29,9 +29,12 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
         check_replaceable(path).map_err(|cause| blame(path, cause))?;
     }
     let source = Model::open(&arguments.source)?;
+    // A mistyped name is better found before the measuring than after.
+    let opened = arguments.quantized.iter().map(|path| Model::open(path));
+    let opened = opened.collect::<Result<Vec<_>, _>>()?;
     let mut models = Vec::new();
-    for path in &arguments.quantized {
-        let comparison = source.compare(&Model::open(path)?, arguments.imatrix.as_deref())?;
+    for (path, model) in arguments.quantized.iter().zip(opened) {
+        let comparison = source.compare(&model, arguments.imatrix.as_deref())?;
         models.push(Compared { path: path.display().to_string(), comparison });
     }
     models.iter().for_each(|model| warn_of_skipped(model, common.verbose));
@@ -73,7 +76,11 @@ fn warn_of_skipped(Compared { path, comparison }: &Compared, verbose: bool) {
 fn worst_tensors(Compared { path, comparison }: &Compared, shown: usize) -> Vec<String> {
     let row = |tensor: &ComparedTensor| {
         let [rms, weighted, largest, cosine] = cells(tensor.difference);
-        [tensor.name.clone(), tensor.type_name.clone(), rms, weighted, largest, cosine]
+        let name = match &tensor.node {
+            Some(node) if tensor.name.starts_with("onnx::") => format!("{} ({node})", tensor.name),
+            _ => tensor.name.clone(),
+        };
+        [name, tensor.type_name.clone(), rms, weighted, largest, cosine]
     };
     let tensors = &comparison.tensors;
     let title =
@@ -93,5 +100,9 @@ pub fn cells(
 ) -> [String; 4] {
     let percent = |error: f64| format!("{:.2}%", 100.0 * error);
     let weighted = weighted.map_or("-".into(), percent);
-    [percent(relative_rms), weighted, format!("{largest:.2e}"), format!("{cosine:.6}")]
+    let largest = match largest {
+        0.0 | 1e-3..1e4 => format!("{largest:.4}"),
+        _ => format!("{largest:.1e}"),
+    };
+    [percent(relative_rms), weighted, largest, format!("{cosine:.6}")]
 }

@@ -1,7 +1,7 @@
 //! The page of `requant compare --html`. It has no script, and loads nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{MAIN_SEPARATOR, Path};
 
 use indicatif::HumanBytes;
 use requant::{ComparedTensor, Difference};
@@ -14,9 +14,19 @@ pub const DOCTYPE: &str = "<!doctype html";
 /// The errors at the two ends of the colour scale, as powers of ten.
 const HEAT_SCALE: (f64, f64) = (-2.5, -0.5);
 
+/// Of the chart's labels, whose font is monospaced.
+const LETTER_WIDTH: f64 = 7.5;
+
 pub fn render(source: &str, models: &[Compared]) -> String {
-    let (source, style) = (escape(source), include_str!("page.css"));
-    let (chart, totals) = (chart(models), totals(models));
+    // A page gets published, and the folders of the machine that made it are no part of it.
+    let source = escape(&Path::new(source).file_name().unwrap_or_default().to_string_lossy());
+    let folder = shared_prefix(models.iter().map(|model| &*model.path), &['/', MAIN_SEPARATOR]);
+    let mut models: Vec<_> = (models.iter())
+        .map(|it| Compared { path: it.path[folder..].into(), comparison: it.comparison.clone() })
+        .collect();
+    models.sort_by_key(|model| model.comparison.bytes);
+
+    let (style, chart, totals) = (include_str!("page.css"), chart(&models), totals(&models));
     let maps: String = models.iter().map(map).collect();
     let key = [0.3, 1.0, 3.0, 10.0, 30.0].map(|percent| {
         format!(
@@ -51,6 +61,13 @@ fn escape(text: &str) -> String {
     entities.iter().fold(printable(text), |text, (raw, entity)| text.replace(raw, entity))
 }
 
+/// The length of what all the names start with, up to a separator.
+fn shared_prefix<'a>(names: impl Iterator<Item = &'a str> + Clone, separators: &[char]) -> usize {
+    let first = names.clone().next().unwrap_or_default();
+    let mut ends = first.rmatch_indices(separators).map(|(index, _)| index + 1);
+    ends.find(|&end| names.clone().all(|name| name.starts_with(&first[..end]))).unwrap_or(0)
+}
+
 fn error(difference: Difference) -> f64 {
     difference.weighted.unwrap_or(difference.relative_rms)
 }
@@ -59,46 +76,70 @@ fn heat(error: f64) -> f64 {
     ((error.log10() - HEAT_SCALE.0) / (HEAT_SCALE.1 - HEAT_SCALE.0)).clamp(0.0, 1.0)
 }
 
-/// Round numbers from zero to just past `largest`.
-fn ticks(largest: f64) -> Vec<f64> {
-    let largest = if largest > 0.0 { largest } else { 1.0 };
-    let unit = 10f64.powf((largest / 5.0).log10().floor());
-    let step = [1.0, 2.0, 5.0].into_iter().find(|it| 7.0 * it * unit > largest).unwrap_or(10.0);
-    (0..=(largest / step / unit) as u32 + 1).map(|index| f64::from(index) * step * unit).collect()
+/// Round numbers from just under `least` to just past `largest`.
+fn ticks(least: f64, largest: f64) -> Vec<f64> {
+    let span = [largest - least, largest, 1.0].into_iter().find(|&it| it > largest / 100.0);
+    let span = span.unwrap_or(1.0);
+    let unit = 10f64.powf((span / 5.0).log10().floor());
+    let step = unit * [1.0, 2.0, 5.0].into_iter().find(|it| 8.0 * it * unit > span).unwrap_or(10.0);
+    ((least / step) as u32..=(largest / step) as u32 + 1).map(|it| f64::from(it) * step).collect()
+}
+
+/// The left end and the middle height of a label: the nearest place to its point that is free.
+fn place_label((x, y): (f64, f64), width: f64, taken: &mut Vec<[f64; 3]>) -> (f64, f64) {
+    const LINE: f64 = 14.0;
+    let heights = (0..400).flat_map(|step| [-1.0, 1.0].map(|sign| y + sign * f64::from(2 * step)));
+    let mut places = heights.flat_map(|y| [(x + 10.0, y), (x - 10.0 - width, y)]);
+    let is_free = |&(left, y): &(f64, f64)| {
+        let hits = |&[from, to, middle]: &[f64; 3]| {
+            left < to && from < left + width && (y - middle).abs() < LINE
+        };
+        left > 55.0 && (10.0..422.0).contains(&y) && !taken.iter().any(hits)
+    };
+    let (left, y) = places.find(is_free).unwrap_or((x + 10.0, y));
+    taken.push([left, left + width, y]);
+    (left, y)
 }
 
 fn chart(models: &[Compared]) -> String {
-    let point = |Compared { comparison, .. }: &Compared| {
-        (comparison.bytes as f64 / f64::from(1 << 20), 100.0 * error(comparison.overall))
-    };
-    let sizes = ticks(models.iter().map(|model| point(model).0).fold(0.0, f64::max));
-    let errors = ticks(models.iter().map(|model| point(model).1).fold(0.0, f64::max));
-    let x = |size: f64| (50.0 + 600.0 * size / sizes[sizes.len() - 1]).round();
-    let y = |error: f64| (330.0 - 320.0 * error / errors[errors.len() - 1]).round();
+    let size = |model: &Compared| model.comparison.bytes as f64 / f64::from(1 << 20);
+    let percent = |model: &Compared| 100.0 * error(model.comparison.overall);
+    let least = models.iter().map(size).fold(f64::MAX, f64::min);
+    let sizes = ticks(least, models.iter().map(size).fold(0.0, f64::max));
+    let errors = ticks(0.0, models.iter().map(percent).fold(0.0, f64::max));
+    let along = |ticks: &[f64], it: f64| (it - ticks[0]) / (ticks[ticks.len() - 1] - ticks[0]);
+    let x = |size| (50.0 + 780.0 * along(&sizes, size)).round();
+    let y = |error| (430.0 - 420.0 * along(&errors, error)).round();
 
     let columns = sizes.iter().map(|&size| {
         let (x, size) = (x(size), size as f32);
         format!(
-            r#"<line x1="{x}" x2="{x}" y1="10" y2="330"/><text x="{x}" y="348" text-anchor="middle">{size} MiB</text>"#
+            r#"<line x1="{x}" x2="{x}" y1="10" y2="430"/><text x="{x}" y="448" text-anchor="middle">{size} MiB</text>"#
         )
     });
     let rows = errors.iter().map(|&error| {
         let (y, error) = (y(error), error as f32);
         format!(
-            r#"<line x1="50" x2="650" y1="{y}" y2="{y}"/><text x="44" y="{y}" dy="4" text-anchor="end">{error}%</text>"#
+            r#"<line x1="50" x2="830" y1="{y}" y2="{y}"/><text x="44" y="{y}" dy="4" text-anchor="end">{error}%</text>"#
         )
     });
-    let points = models.iter().map(|model| {
-        let (x, y) = (x(point(model).0), y(point(model).1));
-        let name =
-            escape(&Path::new(&model.path).file_name().unwrap_or_default().to_string_lossy());
+    let places: Vec<_> = models.iter().map(|model| (x(size(model)), y(percent(model)))).collect();
+    let mut taken: Vec<_> = places.iter().map(|&(x, y)| [x - 6.0, x + 6.0, y]).collect();
+    let prefix = shared_prefix(models.iter().map(|model| &*model.path), &['-']);
+    let points = models.iter().zip(places).map(|(model, (x, y))| {
+        let name = &model.path[prefix..];
+        let name = name.strip_suffix(".gguf").or(name.strip_suffix(".onnx")).unwrap_or(name);
+        let width = LETTER_WIDTH * name.chars().count() as f64;
+        let (left, height) = place_label((x, y), width, &mut taken);
+        let (near, anchor) = if left > x { (left, "start") } else { (left + width, "end") };
         format!(
-            r#"<circle cx="{x}" cy="{y}" r="4"/><text x="{x}" y="{y}" dx="7" dy="-3">{name}</text>"#
+            r#"<path d="M{x} {y}L{near} {height}"/><circle cx="{x}" cy="{y}" r="4"/><text class="label" x="{near}" y="{height}" dy="4" text-anchor="{anchor}">{}</text>"#,
+            escape(name)
         )
     });
     let parts: String = columns.chain(rows).chain(points).collect();
     format!(
-        r#"<svg viewBox="0 0 760 360" role="img" aria-label="Size against error">{parts}</svg>"#
+        r#"<svg viewBox="0 0 920 460" role="img" aria-label="Size against error">{parts}</svg>"#
     )
 }
 
@@ -112,7 +153,8 @@ fn totals(models: &[Compared]) -> String {
 
 /// The first part of a name that is a number, and what the name says besides.
 fn layer_and_kind(name: &str) -> Option<(usize, String)> {
-    let parts: Vec<_> = name.trim_end_matches(".weight").split(['.', '/']).collect();
+    let parts: Vec<_> =
+        name.trim_start_matches('/').trim_end_matches(".weight").split(['.', '/']).collect();
     let (index, layer) =
         parts.iter().enumerate().find_map(|(index, part)| Some((index, part.parse().ok()?)))?;
     // A model may have several stacks of layers, so the prefix counts too.
@@ -122,7 +164,8 @@ fn layer_and_kind(name: &str) -> Option<(usize, String)> {
 fn map(Compared { path, comparison }: &Compared) -> String {
     let (mut placed, mut others) = (BTreeMap::new(), String::new());
     for tensor in comparison.tensors.iter().filter(|tensor| tensor.shape.len() > 1) {
-        match layer_and_kind(&tensor.name).filter(|place| !placed.contains_key(place)) {
+        let place = layer_and_kind(&tensor.name).or_else(|| layer_and_kind(tensor.node.as_ref()?));
+        match place.filter(|place| !placed.contains_key(place)) {
             Some(place) => _ = placed.insert(place, tensor),
             None => others += &cell(tensor, &format!("{} {}", tensor.name, tensor.type_name), ""),
         }
@@ -134,7 +177,8 @@ fn map(Compared { path, comparison }: &Compared) -> String {
     let columns: BTreeMap<_, _> = kinds.into_iter().zip(2..).collect();
 
     let heading = |row, column, text: &str| {
-        format!(r#"<b style="grid-area:{row}/{column}">{}</b>"#, escape(text))
+        let text = escape(text).replace('.', ".<wbr>");
+        format!(r#"<b style="grid-area:{row}/{column}">{text}</b>"#)
     };
     let grid: String = (rows.iter().map(|(layer, &row)| heading(row, 1, &layer.to_string())))
         .chain(columns.iter().map(|(kind, &column)| heading(1, column, kind)))
@@ -142,8 +186,12 @@ fn map(Compared { path, comparison }: &Compared) -> String {
             cell(tensor, &tensor.type_name, &format!("grid-area:{}/{}", rows[layer], columns[kind]))
         }))
         .collect();
+    let skipped = match comparison.skipped.len() {
+        0 => String::new(),
+        count => format!(" (tensors that could not be compared: {count})"),
+    };
     format!(
-        r#"<details open><summary>{}, {}</summary><div class="row">{others}</div><div class="map">{grid}</div></details>"#,
+        r#"<details open><summary>{}, {}{skipped}</summary><div class="row">{others}</div><div class="map">{grid}</div></details>"#,
         escape(path),
         HumanBytes(comparison.bytes)
     )

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::sums::{Difference, Sums};
 use super::weight::{Tile, Values, Weight, bits_per_weight};
-use super::weights_of;
+use super::{onnx, weights_of};
 use crate::Model;
 use crate::container::Container;
 use crate::container::gguf::Imatrix;
@@ -40,6 +40,9 @@ pub struct Comparison {
 pub struct ComparedTensor {
     /// Its name in the source: escape it for wherever it is shown.
     pub name: String,
+    /// ONNX: the node that reads it. Exporters often give the weight itself only a number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
     /// Its dimensions in the source.
     pub shape: Vec<usize>,
     /// Its format in the quantized model.
@@ -80,13 +83,18 @@ impl Model {
         let readable = sources.par_iter().filter(|source| source.values.is_some());
         let results: Vec<_> = readable.map(|source| (source, measure(source))).collect();
 
+        let readers = match &self.container {
+            Container::Onnx(model) => onnx::reader_names(model),
+            _ => HashMap::new(),
+        };
         let (mut tensors, mut skipped, mut totals) = (Vec::new(), Vec::new(), Vec::new());
         for (source, result) in results {
             let (name, shape) = (source.source_name.clone(), source.shape.clone());
             match result {
                 Ok((type_name, sums)) => {
                     let (type_name, difference) = (type_name.clone(), sums.difference());
-                    tensors.push(ComparedTensor { name, shape, type_name, difference });
+                    let node = readers.get(&*name).map(|&node| node.into());
+                    tensors.push(ComparedTensor { name, node, shape, type_name, difference });
                     totals.extend(source.is_matrix().then_some(sums));
                 }
                 Err(reason) => skipped.push(Skipped { name, reason }),

@@ -14,6 +14,23 @@ use crate::format::{Codebook, Grouped, Minifloat};
 const SUFFIXES: [&str; 8] =
     ["_DQ_Q2", "_DQ_Q4", "_DQ_Q8", "_Q2", "_Q4", "_Q8", "_Bnb4", "_quantized"];
 
+fn source_name(name: &str) -> &str {
+    // ONNX Runtime's RTN, k-quant and GPTQ add the length of a group, as in `_Q4G32`.
+    let without_group = name.trim_end_matches(|it: char| it.is_ascii_digit()).strip_suffix('G');
+    let stem = |suffix| without_group.unwrap_or(name).strip_suffix(suffix);
+    SUFFIXES.into_iter().find_map(stem).unwrap_or(name)
+}
+
+/// The name of the first named node to read each value.
+pub fn reader_names(onnx: &Onnx) -> HashMap<&str, &str> {
+    let nodes = onnx.model.graph.with_subgraphs().into_iter().flat_map(|graph| &graph.nodes);
+    let mut names = HashMap::new();
+    for node in nodes.filter(|node| !node.name.is_empty()) {
+        node.inputs.iter().for_each(|input| _ = names.entry(&**input).or_insert(&*node.name));
+    }
+    names
+}
+
 pub fn metadata(onnx: &Onnx) -> Map<String, Value> {
     let model = &onnx.model;
     let opset = |domain: &str| format!("opset {domain}").trim_end().to_string();
@@ -31,8 +48,7 @@ pub fn weights(onnx: &Onnx) -> Vec<Weight> {
     let view = |(name, tensor): (&String, &Tensor)| {
         let weight = match readers.coded.remove(&tensor.id) {
             Some(weight) => {
-                let stem = SUFFIXES.iter().find_map(|suffix| name.strip_suffix(suffix));
-                Weight { name: name.clone(), source_name: stem.unwrap_or(name).into(), ..weight }
+                Weight { name: name.clone(), source_name: source_name(name).into(), ..weight }
             }
             None if readers.parts.contains(&tensor.id) => return None,
             None => plain(name, tensor),
@@ -94,6 +110,8 @@ impl Readers {
             "DequantizeLinear" => self.add(parts(0, 1, 2)?, |parts| {
                 linear(parts, node.int("axis").unwrap_or(1), count(node, "block_size"))
             }),
+            "QLinearMatMul" => self.add(parts(3, 4, 5)?, |parts| linear(parts, 1, None)),
+            "QLinearConv" => self.add(parts(3, 4, 5)?, |parts| linear(parts, 0, None)),
             "MatMul" | "Gemm" | "MatMulInteger" | "Gather" | "ConvInteger" => {
                 let operand = scope.operand(node.input((node.op != "Gather").into())?)?;
                 let is_product = !matches!(&*node.op, "Gather" | "ConvInteger");

@@ -8,14 +8,19 @@ pub struct Offer {
     pub loss: f64,
 }
 
-/// Starts from the smallest offers, and keeps making the upgrade that saves the most loss for
-/// each byte. With many lists, that is all but optimal. None if even the smallest do not fit.
-pub fn pick(lists: &[Vec<Offer>], budget: u64) -> Option<Vec<usize>> {
-    let smallest = |offers: &Vec<Offer>| {
+/// The smallest offer of each list. None if a list has no offer of finite loss.
+pub fn smallest(lists: &[Vec<Offer>]) -> Option<Vec<usize>> {
+    let of_list = |offers: &Vec<Offer>| {
         let usable = (0..offers.len()).filter(|&index| offers[index].loss.is_finite());
         usable.min_by_key(|&index| (offers[index].bytes, offers[index].loss.to_bits()))
     };
-    let mut picks: Vec<_> = lists.iter().map(smallest).collect::<Option<_>>()?;
+    lists.iter().map(of_list).collect()
+}
+
+/// Starts from the smallest offers, and keeps making the upgrade that saves the most loss for
+/// each byte. With many lists, that is all but optimal. None if even the smallest do not fit.
+pub fn pick(lists: &[Vec<Offer>], budget: u64) -> Option<Vec<usize>> {
+    let mut picks = smallest(lists)?;
     let used = lists.iter().zip(&picks).map(|(offers, &pick)| offers[pick].bytes).sum();
     let mut left = budget.checked_sub(used)?;
 

@@ -52,9 +52,7 @@ impl Target {
             Self::BitsPerWeight(bits) => (bits * weights / 8.0) as u64,
         };
 
-        let mut overhead = 0;
-        // Headers, padding and shards depend a little on the choice, so each round allows for more.
-        while let Some(picks) = knapsack::pick(&lists, budget) {
+        let settle = |choices: &mut [Choice], picks: Vec<usize>| {
             for ((choice, row), pick) in choices.iter_mut().zip(&table).zip(picks) {
                 if choice.decision.is_open {
                     let (format, reason) = (row[pick].0, "the size target".into());
@@ -62,24 +60,33 @@ impl Target {
                         Decision { format, reason, is_fallback: false, is_open: true };
                 }
             }
+        };
+        let tensor_bytes = |choices: &[Choice]| choices.iter().map(Choice::bytes).sum::<u64>();
+
+        // Headers, padding and shards depend a little on the choice, so each round allows for more.
+        while let Some(picks) = knapsack::pick(&lists, budget) {
+            settle(choices, picks);
             let Self::Bytes(limit) = *self else { return Ok(()) };
             let bytes = file_bytes(choices)?;
             if bytes <= limit {
                 return Ok(());
             }
-            overhead = bytes - choices.iter().map(Choice::bytes).sum::<u64>();
-            budget = limit.saturating_sub(overhead);
+            budget = limit.saturating_sub(bytes - tensor_bytes(choices));
         }
-        let smallest = |offers: &Vec<Offer>| offers.iter().map(|offer| offer.bytes).min();
-        let least: u64 = lists.iter().filter_map(smallest).sum();
+        // The smallest mix may need less padding than the last round allowed for.
+        settle(choices, knapsack::smallest(&lists).unwrap_or_default());
+        let bytes = file_bytes(choices)?;
+        if matches!(*self, Self::Bytes(limit) if bytes <= limit) {
+            return Ok(());
+        }
+        // Rounded up, so that it can be given as the next target.
+        let bits = (800.0 * tensor_bytes(choices) as f64 / weights).ceil() / 100.0;
         let hint = match choices.iter().any(|choice| choice.entry.is_some()) {
             true => "",
             false => "; an --imatrix allows smaller formats",
         };
         Err(Error::Usage(format!(
-            "no mix meets the target: the smallest has {:.2} bits per weight, and at least {} bytes{hint}",
-            8.0 * least as f64 / weights,
-            least + overhead
+            "no mix meets the target: the smallest has {bytes} bytes, or {bits:.2} bits per weight{hint}"
         )))
     }
 

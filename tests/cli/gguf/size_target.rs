@@ -1,0 +1,102 @@
+//! `--target-size`, `--target-bpw` and `--save-recipe`.
+
+use super::fixtures::file::Gguf;
+use super::fixtures::imatrix::Imatrix;
+use super::fixtures::models::{self, FFN_UP, LLAMA, Transformer};
+use super::fixtures::tensor::Tensor;
+use super::fixtures::{folder_with, quantize};
+use crate::support::run::WRONG_USAGE;
+use crate::support::scratch::Scratch;
+use crate::support::weights::Texture;
+
+/// Enough tensors that one step of one of them is well under 2% of the file.
+fn folder() -> Scratch {
+    let model = Transformer { blocks: 6, rows: 8, texture: Texture::Ordinary, ..LLAMA }.build();
+    let scratch = folder_with(&model);
+    Imatrix::for_model(&model).write_gguf(&scratch.path("imatrix"));
+    scratch
+}
+
+#[test]
+fn a_file_is_never_over_its_target_and_within_two_percent() {
+    let scratch = folder();
+    for (target, options) in [(42_000, "--imatrix imatrix"), (61_803, ""), (100_001, "")] {
+        quantize(&scratch, &format!("auto --target-size {target} {options}"));
+        let bytes = scratch.read("out.gguf").len();
+        assert!((target * 98 / 100..=target).contains(&bytes), "{bytes} for {target}");
+    }
+}
+
+#[test]
+fn bits_per_weight_count_every_tensor_and_a_set_format_stays() {
+    let scratch = folder();
+    for target in [4.2, 6.5] {
+        let output =
+            quantize(&scratch, &format!("auto --target-bpw {target} --tensor-type 0.ffn_up=F16"));
+        let total = |count: fn(&Tensor) -> usize| output.tensors.iter().map(count).sum::<usize>();
+        let bits = 8.0 * total(Tensor::byte_count) as f64 / total(Tensor::weight_count) as f64;
+        assert!((0.98 * target..=target).contains(&bits), "{bits} for {target}");
+        assert_eq!(output.tensor(FFN_UP).dtype.name, "F16");
+    }
+}
+
+#[test]
+fn no_bytes_are_spent_on_a_tensor_that_every_format_holds_exactly() {
+    let mut model = models::ordinary();
+    model.tensor_mut(FFN_UP).data.fill(0);
+    let output = quantize(&folder_with(&model), "auto --target-bpw 6");
+    assert_eq!(output.tensor(FFN_UP).dtype.name, "Q2_K");
+}
+
+#[test]
+fn a_saved_recipe_reproduces_the_bytes() {
+    let scratch = folder();
+    for options in ["", "--imatrix imatrix", "--prune-layers 1", "--output-tensor-type Q5_0"] {
+        let chosen =
+            quantize(&scratch, &format!("auto --target-bpw 3.6 --save-recipe mix.toml {options}"));
+        let again = quantize(&scratch, &format!("auto --recipe mix.toml {options}"));
+        assert_eq!(again.difference(&chosen), None, "{options}");
+    }
+}
+
+#[test]
+fn a_refusal_names_the_smallest_target_that_can_be_met() {
+    let scratch = folder_with(&models::ordinary());
+    let job =
+        |size| scratch.requant_on_cpu(&format!("model.gguf out.gguf auto --target-size {size}"));
+    // Without an imatrix, no candidate is smaller than Q2_K.
+    quantize(&scratch, "Q2_K --pure");
+    let smallest = scratch.read("out.gguf");
+    for size in [1, smallest.len() - 1] {
+        let run = scratch.leaves_no_trace("out.gguf", || job(size));
+        run.exits_with(WRONG_USAGE).says(&format!("{} bytes", smallest.len())).says("--imatrix");
+    }
+    job(smallest.len()).succeeds();
+    let output = Gguf::parse(&scratch.read("out.gguf"));
+    assert_eq!(output.tensor_difference(&Gguf::parse(&smallest)), None);
+}
+
+#[test]
+fn a_target_beyond_the_source_keeps_its_formats_and_warns() {
+    let model = models::ordinary();
+    let scratch = folder_with(&model);
+    scratch.requant_on_cpu("model.gguf out.gguf auto --target-size 1G").succeeds().says("target");
+    assert!(Gguf::parse(&scratch.read("out.gguf")).tensor(FFN_UP) == model.tensor(FFN_UP));
+}
+
+#[test]
+fn options_that_contradict_a_target_are_refused() {
+    let scratch = folder_with(&models::ordinary());
+    for (arguments, cause) in [
+        ("auto", "needs --target-size"),
+        ("Q4_K_M --target-bpw 4", "TYPE is auto"),
+        ("auto,Q8_0 --target-bpw 4", "one TYPE"),
+        ("auto --target-bpw 4 --target-size 1M", "--target-size"),
+        ("auto --target-bpw 4 --pure", "--pure"),
+        ("auto --target-bpw nan", "positive"),
+        ("auto --target-bpw 1 --save-recipe mix.toml", "no mix"),
+    ] {
+        let job = || scratch.requant_on_cpu(&format!("model.gguf out.gguf {arguments}"));
+        scratch.leaves_no_trace("out.gguf", job).exits_with(WRONG_USAGE).says(cause);
+    }
+}
