@@ -4,7 +4,7 @@ use super::fixtures::file::Gguf;
 use super::fixtures::imatrix::Imatrix;
 use super::fixtures::models::{self, FFN_UP, LLAMA, Transformer};
 use super::fixtures::tensor::Tensor;
-use super::fixtures::{folder_with, quantize};
+use super::fixtures::{assert_refused, folder_with, quantize};
 use crate::support::run::WRONG_USAGE;
 use crate::support::scratch::Scratch;
 use crate::support::weights::Texture;
@@ -82,6 +82,13 @@ fn a_target_beyond_the_source_keeps_its_formats_and_warns() {
     let scratch = folder_with(&model);
     scratch.requant_on_cpu("model.gguf out.gguf auto --target-size 1G").succeeds().says("target");
     assert!(Gguf::parse(&scratch.read("out.gguf")).tensor(FFN_UP) == model.tensor(FFN_UP));
+}
+
+#[test]
+fn a_target_requantizes_only_when_allowed() {
+    let scratch = folder_with(&quantize(&folder_with(&models::ordinary()), "Q8_0"));
+    assert_refused(&scratch, "auto --target-bpw 5", "--allow-requantize");
+    quantize(&scratch, "auto --target-bpw 5 --allow-requantize");
 }
 
 #[test]

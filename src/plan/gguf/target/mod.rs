@@ -11,7 +11,13 @@ use crate::format::Format;
 use crate::plan::{Options, Output};
 use knapsack::Offer;
 
-pub enum Target {
+pub struct Target {
+    limit: Limit,
+    allows_requantizing: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Limit {
     /// Of all the files.
     Bytes(u64),
     /// Of the tensors alone.
@@ -21,14 +27,16 @@ pub enum Target {
 impl Target {
     pub fn new(file_type: FileType, options: &Options) -> Result<Option<Self>> {
         let is_auto = file_type == FileType::AUTO;
+        let target =
+            |limit| Ok(Some(Self { limit, allows_requantizing: options.allow_requantize }));
         let problem = match (options.target_size, options.target_bpw) {
             (None, None) if !is_auto || options.recipe.is_some() => return Ok(None),
             (None, None) => "the type auto needs --target-size, --target-bpw or a saved --recipe",
             (Some(_), Some(_)) => "--target-size and --target-bpw cannot be combined",
             _ if !is_auto => "with a size target, TYPE is auto",
             _ if options.pure => "--pure leaves a size target nothing to choose",
-            (Some(bytes), _) => return Ok(Some(Self::Bytes(bytes))),
-            (_, Some(bits)) if bits > 0.0 => return Ok(Some(Self::BitsPerWeight(bits))),
+            (Some(bytes), _) => return target(Limit::Bytes(bytes)),
+            (_, Some(bits)) if bits > 0.0 => return target(Limit::BitsPerWeight(bits)),
             _ => "--target-bpw is a positive number",
         };
         Err(Error::Usage(problem.into()))
@@ -40,6 +48,16 @@ impl Target {
         choices: &mut [Choice],
         file_bytes: impl Fn(&[Choice]) -> Result<u64>,
     ) -> Result<()> {
+        self.choose(choices, file_bytes)?;
+        // A Q8_0 source passed the recipe's check, where it was still a copy.
+        choices.iter().try_for_each(|it| it.check(FileType::AUTO, self.allows_requantizing, false))
+    }
+
+    fn choose(
+        &self,
+        choices: &mut [Choice],
+        file_bytes: impl Fn(&[Choice]) -> Result<u64>,
+    ) -> Result<()> {
         let table = losses::measure(choices)?;
         let offers = |(choice, row): (&Choice, &Vec<(Format, f64)>)| {
             let bytes = |format: Format| format.bytes_for(choice.tensor.weights()) as u64;
@@ -47,9 +65,9 @@ impl Target {
         };
         let lists: Vec<Vec<_>> = choices.iter().zip(&table).map(offers).collect();
         let weights: f64 = choices.iter().map(|choice| choice.tensor.weights() as f64).sum();
-        let mut budget = match *self {
-            Self::Bytes(bytes) => bytes,
-            Self::BitsPerWeight(bits) => (bits * weights / 8.0) as u64,
+        let mut budget = match self.limit {
+            Limit::Bytes(bytes) => bytes,
+            Limit::BitsPerWeight(bits) => (bits * weights / 8.0) as u64,
         };
 
         let settle = |choices: &mut [Choice], picks: Vec<usize>| {
@@ -66,7 +84,7 @@ impl Target {
         // Headers, padding and shards depend a little on the choice, so each round allows for more.
         while let Some(picks) = knapsack::pick(&lists, budget) {
             settle(choices, picks);
-            let Self::Bytes(limit) = *self else { return Ok(()) };
+            let Limit::Bytes(limit) = self.limit else { return Ok(()) };
             let bytes = file_bytes(choices)?;
             if bytes <= limit {
                 return Ok(());
@@ -76,7 +94,7 @@ impl Target {
         // The smallest mix may need less padding than the last round allowed for.
         settle(choices, knapsack::smallest(&lists).unwrap_or_default());
         let bytes = file_bytes(choices)?;
-        if matches!(*self, Self::Bytes(limit) if bytes <= limit) {
+        if matches!(self.limit, Limit::Bytes(limit) if bytes <= limit) {
             return Ok(());
         }
         // Rounded up, so that it can be given as the next target.
@@ -92,9 +110,9 @@ impl Target {
 
     pub fn warning(&self, output: &Output) -> Option<String> {
         let unused = 1.0
-            - match *self {
-                Self::Bytes(bytes) => output.bytes as f64 / bytes as f64,
-                Self::BitsPerWeight(bits) => output.bits_per_weight / bits,
+            - match self.limit {
+                Limit::Bytes(bytes) => output.bytes as f64 / bytes as f64,
+                Limit::BitsPerWeight(bits) => output.bits_per_weight / bits,
             };
         let percent = 100.0 * unused;
         (percent > 2.0)
