@@ -28,7 +28,8 @@ fn encode_group(first: u32, start: u32) {
     var fit = outer;
     var multiplier = 0.0;
     if SCALING_POWER || SCALING_DUAL_POWER {
-        multiplier = put_power(scale_at, peak);
+        // Under an outer scale of zero, msModelSlim stores nothing but zeros.
+        multiplier = put_power(scale_at, select(power_for(peak), 0u, is_zero(outer.scale)));
     } else if SCALING_RELATIVE {
         var code = to_minifloat(mul_checked(narrowed(div(peak, STEPS)), outer.scale), E4M3, false);
         // A scale must not be zero, and this is the code of E4M3's epsilon.
@@ -87,7 +88,7 @@ fn fit_range(range: Extremes) -> Fit {
 // Value `i` of the block, as the lower of two levels of scales sees it.
 fn inner(i: u32, outer_scale: f32) -> f32 {
     if SCALING_DUAL_POWER {
-        return divide(load(i), outer_scale);
+        return divide(load(i), select(outer_scale, 1.0, is_zero(outer_scale)));
     }
     return load(i);
 }
@@ -117,8 +118,8 @@ fn put_scale(byte: u32, scale: f32) {
     }
 }
 
-// Stores the exponent of a power of two that brings `peak` into range, and returns its inverse.
-fn put_power(byte: u32, peak: f32) -> f32 {
+// The exponent of a power of two that brings `peak` into range.
+fn power_for(peak: f32) -> u32 {
     var power = (magnitude_bits(peak) + select(1u << 21u, 1u << 19u, BITS == 6u)) >> 23u;
     if ASCEND && BITS == 4u {
         power = logarithm(narrowed(add(narrowed(div(peak, 0.875)), 9.6e-7)), EPSILON);
@@ -126,7 +127,11 @@ fn put_power(byte: u32, peak: f32) -> f32 {
         power = logarithm(peak, EPSILON);
     }
     let greatest = u32(exponent(HIGH));
-    power = max(power, greatest) - greatest;
+    return max(power, greatest) - greatest;
+}
+
+// Returns the inverse of the power.
+fn put_power(byte: u32, power: u32) -> f32 {
     put(byte, 0u, power);
     return bitcast<f32>((254u - power) << 23u);
 }

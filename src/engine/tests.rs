@@ -10,14 +10,14 @@ use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
 use super::workers::{Crew, GpuRole};
-use super::{Destination, Encoding, Matrix, OnProgress, Outcome, OutputFile, Task, Work, run_with};
+use super::{Destination, Encoding, OnProgress, Outcome, OutputFile, Task, Work, run_with};
 use crate::chunk::Chunk;
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::Format::{self, *};
 use crate::format::Order;
 use crate::gpu::Gpu;
-use crate::source::Source;
+use crate::source::{Matrix, Source};
 use crate::testing::{adapter, awkward_importance, awkward_weights, encode_on};
 
 const EARLIER: &[u8] = b"an earlier output";

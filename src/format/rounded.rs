@@ -162,7 +162,11 @@ impl Rounded {
 
     /// What a group of zeros has for a scale.
     pub fn stand_in_scale(self) -> f32 {
-        if self.ascend { f32::EPSILON } else { self.precision.epsilon() }
+        match self.scaling {
+            Scaling::DualPower => 0.0,
+            _ if self.ascend => f32::EPSILON,
+            _ => self.precision.epsilon(),
+        }
     }
 }
 

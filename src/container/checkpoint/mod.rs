@@ -52,9 +52,9 @@ impl Checkpoint {
             _ => names.get(&format!("model{suffix}")),
         };
         let index = only(INDEX_SUFFIX).filter(|_| !names.contains(USUAL_NAME));
-        let shards = match (index, only(".safetensors")) {
-            (Some(index), _) => shards_in(&folder.join(index))?,
-            (None, Some(name)) => vec![name.clone()],
+        let (shards, listed) = match (index, only(".safetensors")) {
+            (Some(index), _) => read_index(&folder.join(index))?,
+            (None, Some(name)) => (BTreeSet::from([name.clone()]), Vec::new()),
             (None, None) => {
                 let problem = if !ending(".safetensors").is_empty() {
                     "it has several safetensors files and no index; name one of them"
@@ -67,7 +67,15 @@ impl Checkpoint {
             }
         };
         let files = shards.into_iter().map(|name| Ok((open_shard(&folder.join(&name))?, name)));
-        Self::read(folder, Some(folder), index.cloned(), files.collect::<Result<_>>()?)
+        let model =
+            Self::read(folder, Some(folder), index.cloned(), files.collect::<Result<_>>()?)?;
+        match listed.iter().find(|name| model.tensor(name).is_none()) {
+            Some(name) => Err(Error::input(
+                folder,
+                format!("its index lists tensor '{name}', which no shard has"),
+            )),
+            None => Ok(model),
+        }
     }
 
     /// A file with a config beside it stands for its folder.
@@ -150,7 +158,8 @@ fn read_json(path: &Path) -> Result<Map<String, Value>> {
     })
 }
 
-fn shards_in(index: &Path) -> Result<Vec<String>> {
+/// The names of the shards, and those of the tensors.
+fn read_index(index: &Path) -> Result<(BTreeSet<String>, Vec<String>)> {
     let json = read_json(index)?;
     let places = json.get("weight_map").and_then(Value::as_object).filter(|map| !map.is_empty());
     let places = places.ok_or_else(|| Error::input(index, "it has no weight_map"))?;
@@ -160,7 +169,7 @@ fn shards_in(index: &Path) -> Result<Vec<String>> {
             Err(Error::input(index, format!("it names {place}, which is not a file in its folder")))
         }
     };
-    Ok(places.values().map(name).collect::<Result<BTreeSet<_>>>()?.into_iter().collect())
+    Ok((places.values().map(name).collect::<Result<_>>()?, places.keys().cloned().collect()))
 }
 
 fn open_shard(path: &Path) -> Result<Arc<Source>> {

@@ -22,13 +22,16 @@ pub fn encode<S: Simd>(block: &Block<S>, format: Rounded, packed: &mut Packed<S>
         let mut zero_point = block.row.zero_point;
         match (format.scaling, format.code) {
             (Scaling::Power, Code::Float(float)) => {
-                put_power(packed, scale_at, x, float, format, y)
+                put_power(packed, scale_at, power_for(x, float, format), x, y)
             }
             (Scaling::DualPower, Code::Float(float)) => {
                 packed.put(scale_at + 4, 0, outer.to_bits());
-                let mut inner = [outer; 32];
-                divide(x, outer, precision, &mut inner);
-                put_power(packed, scale_at, &inner, float, format, y);
+                // Under an outer scale of zero, msModelSlim stores nothing but zeros.
+                let (is_zero, mut inner) = (outer.simd_eq(0.0), [outer; 32]);
+                divide(x, is_zero.select(splat(outer.simd, 1.0), outer), precision, &mut inner);
+                let power = power_for(&inner, float, format);
+                let power = is_zero.select(Words::splat(outer.simd, 0), power);
+                put_power(packed, scale_at, power, &inner, y);
             }
             (Scaling::Relative, _) => {
                 let scale = narrowed(largest(x) / format.steps(), precision) * outer;
@@ -107,16 +110,9 @@ fn divide<S: Simd>(x: &[Floats<S>], scale: Floats<S>, precision: Precision, y: &
     }
 }
 
-/// Stores the exponent of a power of two that brings `x` into the range of `float`.
+/// The exponent of a power of two that brings `x` into the range of `float`.
 #[inline(always)]
-fn put_power<S: Simd>(
-    packed: &mut Packed<S>,
-    byte: usize,
-    x: &[Floats<S>],
-    float: Minifloat,
-    format: Rounded,
-    y: &mut [Floats<S>],
-) {
+fn power_for<S: Simd>(x: &[Floats<S>], float: Minifloat, format: Rounded) -> Words<S> {
     let (peak, precision) = (largest(x), format.precision);
     let exponent = match float {
         Minifloat::E2M1 if format.ascend => {
@@ -127,7 +123,17 @@ fn put_power<S: Simd>(
         Minifloat::E2M3 => (peak.to_bits() + (1 << 19)) >> 23,
         _ => (peak.to_bits() + (1 << 21)) >> 23,
     };
-    let exponent = exponent.max(float.greatest_power()) - float.greatest_power();
+    exponent.max(float.greatest_power()) - float.greatest_power()
+}
+
+#[inline(always)]
+fn put_power<S: Simd>(
+    packed: &mut Packed<S>,
+    byte: usize,
+    exponent: Words<S>,
+    x: &[Floats<S>],
+    y: &mut [Floats<S>],
+) {
     packed.put(byte, 0, exponent);
     let multiplier = Floats::from_bits((254 - exponent) << 23);
     for i in 0..x.len() {

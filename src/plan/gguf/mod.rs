@@ -56,7 +56,7 @@ pub fn plan(
         label_by_main_format(&mut metadata, &choices, options);
     }
     if recipe.must_quantize()
-        && target.is_none()
+        && file_type != FileType::AUTO
         && !choices.iter().any(|choice| choice.decision.format.is_quantized())
     {
         let problem = format!(
@@ -83,6 +83,12 @@ pub fn plan(
     let mut output = Output::new(&work.files, file_type.name(), tensors);
     warnings.extend(target.and_then(|target| target.warning(&output)));
     if let Some(path) = &options.save_recipe {
+        let absolute = |path| std::path::absolute(path).ok();
+        if work.files.iter().any(|file| absolute(&file.path) == absolute(path)) {
+            return Err(Error::Usage(
+                "--save-recipe names the model's own file; choose another".into(),
+            ));
+        }
         work.files.push(OutputFile::holding(path, recipe.pinning(&choices).into()));
     }
     output.recipe = Some(recipe.name);

@@ -102,6 +102,7 @@ fn options_that_contradict_a_target_are_refused() {
         ("auto --target-bpw 4 --pure", "--pure"),
         ("auto --target-bpw nan", "positive"),
         ("auto --target-bpw 1 --save-recipe mix.toml", "no mix"),
+        ("auto --target-bpw 4 --save-recipe ./out.gguf", "--save-recipe names"),
     ] {
         let job = || scratch.requant_on_cpu(&format!("model.gguf out.gguf {arguments}"));
         scratch.leaves_no_trace("out.gguf", job).exits_with(WRONG_USAGE).says(cause);
