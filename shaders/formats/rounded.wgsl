@@ -76,6 +76,10 @@ struct Fit {
 fn fit_range(range: Extremes) -> Fit {
     let span = select(max(abs(range.min), abs(range.max)), narrowed(sub(range.max, range.min)), HAS_ZERO_POINT);
     var scale = narrowed(div(span, STEPS));
+    if HAS_ZERO_POINT && is_zero(scale) {
+        // llmcompressor divides by the zero, and takes NaN for 0.
+        return Fit(STAND_IN_SCALE, select(HIGH, 0.0, is_zero(range.min)));
+    }
     if is_zero(scale) || (ASCEND && scale < STAND_IN_SCALE) {
         scale = STAND_IN_SCALE;
     }
@@ -120,13 +124,18 @@ fn put_scale(byte: u32, scale: f32) {
 
 // The exponent of a power of two that brings `peak` into range.
 fn power_for(peak: f32) -> u32 {
-    var power = (magnitude_bits(peak) + select(1u << 21u, 1u << 19u, BITS == 6u)) >> 23u;
+    let greatest = u32(exponent(HIGH));
+    let round_up = select(1u << 21u, 1u << 19u, BITS == 6u);
+    var power = (magnitude_bits(peak) + round_up) >> 23u;
     if ASCEND && BITS == 4u {
         power = logarithm(narrowed(add(narrowed(div(peak, 0.875)), 9.6e-7)), EPSILON);
     } else if ASCEND {
         power = logarithm(peak, EPSILON);
+    } else if PRECISION_F16 {
+        // Below the normal halves, llmcompressor takes a scale of 1.
+        let half = (checked_half(peak) + (round_up >> 13u)) >> 10u;
+        power = select(half + 112u, 127u + greatest, half == 0u);
     }
-    let greatest = u32(exponent(HIGH));
     return max(power, greatest) - greatest;
 }
 

@@ -30,7 +30,7 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     }
     let source = Model::open(&arguments.source)?;
     // A mistyped name is better found before the measuring than after.
-    let opened = arguments.quantized.iter().map(|path| Model::open(path));
+    let opened = arguments.quantized.iter().map(Model::open);
     let opened = opened.collect::<Result<Vec<_>, _>>()?;
     let mut models = Vec::new();
     for (path, model) in arguments.quantized.iter().zip(opened) {

@@ -77,7 +77,7 @@ pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<
 }
 
 fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome> {
-    let fingerprints = work.resume.then(|| journal::fingerprints(work)).unwrap_or_default();
+    let fingerprints = if work.resume { journal::fingerprints(work) } else { Vec::new() };
     let folders = work.folders.iter().map(|path| StagedFolder::create(path, work));
     let mut folders = folders.collect::<Result<Vec<_>>>()?;
     let stage = |(index, file): (usize, &OutputFile)| {

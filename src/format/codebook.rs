@@ -11,19 +11,21 @@ pub enum Codebook {
     Nf4,
     /// Not E2M1: its smallest level is much nearer to zero.
     Fp4,
+    /// The same levels. ONNX Runtime rounds the magnitude, and keeps the sign of what becomes zero.
+    OnnxFp4,
 }
 
 impl Codebook {
     pub fn name(self) -> &'static str {
         match self {
             Self::Nf4 => "nf4",
-            Self::Fp4 => "fp4",
+            Self::Fp4 | Self::OnnxFp4 => "fp4",
         }
     }
 
     pub fn ladder(self) -> &'static Ladder {
-        static LADDERS: LazyLock<[Ladder; 2]> =
-            LazyLock::new(|| [Codebook::Nf4, Codebook::Fp4].map(Codebook::sorted));
+        static LADDERS: LazyLock<[Ladder; 3]> =
+            LazyLock::new(|| [Codebook::Nf4.sorted(), Codebook::Fp4.sorted(), onnx_fp4_ladder()]);
         &LADDERS[self as usize]
     }
 
@@ -44,10 +46,30 @@ impl Codebook {
                 -0.091_050_036, 0.0, 0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24,
                 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
             ],
-            Self::Fp4 => [
+            Self::Fp4 | Self::OnnxFp4 => [
                 0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0,
                 0.0, -0.0625, -8.0, -12.0, -4.0, -6.0, -2.0, -3.0,
             ].map(|level| level / 12.0),
         }
     }
+}
+
+/// The midpoints have only as many digits as ONNX Runtime gives them.
+fn onnx_fp4_ladder() -> Ladder {
+    let midpoints: [f32; 7] = [
+        0.002_604_17,
+        0.085_937_5,
+        0.208_333_33,
+        0.291_666_66,
+        0.416_666_7,
+        0.583_333,
+        0.833_333_3,
+    ];
+    let boundary = |rung: usize| match rung {
+        ..7 => -midpoints[6 - rung].next_up(),
+        // A GPU may take a number nearer to zero for zero itself.
+        7 => -f32::MIN_POSITIVE,
+        _ => midpoints[rung - 8],
+    };
+    ([11, 10, 13, 12, 15, 14, 9, 8, 0, 1, 6, 7, 4, 5, 2, 3], std::array::from_fn(boundary))
 }

@@ -69,10 +69,6 @@ impl Precision {
         }
     }
 
-    pub fn of(format: Format) -> Option<Self> {
-        [Self::F32, Self::F16, Self::BF16].into_iter().find(|it| it.format() == format)
-    }
-
     /// The step from 1 to the next number.
     pub fn epsilon(self) -> f32 {
         match self {

@@ -66,7 +66,7 @@ def test_files_are_as_the_loader_wants_them(requant, scheme, within):
         error = by_definition(stored, module) - exact
         assert np.linalg.norm(error) <= within * np.linalg.norm(exact)
         # requant may round what it decodes to the model's type.
-        slack = np.abs(exact).max() / 256
+        slack = float(np.abs(exact).max()) / 256
         assert largest[f"{module}.weight"] == pytest.approx(np.abs(error).max(), abs=slack)
 
 

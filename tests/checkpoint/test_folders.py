@@ -72,9 +72,10 @@ def test_a_list_of_types_and_a_batch_equal_separate_runs(requant):
     requant.quantize(SHARDED, ",".join(names), "in list")
     requant.run(f"batch {','.join(names)} all in --backend cpu")
     for name in names:
-        requant.quantize(None, name, f"in {name}")
+        requant.quantize(None, name, f"in one-{name}")
+        expected = visible(requant.folder / f"one-{name}")
         for folder in ("list", "all"):
-            assert visible(requant.folder / folder / f"in-{name}") == visible(requant.folder / name)
+            assert visible(requant.folder / folder / f"in-{name}") == expected
 
 
 def test_a_dry_run_writes_nothing_and_foretells_the_size(requant):

@@ -23,7 +23,7 @@ def adapter(requant):
         ("FP8_DYNAMIC", "BF16"),
         ("FP8_BLOCK", "F16"),
         ("MXFP4", "BF16"),
-        ("MXFP6", "F32"),
+        ("MXFP6", "F16"),
         ("NVFP4", "BF16"),
         ("nf4", "BF16"),
         ("W8A8_MXFP8 --layout ascend", "BF16"),

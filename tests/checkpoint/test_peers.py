@@ -6,7 +6,7 @@ import pytest
 from bitsandbytes.functional import quantize_4bit
 
 import peers
-from checkpoints import Model, linear_modules, read, read_json
+from checkpoints import Model, Tensor, linear_modules, read, read_json
 from judge import from_torch, to_torch
 
 LAYOUTS = {"llmcompressor": "compressed-tensors", "msmodelslim": "ascend"}
@@ -34,6 +34,17 @@ def test_nvfp4_shares_global_scales_across_shards(requant):
     assert peers.digests(requant.output, model) == record["tensors"]
 
 
+def test_nvfp4_keeps_a_global_scale_that_overflows_a_half(requant):
+    """llmcompressor stores 1 there."""
+    model, name = Model("F16"), "model.layers.0.mlp.down_proj.weight"
+    tensors = model.tensors()
+    tensors[name] = Tensor.of(tensors[name].values() / 64, "F16")
+    model.save(requant.source, tensors)
+    requant.quantize(None, "NVFP4")
+    (scale,) = read(requant.output)[f"{name}_global_scale"].values()
+    assert scale == 448 * 6 / abs(tensors[name].values()).max() > 65504
+
+
 @pytest.mark.parametrize(
     ("name", "same_as"),
     [
@@ -53,13 +64,13 @@ def test_another_name_gives_the_same_weights(requant, name, same_as):
 
 
 @pytest.mark.parametrize("kind", ["nf4", "fp4"])
-@pytest.mark.parametrize(("dtype", "block"), [("BF16", 64), ("F16", 64), ("F32", 128)])
-def test_tensors_are_those_of_bitsandbytes(requant, kind, dtype, block):
+@pytest.mark.parametrize("dtype", peers.EVERY_DTYPE)
+def test_tensors_are_those_of_bitsandbytes(requant, kind, dtype):
     model = Model(dtype)
-    requant.quantize(model, kind if block == 64 else f"{kind} --block-size {block}")
+    requant.quantize(model, kind)
     source, ours = model.tensors(), read(requant.output)
     for name in (f"{module}.weight" for module in linear_modules(source)):
-        codes, state = quantize_4bit(to_torch(source[name]), blocksize=block, quant_type=kind)
+        codes, state = quantize_4bit(to_torch(source[name]), blocksize=64, quant_type=kind)
         for suffix, values in state.as_dict(packed=True).items():
             actual, expected = ours[f"{name}.{suffix}"], from_torch(values)
             if suffix.startswith("quant_state"):

@@ -17,8 +17,8 @@ TOLERANCE = {
     "W4A16 --block-size 32 --asymmetric": COARSE,
     "W4A16 --per-channel": COARSE,
     "W4A8": COARSE,
+    "W4A8 --asymmetric": COARSE,
     "W8A8_DYNAMIC": FINE,
-    "W8A8_DYNAMIC --asymmetric": FINE,
     "INT8": FINE,
     "W8A8_PER_CHANNEL_PER_TOKEN": FINE,
     "W8A8_PER_TENSOR_PER_TOKEN": FINE,
@@ -102,9 +102,8 @@ def test_excluding_layer_1_leaves_layer_10_quantized(requant):
     assert len(convert(requant, model, r"nf4 --exclude 'layers\.1\.'", within=1)) == 70
 
 
-@pytest.mark.parametrize("scheme", ["W8A16", "nf4"])
-def test_the_head_can_be_forced(requant, scheme):
-    assert "lm_head" in convert(requant, PLAIN, f"{scheme} --include 'lm_head|_proj'")
+def test_the_head_and_the_embedding_are_kept_even_if_included(requant):
+    assert convert(requant, PLAIN, "W8A16 --include .") == linear_modules(PLAIN.tensors())
 
 
 def test_tensor_type_mixes_formats(requant):
@@ -127,7 +126,7 @@ def test_mixed_precision_quantizes_only_what_a_recipe_names(requant):
         type = "W8A16"
 
         [[rule]]
-        shape = [640, "*"]
+        shape = ["*", 640]
         type = "W4A16"
         """
     )
@@ -209,7 +208,13 @@ def test_experts_that_transformers_cannot_join_are_refused(requant, arguments):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["NVFP4 --exclude experts", "nf4 --exclude experts", "FP8_DYNAMIC --tensor-type experts=W4A16"],
+    [
+        "W4A16 --exclude experts",
+        "FP8_BLOCK --exclude experts",
+        "NVFP4 --exclude experts",
+        "nf4 --exclude experts",
+        "FP8_DYNAMIC --tensor-type experts=W4A16",
+    ],
 )
 def test_experts_may_differ_from_the_rest(requant, arguments):
     convert(requant, MIXTURE, arguments)

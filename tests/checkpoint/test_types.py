@@ -32,8 +32,8 @@ def meanings(requant, name):
 
 
 def meaning(requant, name, layout):
-    (found,) = (it for it in meanings(requant, name) if layout in (it.get("layouts") or []))
-    return found
+    """The usual one comes first."""
+    return next(it for it in meanings(requant, name) if layout in it["layouts"])
 
 
 @pytest.mark.parametrize(("facts", "names"), SCHEMES.items(), ids=map(str, SCHEMES))

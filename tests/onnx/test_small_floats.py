@@ -1,7 +1,5 @@
 """nf4 and fp4 as MatMulBnb4, and the 8-bit floats behind DequantizeLinear."""
 
-import copy
-
 import ml_dtypes
 import numpy as np
 import pytest
@@ -46,8 +44,10 @@ def test_the_runtime_computes_the_product(requant, name, shape):
 @pytest.mark.parametrize("name", BNB_TYPES)
 @pytest.mark.parametrize(("block", "dtype"), [(64, F32), (16, F32), (256, F32), (64, F16)], ids=str)
 def test_four_bits_have_the_peers_bytes(requant, name, block, dtype):
-    source = matmuls(with_zeros(k, n, dtype) for k, n in [(256, 64), (768, 33)])
-    peer = MatMulBnb4Quantizer(copy.deepcopy(source), BNB_TYPES[name], block)
+    values = [with_zeros(k, n, dtype) for k, n in [(256, 64), (768, 33)]]
+    source = matmuls(values)
+    # requant widens halves, for which the runtime's CPU provider lacks the operator.
+    peer = MatMulBnb4Quantizer(matmuls(w.astype(F32) for w in values), BNB_TYPES[name], block)
     peer.process()
     ours = requant.quantize(source, name if block == 64 else f"{name} --block-size {block}")
     assert_same_nodes(ours.model, peer.model.model, "MatMulBnb4")

@@ -82,16 +82,15 @@ pub fn fit_range<S: Simd>(
     let span = if has_zero_point { narrowed(max - min, precision) } else { max.max(-min) };
     let scale = narrowed(span / format.steps(), precision);
     let stand_in = splat(min.simd, format.stand_in_scale());
-    let scale = if format.ascend {
-        scale.max(stand_in)
-    } else {
-        scale.simd_eq(0.0).select(stand_in, scale)
-    };
+    let is_zero = scale.simd_eq(0.0);
+    let scale = if format.ascend { scale.max(stand_in) } else { is_zero.select(stand_in, scale) };
     if !has_zero_point {
         return (scale, splat(min.simd, 0.0));
     }
     let zero_point = narrowed(low - narrowed(min / scale, precision), precision);
-    (scale, nearest_level(zero_point, low, high))
+    // llmcompressor divides by the zero, and takes NaN for 0.
+    let over_zero = only(min.simd_lt(0.0), splat(min.simd, high));
+    (scale, is_zero.select(over_zero, nearest_level(zero_point, low, high)))
 }
 
 #[inline(always)]
@@ -114,14 +113,20 @@ fn divide<S: Simd>(x: &[Floats<S>], scale: Floats<S>, precision: Precision, y: &
 #[inline(always)]
 fn power_for<S: Simd>(x: &[Floats<S>], float: Minifloat, format: Rounded) -> Words<S> {
     let (peak, precision) = (largest(x), format.precision);
+    let round_up: u32 = if float == Minifloat::E2M3 { 1 << 19 } else { 1 << 21 };
     let exponent = match float {
         Minifloat::E2M1 if format.ascend => {
             let widened = narrowed(narrowed(peak / 0.875, precision) + 9.6e-7, precision);
             logarithm(widened, precision)
         }
         _ if format.ascend => logarithm(peak, precision),
-        Minifloat::E2M3 => (peak.to_bits() + (1 << 19)) >> 23,
-        _ => (peak.to_bits() + (1 << 21)) >> 23,
+        _ if precision == Precision::F16 => {
+            // Below the normal halves, llmcompressor takes a scale of 1.
+            let half = (to_half(peak) + (round_up >> 13)) >> 10;
+            let unit = Words::splat(peak.simd, 127 + float.greatest_power());
+            half.simd_eq(0).select(unit, half + 112)
+        }
+        _ => (peak.to_bits() + round_up) >> 23,
     };
     exponent.max(float.greatest_power()) - float.greatest_power()
 }

@@ -119,9 +119,10 @@ impl Rewriter<'_> {
             }
             Form::Floats(float) => Some(self.dequantize_floats(weight, lines, float)?),
             Form::Levels(_) if !depth.is_multiple_of(self.level_block_size()) => {
-                return Err(
-                    "its sums are no whole number of blocks; try a smaller --block-size".into()
-                );
+                let size = self.level_block_size();
+                return Err(Refusal::Because(format!(
+                    "blocks of {size} do not divide its sums; try a smaller --block-size"
+                )));
             }
             _ => None,
         };

@@ -28,7 +28,7 @@ pub const FORMS: [(&[&str], Form); 9] = [
     (&["int4"], Form::Blocks(4)),
     (&["int8"], Form::Blocks(8)),
     (&["nf4"], Form::Levels(Codebook::Nf4)),
-    (&["fp4"], Form::Levels(Codebook::Fp4)),
+    (&["fp4"], Form::Levels(Codebook::OnnxFp4)),
     (&["fp8_e4m3"], Form::Floats(Minifloat::E4M3)),
     (&["fp8_e5m2", "fp8"], Form::Floats(Minifloat::E5M2)),
     (&["int8-dynamic"], Form::Dynamic),
@@ -40,7 +40,10 @@ impl Form {
         let found = FORMS
             .into_iter()
             .find(|(known, _)| known.iter().any(|it| it.eq_ignore_ascii_case(name)));
-        let unknown = || Error::unknown_type(name, FORMS.iter().map(|it| it.0[0].into()));
+        let unknown = || {
+            let known = FORMS.map(|it| it.0[0]).join(", ");
+            Error::Usage(format!("there is no type '{name}' for ONNX, which has {known}"))
+        };
         found.map(|(names, form)| (names[0], form)).ok_or_else(unknown)
     }
 }

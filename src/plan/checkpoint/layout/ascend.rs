@@ -116,7 +116,8 @@ fn hadamard(size: usize) -> Vec<f32> {
     let side = 1 << size.trailing_zeros();
     let element = |index: usize| {
         let (row, column) = (index / size, index % size);
-        let sign = if (row & column & (side - 1)).count_ones() % 2 == 0 { 1.0 } else { -1.0 };
+        let sign =
+            if (row & column & (side - 1)).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
         if row / side == column / side { sign / (side as f32).sqrt() } else { 0.0 }
     };
     (0..size * size).map(element).collect()

@@ -10,7 +10,10 @@ use crate::format::{Code, Field, Minifloat, Packing, Plane, Precision, Rounded, 
 use crate::plan::checkpoint::choice::{Choice, Quantized};
 use crate::plan::checkpoint::modules::{Kind, is_expert, kind_of, module_of};
 use crate::plan::checkpoint::stored::{Content, Part, Stored};
-use crate::scheme::{ActivationScale, Activations, Number};
+use crate::scheme::{ActivationScale, Activations, Number, names};
+
+/// All experts have one format, and a loader that fuses them looks for this word.
+const EXPERTS: &str = r"re:(.*\.)?experts(\..*)?$";
 
 pub fn fill(draft: &mut Draft, choices: &[Choice]) {
     let store = |choice: &Choice| match choice.quantized.zip(module_of(choice.tensor)) {
@@ -124,10 +127,9 @@ fn config(choices: &[Choice]) -> Value {
             modules.iter().filter(|(_, choice, group)| *group == wanted && may_be_linear(choice));
         let mut patterns = BTreeSet::new();
         for (module, ..) in members {
-            // All experts have one format, and a loader that fuses them looks for this word.
             patterns.insert(
                 match endings(module).find(|ending| owners[ending].len() == 1).unwrap_or(module) {
-                    _ if is_expert(module) => r"re:(.*\.)?experts(\..*)?$".into(),
+                    _ if is_expert(module) => EXPERTS.into(),
                     "lm_head" => "lm_head".into(),
                     ending => format!(r"re:(.*\.)?{}$", regress::escape(ending)),
                 },
@@ -155,11 +157,20 @@ fn config(choices: &[Choice]) -> Value {
             if Some(index) == main { json!(["Linear"]) } else { json!(targets(Some(index))) };
         (format!("group_{index}"), group)
     });
+    let mut named: Map<_, _> = named.collect();
+    if ignore.contains(EXPERTS) {
+        // transformers overlooks `ignore` as it fuses experts, and drops unquantized ones unless
+        // their group is FP8.
+        let weights = arguments(names::E4M3, true, false, json!({ "strategy": "channel" }));
+        let group =
+            json!({ "format": "float-quantized", "weights": weights, "targets": [EXPERTS] });
+        named.insert("ignored_experts".into(), group);
+    }
     json!({
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": format,
-        "config_groups": named.collect::<Map<_, _>>(),
+        "config_groups": named,
         "ignore": ignore,
     })
 }
