@@ -11,8 +11,6 @@ import time
 from pathlib import Path
 
 import torch
-from compressed_tensors.quantization import preset_name_to_scheme
-from llmcompressor import model_free_ptq
 from safetensors.torch import load_file
 
 # llmcompressor's preset for each of requant's types.
@@ -30,11 +28,18 @@ PRESETS = {
 KEPT = ["lm_head", "re:.*embed_tokens$"]
 
 
-def quantize(source: Path, output: Path, preset: str, block_size: int | None) -> None:
+def quantize(source: Path, output: Path, preset: str, block_size: int | None) -> float:
+    """Returns the seconds taken."""
+    # Importing these prints warnings, which `compare` must keep out of the table.
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor import model_free_ptq
+
+    start = time.perf_counter()
     scheme = preset_name_to_scheme(preset, ["Linear"])
     if block_size:
         scheme.weights.group_size = block_size
     model_free_ptq(source, output, scheme=scheme, ignore=KEPT, device="cpu")
+    return time.perf_counter() - start
 
 
 def same_tensor(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -69,9 +74,8 @@ def main() -> int:
     if arguments.command == "compare":
         return 0 if same_checkpoint(*arguments.models) else 1
     torch.set_num_threads(arguments.threads)
-    start = time.perf_counter()
-    quantize(arguments.source, arguments.output, PRESETS[arguments.type], arguments.block_size)
-    print(f"\n{time.perf_counter() - start}")
+    preset = PRESETS[arguments.type]
+    print(f"\n{quantize(arguments.source, arguments.output, preset, arguments.block_size)}")
     return 0
 
 

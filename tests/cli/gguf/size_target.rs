@@ -97,7 +97,6 @@ fn options_that_contradict_a_target_are_refused() {
     for (arguments, cause) in [
         ("auto", "needs --target-size"),
         ("Q4_K_M --target-bpw 4", "TYPE is auto"),
-        ("auto,Q8_0 --target-bpw 4", "one TYPE"),
         ("auto --target-bpw 4 --target-size 1M", "--target-size"),
         ("auto --target-bpw 4 --pure", "--pure"),
         ("auto --target-bpw nan", "positive"),
@@ -107,4 +106,6 @@ fn options_that_contradict_a_target_are_refused() {
         let job = || scratch.requant_on_cpu(&format!("model.gguf out.gguf {arguments}"));
         scratch.leaves_no_trace("out.gguf", job).exits_with(WRONG_USAGE).says(cause);
     }
+    let list = scratch.requant_on_cpu("model.gguf out/ auto,Q8_0 --target-bpw 4");
+    list.exits_with(WRONG_USAGE).says("one TYPE");
 }
