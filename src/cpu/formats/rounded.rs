@@ -15,7 +15,9 @@ const LARGEST_QUOTIENT: f32 = 57_344.0;
 #[simd]
 pub fn encode<S: Simd>(block: &Block<S>, format: Rounded, packed: &mut Packed<S>) {
     let (outer, precision) = (block.row.scale, format.precision);
-    let mut quotients = [outer; MAX_LEN];
+    // Setting up room for the longest group takes about as long as encoding a short one.
+    let quotients: &mut [_] =
+        if format.group_len() <= 64 { &mut [outer; 64] } else { &mut [outer; MAX_LEN] };
     for (index, x) in block.x.chunks_exact(format.group_len()).enumerate() {
         let start = index * format.layout().sub_block_bytes();
         let (scale_at, y) = (start + format.code_bytes(), &mut quotients[..x.len()]);
@@ -160,17 +162,14 @@ fn put_codes<S: Simd>(packed: &mut Packed<S>, start: usize, y: &[Floats<S>], for
                 |y| to_code(nearest_level(y, low, high) - origin) & 0xff,
             );
         }
-        Code::Float(float) => {
-            // llmcompressor takes the sign of a four-bit float from a comparison.
-            let zero = if float == Minifloat::E2M1 { 0.0 } else { -0.0 };
-            packed.put_all(
-                start,
-                bits,
-                y,
-                #[inline(always)]
-                |y| to_minifloat(y + zero, float, format.ascend),
-            );
+        // The commonest floats get loops of their own, in which their parameters are constants.
+        Code::Float(Minifloat::E4M3) => {
+            put_floats(packed, start, y, Minifloat::E4M3, format.ascend)
         }
+        Code::Float(Minifloat::E2M1) => {
+            put_floats(packed, start, y, Minifloat::E2M1, format.ascend)
+        }
+        Code::Float(float) => put_floats(packed, start, y, float, format.ascend),
         Code::Level(codebook) => {
             let (codes, boundaries) = codebook.ladder();
             for i in 0..y.len() {
@@ -183,4 +182,23 @@ fn put_codes<S: Simd>(packed: &mut Packed<S>, start: usize, y: &[Floats<S>], for
             }
         }
     }
+}
+
+#[inline(always)]
+fn put_floats<S: Simd>(
+    packed: &mut Packed<S>,
+    start: usize,
+    y: &[Floats<S>],
+    float: Minifloat,
+    ties_away: bool,
+) {
+    // llmcompressor takes the sign of a four-bit float from a comparison.
+    let zero = if float == Minifloat::E2M1 { 0.0 } else { -0.0 };
+    packed.put_all(
+        start,
+        float.bits(),
+        y,
+        #[inline(always)]
+        |y| to_minifloat(y + zero, float, ties_away),
+    );
 }
