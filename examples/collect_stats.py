@@ -1,0 +1,102 @@
+"""Measures what the linear layers of any PyTorch model take in, for `requant --stats FILE`.
+
+For a language model: python collect_stats.py MODEL TEXT FILE [--moments]
+
+For any other, run it as usual under a collector. Only W8A8_TIMESTEP needs the steps:
+
+    collector = Collector(denoiser)
+    for step, time in enumerate(timesteps):
+        collector.step = step
+        latents = denoiser(latents, time)
+    collector.save("stats.safetensors")
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+CHUNK_LEN = 512
+
+
+class Tally:
+    """The inputs of one layer."""
+
+    def __init__(self, columns: int, moments: bool) -> None:
+        self.count = 0
+        self.squares = torch.zeros(columns, dtype=torch.float64)
+        self.products = torch.zeros(columns, columns) if moments else None
+        self.ranges: dict[int, torch.Tensor] = {}
+
+    def add(self, inputs: torch.Tensor, step: int) -> None:
+        x = inputs.detach().reshape(-1, len(self.squares)).float()
+        if not len(x):
+            return
+        self.count += len(x)
+        self.squares += x.square().sum(0).cpu()
+        if self.products is not None:
+            self.products += (x.T @ x).cpu()
+        extremes = torch.stack(x.aminmax(dim=0)).cpu()
+        both = torch.cat([extremes, self.ranges.get(step, extremes)])
+        self.ranges[step] = torch.stack(both.aminmax(dim=0))
+
+    def tensors(self, steps: list[int]) -> dict[str, torch.Tensor]:
+        # A layer that sat out a step gets the range of all the others.
+        overall = torch.stack(torch.cat(list(self.ranges.values())).aminmax(dim=0))
+        least, greatest = torch.stack([self.ranges.get(step, overall) for step in steps], dim=1)
+        tensors = {
+            "mean_square": self.squares / self.count,
+            "min": least.squeeze(0),
+            "max": greatest.squeeze(0),
+            "count": torch.tensor([self.count]),
+        }
+        if self.products is not None:
+            tensors["moments"] = self.products / self.count
+        return tensors
+
+
+class Collector:
+    """Hooks every nn.Linear. Error feedback needs the moments: 4 K² bytes for K inputs."""
+
+    def __init__(self, model: torch.nn.Module, moments: bool = False) -> None:
+        self.step = 0
+        self.tallies: dict[str, Tally] = {}
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Linear):
+                tally = self.tallies[name] = Tally(module.in_features, moments)
+                module.register_forward_pre_hook(lambda _, x, to=tally: to.add(x[0], self.step))
+
+    def save(self, path: Path | str) -> None:
+        steps = sorted({step for tally in self.tallies.values() for step in tally.ranges})
+        tensors = {
+            f"{module}.{name}": values.float().clone()
+            for module, tally in self.tallies.items()
+            if tally.count
+            for name, values in tally.tensors(steps).items()
+        }
+        save_file(tensors, path, metadata={"requant.stats": "1"})
+
+
+def main() -> None:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    parser = argparse.ArgumentParser(description="Writes a file for `requant --stats`.")
+    for name in ("model", "text", "file"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--moments", action="store_true", help="also what GPTQ needs")
+    parser.add_argument("--chunks", type=int, default=128, help=f"of {CHUNK_LEN} tokens, at most")
+    options = parser.parse_args()
+
+    model = AutoModelForCausalLM.from_pretrained(options.model)
+    text = options.text.read_text(encoding="utf-8-sig")
+    ids = AutoTokenizer.from_pretrained(options.model)(text, return_tensors="pt").input_ids
+    collector = Collector(model, options.moments)
+    with torch.no_grad():
+        for chunk in ids.split(CHUNK_LEN, dim=1)[: options.chunks]:
+            model(chunk)
+    collector.save(options.file)
+
+
+if __name__ == "__main__":
+    main()
