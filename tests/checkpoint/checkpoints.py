@@ -14,7 +14,7 @@ Array = NDArray[Any]
 Json = dict[str, Any]
 
 TORCH_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-NUMPY_TYPES = {"F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1"}
+NUMPY_TYPES = {"F16": "<f2", "F32": "<f4", "I8": "i1", "I32": "<i4", "U8": "u1"}
 INDEX = "model.safetensors.index.json"
 VOCABULARY = 96
 

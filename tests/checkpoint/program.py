@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import subprocess
+import time
 from pathlib import Path
 
 from checkpoints import Json, Model, Tensors, write
@@ -64,6 +65,22 @@ class Requant:
         assert (set(self.folder.rglob("*")), contents(self.folder)) == before
         # The folder is named after the test, so it may hold the very word that the test expects.
         return message.replace(str(self.folder), "")
+
+    def kill_when_progress_exceeds(self, arguments: str, size: int, paths: str = "in out") -> int:
+        """Runs with `--resume`, to the end if that comes first. Returns the progress in bytes."""
+
+        def progress() -> int:
+            try:
+                return sum(path.stat().st_size for path in self.folder.rglob("*.resume"))
+            except FileNotFoundError:
+                return 0
+
+        command = self.command(f"{paths} {arguments} --resume --backend cpu --threads 1")
+        with subprocess.Popen(command, cwd=self.folder, stderr=subprocess.DEVNULL) as process:
+            while process.poll() is None and progress() <= size:
+                time.sleep(0.001)
+            process.kill()
+        return progress()
 
     def assert_decodes_to(self, expected: Tensors) -> None:
         write(self.folder / "expected.safetensors", expected)

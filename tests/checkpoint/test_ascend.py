@@ -5,30 +5,10 @@ import stat
 import numpy as np
 import pytest
 
-from checkpoints import Model, linear_modules, read, read_json
+from ascend import by_definition, description
+from checkpoints import Model, linear_modules, read
 
 MODEL = Model(layers=2, biases=True, shards=2)
-E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-E4M3 = np.array([(m + 8 * (e > 0)) * 2.0 ** (max(e, 1) - 10) for e in range(16) for m in range(8)])
-
-
-def description(requant, scheme):
-    return read_json(requant.output / f"quant_model_description_{scheme.lower()}.json")
-
-
-def by_definition(stored, module):
-    codes, scale = stored[f"{module}.weight"], stored[f"{module}.weight_scale"].values()
-    if codes.dtype == "I8":
-        return codes.values() * scale
-    data = np.frombuffer(codes.data, np.uint8).reshape(codes.shape)
-    if codes.dtype == "U8":
-        values = np.r_[E2M1, -E2M1][np.stack([data & 15, data >> 4], -1).reshape(len(data), -1)]
-    else:
-        values = np.r_[E4M3, -E4M3][data]
-    values *= np.exp2(scale.astype(float) - 127).repeat(32, 1)
-    if dual := stored.get(f"{module}.weight_dual_scale"):
-        values *= dual.values()[..., 0].repeat(512, 1)[:, : values.shape[1]]
-    return values
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,5 @@
 """What the output folder holds, and what happens to one that is already there."""
 
-import subprocess
-import time
-
 import pytest
 
 from checkpoints import INDEX, Model, Tensor, heavy_tailed, linear_modules, read, read_json
@@ -134,30 +131,13 @@ def test_the_source_is_safe_even_if_requant_wrote_it(requant):
     requant.refuse("W4A16", paths="out out")
 
 
-def kill_when_progress_exceeds(requant, arguments, size):
-    """Returns the size of the recorded progress."""
-
-    def progress():
-        try:
-            return sum(path.stat().st_size for path in requant.folder.rglob("*.resume"))
-        except FileNotFoundError:
-            return 0
-
-    command = requant.command(f"in out {arguments} --resume --backend cpu --threads 1")
-    with subprocess.Popen(command, cwd=requant.folder, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None and progress() <= size:
-            time.sleep(0.001)
-        process.kill()
-    return progress()
-
-
 @pytest.mark.parametrize("arguments", ["NVFP4", "W8A16 --layout ascend"])
 def test_a_killed_job_shows_no_half_folder_and_resumes_to_the_same_bytes(requant, arguments):
     requant.quantize(Model(layers=6, hidden=256, intermediate=1024, shards=2), arguments, "in calm")
     expected = visible(requant.folder / "calm")
     size = 0
     for _ in range(4):
-        size = kill_when_progress_exceeds(requant, arguments, size + 200)
+        size = requant.kill_when_progress_exceeds(arguments, size + 200)
         assert visible(requant.output) in ({}, expected)
     report = requant.quantize(None, f"{arguments} --resume")
     assert visible(requant.output) == expected
@@ -166,7 +146,7 @@ def test_a_killed_job_shows_no_half_folder_and_resumes_to_the_same_bytes(requant
 
 def test_a_run_without_the_flag_clears_away_what_a_killed_one_left(requant):
     Model(layers=6, shards=2).save(requant.source)
-    kill_when_progress_exceeds(requant, "W4A16", 200)
+    requant.kill_when_progress_exceeds("W4A16", 200)
     requant.quantize(None, "nf4")
     assert set(requant.folder.iterdir()) == {requant.source, requant.output}
     assert {it.name for it in requant.output.iterdir()} == {

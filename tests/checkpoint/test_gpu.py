@@ -1,17 +1,10 @@
 """The shaders write the CPU's bytes. Each format costs a compilation, so this is a sample."""
 
-import os
-
 import pytest
 
 from checkpoints import Model, read
 
-
-@pytest.fixture(autouse=True)
-def adapter(requant):
-    if not requant.json("devices")["devices"]:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("skipped: tests that need a GPU adapter, of which there is none")
+pytestmark = pytest.mark.usefixtures("adapter")
 
 
 @pytest.mark.parametrize(

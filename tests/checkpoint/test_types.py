@@ -6,7 +6,7 @@ from checkpoints import Model
 from program import WRONG_USAGE
 
 CALIBRATED = """W4A16_AWQ W4A8_AWQ W8A16_GPTQ W4A16_GPTQ W8A8_TIMESTEP W8A8_PER_CHANNEL
-    W8A8_PER_TENSOR W8A8_PER_CHANNEL_PER_TENSOR W4A4_MXFP4_SVD"""
+    W8A8_PER_TENSOR W8A8_PER_CHANNEL_PER_TENSOR"""
 
 # The names with each true width of weights, and whether activations are left alone.
 SCHEMES = {
