@@ -1,23 +1,13 @@
 """The shaders write the peer's bytes too. Each format costs a compilation, so this is a sample."""
 
-import json
-import os
-import subprocess
-
 import pytest
 
 from models import F16, F32, awkward_weights, build, heavy_tailed_weights, matmuls, weights
-from tools import PROGRAM, Blocks, assert_same_nodes
+from tools import Blocks, assert_same_nodes
 
 SHAPES = [(256, 64), (77, 33), (1283, 1), (40, 1031), (1027, 259)]
 
-
-@pytest.fixture(scope="module", autouse=True)
-def adapter():
-    listing = subprocess.run([PROGRAM, "devices", "--json"], capture_output=True, check=True)
-    if not json.loads(listing.stdout)["devices"]:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("skipped: tests that need a GPU adapter, of which there is none")
+pytestmark = pytest.mark.usefixtures("adapter")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,49 @@
+"""--effort high: a wider search for the scales of blocks."""
+
+import numpy as np
+import pytest
+
+from models import F16, F32, heavy_tailed_weights, matmul, op_counts
+from tools import Blocks, evaluate, relative_error
+
+RAGGED = 77
+CASES = [
+    (Blocks(2, 16), F32, 128),
+    (Blocks(2, 32, symmetric=True), F16, RAGGED),
+    (Blocks(2, 32, qdq=True), F32, RAGGED),
+    (Blocks(4, 32), F32, RAGGED),
+    (Blocks(4, 32), F16, 128),
+    (Blocks(4, 128, symmetric=True), F32, 300),
+    (Blocks(4, 32, qdq=True), F16, RAGGED),
+    (Blocks(4, 64, symmetric=True, qdq=True), F32, 128),
+]
+
+
+def layer(blocks, dtype, k):
+    w = heavy_tailed_weights(k, 36, dtype)
+    return w, matmul(w, opset=25 if blocks.bits == 2 else 21)
+
+
+@pytest.mark.parametrize(("blocks", "dtype", "k"), CASES, ids=str)
+def test_the_runtime_finds_weights_that_are_nearer_in_a_file_as_large(requant, blocks, dtype, k):
+    w, source = layer(blocks, dtype, k)
+
+    def outcome(effort):
+        model = requant.quantize(source, f"{blocks} --effort {effort}").model
+        (decoded,) = evaluate(model, x=np.eye(k, dtype=dtype)).values()
+        return relative_error(decoded, w), (requant.output.stat().st_size, op_counts(model))
+
+    (usual_error, usual_form), (error, form) = outcome("reference"), outcome("high")
+    assert error < 0.98 * usual_error
+    assert form == usual_form
+
+
+@pytest.mark.usefixtures("adapter")
+@pytest.mark.parametrize(("blocks", "dtype", "k"), CASES[1::2], ids=str)
+def test_both_backends_write_the_same_bytes(requant, blocks, dtype, k):
+    _, source = layer(blocks, dtype, k)
+    requant.quantize(source, f"{blocks} --effort high")
+    on_cpu = requant.output.read_bytes()
+    report = requant.quantize(source, f"{blocks} --effort high --backend gpu").report
+    assert requant.output.read_bytes() == on_cpu
+    assert (report["backend"], report["redone_on_cpu"]) == ("gpu", 0)
