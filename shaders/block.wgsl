@@ -3,31 +3,9 @@
 // The host puts constants before this file that describe the format: BLOCK_LEN, SUB_BLOCK_LEN,
 // BLOCK_BYTES, a flag such as FORMAT_Q4_K for each format, and WEIGHTED if there is an imatrix.
 
-struct Params {
-    zero: u32,
-    // SOURCE_F32, SOURCE_F16 or SOURCE_BF16.
-    source_format: u32,
-    block_count: u32,
-    blocks_per_row: u32,
-    // Differs for each dispatch, so that the host can tell a fresh report from a stale one.
-    serial: u32,
-}
-
-// What a workgroup says about its blocks: one bit for each that the CPU has to redo.
-struct Report {
-    serial: u32,
-    redo: array<u32, 2>,
-}
-
-@group(0) @binding(0) var<uniform> params: Params;
-@group(0) @binding(1) var<storage, read> source: array<u32>;
-// The points of a grid, the importance of each column and the inputs of each row, as far as any.
-@group(0) @binding(2) var<storage, read> side_inputs: array<f32>;
-@group(0) @binding(3) var<storage, read_write> encoded: array<u32>;
-@group(0) @binding(4) var<storage, read_write> reports: array<Report>;
-
 const SUB_BLOCKS = BLOCK_LEN / SUB_BLOCK_LEN;
 const BLOCK_WORDS = (BLOCK_BYTES + 3u) / 4u;
+const TABLE_LEN = select(GRID_LEN, BLOCK_LEN * BLOCK_LEN, FEEDBACK);
 
 // Each block starts on a word here, so that no two invocations write the same one.
 var<workgroup> packed: array<u32, WORKGROUP_BLOCKS * BLOCK_WORDS>;
@@ -62,7 +40,7 @@ fn load(i: u32) -> f32 {
 }
 
 fn importance(i: u32) -> f32 {
-    let value = side_inputs[GRID_LEN + block_index % params.blocks_per_row * BLOCK_LEN + i];
+    let value = side_inputs[TABLE_LEN + block_index % params.blocks_per_row * BLOCK_LEN + i];
     need(is_within(bitcast<u32>(value), -36, 30));
     return value;
 }
@@ -70,7 +48,7 @@ fn importance(i: u32) -> f32 {
 // What is known of the whole row, or of this span of it: its mean square, or its scale and its zero
 // point.
 fn row_input(index: u32) -> f32 {
-    let first = GRID_LEN + select(0u, params.blocks_per_row * BLOCK_LEN, WEIGHTED);
+    let first = TABLE_LEN + select(0u, params.blocks_per_row * BLOCK_LEN, WEIGHTED);
     let spans = (params.blocks_per_row - 1u) / SPAN_BLOCKS + 1u;
     let span = block_index / params.blocks_per_row * spans + block_index % params.blocks_per_row / SPAN_BLOCKS;
     let value = side_inputs[first + span * ROW_INPUTS + index];
@@ -132,7 +110,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     block_index = group.x * WORKGROUP_BLOCKS + lane;
     first_word = lane * BLOCK_WORDS;
     if block_index < params.block_count {
-        encode();
+        encode_block();
         atomicOr(&redo[lane / 32u], u32(inexact) << (lane % 32u));
     }
     workgroupBarrier();

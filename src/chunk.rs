@@ -18,13 +18,28 @@ pub struct Chunk<'a> {
     /// The scales that a kernel cannot find from one block, row by row. A backend works out those
     /// that follow from the chunk, if they are not given.
     pub row_scales: &'a [RowScale],
+    /// Search widely, instead of as the replaced tool does. The format has [`Format::levels`].
+    pub is_wide: bool,
+    /// For a wide search: row `i` says how much of the error in column `i` of a block is taken
+    /// from each later column.
+    pub feedback: Option<&'a [f32]>,
     /// The backend has just encoded these same bytes in another format, and may still have them.
     pub is_repeat: bool,
 }
 
 impl<'a> Chunk<'a> {
     pub fn new(bytes: &'a [u8], from: Format, to: Format, columns: usize) -> Self {
-        Self { bytes, from, to, columns, importance: None, row_scales: &[], is_repeat: false }
+        Self {
+            bytes,
+            from,
+            to,
+            columns,
+            importance: None,
+            row_scales: &[],
+            is_wide: false,
+            feedback: None,
+            is_repeat: false,
+        }
     }
 
     pub fn row_bytes(&self) -> usize {
@@ -65,7 +80,7 @@ impl<'a> Chunk<'a> {
     /// With an imatrix, the 32-wide formats weigh each value against its whole row.
     pub fn needs_row_mean_square(&self) -> bool {
         use Format::*;
-        self.importance.is_some() && matches!(self.to, Q4_0 | Q4_1 | Q5_0 | Q5_1)
+        self.importance.is_some() && !self.is_wide && matches!(self.to, Q4_0 | Q4_1 | Q5_0 | Q5_1)
     }
 }
 

@@ -20,12 +20,14 @@
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]
 compile_error!("requant maps little-endian files of many gigabytes, and needs a machine to match");
 
+mod calibrate;
 mod chunk;
 mod container;
 mod cpu;
 mod engine;
 mod error;
 mod examine;
+mod feedback;
 mod format;
 mod gpu;
 mod plan;
@@ -43,8 +45,8 @@ pub use examine::{
     ComparedTensor, Comparison, Contents, Difference, Skipped, StoredTensor, TypeTotal,
 };
 pub use plan::{
-    LeftAlone, Model, Nodes, Options, Output, Override, Plan, PlannedTensor, TypeInfo, is_type,
-    types,
+    Effort, LeftAlone, Model, Nodes, Options, Output, Override, Plan, PlannedTensor, TypeInfo,
+    is_type, types,
 };
 pub use probe::{Benchmark, Device, Measurement, bench, devices};
 pub use scheme::{

@@ -9,6 +9,8 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
+use crate::chunk::BadWeight;
+use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::{Format, Order};
 
@@ -29,7 +31,7 @@ pub struct Span {
     pub range: Range<usize>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Hash)]
 pub struct Matrix {
     pub source: Arc<Source>,
     pub offset: usize,
@@ -201,5 +203,44 @@ impl Matrix {
 
     pub fn weights(&self) -> usize {
         self.rows * self.columns
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.format.bytes_for(self.weights())
+    }
+
+    /// Floats in memory, row by row, that stand in for this matrix or for another of its file.
+    pub fn holding(&self, values: &[f32], columns: usize) -> Self {
+        let source = Source::owned(self.source.path(), bytemuck::cast_slice(values).into());
+        Span::whole(source).matrix(Format::F32, values.len() / columns, columns)
+    }
+
+    /// Decodes some of the lines of a matrix as it lies in memory, each over a `part` of whole
+    /// blocks, and lets go of the pages that held them.
+    pub fn read(
+        &self,
+        cpu: Cpu,
+        lines: Range<usize>,
+        part: Range<usize>,
+    ) -> Result<Vec<f32>, BadWeight> {
+        let stride = if self.order == Order::RowMajor { self.columns } else { self.rows };
+        let at = |line, index| self.offset + self.format.bytes_for(line * stride + index);
+        let mut values = vec![0.0; lines.len() * part.len()];
+        let decoded =
+            values.chunks_mut(part.len()).zip(lines.clone()).try_for_each(|(values, line)| {
+                cpu.decode(
+                    self.format,
+                    &self.source[at(line, part.start)..at(line, part.end)],
+                    values,
+                )
+            });
+        self.source.release(at(lines.start, part.start)..at(lines.end - 1, part.end));
+        decoded.map(|()| values)
+    }
+
+    /// All of a row-major matrix, which is called `name` and is not empty.
+    pub fn values(&self, name: &str) -> Result<Vec<f32>> {
+        let values = self.read(Cpu::detect(), 0..self.rows, 0..self.columns);
+        values.map_err(|bad_weight| bad_weight.in_tensor(name, &self.source))
     }
 }

@@ -34,7 +34,7 @@ fn encode_group(first: u32, start: u32) {
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
         let scaled = mul(load(first + i), multiplier);
         let q = select(round_away(add(scaled, zero_point)), add(round_away(scaled), zero_point), STANDARD);
-        put(start + i * BITS / 8u, i * BITS % 8u, to_code(clamp(q, 0.0, TOP)) ^ FLIP);
+        put_code(first + i, to_code(clamp(q, 0.0, TOP)));
     }
 }
 
@@ -45,4 +45,15 @@ fn put_scale(byte: u32, scale: f32) -> f32 {
     }
     put(byte, 0u, select(bitcast<u32>(scale), to_bfloat(bitcast<u32>(scale)), SCALE_BF16));
     return scale;
+}
+
+fn put_scales(j: u32, scale: u32, zero_point: u32) {
+    let byte = j * (CODE_BYTES + 8u) + CODE_BYTES;
+    put(byte, 0u, scale);
+    put(byte + 4u, 0u, select(zero_point, MIDDLE, SYMMETRIC));
+}
+
+fn put_code(i: u32, code: u32) {
+    let bit = i % SUB_BLOCK_LEN * BITS;
+    put(i / SUB_BLOCK_LEN * (CODE_BYTES + 8u) + bit / 8u, bit % 8u, code ^ FLIP);
 }

@@ -20,7 +20,7 @@ fn encode() {
     }
     if FORMAT_IQ4_NL {
         put_half(0u, scales[0]);
-        put_codes(2u, 0u, scales[0]);
+        put_codes(0u, scales[0]);
         return;
     }
 
@@ -28,16 +28,28 @@ fn encode() {
     put_half(0u, factor);
     for (var j = 0u; j < SUB_BLOCKS; j++) {
         let q = nearest_level(mul(ratio(1.0, factor), scales[j]), -32.0, 31.0);
-        let code = to_code(add(q, 32.0));
-        put(2u, 2u * j, code >> 4u);
-        put(4u, 4u * j, code & 15u);
-        put_codes(8u + 16u * j, j, mul(factor, q));
+        put_scales(j, to_code(add(q, 32.0)), 0u);
+        put_codes(j, mul(factor, q));
     }
 }
 
-fn put_codes(start: u32, j: u32, scale: f32) {
+fn put_codes(j: u32, scale: f32) {
     let multiplier = ratio(1.0, scale);
-    for (var i = 0u; i < 32u; i++) {
-        put(start + i % 16u, i / 16u * 4u, nearest_code(mul(multiplier, load(32u * j + i))));
+    for (var i = 32u * j; i < 32u * (j + 1u); i++) {
+        put_code(i, nearest_code(mul(multiplier, load(i))));
     }
+}
+
+// An f16 in IQ4_NL, and a code in IQ4_XS.
+fn put_scales(j: u32, scale: u32, no_shift: u32) {
+    if FORMAT_IQ4_NL {
+        put(0u, 0u, scale);
+    } else {
+        put(2u, 2u * j, scale >> 4u);
+        put(4u, 4u * j, scale & 15u);
+    }
+}
+
+fn put_code(i: u32, code: u32) {
+    put(select(8u, 2u, FORMAT_IQ4_NL) + i / 32u * 16u + i % 16u, i / 16u % 2u * 4u, code);
 }

@@ -3,7 +3,6 @@
 const HMASK = 0u;
 const QS = 32u;
 const SCALES = 96u;
-const D = 108u;
 
 const HALF = 4.0;
 const SCALE_HALF = 32.0;
@@ -51,19 +50,25 @@ fn encode() {
     } else {
         scale_fit = round_scales(&scales);
     }
-    let factor = put_half(D, scale_fit.scale);
+    let factor = put_half(FACTORS_AT, scale_fit.scale);
     for (var j = 0u; j < 16u; j++) {
-        let scale_code = to_code(scale_fit.codes[j]);
-        put(SCALES + j % 8u, j / 8u * 4u, scale_code & 15u);
-        put(SCALES + 8u + j % 4u, j / 4u * 2u, scale_code >> 4u);
+        put_scales(j, to_code(scale_fit.codes[j]), 0u);
         let scale = mul(factor, sub(scale_fit.codes[j], SCALE_HALF));
         for (var i = 16u * j; i < 16u * (j + 1u); i++) {
             let searched_code = f32(extractBits(searched[i / 8u], i % 8u * 4u, 4u));
-            let code = recode_symmetric(load(i), scale, HALF, searched_code);
-            put(QS + i / 128u * 32u + i % 32u, i / 32u % 4u * 2u, code & 3u);
-            put(HMASK + i % 32u, i / 32u, code >> 2u);
+            put_code(i, recode_symmetric(load(i), scale, HALF, searched_code));
         }
     }
+}
+
+fn put_scales(j: u32, code: u32, no_shift: u32) {
+    put(SCALES + j % 8u, j / 8u * 4u, code & 15u);
+    put(SCALES + 8u + j % 4u, j / 4u * 2u, code >> 4u);
+}
+
+fn put_code(i: u32, code: u32) {
+    put(QS + i / 128u * 32u + i % 32u, i / 32u % 4u * 2u, code & 3u);
+    put(HMASK + i % 32u, i / 32u, code >> 2u);
 }
 
 fn search(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, half: f32) -> Fit {

@@ -3,6 +3,8 @@
 // The codes are `qh: [u8; 4]` with the fifth bits, if there are any, then `qs: [u8; 16]`.
 
 const BITS = select(4u, 5u, FORMAT_Q5_0 || FORMAT_Q5_1);
+const QH = select(4u, 2u, FORMAT_Q4_0 || FORMAT_Q5_0);
+const QS = select(QH, QH + 4u, BITS == 5u);
 
 fn encode() {
     if FORMAT_Q4_0 || FORMAT_Q5_0 {
@@ -31,7 +33,7 @@ fn encode_symmetric() {
             q[i] = min(add(mul(x[i], multiplier), add(half, 0.5)), f32((1u << BITS) - 1u));
         }
     }
-    put_codes(2u, &q);
+    put_codes(&q);
 }
 
 fn encode_affine() {
@@ -56,19 +58,23 @@ fn encode_affine() {
             q[i] = add(mul(sub(x[i], range.min), multiplier), 0.5);
         }
     }
-    put_codes(4u, &q);
+    put_codes(&q);
 }
 
-// Stores the integer part of each `q`, from byte `start` on.
-fn put_codes(start: u32, q: ptr<function, SubBlock>) {
-    let qs = select(start, start + 4u, BITS == 5u);
-    for (var i = 0u; i < 16u; i++) {
-        let first = to_code(q[i]);
-        let second = to_code(q[i + 16u]);
-        put(qs + i, 0u, (first & 15u) | ((second & 15u) << 4u));
-        if BITS == 5u {
-            put(start, i, first >> 4u);
-            put(start + 2u, i, second >> 4u);
-        }
+// Stores the integer part of each `q`.
+fn put_codes(q: ptr<function, SubBlock>) {
+    for (var i = 0u; i < 32u; i++) {
+        put_code(i, to_code(q[i]));
+    }
+}
+
+fn put_scales(j: u32, scale: u32, minimum: u32) {
+    put(0u, 0u, scale | (minimum << 16u));
+}
+
+fn put_code(i: u32, code: u32) {
+    put(QS + i % 16u, i / 16u * 4u, code & 15u);
+    if BITS == 5u {
+        put(QH + i / 16u * 2u, i % 16u, code >> 4u);
     }
 }

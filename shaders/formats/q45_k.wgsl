@@ -22,12 +22,15 @@ fn encode() {
     for (var j = 0u; j < 8u; j++) {
         put_scales(j, to_code(fit.scales.q[j]), to_code(fit.mins.q[j]));
         for (var i = 0u; i < 32u; i++) {
-            let code = affine_block_code(&fit, j, load(32u * j + i));
-            put(QS + j / 2u * 32u + i, j % 2u * 4u, code & 15u);
-            if FORMAT_Q5_K {
-                put(QH + i, j, code >> 4u);
-            }
+            put_code(32u * j + i, affine_block_code(&fit, j, load(32u * j + i)));
         }
+    }
+}
+
+fn put_code(i: u32, code: u32) {
+    put(QS + i / 64u * 32u + i % 32u, i / 32u % 2u * 4u, code & 15u);
+    if FORMAT_Q5_K {
+        put(QH + i % 32u, i / 32u, code >> 4u);
     }
 }
 

@@ -9,3 +9,12 @@ fn encode() {
         put(2u + i, 0u, to_code(round_away(mul(x[i], multiplier))) & 0xffu);
     }
 }
+
+fn put_scales(j: u32, scale: u32, no_shift: u32) {
+    put(0u, 0u, scale);
+}
+
+// `code` counts from −127.
+fn put_code(i: u32, code: u32) {
+    put(2u + i, 0u, (code + 1u) ^ 0x80u);
+}

@@ -63,7 +63,7 @@ fn encode_group(first: u32, start: u32) {
         if HAS_ZERO_POINT {
             y = narrowed(add(y, fit.zero_point));
         }
-        put_code(start, i, y);
+        put_rounded(start, i, y);
     }
 }
 
@@ -145,7 +145,7 @@ fn put_power(byte: u32, power: u32) -> f32 {
     return bitcast<f32>((254u - power) << 23u);
 }
 
-fn put_code(start: u32, i: u32, y: f32) {
+fn put_rounded(start: u32, i: u32, y: f32) {
     var code: u32;
     if CODE_LEVEL {
         var codes = LADDER_CODES;
@@ -165,4 +165,22 @@ fn put_code(start: u32, i: u32, y: f32) {
     if bit % 32u + BITS > 32u {
         put(start + bit / 32u * 4u + 4u, 0u, code >> (32u - bit % 32u));
     }
+}
+
+fn put_scales(j: u32, scale: u32, zero_point: u32) {
+    let byte = j * (CODE_BYTES + 8u) + CODE_BYTES;
+    put(byte, 0u, scale);
+    if HAS_ZERO_POINT {
+        put(byte + 4u, 0u, stored_integer(zero_point));
+    }
+}
+
+fn put_code(i: u32, code: u32) {
+    let bit = i % SUB_BLOCK_LEN * BITS;
+    put(i / SUB_BLOCK_LEN * (CODE_BYTES + 8u) + bit / 8u, bit % 8u, stored_integer(code));
+}
+
+// `code` counts from the lowest level.
+fn stored_integer(code: u32) -> u32 {
+    return (code + to_code(sub(LOW, ORIGIN))) & 0xffu;
 }

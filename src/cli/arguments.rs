@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use requant::{Backend, Error, Hardware, Options};
+use requant::{Backend, Effort, Error, Hardware, Options};
 
 use super::overrides::Overrides;
 
@@ -52,6 +52,16 @@ pub enum Command {
     Inspect { model: PathBuf },
     /// Measure the error of each tensor of quantized models
     Compare(CompareArguments),
+    /// Run a model over a text, and write an importance matrix
+    Calibrate {
+        model: PathBuf,
+        text: PathBuf,
+        /// Where the importance matrix goes
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+        #[command(flatten)]
+        sample: SampleArguments,
+    },
     /// List every type and alias, or explain one
     Types { name: Option<String> },
     /// List the GPUs, and whether each passes the self-test
@@ -103,6 +113,8 @@ pub struct Flags {
     #[arg(long, value_name = "NAME|FILE")]
     recipe: Option<PathBuf>,
     #[command(flatten)]
+    quality: QualityArguments,
+    #[command(flatten)]
     selection: SelectionArguments,
     #[command(flatten)]
     gguf: GgufArguments,
@@ -110,6 +122,43 @@ pub struct Flags {
     onnx: OnnxArguments,
     #[command(flatten)]
     checkpoint: CheckpointArguments,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Quality")]
+struct QualityArguments {
+    /// How widely to search for the scales of integer formats
+    #[arg(long, value_enum, ignore_case = true, default_value = "reference")]
+    effort: EffortName,
+    /// Weigh errors by an importance matrix
+    #[arg(long, value_name = "FILE")]
+    imatrix: Option<OsString>,
+    /// Run the model over this text, and make up for each rounding error
+    #[arg(long, value_name = "TEXT")]
+    calibration: Option<PathBuf>,
+    #[command(flatten)]
+    sample: SampleArguments,
+    /// The same from statistics that were collected elsewhere
+    #[arg(long, value_name = "FILE")]
+    stats: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum EffortName {
+    /// The bytes of the replaced tool
+    Reference,
+    /// A better model of the same size
+    High,
+}
+
+#[derive(Args)]
+pub struct SampleArguments {
+    /// The most chunks of 512 tokens to run [default: 128]
+    #[arg(long, value_name = "N")]
+    chunks: Option<usize>,
+    /// A tokenizer.json to use instead of the model's own vocabulary
+    #[arg(long, value_name = "FILE")]
+    tokenizer: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -143,9 +192,6 @@ struct CheckpointArguments {
 #[derive(Args)]
 #[command(next_help_heading = "GGUF")]
 struct GgufArguments {
-    /// Weigh errors by an importance matrix from llama-imatrix
-    #[arg(long, value_name = "FILE")]
-    imatrix: Option<OsString>,
     /// Give every tensor the base type instead of the mix
     #[arg(long)]
     pure: bool,
@@ -303,13 +349,29 @@ impl JobArguments {
     }
 }
 
+impl SampleArguments {
+    pub fn options(&self, text: Option<PathBuf>) -> Options {
+        let mut options = Options::default();
+        options.calibration = text;
+        options.chunks = self.chunks;
+        options.tokenizer = self.tokenizer.clone();
+        options
+    }
+}
+
 impl Flags {
     pub fn options(&self) -> Options {
-        let mut options = Options::default();
+        let quality = &self.quality;
+        let mut options = quality.sample.options(quality.calibration.clone());
+        options.stats = quality.stats.clone();
+        options.effort = match quality.effort {
+            EffortName::Reference => Effort::Reference,
+            EffortName::High => Effort::High,
+        };
         options.tensor_types = self.overrides.0.clone();
         let gguf = &self.gguf;
         // A script may pass a variable that is not set, which llama-quantize takes for no imatrix.
-        options.imatrix = gguf.imatrix.as_ref().filter(|path| !path.is_empty()).map(Into::into);
+        options.imatrix = quality.imatrix.as_ref().filter(|path| !path.is_empty()).map(Into::into);
         options.resume = self.resume;
         options.split_max_size = gguf.split_max_size;
         options.pure = gguf.pure;

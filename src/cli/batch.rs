@@ -44,7 +44,7 @@ pub fn run(
                     });
                 }
             }
-            job.run(flags, common)
+            job.run(flags.dry_run, common)
         });
         match result {
             Err(Failure::Job(Error::Interrupted)) => return Err(Error::Interrupted.into()),

@@ -64,7 +64,7 @@ pub fn bench(types: &[String], weights: Option<usize>, common: &Common) -> Resul
             format!("Million weights a second, over {} BF16 weights:", benchmark.weights),
         ];
         lines.extend(table(
-            ["type", "imatrix", ">CPU", ">GPU", "bytes"],
+            ["type", "imatrix", "search", ">CPU", ">GPU", "bytes"],
             benchmark.results.iter().map(row),
         ));
         print_lines(&lines)?;
@@ -73,7 +73,7 @@ pub fn bench(types: &[String], weights: Option<usize>, common: &Common) -> Resul
     if benchmark.results.iter().any(disagrees) { Err(Failure::Disagreement) } else { Ok(()) }
 }
 
-fn row(result: &Measurement) -> [String; 5] {
+fn row(result: &Measurement) -> [String; 6] {
     let millions = |rate: f64| format!("{:.1}", rate / 1e6);
     let verdict = match (result.bytes_agree, result.redone_on_cpu) {
         (None, _) => "-".into(),
@@ -84,6 +84,7 @@ fn row(result: &Measurement) -> [String; 5] {
     [
         result.type_name.clone(),
         if result.imatrix { "yes" } else { "no" }.into(),
+        result.search.into(),
         millions(result.cpu_weights_per_second),
         result.gpu_weights_per_second.map_or("-".into(), millions),
         verdict,

@@ -60,6 +60,9 @@ pub fn run() -> Result<(), Failure> {
         None => quantize::run(job, &common),
         Some(Command::Inspect { model }) => inspect::run(&model, &common),
         Some(Command::Compare(arguments)) => compare::run(&arguments, &common),
+        Some(Command::Calibrate { model, text, output, sample }) => {
+            quantize::calibrate(model, &output, &sample.options(Some(text)), &common)
+        }
         Some(Command::Types { name }) => commands::types(name.as_deref(), &common),
         Some(Command::Devices) => commands::devices(&common),
         Some(Command::Bench { types, weights }) => commands::bench(&types, weights, &common),

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use requant::{Error, Hardware, Model, Nodes, Outcome, Output, Plan, PlannedTensor};
+use requant::{Error, Hardware, Model, Nodes, Options, Outcome, Output, Plan, PlannedTensor};
 use serde::Serialize;
 use signal_hook::{consts, flag};
 
@@ -31,15 +32,29 @@ pub struct Report {
 }
 
 pub fn run(arguments: JobArguments, common: &Common) -> Result<(), Failure> {
-    let report =
-        Job::plan(arguments.words()?, &arguments.flags, common)?.run(&arguments.flags, common)?;
+    let report = Job::plan(arguments.words()?, &arguments.flags, common)?
+        .run(arguments.flags.dry_run, common)?;
+    if common.json { print_json(&report) } else { Ok(()) }
+}
+
+pub fn calibrate(
+    input: PathBuf,
+    output: &Path,
+    options: &Options,
+    common: &Common,
+) -> Result<(), Failure> {
+    let (started, model) = (Instant::now(), Model::open(&input)?);
+    let plan = model.plan_imatrix(output, options)?;
+    let report = Job { started, input, threads: None, input_bytes: model.bytes(), plan }
+        .run(false, common)?;
     if common.json { print_json(&report) } else { Ok(()) }
 }
 
 /// One model, planned.
 pub struct Job {
     started: Instant,
-    words: Words,
+    input: PathBuf,
+    threads: Option<usize>,
     input_bytes: u64,
     plan: Plan,
 }
@@ -55,14 +70,20 @@ impl Job {
             }
             output => model.plan(&words.type_name, output, &flags.options())?,
         };
-        Ok(Self { started, words, input_bytes: model.bytes(), plan })
+        Ok(Self {
+            started,
+            input: words.input,
+            threads: words.threads,
+            input_bytes: model.bytes(),
+            plan,
+        })
     }
 
     pub fn outputs(&self) -> &[Output] {
         self.plan.outputs()
     }
 
-    pub fn run(self, &Flags { dry_run, .. }: &Flags, common: &Common) -> Result<Report, Failure> {
+    pub fn run(self, dry_run: bool, common: &Common) -> Result<Report, Failure> {
         let plan = &self.plan;
         let listing = || plan.outputs().iter().flat_map(list_tensors).collect::<Vec<_>>();
         if dry_run && !common.json && !common.quiet {
@@ -71,13 +92,13 @@ impl Job {
             listing().iter().for_each(note);
         }
         warn(plan.warnings());
-        let hardware = common.hardware(self.words.threads);
+        let hardware = common.hardware(self.threads);
         let outcome =
             if dry_run { Outcome::default() } else { execute(plan, &hardware, common.quiet)? };
         warn(&outcome.warnings);
 
         let report = Report {
-            input: self.words.input.display().to_string(),
+            input: self.input.display().to_string(),
             input_bytes: self.input_bytes,
             dry_run,
             backend: (!dry_run).then_some(outcome.backend),
@@ -152,6 +173,12 @@ fn summarize(report: &Report) {
             .map(|name| format!(", by the recipe {name}"))
             .unwrap_or_default();
         note(format_args!("{verb} {} as {}{recipe}", output.path.display(), output.type_name));
+        if let Some(tokens) = output.calibration_tokens {
+            note(format_args!("  calibrated on {tokens} tokens"));
+        }
+        if output.type_name == "imatrix" {
+            continue;
+        }
         if let Some((layout, scheme)) = output.layout.zip(output.scheme) {
             note(format_args!("  in the {layout} layout, that means {scheme}"));
         }

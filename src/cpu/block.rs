@@ -6,6 +6,7 @@ use super::lanes::*;
 use crate::format::RowScale;
 
 pub const MAX_LEN: usize = 256;
+pub const MAX_SUB_BLOCKS: usize = 16;
 const MAX_WORDS: usize = 80;
 
 pub struct Block<'a, S: Simd> {

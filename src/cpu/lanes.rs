@@ -93,9 +93,14 @@ pub fn sum_of_squares<S: Simd>(x: &[Floats<S>]) -> Floats<S> {
 
 /// `numerator / denominator`, or zero where that is not finite.
 #[inline(always)]
-pub fn ratio<S: Simd>(numerator: f32, denominator: Floats<S>) -> Floats<S> {
+pub fn quotient<S: Simd>(numerator: Floats<S>, denominator: Floats<S>) -> Floats<S> {
     let quotient = numerator / denominator;
     only(quotient.is_finite(), quotient)
+}
+
+#[inline(always)]
+pub fn ratio<S: Simd>(numerator: f32, denominator: Floats<S>) -> Floats<S> {
+    quotient(splat(denominator.simd, numerator), denominator)
 }
 
 /// The nearest integer from `low` to `high`, ties to even. `x` must not be NaN.

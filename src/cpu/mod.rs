@@ -6,6 +6,7 @@
 
 #![expect(clippy::needless_range_loop, reason = "index loops read side by side with the shaders")]
 
+mod activation;
 mod band;
 mod block;
 mod cast;
@@ -91,7 +92,12 @@ fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), B
         }
         band.load(simd, first_column, x);
         let importance = rows.importance.map(|all| &all[first_column..][..layout.block_len]);
-        formats::encode(rows.to, &Block::new(x, importance, &row), &mut packed);
+        let block = Block::new(x, importance, &row);
+        if rows.is_wide {
+            formats::wide::encode(&block, rows.to, rows.feedback, &mut packed);
+        } else {
+            formats::encode(rows.to, &block, &mut packed);
+        }
         band.store(simd, packed.words(), index * layout.block_bytes, layout.block_bytes, output);
         packed.clear(layout.block_bytes);
     }

@@ -14,6 +14,7 @@ use crate::format::{Order, Plane, RowScale};
 
 /// One worker's buffers.
 pub struct PieceEncoder<'a> {
+    cpu: Cpu,
     files: &'a [StagedFile],
     reader: TileReader,
     /// One for each encoding of the task.
@@ -25,6 +26,7 @@ pub struct PieceEncoder<'a> {
 impl<'a> PieceEncoder<'a> {
     pub fn new(cpu: Cpu, files: &'a [StagedFile]) -> Self {
         Self {
+            cpu,
             files,
             reader: TileReader::new(cpu),
             blocks: Vec::new(),
@@ -42,7 +44,7 @@ impl<'a> PieceEncoder<'a> {
         chunk_weights: usize,
         mut backend: impl FnMut(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>>,
     ) -> Result<()> {
-        let (task, files) = (piece.task, self.files);
+        let (task, files, cpu) = (piece.task, self.files, self.cpu);
         let is_wanted = |(encoding, _): &(&Encoding, _)| {
             encoding
                 .planes
@@ -80,8 +82,13 @@ impl<'a> PieceEncoder<'a> {
                         .as_deref()
                         .map(|all| &all[tile.columns.clone()]),
                     row_scales: row_scales.get(tile.rows.clone()).unwrap_or(&repeated),
-                    is_repeat: index > 0,
+                    is_wide: encoding.is_wide,
+                    is_repeat: index > 0 && !task.has_feedback(),
                     ..chunk
+                };
+                let mut backend = |chunk: Chunk, output: &mut [u8]| match &encoding.feedback {
+                    Some(feedback) => feedback.encode(cpu, chunk, output, &mut backend),
+                    None => backend(chunk, output),
                 };
                 let rows = &mut blocks[(tile.rows.start - piece.rows.start) * row_bytes..]
                     [..tile.rows.len() * row_bytes];

@@ -92,19 +92,20 @@ fn stamp(output: &Metadata) -> Record {
     [FINISHED, output.len(), hash_of(output.modified().ok())]
 }
 
-fn hash_of(value: impl Hash) -> u64 {
+pub fn hash_of(value: impl Hash) -> u64 {
     let mut hasher = Xxh3::new();
     value.hash(&mut hasher);
     hasher.finish()
 }
 
 /// For each file, a hash of everything that its bytes depend on. It does not depend on which
-/// other outputs the job has.
-pub fn fingerprints(work: &Work) -> Vec<u64> {
+/// other outputs the job has, unless it calibrates. Only then does `arithmetic` matter.
+pub fn fingerprints(work: &Work, arithmetic: &str) -> Vec<u64> {
+    let later = work.later.as_ref().map(|later| (later.fingerprint(), arithmetic));
     let of_file = work
         .files
         .iter()
-        .map(|file| hash_of((env!("CARGO_PKG_VERSION"), file.len, &file.literals)));
+        .map(|file| hash_of((env!("CARGO_PKG_VERSION"), file.len, &file.literals, later)));
     let mut fingerprints: Vec<_> = of_file.collect();
     for task in &work.tasks {
         let matrix = &task.matrix;
@@ -124,7 +125,8 @@ pub fn fingerprints(work: &Work) -> Vec<u64> {
                 RowScales::Given(scales) => (bytemuck::cast_slice(scales), None),
                 RowScales::Measured { shared, .. } => (&[], Some(shared)),
             };
-            let content = hash_of((source, encoding.to, importance, scales, shared));
+            let content =
+                hash_of((source, encoding.to, encoding.is_wide, importance, scales, shared));
             for (plane, destination) in &encoding.planes {
                 let sum = &mut fingerprints[destination.file];
                 *sum = sum.wrapping_add(hash_of((content, plane, destination.offset)));

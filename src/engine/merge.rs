@@ -7,11 +7,7 @@ use super::work::{Encoding, RowScales, Task, Work};
 
 impl Work {
     pub fn absorb(&mut self, mut other: Self) {
-        other
-            .tasks
-            .iter_mut()
-            .flat_map(Task::destinations_mut)
-            .for_each(|it| it.file += self.files.len());
+        other.tasks.iter_mut().for_each(|task| task.shift_files(self.files.len()));
         self.files.extend(other.files);
         self.inputs.extend(other.inputs);
         self.folders.extend(other.folders);
@@ -57,7 +53,8 @@ impl Task {
         let is_same = |known: &&mut Encoding| {
             let has_no_scales =
                 matches!((&known.row_scales, &new.row_scales), (RowScales::None, RowScales::None));
-            known.to == new.to && known.importance == new.importance && has_no_scales
+            let search = |it: &Encoding| (it.to, it.is_wide, it.feedback.as_ref().map(Arc::as_ptr));
+            search(known) == search(&new) && known.importance == new.importance && has_no_scales
         };
         match self.encodings.iter_mut().find(is_same) {
             Some(known) => known.planes.append(&mut new.planes),

@@ -20,11 +20,12 @@ use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, adapter};
 use folder::StagedFolder;
+pub use journal::hash_of;
 pub use settings::{Backend, Hardware, Outcome, Progress};
 use staged::StagedFile;
-pub use work::{Destination, Encoding, OutputFile, RowScales, Task, Work};
-pub use workers::GPU_SLOTS;
+pub use work::{Destination, Encoding, Later, OutputFile, RowScales, Task, Work};
 use workers::{Crew, GpuRole};
+pub use workers::{GPU_SLOTS, Run};
 
 /// Called from any worker after each chunk. `Break` cancels the run.
 pub type OnProgress<'a> = &'a (dyn Fn(Progress) -> ControlFlow<()> + Sync);
@@ -77,7 +78,9 @@ pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<
 }
 
 fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome> {
-    let fingerprints = if work.resume { journal::fingerprints(work) } else { Vec::new() };
+    let arithmetic = if let GpuRole::Alone(gpu) = crew.gpu { gpu.name() } else { crew.cpu.name() };
+    let fingerprints =
+        if work.resume { journal::fingerprints(work, arithmetic) } else { Vec::new() };
     let folders = work.folders.iter().map(|path| StagedFolder::create(path, work));
     let mut folders = folders.collect::<Result<Vec<_>>>()?;
     let stage = |(index, file): (usize, &OutputFile)| {
@@ -88,7 +91,7 @@ fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome
     let files = work.files.iter().enumerate().map(stage).collect::<Result<Vec<_>>>()?;
     #[cfg(unix)]
     StagedFile::check_room(&files)?;
-    let mut outcome = crew.fill(&files, &work.tasks, on_progress)?;
+    let mut outcome = crew.fill(&files, work, on_progress)?;
     outcome.resumed_bytes = files.iter().map(StagedFile::resumed_bytes).sum();
     outcome.warnings.extend(files.iter().filter_map(StagedFile::warning));
     StagedFile::commit_all(files)?;

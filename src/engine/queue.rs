@@ -31,8 +31,8 @@ impl<'a> Queue<'a> {
         Self { tasks: tasks.iter().enumerate().filter(wanted).collect(), next: Mutex::new((0, 0)) }
     }
 
-    /// Takes about this many weights.
-    pub fn take(&self, weights: usize) -> Option<Piece<'a>> {
+    /// Takes about as many weights as are wanted of the next task.
+    pub fn take(&self, weights: impl Fn(&Task) -> usize) -> Option<Piece<'a>> {
         let mut next = self.next.lock().ok()?;
         let (position, first) = *next;
         let (index, task) = *self.tasks.get(position)?;
@@ -45,7 +45,7 @@ impl<'a> Queue<'a> {
             Order::ColumnMajor => (columns, rows, 4 * block_len),
         };
         // A piece is what a kill loses, so it takes about as long however many formats want it.
-        let mut wanted = weights / task.search_count().max(1) / line_len;
+        let mut wanted = weights(task) / task.search_count().max(1) / line_len;
         if task.matrix.order != order {
             wanted = wanted.max(LINE_LEN.min(LARGEST_CROSSWISE_PIECE / line_len));
         }

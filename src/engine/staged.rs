@@ -124,6 +124,10 @@ impl StagedFile {
         self.is_finished || candidate.is_some_and(|it| it.start <= range.start)
     }
 
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
     pub fn resumed_bytes(&self) -> u64 {
         if self.is_finished {
             self.len

@@ -3,7 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::workers::Run;
 use crate::cpu::LANES;
+use crate::error::Result;
+use crate::feedback::{self, Feedback};
 use crate::format::{Format, Order, Plane, RowScale};
 use crate::source::{Matrix, Span};
 
@@ -16,8 +19,21 @@ pub struct Work {
     /// Outputs that are whole folders. Each holds the files whose paths lead into it, and no other.
     pub folders: Vec<PathBuf>,
     pub tasks: Vec<Task>,
+    pub later: Option<Box<dyn Later>>,
     /// Keep progress beside the files, and go on from any that is there.
     pub resume: bool,
+}
+
+/// Tasks that can be made only once something is measured, and that come a few at a time, so that
+/// what was measured never has to be held for a whole model.
+pub trait Later: Send + Sync {
+    /// How much progress it will report.
+    fn bytes(&self) -> u64;
+
+    /// A hash of everything that its tasks depend on.
+    fn fingerprint(&self) -> u64;
+
+    fn run(&self, run: &mut Run) -> Result<()>;
 }
 
 /// A file whose layout is settled. What neither a literal nor a task fills is zero.
@@ -31,6 +47,7 @@ pub struct OutputFile {
 }
 
 /// A matrix to read, and what to make of it.
+#[derive(Clone)]
 pub struct Task {
     /// The tensor, for messages.
     pub name: String,
@@ -39,14 +56,19 @@ pub struct Task {
     pub encodings: Vec<Encoding>,
 }
 
+#[derive(Clone)]
 pub struct Encoding {
     pub to: Format,
     pub importance: Option<Arc<[f32]>>,
+    pub is_wide: bool,
+    /// With this, the search is wide and the importance is its own.
+    pub feedback: Option<Arc<Feedback>>,
     pub row_scales: RowScales,
     pub planes: Vec<(Plane, Destination)>,
 }
 
 /// Where the scales come from that a chunk does not settle.
+#[derive(Clone)]
 pub enum RowScales {
     None,
     /// One for each row, or one for all.
@@ -84,14 +106,17 @@ impl Destination {
 }
 
 impl Encoding {
+    pub fn new(to: Format, row_scales: RowScales, planes: Vec<(Plane, Destination)>) -> Self {
+        Self { to, importance: None, is_wide: false, feedback: None, row_scales, planes }
+    }
+
     /// Stores the blocks of `to` as they are. With the matrix's own format, this is a copy.
     pub fn blocks(to: Format, importance: Option<Arc<[f32]>>, destination: Destination) -> Self {
-        Self {
-            to,
-            importance,
-            row_scales: RowScales::None,
-            planes: vec![(Plane::BLOCKS, destination)],
-        }
+        Self { importance, ..Self::new(to, RowScales::None, vec![(Plane::BLOCKS, destination)]) }
+    }
+
+    fn searches(&self) -> bool {
+        self.is_wide || self.feedback.is_some() || self.to.searches(self.importance.is_some())
     }
 }
 
@@ -112,8 +137,20 @@ impl Task {
     }
 
     pub fn search_count(&self) -> usize {
-        let searches = |it: &&Encoding| !self.is_copy() && it.to.searches(it.importance.is_some());
-        self.encodings.iter().filter(searches).count()
+        self.encodings.iter().filter(|it| !self.is_copy() && it.searches()).count()
+    }
+
+    pub fn has_feedback(&self) -> bool {
+        self.encodings.iter().any(|it| it.feedback.is_some())
+    }
+
+    /// Asks for the wide search wherever it gains, and tells whether that is anywhere.
+    pub fn widen(&mut self) -> bool {
+        let is_copy = self.is_copy();
+        self.encodings
+            .iter_mut()
+            .for_each(|it| it.is_wide |= !is_copy && it.to.gains_by_wide_search());
+        self.encodings.iter().any(|it| it.is_wide)
     }
 
     /// The longest block, which the others divide.
@@ -124,11 +161,17 @@ impl Task {
     /// The rows that a chunk has to hold a multiple of.
     pub fn row_step(&self) -> usize {
         let spans = self.encodings.iter().filter_map(|it| it.to.outer_span());
-        spans.map(|[height, _]| height).fold(LANES, usize::max)
+        let least = if self.has_feedback() { feedback::ROW_STEP } else { LANES };
+        spans.map(|[height, _]| height).fold(least, usize::max)
     }
 
     pub fn output_order(&self) -> Order {
         self.encodings[0].planes[0].0.order()
+    }
+
+    /// For when this many other files come before its own.
+    pub fn shift_files(&mut self, count: usize) {
+        self.destinations_mut().for_each(|destination| destination.file += count);
     }
 
     pub fn destinations_mut(&mut self) -> impl Iterator<Item = &mut Destination> {

@@ -10,7 +10,7 @@ use super::measure::{Peaks, is_measured};
 use super::queue::{Piece, Queue};
 use super::staged::StagedFile;
 use super::tiles::TileReader;
-use super::{OnProgress, Outcome, Progress, Task};
+use super::{OnProgress, Outcome, Progress, Task, Work};
 use crate::cpu::Cpu;
 use crate::error::{Error, Result, catch_panic};
 use crate::format::RowScale;
@@ -18,6 +18,9 @@ use crate::gpu::{self, Gpu};
 
 /// A thread drives each slot: while one slot computes, others are being filled or written out.
 pub const GPU_SLOTS: usize = 4;
+
+/// Feedback sends a GPU one block of each row at a time, so it takes many rows to fill one.
+const GPU_FEEDBACK_WEIGHTS: usize = 1 << 23;
 
 pub struct Crew<'a> {
     pub cpu: Cpu,
@@ -40,13 +43,15 @@ pub enum GpuRole<'a> {
 }
 
 /// What the workers share.
-struct Run<'a> {
+pub struct Run<'a> {
     crew: &'a Crew<'a>,
     files: &'a [StagedFile],
     row_scales: Vec<Vec<Arc<[RowScale]>>>,
     on_progress: OnProgress<'a>,
     total_bytes: u64,
     done_bytes: AtomicU64,
+    /// The planned tasks are done. Later ones have reported their progress while being measured.
+    is_late: bool,
     redone_blocks: AtomicU64,
     cpu_used: AtomicBool,
     gpu_used: OnceLock<String>,
@@ -60,7 +65,7 @@ impl Crew<'_> {
     pub fn fill(
         &self,
         files: &[StagedFile],
-        tasks: &[Task],
+        Work { tasks, later, .. }: &Work,
         on_progress: OnProgress,
     ) -> Result<Outcome> {
         let bytes_read = |task: &Task| {
@@ -72,26 +77,58 @@ impl Crew<'_> {
             files,
             row_scales: Vec::new(),
             on_progress,
-            total_bytes: tasks.iter().map(bytes_read).sum(),
+            total_bytes: tasks
+                .iter()
+                .map(bytes_read)
+                .chain(later.as_ref().map(|it| it.bytes()))
+                .sum(),
             done_bytes: AtomicU64::new(0),
+            is_late: false,
             redone_blocks: AtomicU64::new(0),
             cpu_used: AtomicBool::new(false),
             gpu_used: OnceLock::new(),
             gpu_failure: OnceLock::new(),
             failure: OnceLock::new(),
         };
-        run.row_scales = run.measure(tasks).into_scales(tasks, files)?;
-        run.encode(tasks);
-        run.finish()
+        run.fill(tasks)?;
+        if let Some(later) = later.as_ref().filter(|_| !files.iter().all(StagedFile::is_finished)) {
+            run.is_late = true;
+            later.run(&mut run)?;
+        }
+        Ok(run.finish())
     }
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    pub fn fill(&mut self, tasks: &[Task]) -> Result<()> {
+        self.row_scales = self.measure(tasks).into_scales(tasks, self.files)?;
+        self.encode(tasks);
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.crew.threads
+    }
+
+    /// The GPU, if it is to do all the work.
+    pub fn only_gpu(&self) -> Option<&'a Gpu> {
+        let GpuRole::Alone(gpu) = self.crew.gpu else { return None };
+        self.gpu_used.get_or_init(|| gpu.name().into());
+        Some(gpu)
+    }
+
+    /// Reports this much more progress, and fails if the answer is to stop.
+    pub fn advance(&self, bytes: u64) -> Result<()> {
+        let done = self.done_bytes.fetch_add(bytes, Relaxed) + bytes;
+        let flow = (self.on_progress)(Progress { done, total: self.total_bytes });
+        flow.continue_value().ok_or(Error::Interrupted)
+    }
+
     fn measure(&self, tasks: &[Task]) -> Peaks {
         let (peaks, queue) = (Peaks::new(tasks), Queue::new(tasks, is_measured));
         let work = || {
             let mut reader = TileReader::new(self.crew.cpu);
-            while let Some(piece) = self.take(&queue, self.crew.piece_weights) {
+            while let Some(piece) = self.take(&queue, |_| self.crew.piece_weights) {
                 peaks.add(self.crew.cpu, &mut reader, &piece, self.crew.chunk_weights)?;
                 self.report(&piece)?;
             }
@@ -115,6 +152,7 @@ impl Run<'_> {
             self.spawn(scope, if is_alone { 0 } else { self.crew.threads }, &on_cpu);
             match self.crew.gpu {
                 GpuRole::None => {}
+                GpuRole::LateHelper(_) if self.is_late => {}
                 GpuRole::Alone(gpu) | GpuRole::Helper(gpu) => drive(gpu),
                 GpuRole::LateHelper(start) => {
                     match catch_panic(start).unwrap_or_else(|panic| Some(Err(Error::Gpu(panic)))) {
@@ -147,21 +185,18 @@ impl Run<'_> {
         }
     }
 
-    fn take<'q>(&self, queue: &Queue<'q>, weights: usize) -> Option<Piece<'q>> {
+    fn take<'q>(&self, queue: &Queue<'q>, weights: impl Fn(&Task) -> usize) -> Option<Piece<'q>> {
         if self.failure.get().is_some() { None } else { queue.take(weights) }
     }
 
     fn report(&self, piece: &Piece) -> Result<()> {
-        let bytes = piece.source_bytes() as u64;
-        let done = self.done_bytes.fetch_add(bytes, Relaxed) + bytes;
-        let flow = (self.on_progress)(Progress { done, total: self.total_bytes });
-        flow.continue_value().ok_or(Error::Interrupted)
+        self.advance(if self.is_late { 0 } else { piece.source_bytes() as u64 })
     }
 
     fn work_on_cpu(&self, queues: [&Queue; 2]) -> Result<()> {
         let mut encoder = PieceEncoder::new(self.crew.cpu, self.files);
         for queue in queues {
-            while let Some(piece) = self.take(queue, self.crew.piece_weights) {
+            while let Some(piece) = self.take(queue, |_| self.crew.piece_weights) {
                 self.encode_on_cpu(&mut encoder, &piece)?;
             }
         }
@@ -183,11 +218,14 @@ impl Run<'_> {
             Err(error) => return self.excuse_gpu(error),
         };
         let mut encoder = PieceEncoder::new(self.crew.cpu, self.files);
-        while let Some(piece) = self.take(queue, slot.batch_weights()) {
+        let batch = |task: &Task, slot: &gpu::Encoder| {
+            if task.has_feedback() { GPU_FEEDBACK_WEIGHTS } else { slot.batch_weights() }
+        };
+        while let Some(piece) = self.take(queue, |task| batch(task, &slot)) {
             let result = encoder.encode(
                 &piece,
                 &self.row_scales[piece.index],
-                slot.batch_weights(),
+                batch(piece.task, &slot),
                 |chunk, output| {
                     let redone = slot.encode(chunk, output)?;
                     self.gpu_used.get_or_init(|| gpu.name().into());
@@ -215,13 +253,10 @@ impl Run<'_> {
         }
     }
 
-    fn finish(self) -> Result<Outcome> {
-        if let Some(error) = self.failure.into_inner() {
-            return Err(error);
-        }
+    fn finish(self) -> Outcome {
         let device = self.gpu_used.into_inner();
         let dropped_out = |failure| format!("{failure}; the CPU did its share");
-        Ok(Outcome {
+        Outcome {
             backend: match (self.cpu_used.into_inner(), &device) {
                 (true, Some(_)) => "cpu+gpu",
                 (false, Some(_)) => "gpu",
@@ -231,6 +266,6 @@ impl Run<'_> {
             redone_on_cpu: self.redone_blocks.into_inner(),
             warnings: self.gpu_failure.into_inner().map(dropped_out).into_iter().collect(),
             resumed_bytes: 0,
-        })
+        }
     }
 }

@@ -88,21 +88,14 @@ impl Values {
 
     /// Decodes a tile, and lets go of the pages that held it.
     pub fn read(&self, cpu: Cpu, tile: &Tile) -> Result<Vec<f32>, BadWeight> {
-        let mut values = vec![0.0; tile.rows.len() * tile.columns.len()];
-        match self {
-            Self::Coded(coded) => coded.read(tile, &mut values),
-            Self::Blocks(Matrix { source, offset, format, columns, .. }) => {
-                let at = |row, column| offset + format.bytes_for(row * columns + column);
-                let Tile { rows, columns: Range { start, end } } = tile.clone();
-                let decoded = values.chunks_mut(end - start).zip(rows.clone()).try_for_each(
-                    |(values, row)| {
-                        cpu.decode(*format, &source[at(row, start)..at(row, end)], values)
-                    },
-                );
-                source.release(at(rows.start, start)..at(rows.end - 1, end));
-                decoded?;
+        let values = match self {
+            Self::Coded(coded) => {
+                let mut values = vec![0.0; tile.rows.len() * tile.columns.len()];
+                coded.read(tile, &mut values);
+                values
             }
-        }
+            Self::Blocks(matrix) => matrix.read(cpu, tile.rows.clone(), tile.columns.clone())?,
+        };
         let is_finite = values.iter().fold(true, |so_far, value| so_far & value.is_finite());
         if is_finite { Ok(values) } else { Err(BadWeight::NotFinite) }
     }

@@ -1,6 +1,5 @@
 //! Encodes chunks through a slot, and hands the CPU the blocks that no GPU can make exact.
 
-use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
 use wgpu::ComputePipeline;
@@ -9,7 +8,7 @@ use super::slot::{Dispatch, Slot};
 use super::{Failure, Gpu, Kernel, blame, self_test};
 use crate::chunk::{BadWeight, Chunk};
 use crate::cpu::{Cpu, LANES};
-use crate::error::{Result, catch_panic};
+use crate::error::Result;
 
 /// Larger slots copy no faster.
 const SLOT_BYTES: usize = 16 << 20;
@@ -42,24 +41,13 @@ impl<'a> Encoder<'a> {
         self.batch_weights
     }
 
-    /// Compiles a kernel and compares it with the CPU, if that has not happened yet.
     pub fn prepare(&mut self, kernel: Kernel) -> Result<ComputePipeline> {
-        let gpu = self.gpu;
-        let lazy = gpu
-            .pipelines
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .entry(kernel)
-            .or_default()
-            .clone();
-        let pipeline = lazy.get_or_init(|| {
-            let pipeline = catch_panic(|| gpu.compile(kernel))??;
-            self_test::check_encoder(kernel, self.cpu, |chunk, output| {
-                self.dispatch(&pipeline, chunk, output)
-            })?;
-            Ok(pipeline)
-        });
-        pipeline.clone().map_err(|failure| blame(&gpu.name, failure))
+        let (gpu, cpu) = (self.gpu, self.cpu);
+        gpu.prepare(kernel, |pipeline| {
+            self_test::check_encoder(kernel, cpu, |chunk, output| {
+                self.dispatch(pipeline, chunk, output)
+            })
+        })
     }
 
     /// Fills `output` as [`Cpu::encode`] does, and returns how many blocks the CPU had to redo.
@@ -79,6 +67,12 @@ impl<'a> Encoder<'a> {
 
         let mut redone = 0;
         let batch_rows = SLOT_BYTES / chunk.row_bytes().max(chunk.encoded_row_bytes());
+        // Otherwise the engine has already sized the chunk to the device's speed.
+        let batch_rows = if chunk.feedback.is_some() {
+            batch_rows.min(self.batch_weights.div_ceil(chunk.columns))
+        } else {
+            batch_rows
+        };
         let batches = chunk.split(batch_rows);
         for (batch, output) in
             batches.zip(output.chunks_mut(batch_rows * chunk.encoded_row_bytes()))
@@ -104,15 +98,21 @@ impl<'a> Encoder<'a> {
     ) -> Result<Vec<usize>, Failure> {
         let grid = chunk.to.lattice().map_or(&[][..], |lattice| lattice.grid.points);
         let mut side_inputs: Vec<f32> = grid.iter().map(|&point| point.into()).collect();
-        side_inputs
-            .extend(chunk.importance.filter(|_| chunk.to.uses_importance()).unwrap_or_default());
+        let kernel = Kernel::for_chunk(&chunk);
+        side_inputs.extend(chunk.feedback.unwrap_or_default());
+        side_inputs.extend(
+            chunk
+                .importance
+                .filter(|_| matches!(kernel, Kernel::Encode { weighted: true, .. }))
+                .unwrap_or_default(),
+        );
         if chunk.needs_row_mean_square() {
             // One long sum in a fixed order is the one job here that a GPU does badly.
             side_inputs.extend(self.cpu.row_mean_squares(chunk));
         }
         side_inputs.extend(bytemuck::cast_slice::<_, f32>(chunk.row_scales));
         let dispatch = Dispatch {
-            kernel: Kernel::for_chunk(&chunk),
+            kernel,
             pipeline,
             source: chunk.bytes,
             source_format: chunk.from,

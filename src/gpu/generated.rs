@@ -2,17 +2,17 @@
 
 use std::fmt::Write;
 
-use super::shader::{Kernel, SOURCES};
+use super::shader::{Kernel, SOURCES, Search};
 use crate::format::{
-    Code, Codebook, FP4_LEVELS, Format, Grid, IQ4_LEVELS, Lattice, Minifloat, Precision, Rounded,
-    SHIFT, Scaling, Signs,
+    Code, Codebook, FP4_LEVELS, Format, Grid, IQ4_LEVELS, Lattice, Levels, Minifloat, Precision,
+    Rounded, SHIFT, Scales, Scaling, Shift, Signs,
 };
 
 pub fn prelude(kernel: Kernel) -> String {
     let (block_len, block_bytes) = kernel.block();
-    let (format, weighted) = match kernel {
-        Kernel::Arithmetic => (Format::F32, false),
-        Kernel::Encode { format, weighted } => (format, weighted),
+    let (format, weighted, search) = match kernel {
+        Kernel::Encode { format, weighted, search } => (format, weighted, search),
+        _ => (Format::F32, false, Search::Reference),
     };
     let (sub_block_len, lattice) = (format.layout().sub_block_len, format.lattice());
     let span_len = format.outer_span().map_or(usize::MAX, |[_, width]| width);
@@ -21,7 +21,9 @@ pub fn prelude(kernel: Kernel) -> String {
         format!("BLOCK_LEN = {block_len}u"),
         format!("SUB_BLOCK_LEN = {sub_block_len}u"),
         format!("BLOCK_BYTES = {block_bytes}u"),
+        format!("FACTORS_AT = {}u", format.factors_at()),
         format!("WEIGHTED = {weighted}"),
+        format!("FEEDBACK = {}", search == Search::Feedback),
         format!("GRID_LEN = {}u", lattice.map_or(0, |it| it.grid.points.len())),
         format!(
             "ROW_INPUTS = {}u",
@@ -34,11 +36,15 @@ pub fn prelude(kernel: Kernel) -> String {
         .extend(Format::GGUF_TARGETS.map(|name| format!("FORMAT_{name} = {}", name == format)));
     constants.extend(lattice.map_or_else(|| own_constants(format), lattice_constants));
 
+    let levels = format.levels().filter(|_| search != Search::Reference);
+    constants.extend(levels.into_iter().flat_map(wide_constants));
     // naga tells two aliases of one array type apart, yet a search may be run on either.
     let scales =
         if sub_block_len.pow(2) == block_len { "SubBlock" } else { "array<f32, SUB_BLOCKS>" };
     let search = lattice.map(|it| nearest_point(it.grid)).unwrap_or_default();
-    format!("const {};\nalias Scales = {scales};\n{search}", constants.join(";\nconst "))
+    let entry =
+        format!("fn encode_block() {{ encode{}(); }}", if levels.is_some() { "_wide" } else { "" });
+    format!("const {};\nalias Scales = {scales};\n{search}{entry}\n", constants.join(";\nconst "))
 }
 
 fn own_constants(format: Format) -> Vec<String> {
@@ -61,6 +67,33 @@ fn own_constants(format: Format) -> Vec<String> {
         }
         _ => Vec::new(),
     }
+}
+
+fn wide_constants(levels: Levels) -> Vec<String> {
+    let (low, high) =
+        if let Scales::Coded { low, high } = levels.scales { (low, high) } else { (0.0, 0.0) };
+    let is_stored_as = |it| levels.scales.precision() == it;
+    vec![
+        format!("LOW_LEVEL = {}f", levels.low),
+        format!("HIGH_LEVEL = {}f", levels.high),
+        format!("LEVEL_STEP = {}f", levels.step()),
+        format!("UNEVEN = {}", levels.are_uneven),
+        format!("UNEVEN_LEVELS = {}", floats(&IQ4_LEVELS.map(f32::from))),
+        format!("ANCHORED = {}", levels.are_anchored()),
+        format!("MAY_FLIP = {}", levels.may_flip),
+        format!("SHIFT_OFFSET = {}", levels.shift == Shift::Offset),
+        format!("SHIFT_ZERO_POINT = {}", levels.shift == Shift::ZeroPoint),
+        format!("SCALES_CODED = {}", high > 0.0),
+        format!("SCALES_GIVEN = {}", matches!(levels.scales, Scales::Given { .. })),
+        format!(
+            "GIVEN_ORIGIN = {}f",
+            if let Scales::Given { origin, .. } = levels.scales { origin } else { 0.0 }
+        ),
+        format!("LOW_CODE = {low}f"),
+        format!("HIGH_CODE = {high}f"),
+        format!("STORED_F16 = {}", is_stored_as(Precision::F16)),
+        format!("STORED_BF16 = {}", is_stored_as(Precision::BF16)),
+    ]
 }
 
 fn rounded_constants(format: Rounded) -> Vec<String> {

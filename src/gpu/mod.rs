@@ -3,6 +3,8 @@
 pub mod adapter;
 mod encoder;
 mod generated;
+mod multiplier;
+mod samples;
 mod self_test;
 mod shader;
 mod slot;
@@ -10,13 +12,15 @@ mod slot;
 mod tests;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use wgpu::{BindGroupLayout, BufferBindingType, ComputePipeline};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, catch_panic};
 pub use encoder::Encoder;
-pub use shader::Kernel;
+pub use multiplier::Multiplier;
+pub use samples::SideInputs;
+pub use shader::{Kernel, Search};
 
 /// What went wrong on the device, as a clause.
 type Failure = String;
@@ -93,6 +97,26 @@ impl Gpu {
         self.latch.get().map_or(Ok(()), |failure| Err(failure.clone()))
     }
 
+    /// Compiles a kernel and runs its self-test, if that has not happened yet.
+    fn prepare(
+        &self,
+        kernel: Kernel,
+        self_test: impl FnOnce(&ComputePipeline) -> Result<(), Failure>,
+    ) -> Result<ComputePipeline> {
+        let lazy = self
+            .pipelines
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(kernel)
+            .or_default()
+            .clone();
+        let pipeline = lazy.get_or_init(|| {
+            let pipeline = catch_panic(|| self.compile(kernel))??;
+            self_test(&pipeline).map(|()| pipeline)
+        });
+        pipeline.clone().map_err(|failure| blame(&self.name, failure))
+    }
+
     #[expect(unsafe_code, reason = "compiling without loop counters")]
     fn compile(&self, kernel: Kernel) -> Result<ComputePipeline, Failure> {
         let source = wgpu::ShaderModuleDescriptor {
@@ -125,7 +149,7 @@ fn blame(device: &str, failure: Failure) -> Error {
     Error::Gpu(format!("the GPU {device} failed: {failure}"))
 }
 
-/// The bindings of `block.wgsl`.
+/// The bindings of `bindings.wgsl`.
 fn binding_layout(device: &wgpu::Device) -> BindGroupLayout {
     let input = BufferBindingType::Storage { read_only: true };
     let output = BufferBindingType::Storage { read_only: false };

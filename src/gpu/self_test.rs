@@ -7,7 +7,7 @@
 use half::f16;
 
 use super::slot::{Dispatch, Slot};
-use super::{Failure, Gpu, Kernel};
+use super::{Failure, Gpu, Kernel, SideInputs};
 use crate::chunk::Chunk;
 use crate::cpu::Cpu;
 use crate::format::Format;
@@ -75,14 +75,12 @@ pub fn check_encoder(
 ) -> Result<(), Failure> {
     const ROWS: usize = 64;
     const COLUMNS: usize = 512;
-    let Kernel::Encode { format, weighted } = kernel else { return Ok(()) };
+
     let mut weights = synthetic::weights(0, ROWS * COLUMNS);
     weights[..288].fill(0.0);
-    let importance = synthetic::importance(0, COLUMNS);
-    let chunk = Chunk {
-        importance: weighted.then_some(&importance),
-        row_scales: &synthetic::row_scales(ROWS * format.spans(COLUMNS)),
-        ..Chunk::new(bytemuck::cast_slice(&weights), Format::F32, format, COLUMNS)
+    let side_inputs = SideInputs::new(ROWS, COLUMNS);
+    let Some(chunk) = side_inputs.chunk(kernel, bytemuck::cast_slice(&weights), Format::F32) else {
+        return Ok(());
     };
     let (mut expected, mut found) =
         (vec![0; chunk.encoded_bytes()], vec![0; chunk.encoded_bytes()]);
@@ -90,6 +88,6 @@ pub fn check_encoder(
     if dispatch(chunk, &mut found)?.is_empty() && found == expected {
         Ok(())
     } else {
-        Err(format!("its {format} encoder disagrees with the CPU's in the self-test"))
+        Err(format!("its {} encoder disagrees with the CPU's in the self-test", chunk.to))
     }
 }

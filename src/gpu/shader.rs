@@ -11,10 +11,21 @@ pub const SOURCES: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
 pub enum Kernel {
     /// The known-answer test of `exact.wgsl`.
     Arithmetic,
+    /// The matrix product of calibration.
+    Product,
     Encode {
         format: Format,
         weighted: bool,
+        search: Search,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Search {
+    Reference,
+    Wide,
+    /// Wide, with error feedback.
+    Feedback,
 }
 
 macro_rules! files {
@@ -25,23 +36,40 @@ macro_rules! files {
 
 impl Kernel {
     pub fn for_chunk(chunk: &Chunk) -> Self {
-        let weighted = chunk.importance.is_some() && chunk.to.uses_importance();
-        Self::Encode { format: chunk.to, weighted }
+        let weighted = chunk.importance.is_some() && (chunk.to.uses_importance() || chunk.is_wide);
+        let search = match (chunk.is_wide, chunk.feedback) {
+            (false, _) => Search::Reference,
+            (true, None) => Search::Wide,
+            (true, Some(_)) => Search::Feedback,
+        };
+        Self::Encode { format: chunk.to, weighted, search }
     }
 
-    /// Every encoder.
+    /// Every encoder, but for the wide search with an importance, which feedback has too.
     pub fn all() -> impl Iterator<Item = Self> {
         Format::targets().flat_map(|format| {
-            let variants: &[bool] =
-                if format.uses_importance() { &[false, true] } else { &[false] };
-            variants.iter().map(move |&weighted| Self::Encode { format, weighted })
+            let variants = [
+                (true, false, Search::Reference),
+                (format.uses_importance(), true, Search::Reference),
+                (format.gains_by_wide_search(), false, Search::Wide),
+                (
+                    format.levels().is_some() && !matches!(format, Format::Grouped(_)),
+                    true,
+                    Search::Feedback,
+                ),
+            ];
+            variants.into_iter().filter(|it| it.0).map(move |(_, weighted, search)| Self::Encode {
+                format,
+                weighted,
+                search,
+            })
         })
     }
 
     /// How many values one invocation reads, and how many bytes it writes.
     pub fn block(self) -> (usize, usize) {
         match self {
-            Self::Arithmetic => (2, 36),
+            Self::Arithmetic | Self::Product => (2, 36),
             Self::Encode { format, .. } => {
                 let len = if format.is_float() { 32 } else { format.layout().block_len };
                 (len, format.bytes_for(len))
@@ -56,7 +84,15 @@ impl Kernel {
     }
 
     pub fn source(self) -> String {
-        [&prelude(self), files!("exact", "lanes", "block"), self.own_files()].concat()
+        let search = match self {
+            Self::Product => return files!("bindings", "product").into(),
+            Self::Encode { search: Search::Wide | Search::Feedback, .. } => {
+                files!("search/line", "search/factors", "formats/wide")
+            }
+            _ => "",
+        };
+        [&prelude(self), files!("exact", "lanes", "bindings", "block"), self.own_files(), search]
+            .concat()
     }
 
     #[rustfmt::skip]

@@ -10,7 +10,7 @@ use super::{Failure, Gpu};
 use crate::error::catch_panic;
 use crate::format::Format;
 
-/// The twin of the struct in `block.wgsl`.
+/// The twin of the struct in `bindings.wgsl`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Params {
@@ -21,7 +21,7 @@ pub struct Params {
     pub serial: u32,
 }
 
-/// The twin of the struct in `block.wgsl`.
+/// The twin of the struct in `bindings.wgsl`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Report {
@@ -41,6 +41,48 @@ pub struct Dispatch<'a> {
     pub is_repeat: bool,
     pub columns: usize,
     pub side_inputs: &'a [f32],
+}
+
+/// A workgroup of the product fills a square with this many on a side.
+pub const PRODUCT_SIDE: usize = 64;
+
+/// For the product, a block is a row of the source, and `blocks_per_row` is its length.
+struct Extent {
+    block_count: usize,
+    blocks_per_row: usize,
+    /// With the padding of the last block.
+    source_bytes: usize,
+    groups: usize,
+    encoded_bytes: usize,
+}
+
+impl Dispatch<'_> {
+    fn extent(&self) -> Extent {
+        if self.kernel == Kernel::Product {
+            let (block_count, source_bytes) =
+                (self.source.len() / 4 / self.columns, self.source.len());
+            let sums = block_count * self.side_inputs.len() / self.columns;
+            return Extent {
+                block_count,
+                blocks_per_row: self.columns,
+                source_bytes,
+                groups: sums / PRODUCT_SIDE.pow(2),
+                encoded_bytes: 4 * sums,
+            };
+        }
+        let ((block_len, block_bytes), group_blocks) =
+            (self.kernel.block(), self.kernel.workgroup_blocks());
+        let source_block_bytes = self.source_format.bytes_for(block_len);
+        let block_count = self.source.len().div_ceil(source_block_bytes);
+        let groups = block_count.div_ceil(group_blocks);
+        Extent {
+            block_count,
+            blocks_per_row: self.columns.div_ceil(block_len),
+            source_bytes: block_count * source_block_bytes,
+            groups,
+            encoded_bytes: groups * group_blocks * block_bytes,
+        }
+    }
 }
 
 pub struct Slot<'a> {
@@ -105,18 +147,15 @@ impl<'a> Slot<'a> {
         dispatch: &Dispatch,
         output: &mut [u8],
     ) -> Result<Vec<usize>, Failure> {
-        let (block_len, block_bytes) = dispatch.kernel.block();
-        let source_block_bytes = dispatch.source_format.bytes_for(block_len);
-        let block_count = dispatch.source.len().div_ceil(source_block_bytes);
-        let group_blocks = dispatch.kernel.workgroup_blocks();
-        let groups = block_count.div_ceil(group_blocks);
+        let Extent { block_count, blocks_per_row, source_bytes, groups, encoded_bytes } =
+            dispatch.extent();
         self.serial += 1;
         let params = Params {
             zero: 0,
             source_format: SOURCES.iter().take_while(|&&it| it != dispatch.source_format).count()
                 as u32,
             block_count: block_count as u32,
-            blocks_per_row: dispatch.columns.div_ceil(block_len) as u32,
+            blocks_per_row: blocks_per_row as u32,
             serial: self.serial,
         };
 
@@ -128,11 +167,7 @@ impl<'a> Slot<'a> {
             &mut commands,
             [
                 (bytemuck::bytes_of(&params), size_of::<Params>()),
-                if is_resident {
-                    (&[], 0)
-                } else {
-                    (dispatch.source, block_count * source_block_bytes)
-                },
+                if is_resident { (&[], 0) } else { (dispatch.source, source_bytes) },
                 (bytemuck::cast_slice(dispatch.side_inputs), size_of_val(dispatch.side_inputs)),
             ],
         )?;
@@ -142,7 +177,7 @@ impl<'a> Slot<'a> {
             pass.set_bind_group(0, &self.bind_group, &[]);
             pass.dispatch_workgroups(groups as u32, 1, 1);
         }
-        let encoded_bytes = (groups * group_blocks * block_bytes) as u64;
+        let encoded_bytes = encoded_bytes as u64;
         let report_bytes = (groups * size_of::<Report>()) as u64;
         let [encoded, reports] = &self.outputs;
         commands.copy_buffer_to_buffer(encoded, 0, &self.readback, 0, encoded_bytes);
@@ -161,7 +196,7 @@ impl<'a> Slot<'a> {
         }
         let words = reports
             .iter()
-            .flat_map(|report| &report.redo[..group_blocks / 32])
+            .flat_map(|report| &report.redo[..dispatch.kernel.workgroup_blocks() / 32])
             .copied()
             .enumerate();
         let marked = |(index, word): (usize, u32)| {

@@ -3,16 +3,19 @@
 mod catalog;
 mod checkpoint;
 mod gguf;
+mod imatrix;
 mod onnx;
 mod options;
 mod pattern;
 mod recipe_file;
 mod report;
+mod schedule;
 mod selection;
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
+use crate::calibrate::Calibration;
 use crate::container::Container;
 use crate::engine::{self, Hardware, Outcome, Progress, Work};
 use crate::error::{Error, Result};
@@ -20,8 +23,9 @@ use crate::scheme::names::MEANINGS;
 use crate::source::read_text;
 pub use catalog::{TypeInfo, is_type, types};
 use options::Kind;
-pub use options::{Options, Override};
+pub use options::{Effort, Options, Override};
 pub use report::{LeftAlone, Nodes, Output, PlannedTensor};
+use schedule::{Schedule, Step};
 
 /// An open model whose header has been checked.
 pub struct Model {
@@ -33,6 +37,14 @@ pub struct Model {
 pub struct Plan {
     work: Work,
     outputs: Vec<Output>,
+    warnings: Vec<String>,
+}
+
+/// The plan for one output.
+struct Part {
+    work: Work,
+    steps: Vec<Step>,
+    output: Output,
     warnings: Vec<String>,
 }
 
@@ -82,6 +94,27 @@ impl Model {
         self.plan_all(types, Some(&folder.join("")), true, options)
     }
 
+    /// Plans to write an importance matrix to `output`, by running the model over the text in
+    /// [`Options::calibration`]. Of the other options, only `tokenizer` and `chunks` apply.
+    pub fn plan_imatrix(&self, output: &Path, options: &Options) -> Result<Plan> {
+        let Options { calibration, tokenizer, chunks, .. } = options.clone();
+        let misused = || {
+            Error::Usage(
+                "an imatrix takes a text, a tokenizer and a number of chunks, and nothing else"
+                    .into(),
+            )
+        };
+        if *options != (Options { calibration, tokenizer, chunks, ..Options::default() }) {
+            return Err(misused());
+        }
+        let mut schedule = Schedule::new(&self.container, options)?;
+        let Some(Calibration::Text(text)) = schedule.calibration() else { return Err(misused()) };
+        let (mut plan, part) = (self.empty_plan(options), imatrix::plan(text, output));
+        plan.add(part, &mut schedule);
+        schedule.attach_to(&mut plan.work, "a model with no blocks")?;
+        Ok(plan)
+    }
+
     fn plan_all(
         &self,
         types: &str,
@@ -92,52 +125,76 @@ impl Model {
         if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
             return Err(Error::Usage("a size target and --save-recipe take one TYPE".into()));
         }
-        let work =
-            Work { inputs: options.files().collect(), resume: options.resume, ..Work::default() };
-        let mut plan = Plan { work, outputs: Vec::new(), warnings: Vec::new() };
-        for type_name in types.split(',') {
-            let mut part = self.plan_one(type_name.trim(), output, is_parent, options)?;
-            // A type may be in the list twice, under two of its names.
-            if plan.outputs.iter().all(|known| known.type_name != part.outputs[0].type_name) {
-                part.warnings.retain(|warning| !plan.warnings.contains(warning));
-                plan.warnings.extend(part.warnings);
-                plan.outputs.extend(part.outputs);
-                plan.work.absorb(part.work);
+        options.check_for(match self.container {
+            Container::Gguf(_) => Kind::Gguf,
+            Container::Onnx(_) => Kind::Onnx,
+            Container::Checkpoint(_) => Kind::Checkpoint,
+        })?;
+        let (mut plan, mut schedule) =
+            (self.empty_plan(options), Schedule::new(&self.container, options)?);
+        for type_name in types.split(',').map(str::trim) {
+            if let Some(refusal) =
+                MEANINGS.iter().find(|it| it.is_named(type_name)).and_then(|it| it.refusal())
+            {
+                return Err(Error::Usage(refusal));
             }
+            let calibration = schedule.calibration();
+            let mut part = match &self.container {
+                Container::Gguf(model) => {
+                    gguf::plan(model, type_name, output, options, calibration)
+                }
+                Container::Onnx(model) => onnx::plan(model, type_name, output, options),
+                Container::Checkpoint(model) => {
+                    checkpoint::plan(model, type_name, output, is_parent, options, calibration)
+                }
+            }?;
+            let is_widened = options.effort.apply_to(&mut part.work.tasks);
+            if options.effort == Effort::High && !is_widened && part.steps.is_empty() {
+                part.warnings
+                    .push(format!("--effort high changes nothing in {}", part.output.type_name));
+            }
+            plan.add(part, &mut schedule);
         }
+        schedule.attach_to(&mut plan.work, types)?;
         Ok(plan)
     }
 
-    fn plan_one(
-        &self,
-        type_name: &str,
-        output: Option<&Path>,
-        is_parent: bool,
-        options: &Options,
-    ) -> Result<Plan> {
-        if let Some(refusal) =
-            MEANINGS.iter().find(|it| it.is_named(type_name)).and_then(|it| it.refusal())
-        {
-            return Err(Error::Usage(refusal));
-        }
-        match &self.container {
-            Container::Checkpoint(model) => {
-                options.check_for(Kind::Checkpoint)?;
-                checkpoint::plan(model, type_name, output, is_parent, options)
-            }
+    fn empty_plan(&self, options: &Options) -> Plan {
+        let own_files: Vec<PathBuf> = match &self.container {
             Container::Gguf(model) => {
-                options.check_for(Kind::Gguf)?;
-                gguf::plan(model, type_name, output, options)
+                model.shards.iter().map(|shard| shard.path().into()).collect()
             }
-            Container::Onnx(model) => {
-                options.check_for(Kind::Onnx)?;
-                onnx::plan(model, type_name, output, options)
+            Container::Checkpoint(model) => {
+                model.shards.iter().map(|shard| shard.file.path().into()).collect()
             }
-        }
+            Container::Onnx(_) => Vec::new(),
+        };
+        let work = Work {
+            inputs: options.files().chain(own_files).collect(),
+            resume: options.resume,
+            ..Work::default()
+        };
+        Plan { work, outputs: Vec::new(), warnings: Vec::new() }
     }
 }
 
 impl Plan {
+    fn add(&mut self, mut part: Part, schedule: &mut Schedule) {
+        // A type may be in the list twice, under two of its names.
+        if self.outputs.iter().all(|known| known.type_name != part.output.type_name) {
+            part.warnings.retain(|warning| !self.warnings.contains(warning));
+            self.warnings.extend(part.warnings);
+            if let Some(Calibration::Text(text)) =
+                schedule.calibration().filter(|_| !part.steps.is_empty())
+            {
+                part.output.calibration_tokens = Some(text.tokens.ids.len());
+            }
+            self.outputs.push(part.output);
+            schedule.add(part.steps, self.work.files.len());
+            self.work.absorb(part.work);
+        }
+    }
+
     /// What it will write.
     pub fn outputs(&self) -> &[Output] {
         &self.outputs

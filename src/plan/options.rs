@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use crate::engine::Task;
 use crate::error::{Error, Result};
 
 /// What to make of a model, besides its type. Each field is the command-line flag of that name.
@@ -14,7 +15,17 @@ pub struct Options {
     /// Keep progress beside the outputs, and go on from any that is there.
     pub resume: bool,
 
-    /// GGUF: an importance matrix from llama-imatrix, in either of its layouts.
+    /// How widely the scales of integer formats are searched.
+    pub effort: Effort,
+    /// GGUF and checkpoints: a text to run the model over, for error feedback and the like.
+    pub calibration: Option<PathBuf>,
+    /// With `calibration`: a tokenizer.json to use instead of the model's own vocabulary.
+    pub tokenizer: Option<PathBuf>,
+    /// With `calibration`: the most chunks of 512 tokens to run; by default 128.
+    pub chunks: Option<usize>,
+    /// GGUF and checkpoints: statistics of the layers' inputs, in place of `calibration`.
+    pub stats: Option<PathBuf>,
+    /// GGUF, and AWQ: an importance matrix from llama-imatrix, in either of its layouts.
     pub imatrix: Option<PathBuf>,
     /// GGUF: the base type for every tensor, instead of the mix.
     pub pure: bool,
@@ -79,6 +90,24 @@ pub struct Options {
     pub external_data: bool,
 }
 
+/// How much work goes into the scales of a format.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Effort {
+    /// The search of the replaced tool, and so its bytes.
+    #[default]
+    Reference,
+    /// A wider search, for the formats where it makes a better model.
+    High,
+}
+
+impl Effort {
+    /// Tells whether that changes any of the tasks.
+    pub(super) fn apply_to(self, tasks: &mut [Task]) -> bool {
+        self == Self::High && tasks.iter_mut().fold(false, |so_far, task| task.widen() | so_far)
+    }
+}
+
 /// One `--tensor-type` or `--tensor-type-file`.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -119,13 +148,16 @@ impl Options {
     /// The files that these options have a job read.
     pub(super) fn files(&self) -> impl Iterator<Item = PathBuf> {
         let overrides = self.tensor_types.iter().filter_map(Override::file);
-        self.imatrix.iter().chain(&self.recipe).chain(overrides).cloned()
+        let files = [&self.imatrix, &self.recipe, &self.calibration, &self.tokenizer, &self.stats];
+        files.into_iter().flatten().chain(overrides).cloned()
     }
 
     pub(super) fn check_for(&self, container: Kind) -> Result<()> {
         use Kind::*;
         let flags: &[(&[Kind], _, _)] = &[
-            (&[Gguf], "imatrix", self.imatrix.is_some()),
+            (&[Gguf, Checkpoint], "imatrix", self.imatrix.is_some()),
+            (&[Gguf, Checkpoint], "calibration", self.calibration.is_some()),
+            (&[Gguf, Checkpoint], "stats", self.stats.is_some()),
             (&[Gguf], "pure", self.pure),
             (&[Gguf, Checkpoint], "recipe", self.recipe.is_some()),
             (&[Gguf], "allow-requantize", self.allow_requantize),

@@ -27,6 +27,9 @@ pub struct Output {
     /// What the type of a checkpoint means in that layout, and with these options.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scheme: Option<Scheme>,
+    /// How many tokens of a text the model is run over for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calibration_tokens: Option<usize>,
     /// Its size on disk, over all its files.
     pub bytes: u64,
     /// The mean over all its tensors, with scales included.
@@ -100,6 +103,7 @@ impl Output {
             recipe: None,
             layout: None,
             scheme: None,
+            calibration_tokens: None,
             bytes,
             bits_per_weight,
             tensors,

@@ -11,7 +11,7 @@ use crate::cpu::{Cpu, LANES};
 use crate::engine::{Backend, GPU_SLOTS, Hardware};
 use crate::error::{Error, Result};
 use crate::format::Format;
-use crate::gpu::{Encoder, Gpu, Kernel, adapter};
+use crate::gpu::{Encoder, Gpu, Kernel, SideInputs, adapter};
 use crate::synthetic;
 
 const COLUMNS: usize = 2048;
@@ -39,7 +39,7 @@ pub struct Benchmark {
     pub software: bool,
     /// How many BF16 weights each pass encodes.
     pub weights: usize,
-    /// One for each format, and another with an imatrix where that matters.
+    /// One for each format, and others with an imatrix or another search where it has those.
     pub results: Vec<Measurement>,
 }
 
@@ -52,6 +52,8 @@ pub struct Measurement {
     pub type_name: String,
     /// Whether the columns had an importance.
     pub imatrix: bool,
+    /// `reference`, `wide` as for `--effort high`, or `feedback` as within a calibrated block.
+    pub search: &'static str,
     /// On all threads together.
     pub cpu_weights_per_second: f64,
     /// With the transfers to and from the device.
@@ -87,23 +89,13 @@ pub fn bench(formats: &[String], weights: Option<usize>, hardware: &Hardware) ->
     let slots = gpu.iter().flat_map(|gpu| (0..GPU_SLOTS).map(|_| Encoder::new(gpu, cpu)));
     let mut slots = slots.collect::<Result<Vec<_>>>()?;
     let source = Format::BF16.to_bytes(&synthetic::weights(1, weights));
-    let importance = synthetic::importance(1, COLUMNS);
-
-    let row_scales = &synthetic::row_scales(weights / COLUMNS);
-
-    let mut results = Vec::new();
-    for kernel in Kernel::all() {
-        let Kernel::Encode { format, weighted } = kernel else { continue };
-        if formats.is_empty() || formats.contains(&format) {
-            let importance = weighted.then_some(importance.as_slice());
-            let chunk = Chunk {
-                importance,
-                row_scales,
-                ..Chunk::new(&source, Format::BF16, format, COLUMNS)
-            };
-            results.push(measure(chunk, &mut vec![cpu; threads], &mut slots)?);
-        }
-    }
+    let side_inputs = SideInputs::new(weights / COLUMNS, COLUMNS);
+    let chunks =
+        Kernel::all().filter_map(|kernel| side_inputs.chunk(kernel, &source, Format::BF16));
+    let results = chunks
+        .filter(|chunk| formats.is_empty() || formats.contains(&chunk.to))
+        .map(|chunk| measure(chunk, &mut vec![cpu; threads], &mut slots))
+        .collect::<Result<_>>()?;
     let device = gpu.as_ref().map(|gpu| gpu.name().into());
     Ok(Benchmark { cpu: cpu.name(), threads, device, software, weights, results })
 }
@@ -114,6 +106,11 @@ fn measure(chunk: Chunk, threads: &mut [Cpu], slots: &mut [Encoder]) -> Result<M
     Ok(Measurement {
         type_name: chunk.to.to_string(),
         imatrix: chunk.importance.is_some(),
+        search: match (chunk.is_wide, chunk.feedback) {
+            (false, _) => "reference",
+            (true, None) => "wide",
+            (true, Some(_)) => "feedback",
+        },
         cpu_weights_per_second: on_cpu.weights_per_second,
         gpu_weights_per_second: on_gpu.as_ref().map(|timed| timed.weights_per_second),
         bytes_agree: on_gpu.as_ref().map(|timed| timed.encoded == on_cpu.encoded),

@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::format::Format;
-use crate::gpu::{Encoder, Gpu, Kernel, adapter};
+use crate::gpu::{Encoder, Gpu, Kernel, Search, adapter};
 
 /// A Vulkan, Metal or DX12 adapter.
 #[derive(Clone, Debug, Serialize)]
@@ -47,7 +47,10 @@ pub fn devices() -> Vec<Device> {
 
 fn self_test(adapter: &wgpu::Adapter) -> Result<()> {
     let gpu = Gpu::open(adapter)?;
-    Encoder::new(&gpu, Cpu::detect())?
-        .prepare(Kernel::Encode { format: Format::Q4_K, weighted: true })?;
+    Encoder::new(&gpu, Cpu::detect())?.prepare(Kernel::Encode {
+        format: Format::Q4_K,
+        weighted: true,
+        search: Search::Reference,
+    })?;
     Ok(())
 }

@@ -11,9 +11,6 @@ use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::source::Source;
 
-/// Real values stay below 10⁹. Near the top of the f32 range, the sums of a search overflow.
-const LARGEST_VALUE: f32 = 1e24;
-
 #[derive(Default)]
 pub struct Imatrix {
     pub path: PathBuf,
@@ -24,6 +21,9 @@ pub struct Imatrix {
 }
 
 impl Imatrix {
+    /// Real values stay below 10⁹. Near the top of the f32 range, the sums of a search overflow.
+    pub const LARGEST_VALUE: f32 = 1e24;
+
     pub fn open(path: &Path) -> Result<Self> {
         let file = Arc::new(Source::open(path)?);
         let imatrix = if file.starts_with(MAGIC) {
@@ -43,7 +43,8 @@ impl Imatrix {
             if values.iter().any(|value| !value.is_finite()) {
                 return Err(format!("the entry '{name}' holds NaN or infinity; calibrate again"));
             }
-            if let Some(value) = values.iter().find(|value| !(0.0..=LARGEST_VALUE).contains(*value))
+            if let Some(value) =
+                values.iter().find(|value| !(0.0..=Self::LARGEST_VALUE).contains(*value))
             {
                 return Err(format!("the entry '{name}' holds {value:e}, which is no mean square"));
             }

@@ -119,6 +119,15 @@ impl Value {
         Self { type_id: STRING, bytes }
     }
 
+    /// An array of one string.
+    pub fn strings(text: &[u8]) -> Self {
+        Self {
+            type_id: ARRAY,
+            bytes: [&STRING.to_le_bytes()[..], &1u64.to_le_bytes(), &Self::string(text).bytes]
+                .concat(),
+        }
+    }
+
     /// The type and the bytes of the value itself, or of the first element of an array.
     fn first(&self) -> Option<(u32, Cursor<'_>)> {
         let mut cursor = Cursor::new(&self.bytes, usize::MAX);

@@ -11,7 +11,7 @@ use crate::format::{Grouped, Precision};
 pub fn encode<S: Simd>(block: &Block<S>, format: Grouped, packed: &mut Packed<S>) {
     let top = ((1 << format.bits) - 1) as f32;
     let middle = 1 << (format.bits - 1);
-    let flip = if format.standard && format.symmetric { middle } else { 0 };
+    let flip = flip_of(format);
     for (index, x) in block.x.chunks_exact(format.group_len).enumerate() {
         let start = index * format.layout().sub_block_bytes();
         let (min, max) = extremes(x);
@@ -56,4 +56,31 @@ fn put_scale<S: Simd>(
         Precision::F32 => packed.put(byte, 0, scale.to_bits()),
     }
     scale
+}
+
+/// The bit that turns a code which counts from the lowest level into a signed one, where it is.
+fn flip_of(format: Grouped) -> u32 {
+    u32::from(format.standard && format.symmetric) << (format.bits - 1)
+}
+
+#[inline(always)]
+pub fn put_scales<S: Simd>(
+    packed: &mut Packed<S>,
+    format: Grouped,
+    j: usize,
+    scale: Words<S>,
+    zero_point: Words<S>,
+) {
+    let byte = j * format.layout().sub_block_bytes() + format.code_bytes();
+    packed.put(byte, 0, scale);
+    packed.put(byte + 4, 0, zero_point | (u32::from(format.symmetric) << (format.bits - 1)));
+}
+
+#[inline(always)]
+pub fn put_code<S: Simd>(packed: &mut Packed<S>, format: Grouped, i: usize, code: Words<S>) {
+    let (start, bit) = (
+        i / format.group_len * format.layout().sub_block_bytes(),
+        i % format.group_len * format.bits,
+    );
+    packed.put(start + bit / 8, bit % 8, code ^ flip_of(format));
 }

@@ -32,11 +32,15 @@ pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     packed.put_half(0, factor);
     for j in 0..8 {
         let q = nearest_level(ratio(1.0, factor) * scales[j], -32.0, 31.0);
-        let code = to_code(q + 32.0);
-        packed.put(2, 2 * j, code >> 4);
-        packed.put(4, 4 * j, code & 15);
+        put_scale(packed, j, to_code(q + 32.0));
         put_codes(packed, 8 + 16 * j, block.sub_block(j), factor * q);
     }
+}
+
+#[inline(always)]
+pub fn put_scale<S: Simd>(packed: &mut Packed<S>, j: usize, code: Words<S>) {
+    packed.put(2, 2 * j, code >> 4);
+    packed.put(4, 4 * j, code & 15);
 }
 
 #[inline(always)]

@@ -14,6 +14,7 @@ mod q8_0;
 pub mod rounded;
 mod scaled;
 mod ternary;
+pub mod wide;
 
 use fearless_simd::prelude::*;
 

@@ -7,14 +7,16 @@ use crate::cpu::block::{Block, Packed};
 use crate::cpu::lanes::*;
 use crate::cpu::search::affine::Sweep;
 use crate::cpu::search::affine_block::{AffineFormat, fit_affine_block};
+use crate::format::Format;
 
 const SCALES: usize = 0;
 const QS: usize = 16;
+const D: usize = Format::Q2_K.factors_at();
 
 const FORMAT: AffineFormat = AffineFormat {
     top: 3.0,
     scale_top: 15.0,
-    factors_at: 80,
+    factors_at: D,
     variance_factor: 1.0,
     rms_factor: 0.0,
     plain_sweep: Sweep { first: -0.5, step: 0.1, count: 16, absolute_error: true },
@@ -24,9 +26,19 @@ const FORMAT: AffineFormat = AffineFormat {
 pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     let fit = fit_affine_block::<S, 16, 16>(block, &FORMAT, packed);
     for j in 0..16 {
-        packed.put(SCALES + j, 0, to_code(fit.scales.q[j]) | (to_code(fit.mins.q[j]) << 4));
+        put_scales(packed, j, to_code(fit.scales.q[j]), to_code(fit.mins.q[j]));
         for i in 16 * j..16 * (j + 1) {
-            packed.put(QS + i / 128 * 32 + i % 32, i / 32 % 4 * 2, fit.code(j, block.x[i]));
+            put_code(packed, i, fit.code(j, block.x[i]));
         }
     }
+}
+
+#[inline(always)]
+pub fn put_scales<S: Simd>(packed: &mut Packed<S>, j: usize, scale: Words<S>, min: Words<S>) {
+    packed.put(SCALES + j, 0, scale | (min << 4));
+}
+
+#[inline(always)]
+pub fn put_code<S: Simd>(packed: &mut Packed<S>, i: usize, code: Words<S>) {
+    packed.put(QS + i / 128 * 32 + i % 32, i / 32 % 4 * 2, code);
 }

@@ -7,11 +7,12 @@ use crate::cpu::block::{Block, Packed};
 use crate::cpu::lanes::*;
 use crate::cpu::search::symmetric::{fit_symmetric, recode_symmetric};
 use crate::cpu::search::{NEGLIGIBLE, descent::descend, weights};
+use crate::format::Format;
 
 const HMASK: usize = 0;
 const QS: usize = 32;
 const SCALES: usize = 96;
-const D: usize = 108;
+const D: usize = Format::Q3_K.factors_at();
 
 const HALF: f32 = 4.0;
 const SCALE_HALF: f32 = 32.0;
@@ -43,16 +44,24 @@ pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     };
     let factor = packed.put_half(D, factor);
     for j in 0..16 {
-        let scale_code = to_code(scale_codes[j]);
-        packed.put(SCALES + j % 8, j / 8 * 4, scale_code & 15);
-        packed.put(SCALES + 8 + j % 4, j / 4 * 2, scale_code >> 4);
+        put_scale(packed, j, to_code(scale_codes[j]));
         let scale = factor * (scale_codes[j] - SCALE_HALF);
         for i in 16 * j..16 * (j + 1) {
-            let code = recode_symmetric(block.x[i], scale, HALF, searched[j][i % 16]);
-            packed.put(QS + i / 128 * 32 + i % 32, i / 32 % 4 * 2, code & 3);
-            packed.put(HMASK + i % 32, i / 32, code >> 2);
+            put_code(packed, i, recode_symmetric(block.x[i], scale, HALF, searched[j][i % 16]));
         }
     }
+}
+
+#[inline(always)]
+pub fn put_scale<S: Simd>(packed: &mut Packed<S>, j: usize, code: Words<S>) {
+    packed.put(SCALES + j % 8, j / 8 * 4, code & 15);
+    packed.put(SCALES + 8 + j % 4, j / 4 * 2, code >> 4);
+}
+
+#[inline(always)]
+pub fn put_code<S: Simd>(packed: &mut Packed<S>, i: usize, code: Words<S>) {
+    packed.put(QS + i / 128 * 32 + i % 32, i / 32 % 4 * 2, code & 3);
+    packed.put(HMASK + i % 32, i / 32, code >> 2);
 }
 
 #[inline(always)]

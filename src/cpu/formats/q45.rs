@@ -65,13 +65,22 @@ pub fn encode_affine<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut Pa
 /// Stores the integer part of each `q`, from byte `start` on.
 #[inline(always)]
 fn put_codes<S: Simd, const BITS: u32>(packed: &mut Packed<S>, start: usize, q: &[Floats<S>; 32]) {
-    let qs = if BITS == 5 { start + 4 } else { start };
     for i in 0..16 {
-        let (first, second) = (to_code(q[i]), to_code(q[i + 16]));
-        packed.put(qs + i, 0, (first & 15) | ((second & 15) << 4));
-        if BITS == 5 {
-            packed.put(start, i, first >> 4);
-            packed.put(start + 2, i, second >> 4);
-        }
+        put_code::<S, BITS>(packed, start, i, to_code(q[i]));
+        put_code::<S, BITS>(packed, start, i + 16, to_code(q[i + 16]));
+    }
+}
+
+#[inline(always)]
+pub fn put_code<S: Simd, const BITS: u32>(
+    packed: &mut Packed<S>,
+    start: usize,
+    i: usize,
+    code: Words<S>,
+) {
+    let qs = if BITS == 5 { start + 4 } else { start };
+    packed.put(qs + i % 16, i / 16 * 4, code & 15);
+    if BITS == 5 {
+        packed.put(start + i / 16 * 2, i % 16, code >> 4);
     }
 }

@@ -29,25 +29,30 @@ const Q5_K: AffineFormat = AffineFormat {
 
 #[simd]
 pub fn encode<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut Packed<S>) {
-    let (format, qs) = if BITS == 5 { (&Q5_K, QH + 32) } else { (&Q4_K, QH) };
+    let format = if BITS == 5 { &Q5_K } else { &Q4_K };
     let fit = fit_affine_block::<S, 32, 8>(block, format, packed);
     for j in 0..8 {
         put_scales(packed, j, to_code(fit.scales.q[j]), to_code(fit.mins.q[j]));
         let x = block.sub_block::<32>(j);
         for i in 0..32 {
-            let code = fit.code(j, x[i]);
-            packed.put(qs + j / 2 * 32 + i, j % 2 * 4, code & 15);
-            if BITS == 5 {
-                packed.put(QH + i, j, code >> 4);
-            }
+            put_code::<S, BITS>(packed, 32 * j + i, fit.code(j, x[i]));
         }
+    }
+}
+
+#[inline(always)]
+pub fn put_code<S: Simd, const BITS: u32>(packed: &mut Packed<S>, i: usize, code: Words<S>) {
+    let qs = if BITS == 5 { QH + 32 } else { QH };
+    packed.put(qs + i / 64 * 32 + i % 32, i / 32 % 2 * 4, code & 15);
+    if BITS == 5 {
+        packed.put(QH + i % 32, i / 32, code >> 4);
     }
 }
 
 /// The first four pairs of six bits get a byte each. The others share a byte for their low
 /// nibbles, and fill the spare top bits of the first four.
 #[inline(always)]
-fn put_scales<S: Simd>(packed: &mut Packed<S>, j: usize, scale: Words<S>, min: Words<S>) {
+pub fn put_scales<S: Simd>(packed: &mut Packed<S>, j: usize, scale: Words<S>, min: Words<S>) {
     if j < 4 {
         packed.put(SCALES + j, 0, scale);
         packed.put(SCALES + j + 4, 0, min);

@@ -7,11 +7,12 @@ use crate::cpu::block::{Block, Packed};
 use crate::cpu::lanes::*;
 use crate::cpu::search::symmetric::{SymmetricFit, fit_symmetric, recode_symmetric};
 use crate::cpu::search::{NEGLIGIBLE, weights};
+use crate::format::Format;
 
 const QL: usize = 0;
 const QH: usize = 128;
 const SCALES: usize = 192;
-const D: usize = 208;
+const D: usize = Format::Q6_K.factors_at();
 
 const HALF: f32 = 32.0;
 
@@ -35,13 +36,24 @@ pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     let factor = packed.put_half(D, ratio(1.0, multiplier));
     for j in 0..16 {
         let scale_code = nearest_level(multiplier * scales[j], -128.0, 127.0);
-        packed.put(SCALES + j, 0, to_code(scale_code) & 0xff);
+        put_scale(packed, j, to_code(scale_code + 128.0));
         for i in 16 * j..16 * (j + 1) {
             let x = block.x[i];
             let code = recode_symmetric(x, factor * scale_code, HALF, fits[j].code(x, HALF));
-            packed.put(QL + i / 128 * 64 + i % 64, i / 64 % 2 * 4, code & 15);
-            packed.put(QH + i / 128 * 32 + i % 32, i / 32 % 4 * 2, code >> 4);
+            put_code(packed, i, code);
         }
     }
     packed.clear_lanes(peak.abs().simd_lt(NEGLIGIBLE), D + 2);
+}
+
+/// `code` counts from −128.
+#[inline(always)]
+pub fn put_scale<S: Simd>(packed: &mut Packed<S>, j: usize, code: Words<S>) {
+    packed.put(SCALES + j, 0, code ^ 0x80);
+}
+
+#[inline(always)]
+pub fn put_code<S: Simd>(packed: &mut Packed<S>, i: usize, code: Words<S>) {
+    packed.put(QL + i / 128 * 64 + i % 64, i / 64 % 2 * 4, code & 15);
+    packed.put(QH + i / 128 * 32 + i % 32, i / 32 % 4 * 2, code >> 4);
 }

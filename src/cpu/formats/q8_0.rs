@@ -16,3 +16,9 @@ pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
         packed.put(2 + i, 0, to_code((x[i] * multiplier).round()) & 0xff);
     }
 }
+
+/// `code` counts from −127.
+#[inline(always)]
+pub fn put_code<S: Simd>(packed: &mut Packed<S>, i: usize, code: Words<S>) {
+    packed.put(2 + i, 0, (code + 1) ^ 0x80);
+}

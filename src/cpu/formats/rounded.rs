@@ -202,3 +202,31 @@ fn put_floats<S: Simd>(
         |y| to_minifloat(y + zero, float, ties_away),
     );
 }
+
+#[inline(always)]
+pub fn put_scales<S: Simd>(
+    packed: &mut Packed<S>,
+    format: Rounded,
+    j: usize,
+    scale: Words<S>,
+    zero_point: Words<S>,
+) {
+    let byte = j * format.layout().sub_block_bytes() + format.code_bytes();
+    packed.put(byte, 0, scale);
+    if format.code.has_zero_point() {
+        packed.put(byte + 4, 0, stored_integer(zero_point, format));
+    }
+}
+
+#[inline(always)]
+pub fn put_code<S: Simd>(packed: &mut Packed<S>, format: Rounded, i: usize, code: Words<S>) {
+    let start = i / format.group_len() * format.layout().sub_block_bytes();
+    let bit = i % format.group_len() * format.code.stored_bits();
+    packed.put(start + bit / 8, bit % 8, stored_integer(code, format));
+}
+
+/// `code` counts from the lowest level.
+#[inline(always)]
+fn stored_integer<S: Simd>(code: Words<S>, format: Rounded) -> Words<S> {
+    (code + (256.0 + format.range().0 - format.origin()) as u32) & 0xff
+}

@@ -5,8 +5,10 @@
 pub mod affine;
 pub mod affine_block;
 pub mod descent;
+pub mod factors;
 pub mod lattice;
 pub mod levels;
+pub mod line;
 pub mod positive;
 pub mod symmetric;
 pub mod weights;

@@ -4,7 +4,7 @@ use crate::chunk::{BadWeight, Chunk};
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::format::Format::{self, *};
-use crate::gpu::{Encoder, Gpu, Kernel};
+use crate::gpu::{Encoder, Gpu, Kernel, SideInputs};
 use crate::synthetic;
 use crate::testing::{adapter, awkward_importance, awkward_weights, encode_on, spread_out};
 
@@ -37,17 +37,16 @@ fn compare_with_cpu(
     importance: &[f32],
 ) -> Vec<(Format, usize)> {
     let mut encoder = Encoder::new(gpu, Cpu::detect()).unwrap();
-    let (bytes, row_scales) =
-        (from.to_bytes(weights), &synthetic::row_scales(weights.len() / COLUMNS));
+    let (bytes, mut side_inputs) =
+        (from.to_bytes(weights), SideInputs::new(weights.len() / COLUMNS, COLUMNS));
+    side_inputs.importance = importance.into();
     let compare = |kernel| {
-        let Kernel::Encode { format, weighted } = kernel else { unreachable!() };
-        let importance = weighted.then_some(importance);
-        let chunk = Chunk { importance, row_scales, ..Chunk::new(&bytes, from, format, COLUMNS) };
+        let chunk = side_inputs.chunk(kernel, &bytes, from).unwrap();
         let (found, redone) = encode(&mut encoder, chunk).unwrap().unwrap();
         let expected = encode_on(Cpu::detect(), chunk).unwrap();
         let first_difference = found.iter().zip(&expected).position(|(a, b)| a != b);
         assert_eq!(first_difference, None, "{kernel:?} from {from}");
-        (format, redone)
+        (chunk.to, redone)
     };
     Kernel::all().map(compare).collect()
 }

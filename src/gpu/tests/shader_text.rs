@@ -9,8 +9,8 @@ use naga::valid::{Capabilities, FunctionInfo, ValidationFlags, Validator};
 use naga::{BinaryOperator, Expression, Function, MathFunction, Module, ScalarKind, Statement};
 
 use crate::format::Format;
-use crate::gpu::Kernel;
 use crate::gpu::slot::{Params, Report};
+use crate::gpu::{Kernel, Search};
 
 fn parse(source: &str) -> Module {
     naga::front::wgsl::parse_str(source)
@@ -78,7 +78,9 @@ fn every_shader_is_valid_and_keeps_to_exact_arithmetic() {
 
 #[test]
 fn inexact_arithmetic_is_noticed() {
-    let source = Kernel::Encode { format: Format::Q8_0, weighted: false }.source();
+    let source =
+        Kernel::Encode { format: Format::Q8_0, weighted: false, search: Search::Reference }
+            .source();
     for (exact, sloppy, function) in [
         ("mul(x[i], multiplier)", "x[i] * multiplier", "encode"),
         ("div(numerator, denominator)", "numerator / denominator", "ratio"),

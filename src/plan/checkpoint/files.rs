@@ -14,9 +14,10 @@ use crate::error::{Error, Result};
 use crate::format::Scaling;
 use crate::source::{Source, Span};
 
+/// Settles where each part goes. The work lacks only the tasks for the tensors.
 pub fn work(
     model: &Checkpoint,
-    mut draft: Draft,
+    draft: &mut Draft,
     side_files: &[PathBuf],
     folder: &Path,
 ) -> Result<Work> {
@@ -46,9 +47,8 @@ pub fn work(
             ..OutputFile::new(folder.join(name), layout.len, layout.header)
         });
     }
-    work.tasks = tasks(&draft.tensors)?;
 
-    let mut documents = draft.documents;
+    let mut documents = draft.documents.clone();
     if let Some(index) = model.index.as_ref().filter(|_| !is_private) {
         let total_size: u64 = draft.tensors.iter().map(|stored| stored.describe().bytes).sum();
         documents.push((
@@ -56,7 +56,8 @@ pub fn work(
             json!({ "metadata": { "total_size": total_size }, "weight_map": places }),
         ));
     }
-    documents.extend((!draft.config.is_empty()).then(|| (CONFIG.into(), draft.config.into())));
+    documents
+        .extend((!draft.config.is_empty()).then(|| (CONFIG.into(), draft.config.clone().into())));
     for (name, document) in documents {
         let file = OutputFile::holding(folder.join(name), format!("{document:#}\n").into());
         work.files.push(OutputFile { is_private, ..file });
@@ -70,7 +71,7 @@ pub fn work(
     Ok(work)
 }
 
-fn tasks(tensors: &[Stored]) -> Result<Vec<Task>> {
+pub fn tasks(tensors: &[Stored]) -> Result<Vec<Task>> {
     // A serving engine runs some layers as one, which then need the same global scale.
     let sharers = |stored: &Stored| match module_of(&stored.tensor) {
         Some(module) if stored.format.is_some_and(|it| it.scaling == Scaling::Relative) => {

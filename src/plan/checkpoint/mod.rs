@@ -1,5 +1,6 @@
 //! Plans a Hugging Face checkpoint: which weights are quantized, and the files that describe them.
 
+mod calibrated;
 mod choice;
 mod files;
 mod layout;
@@ -9,7 +10,8 @@ mod stored;
 
 use std::path::{Path, PathBuf};
 
-use super::{Options, Output, Plan, has_model_extension, output_name, with_type};
+use super::{Options, Output, Part, has_model_extension, output_name, with_type};
+use crate::calibrate::Calibration;
 use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::scheme::names::Layout;
@@ -24,7 +26,8 @@ pub fn plan(
     output: Option<&Path>,
     is_parent: bool,
     options: &Options,
-) -> Result<Plan> {
+    calibration: Option<&Calibration>,
+) -> Result<Part> {
     let settings = Settings::new(model, type_name, options)?;
     let path = output_folder(model, output, is_parent, settings.type_name)?;
     let side_files = model.side_files()?;
@@ -32,15 +35,19 @@ pub fn plan(
         .map_err(|problem| Error::input(&model.path, problem))?;
 
     let choices = choice::choose(model, &settings)?;
-    let draft = layout::draft(model, &settings, &choices)?;
-    let mut warnings: Vec<_> = settings.warnings().chain(draft.warnings.clone()).collect();
+    let needs = calibrated::Needs::new(model, &choices, calibration)?;
+    let mut draft = layout::draft(model, &settings, &choices, needs.steps)?;
+    let mut warnings: Vec<_> =
+        settings.warnings().chain(draft.warnings.clone()).chain(needs.warnings.clone()).collect();
     if model.config.is_empty() && settings.layout != Layout::Ascend {
         warnings.push(
             "the source has no config.json, so the new one holds only how it was quantized".into(),
         );
     }
     let tensors = draft.tensors.iter().map(Stored::describe).collect();
-    let work = files::work(model, draft, &side_files, &path)?;
+    let mut work = files::work(model, &mut draft, &side_files, &path)?;
+    let steps = needs.take_steps(&mut draft.tensors);
+    work.tasks.extend(files::tasks(&draft.tensors)?);
     let output = Output {
         path,
         recipe: options.recipe.as_ref().map(|path| path.display().to_string()),
@@ -48,7 +55,7 @@ pub fn plan(
         scheme: Some(settings.base.scheme),
         ..Output::new(&work.files, settings.type_name.into(), tensors)
     };
-    Ok(Plan { work, outputs: vec![output], warnings })
+    Ok(Part { work, steps, output, warnings })
 }
 
 fn output_folder(

@@ -99,19 +99,29 @@ fn meaning(name: &str, layouts: &[Layout], options: &Options) -> Result<Meaning>
         let writable = MEANINGS.iter().filter(|it| !it.layouts.is_empty());
         return Err(Error::unknown_type(name, writable.map(|it| it.name().into())));
     };
-    let mut held =
-        named.iter().filter(|it| it.layouts.iter().any(|layout| layouts.contains(layout)));
-    let Some(&&(mut meaning)) = held.next() else {
+    let held = named.iter().filter(|it| it.layouts.iter().any(|layout| layouts.contains(layout)));
+    // W8A8 is static as soon as there is data for that.
+    let has_statistics = options.calibration.is_some() || options.stats.is_some();
+    let Some(&&(mut meaning)) =
+        held.min_by_key(|it| has_statistics && it.scheme.data() == Data::None)
+    else {
         return Err(Error::Usage(usual.refusal().unwrap_or_else(|| {
             let (name, asked, own) = (usual.name(), layouts[0].name(), usual.layouts[0].name());
             format!("the {asked} layout cannot hold {name}; --layout {own} can")
         })));
     };
-    if meaning.scheme.data() != Data::None || meaning.name().ends_with("SVD") {
-        return Err(Error::Usage(format!(
-            "{} needs calibration, which requant cannot do yet",
-            meaning.name()
-        )));
+    let missing = match meaning.scheme.data() {
+        Data::MeanSquares if !has_statistics && options.imatrix.is_none() => {
+            Some("--calibration, --stats or --imatrix")
+        }
+        Data::Moments | Data::Ranges if !has_statistics => Some("--calibration or --stats"),
+        Data::RangesPerStep if options.stats.is_none() => {
+            Some("--stats, with a range for each step")
+        }
+        _ => None,
+    };
+    if let Some(flags) = missing {
+        return Err(Error::Usage(format!("{} needs calibration; pass {flags}", meaning.name())));
     }
     if takes_group_flags(&meaning, layouts[0]) {
         let grouping = options.checked_block_size()?.map(Granularity::Group);

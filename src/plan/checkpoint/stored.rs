@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::calibrated::Measured;
 use super::choice::Choice;
 use crate::container::checkpoint::{Dtype, Tensor};
 use crate::cpu::Cpu;
@@ -12,11 +13,13 @@ use crate::format::{
     Code, Field, Format, Minifloat, Order, Packing, Plane, Precision, Rounded, RowScale, Scaling,
 };
 use crate::plan::PlannedTensor;
+use crate::scheme::Scheme;
 use crate::source::{Matrix, Span};
 
 pub struct Stored {
     pub tensor: Tensor,
     pub format: Option<Rounded>,
+    pub scheme: Option<Scheme>,
     pub reason: String,
     pub parts: Vec<Part>,
 }
@@ -39,6 +42,7 @@ pub enum Content {
     Zeros,
     /// The scale that covers the whole tensor, in every element.
     TensorScale,
+    Measured(Measured),
 }
 
 impl Content {
@@ -58,16 +62,20 @@ impl Part {
         }
     }
 
+    /// For a part of floats, or of I32.
     pub fn holding(&self, values: &[f32]) -> Task {
-        let format = self.dtype.precision().map_or(Format::U8, Precision::format);
-        Task::copy(self.name.clone(), Span::owned(format.to_bytes(values)), self.destination)
+        let bytes = match self.dtype.precision() {
+            Some(precision) => precision.format().to_bytes(values),
+            None => values.iter().flat_map(|&value| (value as i32).to_le_bytes()).collect(),
+        };
+        Task::copy(self.name.clone(), Span::owned(bytes), self.destination)
     }
 }
 
 impl Stored {
     pub fn new(choice: &Choice, parts: Vec<Part>) -> Self {
-        let format = choice.quantized.map(|it| it.format);
-        Self { tensor: choice.tensor.clone(), format, reason: choice.reason.clone(), parts }
+        let (format, scheme) = choice.quantized.map(|it| (it.format, it.scheme)).unzip();
+        Self { tensor: choice.tensor.clone(), format, scheme, reason: choice.reason.clone(), parts }
     }
 
     /// Under its own name, and cast if `precision` says so.
@@ -114,7 +122,7 @@ impl Stored {
                 Content::TensorScale => tasks.extend(
                     scale.map(|it| part.holding(&vec![it.scale; part.shape.iter().product()])),
                 ),
-                Content::Zeros => {}
+                Content::Zeros | Content::Measured(_) => {}
             }
         }
         if let Some((format, mut matrix)) = self.format.zip(matrix) {
@@ -126,8 +134,7 @@ impl Stored {
             }
             let row_scales =
                 scale.map_or(RowScales::None, |scale| RowScales::Given(Arc::new([scale])));
-            let encoding =
-                Encoding { to: Format::Rounded(format), importance: None, row_scales, planes };
+            let encoding = Encoding::new(Format::Rounded(format), row_scales, planes);
             tasks.push(Task::new(self.tensor.name.clone(), matrix, encoding));
         }
         tasks
@@ -157,7 +164,7 @@ impl Stored {
     }
 }
 
-fn tensor_scale(format: Rounded, peak: f32) -> Option<RowScale> {
+pub fn tensor_scale(format: Rounded, peak: f32) -> Option<RowScale> {
     match format.scaling {
         Scaling::Tensor => Cpu::detect().scales_for(&[[-peak, peak]], format).pop(),
         Scaling::Relative => {

@@ -1,9 +1,12 @@
 //! Matches the entries of an imatrix to a model's tensors.
 
+use std::path::Path;
+
 use super::choice::Choice;
 use super::names::Role;
 use super::names_of;
 use super::prune::Pruning;
+use crate::calibrate::Calibration;
 use crate::container::gguf::{Gguf, Imatrix, Metadata, Tensor, Value};
 use crate::error::{Error, Result};
 use crate::plan::Options;
@@ -21,22 +24,37 @@ pub struct Importance {
 
 impl Importance {
     /// An imatrix of which the filters leave nothing counts as none.
-    pub fn open(model: &Gguf, pruning: &Pruning, options: &Options) -> Result<Option<Self>> {
+    pub fn open(
+        model: &Gguf,
+        pruning: &Pruning,
+        options: &Options,
+        calibration: Option<&Calibration>,
+    ) -> Result<Option<Self>> {
         let (include, exclude) = (&options.include_weights, &options.exclude_weights);
         if !include.is_empty() && !exclude.is_empty() {
             return Err(Error::Usage(
                 "--include-weights and --exclude-weights cannot be combined".into(),
             ));
         }
-        let Some(path) = &options.imatrix else { return Ok(None) };
-        let mut imatrix = Imatrix::open(path)?;
-        if !model.tensors.iter().any(|tensor| imatrix.entries.contains_key(&*tensor.name())) {
-            return Err(Error::input(
-                path,
-                "it was made for another model: none of its entries names a tensor of this one",
-            ));
+        let mut imatrix = match (&options.imatrix, calibration) {
+            (Some(path), _) => open_for(model, path)?,
+            (None, Some(_)) if options.has_target() => {
+                let problem = "a size target needs an --imatrix before it can choose; `requant calibrate` writes one";
+                return Err(Error::Usage(problem.into()));
+            }
+            (None, Some(calibration)) => {
+                Imatrix { path: calibration.path().into(), ..Imatrix::default() }
+            }
+            (None, None) => return Ok(None),
+        };
+        if let Some(calibration) = calibration {
+            if !options.prune_layers.is_empty() {
+                return Err(Error::Usage(
+                    "prune the layers first, and calibrate what is left".into(),
+                ));
+            }
+            promise_entries(&mut imatrix, model, calibration)?;
         }
-
         let has_any = |name: &str, parts: &[String]| parts.iter().any(|part| name.contains(part));
         imatrix.entries.retain(|name, _| {
             (include.is_empty() || has_any(name, include)) && !has_any(name, exclude)
@@ -105,4 +123,33 @@ impl Importance {
             metadata.set("quantize.imatrix.chunks_count", Value::u32(*chunk_count));
         }
     }
+}
+
+fn open_for(model: &Gguf, path: &Path) -> Result<Imatrix> {
+    let imatrix = Imatrix::open(path)?;
+    let has_entry =
+        model.tensors.iter().any(|tensor| imatrix.entries.contains_key(&*tensor.name()));
+    if has_entry { Ok(imatrix) } else { Err(for_another_model(path)) }
+}
+
+fn for_another_model(path: &Path) -> Error {
+    Error::input(
+        path,
+        "it was made for another model: none of its entries names a tensor of this one",
+    )
+}
+
+/// Adds a stand-in for each entry that calibration will fill, so that the plan can count on it.
+fn promise_entries(imatrix: &mut Imatrix, model: &Gguf, calibration: &Calibration) -> Result<()> {
+    let mut is_any_known = false;
+    for tensor in model.tensors.iter().filter(|tensor| tensor.trimmed_shape().len() == 2) {
+        if calibration.knows(&tensor.name(), tensor.shape[0])?.is_some() {
+            imatrix
+                .entries
+                .entry(tensor.name().into())
+                .or_insert_with(|| vec![1.0; tensor.shape[0]]);
+            is_any_known = true;
+        }
+    }
+    if is_any_known { Ok(()) } else { Err(for_another_model(calibration.path())) }
 }

@@ -1,5 +1,6 @@
 //! Plans a GGUF file as llama-quantize would write it.
 
+mod calibrated;
 mod choice;
 pub mod file_type;
 mod files;
@@ -14,7 +15,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use super::{Options, Output, Plan, output_file, some_of};
+use super::{Options, Output, Part, output_file, some_of};
+use crate::calibrate::Calibration;
 use crate::container::gguf::{Gguf, Metadata, SPLIT_KEYS, Tensor, Value};
 use crate::engine::OutputFile;
 use crate::error::{Error, Result};
@@ -30,13 +32,14 @@ pub fn plan(
     type_name: &str,
     output: Option<&Path>,
     options: &Options,
-) -> Result<Plan> {
+    calibration: Option<&Calibration>,
+) -> Result<Part> {
     let file_type = FileType::from_name(type_name)?;
     let input = model.shards[0].path();
     let target = Target::new(file_type, options)?;
     let pruning = Pruning::new(model, &options.prune_layers)?;
     let mut metadata = metadata(model, file_type, options)?;
-    let importance = Importance::open(model, &pruning, options)?;
+    let importance = Importance::open(model, &pruning, options, calibration)?;
     let mut tensors = pruning.tensors(&model.tensors);
     let mut recipe = Recipe::new(&metadata, &tensors, file_type, importance.is_some(), options)?;
     importance.iter().for_each(|importance| importance.record(&mut metadata));
@@ -74,9 +77,11 @@ pub fn plan(
         }
     };
     let mut work = files::lay_out_files(model, &metadata, &choices, &path, options)?;
-    work.inputs = model.shards.iter().map(|shard| shard.path().into()).collect();
 
     let mut warnings = warnings(&choices, file_type);
+    let steps =
+        calibration.map(|it| calibrated::take_steps(it, &choices, &mut work.tasks, &mut warnings));
+    let steps = steps.transpose()?.unwrap_or_default();
     warnings.extend(importance.iter().flat_map(|importance| importance.warnings(&choices)));
     warnings.extend(recipe.warnings().chain(pruning.warning()));
     let tensors = choices.iter().map(Choice::describe).collect();
@@ -92,7 +97,7 @@ pub fn plan(
         work.files.push(OutputFile::holding(path, recipe.pinning(&choices).into()));
     }
     output.recipe = Some(recipe.name);
-    Ok(Plan { work, outputs: vec![output], warnings })
+    Ok(Part { work, steps, output, warnings })
 }
 
 /// The user's overrides come before the mix looks at the keys, since they may mend one it needs.

@@ -15,7 +15,7 @@ mod weight_only;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use super::{Nodes, Options, Output, Plan, output_file, some_of};
+use super::{Nodes, Options, Output, Part, output_file, some_of};
 use crate::container::onnx::{MICROSOFT_DOMAIN, Model, Onnx, Tensor};
 use crate::error::{Error, Result};
 use builder::{Builder, names_in};
@@ -29,7 +29,7 @@ pub fn plan(
     type_name: &str,
     output: Option<&Path>,
     options: &Options,
-) -> Result<Plan> {
+) -> Result<Part> {
     let (type_name, form) = Form::from_name(type_name)?;
     let (input, original) = (source.file.path(), &source.model);
     let names = names_in(&original.graph);
@@ -76,7 +76,7 @@ pub fn plan(
 
     let output =
         Output { nodes: Some(nodes), ..Output::new(&work.files, type_name.into(), tensors) };
-    Ok(Plan { work, outputs: vec![output], warnings })
+    Ok(Part { work, steps: Vec::new(), output, warnings })
 }
 
 /// The opset, which only converting the nodes may raise, and the IR version, which is harmless to.

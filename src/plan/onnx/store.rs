@@ -239,11 +239,7 @@ impl Store {
         let span = tensor.raw()?;
         let matrix =
             Matrix { source: span.source, offset: span.range.start, format, rows, columns, order };
-        self.tasks.push(Task::new(
-            name.into(),
-            matrix,
-            Encoding { to, importance: None, row_scales, planes },
-        ));
+        self.tasks.push(Task::new(name.into(), matrix, Encoding::new(to, row_scales, planes)));
         let planned = PlannedTensor {
             name: name.into(),
             shape: tensor.shape.clone(),

@@ -8,18 +8,24 @@ use super::Draft;
 use crate::container::Problem;
 use crate::container::checkpoint::{Checkpoint, Dtype};
 use crate::format::{Code, Field, Minifloat, Precision, Scaling};
+use crate::plan::checkpoint::calibrated::Measured;
 use crate::plan::checkpoint::choice::{Choice, Quantized};
 use crate::plan::checkpoint::modules::module_of;
 use crate::plan::checkpoint::settings::Settings;
 use crate::plan::checkpoint::stored::{Content, Part, Stored};
+use crate::scheme::{Data, Method};
 
 const FLOAT: &str = "FLOAT";
+
+/// Of the branch that stays in floating point. This is msModelSlim's default.
+const RANK: usize = 32;
 
 pub fn fill(
     draft: &mut Draft,
     model: &Checkpoint,
     settings: &Settings,
     choices: &[Choice],
+    steps: usize,
 ) -> Result<(), Problem> {
     let quantized: HashMap<_, _> =
         choices.iter().filter_map(|it| module_of(it.tensor).zip(it.quantized)).collect();
@@ -29,12 +35,14 @@ pub fn fill(
         let (module, role) = choice.tensor.name.rsplit_once('.').unwrap_or_default();
         let (mut stored, label) = match quantized.get(module) {
             Some(&it) if role == "weight" => {
-                (Stored::new(choice, parts(module, &choice.tensor.shape, it)), it.type_name)
+                (Stored::new(choice, parts(module, &choice.tensor.shape, it, steps)), it.type_name)
             }
             Some(_) if role == "bias" => (Stored::unquantized(choice, Some(Precision::F32)), FLOAT),
             _ => (Stored::unquantized(choice, choice.cast), FLOAT),
         };
-        labels.extend(stored.parts.iter().map(|part| (part.name.clone(), label.into())));
+        let label_of =
+            |part: &Part| if part.name.contains(".svd_lowrank_") { FLOAT } else { label };
+        labels.extend(stored.parts.iter().map(|part| (part.name.clone(), label_of(part).into())));
 
         let attention = module
             .strip_suffix(".q_proj")
@@ -65,19 +73,37 @@ pub fn fill(
     Ok(())
 }
 
-fn parts(module: &str, shape: &[usize], Quantized { format, .. }: Quantized) -> Vec<Part> {
+fn parts(
+    module: &str,
+    shape: &[usize],
+    Quantized { format, scheme, .. }: Quantized,
+    steps: usize,
+) -> Vec<Part> {
     let part = |suffix: &str, dtype: Dtype, shape: &[usize], content| {
         Part::new(format!("{module}.{suffix}"), dtype, shape, content)
     };
     let (rows, columns) = (shape[0], shape[1]);
     let [codes, scales, outer_scales] =
         [Field::Codes, Field::Scales, Field::OuterScales].map(Content::rows_of);
+    let measured =
+        |suffix, dtype, shape: &[usize], what| part(suffix, dtype, shape, Content::Measured(what));
     if let Code::Int { .. } = format.code {
-        return vec![
-            part("weight", Dtype::I8, shape, codes),
-            part("weight_scale", Dtype::F32, &[rows, 1], scales),
-            part("weight_offset", Dtype::F32, &[rows, 1], Content::Zeros),
-        ];
+        let mut parts = vec![part("weight", Dtype::I8, shape, codes)];
+        if scheme.data() != Data::Ranges {
+            parts.push(part("weight_scale", Dtype::F32, &[rows, 1], scales));
+            parts.push(part("weight_offset", Dtype::F32, &[rows, 1], Content::Zeros));
+        }
+        if scheme.data() != Data::None {
+            let (one, each) = ([steps, 1], [steps, rows]);
+            let axis = usize::from(scheme.data() == Data::Ranges);
+            parts.extend([
+                measured("input_scale", Dtype::F32, &one[axis..], Measured::InputScale),
+                measured("input_offset", Dtype::F32, &one[axis..], Measured::InputOffset),
+                measured("deq_scale", Dtype::F32, &each[axis..], Measured::OutputScales),
+                measured("quant_bias", Dtype::I32, &each[axis..], Measured::IntegerBias),
+            ]);
+        }
+        return parts;
     }
     let mut parts = vec![
         match format.code {
@@ -86,6 +112,11 @@ fn parts(module: &str, shape: &[usize], Quantized { format, .. }: Quantized) -> 
         },
         part("weight_scale", Dtype::U8, &[rows, columns / 32], scales),
     ];
+    if scheme.weights().is_some_and(|it| it.method == Method::LowRank) {
+        let (dtype, rank) = (format.precision.into(), RANK.min(rows).min(columns));
+        parts.push(measured("svd_lowrank_l1", dtype, &[rank, columns], Measured::LowRankInput));
+        parts.push(measured("svd_lowrank_l2", dtype, &[rows, rank], Measured::LowRankOutput));
+    }
     if format.scaling == Scaling::DualPower {
         parts.push(part(
             "weight_dual_scale",

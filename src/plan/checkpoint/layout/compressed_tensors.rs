@@ -7,10 +7,11 @@ use serde_json::{Map, Value, json};
 use super::Draft;
 use crate::container::checkpoint::Dtype;
 use crate::format::{Code, Field, Minifloat, Packing, Plane, Precision, Rounded, Scaling};
+use crate::plan::checkpoint::calibrated::Measured;
 use crate::plan::checkpoint::choice::{Choice, Quantized};
 use crate::plan::checkpoint::modules::{Kind, is_expert, kind_of, module_of};
 use crate::plan::checkpoint::stored::{Content, Part, Stored};
-use crate::scheme::{ActivationScale, Activations, Number, names};
+use crate::scheme::{ActivationScale, Activations, Data, Number, names};
 
 /// All experts have one format, and a loader that fuses them looks for this word.
 const EXPERTS: &str = r"re:(.*\.)?experts(\..*)?$";
@@ -41,7 +42,7 @@ pub fn suits_experts(format: Rounded) -> bool {
     )
 }
 
-fn parts(module: &str, shape: &[usize], Quantized { format, .. }: Quantized) -> Vec<Part> {
+fn parts(module: &str, shape: &[usize], Quantized { format, scheme, .. }: Quantized) -> Vec<Part> {
     let part = |suffix: &str, dtype: Dtype, shape: &[usize], content| {
         Part::new(format!("{module}.{suffix}"), dtype, shape, content)
     };
@@ -77,6 +78,14 @@ fn parts(module: &str, shape: &[usize], Quantized { format, .. }: Quantized) -> 
     });
     if format.scaling == Scaling::Relative {
         parts.push(part("weight_global_scale", Dtype::F32, &[1], Content::TensorScale));
+    }
+    if scheme.data() == Data::Ranges {
+        parts.push(part(
+            "input_scale",
+            format.precision.into(),
+            &[1],
+            Content::Measured(Measured::InputScale),
+        ));
     }
     if is_packed {
         let lengths = shape.iter().flat_map(|&len| (len as i64).to_le_bytes()).collect();

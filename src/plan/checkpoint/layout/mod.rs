@@ -29,13 +29,19 @@ pub struct Draft {
     pub warnings: Vec<String>,
 }
 
-pub fn draft(model: &Checkpoint, settings: &Settings, choices: &[Choice]) -> Result<Draft> {
+/// `steps` is the number of steps of a diffusion that have statistics.
+pub fn draft(
+    model: &Checkpoint,
+    settings: &Settings,
+    choices: &[Choice],
+    steps: usize,
+) -> Result<Draft> {
     let mut draft = Draft { config: model.config.clone(), ..Draft::default() };
     if let Some(precision) = choices.iter().find_map(|choice| choice.cast) {
         draft.state_precision(precision);
     }
     match settings.layout {
-        Layout::Ascend => ascend::fill(&mut draft, model, settings, choices)
+        Layout::Ascend => ascend::fill(&mut draft, model, settings, choices, steps)
             .map_err(|problem| Error::input(&model.path, problem))?,
         _ if choices.iter().all(|choice| choice.quantized.is_none()) => {
             draft.tensors =

@@ -1,0 +1,24 @@
+// What passes between the host and every shader.
+
+struct Params {
+    zero: u32,
+    // SOURCE_F32, SOURCE_F16 or SOURCE_BF16.
+    source_format: u32,
+    block_count: u32,
+    blocks_per_row: u32,
+    // Differs for each dispatch, so that the host can tell a fresh report from a stale one.
+    serial: u32,
+}
+
+// What a workgroup says about its blocks: one bit for each that the CPU has to redo.
+struct Report {
+    serial: u32,
+    redo: array<u32, 2>,
+}
+
+@group(0) @binding(0) var<uniform> params: Params;
+@group(0) @binding(1) var<storage, read> source: array<u32>;
+// A grid or the shares of feedback, the importance of each column and the inputs of each row.
+@group(0) @binding(2) var<storage, read> side_inputs: array<f32>;
+@group(0) @binding(3) var<storage, read_write> encoded: array<u32>;
+@group(0) @binding(4) var<storage, read_write> reports: array<Report>;

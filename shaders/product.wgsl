@@ -1,0 +1,47 @@
+// The product of calibration: each row of `side_inputs` with each row of `source`.
+//
+// No bytes have to match the CPU's here, so this is the one shader with plain float arithmetic.
+// The host pads the rows of both to whole squares, and their length to whole steps.
+
+const SIDE = 64u;
+const STEP = 16u;
+
+// A step of the square's rows in each factor, column by column.
+var<workgroup> left: array<f32, SIDE * STEP>;
+var<workgroup> right: array<f32, SIDE * STEP>;
+
+// Each invocation sums four rows by four columns.
+@compute @workgroup_size(256)
+fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
+    let width = params.block_count;
+    let depth = params.blocks_per_row;
+    let top = group.x / (width / SIDE) * SIDE;
+    let first_column = group.x % (width / SIDE) * SIDE;
+    let row = lane / 16u * 4u;
+    let column = lane % 16u * 4u;
+
+    var sums: mat4x4<f32>;
+    for (var first = 0u; first < depth; first += STEP) {
+        for (var part = 0u; part < 4u; part++) {
+            let line = lane / STEP + 16u * part;
+            let k = lane % STEP;
+            left[k * SIDE + line] = side_inputs[(top + line) * depth + first + k];
+            right[k * SIDE + line] = bitcast<f32>(source[(first_column + line) * depth + first + k]);
+        }
+        workgroupBarrier();
+        for (var k = 0u; k < STEP; k++) {
+            let a = k * SIDE + row;
+            let b = k * SIDE + column;
+            let across = vec4(right[b], right[b + 1u], right[b + 2u], right[b + 3u]);
+            sums += mat4x4(left[a] * across, left[a + 1u] * across, left[a + 2u] * across, left[a + 3u] * across);
+        }
+        workgroupBarrier();
+    }
+
+    for (var i = 0u; i < 16u; i++) {
+        encoded[(top + row + i / 4u) * width + first_column + column + i % 4u] = bitcast<u32>(sums[i / 4u][i % 4u]);
+    }
+    if lane == 0u {
+        reports[group.x] = Report(params.serial, array(0u, 0u));
+    }
+}

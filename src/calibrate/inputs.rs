@@ -1,0 +1,90 @@
+//! The statistics of what goes into one linear layer.
+
+use std::sync::Arc;
+
+use faer::{MatMut, MatRef};
+use rayon::prelude::*;
+
+use super::product::Multiplier;
+use crate::error::Result;
+use crate::feedback::Feedback;
+
+/// What will be known of some inputs, before any of it is measured.
+#[derive(Clone, Copy)]
+pub struct Known {
+    pub tokens: usize,
+    pub has_moments: bool,
+    /// How many ranges each column has: none, one, or one for each step of a diffusion.
+    pub steps: usize,
+}
+
+pub struct Inputs {
+    pub mean_squares: Arc<[f32]>,
+    /// The least value of each column, step after step.
+    pub least: Vec<f32>,
+    pub greatest: Vec<f32>,
+    /// Only where it was asked for.
+    pub feedback: Option<Arc<Feedback>>,
+}
+
+/// Statistics that are still being summed.
+pub struct Tally {
+    tokens: usize,
+    squares: Vec<f64>,
+    least: Vec<f32>,
+    greatest: Vec<f32>,
+    /// The lower triangle of Σ x xᵀ, or nothing.
+    moments: Vec<f32>,
+}
+
+impl Tally {
+    pub fn new(columns: usize, has_moments: bool) -> Self {
+        Self {
+            tokens: 0,
+            squares: vec![0.0; columns],
+            least: vec![f32::MAX; columns],
+            greatest: vec![f32::MIN; columns],
+            moments: vec![0.0; if has_moments { columns * columns } else { 0 }],
+        }
+    }
+
+    /// `x` has a row for each token.
+    pub fn add(&mut self, multiplier: &Multiplier, x: &[f32]) -> Result<()> {
+        const STRIP: usize = 256;
+        let columns = self.squares.len();
+        let tokens = x.len() / columns;
+        self.tokens += tokens;
+        let ranges = self.least.par_chunks_mut(STRIP).zip(self.greatest.par_chunks_mut(STRIP));
+        self.squares.par_chunks_mut(STRIP).zip(ranges).enumerate().for_each(
+            |(strip, (squares, (least, greatest)))| {
+                let mut sums = [0.0; STRIP];
+                for row in x.chunks(columns) {
+                    let ranges = least.iter_mut().zip(&mut *greatest);
+                    for ((sum, (least, greatest)), &value) in
+                        sums.iter_mut().zip(ranges).zip(&row[strip * STRIP..])
+                    {
+                        *sum += value * value;
+                        (*least, *greatest) = (least.min(value), greatest.max(value));
+                    }
+                }
+                squares.iter_mut().zip(sums).for_each(|(total, sum)| *total += f64::from(sum));
+            },
+        );
+        if self.moments.is_empty() {
+            return Ok(());
+        }
+        let moments = MatMut::from_row_major_slice_mut(&mut self.moments, columns, columns);
+        multiplier.add_moments(moments, MatRef::from_row_major_slice(x, tokens, columns))
+    }
+
+    /// None if the values were too large to sum.
+    pub fn finish(self) -> Option<Inputs> {
+        let Self { tokens, squares, least, greatest, moments } = self;
+        let mean_squares: Arc<[f32]> =
+            squares.iter().map(|sum| (sum / tokens as f64) as f32).collect();
+        let feedback =
+            if moments.is_empty() { None } else { Some(Feedback::new(moments, tokens)?.into()) };
+        let is_finite = mean_squares.iter().all(|it| it.is_finite());
+        is_finite.then_some(Inputs { mean_squares, least, greatest, feedback })
+    }
+}

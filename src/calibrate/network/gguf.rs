@@ -1,0 +1,88 @@
+//! A network as llama.cpp reads it from a GGUF file.
+
+use std::collections::HashMap;
+
+use super::{Description, Heads, Rotation, names};
+use crate::container::Problem;
+use crate::container::gguf::{Gguf, Value};
+use crate::source::Matrix;
+
+/// Keys that change what a model computes, unless they have this value.
+const NEUTRAL: [(&str, f64); 4] = [
+    ("expert_count", 0.0),
+    ("rope.scaling.attn_factor", 1.0),
+    ("attention.scale", 0.0),
+    ("attention.max_alibi_bias", 0.0),
+];
+
+pub fn describe(model: &Gguf) -> Result<Description, Problem> {
+    let architecture = model.metadata.architecture();
+    if !["llama", "qwen2", "qwen3", "gpt2"].contains(&&*architecture) {
+        return Err(format!("the architecture '{architecture}'"));
+    }
+    let value = |key: &str| model.metadata.get(&format!("{architecture}.{key}"));
+    let number = |key: &str| value(key).and_then(|it| it.to_json(0).as_f64());
+    let count = |key: &str| model.metadata.hyperparameter(key);
+    let needed = |key: &str| count(key).ok_or_else(|| format!("no {architecture}.{key}"));
+    if let Some((key, _)) =
+        NEUTRAL.iter().find(|(key, neutral)| number(key).is_some_and(|it| it != *neutral))
+    {
+        return Err(format!("{architecture}.{key}"));
+    } else if value("attention.causal").is_some_and(|it| it.to_json(0) == false) {
+        return Err("attention that is not causal".into());
+    }
+
+    let queries = needed("attention.head_count")?;
+    let len = count("attention.key_length").unwrap_or(needed("embedding_length")? / queries.max(1));
+    let heads = Heads::new(queries, count("attention.head_count_kv").unwrap_or(queries), len)?;
+    let mut tensors: HashMap<String, _> =
+        model.tensors.iter().map(|it| (it.name().into(), it.matrix())).collect();
+    let (mut rotation, mut epsilon_key) = (None, "attention.layer_norm_epsilon");
+    if architecture != "gpt2" {
+        let (base, len) = (
+            number("rope.freq_base").unwrap_or(10_000.0),
+            count("rope.dimension_count").unwrap_or(len),
+        );
+        let mut plain = Rotation::new(base, len, heads, architecture == "llama")?;
+        let stretch = match value("rope.scaling.type").and_then(Value::to_text) {
+            Some(b"none") => None,
+            Some(b"linear") | None => number("rope.scaling.factor").or(number("rope.scale_linear")),
+            Some(other) => {
+                return Err(format!("the RoPE scaling '{}'", String::from_utf8_lossy(other)));
+            }
+        };
+        let divisors = tensors.remove("rope_freqs.weight").filter(|_| architecture == "llama");
+        slow_down(&mut plain, stretch.filter(|&it| it != 0.0).unwrap_or(1.0) as f32, divisors)?;
+        (rotation, epsilon_key) = (Some(plain), "attention.layer_norm_rms_epsilon");
+    }
+    let epsilon =
+        number(epsilon_key).ok_or_else(|| format!("no {architecture}.{epsilon_key}"))? as f32;
+    Ok(Description {
+        names: &names::GGUF,
+        tensors,
+        block_count: needed("block_count")?,
+        heads,
+        epsilon,
+        rotation,
+    })
+}
+
+fn slow_down(
+    rotation: &mut Rotation,
+    stretch: f32,
+    divisors: Option<Matrix>,
+) -> Result<(), Problem> {
+    let count = rotation.frequencies.len();
+    let divisors = match divisors {
+        None => Some(vec![1.0; count]),
+        Some(it) if it.format.is_float() && it.weights() == count => it.values("").ok(),
+        Some(_) => None,
+    };
+    let divisors = divisors.ok_or("a damaged rope_freqs.weight")?;
+    rotation
+        .frequencies
+        .iter_mut()
+        .zip(divisors)
+        .for_each(|(it, divisor)| *it /= stretch * divisor);
+    Ok(())
+}

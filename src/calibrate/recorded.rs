@@ -1,0 +1,167 @@
+//! Statistics that something else has measured: a file for `--stats`, or an imatrix.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{Inputs, Known, imatrix_name};
+use crate::container::checkpoint::{Tensor, safetensors};
+use crate::container::gguf::Imatrix;
+use crate::error::{Error, Result};
+use crate::feedback::Feedback;
+use crate::source::Source;
+
+const VERSION_KEY: &str = "requant.stats";
+const VERSION: &str = "1";
+
+pub struct Recorded {
+    pub path: PathBuf,
+    pub source: Arc<Source>,
+    entries: Entries,
+}
+
+enum Entries {
+    Stats(HashMap<String, Tensor>),
+    Imatrix(BTreeMap<String, Vec<f32>>),
+}
+
+/// The tensors of one module in a file for `--stats`.
+struct Module<'a> {
+    mean_square: &'a Tensor,
+    count: Option<&'a Tensor>,
+    moments: Option<&'a Tensor>,
+    min: Option<&'a Tensor>,
+    max: Option<&'a Tensor>,
+}
+
+impl Recorded {
+    pub fn open_stats(path: &Path) -> Result<Self> {
+        let source = Arc::new(Source::open(path)?);
+        if !safetensors::looks_like_safetensors(&source) {
+            return Err(Error::input(
+                path,
+                "it is not a safetensors file; an imatrix goes with --imatrix",
+            ));
+        }
+        let (metadata, tensors) =
+            safetensors::read(&source, 0).map_err(|problem| Error::input(path, problem))?;
+        let problem = match metadata.unwrap_or_default()[VERSION_KEY].as_str() {
+            Some(VERSION) => {
+                let entries =
+                    Entries::Stats(tensors.into_iter().map(|it| (it.name.clone(), it)).collect());
+                return Ok(Self { path: path.into(), source, entries });
+            }
+            Some(_) => format!("this requant reads statistics of version {VERSION}; upgrade it"),
+            None => format!(
+                "it holds no statistics: its metadata lacks \"{VERSION_KEY}\": \"{VERSION}\""
+            ),
+        };
+        Err(Error::input(path, problem))
+    }
+
+    pub fn open_imatrix(path: &Path) -> Result<Self> {
+        let entries = Entries::Imatrix(Imatrix::open(path)?.entries);
+        Ok(Self { path: path.into(), source: Arc::new(Source::open(path)?), entries })
+    }
+
+    pub fn knows(&self, weight: &str, columns: usize) -> Result<Option<Known>> {
+        let (fits, known) = match (self.imatrix_entry(weight), self.module(weight)) {
+            (Some(values), _) => {
+                (values.len() == columns, Known { tokens: 0, has_moments: false, steps: 0 })
+            }
+            (_, Some(module)) => {
+                let steps =
+                    module.min.map_or(0, |it| it.shape.iter().product::<usize>() / columns.max(1));
+                (
+                    module.fits(columns),
+                    Known {
+                        tokens: self.tokens(&module)?,
+                        has_moments: module.moments.is_some(),
+                        steps,
+                    },
+                )
+            }
+            _ => return Ok(None),
+        };
+        let misfit = || {
+            Error::input(
+                &self.path,
+                format!("what it has for tensor '{weight}' does not fit its {columns} columns"),
+            )
+        };
+        fits.then_some(Some(known)).ok_or_else(misfit)
+    }
+
+    /// For a weight that it [knows](Self::knows).
+    pub fn read(&self, weight: &str, wants_moments: bool) -> Result<Inputs> {
+        let Some(module) = self.module(weight) else {
+            let mean_squares = self.imatrix_entry(weight).unwrap_or_default().into();
+            return Ok(Inputs {
+                mean_squares,
+                least: Vec::new(),
+                greatest: Vec::new(),
+                feedback: None,
+            });
+        };
+        let damaged = |what: &str| {
+            Error::input(&self.path, format!("what it has for tensor '{weight}' cannot be {what}"))
+        };
+        let mean_squares = values(Some(module.mean_square))?;
+        if !mean_squares.iter().all(|it| (0.0..=Imatrix::LARGEST_VALUE).contains(it)) {
+            return Err(damaged("mean squares"));
+        }
+        let mut feedback = None;
+        if wants_moments && module.moments.is_some() {
+            let factored = Feedback::new(values(module.moments)?, self.tokens(&module)?);
+            feedback = Some(factored.ok_or_else(|| damaged("moments"))?.into());
+        }
+        Ok(Inputs {
+            mean_squares: mean_squares.into(),
+            least: values(module.min)?,
+            greatest: values(module.max)?,
+            feedback,
+        })
+    }
+
+    fn imatrix_entry(&self, weight: &str) -> Option<&[f32]> {
+        let Entries::Imatrix(entries) = &self.entries else { return None };
+        entries.get(weight).or_else(|| entries.get(&imatrix_name(weight)?)).map(Vec::as_slice)
+    }
+
+    fn module(&self, weight: &str) -> Option<Module<'_>> {
+        let Entries::Stats(tensors) = &self.entries else { return None };
+        let part = |suffix| {
+            tensors.get(&format!("{}.{suffix}", weight.strip_suffix(".weight").unwrap_or(weight)))
+        };
+        let [count, moments, min, max] = ["count", "moments", "min", "max"].map(part);
+        Some(Module { mean_square: part("mean_square")?, count, moments, min, max })
+    }
+
+    /// Without a count, moments are taken to come from plenty.
+    fn tokens(&self, module: &Module) -> Result<usize> {
+        Ok(values(module.count)?.first().map_or(usize::MAX, |&count| count as usize))
+    }
+}
+
+impl Module<'_> {
+    fn fits(&self, columns: usize) -> bool {
+        let (min, max) = (self.min.map(|it| &it.shape[..]), self.max.map(|it| &it.shape[..]));
+        self.mean_square.shape == [columns]
+            && self.moments.is_none_or(|it| it.shape == [columns, columns])
+            && min == max
+            && min.is_none_or(
+                |shape| matches!(shape, [len] | [1..=usize::MAX, len] if *len == columns),
+            )
+    }
+}
+
+fn values(tensor: Option<&Tensor>) -> Result<Vec<f32>> {
+    let Some(tensor) = tensor else { return Ok(Vec::new()) };
+    match tensor.matrix().filter(|matrix| matrix.weights() > 0) {
+        Some(matrix) => matrix.values(&tensor.name),
+        None => Err(Error::input(
+            tensor.data.source.path(),
+            format!("tensor '{}' holds no F32, F16 or BF16 values", tensor.name),
+        )),
+    }
+}

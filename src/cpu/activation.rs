@@ -1,0 +1,95 @@
+//! The functions of a transformer that need an exponential. No bytes have to match here.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use super::instruction_set::{Cpu, dispatch};
+use super::lanes::*;
+
+impl Cpu {
+    /// Makes each value x into x · σ(x).
+    pub fn silu(self, values: &mut [f32]) {
+        dispatch!(self, simd => gate(simd, values, 1.0, 0.0));
+    }
+
+    /// GELU as GPT-2 approximates it with a tanh, which is x · σ(√(8/π) · (x + 0.044715 x³)).
+    pub fn gelu(self, values: &mut [f32]) {
+        const SLOPE: f32 = 1.595_769;
+        dispatch!(self, simd => gate(simd, values, SLOPE, SLOPE * 0.044_715));
+    }
+
+    pub fn softmax(self, values: &mut [f32]) {
+        dispatch!(self, simd => softmax(simd, values));
+    }
+}
+
+#[simd]
+fn gate<S: Simd>(simd: S, values: &mut [f32], linear: f32, cubic: f32) {
+    map(
+        simd,
+        values,
+        0.0,
+        #[inline(always)]
+        |x| x / (exp(-x * (x * x * cubic + linear)) + 1.0),
+    );
+}
+
+#[simd]
+fn softmax<S: Simd>(simd: S, values: &mut [f32]) {
+    let (mut greatest, mut total) = (splat(simd, f32::MIN), splat(simd, 0.0));
+    map(
+        simd,
+        values,
+        f32::MIN,
+        #[inline(always)]
+        |x| {
+            greatest = greatest.max(x);
+            x
+        },
+    );
+    let greatest = greatest.reduce_max();
+    map(
+        simd,
+        values,
+        f32::MIN,
+        #[inline(always)]
+        |x| {
+            let power = exp(x - greatest);
+            total += power;
+            power
+        },
+    );
+    let inverse = 1.0 / total.reduce_sum();
+    values.iter_mut().for_each(|value| *value *= inverse);
+}
+
+/// The lanes past the last value hold `filler`.
+#[inline(always)]
+fn map<S: Simd>(
+    simd: S,
+    values: &mut [f32],
+    filler: f32,
+    mut change: impl FnMut(Floats<S>) -> Floats<S>,
+) {
+    let (vectors, rest) = values.as_chunks_mut::<LANES>();
+    for vector in vectors {
+        change(Floats::from_slice(simd, vector)).store_slice(vector);
+    }
+    let mut last = [filler; LANES];
+    last[..rest.len()].copy_from_slice(rest);
+    rest.copy_from_slice(&change(Floats::from_slice(simd, &last)).as_slice()[..rest.len()]);
+}
+
+/// Exact to a few parts in a million. The range is cut off where later products would become
+/// subnormal, and so slow.
+#[inline(always)]
+fn exp<S: Simd>(x: Floats<S>) -> Floats<S> {
+    let power = x.max(-30.0).min(30.0) * std::f32::consts::LOG2_E;
+    let whole = power.round_ties_even();
+    let rest = (power - whole) * std::f32::consts::LN_2;
+    let mut series = splat(x.simd, 1.0);
+    for term in [6.0, 5.0, 4.0, 3.0, 2.0, 1.0] {
+        series = series * rest * (1.0 / term) + 1.0;
+    }
+    series * Floats::from_bits(to_code(whole + 127.0) << 23)
+}

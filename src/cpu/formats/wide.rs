@@ -1,0 +1,170 @@
+//! Any integer format by the wide search, with or without error feedback. The format's own file
+//! says only where its codes and scales go.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use super::{grouped, iq4, q2_k, q3_k, q6_k, q8_0, q45, q45_k, rounded};
+use crate::cpu::block::{Block, MAX_LEN, MAX_SUB_BLOCKS, Packed};
+use crate::cpu::lanes::*;
+use crate::cpu::search::factors::{fit_codes, fit_factors, product};
+use crate::cpu::search::line::{KNOBS, Line, fit_line};
+use crate::format::{Format, IQ4_LEVELS, Levels, Precision, Scales, Shift};
+
+/// Even a column that no input reaches counts for this much of the block's most important one.
+const LEAST_COST: f32 = 1.0 / 65_536.0;
+
+#[simd]
+pub fn encode<S: Simd>(
+    block: &Block<S>,
+    format: Format,
+    feedback: Option<&[f32]>,
+    packed: &mut Packed<S>,
+) {
+    let (simd, len) = (block.token(), format.layout().sub_block_len);
+    let levels = format.levels().expect("plans ask for a wide search only where there is one");
+    let zero = splat(simd, 0.0);
+    let (mut x, mut w) = ([zero; MAX_LEN], [zero; MAX_LEN]);
+    let (x, w) = (&mut x[..block.x.len()], &mut w[..block.x.len()]);
+    x.copy_from_slice(block.x);
+    find_costs(block, w, len);
+
+    let mut factors = Line::new(zero, zero);
+    let lines = &mut [factors; MAX_SUB_BLOCKS][..x.len() / len];
+    if let Scales::Coded { low, high } = levels.scales {
+        factors = fit_factors(simd, x, w, levels, (low, high), lines);
+        let [scale, min] = [factors.scale, -factors.offset];
+        let scale = stored_bits(packed, scale, Precision::F16);
+        let min = stored_bits(packed, min, Precision::F16);
+        packed.put(format.factors_at(), 0, scale);
+        // Where a format has no minimums, this is zero.
+        packed.put(format.factors_at() + 2, 0, min);
+    }
+
+    for j in 0..lines.len() {
+        let (values, costs) = (&x[j * len..][..len], &w[j * len..][..len]);
+        let (line, scale, shift) = match levels.scales {
+            Scales::Coded { low, high } => {
+                if feedback.is_some() && j > 0 {
+                    lines[j] = fit_line(simd, values, costs, levels);
+                }
+                let codes =
+                    fit_codes(simd, values, costs, levels, (low, high), &lines[j], &factors);
+                (product(&codes, &factors), to_code(codes.scale - low), to_code(codes.offset))
+            }
+            Scales::Floats(precision) => {
+                let mut line = fit_line(simd, values, costs, levels);
+                (line.scale, line.offset) =
+                    (narrowed(line.scale, precision), narrowed(line.offset, precision));
+                let shift = stored_bits(packed, line.offset, precision) | to_code(line.zero_point);
+                (line, stored_bits(packed, line.scale, precision), shift)
+            }
+            Scales::Given { precision, origin } => {
+                let zero_point = only(
+                    Mask::splat(simd, levels.shift == Shift::ZeroPoint),
+                    block.row.zero_point - origin,
+                );
+                let line = Line { scale: block.row.scale, offset: zero, zero_point };
+                (line, stored_bits(packed, line.scale, precision), to_code(line.zero_point))
+            }
+        };
+        put_scales(packed, format, j, scale, shift);
+
+        let multiplier = ratio(1.0, line.scale);
+        for i in j * len..(j + 1) * len {
+            let q = line.level(x[i], multiplier, levels);
+            put_code(packed, format, i, code_of(q + line.zero_point, levels));
+            if let Some(shares) = feedback {
+                let (error, shares) = (line.residual(x[i], q), &shares[i * x.len()..][..x.len()]);
+                for (later, &share) in x[i + 1..].iter_mut().zip(&shares[i + 1..]) {
+                    *later -= error * share;
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn find_costs<S: Simd>(block: &Block<S>, w: &mut [Floats<S>], len: usize) {
+    let importance = block.importance_of(0, w.len());
+    let greatest = importance.map_or(1.0, |all| all.iter().copied().fold(0.0, f32::max));
+    for i in 0..w.len() {
+        w[i] = splat(block.token(), importance.map_or(1.0, |all| all[i] / greatest + LEAST_COST));
+    }
+    if KNOBS[0] > 0.0 {
+        for (x, w) in block.x.chunks(len).zip(w.chunks_mut(len)) {
+            let rms = (sum_of_squares(x) / len as f32).sqrt();
+            for i in 0..len {
+                w[i] *= quotient(x[i].abs(), rms) * KNOBS[0] + 1.0;
+            }
+        }
+    }
+}
+
+/// Counted from the lowest level.
+#[inline(always)]
+fn code_of<S: Simd>(level: Floats<S>, levels: Levels) -> Words<S> {
+    if !levels.are_uneven {
+        return to_code(level - levels.low);
+    }
+    let mut code = Words::splat(level.simd, 0);
+    for other in IQ4_LEVELS {
+        code += one_if(level.simd_gt(f32::from(other)));
+    }
+    code
+}
+
+/// A zero gets no sign, since a GPU's arithmetic may lose it.
+#[inline(always)]
+fn stored_bits<S: Simd>(
+    packed: &mut Packed<S>,
+    value: Floats<S>,
+    precision: Precision,
+) -> Words<S> {
+    let value = only(value.simd_ne(0.0), value);
+    packed.note_overflow(!value.is_finite());
+    match precision {
+        Precision::F32 => value.to_bits(),
+        Precision::F16 => packed.checked_half(value),
+        Precision::BF16 => to_bfloat(value),
+    }
+}
+
+#[inline(always)]
+fn put_scales<S: Simd>(
+    packed: &mut Packed<S>,
+    format: Format,
+    j: usize,
+    scale: Words<S>,
+    shift: Words<S>,
+) {
+    match format {
+        Format::Q2_K => q2_k::put_scales(packed, j, scale, shift),
+        Format::Q3_K => q3_k::put_scale(packed, j, scale),
+        Format::Q4_K | Format::Q5_K => q45_k::put_scales(packed, j, scale, shift),
+        Format::Q6_K => q6_k::put_scale(packed, j, scale),
+        Format::IQ4_XS => iq4::put_scale(packed, j, scale),
+        Format::Grouped(format) => grouped::put_scales(packed, format, j, scale, shift),
+        Format::Rounded(format) => rounded::put_scales(packed, format, j, scale, shift),
+        _ => packed.put(0, 0, scale | (shift << 16)),
+    }
+}
+
+#[inline(always)]
+fn put_code<S: Simd>(packed: &mut Packed<S>, format: Format, i: usize, code: Words<S>) {
+    match format {
+        Format::Q4_0 | Format::IQ4_NL => q45::put_code::<S, 4>(packed, 2, i, code),
+        Format::Q4_1 => q45::put_code::<S, 4>(packed, 4, i, code),
+        Format::Q5_0 => q45::put_code::<S, 5>(packed, 2, i, code),
+        Format::Q5_1 => q45::put_code::<S, 5>(packed, 4, i, code),
+        Format::Q2_K => q2_k::put_code(packed, i, code),
+        Format::Q3_K => q3_k::put_code(packed, i, code),
+        Format::Q4_K => q45_k::put_code::<S, 4>(packed, i, code),
+        Format::Q5_K => q45_k::put_code::<S, 5>(packed, i, code),
+        Format::Q6_K => q6_k::put_code(packed, i, code),
+        Format::IQ4_XS => q45::put_code::<S, 4>(packed, 8 + i / 32 * 16, i % 32, code),
+        Format::Grouped(format) => grouped::put_code(packed, format, i, code),
+        Format::Rounded(format) => rounded::put_code(packed, format, i, code),
+        _ => q8_0::put_code(packed, i, code),
+    }
+}

@@ -1,0 +1,127 @@
+//! What the integer formats have in common: x ≈ scale · (level − zero point) + offset.
+
+use super::{Code, Format, IQ4_LEVELS, Precision, Rounded, Scaling};
+
+/// All that the wide search has to know of a format.
+#[derive(Clone, Copy, Debug)]
+pub struct Levels {
+    pub low: f32,
+    pub high: f32,
+    /// Those of IQ4, instead of every integer.
+    pub are_uneven: bool,
+    pub shift: Shift,
+    pub scales: Scales,
+    /// Whether a scale may be negative, which turns the longer side of the levels to either sign.
+    pub may_flip: bool,
+}
+
+/// How the levels are moved away from zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shift {
+    None,
+    /// By a number that is stored like the scale.
+    Offset,
+    ZeroPoint,
+}
+
+/// How the scale of a sub-block is stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scales {
+    Floats(Precision),
+    /// As an integer in this range, times an f16 factor of the block.
+    Coded {
+        low: f32,
+        high: f32,
+    },
+    /// As the row's own, whose zero point counts from `origin`.
+    Given {
+        precision: Precision,
+        origin: f32,
+    },
+}
+
+impl Scales {
+    /// Of the floats that are stored.
+    pub fn precision(self) -> Precision {
+        match self {
+            Self::Floats(precision) | Self::Given { precision, .. } => precision,
+            Self::Coded { .. } => Precision::F16,
+        }
+    }
+}
+
+impl Levels {
+    fn new(bits: usize, shift: Shift, scales: Scales) -> Self {
+        let count = (1 << bits) as f32;
+        let low = if shift == Shift::None { -count / 2.0 } else { 0.0 };
+        Self { low, high: low + count - 1.0, are_uneven: false, shift, scales, may_flip: true }
+    }
+
+    fn uneven(scales: Scales) -> Self {
+        let (low, high) = (IQ4_LEVELS[0].into(), IQ4_LEVELS[15].into());
+        Self { low, high, are_uneven: true, ..Self::new(4, Shift::None, scales) }
+    }
+
+    /// The mean distance between two levels.
+    pub fn step(self) -> f32 {
+        if self.are_uneven { (self.high - self.low) / 15.0 } else { 1.0 }
+    }
+
+    /// Whether zero has to lie within the levels.
+    pub fn are_anchored(self) -> bool {
+        self.shift != Shift::Offset || matches!(self.scales, Scales::Coded { .. })
+    }
+}
+
+impl Format {
+    /// For the formats that have a wide search, and with it error feedback.
+    pub fn levels(self) -> Option<Levels> {
+        use Format::*;
+        let half = Scales::Floats(Precision::F16);
+        let coded = |low, high| Scales::Coded { low, high };
+        let shift = |symmetric| if symmetric { Shift::None } else { Shift::ZeroPoint };
+        Some(match self {
+            Q4_0 => Levels::new(4, Shift::None, half),
+            Q5_0 => Levels::new(5, Shift::None, half),
+            Q4_1 => Levels::new(4, Shift::Offset, half),
+            Q5_1 => Levels::new(5, Shift::Offset, half),
+            // ggml's dot products cannot negate −128.
+            Q8_0 => Levels { low: -127.0, may_flip: false, ..Levels::new(8, Shift::None, half) },
+            Q2_K => Levels::new(2, Shift::Offset, coded(0.0, 15.0)),
+            Q3_K => Levels::new(3, Shift::None, coded(-32.0, 31.0)),
+            Q4_K => Levels::new(4, Shift::Offset, coded(0.0, 63.0)),
+            Q5_K => Levels::new(5, Shift::Offset, coded(0.0, 63.0)),
+            Q6_K => Levels::new(6, Shift::None, coded(-128.0, 127.0)),
+            IQ4_NL => Levels::uneven(half),
+            IQ4_XS => Levels::uneven(coded(-32.0, 31.0)),
+            Grouped(it) => Levels::new(it.bits, shift(it.symmetric), Scales::Floats(it.scale)),
+            Self::Rounded(it @ self::Rounded { code: Code::Int { bits, symmetric, .. }, .. }) => {
+                let scales = match it.scaling {
+                    Scaling::Group(_) => Scales::Floats(it.scale_precision()?),
+                    _ => Scales::Given {
+                        precision: it.scale_precision()?,
+                        origin: if symmetric { 0.0 } else { it.range().0 },
+                    },
+                };
+                // No peer writes a negative scale here, so no loader is known to take one.
+                Levels { may_flip: false, ..Levels::new(bits, shift(symmetric), scales) }
+            }
+            _ => return None,
+        })
+    }
+
+    /// Where a block keeps the factor of its coded scales, before any for its minimums.
+    pub const fn factors_at(self) -> usize {
+        match self {
+            Self::Q2_K => 80,
+            Self::Q3_K => 108,
+            Self::Q6_K => 208,
+            _ => 0,
+        }
+    }
+
+    /// Whether the wide search makes a better model even without error feedback.
+    pub fn gains_by_wide_search(self) -> bool {
+        self.levels().is_some_and(|levels| !matches!(levels.scales, Scales::Given { .. }))
+    }
+}

@@ -1,0 +1,102 @@
+//! Where the inputs of a layer can be divided by scales at no cost: in whatever produces them.
+
+use std::collections::HashMap;
+
+use super::{bias_of, method_of};
+use crate::calibrate::{Linear, Network};
+use crate::container::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::plan::checkpoint::choice::Choice;
+use crate::scheme::{Data, Granularity, Method, Number, Scheme};
+
+/// Each output of the producer is divided by a scale, and each column of the consumers that takes
+/// it is multiplied by the same.
+pub struct Fold {
+    pub producer: String,
+    pub consumers: Vec<String>,
+    /// For each column, the output that it takes. Heads of attention share their values.
+    pub outputs: Vec<usize>,
+    /// For AWQ, which spares weights, instead of SmoothQuant, which spares activations.
+    pub is_for_weights: bool,
+}
+
+impl Fold {
+    pub fn tensors(&self) -> impl Iterator<Item = String> {
+        self.consumers.iter().cloned().chain([self.producer.clone(), bias_of(&self.producer)])
+    }
+}
+
+fn is_awq(scheme: Scheme) -> bool {
+    method_of(scheme) == Method::Awq
+}
+
+/// Floats of eight bits have the range for outliers.
+fn is_smoothed(scheme: Scheme) -> bool {
+    let is_static = matches!(scheme.data(), Data::Ranges | Data::RangesPerStep);
+    method_of(scheme) == Method::LowRank
+        || (is_static && scheme.activations().is_some_and(|it| it.format == Number::Int(8)))
+}
+
+/// In an order in which each fold finds its consumers as they will be quantized.
+pub fn find(
+    model: &Checkpoint,
+    choices: &[Choice],
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Fold>> {
+    let schemes: HashMap<_, _> =
+        choices.iter().filter_map(|it| Some((&it.tensor.name, it.quantized?.scheme))).collect();
+    let any = |test: fn(Scheme) -> bool| schemes.values().any(|&scheme| test(scheme));
+    if !any(is_awq) && !any(is_smoothed) {
+        return Ok(Vec::new());
+    } else if any(|scheme| scheme.data() == Data::Moments) || (any(is_awq) && any(is_smoothed)) {
+        return Err(Error::Usage(
+            "GPTQ, AWQ and smoothed types cannot be mixed in one model".into(),
+        ));
+    }
+    const KNOWN: &str =
+        "requant knows where to fold scales only in Llama, Mistral, Qwen2 and Qwen3";
+    let network = match Network::of_checkpoint(model) {
+        Ok(network) => network,
+        Err(_) if any(is_awq) => {
+            return Err(Error::input(&model.path, format!("{KNOWN}; GPTQ works for any model")));
+        }
+        Err(_) => {
+            warnings.push(format!("the activations are not smoothed: {KNOWN}"));
+            return Ok(Vec::new());
+        }
+    };
+
+    let (heads, mut folds) = (network.heads, Vec::new());
+    for block in &network.blocks {
+        let (Some(values), Some(up)) = (block.attention_inputs.last(), block.ffn_inputs.last())
+        else {
+            continue;
+        };
+        let shared_value = |column: usize| {
+            column / heads.len / (heads.queries / heads.keys) * heads.len + column % heads.len
+        };
+        let [attention, attention_output, ffn, ffn_output] = block.groups();
+        let mut add =
+            |producer: &String, consumers: &[Linear], output_of: &dyn Fn(usize) -> usize| {
+                let gains = |it: &Linear| {
+                    schemes.get(&it.name).is_some_and(|&it| is_awq(it) || is_smoothed(it))
+                };
+                // Rows that share one scale would lose more by being divided than the consumers gain.
+                let granularity =
+                    schemes.get(producer).and_then(|it| it.weights()).map(|it| it.granularity);
+                if consumers.iter().any(gains) && granularity != Some(Granularity::Tensor) {
+                    folds.push(Fold {
+                        producer: producer.clone(),
+                        consumers: consumers.iter().map(|it| it.name.clone()).collect(),
+                        outputs: (0..consumers[0].weights.columns).map(output_of).collect(),
+                        is_for_weights: any(is_awq),
+                    });
+                }
+            };
+        add(&values.name, attention_output, &shared_value);
+        add(&up.name, ffn_output, &|column| column);
+        add(&block.attention_norm.name, attention, &|column| column);
+        add(&block.ffn_norm.name, ffn, &|column| column);
+    }
+    Ok(folds)
+}

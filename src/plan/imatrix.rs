@@ -1,0 +1,82 @@
+//! Plans an importance matrix, as llama-imatrix would write it.
+
+use std::path::Path;
+
+use super::schedule::Step;
+use super::{Output, Part, PlannedTensor};
+use crate::calibrate::{Linear, Statistics, Text, imatrix_name};
+use crate::container::gguf::{Metadata, TensorHeader, Value, lay_out};
+use crate::engine::{Destination, OutputFile, Task, Work};
+use crate::format::Format;
+use crate::source::Span;
+
+const ALIGNMENT: usize = 32;
+
+pub fn plan(Text { path: text, network, tokens }: &Text, path: &Path) -> Part {
+    let mut metadata = Metadata::default();
+    metadata.set("general.type", Value::string(b"imatrix"));
+    metadata.set("imatrix.datasets", Value::strings(text.as_os_str().as_encoded_bytes()));
+    metadata.set("imatrix.chunk_count", Value::u32(tokens.chunks() as u32));
+    metadata.set("imatrix.chunk_size", Value::u32(tokens.chunk_len as u32));
+
+    let mut layers: Vec<_> =
+        network.layers().filter_map(|it| Some((imatrix_name(&it.name)?, it))).collect();
+    layers.sort_by(|a, b| a.0.cmp(&b.0));
+    let entry = |(name, layer): &(String, &Linear)| {
+        [
+            tensor(format!("{name}.in_sum2"), layer.weights.columns),
+            tensor(format!("{name}.counts"), 1),
+        ]
+    };
+    let tensors: Vec<_> = layers.iter().flat_map(entry).collect();
+    let headers: Vec<_> = tensors
+        .iter()
+        .map(|it| TensorHeader { name: it.name.as_bytes(), shape: &it.shape, format: Format::F32 })
+        .collect();
+    let layout = lay_out(&metadata, ALIGNMENT, &headers);
+
+    let count = tokens.ids.len() as f32;
+    let steps = layers.iter().zip(layout.offsets.as_chunks().0).map(
+        |((_, layer), &[sums_at, count_at])| {
+            let name = layer.name.clone();
+            let tasks = move |statistics: &Statistics| {
+                let store = |values: &[f32], offset| {
+                    Task::copy(
+                        name.clone(),
+                        Span::owned(Format::F32.to_bytes(values)),
+                        Destination { file: 0, offset },
+                    )
+                };
+                let sums: Vec<_> =
+                    statistics[&name].mean_squares.iter().map(|mean| mean * count).collect();
+                Ok(vec![store(&sums, sums_at), store(&[count], count_at)])
+            };
+            let (name, bytes) = (layer.name.clone(), layer.weights.bytes() as u64);
+            Step {
+                reads: vec![(name.clone(), false)],
+                name,
+                bytes,
+                fingerprint: 0,
+                tasks: Box::new(tasks),
+            }
+        },
+    );
+    let steps = steps.collect();
+    let files = vec![OutputFile::new(path, layout.len, layout.header)];
+    let output = Output::new(&files, "imatrix".into(), tensors);
+    Part { work: Work { files, ..Work::default() }, steps, output, warnings: Vec::new() }
+}
+
+fn tensor(name: String, len: usize) -> PlannedTensor {
+    let format = Format::F32.to_string();
+    let (from, to, reason) = (format.clone(), format, "measured".into());
+    PlannedTensor {
+        name,
+        shape: vec![len],
+        from,
+        to,
+        quantized: false,
+        bytes: 4 * len as u64,
+        reason,
+    }
+}
