@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::format::{Format, RowScale};
 use crate::source::Source;
 
@@ -83,6 +83,12 @@ impl<'a> Chunk<'a> {
         self.importance.is_some() && !self.is_wide && matches!(self.to, Q4_0 | Q4_1 | Q5_0 | Q5_1)
     }
 }
+
+/// Fills a buffer with a chunk's encoding. The outer error is the backend's own fault, and the inner
+/// one the model's.
+pub trait ChunkEncoder: FnMut(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>> {}
+
+impl<T: FnMut(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>>> ChunkEncoder for T {}
 
 /// Why a chunk has no encoding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

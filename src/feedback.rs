@@ -14,7 +14,7 @@ use faer::linalg::triangular_inverse::invert_unit_upper_triangular;
 use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
-use crate::chunk::{BadWeight, Chunk};
+use crate::chunk::{BadWeight, Chunk, ChunkEncoder};
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::format::Format;
@@ -25,6 +25,11 @@ pub const ROW_STEP: usize = 128;
 
 /// Every block length divides this.
 const LONGEST_BLOCK: usize = 256;
+
+/// What is added to the diagonal: this share of its mean, and of each entry this share for as many
+/// columns as there are tokens.
+const DAMPING: f32 = 0.01;
+const DOUBT: f32 = 0.25;
 
 pub struct Feedback {
     columns: usize,
@@ -80,7 +85,7 @@ impl Feedback {
         cpu: Cpu,
         chunk: Chunk,
         output: &mut [u8],
-        mut backend: impl FnMut(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>>,
+        mut backend: impl ChunkEncoder,
     ) -> Result<Result<(), BadWeight>> {
         let (Chunk { to, columns, .. }, len) = (chunk, chunk.to.layout().block_len);
         // Each weight, until its error takes its place.
@@ -147,14 +152,104 @@ impl Feedback {
 /// Moments from few tokens are mostly noise off their diagonal, so that is trusted the less, the
 /// fewer tokens there are for each column. They also get a mean diagonal of 1.
 fn damp(moments: &mut [f32], columns: usize, tokens: usize) {
-    let knobs: Vec<f32> = std::env::var("DAMP")
-        .unwrap_or("0.01,0.25".into())
-        .split(',')
-        .map(|x| x.parse().unwrap())
-        .collect();
     let mean = moments.iter().step_by(columns + 1).map(|it| it / columns as f32).sum::<f32>();
     let scale = if mean.is_normal() { 1.0 / mean } else { 0.0 };
     moments.par_iter_mut().with_min_len(1 << 16).for_each(|moment| *moment *= scale);
-    let doubt = knobs[1] * columns as f32 / tokens.max(1) as f32;
-    moments.iter_mut().step_by(columns + 1).for_each(|it| *it += *it * doubt + knobs[0]);
+    let doubt = DOUBT * columns as f32 / tokens.max(1) as f32;
+    moments.iter_mut().step_by(columns + 1).for_each(|it| *it += *it * doubt + DAMPING);
+}
+
+#[cfg(test)]
+mod tests {
+    use faer::Mat;
+
+    use super::*;
+    use crate::format::{Code, Precision, Rounded, Scaling};
+    use crate::synthetic;
+
+    const ROWS: usize = 20;
+    const COLUMNS: usize = 320;
+
+    /// GPTQ as its paper states it: after each column, H⁻¹ loses that row and column.
+    fn by_definition(mut row: Vec<f64>, mut inverse: Mat<f64>, scale: f64) -> Vec<f64> {
+        for i in 0..COLUMNS {
+            let rounded = (row[i] / scale).round_ties_even().clamp(-8.0, 7.0) * scale;
+            let error = (row[i] - rounded) / inverse[(i, i)];
+            (i..COLUMNS).for_each(|k| row[k] -= error * inverse[(i, k)]);
+            eliminate(&mut inverse, i, i + 1..COLUMNS);
+        }
+        row
+    }
+
+    fn eliminate(matrix: &mut Mat<f64>, pivot: usize, rows: impl Iterator<Item = usize>) {
+        for row in rows {
+            let share = matrix[(row, pivot)] / matrix[(pivot, pivot)];
+            (pivot..matrix.ncols()).for_each(|k| matrix[(row, k)] -= share * matrix[(pivot, k)]);
+        }
+    }
+
+    fn invert(matrix: &[f32]) -> Mat<f64> {
+        let beside_identity = |i, k| {
+            if k < COLUMNS { matrix[i * COLUMNS + k].into() } else { f64::from(k - COLUMNS == i) }
+        };
+        let mut both = Mat::from_fn(COLUMNS, 2 * COLUMNS, beside_identity);
+        (0..COLUMNS).for_each(|pivot| {
+            eliminate(&mut both, pivot, (0..COLUMNS).filter(|&row| row != pivot))
+        });
+        Mat::from_fn(COLUMNS, COLUMNS, |i, k| both[(i, COLUMNS + k)] / both[(i, i)])
+    }
+
+    #[test]
+    fn blocks_and_products_give_what_gptq_gives_column_by_column() {
+        // Neighbouring inputs are much alike, and their sizes differ.
+        let sizes = synthetic::importance(0, COLUMNS);
+        let moment = |i: usize, k: usize| {
+            0.9f32.powi(i.abs_diff(k) as i32) * (sizes[i] * sizes[k]).powf(0.25)
+        };
+        let mut moments: Vec<_> =
+            (0..COLUMNS * COLUMNS).map(|at| moment(at / COLUMNS, at % COLUMNS)).collect();
+        let feedback = Feedback::new(moments.clone(), 4096).unwrap();
+        damp(&mut moments, COLUMNS, 4096);
+        let inverse = invert(&moments);
+
+        let code = Code::int(4, true, true);
+        let to = Format::Rounded(Rounded {
+            code,
+            scaling: Scaling::Row,
+            precision: Precision::F32,
+            ascend: false,
+        });
+        let (cpu, weights) = (Cpu::detect(), synthetic::weights(0, ROWS * COLUMNS));
+        let chunk = Chunk::new(bytemuck::cast_slice(&weights), Format::F32, to, COLUMNS);
+        let (mut encoded, mut found) = (vec![0; chunk.encoded_bytes()], weights.clone());
+        feedback
+            .encode(cpu, chunk, &mut encoded, |chunk, output| Ok(cpu.encode(chunk, output)))
+            .unwrap()
+            .unwrap();
+        cpu.decode(to, &encoded, &mut found).unwrap();
+
+        let rows = weights
+            .chunks(COLUMNS)
+            .zip(found.chunks(COLUMNS))
+            .zip(cpu.outer_scales(chunk).unwrap());
+        let agreeing = rows.filter(|((row, found), scale)| {
+            let expected = by_definition(
+                row.iter().map(|&it| it.into()).collect(),
+                inverse.clone(),
+                scale.scale.into(),
+            );
+            expected
+                .iter()
+                .zip(*found)
+                .all(|(expected, &found)| (expected - f64::from(found)).abs() < 1e-6)
+        });
+        // A value on the edge between two levels may go either way, and the rest of its row with it.
+        assert!(agreeing.count() >= ROWS - 2);
+    }
+
+    #[test]
+    fn what_cannot_be_moments_is_refused() {
+        assert!(Feedback::new(vec![1.0, 3.0, 3.0, 1.0], 4096).is_none());
+        assert!(Feedback::new(vec![0.0; 4], 4096).is_some());
+    }
 }

@@ -33,6 +33,7 @@ mod gpu;
 mod plan;
 mod probe;
 mod scheme;
+mod seconds;
 mod slice;
 mod source;
 mod synthetic;
@@ -52,4 +53,5 @@ pub use probe::{Benchmark, Device, Measurement, bench, devices};
 pub use scheme::{
     ActivationScale, Activations, Data, Granularity, Linear, Method, Number, Scheme, Weights,
 };
+pub use seconds::Seconds;
 pub use slice::encode;

@@ -6,6 +6,9 @@ const LEAST_COST = 0x1p-16f;
 
 fn encode_wide() {
     find_costs();
+    if !FEEDBACK {
+        favour_large_values();
+    }
     var factors: Line;
     if SCALES_CODED {
         factors = fit_factors();
@@ -56,6 +59,17 @@ fn find_costs() {
         costs[i] = 1.0;
         if greatest > 0.0 {
             costs[i] = add(div(importance(i), greatest), LEAST_COST);
+        }
+    }
+}
+
+// A model suffers more from a clipped outlier than its squared error says. Feedback makes up for
+// that error in other columns, and needs no such bias.
+fn favour_large_values() {
+    for (var first = 0u; first < BLOCK_LEN; first += SUB_BLOCK_LEN) {
+        let multiplier = ratio(1.0, root(div(sum_of_squares(first, SUB_BLOCK_LEN), f32(SUB_BLOCK_LEN))));
+        for (var i = first; i < first + SUB_BLOCK_LEN; i++) {
+            costs[i] = mul(costs[i], add(mul(abs(values[i]), multiplier), 1.0));
         }
     }
 }

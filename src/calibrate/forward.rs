@@ -24,7 +24,8 @@ pub struct Pass<'a> {
     layers: Layers<'a>,
     /// What enters the next block, with a row for each token.
     hidden: Vec<f32>,
-    next_block: usize,
+    /// The blocks that are still to run, where the head counts as one more.
+    stages: Range<usize>,
 }
 
 struct Layers<'a> {
@@ -42,7 +43,11 @@ struct Buffers {
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(Text { network, tokens, .. }: &'a Text, gpu: Option<&'a Gpu>) -> Result<Self> {
+    pub fn new(
+        Text { network, tokens, .. }: &'a Text,
+        gpu: Option<&'a Gpu>,
+        stages: usize,
+    ) -> Result<Self> {
         let (multiplier, width) = (Multiplier::new(gpu)?, network.width());
         let mut hidden = Vec::new();
         hidden.try_reserve_exact(tokens.ids.len() * width).map_err(|_| {
@@ -70,7 +75,7 @@ impl<'a> Pass<'a> {
         Ok(Self {
             layers: Layers { network, multiplier, chunk_len: tokens.chunk_len, angles },
             hidden,
-            next_block: 0,
+            stages: 0..stages,
         })
     }
 
@@ -81,8 +86,7 @@ impl<'a> Pass<'a> {
         on_batch: OnBatch,
     ) -> Result<Statistics> {
         let (layers, network) = (&self.layers, self.layers.network);
-        let block = network.blocks.get(self.next_block);
-        self.next_block += 1;
+        let block = self.stages.next().and_then(|index| network.blocks.get(index));
         let groups =
             block.map_or(vec![std::slice::from_ref(&network.head)], |block| block.groups().into());
         let tally = |group: &&[Linear]| {
@@ -97,6 +101,9 @@ impl<'a> Pass<'a> {
             if let Some(block) = block {
                 layers.attend(block, batch, &mut buffers, &mut tallies[..2])?;
                 layers.feed_forward(block, batch, &mut buffers, &mut tallies[2..])?;
+                if !self.stages.is_empty() {
+                    layers.multiplier.add_output(&block.ffn_output, &buffers.outputs[0], batch)?;
+                }
             } else {
                 layers.normalize(&network.final_norm, batch, &mut buffers.input);
                 tallies[0].add(&layers.multiplier, &buffers.input)?;
@@ -160,10 +167,11 @@ impl Layers<'_> {
         self.multiplier.add_output(&block.attention_output, &buffers.input, hidden)
     }
 
+    /// Leaves the input of the last layer in the first buffer.
     fn feed_forward(
         &self,
         block: &Block,
-        hidden: &mut [f32],
+        hidden: &[f32],
         buffers: &mut Buffers,
         tallies: &mut [Tally],
     ) -> Result<()> {
@@ -178,8 +186,7 @@ impl Layers<'_> {
                 gates.iter_mut().zip(up).for_each(|(gate, up)| *gate *= up);
             });
         }
-        tallies[1].add(&self.multiplier, first)?;
-        self.multiplier.add_output(&block.ffn_output, first, hidden)
+        tallies[1].add(&self.multiplier, first)
     }
 
     /// Leaves the output of each of `layers` in the buffer of the same index.

@@ -50,26 +50,22 @@ impl Tally {
 
     /// `x` has a row for each token.
     pub fn add(&mut self, multiplier: &Multiplier, x: &[f32]) -> Result<()> {
-        const STRIP: usize = 256;
+        /// Summed in single precision, and in an order that no thread decides.
+        const TOKEN_STEP: usize = 128;
         let columns = self.squares.len();
         let tokens = x.len() / columns;
         self.tokens += tokens;
-        let ranges = self.least.par_chunks_mut(STRIP).zip(self.greatest.par_chunks_mut(STRIP));
-        self.squares.par_chunks_mut(STRIP).zip(ranges).enumerate().for_each(
-            |(strip, (squares, (least, greatest)))| {
-                let mut sums = [0.0; STRIP];
-                for row in x.chunks(columns) {
-                    let ranges = least.iter_mut().zip(&mut *greatest);
-                    for ((sum, (least, greatest)), &value) in
-                        sums.iter_mut().zip(ranges).zip(&row[strip * STRIP..])
-                    {
-                        *sum += value * value;
-                        (*least, *greatest) = (least.min(value), greatest.max(value));
-                    }
-                }
-                squares.iter_mut().zip(sums).for_each(|(total, sum)| *total += f64::from(sum));
-            },
-        );
+        let parts: Vec<_> = x
+            .par_chunks(TOKEN_STEP * columns)
+            .map(|part| multiplier.cpu.summarize(part, columns))
+            .collect();
+        for [squares, least, greatest] in parts {
+            for column in 0..columns {
+                self.squares[column] += f64::from(squares[column]);
+                self.least[column] = self.least[column].min(least[column]);
+                self.greatest[column] = self.greatest[column].max(greatest[column]);
+            }
+        }
         if self.moments.is_empty() {
             return Ok(());
         }

@@ -115,12 +115,11 @@ impl Recorded {
             let factored = Feedback::new(values(module.moments)?, self.tokens(&module)?);
             feedback = Some(factored.ok_or_else(|| damaged("moments"))?.into());
         }
-        Ok(Inputs {
-            mean_squares: mean_squares.into(),
-            least: values(module.min)?,
-            greatest: values(module.max)?,
-            feedback,
-        })
+        let (least, greatest) = (values(module.min)?, values(module.max)?);
+        if least.iter().zip(&greatest).any(|(least, greatest)| least > greatest) {
+            return Err(damaged("ranges"));
+        }
+        Ok(Inputs { mean_squares: mean_squares.into(), least, greatest, feedback })
     }
 
     fn imatrix_entry(&self, weight: &str) -> Option<&[f32]> {
@@ -139,7 +138,17 @@ impl Recorded {
 
     /// Without a count, moments are taken to come from plenty.
     fn tokens(&self, module: &Module) -> Result<usize> {
-        Ok(values(module.count)?.first().map_or(usize::MAX, |&count| count as usize))
+        match values(module.count)?[..] {
+            [] => Ok(usize::MAX),
+            [count] if count >= 1.0 => Ok(count as usize),
+            _ => Err(Error::input(
+                &self.path,
+                format!(
+                    "the count beside '{}' is not one positive number",
+                    module.mean_square.name
+                ),
+            )),
+        }
     }
 }
 

@@ -75,6 +75,8 @@ pub enum Command {
         #[arg(long, value_name = "N")]
         weights: Option<usize>,
     },
+    /// Print a script that completes requant's commands and flags
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -286,7 +288,7 @@ pub struct Common {
     /// Show only warnings and errors
     #[arg(short, long, global = true, help_heading = "Reporting")]
     pub quiet: bool,
-    /// List every tensor
+    /// List every tensor, and the time of each stage
     #[arg(short, long, global = true, conflicts_with = "quiet", help_heading = "Reporting")]
     pub verbose: bool,
 }

@@ -1,10 +1,11 @@
-//! The commands that read no model: `types`, `devices` and `bench`.
+//! The commands that read no model: `types`, `devices`, `bench` and `completions`.
 
+use clap::CommandFactory;
 use requant::{Data, Device, Measurement, TypeInfo};
 use serde_json::json;
 
 use super::Failure;
-use super::arguments::Common;
+use super::arguments::{Arguments, Common};
 use super::terminal::{print_json, print_lines, table};
 
 pub fn types(name: Option<&str>, common: &Common) -> Result<(), Failure> {
@@ -33,6 +34,12 @@ pub fn types(name: Option<&str>, common: &Common) -> Result<(), Failure> {
         ["type", "container", ">bits", "needs", "aliases", "meaning"],
         types.into_iter().map(row),
     ))
+}
+
+pub fn completions(shell: clap_complete::Shell) -> Result<(), Failure> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "requant", &mut script);
+    print_lines(&String::from_utf8_lossy(&script).lines().map(String::from).collect::<Vec<_>>())
 }
 
 pub fn devices(common: &Common) -> Result<(), Failure> {

@@ -64,6 +64,7 @@ pub fn run() -> Result<(), Failure> {
             quantize::calibrate(model, &output, &sample.options(Some(text)), &common)
         }
         Some(Command::Types { name }) => commands::types(name.as_deref(), &common),
+        Some(Command::Completions { shell }) => commands::completions(shell),
         Some(Command::Devices) => commands::devices(&common),
         Some(Command::Bench { types, weights }) => commands::bench(&types, weights, &common),
     }

@@ -8,7 +8,9 @@ use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use requant::{Error, Hardware, Model, Nodes, Options, Outcome, Output, Plan, PlannedTensor};
+use requant::{
+    Error, Hardware, Model, Nodes, Options, Outcome, Output, Plan, PlannedTensor, Seconds,
+};
 use serde::Serialize;
 use signal_hook::{consts, flag};
 
@@ -25,6 +27,7 @@ pub struct Report {
     backend: Option<&'static str>,
     device: Option<String>,
     pub seconds: f64,
+    stages: Seconds,
     redone_on_cpu: u64,
     resumed_bytes: u64,
     warnings: Vec<String>,
@@ -104,6 +107,7 @@ impl Job {
             backend: (!dry_run).then_some(outcome.backend),
             device: outcome.device,
             seconds: self.started.elapsed().as_secs_f64(),
+            stages: outcome.stages,
             redone_on_cpu: outcome.redone_on_cpu,
             resumed_bytes: outcome.resumed_bytes,
             warnings: [plan.warnings(), &outcome.warnings].concat(),
@@ -111,6 +115,12 @@ impl Job {
         };
         if !common.quiet {
             summarize(&report);
+        }
+        if common.verbose && !dry_run {
+            let Seconds { read, upload, kernel, download, write, .. } = report.stages;
+            note(format_args!(
+                "over all threads: read {read:.2} s, upload {upload:.2} s, kernel {kernel:.2} s, download {download:.2} s, write {write:.2} s"
+            ));
         }
         Ok(report)
     }

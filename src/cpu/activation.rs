@@ -1,4 +1,4 @@
-//! The functions of a transformer that need an exponential. No bytes have to match here.
+//! What calibration does to activations besides multiplying them. No bytes have to match here.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -20,6 +20,34 @@ impl Cpu {
 
     pub fn softmax(self, values: &mut [f32]) {
         dispatch!(self, simd => softmax(simd, values));
+    }
+
+    /// For each column of these rows: the sum of its squares, its least value and its greatest.
+    pub fn summarize(self, rows: &[f32], columns: usize) -> [Vec<f32>; 3] {
+        let mut summary = [0.0, f32::MAX, f32::MIN].map(|start| vec![start; columns]);
+        let [squares, least, greatest] = &mut summary;
+        for row in rows.chunks_exact(columns) {
+            dispatch!(self, simd => include(simd, row, squares, least, greatest));
+        }
+        summary
+    }
+}
+
+/// The compiler vectorizes comparisons, but not `min` and `max` with their rules for NaN.
+#[simd]
+fn include<S: Simd>(
+    _: S,
+    row: &[f32],
+    squares: &mut [f32],
+    least: &mut [f32],
+    greatest: &mut [f32],
+) {
+    for ((&value, square), (least, greatest)) in
+        row.iter().zip(squares).zip(least.iter_mut().zip(greatest))
+    {
+        *square += value * value;
+        *least = if value < *least { value } else { *least };
+        *greatest = if value > *greatest { value } else { *greatest };
     }
 }
 

@@ -5,6 +5,7 @@ use half::{bf16, f16};
 use super::Cpu;
 use crate::chunk::{BadWeight, Chunk};
 use crate::format::Format::{self, *};
+use crate::gpu::{Kernel, SideInputs};
 use crate::synthetic;
 use crate::testing::{awkward_importance, awkward_weights, encode_on, spread_out};
 
@@ -16,19 +17,20 @@ fn chunk(bytes: &[u8], from: Format, to: Format) -> Chunk<'_> {
 
 #[test]
 fn every_instruction_set_writes_the_same_bytes() {
-    let (importance, row_scales) = (awkward_importance(0, COLUMNS), &synthetic::row_scales(21));
+    let mut side_inputs = SideInputs::new(21, COLUMNS);
+    side_inputs.importance = awkward_importance(0, COLUMNS);
     for (seed, from) in (0..).zip([F32, F16, BF16]) {
         let mut weights = awkward_weights(seed, 21 * COLUMNS);
         spread_out(seed, &mut weights[12 * COLUMNS..], 128, -135..10);
         let bytes = from.to_bytes(&weights);
-        for to in Format::targets() {
-            for importance in [None, Some(&importance[..])] {
-                let chunk =
-                    Chunk { importance, row_scales, ..Chunk::new(&bytes, from, to, COLUMNS) };
-                let widest = encode_on(Cpu::detect(), chunk).unwrap();
-                for cpu in Cpu::all() {
-                    assert!(encode_on(cpu, chunk).unwrap() == widest, "{from} to {to} on {cpu:?}");
-                }
+        for kernel in Kernel::all() {
+            let chunk = side_inputs.chunk(kernel, &bytes, from).unwrap();
+            let widest = encode_on(Cpu::detect(), chunk).unwrap();
+            for cpu in Cpu::all() {
+                assert!(
+                    encode_on(cpu, chunk).unwrap() == widest,
+                    "{kernel:?} from {from} on {cpu:?}"
+                );
             }
         }
     }

@@ -7,10 +7,11 @@ use super::queue::Piece;
 use super::staged::StagedFile;
 use super::tiles::TileReader;
 use super::work::{Destination, Encoding};
-use crate::chunk::{BadWeight, Chunk};
+use crate::chunk::{Chunk, ChunkEncoder};
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::format::{Order, Plane, RowScale};
+use crate::seconds::{Seconds, timed};
 
 /// One worker's buffers.
 pub struct PieceEncoder<'a> {
@@ -21,6 +22,8 @@ pub struct PieceEncoder<'a> {
     blocks: Vec<Vec<u8>>,
     tile_blocks: Vec<u8>,
     plane: Vec<u8>,
+    /// So far. Its `kernel` is all the time that was spent in a backend.
+    pub seconds: Seconds,
 }
 
 impl<'a> PieceEncoder<'a> {
@@ -32,17 +35,31 @@ impl<'a> PieceEncoder<'a> {
             blocks: Vec::new(),
             tile_blocks: Vec::new(),
             plane: Vec::new(),
+            seconds: Seconds::default(),
         }
     }
 
-    /// `backend` gets chunks of about `chunk_weights`. Its outer error is its own fault, and the
-    /// inner one the model's.
+    /// `backend` gets chunks of about `chunk_weights`.
     pub fn encode(
         &mut self,
         piece: &Piece,
         row_scales: &[Arc<[RowScale]>],
         chunk_weights: usize,
-        mut backend: impl FnMut(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>>,
+        backend: impl ChunkEncoder,
+    ) -> Result<()> {
+        let (mut whole, Seconds { kernel, write, .. }) = (0.0, self.seconds);
+        let result =
+            timed(&mut whole, || self.encode_untimed(piece, row_scales, chunk_weights, backend));
+        self.seconds.read += whole - (self.seconds.kernel - kernel) - (self.seconds.write - write);
+        result
+    }
+
+    fn encode_untimed(
+        &mut self,
+        piece: &Piece,
+        row_scales: &[Arc<[RowScale]>],
+        chunk_weights: usize,
+        mut backend: impl ChunkEncoder,
     ) -> Result<()> {
         let (task, files, cpu) = (piece.task, self.files, self.cpu);
         let is_wanted = |(encoding, _): &(&Encoding, _)| {
@@ -54,10 +71,11 @@ impl<'a> PieceEncoder<'a> {
         let wanted: Vec<_> = task.encodings.iter().zip(row_scales).filter(is_wanted).collect();
         let Some(&(first, _)) = wanted.first() else { return Ok(()) };
         if let Some(range) = piece.contiguous_range().filter(|_| task.is_copy()) {
-            return task
-                .matrix
-                .source
-                .visit(range, |bytes| write(files, piece, first, bytes, &mut self.plane));
+            return task.matrix.source.visit(range, |bytes| {
+                timed(&mut self.seconds.write, || {
+                    write(files, piece, first, bytes, &mut self.plane)
+                })
+            });
         }
 
         let padded_width = piece.columns.len().next_multiple_of(task.block_len());
@@ -86,19 +104,21 @@ impl<'a> PieceEncoder<'a> {
                     is_repeat: index > 0 && !task.has_feedback(),
                     ..chunk
                 };
-                let mut backend = |chunk: Chunk, output: &mut [u8]| match &encoding.feedback {
-                    Some(feedback) => feedback.encode(cpu, chunk, output, &mut backend),
-                    None => backend(chunk, output),
+                let mut backend = |chunk: Chunk, output: &mut [u8]| {
+                    let encoded = timed(&mut self.seconds.kernel, || match &encoding.feedback {
+                        Some(feedback) => feedback.encode(cpu, chunk, output, &mut backend),
+                        None => backend(chunk, output),
+                    });
+                    encoded?.map_err(|bad_weight| piece.blame(bad_weight))
                 };
                 let rows = &mut blocks[(tile.rows.start - piece.rows.start) * row_bytes..]
                     [..tile.rows.len() * row_bytes];
                 if tile.columns == piece.columns {
-                    backend(chunk, rows)?.map_err(|bad_weight| piece.blame(bad_weight))?;
+                    backend(chunk, rows)?;
                     continue;
                 }
                 self.tile_blocks.resize(chunk.encoded_bytes(), 0);
-                backend(chunk, &mut self.tile_blocks)?
-                    .map_err(|bad_weight| piece.blame(bad_weight))?;
+                backend(chunk, &mut self.tile_blocks)?;
                 let start = to.bytes_for(tile.columns.start - piece.columns.start);
                 for (row, part) in rows
                     .chunks_mut(row_bytes)
@@ -111,7 +131,9 @@ impl<'a> PieceEncoder<'a> {
         })?;
         let mut results = wanted.iter().zip(&self.blocks);
         results.try_for_each(|((encoding, _), blocks)| {
-            write(files, piece, encoding, blocks, &mut self.plane)
+            timed(&mut self.seconds.write, || {
+                write(files, piece, encoding, blocks, &mut self.plane)
+            })
         })
     }
 }

@@ -19,6 +19,7 @@ use std::ops::ControlFlow;
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::gpu::{Gpu, adapter};
+use crate::seconds::timed;
 use folder::StagedFolder;
 pub use journal::hash_of;
 pub use settings::{Backend, Hardware, Outcome, Progress};
@@ -94,7 +95,7 @@ fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome
     let mut outcome = crew.fill(&files, work, on_progress)?;
     outcome.resumed_bytes = files.iter().map(StagedFile::resumed_bytes).sum();
     outcome.warnings.extend(files.iter().filter_map(StagedFile::warning));
-    StagedFile::commit_all(files)?;
+    timed(&mut outcome.stages.write, || StagedFile::commit_all(files))?;
     folders.iter_mut().try_for_each(StagedFolder::commit)?;
     Ok(outcome)
 }

@@ -4,6 +4,8 @@ use std::num::NonZeroUsize;
 
 use serde::Serialize;
 
+use crate::seconds::Seconds;
+
 /// Where the encoding happens. The bytes are the same everywhere.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -63,6 +65,8 @@ pub struct Outcome {
     pub redone_on_cpu: u64,
     /// Bytes of the outputs that an earlier run had written already.
     pub resumed_bytes: u64,
+    /// The time of each stage, without that of calibration.
+    pub stages: Seconds,
     /// What went wrong without changing the result.
     pub warnings: Vec<String>,
 }

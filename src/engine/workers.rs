@@ -2,7 +2,7 @@
 //! with no hand-over between threads.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, Scope};
 
 use super::encode::PieceEncoder;
@@ -15,6 +15,7 @@ use crate::cpu::Cpu;
 use crate::error::{Error, Result, catch_panic};
 use crate::format::RowScale;
 use crate::gpu::{self, Gpu};
+use crate::seconds::Seconds;
 
 /// A thread drives each slot: while one slot computes, others are being filled or written out.
 pub const GPU_SLOTS: usize = 4;
@@ -53,6 +54,7 @@ pub struct Run<'a> {
     /// The planned tasks are done. Later ones have reported their progress while being measured.
     is_late: bool,
     redone_blocks: AtomicU64,
+    seconds: Mutex<Seconds>,
     cpu_used: AtomicBool,
     gpu_used: OnceLock<String>,
     /// Why a helping GPU dropped out.
@@ -85,6 +87,7 @@ impl Crew<'_> {
             done_bytes: AtomicU64::new(0),
             is_late: false,
             redone_blocks: AtomicU64::new(0),
+            seconds: Mutex::default(),
             cpu_used: AtomicBool::new(false),
             gpu_used: OnceLock::new(),
             gpu_failure: OnceLock::new(),
@@ -200,7 +203,12 @@ impl<'a> Run<'a> {
                 self.encode_on_cpu(&mut encoder, &piece)?;
             }
         }
+        self.count(encoder.seconds);
         Ok(())
+    }
+
+    fn count(&self, seconds: Seconds) {
+        *self.seconds.lock().unwrap_or_else(PoisonError::into_inner) += seconds;
     }
 
     fn encode_on_cpu(&self, encoder: &mut PieceEncoder, piece: &Piece) -> Result<()> {
@@ -239,6 +247,11 @@ impl<'a> Run<'a> {
             }
             self.report(&piece)?;
         }
+        self.count(Seconds {
+            read: encoder.seconds.read,
+            write: encoder.seconds.write,
+            ..slot.seconds()
+        });
         Ok(())
     }
 
@@ -266,6 +279,7 @@ impl<'a> Run<'a> {
             redone_on_cpu: self.redone_blocks.into_inner(),
             warnings: self.gpu_failure.into_inner().map(dropped_out).into_iter().collect(),
             resumed_bytes: 0,
+            stages: self.seconds.into_inner().unwrap_or_else(PoisonError::into_inner),
         }
     }
 }

@@ -122,6 +122,7 @@ impl Format {
 
     /// Whether the wide search makes a better model even without error feedback.
     pub fn gains_by_wide_search(self) -> bool {
-        self.levels().is_some_and(|levels| !matches!(levels.scales, Scales::Given { .. }))
+        self != Self::Q6_K
+            && self.levels().is_some_and(|levels| !matches!(levels.scales, Scales::Given { .. }))
     }
 }

@@ -9,6 +9,7 @@ use super::{Failure, Gpu, Kernel, blame, self_test};
 use crate::chunk::{BadWeight, Chunk};
 use crate::cpu::{Cpu, LANES};
 use crate::error::Result;
+use crate::seconds::Seconds;
 
 /// Larger slots copy no faster.
 const SLOT_BYTES: usize = 16 << 20;
@@ -39,6 +40,10 @@ impl<'a> Encoder<'a> {
     /// How many weights the device is fast enough to take at once.
     pub fn batch_weights(&self) -> usize {
         self.batch_weights
+    }
+
+    pub fn seconds(&self) -> Seconds {
+        self.slot.seconds
     }
 
     pub fn prepare(&mut self, kernel: Kernel) -> Result<ComputePipeline> {

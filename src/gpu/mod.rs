@@ -1,6 +1,7 @@
 //! The WGSL encoders, and the device that runs them.
 
 pub mod adapter;
+mod clock;
 mod encoder;
 mod generated;
 mod multiplier;
@@ -53,6 +54,7 @@ impl Gpu {
         shader_source: fn(Kernel) -> String,
     ) -> Result<Self, Failure> {
         let descriptor = wgpu::DeviceDescriptor {
+            required_features: adapter.features() & clock::Clock::FEATURES,
             required_limits: wgpu::Limits::downlevel_defaults(),
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()

@@ -5,10 +5,12 @@ use std::sync::mpsc;
 use bytemuck::{Pod, Zeroable};
 use wgpu::{Buffer, BufferUsages as Usage, ComputePipeline, MapMode};
 
+use super::clock::Clock;
 use super::shader::{Kernel, SOURCES};
 use super::{Failure, Gpu};
 use crate::error::catch_panic;
 use crate::format::Format;
+use crate::seconds::{Seconds, timed};
 
 /// The twin of the struct in `bindings.wgsl`.
 #[repr(C)]
@@ -91,12 +93,15 @@ pub struct Slot<'a> {
     upload: Buffer,
     inputs: [Buffer; 3],
     outputs: [Buffer; 2],
-    /// Holds the two outputs end to end.
+    /// Holds the two outputs and the timestamps end to end.
     readback: Buffer,
     bind_group: wgpu::BindGroup,
     /// The address and length of the source that the device has now.
     resident: (usize, usize),
     serial: u32,
+    clock: Option<Clock>,
+    /// Of all its dispatches.
+    pub seconds: Seconds,
 }
 
 impl<'a> Slot<'a> {
@@ -129,8 +134,20 @@ impl<'a> Slot<'a> {
         });
         let upload = buffer(32 + data + side, Usage::MAP_WRITE | Usage::COPY_SRC);
         let readback = buffer(data + reports, Usage::MAP_READ | Usage::COPY_DST);
+        let (clock, seconds) = (Clock::new(gpu), Seconds::default());
         gpu.check()?;
-        Ok(Self { gpu, upload, inputs, outputs, readback, bind_group, resident: (0, 0), serial: 0 })
+        Ok(Self {
+            gpu,
+            upload,
+            inputs,
+            outputs,
+            readback,
+            bind_group,
+            resident: (0, 0),
+            serial: 0,
+            clock,
+            seconds,
+        })
     }
 
     /// Fills `output`, and returns the blocks that the shader could not make exact.
@@ -162,32 +179,49 @@ impl<'a> Slot<'a> {
         let source = (dispatch.source.as_ptr().addr(), dispatch.source.len());
         let is_resident =
             std::mem::replace(&mut self.resident, source) == source && dispatch.is_repeat;
-        let mut commands = self.gpu.device.create_command_encoder(&Default::default());
-        self.upload(
-            &mut commands,
-            [
-                (bytemuck::bytes_of(&params), size_of::<Params>()),
-                if is_resident { (&[], 0) } else { (dispatch.source, source_bytes) },
-                (bytemuck::cast_slice(dispatch.side_inputs), size_of_val(dispatch.side_inputs)),
-            ],
-        )?;
+        let inputs = [
+            (bytemuck::bytes_of(&params), size_of::<Params>()),
+            if is_resident { (&[], 0) } else { (dispatch.source, source_bytes) },
+            (bytemuck::cast_slice(dispatch.side_inputs), size_of_val(dispatch.side_inputs)),
+        ];
+
+        let (mut commands, mut spent) =
+            (self.gpu.device.create_command_encoder(&Default::default()), Seconds::default());
+        let stamp = |commands: &mut _, index| {
+            self.clock.iter().for_each(|clock| clock.stamp(commands, index))
+        };
+        stamp(&mut commands, 0);
+        timed(&mut spent.upload, || self.upload(&mut commands, inputs))?;
+        stamp(&mut commands, 1);
         {
             let mut pass = commands.begin_compute_pass(&Default::default());
             pass.set_pipeline(dispatch.pipeline);
             pass.set_bind_group(0, &self.bind_group, &[]);
             pass.dispatch_workgroups(groups as u32, 1, 1);
         }
-        let encoded_bytes = encoded_bytes as u64;
-        let report_bytes = (groups * size_of::<Report>()) as u64;
-        let [encoded, reports] = &self.outputs;
-        commands.copy_buffer_to_buffer(encoded, 0, &self.readback, 0, encoded_bytes);
-        commands.copy_buffer_to_buffer(reports, 0, &self.readback, encoded_bytes, report_bytes);
-        self.submit_and_wait(commands)?;
+        stamp(&mut commands, 2);
+        let (reports_at, [encoded, reports]) = (encoded_bytes as u64, &self.outputs);
+        let stamps_at = reports_at + (groups * size_of::<Report>()) as u64;
+        commands.copy_buffer_to_buffer(encoded, 0, &self.readback, 0, reports_at);
+        commands.copy_buffer_to_buffer(
+            reports,
+            0,
+            &self.readback,
+            reports_at,
+            stamps_at - reports_at,
+        );
+        self.clock.iter().for_each(|clock| clock.finish(&mut commands, &self.readback, stamps_at));
+        let mut waited = Seconds::default();
+        timed(&mut waited.kernel, || self.submit_and_wait(commands))?;
 
         let mapped =
-            self.readback.get_mapped_range(..encoded_bytes + report_bytes).map_err(describe)?;
-        output.copy_from_slice(&mapped[..output.len()]);
-        let reports: Vec<Report> = bytemuck::pod_collect_to_vec(&mapped[encoded_bytes as usize..]);
+            self.readback.get_mapped_range(..stamps_at + Clock::BYTES).map_err(describe)?;
+        timed(&mut spent.download, || output.copy_from_slice(&mapped[..output.len()]));
+        let reports: Vec<Report> =
+            bytemuck::pod_collect_to_vec(&mapped[encoded_bytes..stamps_at as usize]);
+        spent +=
+            self.clock.as_ref().map_or(waited, |clock| clock.read(&mapped[stamps_at as usize..]));
+        self.seconds += spent;
         drop(mapped);
         self.readback.unmap();
 

@@ -120,8 +120,13 @@ impl Schedule {
             .collect();
         let count = stages.iter().rposition(|steps| !steps.is_empty()).map_or(0, |last| last + 1);
 
+        if stages.iter().map(|steps| steps.len()).sum::<usize>() != self.all_steps().count() {
+            return Err(Error::Internal(
+                "a calibrated tensor is in none of the model's blocks".into(),
+            ));
+        }
         let gpu = run.only_gpu();
-        let (mut pass, mut reported) = (pool.install(|| Pass::new(text, gpu))?, 0);
+        let (mut pass, mut reported) = (pool.install(|| Pass::new(text, gpu, count))?, 0);
         for (index, steps) in stages[..count].iter().enumerate() {
             let end = self.bytes() * (index + 1) as u64 / count as u64;
             let (shared, stage_bytes) = (&*run, end - std::mem::replace(&mut reported, end));

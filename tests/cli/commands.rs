@@ -79,3 +79,14 @@ fn bench_prints_a_table_without_json() {
 fn bench_rejects_an_unknown_type() {
     Scratch::new().requant_on_cpu("bench --types Q9_Z").exits_with(WRONG_USAGE).says("Q9_Z");
 }
+
+#[cfg(unix)]
+#[test]
+fn bash_completes_a_flag() {
+    let scratch = Scratch::new();
+    scratch.write("requant.bash", &scratch.requant("completions bash").succeeds().stdout);
+    let script = "source requant.bash; COMP_WORDS=(requant --imat); COMP_CWORD=1
+        _requant requant --imat requant; echo $COMPREPLY";
+    let output = scratch.command("bash", "-c").arg(script).output().unwrap();
+    assert_eq!(output.stdout, b"--imatrix\n");
+}

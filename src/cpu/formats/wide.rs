@@ -8,7 +8,7 @@ use super::{grouped, iq4, q2_k, q3_k, q6_k, q8_0, q45, q45_k, rounded};
 use crate::cpu::block::{Block, MAX_LEN, MAX_SUB_BLOCKS, Packed};
 use crate::cpu::lanes::*;
 use crate::cpu::search::factors::{fit_codes, fit_factors, product};
-use crate::cpu::search::line::{KNOBS, Line, fit_line};
+use crate::cpu::search::line::{Line, fit_line};
 use crate::format::{Format, IQ4_LEVELS, Levels, Precision, Scales, Shift};
 
 /// Even a column that no input reaches counts for this much of the block's most important one.
@@ -27,7 +27,10 @@ pub fn encode<S: Simd>(
     let (mut x, mut w) = ([zero; MAX_LEN], [zero; MAX_LEN]);
     let (x, w) = (&mut x[..block.x.len()], &mut w[..block.x.len()]);
     x.copy_from_slice(block.x);
-    find_costs(block, w, len);
+    find_costs(block, w);
+    if feedback.is_none() {
+        favour_large_values(x, w, len);
+    }
 
     let mut factors = Line::new(zero, zero);
     let lines = &mut [factors; MAX_SUB_BLOCKS][..x.len() / len];
@@ -85,18 +88,22 @@ pub fn encode<S: Simd>(
 }
 
 #[inline(always)]
-fn find_costs<S: Simd>(block: &Block<S>, w: &mut [Floats<S>], len: usize) {
+fn find_costs<S: Simd>(block: &Block<S>, w: &mut [Floats<S>]) {
     let importance = block.importance_of(0, w.len());
     let greatest = importance.map_or(1.0, |all| all.iter().copied().fold(0.0, f32::max));
     for i in 0..w.len() {
         w[i] = splat(block.token(), importance.map_or(1.0, |all| all[i] / greatest + LEAST_COST));
     }
-    if KNOBS[0] > 0.0 {
-        for (x, w) in block.x.chunks(len).zip(w.chunks_mut(len)) {
-            let rms = (sum_of_squares(x) / len as f32).sqrt();
-            for i in 0..len {
-                w[i] *= quotient(x[i].abs(), rms) * KNOBS[0] + 1.0;
-            }
+}
+
+/// A model suffers more from a clipped outlier than its squared error says. Feedback makes up for
+/// that error in other columns, and needs no such bias.
+#[inline(always)]
+fn favour_large_values<S: Simd>(x: &[Floats<S>], w: &mut [Floats<S>], len: usize) {
+    for (x, w) in x.chunks(len).zip(w.chunks_mut(len)) {
+        let multiplier = ratio(1.0, (sum_of_squares(x) / len as f32).sqrt());
+        for i in 0..len {
+            w[i] *= x[i].abs() * multiplier + 1.0;
         }
     }
 }

@@ -6,16 +6,12 @@ use fearless_simd_macros::simd;
 use crate::cpu::lanes::*;
 use crate::format::{IQ4_LEVELS, Levels, Shift};
 
-pub static KNOBS: std::sync::LazyLock<Vec<f32>> = std::sync::LazyLock::new(|| {
-    std::env::var("KNOBS")
-        .unwrap_or("0,0.4,0.25,-1,0".into())
-        .split(',')
-        .map(|x| x.parse().unwrap())
-        .collect()
-});
-
 const CANDIDATES: usize = 25;
 const POLISHING_ROUNDS: usize = 2;
+
+/// How far apart the candidates put the extremes, in levels: both at once, or each by itself.
+const SYMMETRIC_SPACING: f32 = 0.125;
+const SHIFTED_SPACING: f32 = 0.4;
 
 /// Below this share of its terms, a determinant is rounding noise.
 const SINGULAR: f32 = 1.0 / 1024.0;
@@ -149,7 +145,7 @@ pub fn fit_line<S: Simd>(simd: S, x: &[Floats<S>], w: &[Floats<S>], levels: Leve
 fn candidate<S: Simd>(k: usize, min: Floats<S>, max: Floats<S>, levels: Levels) -> Line<S> {
     let zero = splat(min.simd, 0.0);
     if levels.shift == Shift::None {
-        let beyond = (k as f32 * (KNOBS[2] / 2.0) + KNOBS[3]) * levels.step();
+        let beyond = (k as f32 * SYMMETRIC_SPACING - 1.0) * levels.step();
         let (low, high) = (levels.low - beyond, levels.high + beyond);
         let flips = levels.may_flip && k % 2 == 1;
         return Line::new(
@@ -157,7 +153,8 @@ fn candidate<S: Simd>(k: usize, min: Floats<S>, max: Floats<S>, levels: Levels) 
             zero,
         );
     }
-    let (below, above) = (((k % 5) as f32 - 1.0) * KNOBS[1], ((k / 5) as f32 - 1.0) * KNOBS[1]);
+    let (below, above) =
+        (((k % 5) as f32 - 1.0) * SHIFTED_SPACING, ((k / 5) as f32 - 1.0) * SHIFTED_SPACING);
     let scale = (max - min) / (levels.high + below + above);
     let offset = min + scale * below;
     if levels.shift == Shift::ZeroPoint {

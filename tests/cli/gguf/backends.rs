@@ -100,3 +100,18 @@ mod without_drivers {
         assert!(items(&report["devices"]).is_empty(), "{report}");
     }
 }
+
+#[test]
+fn only_a_gpu_spends_time_on_transfers() {
+    let Some(_) = adapters() else { return };
+    let scratch = folder_with(&models::ordinary());
+    for (backend, transfers) in [("cpu", false), ("gpu", true)] {
+        let report = scratch
+            .requant(&format!("model.gguf out.gguf Q8_0 --json --backend {backend}"))
+            .succeeds()
+            .json();
+        let is_counted = ["read", "upload", "kernel", "download", "write"]
+            .map(|stage| report["stages"][stage].as_f64().unwrap() > 0.0);
+        assert_eq!(is_counted, [true, transfers, true, transfers, true], "{report}");
+    }
+}

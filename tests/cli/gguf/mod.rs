@@ -9,6 +9,8 @@ mod backends;
 mod bad_input;
 mod bulk;
 mod compare;
+#[cfg(target_os = "linux")]
+mod faults;
 mod file_sets;
 mod flags;
 mod inspect;

@@ -1,0 +1,110 @@
+#!/usr/bin/env python3
+"""Writes a Llama-shaped BF16 model of noise, and an imatrix for it, with nothing but Python.
+
+    benches/generate_gguf.py model.gguf --layers 32
+    benches/generate_gguf.py huge.gguf --layers 300 --sparse
+    benches/generate_gguf.py many.gguf --layers 14286 --width 256 --rows 16
+"""
+
+import argparse
+import random
+import struct
+from pathlib import Path
+
+ALIGNMENT = 32
+BF16 = 30
+U32, STRING = 4, 8
+ROLES = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
+
+Tensor = tuple[str, list[int]]
+"""A name, and a shape with the row length first."""
+
+
+def string(text: str) -> bytes:
+    return struct.pack("<Q", len(text)) + text.encode()
+
+
+def size_of(tensor: Tensor) -> int:
+    _, (columns, rows) = tensor
+    return 2 * columns * rows
+
+
+def header(keys: dict[str, str | int], tensors: list[Tensor]) -> bytes:
+    parts = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(keys))]
+    for key, value in keys.items():
+        if isinstance(value, str):
+            parts += [string(key), struct.pack("<I", STRING), string(value)]
+        else:
+            parts += [string(key), struct.pack("<II", U32, value)]
+    offset = 0
+    for tensor in tensors:
+        name, shape = tensor
+        parts += [string(name), struct.pack("<I2QIQ", 2, *shape, BF16, offset)]
+        offset += size_of(tensor)
+    data = b"".join(parts)
+    return data + bytes(-len(data) % ALIGNMENT)
+
+
+def weights_of(layers: int, width: int, rows: int) -> list[Tensor]:
+    def shape(role: str) -> list[int]:
+        if role == "ffn_down":
+            return [4 * width, rows]
+        return [width, 4 * rows if role.startswith("ffn") else rows]
+
+    return [(f"blk.{n}.{role}.weight", shape(role)) for n in range(layers) for role in ROLES]
+
+
+def write_model(path: Path, tensors: list[Tensor], sparse: bool) -> None:
+    keys: dict[str, str | int] = {
+        "general.architecture": "llama",
+        "llama.block_count": len(tensors) // len(ROLES),
+        "llama.attention.head_count": 4,
+    }
+    # A prime number of values, so that no two blocks of a tensor are alike.
+    generator = random.Random(0)
+    noise = b"".join(struct.pack("<f", generator.gauss(0, 0.02))[2:] for _ in range(1_000_003))
+    with path.open("wb") as file:
+        file.write(header(keys, tensors))
+        left = sum(map(size_of, tensors))
+        if sparse:
+            file.truncate(file.tell() + left)
+            return
+        while left > 0:
+            left -= file.write(noise[:left])
+
+
+def write_imatrix(path: Path, tensors: list[Tensor]) -> None:
+    """In llama-imatrix's older layout, which is the simpler."""
+    generator = random.Random(0)
+    widest = max(shape[0] for _, shape in tensors)
+    values = b"".join(struct.pack("<f", generator.lognormvariate(0, 1)) for _ in range(widest))
+    with path.open("wb") as file:
+        file.write(struct.pack("<i", len(tensors)))
+        for name, (columns, _) in tensors:
+            file.write(struct.pack("<i", len(name)) + name.encode())
+            file.write(struct.pack("<ii", 1, columns) + values[: 4 * columns])
+
+
+def generate(path: Path, layers: int, width: int, rows: int, sparse: bool = False) -> Path:
+    """Returns the path of the imatrix."""
+    tensors = weights_of(layers, width, rows)
+    write_model(path, tensors, sparse)
+    write_imatrix(path.with_suffix(".imatrix"), tensors)
+    return path.with_suffix(".imatrix")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--width", type=int, default=2048, help="a multiple of 256")
+    parser.add_argument("--rows", type=int, default=2048, help="of an attention matrix")
+    parser.add_argument("--sparse", action="store_true", help="zeros that take no room on disk")
+    arguments = parser.parse_args()
+    generate(arguments.output, arguments.layers, arguments.width, arguments.rows, arguments.sparse)
+
+
+if __name__ == "__main__":
+    main()

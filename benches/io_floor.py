@@ -1,0 +1,85 @@
+#!/usr/bin/env python3
+"""Times a program that only reads a model and writes as many bytes as its quantized form has.
+
+    benches/io_floor.py model-bf16.gguf Q8_0 Q4_0 --threads 2
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+RELEASE_BUILD = Path(__file__).resolve().parent.parent / "target" / "release" / "requant"
+SHARED_MEMORY = Path("/dev/shm")
+PIECE_BYTES = 1 << 20
+
+
+def run_requant(program: Path, model: Path, output: Path, *arguments: str | Path) -> dict[str, Any]:
+    output.unlink(missing_ok=True)
+    command: list[str | Path] = [program, model, output, *arguments, "--json", "--quiet"]
+    report: dict[str, Any] = json.loads(subprocess.check_output(command))
+    return report
+
+
+def floor_seconds(model: Path, output: Path, threads: int) -> float:
+    """Replaces `output` with as many bytes that mean nothing."""
+    size, output_size = model.stat().st_size, output.stat().st_size
+    output.unlink()
+    start = time.perf_counter()
+    with model.open("rb") as source, output.open("wb") as target:
+
+        def copy_share(thread: int) -> None:
+            buffer = memoryview(bytearray(PIECE_BYTES))
+            for offset in range(thread * PIECE_BYTES, size, threads * PIECE_BYTES):
+                end = offset + os.preadv(source.fileno(), [buffer], offset)
+                first, last = (at * output_size // size for at in (offset, end))
+                os.pwrite(target.fileno(), buffer[: last - first], first)
+
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(copy_share, range(threads)))
+        os.fsync(target.fileno())
+    return time.perf_counter() - start
+
+
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--requant", type=Path, default=RELEASE_BUILD, metavar="PATH")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument(
+        "--output-folder",
+        type=Path,
+        default=SHARED_MEMORY if SHARED_MEMORY.is_dir() else None,
+        help="default: /dev/shm, which keeps the disk out of the timings",
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", type=Path)
+    parser.add_argument("types", nargs="+", metavar="TYPE")
+    parser.add_argument("--runs", type=int, default=5)
+    add_common_arguments(parser)
+    arguments = parser.parse_args()
+
+    print("| Type | Reading and writing | requant | Ratio |\n| --- | --- | --- | --- |")
+    with tempfile.TemporaryDirectory(dir=arguments.output_folder) as folder:
+        output = Path(folder) / "output"
+        for name in arguments.types:
+            flags = [name, "--backend", "cpu", "--threads", str(arguments.threads)]
+            ours, floors = [], []
+            for _ in range(arguments.runs):
+                report = run_requant(arguments.requant, arguments.model, output, *flags)
+                ours.append(report["seconds"])
+                floors.append(floor_seconds(arguments.model, output, arguments.threads))
+            best, floor = min(ours), min(floors)
+            print(f"| {name} | {floor:.2f} s | {best:.2f} s | {best / floor:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

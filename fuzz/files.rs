@@ -1,0 +1,86 @@
+//! Every parser, through the public API. An input is the bytes of one file of a sound job, and the
+//! environment says which. An error is fine; a panic, a hang or a huge allocation is a finding.
+
+#![no_main]
+
+use std::num::NonZero;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::{env, fs};
+
+use requant::{Backend, Hardware, Model, Options, Override, Plan};
+
+/// Keeps an honest job on a fuzzed model as quick as the rest.
+const LARGEST_OUTPUT: u64 = 1 << 20;
+
+/// The fuzzed file, in a private copy of what `seeds.py` wrote, which is the current folder.
+static FILE: LazyLock<PathBuf> = LazyLock::new(|| env::var_os("FILE").expect("fuzz/run sets FILE").into());
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    fs::write(&*FILE, bytes).unwrap();
+    let mut options = Options::default();
+    let file = Some(FILE.clone());
+    match FILE.to_str().unwrap() {
+        "model.gguf" => {
+            examine("model.gguf", "llama.gguf");
+            quantize("model.gguf", "Q4_K_M", &options);
+            calibrate("model.gguf");
+        }
+        "model.onnx" => {
+            examine("model.onnx", "model.onnx");
+            options.ops = vec!["all".into()];
+            ["int4", "nf4", "fp8", "int8-dynamic"].iter().for_each(|it| quantize("model.onnx", it, &options));
+            quantize("model.onnx", "matmul-integer", &Options::default());
+        }
+        "model.safetensors" => {
+            examine("model.safetensors", "model.safetensors");
+            ["W8A8", "MXFP4", "nf4", "W4A4_MXFP4_SVD"].iter().for_each(|it| quantize("model.safetensors", it, &options));
+        }
+        "checkpoint/config.json" | "checkpoint/model.safetensors.index.json" => {
+            ["FP8_DYNAMIC", "MXFP4_DYNAMIC"].iter().for_each(|it| quantize("checkpoint", it, &options));
+            calibrate("checkpoint");
+        }
+        "stats.safetensors" => {
+            options.stats = file;
+            ["W8A8", "W8A8_TIMESTEP"].iter().for_each(|it| quantize("checkpoint", it, &options));
+            options.block_size = Some(32);
+            quantize("checkpoint", "W4A16_GPTQ,W4A16_AWQ", &options);
+        }
+        name => {
+            match name {
+                "imatrix" => options.imatrix = file,
+                "recipe.toml" => options.recipe = file,
+                "types.txt" => options.tensor_types = vec![Override::File(FILE.clone())],
+                _ => options.resume = true,
+            }
+            quantize("llama.gguf", "Q4_0", &options);
+        }
+    }
+});
+
+fn examine(path: &str, other: &str) {
+    let (Ok(model), Ok(other)) = (Model::open(path), Model::open(other)) else { return };
+    let contents = model.inspect();
+    contents.metadata().for_each(drop);
+    let _ = other.compare(&model, None);
+}
+
+fn quantize(path: &str, types: &str, options: &Options) {
+    run(Model::open(path).and_then(|model| model.plan(types, Some(Path::new("out-{type}")), options)));
+}
+
+fn calibrate(path: &str) {
+    let mut options = Options::default();
+    options.calibration = Some("text.txt".into());
+    run(Model::open(path).and_then(|model| model.plan_imatrix(Path::new("out-imatrix"), &options)));
+}
+
+fn run(plan: requant::Result<Plan>) {
+    let Some(plan) = plan.ok().filter(|plan| plan.outputs().iter().all(|it| it.bytes <= LARGEST_OUTPUT)) else { return };
+    let mut hardware = Hardware::default();
+    (hardware.backend, hardware.threads) = (Backend::Cpu, NonZero::new(1));
+    if let Err(error @ requant::Error::Internal(_)) = plan.run(&hardware, |_| ControlFlow::Continue(())) {
+        panic!("{error}");
+    }
+}

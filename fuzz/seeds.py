@@ -1,0 +1,183 @@
+"""Writes the files of a few sound jobs, and copies those of one kind into a corpus.
+
+    seeds.py REQUANT FOLDER FILE CORPUS
+"""
+
+import json
+import os
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import onnx
+import onnx.parser
+from numpy.typing import NDArray
+
+WIDTH = 32
+TOKENS = ["<unk>", "<s>", "▁", "a", "b", "▁a", "ab"]
+LINEAR = {
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
+
+RECIPE = """version = 1
+base = "generic"
+
+[[rule]]
+name = 'attn_(q|k)\\.'
+layers = "0-3,30-"
+shape = [32, "*"]
+min_weights = 16
+type = "Q8_0"
+"""
+
+GRAPH = """<ir_version: 10, opset_import: ["": 21]>
+seed (float[2, 16] x, int64[2] ids, bool flag, float[1, 2, 4] signal) => (float[2, 4] y)
+<float scale = {0.5}, int8 zero = {0}, float[4] bias = {1, 2, 3, 4}> {
+    turned = Transpose<perm = [1, 0]>(w)
+    a = Gemm<transB = 1, alpha = 2.0>(x, turned, bias)
+    rows = Gather(w, ids)
+    filtered = Conv(signal, kernel)
+    codes = QuantizeLinear(x, scale, zero)
+    rounded = DequantizeLinear(codes, scale, zero)
+    weights = DequantizeLinear(integers, scale, zero)
+    b = MatMul(rounded, weights)
+    y = If(flag) <
+        then_branch = yes () => (float[2, 4] c) { c = MatMul(x, w) },
+        else_branch = no () => (float[2, 4] d) { d = Sum(a, b, rows) }
+    >
+}"""
+
+Array = NDArray[np.float16]
+generator = np.random.default_rng(0)
+
+
+def noise(*shape: int) -> Array:
+    return generator.normal(0, 0.1, shape).astype(np.float16)
+
+
+def tensors() -> list[tuple[str, str, Array]]:
+    """With their names in GGUF and in a checkpoint."""
+    found = [
+        ("token_embd", "model.embed_tokens", noise(len(TOKENS), WIDTH)),
+        ("output_norm", "model.norm", noise(WIDTH)),
+    ]
+    for short, long in (LINEAR | NORMS).items():
+        values = noise(WIDTH) if short in NORMS else noise(WIDTH, WIDTH)
+        found.append((f"blk.0.{short}", f"model.layers.0.{long}", values))
+    return [(f"{short}.weight", f"{long}.weight", values) for short, long, values in found]
+
+
+def write_gguf(path: str) -> None:
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(1)
+    writer.add_embedding_length(WIDTH)
+    writer.add_head_count(2)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(TOKENS)
+    writer.add_token_scores([-1.0] * len(TOKENS))
+    for name, _, values in tensors():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_safetensors(path: str, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
+    entries: dict[str, object] = {"__metadata__": metadata}
+    data = b""
+    for name, array in arrays.items():
+        offsets = [len(data), len(data) + array.nbytes]
+        entries[name] = {"dtype": "F16", "shape": array.shape, "data_offsets": offsets}
+        data += array.tobytes()
+    header = json.dumps(entries).encode()
+    Path(path).write_bytes(struct.pack("<Q", len(header)) + header + data)
+
+
+def write_checkpoint() -> None:
+    arrays = {name: values for _, name, values in tensors()}
+    Path("checkpoint").mkdir(exist_ok=True)
+    write_safetensors("checkpoint/weights.safetensors", arrays, {"format": "pt"})
+    rope = {"rope_type": "linear", "factor": 2.0}
+    sizes = {"hidden_size": WIDTH, "num_attention_heads": 2, "num_hidden_layers": 1}
+    vocabulary = {token: index for index, token in enumerate(TOKENS)}
+    documents = {
+        "config": {"model_type": "llama", "rope_scaling": rope, "head_dim": 16, **sizes},
+        "model.safetensors.index": {"weight_map": dict.fromkeys(arrays, "weights.safetensors")},
+        "tokenizer": {"model": {"type": "BPE", "vocab": vocabulary, "merges": []}},
+    }
+    for name, document in documents.items():
+        Path(f"checkpoint/{name}.json").write_text(json.dumps(document))
+
+
+def write_stats() -> None:
+    ones = np.ones(WIDTH, np.float16)
+    parts = {
+        "mean_square": ones,
+        "moments": np.diag(ones),
+        "min": -np.stack([ones, ones]),
+        "max": np.stack([ones, ones]),
+        "count": ones[:1],
+    }
+    names = [f"model.layers.0.{module}" for module in LINEAR.values()]
+    arrays = {f"{name}.{part}": values for name in names for part, values in parts.items()}
+    write_safetensors("stats.safetensors", arrays, {"requant.stats": "1"})
+
+
+def write_onnx() -> None:
+    model = onnx.parser.parse_model(GRAPH)
+    for name, array in [
+        ("w", noise(16, 4).astype(np.float32)),
+        ("kernel", noise(2, 2, 3).astype(np.float32)),
+        ("integers", np.ones((16, 4), np.int8)),
+    ]:
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    onnx.save(model, "seed.onnx")
+
+
+def main() -> None:
+    requant, folder, file, corpus = sys.argv[1:]
+    os.chdir(folder)
+    write_gguf("llama.gguf")
+    write_checkpoint()
+    write_stats()
+    write_onnx()
+    Path("text.txt").write_text("ab a b " * 6)
+    Path("recipe.toml").write_text(RECIPE)
+    Path("types.txt").write_text("attn_[[:alpha:]]+=q8_0 ffn_(?!up)=keep\n")
+    entry = b"blk.0.attn_q.weight" + struct.pack("<ii32f", 1, WIDTH, *[1.0] * WIDTH)
+    Path("legacy").write_bytes(struct.pack("<ii", 1, len("blk.0.attn_q.weight")) + entry)
+    for arguments in [
+        "calibrate llama.gguf text.txt -o imatrix",
+        "llama.gguf out-Q4_0 Q4_0 --resume",
+        "seed.onnx int4.onnx int4 --ops all",
+        "seed.onnx qdq.onnx int4 --qdq",
+        "checkpoint packed W4A16_ASYM --block-size 16",
+        "checkpoint levels nf4",
+    ]:
+        subprocess.run([requant, *arguments.split(), "--quiet", "--backend", "cpu"], check=True)
+
+    seeds = {
+        "model.gguf": ["llama.gguf", "out-Q4_0"],
+        "model.onnx": ["seed.onnx", "int4.onnx", "qdq.onnx"],
+        "model.safetensors": [f"{it}/weights.safetensors" for it in ("checkpoint", "packed", "levels")],
+        "imatrix": ["imatrix", "legacy"],
+    }
+    for index, seed in enumerate(seeds.get(file, [file])):
+        shutil.copy(seed, Path(corpus) / f"seed-{index}")
+
+
+if __name__ == "__main__":
+    main()
