@@ -59,6 +59,11 @@ fn ratio(numerator: f32, denominator: f32) -> f32 {
     return div(numerator, denominator);
 }
 
+// a · b − c · d
+fn cross_difference(a: f32, b: f32, c: f32, d: f32) -> f32 {
+    return sub(mul_checked(a, b), mul_checked(c, d));
+}
+
 // The nearest integer from `low` to `high`, ties to even.
 fn nearest_level(x: f32, low: f32, high: f32) -> f32 {
     return clamp(round(x), low, high);

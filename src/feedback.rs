@@ -153,7 +153,7 @@ impl Feedback {
 /// fewer tokens there are for each column. They also get a mean diagonal of 1.
 fn damp(moments: &mut [f32], columns: usize, tokens: usize) {
     let mean = moments.iter().step_by(columns + 1).map(|it| it / columns as f32).sum::<f32>();
-    let scale = if mean.is_normal() { 1.0 / mean } else { 0.0 };
+    let scale = if mean.is_normal() { 1.0 / mean.abs() } else { 0.0 };
     moments.par_iter_mut().with_min_len(1 << 16).for_each(|moment| *moment *= scale);
     let doubt = DOUBT * columns as f32 / tokens.max(1) as f32;
     moments.iter_mut().step_by(columns + 1).for_each(|it| *it += *it * doubt + DAMPING);

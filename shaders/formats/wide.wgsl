@@ -76,13 +76,5 @@ fn favour_large_values() {
 
 // Counted from the lowest level.
 fn code_of(level: f32) -> u32 {
-    if !UNEVEN {
-        return to_code(sub(level, LOW_LEVEL));
-    }
-    var levels = UNEVEN_LEVELS;
-    var code = 0u;
-    for (var rung = 0u; rung < 16u; rung++) {
-        code += u32(level > levels[rung]);
-    }
-    return code;
+    return select(to_code(sub(level, LOW_LEVEL)), nearest_code(level), UNEVEN);
 }

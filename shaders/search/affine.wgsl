@@ -79,11 +79,6 @@ fn fit_affine(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, top: f32, 
     return fit;
 }
 
-// a · b − c · d
-fn cross_difference(a: f32, b: f32, c: f32, d: f32) -> f32 {
-    return sub(mul_checked(a, b), mul_checked(c, d));
-}
-
 fn affine_error(
     x: ptr<function, SubBlock>,
     w: ptr<function, SubBlock>,

@@ -1,20 +1,4 @@
 // Fits x ≈ scale · q, where q is one of the sixteen uneven levels of IQ4.
-//
-// The host defines IQ4_LEVELS, which holds them as signed bytes.
-
-fn level_of(code: u32) -> f32 {
-    return f32(extractBits(bitcast<i32>(IQ4_LEVELS[code / 4u]), code % 4u * 8u, 8u));
-}
-
-// The code of the level nearest to `x`. Ties go up.
-fn nearest_code(x: f32) -> u32 {
-    let twice = add(x, x);
-    var code = 0u;
-    for (var step = 8u; step > 0u; step /= 2u) {
-        code += select(0u, step, twice >= add(level_of(code + step - 1u), level_of(code + step)));
-    }
-    return code;
-}
 
 // Maps the peak to 16 points around the outermost levels, and returns the scale of the one with
 // the least weighted squared error.

@@ -42,35 +42,25 @@ struct Refit {
 // The nearest level to `x`, where `multiplier` is the inverse of the scale.
 fn level(line: Line, x: f32, multiplier: f32) -> f32 {
     let y = mul(sub(x, line.offset), multiplier);
-    if !UNEVEN {
-        return nearest_level(y, sub(LOW_LEVEL, line.zero_point), sub(HIGH_LEVEL, line.zero_point));
+    if UNEVEN {
+        return level_of(nearest_code(y));
     }
-    var levels = UNEVEN_LEVELS;
-    var rung = 0u;
-    for (var step = 8u; step > 0u; step /= 2u) {
-        rung += select(0u, step, add(y, y) >= add(levels[rung + step - 1u], levels[rung + step]));
-    }
-    return levels[rung];
+    return nearest_level(y, sub(LOW_LEVEL, line.zero_point), sub(HIGH_LEVEL, line.zero_point));
 }
 
 fn residual(line: Line, x: f32, q: f32) -> f32 {
     return sub(x, add(mul(line.scale, q), line.offset));
 }
 
-// a · b − c · d
-fn determinant_of(a: f32, b: f32, c: f32, d: f32) -> f32 {
-    return sub(mul_checked(a, b), mul_checked(c, d));
-}
-
 // The least-squares line through the same levels, and its error.
 fn refit(line: Line, sums: Sums) -> Refit {
     var steeper = ratio(sums.rq, sums.qq);
     var higher = 0.0;
-    let determinant = determinant_of(sums.w, sums.qq, sums.q, sums.q);
+    let determinant = cross_difference(sums.w, sums.qq, sums.q, sums.q);
     if SHIFT_OFFSET && determinant > mul(mul(sums.w, sums.qq), SINGULAR) {
-        let rise = div(determinant_of(sums.qq, sums.r, sums.q, sums.rq), determinant);
+        let rise = div(cross_difference(sums.qq, sums.r, sums.q, sums.rq), determinant);
         if !ANCHORED || add(line.offset, rise) <= 0.0 {
-            steeper = div(determinant_of(sums.w, sums.rq, sums.q, sums.r), determinant);
+            steeper = div(cross_difference(sums.w, sums.rq, sums.q, sums.r), determinant);
             higher = rise;
         }
     }

@@ -62,9 +62,10 @@ impl Levels {
         Self { low, high, are_uneven: true, ..Self::new(4, Shift::None, scales) }
     }
 
-    /// The mean distance between two levels.
+    /// The unit in which the search moves the extremes: the mean distance between two levels, but
+    /// never as far as zero.
     pub fn step(self) -> f32 {
-        if self.are_uneven { (self.high - self.low) / 15.0 } else { 1.0 }
+        if self.are_uneven { (self.high - self.low) / 15.0 } else { (self.high / 2.0).min(1.0) }
     }
 
     /// Whether zero has to lie within the levels.

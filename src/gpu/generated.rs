@@ -16,6 +16,7 @@ pub fn prelude(kernel: Kernel) -> String {
     };
     let (sub_block_len, lattice) = (format.layout().sub_block_len, format.lattice());
     let span_len = format.outer_span().map_or(usize::MAX, |[_, width]| width);
+    let uneven_levels = bytemuck::cast::<_, [u32; 4]>(IQ4_LEVELS).map(|word| format!("{word}u"));
     let mut constants = vec![
         format!("WORKGROUP_BLOCKS = {}u", kernel.workgroup_blocks()),
         format!("BLOCK_LEN = {block_len}u"),
@@ -23,6 +24,7 @@ pub fn prelude(kernel: Kernel) -> String {
         format!("BLOCK_BYTES = {block_bytes}u"),
         format!("FACTORS_AT = {}u", format.factors_at()),
         format!("WEIGHTED = {weighted}"),
+        format!("IQ4_LEVELS = vec4({})", uneven_levels.join(", ")),
         format!("FEEDBACK = {}", search == Search::Feedback),
         format!("GRID_LEN = {}u", lattice.map_or(0, |it| it.grid.points.len())),
         format!(
@@ -61,10 +63,6 @@ fn own_constants(format: Format) -> Vec<String> {
             vec![format!("LOW = {low}f"), format!("HIGH = {high}f")]
         }
         Format::MXFP4 | Format::NVFP4 => vec![format!("FP4_LEVELS = {}", floats(&FP4_LEVELS))],
-        Format::IQ4_NL | Format::IQ4_XS => {
-            let words = bytemuck::cast::<_, [u32; 4]>(IQ4_LEVELS).map(|word| format!("{word}u"));
-            vec![format!("IQ4_LEVELS = vec4({})", words.join(", "))]
-        }
         _ => Vec::new(),
     }
 }
@@ -78,7 +76,6 @@ fn wide_constants(levels: Levels) -> Vec<String> {
         format!("HIGH_LEVEL = {}f", levels.high),
         format!("LEVEL_STEP = {}f", levels.step()),
         format!("UNEVEN = {}", levels.are_uneven),
-        format!("UNEVEN_LEVELS = {}", floats(&IQ4_LEVELS.map(f32::from))),
         format!("ANCHORED = {}", levels.are_anchored()),
         format!("MAY_FLIP = {}", levels.may_flip),
         format!("SHIFT_OFFSET = {}", levels.shift == Shift::Offset),

@@ -91,8 +91,13 @@ impl Kernel {
             }
             _ => "",
         };
-        [&prelude(self), files!("exact", "lanes", "bindings", "block"), self.own_files(), search]
-            .concat()
+        [
+            &prelude(self),
+            files!("exact", "lanes", "uneven", "bindings", "block"),
+            self.own_files(),
+            search,
+        ]
+        .concat()
     }
 
     #[rustfmt::skip]

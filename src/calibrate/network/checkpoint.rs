@@ -17,37 +17,48 @@ const BUFFERS: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_
 
 pub fn describe(model: &Checkpoint) -> Result<Description, Problem> {
     let config = Config(model);
-    match model.config.get("model_type").and_then(Value::as_str) {
-        Some("llama" | "mistral" | "qwen2" | "qwen3") => config.llama(),
-        Some("gpt2") => config.gpt2(),
-        Some(other) => Err(format!("the architecture '{other}'")),
-        None => Err("no model_type in a config.json".into()),
-    }
+    if config.model_type() == "gpt2" { config.gpt2() } else { config.llama(outline(model)?) }
+}
+
+/// A model of the Llama family, with its modules in their places, and no check that it would run.
+pub fn outline(model: &Checkpoint) -> Result<Description, Problem> {
+    let config = Config(model);
+    let queries = match config.model_type() {
+        "llama" | "mistral" | "qwen2" | "qwen3" => config.count("num_attention_heads")?,
+        "" => return Err("no model_type in a config.json".into()),
+        other => return Err(format!("the architecture '{other}'")),
+    };
+    let usual_len = if config.model_type() == "qwen3" {
+        128
+    } else {
+        config.count("hidden_size")? / queries.max(1)
+    };
+    let keys = config.count("num_key_value_heads").unwrap_or(queries);
+    Ok(Description {
+        names: &names::LLAMA,
+        tensors: config.tensors()?,
+        block_count: config.count("num_hidden_layers")?,
+        heads: Heads::new(queries, keys, config.count("head_dim").unwrap_or(usual_len))?,
+        epsilon: config.number("rms_norm_eps").unwrap_or(1e-6) as f32,
+        rotation: Some(Rotation::default()),
+    })
 }
 
 struct Config<'a>(&'a Checkpoint);
 
 impl Config<'_> {
-    fn llama(&self) -> Result<Description, Problem> {
+    fn model_type(&self) -> &str {
+        self.0.config.get("model_type").and_then(Value::as_str).unwrap_or_default()
+    }
+
+    fn llama(&self, outline: Description) -> Result<Description, Problem> {
         self.expect("hidden_act", json!("silu"))?;
-        let is_of = |model_type: &str| self.0.config["model_type"] == model_type;
-        let slides = is_of("mistral") || self.0.setting("use_sliding_window") == Some(&json!(true));
+        let slides = self.model_type() == "mistral"
+            || self.0.setting("use_sliding_window") == Some(&json!(true));
         if slides && self.count("sliding_window").is_ok_and(|window| window < CHUNK_LEN) {
             return Err(format!("a sliding_window of fewer than {CHUNK_LEN} tokens"));
         }
-        let queries = self.count("num_attention_heads")?;
-        let usual_len =
-            if is_of("qwen3") { 128 } else { self.count("hidden_size")? / queries.max(1) };
-        let keys = self.count("num_key_value_heads").unwrap_or(queries);
-        let heads = Heads::new(queries, keys, self.count("head_dim").unwrap_or(usual_len))?;
-        Ok(Description {
-            names: &names::LLAMA,
-            tensors: self.tensors()?,
-            block_count: self.count("num_hidden_layers")?,
-            heads,
-            epsilon: self.number("rms_norm_eps").unwrap_or(1e-6) as f32,
-            rotation: Some(self.rotation(heads)?),
-        })
+        Ok(Description { rotation: Some(self.rotation(outline.heads)?), ..outline })
     }
 
     fn gpt2(&self) -> Result<Description, Problem> {
@@ -83,7 +94,12 @@ impl Config<'_> {
             .setting("rope_scaling")
             .or(self.0.setting("rope_parameters"))
             .unwrap_or(&Value::Null);
-        let number = |key: &str| settings[key].as_f64().or(self.number(key));
+        let number = |key: &str| {
+            settings[key]
+                .as_f64()
+                .or(self.number(key))
+                .or_else(|| self.0.setting("rope_parameters")?[key].as_f64())
+        };
         let needed = |key: &str| number(key).ok_or_else(|| format!("no {key} in its RoPE scaling"));
         if number("partial_rotary_factor").is_some_and(|share| share != 1.0) {
             return Err("a partial_rotary_factor".into());

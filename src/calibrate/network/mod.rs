@@ -70,7 +70,7 @@ pub struct Heads {
     pub len: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Rotation {
     /// Radians per position, for each pair of values at the start of a head.
     pub frequencies: Vec<f32>,
@@ -93,15 +93,18 @@ impl Network {
     pub fn of(model: &Container) -> Result<Self> {
         match model {
             Container::Gguf(model) => Self::assemble(model.shards[0].path(), gguf::describe(model)),
-            Container::Checkpoint(model) => Self::of_checkpoint(model),
+            Container::Checkpoint(model) => {
+                Self::assemble(&model.path, checkpoint::describe(model))
+            }
             Container::Onnx(_) => {
                 Err(Error::Usage("calibration does not run an ONNX model".into()))
             }
         }
     }
 
-    pub fn of_checkpoint(model: &Checkpoint) -> Result<Self> {
-        Self::assemble(&model.path, checkpoint::describe(model))
+    /// For finding out which module feeds which in a model of the Llama family, not for running it.
+    pub fn outline(model: &Checkpoint) -> Result<Self> {
+        Self::assemble(&model.path, checkpoint::outline(model))
     }
 
     fn assemble(path: &Path, description: Result<Description, Problem>) -> Result<Self> {

@@ -37,7 +37,9 @@ pub fn with_offsets(
         if format.precision == Precision::BF16 { Precision::BF16 } else { Precision::F32 };
     let [mut scales, mut offsets, mut output_scales, mut biases] = [const { Vec::new() }; 4];
     for [least, greatest] in ranges {
-        let scale = precision.round(((greatest - least) / 255.0).max(f32::EPSILON));
+        // For inputs that were all zero, a tiny scale would make the integer bias overflow.
+        let span = if greatest > least { greatest - least } else { 1.0 };
+        let scale = precision.round((span / 255.0).max(f32::EPSILON));
         let offset = (-128.0 - least / scale).round().clamp(-128.0, 127.0);
         scales.push(scale);
         offsets.push(offset);

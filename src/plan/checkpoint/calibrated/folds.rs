@@ -55,7 +55,7 @@ pub fn find(
     }
     const KNOWN: &str =
         "requant knows where to fold scales only in Llama, Mistral, Qwen2 and Qwen3";
-    let network = match Network::of_checkpoint(model) {
+    let network = match Network::outline(model) {
         Ok(network) => network,
         Err(_) if any(is_awq) => {
             return Err(Error::input(&model.path, format!("{KNOWN}; GPTQ works for any model")));
