@@ -8,7 +8,8 @@ use requant::Error;
 use serde_json::json;
 
 use super::Failure;
-use super::arguments::{Common, Flags, Words};
+use super::arguments::{Common, Words};
+use super::flags::Flags;
 use super::quantize::{Job, Report};
 use super::terminal::{note, print_json, table};
 

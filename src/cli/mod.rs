@@ -4,6 +4,7 @@ mod arguments;
 mod batch;
 mod commands;
 mod compare;
+mod flags;
 mod inspect;
 mod overrides;
 mod page;

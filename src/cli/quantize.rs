@@ -15,7 +15,8 @@ use serde::Serialize;
 use signal_hook::{consts, flag};
 
 use super::Failure;
-use super::arguments::{Common, Flags, JobArguments, Words};
+use super::arguments::{Common, JobArguments, Words};
+use super::flags::Flags;
 use super::terminal::{dimensions, note, print_json, print_lines, table};
 
 /// The JSON document, and the source of the summary.
