@@ -37,7 +37,9 @@ def time_type(name: str, model: Path, imatrix: Path, arguments: argparse.Namespa
     output, reports, digests = model.with_name("output"), {}, set()
     for backend in BACKENDS:
         flags = [name, "--backend", backend, "--threads", str(arguments.threads)]
-        reports[backend] = run_requant(arguments.requant, model, output, *flags, "--imatrix", imatrix)
+        reports[backend] = run_requant(
+            arguments.requant, model, output, *flags, "--imatrix", imatrix
+        )
         digests.add(digest_of(output))
     seconds = [floor_seconds(model, output, arguments.threads)]
     seconds += [reports[backend]["seconds"] for backend in BACKENDS]

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Prints the mean KL divergence of checkpoints from their source, as transformers runs them.
 
-    benches/checkpoint_kl.py evaluation.txt SmolLM2-135M/ plain/ awq/ gptq/
+benches/checkpoint_kl.py evaluation.txt SmolLM2-135M/ plain/ awq/ gptq/
 """
 
 import argparse

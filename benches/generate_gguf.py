@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Writes a Llama-shaped BF16 model of noise, and an imatrix for it, with nothing but Python.
 
-    benches/generate_gguf.py model.gguf --layers 32
-    benches/generate_gguf.py huge.gguf --layers 300 --sparse
-    benches/generate_gguf.py many.gguf --layers 14286 --width 256 --rows 16
+benches/generate_gguf.py model.gguf --layers 32
+benches/generate_gguf.py huge.gguf --layers 300 --sparse
+benches/generate_gguf.py many.gguf --layers 14286 --width 256 --rows 16
 """
 
 import argparse

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times a program that only reads a model and writes as many bytes as its quantized form has.
 
-    benches/io_floor.py model-bf16.gguf Q8_0 Q4_0 --threads 2
+benches/io_floor.py model-bf16.gguf Q8_0 Q4_0 --threads 2
 """
 
 import argparse

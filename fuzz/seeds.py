@@ -1,6 +1,6 @@
 """Writes the files of a few sound jobs, and copies those of one kind into a corpus.
 
-    seeds.py REQUANT FOLDER FILE CORPUS
+seeds.py REQUANT FOLDER FILE CORPUS
 """
 
 import json
@@ -138,12 +138,13 @@ def write_stats() -> None:
 
 def write_onnx() -> None:
     model = onnx.parser.parse_model(GRAPH)
-    for name, array in [
-        ("w", noise(16, 4).astype(np.float32)),
-        ("kernel", noise(2, 2, 3).astype(np.float32)),
-        ("integers", np.ones((16, 4), np.int8)),
-    ]:
-        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    model.graph.initializer.extend(
+        [
+            onnx.numpy_helper.from_array(noise(16, 4).astype(np.float32), "w"),
+            onnx.numpy_helper.from_array(noise(2, 2, 3).astype(np.float32), "kernel"),
+            onnx.numpy_helper.from_array(np.ones((16, 4), np.int8), "integers"),
+        ]
+    )
     onnx.save(model, "seed.onnx")
 
 
@@ -172,7 +173,9 @@ def main() -> None:
     seeds = {
         "model.gguf": ["llama.gguf", "out-Q4_0"],
         "model.onnx": ["seed.onnx", "int4.onnx", "qdq.onnx"],
-        "model.safetensors": [f"{it}/weights.safetensors" for it in ("checkpoint", "packed", "levels")],
+        "model.safetensors": [
+            f"{it}/weights.safetensors" for it in ("checkpoint", "packed", "levels")
+        ],
         "imatrix": ["imatrix", "legacy"],
     }
     for index, seed in enumerate(seeds.get(file, [file])):

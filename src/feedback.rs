@@ -189,8 +189,12 @@ mod tests {
     }
 
     fn invert(matrix: &[f32]) -> Mat<f64> {
-        let beside_identity = |i, k| {
-            if k < COLUMNS { matrix[i * COLUMNS + k].into() } else { f64::from(k - COLUMNS == i) }
+        let beside_identity = |i: usize, k: usize| {
+            if k < COLUMNS {
+                f64::from(matrix[i * COLUMNS + k])
+            } else {
+                f64::from(k - COLUMNS == i)
+            }
         };
         let mut both = Mat::from_fn(COLUMNS, 2 * COLUMNS, beside_identity);
         (0..COLUMNS).for_each(|pivot| {

@@ -121,9 +121,10 @@ impl Format {
         }
     }
 
-    /// Whether the wide search makes a better model even without error feedback.
+    /// Whether the wide search makes a better model even without error feedback. In Q5_K and Q6_K
+    /// it lowers the error of the weights, and yet raises the KL divergence.
     pub fn gains_by_wide_search(self) -> bool {
-        self != Self::Q6_K
-            && self.levels().is_some_and(|levels| !matches!(levels.scales, Scales::Given { .. }))
+        let has_own_scales = |levels: Levels| !matches!(levels.scales, Scales::Given { .. });
+        !matches!(self, Self::Q5_K | Self::Q6_K) && self.levels().is_some_and(has_own_scales)
     }
 }

@@ -10,6 +10,8 @@ use crate::container::Container;
 use crate::engine::{Later, Run, Task, Work, hash_of};
 use crate::error::{Error, Result};
 
+type MakeTasks = dyn Fn(&Statistics) -> Result<Vec<Task>> + Send + Sync;
+
 /// Makes the tasks for a few tensors of one block.
 pub struct Step {
     /// One of the tensors, which says what block that is.
@@ -20,7 +22,7 @@ pub struct Step {
     pub bytes: u64,
     /// A hash of all that the tasks depend on, besides the statistics.
     pub fingerprint: u64,
-    pub tasks: Box<dyn Fn(&Statistics) -> Result<Vec<Task>> + Send + Sync>,
+    pub tasks: Box<MakeTasks>,
 }
 
 pub struct Schedule {
