@@ -15,7 +15,8 @@ use requant::{Backend, Hardware, Model, Options, Override, Plan};
 const LARGEST_OUTPUT: u64 = 1 << 20;
 
 /// The fuzzed file, in a private copy of what `seeds.py` wrote, which is the current folder.
-static FILE: LazyLock<PathBuf> = LazyLock::new(|| env::var_os("FILE").expect("fuzz/run sets FILE").into());
+static FILE: LazyLock<PathBuf> =
+    LazyLock::new(|| env::var_os("FILE").expect("fuzz/run sets FILE").into());
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     fs::write(&*FILE, bytes).unwrap();
@@ -30,15 +31,21 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         "model.onnx" => {
             examine("model.onnx", "model.onnx");
             options.ops = vec!["all".into()];
-            ["int4", "nf4", "fp8", "int8-dynamic"].iter().for_each(|it| quantize("model.onnx", it, &options));
+            ["int4", "nf4", "fp8", "int8-dynamic"]
+                .iter()
+                .for_each(|it| quantize("model.onnx", it, &options));
             quantize("model.onnx", "matmul-integer", &Options::default());
         }
         "model.safetensors" => {
             examine("model.safetensors", "model.safetensors");
-            ["W8A8", "MXFP4", "nf4", "W4A4_MXFP4_SVD"].iter().for_each(|it| quantize("model.safetensors", it, &options));
+            ["W8A8", "MXFP4", "nf4", "W4A4_MXFP4_SVD"]
+                .iter()
+                .for_each(|it| quantize("model.safetensors", it, &options));
         }
         "checkpoint/config.json" | "checkpoint/model.safetensors.index.json" => {
-            ["FP8_DYNAMIC", "MXFP4_DYNAMIC"].iter().for_each(|it| quantize("checkpoint", it, &options));
+            ["FP8_DYNAMIC", "MXFP4_DYNAMIC"]
+                .iter()
+                .for_each(|it| quantize("checkpoint", it, &options));
             calibrate("checkpoint");
         }
         "stats.safetensors" => {
@@ -67,7 +74,8 @@ fn examine(path: &str, other: &str) {
 }
 
 fn quantize(path: &str, types: &str, options: &Options) {
-    run(Model::open(path).and_then(|model| model.plan(types, Some(Path::new("out-{type}")), options)));
+    run(Model::open(path)
+        .and_then(|model| model.plan(types, Some(Path::new("out-{type}")), options)));
 }
 
 fn calibrate(path: &str) {
@@ -77,10 +85,16 @@ fn calibrate(path: &str) {
 }
 
 fn run(plan: requant::Result<Plan>) {
-    let Some(plan) = plan.ok().filter(|plan| plan.outputs().iter().all(|it| it.bytes <= LARGEST_OUTPUT)) else { return };
+    let Some(plan) =
+        plan.ok().filter(|plan| plan.outputs().iter().all(|it| it.bytes <= LARGEST_OUTPUT))
+    else {
+        return;
+    };
     let mut hardware = Hardware::default();
     (hardware.backend, hardware.threads) = (Backend::Cpu, NonZero::new(1));
-    if let Err(error @ requant::Error::Internal(_)) = plan.run(&hardware, |_| ControlFlow::Continue(())) {
+    if let Err(error @ requant::Error::Internal(_)) =
+        plan.run(&hardware, |_| ControlFlow::Continue(()))
+    {
         panic!("{error}");
     }
 }

@@ -103,7 +103,7 @@ mod without_drivers {
 
 #[test]
 fn only_a_gpu_spends_time_on_transfers() {
-    let Some(_) = adapters() else { return };
+    let Some(_) = needs::adapters() else { return };
     let scratch = folder_with(&models::ordinary());
     for (backend, transfers) in [("cpu", false), ("gpu", true)] {
         let report = scratch
