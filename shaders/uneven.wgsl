@@ -1,6 +1,6 @@
 // The sixteen uneven levels of IQ4. The host defines IQ4_LEVELS, which holds them as signed bytes.
 
-fn level_of(code: u32) -> f32 {
+fn uneven_level(code: u32) -> f32 {
     return f32(extractBits(bitcast<i32>(IQ4_LEVELS[code / 4u]), code % 4u * 8u, 8u));
 }
 
@@ -11,5 +11,5 @@ fn nearest_code(x: f32) -> u32 {
 }
 
 fn climb(code: u32, step: u32, twice: f32) -> u32 {
-    return code + select(0u, step, twice >= add(level_of(code + step - 1u), level_of(code + step)));
+    return code + select(0u, step, twice >= add(uneven_level(code + step - 1u), uneven_level(code + step)));
 }

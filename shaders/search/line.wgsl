@@ -43,7 +43,7 @@ struct Refit {
 fn level(line: Line, x: f32, multiplier: f32) -> f32 {
     let y = mul(sub(x, line.offset), multiplier);
     if UNEVEN {
-        return level_of(nearest_code(y));
+        return uneven_level(nearest_code(y));
     }
     return nearest_level(y, sub(LOW_LEVEL, line.zero_point), sub(HIGH_LEVEL, line.zero_point));
 }

@@ -44,12 +44,21 @@ fn bench_on_the_cpu_measures_the_types_asked_for() {
     assert!(report["device"].is_null(), "{run}");
 
     let results = items(&report["results"]);
-    let mut measured: Vec<_> =
-        results.iter().map(|row| (row["type"].as_str(), row["imatrix"].as_bool())).collect();
-    measured.sort();
-    // Q8_0 has no use for an imatrix.
-    let expected = [("Q4_K", false), ("Q4_K", true), ("Q8_0", false)];
-    assert_eq!(measured, expected.map(|(name, imatrix)| (Some(name), Some(imatrix))));
+    let describe = |row: &serde_json::Value| {
+        format!("{} {} {}", row["type"], row["search"], row["imatrix"]).replace('"', "")
+    };
+    let measured: Vec<_> = results.iter().map(describe).collect();
+    // The reference search of Q8_0 has no use for an imatrix.
+    let expected = [
+        "Q8_0 reference false",
+        "Q8_0 wide false",
+        "Q8_0 feedback true",
+        "Q4_K reference false",
+        "Q4_K reference true",
+        "Q4_K wide false",
+        "Q4_K feedback true",
+    ];
+    assert_eq!(measured, expected);
     for row in results {
         assert!(is_positive(&row["cpu_weights_per_second"]), "{row}");
         assert!(row["gpu_weights_per_second"].is_null(), "{row}");
