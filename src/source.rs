@@ -80,6 +80,24 @@ impl Source {
         result
     }
 
+    /// Has the system start to read `range`, if it is not in memory.
+    pub fn announce(&self, range: Range<usize>) {
+        #[cfg(unix)]
+        if let Bytes::Mapped(map, _) = &self.bytes {
+            // Linux reads no more for one call than the disk takes in one request.
+            const REQUEST_BYTES: usize = 512 << 10;
+            for start in range.clone().step_by(REQUEST_BYTES) {
+                let _ = map.advise_range(
+                    memmap2::Advice::WillNeed,
+                    start,
+                    REQUEST_BYTES.min(range.end - start),
+                );
+            }
+        }
+        #[cfg(not(unix))]
+        let _ = range;
+    }
+
     /// Drops the pages around `range` from resident memory.
     #[cfg_attr(unix, expect(unsafe_code, reason = "unmapping the pages of a file"))]
     pub fn release(&self, range: Range<usize>) {

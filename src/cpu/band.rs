@@ -67,9 +67,12 @@ impl<'a, S: Simd> Band<'a, S> {
     #[inline(always)]
     fn load_words(&self, offset: usize) -> [Words<S>; LANES] {
         let mut words = [self.largest; LANES];
+        // The processor does not follow sixteen rows at once, so the next band is fetched in order.
+        let next_band = self.chunk.bytes.as_ptr_range().end.wrapping_add(LANES * offset);
         for lane in 0..LANES {
             let bytes = &self.rows[lane][offset..offset + VECTOR_BYTES];
             words[lane] = u8x64::from_slice(self.largest.simd, bytes).bitcast();
+            prefetch(next_band.wrapping_add(lane * VECTOR_BYTES));
         }
         transpose(words)
     }
@@ -117,6 +120,19 @@ impl<'a, S: Simd> Band<'a, S> {
             _ => Ok(()),
         }
     }
+}
+
+#[inline(always)]
+#[cfg_attr(target_arch = "x86_64", expect(unsafe_code, reason = "it makes plain rounding faster"))]
+fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: Every x86-64 has the instruction, and it is a hint that cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
 }
 
 /// The magnitude up to which a format's arithmetic cannot overflow.

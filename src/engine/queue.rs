@@ -10,8 +10,13 @@ use crate::format::Order;
 pub const LINE_LEN: usize = 1024;
 const LARGEST_CROSSWISE_PIECE: usize = 16 << 20;
 
+/// How far ahead of the work the disk is asked to read.
+const READ_AHEAD: usize = 64 << 20;
+
 pub struct Queue<'a> {
     tasks: Vec<(usize, &'a Task)>,
+    /// Where the source of each task would end, if all lay end to end.
+    ends: Vec<usize>,
     /// A position in `tasks`, and the first line of that task's output which nobody has taken.
     next: Mutex<(usize, usize)>,
 }
@@ -28,7 +33,12 @@ pub struct Piece<'a> {
 impl<'a> Queue<'a> {
     pub fn new(tasks: &'a [Task], is_wanted: impl Fn(&Task) -> bool) -> Self {
         let wanted = |(_, task): &(usize, &Task)| task.matrix.weights() > 0 && is_wanted(task);
-        Self { tasks: tasks.iter().enumerate().filter(wanted).collect(), next: Mutex::new((0, 0)) }
+        let tasks: Vec<_> = tasks.iter().enumerate().filter(wanted).collect();
+        let ends = tasks.iter().scan(0, |end, (_, task)| {
+            *end += task.matrix.bytes();
+            Some(*end)
+        });
+        Self { ends: ends.collect(), tasks, next: Mutex::new((0, 0)) }
     }
 
     /// Takes about as many weights as are wanted of the next task.
@@ -55,7 +65,27 @@ impl<'a> Queue<'a> {
             Order::RowMajor => (first..end, 0..columns),
             Order::ColumnMajor => (0..rows, first..end),
         };
+        drop(next);
+        let ahead = |line: usize| {
+            self.ends[position] + READ_AHEAD - task.matrix.bytes() / lines * (lines - line)
+        };
+        self.announce(ahead(first)..ahead(end));
         Some(Piece { index, task, rows, columns })
+    }
+
+    /// An output has its own order of tensors, which the system cannot guess.
+    fn announce(&self, wanted: Range<usize>) {
+        let first = self.ends.partition_point(|&end| end <= wanted.start);
+        for (&end, (_, Task { matrix, .. })) in self.ends[first..].iter().zip(&self.tasks[first..])
+        {
+            let start = end - matrix.bytes();
+            if start >= wanted.end {
+                break;
+            }
+            let [from, to] =
+                [wanted.start.max(start), wanted.end.min(end)].map(|at| matrix.offset + at - start);
+            matrix.source.announce(from..to);
+        }
     }
 }
 

@@ -65,9 +65,16 @@ pub fn encode_affine<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut Pa
 /// Stores the integer part of each `q`, from byte `start` on.
 #[inline(always)]
 fn put_codes<S: Simd, const BITS: u32>(packed: &mut Packed<S>, start: usize, q: &[Floats<S>; 32]) {
-    for i in 0..16 {
-        put_code::<S, BITS>(packed, start, i, to_code(q[i]));
-        put_code::<S, BITS>(packed, start, i + 16, to_code(q[i + 16]));
+    // Two bytes at a time, in a loop short enough to be unrolled into registers.
+    let qs = if BITS == 5 { start + 4 } else { start };
+    for i in (0..16).step_by(2) {
+        let first = to_code(q[i]) | (to_code(q[i + 1]) << 8);
+        let second = to_code(q[i + 16]) | (to_code(q[i + 17]) << 8);
+        packed.put(qs + i, 0, (first & 0x0f0f) | ((second & 0x0f0f) << 4));
+        if BITS == 5 {
+            packed.put(start, i, ((first >> 4) & 1) | ((first >> 11) & 2));
+            packed.put(start + 2, i, ((second >> 4) & 1) | ((second >> 11) & 2));
+        }
     }
 }
 
