@@ -43,6 +43,7 @@ pub struct OutputFile {
     /// Headers and the like, by offset.
     pub literals: Vec<(u64, Vec<u8>)>,
     /// Closed to other users, and to writing by the group.
+    #[cfg_attr(not(unix), expect(dead_code, reason = "only Unix has modes"))]
     pub is_private: bool,
 }
 

@@ -1,11 +1,13 @@
 //! One safetensors file: the length of a header, that header in JSON, and the tensors end to end.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
 
 use crate::container::Problem;
 use crate::format::{Format, Precision};
@@ -120,13 +122,18 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tens
         return Err(format!("its header has {len} bytes, and the limit is {LARGEST_HEADER}"));
     }
     let (header, data) = rest.split_at_checked(len as usize).ok_or_else(truncated)?;
-    let mut header: Map<String, Value> = serde_json::from_slice(header)
-        .map_err(|error| format!("its header is damaged: {error}"))?;
-    let metadata = header.shift_remove(METADATA);
-
+    // As a tree of values, a header would take fifty times its size.
+    let damaged = |error| format!("its header is damaged: {error}");
+    let mut header: BTreeMap<String, &RawValue> =
+        serde_json::from_slice(header).map_err(damaged)?;
+    let metadata = header
+        .remove(METADATA)
+        .map(|raw| serde_json::from_str(raw.get()))
+        .transpose()
+        .map_err(damaged)?;
     let start = file.len() - data.len();
-    let tensor = |(name, entry): (String, Value)| {
-        let Entry { dtype, shape, data_offsets: [first, end] } = serde_json::from_value(entry)
+    let tensor = |(name, entry): (String, &RawValue)| {
+        let Entry { dtype, shape, data_offsets: [first, end] } = serde_json::from_str(entry.get())
             .map_err(|error| format!("tensor '{name}' is damaged: {error}"))?;
         // Even beside a zero, the lengths have to be small enough to multiply.
         let bound = shape.iter().try_fold(64usize, |product, &len| product.checked_mul(len.max(1)));
@@ -158,15 +165,15 @@ pub fn lay_out(metadata: Option<&Value>, tensors: &[(&str, Dtype, &[usize])]) ->
     let mut order: Vec<_> = (0..tensors.len()).collect();
     order.sort_by_key(|&index| (Reverse(tensors[index].1.bits()), tensors[index].0));
     let metadata = metadata.cloned().unwrap_or_else(|| json!({ "format": "pt" }));
-    let mut entries = Map::from_iter([(METADATA.into(), metadata)]);
+    let mut text = format!("{{{}:{metadata}", json!(METADATA));
     let (mut offsets, mut end) = (vec![0; tensors.len()], 0);
     for index in order {
         let (name, dtype, shape) = tensors[index];
         (offsets[index], end) = (end, end + dtype.bytes_for(shape));
         let entry = Entry { dtype, shape: shape.into(), data_offsets: [offsets[index], end] };
-        entries.insert(name.into(), json!(entry));
+        text += &format!(",{}:{}", json!(name), json!(entry));
     }
-    let mut text = Value::from(entries).to_string().into_bytes();
+    let mut text = (text + "}").into_bytes();
     text.resize(text.len().next_multiple_of(8), b' ');
     let header = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
     let offsets = offsets.into_iter().map(|offset| (header.len() + offset) as u64).collect();

@@ -99,12 +99,12 @@ pub struct Attribute {
     float: Option<f32>,
     int: Option<i64>,
     ints: Vec<i64>,
-    tensor: Option<Tensor>,
+    tensor: Option<Box<Tensor>>,
     /// `float` once more, for a Constant node that is read like any other.
     float_tensor: Option<Box<Tensor>>,
     tensors: Vec<Tensor>,
     sparse_tensor: Option<Box<SparseTensor>>,
-    graph: Option<Graph>,
+    graph: Option<Box<Graph>>,
     graphs: Vec<Graph>,
     unknown: Unknown,
 }
@@ -212,18 +212,20 @@ impl Node {
     }
 
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
-        self.attributes.iter().flat_map(|attribute| attribute.graph.iter().chain(&attribute.graphs))
+        self.attributes
+            .iter()
+            .flat_map(|attribute| attribute.graph.as_deref().into_iter().chain(&attribute.graphs))
     }
 
     pub fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
-        self.attributes
-            .iter_mut()
-            .flat_map(|attribute| attribute.graph.iter_mut().chain(&mut attribute.graphs))
+        self.attributes.iter_mut().flat_map(|attribute| {
+            attribute.graph.as_deref_mut().into_iter().chain(&mut attribute.graphs)
+        })
     }
 }
 
 impl Attribute {
     pub fn as_tensor(&self) -> Option<&Tensor> {
-        self.tensor.as_ref().or(self.float_tensor.as_deref())
+        self.tensor.as_deref().or(self.float_tensor.as_deref())
     }
 }
