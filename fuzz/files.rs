@@ -7,6 +7,7 @@ use std::num::NonZero;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::{env, fs};
 
 use requant::{Backend, Hardware, Model, Options, Override, Plan};
@@ -18,8 +19,16 @@ const LARGEST_OUTPUT: u64 = 1 << 20;
 static FILE: LazyLock<PathBuf> =
     LazyLock::new(|| env::var_os("FILE").expect("fuzz/run sets FILE").into());
 
+/// Whether the plans for this input are run.
+static RUNS: AtomicBool = AtomicBool::new(false);
+
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    fs::write(&*FILE, bytes).unwrap();
+    // Mutations are wasted on tensor data, so these inputs are headers, and the data is all ones.
+    let has_data = FILE.extension().is_some_and(|it| it == "gguf" || it == "safetensors");
+    fs::write(&*FILE, [bytes, &[0x3c; 1 << 15][..usize::from(has_data) << 15]].concat()).unwrap();
+    // Encoding is a hundred times slower than parsing and planning.
+    RUNS.store(bytes.iter().map(|&byte| usize::from(byte)).sum::<usize>() % 64 == 0, Relaxed);
+
     let mut options = Options::default();
     let file = Some(FILE.clone());
     match FILE.to_str().unwrap() {
@@ -38,7 +47,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
         "model.safetensors" => {
             examine("model.safetensors", "model.safetensors");
-            ["W8A8", "MXFP4", "nf4", "W4A4_MXFP4_SVD"]
+            ["W8A8", "NVFP4", "nf4", "W4A4_MXFP4_DUALSCALE"]
                 .iter()
                 .for_each(|it| quantize("model.safetensors", it, &options));
         }
@@ -85,11 +94,8 @@ fn calibrate(path: &str) {
 }
 
 fn run(plan: requant::Result<Plan>) {
-    let Some(plan) =
-        plan.ok().filter(|plan| plan.outputs().iter().all(|it| it.bytes <= LARGEST_OUTPUT))
-    else {
-        return;
-    };
+    let is_quick = |plan: &Plan| plan.outputs().iter().all(|it| it.bytes <= LARGEST_OUTPUT);
+    let Some(plan) = plan.ok().filter(|plan| RUNS.load(Relaxed) && is_quick(plan)) else { return };
     let mut hardware = Hardware::default();
     (hardware.backend, hardware.threads) = (Backend::Cpu, NonZero::new(1));
     if let Err(error @ requant::Error::Internal(_)) =

@@ -5,7 +5,6 @@ seeds.py REQUANT FOLDER FILE CORPUS
 
 import json
 import os
-import shutil
 import struct
 import subprocess
 import sys
@@ -179,7 +178,12 @@ def main() -> None:
         "imatrix": ["imatrix", "legacy"],
     }
     for index, seed in enumerate(seeds.get(file, [file])):
-        shutil.copy(seed, Path(corpus) / f"seed-{index}")
+        data = Path(seed).read_bytes()
+        if file.endswith(".gguf"):
+            data = data[: gguf.GGUFReader(seed).data_offset]
+        elif file.endswith(".safetensors"):
+            data = data[: 8 + int.from_bytes(data[:8], "little")]
+        Path(corpus, f"seed-{index}").write_bytes(data)
 
 
 if __name__ == "__main__":
