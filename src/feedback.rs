@@ -91,9 +91,15 @@ impl Feedback {
         // Each weight, until its error takes its place.
         let mut errors = vec![0.0; chunk.rows() * columns];
         let decoded = cpu.decode(chunk.from, chunk.bytes, &mut errors);
-        let row_scales = match decoded.and_then(|()| cpu.outer_scales(chunk)) {
-            Ok(_) if !chunk.lacks_outer_scales() => chunk.row_scales.to_vec(),
-            Ok(found) => found,
+        let scales = || {
+            if chunk.lacks_outer_scales() {
+                cpu.outer_scales(chunk)
+            } else {
+                Ok(chunk.row_scales.into())
+            }
+        };
+        let row_scales = match decoded.and_then(|()| scales()) {
+            Ok(row_scales) => row_scales,
             Err(bad_weight) => return Ok(Err(bad_weight)),
         };
 

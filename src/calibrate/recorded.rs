@@ -64,6 +64,10 @@ impl Recorded {
         Ok(Self { path: path.into(), source: Arc::new(Source::open(path)?), entries })
     }
 
+    pub fn is_imatrix(&self) -> bool {
+        matches!(self.entries, Entries::Imatrix(_))
+    }
+
     pub fn knows(&self, weight: &str, columns: usize) -> Result<Option<Known>> {
         let (fits, known) = match (self.imatrix_entry(weight), self.module(weight)) {
             (Some(values), _) => {

@@ -62,12 +62,7 @@ impl<'a> PieceEncoder<'a> {
         mut backend: impl ChunkEncoder,
     ) -> Result<()> {
         let (task, files, cpu) = (piece.task, self.files, self.cpu);
-        let is_wanted = |(encoding, _): &(&Encoding, _)| {
-            encoding
-                .planes
-                .iter()
-                .any(|(plane, to)| !files[to.file].has(place(piece, encoding, *plane, *to)))
-        };
+        let is_wanted = |(encoding, _): &(&Encoding, _)| !is_written(files, piece, encoding);
         let wanted: Vec<_> = task.encodings.iter().zip(row_scales).filter(is_wanted).collect();
         let Some(&(first, _)) = wanted.first() else { return Ok(()) };
         if let Some(range) = piece.contiguous_range().filter(|_| task.is_copy()) {
@@ -136,6 +131,11 @@ impl<'a> PieceEncoder<'a> {
             })
         })
     }
+}
+
+/// Whether an earlier run has done this.
+pub fn is_written(files: &[StagedFile], piece: &Piece, encoding: &Encoding) -> bool {
+    encoding.planes.iter().all(|&(plane, to)| files[to.file].has(place(piece, encoding, plane, to)))
 }
 
 /// The bytes of its file that a piece of a plane fills.

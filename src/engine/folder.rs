@@ -47,6 +47,11 @@ impl StagedFolder {
                 input.display()
             )));
         }
+        if is_in_place(&path) {
+            return Err(io::Error::other(
+                "it is the working directory or a mount point, and cannot be replaced; name a folder inside it",
+            ));
+        }
         let earlier = own_files(&path)?;
         path.parent().map(fs::create_dir_all).transpose()?;
         let files = work.files.iter().filter_map(|file| file.path.strip_prefix(named).ok());
@@ -133,6 +138,19 @@ impl Manifest {
         name == Path::new(MANIFEST)
             || self.files.contains(&journal_of.map_or(name.into(), |it| name.with_file_name(it)))
     }
+}
+
+fn is_in_place(folder: &Path) -> bool {
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::MetadataExt;
+        let [own, parent] =
+            [folder, &folder.join("..")].map(|it| it.metadata().ok().map(|it| it.dev()));
+        if own != parent {
+            return true;
+        }
+    }
+    same_file::is_same_file(folder, ".").unwrap_or(false)
 }
 
 /// The files of a folder, provided that requant wrote them all.

@@ -14,6 +14,7 @@ mod tiles;
 mod work;
 mod workers;
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use crate::cpu::Cpu;
@@ -94,7 +95,16 @@ fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome
     StagedFile::check_room(&files)?;
     let mut outcome = crew.fill(&files, work, on_progress)?;
     outcome.resumed_bytes = files.iter().map(StagedFile::resumed_bytes).sum();
-    outcome.warnings.extend(files.iter().filter_map(StagedFile::warning));
+    let stale = work.files.iter().zip(&files).filter(|(_, staged)| staged.was_stale());
+    let named = stale.map(|(file, _)| {
+        work.folders.iter().find(|it| file.path.starts_with(it)).unwrap_or(&file.path)
+    });
+    outcome.warnings.extend(named.collect::<BTreeSet<_>>().into_iter().map(|path| {
+        format!(
+            "{} was started over: the source, an option or requant has changed since the last run",
+            path.display()
+        )
+    }));
     timed(&mut outcome.stages.write, || StagedFile::commit_all(files))?;
     folders.iter_mut().try_for_each(StagedFolder::commit)?;
     Ok(outcome)

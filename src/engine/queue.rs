@@ -28,6 +28,8 @@ pub struct Piece<'a> {
     pub task: &'a Task,
     pub rows: Range<usize>,
     pub columns: Range<usize>,
+    /// Counted as [`Queue::ends`] are.
+    in_queue: Range<usize>,
 }
 
 impl<'a> Queue<'a> {
@@ -65,16 +67,13 @@ impl<'a> Queue<'a> {
             Order::RowMajor => (first..end, 0..columns),
             Order::ColumnMajor => (0..rows, first..end),
         };
-        drop(next);
-        let ahead = |line: usize| {
-            self.ends[position] + READ_AHEAD - task.matrix.bytes() / lines * (lines - line)
-        };
-        self.announce(ahead(first)..ahead(end));
-        Some(Piece { index, task, rows, columns })
+        let at = |line: usize| self.ends[position] - task.matrix.bytes() / lines * (lines - line);
+        Some(Piece { index, task, rows, columns, in_queue: at(first)..at(end) })
     }
 
     /// An output has its own order of tensors, which the system cannot guess.
-    fn announce(&self, wanted: Range<usize>) {
+    pub fn read_ahead_of(&self, piece: &Piece) {
+        let wanted = piece.in_queue.start + READ_AHEAD..piece.in_queue.end + READ_AHEAD;
         let first = self.ends.partition_point(|&end| end <= wanted.start);
         for (&end, (_, Task { matrix, .. })) in self.ends[first..].iter().zip(&self.tasks[first..])
         {

@@ -136,10 +136,9 @@ impl StagedFile {
         }
     }
 
-    pub fn warning(&self) -> Option<String> {
-        self.journal.as_ref().filter(|journal| journal.was_stale).map(|_| {
-            format!("{} was started over: the source, an option or requant has changed since the last run", self.path.display())
-        })
+    /// Whether there was progress, but of another job.
+    pub fn was_stale(&self) -> bool {
+        self.journal.as_ref().is_some_and(|journal| journal.was_stale)
     }
 
     pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {

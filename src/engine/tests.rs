@@ -10,7 +10,9 @@ use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
 use super::workers::{Crew, GpuRole};
-use super::{Destination, Encoding, OnProgress, Outcome, OutputFile, Task, Work, run_with};
+use super::{
+    Destination, Encoding, OnProgress, Outcome, OutputFile, RowScales, Task, Work, run_with,
+};
 use crate::chunk::Chunk;
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
@@ -225,4 +227,25 @@ fn a_resumed_run_keeps_every_piece_that_was_written() {
     run_for(&job, 30, 1 << 20).unwrap_err();
     let outcome = run_for(&job, usize::MAX, 1 << 20).unwrap();
     assert_eq!(outcome.resumed_bytes as usize, b"header".len() + 30 * Q6_K.bytes_for(20 * 512));
+}
+
+#[test]
+fn scales_from_an_interrupted_measuring_pass_are_not_kept() {
+    let to = Scaled { low: -127, high: 127, signed: true };
+    let [whole, resumed] = [false, true].map(|is_interrupted| {
+        let mut job =
+            Job::new(&[Case { rows: 64, blocks: 2, from: F32, to: Q8_0, weighted: false }]);
+        // The codes take less room than the blocks of Q8_0, and the scales fit after them.
+        let encoding = &mut job.work.tasks[0].encodings[0];
+        let destination = encoding.planes[0].1.after(64 * 64);
+        (encoding.to, encoding.row_scales) =
+            (to, RowScales::Measured { shared: false, destination });
+        job.work.resume = true;
+        if is_interrupted {
+            run_for(&job, 0, 1).unwrap_err();
+        }
+        run_for(&job, usize::MAX, 1).unwrap();
+        fs::read(&job.work.files[0].path).unwrap()
+    });
+    assert!(resumed == whole);
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, Scope};
 
-use super::encode::PieceEncoder;
+use super::encode::{PieceEncoder, is_written};
 use super::measure::{Peaks, is_measured};
 use super::queue::{Piece, Queue};
 use super::staged::StagedFile;
@@ -104,7 +104,10 @@ impl Crew<'_> {
 
 impl<'a> Run<'a> {
     pub fn fill(&mut self, tasks: &[Task]) -> Result<()> {
-        self.row_scales = self.measure(tasks).into_scales(tasks, self.files)?;
+        let peaks = self.measure(tasks);
+        // Scales from half a pass must not be written, or a resumed run would keep them.
+        self.failure.take().map_or(Ok(()), Err)?;
+        self.row_scales = peaks.into_scales(tasks, self.files)?;
         self.encode(tasks);
         self.failure.take().map_or(Ok(()), Err)
     }
@@ -189,7 +192,11 @@ impl<'a> Run<'a> {
     }
 
     fn take<'q>(&self, queue: &Queue<'q>, weights: impl Fn(&Task) -> usize) -> Option<Piece<'q>> {
-        if self.failure.get().is_some() { None } else { queue.take(weights) }
+        let piece = if self.failure.get().is_some() { None } else { queue.take(weights) }?;
+        if !piece.task.encodings.iter().all(|encoding| is_written(self.files, &piece, encoding)) {
+            queue.read_ahead_of(&piece);
+        }
+        Some(piece)
     }
 
     fn report(&self, piece: &Piece) -> Result<()> {

@@ -41,7 +41,8 @@ impl<'a> Multiplier<'a> {
         let [a, b] = [70, 130].map(|rows| Mat::from_fn(rows, 40, |_, _| f32::from(random.i8(..))));
         let mut sums = Mat::zeros(a.nrows(), b.nrows());
         self.dispatch(pipeline, sums.as_mut(), a.as_ref(), b.as_ref())?;
-        let is_right = sums == a * b.transpose();
+        let dot = |i, j| (0..a.ncols()).map(|k| a[(i, k)] * b[(j, k)]).sum::<f32>();
+        let is_right = sums == Mat::from_fn(a.nrows(), b.nrows(), dot);
         if is_right { Ok(()) } else { Err("its matrix product is wrong in the self-test".into()) }
     }
 

@@ -1,4 +1,4 @@
-//! Decides each tensor's format and place from headers alone, and finds every foreseeable refusal.
+//! Decides each tensor's format and place, and finds every foreseeable refusal.
 
 mod catalog;
 mod checkpoint;
@@ -109,7 +109,7 @@ impl Model {
         }
         let mut schedule = Schedule::new(&self.container, options)?;
         let Some(Calibration::Text(text)) = schedule.calibration() else { return Err(misused()) };
-        let (mut plan, part) = (self.empty_plan(options), imatrix::plan(text, output));
+        let (mut plan, part) = (self.empty_plan(options), imatrix::plan(text, output)?);
         plan.add(part, &mut schedule);
         schedule.attach_to(&mut plan.work, "a model with no blocks")?;
         Ok(plan)

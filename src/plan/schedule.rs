@@ -74,7 +74,14 @@ impl Schedule {
 
     /// Hands the steps to the engine, if there are any.
     pub fn attach_to(self, work: &mut Work, types: &str) -> Result<()> {
-        if self.calibration.is_some() && self.all_steps().all(|step| step.reads.is_empty()) {
+        let is_unused = self.all_steps().all(|step| step.reads.is_empty());
+        if is_unused
+            && matches!(&self.calibration, Some(Calibration::Recorded(it)) if it.is_imatrix())
+        {
+            return Err(Error::Usage(
+                "of a checkpoint's types, only those with AWQ take an --imatrix".into(),
+            ));
+        } else if is_unused && self.calibration.is_some() {
             return Err(Error::Usage(format!(
                 "{types} has no use for calibration; `requant types` shows which types do"
             )));

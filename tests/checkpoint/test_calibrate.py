@@ -217,3 +217,9 @@ def test_nor_is_anything_in_a_gguf_file(requant, network, keys, tensors, word):
 def test_no_input_is_overwritten(requant, output):
     LLAMA.save_gguf(requant.folder / "in.gguf")
     requant.refuse("", paths=f"calibrate in.gguf text -o {output}")
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json"])
+def test_nor_is_any_other_file_but_an_imatrix(requant, name):
+    LLAMA.save(requant.source)
+    assert "not an imatrix" in requant.refuse("", paths=f"calibrate in text -o in/{name}")

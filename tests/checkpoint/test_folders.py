@@ -1,8 +1,19 @@
 """What the output folder holds, and what happens to one that is already there."""
 
+import math
+
 import pytest
 
-from checkpoints import INDEX, Model, Tensor, heavy_tailed, linear_modules, read, read_json
+from checkpoints import (
+    INDEX,
+    Model,
+    Tensor,
+    edit_json,
+    heavy_tailed,
+    linear_modules,
+    read,
+    read_json,
+)
 from program import contents, quantized_modules, visible
 
 MODEL = Model()
@@ -164,3 +175,17 @@ def test_resume_mends_a_damaged_output_and_notices_a_new_scheme(requant):
     requant.quantize(None, "W4A16 --asymmetric --resume")
     requant.quantize(None, "W4A16 --asymmetric", "in fresh")
     assert visible(requant.output) == visible(requant.folder / "fresh")
+
+
+def test_a_config_keeps_the_infinity_that_python_wrote(requant):
+    odd = {"time_step_limit": [-math.inf, math.inf], "remark": 'no "NaN" or Infinity'}
+    edit_json(MODEL.save(requant.source) / "config.json", **odd)
+    requant.quantize(None, "W4A16")
+    assert read_json(requant.output / "config.json").items() >= odd.items()
+
+
+def test_the_working_directory_is_not_replaced(requant):
+    MODEL.save(requant.source)
+    requant.output.mkdir()
+    requant.folder = requant.output
+    assert "working directory" in requant.refuse("W4A16", paths="../in .")

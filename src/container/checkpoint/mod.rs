@@ -1,5 +1,6 @@
 //! A Hugging Face checkpoint: safetensors files, and a folder of others that describe them.
 
+pub mod json;
 pub mod safetensors;
 mod side_files;
 
@@ -11,15 +12,12 @@ use serde_json::{Map, Value};
 
 use super::impostor;
 use crate::error::{Error, Result};
-use crate::source::{Source, read_text};
+use crate::source::Source;
 pub use safetensors::{Dtype, Tensor};
 
 pub const CONFIG: &str = "config.json";
 const USUAL_NAME: &str = "model.safetensors";
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
-
-/// The index of a model with a hundred thousand tensors has about ten megabytes.
-const LARGEST_JSON: usize = 100 << 20;
 
 pub struct Checkpoint {
     /// The folder or the file that was opened.
@@ -98,7 +96,7 @@ impl Checkpoint {
         files: Vec<(Arc<Source>, String)>,
     ) -> Result<Self> {
         let config = folder.map(|folder| folder.join(CONFIG)).filter(|path| path.exists());
-        let config = config.map(|path| read_json(&path)).transpose()?.unwrap_or_default();
+        let config = config.map(|path| json::read(&path)).transpose()?.unwrap_or_default();
         let (mut shards, mut tensors, mut by_name) = (Vec::new(), Vec::new(), HashMap::new());
         for (file, name) in files {
             let blame = |problem| Error::input(file.path(), problem);
@@ -150,17 +148,9 @@ impl Checkpoint {
     }
 }
 
-fn read_json(path: &Path) -> Result<Map<String, Value>> {
-    let text = read_text(path, LARGEST_JSON)?;
-    serde_json::from_str(&text).map_err(|error| match impostor(text.as_bytes()) {
-        Some(problem) => Error::input(path, problem),
-        None => Error::input(path, format!("it is not a JSON object: {error}")),
-    })
-}
-
 /// The names of the shards, and those of the tensors.
 fn read_index(index: &Path) -> Result<(BTreeSet<String>, Vec<String>)> {
-    let json = read_json(index)?;
+    let json = json::read(index)?;
     let places = json.get("weight_map").and_then(Value::as_object).filter(|map| !map.is_empty());
     let places = places.ok_or_else(|| Error::input(index, "it has no weight_map"))?;
     let name = |place: &Value| match place.as_str() {

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::layout::Draft;
 use super::modules::{fused_name, module_of};
 use super::stored::Stored;
-use crate::container::checkpoint::{CONFIG, Checkpoint, safetensors};
+use crate::container::checkpoint::{CONFIG, Checkpoint, json, safetensors};
 use crate::engine::{Destination, OutputFile, Task, Work};
 use crate::error::{Error, Result};
 use crate::format::Scaling;
@@ -59,7 +59,7 @@ pub fn work(
     documents
         .extend((!draft.config.is_empty()).then(|| (CONFIG.into(), draft.config.clone().into())));
     for (name, document) in documents {
-        let file = OutputFile::holding(folder.join(name), format!("{document:#}\n").into());
+        let file = OutputFile::holding(folder.join(name), json::to_text(&document).into());
         work.files.push(OutputFile { is_private, ..file });
     }
     for (name, source) in side_files.iter().zip(model.folder.iter().cycle()) {

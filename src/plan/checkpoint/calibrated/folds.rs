@@ -53,6 +53,13 @@ pub fn find(
             "GPTQ, AWQ and smoothed types cannot be mixed in one model".into(),
         ));
     }
+    if any(|scheme| {
+        scheme.weights().is_some_and(|it| matches!(it.granularity, Granularity::TensorGroup(_)))
+    }) {
+        return Err(Error::Usage(
+            "NVFP4 cannot be mixed with AWQ or smoothed types in one model".into(),
+        ));
+    }
     const KNOWN: &str =
         "requant knows where to fold scales only in Llama, Mistral, Qwen2 and Qwen3";
     let network = match Network::outline(model) {
