@@ -163,7 +163,10 @@ def test_more_effort_lowers_the_error_of_the_weights(requant):
         high = usual.with_name(usual.name.replace("reference", "high"))
         assert high.stat().st_size == usual.stat().st_size
         ratios = error_ratios(high, usual, plain)
-        assert max(ratios) < 1, usual.name
+        if "Q5_K" in usual.name or "Q6_K" in usual.name:
+            assert high.read_bytes() == usual.read_bytes()
+        else:
+            assert max(ratios) < 1, usual.name
     assert len(list(requant.folder.glob("high-*"))) == len(names)
 
 
