@@ -6,6 +6,23 @@ use crate::error::{Error, Result};
 use crate::format::{Format, RowScale};
 use crate::source::Source;
 
+/// How an encoder chooses its scales.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Search {
+    /// As the replaced tool does, and so to its bytes.
+    Reference,
+    /// The search of `--effort high`, for a format that has [`Format::levels`].
+    Wide,
+    /// The wide search with error feedback, from [`Chunk::feedback`].
+    Feedback,
+}
+
+impl Search {
+    pub fn is_wide(self) -> bool {
+        matches!(self, Self::Wide | Self::Feedback)
+    }
+}
+
 /// Whole rows of a matrix in the source's own format, and what to make of them.
 #[derive(Clone, Copy)]
 pub struct Chunk<'a> {
@@ -18,8 +35,7 @@ pub struct Chunk<'a> {
     /// The scales that a kernel cannot find from one block, row by row. A backend works out those
     /// that follow from the chunk, if they are not given.
     pub row_scales: &'a [RowScale],
-    /// Search widely, instead of as the replaced tool does. The format has [`Format::levels`].
-    pub is_wide: bool,
+    pub search: Search,
     /// For a wide search: row `i` says how much of the error in column `i` of a block is taken
     /// from each later column.
     pub feedback: Option<&'a [f32]>,
@@ -36,7 +52,7 @@ impl<'a> Chunk<'a> {
             columns,
             importance: None,
             row_scales: &[],
-            is_wide: false,
+            search: Search::Reference,
             feedback: None,
             is_repeat: false,
         }
@@ -80,7 +96,9 @@ impl<'a> Chunk<'a> {
     /// With an imatrix, the 32-wide formats weigh each value against its whole row.
     pub fn needs_row_mean_square(&self) -> bool {
         use Format::*;
-        self.importance.is_some() && !self.is_wide && matches!(self.to, Q4_0 | Q4_1 | Q5_0 | Q5_1)
+        self.importance.is_some()
+            && self.search == Search::Reference
+            && matches!(self.to, Q4_0 | Q4_1 | Q5_0 | Q5_1)
     }
 }
 

@@ -14,7 +14,7 @@ use faer::linalg::triangular_inverse::invert_unit_upper_triangular;
 use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
-use crate::chunk::{BadWeight, Chunk, ChunkEncoder};
+use crate::chunk::{BadWeight, Chunk, ChunkEncoder, Search};
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::format::Format;
@@ -113,7 +113,7 @@ impl Feedback {
             let block = Chunk {
                 importance: Some(&self.costs[first..][..len]),
                 row_scales: &row_scales,
-                is_wide: true,
+                search: Search::Feedback,
                 feedback: Some(&inverse),
                 ..Chunk::new(bytemuck::cast_slice(&values), Format::F32, to, len)
             };

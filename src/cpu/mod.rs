@@ -93,7 +93,7 @@ fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), B
         band.load(simd, first_column, x);
         let importance = rows.importance.map(|all| &all[first_column..][..layout.block_len]);
         let block = Block::new(x, importance, &row);
-        if rows.is_wide {
+        if rows.search.is_wide() {
             formats::wide::encode(&block, rows.to, rows.feedback, &mut packed);
         } else {
             formats::encode(rows.to, &block, &mut packed);

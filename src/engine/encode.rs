@@ -95,7 +95,7 @@ impl<'a> PieceEncoder<'a> {
                         .as_deref()
                         .map(|all| &all[tile.columns.clone()]),
                     row_scales: row_scales.get(tile.rows.clone()).unwrap_or(&repeated),
-                    is_wide: encoding.is_wide,
+                    search: encoding.search,
                     is_repeat: index > 0 && !task.has_feedback(),
                     ..chunk
                 };

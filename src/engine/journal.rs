@@ -126,7 +126,7 @@ pub fn fingerprints(work: &Work, arithmetic: &str) -> Vec<u64> {
                 RowScales::Measured { shared, .. } => (&[], Some(shared)),
             };
             let content =
-                hash_of((source, encoding.to, encoding.is_wide, importance, scales, shared));
+                hash_of((source, encoding.to, encoding.search, importance, scales, shared));
             for (plane, destination) in &encoding.planes {
                 let sum = &mut fingerprints[destination.file];
                 *sum = sum.wrapping_add(hash_of((content, plane, destination.offset)));

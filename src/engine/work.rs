@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::workers::Run;
+use crate::chunk::Search;
 use crate::cpu::LANES;
 use crate::error::Result;
 use crate::feedback::{self, Feedback};
@@ -61,7 +62,7 @@ pub struct Task {
 pub struct Encoding {
     pub to: Format,
     pub importance: Option<Arc<[f32]>>,
-    pub is_wide: bool,
+    pub search: Search,
     /// With this, the search is wide and the importance is its own.
     pub feedback: Option<Arc<Feedback>>,
     pub row_scales: RowScales,
@@ -108,7 +109,7 @@ impl Destination {
 
 impl Encoding {
     pub fn new(to: Format, row_scales: RowScales, planes: Vec<(Plane, Destination)>) -> Self {
-        Self { to, importance: None, is_wide: false, feedback: None, row_scales, planes }
+        Self { to, importance: None, search: Search::Reference, feedback: None, row_scales, planes }
     }
 
     /// Stores the blocks of `to` as they are. With the matrix's own format, this is a copy.
@@ -117,7 +118,9 @@ impl Encoding {
     }
 
     fn searches(&self) -> bool {
-        self.is_wide || self.feedback.is_some() || self.to.searches(self.importance.is_some())
+        self.search.is_wide()
+            || self.feedback.is_some()
+            || self.to.searches(self.importance.is_some())
     }
 }
 
@@ -148,10 +151,10 @@ impl Task {
     /// Asks for the wide search wherever it gains, and tells whether that is anywhere.
     pub fn widen(&mut self) -> bool {
         let is_copy = self.is_copy();
-        self.encodings
-            .iter_mut()
-            .for_each(|it| it.is_wide |= !is_copy && it.to.gains_by_wide_search());
-        self.encodings.iter().any(|it| it.is_wide)
+        let gaining =
+            self.encodings.iter_mut().filter(|it| !is_copy && it.to.gains_by_wide_search());
+        gaining.for_each(|it| it.search = Search::Wide);
+        self.encodings.iter().any(|it| it.search.is_wide())
     }
 
     /// The longest block, which the others divide.

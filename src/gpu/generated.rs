@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 
-use super::shader::{Kernel, SOURCES, Search};
+use super::shader::{Kernel, SOURCES};
+use crate::chunk::Search;
 use crate::format::{
     Code, Codebook, FP4_LEVELS, Format, Grid, IQ4_LEVELS, Lattice, Levels, Minifloat, Precision,
     Rounded, SHIFT, Scales, Scaling, Shift, Signs,
@@ -38,7 +39,7 @@ pub fn prelude(kernel: Kernel) -> String {
         .extend(Format::GGUF_TARGETS.map(|name| format!("FORMAT_{name} = {}", name == format)));
     constants.extend(lattice.map_or_else(|| own_constants(format), lattice_constants));
 
-    let levels = format.levels().filter(|_| search != Search::Reference);
+    let levels = format.levels().filter(|_| search.is_wide());
     constants.extend(levels.into_iter().flat_map(wide_constants));
     // naga tells two aliases of one array type apart, yet a search may be run on either.
     let scales =

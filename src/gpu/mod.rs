@@ -21,7 +21,7 @@ use crate::error::{Error, Result, catch_panic};
 pub use encoder::Encoder;
 pub use multiplier::Multiplier;
 pub use samples::SideInputs;
-pub use shader::{Kernel, Search};
+pub use shader::Kernel;
 
 /// What went wrong on the device, as a clause.
 type Failure = String;

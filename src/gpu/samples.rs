@@ -1,7 +1,7 @@
 //! Generated inputs that suit every encoder, for the self-test, the benchmark and the tests.
 
-use super::{Kernel, Search};
-use crate::chunk::Chunk;
+use super::Kernel;
+use crate::chunk::{Chunk, Search};
 use crate::format::{Format, RowScale};
 use crate::synthetic;
 
@@ -28,7 +28,7 @@ impl SideInputs {
         Some(Chunk {
             importance: weighted.then_some(&self.importance),
             row_scales: &self.row_scales[..chunk.rows() * format.spans(chunk.columns)],
-            is_wide: search != Search::Reference,
+            search,
             feedback: (search == Search::Feedback)
                 .then(|| &self.feedback[..format.layout().block_len.pow(2)]),
             ..chunk

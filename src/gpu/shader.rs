@@ -1,7 +1,7 @@
 //! Puts the text of each shader together from its parts.
 
 use super::generated::prelude;
-use crate::chunk::Chunk;
+use crate::chunk::{Chunk, Search};
 use crate::format::Format;
 
 /// The formats that a shader can read. It knows each by its position here.
@@ -20,14 +20,6 @@ pub enum Kernel {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Search {
-    Reference,
-    Wide,
-    /// Wide, with error feedback.
-    Feedback,
-}
-
 macro_rules! files {
     ($($name:literal),+) => {
         concat!($(include_str!(concat!("../../shaders/", $name, ".wgsl"))),+)
@@ -36,13 +28,9 @@ macro_rules! files {
 
 impl Kernel {
     pub fn for_chunk(chunk: &Chunk) -> Self {
-        let weighted = chunk.importance.is_some() && (chunk.to.uses_importance() || chunk.is_wide);
-        let search = match (chunk.is_wide, chunk.feedback) {
-            (false, _) => Search::Reference,
-            (true, None) => Search::Wide,
-            (true, Some(_)) => Search::Feedback,
-        };
-        Self::Encode { format: chunk.to, weighted, search }
+        let weighted =
+            chunk.importance.is_some() && (chunk.to.uses_importance() || chunk.search.is_wide());
+        Self::Encode { format: chunk.to, weighted, search: chunk.search }
     }
 
     /// Every encoder, but for the wide search with an importance, which feedback has too.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::chunk::{BadWeight, Chunk};
+use crate::chunk::{BadWeight, Chunk, Search};
 use crate::cpu::{Cpu, LANES};
 use crate::engine::{Backend, GPU_SLOTS, Hardware};
 use crate::error::{Error, Result};
@@ -106,10 +106,10 @@ fn measure(chunk: Chunk, threads: &mut [Cpu], slots: &mut [Encoder]) -> Result<M
     Ok(Measurement {
         type_name: chunk.to.to_string(),
         imatrix: chunk.importance.is_some(),
-        search: match (chunk.is_wide, chunk.feedback) {
-            (false, _) => "reference",
-            (true, None) => "wide",
-            (true, Some(_)) => "feedback",
+        search: match chunk.search {
+            Search::Reference => "reference",
+            Search::Wide => "wide",
+            Search::Feedback => "feedback",
         },
         cpu_weights_per_second: on_cpu.weights_per_second,
         gpu_weights_per_second: on_gpu.as_ref().map(|timed| timed.weights_per_second),

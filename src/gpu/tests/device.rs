@@ -46,7 +46,7 @@ fn compare_with_cpu(
         let expected = encode_on(Cpu::detect(), chunk).unwrap();
         let first_difference = found.iter().zip(&expected).position(|(a, b)| a != b);
         assert_eq!(first_difference, None, "{kernel:?} from {from}");
-        (chunk.to, chunk.is_wide, redone)
+        (chunk.to, chunk.search.is_wide(), redone)
     };
     Kernel::all().map(compare).collect()
 }

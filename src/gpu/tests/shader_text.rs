@@ -8,9 +8,10 @@ use std::mem::offset_of;
 use naga::valid::{Capabilities, FunctionInfo, ValidationFlags, Validator};
 use naga::{BinaryOperator, Expression, Function, MathFunction, Module, ScalarKind, Statement};
 
+use crate::chunk::Search;
 use crate::format::Format;
+use crate::gpu::Kernel;
 use crate::gpu::slot::{Params, Report};
-use crate::gpu::{Kernel, Search};
 
 fn parse(source: &str) -> Module {
     naga::front::wgsl::parse_str(source)

@@ -6,6 +6,7 @@ use super::folds::Fold;
 use super::rescale::{self, Consumer};
 use super::{Measured, activations, bias_of, low_rank, method_of};
 use crate::calibrate::Statistics;
+use crate::chunk::Search;
 use crate::engine::{Task, hash_of};
 use crate::error::Result;
 use crate::format::Format;
@@ -135,7 +136,7 @@ impl Block {
                         .iter()
                         .zip(&scales)
                         .map(|(mean, scale)| mean / (scale * scale));
-                    (encoding.importance, encoding.is_wide) = (Some(costs.collect()), true);
+                    (encoding.importance, encoding.search) = (Some(costs.collect()), Search::Wide);
                 }
                 _ => {}
             }

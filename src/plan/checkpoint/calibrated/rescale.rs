@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use super::folds::Fold;
 use crate::calibrate::Inputs;
-use crate::chunk::Chunk;
+use crate::chunk::{Chunk, Search};
 use crate::cpu::Cpu;
 use crate::format::{Format, Rounded};
 
@@ -76,6 +76,7 @@ fn centred(scales: Vec<f32>) -> Vec<f32> {
 /// those, from a sample of its rows.
 fn output_error(consumer: &Consumer, scales: &[f32], mean_squares: &[f32]) -> Option<f64> {
     let (cpu, to, columns) = (Cpu::detect(), Format::Rounded(consumer.format), scales.len());
+    let search = if to.gains_by_wide_search() { Search::Wide } else { Search::Reference };
     let width = columns.next_multiple_of(to.layout().block_len);
     let padded = |values: &mut dyn Iterator<Item = f32>| {
         values.chain(std::iter::repeat(0.0)).take(width).collect::<Vec<_>>()
@@ -90,11 +91,7 @@ fn output_error(consumer: &Consumer, scales: &[f32], mean_squares: &[f32]) -> Op
 
     let chunk = Chunk::new(bytemuck::cast_slice(&sample), Format::F32, to, width);
     let (mut encoded, mut decoded) = (vec![0; chunk.encoded_bytes()], vec![0.0; sample.len()]);
-    cpu.encode(
-        Chunk { importance: Some(&importance), is_wide: to.gains_by_wide_search(), ..chunk },
-        &mut encoded,
-    )
-    .ok()?;
+    cpu.encode(Chunk { importance: Some(&importance), search, ..chunk }, &mut encoded).ok()?;
     cpu.decode(to, &encoded, &mut decoded).ok()?;
     let weighted = |values: &mut dyn Iterator<Item = f32>| -> f64 {
         values
