@@ -2,17 +2,20 @@
 
 mod cli;
 
-use std::process::ExitCode;
+use std::io::{self, Write};
 
-fn main() -> ExitCode {
+fn main() {
     disable_mesa_device_selection();
-    match cli::run() {
-        Ok(()) => ExitCode::SUCCESS,
+    let status = match cli::run() {
+        Ok(()) => 0,
         Err(failure) => {
             cli::terminal::note(format_args!("requant: {failure}"));
             failure.exit_code()
         }
-    }
+    };
+    // Returning would wait for any GPU driver that is still compiling a shader for the finished job.
+    let _ = io::stdout().flush();
+    signal_hook::low_level::exit(status)
 }
 
 /// Mesa's layer looks for a display to rank adapters by, and prints errors where there is none.

@@ -113,8 +113,8 @@ pub struct Common {
         help_heading = "Hardware"
     )]
     backend: BackendName,
-    /// A GPU, by its index in `requant devices` or by part of its name
-    #[arg(long, global = true, help_heading = "Hardware")]
+    /// The GPUs to use, each by its index in `requant devices` or by part of its name
+    #[arg(long, global = true, value_name = "DEVICE,...", help_heading = "Hardware")]
     device: Option<String>,
     /// CPU threads [default: one for each core]
     #[arg(long, global = true, value_name = "N", help_heading = "Hardware")]

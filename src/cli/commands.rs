@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::Failure;
 use super::arguments::{Arguments, Common};
-use super::terminal::{print_json, print_lines, table};
+use super::terminal::{print_json, print_lines, table, warn};
 
 pub fn types(name: Option<&str>, common: &Common) -> Result<(), Failure> {
     let types = requant::types(name)?;
@@ -44,8 +44,10 @@ pub fn completions(shell: clap_complete::Shell) -> Result<(), Failure> {
 
 pub fn devices(common: &Common) -> Result<(), Failure> {
     let devices = requant::devices();
+    let warnings = Vec::from_iter(dx12_warning(cfg!(windows), devices.iter().map(|it| &*it.api)));
+    warn(&warnings);
     if common.json {
-        return print_json(&json!({ "devices": devices }));
+        return print_json(&json!({ "devices": devices, "warnings": warnings }));
     }
     if devices.is_empty() {
         return print_lines(&["found no GPU with a Vulkan, Metal or DX12 driver".into()]);
@@ -59,8 +61,16 @@ pub fn devices(common: &Common) -> Result<(), Failure> {
     ))
 }
 
+/// With DXC, Windows always has a DX12 adapter, if only its software one.
+fn dx12_warning<'a>(is_windows: bool, mut apis: impl Iterator<Item = &'a str>) -> Option<String> {
+    let warning = "DX12 is left out: it needs dxcompiler.dll (DXC 1.8.2502 or later) beside \
+                   requant or on the PATH";
+    (is_windows && !apis.any(|api| api == "Dx12")).then(|| warning.into())
+}
+
 pub fn bench(types: &[String], weights: Option<usize>, common: &Common) -> Result<(), Failure> {
     let benchmark = requant::bench(types, weights, &common.hardware(None))?;
+    warn(&benchmark.warnings);
     if common.json {
         print_json(&benchmark)?;
     } else {
@@ -96,4 +106,19 @@ fn row(result: &Measurement) -> [String; 6] {
         result.gpu_weights_per_second.map_or("-".into(), millions),
         verdict,
     ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_windows_without_dx12_is_told_about_dxc() {
+        let [vulkan, dx12] =
+            [wgpu::Backend::Vulkan, wgpu::Backend::Dx12].map(|it| format!("{it:?}"));
+        let warns =
+            |is_windows, apis: &[&str]| dx12_warning(is_windows, apis.iter().copied()).is_some();
+        assert!(warns(true, &[]) && warns(true, &[&vulkan]));
+        assert!(!warns(true, &[&vulkan, &dx12]) && !warns(false, &[&vulkan]));
+    }
 }

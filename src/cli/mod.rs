@@ -13,7 +13,6 @@ pub mod terminal;
 
 use std::io;
 use std::path::PathBuf;
-use std::process::ExitCode;
 
 use clap::Parser;
 
@@ -36,13 +35,13 @@ pub enum Failure {
 }
 
 impl Failure {
-    pub fn exit_code(&self) -> ExitCode {
-        ExitCode::from(match self {
+    pub fn exit_code(&self) -> i32 {
+        match self {
             Self::Job(requant::Error::Usage(_)) => 2,
             // What a shell reports for a program that Ctrl-C killed.
             Self::Job(requant::Error::Interrupted) => 130,
             _ => 1,
-        })
+        }
     }
 }
 

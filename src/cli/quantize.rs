@@ -17,7 +17,7 @@ use signal_hook::{consts, flag};
 use super::Failure;
 use super::arguments::{Common, JobArguments, Words};
 use super::flags::Flags;
-use super::terminal::{dimensions, note, print_json, print_lines, table};
+use super::terminal::{dimensions, note, print_json, print_lines, table, warn};
 
 /// The JSON document, and the source of the summary.
 #[derive(Serialize)]
@@ -125,10 +125,6 @@ impl Job {
         }
         Ok(report)
     }
-}
-
-fn warn(warnings: &[String]) {
-    warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
 }
 
 fn execute(plan: &Plan, hardware: &Hardware, quiet: bool) -> Result<Outcome, Error> {

@@ -12,6 +12,10 @@ pub fn note(line: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
 }
 
+pub fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+}
+
 pub fn print_lines(lines: &[String]) -> Result<(), Failure> {
     print(&lines.iter().map(|line| printable(line) + "\n").collect::<String>())
 }

@@ -28,6 +28,18 @@ cfg_select! {
     }
 }
 
+/// Of every architecture.
+const NAMES: [&str; 5] = ["AVX-512", "AVX2", "SSE2", "NEON", "portable"];
+
+fn wanted_name() -> String {
+    std::env::var_os("REQUANT_SIMD").unwrap_or_default().to_string_lossy().trim().into()
+}
+
+/// `avx512` is `AVX-512`.
+fn is_same_name(a: &str, b: &str) -> bool {
+    a.replace('-', "").eq_ignore_ascii_case(&b.replace('-', ""))
+}
+
 impl Cpu {
     /// Every instruction set that this machine has, widest first.
     pub fn all() -> impl Iterator<Item = Self> {
@@ -44,9 +56,32 @@ impl Cpu {
 
     /// The widest one, unless `REQUANT_SIMD` names another that the machine has.
     pub fn detect() -> Self {
-        let wanted = std::env::var("REQUANT_SIMD").unwrap_or_default();
-        let named = Self::all().find(|cpu| cpu.name().eq_ignore_ascii_case(&wanted));
+        let named = Self::named(&wanted_name());
         named.or(Self::all().next()).expect("every processor has the baseline")
+    }
+
+    /// Says so if [`Cpu::detect`] cannot follow `REQUANT_SIMD`.
+    pub fn warning() -> Option<String> {
+        let wanted = wanted_name();
+        if wanted.is_empty() || Self::named(&wanted).is_some() {
+            return None;
+        }
+        let is_known = NAMES.iter().any(|name| is_same_name(name, &wanted));
+        let problem = if is_known {
+            "is not an instruction set that requant can use on this processor"
+        } else {
+            "names no instruction set"
+        };
+        let choices: Vec<_> = Self::all().map(Self::name).collect();
+        Some(format!(
+            "REQUANT_SIMD={wanted} {problem}, so {} is used; the choices here are {}",
+            Self::detect().name(),
+            choices.join(", ")
+        ))
+    }
+
+    fn named(wanted: &str) -> Option<Self> {
+        Self::all().find(|cpu| is_same_name(cpu.name(), wanted))
     }
 
     pub fn name(self) -> &'static str {
@@ -74,3 +109,17 @@ macro_rules! dispatch {
     };
 }
 pub(super) use dispatch;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_ignores_case_and_hyphens() {
+        for spelling in ["avx512", "avx-512", "AVX512", "AVX-512"] {
+            let matching: Vec<_> = NAMES.iter().filter(|it| is_same_name(it, spelling)).collect();
+            assert_eq!(matching, [&"AVX-512"]);
+        }
+        assert!(Cpu::all().all(|cpu| NAMES.contains(&cpu.name())));
+    }
+}

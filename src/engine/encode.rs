@@ -22,16 +22,16 @@ pub struct PieceEncoder<'a> {
     blocks: Vec<Vec<u8>>,
     tile_blocks: Vec<u8>,
     plane: Vec<u8>,
-    /// So far. Its `kernel` is all the time that was spent in a backend.
+    /// So far. Its `kernel` is all the time that was spent in a backend, or waiting for one.
     pub seconds: Seconds,
 }
 
 impl<'a> PieceEncoder<'a> {
-    pub fn new(cpu: Cpu, files: &'a [StagedFile]) -> Self {
+    pub fn new(reader: TileReader, files: &'a [StagedFile]) -> Self {
         Self {
-            cpu,
+            cpu: reader.cpu,
             files,
-            reader: TileReader::new(cpu),
+            reader,
             blocks: Vec::new(),
             tile_blocks: Vec::new(),
             plane: Vec::new(),
@@ -39,27 +39,28 @@ impl<'a> PieceEncoder<'a> {
         }
     }
 
-    /// `backend` gets chunks of about `chunk_weights`.
-    pub fn encode(
+    /// Chunks have about `chunk_weights`. Each is read, and then encoded in all its formats by a
+    /// backend from `lease`, which is dropped before the next is read or anything is written.
+    pub fn encode<B: ChunkEncoder>(
         &mut self,
         piece: &Piece,
         row_scales: &[Arc<[RowScale]>],
         chunk_weights: usize,
-        backend: impl ChunkEncoder,
+        lease: impl FnMut() -> Result<B>,
     ) -> Result<()> {
         let (mut whole, Seconds { kernel, write, .. }) = (0.0, self.seconds);
         let result =
-            timed(&mut whole, || self.encode_untimed(piece, row_scales, chunk_weights, backend));
+            timed(&mut whole, || self.encode_untimed(piece, row_scales, chunk_weights, lease));
         self.seconds.read += whole - (self.seconds.kernel - kernel) - (self.seconds.write - write);
         result
     }
 
-    fn encode_untimed(
+    fn encode_untimed<B: ChunkEncoder>(
         &mut self,
         piece: &Piece,
         row_scales: &[Arc<[RowScale]>],
         chunk_weights: usize,
-        mut backend: impl ChunkEncoder,
+        mut lease: impl FnMut() -> Result<B>,
     ) -> Result<()> {
         let (task, files, cpu) = (piece.task, self.files, self.cpu);
         let is_wanted = |(encoding, _): &(&Encoding, _)| !is_written(files, piece, encoding);
@@ -79,6 +80,7 @@ impl<'a> PieceEncoder<'a> {
             blocks.resize(encoding.to.bytes_for(piece.rows.len() * padded_width), 0);
         }
         self.reader.for_each(piece, chunk_weights, |tile, chunk| {
+            let mut backend = timed(&mut self.seconds.kernel, &mut lease)?;
             for (index, ((encoding, row_scales), blocks)) in
                 wanted.iter().zip(&mut self.blocks).enumerate()
             {

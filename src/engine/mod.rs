@@ -1,8 +1,11 @@
 //! Cuts planned work into chunks, feeds the backends, writes results by position, and commits.
 
+mod devices;
 mod encode;
 mod folder;
+mod forecast;
 mod journal;
+mod kernels;
 mod measure;
 mod merge;
 mod queue;
@@ -18,15 +21,16 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use crate::cpu::Cpu;
-use crate::error::{Error, Result};
-use crate::gpu::{Gpu, adapter};
+use crate::error::Result;
+use crate::gpu::Gpu;
 use crate::seconds::timed;
+use devices::Gpus;
 use folder::StagedFolder;
 pub use journal::hash_of;
 pub use settings::{Backend, Hardware, Outcome, Progress};
 use staged::StagedFile;
 pub use work::{Destination, Encoding, Later, OutputFile, RowScales, Task, Work};
-use workers::{Crew, GpuRole};
+use workers::Crew;
 pub use workers::{GPU_SLOTS, Run};
 
 /// Called from any worker after each chunk. `Break` cancels the run.
@@ -38,49 +42,22 @@ const PIECE_WEIGHTS: usize = 1 << 21;
 /// Few enough that a tile stays in a core's own cache while it is transposed and encoded.
 const CHUNK_WEIGHTS: usize = 1 << 16;
 
-/// About what one core searches in the time that a GPU driver takes to start.
-const WEIGHTS_WORTH_A_GPU: usize = 200_000_000;
-
 pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<Outcome> {
-    let threads = hardware.thread_count();
-    let device = hardware.device.as_deref();
-    let searched_weights: usize =
-        work.tasks.iter().map(|task| task.search_count() * task.matrix.weights()).sum();
-
-    let chosen;
-    let start_hardware_gpu = || {
-        let adapter = adapter::adapters().into_iter().find(|it| !adapter::is_software(it))?;
-        Some(Gpu::open(&adapter))
-    };
-    let gpu = match (hardware.backend, device) {
-        (Backend::Gpu, _) => {
-            chosen = Gpu::open(&adapter::choose(device)?)?;
-            GpuRole::Alone(&chosen)
-        }
-        (Backend::Auto, Some(_)) => {
-            chosen = Gpu::open(&adapter::choose(device)?)?;
-            GpuRole::Helper(&chosen)
-        }
-        (Backend::Auto, None) if searched_weights > threads * WEIGHTS_WORTH_A_GPU => {
-            GpuRole::LateHelper(&start_hardware_gpu)
-        }
-        (Backend::Cpu, Some(_)) => {
-            return Err(Error::Usage("--device has no use with --backend cpu".into()));
-        }
-        (Backend::Auto | Backend::Cpu, None) => GpuRole::None,
-    };
+    let cpu = Cpu::detect();
     let crew = Crew {
-        cpu: Cpu::detect(),
-        threads,
+        cpu,
+        threads: hardware.thread_count(),
         piece_weights: PIECE_WEIGHTS,
         chunk_weights: CHUNK_WEIGHTS,
-        gpu,
+        gpus: &Gpus::for_hardware(hardware, cpu)?,
     };
-    run_with(work, &crew, on_progress)
+    let mut outcome = run_with(work, &crew, on_progress)?;
+    outcome.warnings.extend(Cpu::warning());
+    Ok(outcome)
 }
 
 fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome> {
-    let arithmetic = if let GpuRole::Alone(gpu) = crew.gpu { gpu.name() } else { crew.cpu.name() };
+    let arithmetic = crew.gpus.only_gpu().map_or(crew.cpu.name(), Gpu::name);
     let fingerprints =
         if work.resume { journal::fingerprints(work, arithmetic) } else { Vec::new() };
     let folders = work.folders.iter().map(|path| StagedFolder::create(path, work));

@@ -43,8 +43,17 @@ impl<'a> Queue<'a> {
         Self { ends: ends.collect(), tasks, next: Mutex::new((0, 0)) }
     }
 
-    /// Takes about as many weights as are wanted of the next task.
-    pub fn take(&self, weights: impl Fn(&Task) -> usize) -> Option<Piece<'a>> {
+    pub fn tasks(&self) -> impl Iterator<Item = &'a Task> {
+        self.tasks.iter().map(|&(_, task)| task)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.next.lock().map_or(true, |next| next.0 == self.tasks.len())
+    }
+
+    /// Takes about as many weights of the next task as `weights` wants, if it wants any. That is
+    /// told how many the task has left.
+    pub fn take(&self, weights: impl FnOnce(&Task, usize) -> Option<usize>) -> Option<Piece<'a>> {
         let mut next = self.next.lock().ok()?;
         let (position, first) = *next;
         let (index, task) = *self.tasks.get(position)?;
@@ -56,8 +65,9 @@ impl<'a> Queue<'a> {
             Order::ColumnMajor if rows.is_multiple_of(4) => (columns, rows, block_len),
             Order::ColumnMajor => (columns, rows, 4 * block_len),
         };
+        let weights = weights(task, (lines - first) * line_len)?;
         // A piece is what a kill loses, so it takes about as long however many formats want it.
-        let mut wanted = weights(task) / task.search_count().max(1) / line_len;
+        let mut wanted = weights / task.search_count().max(1) / line_len;
         if task.matrix.order != order {
             wanted = wanted.max(LINE_LEN.min(LARGEST_CROSSWISE_PIECE / line_len));
         }
@@ -89,8 +99,12 @@ impl<'a> Queue<'a> {
 }
 
 impl Piece<'_> {
+    pub fn weights(&self) -> usize {
+        self.rows.len() * self.columns.len()
+    }
+
     pub fn source_bytes(&self) -> usize {
-        self.task.matrix.format.bytes_for(self.rows.len() * self.columns.len())
+        self.task.matrix.format.bytes_for(self.weights())
     }
 
     /// Where the piece lies in its source, if it is whole rows of a row-major one.

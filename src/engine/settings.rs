@@ -10,11 +10,13 @@ use crate::seconds::Seconds;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
-    /// The CPU threads, joined by a hardware GPU where that saves time. If the GPU fails, the CPU
-    /// finishes its share.
+    /// The CPU threads, joined by every hardware GPU where that saves time. If a GPU fails, the CPU
+    /// finishes its share. A run does not wait for a driver that is still starting or compiling,
+    /// but the thread that called it does so before it ends.
     #[default]
     Auto,
-    /// The best adapter, even a software one. Having none, or losing it, is an error.
+    /// The best adapter, even a software one, or those that [`Hardware::device`] names. Having
+    /// none, or losing one, is an error.
     Gpu,
     /// The CPU threads alone. No graphics driver is loaded.
     Cpu,
@@ -26,10 +28,11 @@ pub enum Backend {
 pub struct Hardware {
     /// Where to encode.
     pub backend: Backend,
-    /// An index from [`devices`](crate::devices), or part of a name. With this, [`Backend::Auto`]
-    /// uses the adapter whatever it is.
+    /// An index from [`devices`](crate::devices) or part of a name, or several with commas between
+    /// them. With this, [`Backend::Auto`] uses those adapters whatever they are.
     pub device: Option<String>,
-    /// How many CPU threads encode; by default, one for each core.
+    /// How many CPU threads encode, or read and write for [`Backend::Gpu`];
+    /// by default, one for each core.
     pub threads: Option<NonZeroUsize>,
 }
 
@@ -59,7 +62,7 @@ pub struct Progress {
 pub struct Outcome {
     /// What did the encoding: `cpu`, `gpu` or `cpu+gpu`.
     pub backend: &'static str,
-    /// The name of the GPU, if one took part.
+    /// The name of the GPU, if one took part. The names of several are joined with ` + `.
     pub device: Option<String>,
     /// Blocks whose values lie outside the range in which every GPU is exact.
     pub redone_on_cpu: u64,

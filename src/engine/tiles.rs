@@ -1,13 +1,17 @@
 //! Presents a piece to the kernels as chunks: straight from the file where it can, and otherwise
-//! decoded, transposed and padded, one tile at a time while that is in cache.
+//! transposed and padded, one tile at a time. The CPU gets such a tile as F32 while it is in cache.
+//! A GPU gets F16 and BF16 as they are, which halves the upload.
 
 use std::ops::Range;
+
+use bytemuck::Pod;
 
 use super::queue::{LINE_LEN, Piece};
 use crate::chunk::{BadWeight, Chunk};
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::{Format, Order};
+use crate::source::Matrix;
 
 /// The part of a matrix that a chunk holds. Its last block may be padded beyond `columns`.
 pub struct Tile {
@@ -17,15 +21,25 @@ pub struct Tile {
 
 /// One worker's buffers.
 pub struct TileReader {
-    cpu: Cpu,
+    pub cpu: Cpu,
+    is_for_gpu: bool,
     lines: Vec<f32>,
     decoded: Vec<f32>,
     tile: Vec<f32>,
 }
 
+/// The format in which a matrix reaches a GPU. Shaders read only floats.
+pub fn gpu_format(matrix: &Matrix) -> Format {
+    if matrix.format.is_float() { matrix.format } else { Format::F32 }
+}
+
 impl TileReader {
     pub fn new(cpu: Cpu) -> Self {
-        Self { cpu, lines: Vec::new(), decoded: Vec::new(), tile: Vec::new() }
+        Self { cpu, is_for_gpu: false, lines: Vec::new(), decoded: Vec::new(), tile: Vec::new() }
+    }
+
+    pub fn for_gpu(cpu: Cpu) -> Self {
+        Self { is_for_gpu: true, ..Self::new(cpu) }
     }
 
     /// Calls `visit` with chunks of about `weights` weights, set up for the first encoding
@@ -65,56 +79,82 @@ impl TileReader {
             }
             _ => tiles.try_for_each(|tile| {
                 let padded_width = tile.columns.len().next_multiple_of(block_len);
-                let values = self.stage(piece, &tile, padded_width)?;
-                visit(
-                    &tile,
-                    Chunk::new(bytemuck::cast_slice(values), Format::F32, to, padded_width),
-                )
+                let from = if self.is_for_gpu { gpu_format(matrix) } else { Format::F32 };
+                let bytes = self.stage(piece, &tile, from, padded_width)?;
+                visit(&tile, Chunk::new(bytes, from, to, padded_width))
             }),
         }
     }
 
-    /// Pads each row with its last value, which moves neither its minimum nor its maximum.
-    fn stage(&mut self, piece: &Piece, tile: &Tile, padded_width: usize) -> Result<&[f32]> {
+    /// The rows of a tile as `format`, which is F32 or the source's own.
+    fn stage(
+        &mut self,
+        piece: &Piece,
+        tile: &Tile,
+        format: Format,
+        padded_width: usize,
+    ) -> Result<&[u8]> {
         let matrix = &piece.task.matrix;
         let (lines, line, stride) = match matrix.order {
             Order::RowMajor => (&tile.rows, &tile.columns, matrix.columns),
             Order::ColumnMajor => (&tile.columns, &tile.rows, matrix.rows),
         };
         let (count, bytes_for) = (lines.len() * line.len(), |count| matrix.format.bytes_for(count));
-        self.lines.resize(count, 0.0);
-        let bytes = &mut bytemuck::cast_slice_mut(&mut self.lines)[..bytes_for(count)];
+        let bytes = sized(&mut self.lines, bytes_for(count));
         let start = matrix.offset + bytes_for(lines.start * stride + line.start);
         matrix.source.read_lines(start, bytes_for(line.len()), bytes_for(stride), bytes)?;
-        let values = if matrix.format == Format::F32 {
-            &self.lines
+        let values: &[u8] = if matrix.format == format {
+            bytes
         } else {
             self.decoded.resize(count, 0.0);
             self.cpu
                 .decode(matrix.format, bytes, &mut self.decoded)
                 .map_err(|bad| piece.blame(bad))?;
-            &self.decoded
+            bytemuck::cast_slice(&self.decoded)
         };
 
-        let width = tile.columns.len();
-        if matrix.order == Order::RowMajor && width == padded_width {
+        if matrix.order == Order::RowMajor && tile.columns.len() == padded_width {
             return Ok(values);
         }
-        self.tile.resize(tile.rows.len() * padded_width, 0.0);
-        match matrix.order {
-            Order::ColumnMajor => {
-                self.cpu.transpose(values, line.len(), &mut self.tile, padded_width)
-            }
-            Order::RowMajor => {
-                let rows = self.tile.chunks_mut(padded_width).zip(values.chunks(width));
-                rows.for_each(|(padded, row)| padded[..width].copy_from_slice(row));
-            }
+        let rows = sized(&mut self.tile, format.bytes_for(tile.rows.len() * padded_width));
+        if format == Format::F32 {
+            arrange(self.cpu, Cpu::transpose, matrix.order, tile, values, rows);
+        } else {
+            arrange(self.cpu, Cpu::transpose_halves, matrix.order, tile, values, rows);
         }
-        for row in self.tile.chunks_mut(padded_width) {
-            let last = row[width - 1];
-            row[width..].fill(last);
+        Ok(rows)
+    }
+}
+
+/// `len` bytes of a buffer, aligned for any float.
+fn sized(buffer: &mut Vec<f32>, len: usize) -> &mut [u8] {
+    buffer.resize(len.div_ceil(size_of::<f32>()), 0.0);
+    &mut bytemuck::cast_slice_mut(buffer)[..len]
+}
+
+/// Fills `rows` from the values of a tile, which lie in `order`. Pads each row with its last value,
+/// which moves neither its minimum nor its maximum.
+fn arrange<T: Pod>(
+    cpu: Cpu,
+    transpose: fn(Cpu, &[T], usize, &mut [T], usize),
+    order: Order,
+    tile: &Tile,
+    values: &[u8],
+    rows: &mut [u8],
+) {
+    let (values, rows): (&[T], &mut [T]) =
+        (bytemuck::cast_slice(values), bytemuck::cast_slice_mut(rows));
+    let (width, padded_width) = (tile.columns.len(), rows.len() / tile.rows.len());
+    match order {
+        Order::ColumnMajor => transpose(cpu, values, tile.rows.len(), rows, padded_width),
+        Order::RowMajor => {
+            let rows = rows.chunks_mut(padded_width).zip(values.chunks(width));
+            rows.for_each(|(padded, row)| padded[..width].copy_from_slice(row));
         }
-        Ok(&self.tile)
+    }
+    for row in rows.chunks_mut(padded_width) {
+        let last = row[width - 1];
+        row[width..].fill(last);
     }
 }
 

@@ -1,20 +1,26 @@
 //! Finds the machine's GPUs.
 
-use wgpu::{Adapter, Backends, DeviceType};
+use wgpu::{Adapter, AdapterInfo, Backends, DeviceType, Dx12Compiler};
 
 use crate::error::{Error, Result};
 
 /// Every Vulkan, Metal and DX12 adapter, the most promising first.
 pub fn adapters() -> Vec<Adapter> {
-    let backends = Backends::VULKAN | Backends::METAL | Backends::DX12;
-    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-        backends,
-        flags: wgpu::InstanceFlags::empty(),
-        ..wgpu::InstanceDescriptor::new_without_display_handle()
-    });
+    let descriptor = instance_descriptor();
+    let (backends, instance) = (descriptor.backends, wgpu::Instance::new(descriptor));
     let mut adapters = pollster::block_on(instance.enumerate_adapters(backends));
     adapters.sort_by_key(|adapter| rank_and_kind(adapter).0);
     adapters
+}
+
+fn instance_descriptor() -> wgpu::InstanceDescriptor {
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    descriptor.backends = Backends::VULKAN | Backends::METAL | Backends::DX12;
+    descriptor.flags = wgpu::InstanceFlags::empty();
+    // By default wgpu falls back to FXC, which does not compile Q4_K in two minutes. With DXC named,
+    // it leaves DX12 out if `dxcompiler.dll` does not load. Its static DXC is a download at build time.
+    descriptor.backend_options.dx12.shader_compiler = Dx12Compiler::default_dynamic_dxc();
+    descriptor
 }
 
 pub fn kind(adapter: &Adapter) -> &'static str {
@@ -35,20 +41,136 @@ fn rank_and_kind(adapter: &Adapter) -> (u8, &'static str) {
     }
 }
 
-/// The adapter with this index or with this in its name, or else the best one.
+/// The positions of the hardware adapters, with each physical GPU once.
+///
+/// A card shows once for each API and driver that reaches it, and its bus address cannot tell which
+/// entries belong together: on DX12, wgpu gives identical cards the same one. But one driver never
+/// lists a card twice. So all cards of a model are taken from one driver: the first of those that
+/// list the most of them.
+pub fn distinct_hardware(infos: &[AdapterInfo]) -> Vec<usize> {
+    let same_driver =
+        |a: &AdapterInfo, b: &AdapterInfo| (a.backend, &a.driver) == (b.backend, &b.driver);
+    let is_kept = |info: &AdapterInfo| {
+        let of_model = infos.iter().filter(|other| {
+            (other.vendor, other.device) == (info.vendor, info.device)
+                && other.device_type != DeviceType::Cpu
+        });
+        let count = |of: &&AdapterInfo| of_model.clone().filter(|it| same_driver(it, of)).count();
+        // Of equal counts the last wins, hence `rev`.
+        let best = of_model.clone().rev().max_by_key(count);
+        info.device_type != DeviceType::Cpu && best.is_some_and(|best| same_driver(best, info))
+    };
+    (0..infos.len()).filter(|&index| is_kept(&infos[index])).collect()
+}
+
+/// The one adapter with this index or with this in its name, or else the best one.
 pub fn choose(wanted: Option<&str>) -> Result<Adapter> {
+    match <[_; 1]>::try_from(choose_all(wanted)?) {
+        Ok([adapter]) => Ok(adapter),
+        Err(_) => Err(Error::Usage("this command takes one --device, not a list".into())),
+    }
+}
+
+/// The adapters that a list of indices and parts of names means, or else the best one.
+pub fn choose_all(wanted: Option<&str>) -> Result<Vec<Adapter>> {
     let adapters = adapters();
-    let Some(best) = adapters.first() else {
-        return Err(Error::Gpu("found no GPU with a Vulkan, Metal or DX12 driver".into()));
-    };
-    let Some(wanted) = wanted else { return Ok(best.clone()) };
-    let named = |adapter: &&Adapter| {
-        adapter.get_info().name.to_lowercase().contains(&wanted.to_lowercase())
-    };
-    let by_index = wanted.parse().ok().and_then(|index: usize| adapters.get(index));
-    // A number that is no index may be a model number, such as 4090.
-    let by_name = || adapters.iter().find(named).filter(|_| wanted.len() > 1);
-    by_index.or_else(by_name).cloned().ok_or_else(|| {
-        Error::Gpu(format!("no GPU matches '{wanted}' (`requant devices` lists them)"))
+    if adapters.is_empty() {
+        return Err(no_gpu(cfg!(windows)));
+    }
+    let names: Vec<_> = adapters.iter().map(|adapter| adapter.get_info().name).collect();
+    let indices = wanted.map_or(Ok(vec![0]), |wanted| select(&names, wanted))?;
+    Ok(indices.into_iter().map(|index| adapters[index].clone()).collect())
+}
+
+/// With DXC, Windows always has a DX12 adapter, if only its software one.
+fn no_gpu(is_windows: bool) -> Error {
+    Error::Gpu(if is_windows {
+        "found no GPU with a Vulkan driver, and DX12 is left out without dxcompiler.dll (DXC \
+         1.8.2502 or later) beside requant or on the PATH"
+            .into()
+    } else {
+        "found no GPU with a Vulkan, Metal or DX12 driver".into()
     })
+}
+
+fn select(names: &[String], wanted: &str) -> Result<Vec<usize>> {
+    let find = |part: &str| {
+        let by_index = part.parse().ok().filter(|&index: &usize| index < names.len());
+        let is_named = |name: &String| name.to_lowercase().contains(&part.to_lowercase());
+        // A number that is no index may be a model number, such as 4090.
+        by_index.or_else(|| names.iter().position(is_named).filter(|_| part.len() > 1))
+    };
+    // A name may have a comma of its own, as in "llvmpipe (LLVM 15.0.6, 256 bits)".
+    if let Some(index) = find(wanted) {
+        return Ok(vec![index]);
+    }
+    let mut indices = Vec::new();
+    for part in wanted.split(',').map(str::trim) {
+        let index = find(part).ok_or_else(|| {
+            Error::Gpu(format!("no GPU matches '{part}' (`requant devices` lists them)"))
+        })?;
+        if indices.contains(&index) {
+            return Err(Error::Usage(format!(
+                "--device names GPU {index} twice; give identical cards by their indices"
+            )));
+        }
+        indices.push(index);
+    }
+    Ok(indices)
+}
+
+#[cfg(test)]
+mod tests {
+    use wgpu::Backend::{self, Dx12, Metal, Vulkan};
+
+    use super::*;
+
+    fn card(device: u32, backend: Backend, driver: &str) -> AdapterInfo {
+        let info = AdapterInfo::new(DeviceType::DiscreteGpu, backend);
+        AdapterInfo { device, driver: driver.into(), ..info }
+    }
+
+    #[test]
+    fn a_card_counts_once_however_it_is_reached_and_twins_count_twice() {
+        let (vulkan, dx12) = (|| card(1, Vulkan, "NVIDIA"), || card(1, Dx12, "32.0"));
+        let software = || AdapterInfo::new(DeviceType::Cpu, Vulkan);
+        let cases: [(&[_], &[usize]); 8] = [
+            (&[vulkan(), dx12(), software()], &[0]),
+            (&[vulkan(), vulkan(), dx12(), dx12()], &[0, 1]),
+            (&[vulkan(), dx12(), dx12()], &[1, 2]),
+            (&[vulkan(), dx12(), card(2, Dx12, "31.0")], &[0, 2]),
+            (&[card(1, Vulkan, "radv"), card(1, Vulkan, "AMD open-source driver")], &[0]),
+            // Metal gives no model numbers.
+            (&[card(0, Metal, ""), card(0, Metal, "")], &[0, 1]),
+            (&[software()], &[]),
+            (&[], &[]),
+        ];
+        for (infos, expected) in cases {
+            assert_eq!(distinct_hardware(infos), expected, "{infos:?}");
+        }
+    }
+
+    #[test]
+    fn a_list_takes_indices_and_parts_of_names() {
+        let names = ["RTX 4090", "RTX 4090", "Arc A770", "llvmpipe (LLVM 15.0.6, 256 bits)"];
+        let select = |wanted| select(&names.map(String::from), wanted);
+        assert_eq!(select("1").unwrap(), [1]);
+        assert_eq!(select("4090").unwrap(), [0]);
+        assert_eq!(select("1,0").unwrap(), [1, 0]);
+        assert_eq!(select("arc, 1").unwrap(), [2, 1]);
+        assert_eq!(select(names[3]).unwrap(), [3]);
+        assert!(select("0,radeon").unwrap_err().to_string().contains("'radeon'"));
+        for wrong in ["4", "", "0,", ","] {
+            assert!(matches!(select(wrong), Err(Error::Gpu(_))), "{wrong}");
+        }
+        assert!(matches!(select("0,rtx"), Err(Error::Usage(_))));
+    }
+
+    #[test]
+    fn dx12_never_falls_back_to_fxc_and_windows_users_hear_why() {
+        let compiler = instance_descriptor().backend_options.dx12.shader_compiler;
+        let Dx12Compiler::DynamicDxc { dxc_path } = compiler else { panic!("{compiler:?}") };
+        assert!(no_gpu(true).to_string().contains(&dxc_path));
+        assert!(!no_gpu(false).to_string().contains(&dxc_path));
+    }
 }

@@ -94,12 +94,14 @@ impl Schedule {
         self.steps.values().flatten().map(|(step, _)| step)
     }
 
+    /// Takes the bytes of `steps` off `bytes_left`, which counts those of all steps still to do.
     fn fill(
         &self,
         run: &mut Run,
         steps: &[(Step, usize)],
         statistics: &Statistics,
         pool: &rayon::ThreadPool,
+        bytes_left: &mut u64,
     ) -> Result<()> {
         let mut batch = Work::default();
         // What several outputs make of one tensor is merged, as it is for planned tasks.
@@ -112,7 +114,9 @@ impl Schedule {
             self.effort.apply_to(&mut tasks);
             batch.absorb(Work { tasks, ..Work::default() });
         }
-        run.fill(&batch.tasks)
+        let bytes: u64 = steps.iter().map(|(step, _)| step.bytes).sum();
+        *bytes_left -= bytes;
+        run.fill(&batch.tasks, *bytes_left as f64 / bytes.max(1) as f64)
     }
 
     fn run_over(&self, text: &Text, run: &mut Run, pool: &rayon::ThreadPool) -> Result<()> {
@@ -136,6 +140,7 @@ impl Schedule {
         }
         let gpu = run.only_gpu();
         let (mut pass, mut reported) = (pool.install(|| Pass::new(text, gpu, count))?, 0);
+        let mut bytes_left = self.bytes();
         for (index, steps) in stages[..count].iter().enumerate() {
             let end = self.bytes() * (index + 1) as u64 / count as u64;
             let (shared, stage_bytes) = (&*run, end - std::mem::replace(&mut reported, end));
@@ -146,7 +151,7 @@ impl Schedule {
             };
             let statistics =
                 pool.install(|| pass.next(&|name| with_moments.contains(name), &on_batch))?;
-            self.fill(run, steps, &statistics, pool)?;
+            self.fill(run, steps, &statistics, pool, &mut bytes_left)?;
         }
         Ok(())
     }
@@ -183,8 +188,10 @@ impl Later for Schedule {
         if let Some(Calibration::Text(text)) = &self.calibration {
             return self.run_over(text, run, &pool);
         }
+        let mut bytes_left = self.bytes();
         self.steps.values().try_for_each(|steps| {
-            self.fill(run, steps, &pool.install(|| self.read_for(steps))?, &pool)?;
+            let statistics = pool.install(|| self.read_for(steps))?;
+            self.fill(run, steps, &statistics, &pool, &mut bytes_left)?;
             run.advance(steps.iter().map(|(step, _)| step.bytes).sum())
         })
     }

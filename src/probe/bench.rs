@@ -41,6 +41,8 @@ pub struct Benchmark {
     pub weights: usize,
     /// One for each format, and others with an imatrix or another search where it has those.
     pub results: Vec<Measurement>,
+    /// What was asked for and could not be measured.
+    pub warnings: Vec<String>,
 }
 
 /// The speed of one encoder.
@@ -97,7 +99,8 @@ pub fn bench(formats: &[String], weights: Option<usize>, hardware: &Hardware) ->
         .map(|chunk| measure(chunk, &mut vec![cpu; threads], &mut slots))
         .collect::<Result<_>>()?;
     let device = gpu.as_ref().map(|gpu| gpu.name().into());
-    Ok(Benchmark { cpu: cpu.name(), threads, device, software, weights, results })
+    let warnings = Cpu::warning().into_iter().collect();
+    Ok(Benchmark { cpu: cpu.name(), threads, device, software, weights, results, warnings })
 }
 
 fn measure(chunk: Chunk, threads: &mut [Cpu], slots: &mut [Encoder]) -> Result<Measurement> {

@@ -1,7 +1,7 @@
 //! The commands that take no model: `devices`, `bench`, and the help.
 
 use crate::support::needs;
-use crate::support::run::{WRONG_USAGE, items};
+use crate::support::run::{REQUANT, Run, WRONG_USAGE, items};
 use crate::support::scratch::Scratch;
 
 fn is_positive(rate: &serde_json::Value) -> bool {
@@ -82,6 +82,26 @@ fn bench_finds_that_the_backends_agree() {
 fn bench_prints_a_table_without_json() {
     let run = Scratch::new().requant_on_cpu("bench --types Q5_1 --weights 65536");
     assert!(run.succeeds().stdout.contains("Q5_1"), "{run}");
+}
+
+#[test]
+fn bench_warns_of_an_instruction_set_that_it_cannot_use() {
+    let bench = |name: &str| {
+        let arguments = "bench --json --types F16 --weights 1 --backend cpu";
+        Run::of(Scratch::new().command(REQUANT, arguments).env("REQUANT_SIMD", name))
+    };
+    let (baseline, foreign) =
+        if cfg!(target_arch = "x86_64") { ("SSE2", "neon") } else { ("NEON", "avx512") };
+    let report = bench(&baseline.to_lowercase()).succeeds().json();
+    assert!(report["cpu"] == baseline && items(&report["warnings"]).is_empty(), "{report}");
+
+    let widest = bench("").succeeds().json()["cpu"].clone();
+    for (name, problem) in [(foreign, "on this processor"), ("avx9", "names no instruction set")] {
+        let run = bench(name);
+        let report =
+            run.succeeds().says(&format!("warning: REQUANT_SIMD={name}")).says(problem).json();
+        assert!(report["cpu"] == widest && items(&report["warnings"]).len() == 1, "{report}");
+    }
 }
 
 #[test]

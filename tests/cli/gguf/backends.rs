@@ -6,7 +6,7 @@
 use super::cases::Case;
 use super::fixtures::{folder_with, models};
 use crate::support::needs;
-use crate::support::run::FAILED_JOB;
+use crate::support::run::{FAILED_JOB, REQUANT, Run, WRONG_USAGE};
 
 #[test]
 fn ordinary_weights_are_encoded_wholly_on_the_gpu() {
@@ -65,12 +65,35 @@ fn a_device_that_does_not_exist_is_an_error() {
     }
 }
 
+#[test]
+fn every_device_of_a_list_has_to_exist_and_be_named_once() {
+    let Some(_) = needs::adapters() else { return };
+    let scratch = folder_with(&models::ordinary());
+    for (list, status, problem) in
+        [("0,abacus", FAILED_JOB, "'abacus'"), ("0,0", WRONG_USAGE, "twice")]
+    {
+        let job = format!("model.gguf out.gguf Q8_0 --device {list}");
+        scratch
+            .leaves_no_trace("out.gguf", || scratch.requant(&job))
+            .exits_with(status)
+            .says(problem);
+    }
+}
+
+#[test]
+fn a_run_warns_of_an_instruction_set_that_does_not_exist() {
+    let scratch = folder_with(&models::ordinary());
+    let job = "model.gguf out.gguf Q8_0 --backend cpu --quiet";
+    let run = Run::of(scratch.command(REQUANT, job).env("REQUANT_SIMD", "avx9"));
+    run.succeeds().says("warning: REQUANT_SIMD=avx9");
+}
+
 /// Vulkan is the only API on Linux, and its loader can be told where to look for drivers.
 #[cfg(target_os = "linux")]
 mod without_drivers {
     use super::*;
     use crate::gguf::cases::DIGESTS;
-    use crate::support::run::{REQUANT, Run, items};
+    use crate::support::run::items;
     use crate::support::scratch::Scratch;
 
     fn requant(scratch: &Scratch, arguments: &str) -> Run {

@@ -1,5 +1,7 @@
 //! However the work is cut up and whoever does it, the file holds what one call would encode.
 
+mod gpus;
+
 use std::fs;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
@@ -9,7 +11,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
-use super::workers::{Crew, GpuRole};
+use super::devices::Gpus;
+use super::workers::Crew;
 use super::{
     Destination, Encoding, OnProgress, Outcome, OutputFile, RowScales, Task, Work, run_with,
 };
@@ -18,9 +21,8 @@ use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::Format::{self, *};
 use crate::format::Order;
-use crate::gpu::Gpu;
 use crate::source::{Matrix, Source};
-use crate::testing::{adapter, awkward_importance, awkward_weights, encode_on};
+use crate::testing::{awkward_importance, awkward_weights, encode_on};
 
 const EARLIER: &[u8] = b"an earlier output";
 
@@ -79,7 +81,7 @@ impl Job {
         &self,
         threads: usize,
         piece_weights: usize,
-        gpu: GpuRole,
+        gpus: &Gpus,
         on_progress: OnProgress,
     ) -> Result<Outcome> {
         run_with(
@@ -89,7 +91,7 @@ impl Job {
                 threads,
                 piece_weights,
                 chunk_weights: piece_weights / 3,
-                gpu,
+                gpus,
             },
             on_progress,
         )
@@ -118,63 +120,19 @@ fn seeded(cases: u32) -> Config {
 fn bytes_depend_on_neither_threads_nor_chunk_size() {
     proptest!(seeded(48), |(matrices in matrices(&Format::GGUF_TARGETS), threads in 1..7usize, chunk_weights in 1..40_000usize)| {
         let job = Job::new(&matrices);
-        job.run(threads, chunk_weights, GpuRole::None, &|_| ControlFlow::Continue(())).unwrap();
+        job.run(threads, chunk_weights, &Gpus::none(), &|_| ControlFlow::Continue(())).unwrap();
         job.assert_output_is(&job.expected);
     });
-}
-
-#[test]
-fn bytes_do_not_depend_on_the_backend() {
-    let Some(adapter) = adapter() else { return };
-    let gpu = Gpu::open(&adapter).unwrap();
-    proptest!(seeded(16), |(matrices in matrices(&[F16, Q5_0, Q6_K]), alone: bool)| {
-        let job = Job::new(&matrices);
-        let role = if alone { GpuRole::Alone(&gpu) } else { GpuRole::Helper(&gpu) };
-        let outcome = job.run(1, 1, role, &|_| ControlFlow::Continue(())).unwrap();
-        job.assert_output_is(&job.expected);
-        prop_assert_eq!(outcome.redone_on_cpu, 0);
-    });
-}
-
-#[test]
-fn a_lost_gpu_fails_a_job_that_asked_for_it() {
-    let Some(adapter) = adapter() else { return };
-    let (job, gpu) = (Job::of_many_searches(), Gpu::open(&adapter).unwrap());
-    let result = job.run(1, 1, GpuRole::Alone(&gpu), &|_| {
-        gpu.lose();
-        ControlFlow::Continue(())
-    });
-    assert!(matches!(result, Err(Error::Gpu(_))), "{result:?}");
-    job.assert_output_is(EARLIER);
-}
-
-#[test]
-fn the_cpu_finishes_what_a_lost_helper_leaves() {
-    let Some(adapter) = adapter() else { return };
-    let (job, gpu) = (Job::of_many_searches(), Gpu::open(&adapter).unwrap());
-    // The CPU thread is held back after its first chunk until a slot has finished one too.
-    let (calls, lost) = (std::sync::atomic::AtomicUsize::new(0), std::sync::OnceLock::new());
-    let lose_at_second_chunk = |_| {
-        match calls.fetch_add(1, std::sync::atomic::Ordering::Relaxed) {
-            0 => lost.wait(),
-            _ => lost.get_or_init(|| gpu.lose()),
-        };
-        ControlFlow::Continue(())
-    };
-    let outcome = job.run(1, 1, GpuRole::Helper(&gpu), &lose_at_second_chunk).unwrap();
-    job.assert_output_is(&job.expected);
-    assert_eq!(outcome.backend, "cpu+gpu");
-    assert!(outcome.warnings[0].contains("the CPU did its share"), "{outcome:?}");
 }
 
 #[test]
 fn a_cancelled_or_panicking_run_leaves_the_earlier_output() {
     let job = Job::of_many_searches();
-    let result = job.run(3, 1, GpuRole::None, &|_| ControlFlow::Break(()));
+    let result = job.run(3, 1, &Gpus::none(), &|_| ControlFlow::Break(()));
     assert!(matches!(result, Err(Error::Interrupted)), "{result:?}");
     job.assert_output_is(EARLIER);
 
-    let result = job.run(3, 1, GpuRole::None, &|_| panic!("a bug"));
+    let result = job.run(3, 1, &Gpus::none(), &|_| panic!("a bug"));
     assert!(matches!(&result, Err(Error::Internal(message)) if message == "a bug"), "{result:?}");
     job.assert_output_is(EARLIER);
 }
@@ -183,11 +141,11 @@ fn a_cancelled_or_panicking_run_leaves_the_earlier_output() {
 fn a_second_run_at_the_same_output_is_refused() {
     let job = Job::of_many_searches();
     let start_another = |_| {
-        let error = job.run(1, 1, GpuRole::None, &|_| ControlFlow::Continue(())).unwrap_err();
+        let error = job.run(1, 1, &Gpus::none(), &|_| ControlFlow::Continue(())).unwrap_err();
         assert!(error.to_string().contains("another run"), "{error}");
         ControlFlow::Continue(())
     };
-    job.run(1, 1 << 20, GpuRole::None, &start_another).unwrap();
+    job.run(1, 1 << 20, &Gpus::none(), &start_another).unwrap();
     job.assert_output_is(&job.expected);
 }
 
@@ -198,7 +156,7 @@ fn run_for(job: &Job, pieces: usize, piece_weights: usize) -> Result<Outcome> {
         true => ControlFlow::Continue(()),
         false => ControlFlow::Break(()),
     };
-    job.run(1, piece_weights, GpuRole::None, &stop)
+    job.run(1, piece_weights, &Gpus::none(), &stop)
 }
 
 #[test]

@@ -1,27 +1,29 @@
 //! The threads of a run. Each one reads, encodes and writes its own pieces, so the three overlap
 //! with no hand-over between threads.
 
+mod on_gpu;
+
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, Scope};
 
+use super::devices::{Gpus, Role};
 use super::encode::{PieceEncoder, is_written};
+use super::forecast::{Forecast, Pace};
+use super::kernels::kernels_of;
 use super::measure::{Peaks, is_measured};
 use super::queue::{Piece, Queue};
 use super::staged::StagedFile;
 use super::tiles::TileReader;
 use super::{OnProgress, Outcome, Progress, Task, Work};
+use crate::chunk::Chunk;
 use crate::cpu::Cpu;
 use crate::error::{Error, Result, catch_panic};
 use crate::format::RowScale;
-use crate::gpu::{self, Gpu};
+use crate::gpu::Gpu;
 use crate::seconds::Seconds;
-
-/// A thread drives each slot: while one slot computes, others are being filled or written out.
-pub const GPU_SLOTS: usize = 4;
-
-/// Feedback sends a GPU one block of each row at a time, so it takes many rows to fill one.
-const GPU_FEEDBACK_WEIGHTS: usize = 1 << 23;
+pub use on_gpu::GPU_SLOTS;
+use on_gpu::Station;
 
 pub struct Crew<'a> {
     pub cpu: Cpu,
@@ -30,17 +32,13 @@ pub struct Crew<'a> {
     pub piece_weights: usize,
     /// What it hands to a kernel.
     pub chunk_weights: usize,
-    pub gpu: GpuRole<'a>,
+    pub gpus: &'a Gpus,
 }
 
-pub enum GpuRole<'a> {
-    None,
-    /// Takes every piece, and its failure is the job's.
-    Alone(&'a Gpu),
-    /// Takes searches beside the CPU threads, which carry on if it fails.
-    Helper(&'a Gpu),
-    /// A helper, if there is one, whose driver starts while the CPU threads are already at work.
-    LateHelper(&'a (dyn Fn() -> Option<Result<Gpu>> + Sync)),
+/// The tasks that both the CPU and a GPU may take.
+struct SharedQueue<'a> {
+    queue: Queue<'a>,
+    forecast: Forecast<'a>,
 }
 
 /// What the workers share.
@@ -56,9 +54,9 @@ pub struct Run<'a> {
     redone_blocks: AtomicU64,
     seconds: Mutex<Seconds>,
     cpu_used: AtomicBool,
-    gpu_used: OnceLock<String>,
-    /// Why a helping GPU dropped out.
-    gpu_failure: OnceLock<String>,
+    /// Of one thread, in its kernels.
+    cpu_pace: Pace,
+    stations: OnceLock<Vec<Station<'a>>>,
     /// The first error, which stops every worker.
     failure: OnceLock<Error>,
 }
@@ -89,11 +87,11 @@ impl Crew<'_> {
             redone_blocks: AtomicU64::new(0),
             seconds: Mutex::default(),
             cpu_used: AtomicBool::new(false),
-            gpu_used: OnceLock::new(),
-            gpu_failure: OnceLock::new(),
+            cpu_pace: Pace::default(),
+            stations: OnceLock::new(),
             failure: OnceLock::new(),
         };
-        run.fill(tasks)?;
+        run.fill(tasks, 0.0)?;
         if let Some(later) = later.as_ref().filter(|_| !files.iter().all(StagedFile::is_finished)) {
             run.is_late = true;
             later.run(&mut run)?;
@@ -103,12 +101,13 @@ impl Crew<'_> {
 }
 
 impl<'a> Run<'a> {
-    pub fn fill(&mut self, tasks: &[Task]) -> Result<()> {
+    /// About `repeats` times as much work of the same kind will follow these tasks.
+    pub fn fill(&mut self, tasks: &[Task], repeats: f64) -> Result<()> {
         let peaks = self.measure(tasks);
         // Scales from half a pass must not be written, or a resumed run would keep them.
         self.failure.take().map_or(Ok(()), Err)?;
         self.row_scales = peaks.into_scales(tasks, self.files)?;
-        self.encode(tasks);
+        self.encode(tasks, repeats);
         self.failure.take().map_or(Ok(()), Err)
     }
 
@@ -116,10 +115,11 @@ impl<'a> Run<'a> {
         self.crew.threads
     }
 
-    /// The GPU, if it is to do all the work.
+    /// The first GPU, if the GPUs are to do all the work.
     pub fn only_gpu(&self) -> Option<&'a Gpu> {
-        let GpuRole::Alone(gpu) = self.crew.gpu else { return None };
-        self.gpu_used.get_or_init(|| gpu.name().into());
+        let gpu = self.crew.gpus.only_gpu()?;
+        // Filling the planned tasks has set up the stations.
+        self.stations.get()?.first()?.is_used.store(true, Relaxed);
         Some(gpu)
     }
 
@@ -134,52 +134,42 @@ impl<'a> Run<'a> {
         let (peaks, queue) = (Peaks::new(tasks), Queue::new(tasks, is_measured));
         let work = || {
             let mut reader = TileReader::new(self.crew.cpu);
-            while let Some(piece) = self.take(&queue, |_| self.crew.piece_weights) {
+            while let Some(piece) = self.take(&queue, |_, _| Some(self.crew.piece_weights)) {
                 peaks.add(self.crew.cpu, &mut reader, &piece, self.crew.chunk_weights)?;
                 self.report(&piece)?;
             }
             Ok(())
         };
-        thread::scope(|scope| self.spawn(scope, self.crew.threads, &work));
+        thread::scope(|scope| self.spawn(scope, "cpu", self.crew.threads, work));
         peaks
     }
 
-    fn encode(&self, tasks: &[Task]) {
+    fn encode(&self, tasks: &[Task], repeats: f64) {
         // Memory sets the pace of everything but searches, so a helping GPU takes only those.
-        let is_alone = matches!(self.crew.gpu, GpuRole::Alone(_));
-        let for_cpu = Queue::new(tasks, |task| !is_alone && task.search_count() == 0);
-        let for_any = Queue::new(tasks, |task| is_alone || task.search_count() > 0);
-        let on_cpu = || self.work_on_cpu([&for_cpu, &for_any]);
-        let drive = |gpu: &Gpu| {
-            let on_gpu = || self.work_on_gpu(gpu, &for_any);
-            thread::scope(|scope| self.spawn(scope, GPU_SLOTS, &on_gpu));
-        };
+        let is_alone = self.crew.gpus.role == Role::Alone;
+        let is_shared = |task: &Task| is_alone || task.search_count() > 0;
+        let (for_cpu, queue) =
+            (Queue::new(tasks, |task| !is_shared(task)), Queue::new(tasks, is_shared));
+        let sizes = queue.tasks().map(|task| (kernels_of(task), task.matrix.weights()));
+        let forecast = Forecast::new(&self.cpu_pace, self.crew.threads, repeats, sizes);
+        let shared = SharedQueue { queue, forecast };
         thread::scope(|scope| {
-            self.spawn(scope, if is_alone { 0 } else { self.crew.threads }, &on_cpu);
-            match self.crew.gpu {
-                GpuRole::None => {}
-                GpuRole::LateHelper(_) if self.is_late => {}
-                GpuRole::Alone(gpu) | GpuRole::Helper(gpu) => drive(gpu),
-                GpuRole::LateHelper(start) => {
-                    match catch_panic(start).unwrap_or_else(|panic| Some(Err(Error::Gpu(panic)))) {
-                        Some(Ok(gpu)) => drive(&gpu),
-                        Some(Err(error)) => self.fail_on(self.excuse_gpu(error)),
-                        None => {}
-                    }
-                }
-            }
+            let threads = if is_alone { 0 } else { self.crew.threads };
+            self.spawn(scope, "cpu", threads, || self.work_on_cpu(&for_cpu, &shared));
+            self.fail_on(self.drive_gpus(&shared));
         });
     }
 
     fn spawn<'scope>(
         &'scope self,
         scope: &'scope Scope<'scope, '_>,
+        name: &str,
         count: usize,
-        work: &'scope (dyn Fn() -> Result<()> + Sync),
+        work: impl Fn() -> Result<()> + Copy + Send + 'scope,
     ) {
         let guarded = move || self.fail_on(catch_panic(work).map_err(Error::Internal).flatten());
-        let spawned = (0..count)
-            .try_for_each(|_| thread::Builder::new().spawn_scoped(scope, guarded).map(drop));
+        let spawn = |_| thread::Builder::new().name(name.into()).spawn_scoped(scope, guarded);
+        let spawned = (0..count).map(spawn).try_for_each(|thread| thread.map(drop));
         self.fail_on(
             spawned.map_err(|error| Error::Internal(format!("cannot start a thread: {error}"))),
         );
@@ -191,7 +181,11 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn take<'q>(&self, queue: &Queue<'q>, weights: impl Fn(&Task) -> usize) -> Option<Piece<'q>> {
+    fn take<'q>(
+        &self,
+        queue: &Queue<'q>,
+        weights: impl FnOnce(&Task, usize) -> Option<usize>,
+    ) -> Option<Piece<'q>> {
         let piece = if self.failure.get().is_some() { None } else { queue.take(weights) }?;
         if !piece.task.encodings.iter().all(|encoding| is_written(self.files, &piece, encoding)) {
             queue.read_ahead_of(&piece);
@@ -199,16 +193,27 @@ impl<'a> Run<'a> {
         Some(piece)
     }
 
+    fn take_shared<'q>(
+        &self,
+        shared: &SharedQueue<'q>,
+        weights: impl FnOnce(&Task, usize) -> Option<usize>,
+    ) -> Option<Piece<'q>> {
+        let piece = self.take(&shared.queue, weights)?;
+        shared.forecast.note_taken(&kernels_of(piece.task), piece.weights());
+        Some(piece)
+    }
+
     fn report(&self, piece: &Piece) -> Result<()> {
         self.advance(if self.is_late { 0 } else { piece.source_bytes() as u64 })
     }
 
-    fn work_on_cpu(&self, queues: [&Queue; 2]) -> Result<()> {
-        let mut encoder = PieceEncoder::new(self.crew.cpu, self.files);
-        for queue in queues {
-            while let Some(piece) = self.take(queue, |_| self.crew.piece_weights) {
-                self.encode_on_cpu(&mut encoder, &piece)?;
-            }
+    fn work_on_cpu(&self, own: &Queue, shared: &SharedQueue) -> Result<()> {
+        let mut encoder = PieceEncoder::new(TileReader::new(self.crew.cpu), self.files);
+        let weights = |_: &Task, _| Some(self.crew.piece_weights);
+        while let Some(piece) =
+            self.take(own, weights).or_else(|| self.take_shared(shared, weights))
+        {
+            self.encode_on_cpu(&mut encoder, &piece)?;
         }
         self.count(encoder.seconds);
         Ok(())
@@ -221,70 +226,34 @@ impl<'a> Run<'a> {
     fn encode_on_cpu(&self, encoder: &mut PieceEncoder, piece: &Piece) -> Result<()> {
         let Crew { cpu, chunk_weights, .. } = *self.crew;
         self.cpu_used.store(true, Relaxed);
-        encoder.encode(piece, &self.row_scales[piece.index], chunk_weights, |chunk, output| {
-            Ok(cpu.encode(chunk, output))
+        let before = encoder.seconds.kernel;
+        encoder.encode(piece, &self.row_scales[piece.index], chunk_weights, || {
+            Ok(|chunk: Chunk, output: &mut [u8]| Ok(cpu.encode(chunk, output)))
         })?;
+        // A piece that an earlier run has written takes no time, and says nothing about the pace.
+        let seconds = encoder.seconds.kernel - before;
+        if seconds > 0.0 && piece.task.search_count() > 0 {
+            self.cpu_pace.record(&kernels_of(piece.task), piece.weights(), seconds);
+        }
         self.report(piece)
     }
 
-    fn work_on_gpu(&self, gpu: &Gpu, queue: &Queue) -> Result<()> {
-        let mut slot = match gpu::Encoder::new(gpu, self.crew.cpu) {
-            Ok(slot) => slot,
-            Err(error) => return self.excuse_gpu(error),
-        };
-        let mut encoder = PieceEncoder::new(self.crew.cpu, self.files);
-        let batch = |task: &Task, slot: &gpu::Encoder| {
-            if task.has_feedback() { GPU_FEEDBACK_WEIGHTS } else { slot.batch_weights() }
-        };
-        while let Some(piece) = self.take(queue, |task| batch(task, &slot)) {
-            let result = encoder.encode(
-                &piece,
-                &self.row_scales[piece.index],
-                batch(piece.task, &slot),
-                |chunk, output| {
-                    let redone = slot.encode(chunk, output)?;
-                    self.gpu_used.get_or_init(|| gpu.name().into());
-                    Ok(redone
-                        .map(|blocks| _ = self.redone_blocks.fetch_add(blocks as u64, Relaxed)))
-                },
-            );
-            if let Err(error) = result {
-                self.excuse_gpu(error)?;
-                return self.encode_on_cpu(&mut encoder, &piece);
-            }
-            self.report(&piece)?;
-        }
-        self.count(Seconds {
-            read: encoder.seconds.read,
-            write: encoder.seconds.write,
-            ..slot.seconds()
-        });
-        Ok(())
-    }
-
-    /// Swallows the error if it is only a helper's.
-    fn excuse_gpu(&self, error: Error) -> Result<()> {
-        match error {
-            Error::Gpu(failure) if !matches!(self.crew.gpu, GpuRole::Alone(_)) => {
-                self.gpu_failure.get_or_init(|| failure);
-                Ok(())
-            }
-            error => Err(error),
-        }
-    }
-
     fn finish(self) -> Outcome {
-        let device = self.gpu_used.into_inner();
-        let dropped_out = |failure| format!("{failure}; the CPU did its share");
+        let stations = self.stations.get().map_or(&[][..], Vec::as_slice);
+        stations.iter().flat_map(|it| it.slots.seconds()).for_each(|seconds| self.count(seconds));
+        let used = stations.iter().filter(|station| station.is_used.load(Relaxed));
+        let names: Vec<_> = used.filter_map(|it| it.device.gpu()).map(Gpu::name).collect();
+        let devices = self.crew.gpus.devices().unwrap_or_default();
+        let failures = devices.iter().filter_map(|device| device.failure());
         Outcome {
-            backend: match (self.cpu_used.into_inner(), &device) {
-                (true, Some(_)) => "cpu+gpu",
-                (false, Some(_)) => "gpu",
-                (_, None) => "cpu",
+            backend: match (self.cpu_used.into_inner(), names.is_empty()) {
+                (true, false) => "cpu+gpu",
+                (false, false) => "gpu",
+                (_, true) => "cpu",
             },
-            device,
+            device: (!names.is_empty()).then(|| names.join(" + ")),
             redone_on_cpu: self.redone_blocks.into_inner(),
-            warnings: self.gpu_failure.into_inner().map(dropped_out).into_iter().collect(),
+            warnings: failures.map(|failure| format!("{failure}; the CPU did its share")).collect(),
             resumed_bytes: 0,
             stages: self.seconds.into_inner().unwrap_or_else(PoisonError::into_inner),
         }

@@ -1,0 +1,118 @@
+//! One GPU of a run. A thread of its own opens it and compiles its kernels, so that no worker ever
+//! holds a piece while a driver is busy with either.
+
+use std::collections::HashSet;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+
+use super::background;
+use crate::cpu::Cpu;
+use crate::error::{Error, Result, catch_panic};
+use crate::gpu::{Encoder, Gpu, Kernel};
+
+pub struct Device {
+    state: Arc<State>,
+    requests: Sender<Kernel>,
+}
+
+/// What the workers share with the device's thread. That holds it only while it is busy, so a run
+/// that ends closes an idle device itself, and the driver gets to save its cache of shaders.
+#[derive(Default)]
+struct State {
+    gpu: OnceLock<Gpu>,
+    /// These have also passed their self-test.
+    compiled: Mutex<HashSet<Kernel>>,
+    /// The first one. The device takes no work after it.
+    failure: OnceLock<String>,
+}
+
+impl Device {
+    /// Returns at once, and opens the GPU in the background.
+    pub fn start(cpu: Cpu, open: impl FnOnce() -> Result<Gpu> + Send + 'static) -> Result<Self> {
+        Self::start_with(cpu, None, |state| open().map(|gpu| _ = state.gpu.set(gpu)))
+    }
+
+    pub fn of(cpu: Cpu, gpu: Gpu) -> Result<Self> {
+        Self::start_with(cpu, Some(gpu), |_| Ok(()))
+    }
+
+    /// An open device that compiles nothing until the sender is dropped.
+    #[cfg(test)]
+    pub fn stalled(cpu: Cpu, gpu: Gpu) -> (Self, Sender<()>) {
+        let (sender, receiver) = mpsc::channel();
+        let wait = move |_: &State| {
+            _ = receiver.recv();
+            Ok(())
+        };
+        (Self::start_with(cpu, Some(gpu), wait).unwrap(), sender)
+    }
+
+    fn start_with(
+        cpu: Cpu,
+        gpu: Option<Gpu>,
+        first: impl FnOnce(&State) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        let gpu = gpu.map(OnceLock::from).unwrap_or_default();
+        let (state, (requests, received)) =
+            (Arc::new(State { gpu, ..State::default() }), mpsc::channel());
+        let (opening, shared) = (state.clone(), Arc::downgrade(&state));
+        background::spawn(move || {
+            let open = move || first(&opening);
+            let failure = match catch_panic(|| open().and_then(|()| serve(cpu, &shared, &received)))
+            {
+                Ok(Ok(())) => return,
+                Ok(Err(Error::Gpu(failure))) => failure,
+                Ok(Err(error)) => error.to_string(),
+                Err(panic) => format!("a GPU's driver failed: {panic}"),
+            };
+            shared.upgrade().inspect(|state| _ = state.failure.set(failure));
+        })?;
+        Ok(Self { state, requests })
+    }
+
+    /// None until it is open.
+    pub fn gpu(&self) -> Option<&Gpu> {
+        self.state.gpu.get()
+    }
+
+    /// Has these compiled in the background, in order.
+    pub fn request(&self, kernels: &[Kernel]) {
+        // Sending fails only once the thread has recorded a failure and ended.
+        kernels.iter().for_each(|&kernel| _ = self.requests.send(kernel));
+    }
+
+    pub fn has_compiled(&self, kernels: &[Kernel]) -> bool {
+        self.state.has_compiled(kernels)
+    }
+
+    pub fn failure(&self) -> Option<&String> {
+        self.state.failure.get()
+    }
+
+    pub fn fail(&self, failure: String) {
+        _ = self.state.failure.set(failure);
+    }
+}
+
+impl State {
+    fn has_compiled(&self, kernels: &[Kernel]) -> bool {
+        let compiled = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
+        kernels.iter().all(|kernel| compiled.contains(kernel))
+    }
+}
+
+/// Compiles what is requested, until the run is over.
+fn serve(cpu: Cpu, shared: &Weak<State>, requests: &Receiver<Kernel>) -> Result<()> {
+    for first in requests {
+        let Some(state) = shared.upgrade() else { break };
+        let Some(gpu) = state.gpu.get().filter(|_| !state.has_compiled(&[first])) else { continue };
+        // The self-tests need a slot, whose buffers are freed when no request is waiting.
+        let mut slot = Encoder::new(gpu, cpu)?;
+        let run_goes_on = |_: &Kernel| Arc::strong_count(&state) > 1;
+        for kernel in [first].into_iter().chain(requests.try_iter()).take_while(run_goes_on) {
+            slot.prepare(kernel)?;
+            state.compiled.lock().unwrap_or_else(PoisonError::into_inner).insert(kernel);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Which GPUs a run has, and what part they take in it.
+
+mod background;
+mod device;
+mod slots;
+
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use super::{Backend, Hardware};
+use crate::cpu::Cpu;
+use crate::error::{Error, Result, catch_panic};
+use crate::gpu::{Gpu, adapter};
+pub use device::Device;
+pub use slots::Slots;
+
+/// A driver takes about this long to start and to compile a search, so a GPU cannot shorten a job
+/// that the CPU would finish sooner.
+const GPU_START_SECONDS: f64 = 1.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    /// The GPUs take every piece, and the failure of one is the job's.
+    Alone,
+    /// They take searches beside the CPU threads, which carry on if one fails.
+    Helper,
+    /// They are helpers that are looked for once the CPU has this many seconds of searches left,
+    /// and that take no piece which would make the run longer.
+    Auto { start_seconds: f64 },
+}
+
+/// An adapter that has not been opened.
+pub struct Candidate {
+    pub info: wgpu::AdapterInfo,
+    pub open: Box<dyn FnOnce() -> Result<Gpu> + Send>,
+}
+
+type Enumerate = Box<dyn FnOnce() -> Vec<Candidate> + Send>;
+
+pub struct Gpus {
+    pub role: Role,
+    devices: Arc<OnceLock<Vec<Device>>>,
+    /// Taken by the first call of [`Gpus::look`].
+    enumerate: Mutex<Option<Enumerate>>,
+}
+
+impl Gpus {
+    /// Devices that were asked for are opened now, so that a wrong one is an error.
+    pub fn for_hardware(hardware: &Hardware, cpu: Cpu) -> Result<Self> {
+        let open = |role| {
+            let adapters = adapter::choose_all(hardware.device.as_deref())?;
+            let devices = adapters.iter().map(|adapter| Device::of(cpu, Gpu::open(adapter)?));
+            Ok(Self::given(role, devices.collect::<Result<_>>()?))
+        };
+        let candidate = |adapter: wgpu::Adapter| Candidate {
+            info: adapter.get_info(),
+            open: Box::new(move || Gpu::open(&adapter)),
+        };
+        match (hardware.backend, &hardware.device) {
+            (Backend::Gpu, _) => open(Role::Alone),
+            (Backend::Auto, Some(_)) => open(Role::Helper),
+            (Backend::Auto, None) => Ok(Self::auto(GPU_START_SECONDS, move || {
+                adapter::adapters().into_iter().map(candidate).collect()
+            })),
+            (Backend::Cpu, Some(_)) => {
+                Err(Error::Usage("--device has no use with --backend cpu".into()))
+            }
+            (Backend::Cpu, None) => Ok(Self::none()),
+        }
+    }
+
+    pub fn none() -> Self {
+        Self::given(Role::Helper, Vec::new())
+    }
+
+    pub fn given(role: Role, devices: Vec<Device>) -> Self {
+        Self { role, devices: Arc::new(devices.into()), enumerate: Mutex::new(None) }
+    }
+
+    pub fn auto(
+        start_seconds: f64,
+        enumerate: impl FnOnce() -> Vec<Candidate> + Send + 'static,
+    ) -> Self {
+        Self {
+            role: Role::Auto { start_seconds },
+            devices: Arc::default(),
+            enumerate: Mutex::new(Some(Box::new(enumerate))),
+        }
+    }
+
+    /// None until they have been looked for and found.
+    pub fn devices(&self) -> Option<&[Device]> {
+        self.devices.get().map(Vec::as_slice)
+    }
+
+    /// The first GPU, if the GPUs are to do all the work.
+    pub fn only_gpu(&self) -> Option<&Gpu> {
+        self.devices().filter(|_| self.role == Role::Alone)?.first()?.gpu()
+    }
+
+    /// Starts every hardware GPU in the background, unless that has happened before.
+    pub fn look(&self, cpu: Cpu) -> Result<()> {
+        let enumerate = self.enumerate.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let (Some(enumerate), devices) = (enumerate, self.devices.clone()) else { return Ok(()) };
+        background::spawn(move || {
+            let started = match catch_panic(enumerate) {
+                Ok(candidates) => start_hardware(cpu, candidates),
+                Err(panic) => {
+                    let failure = Error::Gpu(format!("the GPUs could not be listed: {panic}"));
+                    Device::start(cpu, || Err(failure)).into_iter().collect()
+                }
+            };
+            _ = devices.set(started);
+        })
+    }
+}
+
+/// A device whose thread cannot start is left out: the CPU needs no helper to finish.
+fn start_hardware(cpu: Cpu, candidates: Vec<Candidate>) -> Vec<Device> {
+    let infos: Vec<_> = candidates.iter().map(|candidate| candidate.info.clone()).collect();
+    let distinct = adapter::distinct_hardware(&infos);
+    let wanted = candidates.into_iter().enumerate().filter(|(index, _)| distinct.contains(index));
+    wanted.filter_map(|(_, candidate)| Device::start(cpu, candidate.open).ok()).collect()
+}

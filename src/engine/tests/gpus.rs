@@ -1,0 +1,309 @@
+//! GPUs alone and as helpers. Whatever adapter there is stands in for hardware, as often as needed.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use wgpu::{AdapterInfo, Backend, DeviceType};
+
+use super::*;
+use crate::engine::devices::{Candidate, Device, Role};
+use crate::engine::queue::Queue;
+use crate::engine::tiles::TileReader;
+use crate::engine::{Later, Progress, Run};
+use crate::feedback::Feedback;
+use crate::gpu::Gpu;
+use crate::testing::adapter;
+
+fn open(role: Role, adapter: &wgpu::Adapter, count: usize) -> Gpus {
+    let device = |_| Device::of(Cpu::detect(), Gpu::open(adapter).unwrap()).unwrap();
+    Gpus::given(role, (0..count).map(device).collect())
+}
+
+fn card(backend: Backend, open: impl FnOnce() -> Result<Gpu> + Send + 'static) -> Candidate {
+    Candidate { info: AdapterInfo::new(DeviceType::DiscreteGpu, backend), open: Box::new(open) }
+}
+
+fn working(adapter: &wgpu::Adapter) -> Candidate {
+    let adapter = adapter.clone();
+    card(Backend::Vulkan, move || Gpu::open(&adapter))
+}
+
+/// Opening it would leave a warning.
+fn unwanted(device_type: DeviceType, backend: Backend) -> Candidate {
+    let open = || Err(Error::Gpu("the wrong adapter was opened".into()));
+    Candidate { info: AdapterInfo::new(device_type, backend), open: Box::new(open) }
+}
+
+fn go_on(_: Progress) -> ControlFlow<()> {
+    ControlFlow::Continue(())
+}
+
+fn is_gpu_worker() -> bool {
+    thread::current().name() == Some("gpu")
+}
+
+/// Holds a worker back, which settles who gets the other pieces. The limit only prevents a hang.
+fn wait_until(condition: impl Fn() -> bool) -> ControlFlow<()> {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < Duration::from_secs(300), "a worker waited in vain");
+        thread::sleep(Duration::from_millis(5));
+    }
+    ControlFlow::Continue(())
+}
+
+/// Holds every worker after its first piece, until GPU workers have done this many.
+fn until_gpus_have_done(
+    pieces: usize,
+    and: impl Fn() -> bool + Sync,
+) -> impl Fn(Progress) -> ControlFlow<()> + Sync {
+    let done = AtomicUsize::new(0);
+    move |_| {
+        done.fetch_add(is_gpu_worker().into(), Relaxed);
+        wait_until(|| done.load(Relaxed) >= pieces && and())
+    }
+}
+
+fn names(adapter: &wgpu::Adapter, count: usize) -> Option<String> {
+    Some(vec![adapter.get_info().name; count].join(" + "))
+}
+
+#[test]
+fn bytes_do_not_depend_on_the_backend() {
+    let Some(adapter) = adapter() else { return };
+    let roles = [Role::Alone, Role::Helper].map(|role| open(role, &adapter, 1));
+    proptest!(seeded(16), |(matrices in matrices(&[F16, Q5_0, Q6_K]), role in 0..2usize, threads in 1..20usize)| {
+        let job = Job::new(&matrices);
+        let outcome = job.run(threads, 1, &roles[role], &go_on).unwrap();
+        job.assert_output_is(&job.expected);
+        prop_assert_eq!(outcome.redone_on_cpu, 0);
+    });
+}
+
+#[test]
+fn a_gpu_alone_is_fed_by_as_many_threads_as_were_asked_for() {
+    let Some(adapter) = adapter() else { return };
+    let (job, gpus) = (Job::of_many_searches(), open(Role::Alone, &adapter, 1));
+    // More than there are slots, so this also shows that a worker gives its slot back.
+    let outcome = job.run(12, 1, &gpus, &until_gpus_have_done(12, || true)).unwrap();
+    job.assert_output_is(&job.expected);
+    assert_eq!((outcome.backend, outcome.device), ("gpu", names(&adapter, 1)));
+}
+
+#[test]
+fn two_gpus_alone_share_the_work() {
+    let Some(adapter) = adapter() else { return };
+    let (job, gpus) = (Job::of_many_searches(), open(Role::Alone, &adapter, 2));
+    let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(8, || true)).unwrap();
+    job.assert_output_is(&job.expected);
+    assert_eq!((outcome.backend, outcome.device), ("gpu", names(&adapter, 2)));
+}
+
+#[test]
+fn a_lost_gpu_fails_a_job_that_asked_for_it() {
+    let Some(adapter) = adapter() else { return };
+    let (job, gpus) = (Job::of_many_searches(), open(Role::Alone, &adapter, 1));
+    let result = job.run(1, 1, &gpus, &|progress| {
+        gpus.only_gpu().unwrap().lose();
+        go_on(progress)
+    });
+    assert!(matches!(result, Err(Error::Gpu(_))), "{result:?}");
+    job.assert_output_is(EARLIER);
+}
+
+#[test]
+fn the_cpu_finishes_what_a_lost_helper_leaves() {
+    let Some(adapter) = adapter() else { return };
+    let (job, gpus) = (Job::of_many_searches(), open(Role::Helper, &adapter, 1));
+    let device = &gpus.devices().unwrap()[0];
+    let lose_after_a_piece = |progress| {
+        if !is_gpu_worker() {
+            return wait_until(|| device.failure().is_some());
+        }
+        device.gpu().unwrap().lose();
+        go_on(progress)
+    };
+    let outcome = job.run(1, 1, &gpus, &lose_after_a_piece).unwrap();
+    job.assert_output_is(&job.expected);
+    assert_eq!(outcome.backend, "cpu+gpu");
+    assert!(outcome.warnings[0].contains("the CPU did its share"), "{outcome:?}");
+}
+
+#[test]
+fn a_helper_that_is_still_compiling_holds_neither_a_piece_nor_the_end_of_the_run() {
+    let Some(adapter) = adapter() else { return };
+    let (device, _stall) = Device::stalled(Cpu::detect(), Gpu::open(&adapter).unwrap());
+    let (job, gpus) = (Job::of_many_searches(), Gpus::given(Role::Helper, vec![device]));
+    // The GPU's workers get every chance to take a piece.
+    let outcome = job.run(1, 1, &gpus, &|progress| {
+        thread::sleep(Duration::from_millis(10));
+        go_on(progress)
+    });
+    job.assert_output_is(&job.expected);
+    assert_eq!(outcome.unwrap().backend, "cpu");
+}
+
+#[test]
+fn auto_does_not_wait_for_a_driver_that_is_still_starting() {
+    let (is_opening, (_stall, stalled)) = (Arc::new(AtomicBool::new(false)), mpsc::channel::<()>());
+    let has_begun = is_opening.clone();
+    let slow = card(Backend::Vulkan, move || {
+        has_begun.store(true, Relaxed);
+        Err(Error::Gpu(stalled.recv().unwrap_err().to_string()))
+    });
+    let (job, gpus) = (Job::of_many_searches(), Gpus::auto(0.0, || vec![slow]));
+    let outcome = job.run(1, 1, &gpus, &|_| wait_until(|| is_opening.load(Relaxed))).unwrap();
+    job.assert_output_is(&job.expected);
+    assert_eq!((outcome.backend, outcome.warnings), ("cpu", vec![]));
+}
+
+#[test]
+fn auto_uses_both_of_two_identical_cards_and_each_once() {
+    let Some(adapter) = adapter() else { return };
+    let candidates = vec![
+        working(&adapter),
+        working(&adapter),
+        unwanted(DeviceType::DiscreteGpu, Backend::Dx12),
+        unwanted(DeviceType::DiscreteGpu, Backend::Dx12),
+        unwanted(DeviceType::Cpu, Backend::Vulkan),
+    ];
+    let (job, gpus) = (Job::of_many_searches(), Gpus::auto(0.0, || candidates));
+    // One device has four workers, so a fifth piece is the other's.
+    let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(5, || true)).unwrap();
+    job.assert_output_is(&job.expected);
+    assert_eq!((outcome.backend, outcome.device), ("cpu+gpu", names(&adapter, 2)));
+    assert_eq!(outcome.warnings, [""; 0]);
+}
+
+#[test]
+fn auto_goes_on_with_the_card_that_works() {
+    let Some(adapter) = adapter() else { return };
+    let same = adapter.clone();
+    let candidates = vec![
+        card(Backend::Vulkan, || Err(Error::Gpu("it does not open".into()))),
+        card(Backend::Vulkan, || panic!("a driver's bug")),
+        card(Backend::Vulkan, move || Gpu::open(&same).inspect(Gpu::lose)),
+        working(&adapter),
+    ];
+    let (job, gpus) = (Job::of_many_searches(), Gpus::auto(0.0, || candidates));
+    let three_have_failed =
+        || gpus.devices().is_some_and(|all| all[..3].iter().all(|it| it.failure().is_some()));
+    let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(1, three_have_failed)).unwrap();
+    job.assert_output_is(&job.expected);
+    assert_eq!((outcome.backend, outcome.device), ("cpu+gpu", names(&adapter, 1)));
+    assert_eq!(outcome.warnings.len(), 3);
+    for (warning, cause) in outcome.warnings.iter().zip(["does not open", "driver's bug", "failed"])
+    {
+        assert!(warning.contains(cause) && warning.ends_with("the CPU did its share"), "{warning}");
+    }
+}
+
+#[test]
+fn auto_without_hardware_is_the_cpu() {
+    for candidates in [vec![], vec![unwanted(DeviceType::Cpu, Backend::Vulkan)]] {
+        let (job, gpus) = (Job::of_many_searches(), Gpus::auto(0.0, || candidates));
+        let outcome = job.run(1, 1, &gpus, &|_| wait_until(|| gpus.devices().is_some())).unwrap();
+        job.assert_output_is(&job.expected);
+        assert!(gpus.devices().unwrap().is_empty());
+        assert_eq!((outcome.backend, outcome.device, outcome.warnings), ("cpu", None, vec![]));
+    }
+}
+
+#[test]
+fn auto_loads_no_driver_for_a_short_job_or_for_plain_rounding() {
+    let rounding = vec![Case { rows: 20, blocks: 2, from: BF16, to: Q8_0, weighted: false }; 40];
+    for (job, start_seconds) in [(Job::of_many_searches(), 1e6), (Job::new(&rounding), 0.0)] {
+        let (sender, looked) = mpsc::channel();
+        let gpus = Gpus::auto(start_seconds, move || {
+            sender.send(()).unwrap();
+            Vec::new()
+        });
+        let slowly = |progress| {
+            thread::sleep(Duration::from_millis(2));
+            go_on(progress)
+        };
+        job.run(1, 1, &gpus, &slowly).unwrap();
+        drop(gpus);
+        assert!(looked.recv().is_err());
+    }
+}
+
+/// Fills its tasks a few at a time, as calibration does for each block of a model.
+struct Blocks(Vec<Task>);
+
+impl Later for Blocks {
+    fn bytes(&self) -> u64 {
+        0
+    }
+
+    fn fingerprint(&self) -> u64 {
+        0
+    }
+
+    fn run(&self, run: &mut Run) -> Result<()> {
+        let mut blocks = self.0.chunks(6).zip((0..self.0.len() / 6).rev());
+        blocks.try_for_each(|(tasks, repeats)| run.fill(tasks, repeats as f64))
+    }
+}
+
+#[test]
+fn auto_opens_a_gpu_once_for_all_blocks_of_a_calibrated_run() {
+    let Some(adapter) = adapter() else { return };
+    let mut job =
+        Job::new(&vec![Case { rows: 20, blocks: 2, from: BF16, to: Q4_0, weighted: false }; 18]);
+    let hessian = (0..64 * 64usize).map(|at| 0.9f32.powi((at / 64).abs_diff(at % 64) as i32));
+    let feedback = Arc::new(Feedback::new(hessian.collect(), 4096).unwrap());
+    let mut tasks = std::mem::take(&mut job.work.tasks);
+    tasks.iter_mut().for_each(|task| task.encodings[0].feedback = Some(feedback.clone()));
+    job.work.later = Some(Box::new(Blocks(tasks)));
+    job.run(1, 1, &Gpus::none(), &go_on).unwrap();
+    let on_cpu = fs::read(&job.work.files[0].path).unwrap();
+    assert!(on_cpu != job.expected, "feedback changed nothing");
+
+    // A candidate can be opened only once, so any GPU in a later block is the first block's.
+    let candidate = working(&adapter);
+    let gpus = Gpus::auto(0.0, || vec![candidate]);
+    let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(1, || true)).unwrap();
+    job.assert_output_is(&on_cpu);
+    assert_eq!((outcome.backend, outcome.device), ("cpu+gpu", names(&adapter, 1)));
+    assert_eq!(outcome.warnings, [""; 0]);
+}
+
+#[test]
+fn a_gpu_gets_transposed_and_padded_weights_in_their_own_format() {
+    let (cpu, rows, columns) = (Cpu::detect(), 70, 75);
+    for (from, order) in [F16, BF16, F32]
+        .into_iter()
+        .flat_map(|from| [Order::RowMajor, Order::ColumnMajor].map(|order| (from, order)))
+    {
+        let stored = from.to_bytes(&awkward_weights(1, rows * columns));
+        let source = Arc::new(Source::owned("".as_ref(), stored.clone()));
+        let matrix = Matrix { source, offset: 0, format: from, rows, columns, order };
+        let encoding = Encoding::blocks(Q8_0, None, Destination::default());
+        let tasks = [Task::new("weight".into(), matrix, encoding)];
+        let piece = Queue::new(&tasks, |_| true).take(|_, _| Some(1 << 20)).unwrap();
+        let read = |mut reader: TileReader| {
+            let mut chunks = Vec::new();
+            let keep = |_: &_, chunk: Chunk| {
+                chunks.push((chunk.from, chunk.bytes.to_vec()));
+                Ok(())
+            };
+            reader.for_each(&piece, 1 << 20, keep).unwrap();
+            chunks
+        };
+
+        let value = |row: usize, column: usize| {
+            let at =
+                if order == Order::RowMajor { row * columns + column } else { column * rows + row };
+            &stored[from.bytes_for(at)..from.bytes_for(at + 1)]
+        };
+        let padded = (0..rows * 96).flat_map(|at| value(at / 96, (at % 96).min(columns - 1)));
+        let expected: Vec<u8> = padded.copied().collect();
+        let mut widened = vec![0.0; rows * 96];
+        cpu.decode(from, &expected, &mut widened).unwrap();
+        assert!(read(TileReader::for_gpu(cpu)) == [(from, expected)], "{from} {order:?}");
+        assert!(read(TileReader::new(cpu)) == [(F32, F32.to_bytes(&widened))], "{from} {order:?}");
+    }
+}

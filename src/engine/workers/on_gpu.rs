@@ -1,0 +1,177 @@
+//! The workers that feed the GPUs.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+use std::time::Duration;
+
+use super::{Run, SharedQueue};
+use crate::chunk::Chunk;
+use crate::engine::Task;
+use crate::engine::devices::{Device, Role, Slots};
+use crate::engine::encode::PieceEncoder;
+use crate::engine::forecast::Pace;
+use crate::engine::kernels::{batch_weights, kernels_of};
+use crate::engine::queue::Piece;
+use crate::engine::tiles::TileReader;
+use crate::error::{Error, Result};
+use crate::gpu::{Gpu, Kernel};
+use crate::seconds::{Seconds, timed};
+
+/// While one slot computes, others are being filled or emptied.
+pub const GPU_SLOTS: usize = 4;
+
+/// A thread copies 2 to 5 GB/s into a slot, so this many fill a PCIe 4 link.
+const MOST_SLOTS: usize = 8;
+
+/// Each holds one batch in memory, as it was read and as it was encoded.
+const MOST_THREADS: usize = 2 * MOST_SLOTS;
+
+/// How often a worker with nothing to do looks again. It waits for a driver, the forecast and the
+/// head of the queue at once, and none of those is worth a wake-up call on the CPU workers' path.
+const POLL: Duration = Duration::from_millis(2);
+
+/// A device, with what its workers keep from one block of a calibrated run to the next.
+pub struct Station<'a> {
+    pub device: &'a Device,
+    pub slots: Slots<'a>,
+    pub is_used: AtomicBool,
+    pace: Pace,
+}
+
+/// How many threads feed each device, and how many slots they share. Helpers get few, because the
+/// cores are busy with searches of their own.
+fn threads_and_slots(role: Role, threads: usize, devices: usize) -> (usize, usize) {
+    let share = if role == Role::Alone { threads.div_ceil(devices.max(1)) } else { 0 };
+    (share.clamp(GPU_SLOTS, MOST_THREADS), share.clamp(GPU_SLOTS, MOST_SLOTS))
+}
+
+impl<'a> Run<'a> {
+    /// Returns when the queue is empty, or when no GPU can take any more from it.
+    pub(super) fn drive_gpus(&self, shared: &SharedQueue) -> Result<()> {
+        let Some(devices) = self.await_devices(shared)? else { return Ok(()) };
+        let (threads, slots) =
+            threads_and_slots(self.crew.gpus.role, self.crew.threads, devices.len());
+        let station = |device| Station {
+            device,
+            slots: Slots::new(self.crew.cpu, slots),
+            is_used: AtomicBool::new(false),
+            pace: Pace::default(),
+        };
+        let stations = self.stations.get_or_init(|| devices.iter().map(station).collect());
+        let kernels = shared.forecast.kernels();
+        thread::scope(|scope| {
+            for station in stations {
+                station.device.request(&kernels);
+                self.spawn(scope, "gpu", threads, move || self.work_on_gpu(station, shared));
+            }
+        });
+        Ok(())
+    }
+
+    /// Looks for GPUs once they are worth it. None if the queue is empty before any is found.
+    fn await_devices(&self, shared: &SharedQueue) -> Result<Option<&'a [Device]>> {
+        let gpus = self.crew.gpus;
+        while let (Role::Auto { start_seconds }, None) = (gpus.role, gpus.devices()) {
+            if shared.forecast.seconds_left() > start_seconds {
+                gpus.look(self.crew.cpu)?;
+            }
+            if self.is_over(shared) {
+                break;
+            }
+            thread::sleep(POLL);
+        }
+        Ok(gpus.devices())
+    }
+
+    fn is_over(&self, shared: &SharedQueue) -> bool {
+        self.failure.get().is_some() || shared.queue.is_empty()
+    }
+
+    fn work_on_gpu(&self, station: &Station<'a>, shared: &SharedQueue) -> Result<()> {
+        let (device, is_alone) = (station.device, self.crew.gpus.role == Role::Alone);
+        let mut encoder = PieceEncoder::new(TileReader::for_gpu(self.crew.cpu), self.files);
+        let mut in_hand = None;
+        let mut work = || {
+            while device.failure().is_none() && !self.is_over(shared) {
+                let taken = device.gpu().map(|gpu| self.take_for(station, gpu, shared));
+                let Some((gpu, (piece, batch))) = device.gpu().zip(taken.transpose()?.flatten())
+                else {
+                    thread::sleep(POLL);
+                    continue;
+                };
+                let piece = in_hand.insert(piece);
+                self.encode_on_gpu(station, gpu, &mut encoder, piece, batch)?;
+                self.report(piece)?;
+                in_hand = None;
+            }
+            Ok(())
+        };
+        match work() {
+            Err(Error::Gpu(failure)) => device.fail(failure),
+            result => result?,
+        }
+        // The slots have timed their own part.
+        self.count(Seconds { kernel: 0.0, ..std::mem::take(&mut encoder.seconds) });
+
+        match (device.failure(), in_hand) {
+            (Some(failure), _) if is_alone => return Err(Error::Gpu(failure.clone())),
+            (_, Some(piece)) => self.encode_on_cpu(&mut encoder, &piece)?,
+            (_, None) => {}
+        }
+        self.count(encoder.seconds);
+        Ok(())
+    }
+
+    /// The next piece and the size of its batches, unless the device is not ready for that piece.
+    fn take_for<'q>(
+        &self,
+        station: &Station<'a>,
+        gpu: &'a Gpu,
+        shared: &SharedQueue<'q>,
+    ) -> Result<Option<(Piece<'q>, usize)>> {
+        let (slot, mut batch) = (station.slots.lease(gpu)?, 0);
+        let is_auto = matches!(self.crew.gpus.role, Role::Auto { .. });
+        let piece = self.take_shared(shared, |task: &Task, left| {
+            let kernels = kernels_of(task);
+            if !station.device.has_compiled(&kernels) {
+                return None;
+            }
+            batch = batch_weights(task, &slot);
+            // As in the queue, a piece is the smaller the more searches it gets.
+            let [weights, cpu_weights] = [batch, self.crew.piece_weights]
+                .map(|weights| left.min(weights / task.search_count().max(1)));
+            let delays = shared.forecast.would_delay(&station.pace, &kernels, weights, cpu_weights);
+            (!(is_auto && delays)).then_some(batch)
+        });
+        Ok(piece.map(|piece| (piece, batch)))
+    }
+
+    fn encode_on_gpu(
+        &self,
+        station: &Station<'a>,
+        gpu: &'a Gpu,
+        encoder: &mut PieceEncoder,
+        piece: &Piece,
+        batch: usize,
+    ) -> Result<()> {
+        let lease = || {
+            let mut slot = station.slots.lease(gpu)?;
+            Ok(move |chunk: Chunk, output: &mut [u8]| {
+                debug_assert!(
+                    station.device.has_compiled(&[Kernel::for_chunk(&chunk)]),
+                    "`kernels_of` did not foresee a kernel"
+                );
+                let redone = slot.encode(chunk, output)?;
+                station.is_used.store(true, Relaxed);
+                Ok(redone.map(|blocks| _ = self.redone_blocks.fetch_add(blocks as u64, Relaxed)))
+            })
+        };
+        let (mut seconds, before) = (0.0, encoder.seconds.kernel);
+        timed(&mut seconds, || encoder.encode(piece, &self.row_scales[piece.index], batch, lease))?;
+        // A piece that an earlier run has written says nothing about the pace.
+        if encoder.seconds.kernel > before {
+            station.pace.record(&kernels_of(piece.task), piece.weights(), seconds);
+        }
+        Ok(())
+    }
+}
