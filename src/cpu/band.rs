@@ -1,14 +1,16 @@
 //! Moves a band of rows between memory order and one row per lane.
 
-use fearless_simd::{prelude::*, u8x64};
+use fearless_simd::{prelude::*, u8x32, u16x32, u32x8};
 use fearless_simd_macros::simd;
 
 use super::lanes::*;
-use super::transpose::transpose;
+use super::transpose::{to_columns, to_rows};
 use crate::chunk::{BadWeight, Chunk};
 use crate::format::Format;
 
-const VECTOR_BYTES: usize = 4 * LANES;
+/// What is moved of each row at a time: eight words.
+const STEP_BYTES: usize = 32;
+const CACHE_LINE: usize = 64;
 
 /// Up to [`LANES`] rows. Spare lanes repeat the last row.
 pub struct Band<'a, S: Simd> {
@@ -29,52 +31,58 @@ impl<'a, S: Simd> Band<'a, S> {
 
     /// Reads one column into each vector of `x`, whose length is a multiple of 32.
     #[simd]
-    pub fn load(&mut self, _: S, first_column: usize, x: &mut [Floats<S>]) {
-        for (index, x) in x.as_chunks_mut::<32>().0.iter_mut().enumerate() {
-            let column = first_column + 32 * index;
-            match self.chunk.from {
-                Format::BF16 => {
-                    let pairs = self.load_words(2 * column);
-                    for i in 0..LANES {
-                        x[2 * i] = from_bfloat(pairs[i]);
-                        x[2 * i + 1] = Floats::from_bits(pairs[i] & 0xffff_0000);
-                    }
+    pub fn load(&mut self, simd: S, first_column: usize, x: &mut [Floats<S>]) {
+        let mut largest = self.largest;
+        if self.chunk.from == Format::F32 {
+            for (index, x) in x.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+                let words = self.load_words(4 * first_column + index * STEP_BYTES);
+                for i in 0..8 {
+                    x[i] = Floats::from_bits(words[i]);
+                    largest = largest.max(magnitude_bits(x[i]));
                 }
-                Format::F16 => {
-                    let pairs = self.load_words(2 * column);
-                    for i in 0..LANES {
-                        x[2 * i] = from_half(pairs[i]);
-                        x[2 * i + 1] = from_half(pairs[i] >> 16);
-                    }
-                }
-                _ => {
-                    for first in [0, LANES] {
-                        let words = self.load_words(4 * (column + first));
-                        for i in 0..LANES {
-                            x[first + i] = Floats::from_bits(words[i]);
-                        }
-                    }
-                }
-            }
-            let mut largest = self.largest;
-            for &value in &*x {
-                largest = largest.max(magnitude_bits(value));
             }
             self.largest = largest;
+            return;
         }
+        let is_bfloat = self.chunk.from == Format::BF16;
+        let mut largest_pair = u16x32::splat(simd, 0);
+        for (index, x) in x.as_chunks_mut::<16>().0.iter_mut().enumerate() {
+            let pairs = self.load_words(2 * first_column + index * STEP_BYTES);
+            for i in 0..8 {
+                largest_pair = largest_pair.max(pairs[i].bitcast::<u16x32<S>>() & 0x7fff);
+            }
+            if is_bfloat {
+                for i in 0..8 {
+                    x[2 * i] = from_bfloat(pairs[i]);
+                    x[2 * i + 1] = Floats::from_bits(pairs[i] & 0xffff_0000);
+                }
+            } else {
+                for i in 0..8 {
+                    x[2 * i] = from_half(pairs[i]);
+                    x[2 * i + 1] = from_half(pairs[i] >> 16);
+                }
+            }
+        }
+        let pair: Words<S> = largest_pair.bitcast();
+        let half = (pair & 0xffff).max(pair >> 16);
+        self.largest =
+            largest.max(if is_bfloat { from_bfloat(half) } else { from_half(half) }.to_bits());
     }
 
     #[inline(always)]
-    fn load_words(&self, offset: usize) -> [Words<S>; LANES] {
-        let mut words = [self.largest; LANES];
+    fn load_words(&self, offset: usize) -> [Words<S>; 8] {
+        let simd = self.largest.simd;
+        let mut words = [u32x8::splat(simd, 0); LANES];
+        for lane in 0..LANES {
+            let bytes = &self.rows[lane][offset..][..STEP_BYTES];
+            words[lane] = u8x32::from_slice(simd, bytes).bitcast();
+        }
         // The processor does not follow sixteen rows at once, so the next band is fetched in order.
         let next_band = self.chunk.bytes.as_ptr_range().end.wrapping_add(LANES * offset);
-        for lane in 0..LANES {
-            let bytes = &self.rows[lane][offset..offset + VECTOR_BYTES];
-            words[lane] = u8x64::from_slice(self.largest.simd, bytes).bitcast();
-            prefetch(next_band.wrapping_add(lane * VECTOR_BYTES));
+        for line in 0..LANES * STEP_BYTES / CACHE_LINE {
+            prefetch(next_band.wrapping_add(line * CACHE_LINE));
         }
-        transpose(words)
+        to_columns(words)
     }
 
     #[simd]
@@ -95,16 +103,22 @@ impl<'a, S: Simd> Band<'a, S> {
     #[simd]
     pub fn store(&self, _: S, words: &[Words<S>], offset: usize, len: usize, output: &mut [u8]) {
         let row_bytes = output.len() / self.row_count;
-        for (index, words) in words.as_chunks().0[..len.div_ceil(VECTOR_BYTES)].iter().enumerate() {
-            let start = offset + index * VECTOR_BYTES;
-            let rows = transpose(*words);
+        for (index, words) in words.as_chunks().0[..len.div_ceil(STEP_BYTES)].iter().enumerate() {
+            let start = offset + index * STEP_BYTES;
+            let rows = to_rows(*words);
+            if self.row_count == LANES && start + STEP_BYTES <= row_bytes {
+                for lane in 0..LANES {
+                    rows[lane]
+                        .to_bytes()
+                        .store_slice(&mut output[lane * row_bytes + start..][..STEP_BYTES]);
+                }
+                continue;
+            }
             for lane in 0..self.row_count {
                 let bytes = rows[lane].to_bytes();
                 let rest = &mut output[lane * row_bytes + start..(lane + 1) * row_bytes];
-                match rest.first_chunk_mut() {
-                    Some(vector) => bytes.store_array(vector),
-                    None => rest.copy_from_slice(&bytes.as_slice()[..rest.len()]),
-                }
+                let len = rest.len().min(STEP_BYTES);
+                rest[..len].copy_from_slice(&bytes.as_slice()[..len]);
             }
         }
     }

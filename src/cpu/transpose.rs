@@ -1,6 +1,6 @@
 //! Exchanges rows and columns.
 
-use fearless_simd::{prelude::*, u16x32};
+use fearless_simd::{prelude::*, u16x32, u32x8};
 use fearless_simd_macros::simd;
 
 use super::instruction_set::{Cpu, dispatch};
@@ -80,19 +80,105 @@ fn edges<T: Copy>(lines: &[T], line_len: usize, rows: &mut [T], row_len: usize, 
     }
 }
 
-/// Each perfect shuffle moves one bit of the row index into the column index.
 #[inline(always)]
-pub fn transpose<S: Simd>(rows: [Words<S>; LANES]) -> [Words<S>; LANES] {
-    shuffle(shuffle(shuffle(shuffle(rows))))
+fn transpose<S: Simd>(rows: [Words<S>; LANES]) -> [Words<S>; LANES] {
+    let (mut halves, mut columns) = ([[rows[0].split().0; LANES]; 2], rows);
+    for lane in 0..LANES {
+        (halves[0][lane], halves[1][lane]) = rows[lane].split();
+    }
+    columns[..8].copy_from_slice(&to_columns(halves[0]));
+    columns[8..].copy_from_slice(&to_columns(halves[1]));
+    columns
+}
+
+/// From eight words of each of sixteen rows, to a vector for each word.
+#[inline(always)]
+pub fn to_columns<S: Simd>(rows: [u32x8<S>; LANES]) -> [Words<S>; 8] {
+    let mut words = [Words::splat(rows[0].simd, 0); 8];
+    let (upper, lower) = (*rows.first_chunk().unwrap(), *rows.last_chunk().unwrap());
+    if let Some((upper, lower)) = square(upper).zip(square(lower)) {
+        for i in 0..8 {
+            words[i] = upper[i].combine(lower[i]);
+        }
+        return words;
+    }
+    for i in 0..8 {
+        words[i] = rows[2 * i].combine(rows[2 * i + 1]);
+    }
+    unshuffle(unshuffle(unshuffle(words)))
+}
+
+/// The inverse of [`to_columns`].
+#[inline(always)]
+pub fn to_rows<S: Simd>(words: [Words<S>; 8]) -> [u32x8<S>; LANES] {
+    let mut rows = [words[0].split().0; LANES];
+    let (mut upper, mut lower) = ([rows[0]; 8], [rows[0]; 8]);
+    for i in 0..8 {
+        (upper[i], lower[i]) = words[i].split();
+    }
+    if let Some((upper, lower)) = square(upper).zip(square(lower)) {
+        rows[..8].copy_from_slice(&upper);
+        rows[8..].copy_from_slice(&lower);
+        return rows;
+    }
+    let pairs = shuffle(shuffle(shuffle(words)));
+    for i in 0..8 {
+        (rows[2 * i], rows[2 * i + 1]) = pairs[i].split();
+    }
+    rows
+}
+
+/// Each perfect shuffle moves one bit of the vector's index into the lane's.
+#[inline(always)]
+fn shuffle<S: Simd>(words: [Words<S>; 8]) -> [Words<S>; 8] {
+    let mut shuffled = words;
+    for i in 0..4 {
+        (shuffled[2 * i], shuffled[2 * i + 1]) = words[i].interleave(words[i + 4]);
+    }
+    shuffled
 }
 
 #[inline(always)]
-fn shuffle<S: Simd>(rows: [Words<S>; LANES]) -> [Words<S>; LANES] {
-    let mut shuffled = rows;
-    for i in 0..LANES / 2 {
-        (shuffled[2 * i], shuffled[2 * i + 1]) = rows[i].interleave(rows[i + LANES / 2]);
+fn unshuffle<S: Simd>(shuffled: [Words<S>; 8]) -> [Words<S>; 8] {
+    let mut words = shuffled;
+    for i in 0..4 {
+        (words[i], words[i + 4]) = shuffled[2 * i].deinterleave(shuffled[2 * i + 1]);
     }
-    shuffled
+    words
+}
+
+/// The transpose, on AVX2 only. Its shuffles keep to the halves of a register, so there a perfect
+/// shuffle takes twice as many instructions as this does.
+#[inline(always)]
+fn square<S: Simd>(rows: [u32x8<S>; 8]) -> Option<[u32x8<S>; 8]> {
+    #[cfg(target_arch = "x86_64")]
+    if let fearless_simd::Level::Avx2(avx2) = rows[0].simd.level() {
+        use std::arch::x86_64::*;
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn on_avx2(avx2: Avx2, rows: [__m256i; 8]) -> [__m256i; 8] {
+                let [mut halves, mut pairs, mut columns] = [rows; 3];
+                for i in 0..4 {
+                    halves[i] = _mm256_permute2x128_si256::<0x20>(rows[i], rows[i + 4]);
+                    halves[i + 4] = _mm256_permute2x128_si256::<0x31>(rows[i], rows[i + 4]);
+                }
+                for i in [0, 2, 4, 6] {
+                    pairs[i] = _mm256_unpacklo_epi32(halves[i], halves[i + 1]);
+                    pairs[i + 1] = _mm256_unpackhi_epi32(halves[i], halves[i + 1]);
+                }
+                for (from, to) in [(0, 0), (1, 2), (4, 4), (5, 6)] {
+                    columns[to] = _mm256_unpacklo_epi64(pairs[from], pairs[from + 2]);
+                    columns[to + 1] = _mm256_unpackhi_epi64(pairs[from], pairs[from + 2]);
+                }
+                columns
+            }
+        );
+        let simd = rows[0].simd;
+        let columns = on_avx2(avx2, rows.map(Into::into));
+        return Some(columns.map(|column| column.simd_into(simd)));
+    }
+    let _ = rows;
+    None
 }
 
 #[cfg(test)]
