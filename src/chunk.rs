@@ -9,6 +9,8 @@ use crate::source::Source;
 /// How an encoder chooses its scales.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Search {
+    /// The search of `--effort fast`, for a format that has [`Format::fast_search`].
+    Fast,
     /// As the replaced tool does, and so to its bytes.
     Reference,
     /// The search of `--effort high`, for a format that has [`Format::levels`].

@@ -54,6 +54,8 @@ struct QualityArguments {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum EffortName {
+    /// About the same quality as the reference, several times faster
+    Fast,
     /// The bytes of the replaced tool
     Reference,
     /// A better model of the same size
@@ -187,6 +189,7 @@ impl Flags {
         let mut options = quality.sample.options(quality.calibration.clone());
         options.stats = quality.stats.clone();
         options.effort = match quality.effort {
+            EffortName::Fast => Effort::Fast,
             EffortName::Reference => Effort::Reference,
             EffortName::High => Effort::High,
         };

@@ -64,6 +64,12 @@ impl<'a, S: Simd> Block<'a, S> {
         &self.x.as_chunks().0[j]
     }
 
+    /// Value `i`, which is a multiple of four, and the three after it.
+    #[inline(always)]
+    pub fn four(&self, i: usize) -> &'a [Floats<S>; 4] {
+        self.sub_block(i / 4)
+    }
+
     /// The imatrix over sub-block `j`, unless it is all zero: then no fit would beat another.
     #[inline(always)]
     pub fn importance_of(&self, j: usize, len: usize) -> Option<&'a [f32]> {
@@ -98,6 +104,13 @@ impl<S: Simd> Packed<S> {
     #[inline(always)]
     pub fn put(&mut self, byte: usize, shift: usize, field: Words<S>) {
         self.words[byte / 4] |= field << (byte % 4 * 8 + shift) as u32;
+    }
+
+    /// Sets the bits of `field` from an even byte on, even across two words.
+    #[inline(always)]
+    pub fn put_across(&mut self, byte: usize, field: Words<S>) {
+        self.put(byte, 0, field & 0xffff);
+        self.put(byte + 2, 0, field >> 16);
     }
 
     /// Stores the code of each value as a stream of bits, low bits first, which has to start and

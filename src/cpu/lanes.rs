@@ -18,6 +18,9 @@ pub type Mask<S> = mask32x16<S>;
 const SIGN: u32 = 1 << 31;
 pub const INFINITY_BITS: u32 = 0x7f80_0000;
 
+/// Added to a float below 2²², this leaves the nearest integer in the low bits of the sum.
+pub const ROUNDING_BIAS: f32 = 12_582_912.0;
+
 #[inline(always)]
 pub fn splat<S: Simd>(simd: S, value: f32) -> Floats<S> {
     Floats::splat(simd, value)
@@ -113,15 +116,33 @@ pub fn nearest_level<S: Simd>(x: Floats<S>, low: f32, high: f32) -> Floats<S> {
 /// mantissa of a sum, so it wraps where ggml does, past 2²², and takes NaN to zero.
 #[inline(always)]
 pub fn nearest_level_wrapping<S: Simd>(x: Floats<S>, low: f32, high: f32) -> Floats<S> {
-    let mantissa = (x + 12_582_912.0).to_bits() & 0x7f_ffff;
+    let mantissa = (x + ROUNDING_BIAS).to_bits() & 0x7f_ffff;
     let integer: Floats<S> = (mantissa.cast_signed() - 0x40_0000).to_float();
     integer.max(low).min(high)
+}
+
+/// [`nearest_level_wrapping`] of four values, counted from `low`, a byte each.
+#[inline(always)]
+pub fn nearest_bytes_wrapping<S: Simd>(x: [Floats<S>; 4], low: i32, high: i32) -> Words<S> {
+    let mut bytes = Ints::splat(x[0].simd, 0);
+    for i in 0..4 {
+        let mantissa = (x[i] + ROUNDING_BIAS).to_bits() & 0x7f_ffff;
+        let code = (mantissa.cast_signed() - (0x40_0000 + low)).max(0).min(high - low);
+        bytes |= code << (8 * i as u32);
+    }
+    bytes.cast_unsigned()
 }
 
 /// The integer part, in two's complement.
 #[inline(always)]
 pub fn to_code<S: Simd>(x: Floats<S>) -> Words<S> {
     x.to_int::<Ints<S>>().cast_unsigned()
+}
+
+/// The low `bits` of each byte.
+#[inline(always)]
+pub fn low_bits<S: Simd>(bytes: Words<S>, bits: u32) -> Words<S> {
+    bytes & (((1 << bits) - 1) * 0x0101_0101)
 }
 
 /// The bits of the nearest f16, ties to even. Infinity stands for every value that has none.

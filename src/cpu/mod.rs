@@ -16,6 +16,7 @@ mod instruction_set;
 mod lanes;
 mod minifloat;
 mod outer;
+mod pairs;
 mod search;
 #[cfg(test)]
 mod tests;
@@ -24,7 +25,7 @@ mod transpose;
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::chunk::{BadWeight, Chunk};
+use crate::chunk::{BadWeight, Chunk, Search};
 use crate::format::Format;
 use band::Band;
 use block::{Block, Packed, Row};
@@ -84,6 +85,8 @@ fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), B
     let mut x = [splat(simd, 0.0); block::MAX_LEN];
     let x = &mut x[..layout.block_len];
     let mut packed = Packed::new(simd);
+    let fast_search =
+        rows.to.fast_search(rows.importance.is_some()).filter(|_| rows.search == Search::Fast);
 
     for index in 0..rows.columns / layout.block_len {
         let first_column = index * layout.block_len;
@@ -93,7 +96,9 @@ fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), B
         band.load(simd, first_column, x);
         let importance = rows.importance.map(|all| &all[first_column..][..layout.block_len]);
         let block = Block::new(x, importance, &row);
-        if rows.search.is_wide() {
+        if let Some(search) = &fast_search {
+            formats::fast::encode(&block, rows.to, search, &mut packed);
+        } else if rows.search.is_wide() {
             formats::wide::encode(&block, rows.to, rows.feedback, &mut packed);
         } else {
             formats::encode(rows.to, &block, &mut packed);

@@ -148,13 +148,17 @@ impl Task {
         self.encodings.iter().any(|it| it.feedback.is_some())
     }
 
-    /// Asks for the wide search wherever it gains, and tells whether that is anywhere.
-    pub fn widen(&mut self) -> bool {
+    /// Asks for this search in place of the reference's wherever a format has it, and tells whether
+    /// the task now uses it.
+    pub fn prefer(&mut self, search: Search) -> bool {
         let is_copy = self.is_copy();
-        let gaining =
-            self.encodings.iter_mut().filter(|it| !is_copy && it.to.gains_by_wide_search());
-        gaining.for_each(|it| it.search = Search::Wide);
-        self.encodings.iter().any(|it| it.search.is_wide())
+        let has_it = |it: &&mut Encoding| match search {
+            Search::Fast => it.to.fast_search(it.importance.is_some()).is_some(),
+            _ => it.to.gains_by_wide_search(),
+        };
+        let is_open = |it: &&mut Encoding| !is_copy && it.feedback.is_none();
+        self.encodings.iter_mut().filter(is_open).filter(has_it).for_each(|it| it.search = search);
+        self.encodings.iter().any(|it| it.search == search)
     }
 
     /// The longest block, which the others divide.

@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use super::walk::Walk;
 use super::{Format, grid_points};
 
 /// A weight decodes as d · unit · (2 · scale code + 1) · (±level, or level ± shift).
@@ -49,6 +50,7 @@ pub struct Grid {
     pub group_len: usize,
     positions: OnceLock<Box<[u16]>>,
     halves: OnceLock<Halves>,
+    walk: OnceLock<Walk>,
 }
 
 /// A grid as a search walks it. The cost of a point is that of its high byte plus that of its
@@ -62,7 +64,14 @@ pub struct Halves {
 
 impl Grid {
     const fn new(points: &'static [u16], levels: &'static [f32], group_len: usize) -> Self {
-        Self { points, levels, group_len, positions: OnceLock::new(), halves: OnceLock::new() }
+        Self {
+            points,
+            levels,
+            group_len,
+            positions: OnceLock::new(),
+            halves: OnceLock::new(),
+            walk: OnceLock::new(),
+        }
     }
 
     pub fn digit_bits(&self) -> usize {
@@ -85,6 +94,10 @@ impl Grid {
                 .for_each(|(&point, position)| positions[usize::from(point)] = position);
             positions.into()
         })
+    }
+
+    pub fn walk(&self) -> &Walk {
+        self.walk.get_or_init(|| Walk::new(self.halves()))
     }
 
     pub fn halves(&self) -> &Halves {
@@ -138,5 +151,10 @@ impl Format {
 impl Signs {
     pub fn are_shifted(self) -> bool {
         matches!(self, Self::ShiftedSubBlock | Self::ShiftedGroup)
+    }
+
+    /// What may be added to every level.
+    pub fn shifts(self) -> &'static [f32] {
+        if self.are_shifted() { &[SHIFT, -SHIFT] } else { &[0.0] }
     }
 }

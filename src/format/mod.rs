@@ -1,6 +1,7 @@
 //! What each stored format is: its name and the size of its blocks.
 
 mod codebook;
+mod fast;
 mod grid_points;
 mod integer;
 mod lattice;
@@ -8,6 +9,7 @@ mod levels;
 mod minifloat;
 mod planes;
 mod rounded;
+mod walk;
 
 use std::fmt;
 
@@ -15,6 +17,7 @@ use half::{bf16, f16};
 
 use crate::error::{Error, Result};
 pub use codebook::Codebook;
+pub use fast::{FULL_SCALE, FastSearch, MOST_CLIPPED};
 pub use integer::{Grouped, Precision, RowScale};
 pub use lattice::{Grid, Lattice, SHIFT, Signs};
 pub use levels::{Levels, Scales, Shift};

@@ -148,10 +148,10 @@ impl Model {
                     checkpoint::plan(model, type_name, output, is_parent, options, calibration)
                 }
             }?;
-            let is_widened = options.effort.apply_to(&mut part.work.tasks);
-            if options.effort == Effort::High && !is_widened && part.steps.is_empty() {
-                part.warnings
-                    .push(format!("--effort high changes nothing in {}", part.output.type_name));
+            let has_effect = options.effort.apply_to(&mut part.work.tasks);
+            if options.effort != Effort::Reference && !has_effect && part.steps.is_empty() {
+                let (effort, name) = (options.effort.name(), &part.output.type_name);
+                part.warnings.push(format!("--effort {effort} changes nothing in {name}"));
             }
             plan.add(part, &mut schedule);
         }

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use crate::chunk::Search;
 use crate::engine::Task;
 use crate::error::{Error, Result};
 
@@ -99,12 +100,29 @@ pub enum Effort {
     Reference,
     /// A wider search, for the formats where it makes a better model.
     High,
+    /// A shorter search in integers, for about the quality of the reference at several times its
+    /// speed. Formats that only round, and the lattices, stay as they are.
+    Fast,
 }
 
 impl Effort {
     /// Tells whether that changes any of the tasks.
     pub(super) fn apply_to(self, tasks: &mut [Task]) -> bool {
-        self == Self::High && tasks.iter_mut().fold(false, |so_far, task| task.widen() | so_far)
+        let search = match self {
+            Self::Fast => Search::Fast,
+            Self::Reference => return false,
+            Self::High => Search::Wide,
+        };
+        tasks.iter_mut().fold(false, |so_far, task| task.prefer(search) | so_far)
+    }
+
+    /// As `--effort` spells it.
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Fast => "fast",
+            Self::Reference => "reference",
+            Self::High => "high",
+        }
     }
 }
 

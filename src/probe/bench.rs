@@ -54,7 +54,7 @@ pub struct Measurement {
     pub type_name: String,
     /// Whether the columns had an importance.
     pub imatrix: bool,
-    /// `reference`, `wide` as for `--effort high`, or `feedback` as within a calibrated block.
+    /// `reference`, `fast`, `wide` as for `--effort high`, or `feedback` as within a calibrated block.
     pub search: &'static str,
     /// On all threads together.
     pub cpu_weights_per_second: f64,
@@ -110,6 +110,7 @@ fn measure(chunk: Chunk, threads: &mut [Cpu], slots: &mut [Encoder]) -> Result<M
         type_name: chunk.to.to_string(),
         imatrix: chunk.importance.is_some(),
         search: match chunk.search {
+            Search::Fast => "fast",
             Search::Reference => "reference",
             Search::Wide => "wide",
             Search::Feedback => "feedback",

@@ -49,7 +49,6 @@ fn put_codes<S: Simd>(packed: &mut Packed<S>, start: usize, x: &[Floats<S>; 32],
     for i in 0..4 {
         let bytes =
             nearest_codes(&quads[i], multiplier) | (nearest_codes(&quads[i + 4], multiplier) << 4);
-        packed.put(start + 4 * i, 0, bytes & 0xffff);
-        packed.put(start + 4 * i + 2, 0, bytes >> 16);
+        packed.put_across(start + 4 * i, bytes);
     }
 }

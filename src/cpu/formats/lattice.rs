@@ -14,8 +14,7 @@ use fearless_simd_macros::simd;
 
 use crate::cpu::block::{Block, Packed};
 use crate::cpu::lanes::*;
-use crate::cpu::search::lattice::{Costs, fit_lattice};
-
+use crate::cpu::search::{grid::Costs, lattice::fit_lattice};
 use crate::format::Format::{self, *};
 use crate::format::Lattice;
 
@@ -112,21 +111,14 @@ fn put_scale<S: Simd>(
         }
         IQ3_S => {
             packed.put(106 + j / 2, j % 2 * 4, scale);
-            put_word(packed, 74 + 4 * j, signs);
+            packed.put_across(74 + 4 * j, signs);
         }
         _ => {
             let mut word = scale << 28;
             for octet in 0..4 {
                 word |= ((signs >> (8 * octet)) & 0x7f) << (7 * octet);
             }
-            put_word(packed, if format == IQ2_XXS { 6 + 8 * j } else { 66 + 4 * j }, word);
+            packed.put_across(if format == IQ2_XXS { 6 + 8 * j } else { 66 + 4 * j }, word);
         }
     }
-}
-
-/// After `d`, a u32 straddles two words of the block.
-#[inline(always)]
-fn put_word<S: Simd>(packed: &mut Packed<S>, byte: usize, word: Words<S>) {
-    packed.put(byte, 0, word & 0xffff);
-    packed.put(byte + 2, 0, word >> 16);
 }

@@ -1,5 +1,7 @@
 //! One kernel for each block format: the parameters of its search, and its bit layout.
 
+pub mod fast;
+mod fields;
 mod fp4;
 mod grouped;
 mod iq4;

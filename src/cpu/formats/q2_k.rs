@@ -27,8 +27,8 @@ pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     let fit = fit_affine_block::<S, 16, 16>(block, &FORMAT, packed);
     for j in 0..16 {
         put_scales(packed, j, to_code(fit.scales.q[j]), to_code(fit.mins.q[j]));
-        for i in 16 * j..16 * (j + 1) {
-            put_code(packed, i, fit.code(j, block.x[i]));
+        for i in (16 * j..16 * (j + 1)).step_by(4) {
+            put_code(packed, i, fit.codes(j, block.four(i)));
         }
     }
 }

@@ -46,8 +46,9 @@ pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     for j in 0..16 {
         put_scale(packed, j, to_code(scale_codes[j]));
         let scale = factor * (scale_codes[j] - SCALE_HALF);
-        for i in 16 * j..16 * (j + 1) {
-            put_code(packed, i, recode_symmetric(block.x[i], scale, HALF, searched[j][i % 16]));
+        for i in (16 * j..16 * (j + 1)).step_by(4) {
+            let codes = recode_symmetric(block.four(i), scale, HALF, |k| searched[j][i % 16 + k]);
+            put_code(packed, i, codes);
         }
     }
 }
@@ -60,8 +61,8 @@ pub fn put_scale<S: Simd>(packed: &mut Packed<S>, j: usize, code: Words<S>) {
 
 #[inline(always)]
 pub fn put_code<S: Simd>(packed: &mut Packed<S>, i: usize, code: Words<S>) {
-    packed.put(QS + i / 128 * 32 + i % 32, i / 32 % 4 * 2, code & 3);
-    packed.put(HMASK + i % 32, i / 32, code >> 2);
+    packed.put(QS + i / 128 * 32 + i % 32, i / 32 % 4 * 2, low_bits(code, 2));
+    packed.put(HMASK + i % 32, i / 32, low_bits(code >> 2, 1));
 }
 
 #[inline(always)]

@@ -2,6 +2,8 @@
 //!
 //! The codes are `qh: [u8; 4]` with the fifth bits, if there are any, then `qs: [u8; 16]`.
 
+use std::array::{from_mut, from_ref};
+
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
@@ -43,7 +45,14 @@ pub fn encode_affine<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut Pa
     let mut q = *x;
     if let Some(importance) = block.importance(0) {
         let w = weights::by_importance(x, importance, block.row.mean_square);
-        let fit = fit_affine(block.token(), x, &w, top, WEIGHTED_SWEEP);
+        let [fit] = fit_affine(
+            block.token(),
+            from_ref(x),
+            from_ref(&w),
+            from_mut(&mut q),
+            top,
+            WEIGHTED_SWEEP,
+        );
         packed.put_half(0, fit.scale);
         packed.put_half(2, fit.offset);
         for i in 0..32 {
@@ -86,8 +95,10 @@ pub fn put_code<S: Simd, const BITS: u32>(
     code: Words<S>,
 ) {
     let qs = if BITS == 5 { start + 4 } else { start };
-    packed.put(qs + i % 16, i / 16 * 4, code & 15);
+    packed.put_across(qs + i % 16, low_bits(code, 4) << (i as u32 / 16 * 4));
     if BITS == 5 {
-        packed.put(start + i / 16 * 2, i % 16, code >> 4);
+        // The product moves bit 0 of byte k to bit 24 + k.
+        let fifth_bits = (low_bits(code >> 4, 1) * 0x0102_0408) >> 24;
+        packed.put(start + i / 16 * 2, i % 16, fifth_bits);
     }
 }

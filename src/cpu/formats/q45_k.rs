@@ -33,9 +33,8 @@ pub fn encode<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut Packed<S>
     let fit = fit_affine_block::<S, 32, 8>(block, format, packed);
     for j in 0..8 {
         put_scales(packed, j, to_code(fit.scales.q[j]), to_code(fit.mins.q[j]));
-        let x = block.sub_block::<32>(j);
-        for i in 0..32 {
-            put_code::<S, BITS>(packed, 32 * j + i, fit.code(j, x[i]));
+        for i in (32 * j..32 * (j + 1)).step_by(4) {
+            put_code::<S, BITS>(packed, i, fit.codes(j, block.four(i)));
         }
     }
 }
@@ -43,9 +42,9 @@ pub fn encode<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut Packed<S>
 #[inline(always)]
 pub fn put_code<S: Simd, const BITS: u32>(packed: &mut Packed<S>, i: usize, code: Words<S>) {
     let qs = if BITS == 5 { QH + 32 } else { QH };
-    packed.put(qs + i / 64 * 32 + i % 32, i / 32 % 2 * 4, code & 15);
+    packed.put(qs + i / 64 * 32 + i % 32, i / 32 % 2 * 4, low_bits(code, 4));
     if BITS == 5 {
-        packed.put(QH + i % 32, i / 32, code >> 4);
+        packed.put(QH + i % 32, i / 32, low_bits(code >> 4, 1));
     }
 }
 

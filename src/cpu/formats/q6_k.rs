@@ -37,10 +37,16 @@ pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     for j in 0..16 {
         let scale_code = nearest_level(multiplier * scales[j], -128.0, 127.0);
         put_scale(packed, j, to_code(scale_code + 128.0));
-        for i in 16 * j..16 * (j + 1) {
-            let x = block.x[i];
-            let code = recode_symmetric(x, factor * scale_code, HALF, fits[j].code(x, HALF));
-            put_code(packed, i, code);
+        for i in (16 * j..16 * (j + 1)).step_by(4) {
+            let x = block.four(i);
+            let codes = recode_symmetric(
+                x,
+                factor * scale_code,
+                HALF,
+                #[inline(always)]
+                |k| fits[j].code(x[k], HALF),
+            );
+            put_code(packed, i, codes);
         }
     }
     packed.clear_lanes(peak.abs().simd_lt(NEGLIGIBLE), D + 2);
@@ -54,6 +60,6 @@ pub fn put_scale<S: Simd>(packed: &mut Packed<S>, j: usize, code: Words<S>) {
 
 #[inline(always)]
 pub fn put_code<S: Simd>(packed: &mut Packed<S>, i: usize, code: Words<S>) {
-    packed.put(QL + i / 128 * 64 + i % 64, i / 64 % 2 * 4, code & 15);
-    packed.put(QH + i / 128 * 32 + i % 32, i / 32 % 4 * 2, code >> 4);
+    packed.put(QL + i / 128 * 64 + i % 64, i / 64 % 2 * 4, low_bits(code, 4));
+    packed.put(QH + i / 128 * 32 + i % 32, i / 32 % 4 * 2, low_bits(code >> 4, 2));
 }

@@ -38,63 +38,116 @@ impl<S: Simd> AffineFit<S> {
     /// The code that the search gave to `x`.
     #[inline(always)]
     pub fn code(&self, x: Floats<S>, top: f32) -> Floats<S> {
-        nearest_level(self.multiplier * (x - self.origin), 0.0, top)
+        // Floats that are not negative order as their bits do, and more ports take integers.
+        let bits = self.place(x).round_ties_even().to_bits().cast_signed();
+        Floats::from_bits(bits.max(0).min(top.to_bits() as i32).cast_unsigned())
+    }
+
+    #[inline(always)]
+    fn place(&self, x: Floats<S>) -> Floats<S> {
+        self.multiplier * (x - self.origin)
     }
 }
 
-/// Rounds by each candidate, solves for the best line through those codes, and keeps the least
-/// error. A winner's offset is where the next candidate starts, so the order matters.
+/// ggml's `make_qkx2_quants` and `make_qkx3_quants`, on `M` sub-blocks. Each candidate rounds the
+/// values, and gets the least-squares line through its codes. The least error wins. `q` is scratch.
+///
+/// A winner's offset is where the next candidate starts, so each step waits for the divisions of
+/// the one before. The sub-blocks take each step together, which overlaps those waits.
 #[simd]
-pub fn fit_affine<S: Simd, const N: usize>(
+pub fn fit_affine<S: Simd, const N: usize, const M: usize>(
     simd: S,
-    x: &[Floats<S>; N],
-    w: &[Floats<S>; N],
+    x: &[[Floats<S>; N]; M],
+    w: &[[Floats<S>; N]; M],
+    q: &mut [[Floats<S>; N]; M],
     top: f32,
     sweep: Sweep,
-) -> AffineFit<S> {
+) -> [AffineFit<S>; M] {
     let zero = splat(simd, 0.0);
-    let (min, max) = extremes(x);
-    let offset = only(min.simd_le(0.0), min);
-    let multiplier = ratio(top, max - offset);
-    let mut fit = AffineFit { scale: ratio(1.0, multiplier), offset, origin: offset, multiplier };
-
-    let mut q = *x;
-    let (mut sum_w, mut sum_x) = (zero, zero);
-    for i in 0..N {
-        q[i] = fit.code(x[i], top);
-        sum_w += w[i];
-        sum_x += w[i] * x[i];
+    let mut best = [AffineFit::zero(simd); M];
+    let [mut least, mut greatest, mut sum_w, mut sum_x, mut least_error] = [[zero; M]; 5];
+    // The first fit maps the extremes to the outermost levels.
+    for m in 0..M {
+        let (min, max) = extremes(&x[m]);
+        let offset = only(min.simd_le(0.0), min);
+        let multiplier = ratio(top, max - offset);
+        best[m] = AffineFit { scale: ratio(1.0, multiplier), offset, origin: offset, multiplier };
+        (least[m], greatest[m]) = (min, max);
     }
-    let mut best_error = affine_error(x, w, &q, &fit, sweep);
+    for m in 0..M {
+        let (fit, mut total_w, mut total_x) = (best[m], zero, zero);
+        for i in 0..N {
+            q[m][i] = fit.code(x[m][i], top);
+            total_w += w[m][i];
+            total_x += w[m][i] * x[m][i];
+        }
+        (sum_w[m], sum_x[m]) = (total_w, total_x);
+        least_error[m] = affine_error(&x[m], &w[m], &q[m], &fit, sweep);
+    }
 
+    let (mut trials, mut sums) = (best, [[zero; 3]; M]);
+    let [mut determinants, mut errors] = [[zero; M]; 2];
     for k in 0..sweep.count {
         let levels = sweep.first + sweep.step * f32::from(k) + top;
-        let mut trial =
-            AffineFit { origin: fit.offset, multiplier: ratio(levels, max - fit.offset), ..fit };
-        let (mut sum_q, mut sum_qq, mut sum_xq) = (zero, zero, zero);
-        for i in 0..N {
-            q[i] = trial.code(x[i], top);
-            let wq = w[i] * q[i];
-            sum_q += wq;
-            sum_qq += wq * q[i];
-            sum_xq += wq * x[i];
+        for m in 0..M {
+            trials[m].origin = best[m].offset;
+            trials[m].multiplier = ratio(levels, greatest[m] - best[m].offset);
         }
-        let determinant = sum_w * sum_qq - sum_q * sum_q;
-        let scale = (sum_w * sum_xq - sum_x * sum_q) / determinant;
-        let offset = (sum_qq * sum_x - sum_q * sum_xq) / determinant;
-        let through_zero = offset.simd_gt(0.0);
-        trial.scale = through_zero.select(sum_xq / sum_qq, scale);
-        trial.offset = through_zero.select(zero, offset);
-
-        let error = affine_error(x, w, &q, &trial, sweep);
-        let wins = determinant.simd_gt(0.0) & error.simd_lt(best_error);
-        best_error = wins.select(error, best_error);
-        fit.scale = wins.select(trial.scale, fit.scale);
-        fit.offset = wins.select(trial.offset, fit.offset);
-        fit.origin = wins.select(trial.origin, fit.origin);
-        fit.multiplier = wins.select(trial.multiplier, fit.multiplier);
+        for m in 0..M {
+            // The greatest value lands on `levels`. If the least lands on zero, none needs clamping.
+            sums[m] =
+                if levels < top + 0.49 && trials[m].place(least[m]).abs().simd_lt(0.5).all_true() {
+                    round_and_sum::<S, N, false>(&x[m], &w[m], &mut q[m], trials[m], top)
+                } else {
+                    round_and_sum::<S, N, true>(&x[m], &w[m], &mut q[m], trials[m], top)
+                };
+        }
+        for m in 0..M {
+            let [sum_q, sum_qq, sum_xq] = sums[m];
+            determinants[m] = sum_w[m] * sum_qq - sum_q * sum_q;
+            let offset = (sum_qq * sum_x[m] - sum_q * sum_xq) / determinants[m];
+            let through_zero = offset.simd_gt(0.0);
+            trials[m].scale = through_zero.select(sum_xq, sum_w[m] * sum_xq - sum_x[m] * sum_q)
+                / through_zero.select(sum_qq, determinants[m]);
+            trials[m].offset = through_zero.select(zero, offset);
+        }
+        for m in 0..M {
+            errors[m] = affine_error(&x[m], &w[m], &q[m], &trials[m], sweep);
+        }
+        for m in 0..M {
+            let wins = determinants[m].simd_gt(0.0) & errors[m].simd_lt(least_error[m]);
+            least_error[m] = wins.select(errors[m], least_error[m]);
+            best[m].scale = wins.select(trials[m].scale, best[m].scale);
+            best[m].offset = wins.select(trials[m].offset, best[m].offset);
+            best[m].origin = wins.select(trials[m].origin, best[m].origin);
+            best[m].multiplier = wins.select(trials[m].multiplier, best[m].multiplier);
+        }
     }
-    fit
+    best
+}
+
+/// Fills `q`, and returns Σw·q, Σw·q² and Σw·q·x.
+#[inline(always)]
+fn round_and_sum<S: Simd, const N: usize, const CLAMPS: bool>(
+    x: &[Floats<S>; N],
+    w: &[Floats<S>; N],
+    q: &mut [Floats<S>; N],
+    trial: AffineFit<S>,
+    top: f32,
+) -> [Floats<S>; 3] {
+    let [mut sum_q, mut sum_qq, mut sum_xq] = [splat(x[0].simd, 0.0); 3];
+    // Each code is found a step early, so that fewer operations wait in the scheduler.
+    let mut next = trial.code(x[0], top);
+    for i in 0..N {
+        q[i] = next;
+        let wq = w[i] * next;
+        sum_q += wq;
+        sum_qq += wq * next;
+        sum_xq += wq * x[i];
+        let value = x[(i + 1) % N];
+        next = if CLAMPS { trial.code(value, top) } else { trial.place(value).round_ties_even() };
+    }
+    [sum_q, sum_qq, sum_xq]
 }
 
 #[inline(always)]
@@ -102,14 +155,21 @@ fn affine_error<S: Simd, const N: usize>(
     x: &[Floats<S>; N],
     w: &[Floats<S>; N],
     q: &[Floats<S>; N],
-    fit: &AffineFit<S>,
+    &AffineFit { scale, offset, .. }: &AffineFit<S>,
     sweep: Sweep,
 ) -> Floats<S> {
-    let mut error = splat(fit.scale.simd, 0.0);
-    for i in 0..N {
-        let difference = fit.scale * q[i] + fit.offset - x[i];
-        error +=
-            w[i] * if sweep.absolute_error { difference.abs() } else { difference * difference };
+    let mut error = splat(scale.simd, 0.0);
+    if sweep.absolute_error {
+        for i in 0..N {
+            error += w[i] * (scale * q[i] + offset - x[i]).abs();
+        }
+    } else {
+        for first in (0..N).step_by(4) {
+            for i in first..first + 4 {
+                let difference = scale * q[i] + offset - x[i];
+                error += w[i] * (difference * difference);
+            }
+        }
     }
     error
 }

@@ -10,6 +10,9 @@ use super::weights;
 use crate::cpu::block::{Block, Packed};
 use crate::cpu::lanes::*;
 
+/// Sub-blocks that are searched at once. Their values, weights and codes fit the first-level cache.
+const TOGETHER: usize = 4;
+
 pub struct AffineFormat {
     pub top: f32,
     /// The highest code of a sub-block's scale or minimum.
@@ -48,17 +51,24 @@ pub fn fit_affine_block<S: Simd, const LEN: usize, const COUNT: usize>(
 
     let mut fits = [AffineFit::zero(simd); COUNT];
     let (mut scales, mut mins, mut costs) = ([zero; COUNT], [zero; COUNT], [zero; COUNT]);
+    let (mut w, mut q) = ([[zero; LEN]; TOGETHER], [[zero; LEN]; TOGETHER]);
+    for (group, x) in block.x.as_chunks::<LEN>().0.as_chunks::<TOGETHER>().0.iter().enumerate() {
+        let first = group * TOGETHER;
+        for m in 0..TOGETHER {
+            w[m] = match block.importance(first + m) {
+                Some(importance) => weights::by_importance(&x[m], importance, variance),
+                None => {
+                    let rms = (sum_of_squares(&x[m]) / LEN as f32).sqrt();
+                    weights::by_magnitude(&x[m], rms * format.rms_factor)
+                }
+            };
+            costs[first + m] = sum(&w[m]);
+        }
+        fits[first..][..TOGETHER]
+            .copy_from_slice(&fit_affine(simd, x, &w, &mut q, format.top, sweep));
+    }
     for j in 0..COUNT {
-        let x = block.sub_block::<LEN>(j);
-        let w = match block.importance(j) {
-            Some(importance) => weights::by_importance(x, importance, variance),
-            None => {
-                let rms = (sum_of_squares(x) / LEN as f32).sqrt();
-                weights::by_magnitude(x, rms * format.rms_factor)
-            }
-        };
-        fits[j] = fit_affine(simd, x, &w, format.top, sweep);
-        (scales[j], mins[j], costs[j]) = (fits[j].scale, -fits[j].offset, sum(&w));
+        (scales[j], mins[j]) = (fits[j].scale, -fits[j].offset);
     }
 
     let top = format.scale_top;
@@ -73,13 +83,25 @@ pub fn fit_affine_block<S: Simd, const LEN: usize, const COUNT: usize>(
 }
 
 impl<S: Simd, const COUNT: usize> AffineBlock<S, COUNT> {
-    /// Rounds a value of sub-block `j` against the scale and minimum that were stored. Where that
-    /// scale is zero, every code decodes alike and the search's own stays.
+    /// Rounds four values of sub-block `j` against the scale and minimum that were stored, to a
+    /// byte each. Where that scale is zero, every code decodes alike and the search's own stays.
     #[inline(always)]
-    pub fn code(&self, j: usize, x: Floats<S>) -> Words<S> {
+    pub fn codes(&self, j: usize, x: &[Floats<S>; 4]) -> Words<S> {
         let scale = self.scales.scale * self.scales.q[j];
         let min = self.mins.scale * self.mins.q[j];
-        let q = nearest_level_wrapping((x + min) / scale, 0.0, self.top);
-        to_code(scale.simd_ne(0.0).select(q, self.fits[j].code(x, self.top)))
+        let mut codes = *x;
+        for i in 0..4 {
+            codes[i] = (x[i] + min) / scale;
+        }
+        let codes = nearest_bytes_wrapping(codes, 0, self.top as i32);
+        let is_zero = scale.simd_eq(0.0);
+        if is_zero.all_false() {
+            return codes;
+        }
+        let mut searched = *x;
+        for i in 0..4 {
+            searched[i] = self.fits[j].code(x[i], self.top);
+        }
+        is_zero.select(nearest_bytes_wrapping(searched, 0, self.top as i32), codes)
     }
 }

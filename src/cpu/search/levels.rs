@@ -5,6 +5,7 @@ use fearless_simd_macros::simd;
 
 use super::NEGLIGIBLE;
 use crate::cpu::lanes::*;
+use crate::cpu::pairs::Pairs;
 use crate::format::IQ4_LEVELS;
 
 /// Every boundary between levels is a multiple of one half, so ⌊2x⌋ decides. Its range falls into
@@ -48,12 +49,31 @@ pub fn nearest_codes<S: Simd>(x: &[Floats<S>; 4], multiplier: Floats<S>) -> Word
         odd = (odd << 16) | half_steps(twice * x[i + 1]);
     }
     let cell = (((even >> 5) & 0x000f_000f) | ((odd << 3) & 0x0f00_0f00)).to_bytes();
-    let place = ((even & 0x001f_001f) | ((odd << 8) & 0x1f00_1f00)).to_bytes().cast_signed();
+    let place = ((even & 0x001f_001f) | ((odd << 8) & 0x1f00_1f00)).to_bytes();
+    codes_in(cell, place).bitcast()
+}
+
+/// The codes of the levels nearest to x, from ⌊2x⌋.
+#[inline(always)]
+pub fn codes_of_pairs<S: Simd>(twice: Pairs<S>) -> Pairs<S> {
+    let steps = twice.max(-256).min(255) + 256;
+    // The high bytes are all zero, and so are their codes.
+    codes_in((steps >> 5).to_bytes(), (steps & 31).to_bytes()).bitcast()
+}
+
+#[inline(always)]
+pub fn levels_of_pairs<S: Simd>(codes: Pairs<S>) -> Pairs<S> {
+    (look_up(bytemuck::cast(IQ4_LEVELS), codes.to_bytes()).bitcast::<Pairs<S>>() << 8) >> 8
+}
+
+#[inline(always)]
+fn codes_in<S: Simd>(cell: u8x64<S>, place: u8x64<S>) -> u8x64<S> {
+    let place = place.cast_signed();
     let mut codes = look_up(CELLS.first_codes, cell);
     for rises in CELLS.rises {
         codes = place.simd_gt(look_up(rises, cell).cast_signed()).select(codes + 1, codes);
     }
-    codes.bitcast()
+    codes
 }
 
 /// ⌊x⌋ + 256, from 0 to 511.

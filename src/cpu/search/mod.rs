@@ -6,6 +6,8 @@ pub mod affine;
 pub mod affine_block;
 pub mod descent;
 pub mod factors;
+pub mod fast;
+pub mod grid;
 pub mod lattice;
 pub mod levels;
 pub mod line;

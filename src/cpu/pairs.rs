@@ -1,0 +1,34 @@
+//! Two 16-bit integers in each lane: the values of two neighbouring columns of its row.
+
+use fearless_simd::{i16x32, prelude::*};
+
+use super::lanes::*;
+
+pub type Pairs<S> = i16x32<S>;
+
+/// The nearest integers, ties to even. Both have to fit.
+#[inline(always)]
+pub fn to_pair<S: Simd>(first: Floats<S>, second: Floats<S>) -> Pairs<S> {
+    let (first, second) = (first + ROUNDING_BIAS, second + ROUNDING_BIAS);
+    ((first.to_bits() & 0xffff) | (second.to_bits() << 16)).bitcast()
+}
+
+/// ⌊a · b / 2¹⁶⌋. The compiler makes one instruction of this on x86.
+#[inline(always)]
+pub fn mul_high<S: Simd>(a: Pairs<S>, b: Pairs<S>) -> Pairs<S> {
+    let (first, second) = a.widening_mul(b);
+    first.bitcast::<Pairs<S>>().unzip_high(second.bitcast::<Pairs<S>>())
+}
+
+/// a₀ · b₀ + a₁ · b₁
+#[inline(always)]
+pub fn dot<S: Simd>(a: Pairs<S>, b: Pairs<S>) -> Ints<S> {
+    a.pairwise_dot_product(b)
+}
+
+/// Four codes below 256, a byte each.
+#[inline(always)]
+pub fn to_bytes<S: Simd>(first: Pairs<S>, second: Pairs<S>) -> Words<S> {
+    let (first, second): (Words<S>, Words<S>) = (first.bitcast(), second.bitcast());
+    ((first | (first >> 8)) & 0xffff) | ((second | (second >> 8)) << 16)
+}

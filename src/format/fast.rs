@@ -1,0 +1,96 @@
+//! The choices of `--effort fast` for each format. They are no part of the format.
+//!
+//! They were tuned on the weighted error of SmolLM2-1.7B's tensors, beside that of ggml's encoders.
+
+use super::{Format, Levels};
+
+/// The greatest magnitude of a sub-block, once its values are 16-bit integers.
+pub const FULL_SCALE: f32 = 32_767.0;
+
+/// The most levels by which a stored scale may clip a value. With more, the integer sum of the
+/// squared errors could overflow: 32 · (1.35 · 64 · 127)² is just under 2³².
+pub const MOST_CLIPPED: f32 = 1.35;
+
+#[derive(Clone, Copy, Debug)]
+pub struct FastSearch {
+    pub levels: Levels,
+    /// The levels to which each candidate maps two points: the least and the greatest value in a
+    /// format with offsets, and otherwise the signed absmax and zero.
+    pub candidates: &'static [[f32; 2]],
+    /// How many of the storable scales next to the best one are tried, each with as many minimums.
+    pub neighbours: usize,
+    /// A value's place between two levels is known to this many bits.
+    pub fraction_bits: u32,
+    /// An error costs the square of 1 + (base + slope · |x| / 2¹⁶) · √(importance / greatest) / 2.
+    pub weight_base: i16,
+    pub weight_slope: i16,
+}
+
+/// Lets both ends fall a little short of the outermost levels, or beyond them.
+#[rustfmt::skip]
+const fn around_ends(top: f32) -> [[f32; 2]; 9] {
+    let (short, level, beyond) = (0.3, -0.1, -0.5);
+    [
+        [level, top - level], [level, top - short], [level, top - beyond],
+        [short, top - level], [short, top - short], [short, top - beyond],
+        [beyond, top - level], [beyond, top - short], [beyond, top - beyond],
+    ]
+}
+
+const fn around_lowest(low: f32) -> [[f32; 2]; 7] {
+    let mut candidates = [[0.0; 2]; 7];
+    let mut k = 0;
+    while k < 7 {
+        candidates[k][0] = low + 0.3 * (k as f32 - 3.0);
+        k += 1;
+    }
+    candidates
+}
+
+/// The levels of IQ4 are no mirror image of themselves, so their upper end gives other fits.
+const AROUND_IQ4_ENDS: [[f32; 2]; 5] =
+    [[-127.0, 0.0], [-119.0, 0.0], [-135.0, 0.0], [109.0, 0.0], [119.0, 0.0]];
+
+impl Format {
+    /// None where the reference only rounds, which is faster still, and for the lattices.
+    pub fn fast_search(self, has_importance: bool) -> Option<FastSearch> {
+        use Format::*;
+        let (candidates, neighbours): (&[_], _) = match self {
+            _ if !self.searches(has_importance) => return None,
+            Q2_K => (&const { around_ends(3.0) }, 2),
+            Q4_K => (&const { around_ends(15.0) }, 2),
+            // Six bits of scale are coarse beside five bits of code.
+            Q5_K => (&const { around_ends(31.0) }, 3),
+            Q4_1 => (&const { around_ends(15.0) }, 1),
+            Q5_1 => (&const { around_ends(31.0) }, 1),
+            Q3_K => (&const { around_lowest(-4.0) }, 1),
+            Q4_0 => (&const { around_lowest(-8.0) }, 1),
+            Q5_0 => (&const { around_lowest(-16.0) }, 1),
+            Q6_K => (&const { around_lowest(-32.0) }, 1),
+            IQ4_NL | IQ4_XS => (&AROUND_IQ4_ENDS, 1),
+            _ => return None,
+        };
+        // ggml makes an error in a large value cost more. This is the square root of what one in
+        // zero costs beside one in the absmax, chosen to come close to ggml's weights.
+        let floor = match (self, has_importance) {
+            (Q6_K, true) => 1.0,
+            (_, true) => 0.67,
+            (Q2_K | Q4_K | Q5_K, false) => 0.5,
+            (Q6_K, false) => 0.1,
+            (_, false) => 0.25,
+        };
+        // Weights end at 127, or at 63 beside the large levels of IQ4, so that no sum overflows.
+        let levels = self.levels()?;
+        let (fraction_bits, top) = if levels.are_uneven { (2, 124.0) } else { (6, 252.0) };
+        let weight_base = (floor * top) as i16;
+        let weight_slope = 2 * (top as i16 - weight_base);
+        Some(FastSearch {
+            levels,
+            candidates,
+            neighbours,
+            fraction_bits,
+            weight_base,
+            weight_slope,
+        })
+    }
+}

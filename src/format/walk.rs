@@ -1,0 +1,59 @@
+//! The order in which the CPU takes the minimums over a lattice's grid.
+//!
+//! Each high byte needs the least cost among its low bytes. Four are taken at a time, which keeps
+//! the loops short and regular, and four that several high bytes share are taken only once.
+
+use super::lattice::Halves;
+
+/// Costs stand in 256 slots. That of a low byte is in the slot of its value.
+pub struct Walk {
+    /// A slot that no low byte has, and the four whose least goes there.
+    pub shared: Vec<(u8, [u8; 4])>,
+    /// Each high byte, its first four slots, and how many of `fours` follow.
+    pub runs: Vec<(u8, [u8; 4], u8)>,
+    pub fours: Vec<[u8; 4]>,
+}
+
+impl Walk {
+    pub fn new(halves: &Halves) -> Self {
+        let mut runs: Vec<_> = halves.runs.iter().map(|(_, lows)| lows.clone()).collect();
+        let mut walk = Self { shared: Vec::new(), runs: Vec::new(), fours: Vec::new() };
+        for slot in (0..=u8::MAX).filter(|slot| !halves.lows.contains(slot)) {
+            let Some(four) = most_shared(&runs) else { break };
+            for run in runs.iter_mut().filter(|run| four.iter().all(|it| run.contains(it))) {
+                run.retain(|it| !four.contains(it));
+                run.push(slot);
+            }
+            walk.shared.push((slot, four));
+        }
+        for (&(high, _), run) in halves.runs.iter().zip(runs) {
+            // A slot that is taken twice changes no minimum.
+            let mut fours = run.chunks(4).map(|it| std::array::from_fn(|i| it[i % it.len()]));
+            walk.runs.extend(fours.next().map(|first| (high, first, fours.len() as u8)));
+            walk.fours.extend(fours);
+        }
+        walk
+    }
+}
+
+/// Four slots that at least three runs have, found greedily: from each start, the slot that keeps
+/// the most runs is added.
+fn most_shared(runs: &[Vec<u8>]) -> Option<[u8; 4]> {
+    // For each slot, a bit for each run that has it. A grid has at most 81 runs.
+    let mut holders = [0u128; 256];
+    for (index, run) in runs.iter().enumerate() {
+        run.iter().for_each(|&slot| holders[usize::from(slot)] |= 1 << index);
+    }
+    let slots: Vec<_> = (0..=u8::MAX).filter(|&slot| holders[usize::from(slot)] != 0).collect();
+    let grow = |&first: &u8| {
+        let (mut four, mut common) = ([first; 4], holders[usize::from(first)]);
+        for i in 1..4 {
+            let others = slots.iter().filter(|slot| !four[..i].contains(slot));
+            four[i] =
+                *others.max_by_key(|&&it| (common & holders[usize::from(it)]).count_ones())?;
+            common &= holders[usize::from(four[i])];
+        }
+        Some((common.count_ones(), four))
+    };
+    slots.iter().filter_map(grow).max().filter(|&(count, _)| count >= 3).map(|(_, four)| four)
+}
