@@ -2,8 +2,6 @@
 
 struct Params {
     zero: u32,
-    // SOURCE_F32, SOURCE_F16 or SOURCE_BF16.
-    source_format: u32,
     block_count: u32,
     blocks_per_row: u32,
     // Differs for each dispatch, so that the host can tell a fresh report from a stale one.
@@ -13,12 +11,12 @@ struct Params {
 // What a workgroup says about its blocks: one bit for each that the CPU has to redo.
 struct Report {
     serial: u32,
-    redo: array<u32, 2>,
+    redo: array<u32, 8>,
 }
 
 @group(0) @binding(0) var<uniform> params: Params;
-@group(0) @binding(1) var<storage, read> source: array<u32>;
+@group(0) @binding(1) var<storage, read> source: array<vec4<u32>>;
 // A grid or the shares of feedback, the importance of each column and the inputs of each row.
-@group(0) @binding(2) var<storage, read> side_inputs: array<f32>;
+@group(0) @binding(2) var<storage, read> side_inputs: array<vec4<f32>>;
 @group(0) @binding(3) var<storage, read_write> encoded: array<u32>;
 @group(0) @binding(4) var<storage, read_write> reports: array<Report>;

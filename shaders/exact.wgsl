@@ -12,7 +12,7 @@ const IMPLICIT_ONE = 0x00800000u;
 
 // Marks the block for the CPU unless the condition holds.
 fn need(condition: bool) {
-    inexact = inexact || !condition;
+    inexact |= !condition;
 }
 
 // The compiler cannot know that `params.zero` is zero, so it has to finish rounding `x` here.
@@ -33,19 +33,43 @@ fn mul(a: f32, b: f32) -> f32 {
     return pin(a * b);
 }
 
+// The integer nearest to the product, ties to even. Nothing can be fused across the rounding.
+fn round_product(a: f32, b: f32) -> f32 {
+    return round(a * b);
+}
+
+// The bits of the sum, for a caller that goes on with integer operations, which do the work of a pin.
+fn sum_bits(a: f32, b: f32) -> u32 {
+    return bitcast<u32>(a + b);
+}
+
 // For products of sums, which can leave the range whatever the inputs are.
 fn mul_checked(a: f32, b: f32) -> f32 {
-    need(is_zero(a) || is_zero(b) || is_ordinary(exponent(a) + exponent(b)));
-    return mul(a, b);
+    let product = mul(a, b);
+    need(is_ordinary(exponent(product)) | is_zero(a) | is_zero(b));
+    return product;
+}
+
+// a · b − c · d. Beside a product of 2⁻⁹⁸ or more, a subnormal one counts for nothing on any device.
+fn cross_difference(a: f32, b: f32, c: f32, d: f32) -> f32 {
+    let left = mul(a, b);
+    let right = mul(c, d);
+    let larger = exponent(max(abs(left), abs(right)));
+    need((u32(larger + 98) <= 98u + 124u) | is_zero(max(min(abs(a), abs(b)), min(abs(c), abs(d)))));
+    return sub(left, right);
 }
 
 // Far enough from the subnormals that the difference of two such numbers is normal too.
 fn is_ordinary(power_of_two: i32) -> bool {
-    return power_of_two >= -102 && power_of_two <= 124;
+    return u32(power_of_two + 102) <= 102u + 124u;
+}
+
+fn biased_exponent(x: f32) -> u32 {
+    return extractBits(bitcast<u32>(x), 23u, 8u);
 }
 
 fn exponent(x: f32) -> i32 {
-    return i32(magnitude_bits(x) >> 23u) - 127;
+    return i32(biased_exponent(x)) - 127;
 }
 
 fn magnitude_bits(x: f32) -> u32 {
@@ -53,7 +77,7 @@ fn magnitude_bits(x: f32) -> u32 {
 }
 
 fn is_zero(x: f32) -> bool {
-    return magnitude_bits(x) == 0u;
+    return x == 0.0;
 }
 
 // The float operator may lose the sign of a zero, and that sign is stored.
@@ -66,34 +90,46 @@ fn choose(condition: bool, if_true: f32, if_false: f32) -> f32 {
     return bitcast<f32>(select(bitcast<u32>(if_false), bitcast<u32>(pin(if_true)), condition));
 }
 
-// The correctly rounded quotient. The float work only guesses it; integer remainders decide.
 fn div(a: f32, b: f32) -> f32 {
-    let sign = (bitcast<u32>(a) ^ bitcast<u32>(b)) & SIGN;
+    need(!is_zero(b));
+    return bitcast<f32>(quotient_bits(a, b) | ((bitcast<u32>(a) ^ bitcast<u32>(b)) & SIGN));
+}
+
+// `a / b`, or zero where `b` is.
+fn ratio(a: f32, b: f32) -> f32 {
+    return bitcast<f32>(quotient_bits(a, b) | select((bitcast<u32>(a) ^ bitcast<u32>(b)) & SIGN, 0u, is_zero(b)));
+}
+
+// The correctly rounded |a / b|, or zero if either is. The float work only guesses it; integer
+// remainders decide.
+fn quotient_bits(a: f32, b: f32) -> u32 {
     let fraction = (bitcast<u32>(a) & MANTISSA) | IMPLICIT_ONE;
     let divisor = i32((bitcast<u32>(b) & MANTISSA) | IMPLICIT_ONE);
     let below_one = u32(i32(fraction) < divisor);
     let dividend = fraction << below_one;
 
     let reciprocal = 1.0 / f32(divisor);
-    var quotient = i32(f32(dividend) * reciprocal * 8388608.0);
+    let guess = i32(f32(dividend) * reciprocal * 8388608.0);
     // Both terms of a remainder wrap, but their small difference is exact.
-    quotient += i32(round(f32(i32(dividend << 23u) - quotient * divisor) * reciprocal));
-    let twice_remainder = 2 * (i32(dividend << 23u) - quotient * divisor);
-    quotient += i32(twice_remainder > divisor) - i32(twice_remainder < -divisor);
+    let remainder = i32(dividend << 23u) - guess * divisor;
+    // This floor is wrong only next to an integer, so the nearest integer is it or the one above.
+    let correction = i32(floor(f32(remainder) * reciprocal));
+    let quotient = guess + correction + i32(remainder - correction * divisor > (divisor >> 1u));
 
-    let power = exponent(a) - exponent(b) - i32(below_one);
-    need(!is_zero(b) && (is_zero(a) || is_ordinary(power)));
-    let magnitude = (u32(power + 126) << 23u) + u32(quotient);
-    return bitcast<f32>(select(magnitude, 0u, is_zero(a)) | sign);
+    let power = i32(biased_exponent(a) - biased_exponent(b) - below_one);
+    let has_zero = is_zero(a) | is_zero(b);
+    need(has_zero | is_ordinary(power));
+    return select((u32(power + 126) << 23u) + u32(quotient), 0u, has_zero);
 }
 
 // The correctly rounded square root, found in the same way.
 fn root(x: f32) -> f32 {
     let biased = u32(exponent(x) + 254);
     let square = ((bitcast<u32>(x) & MANTISSA) | IMPLICIT_ONE) << (biased & 1u);
-    var result = i32(sqrt(f32(square) * 8388608.0));
-    result += i32(round(f32(i32(square << 23u) - result * result) / f32(2 * result)));
-    let remainder = i32(square << 23u) - result * result;
-    result += i32(remainder > result) - i32(remainder <= -result);
+    let estimate = sqrt(f32(square) * 8388608.0);
+    let guess = i32(estimate);
+    let low = guess + i32(floor(f32(i32(square << 23u) - guess * guess) * (0.5 / estimate)));
+    // The root is above low + ½ if its square is above low² + low.
+    let result = low + i32(i32(square << 23u) - low * low > low);
     return bitcast<f32>(select((((biased >> 1u) - 1u) << 23u) + u32(result), 0u, is_zero(x)));
 }

@@ -1,6 +1,6 @@
 // The arithmetic that all kernels share.
 
-// The host adds `Scales`, an array with one value for each sub-block.
+// What one invocation holds. The host adds `Scales`, an array with one value for each sub-block.
 alias SubBlock = array<f32, SUB_BLOCK_LEN>;
 
 // A group whose values are all smaller than this is stored as zeros.
@@ -41,32 +41,27 @@ fn sum(x: ptr<function, SubBlock>) -> f32 {
     return total;
 }
 
-// Of `count` values of the block, from `first` on.
-fn sum_of_squares(first: u32, count: u32) -> f32 {
-    var total = 0.0;
-    for (var i = first; i < first + count; i++) {
-        let x = load(i);
-        total = add(total, mul(x, x));
+fn squares(x: ptr<function, SubBlock>) -> SubBlock {
+    var found: SubBlock;
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        found[i] = mul(x[i], x[i]);
     }
-    return total;
+    return found;
 }
 
-// `numerator / denominator`, or zero where that is not finite.
-fn ratio(numerator: f32, denominator: f32) -> f32 {
-    if is_zero(denominator) {
-        return 0.0;
-    }
-    return div(numerator, denominator);
-}
-
-// a · b − c · d
-fn cross_difference(a: f32, b: f32, c: f32, d: f32) -> f32 {
-    return sub(mul_checked(a, b), mul_checked(c, d));
+// Four fields side by side, each `stride` bits above the one before it.
+fn joined(fields: vec4<u32>, stride: u32) -> u32 {
+    return fields.x | (fields.y << stride) | (fields.z << (2u * stride)) | (fields.w << (3u * stride));
 }
 
 // The nearest integer from `low` to `high`, ties to even.
 fn nearest_level(x: f32, low: f32, high: f32) -> f32 {
     return clamp(round(x), low, high);
+}
+
+// The same for a product.
+fn scaled_level(multiplier: f32, x: f32, low: f32, high: f32) -> f32 {
+    return clamp(round_product(multiplier, x), low, high);
 }
 
 // `nearest_level` for a quotient that has no bound. It wraps where ggml does, past 2²².

@@ -22,11 +22,12 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
 
     var sums: mat4x4<f32>;
     for (var first = 0u; first < depth; first += STEP) {
-        for (var part = 0u; part < 4u; part++) {
-            let line = lane / STEP + 16u * part;
-            let k = lane % STEP;
-            left[k * SIDE + line] = side_inputs[(top + line) * depth + first + k];
-            right[k * SIDE + line] = bitcast<f32>(source[(first_column + line) * depth + first + k]);
+        let line = lane / 4u;
+        let of_left = side_inputs[((top + line) * depth + first) / 4u + lane % 4u];
+        let of_right = bitcast<vec4<f32>>(source[((first_column + line) * depth + first) / 4u + lane % 4u]);
+        for (var k = 0u; k < 4u; k++) {
+            left[(lane % 4u * 4u + k) * SIDE + line] = of_left[k];
+            right[(lane % 4u * 4u + k) * SIDE + line] = of_right[k];
         }
         workgroupBarrier();
         for (var k = 0u; k < STEP; k++) {
@@ -41,7 +42,8 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     for (var i = 0u; i < 16u; i++) {
         encoded[(top + row + i / 4u) * width + first_column + column + i % 4u] = bitcast<u32>(sums[i / 4u][i % 4u]);
     }
+    storageBarrier();
     if lane == 0u {
-        reports[group.x] = Report(params.serial, array(0u, 0u));
+        reports[group.x] = Report(params.serial, array<u32, 8>());
     }
 }

@@ -1,8 +1,9 @@
 // Each operation of exact.wgsl on one pair of values, for the host to compare with its own.
 
 fn encode() {
-    let a = load(0u);
-    let b = load(1u);
+    let operands = load_quad(0u);
+    let a = operands.x;
+    let b = operands.y;
     var results = array(
         add(a, b),
         sub(a, b),
@@ -15,7 +16,7 @@ fn encode() {
         round_away(a),
         bitcast<f32>(widen_half(to_half(a))),
     );
-    for (var i = 0u; i < BLOCK_WORDS; i++) {
+    for (var i = 0u; i < BLOCK_BYTES / 4u; i++) {
         put(4u * i, 0u, bitcast<u32>(results[i]));
     }
 }

@@ -16,31 +16,32 @@ fn encode() {
 }
 
 fn encode_mxfp4() {
-    var x = load_sub_block(0u);
+    var x = load_sub_block();
     let e = max(logarithm(abs(peak(&x)), 0x1p-23f), 2u) - 2u;
     put(0u, 0u, e);
-    put_codes(1u, &x, mul(bitcast<f32>((e + 2u) << 23u), 0.125));
+    round_to_levels(&x, mul(bitcast<f32>((e + 2u) << 23u), 0.125));
+    put_sub_block(&x);
 }
 
 fn encode_nvfp4() {
-    for (var j = 0u; j < 4u; j++) {
-        var x = load_sub_block(j);
-        let scale = div(abs(peak(&x)), 6.0);
-        need(scale <= SCALE_LIMIT);
-        let subnormal = to_code(min(add(mul(scale, 512.0), 0.5), 7.0));
-        var normal = ((bitcast<u32>(scale) + (1u << 19u)) >> 20u) - (120u << 3u);
-        // The reference skips the whole top binade but for its last value.
-        normal = select(normal, LARGEST_SCALE, normal >= (15u << 3u));
-        let code = select(normal, subnormal, scale < 1.0 / 64.0);
-        put(j, 0u, code);
+    var x = load_sub_block();
+    let scale = div(abs(peak(&x)), 6.0);
+    need(scale <= SCALE_LIMIT);
+    let subnormal = to_code(min(add(mul(scale, 512.0), 0.5), 7.0));
+    var normal = ((bitcast<u32>(scale) + (1u << 19u)) >> 20u) - (120u << 3u);
+    // The reference skips the whole top binade but for its last value.
+    normal = select(normal, LARGEST_SCALE, normal >= (15u << 3u));
+    let code = select(normal, subnormal, scale < 1.0 / 64.0);
+    put(sub_block, 0u, code);
 
-        let stored = bitcast<f32>((code + (120u << 3u)) << 20u);
-        put_codes(4u + 8u * j, &x, mul(select(stored, div(f32(code), 512.0), code < 8u), 0.5));
-    }
+    let stored = bitcast<f32>((code + (120u << 3u)) << 20u);
+    round_to_levels(&x, mul(select(stored, div(f32(code), 512.0), code < 8u), 0.5));
+    put_sub_block(&x);
 }
 
-// Each value takes the nearest multiple of `unit` among the levels, the smaller one on a tie.
-fn put_codes(start: u32, x: ptr<function, SubBlock>, unit: f32) {
+// Replaces each value by the code of the nearest multiple of `unit` among the levels, the smaller
+// one on a tie.
+fn round_to_levels(x: ptr<function, SubBlock>, unit: f32) {
     var levels = FP4_LEVELS;
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
         let magnitude = select(0.0, abs(x[i]), unit > 0.0);
@@ -49,6 +50,11 @@ fn put_codes(start: u32, x: ptr<function, SubBlock>, unit: f32) {
             code += u32(magnitude > mul(unit, mul(add(levels[level], levels[level + 1u]), 0.5)));
         }
         let sign = u32(x[i] < 0.0 && code > 0u) << 3u;
-        put(start + i % (SUB_BLOCK_LEN / 2u), i / (SUB_BLOCK_LEN / 2u) * 4u, code | sign);
+        x[i] = f32(code | sign);
     }
+}
+
+fn put_codes(i: u32, codes: vec4<u32>) {
+    let half_len = SUB_BLOCK_LEN / 2u;
+    put(SUB_BLOCKS + i / SUB_BLOCK_LEN * half_len + i % half_len, i / half_len % 2u * 4u, joined(codes, 8u));
 }

@@ -5,20 +5,12 @@
 const TOP = f32((1u << BITS) - 1u);
 const MIDDLE = 1u << (BITS - 1u);
 const FLIP = select(0u, MIDDLE, STANDARD && SYMMETRIC);
-const CODE_BYTES = SUB_BLOCK_LEN * BITS / 8u;
+const CODE_BYTES = WEIGHTS_PER_SCALE * BITS / 8u;
 
 fn encode() {
-    for (var j = 0u; j < SUB_BLOCKS; j++) {
-        encode_group(j * SUB_BLOCK_LEN, j * (CODE_BYTES + 8u));
-    }
-}
-
-// A group may be too long for the registers, so its values are loaded twice.
-fn encode_group(first: u32, start: u32) {
-    var range = Extremes(load(first), load(first));
-    for (var i = 1u; i < SUB_BLOCK_LEN; i++) {
-        range = widened(range, load(first + i));
-    }
+    var x = load_sub_block();
+    var range = group_extremes(extremes(&x));
+    let start = sub_block * SUB_BLOCK_LEN / WEIGHTS_PER_SCALE * (CODE_BYTES + 8u);
     var scale: f32;
     var zero_point = f32(MIDDLE);
     if SYMMETRIC {
@@ -32,10 +24,11 @@ fn encode_group(first: u32, start: u32) {
     put(start + CODE_BYTES + 4u, 0u, to_code(zero_point));
 
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-        let scaled = mul(load(first + i), multiplier);
+        let scaled = mul(x[i], multiplier);
         let q = select(round_away(add(scaled, zero_point)), add(round_away(scaled), zero_point), STANDARD);
-        put_code(first + i, to_code(clamp(q, 0.0, TOP)));
+        x[i] = clamp(q, 0.0, TOP);
     }
+    put_sub_block(&x);
 }
 
 // Returns the scale that the codes follow. ONNX Runtime narrows a bf16 only afterwards.
@@ -53,7 +46,7 @@ fn put_scales(j: u32, scale: u32, zero_point: u32) {
     put(byte + 4u, 0u, select(zero_point, MIDDLE, SYMMETRIC));
 }
 
-fn put_code(i: u32, code: u32) {
-    let bit = i % SUB_BLOCK_LEN * BITS;
-    put(i / SUB_BLOCK_LEN * (CODE_BYTES + 8u) + bit / 8u, bit % 8u, code ^ FLIP);
+fn put_codes(i: u32, codes: vec4<u32>) {
+    let byte = i / WEIGHTS_PER_SCALE * (CODE_BYTES + 8u) + i % WEIGHTS_PER_SCALE * BITS / 8u;
+    put(byte, 0u, joined(codes, BITS) ^ joined(vec4(FLIP), BITS));
 }

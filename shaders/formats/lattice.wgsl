@@ -1,29 +1,25 @@
 // The lattice formats. Their layouts are listed in the twin of this file.
 
 fn encode() {
-    var guesses: Scales;
-    var greatest = 0.0;
-    for (var j = 0u; j < SUB_BLOCKS; j++) {
-        var x = load_sub_block(j);
-        guesses[j] = div(abs(peak(&x)), PEAK_LEVEL);
-        greatest = max(greatest, guesses[j]);
+    var x = load_sub_block();
+    var w: SubBlock;
+    let has_importance = load_importance(&w);
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        w[i] = select(1.0, w[i], has_importance);
     }
-    let step = div(greatest, f32(2u * SCALE_CODES - 1u));
+    let guess = div(abs(peak(&x)), PEAK_LEVEL);
+    let signs = split_signs(&x, &w);
+    let step = div(block_peak(guess), f32(2u * SCALE_CODES - 1u));
 
-    var sum_xq = 0.0;
-    var sum_qq = 0.0;
-    for (var j = 0u; j < SUB_BLOCKS; j++) {
-        var x = load_sub_block(j);
-        var w = weigh(j);
-        var fit = fit_lattice(step, guesses[j], &x, &w);
-        sum_xq = add(sum_xq, fit.sum_xq);
-        sum_qq = add(sum_qq, fit.sum_qq);
-        put_scale(j, to_code(fit.scale_code), fit.signs);
-        for (var g = 0u; g < GROUPS; g++) {
-            put_point(j * GROUPS + g, position_of(fit.points[g]), fit.points[g] >> 16u);
-        }
+    let fit = fit_lattice(step, guess, Targets(signs, has_importance));
+    put_scale(sub_block, to_code(fit.scale_code), signs);
+    for (var g = 0u; g < GROUPS; g++) {
+        let point = best_points[of_group(g)];
+        put_point(sub_block * GROUPS + g, position_of(point), point >> 16u);
     }
 
+    let sum_xq = block_sum(fit.sum_xq);
+    let sum_qq = block_sum(fit.sum_qq);
     let d = mul(ratio(sum_xq, sum_qq), GAIN_PER_UNIT);
     if FORMAT_IQ1_M {
         let half = checked_half(d);
@@ -33,18 +29,6 @@ fn encode() {
     } else {
         put_half(0u, d);
     }
-}
-
-fn weigh(j: u32) -> SubBlock {
-    let weighted = has_importance(j);
-    var w: SubBlock;
-    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-        w[i] = 1.0;
-        if weighted {
-            w[i] = importance(j * SUB_BLOCK_LEN + i);
-        }
-    }
-    return w;
 }
 
 // Stores the position in the grid of group `g` of the block, and whether it is shifted down.
@@ -86,18 +70,12 @@ fn put_scale(j: u32, scale: u32, signs: u32) {
         put(34u + 2u * j, 0u, signs);
     } else if FORMAT_IQ3_S {
         put(106u + j / 2u, j % 2u * 4u, scale);
-        put_word(74u + 4u * j, signs);
+        put(74u + 4u * j, 0u, signs);
     } else {
         var word = scale << 28u;
         for (var octet = 0u; octet < 4u; octet++) {
             word |= ((signs >> (8u * octet)) & 0x7fu) << (7u * octet);
         }
-        put_word(select(66u + 4u * j, 6u + 8u * j, FORMAT_IQ2_XXS), word);
+        put(select(66u + 4u * j, 6u + 8u * j, FORMAT_IQ2_XXS), 0u, word);
     }
-}
-
-// After `d`, a u32 straddles two words of the block.
-fn put_word(byte: u32, word: u32) {
-    put(byte, 0u, word & 0xffffu);
-    put(byte + 2u, 0u, word >> 16u);
 }

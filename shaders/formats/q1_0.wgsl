@@ -1,11 +1,12 @@
 // Q1_0: `d: f16`, `qs: [u8; 16]` with a bit for each weight that is not negative.
 
 fn encode() {
-    var total = 0.0;
-    for (var i = 0u; i < 128u; i++) {
-        let x = load(i);
-        total = add(total, abs(x));
-        put(2u + i / 8u, i % 8u, u32(x >= 0.0));
+    var x = load_sub_block();
+    var signs = 0u;
+    for (var i = 0u; i < 32u; i++) {
+        signs |= u32(x[i] >= 0.0) << i;
+        x[i] = abs(x[i]);
     }
-    put_half(0u, div(total, 128.0));
+    put(2u + 4u * sub_block, 0u, signs);
+    put_half(0u, div(sum_in_turn(&x), 128.0));
 }

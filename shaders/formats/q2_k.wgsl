@@ -7,24 +7,16 @@ fn encode() {
     var format: AffineFormat;
     format.top = 3.0;
     format.scale_top = 15.0;
-    format.factors_at = FACTORS_AT;
     format.variance_factor = 1.0;
     format.rms_factor = 0.0;
     format.plain_sweep = Sweep(-0.5, 0.1, 16u, true);
-
-    var fit = fit_affine_block(format);
-    for (var j = 0u; j < 16u; j++) {
-        put_scales(j, to_code(fit.scales.q[j]), to_code(fit.mins.q[j]));
-        for (var i = 16u * j; i < 16u * (j + 1u); i++) {
-            put_code(i, affine_block_code(&fit, j, load(i)));
-        }
-    }
+    encode_affine_block(format);
 }
 
 fn put_scales(j: u32, scale: u32, minimum: u32) {
     put(SCALES + j, 0u, scale | (minimum << 4u));
 }
 
-fn put_code(i: u32, code: u32) {
-    put(QS + i / 128u * 32u + i % 32u, i / 32u % 4u * 2u, code);
+fn put_codes(i: u32, codes: vec4<u32>) {
+    put(QS + i / 128u * 32u + i % 32u, i / 32u % 4u * 2u, joined(codes, 8u));
 }

@@ -13,52 +13,63 @@ struct Fit {
     codes: SubBlock,
 }
 
+// The shelves of the board. Codes replace the scales, and the factor replaces the first flag.
+const SCALE_SHELF = 0u;
+const COST_SHELF = 1u;
+const FLAG_SHELF = 2u;
+
 fn encode() {
-    let weighted = is_weighted();
-    var variance = 0.0;
-    if weighted {
-        variance = block_variance(2.0);
+    var x = load_sub_block();
+    let variance = block_variance(&x, 2.0);
+    var w: SubBlock;
+    let has_importance = load_importance(&w);
+    let weighted = is_weighted(has_importance);
+    if has_importance {
+        raise_importance(&w, &x, variance);
+    } else {
+        w = squares(&x);
     }
-    var scales: Scales;
-    var costs: Scales;
-    // Four bits for each code, to spare the registers.
-    var searched: array<u32, 32>;
-    for (var j = 0u; j < 16u; j++) {
-        var x = load_sub_block(j);
-        var w: SubBlock;
-        if has_importance(j) {
-            w = by_importance(&x, j, variance);
-        } else {
-            w = by_square(&x);
-        }
-        costs[j] = sum(&w);
-        var fit: Fit;
-        if weighted {
-            fit = search(&x, &w, HALF);
-        } else {
-            fit = round_and_descend(&x, &w);
-        }
-        scales[j] = fit.scale;
-        for (var i = 0u; i < 16u; i++) {
-            searched[2u * j + i / 8u] |= to_code(fit.codes[i]) << (i % 8u * 4u);
-        }
+    var fit: Fit;
+    if weighted {
+        fit = search(&x, &w, HALF);
+    } else {
+        fit = round_and_descend(&x, &w);
     }
 
-    var scale_fit: Fit;
-    if weighted {
-        scale_fit = search(&scales, &costs, SCALE_HALF);
+    post(SCALE_SHELF, sub_block, fit.scale);
+    post(COST_SHELF, sub_block, sum(&w));
+    post(FLAG_SHELF, sub_block, f32(weighted));
+    workgroupBarrier();
+    // This search is serial. The first invocations do it for every block, so whole waves can skip it.
+    if lane < WORKGROUP_BLOCKS {
+        work_for(lane);
+        quantize_scales();
+        work_for(lane / SUB_BLOCKS);
+    }
+    workgroupBarrier();
+
+    let scale_code = board[place(SCALE_SHELF, sub_block)];
+    put_scales(sub_block, to_code(scale_code), 0u);
+    var codes = fit.codes;
+    recode_symmetric(&x, mul(board[place(FLAG_SHELF, 0u)], sub(scale_code, SCALE_HALF)), HALF, &codes);
+    put_sub_block(&codes);
+}
+
+fn quantize_scales() {
+    var scales = posted(SCALE_SHELF);
+    var fit: Fit;
+    if WEIGHTED && board[place(FLAG_SHELF, 0u)] > 0.0 {
+        var costs = posted(COST_SHELF);
+        fit = search(&scales, &costs, SCALE_HALF);
     } else {
-        scale_fit = round_scales(&scales);
+        let multiplier = ratio(-SCALE_HALF, peak(&scales));
+        let rounded = SymmetricFit(ratio(1.0, multiplier), multiplier);
+        fit = Fit(rounded.scale, symmetric_codes(rounded, &scales, SCALE_HALF));
     }
-    let factor = put_half(FACTORS_AT, scale_fit.scale);
-    for (var j = 0u; j < 16u; j++) {
-        put_scales(j, to_code(scale_fit.codes[j]), 0u);
-        let scale = mul(factor, sub(scale_fit.codes[j], SCALE_HALF));
-        for (var i = 16u * j; i < 16u * (j + 1u); i++) {
-            let searched_code = f32(extractBits(searched[i / 8u], i % 8u * 4u, 4u));
-            put_code(i, recode_symmetric(load(i), scale, HALF, searched_code));
-        }
+    for (var j = 0u; j < SUB_BLOCKS; j++) {
+        post(SCALE_SHELF, j, fit.codes[j]);
     }
+    post(FLAG_SHELF, 0u, put_half(FACTORS_AT, fit.scale));
 }
 
 fn put_scales(j: u32, code: u32, no_shift: u32) {
@@ -66,18 +77,15 @@ fn put_scales(j: u32, code: u32, no_shift: u32) {
     put(SCALES + 8u + j % 4u, j / 4u * 2u, code >> 4u);
 }
 
-fn put_code(i: u32, code: u32) {
-    put(QS + i / 128u * 32u + i % 32u, i / 32u % 4u * 2u, code & 3u);
-    put(HMASK + i % 32u, i / 32u, code >> 2u);
+fn put_codes(i: u32, codes: vec4<u32>) {
+    let bytes = joined(codes, 8u);
+    put(QS + i / 128u * 32u + i % 32u, i / 32u % 4u * 2u, bytes & 0x03030303u);
+    put(HMASK + i % 32u, i / 32u, (bytes >> 2u) & 0x01010101u);
 }
 
 fn search(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, half: f32) -> Fit {
     let fit = fit_symmetric(x, w, half);
-    var codes: SubBlock;
-    for (var i = 0u; i < 16u; i++) {
-        codes[i] = symmetric_code(fit, x[i], half);
-    }
-    return Fit(fit.scale, codes);
+    return Fit(fit.scale, symmetric_codes(fit, x, half));
 }
 
 fn round_and_descend(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> Fit {
@@ -95,14 +103,4 @@ fn round_and_descend(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> 
         q[i] = add(q[i], HALF);
     }
     return Fit(scale, q);
-}
-
-fn round_scales(scales: ptr<function, Scales>) -> Fit {
-    let multiplier = ratio(-SCALE_HALF, peak(scales));
-    let fit = SymmetricFit(ratio(1.0, multiplier), multiplier);
-    var codes: SubBlock;
-    for (var j = 0u; j < 16u; j++) {
-        codes[j] = symmetric_code(fit, scales[j], SCALE_HALF);
-    }
-    return Fit(fit.scale, codes);
 }

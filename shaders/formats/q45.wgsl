@@ -15,16 +15,15 @@ fn encode() {
 }
 
 fn encode_symmetric() {
-    var x = load_sub_block(0u);
+    var x = load_sub_block();
     let half = f32(1u << (BITS - 1u));
     var q: SubBlock;
-    if has_importance(0u) {
-        var w = by_importance(&x, 0u, row_input(0u));
+    var w: SubBlock;
+    if load_importance(&w) {
+        raise_importance(&w, &x, row_input(0u));
         let fit = fit_symmetric(&x, &w, half);
         put_half(0u, fit.scale);
-        for (var i = 0u; i < 32u; i++) {
-            q[i] = symmetric_code(fit, x[i], half);
-        }
+        q = symmetric_codes(fit, &x, half);
     } else {
         let scale = div(peak(&x), neg(half));
         put_half(0u, scale);
@@ -33,15 +32,16 @@ fn encode_symmetric() {
             q[i] = min(add(mul(x[i], multiplier), add(half, 0.5)), f32((1u << BITS) - 1u));
         }
     }
-    put_codes(&q);
+    put_sub_block(&q);
 }
 
 fn encode_affine() {
-    var x = load_sub_block(0u);
+    var x = load_sub_block();
     let top = f32((1u << BITS) - 1u);
     var q: SubBlock;
-    if has_importance(0u) {
-        var w = by_importance(&x, 0u, row_input(0u));
+    var w: SubBlock;
+    if load_importance(&w) {
+        raise_importance(&w, &x, row_input(0u));
         let fit = fit_affine(&x, &w, top, WEIGHTED_SWEEP);
         put_half(0u, fit.scale);
         put_half(2u, fit.offset);
@@ -58,23 +58,16 @@ fn encode_affine() {
             q[i] = add(mul(sub(x[i], range.min), multiplier), 0.5);
         }
     }
-    put_codes(&q);
-}
-
-// Stores the integer part of each `q`.
-fn put_codes(q: ptr<function, SubBlock>) {
-    for (var i = 0u; i < 32u; i++) {
-        put_code(i, to_code(q[i]));
-    }
+    put_sub_block(&q);
 }
 
 fn put_scales(j: u32, scale: u32, minimum: u32) {
     put(0u, 0u, scale | (minimum << 16u));
 }
 
-fn put_code(i: u32, code: u32) {
-    put(QS + i % 16u, i / 16u * 4u, code & 15u);
+fn put_codes(i: u32, codes: vec4<u32>) {
+    put(QS + i % 16u, i / 16u * 4u, joined(codes, 8u) & 0x0f0f0f0fu);
     if BITS == 5u {
-        put(QH + i / 16u * 2u, i % 16u, code >> 4u);
+        put(QH + i / 8u, i % 8u, joined(codes >> vec4(4u), 1u));
     }
 }

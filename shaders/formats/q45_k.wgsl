@@ -9,7 +9,6 @@ fn encode() {
     var format: AffineFormat;
     format.top = 15.0;
     format.scale_top = 63.0;
-    format.factors_at = 0u;
     format.variance_factor = 2.0;
     format.rms_factor = 1.0;
     format.plain_sweep = Sweep(-1.0, 0.1, 21u, false);
@@ -17,20 +16,14 @@ fn encode() {
         format.top = 31.0;
         format.plain_sweep = Sweep(-0.5, 0.1, 16u, false);
     }
-
-    var fit = fit_affine_block(format);
-    for (var j = 0u; j < 8u; j++) {
-        put_scales(j, to_code(fit.scales.q[j]), to_code(fit.mins.q[j]));
-        for (var i = 0u; i < 32u; i++) {
-            put_code(32u * j + i, affine_block_code(&fit, j, load(32u * j + i)));
-        }
-    }
+    encode_affine_block(format);
 }
 
-fn put_code(i: u32, code: u32) {
-    put(QS + i / 64u * 32u + i % 32u, i / 32u % 2u * 4u, code & 15u);
+fn put_codes(i: u32, codes: vec4<u32>) {
+    let bytes = joined(codes, 8u);
+    put(QS + i / 64u * 32u + i % 32u, i / 32u % 2u * 4u, bytes & 0x0f0f0f0fu);
     if FORMAT_Q5_K {
-        put(QH + i % 32u, i / 32u, code >> 4u);
+        put(QH + i % 32u, i / 32u, (bytes >> 4u) & 0x01010101u);
     }
 }
 

@@ -5,26 +5,22 @@
 
 // Beyond the range of every code, and within that of every precision.
 const LARGEST_QUOTIENT = 57344.0;
-const CODE_BYTES = SUB_BLOCK_LEN * BITS / 8u;
+const CODE_BYTES = WEIGHTS_PER_SCALE * BITS / 8u;
 
 fn encode() {
-    for (var j = 0u; j < SUB_BLOCKS; j++) {
-        encode_group(j * SUB_BLOCK_LEN, j * (CODE_BYTES + 8u));
-    }
-}
-
-// A group may be too long for the registers, so its values are loaded twice.
-fn encode_group(first: u32, start: u32) {
     var outer = Fit(1.0, 0.0);
     if !SCALING_GROUP && !SCALING_POWER {
         outer = Fit(row_input(0u), row_input(1u));
     }
+    var x = load_sub_block();
     var range = Extremes(0.0, 0.0);
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-        range = widened(range, inner(first + i, outer.scale));
+        x[i] = inner(x[i], outer.scale);
+        range = widened(range, x[i]);
     }
+    range = group_extremes(range);
     let peak = max(abs(range.min), abs(range.max));
-    let scale_at = start + CODE_BYTES;
+    let scale_at = sub_block * SUB_BLOCK_LEN / WEIGHTS_PER_SCALE * (CODE_BYTES + 8u) + CODE_BYTES;
     var fit = outer;
     var multiplier = 0.0;
     if SCALING_POWER || SCALING_DUAL_POWER {
@@ -52,7 +48,7 @@ fn encode_group(first: u32, start: u32) {
     }
 
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-        var y = inner(first + i, outer.scale);
+        var y = x[i];
         if SCALING_POWER || SCALING_DUAL_POWER || CODE_LEVEL {
             y = with_sign_of(y, mul(y, multiplier));
         } else if SCALING_RELATIVE {
@@ -63,8 +59,9 @@ fn encode_group(first: u32, start: u32) {
         if HAS_ZERO_POINT {
             y = narrowed(add(y, fit.zero_point));
         }
-        put_rounded(start, i, y);
+        x[i] = f32(code_for(y));
     }
+    put_sub_block(&x);
 }
 
 struct Fit {
@@ -89,12 +86,12 @@ fn fit_range(range: Extremes) -> Fit {
     return Fit(scale, nearest_level(narrowed(sub(LOW, narrowed(div(range.min, scale)))), LOW, HIGH));
 }
 
-// Value `i` of the block, as the lower of two levels of scales sees it.
-fn inner(i: u32, outer_scale: f32) -> f32 {
+// A weight as the lower of two levels of scales sees it.
+fn inner(x: f32, outer_scale: f32) -> f32 {
     if SCALING_DUAL_POWER {
-        return divide(load(i), select(outer_scale, 1.0, is_zero(outer_scale)));
+        return divide(x, select(outer_scale, 1.0, is_zero(outer_scale)));
     }
-    return load(i);
+    return x;
 }
 
 // The nearest number of the model's precision.
@@ -145,7 +142,8 @@ fn put_power(byte: u32, power: u32) -> f32 {
     return bitcast<f32>((254u - power) << 23u);
 }
 
-fn put_rounded(start: u32, i: u32, y: f32) {
+// An integer's code counts from the lowest level.
+fn code_for(y: f32) -> u32 {
     var code: u32;
     if CODE_LEVEL {
         var codes = LADDER_CODES;
@@ -158,13 +156,9 @@ fn put_rounded(start: u32, i: u32, y: f32) {
         // llmcompressor takes the sign of a four-bit float from a comparison.
         code = select(to_minifloat(y, FLOAT, ASCEND), 0u, BITS == 4u && is_zero(y));
     } else {
-        code = to_code(sub(nearest_level(y, LOW, HIGH), ORIGIN)) & 0xffu;
+        code = to_code(sub(nearest_level(y, LOW, HIGH), LOW));
     }
-    let bit = (i ^ u32(CODE_LEVEL)) * BITS;
-    put(start + bit / 32u * 4u, bit % 32u, code);
-    if bit % 32u + BITS > 32u {
-        put(start + bit / 32u * 4u + 4u, 0u, code >> (32u - bit % 32u));
-    }
+    return code;
 }
 
 fn put_scales(j: u32, scale: u32, zero_point: u32) {
@@ -175,9 +169,20 @@ fn put_scales(j: u32, scale: u32, zero_point: u32) {
     }
 }
 
-fn put_code(i: u32, code: u32) {
-    let bit = i % SUB_BLOCK_LEN * BITS;
-    put(i / SUB_BLOCK_LEN * (CODE_BYTES + 8u) + bit / 8u, bit % 8u, stored_integer(code));
+fn put_codes(i: u32, codes: vec4<u32>) {
+    var stored = codes;
+    if CODE_LEVEL {
+        stored = codes.yxwz;
+    } else if !CODE_FLOAT {
+        stored = vec4(stored_integer(codes.x), stored_integer(codes.y), stored_integer(codes.z), stored_integer(codes.w));
+    }
+    let bit = i % WEIGHTS_PER_SCALE * BITS;
+    let byte = i / WEIGHTS_PER_SCALE * (CODE_BYTES + 8u) + bit / 8u;
+    if 32u % BITS == 0u {
+        put(byte, bit % 8u, joined(stored, BITS));
+    } else {
+        put_across(byte, bit % 8u, joined(stored, BITS));
+    }
 }
 
 // `code` counts from the lowest level.

@@ -5,8 +5,14 @@
 fn encode() {
     let scale = row_input(0u);
     let zero_point = row_input(1u);
+    var x = load_sub_block();
     for (var i = 0u; i < 32u; i++) {
-        let q = add(round(div(load(i), scale)), zero_point);
-        put(i, 0u, to_code(clamp(q, LOW, HIGH)) & 0xffu);
+        x[i] = clamp(add(round(div(x[i], scale)), zero_point), LOW, HIGH);
     }
+    put_sub_block(&x);
+}
+
+// The codes are the levels themselves, in two's complement.
+fn put_codes(i: u32, codes: vec4<u32>) {
+    put(i, 0u, joined(codes & vec4(0xffu), 8u));
 }

@@ -1,80 +1,68 @@
-// Any integer format by the wide search, with or without error feedback. The format's own file
-// says only where its codes and scales go, in `put_code` and `put_scales`.
+// Any integer format by the search of `--effort high`. The format's own file says only where its
+// codes and scales go, in `put_codes` and `put_scales`.
+//
+// The sums of the search run over all weights that share a scale, so here a sub-block is all of
+// those. In place of an imatrix, the host gives the cost of an error in each column.
 
-// Even a column that no input reaches counts for this much of the block's most important one.
-const LEAST_COST = 0x1p-16f;
+// A longer sub-block would not fit in registers, and is loaded again for each candidate.
+const IS_HELD = SUB_BLOCK_LEN <= 32u;
+
+var<private> held: array<Terms, select(1u, SUB_BLOCK_LEN / 4u, IS_HELD)>;
+var<private> inverse_rms: f32;
 
 fn encode_wide() {
-    find_costs();
-    if !FEEDBACK {
-        favour_large_values();
+    var seen = NO_MAGNITUDES;
+    var sum_xx = 0.0;
+    for (var i = 0u; i < SUB_BLOCK_LEN; i += 4u) {
+        let x = load_quad(i);
+        seen = including(seen, x);
+        for (var k = 0u; k < 4u; k++) {
+            sum_xx = add(sum_xx, mul(x[k], x[k]));
+        }
     }
-    var factors: Line;
+    check_values(seen);
+    inverse_rms = ratio(1.0, root(div(sum_xx, f32(SUB_BLOCK_LEN))));
+    for (var i = 0u; IS_HELD && i < SUB_BLOCK_LEN; i += 4u) {
+        held[i / 4u] = load_terms(i);
+    }
+
+    let surveyed = survey(sub_block);
+    var line = fit_line(surveyed);
     if SCALES_CODED {
-        factors = fit_factors();
-        put(FACTORS_AT, 0u, stored_bits(factors.scale));
-        // Where a format has no minimums, this is zero.
-        put(FACTORS_AT + 2u, 0u, stored_bits(neg(factors.offset)));
+        let factors = fit_factors(surveyed, &line, true);
+        line = store_codes(sub_block, fit_codes(surveyed, line, factors), factors);
+    } else {
+        line = store_line(sub_block, line);
     }
 
-    for (var j = 0u; j < SUB_BLOCKS; j++) {
-        let line = store_line(j, factors);
-        let multiplier = ratio(1.0, line.scale);
-        for (var i = j * SUB_BLOCK_LEN; i < (j + 1u) * SUB_BLOCK_LEN; i++) {
-            let q = level(line, values[i], multiplier);
-            put_code(i, code_of(add(q, line.zero_point)));
-            let error = residual(line, values[i], q);
-            for (var later = i + 1u; FEEDBACK && later < BLOCK_LEN; later++) {
-                values[later] = sub(values[later], mul_checked(error, side_inputs[i * BLOCK_LEN + later]));
-            }
+    let multiplier = ratio(1.0, line.scale);
+    for (var i = 0u; i < SUB_BLOCK_LEN; i += 4u) {
+        let x = terms(sub_block, i).x;
+        var codes: vec4<u32>;
+        for (var k = 0u; k < 4u; k++) {
+            codes[k] = code_of(line, level(line, x[k], multiplier));
         }
+        put_codes(sub_block * SUB_BLOCK_LEN + i, codes);
     }
 }
 
-// Settles the line of sub-block `j`, and returns it as a decoder will read it.
-fn store_line(j: u32, factors: Line) -> Line {
-    if !SCALES_GIVEN && (!SCALES_CODED || (FEEDBACK && j > 0u)) {
-        lines[j] = fit_line(j);
+fn terms(own: u32, i: u32) -> Terms {
+    if IS_HELD {
+        return held[i / 4u];
     }
-    if SCALES_CODED {
-        let codes = fit_codes(j, factors);
-        put_scales(j, to_code(sub(codes.scale, LOW_CODE)), to_code(codes.offset));
-        return product(codes, factors);
-    }
-    var line = as_stored(lines[j]);
-    if SCALES_GIVEN {
-        line = Line(row_input(0u), 0.0, select(0.0, sub(row_input(1u), GIVEN_ORIGIN), SHIFT_ZERO_POINT));
-    }
-    put_scales(j, stored_bits(line.scale), stored_bits(line.offset) | to_code(line.zero_point));
-    return line;
+    return load_terms(i);
 }
 
-fn find_costs() {
-    var greatest = 0.0;
-    for (var i = 0u; WEIGHTED && i < BLOCK_LEN; i++) {
-        greatest = max(greatest, importance(i));
+// A model suffers more from a clipped outlier than its squared error says, so each cost is raised by
+// a factor of 1 + |x| / rms.
+fn load_terms(i: u32) -> Terms {
+    var quad = Terms(load_quad(i), vec4(1.0));
+    if WEIGHTED {
+        quad.w = importance_quad(i);
     }
-    for (var i = 0u; i < BLOCK_LEN; i++) {
-        values[i] = load(i);
-        costs[i] = 1.0;
-        if greatest > 0.0 {
-            costs[i] = add(div(importance(i), greatest), LEAST_COST);
-        }
+    for (var k = 0u; k < 4u; k++) {
+        let raise = add(mul(abs(quad.x[k]), inverse_rms), 1.0);
+        quad.w[k] = select(raise, mul(quad.w[k], raise), WEIGHTED);
     }
-}
-
-// A model suffers more from a clipped outlier than its squared error says. Feedback makes up for
-// that error in other columns, and needs no such bias.
-fn favour_large_values() {
-    for (var first = 0u; first < BLOCK_LEN; first += SUB_BLOCK_LEN) {
-        let multiplier = ratio(1.0, root(div(sum_of_squares(first, SUB_BLOCK_LEN), f32(SUB_BLOCK_LEN))));
-        for (var i = first; i < first + SUB_BLOCK_LEN; i++) {
-            costs[i] = mul(costs[i], add(mul(abs(values[i]), multiplier), 1.0));
-        }
-    }
-}
-
-// Counted from the lowest level.
-fn code_of(level: f32) -> u32 {
-    return select(to_code(sub(level, LOW_LEVEL)), nearest_code(level), UNEVEN);
+    return quad;
 }

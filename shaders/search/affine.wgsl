@@ -1,4 +1,5 @@
-// Fits x ≈ scale · q + offset, with q from 0 to top and an offset that is not positive.
+// Fits x ≈ scale · q + offset, with q from 0 to top and an offset that is not positive: ggml's
+// `make_qkx2_quants` and `make_qkx3_quants`.
 
 // The candidates of a search. Candidate k spreads the range over top + first + step · k levels.
 struct Sweep {
@@ -22,7 +23,7 @@ struct AffineFit {
 
 // The code that the search gave to `x`.
 fn affine_code(fit: AffineFit, x: f32, top: f32) -> f32 {
-    return nearest_level(mul(fit.multiplier, sub(x, fit.origin)), 0.0, top);
+    return scaled_level(fit.multiplier, sub(x, fit.origin), 0.0, top);
 }
 
 // Rounds by each candidate, solves for the best line through those codes, and keeps the least
@@ -63,13 +64,14 @@ fn fit_affine(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, top: f32, 
         if determinant <= 0.0 {
             continue;
         }
-        trial.offset = div(cross_difference(sum_qq, sum_x, sum_q, sum_xq), determinant);
-        if trial.offset > 0.0 {
-            trial.offset = 0.0;
-            trial.scale = div(sum_xq, sum_qq);
-        } else {
-            trial.scale = div(cross_difference(sum_w, sum_xq, sum_x, sum_q), determinant);
-        }
+        let offset = div(cross_difference(sum_qq, sum_x, sum_q, sum_xq), determinant);
+        // A positive offset cannot be stored, and the line then goes through zero.
+        let through_zero = offset > 0.0;
+        trial.offset = choose(!through_zero, offset, 0.0);
+        trial.scale = div(
+            choose(through_zero, sum_xq, cross_difference(sum_w, sum_xq, sum_x, sum_q)),
+            select(determinant, sum_qq, through_zero),
+        );
         let error = affine_error(x, w, &q, trial, sweep);
         if error < best_error {
             best_error = error;

@@ -5,8 +5,6 @@ struct AffineFormat {
     top: f32,
     // The highest code of a sub-block's scale or minimum.
     scale_top: f32,
-    // Where the two f16 factors of those codes go.
-    factors_at: u32,
     // The share of the block's mean square in the weights with an imatrix.
     variance_factor: f32,
     // The share of the sub-block's root mean square in the weights without one.
@@ -14,63 +12,72 @@ struct AffineFormat {
     plain_sweep: Sweep,
 }
 
-// A fitted block. The factors are as a decoder will read them.
-struct AffineBlock {
-    scales: PositiveFit,
-    mins: PositiveFit,
-    fits: array<AffineFit, SUB_BLOCKS>,
-    top: f32,
-}
+// The shelves of the board. Codes replace the scales and the minimums, and factors the flags.
+const SCALE_SHELF = 0u;
+const MIN_SHELF = 1u;
+const COST_SHELF = 2u;
+const FLAG_SHELF = 3u;
 
-// Fits the block and stores its two factors.
-fn fit_affine_block(format: AffineFormat) -> AffineBlock {
-    let weighted = is_weighted();
-    var variance = 0.0;
+fn encode_affine_block(format: AffineFormat) {
+    var x = load_sub_block();
+    let variance = block_variance(&x, format.variance_factor);
+    var w: SubBlock;
+    let has_importance = load_importance(&w);
+    let weighted = is_weighted(has_importance);
+    if has_importance {
+        raise_importance(&w, &x, variance);
+    } else {
+        w = by_magnitude(&x, format.rms_factor);
+    }
     var sweep = format.plain_sweep;
     if weighted {
-        variance = block_variance(format.variance_factor);
         sweep = WEIGHTED_SWEEP;
     }
+    let fit = fit_affine(&x, &w, format.top, sweep);
 
-    var block: AffineBlock;
-    var scales: Scales;
-    var mins: Scales;
-    var costs: Scales;
-    for (var j = 0u; j < SUB_BLOCKS; j++) {
-        var x = load_sub_block(j);
-        var w: SubBlock;
-        if has_importance(j) {
-            w = by_importance(&x, j, variance);
-        } else {
-            let rms = root(div(sum_of_squares(j * SUB_BLOCK_LEN, SUB_BLOCK_LEN), f32(SUB_BLOCK_LEN)));
-            w = by_magnitude(&x, mul(rms, format.rms_factor));
+    post(SCALE_SHELF, sub_block, fit.scale);
+    post(MIN_SHELF, sub_block, neg(fit.offset));
+    post(COST_SHELF, sub_block, sum(&w));
+    post(FLAG_SHELF, sub_block, f32(weighted));
+    workgroupBarrier();
+    // This search is serial. The first invocations do it for every block, so whole waves can skip it.
+    if lane < 2u * WORKGROUP_BLOCKS {
+        work_for(lane / 2u);
+        quantize_shelf(lane % 2u, format.scale_top);
+        work_for(lane / SUB_BLOCKS);
+    }
+    workgroupBarrier();
+
+    let scale_code = board[place(SCALE_SHELF, sub_block)];
+    let min_code = board[place(MIN_SHELF, sub_block)];
+    put_scales(sub_block, to_code(scale_code), to_code(min_code));
+    let scale = mul(board[place(FLAG_SHELF, SCALE_SHELF)], scale_code);
+    let minimum = mul(board[place(FLAG_SHELF, MIN_SHELF)], min_code);
+    // Where the stored scale is zero, every code decodes alike and the search's own stays.
+    if is_zero(scale) {
+        for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+            x[i] = affine_code(fit, x[i], format.top);
         }
-        block.fits[j] = fit_affine(&x, &w, format.top, sweep);
-        scales[j] = block.fits[j].scale;
-        mins[j] = neg(block.fits[j].offset);
-        costs[j] = sum(&w);
-    }
-
-    if weighted {
-        block.scales = fit_positive(&scales, &costs, format.scale_top);
-        block.mins = fit_positive(&mins, &costs, format.scale_top);
     } else {
-        block.scales = round_positive(&scales, format.scale_top);
-        block.mins = round_positive(&mins, format.scale_top);
+        for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+            x[i] = nearest_level_wrapping(div(add(x[i], minimum), scale), 0.0, format.top);
+        }
     }
-    block.scales.scale = put_half(format.factors_at, block.scales.scale);
-    block.mins.scale = put_half(format.factors_at + 2u, block.mins.scale);
-    block.top = format.top;
-    return block;
+    put_sub_block(&x);
 }
 
-// Rounds a value of sub-block `j` against the scale and minimum that were stored. Where that scale
-// is zero, every code decodes alike and the search's own stays.
-fn affine_block_code(block: ptr<function, AffineBlock>, j: u32, x: f32) -> u32 {
-    let scale = mul(block.scales.scale, block.scales.q[j]);
-    if is_zero(scale) {
-        return to_code(affine_code(block.fits[j], x, block.top));
+// Quantizes the scales or the minimums of a block, and stores their factor: `d` or `dmin`.
+fn quantize_shelf(shelf: u32, top: f32) {
+    var values = posted(shelf);
+    var fit: PositiveFit;
+    if WEIGHTED && board[place(FLAG_SHELF, shelf)] > 0.0 {
+        var costs = posted(COST_SHELF);
+        fit = fit_positive(&values, &costs, top);
+    } else {
+        fit = round_positive(&values, top);
     }
-    let shifted = add(x, mul(block.mins.scale, block.mins.q[j]));
-    return to_code(nearest_level_wrapping(div(shifted, scale), 0.0, block.top));
+    for (var j = 0u; j < SUB_BLOCKS; j++) {
+        post(shelf, j, fit.q[j]);
+    }
+    post(FLAG_SHELF, shelf, put_half(FACTORS_AT + 2u * shelf, fit.scale));
 }

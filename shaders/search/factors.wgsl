@@ -4,51 +4,80 @@
 
 const ROUNDS = 2u;
 
-var<private> lines: array<Line, SUB_BLOCKS>;
+// The pairs of codes around a line that are tried.
+const NEIGHBOURS = select(3u, 9u, SHIFT_OFFSET);
 
-// The factors, as f16 holds them. Each sub-block's own line is left in `lines`.
-fn fit_factors() -> Line {
-    var peaks: Line;
-    for (var j = 0u; j < SUB_BLOCKS; j++) {
-        lines[j] = fit_line(j);
-        peaks.scale = choose(abs(lines[j].scale) > abs(peaks.scale), lines[j].scale, peaks.scale);
-        peaks.offset = choose(abs(lines[j].offset) > abs(peaks.offset), lines[j].offset, peaks.offset);
-    }
+// Finds the block's factors from the line of each sub-block, and stores them. It has barriers, so
+// an invocation that owns no sub-block comes too. `line` is left as the last round coded it.
+fn fit_factors(surveyed: Survey, line: ptr<function, Line>, is_owner: bool) -> Line {
     let furthest = select(HIGH_CODE, LOW_CODE, LOW_CODE < 0.0);
-    var factors = as_stored(Line(div(peaks.scale, furthest), div(peaks.offset, HIGH_CODE), 0.0));
+    var factors = Line(div(block_peak(line.scale), furthest), 0.0, 0.0);
+    if SHIFT_OFFSET {
+        factors.offset = div(block_peak(line.offset), HIGH_CODE);
+    }
+    factors = as_stored(factors);
 
-    for (var turn = 0u; turn < ROUNDS; turn++) {
+    for (var turn = params.zero; turn < ROUNDS; turn++) {
+        var codes: Line;
+        var sums: Sums;
+        if is_owner {
+            codes = fit_codes(surveyed, *line, factors);
+            *line = product(codes, factors);
+            sums = measure(surveyed, *line);
+        }
         // The block is one line in the two factors, whose levels are the products of the codes.
         var total: Sums;
-        for (var j = 0u; j < SUB_BLOCKS; j++) {
-            let codes = fit_codes(j, factors);
-            lines[j] = product(codes, factors);
-            let sums = measure(j, lines[j]);
-            total.w = add(total.w, mul(sums.w, mul(codes.offset, codes.offset)));
-            total.q = add(total.q, mul(sums.q, mul(codes.scale, codes.offset)));
-            total.qq = add(total.qq, mul(sums.qq, mul(codes.scale, codes.scale)));
-            total.r = add(total.r, mul(sums.r, codes.offset));
-            total.rq = add(total.rq, mul(sums.rq, codes.scale));
+        total.qq = block_sum(mul(sums.qq, mul(codes.scale, codes.scale)));
+        total.rq = block_sum(mul(sums.rq, codes.scale));
+        if SHIFT_OFFSET {
+            total.w = block_sum(mul(sums.w, mul(codes.offset, codes.offset)));
+            total.q = block_sum(mul(sums.q, mul(codes.scale, codes.offset)));
+            total.r = block_sum(mul(sums.r, codes.offset));
         }
         factors = as_stored(refit(factors, total).line);
+    }
+    put(FACTORS_AT, 0u, stored_bits(factors.scale));
+    if SHIFT_OFFSET {
+        put(FACTORS_AT + 2u, 0u, stored_bits(neg(factors.offset)));
     }
     return factors;
 }
 
 // The best codes among the neighbours of those that come nearest to the sub-block's own line.
-fn fit_codes(j: u32, factors: Line) -> Line {
-    let centre = Line(ratio(lines[j].scale, factors.scale), ratio(lines[j].offset, factors.offset), 0.0);
+fn fit_codes(surveyed: Survey, line: Line, factors: Line) -> Line {
+    let centre = in_codes(line, factors);
     var best: Refit;
-    for (var k = 0; k < select(3, 9, SHIFT_OFFSET); k++) {
-        let scale = nearest_level(add(centre.scale, centre_first(k % 3, 1)), LOW_CODE, HIGH_CODE);
-        let offset = nearest_level(add(centre.offset, centre_first(k / 3, 1)), 0.0, HIGH_CODE);
-        let codes = Line(scale, offset, 0.0);
-        let error = measure(j, product(codes, factors)).rr;
-        if k == 0 || error < best.error {
+    for (var k = params.zero; k < NEIGHBOURS; k++) {
+        let codes = neighbour(k, centre);
+        let error = measure(surveyed, product(codes, factors)).rr;
+        if k == 0u || error < best.error {
             best = Refit(codes, error);
         }
     }
     return best.line;
+}
+
+fn in_codes(line: Line, factors: Line) -> Line {
+    return Line(ratio(line.scale, factors.scale), ratio(line.offset, factors.offset), 0.0);
+}
+
+fn neighbour(k: u32, centre: Line) -> Line {
+    let scale = nearest_level(add(centre.scale, centre_first(i32(k % 3u), 1)), LOW_CODE, HIGH_CODE);
+    let offset = nearest_level(add(centre.offset, centre_first(i32(k / 3u), 1)), 0.0, HIGH_CODE);
+    return Line(scale, offset, 0.0);
+}
+
+// Stores the codes of sub-block `j`, and returns its line as a decoder will read it.
+fn store_codes(j: u32, codes: Line, factors: Line) -> Line {
+    put_scales(j, to_code(sub(codes.scale, LOW_CODE)), to_code(codes.offset));
+    return product(codes, factors);
+}
+
+// The same where a scale is stored as a float.
+fn store_line(j: u32, fitted: Line) -> Line {
+    let line = as_stored(fitted);
+    put_scales(j, stored_bits(line.scale), stored_bits(line.offset) | to_code(line.zero_point));
+    return line;
 }
 
 fn product(codes: Line, factors: Line) -> Line {

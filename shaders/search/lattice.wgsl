@@ -16,9 +16,6 @@ const SHIFTED_DOWN = 1u << 16u;
 
 struct LatticeFit {
     scale_code: f32,
-    points: array<u32, GROUPS>,
-    // A bit for each negative weight.
-    signs: u32,
     // The two sums from which the best step follows, with q in units of the step.
     sum_xq: f32,
     sum_qq: f32,
@@ -32,44 +29,88 @@ struct Nearest {
     point: u32,
 }
 
-// Tries the odd multiples of `step` around `guess`.
-fn fit_lattice(step: f32, guess: f32, x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> LatticeFit {
+// What turns the sub-block's weights into the values that the levels should match.
+struct Targets {
+    // A bit for each weight whose sign is stored apart as negative.
+    signs: u32,
+    has_importance: bool,
+}
+
+// Those values for one group, and what an error in each costs.
+struct Group {
+    x: array<f32, GROUP_LEN>,
+    w: array<f32, GROUP_LEN>,
+}
+
+// The costs of a grid's low bytes fill the registers. So what outlasts a trial is kept here, and each
+// trial loads its group again.
+var<workgroup> points: array<u32, GROUPS * WORKGROUP_SIZE>;
+var<workgroup> best_points: array<u32, GROUPS * WORKGROUP_SIZE>;
+var<workgroup> group_costs: array<f32, select(1u, GROUPS * WORKGROUP_SIZE, SHIFTED_GROUP)>;
+
+fn of_group(g: u32) -> u32 {
+    return g * WORKGROUP_SIZE + lane;
+}
+
+fn load_group(g: u32, targets: Targets) -> Group {
+    var group: Group;
+    let signs = targets.signs >> (g * GROUP_LEN);
+    for (var i = 0u; i < GROUP_LEN; i += 4u) {
+        let x = bitcast<vec4<u32>>(load_quad(g * GROUP_LEN + i));
+        var w = vec4(1.0);
+        if WEIGHTED {
+            w = select(w, importance_quad(g * GROUP_LEN + i), targets.has_importance);
+        }
+        for (var k = 0u; k < 4u; k++) {
+            group.x[i + k] = bitcast<f32>(x[k] ^ ((signs >> (i + k)) << 31u));
+            group.w[i + k] = w[k];
+        }
+    }
+    return group;
+}
+
+// Tries the odd multiples of `step` around `guess`, and leaves the winner's points in `best_points`.
+fn fit_lattice(step: f32, guess: f32, targets: Targets) -> LatticeFit {
     var fit: LatticeFit;
-    var targets: SubBlock;
-    fit.signs = split_signs(x, w, &targets);
     let centre = sub(mul(guess, ratio(0.5, step)), 0.5 * f32(WINDOW));
     let first_code = nearest_level(centre, 0.0, f32(SCALE_CODES - WINDOW));
 
     var best_cost = GREATEST_COST;
-    var points: array<u32, GROUPS>;
-    var group_costs: array<f32, GROUPS>;
+    var cost = 0.0;
     // One flat loop, so that a compiler does not copy the large `nearest_point` by unrolling.
     for (var trial = 0u; trial < WINDOW * SHIFTS * GROUPS + params.zero; trial++) {
         let g = trial % GROUPS;
         let down = trial / GROUPS % SHIFTS == 1u;
         let scale_code = add(first_code, f32(trial / GROUPS / SHIFTS));
-        let scale = mul(step, odd_multiple(scale_code));
-        var costs = group_costs_at(scale, select(SHIFT, -SHIFT, down), &targets, w, g * GROUP_LEN);
-        let nearest = nearest_point(&costs);
-        if !(down && SHIFTED_GROUP && nearest.cost >= group_costs[g]) {
-            points[g] = (nearest.point & 0xffffu) | select(0u, SHIFTED_DOWN, down);
-            group_costs[g] = nearest.cost;
+        var group = load_group(g, targets);
+        var costs = costs_at(mul(step, odd_multiple(scale_code)), select(SHIFT, -SHIFT, down), &group);
+        var nearest = nearest_point(&costs);
+        if SHIFTED_GROUP && down && nearest.cost >= group_costs[of_group(g)] {
+            nearest.cost = group_costs[of_group(g)];
+        } else {
+            points[of_group(g)] = (nearest.point & 0xffffu) | select(0u, SHIFTED_DOWN, down);
         }
-        var cost = 0.0;
-        for (var each = 0u; each < GROUPS; each++) {
-            cost = add(cost, group_costs[each]);
+        if SHIFTED_GROUP {
+            group_costs[of_group(g)] = nearest.cost;
         }
+        cost = add(select(cost, 0.0, g == 0u), nearest.cost);
         if g == GROUPS - 1u && cost < best_cost {
             best_cost = cost;
             fit.scale_code = scale_code;
-            fit.points = points;
+            for (var each = 0u; each < GROUPS; each++) {
+                best_points[of_group(each)] = points[of_group(each)];
+            }
         }
     }
 
-    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-        let q = mul(odd_multiple(fit.scale_code), level_of(fit.points[i / GROUP_LEN], i % GROUP_LEN));
-        fit.sum_xq = add(fit.sum_xq, mul(mul(w[i], q), targets[i]));
-        fit.sum_qq = add(fit.sum_qq, mul(mul(w[i], q), q));
+    for (var g = params.zero; g < GROUPS; g++) {
+        var group = load_group(g, targets);
+        let point = best_points[of_group(g)];
+        for (var i = 0u; i < GROUP_LEN; i++) {
+            let q = mul(odd_multiple(fit.scale_code), level_of(point, i));
+            fit.sum_xq = add(fit.sum_xq, mul(mul(group.w[i], q), group.x[i]));
+            fit.sum_qq = add(fit.sum_qq, mul(mul(group.w[i], q), q));
+        }
     }
     return fit;
 }
@@ -78,8 +119,8 @@ fn odd_multiple(scale_code: f32) -> f32 {
     return add(mul(scale_code, 2.0), 1.0);
 }
 
-// Fills `targets` with what the levels should match, and returns the signs to be stored apart.
-fn split_signs(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, targets: ptr<function, SubBlock>) -> u32 {
+// The signs to be stored apart.
+fn split_signs(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> u32 {
     var signs = 0u;
     for (var first = 0u; SHIFTS == 1u && first < SUB_BLOCK_LEN; first += 8u) {
         var parity = 0u;
@@ -98,18 +139,15 @@ fn split_signs(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, targets: 
             signs ^= parity << cheapest;
         }
     }
-    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-        targets[i] = bitcast<f32>(bitcast<u32>(x[i]) ^ ((signs >> i) << 31u));
-    }
     return signs;
 }
 
-fn group_costs_at(scale: f32, shift: f32, x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, first: u32) -> Costs {
+fn costs_at(scale: f32, shift: f32, group: ptr<function, Group>) -> Costs {
     var levels = LEVELS;
     var each: array<array<f32, LEVEL_COUNT>, GROUP_LEN>;
     for (var i = 0u; i < GROUP_LEN; i++) {
-        let value = x[first + i];
-        let weight = w[first + i];
+        let value = group.x[i];
+        let weight = group.w[i];
         for (var digit = 0u; digit < LEVEL_COUNT; digit++) {
             let difference = sub(value, mul(scale, add(levels[digit], shift)));
             each[i][digit] = add(mul(mul(weight, difference), difference), LEAST_COST);
@@ -143,14 +181,19 @@ fn better(best: Nearest, high_cost: f32, high: u32, low: u32) -> Nearest {
 // The level of weight `i` of a point, with its shift.
 fn level_of(point: u32, i: u32) -> f32 {
     var levels = LEVELS;
-    return add(levels[extractBits(point, i * DIGIT_BITS, DIGIT_BITS)], select(SHIFT, -SHIFT, point >= SHIFTED_DOWN));
+    let digit = extractBits(point, i * DIGIT_BITS, DIGIT_BITS);
+    var level = levels[0];
+    for (var other = 1u; other < LEVEL_COUNT; other++) {
+        level = select(level, levels[other], digit == other);
+    }
+    return add(level, select(SHIFT, -SHIFT, point >= SHIFTED_DOWN));
 }
 
 // A point's place in the grid, which is in ascending order at the start of the side inputs.
 fn position_of(point: u32) -> u32 {
     var position = 0u;
     for (var step = GRID_LEN / 2u; step > 0u; step /= 2u) {
-        position += select(0u, step, u32(side_inputs[position + step]) <= (point & 0xffffu));
+        position += select(0u, step, u32(side_input(position + step)) <= (point & 0xffffu));
     }
     return position;
 }

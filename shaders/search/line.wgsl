@@ -1,6 +1,7 @@
 // The wide search for one sub-block: x ≈ scale · q + offset, for any format that has `Levels`.
 //
 // The host defines what those hold: LOW_LEVEL, HIGH_LEVEL, flags such as SHIFT_OFFSET, and the rest.
+// The kernel defines `terms(j, i)`, which gives values `i` to `i + 3` of sub-block `j`.
 
 const CANDIDATES = 25u;
 const POLISHING_ROUNDS = 2u;
@@ -12,9 +13,11 @@ const SHIFTED_SPACING = 0.4;
 // Below this share of its terms, a determinant is rounding noise.
 const SINGULAR = 0x1p-10f;
 
-// The block, as feedback has corrected it so far, and what an error in each value costs.
-var<private> values: array<f32, BLOCK_LEN>;
-var<private> costs: array<f32, BLOCK_LEN>;
+// Four values, and what an error in each costs.
+struct Terms {
+    x: vec4<f32>,
+    w: vec4<f32>,
+}
 
 struct Line {
     scale: f32,
@@ -41,65 +44,107 @@ struct Refit {
 
 // The nearest level to `x`, where `multiplier` is the inverse of the scale.
 fn level(line: Line, x: f32, multiplier: f32) -> f32 {
-    let y = mul(sub(x, line.offset), multiplier);
+    let shifted = select(x, sub(x, line.offset), SHIFT_OFFSET);
     if UNEVEN {
-        return uneven_level(nearest_code(y));
+        return uneven_level(nearest_code(mul(shifted, multiplier)));
     }
-    return nearest_level(y, sub(LOW_LEVEL, line.zero_point), sub(HIGH_LEVEL, line.zero_point));
+    if SHIFT_ZERO_POINT {
+        return scaled_level(multiplier, shifted, sub(LOW_LEVEL, line.zero_point), sub(HIGH_LEVEL, line.zero_point));
+    }
+    return scaled_level(multiplier, shifted, LOW_LEVEL, HIGH_LEVEL);
 }
 
-fn residual(line: Line, x: f32, q: f32) -> f32 {
-    return sub(x, add(mul(line.scale, q), line.offset));
+// What a decoder makes of level `q`.
+fn value_of(line: Line, q: f32) -> f32 {
+    let product = mul(line.scale, q);
+    return select(product, add(product, line.offset), SHIFT_OFFSET);
+}
+
+// Counted from the lowest level.
+fn code_of(line: Line, q: f32) -> u32 {
+    if UNEVEN {
+        return nearest_code(q);
+    }
+    return to_code(add(q, sub(line.zero_point, LOW_LEVEL)));
 }
 
 // The least-squares line through the same levels, and its error.
 fn refit(line: Line, sums: Sums) -> Refit {
-    var steeper = ratio(sums.rq, sums.qq);
+    var numerator = sums.rq;
+    var denominator = sums.qq;
     var higher = 0.0;
-    let determinant = cross_difference(sums.w, sums.qq, sums.q, sums.q);
-    if SHIFT_OFFSET && determinant > mul(mul(sums.w, sums.qq), SINGULAR) {
-        let rise = div(cross_difference(sums.qq, sums.r, sums.q, sums.rq), determinant);
-        if !ANCHORED || add(line.offset, rise) <= 0.0 {
-            steeper = div(cross_difference(sums.w, sums.rq, sums.q, sums.r), determinant);
-            higher = rise;
+    if SHIFT_OFFSET {
+        let determinant = cross_difference(sums.w, sums.qq, sums.q, sums.q);
+        if determinant > mul(mul(sums.w, sums.qq), SINGULAR) {
+            let rise = div(cross_difference(sums.qq, sums.r, sums.q, sums.rq), determinant);
+            if !ANCHORED || add(line.offset, rise) <= 0.0 {
+                numerator = cross_difference(sums.w, sums.rq, sums.q, sums.r);
+                denominator = determinant;
+                higher = rise;
+            }
         }
     }
+    let steeper = ratio(numerator, denominator);
     let gain = add(mul_checked(steeper, sums.rq), mul_checked(higher, sums.r));
     return Refit(Line(add(line.scale, steeper), add(line.offset, higher), line.zero_point), sub(sums.rr, gain));
 }
 
-fn measure(j: u32, line: Line) -> Sums {
-    var sums: Sums;
-    let multiplier = ratio(1.0, line.scale);
-    for (var i = j * SUB_BLOCK_LEN; i < (j + 1u) * SUB_BLOCK_LEN; i++) {
-        let q = level(line, values[i], multiplier);
-        let r = residual(line, values[i], q);
-        let wq = mul(costs[i], q);
-        let wr = mul(costs[i], r);
-        sums.w = add(sums.w, costs[i]);
-        sums.q = add(sums.q, wq);
-        sums.qq = add(sums.qq, mul(wq, q));
-        sums.r = add(sums.r, wr);
-        sums.rq = add(sums.rq, mul(wr, q));
-        sums.rr = add(sums.rr, mul_checked(wr, r));
+// A sub-block, with what every candidate needs to know of it.
+struct Survey {
+    j: u32,
+    range: Extremes,
+    sum_w: f32,
+}
+
+fn survey(j: u32) -> Survey {
+    let first = select(terms(j, 0u).x.x, 0.0, ANCHORED);
+    var found = Survey(j, Extremes(first, first), 0.0);
+    for (var i = 0u; i < SUB_BLOCK_LEN; i += 4u) {
+        let quad = terms(j, i);
+        for (var k = 0u; k < 4u; k++) {
+            found.range = widened(found.range, quad.x[k]);
+            found.sum_w = add(found.sum_w, quad.w[k]);
+        }
     }
+    return found;
+}
+
+fn measure(surveyed: Survey, line: Line) -> Sums {
+    var sums: Sums;
+    sums.w = surveyed.sum_w;
+    var seen = NO_MAGNITUDES;
+    let multiplier = ratio(1.0, line.scale);
+    for (var i = 0u; i < SUB_BLOCK_LEN; i += 4u) {
+        let quad = terms(surveyed.j, i);
+        var residuals: vec4<f32>;
+        for (var k = 0u; k < 4u; k++) {
+            let q = level(line, quad.x[k], multiplier);
+            let r = sub(quad.x[k], value_of(line, q));
+            let wq = mul(quad.w[k], q);
+            let wr = mul(quad.w[k], r);
+            sums.q = add(sums.q, wq);
+            sums.qq = add(sums.qq, mul(wq, q));
+            sums.r = add(sums.r, wr);
+            sums.rq = add(sums.rq, mul(wr, q));
+            sums.rr = add(sums.rr, mul(wr, r));
+            residuals[k] = r;
+        }
+        seen = including(seen, residuals);
+    }
+    // No cost is under 2⁻¹⁶, so with this no term of `rr` is subnormal.
+    need(are_at_least(seen, -54) & (is_zero(sums.rr) | is_ordinary(exponent(sums.rr))));
     return sums;
 }
 
 // Refits each candidate to the levels that it picks, and then the best one again.
-fn fit_line(j: u32) -> Line {
-    let first = select(values[j * SUB_BLOCK_LEN], 0.0, ANCHORED);
-    var range = Extremes(first, first);
-    for (var i = j * SUB_BLOCK_LEN; i < (j + 1u) * SUB_BLOCK_LEN; i++) {
-        range = widened(range, values[i]);
-    }
+fn fit_line(surveyed: Survey) -> Line {
     var best: Refit;
     for (var k = 0u; k < CANDIDATES + POLISHING_ROUNDS; k++) {
         var start = best.line;
         if k < CANDIDATES {
-            start = candidate(k, range);
+            start = candidate(k, surveyed.range);
         }
-        let trial = refit(start, measure(j, start));
+        let trial = refit(start, measure(surveyed, start));
         if k == 0u || trial.error < best.error {
             best = trial;
         }

@@ -16,7 +16,7 @@ fn greatest(x: ptr<function, Scales>) -> f32 {
 fn positive_codes(x: ptr<function, Scales>, multiplier: f32, top: f32) -> Scales {
     var q: Scales;
     for (var i = 0u; i < SUB_BLOCKS; i++) {
-        q[i] = nearest_level(mul(multiplier, x[i]), 0.0, top);
+        q[i] = scaled_level(multiplier, x[i], 0.0, top);
     }
     return q;
 }
@@ -40,7 +40,7 @@ fn fit_positive(x: ptr<function, Scales>, w: ptr<function, Scales>, top: f32) ->
         let scale = div(1.0, multiplier);
         var error = 0.0;
         for (var i = 0u; i < SUB_BLOCKS; i++) {
-            let difference = sub(x[i], mul(scale, nearest_level(mul(multiplier, x[i]), 0.0, top)));
+            let difference = sub(x[i], mul(scale, scaled_level(multiplier, x[i], 0.0, top)));
             error = add(error, mul_checked(mul_checked(w[i], difference), difference));
         }
         if k == 0 || error < best_error {

@@ -6,10 +6,14 @@ struct SymmetricFit {
     multiplier: f32,
 }
 
-// The code that the search gave to `x`, counted from the lowest level.
-fn symmetric_code(fit: SymmetricFit, x: f32, half: f32) -> f32 {
-    let q = nearest_level(mul(fit.multiplier, x), neg(half), sub(half, 1.0));
-    return select(add(q, half), 0.0, is_zero(fit.multiplier));
+// The codes that the search gave to `x`, counted from the lowest level.
+fn symmetric_codes(fit: SymmetricFit, x: ptr<function, SubBlock>, half: f32) -> SubBlock {
+    var codes: SubBlock;
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        let q = scaled_level(fit.multiplier, x[i], neg(half), sub(half, 1.0));
+        codes[i] = select(add(q, half), 0.0, is_zero(fit.multiplier));
+    }
+    return codes;
 }
 
 // Maps the peak to 19 points around the lowest level, and keeps the least weighted squared error.
@@ -33,7 +37,7 @@ fn fit_symmetric(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, half: f
         var sum_xq = 0.0;
         var sum_qq = 0.0;
         for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-            let q = nearest_level(mul(multiplier, x[i]), low, high);
+            let q = scaled_level(multiplier, x[i], low, high);
             sum_xq = add(sum_xq, mul(wx[i], q));
             sum_qq = add(sum_qq, mul(mul(w[i], q), q));
         }
@@ -46,10 +50,12 @@ fn fit_symmetric(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, half: f
 }
 
 // Rounds `x` again, now against the scale that was stored. Where that is zero, every code decodes
-// alike and the search's own stays.
-fn recode_symmetric(x: f32, stored_scale: f32, half: f32, searched: f32) -> u32 {
+// alike and the search's own stay in `codes`.
+fn recode_symmetric(x: ptr<function, SubBlock>, stored_scale: f32, half: f32, codes: ptr<function, SubBlock>) {
     if is_zero(stored_scale) {
-        return to_code(searched);
+        return;
     }
-    return to_code(add(nearest_level_wrapping(div(x, stored_scale), neg(half), sub(half, 1.0)), half));
+    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
+        codes[i] = add(nearest_level_wrapping(div(x[i], stored_scale), neg(half), sub(half, 1.0)), half);
+    }
 }

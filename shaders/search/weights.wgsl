@@ -1,39 +1,27 @@
 // What an error in each value costs.
 
-// With an imatrix: the column's importance, raised for values that stand out from `variance`.
-fn by_importance(x: ptr<function, SubBlock>, j: u32, variance: f32) -> SubBlock {
-    var w: SubBlock;
+// With an imatrix: raises each column's importance in `w` for values that stand out from `variance`.
+fn raise_importance(w: ptr<function, SubBlock>, x: ptr<function, SubBlock>, variance: f32) {
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-        w[i] = mul(root(add(variance, mul(x[i], x[i]))), importance(j * SUB_BLOCK_LEN + i));
+        w[i] = mul(root(add(variance, mul(x[i], x[i]))), w[i]);
     }
-    return w;
 }
 
-fn by_importance_alone(j: u32) -> SubBlock {
-    var w: SubBlock;
-    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-        w[i] = importance(j * SUB_BLOCK_LEN + i);
-    }
-    return w;
-}
-
-fn by_square(x: ptr<function, SubBlock>) -> SubBlock {
-    var w: SubBlock;
-    for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
-        w[i] = mul(x[i], x[i]);
-    }
-    return w;
-}
-
-fn by_magnitude(x: ptr<function, SubBlock>, least: f32) -> SubBlock {
-    var w: SubBlock;
+// |x|, plus `rms_factor` times the root mean square of the sub-block.
+fn by_magnitude(x: ptr<function, SubBlock>, rms_factor: f32) -> SubBlock {
+    var w = squares(x);
+    let least = mul(root(div(sum(&w), f32(SUB_BLOCK_LEN))), rms_factor);
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
         w[i] = add(least, abs(x[i]));
     }
     return w;
 }
 
-// The block's mean square, times `factor`.
-fn block_variance(factor: f32) -> f32 {
-    return div(mul(sum_of_squares(0u, BLOCK_LEN), factor), f32(BLOCK_LEN));
+// The block's mean square, times `factor`. Only an imatrix needs it. It has barriers.
+fn block_variance(x: ptr<function, SubBlock>, factor: f32) -> f32 {
+    if !WEIGHTED {
+        return 0.0;
+    }
+    var terms = squares(x);
+    return div(mul(sum_in_turn(&terms), factor), f32(BLOCK_LEN));
 }

@@ -28,6 +28,7 @@ use crate::chunk::{BadWeight, Chunk};
 use crate::format::Format;
 use band::Band;
 use block::{Block, Packed, Row};
+pub use formats::wide::column_costs;
 pub use instruction_set::Cpu;
 use instruction_set::dispatch;
 pub use lanes::LANES;

@@ -7,7 +7,7 @@ use wgpu::ComputePipeline;
 use super::slot::{Dispatch, Slot};
 use super::{Failure, Gpu, Kernel, blame, self_test};
 use crate::chunk::{BadWeight, Chunk};
-use crate::cpu::{Cpu, LANES};
+use crate::cpu::{Cpu, LANES, column_costs};
 use crate::error::Result;
 use crate::seconds::Seconds;
 
@@ -64,20 +64,14 @@ impl<'a> Encoder<'a> {
                 Err(bad_weight) => Ok(Err(bad_weight)),
             };
         }
-        let pipeline = self.prepare(Kernel::for_chunk(&chunk))?;
-        if chunk.columns > LONGEST_ROW {
+        if chunk.columns > LONGEST_ROW || chunk.feedback.is_some() {
             let blocks = chunk.rows() * chunk.columns / chunk.to.layout().block_len;
             return Ok(self.cpu.encode(chunk, output).map(|()| blocks));
         }
 
+        let pipeline = self.prepare(Kernel::for_chunk(&chunk))?;
         let mut redone = 0;
         let batch_rows = SLOT_BYTES / chunk.row_bytes().max(chunk.encoded_row_bytes());
-        // Otherwise the engine has already sized the chunk to the device's speed.
-        let batch_rows = if chunk.feedback.is_some() {
-            batch_rows.min(self.batch_weights.div_ceil(chunk.columns))
-        } else {
-            batch_rows
-        };
         let batches = chunk.split(batch_rows);
         for (batch, output) in
             batches.zip(output.chunks_mut(batch_rows * chunk.encoded_row_bytes()))
@@ -104,13 +98,12 @@ impl<'a> Encoder<'a> {
         let grid = chunk.to.lattice().map_or(&[][..], |lattice| lattice.grid.points);
         let mut side_inputs: Vec<f32> = grid.iter().map(|&point| point.into()).collect();
         let kernel = Kernel::for_chunk(&chunk);
-        side_inputs.extend(chunk.feedback.unwrap_or_default());
-        side_inputs.extend(
-            chunk
-                .importance
-                .filter(|_| matches!(kernel, Kernel::Encode { weighted: true, .. }))
-                .unwrap_or_default(),
-        );
+        match chunk.importance {
+            Some(importance) if chunk.search.is_wide() => side_inputs
+                .extend(importance.chunks(chunk.to.layout().block_len).flat_map(column_costs)),
+            Some(importance) if chunk.to.uses_importance() => side_inputs.extend(importance),
+            _ => {}
+        }
         if chunk.needs_row_mean_square() {
             // One long sum in a fixed order is the one job here that a GPU does badly.
             side_inputs.extend(self.cpu.row_mean_squares(chunk));

@@ -5,28 +5,30 @@ use std::fmt::Write;
 use super::shader::{Kernel, SOURCES};
 use crate::chunk::Search;
 use crate::format::{
-    Code, Codebook, FP4_LEVELS, Format, Grid, IQ4_LEVELS, Lattice, Levels, Minifloat, Precision,
-    Rounded, SHIFT, Scales, Scaling, Shift, Signs,
+    Code, Codebook, FP4_LEVELS, Format, Grid, IQ4_LEVELS, Lattice, Layout, Levels, Minifloat,
+    Precision, Rounded, SHIFT, Scales, Scaling, Shift, Signs,
 };
 
 pub fn prelude(kernel: Kernel) -> String {
-    let (block_len, block_bytes) = kernel.block();
-    let (format, weighted, search) = match kernel {
-        Kernel::Encode { format, weighted, search } => (format, weighted, search),
-        _ => (Format::F32, false, Search::Reference),
+    let Layout { block_len, sub_block_len, block_bytes } = kernel.layout();
+    let (from, format, weighted, search) = match kernel {
+        Kernel::Encode { from, format, weighted, search } => (from, format, weighted, search),
+        _ => (Format::F32, Format::F32, false, Search::Reference),
     };
-    let (sub_block_len, lattice) = (format.layout().sub_block_len, format.lattice());
+    let (sub_blocks, lattice) = (block_len / sub_block_len, format.lattice());
     let span_len = format.outer_span().map_or(usize::MAX, |[_, width]| width);
     let uneven_levels = bytemuck::cast::<_, [u32; 4]>(IQ4_LEVELS).map(|word| format!("{word}u"));
     let mut constants = vec![
         format!("WORKGROUP_BLOCKS = {}u", kernel.workgroup_blocks()),
+        format!("WORKGROUP_SIZE = {}u", kernel.workgroup_blocks() * sub_blocks),
         format!("BLOCK_LEN = {block_len}u"),
         format!("SUB_BLOCK_LEN = {sub_block_len}u"),
+        format!("SUB_BLOCKS = {sub_blocks}u"),
+        format!("WEIGHTS_PER_SCALE = {}u", format.layout().sub_block_len),
         format!("BLOCK_BYTES = {block_bytes}u"),
         format!("FACTORS_AT = {}u", format.factors_at()),
         format!("WEIGHTED = {weighted}"),
         format!("IQ4_LEVELS = vec4({})", uneven_levels.join(", ")),
-        format!("FEEDBACK = {}", search == Search::Feedback),
         format!("GRID_LEN = {}u", lattice.map_or(0, |it| it.grid.points.len())),
         format!(
             "ROW_INPUTS = {}u",
@@ -34,7 +36,7 @@ pub fn prelude(kernel: Kernel) -> String {
         ),
         format!("SPAN_BLOCKS = {}u", span_len.min(1 << 30) / block_len),
     ];
-    constants.extend(SOURCES.iter().zip(0..).map(|(name, id)| format!("SOURCE_{name} = {id}u")));
+    constants.extend(SOURCES.map(|name| format!("SOURCE_{name} = {}", name == from)));
     constants
         .extend(Format::GGUF_TARGETS.map(|name| format!("FORMAT_{name} = {}", name == format)));
     constants.extend(lattice.map_or_else(|| own_constants(format), lattice_constants));

@@ -23,7 +23,7 @@ impl SideInputs {
 
     /// The chunk of these weights that `kernel` would be chosen for, if it is an encoder.
     pub fn chunk<'a>(&'a self, kernel: Kernel, bytes: &'a [u8], from: Format) -> Option<Chunk<'a>> {
-        let Kernel::Encode { format, weighted, search } = kernel else { return None };
+        let Kernel::Encode { format, weighted, search, .. } = kernel else { return None };
         let chunk = Chunk::new(bytes, from, format, self.importance.len());
         Some(Chunk {
             importance: weighted.then_some(&self.importance),

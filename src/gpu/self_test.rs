@@ -36,14 +36,14 @@ pub fn check_arithmetic(gpu: &Gpu) -> Result<(), Failure> {
         source: bytemuck::cast_slice(&pairs),
         source_format: Format::F32,
         is_repeat: false,
-        columns: 2,
+        columns: 4,
         side_inputs: &[],
     };
     let mut results = vec![[0f32; OPERATIONS.len()]; pairs.len()];
     let output = bytemuck::cast_slice_mut(&mut results);
     Slot::new(gpu, output.len())?.run(&dispatch, output)?;
 
-    for (&[a, b], results) in pairs.iter().zip(results) {
+    for (&[a, b, ..], results) in pairs.iter().zip(results) {
         for ((name, operation), result) in OPERATIONS.into_iter().zip(results) {
             let expected = operation(a, b);
             if result != expected {
@@ -56,18 +56,19 @@ pub fn check_arithmetic(gpu: &Gpu) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Mantissas of every length, since only the short ones produce ties.
-fn operands() -> Vec<[f32; 2]> {
+/// Mantissas of every length, since only the short ones produce ties. Each pair is padded to one load.
+fn operands() -> Vec<[f32; 4]> {
     let mut random = fastrand::Rng::with_seed(0);
     let mut operand = || {
         let mantissa = random.u32(..1 << 23) & (u32::MAX << random.u32(..23));
         let sign_and_exponent = random.u32(..2) << 31 | random.u32(100..140) << 23;
         f32::from_bits(sign_and_exponent | mantissa)
     };
-    (0..4096).map(|_| [operand(), operand()]).collect()
+    (0..4096).map(|_| [operand(), operand(), 0.0, 0.0]).collect()
 }
 
-/// Compares what `dispatch` makes of ordinary weights with the CPU's bytes.
+/// Compares what `dispatch` makes of ordinary weights, in the kernel's own source format, with the
+/// CPU's bytes.
 pub fn check_encoder(
     kernel: Kernel,
     cpu: Cpu,
@@ -76,10 +77,13 @@ pub fn check_encoder(
     const ROWS: usize = 64;
     const COLUMNS: usize = 512;
 
+    let Kernel::Encode { from, .. } = kernel else { return Ok(()) };
     let mut weights = synthetic::weights(0, ROWS * COLUMNS);
     weights[..288].fill(0.0);
-    let side_inputs = SideInputs::new(ROWS, COLUMNS);
-    let Some(chunk) = side_inputs.chunk(kernel, bytemuck::cast_slice(&weights), Format::F32) else {
+    // These are subnormal as f16, which has its own way to be widened.
+    weights[COLUMNS..2 * COLUMNS].iter_mut().step_by(3).for_each(|weight| *weight /= 1024.0);
+    let (bytes, side_inputs) = (from.to_bytes(&weights), SideInputs::new(ROWS, COLUMNS));
+    let Some(chunk) = side_inputs.chunk(kernel, &bytes, from) else {
         return Ok(());
     };
     let (mut expected, mut found) =

@@ -2,10 +2,16 @@
 
 use super::generated::prelude;
 use crate::chunk::{Chunk, Search};
-use crate::format::Format;
+use crate::format::{Format, Layout};
 
-/// The formats that a shader can read. It knows each by its position here.
+/// The formats that a shader can read.
 pub const SOURCES: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
+
+/// The most invocations that every device allows in a workgroup.
+const LARGEST_WORKGROUP: usize = 256;
+
+/// What a workgroup's blocks may take of the 16 KiB of workgroup memory that every device has.
+const PACKED_BYTES: usize = 11 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kernel {
@@ -14,6 +20,7 @@ pub enum Kernel {
     /// The matrix product of calibration.
     Product,
     Encode {
+        from: Format,
         format: Format,
         weighted: bool,
         search: Search,
@@ -30,23 +37,20 @@ impl Kernel {
     pub fn for_chunk(chunk: &Chunk) -> Self {
         let weighted =
             chunk.importance.is_some() && (chunk.to.uses_importance() || chunk.search.is_wide());
-        Self::Encode { format: chunk.to, weighted, search: chunk.search }
+        Self::Encode { from: chunk.from, format: chunk.to, weighted, search: chunk.search }
     }
 
-    /// Every encoder, but for the wide search with an importance, which feedback has too.
+    /// Every encoder from BF16, but for the wide search with an importance, which feedback has too.
     pub fn all() -> impl Iterator<Item = Self> {
         Format::targets().flat_map(|format| {
             let variants = [
                 (true, false, Search::Reference),
                 (format.uses_importance(), true, Search::Reference),
                 (format.gains_by_wide_search(), false, Search::Wide),
-                (
-                    format.levels().is_some() && !matches!(format, Format::Grouped(_)),
-                    true,
-                    Search::Feedback,
-                ),
+                (false, true, Search::Feedback),
             ];
             variants.into_iter().filter(|it| it.0).map(move |(_, weighted, search)| Self::Encode {
+                from: Format::BF16,
                 format,
                 weighted,
                 search,
@@ -54,21 +58,39 @@ impl Kernel {
         })
     }
 
-    /// How many values one invocation reads, and how many bytes it writes.
-    pub fn block(self) -> (usize, usize) {
+    /// The same encoder for another source format.
+    #[cfg(test)]
+    pub fn reading(mut self, source: Format) -> Self {
+        if let Self::Encode { from, .. } = &mut self {
+            *from = source;
+        }
+        self
+    }
+
+    /// How the shader cuts up a row. One invocation takes one of these sub-blocks.
+    pub fn layout(self) -> Layout {
         match self {
-            Self::Arithmetic | Self::Product => (2, 36),
+            Self::Arithmetic | Self::Product => {
+                Layout { block_len: 4, sub_block_len: 4, block_bytes: 36 }
+            }
+            Self::Encode { format, .. } if format.is_float() => {
+                Layout { block_len: 8, sub_block_len: 8, block_bytes: format.bytes_for(8) }
+            }
+            Self::Encode { format, search, .. } if search.is_wide() => format.layout(),
+            // More than 32 weights would not stay in registers.
             Self::Encode { format, .. } => {
-                let len = if format.is_float() { 32 } else { format.layout().block_len };
-                (len, format.bytes_for(len))
+                Layout { sub_block_len: format.layout().sub_block_len.min(32), ..format.layout() }
             }
         }
     }
 
-    /// Blocks in a workgroup: a multiple of four, so that blocks of any size fill whole words, and
-    /// few enough for the 16 KiB of workgroup memory that every device has.
+    /// Blocks in a workgroup: a multiple of four, so that blocks of any size fill whole words.
     pub fn workgroup_blocks(self) -> usize {
-        if self.block().1 < 250 { 64 } else { 32 }
+        let Layout { block_len, sub_block_len, block_bytes } = self.layout();
+        // A lattice's search keeps its points in workgroup memory too.
+        let is_lattice = matches!(self, Self::Encode { format, .. } if format.lattice().is_some());
+        let invocations = if is_lattice { 64 } else { LARGEST_WORKGROUP };
+        (invocations * sub_block_len / block_len).min(1 << (PACKED_BYTES / block_bytes).ilog2())
     }
 
     pub fn source(self) -> String {
@@ -81,7 +103,7 @@ impl Kernel {
         };
         [
             &prelude(self),
-            files!("exact", "lanes", "uneven", "bindings", "block"),
+            files!("exact", "lanes", "uneven", "bindings", "input", "output", "block", "exchange"),
             self.own_files(),
             search,
         ]
@@ -94,30 +116,32 @@ impl Kernel {
         let Self::Encode { format, .. } = self else { return files!("self_test") };
         match format {
             F32 | F16 | BF16 => files!("cast"),
-            Q8_0 => files!("formats/q8_0"),
+            Q8_0 => files!("codes", "formats/q8_0"),
             Q4_0 | Q4_1 | Q5_0 | Q5_1 => files!(
-                "search/weights", "search/symmetric", "search/affine", "formats/q45"
+                "search/weights", "search/symmetric", "search/affine", "codes", "formats/q45"
             ),
             Q2_K => files!(
                 "search/weights", "search/affine", "search/descent", "search/positive",
-                "search/affine_block", "formats/q2_k"
+                "search/affine_block", "codes", "formats/q2_k"
             ),
-            Q3_K => files!("search/weights", "search/symmetric", "search/descent", "formats/q3_k"),
+            Q3_K => files!(
+                "search/weights", "search/symmetric", "search/descent", "codes", "formats/q3_k"
+            ),
             Q4_K | Q5_K => files!(
                 "search/weights", "search/affine", "search/descent", "search/positive",
-                "search/affine_block", "formats/q45_k"
+                "search/affine_block", "codes", "formats/q45_k"
             ),
-            Q6_K => files!("search/weights", "search/symmetric", "formats/q6_k"),
-            IQ4_NL | IQ4_XS => files!("search/weights", "search/levels", "formats/iq4"),
+            Q6_K => files!("search/weights", "search/symmetric", "codes", "formats/q6_k"),
+            IQ4_NL | IQ4_XS => files!("search/weights", "search/levels", "codes", "formats/iq4"),
             IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => {
                 files!("search/lattice", "formats/lattice")
             }
-            TQ1_0 | TQ2_0 => files!("formats/ternary"),
+            TQ1_0 | TQ2_0 => files!("codes", "formats/ternary"),
             Q1_0 => files!("formats/q1_0"),
-            MXFP4 | NVFP4 => files!("formats/fp4"),
-            Grouped(_) => files!("formats/grouped"),
-            Rounded(_) => files!("minifloat", "formats/rounded"),
-            Scaled { .. } => files!("formats/scaled"),
+            MXFP4 | NVFP4 => files!("codes", "formats/fp4"),
+            Grouped(_) => files!("codes", "formats/grouped"),
+            Rounded(_) => files!("minifloat", "codes", "formats/rounded"),
+            Scaled { .. } => files!("codes", "formats/scaled"),
             _ => unreachable!("{format} is not among the targets"),
         }
     }

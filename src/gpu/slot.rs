@@ -6,10 +6,10 @@ use bytemuck::{Pod, Zeroable};
 use wgpu::{Buffer, BufferUsages as Usage, ComputePipeline, MapMode};
 
 use super::clock::Clock;
-use super::shader::{Kernel, SOURCES};
+use super::shader::Kernel;
 use super::{Failure, Gpu};
 use crate::error::catch_panic;
-use crate::format::Format;
+use crate::format::{Format, Layout};
 use crate::seconds::{Seconds, timed};
 
 /// The twin of the struct in `bindings.wgsl`.
@@ -17,7 +17,6 @@ use crate::seconds::{Seconds, timed};
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Params {
     pub zero: u32,
-    pub source_format: u32,
     pub block_count: u32,
     pub blocks_per_row: u32,
     pub serial: u32,
@@ -28,7 +27,7 @@ pub struct Params {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Report {
     pub serial: u32,
-    pub redo: [u32; 2],
+    pub redo: [u32; 8],
 }
 
 /// Room for the padding of the last block and the last workgroup.
@@ -72,8 +71,8 @@ impl Dispatch<'_> {
                 encoded_bytes: 4 * sums,
             };
         }
-        let ((block_len, block_bytes), group_blocks) =
-            (self.kernel.block(), self.kernel.workgroup_blocks());
+        let Layout { block_len, block_bytes, .. } = self.kernel.layout();
+        let group_blocks = self.kernel.workgroup_blocks();
         let source_block_bytes = self.source_format.bytes_for(block_len);
         let block_count = self.source.len().div_ceil(source_block_bytes);
         let groups = block_count.div_ceil(group_blocks);
@@ -116,7 +115,8 @@ impl<'a> Slot<'a> {
                 mapped_at_creation: usage.contains(Usage::MAP_WRITE),
             })
         };
-        let (data, side, reports) = (capacity + SLACK, capacity / 4, capacity / 256 + SLACK);
+        let (data, side, reports) =
+            (capacity + SLACK, (capacity / 4).next_multiple_of(16), capacity / 32 + SLACK);
         let inputs = [(32, Usage::UNIFORM), (data, Usage::STORAGE), (side, Usage::STORAGE)]
             .map(|(size, usage)| buffer(size, usage | Usage::COPY_DST));
         let outputs = [data, reports].map(|size| buffer(size, Usage::STORAGE | Usage::COPY_SRC));
@@ -169,8 +169,6 @@ impl<'a> Slot<'a> {
         self.serial += 1;
         let params = Params {
             zero: 0,
-            source_format: SOURCES.iter().take_while(|&&it| it != dispatch.source_format).count()
-                as u32,
             block_count: block_count as u32,
             blocks_per_row: blocks_per_row as u32,
             serial: self.serial,
@@ -228,15 +226,14 @@ impl<'a> Slot<'a> {
         if reports.iter().any(|report| report.serial != self.serial) {
             return Err("a dispatch did not run to its end".into());
         }
-        let words = reports
-            .iter()
-            .flat_map(|report| &report.redo[..dispatch.kernel.workgroup_blocks() / 32])
-            .copied()
-            .enumerate();
-        let marked = |(index, word): (usize, u32)| {
-            (0..32).filter(move |bit| word >> bit & 1 == 1).map(move |bit| 32 * index + bit)
-        };
-        Ok(words.filter(|&(_, word)| word != 0).flat_map(marked).collect())
+        let group_blocks = dispatch.kernel.workgroup_blocks();
+        let marked = reports.iter().enumerate().filter(|(_, report)| report.redo != [0; 8]);
+        let blocks = marked.flat_map(|(group, report)| {
+            let bits = (0..group_blocks).filter(|bit| report.redo[bit / 32] >> (bit % 32) & 1 == 1);
+            bits.map(move |bit| group * group_blocks + bit)
+        });
+        // The last workgroup is filled up with copies of the last block.
+        Ok(blocks.filter(|&block| block < block_count).collect())
     }
 
     /// Sends each input to its buffer, padded with zeros to the given length.

@@ -49,6 +49,7 @@ pub fn devices() -> Vec<Device> {
 fn self_test(adapter: &wgpu::Adapter) -> Result<()> {
     let gpu = Gpu::open(adapter)?;
     Encoder::new(&gpu, Cpu::detect())?.prepare(Kernel::Encode {
+        from: Format::BF16,
         format: Format::Q4_K,
         weighted: true,
         search: Search::Reference,

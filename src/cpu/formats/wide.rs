@@ -87,12 +87,18 @@ pub fn encode<S: Simd>(
     }
 }
 
+/// What an error in each column of one block costs: importance / greatest importance + 2⁻¹⁶.
+pub fn column_costs(importance: &[f32]) -> impl Iterator<Item = f32> {
+    let greatest = importance.iter().copied().fold(0.0, f32::max);
+    importance.iter().map(move |it| if greatest > 0.0 { it / greatest + LEAST_COST } else { 1.0 })
+}
+
 #[inline(always)]
 fn find_costs<S: Simd>(block: &Block<S>, w: &mut [Floats<S>]) {
-    let importance = block.importance_of(0, w.len());
-    let greatest = importance.map_or(1.0, |all| all.iter().copied().fold(0.0, f32::max));
-    for i in 0..w.len() {
-        w[i] = splat(block.token(), importance.map_or(1.0, |all| all[i] / greatest + LEAST_COST));
+    w.fill(splat(block.token(), 1.0));
+    let importance = block.importance_of(0, w.len()).unwrap_or_default();
+    for (w, cost) in w.iter_mut().zip(column_costs(importance)) {
+        *w = splat(block.token(), cost);
     }
 }
 

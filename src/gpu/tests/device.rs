@@ -4,6 +4,7 @@ use crate::chunk::{BadWeight, Chunk};
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::format::Format::{self, *};
+use crate::gpu::shader::SOURCES;
 use crate::gpu::{Encoder, Gpu, Kernel, SideInputs};
 use crate::synthetic;
 use crate::testing::{adapter, awkward_importance, awkward_weights, encode_on, spread_out};
@@ -29,40 +30,41 @@ fn encode(encoder: &mut Encoder, chunk: Chunk) -> Result<Result<(Vec<u8>, usize)
     Ok(encoder.encode(chunk, &mut encoded)?.map(|redone| (encoded, redone)))
 }
 
-/// Checks every kernel. Returns whether its search is wide, and how many blocks it left to the CPU.
+/// Checks every kernel, with the source formats in turn: each one more to compile for every kernel
+/// would triple the time. Returns whether its search is wide, and how many blocks it left to the CPU.
 fn compare_with_cpu(
     gpu: &Gpu,
     weights: &[f32],
-    from: Format,
+    sources: &[Format],
     importance: &[f32],
 ) -> Vec<(Format, bool, usize)> {
     let mut encoder = Encoder::new(gpu, Cpu::detect()).unwrap();
-    let (bytes, mut side_inputs) =
-        (from.to_bytes(weights), SideInputs::new(weights.len() / COLUMNS, COLUMNS));
+    let sources: Vec<_> = sources.iter().map(|&from| (from, from.to_bytes(weights))).collect();
+    let mut side_inputs = SideInputs::new(weights.len() / COLUMNS, COLUMNS);
     side_inputs.importance = importance.into();
-    let compare = |kernel| {
-        let chunk = side_inputs.chunk(kernel, &bytes, from).unwrap();
+    let compare = |(kernel, (from, bytes)): (Kernel, &(Format, Vec<u8>))| {
+        let chunk = side_inputs.chunk(kernel, bytes, *from).unwrap();
         let (found, redone) = encode(&mut encoder, chunk).unwrap().unwrap();
         let expected = encode_on(Cpu::detect(), chunk).unwrap();
         let first_difference = found.iter().zip(&expected).position(|(a, b)| a != b);
-        assert_eq!(first_difference, None, "{kernel:?} from {from}");
+        assert_eq!(first_difference, None, "{:?}", kernel.reading(*from));
         (chunk.to, chunk.search.is_wide(), redone)
     };
-    Kernel::all().map(compare).collect()
+    Kernel::all().zip(sources.iter().cycle()).map(compare).collect()
 }
 
 #[test]
 fn ordinary_weights_give_the_cpus_bytes_without_its_help() {
     let Some(adapter) = adapter() else { return };
     let gpu = Gpu::open(&adapter).unwrap();
-    for (seed, from) in (0..).zip([F32, F16, BF16]) {
+    for seed in 0..3 {
         let weights = awkward_weights(seed, 45 * COLUMNS);
         for (format, is_wide, redone) in
-            compare_with_cpu(&gpu, &weights, from, &awkward_importance(seed, COLUMNS))
+            compare_with_cpu(&gpu, &weights, &SOURCES, &awkward_importance(seed, COLUMNS))
         {
             // The wide search fits some runs of constants and zeros so well that the error underflows.
             let allowed = if is_wide { weights.len() / format.layout().block_len / 20 } else { 0 };
-            assert!(redone <= allowed, "{redone} blocks of {format} from {from}");
+            assert!(redone <= allowed, "{redone} blocks of {format}");
         }
     }
 }
@@ -82,7 +84,7 @@ fn extreme_values_give_the_cpus_bytes_even_on_sloppy_hardware() {
         let mut importance = synthetic::importance(seed, COLUMNS);
         spread_out(seed, &mut weights, run_len, weight_powers);
         spread_out(seed, &mut importance, 256, importance_powers);
-        let redone = compare_with_cpu(&gpu, &weights, BF16, &importance);
+        let redone = compare_with_cpu(&gpu, &weights, &[BF16], &importance);
         if seed == 0 {
             // Both sides of the limit have to be among the cases.
             let is_split = |&(format, _, redone): &(Format, bool, usize)| {

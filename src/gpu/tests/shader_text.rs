@@ -11,6 +11,7 @@ use naga::{BinaryOperator, Expression, Function, MathFunction, Module, ScalarKin
 use crate::chunk::Search;
 use crate::format::Format;
 use crate::gpu::Kernel;
+use crate::gpu::shader::SOURCES;
 use crate::gpu::slot::{Params, Report};
 
 fn parse(source: &str) -> Module {
@@ -37,9 +38,11 @@ fn offenders(source: &str) -> Vec<String> {
 
 fn is_exact(module: &Module, function: &Function, info: &FunctionInfo) -> bool {
     // In these two a float is only a guess that integers correct, which another test proves.
-    if matches!(function.name.as_deref(), Some("div" | "root")) {
+    if matches!(function.name.as_deref(), Some("quotient_bits" | "root")) {
         return true;
     }
+    // These have one operator, whose result goes to something that it cannot be fused with.
+    let needs_no_pin = matches!(function.name.as_deref(), Some("round_product" | "sum_bits"));
     let is_float = |handle| {
         let ty = std::ops::Index::<naga::Handle<Expression>>::index(info, handle)
             .ty
@@ -59,7 +62,9 @@ fn is_exact(module: &Module, function: &Function, info: &FunctionInfo) -> bool {
             use BinaryOperator::*;
             // One operator on the function's own arguments, with nothing to fuse it to.
             let is_argument = matches!(function.expressions[left], Expression::FunctionArgument(_));
-            matches!(op, Add | Subtract | Multiply) && is_argument && is_pinned(handle)
+            matches!(op, Add | Subtract | Multiply)
+                && is_argument
+                && (needs_no_pin || is_pinned(handle))
         }
         Expression::Math { fun, arg, .. } if is_float(handle) || is_float(arg) => {
             use MathFunction::*;
@@ -72,20 +77,25 @@ fn is_exact(module: &Module, function: &Function, info: &FunctionInfo) -> bool {
 
 #[test]
 fn every_shader_is_valid_and_keeps_to_exact_arithmetic() {
-    for kernel in Kernel::all().chain([Kernel::Arithmetic]) {
+    let encoders = Kernel::all().zip(SOURCES.into_iter().cycle());
+    for kernel in encoders.map(|(kernel, from)| kernel.reading(from)).chain([Kernel::Arithmetic]) {
         assert_eq!(offenders(&kernel.source()), [""; 0], "{kernel:?}");
     }
 }
 
 #[test]
 fn inexact_arithmetic_is_noticed() {
-    let source =
-        Kernel::Encode { format: Format::Q8_0, weighted: false, search: Search::Reference }
-            .source();
+    let source = Kernel::Encode {
+        from: Format::F16,
+        format: Format::Q8_0,
+        weighted: false,
+        search: Search::Reference,
+    }
+    .source();
     for (exact, sloppy, function) in [
         ("mul(x[i], multiplier)", "x[i] * multiplier", "encode"),
-        ("div(numerator, denominator)", "numerator / denominator", "ratio"),
-        ("add(total, mul(x, x))", "fma(x, x, total)", "sum_of_squares"),
+        ("div(abs(peak(&x)), 127.0)", "abs(peak(&x)) / 127.0", "encode"),
+        ("found[i] = mul(x[i], x[i])", "found[i] = fma(x[i], x[i], 0.0)", "squares"),
         ("= to_half(value)", "= pack2x16float(vec2(value, 0.0))", "checked_half"),
         ("pin(a * b)", "a * b", "mul"),
     ] {
@@ -108,9 +118,6 @@ fn the_structs_have_the_same_layout_on_both_sides() {
             [$((stringify!($field), offset_of!($name, $field)),)+ ("end", size_of::<$name>())]
         };
     }
-    assert_eq!(
-        layout("Params"),
-        host_layout!(Params: zero, source_format, block_count, blocks_per_row, serial)
-    );
+    assert_eq!(layout("Params"), host_layout!(Params: zero, block_count, blocks_per_row, serial));
     assert_eq!(layout("Report"), host_layout!(Report: serial, redo));
 }
