@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use super::Cpu;
-use crate::chunk::{BadWeight, Chunk};
+use crate::chunk::{BadWeight, Chunk, Search};
 use crate::format::Format::{self, *};
 use crate::gpu::{Kernel, SideInputs};
 use crate::synthetic;
@@ -83,5 +83,74 @@ fn a_bad_weight_is_found_wherever_it_is() {
         // The scale of MXFP4 is a bare exponent, which has room for this.
         assert_eq!(verdict(5e8, F32, to), expected.filter(|_| to != MXFP4));
         assert_eq!(verdict(3e38, BF16, to), expected);
+    }
+}
+
+/// For each block, the squared errors of the decoded weights, times their columns' importance.
+fn block_errors(chunk: Chunk, weights: &[f32]) -> Vec<f64> {
+    let mut decoded = vec![0.0; weights.len()];
+    let encoded = encode_on(Cpu::detect(), chunk).unwrap();
+    Cpu::detect().decode(chunk.to, &encoded, &mut decoded).unwrap();
+    let error = |i: usize| {
+        let importance = chunk.importance.map_or(1.0, |all| all[i % COLUMNS]);
+        f64::from(importance) * f64::from(decoded[i] - weights[i]).powi(2)
+    };
+    let len = chunk.to.layout().block_len;
+    (0..weights.len()).step_by(len).map(|first| (first..first + len).map(error).sum()).collect()
+}
+
+fn fast_chunks<'a>(weights: &'a [f32], importance: &'a [f32]) -> Vec<Chunk<'a>> {
+    let variants = Format::GGUF_TARGETS.into_iter().flat_map(|to| [(to, false), (to, true)]);
+    let chunks: Vec<_> = variants
+        .filter(|&(to, weighted)| to.fast_search(weighted).is_some())
+        .map(|(to, weighted)| Chunk {
+            importance: weighted.then_some(importance),
+            search: Search::Fast,
+            ..chunk(bytemuck::cast_slice(weights), F32, to)
+        })
+        .collect();
+    // Seven formats with and without an imatrix, and Q4_0 to Q5_1 with one.
+    assert_eq!(chunks.len(), 18);
+    chunks
+}
+
+/// The reference search has ggml's bytes, and so its error.
+#[test]
+fn the_fast_search_is_about_as_good_as_ggmls() {
+    let (weights, importance) =
+        (synthetic::weights(0, 64 * COLUMNS), synthetic::importance(0, COLUMNS));
+    for fast in fast_chunks(&weights, &importance) {
+        let [found, reference] = [fast, Chunk { search: Search::Reference, ..fast }]
+            .map(|chunk| block_errors(chunk, &weights).iter().sum::<f64>());
+        let (to, weighted, ratio) = (fast.to, fast.importance.is_some(), found / reference);
+        assert!(ratio < 1.06 && ratio != 1.0, "{to}, weighted: {weighted}, ratio: {ratio}");
+    }
+}
+
+/// An integer sum that overflowed would pick a scale at random, and ruin its block.
+#[test]
+fn the_fast_search_ruins_no_block() {
+    for seed in 0..6 {
+        let mut weights = awkward_weights(seed, 64 * COLUMNS);
+        spread_out(seed, &mut weights, [16, 32, 256][seed as usize / 2], -2..8);
+        let importance = [vec![1.0; COLUMNS], awkward_importance(seed, COLUMNS)];
+        for fast in fast_chunks(&weights, &importance[seed as usize % 2]) {
+            let (len, levels) = (fast.to.layout().block_len, fast.to.levels().unwrap());
+            let blocks = weights.chunks(len).zip(block_errors(fast, &weights));
+            for (index, (block, error)) in blocks.enumerate() {
+                // Plain rounding over the block's whole range is off by half of this step at most.
+                let absmax = block.iter().fold(0.0, |most: f32, x| most.max(x.abs()));
+                let step = 2.0 * absmax * levels.step() / (levels.high - levels.low);
+                let cost: f32 = fast
+                    .importance
+                    .map_or(len as f32, |all| all[index * len % COLUMNS..][..len].iter().sum());
+                let limit = f64::from(cost * step * step / 2.0);
+                assert!(
+                    error <= limit,
+                    "{} block {index}, seed {seed}: {error} > {limit}",
+                    fast.to
+                );
+            }
+        }
     }
 }

@@ -5,8 +5,8 @@ use std::fmt::Write;
 use super::shader::{Kernel, SOURCES};
 use crate::chunk::Search;
 use crate::format::{
-    Code, Codebook, FP4_LEVELS, Format, Grid, IQ4_LEVELS, Lattice, Layout, Levels, Minifloat,
-    Precision, Rounded, SHIFT, Scales, Scaling, Shift, Signs,
+    Code, Codebook, FP4_LEVELS, FastSearch, Format, Grid, IQ4_LEVELS, Lattice, Layout, Levels,
+    MOST_CLIPPED, Minifloat, Precision, Rounded, SHIFT, Scales, Scaling, Shift, Signs,
 };
 
 pub fn prelude(kernel: Kernel) -> String {
@@ -41,14 +41,24 @@ pub fn prelude(kernel: Kernel) -> String {
         .extend(Format::GGUF_TARGETS.map(|name| format!("FORMAT_{name} = {}", name == format)));
     constants.extend(lattice.map_or_else(|| own_constants(format), lattice_constants));
 
-    let levels = format.levels().filter(|_| search.is_wide());
+    let levels = format.levels().filter(|_| search != Search::Reference);
     constants.extend(levels.into_iter().flat_map(wide_constants));
+    let fast_search = format.fast_search(weighted).filter(|_| search == Search::Fast);
+    constants.extend(fast_search.into_iter().flat_map(fast_constants));
     // naga tells two aliases of one array type apart, yet a search may be run on either.
     let scales =
         if sub_block_len.pow(2) == block_len { "SubBlock" } else { "array<f32, SUB_BLOCKS>" };
     let search = lattice.map(|it| nearest_point(it.grid)).unwrap_or_default();
-    let entry =
-        format!("fn encode_block() {{ encode{}(); }}", if levels.is_some() { "_wide" } else { "" });
+    let entry = format!(
+        "fn encode_block() {{ encode{}(); }}",
+        if fast_search.is_some() {
+            "_fast"
+        } else if levels.is_some() {
+            "_wide"
+        } else {
+            ""
+        }
+    );
     format!("const {};\nalias Scales = {scales};\n{search}{entry}\n", constants.join(";\nconst "))
 }
 
@@ -93,6 +103,19 @@ fn wide_constants(levels: Levels) -> Vec<String> {
         format!("HIGH_CODE = {high}f"),
         format!("STORED_F16 = {}", is_stored_as(Precision::F16)),
         format!("STORED_BF16 = {}", is_stored_as(Precision::BF16)),
+    ]
+}
+
+fn fast_constants(search: FastSearch) -> Vec<String> {
+    let candidates = search.candidates.iter().map(|[from, to]| format!("vec2({from}f, {to}f)"));
+    vec![
+        format!("CANDIDATES = array({})", candidates.collect::<Vec<_>>().join(", ")),
+        format!("CANDIDATE_COUNT = {}u", search.candidates.len()),
+        format!("NEIGHBOURS = {}u", search.neighbours),
+        format!("FRACTION_BITS = {}u", search.fraction_bits),
+        format!("WEIGHT_BASE = {}i", search.weight_base),
+        format!("WEIGHT_SLOPE = {}i", search.weight_slope),
+        format!("MOST_CLIPPED = {MOST_CLIPPED}f"),
     ]
 }
 

@@ -46,6 +46,8 @@ impl Kernel {
             let variants = [
                 (true, false, Search::Reference),
                 (format.uses_importance(), true, Search::Reference),
+                (format.fast_search(false).is_some(), false, Search::Fast),
+                (format.fast_search(true).is_some(), true, Search::Fast),
                 (format.gains_by_wide_search(), false, Search::Wide),
                 (false, true, Search::Feedback),
             ];
@@ -99,6 +101,7 @@ impl Kernel {
             Self::Encode { search: Search::Wide | Search::Feedback, .. } => {
                 files!("search/line", "search/factors", "formats/wide")
             }
+            Self::Encode { search: Search::Fast, .. } => files!("search/fast", "formats/fast"),
             _ => "",
         };
         [

@@ -256,3 +256,58 @@ fn least_of<S: Simd, T: SimdInt<S>>(lows: &[T; 256], four: &[u8; 4]) -> T {
     let low = |i: usize| lows[usize::from(four[i])];
     low(0).min(low(1)).min(low(2).min(low(3)))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::instruction_set::{Cpu, dispatch};
+    use crate::format::Format;
+    use crate::synthetic;
+
+    /// The least cost of a group by definition: every point of the grid in turn.
+    fn least_cost(x: &[f32], w: &[f32], scale: f32, shift: f32, grid: &Grid) -> f64 {
+        let cost = |point: usize| -> f64 {
+            let difference = |i: usize| f64::from(x[i] - scale * (grid.level(point, i) + shift));
+            (0..x.len()).map(|i| f64::from(w[i]) * difference(i).powi(2)).sum()
+        };
+        (0..grid.points.len()).map(cost).fold(f64::MAX, f64::min)
+    }
+
+    fn check<S: Simd>(simd: S, lattice: &Lattice, seed: u64) {
+        let (grid, len) = (lattice.grid, lattice.grid.group_len);
+        let (values, w) = (synthetic::weights(seed, 16 * LANES), synthetic::importance(seed, 16));
+        let values: Vec<_> =
+            values.iter().map(|&x| if lattice.signs.are_shifted() { x } else { x.abs() }).collect();
+        let x: Vec<_> =
+            (0..16).map(|i| Floats::from_fn(simd, |lane| values[16 * lane + i])).collect();
+        // From scales that clip nearly everything to scales that are far too coarse.
+        let usual = 0.05 / lattice.search.peak_level;
+        let scale = Floats::from_fn(simd, |lane| usual * 1.5f32.powi(lane as i32 - 8));
+        let mut costs = Costs::new(simd);
+        let bound = lower_bound(scale, &x, &w, lattice, &mut costs);
+
+        for (lane, values) in values.chunks(16).enumerate() {
+            for &shift in lattice.signs.shifts() {
+                let mut total = 0.0;
+                for first in (0..16).step_by(len) {
+                    let (group, w) = (&values[first..][..len], &w[first..]);
+                    let expected = least_cost(group, w, scale[lane], shift, grid);
+                    let found = nearest_point(scale, shift, &x[first..], w, grid, &mut costs).0;
+                    assert!((f64::from(found[lane]) / expected - 1.0).abs() < 1e-4);
+                    total += found[lane];
+                }
+                assert!(bound[lane] <= total, "{} > {total}", bound[lane]);
+                if lane == 8 && shift == 0.0 {
+                    assert!(bound[lane] > 0.9 * total, "{} is far below {total}", bound[lane]);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn the_walk_finds_the_least_cost_and_the_bound_is_below_it() {
+        for (seed, lattice) in (0..).zip(Format::targets().filter_map(Format::lattice)) {
+            dispatch!(Cpu::detect(), simd => check(simd, &lattice, seed));
+        }
+    }
+}

@@ -9,6 +9,7 @@ mod backends;
 mod bad_input;
 mod bulk;
 mod compare;
+mod fast;
 #[cfg(target_os = "linux")]
 mod faults;
 mod file_sets;

@@ -36,7 +36,7 @@ fn the_sample_is_what_its_script_writes() {
 fn llama_cpp_runs_the_quantized_sample() {
     let Some(llama) = LlamaCpp::or_skip() else { return };
     let scratch = folder_with(&sample());
-    for file_type in ["Q4_K_M", "Q2_K", "Q5_1"] {
+    for file_type in ["Q4_K_M", "Q2_K", "Q5_1", "Q4_K_M --effort fast", "IQ4_XS --effort fast"] {
         quantize(&scratch, file_type);
         assert_eq!(recite(&llama, &scratch), ALPHABET, "{file_type}");
     }
