@@ -13,6 +13,7 @@ A list of types is one run of requant, and a loop over the peer.
 
     cargo build --release
     benches/beside_peer.py model-bf16.gguf Q4_K_M Q8_0 --threads 2 --backend cpu
+    benches/beside_peer.py model-bf16.gguf Q4_K_M --effort reference fast --simd avx512 avx2
     benches/beside_peer.py model-bf16.gguf Q3_K_M,Q4_K_M,Q6_K --beside-itself
     benches/beside_peer.py model.onnx int4 --python target/test-tools/python/bin/python
     benches/beside_peer.py SmolLM2-135M/ W4A16 --block-size 64 --python llmcompressor/bin/python
@@ -75,6 +76,15 @@ class Peer:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """requant with one effort on one instruction set."""
+
+    tool: Tool
+    label: str
+    is_reference: bool
+
+
+@dataclass(frozen=True)
 class Measurement:
     seconds: float
     peak_bytes: int
@@ -91,6 +101,14 @@ def requant(program: Path, backend: str, flags: Command) -> Tool:
         f"requant --backend {backend}",
         lambda job, output: [*start, *llama_quantize_arguments(job, output)],
     )
+
+
+def variant_of(ours: Tool, effort: str, simd: str) -> Variant:
+    start: Command = ["env", f"REQUANT_SIMD={simd}"] if simd else []
+    tool = Tool(ours.name, lambda *job: [*start, *ours.command(*job), "--effort", effort])
+    is_reference = effort == "reference"
+    label = ("" if is_reference else f", {effort}") + (f", {simd}" if simd else "")
+    return Variant(tool, label, is_reference)
 
 
 def llama_quantize(program: Path) -> Peer:
@@ -177,26 +195,40 @@ def vacate(folder: Path, tool: str) -> None:
             output.unlink()
 
 
-def compare(job: Job, peer: Peer, ours: Tool, runs: int, folder: Path) -> tuple[list[str], bool]:
-    """Returns a row of the table, and whether the files were equal every time."""
+def compare(
+    job: Job, peer: Peer, variants: list[Variant], runs: int, folder: Path
+) -> list[list[str]]:
+    """Returns a row of the table for each variant."""
 
     def output(tool: str, type_name: str) -> Path:
         return folder / f"{tool}-{type_name}{job.model.suffix}"
 
     exact = [part.type for part in job.parts() if not part.type.upper().startswith(LATTICE_MIXES)]
-    peer_runs, our_runs = [], []
-    equal = True
+    peer_runs = []
+    our_runs: dict[Variant, list[Measurement]] = {variant: [] for variant in variants}
+    verdicts = {it: "yes" if exact and it.is_reference else "own search" for it in variants}
     for _ in range(runs):
         vacate(folder, "peer")
         loop = [measure(peer.tool, part, output("peer", part.type)) for part in job.parts()]
         seconds, peak = sum(run.seconds for run in loop), max(run.peak_bytes for run in loop)
         peer_runs.append(Measurement(seconds, peak))
-        vacate(folder, "ours")
-        our_runs.append(measure(ours, job, output("ours", "{type}" if loop[1:] else job.type)))
-        equal &= all(peer.same_output(output("peer", it), output("ours", it)) for it in exact)
-    ratio = best_seconds(peer_runs) / best_seconds(our_runs)
-    cells = [str(job), describe(peer_runs), describe(our_runs), f"{ratio:.1f}"]
-    return [*cells, "own search" if not exact else "yes" if equal else "NO"], equal
+        for variant in variants:
+            vacate(folder, "ours")
+            path = output("ours", "{type}" if loop[1:] else job.type)
+            our_runs[variant].append(measure(variant.tool, job, path))
+            pairs = [(output("peer", it), output("ours", it)) for it in exact]
+            if variant.is_reference and not all(peer.same_output(*pair) for pair in pairs):
+                verdicts[variant] = "NO"
+    return [
+        [
+            f"{job}{variant.label}",
+            describe(peer_runs),
+            describe(ours),
+            f"{best_seconds(peer_runs) / best_seconds(ours):.1f}",
+            verdicts[variant],
+        ]
+        for variant, ours in our_runs.items()
+    ]
 
 
 def print_row(cells: list[str]) -> None:
@@ -230,6 +262,10 @@ def parse_arguments() -> argparse.Namespace:
         "--beside-itself", action="store_true", help="the peer is requant, one type at a time"
     )
     parser.add_argument("--backend", choices=["auto", "gpu", "cpu"], default="cpu")
+    parser.add_argument(
+        "--effort", nargs="+", choices=["fast", "reference", "high"], default=["reference"]
+    )
+    parser.add_argument("--simd", nargs="+", default=[""], help="values for REQUANT_SIMD")
     parser.add_argument("--threads", type=positive, default=os.cpu_count())
     parser.add_argument("--runs", type=positive, default=3)
     parser.add_argument(
@@ -252,6 +288,7 @@ def main() -> int:
     ours = requant(arguments.requant, arguments.backend, peer.requant_flags)
     if arguments.beside_itself:
         peer = replace(peer, tool=replace(ours, name="requant, type by type"))
+    variants = [variant_of(ours, it, simd) for it in arguments.effort for simd in arguments.simd]
 
     print(
         f"{arguments.model.name}, {arguments.threads} threads: "
@@ -264,9 +301,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory(dir=arguments.output_folder) as folder:
         for type_name in arguments.types:
             job = Job(arguments.model, type_name, arguments.imatrix, arguments.threads)
-            row, equal = compare(job, peer, ours, arguments.runs, Path(folder))
-            print_row(row)
-            all_equal &= equal
+            for row in compare(job, peer, variants, arguments.runs, Path(folder)):
+                print_row(row)
+                all_equal &= row[-1] != "NO"
     return 0 if all_equal else 1
 
 

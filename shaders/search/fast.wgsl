@@ -33,7 +33,7 @@ struct Ruler {
     intercept: i32,
 }
 
-// Tells the compiler that the value is short, for which some GPUs have a faster multiplication.
+// Shows a compiler that the value is short: AMD multiplies 24 bits four times as fast as 32.
 fn short(value: i32) -> i32 {
     return extractBits(value, 0u, 16u);
 }
