@@ -5,10 +5,9 @@ fn encode_fast() {
     let fit = fit_fast();
     var line: Line;
     if SCALES_CODED {
-        let furthest = select(HIGH_CODE, LOW_CODE, LOW_CODE < 0.0);
-        var factors = Line(put_half(FACTORS_AT, unsigned_zero(div(block_peak(fit.line.scale), furthest))), 0.0);
+        var factors = Line(put_half(FACTORS_AT, unsigned_zero(fit_factor(fit.line.scale, fit.costs.scale))), 0.0);
         if SHIFT_OFFSET {
-            factors.offset = neg(put_half(FACTORS_AT + 2u, unsigned_zero(abs(div(block_peak(fit.line.offset), HIGH_CODE)))));
+            factors.offset = neg(put_half(FACTORS_AT + 2u, unsigned_zero(abs(fit_factor(fit.line.offset, fit.costs.offset)))));
         }
         let codes = choose_codes(fit, factors);
         put_scales(sub_block, to_code(sub(codes.scale, LOW_CODE)), to_code(codes.offset));
@@ -34,6 +33,20 @@ fn unsigned_zero(x: f32) -> f32 {
     return bitcast<f32>(select(bitcast<u32>(pin(x)), 0u, is_zero(x)));
 }
 
+// Maps the absmax of the sub-blocks' values to the furthest code. Then least squares moves the factor
+// a little, so that the sub-blocks which the imatrix cares most about are stored most exactly.
+fn fit_factor(value: f32, cost: f32) -> f32 {
+    let factor = div(block_peak(value), select(HIGH_CODE, LOW_CODE, LOW_CODE < 0.0));
+    if !WEIGHTED {
+        return factor;
+    }
+    let exact_code = mul(value, ratio(1.0, factor));
+    let q = nearest_level(exact_code, LOW_CODE, HIGH_CODE);
+    let sum_rq = block_sum(mul(mul(cost, q), sub(exact_code, q)));
+    let sum_qq = block_sum(mul(mul(cost, q), q));
+    return mul(factor, add(clamp(ratio(sum_rq, sum_qq), -0.05, 0.05), 1.0));
+}
+
 // The codes of a sub-block's scale and minimum: the nearest, unless a neighbour does better.
 fn choose_codes(fit: FastFit, factors: Line) -> Line {
     let per_min = ratio(1.0, factors.offset);
@@ -45,12 +58,13 @@ fn choose_codes(fit: FastFit, factors: Line) -> Line {
     var least_error = GREATEST_ERROR;
     const REACH = f32(NEIGHBOURS - 1u);
     let first_scale = nearest_level(sub(scale_code, REACH / 2.0), LOW_CODE, HIGH_CODE - REACH);
-    for (var k = params.zero; k < NEIGHBOURS * NEIGHBOURS; k++) {
-        let scale = add(first_scale, f32(k / NEIGHBOURS));
+    const MINIMUMS = select(1u, NEIGHBOURS, SHIFT_OFFSET);
+    for (var k = params.zero; k < NEIGHBOURS * MINIMUMS; k++) {
+        let scale = add(first_scale, f32(k / MINIMUMS));
         // Another scale turns the line around the mean of its points.
         let offset = sub(fit.line.offset, mul(sub(mul(scale, factors.scale), fit.line.scale), fit.mean_q));
         let first_min = nearest_level(sub(mul(offset, per_min), REACH / 2.0), 0.0, HIGH_CODE - REACH);
-        let codes = Line(scale, add(first_min, f32(k % NEIGHBOURS)));
+        let codes = Line(scale, add(first_min, f32(k % MINIMUMS)));
         let error = error_under(codes, factors);
         if error < least_error {
             best = codes;

@@ -15,16 +15,20 @@ var<private> weights: array<i32, SUB_BLOCK_LEN>;
 var<private> multiplier: f32;
 // The least and the greatest of the multiplied values and zero.
 var<private> ends: Extremes;
+// The importance for which a weight is greatest.
+var<private> greatest_importance: f32;
 
 struct Line {
     scale: f32,
     offset: f32,
 }
 
-// The best line in the weights' own units, and the weighted mean of its levels.
+// The best line in the weights' own units, with the weighted mean of its levels.
 struct FastFit {
     line: Line,
     mean_q: f32,
+    // What an error in the scale and in the offset costs, on one scale for the whole block.
+    costs: Line,
 }
 
 // Maps a value to its position among the levels, in fixed point, so that truncation rounds.
@@ -82,10 +86,13 @@ fn load_scaled() {
         greatest = max(greatest, magnitude_bits(importance[i]));
     }
     multiplier = ratio(FULL_SCALE, max(range.max, neg(range.min)));
-    ends = Extremes(mul(range.min, multiplier), mul(range.max, multiplier));
     if !SHIFT_OFFSET && range.max > neg(range.min) {
         multiplier = neg(multiplier);
     }
+    let first = mul(range.min, multiplier);
+    let last = mul(range.max, multiplier);
+    ends = Extremes(min(first, last), max(first, last));
+    greatest_importance = bitcast<f32>(greatest);
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
         scaled[i] = short(i32(round_product(x[i], multiplier)));
         // About 32,767 · √(importance / greatest): the bits of a float are nearly its logarithm.
@@ -155,7 +162,8 @@ fn fit_fast() -> FastFit {
         }
     }
     let unit = ratio(256.0, multiplier);
-    return FastFit(product(line, Line(unit, unit)), best_mean);
+    let importance = mul(greatest_importance, 0x1p-32f);
+    return FastFit(product(line, Line(unit, unit)), best_mean, Line(mul(best_qq, importance), mul(f32(total_w), importance)));
 }
 
 fn product(codes: Line, factors: Line) -> Line {
@@ -180,7 +188,7 @@ fn error_under(codes: Line, factors: Line) -> f32 {
         total += weighted * weighted;
     }
     let counts = levels.scale > 0.0
-        && add(mul(levels.scale, ends.min), levels.offset) >= -MOST_CLIPPED
+        && add(mul(levels.scale, ends.min), levels.offset) >= LOW_LEVEL - MOST_CLIPPED
         && add(mul(levels.scale, ends.max), levels.offset) <= HIGH_LEVEL + MOST_CLIPPED;
     let error = mul(to_float(i32(bitcast<u32>(total) >> 1u)), mul(codes.scale, codes.scale));
     return select(GREATEST_ERROR, error, counts);

@@ -1,6 +1,6 @@
 //! The choices of `--effort fast` for each format. They are no part of the format.
 //!
-//! They were tuned on the weighted error of SmolLM2-1.7B's tensors, beside that of ggml's encoders.
+//! They were tuned on the weighted error of tensors of SmolLM2-1.7B and GPT-2, beside ggml's.
 
 use super::{Format, Levels};
 
@@ -17,7 +17,8 @@ pub struct FastSearch {
     /// The levels to which each candidate maps two points: the least and the greatest value in a
     /// format with offsets, and otherwise the signed absmax and zero.
     pub candidates: &'static [[f32; 2]],
-    /// How many of the storable scales next to the best one are tried, each with as many minimums.
+    /// How many of the storable scales next to the best one are tried, each with as many minimums
+    /// if the format has those. Uneven levels take only the nearest.
     pub neighbours: usize,
     /// A value's place between two levels is known to this many bits.
     pub fraction_bits: u32,
@@ -66,7 +67,7 @@ impl Format {
             Q3_K => (&const { around_lowest(-4.0) }, 1),
             Q4_0 => (&const { around_lowest(-8.0) }, 1),
             Q5_0 => (&const { around_lowest(-16.0) }, 1),
-            Q6_K => (&const { around_lowest(-32.0) }, 1),
+            Q6_K => (&const { around_lowest(-32.0) }, 2),
             IQ4_NL | IQ4_XS => (&AROUND_IQ4_ENDS, 1),
             _ => return None,
         };
@@ -76,7 +77,7 @@ impl Format {
             (Q6_K, true) => 1.0,
             (_, true) => 0.67,
             (Q2_K | Q4_K | Q5_K, false) => 0.5,
-            (Q6_K, false) => 0.1,
+            (Q6_K, false) => 0.0,
             (_, false) => 0.25,
         };
         // Weights end at 127, or at 63 beside the large levels of IQ4, so that no sum overflows.

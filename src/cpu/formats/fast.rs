@@ -9,7 +9,7 @@ use crate::cpu::lanes::*;
 use crate::cpu::search::factors::product;
 use crate::cpu::search::fast::{Fit, SubBlock};
 use crate::cpu::search::line::Line;
-use crate::format::{FastSearch, Format, Precision, Scales};
+use crate::format::{FastSearch, Format, Precision, Scales, Shift};
 
 #[inline(always)]
 pub fn encode<S: Simd>(
@@ -34,24 +34,26 @@ fn encode_block<S: Simd, const N: usize, const COUNT: usize>(
     packed: &mut Packed<S>,
 ) {
     let (simd, len) = (block.token(), 2 * N);
-    let zero = splat(simd, 0.0);
+    let (zero, has_offset) = (splat(simd, 0.0), search.levels.shift == Shift::Offset);
+    let none = Line::new(zero, zero);
     let mut sub_blocks = [SubBlock::<S, N>::zero(simd); COUNT];
-    let mut fits = [Fit { line: Line::new(zero, zero), mean_q: zero }; COUNT];
-    let (mut scales, mut offsets) = ([zero; COUNT], [zero; COUNT]);
+    let mut fits = [Fit { line: none, mean_q: zero, costs: none }; COUNT];
+    let [mut scales, mut offsets, mut scale_costs, mut offset_costs] = [[zero; COUNT]; 4];
     for j in 0..COUNT {
         sub_blocks[j].load(&block.x[j * len..], block.importance_of(j, len), search);
     }
     for j in 0..COUNT {
         fits[j] = sub_blocks[j].fit(simd, search);
         (scales[j], offsets[j]) = (fits[j].line.scale, fits[j].line.offset);
+        (scale_costs[j], offset_costs[j]) = (fits[j].costs.scale, fits[j].costs.offset);
     }
 
     // What the block stores as f16: its one line, or the factors of its sub-blocks' codes.
     let halves = match search.levels.scales {
-        Scales::Coded { low, high } => {
-            let furthest = if low < 0.0 { low } else { high };
-            Line::new(peak(&scales) / furthest, peak(&offsets) / high)
-        }
+        Scales::Coded { low, high } => Line::new(
+            fit_factor(&scales, &scale_costs, low, high),
+            if has_offset { fit_factor(&offsets, &offset_costs, 0.0, high) } else { zero },
+        ),
         _ => fits[0].line,
     };
     let d = stored_bits(packed, halves.scale, Precision::F16);
@@ -81,11 +83,31 @@ fn encode_block<S: Simd, const N: usize, const COUNT: usize>(
     }
 }
 
+/// Maps the absmax of `values` to the furthest code. Then least squares moves the factor a little,
+/// so that the sub-blocks which the imatrix cares most about are stored most exactly.
+#[inline(always)]
+fn fit_factor<S: Simd>(
+    values: &[Floats<S>],
+    costs: &[Floats<S>],
+    low: f32,
+    high: f32,
+) -> Floats<S> {
+    let factor = peak(values) / if low < 0.0 { low } else { high };
+    let multiplier = ratio(1.0, factor);
+    let [mut sum_rq, mut sum_qq] = [splat(factor.simd, 0.0); 2];
+    for (&value, &cost) in values.iter().zip(costs) {
+        let q = nearest_level(value * multiplier, low, high);
+        sum_rq += cost * q * (value * multiplier - q);
+        sum_qq += cost * q * q;
+    }
+    factor * (quotient(sum_rq, sum_qq).max(-0.05).min(0.05) + 1.0)
+}
+
 /// The codes of a sub-block's scale and minimum: the nearest, unless a neighbour does better.
 #[inline(always)]
 fn choose_codes<S: Simd, const N: usize>(
     sub_block: &SubBlock<S, N>,
-    Fit { line, mean_q }: &Fit<S>,
+    Fit { line, mean_q, .. }: &Fit<S>,
     factors: &Line<S>,
     (low, high): (f32, f32),
     search: &FastSearch,
@@ -107,7 +129,7 @@ fn choose_codes<S: Simd, const N: usize>(
         // Another scale turns the line around the mean of its points.
         let offset = line.offset - (scale * factors.scale - line.scale) * *mean_q;
         let first_min = nearest_level(offset * per_min - reach / 2.0, 0.0, high - reach);
-        for up in 0..search.neighbours {
+        for up in 0..if search.levels.shift == Shift::Offset { search.neighbours } else { 1 } {
             let codes = Line::new(scale, first_min + up as f32);
             let error = sub_block.error(&codes, factors, search);
             best.replace_where(error.simd_lt(least_error), codes);

@@ -29,13 +29,18 @@ pub struct SubBlock<S: Simd, const N: usize> {
     /// The least and the greatest of the values and zero.
     min: Floats<S>,
     max: Floats<S>,
+    /// The importance for which a weight is greatest.
+    importance: f32,
 }
 
-/// The best line in the weights' own units, and the weighted mean of its levels.
+/// The best line in the weights' own units, with the weighted mean of its levels.
 #[derive(Clone, Copy)]
 pub struct Fit<S: Simd> {
     pub line: Line<S>,
     pub mean_q: Floats<S>,
+    /// What an error in the scale and in the offset costs, on one scale for the whole block. It is
+    /// zero without an imatrix.
+    pub costs: Line<S>,
 }
 
 /// Maps a value to its position among the levels, in fixed point, so that truncation rounds.
@@ -72,7 +77,7 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
     #[inline(always)]
     pub fn zero(simd: S) -> Self {
         let (zero, zeros) = (splat(simd, 0.0), [Pairs::splat(simd, 0); N]);
-        Self { x: zeros, w: zeros, multiplier: zero, min: zero, max: zero }
+        Self { x: zeros, w: zeros, multiplier: zero, min: zero, max: zero, importance: 0.0 }
     }
 
     #[inline(always)]
@@ -87,9 +92,11 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
         let multiplier = only(absmax.simd_ge(NEGLIGIBLE), FULL_SCALE / absmax);
         let flips = max.simd_gt(-min) & Mask::splat(simd, search.levels.shift == Shift::None);
         self.multiplier = flips.select(-multiplier, multiplier);
-        (self.min, self.max) = (min * multiplier, max * multiplier);
+        let (first, last) = (min * self.multiplier, max * self.multiplier);
+        (self.min, self.max) = (first.min(last), first.max(last));
 
-        let roots = importance.map_or([[i16::MAX; 2]; N], relative_roots);
+        let roots;
+        (self.importance, roots) = importance.map_or((0.0, [[i16::MAX; 2]; N]), relative_roots);
         for i in 0..N {
             self.x[i] = to_pair(x[i][0] * self.multiplier, x[i][1] * self.multiplier);
             let by_size = mul_high(self.x[i].abs(), Pairs::splat(simd, search.weight_slope));
@@ -111,8 +118,8 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
             sum_w += dot(self.w[i], self.w[i]);
             sum_x += dot(wx[i], self.w[i]);
         }
-        let per_weight = 1.0 / sum_w.to_float::<Floats<S>>();
-        let sum_x: Floats<S> = sum_x.to_float();
+        let (sum_w, sum_x): (Floats<S>, Floats<S>) = (sum_w.to_float(), sum_x.to_float());
+        let per_weight = 1.0 / sum_w;
         let (from, to) =
             if has_offset { (self.min, self.max) } else { (splat(simd, -FULL_SCALE), zero) };
         let per_span = ratio(1.0, to - from);
@@ -153,7 +160,13 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
             offset = through_zero.select(zero, offset);
         }
         let unit = ratio(256.0, self.multiplier);
-        Fit { line: Line::new(scale * unit, offset * unit), mean_q: best_mean }
+        // The power of two keeps sums of the costs finite under any imatrix.
+        let importance = self.importance / 4_294_967_296.0;
+        Fit {
+            line: Line::new(scale * unit, offset * unit),
+            mean_q: best_mean,
+            costs: Line::new(best_qq * importance, sum_w * importance),
+        }
     }
 
     /// Σw²·q, which only an offset needs, Σw²·q² and Σw²·q·x / 256.
@@ -197,7 +210,7 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
         }
         let sum: Floats<S> = (sum.cast_unsigned() >> 1).cast_signed().to_float();
         let counts = slope.simd_gt(0.0)
-            & (slope * self.min + intercept).simd_ge(-MOST_CLIPPED)
+            & (slope * self.min + intercept).simd_ge(search.levels.low - MOST_CLIPPED)
             & (slope * self.max + intercept).simd_le(search.levels.high + MOST_CLIPPED);
         counts.select(sum * (codes.scale * codes.scale), splat(simd, f32::MAX))
     }
@@ -227,10 +240,11 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
     }
 }
 
-/// About 32,767 · √(importance / greatest importance). The bits of a float are nearly its
-/// logarithm, so halving their difference is within 7% of that, which is enough for a weight.
+/// The greatest importance, and about 32,767 · √(importance / greatest).
+/// The bits of a float are nearly its logarithm, so halving their difference is within 7% of that
+/// root, which is enough for a weight.
 #[inline(always)]
-fn relative_roots<const N: usize>(importance: &[f32]) -> [[i16; 2]; N] {
+fn relative_roots<const N: usize>(importance: &[f32]) -> (f32, [[i16; 2]; N]) {
     let importance = &importance[..2 * N];
     let bits = |i: usize| importance[i].abs().to_bits();
     let greatest = (0..2 * N).fold(0, |greatest, i| bits(i).max(greatest));
@@ -240,5 +254,5 @@ fn relative_roots<const N: usize>(importance: &[f32]) -> [[i16; 2]; N] {
         // The integer part of that float.
         *root = ((float & 0x7f_ffff | 0x80_0000) >> (150 - (float >> 23)).min(31)) as i16;
     }
-    roots
+    (f32::from_bits(greatest), roots)
 }
