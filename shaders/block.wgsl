@@ -5,8 +5,6 @@
 // Where more than 32 weights share a scale, a sub-block here is 32 of those WEIGHTS_PER_SCALE.
 
 var<private> block_index: u32;
-// Which of its block's sub-blocks the invocation owns.
-var<private> sub_block: u32;
 
 // Values `i` to `i + 3` of the sub-block, with no check of their range.
 fn load_quad(i: u32) -> vec4<f32> {
@@ -15,7 +13,7 @@ fn load_quad(i: u32) -> vec4<f32> {
 
 fn importance_quad(i: u32) -> vec4<f32> {
     let column = block_index % params.blocks_per_row * BLOCK_LEN + sub_block * SUB_BLOCK_LEN + i;
-    return side_inputs[(TABLE_LEN + column) / 4u];
+    return side_quad((GRID_LEN + column) / 4u);
 }
 
 fn set_quad(x: ptr<function, SubBlock>, i: u32, quad: vec4<f32>) {
@@ -52,7 +50,7 @@ fn load_importance(w: ptr<function, SubBlock>) -> bool {
 // What is known of the whole row, or of this span of it: its mean square, or its scale and its zero
 // point.
 fn row_input(index: u32) -> f32 {
-    let first = TABLE_LEN + select(0u, params.blocks_per_row * BLOCK_LEN, WEIGHTED);
+    let first = GRID_LEN + select(0u, params.blocks_per_row * BLOCK_LEN, WEIGHTED);
     let spans = (params.blocks_per_row - 1u) / SPAN_BLOCKS + 1u;
     let span = block_index / params.blocks_per_row * spans + block_index % params.blocks_per_row / SPAN_BLOCKS;
     return checked_row_input(first + span * ROW_INPUTS + index);
@@ -61,10 +59,11 @@ fn row_input(index: u32) -> f32 {
 @compute @workgroup_size(WORKGROUP_SIZE)
 fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index) index: u32) {
     lane = index;
+    group_index = group.x;
     own_block = lane / SUB_BLOCKS;
     sub_block = lane % SUB_BLOCKS;
     // Every invocation has to reach every barrier, so those past the end repeat the last block.
     block_index = min(group.x * WORKGROUP_BLOCKS + own_block, params.block_count - 1u);
     encode_block();
-    finish(group.x);
+    finish();
 }

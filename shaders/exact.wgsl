@@ -28,7 +28,7 @@ fn sub(a: f32, b: f32) -> f32 {
     return pin(a - b);
 }
 
-// For the inner loops, where the limits on what `load` accepts keep a product in range.
+// For the inner loops, where the limits of input.wgsl keep a product in range.
 fn mul(a: f32, b: f32) -> f32 {
     return pin(a * b);
 }
@@ -41,6 +41,11 @@ fn round_product(a: f32, b: f32) -> f32 {
 // The bits of the sum, for a caller that goes on with integer operations, which do the work of a pin.
 fn sum_bits(a: f32, b: f32) -> u32 {
     return bitcast<u32>(a + b);
+}
+
+// x − a · b, for factors of at most 12 significant bits. Their product is exact, so fusing is harmless.
+fn sub_short_product(x: f32, a: f32, b: f32) -> f32 {
+    return pin(x - a * b);
 }
 
 // For products of sums, which can leave the range whatever the inputs are.
@@ -64,12 +69,8 @@ fn is_ordinary(power_of_two: i32) -> bool {
     return u32(power_of_two + 102) <= 102u + 124u;
 }
 
-fn biased_exponent(x: f32) -> u32 {
-    return extractBits(bitcast<u32>(x), 23u, 8u);
-}
-
 fn exponent(x: f32) -> i32 {
-    return i32(biased_exponent(x)) - 127;
+    return i32(extractBits(bitcast<u32>(x), 23u, 8u)) - 127;
 }
 
 fn magnitude_bits(x: f32) -> u32 {
@@ -105,18 +106,21 @@ fn ratio(a: f32, b: f32) -> f32 {
 fn quotient_bits(a: f32, b: f32) -> u32 {
     let fraction = (bitcast<u32>(a) & MANTISSA) | IMPLICIT_ONE;
     let divisor = i32((bitcast<u32>(b) & MANTISSA) | IMPLICIT_ONE);
-    let below_one = u32(i32(fraction) < divisor);
-    let dividend = fraction << below_one;
+    let dividend = fraction << u32(i32(fraction) < divisor);
 
-    let reciprocal = 1.0 / f32(divisor);
-    let guess = i32(f32(dividend) * reciprocal * 8388608.0);
+    // 2²³ / divisor
+    let reciprocal = 1.0 / bitcast<f32>((bitcast<u32>(b) & MANTISSA) | 0x3f800000u);
+    // From 2²³ to 2²⁴ the bits of a float count in ones, which spares a conversion and its clamp.
+    let guess = bitcast<i32>(f32(dividend) * reciprocal) - (149i << 23u);
     // Both terms of a remainder wrap, but their small difference is exact.
     let remainder = i32(dividend << 23u) - guess * divisor;
-    // This floor is wrong only next to an integer, so the nearest integer is it or the one above.
-    let correction = i32(floor(f32(remainder) * reciprocal));
+    // ⌊remainder / divisor⌋, read off the bits in the same way. It is wrong only next to an integer, so
+    // the nearest integer is it or the one above.
+    let correction = (bitcast<i32>(f32(remainder) * reciprocal + 0x1.8p38f) >> 8u) - 0x52c000;
     let quotient = guess + correction + i32(remainder - correction * divisor > (divisor >> 1u));
 
-    let power = i32(biased_exponent(a) - biased_exponent(b) - below_one);
+    // The mantissas borrow from the exponents just if their quotient is below one.
+    let power = i32(magnitude_bits(a) - magnitude_bits(b)) >> 23u;
     let has_zero = is_zero(a) | is_zero(b);
     need(has_zero | is_ordinary(power));
     return select((u32(power + 126) << 23u) + u32(quotient), 0u, has_zero);

@@ -3,6 +3,9 @@
 // All of these but `post` and `posted` have barriers: every invocation of the workgroup has to call
 // them, so they may stand under a constant condition but under no other.
 
+// Which of its block's sub-blocks the invocation owns.
+var<private> sub_block: u32;
+
 // Each shelf has a place for each invocation.
 const SHELVES = 4u;
 var<workgroup> board: array<f32, SHELVES * WORKGROUP_SIZE>;
@@ -31,7 +34,10 @@ fn gather(value: f32) -> Scales {
         own[0] = value;
         return own;
     }
-    post(0u, sub_block, value);
+    // In error feedback, a block has more invocations than sub-blocks.
+    if sub_block < SUB_BLOCKS {
+        post(0u, sub_block, value);
+    }
     workgroupBarrier();
     let values = posted(0u);
     workgroupBarrier();

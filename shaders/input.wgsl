@@ -2,9 +2,6 @@
 //
 // The host defines the format of the source by a flag: SOURCE_F32, SOURCE_F16 or SOURCE_BF16.
 
-// A lattice's grid, or the shares of error feedback, come first among the side inputs.
-const TABLE_LEN = GRID_LEN;
-
 // The f32 bits of four values of the source, from `first` on, which is a multiple of four.
 fn source_bits(first: u32) -> vec4<u32> {
     if SOURCE_F32 {
@@ -55,8 +52,13 @@ fn check_importance(seen: Magnitudes) {
     need(are_within(seen, -36, 30));
 }
 
+// Side inputs 4 · `quad` to 4 · `quad` + 3.
+fn side_quad(quad: u32) -> vec4<f32> {
+    return bitcast<vec4<f32>>(side_inputs[quad]);
+}
+
 fn side_input(index: u32) -> f32 {
-    let quad = side_inputs[index / 4u];
+    let quad = side_quad(index / 4u);
     let pair = select(quad.xy, quad.zw, (index & 2u) != 0u);
     return select(pair.x, pair.y, (index & 1u) != 0u);
 }

@@ -6,6 +6,7 @@ const WORKGROUP_WORDS = WORKGROUP_BLOCKS * BLOCK_BYTES / 4u;
 var<workgroup> packed: array<atomic<u32>, WORKGROUP_WORDS + 1u>;
 var<workgroup> redo: array<atomic<u32>, 8>;
 
+var<private> group_index: u32;
 // This invocation's place in the workgroup.
 var<private> lane: u32;
 // The block of the workgroup that `put` writes to, and that `need` marks.
@@ -51,21 +52,21 @@ fn put_half(byte: u32, value: f32) -> f32 {
 }
 
 // Copies the blocks out, with neighbouring invocations on neighbouring words, and then reports.
-fn finish(group: u32) {
+fn finish() {
     work_for(own_block);
     workgroupBarrier();
     for (var first = 0u; first < WORKGROUP_WORDS; first += WORKGROUP_SIZE) {
         if first + lane < WORKGROUP_WORDS {
-            encoded[group * WORKGROUP_WORDS + first + lane] = atomicLoad(&packed[first + lane]);
+            encoded[group_index * WORKGROUP_WORDS + first + lane] = atomicLoad(&packed[first + lane]);
         }
     }
     if lane < 8u {
-        reports[group].redo[lane] = atomicLoad(&redo[lane]);
+        reports[group_index].redo[lane] = atomicLoad(&redo[lane]);
     }
     // wgpu ignores the status of a command buffer on Metal, so there the serial number is the only
     // sign that a workgroup ran to its end. It has to follow every store of every invocation.
     storageBarrier();
     if lane == 0u {
-        reports[group].serial = params.serial;
+        reports[group_index].serial = params.serial;
     }
 }

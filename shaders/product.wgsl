@@ -23,7 +23,7 @@ fn main(@builtin(workgroup_id) group: vec3<u32>, @builtin(local_invocation_index
     var sums: mat4x4<f32>;
     for (var first = 0u; first < depth; first += STEP) {
         let line = lane / 4u;
-        let of_left = side_inputs[((top + line) * depth + first) / 4u + lane % 4u];
+        let of_left = bitcast<vec4<f32>>(side_inputs[((top + line) * depth + first) / 4u + lane % 4u]);
         let of_right = bitcast<vec4<f32>>(source[((first_column + line) * depth + first) / 4u + lane % 4u]);
         for (var k = 0u; k < 4u; k++) {
             left[(lane % 4u * 4u + k) * SIDE + line] = of_left[k];

@@ -4,6 +4,27 @@ fn uneven_level(code: u32) -> f32 {
     return f32(extractBits(bitcast<i32>(IQ4_LEVELS[code / 4u]), code % 4u * 8u, 8u));
 }
 
+// Twice the midpoint of two levels is an integer, so ⌊2x⌋ decides which is nearest. These bounds
+// lie beyond the outermost midpoints.
+const LEAST_TWICE = -240.0;
+const GREATEST_TWICE = 207.0;
+const TWICE_COUNT = u32(GREATEST_TWICE - LEAST_TWICE) + 1u;
+
+// wgpu counts this against the limit in every kernel that names it, even under a false condition.
+var<workgroup> nearest_levels: array<f32, select(1u, TWICE_COUNT, FORMAT_IQ4_NL || FORMAT_IQ4_XS)>;
+
+// Has to come before `nearest_uneven_level`. It has a barrier.
+fn tabulate_uneven_levels() {
+    for (var i = lane; i < TWICE_COUNT; i += WORKGROUP_SIZE) {
+        nearest_levels[i] = uneven_level(nearest_code(mul(add(f32(i), LEAST_TWICE), 0.5)));
+    }
+    workgroupBarrier();
+}
+
+fn nearest_uneven_level(x: f32) -> f32 {
+    return nearest_levels[i32(floor(clamp(add(x, x), LEAST_TWICE, GREATEST_TWICE))) - i32(LEAST_TWICE)];
+}
+
 // The code of the level nearest to `x`. Ties go up. As a loop, this would use up lavapipe's limit.
 fn nearest_code(x: f32) -> u32 {
     let twice = add(x, x);

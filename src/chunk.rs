@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::error::{Error, Result};
+use crate::feedback::Feedback;
 use crate::format::{Format, RowScale};
 use crate::source::Source;
 
@@ -38,9 +39,10 @@ pub struct Chunk<'a> {
     /// that follow from the chunk, if they are not given.
     pub row_scales: &'a [RowScale],
     pub search: Search,
-    /// For a wide search: row `i` says how much of the error in column `i` of a block is taken
-    /// from each later column.
-    pub feedback: Option<&'a [f32]>,
+    /// For [`Search::Feedback`], where it takes the place of an importance.
+    pub feedback: Option<&'a Feedback>,
+    /// Set for the CPU's kernel, which gets one panel of columns at a time: see [`Feedback::shares`].
+    pub shares: Option<&'a [f32]>,
     /// The backend has just encoded these same bytes in another format, and may still have them.
     pub is_repeat: bool,
 }
@@ -56,6 +58,7 @@ impl<'a> Chunk<'a> {
             row_scales: &[],
             search: Search::Reference,
             feedback: None,
+            shares: None,
             is_repeat: false,
         }
     }

@@ -4,6 +4,7 @@
 // Both pick their final codes against the scale as it was before it became an f16.
 
 fn encode() {
+    tabulate_uneven_levels();
     var x = load_sub_block();
     let variance = block_variance(&x, 2.0);
     var w: SubBlock;

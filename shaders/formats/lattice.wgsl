@@ -20,14 +20,14 @@ fn encode() {
 
     let sum_xq = block_sum(fit.sum_xq);
     let sum_qq = block_sum(fit.sum_qq);
-    let d = mul(ratio(sum_xq, sum_qq), GAIN_PER_UNIT);
+    // A sum that starts from zero is never −0, but a compiler may drop that first addition.
+    let half = select(checked_half(mul(ratio(sum_xq, sum_qq), GAIN_PER_UNIT)), 0u, magnitude_bits(sum_xq) == 0u);
     if FORMAT_IQ1_M {
-        let half = checked_half(d);
         for (var nibble = 0u; nibble < 4u; nibble++) {
             put(49u + 2u * nibble, 4u, (half >> (4u * nibble)) & 15u);
         }
     } else {
-        put_half(0u, d);
+        put(0u, 0u, half);
     }
 }
 

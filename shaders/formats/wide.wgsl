@@ -11,9 +11,12 @@ var<private> held: array<Terms, select(1u, SUB_BLOCK_LEN / 4u, IS_HELD)>;
 var<private> inverse_rms: f32;
 
 fn encode_wide() {
+    if UNEVEN {
+        tabulate_uneven_levels();
+    }
     var seen = NO_MAGNITUDES;
     var sum_xx = 0.0;
-    for (var i = 0u; i < SUB_BLOCK_LEN; i += 4u) {
+    for (var i = loop_start(); i < SUB_BLOCK_LEN; i += 4u) {
         let x = load_quad(i);
         seen = including(seen, x);
         for (var k = 0u; k < 4u; k++) {
@@ -36,7 +39,7 @@ fn encode_wide() {
     }
 
     let multiplier = ratio(1.0, line.scale);
-    for (var i = 0u; i < SUB_BLOCK_LEN; i += 4u) {
+    for (var i = loop_start(); i < SUB_BLOCK_LEN; i += 4u) {
         let x = terms(sub_block, i).x;
         var codes: vec4<u32>;
         for (var k = 0u; k < 4u; k++) {

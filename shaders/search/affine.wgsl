@@ -47,7 +47,8 @@ fn fit_affine(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, top: f32, 
     // An error of one rounding step, 2⁻²⁵ of the span, must not vanish when it is squared.
     need(is_zero(span) || exponent(sum_w) + 2 * exponent(span) >= -70);
 
-    for (var k = 0u; k < sweep.count; k++) {
+    // With an imatrix the sweep varies from block to block, and a loop is cheaper if its length does not.
+    for (var k = 0u; k < select(sweep.count, WEIGHTED_SWEEP.count, WEIGHTED); k++) {
         let levels = add(add(sweep.first, mul(sweep.step, f32(k))), top);
         var trial = AffineFit(0.0, 0.0, fit.offset, ratio(levels, sub(range.max, fit.offset)));
         var sum_q = 0.0;
@@ -61,7 +62,7 @@ fn fit_affine(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, top: f32, 
             sum_xq = add(sum_xq, mul(wq, x[i]));
         }
         let determinant = cross_difference(sum_w, sum_qq, sum_q, sum_q);
-        if determinant <= 0.0 {
+        if (determinant <= 0.0) | (k >= sweep.count) {
             continue;
         }
         let offset = div(cross_difference(sum_qq, sum_x, sum_q, sum_xq), determinant);
@@ -69,7 +70,7 @@ fn fit_affine(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, top: f32, 
         let through_zero = offset > 0.0;
         trial.offset = choose(!through_zero, offset, 0.0);
         trial.scale = div(
-            choose(through_zero, sum_xq, cross_difference(sum_w, sum_xq, sum_x, sum_q)),
+            select(cross_difference(sum_w, sum_xq, sum_x, sum_q), sum_xq, through_zero),
             select(determinant, sum_qq, through_zero),
         );
         let error = affine_error(x, w, &q, trial, sweep);

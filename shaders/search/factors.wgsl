@@ -95,7 +95,7 @@ fn in_precision(x: f32) -> f32 {
 
 // A zero gets no sign, since a GPU's arithmetic may lose it.
 fn stored_bits(x: f32) -> u32 {
-    let bits = select(bitcast<u32>(x), 0u, is_zero(x));
+    let bits = select(bitcast<u32>(x), 0u, magnitude_bits(x) == 0u);
     if STORED_F16 {
         return checked_half(bitcast<f32>(bits));
     }

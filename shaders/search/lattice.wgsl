@@ -29,6 +29,13 @@ struct Nearest {
     point: u32,
 }
 
+// The walk over a grid so far: the bits of the least cost, and the two bytes of the point that has it.
+struct Walk {
+    cost: u32,
+    high: u32,
+    tagged_low: u32,
+}
+
 // What turns the sub-block's weights into the values that the levels should match.
 struct Targets {
     // A bit for each weight whose sign is stored apart as negative.
@@ -168,14 +175,27 @@ fn costs_at(scale: f32, shift: f32, group: ptr<function, Group>) -> Costs {
 }
 
 // Positive floats order as their bits do, so an integer `min` carries a tag along for free.
-fn tagged(cost: f32, low: u32) -> u32 {
-    return (bitcast<u32>(cost) & ~0xffu) | low;
+fn tagged(first_cost: f32, second_cost: f32, low: u32) -> u32 {
+    return (sum_bits(first_cost, second_cost) & ~0xffu) | low;
 }
 
-// The better of `best` and the point with this high byte and the least of its tagged low bytes.
-fn better(best: Nearest, high_cost: f32, high: u32, low: u32) -> Nearest {
-    let cost = add(high_cost, bitcast<f32>(low));
-    return Nearest(min(best.cost, cost), select(best.point, (high << 8u) | (low & 0xffu), cost < best.cost));
+// The best point with this high byte, given the least of its tagged low bytes.
+fn with_high(first_cost: f32, second_cost: f32, high: u32, tagged_low: u32) -> Walk {
+    return Walk(sum_bits(add(first_cost, second_cost), bitcast<f32>(tagged_low)), high, tagged_low);
+}
+
+// The best of three, in one `min3`. The last of equals wins, so a grid is walked backwards.
+fn best_of(best: Walk, a: Walk, b: Walk) -> Walk {
+    let cost = min(min(best.cost, a.cost), b.cost);
+    return Walk(
+        cost,
+        select(select(best.high, a.high, a.cost == cost), b.high, b.cost == cost),
+        select(select(best.tagged_low, a.tagged_low, a.cost == cost), b.tagged_low, b.cost == cost),
+    );
+}
+
+fn end_of(walk: Walk) -> Nearest {
+    return Nearest(bitcast<f32>(walk.cost), (walk.high << 8u) | (walk.tagged_low & 0xffu));
 }
 
 // The level of weight `i` of a point, with its shift.

@@ -14,7 +14,7 @@ fn fit_levels(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> f32 {
         var sum_xq = 0.0;
         var sum_qq = 0.0;
         for (var i = 0u; i < 32u; i++) {
-            let q = uneven_level(nearest_code(mul(multiplier, x[i])));
+            let q = nearest_uneven_level(mul(multiplier, x[i]));
             let wq = mul(w[i], q);
             sum_xq = add(sum_xq, mul(wq, x[i]));
             sum_qq = add(sum_qq, mul(wq, q));

@@ -46,7 +46,7 @@ struct Refit {
 fn level(line: Line, x: f32, multiplier: f32) -> f32 {
     let shifted = select(x, sub(x, line.offset), SHIFT_OFFSET);
     if UNEVEN {
-        return uneven_level(nearest_code(mul(shifted, multiplier)));
+        return nearest_uneven_level(mul(shifted, multiplier));
     }
     if SHIFT_ZERO_POINT {
         return scaled_level(multiplier, shifted, sub(LOW_LEVEL, line.zero_point), sub(HIGH_LEVEL, line.zero_point));
@@ -65,7 +65,8 @@ fn code_of(line: Line, q: f32) -> u32 {
     if UNEVEN {
         return nearest_code(q);
     }
-    return to_code(add(q, sub(line.zero_point, LOW_LEVEL)));
+    // Adding 2²³ leaves an integer in the low bits.
+    return sum_bits(q, add(sub(line.zero_point, LOW_LEVEL), 0x1p23f)) & 0xffu;
 }
 
 // The least-squares line through the same levels, and its error.
@@ -89,6 +90,12 @@ fn refit(line: Line, sums: Sums) -> Refit {
     return Refit(Line(add(line.scale, steeper), add(line.offset, higher), line.zero_point), sub(sums.rr, gain));
 }
 
+// Where a loop over a sub-block starts. For a long one that is a zero which the compiler cannot see, or
+// it would unroll the loop and try to hold all of the values in registers.
+fn loop_start() -> u32 {
+    return select(params.zero, 0u, SUB_BLOCK_LEN <= 32u);
+}
+
 // A sub-block, with what every candidate needs to know of it.
 struct Survey {
     j: u32,
@@ -99,10 +106,11 @@ struct Survey {
 fn survey(j: u32) -> Survey {
     let first = select(terms(j, 0u).x.x, 0.0, ANCHORED);
     var found = Survey(j, Extremes(first, first), 0.0);
-    for (var i = 0u; i < SUB_BLOCK_LEN; i += 4u) {
+    for (var i = loop_start(); i < SUB_BLOCK_LEN; i += 4u) {
         let quad = terms(j, i);
         for (var k = 0u; k < 4u; k++) {
-            found.range = widened(found.range, quad.x[k]);
+            // Unlike the reference searches, this one stores no sign of a zero.
+            found.range = Extremes(min(found.range.min, quad.x[k]), max(found.range.max, quad.x[k]));
             found.sum_w = add(found.sum_w, quad.w[k]);
         }
     }
@@ -114,7 +122,7 @@ fn measure(surveyed: Survey, line: Line) -> Sums {
     sums.w = surveyed.sum_w;
     var seen = NO_MAGNITUDES;
     let multiplier = ratio(1.0, line.scale);
-    for (var i = 0u; i < SUB_BLOCK_LEN; i += 4u) {
+    for (var i = loop_start(); i < SUB_BLOCK_LEN; i += 4u) {
         let quad = terms(surveyed.j, i);
         var residuals: vec4<f32>;
         for (var k = 0u; k < 4u; k++) {

@@ -44,6 +44,9 @@ impl Cpu {
         if chunk.lacks_outer_scales() {
             return self.encode(Chunk { row_scales: &self.outer_scales(chunk)?, ..chunk }, output);
         }
+        if let Some(feedback) = chunk.feedback {
+            return feedback.encode(self, chunk, output);
+        }
         let band_bytes = LANES * chunk.encoded_row_bytes();
         chunk
             .split(LANES)
@@ -88,6 +91,7 @@ fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), B
     let mut packed = Packed::new(simd);
     let fast_search =
         rows.to.fast_search(rows.importance.is_some()).filter(|_| rows.search == Search::Fast);
+    let mut panel = rows.shares.map(|shares| formats::wide::Panel::new(simd, shares));
 
     for index in 0..rows.columns / layout.block_len {
         let first_column = index * layout.block_len;
@@ -100,7 +104,7 @@ fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), B
         if let Some(search) = &fast_search {
             formats::fast::encode(&block, rows.to, search, &mut packed);
         } else if rows.search.is_wide() {
-            formats::wide::encode(&block, rows.to, rows.feedback, &mut packed);
+            formats::wide::encode(&block, rows.to, panel.as_mut(), &mut packed);
         } else {
             formats::encode(rows.to, &block, &mut packed);
         }

@@ -8,14 +8,12 @@ use super::staged::StagedFile;
 use super::tiles::TileReader;
 use super::work::{Destination, Encoding};
 use crate::chunk::{Chunk, ChunkEncoder};
-use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::format::{Order, Plane, RowScale};
 use crate::seconds::{Seconds, timed};
 
 /// One worker's buffers.
 pub struct PieceEncoder<'a> {
-    cpu: Cpu,
     files: &'a [StagedFile],
     reader: TileReader,
     /// One for each encoding of the task.
@@ -29,7 +27,6 @@ pub struct PieceEncoder<'a> {
 impl<'a> PieceEncoder<'a> {
     pub fn new(reader: TileReader, files: &'a [StagedFile]) -> Self {
         Self {
-            cpu: reader.cpu,
             files,
             reader,
             blocks: Vec::new(),
@@ -62,7 +59,7 @@ impl<'a> PieceEncoder<'a> {
         chunk_weights: usize,
         mut lease: impl FnMut() -> Result<B>,
     ) -> Result<()> {
-        let (task, files, cpu) = (piece.task, self.files, self.cpu);
+        let (task, files) = (piece.task, self.files);
         let is_wanted = |(encoding, _): &(&Encoding, _)| !is_written(files, piece, encoding);
         let wanted: Vec<_> = task.encodings.iter().zip(row_scales).filter(is_wanted).collect();
         let Some(&(first, _)) = wanted.first() else { return Ok(()) };
@@ -97,15 +94,13 @@ impl<'a> PieceEncoder<'a> {
                         .as_deref()
                         .map(|all| &all[tile.columns.clone()]),
                     row_scales: row_scales.get(tile.rows.clone()).unwrap_or(&repeated),
-                    search: encoding.search,
+                    search: encoding.search(),
+                    feedback: encoding.feedback.as_deref(),
                     is_repeat: index > 0 && !task.has_feedback(),
                     ..chunk
                 };
                 let mut backend = |chunk: Chunk, output: &mut [u8]| {
-                    let encoded = timed(&mut self.seconds.kernel, || match &encoding.feedback {
-                        Some(feedback) => feedback.encode(cpu, chunk, output, &mut backend),
-                        None => backend(chunk, output),
-                    });
+                    let encoded = timed(&mut self.seconds.kernel, || backend(chunk, output));
                     encoded?.map_err(|bad_weight| piece.blame(bad_weight))
                 };
                 let rows = &mut blocks[(tile.rows.start - piece.rows.start) * row_bytes..]

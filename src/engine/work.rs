@@ -117,10 +117,12 @@ impl Encoding {
         Self { importance, ..Self::new(to, RowScales::None, vec![(Plane::BLOCKS, destination)]) }
     }
 
+    pub fn search(&self) -> Search {
+        if self.feedback.is_some() { Search::Feedback } else { self.search }
+    }
+
     fn searches(&self) -> bool {
-        self.search.is_wide()
-            || self.feedback.is_some()
-            || self.to.searches(self.importance.is_some())
+        self.search().is_wide() || self.to.searches(self.importance.is_some())
     }
 }
 

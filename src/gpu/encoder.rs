@@ -1,14 +1,17 @@
 //! Encodes chunks through a slot, and hands the CPU the blocks that no GPU can make exact.
 
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use wgpu::ComputePipeline;
 
+use super::panels::{self, Panels};
 use super::slot::{Dispatch, Slot};
 use super::{Failure, Gpu, Kernel, blame, self_test};
-use crate::chunk::{BadWeight, Chunk};
+use crate::chunk::{BadWeight, Chunk, Search};
 use crate::cpu::{Cpu, LANES, column_costs};
 use crate::error::Result;
+use crate::feedback::PANEL;
 use crate::seconds::Seconds;
 
 /// Larger slots copy no faster.
@@ -28,18 +31,29 @@ pub struct Encoder<'a> {
     gpu: &'a Gpu,
     cpu: Cpu,
     slot: Slot<'a>,
-    batch_weights: usize,
+    panels: Option<Panels>,
+    /// How many weights the device is fast enough to take at once. Kernels differ a hundredfold.
+    batch_weights: HashMap<Kernel, usize>,
+    /// That of the kernel which ran last.
+    last_batch_weights: usize,
 }
 
 impl<'a> Encoder<'a> {
     pub fn new(gpu: &'a Gpu, cpu: Cpu) -> Result<Self> {
         let slot = Slot::new(gpu, SLOT_BYTES).map_err(|failure| blame(&gpu.name, failure))?;
-        Ok(Self { gpu, cpu, slot, batch_weights: SMALLEST_BATCH })
+        Ok(Self {
+            gpu,
+            cpu,
+            slot,
+            panels: None,
+            batch_weights: HashMap::new(),
+            last_batch_weights: SMALLEST_BATCH,
+        })
     }
 
-    /// How many weights the device is fast enough to take at once.
+    /// A good size for the next chunk. A larger one is safe, since each kernel cuts its own batches.
     pub fn batch_weights(&self) -> usize {
-        self.batch_weights
+        self.last_batch_weights
     }
 
     pub fn seconds(&self) -> Seconds {
@@ -48,6 +62,11 @@ impl<'a> Encoder<'a> {
 
     pub fn prepare(&mut self, kernel: Kernel) -> Result<ComputePipeline> {
         let (gpu, cpu) = (self.gpu, self.cpu);
+        let has_feedback = matches!(kernel, Kernel::Encode { search: Search::Feedback, .. });
+        if has_feedback && self.panels.is_none() {
+            // The self-test of each feedback encoder covers this kernel too.
+            self.panels = Some(Panels::new(gpu, gpu.prepare(Kernel::Carry, |_| Ok(()))?));
+        }
         gpu.prepare(kernel, |pipeline| {
             self_test::check_encoder(kernel, cpu, |chunk, output| {
                 self.dispatch(pipeline, chunk, output)
@@ -64,29 +83,54 @@ impl<'a> Encoder<'a> {
                 Err(bad_weight) => Ok(Err(bad_weight)),
             };
         }
-        if chunk.columns > LONGEST_ROW || chunk.feedback.is_some() {
+        if chunk.columns > LONGEST_ROW {
             let blocks = chunk.rows() * chunk.columns / chunk.to.layout().block_len;
             return Ok(self.cpu.encode(chunk, output).map(|()| blocks));
         }
 
-        let pipeline = self.prepare(Kernel::for_chunk(&chunk))?;
-        let mut redone = 0;
-        let batch_rows = SLOT_BYTES / chunk.row_bytes().max(chunk.encoded_row_bytes());
-        let batches = chunk.split(batch_rows);
-        for (batch, output) in
-            batches.zip(output.chunks_mut(batch_rows * chunk.encoded_row_bytes()))
-        {
+        let kernel = Kernel::for_chunk(&chunk);
+        let pipeline = self.prepare(kernel)?;
+        // With feedback a submission is one panel, and the last takes up to twice the mean time.
+        let (most_rows, width, submissions) = match chunk.feedback {
+            Some(_) => (panels::most_rows(chunk.columns), PANEL, chunk.columns.div_ceil(2 * PANEL)),
+            None => {
+                (SLOT_BYTES / chunk.row_bytes().max(chunk.encoded_row_bytes()), chunk.columns, 1)
+            }
+        };
+        let (mut first, mut redone) = (0, 0);
+        while first < chunk.rows() {
+            let allowed = *self.batch_weights.entry(kernel).or_insert(SMALLEST_BATCH);
+            // The engine rounds a chunk up to whole bands, which should not leave a sliver over.
+            let rows = allowed.div_ceil(width).next_multiple_of(LANES).min(most_rows);
+            let batch = chunk.slice(first..chunk.rows().min(first + rows));
+            let output = &mut output[first * chunk.encoded_row_bytes()..][..batch.encoded_bytes()];
             let started = Instant::now();
             let inexact = self
                 .dispatch(&pipeline, batch, output)
                 .map_err(|failure| blame(&self.gpu.name, failure))?;
-            self.adapt(batch.rows() * batch.columns, started.elapsed());
+            let took = started.elapsed() / submissions as u32;
+            self.last_batch_weights = adapt(allowed, batch.rows() * width, took);
+            self.batch_weights.insert(kernel, self.last_batch_weights);
             if let Err(bad_weight) = self.redo(batch, &inexact, output) {
                 return Ok(Err(bad_weight));
             }
             redone += inexact.len();
+            first += batch.rows();
         }
         Ok(Ok(redone))
+    }
+
+    /// Lets a kernel take full batches, as on a device that has been fast at it.
+    #[cfg(test)]
+    pub fn trust(&mut self, kernel: Kernel) {
+        self.last_batch_weights = LARGEST_BATCH;
+        self.batch_weights.insert(kernel, LARGEST_BATCH);
+    }
+
+    /// How many round trips there have been.
+    #[cfg(test)]
+    pub fn submissions(&self) -> u32 {
+        self.slot.serial
     }
 
     fn dispatch(
@@ -95,6 +139,9 @@ impl<'a> Encoder<'a> {
         chunk: Chunk,
         output: &mut [u8],
     ) -> Result<Vec<usize>, Failure> {
+        if let Some((feedback, panels)) = chunk.feedback.zip(self.panels.as_mut()) {
+            return panels.encode(&mut self.slot, pipeline, chunk, feedback, output);
+        }
         let grid = chunk.to.lattice().map_or(&[][..], |lattice| lattice.grid.points);
         let mut side_inputs: Vec<f32> = grid.iter().map(|&point| point.into()).collect();
         let kernel = Kernel::for_chunk(&chunk);
@@ -117,16 +164,9 @@ impl<'a> Encoder<'a> {
             is_repeat: chunk.is_repeat,
             columns: chunk.columns,
             side_inputs: &side_inputs,
+            carry: None,
         };
         self.slot.run(&dispatch, output)
-    }
-
-    fn adapt(&mut self, weights: usize, took: Duration) {
-        if took > BATCH_TIME {
-            self.batch_weights = (weights / 2).max(SMALLEST_BATCH);
-        } else if 2 * took < BATCH_TIME {
-            self.batch_weights = self.batch_weights.max(2 * weights).min(LARGEST_BATCH);
-        }
     }
 
     /// Replaces the given blocks, which are in order, with the CPU's.
@@ -148,5 +188,16 @@ impl<'a> Encoder<'a> {
             }
         }
         Ok(())
+    }
+}
+
+/// The size of a kernel's next batch, after one of `weights` that was allowed to have `allowed`.
+fn adapt(allowed: usize, weights: usize, took: Duration) -> usize {
+    if took > BATCH_TIME {
+        (weights / 2).max(SMALLEST_BATCH)
+    } else if 2 * took < BATCH_TIME {
+        allowed.max(2 * weights).min(LARGEST_BATCH)
+    } else {
+        allowed
     }
 }

@@ -1,5 +1,6 @@
 //! The WGSL that follows from the table of formats, so that no fact is kept in two places.
 
+use std::cmp::Reverse;
 use std::fmt::Write;
 
 use super::shader::{Kernel, SOURCES};
@@ -20,7 +21,7 @@ pub fn prelude(kernel: Kernel) -> String {
     let uneven_levels = bytemuck::cast::<_, [u32; 4]>(IQ4_LEVELS).map(|word| format!("{word}u"));
     let mut constants = vec![
         format!("WORKGROUP_BLOCKS = {}u", kernel.workgroup_blocks()),
-        format!("WORKGROUP_SIZE = {}u", kernel.workgroup_blocks() * sub_blocks),
+        format!("WORKGROUP_SIZE = {}u", kernel.workgroup_blocks() * kernel.invocations_per_block()),
         format!("BLOCK_LEN = {block_len}u"),
         format!("SUB_BLOCK_LEN = {sub_block_len}u"),
         format!("SUB_BLOCKS = {sub_blocks}u"),
@@ -48,17 +49,14 @@ pub fn prelude(kernel: Kernel) -> String {
     // naga tells two aliases of one array type apart, yet a search may be run on either.
     let scales =
         if sub_block_len.pow(2) == block_len { "SubBlock" } else { "array<f32, SUB_BLOCKS>" };
+    let entry = match search {
+        Search::Fast if fast_search.is_some() => "encode_fast",
+        Search::Reference | Search::Fast => "encode",
+        Search::Wide => "encode_wide",
+        Search::Feedback => "encode_panel",
+    };
+    let entry = format!("fn encode_block() {{ {entry}(); }}");
     let search = lattice.map(|it| nearest_point(it.grid)).unwrap_or_default();
-    let entry = format!(
-        "fn encode_block() {{ encode{}(); }}",
-        if fast_search.is_some() {
-            "_fast"
-        } else if levels.is_some() {
-            "_wide"
-        } else {
-            ""
-        }
-    );
     format!("const {};\nalias Scales = {scales};\n{search}{entry}\n", constants.join(";\nconst "))
 }
 
@@ -179,22 +177,31 @@ fn floats(values: &[f32]) -> String {
 
 /// The twin of `nearest_point` in `cpu/search/lattice.rs`, with its loops written out.
 fn nearest_point(grid: &Grid) -> String {
-    let cost = |first: usize, byte: u8| {
-        format!("add(costs[{first}][{}], costs[{}][{}])", byte & 15, first + 1, byte >> 4)
+    let costs = |first: usize, byte: u8| {
+        format!("costs[{first}][{}], costs[{}][{}], {byte}u", byte & 15, first + 1, byte >> 4)
     };
-    let mut body = String::from("var best = Nearest(GREATEST_COST, 0u);\n");
+    let mut body = String::from("var best = Walk(0xffffffffu, 0u, 0u);\n");
+    let mut uses = [0; 256];
+    grid.points.iter().for_each(|&point| uses[usize::from(point as u8)] += 1);
     for &low in &grid.halves().lows {
-        let _ = writeln!(body, "let low_{low} = tagged({}, {low}u);", cost(0, low));
+        let _ = writeln!(body, "let low_{low} = tagged({});", costs(0, low));
     }
-    for (high, run) in &grid.halves().runs {
-        let _ = writeln!(body, "best = better(best, {}, {high}u, {});", cost(2, *high), least(run));
+    for pair in grid.halves().runs.rchunks(2) {
+        for (high, run) in pair {
+            // With the commonest first, many runs start alike, and a compiler does that part once.
+            let mut run = run.clone();
+            run.sort_by_key(|&low| Reverse(uses[usize::from(low)]));
+            let _ = writeln!(body, "var run_{high} = low_{};", run[0]);
+            for lows in run[1..].chunks(8) {
+                let with = |least, low| format!("min({least}, low_{low})");
+                let least = lows.iter().fold(format!("run_{high}"), with);
+                let _ = writeln!(body, "run_{high} = {least};");
+            }
+        }
+        let [a, b] = [pair[pair.len() - 1].0, pair[0].0]
+            .map(|high| format!("with_high({}, run_{high})", costs(2, high)));
+        let _ = writeln!(body, "best = best_of(best, {a}, {b});");
     }
-    format!("fn nearest_point(costs: ptr<function, Costs>) -> Nearest {{\n{body}return best;\n}}\n")
-}
-
-fn least(lows: &[u8]) -> String {
-    match lows.split_at(lows.len() / 2) {
-        ([], rest) => format!("low_{}", rest[0]),
-        (first, rest) => format!("min({}, {})", least(first), least(rest)),
-    }
+    body += "return end_of(best);";
+    format!("fn nearest_point(costs: ptr<function, Costs>) -> Nearest {{\n{body}\n}}\n")
 }

@@ -5,6 +5,7 @@ mod clock;
 mod encoder;
 mod generated;
 mod multiplier;
+mod panels;
 mod samples;
 mod self_test;
 mod shader;
@@ -20,6 +21,7 @@ use wgpu::{BindGroupLayout, BufferBindingType, ComputePipeline};
 use crate::error::{Error, Result, catch_panic};
 pub use encoder::Encoder;
 pub use multiplier::Multiplier;
+pub use panels::FEEDBACK_ROWS;
 pub use samples::SideInputs;
 pub use shader::Kernel;
 
@@ -128,7 +130,7 @@ impl Gpu {
         // The counter that naga adds to each loop stops drivers from unrolling it: with counters,
         // lavapipe takes over ten times as long to compile Q4_K. Bounds checks stay on.
         let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..Default::default() };
-        // SAFETY: Every loop in the shaders counts up to a bound that no input can raise.
+        // SAFETY: Every loop in the shaders counts up to a constant or a dimension of the dispatch.
         let module = unsafe { self.device.create_shader_module_trusted(source, checks) };
         let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             bind_group_layouts: &[Some(&self.bindings)],

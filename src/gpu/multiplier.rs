@@ -72,6 +72,7 @@ impl<'a> Multiplier<'a> {
                 is_repeat: false,
                 columns: depth,
                 side_inputs: &left,
+                carry: None,
             };
             self.slot.run(&dispatch, bytemuck::cast_slice_mut(&mut product))?;
             sums += MatRef::from_row_major_slice(&product, height, width).submatrix(

@@ -38,6 +38,7 @@ pub fn check_arithmetic(gpu: &Gpu) -> Result<(), Failure> {
         is_repeat: false,
         columns: 4,
         side_inputs: &[],
+        carry: None,
     };
     let mut results = vec![[0f32; OPERATIONS.len()]; pairs.len()];
     let output = bytemuck::cast_slice_mut(&mut results);

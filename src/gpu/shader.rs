@@ -2,6 +2,7 @@
 
 use super::generated::prelude;
 use crate::chunk::{Chunk, Search};
+use crate::feedback::PANEL;
 use crate::format::{Format, Layout};
 
 /// The formats that a shader can read.
@@ -9,6 +10,9 @@ pub const SOURCES: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
 
 /// The most invocations that every device allows in a workgroup.
 const LARGEST_WORKGROUP: usize = 256;
+
+/// The invocations that share a row in error feedback.
+const ROW_MEMBERS: usize = 32;
 
 /// What a workgroup's blocks may take of the 16 KiB of workgroup memory that every device has.
 const PACKED_BYTES: usize = 11 << 10;
@@ -19,6 +23,8 @@ pub enum Kernel {
     Arithmetic,
     /// The matrix product of calibration.
     Product,
+    /// The matrix product that carries errors from panel to panel in error feedback.
+    Carry,
     Encode {
         from: Format,
         format: Format,
@@ -35,8 +41,9 @@ macro_rules! files {
 
 impl Kernel {
     pub fn for_chunk(chunk: &Chunk) -> Self {
+        let uses_importance = chunk.to.uses_importance() || chunk.search.is_wide();
         let weighted =
-            chunk.importance.is_some() && (chunk.to.uses_importance() || chunk.search.is_wide());
+            chunk.search == Search::Feedback || (chunk.importance.is_some() && uses_importance);
         Self::Encode { from: chunk.from, format: chunk.to, weighted, search: chunk.search }
     }
 
@@ -49,7 +56,11 @@ impl Kernel {
                 (format.fast_search(false).is_some(), false, Search::Fast),
                 (format.fast_search(true).is_some(), true, Search::Fast),
                 (format.gains_by_wide_search(), false, Search::Wide),
-                (false, true, Search::Feedback),
+                (
+                    format.levels().is_some() && !matches!(format, Format::Grouped(_)),
+                    true,
+                    Search::Feedback,
+                ),
             ];
             variants.into_iter().filter(|it| it.0).map(move |(_, weighted, search)| Self::Encode {
                 from: Format::BF16,
@@ -72,7 +83,7 @@ impl Kernel {
     /// How the shader cuts up a row. One invocation takes one of these sub-blocks.
     pub fn layout(self) -> Layout {
         match self {
-            Self::Arithmetic | Self::Product => {
+            Self::Arithmetic | Self::Product | Self::Carry => {
                 Layout { block_len: 4, sub_block_len: 4, block_bytes: 36 }
             }
             Self::Encode { format, .. } if format.is_float() => {
@@ -86,19 +97,33 @@ impl Kernel {
         }
     }
 
+    pub fn invocations_per_block(self) -> usize {
+        let Layout { block_len, sub_block_len, .. } = self.layout();
+        match self {
+            Self::Encode { search: Search::Feedback, .. } => ROW_MEMBERS * block_len / PANEL,
+            _ => block_len / sub_block_len,
+        }
+    }
+
     /// Blocks in a workgroup: a multiple of four, so that blocks of any size fill whole words.
     pub fn workgroup_blocks(self) -> usize {
-        let Layout { block_len, sub_block_len, block_bytes } = self.layout();
         // A lattice's search keeps its points in workgroup memory too.
         let is_lattice = matches!(self, Self::Encode { format, .. } if format.lattice().is_some());
         let invocations = if is_lattice { 64 } else { LARGEST_WORKGROUP };
-        (invocations * sub_block_len / block_len).min(1 << (PACKED_BYTES / block_bytes).ilog2())
+        let fitting = 1 << (PACKED_BYTES / self.layout().block_bytes).ilog2();
+        (invocations / self.invocations_per_block()).min(fitting)
     }
 
     pub fn source(self) -> String {
         let search = match self {
             Self::Product => return files!("bindings", "product").into(),
-            Self::Encode { search: Search::Wide | Search::Feedback, .. } => {
+            Self::Carry => {
+                return files!("exact", "bindings", "feedback/strip", "feedback/carry").into();
+            }
+            Self::Encode { search: Search::Feedback, .. } => {
+                files!("search/line", "search/factors", "feedback/strip", "feedback/panel")
+            }
+            Self::Encode { search: Search::Wide, .. } => {
                 files!("search/line", "search/factors", "formats/wide")
             }
             Self::Encode { search: Search::Fast, .. } => files!("search/fast", "formats/fast"),

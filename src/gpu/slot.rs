@@ -1,5 +1,6 @@
 //! One set of buffers, and the round trip of a dispatch through them.
 
+use std::ops::Range;
 use std::sync::mpsc;
 
 use bytemuck::{Pod, Zeroable};
@@ -19,6 +20,7 @@ pub struct Params {
     pub zero: u32,
     pub block_count: u32,
     pub blocks_per_row: u32,
+    pub earlier_panels: u32,
     pub serial: u32,
 }
 
@@ -42,6 +44,18 @@ pub struct Dispatch<'a> {
     pub is_repeat: bool,
     pub columns: usize,
     pub side_inputs: &'a [f32],
+    pub carry: Option<Carry<'a>>,
+}
+
+/// What surrounds the dispatch of a panel in error feedback.
+pub struct Carry<'a> {
+    pub earlier_panels: usize,
+    /// Runs first, from `errors` to the source buffer.
+    pub pipeline: &'a ComputePipeline,
+    pub groups: usize,
+    pub errors: &'a Buffer,
+    /// Where the encoder leaves the panel's own errors in its output. They are added to `errors`.
+    pub new_errors: Range<u64>,
 }
 
 /// A workgroup of the product fills a square with this many on a side.
@@ -87,7 +101,7 @@ impl Dispatch<'_> {
 }
 
 pub struct Slot<'a> {
-    gpu: &'a Gpu,
+    pub gpu: &'a Gpu,
     /// Mapped whenever the slot is idle. Holds the three inputs end to end.
     upload: Buffer,
     inputs: [Buffer; 3],
@@ -97,7 +111,7 @@ pub struct Slot<'a> {
     bind_group: wgpu::BindGroup,
     /// The address and length of the source that the device has now.
     resident: (usize, usize),
-    serial: u32,
+    pub serial: u32,
     clock: Option<Clock>,
     /// Of all its dispatches.
     pub seconds: Seconds,
@@ -107,6 +121,20 @@ impl<'a> Slot<'a> {
     /// Makes room for `capacity` bytes of source and as many of output, and a quarter of that
     /// for side inputs.
     pub fn new(gpu: &'a Gpu, capacity: usize) -> Result<Self, Failure> {
+        Self::with_side_inputs(gpu, capacity, capacity / 4)
+    }
+
+    /// Makes room for this many bytes of side inputs.
+    pub fn reserve(&mut self, side: usize) -> Result<(), Failure> {
+        if side as u64 > self.inputs[2].size() {
+            let capacity = self.inputs[1].size() as usize - SLACK;
+            let larger = Self::with_side_inputs(self.gpu, capacity, side)?;
+            *self = Self { serial: self.serial, seconds: self.seconds, ..larger };
+        }
+        Ok(())
+    }
+
+    fn with_side_inputs(gpu: &'a Gpu, capacity: usize, side: usize) -> Result<Self, Failure> {
         let buffer = |size: usize, usage: Usage| {
             gpu.device.create_buffer(&wgpu::BufferDescriptor {
                 label: None,
@@ -116,22 +144,11 @@ impl<'a> Slot<'a> {
             })
         };
         let (data, side, reports) =
-            (capacity + SLACK, (capacity / 4).next_multiple_of(16), capacity / 32 + SLACK);
+            (capacity + SLACK, side.next_multiple_of(16), capacity / 32 + SLACK);
         let inputs = [(32, Usage::UNIFORM), (data, Usage::STORAGE), (side, Usage::STORAGE)]
             .map(|(size, usage)| buffer(size, usage | Usage::COPY_DST));
         let outputs = [data, reports].map(|size| buffer(size, Usage::STORAGE | Usage::COPY_SRC));
-        let entries: Vec<_> = (0..)
-            .zip(inputs.iter().chain(&outputs))
-            .map(|(binding, buffer)| wgpu::BindGroupEntry {
-                binding,
-                resource: buffer.as_entire_binding(),
-            })
-            .collect();
-        let bind_group = gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-            label: None,
-            layout: &gpu.bindings,
-            entries: &entries,
-        });
+        let bind_group = bind(gpu, inputs.iter().chain(&outputs));
         let upload = buffer(32 + data + side, Usage::MAP_WRITE | Usage::COPY_SRC);
         let readback = buffer(data + reports, Usage::MAP_READ | Usage::COPY_DST);
         let (clock, seconds) = (Clock::new(gpu), Seconds::default());
@@ -171,6 +188,7 @@ impl<'a> Slot<'a> {
             zero: 0,
             block_count: block_count as u32,
             blocks_per_row: blocks_per_row as u32,
+            earlier_panels: dispatch.carry.as_ref().map_or(0, |it| it.earlier_panels as u32),
             serial: self.serial,
         };
 
@@ -191,12 +209,7 @@ impl<'a> Slot<'a> {
         stamp(&mut commands, 0);
         timed(&mut spent.upload, || self.upload(&mut commands, inputs))?;
         stamp(&mut commands, 1);
-        {
-            let mut pass = commands.begin_compute_pass(&Default::default());
-            pass.set_pipeline(dispatch.pipeline);
-            pass.set_bind_group(0, &self.bind_group, &[]);
-            pass.dispatch_workgroups(groups as u32, 1, 1);
-        }
+        self.compute(&mut commands, dispatch, groups);
         stamp(&mut commands, 2);
         let (reports_at, [encoded, reports]) = (encoded_bytes as u64, &self.outputs);
         let stamps_at = reports_at + (groups * size_of::<Report>()) as u64;
@@ -236,6 +249,26 @@ impl<'a> Slot<'a> {
         Ok(blocks.filter(|&block| block < block_count).collect())
     }
 
+    fn compute(&self, commands: &mut wgpu::CommandEncoder, dispatch: &Dispatch, groups: usize) {
+        let mut run = |pipeline, bind_group: &wgpu::BindGroup, groups: usize| {
+            let mut pass = commands.begin_compute_pass(&Default::default());
+            pass.set_pipeline(pipeline);
+            pass.set_bind_group(0, bind_group, &[]);
+            pass.dispatch_workgroups(groups as u32, 1, 1);
+        };
+        let ([params, source, side_inputs], [encoded, reports]) = (&self.inputs, &self.outputs);
+        if let Some(carry) = &dispatch.carry {
+            let buffers = [params, carry.errors, side_inputs, source, reports];
+            run(carry.pipeline, &bind(self.gpu, buffers), carry.groups);
+        }
+        run(dispatch.pipeline, &self.bind_group, groups);
+        if let Some(Carry { earlier_panels, errors, new_errors, .. }) = &dispatch.carry {
+            let len = new_errors.end - new_errors.start;
+            let to = *earlier_panels as u64 * len;
+            commands.copy_buffer_to_buffer(encoded, new_errors.start, errors, to, len);
+        }
+    }
+
     /// Sends each input to its buffer, padded with zeros to the given length.
     fn upload(
         &self,
@@ -270,6 +303,19 @@ impl<'a> Slot<'a> {
         // Another slot's poll may be the one that is running the callbacks.
         (0..2).try_for_each(|_| mappings.recv().map_err(describe)?.map_err(describe))
     }
+}
+
+/// The buffers are in the order of `bindings.wgsl`.
+fn bind<'a>(gpu: &Gpu, buffers: impl IntoIterator<Item = &'a Buffer>) -> wgpu::BindGroup {
+    let entry = |(binding, buffer): (u32, &'a Buffer)| wgpu::BindGroupEntry {
+        binding,
+        resource: buffer.as_entire_binding(),
+    };
+    gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+        label: None,
+        layout: &gpu.bindings,
+        entries: &(0..).zip(buffers).map(entry).collect::<Vec<_>>(),
+    })
 }
 
 fn describe(error: impl std::error::Error) -> Failure {

@@ -10,8 +10,9 @@ use crate::chunk::{BadWeight, Chunk, Search};
 use crate::cpu::{Cpu, LANES};
 use crate::engine::{Backend, GPU_SLOTS, Hardware};
 use crate::error::{Error, Result};
+use crate::feedback::ROW_STEP;
 use crate::format::Format;
-use crate::gpu::{Encoder, Gpu, Kernel, SideInputs, adapter};
+use crate::gpu::{Encoder, FEEDBACK_ROWS, Gpu, Kernel, SideInputs, adapter};
 use crate::synthetic;
 
 const COLUMNS: usize = 2048;
@@ -54,7 +55,8 @@ pub struct Measurement {
     pub type_name: String,
     /// Whether the columns had an importance.
     pub imatrix: bool,
-    /// `reference`, `fast`, `wide` as for `--effort high`, or `feedback` as within a calibrated block.
+    /// `reference`, `fast`, `wide` as for `--effort high`, or `feedback` as in a calibrated run: on
+    /// rows of 2,048, with the products that carry errors along them.
     pub search: &'static str,
     /// On all threads together.
     pub cpu_weights_per_second: f64,
@@ -92,10 +94,10 @@ pub fn bench(formats: &[String], weights: Option<usize>, hardware: &Hardware) ->
     let mut slots = slots.collect::<Result<Vec<_>>>()?;
     let source = Format::BF16.to_bytes(&synthetic::weights(1, weights));
     let side_inputs = SideInputs::new(weights / COLUMNS, COLUMNS);
-    let chunks =
-        Kernel::all().filter_map(|kernel| side_inputs.chunk(kernel, &source, Format::BF16));
-    let results = chunks
-        .filter(|chunk| formats.is_empty() || formats.contains(&chunk.to))
+    let is_named = |kernel: &Kernel| matches!(kernel, Kernel::Encode { format, .. } if formats.contains(format));
+    let results = Kernel::all()
+        .filter(|kernel| formats.is_empty() || is_named(kernel))
+        .filter_map(|kernel| side_inputs.chunk(kernel, &source, Format::BF16))
         .map(|chunk| measure(chunk, &mut vec![cpu; threads], &mut slots))
         .collect::<Result<_>>()?;
     let device = gpu.as_ref().map(|gpu| gpu.name().into());
@@ -123,13 +125,13 @@ fn measure(chunk: Chunk, threads: &mut [Cpu], slots: &mut [Encoder]) -> Result<M
 }
 
 trait Worker: Send {
-    fn batch_rows(&self) -> usize;
+    fn batch_rows(&self, chunk: &Chunk) -> usize;
     fn run(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>>;
 }
 
 impl Worker for Cpu {
-    fn batch_rows(&self) -> usize {
-        LANES
+    fn batch_rows(&self, chunk: &Chunk) -> usize {
+        if chunk.feedback.is_some() { ROW_STEP } else { LANES }
     }
 
     fn run(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>> {
@@ -138,8 +140,8 @@ impl Worker for Cpu {
 }
 
 impl Worker for Encoder<'_> {
-    fn batch_rows(&self) -> usize {
-        self.batch_weights() / COLUMNS
+    fn batch_rows(&self, chunk: &Chunk) -> usize {
+        if chunk.feedback.is_some() { FEEDBACK_ROWS } else { self.batch_weights() / COLUMNS }
     }
 
     fn run(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>> {
@@ -178,7 +180,7 @@ fn pass(chunk: Chunk, workers: &mut [impl Worker], encoded: &mut [u8]) -> Result
     };
     let work = |worker: &mut dyn Worker| {
         let mut redone = 0;
-        while let Some((batch, output)) = take(worker.batch_rows()) {
+        while let Some((batch, output)) = take(worker.batch_rows(&chunk)) {
             redone +=
                 worker.run(batch, output)?.map_err(|error| Error::Internal(error.to_string()))?;
         }

@@ -71,13 +71,13 @@ def test_every_layer_errs_less_than_with_the_peers_imatrix(requant, imatrix, inp
 
 
 @pytest.mark.usefixtures("adapter")
-def test_the_shader_gains_as_much(requant, inputs):
+def test_given_moments_give_the_same_bytes_on_both_backends(requant):
     write_stats(requant)
     on_cpu, on_gpu = (
         quantize(requant, f"Q4_0 --pure --stats stats --backend {it}", f"{it}.gguf")
         for it in ("cpu", "gpu")
     )
-    np.testing.assert_allclose(error_ratios(on_gpu, on_cpu, inputs), 1, atol=0.02)
+    assert on_gpu.read_bytes() == on_cpu.read_bytes()
 
 
 def write_stats(requant):

@@ -8,17 +8,63 @@ use super::fields::{put_code, put_scales, stored_bits};
 use crate::cpu::block::{Block, MAX_LEN, MAX_SUB_BLOCKS, Packed};
 use crate::cpu::lanes::*;
 use crate::cpu::search::factors::{fit_codes, fit_factors, product};
-use crate::cpu::search::line::{Line, fit_line};
+use crate::cpu::search::line::{Line, fit_line, fit_line_again};
+use crate::feedback::PANEL;
 use crate::format::{Format, IQ4_LEVELS, Levels, Precision, Scales, Shift};
 
 /// Even a column that no input reaches counts for this much of the block's most important one.
 const LEAST_COST: f32 = 1.0 / 65_536.0;
 
+/// Error feedback within one panel of columns, whose blocks are encoded in order.
+pub struct Panel<'a, S: Simd> {
+    shares: &'a [f32],
+    /// Of the `rounded` columns so far.
+    errors: [Floats<S>; PANEL],
+    rounded: usize,
+}
+
+impl<'a, S: Simd> Panel<'a, S> {
+    #[inline(always)]
+    pub fn new(simd: S, shares: &'a [f32]) -> Self {
+        Self { shares, errors: [splat(simd, 0.0); PANEL], rounded: 0 }
+    }
+
+    /// Takes their shares of all errors so far off the next columns, four at a time in registers.
+    #[inline(always)]
+    fn correct(&self, next: &mut [Floats<S>]) {
+        let (shares, errors) = (self.shares.as_chunks::<PANEL>().0, &self.errors[..self.rounded]);
+        for (index, quad) in next.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+            let ([mut a, mut b, mut c, mut d], first) = (*quad, self.rounded + 4 * index);
+            for (&error, shares) in errors.iter().zip(shares) {
+                let shares = &shares[first..first + 4];
+                a -= error * shares[0];
+                b -= error * shares[1];
+                c -= error * shares[2];
+                d -= error * shares[3];
+            }
+            *quad = [a, b, c, d];
+        }
+    }
+
+    /// Notes the error of the next column, and takes their shares off the `later` ones of its
+    /// sub-block. Like a share it keeps 12 bits, so that a GPU may fuse the exact product.
+    #[inline(always)]
+    fn pass_on(&mut self, error: Floats<S>, later: &mut [Floats<S>]) {
+        let error = Floats::from_bits((error.to_bits() + 0x800) & !0xfff);
+        let shares = &self.shares[self.rounded * (PANEL + 1) + 1..];
+        for (later, &share) in later.iter_mut().zip(shares) {
+            *later -= error * share;
+        }
+        self.errors[self.rounded] = error;
+        self.rounded += 1;
+    }
+}
+
 #[simd]
 pub fn encode<S: Simd>(
     block: &Block<S>,
     format: Format,
-    feedback: Option<&[f32]>,
+    mut feedback: Option<&mut Panel<S>>,
     packed: &mut Packed<S>,
 ) {
     let (simd, len) = (block.token(), format.layout().sub_block_len);
@@ -45,11 +91,14 @@ pub fn encode<S: Simd>(
     }
 
     for j in 0..lines.len() {
+        if let Some(panel) = &feedback {
+            panel.correct(&mut x[j * len..][..len]);
+        }
         let (values, costs) = (&x[j * len..][..len], &w[j * len..][..len]);
         let (line, scale, shift) = match levels.scales {
             Scales::Coded { low, high } => {
                 if feedback.is_some() && j > 0 {
-                    lines[j] = fit_line(simd, values, costs, levels);
+                    lines[j] = fit_line_again(simd, values, costs, levels);
                 }
                 let codes =
                     fit_codes(simd, values, costs, levels, (low, high), &lines[j], &factors);
@@ -77,11 +126,8 @@ pub fn encode<S: Simd>(
         for i in j * len..(j + 1) * len {
             let q = line.level(x[i], multiplier, levels);
             put_code(packed, format, i, code_of(q + line.zero_point, levels));
-            if let Some(shares) = feedback {
-                let (error, shares) = (line.residual(x[i], q), &shares[i * x.len()..][..x.len()]);
-                for (later, &share) in x[i + 1..].iter_mut().zip(&shares[i + 1..]) {
-                    *later -= error * share;
-                }
+            if let Some(panel) = &mut feedback {
+                panel.pass_on(line.residual(x[i], q), &mut x[i + 1..(j + 1) * len]);
             }
         }
     }

@@ -123,15 +123,39 @@ pub fn measure<S: Simd>(
 }
 
 /// Refits each candidate to the levels that it picks, and then the best one again.
-#[simd]
+#[inline(always)]
 pub fn fit_line<S: Simd>(simd: S, x: &[Floats<S>], w: &[Floats<S>], levels: Levels) -> Line<S> {
+    search(simd, x, w, levels, CANDIDATES, POLISHING_ROUNDS)
+}
+
+/// For values that error feedback has moved, where the line only leads to codes. Those are too
+/// coarse to gain from polishing or from the last candidate, and without it a GPU's waves are full.
+#[inline(always)]
+pub fn fit_line_again<S: Simd>(
+    simd: S,
+    x: &[Floats<S>],
+    w: &[Floats<S>],
+    levels: Levels,
+) -> Line<S> {
+    search(simd, x, w, levels, CANDIDATES - 1, 0)
+}
+
+#[simd]
+fn search<S: Simd>(
+    simd: S,
+    x: &[Floats<S>],
+    w: &[Floats<S>],
+    levels: Levels,
+    candidates: usize,
+    polishing_rounds: usize,
+) -> Line<S> {
     let (mut min, mut max) = extremes(x);
     if levels.are_anchored() {
         (min, max) = (min.min(0.0), max.max(0.0));
     }
     let (mut best, mut least_error) = (Line::new(min, min), min);
-    for k in 0..CANDIDATES + POLISHING_ROUNDS {
-        let start = if k < CANDIDATES { candidate(k, min, max, levels) } else { best };
+    for k in 0..candidates + polishing_rounds {
+        let start = if k < candidates { candidate(k, min, max, levels) } else { best };
         let (line, error) = start.refit(measure(simd, x, w, &start, levels), levels);
         let wins = Mask::splat(simd, k == 0) | error.simd_lt(least_error);
         best.replace_where(wins, line);

@@ -6,10 +6,13 @@
 use std::mem::offset_of;
 
 use naga::valid::{Capabilities, FunctionInfo, ValidationFlags, Validator};
-use naga::{BinaryOperator, Expression, Function, MathFunction, Module, ScalarKind, Statement};
+use naga::{
+    AddressSpace, Barrier, BinaryOperator, Expression, Function, MathFunction, Module, ScalarKind,
+    Statement,
+};
 
 use crate::chunk::Search;
-use crate::format::Format;
+use crate::format::{Code, Format, Grouped, Precision, Rounded, Scaling};
 use crate::gpu::Kernel;
 use crate::gpu::shader::SOURCES;
 use crate::gpu::slot::{Params, Report};
@@ -39,6 +42,10 @@ fn offenders(source: &str) -> Vec<String> {
 fn is_exact(module: &Module, function: &Function, info: &FunctionInfo) -> bool {
     // In these two a float is only a guess that integers correct, which another test proves.
     if matches!(function.name.as_deref(), Some("quotient_bits" | "root")) {
+        return true;
+    }
+    // The operands of these two are so short that their products are exact.
+    if matches!(function.name.as_deref(), Some("sub_short_product" | "add_products")) {
         return true;
     }
     // These have one operator, whose result goes to something that it cannot be fused with.
@@ -78,7 +85,10 @@ fn is_exact(module: &Module, function: &Function, info: &FunctionInfo) -> bool {
 #[test]
 fn every_shader_is_valid_and_keeps_to_exact_arithmetic() {
     let encoders = Kernel::all().zip(SOURCES.into_iter().cycle());
-    for kernel in encoders.map(|(kernel, from)| kernel.reading(from)).chain([Kernel::Arithmetic]) {
+    for kernel in encoders
+        .map(|(kernel, from)| kernel.reading(from))
+        .chain([Kernel::Arithmetic, Kernel::Carry])
+    {
         assert_eq!(offenders(&kernel.source()), [""; 0], "{kernel:?}");
     }
 }
@@ -104,6 +114,53 @@ fn inexact_arithmetic_is_noticed() {
 }
 
 #[test]
+fn the_serial_number_follows_a_barrier_for_all_other_stores() {
+    for (kernel, name) in [(Kernel::Arithmetic, "finish"), (Kernel::Product, "main")] {
+        let module = parse(&kernel.source());
+        let mut functions =
+            module.functions.iter().map(|(_, it)| it).chain([&module.entry_points[0].function]);
+        let function = functions.find(|it| it.name.as_deref() == Some(name)).unwrap();
+        let is_idle = |it: &&Statement| matches!(it, Statement::Emit(_) | Statement::Return { .. });
+        let last: Vec<_> = function.body.iter().rev().filter(|it| !is_idle(it)).take(2).collect();
+        // The `if` is the one in which the first invocation reports.
+        assert!(
+            matches!(last[..], [Statement::If { .. }, Statement::ControlBarrier(Barrier::STORAGE)]),
+            "{kernel:?} ends in {last:?}"
+        );
+    }
+}
+
+/// The tests with a device try only a few members of each family, and not the largest blocks.
+#[test]
+fn the_largest_codes_fit_in_workgroup_memory_at_every_group_length() {
+    let limit = wgpu::Limits::downlevel_defaults().max_compute_workgroup_storage_size;
+    for group_len in [16, 32, 64, 128, 256] {
+        let grouped = Format::Grouped(Grouped { bits: 8, group_len, ..Grouped::DEFAULT });
+        let rounded = Format::Rounded(Rounded {
+            code: Code::int(8, false, true),
+            scaling: Scaling::Group(group_len),
+            precision: Precision::F32,
+            ascend: false,
+        });
+        for (format, search) in
+            [(grouped, Search::Reference), (grouped, Search::Wide), (rounded, Search::Feedback)]
+        {
+            let kernel =
+                Kernel::Encode { from: Format::F32, format, weighted: search.is_wide(), search };
+            let module = parse(&kernel.source());
+            let shared = module
+                .global_variables
+                .iter()
+                .filter(|(_, it)| it.space == AddressSpace::WorkGroup);
+            let sizes = shared.map(|(_, it)| {
+                module.types[it.ty].inner.size(module.to_ctx()).next_multiple_of(16)
+            });
+            assert!(sizes.sum::<u32>() <= limit, "{kernel:?}");
+        }
+    }
+}
+
+#[test]
 fn the_structs_have_the_same_layout_on_both_sides() {
     let module = parse(&Kernel::Arithmetic.source());
     let layout = |name: &str| -> Vec<(&str, usize)> {
@@ -118,6 +175,9 @@ fn the_structs_have_the_same_layout_on_both_sides() {
             [$((stringify!($field), offset_of!($name, $field)),)+ ("end", size_of::<$name>())]
         };
     }
-    assert_eq!(layout("Params"), host_layout!(Params: zero, block_count, blocks_per_row, serial));
+    assert_eq!(
+        layout("Params"),
+        host_layout!(Params: zero, block_count, blocks_per_row, earlier_panels, serial)
+    );
     assert_eq!(layout("Report"), host_layout!(Report: serial, redo));
 }
