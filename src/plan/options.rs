@@ -101,7 +101,7 @@ pub enum Effort {
     /// A wider search, for the formats where it makes a better model.
     High,
     /// A shorter search in integers, for about the quality of the reference at several times its
-    /// speed. Formats that only round, and the lattices, stay as they are.
+    /// speed. The output matrix, formats that only round, and the lattices stay as they are.
     Fast,
 }
 
@@ -113,7 +113,13 @@ impl Effort {
             Self::Reference => return false,
             Self::High => Search::Wide,
         };
-        tasks.iter_mut().fold(false, |so_far, task| task.prefer(search) | so_far)
+        // The matrix that gives the logits can cause over half of a model's KL divergence, and any
+        // other rounding of it, however good, moves that by several percent either way.
+        let position = |name| tasks.iter().position(|task| task.name == name);
+        let head = position("output.weight").or(position("token_embd.weight"));
+        let is_spared = |index| self == Self::Fast && Some(index) == head;
+        let open = tasks.iter_mut().enumerate().filter(|&(index, _)| !is_spared(index));
+        open.fold(false, |so_far, (_, task)| task.prefer(search) | so_far)
     }
 
     /// As `--effort` spells it.

@@ -2,6 +2,7 @@
 
 use super::fixtures::file::Gguf;
 use super::fixtures::imatrix::Imatrix;
+use super::fixtures::models::{SHALLOW, Transformer};
 use super::fixtures::{folder_with, models, quantize};
 use crate::support::needs;
 use crate::support::scratch::Scratch;
@@ -21,6 +22,18 @@ fn it_changes_the_weights_but_not_the_size() {
             scratch.read("out.gguf")
         });
         assert!(fast.len() == reference.len() && fast != reference, "{job}");
+    }
+}
+
+#[test]
+fn the_matrix_that_gives_the_logits_keeps_the_references_bytes() {
+    for (tied_embeddings, head) in [(false, "output.weight"), (true, "token_embd.weight")] {
+        let scratch = folder_with(&Transformer { tied_embeddings, ..SHALLOW }.build());
+        let [reference, fast] =
+            ["reference", "fast"].map(|it| quantize(&scratch, &format!("Q4_K_M --effort {it}")));
+        let pairs = reference.tensors.iter().zip(&fast.tensors).filter(|it| it.0.shape.len() == 2);
+        let same: Vec<_> = pairs.filter(|(a, b)| a.data == b.data).map(|it| &it.0.name).collect();
+        assert_eq!(same, [head]);
     }
 }
 
