@@ -1,9 +1,9 @@
-//! What a task asks of a GPU, known before any of it is read: its kernels, and the size of a batch.
+//! The kernels that a task asks of a GPU, known before any of it is read.
 
 use super::tiles::gpu_format;
 use super::work::{Encoding, Task};
 use crate::chunk::Chunk;
-use crate::gpu::{Encoder, FEEDBACK_ROWS, Kernel};
+use crate::gpu::Kernel;
 
 /// One for each encoding, and none for a copy.
 pub fn kernels_of(task: &Task) -> Vec<Kernel> {
@@ -15,9 +15,4 @@ pub fn kernels_of(task: &Task) -> Vec<Kernel> {
         })
     };
     task.encodings.iter().filter(|_| !task.is_copy()).map(kernel).collect()
-}
-
-/// How many weights of the task the slot should get at once.
-pub fn batch_weights(task: &Task, slot: &Encoder) -> usize {
-    if task.has_feedback() { FEEDBACK_ROWS * task.matrix.columns } else { slot.batch_weights() }
 }

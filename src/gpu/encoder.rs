@@ -34,26 +34,29 @@ pub struct Encoder<'a> {
     panels: Option<Panels>,
     /// How many weights the device is fast enough to take at once. Kernels differ a hundredfold.
     batch_weights: HashMap<Kernel, usize>,
-    /// That of the kernel which ran last.
-    last_batch_weights: usize,
 }
 
 impl<'a> Encoder<'a> {
     pub fn new(gpu: &'a Gpu, cpu: Cpu) -> Result<Self> {
         let slot = Slot::new(gpu, SLOT_BYTES).map_err(|failure| blame(&gpu.name, failure))?;
-        Ok(Self {
-            gpu,
-            cpu,
-            slot,
-            panels: None,
-            batch_weights: HashMap::new(),
-            last_batch_weights: SMALLEST_BATCH,
-        })
+        Ok(Self { gpu, cpu, slot, panels: None, batch_weights: HashMap::new() })
     }
 
-    /// A good size for the next chunk. A larger one is safe, since each kernel cuts its own batches.
-    pub fn batch_weights(&self) -> usize {
-        self.last_batch_weights
+    /// A good size for a chunk with rows of `columns` that each of these kernels will encode. A
+    /// larger one is safe, since each kernel cuts its own batches.
+    pub fn batch_weights(&self, kernels: &[Kernel], columns: usize) -> usize {
+        let weights = |&kernel: &Kernel| match kernel {
+            Kernel::Encode { search: Search::Feedback, .. } => {
+                (self.allowed(kernel) / PANEL).min(panels::most_rows(columns)) * columns
+            }
+            _ => self.allowed(kernel),
+        };
+        kernels.iter().map(weights).min().unwrap_or(LARGEST_BATCH)
+    }
+
+    /// The weights of one submission.
+    fn allowed(&self, kernel: Kernel) -> usize {
+        self.batch_weights.get(&kernel).copied().unwrap_or(SMALLEST_BATCH)
     }
 
     pub fn seconds(&self) -> Seconds {
@@ -99,7 +102,7 @@ impl<'a> Encoder<'a> {
         };
         let (mut first, mut redone) = (0, 0);
         while first < chunk.rows() {
-            let allowed = *self.batch_weights.entry(kernel).or_insert(SMALLEST_BATCH);
+            let allowed = self.allowed(kernel);
             // The engine rounds a chunk up to whole bands, which should not leave a sliver over.
             let rows = allowed.div_ceil(width).next_multiple_of(LANES).min(most_rows);
             let batch = chunk.slice(first..chunk.rows().min(first + rows));
@@ -109,8 +112,7 @@ impl<'a> Encoder<'a> {
                 .dispatch(&pipeline, batch, output)
                 .map_err(|failure| blame(&self.gpu.name, failure))?;
             let took = started.elapsed() / submissions as u32;
-            self.last_batch_weights = adapt(allowed, batch.rows() * width, took);
-            self.batch_weights.insert(kernel, self.last_batch_weights);
+            self.batch_weights.insert(kernel, adapt(allowed, batch.rows() * width, took));
             if let Err(bad_weight) = self.redo(batch, &inexact, output) {
                 return Ok(Err(bad_weight));
             }
@@ -123,7 +125,6 @@ impl<'a> Encoder<'a> {
     /// Lets a kernel take full batches, as on a device that has been fast at it.
     #[cfg(test)]
     pub fn trust(&mut self, kernel: Kernel) {
-        self.last_batch_weights = LARGEST_BATCH;
         self.batch_weights.insert(kernel, LARGEST_BATCH);
     }
 

@@ -141,7 +141,8 @@ impl Worker for Cpu {
 
 impl Worker for Encoder<'_> {
     fn batch_rows(&self, chunk: &Chunk) -> usize {
-        if chunk.feedback.is_some() { FEEDBACK_ROWS } else { self.batch_weights() / COLUMNS }
+        let planned = self.batch_weights(&[Kernel::for_chunk(chunk)], chunk.columns);
+        if chunk.feedback.is_some() { FEEDBACK_ROWS } else { planned / chunk.columns }
     }
 
     fn run(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>> {

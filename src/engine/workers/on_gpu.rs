@@ -10,7 +10,7 @@ use crate::engine::Task;
 use crate::engine::devices::{Device, Role, Slots};
 use crate::engine::encode::PieceEncoder;
 use crate::engine::forecast::Pace;
-use crate::engine::kernels::{batch_weights, kernels_of};
+use crate::engine::kernels::kernels_of;
 use crate::engine::queue::Piece;
 use crate::engine::tiles::TileReader;
 use crate::error::{Error, Result};
@@ -136,12 +136,18 @@ impl<'a> Run<'a> {
             if !station.device.has_compiled(&kernels) {
                 return None;
             }
-            batch = batch_weights(task, &slot);
-            // As in the queue, a piece is the smaller the more searches it gets.
-            let [weights, cpu_weights] = [batch, self.crew.piece_weights]
-                .map(|weights| left.min(weights / task.search_count().max(1)));
+            batch = slot.batch_weights(&kernels, task.matrix.columns);
+            if is_auto && station.pace.seconds_for(&kernels, 1).is_none() {
+                // A GPU of unknown speed could hold up the end of a run with any more.
+                batch =
+                    batch.min(self.crew.piece_weights.max(task.row_step() * task.matrix.columns));
+            }
+            // The queue divides by the number of searches, but here each search wants a whole batch.
+            let searches = task.search_count().max(1);
+            let [weights, cpu_weights] =
+                [batch, self.crew.piece_weights / searches].map(|weights| left.min(weights));
             let delays = shared.forecast.would_delay(&station.pace, &kernels, weights, cpu_weights);
-            (!(is_auto && delays)).then_some(batch)
+            (!(is_auto && delays)).then_some(batch * searches)
         });
         Ok(piece.map(|piece| (piece, batch)))
     }
