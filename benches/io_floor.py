@@ -64,6 +64,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("types", nargs="+", metavar="TYPE")
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--effort", default="reference")
     add_common_arguments(parser)
     arguments = parser.parse_args()
 
@@ -72,6 +73,7 @@ def main() -> None:
         output = Path(folder) / "output"
         for name in arguments.types:
             flags = [name, "--backend", "cpu", "--threads", str(arguments.threads)]
+            flags += ["--effort", arguments.effort]
             ours, floors = [], []
             for _ in range(arguments.runs):
                 report = run_requant(arguments.requant, arguments.model, output, *flags)
