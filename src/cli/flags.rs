@@ -145,6 +145,9 @@ struct GgufArguments {
     /// Also write a recipe that reproduces the choice of formats
     #[arg(long, value_name = "FILE")]
     save_recipe: Option<PathBuf>,
+    /// Accepted for llama-quantize's sake, and ignored: requant's buffers are always small
+    #[arg(long, value_name = "MiB")]
+    max_buffer_size: Option<u64>,
 }
 
 #[derive(Args)]
@@ -162,9 +165,12 @@ struct OnnxArguments {
     /// int8-dynamic: one scale for each weight instead of each channel
     #[arg(long)]
     per_tensor: bool,
-    /// int8-dynamic: seven-bit weights, for processors without VNNI
+    /// int8-dynamic: seven-bit weights, whose products cannot saturate
     #[arg(long)]
     reduce_range: bool,
+    /// Store 8-bit weights as int8, as quantize_dynamic does; their products saturate on x86 without VNNI
+    #[arg(long)]
+    signed_weights: bool,
     /// Use the standard DequantizeLinear instead of Microsoft's operators
     #[arg(long)]
     qdq: bool,
@@ -225,6 +231,7 @@ impl Flags {
         options.exclude = self.selection.exclude.clone();
         options.per_tensor = onnx.per_tensor;
         options.reduce_range = onnx.reduce_range;
+        options.signed_weights = onnx.signed_weights;
         options.qdq = onnx.qdq;
         options.external_data = onnx.external_data;
         options

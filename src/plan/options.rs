@@ -85,6 +85,9 @@ pub struct Options {
     pub per_tensor: bool,
     /// ONNX: seven bits for the weights of `int8-dynamic`.
     pub reduce_range: bool,
+    /// ONNX: int8 instead of uint8 for the weights of integer products, as `quantize_dynamic`
+    /// writes them. On x86 without VNNI such products saturate.
+    pub signed_weights: bool,
     /// ONNX: standard DequantizeLinear instead of Microsoft's operators.
     pub qdq: bool,
     /// ONNX: weights go to `<file name>.data` even if the model is under 2 GiB.
@@ -208,6 +211,7 @@ impl Options {
             (&[Onnx, Checkpoint], "exclude", !self.exclude.is_empty()),
             (&[Onnx], "per-tensor", self.per_tensor),
             (&[Onnx], "reduce-range", self.reduce_range),
+            (&[Onnx], "signed-weights", self.signed_weights),
             (&[Onnx], "qdq", self.qdq),
             (&[Onnx], "external-data", self.external_data),
         ];
