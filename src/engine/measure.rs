@@ -61,10 +61,13 @@ fn scales_of(encoding: &Encoding, peaks: &[f32], files: &[StagedFile]) -> Result
     match (&encoding.row_scales, encoding.to) {
         (RowScales::Given(scales), _) => Ok(scales.clone()),
         (&RowScales::Measured { shared, destination }, to) => {
-            let high = match to {
-                Format::Scaled { high, .. } => high.into(),
-                Format::Rounded(rounded) => rounded.steps(),
-                _ => 1.0,
+            let (high, zero_point) = match to {
+                // The zero point is the middle code.
+                Format::Scaled { low, high, .. } => {
+                    (f32::from(high - low) / 2.0, f32::from(high + low) / 2.0)
+                }
+                Format::Rounded(rounded) => (rounded.steps(), 0.0),
+                _ => (1.0, 0.0),
             };
             let greatest = [peaks.iter().copied().fold(0.0, f32::max)];
             let scales: Vec<_> = if shared { &greatest } else { peaks }
@@ -73,7 +76,7 @@ fn scales_of(encoding: &Encoding, peaks: &[f32], files: &[StagedFile]) -> Result
                 .collect();
             files[destination.file].write_at(destination.offset, bytemuck::cast_slice(&scales))?;
             let rows = scales.into_iter().cycle().take(peaks.len());
-            Ok(rows.map(|scale| RowScale { scale, zero_point: 0.0 }).collect())
+            Ok(rows.map(|scale| RowScale { scale, zero_point }).collect())
         }
         _ => Ok(Arc::default()),
     }
