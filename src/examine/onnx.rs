@@ -86,13 +86,22 @@ struct Parts<'a> {
 impl Readers {
     fn walk(&mut self, graph: &Graph, parent: Option<&Scope>) {
         let scope = Scope::new(graph, parent);
+        let subtracted: HashMap<_, _> =
+            graph.nodes.iter().filter_map(|node| subtracted_constant(node, &scope)).collect();
         for node in &graph.nodes {
             node.subgraphs().for_each(|subgraph| self.walk(subgraph, Some(&scope)));
-            self.read(node, &scope);
+            let zero_point = node.outputs.first().and_then(|name| subtracted.get(&**name));
+            self.read(node, &scope, zero_point.copied());
         }
     }
 
-    fn read<'a>(&mut self, node: &'a Node, scope: &Scope<'a>) -> Option<()> {
+    /// `subtracted` is a constant that later nodes take from this one's output.
+    fn read<'a>(
+        &mut self,
+        node: &'a Node,
+        scope: &Scope<'a>,
+        subtracted: Option<&'a Tensor>,
+    ) -> Option<()> {
         let constant = |index| scope.constant(node.input(index)?);
         let parts = |codes, scales, zero_points| {
             Some(Parts {
@@ -123,7 +132,12 @@ impl Readers {
                 // The scales of these are applied further on, and only their names tie them here.
                 let stem = operand.name.strip_suffix("_quantized")?;
                 let part = |suffix| scope.constant_named(&format!("{stem}_{suffix}"));
-                let (scales, zero_points) = (part("scale")?, part("zero_point"));
+                let zero_points = match &*node.op {
+                    "MatMulInteger" | "ConvInteger" => constant(3),
+                    "Gather" => subtracted.or(part("zero_point")),
+                    _ => part("zero_point"),
+                };
+                let scales = part("scale")?;
                 self.add(Parts { codes: operand.tensor, scales, zero_points }, |parts| {
                     linear(parts, rows_are_inputs.into(), None)
                 })
@@ -149,6 +163,13 @@ impl Readers {
         self.coded.insert(parts.codes.id, Weight { bytes, ..weight });
         Some(())
     }
+}
+
+/// For Sub(Cast(codes), zero point), the name of the codes and the zero point.
+fn subtracted_constant<'a>(node: &'a Node, scope: &Scope<'a>) -> Option<(&'a str, &'a Tensor)> {
+    let floats = node.input(0).filter(|_| node.standard_op() == "Sub")?;
+    let zero_point = scope.constant(node.input(1)?).filter(|it| it.element_count() == 1)?;
+    Some((scope.producer(floats, "Cast")?.input(0)?, zero_point))
 }
 
 fn count(node: &Node, attribute: &str) -> Option<usize> {
@@ -238,6 +259,7 @@ fn linear(parts: Parts, axis: i64, block_len: Option<usize>) -> Option<Weight> {
         precision,
     );
     if let Some(zero_points) = zero_points {
+        let shared = if zero_points.element_count() == 1 { size } else { shared };
         coded.zero_points = Some(field(zero_points, shared, columns)?);
     }
     let blocks = block_len.map(|len| format!("-{len}")).unwrap_or_default();

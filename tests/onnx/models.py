@@ -1,6 +1,5 @@
 """Seeded weights, small models written in ONNX's text syntax, and ways to look inside a model."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -61,6 +60,10 @@ def awkward_weights(k: int, n: int, block: int, dtype: DTypeLike = F32) -> Array
     return values.astype(dtype)
 
 
+def as_uint8(codes: Array) -> Array:
+    return np.asarray(codes.astype(np.int16) + 128, np.uint8)
+
+
 def build(text: str, *, opset: int = 17, **initializers: Array) -> ModelProto:
     """Parses `(inputs) => (outputs) { nodes }`, with the oldest IR version that the opset allows.
 
@@ -116,31 +119,6 @@ def with_constant_nodes(model: ModelProto) -> ModelProto:
         graph.node.insert(0, helper.make_node("Constant", [], [tensor.name], value=tensor))
     graph.ClearField("initializer")
     return model
-
-
-def with_int32_products(model: ModelProto) -> ModelProto:
-    """A copy in which each MatMulInteger is spelled out as its definition."""
-    model = copy.deepcopy(model)
-    for graph in graphs(model):
-        for index, node in reversed(list(enumerate(graph.node))):
-            if node.op_type != "MatMulInteger":
-                continue
-            (y,), (a, b, a_zero, b_zero) = node.output, [*node.input, "", ""][:4]
-            steps = [*_centred(a, a_zero, f"{y}/a"), *_centred(b, b_zero, f"{y}/b")]
-            node.CopyFrom(helper.make_node("MatMul", [f"{y}/a", f"{y}/b"], [y]))
-            for step in reversed(steps):
-                graph.node.insert(index, step)
-    return model
-
-
-def _centred(codes: str, zero_point: str, output: str) -> list[NodeProto]:
-    if not zero_point:
-        return [helper.make_node("Cast", [codes], [output], to=TensorProto.INT32)]
-    return [
-        *_centred(codes, "", f"{output}/codes"),
-        *_centred(zero_point, "", f"{output}/zero"),
-        helper.make_node("Sub", [f"{output}/codes", f"{output}/zero"], [output]),
-    ]
 
 
 def graphs(model: ModelProto) -> Iterator[GraphProto]:

@@ -19,6 +19,7 @@ from tools import PROGRAM, Blocks, dynamic_by_peer, evaluate
 
 # Square, where only values show a transposition, and ragged over more than one tile.
 SHAPES = pytest.mark.parametrize("shape", [(64, 64), (300, 41)], ids=str)
+DYNAMIC = ["int8-dynamic", "int8-dynamic --per-tensor", "int8-dynamic --signed-weights"]
 
 
 def report(*arguments):
@@ -86,7 +87,7 @@ def test_a_peers_file(requant, peer, shape):
 
 @SHAPES
 @pytest.mark.parametrize("transposed", [0, 1])
-@pytest.mark.parametrize("arguments", ["int4", "int4 --qdq --symmetric", "int8-dynamic"])
+@pytest.mark.parametrize("arguments", ["int4", "int4 --qdq --symmetric", *DYNAMIC])
 def test_a_gemm_of_either_orientation(requant, arguments, transposed, shape):
     (k, n), w = shape, weights(*shape)
     text = f"(float[M, {k}] x) => (float[M, {n}] y) {{ y = Gemm<transB = {transposed}>(x, w) }}"
@@ -95,11 +96,23 @@ def test_a_gemm_of_either_orientation(requant, arguments, transposed, shape):
     assert_figures(requant, source, quantized, w, product_with_identity(quantized, k))
 
 
-@pytest.mark.parametrize("arguments", ["int2", "int4", "int4 --qdq", "int8-dynamic"])
+@pytest.mark.parametrize("arguments", ["int2", "int4", "int4 --qdq", *DYNAMIC])
 def test_a_table_with_ragged_rows(requant, arguments):
     w = weights(70, 50)
     source = build("(int64[T] ids) => (float[T, 50] y) { y = Gather(w, ids) }", opset=21, w=w)
     quantized = requant.quantize(source, f"{arguments} --ops gather").model
+    decoded = evaluate(quantized, optimize=False, ids=np.arange(len(w)))["y"]
+    assert_figures(requant, source, quantized, w, decoded)
+
+
+@pytest.mark.parametrize("arguments", DYNAMIC)
+@pytest.mark.parametrize("order", [1, -1], ids=["Gather first", "Gemm first"])
+def test_a_tied_table(requant, order, arguments):
+    w = weights(70, 50)
+    body = " ".join(["y = Gather(w, ids)", "z = Gemm<transB = 1>(x, w)"][::order])
+    text = f"(int64[T] ids, float[M, 50] x) => (float[T, 50] y, float[M, 70] z) {{ {body} }}"
+    source = build(text, w=w)
+    quantized = requant.quantize(source, f"{arguments} --ops all").model
     decoded = evaluate(quantized, optimize=False, ids=np.arange(len(w)))["y"]
     assert_figures(requant, source, quantized, w, decoded)
 
@@ -137,6 +150,13 @@ def test_the_page_finds_the_layer_of_a_numbered_weight_by_its_node(requant):
     (model,) = report("compare", requant.source, requant.output, "--html", page)["models"]
     assert model["tensors"][0]["node"] == source.graph.node[0].name
     assert ">7</b>" in page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("flags", "type_name"), [("", "uint8"), ("--signed-weights", "int8")])
+def test_inspect_shows_a_dynamic_weight_as_one_tensor(requant, flags, type_name):
+    requant.quantize(matmul(weights(96, 40)), f"int8-dynamic {flags}")
+    (tensor,) = report("inspect", requant.output)["tensors"]
+    assert (tensor["type"], tensor["bytes"]) == (type_name, 40 * (96 + 4 + 1))
 
 
 def test_inspect_counts_scales_and_zero_points_with_their_weight(requant):

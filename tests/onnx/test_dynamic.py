@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from models import (
     F16,
     SQUARE_AND_OBLONG,
+    as_uint8,
     awkward_weights,
     build,
     constant_inputs,
@@ -18,36 +20,51 @@ from models import (
     opsets,
     weights,
 )
-from tools import assert_computes, assert_same_bytes, dynamic_by_peer
+from tools import assert_same_bytes, dynamic_by_peer, evaluate, relative_error
 
 SETTINGS = ["", "--per-tensor", "--reduce-range", "--per-tensor --reduce-range"]
+SIGNED = ["--signed-weights", "--signed-weights --per-tensor", "--signed-weights --reduce-range"]
 
 
-def codes_and_scales(model):
-    """The weight of the product that each graph input goes into, in the order of the inputs."""
+def weight_tensors(model):
+    """Codes, scales and zero points of the product that each graph input goes into, in order."""
     quantizers = {node.input[0]: node for node in nodes(model, "DynamicQuantizeLinear")}
     found = []
     for value in model.graph.input:
         activation_codes, activation_scale, _ = quantizers[value.name].output
         (product,) = (n for n in nodes(model, "MatMulInteger") if activation_codes in n.input)
         (rescale,) = (n for n in nodes(model, "Mul") if activation_scale in n.input)
-        codes, *zero_points = constant_inputs(model, product)
+        codes, zero_points = constant_inputs(model, product)
         (scales,) = constant_inputs(model, rescale)
-        assert not np.any(zero_points)
-        found += [codes, scales.ravel()]
+        found += [codes, scales.ravel(), zero_points.ravel()]
     return found
 
 
-@pytest.mark.parametrize("flags", SETTINGS)
+def assert_has_the_peers_weights(requant, ours, source, flags):
+    """Full-range codes and their zero points are the peer's plus 128, unless asked to be signed."""
+    expected = weight_tensors(dynamic_by_peer(source, requant.folder, flags))
+    if "--signed-weights" not in flags and "--reduce-range" not in flags:
+        expected = [as_uint8(t) if t.dtype == np.int8 else t for t in expected]
+    assert_same_bytes(weight_tensors(ours), expected)
+
+
+@pytest.mark.parametrize("flags", SETTINGS + SIGNED)
 def test_bytes_equal_the_peers(requant, flags):
     shapes = [*SQUARE_AND_OBLONG, (77, 33), (300, 1), (1, 19), (40, 1031), (1283, 17)]
     # A block is a whole column here.
     matrices = [awkward_weights(k, n, block=k) for k, n in shapes]
     source = matmuls([*matrices, heavy_tailed_weights(1100, 1050)])
     ours = requant.quantize(source, f"int8-dynamic {flags}").model
-    peer = dynamic_by_peer(source, requant.folder, flags)
-    assert_same_bytes(codes_and_scales(ours), codes_and_scales(peer))
-    assert_computes(ours, peer, within=0.02)
+    assert_has_the_peers_weights(requant, ours, source, flags)
+
+
+@pytest.mark.parametrize("flags", SETTINGS)
+def test_the_runtime_computes_what_the_peers_model_means(requant, flags):
+    # The judge is onnx's reference in numpy, because the runtime may saturate on the peer's model.
+    source, x = matmul(heavy_tailed_weights(77, 33)), weights(9, 77)
+    requant.quantize(source, f"int8-dynamic {flags}")
+    peer = ReferenceEvaluator(dynamic_by_peer(source, requant.folder, flags))
+    assert relative_error(evaluate(requant.output, x=x)["y"], *peer.run(None, {"x": x})) < 1e-5
 
 
 @pytest.mark.parametrize("flags", ["", "--per-tensor"])
@@ -55,8 +72,7 @@ def test_bytes_equal_the_peers(requant, flags):
 def test_a_scale_below_the_normal_range_is_replaced_as_by_the_peer(requant, magnitude, flags):
     source = matmul(weights(96, 40) * np.float32(magnitude))
     ours = requant.quantize(source, f"int8-dynamic {flags}").model
-    peer = dynamic_by_peer(source, requant.folder, flags)
-    assert_same_bytes(codes_and_scales(ours), codes_and_scales(peer))
+    assert_has_the_peers_weights(requant, ours, source, flags)
 
 
 @pytest.mark.parametrize("flags", SETTINGS)
@@ -68,8 +84,7 @@ def test_a_transposed_gemm_has_the_peers_bytes(requant, k, n, flags):
         bias=weights(n),
     )
     ours = requant.convert(source, f"int8-dynamic {flags}", within=0.025).model
-    peer = dynamic_by_peer(source, requant.folder, flags)
-    assert_same_bytes(codes_and_scales(ours), codes_and_scales(peer))
+    assert_has_the_peers_weights(requant, ours, source, flags)
 
 
 @pytest.mark.parametrize("opset", [11, 21])

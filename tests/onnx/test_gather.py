@@ -113,7 +113,8 @@ def test_a_table_tied_to_the_output_layer_is_stored_once(requant, product, width
 
 def test_a_tied_table_works_with_int8_dynamic(requant):
     source = tied(64, "z = Gemm<transB = 1>(x, table)")
-    assert float_weights(requant.convert(source, "int8-dynamic --ops all", ids=IDS).model) == []
+    model = requant.convert(source, "int8-dynamic --ops all", ids=IDS).model
+    assert (float_weights(model), len(integer_weights(model))) == ([], 1)
 
 
 def test_a_table_read_along_both_axes_is_stored_once_for_each(requant):

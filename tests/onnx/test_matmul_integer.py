@@ -11,6 +11,7 @@ from models import (
     build,
     integer_weights,
     matmul,
+    nodes,
     op_counts,
     opsets,
     weights,
@@ -326,7 +327,10 @@ def test_a_float_model_has_nothing_to_rewrite(requant):
 
 
 def test_an_excluded_product_stays(requant):
-    result = requant.convert(beside(plain(), plain(96, 40)), "matmul-integer --exclude product")
+    # The runtime fuses what stays, so with int8 codes it could saturate as the source does.
+    excluded = graph(64, 64, DYNAMIC, WEIGHT, MATMUL, **quantized(64, 64, dtype=np.uint8))
+    result = requant.convert(beside(excluded, plain(96, 40)), "matmul-integer --exclude product")
+    assert nodes(result.model, "MatMul") == nodes(excluded, "MatMul")[:1]
     assert op_counts(result.model)["MatMulInteger"] == 1
     assert list(result.left_alone()) == ["product"]
 

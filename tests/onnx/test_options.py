@@ -161,6 +161,8 @@ def test_a_folder_receives_a_file_named_after_the_type(requant):
         ("int4 --tensor-type w=matmul-integer", "matmul-integer"),
         ("int4 --per-tensor", "--per-tensor"),
         ("int4 --reduce-range", "--reduce-range"),
+        ("int4 --signed-weights", "--signed-weights"),
+        ("int8 --qdq --ops all --signed-weights", "--signed-weights"),
         ("int4 --pure", "--pure"),
         ("int8-dynamic --block-size 32", "--block-size"),
         ("int8-dynamic --accuracy-level 4", "--accuracy-level"),
@@ -173,7 +175,9 @@ def test_what_does_not_apply_is_wrong_usage(requant, arguments, named):
     assert named in requant.refuse(matmul(weights(64, 64), opset=21), arguments, WRONG_USAGE)
 
 
-@pytest.mark.parametrize("flag", ["--symmetric", "--ops all", "--qdq", "--external-data"])
+@pytest.mark.parametrize(
+    "flag", ["--symmetric", "--ops all", "--qdq", "--external-data", "--signed-weights"]
+)
 def test_onnx_flags_are_wrong_usage_for_a_gguf_file(requant, flag):
     requant.source = GGUF_SAMPLE
     assert flag.split()[0] in requant.refuse(None, f"Q8_0 {flag}", WRONG_USAGE)

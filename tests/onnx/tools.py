@@ -1,7 +1,6 @@
 """The three programs in a test: requant, its peer, and ONNX Runtime as the judge of both."""
 
 import copy
-import functools
 import json
 import os
 import shlex
@@ -17,7 +16,7 @@ from onnx import ModelProto, helper
 from onnxruntime.quantization import QuantFormat, quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-from models import Array, attributes, build, constant_inputs, nodes, with_int32_products
+from models import Array, attributes, constant_inputs, nodes
 
 DEBUG_BUILD = Path(__file__).resolve().parents[2] / "target" / "debug" / "requant"
 PROGRAM = Path(os.environ.get("REQUANT", DEBUG_BUILD)).absolute()
@@ -56,28 +55,20 @@ def load(model: ModelProto | Path, *, optimize: bool) -> onnxruntime.InferenceSe
     )
 
 
-@functools.cache
-def integer_products_saturate() -> bool:
-    """On x86 without VNNI, ONNX Runtime adds pairs of uint8 by int8 products in 16 bits."""
-    text = "(uint8[4, 64] x) => (int32[4, 16] y) { y = MatMulInteger(x, w) }"
-    session = load(build(text, w=np.full((64, 16), 127, np.int8)), optimize=False)
-    (y,) = session.run(None, {"x": np.full((4, 64), 255, np.uint8)})
-    return bool((y != 64 * 255 * 127).any())
-
-
-def evaluate(model: ModelProto, *, optimize: bool = True, **given: Array) -> dict[str, Array]:
+def evaluate(
+    model: ModelProto | Path, *, optimize: bool = True, **given: Array
+) -> dict[str, Array]:
     """Runs a model. The inputs that are not given are normal values, the same for equal names."""
-    if integer_products_saturate():
-        model = with_int32_products(model)
-    defaults = {tensor.name for tensor in model.graph.initializer}
+    graph = (onnx.load(model, load_external_data=False) if isinstance(model, Path) else model).graph
+    defaults = {tensor.name for tensor in graph.initializer}
     feeds = dict(given)
-    for value in model.graph.input:
+    for value in graph.input:
         if value.name not in defaults and value.name not in given:
             declared = value.type.tensor_type
             shape = [dimension.dim_value or SYMBOLIC_DIMENSION for dimension in declared.shape.dim]
             normal = np.random.default_rng(list(value.name.encode())).standard_normal(shape)
             feeds[value.name] = normal.astype(helper.tensor_dtype_to_np_dtype(declared.elem_type))
-    names = [value.name for value in model.graph.output]
+    names = [value.name for value in graph.output]
     return dict(zip(names, load(model, optimize=optimize).run(names, feeds), strict=True))
 
 
@@ -87,7 +78,9 @@ def relative_error(actual: Array, expected: Array) -> float:
     return float(np.linalg.norm(actual - exact) / np.linalg.norm(exact))
 
 
-def assert_computes(model: ModelProto, source: ModelProto, within: float, **given: Array) -> None:
+def assert_computes(
+    model: ModelProto | Path, source: ModelProto, within: float, **given: Array
+) -> None:
     actual = evaluate(model, optimize=True, **given)
     expected = evaluate(source, optimize=False, **given)
     assert list(actual) == list(expected)
@@ -215,7 +208,7 @@ class Requant:
         # The optimizer would fold away a node that has no kernel.
         load(self.output, optimize=False)
         within = TOLERANCE[arguments.split()[0]] if within is None else within
-        assert_computes(result.model, source, within, **given)
+        assert_computes(self.output, source, within, **given)
         return result
 
     def refuse(self, source: ModelProto | None, arguments: str, status: int = FAILED_JOB) -> str:

@@ -119,6 +119,15 @@ impl Model {
         self.opsets.iter().find(|opset| is_standard(&opset.domain)).map_or(0, |opset| opset.version)
     }
 
+    /// Whether any graph or function has a node of this type, in any domain.
+    pub fn has_op(&self, op: &str) -> bool {
+        fn is_in(nodes: &[Node], op: &str) -> bool {
+            let is_inside = |node: &Node| node.subgraphs().any(|graph| is_in(&graph.nodes, op));
+            nodes.iter().any(|node| node.op == op || is_inside(node))
+        }
+        is_in(&self.graph.nodes, op) || self.functions.iter().any(|it| is_in(&it.nodes, op))
+    }
+
     pub fn import(&mut self, domain: &str, version: i64) {
         if self.opsets.iter().all(|opset| opset.domain != domain) {
             self.opsets.push(Opset { domain: domain.into(), version, ..Opset::default() });

@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::saturation::SymmetricCodes;
 use crate::container::onnx::{Data, DataType, Graph, Node, Tensor};
 use crate::format::Format;
 
@@ -109,11 +110,12 @@ impl Builder {
         })
     }
 
-    /// The zero points of symmetric int8 codes.
-    pub fn zeros(&mut self, codes: &str, shape: &[usize]) -> String {
-        let name = format!("{codes}_zero_point");
+    /// The zero points of the tensor `name`, which are all alike.
+    pub fn zero_points(&mut self, name: &str, codes: SymmetricCodes, shape: &[usize]) -> String {
+        let name = format!("{name}_zero_point");
         self.once(name.clone(), |builder| {
-            builder.tensor(name, shape, DataType::I8, Data::owned(vec![0; shape.iter().product()]))
+            let data = Data::owned(vec![codes.zero_point as u8; shape.iter().product()]);
+            builder.tensor(name, shape, DataType::integer(8, codes.is_signed()), data)
         })
     }
 

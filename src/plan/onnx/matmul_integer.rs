@@ -3,6 +3,7 @@
 use super::product::{Gemm, LONGEST_INTEGER_SUM, Quantized, integer_product};
 use super::qdq_pattern::{Activation, QuantizedWeight};
 use super::rewrite::{Refusal, Rewriter};
+use super::saturation::{UINT8_OFFSET, codes_can_saturate, range_can_saturate};
 use super::settings::Op;
 use super::store::{Lines, Scaling};
 use crate::container::onnx::scope::Scope;
@@ -32,7 +33,7 @@ impl Rewriter<'_> {
             return Err("its weight is quantized with a scale that is zero or not finite".into());
         }
 
-        weight.tensor.raw().map_err(Refusal::Fatal)?;
+        let data = weight.tensor.raw().map_err(Refusal::Fatal)?;
         if weight.dequantizer.scales.iter().any(|scale| !scale.is_finite()) {
             return Err(Refusal::Fatal(format!(
                 "the scale of tensor '{}' holds NaN or infinity",
@@ -40,18 +41,24 @@ impl Rewriter<'_> {
             )));
         }
 
-        let weight_codes = self.weight_codes(&weight)?;
+        let can_saturate = !activation.signed
+            && weight.code_type == DataType::I8
+            && range_can_saturate(weight.range)
+            && (weight.quantizer.is_some() || codes_can_saturate(&data));
+        let becomes_uint8 = can_saturate && !self.settings.options.signed_weights;
+        self.can_saturate |= can_saturate && !becomes_uint8;
+        let (code_type, offset) =
+            if becomes_uint8 { (DataType::U8, UINT8_OFFSET) } else { (weight.code_type, 0) };
+
+        let weight_codes = self.weight_codes(&weight, code_type, offset)?;
         let builder = &mut self.builder;
         let scales: Vec<_> =
             weight.dequantizer.scales.iter().map(|scale| scale * gemm.alpha).collect();
         let shape = if scales.len() == 1 { vec![] } else { vec![scales.len()] };
         let weight_scale = builder.shared_numbers("scale", &shape, DataType::F32, &scales);
-        let weight_zero = builder.shared_numbers(
-            "zero_point",
-            &shape,
-            weight.code_type,
-            &weight.dequantizer.zero_points,
-        );
+        let zero_points: Vec<_> =
+            weight.dequantizer.zero_points.iter().map(|it| it + f32::from(offset)).collect();
+        let weight_zero = builder.shared_numbers("zero_point", &shape, code_type, &zero_points);
 
         let codes = builder.transpose_if(gemm.transpose_a, activation.codes.into());
         let scale = builder.cast(activation.scale.into(), activation.scale_type, DataType::F32);
@@ -63,22 +70,28 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    /// The codes as a [depth, width] constant, with any quantizing and clipping done once, here.
-    fn weight_codes(&mut self, weight: &QuantizedWeight) -> Result<String, Refusal> {
-        let (low, high) = weight.range;
-        if weight.quantizer.is_none() && !weight.transposed && high - low == 255 {
+    /// The codes plus `offset` as a [depth, width] constant, with any quantizing and clipping done
+    /// once, here.
+    fn weight_codes(
+        &mut self,
+        weight: &QuantizedWeight,
+        code_type: DataType,
+        offset: i16,
+    ) -> Result<String, Refusal> {
+        let (low, high) = (weight.range.0 + offset, weight.range.1 + offset);
+        if weight.quantizer.is_none() && !weight.transposed && high - low == 255 && offset == 0 {
             return Ok(weight.name.into());
         }
         let lines = weight.lines();
         let scale_of = |row: usize| match &weight.quantizer {
             Some(it) => RowScale {
                 scale: it.scales[row % it.scales.len()],
-                zero_point: it.zero_points[row % it.scales.len()],
+                zero_point: it.zero_points[row % it.scales.len()] + f32::from(offset),
             },
-            None => RowScale { scale: 1.0, zero_point: 0.0 },
+            None => RowScale { scale: 1.0, zero_point: offset.into() },
         };
         let scaling = Scaling::Given((0..lines.rows).map(scale_of).collect());
-        let format = Format::Scaled { low, high, signed: weight.code_type == DataType::I8 };
+        let format = Format::Scaled { low, high, signed: code_type == DataType::I8 };
         let stored = self.store.scaled(
             &mut self.builder,
             lines,

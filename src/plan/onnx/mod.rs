@@ -8,6 +8,7 @@ mod prune;
 mod qdq_pattern;
 mod report;
 mod rewrite;
+mod saturation;
 mod settings;
 mod store;
 mod weight_only;
@@ -33,7 +34,7 @@ pub fn plan(
     let (type_name, form) = Form::from_name(type_name)?;
     let (input, original) = (source.file.path(), &source.model);
     let names = names_in(&original.graph);
-    let settings = Settings::new(form, options, &names)?;
+    let settings = Settings::new(form, options, &names, original.has_op("QuantizeLinear"))?;
     let (opset, ir_version) =
         settings.forms().map(|it| versions_needed(it, options.qdq)).max().unwrap_or_default();
     if original.opset() < opset {
@@ -51,6 +52,7 @@ pub fn plan(
         builder: Builder::new(names),
         store: Store::default(),
         replaced_count: 0,
+        can_saturate: false,
         left_alone: Vec::new(),
         reasons: HashMap::new(),
         activations: HashMap::new(),
@@ -62,8 +64,11 @@ pub fn plan(
         return Err(Error::input(input, nothing_to_do(&rewriter)));
     }
     let tensors = report::tensors(&model.graph, &rewriter);
-    let warnings =
-        settings.warnings().chain(lost_inputs(original, &model, &rewriter.store)).collect();
+    let warnings = settings
+        .warnings()
+        .chain(lost_inputs(original, &model, &rewriter.store))
+        .chain(rewriter.can_saturate.then(|| saturation::WARNING.into()))
+        .collect();
     complete(&mut model, rewriter.builder, ir_version);
 
     let path = output_file(input, output.unwrap_or(&input.with_file_name("./")), type_name, "onnx");

@@ -224,12 +224,13 @@ impl Rewriter<'_> {
         lines: Lines,
         data_type: DataType,
     ) -> Result<String, Refusal> {
-        let (format, shared) = (self.dynamic_format(), self.settings.options.per_tensor);
+        let (symmetric, shared) = (self.symmetric_codes(true), self.settings.options.per_tensor);
+        self.note_uint8_product(symmetric);
         let shape = [lines.columns, lines.rows];
         let stored = self.store.scaled(
             &mut self.builder,
             lines,
-            format,
+            symmetric.format(),
             Scaling::Measured { shared },
             Order::ColumnMajor,
             &shape,
@@ -244,9 +245,10 @@ impl Rewriter<'_> {
         let weight_codes =
             builder.transpose_if(stored.order == Order::RowMajor, stored.codes.clone());
         // ONNX Runtime wants a zero point for each scale before it fuses the chain.
-        let zeros = builder.zeros(&stored.codes, if shared { &[] } else { &shape[1..] });
+        let zero_point =
+            &builder.zero_points(&stored.codes, symmetric, if shared { &[] } else { &shape[1..] });
         let a = Quantized { codes: &codes, scale: &activation[1], zero_point: &activation[2] };
-        let b = Quantized { codes: &weight_codes, scale: &stored.scales, zero_point: &zeros };
+        let b = Quantized { codes: &weight_codes, scale: &stored.scales, zero_point };
         let product = integer_product(builder, a, b);
         Ok(builder.cast(product, DataType::F32, data_type))
     }

@@ -171,7 +171,7 @@ fn clipped<'g>(
 ) -> Result<(i16, i16), Refusal> {
     let bound = |index| {
         clip.input(index)
-            .map(|name| constant_numbers(name, scope).map(|it| it[0] as i16))
+            .map(|name| constant_numbers(name, scope).map(|it| it[0].clamp(-128.0, 255.0) as i16))
             .transpose()
     };
     let (min, max) = (bound(1)?.unwrap_or(i16::MIN), bound(2)?.unwrap_or(i16::MAX));

@@ -32,6 +32,8 @@ pub struct Rewriter<'a> {
     pub builder: Builder,
     pub store: Store,
     pub replaced_count: usize,
+    /// `--signed-weights` has left some product open to saturation.
+    pub can_saturate: bool,
     pub left_alone: Vec<LeftAlone>,
     /// Why a float tensor is still read, by its id.
     pub reasons: HashMap<usize, String>,

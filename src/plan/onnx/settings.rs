@@ -84,19 +84,28 @@ pub struct Settings<'a> {
     pub options: &'a Options,
     pub form: Form,
     pub block_size: usize,
+    /// The source has QuantizeLinear, so ONNX Runtime may fuse a Conv into QLinearConv.
+    pub has_quantized_activations: bool,
     ops: Vec<Op>,
     selection: Selection<Form>,
 }
 
 impl<'a> Settings<'a> {
     /// `names` are those of the model, by which an exact name is told from a pattern.
-    pub fn new(form: Form, options: &'a Options, names: &HashSet<String>) -> Result<Self> {
+    pub fn new(
+        form: Form,
+        options: &'a Options,
+        names: &HashSet<String>,
+        has_quantized_activations: bool,
+    ) -> Result<Self> {
         let block_size = options.checked_block_size()?.unwrap_or(32);
         if options.accuracy_level > Some(4) {
             return Err(Error::Usage("--accuracy-level goes from 0 to 4".into()));
         }
         let selection = Selection::new(options, |text| names.contains(text), parse_override)?;
-        let settings = Self { options, form, block_size, ops: parse_ops(&options.ops)?, selection };
+        let ops = parse_ops(&options.ops)?;
+        let settings =
+            Self { options, form, block_size, has_quantized_activations, ops, selection };
         settings.check_flags()?;
         Ok(settings)
     }
@@ -106,13 +115,18 @@ impl<'a> Settings<'a> {
         [self.form].into_iter().chain(self.selection.types())
     }
 
+    pub fn has_dynamic(&self) -> bool {
+        self.forms().any(|form| form == Form::Dynamic)
+    }
+
     fn check_flags(&self) -> Result<()> {
         let options = self.options;
         let has_blocks = self.forms().any(|form| matches!(form, Form::Blocks(_)));
         let has_levels = self.forms().any(|form| matches!(form, Form::Levels(_)));
-        let has_dynamic = self.forms().any(|form| form == Form::Dynamic);
+        let has_dynamic = self.has_dynamic();
         let quantizes = self.form != Form::Rewrite;
         let takes_floats = self.ops.contains(&Op::Gather) || self.ops.contains(&Op::Conv);
+        let has_integer_conv = self.ops.contains(&Op::Conv) && self.has_quantized_activations;
         let (blocks, dynamic) = ("int2, int4 and int8", "int8-dynamic");
         let misplaced = [
             (
@@ -129,6 +143,11 @@ impl<'a> Settings<'a> {
             ),
             ("--per-tensor", options.per_tensor && !has_dynamic, dynamic),
             ("--reduce-range", options.reduce_range && !has_dynamic, dynamic),
+            (
+                "--signed-weights",
+                options.signed_weights && quantizes && !has_dynamic && !has_integer_conv,
+                "int8-dynamic, matmul-integer, and --ops conv between quantized activations",
+            ),
             (
                 "--tensor-type",
                 !options.tensor_types.is_empty() && !quantizes,

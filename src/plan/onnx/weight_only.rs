@@ -15,11 +15,6 @@ impl Rewriter<'_> {
         Ok(Grouped { bits, group_len, symmetric: options.symmetric, scale, standard: options.qdq })
     }
 
-    pub fn dynamic_format(&self) -> Format {
-        let high = if self.settings.options.reduce_range { 64 } else { 127 };
-        Format::Scaled { low: -high, high, signed: true }
-    }
-
     /// The codes in the shape that this node wants, which may not be the first reader's.
     pub fn reshaped(&mut self, stored: &Stored, shape: &[usize]) -> String {
         if stored.shape == shape {
@@ -152,12 +147,14 @@ impl Rewriter<'_> {
         indices: &str,
         data_type: DataType,
     ) -> Result<(), Refusal> {
-        let (format, shared) = (self.dynamic_format(), self.settings.options.per_tensor);
+        // A tied output layer shares these codes.
+        let symmetric = self.symmetric_codes(self.settings.has_dynamic());
+        let shared = self.settings.options.per_tensor;
         let (builder, shape) = (&mut self.builder, [lines.rows, lines.columns]);
         let stored = self.store.scaled(
             builder,
             lines,
-            format,
+            symmetric.format(),
             Scaling::Measured { shared },
             Order::RowMajor,
             &shape,
@@ -165,7 +162,13 @@ impl Rewriter<'_> {
         let stored = stored.map_err(Refusal::Fatal)?;
         let table = builder.transpose_if(stored.order == Order::ColumnMajor, stored.codes);
         let codes = builder.op("Gather", &[&table, indices]);
-        let codes = builder.cast(codes, DataType::I8, DataType::F32);
+        let code_type = DataType::integer(8, symmetric.is_signed());
+        let mut codes = builder.cast(codes, code_type, DataType::F32);
+        if !symmetric.is_signed() {
+            let zero_point = [symmetric.zero_point.into()];
+            let zero_point = builder.shared_numbers("zero_point", &[], DataType::F32, &zero_point);
+            codes = builder.op("Sub", &[&codes, &zero_point]);
+        }
         let mut scales = stored.scales;
         if !shared {
             let column = builder.integers("shape", &[-1, 1]);
@@ -184,21 +187,28 @@ impl Rewriter<'_> {
         if weight.transposed || shape.len() < 3 {
             return Err("its weight is not stored as a kernel".into());
         }
-        let (format, shared) =
-            (self.dynamic_format(), self.opset < 13 || self.settings.options.per_tensor);
+        // Between float activations the kernel stays int8, which more providers take.
+        let is_integer_product = self.settings.has_quantized_activations;
+        let symmetric = self.symmetric_codes(is_integer_product);
+        if is_integer_product {
+            self.note_uint8_product(symmetric);
+        }
+        let shared = self.opset < 13 || self.settings.options.per_tensor;
         let lines = Lines::rows_of(weight, shape[0]);
         let stored = self.store.scaled(
             &mut self.builder,
             lines,
-            format,
+            symmetric.format(),
             Scaling::Measured { shared },
             Order::RowMajor,
             shape,
         );
         let stored = stored.map_err(Refusal::Fatal)?;
         // Without VNNI, ONNX Runtime turns the codes into uint8, and then needs a zero point.
-        let zeros = self.builder.zeros(&stored.codes, if shared { &[] } else { &shape[..1] });
-        let dequantize = Node::new("DequantizeLinear", &[&stored.codes, &stored.scales, &zeros]);
+        let scale_shape = if shared { &[] } else { &shape[..1] };
+        let zero_points = self.builder.zero_points(&stored.codes, symmetric, scale_shape);
+        let dequantize =
+            Node::new("DequantizeLinear", &[&stored.codes, &stored.scales, &zero_points]);
         let kernel = self.builder.dequantize(if shared {
             dequantize
         } else {

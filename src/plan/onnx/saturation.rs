@@ -1,0 +1,66 @@
+//! Chooses between int8 and uint8 for weights that may be multiplied with uint8 activations.
+//!
+//! On x86 without VNNI, ONNX Runtime multiplies uint8 by int8 with `vpmaddubsw`, which saturates
+//! a₀·w₀ + a₁·w₁ to 16 bits. Its kernel for uint8 by uint8 is exact, and adding 128 to both the
+//! codes and their zero point changes no weight.
+
+use std::ops::RangeInclusive;
+
+use super::rewrite::Rewriter;
+use crate::format::Format;
+use crate::source::Span;
+
+/// 2 · 255 · 64 = 32,640 still fits in 16 bits.
+const SAFE_CODES: RangeInclusive<i16> = -64..=64;
+
+/// Added to int8 codes and zero points to make them uint8.
+pub const UINT8_OFFSET: i16 = 128;
+
+pub const WARNING: &str = "--signed-weights: on x86 without VNNI, ONNX Runtime's uint8 by int8 \
+    products saturate and give wrong results; without the flag the same weights are stored as uint8";
+
+pub fn range_can_saturate((low, high): (i16, i16)) -> bool {
+    !SAFE_CODES.contains(&low) || !SAFE_CODES.contains(&high)
+}
+
+/// Reads int8 codes until it meets one that is too large.
+pub fn codes_can_saturate(Span { source, range }: &Span) -> bool {
+    const STEP: usize = 1 << 20;
+    let is_large = |byte: &u8| !SAFE_CODES.contains(&byte.cast_signed().into());
+    range.clone().step_by(STEP).any(|start| {
+        source.visit(start..range.end.min(start + STEP), |bytes| bytes.iter().any(is_large))
+    })
+}
+
+/// The symmetric codes of `quantize_dynamic`, from −high to high around their zero point.
+#[derive(Clone, Copy)]
+pub struct SymmetricCodes {
+    high: i16,
+    pub zero_point: i16,
+}
+
+impl SymmetricCodes {
+    pub fn is_signed(self) -> bool {
+        self.zero_point == 0
+    }
+
+    pub fn format(self) -> Format {
+        let Self { high, zero_point } = self;
+        Format::Scaled { low: zero_point - high, high: zero_point + high, signed: self.is_signed() }
+    }
+}
+
+impl Rewriter<'_> {
+    /// The codes for a weight, given whether a product with uint8 activations may read them.
+    pub fn symmetric_codes(&self, meets_uint8: bool) -> SymmetricCodes {
+        let options = self.settings.options;
+        let high = if options.reduce_range { *SAFE_CODES.end() } else { 127 };
+        let is_unsigned = meets_uint8 && !options.reduce_range && !options.signed_weights;
+        SymmetricCodes { high, zero_point: if is_unsigned { UINT8_OFFSET } else { 0 } }
+    }
+
+    /// Records that uint8 activations are multiplied with these codes, for [`WARNING`].
+    pub fn note_uint8_product(&mut self, codes: SymmetricCodes) {
+        self.can_saturate |= codes.is_signed() && range_can_saturate((-codes.high, codes.high));
+    }
+}
