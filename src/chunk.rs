@@ -1,5 +1,6 @@
 //! The unit of work that every backend takes.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::error::{Error, Result};
@@ -105,6 +106,22 @@ impl<'a> Chunk<'a> {
             && self.search == Search::Reference
             && matches!(self.to, Q4_0 | Q4_1 | Q5_0 | Q5_1)
     }
+}
+
+/// Fills the last block of a row that has `width` weights with the last of them, which moves
+/// neither its minimum nor its maximum.
+pub fn pad_row<T: Copy>(row: &mut [T], width: usize) {
+    let last = row[width - 1];
+    row[width..].fill(last);
+}
+
+/// For rows that are padded to `padded_width`. An error in the padding costs nothing.
+pub fn pad_importance(importance: &[f32], padded_width: usize) -> Cow<'_, [f32]> {
+    let mut padded = Cow::from(importance);
+    if padded.len() < padded_width {
+        padded.to_mut().resize(padded_width, 0.0);
+    }
+    padded
 }
 
 /// Fills a buffer with a chunk's encoding. The outer error is the backend's own fault, and the inner

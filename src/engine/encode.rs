@@ -7,7 +7,7 @@ use super::queue::Piece;
 use super::staged::StagedFile;
 use super::tiles::TileReader;
 use super::work::{Destination, Encoding};
-use crate::chunk::{Chunk, ChunkEncoder};
+use crate::chunk::{Chunk, ChunkEncoder, pad_importance};
 use crate::error::Result;
 use crate::format::{Order, Plane, RowScale};
 use crate::seconds::{Seconds, timed};
@@ -87,12 +87,11 @@ impl<'a> PieceEncoder<'a> {
                 } else {
                     Vec::new()
                 };
+                let importance = (encoding.importance.as_deref())
+                    .map(|all| pad_importance(&all[tile.columns.clone()], chunk.columns));
                 let chunk = Chunk {
                     to,
-                    importance: encoding
-                        .importance
-                        .as_deref()
-                        .map(|all| &all[tile.columns.clone()]),
+                    importance: importance.as_deref(),
                     row_scales: row_scales.get(tile.rows.clone()).unwrap_or(&repeated),
                     search: encoding.search(),
                     feedback: encoding.feedback.as_deref(),

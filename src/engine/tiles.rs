@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::queue::{LINE_LEN, Piece};
-use crate::chunk::{BadWeight, Chunk};
+use crate::chunk::{BadWeight, Chunk, pad_row};
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::{Format, Order};
@@ -132,8 +132,7 @@ fn sized(buffer: &mut Vec<f32>, len: usize) -> &mut [u8] {
     &mut bytemuck::cast_slice_mut(buffer)[..len]
 }
 
-/// Fills `rows` from the values of a tile, which lie in `order`. Pads each row with its last value,
-/// which moves neither its minimum nor its maximum.
+/// Fills `rows` from the values of a tile, which lie in `order`, and pads them.
 fn arrange<T: Pod>(
     cpu: Cpu,
     transpose: fn(Cpu, &[T], usize, &mut [T], usize),
@@ -152,10 +151,7 @@ fn arrange<T: Pod>(
             rows.for_each(|(padded, row)| padded[..width].copy_from_slice(row));
         }
     }
-    for row in rows.chunks_mut(padded_width) {
-        let last = row[width - 1];
-        row[width..].fill(last);
-    }
+    rows.chunks_mut(padded_width).for_each(|row| pad_row(row, width));
 }
 
 impl Piece<'_> {
