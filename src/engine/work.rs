@@ -159,7 +159,14 @@ impl Task {
             _ => it.to.gains_by_wide_search(),
         };
         let is_open = |it: &&mut Encoding| !is_copy && it.feedback.is_none();
-        self.encodings.iter_mut().filter(is_open).filter(has_it).for_each(|it| it.search = search);
+        let columns = self.matrix.columns;
+        for encoding in self.encodings.iter_mut().filter(is_open).filter(has_it) {
+            encoding.search = search;
+            // An importance is padded with zeros, which keeps a partial block's padding out of the fit.
+            if !columns.is_multiple_of(encoding.to.layout().sub_block_len) {
+                encoding.importance.get_or_insert_with(|| vec![1.0; columns].into());
+            }
+        }
         self.encodings.iter().any(|it| it.search == search)
     }
 

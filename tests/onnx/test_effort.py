@@ -38,6 +38,20 @@ def test_the_runtime_finds_weights_that_are_nearer_in_a_file_as_large(requant, b
     assert form == usual_form
 
 
+@pytest.mark.parametrize("k", [3, 35])
+@pytest.mark.parametrize("blocks", [Blocks(4, 32), Blocks(4, 128, True), Blocks(2, 16)], ids=str)
+def test_the_padding_of_a_partial_block_does_not_sway_the_search(requant, blocks, k):
+    w, source = layer(blocks, F32, k)
+    partial = slice(k - k % blocks.size, k)
+
+    def error(effort):
+        requant.quantize(source, f"{blocks} --effort {effort}")
+        (decoded,) = evaluate(requant.output, x=np.eye(k, dtype=F32)).values()
+        return relative_error(decoded[partial], w[partial])
+
+    assert error("high") < error("reference")
+
+
 @pytest.mark.usefixtures("adapter")
 @pytest.mark.parametrize(("blocks", "dtype", "k"), CASES[1::2], ids=str)
 def test_both_backends_write_the_same_bytes(requant, blocks, dtype, k):

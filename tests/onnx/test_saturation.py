@@ -54,9 +54,11 @@ CONSTANTS = {
 }
 
 
-def model(body, **changes):
+def model(body, opset=17, **changes):
     used = {name: value for name, value in (CONSTANTS | changes).items() if name in body}
-    return build(f"(bool flag, float[8, 64] x) => (float[8, 64] y) {{ {body} }}", **used)
+    return build(
+        f"(bool flag, float[8, 64] x) => (float[8, 64] y) {{ {body} }}", opset=opset, **used
+    )
 
 
 def qdq(product, codes="codes", activation=DYNAMIC, **changes):
@@ -200,6 +202,26 @@ def test_a_weight_shared_by_int8_and_uint8_activations_is_stored_for_each(requan
     ours = requant.convert(qdq(product), "matmul-integer", x=INPUT, flag=np.array(True)).model
     codes = [constant(ours, node.input[1]) for node in nodes(ours, "MatMulInteger")]
     assert_same_bytes(codes, [as_uint8(CODES), CODES])
+
+
+@pytest.mark.parametrize("blocks", ["--block-size 32", "--block-size 64 --symmetric"])
+@pytest.mark.parametrize("activation", [DYNAMIC, STATIC], ids=["dynamic", "static"])
+@pytest.mark.parametrize(
+    "between",
+    [
+        "b = Identity(a)",
+        "c = Reshape(a, signal_shape) b = Reshape(c, matrix_shape)",
+        "c = Transpose(a) b = Transpose(c)",
+        "c = Dropout(a) b = Cast<to = 1>(c)",
+        "b = Mul(unit, a)",
+    ],
+)
+def test_int8_blocks_never_meet_a_dequantized_activation(requant, between, activation, blocks):
+    # The runtime would fuse them into a product that fails on blocks, or saturates on just one.
+    products = "[stays] p = MatMul(b, floats) q = Gemm(b, floats) r = MatMul(x, floats)"
+    source = model(f"{activation} {between} {products} y = Sum(p, q, r)", 21, unit=F32.type(1))
+    result = requant.convert(source, f"int8 --qdq {blocks}", x=INPUT, flag=np.array(True))
+    assert list(result.left_alone()) == ["stays"]
 
 
 @pytest.mark.parametrize("storage", ["", "--external-data"])

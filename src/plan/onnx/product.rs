@@ -1,6 +1,7 @@
 //! MatMul and Gemm with a float weight.
 
 use super::builder::Builder;
+use super::qdq_pattern::is_dequantized;
 use super::rewrite::{Refusal, Rewriter};
 use super::settings::Form;
 use super::store::{Lines, Scaling};
@@ -111,6 +112,17 @@ impl Rewriter<'_> {
             Form::Blocks(2) if self.settings.options.qdq && !width.is_multiple_of(4) => {
                 return Err(
                     "ONNX Runtime misreads int2 rows that end inside a byte; int4 would take it"
+                        .into(),
+                );
+            }
+            Form::Blocks(8)
+                if self.settings.options.qdq
+                    && node.op == "MatMul"
+                    && is_dequantized(&node.inputs[0], scope) =>
+            {
+                return Err(
+                    "ONNX Runtime misreads int8 blocks when the activation is dequantized too; \
+                     int8 without --qdq would take it"
                         .into(),
                 );
             }

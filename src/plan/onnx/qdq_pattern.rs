@@ -71,6 +71,25 @@ impl<'g> Activation<'g> {
     }
 }
 
+/// Whether a value comes from DequantizeLinear, through nodes that ONNX Runtime may remove or move
+/// a DequantizeLinear across. It then fuses a MatMul with 8-bit weights into an integer product.
+pub fn is_dequantized<'g>(mut name: &'g str, scope: &Scope<'g>) -> bool {
+    let is_scalar = |name| scope.constant(name).is_some_and(|it| it.element_count() == 1);
+    for _ in 0..LONGEST_CHAIN {
+        let Definition::Output(node, _) = scope.resolve(name).1 else { break };
+        let [first, second] = [0, 1].map(|index| node.input(index).unwrap_or(""));
+        name = match &*node.op {
+            "DequantizeLinear" => return true,
+            "Cast" | "Dropout" | "Expand" | "MaxPool" | "Reshape" | "Slice" | "Squeeze"
+            | "Transpose" | "Unsqueeze" => first,
+            "Add" | "Sub" | "Mul" | "Div" if is_scalar(second) => first,
+            "Add" | "Mul" if is_scalar(first) => second,
+            _ => break,
+        };
+    }
+    false
+}
+
 /// The type of codes or of a zero point, where the nodes that make them show it.
 fn code_type<'g>(mut name: &'g str, scope: &Scope<'g>) -> Option<DataType> {
     for _ in 0..LONGEST_CHAIN {
