@@ -10,8 +10,7 @@ const LONGEST_ARRAY: usize = 128;
 
 pub fn weights(model: &Gguf) -> Vec<Weight> {
     let view = |tensor: &Tensor| {
-        let has_weights = tensor.format.is_float() || tensor.format.is_quantized();
-        let values = has_weights.then(|| Values::Blocks(tensor.matrix()));
+        let values = tensor.format.holds_weights().then(|| Values::Blocks(tensor.matrix()));
         Weight::new(&tensor.name(), &tensor.shape, tensor.format, tensor.data().len(), values)
     };
     model.tensors.iter().map(view).collect()

@@ -40,12 +40,15 @@ pub enum Format {
     F32,
     F16,
     BF16,
+    /// Only read. Its scale is a tensor of its own, which llama.cpp applies to a weight of any type.
+    F8_E4M3,
     U8,
     I8,
     I16,
     I32,
     I64,
     Q1_0,
+    Q2_0,
     Q4_0,
     Q4_1,
     Q5_0,
@@ -108,12 +111,12 @@ impl Layout {
 
 impl Format {
     /// The GGUF formats that have an encoder.
-    pub const GGUF_TARGETS: [Self; 27] = {
+    pub const GGUF_TARGETS: [Self; 28] = {
         use Format::*;
         [
             F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S,
             IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, TQ1_0, TQ2_0, Q1_0,
-            MXFP4, NVFP4,
+            Q2_0, MXFP4, NVFP4,
         ]
     };
 
@@ -137,11 +140,12 @@ impl Format {
             Self::Grouped(grouped) => return grouped.layout(),
             Self::Rounded(rounded) => return rounded.layout(),
             Scaled { .. } => (32, 32, 32),
-            U8 | I8 => (1, 1, 1),
+            F8_E4M3 | U8 | I8 => (1, 1, 1),
             F16 | BF16 | I16 => (1, 1, 2),
             F32 | I32 => (1, 1, 4),
             F64 | I64 => (1, 1, 8),
             Q1_0 => (128, 128, 18),
+            Q2_0 => (64, 64, 18),
             Q4_0 | IQ4_NL => (32, 32, 18),
             Q4_1 => (32, 32, 20),
             Q5_0 => (32, 32, 22),
@@ -183,6 +187,11 @@ impl Format {
         self.layout().block_len > 1
     }
 
+    /// Whether it can be decoded to weights, unlike a table of integers.
+    pub fn holds_weights(self) -> bool {
+        self.is_float() || self.is_quantized() || self == Self::F8_E4M3
+    }
+
     /// Whether a row of this length is a whole number of blocks.
     pub fn fits(self, columns: usize) -> bool {
         columns.is_multiple_of(self.layout().block_len)
@@ -217,10 +226,8 @@ impl Format {
     /// Whether an imatrix changes the result.
     pub fn uses_importance(self) -> bool {
         use Format::*;
-        let only_rounds = matches!(
-            self,
-            Q1_0 | Q8_0 | TQ1_0 | TQ2_0 | MXFP4 | NVFP4 | Grouped(_) | Rounded(_) | Scaled { .. }
-        );
+        let only_rounds = matches!(self, Q1_0 | Q2_0 | Q8_0 | TQ1_0 | TQ2_0 | MXFP4 | NVFP4)
+            || matches!(self, Grouped(_) | Rounded(_) | Scaled { .. });
         self.is_quantized() && !only_rounds
     }
 

@@ -166,6 +166,7 @@ impl Kernel {
             }
             TQ1_0 | TQ2_0 => files!("codes", "formats/ternary"),
             Q1_0 => files!("formats/q1_0"),
+            Q2_0 => files!("codes", "formats/q2_0"),
             MXFP4 | NVFP4 => files!("codes", "formats/fp4"),
             Grouped(_) => files!("codes", "formats/grouped"),
             Rounded(_) => files!("minifloat", "codes", "formats/rounded"),

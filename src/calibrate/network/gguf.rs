@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::{Description, Heads, Rotation, names};
 use crate::container::Problem;
-use crate::container::gguf::{Gguf, Value};
+use crate::container::gguf::Gguf;
 use crate::source::Matrix;
 
 /// Keys that change what a model computes, unless they have this value.
@@ -16,37 +16,41 @@ const NEUTRAL: [(&str, f64); 4] = [
 ];
 
 pub fn describe(model: &Gguf) -> Result<Description, Problem> {
-    let architecture = model.metadata.architecture();
+    let (metadata, architecture) = (&model.metadata, model.metadata.architecture());
     if !["llama", "qwen2", "qwen3", "gpt2"].contains(&&*architecture) {
         return Err(format!("the architecture '{architecture}'"));
     }
-    let value = |key: &str| model.metadata.get(&format!("{architecture}.{key}"));
-    let number = |key: &str| value(key).and_then(|it| it.to_json(0).as_f64());
-    let count = |key: &str| model.metadata.hyperparameter(key);
-    let needed = |key: &str| count(key).ok_or_else(|| format!("no {architecture}.{key}"));
-    if let Some((key, _)) =
-        NEUTRAL.iter().find(|(key, neutral)| number(key).is_some_and(|it| it != *neutral))
-    {
-        return Err(format!("{architecture}.{key}"));
-    } else if value("attention.causal").is_some_and(|it| it.to_json(0) == false) {
+    let full = |key: &str| format!("{architecture}.{key}");
+    let number = |key: &str| metadata.number(&full(key));
+    let count = |key: &str| metadata.hyperparameter(key);
+    let needed = |key: &str| count(key)?.ok_or_else(|| format!("no {}", full(key)));
+    for (key, neutral) in NEUTRAL {
+        if number(key)?.is_some_and(|it| it != neutral) {
+            return Err(full(key));
+        }
+    }
+    if metadata.flag(&full("attention.causal"))? == Some(false) {
         return Err("attention that is not causal".into());
     }
 
     let queries = needed("attention.head_count")?;
-    let len = count("attention.key_length").unwrap_or(needed("embedding_length")? / queries.max(1));
-    let heads = Heads::new(queries, count("attention.head_count_kv").unwrap_or(queries), len)?;
+    let len =
+        count("attention.key_length")?.unwrap_or(needed("embedding_length")? / queries.max(1));
+    let heads = Heads::new(queries, count("attention.head_count_kv")?.unwrap_or(queries), len)?;
     let mut tensors: HashMap<String, _> =
         model.tensors.iter().map(|it| (it.name().into(), it.matrix())).collect();
     let (mut rotation, mut epsilon_key) = (None, "attention.layer_norm_epsilon");
     if architecture != "gpt2" {
         let (base, len) = (
-            number("rope.freq_base").unwrap_or(10_000.0),
-            count("rope.dimension_count").unwrap_or(len),
+            number("rope.freq_base")?.unwrap_or(10_000.0),
+            count("rope.dimension_count")?.unwrap_or(len),
         );
         let mut plain = Rotation::new(base, len, heads, architecture == "llama")?;
-        let stretch = match value("rope.scaling.type").and_then(Value::to_text) {
+        let stretch = match metadata.text(&full("rope.scaling.type"))? {
             Some(b"none") => None,
-            Some(b"linear") | None => number("rope.scaling.factor").or(number("rope.scale_linear")),
+            Some(b"linear") | None => {
+                number("rope.scaling.factor")?.or(number("rope.scale_linear")?)
+            }
             Some(other) => {
                 return Err(format!("the RoPE scaling '{}'", String::from_utf8_lossy(other)));
             }
@@ -55,8 +59,7 @@ pub fn describe(model: &Gguf) -> Result<Description, Problem> {
         slow_down(&mut plain, stretch.filter(|&it| it != 0.0).unwrap_or(1.0) as f32, divisors)?;
         (rotation, epsilon_key) = (Some(plain), "attention.layer_norm_rms_epsilon");
     }
-    let epsilon =
-        number(epsilon_key).ok_or_else(|| format!("no {architecture}.{epsilon_key}"))? as f32;
+    let epsilon = number(epsilon_key)?.ok_or_else(|| format!("no {}", full(epsilon_key)))? as f32;
     Ok(Description {
         names: &names::GGUF,
         tensors,

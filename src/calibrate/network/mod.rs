@@ -296,7 +296,7 @@ impl Assembly<'_> {
             .into_iter()
             .zip(shape)
             .all(|(len, wanted)| len > 0 && wanted.is_none_or(|it| it == len));
-        if fits && (format.is_float() || format.is_quantized()) {
+        if fits && format.holds_weights() {
             return Ok(matrix);
         }
         let problem = format!(

@@ -14,6 +14,9 @@ const ARRAY: u32 = 9;
 const MOST_KEYS: usize = 1 << 16;
 const DEEPEST_ARRAY: usize = 8;
 
+/// Describes a key whose value cannot be used, in words that may follow "it has".
+pub type WrongKind = String;
+
 #[derive(Clone, Default)]
 pub struct Metadata {
     entries: Vec<(Vec<u8>, Value)>,
@@ -69,8 +72,35 @@ impl Metadata {
     }
 
     /// The count under `<architecture>.<key>`, or the first layer's if each has its own.
-    pub fn hyperparameter(&self, key: &str) -> Option<usize> {
-        self.get(&format!("{}.{key}", self.architecture()))?.to_count()
+    pub fn hyperparameter(&self, key: &str) -> Result<Option<usize>, WrongKind> {
+        self.count(&format!("{}.{key}", self.architecture()))
+    }
+
+    pub fn count(&self, key: &str) -> Result<Option<usize>, WrongKind> {
+        self.get_as(key, "an integer of 0 or more", Value::to_count)
+    }
+
+    pub fn number(&self, key: &str) -> Result<Option<f64>, WrongKind> {
+        self.get_as(key, "a single finite number", |value| value.to_json(0).as_f64())
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>, WrongKind> {
+        self.get_as(key, "true or false", |value| value.to_json(0).as_bool())
+    }
+
+    pub fn text(&self, key: &str) -> Result<Option<&[u8]>, WrongKind> {
+        self.get_as(key, "a string", Value::to_text)
+    }
+
+    /// Only a key that is absent gives `None`, so a default never hides a value of the wrong kind.
+    fn get_as<'a, T>(
+        &'a self,
+        key: &str,
+        kind: &str,
+        convert: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>, WrongKind> {
+        let wrong_kind = || format!("a value for {key} that is not {kind}");
+        self.get(key).map(|value| convert(value).ok_or_else(wrong_kind)).transpose()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Cow<'_, str>, &Value)> {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use crate::format::{Format, Order};
 use crate::source::{Matrix, Source};
 pub use imatrix::Imatrix;
-pub use metadata::{Metadata, Value};
+pub use metadata::{Metadata, Value, WrongKind};
 pub use split::{SPLIT_KEYS, shard_metadata, shard_path};
 pub use write::{TensorHeader, lay_out};
 
@@ -77,14 +77,14 @@ impl Tensor {
 
 /// ggml's numbers for its tensor types. The gaps are types that it retired or never stores.
 #[rustfmt::skip]
-const TYPE_IDS: [(u32, Format); 32] = {
+const TYPE_IDS: [(u32, Format); 34] = {
     use Format::*;
     [
         (0, F32), (1, F16), (2, Q4_0), (3, Q4_1), (6, Q5_0), (7, Q5_1), (8, Q8_0), (10, Q2_K),
         (11, Q3_K), (12, Q4_K), (13, Q5_K), (14, Q6_K), (16, IQ2_XXS), (17, IQ2_XS), (18, IQ3_XXS),
         (19, IQ1_S), (20, IQ4_NL), (21, IQ3_S), (22, IQ2_S), (23, IQ4_XS), (24, I8), (25, I16),
         (26, I32), (27, I64), (28, F64), (29, IQ1_M), (30, BF16), (34, TQ1_0), (35, TQ2_0),
-        (39, MXFP4), (40, NVFP4), (41, Q1_0),
+        (39, MXFP4), (40, NVFP4), (41, Q1_0), (42, Q2_0), (43, F8_E4M3),
     ]
 };
 

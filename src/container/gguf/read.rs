@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::metadata::{Metadata, read_string};
-use super::{Gguf, MAGIC, Tensor, format_of};
+use super::{Gguf, MAGIC, SPLIT_KEYS, Tensor, format_of};
 use crate::container::Problem;
 use crate::container::cursor::Cursor;
 use crate::error::{Error, Result};
@@ -35,6 +35,10 @@ fn parse(file: &Arc<Source>) -> Result<Gguf, Problem> {
     }
     let metadata = Metadata::read(&mut cursor, key_count)?;
     let alignment = alignment(&metadata)?;
+    // If these were passed over, one shard would be taken for the whole model.
+    for key in SPLIT_KEYS {
+        metadata.count(key).map_err(|key| format!("it has {key}"))?;
+    }
     let mut tensors =
         (0..tensor_count).map(|_| read_tensor(&mut cursor, file)).collect::<Result<Vec<_>, _>>()?;
 
@@ -62,9 +66,13 @@ fn check_version(version: u32) -> Result<(), Problem> {
 
 fn alignment(metadata: &Metadata) -> Result<usize, Problem> {
     let Some(value) = metadata.get("general.alignment") else { return Ok(DEFAULT_ALIGNMENT) };
-    let usable = |alignment: &usize| alignment.is_power_of_two() && *alignment <= LARGEST_ALIGNMENT;
+    // The specification asks for a multiple of 8, and ggml for a power of two.
+    let usable = |alignment: &usize| {
+        (alignment.is_multiple_of(8) || alignment.is_power_of_two())
+            && (1..=LARGEST_ALIGNMENT).contains(alignment)
+    };
     let problem =
-        || format!("its general.alignment is not a power of two up to {LARGEST_ALIGNMENT}");
+        || format!("its general.alignment is not a multiple of 8, from 8 to {LARGEST_ALIGNMENT}");
     value.to_count().filter(usable).ok_or_else(problem)
 }
 

@@ -8,11 +8,16 @@ mod lattice;
 mod plain;
 mod rounded;
 
+use std::sync::LazyLock;
+
 use half::f16;
 
 use crate::format::Format::{self, *};
+use crate::format::Minifloat;
 
-/// Decodes anything but the float formats, which are casts.
+static E4M3_LEVELS: LazyLock<Vec<f32>> = LazyLock::new(|| Minifloat::E4M3.levels());
+
+/// Decodes anything but F32, F16 and BF16, which are casts.
 pub fn decode(format: Format, bytes: &[u8], values: &mut [f32]) {
     if let Rounded(format) = format {
         return rounded::decode(format, bytes, values);
@@ -34,7 +39,12 @@ pub fn decode(format: Format, bytes: &[u8], values: &mut [f32]) {
     match format {
         U8 => each_weight!(|block: Block, _| f32::from(block.0[0])),
         I8 => each_weight!(|block: Block, _| block.signed(0)),
+        F8_E4M3 => {
+            let levels = &*E4M3_LEVELS;
+            each_weight!(|block: Block, _| levels[usize::from(block.0[0])])
+        }
         Q1_0 => each_weight!(plain::q1_0),
+        Q2_0 => each_weight!(plain::q2_0),
         Q4_0 => each_weight!(plain::q4_0),
         Q4_1 => each_weight!(plain::q4_1),
         Q5_0 => each_weight!(plain::q5_0),

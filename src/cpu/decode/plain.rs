@@ -7,6 +7,10 @@ pub fn q1_0(block: Block, i: usize) -> f32 {
     if block.bits(2 + i / 8, i % 8, 1) == 1 { block.half(0) } else { -block.half(0) }
 }
 
+pub fn q2_0(block: Block, i: usize) -> f32 {
+    (block.bits(2 + i / 4, i % 4 * 2, 2) as f32 - 1.0) * block.half(0)
+}
+
 pub fn q4_0(block: Block, i: usize) -> f32 {
     (block.nibble(2, 16, i) as f32 - 8.0) * block.half(0)
 }

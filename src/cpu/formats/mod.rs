@@ -7,6 +7,7 @@ mod grouped;
 mod iq4;
 mod lattice;
 mod q1_0;
+mod q2_0;
 mod q2_k;
 mod q3_k;
 mod q45;
@@ -40,6 +41,7 @@ pub fn encode<S: Simd>(format: Format, block: &Block<S>, packed: &mut Packed<S>)
         Format::TQ1_0 => ternary::encode_tq1_0(block, packed),
         Format::TQ2_0 => ternary::encode_tq2_0(block, packed),
         Format::Q1_0 => q1_0::encode(block, packed),
+        Format::Q2_0 => q2_0::encode(block, packed),
         Format::MXFP4 => fp4::encode_mxfp4(block, packed),
         Format::NVFP4 => fp4::encode_nvfp4(block, packed),
         Format::Grouped(format) => grouped::encode(block, format, packed),

@@ -35,6 +35,7 @@ pub enum FileType {
     IQ2_S,
     IQ2_XS,
     IQ2_XXS,
+    Q2_0,
     TQ2_0,
     IQ1_M,
     TQ1_0,
@@ -67,7 +68,7 @@ macro_rules! table {
     };
 }
 
-pub const TABLE: [Entry; 36] = table! {
+pub const TABLE: [Entry; 37] = table! {
     F32        0 F32     []                         "single precision"
     F16        1 F16     ["fp16"]                   "half precision"
     BF16      32 BF16    []                         "bfloat16"
@@ -97,6 +98,7 @@ pub const TABLE: [Entry; 36] = table! {
     IQ2_S     28 IQ2_XS  []                         "IQ2_XS, with IQ3_S for the sensitive tensors"
     IQ2_XS    20 IQ2_XS  ["gguf_iq2_xs"]            "8 weights as one of 512 points"
     IQ2_XXS   19 IQ2_XXS ["gguf_iq2_xxs"]           "8 weights as one of 256 points"
+    Q2_0      41 Q2_0    []                         "for ternary models, a scale for each 64"
     TQ2_0     37 TQ2_0   []                         "for ternary models, 4 weights in a byte"
     IQ1_M     31 IQ1_M   ["gguf_iq1_m"]             "IQ1_S with finer scales"
     TQ1_0     36 TQ1_0   []                         "for ternary models, 5 weights in a byte"

@@ -41,9 +41,12 @@ pub fn plan(
     let mut metadata = metadata(model, file_type, options)?;
     let importance = Importance::open(model, &pruning, options, calibration)?;
     let mut tensors = pruning.tensors(&model.tensors);
-    let mut recipe = Recipe::new(&metadata, &tensors, file_type, importance.is_some(), options)?;
+    let mut recipe =
+        Recipe::new(input, &metadata, &tensors, file_type, importance.is_some(), options)?;
     importance.iter().for_each(|importance| importance.record(&mut metadata));
-    pruning.update(&mut metadata, &tensors);
+    pruning
+        .update(&mut metadata, &tensors)
+        .map_err(|key| Error::input(input, format!("it has {key}")))?;
 
     if recipe.sorts_tensors() && !options.keep_split {
         tensors.sort_by_cached_key(sort_key);

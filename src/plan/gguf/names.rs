@@ -1,7 +1,5 @@
 //! What llama.cpp's tensor names say about their tensors.
 
-use crate::container::gguf::Tensor;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Output,
@@ -18,8 +16,9 @@ pub enum Role {
 
 impl Role {
     pub fn of(name: &str) -> Self {
-        const BY_SUBSTRING: [(&str, Role); 9] = [
+        const BY_SUBSTRING: [(&str, Role); 10] = [
             ("attn_qkv.weight", Role::Value),
+            ("attn_qkv_gate.weight", Role::Value),
             ("attn_kv_b.weight", Role::Value),
             ("attn_v.weight", Role::Value),
             ("attn_k.weight", Role::Key),
@@ -63,62 +62,11 @@ pub fn layer_of(name: &str) -> Option<usize> {
     name.strip_prefix("blk.")?.split_once('.')?.0.parse().ok()
 }
 
-/// Weights that are too small to be worth it, too sensitive, or not used in a matrix product.
-const KEPT_PARTS: [&str; 15] = [
-    "_norm.weight",
-    "ffn_gate_inp.weight",
-    "altup",
-    "laurel",
-    "per_layer_model_proj",
-    "ssm_conv1d",
-    "shortconv.conv.weight",
-    "attn_rel_b.weight",
-    ".position_embd",
-    "sam.pos_embd",
-    "sam.neck.",
-    "sam.net_",
-    ".rel_pos",
-    ".patch_embd",
-    ".patch_merger",
-];
-
-/// The same for RWKV, as `time_mix_<part>.weight`.
-const KEPT_TIME_MIX: [&str; 15] = [
-    "first",
-    "w0",
-    "w1",
-    "w2",
-    "v0",
-    "v1",
-    "v2",
-    "a0",
-    "a1",
-    "a2",
-    "g1",
-    "g2",
-    "decay_w1",
-    "decay_w2",
-    "lerp_fused",
-];
-
-pub fn has_kept_part(name: &str) -> bool {
-    KEPT_PARTS.iter().any(|part| name.contains(part))
-}
-
-/// Why a tensor is copied whatever the type, if it is.
-pub fn reason_to_keep(tensor: &Tensor) -> Option<&'static str> {
-    let name = tensor.name();
-    let is_kept_time_mix = |part| name.contains(&format!("time_mix_{part}.weight"));
-    if tensor.trimmed_shape().len() < 2 {
-        Some("one dimension")
-    } else if !name.ends_with("weight") {
-        Some("not a weight")
-    } else if matches!(&*name, "position_embd.weight" | "token_types.weight")
-        || has_kept_part(&name)
-        || (name.contains("time_mix_") && KEPT_TIME_MIX.iter().any(is_kept_time_mix))
-    {
-        Some("a kind that llama.cpp keeps")
-    } else {
-        None
-    }
+/// Whether the name contains one of the `parts`, which white space separates. One that starts with
+/// `^` has to start the name.
+pub fn has_part(name: &str, parts: &str) -> bool {
+    parts.split_whitespace().any(|part| match part.strip_prefix('^') {
+        Some(start) => name.starts_with(start),
+        None => name.contains(part),
+    })
 }

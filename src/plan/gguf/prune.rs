@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::names::{layer_after, layer_of};
-use crate::container::gguf::{Gguf, Metadata, Tensor, Value};
+use crate::container::gguf::{Gguf, Metadata, Tensor, Value, WrongKind};
 use crate::error::{Error, Result};
 
 /// Arrays that may happen to be as long as the model has layers.
@@ -52,11 +52,11 @@ impl Pruning {
     }
 
     /// Brings the layer count and every per-layer array into line with the `remaining` tensors.
-    pub fn update(&self, metadata: &mut Metadata, remaining: &[Tensor]) {
+    pub fn update(&self, metadata: &mut Metadata, remaining: &[Tensor]) -> Result<(), WrongKind> {
         if !self.was_asked {
-            return;
+            return Ok(());
         }
-        let old_count = metadata.hyperparameter("block_count");
+        let old_count = metadata.hyperparameter("block_count")?;
         for (key, value) in metadata.iter_mut() {
             if value.array_len() == old_count
                 && !NOT_PER_LAYER.iter().any(|part| key.contains(part))
@@ -66,6 +66,7 @@ impl Pruning {
         }
         let key = format!("{}.block_count", metadata.architecture());
         metadata.set(&key, Value::u32(layers_of(remaining).len() as u32));
+        Ok(())
     }
 
     pub fn warning(&self) -> Option<String> {

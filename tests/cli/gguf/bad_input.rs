@@ -146,9 +146,9 @@ fn an_unknown_tensor_type() {
 }
 
 #[test]
-fn an_alignment_that_is_no_power_of_two() {
+fn an_alignment_that_is_no_multiple_of_eight() {
     let mut model = small_model();
-    model.set("general.alignment", 24);
+    model.set("general.alignment", 12);
     assert_refused(&folder_with(&model), "Q4_0", "alignment");
 }
 

@@ -1,6 +1,7 @@
 //! llama-quantize's flags, where requant refuses, warns or does better. The table of cases holds
 //! the rest of their behaviour.
 
+use super::cases::DIGESTS;
 use super::fixtures::file::Value;
 use super::fixtures::imatrix::Imatrix;
 use super::fixtures::models::{self, FFN_UP, LLAMA, Transformer};
@@ -133,6 +134,7 @@ fn a_malformed_flag_is_wrong_usage() {
         "--token-embedding-type q9_z",
         "--prune-layers one",
         "--prune-layers=-1",
+        "--max-buffer-size lots",
         "--override-kv key",
         "--override-kv key=7",
         "--override-kv key=word:7",
@@ -166,6 +168,14 @@ fn a_negative_thread_count_and_an_empty_imatrix_mean_the_defaults() {
     let scratch = folder_with(&models::ordinary());
     let expected = quantize(&scratch, "Q4_0");
     assert_eq!(quantize(&scratch, "Q4_0 -1 --imatrix=").difference(&expected), None);
+}
+
+#[test]
+fn a_buffer_size_in_mebibytes_changes_nothing() {
+    let scratch = folder_with(&models::ordinary());
+    let job = "--max-buffer-size 512 model.gguf out.gguf Q4_K_M 2";
+    scratch.requant_on_cpu(job).succeeds();
+    assert!(DIGESTS.matches("ordinary/Plain/Q4_K_M", &scratch.read("out.gguf")));
 }
 
 #[test]

@@ -27,7 +27,7 @@ const ALIASES: [(&str, &str); 13] = [
 /// Between them, every type that llama-quantize lists.
 const NEED_AN_IMATRIX: &str = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ2_M IQ3_XXS IQ3_XS Q2_K_S";
 const NEED_NONE: &str = "F32 F16 BF16 COPY Q1_0 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K_S Q3_K_M Q3_K_L
-    Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K IQ3_S IQ3_M IQ4_NL IQ4_XS TQ1_0 TQ2_0 MXFP4_MOE";
+    Q4_K_S Q4_K_M Q5_K_S Q5_K_M Q6_K IQ3_S IQ3_M IQ4_NL IQ4_XS TQ1_0 TQ2_0 MXFP4_MOE Q2_0";
 
 fn listed(arguments: &str) -> Vec<Value> {
     let report = Scratch::new().requant(&format!("types {arguments} --json")).succeeds().json();
@@ -70,7 +70,9 @@ fn every_type_of_llama_quantize_is_listed_with_its_need_for_an_imatrix() {
 #[test]
 fn the_bits_per_weight_are_those_of_the_block() {
     let types = listed("");
-    for name in "F32 BF16 Q1_0 Q4_0 Q5_1 Q8_0 Q6_K IQ1_S IQ2_XXS IQ4_NL IQ4_XS TQ1_0".split(' ') {
+    for name in
+        "F32 BF16 Q1_0 Q2_0 Q4_0 Q5_1 Q8_0 Q6_K IQ1_S IQ2_XXS IQ4_NL IQ4_XS TQ1_0".split(' ')
+    {
         let Dtype { block_bytes, block_weights, .. } = Dtype::named(name);
         let expected = 8.0 * block_bytes as f64 / block_weights as f64;
         let listed = entry(&types, name)["bits_per_weight"].as_f64().unwrap();

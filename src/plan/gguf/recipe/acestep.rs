@@ -1,6 +1,6 @@
 //! acestep.cpp's mixes. They have llama.cpp's names but not its rules.
 
-use crate::container::gguf::{Metadata, Tensor};
+use crate::container::gguf::Tensor;
 use crate::error::{Error, Result};
 use crate::format::Format::{self, *};
 use crate::plan::gguf::file_type::FileType as Type;
@@ -17,7 +17,7 @@ pub struct Mix {
 
 impl Mix {
     /// A type that acestep.cpp lacks has no mix, so it has to be asked for as pure.
-    pub fn new(metadata: &Metadata, file_type: Type, is_pure: bool) -> Result<Self> {
+    pub fn new(architecture: &str, layers: usize, file_type: Type, is_pure: bool) -> Result<Self> {
         let has_mix = file_type != Type::Q2_K_S
             && matches!(file_type.base(), Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | Q8_0);
         if !has_mix && !is_pure {
@@ -26,10 +26,9 @@ impl Mix {
                 "the acestep recipe has no mix for {name}; add --pure, or --recipe generic"
             )));
         }
-        let architecture = metadata.architecture();
         Ok(Self {
             file_type,
-            layers: metadata.hyperparameter("block_count").unwrap_or(0),
+            layers,
             is_vae: architecture.contains("vae"),
             is_text_encoder: architecture.contains("text-enc"),
         })

@@ -1,9 +1,9 @@
 //! llama-quantize's mixes: which tensors get more bits than the base format, or fewer.
 
-use crate::container::gguf::{Metadata, Tensor};
+use crate::container::gguf::{Metadata, Tensor, WrongKind};
 use crate::format::Format::{self, *};
 use crate::plan::gguf::file_type::FileType as Type;
-use crate::plan::gguf::names::{Role, layer_of};
+use crate::plan::gguf::names::{Role, has_part, layer_of};
 
 /// Asked about each tensor in the order of the output, since some rules go by running counts.
 pub struct Mix {
@@ -18,6 +18,8 @@ pub struct Mix {
     is_falcon: bool,
     /// llama.cpp classes the model as 70B, where eight heads share each value head.
     is_70b: bool,
+    /// Parts of the names of small, sensitive tensors that every mix stores as Q8_0.
+    eight_bit_parts: &'static str,
     /// The embedding serves as the output layer too.
     tied: bool,
     value_count: usize,
@@ -32,19 +34,19 @@ impl Mix {
         file_type: Type,
         has_imatrix: bool,
         output_format: Option<Format>,
-    ) -> Self {
+    ) -> Result<Self, WrongKind> {
         let architecture = metadata.architecture();
-        let layers = metadata.hyperparameter("block_count").unwrap_or(0);
-        let heads = metadata.hyperparameter("attention.head_count").unwrap_or(0);
-        let value_heads = metadata.hyperparameter("attention.head_count_kv").unwrap_or(heads);
+        let layers = metadata.hyperparameter("block_count")?.unwrap_or(0);
+        let heads = metadata.hyperparameter("attention.head_count")?.unwrap_or(0);
+        let value_heads = metadata.hyperparameter("attention.head_count_kv")?.unwrap_or(heads);
         let with_role =
             |role| tensors.iter().filter(|tensor| Role::of(&tensor.name()) == role).count();
-        Self {
+        Ok(Self {
             file_type,
             has_imatrix,
             output_format,
             layers,
-            experts: metadata.hyperparameter("expert_count").unwrap_or(0),
+            experts: metadata.hyperparameter("expert_count")?.unwrap_or(0),
             grouped: heads.checked_div(value_heads) >= Some(4),
             is_falcon: architecture == "falcon",
             is_70b: layers == 80
@@ -52,10 +54,15 @@ impl Mix {
                     "llama" => heads != value_heads,
                     other => matches!(other, "qwen2" | "deci" | "olmo"),
                 },
+            eight_bit_parts: match &*architecture {
+                "glm5-next" => "attn_q_a attn_q_b nextn.eh_proj",
+                "muse-spark" => "ffn_latent attn_gate.weight",
+                _ => "",
+            },
             tied: with_role(Role::Output) == 0,
             value_count: with_role(Role::Value),
             seen: Default::default(),
-        }
+        })
     }
 
     /// The tensor's format and the reason for it, unless the mix has no rule for it.
@@ -68,6 +75,7 @@ impl Mix {
         let layer = layer_of(&name).filter(|_| self.experts > 1).unwrap_or(count);
 
         let format = match role {
+            Role::Other if has_part(&name, self.eight_bit_parts) => Q8_0,
             Role::Output => self.output(tensor),
             Role::Embedding if self.tied => {
                 return Some((self.output(tensor), "the mix: tied embedding"));
@@ -123,7 +131,7 @@ impl Mix {
     fn embedding(&self) -> Option<Format> {
         match self.file_type {
             Type::IQ3_XXS => Some(IQ3_S),
-            Type::TQ1_0 | Type::TQ2_0 => Some(Q4_K),
+            Type::TQ1_0 | Type::TQ2_0 | Type::Q2_0 => Some(Q4_K),
             _ => None,
         }
     }
@@ -211,11 +219,11 @@ fn is_favoured(layer: usize, layers: usize) -> bool {
     is_outer(layer, layers) || (layer - layers / 8) % 3 == 2
 }
 
-/// The format with blocks of 32 that stands in for one with blocks of 256.
+/// The format with blocks of 32 that stands in for one with longer blocks.
 pub fn narrower(format: Format) -> Format {
     match format {
         IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_XS => IQ4_NL,
-        Q2_K | Q3_K | TQ1_0 | TQ2_0 => Q4_0,
+        Q2_0 | Q2_K | Q3_K | TQ1_0 | TQ2_0 => Q4_0,
         Q4_K => Q5_0,
         Q5_K => Q5_1,
         Q6_K => Q8_0,

@@ -3,16 +3,19 @@
 mod acestep;
 mod flags;
 mod generic;
+mod kept;
 mod llama_cpp;
+
+use std::path::Path;
 
 use super::choice::Choice;
 use super::file_type::{FileType, tensor_format};
-use super::names::{self, layer_of};
+use super::names::layer_of;
 use crate::container::gguf::{Metadata, Tensor};
 use crate::error::{Error, Result};
 use crate::format::Format;
-use crate::plan::Options;
 use crate::plan::recipe_file::{self, RecipeFile, Vocabulary};
+use crate::plan::{Options, some_of};
 use flags::Flags;
 
 const BASE_TYPE: &str = "the base type";
@@ -52,12 +55,13 @@ impl Base {
 enum Mix {
     LlamaCpp(llama_cpp::Mix),
     AceStep(acestep::Mix),
-    Generic,
+    Generic(generic::Reader),
 }
 
 pub struct Recipe {
     pub name: String,
     base: Base,
+    architecture: String,
     file_type: FileType,
     /// Every tensor that no flag or rule names gets the base type.
     is_pure: bool,
@@ -65,6 +69,8 @@ pub struct Recipe {
     flags: Flags,
     file: RecipeFile<Format>,
     mix: Mix,
+    /// The tensors that a flag or a rule has converted, though the base would spare them.
+    forced: Vec<String>,
 }
 
 pub struct Decision {
@@ -78,12 +84,17 @@ pub struct Decision {
 
 impl Recipe {
     pub fn new(
+        input: &Path,
         metadata: &Metadata,
         tensors: &[Tensor],
         file_type: FileType,
         has_imatrix: bool,
         options: &Options,
     ) -> Result<Self> {
+        let wrong_kind =
+            |key| Error::input(input, format!("it has {key}; --override-kv can replace it"));
+        metadata.text("general.architecture").map_err(wrong_kind)?;
+        let architecture = metadata.architecture();
         let named = options.recipe.as_ref().and_then(|name| Base::from_name(name.to_str()?));
         let path = options.recipe.as_deref().filter(|_| named.is_none());
         if let Some(path) = path.filter(|path| !path.exists() && path.extension().is_none()) {
@@ -101,27 +112,30 @@ impl Recipe {
         let flags = Flags::new(options, is_pure && base == Base::LlamaCpp)?;
         let is_pure = is_pure || file_type == FileType::AUTO;
         let mix = match base {
-            Base::LlamaCpp => Mix::LlamaCpp(llama_cpp::Mix::new(
-                metadata,
-                tensors,
-                file_type,
-                has_imatrix,
-                flags.output,
-            )),
-            Base::AceStep => Mix::AceStep(acestep::Mix::new(metadata, file_type, is_pure)?),
-            Base::Generic => Mix::Generic,
+            Base::LlamaCpp => Mix::LlamaCpp(
+                llama_cpp::Mix::new(metadata, tensors, file_type, has_imatrix, flags.output)
+                    .map_err(wrong_kind)?,
+            ),
+            Base::AceStep => {
+                let layers =
+                    metadata.hyperparameter("block_count").map_err(wrong_kind)?.unwrap_or(0);
+                Mix::AceStep(acestep::Mix::new(&architecture, layers, file_type, is_pure)?)
+            }
+            Base::Generic => Mix::Generic(generic::Reader::of(metadata)),
         };
         let name = path
             .map_or(base.name().into(), |path| format!("{} over {}", path.display(), base.name()));
         Ok(Self {
             name,
             base,
+            architecture,
             file_type,
             is_pure,
             allows_requantizing: options.allow_requantize,
             flags,
             file,
             mix,
+            forced: Vec::new(),
         })
     }
 
@@ -132,7 +146,7 @@ impl Recipe {
 
     /// Tools that are built on ggml drop the dimensions of 1 at the end of a shape.
     pub fn trims_shapes(&self) -> bool {
-        !matches!(self.mix, Mix::Generic)
+        !matches!(self.mix, Mix::Generic(_))
     }
 
     pub fn ignores_overrides(&self) -> bool {
@@ -151,6 +165,15 @@ impl Recipe {
             Some((format, reason)) => (format, reason.into()),
             None => self.choose(tensor),
         };
+        let decision = self.fit(tensor, format, reason);
+        if decision.format != tensor.format && self.spared(tensor, decision.format).is_some() {
+            self.forced.push(tensor.name().into());
+        }
+        decision
+    }
+
+    /// Falls back to another format if the blocks of this one do not divide the rows.
+    fn fit(&self, tensor: &Tensor, format: Format, reason: String) -> Decision {
         let (columns, is_open) = (tensor.shape[0], reason == BASE_TYPE);
         if format.fits(columns) {
             return Decision { format, reason, is_fallback: false, is_open };
@@ -159,7 +182,7 @@ impl Recipe {
         let stand_in = match self.mix {
             Mix::LlamaCpp(_) => narrower.unwrap_or(Format::F16),
             Mix::AceStep(_) => tensor.format,
-            Mix::Generic => narrower.unwrap_or(tensor.format),
+            Mix::Generic(_) => narrower.unwrap_or(tensor.format),
         };
         Decision {
             format: stand_in,
@@ -176,15 +199,20 @@ impl Recipe {
             return Some(as_it_is("COPY"));
         }
         let by_base = match &self.mix {
-            Mix::LlamaCpp(_) => names::reason_to_keep(tensor).map(as_it_is),
+            Mix::LlamaCpp(_) => kept::reason_to_keep(&self.architecture, tensor).map(as_it_is),
             Mix::AceStep(_) if tensor.format.is_quantized() && !self.allows_requantizing => {
                 Some(as_it_is("already quantized"))
             }
             Mix::AceStep(mix) => mix.kept(tensor),
-            Mix::Generic => generic::reason_to_keep(tensor).map(as_it_is),
+            Mix::Generic(_) => generic::reason_to_keep(tensor).map(as_it_is),
         };
-        let has_weights = tensor.format.is_float() || tensor.format.is_quantized();
-        by_base.or((!has_weights).then(|| as_it_is("not F32, F16 or BF16")))
+        by_base.or((!tensor.format.holds_weights()).then(|| as_it_is("not F32, F16 or BF16")))
+    }
+
+    /// Why the base would not give a tensor this format, though a flag or a rule may.
+    fn spared(&self, tensor: &Tensor, format: Format) -> Option<&'static str> {
+        let Mix::Generic(reader) = &self.mix else { return None };
+        reader.reason_to_spare(tensor, format)
     }
 
     fn choose(&mut self, tensor: &Tensor) -> (Format, String) {
@@ -196,10 +224,12 @@ impl Recipe {
             _ if self.is_pure => None,
             Mix::LlamaCpp(mix) => mix.choose(tensor),
             Mix::AceStep(mix) => mix.choose(tensor),
-            Mix::Generic => None,
+            Mix::Generic(_) => None,
         };
         let base = self.file_type.base();
-        let (format, reason) = mixed.filter(|it| it.0 != base).unwrap_or((base, BASE_TYPE));
+        let spared = self.spared(tensor, base).map(|reason| (tensor.format, reason));
+        let (format, reason) =
+            spared.or(mixed.filter(|it| it.0 != base)).unwrap_or((base, BASE_TYPE));
         let by_rule = self.file.choose(&tensor.name(), &tensor.shape);
         by_rule.map_or((format, reason.into()), |(format, rule)| {
             (format.unwrap_or(tensor.format), rule)
@@ -221,6 +251,12 @@ impl Recipe {
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        self.flags.warnings().into_iter().chain(self.file.warnings())
+        let forced = (!self.forced.is_empty()).then(|| {
+            let names = some_of(&self.forced);
+            format!(
+                "a flag or a rule converts {names}, which the model's reader may need as floats"
+            )
+        });
+        self.flags.warnings().into_iter().chain(self.file.warnings()).chain(forced)
     }
 }

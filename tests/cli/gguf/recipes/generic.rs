@@ -30,7 +30,7 @@ fn tensors(weights: &KnownWeights) -> Vec<(Tensor, Fate)> {
         (weights.tensor("single_blocks.1.linear.weight", &[512, 8]), Fate::Quantized),
         (weights.tensor("double_blocks.0.kernel", &[256, 16]), Fate::Quantized),
         (weights.tensor(&beyond_ggmls_limit, &[512, 8]), Fate::Quantized),
-        (weights.tensor("four_dimensions.weight", &[256, 2, 2, 4]), Fate::Quantized),
+        (weights.tensor("four_dimensions.weight", &[256, 2, 2, 4]), Fate::Kept),
         (weights.tensor("trailing_ones.weight", &[512, 8, 1, 1]), Fate::Quantized),
         (weights.tensor("narrow.weight", &[32, 128]), Fate::FallsBack),
         (weights.tensor("conv.weight", &[4, 4, 16, 16]), Fate::Kept),

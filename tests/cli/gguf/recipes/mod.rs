@@ -2,7 +2,10 @@
 
 mod acestep;
 mod choice;
+mod diffusion;
 mod generic;
+mod later_builds;
+mod mmproj;
 mod rules;
 
 use std::collections::HashMap;

@@ -1,0 +1,65 @@
+//! The tensors that llama-quantize never converts: its `tensor_allows_quantization`.
+//!
+//! They are too small to be worth it, too sensitive, or not used in a matrix product.
+
+use crate::container::gguf::Tensor;
+use crate::plan::gguf::names::has_part;
+
+/// As of build 9222.
+const PARTS: &str = "_norm.weight ffn_gate_inp.weight altup laurel per_layer_model_proj ssm_conv1d
+    shortconv.conv.weight attn_rel_b.weight .position_embd sam.pos_embd sam.neck. sam.net_ .rel_pos
+    .patch_embd .patch_merger";
+
+/// RWKV's, as `time_mix_<part>.weight`.
+const TIME_MIX_PARTS: &str = "first w0 w1 w2 v0 v1 v2 a0 a1 a2 g1 g2 decay_w1 decay_w2 lerp_fused";
+
+/// Those that later builds add for every architecture.
+const LATER_PARTS: &str = "ffn_gate_tid2eid.weight engram_gate.weight indexer.k_proj.weight
+    indexer.q_proj.weight conv2d_spatial.weight conv_dw ^a.conv1d. ^a.gen.wav.quant. a.rvq.codebook
+    mm.a.code_embd";
+
+/// Those that later builds add for one architecture. Build 9222 knows none of these.
+fn parts_for(architecture: &str) -> &'static str {
+    match architecture {
+        "glm5-next" => {
+            "hc_ indexer.attn_q_b indexer.attn_k indexer.proj indexer_compressor_gate
+            indexer_compressor_ape ssm_f_a.weight ssm_f_b.weight ssm_g_a.weight ssm_g_b.weight
+            ssm_beta.weight attn_kv_a_mqa.weight attn_k_b.weight attn_v_b.weight"
+        }
+        "hy_v4_flash" => "engram_kv_b.weight engram_hc_scale.weight indexer_compressor_ape.weight",
+        "inkling" => "shortconv_ attn_rel_proj.weight",
+        "inkling2" | "inkling2-loop" => {
+            "_conv.weight _clip.weight _res_query.weight attn_rel_bias.weight .loop_"
+        }
+        "kimi-k31" => "indexer.attn_q_b indexer.attn_k indexer.proj",
+        "limite" => "attn_gate.weight attn_ve_gate.weight mudd_",
+        "metis16" => "^depth_mem_ ^cont_ stream_embd attn_pass_lora ffn_exp_embd hc_",
+        "raon1-mini" => "hc_ ssm_f_a.weight ssm_f_b.weight ssm_beta.weight ssm_rda.weight",
+        "vllm-decision2" => "^decision.",
+        "xing4_0" => "hc_",
+        "zaya1" => "ffn_router_ cca_conv_grp",
+        _ => "",
+    }
+}
+
+pub fn has_kept_part(name: &str) -> bool {
+    has_part(name, PARTS)
+}
+
+/// Why a tensor is copied whatever the type, if it is.
+pub fn reason_to_keep(architecture: &str, tensor: &Tensor) -> Option<&'static str> {
+    let name = tensor.name();
+    let is_kept_time_mix = |part| name.contains(&format!("time_mix_{part}.weight"));
+    if tensor.trimmed_shape().len() < 2 {
+        Some("one dimension")
+    } else if !name.ends_with("weight") {
+        Some("not a weight")
+    } else if matches!(&*name, "position_embd.weight" | "token_types.weight")
+        || [PARTS, LATER_PARTS, parts_for(architecture)].iter().any(|parts| has_part(&name, parts))
+        || (name.contains("time_mix_") && TIME_MIX_PARTS.split(' ').any(is_kept_time_mix))
+    {
+        Some("a kind that llama.cpp keeps")
+    } else {
+        None
+    }
+}
