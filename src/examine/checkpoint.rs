@@ -28,12 +28,10 @@ const PARTS: [&str; 13] = [
 ];
 
 pub fn weights(model: &Checkpoint) -> Vec<Weight> {
-    let dtype = model.setting("dtype").or(model.setting("torch_dtype")).and_then(Value::as_str);
-    let precision = precision_named(dtype.unwrap_or_default());
     let mut claimed = HashSet::new();
     let view = |tensor: &Tensor| {
         let stem = tensor.name.strip_suffix("weight").or(tensor.name.strip_suffix("weight_packed"));
-        let module = stem.map(|stem| Module { model, stem, codes: tensor, precision });
+        let module = stem.map(|stem| Module { model, stem, codes: tensor });
         let Some((module, (type_name, coded))) = module.and_then(|it| Some((it, it.decode()?)))
         else {
             let [rows, columns] = as_matrix(&tensor.shape);
@@ -65,11 +63,12 @@ pub fn weights(model: &Checkpoint) -> Vec<Weight> {
     weights
 }
 
-fn precision_named(name: &str) -> Precision {
+fn precision_named(name: &str) -> Option<Precision> {
     match name {
-        "float16" => Precision::F16,
-        "bfloat16" => Precision::BF16,
-        _ => Precision::F32,
+        "float32" => Some(Precision::F32),
+        "float16" => Some(Precision::F16),
+        "bfloat16" => Some(Precision::BF16),
+        _ => None,
     }
 }
 
@@ -79,8 +78,6 @@ struct Module<'a> {
     /// Its name and a dot.
     stem: &'a str,
     codes: &'a Tensor,
-    /// The model's.
-    precision: Precision,
 }
 
 impl<'a> Module<'a> {
@@ -113,7 +110,7 @@ impl<'a> Module<'a> {
             Dtype::U8 => float(Minifloat::E2M1),
             Dtype::I32 => {
                 let len = self.stated_columns()?;
-                let bits = (2..=8).find(|bits| (len * bits).div_ceil(32) == stored_len)?;
+                let bits = self.packed_bits(len, stored_len)?;
                 columns = Some(len);
                 (format!("int{bits}"), Element::counting_from(-1 << (bits - 1), bits), bits)
             }
@@ -159,6 +156,19 @@ impl<'a> Module<'a> {
         Some((format!("{name}{asymmetric}-{scaling}"), coded))
     }
 
+    /// Several widths may fill the same words in a row of under 32 columns. Then the config has to
+    /// leave only one.
+    fn packed_bits(&self, columns: usize, words: usize) -> Option<usize> {
+        let mut widths: Vec<_> =
+            (2..=8).filter(|bits| (columns * bits).div_ceil(32) == words).collect();
+        if widths.len() > 1 {
+            let groups =
+                self.model.config.get("quantization_config")?["config_groups"].as_object()?;
+            widths.retain(|&bits| groups.values().any(|it| it["weights"]["num_bits"] == bits));
+        }
+        if let [bits] = widths[..] { Some(bits) } else { None }
+    }
+
     fn stated_columns(&self) -> Option<usize> {
         let shape = self.part("weight_shape")?.data.bytes();
         let columns = shape.get(shape.len() / 2..)?.first_chunk()?;
@@ -181,7 +191,7 @@ impl<'a> Module<'a> {
         let (absmax, run) = (self.part("weight.absmax")?, count(&state["blocksize"])?);
         let codes =
             flat(self.codes, Element::HighFirst(table("weight.quant_map")?.try_into().ok()?), 1);
-        let precision = state["dtype"].as_str().map_or(self.precision, precision_named);
+        let precision = precision_named(state["dtype"].as_str()?)?;
         let mut coded =
             Coded::new(size, codes, flat(absmax, Element::Float(Precision::F32), run), precision);
         if let Some(nested) = self.part("weight.nested_absmax") {

@@ -10,6 +10,7 @@ use super::weight::{Weight, bits_per_weight};
 use super::{gguf, onnx, weights_of};
 use crate::Model;
 use crate::container::Container;
+use crate::container::checkpoint::json;
 
 /// What a model holds. Its names and texts come straight from the file: escape them for wherever
 /// they are shown.
@@ -73,7 +74,7 @@ impl Model {
         let (container, metadata) = match &self.container {
             Container::Gguf(model) => ("gguf", gguf::metadata(model)),
             Container::Onnx(model) => ("onnx", onnx::metadata(model)),
-            Container::Checkpoint(model) => ("safetensors", model.config.clone()),
+            Container::Checkpoint(model) => ("safetensors", json::to_standard(&model.config)),
         };
         let weights = weights_of(&self.container);
         let stored = |Weight { name, shape, type_name, bytes, .. }| StoredTensor {

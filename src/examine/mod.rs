@@ -7,13 +7,15 @@ mod gguf;
 mod inspect;
 mod onnx;
 mod sums;
+mod tensor_scale;
 mod trial;
 mod weight;
 
 pub use compare::{ComparedTensor, Comparison, Skipped};
 pub use inspect::{Contents, StoredTensor, TypeTotal};
 pub use sums::Difference;
-pub use trial::{peak, trial_error};
+pub use tensor_scale::{has_tensor_scale, peak, tensor_scale};
+pub use trial::{Trial, sample_rows};
 
 use crate::container::Container;
 use weight::Weight;

@@ -1,10 +1,9 @@
-//! What a plan may have to know of a matrix before it can choose.
-
-use rayon::prelude::*;
+//! Trial encoding: what the engine would make of some rows, for a plan that has to choose.
 
 use super::sums::Sums;
+use super::tensor_scale::{has_tensor_scale, tensor_scale};
 use super::weight::{Tile, Values};
-use crate::chunk::{BadWeight, Chunk};
+use crate::chunk::{BadWeight, Chunk, Search, pad_importance, pad_row};
 use crate::cpu::{Cpu, LANES};
 use crate::format::Format;
 use crate::source::Matrix;
@@ -12,54 +11,87 @@ use crate::source::Matrix;
 /// The error of a format varies little from row to row, so this many weights settle it.
 const SAMPLE_WEIGHTS: usize = 1 << 16;
 
-/// For each format, the mean squared error relative to the weights themselves, both weighed by
-/// `importance`. It is infinite if the format cannot hold them.
-///
-/// With experts, `importance` has a row for each. The sample takes their mean.
-pub fn trial_error(
-    matrix: Matrix,
-    importance: Option<&[f32]>,
-    formats: impl Iterator<Item = Format>,
-) -> Result<Vec<f64>, BadWeight> {
-    let (cpu, Matrix { rows, columns, .. }) = (Cpu::detect(), matrix.clone());
+/// The rows that are padded and encoded together: as many as share a scale in `FP8_BLOCK`.
+const BAND_ROWS: usize = 128;
+
+/// Rows of any length, and what their encoder is told.
+pub struct Trial<'a> {
+    pub weights: &'a [f32],
+    pub columns: usize,
+    /// How much an error costs in each column.
+    pub importance: Option<&'a [f32]>,
+    /// Use the search of `--effort high` in the formats that gain by it.
+    pub prefers_wide_search: bool,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(weights: &'a [f32], columns: usize) -> Self {
+        Self { weights, columns, importance: None, prefers_wide_search: false }
+    }
+
+    /// The blocks that the engine would get for a tensor of these rows, each row padded to whole
+    /// blocks.
+    pub fn encode(&self, to: Format) -> Result<Vec<u8>, BadWeight> {
+        let (cpu, columns, width) = (Cpu::detect(), self.columns, self.padded_width(to));
+        let importance = self.importance.map(|it| pad_importance(it, width));
+        let is_wide = self.prefers_wide_search && to.gains_by_wide_search();
+        let search = if is_wide { Search::Wide } else { Search::Reference };
+        let shared = match to {
+            Format::Rounded(format) if has_tensor_scale(format) => {
+                tensor_scale(format, self.weights.iter().fold(0.0, |peak, it| it.abs().max(peak)))
+            }
+            _ => None,
+        };
+
+        let mut blocks = vec![0; to.bytes_for(self.weights.len() / columns * width)];
+        let outputs = blocks.chunks_mut(to.bytes_for(BAND_ROWS * width));
+        for (band, output) in self.weights.chunks(BAND_ROWS * columns).zip(outputs) {
+            let rows = band.len() / columns;
+            let mut padded = vec![0.0; rows * width];
+            for (padded, row) in padded.chunks_mut(width).zip(band.chunks(columns)) {
+                padded[..columns].copy_from_slice(row);
+                pad_row(padded, columns);
+            }
+            let chunk = Chunk {
+                importance: importance.as_deref(),
+                row_scales: &shared.map_or(Vec::new(), |scale| vec![scale; rows]),
+                search,
+                ..Chunk::new(bytemuck::cast_slice(&padded), Format::F32, to, width)
+            };
+            cpu.encode(chunk, output)?;
+        }
+        Ok(blocks)
+    }
+
+    /// Σ importance · (weight − decoded)² / Σ importance · weight². It is infinite if the format
+    /// cannot hold the weights.
+    pub fn error(&self, to: Format) -> f64 {
+        let (columns, width) = (self.columns, self.padded_width(to));
+        let mut decoded = vec![0.0; self.weights.len() / columns * width];
+        let round_trip = self.encode(to).and_then(|it| Cpu::detect().decode(to, &it, &mut decoded));
+        if round_trip.is_err() {
+            return f64::INFINITY;
+        }
+        let rows = self.weights.chunks(columns).zip(decoded.chunks(width));
+        let sums =
+            rows.map(|(row, decoded)| Sums::of_row(row, &decoded[..columns], self.importance));
+        let difference = sums.sum::<Sums>().difference();
+        difference.weighted.unwrap_or(difference.relative_rms).powi(2)
+    }
+
+    fn padded_width(&self, to: Format) -> usize {
+        self.columns.next_multiple_of(to.layout().block_len)
+    }
+}
+
+/// Evenly spaced rows of a matrix that is not empty, enough for a [`Trial`].
+pub fn sample_rows(matrix: &Matrix) -> Result<Vec<f32>, BadWeight> {
+    let (cpu, rows, columns) = (Cpu::detect(), matrix.rows, matrix.columns);
     let count = SAMPLE_WEIGHTS.div_ceil(columns).next_multiple_of(LANES).min(rows);
-    let values = Values::Blocks(matrix);
+    let values = Values::Blocks(matrix.clone());
     let read_row = |index: usize| {
         let row = (2 * index + 1) * rows / (2 * count);
         values.read(cpu, &Tile { rows: row..row + 1, columns: 0..columns })
     };
-    let sample = (0..count).map(read_row).collect::<Result<Vec<_>, _>>()?.concat();
-    let importance: Option<Vec<f32>> = importance.map(|all| {
-        let mean = |column| {
-            all[column..].iter().step_by(columns).sum::<f32>() / (all.len() / columns) as f32
-        };
-        (0..columns).map(mean).collect()
-    });
-    let importance = importance.as_deref();
-
-    let round_trip = |to: Format| {
-        let chunk = Chunk::new(bytemuck::cast_slice(&sample), Format::F32, to, columns);
-        let (mut encoded, mut decoded) = (vec![0; chunk.encoded_bytes()], vec![0.0; sample.len()]);
-        cpu.encode(Chunk { importance, ..chunk }, &mut encoded).ok()?;
-        cpu.decode(to, &encoded, &mut decoded).ok()?;
-        let rows = sample.chunks(columns).zip(decoded.chunks(columns));
-        let sums: Sums = rows.map(|(before, after)| Sums::of_row(before, after, importance)).sum();
-        let difference = sums.difference();
-        Some(difference.weighted.unwrap_or(difference.relative_rms).powi(2))
-    };
-    Ok(formats.map(|format| round_trip(format).unwrap_or(f64::INFINITY)).collect())
-}
-
-/// The largest magnitude.
-pub fn peak(matrix: &Matrix) -> Result<f32, BadWeight> {
-    const PART_BYTES: usize = 4 << 20;
-    let (cpu, from) = (Cpu::detect(), matrix.format);
-    let end = matrix.offset + from.bytes_for(matrix.weights());
-    let of_part = |start: usize| {
-        matrix.source.visit(start..end.min(start + PART_BYTES), |bytes| {
-            Ok(cpu.row_peaks(Chunk::new(bytes, from, from, bytes.len() / from.bytes_for(1)))?[0])
-        })
-    };
-    let parts = (matrix.offset..end).into_par_iter().step_by(PART_BYTES).map(of_part);
-    parts.try_reduce(|| 0.0, |first, second| Ok(first.max(second)))
+    Ok((0..count).map(read_row).collect::<Result<Vec<_>, _>>()?.concat())
 }

@@ -6,16 +6,15 @@ import subprocess
 from pathlib import Path
 
 import gguf
-import pytest
 
 from checkpoints import Array
+from program import skip
 
 
 def run(folder: Path, command: str) -> None:
-    programs = os.environ.get("REQUANT_LLAMA_BIN")
+    programs = os.environ.get("REQUANT_LLAMA_BIN", "")
     if not programs:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("skipped: tests that need llama.cpp (tests/run sets REQUANT_LLAMA_BIN)")
+        skip("tests that need llama.cpp (tests/run sets REQUANT_LLAMA_BIN)")
     program, *arguments = shlex.split(command)
     process = subprocess.run(
         [Path(programs).absolute() / program, *arguments],

@@ -3,9 +3,12 @@
 import json
 import os
 import shlex
+import shutil
+import signal
 import subprocess
-import time
 from pathlib import Path
+
+import pytest
 
 from checkpoints import Json, Model, Tensors, write
 
@@ -14,6 +17,12 @@ PROGRAM = Path(os.environ.get("REQUANT", DEBUG_BUILD)).absolute()
 
 FAILED_JOB = 1
 WRONG_USAGE = 2
+
+
+def skip(what: str) -> None:
+    """In CI, where everything must run, this fails the test."""
+    stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+    stop(f"skipped: {what}")
 
 
 def contents(folder: Path) -> dict[str, bytes]:
@@ -67,20 +76,23 @@ class Requant:
         return message.replace(str(self.folder), "")
 
     def kill_when_progress_exceeds(self, arguments: str, size: int, paths: str = "in out") -> int:
-        """Runs with `--resume`, to the end if that comes first. Returns the progress in bytes."""
+        """Runs with `--resume`, and is killed at a thread's fourth write, as often as that takes.
+        Returns the progress in bytes."""
 
         def progress() -> int:
-            try:
-                return sum(path.stat().st_size for path in self.folder.rglob("*.resume"))
-            except FileNotFoundError:
-                return 0
+            return sum(path.stat().st_size for path in self.folder.rglob("*.resume"))
 
-        command = self.command(f"{paths} {arguments} --resume --backend cpu --threads 1")
-        with subprocess.Popen(command, cwd=self.folder, stderr=subprocess.DEVNULL) as process:
-            while process.poll() is None and progress() <= size:
-                time.sleep(0.001)
-            process.kill()
-        return progress()
+        if not shutil.which("strace"):
+            skip("tests that kill a job with strace")
+        killer = f"strace -f -qq -o {os.devnull} -e trace=pwrite64 -e inject=pwrite64:signal=KILL:when=4"
+        job = self.command(f"{paths} {arguments} --resume --backend cpu --threads 1")
+        while True:
+            before = progress()
+            process = subprocess.run(killer.split() + job, cwd=self.folder, capture_output=True)
+            assert process.returncode == -signal.SIGKILL, f"no kill landed: {process}"
+            assert progress() > before
+            if progress() > size:
+                return progress()
 
     def assert_decodes_to(self, expected: Tensors) -> None:
         write(self.folder / "expected.safetensors", expected)

@@ -129,6 +129,14 @@ def test_so_it_is_in_sixteen_bits(requant, network):
     assert ours.error_against(source) < 0.8 * plain.error_against(source)
 
 
+@pytest.mark.parametrize("method", ["AWQ", "GPTQ"])
+def test_rows_that_end_in_half_a_block_gain_too(requant, method):
+    source = load_and_run(Network(hidden=48, intermediate=80, outliers=True).save(requant.source))
+    plain = judged(requant, "W4A16 --block-size 16")
+    ours = judged(requant, f"W4A16_{method} --block-size 16 --calibration text")
+    assert ours.error_against(source) < 0.9 * plain.error_against(source)
+
+
 @pytest.mark.parametrize("name", ["W4A16_AWQ", "W8A8"])
 def test_scales_are_folded_so_that_excluded_layers_compute_the_same(requant, source, name):
     requant.quantize(None, f"{name} --calibration text --exclude 'q_proj|v_proj|up_proj'")

@@ -2,6 +2,7 @@
 
 pub mod json;
 pub mod safetensors;
+pub mod setting;
 mod side_files;
 
 use std::collections::{BTreeSet, HashMap};
@@ -122,12 +123,6 @@ impl Checkpoint {
 
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         self.by_name.get(name).map(|&index| &self.tensors[index])
-    }
-
-    /// A key of the config, or else of the language model inside a multimodal one.
-    pub fn setting(&self, key: &str) -> Option<&Value> {
-        let own = self.config.get(key).filter(|value| !value.is_null());
-        own.or_else(|| self.config.get("text_config")?.get(key)).filter(|value| !value.is_null())
     }
 
     /// What the user calls it. In the Hugging Face cache, its own folder is named by a hash.

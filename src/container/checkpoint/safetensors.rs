@@ -128,7 +128,7 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tens
         serde_json::from_slice(header).map_err(damaged)?;
     let metadata = header
         .remove(METADATA)
-        .map(|raw| serde_json::from_str(raw.get()))
+        .map(|raw| super::json::parse(raw.get()))
         .transpose()
         .map_err(damaged)?;
     let start = file.len() - data.len();
@@ -165,7 +165,7 @@ pub fn lay_out(metadata: Option<&Value>, tensors: &[(&str, Dtype, &[usize])]) ->
     let mut order: Vec<_> = (0..tensors.len()).collect();
     order.sort_by_key(|&index| (Reverse(tensors[index].1.bits()), tensors[index].0));
     let metadata = metadata.cloned().unwrap_or_else(|| json!({ "format": "pt" }));
-    let mut text = format!("{{{}:{metadata}", json!(METADATA));
+    let mut text = format!("{{{}:{}", json!(METADATA), super::json::to_line(&metadata));
     let (mut offsets, mut end) = (vec![0; tensors.len()], 0);
     for index in order {
         let (name, dtype, shape) = tensors[index];

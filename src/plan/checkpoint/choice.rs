@@ -7,8 +7,9 @@ use super::modules::{self, Kind};
 use super::settings::Settings;
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::error::{Error, Result};
-use crate::examine::trial_error;
+use crate::examine::{Trial, sample_rows};
 use crate::format::{Format, Precision, Rounded, Scaling};
+use crate::plan::Effort;
 use crate::scheme::names::{self, Layout, Meaning};
 use crate::scheme::{ActivationScale, Granularity, Linear, Method, Number, Scheme};
 
@@ -44,7 +45,7 @@ pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choi
     }
 
     let is_any_quantized = choices.iter().any(|choice| choice.quantized.is_some());
-    if is_any_quantized && modules::has_conv1d_weights(model) {
+    if is_any_quantized && modules::has_conv1d_weights(model).map_err(blame)? {
         return Err(blame(
             "its layers are Conv1D modules, whose quantized weights no loader reads; convert it to GGUF or ONNX".into(),
         ));
@@ -53,9 +54,9 @@ pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choi
             "there is nothing to quantize: no weight that is left is known to be a linear layer's; --include names some".into(),
         ));
     }
-    let layout = settings.layout;
+    let Settings { layout, effort, .. } = *settings;
     check_groups(&choices, layout).map_err(blame)?;
-    choices.par_iter_mut().try_for_each(|choice| pick_by_error(choice, layout))?;
+    choices.par_iter_mut().try_for_each(|choice| pick_by_error(choice, layout, effort))?;
     check_experts(&choices, layout).map_err(blame)?;
     Ok(choices)
 }
@@ -140,14 +141,15 @@ fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), String> {
         None => "--per-channel fits every layer".into(),
     };
     Err(format!(
-        "groups of {} do not divide the {} columns of tensor '{}'; {remedy}",
+        "groups of {} do not divide the {} {} of tensor '{}'; {remedy}",
         row_unit(misfit),
-        tensor.shape[1],
+        length(tensor),
+        if layout == Layout::BitsAndBytes { "weights" } else { "columns" },
         tensor.name
     ))
 }
 
-fn pick_by_error(choice: &mut Choice, layout: Layout) -> Result<()> {
+fn pick_by_error(choice: &mut Choice, layout: Layout, effort: Effort) -> Result<()> {
     let has_rival = |it: &Quantized| {
         it.scheme.weights().is_some_and(|it| it.method == Method::BestOfIntAndFloat)
     };
@@ -171,10 +173,14 @@ fn pick_by_error(choice: &mut Choice, layout: Layout) -> Result<()> {
 
     let matrix =
         tensor.data.matrix(integers.format.precision.format(), tensor.shape[0], tensor.shape[1]);
-    let errors = trial_error(matrix, None, rivals.iter().map(|it| Format::Rounded(it.format)))
+    let sample = sample_rows(&matrix)
         .map_err(|bad_weight| bad_weight.in_tensor(&tensor.name, &tensor.data.source))?;
-    choice.quantized =
-        rivals.into_iter().zip(errors).min_by(|a, b| a.1.total_cmp(&b.1)).map(|it| it.0);
+    let trial = Trial {
+        prefers_wide_search: effort == Effort::High,
+        ..Trial::new(&sample, matrix.columns)
+    };
+    let errors = rivals.into_iter().map(|it| (it, trial.error(Format::Rounded(it.format))));
+    choice.quantized = errors.min_by(|a, b| a.1.total_cmp(&b.1)).map(|it| it.0);
     choice.reason += ", by its error";
     Ok(())
 }

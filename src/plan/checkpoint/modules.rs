@@ -5,10 +5,9 @@
 
 use std::path::PathBuf;
 
-use serde_json::Value;
-
 use crate::container::Problem;
-use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::container::checkpoint::setting::{Object, Setting};
+use crate::container::checkpoint::{Checkpoint, Tensor, json};
 use crate::plan::any_layer_of;
 
 /// Besides those that end in `_proj`.
@@ -85,8 +84,9 @@ pub fn kind_of(tensor: &Tensor) -> Kind {
 
 /// Refuses a source that cannot be quantized into something that loads.
 pub fn check_source(model: &Checkpoint, side_files: &[PathBuf]) -> Result<(), Problem> {
-    let config = model.setting("quantization_config").or(model.setting("quantization"));
-    let stated = config.map(|it| it["quant_method"].as_str().unwrap_or("an unnamed method"));
+    let config: Option<&Object> = first_setting(model, &["quantization_config", "quantization"])?;
+    let stated =
+        config.map(|it| it.get("quant_method").and_then(json::text).unwrap_or("an unnamed method"));
     let is_ascend =
         side_files.iter().any(|name| name.to_string_lossy().starts_with("quant_model_description"));
     let by_tensors = model.tensors.iter().find_map(|tensor| match leaf_of(&tensor.name) {
@@ -105,14 +105,23 @@ pub fn check_source(model: &Checkpoint, side_files: &[PathBuf]) -> Result<(), Pr
     }
 }
 
-pub fn has_conv1d_weights(model: &Checkpoint) -> bool {
+/// The value of the first of these keys that the config has.
+pub fn first_setting<'a, T: Setting<'a>>(
+    model: &'a Checkpoint,
+    keys: &[&str],
+) -> Result<Option<T>, Problem> {
+    let first = keys.iter().find_map(|key| model.setting(key).transpose());
+    first.transpose().map_err(|problem| format!("it has {problem}"))
+}
+
+pub fn has_conv1d_weights(model: &Checkpoint) -> Result<bool, Problem> {
     // A layer that yields queries, keys and values has more outputs than inputs.
     let is_transposed = |it: &Tensor| {
         it.name.ends_with("c_attn.weight")
             && matches!(it.shape[..], [rows, columns] if rows < columns)
     };
-    let model_type = model.setting("model_type").and_then(Value::as_str).unwrap_or_default();
-    CONV1D_MODELS.contains(&model_type) || model.tensors.iter().any(is_transposed)
+    let model_type = first_setting(model, &["model_type"])?.unwrap_or_default();
+    Ok(CONV1D_MODELS.contains(&model_type) || model.tensors.iter().any(is_transposed))
 }
 
 /// A name for the modules that a serving engine runs as one product, if this is among such.

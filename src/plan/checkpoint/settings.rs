@@ -2,15 +2,16 @@
 
 use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::plan::Options;
 use crate::plan::recipe_file::{RecipeFile, Vocabulary};
 use crate::plan::selection::Selection;
+use crate::plan::{Effort, Options};
 use crate::scheme::names::{Layout, MEANINGS, MIXED, Meaning};
 use crate::scheme::{Data, Granularity, Number};
 
 pub struct Settings {
     pub type_name: &'static str,
     pub layout: Layout,
+    pub effort: Effort,
     /// Like the others, with the options applied to its scheme.
     pub base: Meaning,
     pub selection: Selection<Meaning>,
@@ -30,6 +31,7 @@ impl Settings {
             Ok(Self {
                 type_name: base.name(),
                 layout: *layouts.iter().find(|it| base.layouts.contains(it)).unwrap_or(&layouts[0]),
+                effort: options.effort,
                 base,
                 selection: Selection::new(options, is_name, parse_type)?,
                 recipe: RecipeFile::open(options.recipe.as_deref(), vocabulary)?,

@@ -5,13 +5,10 @@ use std::sync::Arc;
 use super::calibrated::Measured;
 use super::choice::Choice;
 use crate::container::checkpoint::{Dtype, Tensor};
-use crate::cpu::Cpu;
 use crate::engine::{Destination, Encoding, RowScales, Task};
 use crate::error::Result;
-use crate::examine::peak;
-use crate::format::{
-    Code, Field, Format, Minifloat, Order, Packing, Plane, Precision, Rounded, RowScale, Scaling,
-};
+use crate::examine::{has_tensor_scale, peak, tensor_scale};
+use crate::format::{Code, Field, Format, Order, Packing, Plane, Precision, Rounded};
 use crate::plan::PlannedTensor;
 use crate::scheme::Scheme;
 use crate::source::{Matrix, Span};
@@ -99,8 +96,7 @@ impl Stored {
 
     /// The largest magnitude, if a scale depends on it.
     pub fn peak(&self, matrix: Option<&Matrix>) -> Result<f32> {
-        let needs_it =
-            self.format.is_some_and(|it| matches!(it.scaling, Scaling::Tensor | Scaling::Relative));
+        let needs_it = self.format.is_some_and(has_tensor_scale);
         let found = matrix.filter(|_| needs_it).map_or(Ok(0.0), peak);
         found
             .map_err(|bad_weight| bad_weight.in_tensor(&self.tensor.name, &self.tensor.data.source))
@@ -161,22 +157,5 @@ impl Stored {
             }
             None => Task::copy(name.clone(), data.clone(), part.destination),
         }
-    }
-}
-
-pub fn tensor_scale(format: Rounded, peak: f32) -> Option<RowScale> {
-    match format.scaling {
-        Scaling::Tensor => Cpu::detect().scales_for(&[[-peak, peak]], format).pop(),
-        Scaling::Relative => {
-            let reach = Minifloat::E4M3.largest() * format.steps();
-            let round = |value| format.precision.round(value);
-            // Where the model's precision cannot hold it, llmcompressor gives up and stores 1.
-            let divisors = [round(round(1.0 / peak) * reach), reach / peak, 1.0];
-            divisors
-                .into_iter()
-                .find(|it| it.is_normal())
-                .map(|scale| RowScale { scale, zero_point: 0.0 })
-        }
-        _ => None,
     }
 }

@@ -19,7 +19,7 @@ fn with_fault(scratch: &Scratch, calls: &str, nth: usize, arguments: &str) -> Ru
     Run::of(command.arg(REQUANT).args(arguments.split_whitespace()).args(["--backend", "cpu"]))
 }
 
-fn strace() -> Option<()> {
+pub fn strace() -> Option<()> {
     let traced = Scratch::new().command("strace", "-qq -o /dev/null true").status();
     traced
         .is_ok_and(|status| status.success())

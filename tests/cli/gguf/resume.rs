@@ -1,62 +1,15 @@
 //! `--resume` goes on after any end, and never mixes in what another job wrote.
 
-use std::process::Stdio;
-use std::time::Duration;
-use std::{fs, thread};
+use std::fs;
 
 use super::fixtures::imatrix::Imatrix;
-use super::fixtures::tensor::{BF16, Tensor};
 use super::fixtures::{folder_with, models};
-use crate::support::run::REQUANT;
 use crate::support::scratch::Scratch;
-use crate::support::weights::Texture;
 
 const JOB: &str = "model.gguf {type}.gguf IQ3_S,Q8_0 --backend cpu --threads 1";
 
-/// A model that takes long enough to be killed many times.
-fn slow_model() -> Scratch {
-    let mut model = models::ordinary();
-    let extra = |index| {
-        Tensor::random(&format!("blk.0.extra_{index}.weight"), &[256, 256], BF16, Texture::Ordinary)
-    };
-    model.tensors.extend((0..60).map(extra));
-    folder_with(&model)
-}
-
-/// Starts the job, and kills it once `name` has more than `len` bytes, unless it ends first.
-fn kill_when(scratch: &Scratch, options: &str, name: &str, len: u64) {
-    let mut command = scratch.command(REQUANT, &format!("{JOB} {options}"));
-    let mut child = command.stderr(Stdio::null()).spawn().unwrap();
-    let is_time = || scratch.path(name).metadata().is_ok_and(|it| it.len() > len);
-    while child.try_wait().unwrap().is_none() && !is_time() {
-        thread::sleep(Duration::from_millis(1));
-    }
-    child.kill().unwrap();
-    child.wait().unwrap();
-}
-
 fn outputs(scratch: &Scratch) -> [Vec<u8>; 2] {
     ["IQ3_S.gguf", "Q8_0.gguf"].map(|name| scratch.read(name))
-}
-
-#[test]
-fn a_job_that_is_killed_again_and_again_ends_with_the_same_bytes() {
-    let (scratch, undisturbed) = (slow_model(), slow_model());
-    for records in (0..70).step_by(7) {
-        kill_when(&scratch, "--resume", ".IQ3_S.gguf.resume", 24 * records);
-    }
-    let report = scratch.requant(&format!("{JOB} --resume --json")).succeeds().json();
-    undisturbed.requant(JOB).succeeds();
-    assert!(outputs(&scratch) == outputs(&undisturbed));
-    assert!(report["resumed_bytes"].as_u64().unwrap() > scratch.read("Q8_0.gguf").len() as u64 / 2);
-}
-
-#[test]
-fn a_run_without_the_flag_clears_away_what_a_killed_one_left() {
-    let scratch = slow_model();
-    kill_when(&scratch, "--resume", ".IQ3_S.gguf.resume", 200);
-    scratch.requant(JOB).succeeds();
-    assert_eq!(Vec::from_iter(scratch.names()), ["IQ3_S.gguf", "Q8_0.gguf", "model.gguf"]);
 }
 
 #[test]
@@ -96,4 +49,80 @@ fn a_changed_source_imatrix_or_option_starts_over() {
     model.write(&scratch.path("model.gguf"));
     assert_starts_over("");
     assert_starts_over("--pure");
+}
+
+/// strace sends the signal at a given system call, so the speed of the machine does not matter.
+#[cfg(target_os = "linux")]
+mod killed {
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+    use crate::gguf::faults::strace;
+    use crate::support::run::{REQUANT, Run};
+
+    const SIGKILL: i32 = 9;
+
+    /// Whether the job was killed at the `nth` of these calls in one thread. If not, it succeeded.
+    fn is_killed_at(scratch: &Scratch, calls: &str, nth: usize) -> bool {
+        let options = format!(
+            "-f -qq -o /dev/null -e trace={calls} -e inject={calls}:signal=KILL:when={nth}"
+        );
+        let mut command = scratch.command("strace", &options);
+        command.arg(REQUANT).args(JOB.split_whitespace()).arg("--resume");
+        let output = command.output().unwrap();
+        let is_killed = output.status.signal() == Some(SIGKILL);
+        if !is_killed {
+            Run::finished(&command, output).succeeds();
+        }
+        is_killed
+    }
+
+    fn undisturbed() -> [Vec<u8>; 2] {
+        let scratch = folder_with(&models::ordinary());
+        scratch.requant(JOB).succeeds();
+        outputs(&scratch)
+    }
+
+    #[test]
+    fn again_and_again_it_still_ends_with_the_same_bytes() {
+        let Some(()) = strace() else { return };
+        let model = models::ordinary();
+        let (scratch, writes) = (folder_with(&model), 2 * model.tensors.len());
+        // Five writes a run: every other kill falls between the two outputs of one tensor.
+        let mut kills = 0;
+        while is_killed_at(&scratch, "pwrite64", 6) {
+            kills += 1;
+            assert!(!scratch.names().iter().any(|name| name.starts_with(['I', 'Q'])));
+            assert!(kills < writes, "the runs do not go on from each other");
+        }
+        assert!(kills >= writes / 6, "only {kills} kills landed");
+        assert!(outputs(&scratch) == undisturbed());
+    }
+
+    #[test]
+    fn at_any_stage_it_keeps_what_it_wrote() {
+        let Some(()) = strace() else { return };
+        let expected = undisturbed();
+        let total = expected.iter().map(Vec::len).sum::<usize>() as u64;
+        // Before a tensor is written, before the journal notes one, and at each step of the commit.
+        let commit = [("fsync", 1), ("fsync", 2), ("/^rename", 1), ("/^rename", 2)];
+        for (calls, nth) in [("pwrite64", 30), ("write", 30)].into_iter().chain(commit) {
+            let scratch = folder_with(&models::ordinary());
+            assert!(is_killed_at(&scratch, calls, nth), "no kill landed at {calls} {nth}");
+            let report = scratch.requant(&format!("{JOB} --resume --json")).succeeds().json();
+            assert!(outputs(&scratch) == expected, "{calls} {nth}");
+            let resumed = report["resumed_bytes"].as_u64().unwrap();
+            assert!((total / 2..=total).contains(&resumed), "{resumed} after {calls} {nth}");
+        }
+    }
+
+    #[test]
+    fn a_run_without_the_flag_clears_away_what_it_left() {
+        let Some(()) = strace() else { return };
+        let scratch = folder_with(&models::ordinary());
+        assert!(is_killed_at(&scratch, "pwrite64", 10));
+        assert!(scratch.names().len() > 1);
+        scratch.requant(JOB).succeeds();
+        assert_eq!(Vec::from_iter(scratch.names()), ["IQ3_S.gguf", "Q8_0.gguf", "model.gguf"]);
+    }
 }

@@ -5,9 +5,12 @@ use super::fixtures::imatrix::Imatrix;
 use super::fixtures::models::{self, FFN_UP, LLAMA, Transformer};
 use super::fixtures::tensor::Tensor;
 use super::fixtures::{assert_refused, folder_with, quantize};
+use super::llama_cpp::LlamaCpp;
 use crate::support::run::WRONG_USAGE;
 use crate::support::scratch::Scratch;
 use crate::support::weights::Texture;
+
+const PERPLEXITY: &str = "-f text -c 128 -t 1 --kl-divergence-base logits";
 
 /// Enough tensors that one step of one of them is well under 2% of the file.
 fn folder() -> Scratch {
@@ -24,6 +27,32 @@ fn a_file_is_never_over_its_target_and_within_two_percent() {
         quantize(&scratch, &format!("auto --target-size {target} {options}"));
         let bytes = scratch.read("out.gguf").len();
         assert!((target * 98 / 100..=target).contains(&bytes), "{bytes} for {target}");
+    }
+}
+
+/// Of `model` from the logits in the file `logits`, over the file `text`.
+fn kl_divergence(llama: &LlamaCpp, scratch: &Scratch, model: &str) -> f64 {
+    let arguments = format!("-m {model} {PERPLEXITY} --kl-divergence");
+    let run = llama.run(scratch, "llama-perplexity", &arguments);
+    let line = run.succeeds().stdout.lines().find(|line| line.starts_with("Mean    KLD:"));
+    let mean = line.and_then(|line| line.split_whitespace().nth(2)?.parse().ok());
+    mean.unwrap_or_else(|| panic!("no mean in {run}"))
+}
+
+#[test]
+fn llama_cpp_finds_it_nearer_to_the_source_than_its_own_mix_of_that_size() {
+    let Some(llama) = LlamaCpp::or_skip() else { return };
+    let scratch = Scratch::new();
+    scratch.write("model.gguf", include_bytes!("../../../samples/tiny-llama-bf16.gguf"));
+    scratch.write("text", "Sphinx of black quartz, judge my vow. ".repeat(8));
+    llama.run(&scratch, "llama-perplexity", &format!("-m model.gguf {PERPLEXITY}")).succeeds();
+    for mix in ["Q3_K_M", "Q4_K_M", "Q5_K_M"] {
+        let size = llama.quantize(&scratch, "", "model.gguf", mix).len();
+        quantize(&scratch, &format!("auto --target-size {size}"));
+        assert!(scratch.read("out.gguf").len() <= size);
+        let [ours, theirs] =
+            ["out.gguf", "peer.gguf"].map(|it| kl_divergence(&llama, &scratch, it));
+        assert!(ours < 0.9 * theirs, "{ours} against {theirs} of {mix}");
     }
 }
 

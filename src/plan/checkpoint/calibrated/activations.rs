@@ -2,10 +2,10 @@
 
 use super::Measured;
 use crate::calibrate::Inputs;
-use crate::chunk::{BadWeight, Chunk};
-use crate::cpu::{Cpu, LANES};
-use crate::format::{Format, Precision, Rounded};
-use crate::plan::checkpoint::stored::tensor_scale;
+use crate::chunk::BadWeight;
+use crate::cpu::Cpu;
+use crate::examine::Trial;
+use crate::format::{Field, Format, Order, Packing, Plane, Precision, Rounded};
 
 /// The least and the greatest input at each step, once each column is divided by its scale.
 pub fn ranges(inputs: &Inputs, scales: &[f32], has_steps: bool) -> Vec<[f32; 2]> {
@@ -66,30 +66,15 @@ fn row_constants(
     columns: usize,
     format: Rounded,
 ) -> Result<Vec<(f32, f32)>, BadWeight> {
-    let (cpu, to) = (Cpu::detect(), Format::Rounded(format));
-    let width = columns.next_multiple_of(format.group_len());
-    let shared =
-        tensor_scale(format, weights.iter().fold(0.0, |peak, weight| weight.abs().max(peak)));
-    let mut constants = Vec::new();
-    for band in weights.chunks(LANES * columns) {
-        let padded: Vec<_> = band
-            .chunks(columns)
-            .flat_map(|row| row.iter().chain([&0.0; 64]).take(width))
-            .copied()
-            .collect();
-        let chunk = Chunk::new(bytemuck::cast_slice(&padded), Format::F32, to, width);
-        let scales = shared
-            .map_or_else(|| cpu.outer_scales(chunk), |scale| Ok(vec![scale; chunk.rows()]))?;
-        let mut encoded = vec![0; chunk.encoded_bytes()];
-        cpu.encode(Chunk { row_scales: &scales, ..chunk }, &mut encoded)?;
-        for (row, row_scale) in encoded.chunks(chunk.encoded_row_bytes()).zip(scales) {
-            let codes =
-                row.chunks(to.layout().block_bytes).flat_map(|block| &block[..format.code_bytes()]);
-            constants.push((
-                row_scale.scale,
-                codes.map(|code| i32::from(code.cast_signed())).sum::<i32>() as f32,
-            ));
-        }
-    }
-    Ok(constants)
+    let (to, rows) = (Format::Rounded(format), weights.len() / columns);
+    let blocks = Trial::new(weights, columns).encode(to)?;
+    let (mut codes, mut scales) = (Vec::new(), Vec::new());
+    let plane = |field| Plane { field, packing: Packing::Flat(Order::RowMajor) };
+    let codes = plane(Field::Codes).extract(to, &blocks, columns, &mut codes);
+    let scales = plane(Field::Scales).extract(to, &blocks, columns, &mut scales);
+    let of_row = |(scales, codes): (&[u8], &[u8])| {
+        let sum: i32 = codes.iter().map(|code| i32::from(code.cast_signed())).sum();
+        (Precision::F32.read(scales), sum as f32)
+    };
+    Ok(scales.chunks(scales.len() / rows).zip(codes.chunks(columns)).map(of_row).collect())
 }

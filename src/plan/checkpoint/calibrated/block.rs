@@ -131,12 +131,8 @@ impl Block {
             {
                 Some(Method::Gptq) => encoding.feedback = statistics[name].feedback.clone(),
                 Some(Method::Awq) if encoding.to.gains_by_wide_search() => {
-                    let costs = statistics[name]
-                        .mean_squares
-                        .iter()
-                        .zip(&scales)
-                        .map(|(mean, scale)| mean / (scale * scale));
-                    (encoding.importance, encoding.search) = (Some(costs.collect()), Search::Wide);
+                    let costs = rescale::importance_under(&scales, &statistics[name].mean_squares);
+                    (encoding.importance, encoding.search) = (Some(costs.into()), Search::Wide);
                 }
                 _ => {}
             }

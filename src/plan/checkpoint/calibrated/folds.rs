@@ -62,6 +62,7 @@ pub fn find(
     }
     const KNOWN: &str =
         "requant knows where to fold scales only in Llama, Mistral, Qwen2 and Qwen3";
+    Network::check_settings(model)?;
     let network = match Network::outline(model) {
         Ok(network) => network,
         Err(_) if any(is_awq) => {

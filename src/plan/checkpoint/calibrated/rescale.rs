@@ -4,8 +4,7 @@ use rayon::prelude::*;
 
 use super::folds::Fold;
 use crate::calibrate::Inputs;
-use crate::chunk::{Chunk, Search};
-use crate::cpu::Cpu;
+use crate::examine::Trial;
 use crate::format::{Format, Rounded};
 
 /// AWQ tries this many powers of the inputs' size, from 0 to 1.
@@ -40,7 +39,7 @@ fn for_weights(fold: &Fold, mean_squares: &[f32], consumers: &[Consumer]) -> Vec
         let by_column: Vec<_> = fold.outputs.iter().map(|&output| scales[output]).collect();
         let errors =
             consumers.iter().map(|consumer| output_error(consumer, &by_column, mean_squares));
-        (errors.sum::<Option<f64>>().unwrap_or(f64::INFINITY), scales)
+        (errors.sum::<f64>(), scales)
     };
     let trials: Vec<_> = (0..POWERS).into_par_iter().map(try_power).collect();
     trials.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).map(|it| it.1).unwrap_or_default()
@@ -74,31 +73,22 @@ fn centred(scales: Vec<f32>) -> Vec<f32> {
 
 /// What quantizing under these scales adds to the squares of the layer's outputs, relative to
 /// those, from a sample of its rows.
-fn output_error(consumer: &Consumer, scales: &[f32], mean_squares: &[f32]) -> Option<f64> {
-    let (cpu, to, columns) = (Cpu::detect(), Format::Rounded(consumer.format), scales.len());
-    let search = if to.gains_by_wide_search() { Search::Wide } else { Search::Reference };
-    let width = columns.next_multiple_of(to.layout().block_len);
-    let padded = |values: &mut dyn Iterator<Item = f32>| {
-        values.chain(std::iter::repeat(0.0)).take(width).collect::<Vec<_>>()
-    };
-    let rows = consumer.weights.chunks(columns);
+fn output_error(consumer: &Consumer, scales: &[f32], mean_squares: &[f32]) -> f64 {
+    let rows = consumer.weights.chunks(scales.len());
     let rows = rows.clone().step_by(rows.len().div_ceil(SAMPLE_ROWS));
-    let sample: Vec<_> = rows
-        .flat_map(|row| padded(&mut row.iter().zip(scales).map(|(weight, scale)| weight * scale)))
-        .collect();
-    let importance =
-        padded(&mut mean_squares.iter().zip(scales).map(|(mean, scale)| mean / (scale * scale)));
-
-    let chunk = Chunk::new(bytemuck::cast_slice(&sample), Format::F32, to, width);
-    let (mut encoded, mut decoded) = (vec![0; chunk.encoded_bytes()], vec![0.0; sample.len()]);
-    cpu.encode(Chunk { importance: Some(&importance), search, ..chunk }, &mut encoded).ok()?;
-    cpu.decode(to, &encoded, &mut decoded).ok()?;
-    let weighted = |values: &mut dyn Iterator<Item = f32>| -> f64 {
-        values
-            .zip(importance.iter().cycle())
-            .map(|(value, cost)| f64::from(value * value * cost))
-            .sum()
+    let sample: Vec<_> =
+        rows.flat_map(|row| row.iter().zip(scales).map(|(weight, scale)| weight * scale)).collect();
+    let importance = importance_under(scales, mean_squares);
+    let trial = Trial {
+        weights: &sample,
+        columns: scales.len(),
+        importance: Some(&importance),
+        prefers_wide_search: true,
     };
-    let error = weighted(&mut sample.iter().zip(decoded).map(|(before, after)| before - after));
-    Some(error / weighted(&mut sample.iter().copied()).max(f64::MIN_POSITIVE))
+    trial.error(Format::Rounded(consumer.format))
+}
+
+/// The mean square of each input, once it is divided by its scale.
+pub fn importance_under(scales: &[f32], mean_squares: &[f32]) -> Vec<f32> {
+    mean_squares.iter().zip(scales).map(|(mean, scale)| mean / (scale * scale)).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use serde_json::{Map, Value};
+use serde_json::Map;
 
 use super::Draft;
 use crate::container::Problem;
@@ -10,7 +10,7 @@ use crate::container::checkpoint::{Checkpoint, Dtype};
 use crate::format::{Code, Field, Minifloat, Precision, Scaling};
 use crate::plan::checkpoint::calibrated::Measured;
 use crate::plan::checkpoint::choice::{Choice, Quantized};
-use crate::plan::checkpoint::modules::module_of;
+use crate::plan::checkpoint::modules::{first_setting, module_of};
 use crate::plan::checkpoint::settings::Settings;
 use crate::plan::checkpoint::stored::{Content, Part, Stored};
 use crate::scheme::{Data, Method};
@@ -129,15 +129,14 @@ fn parts(
 }
 
 fn head_size(model: &Checkpoint) -> Result<usize, Problem> {
-    let number =
-        |keys: &[&str]| keys.iter().find_map(|key| model.setting(key).and_then(Value::as_u64));
-    let derived = || {
-        number(&["hidden_size", "dim"])?.checked_div(number(&["num_attention_heads", "num_heads"])?)
-    };
-    let size = number(&["head_dim", "attention_head_dim"])
-        .or_else(derived)
-        .filter(|size| (1..=1024).contains(size));
-    size.map(|size| size as usize)
+    let count = |keys: &[&str]| first_setting::<usize>(model, keys);
+    let mut size = count(&["head_dim", "attention_head_dim"])?;
+    if size.is_none() {
+        let (width, heads) =
+            (count(&["hidden_size", "dim"])?, count(&["num_attention_heads", "num_heads"])?);
+        size = width.zip(heads).and_then(|(width, heads)| width.checked_div(heads));
+    }
+    size.filter(|size| (1..=1024).contains(size))
         .ok_or("its config.json does not give the size of an attention head".into())
 }
 

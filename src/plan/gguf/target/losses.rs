@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use rayon::prelude::*;
 
 use crate::error::Result;
-use crate::examine::trial_error;
+use crate::examine::{Trial, sample_rows};
 use crate::format::Format::{self, *};
 use crate::plan::gguf::choice::Choice;
 use crate::plan::gguf::file_type::FileType;
@@ -36,13 +36,23 @@ pub fn measure(choices: &[Choice]) -> Result<Vec<Vec<(Format, f64)>>> {
             let lacks_entry = FileType::AUTO.needs_importance_for(format) && choice.entry.is_none();
             format.fits(tensor.shape[0]) && !lacks_entry
         });
-        let errors = trial_error(tensor.matrix(), choice.entry, formats.clone())
+        let sample = sample_rows(&tensor.matrix())
             .map_err(|bad_weight| bad_weight.in_tensor(&tensor.name(), &tensor.file))?;
+        let importance = choice.entry.map(|entry| mean_over_experts(entry, tensor.shape[0]));
+        let trial =
+            Trial { importance: importance.as_deref(), ..Trial::new(&sample, tensor.shape[0]) };
         let factor = sensitivity(Role::of(&tensor.name()), is_tied) / kind_counts[&kind(choice)];
-        let losses = formats.zip(errors).map(|(format, error)| (format, factor * error));
+        let losses = formats.map(|format| (format, factor * trial.error(format)));
         Ok(losses.chain([(tensor.format, 0.0)]).collect())
     };
     choices.par_iter().map(of_tensor).collect()
+}
+
+/// An entry has a row for each expert, and the sample has rows of them all.
+fn mean_over_experts(entry: &[f32], columns: usize) -> Vec<f32> {
+    let experts = (entry.len() / columns) as f32;
+    let mean = |column| entry[column..].iter().step_by(columns).sum::<f32>() / experts;
+    (0..columns).map(mean).collect()
 }
 
 /// What the tensors of all layers have in common.

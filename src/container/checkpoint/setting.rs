@@ -1,0 +1,84 @@
+//! The settings of a config.json. One that is absent or null is none, and one of the wrong kind is
+//! an error, so that it never passes for its default.
+
+use serde_json::{Map, Value};
+
+use super::{CONFIG, Checkpoint, json};
+use crate::container::Problem;
+
+/// Enough of a value to find it by.
+const LONGEST_QUOTE: usize = 40;
+
+pub type Object = Map<String, Value>;
+
+/// A kind of value.
+pub trait Setting<'a>: Sized {
+    const KIND: &'static str;
+
+    fn from_json(value: &'a Value) -> Option<Self>;
+}
+
+impl Checkpoint {
+    /// A key of the config, or else of the language model inside a multimodal one.
+    pub fn setting<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<Option<T>, Problem> {
+        if let Some(own) = setting_of(&self.config, key)? {
+            return Ok(Some(own));
+        }
+        let inner = setting_of::<&Object>(&self.config, "text_config")?;
+        inner.map_or(Ok(None), |inner| setting_of(inner, key))
+    }
+}
+
+/// The problem reads on from "it has" or "a model with".
+pub fn setting_of<'a, T: Setting<'a>>(object: &'a Object, key: &str) -> Result<Option<T>, Problem> {
+    let Some(value) = object.get(key).filter(|value| !value.is_null()) else { return Ok(None) };
+    T::from_json(value).map(Some).ok_or_else(|| {
+        let mut quote = json::to_line(value);
+        if let Some((end, _)) = quote.char_indices().nth(LONGEST_QUOTE) {
+            quote.replace_range(end.., "…");
+        }
+        format!("\"{key}\": {quote} in its {CONFIG}, which is not {}", T::KIND)
+    })
+}
+
+impl Setting<'_> for f64 {
+    const KIND: &'static str = "a finite number";
+
+    fn from_json(value: &Value) -> Option<Self> {
+        json::number(value).filter(|number| number.is_finite())
+    }
+}
+
+impl Setting<'_> for usize {
+    const KIND: &'static str = "a count";
+
+    /// 4096.0 will do.
+    fn from_json(value: &Value) -> Option<Self> {
+        let number = json::number(value)?;
+        (number >= 0.0 && number.fract() == 0.0).then_some(number as Self)
+    }
+}
+
+impl Setting<'_> for bool {
+    const KIND: &'static str = "true or false";
+
+    fn from_json(value: &Value) -> Option<Self> {
+        value.as_bool()
+    }
+}
+
+impl<'a> Setting<'a> for &'a str {
+    const KIND: &'static str = "a string";
+
+    fn from_json(value: &'a Value) -> Option<Self> {
+        json::text(value)
+    }
+}
+
+impl<'a> Setting<'a> for &'a Object {
+    const KIND: &'static str = "an object";
+
+    fn from_json(value: &'a Value) -> Option<Self> {
+        value.as_object()
+    }
+}
