@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::error::{Error, Result};
 use crate::feedback::Feedback;
 use crate::format::{Format, RowScale};
-use crate::source::Source;
+use crate::io::Source;
 
 /// How an encoder chooses its scales.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -141,6 +141,6 @@ pub enum BadWeight {
 
 impl BadWeight {
     pub fn in_tensor(self, name: &str, file: &Source) -> Error {
-        Error::input(file.path(), format!("tensor '{name}' {self}"))
+        Error::input(file.path(), format!("tensor '{name}' {self}")).in_tensor(name)
     }
 }

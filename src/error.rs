@@ -43,6 +43,18 @@ pub enum Error {
         path: PathBuf,
         /// What is wrong with it, and the way out if there is one.
         problem: String,
+        /// The tensor that the problem lies with, if it lies with one.
+        tensor: Option<String>,
+    },
+
+    /// The machine lacks the memory or the threads that the job needs.
+    #[error("{problem}")]
+    #[non_exhaustive]
+    Resources {
+        /// What is lacking, and how to do with less.
+        problem: String,
+        /// The tensor that needs the most, if one does.
+        tensor: Option<String>,
     },
 
     /// There is no usable GPU, or it failed during the job.
@@ -59,8 +71,39 @@ pub enum Error {
 }
 
 impl Error {
+    /// The file that is at fault, if one is.
+    pub fn path(&self) -> Option<&Path> {
+        match self {
+            Self::Read { path, .. } | Self::Write { path, .. } | Self::Input { path, .. } => {
+                Some(path)
+            }
+            _ => None,
+        }
+    }
+
+    /// The name of the tensor that is at fault, if one is.
+    pub fn tensor(&self) -> Option<&str> {
+        match self {
+            Self::Input { tensor, .. } | Self::Resources { tensor, .. } => tensor.as_deref(),
+            _ => None,
+        }
+    }
+
     pub(crate) fn input(path: &Path, problem: impl ToString) -> Self {
-        Self::Input { path: path.into(), problem: problem.to_string() }
+        Self::Input { path: path.into(), problem: problem.to_string(), tensor: None }
+    }
+
+    /// Lays an input's problem at this tensor.
+    pub(crate) fn in_tensor(mut self, name: &str) -> Self {
+        if let Self::Input { tensor, .. } = &mut self {
+            *tensor = Some(name.into());
+        }
+        self
+    }
+
+    pub(crate) fn no_thread(cause: impl std::fmt::Display) -> Self {
+        let problem = format!("cannot start a thread: {cause}; pass fewer --threads");
+        Self::Resources { problem, tensor: None }
     }
 
     pub(crate) fn read(path: &Path) -> impl FnOnce(io::Error) -> Self {
@@ -73,13 +116,36 @@ impl Error {
 
     /// Says that `name` is none of the `known` types, and which of them it resembles.
     pub(crate) fn unknown_type(name: &str, known: impl Iterator<Item = String>) -> Self {
-        let distance =
-            |other: &String| strsim::osa_distance(&name.to_uppercase(), &other.to_uppercase());
         let mut known: Vec<_> = known.collect();
-        known.sort_by_cached_key(|other| (distance(other), other.clone()));
+        known.sort_by_cached_key(|other| (Likeness::of(name, other), other.clone()));
         known.dedup();
-        known.truncate(3);
-        Self::Usage(format!("there is no type '{name}'; the nearest are {}", known.join(", ")))
+        let is_respelt = |other: &String| Likeness::of(name, other) == Likeness::Same;
+        let advice = match known.first().filter(|first| is_respelt(first)) {
+            Some(meant) => format!("did you mean {meant}?"),
+            None => format!("the nearest are {}", known[..known.len().min(3)].join(", ")),
+        };
+        Self::Usage(format!("there is no type '{name}'; {advice}"))
+    }
+}
+
+/// How a known name resembles what a user typed, punctuation and letter case aside. Nearer is less.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Likeness {
+    Same,
+    /// What was typed is a part of it, as GPTQ is of W4A16_GPTQ.
+    Contains,
+    Edits(usize),
+}
+
+impl Likeness {
+    pub fn of(typed: &str, known: &str) -> Self {
+        let bare = |name: &str| name.replace(|it: char| !it.is_alphanumeric(), "").to_uppercase();
+        let (typed, known) = (bare(typed), bare(known));
+        match strsim::osa_distance(&typed, &known) {
+            0 => Self::Same,
+            _ if typed.len() > 2 && known.contains(&typed) => Self::Contains,
+            edits => Self::Edits(edits),
+        }
     }
 }
 

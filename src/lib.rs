@@ -30,21 +30,22 @@ mod examine;
 mod feedback;
 mod format;
 mod gpu;
+mod io;
 mod plan;
 mod probe;
 mod scheme;
 mod seconds;
 mod slice;
-mod source;
 mod synthetic;
 #[cfg(test)]
 mod testing;
 
-pub use engine::{Backend, Hardware, Outcome, Progress};
+pub use engine::{Backend, Hardware, Outcome, Progress, Stage};
 pub use error::{Error, Result};
 pub use examine::{
     ComparedTensor, Comparison, Contents, Difference, Skipped, StoredTensor, TypeTotal,
 };
+pub use io::{HtmlFile, remove_partial_outputs};
 pub use plan::{
     Effort, LeftAlone, Model, Nodes, Options, Output, Override, Plan, PlannedTensor, TypeInfo,
     is_type, types,

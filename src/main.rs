@@ -2,19 +2,10 @@
 
 mod cli;
 
-use std::io::{self, Write};
-
 fn main() {
     disable_mesa_device_selection();
-    let status = match cli::run() {
-        Ok(()) => 0,
-        Err(failure) => {
-            cli::terminal::note(format_args!("requant: {failure}"));
-            failure.exit_code()
-        }
-    };
+    let status = cli::main();
     // Returning would wait for any GPU driver that is still compiling a shader for the finished job.
-    let _ = io::stdout().flush();
     signal_hook::low_level::exit(status)
 }
 

@@ -12,9 +12,10 @@ use std::{fs, io};
 
 use requant::{
     ActivationScale, Activations, Backend, Benchmark, ComparedTensor, Comparison, Contents, Data,
-    Device, Difference, Effort, Error, Granularity, Hardware, LeftAlone, Linear, Measurement,
-    Method, Model, Nodes, Number, Options, Outcome, Output, Override, Plan, PlannedTensor,
-    Progress, Result, Scheme, Seconds, Skipped, StoredTensor, TypeInfo, TypeTotal, Weights,
+    Device, Difference, Effort, Error, Granularity, Hardware, HtmlFile, LeftAlone, Linear,
+    Measurement, Method, Model, Nodes, Number, Options, Outcome, Output, Override, Plan,
+    PlannedTensor, Progress, Result, Scheme, Seconds, Skipped, Stage, StoredTensor, TypeInfo,
+    TypeTotal, Weights,
 };
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
@@ -209,6 +210,42 @@ fn a_benchmark_measures_the_named_format() -> Result<()> {
 }
 
 #[test]
+fn measuring_reports_its_stage_and_can_be_cancelled() -> Result<()> {
+    let mut options = Options::default();
+    options.target_bpw = Some(5.0);
+    let stop =
+        |it: Progress| if it.stage == Stage::TryingFormats { Break(()) } else { Continue(()) };
+    let model = Model::open(SAMPLE)?.with_progress(stop);
+    assert!(matches!(model.plan("auto", None, &options), Err(Error::Interrupted)));
+    Ok(())
+}
+
+#[test]
+fn a_plan_knows_its_memory_and_spares_protected_files() -> Result<()> {
+    let (mut plan, _folder) = plan_sample("Q8_0", &Options::default())?;
+    assert!((256 * 256..1 << 20).contains(&plan.memory(&cpu())));
+    plan.check_memory(&cpu())?;
+    run(&plan)?;
+    let output = plan.outputs()[0].path.clone();
+    plan.protect(Model::open(&output)?.paths());
+    let error = run(&plan).unwrap_err();
+    assert_eq!((error.path(), error.tensor()), (Some(&*output), None));
+    Ok(())
+}
+
+#[test]
+fn a_page_replaces_only_a_page() -> Result<()> {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("report");
+    for html in ["<!doctype html>first", "<!doctype html>second"] {
+        HtmlFile::new(&path)?.write(html)?;
+        assert_eq!(fs::read_to_string(&path).unwrap(), html);
+    }
+    assert!(matches!(HtmlFile::new(SAMPLE), Err(Error::Write { .. })));
+    Ok(())
+}
+
+#[test]
 fn each_failure_has_its_variant() {
     let folder = tempdir().unwrap();
     let (file, options) = (folder.path().join("file"), Options::default());
@@ -254,7 +291,7 @@ fields! {
         per_tensor: bool, reduce_range: bool, signed_weights: bool, qdq: bool, external_data: bool
     }
     Hardware { backend: Backend, device: Option<String>, threads: Option<NonZeroUsize> }
-    Progress { done: u64, total: u64 }
+    Progress { done: u64, total: u64, stage: Stage }
     Outcome {
         backend: &'static str, device: Option<String>, redone_on_cpu: u64, resumed_bytes: u64,
         stages: Seconds, warnings: Vec<String>
@@ -292,7 +329,8 @@ fields! {
     TypeInfo {
         name: String, containers: Vec<&'static str>, layouts: Vec<&'static str>,
         bits_per_weight: Option<f64>, weight_bits: Option<u8>, weight_only: bool,
-        aliases: Vec<String>, needs_imatrix: bool, description: String, scheme: Scheme
+        aliases: Vec<String>, needs_imatrix: bool, description: String, scheme: Scheme,
+        typical_bits_per_weight: Option<f64>
     }
     Scheme { linear: Linear, attention: Option<Number> }
     Weights { format: Number, granularity: Granularity, symmetric: bool, method: Method }
@@ -324,7 +362,11 @@ const _: fn(Weights, &Path) = |weights, path| {
         [Method::BestOfIntAndFloat, Method::Weighted, Method::Gptq, Method::Awq, Method::LowRank];
     let _ = [Static, StaticPerStep, PerTensor, PerGroup(32)];
     let _ = [Data::None, Data::MeanSquares, Data::Ranges, Data::RangesPerStep];
+    let _ = [Stage::Factoring, Stage::Encoding, Stage::Comparing];
+    let _ = |stage| matches!(stage, Stage::Calibrating { block: 1, blocks: 1, .. });
+    let _ = |error| matches!(error, Error::Resources { problem: _, tensor: None, .. });
     let _: fn() -> Vec<Device> = requant::devices;
+    let _ = requant::remove_partial_outputs;
 };
 
 /// What a program may ask of the types: to move them between threads, log them and store them.

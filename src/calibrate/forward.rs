@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::gpu::Gpu;
 
 /// Enough tokens to keep many threads busy, and few enough that their activations stay small.
-const BATCH_CHUNKS: usize = 4;
+pub const BATCH_CHUNKS: usize = 4;
 
 /// Told which tokens have just passed the block. An error stops the pass.
 type OnBatch<'a> = &'a (dyn Fn(Range<usize>) -> Result<()> + Sync);
@@ -117,7 +117,7 @@ impl<'a> Pass<'a> {
             let overflow = || {
                 let problem =
                     format!("the inputs of tensor '{}' overflow as the model runs", group[0].name);
-                Error::input(group[0].weights.source.path(), problem)
+                Error::input(group[0].weights.source.path(), problem).in_tensor(&group[0].name)
             };
             let inputs = Arc::new(tally.finish().ok_or_else(overflow)?);
             statistics.extend(group.iter().map(|layer| (layer.name.clone(), inputs.clone())));

@@ -3,6 +3,7 @@
 mod attention;
 mod forward;
 mod inputs;
+mod memory;
 mod network;
 mod product;
 mod recorded;
@@ -19,6 +20,7 @@ use crate::error::Result;
 
 pub use forward::Pass;
 pub use inputs::{Inputs, Known};
+pub use memory::hessian_bytes;
 pub use network::{Linear, Network, imatrix_name};
 pub use recorded::Recorded;
 use tokens::Tokens;
@@ -56,6 +58,20 @@ impl Calibration {
         match self {
             Self::Text(text) => &text.path,
             Self::Recorded(recorded) => &recorded.path,
+        }
+    }
+
+    /// For a weight whose Hessian it [knows](Self::knows): the first of the weights that share
+    /// that Hessian, and its side.
+    pub fn hessian_of<'a>(&'a self, weight: &'a str) -> Option<(&'a str, usize)> {
+        match self {
+            Self::Recorded(recorded) => Some((weight, recorded.columns(weight)?)),
+            Self::Text(text) => {
+                let groups = text.network.blocks.iter().flat_map(|block| block.groups());
+                let mut groups = groups.chain([std::slice::from_ref(&text.network.head)]);
+                let group = groups.find(|group| group.iter().any(|it| it.name == weight))?;
+                Some((&group[0].name, group[0].weights.columns))
+            }
         }
     }
 

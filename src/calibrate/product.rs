@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::format::Order;
 use crate::gpu::{self, Gpu};
 
-const CPU_TILE: [usize; 2] = [1024, 384];
+pub const CPU_TILE: [usize; 2] = [1024, 384];
 
 pub struct Multiplier<'a> {
     pub cpu: Cpu,

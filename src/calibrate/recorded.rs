@@ -9,7 +9,7 @@ use crate::container::checkpoint::{Tensor, safetensors};
 use crate::container::gguf::Imatrix;
 use crate::error::{Error, Result};
 use crate::feedback::Feedback;
-use crate::source::Source;
+use crate::io::Source;
 
 const VERSION_KEY: &str = "requant.stats";
 const VERSION: &str = "1";
@@ -40,11 +40,11 @@ impl Recorded {
         if !safetensors::looks_like_safetensors(&source) {
             return Err(Error::input(
                 path,
-                "it is not a safetensors file; an imatrix goes with --imatrix",
+                "it is not a safetensors file; a text goes with --calibration, and an imatrix with --imatrix",
             ));
         }
         let (metadata, tensors) =
-            safetensors::read(&source, 0).map_err(|problem| Error::input(path, problem))?;
+            safetensors::read(&source, 0).map_err(|fault| fault.in_file(path))?;
         let problem = match metadata.unwrap_or_default()[VERSION_KEY].as_str() {
             Some(VERSION) => {
                 let entries =
@@ -92,8 +92,13 @@ impl Recorded {
                 &self.path,
                 format!("what it has for tensor '{weight}' does not fit its {columns} columns"),
             )
+            .in_tensor(weight)
         };
         fits.then_some(Some(known)).ok_or_else(misfit)
+    }
+
+    pub fn columns(&self, weight: &str) -> Option<usize> {
+        self.module(weight)?.mean_square.shape.first().copied()
     }
 
     /// For a weight that it [knows](Self::knows).
@@ -109,6 +114,7 @@ impl Recorded {
         };
         let damaged = |what: &str| {
             Error::input(&self.path, format!("what it has for tensor '{weight}' cannot be {what}"))
+                .in_tensor(weight)
         };
         let mean_squares = values(Some(module.mean_square))?;
         if !mean_squares.iter().all(|it| (0.0..=Imatrix::LARGEST_VALUE).contains(it)) {
@@ -175,6 +181,7 @@ fn values(tensor: Option<&Tensor>) -> Result<Vec<f32>> {
         None => Err(Error::input(
             tensor.data.source.path(),
             format!("tensor '{}' holds no F32, F16 or BF16 values", tensor.name),
-        )),
+        )
+        .in_tensor(&tensor.name)),
     }
 }

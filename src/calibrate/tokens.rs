@@ -5,7 +5,7 @@ use std::path::Path;
 use super::Network;
 use super::vocabulary::Vocabulary;
 use crate::error::{Error, Result};
-use crate::source::read_text;
+use crate::io::read_text_start;
 
 pub const CHUNK_LEN: usize = 512;
 
@@ -29,13 +29,10 @@ impl Tokens {
         network: &Network,
         chunks: Option<usize>,
     ) -> Result<Self> {
-        let text = read_text(path, LARGEST_TEXT)?.replace("\r\n", "\n");
-        let text = text.strip_suffix('\n').unwrap_or(&text);
         let longest =
             network.positions.as_ref().map_or(CHUNK_LEN, |it| it.weights.rows.min(CHUNK_LEN));
         let wanted = chunks.unwrap_or(DEFAULT_CHUNKS).saturating_mul(longest);
-        let mut ids =
-            start_of(text, wanted, vocabulary).map_err(|problem| Error::input(path, problem))?;
+        let mut ids = start_of(path, wanted, vocabulary)?;
         if ids.len() < FEWEST_TOKENS {
             let problem = format!(
                 "it has {} tokens, and calibration needs at least {FEWEST_TOKENS}",
@@ -64,16 +61,23 @@ impl Tokens {
     }
 }
 
-/// At least `count` tokens if the text has them, without the time that all of a long one takes.
-fn start_of(text: &str, count: usize, vocabulary: &Vocabulary) -> Result<Vec<u32>, String> {
+/// At least `count` tokens if the text has them. Of a long text, only the start is read.
+fn start_of(path: &Path, count: usize, vocabulary: &Vocabulary) -> Result<Vec<u32>> {
     // The last few tokens of a part may not be those of the whole.
     let enough = count.saturating_add(64);
     let mut len = enough.saturating_mul(5);
     loop {
-        let ids = vocabulary.encode(&text[..text.floor_char_boundary(len)])?;
-        if ids.len() >= enough || len >= text.len() {
+        if len > LARGEST_TEXT && path.metadata().is_ok_and(|it| it.len() > LARGEST_TEXT as u64) {
+            let problem = "calibration reads at most 1 GiB of a text; pass fewer --chunks";
+            return Err(Error::input(path, problem));
+        }
+        let (text, is_whole) = read_text_start(path, len.min(LARGEST_TEXT))?;
+        let text = text.replace("\r\n", "\n");
+        let ids = vocabulary.encode(text.strip_suffix('\n').unwrap_or(&text));
+        let ids = ids.map_err(|problem| Error::input(path, problem))?;
+        if ids.len() >= enough || is_whole {
             return Ok(ids);
         }
-        len *= 2;
+        len = len.saturating_mul(2);
     }
 }

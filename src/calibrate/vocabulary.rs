@@ -9,7 +9,7 @@ use tokenizers::Tokenizer;
 use crate::container::gguf::Metadata;
 use crate::container::{Container, Problem};
 use crate::error::{Error, Result, catch_panic};
-use crate::source::read_text;
+use crate::io::read_text;
 
 const FILE_NAME: &str = "tokenizer.json";
 const REMEDY: &str = "pass the model's tokenizer.json with --tokenizer";

@@ -2,12 +2,14 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use requant::{Backend, Error, Hardware, Options};
 
 use super::flags::{Flags, SampleArguments};
+use super::terminal::is_stdout;
+use super::{Failure, progress};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -24,8 +26,7 @@ Examples:
     override_usage = "requant [OPTIONS] INPUT [OUTPUT] TYPE [THREADS]\n       requant COMMAND [OPTIONS]",
     after_help = EXAMPLES,
     arg_required_else_help = true,
-    args_override_self = true,
-    disable_help_subcommand = true
+    args_override_self = true
 )]
 pub struct Arguments {
     #[command(subcommand)]
@@ -39,15 +40,7 @@ pub struct Arguments {
 #[derive(Subcommand)]
 pub enum Command {
     /// Write the same types of many models; one that fails does not stop the rest
-    Batch {
-        #[arg(value_name = "TYPE")]
-        type_name: String,
-        folder: PathBuf,
-        #[arg(required = true, value_name = "INPUT")]
-        inputs: Vec<PathBuf>,
-        #[command(flatten)]
-        flags: Box<Flags>,
-    },
+    Batch(Box<BatchArguments>),
     /// Show a model's metadata, tensors and types
     Inspect { model: PathBuf },
     /// Measure the error of each tensor of quantized models
@@ -62,8 +55,11 @@ pub enum Command {
         #[command(flatten)]
         sample: SampleArguments,
     },
-    /// List every type and alias, or explain one
-    Types { name: Option<String> },
+    /// List the types and which to pick, or explain one
+    Types {
+        /// A type; or gguf, onnx or safetensors for the types of such models
+        name: Option<String>,
+    },
     /// List the GPUs, and whether each passes the self-test
     Devices,
     /// Time each type on each backend, and check that their bytes agree
@@ -80,6 +76,21 @@ pub enum Command {
 }
 
 #[derive(Args)]
+#[command(override_usage = "requant batch [OPTIONS] TYPE FOLDER INPUT...")]
+pub struct BatchArguments {
+    #[arg(value_name = "TYPE")]
+    pub type_name: String,
+    /// The folder to write to, unless -o names it, and then the models
+    #[arg(required = true, value_name = "FOLDER INPUT")]
+    pub paths: Vec<PathBuf>,
+    /// The folder to write to
+    #[arg(short, long, value_name = "FOLDER")]
+    pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+#[derive(Args)]
 pub struct CompareArguments {
     pub source: PathBuf,
     #[arg(required = true)]
@@ -88,7 +99,7 @@ pub struct CompareArguments {
     #[arg(long, value_name = "FILE")]
     pub imatrix: Option<PathBuf>,
     /// Also write a page with a chart, and a map of the layers
-    #[arg(long, value_name = "FILE")]
+    #[arg(short = 'o', long, alias = "output", value_name = "FILE")]
     pub html: Option<PathBuf>,
 }
 
@@ -97,6 +108,9 @@ pub struct JobArguments {
     /// The model, a file or folder to write, types such as Q4_K_M,Q6_K, and a number of threads
     #[arg(value_name = "INPUT [OUTPUT] TYPE [THREADS]", allow_negative_numbers = true)]
     words: Vec<OsString>,
+    /// The file or folder to write, in place of the word OUTPUT
+    #[arg(short, long)]
+    output: Option<OsString>,
     #[command(flatten)]
     pub flags: Flags,
 }
@@ -147,24 +161,58 @@ pub struct Words {
     pub threads: Option<usize>,
 }
 
+impl Arguments {
+    /// `words` start with the program's name. Exits after printing any help that they ask for.
+    pub fn read(words: &[OsString]) -> Result<Self, Failure> {
+        if let Some(problem) = words.get(1).and_then(|word| mistaken_command(word.to_str()?)) {
+            return Err(Failure::usage(problem));
+        }
+        Self::try_parse_from(words).map_err(|error| {
+            if error.use_stderr() { Failure::Arguments(error) } else { error.exit() }
+        })
+    }
+}
+
+/// The first word is a command or a model, so clap would take a misspelt command for a model.
+fn mistaken_command(word: &str) -> Option<String> {
+    if !word.chars().all(char::is_alphabetic) || Path::new(word).exists() {
+        return None;
+    } else if ["quantize", "quantise", "convert"].contains(&word) {
+        return Some(format!("there is no command '{word}'; run `requant INPUT [OUTPUT] TYPE`"));
+    }
+    let program = Arguments::command();
+    let commands =
+        program.get_subcommands().map(clap::Command::get_name).chain(["help", "--version"]);
+    let likeness = |command: &str| strsim::jaro(&word.to_lowercase(), command);
+    let nearest = commands.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))?;
+    (nearest != word && likeness(nearest) > 0.8).then(|| {
+        format!("'{word}' is neither a file nor a command; did you mean `requant {nearest}`?")
+    })
+}
+
 impl JobArguments {
     pub fn is_empty(&self) -> bool {
-        self.words.is_empty() && !self.flags.dry_run && self.flags.options() == Options::default()
+        self.words.is_empty()
+            && self.output.is_none()
+            && !self.flags.dry_run
+            && self.flags.options() == Options::default()
     }
 
     pub fn words(&self) -> Result<Words, Error> {
         let usage =
-            |problem| Error::Usage(format!("{problem}: expected INPUT [OUTPUT] TYPE [THREADS]"));
+            |problem| Error::Usage(format!("{problem}; expected INPUT [OUTPUT] TYPE [THREADS]"));
         let number = |word: &OsString| {
             word.to_str()?.parse::<isize>().ok().map(|count| count.max(0) as usize)
         };
         let is_type = |word: &OsString| word.to_str().is_some_and(requant::is_type);
+        let no_type = || usage("TYPE is missing, such as Q4_K_M or another from `requant types`");
         let (input, output, type_name, threads) = match &self.words[..] {
             // A word with a dot or a slash in it was meant as OUTPUT, not as a misspelt type.
             [_, word] if word.to_string_lossy().contains(['.', '/']) => {
-                return Err(usage("TYPE is missing"));
+                return Err(no_type());
             }
-            [] | [_] => return Err(usage("TYPE is missing")),
+            [] => return Err(usage("INPUT and TYPE are missing")),
+            [_] => return Err(no_type()),
             [input, type_name] => (input, None, type_name, None),
             [input, type_name, threads] if is_type(type_name) => {
                 (input, None, type_name, Some(threads))
@@ -173,12 +221,15 @@ impl JobArguments {
             [input, output, type_name, threads] => (input, Some(output), type_name, Some(threads)),
             _ => return Err(usage("too many arguments")),
         };
+        if output.is_some() && self.output.is_some() {
+            return Err(Error::Usage("with -o, the words are INPUT TYPE [THREADS]".into()));
+        }
         let not_a_number = |word: &OsString| {
             Error::Usage(format!("THREADS is '{}', not a number", word.display()))
         };
         Ok(Words {
             input: input.into(),
-            output: output.map(Into::into),
+            output: output.or(self.output.as_ref()).map(Into::into),
             is_parent: false,
             type_name: type_name.to_string_lossy().into(),
             threads: threads
@@ -189,15 +240,26 @@ impl JobArguments {
 }
 
 impl Common {
-    /// Holds the measuring that comes before a run, or without one, to the same number of threads.
-    pub fn limit_threads(&self, positional_threads: Option<usize>) {
-        if let Some(threads) = self.hardware(positional_threads).threads {
-            let cores = std::thread::available_parallelism().unwrap_or(threads);
-            // In a batch, the pool is there from the first model.
-            let _ = rayon::ThreadPoolBuilder::new()
-                .num_threads(threads.min(cores).get())
-                .build_global();
+    /// Runs the measuring that comes before a run, or without one, on the same number of threads.
+    pub fn measure<T: Send>(
+        &self,
+        positional_threads: Option<usize>,
+        work: impl FnOnce() -> Result<T, Error> + Send,
+    ) -> Result<T, Failure> {
+        let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        let threads = self.hardware(positional_threads).threads.map_or(cores, |it| it.min(cores));
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build();
+        let result = pool.map_err(Failure::NoThread)?.install(work);
+        progress::hide();
+        Ok(result?)
+    }
+
+    /// For an output at `path`, which may be /dev/stdout.
+    pub fn check_stdout_is_free(&self, path: &Path) -> Result<(), Failure> {
+        if self.json && is_stdout(path) {
+            return Err(Failure::usage("--json and an output cannot both go to standard output"));
         }
+        Ok(())
     }
 
     /// Zero threads means the default, as it does for llama-quantize.

@@ -1,30 +1,34 @@
 //! `requant batch`: the same job for many models, where one that fails does not stop the rest.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use indicatif::HumanBytes;
-use requant::Error;
+use requant::Model;
 use serde_json::json;
 
 use super::Failure;
-use super::arguments::{Common, Words};
-use super::flags::Flags;
+use super::arguments::{BatchArguments, Common, Words};
+use super::failure::Description;
 use super::quantize::{Job, Report};
 use super::terminal::{note, print_json, table};
 
-pub fn run(
-    type_name: &str,
-    folder: &Path,
-    inputs: &[PathBuf],
-    flags: &Flags,
-    common: &Common,
-) -> Result<(), Failure> {
+pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
+    let BatchArguments { type_name, paths, output, flags } = &arguments;
+    let (folder, inputs) = match (output, &paths[..]) {
+        (Some(folder), inputs) => (folder, inputs),
+        (None, [folder, inputs @ ..]) if !inputs.is_empty() => (folder, inputs),
+        _ => return Err(Failure::usage("a path is missing; expected batch TYPE FOLDER INPUT...")),
+    };
     // A misspelt type would otherwise be reported once for each model.
     type_name.split(',').try_for_each(|name| requant::types(Some(name.trim())).map(drop))?;
     if inputs.len() > 1 && flags.options().save_recipe.is_some() {
-        return Err(Error::Usage("--save-recipe takes one model".into()).into());
+        return Err(Failure::usage("--save-recipe takes one model"));
     }
+    // No output may replace a model that another job reads, even one that does not open.
+    let paths_of =
+        |input: &PathBuf| Model::open(input).map_or(vec![input.clone()], |it| it.paths());
+    let protected: Vec<_> = inputs.iter().flat_map(paths_of).collect();
     let mut writers = HashMap::new();
     let mut results = Vec::new();
     for input in inputs {
@@ -35,8 +39,9 @@ pub fn run(
             type_name: type_name.into(),
             threads: None,
         };
-        let result = Job::plan(words, flags, common).map_err(Failure::from).and_then(|job| {
-            for output in job.outputs() {
+        let result = Job::plan(words, flags, common).and_then(|mut job| {
+            job.plan.protect(protected.clone());
+            for output in job.plan.outputs() {
                 let first = writers.entry(output.path.clone()).or_insert(input);
                 if !std::ptr::eq(*first, input) {
                     return Err(Failure::SameName {
@@ -48,10 +53,9 @@ pub fn run(
             job.run(flags.dry_run, common)
         });
         match result {
-            Err(Failure::Job(Error::Interrupted)) => return Err(Error::Interrupted.into()),
             Err(failure) => {
                 note(format_args!("requant: {failure}"));
-                results.push((input, Err(failure.to_string())));
+                results.push((input, Err(failure.describe())));
             }
             Ok(report) => results.push((input, Ok(report))),
         }
@@ -63,9 +67,12 @@ pub fn run(
             .for_each(note);
     }
     if common.json {
-        let job = |(input, result): &(&PathBuf, Result<Report, String>)| match result {
+        let job = |(input, result): &(&PathBuf, Result<Report, Description>)| match result {
             Ok(report) => json!(report),
-            Err(error) => json!({ "input": input.display().to_string(), "error": error }),
+            Err(failure) => {
+                let input = input.display().to_string();
+                json!({ "input": input, "error": failure.message, "failure": failure })
+            }
         };
         print_json(&json!({ "jobs": results.iter().map(job).collect::<Vec<_>>() }))?;
     }
@@ -75,13 +82,13 @@ pub fn run(
     }
 }
 
-fn row((input, result): &(&PathBuf, Result<Report, String>)) -> [String; 4] {
+fn row((input, result): &(&PathBuf, Result<Report, Description>)) -> [String; 4] {
     let input = input.display().to_string();
     match result {
         Ok(report) => {
             let bytes = HumanBytes(report.outputs.iter().map(|output| output.bytes).sum());
             [input, bytes.to_string(), format!("{:.1}", report.seconds), "done".into()]
         }
-        Err(error) => [input, "-".into(), "-".into(), format!("failed: {error}")],
+        Err(error) => [input, "-".into(), "-".into(), format!("failed: {}", error.message)],
     }
 }

@@ -1,40 +1,12 @@
-//! The commands that read no model: `types`, `devices`, `bench` and `completions`.
+//! The commands about requant itself: `devices`, `bench` and `completions`.
 
 use clap::CommandFactory;
-use requant::{Data, Device, Measurement, TypeInfo};
+use requant::{Device, Measurement};
 use serde_json::json;
 
 use super::Failure;
 use super::arguments::{Arguments, Common};
 use super::terminal::{print_json, print_lines, table, warn};
-
-pub fn types(name: Option<&str>, common: &Common) -> Result<(), Failure> {
-    let types = requant::types(name)?;
-    if common.json {
-        return print_json(&json!({ "types": types }));
-    }
-    let row = |info: TypeInfo| {
-        [
-            info.name.clone(),
-            if info.layouts.is_empty() { info.containers } else { info.layouts }.join(", "),
-            info.bits_per_weight.map_or("-".into(), |bits| format!("{bits:.2}")),
-            match info.scheme.data() {
-                Data::MeanSquares => "imatrix",
-                _ if info.needs_imatrix => "imatrix",
-                Data::None => "",
-                _ if info.name == "matmul-integer" => "",
-                _ => "calibration",
-            }
-            .into(),
-            info.aliases.join(", "),
-            info.description,
-        ]
-    };
-    print_lines(&table(
-        ["type", "container", ">bits", "needs", "aliases", "meaning"],
-        types.into_iter().map(row),
-    ))
-}
 
 pub fn completions(shell: clap_complete::Shell) -> Result<(), Failure> {
     let mut script = Vec::new();

@@ -1,17 +1,13 @@
 //! `requant compare`.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
-use std::path::Path;
-
 use indicatif::HumanBytes;
-use requant::{ComparedTensor, Comparison, Difference, Model};
+use requant::{ComparedTensor, Comparison, Difference, HtmlFile, Model};
 use serde::Serialize;
 use serde_json::json;
 
 use super::arguments::{Common, CompareArguments};
 use super::terminal::{note, print_json, print_lines, table};
-use super::{Failure, page};
+use super::{Failure, page, progress};
 
 const WORST_TENSORS: usize = 10;
 
@@ -23,26 +19,22 @@ pub struct Compared {
 }
 
 pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure> {
-    common.limit_threads(None);
-    let blame = |path: &Path, cause| Failure::Page { path: path.into(), cause };
-    if let Some(path) = &arguments.html {
-        check_replaceable(path).map_err(|cause| blame(path, cause))?;
-    }
-    let source = Model::open(&arguments.source)?;
     // A mistyped name is better found before the measuring than after.
+    let html = arguments.html.as_ref().map(HtmlFile::new).transpose()?;
+    arguments.html.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
+    let source = Model::open(&arguments.source)?.with_progress(progress::listener(common));
     let opened = arguments.quantized.iter().map(Model::open);
     let opened = opened.collect::<Result<Vec<_>, _>>()?;
     let mut models = Vec::new();
     for (path, model) in arguments.quantized.iter().zip(opened) {
-        let comparison = source.compare(&model, arguments.imatrix.as_deref())?;
+        let comparison =
+            common.measure(None, || source.compare(&model, arguments.imatrix.as_deref()))?;
         models.push(Compared { path: path.display().to_string(), comparison });
     }
     models.iter().for_each(|model| warn_of_skipped(model, common.verbose));
 
     let source = arguments.source.display().to_string();
-    if let Some(path) = &arguments.html {
-        fs::write(path, page::render(&source, &models)).map_err(|cause| blame(path, cause))?;
-    }
+    html.iter().try_for_each(|file| file.write(&page::render(&source, &models)))?;
     if common.json {
         return print_json(&json!({ "source": source, "models": models }));
     }
@@ -51,16 +43,6 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     let headings = ["model", ">size", ">bits", ">RMS error", ">weighted", ">largest", ">cosine"];
     sections.push(table(headings, models.iter().map(summary)));
     print_lines(&sections.join(&String::new()))
-}
-
-/// `--html` takes the next word, and if the page's name was forgotten, that is a model.
-fn check_replaceable(path: &Path) -> io::Result<()> {
-    let mut start = Vec::new();
-    if path.is_file() {
-        File::open(path)?.take(page::DOCTYPE.len() as u64).read_to_end(&mut start)?;
-    }
-    let is_page = start.is_empty() || start.eq_ignore_ascii_case(page::DOCTYPE.as_bytes());
-    if is_page { Ok(()) } else { Err(io::Error::other("it exists and is not an HTML page")) }
 }
 
 fn warn_of_skipped(Compared { path, comparison }: &Compared, verbose: bool) {

@@ -4,66 +4,43 @@ mod arguments;
 mod batch;
 mod commands;
 mod compare;
+mod failure;
 mod flags;
 mod inspect;
 mod overrides;
 mod page;
+mod progress;
 mod quantize;
-pub mod terminal;
-
-use std::io;
-use std::path::PathBuf;
-
-use clap::Parser;
+mod signals;
+mod terminal;
+mod types;
 
 use arguments::{Arguments, Command};
+use failure::Failure;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Failure {
-    #[error(transparent)]
-    Job(#[from] requant::Error),
-    #[error("cannot write to standard output: {0}")]
-    Report(io::Error),
-    #[error("cannot write {}: {cause}", path.display())]
-    Page { path: PathBuf, cause: io::Error },
-    #[error("the GPU's bytes differ from the CPU's; please report this with `requant devices`")]
-    Disagreement,
-    #[error("{} is already the output of {}; rename one of the two models", output.display(), first.display())]
-    SameName { output: PathBuf, first: PathBuf },
-    #[error("{failed} of {total} models failed")]
-    Batch { failed: usize, total: usize },
+/// Returns the exit status.
+pub fn main() -> i32 {
+    let words: Vec<_> = std::env::args_os().collect();
+    // Known even if the rest makes no sense.
+    let as_json = words.iter().take_while(|word| *word != "--").any(|word| word == "--json");
+    Arguments::read(&words).and_then(run).map_or_else(|failure| failure.report(as_json), |()| 0)
 }
 
-impl Failure {
-    pub fn exit_code(&self) -> i32 {
-        match self {
-            Self::Job(requant::Error::Usage(_)) => 2,
-            // What a shell reports for a program that Ctrl-C killed.
-            Self::Job(requant::Error::Interrupted) => 130,
-            _ => 1,
-        }
-    }
-}
-
-pub fn run() -> Result<(), Failure> {
-    let Arguments { command, job, common } = Arguments::parse();
+fn run(Arguments { command, job, common }: Arguments) -> Result<(), Failure> {
     if command.is_some() && !job.is_empty() {
-        return Err(requant::Error::Usage(
-            "a command comes first, and its options after it".into(),
-        )
-        .into());
+        return Err(Failure::usage("a command comes first, and its options after it"));
     }
+    // Without it a signal still ends the job, and leaves a partial file for the next run to replace.
+    let _ = signals::watch(common.json);
     match command {
-        Some(Command::Batch { type_name, folder, inputs, flags }) => {
-            batch::run(&type_name, &folder, &inputs, &flags, &common)
-        }
         None => quantize::run(job, &common),
+        Some(Command::Batch(arguments)) => batch::run(*arguments, &common),
         Some(Command::Inspect { model }) => inspect::run(&model, &common),
         Some(Command::Compare(arguments)) => compare::run(&arguments, &common),
         Some(Command::Calibrate { model, text, output, sample }) => {
             quantize::calibrate(model, &output, &sample.options(Some(text)), &common)
         }
-        Some(Command::Types { name }) => commands::types(name.as_deref(), &common),
+        Some(Command::Types { name }) => types::run(name.as_deref(), &common),
         Some(Command::Completions { shell }) => commands::completions(shell),
         Some(Command::Devices) => commands::devices(&common),
         Some(Command::Bench { types, weights }) => commands::bench(&types, weights, &common),

@@ -9,8 +9,6 @@ use requant::{ComparedTensor, Difference};
 use super::compare::{Compared, cells, summary};
 use super::terminal::printable;
 
-pub const DOCTYPE: &str = "<!doctype html";
-
 /// The errors at the two ends of the colour scale, as powers of ten.
 const HEAT_SCALE: (f64, f64) = (-2.5, -0.5);
 
@@ -36,7 +34,7 @@ pub fn render(source: &str, models: &[Compared]) -> String {
     });
     let key = key.concat();
     format!(
-        r#"{DOCTYPE}>
+        r#"<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width">

@@ -1,23 +1,17 @@
 //! The main command: plan, run with a progress bar, and sum up.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use requant::{
-    Error, Hardware, Model, Nodes, Options, Outcome, Output, Plan, PlannedTensor, Seconds,
-};
+use indicatif::HumanBytes;
+use requant::{Model, Nodes, Options, Outcome, Output, Plan, PlannedTensor, Seconds};
 use serde::Serialize;
-use signal_hook::{consts, flag};
 
-use super::Failure;
 use super::arguments::{Common, JobArguments, Words};
 use super::flags::Flags;
 use super::terminal::{dimensions, note, print_json, print_lines, table, warn};
+use super::{Failure, progress};
 
 /// The JSON document, and the source of the summary.
 #[derive(Serialize)]
@@ -25,6 +19,7 @@ pub struct Report {
     input: String,
     input_bytes: u64,
     dry_run: bool,
+    memory_bytes: u64,
     backend: Option<&'static str>,
     device: Option<String>,
     pub seconds: f64,
@@ -48,7 +43,7 @@ pub fn calibrate(
     common: &Common,
 ) -> Result<(), Failure> {
     let (started, model) = (Instant::now(), Model::open(&input)?);
-    let plan = model.plan_imatrix(output, options)?;
+    let plan = common.measure(None, || model.plan_imatrix(output, options))?;
     let report = Job { started, input, threads: None, input_bytes: model.bytes(), plan }
         .run(false, common)?;
     if common.json { print_json(&report) } else { Ok(()) }
@@ -60,20 +55,18 @@ pub struct Job {
     input: PathBuf,
     threads: Option<usize>,
     input_bytes: u64,
-    plan: Plan,
+    pub plan: Plan,
 }
 
 impl Job {
-    pub fn plan(words: Words, flags: &Flags, common: &Common) -> Result<Self, Error> {
-        let started = Instant::now();
-        common.limit_threads(words.threads);
-        let model = Model::open(&words.input)?;
-        let plan = match words.output.as_deref() {
-            Some(folder) if words.is_parent => {
-                model.plan_into(&words.type_name, folder, &flags.options())?
-            }
-            output => model.plan(&words.type_name, output, &flags.options())?,
-        };
+    pub fn plan(words: Words, flags: &Flags, common: &Common) -> Result<Self, Failure> {
+        let (started, options) = (Instant::now(), flags.options());
+        options.save_recipe.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
+        let model = Model::open(&words.input)?.with_progress(progress::listener(common));
+        let plan = common.measure(words.threads, || match words.output.as_deref() {
+            Some(folder) if words.is_parent => model.plan_into(&words.type_name, folder, &options),
+            output => model.plan(&words.type_name, output, &options),
+        })?;
         Ok(Self {
             started,
             input: words.input,
@@ -81,10 +74,6 @@ impl Job {
             input_bytes: model.bytes(),
             plan,
         })
-    }
-
-    pub fn outputs(&self) -> &[Output] {
-        self.plan.outputs()
     }
 
     pub fn run(self, dry_run: bool, common: &Common) -> Result<Report, Failure> {
@@ -95,23 +84,38 @@ impl Job {
         } else if common.verbose {
             listing().iter().for_each(note);
         }
-        warn(plan.warnings());
-        let hardware = common.hardware(self.threads);
-        let outcome =
-            if dry_run { Outcome::default() } else { execute(plan, &hardware, common.quiet)? };
+        let (hardware, mut warnings) = (common.hardware(self.threads), plan.warnings().to_vec());
+        warn(&warnings);
+        let outcome = if dry_run {
+            let mut outcome = Outcome::default();
+            let refusal = plan.check_memory(&hardware).err();
+            outcome
+                .warnings
+                .extend(refusal.map(|error| format!("a real run would be refused: {error}")));
+            outcome
+        } else {
+            plan.outputs()
+                .iter()
+                .try_for_each(|output| common.check_stdout_is_free(&output.path))?;
+            let outcome = plan.run(&hardware, progress::listener(common));
+            progress::hide();
+            outcome?
+        };
+        warnings.extend_from_slice(&outcome.warnings);
         warn(&outcome.warnings);
 
         let report = Report {
             input: self.input.display().to_string(),
             input_bytes: self.input_bytes,
             dry_run,
+            memory_bytes: plan.memory(&hardware),
             backend: (!dry_run).then_some(outcome.backend),
             device: outcome.device,
             seconds: self.started.elapsed().as_secs_f64(),
             stages: outcome.stages,
             redone_on_cpu: outcome.redone_on_cpu,
             resumed_bytes: outcome.resumed_bytes,
-            warnings: [plan.warnings(), &outcome.warnings].concat(),
+            warnings,
             outputs: plan.outputs().into(),
         };
         if !common.quiet {
@@ -125,42 +129,6 @@ impl Job {
         }
         Ok(report)
     }
-}
-
-fn execute(plan: &Plan, hardware: &Hardware, quiet: bool) -> Result<Outcome, Error> {
-    static INTERRUPTED: LazyLock<std::io::Result<Arc<AtomicBool>>> = LazyLock::new(catch_signals);
-    let interrupted = INTERRUPTED.as_ref().map_err(|error| Error::Internal(error.to_string()))?;
-    // The bar hides itself when standard error is not a terminal.
-    let bar = if quiet { ProgressBar::hidden() } else { ProgressBar::no_length() };
-    let template = "{wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
-    bar.set_style(ProgressStyle::with_template(template).expect("the template is valid"));
-    let outcome = plan.run(hardware, |progress| {
-        bar.update(|state| {
-            state.set_len(progress.total);
-            state.set_pos(state.pos().max(progress.done));
-        });
-        if interrupted.load(Ordering::Relaxed) {
-            ControlFlow::Break(())
-        } else {
-            ControlFlow::Continue(())
-        }
-    });
-    bar.finish_and_clear();
-    outcome
-}
-
-/// Turns the signals that would kill the run into a flag, so that it can remove its partial file.
-fn catch_signals() -> std::io::Result<Arc<AtomicBool>> {
-    let interrupted = Arc::new(AtomicBool::new(false));
-    for signal in [consts::SIGINT, consts::SIGTERM] {
-        // A second one is not kept waiting.
-        flag::register_conditional_default(signal, interrupted.clone())?;
-        flag::register(signal, interrupted.clone())?;
-    }
-    // With this one caught, passing a limit on file size is an error like a full disk.
-    #[cfg(unix)]
-    flag::register(consts::SIGXFSZ, Arc::default())?;
-    Ok(interrupted)
 }
 
 fn list_tensors(output: &Output) -> Vec<String> {
@@ -201,6 +169,9 @@ fn summarize(report: &Report) {
         }
         summarize_conversions(output);
         output.nodes.iter().for_each(summarize_nodes);
+    }
+    if report.dry_run {
+        note(format_args!("would need {} of memory for buffers", HumanBytes(report.memory_bytes)));
     }
     if let Some(backend) = report.backend {
         let device = report.device.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();

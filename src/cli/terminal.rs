@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde::Serialize;
 
@@ -20,7 +22,12 @@ pub fn print_lines(lines: &[String]) -> Result<(), Failure> {
     print(&lines.iter().map(|line| printable(line) + "\n").collect::<String>())
 }
 
+/// Standard output has one document, so a command that fails after its report adds no second.
 pub fn print_json(document: &impl Serialize) -> Result<(), Failure> {
+    static IS_PRINTED: AtomicBool = AtomicBool::new(false);
+    if IS_PRINTED.swap(true, Relaxed) {
+        return Ok(());
+    }
     let json =
         serde_json::to_string_pretty(document).map_err(|error| Failure::Report(error.into()))?;
     // JSON escapes only the ASCII controls. Any others are inside strings, where this is valid.
@@ -33,11 +40,22 @@ pub fn print_json(document: &impl Serialize) -> Result<(), Failure> {
 }
 
 fn print(text: &str) -> Result<(), Failure> {
-    match io::stdout().write_all(text.as_bytes()) {
+    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
         // A reader such as `head` has all that it wanted.
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::Report(error)),
         _ => Ok(()),
     }
+}
+
+/// Whether what is written to `path` would be mixed with what is printed, in a file or a pipe.
+pub fn is_stdout(path: &Path) -> bool {
+    #[cfg(unix)]
+    if let (Ok(named), Ok(stdout)) = (rustix::fs::stat(path), rustix::fs::fstat(io::stdout())) {
+        let is_device = rustix::fs::FileType::from_raw_mode(named.st_mode).is_char_device();
+        return !is_device && (named.st_dev, named.st_ino) == (stdout.st_dev, stdout.st_ino);
+    }
+    let _ = path;
+    false
 }
 
 /// Control characters, and those that reverse the direction of the text after them.

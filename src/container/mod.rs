@@ -5,14 +5,44 @@ mod cursor;
 pub mod gguf;
 pub mod onnx;
 
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
-use crate::source::Source;
+use crate::io::Source;
 
 /// What is wrong with a file, as a clause that follows its name.
 pub type Problem = String;
+
+/// A problem, and the tensor that it lies with if it lies with one.
+#[derive(Debug)]
+pub struct Fault {
+    problem: Problem,
+    tensor: Option<String>,
+}
+
+impl Fault {
+    /// `clause` follows the tensor's name.
+    pub fn of_tensor(name: &str, clause: impl Display) -> Self {
+        Self::naming(name, format!("tensor '{name}' {clause}"))
+    }
+
+    /// `problem` has the name in it already.
+    pub fn naming(tensor: &str, problem: Problem) -> Self {
+        Self { problem, tensor: Some(tensor.into()) }
+    }
+
+    pub fn in_file(self, path: &Path) -> Error {
+        Error::Input { path: path.into(), problem: self.problem, tensor: self.tensor }
+    }
+}
+
+impl<Text: Into<Problem>> From<Text> for Fault {
+    fn from(problem: Text) -> Self {
+        Self { problem: problem.into(), tensor: None }
+    }
+}
 
 pub enum Container {
     Gguf(gguf::Gguf),
@@ -40,6 +70,17 @@ impl Container {
             path,
             impostor(&file).unwrap_or("it is not a GGUF, ONNX or safetensors model"),
         ))
+    }
+
+    /// The files that hold its tensors.
+    pub fn sources(&self) -> Vec<Arc<Source>> {
+        match self {
+            Self::Gguf(model) => model.shards.clone(),
+            Self::Onnx(model) => {
+                [&model.file].into_iter().chain(&model.data_files).cloned().collect()
+            }
+            Self::Checkpoint(model) => model.shards.iter().map(|it| it.file.clone()).collect(),
+        }
     }
 }
 

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::queue::Piece;
-use super::staged::StagedFile;
 use super::tiles::TileReader;
 use super::work::{Destination, Encoding};
 use crate::chunk::{Chunk, ChunkEncoder, pad_importance};
 use crate::error::Result;
 use crate::format::{Order, Plane, RowScale};
+use crate::io::StagedFile;
 use crate::seconds::{Seconds, timed};
 
 /// One worker's buffers.

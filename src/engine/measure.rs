@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::queue::Piece;
-use super::staged::StagedFile;
 use super::tiles::TileReader;
 use super::work::{Encoding, RowScales, Task};
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::format::{Format, RowScale};
+use crate::io::StagedFile;
 
 /// For each task, the largest magnitude so far in each row. As bits, these order like integers.
 pub struct Peaks(Vec<Vec<AtomicU32>>);

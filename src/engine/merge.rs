@@ -10,6 +10,7 @@ impl Work {
         other.tasks.iter_mut().for_each(|task| task.shift_files(self.files.len()));
         self.files.extend(other.files);
         self.inputs.extend(other.inputs);
+        self.sources.extend(other.sources);
         self.folders.extend(other.folders);
 
         let place = |task: &Task| (Arc::as_ptr(&task.matrix.source), task.matrix.offset);

@@ -1,40 +1,34 @@
-//! Cuts planned work into chunks, feeds the backends, writes results by position, and commits.
+//! Cuts planned work into chunks, feeds the backends, and writes results by position.
 
+mod demand;
 mod devices;
 mod encode;
-mod folder;
+mod fingerprint;
 mod forecast;
-mod journal;
 mod kernels;
 mod measure;
 mod merge;
+mod progress;
 mod queue;
 mod settings;
-mod staged;
 #[cfg(test)]
 mod tests;
 mod tiles;
 mod work;
 mod workers;
 
-use std::collections::BTreeSet;
-use std::ops::ControlFlow;
-
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::gpu::Gpu;
+use crate::io::{Outputs, StagedFile, Staging};
 use crate::seconds::timed;
+pub use demand::Demand;
 use devices::Gpus;
-use folder::StagedFolder;
-pub use journal::hash_of;
-pub use settings::{Backend, Hardware, Outcome, Progress};
-use staged::StagedFile;
-pub use work::{Destination, Encoding, Later, OutputFile, RowScales, Task, Work};
+pub use progress::{Meter, OnProgress, Progress, Stage};
+pub use settings::{Backend, Hardware, Outcome, cores};
+pub use work::{Destination, Encoding, Later, RowScales, Task, Work};
 use workers::Crew;
 pub use workers::{GPU_SLOTS, Run};
-
-/// Called from any worker after each chunk. `Break` cancels the run.
-pub type OnProgress<'a> = &'a (dyn Fn(Progress) -> ControlFlow<()> + Sync);
 
 /// Enough that mapping, releasing and writing a piece cost few system calls.
 const PIECE_WEIGHTS: usize = 1 << 21;
@@ -43,6 +37,7 @@ const PIECE_WEIGHTS: usize = 1 << 21;
 const CHUNK_WEIGHTS: usize = 1 << 16;
 
 pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<Outcome> {
+    work.check_memory(hardware.thread_count())?;
     let cpu = Cpu::detect();
     let crew = Crew {
         cpu,
@@ -58,31 +53,21 @@ pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<
 
 fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome> {
     let arithmetic = crew.gpus.only_gpu().map_or(crew.cpu.name(), Gpu::name);
-    let fingerprints =
-        if work.resume { journal::fingerprints(work, arithmetic) } else { Vec::new() };
-    let folders = work.folders.iter().map(|path| StagedFolder::create(path, work));
-    let mut folders = folders.collect::<Result<Vec<_>>>()?;
-    let stage = |(index, file): (usize, &OutputFile)| {
-        let place = folders.iter().find_map(|folder| folder.place(&file.path));
-        let path = place.as_deref().unwrap_or(&file.path);
-        StagedFile::create(file, path, &work.inputs, fingerprints.get(index).copied())
-    };
-    let files = work.files.iter().enumerate().map(stage).collect::<Result<Vec<_>>>()?;
-    #[cfg(unix)]
-    StagedFile::check_room(&files)?;
-    let mut outcome = crew.fill(&files, work, on_progress)?;
-    outcome.resumed_bytes = files.iter().map(StagedFile::resumed_bytes).sum();
-    let stale = work.files.iter().zip(&files).filter(|(_, staged)| staged.was_stale());
-    let named = stale.map(|(file, _)| {
-        work.folders.iter().find(|it| file.path.starts_with(it)).unwrap_or(&file.path)
-    });
-    outcome.warnings.extend(named.collect::<BTreeSet<_>>().into_iter().map(|path| {
+    let fingerprints = work.resume.then(|| fingerprint::fingerprints(work, arithmetic));
+    let outputs = Outputs { files: &work.files, folders: &work.folders, inputs: &work.inputs };
+    let staging = Staging::new(outputs, fingerprints.as_deref())?;
+    let filled = crew.fill(&staging.files, work, on_progress);
+    // An input that has changed is the cause of whatever else went wrong.
+    work.check_sources().inspect_err(|_| staging.discard_progress())?;
+
+    let mut outcome = filled?;
+    outcome.resumed_bytes = staging.files.iter().map(StagedFile::resumed_bytes).sum();
+    outcome.warnings.extend(staging.started_over().into_iter().map(|path| {
         format!(
             "{} was started over: the source, an option or requant has changed since the last run",
             path.display()
         )
     }));
-    timed(&mut outcome.stages.write, || StagedFile::commit_all(files))?;
-    folders.iter_mut().try_for_each(StagedFolder::commit)?;
+    timed(&mut outcome.stages.write, || staging.commit())?;
     Ok(outcome)
 }

@@ -47,6 +47,15 @@ impl<'a> Queue<'a> {
         self.tasks.iter().map(|&(_, task)| task)
     }
 
+    /// More workers than this would find nothing to take.
+    pub fn most_pieces(&self) -> usize {
+        let lines = |task: &Task| match task.output_order() {
+            Order::RowMajor => task.matrix.rows.div_ceil(task.row_step()),
+            Order::ColumnMajor => task.matrix.columns.div_ceil(task.block_len()),
+        };
+        self.tasks().map(lines).sum()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.next.lock().map_or(true, |next| next.0 == self.tasks.len())
     }

@@ -32,28 +32,21 @@ pub struct Hardware {
     /// them. With this, [`Backend::Auto`] uses those adapters whatever they are.
     pub device: Option<String>,
     /// How many CPU threads encode, or read and write for [`Backend::Gpu`];
-    /// by default, one for each core.
+    /// by default one for each core, and at most four for each.
     pub threads: Option<NonZeroUsize>,
 }
 
 impl Hardware {
-    /// More threads than this only cost memory.
-    const MOST_THREADS: usize = 1024;
+    /// Some more threads than cores hide a slow disk. More than this only cost memory.
+    const THREADS_PER_CORE: usize = 4;
 
     pub(crate) fn thread_count(&self) -> usize {
-        let threads = self.threads.or_else(|| std::thread::available_parallelism().ok());
-        threads.map_or(1, NonZeroUsize::get).min(Self::MOST_THREADS)
+        self.threads.map_or(cores(), NonZeroUsize::get).min(Self::THREADS_PER_CORE * cores())
     }
 }
 
-/// How far a run has come, in bytes of the source.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Progress {
-    /// Bytes that are encoded and written.
-    pub done: u64,
-    /// Bytes in the whole run.
-    pub total: u64,
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
 }
 
 /// What a finished run has to tell.

@@ -11,7 +11,7 @@ use crate::chunk::{BadWeight, Chunk, pad_row};
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::{Format, Order};
-use crate::source::Matrix;
+use crate::io::Matrix;
 
 /// The part of a matrix that a chunk holds. Its last block may be padded beyond `columns`.
 pub struct Tile {

@@ -3,18 +3,21 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::Demand;
 use super::workers::Run;
 use crate::chunk::Search;
 use crate::cpu::LANES;
 use crate::error::Result;
 use crate::feedback::{self, Feedback};
 use crate::format::{Format, Order, Plane, RowScale};
-use crate::source::{Matrix, Span};
+use crate::io::{Matrix, OutputFile, Source, Span};
 
 #[derive(Default)]
 pub struct Work {
-    /// Files that no output may replace.
+    /// Files and folders that no output may replace.
     pub inputs: Vec<PathBuf>,
+    /// The inputs that are mapped, and so must not change before the run ends.
+    pub sources: Vec<Arc<Source>>,
     /// A file that refers to others comes after them.
     pub files: Vec<OutputFile>,
     /// Outputs that are whole folders. Each holds the files whose paths lead into it, and no other.
@@ -34,18 +37,9 @@ pub trait Later: Send + Sync {
     /// A hash of everything that its tasks depend on.
     fn fingerprint(&self) -> u64;
 
-    fn run(&self, run: &mut Run) -> Result<()>;
-}
+    fn demand(&self, threads: usize) -> Demand;
 
-/// A file whose layout is settled. What neither a literal nor a task fills is zero.
-pub struct OutputFile {
-    pub path: PathBuf,
-    pub len: u64,
-    /// Headers and the like, by offset.
-    pub literals: Vec<(u64, Vec<u8>)>,
-    /// Closed to other users, and to writing by the group.
-    #[cfg_attr(not(unix), expect(dead_code, reason = "only Unix has modes"))]
-    pub is_private: bool,
+    fn run(&self, run: &mut Run) -> Result<()>;
 }
 
 /// A matrix to read, and what to make of it.
@@ -91,13 +85,10 @@ pub struct Destination {
     pub offset: u64,
 }
 
-impl OutputFile {
-    pub fn new(path: impl Into<PathBuf>, len: u64, header: Vec<u8>) -> Self {
-        Self { path: path.into(), len, literals: vec![(0, header)], is_private: false }
-    }
-
-    pub fn holding(path: impl Into<PathBuf>, bytes: Vec<u8>) -> Self {
-        Self::new(path, bytes.len() as u64, bytes)
+impl Work {
+    /// Fails if an input is no longer what it was when it was opened.
+    pub fn check_sources(&self) -> Result<()> {
+        self.sources.iter().try_for_each(|source| source.check())
     }
 }
 

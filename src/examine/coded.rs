@@ -2,7 +2,7 @@
 
 use super::weight::{Tile, Values};
 use crate::format::Precision;
-use crate::source::Span;
+use crate::io::Span;
 
 /// weight = (code − zero point) · scale
 pub struct Coded {

@@ -13,6 +13,7 @@ use crate::Model;
 use crate::container::Container;
 use crate::container::gguf::Imatrix;
 use crate::cpu::Cpu;
+use crate::engine::{Meter, Stage};
 use crate::error::{Error, Result};
 
 /// Whole blocks of any format along both sides, and a few megabytes as f32.
@@ -67,6 +68,10 @@ impl Model {
     /// Measures how far `quantized`, from any tool, is from this model. It runs on rayon's
     /// current thread pool.
     pub fn compare(&self, quantized: &Self, imatrix: Option<&Path>) -> Result<Comparison> {
+        self.reading(|| quantized.reading(|| self.measure_against(quantized, imatrix)))
+    }
+
+    fn measure_against(&self, quantized: &Self, imatrix: Option<&Path>) -> Result<Comparison> {
         let (sources, others) = (weights_of(&self.container), weights_of(&quantized.container));
         let imatrix = imatrix.map(|path| open_imatrix(path, &sources)).transpose()?;
         let mut by_name = HashMap::new();
@@ -81,7 +86,12 @@ impl Model {
             Ok((&other.type_name, sums))
         };
         let readable = sources.par_iter().filter(|source| source.values.is_some());
-        let results: Vec<_> = readable.map(|source| (source, measure(source))).collect();
+        let meter = Meter::new(&*self.on_progress.0, readable.clone().map(|it| it.bytes).sum());
+        let reported = |source| {
+            let result = measure(source);
+            meter.advance(Stage::Comparing, source.bytes).map(|()| (source, result))
+        };
+        let results: Vec<_> = readable.map(reported).collect::<Result<_>>()?;
 
         let readers = match &self.container {
             Container::Onnx(model) => onnx::reader_names(model),

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use crate::chunk::{BadWeight, Chunk};
 use crate::cpu::Cpu;
 use crate::format::{Minifloat, Rounded, RowScale, Scaling};
-use crate::source::Matrix;
+use crate::io::Matrix;
 
 pub fn has_tensor_scale(format: Rounded) -> bool {
     matches!(format.scaling, Scaling::Tensor | Scaling::Relative)

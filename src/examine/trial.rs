@@ -6,7 +6,7 @@ use super::weight::{Tile, Values};
 use crate::chunk::{BadWeight, Chunk, Search, pad_importance, pad_row};
 use crate::cpu::{Cpu, LANES};
 use crate::format::Format;
-use crate::source::Matrix;
+use crate::io::Matrix;
 
 /// The error of a format varies little from row to row, so this many weights settle it.
 const SAMPLE_WEIGHTS: usize = 1 << 16;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::coded::Coded;
 use crate::chunk::BadWeight;
 use crate::cpu::Cpu;
-use crate::source::Matrix;
+use crate::io::Matrix;
 
 pub struct Weight {
     pub name: String,

@@ -4,8 +4,10 @@ use serde::Serialize;
 
 use super::checkpoint::stored_format;
 use super::gguf::file_type::{FileType, TABLE};
+use super::gguf::typical;
 use super::onnx::{FORMS, Form};
-use crate::error::{Error, Result};
+use super::options::Kind;
+use crate::error::{Error, Likeness, Result};
 use crate::format::{Format, Precision};
 use crate::scheme::names::{self, MEANINGS, Meaning, cast, fitted, weights};
 use crate::scheme::{ActivationScale, Granularity, Method, Number, Scheme};
@@ -22,6 +24,8 @@ pub struct TypeInfo {
     pub layouts: Vec<&'static str>,
     /// Of its base format with default options, scales included. A mix has more.
     pub bits_per_weight: Option<f64>,
+    /// Of a whole model in a GGUF type: the mean over the matrices of Llama 3 8B.
+    pub typical_bits_per_weight: Option<f64>,
     /// The width of a weight without its scales.
     pub weight_bits: Option<u8>,
     /// Whether activations stay in floating point.
@@ -38,27 +42,58 @@ pub struct TypeInfo {
 
 /// Every type, or every meaning of this name, alias or number.
 pub fn types(name: Option<&str>) -> Result<Vec<TypeInfo>> {
-    let all: Vec<_> = gguf_types()
-        .chain(FORMS.map(onnx_type))
-        .chain(MEANINGS.iter().map(checkpoint_type))
-        .collect();
-    let Some(name) = name else { return Ok(all) };
-    let numbered =
-        name.parse::<u32>().ok().and_then(|_| FileType::from_name(name).ok()).map(FileType::name);
-    let is_named = |info: &&TypeInfo| match &numbered {
-        Some(usual_name) => info.name == *usual_name && info.containers == ["gguf"],
-        None => info.names().any(|known| known.eq_ignore_ascii_case(name)),
-    };
-    let found: Vec<_> = all.iter().filter(is_named).cloned().collect();
-    if found.is_empty() {
-        return Err(Error::unknown_type(name, all.iter().flat_map(TypeInfo::names).cloned()));
+    let mut types = all_types();
+    if let Some(name) = name {
+        let known = types.iter().flat_map(TypeInfo::names).cloned();
+        let unknown = Error::unknown_type(name, known);
+        types.retain(|info| info.is_named(name));
+        if types.is_empty() {
+            return Err(unknown);
+        }
     }
-    Ok(found)
+    for info in types.iter_mut().filter(|it| it.containers == ["gguf"]) {
+        let file_type =
+            FileType::from_name(&info.name).ok().filter(|_| info.bits_per_weight.is_some());
+        // Llama has no experts.
+        let dense = file_type.filter(|&it| it != FileType::MXFP4_MOE);
+        info.typical_bits_per_weight = dense.and_then(typical::bits_per_weight);
+    }
+    Ok(types)
 }
 
 /// Whether some container has a type of this name, in any letter case, or of each in a list.
 pub fn is_type(name: &str) -> bool {
-    name.split(',').all(|name| types(Some(name.trim())).is_ok())
+    let types = all_types();
+    name.split(',').all(|name| types.iter().any(|info| info.is_named(name.trim())))
+}
+
+/// The refusal of a name that is no type of this container, if it points at those of another.
+pub(super) fn type_of_another_container(name: &str, container: Kind) -> Option<Error> {
+    let is_meant = |info: &TypeInfo| {
+        info.is_named(name) || info.names().any(|it| Likeness::of(name, it) <= Likeness::Contains)
+    };
+    let meant: Vec<_> = all_types().into_iter().filter(is_meant).collect();
+    if meant.iter().any(|info| info.containers.contains(&container.name())) {
+        return None;
+    }
+    let exact = meant.iter().filter(|info| info.is_named(name));
+    let first = exact.chain(&meant).find(|info| !info.containers.is_empty())?;
+    let is_calibrated =
+        first.scheme.weights().is_some_and(|it| matches!(it.method, Method::Gptq | Method::Awq));
+    let advice = match container {
+        Kind::Gguf if is_calibrated => "any GGUF type gets GPTQ with --calibration TEXT".into(),
+        _ => format!("`requant types {}` lists its types", container.name()),
+    };
+    Some(Error::Usage(format!(
+        "{} is a type for {}, and this is {} model; {advice}",
+        first.name,
+        first.containers[0],
+        container.with_article()
+    )))
+}
+
+fn all_types() -> Vec<TypeInfo> {
+    gguf_types().chain(FORMS.map(onnx_type)).chain(MEANINGS.iter().map(checkpoint_type)).collect()
 }
 
 impl TypeInfo {
@@ -68,12 +103,21 @@ impl TypeInfo {
             containers: vec![container],
             layouts: Vec::new(),
             bits_per_weight: None,
+            typical_bits_per_weight: None,
             weight_bits: scheme.weight_bits(),
             weight_only: scheme.activations().is_none() && scheme.attention.is_none(),
             aliases: Vec::new(),
             needs_imatrix: false,
             description: description.into(),
             scheme,
+        }
+    }
+
+    /// By a name in any letter case, or by its number in GGUF.
+    fn is_named(&self, name: &str) -> bool {
+        match name.parse::<u32>().ok().and_then(|id| TABLE.iter().find(|entry| entry.id == id)) {
+            Some(entry) => self.name == entry.file_type.name() && self.containers == ["gguf"],
+            None => self.names().any(|known| known.eq_ignore_ascii_case(name)),
         }
     }
 

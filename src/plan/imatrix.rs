@@ -1,27 +1,20 @@
 //! Plans an importance matrix, as llama-imatrix would write it.
 
-use std::io;
 use std::path::Path;
 
 use super::schedule::Step;
 use super::{Output, Part, PlannedTensor};
 use crate::calibrate::{Linear, Statistics, Text, imatrix_name};
 use crate::container::gguf::{Imatrix, Metadata, TensorHeader, Value, lay_out};
-use crate::engine::{Destination, OutputFile, Task, Work};
-use crate::error::{Error, Result};
+use crate::engine::{Destination, Task, Work};
 use crate::format::Format;
-use crate::source::Span;
+use crate::io::{Kind, OutputFile, Span};
 
 const ALIGNMENT: usize = 32;
+const IMATRIX: Kind =
+    Kind { name: "an imatrix", is_text: false, recognizes: |path| Imatrix::open(path).is_ok() };
 
-pub fn plan(Text { path: text, network, tokens }: &Text, path: &Path) -> Result<Part> {
-    // A model's name is easily typed in this place.
-    if path.metadata().is_ok_and(|it| it.len() > 0) && Imatrix::open(path).is_err() {
-        return Err(Error::write(path)(io::Error::other(
-            "it exists and is not an imatrix; choose another name",
-        )));
-    }
-
+pub fn plan(Text { path: text, network, tokens }: &Text, path: &Path) -> Part {
     let mut metadata = Metadata::default();
     metadata.set("general.type", Value::string(b"imatrix"));
     metadata.set("imatrix.datasets", Value::strings(text.as_os_str().as_encoded_bytes()));
@@ -65,15 +58,16 @@ pub fn plan(Text { path: text, network, tokens }: &Text, path: &Path) -> Result<
                 reads: vec![(name.clone(), false)],
                 name,
                 bytes,
+                memory: 0,
                 fingerprint: 0,
                 tasks: Box::new(tasks),
             }
         },
     );
     let steps = steps.collect();
-    let files = vec![OutputFile::new(path, layout.len, layout.header)];
+    let files = vec![OutputFile::new(path, layout.len, layout.header).of_kind(IMATRIX)];
     let output = Output::new(&files, "imatrix".into(), tensors);
-    Ok(Part { work: Work { files, ..Work::default() }, steps, output, warnings: Vec::new() })
+    Part { work: Work { files, ..Work::default() }, steps, output, warnings: Vec::new() }
 }
 
 fn tensor(name: String, len: usize) -> PlannedTensor {

@@ -6,6 +6,7 @@ mod gguf;
 mod imatrix;
 mod onnx;
 mod options;
+mod paths;
 mod pattern;
 mod recipe_file;
 mod report;
@@ -13,17 +14,19 @@ mod schedule;
 mod selection;
 
 use std::ops::ControlFlow;
+use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
 use crate::calibrate::Calibration;
 use crate::container::Container;
 use crate::engine::{self, Hardware, Outcome, Progress, Work};
 use crate::error::{Error, Result};
+use crate::io::read_text;
 use crate::scheme::names::MEANINGS;
-use crate::source::read_text;
 pub use catalog::{TypeInfo, is_type, types};
 use options::Kind;
 pub use options::{Effort, Options, Override};
+use paths::{TYPE_PLACEHOLDER, has_model_extension, output_file};
 pub use report::{LeftAlone, Nodes, Output, PlannedTensor};
 use schedule::{Schedule, Step};
 
@@ -31,7 +34,10 @@ use schedule::{Schedule, Step};
 pub struct Model {
     pub(crate) path: PathBuf,
     pub(crate) container: Container,
+    pub(crate) on_progress: AssertUnwindSafe<Box<Listener>>,
 }
+
+type Listener = dyn Fn(Progress) -> ControlFlow<()> + Send + Sync;
 
 /// Everything about a job except the encoding itself.
 pub struct Plan {
@@ -52,20 +58,38 @@ impl Model {
     /// Opens a model, and tells its container from its content.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Container::open(path).map(|container| Self { path: path.into(), container })
+        let on_progress =
+            AssertUnwindSafe(Box::new(|_| ControlFlow::Continue(())) as Box<Listener>);
+        Ok(Self { path: path.into(), container: Container::open(path)?, on_progress })
+    }
+
+    /// Has [`plan`](Self::plan) and [`compare`](Self::compare) report as they measure weights.
+    /// Any thread may call `on_progress`, and `Break` from it cancels the measuring.
+    #[must_use]
+    pub fn with_progress(
+        self,
+        on_progress: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { on_progress: AssertUnwindSafe(Box::new(on_progress)), ..self }
     }
 
     /// Its size on disk.
     pub fn bytes(&self) -> u64 {
-        match &self.container {
-            Container::Gguf(model) => model.shards.iter().map(|shard| shard.len() as u64).sum(),
-            Container::Checkpoint(model) => {
-                model.shards.iter().map(|shard| shard.file.len() as u64).sum()
-            }
-            Container::Onnx(model) => {
-                model.file.len() as u64 + model.data_files.iter().map(|it| it.1).sum::<u64>()
-            }
-        }
+        self.container.sources().iter().map(|source| source.len() as u64).sum()
+    }
+
+    /// The path that was opened, and every file that holds its tensors.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let sources = self.container.sources();
+        let others = sources.iter().map(|source| source.path()).filter(|path| *path != self.path);
+        [&*self.path].into_iter().chain(others).map(Into::into).collect()
+    }
+
+    /// Does something that reads the model. If a file of it has changed, that is the error.
+    pub(crate) fn reading<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
+        let result = read();
+        self.container.sources().iter().try_for_each(|source| source.check())?;
+        result
     }
 
     /// Plans to write the model as each of `types`, which are separated by commas, in one pass.
@@ -85,13 +109,13 @@ impl Model {
                 format!("for several types, OUTPUT is a folder or has {TYPE_PLACEHOLDER} in it"),
             )),
             Some(folder) => self.plan_into(types, folder, options),
-            None => self.plan_all(types, output, false, options),
+            None => self.reading(|| self.plan_all(types, output, false, options)),
         }
     }
 
     /// The same, where each output is named after the model and put in `folder`.
     pub fn plan_into(&self, types: &str, folder: &Path, options: &Options) -> Result<Plan> {
-        self.plan_all(types, Some(&folder.join("")), true, options)
+        self.reading(|| self.plan_all(types, Some(&folder.join("")), true, options))
     }
 
     /// Plans to write an importance matrix to `output`, by running the model over the text in
@@ -109,7 +133,7 @@ impl Model {
         }
         let mut schedule = Schedule::new(&self.container, options)?;
         let Some(Calibration::Text(text)) = schedule.calibration() else { return Err(misused()) };
-        let (mut plan, part) = (self.empty_plan(options), imatrix::plan(text, output)?);
+        let (mut plan, part) = (self.empty_plan(options), imatrix::plan(text, output));
         plan.add(part, &mut schedule);
         schedule.attach_to(&mut plan.work, "a model with no blocks")?;
         Ok(plan)
@@ -125,11 +149,12 @@ impl Model {
         if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
             return Err(Error::Usage("a size target and --save-recipe take one TYPE".into()));
         }
-        options.check_for(match self.container {
+        let kind = match self.container {
             Container::Gguf(_) => Kind::Gguf,
             Container::Onnx(_) => Kind::Onnx,
             Container::Checkpoint(_) => Kind::Checkpoint,
-        })?;
+        };
+        options.check_for(kind)?;
         let (mut plan, mut schedule) =
             (self.empty_plan(options), Schedule::new(&self.container, options)?);
         for type_name in types.split(',').map(str::trim) {
@@ -141,13 +166,16 @@ impl Model {
             let calibration = schedule.calibration();
             let mut part = match &self.container {
                 Container::Gguf(model) => {
-                    gguf::plan(model, type_name, output, options, calibration)
+                    gguf::plan(model, type_name, output, options, calibration, &*self.on_progress.0)
                 }
                 Container::Onnx(model) => onnx::plan(model, type_name, output, options),
                 Container::Checkpoint(model) => {
                     checkpoint::plan(model, type_name, output, is_parent, options, calibration)
                 }
-            }?;
+            }
+            .map_err(|error| {
+                catalog::type_of_another_container(type_name, kind).unwrap_or(error)
+            })?;
             let has_effect = options.effort.apply_to(&mut part.work.tasks);
             if options.effort != Effort::Reference && !has_effect && part.steps.is_empty() {
                 let (effort, name) = (options.effort.name(), &part.output.type_name);
@@ -160,17 +188,9 @@ impl Model {
     }
 
     fn empty_plan(&self, options: &Options) -> Plan {
-        let own_files: Vec<PathBuf> = match &self.container {
-            Container::Gguf(model) => {
-                model.shards.iter().map(|shard| shard.path().into()).collect()
-            }
-            Container::Checkpoint(model) => {
-                model.shards.iter().map(|shard| shard.file.path().into()).collect()
-            }
-            Container::Onnx(_) => Vec::new(),
-        };
         let work = Work {
-            inputs: options.files().chain(own_files).collect(),
+            inputs: options.files().chain(self.paths()).collect(),
+            sources: self.container.sources(),
             resume: options.resume,
             ..Work::default()
         };
@@ -205,8 +225,26 @@ impl Plan {
         &self.warnings
     }
 
-    /// Writes the outputs, whole or not at all. Worker threads call `on_progress` after each
-    /// chunk, and `Break` from it cancels the run.
+    /// Makes the run refuse to replace these files and folders, as it does its own inputs. They
+    /// may be the [paths](Model::paths) of models that other plans read.
+    pub fn protect(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
+        self.work.inputs.extend(paths);
+    }
+
+    /// About the most bytes of memory that the run will hold for what grows with a layer's width:
+    /// bands of rows, and for calibration the activations and Hessians.
+    pub fn memory(&self, hardware: &Hardware) -> u64 {
+        self.work.demand(hardware.thread_count()).bytes
+    }
+
+    /// Fails, as the run would at its start, if this process cannot have that much.
+    pub fn check_memory(&self, hardware: &Hardware) -> Result<()> {
+        self.work.check_memory(hardware.thread_count())
+    }
+
+    /// Writes the outputs, whole or not at all, and fails if an input has changed since it was
+    /// opened. Worker threads call `on_progress` after each chunk, and `Break` from it cancels
+    /// the run.
     pub fn run(
         &self,
         hardware: &Hardware,
@@ -214,38 +252,6 @@ impl Plan {
     ) -> Result<Outcome> {
         engine::run(&self.work, hardware, &on_progress)
     }
-}
-
-const TYPE_PLACEHOLDER: &str = "{type}";
-
-fn has_model_extension(path: &Path) -> bool {
-    let extension = path.extension().unwrap_or_default();
-    ["gguf", "onnx", "safetensors"].iter().any(|known| extension.eq_ignore_ascii_case(known))
-}
-
-fn with_type(output: &Path, type_name: &str) -> PathBuf {
-    output.to_str().map_or(output.into(), |text| text.replace(TYPE_PLACEHOLDER, type_name).into())
-}
-
-/// The model's name with this type in place of any precision at its end.
-fn output_name(model: &str, type_name: &str) -> String {
-    let is_precision =
-        |word: &str| ["bf16", "f16", "f32"].iter().any(|it| it.eq_ignore_ascii_case(word));
-    let stem = model
-        .rsplit_once(['-', '.'])
-        .filter(|(_, last)| is_precision(last))
-        .map_or(model, |(stem, _)| stem);
-    format!("{stem}-{type_name}")
-}
-
-/// The file that `output` means: itself, or one named after the input if it is a folder.
-fn output_file(input: &Path, output: &Path, type_name: &str, extension: &str) -> PathBuf {
-    let output = with_type(output, type_name);
-    if !output.is_dir() && !output.to_string_lossy().ends_with(std::path::is_separator) {
-        return output;
-    }
-    let stem = input.file_stem().unwrap_or_default().to_string_lossy();
-    output.join(format!("{}.{extension}", output_name(&stem, type_name)))
 }
 
 /// Reads a file that a user has typed.

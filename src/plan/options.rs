@@ -158,6 +158,25 @@ pub enum Kind {
     Checkpoint,
 }
 
+impl Kind {
+    /// As [`TypeInfo::containers`](super::TypeInfo::containers) has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gguf => "gguf",
+            Self::Onnx => "onnx",
+            Self::Checkpoint => "safetensors",
+        }
+    }
+
+    pub fn with_article(self) -> &'static str {
+        match self {
+            Self::Gguf => "a GGUF",
+            Self::Onnx => "an ONNX",
+            Self::Checkpoint => "a safetensors",
+        }
+    }
+}
+
 impl Options {
     pub(super) fn has_target(&self) -> bool {
         self.target_size.is_some() || self.target_bpw.is_some()
@@ -215,11 +234,7 @@ impl Options {
             (&[Onnx], "qdq", self.qdq),
             (&[Onnx], "external-data", self.external_data),
         ];
-        let name = match container {
-            Gguf => "a GGUF",
-            Onnx => "an ONNX",
-            Checkpoint => "a safetensors",
-        };
+        let name = container.with_article();
         match flags.iter().find(|(owners, _, is_set)| *is_set && !owners.contains(&container)) {
             Some((_, flag, _)) => {
                 Err(Error::Usage(format!("--{flag} does not apply to {name} model")))

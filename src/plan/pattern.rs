@@ -43,6 +43,20 @@ impl Pattern {
         Self::compile(name, &format!("^{}$", regress::escape(name)), "")
     }
 
+    /// The only name that it can match, letter case aside, if it is what [`spell_exactly`] writes.
+    pub fn literal(&self) -> Option<String> {
+        let cased = self.text.strip_prefix("(?-i:").and_then(|text| text.strip_suffix(')'));
+        let mut rest = cased.unwrap_or(&self.text).strip_prefix('^')?.strip_suffix('$')?.chars();
+        let mut name = String::new();
+        while let Some(character) = rest.next() {
+            name.push(match character {
+                '\\' => rest.next().filter(char::is_ascii_punctuation)?,
+                _ => Some(character).filter(|&it| !r"^$.*+?()[]{}|".contains(it))?,
+            });
+        }
+        Some(name)
+    }
+
     fn compile(text: &str, expression: &str, flags: &str) -> Result<Self> {
         let regex = Regex::with_flags(expression, flags).map_err(|error| {
             Error::Usage(format!("'{text}' is not a regular expression: {error}"))
@@ -66,6 +80,16 @@ impl fmt::Display for Pattern {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.text.fmt(formatter)
     }
+}
+
+/// A pattern for one name. Characters that could steer a terminal or an editor are escaped.
+pub fn spell_exactly(name: &str, minds_case: bool) -> String {
+    let is_unprintable = |it: char| {
+        it.is_control() || matches!(it, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    let spell = |it| if is_unprintable(it) { format!("\\u{:04x}", it as u32) } else { it.into() };
+    let escaped: String = regress::escape(name).chars().map(spell).collect();
+    if minds_case { format!("(?-i:^{escaped}$)") } else { format!("^{escaped}$") }
 }
 
 /// Splits the argument of `--tensor-type`. No type has an `=` in it, but a lookahead does.

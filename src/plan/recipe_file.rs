@@ -1,6 +1,7 @@
 //! A user's recipe: ordered rules in TOML, over a built-in base.
 
 use std::cell::Cell;
+use std::collections::HashMap;
 use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
@@ -8,17 +9,24 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use toml_writer::ToTomlValue;
 
-use super::pattern::Pattern;
+use super::pattern::{Pattern, spell_exactly};
 use super::{any_layer_of, read_typed};
 use crate::error::{Error, Result};
+use crate::io::Kind;
 
 const VERSION: usize = 1;
+
+pub const RECIPE: Kind = Kind { name: "a recipe", is_text: true, recognizes: is_recipe };
 
 /// `T` is a type as the model's container knows it.
 pub struct RecipeFile<T> {
     pub base: Option<&'static str>,
     /// No type keeps the tensor as it is.
     rules: Vec<(Rule, Option<T>)>,
+    /// The rules by the one name that they match, in capitals, and under none those for any name.
+    /// A saved recipe has a rule for each tensor, and trying them all would take quadratic time.
+    index: HashMap<Option<String>, Vec<usize>>,
+    is_from_file: bool,
 }
 
 /// What the names in a recipe may be.
@@ -44,10 +52,16 @@ struct Rule {
 type Mistake = (Range<usize>, String);
 type Item<'a> = Spanned<DeValue<'a>>;
 
+impl<T> RecipeFile<T> {
+    fn empty() -> Self {
+        Self { base: None, rules: Vec::new(), index: HashMap::new(), is_from_file: false }
+    }
+}
+
 impl<T: Copy> RecipeFile<T> {
     /// No path gives a recipe with no rules.
     pub fn open(path: Option<&Path>, vocabulary: Vocabulary<T>) -> Result<Self> {
-        let Some(path) = path else { return Ok(Self { base: None, rules: Vec::new() }) };
+        let Some(path) = path else { return Ok(Self::empty()) };
         let text = read_typed(path)?;
         let line_starts: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset + 1).collect();
         let line_at = |offset: usize| line_starts.partition_point(|&start| start <= offset) + 1;
@@ -58,10 +72,13 @@ impl<T: Copy> RecipeFile<T> {
 
     /// The type from the first rule that applies, and that rule's description.
     pub fn choose(&self, name: &str, shape: &[usize]) -> Option<(Option<T>, String)> {
-        let ((rule, chosen), number) =
-            self.rules.iter().zip(1..).find(|((rule, _), _)| rule.applies_to(name, shape))?;
+        let first_among = |key| {
+            self.index.get(&key)?.iter().find(|&&at| self.rules[at].0.applies_to(name, shape))
+        };
+        let at = *[Some(name.to_uppercase()), None].into_iter().filter_map(first_among).min()?;
+        let (rule, chosen) = &self.rules[at];
         rule.was_used.set(true);
-        Some((*chosen, format!("rule {number} (line {})", rule.line)))
+        Some((*chosen, format!("rule {} (line {})", at + 1, rule.line)))
     }
 
     pub fn types(&self) -> impl Iterator<Item = T> {
@@ -69,14 +86,14 @@ impl<T: Copy> RecipeFile<T> {
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        self.rules.iter().map(|it| &it.0).zip(1..).filter(|(rule, _)| !rule.was_used.get()).map(
-            |(rule, number)| {
-                format!(
-                    "rule {number} (line {}) of the recipe matches nothing that is left to convert",
-                    rule.line
-                )
-            },
-        )
+        let is_empty = self.is_from_file && self.base.is_none() && self.rules.is_empty();
+        let unused = self.rules.iter().map(|it| &it.0).zip(1..).filter(|it| !it.0.was_used.get());
+        let unused = unused.map(|(Rule { line, .. }, number)| {
+            format!(
+                "rule {number} (line {line}) of the recipe matches nothing that is left to convert"
+            )
+        });
+        unused.chain(is_empty.then(|| "the recipe is empty, so it changes nothing".into()))
     }
 }
 
@@ -101,12 +118,32 @@ impl Rule {
 }
 
 /// A recipe with one rule for each name and its type.
-pub fn write(base: &str, types: impl Iterator<Item = (String, String)>) -> String {
-    let rules = types.map(|(name, type_name)| {
-        let name = format!("^{}$", regress::escape(&name)).to_toml_value();
-        format!("\n[[rule]]\nname = {name}\ntype = \"{type_name}\"\n")
-    });
-    format!("version = {VERSION}\nbase = \"{base}\"\n{}", rules.collect::<String>())
+pub fn write(base: &str, types: impl Iterator<Item = (String, String)>) -> Result<String> {
+    let types: Vec<_> = types.collect();
+    let mut alike = HashMap::<_, Vec<_>>::new();
+    types.iter().for_each(|rule| alike.entry(rule.0.to_uppercase()).or_default().push(rule));
+    let mut text = format!("version = {VERSION}\nbase = \"{base}\"\n");
+    for (name, type_name) in &types {
+        let alike = &alike[&name.to_uppercase()];
+        if alike.iter().any(|other| other.0 == *name && other.1 != *type_name) {
+            return Err(Error::Usage(format!(
+                "no recipe can tell apart the tensors called '{name}', whose names differ only in bytes that are not UTF-8"
+            )));
+        }
+        // Patterns ignore letter case unless they are told otherwise.
+        let name = spell_exactly(name, alike.len() > 1).to_toml_value();
+        text += &format!("\n[[rule]]\nname = {name}\ntype = \"{type_name}\"\n");
+    }
+    Ok(text)
+}
+
+/// It may have mistakes, or be of another version.
+fn is_recipe(path: &Path) -> bool {
+    read_typed(path).is_ok_and(|text| {
+        path.extension().is_some_and(|it| it == "toml")
+            || text.starts_with("version = ")
+            || text.contains("[[rule]]")
+    })
 }
 
 fn parse<T>(
@@ -129,7 +166,7 @@ fn parse<T>(
         .collect();
     // A later version may have keys that this one would call mistakes.
     entries.sort_by_key(|(key, ..)| key != "version");
-    let mut recipe = RecipeFile { base: None, rules: Vec::new() };
+    let mut recipe = RecipeFile { is_from_file: true, ..RecipeFile::empty() };
     for (key, span, item) in entries {
         match &*key {
             "version" if count(item)? == VERSION => {}
@@ -158,6 +195,10 @@ fn parse<T>(
     }
     // To TOML, [[rule]] and [[Rule]] are two lists.
     recipe.rules.sort_by_key(|(rule, _)| rule.line);
+    for (at, (rule, _)) in recipe.rules.iter().enumerate() {
+        let name = rule.name.as_ref().and_then(Pattern::literal);
+        recipe.index.entry(name.map(|name| name.to_uppercase())).or_default().push(at);
+    }
     Ok(recipe)
 }
 

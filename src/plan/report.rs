@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
 
-use crate::engine::OutputFile;
+use crate::io::OutputFile;
 use crate::scheme::Scheme;
 
 /// A model that a plan will write.

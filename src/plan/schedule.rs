@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Effort, Options, some_of};
-use crate::calibrate::{Calibration, Known, Pass, Recorded, Statistics, Text};
+use crate::calibrate::{Calibration, Known, Pass, Recorded, Statistics, Text, hessian_bytes};
 use crate::container::Container;
-use crate::engine::{Later, Run, Task, Work, hash_of};
+use crate::engine::{Demand, Later, Run, Stage, Task, Work, cores};
 use crate::error::{Error, Result};
+use crate::io::hash_of;
 
 type MakeTasks = dyn Fn(&Statistics) -> Result<Vec<Task>> + Send + Sync;
 
@@ -20,6 +21,8 @@ pub struct Step {
     pub reads: Vec<(String, bool)>,
     /// How much of the source it stands for.
     pub bytes: u64,
+    /// What its tasks hold in memory, besides the statistics.
+    pub memory: u64,
     /// A hash of all that the tasks depend on, besides the statistics.
     pub fingerprint: u64,
     pub tasks: Box<MakeTasks>,
@@ -86,6 +89,9 @@ impl Schedule {
                 "{types} has no use for calibration; `requant types` shows which types do"
             )));
         }
+        if let Some(Calibration::Recorded(recorded)) = &self.calibration {
+            work.sources.push(recorded.source.clone());
+        }
         work.later = (!self.steps.is_empty()).then(|| Box::new(self) as _);
         Ok(())
     }
@@ -143,17 +149,43 @@ impl Schedule {
         let mut bytes_left = self.bytes();
         for (index, steps) in stages[..count].iter().enumerate() {
             let end = self.bytes() * (index + 1) as u64 / count as u64;
-            let (shared, stage_bytes) = (&*run, end - std::mem::replace(&mut reported, end));
+            let (meter, stage_bytes) = (&run.meter, end - std::mem::replace(&mut reported, end));
+            let calibrating = Stage::Calibrating { block: index + 1, blocks: count };
+            let has_hessians = steps.iter().flat_map(|(step, _)| &step.reads).any(|it| it.1);
+            meter.advance(calibrating, 0)?;
             let on_batch = |tokens: Range<usize>| {
                 let [before, after] = [tokens.start, tokens.end]
                     .map(|it| stage_bytes * it as u64 / text.tokens.ids.len() as u64);
-                shared.advance(after - before)
+                let is_factoring = has_hessians && tokens.end == text.tokens.ids.len();
+                meter.advance(
+                    if is_factoring { Stage::Factoring } else { calibrating },
+                    after - before,
+                )
             };
             let statistics =
                 pool.install(|| pass.next(&|name| with_moments.contains(name), &on_batch))?;
             self.fill(run, steps, &statistics, pool, &mut bytes_left)?;
         }
         Ok(())
+    }
+
+    /// All the Hessians of a block are summed together, and stay until it is encoded.
+    fn demand_of_block(&self, steps: &[(Step, usize)], threads: usize) -> Demand {
+        let with_hessian = steps.iter().flat_map(|(step, _)| &step.reads).filter(|it| it.1);
+        let hessians: BTreeMap<_, _> = with_hessian
+            .filter_map(|(weight, _)| self.calibration.as_ref()?.hessian_of(weight))
+            .collect();
+        let sizes = hessians.values().map(|&columns| hessian_bytes(columns, threads));
+        let bytes =
+            sizes.chain(steps.iter().map(|(step, _)| step.memory)).fold(0, u64::saturating_add);
+        match hessians.into_iter().max_by_key(|&(_, columns)| columns) {
+            Some((widest, _)) => Demand {
+                bytes,
+                tensor: Some(widest.into()),
+                remedy: "leave that tensor as it is with --tensor-type NAME=keep, or use an --imatrix from `requant calibrate`, which needs no Hessians",
+            },
+            None => Demand { bytes, tensor: None, remedy: "write fewer types at once" },
+        }
     }
 
     fn read_for(&self, steps: &[(Step, usize)]) -> Result<Statistics> {
@@ -181,18 +213,34 @@ impl Later for Schedule {
         hash_of((&self.calibration, self.effort, steps))
     }
 
+    fn demand(&self, threads: usize) -> Demand {
+        let threads = threads.min(cores());
+        let blocks = self.steps.values().map(|steps| self.demand_of_block(steps, threads));
+        let block = blocks.max_by_key(|demand| demand.bytes).unwrap_or_default();
+        let Some(Calibration::Text(text)) = &self.calibration else { return block };
+        let for_text = text.hidden_bytes() + text.batch_bytes(threads);
+        let bytes = block.bytes.saturating_add(for_text);
+        match block.bytes > for_text {
+            true => Demand { bytes, ..block },
+            false => Demand { bytes, tensor: None, remedy: "pass fewer --chunks" },
+        }
+    }
+
     fn run(&self, run: &mut Run) -> Result<()> {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(run.threads()).build();
-        let pool =
-            pool.map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?;
+        // Idle threads of a pool spin, so more of them than cores take time from the rest.
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(run.threads().min(cores())).build();
+        let pool = pool.map_err(Error::no_thread)?;
         if let Some(Calibration::Text(text)) = &self.calibration {
             return self.run_over(text, run, &pool);
         }
         let mut bytes_left = self.bytes();
         self.steps.values().try_for_each(|steps| {
+            if steps.iter().flat_map(|(step, _)| &step.reads).any(|it| it.1) {
+                run.meter.advance(Stage::Factoring, 0)?;
+            }
             let statistics = pool.install(|| self.read_for(steps))?;
             self.fill(run, steps, &statistics, &pool, &mut bytes_left)?;
-            run.advance(steps.iter().map(|(step, _)| step.bytes).sum())
+            run.meter.advance(Stage::Encoding, steps.iter().map(|(step, _)| step.bytes).sum())
         })
     }
 }

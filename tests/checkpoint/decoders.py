@@ -31,7 +31,9 @@ def by_compressed_tensors(parts, module, config):
     groups = QuantizationConfig.model_validate(config).config_groups.values()
     schemes = {target: group for group in groups for target in group.targets}
     scheme = schemes[match_targets(module, torch.nn.Linear(1, 1), schemes)[0]]
-    compressor = BaseCompressor.get_value_from_registry(getattr(scheme.format, "value", scheme.format))
+    compressor = BaseCompressor.get_value_from_registry(
+        getattr(scheme.format, "value", scheme.format)
+    )
     return compressor.decompress(parts, scheme)["weight"]
 
 

@@ -84,7 +84,9 @@ class Requant:
 
         if not shutil.which("strace"):
             skip("tests that kill a job with strace")
-        killer = f"strace -f -qq -o {os.devnull} -e trace=pwrite64 -e inject=pwrite64:signal=KILL:when=4"
+        killer = (
+            f"strace -f -qq -o {os.devnull} -e trace=pwrite64 -e inject=pwrite64:signal=KILL:when=4"
+        )
         job = self.command(f"{paths} {arguments} --resume --backend cpu --threads 1")
         while True:
             before = progress()

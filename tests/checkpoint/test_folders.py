@@ -1,6 +1,9 @@
 """What the output folder holds, and what happens to one that is already there."""
 
 import math
+import os
+import shutil
+import subprocess
 
 import pytest
 
@@ -14,7 +17,7 @@ from checkpoints import (
     read,
     read_json,
 )
-from program import contents, quantized_modules, visible
+from program import FAILED_JOB, contents, quantized_modules, skip, visible
 
 MODEL = Model()
 SHARDED = Model(layers=2, shards=3)
@@ -38,9 +41,12 @@ def test_side_files_are_copied_but_not_other_copies_of_the_weights(requant):
     side_files = ["chat_template.jinja", "tokenizer.model", "modeling_custom.py", "LICENSE"]
     for name in [*side_files, "pytorch_model.bin"]:
         (requant.source / name).write_text(name)
-    requant.quantize(None, "W4A16")
+    (requant.source / "original").mkdir()
+    (requant.source / "original" / "consolidated.00.pth").write_text("weights")
+    (warning,) = requant.quantize(None, "W4A16")["warnings"]
+    assert "original/" in warning and "pytorch_model.bin" in warning
     source, output = visible(requant.source), visible(requant.output)
-    assert set(source) - set(output) == {"pytorch_model.bin"}
+    assert set(source) - set(output) == {"pytorch_model.bin", "original/consolidated.00.pth"}
     assert {it for it in output if output[it] != source[it]} == {"config.json", "model.safetensors"}
     config = read_json(requant.output / "config.json")
     del config["quantization_config"]
@@ -182,6 +188,54 @@ def test_a_config_keeps_the_infinity_that_python_wrote(requant):
     edit_json(MODEL.save(requant.source) / "config.json", **odd)
     requant.quantize(None, "W4A16")
     assert read_json(requant.output / "config.json").items() >= odd.items()
+
+
+def test_a_private_folder_stays_private_and_a_link_stays_a_link(requant):
+    (requant.folder / "store").mkdir(mode=0o700)
+    requant.output.symlink_to("store")
+    requant.quantize(MODEL, "W4A16")
+    assert requant.output.is_symlink() and (requant.folder / "store" / "config.json").exists()
+    assert requant.output.stat().st_mode & 0o777 == 0o700
+
+
+def test_an_output_inside_its_input_does_not_copy_itself(requant):
+    requant.quantize(MODEL, "W4A16", "in in/4_bit")
+    first = visible(requant.source / "4_bit")
+    requant.quantize(None, "W4A16", "in in/4_bit")
+    assert visible(requant.source / "4_bit") == first
+
+
+@pytest.mark.parametrize("from_last", range(4))
+def test_a_list_of_folders_is_replaced_whole_or_not_at_all(requant, from_last):
+    if not shutil.which("strace"):
+        skip("tests that inject faults with strace")
+
+    def run_traced(flags, *options):
+        job = requant.command(f"in out W4A16,W8A16 {flags} --backend cpu --quiet")
+        trace = ["strace", "-qq", "-e", "trace=/^rename", *options]
+        return subprocess.run(trace + job, cwd=requant.folder, capture_output=True, text=True)
+
+    requant.quantize(MODEL, "W4A16,W8A16")
+    # The last four renames are two folders that step aside, and two that take their places.
+    nth = run_traced("").stderr.count("rename") - from_last
+    earlier = contents(requant.output)
+    run = run_traced("--asymmetric", "-e", f"inject=/^rename:error=EIO:when={nth}")
+    assert run.returncode == FAILED_JOB and "cannot write" in run.stderr
+    assert contents(requant.output) == earlier
+
+
+def test_a_file_in_the_place_of_the_folder_is_called_one(requant):
+    MODEL.save(requant.source)
+    requant.output.write_text("")
+    assert "not a folder" in requant.refuse("W4A16")
+
+
+def test_names_need_not_be_utf8(requant):
+    source, name = requant.folder / os.fsdecode(b"caf\xe9"), os.fsdecode(b"notes-\xff.txt")
+    (MODEL.save(source) / name).write_text("copied")
+    for _ in ("new", "replaced"):
+        requant.quantize(None, "W4A16,W8A16", f"{source.name} out")
+        assert (requant.output / f"{source.name}-W8A16" / name).read_text() == "copied"
 
 
 def test_the_working_directory_is_not_replaced(requant):

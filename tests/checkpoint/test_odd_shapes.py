@@ -126,7 +126,9 @@ class Case:
     def linear(self, module, rows, columns, shares_input_with=None):
         # Neighbours differ in size, so that no scale will do in another's place.
         runs = np.exp2(self.numbers.uniform(-3, 0, (rows, -(-columns // 16))))
-        weight = 0.1 * self.numbers.standard_normal((rows, columns)) * runs.repeat(16, 1)[:, :columns]
+        weight = (
+            0.1 * self.numbers.standard_normal((rows, columns)) * runs.repeat(16, 1)[:, :columns]
+        )
         weight[7:8], weight[3:4] = 0, np.abs(weight[3:4])
         self.tensors[f"{module}.weight"] = Tensor.of(weight, self.dtype)
         self.vector(f"{module}.bias", rows)
@@ -307,7 +309,8 @@ def test_a_mixed_type_takes_the_rival_with_less_error(requant, mixed, rivals, un
 
 @pytest.mark.usefixtures("adapter")
 @pytest.mark.parametrize(
-    "arguments", ["W4A16_AWQ --block-size 16", "W4A16_GPTQ --block-size 16", "W8A16_GPTQ --per-channel"]
+    "arguments",
+    ["W4A16_AWQ --block-size 16", "W4A16_GPTQ --block-size 16", "W8A16_GPTQ --per-channel"],
 )
 def test_both_backends_write_the_same_from_the_same_statistics(requant, arguments):
     case = Case(requant, arguments)

@@ -1,4 +1,4 @@
-//! The commands that take no model: `devices`, `bench`, and the help.
+//! The commands that take no model: `types`, `devices`, `bench`, and the help.
 
 use crate::support::needs;
 use crate::support::run::{REQUANT, Run, WRONG_USAGE, items};
@@ -14,6 +14,41 @@ fn help_names_the_options_and_commands() {
     run.succeeds();
     for word in ["--imatrix", "--pure", "--dry-run", "--backend", "--json", "devices", "bench"] {
         assert!(run.stdout.contains(word), "{word} is missing from {run}");
+    }
+}
+
+#[test]
+fn help_is_a_command_too() {
+    let scratch = Scratch::new();
+    assert_eq!(scratch.requant("help").succeeds().stdout, scratch.requant("--help").stdout);
+    assert!(scratch.requant("help calibrate").succeeds().stdout.contains("--chunks"));
+}
+
+#[test]
+fn types_fit_a_terminal_and_narrow_to_a_container() {
+    let scratch = Scratch::new();
+    let all = scratch.requant("types").succeeds().stdout.clone();
+    assert_eq!(all.lines().find(|line| line.chars().count() > 80), None);
+    let examples = [("gguf", "Q4_K_M"), ("onnx", "int8-dynamic"), ("safetensors", "FP8_DYNAMIC")];
+    for (container, _) in examples {
+        let run = scratch.requant(&format!("types {container}"));
+        assert_eq!(run.succeeds().stdout.matches("Which to pick").count(), 1, "{run}");
+        for (home, name) in examples {
+            let is_listed = run.stdout.lines().any(|line| line.starts_with(name));
+            assert_eq!(is_listed, home == container, "{name} in {run}");
+        }
+    }
+}
+
+#[test]
+fn a_mix_has_the_width_that_llama_cpp_publishes_for_llama_3_8b() {
+    let published =
+        [("Q3_K_S", 3.6429), ("Q3_K_M", 3.9960), ("Q3_K_L", 4.2979), ("Q4_K_M", 4.8944)];
+    for (name, bits) in published {
+        let report = Scratch::new().requant(&format!("types {name} --json")).succeeds().json();
+        let ours = report["types"][0]["typical_bits_per_weight"].as_f64().unwrap();
+        // Those count the norms too, which are F32.
+        assert!((bits - 0.002..bits).contains(&ours), "{name} has {ours}");
     }
 }
 
@@ -55,6 +90,8 @@ fn bench_on_the_cpu_measures_the_types_asked_for() {
         "Q8_0 feedback true",
         "Q4_K reference false",
         "Q4_K reference true",
+        "Q4_K fast false",
+        "Q4_K fast true",
         "Q4_K wide false",
         "Q4_K feedback true",
     ];

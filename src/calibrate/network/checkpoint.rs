@@ -11,7 +11,7 @@ use crate::container::checkpoint::Checkpoint;
 use crate::container::checkpoint::setting::{Object, Setting, setting_of};
 use crate::error::{Error, Result};
 use crate::format::Order;
-use crate::source::Matrix;
+use crate::io::Matrix;
 
 const LLAMA_FAMILY: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
 

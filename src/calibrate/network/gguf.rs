@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{Description, Heads, Rotation, names};
 use crate::container::Problem;
 use crate::container::gguf::Gguf;
-use crate::source::Matrix;
+use crate::io::Matrix;
 
 /// Keys that change what a model computes, unless they have this value.
 const NEUTRAL: [(&str, f64); 4] = [

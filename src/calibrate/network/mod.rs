@@ -11,9 +11,8 @@ use std::path::Path;
 use crate::container::checkpoint::Checkpoint;
 use crate::container::{Container, Problem};
 use crate::cpu::Cpu;
-use crate::engine::hash_of;
 use crate::error::{Error, Result};
-use crate::source::Matrix;
+use crate::io::{Matrix, hash_of};
 
 use names::Names;
 pub use names::imatrix_name;
@@ -210,7 +209,7 @@ impl Assembly<'_> {
             embedding.clone()
         };
         if let Some(name) = self.description.tensors.keys().min() {
-            return Err(refusal(self.path, format!("the tensor '{name}'")));
+            return Err(refusal(self.path, format!("the tensor '{name}'")).in_tensor(name));
         }
         let rotation = self.description.rotation;
         Ok(Network {
@@ -289,7 +288,7 @@ impl Assembly<'_> {
     }
 
     fn take(&mut self, name: &str, shape: [Option<usize>; 2]) -> Result<Matrix> {
-        let missing = || refusal(self.path, format!("no tensor '{name}'"));
+        let missing = || refusal(self.path, format!("no tensor '{name}'")).in_tensor(name);
         let matrix = self.description.tensors.remove(name).ok_or_else(missing)?;
         let Matrix { rows, columns, format, .. } = matrix;
         let fits = [rows, columns]
@@ -302,6 +301,6 @@ impl Assembly<'_> {
         let problem = format!(
             "tensor '{name}' is {rows} by {columns} in {format}, which does not fit the rest of the model"
         );
-        Err(Error::input(self.path, problem))
+        Err(Error::input(self.path, problem).in_tensor(name))
     }
 }

@@ -12,7 +12,7 @@ use serde_json::{Map, Value};
 
 use crate::container::impostor;
 use crate::error::{Error, Result};
-use crate::source::read_text;
+use crate::io::read_text;
 
 /// The index of a model with a hundred thousand tensors has about ten megabytes.
 const LARGEST: usize = 100 << 20;

@@ -6,14 +6,17 @@ pub mod setting;
 mod side_files;
 
 use std::collections::{BTreeSet, HashMap};
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use super::Fault;
 use super::impostor;
 use crate::error::{Error, Result};
-use crate::source::Source;
+use crate::io::Source;
+use crate::io::names::strip_suffix;
 pub use safetensors::{Dtype, Tensor};
 
 pub const CONFIG: &str = "config.json";
@@ -27,7 +30,7 @@ pub struct Checkpoint {
     pub folder: Option<PathBuf>,
     pub config: Map<String, Value>,
     /// The name of the index, if there is one.
-    pub index: Option<String>,
+    pub index: Option<OsString>,
     /// Never empty.
     pub shards: Vec<Shard>,
     pub tensors: Vec<Tensor>,
@@ -36,7 +39,7 @@ pub struct Checkpoint {
 
 pub struct Shard {
     /// The name under which a loader looks for it.
-    pub name: String,
+    pub name: OsString,
     pub file: Arc<Source>,
     pub metadata: Option<Value>,
 }
@@ -44,13 +47,14 @@ pub struct Shard {
 impl Checkpoint {
     pub fn open_folder(folder: &Path) -> Result<Self> {
         let names = side_files::names_in(folder)?;
-        let ending =
-            |suffix: &str| -> Vec<_> { names.iter().filter(|it| it.ends_with(suffix)).collect() };
+        let ending = |suffix: &str| -> Vec<_> {
+            names.iter().filter(|it| it.as_encoded_bytes().ends_with(suffix.as_bytes())).collect()
+        };
         let only = |suffix: &str| match ending(suffix)[..] {
             [name] => Some(name),
-            _ => names.get(&format!("model{suffix}")),
+            _ => names.get(OsStr::new(&format!("model{suffix}"))),
         };
-        let index = only(INDEX_SUFFIX).filter(|_| !names.contains(USUAL_NAME));
+        let index = only(INDEX_SUFFIX).filter(|_| !names.contains(OsStr::new(USUAL_NAME)));
         let (shards, listed) = match (index, only(".safetensors")) {
             (Some(index), _) => read_index(&folder.join(index))?,
             (None, Some(name)) => (BTreeSet::from([name.clone()]), Vec::new()),
@@ -72,7 +76,8 @@ impl Checkpoint {
             Some(name) => Err(Error::input(
                 folder,
                 format!("its index lists tensor '{name}', which no shard has"),
-            )),
+            )
+            .in_tensor(name)),
             None => Ok(model),
         }
     }
@@ -81,11 +86,12 @@ impl Checkpoint {
     pub fn open_file(file: Arc<Source>) -> Result<Self> {
         let path = file.path().to_owned();
         let folder = path.with_file_name(".");
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if name.contains("-of-0") {
+        let name = path.file_name().unwrap_or_default();
+        if name.to_string_lossy().contains("-of-0") {
             return Err(Error::input(&path, "it is one shard of a checkpoint; name the folder"));
         }
-        let name = if name.starts_with("diffusion_pytorch_model") { &name } else { USUAL_NAME };
+        let is_for_diffusers = name.as_encoded_bytes().starts_with(b"diffusion_pytorch_model");
+        let name = if is_for_diffusers { name } else { USUAL_NAME.as_ref() };
         let folder = Some(&*folder).filter(|folder| folder.join(CONFIG).is_file());
         Self::read(&path, folder, None, vec![(file, name.into())])
     }
@@ -93,18 +99,18 @@ impl Checkpoint {
     fn read(
         path: &Path,
         folder: Option<&Path>,
-        index: Option<String>,
-        files: Vec<(Arc<Source>, String)>,
+        index: Option<OsString>,
+        files: Vec<(Arc<Source>, OsString)>,
     ) -> Result<Self> {
         let config = folder.map(|folder| folder.join(CONFIG)).filter(|path| path.exists());
         let config = config.map(|path| json::read(&path)).transpose()?.unwrap_or_default();
         let (mut shards, mut tensors, mut by_name) = (Vec::new(), Vec::new(), HashMap::new());
         for (file, name) in files {
-            let blame = |problem| Error::input(file.path(), problem);
+            let blame = |fault: Fault| fault.in_file(file.path());
             let (metadata, own) = safetensors::read(&file, shards.len()).map_err(blame)?;
             for tensor in own {
                 if by_name.insert(tensor.name.clone(), tensors.len()).is_some() {
-                    return Err(blame(format!("tensor '{}' is in another shard too", tensor.name)));
+                    return Err(blame(Fault::of_tensor(&tensor.name, "is in another shard too")));
                 }
                 tensors.push(tensor);
             }
@@ -126,30 +132,23 @@ impl Checkpoint {
     }
 
     /// What the user calls it. In the Hugging Face cache, its own folder is named by a hash.
-    pub fn name(&self) -> String {
+    pub fn name(&self) -> OsString {
         let path = std::path::absolute(&self.path).unwrap_or_else(|_| self.path.clone());
-        let names = || path.iter().rev().map(|part| part.to_string_lossy());
-        let cached = names()
-            .take(4)
-            .find_map(|it| Some(it.strip_prefix("models--")?.rsplit("--").next()?.into()));
-        let own = || {
-            names()
-                .find(|it| it != USUAL_NAME)
-                .unwrap_or_default()
-                .trim_end_matches(".safetensors")
-                .into()
-        };
-        cached.unwrap_or_else(own)
+        let repository =
+            |it: &OsStr| Some(it.to_str()?.strip_prefix("models--")?.rsplit("--").next()?.into());
+        let own = path.iter().rfind(|part| *part != USUAL_NAME).unwrap_or_default();
+        let cached = path.iter().rev().take(4).find_map(repository);
+        cached.or(strip_suffix(own, ".safetensors")).unwrap_or(own.into())
     }
 }
 
 /// The names of the shards, and those of the tensors.
-fn read_index(index: &Path) -> Result<(BTreeSet<String>, Vec<String>)> {
+fn read_index(index: &Path) -> Result<(BTreeSet<OsString>, Vec<String>)> {
     let json = json::read(index)?;
     let places = json.get("weight_map").and_then(Value::as_object).filter(|map| !map.is_empty());
     let places = places.ok_or_else(|| Error::input(index, "it has no weight_map"))?;
     let name = |place: &Value| match place.as_str() {
-        Some(name) if Path::new(name).file_name() == Some(name.as_ref()) => Ok(name.to_string()),
+        Some(name) if Path::new(name).file_name() == Some(name.as_ref()) => Ok(name.into()),
         _ => {
             Err(Error::input(index, format!("it names {place}, which is not a file in its folder")))
         }

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use crate::container::Problem;
+use crate::container::Fault;
 use crate::format::{Format, Precision};
-use crate::source::{Matrix, Source, Span};
+use crate::io::{Matrix, Source, Span};
 
 /// The format's own limit.
 const LARGEST_HEADER: u64 = 100_000_000;
@@ -114,12 +114,12 @@ pub fn looks_like_safetensors(bytes: &[u8]) -> bool {
 }
 
 /// The file's own metadata, and its tensors in the order of their data.
-pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tensor>), Problem> {
+pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tensor>), Fault> {
     let truncated = || "the file is truncated; download it again".to_string();
     let (len, rest) = file.split_first_chunk().ok_or_else(truncated)?;
     let len = u64::from_le_bytes(*len);
     if len > LARGEST_HEADER {
-        return Err(format!("its header has {len} bytes, and the limit is {LARGEST_HEADER}"));
+        return Err(format!("its header has {len} bytes, and the limit is {LARGEST_HEADER}").into());
     }
     let (header, data) = rest.split_at_checked(len as usize).ok_or_else(truncated)?;
     // As a tree of values, a header would take fifty times its size.
@@ -134,13 +134,16 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tens
     let start = file.len() - data.len();
     let tensor = |(name, entry): (String, &RawValue)| {
         let Entry { dtype, shape, data_offsets: [first, end] } = serde_json::from_str(entry.get())
-            .map_err(|error| format!("tensor '{name}' is damaged: {error}"))?;
+            .map_err(|error| Fault::of_tensor(&name, format!("is damaged: {error}")))?;
         // Even beside a zero, the lengths have to be small enough to multiply.
         let bound = shape.iter().try_fold(64usize, |product, &len| product.checked_mul(len.max(1)));
         if bound.is_none() || end.checked_sub(first) != Some(dtype.bytes_for(&shape)) {
-            return Err(format!("the shape of tensor '{name}' does not match its size"));
+            return Err(Fault::naming(
+                &name,
+                format!("the shape of tensor '{name}' does not match its size"),
+            ));
         } else if end > data.len() {
-            return Err(truncated());
+            return Err(Fault::naming(&name, truncated()));
         }
         let data = Span { source: file.clone(), range: start + first..start + end };
         Ok(Tensor { name, dtype, shape, data, shard })
@@ -148,7 +151,10 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tens
     let mut tensors = header.into_iter().map(tensor).collect::<Result<Vec<_>, _>>()?;
     tensors.sort_by_key(|tensor| (tensor.data.range.start, tensor.data.range.end));
     match tensors.windows(2).find(|pair| pair[0].data.range.end > pair[1].data.range.start) {
-        Some(pair) => Err(format!("tensors '{}' and '{}' overlap", pair[0].name, pair[1].name)),
+        Some(pair) => {
+            let (first, second) = (&pair[0].name, &pair[1].name);
+            Err(Fault::naming(second, format!("tensors '{first}' and '{second}' overlap")))
+        }
         None => Ok((metadata, tensors)),
     }
 }

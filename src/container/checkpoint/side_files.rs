@@ -1,10 +1,12 @@
 //! The files that a checkpoint needs besides its weights: tokenizer, templates, code and licence.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use super::{CONFIG, Checkpoint};
 use crate::error::{Error, Result};
+use crate::io::MANIFEST;
 
 /// Repositories often carry the same weights in several of these forms.
 const WEIGHT_SUFFIXES: [&str; 12] = [
@@ -25,44 +27,64 @@ const WEIGHT_SUFFIXES: [&str; 12] = [
 /// Deep enough for any repository, and an end to a link that leads back up.
 const DEEPEST: usize = 4;
 
+/// By their paths within the checkpoint's folder.
+#[derive(Default)]
+pub struct SideFiles {
+    pub copied: Vec<PathBuf>,
+    /// Other weights, folders that hold some, and folders that lie too deep.
+    pub left_out: Vec<PathBuf>,
+}
+
 impl Checkpoint {
-    /// Relative to its folder.
-    pub fn side_files(&self) -> Result<Vec<PathBuf>> {
-        let mut found = Vec::new();
-        self.folder.iter().try_for_each(|root| collect(root, Path::new(""), &mut found))?;
-        found.retain(|name| name != Path::new(CONFIG));
+    pub fn side_files(&self) -> Result<SideFiles> {
+        let mut found = SideFiles::default();
+        if let Some(root) = &self.folder {
+            found.collect(root, Path::new(""))?;
+        }
+        let shards = self.shards.iter().filter_map(|shard| shard.file.path().file_name());
+        let index = self.index.iter().map(|name| name.as_ref());
+        let rewritten: BTreeSet<_> = shards.chain(index).chain([CONFIG.as_ref()]).collect();
+        for names in [&mut found.copied, &mut found.left_out] {
+            names.retain(|name| !rewritten.contains(name.as_os_str()));
+        }
         Ok(found)
     }
 }
 
-/// What a folder holds that is not hidden.
-pub fn names_in(folder: &Path) -> Result<BTreeSet<String>> {
+/// What a folder holds, but for the hidden files in which git and other tools keep their records.
+pub fn names_in(folder: &Path) -> Result<BTreeSet<OsString>> {
     let entries = folder.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let names = entries.map_err(Error::read(folder))?.into_iter().map(|entry| entry.file_name());
-    Ok(names
-        .filter_map(|name| name.into_string().ok())
-        .filter(|name| !name.starts_with('.'))
-        .collect())
+    Ok(names.filter(|name| !name.as_encoded_bytes().starts_with(b".")).collect())
 }
 
-fn collect(root: &Path, folder: &Path, found: &mut Vec<PathBuf>) -> Result<()> {
-    let (names, depth) = (names_in(&root.join(folder))?, folder.iter().count());
-    // The modules of sentence-transformers, such as 2_Dense, are part of the model.
-    let is_module = folder
-        .to_string_lossy()
-        .split_once('_')
-        .is_some_and(|(first, _)| first.parse::<u8>().is_ok());
-    let is_weights =
-        |name: &String| !is_module && WEIGHT_SUFFIXES.iter().any(|it| name.ends_with(it));
-    if depth > 0 && names.iter().any(is_weights) {
-        return Ok(());
-    }
-    for name in names.iter().filter(|name| !is_weights(name)).map(|name| folder.join(name)) {
-        if !root.join(&name).is_dir() {
-            found.push(name);
-        } else if depth < DEEPEST {
-            collect(root, &name, found)?;
+impl SideFiles {
+    fn collect(&mut self, root: &Path, folder: &Path) -> Result<()> {
+        let (names, depth) = (names_in(&root.join(folder))?, folder.iter().count());
+        // The modules of sentence-transformers, such as 2_Dense, are part of the model.
+        let is_module = folder
+            .to_string_lossy()
+            .split_once('_')
+            .is_some_and(|(first, _)| first.parse::<u8>().is_ok());
+        let is_weights = |name: &OsString| {
+            let has_suffix = |suffix: &&str| name.as_encoded_bytes().ends_with(suffix.as_bytes());
+            !is_module && WEIGHT_SUFFIXES.iter().any(has_suffix)
+        };
+        let is_an_output = root.join(folder).join(MANIFEST).exists();
+        if depth > DEEPEST || (depth > 0 && (is_an_output || names.iter().any(is_weights))) {
+            self.left_out.push(folder.join(""));
+            return Ok(());
         }
+        for name in &names {
+            let path = folder.join(name);
+            if is_weights(name) {
+                self.left_out.push(path);
+            } else if root.join(&path).is_dir() {
+                self.collect(root, &path)?;
+            } else {
+                self.copied.push(path);
+            }
+        }
+        Ok(())
     }
-    Ok(())
 }

@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Gguf, MAGIC, Tensor, Value};
+use crate::container::checkpoint::safetensors::looks_like_safetensors;
 use crate::container::cursor::Cursor;
 use crate::container::{Problem, impostor};
 use crate::error::{Error, Result};
 use crate::format::Format;
-use crate::source::Source;
+use crate::io::Source;
 
 #[derive(Default)]
 pub struct Imatrix {
@@ -27,12 +28,13 @@ impl Imatrix {
     pub fn open(path: &Path) -> Result<Self> {
         let file = Arc::new(Source::open(path)?);
         let imatrix = if file.starts_with(MAGIC) {
-            from_gguf(&Gguf::read(file)?)
-        } else if let Some(problem) = impostor(&file) {
+            from_gguf(&Gguf::read(file.clone())?)
+        } else if let Some(problem) = impostor(&file).or(other_calibration(&file)) {
             Err(problem.into())
         } else {
             from_legacy(&file).map_err(|problem| format!("it is not a whole imatrix ({problem})"))
         };
+        file.check()?;
         let imatrix =
             imatrix.and_then(Self::checked).map_err(|problem| Error::input(path, problem))?;
         Ok(Self { path: path.into(), ..imatrix })
@@ -52,6 +54,22 @@ impl Imatrix {
             values.iter_mut().filter(|value| value.is_subnormal()).for_each(|value| *value = 0.0);
         }
         Ok(self)
+    }
+}
+
+/// Recognises the files that the neighbouring flags take.
+fn other_calibration(bytes: &[u8]) -> Option<&'static str> {
+    // An imatrix starts with small 32-bit counts, which have bytes that no text in UTF-8 has.
+    let is_printable = |byte: &u8| !byte.is_ascii_control() || byte.is_ascii_whitespace();
+    let is_text = bytes.starts_with(b"\xff\xfe") || bytes.iter().take(256).all(is_printable);
+    if looks_like_safetensors(bytes) {
+        Some("it is a safetensors file, not an imatrix; statistics go with --stats")
+    } else if is_text {
+        Some(
+            "it is a text, not an imatrix; pass it to --calibration, or make an imatrix of it with `requant calibrate MODEL TEXT -o FILE`",
+        )
+    } else {
+        None
     }
 }
 

@@ -10,7 +10,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::format::{Format, Order};
-use crate::source::{Matrix, Source};
+use crate::io::{Matrix, Source};
 pub use imatrix::Imatrix;
 pub use metadata::{Metadata, Value, WrongKind};
 pub use split::{SPLIT_KEYS, shard_metadata, shard_path};

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::metadata::{Metadata, read_string};
 use super::{Gguf, MAGIC, SPLIT_KEYS, Tensor, format_of};
-use crate::container::Problem;
 use crate::container::cursor::Cursor;
-use crate::error::{Error, Result};
-use crate::source::Source;
+use crate::container::{Fault, Problem};
+use crate::error::Result;
+use crate::io::Source;
 
 const LARGEST_HEADER: usize = 256 << 20;
 const MOST_TENSORS: usize = 1 << 20;
@@ -20,18 +20,20 @@ const LARGEST_ALIGNMENT: usize = 1 << 20;
 
 impl Gguf {
     pub fn read(file: Arc<Source>) -> Result<Self> {
-        parse(&file).map_err(|problem| Error::input(file.path(), problem))
+        parse(&file).map_err(|fault| fault.in_file(file.path()))
     }
 }
 
-fn parse(file: &Arc<Source>) -> Result<Gguf, Problem> {
+fn parse(file: &Arc<Source>) -> Result<Gguf, Fault> {
     let mut cursor = Cursor::new(file, LARGEST_HEADER);
     cursor.take(MAGIC.len())?;
     check_version(cursor.read()?)?;
     let (tensor_count, key_count) = (cursor.read()?, cursor.read()?);
     let tensor_count = cursor.bounded(tensor_count, 24, "tensors")?;
     if tensor_count > MOST_TENSORS {
-        return Err(format!("it claims {tensor_count} tensors, and the limit is {MOST_TENSORS}"));
+        return Err(
+            format!("it claims {tensor_count} tensors, and the limit is {MOST_TENSORS}").into()
+        );
     }
     let metadata = Metadata::read(&mut cursor, key_count)?;
     let alignment = alignment(&metadata)?;
@@ -77,13 +79,14 @@ fn alignment(metadata: &Metadata) -> Result<usize, Problem> {
 }
 
 /// The offset of the result still counts from the start of the data.
-fn read_tensor(cursor: &mut Cursor, file: &Arc<Source>) -> Result<Tensor, Problem> {
+fn read_tensor(cursor: &mut Cursor, file: &Arc<Source>) -> Result<Tensor, Fault> {
     let raw_name = read_string(cursor)?.to_vec();
     let name = String::from_utf8_lossy(&raw_name);
     let rank = cursor.read::<u32>()?;
     if rank > MOST_DIMENSIONS {
-        return Err(format!(
-            "tensor '{name}' claims {rank} dimensions, and the limit is {MOST_DIMENSIONS}"
+        return Err(Fault::of_tensor(
+            &name,
+            format!("claims {rank} dimensions, and the limit is {MOST_DIMENSIONS}"),
         ));
     }
     let mut shape = (0..rank)
@@ -94,26 +97,30 @@ fn read_tensor(cursor: &mut Cursor, file: &Arc<Source>) -> Result<Tensor, Proble
     if shape.iter().fold(1, |product: usize, &len| product.saturating_mul(len.max(1)))
         > MOST_WEIGHTS
     {
-        return Err(format!("tensor '{name}' claims the impossible shape {shape:?}"));
+        return Err(Fault::of_tensor(&name, format!("claims the impossible shape {shape:?}")));
     }
     let type_id = cursor.read()?;
     let format = format_of(type_id).ok_or_else(|| {
-        format!("tensor '{name}' has the unknown type {type_id}, perhaps from a fork of llama.cpp")
+        Fault::of_tensor(
+            &name,
+            format!("has the unknown type {type_id}, perhaps from a fork of llama.cpp"),
+        )
     })?;
     if !format.fits(shape[0]) {
-        return Err(format!(
-            "tensor '{name}' has rows of {}, which {format} cannot store",
-            shape[0]
+        return Err(Fault::of_tensor(
+            &name,
+            format!("has rows of {}, which {format} cannot store", shape[0]),
         ));
     }
     let offset = cursor.read::<u64>()? as usize;
     Ok(Tensor { raw_name, shape, format, file: file.clone(), shard: 0, offset })
 }
 
-fn check_tensors(tensors: &[Tensor], file_len: usize) -> Result<(), Problem> {
+fn check_tensors(tensors: &[Tensor], file_len: usize) -> Result<(), Fault> {
     let mut names = HashSet::new();
     if let Some(tensor) = tensors.iter().find(|tensor| !names.insert(&tensor.raw_name)) {
-        return Err(format!("it has the tensor '{}' twice", tensor.name()));
+        let name = tensor.name();
+        return Err(Fault::naming(&name, format!("it has the tensor '{name}' twice")));
     }
     let mut in_file_order: Vec<_> = tensors.iter().collect();
     in_file_order.sort_by_key(|tensor| (tensor.offset, tensor.weights()));
@@ -121,13 +128,14 @@ fn check_tensors(tensors: &[Tensor], file_len: usize) -> Result<(), Problem> {
     for tensor in in_file_order {
         let name = tensor.name();
         if tensor.offset < end {
-            return Err(format!("tensor '{name}' overlaps the one before it"));
+            return Err(Fault::of_tensor(&name, "overlaps the one before it"));
         }
         end = tensor.offset.saturating_add(tensor.format.bytes_for(tensor.weights()));
         if end > file_len {
-            return Err(format!(
+            let problem = format!(
                 "the file is truncated: it has {file_len} bytes, and tensor '{name}' claims up to {end}"
-            ));
+            );
+            return Err(Fault::naming(&name, problem));
         }
     }
     Ok(())

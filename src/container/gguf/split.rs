@@ -7,7 +7,8 @@ use std::sync::Arc;
 use super::{Gguf, MAGIC, Metadata, Tensor, Value};
 use crate::container::impostor;
 use crate::error::{Error, Result};
-use crate::source::Source;
+use crate::io::Source;
+use crate::io::names::strip_suffix;
 
 const NUMBER: &str = "split.no";
 const COUNT: &str = "split.count";
@@ -23,7 +24,7 @@ pub fn shard_path(stem: &Path, shard: usize, count: usize) -> PathBuf {
 
 fn stem_of(path: &Path, shard: usize, count: usize) -> Option<PathBuf> {
     let suffix = shard_path("".as_ref(), shard, count);
-    Some(path.to_str()?.strip_suffix(suffix.to_str()?)?.into())
+    strip_suffix(path.as_os_str(), suffix.to_str()?).map(Into::into)
 }
 
 /// Only the first shard has the model's keys, but each has to know its own alignment.

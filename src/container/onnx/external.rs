@@ -1,12 +1,12 @@
 //! Finds the files that hold a model's external data.
 
 use std::collections::BTreeMap;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path};
 use std::sync::Arc;
 
 use super::Span;
 use crate::container::Problem;
-use crate::source::Source;
+use crate::io::Source;
 
 /// The `external_data` entries of a tensor.
 #[derive(Default)]
@@ -78,7 +78,7 @@ impl<'a> DataFiles<'a> {
         Source::open(&path).map_err(|error| format!("is unusable: {error}"))
     }
 
-    pub fn paths_and_sizes(&self) -> Vec<(PathBuf, u64)> {
-        self.opened.values().map(|source| (source.path().into(), source.len() as u64)).collect()
+    pub fn sources(&self) -> Vec<Arc<Source>> {
+        self.opened.values().cloned().collect()
     }
 }

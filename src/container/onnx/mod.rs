@@ -12,10 +12,9 @@ mod tensor;
 mod wire;
 mod write;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::source::{Source, Span};
+use crate::io::{Source, Span};
 pub use read::looks_like_onnx;
 pub use rope::Fill;
 pub use tensor::{Data, DataType, Tensor};
@@ -28,8 +27,8 @@ type Unknown = Vec<Span>;
 
 pub struct Onnx {
     pub file: Arc<Source>,
-    /// The files of its external data, with their sizes.
-    pub data_files: Vec<(PathBuf, u64)>,
+    /// The files of its external data.
+    pub data_files: Vec<Arc<Source>>,
     pub model: Model,
 }
 

@@ -7,8 +7,8 @@ use super::external::{DataFiles, Reference};
 use super::wire::Value::{Bytes, Fixed32, Varint};
 use super::wire::{Field, Wire};
 use super::*;
-use crate::container::Problem;
-use crate::error::{Error, Result};
+use crate::container::{Fault, Problem};
+use crate::error::Result;
 
 /// Protobuf's own readers stop at 100 levels of messages, which is about this many of graphs.
 const DEEPEST_GRAPH: usize = 32;
@@ -27,8 +27,8 @@ impl Onnx {
         let data_files = DataFiles::new(file.path());
         let mut parser =
             Parser { file: &file, data_files, depth: 0, messages: 0, fields: 0, released: 0 };
-        let model = parser.model().map_err(|problem| Error::input(file.path(), problem))?;
-        let data_files = parser.data_files.paths_and_sizes();
+        let model = parser.model().map_err(|fault| fault.in_file(file.path()))?;
+        let data_files = parser.data_files.sources();
         Ok(Self { file, data_files, model })
     }
 }
@@ -44,7 +44,7 @@ struct Parser<'a> {
 }
 
 /// Whether a field was understood. If not, it is kept as it is.
-type Known = Result<bool, Problem>;
+type Known = Result<bool, Fault>;
 
 impl Parser<'_> {
     /// Offers each field of a message to `take`, and returns those that it left.
@@ -52,7 +52,7 @@ impl Parser<'_> {
         &mut self,
         range: Range<usize>,
         mut take: impl FnMut(&mut Self, &Field) -> Known,
-    ) -> Result<Unknown, Problem> {
+    ) -> Result<Unknown, Fault> {
         self.messages += 1;
         let (mut wire, mut unknown) = (Wire::new(self.file, range), Vec::new());
         while let Some(field) = wire.field()? {
@@ -60,7 +60,8 @@ impl Parser<'_> {
             if self.messages > MOST_MESSAGES || self.fields > MOST_FIELDS {
                 return Err(format!(
                     "it passes the limit of {MOST_MESSAGES} messages or {MOST_FIELDS} fields"
-                ));
+                )
+                .into());
             }
             if !take(self, &field)? {
                 self.keep(&mut unknown, &field);
@@ -85,7 +86,7 @@ impl Parser<'_> {
         text.map(Into::into).map_err(|_| format!("the name at byte {} is not UTF-8", range.start))
     }
 
-    fn model(&mut self) -> Result<Model, Problem> {
+    fn model(&mut self) -> Result<Model, Fault> {
         let (mut model, mut graphs) = (Model::default(), 0);
         model.unknown = self.message(0..self.file.len(), |parser, field| {
             match (field.number, &field.value) {
@@ -105,7 +106,7 @@ impl Parser<'_> {
         Ok(model)
     }
 
-    fn opset(&mut self, range: &Range<usize>) -> Result<Opset, Problem> {
+    fn opset(&mut self, range: &Range<usize>) -> Result<Opset, Fault> {
         let mut opset = Opset::default();
         opset.unknown = self.message(range.clone(), |parser, field| {
             match (field.number, &field.value) {
@@ -118,7 +119,7 @@ impl Parser<'_> {
         Ok(opset)
     }
 
-    fn function(&mut self, range: &Range<usize>) -> Result<Function, Problem> {
+    fn function(&mut self, range: &Range<usize>) -> Result<Function, Fault> {
         let mut nodes = Vec::new();
         let unknown = self.message(range.clone(), |parser, field| {
             let (7, Bytes(range)) = (field.number, &field.value) else { return Ok(false) };
@@ -128,10 +129,10 @@ impl Parser<'_> {
         Ok(Function { nodes, unknown })
     }
 
-    fn graph(&mut self, range: &Range<usize>) -> Result<Graph, Problem> {
+    fn graph(&mut self, range: &Range<usize>) -> Result<Graph, Fault> {
         self.depth += 1;
         if self.depth > DEEPEST_GRAPH {
-            return Err(format!("its graphs nest more than {DEEPEST_GRAPH} deep"));
+            return Err(format!("its graphs nest more than {DEEPEST_GRAPH} deep").into());
         }
         let mut graph = Graph::default();
         graph.unknown = self.message(range.clone(), |parser, field| {
@@ -150,7 +151,7 @@ impl Parser<'_> {
         Ok(graph)
     }
 
-    fn value_info(&mut self, range: &Range<usize>) -> Result<ValueInfo, Problem> {
+    fn value_info(&mut self, range: &Range<usize>) -> Result<ValueInfo, Fault> {
         let mut name = String::new();
         let unknown = self.message(range.clone(), |parser, field| {
             let (1, Bytes(range)) = (field.number, &field.value) else { return Ok(false) };
@@ -160,7 +161,7 @@ impl Parser<'_> {
         Ok(ValueInfo { name, unknown })
     }
 
-    fn node(&mut self, range: &Range<usize>) -> Result<Node, Problem> {
+    fn node(&mut self, range: &Range<usize>) -> Result<Node, Fault> {
         let mut node = Node::default();
         node.unknown = self.message(range.clone(), |parser, field| {
             match (field.number, &field.value) {
@@ -177,7 +178,7 @@ impl Parser<'_> {
         Ok(node)
     }
 
-    fn attribute(&mut self, range: &Range<usize>) -> Result<Attribute, Problem> {
+    fn attribute(&mut self, range: &Range<usize>) -> Result<Attribute, Fault> {
         let mut attribute = Attribute::default();
         attribute.unknown = self.message(range.clone(), |parser, field| {
             match (field.number, &field.value) {
@@ -214,7 +215,7 @@ impl Parser<'_> {
         field.value.for_each_integer(self.file, |value| values.push(value))
     }
 
-    fn sparse_tensor(&mut self, range: &Range<usize>) -> Result<SparseTensor, Problem> {
+    fn sparse_tensor(&mut self, range: &Range<usize>) -> Result<SparseTensor, Fault> {
         let mut sparse = SparseTensor::default();
         sparse.unknown = self.message(range.clone(), |parser, field| {
             match (field.number, &field.value) {
@@ -227,7 +228,7 @@ impl Parser<'_> {
         Ok(sparse)
     }
 
-    fn tensor(&mut self, range: &Range<usize>) -> Result<Tensor, Problem> {
+    fn tensor(&mut self, range: &Range<usize>) -> Result<Tensor, Fault> {
         let mut tensor = Tensor { id: range.start, ..Tensor::default() };
         let (mut dimensions, mut typed, mut raw) = (Vec::new(), Vec::new(), None);
         let (mut reference, mut is_external) = (Reference::default(), false);
@@ -251,17 +252,19 @@ impl Parser<'_> {
         if tensor.shape.iter().fold(1, |product: usize, &len| product.saturating_mul(len.max(1)))
             > MOST_ELEMENTS
         {
-            return Err(format!("tensor '{name}' claims the impossible shape {dimensions:?}"));
+            return Err(Fault::of_tensor(
+                name,
+                format!("claims the impossible shape {dimensions:?}"),
+            ));
         }
         if is_external {
             let resolved = self.data_files.resolve(&reference, tensor.raw_len());
-            raw =
-                Some(resolved.map_err(|problem| {
-                    format!("the external data of tensor '{name}' {problem}")
-                })?);
+            raw = Some(resolved.map_err(|problem| {
+                Fault::naming(name, format!("the external data of tensor '{name}' {problem}"))
+            })?);
         }
         if raw.as_ref().zip(tensor.raw_len()).is_some_and(|(raw, len)| raw.range.len() != len) {
-            return Err(format!("tensor '{name}' does not hold the values that its shape claims"));
+            return Err(Fault::of_tensor(name, "does not hold the values that its shape claims"));
         }
         tensor.data = raw.map_or(Data::Typed(typed), Data::Raw);
 
@@ -277,7 +280,7 @@ impl Parser<'_> {
         &mut self,
         range: &Range<usize>,
         reference: &mut Reference,
-    ) -> Result<(), Problem> {
+    ) -> Result<(), Fault> {
         let (mut key, mut value) = (String::new(), String::new());
         self.message(range.clone(), |parser, field| {
             match (field.number, &field.value) {

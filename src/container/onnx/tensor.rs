@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::rope::Rope;
 use super::wire::{Value, Wire};
 use super::{Span, Unknown, ValueInfo};
-use crate::container::Problem;
+use crate::container::{Fault, Problem};
 use crate::format::{Format, Precision};
-use crate::source::Source;
+use crate::io::Source;
 
 #[derive(Clone, Default)]
 pub struct Tensor {
@@ -130,7 +130,7 @@ impl Tensor {
     }
 
     /// Its values as `raw_data` would hold them, for a type of at most 32 bits.
-    pub fn raw(&self) -> Result<Span, Problem> {
+    pub fn raw(&self) -> Result<Span, Fault> {
         let span = match &self.data {
             Data::Raw(span) => span.clone(),
             Data::Typed(fields) => {
@@ -139,9 +139,9 @@ impl Tensor {
             Data::Planned { .. } => unreachable!("plans read only the source's tensors"),
         };
         if Some(span.range.len()) != self.raw_len() {
-            return Err(format!(
-                "tensor '{}' does not hold the values that its shape claims",
-                self.name
+            return Err(Fault::of_tensor(
+                &self.name,
+                "does not hold the values that its shape claims",
             ));
         }
         Ok(span)

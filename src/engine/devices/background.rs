@@ -24,8 +24,7 @@ thread_local! {
 
 pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
     let thread = thread::Builder::new().name("driver".into()).spawn(work);
-    let thread =
-        thread.map_err(|error| Error::Internal(format!("cannot start a thread: {error}")))?;
+    let thread = thread.map_err(Error::no_thread)?;
     UNFINISHED.with_borrow_mut(|Unfinished(threads)| {
         threads.retain(|thread| !thread.is_finished());
         threads.push(thread);

@@ -11,7 +11,7 @@ use super::*;
 use crate::engine::devices::{Candidate, Device, Role};
 use crate::engine::queue::Queue;
 use crate::engine::tiles::TileReader;
-use crate::engine::{Later, Progress, Run};
+use crate::engine::{Demand, Later, Progress, Run};
 use crate::feedback::Feedback;
 use crate::gpu::Gpu;
 use crate::testing::adapter;
@@ -240,6 +240,10 @@ impl Later for Blocks {
 
     fn fingerprint(&self) -> u64 {
         0
+    }
+
+    fn demand(&self, _: usize) -> Demand {
+        Demand::default()
     }
 
     fn run(&self, run: &mut Run) -> Result<()> {

@@ -13,15 +13,13 @@ use tempfile::TempDir;
 
 use super::devices::Gpus;
 use super::workers::Crew;
-use super::{
-    Destination, Encoding, OnProgress, Outcome, OutputFile, RowScales, Task, Work, run_with,
-};
+use super::{Destination, Encoding, OnProgress, Outcome, RowScales, Task, Work, run_with};
 use crate::chunk::Chunk;
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::Format::{self, *};
 use crate::format::Order;
-use crate::source::{Matrix, Source};
+use crate::io::{Matrix, OutputFile, Source};
 use crate::testing::{awkward_importance, awkward_weights, encode_on};
 
 const EARLIER: &[u8] = b"an earlier output";

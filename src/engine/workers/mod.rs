@@ -13,14 +13,14 @@ use super::forecast::{Forecast, Pace};
 use super::kernels::kernels_of;
 use super::measure::{Peaks, is_measured};
 use super::queue::{Piece, Queue};
-use super::staged::StagedFile;
 use super::tiles::TileReader;
-use super::{OnProgress, Outcome, Progress, Task, Work};
+use super::{Meter, OnProgress, Outcome, Stage, Task, Work};
 use crate::chunk::Chunk;
 use crate::cpu::Cpu;
 use crate::error::{Error, Result, catch_panic};
 use crate::format::RowScale;
 use crate::gpu::Gpu;
+use crate::io::StagedFile;
 use crate::seconds::Seconds;
 pub use on_gpu::GPU_SLOTS;
 use on_gpu::Station;
@@ -46,9 +46,7 @@ pub struct Run<'a> {
     crew: &'a Crew<'a>,
     files: &'a [StagedFile],
     row_scales: Vec<Vec<Arc<[RowScale]>>>,
-    on_progress: OnProgress<'a>,
-    total_bytes: u64,
-    done_bytes: AtomicU64,
+    pub meter: Meter<'a>,
     /// The planned tasks are done. Later ones have reported their progress while being measured.
     is_late: bool,
     redone_blocks: AtomicU64,
@@ -72,17 +70,12 @@ impl Crew<'_> {
             let passes = if is_measured(task) { 2 } else { 1 };
             passes * task.matrix.format.bytes_for(task.matrix.weights()) as u64
         };
+        let total_bytes = tasks.iter().map(bytes_read).chain(later.as_ref().map(|it| it.bytes()));
         let mut run = Run {
             crew: self,
             files,
             row_scales: Vec::new(),
-            on_progress,
-            total_bytes: tasks
-                .iter()
-                .map(bytes_read)
-                .chain(later.as_ref().map(|it| it.bytes()))
-                .sum(),
-            done_bytes: AtomicU64::new(0),
+            meter: Meter::new(on_progress, total_bytes.sum()),
             is_late: false,
             redone_blocks: AtomicU64::new(0),
             seconds: Mutex::default(),
@@ -123,13 +116,6 @@ impl<'a> Run<'a> {
         Some(gpu)
     }
 
-    /// Reports this much more progress, and fails if the answer is to stop.
-    pub fn advance(&self, bytes: u64) -> Result<()> {
-        let done = self.done_bytes.fetch_add(bytes, Relaxed) + bytes;
-        let flow = (self.on_progress)(Progress { done, total: self.total_bytes });
-        flow.continue_value().ok_or(Error::Interrupted)
-    }
-
     fn measure(&self, tasks: &[Task]) -> Peaks {
         let (peaks, queue) = (Peaks::new(tasks), Queue::new(tasks, is_measured));
         let work = || {
@@ -140,7 +126,8 @@ impl<'a> Run<'a> {
             }
             Ok(())
         };
-        thread::scope(|scope| self.spawn(scope, "cpu", self.crew.threads, work));
+        let threads = self.crew.threads.min(queue.most_pieces());
+        thread::scope(|scope| self.spawn(scope, "cpu", threads, work));
         peaks
     }
 
@@ -154,7 +141,8 @@ impl<'a> Run<'a> {
         let forecast = Forecast::new(&self.cpu_pace, self.crew.threads, repeats, sizes);
         let shared = SharedQueue { queue, forecast };
         thread::scope(|scope| {
-            let threads = if is_alone { 0 } else { self.crew.threads };
+            let pieces = for_cpu.most_pieces() + shared.queue.most_pieces();
+            let threads = if is_alone { 0 } else { self.crew.threads.min(pieces) };
             self.spawn(scope, "cpu", threads, || self.work_on_cpu(&for_cpu, &shared));
             self.fail_on(self.drive_gpus(&shared));
         });
@@ -170,9 +158,7 @@ impl<'a> Run<'a> {
         let guarded = move || self.fail_on(catch_panic(work).map_err(Error::Internal).flatten());
         let spawn = |_| thread::Builder::new().name(name.into()).spawn_scoped(scope, guarded);
         let spawned = (0..count).map(spawn).try_for_each(|thread| thread.map(drop));
-        self.fail_on(
-            spawned.map_err(|error| Error::Internal(format!("cannot start a thread: {error}"))),
-        );
+        self.fail_on(spawned.map_err(Error::no_thread));
     }
 
     fn fail_on(&self, result: Result<()>) {
@@ -204,7 +190,10 @@ impl<'a> Run<'a> {
     }
 
     fn report(&self, piece: &Piece) -> Result<()> {
-        self.advance(if self.is_late { 0 } else { piece.source_bytes() as u64 })
+        // There is no point in encoding the rest of an input that has changed.
+        piece.task.matrix.source.check()?;
+        let bytes = if self.is_late { 0 } else { piece.source_bytes() as u64 };
+        self.meter.advance(Stage::Encoding, bytes)
     }
 
     fn work_on_cpu(&self, own: &Queue, shared: &SharedQueue) -> Result<()> {

@@ -5,6 +5,7 @@ use rayon::prelude::*;
 use super::layout::stored_format;
 use super::modules::{self, Kind};
 use super::settings::Settings;
+use crate::container::Fault;
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::error::{Error, Result};
 use crate::examine::{Trial, sample_rows};
@@ -33,10 +34,11 @@ pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choi
     let blame = |problem: String| Error::input(&model.path, problem);
     let mut choices = Vec::new();
     for tensor in &model.tensors {
-        let (meaning, reason) = match decide(tensor, settings).map_err(blame)? {
-            Ok((meaning, reason)) => (Some(meaning), reason),
-            Err(reason) => (None, reason),
-        };
+        let (meaning, reason) =
+            match decide(tensor, settings).map_err(|fault| fault.in_file(&model.path))? {
+                Ok((meaning, reason)) => (Some(meaning), reason),
+                Err(reason) => (None, reason),
+            };
         let quantized = meaning.zip(tensor.dtype.precision()).and_then(|(meaning, precision)| {
             let format = stored_format(meaning.scheme, settings.layout, precision)?;
             Some(Quantized { type_name: meaning.name(), scheme: meaning.scheme, format })
@@ -55,7 +57,7 @@ pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choi
         ));
     }
     let Settings { layout, effort, .. } = *settings;
-    check_groups(&choices, layout).map_err(blame)?;
+    check_groups(&choices, layout).map_err(|fault| fault.in_file(&model.path))?;
     choices.par_iter_mut().try_for_each(|choice| pick_by_error(choice, layout, effort))?;
     check_experts(&choices, layout).map_err(blame)?;
     Ok(choices)
@@ -65,7 +67,7 @@ pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choi
 fn decide(
     tensor: &Tensor,
     settings: &Settings,
-) -> Result<Result<(Meaning, String), String>, String> {
+) -> Result<Result<(Meaning, String), String>, Fault> {
     let kind = modules::kind_of(tensor);
     if let Kind::Kept(reason) = kind {
         return Ok(Err(reason.into()));
@@ -84,9 +86,9 @@ fn decide(
     let chosen = by_flag.or_else(|| settings.recipe.choose(&tensor.name, &tensor.shape));
     Ok(match chosen.unwrap_or((Some(settings.base), "the type".into())) {
         (Some(meaning), _) if kind == Kind::FusedExperts && meaning.scheme.weights().is_some() => {
-            return Err(format!(
-                "tensor '{}' holds fused experts, which no loader reads quantized; --exclude experts quantizes the rest",
-                tensor.name
+            return Err(Fault::of_tensor(
+                &tensor.name,
+                "holds fused experts, which no loader reads quantized; --exclude experts quantizes the rest",
             ));
         }
         (Some(meaning), reason) if meaning.scheme.weights().is_some() => Ok((meaning, reason)),
@@ -116,7 +118,7 @@ fn row_unit(Quantized { scheme, format, .. }: Quantized) -> usize {
     }
 }
 
-fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), String> {
+fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), Fault> {
     let quantized = || choices.iter().filter_map(|choice| Some((choice.tensor, choice.quantized?)));
     // The blocks of bitsandbytes run on from one row into the next.
     let length = |tensor: &Tensor| {
@@ -140,13 +142,14 @@ fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), String> {
         Some(size) => format!("--block-size {size} divides every layer"),
         None => "--per-channel fits every layer".into(),
     };
-    Err(format!(
+    let problem = format!(
         "groups of {} do not divide the {} {} of tensor '{}'; {remedy}",
         row_unit(misfit),
         length(tensor),
         if layout == Layout::BitsAndBytes { "weights" } else { "columns" },
         tensor.name
-    ))
+    );
+    Err(Fault::naming(&tensor.name, problem))
 }
 
 fn pick_by_error(choice: &mut Choice, layout: Layout, effort: Effort) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Lays out the new checkpoint: shards, index, config and side files.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
@@ -9,10 +10,10 @@ use super::layout::Draft;
 use super::modules::{fused_name, module_of};
 use super::stored::Stored;
 use crate::container::checkpoint::{CONFIG, Checkpoint, json, safetensors};
-use crate::engine::{Destination, OutputFile, Task, Work};
+use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
 use crate::format::Scaling;
-use crate::source::{Source, Span};
+use crate::io::{OutputFile, Source, Span};
 
 /// Settles where each part goes. The work lacks only the tasks for the tensors.
 pub fn work(
@@ -21,25 +22,25 @@ pub fn work(
     side_files: &[PathBuf],
     folder: &Path,
 ) -> Result<Work> {
-    let mut work =
-        Work { folders: vec![folder.into()], inputs: vec![model.path.clone()], ..Work::default() };
+    let mut work = Work { folders: vec![folder.into()], ..Work::default() };
     let is_private = draft.single_file.is_some();
     let mut places = BTreeMap::new();
     for tensors in draft.tensors.chunk_by_mut(|a, b| is_private || a.tensor.shard == b.tensor.shard)
     {
         let shard = &model.shards[tensors[0].tensor.shard];
-        let name = draft.single_file.as_ref().unwrap_or(&shard.name);
+        let name = draft.single_file.as_ref().map_or(&*shard.name, OsStr::new);
         let mut parts: Vec<_> = tensors.iter_mut().flat_map(|stored| &mut stored.parts).collect();
         let headers: Vec<_> =
             parts.iter().map(|part| (&*part.name, part.dtype, &*part.shape)).collect();
         let layout = safetensors::lay_out(shard.metadata.as_ref(), &headers);
         for (part, offset) in parts.iter_mut().zip(layout.offsets) {
             part.destination = Destination { file: work.files.len(), offset };
-            if places.insert(part.name.clone(), name).is_some() {
+            if places.insert(part.name.clone(), name.to_string_lossy()).is_some() {
                 return Err(Error::input(
                     &model.path,
                     format!("it already has a tensor '{}'", part.name),
-                ));
+                )
+                .in_tensor(&part.name));
             }
         }
         work.files.push(OutputFile {
@@ -48,7 +49,8 @@ pub fn work(
         });
     }
 
-    let mut documents = draft.documents.clone();
+    let mut documents: Vec<(OsString, _)> =
+        draft.documents.iter().map(|(name, document)| (name.into(), document.clone())).collect();
     if let Some(index) = model.index.as_ref().filter(|_| !is_private) {
         let total_size: u64 = draft.tensors.iter().map(|stored| stored.describe().bytes).sum();
         documents.push((
@@ -64,6 +66,8 @@ pub fn work(
     }
     for (name, source) in side_files.iter().zip(model.folder.iter().cycle()) {
         let bytes = Span::whole(Source::open(&source.join(name))?);
+        work.inputs.push(bytes.source.path().into());
+        work.sources.push(bytes.source.clone());
         let destination = Destination { file: work.files.len(), offset: 0 };
         work.files.push(OutputFile::new(folder.join(name), bytes.range.len() as u64, Vec::new()));
         work.tasks.push(Task::copy(name.display().to_string(), bytes, destination));

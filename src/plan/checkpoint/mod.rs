@@ -10,7 +10,8 @@ mod stored;
 
 use std::path::{Path, PathBuf};
 
-use super::{Options, Output, Part, has_model_extension, output_name, with_type};
+use super::paths::{has_model_extension, output_name, with_type};
+use super::{Options, Output, Part};
 use crate::calibrate::Calibration;
 use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
@@ -31,7 +32,7 @@ pub fn plan(
     let settings = Settings::new(model, type_name, options)?;
     let path = output_folder(model, output, is_parent, settings.type_name)?;
     let side_files = model.side_files()?;
-    modules::check_source(model, &side_files)
+    modules::check_source(model, &side_files.copied)
         .map_err(|problem| Error::input(&model.path, problem))?;
 
     let choices = choice::choose(model, &settings)?;
@@ -44,8 +45,9 @@ pub fn plan(
             "the source has no config.json, so the new one holds only how it was quantized".into(),
         );
     }
+    warnings.extend(warning_of_left_out(model, &side_files.left_out, &path));
     let tensors = draft.tensors.iter().map(Stored::describe).collect();
-    let mut work = files::work(model, &mut draft, &side_files, &path)?;
+    let mut work = files::work(model, &mut draft, &side_files.copied, &path)?;
     let steps = needs.take_steps(&mut draft.tensors);
     work.tasks.extend(files::tasks(&draft.tensors)?);
     let output = Output {
@@ -56,6 +58,21 @@ pub fn plan(
         ..Output::new(&work.files, settings.type_name.into(), tensors)
     };
     Ok(Part { work, steps, output, warnings })
+}
+
+/// An earlier run may have put `output` itself among them.
+fn warning_of_left_out(model: &Checkpoint, left_out: &[PathBuf], output: &Path) -> Option<String> {
+    let root = model.folder.as_ref()?;
+    let is_output =
+        |name: &PathBuf| root.join(name).canonicalize().ok() == output.canonicalize().ok();
+    let others = left_out.iter().filter(|name| !output.exists() || !is_output(name));
+    let names: Vec<_> = others.map(|name| name.display().to_string()).collect();
+    (!names.is_empty()).then(|| {
+        format!(
+            "left out of the new checkpoint: {}; copy any that are not just its weights in another format",
+            names.join(", ")
+        )
+    })
 }
 
 fn output_folder(

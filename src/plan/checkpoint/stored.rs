@@ -9,9 +9,9 @@ use crate::engine::{Destination, Encoding, RowScales, Task};
 use crate::error::Result;
 use crate::examine::{has_tensor_scale, peak, tensor_scale};
 use crate::format::{Code, Field, Format, Order, Packing, Plane, Precision, Rounded};
+use crate::io::{Matrix, Span};
 use crate::plan::PlannedTensor;
 use crate::scheme::Scheme;
-use crate::source::{Matrix, Span};
 
 pub struct Stored {
     pub tensor: Tensor,

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use super::choice::Choice;
 use crate::calibrate::{Calibration, Statistics};
-use crate::engine::{Task, hash_of};
+use crate::engine::Task;
 use crate::error::Result;
+use crate::io::hash_of;
 use crate::plan::schedule::{Step, warning_if_scarce};
 
 /// Turns those of `tasks` that calibration improves into steps.
@@ -39,6 +40,7 @@ fn step(gets_feedback: bool, task: Task) -> Step {
         name: task.name.clone(),
         reads: vec![(task.name.clone(), gets_feedback)],
         bytes: task.matrix.bytes() as u64,
+        memory: 0,
         fingerprint: hash_of((&task.matrix, task.encodings[0].to)),
         tasks: Box::new(move |statistics: &Statistics| {
             let (inputs, mut task) = (&statistics[&task.name], task.clone());

@@ -6,8 +6,8 @@ use super::recipe::Decision;
 use crate::container::gguf::{Tensor, TensorHeader};
 use crate::engine::{Destination, Encoding, Task};
 use crate::error::{Error, Result};
+use crate::io::Matrix;
 use crate::plan::PlannedTensor;
-use crate::source::Matrix;
 
 pub struct Choice<'a> {
     pub tensor: &'a Tensor,
@@ -32,6 +32,13 @@ impl Choice<'_> {
         self.is_conversion() && self.tensor.format.is_quantized()
     }
 
+    /// Its format would ruin it without an imatrix entry, and it has none.
+    pub fn lacks_importance(&self, file_type: FileType) -> bool {
+        file_type.needs_importance_for(self.decision.format)
+            && !matches!(Role::of(&self.tensor.name()), Role::Embedding | Role::Output)
+            && self.importance().is_none()
+    }
+
     pub fn check(
         &self,
         file_type: FileType,
@@ -39,13 +46,11 @@ impl Choice<'_> {
         ignores_overrides: bool,
     ) -> Result<()> {
         let (name, from, to) = (self.tensor.name(), self.tensor.format, self.decision.format);
-        let needs_importance = file_type.needs_importance_for(to)
-            && !matches!(Role::of(&name), Role::Embedding | Role::Output);
         let problem = if self.requantizes() && !allows_requantizing {
             format!(
                 "tensor '{name}' is already {from}; start from an F32, F16 or BF16 model, or pass --allow-requantize"
             )
-        } else if needs_importance && self.importance().is_none() {
+        } else if self.lacks_importance(file_type) {
             // The suggestion may be pasted into a shell, so it takes no other character from a model.
             let pattern = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '_', ".");
             let remedy = match &*self.decision.reason {
@@ -63,7 +68,7 @@ impl Choice<'_> {
         } else {
             return Ok(());
         };
-        Err(Error::input(self.tensor.file.path(), problem))
+        Err(Error::input(self.tensor.file.path(), problem).in_tensor(&name))
     }
 
     pub fn header(&self) -> TensorHeader<'_> {

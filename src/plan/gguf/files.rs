@@ -4,8 +4,9 @@ use std::path::Path;
 
 use super::choice::Choice;
 use crate::container::gguf::{Gguf, Metadata, lay_out, shard_metadata, shard_path};
-use crate::engine::{Destination, OutputFile, Work};
+use crate::engine::{Destination, Work};
 use crate::error::{Error, Result};
+use crate::io::{OutputFile, check_takes_several_files};
 use crate::plan::Options;
 
 /// For a split, `path` is only the start of each shard's name.
@@ -38,14 +39,13 @@ pub fn lay_out_files(
     } else {
         path.into()
     };
-    let count = shards.len();
+    let (count, is_split) = (shards.len(), options.keep_split || shards.len() > 1);
+    if is_split {
+        check_takes_several_files(path)?;
+    }
     // The first shard is the one that programs open, so it is committed last.
     for (shard, part) in shards.into_iter().enumerate().rev() {
-        let path = if options.keep_split || count > 1 {
-            shard_path(&stem, shard, count)
-        } else {
-            path.into()
-        };
+        let path = if is_split { shard_path(&stem, shard, count) } else { path.into() };
         let headers: Vec<_> = part.iter().map(Choice::header).collect();
         let layout = lay_out(
             &shard_metadata(metadata, shard, count, choices.len()),

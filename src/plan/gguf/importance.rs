@@ -78,7 +78,7 @@ impl Importance {
                 let problem = format!(
                     "it was made for another model: it has {found} values for tensor '{name}', which needs {needed}"
                 );
-                Err(Error::input(&self.imatrix.path, problem))
+                Err(Error::input(&self.imatrix.path, problem).in_tensor(&name))
             }
             _ => Ok(None),
         }

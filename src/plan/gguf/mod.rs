@@ -10,16 +10,19 @@ mod override_kv;
 mod prune;
 mod recipe;
 mod target;
+pub mod typical;
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
+use super::recipe_file::RECIPE;
 use super::{Options, Output, Part, output_file, some_of};
 use crate::calibrate::Calibration;
 use crate::container::gguf::{Gguf, Metadata, SPLIT_KEYS, Tensor, Value};
-use crate::engine::OutputFile;
+use crate::engine::OnProgress;
 use crate::error::{Error, Result};
+use crate::io::OutputFile;
 use choice::Choice;
 use file_type::FileType;
 use importance::Importance;
@@ -33,6 +36,7 @@ pub fn plan(
     output: Option<&Path>,
     options: &Options,
     calibration: Option<&Calibration>,
+    on_progress: OnProgress,
 ) -> Result<Part> {
     let file_type = FileType::from_name(type_name)?;
     let input = model.shards[0].path();
@@ -53,7 +57,7 @@ pub fn plan(
     }
     let mut choices = choose(&tensors, &mut recipe, importance.as_ref(), file_type, options)?;
     if let Some(target) = &target {
-        target.meet(&mut choices, |choices| {
+        target.meet(&mut choices, on_progress, |choices| {
             let work = files::lay_out_files(model, &metadata, choices, input, options)?;
             Ok(work.files.iter().map(|file| file.len).sum())
         })?;
@@ -91,13 +95,16 @@ pub fn plan(
     let mut output = Output::new(&work.files, file_type.name(), tensors);
     warnings.extend(target.and_then(|target| target.warning(&output)));
     if let Some(path) = &options.save_recipe {
-        let absolute = |path| std::path::absolute(path).ok();
-        if work.files.iter().any(|file| absolute(&file.path) == absolute(path)) {
-            return Err(Error::Usage(
-                "--save-recipe names the model's own file; choose another".into(),
-            ));
+        let saved = recipe.pinning(&choices)?;
+        work.files.push(OutputFile::holding(path, saved.into()).of_kind(RECIPE));
+        if !choices.iter().any(Choice::is_conversion) {
+            warnings.push("no tensor is converted, so the saved recipe chooses nothing".into());
         }
-        work.files.push(OutputFile::holding(path, recipe.pinning(&choices).into()));
+        let absolute = |path| std::path::absolute(path).ok();
+        if work.files.iter().filter(|file| absolute(&file.path) == absolute(path)).count() > 1 {
+            let problem = "--save-recipe names the model's own file; choose another";
+            return Err(Error::Usage(problem.into()));
+        }
     }
     output.recipe = Some(recipe.name);
     Ok(Part { work, steps, output, warnings })
@@ -162,11 +169,26 @@ fn choose<'a>(
         let mut choice = Choice { tensor, shape, decision: recipe.decide(tensor), entry: None };
         if choice.is_conversion() || (choice.decision.is_open && options.has_target()) {
             choice.entry = importance.map(|it| it.of(tensor)).transpose()?.flatten();
+            if importance.is_none() && choice.lacks_importance(file_type) {
+                return Err(needs_imatrix(file_type, &choice));
+            }
             choice.check(file_type, options.allow_requantize, recipe.ignores_overrides())?;
         }
         Ok(choice)
     };
     tensors.iter().map(choose).collect()
+}
+
+fn needs_imatrix(file_type: FileType, Choice { tensor, decision, .. }: &Choice) -> Error {
+    let name = tensor.name();
+    let needer = match file_type.needs_imatrix() {
+        true => file_type.name(),
+        false => format!("{} for tensor '{name}'", decision.format),
+    };
+    let problem = format!(
+        "{needer} needs an imatrix; make one with `requant calibrate MODEL TEXT -o imatrix.gguf` and add --imatrix imatrix.gguf, or do both at once with --calibration TEXT"
+    );
+    Error::input(tensor.file.path(), problem).in_tensor(&name)
 }
 
 /// A few names of the tensors that pass a test, if any do.

@@ -3,20 +3,15 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use crate::container::onnx::{Fill, Model, Onnx, lay_out};
-use crate::engine::{Destination, OutputFile, Task, Work};
+use crate::container::onnx::{Fill, Model, lay_out};
+use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
+use crate::io::{OutputFile, check_takes_several_files};
 
 const LARGEST_PROTOBUF: usize = i32::MAX as usize;
 
 /// The destinations of `tasks` come in as the numbers of planned tensors.
-pub fn work(
-    source: &Onnx,
-    model: &Model,
-    mut tasks: Vec<Task>,
-    path: &Path,
-    external_data: bool,
-) -> Result<Work> {
+pub fn work(model: &Model, mut tasks: Vec<Task>, path: &Path, external_data: bool) -> Result<Work> {
     let refuse = |problem: &str| Error::write(path)(std::io::Error::other(problem));
     let inline = (!external_data)
         .then(|| lay_out(model, None).0)
@@ -24,6 +19,7 @@ pub fn work(
     let ropes = if let Some(rope) = inline {
         vec![(path.to_path_buf(), rope)]
     } else {
+        check_takes_several_files(path)?;
         let data_path = path.with_added_extension("data");
         let data_name = data_path.file_name().and_then(|name| name.to_str());
         let (rope, data) =
@@ -47,16 +43,10 @@ pub fn work(
         }
         let literals =
             rope.literals.into_iter().map(|(offset, bytes)| (offset as u64, bytes)).collect();
-        files.push(OutputFile { path, len: rope.len as u64, literals, is_private: false });
+        files.push(OutputFile { literals, ..OutputFile::new(path, rope.len as u64, Vec::new()) });
     }
 
     tasks.iter_mut().flat_map(Task::destinations_mut).for_each(|it| *it = places[&it.file]);
     tasks.extend(copies);
-    let data_files = source.data_files.iter().map(|(path, _)| path.clone());
-    Ok(Work {
-        inputs: data_files.chain([source.file.path().into()]).collect(),
-        files,
-        tasks,
-        ..Work::default()
-    })
+    Ok(Work { files, tasks, ..Work::default() })
 }

@@ -6,6 +6,7 @@ use super::rewrite::{Refusal, Rewriter};
 use super::saturation::{UINT8_OFFSET, codes_can_saturate, range_can_saturate};
 use super::settings::Op;
 use super::store::{Lines, Scaling};
+use crate::container::Fault;
 use crate::container::onnx::scope::Scope;
 use crate::container::onnx::{DataType, Node};
 use crate::format::{Format, Order, RowScale};
@@ -35,10 +36,8 @@ impl Rewriter<'_> {
 
         let data = weight.tensor.raw().map_err(Refusal::Fatal)?;
         if weight.dequantizer.scales.iter().any(|scale| !scale.is_finite()) {
-            return Err(Refusal::Fatal(format!(
-                "the scale of tensor '{}' holds NaN or infinity",
-                weight.name
-            )));
+            let problem = format!("the scale of tensor '{}' holds NaN or infinity", weight.name);
+            return Err(Refusal::Fatal(Fault::naming(weight.name, problem)));
         }
 
         let can_saturate = !activation.signed

@@ -58,8 +58,7 @@ pub fn plan(
         activations: HashMap::new(),
     };
     let mut model = original.clone();
-    model.graph =
-        rewriter.rewrite(&original.graph, None).map_err(|problem| Error::input(input, problem))?;
+    model.graph = rewriter.rewrite(&original.graph, None).map_err(|fault| fault.in_file(input))?;
     if rewriter.replaced_count == 0 {
         return Err(Error::input(input, nothing_to_do(&rewriter)));
     }
@@ -72,7 +71,7 @@ pub fn plan(
     complete(&mut model, rewriter.builder, ir_version);
 
     let path = output_file(input, output.unwrap_or(&input.with_file_name("./")), type_name, "onnx");
-    let work = files::work(source, &model, rewriter.store.tasks, &path, options.external_data)?;
+    let work = files::work(&model, rewriter.store.tasks, &path, options.external_data)?;
     let nodes = Nodes {
         before: report::count_ops(&original.graph),
         after: report::count_ops(&model.graph),

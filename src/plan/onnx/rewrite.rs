@@ -6,7 +6,7 @@ use super::builder::Builder;
 use super::prune::prune;
 use super::settings::{Form, Op, Settings};
 use super::store::Store;
-use crate::container::Problem;
+use crate::container::Fault;
 use crate::container::onnx::scope::{Scope, Weight};
 use crate::container::onnx::{Graph, Node};
 use crate::plan::LeftAlone;
@@ -17,7 +17,7 @@ pub enum Refusal {
     NoWeight,
     Because(String),
     /// The model is damaged.
-    Fatal(Problem),
+    Fatal(Fault),
 }
 
 impl From<&str> for Refusal {
@@ -42,7 +42,7 @@ pub struct Rewriter<'a> {
 }
 
 impl Rewriter<'_> {
-    pub fn rewrite(&mut self, original: &Graph, parent: Option<&Scope>) -> Result<Graph, Problem> {
+    pub fn rewrite(&mut self, original: &Graph, parent: Option<&Scope>) -> Result<Graph, Fault> {
         let scope = Scope::new(original, parent);
         let outer_activations = std::mem::take(&mut self.activations);
         let mut graph = original.clone();
@@ -58,7 +58,7 @@ impl Rewriter<'_> {
                     graph.nodes.extend(self.builder.finish(&node));
                     continue;
                 }
-                Err(Refusal::Fatal(problem)) => return Err(problem),
+                Err(Refusal::Fatal(fault)) => return Err(fault),
                 Err(Refusal::Because(reason)) => self.note(original_node, &scope, reason),
                 Err(Refusal::NoWeight) => {}
             }

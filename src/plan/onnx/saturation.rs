@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 
 use super::rewrite::Rewriter;
 use crate::format::Format;
-use crate::source::Span;
+use crate::io::Span;
 
 /// 2 · 255 · 64 = 32,640 still fits in 16 bits.
 const SAFE_CODES: RangeInclusive<i16> = -64..=64;

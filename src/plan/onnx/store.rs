@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::builder::Builder;
-use crate::container::Problem;
+use crate::container::Fault;
 use crate::container::onnx::scope::Weight;
 use crate::container::onnx::{Data, DataType, Tensor};
 use crate::engine::{Destination, Encoding, RowScales, Task};
 use crate::format::{
     Code, Field, Format, Grouped, Minifloat, Order, Packing, Plane, Rounded, RowScale,
 };
+use crate::io::Matrix;
 use crate::plan::PlannedTensor;
-use crate::source::Matrix;
 
 /// A weight as a matrix whose rows are the direction in which scales are shared.
 #[derive(Clone, Copy)]
@@ -94,7 +94,7 @@ impl Store {
         grouped: Grouped,
         scale_type: DataType,
         flat_rows: bool,
-    ) -> Result<Stored, Problem> {
+    ) -> Result<Stored, Fault> {
         let format = Format::Grouped(grouped);
         let key = Key::new(&lines, format, &[]);
         if let Some(stored) = self.stored.get(&key) {
@@ -139,7 +139,7 @@ impl Store {
         lines: Lines,
         rounded: Rounded,
         scale_type: DataType,
-    ) -> Result<Stored, Problem> {
+    ) -> Result<Stored, Fault> {
         let format = Format::Rounded(rounded);
         let key = Key::new(&lines, format, &[]);
         if let Some(stored) = self.stored.get(&key) {
@@ -172,7 +172,7 @@ impl Store {
         scaling: Scaling,
         order: Order,
         shape: &[usize],
-    ) -> Result<Stored, Problem> {
+    ) -> Result<Stored, Fault> {
         let key = Key::new(
             &lines,
             format,
@@ -227,7 +227,7 @@ impl Store {
         draft: Draft,
         row_scales: RowScales,
         stored: Stored,
-    ) -> Result<Stored, Problem> {
+    ) -> Result<Stored, Fault> {
         let Draft {
             lines: Lines { tensor, name, rows, columns, order },
             format: to,
@@ -235,7 +235,7 @@ impl Store {
             bytes,
         } = draft;
         let format =
-            tensor.data_type.format().ok_or(format!("tensor '{name}' has no readable type"))?;
+            tensor.data_type.format().ok_or(Fault::of_tensor(name, "has no readable type"))?;
         let span = tensor.raw()?;
         let matrix =
             Matrix { source: span.source, offset: span.range.start, format, rows, columns, order };

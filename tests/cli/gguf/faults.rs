@@ -3,7 +3,6 @@
 use std::fs::File;
 
 use super::cases::peer_output;
-use super::fixtures::tensor::{BF16, Tensor};
 use super::fixtures::{folder_with, models};
 use crate::support::needs::skip;
 use crate::support::run::{FAILED_JOB, REQUANT, Run};
@@ -43,27 +42,29 @@ fn a_failed_write_sync_or_rename_leaves_every_earlier_output() {
 }
 
 #[test]
-fn a_thread_that_cannot_start_leaves_the_earlier_output() {
+fn a_thread_that_cannot_start_is_no_panic() {
     let Some(()) = strace() else { return };
     let scratch = folder_with(&models::ordinary());
-    let job = || with_fault(&scratch, "/^clone", 3, "model.gguf out.gguf Q4_0 2");
-    scratch.leaves_no_trace("out.gguf", job).exits_with(FAILED_JOB).says("cannot start a thread");
+    // The first thread only waits for Ctrl-C. Then one or two plan, and two encode.
+    for nth in 2..=4 {
+        let job = || with_fault(&scratch, "/^clone", nth, "model.gguf out.gguf Q4_0 2");
+        let run = scratch.leaves_no_trace("out.gguf", job);
+        run.exits_with(FAILED_JOB).says("cannot start a thread");
+    }
+    let run = with_fault(&scratch, "/^clone", 2, "compare model.gguf model.gguf");
+    run.exits_with(FAILED_JOB).says("cannot start a thread");
 }
 
 #[test]
-fn a_failed_allocation_leaves_the_earlier_output_and_the_next_run_clears_up() {
-    // One band of rows this long takes more memory than the limit.
-    let mut model = models::ordinary();
-    model.tensors.push(Tensor::hole("filler.weight", &[1 << 24, 16], BF16));
-    let (greedy, scratch) = (folder_with(&model), folder_with(&models::ordinary()));
+fn a_killed_run_leaves_the_earlier_output_and_the_next_clears_up() {
+    let Some(()) = strace() else { return };
+    let scratch = folder_with(&models::ordinary());
     scratch.write("out.gguf", EARLIER);
     let names = scratch.names();
-    let script = r#"ulimit -c 0 -d 65536 && exec "$0" "$1" out.gguf Q8_0 1 --backend cpu"#;
-    let run = Run::of(
-        scratch.command("bash", "-c").args([script, REQUANT]).arg(greedy.path("model.gguf")),
-    );
-    assert_ne!(run.says("memory allocation").code(), Some(0), "{run}");
-    assert_eq!(scratch.read("out.gguf"), EARLIER.as_bytes());
+    let killer = "-f -qq -o /dev/null -e trace=fsync -e inject=fsync:signal=KILL";
+    let job = "model.gguf out.gguf Q8_0 --backend cpu".split(' ');
+    Run::of(scratch.command("strace", killer).arg(REQUANT).args(job));
+    assert!(scratch.read("out.gguf") == EARLIER.as_bytes() && scratch.names() != names);
 
     scratch.requant_on_cpu("model.gguf out.gguf Q4_0").succeeds();
     assert_eq!(scratch.names(), names);

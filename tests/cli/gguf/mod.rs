@@ -15,14 +15,21 @@ mod faults;
 mod file_sets;
 mod flags;
 mod inspect;
+#[cfg(unix)]
+mod interference;
 mod lattice_blocks;
 mod lattice_mixes;
+mod messages;
 mod newer_types;
 mod odd_shapes;
+#[cfg(unix)]
+mod output_paths;
 mod output_safety;
 mod peer_defects;
 mod recipes;
 mod report;
+#[cfg(target_os = "linux")]
+mod resources;
 mod resume;
 mod same_bytes;
 mod sample;

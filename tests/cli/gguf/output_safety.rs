@@ -98,6 +98,17 @@ mod unix {
     }
 
     #[test]
+    fn a_signal_ends_a_step_that_never_reports_progress() {
+        // Opening a pipe that nobody reads waits for ever. By then the first type has its file.
+        let scratch = folder_with(&models::ordinary());
+        Run::of(&mut scratch.command("mkfifo", "Q8_0")).succeeds();
+        let arguments = "model.gguf {type} Q4_0,Q8_0 --backend cpu --json";
+        let job = || signal_while_writing(&scratch, "INT", arguments);
+        let run = scratch.leaves_no_trace("Q4_0", job);
+        assert_eq!(run.exits_with(INTERRUPTED).json()["error"]["kind"], "interrupted");
+    }
+
+    #[test]
     fn a_signal_leaves_no_trace() {
         // A billion weights on one thread: the job cannot finish before the signal arrives.
         let mut model = models::ordinary();

@@ -1,24 +1,18 @@
 //! The model in `samples/`, and llama.cpp running what requant makes of it.
 
-use std::fs;
-
 use super::fixtures::file::{Gguf, Value};
 use super::fixtures::imatrix::Imatrix;
+use super::fixtures::models::sample;
 use super::fixtures::{folder_with, quantize};
 use super::llama_cpp::LlamaCpp;
 use crate::support::needs;
 use crate::support::run::Run;
 use crate::support::scratch::Scratch;
 
-const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/samples/tiny-llama-bf16.gguf");
 const GENERATOR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/samples/generate.py");
 
 /// The sample is wired to answer each byte with the next.
 const ALPHABET: &str = "abcdefghijklmnopqrstuvwxyz";
-
-fn sample() -> Gguf {
-    Gguf::parse(&fs::read(SAMPLE).unwrap())
-}
 
 fn recite(llama: &LlamaCpp, scratch: &Scratch) -> String {
     llama.complete(scratch, "out.gguf", "a", ALPHABET.len() - 1)

@@ -1,13 +1,9 @@
 //! A metadata value of the wrong kind is used or refused. A default never takes its place.
 
-use std::fs;
-
 use super::fixtures::file::{Gguf, Value};
 use super::fixtures::models::{self, LLAMA};
-use super::fixtures::{assert_refused, folder_with, quantize};
+use super::fixtures::{assert_refused, folder_with, folder_with_text, quantize};
 use crate::support::run::FAILED_JOB;
-
-const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/samples/tiny-llama-bf16.gguf");
 
 const I32: u32 = 5;
 const U64: u32 = 10;
@@ -54,7 +50,6 @@ fn other_keys_that_steer_a_job_are_refused_too() {
 
 #[test]
 fn calibration_refuses_a_hyperparameter_of_the_wrong_kind() {
-    let sample = Gguf::parse(&fs::read(SAMPLE).unwrap());
     for (key, value) in [
         ("rope.freq_base", "500000".into()),
         ("rope.freq_base", f32::NAN.into()),
@@ -69,8 +64,7 @@ fn calibration_refuses_a_hyperparameter_of_the_wrong_kind() {
         ("expert_count", "8".into()),
     ] {
         let key = format!("llama.{key}");
-        let scratch = folder_with(&with(sample.clone(), &key, value));
-        scratch.write("text.txt", "Sphinx of black quartz, judge my vow. ".repeat(50));
+        let scratch = folder_with_text(&with(models::sample(), &key, value));
         let job = || scratch.requant_on_cpu("calibrate model.gguf text.txt -o imatrix.gguf");
         scratch.leaves_no_trace("imatrix.gguf", job).exits_with(FAILED_JOB).says(&key);
     }

@@ -7,9 +7,10 @@ use super::rescale::{self, Consumer};
 use super::{Measured, activations, bias_of, low_rank, method_of};
 use crate::calibrate::Statistics;
 use crate::chunk::Search;
-use crate::engine::{Task, hash_of};
+use crate::engine::Task;
 use crate::error::Result;
 use crate::format::Format;
+use crate::io::hash_of;
 use crate::plan::checkpoint::stored::{Content, Stored};
 use crate::plan::schedule::Step;
 use crate::scheme::{Data, Method};
@@ -37,9 +38,19 @@ impl Block {
             name: self.reads.first().map_or(&self.tensors[0].tensor.name, |it| &it.0).clone(),
             reads: self.reads.clone(),
             bytes: self.tensors.iter().map(|it| it.tensor.data.range.len() as u64).sum(),
+            memory: self.memory(),
             fingerprint: hash_of(identity),
             tasks: Box::new(move |statistics| self.tasks(statistics)),
         }
+    }
+
+    /// Folded and split tensors are all held as F32, and the largest twice as it becomes a task.
+    fn memory(&self) -> u64 {
+        let is_held = |it: &&Stored| {
+            !self.folds.is_empty() || it.scheme.is_some_and(|it| method_of(it) != Method::Gptq)
+        };
+        let sizes = self.tensors.iter().filter(is_held).map(|it| it.tensor.shape.iter().product());
+        4 * (sizes.clone().sum::<usize>() + sizes.max().unwrap_or(0)) as u64
     }
 
     fn tasks(&self, statistics: &Statistics) -> Result<Vec<Task>> {

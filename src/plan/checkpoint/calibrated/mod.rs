@@ -100,7 +100,7 @@ impl Needs {
             "it gives {missing} for tensor '{}'; measure that too, or --exclude it",
             tensor.name
         );
-        Err(Error::input(calibration.path(), problem))
+        Err(Error::input(calibration.path(), problem).in_tensor(&tensor.name))
     }
 
     /// Takes the tensors that have to wait, and makes a step of those in each block.

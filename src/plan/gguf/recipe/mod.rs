@@ -237,7 +237,7 @@ impl Recipe {
     }
 
     /// The text of a recipe that makes these same choices.
-    pub fn pinning(&self, choices: &[Choice]) -> String {
+    pub fn pinning(&self, choices: &[Choice]) -> Result<String> {
         let rules = choices.iter().filter(|choice| self.kept(choice.tensor).is_none());
         let rule = |choice: &Choice| {
             let format = if choice.is_conversion() {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 
+use crate::engine::{Meter, OnProgress, Stage};
 use crate::error::Result;
 use crate::examine::{Trial, sample_rows};
 use crate::format::Format::{self, *};
@@ -21,7 +22,7 @@ const CANDIDATES: [Format; 14] = [
 const NARROW_CANDIDATES: [Format; 5] = [IQ4_NL, Q4_1, Q5_0, Q5_1, Q8_0];
 
 /// For each tensor, the formats that it may take and the loss of each. Its own comes last.
-pub fn measure(choices: &[Choice]) -> Result<Vec<Vec<(Format, f64)>>> {
+pub fn measure(choices: &[Choice], on_progress: OnProgress) -> Result<Vec<Vec<(Format, f64)>>> {
     let mut kind_counts = HashMap::<_, f64>::new();
     choices.iter().for_each(|choice| *kind_counts.entry(kind(choice)).or_default() += 1.0);
     let is_tied = choices.iter().all(|choice| Role::of(&choice.tensor.name()) != Role::Output);
@@ -45,7 +46,11 @@ pub fn measure(choices: &[Choice]) -> Result<Vec<Vec<(Format, f64)>>> {
         let losses = formats.map(|format| (format, factor * trial.error(format)));
         Ok(losses.chain([(tensor.format, 0.0)]).collect())
     };
-    choices.par_iter().map(of_tensor).collect()
+    let bytes = |choice: &Choice| choice.tensor.data().len() as u64;
+    let meter = Meter::new(on_progress, choices.iter().map(bytes).sum());
+    let reported =
+        |choice| meter.advance(Stage::TryingFormats, bytes(choice)).and(of_tensor(choice));
+    choices.par_iter().map(reported).collect()
 }
 
 /// An entry has a row for each expert, and the sample has rows of them all.

@@ -6,6 +6,7 @@ mod losses;
 use super::choice::Choice;
 use super::file_type::FileType;
 use super::recipe::Decision;
+use crate::engine::OnProgress;
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::plan::{Options, Output};
@@ -46,9 +47,11 @@ impl Target {
     pub fn meet(
         &self,
         choices: &mut [Choice],
+        on_progress: OnProgress,
         file_bytes: impl Fn(&[Choice]) -> Result<u64>,
     ) -> Result<()> {
-        self.choose(choices, file_bytes)?;
+        let table = losses::measure(choices, on_progress)?;
+        self.choose(choices, &table, file_bytes)?;
         // A Q8_0 source passed the recipe's check, where it was still a copy.
         choices.iter().try_for_each(|it| it.check(FileType::AUTO, self.allows_requantizing, false))
     }
@@ -56,14 +59,14 @@ impl Target {
     fn choose(
         &self,
         choices: &mut [Choice],
+        table: &[Vec<(Format, f64)>],
         file_bytes: impl Fn(&[Choice]) -> Result<u64>,
     ) -> Result<()> {
-        let table = losses::measure(choices)?;
         let offers = |(choice, row): (&Choice, &Vec<(Format, f64)>)| {
             let bytes = |format: Format| format.bytes_for(choice.tensor.weights()) as u64;
             row.iter().map(|&(format, loss)| Offer { bytes: bytes(format), loss }).collect()
         };
-        let lists: Vec<Vec<_>> = choices.iter().zip(&table).map(offers).collect();
+        let lists: Vec<Vec<_>> = choices.iter().zip(table).map(offers).collect();
         let weights: f64 = choices.iter().map(|choice| choice.tensor.weights() as f64).sum();
         let mut budget = match self.limit {
             Limit::Bytes(bytes) => bytes,
@@ -71,7 +74,7 @@ impl Target {
         };
 
         let settle = |choices: &mut [Choice], picks: Vec<usize>| {
-            for ((choice, row), pick) in choices.iter_mut().zip(&table).zip(picks) {
+            for ((choice, row), pick) in choices.iter_mut().zip(table).zip(picks) {
                 if choice.decision.is_open {
                     let (format, reason) = (row[pick].0, "the size target".into());
                     choice.decision =

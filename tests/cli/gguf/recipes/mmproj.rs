@@ -3,12 +3,10 @@
 use super::model_of;
 use crate::gguf::fixtures::file::{Gguf, Value};
 use crate::gguf::fixtures::tensor::{F16, F32, Tensor};
-use crate::gguf::fixtures::{folder_with, quantize};
+use crate::gguf::fixtures::{folder_with, models, quantize};
 use crate::gguf::llama_cpp::LlamaCpp;
 use crate::gguf::plan::Plan;
 use crate::support::weights::Texture;
-
-const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/samples/tiny-llama-bf16.gguf");
 
 /// That of the sample, which serves as the language model.
 const WIDTH: usize = 256;
@@ -71,6 +69,23 @@ fn mmproj(projector: &str, parts: &[Part]) -> Gguf {
     model
 }
 
+/// The sample, with the tokens that Idefics 3 puts around an image in place of bytes that no text has.
+fn language_model() -> Gguf {
+    const CONTROL: u32 = 3;
+    const BYTE: u32 = 6;
+    let control = |text: &str| (text.to_owned(), CONTROL);
+    let bytes = (0..254).map(|byte| (format!("<0x{byte:02X}>"), BYTE));
+    let for_images = ["<fake_token_around_image>", "<global-img>"].map(control);
+    let tokens = ["<unk>", "<s>", "</s>"].map(control).into_iter().chain(bytes).chain(for_images);
+    let (texts, kinds): (Vec<_>, Vec<_>) = tokens.unzip();
+
+    let mut model = models::sample();
+    model.set("tokenizer.ggml.tokens", Value::array(texts.iter().map(String::as_str)));
+    let as_i32 = |kind: u32| Value(5, kind.to_le_bytes().into());
+    model.set("tokenizer.ggml.token_type", Value::array(kinds.into_iter().map(as_i32)));
+    model
+}
+
 #[test]
 fn llama_mtmd_cli_encodes_an_image_with_a_quantized_mmproj() {
     let Some(llama) = LlamaCpp::or_skip() else { return };
@@ -79,7 +94,7 @@ fn llama_mtmd_cli_encodes_an_image_with_a_quantized_mmproj() {
     for ((projector, parts), file_type) in PROJECTORS.into_iter().zip(["Q8_0", "Q4_K", "Q5_1"]) {
         let scratch = folder_with(&mmproj(projector, parts));
         scratch.write("image.ppm", &image);
-        std::fs::copy(SAMPLE, scratch.path("llm.gguf")).unwrap();
+        language_model().write(&scratch.path("llm.gguf"));
 
         let output = quantize(&scratch, file_type);
         let quantized = output.tensors.iter().filter(|tensor| tensor.dtype.name == file_type);

@@ -7,6 +7,7 @@ mod generic;
 mod later_builds;
 mod mmproj;
 mod rules;
+mod saved;
 
 use std::collections::HashMap;
 

@@ -1,14 +1,16 @@
 //! The bytes of an input: a file mapped into memory, or values that were decoded from one.
 
-use std::fs::{File, Metadata};
+use std::fs::Metadata;
 use std::hash::{Hash, Hasher};
-use std::io;
 use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use memmap2::Mmap;
 
+use super::bus_error::Trap;
+use super::file_id::{FileId, has_changed};
+use super::text::open_regular;
 use crate::chunk::BadWeight;
 use crate::cpu::Cpu;
 use crate::error::{Error, Result};
@@ -20,8 +22,13 @@ pub struct Source {
 }
 
 enum Bytes {
-    /// With the metadata of the file as it was mapped.
-    Mapped(Mmap, Box<Metadata>),
+    Mapped {
+        /// Dropped before the mapping.
+        trap: Trap,
+        map: Mmap,
+        /// As it was when it was mapped.
+        file: Box<Metadata>,
+    },
     Owned(Vec<u8>),
 }
 
@@ -45,15 +52,12 @@ impl Source {
     #[expect(unsafe_code, reason = "mapping a file")]
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
-            // Asked first, because opening a pipe would wait for a writer.
-            if !path.metadata()?.is_file() {
-                return Err(io::Error::other("it is not a regular file"));
-            }
-            let file = File::open(path)?;
-            // SAFETY: The mapping is only read, and requant never writes to an input. Like every
-            // reader of mapped models, it trusts other programs not to change one during a run.
-            let map = unsafe { Mmap::map(&file) }?;
-            Ok(Bytes::Mapped(map, file.metadata()?.into()))
+            let opened = open_regular(path)?;
+            let file = opened.metadata()?.into();
+            // SAFETY: The mapping is only read, as plain bytes whose values no unsafe code relies
+            // on. If another program changes the file, `check` fails and the results are dropped.
+            let map = unsafe { Mmap::map(&opened) }?;
+            Ok(Bytes::Mapped { trap: Trap::set(&map), map, file })
         };
         Ok(Self { path: path.into(), bytes: open().map_err(Error::read(path))? })
     }
@@ -67,12 +71,30 @@ impl Source {
         &self.path
     }
 
+    /// Fails unless all that was read so far came from the file as it was opened. To rename another
+    /// file over it, or to remove it, does no harm: the mapping keeps the old one.
+    pub fn check(&self) -> Result<()> {
+        let Bytes::Mapped { trap, file, .. } = &self.bytes else { return Ok(()) };
+        let now = self.path.metadata().ok().filter(|now| FileId::of(now) == FileId::of(file));
+        let problem = match now {
+            Some(now) if now.len() < file.len() => {
+                "it was truncated while it was being read; try again once it is whole"
+            }
+            Some(now) if has_changed(file, &now) => {
+                "it changed while it was being read; try again once nothing is writing to it"
+            }
+            _ if trap.has_sprung() => "part of it could not be read; check the file and its disk",
+            _ => return Ok(()),
+        };
+        Err(Error::input(&self.path, problem))
+    }
+
     /// Lends `range` to `reader`, and then lets go of its pages, so that resident memory does not
     /// grow with the model.
     pub fn visit<T>(&self, range: Range<usize>, reader: impl FnOnce(&[u8]) -> T) -> T {
         // One call maps the pages for much less than their faults would cost. It is only advice.
         #[cfg(target_os = "linux")]
-        if let Bytes::Mapped(map, _) = &self.bytes {
+        if let Bytes::Mapped { map, .. } = &self.bytes {
             let _ = map.advise_range(memmap2::Advice::PopulateRead, range.start, range.len());
         }
         let result = reader(&self[range.clone()]);
@@ -83,7 +105,7 @@ impl Source {
     /// Has the system start to read `range`, if it is not in memory.
     pub fn announce(&self, range: Range<usize>) {
         #[cfg(unix)]
-        if let Bytes::Mapped(map, _) = &self.bytes {
+        if let Bytes::Mapped { map, .. } = &self.bytes {
             // Linux reads no more for one call than the disk takes in one request.
             const REQUEST_BYTES: usize = 512 << 10;
             for start in range.clone().step_by(REQUEST_BYTES) {
@@ -102,7 +124,7 @@ impl Source {
     #[cfg_attr(unix, expect(unsafe_code, reason = "unmapping the pages of a file"))]
     pub fn release(&self, range: Range<usize>) {
         #[cfg(unix)]
-        if let Bytes::Mapped(map, _) = &self.bytes {
+        if let Bytes::Mapped { map, .. } = &self.bytes {
             // A fault may map its neighbours too, as far as the bounds of one page table.
             const PAGE_TABLE_SPAN: usize = 2 << 20;
             let base = map.as_ptr().addr();
@@ -141,27 +163,11 @@ impl Source {
     /// The mapped file, if its path still leads to it. It is not kept open, because a model may
     /// have more files than a process may have descriptors.
     #[cfg(unix)]
-    fn reopen(&self) -> Option<File> {
-        use std::os::unix::fs::MetadataExt;
-        let Bytes::Mapped(_, mapped) = &self.bytes else { return None };
-        let is_same = |now: Metadata| (now.dev(), now.ino()) == (mapped.dev(), mapped.ino());
-        File::open(&self.path).ok().filter(|file| file.metadata().is_ok_and(is_same))
+    fn reopen(&self) -> Option<std::fs::File> {
+        let Bytes::Mapped { file: mapped, .. } = &self.bytes else { return None };
+        let is_same = |now: Metadata| FileId::of(&now) == FileId::of(mapped);
+        open_regular(&self.path).ok().filter(|file| file.metadata().is_ok_and(is_same))
     }
-}
-
-/// Reads text of at most `limit` bytes. Editors on Windows start it with a byte order mark.
-pub fn read_text(path: &Path, limit: usize) -> Result<String> {
-    let file = Source::open(path)?;
-    if file.len() > limit {
-        return Err(Error::input(
-            path,
-            format!("it is larger than the limit of {} MiB", limit >> 20),
-        ));
-    }
-    // UTF-16 with no mark passes for UTF-8, but for its zeros.
-    let text = str::from_utf8(&file).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| Error::input(path, "it is not UTF-8 text; save it as UTF-8"))?;
-    Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 /// Changes whenever the bytes may have, without reading a mapped file.
@@ -169,7 +175,7 @@ impl Hash for Source {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match &self.bytes {
             Bytes::Owned(bytes) => bytes.hash(state),
-            Bytes::Mapped(_, file) => {
+            Bytes::Mapped { file, .. } => {
                 (file.len(), file.modified().ok()).hash(state);
                 // A program can set the time of modification back, but not this one.
                 #[cfg(unix)]
@@ -187,7 +193,7 @@ impl Deref for Source {
 
     fn deref(&self) -> &[u8] {
         match &self.bytes {
-            Bytes::Mapped(map, _) => map,
+            Bytes::Mapped { map, .. } => map,
             Bytes::Owned(bytes) => bytes,
         }
     }

@@ -9,11 +9,9 @@ use std::fs::{File, Metadata};
 use std::hash::{Hash, Hasher};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::path::Path;
+use std::path::PathBuf;
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
-
-use super::work::{RowScales, Work};
 
 const VERSION: u32 = 1;
 
@@ -23,7 +21,9 @@ const FINISHED: u64 = u64::MAX;
 type Record = [u64; 3];
 
 pub struct Journal {
-    file: File,
+    path: PathBuf,
+    /// None if it is opened for each record.
+    file: Option<File>,
     /// From earlier runs of the same job.
     records: Vec<Record>,
     /// There was a journal, but of another job.
@@ -31,19 +31,25 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn open(path: &Path, fingerprint: u64) -> io::Result<Self> {
+    pub fn open(path: PathBuf, fingerprint: u64) -> io::Result<Self> {
         let header = format!("requant resume {VERSION} {fingerprint:016x}\n");
-        let mut file = File::options().read(true).append(true).create(true).open(path)?;
+        let mut file = File::options().read(true).append(true).create(true).open(&path)?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;
         let Some(body) = bytes.strip_prefix(header.as_bytes()) else {
-            File::create(path)?.write_all(header.as_bytes())?;
-            return Ok(Self { file, records: Vec::new(), was_stale: !bytes.is_empty() });
+            File::create(&path)?.write_all(header.as_bytes())?;
+            let was_stale = !bytes.is_empty();
+            return Ok(Self { path, file: Some(file), records: Vec::new(), was_stale });
         };
         // A full disk may have cut the last record short.
         let whole = body.len() - body.len() % size_of::<Record>();
-        File::options().write(true).open(path)?.set_len((header.len() + whole) as u64)?;
-        Ok(Self { file, records: bytemuck::pod_collect_to_vec(&body[..whole]), was_stale: false })
+        File::options().write(true).open(&path)?.set_len((header.len() + whole) as u64)?;
+        let records = bytemuck::pod_collect_to_vec(&body[..whole]);
+        Ok(Self { path, file: Some(file), records, was_stale: false })
+    }
+
+    pub fn close(&mut self) {
+        self.file = None;
     }
 
     pub fn note(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
@@ -59,7 +65,11 @@ impl Journal {
     }
 
     fn append(&self, record: Record) -> io::Result<()> {
-        (&self.file).write_all(bytemuck::bytes_of(&record))
+        let bytes = bytemuck::bytes_of(&record);
+        match self.file.as_ref() {
+            Some(mut file) => file.write_all(bytes),
+            None => File::options().append(true).open(&self.path)?.write_all(bytes),
+        }
     }
 
     /// The parts of `partial` that hold what was written there, in order and joined up.
@@ -96,42 +106,4 @@ pub fn hash_of(value: impl Hash) -> u64 {
     let mut hasher = Xxh3::new();
     value.hash(&mut hasher);
     hasher.finish()
-}
-
-/// For each file, a hash of everything that its bytes depend on. It does not depend on which
-/// other outputs the job has, unless it calibrates. Only then does `arithmetic` matter.
-pub fn fingerprints(work: &Work, arithmetic: &str) -> Vec<u64> {
-    let later = work.later.as_ref().map(|later| (later.fingerprint(), arithmetic));
-    let of_file = work
-        .files
-        .iter()
-        .map(|file| hash_of((env!("CARGO_PKG_VERSION"), file.len, &file.literals, later)));
-    let mut fingerprints: Vec<_> = of_file.collect();
-    for task in &work.tasks {
-        let matrix = &task.matrix;
-        let source = hash_of((
-            &matrix.source,
-            matrix.offset,
-            matrix.format,
-            matrix.rows,
-            matrix.columns,
-            matrix.order,
-        ));
-        for encoding in &task.encodings {
-            let importance: &[u8] =
-                bytemuck::cast_slice(encoding.importance.as_deref().unwrap_or_default());
-            let (scales, shared): (&[u8], _) = match &encoding.row_scales {
-                RowScales::None => (&[], None),
-                RowScales::Given(scales) => (bytemuck::cast_slice(scales), None),
-                RowScales::Measured { shared, .. } => (&[], Some(shared)),
-            };
-            let content =
-                hash_of((source, encoding.to, encoding.search, importance, scales, shared));
-            for (plane, destination) in &encoding.planes {
-                let sum = &mut fingerprints[destination.file];
-                *sum = sum.wrapping_add(hash_of((content, plane, destination.offset)));
-            }
-        }
-    }
-    fingerprints
 }

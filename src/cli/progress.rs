@@ -1,0 +1,51 @@
+//! The progress bar. It hides itself when standard error is not a terminal.
+
+use std::ops::ControlFlow;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use requant::{Progress, Stage};
+
+use super::arguments::Common;
+use super::terminal::note;
+
+const TEMPLATE: &str = "{msg:27} {wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
+
+/// The one on the screen, and the stage that it names.
+static SHOWN: Mutex<Option<(ProgressBar, Option<Stage>)>> = Mutex::new(None);
+
+fn shown() -> MutexGuard<'static, Option<(ProgressBar, Option<Stage>)>> {
+    SHOWN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A callback that shows the bar from its first call until [`hide`]. With `--verbose` and no
+/// terminal, each stage gets a line instead.
+pub fn listener(common: &Common) -> impl Fn(Progress) -> ControlFlow<()> + use<> {
+    let (quiet, verbose) = (common.quiet, common.verbose);
+    move |progress| {
+        if !quiet {
+            show(progress, verbose);
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+fn show(Progress { done, total, stage, .. }: Progress, verbose: bool) {
+    let style = || ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
+    let mut shown = shown();
+    let (bar, named) =
+        shown.get_or_insert_with(|| (ProgressBar::new(total).with_style(style()), None));
+    if named.replace(stage) != Some(stage) {
+        bar.set_message(stage.to_string());
+        if verbose && bar.is_hidden() {
+            note(stage);
+        }
+    }
+    // Threads report out of order.
+    bar.set_position(bar.position().max(done));
+}
+
+/// Makes room for other lines.
+pub fn hide() {
+    shown().take().iter().for_each(|(bar, _)| bar.finish_and_clear());
+}

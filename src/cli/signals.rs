@@ -1,0 +1,36 @@
+//! Ends a job on Ctrl-C. Some of its steps take minutes and cannot be cancelled, such as a Cholesky
+//! factorization or a shader's compilation, so a thread of its own clears up and exits.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+use std::{io, thread};
+
+use signal_hook::{consts, flag, low_level};
+
+use super::{Failure, progress};
+
+const POLLING_INTERVAL: Duration = Duration::from_millis(20);
+
+pub fn watch(as_json: bool) -> io::Result<()> {
+    // With this one caught, passing a limit on file size is an error like a full disk.
+    #[cfg(unix)]
+    flag::register(consts::SIGXFSZ, Arc::default())?;
+
+    let interrupted = Arc::new(AtomicBool::new(false));
+    let seen = interrupted.clone();
+    thread::Builder::new().name("signals".into()).spawn(move || {
+        while !seen.load(Relaxed) {
+            thread::sleep(POLLING_INTERVAL);
+        }
+        let _no_more_outputs = requant::remove_partial_outputs();
+        progress::hide();
+        low_level::exit(Failure::Signal.report(as_json))
+    })?;
+    for signal in [consts::SIGINT, consts::SIGTERM] {
+        // A second one is not kept waiting.
+        flag::register_conditional_default(signal, interrupted.clone())?;
+        flag::register(signal, interrupted.clone())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,29 @@
+//! Files in and out. Inputs are mapped and watched for changes. Every output, whatever it holds,
+//! passes the same guards, is written beside its path, and takes that path when all are whole.
+
+mod bus_error;
+mod file_id;
+mod folder;
+mod journal;
+pub mod memory;
+pub mod names;
+mod output;
+mod page;
+mod source;
+mod staged;
+mod staging;
+mod target;
+mod temporary;
+mod text;
+
+use file_id::FileId;
+pub use folder::MANIFEST;
+pub use journal::hash_of;
+pub use output::{Kind, OutputFile, Outputs};
+pub use page::HtmlFile;
+pub use source::{Matrix, Source, Span};
+pub use staged::StagedFile;
+pub use staging::Staging;
+pub use target::check_takes_several_files;
+pub use temporary::remove_partial_outputs;
+pub use text::{read_text, read_text_start};

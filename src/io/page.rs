@@ -1,0 +1,43 @@
+//! An output that no plan makes: a report.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use super::{Kind, OutputFile, Outputs, Staging};
+use crate::error::Result;
+
+const PAGE: Kind = Kind { name: "an HTML page", is_text: true, recognizes: is_page };
+
+/// The place for an HTML report. It is written as models are, whole or not at all, and replaces
+/// nothing but an earlier page.
+#[derive(Clone, Debug)]
+pub struct HtmlFile(PathBuf);
+
+impl HtmlFile {
+    /// Checks the place, so that a mistake is found before the report is worked out.
+    pub fn new(path: impl Into<PathBuf>) -> Result<Self> {
+        let page = Self(path.into());
+        outputs(&[page.holding("")]).check().map(|()| page)
+    }
+
+    /// Writes the page.
+    pub fn write(&self, html: &str) -> Result<()> {
+        Staging::new(outputs(&[self.holding(html)]), None)?.commit()
+    }
+
+    fn holding(&self, html: &str) -> OutputFile {
+        OutputFile::holding(&self.0, html.into()).of_kind(PAGE)
+    }
+}
+
+fn outputs(files: &[OutputFile]) -> Outputs<'_> {
+    Outputs { files, folders: &[], inputs: &[] }
+}
+
+fn is_page(path: &Path) -> bool {
+    const DOCTYPE: &[u8] = b"<!doctype html";
+    let mut start = [0; DOCTYPE.len()];
+    File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+        && start.eq_ignore_ascii_case(DOCTYPE)
+}

@@ -1,0 +1,248 @@
+//! One output file while it is being written.
+
+use std::fs::{self, File};
+use std::io::{self, Seek};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::OutputFile;
+use super::journal::Journal;
+use super::names::hidden_sibling;
+use super::staging::Move;
+use super::target;
+use super::temporary::{Temporary, displaced};
+use crate::error::{Error, Result};
+
+pub struct StagedFile {
+    /// As the plan has it, for messages.
+    named: PathBuf,
+    len: u64,
+    storage: Storage,
+    /// Only in a resumable run.
+    journal: Option<Journal>,
+    /// What earlier runs have written, in order.
+    intact: Vec<Range<u64>>,
+    /// An earlier run has committed it, so that there is nothing to write.
+    is_finished: bool,
+}
+
+enum Storage {
+    /// `.<name>.partial`, which will be renamed to `path`.
+    Beside { partial: Temporary, lock: Lock, path: PathBuf },
+    /// Workers write out of order, so a stream gets a copy of a nameless file at the end.
+    Spooled { spool: File, stream: File },
+}
+
+enum Lock {
+    Open(File),
+    /// A mapping costs no descriptor. Yet it keeps the file's identity from being reused, and on
+    /// Linux it keeps the file locked.
+    Mapped(#[expect(dead_code, reason = "it only has to live")] MmapRaw),
+}
+
+impl StagedFile {
+    /// A file of a staged folder has its `place` there.
+    pub(super) fn create(
+        output: &OutputFile,
+        place: Option<PathBuf>,
+        fingerprint: Option<u64>,
+    ) -> Result<Self> {
+        let staged = match place {
+            Some(path) => Self::beside(output, path, fingerprint),
+            None if target::is_stream(&output.path) => Self::spooled(output),
+            None => target::resolve(&output.path)
+                .and_then(|path| Self::beside(output, path, fingerprint)),
+        };
+        let staged = staged.map_err(Error::write(&output.path))?;
+        staged.with_file(|file| file.set_len(output.len))?;
+        output.literals.iter().try_for_each(|(offset, bytes)| staged.write_at(*offset, bytes))?;
+        Ok(staged)
+    }
+
+    fn new(output: &OutputFile, storage: Storage) -> Self {
+        let (named, len) = (output.path.clone(), output.len);
+        Self { named, len, storage, journal: None, intact: Vec::new(), is_finished: false }
+    }
+
+    fn spooled(output: &OutputFile) -> io::Result<Self> {
+        let stream = target::open_stream(&output.path, output.kind.is_some_and(|it| it.is_text))?;
+        Ok(Self::new(output, Storage::Spooled { spool: tempfile::tempfile()?, stream }))
+    }
+
+    fn beside(output: &OutputFile, path: PathBuf, fingerprint: Option<u64>) -> io::Result<Self> {
+        let open = || Temporary::file(hidden_sibling(&path, "partial"), fingerprint.is_some());
+        let (mut partial, mut file) = open()?;
+        let journal = hidden_sibling(&path, "resume");
+        if fingerprint.is_none() || journal.is_symlink() {
+            // There is usually none, and one that stays vouches for nothing.
+            let _ = fs::remove_file(&journal);
+        }
+        let journal = fingerprint.map(|it| Journal::open(journal, it)).transpose()?;
+        let intact = journal.as_ref().map(|it| it.intact_ranges(&file)).transpose()?;
+        let intact = intact.unwrap_or_default();
+        if intact.is_empty() && file.metadata()?.len() > 0 {
+            // What a killed run left is removed and not emptied, as it may have another name too.
+            fs::remove_file(partial.path())?;
+            drop((partial, file));
+            (partial, file) = open()?;
+        }
+        let is_finished = (journal.as_ref().zip(path.metadata().ok()))
+            .is_some_and(|(journal, earlier)| journal.vouches_for(&earlier));
+        if is_finished {
+            partial.discard();
+        }
+
+        target::inherit_access(&output.path, partial.path());
+        #[cfg(unix)]
+        if output.is_private {
+            use std::os::unix::fs::PermissionsExt;
+            let mode = file.metadata()?.permissions().mode() & 0o640;
+            file.set_permissions(PermissionsExt::from_mode(mode))?;
+        }
+        let storage = Storage::Beside { partial, lock: Lock::Open(file), path };
+        Ok(Self { journal, intact, is_finished, ..Self::new(output, storage) })
+    }
+
+    /// Gives up its descriptors, where the file system can map files.
+    pub(super) fn close(&mut self) {
+        if let Storage::Beside { lock, .. } = &mut self.storage
+            && let Lock::Open(file) = lock
+            && let Ok(mapping) = MmapOptions::new().len(1).map_raw_read_only(&*file)
+        {
+            *lock = Lock::Mapped(mapping);
+        }
+        self.journal.iter_mut().for_each(Journal::close);
+    }
+
+    fn with_file<T>(&self, action: impl FnOnce(&File) -> io::Result<T>) -> Result<T> {
+        let result = match &self.storage {
+            Storage::Beside { lock: Lock::Open(file), .. } => action(file),
+            Storage::Beside { partial, .. } => partial.reopen().and_then(|file| action(&file)),
+            Storage::Spooled { spool, .. } => action(spool),
+        };
+        result.map_err(Error::write(&self.named))
+    }
+
+    /// Refuses a job at its start that would fill the disk at its end.
+    #[cfg(unix)]
+    pub(super) fn check_room(files: &[Self]) -> Result<()> {
+        use std::os::unix::fs::MetadataExt;
+        let mut needed_by_device = std::collections::HashMap::<u64, u64>::new();
+        files.iter().filter(|it| !it.is_finished).try_for_each(|staged| {
+            staged.with_file(|file| {
+                let metadata = file.metadata()?;
+                let needed = needed_by_device.entry(metadata.dev()).or_default();
+                *needed += staged.len.saturating_sub(512 * metadata.blocks());
+                // A file system that reports no size at all is given the benefit of the doubt.
+                let disk = rustix::fs::fstatvfs(file).ok().filter(|disk| disk.f_blocks > 0);
+                let free = disk.map_or(u64::MAX, |it| it.f_bavail.saturating_mul(it.f_frsize));
+                if free >= *needed {
+                    return Ok(());
+                }
+                let disk = match staged.storage {
+                    Storage::Beside { .. } => "the disk",
+                    Storage::Spooled { .. } => "TMPDIR, where they wait for the stream,",
+                };
+                let [needed, free] = [*needed, free].map(|bytes| bytes >> 20);
+                let problem = format!(
+                    "the outputs need at least {needed} MiB, and {disk} has {free} MiB free"
+                );
+                Err(io::Error::new(io::ErrorKind::StorageFull, problem))
+            })
+        })
+    }
+
+    /// Whether an earlier run has written all of these bytes.
+    pub fn has(&self, range: Range<u64>) -> bool {
+        let candidate = self.intact.get(self.intact.partition_point(|it| it.end < range.end));
+        self.is_finished || candidate.is_some_and(|it| it.start <= range.start)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.is_finished
+    }
+
+    pub fn resumed_bytes(&self) -> u64 {
+        if self.is_finished {
+            self.len
+        } else {
+            self.intact.iter().map(|it| it.end - it.start).sum()
+        }
+    }
+
+    /// Whether there was progress, but of another job.
+    pub(super) fn was_stale(&self) -> bool {
+        self.journal.as_ref().is_some_and(|journal| journal.was_stale)
+    }
+
+    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        if self.has(offset..offset + bytes.len() as u64) {
+            return Ok(());
+        }
+        self.with_file(|file| {
+            write_all_at(file, offset, bytes)?;
+            // On dirty pages this advice starts the write-back, so the final sync has little to do.
+            #[cfg(target_os = "linux")]
+            if let Storage::Beside { .. } = self.storage {
+                let len = std::num::NonZero::new(bytes.len() as u64);
+                let _ = rustix::fs::fadvise(file, offset, len, rustix::fs::Advice::DontNeed);
+            }
+            self.journal.iter().try_for_each(|journal| journal.note(offset, bytes))
+        })
+    }
+
+    pub(super) fn discard_progress(&self) {
+        if let Storage::Beside { partial, .. } = &self.storage {
+            partial.discard();
+        }
+    }
+
+    pub(super) fn sync(&self) -> Result<()> {
+        if self.is_finished || matches!(self.storage, Storage::Spooled { .. }) {
+            return Ok(());
+        }
+        self.with_file(|file| {
+            file.sync_all()?;
+            self.journal.iter().try_for_each(|journal| journal.note_finished(&file.metadata()?))
+        })
+    }
+
+    /// Copies it to its stream, if it has one.
+    pub(super) fn send(&self) -> Result<()> {
+        let Storage::Spooled { stream, .. } = &self.storage else { return Ok(()) };
+        self.with_file(|mut spool| {
+            spool.rewind()?;
+            io::copy(&mut spool, &mut &*stream).map(drop)
+        })
+    }
+
+    /// The rename that commits it, if it needs one. What is renamed has to be this run's own file.
+    pub(super) fn pending_move(&self) -> Result<Option<Move<'_>>> {
+        let Storage::Beside { partial, path, .. } = &self.storage else { return Ok(None) };
+        let (named, from) = (&*self.named, partial.path());
+        let whole: &Path = if self.is_finished { path } else { from };
+        let has_its_length = whole.metadata().is_ok_and(|file| file.len() == self.len);
+        let check = if has_its_length { partial.check_in_place() } else { Err(displaced()) };
+        check.map_err(Error::write(named))?;
+        Ok((!self.is_finished).then_some(Move { named, from, to: path }))
+    }
+}
+
+#[cfg(unix)]
+fn write_all_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
+}
+
+#[cfg(windows)]
+fn write_all_at(file: &File, mut offset: u64, mut bytes: &[u8]) -> io::Result<()> {
+    while !bytes.is_empty() {
+        let written = std::os::windows::fs::FileExt::seek_write(file, bytes, offset)?;
+        if written == 0 {
+            return Err(io::ErrorKind::WriteZero.into());
+        }
+        (offset, bytes) = (offset + written as u64, &bytes[written..]);
+    }
+    Ok(())
+}

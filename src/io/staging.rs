@@ -1,0 +1,118 @@
+//! All the outputs of a job, from their first byte to the one commit that publishes them.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::folder::StagedFolder;
+use super::names::hidden_sibling;
+use super::temporary::defer_removal;
+use super::{OutputFile, Outputs, StagedFile};
+use crate::error::{Error, Result};
+
+/// Further files are opened for each write. Each may have a journal too, and macOS allows a
+/// process 256 open files.
+const MOST_OPEN_FILES: usize = 64;
+
+pub struct Staging<'a> {
+    outputs: Outputs<'a>,
+    /// One for each of the outputs' files. They are dropped before the folders that hold them.
+    pub files: Vec<StagedFile>,
+    folders: Vec<StagedFolder>,
+}
+
+/// A whole file or folder, and the place that it is to take.
+pub struct Move<'a> {
+    /// The output, for messages.
+    pub named: &'a Path,
+    pub from: &'a Path,
+    pub to: &'a Path,
+}
+
+impl<'a> Staging<'a> {
+    /// With a fingerprint for each file, a later run that has the same can resume this one.
+    pub fn new(outputs: Outputs<'a>, fingerprints: Option<&[u64]>) -> Result<Self> {
+        outputs.check()?;
+        let stage_folder = |path: &PathBuf| {
+            StagedFolder::create(path, outputs.files, fingerprints.is_some())
+                .map_err(Error::write(path))
+        };
+        let folders: Vec<_> = outputs.folders.iter().map(stage_folder).collect::<Result<_>>()?;
+        let stage_file = |(index, file): (usize, &OutputFile)| {
+            let place = folders.iter().find_map(|folder| folder.place(&file.path));
+            let fingerprint = fingerprints.map(|all| all[index]);
+            let mut staged = StagedFile::create(file, place, fingerprint)?;
+            if cfg!(unix) && index >= MOST_OPEN_FILES {
+                staged.close();
+            }
+            Ok(staged)
+        };
+        let files: Vec<_> =
+            outputs.files.iter().enumerate().map(stage_file).collect::<Result<_>>()?;
+        #[cfg(unix)]
+        StagedFile::check_room(&files)?;
+        Ok(Self { outputs, files, folders })
+    }
+
+    /// The outputs that had progress, but of another job.
+    pub fn started_over(&self) -> BTreeSet<&'a PathBuf> {
+        let stale = self.outputs.files.iter().zip(&self.files).filter(|it| it.1.was_stale());
+        stale.map(|(file, _)| self.folder_around(file).unwrap_or(&file.path)).collect()
+    }
+
+    /// What was written cannot be trusted, even by a run with the same fingerprints.
+    pub fn discard_progress(&self) {
+        self.files.iter().for_each(StagedFile::discard_progress);
+        self.folders.iter().for_each(StagedFolder::discard_progress);
+    }
+
+    /// Gives every output its path, or leaves all the earlier ones as they were.
+    pub fn commit(self) -> Result<()> {
+        self.files.iter().try_for_each(StagedFile::sync)?;
+        // Something may have been put in their way during the run.
+        self.outputs.check()?;
+        // A stream cannot be taken back, but it is also the likeliest to fail.
+        self.files.iter().try_for_each(StagedFile::send)?;
+
+        let _whole_commit = defer_removal();
+        let (mut hidden, mut visible) = (Vec::new(), Vec::new());
+        for (file, staged) in self.outputs.files.iter().zip(&self.files) {
+            let moves = if self.folder_around(file).is_some() { &mut hidden } else { &mut visible };
+            moves.extend(staged.pending_move()?);
+        }
+        replace_all(&hidden)?;
+        for folder in &self.folders {
+            visible.push(folder.finish()?);
+        }
+        replace_all(&visible)
+    }
+
+    fn folder_around(&self, file: &OutputFile) -> Option<&'a PathBuf> {
+        self.outputs.folders.iter().find(|folder| file.path.starts_with(folder))
+    }
+}
+
+/// Makes all the moves in order, or none.
+fn replace_all(moves: &[Move]) -> Result<()> {
+    // One rename replaces one file, but not a folder, nor several files together. So the earlier
+    // ones step aside first, starting with the one that refers to the rest: at no time do old and
+    // new files load as one model.
+    let asides: Vec<_> = moves.iter().map(|it| hidden_sibling(it.to, "previous")).collect();
+    let is_in_the_way = |to: &Path| to.is_dir() || (moves.len() > 1 && to.exists());
+    let earlier = moves.iter().zip(&asides).rev().filter(|(it, _)| is_in_the_way(it.to));
+    let stepping_aside: Vec<_> =
+        earlier.map(|(it, aside)| Move { named: it.named, from: it.to, to: aside }).collect();
+    let renames: Vec<_> = stepping_aside.iter().chain(moves).collect();
+
+    for (done, Move { named, from, to }) in renames.iter().enumerate() {
+        if let Err(error) = fs::rename(from, to) {
+            renames[..done].iter().rev().for_each(|it| _ = fs::rename(it.to, it.from));
+            return Err(Error::write(named)(error));
+        }
+    }
+    for aside in asides {
+        // There is often none.
+        let _ = if aside.is_dir() { fs::remove_dir_all(aside) } else { fs::remove_file(aside) };
+    }
+    Ok(())
+}

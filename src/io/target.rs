@@ -1,0 +1,90 @@
+//! What the path of an output leads to: a file to replace, or a stream to write through.
+
+use std::fs::{self, File};
+use std::io::{self, IsTerminal};
+use std::iter::successors;
+use std::path::{Path, PathBuf};
+
+use super::names::folder_of;
+use crate::error::{Error, Result};
+
+/// As on Linux.
+const MOST_LINKS: usize = 40;
+
+/// The path, and then what each link in turn points at.
+fn links_from(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let follow = |link: &PathBuf| Some(folder_of(link).join(link.read_link().ok()?));
+    successors(Some(path.into()), follow).take(MOST_LINKS)
+}
+
+/// The absolute path that an output replaces, so that a link stays a link. It need not exist yet.
+pub fn resolve(path: &Path) -> io::Result<PathBuf> {
+    // The system has the last word on a link: it refuses loops, and strangers' links in /tmp.
+    match path.metadata() {
+        Ok(_) => return path.canonicalize(),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+        Err(_) => {}
+    }
+    let end = links_from(path).last().unwrap_or_default();
+    match end.file_name() {
+        Some(name) => Ok(resolve(folder_of(&end))?.join(name)),
+        None => std::path::absolute(end),
+    }
+}
+
+/// A pipe, a device such as /dev/null, or a file by its descriptor, as /dev/stdout may be.
+#[cfg(unix)]
+pub fn is_stream(path: &Path) -> bool {
+    use std::os::unix::fs::FileTypeExt;
+    let is_descriptor = |link: PathBuf| {
+        let folder = folder_of(&link).canonicalize().unwrap_or_default();
+        folder.ends_with("fd") && (folder.starts_with("/proc") || folder.starts_with("/dev"))
+    };
+    path.metadata().map(|it| it.file_type()).is_ok_and(|kind| {
+        kind.is_fifo() || kind.is_char_device() || links_from(path).any(is_descriptor)
+    })
+}
+
+#[cfg(not(unix))]
+pub fn is_stream(_: &Path) -> bool {
+    false
+}
+
+pub fn open_stream(path: &Path, is_text: bool) -> io::Result<File> {
+    // Standard output has a position of its own, and may be a socket, which no path opens.
+    let stdout = same_file::Handle::stdout()?;
+    let id = |file: io::Result<fs::Metadata>| file.ok().map(|file| super::FileId::of(&file));
+    let stream = if id(path.metadata()) == id(stdout.as_file().metadata()) {
+        stdout.as_file().try_clone()?
+    } else {
+        File::options().append(true).open(path)?
+    };
+    if stream.is_terminal() && !is_text {
+        return Err(io::Error::other("it is a terminal; redirect it to a file or a pipe"));
+    }
+    Ok(stream)
+}
+
+/// For an output whose other files are named after `path`.
+pub fn check_takes_several_files(path: &Path) -> Result<()> {
+    let problem = "it is a pipe or a device, and this output has several files";
+    if is_stream(path) { Err(Error::write(path)(io::Error::other(problem))) } else { Ok(()) }
+}
+
+/// Gives `new` the owner, group and mode of what it will replace, so that a private output stays
+/// private. The owner keeps the access that writing needs. Not every file system has these.
+pub fn inherit_access(earlier: &Path, new: &Path) {
+    #[cfg(unix)]
+    if let Ok(earlier) = earlier.metadata() {
+        use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+        let _ = chown(new, None, Some(earlier.gid()));
+        let mode = match earlier.is_dir() {
+            true => earlier.mode() | 0o700,
+            false => earlier.mode() & 0o777 | 0o600,
+        };
+        let _ = fs::set_permissions(new, PermissionsExt::from_mode(mode));
+        let _ = chown(new, Some(earlier.uid()), None);
+    }
+    #[cfg(not(unix))]
+    let _ = (earlier, new);
+}

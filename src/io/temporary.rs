@@ -1,0 +1,119 @@
+//! Partial files, partial folders and locks. Each is removed when its run ends, even by a signal,
+//! but only if its name still leads to it: by then another run may have made one of its own.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::FileId;
+use super::names::folder_of;
+
+type Entry = (PathBuf, FileId);
+
+/// Those of this process that no later run could resume from.
+static REMOVABLE: Mutex<BTreeSet<Entry>> = Mutex::new(BTreeSet::new());
+
+pub struct Temporary(Entry);
+
+/// Removes the unfinished files of every run in this process, for a program that is about to exit
+/// on a signal. Progress that a run can resume from stays. No run starts or commits an output
+/// while the result lives, so keep it until the exit.
+#[must_use]
+pub fn remove_partial_outputs() -> impl Sized {
+    let removable = removable();
+    removable.iter().for_each(remove);
+    removable
+}
+
+/// Keeps [`remove_partial_outputs`] waiting, so that a signal cannot cut a commit in two.
+pub fn defer_removal() -> impl Sized {
+    removable()
+}
+
+fn removable() -> MutexGuard<'static, BTreeSet<Entry>> {
+    REMOVABLE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn remove((path, id): &Entry) {
+    if id.is_at(path) {
+        // The job is already failing, and its own error says more than this one would.
+        let _ = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    }
+}
+
+impl Temporary {
+    /// Opens or creates a file, and locks it against other runs.
+    pub fn file(path: PathBuf, is_kept: bool) -> io::Result<(Self, File)> {
+        Self::register(path, is_kept, |path| {
+            fs::create_dir_all(folder_of(path))?;
+            let file = lock(path)?;
+            Ok((FileId::of(&file.metadata()?), file))
+        })
+    }
+
+    pub fn folder(path: PathBuf, is_kept: bool) -> io::Result<Self> {
+        let create = |path: &Path| {
+            fs::create_dir_all(path)?;
+            Ok((FileId::of(&path.metadata()?), ()))
+        };
+        Self::register(path, is_kept, create).map(|(folder, ())| folder)
+    }
+
+    fn register<T>(
+        path: PathBuf,
+        is_kept: bool,
+        create: impl FnOnce(&Path) -> io::Result<(FileId, T)>,
+    ) -> io::Result<(Self, T)> {
+        let mut removable = removable();
+        let (id, created) = create(&path)?;
+        removable.extend((!is_kept).then(|| (path.clone(), id)));
+        Ok((Self((path, id)), created))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0.0
+    }
+
+    /// It turns out to hold nothing worth resuming from.
+    pub fn discard(&self) {
+        removable().insert(self.0.clone());
+    }
+
+    pub fn check_in_place(&self) -> io::Result<()> {
+        if self.0.1.is_at(self.path()) { Ok(()) } else { Err(displaced()) }
+    }
+
+    pub fn reopen(&self) -> io::Result<File> {
+        let opened = File::options().read(true).write(true).open(self.path());
+        let file = opened.or_else(|error| self.check_in_place().and(Err(error)))?;
+        if FileId::of(&file.metadata()?) == self.0.1 { Ok(file) } else { Err(displaced()) }
+    }
+}
+
+impl Drop for Temporary {
+    fn drop(&mut self) {
+        // After a commit, its name leads nowhere.
+        removable().take(&self.0).iter().for_each(remove);
+    }
+}
+
+pub fn displaced() -> io::Error {
+    io::Error::other("its partial file was removed or changed during the run")
+}
+
+fn lock(path: &Path) -> io::Result<File> {
+    if path.is_symlink() {
+        fs::remove_file(path)?;
+    }
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path)?;
+    let busy = || io::Error::other("another run is writing it");
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => return Err(busy()),
+        // Some network file systems have no locks, which is no reason to refuse them.
+        Ok(()) | Err(TryLockError::Error(_)) => {}
+    }
+    // The lock's last holder may have committed this very file since it was opened.
+    if FileId::of(&file.metadata()?).is_at(path) { Ok(file) } else { Err(busy()) }
+}

@@ -1,0 +1,58 @@
+//! Text files, which are read and not mapped.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use crate::error::{Error, Result};
+
+pub fn open_regular(path: &Path) -> io::Result<File> {
+    // Asked first, because opening a pipe would wait for a writer.
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    File::open(path)
+}
+
+/// Reads a text of at most `limit` bytes.
+pub fn read_text(path: &Path, limit: usize) -> Result<String> {
+    if path.metadata().is_ok_and(|file| file.len() > limit as u64) {
+        let problem = format!("it is larger than the limit of {} MiB", limit >> 20);
+        return Err(Error::input(path, problem));
+    }
+    read_text_start(path, limit).map(|(text, _)| text)
+}
+
+/// Reads the whole characters among the first `len` bytes, and tells whether that is all the text.
+pub fn read_text_start(path: &Path, len: usize) -> Result<(String, bool)> {
+    let mut bytes = Vec::new();
+    let read = |file: File| file.take(len as u64 + 1).read_to_end(&mut bytes);
+    let is_whole = open_regular(path).and_then(read).map_err(Error::read(path))? <= len;
+    if bytes.starts_with(b"GGUF") && bytes.contains(&0) {
+        let problem = "it is a GGUF file, not a text; an imatrix goes with --imatrix";
+        return Err(Error::input(path, problem));
+    } else if !is_whole {
+        let is_continuation = |byte: &u8| byte & 0xc0 == 0x80;
+        bytes.truncate(bytes.iter().rposition(|byte| !is_continuation(byte)).unwrap_or(0));
+    }
+    // UTF-16 with no byte order mark passes for UTF-8, but for its zeros.
+    let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| Error::input(path, "it is not UTF-8 text; save it as UTF-8"))?;
+    // Editors on Windows start UTF-8 with such a mark too.
+    Ok((text.trim_start_matches('\u{feff}').into(), is_whole))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_start_ends_between_characters_wherever_it_is_cut() {
+        let (file, text) = (tempfile::NamedTempFile::new().unwrap(), "aé€😀z");
+        std::fs::write(&file, text).unwrap();
+        for len in 0..text.len() + 2 {
+            let expected = (text[..text.floor_char_boundary(len)].into(), len >= text.len());
+            assert_eq!(read_text_start(file.path(), len).unwrap(), expected);
+        }
+    }
+}

@@ -1,0 +1,37 @@
+//! Turns OUTPUT into the path of each type's model.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use crate::io::names;
+
+pub const TYPE_PLACEHOLDER: &str = "{type}";
+
+pub fn has_model_extension(path: &Path) -> bool {
+    let extension = path.extension().unwrap_or_default();
+    ["gguf", "onnx", "safetensors"].iter().any(|known| extension.eq_ignore_ascii_case(known))
+}
+
+pub fn with_type(output: &Path, type_name: &str) -> PathBuf {
+    names::replace(output.as_os_str(), TYPE_PLACEHOLDER, type_name).into()
+}
+
+/// The model's name with this type in place of any precision at its end.
+pub fn output_name(model: &OsStr, type_name: &str) -> OsString {
+    let is_precision =
+        |word: &OsStr| ["bf16", "f16", "f32"].iter().any(|it| word.eq_ignore_ascii_case(it));
+    let mut splits = ["-", "."].into_iter().filter_map(|mark| names::split_last(model, mark));
+    let mut name = splits.find(|(_, last)| is_precision(last)).map_or(model.into(), |it| it.0);
+    name.push(format!("-{type_name}"));
+    name
+}
+
+/// The file that `output` means: itself, or one named after the input if it is a folder.
+pub fn output_file(input: &Path, output: &Path, type_name: &str, extension: &str) -> PathBuf {
+    let output = with_type(output, type_name);
+    if !output.is_dir() && !output.to_string_lossy().ends_with(std::path::is_separator) {
+        return output;
+    }
+    let name = output_name(input.file_stem().unwrap_or_default(), type_name);
+    output.join(name).with_added_extension(extension)
+}
