@@ -224,7 +224,7 @@ fn measuring_reports_its_stage_and_can_be_cancelled() -> Result<()> {
 fn a_plan_knows_its_memory_and_spares_protected_files() -> Result<()> {
     let (mut plan, _folder) = plan_sample("Q8_0", &Options::default())?;
     assert!((256 * 256..1 << 20).contains(&plan.memory(&cpu())));
-    plan.check_memory(&cpu())?;
+    plan.check(&cpu())?;
     run(&plan)?;
     let output = plan.outputs()[0].path.clone();
     plan.protect(Model::open(&output)?.paths());

@@ -8,7 +8,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use requant::{Backend, Error, Hardware, Options};
 
 use super::flags::{Flags, SampleArguments};
-use super::terminal::is_stdout;
+use super::terminal::{is_stdout, note};
 use super::{Failure, progress};
 
 const EXAMPLES: &str = "\
@@ -164,7 +164,10 @@ pub struct Words {
 impl Arguments {
     /// `words` start with the program's name. Exits after printing any help that they ask for.
     pub fn read(words: &[OsString]) -> Result<Self, Failure> {
-        if let Some(problem) = words.get(1).and_then(|word| mistaken_command(word.to_str()?)) {
+        let is_switch =
+            |word: &OsString| ["--json", "--quiet", "--verbose"].iter().any(|it| word == it);
+        let first = words.iter().skip(1).find(|word| !is_switch(word));
+        if let Some(problem) = first.and_then(|word| mistaken_command(word.to_str()?)) {
             return Err(Failure::usage(problem));
         }
         Self::try_parse_from(words).map_err(|error| {
@@ -205,19 +208,28 @@ impl JobArguments {
             word.to_str()?.parse::<isize>().ok().map(|count| count.max(0) as usize)
         };
         let is_type = |word: &OsString| word.to_str().is_some_and(requant::is_type);
+        // A word with a dot or a slash in it was meant as OUTPUT, not as a misspelt type.
+        let is_path = |word: &OsString| word.to_string_lossy().contains(['.', '/']);
         let no_type = || usage("TYPE is missing, such as Q4_K_M or another from `requant types`");
         let (input, output, type_name, threads) = match &self.words[..] {
-            // A word with a dot or a slash in it was meant as OUTPUT, not as a misspelt type.
-            [_, word] if word.to_string_lossy().contains(['.', '/']) => {
-                return Err(no_type());
-            }
+            [_, word] if is_path(word) => return Err(no_type()),
             [] => return Err(usage("INPUT and TYPE are missing")),
             [_] => return Err(no_type()),
             [input, type_name] => (input, None, type_name, None),
             [input, type_name, threads] if is_type(type_name) => {
                 (input, None, type_name, Some(threads))
             }
-            [input, output, type_name] => (input, Some(output), type_name, None),
+            [input, output, type_name] => {
+                // `Q4KM 8` is OUTPUT and the number of a type, as it is for llama-quantize.
+                if !is_path(output) && number(type_name).is_some() {
+                    note(format_args!(
+                        "warning: '{}' is no type, so it is taken as OUTPUT, and {} as TYPE",
+                        output.display(),
+                        type_name.display()
+                    ));
+                }
+                (input, Some(output), type_name, None)
+            }
             [input, output, type_name, threads] => (input, Some(output), type_name, Some(threads)),
             _ => return Err(usage("too many arguments")),
         };

@@ -1,7 +1,7 @@
 //! `requant batch`: the same job for many models, where one that fails does not stop the rest.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use indicatif::HumanBytes;
 use requant::Model;
@@ -29,7 +29,9 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
     let paths_of =
         |input: &PathBuf| Model::open(input).map_or(vec![input.clone()], |it| it.paths());
     let protected: Vec<_> = inputs.iter().flat_map(paths_of).collect();
-    let mut writers = HashMap::new();
+    let mut writers = HashMap::<PathBuf, &PathBuf>::new();
+    // An output may be a link to what an earlier job wrote.
+    let place = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
     let mut results = Vec::new();
     for input in inputs {
         let words = Words {
@@ -41,16 +43,15 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
         };
         let result = Job::plan(words, flags, common).and_then(|mut job| {
             job.plan.protect(protected.clone());
-            for output in job.plan.outputs() {
-                let first = writers.entry(output.path.clone()).or_insert(input);
-                if !std::ptr::eq(*first, input) {
-                    return Err(Failure::SameName {
-                        output: output.path.clone(),
-                        first: first.to_path_buf(),
-                    });
+            let outputs: Vec<_> = job.plan.outputs().iter().map(|it| it.path.clone()).collect();
+            for output in &outputs {
+                if let Some(first) = writers.get(&place(output)) {
+                    return Err(Failure::SameName { output: output.into(), first: first.into() });
                 }
             }
-            job.run(flags.dry_run, common)
+            let result = job.run(flags.dry_run, common);
+            writers.extend(outputs.iter().map(|output| (place(output), input)));
+            result
         });
         match result {
             Err(failure) => {

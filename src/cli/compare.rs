@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::arguments::{Common, CompareArguments};
-use super::terminal::{note, print_json, print_lines, table};
+use super::terminal::{is_stdout, note, print_json, print_lines, table};
 use super::{Failure, page, progress};
 
 const WORST_TENSORS: usize = 10;
@@ -37,6 +37,8 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     html.iter().try_for_each(|file| file.write(&page::render(&source, &models)))?;
     if common.json {
         return print_json(&json!({ "source": source, "models": models }));
+    } else if arguments.html.as_deref().is_some_and(is_stdout) {
+        return Ok(());
     }
     let shown = if common.verbose { usize::MAX } else { WORST_TENSORS };
     let mut sections: Vec<_> = models.iter().map(|model| worst_tensors(model, shown)).collect();

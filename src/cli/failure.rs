@@ -13,7 +13,7 @@ use super::terminal::{note, print_json};
 pub enum Failure {
     #[error(transparent)]
     Job(#[from] Error),
-    #[error("{}", .0.render().to_string().lines().next().unwrap_or_default().trim_start_matches("error: "))]
+    #[error("{}", first_paragraph(.0))]
     Arguments(clap::Error),
     #[error("cannot write to standard output: {0}")]
     Report(io::Error),
@@ -36,6 +36,13 @@ pub struct Description {
     pub message: String,
     path: Option<String>,
     tensor: Option<String>,
+}
+
+/// What clap says is wrong, in one line and without its tips and usage.
+fn first_paragraph(error: &clap::Error) -> String {
+    let text = error.render().to_string();
+    let lines = text.trim_start_matches("error: ").lines().map(str::trim);
+    lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join(" ")
 }
 
 impl Failure {

@@ -88,7 +88,7 @@ impl Job {
         warn(&warnings);
         let outcome = if dry_run {
             let mut outcome = Outcome::default();
-            let refusal = plan.check_memory(&hardware).err();
+            let refusal = plan.check(&hardware).err();
             outcome
                 .warnings
                 .extend(refusal.map(|error| format!("a real run would be refused: {error}")));

@@ -20,7 +20,7 @@ mod workers;
 use crate::cpu::Cpu;
 use crate::error::Result;
 use crate::gpu::Gpu;
-use crate::io::{Outputs, StagedFile, Staging};
+use crate::io::{StagedFile, Staging};
 use crate::seconds::timed;
 pub use demand::Demand;
 use devices::Gpus;
@@ -54,8 +54,7 @@ pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<
 fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome> {
     let arithmetic = crew.gpus.only_gpu().map_or(crew.cpu.name(), Gpu::name);
     let fingerprints = work.resume.then(|| fingerprint::fingerprints(work, arithmetic));
-    let outputs = Outputs { files: &work.files, folders: &work.folders, inputs: &work.inputs };
-    let staging = Staging::new(outputs, fingerprints.as_deref())?;
+    let staging = Staging::new(work.outputs(), fingerprints.as_deref())?;
     let filled = crew.fill(&staging.files, work, on_progress);
     // An input that has changed is the cause of whatever else went wrong.
     work.check_sources().inspect_err(|_| staging.discard_progress())?;

@@ -10,7 +10,7 @@ use crate::cpu::LANES;
 use crate::error::Result;
 use crate::feedback::{self, Feedback};
 use crate::format::{Format, Order, Plane, RowScale};
-use crate::io::{Matrix, OutputFile, Source, Span};
+use crate::io::{Matrix, OutputFile, Outputs, Source, Span};
 
 #[derive(Default)]
 pub struct Work {
@@ -86,6 +86,10 @@ pub struct Destination {
 }
 
 impl Work {
+    pub fn outputs(&self) -> Outputs<'_> {
+        Outputs { files: &self.files, folders: &self.folders, inputs: &self.inputs }
+    }
+
     /// Fails if an input is no longer what it was when it was opened.
     pub fn check_sources(&self) -> Result<()> {
         self.sources.iter().try_for_each(|source| source.check())

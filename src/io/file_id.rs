@@ -25,8 +25,8 @@ impl FileId {
 
 /// Whether one file was written to between these two looks at it.
 pub fn has_changed(before: &Metadata, now: &Metadata) -> bool {
-    // A writer can set mtime back, but not ctime. That also moves with chmod, chown and a new hard
-    // link, which harm nobody.
+    // A writer can set mtime back, but not ctime. That also moves when the mode, the owner or the
+    // number of links changes, which harms nobody.
     #[cfg(unix)]
     {
         let ctime = |file: &Metadata| (file.ctime(), file.ctime_nsec());

@@ -24,6 +24,6 @@ pub use page::HtmlFile;
 pub use source::{Matrix, Source, Span};
 pub use staged::StagedFile;
 pub use staging::Staging;
-pub use target::check_takes_several_files;
+pub use target::{check_stays_in_its_folder, check_takes_several_files};
 pub use temporary::remove_partial_outputs;
 pub use text::{read_text, read_text_start};

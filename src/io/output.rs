@@ -77,7 +77,7 @@ impl Outputs<'_> {
     fn check_file(&self, OutputFile { path, kind, .. }: &OutputFile) -> io::Result<PathBuf> {
         self.check_is_no_input(path)?;
         if target::is_stream(path) {
-            return Ok(path.clone());
+            return Ok(target::stream_name(path));
         }
         let path = target::resolve(path)?;
         let siblings = ["partial", "previous", "resume"].map(|it| hidden_sibling(&path, it));

@@ -50,6 +50,12 @@ pub fn is_stream(_: &Path) -> bool {
     false
 }
 
+/// The same for every path that leads to one stream. A pipe has no path, only `pipe:[inode]`.
+pub fn stream_name(path: &Path) -> PathBuf {
+    let end = links_from(path).last().unwrap_or_default();
+    path.canonicalize().unwrap_or_else(|_| end.file_name().unwrap_or_default().into())
+}
+
 pub fn open_stream(path: &Path, is_text: bool) -> io::Result<File> {
     // Standard output has a position of its own, and may be a socket, which no path opens.
     let stdout = same_file::Handle::stdout()?;
@@ -69,6 +75,19 @@ pub fn open_stream(path: &Path, is_text: bool) -> io::Result<File> {
 pub fn check_takes_several_files(path: &Path) -> Result<()> {
     let problem = "it is a pipe or a device, and this output has several files";
     if is_stream(path) { Err(Error::write(path)(io::Error::other(problem))) } else { Ok(()) }
+}
+
+/// For a file that names another beside it, which its loader looks for beside the path it was given.
+pub fn check_stays_in_its_folder(path: &Path) -> Result<()> {
+    let file = resolve(path).map_err(Error::write(path))?;
+    if folder_of(&file) == resolve(folder_of(path)).map_err(Error::write(path))? {
+        return Ok(());
+    }
+    let problem = format!(
+        "it is a link into another folder, and this output has several files; name {}",
+        file.display()
+    );
+    Err(Error::write(path)(io::Error::other(problem)))
 }
 
 /// Gives `new` the owner, group and mode of what it will replace, so that a private output stays

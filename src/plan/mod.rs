@@ -237,9 +237,11 @@ impl Plan {
         self.work.demand(hardware.thread_count()).bytes
     }
 
-    /// Fails, as the run would at its start, if this process cannot have that much.
-    pub fn check_memory(&self, hardware: &Hardware) -> Result<()> {
-        self.work.check_memory(hardware.thread_count())
+    /// Fails, as the run would at its start, if this process cannot have that much, or if an output
+    /// may not replace what is at its path.
+    pub fn check(&self, hardware: &Hardware) -> Result<()> {
+        self.work.check_memory(hardware.thread_count())?;
+        self.work.outputs().check()
     }
 
     /// Writes the outputs, whole or not at all, and fails if an input has changed since it was

@@ -137,12 +137,11 @@ pub fn write(base: &str, types: impl Iterator<Item = (String, String)>) -> Resul
     Ok(text)
 }
 
-/// It may have mistakes, or be of another version.
+/// TOML with no other keys than a recipe's. Its rules may have mistakes.
 fn is_recipe(path: &Path) -> bool {
+    let is_known = |key: &str| ["version", "base", "rule"].contains(&&*key.to_lowercase());
     read_typed(path).is_ok_and(|text| {
-        path.extension().is_some_and(|it| it == "toml")
-            || text.starts_with("version = ")
-            || text.contains("[[rule]]")
+        DeTable::parse(&text).is_ok_and(|it| it.get_ref().keys().all(|key| is_known(key.get_ref())))
     })
 }
 

@@ -188,9 +188,11 @@ fn pass(chunk: Chunk, workers: &mut [impl Worker], encoded: &mut [u8]) -> Result
         Ok(redone)
     };
     thread::scope(|scope| {
-        let threads: Vec<_> =
-            workers.iter_mut().map(|worker| scope.spawn(|| work(worker))).collect();
+        let threads = workers.iter_mut();
+        let threads = threads.map(|it| thread::Builder::new().spawn_scoped(scope, || work(it)));
         threads
+            .collect::<Result<Vec<_>, _>>()
+            .map_err(Error::no_thread)?
             .into_iter()
             .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             .sum()

@@ -230,6 +230,13 @@ def test_a_file_in_the_place_of_the_folder_is_called_one(requant):
     assert "not a folder" in requant.refuse("W4A16")
 
 
+def test_a_config_that_was_never_downloaded_is_not_taken_for_none(requant):
+    config = MODEL.save(requant.source) / "config.json"
+    config.unlink()
+    config.symlink_to("../blobs/1f3a")
+    assert "config.json" in requant.refuse("W4A16")
+
+
 def test_names_need_not_be_utf8(requant):
     source, name = requant.folder / os.fsdecode(b"caf\xe9"), os.fsdecode(b"notes-\xff.txt")
     (MODEL.save(source) / name).write_text("copied")

@@ -116,6 +116,15 @@ def test_a_function_may_hold_external_data(requant):
     assert_converted(onnx.load(requant.output), source)
 
 
+def test_external_data_is_not_parted_from_its_graph_by_a_link(requant):
+    link, real = requant.output, requant.folder / "store" / "real.onnx"
+    requant.output = real
+    requant.quantize(affine(), "int8 --external-data")
+    link.symlink_to(real)
+    requant.output = link
+    assert "store/real.onnx" in requant.refuse(None, "int4 --external-data")
+
+
 def test_the_links_of_the_hugging_face_cache_are_followed(requant):
     blobs, snapshot = requant.folder / "blobs", requant.folder / "snapshots" / "abc" / "onnx"
     blobs.mkdir()

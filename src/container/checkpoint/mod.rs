@@ -92,7 +92,7 @@ impl Checkpoint {
         }
         let is_for_diffusers = name.as_encoded_bytes().starts_with(b"diffusion_pytorch_model");
         let name = if is_for_diffusers { name } else { USUAL_NAME.as_ref() };
-        let folder = Some(&*folder).filter(|folder| folder.join(CONFIG).is_file());
+        let folder = Some(&*folder).filter(|folder| has_config(folder));
         Self::read(&path, folder, None, vec![(file, name.into())])
     }
 
@@ -102,7 +102,7 @@ impl Checkpoint {
         index: Option<OsString>,
         files: Vec<(Arc<Source>, OsString)>,
     ) -> Result<Self> {
-        let config = folder.map(|folder| folder.join(CONFIG)).filter(|path| path.exists());
+        let config = folder.filter(|folder| has_config(folder)).map(|folder| folder.join(CONFIG));
         let config = config.map(|path| json::read(&path)).transpose()?.unwrap_or_default();
         let (mut shards, mut tensors, mut by_name) = (Vec::new(), Vec::new(), HashMap::new());
         for (file, name) in files {
@@ -166,4 +166,9 @@ fn open_shard(path: &Path) -> Result<Arc<Source>> {
     } else {
         Err(Error::input(path, impostor(&file).unwrap_or("it is not a safetensors file")))
     }
+}
+
+/// A link to nothing counts, so that a download that was cut short is reported.
+fn has_config(folder: &Path) -> bool {
+    folder.join(CONFIG).symlink_metadata().is_ok()
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use crate::container::onnx::{Fill, Model, lay_out};
 use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
-use crate::io::{OutputFile, check_takes_several_files};
+use crate::io::{OutputFile, check_stays_in_its_folder, check_takes_several_files};
 
 const LARGEST_PROTOBUF: usize = i32::MAX as usize;
 
@@ -20,6 +20,7 @@ pub fn work(model: &Model, mut tasks: Vec<Task>, path: &Path, external_data: boo
         vec![(path.to_path_buf(), rope)]
     } else {
         check_takes_several_files(path)?;
+        check_stays_in_its_folder(path)?;
         let data_path = path.with_added_extension("data");
         let data_name = data_path.file_name().and_then(|name| name.to_str());
         let (rope, data) =

@@ -15,6 +15,8 @@ fn a_mistaken_word_leads_to_the_right_one() {
         ("types gptq", "W4A16_GPTQ"),
         ("types awq", "W4A16_AWQ"),
         ("inspct model.gguf", "`requant inspect`"),
+        ("--quiet inspct model.gguf", "`requant inspect`"),
+        ("model.gguf Q4KM 4", "'Q4KM' is no type"),
         ("quantize model.gguf Q4_0", "`requant INPUT [OUTPUT] TYPE`"),
         ("model.gguf out.gguf", "`requant types`"),
         ("model.gguf out.gguf Q4_0 -o other.gguf", "with -o"),
@@ -90,6 +92,9 @@ fn a_failure_is_a_json_document() {
         assert_eq!(json!([error["kind"], error["path"], error["tensor"]]), expected, "{run}");
         run.says(error["message"].as_str().filter(|it| !it.is_empty()).unwrap());
     }
+
+    let run = scratch.requant("calibrate model.gguf --json");
+    assert!(run.json()["error"]["message"].as_str().unwrap().contains("<TEXT>"), "{run}");
 
     let run = scratch.requant_on_cpu("batch Q4_0 out nan.gguf --json");
     assert_eq!(run.exits_with(FAILED_JOB).json()["jobs"][0]["failure"]["tensor"], FFN_UP);

@@ -72,6 +72,32 @@ fn only_a_model_replaces_a_model() {
 }
 
 #[test]
+fn a_recipe_replaces_no_other_text() {
+    let scratch = folder_with(&models::ordinary());
+    for (name, text) in [("Cargo.toml", "[package]\n"), ("notes.md", "Add a [[rule]] for it.\n")] {
+        scratch.write(name, text);
+        write_to(&scratch, KINDS[1].0, name).exits_with(FAILED_JOB).says("is not a recipe");
+        assert_eq!(scratch.read(name), text.as_bytes());
+    }
+}
+
+#[test]
+fn a_dry_run_warns_of_what_a_real_one_would_refuse() {
+    let scratch = folder_with(&models::ordinary());
+    scratch.requant("model.gguf model.gguf Q4_0 --dry-run").succeeds().says("is the input");
+}
+
+#[test]
+fn a_batch_does_not_follow_a_link_to_its_earlier_output() {
+    let scratch = folder_with(&models::ordinary());
+    models::mixed_sources().write(&scratch.path("other.gguf"));
+    symlink("model-Q4_0.gguf", scratch.path("other-Q4_0.gguf")).unwrap();
+    let run = scratch.requant_on_cpu("batch Q4_0 . model.gguf other.gguf");
+    run.exits_with(FAILED_JOB).says("already the output of model.gguf");
+    assert!(scratch.read("model-Q4_0.gguf") == peer_output("ordinary/Plain/Q4_0"));
+}
+
+#[test]
 fn two_outputs_cannot_share_a_path() {
     let scratch = folder_with(&models::ordinary());
     symlink("out", scratch.path("link")).unwrap();
@@ -134,6 +160,10 @@ fn standard_output_takes_only_one_thing() {
     assert_eq!(run.exits_with(WRONG_USAGE).json()["error"]["kind"], "usage");
     let run = scratch.requant_on_cpu("model.gguf stdout Q8_0 --split-max-size 30k");
     assert_eq!(run.exits_with(FAILED_JOB).says("several files").stdout, "");
+    let run = scratch.requant_on_cpu("model.gguf stdout Q8_0 --save-recipe /dev/fd/1");
+    assert_eq!(run.exits_with(FAILED_JOB).says("also the output").stdout, "");
+    let run = scratch.requant_on_cpu("compare model.gguf model.gguf --html stdout");
+    assert!(run.succeeds().stdout.trim_end().ends_with("</html>"), "{run}");
 }
 
 // macOS refuses such names.

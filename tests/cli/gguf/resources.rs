@@ -67,6 +67,16 @@ fn threads_beyond_the_cores_are_not_started() {
 }
 
 #[test]
+fn a_thread_that_cannot_start_is_an_error() {
+    let scratch = folder_with(&models::ordinary());
+    for job in ["model.gguf out.gguf Q4_0", "bench --types Q8_0 --weights 65536"] {
+        let mut command = scratch.command(REQUANT, &format!("{job} --backend cpu"));
+        let larger_than_any_memory = command.env("RUST_MIN_STACK", "999999999999999");
+        Run::of(larger_than_any_memory).exits_with(FAILED_JOB).says("cannot start a thread");
+    }
+}
+
+#[test]
 fn many_shards_in_many_types_fit_a_small_limit_on_open_files() {
     let mut model = Gguf::new();
     model.set("general.architecture", "any");

@@ -74,8 +74,8 @@ fn language_model() -> Gguf {
     const CONTROL: u32 = 3;
     const BYTE: u32 = 6;
     let control = |text: &str| (text.to_owned(), CONTROL);
-    let bytes = (0..254).map(|byte| (format!("<0x{byte:02X}>"), BYTE));
-    let for_images = ["<fake_token_around_image>", "<global-img>"].map(control);
+    let bytes = (0..253).map(|byte| (format!("<0x{byte:02X}>"), BYTE));
+    let for_images = ["\n\n", "<fake_token_around_image>", "<global-img>"].map(control);
     let tokens = ["<unk>", "<s>", "</s>"].map(control).into_iter().chain(bytes).chain(for_images);
     let (texts, kinds): (Vec<_>, Vec<_>) = tokens.unzip();
 
