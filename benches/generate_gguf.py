@@ -13,7 +13,7 @@ from pathlib import Path
 
 ALIGNMENT = 32
 BF16 = 30
-U32, STRING = 4, 8
+U32, F32, STRING = 4, 6, 8
 ROLES = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
 
 Tensor = tuple[str, list[int]]
@@ -29,11 +29,13 @@ def size_of(tensor: Tensor) -> int:
     return 2 * columns * rows
 
 
-def header(keys: dict[str, str | int], tensors: list[Tensor]) -> bytes:
+def header(keys: dict[str, str | int | float], tensors: list[Tensor]) -> bytes:
     parts = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(keys))]
     for key, value in keys.items():
         if isinstance(value, str):
             parts += [string(key), struct.pack("<I", STRING), string(value)]
+        elif isinstance(value, float):
+            parts += [string(key), struct.pack("<If", F32, value)]
         else:
             parts += [string(key), struct.pack("<II", U32, value)]
     offset = 0
@@ -55,10 +57,14 @@ def weights_of(layers: int, width: int, rows: int) -> list[Tensor]:
 
 
 def write_model(path: Path, tensors: list[Tensor], sparse: bool) -> None:
-    keys: dict[str, str | int] = {
+    # As few keys as llama-quantize accepts.
+    keys: dict[str, str | int | float] = {
         "general.architecture": "llama",
         "llama.block_count": len(tensors) // len(ROLES),
+        "llama.context_length": 512,
+        "llama.embedding_length": tensors[0][1][0],
         "llama.attention.head_count": 4,
+        "llama.attention.layer_norm_rms_epsilon": 1e-5,
     }
     # A prime number of values, so that no two blocks of a tensor are alike.
     generator = random.Random(0)
