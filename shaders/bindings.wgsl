@@ -19,7 +19,7 @@ struct Report {
 @group(0) @binding(0) var<uniform> params: Params;
 @group(0) @binding(1) var<storage, read> source: array<vec4<u32>>;
 // The bits of floats: a grid, the importance of each column and the inputs of each row. Error feedback
-// has its own order, in feedback/strip.wgsl.
+// has its own order, in gptq/strip.wgsl.
 @group(0) @binding(2) var<storage, read> side_inputs: array<vec4<u32>>;
 @group(0) @binding(3) var<storage, read_write> encoded: array<u32>;
 @group(0) @binding(4) var<storage, read_write> reports: array<Report>;

@@ -45,7 +45,7 @@ fn gather(value: f32) -> Scales {
 }
 
 // The first of the block's values with the largest magnitude, with its sign.
-fn block_peak(value: f32) -> f32 {
+fn block_absmax(value: f32) -> f32 {
     var values = gather(value);
     var found = 0.0;
     for (var j = 0u; j < SUB_BLOCKS; j++) {
@@ -68,7 +68,7 @@ fn is_weighted(has_importance: bool) -> bool {
     if !WEIGHTED {
         return false;
     }
-    return block_peak(f32(has_importance)) > 0.0;
+    return block_absmax(f32(has_importance)) > 0.0;
 }
 
 // The sum of all terms of the block in their order, which the invocations carry on in turn.

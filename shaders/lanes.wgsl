@@ -7,7 +7,7 @@ alias SubBlock = array<f32, SUB_BLOCK_LEN>;
 const NEGLIGIBLE = 1e-15;
 
 // The first value of the largest magnitude, with its sign.
-fn peak(x: ptr<function, SubBlock>) -> f32 {
+fn absmax(x: ptr<function, SubBlock>) -> f32 {
     var found = 0.0;
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
         found = choose(abs(x[i]) > abs(found), x[i], found);

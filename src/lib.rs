@@ -20,26 +20,21 @@
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]
 compile_error!("requant maps little-endian files of many gigabytes, and needs a machine to match");
 
+mod backend;
 mod calibrate;
-mod chunk;
 mod container;
-mod cpu;
 mod engine;
 mod error;
 mod examine;
-mod feedback;
 mod format;
-mod gpu;
 mod io;
+mod method;
 mod plan;
 mod probe;
 mod scheme;
-mod seconds;
 mod slice;
-mod synthetic;
-#[cfg(test)]
-mod testing;
 
+pub use backend::seconds::Seconds;
 pub use engine::{Backend, Hardware, Outcome, Progress, Stage};
 pub use error::{Error, Result};
 pub use examine::{
@@ -54,5 +49,4 @@ pub use probe::{Benchmark, Device, Measurement, bench, devices};
 pub use scheme::{
     ActivationScale, Activations, Data, Granularity, Linear, Method, Number, Scheme, Weights,
 };
-pub use seconds::Seconds;
 pub use slice::encode;

@@ -1,7 +1,7 @@
 //! Encodes weights that are already in memory.
 
-use crate::chunk::Chunk;
-use crate::cpu::Cpu;
+use crate::backend::chunk::Chunk;
+use crate::backend::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::Format;
 

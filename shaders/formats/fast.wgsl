@@ -36,7 +36,7 @@ fn unsigned_zero(x: f32) -> f32 {
 // Maps the absmax of the sub-blocks' values to the furthest code. Then least squares moves the factor
 // a little, so that the sub-blocks which the imatrix cares most about are stored most exactly.
 fn fit_factor(value: f32, cost: f32) -> f32 {
-    let factor = div(block_peak(value), select(HIGH_CODE, LOW_CODE, LOW_CODE < 0.0));
+    let factor = div(block_absmax(value), select(HIGH_CODE, LOW_CODE, LOW_CODE < 0.0));
     if !WEIGHTED {
         return factor;
     }

@@ -17,7 +17,7 @@ fn encode() {
 
 fn encode_mxfp4() {
     var x = load_sub_block();
-    let e = max(logarithm(abs(peak(&x)), 0x1p-23f), 2u) - 2u;
+    let e = max(logarithm(abs(absmax(&x)), 0x1p-23f), 2u) - 2u;
     put(0u, 0u, e);
     round_to_levels(&x, mul(bitcast<f32>((e + 2u) << 23u), 0.125));
     put_sub_block(&x);
@@ -25,7 +25,7 @@ fn encode_mxfp4() {
 
 fn encode_nvfp4() {
     var x = load_sub_block();
-    let scale = div(abs(peak(&x)), 6.0);
+    let scale = div(abs(absmax(&x)), 6.0);
     need(scale <= SCALE_LIMIT);
     let subnormal = to_code(min(add(mul(scale, 512.0), 0.5), 7.0));
     var normal = ((bitcast<u32>(scale) + (1u << 19u)) >> 20u) - (120u << 3u);

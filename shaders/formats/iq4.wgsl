@@ -17,7 +17,7 @@ fn encode() {
     if FORMAT_IQ4_NL {
         put_half(0u, scale);
     } else {
-        let factor = div(neg(block_peak(scale)), 32.0);
+        let factor = div(neg(block_absmax(scale)), 32.0);
         put_half(0u, factor);
         let q = nearest_level(mul(ratio(1.0, factor), scale), -32.0, 31.0);
         put_scales(sub_block, to_code(add(q, 32.0)), 0u);

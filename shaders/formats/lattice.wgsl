@@ -7,9 +7,9 @@ fn encode() {
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
         w[i] = select(1.0, w[i], has_importance);
     }
-    let guess = div(abs(peak(&x)), PEAK_LEVEL);
+    let guess = div(abs(absmax(&x)), ABSMAX_LEVEL);
     let signs = split_signs(&x, &w);
-    let step = div(block_peak(guess), f32(2u * SCALE_CODES - 1u));
+    let step = div(block_absmax(guess), f32(2u * SCALE_CODES - 1u));
 
     let fit = fit_lattice(step, guess, Targets(signs, has_importance));
     put_scale(sub_block, to_code(fit.scale_code), signs);

@@ -2,7 +2,7 @@
 
 fn encode() {
     var x = load_sub_block();
-    let scale = abs(block_peak(peak(&x)));
+    let scale = abs(block_absmax(absmax(&x)));
     put_half(0u, scale);
     let multiplier = ratio(1.0, scale);
     for (var i = 0u; i < 32u; i++) {

@@ -62,7 +62,7 @@ fn quantize_scales() {
         var costs = posted(COST_SHELF);
         fit = search(&scales, &costs, SCALE_HALF);
     } else {
-        let multiplier = ratio(-SCALE_HALF, peak(&scales));
+        let multiplier = ratio(-SCALE_HALF, absmax(&scales));
         let rounded = SymmetricFit(ratio(1.0, multiplier), multiplier);
         fit = Fit(rounded.scale, symmetric_codes(rounded, &scales, SCALE_HALF));
     }
@@ -89,7 +89,7 @@ fn search(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, half: f32) -> 
 }
 
 fn round_and_descend(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> Fit {
-    let largest = peak(x);
+    let largest = absmax(x);
     if abs(largest) < NEGLIGIBLE {
         return Fit();
     }

@@ -25,7 +25,7 @@ fn encode_symmetric() {
         put_half(0u, fit.scale);
         q = symmetric_codes(fit, &x, half);
     } else {
-        let scale = div(peak(&x), neg(half));
+        let scale = div(absmax(&x), neg(half));
         put_half(0u, scale);
         let multiplier = ratio(1.0, scale);
         for (var i = 0u; i < 32u; i++) {

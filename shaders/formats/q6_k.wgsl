@@ -14,7 +14,7 @@ fn encode() {
     }
     let fit = fit_symmetric(&x, &w, HALF);
 
-    let largest = block_peak(fit.scale);
+    let largest = block_absmax(fit.scale);
     if abs(largest) < NEGLIGIBLE {
         return;
     }

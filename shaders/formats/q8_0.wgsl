@@ -2,7 +2,7 @@
 
 fn encode() {
     var x = load_sub_block();
-    let scale = div(abs(peak(&x)), 127.0);
+    let scale = div(abs(absmax(&x)), 127.0);
     put_half(0u, scale);
     let multiplier = ratio(1.0, scale);
     for (var i = 0u; i < 32u; i++) {

@@ -5,7 +5,7 @@ var<workgroup> trits: array<atomic<u32>, WORKGROUP_BLOCKS * 16u>;
 
 fn encode() {
     var x = load_sub_block();
-    let scale = abs(block_peak(peak(&x)));
+    let scale = abs(block_absmax(absmax(&x)));
     put_half(BLOCK_BYTES - 2u, scale);
     let multiplier = ratio(1.0, scale);
     for (var i = 0u; i < 32u; i++) {

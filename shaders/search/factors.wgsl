@@ -11,9 +11,9 @@ const NEIGHBOURS = select(3u, 9u, SHIFT_OFFSET);
 // an invocation that owns no sub-block comes too. `line` is left as the last round coded it.
 fn fit_factors(surveyed: Survey, line: ptr<function, Line>, is_owner: bool) -> Line {
     let furthest = select(HIGH_CODE, LOW_CODE, LOW_CODE < 0.0);
-    var factors = Line(div(block_peak(line.scale), furthest), 0.0, 0.0);
+    var factors = Line(div(block_absmax(line.scale), furthest), 0.0, 0.0);
     if SHIFT_OFFSET {
-        factors.offset = div(block_peak(line.offset), HIGH_CODE);
+        factors.offset = div(block_absmax(line.offset), HIGH_CODE);
     }
     factors = as_stored(factors);
 

@@ -1,9 +1,9 @@
 // Fits x ≈ scale · q, where q is one of the sixteen uneven levels of IQ4.
 
-// Maps the peak to 16 points around the outermost levels, and returns the scale of the one with
+// Maps the absmax to 16 points around the outermost levels, and returns the scale of the one with
 // the least weighted squared error.
 fn fit_levels(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> f32 {
-    let largest = peak(x);
+    let largest = absmax(x);
     if abs(largest) < NEGLIGIBLE {
         return 0.0;
     }

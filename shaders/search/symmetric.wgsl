@@ -16,10 +16,10 @@ fn symmetric_codes(fit: SymmetricFit, x: ptr<function, SubBlock>, half: f32) -> 
     return codes;
 }
 
-// Maps the peak to 19 points around the lowest level, and keeps the least weighted squared error.
+// Maps the absmax to 19 points around the lowest level, and keeps the least weighted squared error.
 fn fit_symmetric(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, half: f32) -> SymmetricFit {
     var fit = SymmetricFit(0.0, 0.0);
-    let largest = peak(x);
+    let largest = absmax(x);
     if abs(largest) < NEGLIGIBLE {
         return fit;
     }

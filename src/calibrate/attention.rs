@@ -4,8 +4,8 @@ use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
-use super::network::{Heads, Rotation};
-use crate::cpu::Cpu;
+use super::network::{Heads, Rope};
+use crate::backend::cpu::Cpu;
 
 /// Queries are taken this many at a time, each time with only the keys that they can see.
 const QUERY_STEP: usize = 64;
@@ -18,14 +18,14 @@ pub struct Angles {
 }
 
 impl Angles {
-    pub fn new(rotation: &Rotation, positions: usize) -> Self {
+    pub fn new(rope: &Rope, positions: usize) -> Self {
         let at = |position: usize| {
-            rotation.frequencies.iter().map(move |it| (it * position as f32).sin_cos())
+            rope.frequencies.iter().map(move |it| (it * position as f32).sin_cos())
         };
         Self {
             table: (0..positions).flat_map(at).collect(),
-            per_position: rotation.frequencies.len(),
-            pairs_neighbours: rotation.pairs_neighbours,
+            per_position: rope.frequencies.len(),
+            pairs_neighbours: rope.pairs_neighbours,
         }
     }
 

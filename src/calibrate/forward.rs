@@ -7,12 +7,12 @@ use faer::MatRef;
 use rayon::prelude::*;
 
 use super::attention::{Angles, attend};
-use super::inputs::Tally;
+use super::inputs::Observer;
 use super::network::{Block, Linear, Network, Norm};
 use super::product::Multiplier;
 use super::{Statistics, Text};
+use crate::backend::gpu::Gpu;
 use crate::error::{Error, Result};
-use crate::gpu::Gpu;
 
 /// Enough tokens to keep many threads busy, and few enough that their activations stay small.
 pub const BATCH_CHUNKS: usize = 4;
@@ -70,8 +70,7 @@ impl<'a> Pass<'a> {
                 Ok::<_, Error>(())
             },
         )?;
-        let angles =
-            network.rotation.as_ref().map(|rotation| Angles::new(rotation, tokens.chunk_len));
+        let angles = network.rope.as_ref().map(|rope| Angles::new(rope, tokens.chunk_len));
         Ok(Self {
             layers: Layers { network, multiplier, chunk_len: tokens.chunk_len, angles },
             hidden,
@@ -82,44 +81,44 @@ impl<'a> Pass<'a> {
     /// The statistics of the next block, and after the last those of the head.
     pub fn next(
         &mut self,
-        wants_moments: &(dyn Fn(&str) -> bool + Sync),
+        wants_hessian: &(dyn Fn(&str) -> bool + Sync),
         on_batch: OnBatch,
     ) -> Result<Statistics> {
         let (layers, network) = (&self.layers, self.layers.network);
         let block = self.stages.next().and_then(|index| network.blocks.get(index));
         let groups =
             block.map_or(vec![std::slice::from_ref(&network.head)], |block| block.groups().into());
-        let tally = |group: &&[Linear]| {
-            Tally::new(group[0].weights.columns, group.iter().any(|it| wants_moments(&it.name)))
+        let observer = |group: &&[Linear]| {
+            Observer::new(group[0].weights.columns, group.iter().any(|it| wants_hessian(&it.name)))
         };
-        let mut tallies: Vec<_> = groups.iter().map(tally).collect();
+        let mut observers: Vec<_> = groups.iter().map(observer).collect();
 
         let (batch_len, mut buffers) = (BATCH_CHUNKS * layers.chunk_len, Buffers::default());
         for (batch, first) in
             self.hidden.chunks_mut(batch_len * network.width()).zip((0..).step_by(batch_len))
         {
             if let Some(block) = block {
-                layers.attend(block, batch, &mut buffers, &mut tallies[..2])?;
-                layers.feed_forward(block, batch, &mut buffers, &mut tallies[2..])?;
+                layers.attend(block, batch, &mut buffers, &mut observers[..2])?;
+                layers.feed_forward(block, batch, &mut buffers, &mut observers[2..])?;
                 if !self.stages.is_empty() {
                     layers.multiplier.add_output(&block.ffn_output, &buffers.outputs[0], batch)?;
                 }
             } else {
                 layers.normalize(&network.final_norm, batch, &mut buffers.input);
-                tallies[0].add(&layers.multiplier, &buffers.input)?;
+                observers[0].add(&layers.multiplier, &buffers.input)?;
             }
             on_batch(first..first + batch.len() / network.width())?;
         }
         drop(buffers);
 
         let mut statistics = Statistics::new();
-        for (group, tally) in groups.into_iter().zip(tallies) {
+        for (group, observer) in groups.into_iter().zip(observers) {
             let overflow = || {
                 let problem =
                     format!("the inputs of tensor '{}' overflow as the model runs", group[0].name);
                 Error::input(group[0].weights.source.path(), problem).in_tensor(&group[0].name)
             };
-            let inputs = Arc::new(tally.finish().ok_or_else(overflow)?);
+            let inputs = Arc::new(observer.finish().ok_or_else(overflow)?);
             statistics.extend(group.iter().map(|layer| (layer.name.clone(), inputs.clone())));
         }
         Ok(statistics)
@@ -132,7 +131,7 @@ impl Layers<'_> {
         block: &Block,
         hidden: &mut [f32],
         buffers: &mut Buffers,
-        tallies: &mut [Tally],
+        observers: &mut [Observer],
     ) -> Result<()> {
         let (heads, tokens) = (self.network.heads, hidden.len() / self.network.width());
         self.project(
@@ -140,7 +139,7 @@ impl Layers<'_> {
             &block.attention_inputs,
             hidden,
             buffers,
-            &mut tallies[0],
+            &mut observers[0],
         )?;
         let widths = heads.widths();
         for (index, x) in buffers.outputs[..2].iter_mut().enumerate() {
@@ -163,7 +162,7 @@ impl Layers<'_> {
         });
         buffers.input.resize(tokens * widths[0], 0.0);
         attend(self.multiplier.cpu, heads, self.chunk_len, parts, &mut buffers.input);
-        tallies[1].add(&self.multiplier, &buffers.input)?;
+        observers[1].add(&self.multiplier, &buffers.input)?;
         self.multiplier.add_output(&block.attention_output, &buffers.input, hidden)
     }
 
@@ -173,9 +172,9 @@ impl Layers<'_> {
         block: &Block,
         hidden: &[f32],
         buffers: &mut Buffers,
-        tallies: &mut [Tally],
+        observers: &mut [Observer],
     ) -> Result<()> {
-        self.project(&block.ffn_norm, &block.ffn_inputs, hidden, buffers, &mut tallies[0])?;
+        self.project(&block.ffn_norm, &block.ffn_inputs, hidden, buffers, &mut observers[0])?;
         let (cpu, width, [first, up, _]) =
             (self.multiplier.cpu, block.ffn_output.weights.columns, &mut buffers.outputs);
         if block.ffn_inputs.len() == 1 {
@@ -186,7 +185,7 @@ impl Layers<'_> {
                 gates.iter_mut().zip(up).for_each(|(gate, up)| *gate *= up);
             });
         }
-        tallies[1].add(&self.multiplier, first)
+        observers[1].add(&self.multiplier, first)
     }
 
     /// Leaves the output of each of `layers` in the buffer of the same index.
@@ -196,10 +195,10 @@ impl Layers<'_> {
         layers: &[Linear],
         hidden: &[f32],
         buffers: &mut Buffers,
-        tally: &mut Tally,
+        observer: &mut Observer,
     ) -> Result<()> {
         self.normalize(norm, hidden, &mut buffers.input);
-        tally.add(&self.multiplier, &buffers.input)?;
+        observer.add(&self.multiplier, &buffers.input)?;
         layers.iter().zip(&mut buffers.outputs).try_for_each(|(layer, output)| {
             output.clear();
             output.par_extend(rayon::iter::repeat_n(

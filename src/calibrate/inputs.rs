@@ -6,14 +6,15 @@ use faer::{MatMut, MatRef};
 use rayon::prelude::*;
 
 use super::product::Multiplier;
+use crate::backend::gptq::GptqFactors;
 use crate::error::Result;
-use crate::feedback::Feedback;
+use crate::method::gptq;
 
 /// What will be known of some inputs, before any of it is measured.
 #[derive(Clone, Copy)]
 pub struct Known {
     pub tokens: usize,
-    pub has_moments: bool,
+    pub has_hessian: bool,
     /// How many ranges each column has: none, one, or one for each step of a diffusion.
     pub steps: usize,
 }
@@ -24,27 +25,27 @@ pub struct Inputs {
     pub least: Vec<f32>,
     pub greatest: Vec<f32>,
     /// Only where it was asked for.
-    pub feedback: Option<Arc<Feedback>>,
+    pub gptq: Option<Arc<GptqFactors>>,
 }
 
 /// Statistics that are still being summed.
-pub struct Tally {
+pub struct Observer {
     tokens: usize,
     squares: Vec<f64>,
     least: Vec<f32>,
     greatest: Vec<f32>,
     /// The lower triangle of Σ x xᵀ, or nothing.
-    moments: Vec<f32>,
+    hessian: Vec<f32>,
 }
 
-impl Tally {
-    pub fn new(columns: usize, has_moments: bool) -> Self {
+impl Observer {
+    pub fn new(columns: usize, has_hessian: bool) -> Self {
         Self {
             tokens: 0,
             squares: vec![0.0; columns],
             least: vec![f32::MAX; columns],
             greatest: vec![f32::MIN; columns],
-            moments: vec![0.0; if has_moments { columns * columns } else { 0 }],
+            hessian: vec![0.0; if has_hessian { columns * columns } else { 0 }],
         }
     }
 
@@ -66,21 +67,21 @@ impl Tally {
                 self.greatest[column] = self.greatest[column].max(greatest[column]);
             }
         }
-        if self.moments.is_empty() {
+        if self.hessian.is_empty() {
             return Ok(());
         }
-        let moments = MatMut::from_row_major_slice_mut(&mut self.moments, columns, columns);
-        multiplier.add_moments(moments, MatRef::from_row_major_slice(x, tokens, columns))
+        let hessian = MatMut::from_row_major_slice_mut(&mut self.hessian, columns, columns);
+        multiplier.add_hessian(hessian, MatRef::from_row_major_slice(x, tokens, columns))
     }
 
     /// None if the values were too large to sum.
     pub fn finish(self) -> Option<Inputs> {
-        let Self { tokens, squares, least, greatest, moments } = self;
+        let Self { tokens, squares, least, greatest, hessian } = self;
         let mean_squares: Arc<[f32]> =
             squares.iter().map(|sum| (sum / tokens as f64) as f32).collect();
-        let feedback =
-            if moments.is_empty() { None } else { Some(Feedback::new(moments, tokens)?.into()) };
+        let gptq =
+            if hessian.is_empty() { None } else { Some(gptq::factor(hessian, tokens)?.into()) };
         let is_finite = mean_squares.iter().all(|it| it.is_finite());
-        is_finite.then_some(Inputs { mean_squares, least, greatest, feedback })
+        is_finite.then_some(Inputs { mean_squares, least, greatest, gptq })
     }
 }

@@ -4,7 +4,7 @@ use super::Text;
 use super::forward::BATCH_CHUNKS;
 use super::network::{Block, Linear};
 use super::product::CPU_TILE;
-use crate::feedback::PANEL;
+use crate::backend::gptq::PANEL;
 
 /// A Hessian is factored where it lies. Beside it are the factors of its panels, faer's workspace,
 /// and a panel for each thread, which covers that thread's rows of errors later.

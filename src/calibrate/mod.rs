@@ -80,7 +80,7 @@ impl Calibration {
         match self {
             Self::Recorded(recorded) => recorded.knows(weight, columns),
             Self::Text(text) => {
-                let known = Known { tokens: text.tokens.ids.len(), has_moments: true, steps: 1 };
+                let known = Known { tokens: text.tokens.ids.len(), has_hessian: true, steps: 1 };
                 Ok(text.network.takes_input(weight).then_some(known))
             }
         }

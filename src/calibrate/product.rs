@@ -10,11 +10,11 @@ use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
 use super::network::Linear;
-use crate::cpu::Cpu;
+use crate::backend::cpu::Cpu;
+use crate::backend::gpu::{self, Gpu};
 use crate::engine::GPU_SLOTS;
 use crate::error::Result;
 use crate::format::Order;
-use crate::gpu::{self, Gpu};
 
 pub const CPU_TILE: [usize; 2] = [1024, 384];
 
@@ -67,9 +67,9 @@ impl<'a> Multiplier<'a> {
     }
 
     /// Adds xᵀx to `moments`, as far as their lower triangle.
-    pub fn add_moments(&self, moments: MatMut<f32>, x: MatRef<f32>) -> Result<()> {
+    pub fn add_hessian(&self, hessian: MatMut<f32>, x: MatRef<f32>) -> Result<()> {
         let inputs = |range: Range<usize>| x.subcols(range.start, range.len()).transpose();
-        self.cut(moments).into_par_iter().try_for_each(|Tile { rows, columns, values }| {
+        self.cut(hessian).into_par_iter().try_for_each(|Tile { rows, columns, values }| {
             let rows_below = columns.start.clamp(rows.start, rows.end)..rows.end;
             let values = values.subrows_mut(rows_below.start - rows.start, rows_below.len());
             if rows_below.is_empty() {

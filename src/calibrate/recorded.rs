@@ -8,8 +8,8 @@ use super::{Inputs, Known, imatrix_name};
 use crate::container::checkpoint::{Tensor, safetensors};
 use crate::container::gguf::Imatrix;
 use crate::error::{Error, Result};
-use crate::feedback::Feedback;
 use crate::io::Source;
+use crate::method::gptq;
 
 const VERSION_KEY: &str = "requant.stats";
 const VERSION: &str = "1";
@@ -29,7 +29,7 @@ enum Entries {
 struct Module<'a> {
     mean_square: &'a Tensor,
     count: Option<&'a Tensor>,
-    moments: Option<&'a Tensor>,
+    hessian: Option<&'a Tensor>,
     min: Option<&'a Tensor>,
     max: Option<&'a Tensor>,
 }
@@ -71,7 +71,7 @@ impl Recorded {
     pub fn knows(&self, weight: &str, columns: usize) -> Result<Option<Known>> {
         let (fits, known) = match (self.imatrix_entry(weight), self.module(weight)) {
             (Some(values), _) => {
-                (values.len() == columns, Known { tokens: 0, has_moments: false, steps: 0 })
+                (values.len() == columns, Known { tokens: 0, has_hessian: false, steps: 0 })
             }
             (_, Some(module)) => {
                 let steps =
@@ -80,7 +80,7 @@ impl Recorded {
                     module.fits(columns),
                     Known {
                         tokens: self.tokens(&module)?,
-                        has_moments: module.moments.is_some(),
+                        has_hessian: module.hessian.is_some(),
                         steps,
                     },
                 )
@@ -102,14 +102,14 @@ impl Recorded {
     }
 
     /// For a weight that it [knows](Self::knows).
-    pub fn read(&self, weight: &str, wants_moments: bool) -> Result<Inputs> {
+    pub fn read(&self, weight: &str, wants_hessian: bool) -> Result<Inputs> {
         let Some(module) = self.module(weight) else {
             let mean_squares = self.imatrix_entry(weight).unwrap_or_default().into();
             return Ok(Inputs {
                 mean_squares,
                 least: Vec::new(),
                 greatest: Vec::new(),
-                feedback: None,
+                gptq: None,
             });
         };
         let damaged = |what: &str| {
@@ -120,16 +120,16 @@ impl Recorded {
         if !mean_squares.iter().all(|it| (0.0..=Imatrix::LARGEST_VALUE).contains(it)) {
             return Err(damaged("mean squares"));
         }
-        let mut feedback = None;
-        if wants_moments && module.moments.is_some() {
-            let factored = Feedback::new(values(module.moments)?, self.tokens(&module)?);
-            feedback = Some(factored.ok_or_else(|| damaged("moments"))?.into());
+        let mut gptq = None;
+        if wants_hessian && module.hessian.is_some() {
+            let factored = gptq::factor(values(module.hessian)?, self.tokens(&module)?);
+            gptq = Some(factored.ok_or_else(|| damaged("moments"))?.into());
         }
         let (least, greatest) = (values(module.min)?, values(module.max)?);
         if least.iter().zip(&greatest).any(|(least, greatest)| least > greatest) {
             return Err(damaged("ranges"));
         }
-        Ok(Inputs { mean_squares: mean_squares.into(), least, greatest, feedback })
+        Ok(Inputs { mean_squares: mean_squares.into(), least, greatest, gptq })
     }
 
     fn imatrix_entry(&self, weight: &str) -> Option<&[f32]> {
@@ -142,8 +142,8 @@ impl Recorded {
         let part = |suffix| {
             tensors.get(&format!("{}.{suffix}", weight.strip_suffix(".weight").unwrap_or(weight)))
         };
-        let [count, moments, min, max] = ["count", "moments", "min", "max"].map(part);
-        Some(Module { mean_square: part("mean_square")?, count, moments, min, max })
+        let [count, hessian, min, max] = ["count", "moments", "min", "max"].map(part);
+        Some(Module { mean_square: part("mean_square")?, count, hessian, min, max })
     }
 
     /// Without a count, moments are taken to come from plenty.
@@ -166,7 +166,7 @@ impl Module<'_> {
     fn fits(&self, columns: usize) -> bool {
         let (min, max) = (self.min.map(|it| &it.shape[..]), self.max.map(|it| &it.shape[..]));
         self.mean_square.shape == [columns]
-            && self.moments.is_none_or(|it| it.shape == [columns, columns])
+            && self.hessian.is_none_or(|it| it.shape == [columns, columns])
             && min == max
             && min.is_none_or(
                 |shape| matches!(shape, [len] | [1..=usize::MAX, len] if *len == columns),

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use super::queue::Piece;
 use super::tiles::TileReader;
 use super::work::{Destination, Encoding};
-use crate::chunk::{Chunk, ChunkEncoder, pad_importance};
+use crate::backend::chunk::{Chunk, ChunkEncoder, pad_importance};
+use crate::backend::seconds::{Seconds, timed};
 use crate::error::Result;
 use crate::format::{Order, Plane, RowScale};
 use crate::io::StagedFile;
-use crate::seconds::{Seconds, timed};
 
 /// One worker's buffers.
 pub struct PieceEncoder<'a> {
@@ -94,8 +94,8 @@ impl<'a> PieceEncoder<'a> {
                     importance: importance.as_deref(),
                     row_scales: row_scales.get(tile.rows.clone()).unwrap_or(&repeated),
                     search: encoding.search(),
-                    feedback: encoding.feedback.as_deref(),
-                    is_repeat: index > 0 && !task.has_feedback(),
+                    gptq: encoding.gptq.as_deref(),
+                    is_repeat: index > 0 && !task.has_gptq(),
                     ..chunk
                 };
                 let mut backend = |chunk: Chunk, output: &mut [u8]| {

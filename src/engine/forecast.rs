@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::gpu::Kernel;
+use crate::backend::gpu::Kernel;
 
 /// The measured speed of one worker. Tasks that have the same kernels cost the same for each weight.
 #[derive(Default)]
@@ -125,7 +125,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::chunk::Chunk;
+    use crate::backend::chunk::Chunk;
     use crate::format::Format::{self, *};
 
     fn kernels(to: Format) -> Vec<Kernel> {

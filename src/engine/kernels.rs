@@ -2,8 +2,8 @@
 
 use super::tiles::gpu_format;
 use super::work::{Encoding, Task};
-use crate::chunk::Chunk;
-use crate::gpu::Kernel;
+use crate::backend::chunk::Chunk;
+use crate::backend::gpu::Kernel;
 
 /// One for each encoding, and none for a copy.
 pub fn kernels_of(task: &Task) -> Vec<Kernel> {

@@ -6,19 +6,19 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use super::queue::Piece;
 use super::tiles::TileReader;
 use super::work::{Encoding, RowScales, Task};
-use crate::cpu::Cpu;
+use crate::backend::cpu::Cpu;
 use crate::error::Result;
 use crate::format::{Format, RowScale};
 use crate::io::StagedFile;
 
 /// For each task, the largest magnitude so far in each row. As bits, these order like integers.
-pub struct Peaks(Vec<Vec<AtomicU32>>);
+pub struct Absmaxes(Vec<Vec<AtomicU32>>);
 
 pub fn is_measured(task: &Task) -> bool {
     task.encodings.iter().any(|it| matches!(it.row_scales, RowScales::Measured { .. }))
 }
 
-impl Peaks {
+impl Absmaxes {
     pub fn new(tasks: &[Task]) -> Self {
         let rows = |task: &Task| if is_measured(task) { task.matrix.rows } else { 0 };
         Self(
@@ -34,9 +34,9 @@ impl Peaks {
         chunk_weights: usize,
     ) -> Result<()> {
         reader.for_each(piece, chunk_weights, |tile, chunk| {
-            let found = cpu.row_peaks(chunk).map_err(|bad_weight| piece.blame(bad_weight))?;
-            for (peak, found) in self.0[piece.index][tile.rows.clone()].iter().zip(found) {
-                peak.fetch_max(found.to_bits(), Relaxed);
+            let found = cpu.row_absmaxes(chunk).map_err(|bad_weight| piece.blame(bad_weight))?;
+            for (absmax, found) in self.0[piece.index][tile.rows.clone()].iter().zip(found) {
+                absmax.fetch_max(found.to_bits(), Relaxed);
             }
             Ok(())
         })
@@ -48,34 +48,38 @@ impl Peaks {
         tasks: &[Task],
         files: &[StagedFile],
     ) -> Result<Vec<Vec<Arc<[RowScale]>>>> {
-        let of_task = |(task, peaks): (&Task, Vec<AtomicU32>)| {
-            let peaks: Vec<_> =
-                peaks.into_iter().map(|bits| f32::from_bits(bits.into_inner())).collect();
-            task.encodings.iter().map(|encoding| scales_of(encoding, &peaks, files)).collect()
+        let of_task = |(task, absmaxes): (&Task, Vec<AtomicU32>)| {
+            let absmaxes: Vec<_> =
+                absmaxes.into_iter().map(|bits| f32::from_bits(bits.into_inner())).collect();
+            task.encodings.iter().map(|encoding| scales_of(encoding, &absmaxes, files)).collect()
         };
         tasks.iter().zip(self.0).map(of_task).collect()
     }
 }
 
-fn scales_of(encoding: &Encoding, peaks: &[f32], files: &[StagedFile]) -> Result<Arc<[RowScale]>> {
+fn scales_of(
+    encoding: &Encoding,
+    absmaxes: &[f32],
+    files: &[StagedFile],
+) -> Result<Arc<[RowScale]>> {
     match (&encoding.row_scales, encoding.to) {
         (RowScales::Given(scales), _) => Ok(scales.clone()),
         (&RowScales::Measured { shared, destination }, to) => {
             let (high, zero_point) = match to {
                 // The zero point is the middle code.
-                Format::Scaled { low, high, .. } => {
+                Format::Int8 { low, high, .. } => {
                     (f32::from(high - low) / 2.0, f32::from(high + low) / 2.0)
                 }
-                Format::Rounded(rounded) => (rounded.steps(), 0.0),
+                Format::Rtn(rtn) => (rtn.steps(), 0.0),
                 _ => (1.0, 0.0),
             };
-            let greatest = [peaks.iter().copied().fold(0.0, f32::max)];
-            let scales: Vec<_> = if shared { &greatest } else { peaks }
+            let greatest = [absmaxes.iter().copied().fold(0.0, f32::max)];
+            let scales: Vec<_> = if shared { &greatest } else { absmaxes }
                 .iter()
-                .map(|&peak| scale_for(peak, high))
+                .map(|&absmax| scale_for(absmax, high))
                 .collect();
             files[destination.file].write_at(destination.offset, bytemuck::cast_slice(&scales))?;
-            let rows = scales.into_iter().cycle().take(peaks.len());
+            let rows = scales.into_iter().cycle().take(absmaxes.len());
             Ok(rows.map(|scale| RowScale { scale, zero_point }).collect())
         }
         _ => Ok(Arc::default()),
@@ -83,7 +87,7 @@ fn scales_of(encoding: &Encoding, peaks: &[f32], files: &[StagedFile]) -> Result
 }
 
 /// As in ONNX Runtime's `quantize_dynamic`, which divides in double precision.
-fn scale_for(peak: f32, highest_code: f32) -> f32 {
-    let scale = f64::from(peak) / f64::from(highest_code);
+fn scale_for(absmax: f32, highest_code: f32) -> f32 {
+    let scale = f64::from(absmax) / f64::from(highest_code);
     if scale < f64::from(f32::MIN_POSITIVE) { 1.0 } else { scale as f32 }
 }

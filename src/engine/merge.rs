@@ -54,7 +54,7 @@ impl Task {
         let is_same = |known: &&mut Encoding| {
             let has_no_scales =
                 matches!((&known.row_scales, &new.row_scales), (RowScales::None, RowScales::None));
-            let search = |it: &Encoding| (it.to, it.search, it.feedback.as_ref().map(Arc::as_ptr));
+            let search = |it: &Encoding| (it.to, it.search, it.gptq.as_ref().map(Arc::as_ptr));
             search(known) == search(&new) && known.importance == new.importance && has_no_scales
         };
         match self.encodings.iter_mut().find(is_same) {

@@ -17,11 +17,11 @@ mod tiles;
 mod work;
 mod workers;
 
-use crate::cpu::Cpu;
+use crate::backend::cpu::Cpu;
+use crate::backend::gpu::Gpu;
+use crate::backend::seconds::timed;
 use crate::error::Result;
-use crate::gpu::Gpu;
 use crate::io::{StagedFile, Staging};
-use crate::seconds::timed;
 pub use demand::Demand;
 use devices::Gpus;
 pub use progress::{Meter, OnProgress, Progress, Stage};

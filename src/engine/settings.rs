@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use serde::Serialize;
 
-use crate::seconds::Seconds;
+use crate::backend::seconds::Seconds;
 
 /// Where the encoding happens. The bytes are the same everywhere.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -7,8 +7,8 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::queue::{LINE_LEN, Piece};
-use crate::chunk::{BadWeight, Chunk, pad_row};
-use crate::cpu::Cpu;
+use crate::backend::chunk::{BadWeight, Chunk, pad_row};
+use crate::backend::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::{Format, Order};
 use crate::io::Matrix;

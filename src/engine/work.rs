@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::Demand;
 use super::workers::Run;
-use crate::chunk::Search;
-use crate::cpu::LANES;
+use crate::backend::chunk::Search;
+use crate::backend::cpu::LANES;
+use crate::backend::gptq::{self, GptqFactors};
 use crate::error::Result;
-use crate::feedback::{self, Feedback};
 use crate::format::{Format, Order, Plane, RowScale};
 use crate::io::{Matrix, OutputFile, Outputs, Source, Span};
 
@@ -58,7 +58,7 @@ pub struct Encoding {
     pub importance: Option<Arc<[f32]>>,
     pub search: Search,
     /// With this, the search is wide and the importance is its own.
-    pub feedback: Option<Arc<Feedback>>,
+    pub gptq: Option<Arc<GptqFactors>>,
     pub row_scales: RowScales,
     pub planes: Vec<(Plane, Destination)>,
 }
@@ -69,7 +69,7 @@ pub enum RowScales {
     None,
     /// One for each row, or one for all.
     Given(Arc<[RowScale]>),
-    /// Found before any encoding starts, so that the peak of a row maps to the highest code.
+    /// Found before any encoding starts, so that the absmax of a row maps to the highest code.
     Measured {
         /// One scale for all rows.
         shared: bool,
@@ -104,7 +104,7 @@ impl Destination {
 
 impl Encoding {
     pub fn new(to: Format, row_scales: RowScales, planes: Vec<(Plane, Destination)>) -> Self {
-        Self { to, importance: None, search: Search::Reference, feedback: None, row_scales, planes }
+        Self { to, importance: None, search: Search::Reference, gptq: None, row_scales, planes }
     }
 
     /// Stores the blocks of `to` as they are. With the matrix's own format, this is a copy.
@@ -113,11 +113,11 @@ impl Encoding {
     }
 
     pub fn search(&self) -> Search {
-        if self.feedback.is_some() { Search::Feedback } else { self.search }
+        if self.gptq.is_some() { Search::Gptq } else { self.search }
     }
 
     fn searches(&self) -> bool {
-        self.search().is_wide() || self.to.searches(self.importance.is_some())
+        self.search().is_high_effort() || self.to.searches(self.importance.is_some())
     }
 }
 
@@ -141,8 +141,8 @@ impl Task {
         self.encodings.iter().filter(|it| !self.is_copy() && it.searches()).count()
     }
 
-    pub fn has_feedback(&self) -> bool {
-        self.encodings.iter().any(|it| it.feedback.is_some())
+    pub fn has_gptq(&self) -> bool {
+        self.encodings.iter().any(|it| it.gptq.is_some())
     }
 
     /// Asks for this search in place of the reference's wherever a format has it, and tells whether
@@ -151,9 +151,9 @@ impl Task {
         let is_copy = self.is_copy();
         let has_it = |it: &&mut Encoding| match search {
             Search::Fast => it.to.fast_search(it.importance.is_some()).is_some(),
-            _ => it.to.gains_by_wide_search(),
+            _ => it.to.gains_by_high_effort(),
         };
-        let is_open = |it: &&mut Encoding| !is_copy && it.feedback.is_none();
+        let is_open = |it: &&mut Encoding| !is_copy && it.gptq.is_none();
         let columns = self.matrix.columns;
         for encoding in self.encodings.iter_mut().filter(is_open).filter(has_it) {
             encoding.search = search;
@@ -173,7 +173,7 @@ impl Task {
     /// The rows that a chunk has to hold a multiple of.
     pub fn row_step(&self) -> usize {
         let spans = self.encodings.iter().filter_map(|it| it.to.outer_span());
-        let least = if self.has_feedback() { feedback::ROW_STEP } else { LANES };
+        let least = if self.has_gptq() { gptq::ROW_STEP } else { LANES };
         spans.map(|[height, _]| height).fold(least, usize::max)
     }
 

@@ -10,9 +10,9 @@ use super::sums::{Difference, Sums};
 use super::weight::{Tile, Values, Weight, bits_per_weight};
 use super::{onnx, weights_of};
 use crate::Model;
+use crate::backend::cpu::Cpu;
 use crate::container::Container;
 use crate::container::gguf::Imatrix;
-use crate::cpu::Cpu;
 use crate::engine::{Meter, Stage};
 use crate::error::{Error, Result};
 

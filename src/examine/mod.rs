@@ -14,7 +14,7 @@ mod weight;
 pub use compare::{ComparedTensor, Comparison, Skipped};
 pub use inspect::{Contents, StoredTensor, TypeTotal};
 pub use sums::Difference;
-pub use tensor_scale::{has_tensor_scale, peak, tensor_scale};
+pub use tensor_scale::{absmax, has_tensor_scale, tensor_scale};
 pub use trial::{Trial, sample_rows};
 
 use crate::container::Container;

@@ -8,7 +8,7 @@ use super::coded::{Coded, Element, Field};
 use super::weight::{Values, Weight, as_matrix};
 use crate::container::onnx::scope::Scope;
 use crate::container::onnx::{DataType, Graph, Node, Onnx, Tensor};
-use crate::format::{Codebook, Grouped, Minifloat};
+use crate::format::{Codebook, Minifloat, NBits};
 
 /// What quantizers add to the name of a weight, the longer ones first.
 const SUFFIXES: [&str; 8] =
@@ -215,7 +215,7 @@ fn row_blocks(node: &Node, parts: Parts, size @ [_, columns]: [usize; 2]) -> Opt
             _ => field(zero_points, shared, columns)?,
         });
     }
-    view(&size, Grouped { bits, group_len, symmetric, scale, standard: false }, coded)
+    view(&size, NBits { bits, group_len, symmetric, scale, standard: false }, coded)
 }
 
 fn table(node: &Node, parts: Parts) -> Option<Weight> {

@@ -3,8 +3,8 @@
 use super::sums::Sums;
 use super::tensor_scale::{has_tensor_scale, tensor_scale};
 use super::weight::{Tile, Values};
-use crate::chunk::{BadWeight, Chunk, Search, pad_importance, pad_row};
-use crate::cpu::{Cpu, LANES};
+use crate::backend::chunk::{BadWeight, Chunk, Search, pad_importance, pad_row};
+use crate::backend::cpu::{Cpu, LANES};
 use crate::format::Format;
 use crate::io::Matrix;
 
@@ -21,12 +21,12 @@ pub struct Trial<'a> {
     /// How much an error costs in each column.
     pub importance: Option<&'a [f32]>,
     /// Use the search of `--effort high` in the formats that gain by it.
-    pub prefers_wide_search: bool,
+    pub prefers_high_effort: bool,
 }
 
 impl<'a> Trial<'a> {
     pub fn new(weights: &'a [f32], columns: usize) -> Self {
-        Self { weights, columns, importance: None, prefers_wide_search: false }
+        Self { weights, columns, importance: None, prefers_high_effort: false }
     }
 
     /// The blocks that the engine would get for a tensor of these rows, each row padded to whole
@@ -34,12 +34,13 @@ impl<'a> Trial<'a> {
     pub fn encode(&self, to: Format) -> Result<Vec<u8>, BadWeight> {
         let (cpu, columns, width) = (Cpu::detect(), self.columns, self.padded_width(to));
         let importance = self.importance.map(|it| pad_importance(it, width));
-        let is_wide = self.prefers_wide_search && to.gains_by_wide_search();
-        let search = if is_wide { Search::Wide } else { Search::Reference };
+        let is_high_effort = self.prefers_high_effort && to.gains_by_high_effort();
+        let search = if is_high_effort { Search::High } else { Search::Reference };
         let shared = match to {
-            Format::Rounded(format) if has_tensor_scale(format) => {
-                tensor_scale(format, self.weights.iter().fold(0.0, |peak, it| it.abs().max(peak)))
-            }
+            Format::Rtn(format) if has_tensor_scale(format) => tensor_scale(
+                format,
+                self.weights.iter().fold(0.0, |absmax, it| it.abs().max(absmax)),
+            ),
             _ => None,
         };
 

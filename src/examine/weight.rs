@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::coded::Coded;
-use crate::chunk::BadWeight;
-use crate::cpu::Cpu;
+use crate::backend::chunk::BadWeight;
+use crate::backend::cpu::Cpu;
 use crate::io::Matrix;
 
 pub struct Weight {

@@ -11,7 +11,7 @@ use super::{Format, Layout};
 /// A kernel writes each group as its codes, its scale in four bytes and its zero point in four
 /// more. A file stores the three apart, as [planes](super::Plane).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Grouped {
+pub struct NBits {
     /// 2, 4 or 8.
     pub bits: usize,
     /// A power of two from 16 to 256.
@@ -31,8 +31,8 @@ pub enum Precision {
     BF16,
 }
 
-/// The scale and zero point of one row in [`Format::Scaled`], or an outer scale of
-/// [`Format::Rounded`].
+/// The scale and zero point of one row in [`Format::Int8`], or an outer scale of
+/// [`Format::Rtn`].
 #[repr(C)]
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct RowScale {
@@ -40,7 +40,7 @@ pub struct RowScale {
     pub zero_point: f32,
 }
 
-impl Grouped {
+impl NBits {
     pub const DEFAULT: Self =
         Self { bits: 4, group_len: 32, symmetric: false, scale: Precision::F32, standard: false };
 
@@ -53,7 +53,7 @@ impl Grouped {
     }
 }
 
-impl fmt::Display for Grouped {
+impl fmt::Display for NBits {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = if self.symmetric { "sym" } else { "asym" };
         write!(formatter, "int{}-{kind}-{}", self.bits, self.group_len)

@@ -33,8 +33,8 @@ pub const SHIFT: f32 = 0.125;
 /// They are no part of the format.
 #[derive(Clone, Copy)]
 pub struct Search {
-    /// The level at which a sub-block's peak is likely to do best, which suggests a scale.
-    pub peak_level: f32,
+    /// The level at which a sub-block's absmax is likely to do best, which suggests a scale.
+    pub absmax_level: f32,
     /// How many storable scales around that one are tried.
     pub window: usize,
     /// Least squares shrinks every weight toward zero, which adds up over a model's layers.
@@ -128,7 +128,7 @@ static IQ3_S: Grid =
 
 impl Format {
     pub fn lattice(self) -> Option<Lattice> {
-        let (grid, unit, scale_codes, signs, peak_level, window, gain) = match self {
+        let (grid, unit, scale_codes, signs, absmax_level, window, gain) = match self {
             Self::IQ1_S => (&IQ1, 1.0, 8, Signs::ShiftedSubBlock, 1.75, 3, 1.11),
             Self::IQ1_M => (&IQ1, 1.0, 8, Signs::ShiftedGroup, 1.6, 3, 1.09),
             Self::IQ2_XXS => (&IQ2_XXS, 0.125, 16, Signs::Even, 47.0, 8, 1.055),
@@ -143,7 +143,7 @@ impl Format {
             unit,
             scale_codes,
             signs,
-            search: Search { peak_level, window, gain },
+            search: Search { absmax_level, window, gain },
         })
     }
 }

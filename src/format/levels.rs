@@ -1,6 +1,6 @@
 //! What the integer formats have in common: x ≈ scale · (level − zero point) + offset.
 
-use super::{Code, Format, IQ4_LEVELS, Precision, Rounded, Scaling};
+use super::{Code, Format, IQ4_LEVELS, Precision, Rtn, Scaling};
 
 /// All that the wide search has to know of a format.
 #[derive(Clone, Copy, Debug)]
@@ -95,8 +95,8 @@ impl Format {
             Q6_K => Levels::new(6, Shift::None, coded(-128.0, 127.0)),
             IQ4_NL => Levels::uneven(half),
             IQ4_XS => Levels::uneven(coded(-32.0, 31.0)),
-            Grouped(it) => Levels::new(it.bits, shift(it.symmetric), Scales::Floats(it.scale)),
-            Self::Rounded(it @ self::Rounded { code: Code::Int { bits, symmetric, .. }, .. }) => {
+            NBits(it) => Levels::new(it.bits, shift(it.symmetric), Scales::Floats(it.scale)),
+            Self::Rtn(it @ self::Rtn { code: Code::Int { bits, symmetric, .. }, .. }) => {
                 let scales = match it.scaling {
                     Scaling::Group(_) => Scales::Floats(it.scale_precision()?),
                     _ => Scales::Given {
@@ -123,7 +123,7 @@ impl Format {
 
     /// Whether the wide search makes a better model even without error feedback. In Q5_K and Q6_K
     /// it lowers the error of the weights, and yet raises the KL divergence.
-    pub fn gains_by_wide_search(self) -> bool {
+    pub fn gains_by_high_effort(self) -> bool {
         let has_own_scales = |levels: Levels| !matches!(levels.scales, Scales::Given { .. });
         !matches!(self, Self::Q5_K | Self::Q6_K) && self.levels().is_some_and(has_own_scales)
     }

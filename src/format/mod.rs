@@ -8,7 +8,7 @@ mod lattice;
 mod levels;
 mod minifloat;
 mod planes;
-mod rounded;
+mod rtn;
 mod walk;
 
 use std::fmt;
@@ -18,12 +18,12 @@ use half::{bf16, f16};
 use crate::error::{Error, Result};
 pub use codebook::Codebook;
 pub use fast::{FULL_SCALE, FastSearch, MOST_CLIPPED};
-pub use integer::{Grouped, Precision, RowScale};
+pub use integer::{NBits, Precision, RowScale};
 pub use lattice::{Grid, Lattice, SHIFT, Signs};
 pub use levels::{Levels, Scales, Shift};
 pub use minifloat::Minifloat;
 pub use planes::{Field, Order, Packing, Plane};
-pub use rounded::{Code, Rounded, Scaling};
+pub use rtn::{Code, Rtn, Rule, Scaling};
 
 /// What the codes of IQ4_NL and IQ4_XS stand for.
 pub const IQ4_LEVELS: [i8; 16] =
@@ -72,10 +72,10 @@ pub enum Format {
     TQ2_0,
     MXFP4,
     NVFP4,
-    Grouped(Grouped),
-    Rounded(Rounded),
+    NBits(NBits),
+    Rtn(Rtn),
     /// A byte from `low` to `high` for each weight. Each row has a [`RowScale`], stored apart.
-    Scaled {
+    Int8 {
         low: i16,
         high: i16,
         signed: bool,
@@ -122,24 +122,24 @@ impl Format {
 
     /// Those, and a few members of each family, which together run every line of every kernel.
     pub fn targets() -> impl Iterator<Item = Self> + Clone {
-        let default = Grouped::DEFAULT;
-        let grouped = [
+        let default = NBits::DEFAULT;
+        let nbits = [
             default,
-            Grouped { symmetric: true, group_len: 128, scale: Precision::BF16, ..default },
-            Grouped { bits: 2, group_len: 16, scale: Precision::F16, standard: true, ..default },
-            Grouped { bits: 8, group_len: 256, symmetric: true, standard: true, ..default },
+            NBits { symmetric: true, group_len: 128, scale: Precision::BF16, ..default },
+            NBits { bits: 2, group_len: 16, scale: Precision::F16, standard: true, ..default },
+            NBits { bits: 8, group_len: 256, symmetric: true, standard: true, ..default },
         ];
-        let scaled = Self::Scaled { low: -127, high: 127, signed: true };
-        let families = grouped.map(Self::Grouped).into_iter().chain([scaled]);
-        Self::GGUF_TARGETS.into_iter().chain(families).chain(Rounded::examples().map(Self::Rounded))
+        let scaled = Self::Int8 { low: -127, high: 127, signed: true };
+        let families = nbits.map(Self::NBits).into_iter().chain([scaled]);
+        Self::GGUF_TARGETS.into_iter().chain(families).chain(Rtn::examples().map(Self::Rtn))
     }
 
     pub const fn layout(self) -> Layout {
         use Format::*;
         let (block_len, sub_block_len, block_bytes) = match self {
-            Self::Grouped(grouped) => return grouped.layout(),
-            Self::Rounded(rounded) => return rounded.layout(),
-            Scaled { .. } => (32, 32, 32),
+            Self::NBits(nbits) => return nbits.layout(),
+            Self::Rtn(rtn) => return rtn.layout(),
+            Int8 { .. } => (32, 32, 32),
             F8_E4M3 | U8 | I8 => (1, 1, 1),
             F16 | BF16 | I16 => (1, 1, 2),
             F32 | I32 => (1, 1, 4),
@@ -204,7 +204,7 @@ impl Format {
 
     /// The rows and columns that share a scale which a kernel is given.
     pub fn outer_span(self) -> Option<[usize; 2]> {
-        if let Self::Rounded(rounded) = self { rounded.outer_span() } else { None }
+        if let Self::Rtn(rtn) = self { rtn.outer_span() } else { None }
     }
 
     /// How many such scales, or others that cover it whole, a row has.
@@ -227,7 +227,7 @@ impl Format {
     pub fn uses_importance(self) -> bool {
         use Format::*;
         let only_rounds = matches!(self, Q1_0 | Q2_0 | Q8_0 | TQ1_0 | TQ2_0 | MXFP4 | NVFP4)
-            || matches!(self, Grouped(_) | Rounded(_) | Scaled { .. });
+            || matches!(self, NBits(_) | Rtn(_) | Int8 { .. });
         self.is_quantized() && !only_rounds
     }
 
@@ -241,10 +241,10 @@ impl Format {
 impl fmt::Display for Format {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Grouped(grouped) => grouped.fmt(formatter),
-            Self::Rounded(rounded) => rounded.fmt(formatter),
-            Self::Scaled { signed: false, .. } => formatter.write_str("uint8"),
-            Self::Scaled { .. } => formatter.write_str("int8"),
+            Self::NBits(nbits) => nbits.fmt(formatter),
+            Self::Rtn(rtn) => rtn.fmt(formatter),
+            Self::Int8 { signed: false, .. } => formatter.write_str("uint8"),
+            Self::Int8 { .. } => formatter.write_str("int8"),
             _ => write!(formatter, "{self:?}"),
         }
     }

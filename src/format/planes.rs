@@ -1,6 +1,6 @@
 //! How a file stores what a kernel wrote: as it is, or with codes, scales and zero points apart.
 
-use super::{Format, Precision, Rounded, Scaling};
+use super::{Format, Precision, Rtn, Scaling};
 
 /// The order of a matrix in memory. Rows are always the direction in which blocks run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,8 +55,8 @@ impl Elements {
         let layout = format.layout();
         let bits_of = |precision: Precision| 8 * precision.format().bytes_for(1);
         let (code_bits, scale_bits) = match format {
-            Format::Grouped(grouped) => (grouped.bits, bits_of(grouped.scale)),
-            Format::Rounded(it) => (it.code.stored_bits(), it.scale_precision().map_or(8, bits_of)),
+            Format::NBits(nbits) => (nbits.bits, bits_of(nbits.scale)),
+            Format::Rtn(it) => (it.code.stored_bits(), it.scale_precision().map_or(8, bits_of)),
             _ => (8, 0),
         };
         let (group_len, group_bytes) = match field {
@@ -73,7 +73,7 @@ impl Elements {
         };
         // Each group repeats its outer scale, and the first of a span speaks for the rest.
         let is_outer = match (field, format) {
-            (Field::Scales | Field::ZeroPoints, Format::Rounded(Rounded { scaling, .. })) => {
+            (Field::Scales | Field::ZeroPoints, Format::Rtn(Rtn { scaling, .. })) => {
                 matches!(scaling, Scaling::Row | Scaling::Block)
             }
             _ => field == Field::OuterScales,

@@ -11,8 +11,8 @@ use memmap2::Mmap;
 use super::bus_error::Trap;
 use super::file_id::{FileId, has_changed};
 use super::text::open_regular;
-use crate::chunk::BadWeight;
-use crate::cpu::Cpu;
+use crate::backend::chunk::BadWeight;
+use crate::backend::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::{Format, Order};
 

@@ -7,12 +7,11 @@ use std::path::{Path, PathBuf};
 
 use memmap2::{MmapOptions, MmapRaw};
 
-use super::OutputFile;
 use super::journal::Journal;
 use super::names::hidden_sibling;
 use super::staging::Move;
-use super::target;
 use super::temporary::{Temporary, displaced};
+use super::{OutputFile, target};
 use crate::error::{Error, Result};
 
 pub struct StagedFile {

@@ -9,7 +9,7 @@ use super::onnx::{FORMS, Form};
 use super::options::Kind;
 use crate::error::{Error, Likeness, Result};
 use crate::format::{Format, Precision};
-use crate::scheme::names::{self, MEANINGS, Meaning, cast, fitted, weights};
+use crate::scheme::names::{self, PRESETS, Preset, cast, fitted, weights};
 use crate::scheme::{ActivationScale, Granularity, Method, Number, Scheme};
 
 /// One meaning of a type's name.
@@ -93,7 +93,7 @@ pub(super) fn type_of_another_container(name: &str, container: Kind) -> Option<E
 }
 
 fn all_types() -> Vec<TypeInfo> {
-    gguf_types().chain(FORMS.map(onnx_type)).chain(MEANINGS.iter().map(checkpoint_type)).collect()
+    gguf_types().chain(FORMS.map(onnx_type)).chain(PRESETS.iter().map(checkpoint_type)).collect()
 }
 
 impl TypeInfo {
@@ -212,14 +212,14 @@ fn onnx_type((names, form): (&[&str], Form)) -> TypeInfo {
     TypeInfo { bits_per_weight: Some(bits), aliases: owned(&names[1..]), ..info }
 }
 
-fn checkpoint_type(meaning: &Meaning) -> TypeInfo {
-    let scheme = meaning.scheme;
-    let description = match meaning.name() {
+fn checkpoint_type(preset: &Preset) -> TypeInfo {
+    let scheme = preset.scheme;
+    let description = match preset.name() {
         names::MIXED => "only what --tensor-type or a recipe names".into(),
-        _ => meaning.refusal().unwrap_or_else(|| scheme.to_string()),
+        _ => preset.refusal().unwrap_or_else(|| scheme.to_string()),
     };
     let format =
-        meaning.layouts.first().and_then(|&layout| stored_format(scheme, layout, Precision::BF16));
+        preset.layouts.first().and_then(|&layout| stored_format(scheme, layout, Precision::BF16));
     let bits = format.map(|it| {
         let scale_bits =
             it.scale_precision().map_or(8, |precision| 8 * precision.format().bytes_for(1));
@@ -227,12 +227,12 @@ fn checkpoint_type(meaning: &Meaning) -> TypeInfo {
         it.code.stored_bits() as f64
             + if is_shared_widely { 0.0 } else { scale_bits as f64 / it.group_len() as f64 }
     });
-    let mut info = TypeInfo::new(meaning.name().into(), "safetensors", scheme, &description);
-    info.containers.retain(|_| !meaning.layouts.is_empty());
+    let mut info = TypeInfo::new(preset.name().into(), "safetensors", scheme, &description);
+    info.containers.retain(|_| !preset.layouts.is_empty());
     TypeInfo {
-        layouts: meaning.layouts.iter().map(|layout| layout.name()).collect(),
+        layouts: preset.layouts.iter().map(|layout| layout.name()).collect(),
         bits_per_weight: bits.or(scheme.weight_bits().map(Into::into)),
-        aliases: owned(&meaning.names[1..]),
+        aliases: owned(&preset.names[1..]),
         ..info
     }
 }

@@ -22,7 +22,7 @@ use crate::container::Container;
 use crate::engine::{self, Hardware, Outcome, Progress, Work};
 use crate::error::{Error, Result};
 use crate::io::read_text;
-use crate::scheme::names::MEANINGS;
+use crate::scheme::names::PRESETS;
 pub use catalog::{TypeInfo, is_type, types};
 use options::Kind;
 pub use options::{Effort, Options, Override};
@@ -159,7 +159,7 @@ impl Model {
             (self.empty_plan(options), Schedule::new(&self.container, options)?);
         for type_name in types.split(',').map(str::trim) {
             if let Some(refusal) =
-                MEANINGS.iter().find(|it| it.is_named(type_name)).and_then(|it| it.refusal())
+                PRESETS.iter().find(|it| it.is_named(type_name)).and_then(|it| it.refusal())
             {
                 return Err(Error::Usage(refusal));
             }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::chunk::Search;
+use crate::backend::chunk::Search;
 use crate::engine::Task;
 use crate::error::{Error, Result};
 
@@ -114,7 +114,7 @@ impl Effort {
         let search = match self {
             Self::Fast => Search::Fast,
             Self::Reference => return false,
-            Self::High => Search::Wide,
+            Self::High => Search::High,
         };
         // The matrix that gives the logits can cause over half of a model's KL divergence, and any
         // other rounding of it, however good, moves that by several percent either way.

@@ -127,7 +127,7 @@ impl Schedule {
 
     fn run_over(&self, text: &Text, run: &mut Run, pool: &rayon::ThreadPool) -> Result<()> {
         let reads = self.all_steps().flat_map(|step| &step.reads);
-        let with_moments: HashSet<_> = reads.filter(|it| it.1).map(|it| it.0.as_str()).collect();
+        let with_hessian: HashSet<_> = reads.filter(|it| it.1).map(|it| it.0.as_str()).collect();
         let firsts = text
             .network
             .blocks
@@ -163,7 +163,7 @@ impl Schedule {
                 )
             };
             let statistics =
-                pool.install(|| pass.next(&|name| with_moments.contains(name), &on_batch))?;
+                pool.install(|| pass.next(&|name| with_hessian.contains(name), &on_batch))?;
             self.fill(run, steps, &statistics, pool, &mut bytes_left)?;
         }
         Ok(())
@@ -193,12 +193,12 @@ impl Schedule {
             return Ok(Statistics::new());
         };
         let mut wanted = BTreeMap::<_, bool>::new();
-        for (name, needs_moments) in steps.iter().flat_map(|(step, _)| &step.reads) {
-            *wanted.entry(name).or_default() |= needs_moments;
+        for (name, needs_hessian) in steps.iter().flat_map(|(step, _)| &step.reads) {
+            *wanted.entry(name).or_default() |= needs_hessian;
         }
         wanted
             .into_iter()
-            .map(|(name, moments)| Ok((name.clone(), Arc::new(recorded.read(name, moments)?))))
+            .map(|(name, hessian)| Ok((name.clone(), Arc::new(recorded.read(name, hessian)?))))
             .collect()
     }
 }

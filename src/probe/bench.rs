@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use crate::chunk::{BadWeight, Chunk, Search};
-use crate::cpu::{Cpu, LANES};
+use crate::backend::chunk::{BadWeight, Chunk, Search};
+use crate::backend::cpu::{Cpu, LANES};
+use crate::backend::gptq::ROW_STEP;
+use crate::backend::gpu::{Encoder, GPTQ_ROWS, Gpu, Kernel, SideInputs, adapter};
+use crate::backend::synthetic;
 use crate::engine::{Backend, GPU_SLOTS, Hardware};
 use crate::error::{Error, Result};
-use crate::feedback::ROW_STEP;
 use crate::format::Format;
-use crate::gpu::{Encoder, FEEDBACK_ROWS, Gpu, Kernel, SideInputs, adapter};
-use crate::synthetic;
 
 const COLUMNS: usize = 2048;
 const BAND: usize = LANES * COLUMNS;
@@ -114,8 +114,8 @@ fn measure(chunk: Chunk, threads: &mut [Cpu], slots: &mut [Encoder]) -> Result<M
         search: match chunk.search {
             Search::Fast => "fast",
             Search::Reference => "reference",
-            Search::Wide => "wide",
-            Search::Feedback => "feedback",
+            Search::High => "wide",
+            Search::Gptq => "feedback",
         },
         cpu_weights_per_second: on_cpu.weights_per_second,
         gpu_weights_per_second: on_gpu.as_ref().map(|timed| timed.weights_per_second),
@@ -131,7 +131,7 @@ trait Worker: Send {
 
 impl Worker for Cpu {
     fn batch_rows(&self, chunk: &Chunk) -> usize {
-        if chunk.feedback.is_some() { ROW_STEP } else { LANES }
+        if chunk.gptq.is_some() { ROW_STEP } else { LANES }
     }
 
     fn run(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>> {
@@ -142,7 +142,7 @@ impl Worker for Cpu {
 impl Worker for Encoder<'_> {
     fn batch_rows(&self, chunk: &Chunk) -> usize {
         let planned = self.batch_weights(&[Kernel::for_chunk(chunk)], chunk.columns);
-        if chunk.feedback.is_some() { FEEDBACK_ROWS } else { planned / chunk.columns }
+        if chunk.gptq.is_some() { GPTQ_ROWS } else { planned / chunk.columns }
     }
 
     fn run(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>> {

@@ -2,11 +2,11 @@
 
 use serde::Serialize;
 
-use crate::chunk::Search;
-use crate::cpu::Cpu;
+use crate::backend::chunk::Search;
+use crate::backend::cpu::Cpu;
+use crate::backend::gpu::{Encoder, Gpu, Kernel, adapter};
 use crate::error::Result;
 use crate::format::Format;
-use crate::gpu::{Encoder, Gpu, Kernel, adapter};
 
 /// A Vulkan, Metal or DX12 adapter.
 #[derive(Clone, Debug, Serialize)]

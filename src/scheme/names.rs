@@ -35,7 +35,7 @@ impl Layout {
 }
 
 #[derive(Clone, Copy)]
-pub struct Meaning {
+pub struct Preset {
     /// The usual one first.
     pub names: &'static [&'static str],
     pub layouts: &'static [Layout],
@@ -82,15 +82,15 @@ const ASCEND: &[Layout] = &[Ascend];
 const BOTH: &[Layout] = &[CompressedTensors, Ascend];
 const ANY: &[Layout] = &Layout::ALL;
 
-macro_rules! meanings {
+macro_rules! presets {
     ($($($name:literal)+ => $layouts:expr, $scheme:expr;)+) => {
-        &[$(Meaning { names: &[$($name),+], layouts: $layouts, scheme: $scheme }),+]
+        &[$(Preset { names: &[$($name),+], layouts: $layouts, scheme: $scheme }),+]
     };
 }
 
 pub const MIXED: &str = "MIXED_PRECISION";
 
-pub const MEANINGS: &[Meaning] = meanings! {
+pub const PRESETS: &[Preset] = presets! {
     "W8A16"                      => CT,     weights(Int(8), Group(128));
     "W8A16"                      => ASCEND, weights(Int(8), Channel);
     "W4A16"                      => CT,     weights(Int(4), Group(128));
@@ -145,7 +145,7 @@ pub const MEANINGS: &[Meaning] = meanings! {
     "fp6_k"                      => &[],    weights(Float(3, 2), Group(16));
 };
 
-impl Meaning {
+impl Preset {
     pub fn name(&self) -> &'static str {
         self.names[0]
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::f64::consts::TAU;
 use std::fmt::Debug;
 
-use super::{Description, Heads, Network, Rotation, names};
+use super::{Description, Heads, Network, Rope, names};
 use crate::calibrate::tokens::CHUNK_LEN;
 use crate::container::Problem;
 use crate::container::checkpoint::Checkpoint;
@@ -44,7 +44,7 @@ pub fn outline(model: &Checkpoint) -> Result<Description, Problem> {
         block_count: needed("num_hidden_layers", stated.num_hidden_layers)?,
         heads: Heads::new(queries, stated.num_key_value_heads.unwrap_or(queries), head_len)?,
         epsilon: stated.rms_norm_eps.unwrap_or(1e-6) as f32,
-        rotation: Some(Rotation::default()),
+        rope: Some(Rope::default()),
     })
 }
 
@@ -100,7 +100,7 @@ impl<'a> Config<'a> {
         if slides && self.0.setting("sliding_window")?.is_some_and(|it: usize| it < CHUNK_LEN) {
             return Err(format!("a sliding_window of fewer than {CHUNK_LEN} tokens"));
         }
-        Ok(Description { rotation: Some(self.rotation(outline.heads)?), ..outline })
+        Ok(Description { rope: Some(self.rope(outline.heads)?), ..outline })
     }
 
     fn gpt2(&self) -> Result<Description, Problem> {
@@ -125,12 +125,12 @@ impl<'a> Config<'a> {
             block_count: self.count("n_layer")?,
             heads: Heads::new(queries, queries, self.count("n_embd")? / queries.max(1))?,
             epsilon: self.0.setting::<f64>("layer_norm_epsilon")?.unwrap_or(1e-5) as f32,
-            rotation: None,
+            rope: None,
         })
     }
 
     /// transformers has moved these settings from the top of the config into an object.
-    fn rotation(&self, heads: Heads) -> Result<Rotation, Problem> {
+    fn rope(&self, heads: Heads) -> Result<Rope, Problem> {
         let none = Object::new();
         let parameters: &Object = self.0.setting("rope_parameters")?.unwrap_or(&none);
         let scaling: Option<&Object> = self.0.setting("rope_scaling")?;
@@ -152,9 +152,9 @@ impl<'a> Config<'a> {
             return Err("a partial_rotary_factor".into());
         }
         let rope_type = setting_of(scaling, "rope_type")?.or(setting_of(scaling, "type")?);
-        let mut rotation =
-            Rotation::new(number("rope_theta")?.unwrap_or(10_000.0), heads.len, heads, false)?;
-        for frequency in &mut rotation.frequencies {
+        let mut rope =
+            Rope::new(number("rope_theta")?.unwrap_or(10_000.0), heads.len, heads, false)?;
+        for frequency in &mut rope.frequencies {
             *frequency *= match rope_type {
                 None | Some("default") => 1.0,
                 Some("linear") => 1.0 / factor("factor")?,
@@ -169,7 +169,7 @@ impl<'a> Config<'a> {
                 Some(other) => return Err(format!("the RoPE scaling '{other}'")),
             } as f32;
         }
-        Ok(rotation)
+        Ok(rope)
     }
 
     fn tensors(&self) -> Result<HashMap<String, Matrix>, Problem> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Description, Heads, Rotation, names};
+use super::{Description, Heads, Rope, names};
 use crate::container::Problem;
 use crate::container::gguf::Gguf;
 use crate::io::Matrix;
@@ -39,13 +39,13 @@ pub fn describe(model: &Gguf) -> Result<Description, Problem> {
     let heads = Heads::new(queries, count("attention.head_count_kv")?.unwrap_or(queries), len)?;
     let mut tensors: HashMap<String, _> =
         model.tensors.iter().map(|it| (it.name().into(), it.matrix())).collect();
-    let (mut rotation, mut epsilon_key) = (None, "attention.layer_norm_epsilon");
+    let (mut rope, mut epsilon_key) = (None, "attention.layer_norm_epsilon");
     if architecture != "gpt2" {
         let (base, len) = (
             number("rope.freq_base")?.unwrap_or(10_000.0),
             count("rope.dimension_count")?.unwrap_or(len),
         );
-        let mut plain = Rotation::new(base, len, heads, architecture == "llama")?;
+        let mut plain = Rope::new(base, len, heads, architecture == "llama")?;
         let stretch = match metadata.text(&full("rope.scaling.type"))? {
             Some(b"none") => None,
             Some(b"linear") | None => {
@@ -57,7 +57,7 @@ pub fn describe(model: &Gguf) -> Result<Description, Problem> {
         };
         let divisors = tensors.remove("rope_freqs.weight").filter(|_| architecture == "llama");
         slow_down(&mut plain, stretch.filter(|&it| it != 0.0).unwrap_or(1.0) as f32, divisors)?;
-        (rotation, epsilon_key) = (Some(plain), "attention.layer_norm_rms_epsilon");
+        (rope, epsilon_key) = (Some(plain), "attention.layer_norm_rms_epsilon");
     }
     let epsilon = number(epsilon_key)?.ok_or_else(|| format!("no {}", full(epsilon_key)))? as f32;
     Ok(Description {
@@ -66,26 +66,18 @@ pub fn describe(model: &Gguf) -> Result<Description, Problem> {
         block_count: needed("block_count")?,
         heads,
         epsilon,
-        rotation,
+        rope,
     })
 }
 
-fn slow_down(
-    rotation: &mut Rotation,
-    stretch: f32,
-    divisors: Option<Matrix>,
-) -> Result<(), Problem> {
-    let count = rotation.frequencies.len();
+fn slow_down(rope: &mut Rope, stretch: f32, divisors: Option<Matrix>) -> Result<(), Problem> {
+    let count = rope.frequencies.len();
     let divisors = match divisors {
         None => Some(vec![1.0; count]),
         Some(it) if it.format.is_float() && it.weights() == count => it.values("").ok(),
         Some(_) => None,
     };
     let divisors = divisors.ok_or("a damaged rope_freqs.weight")?;
-    rotation
-        .frequencies
-        .iter_mut()
-        .zip(divisors)
-        .for_each(|(it, divisor)| *it /= stretch * divisor);
+    rope.frequencies.iter_mut().zip(divisors).for_each(|(it, divisor)| *it /= stretch * divisor);
     Ok(())
 }

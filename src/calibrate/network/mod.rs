@@ -8,9 +8,9 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
+use crate::backend::cpu::Cpu;
 use crate::container::checkpoint::Checkpoint;
 use crate::container::{Container, Problem};
-use crate::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::io::{Matrix, hash_of};
 
@@ -29,7 +29,7 @@ pub struct Network {
     pub head: Linear,
     pub heads: Heads,
     pub epsilon: f32,
-    pub rotation: Option<Rotation>,
+    pub rope: Option<Rope>,
     /// A hash of all that it computes with.
     pub identity: u64,
 }
@@ -70,7 +70,7 @@ pub struct Heads {
 }
 
 #[derive(Debug, Default)]
-pub struct Rotation {
+pub struct Rope {
     /// Radians per position, for each pair of values at the start of a head.
     pub frequencies: Vec<f32>,
     /// Instead of the first half with the second.
@@ -85,7 +85,7 @@ struct Description {
     heads: Heads,
     epsilon: f32,
     /// Only GPT-2 has none.
-    rotation: Option<Rotation>,
+    rope: Option<Rope>,
 }
 
 impl Network {
@@ -162,7 +162,7 @@ impl Heads {
     }
 }
 
-impl Rotation {
+impl Rope {
     fn new(base: f64, len: usize, heads: Heads, pairs_neighbours: bool) -> Result<Self, Problem> {
         if !(2..=heads.len).contains(&len) || len % 2 == 1 {
             return Err(format!("a rotation of {len} values in a head of {}", heads.len));
@@ -192,7 +192,7 @@ impl Assembly<'_> {
             .values()
             .fold(0u64, |sum, matrix| sum.wrapping_add(hash_of(matrix)));
         let identity =
-            hash_of((matrices, format!("{heads:?} {epsilon} {:?}", self.description.rotation)));
+            hash_of((matrices, format!("{heads:?} {epsilon} {:?}", self.description.rope)));
 
         let embedding = self.linear(names.embedding, [None, None])?;
         let width = embedding.weights.columns;
@@ -211,7 +211,7 @@ impl Assembly<'_> {
         if let Some(name) = self.description.tensors.keys().min() {
             return Err(refusal(self.path, format!("the tensor '{name}'")).in_tensor(name));
         }
-        let rotation = self.description.rotation;
+        let rope = self.description.rope;
         Ok(Network {
             embedding,
             positions,
@@ -220,7 +220,7 @@ impl Assembly<'_> {
             head,
             heads,
             epsilon,
-            rotation,
+            rope,
             identity,
         })
     }
@@ -261,7 +261,7 @@ impl Assembly<'_> {
     }
 
     fn is_gpt2(&self) -> bool {
-        self.description.rotation.is_none()
+        self.description.rope.is_none()
     }
 
     fn has(&self, module: &str) -> bool {

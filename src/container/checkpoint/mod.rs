@@ -12,8 +12,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use super::Fault;
-use super::impostor;
+use super::{Fault, impostor};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::io::names::strip_suffix;

@@ -6,8 +6,8 @@
 mod external;
 mod properties;
 mod read;
-mod rope;
 pub mod scope;
+mod splice;
 mod tensor;
 mod wire;
 mod write;
@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use crate::io::{Source, Span};
 pub use read::looks_like_onnx;
-pub use rope::Fill;
+pub use splice::Fill;
 pub use tensor::{Data, DataType, Tensor};
 pub use write::lay_out;
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::rope::Rope;
+use super::splice::Splice;
 use super::wire::{Value, Wire};
 use super::{Span, Unknown, ValueInfo};
 use crate::container::{Fault, Problem};
@@ -160,9 +160,9 @@ impl Tensor {
 
     /// Describes the tensor as a graph input.
     pub fn value_info(&self) -> ValueInfo {
-        let [mut shape, mut tensor_type, mut any_type, mut info] = <[Rope; 4]>::default();
+        let [mut shape, mut tensor_type, mut any_type, mut info] = <[Splice; 4]>::default();
         for &len in &self.shape {
-            let mut dimension = Rope::default();
+            let mut dimension = Splice::default();
             dimension.int(1, len as i64);
             shape.message(1, dimension);
         }

@@ -6,9 +6,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use super::background;
-use crate::cpu::Cpu;
+use crate::backend::cpu::Cpu;
+use crate::backend::gpu::{Encoder, Gpu, Kernel};
 use crate::error::{Error, Result, catch_panic};
-use crate::gpu::{Encoder, Gpu, Kernel};
 
 pub struct Device {
     state: Arc<State>,

@@ -7,9 +7,9 @@ mod slots;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::{Backend, Hardware};
-use crate::cpu::Cpu;
+use crate::backend::cpu::Cpu;
+use crate::backend::gpu::{Gpu, adapter};
 use crate::error::{Error, Result, catch_panic};
-use crate::gpu::{Gpu, adapter};
 pub use device::Device;
 pub use slots::Slots;
 

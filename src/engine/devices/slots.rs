@@ -4,10 +4,10 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
-use crate::cpu::Cpu;
+use crate::backend::cpu::Cpu;
+use crate::backend::gpu::{Encoder, Gpu};
+use crate::backend::seconds::Seconds;
 use crate::error::Result;
-use crate::gpu::{Encoder, Gpu};
-use crate::seconds::Seconds;
 
 pub struct Slots<'a> {
     cpu: Cpu,
@@ -75,7 +75,7 @@ mod tests {
     use std::thread;
 
     use super::*;
-    use crate::testing::adapter;
+    use crate::backend::testing::adapter;
 
     #[test]
     fn slots_are_made_as_they_are_needed_and_never_beyond_their_number() {

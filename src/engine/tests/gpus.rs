@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use wgpu::{AdapterInfo, Backend, DeviceType};
 
 use super::*;
+use crate::backend::gpu::Gpu;
+use crate::backend::testing::adapter;
 use crate::engine::devices::{Candidate, Device, Role};
 use crate::engine::queue::Queue;
 use crate::engine::tiles::TileReader;
 use crate::engine::{Demand, Later, Progress, Run};
-use crate::feedback::Feedback;
-use crate::gpu::Gpu;
-use crate::testing::adapter;
+use crate::method::gptq;
 
 fn open(role: Role, adapter: &wgpu::Adapter, count: usize) -> Gpus {
     let device = |_| Device::of(Cpu::detect(), Gpu::open(adapter).unwrap()).unwrap();
@@ -258,9 +258,9 @@ fn auto_opens_a_gpu_once_for_all_blocks_of_a_calibrated_run() {
     let mut job =
         Job::new(&vec![Case { rows: 20, blocks: 2, from: BF16, to: Q4_0, weighted: false }; 18]);
     let hessian = (0..64 * 64usize).map(|at| 0.9f32.powi((at / 64).abs_diff(at % 64) as i32));
-    let feedback = Arc::new(Feedback::new(hessian.collect(), 4096).unwrap());
+    let gptq = Arc::new(gptq::factor(hessian.collect(), 4096).unwrap());
     let mut tasks = std::mem::take(&mut job.work.tasks);
-    tasks.iter_mut().for_each(|task| task.encodings[0].feedback = Some(feedback.clone()));
+    tasks.iter_mut().for_each(|task| task.encodings[0].gptq = Some(gptq.clone()));
     job.work.later = Some(Box::new(Blocks(tasks)));
     job.run(1, 1, &Gpus::none(), &go_on).unwrap();
     let on_cpu = fs::read(&job.work.files[0].path).unwrap();

@@ -14,13 +14,13 @@ use tempfile::TempDir;
 use super::devices::Gpus;
 use super::workers::Crew;
 use super::{Destination, Encoding, OnProgress, Outcome, RowScales, Task, Work, run_with};
-use crate::chunk::Chunk;
-use crate::cpu::Cpu;
+use crate::backend::chunk::Chunk;
+use crate::backend::cpu::Cpu;
+use crate::backend::testing::{awkward_importance, awkward_weights, encode_on};
 use crate::error::{Error, Result};
 use crate::format::Format::{self, *};
 use crate::format::Order;
 use crate::io::{Matrix, OutputFile, Source};
-use crate::testing::{awkward_importance, awkward_weights, encode_on};
 
 const EARLIER: &[u8] = b"an earlier output";
 
@@ -187,7 +187,7 @@ fn a_resumed_run_keeps_every_piece_that_was_written() {
 
 #[test]
 fn scales_from_an_interrupted_measuring_pass_are_not_kept() {
-    let to = Scaled { low: -127, high: 127, signed: true };
+    let to = Int8 { low: -127, high: 127, signed: true };
     let [whole, resumed] = [false, true].map(|is_interrupted| {
         let mut job =
             Job::new(&[Case { rows: 64, blocks: 2, from: F32, to: Q8_0, weighted: false }]);

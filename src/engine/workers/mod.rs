@@ -11,17 +11,17 @@ use super::devices::{Gpus, Role};
 use super::encode::{PieceEncoder, is_written};
 use super::forecast::{Forecast, Pace};
 use super::kernels::kernels_of;
-use super::measure::{Peaks, is_measured};
+use super::measure::{Absmaxes, is_measured};
 use super::queue::{Piece, Queue};
 use super::tiles::TileReader;
 use super::{Meter, OnProgress, Outcome, Stage, Task, Work};
-use crate::chunk::Chunk;
-use crate::cpu::Cpu;
+use crate::backend::chunk::Chunk;
+use crate::backend::cpu::Cpu;
+use crate::backend::gpu::Gpu;
+use crate::backend::seconds::Seconds;
 use crate::error::{Error, Result, catch_panic};
 use crate::format::RowScale;
-use crate::gpu::Gpu;
 use crate::io::StagedFile;
-use crate::seconds::Seconds;
 pub use on_gpu::GPU_SLOTS;
 use on_gpu::Station;
 
@@ -96,10 +96,10 @@ impl Crew<'_> {
 impl<'a> Run<'a> {
     /// About `repeats` times as much work of the same kind will follow these tasks.
     pub fn fill(&mut self, tasks: &[Task], repeats: f64) -> Result<()> {
-        let peaks = self.measure(tasks);
+        let absmaxes = self.measure(tasks);
         // Scales from half a pass must not be written, or a resumed run would keep them.
         self.failure.take().map_or(Ok(()), Err)?;
-        self.row_scales = peaks.into_scales(tasks, self.files)?;
+        self.row_scales = absmaxes.into_scales(tasks, self.files)?;
         self.encode(tasks, repeats);
         self.failure.take().map_or(Ok(()), Err)
     }
@@ -116,19 +116,19 @@ impl<'a> Run<'a> {
         Some(gpu)
     }
 
-    fn measure(&self, tasks: &[Task]) -> Peaks {
-        let (peaks, queue) = (Peaks::new(tasks), Queue::new(tasks, is_measured));
+    fn measure(&self, tasks: &[Task]) -> Absmaxes {
+        let (absmaxes, queue) = (Absmaxes::new(tasks), Queue::new(tasks, is_measured));
         let work = || {
             let mut reader = TileReader::new(self.crew.cpu);
             while let Some(piece) = self.take(&queue, |_, _| Some(self.crew.piece_weights)) {
-                peaks.add(self.crew.cpu, &mut reader, &piece, self.crew.chunk_weights)?;
+                absmaxes.add(self.crew.cpu, &mut reader, &piece, self.crew.chunk_weights)?;
                 self.report(&piece)?;
             }
             Ok(())
         };
         let threads = self.crew.threads.min(queue.most_pieces());
         thread::scope(|scope| self.spawn(scope, "cpu", threads, work));
-        peaks
+        absmaxes
     }
 
     fn encode(&self, tasks: &[Task], repeats: f64) {

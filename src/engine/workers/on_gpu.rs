@@ -5,7 +5,9 @@ use std::thread;
 use std::time::Duration;
 
 use super::{Run, SharedQueue};
-use crate::chunk::Chunk;
+use crate::backend::chunk::Chunk;
+use crate::backend::gpu::{Gpu, Kernel};
+use crate::backend::seconds::{Seconds, timed};
 use crate::engine::Task;
 use crate::engine::devices::{Device, Role, Slots};
 use crate::engine::encode::PieceEncoder;
@@ -14,8 +16,6 @@ use crate::engine::kernels::kernels_of;
 use crate::engine::queue::Piece;
 use crate::engine::tiles::TileReader;
 use crate::error::{Error, Result};
-use crate::gpu::{Gpu, Kernel};
-use crate::seconds::{Seconds, timed};
 
 /// While one slot computes, others are being filled or emptied.
 pub const GPU_SLOTS: usize = 4;

@@ -9,9 +9,9 @@ use crate::container::Fault;
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::error::{Error, Result};
 use crate::examine::{Trial, sample_rows};
-use crate::format::{Format, Precision, Rounded, Scaling};
+use crate::format::{Format, Precision, Rtn, Scaling};
 use crate::plan::Effort;
-use crate::scheme::names::{self, Layout, Meaning};
+use crate::scheme::names::{self, Layout, Preset};
 use crate::scheme::{ActivationScale, Granularity, Linear, Method, Number, Scheme};
 
 pub struct Choice<'a> {
@@ -27,21 +27,21 @@ pub struct Choice<'a> {
 pub struct Quantized {
     pub type_name: &'static str,
     pub scheme: Scheme,
-    pub format: Rounded,
+    pub format: Rtn,
 }
 
 pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choice<'a>>> {
     let blame = |problem: String| Error::input(&model.path, problem);
     let mut choices = Vec::new();
     for tensor in &model.tensors {
-        let (meaning, reason) =
+        let (preset, reason) =
             match decide(tensor, settings).map_err(|fault| fault.in_file(&model.path))? {
-                Ok((meaning, reason)) => (Some(meaning), reason),
+                Ok((preset, reason)) => (Some(preset), reason),
                 Err(reason) => (None, reason),
             };
-        let quantized = meaning.zip(tensor.dtype.precision()).and_then(|(meaning, precision)| {
-            let format = stored_format(meaning.scheme, settings.layout, precision)?;
-            Some(Quantized { type_name: meaning.name(), scheme: meaning.scheme, format })
+        let quantized = preset.zip(tensor.dtype.precision()).and_then(|(preset, precision)| {
+            let format = stored_format(preset.scheme, settings.layout, precision)?;
+            Some(Quantized { type_name: preset.name(), scheme: preset.scheme, format })
         });
         choices.push(Choice { tensor, quantized, cast: cast_of(tensor, &settings.base), reason });
     }
@@ -51,7 +51,7 @@ pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choi
         return Err(blame(
             "its layers are Conv1D modules, whose quantized weights no loader reads; convert it to GGUF or ONNX".into(),
         ));
-    } else if !is_any_quantized && settings.meanings().any(|it| it.scheme.weights().is_some()) {
+    } else if !is_any_quantized && settings.presets().any(|it| it.scheme.weights().is_some()) {
         return Err(blame(
             "there is nothing to quantize: no weight that is left is known to be a linear layer's; --include names some".into(),
         ));
@@ -64,10 +64,7 @@ pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choi
 }
 
 /// The type and what chose it, or why the tensor is kept. The outer error ends the job.
-fn decide(
-    tensor: &Tensor,
-    settings: &Settings,
-) -> Result<Result<(Meaning, String), String>, Fault> {
+fn decide(tensor: &Tensor, settings: &Settings) -> Result<Result<(Preset, String), String>, Fault> {
     let kind = modules::kind_of(tensor);
     if let Kind::Kept(reason) = kind {
         return Ok(Err(reason.into()));
@@ -82,22 +79,22 @@ fn decide(
     if let (Kind::Doubtful(reason), false) = (kind, selected.is_named_by_include) {
         return Ok(Err(reason.into()));
     }
-    let by_flag = selected.own_type.map(|(meaning, flag)| (Some(meaning), flag));
+    let by_flag = selected.own_type.map(|(preset, flag)| (Some(preset), flag));
     let chosen = by_flag.or_else(|| settings.recipe.choose(&tensor.name, &tensor.shape));
     Ok(match chosen.unwrap_or((Some(settings.base), "the type".into())) {
-        (Some(meaning), _) if kind == Kind::FusedExperts && meaning.scheme.weights().is_some() => {
+        (Some(preset), _) if kind == Kind::FusedExperts && preset.scheme.weights().is_some() => {
             return Err(Fault::of_tensor(
                 &tensor.name,
                 "holds fused experts, which no loader reads quantized; --exclude experts quantizes the rest",
             ));
         }
-        (Some(meaning), reason) if meaning.scheme.weights().is_some() => Ok((meaning, reason)),
+        (Some(preset), reason) if preset.scheme.weights().is_some() => Ok((preset, reason)),
         (_, reason) => Err(format!("kept by {reason}")),
     })
 }
 
 /// A model has one precision, so only its own type casts, and then every tensor.
-fn cast_of(tensor: &Tensor, base: &Meaning) -> Option<Precision> {
+fn cast_of(tensor: &Tensor, base: &Preset) -> Option<Precision> {
     let from = tensor.dtype.precision()?;
     match base.scheme.linear {
         Linear::Cast(_) if base.name() == "W16A16" && from != Precision::F32 => None,
@@ -111,7 +108,7 @@ fn cast_of(tensor: &Tensor, base: &Meaning) -> Option<Precision> {
 fn row_unit(Quantized { scheme, format, .. }: Quantized) -> usize {
     match (format.scaling, scheme.activations().map(|it| it.scale)) {
         // MindIE-SD reads these scales in pairs.
-        (Scaling::DualPower, _) => 64,
+        (Scaling::DualMx, _) => 64,
         (_, Some(ActivationScale::PerGroup(len))) => len,
         (Scaling::Tensor | Scaling::Row | Scaling::Block, _) => 1,
         _ => format.group_len(),
@@ -179,10 +176,10 @@ fn pick_by_error(choice: &mut Choice, layout: Layout, effort: Effort) -> Result<
     let sample = sample_rows(&matrix)
         .map_err(|bad_weight| bad_weight.in_tensor(&tensor.name, &tensor.data.source))?;
     let trial = Trial {
-        prefers_wide_search: effort == Effort::High,
+        prefers_high_effort: effort == Effort::High,
         ..Trial::new(&sample, matrix.columns)
     };
-    let errors = rivals.into_iter().map(|it| (it, trial.error(Format::Rounded(it.format))));
+    let errors = rivals.into_iter().map(|it| (it, trial.error(Format::Rtn(it.format))));
     choice.quantized = errors.min_by(|a, b| a.1.total_cmp(&b.1)).map(|it| it.0);
     choice.reason += ", by its error";
     Ok(())

@@ -78,18 +78,18 @@ pub fn work(
 pub fn tasks(tensors: &[Stored]) -> Result<Vec<Task>> {
     // A serving engine runs some layers as one, which then need the same global scale.
     let sharers = |stored: &Stored| match module_of(&stored.tensor) {
-        Some(module) if stored.format.is_some_and(|it| it.scaling == Scaling::Relative) => {
+        Some(module) if stored.format.is_some_and(|it| it.scaling == Scaling::Nvfp4) => {
             fused_name(module)
         }
         _ => stored.tensor.name.clone(),
     };
-    let mut peaks = HashMap::<_, f32>::new();
+    let mut absmaxes = HashMap::<_, f32>::new();
     for stored in tensors {
-        let peak = peaks.entry(sharers(stored)).or_default();
-        *peak = peak.max(stored.peak(stored.tensor.matrix().as_ref())?);
+        let absmax = absmaxes.entry(sharers(stored)).or_default();
+        *absmax = absmax.max(stored.absmax(stored.tensor.matrix().as_ref())?);
     }
     Ok(tensors
         .iter()
-        .flat_map(|stored| stored.tasks(stored.tensor.matrix(), peaks[&sharers(stored)]))
+        .flat_map(|stored| stored.tasks(stored.tensor.matrix(), absmaxes[&sharers(stored)]))
         .collect())
 }

@@ -5,7 +5,7 @@ use crate::error::{Error, Result};
 use crate::plan::recipe_file::{RecipeFile, Vocabulary};
 use crate::plan::selection::Selection;
 use crate::plan::{Effort, Options};
-use crate::scheme::names::{Layout, MEANINGS, MIXED, Meaning};
+use crate::scheme::names::{Layout, MIXED, PRESETS, Preset};
 use crate::scheme::{Data, Granularity, Number};
 
 pub struct Settings {
@@ -13,16 +13,16 @@ pub struct Settings {
     pub layout: Layout,
     pub effort: Effort,
     /// Like the others, with the options applied to its scheme.
-    pub base: Meaning,
-    pub selection: Selection<Meaning>,
-    pub recipe: RecipeFile<Meaning>,
+    pub base: Preset,
+    pub selection: Selection<Preset>,
+    pub recipe: RecipeFile<Preset>,
 }
 
 impl Settings {
     pub fn new(model: &Checkpoint, type_name: &str, options: &Options) -> Result<Self> {
         let asked = options.layout.as_deref().map(parse_layout).transpose()?;
         let parse = |layouts: &[Layout]| {
-            let parse_type = |name: &str| meaning(name, layouts, options);
+            let parse_type = |name: &str| preset(name, layouts, options);
             let is_name = |text: &str| {
                 model.tensor(text).or(model.tensor(&format!("{text}.weight"))).is_some()
             };
@@ -40,7 +40,7 @@ impl Settings {
         // If no layout will do, the mistake is best told for the first that has the type itself.
         let layouts = asked.map_or(Layout::ALL.into(), |layout| vec![layout]);
         let usual =
-            meaning(type_name, &layouts, options)?.layouts.iter().filter(|it| layouts.contains(it));
+            preset(type_name, &layouts, options)?.layouts.iter().filter(|it| layouts.contains(it));
         let settings: Self = usual
             .map(|&layout| parse(&[layout]))
             .reduce(|first, later| first.or_else(|error| later.or(Err(error))))
@@ -49,7 +49,7 @@ impl Settings {
         Ok(settings)
     }
 
-    pub fn meanings(&self) -> impl Iterator<Item = Meaning> {
+    pub fn presets(&self) -> impl Iterator<Item = Preset> {
         [self.base].into_iter().chain(self.selection.types()).chain(self.recipe.types())
     }
 
@@ -58,11 +58,11 @@ impl Settings {
             options.block_size.is_some() || options.per_channel || options.asymmetric;
         let problem = if options.per_channel && options.block_size.is_some() {
             "--per-channel and --block-size cannot be combined"
-        } else if is_regrouped && !self.meanings().any(|it| takes_group_flags(&it, self.layout)) {
+        } else if is_regrouped && !self.presets().any(|it| takes_group_flags(&it, self.layout)) {
             "--block-size, --per-channel and --asymmetric apply only to integers in groups, in the compressed-tensors layout"
-        } else if self.type_name == MIXED && self.meanings().count() == 1 {
+        } else if self.type_name == MIXED && self.presets().count() == 1 {
             "MIXED_PRECISION needs a --tensor-type or a --recipe to say what becomes of which layer"
-        } else if self.meanings().skip(1).any(|it| it.scheme.attention.is_some()) {
+        } else if self.presets().skip(1).any(|it| it.scheme.attention.is_some()) {
             "a type for attention is for the whole model, not for a rule"
         } else {
             return Ok(());
@@ -85,9 +85,9 @@ fn parse_layout(name: &str) -> Result<Layout> {
     })
 }
 
-fn takes_group_flags(meaning: &Meaning, layout: Layout) -> bool {
+fn takes_group_flags(preset: &Preset, layout: Layout) -> bool {
     let usual =
-        MEANINGS.iter().find(|it| it.names == meaning.names).and_then(|it| it.scheme.weights());
+        PRESETS.iter().find(|it| it.names == preset.names).and_then(|it| it.scheme.weights());
     layout == Layout::CompressedTensors
         && usual.is_some_and(|it| {
             matches!((it.format, it.granularity), (Number::Int(_), Granularity::Group(_)))
@@ -95,16 +95,16 @@ fn takes_group_flags(meaning: &Meaning, layout: Layout) -> bool {
 }
 
 /// What a name means in the first of these layouts that has it.
-fn meaning(name: &str, layouts: &[Layout], options: &Options) -> Result<Meaning> {
-    let named: Vec<_> = MEANINGS.iter().filter(|it| it.is_named(name)).collect();
+fn preset(name: &str, layouts: &[Layout], options: &Options) -> Result<Preset> {
+    let named: Vec<_> = PRESETS.iter().filter(|it| it.is_named(name)).collect();
     let Some(usual) = named.first() else {
-        let writable = MEANINGS.iter().filter(|it| !it.layouts.is_empty());
+        let writable = PRESETS.iter().filter(|it| !it.layouts.is_empty());
         return Err(Error::unknown_type(name, writable.map(|it| it.name().into())));
     };
     let held = named.iter().filter(|it| it.layouts.iter().any(|layout| layouts.contains(layout)));
     // W8A8 is static as soon as there is data for that.
     let has_statistics = options.calibration.is_some() || options.stats.is_some();
-    let Some(&&(mut meaning)) =
+    let Some(&&(mut preset)) =
         held.min_by_key(|it| has_statistics && it.scheme.data() == Data::None)
     else {
         return Err(Error::Usage(usual.refusal().unwrap_or_else(|| {
@@ -112,7 +112,7 @@ fn meaning(name: &str, layouts: &[Layout], options: &Options) -> Result<Meaning>
             format!("the {asked} layout cannot hold {name}; --layout {own} can")
         })));
     };
-    let missing = match meaning.scheme.data() {
+    let missing = match preset.scheme.data() {
         Data::MeanSquares if !has_statistics && options.imatrix.is_none() => {
             Some("--calibration, --stats or --imatrix")
         }
@@ -123,15 +123,15 @@ fn meaning(name: &str, layouts: &[Layout], options: &Options) -> Result<Meaning>
         _ => None,
     };
     if let Some(flags) = missing {
-        return Err(Error::Usage(format!("{} needs calibration; pass {flags}", meaning.name())));
+        return Err(Error::Usage(format!("{} needs calibration; pass {flags}", preset.name())));
     }
-    if takes_group_flags(&meaning, layouts[0]) {
+    if takes_group_flags(&preset, layouts[0]) {
         let grouping = options.checked_block_size()?.map(Granularity::Group);
         let grouping = grouping.or(options.per_channel.then_some(Granularity::Channel));
-        meaning.scheme = meaning.scheme.with_weights(|weights| {
+        preset.scheme = preset.scheme.with_weights(|weights| {
             weights.granularity = grouping.unwrap_or(weights.granularity);
             weights.symmetric &= !options.asymmetric;
         });
     }
-    Ok(meaning)
+    Ok(preset)
 }

@@ -7,15 +7,15 @@ use super::choice::Choice;
 use crate::container::checkpoint::{Dtype, Tensor};
 use crate::engine::{Destination, Encoding, RowScales, Task};
 use crate::error::Result;
-use crate::examine::{has_tensor_scale, peak, tensor_scale};
-use crate::format::{Code, Field, Format, Order, Packing, Plane, Precision, Rounded};
+use crate::examine::{absmax, has_tensor_scale, tensor_scale};
+use crate::format::{Code, Field, Format, Order, Packing, Plane, Precision, Rtn};
 use crate::io::{Matrix, Span};
 use crate::plan::PlannedTensor;
 use crate::scheme::Scheme;
 
 pub struct Stored {
     pub tensor: Tensor,
-    pub format: Option<Rounded>,
+    pub format: Option<Rtn>,
     pub scheme: Option<Scheme>,
     pub reason: String,
     pub parts: Vec<Part>,
@@ -95,16 +95,16 @@ impl Stored {
     }
 
     /// The largest magnitude, if a scale depends on it.
-    pub fn peak(&self, matrix: Option<&Matrix>) -> Result<f32> {
+    pub fn absmax(&self, matrix: Option<&Matrix>) -> Result<f32> {
         let needs_it = self.format.is_some_and(has_tensor_scale);
-        let found = matrix.filter(|_| needs_it).map_or(Ok(0.0), peak);
+        let found = matrix.filter(|_| needs_it).map_or(Ok(0.0), absmax);
         found
             .map_err(|bad_weight| bad_weight.in_tensor(&self.tensor.name, &self.tensor.data.source))
     }
 
-    /// `matrix` has the values to store, and `peak` is the largest that its scale has to hold.
-    pub fn tasks(&self, matrix: Option<Matrix>, peak: f32) -> Vec<Task> {
-        let scale = self.format.and_then(|format| tensor_scale(format, peak));
+    /// `matrix` has the values to store, and `absmax` is the largest that its scale has to hold.
+    pub fn tasks(&self, matrix: Option<Matrix>, absmax: f32) -> Vec<Task> {
+        let scale = self.format.and_then(|format| tensor_scale(format, absmax));
         let (mut tasks, mut planes) = (Vec::new(), Vec::new());
         for part in &self.parts {
             match &part.content {
@@ -122,15 +122,13 @@ impl Stored {
             }
         }
         if let Some((format, mut matrix)) = self.format.zip(matrix) {
-            if matches!(format.code, Code::Level(_))
-                && !Format::Rounded(format).fits(matrix.columns)
-            {
+            if matches!(format.code, Code::Level(_)) && !Format::Rtn(format).fits(matrix.columns) {
                 (matrix.rows, matrix.columns) =
                     (matrix.weights() / format.group_len(), format.group_len());
             }
             let row_scales =
                 scale.map_or(RowScales::None, |scale| RowScales::Given(Arc::new([scale])));
-            let encoding = Encoding::new(Format::Rounded(format), row_scales, planes);
+            let encoding = Encoding::new(Format::Rtn(format), row_scales, planes);
             tasks.push(Task::new(self.tensor.name.clone(), matrix, encoding));
         }
         tasks

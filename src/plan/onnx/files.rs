@@ -15,27 +15,27 @@ pub fn work(model: &Model, mut tasks: Vec<Task>, path: &Path, external_data: boo
     let refuse = |problem: &str| Error::write(path)(std::io::Error::other(problem));
     let inline = (!external_data)
         .then(|| lay_out(model, None).0)
-        .filter(|rope| rope.len <= LARGEST_PROTOBUF);
-    let ropes = if let Some(rope) = inline {
-        vec![(path.to_path_buf(), rope)]
+        .filter(|splice| splice.len <= LARGEST_PROTOBUF);
+    let splices = if let Some(splice) = inline {
+        vec![(path.to_path_buf(), splice)]
     } else {
         check_takes_several_files(path)?;
         check_stays_in_its_folder(path)?;
         let data_path = path.with_added_extension("data");
         let data_name = data_path.file_name().and_then(|name| name.to_str());
-        let (rope, data) =
+        let (splice, data) =
             lay_out(model, Some(data_name.ok_or_else(|| refuse("ONNX needs its name in UTF-8"))?));
-        if rope.len > LARGEST_PROTOBUF {
+        if splice.len > LARGEST_PROTOBUF {
             return Err(refuse(
                 "the graph passes protobuf's limit of 2 GiB even without its weights",
             ));
         }
-        vec![(data_path, data), (path.into(), rope)]
+        vec![(data_path, data), (path.into(), splice)]
     };
 
     let (mut files, mut copies, mut places) = (Vec::new(), Vec::new(), HashMap::new());
-    for (file, (path, rope)) in ropes.into_iter().enumerate() {
-        for (offset, fill) in rope.holes {
+    for (file, (path, splice)) in splices.into_iter().enumerate() {
+        for (offset, fill) in splice.holes {
             let destination = Destination { file, offset: offset as u64 };
             match fill {
                 Fill::Planned(index) => _ = places.insert(index, destination),
@@ -43,8 +43,8 @@ pub fn work(model: &Model, mut tasks: Vec<Task>, path: &Path, external_data: boo
             }
         }
         let literals =
-            rope.literals.into_iter().map(|(offset, bytes)| (offset as u64, bytes)).collect();
-        files.push(OutputFile { literals, ..OutputFile::new(path, rope.len as u64, Vec::new()) });
+            splice.literals.into_iter().map(|(offset, bytes)| (offset as u64, bytes)).collect();
+        files.push(OutputFile { literals, ..OutputFile::new(path, splice.len as u64, Vec::new()) });
     }
 
     tasks.iter_mut().flat_map(Task::destinations_mut).for_each(|it| *it = places[&it.file]);

@@ -90,7 +90,7 @@ impl Rewriter<'_> {
             None => RowScale { scale: 1.0, zero_point: offset.into() },
         };
         let scaling = Scaling::Given((0..lines.rows).map(scale_of).collect());
-        let format = Format::Scaled { low, high, signed: code_type == DataType::I8 };
+        let format = Format::Int8 { low, high, signed: code_type == DataType::I8 };
         let stored = self.store.scaled(
             &mut self.builder,
             lines,

@@ -7,7 +7,7 @@ use super::settings::Form;
 use super::store::{Lines, Scaling};
 use crate::container::onnx::scope::{Scope, Weight};
 use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
-use crate::format::{self, Code, Codebook, Order, Precision, Rounded};
+use crate::format::{self, Code, Codebook, Order, Precision, Rtn, Rule};
 
 /// Beyond this length, a sum of products of bytes may overflow the 32 bits of MatMulInteger.
 pub const LONGEST_INTEGER_SUM: usize = 33_025;
@@ -179,12 +179,12 @@ impl Rewriter<'_> {
         bits: usize,
         data_type: DataType,
     ) -> Result<String, Refusal> {
-        let grouped = self.grouped(bits, data_type)?;
+        let nbits = self.nbits(bits, data_type)?;
         let stored = self
             .store
-            .grouped(&mut self.builder, lines, grouped, data_type, false)
+            .nbits(&mut self.builder, lines, nbits, data_type, false)
             .map_err(Refusal::Fatal)?;
-        let shape = [lines.rows, lines.columns.div_ceil(grouped.group_len), grouped.code_bytes()];
+        let shape = [lines.rows, lines.columns.div_ceil(nbits.group_len), nbits.code_bytes()];
         let codes = self.reshaped(&stored, &shape);
         let operands = [input, &codes, &stored.scales, &stored.zero_points];
         let node = Node::new("MatMulNBits", without_empty_end(&operands))
@@ -192,7 +192,7 @@ impl Rewriter<'_> {
             .with_int("K", lines.columns as i64)
             .with_int("N", lines.rows as i64)
             .with_int("bits", bits as i64)
-            .with_int("block_size", grouped.group_len as i64);
+            .with_int("block_size", nbits.group_len as i64);
         Ok(self.builder.add(match self.settings.options.accuracy_level {
             Some(level @ 1..) => node.with_int("accuracy_level", level.into()),
             _ => node,
@@ -213,10 +213,10 @@ impl Rewriter<'_> {
     ) -> Result<String, Refusal> {
         let block_size = self.level_block_size();
         let (code, scaling) = (Code::Level(codebook), format::Scaling::Group(block_size));
-        let rounded = Rounded { code, scaling, precision: Precision::F32, ascend: false };
+        let rtn = Rtn { code, scaling, precision: Precision::F32, rule: Rule::LlmCompressor };
         let stored = self
             .store
-            .levels(&mut self.builder, lines, rounded, DataType::F32)
+            .levels(&mut self.builder, lines, rtn, DataType::F32)
             .map_err(Refusal::Fatal)?;
         let input = self.builder.cast(input, data_type, DataType::F32);
         let node = Node::new("MatMulBnb4", &[&input, &stored.codes, &stored.scales])

@@ -46,7 +46,7 @@ impl SymmetricCodes {
 
     pub fn format(self) -> Format {
         let Self { high, zero_point } = self;
-        Format::Scaled { low: zero_point - high, high: zero_point + high, signed: self.is_signed() }
+        Format::Int8 { low: zero_point - high, high: zero_point + high, signed: self.is_signed() }
     }
 }
 

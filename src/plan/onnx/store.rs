@@ -8,9 +8,7 @@ use crate::container::Fault;
 use crate::container::onnx::scope::Weight;
 use crate::container::onnx::{Data, DataType, Tensor};
 use crate::engine::{Destination, Encoding, RowScales, Task};
-use crate::format::{
-    Code, Field, Format, Grouped, Minifloat, Order, Packing, Plane, Rounded, RowScale,
-};
+use crate::format::{Code, Field, Format, Minifloat, NBits, Order, Packing, Plane, RowScale, Rtn};
 use crate::io::Matrix;
 use crate::plan::PlannedTensor;
 
@@ -50,7 +48,7 @@ pub struct Stored {
     pub zero_points: String,
 }
 
-/// How the rows of [`Format::Scaled`] get their scales.
+/// How the rows of [`Format::Int8`] get their scales.
 pub enum Scaling {
     Measured { shared: bool },
     Given(Arc<[RowScale]>),
@@ -87,30 +85,29 @@ struct Draft<'a> {
 impl Store {
     /// Blocks as MatMulNBits holds them or, for a standard format, in the shape of the source.
     /// `flat_rows` merges the last two axes of the former, as GatherBlockQuantized wants.
-    pub fn grouped(
+    pub fn nbits(
         &mut self,
         builder: &mut Builder,
         lines: Lines,
-        grouped: Grouped,
+        nbits: NBits,
         scale_type: DataType,
         flat_rows: bool,
     ) -> Result<Stored, Fault> {
-        let format = Format::Grouped(grouped);
+        let format = Format::NBits(nbits);
         let key = Key::new(&lines, format, &[]);
         if let Some(stored) = self.stored.get(&key) {
             return Ok(stored.clone());
         }
-        let (rows, groups) = (lines.rows, lines.columns.div_ceil(grouped.group_len));
-        let (packing, code_type, [code_shape, scale_shape, zero_point_shape]) = if grouped.standard
-        {
+        let (rows, groups) = (lines.rows, lines.columns.div_ceil(nbits.group_len));
+        let (packing, code_type, [code_shape, scale_shape, zero_point_shape]) = if nbits.standard {
             let shapes =
                 [lines.columns, groups, groups].map(|columns| shape_in(lines.order, rows, columns));
-            (Packing::Flat(lines.order), DataType::integer(grouped.bits, grouped.symmetric), shapes)
+            (Packing::Flat(lines.order), DataType::integer(nbits.bits, nbits.symmetric), shapes)
         } else {
-            let bytes = grouped.code_bytes();
+            let bytes = nbits.code_bytes();
             let codes =
                 if flat_rows { vec![rows, groups * bytes] } else { vec![rows, groups, bytes] };
-            let zero_points = vec![rows, (groups * grouped.bits).div_ceil(8)];
+            let zero_points = vec![rows, (groups * nbits.bits).div_ceil(8)];
             (Packing::PaddedRows, DataType::U8, [codes, vec![rows, groups], zero_points])
         };
 
@@ -120,9 +117,9 @@ impl Store {
             builder.tensor(format!("{}_{suffix}", lines.name), shape, data_type, data)
         };
         let stored = Stored {
-            codes: add(Field::Codes, &format!("Q{}", grouped.bits), &code_shape, code_type),
+            codes: add(Field::Codes, &format!("Q{}", nbits.bits), &code_shape, code_type),
             scales: add(Field::Scales, "scales", &scale_shape, scale_type),
-            zero_points: match grouped.symmetric {
+            zero_points: match nbits.symmetric {
                 true => String::new(),
                 false => add(Field::ZeroPoints, "zero_points", &zero_point_shape, code_type),
             },
@@ -137,10 +134,10 @@ impl Store {
         &mut self,
         builder: &mut Builder,
         lines: Lines,
-        rounded: Rounded,
+        rtn: Rtn,
         scale_type: DataType,
     ) -> Result<Stored, Fault> {
-        let format = Format::Rounded(rounded);
+        let format = Format::Rtn(rtn);
         let key = Key::new(&lines, format, &[]);
         if let Some(stored) = self.stored.get(&key) {
             return Ok(stored.clone());
@@ -154,7 +151,7 @@ impl Store {
         };
         let stored = Stored {
             codes: add(Field::Codes, "Bnb4", count / 2, DataType::U8),
-            scales: add(Field::Scales, "absmax", count / rounded.group_len(), scale_type),
+            scales: add(Field::Scales, "absmax", count / rtn.group_len(), scale_type),
             zero_points: String::new(),
             shape: vec![count / 2],
             order: lines.order,
@@ -185,9 +182,9 @@ impl Store {
         let data = self
             .add_plane(&mut draft, Plane { field: Field::Codes, packing: Packing::Flat(order) });
         let code_type = match format {
-            Format::Rounded(Rounded { code: Code::Float(Minifloat::E4M3), .. }) => DataType::E4M3,
-            Format::Rounded(_) => DataType::E5M2,
-            _ => DataType::integer(8, matches!(format, Format::Scaled { signed: true, .. })),
+            Format::Rtn(Rtn { code: Code::Float(Minifloat::E4M3), .. }) => DataType::E4M3,
+            Format::Rtn(_) => DataType::E5M2,
+            _ => DataType::integer(8, matches!(format, Format::Int8 { signed: true, .. })),
         };
         let codes = builder.tensor(format!("{}_quantized", lines.name), shape, code_type, data);
 

@@ -6,13 +6,13 @@ use super::settings::Form;
 use super::store::{Lines, Scaling, Stored, shape_in};
 use crate::container::onnx::scope::Weight;
 use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
-use crate::format::{self, Code, Format, Grouped, Minifloat, Order, Precision, Rounded};
+use crate::format::{self, Code, Format, Minifloat, NBits, Order, Precision, Rtn, Rule};
 
 impl Rewriter<'_> {
-    pub fn grouped(&self, bits: usize, data_type: DataType) -> Result<Grouped, Refusal> {
+    pub fn nbits(&self, bits: usize, data_type: DataType) -> Result<NBits, Refusal> {
         let (group_len, options) = (self.settings.block_size, self.settings.options);
         let scale = data_type.precision().ok_or(Refusal::NoWeight)?;
-        Ok(Grouped { bits, group_len, symmetric: options.symmetric, scale, standard: options.qdq })
+        Ok(NBits { bits, group_len, symmetric: options.symmetric, scale, standard: options.qdq })
     }
 
     /// The codes in the shape that this node wants, which may not be the first reader's.
@@ -33,16 +33,14 @@ impl Rewriter<'_> {
         bits: usize,
     ) -> Result<String, Refusal> {
         let scale_type = runnable(weight.data_type);
-        let grouped = self.grouped(bits, scale_type)?;
+        let nbits = self.nbits(bits, scale_type)?;
         let builder = &mut self.builder;
-        let stored = self
-            .store
-            .grouped(builder, lines, grouped, scale_type, false)
-            .map_err(Refusal::Fatal)?;
+        let stored =
+            self.store.nbits(builder, lines, nbits, scale_type, false).map_err(Refusal::Fatal)?;
         let operands = [&*stored.codes, &stored.scales, &stored.zero_points];
         let node = Node::new("DequantizeLinear", without_empty_end(&operands))
             .with_int("axis", (lines.order == Order::RowMajor).into())
-            .with_int("block_size", grouped.group_len as i64);
+            .with_int("block_size", nbits.group_len as i64);
         let matrix = builder.dequantize(node);
         let matrix = builder.cast(matrix, scale_type, weight.data_type);
         Ok(builder.transpose_if(weight.transposed, matrix))
@@ -56,8 +54,12 @@ impl Rewriter<'_> {
         float: Minifloat,
     ) -> Result<String, Refusal> {
         let (code, scaling) = (Code::Float(float), format::Scaling::Row);
-        let format =
-            Format::Rounded(Rounded { code, scaling, precision: Precision::F32, ascend: false });
+        let format = Format::Rtn(Rtn {
+            code,
+            scaling,
+            precision: Precision::F32,
+            rule: Rule::LlmCompressor,
+        });
         let (builder, shape) =
             (&mut self.builder, shape_in(lines.order, lines.rows, lines.columns));
         let stored = self.store.scaled(
@@ -110,8 +112,8 @@ impl Rewriter<'_> {
         data_type: DataType,
     ) -> Result<(), Refusal> {
         let scale_type = runnable(data_type);
-        let grouped = self.grouped(bits, scale_type)?;
-        let padded_width = lines.columns.next_multiple_of(grouped.group_len);
+        let nbits = self.nbits(bits, scale_type)?;
+        let padded_width = lines.columns.next_multiple_of(nbits.group_len);
         if padded_width * bits >= lines.columns * lines.tensor.data_type.bits().unwrap_or(0) {
             return Err("its rows are too short to gain from blocks".into());
         } else if padded_width != lines.columns {
@@ -119,7 +121,7 @@ impl Rewriter<'_> {
         }
         let stored = self
             .store
-            .grouped(&mut self.builder, lines, grouped, scale_type, true)
+            .nbits(&mut self.builder, lines, nbits, scale_type, true)
             .map_err(Refusal::Fatal)?;
         let codes = self.reshaped(&stored, &[lines.rows, padded_width * bits / 8]);
         let operands = [&*codes, indices, &stored.scales, &stored.zero_points];
@@ -128,7 +130,7 @@ impl Rewriter<'_> {
             .with_int("gather_axis", 0)
             .with_int("quantize_axis", 1)
             .with_int("bits", bits as i64)
-            .with_int("block_size", grouped.group_len as i64);
+            .with_int("block_size", nbits.group_len as i64);
         let rows = self.builder.add(gather);
         let rows = self.builder.cast(rows, scale_type, data_type);
         if padded_width != lines.columns {

@@ -1,11 +1,11 @@
 //! The constants of a layer whose inputs are quantized by a stored scale.
 
 use super::Measured;
+use crate::backend::chunk::BadWeight;
+use crate::backend::cpu::Cpu;
 use crate::calibrate::Inputs;
-use crate::chunk::BadWeight;
-use crate::cpu::Cpu;
 use crate::examine::Trial;
-use crate::format::{Field, Format, Order, Packing, Plane, Precision, Rounded};
+use crate::format::{Field, Format, Order, Packing, Plane, Precision, Rtn};
 
 /// The least and the greatest input at each step, once each column is divided by its scale.
 pub fn ranges(inputs: &Inputs, scales: &[f32], has_steps: bool) -> Vec<[f32; 2]> {
@@ -18,7 +18,7 @@ pub fn ranges(inputs: &Inputs, scales: &[f32], has_steps: bool) -> Vec<[f32; 2]>
 }
 
 /// In compressed-tensors, inputs are symmetric and have the weights' own kind of code.
-pub fn symmetric(ranges: &[[f32; 2]], format: Rounded) -> Vec<(Measured, Vec<f32>)> {
+pub fn symmetric(ranges: &[[f32; 2]], format: Rtn) -> Vec<(Measured, Vec<f32>)> {
     let scales = Cpu::detect().scales_for(ranges, format);
     vec![(Measured::InputScale, scales.iter().map(|it| it.scale).collect())]
 }
@@ -29,7 +29,7 @@ pub fn with_offsets(
     weights: &[f32],
     columns: usize,
     bias: &[f32],
-    format: Rounded,
+    format: Rtn,
 ) -> Result<Vec<(Measured, Vec<f32>)>, BadWeight> {
     let rows = row_constants(weights, columns, format)?;
     // The loader of a bf16 model rounds the scale, and everything else has to agree with it.
@@ -64,9 +64,9 @@ pub fn with_offsets(
 fn row_constants(
     weights: &[f32],
     columns: usize,
-    format: Rounded,
+    format: Rtn,
 ) -> Result<Vec<(f32, f32)>, BadWeight> {
-    let (to, rows) = (Format::Rounded(format), weights.len() / columns);
+    let (to, rows) = (Format::Rtn(format), weights.len() / columns);
     let blocks = Trial::new(weights, columns).encode(to)?;
     let (mut codes, mut scales) = (Vec::new(), Vec::new());
     let plane = |field| Plane { field, packing: Packing::Flat(Order::RowMajor) };

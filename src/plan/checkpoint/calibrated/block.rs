@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use super::folds::Fold;
 use super::rescale::{self, Consumer};
 use super::{Measured, activations, bias_of, low_rank, method_of};
+use crate::backend::chunk::Search;
 use crate::calibrate::Statistics;
-use crate::chunk::Search;
 use crate::engine::Task;
 use crate::error::Result;
-use crate::format::Format;
+use crate::format::{Format, Rule};
 use crate::io::hash_of;
 use crate::plan::checkpoint::stored::{Content, Stored};
 use crate::plan::schedule::Step;
@@ -136,14 +136,13 @@ impl Block {
             folded.values.remove(name).map_or(it.clone(), |values| it.holding(&values, columns))
         });
 
-        let mut tasks = stored.tasks(matrix.clone(), stored.peak(matrix.as_ref())?);
+        let mut tasks = stored.tasks(matrix.clone(), stored.absmax(matrix.as_ref())?);
         for encoding in tasks.iter_mut().flat_map(|task| &mut task.encodings) {
-            match stored.scheme.map(method_of).filter(|_| matches!(encoding.to, Format::Rounded(_)))
-            {
-                Some(Method::Gptq) => encoding.feedback = statistics[name].feedback.clone(),
-                Some(Method::Awq) if encoding.to.gains_by_wide_search() => {
+            match stored.scheme.map(method_of).filter(|_| matches!(encoding.to, Format::Rtn(_))) {
+                Some(Method::Gptq) => encoding.gptq = statistics[name].gptq.clone(),
+                Some(Method::Awq) if encoding.to.gains_by_high_effort() => {
                     let costs = rescale::importance_under(&scales, &statistics[name].mean_squares);
-                    (encoding.importance, encoding.search) = (Some(costs.into()), Search::Wide);
+                    (encoding.importance, encoding.search) = (Some(costs.into()), Search::High);
                 }
                 _ => {}
             }
@@ -190,7 +189,7 @@ impl Block {
         }
         let ranges =
             activations::ranges(&statistics[name], scales, scheme.data() == Data::RangesPerStep);
-        if !format.ascend {
+        if format.rule != Rule::MsModelSlim {
             return Ok(activations::symmetric(&ranges, format));
         }
         let bias = self.values(&bias_of(name), folded)?.to_vec();

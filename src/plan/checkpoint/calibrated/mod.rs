@@ -49,7 +49,7 @@ impl Needs {
         choices: &[Choice],
         calibration: Option<&Calibration>,
     ) -> Result<Self> {
-        let (mut needs, mut with_feedback) = (Self::default(), Vec::new());
+        let (mut needs, mut with_gptq) = (Self::default(), Vec::new());
         for (tensor, scheme) in
             choices.iter().filter_map(|it| Some((it.tensor, it.quantized?.scheme)))
         {
@@ -65,10 +65,10 @@ impl Needs {
             let known = needs.check(calibration, tensor, scheme)?;
             needs.reads.insert(tensor.name.clone(), scheme.data() == Data::Moments);
             if scheme.data() == Data::Moments {
-                with_feedback.push((tensor.name.clone(), tensor.shape[1], known));
+                with_gptq.push((tensor.name.clone(), tensor.shape[1], known));
             }
         }
-        needs.warnings.extend(warning_if_scarce(&with_feedback));
+        needs.warnings.extend(warning_if_scarce(&with_gptq));
         if calibration.is_some() {
             needs.folds = folds::find(model, choices, &mut needs.warnings)?;
         }
@@ -84,7 +84,7 @@ impl Needs {
     ) -> Result<Known> {
         let missing = match (calibration.knows(&tensor.name, tensor.shape[1])?, scheme.data()) {
             (None, _) => "nothing",
-            (Some(known), Data::Moments) if !known.has_moments => "no moments",
+            (Some(known), Data::Moments) if !known.has_hessian => "no moments",
             (Some(known), Data::Ranges | Data::RangesPerStep | Data::None) if known.steps == 0 => {
                 "no ranges"
             }
@@ -112,7 +112,7 @@ impl Needs {
             let block = blocks.entry(block).or_default();
             block
                 .reads
-                .extend(self.reads.get(name).map(|&needs_moments| (name.clone(), needs_moments)));
+                .extend(self.reads.get(name).map(|&needs_hessian| (name.clone(), needs_hessian)));
             block.tensors.push(stored);
         }
         for fold in self.folds {

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use super::folds::Fold;
 use crate::calibrate::Inputs;
 use crate::examine::Trial;
-use crate::format::{Format, Rounded};
+use crate::format::{Format, Rtn};
 
 /// AWQ tries this many powers of the inputs' size, from 0 to 1.
 const POWERS: usize = 11;
@@ -17,7 +17,7 @@ const REACH: f32 = 64.0;
 /// A quantized layer that takes the fold's outputs.
 pub struct Consumer<'a> {
     pub weights: &'a [f32],
-    pub format: Rounded,
+    pub format: Rtn,
 }
 
 /// One for each output of the producer.
@@ -83,9 +83,9 @@ fn output_error(consumer: &Consumer, scales: &[f32], mean_squares: &[f32]) -> f6
         weights: &sample,
         columns: scales.len(),
         importance: Some(&importance),
-        prefers_wide_search: true,
+        prefers_high_effort: true,
     };
-    trial.error(Format::Rounded(consumer.format))
+    trial.error(Format::Rtn(consumer.format))
 }
 
 /// The mean square of each input, once it is divided by its scale.

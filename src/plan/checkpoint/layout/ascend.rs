@@ -117,7 +117,7 @@ fn parts(
         parts.push(measured("svd_lowrank_l1", dtype, &[rank, columns], Measured::LowRankInput));
         parts.push(measured("svd_lowrank_l2", dtype, &[rows, rank], Measured::LowRankOutput));
     }
-    if format.scaling == Scaling::DualPower {
+    if format.scaling == Scaling::DualMx {
         parts.push(part(
             "weight_dual_scale",
             Dtype::F32,

@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use super::Draft;
 use crate::container::checkpoint::Dtype;
-use crate::format::{Code, Field, Minifloat, Packing, Plane, Precision, Rounded, Scaling};
+use crate::format::{Code, Field, Minifloat, Packing, Plane, Precision, Rtn, Scaling};
 use crate::plan::checkpoint::calibrated::Measured;
 use crate::plan::checkpoint::choice::{Choice, Quantized};
 use crate::plan::checkpoint::modules::{Kind, is_expert, kind_of, module_of};
@@ -33,12 +33,12 @@ pub fn fill(draft: &mut Draft, choices: &[Choice]) {
     }
 }
 
-pub fn suits_experts(format: Rounded) -> bool {
+pub fn suits_experts(format: Rtn) -> bool {
     matches!(
         (format.code, format.scaling),
         (Code::Int { symmetric: true, packed: true, .. }, _)
             | (Code::Float(Minifloat::E4M3), Scaling::Row)
-            | (Code::Float(Minifloat::E2M1 | Minifloat::E2M3), Scaling::Power)
+            | (Code::Float(Minifloat::E2M1 | Minifloat::E2M3), Scaling::Mx)
     )
 }
 
@@ -72,11 +72,11 @@ fn parts(module: &str, shape: &[usize], Quantized { format, scheme, .. }: Quanti
         Scaling::Tensor => {
             part("weight_scale", format.precision.into(), &[1], Content::TensorScale)
         }
-        Scaling::Power => part("weight_scale", Dtype::U8, &grid, scales),
-        Scaling::Relative => part("weight_scale", Dtype::F8_E4M3, &grid, scales),
+        Scaling::Mx => part("weight_scale", Dtype::U8, &grid, scales),
+        Scaling::Nvfp4 => part("weight_scale", Dtype::F8_E4M3, &grid, scales),
         _ => part("weight_scale", format.precision.into(), &grid, scales),
     });
-    if format.scaling == Scaling::Relative {
+    if format.scaling == Scaling::Nvfp4 {
         parts.push(part("weight_global_scale", Dtype::F32, &[1], Content::TensorScale));
     }
     if scheme.data() == Data::Ranges {
@@ -193,10 +193,10 @@ fn describe(Quantized { scheme, format, .. }: Quantized) -> Value {
     let name = match (format.code, format.scaling) {
         (Code::Int { packed: true, .. }, _) => "pack-quantized",
         (Code::Int { .. }, _) => "int-quantized",
-        (_, Scaling::Relative) => "nvfp4-pack-quantized",
+        (_, Scaling::Nvfp4) => "nvfp4-pack-quantized",
         (Code::Float(Minifloat::E2M1), _) => "mxfp4-pack-quantized",
         (Code::Float(Minifloat::E2M3), _) => "mxfp6-pack-quantized",
-        (_, Scaling::Power) => "mxfp8-quantized",
+        (_, Scaling::Mx) => "mxfp8-quantized",
         _ => "float-quantized",
     };
     let strategy = match format.scaling {
@@ -204,10 +204,10 @@ fn describe(Quantized { scheme, format, .. }: Quantized) -> Value {
         Scaling::Row => json!({ "strategy": "channel" }),
         Scaling::Block => json!({ "strategy": "block", "block_structure": [128, 128] }),
         Scaling::Group(len) => json!({ "strategy": "group", "group_size": len }),
-        Scaling::Power | Scaling::DualPower => {
+        Scaling::Mx | Scaling::DualMx => {
             json!({ "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8" })
         }
-        Scaling::Relative => {
+        Scaling::Nvfp4 => {
             json!({ "strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn" })
         }
     };
@@ -216,7 +216,7 @@ fn describe(Quantized { scheme, format, .. }: Quantized) -> Value {
             ActivationScale::PerToken => {
                 arguments(number, true, true, json!({ "strategy": "token" }))
             }
-            ActivationScale::PerGroup(_) if format.scaling == Scaling::Power => {
+            ActivationScale::PerGroup(_) if format.scaling == Scaling::Mx => {
                 arguments(number, true, true, strategy.clone())
             }
             ActivationScale::PerGroup(len) => {

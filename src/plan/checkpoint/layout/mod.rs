@@ -11,7 +11,7 @@ use super::settings::Settings;
 use super::stored::Stored;
 use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::format::{Code, Codebook, Minifloat, Precision, Rounded, Scaling};
+use crate::format::{Code, Codebook, Minifloat, Precision, Rtn, Rule, Scaling};
 use crate::scheme::names::{self, Layout};
 use crate::scheme::{Granularity, Number, Scheme};
 pub use compressed_tensors::suits_experts;
@@ -77,7 +77,7 @@ fn torch_name(precision: Precision) -> &'static str {
 }
 
 /// The format in which a layout stores a scheme's weights, for a model of this precision.
-pub fn stored_format(scheme: Scheme, layout: Layout, precision: Precision) -> Option<Rounded> {
+pub fn stored_format(scheme: Scheme, layout: Layout, precision: Precision) -> Option<Rtn> {
     let (weights, ascend) = (scheme.weights()?, layout == Layout::Ascend);
     let code = match weights.format {
         // Kernels that multiply integers take them a byte each.
@@ -96,15 +96,15 @@ pub fn stored_format(scheme: Scheme, layout: Layout, precision: Precision) -> Op
         Granularity::Channel => Scaling::Row,
         Granularity::Group(len) => Scaling::Group(len),
         Granularity::Block(_) => Scaling::Block,
-        Granularity::Microscale(_) => Scaling::Power,
-        Granularity::DualMicroscale(..) => Scaling::DualPower,
-        Granularity::TensorGroup(_) => Scaling::Relative,
+        Granularity::Microscale(_) => Scaling::Mx,
+        Granularity::DualMicroscale(..) => Scaling::DualMx,
+        Granularity::TensorGroup(_) => Scaling::Nvfp4,
     };
-    let works_in_f32 = layout == Layout::BitsAndBytes || scaling == Scaling::DualPower;
-    Some(Rounded {
+    let works_in_f32 = layout == Layout::BitsAndBytes || scaling == Scaling::DualMx;
+    Some(Rtn {
         code,
         scaling,
         precision: if works_in_f32 { Precision::F32 } else { precision },
-        ascend,
+        rule: if ascend { Rule::MsModelSlim } else { Rule::LlmCompressor },
     })
 }

@@ -179,13 +179,13 @@ impl Recipe {
             return Decision { format, reason, is_fallback: false, is_open };
         }
         let narrower = Some(llama_cpp::narrower(format)).filter(|it| it.fits(columns));
-        let stand_in = match self.mix {
+        let fallback = match self.mix {
             Mix::LlamaCpp(_) => narrower.unwrap_or(Format::F16),
             Mix::AceStep(_) => tensor.format,
             Mix::Generic(_) => narrower.unwrap_or(tensor.format),
         };
         Decision {
-            format: stand_in,
+            format: fallback,
             reason: format!("rows of {columns} do not fit {format}, from {reason}"),
             is_fallback: true,
             is_open,

@@ -1,0 +1,154 @@
+//! The unit of work that every backend takes.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use super::gptq::{GptqFactors, PANEL};
+use crate::error::{Error, Result};
+use crate::format::{Format, RowScale};
+use crate::io::Source;
+
+/// How an encoder chooses its scales.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Search {
+    /// The search of `--effort fast`, for a format that has [`Format::fast_search`].
+    Fast,
+    /// As the replaced tool does, and so to its bytes.
+    Reference,
+    /// The search of `--effort high`, for a format that has [`Format::levels`].
+    High,
+    /// The wide search with error feedback, from [`Chunk::feedback`].
+    Gptq,
+}
+
+impl Search {
+    pub fn is_high_effort(self) -> bool {
+        matches!(self, Self::High | Self::Gptq)
+    }
+}
+
+/// Whole rows of a matrix in the source's own format, and what to make of them.
+#[derive(Clone, Copy)]
+pub struct Chunk<'a> {
+    pub bytes: &'a [u8],
+    pub from: Format,
+    pub to: Format,
+    pub columns: usize,
+    /// How much an error costs in each column.
+    pub importance: Option<&'a [f32]>,
+    /// The scales that a kernel cannot find from one block, row by row. A backend works out those
+    /// that follow from the chunk, if they are not given.
+    pub row_scales: &'a [RowScale],
+    pub search: Search,
+    /// For [`Search::Gptq`], where it takes the place of an importance.
+    pub gptq: Option<&'a GptqFactors>,
+    /// Set for the CPU's kernel, which gets one panel of columns at a time: see [`GptqFactors::shares`].
+    pub shares: Option<&'a [f32]>,
+    /// The backend has just encoded these same bytes in another format, and may still have them.
+    pub is_repeat: bool,
+}
+
+impl<'a> Chunk<'a> {
+    pub fn new(bytes: &'a [u8], from: Format, to: Format, columns: usize) -> Self {
+        Self {
+            bytes,
+            from,
+            to,
+            columns,
+            importance: None,
+            row_scales: &[],
+            search: Search::Reference,
+            gptq: None,
+            shares: None,
+            is_repeat: false,
+        }
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.from.bytes_for(self.columns)
+    }
+
+    pub fn encoded_row_bytes(&self) -> usize {
+        self.to.bytes_for(self.columns)
+    }
+
+    pub fn rows(&self) -> usize {
+        self.bytes.len() / self.row_bytes()
+    }
+
+    pub fn encoded_bytes(&self) -> usize {
+        self.rows() * self.encoded_row_bytes()
+    }
+
+    pub fn slice(self, rows: Range<usize>) -> Self {
+        let row_bytes = self.row_bytes();
+        let bytes = &self.bytes[rows.start * row_bytes..rows.end * row_bytes];
+        let spans = self.to.spans(self.columns);
+        let row_scales = self.row_scales.get(rows.start * spans..rows.end * spans);
+        Self { bytes, row_scales: row_scales.unwrap_or_default(), ..self }
+    }
+
+    /// Cuts the chunk into parts of at most `rows` rows.
+    pub fn split(self, rows: usize) -> impl Iterator<Item = Self> {
+        let count = self.rows();
+        (0..count).step_by(rows).map(move |first| self.slice(first..count.min(first + rows)))
+    }
+
+    /// Copies the GPTQ panel from column `first` on into `output`, which is this chunk's encoding.
+    /// The panel's rows are `stride` bytes apart in `blocks`.
+    pub fn copy_panel(&self, first: usize, blocks: &[u8], stride: usize, output: &mut [u8]) {
+        let [start, len] = [first, PANEL.min(self.columns - first)].map(|it| self.to.bytes_for(it));
+        let rows = output.chunks_mut(self.encoded_row_bytes()).zip(blocks.chunks(stride));
+        rows.for_each(|(row, blocks)| row[start..][..len].copy_from_slice(&blocks[..len]));
+    }
+
+    pub fn lacks_outer_scales(&self) -> bool {
+        let needed = self.rows() * self.to.spans(self.columns);
+        self.to.outer_span().is_some() && self.row_scales.len() != needed
+    }
+
+    /// With an imatrix, the 32-wide formats weigh each value against its whole row.
+    pub fn needs_row_mean_square(&self) -> bool {
+        use Format::*;
+        self.importance.is_some()
+            && self.search == Search::Reference
+            && matches!(self.to, Q4_0 | Q4_1 | Q5_0 | Q5_1)
+    }
+}
+
+/// Fills the last block of a row that has `width` weights with the last of them, which moves
+/// neither its minimum nor its maximum.
+pub fn pad_row<T: Copy>(row: &mut [T], width: usize) {
+    let last = row[width - 1];
+    row[width..].fill(last);
+}
+
+/// For rows that are padded to `padded_width`. An error in the padding costs nothing.
+pub fn pad_importance(importance: &[f32], padded_width: usize) -> Cow<'_, [f32]> {
+    let mut padded = Cow::from(importance);
+    if padded.len() < padded_width {
+        padded.to_mut().resize(padded_width, 0.0);
+    }
+    padded
+}
+
+/// Fills a buffer with a chunk's encoding. The outer error is the backend's own fault, and the inner
+/// one the model's.
+pub trait ChunkEncoder: FnMut(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>> {}
+
+impl<T: FnMut(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>>> ChunkEncoder for T {}
+
+/// Why a chunk has no encoding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BadWeight {
+    #[error("holds NaN or infinity; convert the model again from its original weights")]
+    NotFinite,
+    #[error("holds a weight too large for {0}; keep it as it is with --tensor-type NAME=keep")]
+    TooLarge(Format),
+}
+
+impl BadWeight {
+    pub fn in_tensor(self, name: &str, file: &Source) -> Error {
+        Error::input(file.path(), format!("tensor '{name}' {self}")).in_tensor(name)
+    }
+}

@@ -1,0 +1,112 @@
+//! Turns stored blocks back into numbers, in ggml's order of operations.
+//!
+//! Every decoder takes one block, and says what weight `i` of it is. The layouts are described
+//! beside the encoders.
+
+mod k;
+mod lattice;
+mod plain;
+mod rtn;
+
+use std::sync::LazyLock;
+
+use half::f16;
+
+use crate::format::Format::{self, *};
+use crate::format::Minifloat;
+
+static E4M3_LEVELS: LazyLock<Vec<f32>> = LazyLock::new(|| Minifloat::E4M3.levels());
+
+/// Decodes anything but F32, F16 and BF16, which are casts.
+pub fn decode(format: Format, bytes: &[u8], values: &mut [f32]) {
+    if let Rtn(format) = format {
+        return rtn::decode(format, bytes, values);
+    }
+    let layout = format.layout();
+    let blocks =
+        bytes.chunks_exact(layout.block_bytes).zip(values.chunks_exact_mut(layout.block_len));
+    // A loop of its own for each format lets the compiler hoist the scales out of it.
+    macro_rules! each_weight {
+        ($decoder:expr) => {
+            for (block, values) in blocks {
+                values
+                    .iter_mut()
+                    .enumerate()
+                    .for_each(|(i, value)| *value = $decoder(Block(block), i));
+            }
+        };
+    }
+    match format {
+        U8 => each_weight!(|block: Block, _| f32::from(block.0[0])),
+        I8 => each_weight!(|block: Block, _| block.signed(0)),
+        F8_E4M3 => {
+            let levels = &*E4M3_LEVELS;
+            each_weight!(|block: Block, _| levels[usize::from(block.0[0])])
+        }
+        Q1_0 => each_weight!(plain::q1_0),
+        Q2_0 => each_weight!(plain::q2_0),
+        Q4_0 => each_weight!(plain::q4_0),
+        Q4_1 => each_weight!(plain::q4_1),
+        Q5_0 => each_weight!(plain::q5_0),
+        Q5_1 => each_weight!(plain::q5_1),
+        Q8_0 => each_weight!(plain::q8_0),
+        TQ1_0 => each_weight!(plain::tq1_0),
+        TQ2_0 => each_weight!(plain::tq2_0),
+        MXFP4 => each_weight!(plain::mxfp4),
+        NVFP4 => each_weight!(plain::nvfp4),
+        IQ4_NL => each_weight!(plain::iq4_nl),
+        IQ4_XS => each_weight!(k::iq4_xs),
+        Q2_K => each_weight!(k::q2_k),
+        Q3_K => each_weight!(k::q3_k),
+        Q4_K => each_weight!(k::q4_k),
+        Q5_K => each_weight!(k::q5_k),
+        Q6_K => each_weight!(k::q6_k),
+        _ => {
+            let lattice = format.lattice().expect("plans read only formats that have a decoder");
+            blocks.for_each(|(block, values)| {
+                lattice::decode(format, &lattice, Block(block), values)
+            });
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Block<'a>(&'a [u8]);
+
+impl Block<'_> {
+    /// The `width` bits from bit `shift` of a byte on, which must end in that byte.
+    #[inline(always)]
+    fn bits(self, byte: usize, shift: usize, width: usize) -> usize {
+        usize::from(self.0[byte]) >> shift & ((1 << width) - 1)
+    }
+
+    /// The same for a field that may run through the three bytes after it.
+    #[inline(always)]
+    fn wide_bits(self, byte: usize, shift: usize, width: usize) -> usize {
+        let bytes = &self.0[byte..][..(shift + width).div_ceil(8)];
+        bytes.iter().rev().fold(0, |word, &byte| word << 8 | usize::from(byte)) >> shift
+            & ((1 << width) - 1)
+    }
+
+    /// Nibble `i` of a run of `len` bytes, whose low nibbles come before its high ones.
+    #[inline(always)]
+    fn nibble(self, start: usize, len: usize, i: usize) -> usize {
+        self.bits(start + i % len, i / len * 4, 4)
+    }
+
+    /// Code `i` of 256 that have two bits each.
+    #[inline(always)]
+    fn two_bits(self, start: usize, i: usize) -> usize {
+        self.bits(start + i / 128 * 32 + i % 32, i / 32 % 4 * 2, 2)
+    }
+
+    #[inline(always)]
+    fn signed(self, byte: usize) -> f32 {
+        self.0[byte].cast_signed().into()
+    }
+
+    #[inline(always)]
+    fn half(self, byte: usize) -> f32 {
+        f16::from_le_bytes([self.0[byte], self.0[byte + 1]]).to_f32_const()
+    }
+}

@@ -1,0 +1,174 @@
+//! Any integer format by the wide search, with or without error feedback. The format's own file
+//! says only where its codes and scales go.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use super::fields::{put_code, put_scales, stored_bits};
+use crate::backend::cpu::block::{Block, MAX_LEN, MAX_SUB_BLOCKS, Packed};
+use crate::backend::cpu::lanes::*;
+use crate::backend::cpu::search::factors::{fit_codes, fit_factors, product};
+use crate::backend::cpu::search::line::{Line, fit_line, fit_line_again};
+use crate::backend::gptq::PANEL;
+use crate::format::{Format, IQ4_LEVELS, Levels, Precision, Scales, Shift};
+
+/// Even a column that no input reaches counts for this much of the block's most important one.
+const LEAST_COST: f32 = 1.0 / 65_536.0;
+
+/// Error feedback within one panel of columns, whose blocks are encoded in order.
+pub struct Panel<'a, S: Simd> {
+    shares: &'a [f32],
+    /// Of the `rounded` columns so far.
+    errors: [Floats<S>; PANEL],
+    rounded: usize,
+}
+
+impl<'a, S: Simd> Panel<'a, S> {
+    #[inline(always)]
+    pub fn new(simd: S, shares: &'a [f32]) -> Self {
+        Self { shares, errors: [splat(simd, 0.0); PANEL], rounded: 0 }
+    }
+
+    /// Takes their shares of all errors so far off the next columns, four at a time in registers.
+    #[inline(always)]
+    fn correct(&self, next: &mut [Floats<S>]) {
+        let (shares, errors) = (self.shares.as_chunks::<PANEL>().0, &self.errors[..self.rounded]);
+        for (index, quad) in next.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+            let ([mut a, mut b, mut c, mut d], first) = (*quad, self.rounded + 4 * index);
+            for (&error, shares) in errors.iter().zip(shares) {
+                let shares = &shares[first..first + 4];
+                a -= error * shares[0];
+                b -= error * shares[1];
+                c -= error * shares[2];
+                d -= error * shares[3];
+            }
+            *quad = [a, b, c, d];
+        }
+    }
+
+    /// Notes the error of the next column, and takes their shares off the `later` ones of its
+    /// sub-block. Like a share it keeps 12 bits, so that a GPU may fuse the exact product.
+    #[inline(always)]
+    fn pass_on(&mut self, error: Floats<S>, later: &mut [Floats<S>]) {
+        let error = Floats::from_bits((error.to_bits() + 0x800) & !0xfff);
+        let shares = &self.shares[self.rounded * (PANEL + 1) + 1..];
+        for (later, &share) in later.iter_mut().zip(shares) {
+            *later -= error * share;
+        }
+        self.errors[self.rounded] = error;
+        self.rounded += 1;
+    }
+}
+
+#[simd]
+pub fn encode<S: Simd>(
+    block: &Block<S>,
+    format: Format,
+    mut gptq: Option<&mut Panel<S>>,
+    packed: &mut Packed<S>,
+) {
+    let (simd, len) = (block.token(), format.layout().sub_block_len);
+    let levels = format.levels().expect("plans ask for a wide search only where there is one");
+    let zero = splat(simd, 0.0);
+    let (mut x, mut w) = ([zero; MAX_LEN], [zero; MAX_LEN]);
+    let (x, w) = (&mut x[..block.x.len()], &mut w[..block.x.len()]);
+    x.copy_from_slice(block.x);
+    find_costs(block, w);
+    if gptq.is_none() {
+        favour_large_values(x, w, len);
+    }
+
+    let mut factors = Line::new(zero, zero);
+    let lines = &mut [factors; MAX_SUB_BLOCKS][..x.len() / len];
+    if let Scales::Coded { low, high } = levels.scales {
+        factors = fit_factors(simd, x, w, levels, (low, high), lines);
+        let [scale, min] = [factors.scale, -factors.offset];
+        let scale = stored_bits(packed, scale, Precision::F16);
+        let min = stored_bits(packed, min, Precision::F16);
+        packed.put(format.factors_at(), 0, scale);
+        // Where a format has no minimums, this is zero.
+        packed.put(format.factors_at() + 2, 0, min);
+    }
+
+    for j in 0..lines.len() {
+        if let Some(panel) = &gptq {
+            panel.correct(&mut x[j * len..][..len]);
+        }
+        let (values, costs) = (&x[j * len..][..len], &w[j * len..][..len]);
+        let (line, scale, shift) = match levels.scales {
+            Scales::Coded { low, high } => {
+                if gptq.is_some() && j > 0 {
+                    lines[j] = fit_line_again(simd, values, costs, levels);
+                }
+                let codes =
+                    fit_codes(simd, values, costs, levels, (low, high), &lines[j], &factors);
+                (product(&codes, &factors), to_code(codes.scale - low), to_code(codes.offset))
+            }
+            Scales::Floats(precision) => {
+                let mut line = fit_line(simd, values, costs, levels);
+                (line.scale, line.offset) =
+                    (narrowed(line.scale, precision), narrowed(line.offset, precision));
+                let shift = stored_bits(packed, line.offset, precision) | to_code(line.zero_point);
+                (line, stored_bits(packed, line.scale, precision), shift)
+            }
+            Scales::Given { precision, origin } => {
+                let zero_point = only(
+                    Mask::splat(simd, levels.shift == Shift::ZeroPoint),
+                    block.row.zero_point - origin,
+                );
+                let line = Line { scale: block.row.scale, offset: zero, zero_point };
+                (line, stored_bits(packed, line.scale, precision), to_code(line.zero_point))
+            }
+        };
+        put_scales(packed, format, j, scale, shift);
+
+        let multiplier = ratio(1.0, line.scale);
+        for i in j * len..(j + 1) * len {
+            let q = line.level(x[i], multiplier, levels);
+            put_code(packed, format, i, code_of(q + line.zero_point, levels));
+            if let Some(panel) = &mut gptq {
+                panel.pass_on(line.residual(x[i], q), &mut x[i + 1..(j + 1) * len]);
+            }
+        }
+    }
+}
+
+/// What an error in each column of one block costs: importance / greatest importance + 2⁻¹⁶.
+pub fn column_costs(importance: &[f32]) -> impl Iterator<Item = f32> {
+    let greatest = importance.iter().copied().fold(0.0, f32::max);
+    importance.iter().map(move |it| if greatest > 0.0 { it / greatest + LEAST_COST } else { 1.0 })
+}
+
+#[inline(always)]
+fn find_costs<S: Simd>(block: &Block<S>, w: &mut [Floats<S>]) {
+    w.fill(splat(block.token(), 1.0));
+    let importance = block.importance_of(0, w.len()).unwrap_or_default();
+    for (w, cost) in w.iter_mut().zip(column_costs(importance)) {
+        *w = splat(block.token(), cost);
+    }
+}
+
+/// A model suffers more from a clipped outlier than its squared error says. GPTQ makes up for
+/// that error in other columns, and needs no such bias.
+#[inline(always)]
+fn favour_large_values<S: Simd>(x: &[Floats<S>], w: &mut [Floats<S>], len: usize) {
+    for (x, w) in x.chunks(len).zip(w.chunks_mut(len)) {
+        let multiplier = ratio(1.0, (sum_of_squares(x) / len as f32).sqrt());
+        for i in 0..len {
+            w[i] *= x[i].abs() * multiplier + 1.0;
+        }
+    }
+}
+
+/// Counted from the lowest level.
+#[inline(always)]
+fn code_of<S: Simd>(level: Floats<S>, levels: Levels) -> Words<S> {
+    if !levels.are_uneven {
+        return to_code(level - levels.low);
+    }
+    let mut code = Words::splat(level.simd, 0);
+    for other in IQ4_LEVELS {
+        code += one_if(level.simd_gt(f32::from(other)));
+    }
+    code
+}

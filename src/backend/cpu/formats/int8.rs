@@ -1,0 +1,16 @@
+//! One byte for each weight, against a scale and zero point that the whole row shares.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::lanes::*;
+
+#[simd]
+pub fn encode<S: Simd>(block: &Block<S>, low: f32, high: f32, packed: &mut Packed<S>) {
+    let x = block.sub_block::<32>(0);
+    for i in 0..32 {
+        let q = (x[i] / block.row.scale).round_ties_even() + block.row.zero_point;
+        packed.put(i, 0, to_code(q.max(low).min(high)) & 0xff);
+    }
+}

@@ -1,0 +1,18 @@
+//! Q1_0: `d: f16`, `qs: [u8; 16]` with a bit for each weight that is not negative.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::lanes::*;
+
+#[simd]
+pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+    let x = block.sub_block::<128>(0);
+    let mut sum = splat(block.token(), 0.0);
+    for i in 0..128 {
+        sum += x[i].abs();
+        packed.put(2 + i / 8, i % 8, one_if(x[i].simd_ge(0.0)));
+    }
+    packed.put_half(0, sum / 128.0);
+}

@@ -1,0 +1,24 @@
+//! Q8_0: `d: f16`, `qs: [i8; 32]`.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::lanes::*;
+
+#[simd]
+pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+    let x = block.sub_block::<32>(0);
+    let scale = largest(x) / 127.0;
+    packed.put_half(0, scale);
+    let multiplier = ratio(1.0, scale);
+    for i in 0..32 {
+        packed.put(2 + i, 0, to_code((x[i] * multiplier).round()) & 0xff);
+    }
+}
+
+/// `code` counts from −127.
+#[inline(always)]
+pub fn put_code<S: Simd>(packed: &mut Packed<S>, i: usize, code: Words<S>) {
+    packed.put(2 + i, 0, (code + 1) ^ 0x80);
+}

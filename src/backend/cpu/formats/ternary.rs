@@ -1,0 +1,47 @@
+//! TQ1_0: `qs: [u8; 48]`, `qh: [u8; 4]`, `d: f16`. TQ2_0: `qs: [u8; 64]`, `d: f16`.
+
+use fearless_simd::prelude::*;
+use fearless_simd_macros::simd;
+
+use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::lanes::*;
+
+#[simd]
+pub fn encode_tq1_0<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+    let multiplier = put_scale(block, 52, packed);
+    // Three runs of bytes. A byte takes its digits from as far apart as its run is long.
+    for (first_byte, len, digits) in [(0, 32, 5), (32, 16, 5), (48, 4, 4)] {
+        for i in 0..len {
+            let mut number = splat(block.token(), 0.0);
+            for digit in 0..5 {
+                number *= 3.0;
+                if digit < digits {
+                    number += trit(block.x[5 * first_byte + digit * len + i], multiplier);
+                }
+            }
+            // As a fraction of 256, rounded up, so that a decoder needs only to multiply by three.
+            packed.put(first_byte + i, 0, to_code((number * 256.0 + 242.0) / 243.0));
+        }
+    }
+}
+
+#[simd]
+pub fn encode_tq2_0<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+    let multiplier = put_scale(block, 64, packed);
+    for i in 0..256 {
+        packed.put(i / 128 * 32 + i % 32, i / 32 % 4 * 2, to_code(trit(block.x[i], multiplier)));
+    }
+}
+
+/// Returns its inverse.
+#[inline(always)]
+fn put_scale<S: Simd>(block: &Block<S>, byte: usize, packed: &mut Packed<S>) -> Floats<S> {
+    let scale = absmax(block.x).abs();
+    packed.put_half(byte, scale);
+    ratio(1.0, scale)
+}
+
+#[inline(always)]
+fn trit<S: Simd>(x: Floats<S>, multiplier: Floats<S>) -> Floats<S> {
+    (x * multiplier).round() + 1.0
+}

@@ -1,0 +1,132 @@
+//! Error feedback on the device: one round trip for each panel of columns, with the errors of the
+//! earlier panels kept there.
+
+use wgpu::{Buffer, BufferUsages, ComputePipeline};
+
+use super::slot::{Carry, Dispatch, Slot};
+use super::{Failure, Gpu, Kernel};
+use crate::backend::chunk::Chunk;
+use crate::backend::cpu::column_costs;
+use crate::backend::gptq::{GptqFactors, PANEL, Strip};
+use crate::format::RowScale;
+
+/// A full batch. With 32 invocations for each row, it has 131,072.
+pub const GPTQ_ROWS: usize = 4096;
+
+/// A workgroup of `gptq/carry.wgsl` fills this many rows and columns.
+const TILE: [usize; 2] = [64, 32];
+
+/// The largest buffer that every device can bind.
+const ERROR_BYTES: usize = 128 << 20;
+
+/// The most rows of this length whose errors the device can keep.
+pub fn most_rows(columns: usize) -> usize {
+    let rows = ERROR_BYTES / (columns.div_ceil(PANEL) * size_of::<Strip>());
+    (rows / TILE[0] * TILE[0]).min(GPTQ_ROWS)
+}
+
+pub struct Panels {
+    carry: ComputePipeline,
+    /// A strip for each panel and row. It grows to the largest batch so far.
+    errors: Buffer,
+}
+
+impl Panels {
+    pub fn new(gpu: &Gpu, carry: ComputePipeline) -> Self {
+        Self { carry, errors: error_buffer(gpu, size_of::<Strip>()) }
+    }
+
+    /// Fills `output`, and returns the blocks that the CPU has to redo. Those are whole rows, since
+    /// every later block of a row follows from an inexact one.
+    pub fn encode(
+        &mut self,
+        slot: &mut Slot,
+        pipeline: &ComputePipeline,
+        chunk: Chunk,
+        gptq: &GptqFactors,
+        output: &mut [u8],
+    ) -> Result<Vec<usize>, Failure> {
+        let rows = chunk.rows().next_multiple_of(TILE[0]);
+        let (panels, strip_bytes) = (chunk.columns.div_ceil(PANEL), rows * size_of::<Strip>());
+        if self.errors.size() < (panels * strip_bytes) as u64 {
+            self.errors = error_buffer(slot.gpu, panels * strip_bytes);
+        }
+        slot.reserve(4 * (PANEL * PANEL + PANEL + 2 * rows) + panels * PANEL * size_of::<Strip>())?;
+
+        let (block_len, encoded_stride) = (chunk.to.layout().block_len, chunk.to.bytes_for(PANEL));
+        let (mut source, mut side_inputs) = (Vec::new(), Vec::new());
+        let (mut blocks, mut is_inexact) = (vec![0; rows * encoded_stride], vec![false; rows]);
+        // The kernel leaves two bytes for each weight before the errors, more than any block takes.
+        let errors_at = (2 * rows * PANEL) as u64;
+        for panel in 0..panels {
+            gather_weights(chunk, panel, rows, &mut source);
+            gather_side_inputs(chunk, gptq, panel, rows, &mut side_inputs);
+            let dispatch = Dispatch {
+                kernel: Kernel::for_chunk(&chunk),
+                pipeline,
+                source: &source,
+                source_format: chunk.from,
+                is_repeat: false,
+                columns: PANEL,
+                side_inputs: &side_inputs,
+                carry: Some(Carry {
+                    earlier_panels: panel,
+                    pipeline: &self.carry,
+                    groups: rows / TILE[0] * PANEL / TILE[1],
+                    errors: &self.errors,
+                    new_errors: errors_at..errors_at + strip_bytes as u64,
+                }),
+            };
+            for block in slot.run(&dispatch, &mut blocks)? {
+                is_inexact[block * block_len / PANEL] = true;
+            }
+            chunk.copy_panel(panel * PANEL, &blocks, encoded_stride, output);
+        }
+        let row_blocks = chunk.columns / block_len;
+        Ok((0..chunk.rows())
+            .filter(|&row| is_inexact[row])
+            .flat_map(|row| row * row_blocks..(row + 1) * row_blocks)
+            .collect())
+    }
+}
+
+fn error_buffer(gpu: &Gpu, size: usize) -> Buffer {
+    gpu.device.create_buffer(&wgpu::BufferDescriptor {
+        label: None,
+        size: size as u64,
+        usage: BufferUsages::STORAGE | BufferUsages::COPY_DST,
+        mapped_at_creation: false,
+    })
+}
+
+/// The panel in the source's own format, filled up with zeros to `rows` rows of 256.
+fn gather_weights(chunk: Chunk, panel: usize, rows: usize, source: &mut Vec<u8>) {
+    let stride = chunk.from.bytes_for(PANEL);
+    source.clear();
+    for (index, row) in chunk.bytes.chunks(chunk.row_bytes()).enumerate() {
+        source.extend_from_slice(&row[panel * stride..row.len().min((panel + 1) * stride)]);
+        source.resize((index + 1) * stride, 0);
+    }
+    source.resize(rows * stride, 0);
+}
+
+/// In the order of `gptq/strip.wgsl`.
+fn gather_side_inputs(
+    chunk: Chunk,
+    gptq: &GptqFactors,
+    panel: usize,
+    rows: usize,
+    side_inputs: &mut Vec<f32>,
+) {
+    side_inputs.clear();
+    side_inputs.extend(gptq.shares(panel));
+    let blocks = gptq.costs(panel).chunks(chunk.to.layout().block_len);
+    side_inputs.extend(blocks.flat_map(column_costs));
+    for row in 0..rows {
+        let given = chunk.row_scales.get(row).unwrap_or(&RowScale { scale: 1.0, zero_point: 0.0 });
+        side_inputs.extend([given.scale, given.zero_point]);
+    }
+    for strip in gptq.strips(panel) {
+        side_inputs.extend_from_slice(bytemuck::cast_slice(&[strip]));
+    }
+}

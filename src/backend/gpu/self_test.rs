@@ -1,0 +1,98 @@
+//! What a device has to get right before its results count.
+//!
+//! No graphics API promises that even an addition rounds to the nearest even value, and every
+//! driver has its own compiler. So the arithmetic is checked when a device is opened, and each
+//! encoder when it is compiled.
+
+use half::f16;
+
+use super::slot::{Dispatch, Slot};
+use super::{Failure, Gpu, Kernel, SideInputs};
+use crate::backend::chunk::Chunk;
+use crate::backend::cpu::Cpu;
+use crate::backend::synthetic;
+use crate::format::Format;
+
+type Operation = (&'static str, fn(f32, f32) -> f32);
+
+/// The results of `self_test.wgsl`, in its order.
+const OPERATIONS: [Operation; 9] = [
+    ("addition", |a, b| a + b),
+    ("subtraction", |a, b| a - b),
+    ("multiplication", |a, b| a * b),
+    ("unfused multiplication", |_, _| 0.0),
+    ("division", |a, b| a / b),
+    ("square root", |a, _| a.abs().sqrt()),
+    ("rounding to even", |a, _| a.round_ties_even()),
+    ("rounding away from zero", |a, _| a.round()),
+    ("rounding to f16", |a, _| f16::from_f32(a).to_f32()),
+];
+
+pub fn check_arithmetic(gpu: &Gpu) -> Result<(), Failure> {
+    let pairs = operands();
+    let dispatch = Dispatch {
+        kernel: Kernel::Arithmetic,
+        pipeline: &gpu.compile(Kernel::Arithmetic)?,
+        source: bytemuck::cast_slice(&pairs),
+        source_format: Format::F32,
+        is_repeat: false,
+        columns: 4,
+        side_inputs: &[],
+        carry: None,
+    };
+    let mut results = vec![[0f32; OPERATIONS.len()]; pairs.len()];
+    let output = bytemuck::cast_slice_mut(&mut results);
+    Slot::new(gpu, output.len())?.run(&dispatch, output)?;
+
+    for (&[a, b, ..], results) in pairs.iter().zip(results) {
+        for ((name, operation), result) in OPERATIONS.into_iter().zip(results) {
+            let expected = operation(a, b);
+            if result != expected {
+                return Err(format!(
+                    "its {name} gives {result:e} for {a:e} and {b:e}, not {expected:e}"
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Mantissas of every length, since only the short ones produce ties. Each pair is padded to one load.
+fn operands() -> Vec<[f32; 4]> {
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut operand = || {
+        let mantissa = random.u32(..1 << 23) & (u32::MAX << random.u32(..23));
+        let sign_and_exponent = random.u32(..2) << 31 | random.u32(100..140) << 23;
+        f32::from_bits(sign_and_exponent | mantissa)
+    };
+    (0..4096).map(|_| [operand(), operand(), 0.0, 0.0]).collect()
+}
+
+/// Compares what `dispatch` makes of ordinary weights, in the kernel's own source format, with the
+/// CPU's bytes.
+pub fn check_encoder(
+    kernel: Kernel,
+    cpu: Cpu,
+    dispatch: impl FnOnce(Chunk, &mut [u8]) -> Result<Vec<usize>, Failure>,
+) -> Result<(), Failure> {
+    const ROWS: usize = 64;
+    const COLUMNS: usize = 512;
+
+    let Kernel::Encode { from, .. } = kernel else { return Ok(()) };
+    let mut weights = synthetic::weights(0, ROWS * COLUMNS);
+    weights[..288].fill(0.0);
+    // These are subnormal as f16, which has its own way to be widened.
+    weights[COLUMNS..2 * COLUMNS].iter_mut().step_by(3).for_each(|weight| *weight /= 1024.0);
+    let (bytes, side_inputs) = (from.to_bytes(&weights), SideInputs::new(ROWS, COLUMNS));
+    let Some(chunk) = side_inputs.chunk(kernel, &bytes, from) else {
+        return Ok(());
+    };
+    let (mut expected, mut found) =
+        (vec![0; chunk.encoded_bytes()], vec![0; chunk.encoded_bytes()]);
+    cpu.encode(chunk, &mut expected).map_err(|error| error.to_string())?;
+    if dispatch(chunk, &mut found)?.is_empty() && found == expected {
+        Ok(())
+    } else {
+        Err(format!("its {} encoder disagrees with the CPU's in the self-test", chunk.to))
+    }
+}

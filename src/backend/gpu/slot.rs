@@ -1,0 +1,323 @@
+//! One set of buffers, and the round trip of a dispatch through them.
+
+use std::ops::Range;
+use std::sync::mpsc;
+
+use bytemuck::{Pod, Zeroable};
+use wgpu::{Buffer, BufferUsages as Usage, ComputePipeline, MapMode};
+
+use super::clock::Clock;
+use super::shader::Kernel;
+use super::{Failure, Gpu};
+use crate::backend::seconds::{Seconds, timed};
+use crate::error::catch_panic;
+use crate::format::{Format, Layout};
+
+/// The twin of the struct in `bindings.wgsl`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Params {
+    pub zero: u32,
+    pub block_count: u32,
+    pub blocks_per_row: u32,
+    pub earlier_panels: u32,
+    pub serial: u32,
+}
+
+/// The twin of the struct in `bindings.wgsl`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Report {
+    pub serial: u32,
+    pub redo: [u32; 8],
+}
+
+/// Room for the padding of the last block and the last workgroup.
+const SLACK: usize = 1 << 16;
+
+pub struct Dispatch<'a> {
+    pub kernel: Kernel,
+    pub pipeline: &'a ComputePipeline,
+    pub source: &'a [u8],
+    pub source_format: Format,
+    /// The source has not changed since the last dispatch, if that one had it too.
+    pub is_repeat: bool,
+    pub columns: usize,
+    pub side_inputs: &'a [f32],
+    pub carry: Option<Carry<'a>>,
+}
+
+/// What surrounds the dispatch of a panel in error feedback.
+pub struct Carry<'a> {
+    pub earlier_panels: usize,
+    /// Runs first, from `errors` to the source buffer.
+    pub pipeline: &'a ComputePipeline,
+    pub groups: usize,
+    pub errors: &'a Buffer,
+    /// Where the encoder leaves the panel's own errors in its output. They are added to `errors`.
+    pub new_errors: Range<u64>,
+}
+
+/// A workgroup of the product fills a square with this many on a side.
+pub const PRODUCT_SIDE: usize = 64;
+
+/// For the product, a block is a row of the source, and `blocks_per_row` is its length.
+struct Extent {
+    block_count: usize,
+    blocks_per_row: usize,
+    /// With the padding of the last block.
+    source_bytes: usize,
+    groups: usize,
+    encoded_bytes: usize,
+}
+
+impl Dispatch<'_> {
+    fn extent(&self) -> Extent {
+        if self.kernel == Kernel::Product {
+            let (block_count, source_bytes) =
+                (self.source.len() / 4 / self.columns, self.source.len());
+            let sums = block_count * self.side_inputs.len() / self.columns;
+            return Extent {
+                block_count,
+                blocks_per_row: self.columns,
+                source_bytes,
+                groups: sums / PRODUCT_SIDE.pow(2),
+                encoded_bytes: 4 * sums,
+            };
+        }
+        let Layout { block_len, block_bytes, .. } = self.kernel.layout();
+        let group_blocks = self.kernel.workgroup_blocks();
+        let source_block_bytes = self.source_format.bytes_for(block_len);
+        let block_count = self.source.len().div_ceil(source_block_bytes);
+        let groups = block_count.div_ceil(group_blocks);
+        Extent {
+            block_count,
+            blocks_per_row: self.columns.div_ceil(block_len),
+            source_bytes: block_count * source_block_bytes,
+            groups,
+            encoded_bytes: groups * group_blocks * block_bytes,
+        }
+    }
+}
+
+pub struct Slot<'a> {
+    pub gpu: &'a Gpu,
+    /// Mapped whenever the slot is idle. Holds the three inputs end to end.
+    upload: Buffer,
+    inputs: [Buffer; 3],
+    outputs: [Buffer; 2],
+    /// Holds the two outputs and the timestamps end to end.
+    readback: Buffer,
+    bind_group: wgpu::BindGroup,
+    /// The address and length of the source that the device has now.
+    resident: (usize, usize),
+    pub serial: u32,
+    clock: Option<Clock>,
+    /// Of all its dispatches.
+    pub seconds: Seconds,
+}
+
+impl<'a> Slot<'a> {
+    /// Makes room for `capacity` bytes of source and as many of output, and a quarter of that
+    /// for side inputs.
+    pub fn new(gpu: &'a Gpu, capacity: usize) -> Result<Self, Failure> {
+        Self::with_side_inputs(gpu, capacity, capacity / 4)
+    }
+
+    /// Makes room for this many bytes of side inputs.
+    pub fn reserve(&mut self, side: usize) -> Result<(), Failure> {
+        if side as u64 > self.inputs[2].size() {
+            let capacity = self.inputs[1].size() as usize - SLACK;
+            let larger = Self::with_side_inputs(self.gpu, capacity, side)?;
+            *self = Self { serial: self.serial, seconds: self.seconds, ..larger };
+        }
+        Ok(())
+    }
+
+    fn with_side_inputs(gpu: &'a Gpu, capacity: usize, side: usize) -> Result<Self, Failure> {
+        let buffer = |size: usize, usage: Usage| {
+            gpu.device.create_buffer(&wgpu::BufferDescriptor {
+                label: None,
+                size: size as u64,
+                usage,
+                mapped_at_creation: usage.contains(Usage::MAP_WRITE),
+            })
+        };
+        let (data, side, reports) =
+            (capacity + SLACK, side.next_multiple_of(16), capacity / 32 + SLACK);
+        let inputs = [(32, Usage::UNIFORM), (data, Usage::STORAGE), (side, Usage::STORAGE)]
+            .map(|(size, usage)| buffer(size, usage | Usage::COPY_DST));
+        let outputs = [data, reports].map(|size| buffer(size, Usage::STORAGE | Usage::COPY_SRC));
+        let bind_group = bind(gpu, inputs.iter().chain(&outputs));
+        let upload = buffer(32 + data + side, Usage::MAP_WRITE | Usage::COPY_SRC);
+        let readback = buffer(data + reports, Usage::MAP_READ | Usage::COPY_DST);
+        let (clock, seconds) = (Clock::new(gpu), Seconds::default());
+        gpu.check()?;
+        Ok(Self {
+            gpu,
+            upload,
+            inputs,
+            outputs,
+            readback,
+            bind_group,
+            resident: (0, 0),
+            serial: 0,
+            clock,
+            seconds,
+        })
+    }
+
+    /// Fills `output`, and returns the blocks that the shader could not make exact.
+    pub fn run(&mut self, dispatch: &Dispatch, output: &mut [u8]) -> Result<Vec<usize>, Failure> {
+        // wgpu panics if the driver reports a lost device during a wait.
+        let result = catch_panic(|| self.round_trip(dispatch, output));
+        // The latch has the cause; other errors are only its consequences.
+        self.gpu.check()?;
+        result?
+    }
+
+    fn round_trip(
+        &mut self,
+        dispatch: &Dispatch,
+        output: &mut [u8],
+    ) -> Result<Vec<usize>, Failure> {
+        let Extent { block_count, blocks_per_row, source_bytes, groups, encoded_bytes } =
+            dispatch.extent();
+        self.serial += 1;
+        let params = Params {
+            zero: 0,
+            block_count: block_count as u32,
+            blocks_per_row: blocks_per_row as u32,
+            earlier_panels: dispatch.carry.as_ref().map_or(0, |it| it.earlier_panels as u32),
+            serial: self.serial,
+        };
+
+        let source = (dispatch.source.as_ptr().addr(), dispatch.source.len());
+        let is_resident =
+            std::mem::replace(&mut self.resident, source) == source && dispatch.is_repeat;
+        let inputs = [
+            (bytemuck::bytes_of(&params), size_of::<Params>()),
+            if is_resident { (&[], 0) } else { (dispatch.source, source_bytes) },
+            (bytemuck::cast_slice(dispatch.side_inputs), size_of_val(dispatch.side_inputs)),
+        ];
+
+        let (mut commands, mut spent) =
+            (self.gpu.device.create_command_encoder(&Default::default()), Seconds::default());
+        let stamp = |commands: &mut _, index| {
+            self.clock.iter().for_each(|clock| clock.stamp(commands, index))
+        };
+        stamp(&mut commands, 0);
+        timed(&mut spent.upload, || self.upload(&mut commands, inputs))?;
+        stamp(&mut commands, 1);
+        self.compute(&mut commands, dispatch, groups);
+        stamp(&mut commands, 2);
+        let (reports_at, [encoded, reports]) = (encoded_bytes as u64, &self.outputs);
+        let stamps_at = reports_at + (groups * size_of::<Report>()) as u64;
+        commands.copy_buffer_to_buffer(encoded, 0, &self.readback, 0, reports_at);
+        commands.copy_buffer_to_buffer(
+            reports,
+            0,
+            &self.readback,
+            reports_at,
+            stamps_at - reports_at,
+        );
+        self.clock.iter().for_each(|clock| clock.finish(&mut commands, &self.readback, stamps_at));
+        let mut waited = Seconds::default();
+        timed(&mut waited.kernel, || self.submit_and_wait(commands))?;
+
+        let mapped =
+            self.readback.get_mapped_range(..stamps_at + Clock::BYTES).map_err(describe)?;
+        timed(&mut spent.download, || output.copy_from_slice(&mapped[..output.len()]));
+        let reports: Vec<Report> =
+            bytemuck::pod_collect_to_vec(&mapped[encoded_bytes..stamps_at as usize]);
+        spent +=
+            self.clock.as_ref().map_or(waited, |clock| clock.read(&mapped[stamps_at as usize..]));
+        self.seconds += spent;
+        drop(mapped);
+        self.readback.unmap();
+
+        if reports.iter().any(|report| report.serial != self.serial) {
+            return Err("a dispatch did not run to its end".into());
+        }
+        let group_blocks = dispatch.kernel.workgroup_blocks();
+        let marked = reports.iter().enumerate().filter(|(_, report)| report.redo != [0; 8]);
+        let blocks = marked.flat_map(|(group, report)| {
+            let bits = (0..group_blocks).filter(|bit| report.redo[bit / 32] >> (bit % 32) & 1 == 1);
+            bits.map(move |bit| group * group_blocks + bit)
+        });
+        // The last workgroup is filled up with copies of the last block.
+        Ok(blocks.filter(|&block| block < block_count).collect())
+    }
+
+    fn compute(&self, commands: &mut wgpu::CommandEncoder, dispatch: &Dispatch, groups: usize) {
+        let mut run = |pipeline, bind_group: &wgpu::BindGroup, groups: usize| {
+            let mut pass = commands.begin_compute_pass(&Default::default());
+            pass.set_pipeline(pipeline);
+            pass.set_bind_group(0, bind_group, &[]);
+            pass.dispatch_workgroups(groups as u32, 1, 1);
+        };
+        let ([params, source, side_inputs], [encoded, reports]) = (&self.inputs, &self.outputs);
+        if let Some(carry) = &dispatch.carry {
+            let buffers = [params, carry.errors, side_inputs, source, reports];
+            run(carry.pipeline, &bind(self.gpu, buffers), carry.groups);
+        }
+        run(dispatch.pipeline, &self.bind_group, groups);
+        if let Some(Carry { earlier_panels, errors, new_errors, .. }) = &dispatch.carry {
+            let len = new_errors.end - new_errors.start;
+            let to = *earlier_panels as u64 * len;
+            commands.copy_buffer_to_buffer(encoded, new_errors.start, errors, to, len);
+        }
+    }
+
+    /// Sends each input to its buffer, padded with zeros to the given length.
+    fn upload(
+        &self,
+        commands: &mut wgpu::CommandEncoder,
+        inputs: [(&[u8], usize); 3],
+    ) -> Result<(), Failure> {
+        let mut mapped = self.upload.get_mapped_range_mut(..).map_err(describe)?;
+        let mut start = 0;
+        for ((bytes, len), buffer) in inputs.into_iter().zip(&self.inputs) {
+            mapped.slice(start..start + bytes.len()).copy_from_slice(bytes);
+            mapped.slice(start + bytes.len()..start + len).fill(0);
+            commands.copy_buffer_to_buffer(&self.upload, start as u64, buffer, 0, len as u64);
+            start += len;
+        }
+        drop(mapped);
+        self.upload.unmap();
+        Ok(())
+    }
+
+    fn submit_and_wait(&self, commands: wgpu::CommandEncoder) -> Result<(), Failure> {
+        let (sender, mappings) = mpsc::channel();
+        for (buffer, mode) in [(&self.upload, MapMode::Write), (&self.readback, MapMode::Read)] {
+            let sender = sender.clone();
+            commands
+                .map_buffer_on_submit(buffer, mode, .., move |result| drop(sender.send(result)));
+        }
+        drop(sender);
+        let index = self.gpu.queue.submit([commands.finish()]).ok_or("a submission was refused")?;
+        let wait = wgpu::PollType::Wait { submission_index: Some(index), timeout: None };
+        self.gpu.device.poll(wait).map_err(describe)?;
+        self.gpu.check()?;
+        // Another slot's poll may be the one that is running the callbacks.
+        (0..2).try_for_each(|_| mappings.recv().map_err(describe)?.map_err(describe))
+    }
+}
+
+/// The buffers are in the order of `bindings.wgsl`.
+fn bind<'a>(gpu: &Gpu, buffers: impl IntoIterator<Item = &'a Buffer>) -> wgpu::BindGroup {
+    let entry = |(binding, buffer): (u32, &'a Buffer)| wgpu::BindGroupEntry {
+        binding,
+        resource: buffer.as_entire_binding(),
+    };
+    gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
+        label: None,
+        layout: &gpu.bindings,
+        entries: &(0..).zip(buffers).map(entry).collect::<Vec<_>>(),
+    })
+}
+
+fn describe(error: impl std::error::Error) -> Failure {
+    error.to_string()
+}

@@ -1,0 +1,211 @@
+//! The shaders against the CPU, and what happens when a device misbehaves.
+
+use crate::backend::chunk::{BadWeight, Chunk, Search};
+use crate::backend::cpu::Cpu;
+use crate::backend::gpu::panels::Panels;
+use crate::backend::gpu::shader::SOURCES;
+use crate::backend::gpu::slot::Slot;
+use crate::backend::gpu::{Encoder, Gpu, Kernel, SideInputs};
+use crate::backend::synthetic;
+use crate::backend::testing::{
+    adapter, awkward_importance, awkward_weights, encode_on, spread_out,
+};
+use crate::error::Result;
+use crate::format::Format::{self, *};
+
+const COLUMNS: usize = 768;
+
+fn replace(source: String, old: &str, new: &str) -> String {
+    assert!(source.contains(old), "the shaders no longer have `{old}`");
+    source.replace(old, new)
+}
+
+/// What WGSL allows and real GPUs do: flush subnormals, and approximate quotients and roots.
+fn with_sloppy_hardware(kernel: Kernel) -> String {
+    let flushed = "return bitcast<f32>(select(bitcast<u32>(x), bitcast<u32>(x) & SIGN, exponent(x) == -127) | params.zero);";
+    let source =
+        replace(kernel.source(), "return bitcast<f32>(bitcast<u32>(x) | params.zero);", flushed);
+    let source = replace(source, "reciprocal = 1.0 /", "reciprocal = 1.0000006 /");
+    replace(source, "sqrt(f32(square) * 8388608.0)", "sqrt(f32(square) * 8388608.0) * 0.9999994")
+}
+
+fn encode(encoder: &mut Encoder, chunk: Chunk) -> Result<Result<(Vec<u8>, usize), BadWeight>> {
+    let mut encoded = vec![0x5a; chunk.encoded_bytes()];
+    Ok(encoder.encode(chunk, &mut encoded)?.map(|redone| (encoded, redone)))
+}
+
+/// Checks every kernel, with the source formats in turn: each one more to compile for every kernel
+/// would triple the time. Returns its format, its search and how many blocks it left to the CPU.
+fn compare_with_cpu(
+    gpu: &Gpu,
+    weights: &[f32],
+    sources: &[Format],
+    importance: &[f32],
+) -> Vec<(Format, Search, usize)> {
+    let mut encoder = Encoder::new(gpu, Cpu::detect()).unwrap();
+    let sources: Vec<_> = sources.iter().map(|&from| (from, from.to_bytes(weights))).collect();
+    let mut side_inputs = SideInputs::new(weights.len() / COLUMNS, COLUMNS);
+    side_inputs.importance = importance.into();
+    let compare = |(kernel, (from, bytes)): (Kernel, &(Format, Vec<u8>))| {
+        let chunk = side_inputs.chunk(kernel, bytes, *from).unwrap();
+        let (found, redone) = encode(&mut encoder, chunk).unwrap().unwrap();
+        let expected = encode_on(Cpu::detect(), chunk).unwrap();
+        let first_difference = found.iter().zip(&expected).position(|(a, b)| a != b);
+        assert_eq!(first_difference, None, "{:?}", kernel.reading(*from));
+        (chunk.to, chunk.search, redone)
+    };
+    Kernel::all().zip(sources.iter().cycle()).map(compare).collect()
+}
+
+#[test]
+fn ordinary_weights_give_the_cpus_bytes_without_its_help() {
+    let Some(adapter) = adapter() else { return };
+    let gpu = Gpu::open(&adapter).unwrap();
+    for seed in 0..3 {
+        let weights = awkward_weights(seed, 45 * COLUMNS);
+        for (format, search, redone) in
+            compare_with_cpu(&gpu, &weights, &SOURCES, &awkward_importance(seed, COLUMNS))
+        {
+            // The wide search fits some runs of constants and zeros so well that the error underflows.
+            let blocks = weights.len() / format.layout().block_len;
+            let allowed = match search {
+                Search::High => blocks / 20,
+                // Each such run costs its whole row. On weights with none, the self-test allows no block.
+                Search::Gptq => blocks / 4,
+                _ => 0,
+            };
+            assert!(redone <= allowed, "{redone} blocks of {format}, {search:?}");
+        }
+    }
+}
+
+#[test]
+fn extreme_values_give_the_cpus_bytes_even_on_sloppy_hardware() {
+    let Some(adapter) = adapter() else { return };
+    let gpu = Gpu::open_with(&adapter, with_sloppy_hardware).unwrap();
+    let cases = [
+        (COLUMNS, -130..12, 0..1),
+        (COLUMNS, -34..12, -34..20),
+        (32, -34..0, -30..-20),
+        (1, -24..0, -8..8),
+    ];
+    for (seed, (run_len, weight_powers, importance_powers)) in (0..).zip(cases) {
+        let mut weights = awkward_weights(seed, 100 * COLUMNS);
+        let mut importance = synthetic::importance(seed, COLUMNS);
+        spread_out(seed, &mut weights, run_len, weight_powers);
+        spread_out(seed, &mut importance, 256, importance_powers);
+        let redone = compare_with_cpu(&gpu, &weights, &[BF16], &importance);
+        if seed == 0 {
+            // Both sides of the limit have to be among the cases.
+            let is_split = |&(format, _, redone): &(Format, Search, usize)| {
+                format.is_float()
+                    || (1..weights.len() / format.layout().block_len).contains(&redone)
+            };
+            assert!(redone.iter().all(is_split), "{redone:?}");
+        }
+    }
+}
+
+fn chunk(weights: &[f32], to: Format) -> Chunk<'_> {
+    Chunk::new(bytemuck::cast_slice(weights), F32, to, weights.len())
+}
+
+#[test]
+fn bad_weights_are_refused_as_on_the_cpu() {
+    let Some(adapter) = adapter() else { return };
+    let gpu = Gpu::open(&adapter).unwrap();
+    let mut encoder = Encoder::new(&gpu, Cpu::detect()).unwrap();
+    for to in [F16, Q8_0] {
+        for (value, expected) in [(f32::NAN, BadWeight::NotFinite), (1e8, BadWeight::TooLarge(to))]
+        {
+            let mut weights = synthetic::weights(0, 4096);
+            weights[3000] = value;
+            assert_eq!(encode(&mut encoder, chunk(&weights, to)).unwrap().err(), Some(expected));
+        }
+    }
+}
+
+#[test]
+fn the_self_test_reads_the_source_format_of_the_model() {
+    let Some(adapter) = adapter() else { return };
+    let swapped = |kernel: Kernel| {
+        let source =
+            replace(kernel.source(), "pairs.x << 16u, pairs.x &", "pairs.y << 16u, pairs.x &");
+        replace(source, "widen_half(pairs.x), ", "widen_half(pairs.y), ")
+    };
+    let gpu = Gpu::open_with(&adapter, swapped).unwrap();
+    let mut encoder = Encoder::new(&gpu, Cpu::detect()).unwrap();
+    for from in SOURCES {
+        let bytes = from.to_bytes(&[1.0; 32]);
+        let error = encode(&mut encoder, Chunk::new(&bytes, from, Q8_0, 32)).err();
+        assert_eq!(
+            error.is_some_and(|it| it.to_string().contains("self-test")),
+            from != F32,
+            "{from}"
+        );
+    }
+}
+
+#[test]
+fn a_kernel_does_not_inherit_the_batch_size_of_another() {
+    let Some(adapter) = adapter() else { return };
+    let gpu = Gpu::open(&adapter).unwrap();
+    let mut encoder = Encoder::new(&gpu, Cpu::detect()).unwrap();
+    let bytes = BF16.to_bytes(&synthetic::weights(0, 1 << 19));
+    let [trusted, new] = [Q4_0, Q8_0].map(|to| Chunk::new(&bytes, BF16, to, 1024));
+    encoder.trust(Kernel::for_chunk(&trusted));
+    for (chunk, batches) in [(trusted, 1), (new, 2)] {
+        encoder.prepare(Kernel::for_chunk(&chunk)).unwrap();
+        let before = encoder.submissions();
+        let (found, _) = encode(&mut encoder, chunk).unwrap().unwrap();
+        assert_eq!(encoder.submissions() - before, batches);
+        assert!(found == encode_on(Cpu::detect(), chunk).unwrap());
+    }
+}
+
+#[test]
+fn gptq_takes_a_partial_panel_and_grows_its_buffers() {
+    let Some(adapter) = adapter() else { return };
+    let gpu = Gpu::open(&adapter).unwrap();
+    let kernel = Kernel::Encode { from: F16, format: Q4_1, weighted: true, search: Search::Gptq };
+    let [carry, pipeline] = [Kernel::Carry, kernel].map(|it| gpu.compile(it).unwrap());
+    // The side inputs of a slot this small do not hold even one panel's shares.
+    let (mut slot, mut panels) = (Slot::new(&gpu, 1 << 19).unwrap(), Panels::new(&gpu, carry));
+    for (rows, columns) in [(3, 96), (70, 1056)] {
+        let bytes = F16.to_bytes(&synthetic::weights(0, rows * columns));
+        let side_inputs = SideInputs::new(rows, columns);
+        let chunk = side_inputs.chunk(kernel, &bytes, F16).unwrap();
+        let mut found = vec![0x5a; chunk.encoded_bytes()];
+        let inexact = panels.encode(&mut slot, &pipeline, chunk, chunk.gptq.unwrap(), &mut found);
+        assert_eq!(inexact, Ok(Vec::new()));
+        assert!(found == encode_on(Cpu::detect(), chunk).unwrap());
+    }
+}
+
+#[test]
+fn the_self_test_refuses_a_device_that_rounds_differently() {
+    let Some(adapter) = adapter() else { return };
+    let ties_up = |kernel: Kernel| replace(kernel.source(), "- 1u + ((wide >> dropped) & 1u)", "");
+    let failure = Gpu::open_with(&adapter, ties_up).err().unwrap();
+    assert!(failure.contains("rounding to f16"), "{failure}");
+}
+
+#[test]
+fn a_kernel_that_goes_wrong_is_an_error_and_never_zeros() {
+    let Some(adapter) = adapter() else { return };
+    let miscompiled = |kernel: Kernel| kernel.source().replace("127.0", "126.0");
+    let invalid = |kernel: Kernel| kernel.source().replace("127.0", "undefined");
+    let cut_short = |kernel: Kernel| match kernel {
+        Kernel::Arithmetic => kernel.source(),
+        _ => replace(kernel.source(), "if lane == 0u", "if lane == 0u && params.serial == 1u"),
+    };
+    let faults = [miscompiled, invalid, cut_short];
+    for (shader_source, expected) in
+        faults.into_iter().zip(["self-test", "Validation", "did not run to its end"])
+    {
+        let gpu = Gpu::open_with(&adapter, shader_source).unwrap();
+        let mut encoder = Encoder::new(&gpu, Cpu::detect()).unwrap();
+        let error = encode(&mut encoder, chunk(&[1.0; 32], Q8_0)).unwrap_err().to_string();
+        assert!(error.contains(expected), "{error}");
+    }
+}

@@ -1,0 +1,12 @@
+//! Encodes chunks of rows, with CPU SIMD or on a GPU. Nothing here knows about files.
+
+pub mod chunk;
+pub mod cpu;
+pub mod gptq;
+pub mod gpu;
+pub mod seconds;
+pub mod synthetic;
+#[cfg(test)]
+pub mod testing;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,3 @@
+//! The numerical methods that make a better model than rounding does.
+
+pub mod gptq;
