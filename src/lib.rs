@@ -33,6 +33,7 @@ mod plan;
 mod probe;
 mod scheme;
 mod slice;
+mod tensor;
 
 pub use backend::seconds::Seconds;
 pub use engine::{Backend, Hardware, Outcome, Progress, Stage};

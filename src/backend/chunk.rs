@@ -4,9 +4,8 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use super::gptq::{GptqFactors, PANEL};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::{Format, RowScale};
-use crate::io::Source;
 
 /// How an encoder chooses its scales.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -88,6 +87,21 @@ impl<'a> Chunk<'a> {
         Self { bytes, row_scales: row_scales.unwrap_or_default(), ..self }
     }
 
+    /// Lengthens each row of floats to `columns` with its last weight, which moves neither the
+    /// minimum nor the maximum of its last block.
+    pub fn padded(self, columns: usize, buffer: &'a mut Vec<u8>) -> Self {
+        if columns == self.columns {
+            return self;
+        }
+        buffer.clear();
+        for row in self.bytes.chunks(self.row_bytes()) {
+            let last = &row[self.from.bytes_for(self.columns - 1)..];
+            buffer.extend_from_slice(row);
+            (self.columns..columns).for_each(|_| buffer.extend_from_slice(last));
+        }
+        Self { bytes: buffer, columns, ..self }
+    }
+
     /// Cuts the chunk into parts of at most `rows` rows.
     pub fn split(self, rows: usize) -> impl Iterator<Item = Self> {
         let count = self.rows();
@@ -116,13 +130,6 @@ impl<'a> Chunk<'a> {
     }
 }
 
-/// Fills the last block of a row that has `width` weights with the last of them, which moves
-/// neither its minimum nor its maximum.
-pub fn pad_row<T: Copy>(row: &mut [T], width: usize) {
-    let last = row[width - 1];
-    row[width..].fill(last);
-}
-
 /// For rows that are padded to `padded_width`. An error in the padding costs nothing.
 pub fn pad_importance(importance: &[f32], padded_width: usize) -> Cow<'_, [f32]> {
     let mut padded = Cow::from(importance);
@@ -145,10 +152,4 @@ pub enum BadWeight {
     NotFinite,
     #[error("holds a weight too large for {0}; keep it as it is with --tensor-type NAME=keep")]
     TooLarge(Format),
-}
-
-impl BadWeight {
-    pub fn in_tensor(self, name: &str, file: &Source) -> Error {
-        Error::input(file.path(), format!("tensor '{name}' {self}")).in_tensor(name)
-    }
 }

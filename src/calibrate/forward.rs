@@ -54,16 +54,11 @@ impl<'a> Pass<'a> {
             Error::Usage("there is not enough memory for so much text; pass fewer --chunks".into())
         })?;
         hidden.resize(tokens.ids.len() * width, 0.0);
-        let positions = network
-            .positions
-            .as_ref()
-            .map(|it| it.rows(multiplier.cpu, 0..tokens.chunk_len))
-            .transpose()?;
+        let positions =
+            network.positions.as_ref().map(|it| it.rows(0..tokens.chunk_len)).transpose()?;
         hidden.par_chunks_mut(width).zip(&tokens.ids).enumerate().try_for_each(
             |(index, (row, &id))| {
-                row.copy_from_slice(
-                    &network.embedding.rows(multiplier.cpu, id as usize..id as usize + 1)?,
-                );
+                row.copy_from_slice(&network.embedding.rows(id as usize..id as usize + 1)?);
                 let position =
                     positions.iter().flat_map(|all| &all[index % tokens.chunk_len * width..]);
                 row.iter_mut().zip(position).for_each(|(value, position)| *value += position);
@@ -116,7 +111,7 @@ impl<'a> Pass<'a> {
             let overflow = || {
                 let problem =
                     format!("the inputs of tensor '{}' overflow as the model runs", group[0].name);
-                Error::input(group[0].weights.source.path(), problem).in_tensor(&group[0].name)
+                Error::input(group[0].weights.source().path(), problem).in_tensor(&group[0].name)
             };
             let inputs = Arc::new(observer.finish().ok_or_else(overflow)?);
             statistics.extend(group.iter().map(|layer| (layer.name.clone(), inputs.clone())));

@@ -14,7 +14,6 @@ use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{self, Gpu};
 use crate::engine::GPU_SLOTS;
 use crate::error::Result;
-use crate::format::Order;
 
 pub const CPU_TILE: [usize; 2] = [1024, 384];
 
@@ -24,7 +23,7 @@ pub struct Multiplier<'a> {
     slots: Vec<Mutex<gpu::Multiplier<'a>>>,
 }
 
-struct Tile<'a> {
+struct Patch<'a> {
     rows: Range<usize>,
     columns: Range<usize>,
     values: MatMut<'a, f32>,
@@ -44,18 +43,9 @@ impl<'a> Multiplier<'a> {
         let (weights, tokens) = (&layer.weights, x.len() / layer.weights.columns);
         let x = MatRef::from_row_major_slice(x, tokens, weights.columns);
         let tiles = self.cut(MatMut::from_row_major_slice_mut(y, tokens, weights.rows));
-        tiles.into_par_iter().try_for_each(|Tile { rows, columns, values }| {
-            let (outputs, inputs) = (columns.len(), weights.columns);
-            let decoded = match weights.order {
-                Order::RowMajor => weights.read(self.cpu, columns, 0..inputs),
-                Order::ColumnMajor => weights.read(self.cpu, 0..inputs, columns),
-            };
-            let decoded =
-                decoded.map_err(|bad_weight| bad_weight.in_tensor(&layer.name, &weights.source))?;
-            let decoded = match weights.order {
-                Order::RowMajor => MatRef::from_row_major_slice(&decoded, outputs, inputs),
-                Order::ColumnMajor => MatRef::from_column_major_slice(&decoded, outputs, inputs),
-            };
+        tiles.into_par_iter().try_for_each(|Patch { rows, columns, values }| {
+            let decoded = weights.read_rows(&layer.name, columns.clone())?;
+            let decoded = MatRef::from_row_major_slice(&decoded, columns.len(), weights.columns);
             self.add(values, x.subrows(rows.start, rows.len()), decoded)
         })?;
         if let Some(bias) = &layer.bias {
@@ -69,7 +59,7 @@ impl<'a> Multiplier<'a> {
     /// Adds xᵀx to `moments`, as far as their lower triangle.
     pub fn add_hessian(&self, hessian: MatMut<f32>, x: MatRef<f32>) -> Result<()> {
         let inputs = |range: Range<usize>| x.subcols(range.start, range.len()).transpose();
-        self.cut(hessian).into_par_iter().try_for_each(|Tile { rows, columns, values }| {
+        self.cut(hessian).into_par_iter().try_for_each(|Patch { rows, columns, values }| {
             let rows_below = columns.start.clamp(rows.start, rows.end)..rows.end;
             let values = values.subrows_mut(rows_below.start - rows.start, rows_below.len());
             if rows_below.is_empty() {
@@ -92,7 +82,7 @@ impl<'a> Multiplier<'a> {
         Ok(())
     }
 
-    fn cut<'m>(&self, mut rest: MatMut<'m, f32>) -> Vec<Tile<'m>> {
+    fn cut<'m>(&self, mut rest: MatMut<'m, f32>) -> Vec<Patch<'m>> {
         let [height, width] = if self.slots.is_empty() { CPU_TILE } else { gpu::Multiplier::TILE };
         let ((row_count, column_count), mut tiles) = (rest.shape(), Vec::new());
         for top in (0..row_count).step_by(height) {
@@ -103,7 +93,7 @@ impl<'a> Multiplier<'a> {
                 let (columns, values);
                 columns = left..column_count.min(left + width);
                 (values, band) = band.split_at_col_mut(columns.len());
-                tiles.push(Tile { rows: rows.clone(), columns, values });
+                tiles.push(Patch { rows: rows.clone(), columns, values });
             }
         }
         tiles

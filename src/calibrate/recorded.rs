@@ -177,7 +177,7 @@ impl Module<'_> {
 fn values(tensor: Option<&Tensor>) -> Result<Vec<f32>> {
     let Some(tensor) = tensor else { return Ok(Vec::new()) };
     match tensor.matrix().filter(|matrix| matrix.weights() > 0) {
-        Some(matrix) => matrix.values(&tensor.name),
+        Some(matrix) => matrix.read_all(&tensor.name),
         None => Err(Error::input(
             tensor.data.source.path(),
             format!("tensor '{}' holds no F32, F16 or BF16 values", tensor.name),

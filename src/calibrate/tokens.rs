@@ -51,7 +51,7 @@ impl Tokens {
             let problem = format!(
                 "the tokenizer gives token {id}, but the model has only {known}; pass its own with --tokenizer"
             );
-            return Err(Error::input(network.embedding.weights.source.path(), problem));
+            return Err(Error::input(network.embedding.weights.source().path(), problem));
         }
         Ok(Self { ids, chunk_len })
     }

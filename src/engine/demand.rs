@@ -4,7 +4,6 @@ use indicatif::HumanBytes;
 
 use super::{PIECE_WEIGHTS, Task, Work};
 use crate::error::{Error, Result};
-use crate::format::Order;
 use crate::io::memory;
 
 /// The most memory that a run holds at one time. The program's own few megabytes are not counted,
@@ -55,10 +54,7 @@ impl Task {
         let band = self.row_step().min(matrix.rows) * matrix.columns.next_multiple_of(block_len);
         let piece = band.max(PIECE_WEIGHTS.min(matrix.weights())).next_multiple_of(block_len);
         let encoded: usize = self.encodings.iter().map(|it| it.to.bytes_for(piece)).sum();
-        let is_read_in_place = matrix.order == Order::RowMajor
-            && matrix.format.is_float()
-            && matrix.columns.is_multiple_of(block_len);
-        let decoded = if is_read_in_place { 0 } else { size_of::<f32>() * band };
+        let decoded = if self.is_read_in_place() { 0 } else { size_of::<f32>() * band };
         (threads.min(matrix.weights().div_ceil(piece)) * (encoded + decoded)) as u64
     }
 }

@@ -63,8 +63,8 @@ impl<'a> PieceEncoder<'a> {
         let is_wanted = |(encoding, _): &(&Encoding, _)| !is_written(files, piece, encoding);
         let wanted: Vec<_> = task.encodings.iter().zip(row_scales).filter(is_wanted).collect();
         let Some(&(first, _)) = wanted.first() else { return Ok(()) };
-        if let Some(range) = piece.contiguous_range().filter(|_| task.is_copy()) {
-            return task.matrix.source.visit(range, |bytes| {
+        if let Some(span) = piece.mapped().filter(|_| task.is_copy()) {
+            return span.visit(|bytes| {
                 timed(&mut self.seconds.write, || {
                     write(files, piece, first, bytes, &mut self.plane)
                 })

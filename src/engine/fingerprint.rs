@@ -13,15 +13,7 @@ pub fn fingerprints(work: &Work, arithmetic: &str) -> Vec<u64> {
         .map(|file| hash_of((env!("CARGO_PKG_VERSION"), file.len, &file.literals, later)));
     let mut fingerprints: Vec<_> = of_file.collect();
     for task in &work.tasks {
-        let matrix = &task.matrix;
-        let source = hash_of((
-            &matrix.source,
-            matrix.offset,
-            matrix.format,
-            matrix.rows,
-            matrix.columns,
-            matrix.order,
-        ));
+        let source = hash_of(&task.matrix);
         for encoding in &task.encodings {
             let importance: &[u8] =
                 bytemuck::cast_slice(encoding.importance.as_deref().unwrap_or_default());

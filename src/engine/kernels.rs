@@ -1,6 +1,5 @@
 //! The kernels that a task asks of a GPU, known before any of it is read.
 
-use super::tiles::gpu_format;
 use super::work::{Encoding, Task};
 use crate::backend::chunk::Chunk;
 use crate::backend::gpu::Kernel;
@@ -11,7 +10,7 @@ pub fn kernels_of(task: &Task) -> Vec<Kernel> {
         Kernel::for_chunk(&Chunk {
             importance: encoding.importance.as_deref(),
             search: encoding.search(),
-            ..Chunk::new(&[], gpu_format(&task.matrix), encoding.to, task.block_len())
+            ..Chunk::new(&[], task.matrix.float_format(), encoding.to, task.block_len())
         })
     };
     task.encodings.iter().filter(|_| !task.is_copy()).map(kernel).collect()

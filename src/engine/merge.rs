@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::work::{Encoding, RowScales, Task, Work};
+use crate::io::Span;
 
 impl Work {
     pub fn absorb(&mut self, mut other: Self) {
@@ -13,7 +14,10 @@ impl Work {
         self.sources.extend(other.sources);
         self.folders.extend(other.folders);
 
-        let place = |task: &Task| (Arc::as_ptr(&task.matrix.source), task.matrix.offset);
+        let place = |task: &Task| {
+            let Span { source, range } = task.matrix.origin();
+            (Arc::as_ptr(source), range.start)
+        };
         let mut by_place = HashMap::<_, Vec<usize>>::new();
         self.tasks
             .iter()
@@ -34,20 +38,10 @@ impl Work {
 impl Task {
     /// Whether both would cut the data at one place into the very same chunks.
     fn shares_chunks_with(&self, other: &Self) -> bool {
-        let cut = |task: &Self| {
-            let matrix = &task.matrix;
-            (
-                matrix.format,
-                matrix.rows,
-                matrix.columns,
-                matrix.order,
-                task.output_order(),
-                task.is_copy(),
-            )
-        };
+        let cut = |task: &Self| (task.output_order(), task.is_copy());
         let (ours, theirs) = (self.block_len(), other.block_len());
         let pads_alike = ours == theirs || self.matrix.columns.is_multiple_of(ours.max(theirs));
-        cut(self) == cut(other) && pads_alike
+        self.matrix == other.matrix && cut(self) == cut(other) && pads_alike
     }
 
     fn add(&mut self, mut new: Encoding) {

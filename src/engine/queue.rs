@@ -5,6 +5,7 @@ use std::sync::Mutex;
 
 use super::work::Task;
 use crate::format::Order;
+use crate::io::Span;
 
 /// A source that runs across the output is read in lines of this many values, where memory allows.
 pub const LINE_LEN: usize = 1024;
@@ -37,7 +38,7 @@ impl<'a> Queue<'a> {
         let wanted = |(_, task): &(usize, &Task)| task.matrix.weights() > 0 && is_wanted(task);
         let tasks: Vec<_> = tasks.iter().enumerate().filter(wanted).collect();
         let ends = tasks.iter().scan(0, |end, (_, task)| {
-            *end += task.matrix.bytes();
+            *end += task.matrix.origin().range.len();
             Some(*end)
         });
         Self { ends: ends.collect(), tasks, next: Mutex::new((0, 0)) }
@@ -77,7 +78,7 @@ impl<'a> Queue<'a> {
         let weights = weights(task, (lines - first) * line_len)?;
         // A piece is what a kill loses, so it takes about as long however many formats want it.
         let mut wanted = weights / task.search_count().max(1) / line_len;
-        if task.matrix.order != order {
+        if task.matrix.order() != order {
             wanted = wanted.max(LINE_LEN.min(LARGEST_CROSSWISE_PIECE / line_len));
         }
         let end = lines.min(first + (wanted / step).max(1) * step);
@@ -86,7 +87,8 @@ impl<'a> Queue<'a> {
             Order::RowMajor => (first..end, 0..columns),
             Order::ColumnMajor => (0..rows, first..end),
         };
-        let at = |line: usize| self.ends[position] - task.matrix.bytes() / lines * (lines - line);
+        let line_bytes = task.matrix.origin().range.len() / lines;
+        let at = |line: usize| self.ends[position] - line_bytes * (lines - line);
         Some(Piece { index, task, rows, columns, in_queue: at(first)..at(end) })
     }
 
@@ -96,13 +98,14 @@ impl<'a> Queue<'a> {
         let first = self.ends.partition_point(|&end| end <= wanted.start);
         for (&end, (_, Task { matrix, .. })) in self.ends[first..].iter().zip(&self.tasks[first..])
         {
-            let start = end - matrix.bytes();
+            let Span { source, range } = matrix.origin();
+            let start = end - range.len();
             if start >= wanted.end {
                 break;
             }
             let [from, to] =
-                [wanted.start.max(start), wanted.end.min(end)].map(|at| matrix.offset + at - start);
-            matrix.source.announce(from..to);
+                [wanted.start.max(start), wanted.end.min(end)].map(|at| range.start + at - start);
+            source.announce(from..to);
         }
     }
 }
@@ -116,11 +119,9 @@ impl Piece<'_> {
         self.task.matrix.format.bytes_for(self.weights())
     }
 
-    /// Where the piece lies in its source, if it is whole rows of a row-major one.
-    pub fn contiguous_range(&self) -> Option<Range<usize>> {
+    /// Its bytes, if it is whole rows that a file holds as they are.
+    pub fn mapped(&self) -> Option<Span> {
         let matrix = &self.task.matrix;
-        let start = matrix.offset + matrix.format.bytes_for(self.rows.start * matrix.columns);
-        let is_contiguous = matrix.order == Order::RowMajor && self.columns.len() == matrix.columns;
-        is_contiguous.then(|| start..start + self.source_bytes())
+        matrix.mapped(self.rows.clone()).filter(|_| self.columns.len() == matrix.columns)
     }
 }

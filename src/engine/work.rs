@@ -10,7 +10,8 @@ use crate::backend::cpu::LANES;
 use crate::backend::gptq::{self, GptqFactors};
 use crate::error::Result;
 use crate::format::{Format, Order, Plane, RowScale};
-use crate::io::{Matrix, OutputFile, Outputs, Source, Span};
+use crate::io::{OutputFile, Outputs, Source, Span};
+use crate::tensor::Matrix;
 
 #[derive(Default)]
 pub struct Work {
@@ -128,13 +129,20 @@ impl Task {
 
     /// Copies bytes, whatever they mean.
     pub fn copy(name: String, span: Span, destination: Destination) -> Self {
-        let matrix = span.matrix(Format::U8, span.range.len(), 1);
-        Self::new(name, matrix, Encoding::blocks(Format::U8, None, destination))
+        Self::new(name, Matrix::of_bytes(span), Encoding::blocks(Format::U8, None, destination))
     }
 
     /// Floats are never just copied: a cast to their own format finds any NaN among them.
     pub fn is_copy(&self) -> bool {
         self.matrix.format == self.encodings[0].to && !self.matrix.format.is_float()
+    }
+
+    /// Whether the kernels can take the mapped bytes of its rows, with no copy in between.
+    pub fn is_read_in_place(&self) -> bool {
+        let matrix = &self.matrix;
+        matrix.format.is_float()
+            && matrix.columns.is_multiple_of(self.block_len())
+            && matrix.mapped(0..0).is_some()
     }
 
     pub fn search_count(&self) -> usize {

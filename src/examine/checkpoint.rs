@@ -5,10 +5,10 @@ use std::collections::HashSet;
 
 use serde_json::Value;
 
-use super::coded::{Coded, Element, Field, TIMES};
-use super::weight::{Values, Weight, as_matrix};
+use super::weight::{Weight, as_matrix};
 use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
 use crate::format::{Minifloat, Precision};
+use crate::tensor::{Coded, Element, Field, Matrix, Step};
 
 /// What follows a module's name in those of the tensors that describe its weight.
 const PARTS: [&str; 13] = [
@@ -38,7 +38,7 @@ pub fn weights(model: &Checkpoint) -> Vec<Weight> {
             let values = tensor
                 .dtype
                 .precision()
-                .map(|it| Values::Blocks(tensor.data.matrix(it.format(), rows, columns)));
+                .map(|it| Matrix::stored(tensor.data.clone(), it.format(), rows, columns));
             return Weight::new(
                 &tensor.name,
                 &tensor.shape,
@@ -55,7 +55,7 @@ pub fn weights(model: &Checkpoint) -> Vec<Weight> {
             &coded.size.clone(),
             type_name,
             bytes,
-            coded.checked(),
+            Matrix::coded(coded),
         )
     };
     let mut weights: Vec<_> = model.tensors.iter().map(view).collect();
@@ -144,9 +144,9 @@ impl<'a> Module<'a> {
             precision,
         );
         if let Some(divisor) = self.part("weight_global_scale") {
-            coded.scale.push((|scale, divisor| scale / divisor, floats(divisor, size)?));
+            coded.scale.push((Step::Divide, floats(divisor, size)?));
         } else if let Some(outer) = self.part("weight_dual_scale") {
-            coded.scale.push((TIMES, floats(outer, [1, 512])?));
+            coded.scale.push((Step::Multiply, floats(outer, [1, 512])?));
         } else if let Some(zero_points) = self.part("weight_zero_point") {
             let field = Field::new(zero_points.data.clone(), element, shared, groups);
             let rows_in_word = if zero_points.dtype == Dtype::I32 { 32 / bits } else { 1 };
@@ -198,16 +198,16 @@ impl<'a> Module<'a> {
             let levels = table("weight.nested_quant_map").filter(|levels| levels.len() == 256)?;
             let offset = vec![state["nested_offset"].as_f64()? as f32; 256];
             coded.scale = vec![
-                (TIMES, flat(absmax, Element::Level(levels), run)),
+                (Step::Multiply, flat(absmax, Element::Level(levels), run)),
                 (
-                    TIMES,
+                    Step::Multiply,
                     flat(
                         nested,
                         Element::Float(Precision::F32),
                         run * count(&state["nested_blocksize"])?,
                     ),
                 ),
-                (|scale, offset| scale + offset, flat(absmax, Element::Level(offset), run)),
+                (Step::Add, flat(absmax, Element::Level(offset), run)),
             ];
         }
         Some((format!("{name}-{run}"), coded))

@@ -7,14 +7,14 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::sums::{Difference, Sums};
-use super::weight::{Tile, Values, Weight, bits_per_weight};
+use super::weight::{Weight, bits_per_weight};
 use super::{onnx, weights_of};
 use crate::Model;
-use crate::backend::cpu::Cpu;
 use crate::container::Container;
 use crate::container::gguf::Imatrix;
 use crate::engine::{Meter, Stage};
 use crate::error::{Error, Result};
+use crate::tensor::{Matrix, Tile};
 
 /// Whole blocks of any format along both sides, and a few megabytes as f32.
 const TILE: [usize; 2] = [256, 2048];
@@ -149,9 +149,9 @@ fn strangers(sources: &[Weight], others: &[Weight]) -> impl Iterator<Item = Skip
 
 /// Two forms of one weight.
 struct Pair<'a> {
-    source: &'a Values,
-    other: &'a Values,
-    is_transposed: bool,
+    source: &'a Matrix,
+    /// With its rows and columns as the source has them.
+    other: Matrix,
     /// A value for each column of each expert, and how many rows an expert has.
     importance: Option<(&'a [f32], usize)>,
 }
@@ -168,20 +168,23 @@ impl<'a> Pair<'a> {
         let importance = importance.zip(source.shape.get(1).copied());
         let (source, other) =
             source.values.as_ref().zip(other.values.as_ref()).ok_or("its format has no decoder")?;
-        let ([mut rows, mut columns], [other_rows, other_columns]) = (source.size(), other.size());
-        let importance = importance.filter(|(values, _)| values.len().is_multiple_of(columns));
-        if is_transposed {
-            (rows, columns) = (columns, rows);
-        }
-        let is_padded = may_pad && matches!(other, Values::Coded(_)) && other_columns > columns;
-        if rows != other_rows || (columns != other_columns && !is_padded) {
+        let importance =
+            importance.filter(|(values, _)| values.len().is_multiple_of(source.columns));
+        let (rows, columns) = if is_transposed {
+            (source.columns, source.rows)
+        } else {
+            (source.rows, source.columns)
+        };
+        let is_padded = may_pad && other.is_coded() && other.columns > columns;
+        if rows != other.rows || (columns != other.columns && !is_padded) {
             return Err("its shapes differ");
         }
-        Ok(Self { source, other, is_transposed, importance })
+        let other = if is_transposed { other.clone().transposed() } else { other.clone() };
+        Ok(Self { source, other, importance })
     }
 
     fn measure(&self) -> Result<Sums, &'static str> {
-        let ([rows, columns], [height, width]) = (self.source.size(), TILE);
+        let (&Matrix { rows, columns, .. }, [height, width]) = (self.source, TILE);
         let across = columns.div_ceil(width);
         let tile = |index: usize| {
             let (row, column) = (index / across * height, index % across * width);
@@ -194,19 +197,12 @@ impl<'a> Pair<'a> {
     }
 
     fn measure_tile(&self, tile: Tile) -> Result<Sums, &'static str> {
-        let (cpu, width) = (Cpu::detect(), tile.columns.len());
-        let read =
-            |values: &Values, tile| values.read(cpu, tile).or(Err("it holds NaN or infinity"));
-        let source = read(self.source, &tile)?;
-        let flipped = Tile { rows: tile.columns.clone(), columns: tile.rows.clone() };
-        let mut other = read(self.other, if self.is_transposed { &flipped } else { &tile })?;
-        if self.is_transposed {
-            cpu.transpose(&other.clone(), tile.rows.len(), &mut other, width);
-        }
+        let read = |matrix: &Matrix| matrix.read(&tile).or(Err("it holds NaN or infinity"));
+        let (source, other, width) = (read(self.source)?, read(&self.other)?, tile.columns.len());
         let importance = |row: usize| {
             let (values, expert_rows) = self.importance?;
             Some(
-                &values[row / expert_rows * self.source.size()[1] % values.len()..]
+                &values[row / expert_rows * self.source.columns % values.len()..]
                     [tile.columns.clone()],
             )
         };

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::weight::{Values, Weight};
+use super::weight::Weight;
 use crate::container::gguf::{Gguf, Tensor};
 
 /// Enough for a value per layer, and too few for a vocabulary.
@@ -10,8 +10,8 @@ const LONGEST_ARRAY: usize = 128;
 
 pub fn weights(model: &Gguf) -> Vec<Weight> {
     let view = |tensor: &Tensor| {
-        let values = tensor.format.holds_weights().then(|| Values::Blocks(tensor.matrix()));
-        Weight::new(&tensor.name(), &tensor.shape, tensor.format, tensor.data().len(), values)
+        let values = tensor.format().holds_weights().then(|| tensor.matrix.clone());
+        Weight::new(&tensor.name(), &tensor.shape, tensor.format(), tensor.matrix.bytes(), values)
     };
     model.tensors.iter().map(view).collect()
 }

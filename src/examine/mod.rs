@@ -1,7 +1,6 @@
 //! Looks at models without changing them: what they hold, and how far their weights differ.
 
 mod checkpoint;
-mod coded;
 mod compare;
 mod gguf;
 mod inspect;

@@ -4,11 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
-use super::coded::{Coded, Element, Field};
-use super::weight::{Values, Weight, as_matrix};
+use super::weight::{Weight, as_matrix};
 use crate::container::onnx::scope::Scope;
 use crate::container::onnx::{DataType, Graph, Node, Onnx, Tensor};
 use crate::format::{Codebook, Minifloat, NBits};
+use crate::tensor::{Coded, Element, Field, Matrix};
 
 /// What quantizers add to the name of a weight, the longer ones first.
 const SUFFIXES: [&str; 8] =
@@ -61,7 +61,7 @@ pub fn weights(onnx: &Onnx) -> Vec<Weight> {
 fn plain(name: &str, tensor: &Tensor) -> Weight {
     let [rows, columns] = as_matrix(&tensor.shape);
     let values = tensor.data_type.precision().and_then(|precision| {
-        Some(Values::Blocks(tensor.raw().ok()?.matrix(precision.format(), rows, columns)))
+        Some(Matrix::stored(tensor.raw().ok()?, precision.format(), rows, columns))
     });
     Weight::new(name, &tensor.shape, tensor.data_type, tensor.stored_len(), values)
 }
@@ -194,7 +194,7 @@ fn field(tensor: &Tensor, shared: [usize; 2], columns: usize) -> Option<Field> {
 }
 
 fn view(shape: &[usize], type_name: impl ToString, coded: Coded) -> Option<Weight> {
-    Some(Weight::new("", shape, type_name, 0, Some(coded.checked()?)))
+    Some(Weight::new("", shape, type_name, 0, Some(Matrix::coded(coded)?)))
 }
 
 /// The layout of MatMulNBits: each row of each part is padded to whole blocks and bytes.

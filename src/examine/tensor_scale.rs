@@ -2,10 +2,11 @@
 
 use rayon::prelude::*;
 
-use crate::backend::chunk::{BadWeight, Chunk};
+use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
+use crate::error::Result;
 use crate::format::{Minifloat, RowScale, Rtn, Scaling};
-use crate::io::Matrix;
+use crate::tensor::{Matrix, Reader, Tile};
 
 pub fn has_tensor_scale(format: Rtn) -> bool {
     matches!(format.scaling, Scaling::Tensor | Scaling::Nvfp4)
@@ -29,16 +30,21 @@ pub fn tensor_scale(format: Rtn, absmax: f32) -> Option<RowScale> {
     }
 }
 
-/// The largest magnitude.
-pub fn absmax(matrix: &Matrix) -> Result<f32, BadWeight> {
-    const PART_BYTES: usize = 4 << 20;
-    let (cpu, from) = (Cpu::detect(), matrix.format);
-    let end = matrix.offset + from.bytes_for(matrix.weights());
-    let of_part = |start: usize| {
-        matrix.source.visit(start..end.min(start + PART_BYTES), |bytes| {
-            Ok(cpu.row_absmaxes(Chunk::new(bytes, from, from, bytes.len() / from.bytes_for(1)))?[0])
-        })
+/// The largest magnitude in a matrix of floats that is called `name`.
+pub fn absmax(name: &str, matrix: &Matrix) -> Result<f32> {
+    const PART_WEIGHTS: usize = 1 << 21;
+    let (cpu, from, step) = (Cpu::detect(), matrix.format, PART_WEIGHTS.div_ceil(matrix.columns));
+    let of_bytes = |bytes: &[u8]| {
+        cpu.row_absmaxes(Chunk::new(bytes, from, from, bytes.len() / from.bytes_for(1)))
     };
-    let parts = (matrix.offset..end).into_par_iter().step_by(PART_BYTES).map(of_part);
+    let of_part = |first: usize| {
+        let tile = Tile { rows: first..matrix.rows.min(first + step), columns: 0..matrix.columns };
+        let found = match matrix.mapped(tile.rows.clone()) {
+            Some(span) => span.visit(of_bytes),
+            None => Reader::new(cpu).lend(matrix, &tile, from, of_bytes).flatten(),
+        };
+        found.map(|found| found[0]).map_err(|bad_weight| matrix.blame(name, bad_weight))
+    };
+    let parts = (0..matrix.rows).into_par_iter().step_by(step).map(of_part);
     parts.try_reduce(|| 0.0, |first, second| Ok(first.max(second)))
 }

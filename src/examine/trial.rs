@@ -2,11 +2,11 @@
 
 use super::sums::Sums;
 use super::tensor_scale::{has_tensor_scale, tensor_scale};
-use super::weight::{Tile, Values};
-use crate::backend::chunk::{BadWeight, Chunk, Search, pad_importance, pad_row};
+use crate::backend::chunk::{BadWeight, Chunk, Search, pad_importance};
 use crate::backend::cpu::{Cpu, LANES};
+use crate::error::Result;
 use crate::format::Format;
-use crate::io::Matrix;
+use crate::tensor::Matrix;
 
 /// The error of a format varies little from row to row, so this many weights settle it.
 const SAMPLE_WEIGHTS: usize = 1 << 16;
@@ -45,19 +45,15 @@ impl<'a> Trial<'a> {
         };
 
         let mut blocks = vec![0; to.bytes_for(self.weights.len() / columns * width)];
+        let mut padded = Vec::new();
         let outputs = blocks.chunks_mut(to.bytes_for(BAND_ROWS * width));
         for (band, output) in self.weights.chunks(BAND_ROWS * columns).zip(outputs) {
-            let rows = band.len() / columns;
-            let mut padded = vec![0.0; rows * width];
-            for (padded, row) in padded.chunks_mut(width).zip(band.chunks(columns)) {
-                padded[..columns].copy_from_slice(row);
-                pad_row(padded, columns);
-            }
+            let chunk = Chunk::new(bytemuck::cast_slice(band), Format::F32, to, columns);
             let chunk = Chunk {
                 importance: importance.as_deref(),
-                row_scales: &shared.map_or(Vec::new(), |scale| vec![scale; rows]),
+                row_scales: &shared.map_or(Vec::new(), |scale| vec![scale; chunk.rows()]),
                 search,
-                ..Chunk::new(bytemuck::cast_slice(&padded), Format::F32, to, width)
+                ..chunk.padded(width, &mut padded)
             };
             cpu.encode(chunk, output)?;
         }
@@ -85,14 +81,9 @@ impl<'a> Trial<'a> {
     }
 }
 
-/// Evenly spaced rows of a matrix that is not empty, enough for a [`Trial`].
-pub fn sample_rows(matrix: &Matrix) -> Result<Vec<f32>, BadWeight> {
-    let (cpu, rows, columns) = (Cpu::detect(), matrix.rows, matrix.columns);
-    let count = SAMPLE_WEIGHTS.div_ceil(columns).next_multiple_of(LANES).min(rows);
-    let values = Values::Blocks(matrix.clone());
-    let read_row = |index: usize| {
-        let row = (2 * index + 1) * rows / (2 * count);
-        values.read(cpu, &Tile { rows: row..row + 1, columns: 0..columns })
-    };
-    Ok((0..count).map(read_row).collect::<Result<Vec<_>, _>>()?.concat())
+/// Evenly spaced rows of a matrix that is called `name` and is not empty, enough for a [`Trial`].
+pub fn sample_rows(name: &str, matrix: &Matrix) -> Result<Vec<f32>> {
+    let count = SAMPLE_WEIGHTS.div_ceil(matrix.columns).next_multiple_of(LANES).min(matrix.rows);
+    let rows = (0..count).map(|index| (2 * index + 1) * matrix.rows / (2 * count));
+    matrix.clone().reordered(rows.collect()).read_all(name)
 }

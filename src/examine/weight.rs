@@ -1,11 +1,6 @@
 //! One view of a weight, whatever its container and however many tensors hold it.
 
-use std::ops::Range;
-
-use super::coded::Coded;
-use crate::backend::chunk::BadWeight;
-use crate::backend::cpu::Cpu;
-use crate::io::Matrix;
+use crate::tensor::Matrix;
 
 pub struct Weight {
     pub name: String,
@@ -17,22 +12,9 @@ pub struct Weight {
     /// With its scales and zero points.
     pub bytes: u64,
     /// None for indices, and for formats that have no decoder.
-    pub values: Option<Values>,
+    pub values: Option<Matrix>,
     /// Whether its rows are the inputs of a product, in a container that stores either way.
     pub rows_are_inputs: Option<bool>,
-}
-
-pub enum Values {
-    /// Floats or interleaved blocks, row by row.
-    Blocks(Matrix),
-    Coded(Box<Coded>),
-}
-
-#[derive(Clone)]
-pub struct Tile {
-    pub rows: Range<usize>,
-    /// Whole blocks.
-    pub columns: Range<usize>,
 }
 
 impl Weight {
@@ -41,7 +23,7 @@ impl Weight {
         shape: &[usize],
         type_name: impl ToString,
         bytes: usize,
-        values: Option<Values>,
+        values: Option<Matrix>,
     ) -> Self {
         Self {
             name: name.into(),
@@ -75,28 +57,5 @@ pub fn as_matrix(shape: &[usize]) -> [usize; 2] {
         &[len] => [1, len],
         [1, rest @ ..] => as_matrix(rest),
         [rows, rest @ ..] => [*rows, rest.iter().product()],
-    }
-}
-
-impl Values {
-    pub fn size(&self) -> [usize; 2] {
-        match self {
-            Self::Blocks(matrix) => [matrix.rows, matrix.columns],
-            Self::Coded(coded) => coded.size,
-        }
-    }
-
-    /// Decodes a tile, and lets go of the pages that held it.
-    pub fn read(&self, cpu: Cpu, tile: &Tile) -> Result<Vec<f32>, BadWeight> {
-        let values = match self {
-            Self::Coded(coded) => {
-                let mut values = vec![0.0; tile.rows.len() * tile.columns.len()];
-                coded.read(tile, &mut values);
-                values
-            }
-            Self::Blocks(matrix) => matrix.read(cpu, tile.rows.clone(), tile.columns.clone())?,
-        };
-        let is_finite = values.iter().fold(true, |so_far, value| so_far & value.is_finite());
-        if is_finite { Ok(values) } else { Err(BadWeight::NotFinite) }
     }
 }

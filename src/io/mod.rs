@@ -21,7 +21,7 @@ pub use folder::MANIFEST;
 pub use journal::hash_of;
 pub use output::{Kind, OutputFile, Outputs};
 pub use page::HtmlFile;
-pub use source::{Matrix, Source, Span};
+pub use source::{Source, Span};
 pub use staged::StagedFile;
 pub use staging::Staging;
 pub use target::{check_stays_in_its_folder, check_takes_several_files};

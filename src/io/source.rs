@@ -11,10 +11,7 @@ use memmap2::Mmap;
 use super::bus_error::Trap;
 use super::file_id::{FileId, has_changed};
 use super::text::open_regular;
-use crate::backend::chunk::BadWeight;
-use crate::backend::cpu::Cpu;
 use crate::error::{Error, Result};
-use crate::format::{Format, Order};
 
 pub struct Source {
     path: PathBuf,
@@ -32,20 +29,10 @@ enum Bytes {
     Owned(Vec<u8>),
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Hash)]
 pub struct Span {
     pub source: Arc<Source>,
     pub range: Range<usize>,
-}
-
-#[derive(Clone, Hash)]
-pub struct Matrix {
-    pub source: Arc<Source>,
-    pub offset: usize,
-    pub format: Format,
-    pub rows: usize,
-    pub columns: usize,
-    pub order: Order,
 }
 
 impl Source {
@@ -89,19 +76,6 @@ impl Source {
         Err(Error::input(&self.path, problem))
     }
 
-    /// Lends `range` to `reader`, and then lets go of its pages, so that resident memory does not
-    /// grow with the model.
-    pub fn visit<T>(&self, range: Range<usize>, reader: impl FnOnce(&[u8]) -> T) -> T {
-        // One call maps the pages for much less than their faults would cost. It is only advice.
-        #[cfg(target_os = "linux")]
-        if let Bytes::Mapped { map, .. } = &self.bytes {
-            let _ = map.advise_range(memmap2::Advice::PopulateRead, range.start, range.len());
-        }
-        let result = reader(&self[range.clone()]);
-        self.release(range);
-        result
-    }
-
     /// Has the system start to read `range`, if it is not in memory.
     pub fn announce(&self, range: Range<usize>) {
         #[cfg(unix)]
@@ -140,24 +114,23 @@ impl Source {
     }
 
     /// Fills `buffer` with lines of `len` bytes that start `stride` bytes apart.
-    pub fn read_lines(
-        &self,
-        start: usize,
-        len: usize,
-        stride: usize,
-        buffer: &mut [u8],
-    ) -> Result<()> {
+    pub fn read_lines(&self, start: usize, len: usize, stride: usize, buffer: &mut [u8]) {
         let len = if len == stride { buffer.len() } else { len };
-        let mut lines = buffer.chunks_mut(len).zip((start..).step_by(stride));
+        let starts = (start..).step_by(stride);
         // Through the mapping, each short line would fault in all the pages around it.
         #[cfg(unix)]
         if let Some(file) = self.reopen() {
             use std::os::unix::fs::FileExt;
-            let read = lines.try_for_each(|(line, at)| file.read_exact_at(line, at as u64));
-            return read.map_err(Error::read(&self.path));
+            let mut lines = buffer.chunks_mut(len).zip(starts.clone());
+            if lines.all(|(line, at)| file.read_exact_at(line, at as u64).is_ok()) {
+                return;
+            }
         }
-        lines.by_ref().for_each(|(line, at)| line.copy_from_slice(&self[at..at + len]));
-        Ok(())
+        // What cannot be read springs the mapping's trap, which `check` reports.
+        for (line, at) in buffer.chunks_mut(len).zip(starts) {
+            line.copy_from_slice(&self[at..at + len]);
+        }
+        self.release(start..start + (buffer.len() / len - 1) * stride + len);
     }
 
     /// The mapped file, if its path still leads to it. It is not kept open, because a model may
@@ -188,6 +161,13 @@ impl Hash for Source {
     }
 }
 
+/// Two sources are equal only if they are one.
+impl PartialEq for Source {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
 impl Deref for Source {
     type Target = [u8];
 
@@ -212,59 +192,17 @@ impl Span {
         &self.source[self.range.clone()]
     }
 
-    pub fn matrix(&self, format: Format, rows: usize, columns: usize) -> Matrix {
-        let (source, offset) = (self.source.clone(), self.range.start);
-        Matrix { source, offset, format, rows, columns, order: Order::RowMajor }
-    }
-}
-
-impl Matrix {
-    /// Values whose rows mean nothing. Short rows let the engine cut them anywhere.
-    pub fn flat(source: Arc<Source>, offset: usize, format: Format, count: usize) -> Self {
-        let columns = format.layout().block_len;
-        Self { source, offset, format, rows: count / columns, columns, order: Order::RowMajor }
-    }
-
-    pub fn weights(&self) -> usize {
-        self.rows * self.columns
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.format.bytes_for(self.weights())
-    }
-
-    /// Floats in memory, row by row, that stand in for this matrix or for another of its file.
-    pub fn holding(&self, values: &[f32], columns: usize) -> Self {
-        let source = Source::owned(self.source.path(), bytemuck::cast_slice(values).into());
-        Span::whole(source).matrix(Format::F32, values.len() / columns, columns)
-    }
-
-    /// Decodes some of the lines of a matrix as it lies in memory, each over a `part` of whole
-    /// blocks, and lets go of the pages that held them.
-    pub fn read(
-        &self,
-        cpu: Cpu,
-        lines: Range<usize>,
-        part: Range<usize>,
-    ) -> Result<Vec<f32>, BadWeight> {
-        let stride = if self.order == Order::RowMajor { self.columns } else { self.rows };
-        let at = |line, index| self.offset + self.format.bytes_for(line * stride + index);
-        let mut values = vec![0.0; lines.len() * part.len()];
-        let decoded =
-            values.chunks_mut(part.len()).zip(lines.clone()).try_for_each(|(values, line)| {
-                cpu.decode(
-                    self.format,
-                    &self.source[at(line, part.start)..at(line, part.end)],
-                    values,
-                )
-            });
-        self.source.release(at(lines.start, part.start)..at(lines.end - 1, part.end));
-        decoded.map(|()| values)
-    }
-
-    /// All of a row-major matrix, which is called `name` and is not empty.
-    pub fn values(&self, name: &str) -> Result<Vec<f32>> {
-        let values = self.read(Cpu::detect(), 0..self.rows, 0..self.columns);
-        values.map_err(|bad_weight| bad_weight.in_tensor(name, &self.source))
+    /// Lends the bytes to `reader`, and then lets go of their pages, so that resident memory does
+    /// not grow with the model.
+    pub fn visit<T>(&self, reader: impl FnOnce(&[u8]) -> T) -> T {
+        let Self { source, range } = self;
+        // One call maps the pages for much less than their faults would cost. It is only advice.
+        #[cfg(target_os = "linux")]
+        if let Bytes::Mapped { map, .. } = &source.bytes {
+            let _ = map.advise_range(memmap2::Advice::PopulateRead, range.start, range.len());
+        }
+        let result = reader(self.bytes());
+        source.release(range.clone());
+        result
     }
 }

@@ -10,8 +10,7 @@ use crate::container::Problem;
 use crate::container::checkpoint::Checkpoint;
 use crate::container::checkpoint::setting::{Object, Setting, setting_of};
 use crate::error::{Error, Result};
-use crate::format::Order;
-use crate::io::Matrix;
+use crate::tensor::Matrix;
 
 const LLAMA_FAMILY: [&str; 4] = ["llama", "mistral", "qwen2", "qwen3"];
 
@@ -110,13 +109,7 @@ impl<'a> Config<'a> {
         let as_linear = |(name, matrix): (String, Matrix)| {
             let name = name.strip_prefix("transformer.").unwrap_or(&name).to_string();
             let is_conv1d = name.contains(".c_") && name.ends_with(".weight");
-            let turned = Matrix {
-                rows: matrix.columns,
-                columns: matrix.rows,
-                order: Order::ColumnMajor,
-                ..matrix.clone()
-            };
-            (name, if is_conv1d { turned } else { matrix })
+            (name, if is_conv1d { matrix.transposed() } else { matrix })
         };
         let queries = self.count("n_head")?;
         Ok(Description {

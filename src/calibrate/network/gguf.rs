@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{Description, Heads, Rope, names};
 use crate::container::Problem;
 use crate::container::gguf::Gguf;
-use crate::io::Matrix;
+use crate::tensor::Matrix;
 
 /// Keys that change what a model computes, unless they have this value.
 const NEUTRAL: [(&str, f64); 4] = [
@@ -38,7 +38,7 @@ pub fn describe(model: &Gguf) -> Result<Description, Problem> {
         count("attention.key_length")?.unwrap_or(needed("embedding_length")? / queries.max(1));
     let heads = Heads::new(queries, count("attention.head_count_kv")?.unwrap_or(queries), len)?;
     let mut tensors: HashMap<String, _> =
-        model.tensors.iter().map(|it| (it.name().into(), it.matrix())).collect();
+        model.tensors.iter().map(|it| (it.name().into(), it.matrix.clone())).collect();
     let (mut rope, mut epsilon_key) = (None, "attention.layer_norm_epsilon");
     if architecture != "gpt2" {
         let (base, len) = (
@@ -74,7 +74,7 @@ fn slow_down(rope: &mut Rope, stretch: f32, divisors: Option<Matrix>) -> Result<
     let count = rope.frequencies.len();
     let divisors = match divisors {
         None => Some(vec![1.0; count]),
-        Some(it) if it.format.is_float() && it.weights() == count => it.values("").ok(),
+        Some(it) if it.format.is_float() && it.weights() == count => it.read_all("").ok(),
         Some(_) => None,
     };
     let divisors = divisors.ok_or("a damaged rope_freqs.weight")?;

@@ -8,12 +8,11 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 
-use crate::backend::cpu::Cpu;
 use crate::container::checkpoint::Checkpoint;
 use crate::container::{Container, Problem};
 use crate::error::{Error, Result};
-use crate::io::{Matrix, hash_of};
-
+use crate::io::hash_of;
+use crate::tensor::Matrix;
 use names::Names;
 pub use names::imatrix_name;
 
@@ -138,9 +137,8 @@ impl Block {
 }
 
 impl Linear {
-    pub fn rows(&self, cpu: Cpu, rows: Range<usize>) -> Result<Vec<f32>> {
-        let values = self.weights.read(cpu, rows, 0..self.weights.columns);
-        values.map_err(|bad_weight| bad_weight.in_tensor(&self.name, &self.weights.source))
+    pub fn rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        self.weights.read_rows(&self.name, rows)
     }
 }
 
@@ -284,7 +282,7 @@ impl Assembly<'_> {
     }
 
     fn vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
-        self.take(name, [Some(1), Some(len)])?.values(name)
+        self.take(name, [Some(1), Some(len)])?.read_all(name)
     }
 
     fn take(&mut self, name: &str, shape: [Option<usize>; 2]) -> Result<Matrix> {

@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 use crate::container::Fault;
 use crate::format::{Format, Precision};
-use crate::io::{Matrix, Source, Span};
+use crate::io::{Source, Span};
+use crate::tensor::Matrix;
 
 /// The format's own limit.
 const LARGEST_HEADER: u64 = 100_000_000;
@@ -98,7 +99,7 @@ impl Tensor {
     pub fn matrix(&self) -> Option<Matrix> {
         let format: Format = self.dtype.precision()?.format();
         let (&columns, leading) = self.shape.split_last().unwrap_or((&1, &[]));
-        Some(self.data.matrix(format, leading.iter().product(), columns))
+        Some(Matrix::stored(self.data.clone(), format, leading.iter().product(), columns))
     }
 }
 

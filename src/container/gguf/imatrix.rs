@@ -101,7 +101,8 @@ fn from_gguf(gguf: &Gguf) -> Result<Imatrix, Problem> {
 
 fn mean_squares(sums: &Tensor, counts: &Tensor) -> Option<Vec<f32>> {
     let floats = |tensor: &Tensor| -> Option<Vec<f32>> {
-        (tensor.format == Format::F32).then(|| bytemuck::pod_collect_to_vec(tensor.data()))
+        let bytes = tensor.matrix.origin().bytes();
+        (tensor.format() == Format::F32).then(|| bytemuck::pod_collect_to_vec(bytes))
     };
     let (columns, mut values, counts) = (sums.shape[0], floats(sums)?, floats(counts)?);
     if columns == 0 || values.len() / columns != counts.len() {

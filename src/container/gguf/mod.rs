@@ -7,10 +7,12 @@ mod split;
 mod write;
 
 use std::borrow::Cow;
+use std::path::Path;
 use std::sync::Arc;
 
-use crate::format::{Format, Order};
-use crate::io::{Matrix, Source};
+use crate::format::Format;
+use crate::io::{Source, Span};
+use crate::tensor::Matrix;
 pub use imatrix::Imatrix;
 pub use metadata::{Metadata, Value, WrongKind};
 pub use split::{SPLIT_KEYS, shard_metadata, shard_path};
@@ -33,13 +35,17 @@ pub struct Tensor {
     pub raw_name: Vec<u8>,
     /// The row length comes first. Never empty.
     pub shape: Vec<usize>,
-    pub format: Format,
-    pub file: Arc<Source>,
+    /// All its rows, those of one expert after those of another.
+    pub matrix: Matrix,
     pub shard: usize,
-    pub offset: usize,
 }
 
 impl Tensor {
+    pub fn stored(raw_name: Vec<u8>, shape: Vec<usize>, format: Format, span: Span) -> Self {
+        let matrix = Matrix::stored(span, format, shape[1..].iter().product(), shape[0]);
+        Self { raw_name, shape, matrix, shard: 0 }
+    }
+
     pub fn name(&self) -> Cow<'_, str> {
         String::from_utf8_lossy(&self.raw_name)
     }
@@ -58,20 +64,13 @@ impl Tensor {
         self.shape.iter().product()
     }
 
-    /// All its rows, those of one expert after those of another.
-    pub fn matrix(&self) -> Matrix {
-        Matrix {
-            source: self.file.clone(),
-            offset: self.offset,
-            format: self.format,
-            rows: self.shape[1..].iter().product(),
-            columns: self.shape[0],
-            order: Order::RowMajor,
-        }
+    pub fn format(&self) -> Format {
+        self.matrix.format
     }
 
-    pub fn data(&self) -> &[u8] {
-        &self.file[self.offset..][..self.format.bytes_for(self.weights())]
+    /// The file that holds it.
+    pub fn path(&self) -> &Path {
+        self.matrix.source().path()
     }
 }
 

@@ -8,7 +8,8 @@ use super::{Gguf, MAGIC, SPLIT_KEYS, Tensor, format_of};
 use crate::container::cursor::Cursor;
 use crate::container::{Fault, Problem};
 use crate::error::Result;
-use crate::io::Source;
+use crate::format::Format;
+use crate::io::{Source, Span};
 
 const LARGEST_HEADER: usize = 256 << 20;
 const MOST_TENSORS: usize = 1 << 20;
@@ -41,13 +42,15 @@ fn parse(file: &Arc<Source>) -> Result<Gguf, Fault> {
     for key in SPLIT_KEYS {
         metadata.count(key).map_err(|key| format!("it has {key}"))?;
     }
-    let mut tensors =
-        (0..tensor_count).map(|_| read_tensor(&mut cursor, file)).collect::<Result<Vec<_>, _>>()?;
+    let infos = (0..tensor_count).map(|_| read_info(&mut cursor)).collect::<Result<Vec<_>, _>>()?;
 
     let data_start = cursor.position().next_multiple_of(alignment);
-    for tensor in &mut tensors {
-        tensor.offset = tensor.offset.saturating_add(data_start);
-    }
+    let tensor = |TensorInfo { raw_name, shape, format, offset }| {
+        let start = data_start.saturating_add(offset);
+        let range = start..start.saturating_add(format.bytes_for(shape.iter().product()));
+        Tensor::stored(raw_name, shape, format, Span { source: file.clone(), range })
+    };
+    let tensors: Vec<_> = infos.into_iter().map(tensor).collect();
     check_tensors(&tensors, file.len())?;
     Ok(Gguf { shards: vec![file.clone()], metadata, alignment, tensors })
 }
@@ -78,8 +81,16 @@ fn alignment(metadata: &Metadata) -> Result<usize, Problem> {
     value.to_count().filter(usable).ok_or_else(problem)
 }
 
-/// The offset of the result still counts from the start of the data.
-fn read_tensor(cursor: &mut Cursor, file: &Arc<Source>) -> Result<Tensor, Fault> {
+/// What the header says of a tensor.
+struct TensorInfo {
+    raw_name: Vec<u8>,
+    shape: Vec<usize>,
+    format: Format,
+    /// From the start of the data.
+    offset: usize,
+}
+
+fn read_info(cursor: &mut Cursor) -> Result<TensorInfo, Fault> {
     let raw_name = read_string(cursor)?.to_vec();
     let name = String::from_utf8_lossy(&raw_name);
     let rank = cursor.read::<u32>()?;
@@ -113,7 +124,7 @@ fn read_tensor(cursor: &mut Cursor, file: &Arc<Source>) -> Result<Tensor, Fault>
         ));
     }
     let offset = cursor.read::<u64>()? as usize;
-    Ok(Tensor { raw_name, shape, format, file: file.clone(), shard: 0, offset })
+    Ok(TensorInfo { raw_name, shape, format, offset })
 }
 
 fn check_tensors(tensors: &[Tensor], file_len: usize) -> Result<(), Fault> {
@@ -123,14 +134,14 @@ fn check_tensors(tensors: &[Tensor], file_len: usize) -> Result<(), Fault> {
         return Err(Fault::naming(&name, format!("it has the tensor '{name}' twice")));
     }
     let mut in_file_order: Vec<_> = tensors.iter().collect();
-    in_file_order.sort_by_key(|tensor| (tensor.offset, tensor.weights()));
+    in_file_order.sort_by_key(|tensor| (tensor.matrix.origin().range.start, tensor.weights()));
     let mut end = 0;
     for tensor in in_file_order {
-        let name = tensor.name();
-        if tensor.offset < end {
+        let (name, range) = (tensor.name(), &tensor.matrix.origin().range);
+        if range.start < end {
             return Err(Fault::of_tensor(&name, "overlaps the one before it"));
         }
-        end = tensor.offset.saturating_add(tensor.format.bytes_for(tensor.weights()));
+        end = range.end;
         if end > file_len {
             let problem = format!(
                 "the file is truncated: it has {file_len} bytes, and tensor '{name}' claims up to {end}"

@@ -1,6 +1,7 @@
 //! GPUs alone and as helpers. Whatever adapter there is stands in for hardware, as often as needed.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,6 +15,7 @@ use crate::engine::devices::{Candidate, Device, Role};
 use crate::engine::queue::Queue;
 use crate::engine::tiles::TileReader;
 use crate::engine::{Demand, Later, Progress, Run};
+use crate::io::Span;
 use crate::method::gptq;
 
 fn open(role: Role, adapter: &wgpu::Adapter, count: usize) -> Gpus {
@@ -276,27 +278,27 @@ fn auto_opens_a_gpu_once_for_all_blocks_of_a_calibrated_run() {
 }
 
 #[test]
-fn a_gpu_gets_transposed_and_padded_weights_in_their_own_format() {
+fn a_kernel_gets_transposed_and_padded_weights_in_their_own_format() {
     let (cpu, rows, columns) = (Cpu::detect(), 70, 75);
     for (from, order) in [F16, BF16, F32]
         .into_iter()
         .flat_map(|from| [Order::RowMajor, Order::ColumnMajor].map(|order| (from, order)))
     {
         let stored = from.to_bytes(&awkward_weights(1, rows * columns));
-        let source = Arc::new(Source::owned("".as_ref(), stored.clone()));
-        let matrix = Matrix { source, offset: 0, format: from, rows, columns, order };
+        let span = Span::owned(stored.clone());
+        let matrix = match order {
+            Order::RowMajor => Matrix::stored(span, from, rows, columns),
+            Order::ColumnMajor => Matrix::stored(span, from, columns, rows).transposed(),
+        };
         let encoding = Encoding::blocks(Q8_0, None, Destination::default());
         let tasks = [Task::new("weight".into(), matrix, encoding)];
         let piece = Queue::new(&tasks, |_| true).take(|_, _| Some(1 << 20)).unwrap();
-        let read = |mut reader: TileReader| {
-            let mut chunks = Vec::new();
-            let keep = |_: &_, chunk: Chunk| {
-                chunks.push((chunk.from, chunk.bytes.to_vec()));
-                Ok(())
-            };
-            reader.for_each(&piece, 1 << 20, keep).unwrap();
-            chunks
+        let mut chunks = Vec::new();
+        let keep = |_: &_, chunk: Chunk| {
+            chunks.push((chunk.from, chunk.bytes.to_vec()));
+            Ok(())
         };
+        TileReader::new(cpu).for_each(&piece, 1 << 20, keep).unwrap();
 
         let value = |row: usize, column: usize| {
             let at =
@@ -305,9 +307,6 @@ fn a_gpu_gets_transposed_and_padded_weights_in_their_own_format() {
         };
         let padded = (0..rows * 96).flat_map(|at| value(at / 96, (at % 96).min(columns - 1)));
         let expected: Vec<u8> = padded.copied().collect();
-        let mut widened = vec![0.0; rows * 96];
-        cpu.decode(from, &expected, &mut widened).unwrap();
-        assert!(read(TileReader::for_gpu(cpu)) == [(from, expected)], "{from} {order:?}");
-        assert!(read(TileReader::new(cpu)) == [(F32, F32.to_bytes(&widened))], "{from} {order:?}");
+        assert!(chunks == [(from, expected)], "{from} {order:?}");
     }
 }

@@ -18,9 +18,10 @@ use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::backend::testing::{awkward_importance, awkward_weights, encode_on};
 use crate::error::{Error, Result};
-use crate::format::Format::{self, *};
-use crate::format::Order;
-use crate::io::{Matrix, OutputFile, Source};
+use crate::format::Format::*;
+use crate::format::{Format, Order};
+use crate::io::{OutputFile, Source, Span};
+use crate::tensor::Matrix;
 
 const EARLIER: &[u8] = b"an earlier output";
 
@@ -50,8 +51,8 @@ impl Job {
             // An odd offset, since nothing promises that a tensor is aligned.
             fs::write(&path, [&[0], &bytes[..]].concat()).unwrap();
             let source = Arc::new(Source::open(&path).unwrap());
-            let matrix =
-                Matrix { source, offset: 1, format: from, rows, columns, order: Order::RowMajor };
+            let span = Span { range: 1..source.len(), source };
+            let matrix = Matrix::stored(span, from, rows, columns);
             let destination = Destination { file: 0, offset: expected.len() as u64 };
             let importance = weighted.then(|| Arc::from(awkward_importance(seed, columns)));
             let chunk = Chunk {

@@ -191,7 +191,7 @@ impl<'a> Run<'a> {
 
     fn report(&self, piece: &Piece) -> Result<()> {
         // There is no point in encoding the rest of an input that has changed.
-        piece.task.matrix.source.check()?;
+        piece.task.matrix.source().check()?;
         let bytes = if self.is_late { 0 } else { piece.source_bytes() as u64 };
         self.meter.advance(Stage::Encoding, bytes)
     }

@@ -89,7 +89,7 @@ impl<'a> Run<'a> {
 
     fn work_on_gpu(&self, station: &Station<'a>, shared: &SharedQueue) -> Result<()> {
         let (device, is_alone) = (station.device, self.crew.gpus.role == Role::Alone);
-        let mut encoder = PieceEncoder::new(TileReader::for_gpu(self.crew.cpu), self.files);
+        let mut encoder = PieceEncoder::new(TileReader::new(self.crew.cpu), self.files);
         let mut in_hand = None;
         let mut work = || {
             while device.failure().is_none() && !self.is_over(shared) {

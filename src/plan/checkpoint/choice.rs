@@ -171,10 +171,8 @@ fn pick_by_error(choice: &mut Choice, layout: Layout, effort: Effort) -> Result<
         .chain(floats.filter(|it| tensor.shape[1].is_multiple_of(row_unit(*it))))
         .collect();
 
-    let matrix =
-        tensor.data.matrix(integers.format.precision.format(), tensor.shape[0], tensor.shape[1]);
-    let sample = sample_rows(&matrix)
-        .map_err(|bad_weight| bad_weight.in_tensor(&tensor.name, &tensor.data.source))?;
+    let Some(matrix) = tensor.matrix() else { return Ok(()) };
+    let sample = sample_rows(&tensor.name, &matrix)?;
     let trial = Trial {
         prefers_high_effort: effort == Effort::High,
         ..Trial::new(&sample, matrix.columns)

@@ -9,9 +9,10 @@ use crate::engine::{Destination, Encoding, RowScales, Task};
 use crate::error::Result;
 use crate::examine::{absmax, has_tensor_scale, tensor_scale};
 use crate::format::{Code, Field, Format, Order, Packing, Plane, Precision, Rtn};
-use crate::io::{Matrix, Span};
+use crate::io::Span;
 use crate::plan::PlannedTensor;
 use crate::scheme::Scheme;
+use crate::tensor::Matrix;
 
 pub struct Stored {
     pub tensor: Tensor,
@@ -97,9 +98,7 @@ impl Stored {
     /// The largest magnitude, if a scale depends on it.
     pub fn absmax(&self, matrix: Option<&Matrix>) -> Result<f32> {
         let needs_it = self.format.is_some_and(has_tensor_scale);
-        let found = matrix.filter(|_| needs_it).map_or(Ok(0.0), absmax);
-        found
-            .map_err(|bad_weight| bad_weight.in_tensor(&self.tensor.name, &self.tensor.data.source))
+        matrix.filter(|_| needs_it).map_or(Ok(0.0), |matrix| absmax(&self.tensor.name, matrix))
     }
 
     /// `matrix` has the values to store, and `absmax` is the largest that its scale has to hold.
@@ -123,8 +122,7 @@ impl Stored {
         }
         if let Some((format, mut matrix)) = self.format.zip(matrix) {
             if matches!(format.code, Code::Level(_)) && !Format::Rtn(format).fits(matrix.columns) {
-                (matrix.rows, matrix.columns) =
-                    (matrix.weights() / format.group_len(), format.group_len());
+                matrix = matrix.recut(format.group_len());
             }
             let row_scales =
                 scale.map_or(RowScales::None, |scale| RowScales::Given(Arc::new([scale])));
@@ -141,12 +139,7 @@ impl Stored {
             *dtype != part.dtype || name.ends_with("weight") || name.ends_with("_proj.bias");
         match matrix.zip(part.dtype.precision()).filter(|_| is_cast) {
             Some((matrix, to)) => {
-                let values = Matrix::flat(
-                    matrix.source.clone(),
-                    matrix.offset,
-                    matrix.format,
-                    matrix.weights(),
-                );
+                let values = matrix.clone().recut(1);
                 Task::new(
                     name.clone(),
                     values,

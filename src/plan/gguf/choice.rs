@@ -6,7 +6,6 @@ use super::recipe::Decision;
 use crate::container::gguf::{Tensor, TensorHeader};
 use crate::engine::{Destination, Encoding, Task};
 use crate::error::{Error, Result};
-use crate::io::Matrix;
 use crate::plan::PlannedTensor;
 
 pub struct Choice<'a> {
@@ -20,7 +19,7 @@ pub struct Choice<'a> {
 
 impl Choice<'_> {
     pub fn is_conversion(&self) -> bool {
-        self.decision.format != self.tensor.format
+        self.decision.format != self.tensor.format()
     }
 
     /// The entry, if the format has a use for it.
@@ -29,7 +28,7 @@ impl Choice<'_> {
     }
 
     pub fn requantizes(&self) -> bool {
-        self.is_conversion() && self.tensor.format.is_quantized()
+        self.is_conversion() && self.tensor.format().is_quantized()
     }
 
     /// Its format would ruin it without an imatrix entry, and it has none.
@@ -45,7 +44,7 @@ impl Choice<'_> {
         allows_requantizing: bool,
         ignores_overrides: bool,
     ) -> Result<()> {
-        let (name, from, to) = (self.tensor.name(), self.tensor.format, self.decision.format);
+        let (name, from, to) = (self.tensor.name(), self.tensor.format(), self.decision.format);
         let problem = if self.requantizes() && !allows_requantizing {
             format!(
                 "tensor '{name}' is already {from}; start from an F32, F16 or BF16 model, or pass --allow-requantize"
@@ -68,7 +67,7 @@ impl Choice<'_> {
         } else {
             return Ok(());
         };
-        Err(Error::input(self.tensor.file.path(), problem).in_tensor(&name))
+        Err(Error::input(self.tensor.path(), problem).in_tensor(&name))
     }
 
     pub fn header(&self) -> TensorHeader<'_> {
@@ -81,27 +80,23 @@ impl Choice<'_> {
 
     /// One task, or with an imatrix one for each expert's matrix.
     pub fn tasks(&self, destination: Destination) -> Vec<Task> {
-        let (tensor, from, to) = (self.tensor, self.tensor.format, self.decision.format);
-        let columns = tensor.shape[0];
-        let weights = if self.importance().is_some() {
-            columns * tensor.dimension(1)
-        } else {
-            tensor.weights()
-        };
+        let (tensor, to) = (self.tensor, self.decision.format);
+        // A float is rounded once, from the source's own values.
+        let matrix = if to.is_float() { tensor.matrix.uncast() } else { &tensor.matrix };
+        let columns = matrix.columns;
+        let rows = if self.importance().is_some() { tensor.dimension(1) } else { matrix.rows };
+        // A cast needs no rows, but with them it can share its reading with other outputs.
+        let keeps_rows = (to.is_float() && (32..=1 << 16).contains(&columns))
+            || (self.is_conversion() && to.is_quantized());
         let task = |index: usize| {
-            let offset = tensor.offset + from.bytes_for(index * weights);
-            let mut matrix = Matrix::flat(tensor.file.clone(), offset, from, weights);
-            // A cast needs no rows, but with them it can share its reading with other outputs.
-            let has_handy_rows = to.is_float() && (32..=1 << 16).contains(&columns);
-            if has_handy_rows || (self.is_conversion() && to.is_quantized()) {
-                (matrix.rows, matrix.columns) = (weights / columns, columns);
-            }
+            let part = matrix.slice(index * rows..(index + 1) * rows);
+            let part = if keeps_rows { part } else { part.recut(matrix.format.layout().block_len) };
             let importance =
                 self.importance().map(|all| all[index * columns % all.len()..][..columns].into());
-            let destination = destination.after(to.bytes_for(index * weights));
-            Task::new(tensor.name().into(), matrix, Encoding::blocks(to, importance, destination))
+            let destination = destination.after(to.bytes_for(index * rows * columns));
+            Task::new(tensor.name().into(), part, Encoding::blocks(to, importance, destination))
         };
-        (0..tensor.weights().checked_div(weights).unwrap_or(0)).map(task).collect()
+        (0..tensor.weights().checked_div(rows * columns).unwrap_or(0)).map(task).collect()
     }
 
     pub fn bytes(&self) -> u64 {
@@ -113,7 +108,7 @@ impl Choice<'_> {
         PlannedTensor {
             name: self.tensor.name().into(),
             shape: self.shape.into(),
-            from: self.tensor.format.to_string(),
+            from: self.tensor.format().to_string(),
             to: format.to_string(),
             quantized: format.is_quantized(),
             bytes: self.bytes(),

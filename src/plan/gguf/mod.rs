@@ -144,7 +144,7 @@ fn own_file_type(model: &Gguf) -> u32 {
     tensors.sort_by_cached_key(|tensor| sort_key(tensor));
     let mut counts = HashMap::<_, usize>::new();
     let running_counts = tensors.iter().map(|it| {
-        (*counts.entry(it.format).and_modify(|count| *count += 1).or_default(), it.format)
+        (*counts.entry(it.format()).and_modify(|count| *count += 1).or_default(), it.format())
     });
     let commonest = running_counts.min_by_key(|(count, _)| Reverse(*count));
     let guess = commonest.and_then(|(_, format)| FileType::from_name(&format.to_string()).ok());
@@ -188,7 +188,7 @@ fn needs_imatrix(file_type: FileType, Choice { tensor, decision, .. }: &Choice) 
     let problem = format!(
         "{needer} needs an imatrix; make one with `requant calibrate MODEL TEXT -o imatrix.gguf` and add --imatrix imatrix.gguf, or do both at once with --calibration TEXT"
     );
-    Error::input(tensor.file.path(), problem).in_tensor(&name)
+    Error::input(tensor.path(), problem).in_tensor(&name)
 }
 
 /// A few names of the tensors that pass a test, if any do.

@@ -1,13 +1,11 @@
 //! How large a mix turns out, which depends on the model. Llama 3 8B is the usual yardstick.
 
-use std::sync::Arc;
-
 use super::file_type::FileType;
 use super::recipe::Recipe;
 use super::sort_key;
 use crate::container::gguf::{Metadata, Tensor, Value};
 use crate::format::Format;
-use crate::io::Source;
+use crate::io::Span;
 use crate::plan::Options;
 
 const BLOCKS: u32 = 32;
@@ -47,14 +45,9 @@ fn matrices() -> Vec<Tensor> {
     let blocks = (0..BLOCKS)
         .flat_map(|block| of_block.map(|(name, shape)| (format!("blk.{block}.{name}"), shape)));
     let ends = ["token_embd", "output"].map(|name| (name.to_string(), [WIDTH, VOCABULARY]));
-    let file = Arc::new(Source::owned("".as_ref(), Vec::new()));
-    let tensor = |(name, shape): (String, [usize; 2])| Tensor {
-        raw_name: format!("{name}.weight").into(),
-        shape: shape.into(),
-        format: Format::BF16,
-        file: file.clone(),
-        shard: 0,
-        offset: 0,
+    let tensor = |(name, shape): (String, [usize; 2])| {
+        let no_data = Span::owned(Vec::new());
+        Tensor::stored(format!("{name}.weight").into(), shape.into(), Format::BF16, no_data)
     };
     let mut tensors: Vec<_> = blocks.chain(ends).map(tensor).collect();
     tensors.sort_by_cached_key(sort_key);

@@ -28,7 +28,8 @@ pub fn codes_can_saturate(Span { source, range }: &Span) -> bool {
     const STEP: usize = 1 << 20;
     let is_large = |byte: &u8| !SAFE_CODES.contains(&byte.cast_signed().into());
     range.clone().step_by(STEP).any(|start| {
-        source.visit(start..range.end.min(start + STEP), |bytes| bytes.iter().any(is_large))
+        let part = Span { source: source.clone(), range: start..range.end.min(start + STEP) };
+        part.visit(|bytes| bytes.iter().any(is_large))
     })
 }
 

@@ -9,8 +9,8 @@ use crate::container::onnx::scope::Weight;
 use crate::container::onnx::{Data, DataType, Tensor};
 use crate::engine::{Destination, Encoding, RowScales, Task};
 use crate::format::{Code, Field, Format, Minifloat, NBits, Order, Packing, Plane, RowScale, Rtn};
-use crate::io::Matrix;
 use crate::plan::PlannedTensor;
+use crate::tensor::Matrix;
 
 /// A weight as a matrix whose rows are the direction in which scales are shared.
 #[derive(Clone, Copy)]
@@ -233,9 +233,10 @@ impl Store {
         } = draft;
         let format =
             tensor.data_type.format().ok_or(Fault::of_tensor(name, "has no readable type"))?;
-        let span = tensor.raw()?;
-        let matrix =
-            Matrix { source: span.source, offset: span.range.start, format, rows, columns, order };
+        let matrix = match order {
+            Order::RowMajor => Matrix::stored(tensor.raw()?, format, rows, columns),
+            Order::ColumnMajor => Matrix::stored(tensor.raw()?, format, columns, rows).transposed(),
+        };
         self.tasks.push(Task::new(name.into(), matrix, Encoding::new(to, row_scales, planes)));
         let planned = PlannedTensor {
             name: name.into(),

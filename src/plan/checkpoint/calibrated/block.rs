@@ -14,6 +14,7 @@ use crate::io::hash_of;
 use crate::plan::checkpoint::stored::{Content, Stored};
 use crate::plan::schedule::Step;
 use crate::scheme::{Data, Method};
+use crate::tensor::Matrix;
 
 #[derive(Default)]
 pub struct Block {
@@ -78,7 +79,7 @@ impl Block {
             return Ok(&mut []);
         };
         if !folded.values.contains_key(name) {
-            folded.values.insert(name.into(), matrix.values(name)?);
+            folded.values.insert(name.into(), matrix.read_all(name)?);
         }
         Ok(folded.values.entry(name.into()).or_default())
     }
@@ -133,7 +134,7 @@ impl Block {
         let scales = folded.input_scales.remove(name).unwrap_or_else(|| vec![1.0; columns]);
         let measured = self.measure(stored, statistics, &scales, folded)?;
         let matrix = original.map(|it| {
-            folded.values.remove(name).map_or(it.clone(), |values| it.holding(&values, columns))
+            folded.values.remove(name).map_or(it.clone(), |values| it.with_values(&values))
         });
 
         let mut tasks = stored.tasks(matrix.clone(), stored.absmax(matrix.as_ref())?);
@@ -194,6 +195,8 @@ impl Block {
         }
         let bias = self.values(&bias_of(name), folded)?.to_vec();
         activations::with_offsets(&ranges, self.values(name, folded)?, scales.len(), &bias, format)
-            .map_err(|bad_weight| bad_weight.in_tensor(name, &stored.tensor.data.source))
+            .map_err(|bad_weight| {
+                Matrix::of_bytes(stored.tensor.data.clone()).blame(name, bad_weight)
+            })
     }
 }

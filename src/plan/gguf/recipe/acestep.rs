@@ -40,7 +40,7 @@ impl Mix {
         let is_kept_kind = self.is_vae
             || (self.is_text_encoder && name.contains("embed_tokens"))
             || KEPT_PARTS.iter().any(|part| name.contains(part));
-        match (tensor.trimmed_shape().len(), tensor.format) {
+        match (tensor.trimmed_shape().len(), tensor.format()) {
             (1, F16 | BF16) => Some((F32, "one dimension, widened")),
             (1, format) => Some((format, "one dimension")),
             (_, format) => is_kept_kind.then_some((format, "a kind that acestep.cpp keeps")),

@@ -32,7 +32,7 @@ impl Flags {
     pub fn choose(&self, tensor: &Tensor) -> Option<(Format, String)> {
         let name = tensor.name();
         let by_role = match Role::of(&name) {
-            Role::Output if self.leaves_output => Some((tensor.format, "--leave-output-tensor")),
+            Role::Output if self.leaves_output => Some((tensor.format(), "--leave-output-tensor")),
             Role::Output => self.output.zip(Some("--output-tensor-type")),
             Role::Embedding => self.embedding.zip(Some("--token-embedding-type")),
             _ => None,
@@ -42,7 +42,7 @@ impl Flags {
         }
         let (pattern, format) =
             self.overrides.iter().find(|it| !self.ignores_overrides && it.0.matches(&name))?;
-        Some((format.unwrap_or(tensor.format), format!("--tensor-type {pattern}")))
+        Some((format.unwrap_or(tensor.format()), format!("--tensor-type {pattern}")))
     }
 
     pub fn warnings(&self) -> Vec<String> {

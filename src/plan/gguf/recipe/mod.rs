@@ -166,7 +166,7 @@ impl Recipe {
             None => self.choose(tensor),
         };
         let decision = self.fit(tensor, format, reason);
-        if decision.format != tensor.format && self.spared(tensor, decision.format).is_some() {
+        if decision.format != tensor.format() && self.spared(tensor, decision.format).is_some() {
             self.forced.push(tensor.name().into());
         }
         decision
@@ -181,8 +181,8 @@ impl Recipe {
         let narrower = Some(llama_cpp::narrower(format)).filter(|it| it.fits(columns));
         let fallback = match self.mix {
             Mix::LlamaCpp(_) => narrower.unwrap_or(Format::F16),
-            Mix::AceStep(_) => tensor.format,
-            Mix::Generic(_) => narrower.unwrap_or(tensor.format),
+            Mix::AceStep(_) => tensor.format(),
+            Mix::Generic(_) => narrower.unwrap_or(tensor.format()),
         };
         Decision {
             format: fallback,
@@ -194,19 +194,19 @@ impl Recipe {
 
     /// The format of a tensor that no flag or rule may change.
     fn kept(&self, tensor: &Tensor) -> Option<(Format, &'static str)> {
-        let as_it_is = |reason| (tensor.format, reason);
+        let as_it_is = |reason| (tensor.format(), reason);
         if self.file_type == FileType::COPY {
             return Some(as_it_is("COPY"));
         }
         let by_base = match &self.mix {
             Mix::LlamaCpp(_) => kept::reason_to_keep(&self.architecture, tensor).map(as_it_is),
-            Mix::AceStep(_) if tensor.format.is_quantized() && !self.allows_requantizing => {
+            Mix::AceStep(_) if tensor.format().is_quantized() && !self.allows_requantizing => {
                 Some(as_it_is("already quantized"))
             }
             Mix::AceStep(mix) => mix.kept(tensor),
             Mix::Generic(_) => generic::reason_to_keep(tensor).map(as_it_is),
         };
-        by_base.or((!tensor.format.holds_weights()).then(|| as_it_is("not F32, F16 or BF16")))
+        by_base.or((!tensor.format().holds_weights()).then(|| as_it_is("not F32, F16 or BF16")))
     }
 
     /// Why the base would not give a tensor this format, though a flag or a rule may.
@@ -227,12 +227,12 @@ impl Recipe {
             Mix::Generic(_) => None,
         };
         let base = self.file_type.base();
-        let spared = self.spared(tensor, base).map(|reason| (tensor.format, reason));
+        let spared = self.spared(tensor, base).map(|reason| (tensor.format(), reason));
         let (format, reason) =
             spared.or(mixed.filter(|it| it.0 != base)).unwrap_or((base, BASE_TYPE));
         let by_rule = self.file.choose(&tensor.name(), &tensor.shape);
         by_rule.map_or((format, reason.into()), |(format, rule)| {
-            (format.unwrap_or(tensor.format), rule)
+            (format.unwrap_or(tensor.format()), rule)
         })
     }
 

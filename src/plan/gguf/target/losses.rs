@@ -37,16 +37,15 @@ pub fn measure(choices: &[Choice], on_progress: OnProgress) -> Result<Vec<Vec<(F
             let lacks_entry = FileType::AUTO.needs_importance_for(format) && choice.entry.is_none();
             format.fits(tensor.shape[0]) && !lacks_entry
         });
-        let sample = sample_rows(&tensor.matrix())
-            .map_err(|bad_weight| bad_weight.in_tensor(&tensor.name(), &tensor.file))?;
+        let sample = sample_rows(&tensor.name(), &tensor.matrix)?;
         let importance = choice.entry.map(|entry| mean_over_experts(entry, tensor.shape[0]));
         let trial =
             Trial { importance: importance.as_deref(), ..Trial::new(&sample, tensor.shape[0]) };
         let factor = sensitivity(Role::of(&tensor.name()), is_tied) / kind_counts[&kind(choice)];
         let losses = formats.map(|format| (format, factor * trial.error(format)));
-        Ok(losses.chain([(tensor.format, 0.0)]).collect())
+        Ok(losses.chain([(tensor.format(), 0.0)]).collect())
     };
-    let bytes = |choice: &Choice| choice.tensor.data().len() as u64;
+    let bytes = |choice: &Choice| choice.tensor.matrix.bytes() as u64;
     let meter = Meter::new(on_progress, choices.iter().map(bytes).sum());
     let reported =
         |choice| meter.advance(Stage::TryingFormats, bytes(choice)).and(of_tensor(choice));

@@ -1,10 +1,13 @@
 //! Decodes a matrix whose codes, scales and zero points are separate tensors.
 
-use super::weight::{Tile, Values};
+use std::hash::{Hash, Hasher};
+
+use super::Tile;
 use crate::format::Precision;
 use crate::io::Span;
 
 /// weight = (code − zero point) · scale
+#[derive(PartialEq)]
 pub struct Coded {
     pub size: [usize; 2],
     pub codes: Field,
@@ -15,11 +18,15 @@ pub struct Coded {
     pub precision: Precision,
 }
 
-pub type Step = fn(f32, f32) -> f32;
-
-pub const TIMES: Step = |value, factor| value * factor;
+#[derive(Clone, Copy, PartialEq)]
+pub enum Step {
+    Multiply,
+    Divide,
+    Add,
+}
 
 /// A number for each weight, where neighbours may share one.
+#[derive(PartialEq)]
 pub struct Field {
     pub bytes: Span,
     pub element: Element,
@@ -33,7 +40,7 @@ pub struct Field {
     pub interleaved_rows: usize,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub enum Element {
     Float(Precision),
     /// An index into 2ⁿ levels, in a stream of bits that starts with the low ones.
@@ -123,22 +130,27 @@ impl Field {
 
 impl Coded {
     pub fn new(size: [usize; 2], codes: Field, scales: Field, precision: Precision) -> Self {
-        Self { size, codes, zero_points: None, scale: vec![(TIMES, scales)], precision }
+        Self { size, codes, zero_points: None, scale: vec![(Step::Multiply, scales)], precision }
     }
 
-    /// None if a tensor is too short for the shape that the model claims.
-    pub fn checked(self) -> Option<Values> {
-        let scales = self.scale.iter().map(|(_, field)| field);
-        let is_whole = scales
-            .chain([&self.codes])
-            .chain(&self.zero_points)
-            .all(|field| field.covers(self.size) == Some(true));
-        is_whole.then(|| Values::Coded(self.into()))
+    /// Whether every tensor is long enough for the shape that the model claims.
+    pub(super) fn is_whole(&self) -> bool {
+        self.fields().all(|field| field.covers(self.size) == Some(true))
     }
 
-    pub fn read(&self, tile: &Tile, values: &mut [f32]) {
+    fn fields(&self) -> impl Iterator<Item = &Field> {
+        self.scale.iter().map(|(_, field)| field).chain([&self.codes]).chain(&self.zero_points)
+    }
+
+    pub(super) fn read(&self, tile: &Tile, values: &mut [f32]) {
         let mut scales = vec![1.0; values.len()];
-        self.scale.iter().for_each(|(step, field)| field.apply(step, tile, &mut scales));
+        for (step, field) in &self.scale {
+            match step {
+                Step::Multiply => field.apply(|scale, it| scale * it, tile, &mut scales),
+                Step::Divide => field.apply(|scale, it| scale / it, tile, &mut scales),
+                Step::Add => field.apply(|scale, it| scale + it, tile, &mut scales),
+            }
+        }
         self.codes.apply(|_, code| code, tile, values);
         self.zero_points
             .iter()
@@ -146,5 +158,12 @@ impl Coded {
         for (value, scale) in values.iter_mut().zip(scales) {
             *value = self.precision.round(*value * scale);
         }
+    }
+}
+
+/// The tensors say how they are coded, so their places tell one matrix from another.
+impl Hash for Coded {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.fields().for_each(|field| field.bytes.hash(state));
     }
 }

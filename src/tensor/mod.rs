@@ -1,0 +1,198 @@
+//! Lazy views of matrices. A view says where its values come from, and holds none of them: a
+//! [`Reader`] makes them a tile at a time, unless the mapped bytes of a file will do as they are.
+
+mod coded;
+mod reader;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::backend::chunk::BadWeight;
+use crate::backend::cpu::Cpu;
+use crate::error::{Error, Result};
+use crate::format::{Format, Order};
+use crate::io::{Source, Span};
+pub use coded::{Coded, Element, Field, Step};
+pub use reader::Reader;
+
+/// Equal matrices are the same view of the same open file. The hash also holds between runs.
+#[derive(Clone, PartialEq, Hash)]
+pub struct Matrix {
+    pub rows: usize,
+    pub columns: usize,
+    pub format: Format,
+    view: View,
+}
+
+#[derive(Clone, PartialEq, Hash)]
+enum View {
+    /// Floats or interleaved blocks, row after row.
+    Stored(Span),
+    /// Codes, scales and zero points in tensors of their own.
+    Coded(Arc<Coded>),
+    /// The values of another matrix, rounded to a float format.
+    Cast(Arc<Matrix>),
+    Transposed(Arc<Matrix>),
+    /// Row r is row `order[r]` of another matrix.
+    Reordered {
+        of: Arc<Matrix>,
+        order: Arc<[usize]>,
+    },
+}
+
+/// A rectangle of a matrix. Its columns are whole blocks of the matrix's format.
+#[derive(Clone)]
+pub struct Tile {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl Matrix {
+    /// `span` holds just these rows.
+    pub fn stored(span: Span, format: Format, rows: usize, columns: usize) -> Self {
+        Self { rows, columns, format, view: View::Stored(span) }
+    }
+
+    /// Bytes, whatever they mean.
+    pub fn of_bytes(span: Span) -> Self {
+        let len = span.range.len();
+        Self::stored(span, Format::U8, len, 1)
+    }
+
+    /// None if one of its tensors is too short for the shape that the model claims.
+    pub fn coded(coded: Coded) -> Option<Self> {
+        let [rows, columns] = coded.size;
+        let view = coded.is_whole().then(|| View::Coded(coded.into()))?;
+        Some(Self { rows, columns, format: Format::F32, view })
+    }
+
+    /// Floats in memory that take this matrix's place, also in messages.
+    pub fn with_values(&self, values: &[f32]) -> Self {
+        let source = Source::owned(self.source().path(), bytemuck::cast_slice(values).into());
+        Self::stored(Span::whole(source), Format::F32, self.rows, self.columns)
+    }
+
+    /// `to` is a float format.
+    pub fn cast(self, to: Format) -> Self {
+        if to == self.format {
+            return self;
+        }
+        Self { rows: self.rows, columns: self.columns, format: to, view: View::Cast(self.into()) }
+    }
+
+    /// The values from before a [cast](Self::cast).
+    pub fn uncast(&self) -> &Self {
+        if let View::Cast(source) = &self.view { source } else { self }
+    }
+
+    pub fn transposed(self) -> Self {
+        let (rows, columns, format) = (self.columns, self.rows, self.float_format());
+        Self { rows, columns, format, view: View::Transposed(self.cast(format).into()) }
+    }
+
+    /// Row r of the result is row `order[r]` of this matrix.
+    pub fn reordered(self, order: Arc<[usize]>) -> Self {
+        let (rows, columns, format) = (order.len(), self.columns, self.format);
+        Self { rows, columns, format, view: View::Reordered { of: self.into(), order } }
+    }
+
+    pub fn slice(&self, rows: Range<usize>) -> Self {
+        match self.mapped(rows.clone()) {
+            Some(span) => Self::stored(span, self.format, rows.len(), self.columns),
+            None if rows.len() == self.rows => self.clone(),
+            None => self.clone().reordered(rows.collect()),
+        }
+    }
+
+    /// The same values in rows of another length, for a task to which rows mean nothing. Only a
+    /// stored matrix can be cut anew; any other keeps its rows.
+    pub fn recut(self, columns: usize) -> Self {
+        match self.view {
+            View::Stored(_) => Self { rows: self.weights() / columns, columns, ..self },
+            _ => self,
+        }
+    }
+
+    pub fn weights(&self) -> usize {
+        self.rows * self.columns
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.format.bytes_for(self.weights())
+    }
+
+    pub fn is_coded(&self) -> bool {
+        matches!(self.view, View::Coded(_))
+    }
+
+    /// The format in which a kernel gets its values. Kernels read only floats.
+    pub fn float_format(&self) -> Format {
+        if self.format.is_float() { self.format } else { Format::F32 }
+    }
+
+    /// Whether its rows or its columns are contiguous in the file.
+    pub fn order(&self) -> Order {
+        match &self.view {
+            View::Stored(_) | View::Coded(_) => Order::RowMajor,
+            View::Cast(of) | View::Reordered { of, .. } => of.order(),
+            View::Transposed(of) if of.order() == Order::RowMajor => Order::ColumnMajor,
+            View::Transposed(_) => Order::RowMajor,
+        }
+    }
+
+    /// The bytes of these rows, if a file holds them as they are.
+    pub fn mapped(&self, rows: Range<usize>) -> Option<Span> {
+        let View::Stored(Span { source, range }) = &self.view else { return None };
+        let at = |row: usize| range.start + self.format.bytes_for(row * self.columns);
+        Some(Span { source: source.clone(), range: at(rows.start)..at(rows.end) })
+    }
+
+    /// The stretch of a file that its values, or its codes, are read from.
+    pub fn origin(&self) -> &Span {
+        match &self.view {
+            View::Stored(span) => span,
+            View::Coded(coded) => &coded.codes.bytes,
+            View::Cast(of) | View::Transposed(of) | View::Reordered { of, .. } => of.origin(),
+        }
+    }
+
+    pub fn source(&self) -> &Source {
+        &self.origin().source
+    }
+
+    /// The error for a bad weight in this matrix, which is called `name`.
+    pub fn blame(&self, name: &str, bad_weight: BadWeight) -> Error {
+        Error::input(self.source().path(), format!("tensor '{name}' {bad_weight}")).in_tensor(name)
+    }
+
+    /// Decodes a tile, row by row.
+    pub fn read(&self, tile: &Tile) -> Result<Vec<f32>, BadWeight> {
+        let mut values = vec![0f32; tile.weights()];
+        let output = bytemuck::cast_slice_mut(&mut values);
+        Reader::new(Cpu::detect()).read(self, tile, Format::F32, output)?;
+        let is_finite = values.iter().fold(true, |so_far, value| so_far & value.is_finite());
+        if is_finite { Ok(values) } else { Err(BadWeight::NotFinite) }
+    }
+
+    /// Decodes whole rows of the matrix, which is called `name`.
+    pub fn read_rows(&self, name: &str, rows: Range<usize>) -> Result<Vec<f32>> {
+        let values = self.read(&Tile { rows, columns: 0..self.columns });
+        values.map_err(|bad_weight| self.blame(name, bad_weight))
+    }
+
+    pub fn read_all(&self, name: &str) -> Result<Vec<f32>> {
+        self.read_rows(name, 0..self.rows)
+    }
+}
+
+impl Tile {
+    pub fn weights(&self) -> usize {
+        self.rows.len() * self.columns.len()
+    }
+
+    pub fn transposed(&self) -> Self {
+        Self { rows: self.columns.clone(), columns: self.rows.clone() }
+    }
+}

@@ -1,0 +1,67 @@
+//! Any stack of views, read in any tile, gives what index arithmetic gives.
+
+use half::{bf16, f16};
+
+use super::{Matrix, Tile};
+use crate::format::Format;
+use crate::io::Span;
+
+type Rows = Vec<Vec<f32>>;
+
+fn round(format: Format, value: f32) -> f32 {
+    match format {
+        Format::F16 => f16::from_f32(value).into(),
+        Format::BF16 => bf16::from_f32(value).into(),
+        _ => value,
+    }
+}
+
+fn rows_from(rows: usize, columns: usize, mut value: impl FnMut(usize, usize) -> f32) -> Rows {
+    (0..rows).map(|row| (0..columns).map(|column| value(row, column)).collect()).collect()
+}
+
+fn add_view(random: &mut fastrand::Rng, matrix: Matrix, values: &Rows) -> (Matrix, Rows) {
+    let (rows, columns) = (matrix.rows, matrix.columns);
+    match random.u8(..4) {
+        0 => (matrix.transposed(), rows_from(columns, rows, |row, column| values[column][row])),
+        1 => {
+            let to = random.choice([Format::F32, Format::F16, Format::BF16]).unwrap();
+            (
+                matrix.cast(to),
+                rows_from(rows, columns, |row, column| round(to, values[row][column])),
+            )
+        }
+        2 => {
+            let order: Vec<_> = (0..random.usize(1..80)).map(|_| random.usize(..rows)).collect();
+            let reordered = order.iter().map(|&row| values[row].clone()).collect();
+            (matrix.reordered(order.into()), reordered)
+        }
+        _ => {
+            let first = random.usize(..rows);
+            (matrix.slice(first..rows), values[first..].into())
+        }
+    }
+}
+
+#[test]
+fn a_tile_of_any_stack_of_views_has_the_values_of_its_definition() {
+    let mut random = fastrand::Rng::with_seed(0);
+    for _ in 0..400 {
+        let format = random.choice([Format::F32, Format::F16, Format::BF16]).unwrap();
+        let (rows, columns) = (random.usize(1..80), random.usize(1..80));
+        let mut values = rows_from(rows, columns, |_, _| round(format, random.f32() - 0.5));
+        let bytes = Span::owned(format.to_bytes(&values.concat()));
+        let mut matrix = Matrix::stored(bytes, format, rows, columns);
+        for _ in 0..random.u8(..5) {
+            (matrix, values) = add_view(&mut random, matrix, &values);
+        }
+
+        let [rows, columns] = [matrix.rows, matrix.columns].map(|len| {
+            let start = random.usize(..len);
+            start..random.usize(start + 1..=len)
+        });
+        let expected: Vec<_> =
+            values[rows.clone()].iter().flat_map(|row| &row[columns.clone()]).copied().collect();
+        assert_eq!(matrix.read(&Tile { rows, columns }).unwrap(), expected);
+    }
+}
