@@ -21,7 +21,6 @@
 compile_error!("requant maps little-endian files of many gigabytes, and needs a machine to match");
 
 mod backend;
-mod calibrate;
 mod container;
 mod engine;
 mod error;
@@ -29,8 +28,10 @@ mod examine;
 mod format;
 mod io;
 mod method;
+mod model;
 mod plan;
 mod probe;
+mod runtime;
 mod scheme;
 mod slice;
 mod tensor;

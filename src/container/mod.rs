@@ -33,6 +33,11 @@ impl Fault {
         Self { problem, tensor: Some(tensor.into()) }
     }
 
+    /// Puts the problem into a longer sentence.
+    pub fn within(self, sentence: impl FnOnce(Problem) -> Problem) -> Self {
+        Self { problem: sentence(self.problem), ..self }
+    }
+
     pub fn in_file(self, path: &Path) -> Error {
         Error::Input { path: path.into(), problem: self.problem, tensor: self.tensor }
     }

@@ -28,7 +28,7 @@ pub use progress::{Meter, OnProgress, Progress, Stage};
 pub use settings::{Backend, Hardware, Outcome, cores};
 pub use work::{Destination, Encoding, Later, RowScales, Task, Work};
 use workers::Crew;
-pub use workers::{GPU_SLOTS, Run};
+pub use workers::Run;
 
 /// Enough that mapping, releasing and writing a piece cost few system calls.
 const PIECE_WEIGHTS: usize = 1 << 21;

@@ -5,7 +5,7 @@ use faer::linalg::cholesky::ldlt::factor::{cholesky_in_place, cholesky_in_place_
 use faer::{MatMut, Par};
 use rayon::prelude::*;
 
-use crate::backend::gptq::GptqFactors;
+use crate::backend::gptq::{GptqFactors, PANEL};
 
 /// GPTQ's `percdamp`.
 const DAMPING: f32 = 0.01;
@@ -28,6 +28,13 @@ pub fn factor(mut hessian: Vec<f32>, tokens: usize) -> Option<GptqFactors> {
     cholesky_in_place(matrix, Default::default(), threads, stack, Default::default()).ok()?;
     hessian.reverse();
     GptqFactors::new(hessian)
+}
+
+/// A Hessian is factored where it lies. Beside it are the factors of its panels, faer's workspace,
+/// and a panel for each thread, which covers that thread's rows of errors later.
+pub fn hessian_bytes(columns: usize, threads: usize) -> u64 {
+    let beside = (2 + threads.min(columns.div_ceil(PANEL))) * PANEL;
+    (4 * columns as u64).saturating_mul((columns + beside) as u64)
 }
 
 /// For K columns, `H[k,k] += 0.01 · mean(diag H) + 0.25 · K / tokens · H[k,k]`, after H has been

@@ -4,27 +4,33 @@ use std::path::Path;
 
 use super::schedule::Step;
 use super::{Output, Part, PlannedTensor};
-use crate::calibrate::{Linear, Statistics, Text, imatrix_name};
 use crate::container::gguf::{Imatrix, Metadata, TensorHeader, Value, lay_out};
 use crate::engine::{Destination, Task, Work};
 use crate::format::Format;
 use crate::io::{Kind, OutputFile, Span};
+use crate::method::Statistics;
+use crate::model::Module;
+use crate::runtime::Text;
 
 const ALIGNMENT: usize = 32;
 const IMATRIX: Kind =
     Kind { name: "an imatrix", is_text: false, recognizes: |path| Imatrix::open(path).is_ok() };
 
-pub fn plan(Text { path: text, network, tokens }: &Text, path: &Path) -> Part {
+pub fn plan(Text { path: text, model, tokens }: &Text, path: &Path) -> Part {
     let mut metadata = Metadata::default();
     metadata.set("general.type", Value::string(b"imatrix"));
     metadata.set("imatrix.datasets", Value::strings(text.as_os_str().as_encoded_bytes()));
-    metadata.set("imatrix.chunk_count", Value::u32(tokens.chunks() as u32));
-    metadata.set("imatrix.chunk_size", Value::u32(tokens.chunk_len as u32));
+    metadata.set("imatrix.chunk_count", Value::u32(tokens.sequences() as u32));
+    metadata.set("imatrix.chunk_size", Value::u32(tokens.sequence_len as u32));
 
-    let mut layers: Vec<_> =
-        network.layers().filter_map(|it| Some((imatrix_name(&it.name)?, it))).collect();
+    let mut layers: Vec<_> = model
+        .groups()
+        .flatten()
+        .filter(|it| it.layer.is_some())
+        .map(|it| (it.gguf_name() + ".weight", it))
+        .collect();
     layers.sort_by(|a, b| a.0.cmp(&b.0));
-    let entry = |(name, layer): &(String, &Linear)| {
+    let entry = |(name, layer): &(String, &Module)| {
         [
             tensor(format!("{name}.in_sum2"), layer.weights.columns),
             tensor(format!("{name}.counts"), 1),

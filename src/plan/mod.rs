@@ -17,11 +17,11 @@ use std::ops::ControlFlow;
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
-use crate::calibrate::Calibration;
 use crate::container::Container;
 use crate::engine::{self, Hardware, Outcome, Progress, Work};
 use crate::error::{Error, Result};
 use crate::io::read_text;
+use crate::method::Calibration;
 use crate::scheme::names::PRESETS;
 pub use catalog::{TypeInfo, is_type, types};
 use options::Kind;
@@ -259,11 +259,6 @@ impl Plan {
 /// Reads a file that a user has typed.
 fn read_typed(path: &Path) -> Result<String> {
     read_text(path, 16 << 20)
-}
-
-/// The first part of a name that is a number, which is the layer in every naming scheme.
-fn any_layer_of(name: &str) -> Option<usize> {
-    name.split('.').find_map(|part| part.parse().ok())
 }
 
 /// Names a few of many things: "a, b, c and 4 more".

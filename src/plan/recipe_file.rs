@@ -10,9 +10,10 @@ use toml::de::{DeTable, DeValue};
 use toml_writer::ToTomlValue;
 
 use super::pattern::{Pattern, spell_exactly};
-use super::{any_layer_of, read_typed};
+use super::read_typed;
 use crate::error::{Error, Result};
 use crate::io::Kind;
+use crate::model::LayerName;
 
 const VERSION: usize = 1;
 
@@ -100,7 +101,8 @@ impl<T: Copy> RecipeFile<T> {
 impl Rule {
     fn applies_to(&self, name: &str, lengths: &[usize]) -> bool {
         let has_layer = |ranges: &Vec<RangeInclusive<usize>>| {
-            any_layer_of(name).is_some_and(|layer| ranges.iter().any(|it| it.contains(&layer)))
+            LayerName::of(name)
+                .is_some_and(|layer| ranges.iter().any(|it| it.contains(&layer.index)))
         };
         let has_shape = |shape: &Vec<Option<usize>>| {
             let agrees = |(axis, len): (usize, &Option<usize>)| {

@@ -5,11 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Effort, Options, some_of};
-use crate::calibrate::{Calibration, Known, Pass, Recorded, Statistics, Text, hessian_bytes};
 use crate::container::Container;
 use crate::engine::{Demand, Later, Run, Stage, Task, Work, cores};
 use crate::error::{Error, Result};
 use crate::io::hash_of;
+use crate::method::gptq::hessian_bytes;
+use crate::method::{Calibration, Known, Recorded, Statistics, statistics_of};
+use crate::runtime::{Pass, Text};
 
 type MakeTasks = dyn Fn(&Statistics) -> Result<Vec<Task>> + Send + Sync;
 
@@ -129,11 +131,11 @@ impl Schedule {
         let reads = self.all_steps().flat_map(|step| &step.reads);
         let with_hessian: HashSet<_> = reads.filter(|it| it.1).map(|it| it.0.as_str()).collect();
         let firsts = text
-            .network
-            .blocks
+            .model
+            .layers
             .iter()
             .map(|block| &block.attention_output)
-            .chain([&text.network.head]);
+            .chain([text.model.head()]);
         let stages: Vec<_> = firsts
             .map(|layer| self.steps.get(block_of(&layer.name)).map_or(&[][..], Vec::as_slice))
             .collect();
@@ -162,8 +164,9 @@ impl Schedule {
                     after - before,
                 )
             };
-            let statistics =
-                pool.install(|| pass.next(&|name| with_hessian.contains(name), &on_batch))?;
+            let statistics = pool.install(|| {
+                statistics_of(pass.next(&|name| with_hessian.contains(name), &on_batch)?)
+            })?;
             self.fill(run, steps, &statistics, pool, &mut bytes_left)?;
         }
         Ok(())

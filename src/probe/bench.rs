@@ -9,9 +9,9 @@ use serde::Serialize;
 use crate::backend::chunk::{BadWeight, Chunk, Search};
 use crate::backend::cpu::{Cpu, LANES};
 use crate::backend::gptq::ROW_STEP;
-use crate::backend::gpu::{Encoder, GPTQ_ROWS, Gpu, Kernel, SideInputs, adapter};
+use crate::backend::gpu::{Encoder, GPTQ_ROWS, Gpu, Kernel, SLOTS, SideInputs, adapter};
 use crate::backend::synthetic;
-use crate::engine::{Backend, GPU_SLOTS, Hardware};
+use crate::engine::{Backend, Hardware};
 use crate::error::{Error, Result};
 use crate::format::Format;
 
@@ -90,7 +90,7 @@ pub fn bench(formats: &[String], weights: Option<usize>, hardware: &Hardware) ->
 
     let (cpu, threads) = (Cpu::detect(), hardware.thread_count());
     let gpu = adapter.as_ref().map(Gpu::open).transpose()?;
-    let slots = gpu.iter().flat_map(|gpu| (0..GPU_SLOTS).map(|_| Encoder::new(gpu, cpu)));
+    let slots = gpu.iter().flat_map(|gpu| (0..SLOTS).map(|_| Encoder::new(gpu, cpu)));
     let mut slots = slots.collect::<Result<Vec<_>>>()?;
     let source = Format::BF16.to_bytes(&synthetic::weights(1, weights));
     let side_inputs = SideInputs::new(weights / COLUMNS, COLUMNS);

@@ -25,6 +25,9 @@ pub use panels::GPTQ_ROWS;
 pub use samples::SideInputs;
 pub use shader::Kernel;
 
+/// Sets of buffers on a device. While one computes, the others are being filled or emptied.
+pub const SLOTS: usize = 4;
+
 /// What went wrong on the device, as a clause.
 type Failure = String;
 

@@ -7,7 +7,7 @@ mod split;
 mod write;
 
 use std::borrow::Cow;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::format::Format;
@@ -21,7 +21,9 @@ pub use write::{TensorHeader, lay_out};
 pub const MAGIC: &[u8] = b"GGUF";
 
 pub struct Gguf {
-    /// Never empty.
+    /// The file or the folder that was opened.
+    pub path: PathBuf,
+    /// The files that hold its tensors. Never empty.
     pub shards: Vec<Arc<Source>>,
     pub metadata: Metadata,
     pub alignment: usize,

@@ -52,7 +52,7 @@ fn parse(file: &Arc<Source>) -> Result<Gguf, Fault> {
     };
     let tensors: Vec<_> = infos.into_iter().map(tensor).collect();
     check_tensors(&tensors, file.len())?;
-    Ok(Gguf { shards: vec![file.clone()], metadata, alignment, tensors })
+    Ok(Gguf { path: file.path().into(), shards: vec![file.clone()], metadata, alignment, tensors })
 }
 
 fn check_version(version: u32) -> Result<(), Problem> {

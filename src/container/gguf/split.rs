@@ -89,7 +89,7 @@ impl Gguf {
 
     /// The model's path, as if it were one file.
     pub fn name(&self) -> PathBuf {
-        let path = self.shards[0].path();
+        let path = &self.path;
         stem_of(path, 0, self.shards.len())
             .map_or(path.into(), |stem| stem.with_added_extension("gguf"))
     }

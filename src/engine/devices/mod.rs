@@ -18,7 +18,7 @@ pub use slots::Slots;
 const GPU_START_SECONDS: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
+pub enum Duty {
     /// The GPUs take every piece, and the failure of one is the job's.
     Alone,
     /// They take searches beside the CPU threads, which carry on if one fails.
@@ -37,7 +37,7 @@ pub struct Candidate {
 type Enumerate = Box<dyn FnOnce() -> Vec<Candidate> + Send>;
 
 pub struct Gpus {
-    pub role: Role,
+    pub duty: Duty,
     devices: Arc<OnceLock<Vec<Device>>>,
     /// Taken by the first call of [`Gpus::look`].
     enumerate: Mutex<Option<Enumerate>>,
@@ -46,18 +46,18 @@ pub struct Gpus {
 impl Gpus {
     /// Devices that were asked for are opened now, so that a wrong one is an error.
     pub fn for_hardware(hardware: &Hardware, cpu: Cpu) -> Result<Self> {
-        let open = |role| {
+        let open = |duty| {
             let adapters = adapter::choose_all(hardware.device.as_deref())?;
             let devices = adapters.iter().map(|adapter| Device::of(cpu, Gpu::open(adapter)?));
-            Ok(Self::given(role, devices.collect::<Result<_>>()?))
+            Ok(Self::given(duty, devices.collect::<Result<_>>()?))
         };
         let candidate = |adapter: wgpu::Adapter| Candidate {
             info: adapter.get_info(),
             open: Box::new(move || Gpu::open(&adapter)),
         };
         match (hardware.backend, &hardware.device) {
-            (Backend::Gpu, _) => open(Role::Alone),
-            (Backend::Auto, Some(_)) => open(Role::Helper),
+            (Backend::Gpu, _) => open(Duty::Alone),
+            (Backend::Auto, Some(_)) => open(Duty::Helper),
             (Backend::Auto, None) => Ok(Self::auto(GPU_START_SECONDS, move || {
                 adapter::adapters().into_iter().map(candidate).collect()
             })),
@@ -69,11 +69,11 @@ impl Gpus {
     }
 
     pub fn none() -> Self {
-        Self::given(Role::Helper, Vec::new())
+        Self::given(Duty::Helper, Vec::new())
     }
 
-    pub fn given(role: Role, devices: Vec<Device>) -> Self {
-        Self { role, devices: Arc::new(devices.into()), enumerate: Mutex::new(None) }
+    pub fn given(duty: Duty, devices: Vec<Device>) -> Self {
+        Self { duty, devices: Arc::new(devices.into()), enumerate: Mutex::new(None) }
     }
 
     pub fn auto(
@@ -81,7 +81,7 @@ impl Gpus {
         enumerate: impl FnOnce() -> Vec<Candidate> + Send + 'static,
     ) -> Self {
         Self {
-            role: Role::Auto { start_seconds },
+            duty: Duty::Auto { start_seconds },
             devices: Arc::default(),
             enumerate: Mutex::new(Some(Box::new(enumerate))),
         }
@@ -94,7 +94,7 @@ impl Gpus {
 
     /// The first GPU, if the GPUs are to do all the work.
     pub fn only_gpu(&self) -> Option<&Gpu> {
-        self.devices().filter(|_| self.role == Role::Alone)?.first()?.gpu()
+        self.devices().filter(|_| self.duty == Duty::Alone)?.first()?.gpu()
     }
 
     /// Starts every hardware GPU in the background, unless that has happened before.

@@ -11,16 +11,16 @@ use wgpu::{AdapterInfo, Backend, DeviceType};
 use super::*;
 use crate::backend::gpu::Gpu;
 use crate::backend::testing::adapter;
-use crate::engine::devices::{Candidate, Device, Role};
+use crate::engine::devices::{Candidate, Device, Duty};
 use crate::engine::queue::Queue;
 use crate::engine::tiles::TileReader;
 use crate::engine::{Demand, Later, Progress, Run};
 use crate::io::Span;
 use crate::method::gptq;
 
-fn open(role: Role, adapter: &wgpu::Adapter, count: usize) -> Gpus {
+fn open(duty: Duty, adapter: &wgpu::Adapter, count: usize) -> Gpus {
     let device = |_| Device::of(Cpu::detect(), Gpu::open(adapter).unwrap()).unwrap();
-    Gpus::given(role, (0..count).map(device).collect())
+    Gpus::given(duty, (0..count).map(device).collect())
 }
 
 fn card(backend: Backend, open: impl FnOnce() -> Result<Gpu> + Send + 'static) -> Candidate {
@@ -75,10 +75,10 @@ fn names(adapter: &wgpu::Adapter, count: usize) -> Option<String> {
 #[test]
 fn bytes_do_not_depend_on_the_backend() {
     let Some(adapter) = adapter() else { return };
-    let roles = [Role::Alone, Role::Helper].map(|role| open(role, &adapter, 1));
-    proptest!(seeded(16), |(matrices in matrices(&[F16, Q5_0, Q6_K]), role in 0..2usize, threads in 1..20usize)| {
+    let roles = [Duty::Alone, Duty::Helper].map(|duty| open(duty, &adapter, 1));
+    proptest!(seeded(16), |(matrices in matrices(&[F16, Q5_0, Q6_K]), duty in 0..2usize, threads in 1..20usize)| {
         let job = Job::new(&matrices);
-        let outcome = job.run(threads, 1, &roles[role], &go_on).unwrap();
+        let outcome = job.run(threads, 1, &roles[duty], &go_on).unwrap();
         job.assert_output_is(&job.expected);
         prop_assert_eq!(outcome.redone_on_cpu, 0);
     });
@@ -87,7 +87,7 @@ fn bytes_do_not_depend_on_the_backend() {
 #[test]
 fn a_gpu_alone_is_fed_by_as_many_threads_as_were_asked_for() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (Job::of_many_searches(), open(Role::Alone, &adapter, 1));
+    let (job, gpus) = (Job::of_many_searches(), open(Duty::Alone, &adapter, 1));
     // More than there are slots, so this also shows that a worker gives its slot back.
     let outcome = job.run(12, 1, &gpus, &until_gpus_have_done(12, || true)).unwrap();
     job.assert_output_is(&job.expected);
@@ -97,7 +97,7 @@ fn a_gpu_alone_is_fed_by_as_many_threads_as_were_asked_for() {
 #[test]
 fn two_gpus_alone_share_the_work() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (Job::of_many_searches(), open(Role::Alone, &adapter, 2));
+    let (job, gpus) = (Job::of_many_searches(), open(Duty::Alone, &adapter, 2));
     let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(8, || true)).unwrap();
     job.assert_output_is(&job.expected);
     assert_eq!((outcome.backend, outcome.device), ("gpu", names(&adapter, 2)));
@@ -106,7 +106,7 @@ fn two_gpus_alone_share_the_work() {
 #[test]
 fn a_lost_gpu_fails_a_job_that_asked_for_it() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (Job::of_many_searches(), open(Role::Alone, &adapter, 1));
+    let (job, gpus) = (Job::of_many_searches(), open(Duty::Alone, &adapter, 1));
     let result = job.run(1, 1, &gpus, &|progress| {
         gpus.only_gpu().unwrap().lose();
         go_on(progress)
@@ -118,7 +118,7 @@ fn a_lost_gpu_fails_a_job_that_asked_for_it() {
 #[test]
 fn the_cpu_finishes_what_a_lost_helper_leaves() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (Job::of_many_searches(), open(Role::Helper, &adapter, 1));
+    let (job, gpus) = (Job::of_many_searches(), open(Duty::Helper, &adapter, 1));
     let device = &gpus.devices().unwrap()[0];
     let lose_after_a_piece = |progress| {
         if !is_gpu_worker() {
@@ -137,7 +137,7 @@ fn the_cpu_finishes_what_a_lost_helper_leaves() {
 fn a_helper_that_is_still_compiling_holds_neither_a_piece_nor_the_end_of_the_run() {
     let Some(adapter) = adapter() else { return };
     let (device, _stall) = Device::stalled(Cpu::detect(), Gpu::open(&adapter).unwrap());
-    let (job, gpus) = (Job::of_many_searches(), Gpus::given(Role::Helper, vec![device]));
+    let (job, gpus) = (Job::of_many_searches(), Gpus::given(Duty::Helper, vec![device]));
     // The GPU's workers get every chance to take a piece.
     let outcome = job.run(1, 1, &gpus, &|progress| {
         thread::sleep(Duration::from_millis(10));

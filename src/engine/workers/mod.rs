@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, Scope};
 
-use super::devices::{Gpus, Role};
+use super::devices::{Duty, Gpus};
 use super::encode::{PieceEncoder, is_written};
 use super::forecast::{Forecast, Pace};
 use super::kernels::kernels_of;
@@ -22,7 +22,6 @@ use crate::backend::seconds::Seconds;
 use crate::error::{Error, Result, catch_panic};
 use crate::format::RowScale;
 use crate::io::StagedFile;
-pub use on_gpu::GPU_SLOTS;
 use on_gpu::Station;
 
 pub struct Crew<'a> {
@@ -133,7 +132,7 @@ impl<'a> Run<'a> {
 
     fn encode(&self, tasks: &[Task], repeats: f64) {
         // Memory sets the pace of everything but searches, so a helping GPU takes only those.
-        let is_alone = self.crew.gpus.role == Role::Alone;
+        let is_alone = self.crew.gpus.duty == Duty::Alone;
         let is_shared = |task: &Task| is_alone || task.search_count() > 0;
         let (for_cpu, queue) =
             (Queue::new(tasks, |task| !is_shared(task)), Queue::new(tasks, is_shared));

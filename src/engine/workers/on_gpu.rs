@@ -6,19 +6,16 @@ use std::time::Duration;
 
 use super::{Run, SharedQueue};
 use crate::backend::chunk::Chunk;
-use crate::backend::gpu::{Gpu, Kernel};
+use crate::backend::gpu::{self, Gpu, Kernel};
 use crate::backend::seconds::{Seconds, timed};
 use crate::engine::Task;
-use crate::engine::devices::{Device, Role, Slots};
+use crate::engine::devices::{Device, Duty, Slots};
 use crate::engine::encode::PieceEncoder;
 use crate::engine::forecast::Pace;
 use crate::engine::kernels::kernels_of;
 use crate::engine::queue::Piece;
 use crate::engine::tiles::TileReader;
 use crate::error::{Error, Result};
-
-/// While one slot computes, others are being filled or emptied.
-pub const GPU_SLOTS: usize = 4;
 
 /// A thread copies 2 to 5 GB/s into a slot, so this many fill a PCIe 4 link.
 const MOST_SLOTS: usize = 8;
@@ -40,9 +37,9 @@ pub struct Station<'a> {
 
 /// How many threads feed each device, and how many slots they share. Helpers get few, because the
 /// cores are busy with searches of their own.
-fn threads_and_slots(role: Role, threads: usize, devices: usize) -> (usize, usize) {
-    let share = if role == Role::Alone { threads.div_ceil(devices.max(1)) } else { 0 };
-    (share.clamp(GPU_SLOTS, MOST_THREADS), share.clamp(GPU_SLOTS, MOST_SLOTS))
+fn threads_and_slots(duty: Duty, threads: usize, devices: usize) -> (usize, usize) {
+    let share = if duty == Duty::Alone { threads.div_ceil(devices.max(1)) } else { 0 };
+    (share.clamp(gpu::SLOTS, MOST_THREADS), share.clamp(gpu::SLOTS, MOST_SLOTS))
 }
 
 impl<'a> Run<'a> {
@@ -50,7 +47,7 @@ impl<'a> Run<'a> {
     pub(super) fn drive_gpus(&self, shared: &SharedQueue) -> Result<()> {
         let Some(devices) = self.await_devices(shared)? else { return Ok(()) };
         let (threads, slots) =
-            threads_and_slots(self.crew.gpus.role, self.crew.threads, devices.len());
+            threads_and_slots(self.crew.gpus.duty, self.crew.threads, devices.len());
         let station = |device| Station {
             device,
             slots: Slots::new(self.crew.cpu, slots),
@@ -71,7 +68,7 @@ impl<'a> Run<'a> {
     /// Looks for GPUs once they are worth it. None if the queue is empty before any is found.
     fn await_devices(&self, shared: &SharedQueue) -> Result<Option<&'a [Device]>> {
         let gpus = self.crew.gpus;
-        while let (Role::Auto { start_seconds }, None) = (gpus.role, gpus.devices()) {
+        while let (Duty::Auto { start_seconds }, None) = (gpus.duty, gpus.devices()) {
             if shared.forecast.seconds_left() > start_seconds {
                 gpus.look(self.crew.cpu)?;
             }
@@ -88,7 +85,7 @@ impl<'a> Run<'a> {
     }
 
     fn work_on_gpu(&self, station: &Station<'a>, shared: &SharedQueue) -> Result<()> {
-        let (device, is_alone) = (station.device, self.crew.gpus.role == Role::Alone);
+        let (device, is_alone) = (station.device, self.crew.gpus.duty == Duty::Alone);
         let mut encoder = PieceEncoder::new(TileReader::new(self.crew.cpu), self.files);
         let mut in_hand = None;
         let mut work = || {
@@ -130,7 +127,7 @@ impl<'a> Run<'a> {
         shared: &SharedQueue<'q>,
     ) -> Result<Option<(Piece<'q>, usize)>> {
         let (slot, mut batch) = (station.slots.lease(gpu)?, 0);
-        let is_auto = matches!(self.crew.gpus.role, Role::Auto { .. });
+        let is_auto = matches!(self.crew.gpus.duty, Duty::Auto { .. });
         let piece = self.take_shared(shared, |task: &Task, left| {
             let kernels = kernels_of(task);
             if !station.device.has_compiled(&kernels) {

@@ -3,13 +3,13 @@
 use rayon::prelude::*;
 
 use super::layout::stored_format;
-use super::modules::{self, Kind};
 use super::settings::Settings;
 use crate::container::Fault;
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::error::{Error, Result};
 use crate::examine::{Trial, sample_rows};
 use crate::format::{Format, Precision, Rtn, Scaling};
+use crate::model::guess::{self, Kind};
 use crate::plan::Effort;
 use crate::scheme::names::{self, Layout, Preset};
 use crate::scheme::{ActivationScale, Granularity, Linear, Method, Number, Scheme};
@@ -47,7 +47,7 @@ pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choi
     }
 
     let is_any_quantized = choices.iter().any(|choice| choice.quantized.is_some());
-    if is_any_quantized && modules::has_conv1d_weights(model).map_err(blame)? {
+    if is_any_quantized && guess::has_conv1d_weights(model).map_err(blame)? {
         return Err(blame(
             "its layers are Conv1D modules, whose quantized weights no loader reads; convert it to GGUF or ONNX".into(),
         ));
@@ -65,13 +65,13 @@ pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choi
 
 /// The type and what chose it, or why the tensor is kept. The outer error ends the job.
 fn decide(tensor: &Tensor, settings: &Settings) -> Result<Result<(Preset, String), String>, Fault> {
-    let kind = modules::kind_of(tensor);
+    let kind = guess::kind_of(tensor);
     if let Kind::Kept(reason) = kind {
         return Ok(Err(reason.into()));
     }
     let selected = match settings
         .selection
-        .choose(&[&tensor.name, modules::module_of(tensor).unwrap_or_default()])
+        .choose(&[&tensor.name, guess::module_of(tensor).unwrap_or_default()])
     {
         Ok(selected) => selected,
         Err(reason) => return Ok(Err(reason.into())),
@@ -186,7 +186,7 @@ fn pick_by_error(choice: &mut Choice, layout: Layout, effort: Effort) -> Result<
 /// transformers fuses separate experts as it loads them, and gets only some formats right.
 fn check_experts(choices: &[Choice], layout: Layout) -> Result<(), String> {
     let is_expert = |it: &&Choice| {
-        modules::is_expert(&it.tensor.name) && modules::kind_of(it.tensor) == Kind::Linear
+        guess::is_expert(&it.tensor.name) && guess::kind_of(it.tensor) == Kind::Linear
     };
     let mut formats =
         choices.iter().filter(is_expert).map(|choice| choice.quantized.map(|it| it.format));

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::layout::Draft;
-use super::modules::{fused_name, module_of};
 use super::stored::Stored;
 use crate::container::checkpoint::{CONFIG, Checkpoint, json, safetensors};
 use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
 use crate::format::Scaling;
 use crate::io::{OutputFile, Source, Span};
+use crate::model::guess::{fused_name, module_of};
 
 /// Settles where each part goes. The work lacks only the tasks for the tensors.
 pub fn work(

@@ -4,7 +4,6 @@ mod calibrated;
 mod choice;
 mod files;
 mod layout;
-mod modules;
 mod settings;
 mod stored;
 
@@ -12,9 +11,10 @@ use std::path::{Path, PathBuf};
 
 use super::paths::{has_model_extension, output_name, with_type};
 use super::{Options, Output, Part};
-use crate::calibrate::Calibration;
 use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::method::Calibration;
+use crate::model::guess;
 use crate::scheme::names::Layout;
 pub use layout::stored_format;
 use settings::Settings;
@@ -32,7 +32,7 @@ pub fn plan(
     let settings = Settings::new(model, type_name, options)?;
     let path = output_folder(model, output, is_parent, settings.type_name)?;
     let side_files = model.side_files()?;
-    modules::check_source(model, &side_files.copied)
+    guess::check_source(model, &side_files.copied)
         .map_err(|problem| Error::input(&model.path, problem))?;
 
     let choices = choice::choose(model, &settings)?;

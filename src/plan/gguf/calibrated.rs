@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use super::choice::Choice;
-use crate::calibrate::{Calibration, Statistics};
 use crate::engine::Task;
 use crate::error::Result;
 use crate::io::hash_of;
+use crate::method::{Calibration, Statistics};
 use crate::plan::schedule::{Step, warning_if_scarce};
 
 /// Turns those of `tasks` that calibration improves into steps.

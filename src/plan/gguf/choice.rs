@@ -1,11 +1,11 @@
 //! What becomes of one tensor.
 
 use super::file_type::FileType;
-use super::names::Role;
 use super::recipe::Decision;
 use crate::container::gguf::{Tensor, TensorHeader};
 use crate::engine::{Destination, Encoding, Task};
 use crate::error::{Error, Result};
+use crate::model::Role;
 use crate::plan::PlannedTensor;
 
 pub struct Choice<'a> {

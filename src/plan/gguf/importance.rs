@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use super::choice::Choice;
-use super::names::Role;
 use super::names_of;
 use super::prune::Pruning;
-use crate::calibrate::Calibration;
 use crate::container::gguf::{Gguf, Imatrix, Metadata, Tensor, Value};
 use crate::error::{Error, Result};
+use crate::method::Calibration;
+use crate::model::Role;
 use crate::plan::Options;
 
 /// llama-quantize keeps these strings in a buffer of 128 bytes.

@@ -5,7 +5,6 @@ mod choice;
 pub mod file_type;
 mod files;
 mod importance;
-mod names;
 mod override_kv;
 mod prune;
 mod recipe;
@@ -18,11 +17,12 @@ use std::path::Path;
 
 use super::recipe_file::RECIPE;
 use super::{Options, Output, Part, output_file, some_of};
-use crate::calibrate::Calibration;
 use crate::container::gguf::{Gguf, Metadata, SPLIT_KEYS, Tensor, Value};
 use crate::engine::OnProgress;
 use crate::error::{Error, Result};
 use crate::io::OutputFile;
+use crate::method::Calibration;
+use crate::model::LayerName;
 use choice::Choice;
 use file_type::FileType;
 use importance::Importance;
@@ -39,7 +39,7 @@ pub fn plan(
     on_progress: OnProgress,
 ) -> Result<Part> {
     let file_type = FileType::from_name(type_name)?;
-    let input = model.shards[0].path();
+    let input = &model.path;
     let target = Target::new(file_type, options)?;
     let pruning = Pruning::new(model, &options.prune_layers)?;
     let mut metadata = metadata(model, file_type, options)?;
@@ -154,7 +154,7 @@ fn own_file_type(model: &Gguf) -> u32 {
 
 /// llama.cpp orders tensors by layer, and by name within one.
 fn sort_key(tensor: &Tensor) -> (Option<usize>, Vec<u8>) {
-    (names::layer_of(&tensor.name()), tensor.raw_name.clone())
+    (LayerName::in_gguf(&tensor.name()), tensor.raw_name.clone())
 }
 
 fn choose<'a>(

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::names::{layer_after, layer_of};
 use crate::container::gguf::{Gguf, Metadata, Tensor, Value, WrongKind};
 use crate::error::{Error, Result};
+use crate::model::LayerName;
 
 /// Arrays that may happen to be as long as the model has layers.
 const NOT_PER_LAYER: [&str; 4] = ["general.", "tokenizer.", "dimension_sections", "labels"];
@@ -18,13 +18,15 @@ pub struct Pruning {
 impl Pruning {
     /// Layers that the model does not have are dropped from the list, and named in the warning.
     pub fn new(model: &Gguf, wanted: &[usize]) -> Result<Self> {
-        let is_in_other_stack =
-            |tensor: &Tensor| layer_after("blk.", &tensor.name()) != layer_of(&tensor.name());
+        let is_in_other_stack = |tensor: &Tensor| {
+            LayerName::of(&tensor.name())
+                .is_some_and(|it| it.stack != "blk" && it.stack.ends_with("blk"))
+        };
         let present = layers_of(&model.tensors);
         if !wanted.is_empty() && (present.is_empty() || model.tensors.iter().any(is_in_other_stack))
         {
             let problem = "--prune-layers needs one stack of layers, whose names start with blk.N.";
-            return Err(Error::input(model.shards[0].path(), problem));
+            return Err(Error::input(&model.path, problem));
         }
         let absent = wanted.iter().copied().find(|layer| !present.contains(layer));
         Ok(Self {
@@ -36,7 +38,7 @@ impl Pruning {
 
     /// The new name, unless the tensor is in a layer that goes.
     pub fn rename(&self, name: &str) -> Option<String> {
-        let Some(layer) = layer_of(name) else { return Some(name.into()) };
+        let Some(layer) = LayerName::in_gguf(name) else { return Some(name.into()) };
         let new_layer = layer - self.layers.range(..layer).count();
         (!self.layers.contains(&layer))
             .then(|| name.replacen(&format!("blk.{layer}."), &format!("blk.{new_layer}."), 1))
@@ -77,5 +79,5 @@ impl Pruning {
 }
 
 fn layers_of(tensors: &[Tensor]) -> BTreeSet<usize> {
-    tensors.iter().filter_map(|tensor| layer_of(&tensor.name())).collect()
+    tensors.iter().filter_map(|tensor| LayerName::in_gguf(&tensor.name())).collect()
 }

@@ -3,9 +3,9 @@
 use super::Measured;
 use crate::backend::chunk::BadWeight;
 use crate::backend::cpu::Cpu;
-use crate::calibrate::Inputs;
 use crate::examine::Trial;
 use crate::format::{Field, Format, Order, Packing, Plane, Precision, Rtn};
+use crate::method::Inputs;
 
 /// The least and the greatest input at each step, once each column is divided by its scale.
 pub fn ranges(inputs: &Inputs, scales: &[f32], has_steps: bool) -> Vec<[f32; 2]> {

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 
 use super::folds::Fold;
 use super::rescale::{self, Consumer};
-use super::{Measured, activations, bias_of, low_rank, method_of};
+use super::{Measured, activations, low_rank, method_of};
 use crate::backend::chunk::Search;
-use crate::calibrate::Statistics;
 use crate::engine::Task;
 use crate::error::Result;
 use crate::format::{Format, Rule};
 use crate::io::hash_of;
+use crate::method::Statistics;
+use crate::model::bias_of;
 use crate::plan::checkpoint::stored::{Content, Stored};
 use crate::plan::schedule::Step;
 use crate::scheme::{Data, Method};

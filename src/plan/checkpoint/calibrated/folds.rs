@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::{bias_of, method_of};
-use crate::calibrate::{Linear, Network};
+use super::method_of;
 use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
+use crate::model::{Family, Module, Transformer, bias_of};
 use crate::plan::checkpoint::choice::Choice;
 use crate::scheme::{Data, Granularity, Method, Number, Scheme};
 
@@ -60,33 +60,30 @@ pub fn find(
             "NVFP4 cannot be mixed with AWQ or smoothed types in one model".into(),
         ));
     }
-    const KNOWN: &str =
-        "requant knows where to fold scales only in Llama, Mistral, Qwen2 and Qwen3";
-    Network::check_settings(model)?;
-    let network = match Network::outline(model) {
-        Ok(network) => network,
-        Err(_) if any(is_awq) => {
-            return Err(Error::input(&model.path, format!("{KNOWN}; GPTQ works for any model")));
+    let damaged = |problem| Error::input(&model.path, format!("it has {problem}"));
+    let Some(transformer) = Transformer::outline(model).map_err(damaged)? else {
+        let families = Family::list(|it| !it.is_conv1d);
+        let limit = format!("requant knows where to fold scales only in {families}");
+        if any(is_awq) {
+            return Err(Error::input(&model.path, format!("{limit}; GPTQ works for any model")));
         }
-        Err(_) => {
-            warnings.push(format!("the activations are not smoothed: {KNOWN}"));
-            return Ok(Vec::new());
-        }
+        warnings.push(format!("the activations are not smoothed: {limit}"));
+        return Ok(Vec::new());
     };
 
-    let (heads, mut folds) = (network.heads, Vec::new());
-    for block in &network.blocks {
-        let (Some(values), Some(up)) = (block.attention_inputs.last(), block.ffn_inputs.last())
+    let (heads, mut folds) = (transformer.hyperparameters.heads, Vec::new());
+    for layer in &transformer.layers {
+        let (Some(values), Some(up)) = (layer.attention_inputs.last(), layer.ffn_inputs.last())
         else {
             continue;
         };
         let shared_value = |column: usize| {
             column / heads.len / (heads.queries / heads.keys) * heads.len + column % heads.len
         };
-        let [attention, attention_output, ffn, ffn_output] = block.groups();
+        let [attention, attention_output, ffn, ffn_output] = layer.groups();
         let mut add =
-            |producer: &String, consumers: &[Linear], output_of: &dyn Fn(usize) -> usize| {
-                let gains = |it: &Linear| {
+            |producer: &String, consumers: &[Module], output_of: &dyn Fn(usize) -> usize| {
+                let gains = |it: &Module| {
                     schemes.get(&it.name).is_some_and(|&it| is_awq(it) || is_smoothed(it))
                 };
                 // Rows that share one scale would lose more by being divided than the consumers gain.
@@ -103,8 +100,8 @@ pub fn find(
             };
         add(&values.name, attention_output, &shared_value);
         add(&up.name, ffn_output, &|column| column);
-        add(&block.attention_norm.name, attention, &|column| column);
-        add(&block.ffn_norm.name, ffn, &|column| column);
+        add(&layer.attention_norm.name, attention, &|column| column);
+        add(&layer.ffn_norm.name, ffn, &|column| column);
     }
     Ok(folds)
 }

@@ -10,9 +10,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::choice::Choice;
 use super::stored::Stored;
-use crate::calibrate::{Calibration, Known};
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::error::{Error, Result};
+use crate::method::{Calibration, Known};
+use crate::model::bias_of;
 use crate::plan::schedule::{Step, block_of, warning_if_scarce};
 use crate::scheme::{Data, Method, Scheme};
 use block::Block;
@@ -124,8 +125,4 @@ impl Needs {
 
 fn method_of(scheme: Scheme) -> Method {
     scheme.weights().map_or(Method::Rounding, |weights| weights.method)
-}
-
-fn bias_of(weight: &str) -> String {
-    format!("{}.bias", weight.rsplit_once('.').map_or(weight, |(module, _)| module))
 }

@@ -3,9 +3,9 @@
 use rayon::prelude::*;
 
 use super::folds::Fold;
-use crate::calibrate::Inputs;
 use crate::examine::Trial;
 use crate::format::{Format, Rtn};
+use crate::method::Inputs;
 
 /// AWQ tries this many powers of the inputs' size, from 0 to 1.
 const POWERS: usize = 11;

@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 use super::{Draft, torch_name};
 use crate::container::checkpoint::{Dtype, Tensor};
 use crate::format::{Code, Codebook, Field, Format, Precision};
+use crate::model::guess::module_of;
 use crate::plan::checkpoint::choice::Choice;
-use crate::plan::checkpoint::modules::module_of;
 use crate::plan::checkpoint::stored::{Content, Part, Stored};
 
 const BLOCK_LEN: usize = 64;

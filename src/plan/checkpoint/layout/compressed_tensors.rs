@@ -7,9 +7,9 @@ use serde_json::{Map, Value, json};
 use super::Draft;
 use crate::container::checkpoint::Dtype;
 use crate::format::{Code, Field, Minifloat, Packing, Plane, Precision, Rtn, Scaling};
+use crate::model::guess::{Kind, is_expert, kind_of, module_of};
 use crate::plan::checkpoint::calibrated::Measured;
 use crate::plan::checkpoint::choice::{Choice, Quantized};
-use crate::plan::checkpoint::modules::{Kind, is_expert, kind_of, module_of};
 use crate::plan::checkpoint::stored::{Content, Part, Stored};
 use crate::scheme::{ActivationScale, Activations, Data, Number, names};
 

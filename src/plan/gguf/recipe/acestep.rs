@@ -2,9 +2,10 @@
 
 use crate::container::gguf::Tensor;
 use crate::error::{Error, Result};
-use crate::format::Format::{self, *};
+use crate::format::Format;
+use crate::format::Format::*;
+use crate::model::LayerName;
 use crate::plan::gguf::file_type::FileType as Type;
-use crate::plan::gguf::names::layer_after;
 
 const KEPT_PARTS: [&str; 3] = ["silence_latent", "scale_shift_table", "null_condition_emb"];
 
@@ -53,7 +54,8 @@ impl Mix {
             return Some((Q6_K, "the mix: embedding"));
         }
         let is_sensitive = name.contains("v_proj.weight") || name.contains("down_proj.weight");
-        let layer = layer_after("layers.", &name).filter(|_| is_sensitive);
+        let layer = LayerName::of(&name).filter(|it| is_sensitive && it.stack.ends_with("layers"));
+        let layer = layer.map(|it| it.index);
         let in_first_four = layer.is_some_and(|layer| layer < 4);
         let in_spread = layer.is_some_and(|layer| {
             layer < self.layers / 9

@@ -3,9 +3,9 @@
 use crate::container::gguf::Tensor;
 use crate::error::Result;
 use crate::format::Format;
+use crate::model::Role;
 use crate::plan::Options;
 use crate::plan::gguf::file_type::{tensor_format, tensor_format_or_keep};
-use crate::plan::gguf::names::Role;
 use crate::plan::pattern::{Pattern, read_overrides, split_override};
 
 pub struct Flags {

@@ -3,7 +3,7 @@
 //! They are too small to be worth it, too sensitive, or not used in a matrix product.
 
 use crate::container::gguf::Tensor;
-use crate::plan::gguf::names::has_part;
+use crate::model::has_part;
 
 /// As of build 9222.
 const PARTS: &str = "_norm.weight ffn_gate_inp.weight altup laurel per_layer_model_proj ssm_conv1d

@@ -1,9 +1,10 @@
 //! llama-quantize's mixes: which tensors get more bits than the base format, or fewer.
 
 use crate::container::gguf::{Metadata, Tensor, WrongKind};
-use crate::format::Format::{self, *};
+use crate::format::Format;
+use crate::format::Format::*;
+use crate::model::{LayerName, Role, has_part};
 use crate::plan::gguf::file_type::FileType as Type;
-use crate::plan::gguf::names::{Role, has_part, layer_of};
 
 /// Asked about each tensor in the order of the output, since some rules go by running counts.
 pub struct Mix {
@@ -72,7 +73,7 @@ impl Mix {
         let count = self.seen[role as usize];
         self.seen[role as usize] += 1;
         // With experts a layer may have several tensors of one role, so counting would mislead.
-        let layer = layer_of(&name).filter(|_| self.experts > 1).unwrap_or(count);
+        let layer = LayerName::in_gguf(&name).filter(|_| self.experts > 1).unwrap_or(count);
 
         let format = match role {
             Role::Other if has_part(&name, self.eight_bit_parts) => Q8_0,
@@ -91,9 +92,9 @@ impl Mix {
             Role::AttentionOutput => self.attention_output()?,
             Role::Down => self.down(layer)?,
             Role::Up | Role::Gate => self.up_or_gate(layer)?,
-            Role::Other => return None,
+            _ => return None,
         };
-        Some((format, role.reason()))
+        Some((format, reason_for(role)))
     }
 
     /// The lattice mixes below IQ3, which have rules of their own.
@@ -228,5 +229,18 @@ pub fn narrower(format: Format) -> Format {
         Q5_K => Q5_1,
         Q6_K => Q8_0,
         other => other,
+    }
+}
+
+fn reason_for(role: Role) -> &'static str {
+    match role {
+        Role::Output => "the mix: output layer",
+        Role::Embedding => "the mix: embedding",
+        Role::Value => "the mix: attention values",
+        Role::Key | Role::Query => "the mix: attention keys and queries",
+        Role::AttentionOutput => "the mix: attention output",
+        Role::Up | Role::Gate => "the mix: feed-forward input",
+        Role::Down => "the mix: feed-forward output",
+        _ => "the mix",
     }
 }

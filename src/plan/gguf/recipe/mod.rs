@@ -10,10 +10,10 @@ use std::path::Path;
 
 use super::choice::Choice;
 use super::file_type::{FileType, tensor_format};
-use super::names::layer_of;
 use crate::container::gguf::{Metadata, Tensor};
 use crate::error::{Error, Result};
 use crate::format::Format;
+use crate::model::LayerName;
 use crate::plan::recipe_file::{self, RecipeFile, Vocabulary};
 use crate::plan::{Options, some_of};
 use flags::Flags;
@@ -42,7 +42,7 @@ impl Base {
 
     fn detect(metadata: &Metadata, tensors: &[Tensor]) -> Self {
         let is_llama_name = |tensor: &Tensor| {
-            tensor.raw_name == b"token_embd.weight" || layer_of(&tensor.name()).is_some()
+            tensor.raw_name == b"token_embd.weight" || LayerName::in_gguf(&tensor.name()).is_some()
         };
         match &*metadata.architecture() {
             name if name.starts_with("acestep-") => Self::AceStep,

@@ -7,10 +7,11 @@ use rayon::prelude::*;
 use crate::engine::{Meter, OnProgress, Stage};
 use crate::error::Result;
 use crate::examine::{Trial, sample_rows};
-use crate::format::Format::{self, *};
+use crate::format::Format;
+use crate::format::Format::*;
+use crate::model::Role;
 use crate::plan::gguf::choice::Choice;
 use crate::plan::gguf::file_type::FileType;
-use crate::plan::gguf::names::Role;
 
 /// The rest are no better for their size than one of these, or are made for special models.
 const CANDIDATES: [Format; 14] = [
@@ -73,6 +74,6 @@ fn sensitivity(role: Role, is_tied: bool) -> f64 {
         Role::Embedding | Role::AttentionOutput => 1.0,
         Role::Key | Role::Query => 1.4,
         Role::Value => 3.0,
-        Role::Up | Role::Gate | Role::Down | Role::Other => 2.4,
+        _ => 2.4,
     }
 }

@@ -1,7 +1,7 @@
 //! What ComfyUI-GGUF and stable-diffusion.cpp need as floats, or leave so in their own quantizers.
 
 use crate::container::gguf::Tensor;
-use crate::plan::gguf::names::has_part;
+use crate::model::has_part;
 
 /// Lookup tables, which ComfyUI often reads without decoding, and the layers that embed the time
 /// step, the text and the patches.

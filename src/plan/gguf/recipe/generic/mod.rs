@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use super::kept::has_kept_part;
 use crate::container::gguf::{Metadata, Tensor};
 use crate::format::Format;
-use crate::plan::gguf::names::has_part;
+use crate::model::has_part;
 
 /// A smaller tensor costs at most a few kilobytes, and is often a table that has to be exact.
 const FEWEST_WEIGHTS: usize = 4096;

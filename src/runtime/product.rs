@@ -9,11 +9,10 @@ use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
-use super::network::Linear;
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{self, Gpu};
-use crate::engine::GPU_SLOTS;
 use crate::error::Result;
+use crate::model::Module;
 
 pub const CPU_TILE: [usize; 2] = [1024, 384];
 
@@ -33,22 +32,22 @@ impl<'a> Multiplier<'a> {
     pub fn new(gpu: Option<&'a Gpu>) -> Result<Self> {
         let slots = gpu
             .into_iter()
-            .flat_map(|gpu| (0..GPU_SLOTS).map(|_| gpu::Multiplier::new(gpu).map(Mutex::new)));
+            .flat_map(|gpu| (0..gpu::SLOTS).map(|_| gpu::Multiplier::new(gpu).map(Mutex::new)));
         Ok(Self { cpu: Cpu::detect(), slots: slots.collect::<Result<_>>()? })
     }
 
     /// Adds the layer's output for `x` to `y`. Both have a row for each token. Weights are decoded
     /// a tile at a time, so that not even one layer is ever in memory.
-    pub fn add_output(&self, layer: &Linear, x: &[f32], y: &mut [f32]) -> Result<()> {
-        let (weights, tokens) = (&layer.weights, x.len() / layer.weights.columns);
+    pub fn add_output(&self, module: &Module, x: &[f32], y: &mut [f32]) -> Result<()> {
+        let (weights, tokens) = (&module.weights, x.len() / module.weights.columns);
         let x = MatRef::from_row_major_slice(x, tokens, weights.columns);
         let tiles = self.cut(MatMut::from_row_major_slice_mut(y, tokens, weights.rows));
         tiles.into_par_iter().try_for_each(|Patch { rows, columns, values }| {
-            let decoded = weights.read_rows(&layer.name, columns.clone())?;
+            let decoded = module.read_rows(columns.clone())?;
             let decoded = MatRef::from_row_major_slice(&decoded, columns.len(), weights.columns);
             self.add(values, x.subrows(rows.start, rows.len()), decoded)
         })?;
-        if let Some(bias) = &layer.bias {
+        if let Some(bias) = &module.read_bias()? {
             let add_bias =
                 |row: &mut [f32]| row.iter_mut().zip(bias).for_each(|(value, bias)| *value += bias);
             y.par_chunks_mut(bias.len()).for_each(add_bias);
@@ -56,7 +55,7 @@ impl<'a> Multiplier<'a> {
         Ok(())
     }
 
-    /// Adds xᵀx to `moments`, as far as their lower triangle.
+    /// Adds xᵀx to `hessian`, as far as its lower triangle.
     pub fn add_hessian(&self, hessian: MatMut<f32>, x: MatRef<f32>) -> Result<()> {
         let inputs = |range: Range<usize>| x.subcols(range.start, range.len()).transpose();
         self.cut(hessian).into_par_iter().try_for_each(|Patch { rows, columns, values }| {

@@ -1,14 +1,15 @@
-//! What the names of tensors say about the modules that own them.
+//! What the names of a checkpoint's tensors say about their modules, in a model of any family.
 //!
 //! A checkpoint does not record which modules are linear layers, and a loader will decode only
-//! those. So a weight counts as one only if its name is well known.
+//! those. So where no family tells, a weight counts as one only if its name is well known.
 
 use std::path::PathBuf;
 
+use super::families::Family;
+use super::names::LayerName;
 use crate::container::Problem;
 use crate::container::checkpoint::setting::{Object, Setting};
 use crate::container::checkpoint::{Checkpoint, Tensor, json};
-use crate::plan::any_layer_of;
 
 /// Besides those that end in `_proj`.
 #[rustfmt::skip]
@@ -22,8 +23,8 @@ const LINEAR_NAMES: [&str; 47] = [
 /// Diffusers and others number the members of a sequence instead of naming them.
 const LINEAR_SEQUENCES: [&str; 3] = ["to_out", "net", "ffn"];
 
-/// These store their weights transposed, in a module that no loader of quantized weights replaces.
-const CONV1D_MODELS: [&str; 5] = ["gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"];
+/// Besides the families here, these store their weights transposed, in transformers' `Conv1D`.
+const CONV1D_MODELS: [&str; 4] = ["openai-gpt", "imagegpt", "decision_transformer", "clvp"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -73,7 +74,7 @@ pub fn kind_of(tensor: &Tensor) -> Kind {
         Kind::Kept("the head")
     } else if matches!(leaf, "gate" | "shared_expert_gate") || module.contains("router") {
         Kind::Kept("a router")
-    } else if any_layer_of(module).is_none() {
+    } else if LayerName::of(module).is_none() {
         Kind::Doubtful("outside the layers; --include would take it")
     } else if !is_known || leaf == "dt_proj" {
         Kind::Doubtful("not known to be a linear layer; --include would take it")
@@ -121,7 +122,8 @@ pub fn has_conv1d_weights(model: &Checkpoint) -> Result<bool, Problem> {
             && matches!(it.shape[..], [rows, columns] if rows < columns)
     };
     let model_type = first_setting(model, &["model_type"])?.unwrap_or_default();
-    Ok(CONV1D_MODELS.contains(&model_type) || model.tensors.iter().any(is_transposed))
+    let guess = || CONV1D_MODELS.contains(&model_type) || model.tensors.iter().any(is_transposed);
+    Ok(Family::of_checkpoint(model).map_or_else(|_| guess(), |family| family.is_conv1d))
 }
 
 /// A name for the modules that a serving engine runs as one product, if this is among such.

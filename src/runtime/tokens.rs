@@ -1,38 +1,38 @@
-//! A text as chunks of tokens, cut as llama-imatrix cuts it.
+//! A text as sequences of tokens, cut as llama-imatrix cuts it into its "chunks".
 
 use std::path::Path;
 
-use super::Network;
-use super::vocabulary::Vocabulary;
+use super::Transformer;
+use super::tokenizer::Tokenizer;
 use crate::error::{Error, Result};
 use crate::io::read_text_start;
 
-pub const CHUNK_LEN: usize = 512;
+pub const SEQUENCE_LEN: usize = 512;
 
 /// Memory holds a vector for each token, and more text than this changes little.
-const DEFAULT_CHUNKS: usize = 128;
+const DEFAULT_SEQUENCES: usize = 128;
 const FEWEST_TOKENS: usize = 16;
 const LARGEST_TEXT: usize = 1 << 30;
 
 #[derive(Hash)]
 pub struct Tokens {
-    /// Whole chunks.
+    /// Whole sequences.
     pub ids: Vec<u32>,
     /// Less than usual only for a short text, or a model with few positions.
-    pub chunk_len: usize,
+    pub sequence_len: usize,
 }
 
 impl Tokens {
     pub fn read(
         path: &Path,
-        vocabulary: &Vocabulary,
-        network: &Network,
-        chunks: Option<usize>,
+        tokenizer: &Tokenizer,
+        model: &Transformer,
+        sequences: Option<usize>,
     ) -> Result<Self> {
         let longest =
-            network.positions.as_ref().map_or(CHUNK_LEN, |it| it.weights.rows.min(CHUNK_LEN));
-        let wanted = chunks.unwrap_or(DEFAULT_CHUNKS).saturating_mul(longest);
-        let mut ids = start_of(path, wanted, vocabulary)?;
+            model.positions.as_ref().map_or(SEQUENCE_LEN, |it| it.weights.rows.min(SEQUENCE_LEN));
+        let wanted = sequences.unwrap_or(DEFAULT_SEQUENCES).saturating_mul(longest);
+        let mut ids = start_of(path, wanted, tokenizer)?;
         if ids.len() < FEWEST_TOKENS {
             let problem = format!(
                 "it has {} tokens, and calibration needs at least {FEWEST_TOKENS}",
@@ -41,28 +41,28 @@ impl Tokens {
             return Err(Error::input(path, problem));
         }
 
-        let chunk_len = longest.min(ids.len());
-        ids.truncate(wanted.min(ids.len() / chunk_len * chunk_len));
-        if let Some(start) = vocabulary.start {
-            ids.iter_mut().step_by(chunk_len).for_each(|id| *id = start);
+        let sequence_len = longest.min(ids.len());
+        ids.truncate(wanted.min(ids.len() / sequence_len * sequence_len));
+        if let Some(start) = tokenizer.start {
+            ids.iter_mut().step_by(sequence_len).for_each(|id| *id = start);
         }
-        let known = network.embedding.weights.rows;
+        let known = model.embedding.weights.rows;
         if let Some(id) = ids.iter().find(|&&id| id as usize >= known) {
             let problem = format!(
                 "the tokenizer gives token {id}, but the model has only {known}; pass its own with --tokenizer"
             );
-            return Err(Error::input(network.embedding.weights.source().path(), problem));
+            return Err(Error::input(&model.path, problem));
         }
-        Ok(Self { ids, chunk_len })
+        Ok(Self { ids, sequence_len })
     }
 
-    pub fn chunks(&self) -> usize {
-        self.ids.len() / self.chunk_len
+    pub fn sequences(&self) -> usize {
+        self.ids.len() / self.sequence_len
     }
 }
 
 /// At least `count` tokens if the text has them. Of a long text, only the start is read.
-fn start_of(path: &Path, count: usize, vocabulary: &Vocabulary) -> Result<Vec<u32>> {
+fn start_of(path: &Path, count: usize, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
     // The last few tokens of a part may not be those of the whole.
     let enough = count.saturating_add(64);
     let mut len = enough.saturating_mul(5);
@@ -73,7 +73,7 @@ fn start_of(path: &Path, count: usize, vocabulary: &Vocabulary) -> Result<Vec<u3
         }
         let (text, is_whole) = read_text_start(path, len.min(LARGEST_TEXT))?;
         let text = text.replace("\r\n", "\n");
-        let ids = vocabulary.encode(text.strip_suffix('\n').unwrap_or(&text));
+        let ids = tokenizer.encode(text.strip_suffix('\n').unwrap_or(&text));
         let ids = ids.map_err(|problem| Error::input(path, problem))?;
         if ids.len() >= enough || is_whole {
             return Ok(ids);

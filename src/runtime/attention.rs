@@ -1,11 +1,11 @@
-//! Causal self-attention, within each chunk of tokens.
+//! Causal self-attention, within each sequence of tokens.
 
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
-use super::network::{Heads, Rope};
 use crate::backend::cpu::Cpu;
+use crate::model::{Heads, Pairs, Rope, RopeScaling};
 
 /// Queries are taken this many at a time, each time with only the keys that they can see.
 const QUERY_STEP: usize = 64;
@@ -14,29 +14,31 @@ const QUERY_STEP: usize = 64;
 pub struct Angles {
     table: Vec<(f32, f32)>,
     per_position: usize,
-    pairs_neighbours: bool,
+    pairs: Pairs,
 }
 
 impl Angles {
     pub fn new(rope: &Rope, positions: usize) -> Self {
-        let at = |position: usize| {
-            rope.frequencies.iter().map(move |it| (it * position as f32).sin_cos())
+        let divisor = |pair: usize| match &rope.scaling {
+            RopeScaling::Linear(factor) => *factor as f32,
+            RopeScaling::PerPair(divisors) => divisors[pair],
+            RopeScaling::None | RopeScaling::Yarn { .. } => 1.0,
         };
-        Self {
-            table: (0..positions).flat_map(at).collect(),
-            per_position: rope.frequencies.len(),
-            pairs_neighbours: rope.pairs_neighbours,
-        }
+        let frequencies: Vec<_> =
+            rope.frequencies().zip(0..).map(|(it, i)| it / divisor(i)).collect();
+        let at = |position| frequencies.iter().map(move |it| (it * position as f32).sin_cos());
+        let table = (0..positions).flat_map(at).collect();
+        Self { table, per_position: frequencies.len(), pairs: rope.pairs }
     }
 
-    /// `x` has a row of `width` for each token of whole chunks.
+    /// `x` has a row of `width` for each token of whole sequences.
     pub fn rotate(&self, x: &mut [f32], width: usize, head_len: usize) {
         x.par_chunks_mut(width).enumerate().for_each(|(token, row)| {
             let angles =
                 &self.table[token * self.per_position % self.table.len()..][..self.per_position];
             for head in row.chunks_mut(head_len) {
                 for (i, (sin, cos)) in angles.iter().enumerate() {
-                    let (a, b) = if self.pairs_neighbours {
+                    let (a, b) = if self.pairs == Pairs::Neighbours {
                         (2 * i, 2 * i + 1)
                     } else {
                         (i, i + angles.len())
@@ -53,12 +55,12 @@ impl Angles {
 pub fn attend(
     cpu: Cpu,
     heads: Heads,
-    chunk_len: usize,
+    sequence_len: usize,
     [q, k, v]: [MatRef<f32>; 3],
     output: &mut [f32],
 ) {
-    output.par_chunks_mut(chunk_len * q.ncols()).enumerate().for_each(|(chunk, output)| {
-        let mut rest = MatMut::from_row_major_slice_mut(output, chunk_len, q.ncols());
+    output.par_chunks_mut(sequence_len * q.ncols()).enumerate().for_each(|(sequence, output)| {
+        let mut rest = MatMut::from_row_major_slice_mut(output, sequence_len, q.ncols());
         let mut outputs = Vec::new();
         for _ in 0..heads.queries {
             let head;
@@ -69,7 +71,7 @@ pub fn attend(
             let shared = head / (heads.queries / heads.keys);
             let parts = [(q, head), (k, shared), (v, shared)];
             let parts = parts.map(|(all, head)| {
-                all.submatrix(chunk * chunk_len, head * heads.len, chunk_len, heads.len)
+                all.submatrix(sequence * sequence_len, head * heads.len, sequence_len, heads.len)
             });
             attend_in_head(cpu, parts, output);
         });

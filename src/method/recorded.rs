@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Inputs, Known, imatrix_name};
+use super::{Inputs, Known};
 use crate::container::checkpoint::{Tensor, safetensors};
 use crate::container::gguf::Imatrix;
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::method::gptq;
+use crate::model::gguf_name_of;
 
 const VERSION_KEY: &str = "requant.stats";
 const VERSION: &str = "1";
@@ -47,8 +48,10 @@ impl Recorded {
             safetensors::read(&source, 0).map_err(|fault| fault.in_file(path))?;
         let problem = match metadata.unwrap_or_default()[VERSION_KEY].as_str() {
             Some(VERSION) => {
-                let entries =
-                    Entries::Stats(tensors.into_iter().map(|it| (it.name.clone(), it)).collect());
+                // A checkpoint's statistics also serve its GGUF form, whose inputs are the same.
+                let aliases = tensors.iter().filter_map(|it| Some((gguf_name_of(&it.name)?, it)));
+                let named = aliases.chain(tensors.iter().map(|it| (it.name.clone(), it)));
+                let entries = Entries::Stats(named.map(|(name, it)| (name, it.clone())).collect());
                 return Ok(Self { path: path.into(), source, entries });
             }
             Some(_) => format!("this requant reads statistics of version {VERSION}; upgrade it"),
@@ -134,7 +137,7 @@ impl Recorded {
 
     fn imatrix_entry(&self, weight: &str) -> Option<&[f32]> {
         let Entries::Imatrix(entries) = &self.entries else { return None };
-        entries.get(weight).or_else(|| entries.get(&imatrix_name(weight)?)).map(Vec::as_slice)
+        entries.get(weight).or_else(|| entries.get(&gguf_name_of(weight)?)).map(Vec::as_slice)
     }
 
     fn module(&self, weight: &str) -> Option<Module<'_>> {

@@ -4,52 +4,53 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use tokenizers::Tokenizer;
 
 use crate::container::gguf::Metadata;
 use crate::container::{Container, Problem};
 use crate::error::{Error, Result, catch_panic};
 use crate::io::read_text;
+use crate::model::vocabulary::{LARGEST_TOKENIZER, PreTokenizer, TOKENIZER, TokenType};
 
-const FILE_NAME: &str = "tokenizer.json";
 const REMEDY: &str = "pass the model's tokenizer.json with --tokenizer";
-const LARGEST_FILE: usize = 256 << 20;
 
-/// In `tokenizer.ggml.token_type`: a token that is cut out of the text before anything else.
-const USER_DEFINED: u64 = 4;
-
-pub struct Vocabulary {
-    tokenizer: Tokenizer,
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
     /// The token that starts every text, if the model has one.
     pub start: Option<u32>,
 }
 
-pub fn open(model: &Container, given: Option<&Path>) -> Result<Vocabulary> {
-    let (path, own) = match model {
-        Container::Gguf(model) if given.is_none() => {
-            let blame =
-                |problem| Error::input(model.shards[0].path(), format!("{problem}; {REMEDY}"));
-            return from_gguf(&model.metadata).map_err(blame);
-        }
-        Container::Checkpoint(model) => {
-            (&*model.path, model.folder.as_ref().map(|it| it.join(FILE_NAME)))
-        }
-        _ => (Path::new(""), None),
-    };
-    let given = given.map(|path| if path.is_dir() { path.join(FILE_NAME) } else { path.into() });
-    let missing = || Error::input(path, format!("it has no {FILE_NAME}; {REMEDY}"));
-    let path = given.or(own.filter(|it| it.exists())).ok_or_else(missing)?;
-    from_json(&read_text(&path, LARGEST_FILE)?).map_err(|problem| Error::input(&path, problem))
-}
+impl Tokenizer {
+    /// The one at the `given` path, or else the model's own.
+    pub fn open(model: &Container, given: Option<&Path>) -> Result<Self> {
+        let (path, own) = match model {
+            Container::Gguf(model) if given.is_none() => {
+                let blame = |problem| Error::input(&model.path, format!("{problem}; {REMEDY}"));
+                return from_gguf(&model.metadata).map_err(blame);
+            }
+            Container::Checkpoint(model) => {
+                (&*model.path, model.folder.as_ref().map(|it| it.join(TOKENIZER)))
+            }
+            _ => (Path::new(""), None),
+        };
+        let given =
+            given.map(|path| if path.is_dir() { path.join(TOKENIZER) } else { path.into() });
+        let missing = || Error::input(path, format!("it has no {TOKENIZER}; {REMEDY}"));
+        let path = given.or(own.filter(|it| it.exists())).ok_or_else(missing)?;
+        from_json(&read_text(&path, LARGEST_TOKENIZER)?)
+            .map_err(|problem| Error::input(&path, problem))
+    }
 
-impl Vocabulary {
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Problem> {
-        Ok(self.start.into_iter().chain(encode(&self.tokenizer, text, false)?).collect())
+        Ok(self.start.into_iter().chain(encode(&self.inner, text, false)?).collect())
     }
 }
 
 /// The crate panics on some damaged tokenizers, here and as it reads one.
-fn encode(tokenizer: &Tokenizer, text: &str, with_specials: bool) -> Result<Vec<u32>, Problem> {
+fn encode(
+    tokenizer: &tokenizers::Tokenizer,
+    text: &str,
+    with_specials: bool,
+) -> Result<Vec<u32>, Problem> {
     let encoding = catch_panic(|| {
         tokenizer.encode_fast(text, with_specials).map_err(|error| error.to_string())
     });
@@ -59,9 +60,9 @@ fn encode(tokenizer: &Tokenizer, text: &str, with_specials: bool) -> Result<Vec<
         .map_err(|problem| format!("the tokenizer fails: {problem}"))
 }
 
-fn from_json(json: &str) -> Result<Vocabulary, Problem> {
+fn from_json(json: &str) -> Result<Tokenizer, Problem> {
     let read = || {
-        let mut tokenizer: Tokenizer = json.parse()?;
+        let mut tokenizer: tokenizers::Tokenizer = json.parse()?;
         tokenizer.with_padding(None).with_truncation(None)?;
         // What looks like a control token in a text is text.
         tokenizer.set_encode_special_tokens(true);
@@ -73,10 +74,10 @@ fn from_json(json: &str) -> Result<Vocabulary, Problem> {
     let [plain, framed] = [false, true].map(|with_specials| encode(&tokenizer, "a", with_specials));
     let (plain, framed) = (plain?, framed?);
     let start = framed.first().filter(|&first| Some(first) != plain.first()).copied();
-    Ok(Vocabulary { tokenizer, start })
+    Ok(Tokenizer { inner: tokenizer, start })
 }
 
-fn from_gguf(metadata: &Metadata) -> Result<Vocabulary, Problem> {
+fn from_gguf(metadata: &Metadata) -> Result<Tokenizer, Problem> {
     let get = |key: &str| {
         metadata
             .get(&format!("tokenizer.ggml.{key}"))
@@ -103,52 +104,31 @@ fn from_gguf(metadata: &Metadata) -> Result<Vocabulary, Problem> {
         .collect::<Map<_, _>>()
         .into();
     let added =
-        tokens.iter().enumerate().filter(|(id, _)| kinds[id] == USER_DEFINED).map(|(id, token)| {
-            json!({ "id": id, "content": token, "special": false, "normalized": false,
+        tokens.iter().enumerate().filter(|(id, _)| kinds[id] == TokenType::UserDefined as u64).map(
+            |(id, token)| {
+                json!({ "id": id, "content": token, "special": false, "normalized": false,
                 "single_word": false, "lstrip": false, "rstrip": false })
-        });
+            },
+        );
     json["added_tokens"] = added.collect();
 
     let starts = get("add_bos_token").as_bool().unwrap_or(usually_starts);
     let start = starts.then(|| get("bos_token_id").as_u64().unwrap_or(1) as u32);
-    Ok(Vocabulary { start, ..from_json(&json.to_string())? })
+    Ok(Tokenizer { start, ..from_json(&json.to_string())? })
 }
 
 /// A GGUF file names the rule that cuts text into words, and llama.cpp knows it by that name.
-fn byte_pairs(rule: &str, merges: Value) -> Result<(Value, bool), Problem> {
-    const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
-    const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
-    const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
-    const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
-    let llama = |digits| {
-        format!(
-            r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
-        )
-    };
-    let gpt2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)";
-    let (patterns, is_like_llama) = match rule {
-        "default" => (
-            [r"[\p{P}$+<=>^~|]+", gpt2, r"\p{N}+", "[0-9][0-9][0-9]"].map(String::from).into(),
-            false,
-        ),
-        "gpt-2" => (vec![gpt2.into()], false),
-        "smollm" | "starcoder" | "refact" => (vec![r"\p{N}".into(), gpt2.into()], false),
-        "qwen2" | "deepseek-r1-qwen" => (vec![llama(r"\p{N}")], false),
-        "llama-bpe" | "llama3" | "llama-v3" | "falcon3" => (vec![llama(r"\p{N}{1,3}")], true),
-        "tekken" => {
-            let words = format!("{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*");
-            (vec![format!(r"{words}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}")], true)
-        }
-        other => return Err(format!("calibration does not know its pre-tokenizer '{other}'")),
-    };
+fn byte_pairs(name: &str, merges: Value) -> Result<(Value, bool), Problem> {
+    let unknown = || format!("calibration does not know its pre-tokenizer '{name}'");
+    let rule = PreTokenizer::named(name).ok_or_else(unknown)?;
     let split = |pattern| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
     let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false });
-    let steps: Vec<_> = patterns.into_iter().map(split).chain([bytes]).collect();
+    let steps: Vec<_> = rule.patterns.iter().map(split).chain([bytes]).collect();
     let json = json!({
         "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
-        "model": { "type": "BPE", "merges": merges, "ignore_merges": is_like_llama },
+        "model": { "type": "BPE", "merges": merges, "ignore_merges": rule.ignores_merges },
     });
-    Ok((json, is_like_llama))
+    Ok((json, rule.adds_bos))
 }
 
 /// SentencePiece joins the two neighbours that make the piece with the best score. As merges,

@@ -1,0 +1,49 @@
+//! What the names of tensors have in common, in every container.
+
+use super::Family;
+
+/// A name taken apart at its first number, which is the layer in every naming scheme.
+#[derive(Clone, Copy)]
+pub struct LayerName<'a> {
+    /// What comes before the number, such as `blk` or `model.layers`.
+    pub stack: &'a str,
+    pub index: usize,
+    /// What comes after it, such as `attn_q.weight`.
+    pub rest: &'a str,
+}
+
+impl<'a> LayerName<'a> {
+    pub fn of(name: &'a str) -> Option<Self> {
+        let mut start = 0;
+        name.split('.').find_map(|part| {
+            let stack = &name[..start.max(1) - 1];
+            start += part.len() + 1;
+            Some(Self { stack, index: part.parse().ok()?, rest: name.get(start..).unwrap_or("") })
+        })
+    }
+
+    /// The N in llama.cpp's `blk.N.`.
+    pub fn in_gguf(name: &str) -> Option<usize> {
+        LayerName::of(name).filter(|it| it.stack == "blk" && !it.rest.is_empty()).map(|it| it.index)
+    }
+}
+
+/// What GGUF, and so an imatrix, calls a tensor of a checkpoint of any known family.
+pub fn gguf_name_of(name: &str) -> Option<String> {
+    let (module, suffix) = name.rsplit_once('.')?;
+    let (role, layer) = Family::ALL.iter().find_map(|family| family.role_of(module))?;
+    Some(format!("{}.{suffix}", role.gguf_name(layer)))
+}
+
+pub fn bias_of(weight: &str) -> String {
+    format!("{}.bias", weight.rsplit_once('.').map_or(weight, |(module, _)| module))
+}
+
+/// Whether the name contains one of the `parts`, which white space separates. One that starts with
+/// `^` has to start the name.
+pub fn has_part(name: &str, parts: &str) -> bool {
+    parts.split_whitespace().any(|part| match part.strip_prefix('^') {
+        Some(start) => name.starts_with(start),
+        None => name.contains(part),
+    })
+}

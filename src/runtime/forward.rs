@@ -1,0 +1,230 @@
+//! Runs a model over all the tokens one layer at a time, and measures what its layers take in.
+
+use std::ops::Range;
+
+use faer::MatRef;
+use rayon::prelude::*;
+
+use super::Text;
+use super::attention::{Angles, attend};
+use super::observer::Observer;
+use super::product::Multiplier;
+use crate::backend::gpu::Gpu;
+use crate::error::{Error, Result};
+use crate::model::{DecoderLayer, FeedForward, Module, Norm, Role, Transformer};
+
+/// Enough tokens to keep many threads busy, and few enough that their activations stay small.
+pub const BATCH_SEQUENCES: usize = 4;
+
+/// Told which tokens have just passed the layer. An error stops the pass.
+type OnBatch<'a> = &'a (dyn Fn(Range<usize>) -> Result<()> + Sync);
+
+pub struct Pass<'a> {
+    operations: Operations<'a>,
+    /// What enters the next layer, with a row for each token.
+    hidden: Vec<f32>,
+    /// The layers that are still to run, where the head counts as one more.
+    stages: Range<usize>,
+}
+
+struct Operations<'a> {
+    model: &'a Transformer,
+    multiplier: Multiplier<'a>,
+    sequence_len: usize,
+    angles: Option<Angles>,
+}
+
+/// The activations of a batch, kept from one to the next.
+#[derive(Default)]
+struct Buffers {
+    input: Vec<f32>,
+    outputs: [Vec<f32>; 3],
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(
+        Text { model, tokens, .. }: &'a Text,
+        gpu: Option<&'a Gpu>,
+        stages: usize,
+    ) -> Result<Self> {
+        let (multiplier, width) = (Multiplier::new(gpu)?, model.width());
+        let mut hidden = Vec::new();
+        hidden.try_reserve_exact(tokens.ids.len() * width).map_err(|_| {
+            Error::Usage("there is not enough memory for so much text; pass fewer --chunks".into())
+        })?;
+        hidden.resize(tokens.ids.len() * width, 0.0);
+        let positions =
+            model.positions.as_ref().map(|it| it.read_rows(0..tokens.sequence_len)).transpose()?;
+        hidden.par_chunks_mut(width).zip(&tokens.ids).enumerate().try_for_each(
+            |(index, (row, &id))| {
+                row.copy_from_slice(&model.embedding.read_rows(id as usize..id as usize + 1)?);
+                let position =
+                    positions.iter().flat_map(|all| &all[index % tokens.sequence_len * width..]);
+                row.iter_mut().zip(position).for_each(|(value, position)| *value += position);
+                Ok::<_, Error>(())
+            },
+        )?;
+        let angles =
+            model.hyperparameters.rope.as_ref().map(|rope| Angles::new(rope, tokens.sequence_len));
+        Ok(Self {
+            operations: Operations { model, multiplier, sequence_len: tokens.sequence_len, angles },
+            hidden,
+            stages: 0..stages,
+        })
+    }
+
+    /// Runs the next layer, and after the last the head. Each group of modules that share their
+    /// input comes with its observer.
+    pub fn next(
+        &mut self,
+        wants_hessian: &(dyn Fn(&str) -> bool + Sync),
+        on_batch: OnBatch,
+    ) -> Result<Vec<(&'a [Module], Observer)>> {
+        let (operations, model) = (&self.operations, self.operations.model);
+        let layer = self.stages.next().and_then(|index| model.layers.get(index));
+        let groups =
+            layer.map_or(vec![std::slice::from_ref(model.head())], |layer| layer.groups().into());
+        let observer = |group: &&[Module]| {
+            Observer::new(group[0].weights.columns, group.iter().any(|it| wants_hessian(&it.name)))
+        };
+        let mut observers: Vec<_> = groups.iter().map(observer).collect();
+
+        let (batch_len, mut buffers) =
+            (BATCH_SEQUENCES * operations.sequence_len, Buffers::default());
+        for (batch, first) in
+            self.hidden.chunks_mut(batch_len * model.width()).zip((0..).step_by(batch_len))
+        {
+            if let Some(layer) = layer {
+                operations.attend(layer, batch, &mut buffers, &mut observers[..2])?;
+                operations.feed_forward(layer, batch, &mut buffers, &mut observers[2..])?;
+                if !self.stages.is_empty() {
+                    operations.multiplier.add_output(
+                        &layer.ffn_output,
+                        &buffers.outputs[0],
+                        batch,
+                    )?;
+                }
+            } else {
+                operations.normalize(&model.final_norm, batch, &mut buffers.input)?;
+                observers[0].add(&operations.multiplier, &buffers.input)?;
+            }
+            on_batch(first..first + batch.len() / model.width())?;
+        }
+        Ok(groups.into_iter().zip(observers).collect())
+    }
+}
+
+impl Operations<'_> {
+    fn attend(
+        &self,
+        layer: &DecoderLayer,
+        hidden: &mut [f32],
+        buffers: &mut Buffers,
+        observers: &mut [Observer],
+    ) -> Result<()> {
+        let (heads, tokens) = (self.model.hyperparameters.heads, hidden.len() / self.model.width());
+        self.project(
+            &layer.attention_norm,
+            &layer.attention_inputs,
+            hidden,
+            buffers,
+            &mut observers[0],
+        )?;
+        let widths = heads.widths();
+        for (index, x) in buffers.outputs[..2].iter_mut().enumerate() {
+            if let Some(norms) = &layer.head_norms {
+                let normalize = self.normalizer(&norms[index])?;
+                x.par_chunks_mut(heads.len).for_each(&normalize);
+            }
+            self.angles.iter().for_each(|angles| angles.rotate(x, widths[index], heads.len));
+        }
+        let parts = std::array::from_fn(|index| match layer.attention_inputs[0].role {
+            Role::Qkv => {
+                let fused = MatRef::from_row_major_slice(
+                    &buffers.outputs[0],
+                    tokens,
+                    widths.iter().sum::<usize>(),
+                );
+                fused.subcols(widths[..index].iter().sum(), widths[index])
+            }
+            _ => MatRef::from_row_major_slice(&buffers.outputs[index], tokens, widths[index]),
+        });
+        buffers.input.resize(tokens * widths[0], 0.0);
+        attend(self.multiplier.cpu, heads, self.sequence_len, parts, &mut buffers.input);
+        observers[1].add(&self.multiplier, &buffers.input)?;
+        self.multiplier.add_output(&layer.attention_output, &buffers.input, hidden)
+    }
+
+    /// Leaves the input of the last layer in the first buffer.
+    fn feed_forward(
+        &self,
+        layer: &DecoderLayer,
+        hidden: &[f32],
+        buffers: &mut Buffers,
+        observers: &mut [Observer],
+    ) -> Result<()> {
+        self.project(&layer.ffn_norm, &layer.ffn_inputs, hidden, buffers, &mut observers[0])?;
+        let (cpu, width, [first, up, _]) =
+            (self.multiplier.cpu, layer.ffn_output.weights.columns, &mut buffers.outputs);
+        if self.model.family.feed_forward == FeedForward::Gelu {
+            first.par_chunks_mut(width).for_each(|row| cpu.gelu(row));
+        } else {
+            first.par_chunks_mut(width).zip(up.par_chunks(width)).for_each(|(gates, up)| {
+                cpu.silu(gates);
+                gates.iter_mut().zip(up).for_each(|(gate, up)| *gate *= up);
+            });
+        }
+        observers[1].add(&self.multiplier, first)
+    }
+
+    /// Leaves the output of each of `modules` in the buffer of the same index.
+    fn project(
+        &self,
+        norm: &Module,
+        modules: &[Module],
+        hidden: &[f32],
+        buffers: &mut Buffers,
+        observer: &mut Observer,
+    ) -> Result<()> {
+        self.normalize(norm, hidden, &mut buffers.input)?;
+        observer.add(&self.multiplier, &buffers.input)?;
+        modules.iter().zip(&mut buffers.outputs).try_for_each(|(module, output)| {
+            let len = hidden.len() / module.weights.columns * module.weights.rows;
+            output.clear();
+            output.par_extend(rayon::iter::repeat_n(0.0, len));
+            self.multiplier.add_output(module, &buffers.input, output)
+        })
+    }
+
+    fn normalize(&self, norm: &Module, x: &[f32], output: &mut Vec<f32>) -> Result<()> {
+        let (normalize, width) = (self.normalizer(norm)?, norm.weights.columns);
+        output.resize(x.len(), 0.0);
+        output.par_chunks_mut(width).zip(x.par_chunks(width)).for_each(|(output, row)| {
+            output.copy_from_slice(row);
+            normalize(output);
+        });
+        Ok(())
+    }
+
+    /// The function that applies a norm to one row.
+    fn normalizer(&self, norm: &Module) -> Result<impl Fn(&mut [f32]) + Sync> {
+        let (gains, bias) = (norm.read_rows(0..1)?, norm.read_bias()?.unwrap_or_default());
+        let (kind, epsilon) = (self.model.family.norm, self.model.hyperparameters.epsilon);
+        Ok(move |row: &mut [f32]| {
+            let centre = if kind == Norm::Layer { mean(row, |x| x) } else { 0.0 };
+            let scale = (mean(row, |x| (x - centre).powi(2)) + epsilon).sqrt().recip();
+            row.iter_mut().zip(&gains).for_each(|(x, gain)| *x = (*x - centre) * scale * gain);
+            row.iter_mut().zip(&bias).for_each(|(x, bias)| *x += bias);
+        })
+    }
+}
+
+/// Sums in several lanes, which a compiler may not do of its own accord.
+fn mean(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    let (vectors, rest) = values.as_chunks::<16>();
+    let mut sums = [0.0; 16];
+    vectors
+        .iter()
+        .for_each(|vector| sums.iter_mut().zip(vector).for_each(|(sum, &x)| *sum += term(x)));
+    sums.into_iter().chain(rest.iter().map(|&x| term(x))).sum::<f32>() / values.len() as f32
+}
