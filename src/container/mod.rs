@@ -90,7 +90,7 @@ impl Container {
 }
 
 /// Recognises what is often found in a model's place.
-fn impostor(bytes: &[u8]) -> Option<&'static str> {
+pub fn impostor(bytes: &[u8]) -> Option<&'static str> {
     let starts_with = |starts: &[&[u8]]| starts.iter().any(|start| bytes.starts_with(start));
     if bytes.is_empty() {
         Some("the file is empty")

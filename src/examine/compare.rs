@@ -8,12 +8,13 @@ use serde::Serialize;
 
 use super::sums::{Difference, Sums};
 use super::weight::{Weight, bits_per_weight};
-use super::{onnx, weights_of};
+use super::{gguf, onnx, weights_of};
 use crate::Model;
 use crate::container::Container;
 use crate::container::gguf::Imatrix;
 use crate::engine::{Meter, Stage};
 use crate::error::{Error, Result};
+use crate::plan::convert_tensors;
 use crate::tensor::{Matrix, Tile};
 
 /// Whole blocks of any format along both sides, and a few megabytes as f32.
@@ -72,7 +73,13 @@ impl Model {
     }
 
     fn measure_against(&self, quantized: &Self, imatrix: Option<&Path>) -> Result<Comparison> {
-        let (sources, others) = (weights_of(&self.container), weights_of(&quantized.container));
+        let sources = match (&self.container, &quantized.container) {
+            (Container::Checkpoint(model), Container::Gguf(_)) => {
+                gguf::weights(&convert_tensors(model)?)
+            }
+            (container, _) => weights_of(container),
+        };
+        let others = weights_of(&quantized.container);
         let imatrix = imatrix.map(|path| open_imatrix(path, &sources)).transpose()?;
         let mut by_name = HashMap::new();
         others.iter().rev().for_each(|other| _ = by_name.insert(&other.source_name, other));

@@ -8,12 +8,12 @@ use crate::container::gguf::{Gguf, Tensor};
 /// Enough for a value per layer, and too few for a vocabulary.
 const LONGEST_ARRAY: usize = 128;
 
-pub fn weights(model: &Gguf) -> Vec<Weight> {
+pub fn weights(tensors: &[Tensor]) -> Vec<Weight> {
     let view = |tensor: &Tensor| {
-        let values = tensor.format().holds_weights().then(|| tensor.matrix.clone());
+        let values = tensor.format().holds_weights().then(|| tensor.matrix.uncast().clone());
         Weight::new(&tensor.name(), &tensor.shape, tensor.format(), tensor.matrix.bytes(), values)
     };
-    model.tensors.iter().map(view).collect()
+    tensors.iter().map(view).collect()
 }
 
 pub fn metadata(model: &Gguf) -> Map<String, Value> {

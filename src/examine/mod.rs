@@ -21,7 +21,7 @@ use weight::Weight;
 
 fn weights_of(container: &Container) -> Vec<Weight> {
     match container {
-        Container::Gguf(model) => gguf::weights(model),
+        Container::Gguf(model) => gguf::weights(&model.tensors),
         Container::Onnx(model) => onnx::weights(model),
         Container::Checkpoint(model) => checkpoint::weights(model),
     }

@@ -16,7 +16,7 @@ use std::slice;
 
 use crate::error::Result;
 use crate::tensor::Matrix;
-pub use families::{Family, FeedForward, Norm};
+pub use families::{Family, FeedForward, Norm, Positions};
 pub use hyperparameters::{Heads, Hyperparameters, Pairs, Rope, RopeScaling};
 pub use names::{LayerName, bias_of, gguf_name_of, has_part};
 pub use role::Role;

@@ -25,6 +25,11 @@ pub enum Role {
 }
 
 impl Role {
+    pub fn is_norm(self) -> bool {
+        use Role::*;
+        matches!(self, FinalNorm | AttentionNorm | QueryNorm | KeyNorm | FfnNorm)
+    }
+
     /// The same in every architecture. `.weight` or `.bias` follows it.
     pub fn gguf_name(self, layer: Option<usize>) -> String {
         let name = match self {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::schedule::Step;
 use super::{Output, Part, PlannedTensor};
-use crate::container::gguf::{Imatrix, Metadata, TensorHeader, Value, lay_out};
+use crate::container::gguf::{DEFAULT_ALIGNMENT, Imatrix, Metadata, TensorHeader, Value, lay_out};
 use crate::engine::{Destination, Task, Work};
 use crate::format::Format;
 use crate::io::{Kind, OutputFile, Span};
@@ -12,14 +12,13 @@ use crate::method::Statistics;
 use crate::model::Module;
 use crate::runtime::Text;
 
-const ALIGNMENT: usize = 32;
 const IMATRIX: Kind =
     Kind { name: "an imatrix", is_text: false, recognizes: |path| Imatrix::open(path).is_ok() };
 
 pub fn plan(Text { path: text, model, tokens }: &Text, path: &Path) -> Part {
     let mut metadata = Metadata::default();
     metadata.set("general.type", Value::string(b"imatrix"));
-    metadata.set("imatrix.datasets", Value::strings(text.as_os_str().as_encoded_bytes()));
+    metadata.set("imatrix.datasets", Value::strings([text.as_os_str().as_encoded_bytes()].iter()));
     metadata.set("imatrix.chunk_count", Value::u32(tokens.sequences() as u32));
     metadata.set("imatrix.chunk_size", Value::u32(tokens.sequence_len as u32));
 
@@ -41,7 +40,7 @@ pub fn plan(Text { path: text, model, tokens }: &Text, path: &Path) -> Part {
         .iter()
         .map(|it| TensorHeader { name: it.name.as_bytes(), shape: &it.shape, format: Format::F32 })
         .collect();
-    let layout = lay_out(&metadata, ALIGNMENT, &headers);
+    let layout = lay_out(&metadata, DEFAULT_ALIGNMENT, &headers);
 
     let count = tokens.ids.len() as f32;
     let steps = layers.iter().zip(layout.offsets.as_chunks().0).map(

@@ -24,6 +24,8 @@ use crate::io::read_text;
 use crate::method::Calibration;
 use crate::scheme::names::PRESETS;
 pub use catalog::{TypeInfo, is_type, types};
+use gguf::convert::{Conversion, convert};
+pub use gguf::convert_tensors;
 use options::Kind;
 pub use options::{Effort, Options, Override};
 use paths::{TYPE_PLACEHOLDER, has_model_extension, output_file};
@@ -149,14 +151,29 @@ impl Model {
         if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
             return Err(Error::Usage("a size target and --save-recipe take one TYPE".into()));
         }
-        let kind = match self.container {
+        let mut plan = self.empty_plan(options);
+        let (converted, beside);
+        let (container, output) = match &self.container {
+            Container::Checkpoint(model) if becomes_gguf(types, output) => {
+                options.check_for(Kind::Gguf)?;
+                let Conversion { model, inputs, warnings } = convert(model)?;
+                plan.work.inputs.extend(inputs);
+                plan.warnings = warnings;
+                beside = std::path::absolute(&self.path)
+                    .map_err(Error::read(&self.path))?
+                    .with_file_name("./");
+                converted = Container::Gguf(model);
+                (&converted, output.or(Some(&beside)))
+            }
+            container => (container, output),
+        };
+        let kind = match container {
             Container::Gguf(_) => Kind::Gguf,
             Container::Onnx(_) => Kind::Onnx,
             Container::Checkpoint(_) => Kind::Checkpoint,
         };
         options.check_for(kind)?;
-        let (mut plan, mut schedule) =
-            (self.empty_plan(options), Schedule::new(&self.container, options)?);
+        let mut schedule = Schedule::new(container, options)?;
         for type_name in types.split(',').map(str::trim) {
             if let Some(refusal) =
                 PRESETS.iter().find(|it| it.is_named(type_name)).and_then(|it| it.refusal())
@@ -164,7 +181,7 @@ impl Model {
                 return Err(Error::Usage(refusal));
             }
             let calibration = schedule.calibration();
-            let mut part = match &self.container {
+            let mut part = match container {
                 Container::Gguf(model) => {
                     gguf::plan(model, type_name, output, options, calibration, &*self.on_progress.0)
                 }
@@ -269,4 +286,16 @@ fn some_of(names: &[String]) -> String {
         }
         _ => names.join(", "),
     }
+}
+
+/// A checkpoint is written as GGUF if the output's name or one of the types asks for that.
+fn becomes_gguf(types: &str, output: Option<&Path>) -> bool {
+    let is_gguf_file = |path: &Path| {
+        path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf")) && !path.is_dir()
+    };
+    let is_only_for_gguf = |name: &str| {
+        gguf::file_type::FileType::from_name(name).is_ok()
+            && !PRESETS.iter().any(|it| it.is_named(name))
+    };
+    output.is_some_and(is_gguf_file) || types.split(',').map(str::trim).any(is_only_for_gguf)
 }

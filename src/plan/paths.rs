@@ -26,12 +26,12 @@ pub fn output_name(model: &OsStr, type_name: &str) -> OsString {
     name
 }
 
-/// The file that `output` means: itself, or one named after the input if it is a folder.
-pub fn output_file(input: &Path, output: &Path, type_name: &str, extension: &str) -> PathBuf {
+/// The file that `output` means: itself, or one named after the model if it is a folder.
+pub fn output_file(model: &OsStr, output: &Path, type_name: &str, extension: &str) -> PathBuf {
     let output = with_type(output, type_name);
     if !output.is_dir() && !output.to_string_lossy().ends_with(std::path::is_separator) {
         return output;
     }
-    let name = output_name(input.file_stem().unwrap_or_default(), type_name);
+    let name = output_name(model, type_name);
     output.join(name).with_added_extension(extension)
 }

@@ -149,13 +149,26 @@ impl Value {
         Self { type_id: STRING, bytes }
     }
 
-    /// An array of one string.
-    pub fn strings(text: &[u8]) -> Self {
-        Self {
-            type_id: ARRAY,
-            bytes: [&STRING.to_le_bytes()[..], &1u64.to_le_bytes(), &Self::string(text).bytes]
-                .concat(),
-        }
+    pub fn strings(texts: impl ExactSizeIterator<Item = impl AsRef<[u8]>>) -> Self {
+        Self::array(STRING, texts, |bytes, text| write_string(bytes, text.as_ref()))
+    }
+
+    pub fn i32s(values: impl ExactSizeIterator<Item = i32>) -> Self {
+        Self::array(5, values, |bytes, value| bytes.extend(value.to_le_bytes()))
+    }
+
+    pub fn f32s(values: &[f32]) -> Self {
+        Self::array(6, values.iter(), |bytes, value| bytes.extend(value.to_le_bytes()))
+    }
+
+    fn array<T>(
+        element_type: u32,
+        elements: impl ExactSizeIterator<Item = T>,
+        write: impl Fn(&mut Vec<u8>, T),
+    ) -> Self {
+        let mut bytes = [&element_type.to_le_bytes()[..], &elements.len().to_le_bytes()].concat();
+        elements.for_each(|element| write(&mut bytes, element));
+        Self { type_id: ARRAY, bytes }
     }
 
     /// The type and the bytes of the value itself, or of the first element of an array.

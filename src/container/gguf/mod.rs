@@ -7,6 +7,7 @@ mod split;
 mod write;
 
 use std::borrow::Cow;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -19,10 +20,13 @@ pub use split::{SPLIT_KEYS, shard_metadata, shard_path};
 pub use write::{TensorHeader, lay_out};
 
 pub const MAGIC: &[u8] = b"GGUF";
+pub const DEFAULT_ALIGNMENT: usize = 32;
 
 pub struct Gguf {
     /// The file or the folder that was opened.
     pub path: PathBuf,
+    /// What the user calls it: without an extension, or the number of a shard.
+    pub name: OsString,
     /// The files that hold its tensors. Never empty.
     pub shards: Vec<Arc<Source>>,
     pub metadata: Metadata,

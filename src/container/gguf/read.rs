@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::metadata::{Metadata, read_string};
-use super::{Gguf, MAGIC, SPLIT_KEYS, Tensor, format_of};
+use super::{DEFAULT_ALIGNMENT, Gguf, MAGIC, SPLIT_KEYS, Tensor, format_of};
 use crate::container::cursor::Cursor;
 use crate::container::{Fault, Problem};
 use crate::error::Result;
@@ -16,7 +16,6 @@ const MOST_TENSORS: usize = 1 << 20;
 /// llama.cpp reads four, but diffusion models have five.
 const MOST_DIMENSIONS: u32 = 8;
 const MOST_WEIGHTS: usize = 1 << 48;
-const DEFAULT_ALIGNMENT: usize = 32;
 const LARGEST_ALIGNMENT: usize = 1 << 20;
 
 impl Gguf {
@@ -52,7 +51,8 @@ fn parse(file: &Arc<Source>) -> Result<Gguf, Fault> {
     };
     let tensors: Vec<_> = infos.into_iter().map(tensor).collect();
     check_tensors(&tensors, file.len())?;
-    Ok(Gguf { path: file.path().into(), shards: vec![file.clone()], metadata, alignment, tensors })
+    let (path, name) = (file.path().into(), file.path().file_stem().unwrap_or_default().into());
+    Ok(Gguf { path, name, shards: vec![file.clone()], metadata, alignment, tensors })
 }
 
 fn check_version(version: u32) -> Result<(), Problem> {

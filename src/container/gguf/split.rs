@@ -71,6 +71,7 @@ impl Gguf {
             ));
         }
 
+        model.name = stem.file_name().unwrap_or_default().into();
         for shard in 1..count {
             let part = read_shard(&shard_path(&stem, shard, count), (shard, count))?;
             model.tensors.extend(part.tensors.into_iter().map(|tensor| Tensor { shard, ..tensor }));
@@ -85,13 +86,6 @@ impl Gguf {
             return Err(Error::input(path, problem));
         }
         Ok(model)
-    }
-
-    /// The model's path, as if it were one file.
-    pub fn name(&self) -> PathBuf {
-        let path = &self.path;
-        stem_of(path, 0, self.shards.len())
-            .map_or(path.into(), |stem| stem.with_added_extension("gguf"))
     }
 
     fn count(&self, key: &str) -> Option<usize> {

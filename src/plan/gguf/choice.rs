@@ -108,7 +108,7 @@ impl Choice<'_> {
         PlannedTensor {
             name: self.tensor.name().into(),
             shape: self.shape.into(),
-            from: self.tensor.format().to_string(),
+            from: self.tensor.matrix.uncast().format.to_string(),
             to: format.to_string(),
             quantized: format.is_quantized(),
             bytes: self.bytes(),

@@ -2,6 +2,7 @@
 
 mod calibrated;
 mod choice;
+pub mod convert;
 pub mod file_type;
 mod files;
 mod importance;
@@ -17,13 +18,14 @@ use std::path::Path;
 
 use super::recipe_file::RECIPE;
 use super::{Options, Output, Part, output_file, some_of};
-use crate::container::gguf::{Gguf, Metadata, SPLIT_KEYS, Tensor, Value};
+use crate::container::gguf::{Gguf, MAGIC, Metadata, SPLIT_KEYS, Tensor, Value};
 use crate::engine::OnProgress;
 use crate::error::{Error, Result};
 use crate::io::OutputFile;
 use crate::method::Calibration;
 use crate::model::LayerName;
 use choice::Choice;
+pub use convert::convert_tensors;
 use file_type::FileType;
 use importance::Importance;
 use prune::Pruning;
@@ -78,14 +80,14 @@ pub fn plan(
     }
 
     let path = match output {
-        Some(output) => output_file(&model.name(), output, &file_type.name(), "gguf"),
+        Some(output) => output_file(&model.name, output, &file_type.name(), "gguf"),
         None => {
             input.with_file_name(format!("ggml-model-{}.gguf", file_type.name_as_typed(type_name)))
         }
     };
     let mut work = files::lay_out_files(model, &metadata, &choices, &path, options)?;
 
-    let mut warnings = warnings(&choices, file_type);
+    let mut warnings = warnings(model, &choices, file_type);
     let steps =
         calibration.map(|it| calibrated::take_steps(it, &choices, &mut work.tasks, &mut warnings));
     let steps = steps.transpose()?.unwrap_or_default();
@@ -201,14 +203,17 @@ fn names_of(choices: &[Choice], test: impl Fn(&Choice) -> bool) -> Option<String
     (!names.is_empty()).then(|| some_of(&names))
 }
 
-fn warnings(choices: &[Choice], file_type: FileType) -> Vec<String> {
+fn warnings(model: &Gguf, choices: &[Choice], file_type: FileType) -> Vec<String> {
     let fallbacks = names_of(choices, |choice| choice.decision.is_fallback).map(|names| {
         format!("the rows of {names} are no whole number of blocks, so they take more bits")
     });
     let requantized = names_of(choices, |choice| choice.requantizes()).map(|names| {
         format!("{names} were quantized before; that loss stays, and any new loss adds to it")
     });
-    let unchanged = (file_type != FileType::COPY && !choices.iter().any(Choice::is_conversion))
-        .then(|| "every tensor already has the format that it would get, and is copied".into());
+    let is_gguf_already = model.shards[0].starts_with(MAGIC);
+    let unchanged = (is_gguf_already
+        && file_type != FileType::COPY
+        && !choices.iter().any(Choice::is_conversion))
+    .then(|| "every tensor already has the format that it would get, and is copied".into());
     [fallbacks, requantized, unchanged].into_iter().flatten().collect()
 }

@@ -70,7 +70,8 @@ pub fn plan(
         .collect();
     complete(&mut model, rewriter.builder, ir_version);
 
-    let path = output_file(input, output.unwrap_or(&input.with_file_name("./")), type_name, "onnx");
+    let name = input.file_stem().unwrap_or_default();
+    let path = output_file(name, output.unwrap_or(&input.with_file_name("./")), type_name, "onnx");
     let work = files::work(&model, rewriter.store.tasks, &path, options.external_data)?;
     let nodes = Nodes {
         before: report::count_ops(&original.graph),
