@@ -24,31 +24,26 @@ mod backend;
 mod container;
 mod engine;
 mod error;
-mod examine;
+mod export;
 mod format;
 mod io;
+mod job;
 mod method;
 mod model;
-mod plan;
-mod probe;
+mod recipe;
+mod report;
 mod runtime;
-mod scheme;
-mod slice;
 mod tensor;
 
 pub use backend::seconds::Seconds;
 pub use engine::{Backend, Hardware, Outcome, Progress, Stage};
 pub use error::{Error, Result};
-pub use examine::{
-    ComparedTensor, Comparison, Contents, Difference, Skipped, StoredTensor, TypeTotal,
-};
-pub use io::{HtmlFile, remove_partial_outputs};
-pub use plan::{
-    Effort, LeftAlone, Model, Nodes, Options, Output, Override, Plan, PlannedTensor, TypeInfo,
-    is_type, types,
-};
-pub use probe::{Benchmark, Device, Measurement, bench, devices};
-pub use scheme::{
+pub use export::{LeftAlone, Nodes, Output, PlannedTensor};
+pub use format::scheme::{
     ActivationScale, Activations, Data, Granularity, Linear, Method, Number, Scheme, Weights,
 };
-pub use slice::encode;
+pub use io::{HtmlFile, remove_partial_outputs};
+pub use job::{Benchmark, Device, Measurement, Model, Plan, bench, devices, encode};
+pub use method::Difference;
+pub use recipe::{Effort, Options, Override, TypeInfo, is_type, types};
+pub use report::{ComparedTensor, Comparison, Contents, Skipped, StoredTensor, TypeTotal};

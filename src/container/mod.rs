@@ -77,6 +77,20 @@ impl Container {
         ))
     }
 
+    /// The file or the folder that was opened.
+    pub fn path(&self) -> &Path {
+        match self {
+            Self::Gguf(model) => &model.path,
+            Self::Onnx(model) => model.file.path(),
+            Self::Checkpoint(model) => &model.path,
+        }
+    }
+
+    /// Its size on disk.
+    pub fn bytes(&self) -> u64 {
+        self.sources().iter().map(|source| source.len() as u64).sum()
+    }
+
     /// The files that hold its tensors.
     pub fn sources(&self) -> Vec<Arc<Source>> {
         match self {

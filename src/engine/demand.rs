@@ -25,13 +25,14 @@ impl Work {
             tensor: Some(task.name.clone()),
             remedy: "pass fewer --threads, or fewer types at once",
         });
-        let later = self.later.as_ref().map(|later| later.demand(threads));
-        planned.into_iter().chain(later).max_by_key(|demand| demand.bytes).unwrap_or_default()
+        planned.unwrap_or_default()
     }
+}
 
-    pub fn check_memory(&self, threads: usize) -> Result<()> {
-        let Demand { bytes, tensor, remedy } = self.demand(threads);
-        let limit = memory::limit(self.sources.iter().map(|source| source.len() as u64).sum());
+impl Demand {
+    /// `mapped` is the size of the inputs, which use up address space.
+    pub fn check(self, mapped: u64) -> Result<()> {
+        let (Self { bytes, tensor, remedy }, limit) = (self, memory::limit(mapped));
         if bytes <= limit {
             return Ok(());
         }

@@ -4,17 +4,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::queue::Piece;
+use super::sink::Sink;
 use super::tiles::TileReader;
 use super::work::{Destination, Encoding};
 use crate::backend::chunk::{Chunk, ChunkEncoder, pad_importance};
 use crate::backend::seconds::{Seconds, timed};
 use crate::error::Result;
 use crate::format::{Order, Plane, RowScale};
-use crate::io::StagedFile;
 
 /// One worker's buffers.
 pub struct PieceEncoder<'a> {
-    files: &'a [StagedFile],
+    sink: &'a dyn Sink,
     reader: TileReader,
     /// One for each encoding of the task.
     blocks: Vec<Vec<u8>>,
@@ -25,9 +25,9 @@ pub struct PieceEncoder<'a> {
 }
 
 impl<'a> PieceEncoder<'a> {
-    pub fn new(reader: TileReader, files: &'a [StagedFile]) -> Self {
+    pub fn new(reader: TileReader, sink: &'a dyn Sink) -> Self {
         Self {
-            files,
+            sink,
             reader,
             blocks: Vec::new(),
             tile_blocks: Vec::new(),
@@ -59,15 +59,13 @@ impl<'a> PieceEncoder<'a> {
         chunk_weights: usize,
         mut lease: impl FnMut() -> Result<B>,
     ) -> Result<()> {
-        let (task, files) = (piece.task, self.files);
-        let is_wanted = |(encoding, _): &(&Encoding, _)| !is_written(files, piece, encoding);
+        let (task, sink) = (piece.task, self.sink);
+        let is_wanted = |(encoding, _): &(&Encoding, _)| !is_written(sink, piece, encoding);
         let wanted: Vec<_> = task.encodings.iter().zip(row_scales).filter(is_wanted).collect();
         let Some(&(first, _)) = wanted.first() else { return Ok(()) };
         if let Some(span) = piece.mapped().filter(|_| task.is_copy()) {
             return span.visit(|bytes| {
-                timed(&mut self.seconds.write, || {
-                    write(files, piece, first, bytes, &mut self.plane)
-                })
+                timed(&mut self.seconds.write, || write(sink, piece, first, bytes, &mut self.plane))
             });
         }
 
@@ -122,16 +120,14 @@ impl<'a> PieceEncoder<'a> {
         })?;
         let mut results = wanted.iter().zip(&self.blocks);
         results.try_for_each(|((encoding, _), blocks)| {
-            timed(&mut self.seconds.write, || {
-                write(files, piece, encoding, blocks, &mut self.plane)
-            })
+            timed(&mut self.seconds.write, || write(sink, piece, encoding, blocks, &mut self.plane))
         })
     }
 }
 
 /// Whether an earlier run has done this.
-pub fn is_written(files: &[StagedFile], piece: &Piece, encoding: &Encoding) -> bool {
-    encoding.planes.iter().all(|&(plane, to)| files[to.file].has(place(piece, encoding, plane, to)))
+pub fn is_written(sink: &dyn Sink, piece: &Piece, encoding: &Encoding) -> bool {
+    encoding.planes.iter().all(|&(plane, to)| sink.has(to.file, place(piece, encoding, plane, to)))
 }
 
 /// The bytes of its file that a piece of a plane fills.
@@ -146,7 +142,7 @@ fn place(piece: &Piece, encoding: &Encoding, plane: Plane, destination: Destinat
 }
 
 fn write(
-    files: &[StagedFile],
+    sink: &dyn Sink,
     piece: &Piece,
     encoding: &Encoding,
     blocks: &[u8],
@@ -154,6 +150,7 @@ fn write(
 ) -> Result<()> {
     encoding.planes.iter().try_for_each(|&(plane, destination)| {
         let bytes = plane.extract(encoding.to, blocks, piece.columns.len(), buffer);
-        files[destination.file].write_at(place(piece, encoding, plane, destination).start, bytes)
+        let offset = place(piece, encoding, plane, destination).start;
+        sink.write(Destination { offset, ..destination }, bytes)
     })
 }

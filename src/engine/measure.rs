@@ -1,15 +1,16 @@
 //! The scales that depend on a whole row or tensor, and so need a pass of their own.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::queue::Piece;
+use super::sink::Sink;
 use super::tiles::TileReader;
 use super::work::{Encoding, RowScales, Task};
 use crate::backend::cpu::Cpu;
 use crate::error::Result;
 use crate::format::{Format, RowScale};
-use crate::io::StagedFile;
 
 /// For each task, the largest magnitude so far in each row. As bits, these order like integers.
 pub struct Absmaxes(Vec<Vec<AtomicU32>>);
@@ -43,25 +44,17 @@ impl Absmaxes {
     }
 
     /// Stores the scales that were measured, and returns those of every encoding of every task.
-    pub fn into_scales(
-        self,
-        tasks: &[Task],
-        files: &[StagedFile],
-    ) -> Result<Vec<Vec<Arc<[RowScale]>>>> {
+    pub fn into_scales(self, tasks: &[Task], sink: &dyn Sink) -> Result<Vec<Vec<Arc<[RowScale]>>>> {
         let of_task = |(task, absmaxes): (&Task, Vec<AtomicU32>)| {
             let absmaxes: Vec<_> =
                 absmaxes.into_iter().map(|bits| f32::from_bits(bits.into_inner())).collect();
-            task.encodings.iter().map(|encoding| scales_of(encoding, &absmaxes, files)).collect()
+            task.encodings.iter().map(|encoding| scales_of(encoding, &absmaxes, sink)).collect()
         };
         tasks.iter().zip(self.0).map(of_task).collect()
     }
 }
 
-fn scales_of(
-    encoding: &Encoding,
-    absmaxes: &[f32],
-    files: &[StagedFile],
-) -> Result<Arc<[RowScale]>> {
+fn scales_of(encoding: &Encoding, absmaxes: &[f32], sink: &dyn Sink) -> Result<Arc<[RowScale]>> {
     match (&encoding.row_scales, encoding.to) {
         (RowScales::Given(scales), _) => Ok(scales.clone()),
         (&RowScales::Measured { shared, destination }, to) => {
@@ -78,7 +71,7 @@ fn scales_of(
                 .iter()
                 .map(|&absmax| scale_for(absmax, high))
                 .collect();
-            files[destination.file].write_at(destination.offset, bytemuck::cast_slice(&scales))?;
+            sink.write(destination, bytemuck::cast_slice(&scales))?;
             let rows = scales.into_iter().cycle().take(absmaxes.len());
             Ok(rows.map(|scale| RowScale { scale, zero_point }).collect())
         }

@@ -1,9 +1,9 @@
-//! Cuts planned work into chunks, feeds the backends, and writes results by position.
+//! Cuts planned work into chunks, feeds the backends, and writes the results by position into a sink.
 
 mod demand;
 mod devices;
 mod encode;
-mod fingerprint;
+mod files;
 mod forecast;
 mod kernels;
 mod measure;
@@ -11,24 +11,28 @@ mod merge;
 mod progress;
 mod queue;
 mod settings;
+mod sink;
 #[cfg(test)]
 mod tests;
 mod tiles;
 mod work;
 mod workers;
 
+use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
-use crate::backend::gpu::Gpu;
-use crate::backend::seconds::timed;
 use crate::error::Result;
-use crate::io::{StagedFile, Staging};
 pub use demand::Demand;
-use devices::Gpus;
+pub use devices::Gpus;
+use encode::PieceEncoder;
+use measure::{Absmaxes, is_measured};
 pub use progress::{Meter, OnProgress, Progress, Stage};
+use queue::Queue;
 pub use settings::{Backend, Hardware, Outcome, cores};
-pub use work::{Destination, Encoding, Later, RowScales, Task, Work};
-use workers::Crew;
-pub use workers::Run;
+use sink::Memory;
+pub use sink::Sink;
+use tiles::TileReader;
+pub use work::{Destination, Encoding, RowScales, Task, Work};
+pub use workers::{Crew, Run};
 
 /// Enough that mapping, releasing and writing a piece cost few system calls.
 const PIECE_WEIGHTS: usize = 1 << 21;
@@ -36,37 +40,21 @@ const PIECE_WEIGHTS: usize = 1 << 21;
 /// Few enough that a tile stays in a core's own cache while it is transposed and encoded.
 const CHUNK_WEIGHTS: usize = 1 << 16;
 
-pub fn run(work: &Work, hardware: &Hardware, on_progress: OnProgress) -> Result<Outcome> {
-    work.check_memory(hardware.thread_count())?;
-    let cpu = Cpu::detect();
-    let crew = Crew {
-        cpu,
-        threads: hardware.thread_count(),
-        piece_weights: PIECE_WEIGHTS,
-        chunk_weights: CHUNK_WEIGHTS,
-        gpus: &Gpus::for_hardware(hardware, cpu)?,
+/// Encodes one task on the calling thread, into a buffer for each file that it names.
+pub fn encode_into_memory<const FILES: usize>(task: Task) -> Result<[Vec<u8>; FILES]> {
+    let (cpu, memory, tasks) = (Cpu::detect(), Memory::new(), [task]);
+    let pieces = |is_wanted: fn(&Task) -> bool| {
+        let queue = Queue::new(&tasks, is_wanted);
+        std::iter::from_fn(move || queue.take(|_, _| Some(PIECE_WEIGHTS)))
     };
-    let mut outcome = run_with(work, &crew, on_progress)?;
-    outcome.warnings.extend(Cpu::warning());
-    Ok(outcome)
-}
+    let (absmaxes, mut reader) = (Absmaxes::new(&tasks), TileReader::new(cpu));
+    pieces(is_measured)
+        .try_for_each(|piece| absmaxes.add(cpu, &mut reader, &piece, CHUNK_WEIGHTS))?;
+    let row_scales = absmaxes.into_scales(&tasks, &memory)?;
 
-fn run_with(work: &Work, crew: &Crew, on_progress: OnProgress) -> Result<Outcome> {
-    let arithmetic = crew.gpus.only_gpu().map_or(crew.cpu.name(), Gpu::name);
-    let fingerprints = work.resume.then(|| fingerprint::fingerprints(work, arithmetic));
-    let staging = Staging::new(work.outputs(), fingerprints.as_deref())?;
-    let filled = crew.fill(&staging.files, work, on_progress);
-    // An input that has changed is the cause of whatever else went wrong.
-    work.check_sources().inspect_err(|_| staging.discard_progress())?;
-
-    let mut outcome = filled?;
-    outcome.resumed_bytes = staging.files.iter().map(StagedFile::resumed_bytes).sum();
-    outcome.warnings.extend(staging.started_over().into_iter().map(|path| {
-        format!(
-            "{} was started over: the source, an option or requant has changed since the last run",
-            path.display()
-        )
-    }));
-    timed(&mut outcome.stages.write, || staging.commit())?;
-    Ok(outcome)
+    let mut encoder = PieceEncoder::new(reader, &memory);
+    let on_cpu = || Ok(|chunk: Chunk, output: &mut [u8]| Ok(cpu.encode(chunk, output)));
+    pieces(|_| true)
+        .try_for_each(|piece| encoder.encode(&piece, &row_scales[0], CHUNK_WEIGHTS, on_cpu))?;
+    Ok(memory.into_buffers())
 }

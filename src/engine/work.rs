@@ -3,12 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::Demand;
-use super::workers::Run;
+use super::measure::is_measured;
 use crate::backend::chunk::Search;
 use crate::backend::cpu::LANES;
 use crate::backend::gptq::{self, GptqFactors};
-use crate::error::Result;
 use crate::format::{Format, Order, Plane, RowScale};
 use crate::io::{OutputFile, Outputs, Source, Span};
 use crate::tensor::Matrix;
@@ -24,23 +22,8 @@ pub struct Work {
     /// Outputs that are whole folders. Each holds the files whose paths lead into it, and no other.
     pub folders: Vec<PathBuf>,
     pub tasks: Vec<Task>,
-    pub later: Option<Box<dyn Later>>,
     /// Keep progress beside the files, and go on from any that is there.
     pub resume: bool,
-}
-
-/// Tasks that can be made only once something is measured, and that come a few at a time, so that
-/// what was measured never has to be held for a whole model.
-pub trait Later: Send + Sync {
-    /// How much progress it will report.
-    fn bytes(&self) -> u64;
-
-    /// A hash of everything that its tasks depend on.
-    fn fingerprint(&self) -> u64;
-
-    fn demand(&self, threads: usize) -> Demand;
-
-    fn run(&self, run: &mut Run) -> Result<()>;
 }
 
 /// A matrix to read, and what to make of it.
@@ -81,7 +64,7 @@ pub enum RowScales {
 
 #[derive(Clone, Copy, Default)]
 pub struct Destination {
-    /// An index into [`Work::files`].
+    /// An index into [`Work::files`], or into the buffers of a sink in memory.
     pub file: usize,
     pub offset: u64,
 }
@@ -89,11 +72,6 @@ pub struct Destination {
 impl Work {
     pub fn outputs(&self) -> Outputs<'_> {
         Outputs { files: &self.files, folders: &self.folders, inputs: &self.inputs }
-    }
-
-    /// Fails if an input is no longer what it was when it was opened.
-    pub fn check_sources(&self) -> Result<()> {
-        self.sources.iter().try_for_each(|source| source.check())
     }
 }
 
@@ -145,6 +123,11 @@ impl Task {
             && matrix.mapped(0..0).is_some()
     }
 
+    /// How many bytes of the source it reads, over all its passes.
+    pub fn bytes_read(&self) -> u64 {
+        (1 + u64::from(is_measured(self))) * self.matrix.bytes() as u64
+    }
+
     pub fn search_count(&self) -> usize {
         self.encodings.iter().filter(|it| !self.is_copy() && it.searches()).count()
     }
@@ -194,7 +177,7 @@ impl Task {
         self.destinations_mut().for_each(|destination| destination.file += count);
     }
 
-    pub fn destinations_mut(&mut self) -> impl Iterator<Item = &mut Destination> {
+    fn destinations_mut(&mut self) -> impl Iterator<Item = &mut Destination> {
         self.encodings.iter_mut().flat_map(|Encoding { planes, row_scales, .. }| {
             let of_scales = if let RowScales::Measured { destination, .. } = row_scales {
                 Some(destination)

@@ -156,3 +156,13 @@ pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
         literal.or_else(|| payload.downcast_ref().cloned()).unwrap_or_default()
     })
 }
+
+/// Names a few of many things: "a, b, c and 4 more".
+pub(crate) fn some_of(names: &[String]) -> String {
+    match names.split_at_checked(3) {
+        Some((first, rest)) if !rest.is_empty() => {
+            format!("{} and {} more", first.join(", "), rest.len())
+        }
+        _ => names.join(", "),
+    }
+}

@@ -61,6 +61,10 @@ impl fmt::Display for NBits {
 }
 
 impl Precision {
+    pub fn of(format: Format) -> Option<Self> {
+        [Self::F32, Self::F16, Self::BF16].into_iter().find(|it| it.format() == format)
+    }
+
     pub fn format(self) -> Format {
         match self {
             Self::F32 => Format::F32,

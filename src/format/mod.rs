@@ -9,6 +9,7 @@ mod levels;
 mod minifloat;
 mod planes;
 mod rtn;
+pub mod scheme;
 mod walk;
 
 use std::fmt;

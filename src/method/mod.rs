@@ -1,10 +1,19 @@
 //! The numerical methods that do more than round, and the statistics that they work from.
 
 mod calibration;
+mod difference;
+pub mod folds;
 pub mod gptq;
+pub mod low_rank;
+mod outer_scale;
 mod recorded;
+pub mod rescale;
 mod statistics;
+mod trial;
 
 pub use calibration::Calibration;
+pub use difference::{Difference, Sums};
+pub use outer_scale::{absmax, has_tensor_scale, tensor_scale};
 pub use recorded::Recorded;
 pub use statistics::{Inputs, Known, Statistics, statistics_of};
+pub use trial::{Trial, sample_rows};

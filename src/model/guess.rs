@@ -29,6 +29,7 @@ const CONV1D_MODELS: [&str; 4] = ["openai-gpt", "imagegpt", "decision_transforme
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Linear,
+    Embedding,
     /// A matrix that may or may not be a linear layer, and why it is kept unless a user says so.
     Doubtful(&'static str),
     /// Why it is kept whatever a user says.
@@ -69,15 +70,15 @@ pub fn kind_of(tensor: &Tensor) -> Kind {
         || (leaf.parse::<u8>().is_ok() && LINEAR_SEQUENCES.contains(&parent));
     if leaf.contains("emb") || matches!(leaf, "wte" | "wpe" | "shared" | "relative_attention_bias")
     {
-        Kind::Kept("an embedding")
+        Kind::Embedding
     } else if leaf.ends_with("head") || matches!(module, "output" | "score" | "classifier") {
         Kind::Kept("the head")
     } else if matches!(leaf, "gate" | "shared_expert_gate") || module.contains("router") {
         Kind::Kept("a router")
     } else if LayerName::of(module).is_none() {
-        Kind::Doubtful("outside the layers; --include would take it")
+        Kind::Doubtful("outside the layers")
     } else if !is_known || leaf == "dt_proj" {
-        Kind::Doubtful("not known to be a linear layer; --include would take it")
+        Kind::Doubtful("not known to be a linear layer")
     } else {
         Kind::Linear
     }

@@ -33,11 +33,9 @@ impl Text {
         tokenizer: Option<&Path>,
         sequences: Option<usize>,
     ) -> Result<Self> {
-        let (model, model_path) = match container {
-            Container::Gguf(gguf) => (Transformer::from_gguf(gguf), &gguf.path),
-            Container::Checkpoint(checkpoint) => {
-                (Transformer::from_checkpoint(checkpoint), &checkpoint.path)
-            }
+        let model = match container {
+            Container::Gguf(gguf) => Transformer::from_gguf(gguf),
+            Container::Checkpoint(checkpoint) => Transformer::from_checkpoint(checkpoint),
             Container::Onnx(_) => {
                 return Err(Error::Usage("calibration does not run an ONNX model".into()));
             }
@@ -49,7 +47,7 @@ impl Text {
             )
         };
         let model =
-            model.and_then(runnable).map_err(|it| it.within(refusal).in_file(model_path))?;
+            model.and_then(runnable).map_err(|it| it.within(refusal).in_file(container.path()))?;
         let tokens =
             Tokens::read(path, &Tokenizer::open(container, tokenizer)?, &model, sequences)?;
         Ok(Self { path: path.into(), model, tokens })

@@ -165,7 +165,8 @@ def test_fused_experts_unless_they_are_excluded(requant):
         "W4A4_MXFP4_DUALSCALE --layout compressed-tensors",
         "W4A16 --tensor-type up_proj=nf4",
         "W4A16 --tensor-type up_proj=Q4_K",
-        "Q4_K_M",
+        "Q4_K_M --block-size 64",
+        "int4",
     ],
 )
 def test_options_that_do_not_go_together(requant, weights, arguments):

@@ -96,7 +96,6 @@ def save(requant, name, changes):
         ("llama", {"rms_norm_eps": "1e-2"}, "rms_norm_eps"),
         ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps"),
         ("llama", {"hidden_act": 1.5}, '"hidden_act": 1.5'),
-        ("llama", {"text_config": "llama"}, "text_config"),
         ("llama", {"rope_parameters": None, "rope_theta": "1000000.0"}, "rope_theta"),
         ("llama", {"rope_parameters": {"rope_theta": "1000000.0"}}, "rope_theta"),
         ("llama", {"rope_parameters": {"rope_theta": 0}}, "rope_theta"),

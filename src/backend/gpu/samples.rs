@@ -40,15 +40,16 @@ impl SideInputs {
     }
 }
 
-/// D is the mean squares, and A[j, k] = √(D[j] / D[k]) / (1 + k − j)², so that each error passes
+/// D is the mean squares, and A[j, k] = √(D[j] / D[k]) / (1 + k − j), so that each error passes
 /// mostly to its near neighbours.
 fn factors_for(mean_squares: &[f32]) -> GptqFactors {
-    // Dead columns are damped, as in a real Hessian.
-    let costs: Vec<_> = mean_squares.iter().map(|it| it + 0.01).collect();
+    // Scaled to a mean of 1 and damped, as a real Hessian is.
+    let mean = mean_squares.iter().sum::<f32>() / mean_squares.len() as f32;
+    let costs: Vec<_> = mean_squares.iter().map(|it| it / mean + 0.01).collect();
     let (columns, sizes) = (costs.len(), Vec::from_iter(costs.iter().map(|it| it.sqrt())));
     let entry = |k: usize, j: usize| match j == k {
         true => costs[k],
-        false => (sizes[j] / sizes[k]) / (1 + k.abs_diff(j)).pow(2) as f32,
+        false => (sizes[j] / sizes[k]) / (1 + k.abs_diff(j)) as f32,
     };
     let factors = (0..columns * columns).map(|at| entry(at / columns, at % columns));
     GptqFactors::new(factors.collect()).expect("D is positive")

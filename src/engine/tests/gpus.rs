@@ -11,10 +11,10 @@ use wgpu::{AdapterInfo, Backend, DeviceType};
 use super::*;
 use crate::backend::gpu::Gpu;
 use crate::backend::testing::adapter;
+use crate::engine::Progress;
 use crate::engine::devices::{Candidate, Device, Duty};
 use crate::engine::queue::Queue;
 use crate::engine::tiles::TileReader;
-use crate::engine::{Demand, Later, Progress, Run};
 use crate::io::Span;
 use crate::method::gptq;
 
@@ -232,28 +232,6 @@ fn auto_loads_no_driver_for_a_short_job_or_for_plain_rounding() {
     }
 }
 
-/// Fills its tasks a few at a time, as calibration does for each block of a model.
-struct Blocks(Vec<Task>);
-
-impl Later for Blocks {
-    fn bytes(&self) -> u64 {
-        0
-    }
-
-    fn fingerprint(&self) -> u64 {
-        0
-    }
-
-    fn demand(&self, _: usize) -> Demand {
-        Demand::default()
-    }
-
-    fn run(&self, run: &mut Run) -> Result<()> {
-        let mut blocks = self.0.chunks(6).zip((0..self.0.len() / 6).rev());
-        blocks.try_for_each(|(tasks, repeats)| run.fill(tasks, repeats as f64))
-    }
-}
-
 #[test]
 fn auto_opens_a_gpu_once_for_all_blocks_of_a_calibrated_run() {
     let Some(adapter) = adapter() else { return };
@@ -261,9 +239,8 @@ fn auto_opens_a_gpu_once_for_all_blocks_of_a_calibrated_run() {
         Job::new(&vec![Case { rows: 20, blocks: 2, from: BF16, to: Q4_0, weighted: false }; 18]);
     let hessian = (0..64 * 64usize).map(|at| 0.9f32.powi((at / 64).abs_diff(at % 64) as i32));
     let gptq = Arc::new(gptq::factor(hessian.collect(), 4096).unwrap());
-    let mut tasks = std::mem::take(&mut job.work.tasks);
-    tasks.iter_mut().for_each(|task| task.encodings[0].gptq = Some(gptq.clone()));
-    job.work.later = Some(Box::new(Blocks(tasks)));
+    job.work.tasks.iter_mut().for_each(|task| task.encodings[0].gptq = Some(gptq.clone()));
+    job.round_len = 6;
     job.run(1, 1, &Gpus::none(), &go_on).unwrap();
     let on_cpu = fs::read(&job.work.files[0].path).unwrap();
     assert!(on_cpu != job.expected, "feedback changed nothing");

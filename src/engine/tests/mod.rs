@@ -12,8 +12,11 @@ use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
 use super::devices::Gpus;
+use super::progress::{Meter, Stage};
 use super::workers::Crew;
-use super::{Destination, Encoding, OnProgress, Outcome, RowScales, Task, Work, run_with};
+use super::{
+    Destination, Encoding, OnProgress, Outcome, RowScales, Task, Work, encode_into_memory,
+};
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::backend::testing::{awkward_importance, awkward_weights, encode_on};
@@ -37,6 +40,8 @@ struct Case {
 struct Job {
     folder: TempDir,
     work: Work,
+    /// How many tasks are filled at a time.
+    round_len: usize,
     expected: Vec<u8>,
 }
 
@@ -68,7 +73,12 @@ impl Job {
         fs::create_dir(folder.path().join("out")).unwrap();
         fs::write(&path, EARLIER).unwrap();
         let file = OutputFile::new(path, expected.len() as u64, b"header".into());
-        Self { folder, work: Work { files: vec![file], tasks, ..Work::default() }, expected }
+        Self {
+            folder,
+            round_len: usize::MAX,
+            work: Work { files: vec![file], tasks, ..Work::default() },
+            expected,
+        }
     }
 
     /// Enough searches for every slot of a GPU to come back for more.
@@ -83,17 +93,18 @@ impl Job {
         gpus: &Gpus,
         on_progress: OnProgress,
     ) -> Result<Outcome> {
-        run_with(
-            &self.work,
-            &Crew {
-                cpu: Cpu::detect(),
-                threads,
-                piece_weights,
-                chunk_weights: piece_weights / 3,
-                gpus,
-            },
-            on_progress,
-        )
+        let (cpu, chunk_weights) = (Cpu::detect(), piece_weights / 3);
+        let crew = Crew { cpu, threads, piece_weights, chunk_weights, gpus };
+        let (staging, meter) = (
+            self.work.stage(None)?,
+            Meter::new(on_progress, self.work.tasks.iter().map(Task::bytes_read).sum()),
+        );
+        let (mut run, rounds) = (crew.start(), self.work.tasks.chunks(self.round_len));
+        let on_piece = |bytes| meter.advance(Stage::Encoding, bytes);
+        let filled = (0..rounds.len()).rev().zip(rounds).try_for_each(|(repeats, tasks)| {
+            run.fill(tasks, &staging.files, &on_piece, repeats as f64)
+        });
+        self.work.commit(staging, filled.map(|()| run.finish()))
     }
 
     fn assert_output_is(&self, expected: &[u8]) {
@@ -205,4 +216,14 @@ fn scales_from_an_interrupted_measuring_pass_are_not_kept() {
         fs::read(&job.work.files[0].path).unwrap()
     });
     assert!(resumed == whole);
+}
+
+#[test]
+fn memory_gets_the_bytes_that_a_file_gets() {
+    proptest!(seeded(16), |(matrices in matrices(&Format::GGUF_TARGETS))| {
+        let job = Job::new(&matrices[..1]);
+        let [encoded] = encode_into_memory(job.work.tasks[0].clone()).unwrap();
+        let after_header = |bytes: &[u8]| bytes.get(b"header".len()..).unwrap_or_default().to_vec();
+        prop_assert!(after_header(&encoded) == after_header(&job.expected));
+    });
 }

@@ -3,7 +3,8 @@
 
 mod on_gpu;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{self, Scope};
 
@@ -13,41 +14,46 @@ use super::forecast::{Forecast, Pace};
 use super::kernels::kernels_of;
 use super::measure::{Absmaxes, is_measured};
 use super::queue::{Piece, Queue};
+use super::settings::Hardware;
+use super::sink::Sink;
 use super::tiles::TileReader;
-use super::{Meter, OnProgress, Outcome, Stage, Task, Work};
+use super::{CHUNK_WEIGHTS, Outcome, PIECE_WEIGHTS, Task};
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::backend::seconds::Seconds;
 use crate::error::{Error, Result, catch_panic};
 use crate::format::RowScale;
-use crate::io::StagedFile;
 use on_gpu::Station;
 
+/// The hardware of a job.
 pub struct Crew<'a> {
-    pub cpu: Cpu,
-    pub threads: usize,
+    pub(super) cpu: Cpu,
+    pub(super) threads: usize,
     /// What a CPU thread takes from the queue, and writes with one call.
-    pub piece_weights: usize,
+    pub(super) piece_weights: usize,
     /// What it hands to a kernel.
-    pub chunk_weights: usize,
-    pub gpus: &'a Gpus,
+    pub(super) chunk_weights: usize,
+    pub(super) gpus: &'a Gpus,
 }
 
-/// The tasks that both the CPU and a GPU may take.
-struct SharedQueue<'a> {
+/// What the workers share while they encode one list of tasks.
+struct Round<'a> {
+    /// The tasks that both the CPU and a GPU may take.
     queue: Queue<'a>,
     forecast: Forecast<'a>,
+    /// For each encoding of each task.
+    row_scales: Vec<Vec<Arc<[RowScale]>>>,
+    sink: &'a dyn Sink,
+    on_piece: OnPiece<'a>,
 }
 
-/// What the workers share.
+/// Told how many bytes of the source a finished piece had. An error stops the run.
+pub type OnPiece<'a> = &'a (dyn Fn(u64) -> Result<()> + Sync);
+
+/// A crew at work. Its GPUs stay set up from one list of tasks to the next.
 pub struct Run<'a> {
     crew: &'a Crew<'a>,
-    files: &'a [StagedFile],
-    row_scales: Vec<Vec<Arc<[RowScale]>>>,
-    pub meter: Meter<'a>,
-    /// The planned tasks are done. Later ones have reported their progress while being measured.
-    is_late: bool,
     redone_blocks: AtomicU64,
     seconds: Mutex<Seconds>,
     cpu_used: AtomicBool,
@@ -58,48 +64,58 @@ pub struct Run<'a> {
     failure: OnceLock<Error>,
 }
 
-impl Crew<'_> {
-    pub fn fill(
-        &self,
-        files: &[StagedFile],
-        Work { tasks, later, .. }: &Work,
-        on_progress: OnProgress,
-    ) -> Result<Outcome> {
-        let bytes_read = |task: &Task| {
-            let passes = if is_measured(task) { 2 } else { 1 };
-            passes * task.matrix.format.bytes_for(task.matrix.weights()) as u64
-        };
-        let total_bytes = tasks.iter().map(bytes_read).chain(later.as_ref().map(|it| it.bytes()));
-        let mut run = Run {
+impl<'a> Crew<'a> {
+    pub fn new(hardware: &Hardware, gpus: &'a Gpus) -> Self {
+        let (cpu, threads) = (Cpu::detect(), hardware.thread_count());
+        Self { cpu, threads, piece_weights: PIECE_WEIGHTS, chunk_weights: CHUNK_WEIGHTS, gpus }
+    }
+
+    /// Names what would run a model for it, whose last bits depend on that.
+    pub fn arithmetic(&self) -> &str {
+        self.gpus.only_gpu().map_or(self.cpu.name(), Gpu::name)
+    }
+
+    pub fn start(&self) -> Run<'_> {
+        Run {
             crew: self,
-            files,
-            row_scales: Vec::new(),
-            meter: Meter::new(on_progress, total_bytes.sum()),
-            is_late: false,
             redone_blocks: AtomicU64::new(0),
             seconds: Mutex::default(),
             cpu_used: AtomicBool::new(false),
             cpu_pace: Pace::default(),
             stations: OnceLock::new(),
             failure: OnceLock::new(),
-        };
-        run.fill(tasks, 0.0)?;
-        if let Some(later) = later.as_ref().filter(|_| !files.iter().all(StagedFile::is_finished)) {
-            run.is_late = true;
-            later.run(&mut run)?;
         }
-        Ok(run.finish())
     }
 }
 
 impl<'a> Run<'a> {
     /// About `repeats` times as much work of the same kind will follow these tasks.
-    pub fn fill(&mut self, tasks: &[Task], repeats: f64) -> Result<()> {
-        let absmaxes = self.measure(tasks);
+    pub fn fill(
+        &mut self,
+        tasks: &[Task],
+        sink: &dyn Sink,
+        on_piece: OnPiece,
+        repeats: f64,
+    ) -> Result<()> {
+        let absmaxes = self.measure(tasks, on_piece);
         // Scales from half a pass must not be written, or a resumed run would keep them.
         self.failure.take().map_or(Ok(()), Err)?;
-        self.row_scales = absmaxes.into_scales(tasks, self.files)?;
-        self.encode(tasks, repeats);
+        let row_scales = absmaxes.into_scales(tasks, sink)?;
+
+        // Memory sets the pace of everything but searches, so a helping GPU takes only those.
+        let is_alone = self.crew.gpus.duty == Duty::Alone;
+        let is_shared = |task: &Task| is_alone || task.search_count() > 0;
+        let (for_cpu, queue) =
+            (Queue::new(tasks, |task| !is_shared(task)), Queue::new(tasks, is_shared));
+        let sizes = queue.tasks().map(|task| (kernels_of(task), task.matrix.weights()));
+        let forecast = Forecast::new(&self.cpu_pace, self.crew.threads, repeats, sizes);
+        let round = Round { queue, forecast, row_scales, sink, on_piece };
+        thread::scope(|scope| {
+            let pieces = for_cpu.most_pieces() + round.queue.most_pieces();
+            let threads = if is_alone { 0 } else { self.crew.threads.min(pieces) };
+            self.spawn(scope, "cpu", threads, || self.work_on_cpu(&for_cpu, &round));
+            self.fail_on(self.drive_gpus(&round));
+        });
         self.failure.take().map_or(Ok(()), Err)
     }
 
@@ -115,36 +131,19 @@ impl<'a> Run<'a> {
         Some(gpu)
     }
 
-    fn measure(&self, tasks: &[Task]) -> Absmaxes {
+    fn measure(&self, tasks: &[Task], on_piece: OnPiece) -> Absmaxes {
         let (absmaxes, queue) = (Absmaxes::new(tasks), Queue::new(tasks, is_measured));
         let work = || {
             let mut reader = TileReader::new(self.crew.cpu);
-            while let Some(piece) = self.take(&queue, |_, _| Some(self.crew.piece_weights)) {
+            while let Some(piece) = self.take(&queue, None, |_, _| Some(self.crew.piece_weights)) {
                 absmaxes.add(self.crew.cpu, &mut reader, &piece, self.crew.chunk_weights)?;
-                self.report(&piece)?;
+                report(&piece, on_piece)?;
             }
             Ok(())
         };
         let threads = self.crew.threads.min(queue.most_pieces());
         thread::scope(|scope| self.spawn(scope, "cpu", threads, work));
         absmaxes
-    }
-
-    fn encode(&self, tasks: &[Task], repeats: f64) {
-        // Memory sets the pace of everything but searches, so a helping GPU takes only those.
-        let is_alone = self.crew.gpus.duty == Duty::Alone;
-        let is_shared = |task: &Task| is_alone || task.search_count() > 0;
-        let (for_cpu, queue) =
-            (Queue::new(tasks, |task| !is_shared(task)), Queue::new(tasks, is_shared));
-        let sizes = queue.tasks().map(|task| (kernels_of(task), task.matrix.weights()));
-        let forecast = Forecast::new(&self.cpu_pace, self.crew.threads, repeats, sizes);
-        let shared = SharedQueue { queue, forecast };
-        thread::scope(|scope| {
-            let pieces = for_cpu.most_pieces() + shared.queue.most_pieces();
-            let threads = if is_alone { 0 } else { self.crew.threads.min(pieces) };
-            self.spawn(scope, "cpu", threads, || self.work_on_cpu(&for_cpu, &shared));
-            self.fail_on(self.drive_gpus(&shared));
-        });
     }
 
     fn spawn<'scope>(
@@ -166,13 +165,16 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// The disk is not asked for what the `sink` has already.
     fn take<'q>(
         &self,
         queue: &Queue<'q>,
+        sink: Option<&dyn Sink>,
         weights: impl FnOnce(&Task, usize) -> Option<usize>,
     ) -> Option<Piece<'q>> {
         let piece = if self.failure.get().is_some() { None } else { queue.take(weights) }?;
-        if !piece.task.encodings.iter().all(|encoding| is_written(self.files, &piece, encoding)) {
+        let is_done = |sink| piece.task.encodings.iter().all(|it| is_written(sink, &piece, it));
+        if !sink.is_some_and(is_done) {
             queue.read_ahead_of(&piece);
         }
         Some(piece)
@@ -180,28 +182,21 @@ impl<'a> Run<'a> {
 
     fn take_shared<'q>(
         &self,
-        shared: &SharedQueue<'q>,
+        round: &Round<'q>,
         weights: impl FnOnce(&Task, usize) -> Option<usize>,
     ) -> Option<Piece<'q>> {
-        let piece = self.take(&shared.queue, weights)?;
-        shared.forecast.note_taken(&kernels_of(piece.task), piece.weights());
+        let piece = self.take(&round.queue, Some(round.sink), weights)?;
+        round.forecast.note_taken(&kernels_of(piece.task), piece.weights());
         Some(piece)
     }
 
-    fn report(&self, piece: &Piece) -> Result<()> {
-        // There is no point in encoding the rest of an input that has changed.
-        piece.task.matrix.source().check()?;
-        let bytes = if self.is_late { 0 } else { piece.source_bytes() as u64 };
-        self.meter.advance(Stage::Encoding, bytes)
-    }
-
-    fn work_on_cpu(&self, own: &Queue, shared: &SharedQueue) -> Result<()> {
-        let mut encoder = PieceEncoder::new(TileReader::new(self.crew.cpu), self.files);
+    fn work_on_cpu(&self, own: &Queue, round: &Round) -> Result<()> {
+        let mut encoder = PieceEncoder::new(TileReader::new(self.crew.cpu), round.sink);
         let weights = |_: &Task, _| Some(self.crew.piece_weights);
         while let Some(piece) =
-            self.take(own, weights).or_else(|| self.take_shared(shared, weights))
+            self.take(own, Some(round.sink), weights).or_else(|| self.take_shared(round, weights))
         {
-            self.encode_on_cpu(&mut encoder, &piece)?;
+            self.encode_on_cpu(round, &mut encoder, &piece)?;
         }
         self.count(encoder.seconds);
         Ok(())
@@ -211,11 +206,16 @@ impl<'a> Run<'a> {
         *self.seconds.lock().unwrap_or_else(PoisonError::into_inner) += seconds;
     }
 
-    fn encode_on_cpu(&self, encoder: &mut PieceEncoder, piece: &Piece) -> Result<()> {
+    fn encode_on_cpu(
+        &self,
+        round: &Round,
+        encoder: &mut PieceEncoder,
+        piece: &Piece,
+    ) -> Result<()> {
         let Crew { cpu, chunk_weights, .. } = *self.crew;
         self.cpu_used.store(true, Relaxed);
         let before = encoder.seconds.kernel;
-        encoder.encode(piece, &self.row_scales[piece.index], chunk_weights, || {
+        encoder.encode(piece, &round.row_scales[piece.index], chunk_weights, || {
             Ok(|chunk: Chunk, output: &mut [u8]| Ok(cpu.encode(chunk, output)))
         })?;
         // A piece that an earlier run has written takes no time, and says nothing about the pace.
@@ -223,10 +223,10 @@ impl<'a> Run<'a> {
         if seconds > 0.0 && piece.task.search_count() > 0 {
             self.cpu_pace.record(&kernels_of(piece.task), piece.weights(), seconds);
         }
-        self.report(piece)
+        report(piece, round.on_piece)
     }
 
-    fn finish(self) -> Outcome {
+    pub fn finish(self) -> Outcome {
         let stations = self.stations.get().map_or(&[][..], Vec::as_slice);
         stations.iter().flat_map(|it| it.slots.seconds()).for_each(|seconds| self.count(seconds));
         let used = stations.iter().filter(|station| station.is_used.load(Relaxed));
@@ -241,9 +241,18 @@ impl<'a> Run<'a> {
             },
             device: (!names.is_empty()).then(|| names.join(" + ")),
             redone_on_cpu: self.redone_blocks.into_inner(),
-            warnings: failures.map(|failure| format!("{failure}; the CPU did its share")).collect(),
+            warnings: failures
+                .map(|failure| format!("{failure}; the CPU did its share"))
+                .chain(Cpu::warning())
+                .collect(),
             resumed_bytes: 0,
             stages: self.seconds.into_inner().unwrap_or_else(PoisonError::into_inner),
         }
     }
+}
+
+fn report(piece: &Piece, on_piece: OnPiece) -> Result<()> {
+    // There is no point in encoding the rest of an input that has changed.
+    piece.task.matrix.source().check()?;
+    on_piece(piece.source_bytes() as u64)
 }

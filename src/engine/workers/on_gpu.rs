@@ -1,10 +1,12 @@
 //! The workers that feed the GPUs.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use super::{Run, SharedQueue};
+use super::{Round, Run, report};
 use crate::backend::chunk::Chunk;
 use crate::backend::gpu::{self, Gpu, Kernel};
 use crate::backend::seconds::{Seconds, timed};
@@ -16,6 +18,7 @@ use crate::engine::kernels::kernels_of;
 use crate::engine::queue::Piece;
 use crate::engine::tiles::TileReader;
 use crate::error::{Error, Result};
+use crate::format::RowScale;
 
 /// A thread copies 2 to 5 GB/s into a slot, so this many fill a PCIe 4 link.
 const MOST_SLOTS: usize = 8;
@@ -44,8 +47,8 @@ fn threads_and_slots(duty: Duty, threads: usize, devices: usize) -> (usize, usiz
 
 impl<'a> Run<'a> {
     /// Returns when the queue is empty, or when no GPU can take any more from it.
-    pub(super) fn drive_gpus(&self, shared: &SharedQueue) -> Result<()> {
-        let Some(devices) = self.await_devices(shared)? else { return Ok(()) };
+    pub(super) fn drive_gpus(&self, round: &Round) -> Result<()> {
+        let Some(devices) = self.await_devices(round)? else { return Ok(()) };
         let (threads, slots) =
             threads_and_slots(self.crew.gpus.duty, self.crew.threads, devices.len());
         let station = |device| Station {
@@ -55,24 +58,24 @@ impl<'a> Run<'a> {
             pace: Pace::default(),
         };
         let stations = self.stations.get_or_init(|| devices.iter().map(station).collect());
-        let kernels = shared.forecast.kernels();
+        let kernels = round.forecast.kernels();
         thread::scope(|scope| {
             for station in stations {
                 station.device.request(&kernels);
-                self.spawn(scope, "gpu", threads, move || self.work_on_gpu(station, shared));
+                self.spawn(scope, "gpu", threads, move || self.work_on_gpu(station, round));
             }
         });
         Ok(())
     }
 
     /// Looks for GPUs once they are worth it. None if the queue is empty before any is found.
-    fn await_devices(&self, shared: &SharedQueue) -> Result<Option<&'a [Device]>> {
+    fn await_devices(&self, round: &Round) -> Result<Option<&'a [Device]>> {
         let gpus = self.crew.gpus;
         while let (Duty::Auto { start_seconds }, None) = (gpus.duty, gpus.devices()) {
-            if shared.forecast.seconds_left() > start_seconds {
+            if round.forecast.seconds_left() > start_seconds {
                 gpus.look(self.crew.cpu)?;
             }
-            if self.is_over(shared) {
+            if self.is_over(round) {
                 break;
             }
             thread::sleep(POLL);
@@ -80,25 +83,32 @@ impl<'a> Run<'a> {
         Ok(gpus.devices())
     }
 
-    fn is_over(&self, shared: &SharedQueue) -> bool {
-        self.failure.get().is_some() || shared.queue.is_empty()
+    fn is_over(&self, round: &Round) -> bool {
+        self.failure.get().is_some() || round.queue.is_empty()
     }
 
-    fn work_on_gpu(&self, station: &Station<'a>, shared: &SharedQueue) -> Result<()> {
+    fn work_on_gpu(&self, station: &Station<'a>, round: &Round) -> Result<()> {
         let (device, is_alone) = (station.device, self.crew.gpus.duty == Duty::Alone);
-        let mut encoder = PieceEncoder::new(TileReader::new(self.crew.cpu), self.files);
+        let mut encoder = PieceEncoder::new(TileReader::new(self.crew.cpu), round.sink);
         let mut in_hand = None;
         let mut work = || {
-            while device.failure().is_none() && !self.is_over(shared) {
-                let taken = device.gpu().map(|gpu| self.take_for(station, gpu, shared));
+            while device.failure().is_none() && !self.is_over(round) {
+                let taken = device.gpu().map(|gpu| self.take_for(station, gpu, round));
                 let Some((gpu, (piece, batch))) = device.gpu().zip(taken.transpose()?.flatten())
                 else {
                     thread::sleep(POLL);
                     continue;
                 };
                 let piece = in_hand.insert(piece);
-                self.encode_on_gpu(station, gpu, &mut encoder, piece, batch)?;
-                self.report(piece)?;
+                self.encode_on_gpu(
+                    station,
+                    gpu,
+                    &mut encoder,
+                    piece,
+                    &round.row_scales[piece.index],
+                    batch,
+                )?;
+                report(piece, round.on_piece)?;
                 in_hand = None;
             }
             Ok(())
@@ -112,7 +122,7 @@ impl<'a> Run<'a> {
 
         match (device.failure(), in_hand) {
             (Some(failure), _) if is_alone => return Err(Error::Gpu(failure.clone())),
-            (_, Some(piece)) => self.encode_on_cpu(&mut encoder, &piece)?,
+            (_, Some(piece)) => self.encode_on_cpu(round, &mut encoder, &piece)?,
             (_, None) => {}
         }
         self.count(encoder.seconds);
@@ -124,11 +134,11 @@ impl<'a> Run<'a> {
         &self,
         station: &Station<'a>,
         gpu: &'a Gpu,
-        shared: &SharedQueue<'q>,
+        round: &Round<'q>,
     ) -> Result<Option<(Piece<'q>, usize)>> {
         let (slot, mut batch) = (station.slots.lease(gpu)?, 0);
         let is_auto = matches!(self.crew.gpus.duty, Duty::Auto { .. });
-        let piece = self.take_shared(shared, |task: &Task, left| {
+        let piece = self.take_shared(round, |task: &Task, left| {
             let kernels = kernels_of(task);
             if !station.device.has_compiled(&kernels) {
                 return None;
@@ -143,7 +153,7 @@ impl<'a> Run<'a> {
             let searches = task.search_count().max(1);
             let [weights, cpu_weights] =
                 [batch, self.crew.piece_weights / searches].map(|weights| left.min(weights));
-            let delays = shared.forecast.would_delay(&station.pace, &kernels, weights, cpu_weights);
+            let delays = round.forecast.would_delay(&station.pace, &kernels, weights, cpu_weights);
             (!(is_auto && delays)).then_some(batch * searches)
         });
         Ok(piece.map(|piece| (piece, batch)))
@@ -155,6 +165,7 @@ impl<'a> Run<'a> {
         gpu: &'a Gpu,
         encoder: &mut PieceEncoder,
         piece: &Piece,
+        row_scales: &[Arc<[RowScale]>],
         batch: usize,
     ) -> Result<()> {
         let lease = || {
@@ -170,7 +181,7 @@ impl<'a> Run<'a> {
             })
         };
         let (mut seconds, before) = (0.0, encoder.seconds.kernel);
-        timed(&mut seconds, || encoder.encode(piece, &self.row_scales[piece.index], batch, lease))?;
+        timed(&mut seconds, || encoder.encode(piece, row_scales, batch, lease))?;
         // A piece that an earlier run has written says nothing about the pace.
         if encoder.seconds.kernel > before {
             station.pace.record(&kernels_of(piece.task), piece.weights(), seconds);

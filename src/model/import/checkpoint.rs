@@ -1,5 +1,7 @@
 //! A model as transformers reads it from a checkpoint.
 
+use serde_json::Value;
+
 use super::{Assembly, rope};
 use crate::container::checkpoint::setting::{Object, Setting, setting_of};
 use crate::container::checkpoint::{Checkpoint, Tensor, json};
@@ -111,8 +113,15 @@ impl Config {
             Window::Never => false,
             Window::Always => true,
             Window::InLaterLayers => {
+                let mut kinds = self
+                    .settings
+                    .get("layer_types")
+                    .and_then(Value::as_array)
+                    .into_iter()
+                    .flatten();
                 self.get("use_sliding_window")? == Some(true)
-                    && self.get("max_window_layers")? < Some(layers)
+                    && (self.get("max_window_layers")? < Some(layers)
+                        || kinds.any(|it| it == "sliding_attention"))
             }
         };
         let epsilon: f64 = self.need(match self.family.norm {

@@ -1,0 +1,62 @@
+//! The files of some work, from their staging to their commit.
+
+use super::settings::Outcome;
+use super::work::{RowScales, Work};
+use crate::backend::seconds::timed;
+use crate::error::Result;
+use crate::io::{StagedFile, Staging, hash_of};
+
+impl Work {
+    /// `calibration` is a hash of all that the files depend on besides the work's own tasks.
+    pub fn stage(&self, calibration: Option<u64>) -> Result<Staging<'_>> {
+        let fingerprints = self.resume.then(|| fingerprints(self, calibration));
+        Staging::new(self.outputs(), fingerprints.as_deref())
+    }
+
+    /// Publishes the files, if the run that has `filled` them went well.
+    pub fn commit(&self, staging: Staging, filled: Result<Outcome>) -> Result<Outcome> {
+        // An input that has changed is the cause of whatever else went wrong.
+        let unchanged = self.sources.iter().try_for_each(|source| source.check());
+        unchanged.inspect_err(|_| staging.discard_progress())?;
+
+        let mut outcome = filled?;
+        outcome.resumed_bytes = staging.files.iter().map(StagedFile::resumed_bytes).sum();
+        outcome.warnings.extend(staging.started_over().into_iter().map(|path| {
+            format!(
+                "{} was started over: the source, an option or requant has changed since the last run",
+                path.display()
+            )
+        }));
+        timed(&mut outcome.stages.write, || staging.commit())?;
+        Ok(outcome)
+    }
+}
+
+/// For each file, a hash of everything that its bytes depend on, by which a resumed run knows its
+/// own progress. It does not depend on which other outputs the job has, unless that calibrates.
+fn fingerprints(work: &Work, calibration: Option<u64>) -> Vec<u64> {
+    let of_file = work
+        .files
+        .iter()
+        .map(|file| hash_of((env!("CARGO_PKG_VERSION"), file.len, &file.literals, calibration)));
+    let mut fingerprints: Vec<_> = of_file.collect();
+    for task in &work.tasks {
+        let source = hash_of(&task.matrix);
+        for encoding in &task.encodings {
+            let importance: &[u8] =
+                bytemuck::cast_slice(encoding.importance.as_deref().unwrap_or_default());
+            let (scales, shared): (&[u8], _) = match &encoding.row_scales {
+                RowScales::None => (&[], None),
+                RowScales::Given(scales) => (bytemuck::cast_slice(scales), None),
+                RowScales::Measured { shared, .. } => (&[], Some(shared)),
+            };
+            let content =
+                hash_of((source, encoding.to, encoding.search, importance, scales, shared));
+            for (plane, destination) in &encoding.planes {
+                let sum = &mut fingerprints[destination.file];
+                *sum = sum.wrapping_add(hash_of((content, plane, destination.offset)));
+            }
+        }
+    }
+    fingerprints
+}

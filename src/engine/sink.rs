@@ -1,0 +1,54 @@
+//! Where the results of tasks go: into staged files, or into memory.
+
+use std::ops::Range;
+use std::sync::{Mutex, PoisonError};
+
+use super::Destination;
+use crate::error::Result;
+use crate::io::StagedFile;
+
+pub trait Sink: Sync {
+    fn write(&self, destination: Destination, bytes: &[u8]) -> Result<()>;
+
+    /// Whether an earlier run has left these bytes of a file.
+    fn has(&self, file: usize, range: Range<u64>) -> bool;
+}
+
+impl Sink for Vec<StagedFile> {
+    fn write(&self, Destination { file, offset }: Destination, bytes: &[u8]) -> Result<()> {
+        self[file].write_at(offset, bytes)
+    }
+
+    fn has(&self, file: usize, range: Range<u64>) -> bool {
+        self[file].has(range)
+    }
+}
+
+/// A buffer in the place of each file, which grows as it is written.
+pub struct Memory<const FILES: usize>([Mutex<Vec<u8>>; FILES]);
+
+impl<const FILES: usize> Memory<FILES> {
+    pub fn new() -> Self {
+        Self(std::array::from_fn(|_| Mutex::default()))
+    }
+
+    pub fn into_buffers(self) -> [Vec<u8>; FILES] {
+        self.0.map(|buffer| buffer.into_inner().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl<const FILES: usize> Sink for Memory<FILES> {
+    fn write(&self, Destination { file, offset }: Destination, bytes: &[u8]) -> Result<()> {
+        let mut buffer = self.0[file].lock().unwrap_or_else(PoisonError::into_inner);
+        let (start, end) = (offset as usize, offset as usize + bytes.len());
+        if buffer.len() < end {
+            buffer.resize(end, 0);
+        }
+        buffer[start..end].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn has(&self, _: usize, _: Range<u64>) -> bool {
+        false
+    }
+}

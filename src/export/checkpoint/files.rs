@@ -1,0 +1,101 @@
+//! Lays out the new checkpoint: shards, index, config and side files.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::layout::Draft;
+use crate::container::checkpoint::{CONFIG, Checkpoint, json, safetensors};
+use crate::engine::{Destination, Task, Work};
+use crate::error::{Error, Result};
+use crate::export::checkpoint::tensors::Stored;
+use crate::format::Scaling;
+use crate::io::{OutputFile, Source, Span};
+use crate::model::guess::fused_name;
+
+/// Settles where each part goes. The work lacks only the tasks for the tensors.
+pub fn work(
+    model: &Checkpoint,
+    draft: &mut Draft,
+    side_files: &[PathBuf],
+    folder: &Path,
+) -> Result<Work> {
+    let mut work = Work { folders: vec![folder.into()], ..Work::default() };
+    let is_private = draft.single_file.is_some();
+    let mut places = BTreeMap::new();
+    let mut rest = &mut draft.tensors[..];
+    for sources in model.tensors.chunk_by(|a, b| is_private || a.shard == b.shard) {
+        let (shard, tensors) = (
+            &model.shards[sources[0].shard],
+            rest.split_off_mut(..sources.len()).unwrap_or_default(),
+        );
+        let name = draft.single_file.as_ref().map_or(&*shard.name, OsStr::new);
+        let mut parts: Vec<_> = tensors.iter_mut().flat_map(|stored| &mut stored.parts).collect();
+        let headers: Vec<_> = parts
+            .iter()
+            .map(|part| &part.header)
+            .map(|header| (&*header.name, header.dtype, &*header.shape))
+            .collect();
+        let layout = safetensors::lay_out(shard.metadata.as_ref(), &headers);
+        for (part, offset) in parts.iter_mut().zip(layout.offsets) {
+            part.destination = Destination { file: work.files.len(), offset };
+            if places.insert(part.header.name.clone(), name.to_string_lossy()).is_some() {
+                return Err(Error::input(
+                    &model.path,
+                    format!("it already has a tensor '{}'", part.header.name),
+                )
+                .in_tensor(&part.header.name));
+            }
+        }
+        work.files.push(OutputFile {
+            is_private,
+            ..OutputFile::new(folder.join(name), layout.len, layout.header)
+        });
+    }
+
+    let mut documents: Vec<(OsString, _)> =
+        draft.documents.iter().map(|(name, document)| (name.into(), document.clone())).collect();
+    if let Some(index) = model.index.as_ref().filter(|_| !is_private) {
+        let total_size: u64 = draft.tensors.iter().map(Stored::bytes).sum();
+        documents.push((
+            index.clone(),
+            json!({ "metadata": { "total_size": total_size }, "weight_map": places }),
+        ));
+    }
+    documents
+        .extend((!draft.config.is_empty()).then(|| (CONFIG.into(), draft.config.clone().into())));
+    for (name, document) in documents {
+        let file = OutputFile::holding(folder.join(name), json::to_text(&document).into());
+        work.files.push(OutputFile { is_private, ..file });
+    }
+    for (name, source) in side_files.iter().zip(model.folder.iter().cycle()) {
+        let bytes = Span::whole(Source::open(&source.join(name))?);
+        work.inputs.push(bytes.source.path().into());
+        work.sources.push(bytes.source.clone());
+        let destination = Destination { file: work.files.len(), offset: 0 };
+        work.files.push(OutputFile::new(folder.join(name), bytes.range.len() as u64, Vec::new()));
+        work.tasks.push(Task::copy(name.display().to_string(), bytes, destination));
+    }
+    Ok(work)
+}
+
+pub fn tasks(tensors: &[Stored]) -> Result<Vec<Task>> {
+    // A serving engine runs some layers as one, which then need the same global scale.
+    let sharers = |stored: &Stored| match stored.name.strip_suffix(".weight") {
+        Some(module) if stored.rtn().is_some_and(|it| it.scaling == Scaling::Nvfp4) => {
+            fused_name(module)
+        }
+        _ => stored.name.clone(),
+    };
+    let mut absmaxes = HashMap::<_, f32>::new();
+    for stored in tensors {
+        let absmax = absmaxes.entry(sharers(stored)).or_default();
+        *absmax = absmax.max(stored.absmax(&stored.matrix)?);
+    }
+    Ok(tensors
+        .iter()
+        .flat_map(|stored| stored.tasks_within(&stored.matrix, absmaxes[&sharers(stored)]))
+        .collect())
+}

@@ -1,0 +1,76 @@
+//! How each family of loaders wants a quantized weight named, split and described.
+
+mod ascend;
+mod bitsandbytes;
+mod compressed_tensors;
+
+use serde_json::{Map, Value};
+
+use crate::container::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::export::checkpoint::tensors::Stored;
+use crate::format::Precision;
+use crate::recipe::catalog::Layout;
+use crate::recipe::checkpoint::{Choice, Settings};
+
+/// A checkpoint whose contents are settled, but not their places.
+#[derive(Default)]
+pub struct Draft {
+    /// In the order of the source.
+    pub tensors: Vec<Stored>,
+    pub config: Map<String, Value>,
+    /// Other JSON files, by name.
+    pub documents: Vec<(String, Value)>,
+    /// The name of one private file that takes the place of all the shards.
+    pub single_file: Option<String>,
+    pub warnings: Vec<String>,
+}
+
+/// `steps` is the number of steps of a diffusion that have statistics.
+pub fn draft(
+    model: &Checkpoint,
+    settings: &Settings,
+    choices: &[Choice],
+    steps: usize,
+) -> Result<Draft> {
+    let mut draft = Draft { config: model.config.clone(), ..Draft::default() };
+    if let Some(precision) = choices.iter().find_map(|choice| settings.cast_of(choice.tensor)) {
+        draft.state_precision(precision);
+    }
+    match settings.layout {
+        Layout::Ascend => ascend::fill(&mut draft, model, settings, choices, steps)
+            .map_err(|problem| Error::input(&model.path, problem))?,
+        _ if choices.iter().all(|choice| choice.to.is_none()) => {
+            draft.tensors = choices
+                .iter()
+                .map(|choice| Stored::unquantized(choice, settings.cast_of(choice.tensor)))
+                .collect();
+        }
+        Layout::CompressedTensors => compressed_tensors::fill(&mut draft, settings, choices),
+        Layout::BitsAndBytes => bitsandbytes::fill(&mut draft, settings, choices),
+    }
+    Ok(draft)
+}
+
+impl Draft {
+    /// Sets what a loader takes for the model's precision, under whichever key the config has it.
+    fn state_precision(&mut self, precision: Precision) {
+        let keys = ["dtype", "torch_dtype"];
+        let key = keys.into_iter().find(|key| self.config.contains_key(*key)).unwrap_or(keys[1]);
+        for key in keys
+            .into_iter()
+            .filter(|it| *it == key || self.config.contains_key(*it))
+            .collect::<Vec<_>>()
+        {
+            self.config.insert(key.into(), torch_name(precision).into());
+        }
+    }
+}
+
+fn torch_name(precision: Precision) -> &'static str {
+    match precision {
+        Precision::F32 => "float32",
+        Precision::F16 => "float16",
+        Precision::BF16 => "bfloat16",
+    }
+}

@@ -1,0 +1,97 @@
+//! Plans a Hugging Face checkpoint: which weights are quantized, and the files that describe them.
+
+mod calibrated;
+mod files;
+mod layout;
+mod tensors;
+
+use std::path::{Path, PathBuf};
+
+use super::paths::{has_model_extension, output_name, with_type};
+use super::{Export, Output};
+use crate::container::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::method::Calibration;
+use crate::model::guess;
+use crate::recipe::Options;
+use crate::recipe::catalog::Layout;
+use crate::recipe::checkpoint::{Settings, choose};
+
+/// With `is_parent`, the new checkpoint goes inside `output` instead of being it.
+pub fn plan(
+    model: &Checkpoint,
+    type_name: &str,
+    output: Option<&Path>,
+    is_parent: bool,
+    options: &Options,
+    calibration: Option<&Calibration>,
+) -> Result<Export> {
+    let settings = Settings::new(model, type_name, options)?;
+    let path = output_folder(model, output, is_parent, settings.type_name)?;
+    let side_files = model.side_files()?;
+    guess::check_source(model, &side_files.copied)
+        .map_err(|problem| Error::input(&model.path, problem))?;
+
+    let choices = choose(model, &settings)?;
+    let needs = calibrated::Needs::new(model, &choices, calibration)?;
+    let mut draft = layout::draft(model, &settings, &choices, needs.steps)?;
+    let mut warnings: Vec<_> =
+        settings.warnings().chain(draft.warnings.clone()).chain(needs.warnings.clone()).collect();
+    if model.config.is_empty() && settings.layout != Layout::Ascend {
+        warnings.push(
+            "the source has no config.json, so the new one holds only how it was quantized".into(),
+        );
+    }
+    warnings.extend(warning_of_left_out(model, &side_files.left_out, &path));
+    let tensors = draft
+        .tensors
+        .iter()
+        .zip(&choices)
+        .map(|(stored, choice)| stored.describe(choice))
+        .collect();
+    let mut work = files::work(model, &mut draft, &side_files.copied, &path)?;
+    let steps = needs.take_steps(&mut draft.tensors);
+    work.tasks.extend(files::tasks(&draft.tensors)?);
+    let output = Output {
+        path,
+        recipe: options.recipe.as_ref().map(|path| path.display().to_string()),
+        layout: Some(settings.layout.name()),
+        scheme: Some(settings.base.scheme),
+        ..Output::new(&work.files, settings.type_name.into(), tensors)
+    };
+    Ok(Export { work, steps, output, warnings })
+}
+
+/// An earlier run may have put `output` itself among them.
+fn warning_of_left_out(model: &Checkpoint, left_out: &[PathBuf], output: &Path) -> Option<String> {
+    let root = model.folder.as_ref()?;
+    let is_output =
+        |name: &PathBuf| root.join(name).canonicalize().ok() == output.canonicalize().ok();
+    let others = left_out.iter().filter(|name| !output.exists() || !is_output(name));
+    let names: Vec<_> = others.map(|name| name.display().to_string()).collect();
+    (!names.is_empty()).then(|| {
+        format!(
+            "left out of the new checkpoint: {}; copy any that are not just its weights in another format",
+            names.join(", ")
+        )
+    })
+}
+
+fn output_folder(
+    model: &Checkpoint,
+    output: Option<&Path>,
+    is_parent: bool,
+    type_name: &str,
+) -> Result<PathBuf> {
+    let name = output_name(&model.name(), type_name);
+    match output.map(|path| with_type(path, type_name)) {
+        Some(parent) if is_parent => Ok(parent.join(name)),
+        Some(path) if has_model_extension(&path) && !path.is_dir() => {
+            Err(Error::Usage("a checkpoint is written as a folder, so OUTPUT names one".into()))
+        }
+        Some(path) => Ok(path.components().collect()),
+        None => Ok(std::path::absolute(&model.path)
+            .map_err(Error::read(&model.path))?
+            .with_file_name(name)),
+    }
+}

@@ -1,0 +1,52 @@
+//! The tasks of a GGUF file that wait for the statistics of their inputs.
+
+use std::collections::HashMap;
+
+use crate::engine::Task;
+use crate::error::Result;
+use crate::export::step::{Step, warning_if_scarce};
+use crate::io::hash_of;
+use crate::method::{Calibration, Statistics};
+use crate::recipe::gguf::Choice;
+
+/// Turns those of `tasks` that calibration improves into steps.
+pub fn take_steps(
+    calibration: &Calibration,
+    choices: &[Choice],
+    tasks: &mut Vec<Task>,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Step>> {
+    let (mut gets_gptq, mut with_gptq) = (HashMap::new(), Vec::new());
+    let is_candidate = |it: &&Choice| {
+        it.is_conversion() && it.entry.is_some() && it.tensor.trimmed_shape().len() == 2
+    };
+    for Choice { tensor, to, .. } in choices.iter().filter(is_candidate) {
+        let (name, columns) = (tensor.name().into_owned(), tensor.shape[0]);
+        let Some(known) = calibration.knows(&name, columns)? else { continue };
+        if known.has_hessian && to.levels().is_some() {
+            with_gptq.push((name.clone(), columns, known));
+            gets_gptq.insert(name, true);
+        } else if to.uses_importance() {
+            gets_gptq.insert(name, false);
+        }
+    }
+    warnings.extend(warning_if_scarce(&with_gptq));
+    let waiting = tasks.extract_if(.., |task| gets_gptq.contains_key(&task.name));
+    Ok(waiting.map(|task| step(gets_gptq[&task.name], task)).collect())
+}
+
+fn step(gets_gptq: bool, task: Task) -> Step {
+    Step {
+        name: task.name.clone(),
+        reads: vec![(task.name.clone(), gets_gptq)],
+        bytes: task.matrix.bytes() as u64,
+        memory: 0,
+        fingerprint: hash_of((&task.matrix, task.encodings[0].to)),
+        tasks: Box::new(move |statistics: &Statistics| {
+            let (inputs, mut task) = (&statistics[&task.name], task.clone());
+            task.encodings[0].importance = Some(inputs.mean_squares.clone());
+            task.encodings[0].gptq = inputs.gptq.clone().filter(|_| gets_gptq);
+            Ok(vec![task])
+        }),
+    }
+}

@@ -1,0 +1,53 @@
+//! Turns a finished model into files, and tells each task where its results go.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use super::store::Store;
+use crate::container::onnx::{Fill, Model, lay_out};
+use crate::engine::{Destination, Task, Work};
+use crate::error::{Error, Result};
+use crate::io::{OutputFile, check_stays_in_its_folder, check_takes_several_files};
+
+const LARGEST_PROTOBUF: usize = i32::MAX as usize;
+
+pub fn work(model: &Model, store: Store, path: &Path, external_data: bool) -> Result<Work> {
+    let refuse = |problem: &str| Error::write(path)(std::io::Error::other(problem));
+    let inline = (!external_data)
+        .then(|| lay_out(model, None).0)
+        .filter(|splice| splice.len <= LARGEST_PROTOBUF);
+    let splices = if let Some(splice) = inline {
+        vec![(path.to_path_buf(), splice)]
+    } else {
+        check_takes_several_files(path)?;
+        check_stays_in_its_folder(path)?;
+        let data_path = path.with_added_extension("data");
+        let data_name = data_path.file_name().and_then(|name| name.to_str());
+        let (splice, data) =
+            lay_out(model, Some(data_name.ok_or_else(|| refuse("ONNX needs its name in UTF-8"))?));
+        if splice.len > LARGEST_PROTOBUF {
+            return Err(refuse(
+                "the graph passes protobuf's limit of 2 GiB even without its weights",
+            ));
+        }
+        vec![(data_path, data), (path.into(), splice)]
+    };
+
+    let (mut files, mut copies, mut places) = (Vec::new(), Vec::new(), HashMap::new());
+    for (file, (path, splice)) in splices.into_iter().enumerate() {
+        for (offset, fill) in splice.holes {
+            let destination = Destination { file, offset: offset as u64 };
+            match fill {
+                Fill::Planned(index) => _ = places.insert(index, destination),
+                Fill::Copy(span) => copies.push(Task::copy(String::new(), span, destination)),
+            }
+        }
+        let literals =
+            splice.literals.into_iter().map(|(offset, bytes)| (offset as u64, bytes)).collect();
+        files.push(OutputFile { literals, ..OutputFile::new(path, splice.len as u64, Vec::new()) });
+    }
+
+    let mut tasks = store.into_tasks(|index| places[&index]);
+    tasks.extend(copies);
+    Ok(Work { files, tasks, ..Work::default() })
+}

@@ -1,0 +1,119 @@
+//! Turns a product of two dequantized operands into a product of their codes.
+
+use super::product::{Gemm, LONGEST_INTEGER_SUM, Quantized, integer_product};
+use super::qdq_pattern::{Activation, QuantizedWeight};
+use super::rewrite::{Refusal, Rewriter};
+use super::saturation::{UINT8_OFFSET, codes_can_saturate, range_can_saturate};
+use super::store::{Lines, Scaling};
+use crate::container::Fault;
+use crate::container::onnx::scope::Scope;
+use crate::container::onnx::{DataType, Node};
+use crate::format::{Format, Order, RowScale};
+use crate::recipe::onnx::Op;
+
+impl Rewriter<'_> {
+    pub fn rewrite_to_integer<'g>(
+        &mut self,
+        op: Op,
+        node: &'g Node,
+        scope: &Scope<'g>,
+    ) -> Result<(), Refusal> {
+        let gemm = Gemm::of(node);
+        let weight = QuantizedWeight::find(&node.inputs[1], gemm.transpose_b, scope)?;
+        self.settings
+            .choose(op, &[&node.name, &node.inputs[1], weight.name])
+            .map_err(Refusal::Because)?;
+        let activation = Activation::find(&node.inputs[0], scope)?;
+        let lines = weight.lines();
+        if lines.columns > LONGEST_INTEGER_SUM {
+            return Err("its sums could overflow MatMulInteger".into());
+        } else if activation.signed && weight.code_type == DataType::U8 {
+            return Err("ONNX Runtime cannot multiply int8 by uint8".into());
+        } else if weight.quantizer.iter().flat_map(|it| &it.scales).any(|scale| !scale.is_normal())
+        {
+            return Err("its weight is quantized with a scale that is zero or not finite".into());
+        }
+
+        let data = weight.tensor.raw().map_err(Refusal::Fatal)?;
+        if weight.dequantizer.scales.iter().any(|scale| !scale.is_finite()) {
+            let problem = format!("the scale of tensor '{}' holds NaN or infinity", weight.name);
+            return Err(Refusal::Fatal(Fault::naming(weight.name, problem)));
+        }
+
+        let can_saturate = !activation.signed
+            && weight.code_type == DataType::I8
+            && range_can_saturate(weight.range)
+            && (weight.quantizer.is_some() || codes_can_saturate(&data));
+        let becomes_uint8 = can_saturate && !self.settings.options.signed_weights;
+        self.can_saturate |= can_saturate && !becomes_uint8;
+        let (code_type, offset) =
+            if becomes_uint8 { (DataType::U8, UINT8_OFFSET) } else { (weight.code_type, 0) };
+
+        let weight_codes = self.weight_codes(&weight, code_type, offset)?;
+        let builder = &mut self.builder;
+        let scales: Vec<_> =
+            weight.dequantizer.scales.iter().map(|scale| scale * gemm.alpha).collect();
+        let shape = if scales.len() == 1 { vec![] } else { vec![scales.len()] };
+        let weight_scale = builder.shared_numbers("scale", &shape, DataType::F32, &scales);
+        let zero_points: Vec<_> =
+            weight.dequantizer.zero_points.iter().map(|it| it + f32::from(offset)).collect();
+        let weight_zero = builder.shared_numbers("zero_point", &shape, code_type, &zero_points);
+
+        let codes = builder.transpose_if(gemm.transpose_a, activation.codes.into());
+        let scale = builder.cast(activation.scale.into(), activation.scale_type, DataType::F32);
+        let a = Quantized { codes: &codes, scale: &scale, zero_point: activation.zero_point };
+        let b = Quantized { codes: &weight_codes, scale: &weight_scale, zero_point: &weight_zero };
+        let product = integer_product(builder, a, b);
+        let product = builder.cast(product, DataType::F32, weight.float_type);
+        gemm.add_bias(builder, scope, &product, weight.float_type);
+        Ok(())
+    }
+
+    /// The codes plus `offset` as a [depth, width] constant, with any quantizing and clipping done
+    /// once, here.
+    fn weight_codes(
+        &mut self,
+        weight: &QuantizedWeight,
+        code_type: DataType,
+        offset: i16,
+    ) -> Result<String, Refusal> {
+        let (low, high) = (weight.range.0 + offset, weight.range.1 + offset);
+        if weight.quantizer.is_none() && !weight.transposed && high - low == 255 && offset == 0 {
+            return Ok(weight.name.into());
+        }
+        let lines = weight.lines();
+        let scale_of = |row: usize| match &weight.quantizer {
+            Some(it) => RowScale {
+                scale: it.scales[row % it.scales.len()],
+                zero_point: it.zero_points[row % it.scales.len()] + f32::from(offset),
+            },
+            None => RowScale { scale: 1.0, zero_point: offset.into() },
+        };
+        let scaling = Scaling::Given((0..lines.rows).map(scale_of).collect());
+        let format = Format::Int8 { low, high, signed: code_type == DataType::I8 };
+        let stored = self.store.scaled(
+            &mut self.builder,
+            lines,
+            format,
+            scaling,
+            Order::ColumnMajor,
+            &[lines.columns, lines.rows],
+        );
+        Ok(stored.map_err(Refusal::Fatal)?.codes)
+    }
+}
+
+impl<'g> QuantizedWeight<'g> {
+    /// One row for each output.
+    fn lines(&self) -> Lines<'g> {
+        let (tensor, name, shape) = (self.tensor, self.name, &self.tensor.shape);
+        match self.transposed {
+            true => {
+                Lines { tensor, name, rows: shape[0], columns: shape[1], order: Order::RowMajor }
+            }
+            false => {
+                Lines { tensor, name, rows: shape[1], columns: shape[0], order: Order::ColumnMajor }
+            }
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! MatMul and Gemm with a float weight.
+
+use super::builder::Builder;
+use super::qdq_pattern::is_dequantized;
+use super::rewrite::{Refusal, Rewriter};
+use super::store::{Lines, Scaling};
+use crate::container::onnx::scope::{Scope, Weight};
+use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
+use crate::format::{self, Code, Codebook, Order, Precision, Rtn, Rule};
+use crate::recipe::catalog::Form;
+
+/// Beyond this length, a sum of products of bytes may overflow the 32 bits of MatMulInteger.
+pub const LONGEST_INTEGER_SUM: usize = 33_025;
+
+/// What a node computes around its product: alpha · A · B + beta · bias. A MatMul has defaults.
+pub struct Gemm<'a> {
+    pub transpose_a: bool,
+    pub transpose_b: bool,
+    pub alpha: f32,
+    beta: f32,
+    bias: Option<&'a str>,
+}
+
+impl<'a> Gemm<'a> {
+    pub fn of(node: &'a Node) -> Self {
+        let is_set = |name| node.int(name).unwrap_or(0) != 0;
+        let beta = node.float("beta").unwrap_or(1.0);
+        Self {
+            transpose_a: is_set("transA"),
+            transpose_b: is_set("transB"),
+            alpha: node.float("alpha").unwrap_or(1.0),
+            beta,
+            bias: node.input(2).filter(|_| beta != 0.0),
+        }
+    }
+
+    /// Adds the bias to `product`, with beta folded into it if it is a constant.
+    pub fn add_bias(
+        &self,
+        builder: &mut Builder,
+        scope: &Scope<'a>,
+        product: &str,
+        data_type: DataType,
+    ) {
+        let Some(bias) = self.bias else { return };
+        let constant = scope.constant(bias).filter(|_| self.beta != 1.0);
+        let bias = match constant.and_then(|tensor| Some((tensor, tensor.numbers()?))) {
+            Some((tensor, values)) => {
+                let scaled: Vec<_> = values.iter().map(|value| value * self.beta).collect();
+                builder.numbers("bias", &tensor.shape, data_type, &scaled)
+            }
+            None => times(builder, bias.into(), self.beta, data_type),
+        };
+        builder.op("Add", &[product, &bias]);
+    }
+}
+
+fn times(builder: &mut Builder, value: String, factor: f32, data_type: DataType) -> String {
+    if factor == 1.0 {
+        return value;
+    }
+    let factor = builder.numbers("factor", &[], data_type, &[factor]);
+    builder.op("Mul", &[&value, &factor])
+}
+
+/// The operands of MatMulInteger on one side.
+pub struct Quantized<'a> {
+    pub codes: &'a str,
+    /// An f32.
+    pub scale: &'a str,
+    /// Empty for zero.
+    pub zero_point: &'a str,
+}
+
+/// The chain that ONNX Runtime fuses into one kernel when it loads a model. The result is an f32.
+pub fn integer_product(builder: &mut Builder, a: Quantized, b: Quantized) -> String {
+    let operands = [a.codes, b.codes, a.zero_point, b.zero_point];
+    let sums = builder.op("MatMulInteger", without_empty_end(&operands));
+    let sums = builder.cast(sums, DataType::I32, DataType::F32);
+    let scale = builder.op("Mul", &[a.scale, b.scale]);
+    builder.op("Mul", &[&sums, &scale])
+}
+
+pub fn without_empty_end<'a>(inputs: &'a [&'a str]) -> &'a [&'a str] {
+    &inputs[..inputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1)]
+}
+
+impl Rewriter<'_> {
+    pub fn replace_product<'g>(
+        &mut self,
+        node: &'g Node,
+        scope: &Scope<'g>,
+        weight: Weight<'g>,
+        form: Form,
+    ) -> Result<(), Refusal> {
+        let gemm = Gemm::of(node);
+        let seen = weight.transposed_if(gemm.transpose_b);
+        let [depth, width] = seen.matrix_shape().ok_or("its weight is a vector")?;
+        let rank = weight.tensor.shape.len();
+        if depth * width != weight.tensor.element_count() {
+            return Err("its weight is a batch of matrices".into());
+        } else if rank > 2 {
+            self.needs_opset(10, "a weight with leading axes")?;
+        }
+        if form == Form::Dynamic && depth > LONGEST_INTEGER_SUM {
+            return Err("its sums could overflow MatMulInteger".into());
+        }
+        // Scales are shared along the sums, so each output has a row of its own.
+        let lines = Lines::rows_of(seen.transposed_if(true), width);
+        let data_type = weight.data_type;
+        let dequantized = match form {
+            Form::Blocks(2) if self.settings.options.qdq && !width.is_multiple_of(4) => {
+                return Err(
+                    "ONNX Runtime misreads int2 rows that end inside a byte; int4 would take it"
+                        .into(),
+                );
+            }
+            Form::Blocks(8)
+                if self.settings.options.qdq
+                    && node.op == "MatMul"
+                    && is_dequantized(&node.inputs[0], scope) =>
+            {
+                return Err(
+                    "ONNX Runtime misreads int8 blocks when the activation is dequantized too; \
+                     int8 without --qdq would take it"
+                        .into(),
+                );
+            }
+            Form::Blocks(bits) if self.settings.options.qdq => {
+                Some(self.dequantize_blocks(weight, lines, bits)?)
+            }
+            Form::Floats(float) => Some(self.dequantize_floats(weight, lines, float)?),
+            Form::Levels(_) if !depth.is_multiple_of(self.level_block_size()) => {
+                let size = self.level_block_size();
+                return Err(Refusal::Because(format!(
+                    "blocks of {size} do not divide its sums; try a smaller --block-size"
+                )));
+            }
+            _ => None,
+        };
+        if let Some(dequantized) = dequantized {
+            if rank == 2 {
+                self.builder.keep_with_input(node, 1, dequantized);
+            } else {
+                let product = self.builder.op("MatMul", &[&node.inputs[0], &dequantized]);
+                restore_rank(&mut self.builder, &product, &node.inputs[0], rank);
+            }
+            return Ok(());
+        }
+
+        // An f16 product may be finite only once a small alpha has been applied.
+        let is_early = data_type == DataType::F16 && gemm.alpha.abs() < 1.0;
+        let (before, after) = if is_early { (gemm.alpha, 1.0) } else { (1.0, gemm.alpha) };
+        let input = &times(&mut self.builder, node.inputs[0].clone(), before, data_type);
+
+        let product = match form {
+            Form::Blocks(bits) => {
+                let input = self.builder.transpose_if(gemm.transpose_a, input.clone());
+                self.matmul_nbits(&input, lines, bits, data_type)?
+            }
+            Form::Levels(codebook) => {
+                let input = self.builder.transpose_if(gemm.transpose_a, input.clone());
+                self.matmul_bnb4(input, lines, codebook, data_type)?
+            }
+            _ => self.dynamic_product(input, gemm.transpose_a, lines, data_type)?,
+        };
+        let product = times(&mut self.builder, product, after, data_type);
+        gemm.add_bias(&mut self.builder, scope, &product, data_type);
+        if rank > 2 {
+            restore_rank(&mut self.builder, &product, input, rank);
+        }
+        Ok(())
+    }
+
+    fn matmul_nbits(
+        &mut self,
+        input: &str,
+        lines: Lines,
+        bits: usize,
+        data_type: DataType,
+    ) -> Result<String, Refusal> {
+        let nbits = self.nbits(bits, data_type)?;
+        let stored = self
+            .store
+            .nbits(&mut self.builder, lines, nbits, data_type, false)
+            .map_err(Refusal::Fatal)?;
+        let shape = [lines.rows, lines.columns.div_ceil(nbits.group_len), nbits.code_bytes()];
+        let codes = self.reshaped(&stored, &shape);
+        let operands = [input, &codes, &stored.scales, &stored.zero_points];
+        let node = Node::new("MatMulNBits", without_empty_end(&operands))
+            .in_domain(MICROSOFT_DOMAIN)
+            .with_int("K", lines.columns as i64)
+            .with_int("N", lines.rows as i64)
+            .with_int("bits", bits as i64)
+            .with_int("block_size", nbits.group_len as i64);
+        Ok(self.builder.add(match self.settings.options.accuracy_level {
+            Some(level @ 1..) => node.with_int("accuracy_level", level.into()),
+            _ => node,
+        }))
+    }
+
+    fn level_block_size(&self) -> usize {
+        self.settings.options.block_size.unwrap_or(64)
+    }
+
+    /// ONNX Runtime's CPU provider has this operator only for f32.
+    fn matmul_bnb4(
+        &mut self,
+        input: String,
+        lines: Lines,
+        codebook: Codebook,
+        data_type: DataType,
+    ) -> Result<String, Refusal> {
+        let block_size = self.level_block_size();
+        let (code, scaling) = (Code::Level(codebook), format::Scaling::Group(block_size));
+        let rtn = Rtn { code, scaling, precision: Precision::F32, rule: Rule::LlmCompressor };
+        let stored = self
+            .store
+            .levels(&mut self.builder, lines, rtn, DataType::F32)
+            .map_err(Refusal::Fatal)?;
+        let input = self.builder.cast(input, data_type, DataType::F32);
+        let node = Node::new("MatMulBnb4", &[&input, &stored.codes, &stored.scales])
+            .in_domain(MICROSOFT_DOMAIN)
+            .with_int("K", lines.columns as i64)
+            .with_int("N", lines.rows as i64)
+            .with_int("block_size", block_size as i64)
+            .with_int("quant_type", (codebook == Codebook::Nf4).into());
+        let product = self.builder.add(node);
+        Ok(self.builder.cast(product, DataType::F32, data_type))
+    }
+
+    fn dynamic_product(
+        &mut self,
+        input: &str,
+        transpose: bool,
+        lines: Lines,
+        data_type: DataType,
+    ) -> Result<String, Refusal> {
+        let (symmetric, shared) = (self.symmetric_codes(true), self.settings.options.per_tensor);
+        self.note_uint8_product(symmetric);
+        let shape = [lines.columns, lines.rows];
+        let stored = self.store.scaled(
+            &mut self.builder,
+            lines,
+            symmetric.format(),
+            Scaling::Measured { shared },
+            Order::ColumnMajor,
+            &shape,
+        );
+        let stored = stored.map_err(Refusal::Fatal)?;
+        let builder = &mut self.builder;
+        let activation = self.activations.entry(input.into()).or_insert_with(|| {
+            let input = builder.cast(input.into(), data_type, DataType::F32);
+            builder.add_with_outputs(Node::new("DynamicQuantizeLinear", &[&input]))
+        });
+        let codes = builder.transpose_if(transpose, activation[0].clone());
+        let weight_codes =
+            builder.transpose_if(stored.order == Order::RowMajor, stored.codes.clone());
+        // ONNX Runtime wants a zero point for each scale before it fuses the chain.
+        let zero_point =
+            &builder.zero_points(&stored.codes, symmetric, if shared { &[] } else { &shape[1..] });
+        let a = Quantized { codes: &codes, scale: &activation[1], zero_point: &activation[2] };
+        let b = Quantized { codes: &weight_codes, scale: &stored.scales, zero_point };
+        let product = integer_product(builder, a, b);
+        Ok(builder.cast(product, DataType::F32, data_type))
+    }
+}
+
+/// Gives `product` the leading axes that a weight of this rank would have. That is one fewer for a
+/// vector `input`, whose rank is known only when the model runs.
+fn restore_rank(builder: &mut Builder, product: &str, input: &str, rank: usize) {
+    let input_shape = builder.op("Shape", &[input]);
+    let input_rank = builder.op("Shape", &[&input_shape]);
+    let extra_axes = builder.integers("extra_axes", &[rank as i64 - 2]);
+    let end = builder.op("Add", &[&input_rank, &extra_axes]);
+    let (ones, start) = (builder.integers("ones", &vec![1; rank]), builder.integers("start", &[0]));
+    let shape = builder.op("Slice", &[&ones, &start, &end]);
+    builder.op("Expand", &[product, &shape]);
+}

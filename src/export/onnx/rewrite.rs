@@ -1,0 +1,137 @@
+//! Walks the graphs, and offers each node that has a weight to its form.
+
+use std::collections::HashMap;
+
+use super::builder::Builder;
+use super::prune::prune;
+use super::store::Store;
+use crate::container::Fault;
+use crate::container::onnx::scope::{Scope, Weight};
+use crate::container::onnx::{Graph, Node};
+use crate::export::summary::LeftAlone;
+use crate::recipe::catalog::Form;
+use crate::recipe::onnx::{Op, Settings};
+
+/// Why a node is not replaced. A form decides this before it builds anything.
+pub enum Refusal {
+    /// It has no weight, like a product of two activations, so nobody expects it to change.
+    NoWeight,
+    Because(String),
+    /// The model is damaged.
+    Fatal(Fault),
+}
+
+impl From<&str> for Refusal {
+    fn from(reason: &str) -> Self {
+        Self::Because(reason.into())
+    }
+}
+
+pub struct Rewriter<'a> {
+    pub settings: &'a Settings<'a>,
+    pub opset: i64,
+    pub builder: Builder,
+    pub store: Store,
+    pub replaced_count: usize,
+    /// `--signed-weights` has left some product open to saturation.
+    pub can_saturate: bool,
+    pub left_alone: Vec<LeftAlone>,
+    /// Why a float tensor is still read, by its id.
+    pub reasons: HashMap<usize, String>,
+    /// The outputs of DynamicQuantizeLinear in the graph at hand, by its input.
+    pub activations: HashMap<String, [String; 3]>,
+}
+
+impl Rewriter<'_> {
+    pub fn rewrite(&mut self, original: &Graph, parent: Option<&Scope>) -> Result<Graph, Fault> {
+        let scope = Scope::new(original, parent);
+        let outer_activations = std::mem::take(&mut self.activations);
+        let mut graph = original.clone();
+        for (mut node, original_node) in
+            std::mem::take(&mut graph.nodes).into_iter().zip(&original.nodes)
+        {
+            for (subgraph, original) in node.subgraphs_mut().zip(original_node.subgraphs()) {
+                *subgraph = self.rewrite(original, Some(&scope))?;
+            }
+            match self.replace(original_node, &scope) {
+                Ok(()) => {
+                    self.replaced_count += 1;
+                    graph.nodes.extend(self.builder.finish(&node));
+                    continue;
+                }
+                Err(Refusal::Fatal(fault)) => return Err(fault),
+                Err(Refusal::Because(reason)) => self.note(original_node, &scope, reason),
+                Err(Refusal::NoWeight) => {}
+            }
+            graph.nodes.push(node);
+        }
+        self.activations = outer_activations;
+        prune(&mut graph, original);
+        Ok(graph)
+    }
+
+    fn replace<'g>(&mut self, node: &'g Node, scope: &Scope<'g>) -> Result<(), Refusal> {
+        let op = Op::of(node.standard_op())
+            .filter(|_| node.outputs.len() == 1)
+            .ok_or(Refusal::NoWeight)?;
+        let (first, second) = node.input(0).zip(node.input(1)).ok_or(Refusal::NoWeight)?;
+        let weight_name = [first, second][op.weight_input()];
+        self.builder.start(node);
+        if self.settings.form == Form::Rewrite {
+            let is_product = matches!(op, Op::MatMul | Op::Gemm);
+            return if is_product {
+                self.rewrite_to_integer(op, node, scope)
+            } else {
+                Err(Refusal::NoWeight)
+            };
+        }
+
+        let Some(weight) =
+            scope.weight(weight_name).filter(|weight| weight.tensor.element_count() > 0)
+        else {
+            return Err(why_no_weight(op, [first, second], scope));
+        };
+        if op == Op::Gather && weight.tensor.shape.len() < 2 {
+            return Err(Refusal::NoWeight);
+        }
+        let form = self
+            .settings
+            .choose(op, &[&node.name, weight_name, weight.name])
+            .map_err(Refusal::Because)?;
+        match op {
+            Op::MatMul | Op::Gemm => self.replace_product(node, scope, weight, form),
+            Op::Gather => self.replace_gather(node, weight, form),
+            Op::Conv => self.replace_conv(node, weight),
+        }
+    }
+
+    fn note<'g>(&mut self, node: &'g Node, scope: &Scope<'g>, reason: String) {
+        for input in node.inputs.iter().take(2) {
+            let tensor = scope.weight(input).map(|weight| weight.tensor).or(scope.constant(input));
+            tensor.map(|tensor| self.reasons.entry(tensor.id).or_insert(reason.clone()));
+        }
+        self.left_alone.push(LeftAlone { name: node.name.clone(), op: node.op.clone(), reason });
+    }
+
+    pub fn needs_opset(&self, version: i64, purpose: &str) -> Result<(), Refusal> {
+        if self.opset < version {
+            Err(Refusal::Because(format!("{purpose} needs opset {version}")))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn why_no_weight<'g>(op: Op, [first, second]: [&'g str; 2], scope: &Scope<'g>) -> Refusal {
+    let is_matrix = |weight: Weight| weight.tensor.shape.len() >= 2;
+    match (op, scope.constant(second)) {
+        (Op::Gather, _) => Refusal::NoWeight,
+        (_, Some(tensor)) if tensor.element_count() > 0 => {
+            Refusal::Because(format!("its weight is {}", tensor.data_type))
+        }
+        _ if scope.weight(first).is_some_and(is_matrix) => {
+            "its constant is the left operand".into()
+        }
+        _ => Refusal::NoWeight,
+    }
+}

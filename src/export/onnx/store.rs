@@ -1,0 +1,274 @@
+//! The quantized forms of weights: each is encoded and stored once, however many nodes read it.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::builder::Builder;
+use crate::container::Fault;
+use crate::container::onnx::scope::Weight;
+use crate::container::onnx::{Data, DataType, Tensor};
+use crate::engine::{Destination, Task};
+use crate::export::stored::{Content, Part, Stored};
+use crate::export::summary::PlannedTensor;
+use crate::format::{Code, Field, Format, Minifloat, NBits, Order, Packing, Plane, RowScale, Rtn};
+use crate::tensor::Matrix;
+
+/// A weight as a matrix whose rows are the direction in which scales are shared.
+#[derive(Clone, Copy)]
+pub struct Lines<'a> {
+    pub tensor: &'a Tensor,
+    pub name: &'a str,
+    pub rows: usize,
+    pub columns: usize,
+    pub order: Order,
+}
+
+impl<'a> Lines<'a> {
+    /// The rows of a weight as its node sees it. All axes after the first count as one, except
+    /// that axes of length one may come before a matrix.
+    pub fn rows_of(weight: Weight<'a>, rows: usize) -> Self {
+        let order = if weight.transposed { Order::ColumnMajor } else { Order::RowMajor };
+        Self {
+            tensor: weight.tensor,
+            name: weight.name,
+            rows,
+            columns: weight.tensor.element_count() / rows,
+            order,
+        }
+    }
+}
+
+/// The names of the initializers that hold a weight.
+#[derive(Clone)]
+pub struct Operands {
+    pub codes: String,
+    pub shape: Vec<usize>,
+    pub order: Order,
+    pub scales: String,
+    /// Empty if there are none.
+    pub zero_points: String,
+}
+
+/// How the rows of [`Format::Int8`] get their scales.
+pub enum Scaling {
+    Measured { shared: bool },
+    Given(Arc<[RowScale]>),
+}
+
+/// What tells two forms of one tensor apart.
+#[derive(PartialEq, Eq, Hash)]
+struct Key {
+    tensor: usize,
+    rows: usize,
+    order: Order,
+    format: Format,
+    given_scales: Vec<u32>,
+}
+
+#[derive(Default)]
+pub struct Store {
+    stored: HashMap<Key, Operands>,
+    /// Each with any scales that are given. A part's header is the index of its [`Data::Planned`].
+    weights: Vec<(Stored<usize>, Option<Arc<[RowScale]>>)>,
+    planned_count: usize,
+    /// What became of each weight, with the id of its source.
+    pub report: Vec<(usize, PlannedTensor)>,
+}
+
+/// The initializers of one weight while they are being made.
+struct Draft<'a> {
+    lines: Lines<'a>,
+    format: Format,
+    parts: Vec<Part<usize>>,
+    bytes: usize,
+}
+
+impl Store {
+    /// Blocks as MatMulNBits holds them or, for a standard format, in the shape of the source.
+    /// `flat_rows` merges the last two axes of the former, as GatherBlockQuantized wants.
+    pub fn nbits(
+        &mut self,
+        builder: &mut Builder,
+        lines: Lines,
+        nbits: NBits,
+        scale_type: DataType,
+        flat_rows: bool,
+    ) -> Result<Operands, Fault> {
+        let format = Format::NBits(nbits);
+        let key = Key::new(&lines, format, &[]);
+        if let Some(stored) = self.stored.get(&key) {
+            return Ok(stored.clone());
+        }
+        let (rows, groups) = (lines.rows, lines.columns.div_ceil(nbits.group_len));
+        let (packing, code_type, [code_shape, scale_shape, zero_point_shape]) = if nbits.standard {
+            let shapes =
+                [lines.columns, groups, groups].map(|columns| shape_in(lines.order, rows, columns));
+            (Packing::Flat(lines.order), DataType::integer(nbits.bits, nbits.symmetric), shapes)
+        } else {
+            let bytes = nbits.code_bytes();
+            let codes =
+                if flat_rows { vec![rows, groups * bytes] } else { vec![rows, groups, bytes] };
+            let zero_points = vec![rows, (groups * nbits.bits).div_ceil(8)];
+            (Packing::PaddedRows, DataType::U8, [codes, vec![rows, groups], zero_points])
+        };
+
+        let mut draft = Draft { lines, format, parts: Vec::new(), bytes: 0 };
+        let mut add = |field, suffix: &str, shape: &[usize], data_type| {
+            let data = self.add_plane(&mut draft, Plane { field, packing });
+            builder.tensor(format!("{}_{suffix}", lines.name), shape, data_type, data)
+        };
+        let stored = Operands {
+            codes: add(Field::Codes, &format!("Q{}", nbits.bits), &code_shape, code_type),
+            scales: add(Field::Scales, "scales", &scale_shape, scale_type),
+            zero_points: match nbits.symmetric {
+                true => String::new(),
+                false => add(Field::ZeroPoints, "zero_points", &zero_point_shape, code_type),
+            },
+            shape: code_shape,
+            order: lines.order,
+        };
+        self.finish(key, draft, None, stored)
+    }
+
+    /// Blocks as MatMulBnb4 holds them.
+    pub fn levels(
+        &mut self,
+        builder: &mut Builder,
+        lines: Lines,
+        rtn: Rtn,
+        scale_type: DataType,
+    ) -> Result<Operands, Fault> {
+        let format = Format::Rtn(rtn);
+        let key = Key::new(&lines, format, &[]);
+        if let Some(stored) = self.stored.get(&key) {
+            return Ok(stored.clone());
+        }
+        let mut draft = Draft { lines, format, parts: Vec::new(), bytes: 0 };
+        let count = lines.rows * lines.columns;
+        let mut add = |field, suffix: &str, len: usize, data_type| {
+            let data = self
+                .add_plane(&mut draft, Plane { field, packing: Packing::Flat(Order::RowMajor) });
+            builder.tensor(format!("{}_{suffix}", lines.name), &[len], data_type, data)
+        };
+        let stored = Operands {
+            codes: add(Field::Codes, "Bnb4", count / 2, DataType::U8),
+            scales: add(Field::Scales, "absmax", count / rtn.group_len(), scale_type),
+            zero_points: String::new(),
+            shape: vec![count / 2],
+            order: lines.order,
+        };
+        self.finish(key, draft, None, stored)
+    }
+
+    /// One byte for each weight. A form that is already stored in the other order is reused, and
+    /// the caller transposes it.
+    pub fn scaled(
+        &mut self,
+        builder: &mut Builder,
+        lines: Lines,
+        format: Format,
+        scaling: Scaling,
+        order: Order,
+        shape: &[usize],
+    ) -> Result<Operands, Fault> {
+        let key = Key::new(
+            &lines,
+            format,
+            if let Scaling::Given(scales) = &scaling { scales } else { &[] },
+        );
+        if let Some(stored) = self.stored.get(&key) {
+            return Ok(stored.clone());
+        }
+        let mut draft = Draft { lines, format, parts: Vec::new(), bytes: 0 };
+        let data = self
+            .add_plane(&mut draft, Plane { field: Field::Codes, packing: Packing::Flat(order) });
+        let code_type = match format {
+            Format::Rtn(Rtn { code: Code::Float(Minifloat::E4M3), .. }) => DataType::E4M3,
+            Format::Rtn(_) => DataType::E5M2,
+            _ => DataType::integer(8, matches!(format, Format::Int8 { signed: true, .. })),
+        };
+        let codes = builder.tensor(format!("{}_quantized", lines.name), shape, code_type, data);
+
+        let (row_scales, scales) = match scaling {
+            Scaling::Given(scales) => (Some(scales), String::new()),
+            Scaling::Measured { shared } => {
+                let shape = if shared { vec![] } else { vec![lines.rows] };
+                let len = 4 * shape.iter().product::<usize>();
+                let data = self.add_part(&mut draft, Content::RowScales { shared }, len);
+                let name =
+                    builder.tensor(format!("{}_scale", lines.name), &shape, DataType::F32, data);
+                (None, name)
+            }
+        };
+        let stored =
+            Operands { codes, shape: shape.into(), order, scales, zero_points: String::new() };
+        self.finish(key, draft, row_scales, stored)
+    }
+
+    /// `place_of` tells where the planned tensor of an index lies in the files.
+    pub fn into_tasks(self, place_of: impl Fn(usize) -> Destination) -> Vec<Task> {
+        let tasks = |(mut stored, scales): (Stored<usize>, _)| {
+            stored.parts.iter_mut().for_each(|part| part.destination = place_of(part.header));
+            stored.tasks(&stored.matrix, scales)
+        };
+        self.weights.into_iter().flat_map(tasks).collect()
+    }
+
+    fn add_part(&mut self, draft: &mut Draft, content: Content, len: usize) -> Data {
+        let index = self.planned_count;
+        self.planned_count += 1;
+        draft.bytes += len;
+        draft.parts.push(Part::new(index, content));
+        Data::Planned { index, len }
+    }
+
+    fn add_plane(&mut self, draft: &mut Draft, plane: Plane) -> Data {
+        let len = plane.bytes(draft.format, draft.lines.rows, draft.lines.columns);
+        self.add_part(draft, Content::Plane(plane), len)
+    }
+
+    fn finish(
+        &mut self,
+        key: Key,
+        draft: Draft,
+        row_scales: Option<Arc<[RowScale]>>,
+        stored: Operands,
+    ) -> Result<Operands, Fault> {
+        let Draft { lines: Lines { tensor, name, rows, columns, order }, format: to, parts, bytes } =
+            draft;
+        let format =
+            tensor.data_type.format().ok_or(Fault::of_tensor(name, "has no readable type"))?;
+        let matrix = match order {
+            Order::RowMajor => Matrix::stored(tensor.raw()?, format, rows, columns),
+            Order::ColumnMajor => Matrix::stored(tensor.raw()?, format, columns, rows).transposed(),
+        };
+        self.weights
+            .push((Stored { name: name.into(), matrix, format: Some(to), parts }, row_scales));
+        let planned = PlannedTensor {
+            name: name.into(),
+            shape: tensor.shape.clone(),
+            from: tensor.data_type.to_string(),
+            to: to.to_string(),
+            quantized: true,
+            bytes: bytes as u64,
+            reason: format!("stored as {}", stored.codes),
+        };
+        self.report.push((tensor.id, planned));
+        self.stored.insert(key, stored.clone());
+        Ok(stored)
+    }
+}
+
+impl Key {
+    fn new(lines: &Lines, format: Format, given_scales: &[RowScale]) -> Self {
+        let given_scales = bytemuck::cast_slice(given_scales).into();
+        Self { tensor: lines.tensor.id, rows: lines.rows, order: lines.order, format, given_scales }
+    }
+}
+
+pub fn shape_in(order: Order, rows: usize, columns: usize) -> Vec<usize> {
+    match order {
+        Order::RowMajor => vec![rows, columns],
+        Order::ColumnMajor => vec![columns, rows],
+    }
+}

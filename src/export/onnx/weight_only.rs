@@ -1,0 +1,228 @@
+//! Weights that become floats again before they are used: Gather, Conv, `--qdq` and fp8.
+
+use super::product::without_empty_end;
+use super::rewrite::{Refusal, Rewriter};
+use super::store::{Lines, Operands, Scaling, shape_in};
+use crate::container::onnx::scope::Weight;
+use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
+use crate::format::{self, Code, Format, Minifloat, NBits, Order, Precision, Rtn, Rule};
+use crate::recipe::catalog::Form;
+
+impl Rewriter<'_> {
+    pub fn nbits(&self, bits: usize, data_type: DataType) -> Result<NBits, Refusal> {
+        let (group_len, options) = (self.settings.block_size, self.settings.options);
+        let scale = data_type.precision().ok_or(Refusal::NoWeight)?;
+        Ok(NBits { bits, group_len, symmetric: options.symmetric, scale, standard: options.qdq })
+    }
+
+    /// The codes in the shape that this node wants, which may not be the first reader's.
+    pub fn reshaped(&mut self, stored: &Operands, shape: &[usize]) -> String {
+        if stored.shape == shape {
+            return stored.codes.clone();
+        }
+        let shape: Vec<_> = shape.iter().map(|&len| len as i64).collect();
+        let shape = self.builder.integers("shape", &shape);
+        self.builder.op("Reshape", &[&stored.codes, &shape])
+    }
+
+    /// A standard blocked DequantizeLinear that gives the matrix which `weight` stood for.
+    pub fn dequantize_blocks(
+        &mut self,
+        weight: Weight,
+        lines: Lines,
+        bits: usize,
+    ) -> Result<String, Refusal> {
+        let scale_type = runnable(weight.data_type);
+        let nbits = self.nbits(bits, scale_type)?;
+        let builder = &mut self.builder;
+        let stored =
+            self.store.nbits(builder, lines, nbits, scale_type, false).map_err(Refusal::Fatal)?;
+        let operands = [&*stored.codes, &stored.scales, &stored.zero_points];
+        let node = Node::new("DequantizeLinear", without_empty_end(&operands))
+            .with_int("axis", (lines.order == Order::RowMajor).into())
+            .with_int("block_size", nbits.group_len as i64);
+        let matrix = builder.dequantize(node);
+        let matrix = builder.cast(matrix, scale_type, weight.data_type);
+        Ok(builder.transpose_if(weight.transposed, matrix))
+    }
+
+    /// The same with floats of eight bits, and a scale for each row.
+    pub fn dequantize_floats(
+        &mut self,
+        weight: Weight,
+        lines: Lines,
+        float: Minifloat,
+    ) -> Result<String, Refusal> {
+        let (code, scaling) = (Code::Float(float), format::Scaling::Row);
+        let format = Format::Rtn(Rtn {
+            code,
+            scaling,
+            precision: Precision::F32,
+            rule: Rule::LlmCompressor,
+        });
+        let (builder, shape) =
+            (&mut self.builder, shape_in(lines.order, lines.rows, lines.columns));
+        let stored = self.store.scaled(
+            builder,
+            lines,
+            format,
+            Scaling::Measured { shared: false },
+            lines.order,
+            &shape,
+        );
+        let stored = stored.map_err(Refusal::Fatal)?;
+        let node = Node::new("DequantizeLinear", &[&stored.codes, &stored.scales])
+            .with_int("axis", (lines.order == Order::ColumnMajor).into());
+        let matrix = builder.dequantize(node);
+        let matrix = builder.cast(matrix, DataType::F32, weight.data_type);
+        Ok(builder.transpose_if(weight.transposed, matrix))
+    }
+
+    pub fn replace_gather(
+        &mut self,
+        node: &Node,
+        table: Weight,
+        form: Form,
+    ) -> Result<(), Refusal> {
+        let [rows, _] = table
+            .matrix_shape()
+            .filter(|_| table.tensor.shape.len() == 2)
+            .ok_or("its table is not a matrix")?;
+        if !matches!(node.int("axis"), None | Some(0 | -2)) {
+            return Err("it gathers columns, not rows".into());
+        }
+        let (lines, indices) = (Lines::rows_of(table, rows), &node.inputs[1]);
+        match form {
+            Form::Blocks(bits) if self.settings.options.qdq => {
+                let dequantized = self.dequantize_blocks(table, lines, bits)?;
+                self.builder.keep_with_input(node, 0, dequantized);
+                Ok(())
+            }
+            Form::Blocks(bits) => self.gather_blocks(lines, indices, bits, table.data_type),
+            _ => self.gather_bytes(lines, indices, table.data_type),
+        }
+    }
+
+    /// The table has the bytes of MatMulNBits, so a tied output layer can share them.
+    fn gather_blocks(
+        &mut self,
+        lines: Lines,
+        indices: &str,
+        bits: usize,
+        data_type: DataType,
+    ) -> Result<(), Refusal> {
+        let scale_type = runnable(data_type);
+        let nbits = self.nbits(bits, scale_type)?;
+        let padded_width = lines.columns.next_multiple_of(nbits.group_len);
+        if padded_width * bits >= lines.columns * lines.tensor.data_type.bits().unwrap_or(0) {
+            return Err("its rows are too short to gain from blocks".into());
+        } else if padded_width != lines.columns {
+            self.needs_opset(11, "a table with a partial block")?;
+        }
+        let stored = self
+            .store
+            .nbits(&mut self.builder, lines, nbits, scale_type, true)
+            .map_err(Refusal::Fatal)?;
+        let codes = self.reshaped(&stored, &[lines.rows, padded_width * bits / 8]);
+        let operands = [&*codes, indices, &stored.scales, &stored.zero_points];
+        let gather = Node::new("GatherBlockQuantized", without_empty_end(&operands))
+            .in_domain(MICROSOFT_DOMAIN)
+            .with_int("gather_axis", 0)
+            .with_int("quantize_axis", 1)
+            .with_int("bits", bits as i64)
+            .with_int("block_size", nbits.group_len as i64);
+        let rows = self.builder.add(gather);
+        let rows = self.builder.cast(rows, scale_type, data_type);
+        if padded_width != lines.columns {
+            let bounds = [("start", 0), ("end", lines.columns as i64), ("axis", -1)];
+            let [start, end, axis] =
+                bounds.map(|(role, value)| self.builder.integers(role, &[value]));
+            self.builder.op("Slice", &[&rows, &start, &end, &axis]);
+        }
+        Ok(())
+    }
+
+    /// Gathers the codes and their scales apart, so that only the wanted rows become floats.
+    fn gather_bytes(
+        &mut self,
+        lines: Lines,
+        indices: &str,
+        data_type: DataType,
+    ) -> Result<(), Refusal> {
+        // A tied output layer shares these codes.
+        let symmetric = self.symmetric_codes(self.settings.has_dynamic());
+        let shared = self.settings.options.per_tensor;
+        let (builder, shape) = (&mut self.builder, [lines.rows, lines.columns]);
+        let stored = self.store.scaled(
+            builder,
+            lines,
+            symmetric.format(),
+            Scaling::Measured { shared },
+            Order::RowMajor,
+            &shape,
+        );
+        let stored = stored.map_err(Refusal::Fatal)?;
+        let table = builder.transpose_if(stored.order == Order::ColumnMajor, stored.codes);
+        let codes = builder.op("Gather", &[&table, indices]);
+        let code_type = DataType::integer(8, symmetric.is_signed());
+        let mut codes = builder.cast(codes, code_type, DataType::F32);
+        if !symmetric.is_signed() {
+            let zero_point = [symmetric.zero_point.into()];
+            let zero_point = builder.shared_numbers("zero_point", &[], DataType::F32, &zero_point);
+            codes = builder.op("Sub", &[&codes, &zero_point]);
+        }
+        let mut scales = stored.scales;
+        if !shared {
+            let column = builder.integers("shape", &[-1, 1]);
+            scales = builder.op("Reshape", &[&scales, &column]);
+            scales = builder.op("Gather", &[&scales, indices]);
+        }
+        let rows = builder.op("Mul", &[&codes, &scales]);
+        builder.cast(rows, DataType::F32, data_type);
+        Ok(())
+    }
+
+    /// Always eight bits, with a scale for each index of the first axis where the opset allows.
+    pub fn replace_conv(&mut self, node: &Node, weight: Weight) -> Result<(), Refusal> {
+        self.needs_opset(10, "DequantizeLinear")?;
+        let shape = &weight.tensor.shape;
+        if weight.transposed || shape.len() < 3 {
+            return Err("its weight is not stored as a kernel".into());
+        }
+        // Between float activations the kernel stays int8, which more providers take.
+        let is_integer_product = self.settings.has_quantized_activations;
+        let symmetric = self.symmetric_codes(is_integer_product);
+        if is_integer_product {
+            self.note_uint8_product(symmetric);
+        }
+        let shared = self.opset < 13 || self.settings.options.per_tensor;
+        let lines = Lines::rows_of(weight, shape[0]);
+        let stored = self.store.scaled(
+            &mut self.builder,
+            lines,
+            symmetric.format(),
+            Scaling::Measured { shared },
+            Order::RowMajor,
+            shape,
+        );
+        let stored = stored.map_err(Refusal::Fatal)?;
+        // Without VNNI, ONNX Runtime turns the codes into uint8, and then needs a zero point.
+        let scale_shape = if shared { &[] } else { &shape[..1] };
+        let zero_points = self.builder.zero_points(&stored.codes, symmetric, scale_shape);
+        let dequantize =
+            Node::new("DequantizeLinear", &[&stored.codes, &stored.scales, &zero_points]);
+        let kernel = self.builder.dequantize(if shared {
+            dequantize
+        } else {
+            dequantize.with_int("axis", 0)
+        });
+        let kernel = self.builder.cast(kernel, DataType::F32, weight.data_type);
+        self.builder.keep_with_input(node, 1, kernel);
+        Ok(())
+    }
+}
+
+/// ONNX Runtime's CPU provider can gather and cast a bf16, but cannot dequantize to one.
+fn runnable(data_type: DataType) -> DataType {
+    if data_type == DataType::BF16 { DataType::F32 } else { data_type }
+}

@@ -1,0 +1,118 @@
+//! What a plan says about itself. These types are also the JSON of the command line.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::{Serialize, Serializer};
+
+use crate::format::scheme::Scheme;
+use crate::io::OutputFile;
+
+/// A model that a plan will write.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Output {
+    /// Where it goes. Of several files, this is the one that programs open.
+    #[serde(serialize_with = "serialize_path")]
+    pub path: PathBuf,
+    /// Its type, under its usual name.
+    #[serde(rename = "type")]
+    pub type_name: String,
+    /// The recipe that chose its formats, if the container has recipes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recipe: Option<String>,
+    /// The layout of a checkpoint.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layout: Option<&'static str>,
+    /// What the type of a checkpoint means in that layout, and with these options.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scheme: Option<Scheme>,
+    /// How many tokens of a text the model is run over for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub calibration_tokens: Option<usize>,
+    /// Its size on disk, over all its files.
+    pub bytes: u64,
+    /// The mean over all its tensors, with scales included.
+    pub bits_per_weight: f64,
+    /// Its tensors, in the order of the file.
+    pub tensors: Vec<PlannedTensor>,
+    /// Its graph, if the container has one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nodes: Option<Nodes>,
+}
+
+/// What becomes of one tensor.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PlannedTensor {
+    /// Its name, straight from the model: escape it for wherever it is shown.
+    pub name: String,
+    /// Its dimensions, in the container's own order.
+    pub shape: Vec<usize>,
+    /// Its format in the source.
+    pub from: String,
+    /// Its format in the output.
+    pub to: String,
+    /// Whether that is a quantized format.
+    pub quantized: bool,
+    /// Its size in the output.
+    pub bytes: u64,
+    /// Why it has that format.
+    pub reason: String,
+}
+
+/// What becomes of a graph.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Nodes {
+    /// How many nodes of each operator the source has, subgraphs included.
+    pub before: BTreeMap<String, usize>,
+    /// The same for the output.
+    pub after: BTreeMap<String, usize>,
+    /// Nodes that have a weight, and yet stay as they are.
+    pub left_alone: Vec<LeftAlone>,
+}
+
+/// A node that stays as it is.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LeftAlone {
+    /// Its name, which may be empty.
+    pub name: String,
+    /// Its operator.
+    pub op: String,
+    /// Why it stays.
+    pub reason: String,
+}
+
+impl Output {
+    pub(super) fn new(
+        files: &[OutputFile],
+        type_name: String,
+        tensors: Vec<PlannedTensor>,
+    ) -> Self {
+        let path = files.last().map(|file| file.path.clone()).unwrap_or_default();
+        let bytes = files.iter().map(|file| file.len).sum();
+        let weights: usize =
+            tensors.iter().map(|tensor| tensor.shape.iter().product::<usize>()).sum();
+        let tensor_bytes: u64 = tensors.iter().map(|tensor| tensor.bytes).sum();
+        let bits_per_weight = 8.0 * tensor_bytes as f64 / weights.max(1) as f64;
+        Self {
+            path,
+            type_name,
+            recipe: None,
+            layout: None,
+            scheme: None,
+            calibration_tokens: None,
+            bytes,
+            bits_per_weight,
+            tensors,
+            nodes: None,
+        }
+    }
+}
+
+/// A path that is not UTF-8 is no reason to fail a report.
+fn serialize_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&path.display())
+}

@@ -1,0 +1,15 @@
+//! The public API: a model is opened, a plan is made from it, and the plan is run.
+
+mod adapters;
+mod benchmark;
+mod layers;
+mod model;
+mod plan;
+mod schedule;
+mod slice;
+
+pub use adapters::{Device, devices};
+pub use benchmark::{Benchmark, Measurement, bench};
+pub use model::Model;
+pub use plan::Plan;
+pub use slice::encode;

@@ -1,0 +1,103 @@
+//! A plan, and the running of it.
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use super::schedule::Schedule;
+use crate::backend::cpu::Cpu;
+use crate::engine::{Crew, Demand, Gpus, Hardware, Meter, Outcome, Progress, Stage, Task, Work};
+use crate::error::Result;
+use crate::export::{Export, Output};
+use crate::io::StagedFile;
+use crate::method::Calibration;
+
+/// Everything about a job except the encoding itself.
+pub struct Plan {
+    pub(super) work: Work,
+    pub(super) schedule: Schedule,
+    pub(super) outputs: Vec<Output>,
+    pub(super) warnings: Vec<String>,
+}
+
+impl Plan {
+    pub(super) fn add(&mut self, mut export: Export) {
+        // A type may be in the list twice, under two of its names.
+        if self.outputs.iter().all(|known| known.type_name != export.output.type_name) {
+            export.warnings.retain(|warning| !self.warnings.contains(warning));
+            self.warnings.extend(export.warnings);
+            if let Some(Calibration::Text(text)) =
+                self.schedule.calibration().filter(|_| !export.steps.is_empty())
+            {
+                export.output.calibration_tokens = Some(text.tokens.ids.len());
+            }
+            self.outputs.push(export.output);
+            self.schedule.add(export.steps, self.work.files.len());
+            self.work.absorb(export.work);
+        }
+    }
+
+    /// What it will write.
+    pub fn outputs(&self) -> &[Output] {
+        &self.outputs
+    }
+
+    /// What the user may not expect of it. Like errors, these may quote names from the model.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Makes the run refuse to replace these files and folders, as it does its own inputs. They
+    /// may be the [paths](Model::paths) of models that other plans read.
+    pub fn protect(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
+        self.work.inputs.extend(paths);
+    }
+
+    /// About the most bytes of memory that the run will hold for what grows with a layer's width:
+    /// bands of rows, and for calibration the activations and Hessians.
+    pub fn memory(&self, hardware: &Hardware) -> u64 {
+        self.demand(hardware).bytes
+    }
+
+    fn demand(&self, hardware: &Hardware) -> Demand {
+        let threads = hardware.thread_count();
+        let demands = [self.work.demand(threads), self.schedule.demand(threads)];
+        demands.into_iter().max_by_key(|demand| demand.bytes).unwrap_or_default()
+    }
+
+    fn check_memory(&self, hardware: &Hardware) -> Result<()> {
+        self.demand(hardware).check(self.work.sources.iter().map(|it| it.len() as u64).sum())
+    }
+
+    /// Fails, as the run would at its start, if this process cannot have that much, or if an output
+    /// may not replace what is at its path.
+    pub fn check(&self, hardware: &Hardware) -> Result<()> {
+        self.check_memory(hardware)?;
+        self.work.outputs().check()
+    }
+
+    /// Writes the outputs, whole or not at all, and fails if an input has changed since it was
+    /// opened. Worker threads call `on_progress` after each chunk, and `Break` from it cancels
+    /// the run.
+    pub fn run(
+        &self,
+        hardware: &Hardware,
+        on_progress: impl Fn(Progress) -> ControlFlow<()> + Sync,
+    ) -> Result<Outcome> {
+        self.check_memory(hardware)?;
+        let gpus = Gpus::for_hardware(hardware, Cpu::detect())?;
+        let (Self { work, schedule, .. }, crew) = (self, Crew::new(hardware, &gpus));
+        let staging = work.stage(schedule.fingerprint(crew.arithmetic()))?;
+        let planned_bytes: u64 = work.tasks.iter().map(Task::bytes_read).sum();
+        let meter = Meter::new(&on_progress, planned_bytes + schedule.bytes());
+        let fill = || {
+            let (mut run, files) = (crew.start(), &staging.files);
+            run.fill(&work.tasks, files, &|bytes| meter.advance(Stage::Encoding, bytes), 0.0)?;
+            if !files.iter().all(StagedFile::is_finished) {
+                schedule.run(&mut run, files, &meter)?;
+            }
+            Ok(run.finish())
+        };
+        let filled = fill();
+        work.commit(staging, filled)
+    }
+}

@@ -1,0 +1,126 @@
+//! The part of a plan that waits for calibration. It is done a layer at a time, so that the
+//! statistics of a whole model are never held at once.
+
+use std::collections::BTreeMap;
+
+use super::layers::hessians_of;
+use crate::container::Container;
+use crate::engine::{Demand, cores};
+use crate::error::{Error, Result};
+use crate::export::{Step, layer_key};
+use crate::io::hash_of;
+use crate::method::gptq::hessian_bytes;
+use crate::method::{Calibration, Recorded};
+use crate::recipe::{Effort, Options};
+use crate::runtime::Text;
+
+pub struct Schedule {
+    pub(super) calibration: Option<Calibration>,
+    pub(super) effort: Effort,
+    /// By layer, each with the number of files that come before its own.
+    pub(super) steps: BTreeMap<String, Vec<(Step, usize)>>,
+}
+
+impl Schedule {
+    pub fn new(model: &Container, options: &Options) -> Result<Self> {
+        // A GGUF plan reads its imatrix itself.
+        let imatrix =
+            options.imatrix.as_ref().filter(|_| matches!(model, Container::Checkpoint(_)));
+        let usage = |problem: &str| Err(Error::Usage(problem.into()));
+        let calibration = match (&options.calibration, &options.stats, imatrix) {
+            (None, ..) if options.tokenizer.is_some() || options.chunks.is_some() => {
+                return usage("--tokenizer and --chunks apply only with --calibration");
+            }
+            _ if options.chunks == Some(0) => return usage("--chunks is at least 1"),
+            (None, None, None) => None,
+            (Some(text), None, None) => {
+                let text = Text::open(model, text, options.tokenizer.as_deref(), options.chunks)?;
+                Some(Calibration::Text(text.into()))
+            }
+            (None, Some(stats), None) => Some(Calibration::Recorded(Recorded::open_stats(stats)?)),
+            (None, None, Some(imatrix)) => {
+                Some(Calibration::Recorded(Recorded::open_imatrix(imatrix)?))
+            }
+            (Some(_), Some(_), _) => return usage("--calibration and --stats cannot be combined"),
+            _ => {
+                return usage(
+                    "for a checkpoint, --imatrix cannot be combined with --calibration or --stats",
+                );
+            }
+        };
+        Ok(Self { calibration, effort: options.effort, steps: BTreeMap::new() })
+    }
+
+    pub fn calibration(&self) -> Option<&Calibration> {
+        self.calibration.as_ref()
+    }
+
+    pub fn add(&mut self, steps: Vec<Step>, files_before: usize) {
+        for step in steps {
+            self.steps.entry(layer_key(&step.name).into()).or_default().push((step, files_before));
+        }
+    }
+
+    /// Refuses a calibration that none of the `types` would read.
+    pub fn check_is_used(&self, types: &str) -> Result<()> {
+        let is_unused = self.all_steps().all(|step| step.reads.is_empty());
+        if is_unused
+            && matches!(&self.calibration, Some(Calibration::Recorded(it)) if it.is_imatrix())
+        {
+            return Err(Error::Usage(
+                "of a checkpoint's types, only those with AWQ take an --imatrix".into(),
+            ));
+        } else if is_unused && self.calibration.is_some() {
+            return Err(Error::Usage(format!(
+                "{types} has no use for calibration; `requant types` shows which types do"
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) fn all_steps(&self) -> impl Iterator<Item = &Step> {
+        self.steps.values().flatten().map(|(step, _)| step)
+    }
+
+    /// All the Hessians of a layer are summed together, and stay until it is encoded.
+    fn demand_of_layer(&self, steps: &[(Step, usize)], threads: usize) -> Demand {
+        let hessians: BTreeMap<_, _> = hessians_of(steps)
+            .filter_map(|weight| self.calibration.as_ref()?.hessian_of(weight))
+            .collect();
+        let sizes = hessians.values().map(|&columns| hessian_bytes(columns, threads));
+        let bytes =
+            sizes.chain(steps.iter().map(|(step, _)| step.memory)).fold(0, u64::saturating_add);
+        match hessians.into_iter().max_by_key(|&(_, columns)| columns) {
+            Some((widest, _)) => Demand {
+                bytes,
+                tensor: Some(widest.into()),
+                remedy: "leave that tensor as it is with --tensor-type NAME=keep, or use an --imatrix from `requant calibrate`, which needs no Hessians",
+            },
+            None => Demand { bytes, tensor: None, remedy: "write fewer types at once" },
+        }
+    }
+
+    /// How much progress it will report.
+    pub fn bytes(&self) -> u64 {
+        self.all_steps().map(|step| step.bytes).sum()
+    }
+
+    /// A hash of all that its tasks depend on, if it has any.
+    pub fn fingerprint(&self, arithmetic: &str) -> Option<u64> {
+        let steps: Vec<_> = self.all_steps().map(|step| step.fingerprint).collect();
+        (!steps.is_empty()).then(|| hash_of((&self.calibration, self.effort, steps, arithmetic)))
+    }
+
+    pub fn demand(&self, threads: usize) -> Demand {
+        let threads = threads.min(cores());
+        let layers = self.steps.values().map(|steps| self.demand_of_layer(steps, threads));
+        let layer = layers.max_by_key(|demand| demand.bytes).unwrap_or_default();
+        let Some(Calibration::Text(text)) = &self.calibration else { return layer };
+        let for_text = text.hidden_bytes() + text.batch_bytes(threads);
+        let bytes = layer.bytes.saturating_add(for_text);
+        match layer.bytes > for_text {
+            true => Demand { bytes, ..layer },
+            false => Demand { bytes, tensor: None, remedy: "pass fewer --chunks" },
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Trial encoding: what the engine would make of some rows, for a plan that has to choose.
+
+use super::difference::Sums;
+use super::outer_scale::{has_tensor_scale, tensor_scale};
+use crate::backend::chunk::{BadWeight, Chunk, Search, pad_importance};
+use crate::backend::cpu::{Cpu, LANES};
+use crate::error::Result;
+use crate::format::Format;
+use crate::tensor::Matrix;
+
+/// The error of a format varies little from row to row, so this many weights settle it.
+const SAMPLE_WEIGHTS: usize = 1 << 16;
+
+/// The rows that are padded and encoded together: as many as share a scale in `FP8_BLOCK`.
+const BAND_ROWS: usize = 128;
+
+/// Rows of any length, and what their encoder is told.
+pub struct Trial<'a> {
+    pub weights: &'a [f32],
+    pub columns: usize,
+    /// How much an error costs in each column.
+    pub importance: Option<&'a [f32]>,
+    /// Use the search of `--effort high` in the formats that gain by it.
+    pub prefers_high_effort: bool,
+}
+
+impl<'a> Trial<'a> {
+    pub fn new(weights: &'a [f32], columns: usize) -> Self {
+        Self { weights, columns, importance: None, prefers_high_effort: false }
+    }
+
+    /// The blocks that the engine would get for a tensor of these rows, each row padded to whole
+    /// blocks.
+    pub fn encode(&self, to: Format) -> Result<Vec<u8>, BadWeight> {
+        let (cpu, columns, width) = (Cpu::detect(), self.columns, self.padded_width(to));
+        let importance = self.importance.map(|it| pad_importance(it, width));
+        let is_high_effort = self.prefers_high_effort && to.gains_by_high_effort();
+        let search = if is_high_effort { Search::High } else { Search::Reference };
+        let shared = match to {
+            Format::Rtn(format) if has_tensor_scale(format) => tensor_scale(
+                format,
+                self.weights.iter().fold(0.0, |absmax, it| it.abs().max(absmax)),
+            ),
+            _ => None,
+        };
+
+        let mut blocks = vec![0; to.bytes_for(self.weights.len() / columns * width)];
+        let mut padded = Vec::new();
+        let outputs = blocks.chunks_mut(to.bytes_for(BAND_ROWS * width));
+        for (band, output) in self.weights.chunks(BAND_ROWS * columns).zip(outputs) {
+            let chunk = Chunk::new(bytemuck::cast_slice(band), Format::F32, to, columns);
+            let chunk = Chunk {
+                importance: importance.as_deref(),
+                row_scales: &shared.map_or(Vec::new(), |scale| vec![scale; chunk.rows()]),
+                search,
+                ..chunk.padded(width, &mut padded)
+            };
+            cpu.encode(chunk, output)?;
+        }
+        Ok(blocks)
+    }
+
+    /// Σ importance · (weight − decoded)² / Σ importance · weight². It is infinite if the format
+    /// cannot hold the weights.
+    pub fn error(&self, to: Format) -> f64 {
+        let (columns, width) = (self.columns, self.padded_width(to));
+        let mut decoded = vec![0.0; self.weights.len() / columns * width];
+        let round_trip = self.encode(to).and_then(|it| Cpu::detect().decode(to, &it, &mut decoded));
+        if round_trip.is_err() {
+            return f64::INFINITY;
+        }
+        let rows = self.weights.chunks(columns).zip(decoded.chunks(width));
+        let sums =
+            rows.map(|(row, decoded)| Sums::of_row(row, &decoded[..columns], self.importance));
+        let difference = sums.sum::<Sums>().difference();
+        difference.weighted.unwrap_or(difference.relative_rms).powi(2)
+    }
+
+    fn padded_width(&self, to: Format) -> usize {
+        self.columns.next_multiple_of(to.layout().block_len)
+    }
+}
+
+/// Evenly spaced rows of a matrix that is called `name` and is not empty, enough for a [`Trial`].
+pub fn sample_rows(name: &str, matrix: &Matrix) -> Result<Vec<f32>> {
+    let count = SAMPLE_WEIGHTS.div_ceil(matrix.columns).next_multiple_of(LANES).min(matrix.rows);
+    let rows = (0..count).map(|index| (2 * index + 1) * matrix.rows / (2 * count));
+    matrix.clone().reordered(rows.collect()).read_all(name)
+}

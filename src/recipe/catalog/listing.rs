@@ -1,0 +1,237 @@
+//! The table of types, as `requant types` lists it.
+
+use serde::Serialize;
+
+use super::{Definition, FileType, Form, GgufType, Kind, Layout, MIXED, TYPES, Type};
+use crate::error::{Error, Likeness, Result};
+use crate::format::scheme::{
+    self, ActivationScale, Granularity, Method, Number, Scheme, cast, fitted, weights,
+};
+use crate::format::{Format, Precision};
+use crate::recipe::checkpoint::stored_format;
+use crate::recipe::gguf::typical;
+
+/// One meaning of a type's name.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TypeInfo {
+    /// Its usual name.
+    pub name: String,
+    /// `gguf`, `onnx` or `safetensors`; none if requant refuses it.
+    pub containers: Vec<&'static str>,
+    /// The layouts of a checkpoint that can hold it.
+    pub layouts: Vec<&'static str>,
+    /// Of its base format with default options, scales included. A mix has more.
+    pub bits_per_weight: Option<f64>,
+    /// Of a whole model in a GGUF type: the mean over the matrices of Llama 3 8B.
+    pub typical_bits_per_weight: Option<f64>,
+    /// The width of a weight without its scales.
+    pub weight_bits: Option<u8>,
+    /// Whether activations stay in floating point.
+    pub weight_only: bool,
+    /// Its other names.
+    pub aliases: Vec<String>,
+    /// Whether a job is refused without one.
+    pub needs_imatrix: bool,
+    /// A few words.
+    pub description: String,
+    /// What it computes with; for a mix, in most of its layers.
+    pub scheme: Scheme,
+}
+
+/// Every type, or every meaning of this name, alias or number.
+pub fn types(name: Option<&str>) -> Result<Vec<TypeInfo>> {
+    let mut types = all_types();
+    if let Some(name) = name {
+        let known = types.iter().flat_map(TypeInfo::names).cloned();
+        let unknown = Error::unknown_type(name, known);
+        types.retain(|info| info.is_named(name));
+        if types.is_empty() {
+            return Err(unknown);
+        }
+    }
+    for info in types.iter_mut().filter(|it| it.containers == ["gguf"]) {
+        let file_type =
+            FileType::from_name(&info.name).ok().filter(|_| info.bits_per_weight.is_some());
+        // Llama has no experts.
+        let dense = file_type.filter(|&it| it != FileType::MXFP4_MOE);
+        info.typical_bits_per_weight = dense.and_then(typical::bits_per_weight);
+    }
+    Ok(types)
+}
+
+/// Whether some container has a type of this name, in any letter case, or of each in a list.
+pub fn is_type(name: &str) -> bool {
+    name.split(',').all(|name| Type::named(name.trim()).next().is_some())
+}
+
+/// The refusal of a name that is no type of this container, if it points at those of another.
+pub fn type_of_another_container(name: &str, container: Kind) -> Option<Error> {
+    let is_meant = |info: &TypeInfo| {
+        info.is_named(name) || info.names().any(|it| Likeness::of(name, it) <= Likeness::Contains)
+    };
+    let meant: Vec<_> = all_types().into_iter().filter(is_meant).collect();
+    if meant.iter().any(|info| info.containers.contains(&container.name())) {
+        return None;
+    }
+    let exact = meant.iter().filter(|info| info.is_named(name));
+    let first = exact.chain(&meant).find(|info| !info.containers.is_empty())?;
+    let is_calibrated =
+        first.scheme.weights().is_some_and(|it| matches!(it.method, Method::Gptq | Method::Awq));
+    let advice = match container {
+        Kind::Gguf if is_calibrated => "any GGUF type gets GPTQ with --calibration TEXT".into(),
+        _ => format!("`requant types {}` lists its types", container.name()),
+    };
+    Some(Error::Usage(format!(
+        "{} is a type for {}, and this is {} model; {advice}",
+        first.name,
+        first.containers[0],
+        container.with_article()
+    )))
+}
+
+fn all_types() -> Vec<TypeInfo> {
+    let for_tensors = [
+        (Format::MXFP4, "4-bit floats, a power of two for each 32; for single tensors only"),
+        (Format::NVFP4, "4-bit floats, an 8-bit float for each 16; for single tensors only"),
+    ];
+    let mut types: Vec<_> = TYPES.iter().map(describe).collect();
+    let after_gguf = Type::all_for(Kind::Gguf).count();
+    let for_tensors =
+        for_tensors.map(|(format, text)| gguf_format(format.to_string(), format, text));
+    types.splice(after_gguf..after_gguf, for_tensors);
+    types
+}
+
+fn describe(row: &Type) -> TypeInfo {
+    let name = row.name().to_string();
+    let info = match row.definition {
+        Definition::Gguf(GgufType {
+            file_type: FileType::COPY | FileType::AUTO,
+            description,
+            ..
+        }) => TypeInfo::new(name, "gguf", scheme::UNCHANGED, description),
+        Definition::Gguf(GgufType { file_type, base, description, .. }) => TypeInfo {
+            needs_imatrix: file_type.needs_imatrix(),
+            ..gguf_format(name, base, description)
+        },
+        Definition::Onnx(form) => onnx_type(name, form),
+        Definition::Checkpoint(layouts, scheme) => checkpoint_type(row, layouts, scheme),
+    };
+    TypeInfo { aliases: row.names[1..].iter().map(|name| name.to_string()).collect(), ..info }
+}
+
+impl TypeInfo {
+    fn new(name: String, container: &'static str, scheme: Scheme, description: &str) -> Self {
+        Self {
+            name,
+            containers: vec![container],
+            layouts: Vec::new(),
+            bits_per_weight: None,
+            typical_bits_per_weight: None,
+            weight_bits: scheme.weight_bits(),
+            weight_only: scheme.activations().is_none() && scheme.attention.is_none(),
+            aliases: Vec::new(),
+            needs_imatrix: false,
+            description: description.into(),
+            scheme,
+        }
+    }
+
+    fn is_named(&self, name: &str) -> bool {
+        let by_number = name.parse::<u32>().ok().and_then(|_| FileType::from_name(name).ok());
+        match by_number {
+            Some(file_type) => self.name == file_type.name() && self.containers == ["gguf"],
+            None => self.names().any(|known| known.eq_ignore_ascii_case(name)),
+        }
+    }
+
+    fn names(&self) -> impl Iterator<Item = &String> {
+        [&self.name].into_iter().chain(&self.aliases)
+    }
+}
+
+fn gguf_format(name: String, format: Format, description: &str) -> TypeInfo {
+    let info = TypeInfo::new(name, "gguf", gguf_scheme(format), description);
+    TypeInfo { bits_per_weight: Some(format.bytes_for(256) as f64 / 32.0), ..info }
+}
+
+fn gguf_scheme(format: Format) -> Scheme {
+    use Format::*;
+    let number = match format {
+        F32 => return cast(scheme::F32),
+        F16 => return cast(scheme::F16),
+        BF16 => return cast(scheme::BF16),
+        MXFP4 => return scheme::MXFP4,
+        NVFP4 => scheme::E2M1,
+        IQ4_NL | IQ4_XS => Number::Table(4),
+        TQ1_0 | TQ2_0 => Number::Int(2),
+        // What is left over of a bit goes to the scales.
+        _ if format.lattice().is_some() => Number::Lattice((format.bytes_for(256) / 32) as u8),
+        Q4_1 => Number::Int(4),
+        Q5_1 => Number::Int(5),
+        _ => Number::Int((format.bytes_for(256) / 32) as u8),
+    };
+    let method = if FileType::AUTO.needs_importance_for(format) {
+        Method::Weighted
+    } else {
+        Method::Rounding
+    };
+    let scheme = fitted(number, Granularity::Group(format.layout().sub_block_len), method);
+    if matches!(format, Q4_1 | Q5_1 | Q2_K | Q4_K | Q5_K) { scheme.asymmetric() } else { scheme }
+}
+
+fn onnx_type(name: String, form: Form) -> TypeInfo {
+    let integer_product = weights(Number::Int(8), Granularity::Channel);
+    let (scheme, bits, description) = match form {
+        Form::Blocks(bits) => (
+            weights(Number::Int(bits as u8), Granularity::Group(32)).asymmetric(),
+            bits as f64 + (32 + bits) as f64 / 32.0,
+            "MatMulNBits, a scale and a zero point for each block",
+        ),
+        Form::Levels(codebook) => {
+            let number =
+                if codebook.name() == "nf4" { Number::Normal(4) } else { Number::Table(4) };
+            (weights(number, Granularity::Group(64)), 4.5, "MatMulBnb4, a scale for each block")
+        }
+        Form::Floats(float) => {
+            let mantissa = float.mantissa_bits() as u8;
+            let scheme = weights(Number::Float(7 - mantissa, mantissa), Granularity::Channel);
+            (scheme, 8.0, "DequantizeLinear, a scale for each channel")
+        }
+        Form::Dynamic => (
+            integer_product.and(Number::Int(8), ActivationScale::PerTensor),
+            8.0,
+            "MatMulInteger, with activations quantized as the model runs",
+        ),
+        Form::Rewrite => (
+            integer_product.and(Number::Int(8), ActivationScale::Static),
+            8.0,
+            "MatMulInteger, from a graph in QDQ form",
+        ),
+    };
+    let info = TypeInfo::new(name, "onnx", scheme, description);
+    TypeInfo { bits_per_weight: Some(bits), ..info }
+}
+
+fn checkpoint_type(row: &Type, layouts: &[Layout], scheme: Scheme) -> TypeInfo {
+    let description = match row.name() {
+        MIXED => "only what --tensor-type or a recipe names".into(),
+        _ => row.refusal().unwrap_or_else(|| scheme.to_string()),
+    };
+    let format = layouts.first().and_then(|&layout| stored_format(scheme, layout, Precision::BF16));
+    let bits = format.map(|it| {
+        let scale_bits =
+            it.scale_precision().map_or(8, |precision| 8 * precision.format().bytes_for(1));
+        let is_shared_widely = it.scale_precision().is_some() && it.outer_span().is_some();
+        it.code.stored_bits() as f64
+            + if is_shared_widely { 0.0 } else { scale_bits as f64 / it.group_len() as f64 }
+    });
+    let mut info = TypeInfo::new(row.name().into(), "safetensors", scheme, &description);
+    info.containers.retain(|_| !layouts.is_empty());
+    TypeInfo {
+        layouts: layouts.iter().map(|layout| layout.name()).collect(),
+        bits_per_weight: bits.or(scheme.weight_bits().map(Into::into)),
+        ..info
+    }
+}

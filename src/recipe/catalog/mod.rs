@@ -1,0 +1,136 @@
+//! Every type that a user can name, and what the name means in each container.
+
+pub mod listing;
+mod table;
+
+use crate::format::scheme::Scheme;
+use crate::format::{Codebook, Format, Minifloat};
+use Layout::*;
+pub use table::{FileType, TYPES};
+
+/// The checkpoint type that quantizes only what an override or a rule names.
+pub const MIXED: &str = "MIXED_PRECISION";
+
+pub struct Type {
+    /// The usual one first.
+    pub names: &'static [&'static str],
+    pub definition: Definition,
+}
+
+#[derive(Clone, Copy)]
+pub enum Definition {
+    Gguf(GgufType),
+    Onnx(Form),
+    /// The layouts that can hold it. With none, the type is known only to be refused.
+    Checkpoint(&'static [Layout], Scheme),
+}
+
+#[derive(Clone, Copy)]
+pub struct GgufType {
+    pub file_type: FileType,
+    /// The value of `general.file_type`.
+    pub id: u32,
+    /// The format of a tensor for which the mix has no rule.
+    pub base: Format,
+    pub description: &'static str,
+}
+
+/// What a node with a weight is replaced by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// Weights in blocks of this many bits, multiplied with float activations.
+    Blocks(usize),
+    /// The same with the uneven levels of bitsandbytes.
+    Levels(Codebook),
+    /// Weights that are floats of eight bits, with a scale for each channel.
+    Floats(Minifloat),
+    /// Weights of eight bits, multiplied with activations that are quantized as the model runs.
+    Dynamic,
+    /// A graph that is already quantized gets integer products.
+    Rewrite,
+}
+
+/// The conventions by which a family of loaders finds the parts of a quantized weight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    CompressedTensors,
+    BitsAndBytes,
+    Ascend,
+}
+
+impl Layout {
+    pub const ALL: [Self; 3] = [CompressedTensors, BitsAndBytes, Ascend];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            CompressedTensors => "compressed-tensors",
+            BitsAndBytes => "bitsandbytes",
+            Ascend => "ascend",
+        }
+    }
+}
+
+/// The three containers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Gguf,
+    Onnx,
+    Checkpoint,
+}
+
+impl Kind {
+    /// As [`TypeInfo::containers`](crate::TypeInfo::containers) has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gguf => "gguf",
+            Self::Onnx => "onnx",
+            Self::Checkpoint => "safetensors",
+        }
+    }
+
+    pub fn with_article(self) -> &'static str {
+        match self {
+            Self::Gguf => "a GGUF",
+            Self::Onnx => "an ONNX",
+            Self::Checkpoint => "a safetensors",
+        }
+    }
+}
+
+impl Type {
+    /// By a name in any letter case, or by its number in GGUF.
+    pub fn named(name: &str) -> impl Iterator<Item = &'static Self> {
+        let has_id = |it: &&Self| it.gguf().is_some_and(|it| name.parse() == Ok(it.id));
+        let has_name = move |it: &&Self| it.names.iter().any(|it| it.eq_ignore_ascii_case(name));
+        TYPES.iter().find(has_id).into_iter().chain(TYPES.iter().filter(has_name))
+    }
+
+    pub fn all_for(container: Kind) -> impl Iterator<Item = &'static Self> {
+        TYPES.iter().filter(move |it| it.container() == Some(container))
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.names[0]
+    }
+
+    pub fn container(&self) -> Option<Kind> {
+        match self.definition {
+            Definition::Gguf(_) => Some(Kind::Gguf),
+            Definition::Onnx(_) => Some(Kind::Onnx),
+            Definition::Checkpoint(layouts, _) => layouts.first().map(|_| Kind::Checkpoint),
+        }
+    }
+
+    pub fn gguf(&self) -> Option<GgufType> {
+        if let Definition::Gguf(gguf) = self.definition { Some(gguf) } else { None }
+    }
+
+    /// Why no container has it, if that is so.
+    pub fn refusal(&self) -> Option<String> {
+        let name = self.name();
+        let nearest = if name == "nf3" { "nf4, or Q3_K_S" } else { "MXFP6, or Q6_K" };
+        self.container().is_none().then(|| {
+            format!("no maintained program reads {name}; the nearest type is {nearest} for GGUF")
+        })
+    }
+}

@@ -1,0 +1,115 @@
+//! What becomes of one tensor.
+
+use super::Recipe;
+use super::importance::Importance;
+use crate::container::gguf::Tensor;
+use crate::error::{Error, Result, some_of};
+use crate::format::Format;
+use crate::model::Role;
+use crate::recipe::catalog::FileType;
+use crate::recipe::reason::Reason;
+
+pub type Choice<'a> = crate::recipe::Choice<'a, Tensor, Format>;
+
+impl Choice<'_> {
+    pub fn is_conversion(&self) -> bool {
+        self.to != self.tensor.format()
+    }
+
+    /// The entry, if the format has a use for it.
+    pub fn importance(&self) -> Option<&[f32]> {
+        self.entry.filter(|_| self.is_conversion() && self.to.uses_importance())
+    }
+
+    pub fn requantizes(&self) -> bool {
+        self.is_conversion() && self.tensor.format().is_quantized()
+    }
+
+    /// Its format would ruin it without an imatrix entry, and it has none.
+    pub fn lacks_importance(&self, file_type: FileType) -> bool {
+        file_type.needs_importance_for(self.to)
+            && !matches!(Role::of(&self.tensor.name()), Role::Embedding | Role::Output)
+            && self.importance().is_none()
+    }
+
+    pub fn check(
+        &self,
+        file_type: FileType,
+        allows_requantizing: bool,
+        ignores_overrides: bool,
+    ) -> Result<()> {
+        let (name, from, to) = (self.tensor.name(), self.tensor.format(), self.to);
+        let problem = if self.requantizes() && !allows_requantizing {
+            format!(
+                "tensor '{name}' is already {from}; start from an F32, F16 or BF16 model, or pass --allow-requantize"
+            )
+        } else if self.lacks_importance(file_type) {
+            // The suggestion may be pasted into a shell, so it takes no other character from a model.
+            let pattern = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '_', ".");
+            let remedy = match self.reason.chooser() {
+                _ if ignores_overrides => {
+                    format!("a --recipe with the rule name = '{pattern}', type = 'Q4_K'")
+                }
+                Reason::Override(_) => {
+                    format!("--tensor-type {pattern}=Q4_K before the one that chose {to}")
+                }
+                _ => format!("--tensor-type {pattern}=Q4_K"),
+            };
+            format!(
+                "{to} needs an imatrix entry for tensor '{name}'; pass an --imatrix that has one, or {remedy}"
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::input(self.tensor.path(), problem).in_tensor(&name))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.to.bytes_for(self.tensor.weights()) as u64
+    }
+}
+
+impl Recipe {
+    /// `tensors` are in the order of the output.
+    pub fn choose_all<'a>(
+        &mut self,
+        tensors: &'a [Tensor],
+        importance: Option<&'a Importance>,
+        has_target: bool,
+    ) -> Result<Vec<Choice<'a>>> {
+        let choose = |tensor: &'a Tensor| {
+            let mut choice = self.decide(tensor);
+            if choice.is_conversion() || (choice.reason.is_open() && has_target) {
+                choice.entry = importance.map(|it| it.of(tensor)).transpose()?.flatten();
+                if importance.is_none() && choice.lacks_importance(self.file_type) {
+                    return Err(needs_imatrix(self.file_type, &choice));
+                }
+                choice.check(self.file_type, self.allows_requantizing, self.ignores_overrides)?;
+            }
+            Ok(choice)
+        };
+        tensors.iter().map(choose).collect()
+    }
+}
+
+fn needs_imatrix(file_type: FileType, Choice { tensor, to, .. }: &Choice) -> Error {
+    let name = tensor.name();
+    let needer = match file_type.needs_imatrix() {
+        true => file_type.name(),
+        false => format!("{to} for tensor '{name}'"),
+    };
+    let problem = format!(
+        "{needer} needs an imatrix; make one with `requant calibrate MODEL TEXT -o imatrix.gguf` and add --imatrix imatrix.gguf, or do both at once with --calibration TEXT"
+    );
+    Error::input(tensor.path(), problem).in_tensor(&name)
+}
+
+/// A few names of the tensors that pass a test, if any do.
+pub fn names_of(choices: &[Choice], test: impl Fn(&Choice) -> bool) -> Option<String> {
+    let names: Vec<_> = choices
+        .iter()
+        .filter(|choice| test(choice))
+        .map(|choice| choice.tensor.name().into())
+        .collect();
+    (!names.is_empty()).then(|| some_of(&names))
+}

@@ -1,0 +1,77 @@
+//! What llama-quantize calls a file type, and the formats of single tensors.
+
+use crate::error::{Error, Result};
+use crate::format::Format;
+use crate::recipe::catalog::{FileType, GgufType, Kind, TYPES, Type};
+
+impl FileType {
+    /// Takes a name or an alias in any letter case, or a number.
+    pub fn from_name(name: &str) -> Result<Self> {
+        let known = Type::all_for(Kind::Gguf).flat_map(|it| it.names).map(|it| it.to_string());
+        let found = Type::named(name).find_map(Type::gguf);
+        found.map(|it| it.file_type).ok_or_else(|| Error::unknown_type(name, known))
+    }
+
+    /// The plainest type with this base, as a label for a mix that has no name.
+    pub fn around(format: Format) -> Option<Self> {
+        let named = Self::from_name(&format.to_string()).ok();
+        let mut all = TYPES.iter().filter_map(Type::gguf);
+        named.or(all.find(|it| it.base == format).map(|it| it.file_type))
+    }
+
+    /// The table starts with the file types, in their order.
+    fn names(self) -> &'static [&'static str] {
+        TYPES[self as usize].names
+    }
+
+    fn definition(self) -> GgufType {
+        TYPES[self as usize].gguf().expect("the table starts with the file types")
+    }
+
+    pub fn id(self) -> u32 {
+        self.definition().id
+    }
+
+    pub fn name(self) -> String {
+        self.names()[0].into()
+    }
+
+    /// In a default file name, llama-quantize spells a type as it was typed, and a number by the
+    /// shortest name.
+    pub fn name_as_typed(self, typed: &str) -> String {
+        let short = self.names().get(1).filter(|alias| alias.starts_with('Q'));
+        let is_short =
+            |alias: &&&str| alias.eq_ignore_ascii_case(typed) || typed.parse::<u32>().is_ok();
+        short.filter(is_short).map_or(self.name(), |alias| alias.to_string())
+    }
+
+    pub fn base(self) -> Format {
+        self.definition().base
+    }
+
+    /// Whether a tensor of this format would be ruined without an imatrix.
+    pub fn needs_importance_for(self, format: Format) -> bool {
+        use Format::*;
+        matches!(format, IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS)
+            || (self == Self::Q2_K_S && format == Q2_K)
+    }
+
+    pub fn needs_imatrix(self) -> bool {
+        self == Self::IQ3_XS || self.needs_importance_for(self.base())
+    }
+}
+
+/// A format for single tensors. The aliases of a file type serve for its base.
+pub fn tensor_format(name: &str) -> Result<Format> {
+    let is_alias = |it: FileType| it.names()[1..].iter().any(|it| it.eq_ignore_ascii_case(name));
+    Format::from_name(name, Format::GGUF_TARGETS.into_iter()).or_else(|unknown| {
+        match FileType::from_name(name) {
+            Ok(file_type) if is_alias(file_type) => Ok(file_type.base()),
+            Ok(mix) => Err(Error::Usage(format!(
+                "'{name}' is for a whole model; a tensor takes a format such as {}",
+                mix.base()
+            ))),
+            Err(_) => Err(unknown),
+        }
+    })
+}

@@ -1,0 +1,287 @@
+//! Chooses each GGUF tensor's format: by the user's options, else by the user's rules, else by a
+//! built-in base.
+
+mod acestep;
+mod choice;
+mod file_type;
+mod generic;
+mod importance;
+mod kept;
+mod llama_cpp;
+mod prune;
+mod target;
+pub mod typical;
+
+use std::path::Path;
+
+use super::catalog::Kind;
+use super::file::{self, RecipeFile, Vocabulary};
+use super::options::Options;
+use super::reason::Reason;
+use super::selection::Selection;
+use crate::container::gguf::{Metadata, Tensor};
+use crate::error::{Error, Result, some_of};
+use crate::format::Format;
+use crate::model::{LayerName, Role};
+use crate::recipe::catalog::FileType;
+pub use choice::{Choice, names_of};
+use file_type::tensor_format;
+pub use importance::Importance;
+pub use prune::Pruning;
+pub use target::Target;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Base {
+    LlamaCpp,
+    AceStep,
+    Generic,
+}
+
+impl Base {
+    const NAMES: [&str; 3] = ["llama.cpp", "acestep", "generic"];
+
+    fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+
+    fn from_name(name: &str) -> Option<Self> {
+        [Self::LlamaCpp, Self::AceStep, Self::Generic]
+            .into_iter()
+            .find(|base| base.name().eq_ignore_ascii_case(name.trim()))
+    }
+
+    fn detect(metadata: &Metadata, tensors: &[Tensor]) -> Self {
+        let is_llama_name = |tensor: &Tensor| {
+            tensor.raw_name == b"token_embd.weight" || LayerName::in_gguf(&tensor.name()).is_some()
+        };
+        match &*metadata.architecture() {
+            name if name.starts_with("acestep-") => Self::AceStep,
+            name if name != "clip" && tensors.iter().any(is_llama_name) => Self::LlamaCpp,
+            _ => Self::Generic,
+        }
+    }
+}
+
+enum Mix {
+    LlamaCpp(llama_cpp::Mix),
+    AceStep(acestep::Mix),
+    Generic(generic::Reader),
+}
+
+pub struct Recipe {
+    pub name: String,
+    base: Base,
+    architecture: String,
+    file_type: FileType,
+    /// Every tensor that no flag or rule names gets the base type.
+    is_pure: bool,
+    allows_requantizing: bool,
+    leaves_output: bool,
+    output_format: Option<Format>,
+    embedding_format: Option<Format>,
+    selection: Selection<Format>,
+    /// As llama-quantize does under `pure` and for a float type.
+    ignores_overrides: bool,
+    file: RecipeFile<Format>,
+    mix: Mix,
+    /// The tensors that a flag or a rule has converted, though the base would spare them.
+    forced: Vec<String>,
+}
+
+impl Recipe {
+    pub fn new(
+        input: &Path,
+        metadata: &Metadata,
+        tensors: &[Tensor],
+        file_type: FileType,
+        has_imatrix: bool,
+        options: &Options,
+    ) -> Result<Self> {
+        let wrong_kind =
+            |key| Error::input(input, format!("it has {key}; --override-kv can replace it"));
+        metadata.text("general.architecture").map_err(wrong_kind)?;
+        let architecture = metadata.architecture();
+        let named = options.recipe.as_ref().and_then(|name| Base::from_name(name.to_str()?));
+        let path = options.recipe.as_deref().filter(|_| named.is_none());
+        if let Some(path) = path.filter(|path| !path.exists() && path.extension().is_none()) {
+            return Err(Error::Usage(format!(
+                "the recipe '{}' is neither a file nor llama.cpp, acestep or generic",
+                path.display()
+            )));
+        }
+        let file =
+            RecipeFile::open(path, Vocabulary { bases: &Base::NAMES, parse_type: &tensor_format })?;
+        let base = named
+            .or(file.base.and_then(Base::from_name))
+            .unwrap_or_else(|| Base::detect(metadata, tensors));
+        let is_pure = options.pure || file_type.base().is_float();
+        let format_of = |name: &Option<String>| name.as_deref().map(tensor_format).transpose();
+        let embedding_format = format_of(&options.token_embedding_type)?;
+        let output_format = format_of(&options.output_tensor_type)?;
+        let selection = Selection::new(Kind::Gguf, options, |_| false, tensor_format)?;
+        let ignores_overrides = is_pure && base == Base::LlamaCpp;
+        let is_pure = is_pure || file_type == FileType::AUTO;
+        let mix = match base {
+            Base::LlamaCpp => Mix::LlamaCpp(
+                llama_cpp::Mix::new(metadata, tensors, file_type, has_imatrix, output_format)
+                    .map_err(wrong_kind)?,
+            ),
+            Base::AceStep => {
+                let layers =
+                    metadata.hyperparameter("block_count").map_err(wrong_kind)?.unwrap_or(0);
+                Mix::AceStep(acestep::Mix::new(&architecture, layers, file_type, is_pure)?)
+            }
+            Base::Generic => Mix::Generic(generic::Reader::of(metadata)),
+        };
+        let name = path
+            .map_or(base.name().into(), |path| format!("{} over {}", path.display(), base.name()));
+        Ok(Self {
+            name,
+            base,
+            architecture,
+            file_type,
+            is_pure,
+            allows_requantizing: options.allow_requantize,
+            leaves_output: options.leave_output_tensor,
+            output_format,
+            embedding_format,
+            selection,
+            ignores_overrides,
+            file,
+            mix,
+            forced: Vec::new(),
+        })
+    }
+
+    /// llama-quantize sorts the tensors, where the other tools keep their order.
+    pub fn sorts_tensors(&self) -> bool {
+        matches!(self.mix, Mix::LlamaCpp(_))
+    }
+
+    /// Tools that are built on ggml drop the dimensions of 1 at the end of a shape.
+    pub fn trims_shapes(&self) -> bool {
+        !matches!(self.mix, Mix::Generic(_))
+    }
+
+    /// Whether a job that ends with no quantized tensor has failed.
+    pub fn must_quantize(&self) -> bool {
+        self.file_type.base().is_quantized()
+            && !matches!(&self.mix, Mix::AceStep(mix) if mix.is_vae)
+    }
+
+    /// To be called for each tensor in the order of the output.
+    pub fn decide<'a>(&mut self, tensor: &'a Tensor) -> Choice<'a> {
+        let (mut to, mut reason) = match self.kept(tensor) {
+            Some((format, kind)) => (format, Reason::Kept(kind)),
+            None => self.choose(tensor),
+        };
+        if !to.fits(tensor.shape[0]) {
+            reason =
+                Reason::Fallback { columns: tensor.shape[0], wanted: to, chosen_by: reason.into() };
+            to = self.fallback(tensor, to);
+        }
+        if to != tensor.format() && self.spared(tensor, to).is_some() {
+            self.forced.push(tensor.name().into());
+        }
+        Choice { tensor, to, reason, entry: None }
+    }
+
+    /// For a format whose blocks do not divide the rows.
+    fn fallback(&self, tensor: &Tensor, format: Format) -> Format {
+        let narrower = Some(llama_cpp::narrower(format)).filter(|it| it.fits(tensor.shape[0]));
+        match self.mix {
+            Mix::LlamaCpp(_) => narrower.unwrap_or(Format::F16),
+            Mix::AceStep(_) => tensor.format(),
+            Mix::Generic(_) => narrower.unwrap_or(tensor.format()),
+        }
+    }
+
+    /// The format of a tensor that no flag or rule may change.
+    fn kept(&self, tensor: &Tensor) -> Option<(Format, &'static str)> {
+        let as_it_is = |reason| (tensor.format(), reason);
+        if self.file_type == FileType::COPY {
+            return Some(as_it_is("COPY"));
+        }
+        let by_base = match &self.mix {
+            Mix::LlamaCpp(_) => kept::reason_to_keep(&self.architecture, tensor).map(as_it_is),
+            Mix::AceStep(_) if tensor.format().is_quantized() && !self.allows_requantizing => {
+                Some(as_it_is("already quantized"))
+            }
+            Mix::AceStep(mix) => mix.kept(tensor),
+            Mix::Generic(_) => generic::reason_to_keep(tensor).map(as_it_is),
+        };
+        by_base.or((!tensor.format().holds_weights()).then(|| as_it_is("not F32, F16 or BF16")))
+    }
+
+    /// Why the base would not give a tensor this format, though a flag or a rule may.
+    fn spared(&self, tensor: &Tensor, format: Format) -> Option<&'static str> {
+        let Mix::Generic(reader) = &self.mix else { return None };
+        reader.reason_to_spare(tensor, format)
+    }
+
+    fn by_options(&self, tensor: &Tensor) -> Option<(Format, Reason)> {
+        let name = tensor.name();
+        let by_role = match Role::of(&name) {
+            Role::Output if self.leaves_output => Some((tensor.format(), "--leave-output-tensor")),
+            Role::Output => self.output_format.zip(Some("--output-tensor-type")),
+            Role::Embedding => self.embedding_format.zip(Some("--token-embedding-type")),
+            _ => None,
+        };
+        match by_role {
+            Some((format, option)) => Some((format, Reason::Option(option))),
+            None if self.ignores_overrides => None,
+            None => match self.selection.choose(&[&name]) {
+                Ok(selected) => selected.own_type,
+                Err(reason) => Some((tensor.format(), reason)),
+            },
+        }
+    }
+
+    fn choose(&mut self, tensor: &Tensor) -> (Format, Reason) {
+        // As in llama-quantize, a tensor that a flag names is left out of the mix's running counts.
+        if let Some(choice) = self.by_options(tensor) {
+            return choice;
+        }
+        let mixed = match &mut self.mix {
+            _ if self.is_pure => None,
+            Mix::LlamaCpp(mix) => mix.choose(tensor),
+            Mix::AceStep(mix) => mix.choose(tensor),
+            Mix::Generic(_) => None,
+        };
+        let base = self.file_type.base();
+        let spared = self.spared(tensor, base).map(|kind| (tensor.format(), Reason::Kept(kind)));
+        let mixed = mixed.filter(|it| it.0 != base).map(|(to, kind)| (to, Reason::Mix(kind)));
+        let by_rule = self.file.choose(&tensor.name(), &tensor.shape);
+        let by_rule = by_rule.map(|(to, rule)| (to.unwrap_or(tensor.format()), rule));
+        by_rule.or(spared).or(mixed).unwrap_or((base, Reason::BaseType))
+    }
+
+    /// The text of a recipe that makes these same choices.
+    pub fn pinning(&self, choices: &[Choice]) -> Result<String> {
+        let rules = choices.iter().filter(|choice| self.kept(choice.tensor).is_none());
+        let rule = |choice: &Choice| {
+            let format = if choice.is_conversion() { choice.to.to_string() } else { "keep".into() };
+            (choice.tensor.name().into(), format)
+        };
+        file::write(self.base.name(), rules.map(rule))
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let forced = (!self.forced.is_empty()).then(|| {
+            let names = some_of(&self.forced);
+            format!(
+                "a flag or a rule converts {names}, which the model's reader may need as floats"
+            )
+        });
+        let mut unused: Vec<_> = self.selection.warnings().collect();
+        if self.ignores_overrides && !unused.is_empty() {
+            unused = vec!["as in llama-quantize, --tensor-type is ignored under --pure or a float type; a recipe's rules are not".into()];
+        }
+        unused.into_iter().chain(self.file.warnings()).chain(forced)
+    }
+}
+
+/// llama.cpp orders tensors by layer, and by name within one.
+pub fn sort_key(tensor: &Tensor) -> (Option<usize>, Vec<u8>) {
+    (LayerName::in_gguf(&tensor.name()), tensor.raw_name.clone())
+}

@@ -1,0 +1,35 @@
+//! Chooses the format of each tensor, from the type, its mix, the user's overrides and rules, or a
+//! size target.
+
+pub mod catalog;
+pub mod checkpoint;
+mod file;
+pub mod gguf;
+pub mod onnx;
+mod options;
+mod pattern;
+mod reason;
+mod selection;
+
+use std::path::Path;
+
+use crate::error::Result;
+use crate::io::read_text;
+pub use catalog::listing::{TypeInfo, is_type, types};
+pub use file::RECIPE;
+pub use options::{Effort, Options, Override};
+pub use reason::Reason;
+
+/// What becomes of one of a container's tensors, in that container's terms.
+pub struct Choice<'a, Tensor, Target> {
+    pub tensor: &'a Tensor,
+    pub to: Target,
+    pub reason: Reason,
+    /// Its entry in the imatrix.
+    pub entry: Option<&'a [f32]>,
+}
+
+/// Reads a file that a user has typed.
+fn read_typed(path: &Path) -> Result<String> {
+    read_text(path, 16 << 20)
+}

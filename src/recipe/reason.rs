@@ -1,0 +1,73 @@
+//! Why a tensor has its format. Code asks the enum, and only people read its words.
+
+use std::fmt;
+
+use crate::format::Format;
+
+#[derive(Clone)]
+pub enum Reason {
+    /// Nothing else has chosen.
+    BaseType,
+    /// A built-in mix has a rule for this kind of tensor.
+    Mix(&'static str),
+    /// What it is keeps it from being quantized.
+    Kept(&'static str),
+    /// It may be no linear layer, and so is kept unless the user includes it.
+    Doubtful(&'static str),
+    Excluded,
+    NotIncluded,
+    /// An option for this very tensor.
+    Option(&'static str),
+    /// The override with this pattern.
+    Override(String),
+    /// A rule of the user's recipe.
+    Rule {
+        number: usize,
+        line: usize,
+    },
+    /// An override or a rule keeps it.
+    KeptBy(Box<Self>),
+    SizeTarget,
+    /// Of the two formats that a type allows, this one had less error.
+    LeastError(Box<Self>),
+    /// The blocks of the format that was chosen do not divide its rows.
+    Fallback {
+        columns: usize,
+        wanted: Format,
+        chosen_by: Box<Self>,
+    },
+}
+
+impl Reason {
+    /// What chose before any fallback.
+    pub fn chooser(&self) -> &Self {
+        if let Self::Fallback { chosen_by, .. } = self { chosen_by } else { self }
+    }
+
+    /// Whether a size target may choose in its place.
+    pub fn is_open(&self) -> bool {
+        matches!(self.chooser(), Self::BaseType | Self::SizeTarget)
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::BaseType => write!(formatter, "the base type"),
+            Self::Mix(kind) => write!(formatter, "the mix: {kind}"),
+            Self::Kept(kind) => write!(formatter, "{kind}"),
+            Self::Doubtful(kind) => write!(formatter, "{kind}; --include would take it"),
+            Self::Excluded => write!(formatter, "left out by --exclude"),
+            Self::NotIncluded => write!(formatter, "not named by --include"),
+            Self::Option(option) => write!(formatter, "{option}"),
+            Self::Override(pattern) => write!(formatter, "--tensor-type {pattern}"),
+            Self::Rule { number, line } => write!(formatter, "rule {number} (line {line})"),
+            Self::KeptBy(reason) => write!(formatter, "kept by {reason}"),
+            Self::SizeTarget => write!(formatter, "the size target"),
+            Self::LeastError(reason) => write!(formatter, "{reason}, by its error"),
+            Self::Fallback { columns, wanted, chosen_by } => {
+                write!(formatter, "rows of {columns} do not fit {wanted}, from {chosen_by}")
+            }
+        }
+    }
+}

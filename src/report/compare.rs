@@ -1,0 +1,214 @@
+//! Holds a quantized model against its source, one tile at a time.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::weight::{Weight, bits_per_weight};
+use super::{gguf, onnx, weights_of};
+use crate::container::Container;
+use crate::container::gguf::Imatrix;
+use crate::engine::{Meter, OnProgress, Stage};
+use crate::error::{Error, Result};
+use crate::export::gguf::convert_tensors;
+use crate::method::{Difference, Sums};
+use crate::tensor::{Matrix, Tile};
+
+/// Whole blocks of any format along both sides, and a few megabytes as f32.
+const TILE: [usize; 2] = [256, 2048];
+
+/// How a quantized model differs from its source.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The quantized model's size on disk.
+    pub bytes: u64,
+    /// The mean over all its tensors, with scales included.
+    pub bits_per_weight: f64,
+    /// Over all the matrices. Vectors are never quantized, and some are large enough to hide all.
+    pub overall: Difference,
+    /// The worst comes first: by weighted error where there is one, or else by relative error.
+    pub tensors: Vec<ComparedTensor>,
+    /// Weights that could not be compared.
+    pub skipped: Vec<Skipped>,
+}
+
+/// A weight that both models have.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ComparedTensor {
+    /// Its name in the source: escape it for wherever it is shown.
+    pub name: String,
+    /// ONNX: the node that reads it. Exporters often give the weight itself only a number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// Its dimensions in the source.
+    pub shape: Vec<usize>,
+    /// Its format in the quantized model.
+    #[serde(rename = "type")]
+    pub type_name: String,
+    /// Its error.
+    #[serde(flatten)]
+    pub difference: Difference,
+}
+
+/// A weight that could not be compared.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Skipped {
+    /// Its name.
+    pub name: String,
+    /// Why not.
+    pub reason: &'static str,
+}
+
+pub fn compare(
+    source: &Container,
+    quantized: &Container,
+    imatrix: Option<&Path>,
+    on_progress: OnProgress,
+) -> Result<Comparison> {
+    let sources = match (source, quantized) {
+        (Container::Checkpoint(model), Container::Gguf(_)) => {
+            gguf::weights(&convert_tensors(model)?)
+        }
+        (container, _) => weights_of(container),
+    };
+    let others = weights_of(quantized);
+    let imatrix = imatrix.map(|path| open_imatrix(path, &sources)).transpose()?;
+    let mut by_name = HashMap::new();
+    others.iter().rev().for_each(|other| _ = by_name.insert(&other.source_name, other));
+    // Only ONNX pads the rows of a table.
+    let may_pad = matches!(quantized, Container::Onnx(_));
+
+    let measure = |source: &Weight| {
+        let other = by_name.get(&source.source_name).ok_or("the quantized model lacks it")?;
+        let importance = imatrix.as_ref().and_then(|it| it.entries.get(&source.name));
+        let sums = Pair::new(source, other, importance.map(|it| &**it), may_pad)?.measure()?;
+        Ok((&other.type_name, sums))
+    };
+    let readable = sources.par_iter().filter(|source| source.values.is_some());
+    let meter = Meter::new(on_progress, readable.clone().map(|it| it.bytes).sum());
+    let reported = |source| {
+        let result = measure(source);
+        meter.advance(Stage::Comparing, source.bytes).map(|()| (source, result))
+    };
+    let results: Vec<_> = readable.map(reported).collect::<Result<_>>()?;
+
+    let readers = match source {
+        Container::Onnx(model) => onnx::reader_names(model),
+        _ => HashMap::new(),
+    };
+    let (mut tensors, mut skipped, mut totals) = (Vec::new(), Vec::new(), Vec::new());
+    for (source, result) in results {
+        let (name, shape) = (source.source_name.clone(), source.shape.clone());
+        match result {
+            Ok((type_name, sums)) => {
+                let (type_name, difference) = (type_name.clone(), sums.difference());
+                let node = readers.get(&*name).map(|&node| node.into());
+                tensors.push(ComparedTensor { name, node, shape, type_name, difference });
+                totals.extend(source.is_matrix().then_some(sums));
+            }
+            Err(reason) => skipped.push(Skipped { name, reason }),
+        }
+    }
+    if totals.is_empty() {
+        let problem = format!("no matrix of it can be compared with {}", source.path().display());
+        return Err(Error::input(quantized.path(), problem));
+    }
+    skipped.extend(strangers(&sources, &others));
+    let rank = |it: &ComparedTensor| it.difference.weighted.unwrap_or(it.difference.relative_rms);
+    tensors.sort_by(|first, second| rank(second).total_cmp(&rank(first)));
+    Ok(Comparison {
+        bytes: quantized.bytes(),
+        bits_per_weight: bits_per_weight(&others),
+        overall: totals.into_iter().sum::<Sums>().difference(),
+        tensors,
+        skipped,
+    })
+}
+
+fn open_imatrix(path: &Path, sources: &[Weight]) -> Result<Imatrix> {
+    let mut imatrix = Imatrix::open(path)?;
+    let lengths: HashMap<_, _> = sources
+        .iter()
+        .filter_map(|it| Some((&it.name, it.shape.first()? * it.shape.get(2).unwrap_or(&1))))
+        .collect();
+    imatrix.entries.retain(|name, values| lengths.get(name) == Some(&values.len()));
+    if imatrix.entries.is_empty() {
+        return Err(Error::input(path, "it was made for another model: no entry fits a tensor"));
+    }
+    Ok(imatrix)
+}
+
+fn strangers(sources: &[Weight], others: &[Weight]) -> impl Iterator<Item = Skipped> {
+    let known: HashSet<_> = sources.iter().map(|source| &source.source_name).collect();
+    let new = others.iter().filter(move |it| it.is_matrix() && !known.contains(&it.source_name));
+    new.map(|other| Skipped { name: other.name.clone(), reason: "the source lacks it" })
+}
+
+/// Two forms of one weight.
+struct Pair<'a> {
+    source: &'a Matrix,
+    /// With its rows and columns as the source has them.
+    other: Matrix,
+    /// A value for each column of each expert, and how many rows an expert has.
+    importance: Option<(&'a [f32], usize)>,
+}
+
+impl<'a> Pair<'a> {
+    fn new(
+        source: &'a Weight,
+        other: &'a Weight,
+        importance: Option<&'a [f32]>,
+        may_pad: bool,
+    ) -> Result<Self, &'static str> {
+        let is_transposed =
+            source.rows_are_inputs.zip(other.rows_are_inputs).is_some_and(|(a, b)| a != b);
+        let importance = importance.zip(source.shape.get(1).copied());
+        let (source, other) =
+            source.values.as_ref().zip(other.values.as_ref()).ok_or("its format has no decoder")?;
+        let importance =
+            importance.filter(|(values, _)| values.len().is_multiple_of(source.columns));
+        let (rows, columns) = if is_transposed {
+            (source.columns, source.rows)
+        } else {
+            (source.rows, source.columns)
+        };
+        let is_padded = may_pad && other.is_coded() && other.columns > columns;
+        if rows != other.rows || (columns != other.columns && !is_padded) {
+            return Err("its shapes differ");
+        }
+        let other = if is_transposed { other.clone().transposed() } else { other.clone() };
+        Ok(Self { source, other, importance })
+    }
+
+    fn measure(&self) -> Result<Sums, &'static str> {
+        let (&Matrix { rows, columns, .. }, [height, width]) = (self.source, TILE);
+        let across = columns.div_ceil(width);
+        let tile = |index: usize| {
+            let (row, column) = (index / across * height, index % across * width);
+            Tile { rows: row..rows.min(row + height), columns: column..columns.min(column + width) }
+        };
+        let tiles = (0..rows.div_ceil(height) * across).into_par_iter().map(tile);
+        // Added in order, so that the result does not depend on the threads.
+        let sums: Vec<_> = tiles.map(|tile| self.measure_tile(tile)).collect::<Result<_, _>>()?;
+        Ok(sums.into_iter().sum())
+    }
+
+    fn measure_tile(&self, tile: Tile) -> Result<Sums, &'static str> {
+        let read = |matrix: &Matrix| matrix.read(&tile).or(Err("it holds NaN or infinity"));
+        let (source, other, width) = (read(self.source)?, read(&self.other)?, tile.columns.len());
+        let importance = |row: usize| {
+            let (values, expert_rows) = self.importance?;
+            Some(
+                &values[row / expert_rows * self.source.columns % values.len()..]
+                    [tile.columns.clone()],
+            )
+        };
+        let rows = source.chunks(width).zip(other.chunks(width)).zip(tile.rows.clone());
+        Ok(rows.map(|((source, other), row)| Sums::of_row(source, other, importance(row))).sum())
+    }
+}

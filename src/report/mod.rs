@@ -1,0 +1,21 @@
+//! Looks at models without changing them: what they hold, and how far their weights differ.
+
+mod checkpoint;
+mod compare;
+mod gguf;
+mod inspect;
+mod onnx;
+mod weight;
+
+use crate::container::Container;
+pub use compare::{ComparedTensor, Comparison, Skipped, compare};
+pub use inspect::{Contents, StoredTensor, TypeTotal, inspect};
+use weight::Weight;
+
+fn weights_of(container: &Container) -> Vec<Weight> {
+    match container {
+        Container::Gguf(model) => gguf::weights(&model.tensors),
+        Container::Onnx(model) => onnx::weights(model),
+        Container::Checkpoint(model) => checkpoint::weights(model),
+    }
+}
