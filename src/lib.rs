@@ -37,7 +37,8 @@ mod tensor;
 
 pub use backend::seconds::Seconds;
 pub use engine::{Backend, Hardware, Outcome, Progress, Stage};
-pub use error::{Error, Result};
+pub use error::terms::name_options_with;
+pub use error::{Error, ErrorKind, Result};
 pub use export::{LeftAlone, Nodes, Output, PlannedTensor};
 pub use format::scheme::{
     ActivationScale, Activations, Data, Granularity, Linear, Method, Number, Scheme, Weights,

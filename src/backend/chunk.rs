@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::gptq::{GptqFactors, PANEL};
 use crate::error::Result;
+use crate::error::terms::TENSOR_TYPES;
 use crate::format::{Format, RowScale};
 
 /// How an encoder chooses its scales.
@@ -150,6 +151,6 @@ impl<T: FnMut(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>>> ChunkEncoder f
 pub enum BadWeight {
     #[error("holds NaN or infinity; convert the model again from its original weights")]
     NotFinite,
-    #[error("holds a weight too large for {0}; keep it as it is with --tensor-type NAME=keep")]
+    #[error("holds a weight too large for {0}; keep it as it is with {TENSOR_TYPES} NAME=keep")]
     TooLarge(Format),
 }

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use requant::{Backend, Error, Hardware, Options};
+use requant::{Backend, Error, Hardware, Model, Options};
 
 use super::flags::{Flags, SampleArguments};
 use super::terminal::{is_stdout, note};
@@ -252,18 +252,10 @@ impl JobArguments {
 }
 
 impl Common {
-    /// Runs the measuring that comes before a run, or without one, on the same number of threads.
-    pub fn measure<T: Send>(
-        &self,
-        positional_threads: Option<usize>,
-        work: impl FnOnce() -> Result<T, Error> + Send,
-    ) -> Result<T, Failure> {
-        let cores = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        let threads = self.hardware(positional_threads).threads.map_or(cores, |it| it.min(cores));
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build();
-        let result = pool.map_err(Failure::NoThread)?.install(work);
-        progress::hide();
-        Ok(result?)
+    /// Opens a model that will be measured with a progress bar, on as many threads as a run gets.
+    pub fn open(&self, path: &Path, positional_threads: Option<usize>) -> Result<Model, Error> {
+        let threads = self.hardware(positional_threads).threads.unwrap_or(NonZeroUsize::MAX);
+        Ok(Model::open(path)?.with_progress(progress::listener(self)).with_threads(threads))
     }
 
     /// For an output at `path`, which may be /dev/stdout.

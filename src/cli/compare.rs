@@ -22,14 +22,14 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     // A mistyped name is better found before the measuring than after.
     let html = arguments.html.as_ref().map(HtmlFile::new).transpose()?;
     arguments.html.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
-    let source = Model::open(&arguments.source)?.with_progress(progress::listener(common));
+    let source = common.open(&arguments.source, None)?;
     let opened = arguments.quantized.iter().map(Model::open);
     let opened = opened.collect::<Result<Vec<_>, _>>()?;
     let mut models = Vec::new();
     for (path, model) in arguments.quantized.iter().zip(opened) {
-        let comparison =
-            common.measure(None, || source.compare(&model, arguments.imatrix.as_deref()))?;
-        models.push(Compared { path: path.display().to_string(), comparison });
+        let comparison = source.compare(&model, arguments.imatrix.as_deref());
+        progress::hide();
+        models.push(Compared { path: path.display().to_string(), comparison: comparison? });
     }
     models.iter().for_each(|model| warn_of_skipped(model, common.verbose));
 

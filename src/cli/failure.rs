@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use requant::Error;
+use requant::{Error, ErrorKind};
 use serde::Serialize;
 use serde_json::json;
 
@@ -17,8 +17,6 @@ pub enum Failure {
     Arguments(clap::Error),
     #[error("cannot write to standard output: {0}")]
     Report(io::Error),
-    #[error("cannot start a thread: {0}; pass fewer --threads")]
-    NoThread(rayon::ThreadPoolBuildError),
     #[error("interrupted")]
     Signal,
     #[error("the GPU's bytes differ from the CPU's; please report this with `requant devices`")]
@@ -32,7 +30,7 @@ pub enum Failure {
 /// A failure in JSON.
 #[derive(Serialize)]
 pub struct Description {
-    kind: &'static str,
+    kind: ErrorKind,
     pub message: String,
     path: Option<String>,
     tensor: Option<String>,
@@ -50,24 +48,25 @@ impl Failure {
         Self::Job(Error::Usage(problem.into()))
     }
 
+    fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Job(error) => error.kind(),
+            Self::Arguments(_) => ErrorKind::Usage,
+            Self::Report(_) | Self::SameName { .. } => ErrorKind::Write,
+            Self::Batch { .. } => ErrorKind::Input,
+            Self::Disagreement => ErrorKind::Gpu,
+            Self::Signal => ErrorKind::Interrupted,
+        }
+    }
+
     pub fn describe(&self) -> Description {
-        let kind = match self {
-            Self::Job(Error::Usage(_)) | Self::Arguments(_) => "usage",
-            Self::Job(Error::Read { .. }) => "read",
-            Self::Job(Error::Write { .. }) | Self::Report(_) | Self::SameName { .. } => "write",
-            Self::Job(Error::Input { .. }) | Self::Batch { .. } => "input",
-            Self::Job(Error::Resources { .. }) | Self::NoThread(_) => "resources",
-            Self::Job(Error::Gpu(_)) | Self::Disagreement => "gpu",
-            Self::Job(Error::Interrupted) | Self::Signal => "interrupted",
-            Self::Job(_) => "internal",
-        };
         let (path, tensor) = match self {
             Self::Job(error) => (error.path(), error.tensor()),
             Self::SameName { output, .. } => (Some(&**output), None),
             _ => (None, None),
         };
         Description {
-            kind,
+            kind: self.kind(),
             message: self.to_string(),
             path: path.map(|path| path.display().to_string()),
             tensor: tensor.map(Into::into),
@@ -84,10 +83,10 @@ impl Failure {
             // If that fails too, the line above has said enough.
             let _ = print_json(&json!({ "error": self.describe() }));
         }
-        match self {
-            Self::Job(Error::Usage(_)) | Self::Arguments(_) => 2,
+        match self.kind() {
+            ErrorKind::Usage => 2,
             // What a shell reports for a program that Ctrl-C killed.
-            Self::Job(Error::Interrupted) | Self::Signal => 130,
+            ErrorKind::Interrupted => 130,
             _ => 1,
         }
     }

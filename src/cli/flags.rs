@@ -256,3 +256,13 @@ fn parse_size(text: &str) -> Result<u64, &'static str> {
         .map(|bytes| bytes as u64)
         .ok_or("expected a size such as 48G or 500MiB")
 }
+
+/// The flag or the command for a part of the library's API, such as `Options::block_size`.
+pub fn spell(path: &str) -> String {
+    match path.split_once("::") {
+        Some(("Model", "plan_imatrix")) => "`requant calibrate MODEL TEXT -o FILE`".into(),
+        Some((_, "tensor_types")) => "--tensor-type".into(),
+        Some((_, field)) => format!("--{}", field.replace('_', "-")),
+        None => format!("`requant {path}`"),
+    }
+}

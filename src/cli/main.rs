@@ -20,6 +20,7 @@ use failure::Failure;
 
 fn main() {
     disable_mesa_device_selection();
+    requant::name_options_with(flags::spell);
     let words: Vec<_> = std::env::args_os().collect();
     // Known even if the rest makes no sense.
     let as_json = words.iter().take_while(|word| *word != "--").any(|word| word == "--json");

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use indicatif::HumanBytes;
-use requant::{Model, Nodes, Options, Outcome, Output, Plan, PlannedTensor, Seconds};
+use requant::{Nodes, Options, Outcome, Output, Plan, PlannedTensor, Seconds};
 use serde::Serialize;
 
 use super::arguments::{Common, JobArguments, Words};
@@ -42,10 +42,17 @@ pub fn calibrate(
     options: &Options,
     common: &Common,
 ) -> Result<(), Failure> {
-    let (started, model) = (Instant::now(), Model::open(&input)?);
-    let plan = common.measure(None, || model.plan_imatrix(output, options))?;
-    let report = Job { started, input, threads: None, input_bytes: model.bytes(), plan }
-        .run(false, common)?;
+    let (started, model) = (Instant::now(), common.open(&input, None)?);
+    let plan = model.plan_imatrix(output, options)?;
+    let report = Job {
+        started,
+        input,
+        threads: None,
+        input_bytes: model.bytes(),
+        writes_models: false,
+        plan,
+    }
+    .run(false, common)?;
     if common.json { print_json(&report) } else { Ok(()) }
 }
 
@@ -55,6 +62,8 @@ pub struct Job {
     input: PathBuf,
     threads: Option<usize>,
     input_bytes: u64,
+    /// Instead of an imatrix.
+    writes_models: bool,
     pub plan: Plan,
 }
 
@@ -62,17 +71,19 @@ impl Job {
     pub fn plan(words: Words, flags: &Flags, common: &Common) -> Result<Self, Failure> {
         let (started, options) = (Instant::now(), flags.options());
         options.save_recipe.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
-        let model = Model::open(&words.input)?.with_progress(progress::listener(common));
-        let plan = common.measure(words.threads, || match words.output.as_deref() {
+        let model = common.open(&words.input, words.threads)?;
+        let plan = match words.output.as_deref() {
             Some(folder) if words.is_parent => model.plan_into(&words.type_name, folder, &options),
             output => model.plan(&words.type_name, output, &options),
-        })?;
+        };
+        progress::hide();
         Ok(Self {
             started,
             input: words.input,
             threads: words.threads,
             input_bytes: model.bytes(),
-            plan,
+            writes_models: true,
+            plan: plan?,
         })
     }
 
@@ -119,7 +130,7 @@ impl Job {
             outputs: plan.outputs().into(),
         };
         if !common.quiet {
-            summarize(&report);
+            summarize(&report, self.writes_models);
         }
         if common.verbose && !dry_run {
             let Seconds { read, upload, kernel, download, write, .. } = report.stages;
@@ -139,7 +150,7 @@ fn list_tensors(output: &Output) -> Vec<String> {
     table(["tensor", "shape", "from", "to", ">size", "why"], output.tensors.iter().map(row))
 }
 
-fn summarize(report: &Report) {
+fn summarize(report: &Report, are_models: bool) {
     let verb = if report.dry_run { "would write" } else { "wrote" };
     for output in &report.outputs {
         let recipe = output
@@ -151,7 +162,7 @@ fn summarize(report: &Report) {
         if let Some(tokens) = output.calibration_tokens {
             note(format_args!("  calibrated on {tokens} tokens"));
         }
-        if output.type_name == "imatrix" {
+        if !are_models {
             continue;
         }
         if let Some((layout, scheme)) = output.layout.zip(output.scheme) {

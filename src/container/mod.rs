@@ -86,6 +86,11 @@ impl Container {
         }
     }
 
+    /// Fails if one of its files is no longer what was opened.
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.sources().iter().try_for_each(|source| source.check())
+    }
+
     /// Its size on disk.
     pub fn bytes(&self) -> u64 {
         self.sources().iter().map(|source| source.len() as u64).sum()

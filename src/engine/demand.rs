@@ -3,6 +3,7 @@
 use indicatif::HumanBytes;
 
 use super::{PIECE_WEIGHTS, Task, Work};
+use crate::error::terms::THREADS;
 use crate::error::{Error, Result};
 use crate::io::memory;
 
@@ -14,7 +15,7 @@ pub struct Demand {
     /// The one that most of it is for, if any is.
     pub tensor: Option<String>,
     /// How to do with less.
-    pub remedy: &'static str,
+    pub remedy: String,
 }
 
 impl Work {
@@ -23,7 +24,7 @@ impl Work {
         let planned = planned.map(|task| Demand {
             bytes: task.buffer_bytes(threads),
             tensor: Some(task.name.clone()),
-            remedy: "pass fewer --threads, or fewer types at once",
+            remedy: format!("pass fewer {THREADS}, or fewer types at once"),
         });
         planned.unwrap_or_default()
     }

@@ -1,7 +1,13 @@
 //! Why a job did not finish.
 
+pub mod terms;
+
 use std::io;
 use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use terms::{BACKEND, THREADS};
 
 /// The result of anything in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -58,7 +64,7 @@ pub enum Error {
     },
 
     /// There is no usable GPU, or it failed during the job.
-    #[error("{0}; --backend cpu writes the same bytes")]
+    #[error("{0}; {BACKEND} cpu writes the same bytes")]
     Gpu(String),
 
     /// The progress callback asked to stop.
@@ -70,7 +76,44 @@ pub enum Error {
     Internal(String),
 }
 
+/// What a program can branch on. It serializes as the `kind` of the command line's JSON.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// See [`Error::Usage`].
+    Usage,
+    /// See [`Error::Read`].
+    Read,
+    /// See [`Error::Write`].
+    Write,
+    /// See [`Error::Input`].
+    Input,
+    /// See [`Error::Resources`].
+    Resources,
+    /// See [`Error::Gpu`].
+    Gpu,
+    /// See [`Error::Interrupted`].
+    Interrupted,
+    /// See [`Error::Internal`].
+    Internal,
+}
+
 impl Error {
+    /// Its variant, as a value that can be copied, compared and stored.
+    pub fn kind(&self) -> ErrorKind {
+        match self {
+            Self::Usage(_) => ErrorKind::Usage,
+            Self::Read { .. } => ErrorKind::Read,
+            Self::Write { .. } => ErrorKind::Write,
+            Self::Input { .. } => ErrorKind::Input,
+            Self::Resources { .. } => ErrorKind::Resources,
+            Self::Gpu(_) => ErrorKind::Gpu,
+            Self::Interrupted => ErrorKind::Interrupted,
+            Self::Internal(_) => ErrorKind::Internal,
+        }
+    }
+
     /// The file that is at fault, if one is.
     pub fn path(&self) -> Option<&Path> {
         match self {
@@ -102,7 +145,7 @@ impl Error {
     }
 
     pub(crate) fn no_thread(cause: impl std::fmt::Display) -> Self {
-        let problem = format!("cannot start a thread: {cause}; pass fewer --threads");
+        let problem = format!("cannot start a thread: {cause}; pass fewer {THREADS}");
         Self::Resources { problem, tensor: None }
     }
 

@@ -1,4 +1,4 @@
-//! Turns OUTPUT into the path of each type's model.
+//! Turns the output that a user names into the path of each type's model.
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use crate::error::terms::IMATRIX;
 use crate::error::{Error, Result};
 
 pub fn open_regular(path: &Path) -> io::Result<File> {
@@ -29,7 +30,7 @@ pub fn read_text_start(path: &Path, len: usize) -> Result<(String, bool)> {
     let read = |file: File| file.take(len as u64 + 1).read_to_end(&mut bytes);
     let is_whole = open_regular(path).and_then(read).map_err(Error::read(path))? <= len;
     if bytes.starts_with(b"GGUF") && bytes.contains(&0) {
-        let problem = "it is a GGUF file, not a text; an imatrix goes with --imatrix";
+        let problem = format!("it is a GGUF file, not a text; an imatrix goes with {IMATRIX}");
         return Err(Error::input(path, problem));
     } else if !is_whole {
         let is_continuation = |byte: &u8| byte & 0xc0 == 0x80;

@@ -1,13 +1,16 @@
 //! An open model, and the plans and reports that are made from it.
 
+use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
+use super::layers::thread_pool;
 use super::plan::Plan;
 use super::schedule::Schedule;
 use crate::container::Container;
 use crate::engine::{Progress, Work};
+use crate::error::terms::{EFFORT, SAVE_RECIPE};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert};
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
@@ -20,6 +23,7 @@ use crate::report::{self, Comparison, Contents};
 /// An open model whose header has been checked.
 pub struct Model {
     container: Container,
+    threads: Option<NonZeroUsize>,
     on_progress: AssertUnwindSafe<Box<Listener>>,
 }
 
@@ -30,7 +34,7 @@ impl Model {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let on_progress =
             AssertUnwindSafe(Box::new(|_| ControlFlow::Continue(())) as Box<Listener>);
-        Ok(Self { container: Container::open(path.as_ref())?, on_progress })
+        Ok(Self { container: Container::open(path.as_ref())?, threads: None, on_progress })
     }
 
     /// Has [`plan`](Self::plan) and [`compare`](Self::compare) report as they measure weights.
@@ -41,6 +45,14 @@ impl Model {
         on_progress: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static,
     ) -> Self {
         Self { on_progress: AssertUnwindSafe(Box::new(on_progress)), ..self }
+    }
+
+    /// Limits the threads on which [`plan`](Self::plan) and [`compare`](Self::compare) read weights,
+    /// as [`Hardware::threads`](crate::Hardware::threads) does for a run. With no limit they use
+    /// rayon's current thread pool.
+    #[must_use]
+    pub fn with_threads(self, threads: NonZeroUsize) -> Self {
+        Self { threads: Some(threads), ..self }
     }
 
     /// Its size on disk.
@@ -68,14 +80,17 @@ impl Model {
         let compare = || {
             report::compare(&self.container, &quantized.container, imatrix, &*self.on_progress.0)
         };
-        self.reading(|| quantized.reading(compare))
+        let comparison = self.reading(compare);
+        quantized.container.check_unchanged().and(comparison)
     }
 
     /// Does something that reads the model. If a file of it has changed, that is the error.
-    fn reading<T>(&self, read: impl FnOnce() -> Result<T>) -> Result<T> {
-        let result = read();
-        self.container.sources().iter().try_for_each(|source| source.check())?;
-        result
+    fn reading<T: Send>(&self, read: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let result = match self.threads {
+            Some(threads) => thread_pool(threads.get())?.install(read),
+            None => read(),
+        };
+        self.container.check_unchanged().and(result)
     }
 
     /// Plans to write the model as each of `types`, which are separated by commas, in one pass.
@@ -84,16 +99,18 @@ impl Model {
     /// list of types or a final slash implies, receives `<name>-<TYPE>.<extension>`. With no
     /// `output` the name is the replaced tool's default.
     ///
-    /// For one type of a checkpoint, `output` is the new checkpoint itself.
+    /// A checkpoint becomes GGUF if `output` ends in `.gguf`, or if one of the types exists only in
+    /// GGUF. For one type that leaves it a checkpoint, `output` is the new checkpoint itself.
     ///
-    /// Only a size target and a few types of checkpoint read any weights, on rayon's current
-    /// thread pool.
+    /// Only a size target and a few types of checkpoint read any weights.
     pub fn plan(&self, types: &str, output: Option<&Path>, options: &Options) -> Result<Plan> {
         let is_pattern = |path: &Path| path.to_string_lossy().contains(TYPE_PLACEHOLDER);
         match output.filter(|path| types.contains(',') && !is_pattern(path)) {
-            Some(path) if has_model_extension(path) && !path.is_dir() => Err(Error::Usage(
-                format!("for several types, OUTPUT is a folder or has {TYPE_PLACEHOLDER} in it"),
-            )),
+            Some(path) if has_model_extension(path) && !path.is_dir() => {
+                Err(Error::Usage(format!(
+                    "for several types, the output is a folder or has {TYPE_PLACEHOLDER} in it"
+                )))
+            }
             Some(folder) => self.plan_into(types, folder, options),
             None => self.reading(|| self.plan_all(types, output, false, options)),
         }
@@ -117,7 +134,7 @@ impl Model {
         if *options != (Options { calibration, tokenizer, chunks, ..Options::default() }) {
             return Err(misused());
         }
-        let mut plan = self.empty_plan(&self.container, options)?;
+        let mut plan = self.reading(|| self.empty_plan(&self.container, options))?;
         let Some(Calibration::Text(text)) = plan.schedule.calibration() else {
             return Err(misused());
         };
@@ -134,7 +151,7 @@ impl Model {
         options: &Options,
     ) -> Result<Plan> {
         if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
-            return Err(Error::Usage("a size target and --save-recipe take one TYPE".into()));
+            return Err(Error::Usage(format!("a size target and {SAVE_RECIPE} take one type")));
         }
         let checkpoint = match &self.container {
             Container::Checkpoint(checkpoint) if becomes_gguf(types, output) => checkpoint,
@@ -188,7 +205,7 @@ impl Model {
             let has_effect = options.effort.apply_to(&mut export.work.tasks);
             if options.effort != Effort::Reference && !has_effect && export.steps.is_empty() {
                 let (effort, name) = (options.effort.name(), &export.output.type_name);
-                export.warnings.push(format!("--effort {effort} changes nothing in {name}"));
+                export.warnings.push(format!("{EFFORT} {effort} changes nothing in {name}"));
             }
             plan.add(export);
         }

@@ -6,6 +6,9 @@ use std::collections::BTreeMap;
 use super::layers::hessians_of;
 use crate::container::Container;
 use crate::engine::{Demand, cores};
+use crate::error::terms::{
+    CALIBRATE, CALIBRATION, CHUNKS, IMATRIX, LIST_TYPES, STATS, TENSOR_TYPES, TOKENIZER,
+};
 use crate::error::{Error, Result};
 use crate::export::{Step, layer_key};
 use crate::io::hash_of;
@@ -26,12 +29,12 @@ impl Schedule {
         // A GGUF plan reads its imatrix itself.
         let imatrix =
             options.imatrix.as_ref().filter(|_| matches!(model, Container::Checkpoint(_)));
-        let usage = |problem: &str| Err(Error::Usage(problem.into()));
+        let usage = |problem: String| Err(Error::Usage(problem));
         let calibration = match (&options.calibration, &options.stats, imatrix) {
             (None, ..) if options.tokenizer.is_some() || options.chunks.is_some() => {
-                return usage("--tokenizer and --chunks apply only with --calibration");
+                return usage(format!("{TOKENIZER} and {CHUNKS} apply only with {CALIBRATION}"));
             }
-            _ if options.chunks == Some(0) => return usage("--chunks is at least 1"),
+            _ if options.chunks == Some(0) => return usage(format!("{CHUNKS} is at least 1")),
             (None, None, None) => None,
             (Some(text), None, None) => {
                 let text = Text::open(model, text, options.tokenizer.as_deref(), options.chunks)?;
@@ -41,11 +44,13 @@ impl Schedule {
             (None, None, Some(imatrix)) => {
                 Some(Calibration::Recorded(Recorded::open_imatrix(imatrix)?))
             }
-            (Some(_), Some(_), _) => return usage("--calibration and --stats cannot be combined"),
+            (Some(_), Some(_), _) => {
+                return usage(format!("{CALIBRATION} and {STATS} cannot be combined"));
+            }
             _ => {
-                return usage(
-                    "for a checkpoint, --imatrix cannot be combined with --calibration or --stats",
-                );
+                return usage(format!(
+                    "for a checkpoint, {IMATRIX} cannot be combined with {CALIBRATION} or {STATS}"
+                ));
             }
         };
         Ok(Self { calibration, effort: options.effort, steps: BTreeMap::new() })
@@ -67,12 +72,12 @@ impl Schedule {
         if is_unused
             && matches!(&self.calibration, Some(Calibration::Recorded(it)) if it.is_imatrix())
         {
-            return Err(Error::Usage(
-                "of a checkpoint's types, only those with AWQ take an --imatrix".into(),
-            ));
+            return Err(Error::Usage(format!(
+                "of a checkpoint's types, only those with AWQ take an {IMATRIX}"
+            )));
         } else if is_unused && self.calibration.is_some() {
             return Err(Error::Usage(format!(
-                "{types} has no use for calibration; `requant types` shows which types do"
+                "{types} has no use for calibration; {LIST_TYPES} shows which types do"
             )));
         }
         Ok(())
@@ -94,9 +99,11 @@ impl Schedule {
             Some((widest, _)) => Demand {
                 bytes,
                 tensor: Some(widest.into()),
-                remedy: "leave that tensor as it is with --tensor-type NAME=keep, or use an --imatrix from `requant calibrate`, which needs no Hessians",
+                remedy: format!(
+                    "leave that tensor as it is with {TENSOR_TYPES} NAME=keep, or use an {IMATRIX} from {CALIBRATE}, which needs no Hessians"
+                ),
             },
-            None => Demand { bytes, tensor: None, remedy: "write fewer types at once" },
+            None => Demand { bytes, tensor: None, remedy: "write fewer types at once".into() },
         }
     }
 
@@ -120,7 +127,7 @@ impl Schedule {
         let bytes = layer.bytes.saturating_add(for_text);
         match layer.bytes > for_text {
             true => Demand { bytes, ..layer },
-            false => Demand { bytes, tensor: None, remedy: "pass fewer --chunks" },
+            false => Demand { bytes, tensor: None, remedy: format!("pass fewer {CHUNKS}") },
         }
     }
 }

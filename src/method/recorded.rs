@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::{Inputs, Known};
 use crate::container::checkpoint::{Tensor, safetensors};
 use crate::container::gguf::Imatrix;
+use crate::error::terms::{CALIBRATION, IMATRIX};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::method::gptq;
@@ -41,7 +42,9 @@ impl Recorded {
         if !safetensors::looks_like_safetensors(&source) {
             return Err(Error::input(
                 path,
-                "it is not a safetensors file; a text goes with --calibration, and an imatrix with --imatrix",
+                format!(
+                    "it is not a safetensors file; a text goes with {CALIBRATION}, and an imatrix with {IMATRIX}"
+                ),
             ));
         }
         let (metadata, tensors) =

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::catalog::{Definition, Form, Kind, Type};
 use super::options::Options;
 use super::selection::Selection;
+use crate::error::terms::*;
 use crate::error::{Error, Result};
 
 impl Form {
@@ -72,7 +73,7 @@ impl<'a> Settings<'a> {
     ) -> Result<Self> {
         let block_size = options.checked_block_size()?.unwrap_or(32);
         if options.accuracy_level > Some(4) {
-            return Err(Error::Usage("--accuracy-level goes from 0 to 4".into()));
+            return Err(Error::Usage(format!("{ACCURACY_LEVEL} goes from 0 to 4")));
         }
         let selection =
             Selection::new(Kind::Onnx, options, |text| names.contains(text), parse_override)?;
@@ -103,30 +104,26 @@ impl<'a> Settings<'a> {
         let (blocks, dynamic) = ("int2, int4 and int8", "int8-dynamic");
         let misplaced = [
             (
-                "--block-size",
+                BLOCK_SIZE,
                 options.block_size.is_some() && !has_blocks && !has_levels,
                 "int2, int4, int8, nf4 and fp4",
             ),
-            ("--symmetric", options.symmetric && !has_blocks, blocks),
-            ("--qdq", options.qdq && !has_blocks, blocks),
+            (SYMMETRIC, options.symmetric && !has_blocks, blocks),
+            (QDQ, options.qdq && !has_blocks, blocks),
             (
-                "--accuracy-level",
+                ACCURACY_LEVEL,
                 options.accuracy_level.is_some() && (!has_blocks || options.qdq),
                 "MatMulNBits",
             ),
-            ("--per-tensor", options.per_tensor && !has_dynamic, dynamic),
-            ("--reduce-range", options.reduce_range && !has_dynamic, dynamic),
+            (PER_TENSOR, options.per_tensor && !has_dynamic, dynamic),
+            (REDUCE_RANGE, options.reduce_range && !has_dynamic, dynamic),
             (
-                "--signed-weights",
+                SIGNED_WEIGHTS,
                 options.signed_weights && quantizes && !has_dynamic && !has_integer_conv,
-                "int8-dynamic, matmul-integer, and --ops conv between quantized activations",
+                "int8-dynamic, matmul-integer, and a Conv between quantized activations",
             ),
-            (
-                "--tensor-type",
-                !options.tensor_types.is_empty() && !quantizes,
-                "types that quantize",
-            ),
-            ("--ops with gather or conv", takes_floats && !quantizes, "types that quantize"),
+            (TENSOR_TYPES, !options.tensor_types.is_empty() && !quantizes, "types that quantize"),
+            (OPS, takes_floats && !quantizes, "matmul and gemm, unless the type quantizes"),
         ];
         match misplaced.into_iter().find(|it| it.1) {
             Some((flag, _, users)) => Err(Error::Usage(format!("{flag} applies only to {users}"))),
@@ -138,7 +135,7 @@ impl<'a> Settings<'a> {
     pub fn choose(&self, op: Op, names: &[&str]) -> Result<Form, String> {
         let selected = self.selection.choose(names);
         if !self.ops.contains(&op) {
-            return Err(format!("--ops lacks {}; --ops all would take it", op.name()));
+            return Err(format!("{OPS} lacks {}; {OPS} all would take it", op.name()));
         }
         Ok(selected
             .map_err(|reason| reason.to_string())?
@@ -158,7 +155,7 @@ fn parse_ops(names: &[String]) -> Result<Vec<Op>> {
         ops.extend(Op::ALL.into_iter().filter(|op| name == "all" || name == op.name()));
         if ops.len() == before {
             return Err(Error::Usage(format!(
-                "--ops takes matmul, gemm, gather, conv or all, not '{name}'"
+                "{OPS} takes matmul, gemm, gather, conv or all, not '{name}'"
             )));
         }
     }
@@ -168,7 +165,7 @@ fn parse_ops(names: &[String]) -> Result<Vec<Op>> {
 fn parse_override(type_name: &str) -> Result<Form> {
     match Form::from_name(type_name)? {
         (name, Form::Rewrite) => {
-            Err(Error::Usage(format!("{name} is for a whole model, not for --tensor-type")))
+            Err(Error::Usage(format!("{name} is for a whole model, not for {TENSOR_TYPES}")))
         }
         (_, form) => Ok(form),
     }

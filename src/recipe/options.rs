@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use super::catalog::Kind;
 use crate::backend::chunk::Search;
 use crate::engine::Task;
+use crate::error::terms::*;
 use crate::error::{Error, Result};
 
 /// What to make of a model, besides its type. Each field is the command-line flag of that name.
@@ -161,7 +162,7 @@ impl Options {
         match self.block_size {
             None | Some(16 | 32 | 64 | 128 | 256) => Ok(self.block_size),
             Some(size) => {
-                Err(Error::Usage(format!("--block-size is 16, 32, 64, 128 or 256, not {size}")))
+                Err(Error::Usage(format!("{BLOCK_SIZE} is 16, 32, 64, 128 or 256, not {size}")))
             }
         }
     }
@@ -175,44 +176,44 @@ impl Options {
 
     pub(crate) fn check_for(&self, container: Kind) -> Result<()> {
         use Kind::*;
-        let flags: &[(&[Kind], _, _)] = &[
-            (&[Gguf, Checkpoint], "imatrix", self.imatrix.is_some()),
-            (&[Gguf, Checkpoint], "calibration", self.calibration.is_some()),
-            (&[Gguf, Checkpoint], "stats", self.stats.is_some()),
-            (&[Gguf], "pure", self.pure),
-            (&[Gguf, Checkpoint], "recipe", self.recipe.is_some()),
-            (&[Gguf], "allow-requantize", self.allow_requantize),
-            (&[Gguf], "leave-output-tensor", self.leave_output_tensor),
-            (&[Gguf], "output-tensor-type", self.output_tensor_type.is_some()),
-            (&[Gguf], "token-embedding-type", self.token_embedding_type.is_some()),
-            (&[Gguf], "include-weights", !self.include_weights.is_empty()),
-            (&[Gguf], "exclude-weights", !self.exclude_weights.is_empty()),
-            (&[Gguf], "prune-layers", !self.prune_layers.is_empty()),
-            (&[Gguf], "split-max-size", self.split_max_size.is_some()),
-            (&[Gguf], "keep-split", self.keep_split),
-            (&[Gguf], "override-kv", !self.override_kv.is_empty()),
-            (&[Gguf], "target-size", self.target_size.is_some()),
-            (&[Gguf], "target-bpw", self.target_bpw.is_some()),
-            (&[Gguf], "save-recipe", self.save_recipe.is_some()),
-            (&[Onnx, Checkpoint], "block-size", self.block_size.is_some()),
-            (&[Checkpoint], "layout", self.layout.is_some()),
-            (&[Checkpoint], "per-channel", self.per_channel),
-            (&[Checkpoint], "asymmetric", self.asymmetric),
-            (&[Onnx], "symmetric", self.symmetric),
-            (&[Onnx], "accuracy-level", self.accuracy_level.is_some()),
-            (&[Onnx], "ops", !self.ops.is_empty()),
-            (&[Onnx, Checkpoint], "include", !self.include.is_empty()),
-            (&[Onnx, Checkpoint], "exclude", !self.exclude.is_empty()),
-            (&[Onnx], "per-tensor", self.per_tensor),
-            (&[Onnx], "reduce-range", self.reduce_range),
-            (&[Onnx], "signed-weights", self.signed_weights),
-            (&[Onnx], "qdq", self.qdq),
-            (&[Onnx], "external-data", self.external_data),
+        let options: &[(&[Kind], _, _)] = &[
+            (&[Gguf, Checkpoint], IMATRIX, self.imatrix.is_some()),
+            (&[Gguf, Checkpoint], CALIBRATION, self.calibration.is_some()),
+            (&[Gguf, Checkpoint], STATS, self.stats.is_some()),
+            (&[Gguf], PURE, self.pure),
+            (&[Gguf, Checkpoint], RECIPE, self.recipe.is_some()),
+            (&[Gguf], ALLOW_REQUANTIZE, self.allow_requantize),
+            (&[Gguf], LEAVE_OUTPUT_TENSOR, self.leave_output_tensor),
+            (&[Gguf], OUTPUT_TENSOR_TYPE, self.output_tensor_type.is_some()),
+            (&[Gguf], TOKEN_EMBEDDING_TYPE, self.token_embedding_type.is_some()),
+            (&[Gguf], INCLUDE_WEIGHTS, !self.include_weights.is_empty()),
+            (&[Gguf], EXCLUDE_WEIGHTS, !self.exclude_weights.is_empty()),
+            (&[Gguf], PRUNE_LAYERS, !self.prune_layers.is_empty()),
+            (&[Gguf], SPLIT_MAX_SIZE, self.split_max_size.is_some()),
+            (&[Gguf], KEEP_SPLIT, self.keep_split),
+            (&[Gguf], OVERRIDE_KV, !self.override_kv.is_empty()),
+            (&[Gguf], TARGET_SIZE, self.target_size.is_some()),
+            (&[Gguf], TARGET_BPW, self.target_bpw.is_some()),
+            (&[Gguf], SAVE_RECIPE, self.save_recipe.is_some()),
+            (&[Onnx, Checkpoint], BLOCK_SIZE, self.block_size.is_some()),
+            (&[Checkpoint], LAYOUT, self.layout.is_some()),
+            (&[Checkpoint], PER_CHANNEL, self.per_channel),
+            (&[Checkpoint], ASYMMETRIC, self.asymmetric),
+            (&[Onnx], SYMMETRIC, self.symmetric),
+            (&[Onnx], ACCURACY_LEVEL, self.accuracy_level.is_some()),
+            (&[Onnx], OPS, !self.ops.is_empty()),
+            (&[Onnx, Checkpoint], INCLUDE, !self.include.is_empty()),
+            (&[Onnx, Checkpoint], EXCLUDE, !self.exclude.is_empty()),
+            (&[Onnx], PER_TENSOR, self.per_tensor),
+            (&[Onnx], REDUCE_RANGE, self.reduce_range),
+            (&[Onnx], SIGNED_WEIGHTS, self.signed_weights),
+            (&[Onnx], QDQ, self.qdq),
+            (&[Onnx], EXTERNAL_DATA, self.external_data),
         ];
         let name = container.with_article();
-        match flags.iter().find(|(owners, _, is_set)| *is_set && !owners.contains(&container)) {
-            Some((_, flag, _)) => {
-                Err(Error::Usage(format!("--{flag} does not apply to {name} model")))
+        match options.iter().find(|(owners, _, is_set)| *is_set && !owners.contains(&container)) {
+            Some((_, option, _)) => {
+                Err(Error::Usage(format!("{option} does not apply to {name} model")))
             }
             None => Ok(()),
         }

@@ -6,6 +6,7 @@ use std::fmt;
 use regress::Regex;
 
 use super::{Override, read_typed};
+use crate::error::terms::{TENSOR_TYPES, Term};
 use crate::error::{Error, Result};
 
 /// C++ adds these to ECMAScript's syntax.
@@ -70,7 +71,7 @@ impl Pattern {
         matches
     }
 
-    pub fn warning_if_unused(&self, origin: &str) -> Option<String> {
+    pub fn warning_if_unused(&self, origin: Term) -> Option<String> {
         (!self.has_matched.get())
             .then(|| format!("{origin} '{}' matches nothing that is left to choose", self.text))
     }
@@ -96,7 +97,7 @@ pub fn spell_exactly(name: &str, minds_case: bool) -> String {
 pub fn split_override(argument: &str) -> Result<(Pattern, &str)> {
     let parts = argument.rsplit_once('=').filter(|(pattern, _)| !pattern.is_empty());
     let (pattern, type_name) = parts
-        .ok_or_else(|| Error::Usage(format!("--tensor-type '{argument}' is not REGEX=TYPE")))?;
+        .ok_or_else(|| Error::Usage(format!("{TENSOR_TYPES} '{argument}' is not REGEX=TYPE")))?;
     Ok((Pattern::new(pattern)?, type_name))
 }
 

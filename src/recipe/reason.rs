@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::error::terms::{EXCLUDE, INCLUDE, TENSOR_TYPES, Term};
 use crate::format::Format;
 
 #[derive(Clone)]
@@ -17,7 +18,7 @@ pub enum Reason {
     Excluded,
     NotIncluded,
     /// An option for this very tensor.
-    Option(&'static str),
+    Option(Term),
     /// The override with this pattern.
     Override(String),
     /// A rule of the user's recipe.
@@ -56,11 +57,11 @@ impl fmt::Display for Reason {
             Self::BaseType => write!(formatter, "the base type"),
             Self::Mix(kind) => write!(formatter, "the mix: {kind}"),
             Self::Kept(kind) => write!(formatter, "{kind}"),
-            Self::Doubtful(kind) => write!(formatter, "{kind}; --include would take it"),
-            Self::Excluded => write!(formatter, "left out by --exclude"),
-            Self::NotIncluded => write!(formatter, "not named by --include"),
+            Self::Doubtful(kind) => write!(formatter, "{kind}; {INCLUDE} would take it"),
+            Self::Excluded => write!(formatter, "left out by {EXCLUDE}"),
+            Self::NotIncluded => write!(formatter, "not named by {INCLUDE}"),
             Self::Option(option) => write!(formatter, "{option}"),
-            Self::Override(pattern) => write!(formatter, "--tensor-type {pattern}"),
+            Self::Override(pattern) => write!(formatter, "{TENSOR_TYPES} {pattern}"),
             Self::Rule { number, line } => write!(formatter, "rule {number} (line {line})"),
             Self::KeptBy(reason) => write!(formatter, "kept by {reason}"),
             Self::SizeTarget => write!(formatter, "the size target"),

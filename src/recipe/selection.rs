@@ -5,6 +5,7 @@ use super::catalog::Kind;
 use super::pattern::{Pattern, read_overrides, split_override};
 use super::reason::Reason;
 use crate::error::Result;
+use crate::error::terms::{EXCLUDE, INCLUDE, TENSOR_TYPES};
 
 pub struct Selection<T> {
     include: Vec<Pattern>,
@@ -68,9 +69,9 @@ impl<T: Copy> Selection<T> {
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let include = self.include.iter().map(|pattern| (pattern, "--include"));
-        let exclude = self.exclude.iter().map(|pattern| (pattern, "--exclude"));
-        let overrides = self.overrides.iter().map(|it| (&it.0, "--tensor-type"));
+        let include = self.include.iter().map(|pattern| (pattern, INCLUDE));
+        let exclude = self.exclude.iter().map(|pattern| (pattern, EXCLUDE));
+        let overrides = self.overrides.iter().map(|it| (&it.0, TENSOR_TYPES));
         include
             .chain(exclude)
             .chain(overrides)

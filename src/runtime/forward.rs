@@ -10,6 +10,7 @@ use super::attention::{Angles, attend};
 use super::observer::Observer;
 use super::product::Multiplier;
 use crate::backend::gpu::Gpu;
+use crate::error::terms::CHUNKS;
 use crate::error::{Error, Result};
 use crate::model::{DecoderLayer, FeedForward, Module, Norm, Role, Transformer};
 
@@ -50,7 +51,9 @@ impl<'a> Pass<'a> {
         let (multiplier, width) = (Multiplier::new(gpu)?, model.width());
         let mut hidden = Vec::new();
         hidden.try_reserve_exact(tokens.ids.len() * width).map_err(|_| {
-            Error::Usage("there is not enough memory for so much text; pass fewer --chunks".into())
+            Error::Usage(format!(
+                "there is not enough memory for so much text; pass fewer {CHUNKS}"
+            ))
         })?;
         hidden.resize(tokens.ids.len() * width, 0.0);
         let positions =

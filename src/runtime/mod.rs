@@ -11,6 +11,7 @@ mod tokens;
 use std::path::{Path, PathBuf};
 
 use crate::container::{Container, Fault};
+use crate::error::terms::STATS;
 use crate::error::{Error, Result};
 use crate::model::{Family, RopeScaling, Transformer};
 pub use forward::Pass;
@@ -43,7 +44,7 @@ impl Text {
         let refusal = |what| {
             let families = Family::list(|_| true);
             format!(
-                "calibration cannot run a model with {what}; it runs {families}, and --stats serves any other"
+                "calibration cannot run a model with {what}; it runs {families}, and {STATS} serves any other"
             )
         };
         let model =

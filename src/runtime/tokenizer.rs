@@ -7,11 +7,10 @@ use serde_json::{Map, Value, json};
 
 use crate::container::gguf::Metadata;
 use crate::container::{Container, Problem};
+use crate::error::terms::TOKENIZER;
 use crate::error::{Error, Result, catch_panic};
 use crate::io::read_text;
-use crate::model::vocabulary::{LARGEST_TOKENIZER, PreTokenizer, TOKENIZER, TokenType};
-
-const REMEDY: &str = "pass the model's tokenizer.json with --tokenizer";
+use crate::model::vocabulary::{LARGEST_TOKENIZER, PreTokenizer, TOKENIZER_JSON, TokenType};
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -22,19 +21,20 @@ pub struct Tokenizer {
 impl Tokenizer {
     /// The one at the `given` path, or else the model's own.
     pub fn open(model: &Container, given: Option<&Path>) -> Result<Self> {
+        let remedy = format!("pass the model's tokenizer.json with {TOKENIZER}");
         let (path, own) = match model {
             Container::Gguf(model) if given.is_none() => {
-                let blame = |problem| Error::input(&model.path, format!("{problem}; {REMEDY}"));
+                let blame = |problem| Error::input(&model.path, format!("{problem}; {remedy}"));
                 return from_gguf(&model.metadata).map_err(blame);
             }
             Container::Checkpoint(model) => {
-                (&*model.path, model.folder.as_ref().map(|it| it.join(TOKENIZER)))
+                (&*model.path, model.folder.as_ref().map(|it| it.join(TOKENIZER_JSON)))
             }
             _ => (Path::new(""), None),
         };
         let given =
-            given.map(|path| if path.is_dir() { path.join(TOKENIZER) } else { path.into() });
-        let missing = || Error::input(path, format!("it has no {TOKENIZER}; {REMEDY}"));
+            given.map(|path| if path.is_dir() { path.join(TOKENIZER_JSON) } else { path.into() });
+        let missing = || Error::input(path, format!("it has no {TOKENIZER_JSON}; {remedy}"));
         let path = given.or(own.filter(|it| it.exists())).ok_or_else(missing)?;
         from_json(&read_text(&path, LARGEST_TOKENIZER)?)
             .map_err(|problem| Error::input(&path, problem))

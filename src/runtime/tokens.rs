@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::Transformer;
 use super::tokenizer::Tokenizer;
+use crate::error::terms::{CHUNKS, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::io::read_text_start;
 
@@ -49,7 +50,7 @@ impl Tokens {
         let known = model.embedding.weights.rows;
         if let Some(id) = ids.iter().find(|&&id| id as usize >= known) {
             let problem = format!(
-                "the tokenizer gives token {id}, but the model has only {known}; pass its own with --tokenizer"
+                "the tokenizer gives token {id}, but the model has only {known}; pass its own with {TOKENIZER}"
             );
             return Err(Error::input(&model.path, problem));
         }
@@ -68,7 +69,7 @@ fn start_of(path: &Path, count: usize, tokenizer: &Tokenizer) -> Result<Vec<u32>
     let mut len = enough.saturating_mul(5);
     loop {
         if len > LARGEST_TEXT && path.metadata().is_ok_and(|it| it.len() > LARGEST_TEXT as u64) {
-            let problem = "calibration reads at most 1 GiB of a text; pass fewer --chunks";
+            let problem = format!("calibration reads at most 1 GiB of a text; pass fewer {CHUNKS}");
             return Err(Error::input(path, problem));
         }
         let (text, is_whole) = read_text_start(path, len.min(LARGEST_TEXT))?;

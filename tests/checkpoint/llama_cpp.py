@@ -1,17 +1,21 @@
 """llama.cpp's programs as peers, and GGUF files as its Python package reads them."""
 
+import json
 import os
 import shlex
 import subprocess
 from pathlib import Path
 
 import gguf
+import numpy as np
 
-from checkpoints import Array
+from checkpoints import Array, Json
 from program import skip
 
+EXACT = "--flash-attn off --cache-type-k f32 --cache-type-v f32"
 
-def run(folder: Path, command: str) -> None:
+
+def run(folder: Path, command: str) -> str:
     programs = os.environ.get("REQUANT_LLAMA_BIN", "")
     if not programs:
         skip("tests that need llama.cpp (tests/run sets REQUANT_LLAMA_BIN)")
@@ -24,13 +28,40 @@ def run(folder: Path, command: str) -> None:
         timeout=300,
     )
     assert process.returncode == 0, process.stderr
+    return process.stdout
 
 
 def measure(folder: Path, model: str, text: str, output: str, chunks: int = -1) -> None:
     """llama-imatrix, with attention in f32."""
-    exact = "--flash-attn off --cache-type-k f32 --cache-type-v f32"
-    flags = f"--chunks {chunks} --ctx-size 512 --batch-size 512 --threads 1 --no-ppl {exact}"
+    flags = f"--chunks {chunks} --ctx-size 512 --batch-size 512 --threads 1 --no-ppl {EXACT}"
     run(folder, f"llama-imatrix -m {model} -f {text} -o {output} {flags}")
+
+
+def tokenize(folder: Path, model: str, text: str) -> list[int]:
+    (folder / "prompt").write_bytes(text.encode())
+    ids: list[int] = json.loads(run(folder, f"llama-tokenize -m {model} -f prompt --ids --no-escape"))
+    return ids
+
+
+def predict(folder: Path, model: str, text: str, context: int = 256) -> tuple[list[int], Array]:
+    """The tokens of one context, and the log-probabilities after each of its second half but the
+    last. They are cut off 16 below the best."""
+    (folder / "prompt").write_bytes(text.encode())
+    flags = f"-c {context} -b {context} --chunks 1 --threads 1 {EXACT}"
+    run(folder, f"llama-perplexity -m {model} -f prompt {flags} --kl-divergence-base predictions")
+    saved = (folder / "predictions").read_bytes()
+    _, vocabulary, _, *tokens = np.frombuffer(saved, np.int32, 3 + context, offset=8).tolist()
+    row = np.dtype([("scale", "f4"), ("least", "f4"), ("codes", "u2", vocabulary + vocabulary % 2)])
+    rows = np.frombuffer(saved, row, offset=8 + 4 * (3 + context))
+    return tokens, rows["least"][:, None] + rows["scale"][:, None] * rows["codes"][:, :vocabulary]
+
+
+def metadata(path: Path) -> Json:
+    return {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+
+
+def stored(path: Path) -> list[tuple[str, str, list[int], bytes]]:
+    return [(it.name, it.tensor_type.name, list(it.shape), it.data.tobytes()) for it in read(path)]
 
 
 def decoded(path: Path) -> dict[str, Array]:

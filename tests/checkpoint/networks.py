@@ -96,16 +96,20 @@ class Network:
     def inputs(self, text: str, chunks: int | None = None) -> dict[str, Array]:
         return inputs_of(self.model, texts.chunks(text, self.starts)[:chunks])
 
+    @property
+    def architecture(self) -> str:
+        return self.model_type.replace("mistral", "llama")
+
     def gguf_name(self, module: str) -> str:
-        architecture = ARCHITECTURES[self.model_type.replace("mistral", "llama")]
+        architecture = ARCHITECTURES[self.architecture]
         return str(gguf.get_tensor_name_map(architecture, self.layers).get_name(module))
 
     def gguf_inputs(self, text: str, chunks: int | None = None) -> dict[str, Array]:
         inputs = self.inputs(text, chunks)
         return {f"{self.gguf_name(module)}.weight": x for module, x in inputs.items()}
 
-    def save(self, folder: Path) -> Path:
-        self.model.save_pretrained(folder)
+    def save(self, folder: Path, shard_size: str = "1GB") -> Path:
+        self.model.save_pretrained(folder, max_shard_size=shard_size)
         texts.tokenizer(self.starts).save(str(folder / "tokenizer.json"))
         settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -118,7 +122,7 @@ class Network:
             values = parameter.float().numpy()
             if ".c_" in name:
                 values = values.T
-            elif self.model_type == "llama" and module.endswith(("q_proj", "k_proj")):
+            elif self.architecture == "llama" and module.endswith(("q_proj", "k_proj")):
                 # llama.cpp turns neighbours, where transformers turns the halves of a head.
                 halves = values.reshape(-1, 2, self.model.config.head_dim // 2, *values.shape[1:])
                 values = halves.swapaxes(1, 2).reshape(values.shape)
@@ -131,9 +135,10 @@ class Network:
         rule: str | None = "gpt-2",
         keys: Json | None = None,
         tensors: dict[str, Array] | None = None,
+        matrices: str = "F32",
     ) -> Path:
         """With no rule the vocabulary is SentencePiece. `keys` and `tensors` are additions."""
-        config, architecture = self.model.config, self.model_type
+        config, architecture = self.model.config, self.architecture
         own: Json = {
             "context_length": texts.CHUNK_LEN,
             "embedding_length": self.hidden,
@@ -161,7 +166,10 @@ class Network:
         if rule == "gpt-2":
             writer.add_add_bos_token(self.starts)
         for name, values in (self.gguf_tensors() | (tensors or {})).items():
-            writer.add_tensor(name, values.astype(np.float32))
+            is_matrix = values.ndim == 2 and name != "position_embd.weight"
+            stored = gguf.GGMLQuantizationType[matrices if is_matrix else "F32"]
+            data = gguf.quantize(values.astype(np.float32), stored)
+            writer.add_tensor(name, data, raw_dtype=stored)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -2,6 +2,7 @@
 
 use wgpu::{Adapter, AdapterInfo, Backends, DeviceType, Dx12Compiler};
 
+use crate::error::terms::{DEVICE, LIST_DEVICES};
 use crate::error::{Error, Result};
 
 /// Every Vulkan, Metal and DX12 adapter, the most promising first.
@@ -67,7 +68,7 @@ pub fn distinct_hardware(infos: &[AdapterInfo]) -> Vec<usize> {
 pub fn choose(wanted: Option<&str>) -> Result<Adapter> {
     match <[_; 1]>::try_from(choose_all(wanted)?) {
         Ok([adapter]) => Ok(adapter),
-        Err(_) => Err(Error::Usage("this command takes one --device, not a list".into())),
+        Err(_) => Err(Error::Usage(format!("this takes one {DEVICE}, not a list"))),
     }
 }
 
@@ -107,11 +108,11 @@ fn select(names: &[String], wanted: &str) -> Result<Vec<usize>> {
     let mut indices = Vec::new();
     for part in wanted.split(',').map(str::trim) {
         let index = find(part).ok_or_else(|| {
-            Error::Gpu(format!("no GPU matches '{part}' (`requant devices` lists them)"))
+            Error::Gpu(format!("no GPU matches '{part}' ({LIST_DEVICES} lists them)"))
         })?;
         if indices.contains(&index) {
             return Err(Error::Usage(format!(
-                "--device names GPU {index} twice; give identical cards by their indices"
+                "{DEVICE} names GPU {index} twice; give identical cards by their indices"
             )));
         }
         indices.push(index);

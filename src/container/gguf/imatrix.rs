@@ -8,6 +8,7 @@ use super::{Gguf, MAGIC, Tensor, Value};
 use crate::container::checkpoint::safetensors::looks_like_safetensors;
 use crate::container::cursor::Cursor;
 use crate::container::{Problem, impostor};
+use crate::error::terms::{CALIBRATE, CALIBRATION, STATS};
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::io::Source;
@@ -29,8 +30,10 @@ impl Imatrix {
         let file = Arc::new(Source::open(path)?);
         let imatrix = if file.starts_with(MAGIC) {
             from_gguf(&Gguf::read(file.clone())?)
-        } else if let Some(problem) = impostor(&file).or(other_calibration(&file)) {
-            Err(problem.into())
+        } else if let Some(problem) =
+            impostor(&file).map(Problem::from).or(other_calibration(&file))
+        {
+            Err(problem)
         } else {
             from_legacy(&file).map_err(|problem| format!("it is not a whole imatrix ({problem})"))
         };
@@ -57,17 +60,17 @@ impl Imatrix {
     }
 }
 
-/// Recognises the files that the neighbouring flags take.
-fn other_calibration(bytes: &[u8]) -> Option<&'static str> {
+/// Recognises the files that the neighbouring options take.
+fn other_calibration(bytes: &[u8]) -> Option<Problem> {
     // An imatrix starts with small 32-bit counts, which have bytes that no text in UTF-8 has.
     let is_printable = |byte: &u8| !byte.is_ascii_control() || byte.is_ascii_whitespace();
     let is_text = bytes.starts_with(b"\xff\xfe") || bytes.iter().take(256).all(is_printable);
     if looks_like_safetensors(bytes) {
-        Some("it is a safetensors file, not an imatrix; statistics go with --stats")
+        Some(format!("it is a safetensors file, not an imatrix; statistics go with {STATS}"))
     } else if is_text {
-        Some(
-            "it is a text, not an imatrix; pass it to --calibration, or make an imatrix of it with `requant calibrate MODEL TEXT -o FILE`",
-        )
+        Some(format!(
+            "it is a text, not an imatrix; pass it to {CALIBRATION}, or make an imatrix of it with {CALIBRATE}"
+        ))
     } else {
         None
     }

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use super::{Backend, Hardware};
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{Gpu, adapter};
+use crate::error::terms::{BACKEND, DEVICE};
 use crate::error::{Error, Result, catch_panic};
 pub use device::Device;
 pub use slots::Slots;
@@ -62,7 +63,7 @@ impl Gpus {
                 adapter::adapters().into_iter().map(candidate).collect()
             })),
             (Backend::Cpu, Some(_)) => {
-                Err(Error::Usage("--device has no use with --backend cpu".into()))
+                Err(Error::Usage(format!("{DEVICE} has no use with {BACKEND} cpu")))
             }
             (Backend::Cpu, None) => Ok(Self::none()),
         }

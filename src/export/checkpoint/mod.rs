@@ -86,9 +86,9 @@ fn output_folder(
     let name = output_name(&model.name(), type_name);
     match output.map(|path| with_type(path, type_name)) {
         Some(parent) if is_parent => Ok(parent.join(name)),
-        Some(path) if has_model_extension(&path) && !path.is_dir() => {
-            Err(Error::Usage("a checkpoint is written as a folder, so OUTPUT names one".into()))
-        }
+        Some(path) if has_model_extension(&path) && !path.is_dir() => Err(Error::Usage(
+            "a checkpoint is written as a folder, so the output has to name one".into(),
+        )),
         Some(path) => Ok(path.components().collect()),
         None => Ok(std::path::absolute(&model.path)
             .map_err(Error::read(&model.path))?

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use crate::container::gguf::{Gguf, Metadata, TensorHeader, lay_out, shard_metadata, shard_path};
 use crate::engine::{Destination, Encoding, Task, Work};
+use crate::error::terms::{KEEP_SPLIT, SPLIT_MAX_SIZE};
 use crate::error::{Error, Result};
 use crate::io::{OutputFile, check_takes_several_files};
 use crate::recipe::Options;
@@ -20,9 +21,9 @@ pub fn lay_out_files(
     let start_of = |shard| choices.partition_point(|choice| choice.tensor.shard < shard);
     let shards = match (options.keep_split, options.split_max_size) {
         (true, Some(_)) => {
-            return Err(Error::Usage(
-                "--keep-split and --split-max-size cannot be combined".into(),
-            ));
+            return Err(Error::Usage(format!(
+                "{KEEP_SPLIT} and {SPLIT_MAX_SIZE} cannot be combined"
+            )));
         }
         (true, None) => (0..model.shards.len())
             .map(|shard| &choices[start_of(shard)..start_of(shard + 1)])
@@ -74,7 +75,7 @@ fn cut<'a>(
         [0, 1].map(|shard| header_bytes(&shard_metadata(metadata, shard, 2, 0), &[]));
     let size = |(head, data): (u64, u64)| head.next_multiple_of(alignment as u64) + data;
     let too_small =
-        |what: &str, bytes| format!("--split-max-size is {limit} bytes, but {what} needs {bytes}");
+        |what: &str, bytes| format!("{SPLIT_MAX_SIZE} is {limit} bytes, but {what} needs {bytes}");
     if size((first_start, 0)) > limit {
         return Err(too_small("the metadata", size((first_start, 0))));
     }
@@ -96,7 +97,7 @@ fn cut<'a>(
     shards.push(&choices[first..]);
     if shards.len() > u16::MAX.into() {
         return Err(format!(
-            "--split-max-size gives {} shards, and GGUF allows {}",
+            "{SPLIT_MAX_SIZE} gives {} shards, and GGUF allows {}",
             shards.len(),
             u16::MAX
         ));

@@ -14,6 +14,7 @@ use super::summary::PlannedTensor;
 use super::{Export, Output};
 use crate::container::gguf::{Gguf, MAGIC, Metadata, SPLIT_KEYS, Value};
 use crate::engine::OnProgress;
+use crate::error::terms::SAVE_RECIPE;
 use crate::error::{Error, Result};
 use crate::io::OutputFile;
 use crate::method::Calibration;
@@ -97,8 +98,8 @@ pub fn plan(
         }
         let absolute = |path| std::path::absolute(path).ok();
         if work.files.iter().filter(|file| absolute(&file.path) == absolute(path)).count() > 1 {
-            let problem = "--save-recipe names the model's own file; choose another";
-            return Err(Error::Usage(problem.into()));
+            let problem = format!("{SAVE_RECIPE} names the model's own file; choose another");
+            return Err(Error::Usage(problem));
         }
     }
     output.recipe = Some(recipe.name);

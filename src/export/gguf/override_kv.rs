@@ -1,10 +1,11 @@
 //! `--override-kv KEY=TYPE:VALUE`.
 
 use crate::container::gguf::Value;
+use crate::error::terms::OVERRIDE_KV;
 use crate::error::{Error, Result};
 
 pub fn parse(argument: &str) -> Result<(&str, Value)> {
-    let mistake = |problem: &str| Error::Usage(format!("--override-kv '{argument}' {problem}"));
+    let mistake = |problem: &str| Error::Usage(format!("{OVERRIDE_KV} '{argument}' {problem}"));
     let parts = argument.split_once('=').and_then(|(key, rest)| Some((key, rest.split_once(':')?)));
     let (key, (kind, text)) =
         parts.filter(|(key, _)| !key.is_empty()).ok_or_else(|| mistake("is not KEY=TYPE:VALUE"))?;

@@ -18,6 +18,7 @@ use std::path::Path;
 use super::paths::output_file;
 use super::{Export, Nodes, Output};
 use crate::container::onnx::{MICROSOFT_DOMAIN, Model, Onnx, Tensor};
+use crate::error::terms::{EXCLUDE, SIGNED_WEIGHTS};
 use crate::error::{Error, Result, some_of};
 use crate::recipe::Options;
 use crate::recipe::catalog::Form;
@@ -67,7 +68,7 @@ pub fn plan(
     let warnings = settings
         .warnings()
         .chain(lost_inputs(original, &model, &rewriter.store))
-        .chain(rewriter.can_saturate.then(|| saturation::WARNING.into()))
+        .chain(rewriter.can_saturate.then(|| format!("{SIGNED_WEIGHTS}: {}", saturation::WARNING)))
         .collect();
     complete(&mut model, rewriter.builder, ir_version);
 
@@ -125,7 +126,7 @@ fn lost_inputs(original: &Model, rewritten: &Model, store: &Store) -> Option<Str
         .collect();
     (original.ir_version >= 4 && !lost.is_empty()).then(|| {
         format!(
-            "{} can no longer be overridden as a graph input; --exclude keeps a weight as it is",
+            "{} can no longer be overridden as a graph input; {EXCLUDE} keeps a weight as it is",
             some_of(&lost)
         )
     })

@@ -6,6 +6,7 @@ use super::rewrite::{Refusal, Rewriter};
 use super::store::{Lines, Scaling};
 use crate::container::onnx::scope::{Scope, Weight};
 use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
+use crate::error::terms::{BLOCK_SIZE, QDQ};
 use crate::format::{self, Code, Codebook, Order, Precision, Rtn, Rule};
 use crate::recipe::catalog::Form;
 
@@ -120,11 +121,10 @@ impl Rewriter<'_> {
                     && node.op == "MatMul"
                     && is_dequantized(&node.inputs[0], scope) =>
             {
-                return Err(
+                return Err(Refusal::Because(format!(
                     "ONNX Runtime misreads int8 blocks when the activation is dequantized too; \
-                     int8 without --qdq would take it"
-                        .into(),
-                );
+                     int8 without {QDQ} would take it"
+                )));
             }
             Form::Blocks(bits) if self.settings.options.qdq => {
                 Some(self.dequantize_blocks(weight, lines, bits)?)
@@ -133,7 +133,7 @@ impl Rewriter<'_> {
             Form::Levels(_) if !depth.is_multiple_of(self.level_block_size()) => {
                 let size = self.level_block_size();
                 return Err(Refusal::Because(format!(
-                    "blocks of {size} do not divide its sums; try a smaller --block-size"
+                    "blocks of {size} do not divide its sums; try a smaller {BLOCK_SIZE}"
                 )));
             }
             _ => None,

@@ -16,8 +16,8 @@ const SAFE_CODES: RangeInclusive<i16> = -64..=64;
 /// Added to int8 codes and zero points to make them uint8.
 pub const UINT8_OFFSET: i16 = 128;
 
-pub const WARNING: &str = "--signed-weights: on x86 without VNNI, ONNX Runtime's uint8 by int8 \
-    products saturate and give wrong results; without the flag the same weights are stored as uint8";
+pub const WARNING: &str = "on x86 without VNNI, ONNX Runtime's uint8 by int8 \
+    products saturate and give wrong results; without it the same weights are stored as uint8";
 
 pub fn range_can_saturate((low, high): (i16, i16)) -> bool {
     !SAFE_CODES.contains(&low) || !SAFE_CODES.contains(&high)

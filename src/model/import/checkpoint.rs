@@ -99,7 +99,9 @@ impl Config {
         let fixed = (self.family.fixed)();
         fixed.as_object().into_iter().flatten().try_for_each(|(key, usual)| {
             let other = self.settings.get(key).filter(|it| !it.is_null() && *it != usual);
-            other.map_or(Ok(()), |it| Err(format!("the {key} {}", json::to_line(it))))
+            other.map_or(Ok(()), |it| {
+                Err(format!("\"{key}\": {} in its config.json", json::to_line(it)))
+            })
         })
     }
 

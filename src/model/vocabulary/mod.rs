@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 pub use pre_tokenizer::PreTokenizer;
 
-pub const TOKENIZER: &str = "tokenizer.json";
+pub const TOKENIZER_JSON: &str = "tokenizer.json";
 pub const LARGEST_TOKENIZER: usize = 256 << 20;
 
 pub struct Vocabulary {

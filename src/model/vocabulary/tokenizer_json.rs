@@ -9,7 +9,8 @@ use serde_json::value::RawValue;
 
 use super::pre_tokenizer::steps_of;
 use super::{
-    Algorithm, LARGEST_TOKENIZER, PreTokenizer, SpecialTokens, TOKENIZER, TokenType, Vocabulary,
+    Algorithm, LARGEST_TOKENIZER, PreTokenizer, SpecialTokens, TOKENIZER_JSON, TokenType,
+    Vocabulary,
 };
 use crate::container::checkpoint::Checkpoint;
 use crate::container::{Problem, impostor};
@@ -67,10 +68,10 @@ impl Vocabulary {
     /// `len` is the number of rows of the embedding.
     pub fn from_checkpoint(model: &Checkpoint, len: usize) -> Result<Self> {
         let folder = model.folder.as_deref().unwrap_or(Path::new(""));
-        let path = folder.join(TOKENIZER);
+        let path = folder.join(TOKENIZER_JSON);
         if path.symlink_metadata().is_err() {
             let problem = format!(
-                "it has no {TOKENIZER}, and a GGUF file holds its vocabulary; put the model's own in its folder"
+                "it has no {TOKENIZER_JSON}, and a GGUF file holds its vocabulary; put the model's own in its folder"
             );
             return Err(Error::input(&model.path, problem));
         }

@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::{Definition, FileType, Form, GgufType, Kind, Layout, MIXED, TYPES, Type};
+use crate::error::terms::{CALIBRATION, LIST_TYPES};
 use crate::error::{Error, Likeness, Result};
 use crate::format::scheme::{
     self, ActivationScale, Granularity, Method, Number, Scheme, cast, fitted, weights,
@@ -79,8 +80,8 @@ pub fn type_of_another_container(name: &str, container: Kind) -> Option<Error> {
     let is_calibrated =
         first.scheme.weights().is_some_and(|it| matches!(it.method, Method::Gptq | Method::Awq));
     let advice = match container {
-        Kind::Gguf if is_calibrated => "any GGUF type gets GPTQ with --calibration TEXT".into(),
-        _ => format!("`requant types {}` lists its types", container.name()),
+        Kind::Gguf if is_calibrated => format!("any GGUF type gets GPTQ with {CALIBRATION}"),
+        _ => format!("{LIST_TYPES} lists the types for {}", container.name()),
     };
     Some(Error::Usage(format!(
         "{} is a type for {}, and this is {} model; {advice}",
@@ -216,7 +217,7 @@ fn onnx_type(name: String, form: Form) -> TypeInfo {
 
 fn checkpoint_type(row: &Type, layouts: &[Layout], scheme: Scheme) -> TypeInfo {
     let description = match row.name() {
-        MIXED => "only what --tensor-type or a recipe names".into(),
+        MIXED => "only what an override or a recipe names".into(),
         _ => row.refusal().unwrap_or_else(|| scheme.to_string()),
     };
     let format = layouts.first().and_then(|&layout| stored_format(scheme, layout, Precision::BF16));

@@ -86,7 +86,7 @@ table! {
         IQ1_S     24 IQ1_S   ["gguf_iq1_s"]             "8 weights as one of 2,048 ternary points"
         Q1_0      40 Q1_0    []                         "for binary models, a sign for each weight"
         COPY       0 F32     []                         "converts nothing"
-        AUTO       0 Q8_0    []                         "the best mix for --target-size or --target-bpw"
+        AUTO       0 Q8_0    []                         "the best mix for a size target"
     }
     onnx {
         "int2"           => Form::Blocks(2);

@@ -10,6 +10,7 @@ use super::options::Effort;
 use super::reason::Reason;
 use crate::container::Fault;
 use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::error::terms::{BLOCK_SIZE, EXCLUDE, INCLUDE, PER_CHANNEL};
 use crate::error::{Error, Result};
 use crate::format::scheme::{self, ActivationScale, Granularity, Method, Number, Scheme};
 use crate::format::{Format, Rtn, Scaling};
@@ -52,9 +53,9 @@ pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choi
             "its layers are Conv1D modules, whose quantized weights no loader reads; convert it to GGUF or ONNX".into(),
         ));
     } else if !is_any_quantized && settings.presets().any(|it| it.scheme.weights().is_some()) {
-        return Err(blame(
-            "there is nothing to quantize: no weight that is left is known to be a linear layer's; --include names some".into(),
-        ));
+        return Err(blame(format!(
+            "there is nothing to quantize: no weight that is left is known to be a linear layer's; {INCLUDE} names some"
+        )));
     }
     let Settings { layout, effort, .. } = *settings;
     check_groups(&choices, layout).map_err(|fault| fault.in_file(&model.path))?;
@@ -87,7 +88,9 @@ fn decide(tensor: &Tensor, settings: &Settings) -> Result<Result<(Preset, Reason
         (Some(preset), _) if kind == Kind::FusedExperts && preset.scheme.weights().is_some() => {
             return Err(Fault::of_tensor(
                 &tensor.name,
-                "holds fused experts, which no loader reads quantized; --exclude experts quantizes the rest",
+                format!(
+                    "holds fused experts, which no loader reads quantized; {EXCLUDE} experts quantizes the rest"
+                ),
             ));
         }
         (Some(preset), reason) if preset.scheme.weights().is_some() => Ok((preset, reason)),
@@ -125,10 +128,10 @@ fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), Fault> {
     };
     let remedy = match [128, 64, 32, 16].into_iter().find(divides_all) {
         _ if !is_adjustable(&misfit) => {
-            "--exclude it, or choose a type that scales per channel".into()
+            format!("{EXCLUDE} it, or choose a type that scales per channel")
         }
-        Some(size) => format!("--block-size {size} divides every layer"),
-        None => "--per-channel fits every layer".into(),
+        Some(size) => format!("{BLOCK_SIZE} {size} divides every layer"),
+        None => format!("{PER_CHANNEL} fits every layer"),
     };
     let problem = format!(
         "groups of {} do not divide the {} {} of tensor '{}'; {remedy}",
@@ -189,6 +192,6 @@ fn check_experts(choices: &[Choice], layout: Layout) -> Result<(), String> {
         return Ok(());
     };
     Err(format!(
-        "transformers loads quantized experts {problem}; --exclude experts quantizes the rest"
+        "transformers loads quantized experts {problem}; {EXCLUDE} experts quantizes the rest"
     ))
 }

@@ -1,6 +1,7 @@
 //! The type and the options of a checkpoint job, checked against each other.
 
 use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::error::terms::*;
 use crate::error::{Error, Result};
 use crate::format::Precision;
 use crate::format::scheme::{self, Data, Granularity, Linear, Number, Scheme};
@@ -76,17 +77,21 @@ impl Settings {
         let is_regrouped =
             options.block_size.is_some() || options.per_channel || options.asymmetric;
         let problem = if options.per_channel && options.block_size.is_some() {
-            "--per-channel and --block-size cannot be combined"
+            format!("{PER_CHANNEL} and {BLOCK_SIZE} cannot be combined")
         } else if is_regrouped && !self.presets().any(|it| takes_group_flags(&it, self.layout)) {
-            "--block-size, --per-channel and --asymmetric apply only to integers in groups, in the compressed-tensors layout"
+            format!(
+                "{BLOCK_SIZE}, {PER_CHANNEL} and {ASYMMETRIC} apply only to integers in groups, in the compressed-tensors layout"
+            )
         } else if self.type_name == MIXED && self.presets().count() == 1 {
-            "MIXED_PRECISION needs a --tensor-type or a --recipe to say what becomes of which layer"
+            format!(
+                "MIXED_PRECISION needs a {TENSOR_TYPES} or a {RECIPE} to say what becomes of which layer"
+            )
         } else if self.presets().skip(1).any(|it| it.scheme.attention.is_some()) {
-            "a type for attention is for the whole model, not for a rule"
+            "a type for attention is for the whole model, not for a rule".into()
         } else {
             return Ok(());
         };
-        Err(Error::Usage(problem.into()))
+        Err(Error::Usage(problem))
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
@@ -99,7 +104,7 @@ fn parse_layout(name: &str) -> Result<Layout> {
         Layout::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(&name.replace('_', "-")));
     found.ok_or_else(|| {
         Error::Usage(format!(
-            "--layout is compressed-tensors, bitsandbytes or ascend, not '{name}'"
+            "{LAYOUT} is compressed-tensors, bitsandbytes or ascend, not '{name}'"
         ))
     })
 }
@@ -141,16 +146,18 @@ fn preset(name: &str, layouts: &[Layout], options: &Options) -> Result<Preset> {
     else {
         let (name, asked, own) = (usual.name, layouts[0].name(), usual.layouts[0].name());
         return Err(Error::Usage(format!(
-            "the {asked} layout cannot hold {name}; --layout {own} can"
+            "the {asked} layout cannot hold {name}; {LAYOUT} {own} can"
         )));
     };
     let missing = match preset.scheme.data() {
         Data::MeanSquares if !has_statistics && options.imatrix.is_none() => {
-            Some("--calibration, --stats or --imatrix")
+            Some(format!("{CALIBRATION}, {STATS} or {IMATRIX}"))
         }
-        Data::Moments | Data::Ranges if !has_statistics => Some("--calibration or --stats"),
+        Data::Moments | Data::Ranges if !has_statistics => {
+            Some(format!("{CALIBRATION} or {STATS}"))
+        }
         Data::RangesPerStep if options.stats.is_none() => {
-            Some("--stats, with a range for each step")
+            Some(format!("{STATS}, with a range for each step"))
         }
         _ => None,
     };

@@ -1,6 +1,7 @@
 //! acestep.cpp's mixes. They have llama.cpp's names but not its rules.
 
 use crate::container::gguf::Tensor;
+use crate::error::terms::{PURE, RECIPE};
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::format::Format::*;
@@ -24,7 +25,7 @@ impl Mix {
         if !has_mix && !is_pure {
             let name = file_type.name();
             return Err(Error::Usage(format!(
-                "the acestep recipe has no mix for {name}; add --pure, or --recipe generic"
+                "the acestep recipe has no mix for {name}; add {PURE}, or {RECIPE} generic"
             )));
         }
         Ok(Self {

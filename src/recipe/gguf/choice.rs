@@ -3,6 +3,9 @@
 use super::Recipe;
 use super::importance::Importance;
 use crate::container::gguf::Tensor;
+use crate::error::terms::{
+    ALLOW_REQUANTIZE, CALIBRATE, CALIBRATION, IMATRIX, RECIPE, TENSOR_TYPES,
+};
 use crate::error::{Error, Result, some_of};
 use crate::format::Format;
 use crate::model::Role;
@@ -41,22 +44,22 @@ impl Choice<'_> {
         let (name, from, to) = (self.tensor.name(), self.tensor.format(), self.to);
         let problem = if self.requantizes() && !allows_requantizing {
             format!(
-                "tensor '{name}' is already {from}; start from an F32, F16 or BF16 model, or pass --allow-requantize"
+                "tensor '{name}' is already {from}; start from an F32, F16 or BF16 model, or pass {ALLOW_REQUANTIZE}"
             )
         } else if self.lacks_importance(file_type) {
             // The suggestion may be pasted into a shell, so it takes no other character from a model.
             let pattern = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '_', ".");
             let remedy = match self.reason.chooser() {
                 _ if ignores_overrides => {
-                    format!("a --recipe with the rule name = '{pattern}', type = 'Q4_K'")
+                    format!("a {RECIPE} with the rule name = '{pattern}', type = 'Q4_K'")
                 }
                 Reason::Override(_) => {
-                    format!("--tensor-type {pattern}=Q4_K before the one that chose {to}")
+                    format!("{TENSOR_TYPES} {pattern}=Q4_K before the one that chose {to}")
                 }
-                _ => format!("--tensor-type {pattern}=Q4_K"),
+                _ => format!("{TENSOR_TYPES} {pattern}=Q4_K"),
             };
             format!(
-                "{to} needs an imatrix entry for tensor '{name}'; pass an --imatrix that has one, or {remedy}"
+                "{to} needs an imatrix entry for tensor '{name}'; pass an {IMATRIX} that has one, or {remedy}"
             )
         } else {
             return Ok(());
@@ -99,7 +102,7 @@ fn needs_imatrix(file_type: FileType, Choice { tensor, to, .. }: &Choice) -> Err
         false => format!("{to} for tensor '{name}'"),
     };
     let problem = format!(
-        "{needer} needs an imatrix; make one with `requant calibrate MODEL TEXT -o imatrix.gguf` and add --imatrix imatrix.gguf, or do both at once with --calibration TEXT"
+        "{needer} needs an imatrix; make one with {CALIBRATE} and pass it as {IMATRIX}, or do both at once with a text as {CALIBRATION}"
     );
     Error::input(tensor.path(), problem).in_tensor(&name)
 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::choice::{Choice, names_of};
 use super::prune::Pruning;
 use crate::container::gguf::{Gguf, Imatrix, Metadata, Tensor, Value};
+use crate::error::terms::{CALIBRATE, EXCLUDE_WEIGHTS, IMATRIX, INCLUDE_WEIGHTS};
 use crate::error::{Error, Result};
 use crate::method::Calibration;
 use crate::model::Role;
@@ -31,15 +32,17 @@ impl Importance {
     ) -> Result<Option<Self>> {
         let (include, exclude) = (&options.include_weights, &options.exclude_weights);
         if !include.is_empty() && !exclude.is_empty() {
-            return Err(Error::Usage(
-                "--include-weights and --exclude-weights cannot be combined".into(),
-            ));
+            return Err(Error::Usage(format!(
+                "{INCLUDE_WEIGHTS} and {EXCLUDE_WEIGHTS} cannot be combined"
+            )));
         }
         let mut imatrix = match (&options.imatrix, calibration) {
             (Some(path), _) => open_for(model, path)?,
             (None, Some(_)) if options.has_target() => {
-                let problem = "a size target needs an --imatrix before it can choose; `requant calibrate` writes one";
-                return Err(Error::Usage(problem.into()));
+                let problem = format!(
+                    "a size target needs an {IMATRIX} before it can choose; {CALIBRATE} writes one"
+                );
+                return Err(Error::Usage(problem));
             }
             (None, Some(calibration)) => {
                 Imatrix { path: calibration.path().into(), ..Imatrix::default() }

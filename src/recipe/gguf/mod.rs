@@ -20,6 +20,9 @@ use super::options::Options;
 use super::reason::Reason;
 use super::selection::Selection;
 use crate::container::gguf::{Metadata, Tensor};
+use crate::error::terms::{
+    LEAVE_OUTPUT_TENSOR, OUTPUT_TENSOR_TYPE, OVERRIDE_KV, PURE, TENSOR_TYPES, TOKEN_EMBEDDING_TYPE,
+};
 use crate::error::{Error, Result, some_of};
 use crate::format::Format;
 use crate::model::{LayerName, Role};
@@ -98,7 +101,7 @@ impl Recipe {
         options: &Options,
     ) -> Result<Self> {
         let wrong_kind =
-            |key| Error::input(input, format!("it has {key}; --override-kv can replace it"));
+            |key| Error::input(input, format!("it has {key}; {OVERRIDE_KV} can replace it"));
         metadata.text("general.architecture").map_err(wrong_kind)?;
         let architecture = metadata.architecture();
         let named = options.recipe.as_ref().and_then(|name| Base::from_name(name.to_str()?));
@@ -222,9 +225,9 @@ impl Recipe {
     fn by_options(&self, tensor: &Tensor) -> Option<(Format, Reason)> {
         let name = tensor.name();
         let by_role = match Role::of(&name) {
-            Role::Output if self.leaves_output => Some((tensor.format(), "--leave-output-tensor")),
-            Role::Output => self.output_format.zip(Some("--output-tensor-type")),
-            Role::Embedding => self.embedding_format.zip(Some("--token-embedding-type")),
+            Role::Output if self.leaves_output => Some((tensor.format(), LEAVE_OUTPUT_TENSOR)),
+            Role::Output => self.output_format.zip(Some(OUTPUT_TENSOR_TYPE)),
+            Role::Embedding => self.embedding_format.zip(Some(TOKEN_EMBEDDING_TYPE)),
             _ => None,
         };
         match by_role {
@@ -275,7 +278,9 @@ impl Recipe {
         });
         let mut unused: Vec<_> = self.selection.warnings().collect();
         if self.ignores_overrides && !unused.is_empty() {
-            unused = vec!["as in llama-quantize, --tensor-type is ignored under --pure or a float type; a recipe's rules are not".into()];
+            unused = vec![format!(
+                "as in llama-quantize, {TENSOR_TYPES} is ignored under {PURE} or a float type; a recipe's rules are not"
+            )];
         }
         unused.into_iter().chain(self.file.warnings()).chain(forced)
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::container::gguf::{Gguf, Metadata, Tensor, Value, WrongKind};
+use crate::error::terms::PRUNE_LAYERS;
 use crate::error::{Error, Result};
 use crate::model::LayerName;
 
@@ -25,7 +26,8 @@ impl Pruning {
         let present = layers_of(&model.tensors);
         if !wanted.is_empty() && (present.is_empty() || model.tensors.iter().any(is_in_other_stack))
         {
-            let problem = "--prune-layers needs one stack of layers, whose names start with blk.N.";
+            let problem =
+                format!("{PRUNE_LAYERS} needs one stack of layers, whose names start with blk.N.");
             return Err(Error::input(&model.path, problem));
         }
         let absent = wanted.iter().copied().find(|layer| !present.contains(layer));
@@ -73,7 +75,7 @@ impl Pruning {
 
     pub fn warning(&self) -> Option<String> {
         self.absent.map(|layer| {
-            format!("--prune-layers names layer {layer}, which the model does not have")
+            format!("{PRUNE_LAYERS} names layer {layer}, which the model does not have")
         })
     }
 }

@@ -6,6 +6,7 @@ mod layer;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::error::terms::EXCLUDE;
 use crate::error::{Error, Result};
 use crate::export::checkpoint::tensors::Stored;
 use crate::export::step::{Step, layer_key, warning_if_scarce};
@@ -101,7 +102,7 @@ impl Needs {
             }
         };
         let problem = format!(
-            "it gives {missing} for tensor '{}'; measure that too, or --exclude it",
+            "it gives {missing} for tensor '{}'; measure that too, or {EXCLUDE} it",
             tensor.name
         );
         Err(Error::input(calibration.path(), problem).in_tensor(&tensor.name))

@@ -4,6 +4,7 @@ mod knapsack;
 mod losses;
 
 use crate::engine::OnProgress;
+use crate::error::terms::{IMATRIX, PURE, RECIPE, TARGET_BPW, TARGET_SIZE};
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::recipe::catalog::FileType;
@@ -32,15 +33,17 @@ impl Target {
             |limit| Ok(Some(Self { limit, allows_requantizing: options.allow_requantize }));
         let problem = match (options.target_size, options.target_bpw) {
             (None, None) if !is_auto || options.recipe.is_some() => return Ok(None),
-            (None, None) => "the type auto needs --target-size, --target-bpw or a saved --recipe",
-            (Some(_), Some(_)) => "--target-size and --target-bpw cannot be combined",
-            _ if !is_auto => "with a size target, TYPE is auto",
-            _ if options.pure => "--pure leaves a size target nothing to choose",
+            (None, None) => {
+                format!("the type auto needs {TARGET_SIZE}, {TARGET_BPW} or a saved {RECIPE}")
+            }
+            (Some(_), Some(_)) => format!("{TARGET_SIZE} and {TARGET_BPW} cannot be combined"),
+            _ if !is_auto => "with a size target, the type is auto".into(),
+            _ if options.pure => format!("{PURE} leaves a size target nothing to choose"),
             (Some(bytes), _) => return target(Limit::Bytes(bytes)),
             (_, Some(bits)) if bits > 0.0 => return target(Limit::BitsPerWeight(bits)),
-            _ => "--target-bpw is a positive number",
+            _ => format!("{TARGET_BPW} is a positive number"),
         };
-        Err(Error::Usage(problem.into()))
+        Err(Error::Usage(problem))
     }
 
     /// Settles the open choices. `file_bytes` says how large the output would be.
@@ -101,8 +104,8 @@ impl Target {
         // Rounded up, so that it can be given as the next target.
         let bits = (800.0 * tensor_bytes(choices) as f64 / weights).ceil() / 100.0;
         let hint = match choices.iter().any(|choice| choice.entry.is_some()) {
-            true => "",
-            false => "; an --imatrix allows smaller formats",
+            true => String::new(),
+            false => format!("; an {IMATRIX} allows smaller formats"),
         };
         Err(Error::Usage(format!(
             "no mix meets the target: the smallest has {bytes} bytes, or {bits:.2} bits per weight{hint}"

@@ -1,0 +1,384 @@
+"""A checkpoint becomes the GGUF model that computes what transformers computes."""
+
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
+
+import llama_cpp
+import texts
+from checkpoints import edit_json, read, read_json, write
+from networks import Network
+from program import WRONG_USAGE, visible
+
+TEXT = texts.text(600, seed=1)
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 128,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+LLAMA = Network()
+WIDE = Network(hidden=256, intermediate=256, dtype="bfloat16")
+NETWORKS = {
+    "llama": LLAMA,
+    "llama3": Network(settings={"rope_parameters": LLAMA3}),
+    "linear": Network(settings={"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "biases": Network(settings={"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
+    "mistral": Network("mistral", {"sliding_window": None, "head_dim": 8}),
+    "qwen2": Network("qwen2", {"rope_theta": 1e6}, starts=False),
+    "yarn": Network("qwen2", {"rope_parameters": YARN}, starts=False),
+    "qwen3": Network("qwen3", {"head_dim": 32}, starts=False),
+    "gpt2": Network("gpt2", {"tie_word_embeddings": False}, starts=False),
+}
+
+
+def convert(requant, arguments="F32", output="out.gguf"):
+    return requant.quantize(None, arguments, paths=f"in {output}")
+
+
+def refuse(requant):
+    return requant.refuse("Q8_0", paths="in out.gguf")
+
+
+def assert_predicts_as(requant, network):
+    tokens, found = llama_cpp.predict(requant.folder, "out.gguf", TEXT)
+    assert tokens == texts.tokenizer(network.starts).encode(TEXT).ids[: len(tokens)]
+    with torch.no_grad():
+        logits = network.model(torch.tensor([tokens])).logits[0, len(tokens) // 2 : -1]
+    expected = logits.double().log_softmax(-1).numpy()
+    expected = np.maximum(expected, expected.max(1, keepdims=True) - 16)
+    spread = expected - expected.mean(1, keepdims=True)
+    assert np.linalg.norm(found - expected) < 0.003 * np.linalg.norm(spread)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_llama_cpp_predicts_what_transformers_predicts(requant, name):
+    NETWORKS[name].save(requant.source)
+    assert convert(requant)["warnings"] == []
+    assert_predicts_as(requant, NETWORKS[name])
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_so_it_does_for_a_tied_model_saved_without_its_head(requant, model_type):
+    network = Network(model_type, {"tie_word_embeddings": True})
+    network.save(requant.source)
+    network.model.base_model.save_pretrained(requant.source)
+    convert(requant)
+    assert_predicts_as(requant, network)
+
+
+def test_a_config_may_lean_on_defaults_and_have_the_older_keys(requant):
+    config = NETWORKS["llama3"].save(requant.source) / "config.json"
+    settings = read_json(config)
+    scaling = settings.pop("rope_parameters")
+    for key in ("rms_norm_eps", "head_dim", "hidden_act", "max_position_embeddings"):
+        del settings[key]
+    older = {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    config.write_text(json.dumps(settings | older))
+    convert(requant)
+    assert_predicts_as(requant, NETWORKS["llama3"])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dtype", "half", "type_name"),
+    [
+        ("llama", "bfloat16", "BF16", "Q4_K_M"),
+        ("llama", "float32", "F16", "Q8_0"),
+        ("mistral", "float16", "F16", "IQ4_XS"),
+        ("qwen2", "bfloat16", "BF16", "F16"),
+        ("qwen3", "bfloat16", "BF16", "Q3_K_M"),
+        ("gpt2", "float32", "F16", "Q4_K_M"),
+    ],
+)
+def test_the_tensors_are_llama_quantize_s_from_the_16_bit_file(
+    requant, model_type, dtype, half, type_name
+):
+    settings = {"attention_bias": True} if dtype == "float32" else {}
+    network = Network(model_type, settings, hidden=256, intermediate=288, dtype=dtype)
+    network.save(requant.source, shard_size="1MB")
+    network.save_gguf(requant.folder / "half.gguf", matrices=half)
+    llama_cpp.run(requant.folder, f"llama-quantize half.gguf peer.gguf {type_name} 1")
+    convert(requant, type_name)
+    ours, peer = (llama_cpp.stored(requant.folder / it) for it in ("out.gguf", "peer.gguf"))
+    assert [it[:3] for it in ours] == [it[:3] for it in peer]
+    assert [a[0] for a, b in zip(ours, peer, strict=True) if a != b] == []
+
+
+def test_a_float_type_is_rounded_once(requant):
+    LLAMA.save(requant.source)
+    convert(requant, "BF16")
+    expected = LLAMA.save_gguf(requant.folder / "peer.gguf", matrices="BF16")
+    ours = llama_cpp.stored(requant.folder / "out.gguf")
+    assert sorted(ours) == sorted(llama_cpp.stored(expected))
+
+
+GPT4 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def cut_by(pattern, ignores_merges=False):
+    tokenizer = texts.tokenizer(starts=ignores_merges)
+    tokenizer.model.ignore_merges = ignores_merges
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(pattern), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    return tokenizer
+
+
+def by_digits():
+    tokenizer = texts.tokenizer(starts=False)
+    digits = pre_tokenizers.Digits(individual_digits=True)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([digits, tokenizer.pre_tokenizer])
+    return tokenizer
+
+
+def sentence_pieces(*steps):
+    """As transformers converts a tokenizer.model: every way to make a piece, the best first."""
+    pieces = texts.sentence_pieces()
+    ids = {piece: id for id, piece in enumerate(pieces)}
+    cuts = ((piece[:at], piece[at:]) for piece in pieces[259:] for at in range(1, len(piece)))
+    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(texts.SPECIALS)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", texts.START)]
+    )
+    if steps:
+        tokenizer.normalizer = normalizers.Sequence(list(steps))
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    return tokenizer
+
+
+SPACES = normalizers.Replace(" ", "▁")
+TOKENIZERS = {
+    "gpt-2": lambda: texts.tokenizer(starts=True),
+    "smollm": by_digits,
+    "qwen2": lambda: cut_by(GPT4.replace("DIGITS", "")),
+    "llama-bpe": lambda: cut_by(GPT4.replace("DIGITS", "{1,3}"), ignores_merges=True),
+    "smaug-bpe": lambda: cut_by(GPT4.replace("DIGITS", "{1,3}")),
+    "llama 2": lambda: sentence_pieces(normalizers.Prepend("▁"), SPACES),
+    "no space in front": lambda: sentence_pieces(SPACES),
+    "metaspace": sentence_pieces,
+}
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+def test_llama_cpp_tokenizes_as_tokenizers_does(requant, name):
+    LLAMA.save(requant.source)
+    tokenizer = TOKENIZERS[name]()
+    tokenizer.save(str(requant.source / "tokenizer.json"))
+    convert(requant)
+    assert llama_cpp.tokenize(requant.folder, "out.gguf", TEXT) == tokenizer.encode(TEXT).ids
+
+
+def test_added_tokens_padding_and_chat_templates_come_along(requant):
+    Network(settings={"vocab_size": texts.VOCABULARY + 8}).save(requant.source)
+    tokenizer = texts.tokenizer(starts=False)
+    tokenizer.add_special_tokens(["<|im_end|>"])
+    tokenizer.add_tokens([AddedToken("<think>", normalized=False), "<|tool|>"])
+    tokenizer.save(str(requant.source / "tokenizer.json"))
+    templates = [{"name": name, "template": f"{{{{ {name} }}}}"} for name in ("default", "rag")]
+    edit_json(
+        requant.source / "tokenizer_config.json",
+        eos_token={"content": "<|im_end|>"},
+        pad_token="<unk>",
+        chat_template=templates,
+    )
+    (requant.source / "chat_template.jinja").write_bytes(b"{{ a }}\r\n{{ b }}")
+    convert(requant)
+
+    text = "a <think>b<|tool|> c<|im_end|>\n"
+    assert llama_cpp.tokenize(requant.folder, "out.gguf", text) == tokenizer.encode(text).ids
+    keys = llama_cpp.metadata(requant.folder / "out.gguf")
+    assert keys["tokenizer.ggml.token_type"][texts.VOCABULARY :] == [3, 4, 3, 5, 5, 5, 5, 5]
+    assert keys["tokenizer.ggml.eos_token_id"] == tokenizer.token_to_id("<|im_end|>")
+    assert keys["tokenizer.ggml.padding_token_id"] == tokenizer.token_to_id("<unk>")
+    assert keys["tokenizer.chat_template"] == "{{ a }}\n{{ b }}"
+    assert keys["tokenizer.chat_template.rag"] == "{{ rag }}"
+
+
+@pytest.fixture
+def both_forms(requant):
+    """The folder `in`, the same model as `in.gguf`, a text and an imatrix."""
+    WIDE.save(requant.source, shard_size="1MB")
+    (requant.folder / "text").write_bytes(TEXT.encode())
+    convert(requant, "COPY", "in.gguf")
+    requant.run("calibrate in text -o imatrix --backend cpu")
+
+
+@pytest.mark.usefixtures("both_forms")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "Q4_K_M,Q8_0,BF16",
+        "IQ2_XS --imatrix imatrix",
+        "Q4_K_S --calibration text",
+        "auto --target-size 900K --imatrix imatrix",
+        "Q6_K --split-max-size 400K",
+        "Q4_0 --prune-layers 0 --tensor-type attn_q=Q8_0 --leave-output-tensor --effort high",
+        "Q5_K_M --effort fast --override-kv general.name=str:other",
+    ],
+)
+def test_every_option_does_from_a_folder_what_it_does_from_a_file(requant, arguments):
+    requant.quantize(None, arguments, paths="in from-folder/")
+    requant.quantize(None, arguments, paths="in.gguf from-file/")
+    written = visible(requant.folder / "from-folder")
+    assert written
+    assert written == visible(requant.folder / "from-file")
+
+
+@pytest.mark.usefixtures("adapter")
+@pytest.mark.parametrize("name", ["biases", "gpt2"])
+def test_a_gpu_writes_the_same_bytes(requant, name):
+    NETWORKS[name].save(requant.source)
+    convert(requant, "Q4_0", "cpu.gguf")
+    assert convert(requant, "Q4_0 --backend gpu", "gpu.gguf")["backend"] == "gpu"
+    assert (requant.folder / "gpu.gguf").read_bytes() == (requant.folder / "cpu.gguf").read_bytes()
+
+
+def test_a_killed_conversion_resumes(requant):
+    WIDE.save(requant.source)
+    convert(requant, "Q4_K_M", "whole.gguf")
+    requant.kill_when_progress_exceeds("Q4_K_M", 100, paths="in out.gguf")
+    assert convert(requant, "Q4_K_M --resume")["resumed_bytes"] > 100_000
+    assert (requant.folder / "out.gguf").read_bytes() == (requant.folder / "whole.gguf").read_bytes()
+
+
+def test_keep_split_gives_a_shard_for_each_of_the_checkpoint_s(requant):
+    count = len(list(LLAMA.save(requant.source, shard_size="200KB").glob("*.safetensors")))
+    convert(requant, "F32 --keep-split")
+    assert count > 2
+    assert len(list(requant.folder.glob("out-*.gguf"))) == count
+    first = f"out-00001-of-{count:05}.gguf"
+    llama_cpp.run(requant.folder, f"llama-gguf-split --merge {first} out.gguf")
+    assert_predicts_as(requant, LLAMA)
+
+
+def test_statistics_may_go_by_the_checkpoint_s_names(requant):
+    LLAMA.save(requant.source)
+    for name, rename in (("own", str), ("gguf", LLAMA.gguf_name)):
+        squares = {
+            f"{rename(module)}.mean_square": np.square(x).mean(0)
+            for module, x in LLAMA.inputs(TEXT).items()
+        }
+        arrays = {key: it.astype(np.float32) for key, it in squares.items()}
+        safetensors.numpy.save_file(arrays, requant.folder / name, {"requant.stats": "1"})
+        convert(requant, f"Q4_0 --stats {name}", f"{name}.gguf")
+    convert(requant, "Q4_0")
+    own, by_gguf, plain = (
+        llama_cpp.stored(requant.folder / f"{name}.gguf") for name in ("own", "gguf", "out")
+    )
+    assert own == by_gguf != plain
+
+
+@pytest.mark.parametrize("name", ["biases", "gpt2"])
+def test_compare_holds_a_gguf_file_against_its_folder(requant, name):
+    NETWORKS[name].save(requant.source)
+    peer = NETWORKS[name].save_gguf(requant.folder / "peer.gguf")
+    (result,) = requant.json("compare in peer.gguf")["models"]
+    assert len(result["tensors"]) == len(llama_cpp.read(peer))
+    assert {tensor["largest"] for tensor in result["tensors"]} == {0}
+
+
+@pytest.mark.parametrize(
+    ("words", "written"),
+    [
+        ("in Q8_0", "in-Q8_0.gguf"),
+        ("in/model.safetensors sym_int4", "in-Q4_0.gguf"),
+        ("in out/ 15", "out/in-Q4_K_M.gguf"),
+        ("in out.GGUF BF16", "out.GGUF"),
+        ("in out BF16", "out/model.safetensors"),
+        ("batch Q8_0 out in", "out/in-Q8_0.gguf"),
+    ],
+)
+def test_the_type_and_the_name_choose_the_container(requant, words, written):
+    LLAMA.save(requant.source)
+    requant.run(f"{words} --backend cpu")
+    is_gguf = (requant.folder / written).read_bytes().startswith(b"GGUF")
+    assert is_gguf == written.lower().endswith(".gguf")
+
+
+def test_types_and_options_for_checkpoints_do_not_mix_with_gguf(requant):
+    LLAMA.save(requant.source)
+    assert "W4A16" in requant.refuse("W4A16", WRONG_USAGE, "in out.gguf")
+    assert "W4A16" in requant.refuse("Q8_0,W4A16", WRONG_USAGE)
+    assert "--per-channel" in requant.refuse("Q8_0 --per-channel", WRONG_USAGE)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json"])
+def test_no_file_that_was_read_is_replaced(requant, name):
+    LLAMA.save(requant.source)
+    assert "it is the input" in requant.refuse("Q8_0", paths=f"in in/{name}")
+
+
+def test_a_sliding_window_limits_the_context(requant):
+    network = Network("mistral", {"sliding_window": 256})
+    network.save(requant.source)
+    (warning,) = convert(requant)["warnings"]
+    assert "256 tokens" in warning
+    assert llama_cpp.metadata(requant.folder / "out.gguf")["llama.context_length"] == 256
+    assert_predicts_as(requant, network)
+
+
+def test_a_name_does_not_make_llama_cpp_take_a_model_for_phi_3(requant):
+    LLAMA.save(requant.folder / "Phi3-like")
+    requant.quantize(None, "F32", paths="Phi3-like out.gguf")
+    assert_predicts_as(requant, LLAMA)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "cause"),
+    [
+        ("llama", {"model_type": "mamba"}, "'mamba'"),
+        ("llama", {"hidden_act": "gelu"}, "gelu"),
+        ("llama", {"num_hidden_layers": 1}, "the tensor 'model.layers.1."),
+        ("llama", {"num_hidden_layers": 3}, "no tensor 'model.layers.2."),
+        ("llama", {"num_key_value_heads": 4}, "k_proj"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
+        ("llama", {"rope_parameters": YARN | {"beta_fast": 16}}, "beta_fast"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+        ("qwen2", {"rope_parameters": LLAMA3}, "'llama3'"),
+        ("biases", {"model_type": "qwen2"}, ".bias'"),
+    ],
+)
+def test_what_llama_cpp_would_not_compute_is_refused_by_name(requant, name, changes, cause):
+    edit_json(NETWORKS[name].save(requant.source) / "config.json", **changes)
+    assert cause in refuse(requant)
+
+
+def test_a_head_that_is_neither_there_nor_tied_is_refused(requant):
+    path = LLAMA.save(requant.source) / "model.safetensors"
+    write(path, {name: it for name, it in read(path).items() if name != "lm_head.weight"})
+    assert "lm_head.weight" in refuse(requant)
+
+
+def test_a_tokenizer_that_will_not_do_is_refused(requant):
+    path = LLAMA.save(requant.source) / "tokenizer.json"
+    longer, lowering = texts.tokenizer(starts=True), texts.tokenizer(starts=True)
+    longer.add_tokens(["<new>"])
+    lowering.normalizer = normalizers.Lowercase()
+    for text, cause in [
+        (longer.to_str(), f"only {texts.VOCABULARY} rows"),
+        (lowering.to_str(), "normalizer"),
+        (cut_by(r"\w+").to_str(), "pre_tokenizer"),
+        (Tokenizer(models.Unigram([("a", 0.0)], 0, False)).to_str(), "Unigram"),
+        (longer.to_str()[:1000], "no sound tokenizer"),
+        ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+    ]:
+        path.write_text(text)
+        assert cause in refuse(requant)
+    path.unlink()
+    assert "no tokenizer.json" in refuse(requant)
