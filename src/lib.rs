@@ -1,20 +1,52 @@
 //! Quantizes model weights on a GPU or with CPU SIMD, to the same bytes as the tools it replaces.
 //!
-//! Open a [`Model`], make a [`Plan`], and run it:
+//! Open a [`Model`], make a [`Plan`], and run it. For GGUF, the types are llama-quantize's:
 //!
 //! ```
 //! use std::ops::ControlFlow;
 //!
+//! use requant::{Hardware, Model, Options};
+//!
 //! # let folder = tempfile::tempdir()?;
 //! # let output = folder.path().join("tiny-llama-Q4_K_M.gguf");
-//! let model = requant::Model::open("samples/tiny-llama-bf16.gguf")?;
-//! let plan = model.plan("Q4_K_M", Some(&output), &requant::Options::default())?;
-//! plan.run(&requant::Hardware::default(), |progress| {
+//! let model = Model::open("samples/tiny-llama-bf16.gguf")?;
+//! let plan = model.plan("Q4_K_M", Some(&output), &Options::default())?;
+//! plan.run(&Hardware::default(), |progress| {
 //!     println!("{} of {} bytes", progress.done, progress.total);
 //!     ControlFlow::Continue(())
 //! })?;
 //! assert_eq!(output.metadata()?.len(), plan.outputs()[0].bytes);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A Hugging Face folder becomes another checkpoint, or GGUF if the output or the type asks for it:
+//!
+//! ```no_run
+//! # use {requant::*, std::ops::ControlFlow::Continue};
+//! let mut hardware = Hardware::default();
+//! hardware.threads = Some(4.try_into()?);
+//! let model = Model::open("SmolLM2-135M")?.with_threads(4.try_into()?);
+//! for (type_name, output) in [("FP8_DYNAMIC", "SmolLM2-fp8"), ("Q4_K_M", "smol.gguf")] {
+//!     let plan = model.plan(type_name, Some(output.as_ref()), &Options::default())?;
+//!     plan.run(&hardware, |_| Continue(()))?;
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! An ONNX model, with options, and with an [`Error`] taken apart:
+//!
+//! ```no_run
+//! # use {requant::*, std::ops::ControlFlow::Continue};
+//! let mut options = Options::default();
+//! (options.block_size, options.symmetric) = (Some(64), true);
+//! let plan = Model::open("model.onnx")?.plan("int4", Some("int4.onnx".as_ref()), &options)?;
+//! match plan.run(&Hardware::default(), |_| Continue(())) {
+//!     Err(error) if error.kind() == ErrorKind::Input => {
+//!         eprintln!("{:?} has a bad tensor: {:?}", error.path(), error.tensor());
+//!     }
+//!     outcome => println!("encoded on {}", outcome?.backend),
+//! }
+//! # Ok::<(), Error>(())
 //! ```
 
 #[cfg(not(all(target_endian = "little", target_pointer_width = "64")))]

@@ -42,3 +42,16 @@ fn a_module_uses_only_those_before_it() {
         }
     }
 }
+
+#[test]
+fn only_the_command_line_speaks_of_flags() {
+    let files = files_in(Path::new("src"));
+    for path in files.iter().filter(|path| !path.starts_with("src/cli")) {
+        let text = fs::read_to_string(path).unwrap();
+        let is_flag = |rest: &str| rest.starts_with(|it: char| it.is_ascii_lowercase());
+        let has_flag = |line: &&str| {
+            [" --", "\"--", "`--"].iter().any(|it| line.split(it).skip(1).any(is_flag))
+        };
+        assert_eq!(text.lines().find(has_flag), None, "{}", path.display());
+    }
+}

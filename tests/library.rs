@@ -12,8 +12,8 @@ use std::{fs, io};
 
 use requant::{
     ActivationScale, Activations, Backend, Benchmark, ComparedTensor, Comparison, Contents, Data,
-    Device, Difference, Effort, Error, Granularity, Hardware, HtmlFile, LeftAlone, Linear,
-    Measurement, Method, Model, Nodes, Number, Options, Outcome, Output, Override, Plan,
+    Device, Difference, Effort, Error, ErrorKind, Granularity, Hardware, HtmlFile, LeftAlone,
+    Linear, Measurement, Method, Model, Nodes, Number, Options, Outcome, Output, Override, Plan,
     PlannedTensor, Progress, Result, Scheme, Seconds, Skipped, Stage, StoredTensor, TypeInfo,
     TypeTotal, Weights,
 };
@@ -221,6 +221,43 @@ fn measuring_reports_its_stage_and_can_be_cancelled() -> Result<()> {
 }
 
 #[test]
+fn a_thread_limit_holds_while_planning_and_comparing() -> Result<()> {
+    static THREADS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+    let note_pool = |_| {
+        THREADS.lock().unwrap().push(rayon::current_num_threads());
+        Continue(())
+    };
+    let model = Model::open(SAMPLE)?.with_threads(NonZeroUsize::MIN).with_progress(note_pool);
+    let mut options = Options::default();
+    options.target_bpw = Some(5.0);
+    let wide_pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
+    wide_pool.install(|| model.plan("auto", None, &options).and(model.compare(&model, None)))?;
+    let threads = THREADS.lock().unwrap();
+    assert!(threads.len() > 20 && threads.iter().all(|&count| count == 1), "{threads:?}");
+    Ok(())
+}
+
+#[test]
+fn messages_name_the_fields_of_options_and_no_flags() -> Result<()> {
+    let mut options = Options::default();
+    options.tensor_types =
+        ["ffn_up=Q8_0", "absent=Q8_0"].map(|it| Override::Item(it.into())).into();
+    let (plan, _folder) = plan_sample("Q4_0", &options)?;
+    let tensor = plan.outputs()[0].tensors.iter().find(|it| it.name == FFN_UP).unwrap();
+    options.per_channel = true;
+    let refusal = plan_sample("Q4_0", &options).err().unwrap();
+    assert_eq!(refusal.kind(), ErrorKind::Usage);
+    for (message, field) in [
+        (&plan.warnings()[0], "`Options::tensor_types`"),
+        (&tensor.reason, "`Options::tensor_types`"),
+        (&refusal.to_string(), "`Options::per_channel`"),
+    ] {
+        assert!(message.contains(field) && !message.contains("--"), "{message}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_plan_knows_its_memory_and_spares_protected_files() -> Result<()> {
     let (mut plan, _folder) = plan_sample("Q8_0", &Options::default())?;
     assert!((256 * 256..1 << 20).contains(&plan.memory(&cpu())));
@@ -229,7 +266,10 @@ fn a_plan_knows_its_memory_and_spares_protected_files() -> Result<()> {
     let output = plan.outputs()[0].path.clone();
     plan.protect(Model::open(&output)?.paths());
     let error = run(&plan).unwrap_err();
-    assert_eq!((error.path(), error.tensor()), (Some(&*output), None));
+    assert_eq!(
+        (error.kind(), error.path(), error.tensor()),
+        (ErrorKind::Write, Some(&*output), None)
+    );
     Ok(())
 }
 
@@ -367,6 +407,9 @@ const _: fn(Weights, &Path) = |weights, path| {
     let _ = |error| matches!(error, Error::Resources { problem: _, tensor: None, .. });
     let _: fn() -> Vec<Device> = requant::devices;
     let _ = requant::remove_partial_outputs;
+    let _: fn(fn(&str) -> String) = requant::name_options_with;
+    let _ = [ErrorKind::Read, ErrorKind::Input, ErrorKind::Resources, ErrorKind::Gpu];
+    let _ = [ErrorKind::Interrupted, ErrorKind::Internal];
 };
 
 /// What a program may ask of the types: to move them between threads, log them and store them.

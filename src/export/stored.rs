@@ -80,6 +80,7 @@ impl<Header> Stored<Header> {
                 Content::Blank => {}
             }
         }
+        planes.shrink_to_fit();
         let encoding = self.format.map(|to| Encoding::new(to, row_scales, planes));
         tasks.extend(encoding.map(|it| Task::new(self.name.clone(), matrix.clone(), it)));
         tasks

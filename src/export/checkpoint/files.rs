@@ -7,12 +7,15 @@ use std::path::{Path, PathBuf};
 use serde_json::json;
 
 use super::layout::Draft;
+use super::tensors::Part;
+use crate::container::checkpoint::setting::Object;
 use crate::container::checkpoint::{CONFIG, Checkpoint, json, safetensors};
 use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
 use crate::export::checkpoint::tensors::Stored;
 use crate::format::Scaling;
 use crate::io::{OutputFile, Source, Span};
+use crate::method::has_tensor_scale;
 use crate::model::guess::fused_name;
 
 /// Settles where each part goes. The work lacks only the tasks for the tensors.
@@ -32,37 +35,36 @@ pub fn work(
             rest.split_off_mut(..sources.len()).unwrap_or_default(),
         );
         let name = draft.single_file.as_ref().map_or(&*shard.name, OsStr::new);
-        let mut parts: Vec<_> = tensors.iter_mut().flat_map(|stored| &mut stored.parts).collect();
+        let parts: Vec<_> = tensors.iter_mut().flat_map(|stored| &mut stored.parts).collect();
         let headers: Vec<_> = parts
             .iter()
             .map(|part| &part.header)
             .map(|header| (&*header.name, header.dtype, &*header.shape))
             .collect();
         let layout = safetensors::lay_out(shard.metadata.as_ref(), &headers);
-        for (part, offset) in parts.iter_mut().zip(layout.offsets) {
-            part.destination = Destination { file: work.files.len(), offset };
-            if places.insert(part.header.name.clone(), name.to_string_lossy()).is_some() {
-                return Err(Error::input(
-                    &model.path,
-                    format!("it already has a tensor '{}'", part.header.name),
-                )
-                .in_tensor(&part.header.name));
+        for (Part { header, destination, .. }, offset) in parts.into_iter().zip(layout.offsets) {
+            *destination = Destination { file: work.files.len(), offset };
+            let tensor = header.name.as_str();
+            if places.insert(tensor, name).is_some() {
+                let problem = format!("it already has a tensor '{tensor}'");
+                return Err(Error::input(&model.path, problem).in_tensor(tensor));
             }
         }
-        work.files.push(OutputFile {
-            is_private,
-            ..OutputFile::new(folder.join(name), layout.len, layout.header)
-        });
+        let file = OutputFile::new(folder.join(name), layout.len, layout.header);
+        work.files.push(OutputFile { is_private, ..file });
     }
 
     let mut documents: Vec<(OsString, _)> =
         draft.documents.iter().map(|(name, document)| (name.into(), document.clone())).collect();
     if let Some(index) = model.index.as_ref().filter(|_| !is_private) {
+        let places: Object = places
+            .iter()
+            .map(|(&tensor, shard)| (tensor.into(), shard.to_string_lossy().into()))
+            .collect();
         let total_size: u64 = draft.tensors.iter().map(Stored::bytes).sum();
-        documents.push((
-            index.clone(),
-            json!({ "metadata": { "total_size": total_size }, "weight_map": places }),
-        ));
+        let mut document = json!({ "metadata": { "total_size": total_size } });
+        document["weight_map"] = places.into();
+        documents.push((index.clone(), document));
     }
     documents
         .extend((!draft.config.is_empty()).then(|| (CONFIG.into(), draft.config.clone().into())));
@@ -81,7 +83,7 @@ pub fn work(
     Ok(work)
 }
 
-pub fn tasks(tensors: &[Stored]) -> Result<Vec<Task>> {
+pub fn tasks(tensors: Vec<Stored>) -> Result<Vec<Task>> {
     // A serving engine runs some layers as one, which then need the same global scale.
     let sharers = |stored: &Stored| match stored.name.strip_suffix(".weight") {
         Some(module) if stored.rtn().is_some_and(|it| it.scaling == Scaling::Nvfp4) => {
@@ -90,12 +92,13 @@ pub fn tasks(tensors: &[Stored]) -> Result<Vec<Task>> {
         _ => stored.name.clone(),
     };
     let mut absmaxes = HashMap::<_, f32>::new();
-    for stored in tensors {
+    for stored in tensors.iter().filter(|it| it.rtn().is_some_and(has_tensor_scale)) {
         let absmax = absmaxes.entry(sharers(stored)).or_default();
         *absmax = absmax.max(stored.absmax(&stored.matrix)?);
     }
-    Ok(tensors
-        .iter()
-        .flat_map(|stored| stored.tasks_within(&stored.matrix, absmaxes[&sharers(stored)]))
-        .collect())
+    let tasks = |stored: Stored| {
+        let absmax = absmaxes.get(&sharers(&stored)).copied().unwrap_or_default();
+        stored.tasks_within(&stored.matrix, absmax)
+    };
+    Ok(tensors.into_iter().flat_map(tasks).collect())
 }

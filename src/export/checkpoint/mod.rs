@@ -51,7 +51,7 @@ pub fn plan(
         .collect();
     let mut work = files::work(model, &mut draft, &side_files.copied, &path)?;
     let steps = needs.take_steps(&mut draft.tensors);
-    work.tasks.extend(files::tasks(&draft.tensors)?);
+    work.tasks.extend(files::tasks(draft.tensors)?);
     let output = Output {
         path,
         recipe: options.recipe.as_ref().map(|path| path.display().to_string()),

@@ -1,6 +1,6 @@
 //! The layout of llmcompressor, which transformers and vLLM load.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 
@@ -122,9 +122,9 @@ fn config(choices: &[Choice]) -> Value {
     let main = (0..groups.len()).rev().max_by_key(|&index| groups[index].1);
 
     // A loader may give modules another prefix than the file has, so patterns match only the end.
-    let mut owners = HashMap::<_, BTreeSet<_>>::new();
+    let (mut owners, mut ambiguous) = (HashMap::new(), HashSet::new());
     for (module, _, group) in &modules {
-        endings(module).for_each(|ending| _ = owners.entry(ending).or_default().insert(*group));
+        ambiguous.extend(endings(module).filter(|&it| owners.entry(it).or_insert(group) != &group));
     }
     let targets = |wanted: Option<usize>| {
         let may_be_linear =
@@ -134,7 +134,7 @@ fn config(choices: &[Choice]) -> Value {
         let mut patterns = BTreeSet::new();
         for (module, ..) in members {
             patterns.insert(
-                match endings(module).find(|ending| owners[ending].len() == 1).unwrap_or(module) {
+                match endings(module).find(|ending| !ambiguous.contains(ending)).unwrap_or(module) {
                     _ if is_expert(module) => EXPERTS.into(),
                     "lm_head" => "lm_head".into(),
                     ending => format!(r"re:(.*\.)?{}$", regress::escape(ending)),
