@@ -1,4 +1,4 @@
-//! The commands, their words, and the flags that all of them take.
+//! The commands, their positional arguments, and the flags that all of them take.
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
@@ -15,6 +15,7 @@ const EXAMPLES: &str = "\
 Examples:
   requant model-bf16.gguf model-q4.gguf Q4_K_M
   requant model-bf16.gguf out/ Q3_K_M --imatrix model.imatrix.gguf --backend gpu
+  requant SmolLM2-135M/ smol.gguf Q4_K_M
   requant model.onnx model-int4.onnx int4 --ops all --accuracy-level 4
   requant SmolLM2-135M/ SmolLM2-w4/ W4A16 --block-size 64";
 
@@ -23,7 +24,8 @@ Examples:
 #[derive(Parser)]
 #[command(
     version,
-    override_usage = "requant [OPTIONS] INPUT [OUTPUT] TYPE [THREADS]\n       requant COMMAND [OPTIONS]",
+    override_usage = "requant [OPTIONS] INPUT [OUTPUT] TYPE [THREADS]\n       \
+                      requant COMMAND [OPTIONS]",
     after_help = EXAMPLES,
     arg_required_else_help = true,
     args_override_self = true
@@ -39,51 +41,60 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Write the same types of many models; one that fails does not stop the rest
+    /// Quantize many models with the same options; one that fails does not stop the rest
     Batch(Box<BatchArguments>),
     /// Show a model's metadata, tensors and types
-    Inspect { model: PathBuf },
-    /// Measure the error of each tensor of quantized models
-    Compare(CompareArguments),
-    /// Run a model over a text, and write an importance matrix
-    Calibrate {
+    Inspect {
+        /// A GGUF, ONNX or safetensors file, or a Hugging Face folder
         model: PathBuf,
+    },
+    /// Measure each tensor's error in quantized models, against their source
+    Compare(CompareArguments),
+    /// Run a model over a text and write an importance matrix, as llama-imatrix does
+    Calibrate {
+        /// A GGUF file or a Hugging Face folder
+        model: PathBuf,
+        /// A UTF-8 text file to run the model over
         text: PathBuf,
-        /// Where the importance matrix goes
+        /// The importance matrix to write, in GGUF format
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
         #[command(flatten)]
         sample: SampleArguments,
     },
-    /// List the types and which to pick, or explain one
+    /// List the quantization types with advice on which to pick, or explain one
     Types {
-        /// A type; or gguf, onnx or safetensors for the types of such models
+        /// A type to explain; or gguf, onnx or safetensors to list only that container's types
         name: Option<String>,
     },
     /// List the GPUs, and whether each passes the self-test
     Devices,
-    /// Time each type on each backend, and check that their bytes agree
+    /// Time each tensor type on the CPU and the GPU, and check that their bytes agree
     Bench {
-        /// Only these tensor types
+        /// Time only these tensor types, such as Q4_K,Q6_K
         #[arg(long, value_delimiter = ',', value_name = "TYPE,...")]
         types: Vec<String>,
-        /// How many weights to generate
+        /// How many synthetic weights to encode in each measurement
         #[arg(long, value_name = "N")]
         weights: Option<usize>,
     },
-    /// Print a script that completes requant's commands and flags
-    Completions { shell: clap_complete::Shell },
+    /// Print a shell completion script
+    Completions {
+        /// The shell that will read the script
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
 #[command(override_usage = "requant batch [OPTIONS] TYPE FOLDER INPUT...")]
 pub struct BatchArguments {
+    /// A preset such as Q4_K_M, or a list such as Q4_K_M,Q6_K
     #[arg(value_name = "TYPE")]
     pub type_name: String,
-    /// The folder to write to, unless -o names it, and then the models
+    /// The output folder (omit it if you pass -o), then the models to quantize
     #[arg(required = true, value_name = "FOLDER INPUT")]
     pub paths: Vec<PathBuf>,
-    /// The folder to write to
+    /// The output folder, instead of the FOLDER argument
     #[arg(short, long, value_name = "FOLDER")]
     pub output: Option<PathBuf>,
     #[command(flatten)]
@@ -92,23 +103,28 @@ pub struct BatchArguments {
 
 #[derive(Args)]
 pub struct CompareArguments {
+    /// The original model
     pub source: PathBuf,
+    /// The quantized models, from requant or any other tool
     #[arg(required = true)]
     pub quantized: Vec<PathBuf>,
-    /// Also weigh the errors by an importance matrix
+    /// Also report the errors weighted by this importance matrix
     #[arg(long, value_name = "FILE")]
     pub imatrix: Option<PathBuf>,
-    /// Also write a page with a chart, and a map of the layers
+    /// Also write an HTML report, with a chart of size against error and a heat map by layer
     #[arg(short = 'o', long, alias = "output", value_name = "FILE")]
     pub html: Option<PathBuf>,
 }
 
 #[derive(Args)]
 pub struct JobArguments {
-    /// The model, a file or folder to write, types such as Q4_K_M,Q6_K, and a number of threads
+    /// INPUT is a GGUF, ONNX or safetensors file, or a Hugging Face folder. OUTPUT is a file or a
+    /// folder. TYPE is a preset such as Q4_K_M, or a list such as Q4_K_M,Q6_K. THREADS is the same
+    /// as --threads. A Hugging Face model is converted to GGUF if OUTPUT ends in .gguf or a TYPE
+    /// exists only in GGUF
     #[arg(value_name = "INPUT [OUTPUT] TYPE [THREADS]", allow_negative_numbers = true)]
     words: Vec<OsString>,
-    /// The file or folder to write, in place of the word OUTPUT
+    /// The file or folder to write, instead of the OUTPUT argument
     #[arg(short, long)]
     output: Option<OsString>,
     #[command(flatten)]
@@ -117,7 +133,8 @@ pub struct JobArguments {
 
 #[derive(Args)]
 pub struct Common {
-    /// Where to encode; the bytes are the same everywhere
+    /// Where to quantize. Every backend writes the same bytes, except in jobs that run the model
+    /// (--calibration), whose last bits depend on the backend and the processor
     #[arg(
         long,
         global = true,
@@ -130,16 +147,16 @@ pub struct Common {
     /// The GPUs to use, each by its index in `requant devices` or by part of its name
     #[arg(long, global = true, value_name = "DEVICE,...", help_heading = "Hardware")]
     device: Option<String>,
-    /// CPU threads [default: one for each core]
+    /// The number of CPU threads [default: one per core]
     #[arg(long, global = true, value_name = "N", help_heading = "Hardware")]
     threads: Option<usize>,
-    /// Report as one JSON document on standard output
+    /// Print the report as one JSON document on standard output
     #[arg(long, global = true, help_heading = "Reporting")]
     pub json: bool,
     /// Show only warnings and errors
     #[arg(short, long, global = true, help_heading = "Reporting")]
     pub quiet: bool,
-    /// List every tensor, and the time of each stage
+    /// List every tensor, and the time that each stage takes
     #[arg(short, long, global = true, conflicts_with = "quiet", help_heading = "Reporting")]
     pub verbose: bool,
 }
@@ -151,18 +168,18 @@ enum BackendName {
     Cpu,
 }
 
-/// The positional words, each in its place.
+/// The positional arguments, parsed.
 pub struct Words {
     pub input: PathBuf,
     pub output: Option<PathBuf>,
-    /// The output is a folder to put models in, even if they are folders themselves.
+    /// `output` is a folder that receives the models, even checkpoints, which are folders too.
     pub is_parent: bool,
     pub type_name: String,
     pub threads: Option<usize>,
 }
 
 impl Arguments {
-    /// `words` start with the program's name. Exits after printing any help that they ask for.
+    /// `words` is argv, with the program's name. For --help and --version, prints and exits.
     pub fn read(words: &[OsString]) -> Result<Self, Failure> {
         let is_switch =
             |word: &OsString| ["--json", "--quiet", "--verbose"].iter().any(|it| word == it);
@@ -220,10 +237,10 @@ impl JobArguments {
                 (input, None, type_name, Some(threads))
             }
             [input, output, type_name] => {
-                // `Q4KM 8` is OUTPUT and the number of a type, as it is for llama-quantize.
+                // As in llama-quantize, `Q4KM 8` means the OUTPUT `Q4KM` and type number 8.
                 if !is_path(output) && number(type_name).is_some() {
                     note(format_args!(
-                        "warning: '{}' is no type, so it is taken as OUTPUT, and {} as TYPE",
+                        "warning: '{}' is not a type, so it is taken as OUTPUT, and {} as TYPE",
                         output.display(),
                         type_name.display()
                     ));
@@ -234,7 +251,7 @@ impl JobArguments {
             _ => return Err(usage("too many arguments")),
         };
         if output.is_some() && self.output.is_some() {
-            return Err(Error::Usage("with -o, the words are INPUT TYPE [THREADS]".into()));
+            return Err(Error::Usage("with -o, the arguments are INPUT TYPE [THREADS]".into()));
         }
         let not_a_number = |word: &OsString| {
             Error::Usage(format!("THREADS is '{}', not a number", word.display()))
@@ -252,13 +269,13 @@ impl JobArguments {
 }
 
 impl Common {
-    /// Opens a model that will be measured with a progress bar, on as many threads as a run gets.
+    /// Opens a model, with a progress bar and the job's thread limit for planning and comparing.
     pub fn open(&self, path: &Path, positional_threads: Option<usize>) -> Result<Model, Error> {
         let threads = self.hardware(positional_threads).threads.unwrap_or(NonZeroUsize::MAX);
         Ok(Model::open(path)?.with_progress(progress::listener(self)).with_threads(threads))
     }
 
-    /// For an output at `path`, which may be /dev/stdout.
+    /// Refuses --json if the output at `path` also goes to standard output, as /dev/stdout does.
     pub fn check_stdout_is_free(&self, path: &Path) -> Result<(), Failure> {
         if self.json && is_stdout(path) {
             return Err(Failure::usage("--json and an output cannot both go to standard output"));

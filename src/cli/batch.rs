@@ -25,12 +25,12 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
     if inputs.len() > 1 && flags.options().save_recipe.is_some() {
         return Err(Failure::usage("--save-recipe takes one model"));
     }
-    // No output may replace a model that another job reads, even one that does not open.
+    // No output may replace any input of the batch, even an input that fails to open.
     let paths_of =
         |input: &PathBuf| Model::open(input).map_or(vec![input.clone()], |it| it.paths());
     let protected: Vec<_> = inputs.iter().flat_map(paths_of).collect();
     let mut writers = HashMap::<PathBuf, &PathBuf>::new();
-    // An output may be a link to what an earlier job wrote.
+    // Resolve symlinks, since an output may be a link to a file that an earlier job wrote.
     let place = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
     let mut results = Vec::new();
     for input in inputs {

@@ -33,7 +33,7 @@ pub fn devices(common: &Common) -> Result<(), Failure> {
     ))
 }
 
-/// With DXC, Windows always has a DX12 adapter, if only its software one.
+/// Windows always has a DX12 adapter, at least a software one, so none means that DXC is missing.
 fn dx12_warning<'a>(is_windows: bool, mut apis: impl Iterator<Item = &'a str>) -> Option<String> {
     let warning = "DX12 is left out: it needs dxcompiler.dll (DXC 1.8.2502 or later) beside \
                    requant or on the PATH";
@@ -50,7 +50,7 @@ pub fn bench(types: &[String], weights: Option<usize>, common: &Common) -> Resul
         let mut lines = vec![
             format!("CPU: {}, {} threads", benchmark.cpu, benchmark.threads),
             format!("GPU: {}{caveat}", benchmark.device.as_deref().unwrap_or("none")),
-            format!("Million weights a second, over {} BF16 weights:", benchmark.weights),
+            format!("Millions of weights per second, on {} BF16 weights:", benchmark.weights),
         ];
         lines.extend(table(
             ["type", "imatrix", "search", ">CPU", ">GPU", "bytes"],

@@ -19,7 +19,7 @@ pub struct Compared {
 }
 
 pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure> {
-    // A mistyped name is better found before the measuring than after.
+    // Check every path first, so that a typo fails before the slow comparison.
     let html = arguments.html.as_ref().map(HtmlFile::new).transpose()?;
     arguments.html.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
     let source = common.open(&arguments.source, None)?;

@@ -1,4 +1,4 @@
-//! How a command fails: a line on standard error, an exit status, and with `--json` a document.
+//! How a command fails: a line on standard error, an exit status, and for `--json` a JSON error.
 
 use std::io;
 use std::path::PathBuf;
@@ -19,9 +19,16 @@ pub enum Failure {
     Report(io::Error),
     #[error("interrupted")]
     Signal,
-    #[error("the GPU's bytes differ from the CPU's; please report this with `requant devices`")]
+    #[error(
+        "the GPU's bytes differ from the CPU's; please report this, with the output of \
+         `requant devices`"
+    )]
     Disagreement,
-    #[error("{} is already the output of {}; rename one of the two models", output.display(), first.display())]
+    #[error(
+        "{} is already the output of {}; rename one of the two models",
+        output.display(),
+        first.display()
+    )]
     SameName { output: PathBuf, first: PathBuf },
     #[error("{failed} of {total} models failed")]
     Batch { failed: usize, total: usize },
@@ -80,7 +87,7 @@ impl Failure {
             _ => note(format_args!("requant: {self}")),
         }
         if as_json {
-            // If that fails too, the line above has said enough.
+            // If this write fails too, standard error already has the message.
             let _ = print_json(&json!({ "error": self.describe() }));
         }
         match self.kind() {

@@ -1,4 +1,4 @@
-//! The flags that say what to make of a model.
+//! The flags of a quantization job, which the main command and `batch` share.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -10,15 +10,16 @@ use super::overrides::Overrides;
 
 #[derive(Args)]
 pub struct Flags {
-    /// Keep progress beside the outputs, and go on from any that is there
+    /// Save progress beside the outputs, and continue an interrupted --resume run
     #[arg(long)]
     resume: bool,
-    /// Show what each tensor would become, and write nothing
+    /// Show the type and size that each tensor would get, and write nothing
     #[arg(long)]
     pub dry_run: bool,
     #[command(flatten)]
     overrides: Overrides,
-    /// Rules in a TOML file; or for GGUF llama.cpp, acestep or generic
+    /// Choose tensor types by the rules in a TOML file, or by a built-in GGUF recipe: llama.cpp,
+    /// acestep or generic
     #[arg(long, value_name = "NAME|FILE")]
     recipe: Option<PathBuf>,
     #[command(flatten)]
@@ -36,38 +37,41 @@ pub struct Flags {
 #[derive(Args)]
 #[command(next_help_heading = "Quality")]
 struct QualityArguments {
-    /// How widely to search for the scales of integer formats
+    /// How hard to search for each block's scale
     #[arg(long, value_enum, ignore_case = true, default_value = "reference")]
     effort: EffortName,
-    /// Weigh errors by an importance matrix
+    /// Use an importance matrix from llama-imatrix or `requant calibrate`, so that the weights that
+    /// matter most are rounded most accurately
     #[arg(long, value_name = "FILE")]
     imatrix: Option<OsString>,
-    /// Run the model over this text, and make up for each rounding error
+    /// Run the model over this text file, and quantize with the statistics of its activations: by
+    /// GPTQ for GGUF, and as TYPE says (GPTQ, AWQ, static scales) for a checkpoint
     #[arg(long, value_name = "TEXT")]
     calibration: Option<PathBuf>,
     #[command(flatten)]
     sample: SampleArguments,
-    /// The same from statistics that were collected elsewhere
+    /// Calibrate from a safetensors file of activation statistics instead of running the model;
+    /// examples/collect_stats.py writes one with PyTorch
     #[arg(long, value_name = "FILE")]
     stats: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
 enum EffortName {
-    /// About the same quality as the reference, several times faster
+    /// A shorter search: about the quality of llama-quantize, several times faster
     Fast,
-    /// The bytes of the replaced tool
+    /// The same bytes as llama-quantize (except IQ1 to IQ3), ONNX Runtime or llmcompressor
     Reference,
-    /// A better model of the same size
+    /// A longer search: a more accurate model of the same size
     High,
 }
 
 #[derive(Args)]
 pub struct SampleArguments {
-    /// The most chunks of 512 tokens to run [default: 128]
+    /// Calibrate on at most this many 512-token chunks of the text [default: 128]
     #[arg(long, value_name = "N")]
     chunks: Option<usize>,
-    /// A tokenizer.json to use instead of the model's own vocabulary
+    /// Tokenize the calibration text with this tokenizer.json instead of the model's own tokenizer
     #[arg(long, value_name = "FILE")]
     tokenizer: Option<PathBuf>,
 }
@@ -75,13 +79,13 @@ pub struct SampleArguments {
 #[derive(Args)]
 #[command(next_help_heading = "ONNX and checkpoints")]
 struct SelectionArguments {
-    /// Weights that share a scale: 16, 32, 64, 128 or 256
+    /// How many weights share a scale (the group size): 16, 32, 64, 128 or 256
     #[arg(long, value_name = "N")]
     block_size: Option<usize>,
-    /// Only nodes or weights with this name, or that match it; may be repeated
+    /// Quantize only the nodes or weights that match this name or regex; may be repeated
     #[arg(long, value_name = "NAME|REGEX")]
     include: Vec<String>,
-    /// Not nodes or weights with this name, or that match it; may be repeated
+    /// Do not quantize the nodes or weights that match this name or regex; may be repeated
     #[arg(long, value_name = "NAME|REGEX")]
     exclude: Vec<String>,
 }
@@ -89,13 +93,14 @@ struct SelectionArguments {
 #[derive(Args)]
 #[command(next_help_heading = "Checkpoints")]
 struct CheckpointArguments {
-    /// compressed-tensors, bitsandbytes or ascend [default: the first that can hold the type]
+    /// How to store the quantized weights: compressed-tensors, bitsandbytes or ascend
+    /// [default: the first of these that supports TYPE]
     #[arg(long)]
     layout: Option<String>,
-    /// One scale for each output instead of each group
+    /// Use one scale per output channel instead of one per group of weights
     #[arg(long)]
     per_channel: bool,
-    /// Store zero points
+    /// Quantize asymmetrically, with a zero point beside each scale
     #[arg(long)]
     asymmetric: bool,
 }
@@ -103,28 +108,29 @@ struct CheckpointArguments {
 #[derive(Args)]
 #[command(next_help_heading = "GGUF")]
 struct GgufArguments {
-    /// Give every tensor the base type instead of the mix
+    /// Quantize every tensor to the preset's base type (Q4_K for Q4_K_M) instead of mixing types
     #[arg(long)]
     pure: bool,
-    /// Convert tensors that are already quantized
+    /// Allow requantizing tensors that are already quantized, which loses more than starting from
+    /// 16 bits
     #[arg(long)]
     allow_requantize: bool,
-    /// Keep output.weight as it is
+    /// Do not quantize or requantize output.weight
     #[arg(long)]
     leave_output_tensor: bool,
-    /// The format of output.weight
+    /// Use this tensor type for output.weight, such as Q8_0
     #[arg(long, value_name = "TYPE")]
     output_tensor_type: Option<String>,
-    /// The format of the token embedding
+    /// Use this tensor type for token_embd.weight, such as Q8_0
     #[arg(long, value_name = "TYPE")]
     token_embedding_type: Option<String>,
-    /// Use the imatrix only for tensors with this in their names
+    /// Use the imatrix only for tensors whose names contain TEXT; may be repeated
     #[arg(long, value_name = "TEXT")]
     include_weights: Vec<String>,
-    /// Use no imatrix for tensors with this in their names
+    /// Do not use the imatrix for tensors whose names contain TEXT; may be repeated
     #[arg(long, value_name = "TEXT")]
     exclude_weights: Vec<String>,
-    /// Layers to drop
+    /// Remove these layers from the model, and renumber the rest
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     prune_layers: Vec<usize>,
     /// Write the same shards as the input has, instead of one file
@@ -133,19 +139,20 @@ struct GgufArguments {
     /// Write shards of at most this size, such as 48G or 500MiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     split_max_size: Option<u64>,
-    /// Metadata to set, where TYPE is int, float, bool or str
+    /// Set a metadata key in the output, where TYPE is int, float, bool or str; may be repeated
     #[arg(long, value_name = "KEY=TYPE:VALUE")]
     override_kv: Vec<String>,
-    /// With the type auto: the best mix of at most this size, such as 700MiB
+    /// With TYPE auto, choose the best mix of tensor types that fits this size, such as 700MiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     target_size: Option<u64>,
-    /// With the type auto: the best mix of at most this many bits per weight
+    /// With TYPE auto, choose the best mix of tensor types that averages at most this many bits per
+    /// weight
     #[arg(long, value_name = "BITS")]
     target_bpw: Option<f64>,
-    /// Also write a recipe that reproduces the choice of formats
+    /// Also write each tensor's type to a TOML file, for reuse with --recipe
     #[arg(long, value_name = "FILE")]
     save_recipe: Option<PathBuf>,
-    /// Accepted for llama-quantize's sake, and ignored: requant's buffers are always small
+    /// Ignored; accepted so that llama-quantize scripts still run
     #[arg(long, value_name = "MiB")]
     max_buffer_size: Option<u64>,
 }
@@ -153,25 +160,27 @@ struct GgufArguments {
 #[derive(Args)]
 #[command(next_help_heading = "ONNX")]
 struct OnnxArguments {
-    /// Store no zero points
+    /// Quantize symmetrically, with no zero points
     #[arg(long)]
     symmetric: bool,
     /// Let MatMulNBits compute in f32 (1), f16 (2), bf16 (3) or int8 (4)
     #[arg(long, value_name = "LEVEL")]
     accuracy_level: Option<u8>,
-    /// Any of matmul, gemm, gather and conv, or all [default: matmul,gemm]
+    /// The operators to quantize: any of matmul, gemm, gather and conv, or all
+    /// [default: matmul,gemm]
     #[arg(long, value_delimiter = ',', value_name = "OP,...")]
     ops: Vec<String>,
-    /// int8-dynamic: one scale for each weight instead of each channel
+    /// For int8-dynamic, use one scale per tensor instead of one per channel
     #[arg(long)]
     per_tensor: bool,
-    /// int8-dynamic: seven-bit weights, whose products cannot saturate
+    /// For int8-dynamic, use 7-bit weights, so that integer products cannot saturate
     #[arg(long)]
     reduce_range: bool,
-    /// Store 8-bit weights as int8, as quantize_dynamic does; their products saturate on x86 without VNNI
+    /// Store the weights of integer products as int8 instead of uint8, as quantize_dynamic does;
+    /// the products can then saturate on x86 without VNNI
     #[arg(long)]
     signed_weights: bool,
-    /// Use the standard DequantizeLinear instead of Microsoft's operators
+    /// Write standard DequantizeLinear nodes instead of com.microsoft operators such as MatMulNBits
     #[arg(long)]
     qdq: bool,
     /// Put the weights in OUTPUT.data even if the model is under 2 GiB
@@ -201,7 +210,7 @@ impl Flags {
         };
         options.tensor_types = self.overrides.0.clone();
         let gguf = &self.gguf;
-        // A script may pass a variable that is not set, which llama-quantize takes for no imatrix.
+        // As in llama-quantize, an empty path (a script's unset variable) means no imatrix.
         options.imatrix = quality.imatrix.as_ref().filter(|path| !path.is_empty()).map(Into::into);
         options.resume = self.resume;
         options.split_max_size = gguf.split_max_size;
@@ -238,7 +247,7 @@ impl Flags {
     }
 }
 
-/// K, M, G and T are powers of 1,000, as for llama-gguf-split; with an `i`, of 1,024.
+/// K, M, G and T are powers of 1,000, as in llama-gguf-split; Ki to Ti are powers of 1,024.
 fn parse_size(text: &str) -> Result<u64, &'static str> {
     let text = text.to_lowercase();
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
@@ -257,7 +266,7 @@ fn parse_size(text: &str) -> Result<u64, &'static str> {
         .ok_or("expected a size such as 48G or 500MiB")
 }
 
-/// The flag or the command for a part of the library's API, such as `Options::block_size`.
+/// Names a library item in a message as the user types it: `Options::block_size` is `--block-size`.
 pub fn spell(path: &str) -> String {
     match path.split_once("::") {
         Some(("Model", "plan_imatrix")) => "`requant calibrate MODEL TEXT -o FILE`".into(),

@@ -9,7 +9,7 @@ use super::Failure;
 use super::arguments::Common;
 use super::terminal::{dimensions, print_json, print_lines, table};
 
-/// A chat template would otherwise fill the screen.
+/// Metadata values are cut to this many characters, or a chat template would fill the screen.
 const LONGEST_VALUE: usize = 100;
 
 pub fn run(path: &Path, common: &Common) -> Result<(), Failure> {

@@ -22,10 +22,10 @@ fn main() {
     disable_mesa_device_selection();
     requant::name_options_with(flags::spell);
     let words: Vec<_> = std::env::args_os().collect();
-    // Known even if the rest makes no sense.
+    // Looked for before parsing, so that a usage error is reported as JSON too.
     let as_json = words.iter().take_while(|word| *word != "--").any(|word| word == "--json");
     let result = Arguments::read(&words).and_then(run);
-    // Returning would wait for any GPU driver that is still compiling a shader for the finished job.
+    // Exit at once: returning would wait for any GPU driver that is still compiling a shader.
     signal_hook::low_level::exit(result.map_or_else(|failure| failure.report(as_json), |()| 0))
 }
 
@@ -33,7 +33,8 @@ fn run(Arguments { command, job, common }: Arguments) -> Result<(), Failure> {
     if command.is_some() && !job.is_empty() {
         return Err(Failure::usage("a command comes first, and its options after it"));
     }
-    // Without it a signal still ends the job, and leaves a partial file for the next run to replace.
+    // If this fails, a signal still ends the job, but leaves a partial file that the next run
+    // replaces.
     let _ = signals::watch(common.json);
     match command {
         None => quantize::run(job, &common),
@@ -50,8 +51,8 @@ fn run(Arguments { command, job, common }: Arguments) -> Result<(), Failure> {
     }
 }
 
-/// Mesa's layer looks for a display to rank adapters by, and prints errors where there is none.
-/// requant does its own ranking.
+/// Mesa's device-select Vulkan layer ranks adapters by the display, and prints errors on a machine
+/// that has none. requant ranks them itself.
 #[expect(unsafe_code, reason = "the layer has no other switch")]
 fn disable_mesa_device_selection() {
     // SAFETY: No other thread has started yet.

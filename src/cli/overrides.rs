@@ -1,5 +1,5 @@
-//! `--tensor-type` and `--tensor-type-file`. The first match wins, so the two flags share one order,
-//! which clap's derive cannot express.
+//! `--tensor-type` and `--tensor-type-file`. The first match wins, so the order in which the two
+//! flags are interleaved matters, and clap's derive cannot keep it.
 
 use std::path::PathBuf;
 
@@ -16,11 +16,11 @@ impl Args for Overrides {
         let flag = |name: &'static str| Arg::new(name).long(name).action(ArgAction::Append);
         let item = flag(ITEM)
             .value_name("REGEX=TYPE")
-            .help("Another type for the tensors or nodes that match; may be repeated");
+            .help("Use TYPE for the tensors or nodes that match REGEX; may be repeated");
         let file = flag(FILE)
             .value_name("FILE")
             .value_parser(value_parser!(PathBuf))
-            .help("A file of such items");
+            .help("Read REGEX=TYPE items for --tensor-type from a file, separated by white space");
         command.args([item, file])
     }
 

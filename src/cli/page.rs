@@ -1,4 +1,4 @@
-//! The page of `requant compare --html`. It has no script, and loads nothing.
+//! The HTML report of `requant compare --html`. It is one file, with no scripts.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{MAIN_SEPARATOR, Path};
@@ -12,11 +12,11 @@ use super::terminal::printable;
 /// The errors at the two ends of the colour scale, as powers of ten.
 const HEAT_SCALE: (f64, f64) = (-2.5, -0.5);
 
-/// Of the chart's labels, whose font is monospaced.
+/// The width in pixels of one character of the chart's labels, whose font is monospaced.
 const LETTER_WIDTH: f64 = 7.5;
 
 pub fn render(source: &str, models: &[Compared]) -> String {
-    // A page gets published, and the folders of the machine that made it are no part of it.
+    // Reports get published, so leave out the local folder names.
     let source = escape(&Path::new(source).file_name().unwrap_or_default().to_string_lossy());
     let folder = shared_prefix(models.iter().map(|model| &*model.path), &['/', MAIN_SEPARATOR]);
     let mut models: Vec<_> = (models.iter())
@@ -42,7 +42,8 @@ pub fn render(source: &str, models: &[Compared]) -> String {
 <title>{source}: quantization error</title>
 <style>{style}</style>
 <h1>Quantization error against {source}</h1>
-<p>Errors are root mean squares relative to the source's weights, weighed by the imatrix where there is one.
+<p>Each error is the RMS error divided by the RMS of the source's weights, weighted by the imatrix
+where there is one.
 <h2>Size against error</h2>
 {chart}
 {totals}
@@ -59,7 +60,7 @@ fn escape(text: &str) -> String {
     entities.iter().fold(printable(text), |text, (raw, entity)| text.replace(raw, entity))
 }
 
-/// The length of what all the names start with, up to a separator.
+/// The length of the longest common prefix of the names that ends in a separator.
 fn shared_prefix<'a>(names: impl Iterator<Item = &'a str> + Clone, separators: &[char]) -> usize {
     let first = names.clone().next().unwrap_or_default();
     let mut ends = first.rmatch_indices(separators).map(|(index, _)| index + 1);
@@ -83,7 +84,7 @@ fn ticks(least: f64, largest: f64) -> Vec<f64> {
     ((least / step) as u32..=(largest / step) as u32 + 1).map(|it| f64::from(it) * step).collect()
 }
 
-/// The left end and the middle height of a label: the nearest place to its point that is free.
+/// Finds the free place nearest to a label's point. Returns its left edge and vertical centre.
 fn place_label((x, y): (f64, f64), width: f64, taken: &mut Vec<[f64; 3]>) -> (f64, f64) {
     const LINE: f64 = 14.0;
     let heights = (0..400).flat_map(|step| [-1.0, 1.0].map(|sign| y + sign * f64::from(2 * step)));
@@ -149,7 +150,7 @@ fn totals(models: &[Compared]) -> String {
     )
 }
 
-/// The first part of a name that is a number, and what the name says besides.
+/// Splits `blk.3.attn_q.weight` into the layer 3 and the kind `blk.*.attn_q`.
 fn layer_and_kind(name: &str) -> Option<(usize, String)> {
     let parts: Vec<_> =
         name.trim_start_matches('/').trim_end_matches(".weight").split(['.', '/']).collect();

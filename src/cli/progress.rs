@@ -11,7 +11,7 @@ use super::terminal::note;
 
 const TEMPLATE: &str = "{msg:27} {wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
 
-/// The one on the screen, and the stage that it names.
+/// The bar that is on the screen, and the stage that it names.
 static SHOWN: Mutex<Option<(ProgressBar, Option<Stage>)>> = Mutex::new(None);
 
 fn shown() -> MutexGuard<'static, Option<(ProgressBar, Option<Stage>)>> {
@@ -45,7 +45,7 @@ fn show(Progress { done, total, stage, .. }: Progress, verbose: bool) {
     bar.set_position(bar.position().max(done));
 }
 
-/// Makes room for other lines.
+/// Clears the bar, so that other lines can be printed.
 pub fn hide() {
     shown().take().iter().for_each(|(bar, _)| bar.finish_and_clear());
 }

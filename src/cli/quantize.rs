@@ -1,4 +1,4 @@
-//! The main command: plan, run with a progress bar, and sum up.
+//! The main command: plan, run with a progress bar, and print a summary.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use super::flags::Flags;
 use super::terminal::{dimensions, note, print_json, print_lines, table, warn};
 use super::{Failure, progress};
 
-/// The JSON document, and the source of the summary.
+/// What `--json` prints, and what the text summary is made from.
 #[derive(Serialize)]
 pub struct Report {
     input: String,
@@ -56,13 +56,13 @@ pub fn calibrate(
     if common.json { print_json(&report) } else { Ok(()) }
 }
 
-/// One model, planned.
+/// The planned job for one input model.
 pub struct Job {
     started: Instant,
     input: PathBuf,
     threads: Option<usize>,
     input_bytes: u64,
-    /// Instead of an imatrix.
+    /// False for `requant calibrate`, which writes an imatrix.
     writes_models: bool,
     pub plan: Plan,
 }
@@ -135,7 +135,8 @@ impl Job {
         if common.verbose && !dry_run {
             let Seconds { read, upload, kernel, download, write, .. } = report.stages;
             note(format_args!(
-                "over all threads: read {read:.2} s, upload {upload:.2} s, kernel {kernel:.2} s, download {download:.2} s, write {write:.2} s"
+                "summed over all threads: read {read:.2} s, upload {upload:.2} s, \
+                 kernel {kernel:.2} s, download {download:.2} s, write {write:.2} s"
             ));
         }
         Ok(report)
@@ -166,7 +167,7 @@ fn summarize(report: &Report, are_models: bool) {
             continue;
         }
         if let Some((layout, scheme)) = output.layout.zip(output.scheme) {
-            note(format_args!("  in the {layout} layout, that means {scheme}"));
+            note(format_args!("  in the {layout} layout, this type means {scheme}"));
         }
         note(format_args!(
             "  {} from {}: {:.1}% of the size, {:.2} bits per weight",
@@ -189,7 +190,7 @@ fn summarize(report: &Report, are_models: bool) {
         note(format_args!("{:.2} s on {backend}{device}", report.seconds));
     }
     if report.resumed_bytes > 0 {
-        note(format_args!("{} were there from an earlier run", HumanBytes(report.resumed_bytes)));
+        note(format_args!("resumed {} from an earlier run", HumanBytes(report.resumed_bytes)));
     }
     if report.redone_on_cpu > 0 {
         note(format_args!(

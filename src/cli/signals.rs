@@ -1,5 +1,5 @@
-//! Ends a job on Ctrl-C. Some of its steps take minutes and cannot be cancelled, such as a Cholesky
-//! factorization or a shader's compilation, so a thread of its own clears up and exits.
+//! Ends a job on Ctrl-C. Some steps, such as factoring a Hessian or compiling a shader, take
+//! minutes and cannot be cancelled, so a separate thread removes the partial outputs and exits.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -13,7 +13,7 @@ use super::{Failure, progress};
 const POLLING_INTERVAL: Duration = Duration::from_millis(20);
 
 pub fn watch(as_json: bool) -> io::Result<()> {
-    // With this one caught, passing a limit on file size is an error like a full disk.
+    // With SIGXFSZ caught, exceeding `ulimit -f` is a write error, like a full disk.
     #[cfg(unix)]
     flag::register(consts::SIGXFSZ, Arc::default())?;
 
@@ -28,7 +28,7 @@ pub fn watch(as_json: bool) -> io::Result<()> {
         low_level::exit(Failure::Signal.report(as_json))
     })?;
     for signal in [consts::SIGINT, consts::SIGTERM] {
-        // A second one is not kept waiting.
+        // A second signal kills the process at once.
         flag::register_conditional_default(signal, interrupted.clone())?;
         flag::register(signal, interrupted.clone())?;
     }

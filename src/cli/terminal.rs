@@ -1,4 +1,4 @@
-//! Everything that reaches the terminal passes through here, so that text from a model stays text.
+//! All terminal output passes through here, so that control characters from a model are escaped.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -22,7 +22,7 @@ pub fn print_lines(lines: &[String]) -> Result<(), Failure> {
     print(&lines.iter().map(|line| printable(line) + "\n").collect::<String>())
 }
 
-/// Standard output has one document, so a command that fails after its report adds no second.
+/// Prints only the first document, so a command that fails after its report still emits valid JSON.
 pub fn print_json(document: &impl Serialize) -> Result<(), Failure> {
     static IS_PRINTED: AtomicBool = AtomicBool::new(false);
     if IS_PRINTED.swap(true, Relaxed) {
@@ -30,7 +30,8 @@ pub fn print_json(document: &impl Serialize) -> Result<(), Failure> {
     }
     let json =
         serde_json::to_string_pretty(document).map_err(|error| Failure::Report(error.into()))?;
-    // JSON escapes only the ASCII controls. Any others are inside strings, where this is valid.
+    // serde_json escapes only ASCII controls. Others occur only in strings, where `\uXXXX` is
+    // valid.
     let escape = |character: char| match character {
         '\n' => "\n".into(),
         _ if is_unprintable(character) => format!("\\u{:04x}", character as u32),
@@ -47,7 +48,7 @@ fn print(text: &str) -> Result<(), Failure> {
     }
 }
 
-/// Whether what is written to `path` would be mixed with what is printed, in a file or a pipe.
+/// Whether `path` is the file or pipe that standard output goes to.
 pub fn is_stdout(path: &Path) -> bool {
     #[cfg(unix)]
     if let (Ok(named), Ok(stdout)) = (rustix::fs::stat(path), rustix::fs::fstat(io::stdout())) {
@@ -58,7 +59,7 @@ pub fn is_stdout(path: &Path) -> bool {
     false
 }
 
-/// Control characters, and those that reverse the direction of the text after them.
+/// Control characters, and Unicode's bidirectional overrides, embeddings and isolates.
 fn is_unprintable(character: char) -> bool {
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }

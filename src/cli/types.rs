@@ -10,7 +10,7 @@ use super::terminal::{print_json, print_lines, table};
 const WIDTH: usize = 80;
 
 struct Section {
-    /// The library's name for the container first.
+    /// The names that `requant types` accepts for the container. The first is the library's.
     names: &'static [&'static str],
     title: &'static str,
     advice: &'static str,
@@ -19,7 +19,7 @@ struct Section {
 const SECTIONS: [Section; 3] = [
     Section {
         names: &["gguf"],
-        title: "GGUF, for llama.cpp and Ollama. Bits are per weight, over all of Llama 3 8B.",
+        title: "GGUF, for llama.cpp and Ollama. Bits per weight are the mean for Llama 3 8B.",
         advice: "Which to pick: start with Q4_K_M. Take Q5_K_M or Q6_K if memory allows, and Q8_0 \
                  for almost no loss. To go smaller, take IQ4_XS, IQ3_M or IQ2_M with an imatrix \
                  from `requant calibrate`, or auto with a --target-size.",
@@ -60,8 +60,9 @@ pub fn run(word: Option<&str>, common: &Common) -> Result<(), Failure> {
     let refused: Vec<_> = refused.flat_map(|info| wrap(&info.description, WIDTH)).collect();
     paragraphs.extend((!refused.is_empty()).then_some(refused));
     if word.is_none() {
-        paragraphs
-            .push(vec!["`requant types gguf`, `onnx` or `safetensors` lists one kind.".into()]);
+        paragraphs.push(vec![
+            "`requant types gguf`, `onnx` or `safetensors` lists one container.".into(),
+        ]);
     }
     print_lines(&paragraphs.join(&String::new()))
 }
@@ -91,7 +92,7 @@ fn explain(info: &TypeInfo) -> String {
         _ if info.needs_imatrix => Some("needs --imatrix"),
         Data::MeanSquares => Some("needs --imatrix or --calibration"),
         Data::None => None,
-        // Its source brings the activations' scales along.
+        // An ONNX type takes its activation scales from the input model.
         _ if info.containers == ["onnx"] => None,
         _ => Some("needs --calibration"),
     };

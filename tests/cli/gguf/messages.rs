@@ -16,7 +16,7 @@ fn a_mistaken_word_leads_to_the_right_one() {
         ("types awq", "W4A16_AWQ"),
         ("inspct model.gguf", "`requant inspect`"),
         ("--quiet inspct model.gguf", "`requant inspect`"),
-        ("model.gguf Q4KM 4", "'Q4KM' is no type"),
+        ("model.gguf Q4KM 4", "'Q4KM' is not a type"),
         ("quantize model.gguf Q4_0", "`requant INPUT [OUTPUT] TYPE`"),
         ("model.gguf out.gguf", "`requant types`"),
         ("model.gguf out.gguf Q4_0 -o other.gguf", "with -o"),
