@@ -43,33 +43,20 @@ pub fn plan(Text { path: text, model, tokens }: &Text, path: &Path) -> Export {
     let layout = lay_out(&metadata, DEFAULT_ALIGNMENT, &headers);
 
     let count = tokens.ids.len() as f32;
-    let steps = layers.iter().zip(layout.offsets.as_chunks().0).map(
-        |((_, layer), &[sums_at, count_at])| {
-            let name = layer.name.clone();
-            let tasks = move |statistics: &Statistics| {
-                let store = |values: &[f32], offset| {
-                    Task::copy(
-                        name.clone(),
-                        Span::owned(Format::F32.to_bytes(values)),
-                        Destination { file: 0, offset },
-                    )
-                };
-                let sums: Vec<_> =
-                    statistics[&name].mean_squares.iter().map(|mean| mean * count).collect();
-                Ok(vec![store(&sums, sums_at), store(&[count], count_at)])
+    let step = |((_, module), &[sums_at, count_at]): (&(_, &Module), &[u64; 2])| {
+        let (name, bytes) = (module.name.clone(), module.weights.bytes() as u64);
+        let (reads, weight) = (vec![(name.clone(), false)], name.clone());
+        let tasks = Box::new(move |statistics: &Statistics| {
+            let store = |values: &[f32], offset| {
+                let bytes = Span::owned(Format::F32.to_bytes(values));
+                Task::copy(weight.clone(), bytes, Destination { file: 0, offset })
             };
-            let (name, bytes) = (layer.name.clone(), layer.weights.bytes() as u64);
-            Step {
-                reads: vec![(name.clone(), false)],
-                name,
-                bytes,
-                memory: 0,
-                fingerprint: 0,
-                tasks: Box::new(tasks),
-            }
-        },
-    );
-    let steps = steps.collect();
+            let sums = statistics[&weight].mean_squares.iter().map(|mean| mean * count);
+            Ok(vec![store(&Vec::from_iter(sums), sums_at), store(&[count], count_at)])
+        });
+        Step { name, reads, bytes, memory: 0, fingerprint: 0, tasks }
+    };
+    let steps = layers.iter().zip(layout.offsets.as_chunks().0).map(step).collect();
     let files = vec![OutputFile::new(path, layout.len, layout.header).of_kind(IMATRIX)];
     let output = Output::new(&files, "imatrix".into(), tensors);
     Export { work: Work { files, ..Work::default() }, steps, output, warnings: Vec::new() }
@@ -78,13 +65,6 @@ pub fn plan(Text { path: text, model, tokens }: &Text, path: &Path) -> Export {
 fn tensor(name: String, len: usize) -> PlannedTensor {
     let format = Format::F32.to_string();
     let (from, to, reason) = (format.clone(), format, "measured".into());
-    PlannedTensor {
-        name,
-        shape: vec![len],
-        from,
-        to,
-        quantized: false,
-        bytes: 4 * len as u64,
-        reason,
-    }
+    let (shape, bytes) = (vec![len], 4 * len as u64);
+    PlannedTensor { name, shape, from, to, quantized: false, bytes, reason }
 }

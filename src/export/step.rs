@@ -11,7 +11,7 @@ type MakeTasks = dyn Fn(&Statistics) -> Result<Vec<Task>> + Send + Sync;
 pub struct Step {
     /// One of the tensors, which says what layer that is.
     pub name: String,
-    /// The weights whose statistics it reads, and whether it needs their Hessian.
+    /// The weights whose statistics it reads, and whether it needs their Hessians.
     pub reads: Vec<(String, bool)>,
     /// How much of the source it stands for.
     pub bytes: u64,
@@ -27,14 +27,14 @@ pub fn layer_key(name: &str) -> &str {
     LayerName::of(name).map_or(name, |layer| &name[..name.len() - layer.rest.len()])
 }
 
-/// For the weights that get error feedback, each with its number of columns.
+/// For the weights that get GPTQ, each with its number of columns.
 pub fn warning_if_scarce(weights: &[(String, usize, Known)]) -> Option<String> {
     let scarce: Vec<_> =
         weights.iter().filter(|(_, columns, known)| known.tokens < *columns).collect();
     let (_, widest, known) = scarce.iter().max_by_key(|it| it.1)?;
     let names: Vec<_> = scarce.iter().map(|it| it.0.clone()).collect();
     Some(format!(
-        "{} tokens are few for {}, which have up to {widest} inputs; their feedback is damped, and more text would gain more",
+        "{} tokens are few for {}, which have up to {widest} inputs; GPTQ damps their Hessians more, and a longer text would give a better model",
         known.tokens,
         some_of(&names)
     ))

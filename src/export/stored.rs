@@ -7,6 +7,9 @@ use crate::format::{Field, Format, Order, Packing, Plane, RowScale};
 use crate::io::Span;
 use crate::tensor::Matrix;
 
+/// The scales that no encoder can find by itself: one for each row, or one for all.
+pub type GivenScales = Option<Arc<[RowScale]>>;
+
 /// `Header` is what the container needs to know of a tensor to lay it out.
 pub struct Stored<Header> {
     /// That of the source's tensor.
@@ -55,9 +58,8 @@ impl<Header> Part<Header> {
 }
 
 impl<Header> Stored<Header> {
-    /// `matrix` is its own, or what a method has made of that. `scales` are the ones that no
-    /// encoder can find by itself, for each row or for all.
-    pub fn tasks(&self, matrix: &Matrix, scales: Option<Arc<[RowScale]>>) -> Vec<Task> {
+    /// `matrix` is its own, or what a method has made of that.
+    pub fn tasks(&self, matrix: &Matrix, scales: GivenScales) -> Vec<Task> {
         let (mut tasks, mut planes) = (Vec::new(), Vec::new());
         let mut row_scales = scales.clone().map_or(RowScales::None, RowScales::Given);
         for &Part { ref content, destination, .. } in &self.parts {

@@ -55,7 +55,7 @@ pub struct Measurement {
     pub type_name: String,
     /// Whether the columns had an importance.
     pub imatrix: bool,
-    /// `reference`, `fast`, `wide` as for `--effort high`, or `feedback` as in a calibrated run: on
+    /// `reference`, `fast`, `wide` for the high-effort search, or `feedback` for GPTQ. That is on
     /// rows of 2,048, with the products that carry errors along them.
     pub search: &'static str,
     /// On all threads together.

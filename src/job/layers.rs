@@ -71,10 +71,8 @@ impl Loop<'_, '_> {
                 let [before, after] =
                     [batch.start, batch.end].map(|it| bytes * it as u64 / tokens as u64);
                 let is_factoring = !with_hessian.is_empty() && batch.end == tokens;
-                meter.advance(
-                    if is_factoring { Stage::Factoring } else { calibrating },
-                    after - before,
-                )
+                let stage = if is_factoring { Stage::Factoring } else { calibrating };
+                meter.advance(stage, after - before)
             };
             meter.advance(calibrating, 0)?;
             let wants_hessian = |name: &str| with_hessian.contains(name);

@@ -10,7 +10,7 @@ use super::plan::Plan;
 use super::schedule::Schedule;
 use crate::container::Container;
 use crate::engine::{Progress, Work};
-use crate::error::terms::{EFFORT, SAVE_RECIPE};
+use crate::error::terms::{CALIBRATION, CHUNKS, EFFORT, SAVE_RECIPE, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert};
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
@@ -126,10 +126,7 @@ impl Model {
     pub fn plan_imatrix(&self, output: &Path, options: &Options) -> Result<Plan> {
         let Options { calibration, tokenizer, chunks, .. } = options.clone();
         let misused = || {
-            Error::Usage(
-                "an imatrix takes a text, a tokenizer and a number of chunks, and nothing else"
-                    .into(),
-            )
+            Error::Usage(format!("an imatrix takes only {CALIBRATION}, {TOKENIZER} and {CHUNKS}"))
         };
         if *options != (Options { calibration, tokenizer, chunks, ..Options::default() }) {
             return Err(misused());

@@ -14,8 +14,8 @@ pub struct Fold {
     pub consumers: Vec<String>,
     /// For each column, the output that it takes. Heads of attention share their values.
     pub outputs: Vec<usize>,
-    /// For AWQ, which spares weights, instead of SmoothQuant, which spares activations.
-    pub is_for_weights: bool,
+    /// AWQ, which makes weights easier to round, instead of SmoothQuant, which does so for inputs.
+    pub is_awq: bool,
 }
 
 impl Fold {
@@ -90,7 +90,7 @@ pub fn find(
                         producer: producer.clone(),
                         consumers: consumers.iter().map(|it| it.name.clone()).collect(),
                         outputs: (0..consumers[0].weights.columns).map(output_of).collect(),
-                        is_for_weights: any(is_awq),
+                        is_awq: any(is_awq),
                     });
                 }
             };

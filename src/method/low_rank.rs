@@ -1,4 +1,5 @@
-//! Takes the strongest directions out of a matrix, to be kept in floating point.
+//! SVDQuant's low-rank branch (Li et al., 2024): W = U Σ Vᵀ + R, where the leading singular vectors
+//! stay in floating point and only R is quantized.
 
 use faer::linalg::matmul::matmul;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
@@ -34,18 +35,10 @@ pub fn split(
         matrix.row_iter().flat_map(|row| row.iter().map(|&value| precision.round(value))).collect()
     };
     let [input, output] = [directions.transpose(), images.as_ref()].map(stored);
-    let (left, right) = (
-        MatRef::from_row_major_slice(&output, rows, rank),
-        MatRef::from_row_major_slice(&input, rank, columns),
-    );
-    matmul(
-        MatMut::from_row_major_slice_mut(weights, rows, columns),
-        Accum::Add,
-        left,
-        right,
-        -1.0,
-        Par::rayon(0),
-    );
+    let left = MatRef::from_row_major_slice(&output, rows, rank);
+    let right = MatRef::from_row_major_slice(&input, rank, columns);
+    let residual = MatMut::from_row_major_slice_mut(weights, rows, columns);
+    matmul(residual, Accum::Add, left, right, -1.0, Par::rayon(0));
     [input, output]
 }
 

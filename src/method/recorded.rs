@@ -1,10 +1,11 @@
-//! Statistics that something else has measured: a file for `--stats`, or an imatrix.
+//! Statistics that something else has measured: a statistics file, or an imatrix.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Inputs, Known};
+use crate::container::Fault;
 use crate::container::checkpoint::{Tensor, safetensors};
 use crate::container::gguf::Imatrix;
 use crate::error::terms::{CALIBRATION, IMATRIX};
@@ -27,7 +28,7 @@ enum Entries {
     Imatrix(BTreeMap<String, Vec<f32>>),
 }
 
-/// The tensors of one module in a file for `--stats`.
+/// The tensors of one module in a statistics file.
 struct Module<'a> {
     mean_square: &'a Tensor,
     count: Option<&'a Tensor>,
@@ -40,12 +41,8 @@ impl Recorded {
     pub fn open_stats(path: &Path) -> Result<Self> {
         let source = Arc::new(Source::open(path)?);
         if !safetensors::looks_like_safetensors(&source) {
-            return Err(Error::input(
-                path,
-                format!(
-                    "it is not a safetensors file; a text goes with {CALIBRATION}, and an imatrix with {IMATRIX}"
-                ),
-            ));
+            let advice = format!("a text goes with {CALIBRATION}, and an imatrix with {IMATRIX}");
+            return Err(Error::input(path, format!("it is not a safetensors file; {advice}")));
         }
         let (metadata, tensors) =
             safetensors::read(&source, 0).map_err(|fault| fault.in_file(path))?;
@@ -79,28 +76,20 @@ impl Recorded {
             (Some(values), _) => {
                 (values.len() == columns, Known { tokens: 0, has_hessian: false, steps: 0 })
             }
-            (_, Some(module)) => {
-                let steps =
-                    module.min.map_or(0, |it| it.shape.iter().product::<usize>() / columns.max(1));
-                (
-                    module.fits(columns),
-                    Known {
-                        tokens: self.tokens(&module)?,
-                        has_hessian: module.hessian.is_some(),
-                        steps,
-                    },
-                )
+            (_, Some(module @ Module { min, hessian, .. })) => {
+                let steps = min.map_or(0, |it| it.shape.iter().product::<usize>() / columns.max(1));
+                let (tokens, has_hessian) = (self.tokens(&module)?, hessian.is_some());
+                (module.fits(columns), Known { tokens, has_hessian, steps })
             }
             _ => return Ok(None),
         };
-        let misfit = || {
-            Error::input(
-                &self.path,
-                format!("what it has for tensor '{weight}' does not fit its {columns} columns"),
-            )
-            .in_tensor(weight)
-        };
+        let misfit = || self.fault(weight, &format!("does not fit its {columns} columns"));
         fits.then_some(Some(known)).ok_or_else(misfit)
+    }
+
+    fn fault(&self, weight: &str, clause: &str) -> Error {
+        Error::input(&self.path, format!("what it has for tensor '{weight}' {clause}"))
+            .in_tensor(weight)
     }
 
     pub fn columns(&self, weight: &str) -> Option<usize> {
@@ -111,17 +100,9 @@ impl Recorded {
     pub fn read(&self, weight: &str, wants_hessian: bool) -> Result<Inputs> {
         let Some(module) = self.module(weight) else {
             let mean_squares = self.imatrix_entry(weight).unwrap_or_default().into();
-            return Ok(Inputs {
-                mean_squares,
-                least: Vec::new(),
-                greatest: Vec::new(),
-                gptq: None,
-            });
+            return Ok(Inputs { mean_squares, ..Inputs::default() });
         };
-        let damaged = |what: &str| {
-            Error::input(&self.path, format!("what it has for tensor '{weight}' cannot be {what}"))
-                .in_tensor(weight)
-        };
+        let damaged = |what: &str| self.fault(weight, &format!("cannot be {what}"));
         let mean_squares = values(Some(module.mean_square))?;
         if !mean_squares.iter().all(|it| (0.0..=Imatrix::LARGEST_VALUE).contains(it)) {
             return Err(damaged("mean squares"));
@@ -129,7 +110,7 @@ impl Recorded {
         let mut gptq = None;
         if wants_hessian && module.hessian.is_some() {
             let factored = gptq::factor(values(module.hessian)?, self.tokens(&module)?);
-            gptq = Some(factored.ok_or_else(|| damaged("moments"))?.into());
+            gptq = Some(factored.ok_or_else(|| damaged("a Hessian (.moments)"))?.into());
         }
         let (least, greatest) = (values(module.min)?, values(module.max)?);
         if least.iter().zip(&greatest).any(|(least, greatest)| least > greatest) {
@@ -152,18 +133,14 @@ impl Recorded {
         Some(Module { mean_square: part("mean_square")?, count, hessian, min, max })
     }
 
-    /// Without a count, moments are taken to come from plenty.
+    /// Without a count, a Hessian is taken to come from so many tokens that it needs no shrinkage.
     fn tokens(&self, module: &Module) -> Result<usize> {
+        let name = &module.mean_square.name;
+        let problem = || format!("the count beside '{name}' is not one positive number");
         match values(module.count)?[..] {
             [] => Ok(usize::MAX),
             [count] if count >= 1.0 => Ok(count as usize),
-            _ => Err(Error::input(
-                &self.path,
-                format!(
-                    "the count beside '{}' is not one positive number",
-                    module.mean_square.name
-                ),
-            )),
+            _ => Err(Error::input(&self.path, problem())),
         }
     }
 }
@@ -182,12 +159,7 @@ impl Module<'_> {
 
 fn values(tensor: Option<&Tensor>) -> Result<Vec<f32>> {
     let Some(tensor) = tensor else { return Ok(Vec::new()) };
-    match tensor.matrix().filter(|matrix| matrix.weights() > 0) {
-        Some(matrix) => matrix.read_all(&tensor.name),
-        None => Err(Error::input(
-            tensor.data.source.path(),
-            format!("tensor '{}' holds no F32, F16 or BF16 values", tensor.name),
-        )
-        .in_tensor(&tensor.name)),
-    }
+    let not_floats = || Fault::of_tensor(&tensor.name, "holds no F32, F16 or BF16 values");
+    let matrix = tensor.matrix().filter(|matrix| matrix.weights() > 0).ok_or_else(not_floats);
+    matrix.map_err(|fault| fault.in_file(tensor.data.source.path()))?.read_all(&tensor.name)
 }

@@ -1,4 +1,4 @@
-//! The scales of a fold: by AWQ, or by SmoothQuant.
+//! The scales of a fold: by AWQ (Lin et al., 2023) or by SmoothQuant (Xiao et al., 2022).
 
 use rayon::prelude::*;
 
@@ -7,7 +7,7 @@ use super::trial::Trial;
 use crate::format::{Format, Rtn};
 use crate::method::Inputs;
 
-/// AWQ tries this many powers of the inputs' size, from 0 to 1.
+/// AWQ tries this many values of α, from 0 to 1.
 const POWERS: usize = 11;
 const SAMPLE_ROWS: usize = 64;
 
@@ -22,15 +22,16 @@ pub struct Consumer<'a> {
 
 /// One for each output of the producer.
 pub fn scales(fold: &Fold, inputs: &Inputs, consumers: &[Consumer]) -> Vec<f32> {
-    if fold.is_for_weights {
-        for_weights(fold, &inputs.mean_squares, consumers)
+    if fold.is_awq {
+        awq(fold, &inputs.mean_squares, consumers)
     } else {
-        for_activations(fold, inputs, consumers)
+        smooth_quant(fold, inputs, consumers)
     }
 }
 
-/// Columns with large inputs are made larger, so that rounding costs them relatively less.
-fn for_weights(fold: &Fold, mean_squares: &[f32], consumers: &[Consumer]) -> Vec<f32> {
+/// AWQ: s = rms(x)^α, with the α that gives the least error. Columns with large inputs are made
+/// larger, so that rounding costs them relatively less.
+fn awq(fold: &Fold, mean_squares: &[f32], consumers: &[Consumer]) -> Vec<f32> {
     let sizes = greatest_by_output(fold, mean_squares);
     let try_power = |step: usize| {
         let scales = centred(
@@ -45,8 +46,8 @@ fn for_weights(fold: &Fold, mean_squares: &[f32], consumers: &[Consumer]) -> Vec
     trials.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).map(|it| it.1).unwrap_or_default()
 }
 
-/// Inputs and weights each get the geometric mean of their ranges.
-fn for_activations(fold: &Fold, inputs: &Inputs, consumers: &[Consumer]) -> Vec<f32> {
+/// SmoothQuant with α = ½: s = √(max|x| / max|w|), which gives inputs and weights the same range.
+fn smooth_quant(fold: &Fold, inputs: &Inputs, consumers: &[Consumer]) -> Vec<f32> {
     let inputs = greatest_by_output(fold, inputs.least.iter().chain(&inputs.greatest));
     let weights = greatest_by_output(fold, consumers.iter().flat_map(|consumer| consumer.weights));
     centred(inputs.iter().zip(weights).map(|(input, weight)| (input / weight).sqrt()).collect())
@@ -61,6 +62,7 @@ fn greatest_by_output<'a>(fold: &Fold, values: impl IntoIterator<Item = &'a f32>
     greatest
 }
 
+/// Divides the scales by their geometric mean.
 fn centred(scales: Vec<f32>) -> Vec<f32> {
     let logarithms: Vec<_> =
         scales.iter().filter(|it| it.is_normal()).map(|it| f64::from(it.ln())).collect();

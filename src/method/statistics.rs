@@ -21,6 +21,7 @@ pub struct Known {
     pub steps: usize,
 }
 
+#[derive(Default)]
 pub struct Inputs {
     pub mean_squares: Arc<[f32]>,
     /// The least value of each column, step after step.

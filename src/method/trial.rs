@@ -20,7 +20,7 @@ pub struct Trial<'a> {
     pub columns: usize,
     /// How much an error costs in each column.
     pub importance: Option<&'a [f32]>,
-    /// Use the search of `--effort high` in the formats that gain by it.
+    /// Use the high-effort search in the formats that gain by it.
     pub prefers_high_effort: bool,
 }
 

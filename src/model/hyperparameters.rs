@@ -47,16 +47,14 @@ pub enum Pairs {
 /// How the frequencies are slowed for a longer context.
 #[derive(Debug)]
 pub enum RopeScaling {
+    /// The plain frequencies.
     None,
     /// All are divided by this.
     Linear(f64),
     /// Each is divided by its own number, as in Llama 3 and GGUF's `rope_freqs`.
     PerPair(Vec<f32>),
     /// Peng et al., 2023, with the paper's other constants.
-    Yarn {
-        factor: f64,
-        original_context: usize,
-    },
+    Yarn { factor: f64, original_context: usize },
 }
 
 impl RopeScaling {

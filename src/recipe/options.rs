@@ -8,7 +8,7 @@ use crate::engine::Task;
 use crate::error::terms::*;
 use crate::error::{Error, Result};
 
-/// What to make of a model, besides its type. Each field is the command-line flag of that name.
+/// What to make of a model, besides its type. The command line has a flag for each field.
 /// One that means nothing for the model's container is an error, so that it is never ignored.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -18,13 +18,14 @@ pub struct Options {
     /// Keep progress beside the outputs, and go on from any that is there.
     pub resume: bool,
 
-    /// How widely the scales of integer formats are searched.
+    /// How hard the scales of integer formats are searched for.
     pub effort: Effort,
-    /// GGUF and checkpoints: a text to run the model over, for error feedback and the like.
+    /// GGUF and checkpoints: a text to run the model over, for GPTQ, AWQ and the scales of
+    /// activations.
     pub calibration: Option<PathBuf>,
     /// With `calibration`: a tokenizer.json to use instead of the model's own vocabulary.
     pub tokenizer: Option<PathBuf>,
-    /// With `calibration`: the most chunks of 512 tokens to run; by default 128.
+    /// With `calibration`: the most sequences of 512 tokens to run; by default 128.
     pub chunks: Option<usize>,
     /// GGUF and checkpoints: statistics of the layers' inputs, in place of `calibration`.
     pub stats: Option<PathBuf>,
@@ -53,7 +54,8 @@ pub struct Options {
     pub keep_split: bool,
     /// GGUF: write shards of at most this many bytes.
     pub split_max_size: Option<u64>,
-    /// GGUF: metadata to set, where TYPE is `int`, `float`, `bool` or `str`.
+    /// GGUF: metadata to set, each as `KEY=TYPE:VALUE`, where TYPE is
+    /// `int`, `float`, `bool` or `str`.
     pub override_kv: Vec<String>,
     /// GGUF, for the type `auto`: the most bytes that the output may have.
     pub target_size: Option<u64>,
@@ -127,7 +129,7 @@ impl Effort {
         open.fold(false, |so_far, (_, task)| task.prefer(search) | so_far)
     }
 
-    /// As `--effort` spells it.
+    /// For messages.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Fast => "fast",
@@ -137,7 +139,7 @@ impl Effort {
     }
 }
 
-/// One `--tensor-type` or `--tensor-type-file`.
+/// Gives another type to the tensors whose names match a pattern.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Override {

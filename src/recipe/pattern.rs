@@ -93,7 +93,7 @@ pub fn spell_exactly(name: &str, minds_case: bool) -> String {
     if minds_case { format!("(?-i:^{escaped}$)") } else { format!("^{escaped}$") }
 }
 
-/// Splits the argument of `--tensor-type`. No type has an `=` in it, but a lookahead does.
+/// Splits an override, `REGEX=TYPE`. No type has an `=` in it, but a lookahead does.
 pub fn split_override(argument: &str) -> Result<(Pattern, &str)> {
     let parts = argument.rsplit_once('=').filter(|(pattern, _)| !pattern.is_empty());
     let (pattern, type_name) = parts
@@ -101,7 +101,7 @@ pub fn split_override(argument: &str) -> Result<(Pattern, &str)> {
     Ok((Pattern::new(pattern)?, type_name))
 }
 
-/// Parses the items of `--tensor-type` and `--tensor-type-file`, in the order that they were given.
+/// Parses the overrides and those in files, in the order that they were given.
 pub fn read_overrides<T>(
     overrides: &[Override],
     parse: impl Fn(&str) -> Result<T>,

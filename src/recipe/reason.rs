@@ -15,28 +15,24 @@ pub enum Reason {
     Kept(&'static str),
     /// It may be no linear layer, and so is kept unless the user includes it.
     Doubtful(&'static str),
+    /// One of the patterns to exclude matches it.
     Excluded,
+    /// None of the patterns to include matches it.
     NotIncluded,
     /// An option for this very tensor.
     Option(Term),
     /// The override with this pattern.
     Override(String),
     /// A rule of the user's recipe.
-    Rule {
-        number: usize,
-        line: usize,
-    },
+    Rule { number: usize, line: usize },
     /// An override or a rule keeps it.
     KeptBy(Box<Self>),
+    /// The knapsack of a size target.
     SizeTarget,
     /// Of the two formats that a type allows, this one had less error.
     LeastError(Box<Self>),
     /// The blocks of the format that was chosen do not divide its rows.
-    Fallback {
-        columns: usize,
-        wanted: Format,
-        chosen_by: Box<Self>,
-    },
+    Fallback { columns: usize, wanted: Format, chosen_by: Box<Self> },
 }
 
 impl Reason {

@@ -85,27 +85,15 @@ fn attend_in_head(cpu: Cpu, [q, k, v]: [MatRef<f32>; 3], mut output: MatMut<f32>
         let count = QUERY_STEP.min(tokens - first);
         let (seen, scores) = (first + count, &mut scores[..count * (first + count)]);
         let products = MatMut::from_row_major_slice_mut(scores, count, seen);
-        matmul(
-            products,
-            Accum::Replace,
-            q.subrows(first, count),
-            k.subrows(0, seen).transpose(),
-            scale,
-            Par::Seq,
-        );
+        let (queries, keys) = (q.subrows(first, count), k.subrows(0, seen));
+        matmul(products, Accum::Replace, queries, keys.transpose(), scale, Par::Seq);
         for (row, position) in scores.chunks_mut(seen).zip(first..) {
             let (past, future) = row.split_at_mut(position + 1);
             cpu.softmax(past);
             future.fill(0.0);
         }
         let shares = MatRef::from_row_major_slice(scores, count, seen);
-        matmul(
-            output.as_mut().subrows_mut(first, count),
-            Accum::Replace,
-            shares,
-            v.subrows(0, seen),
-            1.0,
-            Par::Seq,
-        );
+        let attended = output.as_mut().subrows_mut(first, count);
+        matmul(attended, Accum::Replace, shares, v.subrows(0, seen), 1.0, Par::Seq);
     }
 }

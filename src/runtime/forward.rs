@@ -1,4 +1,4 @@
-//! Runs a model over all the tokens one layer at a time, and measures what its layers take in.
+//! Runs a model over all the tokens one layer at a time, and observes what its modules take in.
 
 use std::ops::Range;
 
@@ -49,7 +49,7 @@ impl<'a> Pass<'a> {
         stages: usize,
     ) -> Result<Self> {
         let (multiplier, width) = (Multiplier::new(gpu)?, model.width());
-        let mut hidden = Vec::new();
+        let (sequence_len, mut hidden) = (tokens.sequence_len, Vec::new());
         hidden.try_reserve_exact(tokens.ids.len() * width).map_err(|_| {
             Error::Usage(format!(
                 "there is not enough memory for so much text; pass fewer {CHUNKS}"
@@ -57,23 +57,18 @@ impl<'a> Pass<'a> {
         })?;
         hidden.resize(tokens.ids.len() * width, 0.0);
         let positions =
-            model.positions.as_ref().map(|it| it.read_rows(0..tokens.sequence_len)).transpose()?;
-        hidden.par_chunks_mut(width).zip(&tokens.ids).enumerate().try_for_each(
-            |(index, (row, &id))| {
-                row.copy_from_slice(&model.embedding.read_rows(id as usize..id as usize + 1)?);
-                let position =
-                    positions.iter().flat_map(|all| &all[index % tokens.sequence_len * width..]);
-                row.iter_mut().zip(position).for_each(|(value, position)| *value += position);
-                Ok::<_, Error>(())
-            },
-        )?;
+            model.positions.as_ref().map(|it| it.read_rows(0..sequence_len)).transpose()?;
+        let embed = |(index, (row, &id)): (usize, (&mut [f32], &u32))| -> Result<()> {
+            row.copy_from_slice(&model.embedding.read_rows(id as usize..id as usize + 1)?);
+            let position = positions.iter().flat_map(|all| &all[index % sequence_len * width..]);
+            row.iter_mut().zip(position).for_each(|(value, position)| *value += position);
+            Ok(())
+        };
+        hidden.par_chunks_mut(width).zip(&tokens.ids).enumerate().try_for_each(embed)?;
         let angles =
-            model.hyperparameters.rope.as_ref().map(|rope| Angles::new(rope, tokens.sequence_len));
-        Ok(Self {
-            operations: Operations { model, multiplier, sequence_len: tokens.sequence_len, angles },
-            hidden,
-            stages: 0..stages,
-        })
+            model.hyperparameters.rope.as_ref().map(|rope| Angles::new(rope, sequence_len));
+        let operations = Operations { model, multiplier, sequence_len, angles };
+        Ok(Self { operations, hidden, stages: 0..stages })
     }
 
     /// Runs the next layer, and after the last the head. Each group of modules that share their
@@ -101,11 +96,8 @@ impl<'a> Pass<'a> {
                 operations.attend(layer, batch, &mut buffers, &mut observers[..2])?;
                 operations.feed_forward(layer, batch, &mut buffers, &mut observers[2..])?;
                 if !self.stages.is_empty() {
-                    operations.multiplier.add_output(
-                        &layer.ffn_output,
-                        &buffers.outputs[0],
-                        batch,
-                    )?;
+                    let (down, x) = (&layer.ffn_output, &buffers.outputs[0]);
+                    operations.multiplier.add_output(down, x, batch)?;
                 }
             } else {
                 operations.normalize(&model.final_norm, batch, &mut buffers.input)?;
@@ -126,13 +118,8 @@ impl Operations<'_> {
         observers: &mut [Observer],
     ) -> Result<()> {
         let (heads, tokens) = (self.model.hyperparameters.heads, hidden.len() / self.model.width());
-        self.project(
-            &layer.attention_norm,
-            &layer.attention_inputs,
-            hidden,
-            buffers,
-            &mut observers[0],
-        )?;
+        let DecoderLayer { attention_norm, attention_inputs, .. } = layer;
+        self.project(attention_norm, attention_inputs, hidden, buffers, &mut observers[0])?;
         let widths = heads.widths();
         for (index, x) in buffers.outputs[..2].iter_mut().enumerate() {
             if let Some(norms) = &layer.head_norms {
@@ -143,11 +130,8 @@ impl Operations<'_> {
         }
         let parts = std::array::from_fn(|index| match layer.attention_inputs[0].role {
             Role::Qkv => {
-                let fused = MatRef::from_row_major_slice(
-                    &buffers.outputs[0],
-                    tokens,
-                    widths.iter().sum::<usize>(),
-                );
+                let width = widths.iter().sum::<usize>();
+                let fused = MatRef::from_row_major_slice(&buffers.outputs[0], tokens, width);
                 fused.subcols(widths[..index].iter().sum(), widths[index])
             }
             _ => MatRef::from_row_major_slice(&buffers.outputs[index], tokens, widths[index]),
@@ -158,7 +142,7 @@ impl Operations<'_> {
         self.multiplier.add_output(&layer.attention_output, &buffers.input, hidden)
     }
 
-    /// Leaves the input of the last layer in the first buffer.
+    /// Leaves the input of the down projection in the first buffer.
     fn feed_forward(
         &self,
         layer: &DecoderLayer,

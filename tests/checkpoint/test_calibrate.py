@@ -6,18 +6,10 @@ import pytest
 import llama_cpp
 import texts
 from checkpoints import Tensor, edit_json, read, read_json, write
-from networks import Network
+from networks import LLAMA3, Network
 from program import WRONG_USAGE
 
 TEXT = texts.text(600, seed=1)
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 128,
-}
 LINEAR = {"rope_type": "linear", "rope_theta": 10000.0, "factor": 4.0}
 
 LLAMA = Network()

@@ -11,18 +11,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 import llama_cpp
 import texts
 from checkpoints import edit_json, read, read_json, write
-from networks import Network
+from networks import LLAMA3, Network
 from program import WRONG_USAGE, visible
 
 TEXT = texts.text(600, seed=1)
-LLAMA3 = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 128,
-}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 LLAMA = Network()
 WIDE = Network(hidden=256, intermediate=256, dtype="bfloat16")

@@ -30,10 +30,8 @@ pub fn work(
     let mut places = BTreeMap::new();
     let mut rest = &mut draft.tensors[..];
     for sources in model.tensors.chunk_by(|a, b| is_private || a.shard == b.shard) {
-        let (shard, tensors) = (
-            &model.shards[sources[0].shard],
-            rest.split_off_mut(..sources.len()).unwrap_or_default(),
-        );
+        let shard = &model.shards[sources[0].shard];
+        let tensors = rest.split_off_mut(..sources.len()).unwrap_or_default();
         let name = draft.single_file.as_ref().map_or(&*shard.name, OsStr::new);
         let parts: Vec<_> = tensors.iter_mut().flat_map(|stored| &mut stored.parts).collect();
         let headers: Vec<_> = parts

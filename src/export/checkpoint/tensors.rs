@@ -27,10 +27,8 @@ pub struct Header {
 
 impl Part {
     pub fn named(name: String, dtype: impl Into<Dtype>, shape: &[usize], content: Content) -> Self {
-        Self::new(
-            Header { name, dtype: dtype.into(), shape: shape.into(), measured: None },
-            content,
-        )
+        let header = Header { name, dtype: dtype.into(), shape: shape.into(), measured: None };
+        Self::new(header, content)
     }
 
     pub fn measuring(mut self, what: Measured) -> Self {
@@ -52,12 +50,8 @@ impl Stored {
     pub fn new(&Choice { tensor, to, .. }: &Choice, mut parts: Vec<Part>) -> Self {
         let matrix = tensor.matrix().unwrap_or_else(|| Matrix::of_bytes(tensor.data.clone()));
         parts.shrink_to_fit();
-        Self {
-            name: tensor.name.clone(),
-            matrix,
-            format: to.map(|it| Format::Rtn(it.format)),
-            parts,
-        }
+        let format = to.map(|it| Format::Rtn(it.format));
+        Self { name: tensor.name.clone(), matrix, format, parts }
     }
 
     /// Under its own name, and cast if `precision` says so.

@@ -48,11 +48,8 @@ pub fn lay_out_files(
     for (shard, part) in shards.into_iter().enumerate().rev() {
         let path = if is_split { shard_path(&stem, shard, count) } else { path.into() };
         let headers: Vec<_> = part.iter().map(header).collect();
-        let layout = lay_out(
-            &shard_metadata(metadata, shard, count, choices.len()),
-            model.alignment,
-            &headers,
-        );
+        let keys = shard_metadata(metadata, shard, count, choices.len());
+        let layout = lay_out(&keys, model.alignment, &headers);
         for (choice, offset) in part.iter().zip(layout.offsets) {
             work.tasks.extend(tasks(choice, Destination { file: work.files.len(), offset }));
         }

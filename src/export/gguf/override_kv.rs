@@ -1,4 +1,4 @@
-//! `--override-kv KEY=TYPE:VALUE`.
+//! A metadata key that the user sets, in llama-quantize's syntax: `KEY=TYPE:VALUE`.
 
 use crate::container::gguf::Value;
 use crate::error::terms::OVERRIDE_KV;
@@ -24,8 +24,6 @@ pub fn parse(argument: &str) -> Result<(&str, Value)> {
         "str" => Some(Value::string(text.as_bytes())),
         _ => return Err(mistake("has a TYPE other than int, float, bool and str")),
     };
-    Ok((
-        key,
-        value.ok_or_else(|| mistake(&format!("has a value that does not fit the type {kind}")))?,
-    ))
+    let misfit = || mistake(&format!("has a value that does not fit the type {kind}"));
+    Ok((key, value.ok_or_else(misfit)?))
 }

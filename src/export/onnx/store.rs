@@ -8,7 +8,7 @@ use crate::container::Fault;
 use crate::container::onnx::scope::Weight;
 use crate::container::onnx::{Data, DataType, Tensor};
 use crate::engine::{Destination, Task};
-use crate::export::stored::{Content, Part, Stored};
+use crate::export::stored::{Content, GivenScales, Part, Stored};
 use crate::export::summary::PlannedTensor;
 use crate::format::{Code, Field, Format, Minifloat, NBits, Order, Packing, Plane, RowScale, Rtn};
 use crate::tensor::Matrix;
@@ -69,7 +69,7 @@ struct Key {
 pub struct Store {
     stored: HashMap<Key, Operands>,
     /// Each with any scales that are given. A part's header is the index of its [`Data::Planned`].
-    weights: Vec<(Stored<usize>, Option<Arc<[RowScale]>>)>,
+    weights: Vec<(Stored<usize>, GivenScales)>,
     planned_count: usize,
     /// What became of each weight, with the id of its source.
     pub report: Vec<(usize, PlannedTensor)>,
@@ -231,7 +231,7 @@ impl Store {
         &mut self,
         key: Key,
         draft: Draft,
-        row_scales: Option<Arc<[RowScale]>>,
+        row_scales: GivenScales,
         stored: Operands,
     ) -> Result<Operands, Fault> {
         let Draft { lines: Lines { tensor, name, rows, columns, order }, format: to, parts, bytes } =

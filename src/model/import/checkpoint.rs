@@ -111,6 +111,7 @@ impl Config {
             (self.need("num_hidden_layers")?, self.need("num_attention_heads")?);
         let share = self.need::<usize>("hidden_size")?.checked_div(queries);
         let head_len = self.get("head_dim")?.or(share).unwrap_or(0);
+        let keys = self.get("num_key_value_heads")?.unwrap_or(queries);
         let slides = match self.family.window {
             Window::Never => false,
             Window::Always => true,
@@ -134,11 +135,7 @@ impl Config {
             layers,
             context: self.need("max_position_embeddings")?,
             sliding_window: if slides { self.get("sliding_window")? } else { None },
-            heads: Heads::new(
-                queries,
-                self.get("num_key_value_heads")?.unwrap_or(queries),
-                head_len,
-            )?,
+            heads: Heads::new(queries, keys, head_len)?,
             epsilon: epsilon as f32,
             rope: None,
         })

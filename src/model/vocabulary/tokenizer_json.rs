@@ -106,11 +106,8 @@ impl File<'_> {
         });
         let added = self.added_tokens.iter().map(|AddedToken { id, content, special }| {
             let is_control = *special || looks_special(content);
-            (
-                *id,
-                content.clone(),
-                if is_control { TokenType::Control } else { TokenType::UserDefined },
-            )
+            let kind = if is_control { TokenType::Control } else { TokenType::UserDefined };
+            (*id, content.clone(), kind)
         });
 
         let (mut tokens, mut count) = (vec![None; len], 0);

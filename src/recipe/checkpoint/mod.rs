@@ -50,7 +50,7 @@ pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choi
     let is_any_quantized = choices.iter().any(|choice| choice.to.is_some());
     if is_any_quantized && guess::has_conv1d_weights(model).map_err(blame)? {
         return Err(blame(
-            "its layers are Conv1D modules, whose quantized weights no loader reads; convert it to GGUF or ONNX".into(),
+            "its layers are Conv1D modules, whose quantized weights no loader reads; write it as GGUF, or export it to ONNX".into(),
         ));
     } else if !is_any_quantized && settings.presets().any(|it| it.scheme.weights().is_some()) {
         return Err(blame(format!(

@@ -139,7 +139,7 @@ fn for_another_model(path: &Path) -> Error {
     )
 }
 
-/// Adds a stand-in for each entry that calibration will fill, so that the plan can count on it.
+/// Adds a placeholder for each entry that calibration will fill, so that the plan can count on it.
 fn promise_entries(imatrix: &mut Imatrix, model: &Gguf, calibration: &Calibration) -> Result<()> {
     let mut is_any_known = false;
     for tensor in model.tensors.iter().filter(|tensor| tensor.trimmed_shape().len() == 2) {

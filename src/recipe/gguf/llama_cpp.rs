@@ -1,4 +1,5 @@
-//! llama-quantize's mixes: which tensors get more bits than the base format, or fewer.
+//! llama-quantize's mixes, from its `llama_tensor_get_type`: which tensors get more bits than the
+//! base format, or fewer.
 
 use crate::container::gguf::{Metadata, Tensor, WrongKind};
 use crate::format::Format;
@@ -152,7 +153,7 @@ impl Mix {
             Type::Q3_K_L => Q5_K,
             Type::IQ4_NL | Type::IQ4_XS if self.grouped => Q5_K,
             Type::Q4_K_S if count < 4 => Q5_K,
-            Type::Q4_K_M | Type::Q5_K_M if is_favoured(count, self.value_count) => Q6_K,
+            Type::Q4_K_M | Type::Q5_K_M if uses_more_bits(count, self.value_count) => Q6_K,
             other => other.base(),
         };
         if self.is_70b && matches!(format, Q3_K | Q4_K) { Q5_K } else { format }
@@ -186,7 +187,7 @@ impl Mix {
     fn down(&self, layer: usize) -> Option<Format> {
         let (in_first_eighth, in_first_sixteenth) =
             (layer < self.layers / 8, layer < self.layers / 16);
-        let favoured = is_favoured(layer, self.layers);
+        let favoured = uses_more_bits(layer, self.layers);
         match self.file_type {
             Type::Q2_K => Some(Q3_K),
             Type::Q2_K_S if in_first_eighth => Some(Q4_K),
@@ -215,12 +216,13 @@ fn is_outer(layer: usize, layers: usize) -> bool {
     layer < layers / 8 || layer >= layers.saturating_mul(7) / 8
 }
 
-/// The outer layers, and every third one between them.
-fn is_favoured(layer: usize, layers: usize) -> bool {
+/// llama-quantize's `use_more_bits`: the outer layers, and every third one between them.
+fn uses_more_bits(layer: usize, layers: usize) -> bool {
     is_outer(layer, layers) || (layer - layers / 8) % 3 == 2
 }
 
-/// The format with blocks of 32 that stands in for one with longer blocks.
+/// The fallback type, with blocks of 32, for rows that longer blocks do not divide: llama-quantize's
+/// `tensor_type_fallback`.
 pub fn narrower(format: Format) -> Format {
     match format {
         IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_XS => IQ4_NL,

@@ -76,7 +76,7 @@ pub struct Recipe {
     base: Base,
     architecture: String,
     file_type: FileType,
-    /// Every tensor that no flag or rule names gets the base type.
+    /// Every tensor that no option or rule names gets the base type.
     is_pure: bool,
     allows_requantizing: bool,
     leaves_output: bool,
@@ -87,7 +87,7 @@ pub struct Recipe {
     ignores_overrides: bool,
     file: RecipeFile<Format>,
     mix: Mix,
-    /// The tensors that a flag or a rule has converted, though the base would spare them.
+    /// The tensors that an option or a rule has converted, though the base would spare them.
     forced: Vec<String>,
 }
 
@@ -199,7 +199,7 @@ impl Recipe {
         }
     }
 
-    /// The format of a tensor that no flag or rule may change.
+    /// The format of a tensor that no option or rule may change.
     fn kept(&self, tensor: &Tensor) -> Option<(Format, &'static str)> {
         let as_it_is = |reason| (tensor.format(), reason);
         if self.file_type == FileType::COPY {
@@ -216,7 +216,7 @@ impl Recipe {
         by_base.or((!tensor.format().holds_weights()).then(|| as_it_is("not F32, F16 or BF16")))
     }
 
-    /// Why the base would not give a tensor this format, though a flag or a rule may.
+    /// Why the base would not give a tensor this format, though an option or a rule may.
     fn spared(&self, tensor: &Tensor, format: Format) -> Option<&'static str> {
         let Mix::Generic(reader) = &self.mix else { return None };
         reader.reason_to_spare(tensor, format)
@@ -241,7 +241,7 @@ impl Recipe {
     }
 
     fn choose(&mut self, tensor: &Tensor) -> (Format, Reason) {
-        // As in llama-quantize, a tensor that a flag names is left out of the mix's running counts.
+        // As in llama-quantize, a tensor that an option names is left out of the mix's running counts.
         if let Some(choice) = self.by_options(tensor) {
             return choice;
         }
@@ -273,7 +273,7 @@ impl Recipe {
         let forced = (!self.forced.is_empty()).then(|| {
             let names = some_of(&self.forced);
             format!(
-                "a flag or a rule converts {names}, which the model's reader may need as floats"
+                "an option or a rule converts {names}, which the model's reader may need as floats"
             )
         });
         let mut unused: Vec<_> = self.selection.warnings().collect();

@@ -170,16 +170,9 @@ impl LayerStep {
         if let Some(part) =
             stored.parts.iter().find(|it| it.header.measured == Some(Measured::LowRankInput))
         {
-            let factors = low_rank::split(
-                self.values(name, folded)?,
-                scales.len(),
-                part.header.shape[0],
-                format.precision,
-            );
-            return Ok([Measured::LowRankInput, Measured::LowRankOutput]
-                .into_iter()
-                .zip(factors)
-                .collect());
+            let (weights, rank) = (self.values(name, folded)?, part.header.shape[0]);
+            let [input, output] = low_rank::split(weights, scales.len(), rank, format.precision);
+            return Ok(vec![(Measured::LowRankInput, input), (Measured::LowRankOutput, output)]);
         } else if !matches!(scheme.data(), Data::Ranges | Data::RangesPerStep) {
             return Ok(Vec::new());
         }

@@ -35,7 +35,7 @@ pub struct Needs {
     /// How many steps of a diffusion the statistics have.
     pub steps: usize,
     pub warnings: Vec<String>,
-    /// The weights whose statistics are read, and whether their moments are.
+    /// The weights whose statistics are read, and whether their Hessians are.
     reads: HashMap<String, bool>,
     /// Of the quantized weights, if any has to wait.
     schemes: HashMap<String, Scheme>,
@@ -89,7 +89,7 @@ impl Needs {
     ) -> Result<Known> {
         let missing = match (calibration.knows(&tensor.name, tensor.shape[1])?, scheme.data()) {
             (None, _) => "nothing",
-            (Some(known), Data::Moments) if !known.has_hessian => "no moments",
+            (Some(known), Data::Moments) if !known.has_hessian => "no Hessian (.moments)",
             (Some(known), Data::Ranges | Data::RangesPerStep | Data::None) if known.steps == 0 => {
                 "no ranges"
             }

@@ -121,12 +121,8 @@ fn parts(
         parts.push(measured("svd_lowrank_l2", dtype, &[rows, rank], Measured::LowRankOutput));
     }
     if format.scaling == Scaling::DualMx {
-        parts.push(part(
-            "weight_dual_scale",
-            Dtype::F32,
-            &[rows, columns.div_ceil(512), 1],
-            outer_scales,
-        ));
+        let shape = [rows, columns.div_ceil(512), 1];
+        parts.push(part("weight_dual_scale", Dtype::F32, &shape, outer_scales));
     }
     parts
 }

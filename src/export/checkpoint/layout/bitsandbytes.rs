@@ -44,21 +44,15 @@ fn parts(
     let (count, quant_type) = (shape[0] * shape[1], codebook.name());
     let state = json!({ "quant_type": quant_type, "blocksize": BLOCK_LEN, "dtype": torch_name(precision), "shape": shape });
     let (state, levels) = (state.to_string(), Format::F32.to_bytes(&codebook.levels()));
+    let part = |suffix: &str, dtype, shape: &[usize], content| {
+        Part::named(format!("{name}{suffix}"), dtype, shape, content)
+    };
+    let state_suffix = format!(".quant_state.bitsandbytes__{quant_type}");
     vec![
-        Part::named(name.clone(), Dtype::U8, &[count / 2, 1], Content::rows_of(Field::Codes)),
-        Part::named(
-            format!("{name}.absmax"),
-            Dtype::F32,
-            &[count / BLOCK_LEN],
-            Content::rows_of(Field::Scales),
-        ),
-        Part::named(format!("{name}.quant_map"), Dtype::F32, &[16], Content::Bytes(levels)),
-        Part::named(
-            format!("{name}.quant_state.bitsandbytes__{quant_type}"),
-            Dtype::U8,
-            &[state.len()],
-            Content::Bytes(state.into()),
-        ),
+        part("", Dtype::U8, &[count / 2, 1], Content::rows_of(Field::Codes)),
+        part(".absmax", Dtype::F32, &[count / BLOCK_LEN], Content::rows_of(Field::Scales)),
+        part(".quant_map", Dtype::F32, &[16], Content::Bytes(levels)),
+        part(&state_suffix, Dtype::U8, &[state.len()], Content::Bytes(state.into())),
     ]
 }
 

@@ -10,12 +10,15 @@ use crate::export::checkpoint::calibrated::Measured;
 use crate::export::checkpoint::tensors::{Part, Stored};
 use crate::export::stored::Content;
 use crate::format::scheme::{self, ActivationScale, Activations, Data, Number};
-use crate::format::{Code, Field, Format, Minifloat, Packing, Plane, Precision, Scaling};
+use crate::format::{Code, Field, Minifloat, Packing, Plane, Precision, Scaling};
 use crate::model::guess::{Kind, is_expert, kind_of, module_of};
 use crate::recipe::checkpoint::{Choice, Quantized, Settings};
 
 /// All experts have one format, and a loader that fuses them looks for this word.
 const EXPERTS: &str = r"re:(.*\.)?experts(\..*)?$";
+
+const HEADS: &str =
+    r"re:(.*\.)?(lm_head|embed_out|predictions\.decoder|lm_head\.decoder|vocab_projector)$";
 
 pub fn fill(draft: &mut Draft, settings: &Settings, choices: &[Choice]) {
     let store = |choice: &Choice| match choice.to.zip(module_of(choice.tensor)) {
@@ -60,47 +63,37 @@ fn parts(module: &str, shape: &[usize], Quantized { format, scheme, .. }: Quanti
         _ => [rows, columns / format.group_len()],
     };
     let scales = Content::rows_of(Field::Scales);
+    let single =
+        |suffix, precision: Precision, content| part(suffix, precision.into(), &[1], content);
+    let tensor_scale =
+        |suffix, it: Precision| single(suffix, it, Content::TensorScale(it.format()));
     parts.push(match format.scaling {
-        Scaling::Tensor => part(
-            "weight_scale",
-            format.precision.into(),
-            &[1],
-            Content::TensorScale(format.precision.format()),
-        ),
+        Scaling::Tensor => tensor_scale("weight_scale", format.precision),
         Scaling::Mx => part("weight_scale", Dtype::U8, &grid, scales),
         Scaling::Nvfp4 => part("weight_scale", Dtype::F8_E4M3, &grid, scales),
         _ => part("weight_scale", format.precision.into(), &grid, scales),
     });
     if format.scaling == Scaling::Nvfp4 {
-        parts.push(part(
-            "weight_global_scale",
-            Dtype::F32,
-            &[1],
-            Content::TensorScale(Format::F32),
-        ));
+        parts.push(tensor_scale("weight_global_scale", Precision::F32));
     }
     if scheme.data() == Data::Ranges {
-        parts.push(
-            part("input_scale", format.precision.into(), &[1], Content::Blank)
-                .measuring(Measured::InputScale),
-        );
+        let scale = single("input_scale", format.precision, Content::Blank);
+        parts.push(scale.measuring(Measured::InputScale));
     }
     if is_packed {
         let lengths = shape.iter().flat_map(|&len| (len as i64).to_le_bytes()).collect();
         parts.push(part("weight_shape", Dtype::I64, &[2], Content::Bytes(lengths)));
     }
     if format.code.has_zero_point() {
-        parts.push(match is_packed {
-            true => part(
-                "weight_zero_point",
+        let (dtype, rows, content) = match is_packed {
+            true => (
                 Dtype::I32,
-                &[(rows * bits).div_ceil(32), grid[1]],
+                (rows * bits).div_ceil(32),
                 in_words(Field::ZeroPoints, Packing::WordColumns),
             ),
-            false => {
-                part("weight_zero_point", Dtype::I8, &grid, Content::rows_of(Field::ZeroPoints))
-            }
-        });
+            false => (Dtype::I8, grid[0], Content::rows_of(Field::ZeroPoints)),
+        };
+        parts.push(part("weight_zero_point", dtype, &[rows, grid[1]], content));
     }
     parts
 }
@@ -131,29 +124,18 @@ fn config(choices: &[Choice]) -> Value {
             |it: &Choice| it.tensor.shape.len() == 2 && kind_of(it.tensor) != Kind::Embedding;
         let members =
             modules.iter().filter(|(_, choice, group)| *group == wanted && may_be_linear(choice));
-        let mut patterns = BTreeSet::new();
-        for (module, ..) in members {
-            patterns.insert(
-                match endings(module).find(|ending| !ambiguous.contains(ending)).unwrap_or(module) {
-                    _ if is_expert(module) => EXPERTS.into(),
-                    "lm_head" => "lm_head".into(),
-                    ending => format!(r"re:(.*\.)?{}$", regress::escape(ending)),
-                },
-            );
-        }
-        patterns
+        let pattern =
+            |module| match endings(module).find(|it| !ambiguous.contains(it)).unwrap_or(module) {
+                _ if is_expert(module) => EXPERTS.into(),
+                "lm_head" => "lm_head".into(),
+                ending => format!(r"re:(.*\.)?{}$", regress::escape(ending)),
+            };
+        members.map(|(module, ..)| pattern(module)).collect::<BTreeSet<String>>()
     };
 
     // A head that is tied to the embedding has no tensor in the file.
     let mut ignore = targets(None);
-    ignore.extend(
-        [
-            "lm_head",
-            r"re:(.*\.)?(lm_head|embed_out|predictions\.decoder|lm_head\.decoder|vocab_projector)$",
-            "proj_out",
-        ]
-        .map(String::from),
-    );
+    ignore.extend(["lm_head", HEADS, "proj_out"].map(String::from));
     let formats: BTreeSet<_> = groups.iter().filter_map(|it| it.0["format"].as_str()).collect();
     let format =
         if formats.len() == 1 { formats.first().copied() } else { Some("mixed-precision") };

@@ -55,14 +55,12 @@ pub fn draft(
 impl Draft {
     /// Sets what a loader takes for the model's precision, under whichever key the config has it.
     fn state_precision(&mut self, precision: Precision) {
-        let keys = ["dtype", "torch_dtype"];
-        let key = keys.into_iter().find(|key| self.config.contains_key(*key)).unwrap_or(keys[1]);
-        for key in keys
-            .into_iter()
-            .filter(|it| *it == key || self.config.contains_key(*it))
-            .collect::<Vec<_>>()
-        {
-            self.config.insert(key.into(), torch_name(precision).into());
+        let has_new_key = self.config.contains_key("dtype");
+        if has_new_key {
+            self.config["dtype"] = torch_name(precision).into();
+        }
+        if !has_new_key || self.config.contains_key("torch_dtype") {
+            self.config.insert("torch_dtype".into(), torch_name(precision).into());
         }
     }
 }

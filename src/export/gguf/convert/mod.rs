@@ -107,11 +107,8 @@ fn tensors_of(checkpoint: &Checkpoint, model: &Transformer) -> Vec<Tensor> {
         model.hyperparameters.rope.as_ref().map(|it| &it.scaling)
     {
         let bytes = Span::whole(Source::owned(&model.path, Format::F32.to_bytes(divisors)));
-        add(
-            RopeScaling::TENSOR.into(),
-            Matrix::stored(bytes, Format::F32, 1, divisors.len()),
-            true,
-        );
+        let matrix = Matrix::stored(bytes, Format::F32, 1, divisors.len());
+        add(RopeScaling::TENSOR.into(), matrix, true);
     }
     tensors.sort_by_cached_key(|tensor| (tensor.shard, sort_key(tensor)));
     tensors

@@ -19,7 +19,7 @@ const FEWEST_WEIGHTS: usize = 4096;
 /// Tensors that are added or multiplied element by element, which runtimes do only with floats.
 const ELEMENTWISE_PARTS: &str = "norm bias pos_emb position_emb scale_shift_table modulation";
 
-/// Why no flag or rule may convert a tensor.
+/// Why no option or rule may convert a tensor.
 ///
 /// A saved recipe names every other tensor, and so would stop repeating its bytes if this grew.
 /// A new exception belongs in [`Reader::reason_to_spare`].
@@ -62,7 +62,7 @@ impl Reader {
         Self::Diffusion { architecture, ranks: ranks.collect() }
     }
 
-    /// Why a tensor does not get `format`, unless a flag or a rule says so.
+    /// Why a tensor does not get `format`, unless an option or a rule says so.
     pub fn reason_to_spare(&self, tensor: &Tensor, format: Format) -> Option<&'static str> {
         match self {
             _ if format == Format::F32 => None,
