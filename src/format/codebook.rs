@@ -1,17 +1,17 @@
-//! The sixteen levels of bitsandbytes' two formats, which ONNX Runtime's MatMulBnb4 shares.
+//! The codebooks of bitsandbytes' NF4 and FP4 (`get_4bit_type`), also used by ONNX's MatMulBnb4.
 
 use std::sync::LazyLock;
 
-/// The codes from the lowest level up, and the boundary below each but the first.
+/// The codes sorted by level, and the 15 thresholds between them.
 type Ladder = ([u32; 16], [f32; 15]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Codebook {
     /// Quantiles of the normal distribution, from the QLoRA paper.
     Nf4,
-    /// Not E2M1: its smallest level is much nearer to zero.
+    /// bitsandbytes' FP4. Unlike E2M1's, its smallest positive level is 1/192 of the largest.
     Fp4,
-    /// The same levels. ONNX Runtime rounds the magnitude, and keeps the sign of what becomes zero.
+    /// The same levels, rounded as by ONNX Runtime's `QuantizeOneFP4`, which keeps a zero's sign.
     OnnxFp4,
 }
 
@@ -37,7 +37,7 @@ impl Codebook {
         (codes, std::array::from_fn(|rung| (level(rung) + level(rung + 1)) / 2.0))
     }
 
-    /// By code, for a block whose largest magnitude is 1.
+    /// The level of each code, for a block whose absmax is 1.
     #[rustfmt::skip]
     pub fn levels(self) -> [f32; 16] {
         match self {
@@ -67,7 +67,7 @@ fn onnx_fp4_ladder() -> Ladder {
     ];
     let boundary = |rung: usize| match rung {
         ..7 => -midpoints[6 - rung].next_up(),
-        // A GPU may take a number nearer to zero for zero itself.
+        // A GPU may flush anything nearer to zero, which would be subnormal.
         7 => -f32::MIN_POSITIVE,
         _ => midpoints[rung - 8],
     };

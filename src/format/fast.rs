@@ -1,10 +1,10 @@
-//! The choices of `--effort fast` for each format. They are no part of the format.
+//! Each format's parameters for the search of `Effort::Fast`. They do not affect decoding.
 //!
-//! They were tuned on the weighted error of tensors of SmolLM2-1.7B and GPT-2, beside ggml's.
+//! They were tuned against ggml's weighted error on tensors of SmolLM2-1.7B and GPT-2.
 
 use super::{Format, Levels};
 
-/// The greatest magnitude of a sub-block, once its values are 16-bit integers.
+/// The absmax of a sub-block, once it is scaled to 16-bit integers.
 pub const FULL_SCALE: f32 = 32_767.0;
 
 /// The most levels by which a stored scale may clip a value. With more, the integer sum of the
@@ -14,20 +14,20 @@ pub const MOST_CLIPPED: f32 = 1.35;
 #[derive(Clone, Copy, Debug)]
 pub struct FastSearch {
     pub levels: Levels,
-    /// The levels to which each candidate maps two points: the least and the greatest value in a
-    /// format with offsets, and otherwise the signed absmax and zero.
+    /// For each candidate, the levels to which it maps the minimum and the maximum, or in a format
+    /// without offsets, the signed absmax and zero.
     pub candidates: &'static [[f32; 2]],
-    /// How many of the storable scales next to the best one are tried, each with as many minimums
-    /// if the format has those. Uneven levels take only the nearest.
+    /// How many scale codes near the best scale are tried, each with as many codes for the minimum.
+    /// IQ4 takes only the nearest.
     pub neighbours: usize,
-    /// A value's place between two levels is known to this many bits.
+    /// The fraction bits of a value's fixed-point position among the levels.
     pub fraction_bits: u32,
-    /// An error costs the square of 1 + (base + slope · |x| / 2¹⁶) · √(importance / greatest) / 2.
+    /// The error weight is (1 + (base + slope · |x| / 2¹⁶) · √(importance / max importance) / 2)².
     pub weight_base: i16,
     pub weight_slope: i16,
 }
 
-/// Lets both ends fall a little short of the outermost levels, or beyond them.
+/// Maps the minimum and the maximum each a little inside or outside the outermost level.
 #[rustfmt::skip]
 const fn around_ends(top: f32) -> [[f32; 2]; 9] {
     let (short, level, beyond) = (0.3, -0.1, -0.5);
@@ -48,19 +48,19 @@ const fn around_lowest(low: f32) -> [[f32; 2]; 7] {
     candidates
 }
 
-/// The levels of IQ4 are no mirror image of themselves, so their upper end gives other fits.
+/// IQ4's levels are asymmetric, so mapping the absmax to their upper end gives different fits.
 const AROUND_IQ4_ENDS: [[f32; 2]; 5] =
     [[-127.0, 0.0], [-119.0, 0.0], [-135.0, 0.0], [109.0, 0.0], [119.0, 0.0]];
 
 impl Format {
-    /// None where the reference only rounds, which is faster still, and for the lattices.
+    /// `None` for IQ1, IQ2 and IQ3, and where the reference is RTN, which is faster still.
     pub fn fast_search(self, has_importance: bool) -> Option<FastSearch> {
         use Format::*;
         let (candidates, neighbours): (&[_], _) = match self {
             _ if !self.searches(has_importance) => return None,
             Q2_K => (&const { around_ends(3.0) }, 2),
             Q4_K => (&const { around_ends(15.0) }, 2),
-            // Six bits of scale are coarse beside five bits of code.
+            // A six-bit scale is coarse for five-bit codes, so more neighbours pay off.
             Q5_K => (&const { around_ends(31.0) }, 3),
             Q4_1 => (&const { around_ends(15.0) }, 1),
             Q5_1 => (&const { around_ends(31.0) }, 1),
@@ -71,8 +71,7 @@ impl Format {
             IQ4_NL | IQ4_XS => (&AROUND_IQ4_ENDS, 1),
             _ => return None,
         };
-        // ggml makes an error in a large value cost more. This is the square root of what one in
-        // zero costs beside one in the absmax, chosen to come close to ggml's weights.
+        // ggml weights large values more. This is √(w(0) / w(absmax)), chosen to come close to it.
         let floor = match (self, has_importance) {
             (Q6_K, true) => 1.0,
             (_, true) => 0.67,
@@ -80,7 +79,7 @@ impl Format {
             (Q6_K, false) => 0.0,
             (_, false) => 0.25,
         };
-        // Weights end at 127, or at 63 beside the large levels of IQ4, so that no sum overflows.
+        // √w is at most 127, or 63 with the large levels of IQ4, so that no sum overflows.
         let levels = self.levels()?;
         let (fraction_bits, top) = if levels.are_uneven { (2, 124.0) } else { (6, 252.0) };
         let weight_base = (floor * top) as i16;

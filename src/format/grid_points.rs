@@ -1,4 +1,4 @@
-//! The points of each [grid](super::Grid), which are part of the formats' definition.
+//! The [grids](super::Grid) of the i-quants: ggml's `iq1s_grid`, `iq2xxs_grid` and so on, packed.
 
 pub static IQ1: [u16; 2048] = [
     0x0000, 0x0002, 0x0005, 0x0008, 0x000a, 0x0011, 0x0015, 0x0020, 0x0022, 0x0028, 0x002a, 0x0045,

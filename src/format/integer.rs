@@ -1,4 +1,4 @@
-//! The plain integer formats of ONNX, which are a family and not a list.
+//! ONNX's blockwise integer formats, for MatMulNBits and DequantizeLinear.
 
 use std::fmt;
 
@@ -90,7 +90,6 @@ impl Precision {
         }
     }
 
-    /// Reads the number at the start of `bytes`.
     pub fn read(self, bytes: &[u8]) -> f32 {
         match self {
             Self::F32 => bytemuck::pod_read_unaligned(&bytes[..4]),

@@ -1,4 +1,4 @@
-//! The formats that store a group of weights as one point of a fixed grid.
+//! The i-quants IQ1, IQ2 and IQ3, which store four or eight weights as one point of a fixed grid.
 
 use std::sync::OnceLock;
 
@@ -19,32 +19,30 @@ pub struct Lattice {
 pub enum Signs {
     /// A bit for each weight.
     Free,
-    /// Seven bits for eight weights, so the number of negative ones has to be even.
+    /// Seven bits for eight weights, whose parity gives the eighth: ggml's `ksigns_iq2xs`.
     Even,
-    /// The levels have signs of their own, and all those of a sub-block move by ±[`SHIFT`].
+    /// IQ1_S: the levels are signed, and all those of a sub-block move by ±[`SHIFT`].
     ShiftedSubBlock,
-    /// The same for each group.
+    /// IQ1_M: the levels are signed, and each group of eight has its own shift.
     ShiftedGroup,
 }
 
+/// ggml's `IQ1S_DELTA`.
 pub const SHIFT: f32 = 0.125;
 
-/// The encoder's choices, tuned on weighted error and checked by KL divergence.
-/// They are no part of the format.
+/// The encoder's parameters, tuned on weighted error and checked by KL divergence.
 #[derive(Clone, Copy)]
 pub struct Search {
-    /// The level at which a sub-block's absmax is likely to do best, which suggests a scale.
+    /// The first guess at a sub-block's scale is its absmax divided by this.
     pub absmax_level: f32,
-    /// How many storable scales around that one are tried.
+    /// How many scale codes around that guess are tried.
     pub window: usize,
-    /// Least squares shrinks every weight toward zero, which adds up over a model's layers.
-    /// This factor on d gives some of that back.
+    /// Multiplies d, since least squares shrinks every weight, which adds up over a model's layers.
     pub gain: f32,
 }
 
 pub struct Grid {
-    /// In ascending order. Each holds the index of a level for every weight of its group, in
-    /// equal shares of the 16 bits, with the first weight lowest.
+    /// Sorted. Each packs a level index for every weight of a group into 16 bits, the first lowest.
     pub points: &'static [u16],
     pub levels: &'static [f32],
     pub group_len: usize,
@@ -53,8 +51,8 @@ pub struct Grid {
     walk: OnceLock<Walk>,
 }
 
-/// A grid as a search walks it. The cost of a point is that of its high byte plus that of its
-/// low byte, and there are at most 81 of either.
+/// A grid split for the search. A point's cost is that of its high byte plus that of its low byte,
+/// and either byte takes at most 81 values.
 pub struct Halves {
     /// Every low byte that occurs.
     pub lows: Vec<u8>,
@@ -84,7 +82,7 @@ impl Grid {
         self.levels[usize::from(self.points[position]) >> (i * bits) & ((1 << bits) - 1)]
     }
 
-    /// For each point, its place in `points`.
+    /// The inverse of `points`: the grid index of each packed point.
     pub fn positions(&self) -> &[u16] {
         self.positions.get_or_init(|| {
             let mut positions = vec![0; 1 << 16];

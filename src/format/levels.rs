@@ -2,16 +2,16 @@
 
 use super::{Code, Format, IQ4_LEVELS, Precision, Rtn, Scaling};
 
-/// All that the wide search has to know of a format.
+/// What the fast and high-effort searches need to know about a format.
 #[derive(Clone, Copy, Debug)]
 pub struct Levels {
     pub low: f32,
     pub high: f32,
-    /// Those of IQ4, instead of every integer.
+    /// Whether the levels are [`IQ4_LEVELS`], instead of every integer from `low` to `high`.
     pub are_uneven: bool,
     pub shift: Shift,
     pub scales: Scales,
-    /// Whether a scale may be negative, which turns the longer side of the levels to either sign.
+    /// Whether a scale may be negative, so that an extra level like Q4_0's −8 suits either sign.
     pub may_flip: bool,
 }
 
@@ -19,7 +19,7 @@ pub struct Levels {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shift {
     None,
-    /// By a number that is stored like the scale.
+    /// By an offset that is stored like the scale: `m` in Q4_1, or the minimum in Q4_K.
     Offset,
     ZeroPoint,
 }
@@ -28,12 +28,12 @@ pub enum Shift {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scales {
     Floats(Precision),
-    /// As an integer in this range, times an f16 factor of the block.
+    /// As an integer in this range, times the super-block's f16 `d`.
     Coded {
         low: f32,
         high: f32,
     },
-    /// As the row's own, whose zero point counts from `origin`.
+    /// Once for the whole row, and fixed before the search. Its zero point counts from `origin`.
     Given {
         precision: Precision,
         origin: f32,
@@ -41,7 +41,6 @@ pub enum Scales {
 }
 
 impl Scales {
-    /// Of the floats that are stored.
     pub fn precision(self) -> Precision {
         match self {
             Self::Floats(precision) | Self::Given { precision, .. } => precision,
@@ -62,8 +61,7 @@ impl Levels {
         Self { low, high, are_uneven: true, ..Self::new(4, Shift::None, scales) }
     }
 
-    /// The unit in which the search moves the extremes: the mean distance between two levels, but
-    /// never as far as zero.
+    /// The unit of the search's clipping: the mean gap between levels, but at most `high` / 2.
     pub fn step(self) -> f32 {
         if self.are_uneven { (self.high - self.low) / 15.0 } else { (self.high / 2.0).min(1.0) }
     }
@@ -75,7 +73,7 @@ impl Levels {
 }
 
 impl Format {
-    /// For the formats that have a wide search, and with it error feedback.
+    /// `None` unless the format has the high-effort search, which GPTQ needs too.
     pub fn levels(self) -> Option<Levels> {
         use Format::*;
         let half = Scales::Floats(Precision::F16);
@@ -104,14 +102,14 @@ impl Format {
                         origin: if symmetric { 0.0 } else { it.range().0 },
                     },
                 };
-                // No peer writes a negative scale here, so no loader is known to take one.
+                // llmcompressor and msModelSlim write no negative scale, so loaders may reject one.
                 Levels { may_flip: false, ..Levels::new(bits, shift(symmetric), scales) }
             }
             _ => return None,
         })
     }
 
-    /// Where a block keeps the factor of its coded scales, before any for its minimums.
+    /// The byte offset of a super-block's `d`. Any `dmin` follows it.
     pub const fn factors_at(self) -> usize {
         match self {
             Self::Q2_K => 80,
@@ -121,8 +119,8 @@ impl Format {
         }
     }
 
-    /// Whether the wide search makes a better model even without error feedback. In Q5_K and Q6_K
-    /// it lowers the error of the weights, and yet raises the KL divergence.
+    /// Whether the high-effort search makes a better model even without GPTQ. In Q5_K and Q6_K it
+    /// lowers the error of the weights, and yet raises the KL divergence.
     pub fn gains_by_high_effort(self) -> bool {
         let has_own_scales = |levels: Levels| !matches!(levels.scales, Scales::Given { .. });
         !matches!(self, Self::Q5_K | Self::Q6_K) && self.levels().is_some_and(has_own_scales)

@@ -29,12 +29,12 @@ impl Minifloat {
         self.exponent_and_mantissa_bits().1
     }
 
-    /// The power of two of the smallest normal value.
+    /// The exponent of the smallest normal value.
     pub const fn least_power(self) -> i32 {
         2 - (1 << (self.exponent_and_mantissa_bits().0 - 1))
     }
 
-    /// The power of two of the largest value.
+    /// The exponent of the largest value.
     pub const fn greatest_power(self) -> u32 {
         (self.largest().to_bits() >> 23) - 127
     }

@@ -26,11 +26,11 @@ pub use minifloat::Minifloat;
 pub use planes::{Field, Order, Packing, Plane};
 pub use rtn::{Code, Rtn, Rule, Scaling};
 
-/// What the codes of IQ4_NL and IQ4_XS stand for.
+/// The non-linear levels of IQ4_NL and IQ4_XS: ggml's `kvalues_iq4nl`.
 pub const IQ4_LEVELS: [i8; 16] =
     [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
-/// Twice the values of a four-bit float that are not negative.
+/// Twice the non-negative values of E2M1: the first half of ggml's `kvalues_mxfp4`.
 pub const FP4_LEVELS: [f32; 8] = [0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0];
 
 /// A way to store a row of numbers. The names in capitals are ggml's.
@@ -41,7 +41,7 @@ pub enum Format {
     F32,
     F16,
     BF16,
-    /// Only read. Its scale is a tensor of its own, which llama.cpp applies to a weight of any type.
+    /// Input only. Its scale is a separate tensor, which llama.cpp applies to a weight of any type.
     F8_E4M3,
     U8,
     I8,
@@ -86,7 +86,7 @@ pub enum Format {
 /// How a format cuts up a row.
 #[derive(Clone, Copy, Debug)]
 pub struct Layout {
-    /// Weights that are stored together.
+    /// Weights that are stored together. For a K-quant, this is ggml's super-block of 256.
     pub block_len: usize,
     /// Weights that share one scale.
     pub sub_block_len: usize,
@@ -94,8 +94,8 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// For groups of codes, each followed by two words. The kernels work on at least 32 columns,
-    /// so the shortest groups come in pairs.
+    /// Each group's codes are followed by four bytes of scale and four of zero point. The kernels
+    /// work on at least 32 columns, so groups of 16 come in pairs.
     const fn of_groups(group_len: usize, code_bytes: usize) -> Self {
         let groups = if group_len == 16 { 2 } else { 1 };
         Self {
@@ -121,7 +121,7 @@ impl Format {
         ]
     };
 
-    /// Those, and a few members of each family, which together run every line of every kernel.
+    /// [`Self::GGUF_TARGETS`], and enough of the other formats to run every line of every kernel.
     pub fn targets() -> impl Iterator<Item = Self> + Clone {
         let default = NBits::DEFAULT;
         let nbits = [
@@ -173,7 +173,7 @@ impl Format {
         Layout { block_len, sub_block_len, block_bytes }
     }
 
-    /// The one of `known` that has this name, in any letter case.
+    /// Finds `name` among `known`, ignoring case.
     pub fn from_name(name: &str, known: impl Iterator<Item = Self> + Clone) -> Result<Self> {
         let found = known.clone().find(|it| it.to_string().eq_ignore_ascii_case(name));
         found.ok_or_else(|| Error::unknown_type(name, known.map(|it| it.to_string())))
@@ -193,7 +193,6 @@ impl Format {
         self.is_float() || self.is_quantized() || self == Self::F8_E4M3
     }
 
-    /// Whether a row of this length is a whole number of blocks.
     pub fn fits(self, columns: usize) -> bool {
         columns.is_multiple_of(self.layout().block_len)
     }
@@ -203,12 +202,12 @@ impl Format {
         weights / layout.block_len * layout.block_bytes
     }
 
-    /// The rows and columns that share a scale which a kernel is given.
+    /// `[rows, columns]` that share an outer scale: see [`Rtn::outer_span`].
     pub fn outer_span(self) -> Option<[usize; 2]> {
         if let Self::Rtn(rtn) = self { rtn.outer_span() } else { None }
     }
 
-    /// How many such scales, or others that cover it whole, a row has.
+    /// How many [`RowScale`]s a row has, if it has any.
     pub fn spans(self, columns: usize) -> usize {
         self.outer_span().map_or(1, |[_, width]| columns.div_ceil(width))
     }
@@ -232,7 +231,7 @@ impl Format {
         self.is_quantized() && !only_rounds
     }
 
-    /// Whether the encoder tries many scales. Without a search, memory sets the pace.
+    /// Whether the encoder tries many scales. One that does not is bound by memory bandwidth.
     pub fn searches(self, has_importance: bool) -> bool {
         use Format::*;
         self.uses_importance() && (has_importance || !matches!(self, Q4_0 | Q4_1 | Q5_0 | Q5_1))

@@ -1,4 +1,4 @@
-//! How a file stores what a kernel wrote: as it is, or with codes, scales and zero points apart.
+//! How a file stores a kernel's output: as whole blocks, or as codes, scales and zero points apart.
 
 use super::{Format, Precision, Rtn, Scaling};
 
@@ -16,19 +16,19 @@ pub enum Field {
     Codes,
     Scales,
     ZeroPoints,
-    /// The upper of two levels.
+    /// The second level of scales, such as NVFP4's global scale.
     OuterScales,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Packing {
-    /// Row by row, each filled up to whole groups and whole bytes.
+    /// Row by row, each padded to whole groups and whole bytes.
     PaddedRows,
-    /// With no padding, so that a byte may hold parts of two lines.
+    /// With no padding, so that a byte may straddle two rows or columns.
     Flat(Order),
-    /// Row by row, each filled up to whole words of four bytes.
+    /// Row by row, each padded to whole 32-bit words.
     WordRows,
-    /// Each word holds one column of consecutive rows.
+    /// Each 32-bit word packs one column's elements from consecutive rows.
     WordColumns,
 }
 
@@ -71,7 +71,7 @@ impl Elements {
             Field::ZeroPoints => (code_bits, 1, code_bytes + 4),
             Field::OuterScales => (32, 1, code_bytes + 4),
         };
-        // Each group repeats its outer scale, and the first of a span speaks for the rest.
+        // Every group holds a copy of its outer scale, and only the first in a span is stored.
         let is_outer = match (field, format) {
             (Field::Scales | Field::ZeroPoints, Format::Rtn(Rtn { scaling, .. })) => {
                 matches!(scaling, Scaling::Row | Scaling::Block)

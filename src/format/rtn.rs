@@ -1,4 +1,4 @@
-//! The formats of checkpoints, which divide each weight by a scale and round it.
+//! The round-to-nearest (RTN) formats of checkpoints: q = round(x / scale + zero point).
 
 use std::fmt;
 
@@ -10,12 +10,12 @@ use super::{Codebook, Layout, Minifloat, Precision};
 pub struct Rtn {
     pub code: Code,
     pub scaling: Scaling,
-    /// The model's own, to which the replaced tools round after every operation.
+    /// The model's dtype, to which PyTorch rounds after every operation.
     pub precision: Precision,
     pub rule: Rule,
 }
 
-/// Whose arithmetic to repeat, where the replaced tools differ.
+/// Whose arithmetic to reproduce, where the two tools differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rule {
     /// A symmetric scale is absmax / ((high − low) / 2), stored in the model's precision.
@@ -26,32 +26,32 @@ pub enum Rule {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Code {
-    /// Packed codes count from the lowest level. Others take a byte, in two's complement.
+    /// A packed code is stored as q + 2^(bits − 1). Any other takes a byte, in two's complement.
     Int {
         bits: usize,
         symmetric: bool,
         packed: bool,
     },
     Float(Minifloat),
-    /// Two in a byte, the first in the high nibble.
+    /// An index into a codebook. Two share a byte, with the first in the high nibble.
     Level(Codebook),
 }
 
 /// Which weights share a scale, and what kind of number that is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scaling {
-    /// Given for the whole tensor.
+    /// One scale for the whole tensor, measured before encoding.
     Tensor,
     Row,
     /// 128 rows by 128 columns.
     Block,
-    /// A power of two from 16 to 256 of neighbours in a row.
+    /// This many consecutive weights of a row: a power of two from 16 to 256.
     Group(usize),
-    /// A power of two for each 32.
+    /// OCP microscaling (MX): an E8M0 scale for each 32 weights.
     Mx,
-    /// The same, under an f32 for each 512.
+    /// MX, under a second f32 scale for each 512 weights.
     DualMx,
-    /// An E4M3 for each 16, over a divisor that is given for the whole tensor.
+    /// An E4M3 scale for each 16 weights, divided by the tensor's global scale.
     Nvfp4,
 }
 
@@ -80,7 +80,7 @@ impl Code {
 }
 
 impl Rtn {
-    /// As many columns as any row has, in whole groups.
+    /// A span that is wider than any row, and a multiple of every group length.
     const WHOLE_ROW: usize = 1 << 40;
 
     /// Together these run every line of the kernel.
@@ -119,8 +119,7 @@ impl Rtn {
         Layout::of_groups(self.group_len(), self.code_bytes())
     }
 
-    /// The rows and columns that share an outer scale, which is one that covers more than a kernel
-    /// sees at once.
+    /// `[rows, columns]` that share an outer scale, which is one that spans more than a block.
     pub fn outer_span(self) -> Option<[usize; 2]> {
         match self.scaling {
             Scaling::Tensor | Scaling::Nvfp4 | Scaling::Row => Some([1, Self::WHOLE_ROW]),
@@ -130,7 +129,7 @@ impl Rtn {
         }
     }
 
-    /// How a scale is stored, unless it is a byte.
+    /// The type of a stored scale, or `None` where it is one byte: E8M0 or E4M3.
     pub fn scale_precision(self) -> Option<Precision> {
         match self.scaling {
             Scaling::Mx | Scaling::DualMx | Scaling::Nvfp4 => None,
@@ -147,13 +146,12 @@ impl Rtn {
         }
     }
 
-    /// What an integer code of zero stands for.
+    /// The value of the stored integer 0.
     pub fn origin(self) -> f32 {
         if let Code::Int { packed: true, .. } = self.code { self.range().0 } else { 0.0 }
     }
 
-    /// How many steps of the scale the largest magnitude is from zero, or with a zero point, the
-    /// greatest value from the least.
+    /// scale = absmax / steps, or with a zero point, (max − min) / steps.
     pub fn steps(self) -> f32 {
         let (low, high) = self.range();
         match self.code {
@@ -163,7 +161,7 @@ impl Rtn {
         }
     }
 
-    /// What a group of zeros has for a scale.
+    /// The scale of a group that is all zeros.
     pub fn fallback_scale(self) -> f32 {
         match self.scaling {
             Scaling::DualMx => 0.0,

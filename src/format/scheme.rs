@@ -4,28 +4,28 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-/// A way to quantize a model. Its shape admits no invalid combination: only quantized weights can
-/// have quantized activations, and only those can be scaled per token.
+/// A way to quantize a model. The type rules out invalid combinations, such as quantized
+/// activations without quantized weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Scheme {
-    /// What becomes of the linear layers.
+    /// How the linear layers are quantized.
     pub linear: Linear,
-    /// What queries, keys and values are rounded to as the model runs.
+    /// The type that queries, keys and values are quantized to at inference.
     pub attention: Option<Number>,
 }
 
-/// What becomes of a linear layer.
+/// How a linear layer is quantized.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Linear {
-    /// It stays as it is.
+    /// It is left unchanged.
     Unchanged,
-    /// It stays in floating point, of this type.
+    /// Its weights are cast to this floating-point type.
     Cast(Number),
-    /// Its inputs stay in floating point.
+    /// Its weights are quantized, and its activations stay in floating point, as in W4A16.
     WeightOnly(Weights),
-    /// Its inputs are quantized too.
+    /// Its weights and its activations are both quantized, as in W8A8.
     WeightsAndActivations(Weights, Activations),
 }
 
@@ -35,11 +35,11 @@ pub enum Linear {
 pub struct Weights {
     /// What each becomes.
     pub format: Number,
-    /// Which of them share a scale.
+    /// Which weights share a scale.
     pub granularity: Granularity,
-    /// Whether the levels are centred on zero.
+    /// Whether the levels are centred on zero, with no zero point or offset.
     pub symmetric: bool,
-    /// How they get their levels.
+    /// The algorithm that chooses the quantized values.
     pub method: Method,
 }
 
@@ -49,11 +49,11 @@ pub struct Weights {
 pub struct Activations {
     /// What each becomes.
     pub format: Number,
-    /// Where their scales come from.
+    /// Whether the scales are static or dynamic, and what shares one.
     pub scale: ActivationScale,
 }
 
-/// A kind of number.
+/// The numeric type of a quantized value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Number {
@@ -61,11 +61,11 @@ pub enum Number {
     Int(u8),
     /// A float with a sign, and this many bits of exponent and of mantissa.
     Float(u8, u8),
-    /// A quantile of the normal distribution, by an index of this many bits.
+    /// NormalFloat, as in NF4: an index of this many bits into quantiles of a normal distribution.
     Normal(u8),
-    /// A level from another table, by an index of this many bits.
+    /// An index of this many bits into another codebook, as in IQ4_NL or bitsandbytes' FP4.
     Table(u8),
-    /// A coordinate of a point in a grid, at about this many bits.
+    /// Vector quantization on a grid, as in IQ1, IQ2 and IQ3, at about this many bits a weight.
     Lattice(u8),
 }
 
@@ -74,38 +74,38 @@ pub enum Number {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Granularity {
-    /// All of them.
+    /// The whole tensor.
     Tensor,
-    /// Those of one output.
+    /// One output channel, which is a row of the matrix.
     Channel,
-    /// This many neighbours of one output.
+    /// This many consecutive weights of an output channel.
     Group(usize),
-    /// A square with this many on a side.
+    /// A square block with this many weights on a side.
     Block(usize),
-    /// This many neighbours, whose scale is a power of two.
+    /// A group of this many, whose scale is a power of two: OCP microscaling (MX).
     Microscale(usize),
-    /// The same, under a second scale for the second number of them.
+    /// MX groups of the first size, under a second scale for each group of the second size.
     DualMicroscale(usize, usize),
-    /// This many neighbours, whose scale is relative to one for the tensor.
+    /// A group of this many, whose scale is relative to the tensor's global scale, as in NVFP4.
     TensorGroup(usize),
 }
 
-/// How weights get their levels.
+/// The algorithm that chooses the quantized weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Method {
-    /// From the weights alone.
+    /// Needs no calibration: round-to-nearest (RTN), or ggml's search for scales.
     Rounding,
-    /// Each tensor takes this format or the float of its width, whichever has less error.
+    /// Each tensor takes the integer or the float type of this width, whichever has less error.
     BestOfIntAndFloat,
-    /// By a search that needs an imatrix.
+    /// A search for scales that needs an imatrix.
     Weighted,
-    /// The error of each column is made up for in later ones.
+    /// GPTQ (Frantar et al., 2022): later columns compensate for each column's rounding error.
     Gptq,
-    /// Columns with large inputs are scaled up first.
+    /// AWQ (Lin et al., 2023): columns with large activations are scaled up before rounding.
     Awq,
-    /// A branch of low rank stays in floating point, and the rest is quantized.
+    /// As in SVDQuant: a low-rank branch stays in floating point, and the residual is quantized.
     LowRank,
 }
 
@@ -114,32 +114,32 @@ pub enum Method {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum ActivationScale {
-    /// One is stored for each layer.
+    /// Static: one for each layer, found by calibration.
     Static,
-    /// One is stored for each layer and each step of a diffusion.
+    /// Static: one for each layer and each diffusion timestep.
     StaticPerStep,
-    /// One is found for each input as the model runs.
+    /// Dynamic: one for each input tensor, computed at inference.
     PerTensor,
-    /// One is found for each token as the model runs.
+    /// Dynamic: one for each token, computed at inference.
     PerToken,
-    /// The same, for each group of this many of a token's values.
+    /// Dynamic: one for each group of this many of a token's values.
     PerGroup(usize),
 }
 
-/// What has to be known of a model's activations before it can be quantized.
+/// The statistics of a model's activations that a scheme needs from calibration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Data {
-    /// Nothing.
+    /// No calibration.
     None,
-    /// The mean square of each input, which is what an imatrix holds.
+    /// The mean square of each input channel, which is what an imatrix holds.
     MeanSquares,
-    /// The mean product of each pair of inputs.
+    /// The Hessian: the mean of x xᵀ over each layer's inputs x.
     Moments,
-    /// The least and the greatest value of each input.
+    /// The minimum and maximum of each input channel.
     Ranges,
-    /// Those for each step of a diffusion.
+    /// The minimum and maximum of each input channel, at each diffusion timestep.
     RangesPerStep,
 }
 
@@ -163,7 +163,7 @@ impl Scheme {
         }
     }
 
-    /// The true width of a weight without its scales, unless that is the source's.
+    /// The bits of a weight, not counting scales. `None` if the weights are left unchanged.
     pub fn weight_bits(self) -> Option<u8> {
         if let Linear::Cast(number) = self.linear {
             Some(number)
@@ -173,7 +173,7 @@ impl Scheme {
         .map(Number::bits)
     }
 
-    /// The data that it needs.
+    /// The calibration statistics that the scheme needs.
     pub fn data(self) -> Data {
         match (self.weights().map(|it| it.method), self.activations().map(|it| it.scale)) {
             (_, Some(ActivationScale::Static)) => Data::Ranges,
@@ -199,7 +199,7 @@ impl Scheme {
 }
 
 impl Number {
-    /// Its width.
+    /// Its width in bits.
     pub fn bits(self) -> u8 {
         match self {
             Self::Float(exponent, mantissa) => exponent.saturating_add(mantissa).saturating_add(1),

@@ -1,13 +1,13 @@
-//! The order in which the CPU takes the minimums over a lattice's grid.
+//! The schedule of `min` operations for the CPU's exhaustive search of an i-quant grid.
 //!
 //! Each high byte needs the least cost among its low bytes. Four are taken at a time, which keeps
 //! the loops short and regular, and four that several high bytes share are taken only once.
 
 use super::lattice::Halves;
 
-/// Costs stand in 256 slots. That of a low byte is in the slot of its value.
+/// Indices into a table of 256 costs, where slot `b` holds the cost of the low byte `b`.
 pub struct Walk {
-    /// A slot that no low byte has, and the four whose least goes there.
+    /// An unused slot, and the four slots whose minimum is cached there.
     pub shared: Vec<(u8, [u8; 4])>,
     /// Each high byte, its first four slots, and how many of `fours` follow.
     pub runs: Vec<(u8, [u8; 4], u8)>,
@@ -36,8 +36,7 @@ impl Walk {
     }
 }
 
-/// Four slots that at least three runs have, found greedily: from each start, the slot that keeps
-/// the most runs is added.
+/// Four slots common to at least three runs, grown greedily by the slot that keeps the most runs.
 fn most_shared(runs: &[Vec<u8>]) -> Option<[u8; 4]> {
     // For each slot, a bit for each run that has it. A grid has at most 81 runs.
     let mut holders = [0u128; 256];
