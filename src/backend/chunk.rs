@@ -11,13 +11,13 @@ use crate::format::{Format, RowScale};
 /// How an encoder chooses its scales.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Search {
-    /// The search of `--effort fast`, for a format that has [`Format::fast_search`].
+    /// `Effort::Fast`, for a format that has [`Format::fast_search`].
     Fast,
-    /// As the replaced tool does, and so to its bytes.
+    /// The algorithm of ggml, ONNX Runtime or llmcompressor, which gives that tool's bytes.
     Reference,
-    /// The search of `--effort high`, for a format that has [`Format::levels`].
+    /// `Effort::High`, for a format that has [`Format::levels`].
     High,
-    /// The wide search with error feedback, from [`Chunk::feedback`].
+    /// The high-effort search with GPTQ, whose factored Hessian is [`Chunk::gptq`].
     Gptq,
 }
 
@@ -27,22 +27,22 @@ impl Search {
     }
 }
 
-/// Whole rows of a matrix in the source's own format, and what to make of them.
+/// Whole rows of a matrix in the source's format, and how to encode them.
 #[derive(Clone, Copy)]
 pub struct Chunk<'a> {
     pub bytes: &'a [u8],
     pub from: Format,
     pub to: Format,
     pub columns: usize,
-    /// How much an error costs in each column.
+    /// The tensor's imatrix entry, one value for each column: ggml's `quant_weights`.
     pub importance: Option<&'a [f32]>,
-    /// The scales that a kernel cannot find from one block, row by row. A backend works out those
-    /// that follow from the chunk, if they are not given.
+    /// The scales that span more than one block, row by row. If they are missing, a backend
+    /// computes those of [`Format::Rtn`] from the chunk.
     pub row_scales: &'a [RowScale],
     pub search: Search,
-    /// For [`Search::Gptq`], where it takes the place of an importance.
+    /// For [`Search::Gptq`], which uses it instead of `importance`.
     pub gptq: Option<&'a GptqFactors>,
-    /// Set for the CPU's kernel, which gets one panel of columns at a time: see [`GptqFactors::shares`].
+    /// The panel's [`GptqFactors::shares`], when the CPU's kernel is given one GPTQ panel.
     pub shares: Option<&'a [f32]>,
     /// The backend has just encoded these same bytes in another format, and may still have them.
     pub is_repeat: bool,
@@ -88,8 +88,7 @@ impl<'a> Chunk<'a> {
         Self { bytes, row_scales: row_scales.unwrap_or_default(), ..self }
     }
 
-    /// Lengthens each row of floats to `columns` with its last weight, which moves neither the
-    /// minimum nor the maximum of its last block.
+    /// Pads each row of floats to `columns` with its last weight, so no block's range changes.
     pub fn padded(self, columns: usize, buffer: &'a mut Vec<u8>) -> Self {
         if columns == self.columns {
             return self;
@@ -103,7 +102,6 @@ impl<'a> Chunk<'a> {
         Self { bytes: buffer, columns, ..self }
     }
 
-    /// Cuts the chunk into parts of at most `rows` rows.
     pub fn split(self, rows: usize) -> impl Iterator<Item = Self> {
         let count = self.rows();
         (0..count).step_by(rows).map(move |first| self.slice(first..count.min(first + rows)))
@@ -122,7 +120,7 @@ impl<'a> Chunk<'a> {
         self.to.outer_span().is_some() && self.row_scales.len() != needed
     }
 
-    /// With an imatrix, the 32-wide formats weigh each value against its whole row.
+    /// With an imatrix, ggml's `quantize_row_q4_0_impl` and its kin take `sigma2` over a whole row.
     pub fn needs_row_mean_square(&self) -> bool {
         use Format::*;
         self.importance.is_some()
@@ -131,7 +129,7 @@ impl<'a> Chunk<'a> {
     }
 }
 
-/// For rows that are padded to `padded_width`. An error in the padding costs nothing.
+/// Pads with zeros, since an error in the padding costs nothing.
 pub fn pad_importance(importance: &[f32], padded_width: usize) -> Cow<'_, [f32]> {
     let mut padded = Cow::from(importance);
     if padded.len() < padded_width {
@@ -140,8 +138,7 @@ pub fn pad_importance(importance: &[f32], padded_width: usize) -> Cow<'_, [f32]>
     padded
 }
 
-/// Fills a buffer with a chunk's encoding. The outer error is the backend's own fault, and the inner
-/// one the model's.
+/// Encodes a chunk. The outer error is a failure of the backend, and the inner one a bad weight.
 pub trait ChunkEncoder: FnMut(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>> {}
 
 impl<T: FnMut(Chunk, &mut [u8]) -> Result<Result<(), BadWeight>>> ChunkEncoder for T {}

@@ -9,7 +9,7 @@ use serde::Serialize;
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Seconds {
-    /// Bringing weights from the file into the form that a kernel takes.
+    /// Reading weights from the file, and decoding, transposing or padding them for a kernel.
     pub read: f64,
     /// Copying them to a GPU.
     pub upload: f64,
@@ -31,7 +31,6 @@ impl AddAssign for Seconds {
     }
 }
 
-/// Adds the time that `work` takes to `total`.
 pub fn timed<T>(total: &mut f64, work: impl FnOnce() -> T) -> T {
     let started = Instant::now();
     let result = work();

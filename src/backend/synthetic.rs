@@ -22,7 +22,7 @@ pub fn importance(seed: u64, columns: usize) -> Vec<f32> {
     (0..columns).map(|_| 0.02 / (0.01 + random.f32()).powi(2)).collect()
 }
 
-/// Scales under which the largest of [`weights`] are clipped, and some others land on ties.
+/// Scales that clip the largest of [`weights`], and put some others on rounding ties.
 pub fn row_scales(rows: usize) -> Vec<RowScale> {
     let of_row = |row: usize| RowScale {
         scale: (1 + row % 5) as f32 / 4096.0,

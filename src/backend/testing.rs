@@ -9,7 +9,7 @@ use super::cpu::Cpu;
 use super::gpu::adapter;
 use super::synthetic;
 
-/// The best adapter. Without one the test is skipped aloud, or fails under CI.
+/// The best adapter. Without one the test prints that it is skipped, or fails under CI.
 pub fn adapter() -> Option<wgpu::Adapter> {
     let adapter = adapter::choose(None).ok();
     if adapter.is_none() {
@@ -60,7 +60,7 @@ pub fn spread_out(seed: u64, values: &mut [f32], run_len: usize, powers: std::op
     }
 }
 
-/// An importance with dead columns, a dead sub-block and, if there is room, a dead block.
+/// An imatrix with zero columns, a zero sub-block and, if there is room, a zero block.
 pub fn awkward_importance(seed: u64, columns: usize) -> Vec<f32> {
     let mut importance = synthetic::importance(seed, columns);
     for (column, value) in importance.iter_mut().enumerate() {

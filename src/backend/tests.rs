@@ -1,4 +1,4 @@
-//! The end-to-end tests tie the widest instruction set to the peer; these tie the others to it.
+//! The end-to-end tests check the widest instruction set against the peer, and these the others.
 
 use half::{bf16, f16};
 
@@ -138,7 +138,7 @@ fn the_fast_search_ruins_no_block() {
             let (len, levels) = (fast.to.layout().block_len, fast.to.levels().unwrap());
             let blocks = weights.chunks(len).zip(block_errors(fast, &weights));
             for (index, (block, error)) in blocks.enumerate() {
-                // Plain rounding over the block's whole range is off by half of this step at most.
+                // RTN over the block's whole range is off by half of this step at most.
                 let absmax = block.iter().fold(0.0, |most: f32, x| most.max(x.abs()));
                 let step = 2.0 * absmax * levels.step() / (levels.high - levels.low);
                 let cost: f32 = fast

@@ -1,4 +1,4 @@
-//! What calibration does to activations besides multiplying them. No bytes have to match here.
+//! Activation functions and statistics for calibration. These need not be bit-exact.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -7,7 +7,7 @@ use super::instruction_set::{Cpu, dispatch};
 use super::lanes::*;
 
 impl Cpu {
-    /// Makes each value x into x · σ(x).
+    /// x · σ(x), in place.
     pub fn silu(self, values: &mut [f32]) {
         dispatch!(self, simd => gate(simd, values, 1.0, 0.0));
     }
@@ -22,7 +22,7 @@ impl Cpu {
         dispatch!(self, simd => softmax(simd, values));
     }
 
-    /// For each column of these rows: the sum of its squares, its least value and its greatest.
+    /// For each column: Σx², the minimum and the maximum.
     pub fn summarize(self, rows: &[f32], columns: usize) -> [Vec<f32>; 3] {
         let mut summary = [0.0, f32::MAX, f32::MIN].map(|start| vec![start; columns]);
         let [squares, least, greatest] = &mut summary;
@@ -108,8 +108,8 @@ fn map<S: Simd>(
     rest.copy_from_slice(&change(Floats::from_slice(simd, &last)).as_slice()[..rest.len()]);
 }
 
-/// Exact to a few parts in a million. The range is cut off where later products would become
-/// subnormal, and so slow.
+/// Accurate to a few parts in a million. Clamping x to ±30 keeps later products from becoming
+/// subnormal, which is slow.
 #[inline(always)]
 fn exp<S: Simd>(x: Floats<S>) -> Floats<S> {
     let power = x.max(-30.0).min(30.0) * std::f32::consts::LOG2_E;

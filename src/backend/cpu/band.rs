@@ -1,4 +1,4 @@
-//! Moves a band of rows between memory order and one row per lane.
+//! Transposes a band of 16 rows from memory order to one row per SIMD lane, and back.
 
 use fearless_simd::{prelude::*, u8x32, u16x32, u32x8};
 use fearless_simd_macros::simd;
@@ -8,7 +8,7 @@ use super::transpose::{to_columns, to_rows};
 use crate::backend::chunk::{BadWeight, Chunk};
 use crate::format::Format;
 
-/// What is moved of each row at a time: eight words.
+/// How much of each row is transposed at a time: eight 32-bit words.
 const STEP_BYTES: usize = 32;
 const CACHE_LINE: usize = 64;
 
@@ -17,7 +17,7 @@ pub struct Band<'a, S: Simd> {
     chunk: Chunk<'a>,
     rows: [&'a [u8]; LANES],
     row_count: usize,
-    /// The magnitude bits of the largest weight loaded so far.
+    /// The bits of the absmax of all weights loaded so far.
     largest: Words<S>,
 }
 
@@ -77,7 +77,7 @@ impl<'a, S: Simd> Band<'a, S> {
             let bytes = &self.rows[lane][offset..][..STEP_BYTES];
             words[lane] = u8x32::from_slice(simd, bytes).bitcast();
         }
-        // The processor does not follow sixteen rows at once, so the next band is fetched in order.
+        // The hardware prefetcher does not track 16 rows at once, so prefetch the next band.
         let next_band = self.chunk.bytes.as_ptr_range().end.wrapping_add(LANES * offset);
         for line in 0..LANES * STEP_BYTES / CACHE_LINE {
             prefetch(next_band.wrapping_add(line * CACHE_LINE));
@@ -123,7 +123,7 @@ impl<'a, S: Simd> Band<'a, S> {
         }
     }
 
-    /// Judges every weight that has been loaded.
+    /// Fails if any weight loaded so far is NaN, infinite or too large for the format.
     #[inline(always)]
     pub fn check_weights(&self) -> Result<(), BadWeight> {
         match self.largest.reduce_max() {
@@ -153,7 +153,7 @@ fn prefetch(address: *const u8) {
 fn weight_limit(format: Format) -> f32 {
     match format {
         Format::Int8 { .. } => f32::MAX,
-        // The difference of two weights has to be finite, and so has the next power of two.
+        // max − min has to be finite, and so does the next power of two above the absmax.
         Format::NBits(_) | Format::Rtn(_) | Format::MXFP4 => f32::MAX / 2.0,
         // No format with an f16 scale reaches this, and the searches cube their values.
         _ => (1 << 30) as f32,

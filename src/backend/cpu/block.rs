@@ -16,7 +16,7 @@ pub struct Block<'a, S: Simd> {
     pub row: &'a Row<S>,
 }
 
-/// What is known of the whole row, where the format needs it.
+/// Values that span more than one block, for the formats that need them.
 pub struct Row<S: Simd> {
     pub mean_square: Floats<S>,
     pub scale: Floats<S>,
@@ -30,7 +30,7 @@ impl<S: Simd> Row<S> {
         Self { mean_square: zero, scale: splat(simd, 1.0), zero_point: zero }
     }
 
-    /// Takes up scale `span` of the `spans` that each row has.
+    /// Loads each lane's scale and zero point for span `span`, of the `spans` in a row.
     #[inline(always)]
     pub fn enter(&mut self, scales: &[RowScale], span: usize, spans: usize) {
         for (lane, given) in scales.iter().skip(span).step_by(spans).enumerate() {
@@ -64,13 +64,13 @@ impl<'a, S: Simd> Block<'a, S> {
         &self.x.as_chunks().0[j]
     }
 
-    /// Value `i`, which is a multiple of four, and the three after it.
+    /// Values `i` to `i + 3`, where `i` is a multiple of four.
     #[inline(always)]
     pub fn four(&self, i: usize) -> &'a [Floats<S>; 4] {
         self.sub_block(i / 4)
     }
 
-    /// The imatrix over sub-block `j`, unless it is all zero: then no fit would beat another.
+    /// The imatrix over sub-block `j`, or `None` if it is all zero and so cannot rank the fits.
     #[inline(always)]
     pub fn importance_of(&self, j: usize, len: usize) -> Option<&'a [f32]> {
         Some(&self.importance?[j * len..][..len]).filter(|values| any_counts(values))
@@ -99,22 +99,20 @@ impl<S: Simd> Packed<S> {
         Self { words: [Words::splat(simd, 0); MAX_WORDS], overflow: Mask::splat(simd, false) }
     }
 
-    /// Sets the bits of `field`, from bit `shift` of a byte on. They must not cross into the next
-    /// four-byte word.
+    /// ORs `field` in at bit `shift` of `byte`. It must not cross into the next 32-bit word.
     #[inline(always)]
     pub fn put(&mut self, byte: usize, shift: usize, field: Words<S>) {
         self.words[byte / 4] |= field << (byte % 4 * 8 + shift) as u32;
     }
 
-    /// Sets the bits of `field` from an even byte on, even across two words.
+    /// ORs a 32-bit `field` in at an even `byte`. It may straddle two words.
     #[inline(always)]
     pub fn put_across(&mut self, byte: usize, field: Words<S>) {
         self.put(byte, 0, field & 0xffff);
         self.put(byte + 2, 0, field >> 16);
     }
 
-    /// Stores the code of each value as a stream of bits, low bits first, which has to start and
-    /// end on a word.
+    /// Packs the code of each value, low bits first. The run has to start and end on a word.
     #[inline(always)]
     pub fn put_all(
         &mut self,
@@ -157,7 +155,6 @@ impl<S: Simd> Packed<S> {
         self.overflow |= lanes;
     }
 
-    /// Zeroes the first `bytes` in the lanes of `mask`.
     #[inline(always)]
     pub fn clear_lanes(&mut self, mask: Mask<S>, bytes: usize) {
         for word in &mut self.words[..bytes.div_ceil(4)] {

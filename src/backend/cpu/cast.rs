@@ -38,7 +38,7 @@ pub fn encode<S: Simd>(simd: S, chunk: Chunk, output: &mut [u8]) -> Result<(), B
     }
 }
 
-/// Converts [`STEP`] values, and returns the magnitude bits of the largest in each lane.
+/// Converts [`STEP`] values, and returns the bits of each lane's absmax.
 #[inline(always)]
 fn convert<S: Simd>(
     simd: S,

@@ -1,11 +1,11 @@
-//! GPTQ on the CPU: leads rows through the kernels one panel of columns at a time.
+//! GPTQ on the CPU: runs the kernels on one panel of columns at a time.
 
 use super::{BadWeight, Chunk, Cpu};
 use crate::backend::gptq::{GptqFactors, PANEL, ROW_STEP, Strip};
 use crate::format::Format;
 
 impl Cpu {
-    /// What [`Cpu::encode`] does with a chunk that has GPTQ factors, once that has its outer scales.
+    /// The GPTQ branch of [`Cpu::encode`]. The chunk already has its outer scales.
     pub(super) fn encode_gptq(
         self,
         gptq: &GptqFactors,
@@ -26,7 +26,7 @@ impl Cpu {
         output: &mut [u8],
     ) -> Result<(), BadWeight> {
         let (Chunk { to, columns, .. }, rows) = (chunk, chunk.rows());
-        // Each weight, until its error takes its place.
+        // Starts as W. Each finished panel is overwritten with E = W − Q.
         let mut errors = vec![0.0; rows * columns];
         self.decode(chunk.from, chunk.bytes, &mut errors)?;
 

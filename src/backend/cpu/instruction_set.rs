@@ -28,7 +28,7 @@ cfg_select! {
     }
 }
 
-/// Of every architecture.
+/// The instruction sets of all architectures, to tell an unavailable one from a typo.
 const NAMES: [&str; 5] = ["AVX-512", "AVX2", "SSE2", "NEON", "portable"];
 
 fn wanted_name() -> String {
@@ -60,7 +60,7 @@ impl Cpu {
         named.or(Self::all().next()).expect("every processor has the baseline")
     }
 
-    /// Says so if [`Cpu::detect`] cannot follow `REQUANT_SIMD`.
+    /// A warning if [`Cpu::detect`] cannot honour `REQUANT_SIMD`.
     pub fn warning() -> Option<String> {
         let wanted = wanted_name();
         if wanted.is_empty() || Self::named(&wanted).is_some() {

@@ -1,12 +1,12 @@
 //! The vector types, and the arithmetic that all kernels share.
 //!
-//! Nothing here or in a kernel may fuse a multiply with an add, or reorder a sum.
+//! Arithmetic that decides an output byte must never fuse a multiply and an add, or reorder a sum.
 
 use fearless_simd::{f32x16, i32x16, mask32x16, prelude::*, u32x16};
 
 use crate::format::Precision;
 
-/// One width for every instruction set. A narrower one works on several registers at once, which
+/// The same for every instruction set. A narrower one uses several registers for a vector, which
 /// hides the latency of sums that have to run in order.
 pub const LANES: usize = 16;
 
@@ -18,7 +18,7 @@ pub type Mask<S> = mask32x16<S>;
 const SIGN: u32 = 1 << 31;
 pub const INFINITY_BITS: u32 = 0x7f80_0000;
 
-/// Added to a float below 2²², this leaves the nearest integer in the low bits of the sum.
+/// 1.5 · 2²³, from ggml's `nearest_int`. Adding it rounds any |x| < 2²² into the low mantissa bits.
 pub const ROUNDING_BIAS: f32 = 12_582_912.0;
 
 #[inline(always)]
@@ -43,7 +43,7 @@ pub fn magnitude_bits<S: Simd>(x: Floats<S>) -> Words<S> {
     x.to_bits() & !SIGN
 }
 
-/// The first value of the largest magnitude, with its sign.
+/// The signed absmax: the first value with the largest magnitude.
 #[inline(always)]
 pub fn absmax<S: Simd>(x: &[Floats<S>]) -> Floats<S> {
     let mut absmax = splat(x[0].simd, 0.0);
@@ -64,8 +64,7 @@ pub fn largest<S: Simd>(x: &[Floats<S>]) -> Floats<S> {
     Floats::from_bits(bits)
 }
 
-/// The least and the greatest value. Of zeros with different signs the first wins, which `min`
-/// and `max` would not promise.
+/// The minimum and maximum. Between +0 and −0 the first wins, which `min` and `max` do not promise.
 #[inline(always)]
 pub fn extremes<S: Simd>(x: &[Floats<S>]) -> (Floats<S>, Floats<S>) {
     let (mut min, mut max) = (x[0], x[0]);
@@ -112,8 +111,8 @@ pub fn nearest_level<S: Simd>(x: Floats<S>, low: f32, high: f32) -> Floats<S> {
     x.round_ties_even().max(low).min(high)
 }
 
-/// [`nearest_level`] for a quotient that has no bound. Like ggml it reads the integer from the
-/// mantissa of a sum, so it wraps where ggml does, past 2²², and takes NaN to zero.
+/// [`nearest_level`] without a bound on `x`. Like ggml's `nearest_int`, it reads the integer from
+/// the mantissa of a sum, so it wraps past 2²² and takes NaN to zero.
 #[inline(always)]
 pub fn nearest_level_wrapping<S: Simd>(x: Floats<S>, low: f32, high: f32) -> Floats<S> {
     let mantissa = (x + ROUNDING_BIAS).to_bits() & 0x7f_ffff;
@@ -121,7 +120,7 @@ pub fn nearest_level_wrapping<S: Simd>(x: Floats<S>, low: f32, high: f32) -> Flo
     integer.max(low).min(high)
 }
 
-/// [`nearest_level_wrapping`] of four values, counted from `low`, a byte each.
+/// [`nearest_level_wrapping`] minus `low` for four values, packed a byte each.
 #[inline(always)]
 pub fn nearest_bytes_wrapping<S: Simd>(x: [Floats<S>; 4], low: i32, high: i32) -> Words<S> {
     let mut bytes = Ints::splat(x[0].simd, 0);
@@ -145,7 +144,7 @@ pub fn low_bits<S: Simd>(bytes: Words<S>, bits: u32) -> Words<S> {
     bytes & (((1 << bits) - 1) * 0x0101_0101)
 }
 
-/// The bits of the nearest f16, ties to even. Infinity stands for every value that has none.
+/// The bits of the nearest f16, ties to even. Overflow and NaN give infinity.
 #[inline(always)]
 pub fn to_half<S: Simd>(x: Floats<S>) -> Words<S> {
     let magnitude = magnitude_bits(x);
@@ -188,14 +187,14 @@ pub fn narrowed<S: Simd>(x: Floats<S>, precision: Precision) -> Floats<S> {
     }
 }
 
-/// ⌊log₂ x⌋ + 127, from a logarithm that is first rounded to `precision`. For a value just below a
-/// power of two that is a whole number, and the coarser it is, the wider the gap.
+/// ⌊log₂ x⌋ + 127, where log₂ x is first rounded to the given precision, as in the reference. So an
+/// x just below a power of two counts as that power, over a gap that grows with epsilon.
 #[inline(always)]
 pub fn logarithm<S: Simd>(x: Floats<S>, precision: Precision) -> Words<S> {
     let below: Floats<S> = ((x.to_bits() >> 23).cast_signed() - 127).to_float();
     let size = Floats::from_bits(below.max(-below - 1.0).to_bits() & INFINITY_BITS);
     let t = size * (std::f32::consts::LN_2 * precision.epsilon() / 2.0);
-    // The start of the series of 1 − exp(−t).
+    // 1 − exp(−t), to the third order.
     let gap = t * (1.0 - t * (0.5 - t * (1.0 / 6.0)));
     (x.to_bits() + to_code(gap * 16_777_216.0)) >> 23
 }

@@ -5,7 +5,7 @@ use fearless_simd::prelude::*;
 use super::lanes::*;
 use crate::format::Minifloat;
 
-/// The code of the nearest finite value. Ties go to the even code, or else away from zero.
+/// The code of the nearest finite value. Ties go to even, or with `ties_away` away from zero.
 #[inline(always)]
 pub fn to_minifloat<S: Simd>(x: Floats<S>, float: Minifloat, ties_away: bool) -> Words<S> {
     let (kept, least) = (float.mantissa_bits(), (127 + float.least_power()) as u32);

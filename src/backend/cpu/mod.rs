@@ -1,8 +1,8 @@
 //! The SIMD encoders.
 //!
-//! Each lane of a vector owns one row. A kernel therefore reads like the scalar definition of its
-//! format, and adds in the same order, which is what makes its bytes equal the reference's. The
-//! files in `formats` and `search` have twins of the same name under `shaders`.
+//! Each lane of a vector owns one row. A kernel therefore reads like ggml's scalar code and adds in
+//! the same order, which is what makes the bytes equal. Most files in `formats` and `search` have a
+//! WGSL twin of the same name under `shaders`.
 
 #![expect(clippy::needless_range_loop, reason = "index loops read side by side with the shaders")]
 
@@ -58,7 +58,7 @@ impl Cpu {
         chunk.split(LANES).flat_map(of_band).take(chunk.rows()).collect()
     }
 
-    /// Reads `values.len()` numbers of the given format.
+    /// Dequantizes or widens `values.len()` numbers.
     pub fn decode(self, format: Format, bytes: &[u8], values: &mut [f32]) -> Result<(), BadWeight> {
         if format.is_float() {
             return self.encode(
@@ -70,7 +70,7 @@ impl Cpu {
         Ok(())
     }
 
-    /// Makes value `i` of each line of `lines` part of row `i` of `rows`.
+    /// `rows[i * row_len + j] = lines[j * line_len + i]`
     pub fn transpose(self, lines: &[f32], line_len: usize, rows: &mut [f32], row_len: usize) {
         dispatch!(self, simd => transpose::matrix(simd, lines, line_len, rows, row_len));
     }

@@ -1,4 +1,4 @@
-//! What has to be known of more weights than a kernel sees at once.
+//! Scales that span more than one block, such as per-row ones, found in a pass before encoding.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -10,11 +10,10 @@ use super::lanes::*;
 use crate::backend::chunk::{BadWeight, Chunk};
 use crate::format::{Format, RowScale, Rtn};
 
-/// The least and the greatest of some values and zero.
+/// `[min, max]`, widened to include zero.
 type Range = [f32; 2];
 
 impl Cpu {
-    /// The largest magnitude in each row.
     pub fn row_absmaxes(self, chunk: Chunk) -> Result<Vec<f32>, BadWeight> {
         let ranges = self.ranges(chunk, chunk.columns)?;
         Ok(ranges.into_iter().map(|[min, max]| max.max(-min).abs()).collect())
@@ -42,7 +41,7 @@ impl Cpu {
         ranges.chunks(LANES).flat_map(of_band).take(ranges.len()).collect()
     }
 
-    /// Of each run of `width` values in each row.
+    /// The range of each run of `width` values in each row.
     fn ranges(self, chunk: Chunk, width: usize) -> Result<Vec<Range>, BadWeight> {
         let rows = chunk.bytes.chunks(chunk.row_bytes());
         let runs = rows.flat_map(|row| row.chunks(chunk.from.bytes_for(width)));
@@ -52,7 +51,7 @@ impl Cpu {
 
 #[simd]
 fn range_of<S: Simd>(simd: S, from: Format, bytes: &[u8]) -> Result<Range, BadWeight> {
-    // As unsigned integers the negative floats are the greatest, and as signed ones the positive.
+    // As u32 the bits of the most negative float are greatest, and as i32 of the most positive.
     let (mut least, mut greatest) = (Words::splat(simd, 1 << 31), Ints::splat(simd, 0));
     let steps = bytes.chunks_exact(from.bytes_for(STEP));
     let mut rest = [0; 4 * STEP];

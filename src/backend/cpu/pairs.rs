@@ -6,7 +6,7 @@ use super::lanes::*;
 
 pub type Pairs<S> = i16x32<S>;
 
-/// The nearest integers, ties to even. Both have to fit.
+/// Rounds both to nearest, ties to even. Both have to fit in an i16.
 #[inline(always)]
 pub fn to_pair<S: Simd>(first: Floats<S>, second: Floats<S>) -> Pairs<S> {
     let (first, second) = (first + ROUNDING_BIAS, second + ROUNDING_BIAS);

@@ -1,4 +1,4 @@
-//! Exchanges rows and columns.
+//! SIMD transposes.
 
 use fearless_simd::{prelude::*, u16x32, u32x8};
 use fearless_simd_macros::simd;
@@ -40,7 +40,7 @@ pub fn matrix<S: Simd>(simd: S, lines: &[f32], line_len: usize, rows: &mut [f32]
     edges(lines, line_len, rows, row_len, LANES);
 }
 
-/// Two neighbouring lines make one line of words, so a square of 32 halves is two squares of words.
+/// Interleaves pairs of lines into 32-bit words, so a 32×32 tile is two 16×16 tiles of words.
 #[simd]
 fn halves<S: Simd>(simd: S, lines: &[u16], line_len: usize, rows: &mut [u16], row_len: usize) {
     const SIDE: usize = 2 * LANES;
@@ -147,8 +147,8 @@ fn unshuffle<S: Simd>(shuffled: [Words<S>; 8]) -> [Words<S>; 8] {
     words
 }
 
-/// The transpose, on AVX2 only. Its shuffles keep to the halves of a register, so there a perfect
-/// shuffle takes twice as many instructions as this does.
+/// An 8×8 transpose, or `None` except on AVX2. Its shuffles stay within 128-bit halves, so there a
+/// perfect shuffle takes twice as many instructions as this does.
 #[inline(always)]
 fn square<S: Simd>(rows: [u32x8<S>; 8]) -> Option<[u32x8<S>; 8]> {
     #[cfg(target_arch = "x86_64")]

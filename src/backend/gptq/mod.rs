@@ -1,17 +1,15 @@
-//! What the kernels need for GPTQ (Frantar et al., 2022), in which later columns make up for the
-//! rounding of earlier ones.
+//! The factored Hessian for GPTQ (Frantar et al., 2022), in the form that the kernels take.
 //!
-//! With the Hessian of a layer's inputs factored as H = (I + A) D (I + A)ᵀ, where A is strictly
-//! upper triangular, the error of the layer's output is least if column k is rounded from
-//! W[k] + Σ E[j] A[j, k], over the errors E = W − Q of the columns before it. What is then still
-//! lost in column k costs D[k].
+//! Factor the Hessian of a layer's inputs as H = (I + A) D (I + A)ᵀ, with A strictly upper
+//! triangular. GPTQ quantizes column k from `W[k] + Σ E[j] · A[j, k]`, where E = W − Q is the error
+//! of the earlier columns. The squared rounding error of column k then has the weight `D[k]`.
 //!
-//! Columns go in panels of 256. Within a panel, a kernel passes each error on by the panel's own
-//! U = (I + A)⁻¹, so that it can fit its scales to values that are already corrected. A panel
-//! therefore starts from W + E B, with B = A U over the columns before it.
+//! Columns go in panels of 256. Within a panel, a kernel propagates each error by the panel's own
+//! U = (I + A)⁻¹, so that it fits its scales to values that are already updated. A panel therefore
+//! starts from W + E B, with B = A U over the columns before it.
 //!
-//! Both factors of E B are rounded as a [`Strip`], which makes the product with each earlier panel
-//! exact. So any matrix kernel gives the same bits, and the backends the same bytes.
+//! E and B are both rounded to [`Strip`]s, which makes the product with each earlier panel exact.
+//! So any matmul kernel gives the same bits, and all backends the same bytes.
 
 mod strip;
 
@@ -22,13 +20,13 @@ use rayon::prelude::*;
 
 pub use strip::Strip;
 
-/// The rows that the CPU takes through a matrix together: enough for a fast product.
+/// How many rows the CPU quantizes together: enough for an efficient matmul.
 pub const ROW_STEP: usize = 128;
 
-/// The columns between two matrix products. Every block length divides this.
+/// The columns in one of GPTQ's lazy batch updates. Every block length divides this.
 pub const PANEL: usize = 256;
 
-/// Smaller shares are dropped, so that no product with one is subnormal: 2⁻⁴⁰.
+/// 2⁻⁴⁰. Smaller entries of U are dropped, so that no product with one is subnormal.
 const LEAST_SHARE: f32 = f32::from_bits((127 - 40) << 23);
 
 pub struct GptqFactors {
@@ -44,8 +42,8 @@ pub struct GptqFactors {
 }
 
 impl GptqFactors {
-    /// `factors` is square and column-major, with D on its diagonal and A above it. The result is
-    /// none unless D is positive.
+    /// `factors` is square and column-major, with D on the diagonal and A above. D must be
+    /// positive, or the result is `None`.
     pub fn new(mut factors: Vec<f32>) -> Option<Self> {
         let columns = factors.len().isqrt();
         let mut costs: Vec<_> = factors.iter().step_by(columns + 1).copied().collect();
@@ -63,13 +61,13 @@ impl GptqFactors {
         Some(Self { columns, carry: factors, units, shares, costs })
     }
 
-    /// Row i says how much of the error in column i of the panel is taken from each later column.
-    /// Each share has 12 significant bits.
+    /// The panel's U, row-major and rounded to 12 significant bits. Rounding column i with error e
+    /// subtracts `e · U[i, k]` from each later column k.
     pub fn shares(&self, panel: usize) -> &[f32] {
         &self.shares[panel * PANEL * PANEL..][..PANEL * PANEL]
     }
 
-    /// What an error costs in each column of the panel.
+    /// The panel's part of D: the error weight of each column.
     pub fn costs(&self, panel: usize) -> &[f32] {
         &self.costs[panel * PANEL..][..PANEL]
     }

@@ -1,11 +1,10 @@
-//! The rounding that makes the product between two panels exact.
+//! The block floating point that makes GPTQ's matmul between two panels exact.
 
 use super::PANEL;
 
-/// A panel's worth of values as integer multiples of a power of two, whose squares sum to under
-/// 2²⁴. By Cauchy–Schwarz, every partial sum of the dot product of two strips is then an integer
-/// under 2²⁴ times the two units, which an f32 holds exactly. The rounding error is about 0.2% of
-/// the strip's root mean square.
+/// 256 values as integers times a `unit`, which is a power of two. The integers' squares sum to
+/// under 2²⁴, so by Cauchy–Schwarz every partial sum of the dot product of two strips is exact in
+/// f32. The rounding error is about 0.2% of the strip's root mean square.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct Strip {
@@ -15,8 +14,7 @@ pub struct Strip {
 }
 
 impl Strip {
-    /// Rounds the values in place, and returns their unit. The twin of `store_strip` in
-    /// `gptq/panel.wgsl`.
+    /// Rounds in place, and returns the unit. The twin of `store_strip` in `gptq/panel.wgsl`.
     pub fn round(values: &mut [f32]) -> f32 {
         let absmax = values.iter().fold(0, |absmax, value| value.abs().to_bits().max(absmax));
         let power = ((absmax >> 23) as i32 - 127).clamp(-40, 126);
@@ -31,7 +29,7 @@ impl Strip {
         unit
     }
 
-    /// From what [`Self::round`] left and returned. Missing values are zeros.
+    /// Packs the values and unit that [`Self::round`] produced, padded with zeros.
     pub fn of_rounded(values: &[f32], unit: f32) -> Self {
         let (mut integers, multiplier) = ([0; PANEL], 1.0 / unit);
         integers.iter_mut().zip(values).for_each(|(it, value)| *it = nearest(value * multiplier));

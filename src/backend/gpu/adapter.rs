@@ -18,8 +18,8 @@ fn instance_descriptor() -> wgpu::InstanceDescriptor {
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     descriptor.backends = Backends::VULKAN | Backends::METAL | Backends::DX12;
     descriptor.flags = wgpu::InstanceFlags::empty();
-    // By default wgpu falls back to FXC, which does not compile Q4_K in two minutes. With DXC named,
-    // it leaves DX12 out if `dxcompiler.dll` does not load. Its static DXC is a download at build time.
+    // By default wgpu falls back to FXC, which needs over two minutes for Q4_K. With DXC named, it
+    // skips DX12 if `dxcompiler.dll` does not load. Static DXC would be a download at build time.
     descriptor.backend_options.dx12.shader_compiler = Dx12Compiler::default_dynamic_dxc();
     descriptor
 }
@@ -42,12 +42,11 @@ fn rank_and_kind(adapter: &Adapter) -> (u8, &'static str) {
     }
 }
 
-/// The positions of the hardware adapters, with each physical GPU once.
+/// The indices of the hardware adapters, with each physical GPU listed once.
 ///
-/// A card shows once for each API and driver that reaches it, and its bus address cannot tell which
-/// entries belong together: on DX12, wgpu gives identical cards the same one. But one driver never
-/// lists a card twice. So all cards of a model are taken from one driver: the first of those that
-/// list the most of them.
+/// A card appears once for each API and driver, and bus addresses cannot match those entries up: on
+/// DX12, wgpu gives identical cards the same one. But no driver lists a card twice. So all cards of
+/// one model are taken from the driver that lists the most of them, the first on a tie.
 pub fn distinct_hardware(infos: &[AdapterInfo]) -> Vec<usize> {
     let same_driver =
         |a: &AdapterInfo, b: &AdapterInfo| (a.backend, &a.driver) == (b.backend, &b.driver);
@@ -64,7 +63,7 @@ pub fn distinct_hardware(infos: &[AdapterInfo]) -> Vec<usize> {
     (0..infos.len()).filter(|&index| is_kept(&infos[index])).collect()
 }
 
-/// The one adapter with this index or with this in its name, or else the best one.
+/// The adapter that `wanted` gives by index or by part of its name, or else the best one.
 pub fn choose(wanted: Option<&str>) -> Result<Adapter> {
     match <[_; 1]>::try_from(choose_all(wanted)?) {
         Ok([adapter]) => Ok(adapter),
@@ -72,7 +71,7 @@ pub fn choose(wanted: Option<&str>) -> Result<Adapter> {
     }
 }
 
-/// The adapters that a list of indices and parts of names means, or else the best one.
+/// Like [`choose`], for a comma-separated list.
 pub fn choose_all(wanted: Option<&str>) -> Result<Vec<Adapter>> {
     let adapters = adapters();
     if adapters.is_empty() {

@@ -5,7 +5,7 @@ use wgpu::{Buffer, BufferUsages, CommandEncoder, Features, QuerySet};
 use super::Gpu;
 use crate::backend::seconds::Seconds;
 
-/// Before the upload, the kernel and the download, and after the last.
+/// One before each of the upload, the kernel and the download, and one at the end.
 const STAMPS: u32 = 4;
 
 pub struct Clock {

@@ -1,4 +1,4 @@
-//! Encodes chunks through a slot, and hands the CPU the blocks that no GPU can make exact.
+//! Encodes chunks on a GPU, and has the CPU redo the blocks that may not be bit-exact there.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -20,19 +20,18 @@ const SLOT_BYTES: usize = 16 << 20;
 /// The importance of a longer row would not fit in a slot's side inputs.
 const LONGEST_ROW: usize = SLOT_BYTES / 32;
 
-/// Drivers reset a GPU that is busy for about a second, so batches start small and are kept well
-/// below that.
+/// Drivers reset a GPU that is busy for about a second, so batches are kept well below that.
 const BATCH_TIME: Duration = Duration::from_millis(100);
 const SMALLEST_BATCH: usize = 1 << 18;
 const LARGEST_BATCH: usize = SLOT_BYTES / 2;
 
-/// One thread's way to a GPU. Several of them overlap copying, computing and writing.
+/// One thread's handle on a GPU. Several of them overlap copying, computing and writing.
 pub struct Encoder<'a> {
     gpu: &'a Gpu,
     cpu: Cpu,
     slot: Slot<'a>,
     panels: Option<Panels>,
-    /// How many weights the device is fast enough to take at once. Kernels differ a hundredfold.
+    /// The batch size that each kernel has reached so far. Their speeds differ a hundredfold.
     batch_weights: HashMap<Kernel, usize>,
 }
 
@@ -42,8 +41,8 @@ impl<'a> Encoder<'a> {
         Ok(Self { gpu, cpu, slot, panels: None, batch_weights: HashMap::new() })
     }
 
-    /// A good size for a chunk with rows of `columns` that each of these kernels will encode. A
-    /// larger one is safe, since each kernel cuts its own batches.
+    /// A good number of weights for a chunk with rows of `columns`, which all of `kernels` will
+    /// encode. A larger chunk is safe, since each kernel cuts it into its own batches.
     pub fn batch_weights(&self, kernels: &[Kernel], columns: usize) -> usize {
         let weights = |&kernel: &Kernel| match kernel {
             Kernel::Encode { search: Search::Gptq, .. } => {
@@ -54,7 +53,7 @@ impl<'a> Encoder<'a> {
         kernels.iter().map(weights).min().unwrap_or(LARGEST_BATCH)
     }
 
-    /// The weights of one submission.
+    /// How many weights one submission may have.
     fn allowed(&self, kernel: Kernel) -> usize {
         self.batch_weights.get(&kernel).copied().unwrap_or(SMALLEST_BATCH)
     }
@@ -67,7 +66,7 @@ impl<'a> Encoder<'a> {
         let (gpu, cpu) = (self.gpu, self.cpu);
         let has_gptq = matches!(kernel, Kernel::Encode { search: Search::Gptq, .. });
         if has_gptq && self.panels.is_none() {
-            // The self-test of each feedback encoder covers this kernel too.
+            // The self-test of each GPTQ encoder covers this kernel too.
             self.panels = Some(Panels::new(gpu, gpu.prepare(Kernel::Carry, |_| Ok(()))?));
         }
         gpu.prepare(kernel, |pipeline| {
@@ -78,7 +77,7 @@ impl<'a> Encoder<'a> {
     }
 
     /// Fills `output` as [`Cpu::encode`] does, and returns how many blocks the CPU had to redo.
-    /// The outer error is the device's fault, and the inner one the model's.
+    /// The outer error is a failure of the device, and the inner one a bad weight.
     pub fn encode(&mut self, chunk: Chunk, output: &mut [u8]) -> Result<Result<usize, BadWeight>> {
         if chunk.lacks_outer_scales() {
             return match self.cpu.outer_scales(chunk) {
@@ -93,7 +92,7 @@ impl<'a> Encoder<'a> {
 
         let kernel = Kernel::for_chunk(&chunk);
         let pipeline = self.prepare(kernel)?;
-        // With feedback a submission is one panel, and the last takes up to twice the mean time.
+        // With GPTQ a submission is one panel, and the last takes up to twice the mean time.
         let (most_rows, width, submissions) = match chunk.gptq {
             Some(_) => (panels::most_rows(chunk.columns), PANEL, chunk.columns.div_ceil(2 * PANEL)),
             None => {
@@ -103,7 +102,7 @@ impl<'a> Encoder<'a> {
         let (mut first, mut redone) = (0, 0);
         while first < chunk.rows() {
             let allowed = self.allowed(kernel);
-            // The engine rounds a chunk up to whole bands, which should not leave a sliver over.
+            // Round up to whole bands, as the engine does for chunks, or a tiny batch is left over.
             let rows = allowed.div_ceil(width).next_multiple_of(LANES).min(most_rows);
             let batch = chunk.slice(first..chunk.rows().min(first + rows));
             let output = &mut output[first * chunk.encoded_row_bytes()..][..batch.encoded_bytes()];
@@ -128,7 +127,6 @@ impl<'a> Encoder<'a> {
         self.batch_weights.insert(kernel, LARGEST_BATCH);
     }
 
-    /// How many round trips there have been.
     #[cfg(test)]
     pub fn submissions(&self) -> u32 {
         self.slot.serial
@@ -153,7 +151,7 @@ impl<'a> Encoder<'a> {
             _ => {}
         }
         if chunk.needs_row_mean_square() {
-            // One long sum in a fixed order is the one job here that a GPU does badly.
+            // A GPU is slow at one long sum in a fixed order.
             side_inputs.extend(self.cpu.row_mean_squares(chunk));
         }
         side_inputs.extend(bytemuck::cast_slice::<_, f32>(chunk.row_scales));
@@ -192,7 +190,7 @@ impl<'a> Encoder<'a> {
     }
 }
 
-/// The size of a kernel's next batch, after one of `weights` that was allowed to have `allowed`.
+/// The next batch size, given that a batch of `weights`, under the limit `allowed`, `took` so long.
 fn adapt(allowed: usize, weights: usize, took: Duration) -> usize {
     if took > BATCH_TIME {
         (weights / 2).max(SMALLEST_BATCH)

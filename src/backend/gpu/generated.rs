@@ -1,4 +1,4 @@
-//! The WGSL that follows from the table of formats, so that no fact is kept in two places.
+//! Generates each shader's constants from the Rust format tables, so that they cannot drift apart.
 
 use std::cmp::Reverse;
 use std::fmt::Write;
@@ -46,7 +46,7 @@ pub fn prelude(kernel: Kernel) -> String {
     constants.extend(levels.into_iter().flat_map(high_effort_constants));
     let fast_search = format.fast_search(weighted).filter(|_| search == Search::Fast);
     constants.extend(fast_search.into_iter().flat_map(fast_constants));
-    // naga tells two aliases of one array type apart, yet a search may be run on either.
+    // naga treats two aliases of one array type as distinct, yet one search may run on both.
     let scales =
         if sub_block_len.pow(2) == block_len { "SubBlock" } else { "array<f32, SUB_BLOCKS>" };
     let entry = match search {
@@ -123,7 +123,7 @@ fn rtn_constants(format: Rtn) -> Vec<String> {
         let least = 127 + it.least_power();
         format!("Minifloat({}u, {}u, {least}u, {}f)", it.bits(), it.mantissa_bits(), it.largest())
     };
-    // The shader names both of these, whichever it uses.
+    // The shader refers to both of these, so both are defined even if unused.
     let float = if let Code::Float(float) = code { float } else { Minifloat::E4M3 };
     let codebook = if let Code::Level(codebook) = code { codebook } else { Codebook::Nf4 };
     let (codes, boundaries) = codebook.ladder();
@@ -175,7 +175,7 @@ fn floats(values: &[f32]) -> String {
     )
 }
 
-/// The twin of `nearest_point` in `cpu/search/lattice.rs`, with its loops written out.
+/// The twin of `nearest_point` in `backend/cpu/search/grid.rs`, with its loops unrolled.
 fn nearest_point(grid: &Grid) -> String {
     let costs = |first: usize, byte: u8| {
         format!("costs[{first}][{}], costs[{}][{}], {byte}u", byte & 15, first + 1, byte >> 4)
@@ -188,7 +188,7 @@ fn nearest_point(grid: &Grid) -> String {
     }
     for pair in grid.halves().runs.rchunks(2) {
         for (high, run) in pair {
-            // With the commonest first, many runs start alike, and a compiler does that part once.
+            // With the commonest first, runs share prefixes, which a compiler computes only once.
             let mut run = run.clone();
             run.sort_by_key(|&low| Reverse(uses[usize::from(low)]));
             let _ = writeln!(body, "var run_{high} = low_{};", run[0]);

@@ -25,10 +25,10 @@ pub use panels::GPTQ_ROWS;
 pub use samples::SideInputs;
 pub use shader::Kernel;
 
-/// Sets of buffers on a device. While one computes, the others are being filled or emptied.
+/// Sets of buffers on a device. While one computes, the others upload or download.
 pub const SLOTS: usize = 4;
 
-/// What went wrong on the device, as a clause.
+/// What went wrong on the device, worded to follow "the GPU failed:".
 type Failure = String;
 
 type LazyPipeline = OnceLock<Result<ComputePipeline, Failure>>;
@@ -40,7 +40,7 @@ pub struct Gpu {
     queue: wgpu::Queue,
     bindings: BindGroupLayout,
     /// The first error that the device reported. wgpu carries on after one, and a dispatch that
-    /// never ran still reads back as zeros, so no result counts until this has been found empty.
+    /// never ran reads back as zeros, so this is checked before any result is used.
     latch: Arc<OnceLock<Failure>>,
     /// Each is compiled and compared with the CPU when it is first needed.
     pipelines: Mutex<HashMap<Kernel, Arc<LazyPipeline>>>,
@@ -53,7 +53,7 @@ impl Gpu {
             .map_err(|failure| blame(&adapter.get_info().name, failure))
     }
 
-    /// Tests pass a `shader_source` that imitates the habits of other GPUs.
+    /// Tests pass a `shader_source` that imitates the arithmetic of other GPUs.
     fn open_with(
         adapter: &wgpu::Adapter,
         shader_source: fn(Kernel) -> String,

@@ -1,4 +1,4 @@
-//! Multiplies matrices through a slot.
+//! The GPU matmul for calibration.
 
 use faer::{Mat, MatMut, MatRef};
 use wgpu::ComputePipeline;
@@ -8,18 +8,18 @@ use super::{Failure, Gpu, Kernel, blame};
 use crate::error::Result;
 use crate::format::Format;
 
-/// The most columns of its two factors that one dispatch takes, and what they are padded to.
+/// The largest inner dimension of one dispatch, and the multiple that it is padded to.
 const DEPTH: usize = 2048;
 const DEPTH_STEP: usize = 16;
 
-/// One thread's way to multiply on a GPU.
+/// One thread's handle for multiplying on a GPU.
 pub struct Multiplier<'a> {
     gpu: &'a Gpu,
     slot: Slot<'a>,
 }
 
 impl<'a> Multiplier<'a> {
-    /// The most rows that each of the two factors may have.
+    /// The most rows that `a` and `b` may have in [`Self::add`].
     pub const TILE: [usize; 2] = [512, 2048];
 
     pub fn new(gpu: &'a Gpu) -> Result<Self> {

@@ -1,5 +1,4 @@
-//! Error feedback on the device: one round trip for each panel of columns, with the errors of the
-//! earlier panels kept there.
+//! GPTQ on the GPU: one round trip for each panel. The errors of earlier panels stay on the device.
 
 use wgpu::{Buffer, BufferUsages, ComputePipeline};
 
@@ -10,7 +9,7 @@ use crate::backend::cpu::column_costs;
 use crate::backend::gptq::{GptqFactors, PANEL, Strip};
 use crate::format::RowScale;
 
-/// A full batch. With 32 invocations for each row, it has 131,072.
+/// The rows in a full GPTQ batch. At 32 invocations for each row, that is 131,072 invocations.
 pub const GPTQ_ROWS: usize = 4096;
 
 /// A workgroup of `gptq/carry.wgsl` fills this many rows and columns.
@@ -37,7 +36,7 @@ impl Panels {
     }
 
     /// Fills `output`, and returns the blocks that the CPU has to redo. Those are whole rows, since
-    /// every later block of a row follows from an inexact one.
+    /// an inexact block affects every later block of its row.
     pub fn encode(
         &mut self,
         slot: &mut Slot,
@@ -56,7 +55,7 @@ impl Panels {
         let (block_len, encoded_stride) = (chunk.to.layout().block_len, chunk.to.bytes_for(PANEL));
         let (mut source, mut side_inputs) = (Vec::new(), Vec::new());
         let (mut blocks, mut is_inexact) = (vec![0; rows * encoded_stride], vec![false; rows]);
-        // The kernel leaves two bytes for each weight before the errors, more than any block takes.
+        // The kernel writes the errors after two bytes for each weight, more than any format needs.
         let errors_at = (2 * rows * PANEL) as u64;
         for panel in 0..panels {
             gather_weights(chunk, panel, rows, &mut source);
@@ -99,7 +98,7 @@ fn error_buffer(gpu: &Gpu, size: usize) -> Buffer {
     })
 }
 
-/// The panel in the source's own format, filled up with zeros to `rows` rows of 256.
+/// The panel in the source's format, zero-padded to `rows` rows of 256.
 fn gather_weights(chunk: Chunk, panel: usize, rows: usize, source: &mut Vec<u8>) {
     let stride = chunk.from.bytes_for(PANEL);
     source.clear();

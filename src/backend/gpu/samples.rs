@@ -24,8 +24,7 @@ impl SideInputs {
         }
     }
 
-    /// The chunk of these weights that `kernel`, or its like for `from`, would be chosen for, if it
-    /// is an encoder.
+    /// A chunk that selects `kernel`, but with the source format `from`. `None` for a non-encoder.
     pub fn chunk<'a>(&'a self, kernel: Kernel, bytes: &'a [u8], from: Format) -> Option<Chunk<'a>> {
         let Kernel::Encode { format, weighted, search, .. } = kernel else { return None };
         let chunk = Chunk::new(bytes, from, format, self.importance.len());
@@ -40,8 +39,7 @@ impl SideInputs {
     }
 }
 
-/// D is the mean squares, and A[j, k] = √(D[j] / D[k]) / (1 + k − j), so that each error passes
-/// mostly to its near neighbours.
+/// D is the mean squares and `A[j, k] = √(D[j] / D[k]) / (1 + k − j)`, so errors stay mostly local.
 fn factors_for(mean_squares: &[f32]) -> GptqFactors {
     // Scaled to a mean of 1 and damped, as a real Hessian is.
     let mean = mean_squares.iter().sum::<f32>() / mean_squares.len() as f32;

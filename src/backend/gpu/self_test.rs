@@ -1,4 +1,4 @@
-//! What a device has to get right before its results count.
+//! The checks that a device has to pass before its results are used.
 //!
 //! No graphics API promises that even an addition rounds to the nearest even value, and every
 //! driver has its own compiler. So the arithmetic is checked when a device is opened, and each
@@ -57,7 +57,7 @@ pub fn check_arithmetic(gpu: &Gpu) -> Result<(), Failure> {
     Ok(())
 }
 
-/// Mantissas of every length, since only the short ones produce ties. Each pair is padded to one load.
+/// Mantissas of every length, since only short ones produce ties. Pairs are padded to 16 bytes.
 fn operands() -> Vec<[f32; 4]> {
     let mut random = fastrand::Rng::with_seed(0);
     let mut operand = || {
@@ -68,8 +68,7 @@ fn operands() -> Vec<[f32; 4]> {
     (0..4096).map(|_| [operand(), operand(), 0.0, 0.0]).collect()
 }
 
-/// Compares what `dispatch` makes of ordinary weights, in the kernel's own source format, with the
-/// CPU's bytes.
+/// Compares `dispatch` with the CPU on ordinary weights, in the kernel's own source format.
 pub fn check_encoder(
     kernel: Kernel,
     cpu: Cpu,
@@ -81,7 +80,7 @@ pub fn check_encoder(
     let Kernel::Encode { from, .. } = kernel else { return Ok(()) };
     let mut weights = synthetic::weights(0, ROWS * COLUMNS);
     weights[..288].fill(0.0);
-    // These are subnormal as f16, which has its own way to be widened.
+    // These are subnormal in f16, which takes its own path in `widen_half`.
     weights[COLUMNS..2 * COLUMNS].iter_mut().step_by(3).for_each(|weight| *weight /= 1024.0);
     let (bytes, side_inputs) = (from.to_bytes(&weights), SideInputs::new(ROWS, COLUMNS));
     let Some(chunk) = side_inputs.chunk(kernel, &bytes, from) else {

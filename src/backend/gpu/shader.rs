@@ -1,4 +1,4 @@
-//! Puts the text of each shader together from its parts.
+//! Assembles each shader's source from the files in `shaders/`.
 
 use super::generated::prelude;
 use crate::backend::chunk::{Chunk, Search};
@@ -11,7 +11,7 @@ pub const SOURCES: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
 /// The most invocations that every device allows in a workgroup.
 const LARGEST_WORKGROUP: usize = 256;
 
-/// The invocations that share a row in error feedback.
+/// The invocations that share a row in GPTQ.
 const ROW_MEMBERS: usize = 32;
 
 /// What a workgroup's blocks may take of the 16 KiB of workgroup memory that every device has.
@@ -23,7 +23,7 @@ pub enum Kernel {
     Arithmetic,
     /// The matrix product of calibration.
     Product,
-    /// The matrix product that carries errors from panel to panel in error feedback.
+    /// GPTQ's matmul E B, which carries the errors of earlier panels into the next.
     Carry,
     Encode {
         from: Format,
@@ -47,7 +47,7 @@ impl Kernel {
         Self::Encode { from: chunk.from, format: chunk.to, weighted, search: chunk.search }
     }
 
-    /// Every encoder from BF16, but for the wide search with an importance, which feedback has too.
+    /// The encoders from BF16, except high effort with an imatrix, whose search GPTQ covers.
     pub fn all() -> impl Iterator<Item = Self> {
         Format::targets().flat_map(|format| {
             let variants = [
@@ -107,7 +107,7 @@ impl Kernel {
 
     /// Blocks in a workgroup: a multiple of four, so that blocks of any size fill whole words.
     pub fn workgroup_blocks(self) -> usize {
-        // A lattice's search keeps its points in workgroup memory too.
+        // The i-quant search also keeps its grid points in workgroup memory.
         let is_lattice = matches!(self, Self::Encode { format, .. } if format.lattice().is_some());
         let invocations = if is_lattice { 64 } else { LARGEST_WORKGROUP };
         let fitting = 1 << (PACKED_BYTES / self.layout().block_bytes).ilog2();

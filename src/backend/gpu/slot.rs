@@ -40,25 +40,25 @@ pub struct Dispatch<'a> {
     pub pipeline: &'a ComputePipeline,
     pub source: &'a [u8],
     pub source_format: Format,
-    /// The source has not changed since the last dispatch, if that one had it too.
+    /// If the last dispatch had the same `source` slice, it is unchanged and needs no upload.
     pub is_repeat: bool,
     pub columns: usize,
     pub side_inputs: &'a [f32],
     pub carry: Option<Carry<'a>>,
 }
 
-/// What surrounds the dispatch of a panel in error feedback.
+/// The extra work before and after the dispatch of a GPTQ panel.
 pub struct Carry<'a> {
     pub earlier_panels: usize,
     /// Runs first, from `errors` to the source buffer.
     pub pipeline: &'a ComputePipeline,
     pub groups: usize,
     pub errors: &'a Buffer,
-    /// Where the encoder leaves the panel's own errors in its output. They are added to `errors`.
+    /// Where the encoder's output has this panel's errors, which are then appended to `errors`.
     pub new_errors: Range<u64>,
 }
 
-/// A workgroup of the product fills a square with this many on a side.
+/// The side of the output tile that one workgroup of `product.wgsl` computes.
 pub const PRODUCT_SIDE: usize = 64;
 
 /// For the product, a block is a row of the source, and `blocks_per_row` is its length.
@@ -109,17 +109,16 @@ pub struct Slot<'a> {
     /// Holds the two outputs and the timestamps end to end.
     readback: Buffer,
     bind_group: wgpu::BindGroup,
-    /// The address and length of the source that the device has now.
+    /// The host address and length of the source that was last uploaded.
     resident: (usize, usize),
     pub serial: u32,
     clock: Option<Clock>,
-    /// Of all its dispatches.
+    /// Summed over all its dispatches.
     pub seconds: Seconds,
 }
 
 impl<'a> Slot<'a> {
-    /// Makes room for `capacity` bytes of source and as many of output, and a quarter of that
-    /// for side inputs.
+    /// Allocates `capacity` bytes each for source and output, and a quarter for side inputs.
     pub fn new(gpu: &'a Gpu, capacity: usize) -> Result<Self, Failure> {
         Self::with_side_inputs(gpu, capacity, capacity / 4)
     }

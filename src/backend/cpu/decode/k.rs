@@ -1,4 +1,4 @@
-//! The formats whose sub-blocks have integer scales.
+//! The K-quants and IQ4_XS, whose sub-block scales are themselves quantized.
 
 use super::Block;
 use crate::format::IQ4_LEVELS;

@@ -1,4 +1,4 @@
-//! The lattice formats. Their products are exact, so the order of the factors does not matter.
+//! IQ1, IQ2 and IQ3. Their products are exact, so the order of multiplication does not matter.
 
 use half::f16;
 
@@ -56,7 +56,7 @@ fn scale_code(format: Format, block: Block, j: usize) -> usize {
     }
 }
 
-/// A bit for each of eight weights that is negative, or that is shifted down.
+/// One bit for each of eight weights: set if it is negative, or in IQ1 if its shift is.
 fn signs(format: Format, block: Block, octet: usize) -> usize {
     let made_even = |seven: usize| seven | (seven.count_ones() as usize & 1) << 7;
     match format {

@@ -1,7 +1,6 @@
-//! Turns stored blocks back into numbers, in ggml's order of operations.
+//! Dequantization, in the order of operations of ggml's `dequantize_row_*`.
 //!
-//! Every decoder takes one block, and says what weight `i` of it is. The layouts are described
-//! beside the encoders.
+//! A decoder returns weight `i` of one block. The layouts are described beside the encoders.
 
 mod k;
 mod lattice;
@@ -80,7 +79,7 @@ impl Block<'_> {
         usize::from(self.0[byte]) >> shift & ((1 << width) - 1)
     }
 
-    /// The same for a field that may run through the three bytes after it.
+    /// Like [`Self::bits`], for a field that may reach into the next three bytes.
     #[inline(always)]
     fn wide_bits(self, byte: usize, shift: usize, width: usize) -> usize {
         let bytes = &self.0[byte..][..(shift + width).div_ceil(8)];
@@ -94,7 +93,7 @@ impl Block<'_> {
         self.bits(start + i % len, i / len * 4, 4)
     }
 
-    /// Code `i` of 256 that have two bits each.
+    /// Two-bit code `i` of 256, in the order of Q2_K's `qs`.
     #[inline(always)]
     fn two_bits(self, start: usize, i: usize) -> usize {
         self.bits(start + i / 128 * 32 + i % 32, i / 32 % 4 * 2, 2)

@@ -67,7 +67,7 @@ pub fn mxfp4(block: Block, i: usize) -> f32 {
 
 pub fn nvfp4(block: Block, i: usize) -> f32 {
     let scale = match u32::from(block.0[i / 16]) {
-        // This would be NaN.
+        // E4M3's code for NaN.
         0x7f => 0.0,
         code if code & 0x7f < 8 => (code & 7) as f32 / 512.0,
         code => f32::from_bits(((code & 0x7f) + (120 << 3)) << 20),

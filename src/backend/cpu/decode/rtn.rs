@@ -1,4 +1,4 @@
-//! The formats of checkpoints, as a kernel writes them.
+//! Decodes the round-to-nearest formats of checkpoints, as a kernel lays them out.
 
 use crate::format::{Code, Minifloat, Precision, Rtn, Scaling};
 

@@ -1,4 +1,4 @@
-//! Any format that has a fast search. The format's own file says only where its codes and scales go.
+//! Encodes a block with the search of `Effort::Fast`. Each format supplies only its bit layout.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -48,7 +48,7 @@ fn encode_block<S: Simd, const N: usize, const COUNT: usize>(
         (scale_costs[j], offset_costs[j]) = (fits[j].costs.scale, fits[j].costs.offset);
     }
 
-    // What the block stores as f16: its one line, or the factors of its sub-blocks' codes.
+    // The block's two f16 fields: its scale and offset, or `d` and `dmin` of a super-block.
     let halves = match search.levels.scales {
         Scales::Coded { low, high } => Line::new(
             fit_factor(&scales, &scale_costs, low, high),
@@ -83,8 +83,8 @@ fn encode_block<S: Simd, const N: usize, const COUNT: usize>(
     }
 }
 
-/// Maps the absmax of `values` to the furthest code. Then least squares moves the factor a little,
-/// so that the sub-blocks which the imatrix cares most about are stored most exactly.
+/// Fits `d` or `dmin`: maps the absmax of the sub-blocks' values to the outermost code, then moves
+/// the result by up to 5% by least squares, weighted by the imatrix.
 #[inline(always)]
 fn fit_factor<S: Simd>(
     values: &[Floats<S>],
@@ -103,7 +103,7 @@ fn fit_factor<S: Simd>(
     factor * (quotient(sum_rq, sum_qq).max(-0.05).min(0.05) + 1.0)
 }
 
-/// The codes of a sub-block's scale and minimum: the nearest, unless a neighbour does better.
+/// Quantizes a sub-block's scale and minimum: to the nearest codes, unless a neighbour fits better.
 #[inline(always)]
 fn choose_codes<S: Simd, const N: usize>(
     sub_block: &SubBlock<S, N>,
@@ -126,7 +126,7 @@ fn choose_codes<S: Simd, const N: usize>(
     let first_scale = nearest_level(scale_code - reach / 2.0, low, high - reach);
     for across in 0..search.neighbours {
         let scale = first_scale + across as f32;
-        // Another scale turns the line around the mean of its points.
+        // Least squares for the new scale: the offset changes by −Δscale · mean(q).
         let offset = line.offset - (scale * factors.scale - line.scale) * *mean_q;
         let first_min = nearest_level(offset * per_min - reach / 2.0, 0.0, high - reach);
         for up in 0..if search.levels.shift == Shift::Offset { search.neighbours } else { 1 } {

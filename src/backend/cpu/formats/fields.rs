@@ -1,4 +1,4 @@
-//! Where each integer format keeps its codes and scales, for the searches that serve many formats.
+//! Each integer format's bit layout behind one interface, for the fast and high-effort searches.
 
 use fearless_simd::prelude::*;
 
@@ -7,7 +7,7 @@ use crate::backend::cpu::block::Packed;
 use crate::backend::cpu::lanes::*;
 use crate::format::{Format, Precision};
 
-/// A zero gets no sign, since a GPU's arithmetic may lose it.
+/// Stores −0 as +0, since a GPU's arithmetic may lose the sign of a zero.
 #[inline(always)]
 pub fn stored_bits<S: Simd>(
     packed: &mut Packed<S>,

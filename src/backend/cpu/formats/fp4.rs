@@ -1,5 +1,5 @@
-//! Four-bit floats. MXFP4: `e: u8`, a power of two, then `qs: [u8; 16]`.
-//! NVFP4: `d: [u8; 4]`, unsigned E4M3 floats, then `qs: [u8; 32]`.
+//! MXFP4, as ggml's `quantize_row_mxfp4_ref`: `e: u8`, an E8M0 scale, then `qs: [u8; 16]`.
+//! NVFP4, as `quantize_row_nvfp4_ref`: `d: [u8; 4]`, unsigned E4M3 scales, then `qs: [u8; 32]`.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -8,7 +8,7 @@ use crate::backend::cpu::block::{Block, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::format::{FP4_LEVELS, Precision};
 
-/// The largest scale of NVFP4, and the value from which rounding would pass it.
+/// The code of NVFP4's largest scale, 448, and the value above which a scale is too large for it.
 const LARGEST_SCALE: u32 = 0x7e;
 const SCALE_LIMIT: f32 = 464.0;
 
@@ -28,7 +28,7 @@ pub fn encode_nvfp4<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
         packed.note_overflow(scale.simd_gt(SCALE_LIMIT));
         let subnormal = to_code((scale * 512.0 + 0.5).min(7.0));
         let normal = ((scale.to_bits() + (1 << 19)) >> 20) - (120 << 3);
-        // The reference skips the whole top binade but for its last value.
+        // ggml stores 448 for every scale that rounds to 256 or more.
         let normal =
             normal.simd_ge(15 << 3).select(Words::splat(scale.simd, LARGEST_SCALE), normal);
         let code = scale.simd_lt(1.0 / 64.0).select(subnormal, normal);

@@ -1,5 +1,4 @@
-//! Any integer format by the wide search, with or without error feedback. The format's own file
-//! says only where its codes and scales go.
+//! Encodes a block by the high-effort search, with or without GPTQ, in any format with [`Levels`].
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -12,13 +11,13 @@ use crate::backend::cpu::search::line::{Line, fit_line, fit_line_again};
 use crate::backend::gptq::PANEL;
 use crate::format::{Format, IQ4_LEVELS, Levels, Precision, Scales, Shift};
 
-/// Even a column that no input reaches counts for this much of the block's most important one.
+/// The floor on a column's error weight, relative to the block's most important column.
 const LEAST_COST: f32 = 1.0 / 65_536.0;
 
-/// Error feedback within one panel of columns, whose blocks are encoded in order.
+/// GPTQ's state within one panel of columns, whose blocks are encoded from left to right.
 pub struct Panel<'a, S: Simd> {
     shares: &'a [f32],
-    /// Of the `rounded` columns so far.
+    /// The rounding errors of the first `rounded` columns.
     errors: [Floats<S>; PANEL],
     rounded: usize,
 }
@@ -29,7 +28,7 @@ impl<'a, S: Simd> Panel<'a, S> {
         Self { shares, errors: [splat(simd, 0.0); PANEL], rounded: 0 }
     }
 
-    /// Takes their shares of all errors so far off the next columns, four at a time in registers.
+    /// `x[k] −= Σ error[j] · U[j, k]` over the columns rounded so far, four `k` at a time.
     #[inline(always)]
     fn correct(&self, next: &mut [Floats<S>]) {
         let (shares, errors) = (self.shares.as_chunks::<PANEL>().0, &self.errors[..self.rounded]);
@@ -46,8 +45,8 @@ impl<'a, S: Simd> Panel<'a, S> {
         }
     }
 
-    /// Notes the error of the next column, and takes their shares off the `later` ones of its
-    /// sub-block. Like a share it keeps 12 bits, so that a GPU may fuse the exact product.
+    /// Records the next column's error, and subtracts `error · U[j, k]` from the `later` columns of
+    /// its sub-block. Both factors have 12 significant bits, so a GPU may fuse their exact product.
     #[inline(always)]
     fn pass_on(&mut self, error: Floats<S>, later: &mut [Floats<S>]) {
         let error = Floats::from_bits((error.to_bits() + 0x800) & !0xfff);
@@ -133,7 +132,7 @@ pub fn encode<S: Simd>(
     }
 }
 
-/// What an error in each column of one block costs: importance / greatest importance + 2⁻¹⁶.
+/// The error weight of each column of one block: importance / max(importance) + 2⁻¹⁶.
 pub fn column_costs(importance: &[f32]) -> impl Iterator<Item = f32> {
     let greatest = importance.iter().copied().fold(0.0, f32::max);
     importance.iter().map(move |it| if greatest > 0.0 { it / greatest + LEAST_COST } else { 1.0 })
@@ -148,8 +147,8 @@ fn find_costs<S: Simd>(block: &Block<S>, w: &mut [Floats<S>]) {
     }
 }
 
-/// A model suffers more from a clipped outlier than its squared error says. GPTQ makes up for
-/// that error in other columns, and needs no such bias.
+/// Multiplies each `w` by 1 + |x| / rms, since a clipped outlier hurts a model more than its
+/// squared error suggests. GPTQ compensates in other columns, and needs no such bias.
 #[inline(always)]
 fn favour_large_values<S: Simd>(x: &[Floats<S>], w: &mut [Floats<S>], len: usize) {
     for (x, w) in x.chunks(len).zip(w.chunks_mut(len)) {
@@ -160,7 +159,7 @@ fn favour_large_values<S: Simd>(x: &[Floats<S>], w: &mut [Floats<S>], len: usize
     }
 }
 
-/// Counted from the lowest level.
+/// The index of `level`, with 0 for the lowest.
 #[inline(always)]
 fn code_of<S: Simd>(level: Floats<S>, levels: Levels) -> Words<S> {
     if !levels.are_uneven {

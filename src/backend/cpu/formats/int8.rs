@@ -1,4 +1,4 @@
-//! One byte for each weight, against a scale and zero point that the whole row shares.
+//! ONNX's QuantizeLinear with a scale for each row: q = clamp(round(x / scale) + zero_point).
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;

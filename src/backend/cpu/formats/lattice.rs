@@ -1,10 +1,10 @@
-//! The lattice formats. Each starts with `d: f16`, except IQ1_M, and goes on:
+//! The i-quants IQ1, IQ2 and IQ3. All but IQ1_M start with `d: f16`, which is followed by:
 //!
-//! - IQ1_S: `qs: [u8; 32]`, `qh: [u16; 8]` with four high triples, a scale and a shift each.
-//! - IQ1_M: `qs: [u8; 32]`, `qh: [u8; 16]` with a high triple and a shift in each nibble,
+//! - IQ1_S: `qs: [u8; 32]`, `qh: [u16; 8]` with 4 × 3 high index bits, a scale and a shift's sign.
+//! - IQ1_M: `qs: [u8; 32]`, `qh: [u8; 16]` with 3 high index bits and a shift's sign per nibble,
 //!   `scales: [u16; 4]` with four scales and a nibble of `d` each.
-//! - IQ2_XXS: for each sub-block four points, then a u32 with its signs and its scale.
-//! - IQ2_XS: `qs: [u16; 32]` with a point and its signs each, `scales: [u8; 8]`.
+//! - IQ2_XXS: for each sub-block four grid indices, then a u32 with its signs and its scale.
+//! - IQ2_XS: `qs: [u16; 32]` with a grid index and its signs each, `scales: [u8; 8]`.
 //! - IQ2_S: `qs: [u8; 32]`, `signs: [u8; 32]`, `qh: [u8; 8]`, `scales: [u8; 8]`.
 //! - IQ3_XXS: `qs: [u8; 64]`, then for each sub-block a u32 as in IQ2_XXS.
 //! - IQ3_S: `qs: [u8; 64]`, `qh: [u8; 8]`, `signs: [u8; 32]`, `scales: [u8; 4]`.
@@ -64,7 +64,7 @@ pub fn encode<S: Simd>(
     }
 }
 
-/// Stores the position in the grid of group `g` of the block, and whether it is shifted down.
+/// Stores the grid index of group `g` of the block, and in IQ1 the sign of its shift.
 #[inline(always)]
 fn put_point<S: Simd>(
     packed: &mut Packed<S>,
@@ -89,7 +89,6 @@ fn put_point<S: Simd>(
     }
 }
 
-/// Stores the scale and the signs of sub-block `j`.
 #[inline(always)]
 fn put_scale<S: Simd>(
     packed: &mut Packed<S>,

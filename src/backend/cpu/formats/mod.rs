@@ -1,4 +1,5 @@
-//! One kernel for each block format: the parameters of its search, and its bit layout.
+//! One kernel for each block format: the parameters of its search, and its bit layout. In ggml,
+//! `quantize_row_*_ref` is the encoder without an imatrix and `quantize_row_*_impl` the one with.
 
 pub mod fast;
 mod fields;

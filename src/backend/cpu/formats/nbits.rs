@@ -1,4 +1,4 @@
-//! Groups of integers, rounded as ONNX Runtime rounds them: codes, `scale`, `zero_point`.
+//! Blockwise RTN, as ONNX Runtime's `MlasQuantizeBlockwise` and `MlasQDQQuantizeBlockwise`.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -42,7 +42,7 @@ pub fn encode<S: Simd>(block: &Block<S>, format: NBits, packed: &mut Packed<S>) 
     }
 }
 
-/// Returns the scale that the codes follow. ONNX Runtime narrows a bf16 only afterwards.
+/// Returns the scale to quantize with. ONNX Runtime rounds it to f16 first, but to bf16 only after.
 #[inline(always)]
 fn put_scale<S: Simd>(
     packed: &mut Packed<S>,
@@ -58,7 +58,7 @@ fn put_scale<S: Simd>(
     scale
 }
 
-/// The bit that turns a code which counts from the lowest level into a signed one, where it is.
+/// XORed into a code to make it two's complement, in the formats whose codes are signed.
 fn flip_of(format: NBits) -> u32 {
     u32::from(format.standard && format.symmetric) << (format.bits - 1)
 }

@@ -1,4 +1,5 @@
 //! Q2_K: `scales: [u8; 16]`, `qs: [u8; 64]`, `d: f16`, `dmin: f16`.
+//! Follows ggml's `quantize_row_q2_K_ref`, and with an imatrix `quantize_row_q2_K_impl`.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;

@@ -1,4 +1,5 @@
 //! Q3_K: `hmask: [u8; 32]`, `qs: [u8; 64]`, `scales: [u8; 12]`, `d: f16`.
+//! Follows ggml's `quantize_row_q3_K_ref`, and with an imatrix `quantize_row_q3_K_impl`.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -76,6 +77,7 @@ fn search<S: Simd>(simd: S, x: &[Floats<S>; 16], w: &[Floats<S>; 16], half: f32)
     (fit.scale, codes)
 }
 
+/// ggml's `make_q3_quants`.
 #[inline(always)]
 fn round_and_descend<S: Simd>(x: &[Floats<S>; 16], w: &[Floats<S>; 16]) -> Fit<S> {
     let absmax = absmax(x);
@@ -85,8 +87,7 @@ fn round_and_descend<S: Simd>(x: &[Floats<S>; 16], w: &[Floats<S>; 16]) -> Fit<S
     for i in 0..16 {
         q[i] = nearest_level(multiplier * x[i], -HALF, HALF - 1.0);
     }
-    // The absmax's code is negative, so for a positive absmax every product x · q is too, and no
-    // code moves. The reference is lopsided in the same way.
+    // As in ggml, no code moves if the absmax is positive: it maps to −4, so Σw·x·q is negative.
     let scale = descend(absmax.simd, x, w, &mut q, -HALF, HALF - 1.0);
     for i in 0..16 {
         q[i] = only(counts, q[i] + HALF);

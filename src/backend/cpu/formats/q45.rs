@@ -1,6 +1,8 @@
 //! Q4_0 and Q5_0: `d: f16`, codes. Q4_1 and Q5_1: `d: f16`, `m: f16`, codes.
 //!
 //! The codes are `qh: [u8; 4]` with the fifth bits, if there are any, then `qs: [u8; 16]`.
+//! Follows ggml's `quantize_row_q4_0_ref`, or with an imatrix `quantize_row_q4_0_impl`, and their
+//! counterparts for the other three.
 
 use std::array::{from_mut, from_ref};
 
@@ -29,7 +31,7 @@ pub fn encode_symmetric<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut
         let scale = absmax(x) / -half;
         packed.put_half(0, scale);
         let multiplier = ratio(1.0, scale);
-        // The reference leaves zeros where a scale is too small to invert.
+        // ggml writes codes of zero where 1 / d overflows.
         let bias =
             only(multiplier.simd_ne(0.0) | scale.simd_eq(0.0), splat(scale.simd, half + 0.5));
         for i in 0..32 {

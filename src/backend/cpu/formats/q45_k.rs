@@ -1,5 +1,7 @@
 //! Q4_K: `d: f16`, `dmin: f16`, `scales: [u8; 12]`, `qs: [u8; 128]`.
 //! Q5_K has its fifth bits, `qh: [u8; 32]`, before `qs`.
+//! Follows ggml's `quantize_row_q4_K_ref`, or with an imatrix `quantize_row_q4_K_impl`, and their
+//! counterparts for Q5_K.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -48,8 +50,7 @@ pub fn put_code<S: Simd, const BITS: u32>(packed: &mut Packed<S>, i: usize, code
     }
 }
 
-/// The first four pairs of six bits get a byte each. The others share a byte for their low
-/// nibbles, and fill the spare top bits of the first four.
+/// Packs a six-bit scale and minimum where ggml's `get_scale_min_k4` reads them.
 #[inline(always)]
 pub fn put_scales<S: Simd>(packed: &mut Packed<S>, j: usize, scale: Words<S>, min: Words<S>) {
     if j < 4 {

@@ -1,4 +1,5 @@
 //! Q6_K: `ql: [u8; 128]`, `qh: [u8; 64]`, `scales: [i8; 16]`, `d: f16`.
+//! Follows ggml's `quantize_row_q6_K_ref`, and with an imatrix `quantize_row_q6_K_impl`.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -52,7 +53,7 @@ pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     packed.clear_lanes(absmax.abs().simd_lt(NEGLIGIBLE), D + 2);
 }
 
-/// `code` counts from −128.
+/// `code` is the signed scale plus 128.
 #[inline(always)]
 pub fn put_scale<S: Simd>(packed: &mut Packed<S>, j: usize, code: Words<S>) {
     packed.put(SCALES + j, 0, code ^ 0x80);

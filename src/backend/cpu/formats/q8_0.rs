@@ -1,4 +1,4 @@
-//! Q8_0: `d: f16`, `qs: [i8; 32]`.
+//! Q8_0, as ggml's `quantize_row_q8_0_ref`: `d: f16` = absmax / 127, `qs: [i8; 32]`.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -17,7 +17,7 @@ pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     }
 }
 
-/// `code` counts from −127.
+/// `code` is the signed value plus 127.
 #[inline(always)]
 pub fn put_code<S: Simd>(packed: &mut Packed<S>, i: usize, code: Words<S>) {
     packed.put(2 + i, 0, (code + 1) ^ 0x80);

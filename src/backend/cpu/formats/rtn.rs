@@ -1,5 +1,4 @@
-//! Weights divided by a scale and rounded, as PyTorch's quantizers do it: codes, `scale`, and
-//! `zero_point` or the outer scale.
+//! Round-to-nearest (RTN), as in llmcompressor, msModelSlim and bitsandbytes. `Rtn` has the layout.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -9,7 +8,7 @@ use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::minifloat::{from_minifloat, to_minifloat};
 use crate::format::{Code, Minifloat, Precision, Rtn, Rule, Scaling};
 
-/// Beyond the range of every code, and within that of every precision.
+/// The clamp on x / scale: no code is larger, and it is finite in f16.
 const LARGEST_QUOTIENT: f32 = 57_344.0;
 
 #[simd]
@@ -38,7 +37,7 @@ pub fn encode<S: Simd>(block: &Block<S>, format: Rtn, packed: &mut Packed<S>) {
             (Scaling::Nvfp4, _) => {
                 let scale = narrowed(largest(x) / format.steps(), precision) * outer;
                 let code = to_minifloat(scale, Minifloat::E4M3, false);
-                // A scale must not be zero, and this is the code of E4M3's epsilon.
+                // llmcompressor replaces a scale of zero by E4M3's epsilon, 0.125.
                 let code = code.simd_eq(0).select(Words::splat(outer.simd, 0x20), code);
                 packed.put(scale_at, 0, code);
                 packed.put(scale_at + 4, 0, outer.to_bits());
@@ -72,7 +71,7 @@ pub fn encode<S: Simd>(block: &Block<S>, format: Rtn, packed: &mut Packed<S>) {
     }
 }
 
-/// The scale and the zero point under which the codes reach from `min` to `max`, and zero.
+/// The scale and zero point for a range that includes 0: compressed-tensors' `calculate_qparams`.
 #[inline(always)]
 pub fn fit_range<S: Simd>(min: Floats<S>, max: Floats<S>, format: Rtn) -> (Floats<S>, Floats<S>) {
     let ((low, high), precision) = (format.range(), format.precision);
@@ -90,7 +89,7 @@ pub fn fit_range<S: Simd>(min: Floats<S>, max: Floats<S>, format: Rtn) -> (Float
         return (scale, splat(min.simd, 0.0));
     }
     let zero_point = narrowed(low - narrowed(min / scale, precision), precision);
-    // llmcompressor divides by the zero, and takes NaN for 0.
+    // Where the scale is 0, llmcompressor's zero point is +∞, clamped, or NaN, cast to 0.
     let over_zero = only(min.simd_lt(0.0), splat(min.simd, high));
     (scale, is_zero.select(over_zero, nearest_level(zero_point, low, high)))
 }
@@ -111,7 +110,7 @@ fn divide<S: Simd>(x: &[Floats<S>], scale: Floats<S>, precision: Precision, y: &
     }
 }
 
-/// The exponent of a power of two that brings `x` into the range of `float`.
+/// The shared E8M0 exponent of an MX group. For llmcompressor, see `generate_mx_scales`.
 #[inline(always)]
 fn power_for<S: Simd>(x: &[Floats<S>], float: Minifloat, format: Rtn) -> Words<S> {
     let (absmax, precision) = (largest(x), format.precision);
@@ -123,7 +122,7 @@ fn power_for<S: Simd>(x: &[Floats<S>], float: Minifloat, format: Rtn) -> Words<S
         }
         _ if format.rule == Rule::MsModelSlim => logarithm(absmax, precision),
         _ if precision == Precision::F16 => {
-            // Below the normal halves, llmcompressor takes a scale of 1.
+            // For an absmax that is subnormal in f16, llmcompressor uses a scale of 1.
             let half = (to_half(absmax) + (round_up >> 13)) >> 10;
             let unit = Words::splat(absmax.simd, 127 + float.greatest_power());
             half.simd_eq(0).select(unit, half + 112)
@@ -192,7 +191,7 @@ fn put_floats<S: Simd>(
     float: Minifloat,
     ties_away: bool,
 ) {
-    // llmcompressor takes the sign of a four-bit float from a comparison.
+    // llmcompressor's FP4 takes its sign from a comparison, so −0 becomes +0.
     let zero = if float == Minifloat::E2M1 { 0.0 } else { -0.0 };
     packed.put_all(
         start,

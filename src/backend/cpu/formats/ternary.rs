@@ -1,4 +1,5 @@
-//! TQ1_0: `qs: [u8; 48]`, `qh: [u8; 4]`, `d: f16`. TQ2_0: `qs: [u8; 64]`, `d: f16`.
+//! TQ1_0, as ggml's `quantize_row_tq1_0_ref`: `qs: [u8; 48]`, `qh: [u8; 4]`, `d: f16`.
+//! TQ2_0, as `quantize_row_tq2_0_ref`: `qs: [u8; 64]`, `d: f16`.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -9,7 +10,7 @@ use crate::backend::cpu::lanes::*;
 #[simd]
 pub fn encode_tq1_0<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     let multiplier = put_scale(block, 52, packed);
-    // Three runs of bytes. A byte takes its digits from as far apart as its run is long.
+    // Three runs of bytes. In a run of `len`, a byte packs trits that are `len` weights apart.
     for (first_byte, len, digits) in [(0, 32, 5), (32, 16, 5), (48, 4, 4)] {
         for i in 0..len {
             let mut number = splat(block.token(), 0.0);
@@ -19,7 +20,7 @@ pub fn encode_tq1_0<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
                     number += trit(block.x[5 * first_byte + digit * len + i], multiplier);
                 }
             }
-            // As a fraction of 256, rounded up, so that a decoder needs only to multiply by three.
+            // ⌈number · 256 / 3⁵⌉, so that a decoder gets each trit by multiplying by 3.
             packed.put(first_byte + i, 0, to_code((number * 256.0 + 242.0) / 243.0));
         }
     }
@@ -33,7 +34,7 @@ pub fn encode_tq2_0<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
     }
 }
 
-/// Returns its inverse.
+/// Stores d = absmax, and returns 1 / d.
 #[inline(always)]
 fn put_scale<S: Simd>(block: &Block<S>, byte: usize, packed: &mut Packed<S>) -> Floats<S> {
     let scale = absmax(block.x).abs();

@@ -5,17 +5,18 @@ use fearless_simd_macros::simd;
 
 use crate::backend::cpu::lanes::*;
 
-/// The candidates of a search. Candidate k spreads the range over top + first + step · k levels.
+/// ggml's `rmin`, `rdelta` and `nstep` + 1. Candidate k multiplies x − offset by
+/// (top + first + step · k) / (max − offset).
 #[derive(Clone, Copy)]
 pub struct Sweep {
     pub first: f32,
     pub step: f32,
     pub count: u8,
-    /// Judge by absolute error instead of squared error.
+    /// ggml's `use_mad`: minimize Σw·|error| instead of Σw·error².
     pub absolute_error: bool,
 }
 
-/// The sweep of every format when it has an imatrix.
+/// What ggml passes to `make_qkx3_quants`, in every format with an imatrix.
 pub const WEIGHTED_SWEEP: Sweep =
     Sweep { first: -0.9, step: 0.05, count: 37, absolute_error: false };
 
@@ -23,7 +24,7 @@ pub const WEIGHTED_SWEEP: Sweep =
 pub struct AffineFit<S: Simd> {
     pub scale: Floats<S>,
     pub offset: Floats<S>,
-    /// The winning candidate rounded (x − origin) · multiplier.
+    /// The winning candidate's codes are round((x − origin) · multiplier).
     origin: Floats<S>,
     multiplier: Floats<S>,
 }
@@ -35,10 +36,9 @@ impl<S: Simd> AffineFit<S> {
         Self { scale: zero, offset: zero, origin: zero, multiplier: zero }
     }
 
-    /// The code that the search gave to `x`.
     #[inline(always)]
     pub fn code(&self, x: Floats<S>, top: f32) -> Floats<S> {
-        // Floats that are not negative order as their bits do, and more ports take integers.
+        // Non-negative floats order as their bits do, and integer min and max have more ports.
         let bits = self.place(x).round_ties_even().to_bits().cast_signed();
         Floats::from_bits(bits.max(0).min(top.to_bits() as i32).cast_unsigned())
     }
@@ -49,8 +49,8 @@ impl<S: Simd> AffineFit<S> {
     }
 }
 
-/// ggml's `make_qkx2_quants` and `make_qkx3_quants`, on `M` sub-blocks. Each candidate rounds the
-/// values, and gets the least-squares line through its codes. The least error wins. `q` is scratch.
+/// ggml's `make_qkx2_quants` and `make_qkx3_quants`, on `M` sub-blocks. Each candidate rounds `x`
+/// into the scratch `q`, then refits scale and offset by least squares. The least error wins.
 ///
 /// A winner's offset is where the next candidate starts, so each step waits for the divisions of
 /// the one before. The sub-blocks take each step together, which overlaps those waits.
@@ -94,7 +94,7 @@ pub fn fit_affine<S: Simd, const N: usize, const M: usize>(
             trials[m].multiplier = ratio(levels, greatest[m] - best[m].offset);
         }
         for m in 0..M {
-            // The greatest value lands on `levels`. If the least lands on zero, none needs clamping.
+            // The maximum maps to `levels`. If the minimum rounds to 0, no code needs clamping.
             sums[m] =
                 if levels < top + 0.49 && trials[m].place(least[m]).abs().simd_lt(0.5).all_true() {
                     round_and_sum::<S, N, false>(&x[m], &w[m], &mut q[m], trials[m], top)

@@ -1,5 +1,5 @@
-//! The two levels of Q2_K, Q4_K and Q5_K: an affine fit for each sub-block, whose scales and
-//! minimums are then quantized in their turn.
+//! The super-block of Q2_K, Q4_K and Q5_K: x ≈ d · scale · q − dmin · min. Each sub-block gets an
+//! affine fit, and then the scales and minimums are quantized.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -17,16 +17,16 @@ pub struct AffineFormat {
     pub top: f32,
     /// The highest code of a sub-block's scale or minimum.
     pub scale_top: f32,
-    /// Where the two f16 factors of those codes go.
+    /// The byte offset of `d`, which `dmin` follows.
     pub factors_at: usize,
-    /// The share of the block's mean square in the weights with an imatrix.
+    /// With an imatrix, ggml's `sigma2` is this times the super-block's mean square.
     pub variance_factor: f32,
-    /// The share of the sub-block's root mean square in the weights without one.
+    /// Without one, w = |x| + this times the sub-block's root mean square.
     pub rms_factor: f32,
     pub plain_sweep: Sweep,
 }
 
-/// A fitted block of `COUNT` sub-blocks. The factors are as a decoder will read them.
+/// A fitted super-block. `scales.scale` is `d` and `mins.scale` is `dmin`, both rounded to f16.
 pub struct AffineBlock<S: Simd, const COUNT: usize> {
     pub scales: PositiveFit<S, COUNT>,
     pub mins: PositiveFit<S, COUNT>,
@@ -34,7 +34,7 @@ pub struct AffineBlock<S: Simd, const COUNT: usize> {
     top: f32,
 }
 
-/// Fits a block and stores its two factors.
+/// Fits a super-block, and stores `d` and `dmin`.
 #[simd]
 pub fn fit_affine_block<S: Simd, const LEN: usize, const COUNT: usize>(
     block: &Block<S>,
@@ -83,8 +83,8 @@ pub fn fit_affine_block<S: Simd, const LEN: usize, const COUNT: usize>(
 }
 
 impl<S: Simd, const COUNT: usize> AffineBlock<S, COUNT> {
-    /// Rounds four values of sub-block `j` against the scale and minimum that were stored, to a
-    /// byte each. Where that scale is zero, every code decodes alike and the search's own stays.
+    /// Requantizes four values of sub-block `j` with the stored scale and minimum, to a byte each.
+    /// Where that scale is zero, the codes from the search are kept, as in ggml.
     #[inline(always)]
     pub fn codes(&self, j: usize, x: &[Floats<S>; 4]) -> Words<S> {
         let scale = self.scales.scale * self.scales.q[j];

@@ -1,4 +1,4 @@
-//! The wide search for the scales and offsets that are stored as codes times a block's factors.
+//! The high-effort search for a super-block's factors, `d` and `dmin`, and its sub-blocks' codes.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -13,7 +13,7 @@ const ROUNDS: usize = 2;
 /// The least and the greatest code of a scale.
 pub type Codes = (f32, f32);
 
-/// The factors, as f16 holds them. Each sub-block's own line is left in `lines`.
+/// Returns `d` and −`dmin`, rounded to f16. `lines` gets each sub-block's last quantized fit.
 #[simd]
 pub fn fit_factors<S: Simd>(
     simd: S,
@@ -34,7 +34,7 @@ pub fn fit_factors<S: Simd>(
     let mut factors = in_halves(Line::new(absmax(&scales) / furthest, absmax(&offsets) / high));
 
     for _ in 0..ROUNDS {
-        // The block is one line in the two factors, whose levels are the products of the codes.
+        // x ≈ d · (s · q) − dmin · m is linear in d and dmin, so `refit` solves for both.
         let mut total = Sums::zero(simd);
         for j in 0..lines.len() {
             let (x, w) = (&x[j * len..][..len], &w[j * len..][..len]);
@@ -52,7 +52,7 @@ pub fn fit_factors<S: Simd>(
     factors
 }
 
-/// The best codes among the neighbours of those that come nearest to `line`.
+/// Quantizes a sub-block's scale and minimum: the best within ±1 of the nearest codes.
 #[simd]
 pub fn fit_codes<S: Simd>(
     simd: S,

@@ -1,4 +1,4 @@
-//! The search of `--effort fast` for one sub-block: x ≈ scale · q + offset, in 16-bit integers.
+//! The search of `Effort::Fast` for one sub-block: x ≈ scale · q + offset, in 16-bit integers.
 //!
 //! ggml tries up to 38 scales in two passes each. This tries nine at most, in one pass each, since
 //! the error of a least-squares fit follows from the sums that give the fit. Integers double the
@@ -22,24 +22,24 @@ const GREATEST_INTERCEPT: f32 = 16_000.0;
 #[derive(Clone, Copy)]
 pub struct SubBlock<S: Simd, const N: usize> {
     x: [Pairs<S>; N],
-    /// The square root of what an error costs, from 1 to 127.
+    /// The square root of each error weight, from 1 to 127.
     w: [Pairs<S>; N],
     /// What the values were multiplied by. Without offsets, it also makes the absmax negative.
     multiplier: Floats<S>,
-    /// The least and the greatest of the values and zero.
+    /// The range of the scaled values, widened to include zero.
     min: Floats<S>,
     max: Floats<S>,
-    /// The importance for which a weight is greatest.
+    /// The sub-block's largest importance, to which the error weights are relative.
     importance: f32,
 }
 
-/// The best line in the weights' own units, with the weighted mean of its levels.
+/// The best scale and offset in the original units, and the weighted mean of q.
 #[derive(Clone, Copy)]
 pub struct Fit<S: Simd> {
     pub line: Line<S>,
     pub mean_q: Floats<S>,
-    /// What an error in the scale and in the offset costs, on one scale for the whole block. It is
-    /// zero without an imatrix.
+    /// The weights of an error in the scale and in the offset, comparable across the block. They
+    /// are zero without an imatrix.
     pub costs: Line<S>,
 }
 
@@ -51,7 +51,7 @@ pub struct Ruler<S: Simd> {
 }
 
 impl<S: Simd> Ruler<S> {
-    /// For levels of slope · x + intercept.
+    /// For q = slope · x + intercept.
     #[inline(always)]
     fn new(slope: Floats<S>, intercept: Floats<S>, search: &FastSearch) -> Self {
         let unit = (1 << search.fraction_bits) as f32;
@@ -105,7 +105,7 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
         }
     }
 
-    /// Rounds by each candidate, and keeps the least-squares line with the least error.
+    /// Rounds with each candidate, refits by least squares, and keeps the fit with the least error.
     #[simd]
     pub fn fit(&self, simd: S, search: &FastSearch) -> Fit<S> {
         let (zero, no_sum) = (splat(simd, 0.0), Ints::splat(simd, 0));
@@ -124,7 +124,7 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
             if has_offset { (self.min, self.max) } else { (splat(simd, -FULL_SCALE), zero) };
         let per_span = ratio(1.0, to - from);
 
-        // The error is a constant less covariance² / variance, so the greatest of those wins.
+        // error = constant − covariance² / variance, so the largest quotient wins.
         let (mut best_covariance, mut best_variance) = (zero, splat(simd, 1.0));
         let (mut best_mean, mut best_xq, mut best_qq) = (zero, zero, zero);
         for (k, &[from_level, to_level]) in search.candidates.iter().enumerate() {
@@ -150,17 +150,17 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
 
         let (mut scale, mut offset) = (best_covariance / best_variance, zero);
         if has_offset {
-            // Where all codes are alike the quotient is noise, and any scale will do.
+            // If all codes are equal, the quotient is noise and any scale will do.
             let usual = (to - from) * (1.0 / (256.0 * search.levels.high));
             scale = scale.max(usual * 0.5).min(usual * 2.0);
             offset = sum_x * per_weight - scale * best_mean;
-            // The K formats cannot store an offset above zero.
+            // K-quants cannot store a positive offset.
             let through_zero = offset.simd_gt(0.0);
             scale = through_zero.select(quotient(best_xq, best_qq), scale);
             offset = through_zero.select(zero, offset);
         }
         let unit = ratio(256.0, self.multiplier);
-        // The power of two keeps sums of the costs finite under any imatrix.
+        // Dividing by 2³² keeps sums of the costs finite under any imatrix.
         let importance = self.importance / 4_294_967_296.0;
         Fit {
             line: Line::new(scale * unit, offset * unit),
@@ -195,8 +195,8 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
         [sum_q.to_float(), sum_qq.to_float(), sum_xq.to_float()]
     }
 
-    /// The weighted squared error under these codes of a scale and a minimum, in units that depend
-    /// only on the sub-block and the factors. The greatest float stands for too much clipping.
+    /// The weighted squared error with these scale and minimum codes, comparable only within the
+    /// sub-block. It is the largest f32 if they clip by more than `MOST_CLIPPED`.
     #[inline(always)]
     pub fn error(&self, codes: &Line<S>, factors: &Line<S>, search: &FastSearch) -> Floats<S> {
         let simd = self.min.simd;
@@ -215,7 +215,7 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
         counts.select(sum * (codes.scale * codes.scale), splat(simd, f32::MAX))
     }
 
-    /// The slope and the intercept of the levels, as a function of the multiplied values.
+    /// The slope and intercept that map a scaled value to q.
     #[inline(always)]
     fn levels_under(&self, line: &Line<S>) -> (Floats<S>, Floats<S>) {
         let slope = ratio(1.0, line.scale * self.multiplier);
@@ -240,9 +240,8 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
     }
 }
 
-/// The greatest importance, and about 32,767 · √(importance / greatest).
-/// The bits of a float are nearly its logarithm, so halving their difference is within 7% of that
-/// root, which is enough for a weight.
+/// The largest importance, and about 32,767 · √(importance / largest). A float's bits are nearly
+/// its logarithm, so halving their difference gives the root to within 7%, which is enough here.
 #[inline(always)]
 fn relative_roots<const N: usize>(importance: &[f32]) -> (f32, [[i16; 2]; N]) {
     let importance = &importance[..2 * N];

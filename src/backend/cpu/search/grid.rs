@@ -1,8 +1,8 @@
-//! Finds the point of a lattice's grid that is nearest to a group of values, at a given scale.
+//! Finds the point of an i-quant grid with the least cost Σw·(x − scale · level)² for one group.
 //!
-//! The search is exhaustive, and so exact under any weights. It is still cheap, because a point's
-//! cost is the sum of its two bytes' costs: each point takes one `min`. Loading those costs sets
-//! the pace, so the scales are first ranked by the same walk in 16 bits, two groups at a time.
+//! ggml's `iq2_find_best_neighbour` tries a list of neighbours. This tries every point, which is
+//! cheap because a point's cost is the sum of its two bytes' costs: one `min` for each point. Loads
+//! are the bottleneck, so scales are first ranked in 16 bits, two groups at a time.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -11,14 +11,14 @@ use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::pairs::Pairs;
 use crate::format::{Grid, Lattice, Signs};
 
-/// Added to every cost, so that none is subnormal once a tag is in its low bits: 2⁻¹⁰⁰.
+/// 2⁻¹⁰⁰, added to every cost so that none is subnormal with an index in its low bits.
 const LEAST_COST: f32 = f32::from_bits(27 << 23);
 
 /// In 16-bit units, the cost of a sub-block whose values are all one level off. A usual fit costs
 /// a quarter of that, which leaves room below 2¹⁵ and loses little in rounding.
 const UNITS_FOR_A_LEVEL: f32 = 65_536.0;
 
-/// Room for the costs of the four nibbles of a point, and of its low byte, by their values.
+/// Scratch: the cost of each value of a point's four nibbles, and of its low byte.
 pub struct Costs<S: Simd> {
     nibbles: [[Floats<S>; 16]; 4],
     lows: [Words<S>; 256],
@@ -61,7 +61,7 @@ pub fn nearest_point<S: Simd>(
         #[inline(always)]
         |first, second| first + second,
     );
-    // Positive floats order as their bits do, so an integer `min` carries a tag along for free.
+    // Positive floats order as their bits do, so an integer `min` also yields the index byte.
     fill_lows(
         lows,
         nibbles,
@@ -88,8 +88,7 @@ pub fn nearest_point<S: Simd>(
     (best_cost, (best_high << 8) | (best_low & 0xff))
 }
 
-/// No more than the costs that [`nearest_point`] finds for the groups of `x` add up to, under any
-/// shift, and usually within 0.2% of that.
+/// A lower bound, usually within 0.2%, on [`nearest_point`]'s total cost for `x` under any shift.
 #[simd]
 pub fn lower_bound<S: Simd>(
     scale: Floats<S>,
@@ -116,14 +115,14 @@ pub fn lower_bound<S: Simd>(
         mixed += better.pairwise_widening_add();
     }
     let total = if *signs == Signs::ShiftedSubBlock { totals[0].min(totals[1]) } else { mixed };
-    // Each value's cost was rounded up by half a unit at most, and the exact costs lose up to 2⁻¹⁵
-    // of themselves to their tags. The rest is ample for the rounding of floats.
+    // Each value's cost was rounded up by half a unit at most, and the index byte takes up to 2⁻¹⁵
+    // off an exact cost. The rest of the margin covers float rounding.
     let total = (total - x.len() as i32 / 2).max(0).to_float::<Floats<S>>();
     let bound = total * unit * (1.0 - 1.0 / 8192.0);
     only(bound.is_finite(), bound)
 }
 
-/// The least costs of two groups in whole units, which stop at 2¹⁵ − 1.
+/// The least costs of two groups in integer units, saturating at 2¹⁵ − 1.
 #[inline(always)]
 fn coarse_costs<S: Simd>(
     scale: Floats<S>,

@@ -1,4 +1,5 @@
-//! Fits each group of a sub-block to a point of a grid, at one of the scales that can be stored.
+//! The search for IQ1, IQ2 and IQ3: a grid point for each group, at a scale that can be stored.
+//! It is not that of ggml's `quantize_row_iq2_xxs_impl` and its kin, so the bytes differ.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -10,7 +11,7 @@ use crate::format::{Lattice, SHIFT, Signs};
 const MOST_GROUPS: usize = 8;
 const WIDEST_WINDOW: usize = 8;
 
-/// In the bit above its 16, a point notes that it is shifted down.
+/// Set above a point's 16 bits if its IQ1 shift is negative.
 pub const SHIFTED_DOWN: u32 = 1 << 16;
 
 pub struct LatticeFit<S: Simd> {
@@ -18,7 +19,7 @@ pub struct LatticeFit<S: Simd> {
     pub points: [Words<S>; MOST_GROUPS],
     /// A bit for each negative weight.
     pub signs: Words<S>,
-    /// The two sums from which the best step follows, with q in units of the step.
+    /// Σw·x·q and Σw·q², with q in units of the step. The least-squares step is their quotient.
     pub sum_xq: Floats<S>,
     pub sum_qq: Floats<S>,
 }
@@ -51,7 +52,7 @@ pub fn fit_lattice<S: Simd>(
     let points = [Words::splat(simd, 0); MOST_GROUPS];
     let mut fit = LatticeFit { scale_code: zero, points, signs, sum_xq: zero, sum_qq: zero };
     let mut best_cost = splat(simd, f32::MAX);
-    // Each lane takes its scales in the order of their bounds. The first nearly always settles it.
+    // Branch and bound: each lane tries its scales by rising bound. One is nearly always enough.
     for _ in 0..window {
         let (mut least, mut next) = (never, zero);
         for k in 0..window {
@@ -116,7 +117,7 @@ fn fit_points<S: Simd>(
     best
 }
 
-/// Fills `targets` with what the levels should match, and returns the signs to be stored apart.
+/// Returns the sign bits to store, and fills `targets` with x times those signs.
 #[inline(always)]
 fn split_signs<S: Simd>(
     x: &[Floats<S>],
@@ -136,7 +137,7 @@ fn split_signs<S: Simd>(
             let negative = x[i].to_bits() >> 31;
             signs |= negative << i as u32;
             parity ^= negative;
-            // A wrong sign costs in proportion to this.
+            // Flipping this sign to make the parity even adds error in proportion to w · |x|.
             let cost = x[i].abs() * w[i];
             cheapest = cost.simd_lt(least).select(no_bits + i as u32, cheapest);
             least = least.min(cost);

@@ -1,4 +1,4 @@
-//! Fits x ≈ scale · q, where q is one of the sixteen uneven levels of IQ4.
+//! Fits x ≈ scale · q over IQ4's non-linear levels, as ggml's `quantize_row_iq4_nl_impl` does.
 
 use fearless_simd::{prelude::*, u8x16, u8x64};
 use fearless_simd_macros::simd;
@@ -8,8 +8,8 @@ use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::pairs::Pairs;
 use crate::format::IQ4_LEVELS;
 
-/// Every boundary between levels is a multiple of one half, so ⌊2x⌋ decides. Its range falls into
-/// sixteen cells, and a cell holds at most two boundaries. Byte shuffles can look that up.
+/// ggml's `best_index_int8` as byte shuffles. Midpoints between levels are multiples of ½, so ⌊2x⌋
+/// decides. Its range is cut into 16 cells of 32, each with at most two midpoints.
 struct Cells {
     /// The code at the start of each cell.
     first_codes: [u8; 16],
@@ -82,8 +82,7 @@ fn half_steps<S: Simd>(x: Floats<S>) -> Words<S> {
     (x.floor().max(-256.0).min(255.0) + (8_388_608.0 + 256.0)).to_bits() & 0x1ff
 }
 
-/// Maps the absmax to 16 points around the outermost levels, and returns the scale of the one with
-/// the least weighted squared error.
+/// Maps the signed absmax to 127, then to −134 … −120, and returns the best least-squares scale.
 #[simd]
 pub fn fit_levels<S: Simd>(simd: S, x: &[Floats<S>; 32], w: &[Floats<S>; 32]) -> Floats<S> {
     let absmax = absmax(x);

@@ -1,4 +1,4 @@
-//! The wide search for one sub-block: x ≈ scale · q + offset, for any format that has [`Levels`].
+//! The high-effort search for one sub-block. A `Line` is a fit x ≈ scale · q + offset.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -9,23 +9,23 @@ use crate::format::{IQ4_LEVELS, Levels, Shift};
 const CANDIDATES: usize = 25;
 const POLISHING_ROUNDS: usize = 2;
 
-/// How far apart the candidates put the extremes, in levels: both at once, or each by itself.
+/// The step between candidates, in levels: for symmetric formats, and for each end of the others.
 const SYMMETRIC_SPACING: f32 = 0.125;
 const SHIFTED_SPACING: f32 = 0.4;
 
-/// Below this share of its terms, a determinant is rounding noise.
+/// A determinant below this fraction of Σw · Σw·q² is rounding noise.
 const SINGULAR: f32 = 1.0 / 1024.0;
 
 #[derive(Clone, Copy)]
 pub struct Line<S: Simd> {
     pub scale: Floats<S>,
     pub offset: Floats<S>,
-    /// It is already taken off every `q`.
+    /// Already subtracted from every `q`.
     pub zero_point: Floats<S>,
 }
 
-/// Weighted sums over the levels `q` and what is left over, `r`. Sums over `x` itself would lose
-/// a small error in their rounding.
+/// Σw, Σw·q, Σw·q², Σw·r, Σw·r·q and Σw·r², where r = x − (scale · q + offset). Sums over x instead
+/// of r would lose a small error to cancellation.
 #[derive(Clone, Copy)]
 pub struct Sums<S: Simd> {
     pub w: Floats<S>,
@@ -80,7 +80,7 @@ impl<S: Simd> Line<S> {
         self.zero_point = wins.select(other.zero_point, self.zero_point);
     }
 
-    /// The least-squares line through the same levels, and its error.
+    /// The least-squares scale and offset for the same codes, and their error.
     #[inline(always)]
     pub fn refit(&self, sums: Sums<S>, levels: Levels) -> (Self, Floats<S>) {
         let Sums { w, q, qq, r, rq, rr } = sums;
@@ -122,14 +122,14 @@ pub fn measure<S: Simd>(
     sums
 }
 
-/// Refits each candidate to the levels that it picks, and then the best one again.
+/// Rounds with each candidate and refits by least squares, then repeats that on the best one.
 #[inline(always)]
 pub fn fit_line<S: Simd>(simd: S, x: &[Floats<S>], w: &[Floats<S>], levels: Levels) -> Line<S> {
     search(simd, x, w, levels, CANDIDATES, POLISHING_ROUNDS)
 }
 
-/// For values that error feedback has moved, where the line only leads to codes. Those are too
-/// coarse to gain from polishing or from the last candidate, and without it a GPU's waves are full.
+/// [`fit_line`] for values that GPTQ has updated, when the scale will be quantized anyway. That is
+/// too coarse to gain from polishing or the last candidate, and 24 fill a GPU's waves evenly.
 #[inline(always)]
 pub fn fit_line_again<S: Simd>(
     simd: S,
@@ -164,7 +164,7 @@ fn search<S: Simd>(
     best
 }
 
-/// Lets the extremes fall a little short of the outermost levels, or beyond them.
+/// Candidate `k` maps the minimum and maximum a little inside or outside the outermost levels.
 #[inline(always)]
 fn candidate<S: Simd>(k: usize, min: Floats<S>, max: Floats<S>, levels: Levels) -> Line<S> {
     let zero = splat(min.simd, 0.0);

@@ -1,6 +1,6 @@
-//! The few procedures that choose scales. A format supplies their parameters and packs the result.
+//! The searches that choose scales. A format supplies their parameters and packs the result.
 //!
-//! Throughout, `x` holds the values, `w` what an error in each one costs, and `q` a code.
+//! They minimize Σw·(x − x̂)², where `x` holds the values, `w` the error weights and `q` the codes.
 
 pub mod affine;
 pub mod affine_block;
@@ -15,5 +15,5 @@ pub mod positive;
 pub mod symmetric;
 pub mod weights;
 
-/// A group whose values are all smaller than this is stored as zeros.
+/// ggml's `GROUP_MAX_EPS`: a group with a smaller absmax is stored as zeros.
 pub const NEGLIGIBLE: f32 = 1e-15;

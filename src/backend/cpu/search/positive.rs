@@ -19,7 +19,7 @@ fn greatest<S: Simd>(x: &[Floats<S>]) -> Floats<S> {
     only(max.simd_gt(0.0), max)
 }
 
-/// Maps the greatest value to the top level.
+/// Round-to-nearest with scale = max / top, as ggml does without an imatrix.
 #[simd]
 pub fn round_positive<S: Simd, const N: usize>(
     _: S,
@@ -35,7 +35,7 @@ pub fn round_positive<S: Simd, const N: usize>(
     PositiveFit { scale: max / top, q }
 }
 
-/// Maps the greatest value to nine points around the top level, and refines the best of them.
+/// ggml's `make_qp_quants`: maps the maximum to top − 0.4 … top + 0.4, and refines the best fit.
 #[simd]
 pub fn fit_positive<S: Simd, const N: usize>(
     simd: S,

@@ -27,7 +27,7 @@ impl<S: Simd> SymmetricFit<S> {
     }
 }
 
-/// Each candidate maps the absmax this many tenths of a level beyond the lowest.
+/// Each candidate maps the signed absmax to −(half + step / 10).
 const STEPS: [i8; 19] = [0, -9, -8, -7, -6, -5, -4, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7, 8, 9];
 
 /// ggml's `make_qx_quants`: the least-squares scale of the candidate with the least weighted error.
@@ -47,7 +47,7 @@ pub fn fit_symmetric<S: Simd, const N: usize>(
     }
 
     let mut fit = SymmetricFit::zero(simd);
-    // The error is Σw·x² less this, so the greatest wins.
+    // error = Σw·x² − best, where best = (Σw·x·q)² / Σw·q².
     let mut best = fit.scale;
     // The division is one candidate ahead and the comparison one behind, so that no sum waits for
     // them. A candidate whose Σw·q² is zero has no Σw·x·q either, and never wins.
@@ -81,7 +81,7 @@ pub fn fit_symmetric<S: Simd, const N: usize>(
     fit
 }
 
-/// Σw·x·q and Σw·q², where q is clamped at the ends that are named.
+/// Σw·x·q and Σw·q². `LOW` and `HIGH` say at which ends q is clamped.
 #[inline(always)]
 fn sums_for<S: Simd, const N: usize, const LOW: bool, const HIGH: bool>(
     x: &[Floats<S>; N],
@@ -102,8 +102,8 @@ fn sums_for<S: Simd, const N: usize, const LOW: bool, const HIGH: bool>(
     (sum_xq, sum_qq)
 }
 
-/// Rounds four values again, now against the scale that was stored, to a byte each. Where that
-/// scale is zero, every code decodes alike and the one that `searched` gives for value `i` stays.
+/// Requantizes four values with the stored scale, to a byte each. Where that scale is zero, value
+/// `i` keeps the code `searched(i)`, as in ggml.
 #[inline(always)]
 pub fn recode_symmetric<S: Simd>(
     x: &[Floats<S>; 4],

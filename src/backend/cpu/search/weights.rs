@@ -1,10 +1,10 @@
-//! What an error in each value costs.
+//! The weights `w` in the error Σw·(x − x̂)², as ggml chooses them.
 
 use fearless_simd::prelude::*;
 
 use crate::backend::cpu::lanes::*;
 
-/// With an imatrix: the column's importance, raised for values that stand out from `variance`.
+/// With an imatrix: w = importance · √(variance + x²). `variance` is ggml's `sigma2`.
 #[inline(always)]
 pub fn by_importance<S: Simd, const N: usize>(
     x: &[Floats<S>; N],

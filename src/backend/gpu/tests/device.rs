@@ -34,8 +34,8 @@ fn encode(encoder: &mut Encoder, chunk: Chunk) -> Result<Result<(Vec<u8>, usize)
     Ok(encoder.encode(chunk, &mut encoded)?.map(|redone| (encoded, redone)))
 }
 
-/// Checks every kernel, with the source formats in turn: each one more to compile for every kernel
-/// would triple the time. Returns its format, its search and how many blocks it left to the CPU.
+/// Checks every kernel, cycling through the source formats, since all three for each would triple
+/// the time. Returns each kernel's format, its search and how many blocks it left to the CPU.
 fn compare_with_cpu(
     gpu: &Gpu,
     weights: &[f32],
@@ -66,11 +66,11 @@ fn ordinary_weights_give_the_cpus_bytes_without_its_help() {
         for (format, search, redone) in
             compare_with_cpu(&gpu, &weights, &SOURCES, &awkward_importance(seed, COLUMNS))
         {
-            // The wide search fits some runs of constants and zeros so well that the error underflows.
+            // The high-effort search fits some constant runs so well that the error underflows.
             let blocks = weights.len() / format.layout().block_len;
             let allowed = match search {
                 Search::High => blocks / 20,
-                // Each such run costs its whole row. On weights with none, the self-test allows no block.
+                // Each such run costs its whole row. The self-test, which has none, allows no redo.
                 Search::Gptq => blocks / 4,
                 _ => 0,
             };
@@ -96,7 +96,7 @@ fn extreme_values_give_the_cpus_bytes_even_on_sloppy_hardware() {
         spread_out(seed, &mut importance, 256, importance_powers);
         let redone = compare_with_cpu(&gpu, &weights, &[BF16], &importance);
         if seed == 0 {
-            // Both sides of the limit have to be among the cases.
+            // Some blocks have to stay on the GPU, and some have to go to the CPU.
             let is_split = |&(format, _, redone): &(Format, Search, usize)| {
                 format.is_float()
                     || (1..weights.len() / format.layout().block_len).contains(&redone)

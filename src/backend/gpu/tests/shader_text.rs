@@ -1,7 +1,7 @@
 //! Checks on the shaders that need no adapter.
 //!
-//! A software adapter neither fuses nor approximates, so its agreeing with the CPU cannot show
-//! that a shader keeps to `exact.wgsl`. Walking the shader's IR can.
+//! A software adapter neither fuses nor approximates, so matching the CPU there does not prove that
+//! a shader keeps to `exact.wgsl`. Walking the shader's IR does.
 
 use std::mem::offset_of;
 
