@@ -4,7 +4,7 @@ struct Params {
     zero: u32,
     block_count: u32,
     blocks_per_row: u32,
-    // For error feedback: how many panels of columns lie before this one.
+    // For GPTQ: how many panels of columns lie before this one.
     earlier_panels: u32,
     // Differs for each dispatch, so that the host can tell a fresh report from a stale one.
     serial: u32,
@@ -18,8 +18,8 @@ struct Report {
 
 @group(0) @binding(0) var<uniform> params: Params;
 @group(0) @binding(1) var<storage, read> source: array<vec4<u32>>;
-// The bits of floats: a grid, the importance of each column and the inputs of each row. Error feedback
-// has its own order, in gptq/strip.wgsl.
+// f32 bits: an i-quant grid, each column's importance, then each row's scales or mean square. GPTQ
+// has its own layout, in gptq/strip.wgsl.
 @group(0) @binding(2) var<storage, read> side_inputs: array<vec4<u32>>;
 @group(0) @binding(3) var<storage, read_write> encoded: array<u32>;
 @group(0) @binding(4) var<storage, read_write> reports: array<Report>;

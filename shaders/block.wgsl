@@ -1,8 +1,8 @@
-// The frame of an encoder: one invocation for each sub-block, and whole blocks in each workgroup.
+// Every encoder's entry point: one invocation for each sub-block, whole blocks in each workgroup.
 //
-// The host puts constants before this file that describe the format: BLOCK_LEN, SUB_BLOCK_LEN,
-// BLOCK_BYTES, a flag such as FORMAT_Q4_K for each format, and WEIGHTED if there is an imatrix.
-// Where more than 32 weights share a scale, a sub-block here is 32 of those WEIGHTS_PER_SCALE.
+// The host prepends constants that describe the format: BLOCK_LEN, SUB_BLOCK_LEN, BLOCK_BYTES, a
+// flag such as FORMAT_Q4_K for each format, and WEIGHTED if there is an imatrix. Where
+// WEIGHTS_PER_SCALE is over 32, a sub-block here is 32 of those weights.
 
 var<private> block_index: u32;
 
@@ -35,7 +35,7 @@ fn load_sub_block() -> SubBlock {
     return x;
 }
 
-// Fills `w` with the imatrix over the sub-block. Returns whether there is one that is not all zero.
+// Loads the sub-block's imatrix into `w`. Returns false if there is none or it is all zero.
 fn load_importance(w: ptr<function, SubBlock>) -> bool {
     var seen = NO_MAGNITUDES;
     for (var i = 0u; WEIGHTED && i < SUB_BLOCK_LEN; i += 4u) {
@@ -47,8 +47,7 @@ fn load_importance(w: ptr<function, SubBlock>) -> bool {
     return seen.greatest != 0u;
 }
 
-// What is known of the whole row, or of this span of it: its mean square, or its scale and its zero
-// point.
+// The row's mean square, or the scale (0) or zero point (1) of this span of the row.
 fn row_input(index: u32) -> f32 {
     let first = GRID_LEN + select(0u, params.blocks_per_row * BLOCK_LEN, WEIGHTED);
     let spans = (params.blocks_per_row - 1u) / SPAN_BLOCKS + 1u;

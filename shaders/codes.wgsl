@@ -1,4 +1,4 @@
-// For the formats that store one code for each weight. Each has its own `put_codes(i, codes)`, which
+// For the formats that store one code for each weight. Each defines `put_codes(i, codes)`, which
 // takes the codes of weights `i` to `i + 3` of the block, counted from the lowest level.
 
 // Stores the integer part of each `q`.

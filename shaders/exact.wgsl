@@ -1,8 +1,8 @@
 // Float arithmetic that gives the same bits on every GPU.
 //
 // WGSL lets a compiler fuse and regroup operations, approximate quotients and roots, round an f16
-// either way, and flush subnormals. So this is the only file that may use float operators; a test
-// holds every other one to that. What cannot be made exact marks its block, and the CPU redoes it.
+// either way, and flush subnormals. So encoders do their float arithmetic through this file, which
+// a test enforces. Where a result may be inexact, the block is marked and the CPU redoes it.
 
 var<private> inexact: bool;
 
@@ -38,12 +38,12 @@ fn round_product(a: f32, b: f32) -> f32 {
     return round(a * b);
 }
 
-// The bits of the sum, for a caller that goes on with integer operations, which do the work of a pin.
+// The bits of the sum. The caller goes on with integer operations, so it needs no `pin`.
 fn sum_bits(a: f32, b: f32) -> u32 {
     return bitcast<u32>(a + b);
 }
 
-// x − a · b, for factors of at most 12 significant bits. Their product is exact, so fusing is harmless.
+// x − a · b, where a and b have at most 12 significant bits. The product is exact, fused or not.
 fn sub_short_product(x: f32, a: f32, b: f32) -> f32 {
     return pin(x - a * b);
 }
@@ -55,7 +55,7 @@ fn mul_checked(a: f32, b: f32) -> f32 {
     return product;
 }
 
-// a · b − c · d. Beside a product of 2⁻⁹⁸ or more, a subnormal one counts for nothing on any device.
+// a · b − c · d. Next to a product of 2⁻⁹⁸ or more, a subnormal one vanishes, flushed or not.
 fn cross_difference(a: f32, b: f32, c: f32, d: f32) -> f32 {
     let left = mul(a, b);
     let right = mul(c, d);
@@ -81,7 +81,7 @@ fn is_zero(x: f32) -> bool {
     return x == 0.0;
 }
 
-// The float operator may lose the sign of a zero, and that sign is stored.
+// Unary minus may lose the sign of a zero, and that sign reaches the output.
 fn neg(x: f32) -> f32 {
     return bitcast<f32>(bitcast<u32>(x) ^ SIGN);
 }
@@ -114,12 +114,12 @@ fn quotient_bits(a: f32, b: f32) -> u32 {
     let guess = bitcast<i32>(f32(dividend) * reciprocal) - (149i << 23u);
     // Both terms of a remainder wrap, but their small difference is exact.
     let remainder = i32(dividend << 23u) - guess * divisor;
-    // ⌊remainder / divisor⌋, read off the bits in the same way. It is wrong only next to an integer, so
-    // the nearest integer is it or the one above.
+    // ⌊remainder / divisor⌋, read off the bits in the same way. It can be off only next to an
+    // integer, so the nearest integer is this or the one above.
     let correction = (bitcast<i32>(f32(remainder) * reciprocal + 0x1.8p38f) >> 8u) - 0x52c000;
     let quotient = guess + correction + i32(remainder - correction * divisor > (divisor >> 1u));
 
-    // The mantissas borrow from the exponents just if their quotient is below one.
+    // The subtraction borrows from the exponent exactly when the mantissas' quotient is below 1.
     let power = i32(magnitude_bits(a) - magnitude_bits(b)) >> 23u;
     let has_zero = is_zero(a) | is_zero(b);
     need(has_zero | is_ordinary(power));

@@ -1,12 +1,12 @@
 // How the invocations of a block pass values to each other.
 //
-// All of these but `post` and `posted` have barriers: every invocation of the workgroup has to call
-// them, so they may stand under a constant condition but under no other.
+// All functions here but `place`, `post` and `posted` have barriers. Every invocation of the
+// workgroup has to call them, so only a constant condition may guard a call.
 
 // Which of its block's sub-blocks the invocation owns.
 var<private> sub_block: u32;
 
-// Each shelf has a place for each invocation.
+// `board` is shared scratch with four rows, or shelves. Each has one entry for each invocation.
 const SHELVES = 4u;
 var<workgroup> board: array<f32, SHELVES * WORKGROUP_SIZE>;
 
@@ -14,7 +14,7 @@ fn place(shelf: u32, j: u32) -> u32 {
     return shelf * WORKGROUP_SIZE + own_block * SUB_BLOCKS + j;
 }
 
-// Leaves a value in the place of sub-block `j` of the invocation's block.
+// Writes the entry for sub-block `j` of this invocation's block.
 fn post(shelf: u32, j: u32, value: f32) {
     board[place(shelf, j)] = value;
 }
@@ -34,7 +34,7 @@ fn gather(value: f32) -> Scales {
         own[0] = value;
         return own;
     }
-    // In error feedback, a block has more invocations than sub-blocks.
+    // In GPTQ, a block has more invocations than sub-blocks.
     if sub_block < SUB_BLOCKS {
         post(0u, sub_block, value);
     }
@@ -44,7 +44,7 @@ fn gather(value: f32) -> Scales {
     return values;
 }
 
-// The first of the block's values with the largest magnitude, with its sign.
+// The signed absmax of `value` over the block's sub-blocks.
 fn block_absmax(value: f32) -> f32 {
     var values = gather(value);
     var found = 0.0;
@@ -71,12 +71,12 @@ fn is_weighted(has_importance: bool) -> bool {
     return block_absmax(f32(has_importance)) > 0.0;
 }
 
-// The sum of all terms of the block in their order, which the invocations carry on in turn.
+// Sums the block's terms in ggml's order: each invocation in turn adds its own to the total.
 fn sum_in_turn(terms: ptr<function, SubBlock>) -> f32 {
     if SUB_BLOCKS == 1u {
         return sum(terms);
     }
-    // The unknown zero keeps a compiler from copying the inner loop for each turn.
+    // Starting at `params.zero` stops the compiler from unrolling this loop.
     for (var turn = params.zero; turn < SUB_BLOCKS; turn++) {
         if turn == sub_block {
             var total = select(board[place(0u, 0u)], 0.0, turn == 0u);

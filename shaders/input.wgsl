@@ -1,4 +1,4 @@
-// What a kernel reads. Every load is of 16 bytes, and neighbouring invocations read neighbouring memory.
+// What a kernel reads. Loads are 16 bytes wide, and coalesced across invocations.
 //
 // The host defines the format of the source by a flag: SOURCE_F32, SOURCE_F16 or SOURCE_BF16.
 
@@ -15,8 +15,8 @@ fn source_bits(first: u32) -> vec4<u32> {
     return vec4(pairs.x << 16u, pairs.x & 0xffff0000u, pairs.y << 16u, pairs.y & 0xffff0000u);
 }
 
-// The least and the greatest of some magnitudes that are not zero, as twice their bits. The least
-// is kept less one, so that a zero wraps round and never wins.
+// The range of the non-zero magnitudes seen, as bits shifted left by one. `least` is stored minus
+// one, so that a zero wraps round and never wins.
 struct Magnitudes {
     least: u32,
     greatest: u32,
@@ -52,7 +52,6 @@ fn check_importance(seen: Magnitudes) {
     need(are_within(seen, -36, 30));
 }
 
-// Side inputs 4 · `quad` to 4 · `quad` + 3.
 fn side_quad(quad: u32) -> vec4<f32> {
     return bitcast<vec4<f32>>(side_inputs[quad]);
 }

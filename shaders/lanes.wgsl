@@ -3,10 +3,10 @@
 // What one invocation holds. The host adds `Scales`, an array with one value for each sub-block.
 alias SubBlock = array<f32, SUB_BLOCK_LEN>;
 
-// A group whose values are all smaller than this is stored as zeros.
+// ggml's `GROUP_MAX_EPS`: a group with a smaller absmax is stored as zeros.
 const NEGLIGIBLE = 1e-15;
 
-// The first value of the largest magnitude, with its sign.
+// The signed absmax: the first value with the largest magnitude.
 fn absmax(x: ptr<function, SubBlock>) -> f32 {
     var found = 0.0;
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
@@ -59,12 +59,12 @@ fn nearest_level(x: f32, low: f32, high: f32) -> f32 {
     return clamp(round(x), low, high);
 }
 
-// The same for a product.
+// `nearest_level` of `multiplier` · `x`.
 fn scaled_level(multiplier: f32, x: f32, low: f32, high: f32) -> f32 {
     return clamp(round_product(multiplier, x), low, high);
 }
 
-// `nearest_level` for a quotient that has no bound. It wraps where ggml does, past 2²².
+// `nearest_level` for an unbounded quotient. Like ggml's `nearest_int`, it wraps past 2²².
 fn nearest_level_wrapping(x: f32, low: f32, high: f32) -> f32 {
     let mantissa = bitcast<u32>(add(x, 12582912.0)) & MANTISSA;
     return clamp(f32(i32(mantissa) - 0x400000), low, high);
@@ -81,7 +81,7 @@ fn to_code(x: f32) -> u32 {
     return bitcast<u32>(i32(x));
 }
 
-// The bits of the nearest f16, ties to even. Infinity stands for every value that has none.
+// The bits of the nearest f16, ties to even. Overflow and NaN give infinity.
 fn to_half(x: f32) -> u32 {
     let magnitude = magnitude_bits(x);
     let subnormal = exponent(x) < -14;
@@ -104,17 +104,17 @@ fn widen_half(half: u32) -> u32 {
     return bits | ((half << 16u) & SIGN);
 }
 
-// ⌊log₂ x⌋ + 127, from a logarithm that is first rounded to the precision which has this epsilon. For
-// a value just below a power of two that is a whole number, and the coarser it is, the wider the gap.
+// ⌊log₂ x⌋ + 127, where log₂ x is first rounded to the given precision, as in the reference. So an
+// x just below a power of two counts as that power, over a gap that grows with epsilon.
 fn logarithm(x: f32, epsilon: f32) -> u32 {
     let size = bitcast<f32>(bitcast<u32>(f32(max(exponent(x), -exponent(x) - 1))) & 0x7f800000u);
     let t = mul(size, mul(mul(0.6931472, epsilon), 0.5));
-    // The start of the series of 1 − exp(−t).
+    // 1 − exp(−t), to the third order.
     let gap = mul(t, sub(1.0, mul(t, sub(0.5, mul(t, 0.16666667)))));
     return (magnitude_bits(x) + to_code(mul(gap, 16777216.0))) >> 23u;
 }
 
-// Step `k` of the order 0, −reach … −1, 1 … reach.
+// Element `k` of the sequence 0, −reach … −1, 1 … reach.
 fn centre_first(k: i32, reach: i32) -> f32 {
     return f32(select(k - reach - i32(k <= reach), 0, k == 0));
 }

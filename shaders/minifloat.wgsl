@@ -8,7 +8,7 @@ struct Minifloat {
     largest: f32,
 }
 
-// The code of the nearest finite value. Ties go to the even code, or else away from zero.
+// The code of the nearest finite value. Ties go to even, or with `ties_away` away from zero.
 fn to_minifloat(x: f32, float: Minifloat, ties_away: bool) -> u32 {
     let kept = float.mantissa_bits;
     let dropped = 23u - kept;

@@ -12,7 +12,7 @@ var<private> lane: u32;
 // The block of the workgroup that `put` writes to, and that `need` marks.
 var<private> own_block: u32;
 
-// From here on the invocation works for this block of the workgroup.
+// Reports any `need` that failed for the current block, and switches to `block`.
 fn work_for(block: u32) {
     if inexact {
         atomicOr(&redo[own_block / 32u], 1u << (own_block % 32u));
@@ -21,8 +21,8 @@ fn work_for(block: u32) {
     own_block = block;
 }
 
-// Sets the bits of `field`, from bit `shift` of a byte of the block on. Where blocks are whole
-// words, the field must not cross into the next one.
+// ORs `field` in at bit `shift` of `byte` of the block. Where blocks are whole words, it must not
+// cross into the next word.
 fn put(byte: u32, shift: u32, field: u32) {
     if BLOCK_BYTES % 4u == 0u {
         atomicOr(&packed[own_block * (BLOCK_BYTES / 4u) + byte / 4u], field << (byte % 4u * 8u + shift));
@@ -31,7 +31,7 @@ fn put(byte: u32, shift: u32, field: u32) {
     }
 }
 
-// The same for a field that may lie in two words.
+// Like `put`, for a field that may straddle two words.
 fn put_across(byte: u32, shift: u32, field: u32) {
     let bit = 8u * (own_block * BLOCK_BYTES + byte) + shift;
     atomicOr(&packed[bit / 32u], field << (bit % 32u));

@@ -1,12 +1,12 @@
-// The product of calibration: each row of `side_inputs` with each row of `source`.
+// The matmul for calibration: `side_inputs` · `source`ᵀ.
 //
-// No bytes have to match the CPU's here, so this is the one shader with plain float arithmetic.
-// The host pads the rows of both to whole squares, and their length to whole steps.
+// The result need not match the CPU's bits, so this is the one shader with plain float arithmetic.
+// The host pads the rows of both to a multiple of SIDE, and the columns to a multiple of STEP.
 
 const SIDE = 64u;
 const STEP = 16u;
 
-// A step of the square's rows in each factor, column by column.
+// STEP columns of the tile's rows in each matrix, column-major.
 var<workgroup> left: array<f32, SIDE * STEP>;
 var<workgroup> right: array<f32, SIDE * STEP>;
 

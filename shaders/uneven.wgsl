@@ -1,4 +1,4 @@
-// The sixteen uneven levels of IQ4. The host defines IQ4_LEVELS, which holds them as signed bytes.
+// IQ4's non-linear levels, ggml's `kvalues_iq4nl`. The host packs them into IQ4_LEVELS as bytes.
 
 fn uneven_level(code: u32) -> f32 {
     return f32(extractBits(bitcast<i32>(IQ4_LEVELS[code / 4u]), code % 4u * 8u, 8u));
@@ -10,7 +10,7 @@ const LEAST_TWICE = -240.0;
 const GREATEST_TWICE = 207.0;
 const TWICE_COUNT = u32(GREATEST_TWICE - LEAST_TWICE) + 1u;
 
-// wgpu counts this against the limit in every kernel that names it, even under a false condition.
+// wgpu counts this against the memory limit of any kernel that names it, even in dead code.
 var<workgroup> nearest_levels: array<f32, select(1u, TWICE_COUNT, FORMAT_IQ4_NL || FORMAT_IQ4_XS)>;
 
 // Has to come before `nearest_uneven_level`. It has a barrier.
@@ -25,7 +25,7 @@ fn nearest_uneven_level(x: f32) -> f32 {
     return nearest_levels[i32(floor(clamp(add(x, x), LEAST_TWICE, GREATEST_TWICE))) - i32(LEAST_TWICE)];
 }
 
-// The code of the level nearest to `x`. Ties go up. As a loop, this would use up lavapipe's limit.
+// ggml's `best_index_int8`: ties go up. Unrolled, or it would use up lavapipe's loop iterations.
 fn nearest_code(x: f32) -> u32 {
     let twice = add(x, x);
     return climb(climb(climb(climb(0u, 8u, twice), 4u, twice), 2u, twice), 1u, twice);

@@ -1,4 +1,4 @@
-// Any format that has a fast search. The format's own file says only where its codes and scales go.
+// Encodes a block with the search of `Effort::Fast`. Each format supplies only its bit layout.
 
 fn encode_fast() {
     load_scaled();
@@ -28,13 +28,13 @@ fn encode_fast() {
     }
 }
 
-// A zero gets no sign, since a GPU's arithmetic may lose it.
+// Stores −0 as +0, since a GPU's arithmetic may lose the sign of a zero.
 fn unsigned_zero(x: f32) -> f32 {
     return bitcast<f32>(select(bitcast<u32>(pin(x)), 0u, is_zero(x)));
 }
 
-// Maps the absmax of the sub-blocks' values to the furthest code. Then least squares moves the factor
-// a little, so that the sub-blocks which the imatrix cares most about are stored most exactly.
+// Fits `d` or `dmin`: maps the absmax of the sub-blocks' values to the outermost code, then moves
+// the result by up to 5% by least squares, weighted by the imatrix.
 fn fit_factor(value: f32, cost: f32) -> f32 {
     let factor = div(block_absmax(value), select(HIGH_CODE, LOW_CODE, LOW_CODE < 0.0));
     if !WEIGHTED {
@@ -47,7 +47,7 @@ fn fit_factor(value: f32, cost: f32) -> f32 {
     return mul(factor, add(clamp(ratio(sum_rq, sum_qq), -0.05, 0.05), 1.0));
 }
 
-// The codes of a sub-block's scale and minimum: the nearest, unless a neighbour does better.
+// Quantizes a sub-block's scale and minimum: to the nearest codes, unless a neighbour fits better.
 fn choose_codes(fit: FastFit, factors: Line) -> Line {
     let per_min = ratio(1.0, factors.offset);
     let scale_code = ratio(fit.line.scale, factors.scale);
@@ -61,7 +61,7 @@ fn choose_codes(fit: FastFit, factors: Line) -> Line {
     const MINIMUMS = select(1u, NEIGHBOURS, SHIFT_OFFSET);
     for (var k = params.zero; k < NEIGHBOURS * MINIMUMS; k++) {
         let scale = add(first_scale, f32(k / MINIMUMS));
-        // Another scale turns the line around the mean of its points.
+        // Least squares for the new scale: the offset changes by −Δscale · mean(q).
         let offset = sub(fit.line.offset, mul(sub(mul(scale, factors.scale), fit.line.scale), fit.mean_q));
         let first_min = nearest_level(sub(mul(offset, per_min), REACH / 2.0), 0.0, HIGH_CODE - REACH);
         let codes = Line(scale, add(first_min, f32(k % MINIMUMS)));

@@ -1,9 +1,9 @@
-// Four-bit floats. MXFP4: `e: u8`, a power of two, then `qs: [u8; 16]`.
-// NVFP4: `d: [u8; 4]`, unsigned E4M3 floats, then `qs: [u8; 32]`.
+// MXFP4, as ggml's `quantize_row_mxfp4_ref`: `e: u8`, an E8M0 scale, then `qs: [u8; 16]`.
+// NVFP4, as `quantize_row_nvfp4_ref`: `d: [u8; 4]`, unsigned E4M3 scales, then `qs: [u8; 32]`.
 //
 // The host defines FP4_LEVELS.
 
-// The largest scale of NVFP4, and the value from which rounding would pass it.
+// The code of NVFP4's largest scale, 448, and the value above which a scale is too large for it.
 const LARGEST_SCALE = 0x7eu;
 const SCALE_LIMIT = 464.0;
 
@@ -29,7 +29,7 @@ fn encode_nvfp4() {
     need(scale <= SCALE_LIMIT);
     let subnormal = to_code(min(add(mul(scale, 512.0), 0.5), 7.0));
     var normal = ((bitcast<u32>(scale) + (1u << 19u)) >> 20u) - (120u << 3u);
-    // The reference skips the whole top binade but for its last value.
+    // ggml stores 448 for every scale that rounds to 256 or more.
     normal = select(normal, LARGEST_SCALE, normal >= (15u << 3u));
     let code = select(normal, subnormal, scale < 1.0 / 64.0);
     put(sub_block, 0u, code);

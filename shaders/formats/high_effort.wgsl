@@ -1,8 +1,7 @@
-// Any integer format by the search of `--effort high`. The format's own file says only where its
-// codes and scales go, in `put_codes` and `put_scales`.
+// Encodes a block with the search of `Effort::High`. Each format supplies only its bit layout.
 //
-// The sums of the search run over all weights that share a scale, so here a sub-block is all of
-// those. In place of an imatrix, the host gives the cost of an error in each column.
+// The search sums over all weights that share a scale, so here one invocation takes them all. The
+// host passes each column's error weight (`column_costs`) in place of the imatrix.
 
 // A longer sub-block would not fit in registers, and is loaded again for each candidate.
 const IS_HELD = SUB_BLOCK_LEN <= 32u;
@@ -56,8 +55,7 @@ fn terms(own: u32, i: u32) -> Terms {
     return load_terms(i);
 }
 
-// A model suffers more from a clipped outlier than its squared error says, so each cost is raised by
-// a factor of 1 + |x| / rms.
+// Multiplies each `w` by 1 + |x| / rms: clipping an outlier hurts more than its squared error says.
 fn load_terms(i: u32) -> Terms {
     var quad = Terms(load_quad(i), vec4(1.0));
     if WEIGHTED {

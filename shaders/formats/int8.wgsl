@@ -1,4 +1,4 @@
-// One byte for each weight, against a scale and zero point that the whole row shares.
+// ONNX's QuantizeLinear with a scale for each row: q = clamp(round(x / scale) + zero_point).
 //
 // The host defines LOW and HIGH.
 

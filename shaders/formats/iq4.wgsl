@@ -1,7 +1,7 @@
 // IQ4_NL: `d: f16`, `qs: [u8; 16]`.
 // IQ4_XS: `d: f16`, `scales_h: u16`, `scales_l: [u8; 4]`, `qs: [u8; 128]`.
 //
-// Both pick their final codes against the scale as it was before it became an f16.
+// Both follow ggml's `quantize_row_iq4_nl_impl`, which picks codes before `d` is rounded to f16.
 
 fn encode() {
     tabulate_uneven_levels();

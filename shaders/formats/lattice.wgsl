@@ -1,4 +1,4 @@
-// The lattice formats. Their layouts are listed in the twin of this file.
+// The i-quants IQ1, IQ2 and IQ3. src/backend/cpu/formats/lattice.rs lists their layouts.
 
 fn encode() {
     var x = load_sub_block();
@@ -31,7 +31,7 @@ fn encode() {
     }
 }
 
-// Stores the position in the grid of group `g` of the block, and whether it is shifted down.
+// Stores the grid index of group `g` of the block, and in IQ1 the sign of its shift.
 fn put_point(g: u32, position: u32, down: u32) {
     let low = position & 0xffu;
     let high = position >> 8u;
@@ -55,7 +55,6 @@ fn put_point(g: u32, position: u32, down: u32) {
     }
 }
 
-// Stores the scale and the signs of sub-block `j`.
 fn put_scale(j: u32, scale: u32, signs: u32) {
     if FORMAT_IQ1_S {
         put(34u + 2u * j, 12u, scale);

@@ -1,4 +1,4 @@
-// Groups of integers, rounded as ONNX Runtime rounds them: codes, `scale`, `zero_point`.
+// Blockwise RTN, as ONNX Runtime's `MlasQuantizeBlockwise` and `MlasQDQQuantizeBlockwise`.
 //
 // The host defines BITS, SYMMETRIC, STANDARD, SCALE_F16 and SCALE_BF16.
 
@@ -31,7 +31,7 @@ fn encode() {
     put_sub_block(&x);
 }
 
-// Returns the scale that the codes follow. ONNX Runtime narrows a bf16 only afterwards.
+// Returns the scale to quantize with. ONNX Runtime rounds it to f16 first, but to bf16 only after.
 fn put_scale(byte: u32, scale: f32) -> f32 {
     if SCALE_F16 {
         return put_half(byte, scale);

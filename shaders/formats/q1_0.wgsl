@@ -1,4 +1,4 @@
-// Q1_0: `d: f16`, `qs: [u8; 16]` with a bit for each weight that is not negative.
+// Q1_0, as ggml's `quantize_row_q1_0_ref`: `d: f16` = mean |x|, `qs: [u8; 16]` = bits of x ≥ 0.
 
 fn encode() {
     var x = load_sub_block();

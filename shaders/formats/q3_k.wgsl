@@ -13,7 +13,7 @@ struct Fit {
     codes: SubBlock,
 }
 
-// The shelves of the board. Codes replace the scales, and the factor replaces the first flag.
+// Rows of `board`. Codes later overwrite the scales, and `d` the first flag.
 const SCALE_SHELF = 0u;
 const COST_SHELF = 1u;
 const FLAG_SHELF = 2u;
@@ -40,7 +40,7 @@ fn encode() {
     post(COST_SHELF, sub_block, sum(&w));
     post(FLAG_SHELF, sub_block, f32(weighted));
     workgroupBarrier();
-    // This search is serial. The first invocations do it for every block, so whole waves can skip it.
+    // This search is serial. The first invocations do it for all blocks, so other waves skip it.
     if lane < WORKGROUP_BLOCKS {
         work_for(lane);
         quantize_scales();

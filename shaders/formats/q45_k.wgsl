@@ -27,8 +27,7 @@ fn put_codes(i: u32, codes: vec4<u32>) {
     }
 }
 
-// The first four pairs of six bits get a byte each. The others share a byte for their low nibbles,
-// and fill the spare top bits of the first four.
+// Packs a six-bit scale and minimum where ggml's `get_scale_min_k4` reads them.
 fn put_scales(j: u32, scale: u32, minimum: u32) {
     if j < 4u {
         put(SCALES + j, 0u, scale);

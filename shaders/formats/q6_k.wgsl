@@ -27,7 +27,7 @@ fn encode() {
     put_sub_block(&codes);
 }
 
-// `code` counts from −128.
+// `code` is the signed scale plus 128.
 fn put_scales(j: u32, code: u32, no_shift: u32) {
     put(SCALES + j, 0u, code ^ 0x80u);
 }

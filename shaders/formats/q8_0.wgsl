@@ -1,4 +1,4 @@
-// Q8_0: `d: f16`, `qs: [i8; 32]`.
+// Q8_0, as ggml's `quantize_row_q8_0_ref`: `d: f16` = absmax / 127, `qs: [i8; 32]`.
 
 fn encode() {
     var x = load_sub_block();
@@ -15,7 +15,7 @@ fn put_scales(j: u32, scale: u32, no_shift: u32) {
     put(0u, 0u, scale);
 }
 
-// The codes count from −127.
+// Each code is the signed value plus 127.
 fn put_codes(i: u32, codes: vec4<u32>) {
     put(2u + i, 0u, (joined(codes, 8u) + 0x01010101u) ^ 0x80808080u);
 }

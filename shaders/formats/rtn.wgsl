@@ -1,9 +1,8 @@
-// Weights divided by a scale and rounded, as PyTorch's quantizers do it: codes, `scale`, and
-// `zero_point` or the outer scale.
+// Round-to-nearest (RTN), as in llmcompressor, msModelSlim and bitsandbytes. `Rtn` has the layout.
 //
-// The host defines what `Rtn` holds: flags such as CODE_FLOAT and SCALING_MX, and the rest.
+// The host turns the fields of `Rtn` into constants, such as CODE_FLOAT and SCALING_MX.
 
-// Beyond the range of every code, and within that of every precision.
+// The clamp on x / scale: no code is larger, and it is finite in f16.
 const LARGEST_QUOTIENT = 57344.0;
 const CODE_BYTES = WEIGHTS_PER_SCALE * BITS / 8u;
 
@@ -28,7 +27,7 @@ fn encode() {
         multiplier = put_power(scale_at, select(power_for(absmax), 0u, is_zero(outer.scale)));
     } else if SCALING_NVFP4 {
         var code = to_minifloat(mul_checked(narrowed(div(absmax, STEPS)), outer.scale), E4M3, false);
-        // A scale must not be zero, and this is the code of E4M3's epsilon.
+        // llmcompressor replaces a scale of zero by E4M3's epsilon, 0.125.
         code = select(code, 0x20u, code == 0u);
         put(scale_at, 0u, code);
         fit.scale = div(from_minifloat(code, E4M3), outer.scale);
@@ -69,12 +68,12 @@ struct Fit {
     zero_point: f32,
 }
 
-// The scale and the zero point under which the codes cover a range that has zero in it.
+// The scale and zero point for a range that includes 0: compressed-tensors' `calculate_qparams`.
 fn fit_range(range: Extremes) -> Fit {
     let span = select(max(abs(range.min), abs(range.max)), narrowed(sub(range.max, range.min)), HAS_ZERO_POINT);
     var scale = narrowed(div(span, STEPS));
     if HAS_ZERO_POINT && is_zero(scale) {
-        // llmcompressor divides by the zero, and takes NaN for 0.
+        // Where the scale is 0, llmcompressor's zero point is +∞, clamped, or NaN, cast to 0.
         return Fit(FALLBACK_SCALE, select(HIGH, 0.0, is_zero(range.min)));
     }
     if is_zero(scale) || (MSMODELSLIM && scale < FALLBACK_SCALE) {
@@ -86,7 +85,7 @@ fn fit_range(range: Extremes) -> Fit {
     return Fit(scale, nearest_level(narrowed(sub(LOW, narrowed(div(range.min, scale)))), LOW, HIGH));
 }
 
-// A weight as the lower of two levels of scales sees it.
+// The weight divided by its outer scale, in a format with two levels of MX scales.
 fn inner(x: f32, outer_scale: f32) -> f32 {
     if SCALING_DUAL_MX {
         return divide(x, select(outer_scale, 1.0, is_zero(outer_scale)));
@@ -119,7 +118,7 @@ fn put_scale(byte: u32, scale: f32) {
     }
 }
 
-// The exponent of a power of two that brings `absmax` into range.
+// The shared E8M0 exponent of an MX group. For llmcompressor, see `generate_mx_scales`.
 fn power_for(absmax: f32) -> u32 {
     let greatest = u32(exponent(HIGH));
     let round_up = select(1u << 21u, 1u << 19u, BITS == 6u);
@@ -129,14 +128,14 @@ fn power_for(absmax: f32) -> u32 {
     } else if MSMODELSLIM {
         power = logarithm(absmax, EPSILON);
     } else if PRECISION_F16 {
-        // Below the normal halves, llmcompressor takes a scale of 1.
+        // For an absmax that is subnormal in f16, llmcompressor uses a scale of 1.
         let half = (checked_half(absmax) + (round_up >> 13u)) >> 10u;
         power = select(half + 112u, 127u + greatest, half == 0u);
     }
     return max(power, greatest) - greatest;
 }
 
-// Returns the inverse of the power.
+// Returns 1 / scale.
 fn put_power(byte: u32, power: u32) -> f32 {
     put(byte, 0u, power);
     return bitcast<f32>((254u - power) << 23u);
@@ -153,7 +152,7 @@ fn code_for(y: f32) -> u32 {
             code = select(code, codes[rung + 1u], y > boundaries[rung]);
         }
     } else if CODE_FLOAT {
-        // llmcompressor takes the sign of a four-bit float from a comparison.
+        // llmcompressor's FP4 takes its sign from a comparison, so −0 becomes +0.
         code = select(to_minifloat(y, FLOAT, MSMODELSLIM), 0u, BITS == 4u && is_zero(y));
     } else {
         code = to_code(sub(nearest_level(y, LOW, HIGH), LOW));

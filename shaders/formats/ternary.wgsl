@@ -28,7 +28,7 @@ fn put_codes(i: u32, codes: vec4<u32>) {
     }
 }
 
-// A byte takes its digits from as far apart as its run is long.
+// In a run of `len` bytes, each packs trits that are `len` weights apart.
 fn put_run(first_byte: u32, len: u32, digits: u32) {
     for (var i = sub_block; i < len; i += SUB_BLOCKS) {
         var number = 0u;
@@ -38,7 +38,7 @@ fn put_run(first_byte: u32, len: u32, digits: u32) {
                 number += trit(5u * first_byte + digit * len + i);
             }
         }
-        // As a fraction of 256, rounded up, so that a decoder needs only to multiply by three.
+        // ⌈number · 256 / 3⁵⌉, so that a decoder gets each trit by multiplying by 3.
         put(first_byte + i, 0u, (number * 256u + 242u) / 243u);
     }
 }

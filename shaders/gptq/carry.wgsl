@@ -1,11 +1,11 @@
-// What the errors of all earlier panels add to a panel's weights: E · B, as gptq/mod.rs defines it.
+// GPTQ's update of a panel from all earlier ones: E · B, as src/backend/gptq/mod.rs defines it.
 //
-// Here `source` is the errors, a strip for each earlier panel and row, which never leave the device.
-// `encoded` is the source of the kernel that rounds the panel.
+// Here `source` is E, a strip for each earlier panel and row, which never leaves the device.
+// `encoded` is the buffer that panel.wgsl then reads as its `source`.
 
 const TILE_ROWS = 64u;
 const TILE_COLUMNS = 32u;
-// A step is 32 values of each strip. The ninth vector keeps lines off each other's memory banks.
+// A step is 32 values of each strip, or 8 vectors. A ninth pads each line against bank conflicts.
 const STEP_VECTORS = 4u;
 const LINE = 9u;
 
@@ -18,7 +18,7 @@ fn store_eight(line: u32, part: u32, pairs: vec4<u32>) {
     lines[line * LINE + 2u * part + 1u] = vec4<f32>(words >> vec4(16u));
 }
 
-// Products of the integers of strips, which need no pins.
+// Sums of products of strips' integers are exact, so they need no `pin`.
 fn add_products(sums: mat4x4<f32>, rows: mat4x4<f32>, column: vec4<f32>) -> mat4x4<f32> {
     return sums + mat4x4(rows[0] * column, rows[1] * column, rows[2] * column, rows[3] * column);
 }

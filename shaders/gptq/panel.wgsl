@@ -1,17 +1,17 @@
-// Rounds one panel of 256 columns with error feedback (GPTQ). Its twin is cpu/formats/high_effort.rs.
+// GPTQ on one panel of 256 columns. Its twin is src/backend/cpu/formats/high_effort.rs.
 //
-// Columns depend on each other, so 32 invocations share a row: they take a candidate each in a
-// search, and four later columns each when an error is passed on. Rows vary fastest among the
-// invocations, so that a step with work for few of a row's members leaves whole waves idle.
+// Columns depend on each other, so 32 invocations, the members, share a row: each takes one
+// candidate in a search, and four later columns when an error is propagated. Rows vary fastest, so
+// that a step which needs few members leaves whole waves idle.
 
 const ROWS = WORKGROUP_BLOCKS * BLOCK_LEN / PANEL;
 const MEMBERS = WORKGROUP_SIZE / ROWS;
 const QUADS = PANEL / 4u;
 
-// A line that only leads to codes is fitted again without polishing, and without the last candidate.
+// As in `fit_line_again` on the CPU: no polishing, and one candidate fewer.
 const REFIT_CANDIDATES = CANDIDATES - 1u;
 
-// The panel as feedback has corrected it so far. What a decoder will read replaces each rounded quad.
+// The panel with GPTQ's updates so far. Once rounded, a quad holds its dequantized values.
 var<workgroup> values: array<vec4<f32>, QUADS * ROWS>;
 // The errors of the two quads that were rounded last.
 var<workgroup> errors: array<vec4<f32>, 2u * ROWS>;
@@ -19,7 +19,7 @@ var<workgroup> errors: array<vec4<f32>, 2u * ROWS>;
 var<workgroup> strip_absmaxes: array<atomic<u32>, ROWS>;
 var<workgroup> strip_squares: array<atomic<u32>, ROWS>;
 
-// Within the workgroup, and within the batch.
+// The row's index within the workgroup, and within the batch.
 var<private> row: u32;
 var<private> row_index: u32;
 var<private> member: u32;
@@ -34,7 +34,7 @@ fn encode_panel() {
     }
     load_panel();
 
-    // A block with coded scales is a whole panel. Its factors are fitted before any column is rounded.
+    // A super-block is a whole panel. Its `d` and `dmin` are fitted before any column is rounded.
     var factors: Line;
     var first_line: Line;
     if SCALES_CODED {
@@ -64,7 +64,7 @@ fn encode_panel() {
     store_strip();
 }
 
-// Here and below, a remainder that changes nothing tells a compiler that an index needs no clamp.
+// Here and below, a redundant `%` shows the compiler that an index needs no bounds clamp.
 fn terms(j: u32, i: u32) -> Terms {
     let quad = j % (PANEL / SUB_BLOCK_LEN) * (SUB_BLOCK_LEN / 4u) + i / 4u;
     return Terms(values[quad * ROWS + row], side_quad(COSTS_AT / 4u + quad));
@@ -95,7 +95,7 @@ fn post_trial(trial: Refit) {
     board[3u * WORKGROUP_SIZE + lane] = trial.line.zero_point;
 }
 
-// The first with the least error among those of the row's first members.
+// The best trial of the row's first `count` members, the first on a tie.
 fn best_trial(count: u32) -> Refit {
     var least = board[row];
     var best = 0u;
@@ -118,7 +118,7 @@ fn try_candidates(j: u32, count: u32) {
     workgroupBarrier();
 }
 
-// These three settle the line of sub-block `j`, and give it to member 0 as a decoder will read it.
+// Each `settle_*` stores the scale and offset of sub-block `j`, and returns them to member 0.
 
 fn settle_codes(j: u32, first_line: Line, factors: Line) -> Line {
     var line = first_line;
@@ -164,7 +164,7 @@ fn settle_given(j: u32) -> Line {
     return line;
 }
 
-// Member 0 rounds eight columns, and then all members pass their errors on.
+// Member 0 rounds eight columns, and then all members propagate those errors.
 fn round_sub_block(j: u32, line: Line) {
     var multiplier = 0.0;
     if member == 0u {
@@ -188,12 +188,11 @@ fn round_sub_block(j: u32, line: Line) {
         }
         workgroupBarrier();
     }
-    // No share is under 2⁻⁴⁰, so with this no product was subnormal.
+    // No entry of U is under 2⁻⁴⁰ unless it is zero, so with this no product was subnormal.
     need(are_within(seen, -54, 32));
 }
 
-// Rounds four columns in turn, each after it has taken its share of the errors before it. Returns
-// their errors.
+// Rounds four columns in turn, each updated by the errors before it. Returns their errors.
 fn round_quad(quad: u32, corrected: vec4<f32>, line: Line, multiplier: f32) -> vec4<f32> {
     var x = corrected;
     var codes: vec4<u32>;
@@ -222,7 +221,7 @@ fn shortened(x: f32) -> f32 {
     return bitcast<f32>((bitcast<u32>(x) + 0x800u) & ~0xfffu);
 }
 
-// Takes their shares of the errors of quad `rounded` off the values of quad `later`.
+// x[i] −= Σ error[k] · U[k, i], for k in quad `rounded` and i in quad `later`.
 fn pass_errors_on(own: vec4<f32>, rounded: u32, later: u32, uncorrected: vec4<f32>) -> vec4<f32> {
     var x = uncorrected;
     for (var k = 0u; k < 4u; k++) {

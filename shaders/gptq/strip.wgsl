@@ -1,13 +1,12 @@
-// What the two kernels of error feedback share. The twin of a strip is in gptq/strip.rs.
+// What the two GPTQ kernels share. `Strip` is defined in src/backend/gptq/strip.rs.
 //
-// A strip is 256 values as i16 multiples of a unit, then that unit, which is a power of two. The
-// squares of the integers sum to under 2²⁴. So by Cauchy–Schwarz every partial sum of the dot product of
-// two strips is an integer under 2²⁴, which an f32 holds exactly: fused or not, and in any order.
+// A strip is 256 i16 values, then their unit, which is a power of two. Their squares sum to under
+// 2²⁴, so every partial sum of the dot product of two strips is exact in f32, fused or not.
 
 const PANEL = 256u;
 const STRIP_VECTORS = PANEL / 8u + 1u;
 
-// The side inputs: the panel's shares, its costs, two numbers for each row, then the strips of B.
+// The side inputs: the panel's U and D, each row's scale and zero point, then the strips of B.
 const COSTS_AT = PANEL * PANEL;
 const ROW_INPUTS_AT = COSTS_AT + PANEL;
 
@@ -16,7 +15,7 @@ fn row_count() -> u32 {
     return params.block_count / params.blocks_per_row;
 }
 
-// What earlier panels add to a row follows the panel's weights in the source, from this word on.
+// The word of `source` at which a row's E · B starts, after the panel's weights.
 fn owed_at(row: u32) -> u32 {
     return (row_count() + row) * PANEL;
 }

@@ -1,33 +1,33 @@
 // Fits x ≈ scale · q + offset, with q from 0 to top and an offset that is not positive: ggml's
 // `make_qkx2_quants` and `make_qkx3_quants`.
 
-// The candidates of a search. Candidate k spreads the range over top + first + step · k levels.
+// ggml's `rmin`, `rdelta` and `nstep` + 1. Candidate k multiplies x − offset by
+// (top + first + step · k) / (max − offset).
 struct Sweep {
     first: f32,
     step: f32,
     count: u32,
-    // Judge by absolute error instead of squared error.
+    // ggml's `use_mad`: minimize Σw·|error| instead of Σw·error².
     absolute_error: bool,
 }
 
-// The sweep of every format when it has an imatrix.
+// What ggml passes to `make_qkx3_quants`, in every format with an imatrix.
 const WEIGHTED_SWEEP = Sweep(-0.9, 0.05, 37u, false);
 
 struct AffineFit {
     scale: f32,
     offset: f32,
-    // The winning candidate rounded (x − origin) · multiplier.
+    // The winning candidate's codes are round((x − origin) · multiplier).
     origin: f32,
     multiplier: f32,
 }
 
-// The code that the search gave to `x`.
 fn affine_code(fit: AffineFit, x: f32, top: f32) -> f32 {
     return scaled_level(fit.multiplier, sub(x, fit.origin), 0.0, top);
 }
 
-// Rounds by each candidate, solves for the best line through those codes, and keeps the least
-// error. A winner's offset is where the next candidate starts, so the order matters.
+// Each candidate rounds the values, then refits scale and offset by least squares. The least error
+// wins. A winner's offset is where the next candidate starts, so the order matters.
 fn fit_affine(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, top: f32, sweep: Sweep) -> AffineFit {
     let range = extremes(x);
     let start = choose(range.min <= 0.0, range.min, 0.0);
@@ -47,7 +47,7 @@ fn fit_affine(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, top: f32, 
     // An error of one rounding step, 2⁻²⁵ of the span, must not vanish when it is squared.
     need(is_zero(span) || exponent(sum_w) + 2 * exponent(span) >= -70);
 
-    // With an imatrix the sweep varies from block to block, and a loop is cheaper if its length does not.
+    // With an imatrix the count can vary between blocks, but a loop of constant length is cheaper.
     for (var k = 0u; k < select(sweep.count, WEIGHTED_SWEEP.count, WEIGHTED); k++) {
         let levels = add(add(sweep.first, mul(sweep.step, f32(k))), top);
         var trial = AffineFit(0.0, 0.0, fit.offset, ratio(levels, sub(range.max, fit.offset)));

@@ -1,18 +1,18 @@
-// The two levels of Q2_K, Q4_K and Q5_K: an affine fit for each sub-block, whose scales and
-// minimums are then quantized in their turn.
+// The super-block of Q2_K, Q4_K and Q5_K: x ≈ d · scale · q − dmin · min. Each sub-block gets an
+// affine fit, and then the scales and minimums are quantized.
 
 struct AffineFormat {
     top: f32,
     // The highest code of a sub-block's scale or minimum.
     scale_top: f32,
-    // The share of the block's mean square in the weights with an imatrix.
+    // With an imatrix, ggml's `sigma2` is this times the super-block's mean square.
     variance_factor: f32,
-    // The share of the sub-block's root mean square in the weights without one.
+    // Without one, w = |x| + this times the sub-block's root mean square.
     rms_factor: f32,
     plain_sweep: Sweep,
 }
 
-// The shelves of the board. Codes replace the scales and the minimums, and factors the flags.
+// Rows of `board`. Codes later overwrite the scales and minimums, and `d` and `dmin` the flags.
 const SCALE_SHELF = 0u;
 const MIN_SHELF = 1u;
 const COST_SHELF = 2u;
@@ -40,7 +40,7 @@ fn encode_affine_block(format: AffineFormat) {
     post(COST_SHELF, sub_block, sum(&w));
     post(FLAG_SHELF, sub_block, f32(weighted));
     workgroupBarrier();
-    // This search is serial. The first invocations do it for every block, so whole waves can skip it.
+    // This search is serial. The first invocations do it for all blocks, so other waves skip it.
     if lane < 2u * WORKGROUP_BLOCKS {
         work_for(lane / 2u);
         quantize_shelf(lane % 2u, format.scale_top);
@@ -53,7 +53,7 @@ fn encode_affine_block(format: AffineFormat) {
     put_scales(sub_block, to_code(scale_code), to_code(min_code));
     let scale = mul(board[place(FLAG_SHELF, SCALE_SHELF)], scale_code);
     let minimum = mul(board[place(FLAG_SHELF, MIN_SHELF)], min_code);
-    // Where the stored scale is zero, every code decodes alike and the search's own stays.
+    // Where the stored scale is zero, the codes from the search are kept, as in ggml.
     if is_zero(scale) {
         for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
             x[i] = affine_code(fit, x[i], format.top);

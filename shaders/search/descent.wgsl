@@ -1,9 +1,9 @@
-// Improves the codes of x ≈ scale · q one at a time.
+// Coordinate descent on q in x ≈ scale · q, as in ggml's `make_q3_quants` and `make_qp_quants`.
 
 const PASSES = 5;
 
-// Moves each code to where the scale of all the others would put it, if that lowers the error.
-// Returns the least-squares scale.
+// Rounds each value again with the least-squares scale of all the others, and keeps the new code if
+// the error falls. Returns the final scale, Σw·x·q / Σw·q².
 fn descend(
     x: ptr<function, Scales>,
     w: ptr<function, Scales>,

@@ -1,14 +1,14 @@
-// The wide search for the scales and offsets that are stored as codes times a block's factors.
+// The high-effort search for a super-block's factors, `d` and `dmin`, and its sub-blocks' codes.
 //
 // The host defines LOW_CODE and HIGH_CODE, the range of the code of a scale.
 
 const ROUNDS = 2u;
 
-// The pairs of codes around a line that are tried.
+// How many pairs of a scale's and a minimum's code are tried.
 const NEIGHBOURS = select(3u, 9u, SHIFT_OFFSET);
 
-// Finds the block's factors from the line of each sub-block, and stores them. It has barriers, so
-// an invocation that owns no sub-block comes too. `line` is left as the last round coded it.
+// Fits and stores `d` and `dmin`, and leaves the sub-block's last quantized fit in `line`. It has
+// barriers, so an invocation that owns no sub-block has to call it too.
 fn fit_factors(surveyed: Survey, line: ptr<function, Line>, is_owner: bool) -> Line {
     let furthest = select(HIGH_CODE, LOW_CODE, LOW_CODE < 0.0);
     var factors = Line(div(block_absmax(line.scale), furthest), 0.0, 0.0);
@@ -25,7 +25,7 @@ fn fit_factors(surveyed: Survey, line: ptr<function, Line>, is_owner: bool) -> L
             *line = product(codes, factors);
             sums = measure(surveyed, *line);
         }
-        // The block is one line in the two factors, whose levels are the products of the codes.
+        // x ≈ d · (s · q) − dmin · m is linear in d and dmin, so `refit` solves for both.
         var total: Sums;
         total.qq = block_sum(mul(sums.qq, mul(codes.scale, codes.scale)));
         total.rq = block_sum(mul(sums.rq, codes.scale));
@@ -43,7 +43,7 @@ fn fit_factors(surveyed: Survey, line: ptr<function, Line>, is_owner: bool) -> L
     return factors;
 }
 
-// The best codes among the neighbours of those that come nearest to the sub-block's own line.
+// Quantizes a sub-block's scale and minimum: the best within ±1 of the nearest codes.
 fn fit_codes(surveyed: Survey, line: Line, factors: Line) -> Line {
     let centre = in_codes(line, factors);
     var best: Refit;
@@ -73,7 +73,7 @@ fn store_codes(j: u32, codes: Line, factors: Line) -> Line {
     return product(codes, factors);
 }
 
-// The same where a scale is stored as a float.
+// Like `store_codes`, for a scale that is stored as a float.
 fn store_line(j: u32, fitted: Line) -> Line {
     let line = as_stored(fitted);
     put_scales(j, stored_bits(line.scale), stored_bits(line.offset) | to_code(line.zero_point));
@@ -93,7 +93,7 @@ fn in_precision(x: f32) -> f32 {
     return bitcast<f32>(select(bits << select(0u, 16u, STORED_BF16), widen_half(bits), STORED_F16));
 }
 
-// A zero gets no sign, since a GPU's arithmetic may lose it.
+// Stores −0 as +0, since a GPU's arithmetic may lose the sign of a zero.
 fn stored_bits(x: f32) -> u32 {
     let bits = select(bitcast<u32>(x), 0u, magnitude_bits(x) == 0u);
     if STORED_F16 {

@@ -1,21 +1,20 @@
-// The search of `--effort fast` for one sub-block: x ≈ scale · q + offset, in 16-bit integers.
+// The search of `Effort::Fast` for one sub-block: x ≈ scale · q + offset, in 16-bit integers.
 //
-// The host defines what `FastSearch` and `Levels` hold. Integer sums are exact in any order, so the
-// inner loops need no pins.
+// The host turns `FastSearch` and `Levels` into constants. Exact integer sums need no `pin`.
 
 const FULL_SCALE = 32767.0;
 const UNIT = f32(1u << FRACTION_BITS);
 const GREATEST_INTERCEPT = 16000.0;
 const GREATEST_ERROR = 0x1.fffffep127f;
 
-// The values, multiplied so that their absmax is FULL_SCALE, and the square roots of their costs.
+// The values, scaled to an absmax of FULL_SCALE, and the square roots of their error weights.
 var<private> scaled: array<i32, SUB_BLOCK_LEN>;
 var<private> weights: array<i32, SUB_BLOCK_LEN>;
 // What the values were multiplied by. Without offsets, it also makes the absmax negative.
 var<private> multiplier: f32;
-// The least and the greatest of the multiplied values and zero.
+// The range of the scaled values, widened to include zero.
 var<private> ends: Extremes;
-// The importance for which a weight is greatest.
+// The sub-block's largest importance, to which the error weights are relative.
 var<private> greatest_importance: f32;
 
 struct Line {
@@ -23,11 +22,11 @@ struct Line {
     offset: f32,
 }
 
-// The best line in the weights' own units, with the weighted mean of its levels.
+// The best scale and offset in the original units, and the weighted mean of q.
 struct FastFit {
     line: Line,
     mean_q: f32,
-    // What an error in the scale and in the offset costs, on one scale for the whole block.
+    // The weights of an error in the scale and in the offset, comparable across the block.
     costs: Line,
 }
 
@@ -51,14 +50,14 @@ fn to_float(value: i32) -> f32 {
     return add(mul(f32(value >> 16u), 65536.0), f32(value & 0xffff));
 }
 
-// For levels of scale · x + offset.
+// For q = scale · x + offset.
 fn ruler_for(levels: Line) -> Ruler {
     let slope = clamp(round_product(levels.scale, UNIT * 65536.0), -FULL_SCALE, FULL_SCALE);
     let intercept = add(mul(levels.offset, UNIT), select(UNIT / 2.0, 0.0, UNEVEN));
     return Ruler(short(i32(slope)), i32(nearest_level(intercept, -GREATEST_INTERCEPT, GREATEST_INTERCEPT)));
 }
 
-// The position, with 16 more bits of fraction than its twin has.
+// The position, with 16 more fraction bits than on the CPU.
 fn position(ruler: Ruler, i: u32) -> i32 {
     return scaled[i] * ruler.slope + (ruler.intercept << 16u);
 }
@@ -101,7 +100,7 @@ fn load_scaled() {
     }
 }
 
-// Rounds by each candidate, and keeps the least-squares line with the least error.
+// Rounds with each candidate, refits by least squares, and keeps the fit with the least error.
 fn fit_fast() -> FastFit {
     // w · x / 256, so that a sum of its products with w · q fits in 32 bits.
     var wx: array<i32, SUB_BLOCK_LEN>;
@@ -118,13 +117,13 @@ fn fit_fast() -> FastFit {
     let span = sub(to, select(-FULL_SCALE, ends.min, SHIFT_OFFSET));
     let per_span = ratio(1.0, span);
 
-    // The error is a constant less covariance² / variance, so the greatest of those wins.
+    // error = constant − covariance² / variance, so the largest quotient wins.
     var best_covariance = 0.0;
     var best_variance = 1.0;
     var best_mean = 0.0;
     var best_xq = 0.0;
     var best_qq = 0.0;
-    // The unknown zero keeps a compiler from copying the inner loop for each candidate.
+    // Starting at `params.zero` stops the compiler from unrolling this loop.
     for (var k = params.zero; k < CANDIDATE_COUNT; k++) {
         let candidate = candidate_at(k);
         let slope = mul(per_span, sub(candidate.y, candidate.x));
@@ -152,11 +151,11 @@ fn fit_fast() -> FastFit {
 
     var line = Line(div(best_covariance, best_variance), 0.0);
     if SHIFT_OFFSET {
-        // Where all codes are alike the quotient is noise, and any scale will do.
+        // If all codes are equal, the quotient is noise and any scale will do.
         let usual = mul(span, 1.0 / (256.0 * HIGH_LEVEL));
         line.scale = min(max(line.scale, mul(usual, 0.5)), mul(usual, 2.0));
         line.offset = sub(mul(sum_x, per_weight), mul(line.scale, best_mean));
-        // The K formats cannot store an offset above zero.
+        // K-quants cannot store a positive offset.
         if line.offset > 0.0 {
             line = Line(ratio(best_xq, best_qq), 0.0);
         }
@@ -170,14 +169,14 @@ fn product(codes: Line, factors: Line) -> Line {
     return Line(mul(codes.scale, factors.scale), mul(codes.offset, factors.offset));
 }
 
-// The levels as a function of the multiplied values.
+// The slope and intercept that map a scaled value to q.
 fn levels_under(line: Line) -> Line {
     let slope = ratio(1.0, mul(line.scale, multiplier));
     return Line(slope, mul(neg(mul(line.offset, multiplier)), slope));
 }
 
-// The weighted squared error under these codes of a scale and a minimum, in units that depend only
-// on the sub-block and the factors. The greatest float stands for too much clipping.
+// The weighted squared error with these scale and minimum codes, comparable only within the
+// sub-block. It is the largest f32 if they clip by more than `MOST_CLIPPED`.
 fn error_under(codes: Line, factors: Line) -> f32 {
     let levels = levels_under(product(codes, factors));
     let ruler = ruler_for(levels);

@@ -7,21 +7,21 @@
 const GROUPS = SUB_BLOCK_LEN / GROUP_LEN;
 const DIGIT_BITS = 16u / GROUP_LEN;
 
-// Added to every cost, so that none is subnormal once a tag is in its low bits.
+// 2⁻¹⁰⁰, added to every cost so that none is subnormal with an index in its low bits.
 const LEAST_COST = 0x1p-100f;
 const GREATEST_COST = 0x1.fffffep127f;
 
-// In the bit above its 16, a point notes that it is shifted down.
+// Set above a point's 16 bits if its IQ1 shift is negative.
 const SHIFTED_DOWN = 1u << 16u;
 
 struct LatticeFit {
     scale_code: f32,
-    // The two sums from which the best step follows, with q in units of the step.
+    // Σw·x·q and Σw·q², with q in units of the step. The least-squares step is their quotient.
     sum_xq: f32,
     sum_qq: f32,
 }
 
-// The costs of the four nibbles of a point, by their values.
+// The cost of each value of a point's four nibbles.
 alias Costs = array<array<f32, 16>, 4>;
 
 struct Nearest {
@@ -29,28 +29,28 @@ struct Nearest {
     point: u32,
 }
 
-// The walk over a grid so far: the bits of the least cost, and the two bytes of the point that has it.
+// The best point so far: the bits of its cost, and its two bytes.
 struct Walk {
     cost: u32,
     high: u32,
     tagged_low: u32,
 }
 
-// What turns the sub-block's weights into the values that the levels should match.
+// What `load_group` needs to turn weights into the values that the levels should match.
 struct Targets {
     // A bit for each weight whose sign is stored apart as negative.
     signs: u32,
     has_importance: bool,
 }
 
-// Those values for one group, and what an error in each costs.
+// Those values for one group, and their error weights.
 struct Group {
     x: array<f32, GROUP_LEN>,
     w: array<f32, GROUP_LEN>,
 }
 
-// The costs of a grid's low bytes fill the registers. So what outlasts a trial is kept here, and each
-// trial loads its group again.
+// The costs of a grid's low bytes fill the registers. So results that outlast a trial are kept in
+// workgroup memory, and each trial loads its group again.
 var<workgroup> points: array<u32, GROUPS * WORKGROUP_SIZE>;
 var<workgroup> best_points: array<u32, GROUPS * WORKGROUP_SIZE>;
 var<workgroup> group_costs: array<f32, select(1u, GROUPS * WORKGROUP_SIZE, SHIFTED_GROUP)>;
@@ -76,7 +76,7 @@ fn load_group(g: u32, targets: Targets) -> Group {
     return group;
 }
 
-// Tries the odd multiples of `step` around `guess`, and leaves the winner's points in `best_points`.
+// Tries the odd multiples of `step` around `guess`. The winner's points go to `best_points`.
 fn fit_lattice(step: f32, guess: f32, targets: Targets) -> LatticeFit {
     var fit: LatticeFit;
     let centre = sub(mul(guess, ratio(0.5, step)), 0.5 * f32(WINDOW));
@@ -126,7 +126,7 @@ fn odd_multiple(scale_code: f32) -> f32 {
     return add(mul(scale_code, 2.0), 1.0);
 }
 
-// The signs to be stored apart.
+// The sign bits to store.
 fn split_signs(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> u32 {
     var signs = 0u;
     for (var first = 0u; SHIFTS == 1u && first < SUB_BLOCK_LEN; first += 8u) {
@@ -137,7 +137,7 @@ fn split_signs(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> u32 {
             let negative = bitcast<u32>(x[i]) >> 31u;
             signs |= negative << i;
             parity ^= negative;
-            // A wrong sign costs in proportion to this.
+            // Flipping this sign to make the parity even adds error in proportion to w · |x|.
             let cost = mul(w[i], abs(x[i]));
             cheapest = select(cheapest, i, cost < least);
             least = min(least, cost);
@@ -174,7 +174,7 @@ fn costs_at(scale: f32, shift: f32, group: ptr<function, Group>) -> Costs {
     return costs;
 }
 
-// Positive floats order as their bits do, so an integer `min` carries a tag along for free.
+// Positive floats order as their bits do, so an integer `min` also yields the index byte.
 fn tagged(first_cost: f32, second_cost: f32, low: u32) -> u32 {
     return (sum_bits(first_cost, second_cost) & ~0xffu) | low;
 }
@@ -209,7 +209,7 @@ fn level_of(point: u32, i: u32) -> f32 {
     return add(level, select(SHIFT, -SHIFT, point >= SHIFTED_DOWN));
 }
 
-// A point's place in the grid, which is in ascending order at the start of the side inputs.
+// A point's index, by binary search of the sorted grid at the start of the side inputs.
 fn position_of(point: u32) -> u32 {
     var position = 0u;
     for (var step = GRID_LEN / 2u; step > 0u; step /= 2u) {

@@ -1,7 +1,6 @@
-// Fits x ≈ scale · q, where q is one of the sixteen uneven levels of IQ4.
+// Fits x ≈ scale · q over IQ4's non-linear levels, as ggml's `quantize_row_iq4_nl_impl` does.
 
-// Maps the absmax to 16 points around the outermost levels, and returns the scale of the one with
-// the least weighted squared error.
+// Maps the signed absmax to 127, then to −134 … −120, and returns the best least-squares scale.
 fn fit_levels(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> f32 {
     let largest = absmax(x);
     if abs(largest) < NEGLIGIBLE {

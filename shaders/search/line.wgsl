@@ -1,19 +1,19 @@
-// The wide search for one sub-block: x ≈ scale · q + offset, for any format that has `Levels`.
+// The high-effort search for one sub-block. A `Line` is a fit x ≈ scale · q + offset.
 //
-// The host defines what those hold: LOW_LEVEL, HIGH_LEVEL, flags such as SHIFT_OFFSET, and the rest.
+// The host turns `Levels` into constants, such as LOW_LEVEL, HIGH_LEVEL and SHIFT_OFFSET.
 // The kernel defines `terms(j, i)`, which gives values `i` to `i + 3` of sub-block `j`.
 
 const CANDIDATES = 25u;
 const POLISHING_ROUNDS = 2u;
 
-// How far apart the candidates put the extremes, in levels: both at once, or each by itself.
+// The step between candidates, in levels: for symmetric formats, and for each end of the others.
 const SYMMETRIC_SPACING = 0.125;
 const SHIFTED_SPACING = 0.4;
 
-// Below this share of its terms, a determinant is rounding noise.
+// A determinant below this fraction of Σw · Σw·q² is rounding noise.
 const SINGULAR = 0x1p-10f;
 
-// Four values, and what an error in each costs.
+// Four values and their error weights.
 struct Terms {
     x: vec4<f32>,
     w: vec4<f32>,
@@ -22,12 +22,12 @@ struct Terms {
 struct Line {
     scale: f32,
     offset: f32,
-    // It is already taken off every `q`.
+    // Already subtracted from every `q`.
     zero_point: f32,
 }
 
-// Weighted sums over the levels `q` and what is left over, `r`. Sums over `x` itself would lose a
-// small error in their rounding.
+// Σw, Σw·q, Σw·q², Σw·r, Σw·r·q and Σw·r², where r = x − (scale · q + offset). Sums over x instead
+// of r would lose a small error to cancellation.
 struct Sums {
     w: f32,
     q: f32,
@@ -54,7 +54,6 @@ fn level(line: Line, x: f32, multiplier: f32) -> f32 {
     return scaled_level(multiplier, shifted, LOW_LEVEL, HIGH_LEVEL);
 }
 
-// What a decoder makes of level `q`.
 fn value_of(line: Line, q: f32) -> f32 {
     let product = mul(line.scale, q);
     return select(product, add(product, line.offset), SHIFT_OFFSET);
@@ -69,7 +68,7 @@ fn code_of(line: Line, q: f32) -> u32 {
     return sum_bits(q, add(sub(line.zero_point, LOW_LEVEL), 0x1p23f)) & 0xffu;
 }
 
-// The least-squares line through the same levels, and its error.
+// The least-squares scale and offset for the same codes, and their error.
 fn refit(line: Line, sums: Sums) -> Refit {
     var numerator = sums.rq;
     var denominator = sums.qq;
@@ -90,8 +89,8 @@ fn refit(line: Line, sums: Sums) -> Refit {
     return Refit(Line(add(line.scale, steeper), add(line.offset, higher), line.zero_point), sub(sums.rr, gain));
 }
 
-// Where a loop over a sub-block starts. For a long one that is a zero which the compiler cannot see, or
-// it would unroll the loop and try to hold all of the values in registers.
+// Zero. For a long sub-block it is hidden from the compiler, which would otherwise unroll the loop
+// and try to hold all of the values in registers.
 fn loop_start() -> u32 {
     return select(params.zero, 0u, SUB_BLOCK_LEN <= 32u);
 }
@@ -109,7 +108,7 @@ fn survey(j: u32) -> Survey {
     for (var i = loop_start(); i < SUB_BLOCK_LEN; i += 4u) {
         let quad = terms(j, i);
         for (var k = 0u; k < 4u; k++) {
-            // Unlike the reference searches, this one stores no sign of a zero.
+            // Plain `min` and `max` will do, since this search never stores the sign of a zero.
             found.range = Extremes(min(found.range.min, quad.x[k]), max(found.range.max, quad.x[k]));
             found.sum_w = add(found.sum_w, quad.w[k]);
         }
@@ -144,7 +143,7 @@ fn measure(surveyed: Survey, line: Line) -> Sums {
     return sums;
 }
 
-// Refits each candidate to the levels that it picks, and then the best one again.
+// Rounds with each candidate and refits by least squares, then repeats that on the best one.
 fn fit_line(surveyed: Survey) -> Line {
     var best: Refit;
     for (var k = 0u; k < CANDIDATES + POLISHING_ROUNDS; k++) {
@@ -160,7 +159,7 @@ fn fit_line(surveyed: Survey) -> Line {
     return best.line;
 }
 
-// Lets the extremes fall a little short of the outermost levels, or beyond them.
+// Candidate `k` maps the minimum and maximum a little inside or outside the outermost levels.
 fn candidate(k: u32, range: Extremes) -> Line {
     if !SHIFT_OFFSET && !SHIFT_ZERO_POINT {
         let beyond = mul(sub(mul(f32(k), SYMMETRIC_SPACING), 1.0), LEVEL_STEP);

@@ -21,13 +21,13 @@ fn positive_codes(x: ptr<function, Scales>, multiplier: f32, top: f32) -> Scales
     return q;
 }
 
-// Maps the greatest value to the top level.
+// Round-to-nearest with scale = max / top, as ggml does without an imatrix.
 fn round_positive(x: ptr<function, Scales>, top: f32) -> PositiveFit {
     let largest = greatest(x);
     return PositiveFit(div(largest, top), positive_codes(x, ratio(top, largest), top));
 }
 
-// Maps the greatest value to nine points around the top level, and refines the best of them.
+// ggml's `make_qp_quants`: maps the maximum to top − 0.4 … top + 0.4, and refines the best fit.
 fn fit_positive(x: ptr<function, Scales>, w: ptr<function, Scales>, top: f32) -> PositiveFit {
     let largest = greatest(x);
     if largest < NEGLIGIBLE {

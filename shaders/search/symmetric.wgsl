@@ -16,7 +16,7 @@ fn symmetric_codes(fit: SymmetricFit, x: ptr<function, SubBlock>, half: f32) -> 
     return codes;
 }
 
-// Maps the absmax to 19 points around the lowest level, and keeps the least weighted squared error.
+// ggml's `make_qx_quants`: maps the signed absmax to −half ± 0.9 in 19 steps, and keeps the best.
 fn fit_symmetric(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, half: f32) -> SymmetricFit {
     var fit = SymmetricFit(0.0, 0.0);
     let largest = absmax(x);
@@ -30,7 +30,7 @@ fn fit_symmetric(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, half: f
         wx[i] = mul(w[i], x[i]);
     }
 
-    // The error is Σw·x² less this, so the greatest wins.
+    // error = Σw·x² − best, where best = (Σw·x·q)² / Σw·q².
     var best = 0.0;
     for (var k = 0; k < 19; k++) {
         let multiplier = div(neg(add(half, mul(0.1, centre_first(k, 9)))), largest);
@@ -49,8 +49,7 @@ fn fit_symmetric(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>, half: f
     return fit;
 }
 
-// Rounds `x` again, now against the scale that was stored. Where that is zero, every code decodes
-// alike and the search's own stay in `codes`.
+// Requantizes `x` with the stored scale. If that is zero, `codes` stays as it is, as in ggml.
 fn recode_symmetric(x: ptr<function, SubBlock>, stored_scale: f32, half: f32, codes: ptr<function, SubBlock>) {
     if is_zero(stored_scale) {
         return;

@@ -1,6 +1,6 @@
-// What an error in each value costs.
+// The weights `w` in the error Σw·(x − x̂)², as ggml chooses them.
 
-// With an imatrix: raises each column's importance in `w` for values that stand out from `variance`.
+// With an imatrix: w = importance · √(variance + x²). `variance` is ggml's `sigma2`.
 fn raise_importance(w: ptr<function, SubBlock>, x: ptr<function, SubBlock>, variance: f32) {
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
         w[i] = mul(root(add(variance, mul(x[i], x[i]))), w[i]);
