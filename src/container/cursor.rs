@@ -1,4 +1,4 @@
-//! Reads little-endian fields from bytes that may be cut short or made up.
+//! Reads little-endian fields from untrusted bytes, which may be truncated.
 
 use super::Problem;
 
@@ -44,12 +44,11 @@ impl<'a> Cursor<'a> {
         Ok(self.since(self.position - len))
     }
 
-    /// Reads one number.
     pub fn read<T: bytemuck::Pod>(&mut self) -> Result<T, Problem> {
         self.take(size_of::<T>()).map(bytemuck::pod_read_unaligned)
     }
 
-    /// Accepts a claim of `count` things only if the file has room for them.
+    /// Checks a count read from the file: the rest of the file must have room for that many items.
     pub fn bounded(
         &self,
         count: u64,
@@ -58,7 +57,8 @@ impl<'a> Cursor<'a> {
     ) -> Result<usize, Problem> {
         if count > (self.remaining() / least_bytes_each) as u64 {
             return Err(format!(
-                "the file is truncated or damaged: it claims {count} {things}, more than it can hold"
+                "the file is truncated or damaged: it claims {count} {things}, \
+                 more than it can hold"
             ));
         }
         Ok(count as usize)

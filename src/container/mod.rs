@@ -12,10 +12,10 @@ use std::sync::Arc;
 use crate::error::{Error, Result};
 use crate::io::Source;
 
-/// What is wrong with a file, as a clause that follows its name.
+/// What is wrong with a file, worded to follow its path: "it is not a GGUF file".
 pub type Problem = String;
 
-/// A problem, and the tensor that it lies with if it lies with one.
+/// A problem, and the tensor that it concerns, if any.
 #[derive(Debug)]
 pub struct Fault {
     problem: Problem,
@@ -23,12 +23,12 @@ pub struct Fault {
 }
 
 impl Fault {
-    /// `clause` follows the tensor's name.
+    /// Gives "tensor '`name`' `clause`".
     pub fn of_tensor(name: &str, clause: impl Display) -> Self {
         Self::naming(name, format!("tensor '{name}' {clause}"))
     }
 
-    /// `problem` has the name in it already.
+    /// For a `problem` whose text already names the tensor.
     pub fn naming(tensor: &str, problem: Problem) -> Self {
         Self { problem, tensor: Some(tensor.into()) }
     }
@@ -56,7 +56,7 @@ pub enum Container {
 }
 
 impl Container {
-    /// Tells the container from the file's content, never from its name.
+    /// Detects the container from the file's content, never from its extension.
     pub fn open(path: &Path) -> Result<Self> {
         if path.is_dir() {
             return checkpoint::Checkpoint::open_folder(path)
@@ -86,12 +86,11 @@ impl Container {
         }
     }
 
-    /// Fails if one of its files is no longer what was opened.
+    /// Fails if one of its files has changed since it was opened.
     pub fn check_unchanged(&self) -> Result<()> {
         self.sources().iter().try_for_each(|source| source.check())
     }
 
-    /// Its size on disk.
     pub fn bytes(&self) -> u64 {
         self.sources().iter().map(|source| source.len() as u64).sum()
     }
@@ -108,7 +107,7 @@ impl Container {
     }
 }
 
-/// Recognises what is often found in a model's place.
+/// Explains files that are often mistaken for a model, such as a Git LFS pointer.
 pub fn impostor(bytes: &[u8]) -> Option<&'static str> {
     let starts_with = |starts: &[&[u8]]| starts.iter().any(|start| bytes.starts_with(start));
     if bytes.is_empty() {

@@ -1,4 +1,4 @@
-//! The memory that a run needs for what grows with a layer's width, worked out before it starts.
+//! Estimates a run's peak memory before it starts. Only what grows with the model is counted.
 
 use indicatif::HumanBytes;
 
@@ -7,14 +7,14 @@ use crate::error::terms::THREADS;
 use crate::error::{Error, Result};
 use crate::io::memory;
 
-/// The most memory that a run holds at one time. The program's own few megabytes are not counted,
-/// nor mapped inputs, whose pages the system can always take back.
+/// A run's peak memory. It leaves out the program's own few megabytes, and mapped inputs, whose
+/// pages the OS can always reclaim.
 #[derive(Default)]
 pub struct Demand {
     pub bytes: u64,
-    /// The one that most of it is for, if any is.
+    /// The tensor that needs most of it, if one does.
     pub tensor: Option<String>,
-    /// How to do with less.
+    /// Advice on how to use less, for the error message.
     pub remedy: String,
 }
 
@@ -24,7 +24,7 @@ impl Work {
         let planned = planned.map(|task| Demand {
             bytes: task.buffer_bytes(threads),
             tensor: Some(task.name.clone()),
-            remedy: format!("pass fewer {THREADS}, or fewer types at once"),
+            remedy: format!("pass fewer {THREADS}, or write fewer types at once"),
         });
         planned.unwrap_or_default()
     }
@@ -41,13 +41,13 @@ impl Demand {
         let cause = tensor.as_ref().map(|name| format!(", most of it for tensor '{name}'"));
         let cause = cause.unwrap_or_default();
         let problem =
-            format!("the job needs {bytes} of memory{cause}, and can have {limit} here; {remedy}");
+            format!("the job needs {bytes} of memory{cause}, but the limit is {limit}; {remedy}");
         Err(Error::Resources { problem, tensor })
     }
 }
 
 impl Task {
-    /// Each worker holds a piece in every format, and a piece is at least one band of whole rows.
+    /// workers · (a piece in every output format + `row_step` rows as f32, unless read in place).
     fn buffer_bytes(&self, threads: usize) -> u64 {
         let (matrix, block_len) = (&self.matrix, self.block_len());
         if self.is_copy() || matrix.weights() == 0 {

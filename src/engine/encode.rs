@@ -1,4 +1,4 @@
-//! Takes one piece from its source to its places in the outputs.
+//! Reads one piece, encodes it, and writes it to each output.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub struct PieceEncoder<'a> {
     blocks: Vec<Vec<u8>>,
     tile_blocks: Vec<u8>,
     plane: Vec<u8>,
-    /// So far. Its `kernel` is all the time that was spent in a backend, or waiting for one.
+    /// Running totals. Here `kernel` is all the time spent in a backend, or waiting for one.
     pub seconds: Seconds,
 }
 
@@ -36,8 +36,8 @@ impl<'a> PieceEncoder<'a> {
         }
     }
 
-    /// Chunks have about `chunk_weights`. Each is read, and then encoded in all its formats by a
-    /// backend from `lease`, which is dropped before the next is read or anything is written.
+    /// Reads the piece in chunks of about `chunk_weights`, and encodes each in all its formats. The
+    /// backend from `lease` is held for one chunk, and never while reading or writing.
     pub fn encode<B: ChunkEncoder>(
         &mut self,
         piece: &Piece,
@@ -125,12 +125,12 @@ impl<'a> PieceEncoder<'a> {
     }
 }
 
-/// Whether an earlier run has done this.
+/// Whether the run that is being resumed has already written this encoding of the piece.
 pub fn is_written(sink: &dyn Sink, piece: &Piece, encoding: &Encoding) -> bool {
     encoding.planes.iter().all(|&(plane, to)| sink.has(to.file, place(piece, encoding, plane, to)))
 }
 
-/// The bytes of its file that a piece of a plane fills.
+/// The byte range that one plane of a piece takes in its output file.
 fn place(piece: &Piece, encoding: &Encoding, plane: Plane, destination: Destination) -> Range<u64> {
     let (Piece { rows, columns, .. }, to) = (piece, encoding.to);
     let before = match plane.order() {

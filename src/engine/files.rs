@@ -1,4 +1,4 @@
-//! The files of some work, from their staging to their commit.
+//! Stages and commits the output files of a [`Work`].
 
 use super::settings::Outcome;
 use super::work::{RowScales, Work};
@@ -7,15 +7,15 @@ use crate::error::Result;
 use crate::io::{StagedFile, Staging, hash_of};
 
 impl Work {
-    /// `calibration` is a hash of all that the files depend on besides the work's own tasks.
+    /// `calibration` hashes whatever else the files depend on, if the job calibrates.
     pub fn stage(&self, calibration: Option<u64>) -> Result<Staging<'_>> {
         let fingerprints = self.resume.then(|| fingerprints(self, calibration));
         Staging::new(self.outputs(), fingerprints.as_deref())
     }
 
-    /// Publishes the files, if the run that has `filled` them went well.
+    /// Renames the files into place, if `filled` is `Ok` and no input has changed.
     pub fn commit(&self, staging: Staging, filled: Result<Outcome>) -> Result<Outcome> {
-        // An input that has changed is the cause of whatever else went wrong.
+        // A changed input is reported first, as it is the likely cause of any other error.
         let unchanged = self.sources.iter().try_for_each(|source| source.check());
         unchanged.inspect_err(|_| staging.discard_progress())?;
 
@@ -23,7 +23,7 @@ impl Work {
         outcome.resumed_bytes = staging.files.iter().map(StagedFile::resumed_bytes).sum();
         outcome.warnings.extend(staging.started_over().into_iter().map(|path| {
             format!(
-                "{} was started over: the source, an option or requant has changed since the last run",
+                "{} was started over: the source, an option or requant's version has changed",
                 path.display()
             )
         }));
@@ -32,8 +32,8 @@ impl Work {
     }
 }
 
-/// For each file, a hash of everything that its bytes depend on, by which a resumed run knows its
-/// own progress. It does not depend on which other outputs the job has, unless that calibrates.
+/// For each file, a hash of everything that its bytes depend on. A run resumes only from progress
+/// with the same hash. The job's other outputs do not affect it, unless the job calibrates.
 fn fingerprints(work: &Work, calibration: Option<u64>) -> Vec<u64> {
     let of_file = work
         .files

@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::backend::gpu::Kernel;
 
-/// The measured speed of one worker. Tasks that have the same kernels cost the same for each weight.
+/// The measured speed of one worker. Tasks with the same kernels cost the same per weight.
 #[derive(Default)]
 pub struct Pace(Mutex<HashMap<Vec<Kernel>, Measured>>);
 
@@ -43,7 +43,7 @@ impl Pace {
 pub struct Forecast<'a> {
     cpu: &'a Pace,
     threads: usize,
-    /// How many times the queue's work is still to come after it, in later blocks of the model.
+    /// How many more times this much work will follow, in the model's later layers.
     repeats: f64,
     /// In the order of their first tasks.
     groups: Mutex<Vec<Group>>,
@@ -82,20 +82,20 @@ impl<'a> Forecast<'a> {
         groups.iter_mut().filter(|it| it.kernels == kernels).for_each(|it| it.left -= weights);
     }
 
-    /// Those that the rest of the run will need, the earliest first.
+    /// The kernels that the rest of the run will need, earliest first.
     pub fn kernels(&self) -> Vec<Kernel> {
         let groups = lock(&self.groups);
         let needed = groups.iter().filter(|group| group.left > 0 || self.repeats > 0.0);
         needed.flat_map(|group| group.kernels.iter().copied()).collect()
     }
 
-    /// Until the end of the run. It is 0 while nothing has been measured.
+    /// The CPU's time until the end of the run, or 0 while nothing has been measured.
     pub fn seconds_left(&self) -> f64 {
         self.seconds_with(self.repeats)
     }
 
-    /// Whether a GPU would still be busy with this piece when the CPU threads had emptied the queue,
-    /// and for longer than one of them would have needed for its own piece of `cpu_weights`.
+    /// Whether the GPU's time for this piece exceeds both the CPU's time to empty the queue, and
+    /// one CPU thread's time for a piece of `cpu_weights`.
     pub fn would_delay(
         &self,
         gpu: &Pace,
@@ -167,7 +167,7 @@ mod tests {
         for (pace, seconds) in [(&cpu, 1.0), (&slow, 4.0), (&fast, 0.125)] {
             Pace::record(pace, &kernels, 8, seconds);
         }
-        // Later blocks do not count here, since each waits for the one before it.
+        // Later layers do not count here, since each waits for the one before it.
         let forecast = Forecast::new(&cpu, 8, 100.0, [(kernels.clone(), 2048)]);
         let delays =
             || [&slow, &fast, &unknown].map(|it| forecast.would_delay(it, &kernels, 32, 8));

@@ -1,4 +1,4 @@
-//! The kernels that a task asks of a GPU, known before any of it is read.
+//! The GPU kernels that a task needs, known before any of its weights are read.
 
 use super::work::{Encoding, Task};
 use crate::backend::chunk::Chunk;

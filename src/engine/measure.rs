@@ -12,7 +12,7 @@ use crate::backend::cpu::Cpu;
 use crate::error::Result;
 use crate::format::{Format, RowScale};
 
-/// For each task, the largest magnitude so far in each row. As bits, these order like integers.
+/// For each task, each row's absmax so far, as bits: non-negative floats order like integers.
 pub struct Absmaxes(Vec<Vec<AtomicU32>>);
 
 pub fn is_measured(task: &Task) -> bool {
@@ -43,7 +43,7 @@ impl Absmaxes {
         })
     }
 
-    /// Stores the scales that were measured, and returns those of every encoding of every task.
+    /// Writes the measured scales to `sink`, and returns the row scales by task and encoding.
     pub fn into_scales(self, tasks: &[Task], sink: &dyn Sink) -> Result<Vec<Vec<Arc<[RowScale]>>>> {
         let of_task = |(task, absmaxes): (&Task, Vec<AtomicU32>)| {
             let absmaxes: Vec<_> =
@@ -79,7 +79,8 @@ fn scales_of(encoding: &Encoding, absmaxes: &[f32], sink: &dyn Sink) -> Result<A
     }
 }
 
-/// As in ONNX Runtime's `quantize_dynamic`, which divides in double precision.
+/// absmax / highest_code, or 1 if that is subnormal or zero. Like ONNX Runtime's
+/// `quantize_dynamic`, it divides in f64.
 fn scale_for(absmax: f32, highest_code: f32) -> f32 {
     let scale = f64::from(absmax) / f64::from(highest_code);
     if scale < f64::from(f32::MIN_POSITIVE) { 1.0 } else { scale as f32 }

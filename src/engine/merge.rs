@@ -36,7 +36,7 @@ impl Work {
 }
 
 impl Task {
-    /// Whether both would cut the data at one place into the very same chunks.
+    /// Whether both tasks would cut the same matrix into identical chunks.
     fn shares_chunks_with(&self, other: &Self) -> bool {
         let cut = |task: &Self| (task.output_order(), task.is_copy());
         let (ours, theirs) = (self.block_len(), other.block_len());

@@ -1,4 +1,7 @@
-//! Cuts planned work into chunks, feeds the backends, and writes the results by position into a sink.
+//! Runs a plan's tasks on the backends, and writes the results by position into files or memory.
+//!
+//! A task is one matrix. A worker takes it a piece at a time: a part that is contiguous in the
+//! output. It hands the piece to a kernel in chunks, which are rows small enough to stay in cache.
 
 mod demand;
 mod devices;
@@ -34,10 +37,10 @@ use tiles::TileReader;
 pub use work::{Destination, Encoding, RowScales, Task, Work};
 pub use workers::{Crew, Run};
 
-/// Enough that mapping, releasing and writing a piece cost few system calls.
+/// Large enough that mapping, releasing and writing take few system calls per weight.
 const PIECE_WEIGHTS: usize = 1 << 21;
 
-/// Few enough that a tile stays in a core's own cache while it is transposed and encoded.
+/// Small enough that a chunk stays in a core's own cache while it is transposed and encoded.
 const CHUNK_WEIGHTS: usize = 1 << 16;
 
 /// Encodes one task on the calling thread, into a buffer for each file that it names.

@@ -1,4 +1,4 @@
-//! How far a job has come.
+//! Progress callbacks.
 
 use std::fmt;
 use std::ops::ControlFlow;
@@ -13,7 +13,7 @@ pub type OnProgress<'a> = &'a (dyn Fn(Progress) -> ControlFlow<()> + Sync);
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress {
-    /// Bytes that are dealt with.
+    /// Bytes processed so far.
     pub done: u64,
     /// Bytes in the whole run, plan or comparison.
     pub total: u64,
@@ -21,21 +21,21 @@ pub struct Progress {
     pub stage: Stage,
 }
 
-/// What a job is busy with. It displays as a few words.
+/// What a job is doing. `Display` gives a few words for a progress bar.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Stage {
     /// Planning a size target, by trying each format on a sample of each tensor.
     TryingFormats,
-    /// Running the calibration text through a block of the model. The head counts as the last.
+    /// Running the calibration text through one layer. The output head counts as the last layer.
     #[non_exhaustive]
     Calibrating {
-        /// Counted from 1.
+        /// The layer, counted from 1.
         block: usize,
-        /// How many will run.
+        /// How many layers will run.
         blocks: usize,
     },
-    /// Factoring the Hessians of a block, for error feedback.
+    /// Factoring the Hessians of a layer, for GPTQ.
     Factoring,
     /// Encoding and writing.
     Encoding,
@@ -48,7 +48,7 @@ impl fmt::Display for Stage {
         match self {
             Self::TryingFormats => "trying formats".fmt(formatter),
             Self::Calibrating { block, blocks } => {
-                write!(formatter, "calibrating block {block} of {blocks}")
+                write!(formatter, "calibrating layer {block} of {blocks}")
             }
             Self::Factoring => "factoring Hessians".fmt(formatter),
             Self::Encoding => "encoding".fmt(formatter),
@@ -69,7 +69,7 @@ impl<'a> Meter<'a> {
         Self { on_progress, done: AtomicU64::new(0), total }
     }
 
-    /// Reports this much more progress, and fails if the answer is to stop.
+    /// Adds `bytes` and calls the callback. Fails with [`Error::Interrupted`] if that cancels.
     pub fn advance(&self, stage: Stage, bytes: u64) -> Result<()> {
         let done = self.done.fetch_add(bytes, Relaxed) + bytes;
         let flow = (self.on_progress)(Progress { done, total: self.total, stage });

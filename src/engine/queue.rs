@@ -7,29 +7,29 @@ use super::work::Task;
 use crate::format::Order;
 use crate::io::Span;
 
-/// A source that runs across the output is read in lines of this many values, where memory allows.
+/// A source that must be transposed is read in runs of this many values, where memory allows.
 pub const LINE_LEN: usize = 1024;
 const LARGEST_CROSSWISE_PIECE: usize = 16 << 20;
 
-/// How far ahead of the work the disk is asked to read.
+/// How many bytes ahead of the workers the OS is asked to read.
 const READ_AHEAD: usize = 64 << 20;
 
 pub struct Queue<'a> {
     tasks: Vec<(usize, &'a Task)>,
-    /// Where the source of each task would end, if all lay end to end.
+    /// Running totals of the tasks' source bytes.
     ends: Vec<usize>,
-    /// A position in `tasks`, and the first line of that task's output which nobody has taken.
+    /// An index into `tasks`, and that task's first untaken row (column, if column-major).
     next: Mutex<(usize, usize)>,
 }
 
 /// A part of a matrix that is contiguous in each plane of the output.
 pub struct Piece<'a> {
-    /// The task's place in the work.
+    /// The task's index in the slice given to [`Queue::new`].
     pub index: usize,
     pub task: &'a Task,
     pub rows: Range<usize>,
     pub columns: Range<usize>,
-    /// Counted as [`Queue::ends`] are.
+    /// Its source bytes, as offsets on the scale of [`Queue::ends`].
     in_queue: Range<usize>,
 }
 
@@ -61,8 +61,8 @@ impl<'a> Queue<'a> {
         self.next.lock().map_or(true, |next| next.0 == self.tasks.len())
     }
 
-    /// Takes about as many weights of the next task as `weights` wants, if it wants any. That is
-    /// told how many the task has left.
+    /// Takes a piece of the next task. `weights` gets the task and how many weights it has left,
+    /// and returns about how many to take, or `None` to take nothing.
     pub fn take(&self, weights: impl FnOnce(&Task, usize) -> Option<usize>) -> Option<Piece<'a>> {
         let mut next = self.next.lock().ok()?;
         let (position, first) = *next;
@@ -76,7 +76,7 @@ impl<'a> Queue<'a> {
             Order::ColumnMajor => (columns, rows, 4 * block_len),
         };
         let weights = weights(task, (lines - first) * line_len)?;
-        // A piece is what a kill loses, so it takes about as long however many formats want it.
+        // A killed run loses its unfinished pieces, so more formats to search mean smaller pieces.
         let mut wanted = weights / task.search_count().max(1) / line_len;
         if task.matrix.order() != order {
             wanted = wanted.max(LINE_LEN.min(LARGEST_CROSSWISE_PIECE / line_len));
@@ -92,7 +92,7 @@ impl<'a> Queue<'a> {
         Some(Piece { index, task, rows, columns, in_queue: at(first)..at(end) })
     }
 
-    /// An output has its own order of tensors, which the system cannot guess.
+    /// Tensors are read in the output's order, which the OS's own read-ahead cannot predict.
     pub fn read_ahead_of(&self, piece: &Piece) {
         let wanted = piece.in_queue.start + READ_AHEAD..piece.in_queue.end + READ_AHEAD;
         let first = self.ends.partition_point(|&end| end <= wanted.start);
@@ -119,7 +119,7 @@ impl Piece<'_> {
         self.task.matrix.format.bytes_for(self.weights())
     }
 
-    /// Its bytes, if it is whole rows that a file holds as they are.
+    /// Its bytes in the source, if it is whole rows that the file stores contiguously.
     pub fn mapped(&self) -> Option<Span> {
         let matrix = &self.task.matrix;
         matrix.mapped(self.rows.clone()).filter(|_| self.columns.len() == matrix.columns)

@@ -1,4 +1,4 @@
-//! How the caller steers a run, and what it hears back.
+//! The hardware settings of a run, and its outcome.
 
 use std::num::NonZeroUsize;
 
@@ -6,13 +6,14 @@ use serde::Serialize;
 
 use crate::backend::seconds::Seconds;
 
-/// Where the encoding happens. The bytes are the same everywhere.
+/// Where the encoding happens. Every backend writes the same bytes, except in a job that runs the
+/// model on calibration text: its last bits depend on the backend and the processor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backend {
     /// The CPU threads, joined by every hardware GPU where that saves time. If a GPU fails, the CPU
-    /// finishes its share. A run does not wait for a driver that is still starting or compiling,
-    /// but the thread that called it does so before it ends.
+    /// finishes its share. A run returns without waiting for a driver that is still starting or
+    /// compiling, but on Unix the calling thread waits for that driver when it exits.
     #[default]
     Auto,
     /// The best adapter, even a software one, or those that [`Hardware::device`] names. Having
@@ -28,16 +29,16 @@ pub enum Backend {
 pub struct Hardware {
     /// Where to encode.
     pub backend: Backend,
-    /// An index from [`devices`](crate::devices) or part of a name, or several with commas between
-    /// them. With this, [`Backend::Auto`] uses those adapters whatever they are.
+    /// An index from [`devices`](crate::devices) or part of a name, or a comma-separated list of
+    /// those. If set, [`Backend::Auto`] uses these adapters, even software ones.
     pub device: Option<String>,
-    /// How many CPU threads encode, or read and write for [`Backend::Gpu`];
-    /// by default one for each core, and at most four for each.
+    /// How many CPU threads encode, or read and write for [`Backend::Gpu`]. The default is one per
+    /// core, and the limit is four per core.
     pub threads: Option<NonZeroUsize>,
 }
 
 impl Hardware {
-    /// Some more threads than cores hide a slow disk. More than this only cost memory.
+    /// Extra threads hide a slow disk's latency. Beyond this many they only cost memory.
     const THREADS_PER_CORE: usize = 4;
 
     pub(crate) fn thread_count(&self) -> usize {
@@ -49,7 +50,7 @@ pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
 }
 
-/// What a finished run has to tell.
+/// What a finished run reports.
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Outcome {
@@ -57,12 +58,12 @@ pub struct Outcome {
     pub backend: &'static str,
     /// The name of the GPU, if one took part. The names of several are joined with ` + `.
     pub device: Option<String>,
-    /// Blocks whose values lie outside the range in which every GPU is exact.
+    /// Blocks that the CPU redid, as their values are outside the range where every GPU is exact.
     pub redone_on_cpu: u64,
     /// Bytes of the outputs that an earlier run had written already.
     pub resumed_bytes: u64,
-    /// The time of each stage, without that of calibration.
+    /// The time spent in each stage, not counting calibration.
     pub stages: Seconds,
-    /// What went wrong without changing the result.
+    /// Problems that did not change the output.
     pub warnings: Vec<String>,
 }

@@ -10,7 +10,7 @@ use crate::io::StagedFile;
 pub trait Sink: Sync {
     fn write(&self, destination: Destination, bytes: &[u8]) -> Result<()>;
 
-    /// Whether an earlier run has left these bytes of a file.
+    /// Whether the run that is being resumed has already written this range of a file.
     fn has(&self, file: usize, range: Range<u64>) -> bool;
 }
 
@@ -24,7 +24,7 @@ impl Sink for Vec<StagedFile> {
     }
 }
 
-/// A buffer in the place of each file, which grows as it is written.
+/// One growing buffer for each file.
 pub struct Memory<const FILES: usize>([Mutex<Vec<u8>>; FILES]);
 
 impl<const FILES: usize> Memory<FILES> {

@@ -1,5 +1,5 @@
-//! Presents a piece to the kernels as chunks: the mapped bytes themselves where they will do, and
-//! otherwise one tile of the view at a time, while that is in cache.
+//! Cuts a piece into chunks for the kernels. A chunk is the mapped file itself if that holds float
+//! rows of whole blocks. Otherwise it is one tile, decoded or transposed into a buffer.
 
 use std::ops::Range;
 
@@ -21,8 +21,8 @@ impl TileReader {
         Self { reader: Reader::new(cpu), padded: Vec::new() }
     }
 
-    /// Calls `visit` with chunks of about `weights` weights, set up for the first encoding but with
-    /// no side inputs. The rows of a chunk are those of its tile, padded to whole blocks.
+    /// Calls `visit` with chunks of about `weights` weights, in the first encoding's format but
+    /// with no imatrix or row scales. Each holds its tile's rows, padded to whole blocks.
     pub fn for_each(
         &mut self,
         piece: &Piece,

@@ -19,20 +19,20 @@ pub struct Work {
     pub sources: Vec<Arc<Source>>,
     /// A file that refers to others comes after them.
     pub files: Vec<OutputFile>,
-    /// Outputs that are whole folders. Each holds the files whose paths lead into it, and no other.
+    /// Output folders. Each will hold exactly those `files` whose paths start with it.
     pub folders: Vec<PathBuf>,
     pub tasks: Vec<Task>,
-    /// Keep progress beside the files, and go on from any that is there.
+    /// Keep a journal beside each file, and resume from any that is there.
     pub resume: bool,
 }
 
-/// A matrix to read, and what to make of it.
+/// A matrix to read, and the formats to encode it in.
 #[derive(Clone)]
 pub struct Task {
     /// The tensor, for messages.
     pub name: String,
     pub matrix: Matrix,
-    /// At least one. Their planes are all in one order, and their blocks pad a row alike.
+    /// At least one. All have the same plane order, and pad a row to the same length.
     pub encodings: Vec<Encoding>,
 }
 
@@ -41,19 +41,19 @@ pub struct Encoding {
     pub to: Format,
     pub importance: Option<Arc<[f32]>>,
     pub search: Search,
-    /// With this, the search is wide and the importance is its own.
+    /// If set, GPTQ replaces `search`, and takes the importance from these factors.
     pub gptq: Option<Arc<GptqFactors>>,
     pub row_scales: RowScales,
     pub planes: Vec<(Plane, Destination)>,
 }
 
-/// Where the scales come from that a chunk does not settle.
+/// Scales that cover a whole row or tensor, which a kernel cannot compute from its chunk.
 #[derive(Clone)]
 pub enum RowScales {
     None,
     /// One for each row, or one for all.
     Given(Arc<[RowScale]>),
-    /// Found before any encoding starts, so that the absmax of a row maps to the highest code.
+    /// Measured in a pass before any encoding: scale = absmax / highest code.
     Measured {
         /// One scale for all rows.
         shared: bool,
@@ -110,7 +110,7 @@ impl Task {
         Self::new(name, Matrix::of_bytes(span), Encoding::blocks(Format::U8, None, destination))
     }
 
-    /// Floats are never just copied: a cast to their own format finds any NaN among them.
+    /// Floats are never copied: casting them to their own format also checks for NaN.
     pub fn is_copy(&self) -> bool {
         self.matrix.format == self.encodings[0].to && !self.matrix.format.is_float()
     }
@@ -136,8 +136,8 @@ impl Task {
         self.encodings.iter().any(|it| it.gptq.is_some())
     }
 
-    /// Asks for this search in place of the reference's wherever a format has it, and tells whether
-    /// the task now uses it.
+    /// Uses `search` instead of the reference search in each format that supports it. Returns
+    /// whether any encoding now uses it.
     pub fn prefer(&mut self, search: Search) -> bool {
         let is_copy = self.is_copy();
         let has_it = |it: &&mut Encoding| match search {
@@ -148,7 +148,7 @@ impl Task {
         let columns = self.matrix.columns;
         for encoding in self.encodings.iter_mut().filter(is_open).filter(has_it) {
             encoding.search = search;
-            // An importance is padded with zeros, which keeps a partial block's padding out of the fit.
+            // Importance is padded with zeros, so all ones keeps a row's padding out of the fit.
             if !columns.is_multiple_of(encoding.to.layout().sub_block_len) {
                 encoding.importance.get_or_insert_with(|| vec![1.0; columns].into());
             }
@@ -161,7 +161,7 @@ impl Task {
         self.encodings.iter().map(|it| it.to.layout().block_len).max().unwrap_or(1)
     }
 
-    /// The rows that a chunk has to hold a multiple of.
+    /// A chunk's row count must be a multiple of this, except at the end of the matrix.
     pub fn row_step(&self) -> usize {
         let spans = self.encodings.iter().filter_map(|it| it.to.outer_span());
         let least = if self.has_gptq() { gptq::ROW_STEP } else { LANES };
@@ -172,7 +172,7 @@ impl Task {
         self.encodings[0].planes[0].0.order()
     }
 
-    /// For when this many other files come before its own.
+    /// Renumbers its files, for when `count` other files are put before them.
     pub fn shift_files(&mut self, count: usize) {
         self.destinations_mut().for_each(|destination| destination.file += count);
     }

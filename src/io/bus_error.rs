@@ -1,8 +1,8 @@
-//! Survives the SIGBUS that comes of reading a mapped file that was truncated, or whose disk fails.
+//! Handles the SIGBUS raised by reading a mapped file that was truncated, or whose disk fails.
 //!
-//! The handler puts zeros in place of the lost pages and marks the mapping. The reader goes on, and
-//! the job fails with a message when it next checks its inputs. Windows does not let a mapped file
-//! be truncated.
+//! The handler maps zeros over the lost pages and marks the mapping. The reader carries on, and the
+//! job fails with a message when it next checks its inputs. Windows does not let a mapped file be
+//! truncated.
 
 use std::iter::successors;
 use std::sync::OnceLock;
@@ -63,7 +63,7 @@ fn slot_around(address: usize) -> Option<&'static Slot> {
     let mut slots = successors(Some(&FIRST), |slot| slot.next.get().map(Box::as_ref));
     slots.find(|slot| {
         let start = slot.start.load(SeqCst);
-        // The second look at the start rules out a slot that changed hands in between.
+        // Reading `start` again rules out a slot that was reused between the two loads.
         (start..slot.end.load(SeqCst)).contains(&address) && slot.start.load(SeqCst) == start
     })
 }
@@ -76,7 +76,7 @@ mod handler {
     use std::sync::atomic::Ordering::SeqCst;
     use std::{mem, ptr};
 
-    /// The handler from before this one, and the size of a page.
+    /// The previous SIGBUS handler, and the page size.
     static INSTALLED: OnceLock<(libc::sigaction, usize)> = OnceLock::new();
 
     pub fn install() {
@@ -106,7 +106,7 @@ mod handler {
                     return;
                 }
             }
-            // The fault is somebody else's.
+            // Not a fault that we can repair: restore the previous handler, which gets the retry.
             libc::sigaction(libc::SIGBUS, earlier, ptr::null_mut());
         }
     }

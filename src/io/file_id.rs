@@ -1,12 +1,12 @@
-//! What a file's metadata says about whether it is still the same file, with the same bytes.
+//! Tells from its metadata whether a file has been replaced or written to.
 
 use std::fs::Metadata;
 #[cfg(unix)]
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-/// Tells a file from any other that takes its name. The system may give a removed file's identity
-/// to a new one, but not while the old one is open or mapped.
+/// Device and inode on Unix, creation time elsewhere. The system may reuse a removed file's inode,
+/// but not while that file is open or mapped.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct FileId(#[cfg(unix)] [u64; 2], #[cfg(not(unix))] Option<std::time::SystemTime>);
 
@@ -23,10 +23,10 @@ impl FileId {
     }
 }
 
-/// Whether one file was written to between these two looks at it.
+/// Whether a file was written to between two `stat` calls.
 pub fn has_changed(before: &Metadata, now: &Metadata) -> bool {
-    // A writer can set mtime back, but not ctime. That also moves when the mode, the owner or the
-    // number of links changes, which harms nobody.
+    // A writer can set mtime back, but not ctime. But ctime also moves when the mode, the owner or
+    // the link count changes, which leaves the bytes alone.
     #[cfg(unix)]
     {
         let ctime = |file: &Metadata| (file.ctime(), file.ctime_nsec());

@@ -1,4 +1,4 @@
-//! An output that is a folder. It is filled beside its path, and takes that path when it is whole.
+//! An output folder. It is filled as `.<name>.partial`, and renamed when it is complete.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -13,19 +13,19 @@ use super::temporary::Temporary;
 use super::{OutputFile, target};
 use crate::error::{Error, Result};
 
-/// Lists what requant wrote in a folder, which is all that it will ever remove from one.
+/// Lists the files that requant wrote in a folder. It never deletes any others.
 pub const MANIFEST: &str = ".requant.json";
 const VERSION: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     version: u32,
-    /// JSON has only Unicode, so other bytes in a name are U+FFFD here.
+    /// Bytes of a name that are not UTF-8 become U+FFFD, since JSON cannot hold them.
     files: BTreeSet<PathBuf>,
 }
 
 pub struct StagedFolder {
-    /// As the plan has it.
+    /// The path as it was given, with links unresolved.
     named: PathBuf,
     /// With links followed, so that the folder is replaced and not a link to it.
     path: PathBuf,
@@ -36,14 +36,14 @@ pub struct StagedFolder {
 }
 
 impl StagedFolder {
-    /// It will hold those of `files` whose paths lead into it.
+    /// The folder will hold those `files` whose paths start with `named`.
     pub fn create(named: &Path, files: &[OutputFile], resumes: bool) -> io::Result<Self> {
         let path = target::resolve(named)?;
         let [partial, previous, lock] =
             ["partial", "previous", "lock"].map(|it| hidden_sibling(&path, it));
         let lock = Temporary::file(lock, false)?;
-        // There is usually neither. A run that was killed as it committed has left the earlier
-        // output aside.
+        // A run that was killed during its commit leaves the earlier output as `.<name>.previous`.
+        // Put that back, or delete it if the new one got its name.
         let _ =
             if path.exists() { fs::remove_dir_all(previous) } else { fs::rename(previous, &path) };
         if !resumes || partial.is_symlink() {
@@ -62,7 +62,7 @@ impl StagedFolder {
         Ok(staged)
     }
 
-    /// Lets a finished file, and the journal that vouches for it, count for this run.
+    /// Brings a finished file or its journal from the earlier output into the partial folder.
     fn carry_over(&self, name: &Path) -> io::Result<()> {
         let (from, to) = (self.path.join(name), self.partial.path().join(name));
         to.parent().map(fs::create_dir_all).transpose()?;
@@ -83,7 +83,7 @@ impl StagedFolder {
         self.partial.discard();
     }
 
-    /// Once its files have their names, makes it whole, and returns the rename that commits it.
+    /// Call once its files are renamed. Writes the manifest, and returns the folder's own rename.
     pub fn finish(&self) -> Result<Move<'_>> {
         self.write_manifest().map_err(Error::write(&self.named))?;
         Ok(Move { named: &self.named, from: self.partial.path(), to: &self.path })
@@ -95,7 +95,7 @@ impl StagedFolder {
         for name in files_in(partial)?.iter().filter(|name| !self.manifest.covers(name)) {
             fs::remove_file(partial.join(name))?;
         }
-        // An earlier manifest here is a link to the one that the earlier folder still needs.
+        // A carried-over manifest is a hard link to the earlier folder's, so do not write into it.
         let _ = fs::remove_file(partial.join(MANIFEST));
         let manifest = File::create(partial.join(MANIFEST))?;
         serde_json::to_writer_pretty(&manifest, &self.manifest)?;
@@ -126,7 +126,8 @@ pub fn check_replaceable(folder: &Path) -> io::Result<()> {
         return refuse("it exists and is not a folder");
     } else if is_mount_point(folder) || same_file::is_same_file(folder, ".").unwrap_or(false) {
         return refuse(
-            "it is the working directory or a mount point, and cannot be replaced; name a folder inside it",
+            "it is the working directory or a mount point, and cannot be replaced; \
+             name a folder inside it",
         );
     }
     let manifest = File::open(folder.join(MANIFEST)).ok().map(io::BufReader::new);

@@ -1,9 +1,9 @@
-//! What a resumable run has written to one output.
+//! The `.<name>.resume` file, which records what a resumable run has written to one output.
 //!
-//! The journal is a line that names its version and the job, and then a record for each write:
-//! offset, length and XXH3 of the bytes, as little-endian u64. Nothing is synced for its sake.
-//! A record counts only if the file still has those bytes, so a crash can lose work but cannot
-//! pass off what never reached the disk.
+//! A line with the version and the job's fingerprint is followed by a record for each write:
+//! offset, length and XXH3 of the bytes, as little-endian u64. Nothing is synced for it. A record
+//! counts only if the output still has those bytes, so a crash can lose work, but bytes that never
+//! reached the disk are never trusted.
 
 use std::fs::{File, Metadata};
 use std::hash::{Hash, Hasher};
@@ -15,18 +15,18 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 const VERSION: u32 = 1;
 
-/// In place of an offset: the file is whole, and the hash is that of its time of modification.
+/// The offset in the record that marks an output as finished, with its length and a hash of mtime.
 const FINISHED: u64 = u64::MAX;
 
 type Record = [u64; 3];
 
 pub struct Journal {
     path: PathBuf,
-    /// None if it is opened for each record.
+    /// None after [`Self::close`], when each record reopens it.
     file: Option<File>,
     /// From earlier runs of the same job.
     records: Vec<Record>,
-    /// There was a journal, but of another job.
+    /// A journal existed, but had another fingerprint.
     pub was_stale: bool,
 }
 
@@ -72,7 +72,7 @@ impl Journal {
         }
     }
 
-    /// The parts of `partial` that hold what was written there, in order and joined up.
+    /// The ranges of `partial` that still match their recorded hashes, sorted and merged.
     pub fn intact_ranges(&self, mut partial: &File) -> io::Result<Vec<Range<u64>>> {
         let len = partial.metadata()?.len();
         let mut records: Vec<_> = self

@@ -2,9 +2,8 @@
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-/// The least of the machine's memory with its swap, the limit of a container or a batch job, and
-/// `ulimit`. Other programs are not counted, since they may end. The `mapped` bytes of inputs use up
-/// address space.
+/// The smallest of RAM plus swap, the cgroup limit plus swap, `ulimit -d`, and `ulimit -v` less the
+/// `mapped` bytes of the inputs. What other programs use is not subtracted, since they may end.
 pub fn limit(mapped: u64) -> u64 {
     of_ulimit(mapped).min(of_machine().unwrap_or(u64::MAX))
 }

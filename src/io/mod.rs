@@ -1,5 +1,5 @@
-//! Files in and out. Inputs are mapped and watched for changes. Every output, whatever it holds,
-//! passes the same guards, is written beside its path, and takes that path when all are whole.
+//! Files in and out. Inputs are memory-mapped and checked for changes. Every output passes the same
+//! checks, is written as `.<name>.partial`, and is renamed once all the outputs are complete.
 
 mod bus_error;
 mod file_id;

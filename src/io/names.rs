@@ -29,7 +29,7 @@ pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
 }
 
-/// `.<name>.<suffix>`. It is the same in every run, so what a killed one left does not pile up.
+/// `.<name>.<suffix>`. Every run uses the same name, so leftovers of killed runs do not pile up.
 pub(super) fn hidden_sibling(path: &Path, suffix: &str) -> PathBuf {
     let (own, mut name) = (path.file_name().unwrap_or_default(), OsString::from("."));
     if own.len() + suffix.len() + 2 <= LONGEST_NAME {

@@ -1,4 +1,4 @@
-//! What a job will write, and the guards on what that may replace.
+//! What a job will write, and the checks on what it may overwrite.
 
 use std::collections::HashMap;
 use std::io;
@@ -10,24 +10,24 @@ use super::names::hidden_sibling;
 use super::{folder, target};
 use crate::error::{Error, Result};
 
-/// A file whose layout is settled. What neither a literal nor a task fills is zero.
+/// A file whose size and layout are known. Bytes that no literal or task fills are zero.
 pub struct OutputFile {
     pub path: PathBuf,
     pub len: u64,
-    /// Headers and the like, by offset.
+    /// Bytes known at planning time, such as headers, each with its offset.
     pub literals: Vec<(u64, Vec<u8>)>,
-    /// Closed to other users, and to writing by the group.
+    /// Limits the mode to 0640.
     #[cfg_attr(not(unix), expect(dead_code, reason = "only Unix has modes"))]
     pub is_private: bool,
     /// None for a model.
     pub kind: Option<Kind>,
 }
 
-/// A kind of output that replaces only its like. Its flag takes the next word, and if the user
-/// forgot the name, that word is a model.
+/// An output, such as an imatrix, that may overwrite only a file of the same kind. If a user
+/// forgets its name on a command line, the next argument, often a model, is taken for it.
 #[derive(Clone, Copy)]
 pub struct Kind {
-    /// With its article.
+    /// For messages, with its article: "an HTML page".
     pub name: &'static str,
     pub is_text: bool,
     pub recognizes: fn(&Path) -> bool,
@@ -37,7 +37,7 @@ pub struct Kind {
 pub struct Outputs<'a> {
     /// A file that refers to others comes after them.
     pub files: &'a [OutputFile],
-    /// Each holds the files whose paths lead into it, and no other.
+    /// Each will hold exactly those `files` whose paths start with it.
     pub folders: &'a [PathBuf],
     /// Files and folders that no output may replace.
     pub inputs: &'a [PathBuf],
@@ -95,7 +95,7 @@ impl Outputs<'_> {
     }
 
     fn check_is_no_input(&self, path: &Path) -> io::Result<()> {
-        // Only regular files are opened for the comparison, since a pipe would wait.
+        // Only regular files are compared, since opening a pipe would block.
         let is_same = |it: &&PathBuf| it.is_file() && is_same_file(it, path).unwrap_or(false);
         match path.is_file().then(|| self.inputs.iter().find(is_same)).flatten() {
             Some(input) => Err(io::Error::other(format!(

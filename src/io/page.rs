@@ -1,4 +1,4 @@
-//! An output that no plan makes: a report.
+//! The file for an HTML report, which is the only output that no plan writes.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,13 +9,13 @@ use crate::error::Result;
 
 const PAGE: Kind = Kind { name: "an HTML page", is_text: true, recognizes: is_page };
 
-/// The place for an HTML report. It is written as models are, whole or not at all, and replaces
-/// nothing but an earlier page.
+/// The path for an HTML report. Like a model, the page is written completely or not at all. It
+/// overwrites only an earlier HTML page or an empty file.
 #[derive(Clone, Debug)]
 pub struct HtmlFile(PathBuf);
 
 impl HtmlFile {
-    /// Checks the place, so that a mistake is found before the report is worked out.
+    /// Checks the path now, so that a mistake is found before the report is computed.
     pub fn new(path: impl Into<PathBuf>) -> Result<Self> {
         let page = Self(path.into());
         outputs(&[page.holding("")]).check().map(|()| page)

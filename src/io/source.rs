@@ -58,8 +58,8 @@ impl Source {
         &self.path
     }
 
-    /// Fails unless all that was read so far came from the file as it was opened. To rename another
-    /// file over it, or to remove it, does no harm: the mapping keeps the old one.
+    /// Fails if the file has changed since it was opened, or if a read from it failed. Removing it,
+    /// or renaming another file over it, does no harm: the mapping keeps the old one.
     pub fn check(&self) -> Result<()> {
         let Bytes::Mapped { trap, file, .. } = &self.bytes else { return Ok(()) };
         let now = self.path.metadata().ok().filter(|now| FileId::of(now) == FileId::of(file));
@@ -76,11 +76,11 @@ impl Source {
         Err(Error::input(&self.path, problem))
     }
 
-    /// Has the system start to read `range`, if it is not in memory.
+    /// Starts read-ahead of `range`, with `MADV_WILLNEED`.
     pub fn announce(&self, range: Range<usize>) {
         #[cfg(unix)]
         if let Bytes::Mapped { map, .. } = &self.bytes {
-            // Linux reads no more for one call than the disk takes in one request.
+            // Linux caps the read-ahead of one call at the size of one disk request.
             const REQUEST_BYTES: usize = 512 << 10;
             for start in range.clone().step_by(REQUEST_BYTES) {
                 let _ = map.advise_range(
@@ -99,7 +99,7 @@ impl Source {
     pub fn release(&self, range: Range<usize>) {
         #[cfg(unix)]
         if let Bytes::Mapped { map, .. } = &self.bytes {
-            // A fault may map its neighbours too, as far as the bounds of one page table.
+            // A page fault may also map neighbouring pages, within the same page table.
             const PAGE_TABLE_SPAN: usize = 2 << 20;
             let base = map.as_ptr().addr();
             let start = ((base + range.start) / PAGE_TABLE_SPAN * PAGE_TABLE_SPAN).max(base) - base;
@@ -117,7 +117,7 @@ impl Source {
     pub fn read_lines(&self, start: usize, len: usize, stride: usize, buffer: &mut [u8]) {
         let len = if len == stride { buffer.len() } else { len };
         let starts = (start..).step_by(stride);
-        // Through the mapping, each short line would fault in all the pages around it.
+        // Use `pread`: through the mapping, each short line would fault in all the pages around it.
         #[cfg(unix)]
         if let Some(file) = self.reopen() {
             use std::os::unix::fs::FileExt;
@@ -126,7 +126,7 @@ impl Source {
                 return;
             }
         }
-        // What cannot be read springs the mapping's trap, which `check` reports.
+        // A read that fails here raises SIGBUS, which `Trap` records and `check` reports.
         for (line, at) in buffer.chunks_mut(len).zip(starts) {
             line.copy_from_slice(&self[at..at + len]);
         }
@@ -150,7 +150,7 @@ impl Hash for Source {
             Bytes::Owned(bytes) => bytes.hash(state),
             Bytes::Mapped { file, .. } => {
                 (file.len(), file.modified().ok()).hash(state);
-                // A program can set the time of modification back, but not this one.
+                // A program can set mtime back, but not ctime.
                 #[cfg(unix)]
                 {
                     use std::os::unix::fs::MetadataExt;
@@ -161,7 +161,7 @@ impl Hash for Source {
     }
 }
 
-/// Two sources are equal only if they are one.
+/// Compares identity, not contents.
 impl PartialEq for Source {
     fn eq(&self, other: &Self) -> bool {
         std::ptr::eq(self, other)
@@ -192,11 +192,11 @@ impl Span {
         &self.source[self.range.clone()]
     }
 
-    /// Lends the bytes to `reader`, and then lets go of their pages, so that resident memory does
-    /// not grow with the model.
+    /// Calls `reader` with the bytes and then drops their pages, so that resident memory does not
+    /// grow with the model.
     pub fn visit<T>(&self, reader: impl FnOnce(&[u8]) -> T) -> T {
         let Self { source, range } = self;
-        // One call maps the pages for much less than their faults would cost. It is only advice.
+        // `MADV_POPULATE_READ` costs far less than a fault for each page. It is safe to fail.
         #[cfg(target_os = "linux")]
         if let Bytes::Mapped { map, .. } = &source.bytes {
             let _ = map.advise_range(memmap2::Advice::PopulateRead, range.start, range.len());

@@ -15,13 +15,13 @@ use super::{OutputFile, target};
 use crate::error::{Error, Result};
 
 pub struct StagedFile {
-    /// As the plan has it, for messages.
+    /// The path as it was given, for messages.
     named: PathBuf,
     len: u64,
     storage: Storage,
     /// Only in a resumable run.
     journal: Option<Journal>,
-    /// What earlier runs have written, in order.
+    /// The byte ranges that earlier runs wrote and that still match the journal, sorted.
     intact: Vec<Range<u64>>,
     /// An earlier run has committed it, so that there is nothing to write.
     is_finished: bool,
@@ -30,19 +30,19 @@ pub struct StagedFile {
 enum Storage {
     /// `.<name>.partial`, which will be renamed to `path`.
     Beside { partial: Temporary, lock: Lock, path: PathBuf },
-    /// Workers write out of order, so a stream gets a copy of a nameless file at the end.
+    /// Workers write out of order, so a stream's output goes to a temporary file until the end.
     Spooled { spool: File, stream: File },
 }
 
 enum Lock {
     Open(File),
-    /// A mapping costs no descriptor. Yet it keeps the file's identity from being reused, and on
-    /// Linux it keeps the file locked.
+    /// A mapping uses no file descriptor, yet it keeps the inode from being reused, and on Linux it
+    /// keeps the file locked.
     Mapped(#[expect(dead_code, reason = "it only has to live")] MmapRaw),
 }
 
 impl StagedFile {
-    /// A file of a staged folder has its `place` there.
+    /// `place` is its path inside a staged folder, if it belongs to one.
     pub(super) fn create(
         output: &OutputFile,
         place: Option<PathBuf>,
@@ -75,14 +75,14 @@ impl StagedFile {
         let (mut partial, mut file) = open()?;
         let journal = hidden_sibling(&path, "resume");
         if fingerprint.is_none() || journal.is_symlink() {
-            // There is usually none, and one that stays vouches for nothing.
+            // Failing to remove it is harmless, as its records are checked before they count.
             let _ = fs::remove_file(&journal);
         }
         let journal = fingerprint.map(|it| Journal::open(journal, it)).transpose()?;
         let intact = journal.as_ref().map(|it| it.intact_ranges(&file)).transpose()?;
         let intact = intact.unwrap_or_default();
         if intact.is_empty() && file.metadata()?.len() > 0 {
-            // What a killed run left is removed and not emptied, as it may have another name too.
+            // Unlink a killed run's leftover instead of truncating it: it may be a hard link.
             fs::remove_file(partial.path())?;
             drop((partial, file));
             (partial, file) = open()?;
@@ -104,7 +104,7 @@ impl StagedFile {
         Ok(Self { journal, intact, is_finished, ..Self::new(output, storage) })
     }
 
-    /// Gives up its descriptors, where the file system can map files.
+    /// Closes its file descriptors, so that each write reopens it. The lock moves to a mapping.
     pub(super) fn close(&mut self) {
         if let Storage::Beside { lock, .. } = &mut self.storage
             && let Lock::Open(file) = lock
@@ -124,7 +124,7 @@ impl StagedFile {
         result.map_err(Error::write(&self.named))
     }
 
-    /// Refuses a job at its start that would fill the disk at its end.
+    /// Fails before any encoding if the outputs will not fit on their disks.
     #[cfg(unix)]
     pub(super) fn check_room(files: &[Self]) -> Result<()> {
         use std::os::unix::fs::MetadataExt;
@@ -134,7 +134,7 @@ impl StagedFile {
                 let metadata = file.metadata()?;
                 let needed = needed_by_device.entry(metadata.dev()).or_default();
                 *needed += staged.len.saturating_sub(512 * metadata.blocks());
-                // A file system that reports no size at all is given the benefit of the doubt.
+                // A file system that reports no size at all is assumed to have room.
                 let disk = rustix::fs::fstatvfs(file).ok().filter(|disk| disk.f_blocks > 0);
                 let free = disk.map_or(u64::MAX, |it| it.f_bavail.saturating_mul(it.f_frsize));
                 if free >= *needed {
@@ -142,7 +142,7 @@ impl StagedFile {
                 }
                 let disk = match staged.storage {
                     Storage::Beside { .. } => "the disk",
-                    Storage::Spooled { .. } => "TMPDIR, where they wait for the stream,",
+                    Storage::Spooled { .. } => "TMPDIR, which buffers them for the stream,",
                 };
                 let [needed, free] = [*needed, free].map(|bytes| bytes >> 20);
                 let problem = format!(
@@ -171,7 +171,7 @@ impl StagedFile {
         }
     }
 
-    /// Whether there was progress, but of another job.
+    /// Whether it had a journal with another fingerprint.
     pub(super) fn was_stale(&self) -> bool {
         self.journal.as_ref().is_some_and(|journal| journal.was_stale)
     }
@@ -217,7 +217,7 @@ impl StagedFile {
         })
     }
 
-    /// The rename that commits it, if it needs one. What is renamed has to be this run's own file.
+    /// The rename that commits it, if any. Fails if the partial file is no longer this run's own.
     pub(super) fn pending_move(&self) -> Result<Option<Move<'_>>> {
         let Storage::Beside { partial, path, .. } = &self.storage else { return Ok(None) };
         let (named, from) = (&*self.named, partial.path());

@@ -1,4 +1,4 @@
-//! All the outputs of a job, from their first byte to the one commit that publishes them.
+//! All the outputs of a job, from their creation as partial files to the commit that renames them.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -10,18 +10,18 @@ use super::temporary::defer_removal;
 use super::{OutputFile, Outputs, StagedFile};
 use crate::error::{Error, Result};
 
-/// Further files are opened for each write. Each may have a journal too, and macOS allows a
-/// process 256 open files.
+/// Files beyond this many are reopened for each write. Each may have a journal too, and macOS
+/// allows a process 256 open files.
 const MOST_OPEN_FILES: usize = 64;
 
 pub struct Staging<'a> {
     outputs: Outputs<'a>,
-    /// One for each of the outputs' files. They are dropped before the folders that hold them.
+    /// In the order of [`Outputs::files`]. They are dropped before the folders that hold them.
     pub files: Vec<StagedFile>,
     folders: Vec<StagedFolder>,
 }
 
-/// A whole file or folder, and the place that it is to take.
+/// A rename of a finished file or folder.
 pub struct Move<'a> {
     /// The output, for messages.
     pub named: &'a Path,
@@ -30,7 +30,7 @@ pub struct Move<'a> {
 }
 
 impl<'a> Staging<'a> {
-    /// With a fingerprint for each file, a later run that has the same can resume this one.
+    /// With a fingerprint for each file, a later run with the same ones can resume this one.
     pub fn new(outputs: Outputs<'a>, fingerprints: Option<&[u64]>) -> Result<Self> {
         outputs.check()?;
         let stage_folder = |path: &PathBuf| {
@@ -54,24 +54,24 @@ impl<'a> Staging<'a> {
         Ok(Self { outputs, files, folders })
     }
 
-    /// The outputs that had progress, but of another job.
+    /// The outputs whose saved progress had another fingerprint, and was discarded.
     pub fn started_over(&self) -> BTreeSet<&'a PathBuf> {
         let stale = self.outputs.files.iter().zip(&self.files).filter(|it| it.1.was_stale());
         stale.map(|(file, _)| self.folder_around(file).unwrap_or(&file.path)).collect()
     }
 
-    /// What was written cannot be trusted, even by a run with the same fingerprints.
+    /// Keeps any later run from resuming this one, even with the same fingerprints.
     pub fn discard_progress(&self) {
         self.files.iter().for_each(StagedFile::discard_progress);
         self.folders.iter().for_each(StagedFolder::discard_progress);
     }
 
-    /// Gives every output its path, or leaves all the earlier ones as they were.
+    /// Renames every output into place, or fails and leaves the earlier outputs as they were.
     pub fn commit(self) -> Result<()> {
         self.files.iter().try_for_each(StagedFile::sync)?;
-        // Something may have been put in their way during the run.
+        // Check again: a file may have appeared at an output's path during the run.
         self.outputs.check()?;
-        // A stream cannot be taken back, but it is also the likeliest to fail.
+        // Streams go first: writing to one cannot be undone, but is the likeliest step to fail.
         self.files.iter().try_for_each(StagedFile::send)?;
 
         let _whole_commit = defer_removal();
@@ -94,9 +94,9 @@ impl<'a> Staging<'a> {
 
 /// Makes all the moves in order, or none.
 fn replace_all(moves: &[Move]) -> Result<()> {
-    // One rename replaces one file, but not a folder, nor several files together. So the earlier
-    // ones step aside first, starting with the one that refers to the rest: at no time do old and
-    // new files load as one model.
+    // `rename` atomically replaces one file, but not a folder or several files. So the earlier
+    // outputs are first renamed to `.<name>.previous`, starting with the file that refers to the
+    // others. That way, a mix of old and new files never loads as one model.
     let asides: Vec<_> = moves.iter().map(|it| hidden_sibling(it.to, "previous")).collect();
     let is_in_the_way = |to: &Path| to.is_dir() || (moves.len() > 1 && to.exists());
     let earlier = moves.iter().zip(&asides).rev().filter(|(it, _)| is_in_the_way(it.to));
@@ -111,7 +111,6 @@ fn replace_all(moves: &[Move]) -> Result<()> {
         }
     }
     for aside in asides {
-        // There is often none.
         let _ = if aside.is_dir() { fs::remove_dir_all(aside) } else { fs::remove_file(aside) };
     }
     Ok(())

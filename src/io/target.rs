@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::names::folder_of;
 use crate::error::{Error, Result};
 
-/// As on Linux.
+/// Linux's own limit on symbolic links in one path.
 const MOST_LINKS: usize = 40;
 
 /// The path, and then what each link in turn points at.
@@ -17,9 +17,9 @@ fn links_from(path: &Path) -> impl Iterator<Item = PathBuf> {
     successors(Some(path.into()), follow).take(MOST_LINKS)
 }
 
-/// The absolute path that an output replaces, so that a link stays a link. It need not exist yet.
+/// The absolute path with links followed, so that writing keeps a link. It need not exist yet.
 pub fn resolve(path: &Path) -> io::Result<PathBuf> {
-    // The system has the last word on a link: it refuses loops, and strangers' links in /tmp.
+    // Ask the OS first: it refuses loops of links, and other users' links in /tmp.
     match path.metadata() {
         Ok(_) => return path.canonicalize(),
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
@@ -32,7 +32,7 @@ pub fn resolve(path: &Path) -> io::Result<PathBuf> {
     }
 }
 
-/// A pipe, a device such as /dev/null, or a file by its descriptor, as /dev/stdout may be.
+/// Whether it is a pipe, a device such as /dev/null, or a descriptor's path such as /dev/stdout.
 #[cfg(unix)]
 pub fn is_stream(path: &Path) -> bool {
     use std::os::unix::fs::FileTypeExt;
@@ -57,7 +57,7 @@ pub fn stream_name(path: &Path) -> PathBuf {
 }
 
 pub fn open_stream(path: &Path, is_text: bool) -> io::Result<File> {
-    // Standard output has a position of its own, and may be a socket, which no path opens.
+    // Reuse stdout's descriptor: it has its own offset, and may be a socket, which no path opens.
     let stdout = same_file::Handle::stdout()?;
     let id = |file: io::Result<fs::Metadata>| file.ok().map(|file| super::FileId::of(&file));
     let stream = if id(path.metadata()) == id(stdout.as_file().metadata()) {
@@ -71,13 +71,13 @@ pub fn open_stream(path: &Path, is_text: bool) -> io::Result<File> {
     Ok(stream)
 }
 
-/// For an output whose other files are named after `path`.
+/// Refuses a stream as the path of an output whose other files are named after `path`.
 pub fn check_takes_several_files(path: &Path) -> Result<()> {
     let problem = "it is a pipe or a device, and this output has several files";
     if is_stream(path) { Err(Error::write(path)(io::Error::other(problem))) } else { Ok(()) }
 }
 
-/// For a file that names another beside it, which its loader looks for beside the path it was given.
+/// Refuses a link into another folder, as a loader would look for the data file beside the link.
 pub fn check_stays_in_its_folder(path: &Path) -> Result<()> {
     let file = resolve(path).map_err(Error::write(path))?;
     if folder_of(&file) == resolve(folder_of(path)).map_err(Error::write(path))? {
@@ -90,8 +90,8 @@ pub fn check_stays_in_its_folder(path: &Path) -> Result<()> {
     Err(Error::write(path)(io::Error::other(problem)))
 }
 
-/// Gives `new` the owner, group and mode of what it will replace, so that a private output stays
-/// private. The owner keeps the access that writing needs. Not every file system has these.
+/// Gives `new` the owner, group and mode of what it replaces, so that a private output stays
+/// private, but lets the owner write. Errors are ignored, as not every file system has owners.
 pub fn inherit_access(earlier: &Path, new: &Path) {
     #[cfg(unix)]
     if let Ok(earlier) = earlier.metadata() {

@@ -1,5 +1,5 @@
 //! Partial files, partial folders and locks. Each is removed when its run ends, even by a signal,
-//! but only if its name still leads to it: by then another run may have made one of its own.
+//! unless its path now names another file, which another run may have created.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
@@ -12,14 +12,14 @@ use super::names::folder_of;
 
 type Entry = (PathBuf, FileId);
 
-/// Those of this process that no later run could resume from.
+/// This process's temporaries that no later run could resume from.
 static REMOVABLE: Mutex<BTreeSet<Entry>> = Mutex::new(BTreeSet::new());
 
 pub struct Temporary(Entry);
 
 /// Removes the unfinished files of every run in this process, for a program that is about to exit
-/// on a signal. Progress that a run can resume from stays. No run starts or commits an output
-/// while the result lives, so keep it until the exit.
+/// on a signal. Files that a run can resume from stay. No run starts or commits an output while the
+/// returned guard lives, so keep it until the exit.
 #[must_use]
 pub fn remove_partial_outputs() -> impl Sized {
     let removable = removable();
@@ -27,7 +27,7 @@ pub fn remove_partial_outputs() -> impl Sized {
     removable
 }
 
-/// Keeps [`remove_partial_outputs`] waiting, so that a signal cannot cut a commit in two.
+/// Blocks [`remove_partial_outputs`] while the guard lives, so that no commit is left half done.
 pub fn defer_removal() -> impl Sized {
     removable()
 }
@@ -76,7 +76,7 @@ impl Temporary {
         &self.0.0
     }
 
-    /// It turns out to hold nothing worth resuming from.
+    /// Marks it for removal, although it was created as resumable.
     pub fn discard(&self) {
         removable().insert(self.0.clone());
     }
@@ -94,7 +94,7 @@ impl Temporary {
 
 impl Drop for Temporary {
     fn drop(&mut self) {
-        // After a commit, its name leads nowhere.
+        // After a commit the path no longer exists, and nothing is removed.
         removable().take(&self.0).iter().for_each(remove);
     }
 }
@@ -114,6 +114,6 @@ fn lock(path: &Path) -> io::Result<File> {
         // Some network file systems have no locks, which is no reason to refuse them.
         Ok(()) | Err(TryLockError::Error(_)) => {}
     }
-    // The lock's last holder may have committed this very file since it was opened.
+    // The previous holder of the lock may have renamed this file into place since we opened it.
     if FileId::of(&file.metadata()?).is_at(path) { Ok(file) } else { Err(busy()) }
 }

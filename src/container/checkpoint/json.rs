@@ -1,9 +1,9 @@
 //! JSON as Python writes it, with each number kept as it was spelt.
 //!
 //! serde_json refuses `NaN`, `Infinity` and `1e999`, rounds long integers, and may change the last
-//! digit of a float. Its features that mend some of this would apply to every crate of a program.
-//! So in a [`Value`] from here, each number but a plain 64-bit integer is a string: a zero
-//! character, and its spelling. A real string that starts with a zero gets a second one.
+//! digit of a float. Its Cargo features that fix some of this would affect every crate of a
+//! program. So in a [`Value`] from here, any number but a plain 64-bit integer is a string: NUL and
+//! then its spelling. A real string that starts with NUL gets a second one.
 
 use std::path::Path;
 
@@ -14,10 +14,10 @@ use crate::container::impostor;
 use crate::error::{Error, Result};
 use crate::io::read_text;
 
-/// The index of a model with a hundred thousand tensors has about ten megabytes.
+/// The index of a model with 100,000 tensors takes about 10 MB.
 const LARGEST: usize = 100 << 20;
 
-/// How a string that starts with a zero is written. JSON has no other way.
+/// The only way that JSON can start a string with NUL.
 const ZERO_FIRST: &str = r#""\u0000"#;
 
 pub fn read(path: &Path) -> Result<Map<String, Value>> {
@@ -29,7 +29,7 @@ pub fn read(path: &Path) -> Result<Map<String, Value>> {
 }
 
 pub fn parse<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
-    // The syntax is checked on a text of the same length, so that errors have their true column.
+    // Check the syntax on a copy of the same length, so that errors report the right column.
     let blank =
         |token: &str| keeps_spelling(token).then(|| format!("0{}", " ".repeat(token.len() - 1)));
     serde_json::from_str::<IgnoredAny>(&replace_tokens(text, blank))?;
@@ -39,7 +39,6 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> serde_json::Result<T> {
     }))
 }
 
-/// Indented, as a file holds it.
 pub fn to_text(document: &Value) -> String {
     restore(&format!("{document:#}\n"))
 }
@@ -58,7 +57,7 @@ pub fn text(value: &Value) -> Option<&str> {
     text.strip_prefix('\0').map_or(Some(text), |rest| rest.starts_with('\0').then_some(rest))
 }
 
-/// With ordinary numbers, for a report. Those that standard JSON lacks become strings.
+/// Converts to ordinary JSON numbers, for a report. NaN and infinities become strings.
 pub fn to_standard(object: &Map<String, Value>) -> Map<String, Value> {
     fn unmarked(text: &str) -> String {
         text.strip_prefix('\0').unwrap_or(text).into()
@@ -97,8 +96,7 @@ fn restore(text: &str) -> String {
     })
 }
 
-/// Offers each string, with its quotes, and each bare word or number to `replacement`. One pass,
-/// whatever the text holds.
+/// Calls `replacement` on each quoted string and each bare word or number, in linear time.
 fn replace_tokens(text: &str, replacement: impl Fn(&str) -> Option<String>) -> String {
     let is_in_word = |it: char| it.is_ascii_alphanumeric() || matches!(it, '+' | '-' | '.');
     let (mut result, mut rest) = (String::with_capacity(text.len()), text);
@@ -114,7 +112,7 @@ fn replace_tokens(text: &str, replacement: impl Fn(&str) -> Option<String>) -> S
     result + rest
 }
 
-/// Of the string with which `text` starts. None if it is never closed.
+/// The length of the quoted string at the start of `text`. None if it is never closed.
 fn string_len(text: &str) -> Option<usize> {
     let mut bytes = text.bytes().enumerate().skip(1);
     loop {

@@ -1,4 +1,4 @@
-//! A Hugging Face checkpoint: safetensors files, and a folder of others that describe them.
+//! A Hugging Face checkpoint: a folder of safetensors files, with their config and tokenizer.
 
 pub mod json;
 pub mod safetensors;
@@ -25,10 +25,10 @@ const INDEX_SUFFIX: &str = ".safetensors.index.json";
 pub struct Checkpoint {
     /// The folder or the file that was opened.
     pub path: PathBuf,
-    /// None for a file that stands alone.
+    /// None for a single file with no `config.json` beside it.
     pub folder: Option<PathBuf>,
     pub config: Map<String, Value>,
-    /// The name of the index, if there is one.
+    /// The name of the `*.safetensors.index.json` file, if there is one.
     pub index: Option<OsString>,
     /// Never empty.
     pub shards: Vec<Shard>,
@@ -81,7 +81,7 @@ impl Checkpoint {
         }
     }
 
-    /// A file with a config beside it stands for its folder.
+    /// If a `config.json` is beside the file, the rest of that folder is part of the model.
     pub fn open_file(file: Arc<Source>) -> Result<Self> {
         let path = file.path().to_owned();
         let folder = path.with_file_name(".");
@@ -130,7 +130,7 @@ impl Checkpoint {
         self.by_name.get(name).map(|&index| &self.tensors[index])
     }
 
-    /// What the user calls it. In the Hugging Face cache, its own folder is named by a hash.
+    /// The model's name. In the Hugging Face cache, where folders are hashes, the repository's.
     pub fn name(&self) -> OsString {
         let path = std::path::absolute(&self.path).unwrap_or_else(|_| self.path.clone());
         let repository =
@@ -167,7 +167,7 @@ fn open_shard(path: &Path) -> Result<Arc<Source>> {
     }
 }
 
-/// A link to nothing counts, so that a download that was cut short is reported.
+/// A dangling link counts, so that an interrupted download is reported.
 fn has_config(folder: &Path) -> bool {
     folder.join(CONFIG).symlink_metadata().is_ok()
 }

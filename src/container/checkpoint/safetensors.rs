@@ -1,4 +1,4 @@
-//! One safetensors file: the length of a header, that header in JSON, and the tensors end to end.
+//! One safetensors file: a u64 header length, a JSON header, and then the tensors with no gaps.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -95,7 +95,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// Its floats, in rows as long as its last axis.
+    /// A view whose rows run along the last axis. None unless it is F32, F16 or BF16.
     pub fn matrix(&self) -> Option<Matrix> {
         let format: Format = self.dtype.precision()?.format();
         let (&columns, leading) = self.shape.split_last().unwrap_or((&1, &[]));
@@ -123,7 +123,7 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tens
         return Err(format!("its header has {len} bytes, and the limit is {LARGEST_HEADER}").into());
     }
     let (header, data) = rest.split_at_checked(len as usize).ok_or_else(truncated)?;
-    // As a tree of values, a header would take fifty times its size.
+    // Entries stay unparsed here: as a tree of `Value`s, a header would take fifty times its size.
     let damaged = |error| format!("its header is damaged: {error}");
     let mut header: BTreeMap<String, &RawValue> =
         serde_json::from_slice(header).map_err(damaged)?;
@@ -136,7 +136,7 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tens
     let tensor = |(name, entry): (String, &RawValue)| {
         let Entry { dtype, shape, data_offsets: [first, end] } = serde_json::from_str(entry.get())
             .map_err(|error| Fault::of_tensor(&name, format!("is damaged: {error}")))?;
-        // Even beside a zero, the lengths have to be small enough to multiply.
+        // Zeros count as one, so that the other dimensions cannot overflow a later product.
         let bound = shape.iter().try_fold(64usize, |product, &len| product.checked_mul(len.max(1)));
         if bound.is_none() || end.checked_sub(first) != Some(dtype.bytes_for(&shape)) {
             return Err(Fault::naming(

@@ -1,17 +1,16 @@
-//! The settings of a config.json. One that is absent or null is none, and one of the wrong kind is
-//! an error, so that it never passes for its default.
+//! Reads the keys of a `config.json`. An absent or null key gives `None`. A value of the wrong type
+//! is an error, so that it is never silently replaced by a default.
 
 use serde_json::{Map, Value};
 
 use super::{CONFIG, Checkpoint, json};
 use crate::container::Problem;
 
-/// Enough of a value to find it by.
+/// How many characters of a bad value a message quotes.
 const LONGEST_QUOTE: usize = 40;
 
 pub type Object = Map<String, Value>;
 
-/// A kind of value.
 pub trait Setting<'a>: Sized {
     const KIND: &'static str;
 
@@ -19,7 +18,7 @@ pub trait Setting<'a>: Sized {
 }
 
 impl Checkpoint {
-    /// A key of the config, or else of the language model inside a multimodal one.
+    /// A top-level key, or else one in `text_config`, where a multimodal model has its LLM's.
     pub fn setting<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<Option<T>, Problem> {
         if let Some(own) = setting_of(&self.config, key)? {
             return Ok(Some(own));
@@ -29,7 +28,7 @@ impl Checkpoint {
     }
 }
 
-/// The problem reads on from "it has" or "a model with".
+/// The error is worded to follow "it has" or "a model with".
 pub fn setting_of<'a, T: Setting<'a>>(object: &'a Object, key: &str) -> Result<Option<T>, Problem> {
     let Some(value) = object.get(key).filter(|value| !value.is_null()) else { return Ok(None) };
     T::from_json(value).map(Some).ok_or_else(|| {
@@ -52,7 +51,7 @@ impl Setting<'_> for f64 {
 impl Setting<'_> for usize {
     const KIND: &'static str = "a count";
 
-    /// 4096.0 will do.
+    /// Accepts a whole float such as 4096.0.
     fn from_json(value: &Value) -> Option<Self> {
         let number = json::number(value)?;
         (number >= 0.0 && number.fract() == 0.0).then_some(number as Self)

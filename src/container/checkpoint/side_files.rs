@@ -24,14 +24,14 @@ const WEIGHT_SUFFIXES: [&str; 12] = [
     ".index.json",
 ];
 
-/// Deep enough for any repository, and an end to a link that leads back up.
+/// Deep enough for any repository, and stops the walk in a cycle of links.
 const DEEPEST: usize = 4;
 
-/// By their paths within the checkpoint's folder.
+/// Paths relative to the checkpoint's folder.
 #[derive(Default)]
 pub struct SideFiles {
     pub copied: Vec<PathBuf>,
-    /// Other weights, folders that hold some, and folders that lie too deep.
+    /// Other weight files, folders that hold weights or an earlier output, and folders too deep.
     pub left_out: Vec<PathBuf>,
 }
 
@@ -51,7 +51,7 @@ impl Checkpoint {
     }
 }
 
-/// What a folder holds, but for the hidden files in which git and other tools keep their records.
+/// The names in a folder, without the hidden ones that git and other tools keep there.
 pub fn names_in(folder: &Path) -> Result<BTreeSet<OsString>> {
     let entries = folder.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let names = entries.map_err(Error::read(folder))?.into_iter().map(|entry| entry.file_name());

@@ -1,4 +1,4 @@
-//! Importance matrices, in both of the layouts that llama-imatrix has written.
+//! Reads llama-imatrix's importance matrices, in the GGUF format and the legacy `.dat` format.
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
@@ -16,14 +16,14 @@ use crate::io::Source;
 #[derive(Default)]
 pub struct Imatrix {
     pub path: PathBuf,
-    /// For each weight, the mean squared activation of every column of every expert.
+    /// By tensor name, the mean squared activation of each column, one expert after another.
     pub entries: BTreeMap<String, Vec<f32>>,
     pub dataset: Option<Vec<u8>>,
     pub chunk_count: u32,
 }
 
 impl Imatrix {
-    /// Real values stay below 10⁹. Near the top of the f32 range, the sums of a search overflow.
+    /// Real imatrices stay below 10⁹. Near `f32::MAX`, the sums of a scale search overflow.
     pub const LARGEST_VALUE: f32 = 1e24;
 
     pub fn open(path: &Path) -> Result<Self> {
@@ -35,7 +35,7 @@ impl Imatrix {
         {
             Err(problem)
         } else {
-            from_legacy(&file).map_err(|problem| format!("it is not a whole imatrix ({problem})"))
+            from_legacy(&file).map_err(|problem| format!("it is not a valid imatrix ({problem})"))
         };
         file.check()?;
         let imatrix =
@@ -51,25 +51,25 @@ impl Imatrix {
             if let Some(value) =
                 values.iter().find(|value| !(0.0..=Self::LARGEST_VALUE).contains(*value))
             {
-                return Err(format!("the entry '{name}' holds {value:e}, which is no mean square"));
+                return Err(format!("the entry '{name}' holds {value:e}, which is out of range"));
             }
-            // Times a weight, a subnormal is zero anyway.
+            // Flush subnormals: multiplied by a weight they would be zero anyway.
             values.iter_mut().filter(|value| value.is_subnormal()).for_each(|value| *value = 0.0);
         }
         Ok(self)
     }
 }
 
-/// Recognises the files that the neighbouring options take.
+/// Recognises a file that was meant for `Options::stats` or `Options::calibration`.
 fn other_calibration(bytes: &[u8]) -> Option<Problem> {
-    // An imatrix starts with small 32-bit counts, which have bytes that no text in UTF-8 has.
+    // A legacy imatrix starts with small 32-bit counts, whose NUL bytes no UTF-8 text has.
     let is_printable = |byte: &u8| !byte.is_ascii_control() || byte.is_ascii_whitespace();
     let is_text = bytes.starts_with(b"\xff\xfe") || bytes.iter().take(256).all(is_printable);
     if looks_like_safetensors(bytes) {
-        Some(format!("it is a safetensors file, not an imatrix; statistics go with {STATS}"))
+        Some(format!("it is a safetensors file, not an imatrix; pass statistics to {STATS}"))
     } else if is_text {
         Some(format!(
-            "it is a text, not an imatrix; pass it to {CALIBRATION}, or make an imatrix of it with {CALIBRATE}"
+            "it is text, not an imatrix; pass it to {CALIBRATION}, or make one with {CALIBRATE}"
         ))
     } else {
         None
@@ -112,7 +112,7 @@ fn mean_squares(sums: &Tensor, counts: &Tensor) -> Option<Vec<f32>> {
         return None;
     }
     for (expert, count) in values.chunks_mut(columns).zip(counts) {
-        // Nothing is known of an expert that was never chosen, so its columns count alike.
+        // `in_sum2 / counts`. As in llama-quantize, an expert that was never used gets all ones.
         expert
             .iter_mut()
             .for_each(|value| *value = if count == 0.0 { 1.0 } else { *value / count });

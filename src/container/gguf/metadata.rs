@@ -1,4 +1,5 @@
-//! The keys and values of a GGUF header. Values stay encoded, so unknown ones are kept exactly.
+//! The keys and values of a GGUF header. Values stay encoded, so unknown ones are kept exactly. A
+//! `type_id` is a value of ggml's `enum gguf_type`.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -14,7 +15,7 @@ const ARRAY: u32 = 9;
 const MOST_KEYS: usize = 1 << 16;
 const DEEPEST_ARRAY: usize = 8;
 
-/// Describes a key whose value cannot be used, in words that may follow "it has".
+/// Describes a key whose value has the wrong type, worded to follow "it has".
 pub type WrongKind = String;
 
 #[derive(Clone, Default)]
@@ -71,7 +72,7 @@ impl Metadata {
         .into()
     }
 
-    /// The count under `<architecture>.<key>`, or the first layer's if each has its own.
+    /// The integer at `<architecture>.<key>`, or the first layer's if that is a per-layer array.
     pub fn hyperparameter(&self, key: &str) -> Result<Option<usize>, WrongKind> {
         self.count(&format!("{}.{key}", self.architecture()))
     }
@@ -115,7 +116,7 @@ impl Metadata {
         self.entries.retain(|entry| entry.0 != key.as_bytes());
     }
 
-    /// Puts the key last, wherever it stood, as ggml does.
+    /// Moves an existing key to the end, as llama-quantize does.
     pub fn set(&mut self, key: &str, value: Value) {
         self.remove(key);
         self.entries.push((key.into(), value));
@@ -187,7 +188,6 @@ impl Value {
             .then(|| bytemuck::pod_read_unaligned::<u64>(&self.bytes[4..12]) as usize)
     }
 
-    /// Keeps those elements of an array whose indices pass a test.
     pub fn retain(&mut self, keeps: impl Fn(usize) -> bool) {
         let Some((len, (element_type, mut cursor))) = self.array_len().zip(self.first()) else {
             return;
@@ -202,7 +202,7 @@ impl Value {
             [&self.bytes[..4], &(kept.len() as u64).to_le_bytes(), &kept.concat()].concat();
     }
 
-    /// The first value, if it is an integer of any type and is not negative.
+    /// The value, or an array's first element, if it is a non-negative integer of any type.
     pub fn to_count(&self) -> Option<usize> {
         let (type_id, mut cursor) = self.first()?;
         let bytes = cursor.take(scalar_bytes(type_id)?).ok()?;
@@ -214,13 +214,13 @@ impl Value {
         is_count.then(|| bytes.iter().rev().fold(0, |count, &byte| count << 8 | usize::from(byte)))
     }
 
-    /// The first value, if it is a string.
+    /// The value, or an array's first element, if it is a string.
     pub fn to_text(&self) -> Option<&[u8]> {
         let (type_id, mut cursor) = self.first()?;
         if type_id == STRING { read_string(&mut cursor).ok() } else { None }
     }
 
-    /// An array of more than `longest` elements becomes its `length` and its `first` elements.
+    /// An array of more than `longest` elements becomes `{"length": n, "first": [...]}`.
     pub fn to_json(&self, longest: usize) -> serde_json::Value {
         let json = read_json(&mut Cursor::new(&self.bytes, usize::MAX), self.type_id, longest);
         json.unwrap_or_default()

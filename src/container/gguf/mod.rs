@@ -25,7 +25,7 @@ pub const DEFAULT_ALIGNMENT: usize = 32;
 pub struct Gguf {
     /// The file or the folder that was opened.
     pub path: PathBuf,
-    /// What the user calls it: without an extension, or the number of a shard.
+    /// The model's name: the file's, without its extension or shard number.
     pub name: OsString,
     /// The files that hold its tensors. Never empty.
     pub shards: Vec<Arc<Source>>,
@@ -39,9 +39,9 @@ pub struct Gguf {
 pub struct Tensor {
     /// Usually UTF-8, but nothing promises that.
     pub raw_name: Vec<u8>,
-    /// The row length comes first. Never empty.
+    /// ggml's `ne`: the row length comes first. Never empty.
     pub shape: Vec<usize>,
-    /// All its rows, those of one expert after those of another.
+    /// All its rows, one expert after another.
     pub matrix: Matrix,
     pub shard: usize,
 }
@@ -60,7 +60,7 @@ impl Tensor {
         self.shape.get(axis).copied().unwrap_or(1)
     }
 
-    /// The shape without the dimensions of 1 at its end.
+    /// The shape without trailing dimensions of 1.
     pub fn trimmed_shape(&self) -> &[usize] {
         let last = self.shape.iter().rposition(|&len| len != 1).unwrap_or(0);
         &self.shape[..=last]
@@ -74,13 +74,12 @@ impl Tensor {
         self.matrix.format
     }
 
-    /// The file that holds it.
     pub fn path(&self) -> &Path {
         self.matrix.source().path()
     }
 }
 
-/// ggml's numbers for its tensor types. The gaps are types that it retired or never stores.
+/// The values of `enum ggml_type`. The gaps are types that ggml has retired or never stores.
 #[rustfmt::skip]
 const TYPE_IDS: [(u32, Format); 34] = {
     use Format::*;

@@ -13,7 +13,7 @@ use crate::io::{Source, Span};
 
 const LARGEST_HEADER: usize = 256 << 20;
 const MOST_TENSORS: usize = 1 << 20;
-/// llama.cpp reads four, but diffusion models have five.
+/// llama.cpp reads at most four, but diffusion models have tensors with five.
 const MOST_DIMENSIONS: u32 = 8;
 const MOST_WEIGHTS: usize = 1 << 48;
 const LARGEST_ALIGNMENT: usize = 1 << 20;
@@ -37,7 +37,7 @@ fn parse(file: &Arc<Source>) -> Result<Gguf, Fault> {
     }
     let metadata = Metadata::read(&mut cursor, key_count)?;
     let alignment = alignment(&metadata)?;
-    // If these were passed over, one shard would be taken for the whole model.
+    // If a malformed `split.*` key were ignored, one shard would pass for the whole model.
     for key in SPLIT_KEYS {
         metadata.count(key).map_err(|key| format!("it has {key}"))?;
     }
@@ -81,12 +81,11 @@ fn alignment(metadata: &Metadata) -> Result<usize, Problem> {
     value.to_count().filter(usable).ok_or_else(problem)
 }
 
-/// What the header says of a tensor.
 struct TensorInfo {
     raw_name: Vec<u8>,
     shape: Vec<usize>,
     format: Format,
-    /// From the start of the data.
+    /// From the start of the data section, not of the file.
     offset: usize,
 }
 
@@ -120,7 +119,7 @@ fn read_info(cursor: &mut Cursor) -> Result<TensorInfo, Fault> {
     if !format.fits(shape[0]) {
         return Err(Fault::of_tensor(
             &name,
-            format!("has rows of {}, which {format} cannot store", shape[0]),
+            format!("has rows of {} weights, which {format} cannot store", shape[0]),
         ));
     }
     let offset = cursor.read::<u64>()? as usize;
@@ -144,7 +143,8 @@ fn check_tensors(tensors: &[Tensor], file_len: usize) -> Result<(), Fault> {
         end = range.end;
         if end > file_len {
             let problem = format!(
-                "the file is truncated: it has {file_len} bytes, and tensor '{name}' claims up to {end}"
+                "the file is truncated: it has {file_len} bytes, \
+                 and tensor '{name}' claims up to {end}"
             );
             return Err(Fault::naming(&name, problem));
         }

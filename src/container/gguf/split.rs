@@ -1,4 +1,4 @@
-//! Models in several files, which find each other by name.
+//! Models split into shards, which are named `<stem>-00001-of-00003.gguf` and so on.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ const COUNT: &str = "split.count";
 const TENSOR_COUNT: &str = "split.tensors.count";
 pub const SPLIT_KEYS: [&str; 3] = [NUMBER, COUNT, TENSOR_COUNT];
 
-/// Shards are counted from zero here, and from one in their names.
+/// As llama.cpp's `llama_split_path`: `shard` counts from zero, and the name from one.
 pub fn shard_path(stem: &Path, shard: usize, count: usize) -> PathBuf {
     let mut path = stem.as_os_str().to_owned();
     path.push(format!("-{:05}-of-{count:05}.gguf", shard + 1));
@@ -27,7 +27,7 @@ fn stem_of(path: &Path, shard: usize, count: usize) -> Option<PathBuf> {
     strip_suffix(path.as_os_str(), suffix.to_str()?).map(Into::into)
 }
 
-/// Only the first shard has the model's keys, but each has to know its own alignment.
+/// Only the first shard has the model's keys, but each needs `general.alignment` unless it is 32.
 pub fn shard_metadata(
     model: &Metadata,
     shard: usize,
@@ -81,7 +81,7 @@ impl Gguf {
         let claimed = model.count(TENSOR_COUNT).unwrap_or(names.len());
         if names.len() != claimed || model.tensors.len() != claimed {
             let problem = format!(
-                "its shards do not hold the {claimed} different tensors that it claims; download them again"
+                "its shards should hold {claimed} different tensors and do not; download them again"
             );
             return Err(Error::input(path, problem));
         }
@@ -113,6 +113,6 @@ fn read_shard(path: &Path, place: (usize, usize)) -> Result<Gguf> {
     if shard.place() == place {
         Ok(shard)
     } else {
-        Err(Error::input(path, "it is not the shard that its name says"))
+        Err(Error::input(path, "its split.no or split.count does not match its name"))
     }
 }

@@ -68,7 +68,7 @@ impl<'a> DataFiles<'a> {
         let named_model = std::path::absolute(self.model).map_err(unreadable)?;
         let path = named_model.with_file_name("").join(location);
         let real_path = path.canonicalize().map_err(unreadable)?;
-        // In the Hugging Face cache the model and its data are both links into one other folder.
+        // In the Hugging Face cache, the model and its data are both links into the blob folder.
         let real_folder = named_model.with_file_name("").canonicalize().map_err(unreadable)?;
         let folder_of_real_model =
             self.model.canonicalize().map_err(unreadable)?.with_file_name("");

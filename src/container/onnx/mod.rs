@@ -22,12 +22,11 @@ pub use write::lay_out;
 
 pub const MICROSOFT_DOMAIN: &str = "com.microsoft";
 
-/// Whole fields, with their keys.
+/// The protobuf fields of a message that are not parsed, each with its tag.
 type Unknown = Vec<Span>;
 
 pub struct Onnx {
     pub file: Arc<Source>,
-    /// The files of its external data.
     pub data_files: Vec<Arc<Source>>,
     pub model: Model,
 }
@@ -99,7 +98,7 @@ pub struct Attribute {
     int: Option<i64>,
     ints: Vec<i64>,
     tensor: Option<Box<Tensor>>,
-    /// `float` once more, for a Constant node that is read like any other.
+    /// `value_float` as a scalar tensor, so that such a Constant node reads like any other.
     float_tensor: Option<Box<Tensor>>,
     tensors: Vec<Tensor>,
     sparse_tensor: Option<Box<SparseTensor>>,
@@ -113,7 +112,7 @@ fn is_standard(domain: &str) -> bool {
 }
 
 impl Model {
-    /// The version of the standard operators.
+    /// The opset of the default domain, `ai.onnx`.
     pub fn opset(&self) -> i64 {
         self.opsets.iter().find(|opset| is_standard(&opset.domain)).map_or(0, |opset| opset.version)
     }
@@ -135,13 +134,12 @@ impl Model {
 }
 
 impl Graph {
-    /// This graph and every one inside it.
     pub fn with_subgraphs(&self) -> Vec<&Self> {
         let inner = self.nodes.iter().flat_map(Node::subgraphs).flat_map(Self::with_subgraphs);
         [self].into_iter().chain(inner).collect()
     }
 
-    /// The names that this graph gives a value, without those of its subgraphs.
+    /// The names of the values that this graph defines, without those of its subgraphs.
     pub fn defined_names(&self) -> impl Iterator<Item = &str> {
         let sparse = self.sparse_initializers.iter().flat_map(|sparse| &sparse.values);
         let tensors = self.initializers.iter().chain(sparse).map(|tensor| &tensor.name);
@@ -193,7 +191,7 @@ impl Node {
         self
     }
 
-    /// The operator, unless it is from another domain, where the same name may mean anything.
+    /// The `op_type`, or "" outside the default domain, where the same name may mean anything.
     pub fn standard_op(&self) -> &str {
         if is_standard(&self.domain) { &self.op } else { "" }
     }

@@ -1,4 +1,4 @@
-//! What a model says about itself. No edit needs these fields, so they are read only on request.
+//! A model's producer, doc string and `metadata_props`, which are parsed only for reports.
 
 use std::ops::Range;
 

@@ -10,7 +10,7 @@ use super::*;
 use crate::container::{Fault, Problem};
 use crate::error::Result;
 
-/// Protobuf's own readers stop at 100 levels of messages, which is about this many of graphs.
+/// Protobuf's own readers stop at 100 nested messages, and each nested graph takes three.
 const DEEPEST_GRAPH: usize = 32;
 /// A parsed message takes far more memory than its bytes do, so both are bounded.
 const MOST_MESSAGES: usize = 1 << 22;
@@ -39,15 +39,15 @@ struct Parser<'a> {
     depth: usize,
     messages: usize,
     fields: usize,
-    /// The pages before this offset have been let go.
+    /// The mapped pages before this offset have been released.
     released: usize,
 }
 
-/// Whether a field was understood. If not, it is kept as it is.
+/// Whether a field was parsed. If not, its bytes are kept to be written back.
 type Known = Result<bool, Fault>;
 
 impl Parser<'_> {
-    /// Offers each field of a message to `take`, and returns those that it left.
+    /// Calls `take` on each field of a message, and returns the fields that it did not parse.
     fn message(
         &mut self,
         range: Range<usize>,
@@ -59,7 +59,7 @@ impl Parser<'_> {
             self.fields += 1;
             if self.messages > MOST_MESSAGES || self.fields > MOST_FIELDS {
                 return Err(format!(
-                    "it passes the limit of {MOST_MESSAGES} messages or {MOST_FIELDS} fields"
+                    "it exceeds the limit of {MOST_MESSAGES} messages or {MOST_FIELDS} fields"
                 )
                 .into());
             }
@@ -100,7 +100,7 @@ impl Parser<'_> {
         })?;
         if graphs != 1 || model.opsets.is_empty() {
             return Err(
-                "the file is truncated or damaged: a model has one graph and an opset".into()
+                "the file is truncated or damaged: a model needs one graph and an opset".into()
             );
         }
         Ok(model)
@@ -207,10 +207,10 @@ impl Parser<'_> {
     }
 
     fn integers(&mut self, field: &Field, values: &mut Vec<i64>) -> Result<(), Problem> {
-        // Each byte of a packed field may be an element, and counts as a field would.
+        // Each byte of a packed field may be an element, so each counts against the field limit.
         self.fields += field.range.len();
         if self.fields > MOST_FIELDS {
-            return Err(format!("it passes the limit of {MOST_FIELDS} fields"));
+            return Err(format!("it exceeds the limit of {MOST_FIELDS} fields"));
         }
         field.value.for_each_integer(self.file, |value| values.push(value))
     }

@@ -1,10 +1,10 @@
-//! What a name stands for at some place in a graph.
+//! Resolves the names of values to their definitions, in a graph or the graphs around it.
 
 use std::collections::HashMap;
 
 use super::{DataType, Graph, Node, Tensor};
 
-/// No exporter puts this many nodes between a weight and its use; a cycle would.
+/// Ends the walk from a node back to its weight in a cyclic graph. Real chains are far shorter.
 pub const LONGEST_CHAIN: usize = 64;
 
 #[derive(Clone, Copy)]
@@ -27,7 +27,7 @@ pub struct Weight<'a> {
     pub tensor: &'a Tensor,
     /// The name under which the graph defines it.
     pub name: &'a str,
-    /// Its last two axes are exchanged.
+    /// The node sees it with its last two axes swapped.
     pub transposed: bool,
     pub data_type: DataType,
 }
@@ -82,12 +82,12 @@ impl<'a> Scope<'a> {
         }
     }
 
-    /// A constant of exactly this name, which no node need read.
+    /// The constant with exactly this name, without following Identity nodes.
     pub fn constant_named(&self, name: &str) -> Option<&'a Tensor> {
         if let Definition::Constant(tensor) = self.lookup(name) { Some(tensor) } else { None }
     }
 
-    /// An operand that is stored as floats.
+    /// [`Self::operand`], if the constant is F32, F16 or BF16.
     pub fn weight(&self, name: &'a str) -> Option<Weight<'a>> {
         self.operand(name).filter(|weight| weight.tensor.data_type.precision().is_some())
     }
@@ -114,7 +114,7 @@ impl<'a> Scope<'a> {
             match node.standard_op() {
                 "Transpose" => permutations.push(node),
                 "Cast" => {
-                    // A cast through any other type changes the values.
+                    // Only casts to F32, F16 and BF16 are followed: any other changes the values.
                     let to = DataType(node.int("to")?);
                     to.precision()?;
                     data_type.get_or_insert(to);
@@ -131,7 +131,7 @@ pub fn constant_of(node: &Node) -> Option<&Tensor> {
     node.attributes.first().filter(|_| node.standard_op() == "Constant")?.as_tensor()
 }
 
-/// One if a Transpose exchanges the last two axes, zero if it changes nothing, and none otherwise.
+/// `Some(1)` if a Transpose swaps the last two axes, `Some(0)` if it does nothing, or else `None`.
 pub fn swaps_last_axes(transpose: &Node, rank: usize) -> Option<usize> {
     let mut identity: Vec<i64> = (0..rank as i64).collect();
     let reversed: Vec<i64> = identity.iter().rev().copied().collect();

@@ -2,13 +2,13 @@
 
 use super::Span;
 
-/// Spans below this size are copied at once, since a task would cost more than they do.
+/// Smaller spans are copied while planning, since an engine task would cost more than the copy.
 const SMALLEST_HOLE: usize = 256;
 
 #[derive(Clone)]
 pub enum Fill {
     Copy(Span),
-    /// The tensor with this number among those that the plan computes.
+    /// A tensor that the engine computes, by its index in [`super::Data::Planned`].
     Planned(usize),
 }
 

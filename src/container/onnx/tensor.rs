@@ -1,4 +1,4 @@
-//! Tensors, and the several places where their values may be.
+//! `TensorProto`, whose values may be in `raw_data`, in typed fields or in an external file.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use crate::io::Source;
 
 #[derive(Clone, Default)]
 pub struct Tensor {
-    /// Where the message starts in its file, which tells apart tensors of one name. Zero if new.
+    /// The message's offset in its file, which tells apart tensors of the same name. Zero if new.
     pub id: usize,
     pub name: String,
     pub shape: Vec<usize>,
@@ -25,9 +25,9 @@ pub struct Tensor {
 pub enum Data {
     /// Little-endian values, from `raw_data` or from an external file.
     Raw(Span),
-    /// Whole fields such as `float_data`, with their keys.
+    /// Encoded fields such as `float_data`, each with its tag.
     Typed(Vec<Span>),
-    /// What the engine will compute, by its number in the plan.
+    /// Bytes that the engine will compute. `index` numbers such tensors within a plan.
     Planned { index: usize, len: usize },
 }
 
@@ -158,7 +158,7 @@ impl Tensor {
         Some(self.raw().ok()?.bytes().chunks(format.bytes_for(1)).map(number).collect())
     }
 
-    /// Describes the tensor as a graph input.
+    /// Its `ValueInfoProto`, for IR version 3, where every initializer must also be a graph input.
     pub fn value_info(&self) -> ValueInfo {
         let [mut shape, mut tensor_type, mut any_type, mut info] = <[Splice; 4]>::default();
         for &len in &self.shape {
@@ -180,7 +180,7 @@ impl Data {
     }
 }
 
-/// Floats are stored as they are. Narrower types are varints of their bits, in `int32_data`.
+/// `float_data` holds plain f32. `int32_data` holds the bits of each narrower value as a varint.
 fn decode_typed(fields: &[Span], element_bytes: usize) -> Result<Span, Problem> {
     let Some(Span { source, .. }) = fields.first() else { return Ok(Span::owned(Vec::new())) };
     let mut bytes = Vec::new();

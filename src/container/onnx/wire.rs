@@ -9,7 +9,7 @@ const TRUNCATED: &str = "the file is truncated or damaged: a field runs past its
 pub struct Field {
     pub number: u64,
     pub value: Value,
-    /// The whole field, with its key.
+    /// The whole field, with its tag.
     pub range: Range<usize>,
 }
 
@@ -42,7 +42,7 @@ impl<'a> Wire<'a> {
             (1.., 1) => self.take(8).map(|_| Value::Fixed64)?,
             (1.., 2) => self.varint().and_then(|len| self.take(len as usize)).map(Value::Bytes)?,
             (1.., 5) => Value::Fixed32(bytemuck::pod_read_unaligned(&self.file[self.take(4)?])),
-            _ => return Err(format!("the file is damaged: byte {start} starts no protobuf field")),
+            _ => return Err(format!("the file is damaged: no protobuf field at byte {start}")),
         };
         Ok(Some(Field { number: key >> 3, value, range: start..self.rest.start }))
     }
@@ -64,7 +64,7 @@ impl<'a> Wire<'a> {
                 return Ok(value);
             }
         }
-        Err("the file is damaged: a number has no end".into())
+        Err("the file is damaged: a varint is longer than 10 bytes".into())
     }
 }
 

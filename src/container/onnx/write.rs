@@ -3,7 +3,7 @@
 use super::splice::{Fill, Splice};
 use super::{Attribute, Data, DataType, Graph, Model, Node, SparseTensor, Tensor, ValueInfo};
 
-/// Below this size, a reference saves next to nothing.
+/// Smaller tensors stay inline, since a reference to external data would save next to nothing.
 const SMALLEST_EXTERNAL: usize = 1024;
 
 /// Lays out the model, and the file named `data_file` if its large tensors are to go there.
@@ -87,7 +87,7 @@ impl Writer<'_> {
     }
 
     fn sparse_tensor(sparse: &SparseTensor) -> Splice {
-        // The checker reads these, and cannot if they are external.
+        // The ONNX checker reads a sparse tensor's values and indices, so they must stay inline.
         let mut inline = Writer { data_file: None, data: Splice::default() };
         let mut splice = Splice::default();
         sparse.values.iter().for_each(|tensor| splice.message(1, inline.tensor(tensor)));
@@ -101,7 +101,7 @@ impl Writer<'_> {
         tensor.shape.iter().for_each(|&len| splice.int(1, len as i64));
         splice.int(2, tensor.data_type.0);
         splice.text_unless_empty(8, &tensor.name);
-        // Shape inference reads lists of integers, and cannot if they are external.
+        // Shape inference reads lists of integers, such as Reshape's shape, so they stay inline.
         let is_list =
             tensor.shape.len() <= 1 && matches!(tensor.data_type, DataType::I32 | DataType::I64);
         match &tensor.data {
@@ -124,7 +124,7 @@ impl Writer<'_> {
             tensor.start_bytes(9, len);
             return tensor.push_fill(fill, len);
         };
-        // A runtime can map a tensor that starts on a page, and Windows maps in units of 64 KiB.
+        // A runtime can mmap a page-aligned tensor, and Windows maps in units of 64 KiB.
         let offset = self.data.len.next_multiple_of(if len >= 1 << 20 { 1 << 16 } else { 64 });
         self.data.holes.push((offset, fill));
         self.data.len = offset + len;

@@ -5,9 +5,9 @@ use std::thread::{self, JoinHandle};
 
 use crate::error::{Error, Result};
 
-/// Joins them when the thread that started them ends. On Unix, `exit` runs a driver's destructors
-/// while other threads go on, and one that is still compiling a shader would crash. Windows stops
-/// the other threads first.
+/// Joins the threads when the one that started them ends. On Unix, `exit` runs a driver's
+/// destructors while other threads still run, and one that is compiling a shader would crash.
+/// Windows stops the other threads first.
 struct Unfinished(Vec<JoinHandle<()>>);
 
 impl Drop for Unfinished {

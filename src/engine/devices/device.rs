@@ -1,5 +1,5 @@
-//! One GPU of a run. A thread of its own opens it and compiles its kernels, so that no worker ever
-//! holds a piece while a driver is busy with either.
+//! One GPU of a run. A background thread opens it and compiles its kernels, so that no worker sits
+//! on a piece while it waits for the driver.
 
 use std::collections::HashSet;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -15,14 +15,14 @@ pub struct Device {
     requests: Sender<Kernel>,
 }
 
-/// What the workers share with the device's thread. That holds it only while it is busy, so a run
-/// that ends closes an idle device itself, and the driver gets to save its cache of shaders.
+/// Shared by the workers and the device's thread. That thread holds it only while busy, so the end
+/// of a run closes an idle device, which lets the driver save its shader cache.
 #[derive(Default)]
 struct State {
     gpu: OnceLock<Gpu>,
     /// These have also passed their self-test.
     compiled: Mutex<HashSet<Kernel>>,
-    /// The first one. The device takes no work after it.
+    /// The first failure. The device takes no work after it.
     failure: OnceLock<String>,
 }
 
@@ -75,7 +75,7 @@ impl Device {
         self.state.gpu.get()
     }
 
-    /// Has these compiled in the background, in order.
+    /// Queues these kernels for compiling in the background, in order.
     pub fn request(&self, kernels: &[Kernel]) {
         // Sending fails only once the thread has recorded a failure and ended.
         kernels.iter().for_each(|&kernel| _ = self.requests.send(kernel));
@@ -106,7 +106,7 @@ fn serve(cpu: Cpu, shared: &Weak<State>, requests: &Receiver<Kernel>) -> Result<
     for first in requests {
         let Some(state) = shared.upgrade() else { break };
         let Some(gpu) = state.gpu.get().filter(|_| !state.has_compiled(&[first])) else { continue };
-        // The self-tests need a slot, whose buffers are freed when no request is waiting.
+        // Self-tests need GPU buffers. These are freed whenever no request is waiting.
         let mut slot = Encoder::new(gpu, cpu)?;
         let run_goes_on = |_: &Kernel| Arc::strong_count(&state) > 1;
         for kernel in [first].into_iter().chain(requests.try_iter()).take_while(run_goes_on) {

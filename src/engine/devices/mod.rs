@@ -14,18 +14,18 @@ use crate::error::{Error, Result, catch_panic};
 pub use device::Device;
 pub use slots::Slots;
 
-/// A driver takes about this long to start and to compile a search, so a GPU cannot shorten a job
+/// A driver takes about this long to start and to compile a kernel, so a GPU cannot shorten a job
 /// that the CPU would finish sooner.
 const GPU_START_SECONDS: f64 = 1.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Duty {
-    /// The GPUs take every piece, and the failure of one is the job's.
+    /// The GPUs encode every piece, and the job fails if one of them does.
     Alone,
-    /// They take searches beside the CPU threads, which carry on if one fails.
+    /// They share the formats that need a scale search with the CPU, which carries on if one fails.
     Helper,
-    /// They are helpers that are looked for once the CPU has this many seconds of searches left,
-    /// and that take no piece which would make the run longer.
+    /// As `Helper`, but they are opened only if the CPU has more than `start_seconds` of searching
+    /// left, and they take no piece that would make the run longer.
     Auto { start_seconds: f64 },
 }
 
@@ -45,7 +45,7 @@ pub struct Gpus {
 }
 
 impl Gpus {
-    /// Devices that were asked for are opened now, so that a wrong one is an error.
+    /// Devices that the caller asked for are opened now, so that a bad choice is an error.
     pub fn for_hardware(hardware: &Hardware, cpu: Cpu) -> Result<Self> {
         let open = |duty| {
             let adapters = adapter::choose_all(hardware.device.as_deref())?;
@@ -63,7 +63,7 @@ impl Gpus {
                 adapter::adapters().into_iter().map(candidate).collect()
             })),
             (Backend::Cpu, Some(_)) => {
-                Err(Error::Usage(format!("{DEVICE} has no use with {BACKEND} cpu")))
+                Err(Error::Usage(format!("{DEVICE} cannot be used with {BACKEND} cpu")))
             }
             (Backend::Cpu, None) => Ok(Self::none()),
         }
@@ -88,7 +88,7 @@ impl Gpus {
         }
     }
 
-    /// None until they have been looked for and found.
+    /// None until the background search of [`Gpus::look`] has finished.
     pub fn devices(&self) -> Option<&[Device]> {
         self.devices.get().map(Vec::as_slice)
     }
@@ -115,7 +115,7 @@ impl Gpus {
     }
 }
 
-/// A device whose thread cannot start is left out: the CPU needs no helper to finish.
+/// A device whose thread cannot start is left out, since the CPU can finish without it.
 fn start_hardware(cpu: Cpu, candidates: Vec<Candidate>) -> Vec<Device> {
     let infos: Vec<_> = candidates.iter().map(|candidate| candidate.info.clone()).collect();
     let distinct = adapter::distinct_hardware(&infos);

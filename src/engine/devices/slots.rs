@@ -1,5 +1,5 @@
-//! Lends a device's slots to more threads than there are slots. A thread holds one only to upload,
-//! compute and download, and reads and writes without.
+//! Shares a GPU's slots among its workers. A slot is an [`Encoder`] with its buffers. A worker
+//! holds one to upload, compute and download, but not while it reads or writes files.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -16,7 +16,7 @@ pub struct Slots<'a> {
     returned: Condvar,
 }
 
-/// Gives its slot back when it is dropped, also by a panic.
+/// Returns its slot when dropped, even in a panic.
 pub struct Lease<'s, 'a> {
     slots: &'s Slots<'a>,
     slot: Option<Encoder<'a>>,

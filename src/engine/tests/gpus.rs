@@ -1,4 +1,4 @@
-//! GPUs alone and as helpers. Whatever adapter there is stands in for hardware, as often as needed.
+//! GPUs alone and beside the CPU. Any adapter plays the hardware GPU, opened once for each card.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -243,9 +243,9 @@ fn auto_opens_a_gpu_once_for_all_blocks_of_a_calibrated_run() {
     job.round_len = 6;
     job.run(1, 1, &Gpus::none(), &go_on).unwrap();
     let on_cpu = fs::read(&job.work.files[0].path).unwrap();
-    assert!(on_cpu != job.expected, "feedback changed nothing");
+    assert!(on_cpu != job.expected, "GPTQ changed nothing");
 
-    // A candidate can be opened only once, so any GPU in a later block is the first block's.
+    // A candidate can be opened only once, so any GPU in a later layer is the first layer's.
     let candidate = working(&adapter);
     let gpus = Gpus::auto(0.0, || vec![candidate]);
     let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(1, || true)).unwrap();

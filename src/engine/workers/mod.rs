@@ -30,9 +30,9 @@ use on_gpu::Station;
 pub struct Crew<'a> {
     pub(super) cpu: Cpu,
     pub(super) threads: usize,
-    /// What a CPU thread takes from the queue, and writes with one call.
+    /// How many weights a CPU thread takes from the queue, and writes with one call.
     pub(super) piece_weights: usize,
-    /// What it hands to a kernel.
+    /// How many it hands to a kernel at once.
     pub(super) chunk_weights: usize,
     pub(super) gpus: &'a Gpus,
 }
@@ -48,16 +48,16 @@ struct Round<'a> {
     on_piece: OnPiece<'a>,
 }
 
-/// Told how many bytes of the source a finished piece had. An error stops the run.
+/// Called with the source bytes of each finished piece. An error stops the run.
 pub type OnPiece<'a> = &'a (dyn Fn(u64) -> Result<()> + Sync);
 
-/// A crew at work. Its GPUs stay set up from one list of tasks to the next.
+/// The state of a run. Its GPUs stay open from one list of tasks to the next.
 pub struct Run<'a> {
     crew: &'a Crew<'a>,
     redone_blocks: AtomicU64,
     seconds: Mutex<Seconds>,
     cpu_used: AtomicBool,
-    /// Of one thread, in its kernels.
+    /// The speed of one CPU thread, counting only its time in kernels.
     cpu_pace: Pace,
     stations: OnceLock<Vec<Station<'a>>>,
     /// The first error, which stops every worker.
@@ -70,7 +70,7 @@ impl<'a> Crew<'a> {
         Self { cpu, threads, piece_weights: PIECE_WEIGHTS, chunk_weights: CHUNK_WEIGHTS, gpus }
     }
 
-    /// Names what would run a model for it, whose last bits depend on that.
+    /// The GPU or instruction set that would run the model, on which calibration's bits depend.
     pub fn arithmetic(&self) -> &str {
         self.gpus.only_gpu().map_or(self.cpu.name(), Gpu::name)
     }
@@ -89,7 +89,7 @@ impl<'a> Crew<'a> {
 }
 
 impl<'a> Run<'a> {
-    /// About `repeats` times as much work of the same kind will follow these tasks.
+    /// Encodes `tasks` into `sink`. About `repeats` times as much work will follow in later calls.
     pub fn fill(
         &mut self,
         tasks: &[Task],
@@ -98,11 +98,11 @@ impl<'a> Run<'a> {
         repeats: f64,
     ) -> Result<()> {
         let absmaxes = self.measure(tasks, on_piece);
-        // Scales from half a pass must not be written, or a resumed run would keep them.
+        // Scales from an unfinished pass must not be written, or a resumed run would keep them.
         self.failure.take().map_or(Ok(()), Err)?;
         let row_scales = absmaxes.into_scales(tasks, sink)?;
 
-        // Memory sets the pace of everything but searches, so a helping GPU takes only those.
+        // Without a scale search, encoding is memory-bound, so a helping GPU takes only searches.
         let is_alone = self.crew.gpus.duty == Duty::Alone;
         let is_shared = |task: &Task| is_alone || task.search_count() > 0;
         let (for_cpu, queue) =
@@ -126,7 +126,7 @@ impl<'a> Run<'a> {
     /// The first GPU, if the GPUs are to do all the work.
     pub fn only_gpu(&self) -> Option<&'a Gpu> {
         let gpu = self.crew.gpus.only_gpu()?;
-        // Filling the planned tasks has set up the stations.
+        // The stations exist, since `fill` runs the planned tasks before any calibration.
         self.stations.get()?.first()?.is_used.store(true, Relaxed);
         Some(gpu)
     }
@@ -165,7 +165,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// The disk is not asked for what the `sink` has already.
+    /// Takes a piece and starts read-ahead, unless `sink` has that piece from an earlier run.
     fn take<'q>(
         &self,
         queue: &Queue<'q>,

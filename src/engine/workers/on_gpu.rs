@@ -23,14 +23,14 @@ use crate::format::RowScale;
 /// A thread copies 2 to 5 GB/s into a slot, so this many fill a PCIe 4 link.
 const MOST_SLOTS: usize = 8;
 
-/// Each holds one batch in memory, as it was read and as it was encoded.
+/// Per device. Each thread holds one batch in memory, both as read and as encoded.
 const MOST_THREADS: usize = 2 * MOST_SLOTS;
 
-/// How often a worker with nothing to do looks again. It waits for a driver, the forecast and the
-/// head of the queue at once, and none of those is worth a wake-up call on the CPU workers' path.
+/// How often an idle worker polls. It waits on the driver, the forecast and the head of the queue
+/// at once, and waking it for each would slow the CPU workers.
 const POLL: Duration = Duration::from_millis(2);
 
-/// A device, with what its workers keep from one block of a calibrated run to the next.
+/// A device, and the state that its workers keep from one layer of a calibrated run to the next.
 pub struct Station<'a> {
     pub device: &'a Device,
     pub slots: Slots<'a>,
@@ -38,8 +38,8 @@ pub struct Station<'a> {
     pace: Pace,
 }
 
-/// How many threads feed each device, and how many slots they share. Helpers get few, because the
-/// cores are busy with searches of their own.
+/// How many threads feed each device, and how many slots they share. Beside the CPU a GPU gets few,
+/// because the cores are busy encoding.
 fn threads_and_slots(duty: Duty, threads: usize, devices: usize) -> (usize, usize) {
     let share = if duty == Duty::Alone { threads.div_ceil(devices.max(1)) } else { 0 };
     (share.clamp(gpu::SLOTS, MOST_THREADS), share.clamp(gpu::SLOTS, MOST_SLOTS))
@@ -145,11 +145,11 @@ impl<'a> Run<'a> {
             }
             batch = slot.batch_weights(&kernels, task.matrix.columns);
             if is_auto && station.pace.seconds_for(&kernels, 1).is_none() {
-                // A GPU of unknown speed could hold up the end of a run with any more.
+                // Until its speed is known, a GPU gets no more than a CPU thread would.
                 batch =
                     batch.min(self.crew.piece_weights.max(task.row_step() * task.matrix.columns));
             }
-            // The queue divides by the number of searches, but here each search wants a whole batch.
+            // `Queue::take` divides by the number of searches, but each needs a full batch here.
             let searches = task.search_count().max(1);
             let [weights, cpu_weights] =
                 [batch, self.crew.piece_weights / searches].map(|weights| left.min(weights));

@@ -30,10 +30,10 @@ fn the_advice_for_a_missing_imatrix_works() {
     let scratch = folder_with_text(&models::sample());
     let advice = "`requant calibrate MODEL TEXT -o imatrix.gguf`";
     assert_refused(&scratch, "IQ2_M", "IQ2_M needs an imatrix").says(advice);
-    assert_refused(&scratch, "IQ2_M --imatrix text.txt", "it is a text").says("--calibration");
+    assert_refused(&scratch, "IQ2_M --imatrix text.txt", "it is text").says("--calibration");
     scratch.requant_on_cpu("calibrate model.gguf text.txt -o imatrix.gguf").succeeds();
     scratch.requant_on_cpu("model.gguf out.gguf IQ2_M --imatrix imatrix.gguf").succeeds();
-    assert_refused(&scratch, "Q4_0 --calibration imatrix.gguf", "goes with --imatrix");
+    assert_refused(&scratch, "Q4_0 --calibration imatrix.gguf", "an imatrix to --imatrix");
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn each_stage_is_named() {
     for (arguments, stages) in [
         ("model.gguf out.gguf auto --target-bpw 5", &["trying formats", "encoding"][..]),
         ("compare model.gguf out.gguf", &["comparing"]),
-        ("calibrate model.gguf text.txt -o measured", &["calibrating block 1 of"]),
+        ("calibrate model.gguf text.txt -o measured", &["calibrating layer 1 of"]),
         (
             "model.gguf out.gguf Q4_0 --calibration text.txt",
             &["calibrating", "factoring", "encoding"],
