@@ -21,7 +21,7 @@ impl Form {
     }
 }
 
-/// The kinds of node that have weights, by their names in `--ops`.
+/// The operators that have weights, as [`Options::ops`] names them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
     MatMul,
@@ -64,7 +64,7 @@ pub struct Settings<'a> {
 }
 
 impl<'a> Settings<'a> {
-    /// `names` are those of the model, by which an exact name is told from a pattern.
+    /// `names` holds every name in the model, to tell an exact name from a regular expression.
     pub fn new(
         form: Form,
         options: &'a Options,
@@ -123,7 +123,7 @@ impl<'a> Settings<'a> {
                 "int8-dynamic, matmul-integer, and a Conv between quantized activations",
             ),
             (TENSOR_TYPES, !options.tensor_types.is_empty() && !quantizes, "types that quantize"),
-            (OPS, takes_floats && !quantizes, "matmul and gemm, unless the type quantizes"),
+            (OPS, takes_floats && !quantizes, "matmul and gemm when the type is matmul-integer"),
         ];
         match misplaced.into_iter().find(|it| it.1) {
             Some((flag, _, users)) => Err(Error::Usage(format!("{flag} applies only to {users}"))),
@@ -131,7 +131,7 @@ impl<'a> Settings<'a> {
         }
     }
 
-    /// The form for a node, given its own name and its weight's; or else why it gets none.
+    /// The form for a node, given its own name and its weight's, or the reason to leave it alone.
     pub fn choose(&self, op: Op, names: &[&str]) -> Result<Form, String> {
         let selected = self.selection.choose(names);
         if !self.ops.contains(&op) {

@@ -8,16 +8,16 @@ use crate::format::Format;
 
 pub struct Builder {
     taken: HashSet<String>,
-    /// The last number that each wanted name needed, so that finding a free one stays quick.
+    /// The last suffix tried for each name, so that finding a free one stays fast.
     suffixes: HashMap<String, usize>,
     /// They all go in the main graph, where every subgraph can see them.
     pub initializers: Vec<Tensor>,
     /// Nodes that read only initializers. They go first in the main graph, because ONNX Runtime
     /// cannot fuse a DequantizeLinear whose tensors are in another graph.
     pub prologue: Vec<Node>,
-    /// Outputs of the prologue and small constants that are made once, by what they stand for.
+    /// The names of prologue outputs and shared constants, by a key that describes their contents.
     made: HashMap<String, String>,
-    /// The replacement of the node at hand, so far.
+    /// The nodes so far that replace the current one.
     nodes: Vec<Node>,
     stem: String,
 }
@@ -55,7 +55,7 @@ impl Builder {
         name
     }
 
-    /// Begins the replacement of `node`.
+    /// Begins to replace `node`. New nodes and constants are named after it.
     pub fn start(&mut self, node: &Node) {
         self.stem = [&node.name, &node.outputs[0]]
             .into_iter()
@@ -64,7 +64,7 @@ impl Builder {
             .unwrap_or_default();
     }
 
-    /// Ends it. The last node that was added takes over the output of the one it replaces.
+    /// Returns the replacement. Its last node takes over the outputs of `node`.
     pub fn finish(&mut self, node: &Node) -> Vec<Node> {
         let mut nodes = std::mem::take(&mut self.nodes);
         if let Some(last) = nodes.last_mut() {
@@ -73,7 +73,6 @@ impl Builder {
         nodes
     }
 
-    /// Adds a node, and returns the name of its output.
     pub fn add(&mut self, node: Node) -> String {
         let [output] = self.add_with_outputs(node);
         output
@@ -110,7 +109,7 @@ impl Builder {
         })
     }
 
-    /// The zero points of the tensor `name`, which are all alike.
+    /// A constant that repeats the zero point of `codes` for each scale of the tensor `name`.
     pub fn zero_points(&mut self, name: &str, codes: SymmetricCodes, shape: &[usize]) -> String {
         let name = format!("{name}_zero_point");
         self.once(name.clone(), |builder| {
@@ -171,7 +170,7 @@ impl Builder {
         self.tensor(format!("{}_{role}", self.stem), shape, data_type, Data::owned(bytes))
     }
 
-    /// A list of indices or lengths.
+    /// An int64 vector, for indices or a shape.
     pub fn integers(&mut self, role: &str, values: &[i64]) -> String {
         let data = Data::owned(bytemuck::cast_slice(values).into());
         self.tensor(format!("{}_{role}", self.stem), &[values.len()], DataType::I64, data)

@@ -27,7 +27,7 @@ pub fn work(model: &Model, store: Store, path: &Path, external_data: bool) -> Re
             lay_out(model, Some(data_name.ok_or_else(|| refuse("ONNX needs its name in UTF-8"))?));
         if splice.len > LARGEST_PROTOBUF {
             return Err(refuse(
-                "the graph passes protobuf's limit of 2 GiB even without its weights",
+                "the graph exceeds protobuf's limit of 2 GiB even without its weights",
             ));
         }
         vec![(data_path, data), (path.into(), splice)]

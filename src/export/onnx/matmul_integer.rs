@@ -1,4 +1,4 @@
-//! Turns a product of two dequantized operands into a product of their codes.
+//! The type `matmul-integer`: turns MatMul or Gemm of two DequantizeLinears into MatMulInteger.
 
 use super::product::{Gemm, LONGEST_INTEGER_SUM, Quantized, integer_product};
 use super::qdq_pattern::{Activation, QuantizedWeight};
@@ -26,7 +26,7 @@ impl Rewriter<'_> {
         let activation = Activation::find(&node.inputs[0], scope)?;
         let lines = weight.lines();
         if lines.columns > LONGEST_INTEGER_SUM {
-            return Err("its sums could overflow MatMulInteger".into());
+            return Err("its K is so large that MatMulInteger could overflow".into());
         } else if activation.signed && weight.code_type == DataType::U8 {
             return Err("ONNX Runtime cannot multiply int8 by uint8".into());
         } else if weight.quantizer.iter().flat_map(|it| &it.scales).any(|scale| !scale.is_normal())
@@ -69,8 +69,8 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    /// The codes plus `offset` as a [depth, width] constant, with any quantizing and clipping done
-    /// once, here.
+    /// A [K, N] constant of the codes plus `offset`, with the weight's QuantizeLinear and Clip
+    /// nodes folded into it.
     fn weight_codes(
         &mut self,
         weight: &QuantizedWeight,
@@ -104,7 +104,7 @@ impl Rewriter<'_> {
 }
 
 impl<'g> QuantizedWeight<'g> {
-    /// One row for each output.
+    /// As [N, K]: one row for each output channel.
     fn lines(&self) -> Lines<'g> {
         let (tensor, name, shape) = (self.tensor, self.name, &self.tensor.shape);
         match self.transposed {

@@ -86,12 +86,12 @@ pub fn plan(
     Ok(Export { work, steps: Vec::new(), output, warnings })
 }
 
-/// The opset, which only converting the nodes may raise, and the IR version, which is harmless to.
+/// The least opset and IR version. The IR version is raised as needed, but never the opset.
 fn versions_needed(form: Form, qdq: bool) -> (i64, i64) {
     match form {
         Form::Blocks(2) if qdq => (25, 13),
         Form::Blocks(_) if qdq => (21, 10),
-        // Before this, Add and Mul did not broadcast.
+        // Before opset 7, Add and Mul did not broadcast by default.
         Form::Blocks(_) | Form::Levels(_) => (7, 3),
         Form::Floats(_) => (19, 9),
         Form::Rewrite => (10, 3),
@@ -115,7 +115,7 @@ fn nothing_to_do(rewriter: &Rewriter) -> String {
     format!("there is nothing to {verb}: {}", some_of(&reasons))
 }
 
-/// From IR version 4 on, an initializer that is also an input is a default that callers may replace.
+/// From IR version 4 on, an initializer that is also an input can be overridden by the caller.
 fn lost_inputs(original: &Model, rewritten: &Model, store: &Store) -> Option<String> {
     let remaining: HashSet<_> = rewritten.graph.inputs.iter().map(|input| &input.name).collect();
     let encoded: HashSet<_> = store.report.iter().map(|(_, tensor)| &tensor.name).collect();

@@ -10,10 +10,10 @@ use crate::error::terms::{BLOCK_SIZE, QDQ};
 use crate::format::{self, Code, Codebook, Order, Precision, Rtn, Rule};
 use crate::recipe::catalog::Form;
 
-/// Beyond this length, a sum of products of bytes may overflow the 32 bits of MatMulInteger.
+/// The largest K for which MatMulInteger's int32 sum cannot overflow: 255 · 255 · K < 2³¹.
 pub const LONGEST_INTEGER_SUM: usize = 33_025;
 
-/// What a node computes around its product: alpha · A · B + beta · bias. A MatMul has defaults.
+/// Gemm's attributes, in Y = alpha · A · B + beta · bias. A MatMul gets the defaults.
 pub struct Gemm<'a> {
     pub transpose_a: bool,
     pub transpose_b: bool,
@@ -64,7 +64,7 @@ fn times(builder: &mut Builder, value: String, factor: f32, data_type: DataType)
     builder.op("Mul", &[&value, &factor])
 }
 
-/// The operands of MatMulInteger on one side.
+/// The names of the values that make up one operand of MatMulInteger.
 pub struct Quantized<'a> {
     pub codes: &'a str,
     /// An f32.
@@ -73,7 +73,8 @@ pub struct Quantized<'a> {
     pub zero_point: &'a str,
 }
 
-/// The chain that ONNX Runtime fuses into one kernel when it loads a model. The result is an f32.
+/// Cast(MatMulInteger(a, b), f32) · (a.scale · b.scale). These are the nodes that
+/// `quantize_dynamic` writes, and ONNX Runtime fuses them when it loads the model.
 pub fn integer_product(builder: &mut Builder, a: Quantized, b: Quantized) -> String {
     let operands = [a.codes, b.codes, a.zero_point, b.zero_point];
     let sums = builder.op("MatMulInteger", without_empty_end(&operands));
@@ -104,15 +105,15 @@ impl Rewriter<'_> {
             self.needs_opset(10, "a weight with leading axes")?;
         }
         if form == Form::Dynamic && depth > LONGEST_INTEGER_SUM {
-            return Err("its sums could overflow MatMulInteger".into());
+            return Err("its K is so large that MatMulInteger could overflow".into());
         }
-        // Scales are shared along the sums, so each output has a row of its own.
+        // `depth` is K and `width` is N. Blocks run along K, so the weight is encoded as [N, K].
         let lines = Lines::rows_of(seen.transposed_if(true), width);
         let data_type = weight.data_type;
         let dequantized = match form {
             Form::Blocks(2) if self.settings.options.qdq && !width.is_multiple_of(4) => {
                 return Err(
-                    "ONNX Runtime misreads int2 rows that end inside a byte; int4 would take it"
+                    "ONNX Runtime misreads int2 rows that end inside a byte; use int4 for it"
                         .into(),
                 );
             }
@@ -123,7 +124,7 @@ impl Rewriter<'_> {
             {
                 return Err(Refusal::Because(format!(
                     "ONNX Runtime misreads int8 blocks when the activation is dequantized too; \
-                     int8 without {QDQ} would take it"
+                     use int8 without {QDQ}"
                 )));
             }
             Form::Blocks(bits) if self.settings.options.qdq => {
@@ -133,7 +134,7 @@ impl Rewriter<'_> {
             Form::Levels(_) if !depth.is_multiple_of(self.level_block_size()) => {
                 let size = self.level_block_size();
                 return Err(Refusal::Because(format!(
-                    "blocks of {size} do not divide its sums; try a smaller {BLOCK_SIZE}"
+                    "its K is not a multiple of the block size {size}; try a smaller {BLOCK_SIZE}"
                 )));
             }
             _ => None,
@@ -148,7 +149,7 @@ impl Rewriter<'_> {
             return Ok(());
         }
 
-        // An f16 product may be finite only once a small alpha has been applied.
+        // Apply a small alpha to the input, since the unscaled product could overflow f16.
         let is_early = data_type == DataType::F16 && gemm.alpha.abs() < 1.0;
         let (before, after) = if is_early { (gemm.alpha, 1.0) } else { (1.0, gemm.alpha) };
         let input = &times(&mut self.builder, node.inputs[0].clone(), before, data_type);
@@ -266,8 +267,8 @@ impl Rewriter<'_> {
     }
 }
 
-/// Gives `product` the leading axes that a weight of this rank would have. That is one fewer for a
-/// vector `input`, whose rank is known only when the model runs.
+/// Gives `product` the leading axes of 1 that MatMul broadcasts from a weight such as [1, K, N]. A
+/// vector `input` gets one fewer, and its rank is known only when the model runs.
 fn restore_rank(builder: &mut Builder, product: &str, input: &str, rank: usize) {
     let input_shape = builder.op("Shape", &[input]);
     let input_rank = builder.op("Shape", &[&input_shape]);

@@ -1,10 +1,10 @@
-//! Removes what only the replaced nodes used. What was dead before stays, as it is not ours.
+//! Removes the nodes and initializers that the rewrite left unused. What was unused before stays.
 
 use std::collections::{HashMap, HashSet};
 
 use crate::container::onnx::{Graph, Node};
 
-/// The names that a node reads, those that its subgraphs take from outside included.
+/// The names that a node reads, including those that its subgraphs capture from outside.
 fn reads(node: &Node) -> Vec<&str> {
     let mut names: Vec<&str> = node.inputs.iter().map(String::as_str).collect();
     for graph in node.subgraphs() {

@@ -1,12 +1,12 @@
-//! Recognises the operands of a product in QDQ form.
+//! Matches the operands of a MatMul or Gemm in QDQ form.
 
 use super::rewrite::Refusal;
 use crate::container::onnx::scope::{Definition, LONGEST_CHAIN, Scope, swaps_last_axes};
 use crate::container::onnx::{DataType, Node, Tensor};
 
-/// DequantizeLinear of bytes, with one scale for the whole tensor.
+/// DequantizeLinear of int8 or uint8, with one scale for the whole tensor.
 pub struct Activation<'g> {
-    /// Whatever clips them stays in the graph.
+    /// The input of DequantizeLinear, so any Clip before that stays in the graph.
     pub codes: &'g str,
     pub signed: bool,
     pub scale: &'g str,
@@ -15,29 +15,29 @@ pub struct Activation<'g> {
     pub zero_point: &'g str,
 }
 
-/// DequantizeLinear of a constant, as the [depth, width] matrix that a product sees.
+/// DequantizeLinear of a constant, which the MatMul or Gemm sees as a [K, N] matrix.
 pub struct QuantizedWeight<'g> {
     /// The codes, or the floats that `quantizer` makes them from.
     pub tensor: &'g Tensor,
     pub name: &'g str,
-    /// It is stored as [width, depth].
+    /// It is stored as [N, K].
     pub transposed: bool,
     pub quantizer: Option<Affine>,
     pub code_type: DataType,
-    /// What Clip nodes leave of the type's range.
+    /// The lowest and highest code, after any Clip nodes.
     pub range: (i16, i16),
     pub dequantizer: Affine,
     pub float_type: DataType,
 }
 
-/// The constants of QuantizeLinear or DequantizeLinear: one value, or one for each output.
+/// The parameters of QuantizeLinear or DequantizeLinear: per tensor, or per output channel.
 pub struct Affine {
     pub scales: Vec<f32>,
     pub zero_points: Vec<f32>,
 }
 
 const BLOCKED_OR_ALONG_SUM: &str =
-    "its weight's scale varies along the sum, so it cannot be taken out of it";
+    "its weight's scale varies along the sum over K, so it cannot be applied afterwards";
 
 impl<'g> Activation<'g> {
     pub fn find(name: &'g str, scope: &Scope<'g>) -> Result<Self, Refusal> {
@@ -62,7 +62,7 @@ impl<'g> Activation<'g> {
         let signed = match code_type(node.input(2).unwrap_or(codes), scope) {
             Some(DataType::U8) => false,
             Some(DataType::I8) => true,
-            _ => return Err("its activation is not known to have eight bits".into()),
+            _ => return Err("its activation is not known to be int8 or uint8".into()),
         };
         let cast_type = scope.producer(scale, "Cast").and_then(|cast| cast.int("to")).map(DataType);
         let scale_type =
@@ -72,7 +72,7 @@ impl<'g> Activation<'g> {
 }
 
 /// Whether a value comes from DequantizeLinear, through nodes that ONNX Runtime may remove or move
-/// a DequantizeLinear across. It then fuses a MatMul with 8-bit weights into an integer product.
+/// a DequantizeLinear across. If so, it fuses a MatMul with 8-bit weights into an integer kernel.
 pub fn is_dequantized<'g>(mut name: &'g str, scope: &Scope<'g>) -> bool {
     let is_scalar = |name| scope.constant(name).is_some_and(|it| it.element_count() == 1);
     for _ in 0..LONGEST_CHAIN {
@@ -90,7 +90,7 @@ pub fn is_dequantized<'g>(mut name: &'g str, scope: &Scope<'g>) -> bool {
     false
 }
 
-/// The type of codes or of a zero point, where the nodes that make them show it.
+/// Infers the type of codes or of a zero point from the nodes that produce them.
 fn code_type<'g>(mut name: &'g str, scope: &Scope<'g>) -> Option<DataType> {
     for _ in 0..LONGEST_CHAIN {
         let node = match scope.resolve(name).1 {
@@ -120,7 +120,7 @@ impl<'g> QuantizedWeight<'g> {
         mut transposed: bool,
         scope: &Scope<'g>,
     ) -> Result<Self, Refusal> {
-        // Each step remembers whether its own axes are the other way round from the product's.
+        // Each node is kept with whether its tensor is transposed from [K, N].
         let (mut dequantize, mut quantize, mut clips) = (None, None, Vec::new());
         let mut found = None;
         for _ in 0..LONGEST_CHAIN {
@@ -154,7 +154,7 @@ impl<'g> QuantizedWeight<'g> {
         let (code_type, full_range) = match code_type {
             Some(DataType::I8) => (DataType::I8, (-128, 127)),
             Some(DataType::U8) => (DataType::U8, (0, 255)),
-            _ => return Err("its weight does not have eight bits".into()),
+            _ => return Err("its weight is not int8 or uint8".into()),
         };
         if quantize.is_some() && tensor.data_type != DataType::F32 {
             return Err("its weight is quantized in a precision other than F32".into());

@@ -27,7 +27,7 @@ pub fn tensors(rewritten: &Graph, rewriter: &Rewriter) -> Vec<PlannedTensor> {
     tensors.into_iter().map(|(_, tensor)| tensor).collect()
 }
 
-/// Shapes, indices and the like are no weights, and are left out.
+/// None for shapes, indices and other integer constants, which are not weights.
 fn describe(name: &str, tensor: &Tensor, rewriter: &Rewriter) -> Option<PlannedTensor> {
     let is_float = tensor.data_type.precision().is_some() || tensor.data_type == DataType::F64;
     let is_matrix = tensor.shape.iter().filter(|&&len| len > 1).count() > 1;

@@ -1,4 +1,4 @@
-//! Walks the graphs, and offers each node that has a weight to its form.
+//! Walks the graphs, and replaces each node that has a weight with its quantized [`Form`].
 
 use std::collections::HashMap;
 
@@ -12,9 +12,9 @@ use crate::export::summary::LeftAlone;
 use crate::recipe::catalog::Form;
 use crate::recipe::onnx::{Op, Settings};
 
-/// Why a node is not replaced. A form decides this before it builds anything.
+/// Why a node is not replaced. Any refusal that is not fatal must come before a node is built.
 pub enum Refusal {
-    /// It has no weight, like a product of two activations, so nobody expects it to change.
+    /// It has no weight, like a MatMul of two activations, so it is not reported as left alone.
     NoWeight,
     Because(String),
     /// The model is damaged.
@@ -33,12 +33,12 @@ pub struct Rewriter<'a> {
     pub builder: Builder,
     pub store: Store,
     pub replaced_count: usize,
-    /// `--signed-weights` has left some product open to saturation.
+    /// `Options::signed_weights` has kept int8 weights that can saturate.
     pub can_saturate: bool,
     pub left_alone: Vec<LeftAlone>,
-    /// Why a float tensor is still read, by its id.
+    /// Why a tensor was left as it is, by its id.
     pub reasons: HashMap<usize, String>,
-    /// The outputs of DynamicQuantizeLinear in the graph at hand, by its input.
+    /// The outputs of each DynamicQuantizeLinear in the current graph, by its input.
     pub activations: HashMap<String, [String; 3]>,
 }
 

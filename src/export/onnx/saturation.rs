@@ -16,14 +16,14 @@ const SAFE_CODES: RangeInclusive<i16> = -64..=64;
 /// Added to int8 codes and zero points to make them uint8.
 pub const UINT8_OFFSET: i16 = 128;
 
-pub const WARNING: &str = "on x86 without VNNI, ONNX Runtime's uint8 by int8 \
-    products saturate and give wrong results; without it the same weights are stored as uint8";
+pub const WARNING: &str = "on x86 without VNNI, ONNX Runtime's uint8 by int8 products saturate \
+    and give wrong results; without this option the same weights are stored as uint8";
 
 pub fn range_can_saturate((low, high): (i16, i16)) -> bool {
     !SAFE_CODES.contains(&low) || !SAFE_CODES.contains(&high)
 }
 
-/// Reads int8 codes until it meets one that is too large.
+/// Whether any int8 code is outside [`SAFE_CODES`]. Stops reading at the first one.
 pub fn codes_can_saturate(Span { source, range }: &Span) -> bool {
     const STEP: usize = 1 << 20;
     let is_large = |byte: &u8| !SAFE_CODES.contains(&byte.cast_signed().into());
@@ -52,7 +52,7 @@ impl SymmetricCodes {
 }
 
 impl Rewriter<'_> {
-    /// The codes for a weight, given whether a product with uint8 activations may read them.
+    /// The codes for a weight. `meets_uint8` says that uint8 activations may be multiplied by it.
     pub fn symmetric_codes(&self, meets_uint8: bool) -> SymmetricCodes {
         let options = self.settings.options;
         let high = if options.reduce_range { *SAFE_CODES.end() } else { 127 };

@@ -13,7 +13,7 @@ use crate::export::summary::PlannedTensor;
 use crate::format::{Code, Field, Format, Minifloat, NBits, Order, Packing, Plane, RowScale, Rtn};
 use crate::tensor::Matrix;
 
-/// A weight as a matrix whose rows are the direction in which scales are shared.
+/// A weight as a matrix whose blocks run along its rows: [N, K] for a MatMul.
 #[derive(Clone, Copy)]
 pub struct Lines<'a> {
     pub tensor: &'a Tensor,
@@ -24,8 +24,8 @@ pub struct Lines<'a> {
 }
 
 impl<'a> Lines<'a> {
-    /// The rows of a weight as its node sees it. All axes after the first count as one, except
-    /// that axes of length one may come before a matrix.
+    /// Cuts a weight, as its node sees it, into `rows` rows. A Conv kernel's later axes are
+    /// flattened into columns, and leading axes of 1 are ignored.
     pub fn rows_of(weight: Weight<'a>, rows: usize) -> Self {
         let order = if weight.transposed { Order::ColumnMajor } else { Order::RowMajor };
         Self {
@@ -49,13 +49,13 @@ pub struct Operands {
     pub zero_points: String,
 }
 
-/// How the rows of [`Format::Int8`] get their scales.
+/// How the rows of an 8-bit weight get their scales.
 pub enum Scaling {
     Measured { shared: bool },
     Given(Arc<[RowScale]>),
 }
 
-/// What tells two forms of one tensor apart.
+/// Identifies one quantized form of a tensor.
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
     tensor: usize,
@@ -68,7 +68,7 @@ struct Key {
 #[derive(Default)]
 pub struct Store {
     stored: HashMap<Key, Operands>,
-    /// Each with any scales that are given. A part's header is the index of its [`Data::Planned`].
+    /// Each weight with its given scales, if any. A part's header is its [`Data::Planned`] index.
     weights: Vec<(Stored<usize>, GivenScales)>,
     planned_count: usize,
     /// What became of each weight, with the id of its source.
@@ -84,8 +84,8 @@ struct Draft<'a> {
 }
 
 impl Store {
-    /// Blocks as MatMulNBits holds them or, for a standard format, in the shape of the source.
-    /// `flat_rows` merges the last two axes of the former, as GatherBlockQuantized wants.
+    /// MatMulNBits's B as [N, blocks, bytes], or with [`NBits::standard`] DequantizeLinear's input
+    /// in the source's shape. `flat_rows` gives GatherBlockQuantized's [N, blocks · bytes] instead.
     pub fn nbits(
         &mut self,
         builder: &mut Builder,
@@ -130,7 +130,7 @@ impl Store {
         self.finish(key, draft, None, stored)
     }
 
-    /// Blocks as MatMulBnb4 holds them.
+    /// MatMulBnb4's inputs: two codes to a byte, and an absmax for each block.
     pub fn levels(
         &mut self,
         builder: &mut Builder,
@@ -160,8 +160,8 @@ impl Store {
         self.finish(key, draft, None, stored)
     }
 
-    /// One byte for each weight. A form that is already stored in the other order is reused, and
-    /// the caller transposes it.
+    /// int8, uint8 or fp8 codes. If they are already stored in the other order, that copy is
+    /// returned, and the caller transposes it.
     pub fn scaled(
         &mut self,
         builder: &mut Builder,
@@ -205,7 +205,7 @@ impl Store {
         self.finish(key, draft, row_scales, stored)
     }
 
-    /// `place_of` tells where the planned tensor of an index lies in the files.
+    /// `place_of` maps the index of a [`Data::Planned`] to its place in the output files.
     pub fn into_tasks(self, place_of: impl Fn(usize) -> Destination) -> Vec<Task> {
         let tasks = |(mut stored, scales): (Stored<usize>, _)| {
             stored.parts.iter_mut().for_each(|part| part.destination = place_of(part.header));

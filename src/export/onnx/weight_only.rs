@@ -1,4 +1,4 @@
-//! Weights that become floats again before they are used: Gather, Conv, `--qdq` and fp8.
+//! Weights that are dequantized before they are used: Gather, Conv, `Options::qdq` and fp8.
 
 use super::product::without_empty_end;
 use super::rewrite::{Refusal, Rewriter};
@@ -15,7 +15,7 @@ impl Rewriter<'_> {
         Ok(NBits { bits, group_len, symmetric: options.symmetric, scale, standard: options.qdq })
     }
 
-    /// The codes in the shape that this node wants, which may not be the first reader's.
+    /// The codes in `shape`, through a Reshape if they were stored for a node that wants another.
     pub fn reshaped(&mut self, stored: &Operands, shape: &[usize]) -> String {
         if stored.shape == shape {
             return stored.codes.clone();
@@ -25,7 +25,7 @@ impl Rewriter<'_> {
         self.builder.op("Reshape", &[&stored.codes, &shape])
     }
 
-    /// A standard blocked DequantizeLinear that gives the matrix which `weight` stood for.
+    /// Adds a blocked DequantizeLinear (opset 21), and returns the value that replaces `weight`.
     pub fn dequantize_blocks(
         &mut self,
         weight: Weight,
@@ -46,7 +46,7 @@ impl Rewriter<'_> {
         Ok(builder.transpose_if(weight.transposed, matrix))
     }
 
-    /// The same with floats of eight bits, and a scale for each row.
+    /// As [`Self::dequantize_blocks`], but for fp8 with one scale per output channel.
     pub fn dequantize_floats(
         &mut self,
         weight: Weight,
@@ -103,7 +103,7 @@ impl Rewriter<'_> {
         }
     }
 
-    /// The table has the bytes of MatMulNBits, so a tied output layer can share them.
+    /// GatherBlockQuantized's uint8 form has MatMulNBits's bytes, so tied weights can share them.
     fn gather_blocks(
         &mut self,
         lines: Lines,
@@ -142,7 +142,7 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    /// Gathers the codes and their scales apart, so that only the wanted rows become floats.
+    /// Gathers the codes and the scales separately, so that only the gathered rows are dequantized.
     fn gather_bytes(
         &mut self,
         lines: Lines,
@@ -182,14 +182,14 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    /// Always eight bits, with a scale for each index of the first axis where the opset allows.
+    /// Always 8 bits. The scale is per tensor, or from opset 13 on per index of the first axis.
     pub fn replace_conv(&mut self, node: &Node, weight: Weight) -> Result<(), Refusal> {
         self.needs_opset(10, "DequantizeLinear")?;
         let shape = &weight.tensor.shape;
         if weight.transposed || shape.len() < 3 {
-            return Err("its weight is not stored as a kernel".into());
+            return Err("its weight is transposed or has fewer than three axes".into());
         }
-        // Between float activations the kernel stays int8, which more providers take.
+        // With float activations the weight stays int8, which more execution providers support.
         let is_integer_product = self.settings.has_quantized_activations;
         let symmetric = self.symmetric_codes(is_integer_product);
         if is_integer_product {
