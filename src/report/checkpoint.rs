@@ -1,5 +1,5 @@
-//! The weights of a checkpoint. The tensors of a module say by their names, types and shapes how
-//! its weight is coded.
+//! The weights of a checkpoint. Each module's quantization is inferred from the names, types and
+//! shapes of its tensors.
 
 use std::collections::HashSet;
 
@@ -10,7 +10,7 @@ use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
 use crate::format::{Minifloat, Precision};
 use crate::tensor::{Coded, Element, Field, Matrix, Step};
 
-/// What follows a module's name in those of the tensors that describe its weight.
+/// The suffixes of the tensors that hold a weight's scales, zero points and other parameters.
 const PARTS: [&str; 13] = [
     "weight_scale",
     "weight_shape",
@@ -75,7 +75,7 @@ fn precision_named(name: &str) -> Option<Precision> {
 #[derive(Clone, Copy)]
 struct Module<'a> {
     model: &'a Checkpoint,
-    /// Its name and a dot.
+    /// The module's name, with a trailing dot.
     stem: &'a str,
     codes: &'a Tensor,
 }
@@ -128,7 +128,7 @@ impl<'a> Module<'a> {
             _ => ([128, 128], "block".into()),
         };
         let powers = || (0..256).map(|code| 2f64.powi(code - 127) as f32).collect();
-        // compressed-tensors decodes every format that has a byte for a scale to bf16 first.
+        // compressed-tensors decodes MX and NVFP4 in bf16. MX's power-of-two scales round nothing.
         let (scale_element, precision, scaling) = match scales.dtype {
             Dtype::U8 => (Element::Level(powers()), Precision::F32, "mx".into()),
             Dtype::F8_E4M3 => {
@@ -156,8 +156,8 @@ impl<'a> Module<'a> {
         Some((format!("{name}{asymmetric}-{scaling}"), coded))
     }
 
-    /// Several widths may fill the same words in a row of under 32 columns. Then the config has to
-    /// leave only one.
+    /// The bits per code, from the int32 words in a row. Under 32 columns several widths can give
+    /// the same count, and then the config's `num_bits` must settle it.
     fn packed_bits(&self, columns: usize, words: usize) -> Option<usize> {
         let mut widths: Vec<_> =
             (2..=8).filter(|bits| (columns * bits).div_ceil(32) == words).collect();

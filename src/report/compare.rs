@@ -1,4 +1,4 @@
-//! Holds a quantized model against its source, one tile at a time.
+//! Compares a quantized model with its source, one tile at a time.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -16,7 +16,7 @@ use crate::export::gguf::convert_tensors;
 use crate::method::{Difference, Sums};
 use crate::tensor::{Matrix, Tile};
 
-/// Whole blocks of any format along both sides, and a few megabytes as f32.
+/// Rows and columns: whole blocks of any format either way, and 2 MiB as f32.
 const TILE: [usize; 2] = [256, 2048];
 
 /// How a quantized model differs from its source.
@@ -27,7 +27,7 @@ pub struct Comparison {
     pub bytes: u64,
     /// The mean over all its tensors, with scales included.
     pub bits_per_weight: f64,
-    /// Over all the matrices. Vectors are never quantized, and some are large enough to hide all.
+    /// Over all matrices. Vectors are never quantized and can dominate Σx², so they are left out.
     pub overall: Difference,
     /// The worst comes first: by weighted error where there is one, or else by relative error.
     pub tensors: Vec<ComparedTensor>,
@@ -39,7 +39,8 @@ pub struct Comparison {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ComparedTensor {
-    /// Its name in the source: escape it for wherever it is shown.
+    /// Its name in the source, or its GGUF name if a checkpoint is compared with a GGUF file.
+    /// Escape it before you display it.
     pub name: String,
     /// ONNX: the node that reads it. Exporters often give the weight itself only a number.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -80,7 +81,7 @@ pub fn compare(
     let imatrix = imatrix.map(|path| open_imatrix(path, &sources)).transpose()?;
     let mut by_name = HashMap::new();
     others.iter().rev().for_each(|other| _ = by_name.insert(&other.source_name, other));
-    // Only ONNX pads the rows of a table.
+    // Only ONNX pads rows, in the tables of GatherBlockQuantized.
     let may_pad = matches!(quantized, Container::Onnx(_));
 
     let measure = |source: &Weight| {
@@ -115,7 +116,7 @@ pub fn compare(
         }
     }
     if totals.is_empty() {
-        let problem = format!("no matrix of it can be compared with {}", source.path().display());
+        let problem = format!("it has no matrix to compare with {}", source.path().display());
         return Err(Error::input(quantized.path(), problem));
     }
     skipped.extend(strangers(&sources, &others));
@@ -149,12 +150,12 @@ fn strangers(sources: &[Weight], others: &[Weight]) -> impl Iterator<Item = Skip
     new.map(|other| Skipped { name: other.name.clone(), reason: "the source lacks it" })
 }
 
-/// Two forms of one weight.
+/// One weight, in the source and in the quantized model.
 struct Pair<'a> {
     source: &'a Matrix,
     /// With its rows and columns as the source has them.
     other: Matrix,
-    /// A value for each column of each expert, and how many rows an expert has.
+    /// The imatrix entry, with a value for each column of each expert, and the rows per expert.
     importance: Option<(&'a [f32], usize)>,
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::weight::Weight;
 use crate::container::gguf::{Gguf, Tensor};
 
-/// Enough for a value per layer, and too few for a vocabulary.
+/// Shows a per-layer array in full, but not a vocabulary.
 const LONGEST_ARRAY: usize = 128;
 
 pub fn weights(tensors: &[Tensor]) -> Vec<Weight> {

@@ -11,8 +11,8 @@ use super::{gguf, onnx, weights_of};
 use crate::container::Container;
 use crate::container::checkpoint::json;
 
-/// What a model holds. Its names and texts come straight from the file: escape them for wherever
-/// they are shown.
+/// What a model holds. Names and strings come straight from the file, so escape them before you
+/// display them.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Contents {
@@ -41,7 +41,7 @@ pub struct StoredTensor {
     /// Its format.
     #[serde(rename = "type")]
     pub type_name: String,
-    /// Its size.
+    /// Its size, with its scales and zero points.
     pub bytes: u64,
 }
 
@@ -54,7 +54,7 @@ pub struct TypeTotal {
     pub type_name: String,
     /// How many tensors have it.
     pub tensors: usize,
-    /// How many numbers they stand for.
+    /// How many weights they hold.
     pub weights: u64,
     /// Their size.
     pub bytes: u64,

@@ -1,4 +1,4 @@
-//! The weights and metadata of an ONNX model. The node that reads a weight says how it is coded.
+//! The weights and metadata of an ONNX model. A weight's format is inferred from its reader node.
 
 use std::collections::{HashMap, HashSet};
 
@@ -15,7 +15,7 @@ const SUFFIXES: [&str; 8] =
     ["_DQ_Q2", "_DQ_Q4", "_DQ_Q8", "_Q2", "_Q4", "_Q8", "_Bnb4", "_quantized"];
 
 fn source_name(name: &str) -> &str {
-    // ONNX Runtime's RTN, k-quant and GPTQ add the length of a group, as in `_Q4G32`.
+    // ONNX Runtime's RTN, k-quant and GPTQ quantizers append the block size, as in `_Q4G32`.
     let without_group = name.trim_end_matches(|it: char| it.is_ascii_digit()).strip_suffix('G');
     let stem = |suffix| without_group.unwrap_or(name).strip_suffix(suffix);
     SUFFIXES.into_iter().find_map(stem).unwrap_or(name)
@@ -95,7 +95,7 @@ impl Readers {
         }
     }
 
-    /// `subtracted` is a constant that later nodes take from this one's output.
+    /// `subtracted` is the zero point in Sub(Cast(this node's output), zero point), if any.
     fn read<'a>(
         &mut self,
         node: &'a Node,
@@ -129,7 +129,7 @@ impl Readers {
                 if node.op != "ConvInteger" {
                     self.rows_are_inputs.entry(operand.tensor.id).or_insert(rows_are_inputs);
                 }
-                // The scales of these are applied further on, and only their names tie them here.
+                // Later nodes apply the scale, so it is found by `quantize_dynamic`'s naming.
                 let stem = operand.name.strip_suffix("_quantized")?;
                 let part = |suffix| scope.constant_named(&format!("{stem}_{suffix}"));
                 let zero_points = match &*node.op {
@@ -197,7 +197,7 @@ fn view(shape: &[usize], type_name: impl ToString, coded: Coded) -> Option<Weigh
     Some(Weight::new("", shape, type_name, 0, Some(Matrix::coded(coded)?)))
 }
 
-/// The layout of MatMulNBits: each row of each part is padded to whole blocks and bytes.
+/// MatMulNBits's layout: rows of codes are padded to whole blocks, and zero points to whole bytes.
 fn row_blocks(node: &Node, parts: Parts, size @ [_, columns]: [usize; 2]) -> Option<Weight> {
     let bits = Some(count(node, "bits").unwrap_or(4)).filter(|bits| [2, 4, 8].contains(bits))?;
     let (group_len, symmetric) = (count(node, "block_size")?, parts.zero_points.is_none());
@@ -237,7 +237,7 @@ fn bnb4(node: &Node, parts: Parts) -> Option<Weight> {
     view(&size, codebook.name(), Coded::new(size, codes, scales, precision))
 }
 
-/// The layouts of DequantizeLinear: one scale, one for each index of an axis, or blocks along it.
+/// DequantizeLinear's layouts: per tensor, per axis, or blocked along `axis`.
 fn linear(parts: Parts, axis: i64, block_len: Option<usize>) -> Option<Weight> {
     let Parts { codes, scales, zero_points } = parts;
     let size @ [rows, columns] = as_matrix(&codes.shape);

@@ -13,7 +13,7 @@ pub struct Weight {
     pub bytes: u64,
     /// None for indices, and for formats that have no decoder.
     pub values: Option<Matrix>,
-    /// Whether its rows are the inputs of a product, in a container that stores either way.
+    /// ONNX only, which stores weights either way: true for [K, N] and false for [N, K].
     pub rows_are_inputs: Option<bool>,
 }
 
