@@ -73,7 +73,7 @@ impl Container {
         }
         Err(Error::input(
             path,
-            impostor(&file).unwrap_or("it is not a GGUF, ONNX or safetensors model"),
+            explain_non_model(&file).unwrap_or("it is not a GGUF, ONNX or safetensors model"),
         ))
     }
 
@@ -108,7 +108,7 @@ impl Container {
 }
 
 /// Explains files that are often mistaken for a model, such as a Git LFS pointer.
-pub fn impostor(bytes: &[u8]) -> Option<&'static str> {
+pub fn explain_non_model(bytes: &[u8]) -> Option<&'static str> {
     let starts_with = |starts: &[&[u8]]| starts.iter().any(|start| bytes.starts_with(start));
     if bytes.is_empty() {
         Some("the file is empty")

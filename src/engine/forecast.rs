@@ -152,7 +152,7 @@ mod tests {
     }
 
     #[test]
-    fn later_blocks_count_even_when_this_one_is_taken() {
+    fn later_layers_count_even_when_this_one_is_taken() {
         let (cpu, kernels) = (Pace::default(), kernels(Q4_K));
         let forecast = Forecast::new(&cpu, 2, 11.0, [(kernels.clone(), 64)]);
         forecast.note_taken(&kernels, 64);

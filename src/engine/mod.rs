@@ -3,13 +3,13 @@
 //! A task is one matrix. A worker takes it a piece at a time: a part that is contiguous in the
 //! output. It hands the piece to a kernel in chunks, which are rows small enough to stay in cache.
 
-mod demand;
 mod devices;
 mod encode;
 mod files;
 mod forecast;
 mod kernels;
 mod measure;
+mod memory_need;
 mod merge;
 mod progress;
 mod queue;
@@ -24,10 +24,10 @@ mod workers;
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::error::Result;
-pub use demand::Demand;
 pub use devices::Gpus;
 use encode::PieceEncoder;
 use measure::{Absmaxes, is_measured};
+pub use memory_need::MemoryNeed;
 pub use progress::{Meter, OnProgress, Progress, Stage};
 use queue::Queue;
 pub use settings::{Backend, Hardware, Outcome, cores};

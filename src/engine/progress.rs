@@ -31,9 +31,9 @@ pub enum Stage {
     #[non_exhaustive]
     Calibrating {
         /// The layer, counted from 1.
-        block: usize,
+        layer: usize,
         /// How many layers will run.
-        blocks: usize,
+        layers: usize,
     },
     /// Factoring the Hessians of a layer, for GPTQ.
     Factoring,
@@ -47,8 +47,8 @@ impl fmt::Display for Stage {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::TryingFormats => "trying formats".fmt(formatter),
-            Self::Calibrating { block, blocks } => {
-                write!(formatter, "calibrating layer {block} of {blocks}")
+            Self::Calibrating { layer, layers } => {
+                write!(formatter, "calibrating layer {layer} of {layers}")
             }
             Self::Factoring => "factoring Hessians".fmt(formatter),
             Self::Encoding => "encoding".fmt(formatter),

@@ -105,7 +105,7 @@ impl<'a> Queue<'a> {
             }
             let [from, to] =
                 [wanted.start.max(start), wanted.end.min(end)].map(|at| range.start + at - start);
-            source.announce(from..to);
+            source.read_ahead(from..to);
         }
     }
 }

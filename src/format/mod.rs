@@ -130,8 +130,8 @@ impl Format {
             NBits { bits: 2, group_len: 16, scale: Precision::F16, standard: true, ..default },
             NBits { bits: 8, group_len: 256, symmetric: true, standard: true, ..default },
         ];
-        let scaled = Self::Int8 { low: -127, high: 127, signed: true };
-        let families = nbits.map(Self::NBits).into_iter().chain([scaled]);
+        let int8 = Self::Int8 { low: -127, high: 127, signed: true };
+        let families = nbits.map(Self::NBits).into_iter().chain([int8]);
         Self::GGUF_TARGETS.into_iter().chain(families).chain(Rtn::examples().map(Self::Rtn))
     }
 

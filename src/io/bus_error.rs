@@ -16,7 +16,7 @@ struct Slot {
     /// Zero while the slot is free.
     start: AtomicUsize,
     end: AtomicUsize,
-    has_sprung: AtomicBool,
+    has_faulted: AtomicBool,
     next: OnceLock<Box<Slot>>,
 }
 
@@ -27,7 +27,7 @@ impl Slot {
         Self {
             start: AtomicUsize::new(0),
             end: AtomicUsize::new(0),
-            has_sprung: AtomicBool::new(false),
+            has_faulted: AtomicBool::new(false),
             next: OnceLock::new(),
         }
     }
@@ -41,13 +41,13 @@ impl Trap {
         while slot.start.compare_exchange(0, start, SeqCst, SeqCst).is_err() {
             slot = slot.next.get_or_init(|| Box::new(Slot::free()));
         }
-        slot.has_sprung.store(false, SeqCst);
+        slot.has_faulted.store(false, SeqCst);
         slot.end.store(start + mapping.len(), SeqCst);
         Self(slot)
     }
 
-    pub fn has_sprung(&self) -> bool {
-        self.0.has_sprung.load(SeqCst)
+    pub fn has_faulted(&self) -> bool {
+        self.0.has_faulted.load(SeqCst)
     }
 }
 
@@ -99,7 +99,7 @@ mod handler {
         unsafe {
             let page = (*info).si_addr().map_addr(|address| address / page_size * page_size);
             if let Some(slot) = super::slot_around(page.addr()) {
-                slot.has_sprung.store(true, SeqCst);
+                slot.has_faulted.store(true, SeqCst);
                 let len = slot.end.load(SeqCst) - page.addr();
                 let flags = libc::MAP_FIXED | libc::MAP_PRIVATE | libc::MAP_ANON;
                 if libc::mmap(page, len, libc::PROT_READ, flags, -1, 0) != libc::MAP_FAILED {

@@ -70,14 +70,14 @@ impl Source {
             Some(now) if has_changed(file, &now) => {
                 "it changed while it was being read; try again once nothing is writing to it"
             }
-            _ if trap.has_sprung() => "part of it could not be read; check the file and its disk",
+            _ if trap.has_faulted() => "part of it could not be read; check the file and its disk",
             _ => return Ok(()),
         };
         Err(Error::input(&self.path, problem))
     }
 
     /// Starts read-ahead of `range`, with `MADV_WILLNEED`.
-    pub fn announce(&self, range: Range<usize>) {
+    pub fn read_ahead(&self, range: Range<usize>) {
         #[cfg(unix)]
         if let Bytes::Mapped { map, .. } = &self.bytes {
             // Linux caps the read-ahead of one call at the size of one disk request.

@@ -64,7 +64,7 @@ impl Loop<'_, '_> {
         let mut pass = self.pool.install(|| Pass::new(text, gpu, count))?;
         for (index, steps) in layers[..count].iter().enumerate() {
             let with_hessian: HashSet<_> = hessians_of(steps).collect();
-            let calibrating = Stage::Calibrating { block: index + 1, blocks: count };
+            let calibrating = Stage::Calibrating { layer: index + 1, layers: count };
             let share = |layers: usize| schedule.bytes() * layers as u64 / count as u64;
             let bytes = share(index + 1) - share(index);
             let on_batch = |batch: Range<usize>| {

@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use super::schedule::Schedule;
 use crate::backend::cpu::Cpu;
-use crate::engine::{Crew, Demand, Gpus, Hardware, Meter, Outcome, Progress, Stage, Task, Work};
+use crate::engine::{
+    Crew, Gpus, Hardware, MemoryNeed, Meter, Outcome, Progress, Stage, Task, Work,
+};
 use crate::error::Result;
 use crate::export::{Export, Output};
 use crate::io::StagedFile;
@@ -55,17 +57,17 @@ impl Plan {
     /// About the most bytes of memory that the run will hold for what grows with a layer's width:
     /// bands of rows, and for calibration the activations and Hessians.
     pub fn memory(&self, hardware: &Hardware) -> u64 {
-        self.demand(hardware).bytes
+        self.need(hardware).bytes
     }
 
-    fn demand(&self, hardware: &Hardware) -> Demand {
+    fn need(&self, hardware: &Hardware) -> MemoryNeed {
         let threads = hardware.thread_count();
-        let demands = [self.work.demand(threads), self.schedule.demand(threads)];
-        demands.into_iter().max_by_key(|demand| demand.bytes).unwrap_or_default()
+        let needs = [self.work.need(threads), self.schedule.need(threads)];
+        needs.into_iter().max_by_key(|need| need.bytes).unwrap_or_default()
     }
 
     fn check_memory(&self, hardware: &Hardware) -> Result<()> {
-        self.demand(hardware).check(self.work.sources.iter().map(|it| it.len() as u64).sum())
+        self.need(hardware).check(self.work.sources.iter().map(|it| it.len() as u64).sum())
     }
 
     /// Fails, as the run would at its start, if this process cannot have that much, or if an output
@@ -76,7 +78,7 @@ impl Plan {
     }
 
     /// Writes the outputs, whole or not at all, and fails if an input has changed since it was
-    /// opened. Worker threads call `on_progress` after each chunk, and `Break` from it cancels
+    /// opened. Worker threads call `on_progress` after each few megabytes, and `Break` from it cancels
     /// the run.
     pub fn run(
         &self,

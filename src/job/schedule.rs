@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use super::layers::hessians_of;
 use crate::container::Container;
-use crate::engine::{Demand, cores};
+use crate::engine::{MemoryNeed, cores};
 use crate::error::terms::{
     CALIBRATE, CALIBRATION, CHUNKS, IMATRIX, LIST_TYPES, STATS, TENSOR_TYPES, TOKENIZER,
 };
@@ -88,7 +88,7 @@ impl Schedule {
     }
 
     /// All the Hessians of a layer are summed together, and stay until it is encoded.
-    fn demand_of_layer(&self, steps: &[(Step, usize)], threads: usize) -> Demand {
+    fn need_of_layer(&self, steps: &[(Step, usize)], threads: usize) -> MemoryNeed {
         let hessians: BTreeMap<_, _> = hessians_of(steps)
             .filter_map(|weight| self.calibration.as_ref()?.hessian_of(weight))
             .collect();
@@ -96,14 +96,14 @@ impl Schedule {
         let bytes =
             sizes.chain(steps.iter().map(|(step, _)| step.memory)).fold(0, u64::saturating_add);
         match hessians.into_iter().max_by_key(|&(_, columns)| columns) {
-            Some((widest, _)) => Demand {
+            Some((widest, _)) => MemoryNeed {
                 bytes,
                 tensor: Some(widest.into()),
                 remedy: format!(
                     "leave that tensor as it is with {TENSOR_TYPES} NAME=keep, or use an {IMATRIX} from {CALIBRATE}, which needs no Hessians"
                 ),
             },
-            None => Demand { bytes, tensor: None, remedy: "write fewer types at once".into() },
+            None => MemoryNeed { bytes, tensor: None, remedy: "write fewer types at once".into() },
         }
     }
 
@@ -118,16 +118,16 @@ impl Schedule {
         (!steps.is_empty()).then(|| hash_of((&self.calibration, self.effort, steps, arithmetic)))
     }
 
-    pub fn demand(&self, threads: usize) -> Demand {
+    pub fn need(&self, threads: usize) -> MemoryNeed {
         let threads = threads.min(cores());
-        let layers = self.steps.values().map(|steps| self.demand_of_layer(steps, threads));
-        let layer = layers.max_by_key(|demand| demand.bytes).unwrap_or_default();
+        let layers = self.steps.values().map(|steps| self.need_of_layer(steps, threads));
+        let layer = layers.max_by_key(|need| need.bytes).unwrap_or_default();
         let Some(Calibration::Text(text)) = &self.calibration else { return layer };
         let for_text = text.hidden_bytes() + text.batch_bytes(threads);
         let bytes = layer.bytes.saturating_add(for_text);
         match layer.bytes > for_text {
-            true => Demand { bytes, ..layer },
-            false => Demand { bytes, tensor: None, remedy: format!("pass fewer {CHUNKS}") },
+            true => MemoryNeed { bytes, ..layer },
+            false => MemoryNeed { bytes, tensor: None, remedy: format!("pass fewer {CHUNKS}") },
         }
     }
 }

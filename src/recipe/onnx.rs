@@ -95,10 +95,10 @@ impl<'a> Settings<'a> {
 
     fn check_flags(&self) -> Result<()> {
         let options = self.options;
-        let has_blocks = self.forms().any(|form| matches!(form, Form::Blocks(_)));
-        let has_levels = self.forms().any(|form| matches!(form, Form::Levels(_)));
+        let has_blocks = self.forms().any(|form| matches!(form, Form::NBits(_)));
+        let has_levels = self.forms().any(|form| matches!(form, Form::Bnb4(_)));
         let has_dynamic = self.has_dynamic();
-        let quantizes = self.form != Form::Rewrite;
+        let quantizes = self.form != Form::MatMulInteger;
         let takes_floats = self.ops.contains(&Op::Gather) || self.ops.contains(&Op::Conv);
         let has_integer_conv = self.ops.contains(&Op::Conv) && self.has_quantized_activations;
         let (blocks, dynamic) = ("int2, int4 and int8", "int8-dynamic");
@@ -164,7 +164,7 @@ fn parse_ops(names: &[String]) -> Result<Vec<Op>> {
 
 fn parse_override(type_name: &str) -> Result<Form> {
     match Form::from_name(type_name)? {
-        (name, Form::Rewrite) => {
+        (name, Form::MatMulInteger) => {
             Err(Error::Usage(format!("{name} is for a whole model, not for {TENSOR_TYPES}")))
         }
         (_, form) => Ok(form),

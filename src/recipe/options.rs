@@ -105,7 +105,7 @@ pub enum Effort {
     /// The search of the replaced tool, and so its bytes.
     #[default]
     Reference,
-    /// A wider search, for the formats where it makes a better model.
+    /// A longer search, for the formats where it makes a better model.
     High,
     /// A shorter search in integers, for about the quality of the reference at several times its
     /// speed. The output matrix, formats that only round, and the lattices stay as they are.

@@ -119,7 +119,7 @@ pub fn compare(
         let problem = format!("it has no matrix to compare with {}", source.path().display());
         return Err(Error::input(quantized.path(), problem));
     }
-    skipped.extend(strangers(&sources, &others));
+    skipped.extend(missing_from_source(&sources, &others));
     let rank = |it: &ComparedTensor| it.difference.weighted.unwrap_or(it.difference.relative_rms);
     tensors.sort_by(|first, second| rank(second).total_cmp(&rank(first)));
     Ok(Comparison {
@@ -144,7 +144,7 @@ fn open_imatrix(path: &Path, sources: &[Weight]) -> Result<Imatrix> {
     Ok(imatrix)
 }
 
-fn strangers(sources: &[Weight], others: &[Weight]) -> impl Iterator<Item = Skipped> {
+fn missing_from_source(sources: &[Weight], others: &[Weight]) -> impl Iterator<Item = Skipped> {
     let known: HashSet<_> = sources.iter().map(|source| &source.source_name).collect();
     let new = others.iter().filter(move |it| it.is_matrix() && !known.contains(&it.source_name));
     new.map(|other| Skipped { name: other.name.clone(), reason: "the source lacks it" })

@@ -39,7 +39,9 @@ def measure(folder: Path, model: str, text: str, output: str, chunks: int = -1) 
 
 def tokenize(folder: Path, model: str, text: str) -> list[int]:
     (folder / "prompt").write_bytes(text.encode())
-    ids: list[int] = json.loads(run(folder, f"llama-tokenize -m {model} -f prompt --ids --no-escape"))
+    ids: list[int] = json.loads(
+        run(folder, f"llama-tokenize -m {model} -f prompt --ids --no-escape")
+    )
     return ids
 
 

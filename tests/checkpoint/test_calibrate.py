@@ -177,7 +177,11 @@ def test_the_shader_measures_the_same(requant, text):
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("gpt2", {"activation_function": "relu"}, "relu"),
         ("mistral", {"sliding_window": 511}, "sliding_window"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}, "sliding_window"),
+        (
+            "qwen2",
+            {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1},
+            "sliding_window",
+        ),
     ],
 )
 def test_what_a_config_asks_for_is_not_approximated(requant, name, changes, word):

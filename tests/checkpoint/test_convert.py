@@ -246,7 +246,9 @@ def test_a_killed_conversion_resumes(requant):
     convert(requant, "Q4_K_M", "whole.gguf")
     requant.kill_when_progress_exceeds("Q4_K_M", 100, paths="in out.gguf")
     assert convert(requant, "Q4_K_M --resume")["resumed_bytes"] > 100_000
-    assert (requant.folder / "out.gguf").read_bytes() == (requant.folder / "whole.gguf").read_bytes()
+    assert (requant.folder / "out.gguf").read_bytes() == (
+        requant.folder / "whole.gguf"
+    ).read_bytes()
 
 
 def test_keep_split_gives_a_shard_for_each_of_the_checkpoint_s(requant):

@@ -39,15 +39,15 @@ impl SideInputs {
     }
 }
 
-/// D is the mean squares and `A[j, k] = √(D[j] / D[k]) / (1 + k − j)`, so errors stay mostly local.
+/// D is the damped mean squares, and A[j, k] = H[j, k] / D[k] for inputs whose correlation is
+/// 1 / (1 + k − j). So each error passes mostly to its near neighbours, and none to a dead column.
 fn factors_for(mean_squares: &[f32]) -> GptqFactors {
-    // Scaled to a mean of 1 and damped, as a real Hessian is.
-    let mean = mean_squares.iter().sum::<f32>() / mean_squares.len() as f32;
-    let costs: Vec<_> = mean_squares.iter().map(|it| it / mean + 0.01).collect();
-    let (columns, sizes) = (costs.len(), Vec::from_iter(costs.iter().map(|it| it.sqrt())));
+    let (columns, sum) = (mean_squares.len(), mean_squares.iter().sum::<f32>());
+    let sizes = Vec::from_iter(mean_squares.iter().map(|it| (it / sum * columns as f32).sqrt()));
+    let cost = |k: usize| sizes[k] * sizes[k] + 0.01;
     let entry = |k: usize, j: usize| match j == k {
-        true => costs[k],
-        false => (sizes[j] / sizes[k]) / (1 + k.abs_diff(j)) as f32,
+        true => cost(k),
+        false => sizes[j] * sizes[k] / (1 + k.abs_diff(j)) as f32 / cost(k),
     };
     let factors = (0..columns * columns).map(|at| entry(at / columns, at % columns));
     GptqFactors::new(factors.collect()).expect("D is positive")

@@ -10,7 +10,7 @@ use std::path::Path;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Map, Value};
 
-use crate::container::impostor;
+use crate::container::explain_non_model;
 use crate::error::{Error, Result};
 use crate::io::read_text;
 
@@ -22,7 +22,7 @@ const ZERO_FIRST: &str = r#""\u0000"#;
 
 pub fn read(path: &Path) -> Result<Map<String, Value>> {
     let text = read_text(path, LARGEST)?;
-    parse(&text).map_err(|error| match impostor(text.as_bytes()) {
+    parse(&text).map_err(|error| match explain_non_model(text.as_bytes()) {
         Some(problem) => Error::input(path, problem),
         None => Error::input(path, format!("it is not a JSON object: {error}")),
     })

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use super::{Fault, impostor};
+use super::{Fault, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::io::names::strip_suffix;
@@ -163,7 +163,7 @@ fn open_shard(path: &Path) -> Result<Arc<Source>> {
     if safetensors::looks_like_safetensors(&file) {
         Ok(Arc::new(file))
     } else {
-        Err(Error::input(path, impostor(&file).unwrap_or("it is not a safetensors file")))
+        Err(Error::input(path, explain_non_model(&file).unwrap_or("it is not a safetensors file")))
     }
 }
 

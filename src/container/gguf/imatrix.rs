@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::{Gguf, MAGIC, Tensor, Value};
 use crate::container::checkpoint::safetensors::looks_like_safetensors;
 use crate::container::cursor::Cursor;
-use crate::container::{Problem, impostor};
+use crate::container::{Problem, explain_non_model};
 use crate::error::terms::{CALIBRATE, CALIBRATION, STATS};
 use crate::error::{Error, Result};
 use crate::format::Format;
@@ -31,7 +31,7 @@ impl Imatrix {
         let imatrix = if file.starts_with(MAGIC) {
             from_gguf(&Gguf::read(file.clone())?)
         } else if let Some(problem) =
-            impostor(&file).map(Problem::from).or(other_calibration(&file))
+            explain_non_model(&file).map(Problem::from).or(other_calibration(&file))
         {
             Err(problem)
         } else {

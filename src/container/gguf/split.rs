@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{Gguf, MAGIC, Metadata, Tensor, Value};
-use crate::container::impostor;
+use crate::container::explain_non_model;
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::io::names::strip_suffix;
@@ -107,7 +107,10 @@ fn read_shard(path: &Path, place: (usize, usize)) -> Result<Gguf> {
     }
     let file = Arc::new(Source::open(path)?);
     if !file.starts_with(MAGIC) {
-        return Err(Error::input(path, impostor(&file).unwrap_or("it is not a GGUF file")));
+        return Err(Error::input(
+            path,
+            explain_non_model(&file).unwrap_or("it is not a GGUF file"),
+        ));
     }
     let shard = Gguf::read(file)?;
     if shard.place() == place {

@@ -233,7 +233,7 @@ fn auto_loads_no_driver_for_a_short_job_or_for_plain_rounding() {
 }
 
 #[test]
-fn auto_opens_a_gpu_once_for_all_blocks_of_a_calibrated_run() {
+fn auto_opens_a_gpu_once_for_all_layers_of_a_calibrated_run() {
     let Some(adapter) = adapter() else { return };
     let mut job =
         Job::new(&vec![Case { rows: 20, blocks: 2, from: BF16, to: Q4_0, weighted: false }; 18]);

@@ -4,7 +4,7 @@ use super::product::{Gemm, LONGEST_INTEGER_SUM, Quantized, integer_product};
 use super::qdq_pattern::{Activation, QuantizedWeight};
 use super::rewrite::{Refusal, Rewriter};
 use super::saturation::{UINT8_OFFSET, codes_can_saturate, range_can_saturate};
-use super::store::{Lines, Scaling};
+use super::store::{Scaling, WeightRows};
 use crate::container::Fault;
 use crate::container::onnx::scope::Scope;
 use crate::container::onnx::{DataType, Node};
@@ -91,7 +91,7 @@ impl Rewriter<'_> {
         };
         let scaling = Scaling::Given((0..lines.rows).map(scale_of).collect());
         let format = Format::Int8 { low, high, signed: code_type == DataType::I8 };
-        let stored = self.store.scaled(
+        let stored = self.store.eight_bit(
             &mut self.builder,
             lines,
             format,
@@ -105,15 +105,23 @@ impl Rewriter<'_> {
 
 impl<'g> QuantizedWeight<'g> {
     /// As [N, K]: one row for each output channel.
-    fn lines(&self) -> Lines<'g> {
+    fn lines(&self) -> WeightRows<'g> {
         let (tensor, name, shape) = (self.tensor, self.name, &self.tensor.shape);
         match self.transposed {
-            true => {
-                Lines { tensor, name, rows: shape[0], columns: shape[1], order: Order::RowMajor }
-            }
-            false => {
-                Lines { tensor, name, rows: shape[1], columns: shape[0], order: Order::ColumnMajor }
-            }
+            true => WeightRows {
+                tensor,
+                name,
+                rows: shape[0],
+                columns: shape[1],
+                order: Order::RowMajor,
+            },
+            false => WeightRows {
+                tensor,
+                name,
+                rows: shape[1],
+                columns: shape[0],
+                order: Order::ColumnMajor,
+            },
         }
     }
 }

@@ -89,19 +89,19 @@ pub fn plan(
 /// The least opset and IR version. The IR version is raised as needed, but never the opset.
 fn versions_needed(form: Form, qdq: bool) -> (i64, i64) {
     match form {
-        Form::Blocks(2) if qdq => (25, 13),
-        Form::Blocks(_) if qdq => (21, 10),
+        Form::NBits(2) if qdq => (25, 13),
+        Form::NBits(_) if qdq => (21, 10),
         // Before opset 7, Add and Mul did not broadcast by default.
-        Form::Blocks(_) | Form::Levels(_) => (7, 3),
-        Form::Floats(_) => (19, 9),
-        Form::Rewrite => (10, 3),
+        Form::NBits(_) | Form::Bnb4(_) => (7, 3),
+        Form::Fp8(_) => (19, 9),
+        Form::MatMulInteger => (10, 3),
         Form::Dynamic => (11, 3),
     }
 }
 
 fn nothing_to_do(rewriter: &Rewriter) -> String {
     let (verb, wanted) = match rewriter.settings.form {
-        Form::Rewrite => ("rewrite", "a weight behind DequantizeLinear"),
+        Form::MatMulInteger => ("rewrite", "a weight behind DequantizeLinear"),
         _ => ("quantize", "a constant float weight"),
     };
     let mut seen = HashSet::new();

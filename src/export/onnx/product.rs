@@ -3,7 +3,7 @@
 use super::builder::Builder;
 use super::qdq_pattern::is_dequantized;
 use super::rewrite::{Refusal, Rewriter};
-use super::store::{Lines, Scaling};
+use super::store::{Scaling, WeightRows};
 use crate::container::onnx::scope::{Scope, Weight};
 use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
 use crate::error::terms::{BLOCK_SIZE, QDQ};
@@ -108,16 +108,16 @@ impl Rewriter<'_> {
             return Err("its K is so large that MatMulInteger could overflow".into());
         }
         // `depth` is K and `width` is N. Blocks run along K, so the weight is encoded as [N, K].
-        let lines = Lines::rows_of(seen.transposed_if(true), width);
+        let lines = WeightRows::rows_of(seen.transposed_if(true), width);
         let data_type = weight.data_type;
         let dequantized = match form {
-            Form::Blocks(2) if self.settings.options.qdq && !width.is_multiple_of(4) => {
+            Form::NBits(2) if self.settings.options.qdq && !width.is_multiple_of(4) => {
                 return Err(
                     "ONNX Runtime misreads int2 rows that end inside a byte; use int4 for it"
                         .into(),
                 );
             }
-            Form::Blocks(8)
+            Form::NBits(8)
                 if self.settings.options.qdq
                     && node.op == "MatMul"
                     && is_dequantized(&node.inputs[0], scope) =>
@@ -127,11 +127,11 @@ impl Rewriter<'_> {
                      use int8 without {QDQ}"
                 )));
             }
-            Form::Blocks(bits) if self.settings.options.qdq => {
+            Form::NBits(bits) if self.settings.options.qdq => {
                 Some(self.dequantize_blocks(weight, lines, bits)?)
             }
-            Form::Floats(float) => Some(self.dequantize_floats(weight, lines, float)?),
-            Form::Levels(_) if !depth.is_multiple_of(self.level_block_size()) => {
+            Form::Fp8(float) => Some(self.dequantize_floats(weight, lines, float)?),
+            Form::Bnb4(_) if !depth.is_multiple_of(self.level_block_size()) => {
                 let size = self.level_block_size();
                 return Err(Refusal::Because(format!(
                     "its K is not a multiple of the block size {size}; try a smaller {BLOCK_SIZE}"
@@ -155,11 +155,11 @@ impl Rewriter<'_> {
         let input = &times(&mut self.builder, node.inputs[0].clone(), before, data_type);
 
         let product = match form {
-            Form::Blocks(bits) => {
+            Form::NBits(bits) => {
                 let input = self.builder.transpose_if(gemm.transpose_a, input.clone());
                 self.matmul_nbits(&input, lines, bits, data_type)?
             }
-            Form::Levels(codebook) => {
+            Form::Bnb4(codebook) => {
                 let input = self.builder.transpose_if(gemm.transpose_a, input.clone());
                 self.matmul_bnb4(input, lines, codebook, data_type)?
             }
@@ -176,7 +176,7 @@ impl Rewriter<'_> {
     fn matmul_nbits(
         &mut self,
         input: &str,
-        lines: Lines,
+        lines: WeightRows,
         bits: usize,
         data_type: DataType,
     ) -> Result<String, Refusal> {
@@ -208,7 +208,7 @@ impl Rewriter<'_> {
     fn matmul_bnb4(
         &mut self,
         input: String,
-        lines: Lines,
+        lines: WeightRows,
         codebook: Codebook,
         data_type: DataType,
     ) -> Result<String, Refusal> {
@@ -217,7 +217,7 @@ impl Rewriter<'_> {
         let rtn = Rtn { code, scaling, precision: Precision::F32, rule: Rule::LlmCompressor };
         let stored = self
             .store
-            .levels(&mut self.builder, lines, rtn, DataType::F32)
+            .bnb4(&mut self.builder, lines, rtn, DataType::F32)
             .map_err(Refusal::Fatal)?;
         let input = self.builder.cast(input, data_type, DataType::F32);
         let node = Node::new("MatMulBnb4", &[&input, &stored.codes, &stored.scales])
@@ -234,13 +234,13 @@ impl Rewriter<'_> {
         &mut self,
         input: &str,
         transpose: bool,
-        lines: Lines,
+        lines: WeightRows,
         data_type: DataType,
     ) -> Result<String, Refusal> {
         let (symmetric, shared) = (self.symmetric_codes(true), self.settings.options.per_tensor);
         self.note_uint8_product(symmetric);
         let shape = [lines.columns, lines.rows];
-        let stored = self.store.scaled(
+        let stored = self.store.eight_bit(
             &mut self.builder,
             lines,
             symmetric.format(),

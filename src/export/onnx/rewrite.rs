@@ -77,7 +77,7 @@ impl Rewriter<'_> {
         let (first, second) = node.input(0).zip(node.input(1)).ok_or(Refusal::NoWeight)?;
         let weight_name = [first, second][op.weight_input()];
         self.builder.start(node);
-        if self.settings.form == Form::Rewrite {
+        if self.settings.form == Form::MatMulInteger {
             let is_product = matches!(op, Op::MatMul | Op::Gemm);
             return if is_product {
                 self.rewrite_to_integer(op, node, scope)

@@ -15,7 +15,7 @@ use crate::tensor::Matrix;
 
 /// A weight as a matrix whose blocks run along its rows: [N, K] for a MatMul.
 #[derive(Clone, Copy)]
-pub struct Lines<'a> {
+pub struct WeightRows<'a> {
     pub tensor: &'a Tensor,
     pub name: &'a str,
     pub rows: usize,
@@ -23,7 +23,7 @@ pub struct Lines<'a> {
     pub order: Order,
 }
 
-impl<'a> Lines<'a> {
+impl<'a> WeightRows<'a> {
     /// Cuts a weight, as its node sees it, into `rows` rows. A Conv kernel's later axes are
     /// flattened into columns, and leading axes of 1 are ignored.
     pub fn rows_of(weight: Weight<'a>, rows: usize) -> Self {
@@ -77,7 +77,7 @@ pub struct Store {
 
 /// The initializers of one weight while they are being made.
 struct Draft<'a> {
-    lines: Lines<'a>,
+    lines: WeightRows<'a>,
     format: Format,
     parts: Vec<Part<usize>>,
     bytes: usize,
@@ -89,7 +89,7 @@ impl Store {
     pub fn nbits(
         &mut self,
         builder: &mut Builder,
-        lines: Lines,
+        lines: WeightRows,
         nbits: NBits,
         scale_type: DataType,
         flat_rows: bool,
@@ -131,10 +131,10 @@ impl Store {
     }
 
     /// MatMulBnb4's inputs: two codes to a byte, and an absmax for each block.
-    pub fn levels(
+    pub fn bnb4(
         &mut self,
         builder: &mut Builder,
-        lines: Lines,
+        lines: WeightRows,
         rtn: Rtn,
         scale_type: DataType,
     ) -> Result<Operands, Fault> {
@@ -162,10 +162,10 @@ impl Store {
 
     /// int8, uint8 or fp8 codes. If they are already stored in the other order, that copy is
     /// returned, and the caller transposes it.
-    pub fn scaled(
+    pub fn eight_bit(
         &mut self,
         builder: &mut Builder,
-        lines: Lines,
+        lines: WeightRows,
         format: Format,
         scaling: Scaling,
         order: Order,
@@ -234,8 +234,12 @@ impl Store {
         row_scales: GivenScales,
         stored: Operands,
     ) -> Result<Operands, Fault> {
-        let Draft { lines: Lines { tensor, name, rows, columns, order }, format: to, parts, bytes } =
-            draft;
+        let Draft {
+            lines: WeightRows { tensor, name, rows, columns, order },
+            format: to,
+            parts,
+            bytes,
+        } = draft;
         let format =
             tensor.data_type.format().ok_or(Fault::of_tensor(name, "has no readable type"))?;
         let matrix = match order {
@@ -260,7 +264,7 @@ impl Store {
 }
 
 impl Key {
-    fn new(lines: &Lines, format: Format, given_scales: &[RowScale]) -> Self {
+    fn new(lines: &WeightRows, format: Format, given_scales: &[RowScale]) -> Self {
         let given_scales = bytemuck::cast_slice(given_scales).into();
         Self { tensor: lines.tensor.id, rows: lines.rows, order: lines.order, format, given_scales }
     }

@@ -2,7 +2,7 @@
 
 use super::product::without_empty_end;
 use super::rewrite::{Refusal, Rewriter};
-use super::store::{Lines, Operands, Scaling, shape_in};
+use super::store::{Operands, Scaling, WeightRows, shape_in};
 use crate::container::onnx::scope::Weight;
 use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
 use crate::format::{self, Code, Format, Minifloat, NBits, Order, Precision, Rtn, Rule};
@@ -29,7 +29,7 @@ impl Rewriter<'_> {
     pub fn dequantize_blocks(
         &mut self,
         weight: Weight,
-        lines: Lines,
+        lines: WeightRows,
         bits: usize,
     ) -> Result<String, Refusal> {
         let scale_type = runnable(weight.data_type);
@@ -50,7 +50,7 @@ impl Rewriter<'_> {
     pub fn dequantize_floats(
         &mut self,
         weight: Weight,
-        lines: Lines,
+        lines: WeightRows,
         float: Minifloat,
     ) -> Result<String, Refusal> {
         let (code, scaling) = (Code::Float(float), format::Scaling::Row);
@@ -62,7 +62,7 @@ impl Rewriter<'_> {
         });
         let (builder, shape) =
             (&mut self.builder, shape_in(lines.order, lines.rows, lines.columns));
-        let stored = self.store.scaled(
+        let stored = self.store.eight_bit(
             builder,
             lines,
             format,
@@ -91,14 +91,14 @@ impl Rewriter<'_> {
         if !matches!(node.int("axis"), None | Some(0 | -2)) {
             return Err("it gathers columns, not rows".into());
         }
-        let (lines, indices) = (Lines::rows_of(table, rows), &node.inputs[1]);
+        let (lines, indices) = (WeightRows::rows_of(table, rows), &node.inputs[1]);
         match form {
-            Form::Blocks(bits) if self.settings.options.qdq => {
+            Form::NBits(bits) if self.settings.options.qdq => {
                 let dequantized = self.dequantize_blocks(table, lines, bits)?;
                 self.builder.keep_with_input(node, 0, dequantized);
                 Ok(())
             }
-            Form::Blocks(bits) => self.gather_blocks(lines, indices, bits, table.data_type),
+            Form::NBits(bits) => self.gather_blocks(lines, indices, bits, table.data_type),
             _ => self.gather_bytes(lines, indices, table.data_type),
         }
     }
@@ -106,7 +106,7 @@ impl Rewriter<'_> {
     /// GatherBlockQuantized's uint8 form has MatMulNBits's bytes, so tied weights can share them.
     fn gather_blocks(
         &mut self,
-        lines: Lines,
+        lines: WeightRows,
         indices: &str,
         bits: usize,
         data_type: DataType,
@@ -145,7 +145,7 @@ impl Rewriter<'_> {
     /// Gathers the codes and the scales separately, so that only the gathered rows are dequantized.
     fn gather_bytes(
         &mut self,
-        lines: Lines,
+        lines: WeightRows,
         indices: &str,
         data_type: DataType,
     ) -> Result<(), Refusal> {
@@ -153,7 +153,7 @@ impl Rewriter<'_> {
         let symmetric = self.symmetric_codes(self.settings.has_dynamic());
         let shared = self.settings.options.per_tensor;
         let (builder, shape) = (&mut self.builder, [lines.rows, lines.columns]);
-        let stored = self.store.scaled(
+        let stored = self.store.eight_bit(
             builder,
             lines,
             symmetric.format(),
@@ -196,8 +196,8 @@ impl Rewriter<'_> {
             self.note_uint8_product(symmetric);
         }
         let shared = self.opset < 13 || self.settings.options.per_tensor;
-        let lines = Lines::rows_of(weight, shape[0]);
-        let stored = self.store.scaled(
+        let lines = WeightRows::rows_of(weight, shape[0]);
+        let stored = self.store.eight_bit(
             &mut self.builder,
             lines,
             symmetric.format(),

@@ -13,7 +13,7 @@ use super::{
     Vocabulary,
 };
 use crate::container::checkpoint::Checkpoint;
-use crate::container::{Problem, impostor};
+use crate::container::{Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::read_text;
 
@@ -76,8 +76,9 @@ impl Vocabulary {
             return Err(Error::input(&model.path, problem));
         }
         let text = read_text(&path, LARGEST_TOKENIZER)?;
-        let blame =
-            |problem| Error::input(&path, impostor(text.as_bytes()).map_or(problem, Into::into));
+        let blame = |problem| {
+            Error::input(&path, explain_non_model(text.as_bytes()).map_or(problem, Into::into))
+        };
         let mut file: File = serde_json::from_str(&text).map_err(damaged).map_err(blame)?;
         let tokens = file.tokens(len).map_err(blame)?;
         let algorithm = file.algorithm(&tokens).map_err(blame)?;

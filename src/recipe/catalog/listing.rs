@@ -185,17 +185,17 @@ fn gguf_scheme(format: Format) -> Scheme {
 fn onnx_type(name: String, form: Form) -> TypeInfo {
     let integer_product = weights(Number::Int(8), Granularity::Channel);
     let (scheme, bits, description) = match form {
-        Form::Blocks(bits) => (
+        Form::NBits(bits) => (
             weights(Number::Int(bits as u8), Granularity::Group(32)).asymmetric(),
             bits as f64 + (32 + bits) as f64 / 32.0,
             "MatMulNBits, a scale and a zero point for each block",
         ),
-        Form::Levels(codebook) => {
+        Form::Bnb4(codebook) => {
             let number =
                 if codebook.name() == "nf4" { Number::Normal(4) } else { Number::Table(4) };
             (weights(number, Granularity::Group(64)), 4.5, "MatMulBnb4, a scale for each block")
         }
-        Form::Floats(float) => {
+        Form::Fp8(float) => {
             let mantissa = float.mantissa_bits() as u8;
             let scheme = weights(Number::Float(7 - mantissa, mantissa), Granularity::Channel);
             (scheme, 8.0, "DequantizeLinear, a scale for each channel")
@@ -205,7 +205,7 @@ fn onnx_type(name: String, form: Form) -> TypeInfo {
             8.0,
             "MatMulInteger, with activations quantized as the model runs",
         ),
-        Form::Rewrite => (
+        Form::MatMulInteger => (
             integer_product.and(Number::Int(8), ActivationScale::Static),
             8.0,
             "MatMulInteger, from a graph in QDQ form",

@@ -39,15 +39,15 @@ pub struct GgufType {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
     /// Weights in blocks of this many bits, multiplied with float activations.
-    Blocks(usize),
+    NBits(usize),
     /// The same with the uneven levels of bitsandbytes.
-    Levels(Codebook),
+    Bnb4(Codebook),
     /// Weights that are floats of eight bits, with a scale for each channel.
-    Floats(Minifloat),
+    Fp8(Minifloat),
     /// Weights of eight bits, multiplied with activations that are quantized as the model runs.
     Dynamic,
     /// A graph that is already quantized gets integer products.
-    Rewrite,
+    MatMulInteger,
 }
 
 /// The conventions by which a family of loaders finds the parts of a quantized weight.

@@ -89,15 +89,15 @@ table! {
         AUTO       0 Q8_0    []                         "the best mix for a size target"
     }
     onnx {
-        "int2"           => Form::Blocks(2);
-        "int4"           => Form::Blocks(4);
-        "int8"           => Form::Blocks(8);
-        "nf4"            => Form::Levels(Codebook::Nf4);
-        "fp4"            => Form::Levels(Codebook::OnnxFp4);
-        "fp8_e4m3"       => Form::Floats(Minifloat::E4M3);
-        "fp8_e5m2" "fp8" => Form::Floats(Minifloat::E5M2);
+        "int2"           => Form::NBits(2);
+        "int4"           => Form::NBits(4);
+        "int8"           => Form::NBits(8);
+        "nf4"            => Form::Bnb4(Codebook::Nf4);
+        "fp4"            => Form::Bnb4(Codebook::OnnxFp4);
+        "fp8_e4m3"       => Form::Fp8(Minifloat::E4M3);
+        "fp8_e5m2" "fp8" => Form::Fp8(Minifloat::E5M2);
         "int8-dynamic"   => Form::Dynamic;
-        "matmul-integer" => Form::Rewrite;
+        "matmul-integer" => Form::MatMulInteger;
     }
     checkpoint {
         "W8A16"                      => CT,     weights(Int(8), Group(128));

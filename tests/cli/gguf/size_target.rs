@@ -132,7 +132,7 @@ fn options_that_contradict_a_target_are_refused() {
     let scratch = folder_with(&models::ordinary());
     for (arguments, cause) in [
         ("auto", "needs --target-size"),
-        ("Q4_K_M --target-bpw 4", "TYPE is auto"),
+        ("Q4_K_M --target-bpw 4", "the type is auto"),
         ("auto --target-bpw 4 --target-size 1M", "--target-size"),
         ("auto --target-bpw 4 --pure", "--pure"),
         ("auto --target-bpw nan", "positive"),
@@ -143,5 +143,5 @@ fn options_that_contradict_a_target_are_refused() {
         scratch.leaves_no_trace("out.gguf", job).exits_with(WRONG_USAGE).says(cause);
     }
     let list = scratch.requant_on_cpu("model.gguf out/ auto,Q8_0 --target-bpw 4");
-    list.exits_with(WRONG_USAGE).says("one TYPE");
+    list.exits_with(WRONG_USAGE).says("one type");
 }

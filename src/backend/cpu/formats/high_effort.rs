@@ -67,7 +67,8 @@ pub fn encode<S: Simd>(
     packed: &mut Packed<S>,
 ) {
     let (simd, len) = (block.token(), format.layout().sub_block_len);
-    let levels = format.levels().expect("plans ask for a wide search only where there is one");
+    let levels =
+        format.levels().expect("plans ask for a high-effort search only where there is one");
     let zero = splat(simd, 0.0);
     let (mut x, mut w) = ([zero; MAX_LEN], [zero; MAX_LEN]);
     let (x, w) = (&mut x[..block.x.len()], &mut w[..block.x.len()]);

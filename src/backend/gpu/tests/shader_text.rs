@@ -135,15 +135,15 @@ fn the_serial_number_follows_a_barrier_for_all_other_stores() {
 fn the_largest_codes_fit_in_workgroup_memory_at_every_group_length() {
     let limit = wgpu::Limits::downlevel_defaults().max_compute_workgroup_storage_size;
     for group_len in [16, 32, 64, 128, 256] {
-        let grouped = Format::NBits(NBits { bits: 8, group_len, ..NBits::DEFAULT });
-        let rounded = Format::Rtn(Rtn {
+        let nbits = Format::NBits(NBits { bits: 8, group_len, ..NBits::DEFAULT });
+        let rtn = Format::Rtn(Rtn {
             code: Code::int(8, false, true),
             scaling: Scaling::Group(group_len),
             precision: Precision::F32,
             rule: Rule::LlmCompressor,
         });
         for (format, search) in
-            [(grouped, Search::Reference), (grouped, Search::High), (rounded, Search::Gptq)]
+            [(nbits, Search::Reference), (nbits, Search::High), (rtn, Search::Gptq)]
         {
             let kernel = Kernel::Encode {
                 from: Format::F32,

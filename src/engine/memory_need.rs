@@ -10,7 +10,7 @@ use crate::io::memory;
 /// A run's peak memory. It leaves out the program's own few megabytes, and mapped inputs, whose
 /// pages the OS can always reclaim.
 #[derive(Default)]
-pub struct Demand {
+pub struct MemoryNeed {
     pub bytes: u64,
     /// The tensor that needs most of it, if one does.
     pub tensor: Option<String>,
@@ -19,9 +19,9 @@ pub struct Demand {
 }
 
 impl Work {
-    pub fn demand(&self, threads: usize) -> Demand {
+    pub fn need(&self, threads: usize) -> MemoryNeed {
         let planned = self.tasks.iter().max_by_key(|task| task.buffer_bytes(threads));
-        let planned = planned.map(|task| Demand {
+        let planned = planned.map(|task| MemoryNeed {
             bytes: task.buffer_bytes(threads),
             tensor: Some(task.name.clone()),
             remedy: format!("pass fewer {THREADS}, or write fewer types at once"),
@@ -30,7 +30,7 @@ impl Work {
     }
 }
 
-impl Demand {
+impl MemoryNeed {
     /// `mapped` is the size of the inputs, which use up address space.
     pub fn check(self, mapped: u64) -> Result<()> {
         let (Self { bytes, tensor, remedy }, limit) = (self, memory::limit(mapped));
