@@ -23,6 +23,11 @@ impl Work {
             .iter()
             .enumerate()
             .for_each(|(index, task)| by_place.entry(place(task)).or_default().push(index));
+        if self.tasks.is_empty() {
+            // One output may have a million tasks, which are better moved than copied.
+            self.tasks = other.tasks;
+            return;
+        }
         for task in other.tasks {
             let mut candidates = by_place.get(&place(&task)).into_iter().flatten();
             match candidates.find(|&&index| self.tasks[index].shares_chunks_with(&task)) {

@@ -34,7 +34,8 @@ pub enum Content {
     /// The source's values in a float format. Even their own format finds any NaN among them.
     Cast(Format),
     Plane(Plane),
-    Bytes(Vec<u8>),
+    /// Known while planning, and so written with the header.
+    Bytes(Box<[u8]>),
     /// The scale that is given for the whole tensor, in a float format.
     TensorScale(Format),
     /// Scales that the engine measures, as F32: one for each row, or one that all share.
@@ -71,7 +72,6 @@ impl<Header> Stored<Header> {
                     tasks.push(Task::new(self.name.clone(), matrix.clone().recut(1), encoding));
                 }
                 Content::Plane(plane) => planes.push((plane, destination)),
-                Content::Bytes(ref bytes) => tasks.push(copy(Span::owned(bytes.clone()))),
                 Content::TensorScale(to) => {
                     let bytes = scales.iter().map(|all| to.to_bytes(&[all[0].scale]));
                     tasks.extend(bytes.map(|bytes| copy(Span::owned(bytes))));
@@ -79,7 +79,7 @@ impl<Header> Stored<Header> {
                 Content::RowScales { shared } => {
                     row_scales = RowScales::Measured { shared, destination }
                 }
-                Content::Blank => {}
+                Content::Bytes(_) | Content::Blank => {}
             }
         }
         planes.shrink_to_fit();

@@ -244,7 +244,7 @@ def test_a_gpu_writes_the_same_bytes(requant, name):
 def test_a_killed_conversion_resumes(requant):
     WIDE.save(requant.source)
     convert(requant, "Q4_K_M", "whole.gguf")
-    requant.kill_when_progress_exceeds("Q4_K_M", 100, paths="in out.gguf")
+    requant.kill_when_progress_exceeds("Q4_K_M", 400, paths="in out.gguf")
     assert convert(requant, "Q4_K_M --resume")["resumed_bytes"] > 100_000
     assert (requant.folder / "out.gguf").read_bytes() == (
         requant.folder / "whole.gguf"
@@ -291,7 +291,7 @@ def test_compare_holds_a_gguf_file_against_its_folder(requant, name):
     ("words", "written"),
     [
         ("in Q8_0", "in-Q8_0.gguf"),
-        ("in/model.safetensors sym_int4", "in-Q4_0.gguf"),
+        ("in/model.safetensors sym_int4", "in/in-Q4_0.gguf"),
         ("in out/ 15", "out/in-Q4_K_M.gguf"),
         ("in out.GGUF BF16", "out.GGUF"),
         ("in out BF16", "out/model.safetensors"),

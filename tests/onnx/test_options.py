@@ -168,7 +168,7 @@ def test_a_folder_receives_a_file_named_after_the_type(requant):
         ("int8-dynamic --accuracy-level 4", "--accuracy-level"),
         ("int8-dynamic --qdq", "--qdq"),
         ("matmul-integer --symmetric", "--symmetric"),
-        ("Q4_K_M", "requant types onnx"),
+        ("Q4_K_M", "`requant types` lists the types for onnx"),
     ],
 )
 def test_what_does_not_apply_is_wrong_usage(requant, arguments, named):

@@ -5,7 +5,7 @@ pub mod safetensors;
 pub mod setting;
 mod side_files;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -33,7 +33,8 @@ pub struct Checkpoint {
     /// Never empty.
     pub shards: Vec<Shard>,
     pub tensors: Vec<Tensor>,
-    by_name: HashMap<String, usize>,
+    /// The indices of `tensors`, in the order of their names.
+    by_name: Vec<usize>,
 }
 
 pub struct Shard {
@@ -103,17 +104,21 @@ impl Checkpoint {
     ) -> Result<Self> {
         let config = folder.filter(|folder| has_config(folder)).map(|folder| folder.join(CONFIG));
         let config = config.map(|path| json::read(&path)).transpose()?.unwrap_or_default();
-        let (mut shards, mut tensors, mut by_name) = (Vec::new(), Vec::new(), HashMap::new());
+        let (mut shards, mut tensors) = (Vec::new(), Vec::new());
         for (file, name) in files {
-            let blame = |fault: Fault| fault.in_file(file.path());
-            let (metadata, own) = safetensors::read(&file, shards.len()).map_err(blame)?;
-            for tensor in own {
-                if by_name.insert(tensor.name.clone(), tensors.len()).is_some() {
-                    return Err(blame(Fault::of_tensor(&tensor.name, "is in another shard too")));
-                }
-                tensors.push(tensor);
-            }
+            let (metadata, own) =
+                safetensors::read(&file, shards.len()).map_err(|it| it.in_file(file.path()))?;
+            tensors.extend(own);
             shards.push(Shard { name, file, metadata });
+        }
+        let mut by_name = Vec::from_iter(0..tensors.len());
+        by_name.sort_by_key(|&index| &tensors[index].name);
+        if let Some(pair) = by_name.windows(2).find(|it| tensors[it[0]].name == tensors[it[1]].name)
+        {
+            let Tensor { name, data, .. } = &tensors[pair[1]];
+            return Err(
+                Fault::of_tensor(name, "is in another shard too").in_file(data.source.path())
+            );
         }
         Ok(Self {
             path: path.into(),
@@ -127,7 +132,8 @@ impl Checkpoint {
     }
 
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
-        self.by_name.get(name).map(|&index| &self.tensors[index])
+        let place = self.by_name.binary_search_by_key(&name, |&index| &self.tensors[index].name);
+        place.ok().map(|place| &self.tensors[self.by_name[place]])
     }
 
     /// The model's name. In the Hugging Face cache, where folders are hashes, the repository's.

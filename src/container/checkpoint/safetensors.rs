@@ -150,6 +150,7 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tens
         Ok(Tensor { name, dtype, shape, data, shard })
     };
     let mut tensors = header.into_iter().map(tensor).collect::<Result<Vec<_>, _>>()?;
+    file.release(0..start);
     tensors.sort_by_key(|tensor| (tensor.data.range.start, tensor.data.range.end));
     match tensors.windows(2).find(|pair| pair[0].data.range.end > pair[1].data.range.start) {
         Some(pair) => {
@@ -172,7 +173,8 @@ pub fn lay_out(metadata: Option<&Value>, tensors: &[(&str, Dtype, &[usize])]) ->
     let mut order: Vec<_> = (0..tensors.len()).collect();
     order.sort_by_key(|&index| (Reverse(tensors[index].1.bits()), tensors[index].0));
     let metadata = metadata.cloned().unwrap_or_else(|| json!({ "format": "pt" }));
-    let mut text = format!("{{{}:{}", json!(METADATA), super::json::to_line(&metadata));
+    // Eight spaces hold the place of the length.
+    let mut text = format!("        {{{}:{}", json!(METADATA), super::json::to_line(&metadata));
     let (mut offsets, mut end) = (vec![0; tensors.len()], 0);
     for index in order {
         let (name, dtype, shape) = tensors[index];
@@ -180,9 +182,10 @@ pub fn lay_out(metadata: Option<&Value>, tensors: &[(&str, Dtype, &[usize])]) ->
         let entry = Entry { dtype, shape: shape.into(), data_offsets: [offsets[index], end] };
         text += &format!(",{}:{}", json!(name), json!(entry));
     }
-    let mut text = (text + "}").into_bytes();
-    text.resize(text.len().next_multiple_of(8), b' ');
-    let header = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
+    let mut header = (text + "}").into_bytes();
+    let len = header.len().next_multiple_of(8);
+    header.resize(len, b' ');
+    header[..8].copy_from_slice(&(len - 8).to_le_bytes());
     let offsets = offsets.into_iter().map(|offset| (header.len() + offset) as u64).collect();
     FileLayout { len: (header.len() + end) as u64, header, offsets }
 }

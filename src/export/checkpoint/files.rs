@@ -13,6 +13,7 @@ use crate::container::checkpoint::{CONFIG, Checkpoint, json, safetensors};
 use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
 use crate::export::checkpoint::tensors::Stored;
+use crate::export::stored::Content;
 use crate::format::Scaling;
 use crate::io::{OutputFile, Source, Span};
 use crate::method::has_tensor_scale;
@@ -40,15 +41,19 @@ pub fn work(
             .map(|header| (&*header.name, header.dtype, &*header.shape))
             .collect();
         let layout = safetensors::lay_out(shard.metadata.as_ref(), &headers);
-        for (Part { header, destination, .. }, offset) in parts.into_iter().zip(layout.offsets) {
+        let mut file = OutputFile::new(folder.join(name), layout.len, layout.header);
+        for (Part { header, content, destination }, offset) in parts.into_iter().zip(layout.offsets)
+        {
             *destination = Destination { file: work.files.len(), offset };
-            let tensor = header.name.as_str();
+            if let Content::Bytes(bytes) = content {
+                file.literals.push((offset, std::mem::take(bytes).into()));
+            }
+            let tensor = &*header.name;
             if places.insert(tensor, name).is_some() {
                 let problem = format!("it already has a tensor '{tensor}'");
                 return Err(Error::input(&model.path, problem).in_tensor(tensor));
             }
         }
-        let file = OutputFile::new(folder.join(name), layout.len, layout.header);
         work.files.push(OutputFile { is_private, ..file });
     }
 
@@ -81,7 +86,7 @@ pub fn work(
     Ok(work)
 }
 
-pub fn tasks(tensors: Vec<Stored>) -> Result<Vec<Task>> {
+pub fn tasks(tensors: Vec<Stored>) -> Result<impl Iterator<Item = Task>> {
     // A serving engine runs some layers as one, which then need the same global scale.
     let sharers = |stored: &Stored| match stored.name.strip_suffix(".weight") {
         Some(module) if stored.rtn().is_some_and(|it| it.scaling == Scaling::Nvfp4) => {
@@ -94,9 +99,9 @@ pub fn tasks(tensors: Vec<Stored>) -> Result<Vec<Task>> {
         let absmax = absmaxes.entry(sharers(stored)).or_default();
         *absmax = absmax.max(stored.absmax(&stored.matrix)?);
     }
-    let tasks = |stored: Stored| {
+    let tasks = move |stored: Stored| {
         let absmax = absmaxes.get(&sharers(&stored)).copied().unwrap_or_default();
         stored.tasks_within(&stored.matrix, absmax)
     };
-    Ok(tensors.into_iter().flat_map(tasks).collect())
+    Ok(tensors.into_iter().flat_map(tasks))
 }

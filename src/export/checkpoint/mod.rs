@@ -46,8 +46,8 @@ pub fn plan(
     let tensors = draft
         .tensors
         .iter()
-        .zip(&choices)
-        .map(|(stored, choice)| stored.describe(choice))
+        .zip(choices)
+        .map(|(stored, choice)| stored.describe(&choice))
         .collect();
     let mut work = files::work(model, &mut draft, &side_files.copied, &path)?;
     let steps = needs.take_steps(&mut draft.tensors);

@@ -18,16 +18,17 @@ pub type Stored = stored::Stored<Header>;
 pub type Part = stored::Part<Header>;
 
 pub struct Header {
-    pub name: String,
+    pub name: Box<str>,
     pub dtype: Dtype,
-    pub shape: Vec<usize>,
+    pub shape: Box<[usize]>,
     /// What calibration fills it with, if anything.
     pub measured: Option<Measured>,
 }
 
 impl Part {
     pub fn named(name: String, dtype: impl Into<Dtype>, shape: &[usize], content: Content) -> Self {
-        let header = Header { name, dtype: dtype.into(), shape: shape.into(), measured: None };
+        let header =
+            Header { name: name.into(), dtype: dtype.into(), shape: shape.into(), measured: None };
         Self::new(header, content)
     }
 
@@ -42,7 +43,7 @@ impl Part {
             Some(precision) => precision.format().to_bytes(values),
             None => values.iter().flat_map(|&value| (value as i32).to_le_bytes()).collect(),
         };
-        Task::copy(self.header.name.clone(), Span::owned(bytes), self.destination)
+        Task::copy(self.header.name.to_string(), Span::owned(bytes), self.destination)
     }
 }
 

@@ -43,7 +43,7 @@ pub fn fill(
         let label_of =
             |part: &Part| if part.header.name.contains(".svd_lowrank_") { FLOAT } else { label };
         labels.extend(
-            stored.parts.iter().map(|part| (part.header.name.clone(), label_of(part).into())),
+            stored.parts.iter().map(|part| (part.header.name.to_string(), label_of(part).into())),
         );
 
         let attention = module
@@ -58,7 +58,7 @@ pub fn fill(
                 (head_size(model)?, choice.tensor.dtype.precision().unwrap_or(Precision::F32));
             for name in ["q_rot", "k_rot"].map(|it| format!("{attention}.{it}")) {
                 labels.insert(name.clone(), type_name.into());
-                let rotation = Content::Bytes(precision.format().to_bytes(&hadamard(size)));
+                let rotation = Content::Bytes(precision.format().to_bytes(&hadamard(size)).into());
                 stored.parts.push(Part::named(name, precision, &[size, size], rotation));
             }
         }

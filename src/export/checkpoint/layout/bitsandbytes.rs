@@ -51,8 +51,8 @@ fn parts(
     vec![
         part("", Dtype::U8, &[count / 2, 1], Content::rows_of(Field::Codes)),
         part(".absmax", Dtype::F32, &[count / BLOCK_LEN], Content::rows_of(Field::Scales)),
-        part(".quant_map", Dtype::F32, &[16], Content::Bytes(levels)),
-        part(&state_suffix, Dtype::U8, &[state.len()], Content::Bytes(state.into())),
+        part(".quant_map", Dtype::F32, &[16], Content::Bytes(levels.into())),
+        part(&state_suffix, Dtype::U8, &[state.len()], Content::Bytes(state.as_bytes().into())),
     ]
 }
 
