@@ -144,6 +144,15 @@ impl Value {
         Self { type_id: 7, bytes: vec![value.into()] }
     }
 
+    /// A u32, which is the type that llama.cpp wants for every count and id.
+    pub fn count(count: usize) -> Self {
+        Self::u32(count.try_into().unwrap_or(u32::MAX))
+    }
+
+    pub fn text(text: &str) -> Self {
+        Self::string(text.as_bytes())
+    }
+
     pub fn string(text: &[u8]) -> Self {
         let mut bytes = Vec::new();
         write_string(&mut bytes, text);

@@ -3,7 +3,9 @@
 //! That model exists only as views of the checkpoint's tensors. Whatever can be done with a GGUF
 //! file can be done with it, and no file is written in between.
 
-mod metadata;
+mod general;
+mod hyperparameters;
+mod tokenizer;
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
@@ -11,7 +13,7 @@ use std::sync::Arc;
 
 use crate::container::Fault;
 use crate::container::checkpoint::{CONFIG, Checkpoint};
-use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, Tensor};
+use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, Metadata, Tensor, Value};
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::io::{Source, Span};
@@ -31,9 +33,14 @@ pub fn convert(checkpoint: &Checkpoint) -> Result<Conversion> {
     let model = import(checkpoint)?;
     let vocabulary = Vocabulary::from_checkpoint(checkpoint, model.embedding.weights.rows)?;
     let (name, mut warnings) = (checkpoint.name(), Vec::new());
+    let mut metadata = Metadata::default();
+    metadata.set("general.architecture", Value::text(model.family.architecture));
+    general::add_to(&mut metadata, &name.to_string_lossy());
+    hyperparameters::add_to(&mut metadata, &model, &mut warnings);
+    tokenizer::add_to(&mut metadata, &vocabulary);
     let gguf = Gguf {
         path: checkpoint.path.clone(),
-        metadata: metadata::of(&name.to_string_lossy(), &model, &vocabulary, &mut warnings),
+        metadata,
         name,
         shards: checkpoint.shards.iter().map(|shard| shard.file.clone()).collect(),
         alignment: DEFAULT_ALIGNMENT,

@@ -1,0 +1,57 @@
+//! The keys from which llama.cpp builds a tokenizer.
+
+use crate::container::gguf::{Metadata, Value};
+use crate::model::vocabulary::{Algorithm, Vocabulary};
+
+pub fn add_to(metadata: &mut Metadata, vocabulary: &Vocabulary) {
+    for (key, value) in tokenizer(vocabulary) {
+        metadata.set(&format!("tokenizer.ggml.{key}"), value);
+    }
+    add_chat_templates(metadata, vocabulary);
+}
+
+fn tokenizer(
+    Vocabulary { tokens, algorithm, special, .. }: &Vocabulary,
+) -> Vec<(&'static str, Value)> {
+    let mut keys = match algorithm {
+        Algorithm::BytePairs { pre_tokenizer, merges } => vec![
+            ("model", Value::text("gpt2")),
+            ("pre", Value::text(pre_tokenizer.names[0])),
+            ("merges", Value::strings(merges.iter())),
+        ],
+        Algorithm::SentencePiece { scores, adds_space } => vec![
+            ("model", Value::text("llama")),
+            ("pre", Value::text("default")),
+            ("scores", Value::f32s(scores)),
+            ("add_space_prefix", Value::bool(*adds_space)),
+        ],
+    };
+    keys.push(("tokens", Value::strings(tokens.iter().map(|(text, _)| text))));
+    keys.push(("token_type", Value::i32s(tokens.iter().map(|&(_, kind)| kind as i32))));
+    let ids = [
+        ("bos_token_id", special.bos),
+        ("eos_token_id", special.eos),
+        ("unknown_token_id", special.unknown),
+        ("padding_token_id", special.padding),
+    ];
+    keys.extend(ids.into_iter().filter_map(|(key, id)| Some((key, Value::count(id?)))));
+    keys.push(("add_bos_token", Value::bool(special.adds_bos)));
+    keys.push(("add_eos_token", Value::bool(special.adds_eos)));
+    keys
+}
+
+fn add_chat_templates(metadata: &mut Metadata, vocabulary: &Vocabulary) {
+    let mut names = Vec::new();
+    for (name, template) in &vocabulary.chat_templates {
+        if name == "default" {
+            metadata.set("tokenizer.chat_template", Value::text(template));
+        } else {
+            let name = name.replace(|it: char| !it.is_ascii_alphanumeric(), "_");
+            metadata.set(&format!("tokenizer.chat_template.{name}"), Value::text(template));
+            names.push(name);
+        }
+    }
+    if !names.is_empty() {
+        metadata.set("tokenizer.chat_templates", Value::strings(names.iter()));
+    }
+}
