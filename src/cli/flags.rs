@@ -22,6 +22,9 @@ pub struct Flags {
     /// acestep or generic
     #[arg(long, value_name = "NAME|FILE")]
     recipe: Option<PathBuf>,
+    /// Merge the PEFT LoRA adapter in this folder into a Hugging Face model as it is quantized
+    #[arg(long, value_name = "FOLDER")]
+    lora: Option<PathBuf>,
     #[command(flatten)]
     quality: QualityArguments,
     #[command(flatten)]
@@ -216,6 +219,7 @@ impl Flags {
         options.split_max_size = gguf.split_max_size;
         options.pure = gguf.pure;
         options.recipe = self.recipe.clone();
+        options.lora = self.lora.clone();
         options.allow_requantize = gguf.allow_requantize;
         options.leave_output_tensor = gguf.leave_output_tensor;
         options.output_tensor_type = gguf.output_tensor_type.clone();

@@ -63,9 +63,10 @@ impl<'a> PieceEncoder<'a> {
         let is_wanted = |(encoding, _): &(&Encoding, _)| !is_written(sink, piece, encoding);
         let wanted: Vec<_> = task.encodings.iter().zip(row_scales).filter(is_wanted).collect();
         let Some(&(first, _)) = wanted.first() else { return Ok(()) };
-        if let Some(span) = piece.mapped().filter(|_| task.is_copy()) {
-            return span.visit(|bytes| {
-                timed(&mut self.seconds.write, || write(sink, piece, first, bytes, &mut self.plane))
+        if task.is_copy() {
+            let Self { reader, plane, seconds, .. } = self;
+            return reader.visit_bytes(piece, |bytes| {
+                timed(&mut seconds.write, || write(sink, piece, first, bytes, plane))
             });
         }
 

@@ -21,6 +21,20 @@ impl TileReader {
         Self { reader: Reader::new(cpu), padded: Vec::new() }
     }
 
+    /// Lends a whole piece to `visit`, in its own format.
+    pub fn visit_bytes(
+        &mut self,
+        piece: &Piece,
+        visit: impl FnOnce(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        if let Some(span) = piece.mapped() {
+            return span.visit(visit);
+        }
+        let (matrix, tile) =
+            (&piece.task.matrix, Tile { rows: piece.rows.clone(), columns: piece.columns.clone() });
+        self.reader.lend(matrix, &tile, matrix.format, visit).map_err(|it| piece.blame(it))?
+    }
+
     /// Calls `visit` with chunks of about `weights` weights, in the first encoding's format but
     /// with no imatrix or row scales. Each holds its tile's rows, padded to whole blocks.
     pub fn for_each(

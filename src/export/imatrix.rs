@@ -26,7 +26,7 @@ pub fn plan(Text { path: text, model, tokens }: &Text, path: &Path) -> Export {
         .groups()
         .flatten()
         .filter(|it| it.layer.is_some())
-        .map(|it| (it.gguf_name() + ".weight", it))
+        .map(|it| (it.gguf_name(), it))
         .collect();
     layers.sort_by(|a, b| a.0.cmp(&b.0));
     let entry = |(name, layer): &(String, &Module)| {

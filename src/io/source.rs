@@ -188,6 +188,12 @@ impl Span {
         Self::whole(Source::owned("".as_ref(), bytes))
     }
 
+    /// Some of its items, which have `len` bytes each.
+    pub fn part(&self, items: Range<usize>, len: usize) -> Self {
+        let at = |item: usize| self.range.start + item * len;
+        Self { source: self.source.clone(), range: at(items.start)..at(items.end) }
+    }
+
     pub fn bytes(&self) -> &[u8] {
         &self.source[self.range.clone()]
     }

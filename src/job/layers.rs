@@ -11,6 +11,7 @@ use crate::engine::{Meter, Run, Sink, Stage, Work, cores};
 use crate::error::{Error, Result};
 use crate::export::{Step, layer_key};
 use crate::method::{Calibration, Statistics, statistics_of};
+use crate::model::Role;
 use crate::runtime::{Pass, Text};
 
 /// The steps of one layer, each with the number of files that come before its own.
@@ -49,8 +50,12 @@ pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
 impl Loop<'_, '_> {
     fn over_text(&mut self, text: &Text) -> Result<()> {
         let (schedule, meter, tokens) = (self.schedule, self.meter, text.tokens.ids.len());
-        let members =
-            text.model.layers.iter().map(|it| &it.attention_output).chain([text.model.head()]);
+        let members = text
+            .model
+            .layers
+            .iter()
+            .map(|it| &it[Role::AttentionOutput])
+            .chain([text.model.head()]);
         let steps_of = |name| schedule.steps.get(layer_key(name)).map_or(&[][..], Vec::as_slice);
         let layers: Vec<_> = members.map(|module| steps_of(&module.name)).collect();
         if layers.iter().map(|steps| steps.len()).sum::<usize>() != schedule.all_steps().count() {

@@ -10,12 +10,13 @@ use super::plan::Plan;
 use super::schedule::Schedule;
 use crate::container::Container;
 use crate::engine::{Progress, Work};
-use crate::error::terms::{CALIBRATION, CHUNKS, EFFORT, SAVE_RECIPE, TOKENIZER};
+use crate::error::terms::{CALIBRATION, CHUNKS, EFFORT, LORA, SAVE_RECIPE, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert};
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
 use crate::export::{checkpoint, gguf, imatrix, onnx};
 use crate::method::Calibration;
+use crate::model::source::Adapter;
 use crate::recipe::catalog::{Kind, Type, listing};
 use crate::recipe::{Effort, Options};
 use crate::report::{self, Comparison, Contents};
@@ -150,19 +151,43 @@ impl Model {
         if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
             return Err(Error::Usage(format!("a size target and {SAVE_RECIPE} take one type")));
         }
-        let checkpoint = match &self.container {
-            Container::Checkpoint(checkpoint) if becomes_gguf(types, output) => checkpoint,
-            container => return self.plan_from(container, types, output, is_parent, options),
+        let Container::Checkpoint(checkpoint) = &self.container else {
+            if options.lora.is_some() {
+                return Err(Error::Usage(format!(
+                    "{LORA} applies only to a Hugging Face checkpoint"
+                )));
+            }
+            return self.plan_from(&self.container, types, output, is_parent, options);
         };
-        options.check_for(Kind::Gguf)?;
-        let Conversion { model, inputs, warnings } = convert(checkpoint)?;
-        let path = std::path::absolute(&model.path).map_err(Error::read(&model.path))?;
-        let beside = path.with_file_name("./");
-        let output = output.or(Some(&beside));
-        let mut plan =
-            self.plan_from(&Container::Gguf(model), types, output, is_parent, options)?;
-        plan.protect(inputs);
-        plan.warnings.extend(warnings);
+        let adapter = options.lora.as_deref().map(Adapter::open).transpose()?;
+        let mut plan = match &adapter {
+            _ if becomes_gguf(types, output) => {
+                options.check_for(Kind::Gguf)?;
+                let Conversion { model, inputs, warnings } =
+                    convert(checkpoint, adapter.as_ref(), options)?;
+                let path = std::path::absolute(&model.path).map_err(Error::read(&model.path))?;
+                let (beside, converted) = (path.with_file_name("./"), Container::Gguf(model));
+                let mut plan = self.plan_from(
+                    &converted,
+                    types,
+                    output.or(Some(&beside)),
+                    is_parent,
+                    options,
+                )?;
+                plan.protect(inputs);
+                plan.warnings.extend(warnings);
+                plan
+            }
+            Some(adapter) => {
+                let merged = Container::Checkpoint(adapter.merge_into(checkpoint)?.into());
+                self.plan_from(&merged, types, output, is_parent, options)?
+            }
+            None => self.plan_from(&self.container, types, output, is_parent, options)?,
+        };
+        if let Some(Adapter { config_path, weights, .. }) = adapter {
+            plan.protect([config_path, weights.path().into()]);
+            plan.work.sources.push(weights);
+        }
         Ok(plan)
     }
 

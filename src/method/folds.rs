@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::scheme::{Data, Granularity, Method, Number, Scheme};
-use crate::model::{Family, Module, Transformer, bias_of};
+use crate::model::{Family, Module, Role, Transformer, bias_of};
 
 /// Each output of the producer is divided by a scale, and each column of the consumers that takes
 /// it is multiplied by the same.
@@ -58,7 +58,7 @@ pub fn find(
     }
     let damaged = |problem| Error::input(&model.path, format!("it has {problem}"));
     let Some(transformer) = Transformer::outline(model).map_err(damaged)? else {
-        let families = Family::list(|it| !it.is_conv1d);
+        let families = Family::list(|it| it.runs && it.has(Role::Gate));
         let limit = format!("requant knows where to fold scales only in {families}");
         if any(is_awq) {
             return Err(Error::input(&model.path, format!("{limit}; GPTQ works for any model")));
@@ -67,12 +67,9 @@ pub fn find(
         return Ok(Vec::new());
     };
 
-    let (heads, mut folds) = (transformer.hyperparameters.heads, Vec::new());
+    let (heads, mut folds) = (transformer.hyperparameters.heads(), Vec::new());
     for layer in &transformer.layers {
-        let (Some(values), Some(up)) = (layer.attention_inputs.last(), layer.ffn_inputs.last())
-        else {
-            continue;
-        };
+        let (Some(values), up) = (layer.get(Role::Value), &layer[Role::Up]) else { continue };
         let shared_value = |column: usize| {
             column / heads.len / (heads.queries / heads.keys) * heads.len + column % heads.len
         };
@@ -96,8 +93,8 @@ pub fn find(
             };
         add(&values.name, attention_output, &shared_value);
         add(&up.name, ffn_output, &|column| column);
-        add(&layer.attention_norm.name, attention, &|column| column);
-        add(&layer.ffn_norm.name, ffn, &|column| column);
+        add(&layer[Role::AttentionNorm].name, attention, &|column| column);
+        add(&layer[Role::FfnNorm].name, ffn, &|column| column);
     }
     Ok(folds)
 }

@@ -6,6 +6,7 @@
 use std::path::PathBuf;
 
 use super::families::Family;
+use super::families::Layout;
 use super::names::LayerName;
 use crate::container::Problem;
 use crate::container::checkpoint::setting::{Object, Setting};
@@ -124,7 +125,8 @@ pub fn has_conv1d_weights(model: &Checkpoint) -> Result<bool, Problem> {
     };
     let model_type = first_setting(model, &["model_type"])?.unwrap_or_default();
     let guess = || CONV1D_MODELS.contains(&model_type) || model.tensors.iter().any(is_transposed);
-    Ok(Family::of_checkpoint(model).map_or_else(|_| guess(), |family| family.is_conv1d))
+    Ok(Family::of_checkpoint(model)
+        .map_or_else(|_| guess(), |family| family.layout == Layout::Conv1d))
 }
 
 /// A name for the modules that a serving engine runs as one product, if this is among such.

@@ -1,22 +1,65 @@
 //! The numbers of a model that the shapes of its tensors do not give.
 
 use crate::container::Problem;
+use crate::container::gguf::Value;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Hyperparameters {
-    pub layers: usize,
+    pub layers: Vec<LayerShape>,
     /// The most tokens that it was trained to see.
     pub context: usize,
-    /// How many of the latest tokens attention sees, if not all.
+    /// How many of the latest tokens a [`Mixer::Sliding`] layer sees.
     pub sliding_window: Option<usize>,
-    pub heads: Heads,
     /// Added to the variance in a norm.
     pub epsilon: f32,
-    /// For a family that has RoPE.
     pub rope: Option<Rope>,
+    /// For the sliding layers, if they have one of their own.
+    pub sliding_rope: Option<Rope>,
+    /// How many experts each token goes through.
+    pub experts_used: usize,
+    pub latent: Option<Latent>,
+    /// Its "queries" are the heads of values, which outnumber those of keys.
+    pub delta_heads: Option<Heads>,
+    /// The length of each layer's own embedding, or 0.
+    pub per_layer_width: usize,
+    /// Settings that only this family has, by their GGUF keys without the architecture.
+    pub own_keys: Vec<(&'static str, Value)>,
+    /// Where llama.cpp computes it otherwise than transformers does, and what was left out.
+    pub caveats: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug)]
+pub struct LayerShape {
+    pub mixer: Mixer,
+    pub heads: Heads,
+    pub is_dense: bool,
+    pub has_experts: bool,
+    /// It attends to the keys and values of an earlier layer.
+    pub shares_kv: bool,
+    /// Its keys also serve as its values.
+    pub keys_are_values: bool,
+}
+
+/// How a layer lets tokens see each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mixer {
+    Full,
+    Sliding,
+    DeltaNet,
+}
+
+/// Multi-head latent attention (DeepSeek-V2, 2024). A head's key is a part from the latent, and then
+/// a part with RoPE that all heads share.
+#[derive(Clone, Copy, Debug)]
+pub struct Latent {
+    /// 0 if the queries come from one matrix.
+    pub query_rank: usize,
+    pub kv_rank: usize,
+    pub rope_len: usize,
+    pub value_len: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Heads {
     pub queries: usize,
     /// Each key and value serves an equal share of the queries.
@@ -55,11 +98,70 @@ pub enum RopeScaling {
     PerPair(Vec<f32>),
     /// Peng et al., 2023, with the paper's other constants.
     Yarn { factor: f64, original_context: usize },
+    /// Ding et al., 2024: divisors for contexts within the original one, and others for longer ones.
+    LongRope { short: Vec<f32>, long: Vec<f32>, original_context: usize, attention_factor: f64 },
 }
 
 impl RopeScaling {
     /// Where GGUF keeps the numbers of [`Self::PerPair`].
     pub const TENSOR: &str = "rope_freqs.weight";
+}
+
+impl Hyperparameters {
+    /// llama.cpp's own limit.
+    const MOST_LAYERS: usize = 512;
+
+    /// With layers that all have full attention and a dense feed-forward.
+    pub(super) fn dense(
+        layers: usize,
+        heads: Heads,
+        context: usize,
+        epsilon: f64,
+    ) -> Result<Self, Problem> {
+        if !(1..=Self::MOST_LAYERS).contains(&layers) {
+            return Err(format!("{layers} layers"));
+        }
+        let layer = LayerShape {
+            mixer: Mixer::Full,
+            heads,
+            is_dense: true,
+            has_experts: false,
+            shares_kv: false,
+            keys_are_values: false,
+        };
+        Ok(Self {
+            layers: vec![layer; layers],
+            context,
+            epsilon: epsilon as f32,
+            ..Self::default()
+        })
+    }
+
+    /// Those of the last layer. Only in Gemma 4 do the layers differ, and there it is a full one.
+    pub fn heads(&self) -> Heads {
+        self.layers[self.layers.len() - 1].heads
+    }
+
+    /// Experts take the place of the feed-forward from this layer on.
+    pub(super) fn use_experts(&mut self, first_layer: usize, per_token: usize) {
+        self.experts_used = per_token;
+        for layer in self.layers.iter_mut().skip(first_layer) {
+            (layer.is_dense, layer.has_experts) = (false, true);
+        }
+    }
+
+    /// The n for which every n-th layer, and no other, is a full one. Most architectures of
+    /// llama.cpp can have only such a pattern.
+    pub(super) fn period(&self) -> Result<usize, Problem> {
+        let is_full = |layer: &LayerShape| layer.mixer == Mixer::Full;
+        let period = 1 + self.layers.iter().position(is_full).unwrap_or(self.layers.len());
+        let repeats = self.layers.iter().zip(1..).all(|(it, n)| is_full(it) == (n % period == 0));
+        repeats.then_some(period).ok_or("layer_types that do not repeat".into())
+    }
+
+    pub(super) fn set(&mut self, key: &'static str, value: Value) {
+        self.own_keys.push((key, value));
+    }
 }
 
 impl Heads {

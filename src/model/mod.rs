@@ -1,86 +1,86 @@
 //! A model apart from its container: a family, hyperparameters, a vocabulary, and tensors that
 //! each have a role and a layer.
 
+mod config;
 mod families;
 pub mod guess;
 mod hyperparameters;
 mod import;
 mod names;
 mod role;
+pub mod source;
 pub mod vocabulary;
 
 use std::hash::{Hash, Hasher};
-use std::ops::Range;
+use std::ops::{Index, Range, RangeInclusive};
 use std::path::PathBuf;
 use std::slice;
 
 use crate::error::Result;
 use crate::tensor::Matrix;
-pub use families::{Family, FeedForward, Norm, Positions};
-pub use hyperparameters::{Heads, Hyperparameters, Pairs, Rope, RopeScaling};
+pub use families::{Activation, Family, Norm, Positions};
+pub use hyperparameters::{Heads, Hyperparameters, Mixer, Pairs, Rope, RopeScaling};
+pub use import::{missing, stray};
 pub use names::{LayerName, bias_of, gguf_name_of, has_part};
-pub use role::Role;
+pub use role::{Part, Role};
 
-/// A decoder-only transformer whose tensors are known to fit each other.
+/// A transformer whose tensors are known to fit each other.
 pub struct Transformer {
     /// The file or the folder, for messages.
     pub path: PathBuf,
     pub family: &'static Family,
     pub hyperparameters: Hyperparameters,
-    pub embedding: Module,
-    pub positions: Option<Module>,
-    pub layers: Vec<DecoderLayer>,
-    pub final_norm: Module,
-    /// None if the embedding also gives the logits.
-    pub output: Option<Module>,
+    /// What comes before and after the layers.
+    pub outer: Modules,
+    pub layers: Vec<Modules>,
 }
 
-pub struct DecoderLayer {
-    pub attention_norm: Module,
-    /// Queries, keys and values, or one module for all three.
-    pub attention_inputs: Vec<Module>,
-    /// For each head of the queries and of the keys.
-    pub head_norms: Option<[Module; 2]>,
-    pub attention_output: Module,
-    pub ffn_norm: Module,
-    /// The gate, if there is one, and the up projection.
-    pub ffn_inputs: Vec<Module>,
-    pub ffn_output: Module,
-}
+/// In the order of their roles. Indexing is for the roles that the family always has.
+pub struct Modules(Vec<Module>);
 
-/// A linear layer, an embedding or a norm.
+/// A linear layer, a stack of them, an embedding, or a vector such as a norm.
 #[derive(Hash)]
 pub struct Module {
     pub role: Role,
     pub layer: Option<usize>,
     /// What its container calls its weight.
     pub name: String,
-    /// A row for each output. A norm has one row.
+    /// A row for each output. A vector is one row.
     pub weights: Matrix,
-    /// One row.
+    /// For a stack, how many matrices lie one after the other in `weights`: one for each expert or
+    /// for each head.
+    pub stacked: Option<usize>,
+    /// A row for each matrix.
     pub bias: Option<Matrix>,
 }
 
 impl Transformer {
-    /// The length of a token's hidden state.
-    pub fn width(&self) -> usize {
-        self.embedding.weights.columns
+    pub fn embedding(&self) -> &Module {
+        &self.outer[Role::Embedding]
     }
 
-    /// The module that gives the logits.
+    /// The length of a token's hidden state.
+    pub fn width(&self) -> usize {
+        self.embedding().weights.columns
+    }
+
+    /// The module that gives the logits, which is the embedding if the two are tied.
     pub fn head(&self) -> &Module {
-        self.output.as_ref().unwrap_or(&self.embedding)
+        self.outer.get(Role::Output).unwrap_or(self.embedding())
     }
 
     /// The linear modules by the input that they share, in the order in which they run.
     pub fn groups(&self) -> impl Iterator<Item = &[Module]> {
-        self.layers.iter().flat_map(DecoderLayer::groups).chain([slice::from_ref(self.head())])
+        self.layers.iter().flat_map(Modules::groups).chain([slice::from_ref(self.head())])
     }
 
     pub fn modules(&self) -> impl Iterator<Item = &Module> {
-        let ends = [&self.embedding, &self.final_norm].into_iter();
-        let ends = ends.chain(&self.positions).chain(&self.output);
-        ends.chain(self.layers.iter().flat_map(DecoderLayer::modules))
+        [&self.outer].into_iter().chain(&self.layers).flat_map(|modules| &modules.0)
+    }
+
+    /// The first module of this role, in any layer.
+    pub fn find(&self, role: Role) -> Option<&Module> {
+        self.modules().find(|module| module.role == role)
     }
 }
 
@@ -92,20 +92,30 @@ impl Hash for Transformer {
     }
 }
 
-impl DecoderLayer {
-    /// The linear modules by the input that they share, in the order in which they run.
-    pub fn groups(&self) -> [&[Module]; 4] {
-        [
-            &self.attention_inputs,
-            slice::from_ref(&self.attention_output),
-            &self.ffn_inputs,
-            slice::from_ref(&self.ffn_output),
-        ]
+impl Modules {
+    pub fn get(&self, role: Role) -> Option<&Module> {
+        self.between(role..=role).first()
     }
 
-    fn modules(&self) -> impl Iterator<Item = &Module> {
-        let norms = [&self.attention_norm, &self.ffn_norm].into_iter();
-        norms.chain(self.head_norms.iter().flatten()).chain(self.groups().into_iter().flatten())
+    /// The linear modules of a dense layer by the input that they share, in the order in which they
+    /// run.
+    pub fn groups(&self) -> [&[Module]; 4] {
+        use Role::*;
+        [Qkv..=Value, AttentionOutput..=AttentionOutput, Gate..=GateUp, Down..=Down]
+            .map(|it| self.between(it))
+    }
+
+    fn between(&self, roles: RangeInclusive<Role>) -> &[Module] {
+        let start = self.0.partition_point(|it| it.role < *roles.start());
+        &self.0[start..self.0.partition_point(|it| it.role <= *roles.end())]
+    }
+}
+
+impl Index<Role> for Modules {
+    type Output = Module;
+
+    fn index(&self, role: Role) -> &Module {
+        self.get(role).expect("the importer has found every module that the family needs")
     }
 }
 
@@ -115,14 +125,9 @@ impl Module {
     }
 
     pub fn read_bias(&self) -> Result<Option<Vec<f32>>> {
-        self.bias.as_ref().map(|bias| bias.read_all(&self.bias_name())).transpose()
+        self.bias.as_ref().map(|bias| bias.read_all(&bias_of(&self.name))).transpose()
     }
 
-    pub fn bias_name(&self) -> String {
-        bias_of(&self.name)
-    }
-
-    /// What GGUF calls it, before `.weight` or `.bias`.
     pub fn gguf_name(&self) -> String {
         self.role.gguf_name(self.layer)
     }

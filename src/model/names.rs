@@ -28,11 +28,20 @@ impl<'a> LayerName<'a> {
     }
 }
 
-/// What GGUF, and so an imatrix, calls a tensor of a checkpoint of any known family.
+/// What GGUF, and so an imatrix, calls a tensor of a checkpoint that calibration can run.
 pub fn gguf_name_of(name: &str) -> Option<String> {
-    let (module, suffix) = name.rsplit_once('.')?;
-    let (role, layer) = Family::ALL.iter().find_map(|family| family.role_of(module))?;
-    Some(format!("{}.{suffix}", role.gguf_name(layer)))
+    let (module, suffix) = bare_name(name).rsplit_once('.')?;
+    let mut families = Family::ALL.iter().filter(|family| family.runs);
+    let (role, layer) = families.find_map(|family| family.role_of(module))?;
+    Some(format!("{}.{suffix}", role.gguf_name(layer).strip_suffix(".weight")?))
+}
+
+/// A checkpoint's name without the wrappers at its start, which depend on the class that saved it.
+pub fn bare_name<'a>(name: &'a str) -> &'a str {
+    const WRAPPERS: [&str; 6] =
+        ["base_model.", "model.", "language_model.", "transformer.", "gpt_neox.", "bert."];
+    let unwrap = |name: &&'a str| WRAPPERS.iter().find_map(|it| name.strip_prefix(it));
+    std::iter::successors(Some(name), unwrap).last().unwrap_or(name)
 }
 
 pub fn bias_of(weight: &str) -> String {

@@ -36,7 +36,7 @@ pub struct Options {
     /// GGUF and checkpoints: a TOML file; or `llama.cpp`, `acestep` or `generic`, one of which is
     /// chosen for a GGUF model by default.
     pub recipe: Option<PathBuf>,
-    /// GGUF: convert tensors that are already quantized.
+    /// GGUF: convert tensors that are already quantized, in a GGUF file or in a checkpoint.
     pub allow_requantize: bool,
     /// GGUF: keep `output.weight` as it is.
     pub leave_output_tensor: bool,
@@ -70,6 +70,9 @@ pub struct Options {
     pub include: Vec<String>,
     /// ONNX and checkpoints: not these nodes or weights.
     pub exclude: Vec<String>,
+
+    /// Checkpoints, also on their way to GGUF: a folder with a PEFT adapter to merge into the weights.
+    pub lora: Option<PathBuf>,
 
     /// Checkpoints: `compressed-tensors`, `bitsandbytes` or `ascend`; by default the first that can
     /// hold the type.

@@ -1,225 +1,30 @@
-//! The weights of a checkpoint. Each module's quantization is inferred from the names, types and
-//! shapes of its tensors.
+//! The weights of a checkpoint, each with the tensors that hold its scales.
 
 use std::collections::HashSet;
 
-use serde_json::Value;
-
 use super::weight::{Weight, as_matrix};
-use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
-use crate::format::{Minifloat, Precision};
-use crate::tensor::{Coded, Element, Field, Matrix, Step};
-
-/// The suffixes of the tensors that hold a weight's scales, zero points and other parameters.
-const PARTS: [&str; 13] = [
-    "weight_scale",
-    "weight_shape",
-    "weight_zero_point",
-    "weight_global_scale",
-    "weight_offset",
-    "weight_dual_scale",
-    "weight_scale_inv",
-    "weight.absmax",
-    "weight.quant_map",
-    "weight.nested_absmax",
-    "weight.nested_quant_map",
-    "weight.quant_state.bitsandbytes__nf4",
-    "weight.quant_state.bitsandbytes__fp4",
-];
+use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::model::source::CodedWeight;
+use crate::tensor::Matrix;
 
 pub fn weights(model: &Checkpoint) -> Vec<Weight> {
     let mut claimed = HashSet::new();
     let view = |tensor: &Tensor| {
-        let stem = tensor.name.strip_suffix("weight").or(tensor.name.strip_suffix("weight_packed"));
-        let module = stem.map(|stem| Module { model, stem, codes: tensor });
-        let Some((module, (type_name, coded))) = module.and_then(|it| Some((it, it.decode()?)))
+        let Some(CodedWeight { name, shape, type_name, matrix, parts }) =
+            CodedWeight::of(model, tensor)
         else {
-            let [rows, columns] = as_matrix(&tensor.shape);
-            let values = tensor
-                .dtype
+            let ([rows, columns], Tensor { name, shape, dtype, data, .. }) =
+                (as_matrix(&tensor.shape), tensor);
+            let values = dtype
                 .precision()
-                .map(|it| Matrix::stored(tensor.data.clone(), it.format(), rows, columns));
-            return Weight::new(
-                &tensor.name,
-                &tensor.shape,
-                tensor.dtype,
-                tensor.data.range.len(),
-                values,
-            );
+                .map(|it| Matrix::stored(data.clone(), it.format(), rows, columns));
+            return Weight::new(name, shape, dtype, data.range.len(), values);
         };
-        let parts: Vec<_> = PARTS.iter().filter_map(|suffix| module.part(suffix)).collect();
         claimed.extend(parts.iter().map(|part| part.name.clone()));
         let bytes = parts.iter().chain([&tensor]).map(|part| part.data.range.len()).sum();
-        Weight::new(
-            &format!("{}weight", module.stem),
-            &coded.size.clone(),
-            type_name,
-            bytes,
-            Matrix::coded(coded),
-        )
+        Weight::new(&name, &shape, type_name, bytes, matrix)
     };
     let mut weights: Vec<_> = model.tensors.iter().map(view).collect();
     weights.retain(|weight| !claimed.contains(&weight.name));
     weights
-}
-
-fn precision_named(name: &str) -> Option<Precision> {
-    match name {
-        "float32" => Some(Precision::F32),
-        "float16" => Some(Precision::F16),
-        "bfloat16" => Some(Precision::BF16),
-        _ => None,
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Module<'a> {
-    model: &'a Checkpoint,
-    /// The module's name, with a trailing dot.
-    stem: &'a str,
-    codes: &'a Tensor,
-}
-
-impl<'a> Module<'a> {
-    fn part(&self, suffix: &str) -> Option<&'a Tensor> {
-        self.model.tensor(&format!("{}{suffix}", self.stem))
-    }
-
-    fn decode(&self) -> Option<(String, Coded)> {
-        ["nf4", "fp4"]
-            .into_iter()
-            .find_map(|name| self.bitsandbytes(name))
-            .or_else(|| self.scaled())
-    }
-
-    fn scaled(&self) -> Option<(String, Coded)> {
-        let scales = self.part("weight_scale").or(self.part("weight_scale_inv"))?;
-        let (&[rows, stored_len], [scale_rows, groups]) =
-            (&self.codes.shape[..], matrix_shape(scales)?)
-        else {
-            return None;
-        };
-        let float =
-            |float: Minifloat| (float.to_string(), Element::Level(float.levels()), float.bits());
-        let mut columns = None;
-        let (name, element, bits) = match self.codes.dtype {
-            Dtype::I8 => ("int8".into(), Element::twos_complement(8), 8),
-            Dtype::F8_E4M3 => float(Minifloat::E4M3),
-            Dtype::F8_E5M2 => float(Minifloat::E5M2),
-            Dtype::U8 if groups.checked_mul(24) == Some(stored_len) => float(Minifloat::E2M3),
-            Dtype::U8 => float(Minifloat::E2M1),
-            Dtype::I32 => {
-                let len = self.stated_columns()?;
-                let bits = self.packed_bits(len, stored_len)?;
-                columns = Some(len);
-                (format!("int{bits}"), Element::counting_from(-1 << (bits - 1), bits), bits)
-            }
-            _ => return None,
-        };
-        let row_len = stored_len * self.codes.dtype.bits() / bits;
-        let size @ [_, columns] = [rows, columns.unwrap_or(row_len)];
-        let (shared, scaling) = match (scale_rows, groups) {
-            _ if rows == 0 || columns == 0 => return None,
-            (1, 1) => (size, "tensor".into()),
-            (_, 1) if scale_rows == rows => ([1, columns], "channel".into()),
-            _ if scale_rows == rows => {
-                ([1, columns.div_ceil(groups)], columns.div_ceil(groups).to_string())
-            }
-            _ => ([128, 128], "block".into()),
-        };
-        let powers = || (0..256).map(|code| 2f64.powi(code - 127) as f32).collect();
-        // compressed-tensors decodes MX and NVFP4 in bf16. MX's power-of-two scales round nothing.
-        let (scale_element, precision, scaling) = match scales.dtype {
-            Dtype::U8 => (Element::Level(powers()), Precision::F32, "mx".into()),
-            Dtype::F8_E4M3 => {
-                (Element::Level(Minifloat::E4M3.levels()), Precision::BF16, "nv".into())
-            }
-            dtype => (Element::Float(dtype.precision()?), dtype.precision()?, scaling),
-        };
-        let codes = Field::new(self.codes.data.clone(), element.clone(), [1, 1], row_len);
-        let mut coded = Coded::new(
-            size,
-            codes,
-            Field::new(scales.data.clone(), scale_element, shared, groups),
-            precision,
-        );
-        if let Some(divisor) = self.part("weight_global_scale") {
-            coded.scale.push((Step::Divide, floats(divisor, size)?));
-        } else if let Some(outer) = self.part("weight_dual_scale") {
-            coded.scale.push((Step::Multiply, floats(outer, [1, 512])?));
-        } else if let Some(zero_points) = self.part("weight_zero_point") {
-            let field = Field::new(zero_points.data.clone(), element, shared, groups);
-            let rows_in_word = if zero_points.dtype == Dtype::I32 { 32 / bits } else { 1 };
-            coded.zero_points = Some(Field { interleaved_rows: rows_in_word, ..field });
-        }
-        let asymmetric = if coded.zero_points.is_some() { "-asym" } else { "" };
-        Some((format!("{name}{asymmetric}-{scaling}"), coded))
-    }
-
-    /// The bits per code, from the int32 words in a row. Under 32 columns several widths can give
-    /// the same count, and then the config's `num_bits` must settle it.
-    fn packed_bits(&self, columns: usize, words: usize) -> Option<usize> {
-        let mut widths: Vec<_> =
-            (2..=8).filter(|bits| (columns * bits).div_ceil(32) == words).collect();
-        if widths.len() > 1 {
-            let groups =
-                self.model.config.get("quantization_config")?["config_groups"].as_object()?;
-            widths.retain(|&bits| groups.values().any(|it| it["weights"]["num_bits"] == bits));
-        }
-        if let [bits] = widths[..] { Some(bits) } else { None }
-    }
-
-    fn stated_columns(&self) -> Option<usize> {
-        let shape = self.part("weight_shape")?.data.bytes();
-        let columns = shape.get(shape.len() / 2..)?.first_chunk()?;
-        Some(u32::from_le_bytes(*columns) as usize)
-    }
-
-    fn bitsandbytes(&self, name: &str) -> Option<(String, Coded)> {
-        let state = self.part(&format!("weight.quant_state.bitsandbytes__{name}"))?;
-        let state: Value = serde_json::from_slice(state.data.bytes()).ok()?;
-        let count = |value: &Value| {
-            value.as_u64().filter(|it| (1..1 << 31).contains(it)).map(|it| it as usize)
-        };
-        let size @ [_, columns] = [count(&state["shape"][0])?, count(&state["shape"][1])?];
-        let table = |suffix| {
-            self.part(suffix).map(|it| bytemuck::pod_collect_to_vec::<u8, f32>(it.data.bytes()))
-        };
-        let flat =
-            |tensor: &Tensor, element, run| Field::flat(tensor.data.clone(), element, columns, run);
-
-        let (absmax, run) = (self.part("weight.absmax")?, count(&state["blocksize"])?);
-        let codes =
-            flat(self.codes, Element::HighFirst(table("weight.quant_map")?.try_into().ok()?), 1);
-        let precision = precision_named(state["dtype"].as_str()?)?;
-        let mut coded =
-            Coded::new(size, codes, flat(absmax, Element::Float(Precision::F32), run), precision);
-        if let Some(nested) = self.part("weight.nested_absmax") {
-            let levels = table("weight.nested_quant_map").filter(|levels| levels.len() == 256)?;
-            let offset = vec![state["nested_offset"].as_f64()? as f32; 256];
-            coded.scale = vec![
-                (Step::Multiply, flat(absmax, Element::Level(levels), run)),
-                (
-                    Step::Multiply,
-                    flat(
-                        nested,
-                        Element::Float(Precision::F32),
-                        run * count(&state["nested_blocksize"])?,
-                    ),
-                ),
-                (Step::Add, flat(absmax, Element::Level(offset), run)),
-            ];
-        }
-        Some((format!("{name}-{run}"), coded))
-    }
-}
-
-fn matrix_shape(scales: &Tensor) -> Option<[usize; 2]> {
-    let (&rows, rest) = scales.shape.split_first().unwrap_or((&1, &[]));
-    Some([rows, rest.iter().product()]).filter(|shape| !shape.contains(&0))
-}
-
-fn floats(tensor: &Tensor, shared: [usize; 2]) -> Option<Field> {
-    let element = Element::Float(tensor.dtype.precision()?);
-    Some(Field::new(tensor.data.clone(), element, shared, matrix_shape(tensor)?[1]))
 }

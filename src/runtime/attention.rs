@@ -22,7 +22,7 @@ impl Angles {
         let divisor = |pair: usize| match &rope.scaling {
             RopeScaling::Linear(factor) => *factor as f32,
             RopeScaling::PerPair(divisors) => divisors[pair],
-            RopeScaling::None | RopeScaling::Yarn { .. } => 1.0,
+            _ => 1.0,
         };
         let frequencies: Vec<_> =
             rope.frequencies().zip(0..).map(|(it, i)| it / divisor(i)).collect();

@@ -12,7 +12,7 @@ use super::product::Multiplier;
 use crate::backend::gpu::Gpu;
 use crate::error::terms::CHUNKS;
 use crate::error::{Error, Result};
-use crate::model::{DecoderLayer, FeedForward, Module, Norm, Role, Transformer};
+use crate::model::{Activation, Module, Modules, Norm, Role, Transformer};
 
 /// Enough tokens to keep many threads busy, and few enough that their activations stay small.
 pub const BATCH_SEQUENCES: usize = 4;
@@ -57,9 +57,9 @@ impl<'a> Pass<'a> {
         })?;
         hidden.resize(tokens.ids.len() * width, 0.0);
         let positions =
-            model.positions.as_ref().map(|it| it.read_rows(0..sequence_len)).transpose()?;
+            model.outer.get(Role::Positions).map(|it| it.read_rows(0..sequence_len)).transpose()?;
         let embed = |(index, (row, &id)): (usize, (&mut [f32], &u32))| -> Result<()> {
-            row.copy_from_slice(&model.embedding.read_rows(id as usize..id as usize + 1)?);
+            row.copy_from_slice(&model.embedding().read_rows(id as usize..id as usize + 1)?);
             let position = positions.iter().flat_map(|all| &all[index % sequence_len * width..]);
             row.iter_mut().zip(position).for_each(|(value, position)| *value += position);
             Ok(())
@@ -96,11 +96,11 @@ impl<'a> Pass<'a> {
                 operations.attend(layer, batch, &mut buffers, &mut observers[..2])?;
                 operations.feed_forward(layer, batch, &mut buffers, &mut observers[2..])?;
                 if !self.stages.is_empty() {
-                    let (down, x) = (&layer.ffn_output, &buffers.outputs[0]);
+                    let (down, x) = (&layer[Role::Down], &buffers.outputs[0]);
                     operations.multiplier.add_output(down, x, batch)?;
                 }
             } else {
-                operations.normalize(&model.final_norm, batch, &mut buffers.input)?;
+                operations.normalize(&model.outer[Role::FinalNorm], batch, &mut buffers.input)?;
                 observers[0].add(&operations.multiplier, &buffers.input)?;
             }
             on_batch(first..first + batch.len() / model.width())?;
@@ -112,23 +112,24 @@ impl<'a> Pass<'a> {
 impl Operations<'_> {
     fn attend(
         &self,
-        layer: &DecoderLayer,
+        layer: &Modules,
         hidden: &mut [f32],
         buffers: &mut Buffers,
         observers: &mut [Observer],
     ) -> Result<()> {
-        let (heads, tokens) = (self.model.hyperparameters.heads, hidden.len() / self.model.width());
-        let DecoderLayer { attention_norm, attention_inputs, .. } = layer;
-        self.project(attention_norm, attention_inputs, hidden, buffers, &mut observers[0])?;
+        let (heads, tokens) =
+            (self.model.hyperparameters.heads(), hidden.len() / self.model.width());
+        let [inputs, ..] = layer.groups();
+        self.project(&layer[Role::AttentionNorm], inputs, hidden, buffers, &mut observers[0])?;
         let widths = heads.widths();
         for (index, x) in buffers.outputs[..2].iter_mut().enumerate() {
-            if let Some(norms) = &layer.head_norms {
-                let normalize = self.normalizer(&norms[index])?;
+            if let Some(norm) = layer.get([Role::QueryNorm, Role::KeyNorm][index]) {
+                let normalize = self.normalizer(norm)?;
                 x.par_chunks_mut(heads.len).for_each(&normalize);
             }
             self.angles.iter().for_each(|angles| angles.rotate(x, widths[index], heads.len));
         }
-        let parts = std::array::from_fn(|index| match layer.attention_inputs[0].role {
+        let parts = std::array::from_fn(|index| match inputs[0].role {
             Role::Qkv => {
                 let width = widths.iter().sum::<usize>();
                 let fused = MatRef::from_row_major_slice(&buffers.outputs[0], tokens, width);
@@ -139,21 +140,22 @@ impl Operations<'_> {
         buffers.input.resize(tokens * widths[0], 0.0);
         attend(self.multiplier.cpu, heads, self.sequence_len, parts, &mut buffers.input);
         observers[1].add(&self.multiplier, &buffers.input)?;
-        self.multiplier.add_output(&layer.attention_output, &buffers.input, hidden)
+        self.multiplier.add_output(&layer[Role::AttentionOutput], &buffers.input, hidden)
     }
 
     /// Leaves the input of the down projection in the first buffer.
     fn feed_forward(
         &self,
-        layer: &DecoderLayer,
+        layer: &Modules,
         hidden: &[f32],
         buffers: &mut Buffers,
         observers: &mut [Observer],
     ) -> Result<()> {
-        self.project(&layer.ffn_norm, &layer.ffn_inputs, hidden, buffers, &mut observers[0])?;
+        let [.., inputs, _] = layer.groups();
+        self.project(&layer[Role::FfnNorm], inputs, hidden, buffers, &mut observers[0])?;
         let (cpu, width, [first, up, _]) =
-            (self.multiplier.cpu, layer.ffn_output.weights.columns, &mut buffers.outputs);
-        if self.model.family.feed_forward == FeedForward::Gelu {
+            (self.multiplier.cpu, layer[Role::Down].weights.columns, &mut buffers.outputs);
+        if self.model.family.activation == Activation::Gelu {
             first.par_chunks_mut(width).for_each(|row| cpu.gelu(row));
         } else {
             first.par_chunks_mut(width).zip(up.par_chunks(width)).for_each(|(gates, up)| {

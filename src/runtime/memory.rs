@@ -3,7 +3,7 @@
 use super::Text;
 use super::forward::BATCH_SEQUENCES;
 use super::product::CPU_TILE;
-use crate::model::{DecoderLayer, Module};
+use crate::model::{Module, Modules};
 
 impl Text {
     /// The state of every token, which passes from each layer to the next.
@@ -15,8 +15,8 @@ impl Text {
     pub fn batch_bytes(&self, threads: usize) -> u64 {
         let tokens = self.tokens.ids.len().min(BATCH_SEQUENCES * self.tokens.sequence_len);
         let outputs = |group: &[Module]| group.iter().map(|it| it.weights.rows).sum::<usize>();
-        let of_layer = |layer: &DecoderLayer| {
-            let widest_outputs = outputs(&layer.attention_inputs).max(outputs(&layer.ffn_inputs));
+        let of_layer = |layer: &Modules| {
+            let widest_outputs = outputs(layer.groups()[0]).max(outputs(layer.groups()[2]));
             let tiles = layer.groups().into_iter().flatten().map(|Module { weights, .. }| {
                 weights.rows.min(threads * CPU_TILE[1]) * weights.columns
             });

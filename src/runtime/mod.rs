@@ -42,7 +42,7 @@ impl Text {
             }
         };
         let refusal = |what| {
-            let families = Family::list(|_| true);
+            let families = Family::list(|it| it.runs);
             format!(
                 "calibration cannot run a model with {what}; it runs {families}, and {STATS} serves any other"
             )
@@ -57,11 +57,15 @@ impl Text {
 
 fn runnable(model: Transformer) -> Result<Transformer, Fault> {
     let hyperparameters = &model.hyperparameters;
+    if !model.family.runs {
+        return Err(format!("the architecture '{}'", model.family.model_type).into());
+    }
     if hyperparameters.sliding_window.is_some_and(|window| window < SEQUENCE_LEN) {
         return Err(format!("a sliding_window of fewer than {SEQUENCE_LEN} tokens").into());
     }
     match hyperparameters.rope.as_ref().map(|rope| &rope.scaling) {
         Some(RopeScaling::Yarn { .. }) => Err("the RoPE scaling 'yarn'".into()),
+        Some(RopeScaling::LongRope { .. }) => Err("the RoPE scaling 'longrope'".into()),
         _ => Ok(model),
     }
 }

@@ -7,6 +7,7 @@ use super::tokenizer::Tokenizer;
 use crate::error::terms::{CHUNKS, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::io::read_text_start;
+use crate::model::Role;
 
 pub const SEQUENCE_LEN: usize = 512;
 
@@ -30,8 +31,10 @@ impl Tokens {
         model: &Transformer,
         sequences: Option<usize>,
     ) -> Result<Self> {
-        let longest =
-            model.positions.as_ref().map_or(SEQUENCE_LEN, |it| it.weights.rows.min(SEQUENCE_LEN));
+        let longest = model
+            .outer
+            .get(Role::Positions)
+            .map_or(SEQUENCE_LEN, |it| it.weights.rows.min(SEQUENCE_LEN));
         let wanted = sequences.unwrap_or(DEFAULT_SEQUENCES).saturating_mul(longest);
         let mut ids = start_of(path, wanted, tokenizer)?;
         if ids.len() < FEWEST_TOKENS {
@@ -47,7 +50,7 @@ impl Tokens {
         if let Some(start) = tokenizer.start {
             ids.iter_mut().step_by(sequence_len).for_each(|id| *id = start);
         }
-        let known = model.embedding.weights.rows;
+        let known = model.embedding().weights.rows;
         if let Some(id) = ids.iter().find(|&&id| id as usize >= known) {
             let problem = format!(
                 "the tokenizer gives token {id}, but the model has only {known}; pass its own with {TOKENIZER}"

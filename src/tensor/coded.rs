@@ -1,6 +1,7 @@
 //! Decodes a matrix whose codes, scales and zero points are separate tensors.
 
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use super::Tile;
 use crate::format::Precision;
@@ -38,6 +39,8 @@ pub struct Field {
     pub run: usize,
     /// How many consecutive rows take turns, element by element.
     pub interleaved_rows: usize,
+    /// For each row, the row of elements that it takes, if that follows no rule.
+    pub row_groups: Option<Arc<[usize]>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -68,6 +71,26 @@ impl Element {
         }
     }
 
+    /// Steps each of `values` by an element, from `first` on and `stride` apart.
+    fn apply(
+        &self,
+        bytes: &[u8],
+        first: usize,
+        stride: usize,
+        values: &mut [f32],
+        step: impl Fn(f32, f32) -> f32,
+    ) {
+        if let (Self::Level(levels), 1) = (self, stride)
+            && let Ok(levels) = <&[f32; 256]>::try_from(&levels[..])
+        {
+            let codes = values.iter_mut().zip(&bytes[first..]);
+            return codes
+                .for_each(|(value, &code)| *value = step(*value, levels[usize::from(code)]));
+        }
+        let indices = values.iter_mut().zip((first..).step_by(stride));
+        indices.for_each(|(value, index)| *value = step(*value, self.read(bytes, index)));
+    }
+
     #[inline]
     fn read(&self, bytes: &[u8], index: usize) -> f32 {
         let (byte, shift) = (index * self.bits() / 8, index * self.bits() % 8);
@@ -85,7 +108,15 @@ impl Element {
 impl Field {
     /// Row by row, with `row_len` elements in each.
     pub fn new(bytes: Span, element: Element, shared: [usize; 2], row_len: usize) -> Self {
-        Self { bytes, element, shared, strides: [row_len, 1], run: 1, interleaved_rows: 1 }
+        Self {
+            bytes,
+            element,
+            shared,
+            strides: [row_len, 1],
+            run: 1,
+            interleaved_rows: 1,
+            row_groups: None,
+        }
     }
 
     /// One element for each `run` weights of the flattened matrix.
@@ -94,6 +125,7 @@ impl Field {
     }
 
     fn place(&self, row: usize, column: usize) -> usize {
+        let row = self.row_groups.as_ref().map_or(row, |groups| groups[row]);
         let (row, turns) = (row / self.shared[0], self.interleaved_rows);
         (row / turns * self.strides[0] + column / self.shared[1] * self.strides[1]) * turns
             + row % turns
@@ -102,13 +134,29 @@ impl Field {
     fn covers(&self, [rows, columns]: [usize; 2]) -> Option<bool> {
         // Lengths below this cannot overflow a place.
         let last = |len: usize| len.checked_sub(1).filter(|_| self.strides[0].max(len) < 1 << 30);
-        let index = self.place(last(rows)?, last(columns)?).checked_div(self.run)?;
+        let furthest = match &self.row_groups {
+            Some(groups) if groups.len() != rows || groups.iter().any(|&it| it >= 1 << 30) => {
+                return None;
+            }
+            Some(groups) => {
+                (0..rows).max_by_key(|&row| groups[row]).filter(|_| last(rows).is_some())?
+            }
+            None => last(rows)?,
+        };
+        let index = self.place(furthest, last(columns)?).checked_div(self.run)?;
         Some(index < 8 * self.bytes.range.len() / self.element.bits())
     }
 
     fn apply(&self, step: impl Fn(f32, f32) -> f32, tile: &Tile, values: &mut [f32]) {
         let (bytes, Tile { rows, columns }) = (self.bytes.bytes(), tile);
         for (mut rest, row) in values.chunks_mut(columns.len()).zip(rows.clone()) {
+            // Each weight has an element of its own, as codes do.
+            if self.shared[1] == 1 && self.run == 1 {
+                let (first, stride) =
+                    (self.place(row, columns.start), self.strides[1] * self.interleaved_rows);
+                self.element.apply(bytes, first, stride, rest, &step);
+                continue;
+            }
             while !rest.is_empty() {
                 let column = columns.end - rest.len();
                 let place = self.place(row, column);
@@ -123,8 +171,9 @@ impl Field {
         let offset = |row, column| {
             self.bytes.range.start + self.place(row, column) / self.run * self.element.bits() / 8
         };
-        let touched = offset(rows.start, columns.start)..offset(rows.end - 1, columns.end - 1) + 1;
-        self.bytes.source.release(touched);
+        let [first, last] =
+            [offset(rows.start, columns.start), offset(rows.end - 1, columns.end - 1)];
+        self.bytes.source.release(first.min(last)..first.max(last) + 1);
     }
 }
 

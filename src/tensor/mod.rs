@@ -40,6 +40,20 @@ enum View {
         of: Arc<Matrix>,
         order: Arc<[usize]>,
     },
+    /// The same for the columns.
+    Columns {
+        of: Arc<Matrix>,
+        order: Arc<[usize]>,
+    },
+    /// The rows of several matrices of one shape, such as experts.
+    Stacked(Arc<[Matrix]>),
+    /// W + scale · B A, for W, B and A. The scale is the bits of an f32.
+    PlusLowRank(Arc<[Matrix; 3]>, u32),
+    /// MXFP4 as gpt-oss stores it: 16 bytes of codes for each block, and their scales apart.
+    Mxfp4 {
+        codes: Span,
+        scales: Span,
+    },
 }
 
 /// A rectangle of a matrix. Its columns are whole blocks of the matrix's format.
@@ -68,6 +82,28 @@ impl Matrix {
         Some(Self { rows, columns, format: Format::F32, view })
     }
 
+    /// `members` are at least one, and have one shape.
+    pub fn stacked(mut members: Vec<Self>) -> Self {
+        if members.iter().any(|it| it.format != members[0].format) {
+            members = members.into_iter().map(|it| it.cast(Format::F32)).collect();
+        }
+        let Self { rows, columns, format, .. } = members[0];
+        Self { rows: rows * members.len(), columns, format, view: View::Stacked(members.into()) }
+    }
+
+    /// `codes` has 16 bytes for each byte of `scales`, and `rows` divides those.
+    pub fn mxfp4(codes: Span, scales: Span, rows: usize) -> Self {
+        let columns = 32 * scales.range.len() / rows;
+        Self { rows, columns, format: Format::MXFP4, view: View::Mxfp4 { codes, scales } }
+    }
+
+    /// Adds scale · `left` · `right`, and rounds the sum to its own float format.
+    pub fn plus_product(self, left: Self, right: Self, scale: f32) -> Self {
+        let Self { rows, columns, format, .. } = self;
+        let view = View::PlusLowRank(Arc::new([self, left, right]), scale.to_bits());
+        Self { rows, columns, format: Format::F32, view }.cast(format)
+    }
+
     /// Floats in memory that take this matrix's place, also in messages.
     pub fn with_values(&self, values: &[f32]) -> Self {
         let source = Source::owned(self.source().path(), bytemuck::cast_slice(values).into());
@@ -87,6 +123,12 @@ impl Matrix {
         if let View::Cast(source) = &self.view { source } else { self }
     }
 
+    /// Column c of the result is column `order[c]` of this matrix.
+    pub fn with_columns(self, order: Arc<[usize]>) -> Self {
+        let (rows, columns, format) = (self.rows, order.len(), self.float_format());
+        Self { rows, columns, format, view: View::Columns { of: self.cast(format).into(), order } }
+    }
+
     pub fn transposed(self) -> Self {
         let (rows, columns, format) = (self.columns, self.rows, self.float_format());
         Self { rows, columns, format, view: View::Transposed(self.cast(format).into()) }
@@ -98,11 +140,23 @@ impl Matrix {
         Self { rows, columns, format, view: View::Reordered { of: self.into(), order } }
     }
 
+    /// As plain a view as these rows allow, so that a member of a stack is read in place again.
     pub fn slice(&self, rows: Range<usize>) -> Self {
-        match self.mapped(rows.clone()) {
-            Some(span) => Self::stored(span, self.format, rows.len(), self.columns),
-            None if rows.len() == self.rows => self.clone(),
-            None => self.clone().reordered(rows.collect()),
+        match (&self.view, self.mapped(rows.clone())) {
+            _ if rows.len() == self.rows => self.clone(),
+            (_, Some(span)) => Self::stored(span, self.format, rows.len(), self.columns),
+            (View::Cast(of), _) => of.slice(rows).cast(self.format),
+            (View::Stacked(members), _)
+                if rows.start / members[0].rows == (rows.end - 1) / members[0].rows =>
+            {
+                let (index, first) = (rows.start / members[0].rows, rows.start % members[0].rows);
+                members[index].slice(first..first + rows.len())
+            }
+            (View::Mxfp4 { codes, scales }, _) => {
+                let part = |span: &Span| span.part(rows.clone(), span.range.len() / self.rows);
+                Self::mxfp4(part(codes), part(scales), rows.len())
+            }
+            _ => self.clone().reordered(rows.collect()),
         }
     }
 
@@ -135,8 +189,10 @@ impl Matrix {
     /// Whether its rows or its columns are contiguous in the file.
     pub fn order(&self) -> Order {
         match &self.view {
-            View::Stored(_) | View::Coded(_) => Order::RowMajor,
-            View::Cast(of) | View::Reordered { of, .. } => of.order(),
+            View::Stored(_) | View::Coded(_) | View::Mxfp4 { .. } => Order::RowMajor,
+            View::Cast(of) | View::Reordered { of, .. } | View::Columns { of, .. } => of.order(),
+            View::Stacked(members) => members[0].order(),
+            View::PlusLowRank(terms, _) => terms[0].order(),
             View::Transposed(of) if of.order() == Order::RowMajor => Order::ColumnMajor,
             View::Transposed(_) => Order::RowMajor,
         }
@@ -144,17 +200,21 @@ impl Matrix {
 
     /// The bytes of these rows, if a file holds them as they are.
     pub fn mapped(&self, rows: Range<usize>) -> Option<Span> {
-        let View::Stored(Span { source, range }) = &self.view else { return None };
-        let at = |row: usize| range.start + self.format.bytes_for(row * self.columns);
-        Some(Span { source: source.clone(), range: at(rows.start)..at(rows.end) })
+        let View::Stored(span) = &self.view else { return None };
+        Some(span.part(rows, self.format.bytes_for(self.columns)))
     }
 
     /// The stretch of a file that its values, or its codes, are read from.
     pub fn origin(&self) -> &Span {
         match &self.view {
-            View::Stored(span) => span,
+            View::Stored(span) | View::Mxfp4 { codes: span, .. } => span,
+            View::Stacked(members) => members[0].origin(),
+            View::PlusLowRank(terms, _) => terms[0].origin(),
             View::Coded(coded) => &coded.codes.bytes,
-            View::Cast(of) | View::Transposed(of) | View::Reordered { of, .. } => of.origin(),
+            View::Cast(of)
+            | View::Transposed(of)
+            | View::Reordered { of, .. }
+            | View::Columns { of, .. } => of.origin(),
         }
     }
 

@@ -22,7 +22,7 @@ fn rows_from(rows: usize, columns: usize, mut value: impl FnMut(usize, usize) ->
 
 fn add_view(random: &mut fastrand::Rng, matrix: Matrix, values: &Rows) -> (Matrix, Rows) {
     let (rows, columns) = (matrix.rows, matrix.columns);
-    match random.u8(..4) {
+    match random.u8(..7) {
         0 => (matrix.transposed(), rows_from(columns, rows, |row, column| values[column][row])),
         1 => {
             let to = random.choice([Format::F32, Format::F16, Format::BF16]).unwrap();
@@ -35,6 +35,27 @@ fn add_view(random: &mut fastrand::Rng, matrix: Matrix, values: &Rows) -> (Matri
             let order: Vec<_> = (0..random.usize(1..80)).map(|_| random.usize(..rows)).collect();
             let reordered = order.iter().map(|&row| values[row].clone()).collect();
             (matrix.reordered(order.into()), reordered)
+        }
+        3 => {
+            let order: Vec<_> = (0..random.usize(1..80)).map(|_| random.usize(..columns)).collect();
+            let reordered = rows_from(rows, order.len(), |row, column| values[row][order[column]]);
+            (matrix.with_columns(order.into()), reordered)
+        }
+        4 => {
+            let reversed = matrix.clone().reordered((0..rows).rev().collect());
+            (
+                Matrix::stacked(vec![matrix, reversed]),
+                values.iter().chain(values.iter().rev()).cloned().collect(),
+            )
+        }
+        5 => {
+            let (format, ones) = (matrix.format, Format::F32.to_bytes(&vec![1.0; rows]));
+            let (left, right) =
+                (Matrix::stored(Span::owned(ones), Format::F32, rows, 1), matrix.slice(0..1));
+            let sum = |row: usize, column: usize| {
+                round(format, values[row][column] + 0.5 * values[0][column])
+            };
+            (matrix.plus_product(left, right, 0.5), rows_from(rows, columns, sum))
         }
         _ => {
             let first = random.usize(..rows);

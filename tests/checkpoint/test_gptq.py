@@ -137,7 +137,7 @@ def progress(requant):
 def test_few_tokens_bring_a_warning_and_do_no_harm(requant, inputs, words):
     job = f"{FILES} Q4_K --pure --calibration text --backend cpu"
     (requant.folder / "text").write_bytes(texts.text(words, seed=2).encode())
-    assert "more text" in requant.run(job).stderr
+    assert "a longer text" in requant.run(job).stderr
     ratios = error_ratios(requant.folder / "out.gguf", by_peer(requant, "Q4_K"), inputs)
     assert max(ratios) < 1
 

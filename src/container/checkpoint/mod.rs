@@ -22,6 +22,7 @@ pub const CONFIG: &str = "config.json";
 const USUAL_NAME: &str = "model.safetensors";
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
 
+#[derive(Clone)]
 pub struct Checkpoint {
     /// The folder or the file that was opened.
     pub path: PathBuf,
@@ -37,6 +38,7 @@ pub struct Checkpoint {
     by_name: Vec<usize>,
 }
 
+#[derive(Clone)]
 pub struct Shard {
     /// The name under which a loader looks for it.
     pub name: OsString,
@@ -111,8 +113,7 @@ impl Checkpoint {
             tensors.extend(own);
             shards.push(Shard { name, file, metadata });
         }
-        let mut by_name = Vec::from_iter(0..tensors.len());
-        by_name.sort_by_key(|&index| &tensors[index].name);
+        let by_name = in_order_of_names(&tensors);
         if let Some(pair) = by_name.windows(2).find(|it| tensors[it[0]].name == tensors[it[1]].name)
         {
             let Tensor { name, data, .. } = &tensors[pair[1]];
@@ -131,6 +132,11 @@ impl Checkpoint {
         })
     }
 
+    /// The same files and config, with other tensors.
+    pub fn with_tensors(&self, tensors: Vec<Tensor>) -> Self {
+        Self { by_name: in_order_of_names(&tensors), tensors, ..self.clone() }
+    }
+
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         let place = self.by_name.binary_search_by_key(&name, |&index| &self.tensors[index].name);
         place.ok().map(|place| &self.tensors[self.by_name[place]])
@@ -145,6 +151,12 @@ impl Checkpoint {
         let cached = path.iter().rev().take(4).find_map(repository);
         cached.or(strip_suffix(own, ".safetensors")).unwrap_or(own.into())
     }
+}
+
+fn in_order_of_names(tensors: &[Tensor]) -> Vec<usize> {
+    let mut indices = Vec::from_iter(0..tensors.len());
+    indices.sort_by_key(|&index| &tensors[index].name);
+    indices
 }
 
 /// The names of the shards, and those of the tensors.

@@ -92,11 +92,16 @@ pub struct Tensor {
     pub shape: Vec<usize>,
     pub data: Span,
     pub shard: usize,
+    /// Its values, if they are not just `data`: decoded, or with an adapter merged in.
+    pub view: Option<Arc<Matrix>>,
 }
 
 impl Tensor {
     /// A view whose rows run along the last axis. None unless it is F32, F16 or BF16.
     pub fn matrix(&self) -> Option<Matrix> {
+        if let Some(view) = &self.view {
+            return Some(Matrix::clone(view));
+        }
         let format: Format = self.dtype.precision()?.format();
         let (&columns, leading) = self.shape.split_last().unwrap_or((&1, &[]));
         Some(Matrix::stored(self.data.clone(), format, leading.iter().product(), columns))
@@ -147,7 +152,7 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tens
             return Err(Fault::naming(&name, truncated()));
         }
         let data = Span { source: file.clone(), range: start + first..start + end };
-        Ok(Tensor { name, dtype, shape, data, shard })
+        Ok(Tensor { name, dtype, shape, data, shard, view: None })
     };
     let mut tensors = header.into_iter().map(tensor).collect::<Result<Vec<_>, _>>()?;
     file.release(0..start);

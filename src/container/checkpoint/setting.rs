@@ -81,3 +81,11 @@ impl<'a> Setting<'a> for &'a Object {
         value.as_object()
     }
 }
+
+impl<'a, T: Setting<'a>> Setting<'a> for Vec<T> {
+    const KIND: &'static str = "a list of the right kind";
+
+    fn from_json(value: &'a Value) -> Option<Self> {
+        value.as_array()?.iter().map(T::from_json).collect()
+    }
+}

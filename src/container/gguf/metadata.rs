@@ -23,7 +23,7 @@ pub struct Metadata {
     entries: Vec<(Vec<u8>, Value)>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Value {
     type_id: u32,
     bytes: Vec<u8>,
@@ -165,6 +165,10 @@ impl Value {
 
     pub fn i32s(values: impl ExactSizeIterator<Item = i32>) -> Self {
         Self::array(5, values, |bytes, value| bytes.extend(value.to_le_bytes()))
+    }
+
+    pub fn bools(values: impl ExactSizeIterator<Item = bool>) -> Self {
+        Self::array(7, values, |bytes, value| bytes.push(value.into()))
     }
 
     pub fn f32s(values: &[f32]) -> Self {

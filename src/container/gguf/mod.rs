@@ -44,12 +44,14 @@ pub struct Tensor {
     /// All its rows, one expert after another.
     pub matrix: Matrix,
     pub shard: usize,
+    /// Its model was published in this quantized format, which a conversion keeps.
+    pub passes_through: bool,
 }
 
 impl Tensor {
     pub fn stored(raw_name: Vec<u8>, shape: Vec<usize>, format: Format, span: Span) -> Self {
         let matrix = Matrix::stored(span, format, shape[1..].iter().product(), shape[0]);
-        Self { raw_name, shape, matrix, shard: 0 }
+        Self { raw_name, shape, matrix, shard: 0, passes_through: false }
     }
 
     pub fn name(&self) -> Cow<'_, str> {

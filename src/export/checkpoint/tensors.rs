@@ -57,9 +57,9 @@ impl Stored {
 
     /// Under its own name, and cast if `precision` says so.
     pub fn unquantized(choice: &Choice, precision: Option<Precision>) -> Self {
-        let Tensor { name, dtype, shape, .. } = choice.tensor;
+        let Tensor { name, dtype, shape, view, .. } = choice.tensor;
         // Other tensors than these may be masks, where infinity belongs.
-        let is_checked = name.ends_with("weight") || name.ends_with("_proj.bias");
+        let is_checked = view.is_some() || name.ends_with("weight") || name.ends_with("_proj.bias");
         let to = dtype.precision().map(|own| precision.unwrap_or(own));
         let part = match to.filter(|&to| is_checked || *dtype != to.into()) {
             Some(to) => Part::named(name.clone(), to, shape, Content::Cast(to.format())),

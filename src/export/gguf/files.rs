@@ -106,13 +106,14 @@ fn header<'a>(choice: &Choice<'a>) -> TensorHeader<'a> {
     TensorHeader { name: &choice.tensor.raw_name, shape: &choice.tensor.shape, format: choice.to }
 }
 
-/// One task, or with an imatrix one for each expert's matrix.
+/// One task, or one for each expert if those have their own imatrix entries or their own tensors.
 fn tasks(choice: &Choice, destination: Destination) -> Vec<Task> {
     let (tensor, to) = (choice.tensor, choice.to);
     // A float is rounded once, from the source's own values.
     let matrix = if to.is_float() { tensor.matrix.uncast() } else { &tensor.matrix };
     let columns = matrix.columns;
-    let rows = if choice.importance().is_some() { tensor.dimension(1) } else { matrix.rows };
+    let is_by_expert = choice.importance().is_some() || matrix.mapped(0..0).is_none();
+    let rows = if is_by_expert { tensor.dimension(1) } else { matrix.rows };
     // A cast needs no rows, but with them it can share its reading with other outputs.
     let keeps_rows = (to.is_float() && (32..=1 << 16).contains(&columns))
         || (choice.is_conversion() && to.is_quantized());

@@ -1,62 +1,68 @@
-//! GPT-2.
+//! GPT-2, and StarCoder, which has its names but one head of keys and values.
 
 use serde_json::json;
 
-use super::{Attention, Family, FeedForward, Norm, Positions, Window};
-use crate::model::Role::{self, *};
+use super::{Activation, Family, Layout, Norm, Positions};
+use crate::model::Role;
+
+/// llama.cpp has only the tanh form, which is within 0.001 of the exact one.
+pub const GELU: [&str; 4] = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu"];
 
 pub const GPT2: Family = Family {
     name: "GPT-2",
     model_type: "gpt2",
     architecture: "gpt2",
+    runs: true,
 
     norm: Norm::Layer,
     positions: Positions::Learned,
-    attention: Attention::Fused,
-    window: Window::Never,
-    feed_forward: FeedForward::Gelu,
-    biases: &[FinalNorm, AttentionNorm, Qkv, AttentionOutput, FfnNorm, Up, Down],
-    has_rope_freqs: false,
+    activation: Activation::Gelu,
 
-    prefix: "transformer.",
     stack: "h",
-    outer_modules: &[
-        (Embedding, "wte"),
+    modules: &[&[
+        (Role::Embedding, "wte"),
         (Role::Positions, "wpe"),
-        (FinalNorm, "ln_f"),
-        (Output, "lm_head"),
-    ],
-    layer_modules: &[
-        (AttentionNorm, "ln_1"),
-        (Qkv, "attn.c_attn"),
-        (AttentionOutput, "attn.c_proj"),
-        (FfnNorm, "ln_2"),
-        (Up, "mlp.c_fc"),
-        (Down, "mlp.c_proj"),
-    ],
-    is_conv1d: true,
+        (Role::FinalNorm, "ln_f"),
+        (Role::Output, "lm_head"),
+        (Role::AttentionNorm, "ln_1"),
+        (Role::Qkv, "attn.c_attn"),
+        (Role::AttentionOutput, "attn.c_proj"),
+        (Role::FfnNorm, "ln_2"),
+        (Role::Up, "mlp.c_fc"),
+        (Role::Down, "mlp.c_proj"),
+    ]],
+    optional: &[],
+    layout: Layout::Conv1d,
 
-    own_keys: &[
-        ("hidden_size", "n_embd"),
-        ("num_hidden_layers", "n_layer"),
-        ("num_attention_heads", "n_head"),
-        ("max_position_embeddings", "n_positions"),
-    ],
+    biases: &[Role::Qkv, Role::AttentionOutput, Role::Up, Role::Down],
+    needs_biases: true,
+    needs_output: false,
+    rope_types: &[],
+
     defaults: || {
         json!({
-            "n_embd": 768,
-            "n_layer": 12,
-            "n_head": 12,
-            "n_positions": 1024,
-            "layer_norm_epsilon": 1e-5,
+            "num_hidden_layers": 12, "num_attention_heads": 12, "layer_norm_epsilon": 1e-5,
             "tie_word_embeddings": true,
         })
     },
-    fixed: || {
+    built_in: || {
         json!({
-            "activation_function": "gelu_new",
-            "scale_attn_weights": true,
-            "scale_attn_by_inverse_layer_idx": false,
+            "hidden_act": GELU, "scale_attn_weights": true, "scale_attn_by_inverse_layer_idx": false,
+            "multi_query": true,
         })
     },
+    configure: |_, _| Ok(()),
+};
+
+pub const STARCODER: Family = Family {
+    name: "StarCoder",
+    model_type: "gpt_bigcode",
+    architecture: "starcoder",
+    runs: false,
+    layout: Layout::Plain,
+    configure: |_, model| {
+        model.layers.iter_mut().for_each(|layer| layer.heads.keys = 1);
+        Ok(())
+    },
+    ..GPT2
 };

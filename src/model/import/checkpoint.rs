@@ -1,143 +1,245 @@
 //! A model as transformers reads it from a checkpoint.
 
-use serde_json::Value;
+use std::collections::{BTreeSet, HashMap};
 
-use super::{Assembly, rope};
-use crate::container::checkpoint::setting::{Object, Setting, setting_of};
-use crate::container::checkpoint::{Checkpoint, Tensor, json};
+use super::rearrange::rearrange;
+use super::{Tensors, assemble, misfit, missing, rope, stray};
+use crate::container::checkpoint::setting::setting_of;
+use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::container::{Fault, Problem};
-use crate::model::families::{Positions, Window};
-use crate::model::{Family, Heads, Hyperparameters, Norm, Role, Transformer};
+use crate::model::config::Config;
+use crate::model::names::bare_name;
+use crate::model::{
+    Family, Heads, Hyperparameters, LayerName, Module, Norm, Role, Transformer, has_part,
+};
+use crate::tensor::Matrix;
 
-/// Constants that older versions of transformers saved, and that none reads.
-const BUFFERS: [&str; 3] = [".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"];
+/// The ends of the names of constants that transformers has saved, and that nothing reads.
+const BUFFERS: [&str; 6] = [
+    ".inv_freq",
+    ".attn.bias",
+    ".attention.bias",
+    ".masked_bias",
+    ".position_ids",
+    ".token_type_ids",
+];
 
-/// A config.json, with its family's defaults filled in.
-pub struct Config {
-    family: &'static Family,
-    settings: Object,
-}
+/// BERT's heads for its pretraining.
+const PRETRAINING_HEADS: &str = "^pooler. ^cls.";
+
+/// The parts of a checkpoint that a text model does without, by the starts of their names.
+const OTHER_PARTS: [(&str, &str); 3] = [
+    (
+        "the vision encoder",
+        "^visual. ^vision_ ^embed_vision. ^multi_modal_projector. ^image_newline",
+    ),
+    ("the audio encoder", "^audio_ ^embed_audio."),
+    (NEXT_TOKEN_LAYERS, "^mtp."),
+];
+const NEXT_TOKEN_LAYERS: &str = "the layers for multi-token prediction";
+
+/// llama.cpp's own limit.
+const MOST_EXPERTS: usize = 512;
 
 impl Family {
     pub fn of_checkpoint(model: &Checkpoint) -> Result<&'static Self, Problem> {
-        let model_type: Option<&str> = setting_of(&model.config, "model_type")?;
-        let model_type = model_type.ok_or("no model_type in a config.json")?;
-        let family = Self::ALL.into_iter().find(|it| it.model_type == model_type);
-        family.ok_or_else(|| format!("the architecture '{model_type}'"))
+        Config::of(model).map(|config| config.family)
     }
 }
 
 impl Transformer {
     pub fn from_checkpoint(model: &Checkpoint) -> Result<Self, Fault> {
-        let config = Config::new(Family::of_checkpoint(model)?, model);
-        config.check_fixed()?;
-        let mut hyperparameters = config.hyperparameters()?;
-        if let Positions::Rope { .. } = config.family.positions {
-            hyperparameters.rope = Some(rope::from_config(&config, &hyperparameters)?);
+        let config = Config::of(model)?;
+        config.check_built_in()?;
+        let mut tensors = Named::new(model, &config)?;
+        let mut hyperparameters = tensors.hyperparameters(&config)?;
+        rope::configure(&config, &mut hyperparameters)?;
+        if !tensors.left_out.is_empty() {
+            let parts = Vec::from_iter(tensors.left_out.iter().copied()).join(" and ");
+            hyperparameters
+                .caveats
+                .push(format!("only the text model is converted, without {parts}"));
         }
-        let transformer = assemble(model, config.family, hyperparameters)?;
-        if transformer.output.is_none() && config.get("tie_word_embeddings")? != Some(true) {
-            let name = config.family.module_name(Role::Output, None, false) + ".weight";
-            let problem = format!("no tensor '{name}', and an embedding that is not tied to it");
-            return Err(Fault::naming(&name, problem));
+        let mut model = assemble(&model.path, config.family, hyperparameters, &mut tensors)?;
+        let has_logits = config.family.has(Role::FinalNorm);
+        if has_logits
+            && model.outer.get(Role::Output).is_none()
+            && !config.is_on("tie_word_embeddings")?
+        {
+            let problem = |it| format!("{it}, and an embedding that is not tied to it");
+            return Err(missing(&tensors.name_of(Role::Output, None)).within(problem));
         }
-        Ok(transformer)
+        let modules = model.layers.iter_mut().chain([&mut model.outer]).flat_map(|it| &mut it.0);
+        modules.into_iter().try_for_each(|module| restate(module, config.family.norm))?;
+        Ok(model)
     }
 
-    /// For finding out which module feeds which, so its activation and RoPE may be any. None if the
-    /// family is unknown or the tensors are not that family's. Only a damaged config is an error.
+    /// For finding out which module feeds which, so its activation and RoPE may be any. None unless
+    /// it is a whole model that calibration knows. Only a damaged config is an error.
     pub fn outline(model: &Checkpoint) -> Result<Option<Self>, Problem> {
         setting_of::<&str>(&model.config, "model_type")?;
-        let Ok(family) = Family::of_checkpoint(model) else { return Ok(None) };
-        Ok(assemble(model, family, Config::new(family, model).hyperparameters()?).ok())
+        let Some(config) = Config::of(model).ok().filter(|it| it.family.runs) else {
+            return Ok(None);
+        };
+        let Ok(mut tensors) = Named::new(model, &config) else { return Ok(None) };
+        let hyperparameters = tensors.hyperparameters(&config)?;
+        Ok(assemble(&model.path, config.family, hyperparameters, &mut tensors).ok())
     }
 }
 
-fn assemble(
-    model: &Checkpoint,
-    family: &'static Family,
-    hyperparameters: Hyperparameters,
-) -> Result<Transformer, Fault> {
-    let is_used = |it: &&Tensor| !BUFFERS.iter().any(|suffix| it.name.ends_with(suffix));
-    let named_matrix = |tensor: &Tensor| {
-        let Tensor { name, dtype, shape, .. } = tensor;
-        let not_floats = || Fault::naming(name, format!("the {dtype} tensor '{name}'"));
-        let matrix = tensor.matrix().ok_or_else(not_floats)?;
-        let place = name.strip_suffix(".weight").and_then(|module| family.role_of(module));
-        let is_conv1d = family.is_conv1d && shape.len() == 2 && matches!(place, Some((_, Some(_))));
-        Ok((name.clone(), if is_conv1d { matrix.transposed() } else { matrix }))
+/// Works out the few vectors that GGUF stores in another form than a checkpoint does.
+fn restate(module: &mut Module, norm: Norm) -> Result<(), Fault> {
+    let restated: fn(f32) -> f32 = match module.role {
+        Role::Decay => |log| -log.exp(),
+        Role::DeltaNorm => return Ok(()),
+        role if role.is_norm() && norm == Norm::RmsFromZero => |gain| gain + 1.0,
+        _ => return Ok(()),
     };
-    let tensors =
-        model.tensors.iter().filter(is_used).map(named_matrix).collect::<Result<_, Fault>>()?;
-    let has_prefix = model.tensors.iter().any(|it| it.name.starts_with(family.prefix));
-    let name_of = |role, layer| family.module_name(role, layer, has_prefix);
-    Assembly { family, tensors, name_of: &name_of, layer: None }
-        .finish(&model.path, hyperparameters)
+    let not_finite =
+        |_| Fault::naming(&module.name, format!("NaN or infinity in '{}'", module.name));
+    let values = module.read_rows(0..1).map_err(not_finite)?;
+    module.weights = module.weights.with_values(&Vec::from_iter(values.into_iter().map(restated)));
+    Ok(())
 }
 
-impl Config {
-    fn new(family: &'static Family, model: &Checkpoint) -> Self {
-        let mut settings = (family.defaults)().as_object().cloned().unwrap_or_default();
-        settings.extend(model.config.clone());
-        Self { family, settings }
-    }
+/// The tensors of the text model by their bare names.
+struct Named<'a> {
+    family: &'static Family,
+    /// Each with whether it has been used.
+    tensors: HashMap<&'a str, (&'a Tensor, bool)>,
+    /// What the model's embedding has before its bare name.
+    prefix: &'a str,
+    /// The columns of the embedding.
+    width: usize,
+    left_out: BTreeSet<&'static str>,
+}
 
-    /// By the name that the setting has in most families. A null hides the default.
-    pub fn get<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<Option<T>, Problem> {
-        setting_of(&self.settings, self.own_key(key))
-    }
-
-    fn need<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<T, Problem> {
-        self.get(key)?.ok_or_else(|| format!("no {} in its config.json", self.own_key(key)))
-    }
-
-    fn own_key<'a>(&self, key: &'a str) -> &'a str {
-        self.family.own_keys.iter().find(|it| it.0 == key).map_or(key, |it| it.1)
-    }
-
-    fn check_fixed(&self) -> Result<(), Problem> {
-        let fixed = (self.family.fixed)();
-        fixed.as_object().into_iter().flatten().try_for_each(|(key, usual)| {
-            let other = self.settings.get(key).filter(|it| !it.is_null() && *it != usual);
-            other.map_or(Ok(()), |it| {
-                Err(format!("\"{key}\": {} in its config.json", json::to_line(it)))
-            })
-        })
+impl<'a> Named<'a> {
+    fn new(model: &'a Checkpoint, config: &Config) -> Result<Self, Fault> {
+        let (family, mut tensors, mut left_out) = (config.family, HashMap::new(), BTreeSet::new());
+        // DeepSeek V3 and GLM count their layers for multi-token prediction on from the last.
+        let layers = config.get::<usize>("num_hidden_layers").ok().flatten();
+        let predicts = config.get::<usize>("num_nextn_predict_layers")? > Some(0);
+        let drops_head = !family.has(Role::Output) && config.is_on("tie_word_embeddings")?;
+        for tensor in &model.tensors {
+            let name = bare_name(&tensor.name);
+            let is_past_end =
+                predicts && LayerName::of(name).is_some_and(|it| Some(it.index) >= layers);
+            let part = OTHER_PARTS.iter().find(|it| has_part(name, it.1)).map(|it| it.0);
+            if let Some(part) = part.or(is_past_end.then_some(NEXT_TOKEN_LAYERS)) {
+                left_out.insert(part);
+                continue;
+            }
+            let is_unused = BUFFERS.iter().any(|end| name.ends_with(end))
+                || has_part(name, PRETRAINING_HEADS)
+                || (drops_head && name == "lm_head.weight");
+            if !is_unused && tensors.insert(name, (tensor, false)).is_some() {
+                return Err(stray(&tensor.name));
+            }
+        }
+        let name = family.names_of(Role::Embedding, None).next().unwrap_or_default() + ".weight";
+        let (embedding, _) = *tensors.get(&*name).ok_or_else(|| missing(&name))?;
+        let prefix = &embedding.name[..embedding.name.len() - name.len()];
+        let width = embedding.shape.last().copied().unwrap_or(0);
+        Ok(Self { family, tensors, prefix, width, left_out })
     }
 
     /// All but RoPE.
-    fn hyperparameters(&self) -> Result<Hyperparameters, Problem> {
-        let (layers, queries) =
-            (self.need("num_hidden_layers")?, self.need("num_attention_heads")?);
-        let share = self.need::<usize>("hidden_size")?.checked_div(queries);
-        let head_len = self.get("head_dim")?.or(share).unwrap_or(0);
-        let keys = self.get("num_key_value_heads")?.unwrap_or(queries);
-        let slides = match self.family.window {
-            Window::Never => false,
-            Window::Always => true,
-            Window::InLaterLayers => {
-                let mut kinds = self
-                    .settings
-                    .get("layer_types")
-                    .and_then(Value::as_array)
-                    .into_iter()
-                    .flatten();
-                self.get("use_sliding_window")? == Some(true)
-                    && (self.get("max_window_layers")? < Some(layers)
-                        || kinds.any(|it| it == "sliding_attention"))
-            }
-        };
-        let epsilon: f64 = self.need(match self.family.norm {
-            Norm::Rms => "rms_norm_eps",
+    fn hyperparameters(&self, config: &Config) -> Result<Hyperparameters, Problem> {
+        let queries = config.need("num_attention_heads")?;
+        let keys = config.get("num_key_value_heads")?.unwrap_or(queries);
+        let width = config.get("hidden_size")?.unwrap_or(self.width);
+        let len = config.get("head_dim")?.or(width.checked_div(queries)).unwrap_or(0);
+        let epsilon = config.need(match self.family.norm {
+            Norm::Rms | Norm::RmsFromZero => "rms_norm_eps",
             Norm::Layer => "layer_norm_epsilon",
         })?;
-        Ok(Hyperparameters {
-            layers,
-            context: self.need("max_position_embeddings")?,
-            sliding_window: if slides { self.get("sliding_window")? } else { None },
-            heads: Heads::new(queries, keys, head_len)?,
-            epsilon: epsilon as f32,
-            rope: None,
-        })
+        let (layers, heads) = (config.need("num_hidden_layers")?, Heads::new(queries, keys, len)?);
+        let context = config.get("max_position_embeddings")?.unwrap_or(0);
+        let mut hyperparameters = Hyperparameters::dense(layers, heads, context, epsilon)?;
+        (self.family.configure)(config, &mut hyperparameters).map(|()| hyperparameters)
+    }
+
+    /// The tensor with the first of these endings that the module has.
+    fn take(
+        &mut self,
+        module: &str,
+        endings: &[&str],
+    ) -> Result<Option<(&'a Tensor, Matrix)>, Fault> {
+        let mut names = endings.iter().map(|ending| format!("{module}{ending}"));
+        let found = names.find_map(|name| {
+            let (tensor, is_used) = self.tensors.get_mut(&*name)?;
+            *is_used = true;
+            Some(*tensor)
+        });
+        let Some(tensor @ Tensor { name, dtype, .. }) = found else { return Ok(None) };
+        let not_floats = || Fault::naming(name, format!("the {dtype} tensor '{name}'"));
+        match tensor.matrix().ok_or_else(not_floats)? {
+            matrix if matrix.weights() == 0 => Err(misfit(name, &matrix)),
+            matrix => Ok(Some((tensor, matrix))),
+        }
+    }
+
+    /// Stacks the experts that are modules of their own, in the order of their numbers.
+    fn take_experts(
+        &mut self,
+        pattern: &str,
+    ) -> Result<Option<(&'a Tensor, Matrix, usize)>, Fault> {
+        let (mut first, mut members) = (None, Vec::<Matrix>::new());
+        while let Some((tensor, matrix)) =
+            self.take(&pattern.replace('#', &members.len().to_string()), &[".weight"])?
+        {
+            if members
+                .first()
+                .is_some_and(|it| [it.rows, it.columns] != [matrix.rows, matrix.columns])
+            {
+                return Err(misfit(&tensor.name, &matrix));
+            }
+            first.get_or_insert(tensor);
+            members.push(matrix);
+        }
+        let count = members.len();
+        Ok(first.map(|tensor| (tensor, Matrix::stacked(members), count)))
+    }
+}
+
+impl Tensors for Named<'_> {
+    fn module(
+        &mut self,
+        role: Role,
+        layer: Option<usize>,
+        model: &Hyperparameters,
+    ) -> Result<Option<Module>, Fault> {
+        for name in self.family.names_of(role, layer) {
+            let is_fused = !name.contains('#');
+            let found = match is_fused {
+                true => self.take(&name, &[".weight", ".gamma", ""])?.map(|(tensor, matrix)| {
+                    (tensor, matrix, (tensor.shape.len() == 3).then(|| tensor.shape[0]))
+                }),
+                false => self
+                    .take_experts(&name)?
+                    .map(|(tensor, matrix, count)| (tensor, matrix, Some(count))),
+            };
+            let Some((tensor, weights, stacked)) = found else { continue };
+            if role != Role::Convolution && stacked > Some(MOST_EXPERTS) {
+                return Err(format!("more than {MOST_EXPERTS} experts").into());
+            }
+            let bias = self.take(&name, &[".bias", ".beta", "_bias"])?.map(|(_, matrix)| matrix);
+            let mut module =
+                Module { role, layer, name: tensor.name.clone(), weights, stacked, bias };
+            return rearrange(&mut module, self.family.layout, is_fused, model)
+                .map(|()| Some(module));
+        }
+        Ok(None)
+    }
+
+    fn name_of(&self, role: Role, layer: Option<usize>) -> String {
+        let name = self.family.names_of(role, layer).next().unwrap_or("lm_head".into());
+        let prefix = if role == Role::Output { "" } else { self.prefix };
+        format!("{prefix}{}.weight", name.replace('#', "0"))
+    }
+
+    fn left_over(&self) -> Option<&str> {
+        self.tensors.values().filter(|(_, is_used)| !is_used).map(|(it, _)| it.name.as_str()).min()
     }
 }

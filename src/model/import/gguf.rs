@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::Assembly;
+use super::{Tensors, assemble};
 use crate::container::gguf::Gguf;
 use crate::container::{Fault, Problem};
 use crate::model::families::Positions;
-use crate::model::{Family, Heads, Hyperparameters, Role, Rope, RopeScaling, Transformer};
+use crate::model::names::bias_of;
+use crate::model::{Family, Heads, Hyperparameters, Module, Role, Rope, RopeScaling, Transformer};
 use crate::tensor::Matrix;
 
 /// Keys that change what a model computes, unless they have this value.
@@ -20,13 +21,34 @@ const NEUTRAL: [(&str, f64); 4] = [
 impl Transformer {
     pub fn from_gguf(model: &Gguf) -> Result<Self, Fault> {
         let architecture = model.metadata.architecture();
-        let family = Family::ALL.into_iter().find(|it| it.architecture == architecture);
+        let family = Family::ALL.into_iter().find(|it| it.runs && it.architecture == architecture);
         let family = family.ok_or_else(|| format!("the architecture '{architecture}'"))?;
-        let mut tensors =
+        let mut tensors: HashMap<_, _> =
             model.tensors.iter().map(|it| (it.name().into(), it.matrix.clone())).collect();
         let hyperparameters = hyperparameters(model, family, &mut tensors)?;
-        let assembly = Assembly { family, tensors, name_of: &Role::gguf_name, layer: None };
-        assembly.finish(&model.path, hyperparameters)
+        assemble(&model.path, family, hyperparameters, &mut tensors)
+    }
+}
+
+impl Tensors for HashMap<String, Matrix> {
+    fn module(
+        &mut self,
+        role: Role,
+        layer: Option<usize>,
+        _: &Hyperparameters,
+    ) -> Result<Option<Module>, Fault> {
+        let name = role.gguf_name(layer);
+        let Some(weights) = self.remove(&name) else { return Ok(None) };
+        let bias = self.remove(&bias_of(&name));
+        Ok(Some(Module { role, layer, name, weights, stacked: None, bias }))
+    }
+
+    fn name_of(&self, role: Role, layer: Option<usize>) -> String {
+        role.gguf_name(layer)
+    }
+
+    fn left_over(&self) -> Option<&str> {
+        self.keys().map(String::as_str).min()
     }
 }
 
@@ -55,7 +77,7 @@ fn hyperparameters(
         count("attention.key_length")?.unwrap_or(needed("embedding_length")? / queries.max(1));
     let heads = Heads::new(queries, count("attention.head_count_kv")?.unwrap_or(queries), len)?;
     let mut rope = None;
-    if let Positions::Rope { in_gguf: pairs } = family.positions {
+    if let Positions::Rope { in_gguf: pairs, .. } = family.positions {
         let base = number("rope.freq_base")?.unwrap_or(10_000.0);
         let plain = Rope::new(base, count("rope.dimension_count")?.unwrap_or(len), heads, pairs)?;
         let factor = match metadata.text(&full("rope.scaling.type"))? {
@@ -68,7 +90,11 @@ fn hyperparameters(
             }
         };
         let factor = factor.filter(|&it| it != 0.0).unwrap_or(1.0);
-        let divisors = family.has_rope_freqs.then(|| tensors.remove(RopeScaling::TENSOR)).flatten();
+        let divisors = family
+            .rope_types
+            .contains(&"llama3")
+            .then(|| tensors.remove(RopeScaling::TENSOR))
+            .flatten();
         let scaling = match divisors {
             Some(divisors) => per_pair(&divisors, plain.len / 2, factor as f32)?,
             None => RopeScaling::Linear(factor),
@@ -76,14 +102,9 @@ fn hyperparameters(
         rope = Some(Rope { scaling, ..plain });
     }
     let epsilon_key = family.norm.gguf_epsilon_key();
-    Ok(Hyperparameters {
-        layers: needed("block_count")?,
-        context: count("context_length")?.unwrap_or(0),
-        sliding_window: None,
-        heads,
-        epsilon: number(epsilon_key)?.ok_or_else(|| missing(epsilon_key))? as f32,
-        rope,
-    })
+    let epsilon = number(epsilon_key)?.ok_or_else(|| missing(epsilon_key))?;
+    let (layers, context) = (needed("block_count")?, count("context_length")?.unwrap_or(0));
+    Ok(Hyperparameters { rope, ..Hyperparameters::dense(layers, heads, context, epsilon)? })
 }
 
 fn per_pair(divisors: &Matrix, pairs: usize, factor: f32) -> Result<RopeScaling, Problem> {

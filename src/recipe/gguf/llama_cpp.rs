@@ -63,7 +63,7 @@ impl Mix {
             },
             tied: with_role(Role::Output) == 0,
             value_count: with_role(Role::Value),
-            seen: Default::default(),
+            seen: [0; _],
         })
     }
 

@@ -204,6 +204,8 @@ impl Recipe {
         let as_it_is = |reason| (tensor.format(), reason);
         if self.file_type == FileType::COPY {
             return Some(as_it_is("COPY"));
+        } else if tensor.passes_through && !self.allows_requantizing {
+            return Some(as_it_is("as it was published"));
         }
         let by_base = match &self.mix {
             Mix::LlamaCpp(_) => kept::reason_to_keep(&self.architecture, tensor).map(as_it_is),

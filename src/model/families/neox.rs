@@ -1,0 +1,73 @@
+//! BLOOM, and GPT-NeoX with Pythia. Both come from Megatron, and have its names.
+
+use serde_json::json;
+
+use super::gpt2::{GELU, GPT2};
+use super::{Family, Layout, Names, Positions};
+use crate::container::gguf::Value;
+use crate::model::Role;
+
+const MEGATRON: Names = &[
+    (Role::AttentionNorm, "input_layernorm"),
+    (Role::FfnNorm, "post_attention_layernorm"),
+    (Role::Up, "mlp.dense_h_to_4h"),
+    (Role::Down, "mlp.dense_4h_to_h"),
+    (Role::Output, "lm_head"),
+];
+
+const BLOOM_OWN: Names = &[
+    (Role::Embedding, "word_embeddings"),
+    (Role::EmbeddingNorm, "word_embeddings_layernorm"),
+    (Role::FinalNorm, "ln_f"),
+    (Role::Qkv, "self_attention.query_key_value"),
+    (Role::AttentionOutput, "self_attention.dense"),
+];
+
+const NEOX_OWN: Names = &[
+    (Role::Embedding, "embed_in"),
+    (Role::FinalNorm, "final_layer_norm"),
+    (Role::Output, "embed_out"),
+    (Role::Qkv, "attention.query_key_value"),
+    (Role::AttentionOutput, "attention.dense"),
+];
+
+pub const BLOOM: Family = Family {
+    name: "BLOOM",
+    model_type: "bloom",
+    architecture: "bloom",
+    runs: false,
+    positions: Positions::Alibi,
+    modules: &[BLOOM_OWN, MEGATRON],
+    layout: Layout::QkvByHead,
+    // Its config has no context length, and it was trained on 2,048 tokens.
+    defaults: || {
+        json!({
+            "num_hidden_layers": 2, "num_attention_heads": 8, "max_position_embeddings": 2048,
+            "layer_norm_epsilon": 1e-5, "tie_word_embeddings": true,
+        })
+    },
+    built_in: || json!({ "apply_residual_connection_post_layernorm": false }),
+    ..GPT2
+};
+
+pub const GPT_NEOX: Family = Family {
+    name: "GPT-NeoX",
+    model_type: "gpt_neox",
+    architecture: "gptneox",
+    positions: Positions::HALVES,
+    stack: "layers",
+    modules: &[NEOX_OWN, MEGATRON],
+    needs_output: true,
+    defaults: || {
+        json!({
+            "num_hidden_layers": 44, "num_attention_heads": 64, "max_position_embeddings": 2048,
+            "layer_norm_epsilon": 1e-5, "partial_rotary_factor": 0.25, "use_parallel_residual": true,
+        })
+    },
+    built_in: || json!({ "hidden_act": GELU }),
+    configure: |config, model| {
+        model.set("use_parallel_residual", Value::bool(config.is_on("use_parallel_residual")?));
+        Ok(())
+    },
+    ..BLOOM
+};

@@ -1,0 +1,76 @@
+//! What is done to a checkpoint before it is quantized. Each gives the same checkpoint with views in
+//! the place of some tensors.
+
+mod coded;
+mod lora;
+
+use std::collections::HashSet;
+
+use crate::container::checkpoint::{Checkpoint, Dtype, Tensor, json};
+use crate::container::{Fault, Problem};
+use crate::error::terms::ALLOW_REQUANTIZE;
+use crate::format::Format;
+pub use coded::CodedWeight;
+pub use lora::Adapter;
+
+/// The scales of activations and of the KV cache, which a model in floats has no use for.
+const RUN_TIME_SCALES: [&str; 6] = [
+    ".input_scale",
+    ".input_zero_point",
+    ".input_global_scale",
+    ".activation_scale",
+    ".k_scale",
+    ".v_scale",
+];
+
+/// Decodes the weights that are quantized, except that gpt-oss's MXFP4 stays as it is. Many models
+/// are published only as FP8 or as that, and all others need `allows_requantizing`.
+pub fn dequantize(model: &Checkpoint, allows_requantizing: bool) -> Result<Checkpoint, Fault> {
+    check_method(model)?;
+    let (mut tensors, mut claimed) = (Vec::new(), HashSet::new());
+    for tensor in
+        model.tensors.iter().filter(|it| !RUN_TIME_SCALES.iter().any(|end| it.name.ends_with(end)))
+    {
+        let Some(CodedWeight { name, shape, type_name, matrix, parts }) =
+            CodedWeight::of(model, tensor)
+        else {
+            tensors.push(tensor.clone());
+            continue;
+        };
+        let matrix =
+            matrix.ok_or_else(|| Fault::of_tensor(&tensor.name, "does not fit its scales"))?;
+        let is_original = matches!(tensor.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)
+            || matrix.format == Format::MXFP4;
+        if !is_original && !allows_requantizing {
+            let advice = format!("start from the original weights, or pass {ALLOW_REQUANTIZE}");
+            return Err(Fault::of_tensor(
+                &name,
+                format!("is already quantized, as {type_name}; {advice}"),
+            ));
+        }
+        claimed.extend(parts.iter().map(|part| &part.name));
+        tensors.push(Tensor {
+            name,
+            shape,
+            dtype: Dtype::F32,
+            view: Some(matrix.into()),
+            ..tensor.clone()
+        });
+    }
+    tensors.retain(|tensor| !claimed.contains(&tensor.name));
+    Ok(model.with_tensors(tensors))
+}
+
+fn check_method(model: &Checkpoint) -> Result<(), Problem> {
+    let Some(config) = model.config.get("quantization_config").filter(|it| !it.is_null()) else {
+        return Ok(());
+    };
+    let method = json::text(&config["quant_method"]).unwrap_or("an unnamed method");
+    // Such a model also rotates its activations as it runs.
+    let has_transforms = config["transform_config"].as_object().is_some_and(|it| !it.is_empty());
+    match ["fp8", "mxfp4", "compressed-tensors", "gptq", "bitsandbytes"].contains(&method) {
+        true if !has_transforms => Ok(()),
+        true => Err("it is already quantized, with a transform_config that requant cannot undo; start from the original weights".into()),
+        false => Err(format!("it is already quantized, by {method}, which requant cannot decode; start from the original weights")),
+    }
+}
