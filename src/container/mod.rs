@@ -4,6 +4,7 @@ pub mod checkpoint;
 mod cursor;
 pub mod gguf;
 pub mod onnx;
+pub mod protobuf;
 
 use std::fmt::Display;
 use std::path::Path;

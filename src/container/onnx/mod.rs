@@ -9,7 +9,6 @@ mod read;
 pub mod scope;
 mod splice;
 mod tensor;
-mod wire;
 mod write;
 
 use std::sync::Arc;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Onnx;
-use super::wire::{Field, Value, Wire};
+use crate::container::protobuf::{Field, Value, Wire};
 
 const TEXT_FIELDS: [(u64, &str); 4] =
     [(2, "producer_name"), (3, "producer_version"), (4, "domain"), (6, "doc_string")];

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::external::{DataFiles, Reference};
-use super::wire::Value::{Bytes, Fixed32, Varint};
-use super::wire::{Field, Wire};
 use super::*;
+use crate::container::protobuf::Value::{Bytes, Fixed32, Varint};
+use crate::container::protobuf::{Field, Wire};
 use crate::container::{Fault, Problem};
 use crate::error::Result;
 

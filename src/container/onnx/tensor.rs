@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::splice::Splice;
-use super::wire::{Value, Wire};
 use super::{Span, Unknown, ValueInfo};
+use crate::container::protobuf::{Value, Wire};
 use crate::container::{Fault, Problem};
 use crate::format::{Format, Precision};
 use crate::io::Source;
