@@ -328,7 +328,8 @@ fields! {
         target_bpw: Option<f64>, save_recipe: Option<PathBuf>, block_size: Option<usize>,
         include: Vec<String>, exclude: Vec<String>, layout: Option<String>, per_channel: bool,
         asymmetric: bool, symmetric: bool, accuracy_level: Option<u8>, ops: Vec<String>,
-        per_tensor: bool, reduce_range: bool, signed_weights: bool, qdq: bool, external_data: bool
+        per_tensor: bool, reduce_range: bool, signed_weights: bool, qdq: bool, external_data: bool,
+        pre_tokenizer: Option<String>
     }
     Hardware { backend: Backend, device: Option<String>, threads: Option<NonZeroUsize> }
     Progress { done: u64, total: u64, stage: Stage }

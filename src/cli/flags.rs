@@ -133,6 +133,10 @@ struct GgufArguments {
     /// Remove these layers from the model, and renumber the rest
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     prune_layers: Vec<usize>,
+    /// When converting a folder, use llama.cpp's pre-tokenizer of this name, such as llama-bpe
+    /// [default: recognised from the tokenizer]
+    #[arg(long, value_name = "NAME")]
+    pre_tokenizer: Option<String>,
     /// Write the same shards as the input has, instead of one file
     #[arg(long)]
     keep_split: bool,
@@ -213,6 +217,7 @@ impl Flags {
         // As in llama-quantize, an empty path (a script's unset variable) means no imatrix.
         options.imatrix = quality.imatrix.as_ref().filter(|path| !path.is_empty()).map(Into::into);
         options.resume = self.resume;
+        options.pre_tokenizer = gguf.pre_tokenizer.clone();
         options.split_max_size = gguf.split_max_size;
         options.pure = gguf.pure;
         options.recipe = self.recipe.clone();

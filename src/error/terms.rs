@@ -54,6 +54,7 @@ pub const OUTPUT_TENSOR_TYPE: Term = Term("Options::output_tensor_type");
 pub const OVERRIDE_KV: Term = Term("Options::override_kv");
 pub const PER_CHANNEL: Term = Term("Options::per_channel");
 pub const PER_TENSOR: Term = Term("Options::per_tensor");
+pub const PRE_TOKENIZER: Term = Term("Options::pre_tokenizer");
 pub const PRUNE_LAYERS: Term = Term("Options::prune_layers");
 pub const PURE: Term = Term("Options::pure");
 pub const QDQ: Term = Term("Options::qdq");

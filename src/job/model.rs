@@ -10,7 +10,7 @@ use super::plan::Plan;
 use super::schedule::Schedule;
 use crate::container::Container;
 use crate::engine::{Progress, Work};
-use crate::error::terms::{CALIBRATION, CHUNKS, EFFORT, SAVE_RECIPE, TOKENIZER};
+use crate::error::terms::{CALIBRATION, CHUNKS, EFFORT, PRE_TOKENIZER, SAVE_RECIPE, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert};
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
@@ -152,10 +152,14 @@ impl Model {
         }
         let checkpoint = match &self.container {
             Container::Checkpoint(checkpoint) if becomes_gguf(types, output) => checkpoint,
+            _ if options.pre_tokenizer.is_some() => {
+                let problem = format!("{PRE_TOKENIZER} applies only to a conversion to GGUF");
+                return Err(Error::Usage(problem));
+            }
             container => return self.plan_from(container, types, output, is_parent, options),
         };
         options.check_for(Kind::Gguf)?;
-        let Conversion { model, inputs, warnings } = convert(checkpoint)?;
+        let Conversion { model, inputs, warnings } = convert(checkpoint, options)?;
         let path = std::path::absolute(&model.path).map_err(Error::read(&model.path))?;
         let beside = path.with_file_name("./");
         let output = output.or(Some(&beside));

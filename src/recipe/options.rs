@@ -63,6 +63,9 @@ pub struct Options {
     pub target_bpw: Option<f64>,
     /// GGUF: also write a recipe that reproduces the choice of formats.
     pub save_recipe: Option<PathBuf>,
+    /// Conversion to GGUF: llama.cpp's name for the rule that cuts a text into words, such as
+    /// `llama-bpe`; by default the rule is recognised from the tokenizer.
+    pub pre_tokenizer: Option<String>,
 
     /// ONNX and checkpoints: how many weights share a scale.
     pub block_size: Option<usize>,

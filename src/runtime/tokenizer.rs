@@ -10,7 +10,7 @@ use crate::container::{Container, Problem};
 use crate::error::terms::TOKENIZER;
 use crate::error::{Error, Result, catch_panic};
 use crate::io::read_text;
-use crate::model::vocabulary::{LARGEST_TOKENIZER, PreTokenizer, TOKENIZER_JSON, TokenType};
+use crate::model::vocabulary::{LARGEST_TOKENIZER, PreTokenizer, SPACE, TOKENIZER_JSON, TokenType};
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -95,6 +95,7 @@ fn from_gguf(metadata: &Metadata) -> Result<Tokenizer, Problem> {
         "llama" => {
             (sentence_pieces(&tokens, &get("scores"), get("add_space_prefix") != false), true)
         }
+        "gemma4" => (gemma4(get("merges")), true),
         other => return Err(format!("calibration does not know its tokenizer '{other}'")),
     };
     json["model"]["vocab"] = tokens
@@ -131,6 +132,14 @@ fn byte_pairs(name: &str, merges: Value) -> Result<(Value, bool), Problem> {
     Ok((json, rule.adds_bos))
 }
 
+/// Merges of characters over the whole text, with SentencePiece's sign for a space.
+fn gemma4(merges: Value) -> Value {
+    json!({
+        "normalizer": { "type": "Replace", "pattern": { "String": " " }, "content": SPACE },
+        "model": { "type": "BPE", "merges": merges, "byte_fallback": true },
+    })
+}
+
 /// SentencePiece joins the two neighbours that make the piece with the best score. As merges,
 /// that is every way to cut each piece in two, in the order of the scores.
 fn sentence_pieces(tokens: &[&str], scores: &Value, adds_space: bool) -> Value {
@@ -146,8 +155,8 @@ fn sentence_pieces(tokens: &[&str], scores: &Value, adds_space: bool) -> Value {
         .flat_map(|(_, token)| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
     let merges: Vec<_> =
         cuts.filter(|(left, right)| known.contains(left) && known.contains(right)).collect();
-    let space = adds_space.then(|| json!({ "type": "Prepend", "prepend": "▁" }));
-    let replace = json!({ "type": "Replace", "pattern": { "String": " " }, "content": "▁" });
+    let space = adds_space.then(|| json!({ "type": "Prepend", "prepend": SPACE }));
+    let replace = json!({ "type": "Replace", "pattern": { "String": " " }, "content": SPACE });
     json!({
         "normalizer": { "type": "Sequence", "normalizers": space.into_iter().chain([replace]).collect::<Vec<_>>() },
         "model": { "type": "BPE", "merges": merges, "byte_fallback": true },

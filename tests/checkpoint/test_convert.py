@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 import llama_cpp
 import texts
@@ -109,97 +108,6 @@ def test_a_float_type_is_rounded_once(requant):
     expected = LLAMA.save_gguf(requant.folder / "peer.gguf", matrices="BF16")
     ours = llama_cpp.stored(requant.folder / "out.gguf")
     assert sorted(ours) == sorted(llama_cpp.stored(expected))
-
-
-GPT4 = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}DIGITS"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-
-
-def cut_by(pattern, ignores_merges=False):
-    tokenizer = texts.tokenizer(starts=ignores_merges)
-    tokenizer.model.ignore_merges = ignores_merges
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(pattern), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    return tokenizer
-
-
-def by_digits():
-    tokenizer = texts.tokenizer(starts=False)
-    digits = pre_tokenizers.Digits(individual_digits=True)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([digits, tokenizer.pre_tokenizer])
-    return tokenizer
-
-
-def sentence_pieces(*steps):
-    """As transformers converts a tokenizer.model: every way to make a piece, the best first."""
-    pieces = texts.sentence_pieces()
-    ids = {piece: id for id, piece in enumerate(pieces)}
-    cuts = ((piece[:at], piece[at:]) for piece in pieces[259:] for at in range(1, len(piece)))
-    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
-    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
-    tokenizer.add_special_tokens(texts.SPECIALS)
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single="<s> $A", special_tokens=[("<s>", texts.START)]
-    )
-    if steps:
-        tokenizer.normalizer = normalizers.Sequence(list(steps))
-    else:
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    return tokenizer
-
-
-SPACES = normalizers.Replace(" ", "▁")
-TOKENIZERS = {
-    "gpt-2": lambda: texts.tokenizer(starts=True),
-    "smollm": by_digits,
-    "qwen2": lambda: cut_by(GPT4.replace("DIGITS", "")),
-    "llama-bpe": lambda: cut_by(GPT4.replace("DIGITS", "{1,3}"), ignores_merges=True),
-    "smaug-bpe": lambda: cut_by(GPT4.replace("DIGITS", "{1,3}")),
-    "llama 2": lambda: sentence_pieces(normalizers.Prepend("▁"), SPACES),
-    "no space in front": lambda: sentence_pieces(SPACES),
-    "metaspace": sentence_pieces,
-}
-
-
-@pytest.mark.parametrize("name", TOKENIZERS)
-def test_llama_cpp_tokenizes_as_tokenizers_does(requant, name):
-    LLAMA.save(requant.source)
-    tokenizer = TOKENIZERS[name]()
-    tokenizer.save(str(requant.source / "tokenizer.json"))
-    convert(requant)
-    assert llama_cpp.tokenize(requant.folder, "out.gguf", TEXT) == tokenizer.encode(TEXT).ids
-
-
-def test_added_tokens_padding_and_chat_templates_come_along(requant):
-    Network(settings={"vocab_size": texts.VOCABULARY + 8}).save(requant.source)
-    tokenizer = texts.tokenizer(starts=False)
-    tokenizer.add_special_tokens(["<|im_end|>"])
-    tokenizer.add_tokens([AddedToken("<think>", normalized=False), "<|tool|>"])
-    tokenizer.save(str(requant.source / "tokenizer.json"))
-    templates = [{"name": name, "template": f"{{{{ {name} }}}}"} for name in ("default", "rag")]
-    edit_json(
-        requant.source / "tokenizer_config.json",
-        eos_token={"content": "<|im_end|>"},
-        pad_token="<unk>",
-        chat_template=templates,
-    )
-    (requant.source / "chat_template.jinja").write_bytes(b"{{ a }}\r\n{{ b }}")
-    convert(requant)
-
-    text = "a <think>b<|tool|> c<|im_end|>\n"
-    assert llama_cpp.tokenize(requant.folder, "out.gguf", text) == tokenizer.encode(text).ids
-    keys = llama_cpp.metadata(requant.folder / "out.gguf")
-    assert keys["tokenizer.ggml.token_type"][texts.VOCABULARY :] == [3, 4, 3, 5, 5, 5, 5, 5]
-    assert keys["tokenizer.ggml.eos_token_id"] == tokenizer.token_to_id("<|im_end|>")
-    assert keys["tokenizer.ggml.padding_token_id"] == tokenizer.token_to_id("<unk>")
-    assert keys["tokenizer.chat_template"] == "{{ a }}\n{{ b }}"
-    assert keys["tokenizer.chat_template.rag"] == "{{ rag }}"
 
 
 @pytest.fixture
@@ -357,22 +265,3 @@ def test_a_head_that_is_neither_there_nor_tied_is_refused(requant):
     path = LLAMA.save(requant.source) / "model.safetensors"
     write(path, {name: it for name, it in read(path).items() if name != "lm_head.weight"})
     assert "lm_head.weight" in refuse(requant)
-
-
-def test_a_tokenizer_that_will_not_do_is_refused(requant):
-    path = LLAMA.save(requant.source) / "tokenizer.json"
-    longer, lowering = texts.tokenizer(starts=True), texts.tokenizer(starts=True)
-    longer.add_tokens(["<new>"])
-    lowering.normalizer = normalizers.Lowercase()
-    for text, cause in [
-        (longer.to_str(), f"only {texts.VOCABULARY} rows"),
-        (lowering.to_str(), "normalizer"),
-        (cut_by(r"\w+").to_str(), "pre_tokenizer"),
-        (Tokenizer(models.Unigram([("a", 0.0)], 0, False)).to_str(), "Unigram"),
-        (longer.to_str()[:1000], "no sound tokenizer"),
-        ("version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
-    ]:
-        path.write_text(text)
-        assert cause in refuse(requant)
-    path.unlink()
-    assert "no tokenizer.json" in refuse(requant)

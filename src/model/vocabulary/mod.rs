@@ -1,8 +1,19 @@
 //! A model's tokens, and the rule that turns a text into them.
+//!
+//! Each kind of tokenizer file has a reader, which gives a [`draft::Draft`]. `import` completes it
+//! from the other files of the folder, into the form that llama.cpp needs.
 
+mod algorithm;
+mod chat_template;
+mod draft;
+mod folder;
+mod import;
 mod pre_tokenizer;
+mod sentencepiece;
 mod special;
 mod tokenizer_json;
+mod tokens;
+mod vocab_files;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -12,18 +23,25 @@ pub use pre_tokenizer::PreTokenizer;
 pub const TOKENIZER_JSON: &str = "tokenizer.json";
 pub const LARGEST_TOKENIZER: usize = 256 << 20;
 
+/// SentencePiece's sign for a space.
+pub const SPACE: &str = "▁";
+
 pub struct Vocabulary {
     /// By id, and as many as the embedding has rows.
-    pub tokens: Vec<(String, TokenType)>,
+    pub tokens: Vec<Token>,
     pub algorithm: Algorithm,
     pub special: SpecialTokens,
+    /// How many segments of an input BERT tells apart: its `type_vocab_size`.
+    pub segments: Option<usize>,
     /// By name. The usual one is `default`.
     pub chat_templates: BTreeMap<String, String>,
     /// The files that it was read from.
     pub files: Vec<PathBuf>,
 }
 
-/// The values of `tokenizer.ggml.token_type`.
+pub type Token = (String, TokenType);
+
+/// The values of `tokenizer.ggml.token_type`, which are also SentencePiece's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TokenType {
     Normal = 1,
@@ -38,19 +56,28 @@ pub enum TokenType {
     Byte = 6,
 }
 
+/// A merge is two tokens with a space between them.
 pub enum Algorithm {
-    /// Byte-level BPE, as in GPT-2. A merge is two tokens with a space between them.
-    BytePairs { pre_tokenizer: PreTokenizer, merges: Vec<String> },
+    /// Byte-level BPE, as in GPT-2. `pre_tokenizer` is llama.cpp's name for a [`PreTokenizer`].
+    BytePairs { pre_tokenizer: String, merges: Vec<String> },
     /// SentencePiece's BPE, which joins the neighbours that make the token with the best score.
     SentencePiece { scores: Vec<f32>, adds_space: bool },
+    /// SentencePiece's tokens, joined in the order of a list of merges.
+    Gemma4 { merges: Vec<String> },
+    /// BERT's longest match. A token that starts a word has [`SPACE`] in front.
+    WordPiece,
 }
 
-#[derive(Default)]
 pub struct SpecialTokens {
     pub bos: Option<usize>,
     pub eos: Option<usize>,
+    /// The end of a turn and of a message. Generation stops at these as it does at `eos`.
+    pub eot: Option<usize>,
+    pub eom: Option<usize>,
     pub unknown: Option<usize>,
+    pub separator: Option<usize>,
     pub padding: Option<usize>,
+    pub mask: Option<usize>,
     pub adds_bos: bool,
     pub adds_eos: bool,
 }

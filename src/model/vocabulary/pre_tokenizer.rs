@@ -16,35 +16,69 @@ pub struct PreTokenizer {
 }
 
 const GPT2: &str = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
+const BLOOM: &str = r" ?[^(\s|[.,!?…。，、।۔،])]+";
 const DIGIT: &str = r"\p{N}";
+const DIGITS: &str = r"\p{N}+";
+const THREE_DIGITS: &str = r"\p{N}{1,3}";
+const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+/// What may stand in front of a word's letters.
+const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
+const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
+const CASED_WORD: &str = r"\s?[\p{Lu}\p{Ll}\p{Lt}]+";
+
+/// GPT-4's `cl100k_base`, and the rules that differ from it only in their digits.
+fn cl100k(digits: &str) -> String {
+    format!(r"{CONTRACTION}|{LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}")
+}
+
+/// GPT-4o's `o200k_base` and its kin, in which a capital starts a word.
+fn o200k(ending: &str, digits: &str) -> String {
+    const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
+    const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
+    let words = format!("{LEAD}{UPPER}*{LOWER}+{ending}|{LEAD}{UPPER}+{LOWER}*{ending}");
+    format!(r"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}")
+}
 
 impl PreTokenizer {
     fn all() -> impl Iterator<Item = Self> {
-        const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
-        const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
-        const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]";
-        const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]";
-        let gpt4 = |digits| {
-            format!(
-                r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
-            )
-        };
-        let words = format!("{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*");
-        let tekken = format!(r"{words}|{DIGIT}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}");
-        let rule = |names, patterns: &[&str], is_like_llama3| Self {
+        const LINE_END: &str = r"[\r\n]";
+        const CJK: &str = "[\u{4e00}-\u{9fa5}\u{800}-\u{4e00}\u{ac00}-\u{d7ff}]+";
+        const HAN_OR_KANA: &str = "[\u{4e00}-\u{9fa5}\u{3040}-\u{309f}\u{30a0}-\u{30ff}]+";
+        const PUNCTUATION: &str = "\\s?[!-/:-~！-／：-～‘-‟\u{3000}-。]+";
+        const ASCII_MARK: &str = r##"[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~]"##;
+        let deepseek2 = |digits| [LINE_END, CASED_WORD, PUNCTUATION, r"\s+$", CJK, digits];
+        let deepseek3 = format!(
+            r"{ASCII_MARK}[A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{SPACES}"
+        );
+        let qwen35 = format!(
+            r"{CONTRACTION}|{LEAD}[\p{{L}}\p{{M}}]+|{DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{SPACES}"
+        );
+        let rule = |names, patterns: &[&str]| Self {
             names,
             patterns: patterns.iter().map(|it| it.to_string()).collect(),
-            ignores_merges: is_like_llama3,
-            adds_bos: is_like_llama3,
+            ignores_merges: false,
+            adds_bos: false,
         };
+        let like_llama3 = |rule| Self { ignores_merges: true, adds_bos: true, ..rule };
         [
-            rule(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9][0-9][0-9]"], false),
-            rule(&["gpt-2"], &[GPT2], false),
-            rule(&["smollm", "starcoder", "refact"], &[DIGIT, GPT2], false),
-            rule(&["qwen2", "deepseek-r1-qwen"], &[&gpt4(DIGIT)], false),
-            rule(&["llama-bpe", "llama3", "llama-v3", "falcon3"], &[&gpt4(r"\p{N}{1,3}")], true),
-            rule(&["smaug-bpe", "dbrx"], &[&gpt4(r"\p{N}{1,3}")], false),
-            rule(&["tekken"], &[&tekken], true),
+            rule(&["default"], &[r"[\p{P}$+<=>^~|]+", GPT2, DIGITS, "[0-9][0-9][0-9]"]),
+            rule(&["gpt-2", "olmo", "mpt", "phi-2"], &[GPT2]),
+            rule(&["smollm", "starcoder", "refact", "command-r"], &[DIGIT, GPT2]),
+            rule(&["bloom"], &[BLOOM]),
+            rule(&["qwen2", "deepseek-r1-qwen", "stablelm2"], &[&cl100k(DIGIT)]),
+            rule(&["qwen35"], &[&qwen35]),
+            like_llama3(rule(
+                &["llama-bpe", "llama3", "llama-v3", "falcon3"],
+                &[&cl100k(THREE_DIGITS)],
+            )),
+            rule(&["dbrx", "smaug-bpe", "glm4", "chatglm-bpe"], &[&cl100k(THREE_DIGITS)]),
+            rule(&["gpt-4o", "llama4"], &[&o200k(&format!("{CONTRACTION}?"), THREE_DIGITS)]),
+            like_llama3(rule(&["tekken"], &[&o200k("", DIGIT)])),
+            rule(&["deepseek-llm"], &deepseek2(DIGITS)),
+            // DeepSeek V2 has no token of several digits, so it is all one how they are cut.
+            rule(&["deepseek-llm"], &deepseek2(DIGIT)),
+            rule(&["deepseek-coder"], &[LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", CJK, DIGIT]),
+            rule(&["deepseek-v3"], &[THREE_DIGITS, HAN_OR_KANA, &deepseek3]),
         ]
         .into_iter()
     }
@@ -53,27 +87,37 @@ impl PreTokenizer {
         Self::all().find(|rule| rule.names.contains(&name))
     }
 
-    /// The rule that the `pre_tokenizer` of a tokenizer.json spells out. llama.cpp's converter goes
-    /// by a hash of some token ids instead, and so fails on any new vocabulary.
+    /// The rule that the `pre_tokenizer` of a tokenizer.json spells out, if possible with the same
+    /// `ignores_merges`. llama.cpp's converter goes by a hash of some token ids instead, and so
+    /// fails on any new vocabulary.
     pub fn recognize(pre_tokenizer: &Value, ignores_merges: bool) -> Option<Self> {
         let steps = steps_of(pre_tokenizer);
-        let (last, _) = steps.split_last()?;
+        let (last, splits) = steps.split_last()?;
         if last["type"] != "ByteLevel" || last["add_prefix_space"] != false {
             return None;
         }
-        let mut patterns = Vec::new();
-        for step in steps {
-            match step["type"].as_str()? {
-                "ByteLevel" => patterns.extend((step["use_regex"] != false).then_some(GPT2)),
-                "Digits" if step["individual_digits"] == true => patterns.push(DIGIT),
-                "Split" if step["behavior"] == "Isolated" => {
-                    patterns.push(step["pattern"]["Regex"].as_str()?);
-                }
-                _ => return None,
-            }
-        }
-        Self::all().find(|rule| rule.patterns == patterns && rule.ignores_merges == ignores_merges)
+        let mut patterns =
+            splits.iter().map(|step| pattern_of(step)).collect::<Option<Vec<_>>>()?;
+        patterns.extend((last["use_regex"] != false).then(|| GPT2.into()));
+        let alike = Self::all().filter(|rule| rule.patterns == patterns);
+        alike.min_by_key(|rule| rule.ignores_merges != ignores_merges)
     }
+}
+
+/// The expression whose matches a step isolates, as this file spells it.
+fn pattern_of(step: &Value) -> Option<String> {
+    if step["type"] == "Digits" {
+        return Some(if step["individual_digits"] == true { DIGIT } else { DIGITS }.into());
+    }
+    let pattern = step["pattern"]["Regex"].as_str()?.replace('\r', r"\r").replace('\n', r"\n");
+    // Files that were converted from tiktoken drop what does not match, of which there is nothing.
+    let keeps_matches = step["behavior"] == "Removed" && step["invert"] == true;
+    let matches_all = pattern.ends_with(SPACES) && pattern.contains(LEAD);
+    // DeepSeek lists the cased letters, range by range.
+    let is_cased_word =
+        pattern.starts_with(r"\s?[A-Za-zµÀ-ÖØ-ö") && pattern.ends_with("\u{1e943}]+");
+    let isolates = step["behavior"] == "Isolated" || (keeps_matches && matches_all);
+    isolates.then(|| if is_cased_word { CASED_WORD.into() } else { pattern })
 }
 
 /// A normalizer, pre-tokenizer or post-processor as a flat list, with every `Sequence` opened.

@@ -1,88 +1,137 @@
-//! The special tokens and the chat templates of a checkpoint, which several of its files give.
+//! The tokens that have a role, which several files of a folder may name.
 
-use std::path::{Path, PathBuf};
+use std::collections::HashSet;
+use std::slice;
 
 use serde_json::Value;
 
-use super::pre_tokenizer::steps_of;
-use super::{SpecialTokens, Vocabulary};
-use crate::container::checkpoint::json;
-use crate::container::checkpoint::setting::Object;
-use crate::error::Result;
-use crate::io::read_text;
+use super::draft::{Draft, Frame, Model};
+use super::folder::{Folder, text_of};
+use super::{SpecialTokens, Token, TokenType};
+use crate::error::some_of;
 
-const LARGEST_TEMPLATE: usize = 16 << 20;
+const ROLES: [&str; 7] = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"];
 
-impl Vocabulary {
-    /// `config` is the model's, and `post_processor` that of its tokenizer.json.
-    pub(super) fn read_settings(
-        &mut self,
-        folder: &Path,
-        config: &Object,
-        post_processor: &Value,
-    ) -> Result<()> {
-        let mut settings = Object::new();
-        for name in ["special_tokens_map.json", "tokenizer_config.json"] {
-            settings.extend(
-                self.find(folder, name).map(|it| json::read(&it)).transpose()?.unwrap_or_default(),
-            );
-        }
-        let settings = Value::from(settings);
-        self.special = self.special_tokens(&settings, config, post_processor);
+/// Ends of generation that llama.cpp knows by their text, and that so need no key.
+const KNOWN_STOPS: [&str; 12] = [
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<|return|>",
+    "<|call|>",
+    "<eos>",
+    "<end_of_turn>",
+    "<turn|>",
+    "<|tool_response>",
+    "<｜end▁of▁sentence｜>",
+];
 
-        // One text, or a list of named ones. As in transformers, a file of its own wins.
-        let listed = settings["chat_template"].as_array().into_iter().flatten();
-        let named = listed.map(|it| (json::text(&it["name"]), json::text(&it["template"])));
-        for (name, text) in named.chain([(Some("default"), json::text(&settings["chat_template"]))])
-        {
-            self.chat_templates
-                .extend(name.zip(text).map(|(name, text)| (name.into(), text.into())));
-        }
-        if let Some(path) = self.find(folder, "chat_template.jinja") {
-            let text = read_text(&path, LARGEST_TEMPLATE)?.replace("\r\n", "\n");
-            self.chat_templates.insert("default".into(), text);
-        }
-        Ok(())
-    }
-
-    /// The path of a file that the folder has, which from now on counts as an input.
-    fn find(&mut self, folder: &Path, name: &str) -> Option<PathBuf> {
-        let path = Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok())?;
-        self.files.push(path.clone());
-        Some(path)
-    }
-
-    fn special_tokens(
-        &self,
-        settings: &Value,
-        config: &Object,
-        post_processor: &Value,
-    ) -> SpecialTokens {
-        let id_of = |text: &str| self.tokens.iter().position(|(token, _)| token == text);
-        let named = |kind: &str| {
-            let token = &settings[format!("{kind}_token")];
-            let by_text = json::text(token).or(json::text(&token["content"])).and_then(id_of);
-            let ids = config.get(&format!("{kind}_token_id"));
-            let by_id =
-                ids.and_then(|ids| ids.get(0).unwrap_or(ids).as_u64()).map(|id| id as usize);
-            by_text.or(by_id.filter(|&id| id < self.tokens.len()))
-        };
-        // The template for one text, such as [BOS, the text].
-        let template =
-            steps_of(post_processor).into_iter().find_map(|step| step["single"].as_array());
-        let added = |item: Option<&Value>| id_of(item?["SpecialToken"]["id"].as_str()?);
-        let first = template.and_then(|items| added(items.first()));
-        let last = template.and_then(|items| added(items.last()));
-        let (bos, eos) = (first.or(named("bos")), last.or(named("eos")));
-        SpecialTokens {
-            bos,
-            eos,
-            unknown: named("unk"),
-            padding: named("pad"),
-            adds_bos: bos.is_some()
-                && settings["add_bos_token"].as_bool().unwrap_or(first.is_some()),
-            adds_eos: eos.is_some()
-                && settings["add_eos_token"].as_bool().unwrap_or(last.is_some()),
+/// transformers makes a special token of any that the settings name, listed as added or not.
+pub fn mark_as_control(tokens: &mut [Token], draft: &Draft, folder: &Folder) {
+    let lists = ["additional_special_tokens", "extra_special_tokens"];
+    let listed = lists.into_iter().filter_map(|key| folder.settings[key].as_array()).flatten();
+    let named = ROLES.into_iter().filter_map(|role| setting(folder, role).or(default(draft, role)));
+    let special: HashSet<_> = listed.filter_map(text_of).chain(named).collect();
+    for (text, kind) in tokens {
+        if matches!(kind, TokenType::Normal | TokenType::UserDefined) && special.contains(&**text) {
+            *kind = TokenType::Control;
         }
     }
+}
+
+pub fn find(
+    tokens: &[Token],
+    draft: &Draft,
+    folder: &Folder,
+    warnings: &mut Vec<String>,
+) -> SpecialTokens {
+    let id_of = |text: &str| tokens.iter().position(|(token, _)| token == text);
+    let named = |role: &str| {
+        let by_id = || ids_in(folder.config(&format!("{role}_token_id")), tokens).next();
+        let by_default = || default(draft, role).and_then(id_of);
+        setting(folder, role).and_then(id_of).or_else(by_id).or_else(by_default)
+    };
+    let frame = draft.frame.as_ref();
+    warnings.extend(frame.and_then(too_long));
+    let first = frame.and_then(|frame| id_of(frame.before.first()?));
+    let last = frame.and_then(|frame| id_of(frame.after.last()?));
+
+    let (bos, eos, separator) = if let Model::WordPiece { .. } = draft.model {
+        let separator = last.or_else(|| named("sep"));
+        (first.or_else(|| named("cls")), separator, separator)
+    } else {
+        (first.or_else(|| named("bos")), last.or_else(|| named("eos")), named("sep"))
+    };
+    let stops: Vec<_> = named("eos").into_iter().chain(ids_in(folder.stop_ids(), tokens)).collect();
+    let eos = eos.or(stops.first().copied());
+    let [eot, eom] = further_stops(&stops, eos, tokens, warnings);
+
+    let adds = |key: &str, framed: Option<usize>, usually| match frame {
+        Some(_) => framed.is_some(),
+        None => folder.settings[key].as_bool().unwrap_or(usually),
+    };
+    let usually_starts = matches!(draft.model, Model::ScoredPieces { .. });
+    SpecialTokens {
+        bos,
+        eos,
+        eot,
+        eom,
+        unknown: named("unk"),
+        separator,
+        padding: named("pad"),
+        mask: named("mask"),
+        adds_bos: bos.is_some() && adds("add_bos_token", first, usually_starts),
+        adds_eos: eos.is_some() && adds("add_eos_token", last, false),
+    }
+}
+
+fn setting<'a>(folder: &'a Folder, role: &str) -> Option<&'a str> {
+    text_of(&folder.settings[format!("{role}_token")])
+}
+
+fn default<'a>(draft: &'a Draft, role: &str) -> Option<&'a str> {
+    draft.defaults.iter().find(|(own, _)| *own == role).map(|(_, text)| text.as_str())
+}
+
+/// A config gives one id or a list, and often an id such as -1 for none.
+fn ids_in(value: &Value, tokens: &[Token]) -> impl Iterator<Item = usize> {
+    let values = value.as_array().map_or(slice::from_ref(value), Vec::as_slice);
+    values
+        .iter()
+        .filter_map(|id| usize::try_from(id.as_u64()?).ok())
+        .filter(|&id| id < tokens.len())
+}
+
+fn too_long(Frame { before, after }: &Frame) -> Option<String> {
+    let lost = before.iter().skip(1).chain(after.iter().rev().skip(1));
+    let lost: Vec<_> = lost.map(|text| format!("'{text}'")).collect();
+    (!lost.is_empty()).then(|| {
+        format!(
+            "llama.cpp adds only one token at each end of a text, and so not {}",
+            some_of(&lost)
+        )
+    })
+}
+
+/// Besides the EOS, a GGUF file has two keys for tokens that end generation.
+fn further_stops(
+    stops: &[usize],
+    eos: Option<usize>,
+    tokens: &[Token],
+    warnings: &mut Vec<String>,
+) -> [Option<usize>; 2] {
+    let mut seen: HashSet<_> = eos.into_iter().collect();
+    let needs_key = |&id: &usize| seen.insert(id) && !KNOWN_STOPS.contains(&&*tokens[id].0);
+    let mut further = stops.iter().copied().filter(needs_key);
+    let kept = [further.next(), further.next()];
+    let lost: Vec<_> = further.map(|id| format!("'{}'", tokens[id].0)).collect();
+    if !lost.is_empty() {
+        let lost = some_of(&lost);
+        warnings.push(format!(
+            "a GGUF file names at most three tokens that end generation, so llama.cpp may not stop at {lost}"
+        ));
+    }
+    kept
 }

@@ -1,24 +1,20 @@
-//! A vocabulary from the tokenizer.json of a checkpoint.
+//! Reads a tokenizer.json, the file of Hugging Face's `tokenizers`.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::HashMap;
+use std::fmt;
 use std::path::Path;
 
-use serde::Deserialize;
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::draft::{AddedToken, Draft, Frame, Model};
 use super::pre_tokenizer::steps_of;
-use super::{
-    Algorithm, LARGEST_TOKENIZER, PreTokenizer, SpecialTokens, TOKENIZER_JSON, TokenType,
-    Vocabulary,
-};
-use crate::container::checkpoint::Checkpoint;
+use super::{LARGEST_TOKENIZER, PreTokenizer, SPACE, TokenType};
 use crate::container::{Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::read_text;
-
-/// SentencePiece's sign for a space.
-const SPACE: &str = "▁";
 
 #[derive(Deserialize)]
 struct File<'a> {
@@ -31,135 +27,92 @@ struct File<'a> {
     #[serde(default)]
     post_processor: Value,
     #[serde(borrow)]
-    model: Bpe<'a>,
+    model: StoredModel<'a>,
 }
 
 #[derive(Deserialize)]
-struct AddedToken {
-    id: usize,
-    content: String,
-    #[serde(default)]
-    special: bool,
-}
-
-#[derive(Deserialize)]
-struct Bpe<'a> {
-    /// The oldest files have none.
+struct StoredModel<'a> {
     r#type: Option<String>,
-    /// Other algorithms give this another shape.
+    /// Unigram gives this another shape.
     #[serde(borrow)]
     vocab: &'a RawValue,
     merges: Option<Vec<Merge>>,
     unk_token: Option<String>,
+    continuing_subword_prefix: Option<String>,
+    end_of_word_suffix: Option<String>,
     #[serde(default)]
     byte_fallback: bool,
     #[serde(default)]
     ignore_merges: bool,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Merge {
-    Spaced(String),
-    Pair(String, String),
-}
-
-impl Vocabulary {
-    /// `len` is the number of rows of the embedding.
-    pub fn from_checkpoint(model: &Checkpoint, len: usize) -> Result<Self> {
-        let folder = model.folder.as_deref().unwrap_or(Path::new(""));
-        let path = folder.join(TOKENIZER_JSON);
-        if path.symlink_metadata().is_err() {
-            let problem = format!(
-                "it has no {TOKENIZER_JSON}, and a GGUF file holds its vocabulary; put the model's own in its folder"
-            );
-            return Err(Error::input(&model.path, problem));
-        }
-        let text = read_text(&path, LARGEST_TOKENIZER)?;
-        let blame = |problem| {
-            Error::input(&path, explain_non_model(text.as_bytes()).map_or(problem, Into::into))
-        };
-        let mut file: File = serde_json::from_str(&text).map_err(damaged).map_err(blame)?;
-        let tokens = file.tokens(len).map_err(blame)?;
-        let algorithm = file.algorithm(&tokens).map_err(blame)?;
-        let (special, chat_templates) = (SpecialTokens::default(), BTreeMap::new());
-        let mut vocabulary = Self { tokens, algorithm, special, chat_templates, files: vec![path] };
-        vocabulary.read_settings(folder, &model.config, &file.post_processor)?;
-        Ok(vocabulary)
-    }
+pub fn read(path: &Path) -> Result<Draft> {
+    let text = read_text(path, LARGEST_TOKENIZER)?;
+    serde_json::from_str(&text).map_err(damaged).and_then(File::into_draft).map_err(|problem| {
+        Error::input(path, explain_non_model(text.as_bytes()).map_or(problem, Into::into))
+    })
 }
 
 fn damaged(error: serde_json::Error) -> Problem {
     format!("it holds no sound tokenizer ({error})")
 }
 
-impl File<'_> {
-    fn tokens(&self, len: usize) -> Result<Vec<(String, TokenType)>, Problem> {
-        let Bpe { r#type, vocab, unk_token, byte_fallback, .. } = &self.model;
-        if let Some(other) = r#type.as_ref().filter(|it| *it != "BPE") {
-            return Err(format!("it is a {other} tokenizer, and requant converts only BPE"));
-        }
-        let is_unknown = |text: &String| *byte_fallback && Some(text) == unk_token.as_ref();
-        let base: HashMap<String, usize> = serde_json::from_str(vocab.get()).map_err(damaged)?;
-        let base = base.into_iter().map(|(text, id)| {
-            let is_byte = *byte_fallback && text.len() == 6 && text.starts_with("<0x");
-            (id, text, if is_byte { TokenType::Byte } else { TokenType::Normal })
-        });
-        let added = self.added_tokens.iter().map(|AddedToken { id, content, special }| {
-            let is_control = *special || looks_special(content);
-            let kind = if is_control { TokenType::Control } else { TokenType::UserDefined };
-            (*id, content.clone(), kind)
-        });
+fn unknown(part: &str) -> Problem {
+    format!("requant knows no tokenizer of llama.cpp that has its {part}")
+}
 
-        let (mut tokens, mut count) = (vec![None; len], 0);
-        for (id, text, kind) in base.chain(added) {
-            count = count.max(id.saturating_add(1));
-            let Some(token) = tokens.get_mut(id) else { continue };
-            if token.as_ref().is_some_and(|(other, _)| *other != text) {
-                return Err(format!("it has two tokens with the id {id}"));
+impl File<'_> {
+    fn into_draft(mut self) -> Result<Draft, Problem> {
+        let model = match self.model.algorithm() {
+            "BPE" => self.bpe()?,
+            "WordPiece" => self.word_piece()?,
+            other => {
+                return Err(format!(
+                    "it is a {other} tokenizer, and requant converts only BPE and WordPiece"
+                ));
             }
-            let kind = if is_unknown(&text) { TokenType::Unknown } else { kind };
-            *token = Some((text, kind));
-        }
-        if count > len {
-            return Err(format!(
-                "it has {count} tokens, but the model's embedding has only {len} rows; it belongs to another model"
-            ));
-        }
-        let unused = |id| (format!("[PAD{id}]"), TokenType::Unused);
-        let tokens: Vec<_> =
-            tokens.into_iter().zip(0..).map(|(it, id)| it.unwrap_or_else(|| unused(id))).collect();
-        // llama.cpp aborts on such a vocabulary.
-        let mut seen = HashSet::new();
-        match tokens.iter().find(|(text, _)| !seen.insert(text)) {
-            Some((text, _)) => Err(format!("it has the token '{text}' twice")),
-            None => Ok(tokens),
-        }
+        };
+        let has_pieces = matches!(model, Model::MergedPieces { .. });
+        let StoredModel { vocab, unk_token, .. } = self.model;
+        let ids: HashMap<String, usize> = serde_json::from_str(vocab.get()).map_err(damaged)?;
+        let trained = ids.into_iter().map(|(text, id)| {
+            let kind = if has_pieces && unk_token.as_ref() == Some(&text) {
+                TokenType::Unknown
+            } else if has_pieces && text.len() == 6 && text.starts_with("<0x") {
+                TokenType::Byte
+            } else {
+                TokenType::Normal
+            };
+            (id, (text, kind))
+        });
+        let mut draft = Draft::new(trained, model);
+        draft.defaults.splice(..0, unk_token.map(|text| ("unk", text)));
+        let frame = steps_of(&self.post_processor).into_iter().find_map(frame);
+        Ok(Draft { added: Some(self.added_tokens), frame, ..draft })
     }
 
-    fn algorithm(&mut self, tokens: &[(String, TokenType)]) -> Result<Algorithm, Problem> {
-        let merges =
-            self.model.merges.take().ok_or("it has no merges, and requant converts only BPE")?;
-        let unknown =
-            |stage| format!("requant knows no tokenizer of llama.cpp that has its {stage}");
-        if self.model.byte_fallback {
+    fn bpe(&mut self) -> Result<Model, Problem> {
+        let merges = self.model.merges.take().ok_or("it has no merges, which BPE needs")?;
+        let merges = merges.into_iter().map(|merge| merge.0).collect();
+        let marks = [&self.model.continuing_subword_prefix, &self.model.end_of_word_suffix];
+        if marks.into_iter().flatten().any(|mark| !mark.is_empty()) {
+            return Err(unknown("marks for the parts of a word"));
+        }
+        if steps_of(&self.pre_tokenizer).iter().any(|step| step["type"] == "ByteLevel") {
+            // llama.cpp leaves out NFC, which changes nothing in text as it is usually typed.
+            if steps_of(&self.normalizer).iter().any(|step| step["type"] != "NFC") {
+                return Err(unknown("normalizer"));
+            }
+            let ignores_merges = self.model.ignore_merges;
+            let rule = PreTokenizer::recognize(&self.pre_tokenizer, ignores_merges);
+            let pre_tokenizer = rule.map(|rule| rule.names[0]);
+            Ok(Model::BytePairs { merges, pre_tokenizer, ignores_merges })
+        } else if self.model.byte_fallback {
             let adds_space = self.adds_space().ok_or_else(|| unknown("treatment of spaces"))?;
-            return Ok(Algorithm::SentencePiece { scores: scores(tokens, &merges), adds_space });
+            Ok(Model::MergedPieces { merges, adds_space })
+        } else {
+            Err("its BPE is not byte-level and has no byte_fallback, and llama.cpp needs one of the two".into())
         }
-        // llama.cpp leaves out NFC, which changes nothing in text as it is usually typed.
-        if steps_of(&self.normalizer).iter().any(|step| step["type"] != "NFC") {
-            return Err(unknown("normalizer"));
-        }
-        let pre_tokenizer = PreTokenizer::recognize(&self.pre_tokenizer, self.model.ignore_merges);
-        let spaced = |merge| match merge {
-            Merge::Spaced(text) => text,
-            // The byte-level alphabet has U+0120 for a space.
-            Merge::Pair(left, right) => [left, right].map(|it| it.replace(' ', "Ġ")).join(" "),
-        };
-        Ok(Algorithm::BytePairs {
-            pre_tokenizer: pre_tokenizer.ok_or_else(|| unknown("pre_tokenizer"))?,
-            merges: merges.into_iter().map(spaced).collect(),
-        })
     }
 
     /// Whether a text gets a space in front. None if anything is done to it but that, and writing
@@ -167,36 +120,97 @@ impl File<'_> {
     fn adds_space(&self) -> Option<bool> {
         let (mut adds, mut replaces) = (false, false);
         for step in [&self.normalizer, &self.pre_tokenizer].into_iter().flat_map(steps_of) {
+            let is_on_spaces = step["pattern"]["String"] == " ";
             match step["type"].as_str()? {
                 "Prepend" if step["prepend"] == SPACE => adds = true,
-                "Replace" if step["pattern"]["String"] == " " && step["content"] == SPACE => {
-                    replaces = true;
-                }
+                "Replace" if is_on_spaces && step["content"] == SPACE => replaces = true,
                 "Metaspace" if step["replacement"] == SPACE && step["split"] == false => {
-                    (adds, replaces) = (step["prepend_scheme"] != "never", true);
+                    (adds, replaces) = (adds || step["prepend_scheme"] != "never", true);
                 }
+                // Gemma splits at spaces once there are none left.
+                "Split" if is_on_spaces && replaces && step["invert"] != true => {}
                 _ => return None,
             }
         }
         replaces.then_some(adds)
     }
+
+    fn word_piece(&self) -> Result<Model, Problem> {
+        let only = |stage, kind: &str| match steps_of(stage)[..] {
+            [step] if step["type"] == kind => Some(step),
+            _ => None,
+        };
+        only(&self.pre_tokenizer, "BertPreTokenizer").ok_or_else(|| unknown("pre_tokenizer"))?;
+        let normalizer = only(&self.normalizer, "BertNormalizer")
+            .filter(|it| it["handle_chinese_chars"] != false)
+            .ok_or_else(|| unknown("normalizer"))?;
+        Ok(Model::WordPiece {
+            prefix: self.model.continuing_subword_prefix.clone().unwrap_or("##".into()),
+            lowercases: normalizer["lowercase"] != false,
+            strips_accents: normalizer["strip_accents"].as_bool(),
+        })
+    }
 }
 
-/// The earlier the first merge that makes a token, the higher its score. llama.cpp's converter gives
-/// all the same score here, and so loses the order of the merges.
-fn scores(tokens: &[(String, TokenType)], merges: &[Merge]) -> Vec<f32> {
-    let joined = |merge: &Merge| match merge {
-        Merge::Spaced(text) => text.replacen(' ', "", 1),
-        Merge::Pair(left, right) => format!("{left}{right}"),
+impl StoredModel<'_> {
+    /// The oldest files do not name it.
+    fn algorithm(&self) -> &str {
+        match &self.r#type {
+            Some(name) => name,
+            None if self.merges.is_some() => "BPE",
+            None if self.continuing_subword_prefix.is_some() => "WordPiece",
+            None if self.vocab.get().starts_with('[') => "Unigram",
+            None => "WordLevel",
+        }
+    }
+}
+
+/// What a step of the post-processor puts around a single text.
+fn frame(step: &Value) -> Option<Frame> {
+    if let (Some(cls), Some(sep)) = (step["cls"][0].as_str(), step["sep"][0].as_str()) {
+        return Some(Frame { before: vec![cls.into()], after: vec![sep.into()] });
+    }
+    let template = step["single"].as_array()?;
+    let (before, after) =
+        template.split_at(template.iter().position(|it| it["Sequence"].is_object())?);
+    let texts = |items: &[Value]| {
+        let names = items.iter().filter_map(|item| item["SpecialToken"]["id"].as_str());
+        let tokens = names.filter_map(|name| step["special_tokens"][name]["tokens"].as_array());
+        tokens.flatten().filter_map(Value::as_str).map(Into::into).collect()
     };
-    let ranks: HashMap<_, _> =
-        merges.iter().map(joined).enumerate().map(|(rank, it)| (it, rank)).rev().collect();
-    tokens.iter().map(|(text, _)| -(*ranks.get(text).unwrap_or(&merges.len()) as f32)).collect()
+    Some(Frame { before: texts(before), after: texts(after) })
 }
 
-/// Many models do not mark all their control tokens as special.
-fn looks_special(token: &str) -> bool {
-    let is_between = |(start, end)| token.starts_with(start) && token.ends_with(end);
-    [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")].into_iter().any(is_between)
-        || ["<pad>", "<mask>", "<2mass>", "[@BOS@]"].contains(&token)
+/// Two tokens with a space between them. A file has that, or a pair.
+struct Merge(String);
+
+/// `serde(untagged)` would buffer each of some 300,000 merges, and format an error for each pair.
+impl<'de> Deserialize<'de> for Merge {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(MergeVisitor)
+    }
+}
+
+struct MergeVisitor;
+
+impl<'de> Visitor<'de> for MergeVisitor {
+    type Value = Merge;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a merge of two tokens")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Merge, E> {
+        Ok(Merge(text.into()))
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut pair: A) -> Result<Merge, A::Error> {
+        let mut next = |index| {
+            let token: String =
+                pair.next_element()?.ok_or_else(|| de::Error::invalid_length(index, &self))?;
+            // The byte-level alphabet has U+0120 for a space.
+            Ok::<_, A::Error>(if token.contains(' ') { token.replace(' ', "Ġ") } else { token })
+        };
+        Ok(Merge([next(0)?, next(1)?].join(" ")))
+    }
 }

@@ -19,6 +19,7 @@ use crate::format::Format;
 use crate::io::{Source, Span};
 use crate::model::vocabulary::Vocabulary;
 use crate::model::{Family, Module, Pairs, Positions, Role, RopeScaling, Transformer, guess};
+use crate::recipe::Options;
 use crate::recipe::gguf::sort_key;
 use crate::tensor::Matrix;
 
@@ -29,10 +30,16 @@ pub struct Conversion {
     pub warnings: Vec<String>,
 }
 
-pub fn convert(checkpoint: &Checkpoint) -> Result<Conversion> {
+pub fn convert(checkpoint: &Checkpoint, options: &Options) -> Result<Conversion> {
     let model = import(checkpoint)?;
-    let vocabulary = Vocabulary::from_checkpoint(checkpoint, model.embedding.weights.rows)?;
     let (name, mut warnings) = (checkpoint.name(), Vec::new());
+    let vocabulary = Vocabulary::from_checkpoint(
+        checkpoint,
+        model.embedding.weights.rows,
+        model.family.architecture,
+        options.pre_tokenizer.as_deref(),
+        &mut warnings,
+    )?;
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", Value::text(model.family.architecture));
     general::add_to(&mut metadata, &name.to_string_lossy());

@@ -11,12 +11,12 @@ pub fn add_to(metadata: &mut Metadata, vocabulary: &Vocabulary) {
 }
 
 fn tokenizer(
-    Vocabulary { tokens, algorithm, special, .. }: &Vocabulary,
+    Vocabulary { tokens, algorithm, special, segments, .. }: &Vocabulary,
 ) -> Vec<(&'static str, Value)> {
     let mut keys = match algorithm {
         Algorithm::BytePairs { pre_tokenizer, merges } => vec![
             ("model", Value::text("gpt2")),
-            ("pre", Value::text(pre_tokenizer.names[0])),
+            ("pre", Value::text(pre_tokenizer)),
             ("merges", Value::strings(merges.iter())),
         ],
         Algorithm::SentencePiece { scores, adds_space } => vec![
@@ -25,14 +25,30 @@ fn tokenizer(
             ("scores", Value::f32s(scores)),
             ("add_space_prefix", Value::bool(*adds_space)),
         ],
+        Algorithm::Gemma4 { merges } => vec![
+            ("model", Value::text("gemma4")),
+            ("merges", Value::strings(merges.iter())),
+            ("add_space_prefix", Value::bool(false)),
+        ],
+        Algorithm::WordPiece => vec![
+            ("model", Value::text("bert")),
+            ("pre", Value::text("default")),
+            ("add_sep_token", Value::bool(true)),
+        ],
     };
+    keys.extend(segments.map(|count| ("token_type_count", Value::count(count))));
     keys.push(("tokens", Value::strings(tokens.iter().map(|(text, _)| text))));
     keys.push(("token_type", Value::i32s(tokens.iter().map(|&(_, kind)| kind as i32))));
     let ids = [
         ("bos_token_id", special.bos),
         ("eos_token_id", special.eos),
+        ("eot_token_id", special.eot),
+        ("eom_token_id", special.eom),
         ("unknown_token_id", special.unknown),
+        // This is llama.cpp's spelling.
+        ("seperator_token_id", special.separator),
         ("padding_token_id", special.padding),
+        ("mask_token_id", special.mask),
     ];
     keys.extend(ids.into_iter().filter_map(|(key, id)| Some((key, Value::count(id?)))));
     keys.push(("add_bos_token", Value::bool(special.adds_bos)));

@@ -1,0 +1,171 @@
+//! Chooses the tokenizer of llama.cpp that does what a model's own does.
+
+use std::collections::{HashMap, HashSet};
+
+use super::draft::Model;
+use super::folder::Folder;
+use super::{Algorithm, PreTokenizer, SPACE, SpecialTokens, Token, TokenType};
+use crate::container::Problem;
+use crate::error::terms::PRE_TOKENIZER;
+
+/// llama.cpp's parser of Gemma 4's answers looks for these in the output, so they must be shown.
+const GEMMA4_MARKERS: [&str; 7] = [
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    "<|\"|>",
+];
+
+/// Each of llama.cpp's tokenizers has its own demands on how tokens are spelt and marked.
+pub struct Adapter<'a> {
+    pub tokens: &'a mut [Token],
+    pub special: &'a mut SpecialTokens,
+    pub folder: &'a Folder,
+    pub warnings: &'a mut Vec<String>,
+}
+
+impl Adapter<'_> {
+    /// `forced` is the name of a pre-tokenizer.
+    pub fn algorithm(
+        &mut self,
+        model: Model,
+        architecture: &str,
+        forced: Option<&str>,
+    ) -> Result<Algorithm, Problem> {
+        match model {
+            Model::BytePairs { merges, pre_tokenizer, ignores_merges } => {
+                self.byte_pairs(merges, forced.or(pre_tokenizer), ignores_merges)
+            }
+            Model::MergedPieces { merges, adds_space: false } if self.is_gemma4(architecture) => {
+                Ok(self.gemma4(merges))
+            }
+            Model::MergedPieces { merges, adds_space } => {
+                Ok(self.sentence_pieces(self.scores(&merges), adds_space))
+            }
+            Model::ScoredPieces { scores, adds_space } => {
+                Ok(self.sentence_pieces(scores, adds_space))
+            }
+            Model::WordPiece { prefix, lowercases, strips_accents } => {
+                self.warn_of_case(lowercases, strips_accents);
+                self.word_pieces(&prefix)
+            }
+        }
+    }
+
+    fn byte_pairs(
+        &mut self,
+        merges: Vec<String>,
+        name: Option<&str>,
+        ignores_merges: bool,
+    ) -> Result<Algorithm, Problem> {
+        let name = name.ok_or_else(|| {
+            format!(
+                "requant knows no pre-tokenizer of llama.cpp that cuts text into words as it does; name one with {PRE_TOKENIZER}"
+            )
+        })?;
+        match PreTokenizer::named(name) {
+            None => self.warnings.push(format!(
+                "requant does not know the pre-tokenizer '{name}'; llama.cpp loads the file only if it does"
+            )),
+            Some(rule) if rule.ignores_merges != ignores_merges => {
+                let count = self.count_unmerged(&merges);
+                self.warnings.extend((count > 0).then(|| format!(
+                    "{count} tokens come from no merge, and llama.cpp's '{name}' and the tokenizer disagree on ignore_merges, so only one of the two gives these tokens"
+                )));
+            }
+            Some(_) => {}
+        }
+        Ok(Algorithm::BytePairs { pre_tokenizer: name.into(), merges })
+    }
+
+    fn count_unmerged(&self, merges: &[String]) -> usize {
+        let ranks = ranks(merges);
+        let normal = self.tokens.iter().filter(|(_, kind)| *kind == TokenType::Normal);
+        normal
+            .filter(|(text, _)| text.chars().nth(1).is_some() && !ranks.contains_key(text))
+            .count()
+    }
+
+    /// The earlier the first merge that makes a token, the higher its score. llama.cpp's converter
+    /// gives all the same score here, and so loses the order of the merges.
+    fn scores(&self, merges: &[String]) -> Vec<f32> {
+        let ranks = ranks(merges);
+        let rank = |text| *ranks.get(text).unwrap_or(&merges.len());
+        self.tokens.iter().map(|(text, _)| -(rank(text) as f32)).collect()
+    }
+
+    fn sentence_pieces(&mut self, mut scores: Vec<f32>, adds_space: bool) -> Algorithm {
+        // Added tokens and unused rows, which no merge should prefer.
+        scores.resize(self.tokens.len(), scores.iter().copied().fold(0.0, f32::min));
+        // llama.cpp looks for these before it replaces spaces, and prints them as they are.
+        for (text, _) in self.tokens.iter_mut().filter(|it| it.1 == TokenType::UserDefined) {
+            *text = text.replace(SPACE, " ");
+        }
+        // This class builds its own pre-tokenizer from the setting.
+        let is_llama = self.folder.tokenizer_class() == Some("LlamaTokenizer");
+        let setting = self.folder.settings["add_prefix_space"].as_bool().filter(|_| is_llama);
+        Algorithm::SentencePiece { scores, adds_space: setting.unwrap_or(adds_space) }
+    }
+
+    /// Another family may have borrowed the tokenizer. llama.cpp's aborts if it has no BOS.
+    fn is_gemma4(&self, architecture: &str) -> bool {
+        let has = |marker: &&str| self.tokens.iter().any(|(text, _)| text == marker);
+        self.special.bos.is_some() && (architecture == "gemma4" || GEMMA4_MARKERS.iter().all(has))
+    }
+
+    fn gemma4(&mut self, merges: Vec<String>) -> Algorithm {
+        for (_, kind) in self.tokens.iter_mut().filter(|it| GEMMA4_MARKERS.contains(&&*it.0)) {
+            *kind = TokenType::UserDefined;
+        }
+        // llama.cpp adds it whatever the file says.
+        self.special.adds_bos = true;
+        Algorithm::Gemma4 { merges }
+    }
+
+    /// llama.cpp marks the tokens that start a word, where BERT marks those that continue one.
+    fn word_pieces(&mut self, prefix: &str) -> Result<Algorithm, Problem> {
+        let SpecialTokens { bos, separator, unknown, .. } = *self.special;
+        let needed = [("[CLS]", bos), ("[SEP]", separator), ("[UNK]", unknown)];
+        if let Some((name, _)) = needed.iter().find(|(_, id)| id.is_none()) {
+            return Err(format!("it has no {name} token, which llama.cpp's WordPiece needs"));
+        }
+        // The text ends with the separator, which is not added a second time as the EOS.
+        (self.special.adds_bos, self.special.adds_eos) = (true, false);
+
+        let (normal, added): (Vec<_>, Vec<_>) =
+            self.tokens.iter_mut().partition(|(_, kind)| *kind == TokenType::Normal);
+        let added: HashSet<&str> = added.iter().map(|(text, _)| text.as_str()).collect();
+        for (text, _) in normal {
+            *text = match text.strip_prefix(prefix) {
+                // The added token is always cut out first, and the two may not be spelt alike.
+                Some(rest) if added.contains(rest) => continue,
+                Some(rest) if !rest.is_empty() => rest.into(),
+                _ => format!("{SPACE}{text}"),
+            };
+        }
+        Ok(Algorithm::WordPiece)
+    }
+
+    /// transformers' BertTokenizer builds its normalizer from the settings.
+    fn warn_of_case(&mut self, lowercases: bool, strips_accents: Option<bool>) {
+        let setting = |key| self.folder.settings[key].as_bool();
+        let lowercases = setting("do_lower_case").unwrap_or(lowercases);
+        let kept = match (lowercases, setting("strip_accents").or(strips_accents)) {
+            (true, None | Some(true)) => return,
+            (true, Some(false)) => "accents",
+            (false, Some(true)) => "capitals",
+            (false, _) => "capitals and accents",
+        };
+        self.warnings.push(format!(
+            "the tokenizer keeps {kept}, but llama.cpp's WordPiece removes them, so a text that has any gets other tokens than in transformers"
+        ));
+    }
+}
+
+/// For each token that merges make, the position of the first.
+fn ranks(merges: &[String]) -> HashMap<String, usize> {
+    merges.iter().enumerate().rev().map(|(rank, it)| (it.replacen(' ', "", 1), rank)).collect()
+}

@@ -1,0 +1,55 @@
+//! What a tokenizer's main file says, whichever kind of file it is.
+
+use serde::Deserialize;
+
+use super::Token;
+
+pub struct Draft {
+    /// The tokens that were trained, with their ids.
+    pub trained: Vec<(usize, Token)>,
+    /// None for the kinds of file that leave these to tokenizer_config.json.
+    pub added: Option<Vec<AddedToken>>,
+    pub model: Model,
+    /// None if the file does not say.
+    pub frame: Option<Frame>,
+    /// Special tokens that hold unless the settings name others, such as `("unk", "[UNK]")`.
+    pub defaults: Vec<(&'static str, String)>,
+}
+
+#[derive(Deserialize)]
+pub struct AddedToken {
+    pub id: usize,
+    pub content: String,
+    #[serde(default)]
+    pub special: bool,
+}
+
+pub enum Model {
+    /// `pre_tokenizer` is None if the rule is unknown.
+    BytePairs { merges: Vec<String>, pre_tokenizer: Option<&'static str>, ignores_merges: bool },
+    /// SentencePiece's BPE, as transformers converts it.
+    MergedPieces { merges: Vec<String>, adds_space: bool },
+    /// The same as SentencePiece trains it.
+    ScoredPieces { scores: Vec<f32>, adds_space: bool },
+    /// `prefix` marks the tokens that continue a word.
+    WordPiece { prefix: String, lowercases: bool, strips_accents: Option<bool> },
+}
+
+/// The tokens that are put around every text.
+pub struct Frame {
+    pub before: Vec<String>,
+    pub after: Vec<String>,
+}
+
+impl Draft {
+    pub fn new(trained: impl IntoIterator<Item = (usize, Token)>, model: Model) -> Self {
+        let trained = trained.into_iter().collect();
+        let defaults = match model {
+            Model::WordPiece { .. } => ["cls", "sep", "unk", "pad", "mask"]
+                .map(|role| (role, format!("[{}]", role.to_uppercase())))
+                .into(),
+            _ => Vec::new(),
+        };
+        Self { trained, added: None, model, frame: None, defaults }
+    }
+}

@@ -1,0 +1,88 @@
+//! The small files that stand beside a tokenizer and say more about it.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::draft::AddedToken;
+use crate::container::checkpoint::setting::Object;
+use crate::container::checkpoint::{CONFIG, json};
+use crate::error::Result;
+
+#[derive(Default)]
+pub struct Folder {
+    /// None for a tokenizer that stands alone.
+    path: Option<PathBuf>,
+    /// tokenizer_config.json, over the older special_tokens_map.json.
+    pub settings: Value,
+    config: Value,
+    generation_config: Value,
+    added_tokens: Object,
+    /// Those that were found, which count as inputs.
+    pub files: Vec<PathBuf>,
+}
+
+impl Folder {
+    pub fn open(path: &Path) -> Result<Self> {
+        let mut folder = Self { path: Some(path.into()), ..Self::default() };
+        let mut settings = folder.json("special_tokens_map.json")?;
+        settings.extend(folder.json("tokenizer_config.json")?);
+        folder.settings = settings.into();
+        folder.config = folder.json(CONFIG)?.into();
+        folder.generation_config = folder.json("generation_config.json")?.into();
+        folder.added_tokens = folder.json("added_tokens.json")?;
+        Ok(folder)
+    }
+
+    pub fn path_of(&self, name: impl AsRef<Path>) -> Option<PathBuf> {
+        // A broken link counts, so that reading it gives the cause.
+        Some(self.path.as_ref()?.join(name)).filter(|path| path.symlink_metadata().is_ok())
+    }
+
+    /// The path of a file that is about to be read.
+    pub fn find(&mut self, name: impl AsRef<Path>) -> Option<PathBuf> {
+        self.path_of(name).inspect(|path| self.files.push(path.clone()))
+    }
+
+    /// Empty if there is no such file.
+    pub fn json(&mut self, name: &str) -> Result<Object> {
+        self.find(name).map_or(Ok(Object::new()), |path| json::read(&path))
+    }
+
+    /// A key of config.json, or of the `text_config` in that of a multimodal model.
+    pub fn config(&self, key: &str) -> &Value {
+        or_else(&self.config[key], &self.config["text_config"][key])
+    }
+
+    /// The tokens at which transformers' `generate` stops.
+    pub fn stop_ids(&self) -> &Value {
+        or_else(&self.generation_config["eos_token_id"], self.config("eos_token_id"))
+    }
+
+    /// Such as `LlamaTokenizer`.
+    pub fn tokenizer_class(&self) -> Option<&str> {
+        let class = or_else(&self.settings["tokenizer_class"], self.config("tokenizer_class"));
+        class.as_str().map(|name| name.trim_end_matches("Fast"))
+    }
+
+    /// Those of added_tokens.json, and then those of the newer `added_tokens_decoder`.
+    pub fn added_tokens(&self) -> impl Iterator<Item = AddedToken> {
+        let older = self.added_tokens.iter().filter_map(|(content, id)| {
+            Some(AddedToken { id: id.as_u64()? as usize, content: content.clone(), special: false })
+        });
+        let decoder = self.settings["added_tokens_decoder"].as_object().into_iter().flatten();
+        older.chain(decoder.filter_map(|(id, token)| {
+            let (content, special) = (text_of(token)?.into(), token["special"] == true);
+            Some(AddedToken { id: id.parse().ok()?, content, special })
+        }))
+    }
+}
+
+/// The settings give a token as a string, or as an object with flags.
+pub fn text_of(token: &Value) -> Option<&str> {
+    json::text(token).or(json::text(&token["content"]))
+}
+
+fn or_else<'a>(value: &'a Value, other: &'a Value) -> &'a Value {
+    if value.is_null() { other } else { value }
+}

@@ -1,0 +1,67 @@
+//! Reads the files from before tokenizer.json: GPT-2's vocab.json and merges.txt, and BERT's vocab.txt.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use super::draft::{Draft, Model};
+use super::folder::Folder;
+use super::{LARGEST_TOKENIZER, TokenType};
+use crate::container::explain_non_model;
+use crate::error::{Error, Result};
+use crate::io::read_text;
+
+pub fn read_byte_pairs(path: &Path, folder: &mut Folder, architecture: &str) -> Result<Draft> {
+    let ids: HashMap<String, usize> = serde_json::from_str(&read(path)?)
+        .map_err(|error| Error::input(path, format!("it holds no sound vocabulary ({error})")))?;
+    let missing = || Error::input(path, "it has no merges.txt beside it, which BPE needs");
+    let merges = read_merges(&folder.find("merges.txt").ok_or_else(missing)?, &ids)?;
+    let pre_tokenizer = pre_tokenizer(folder, architecture);
+    let model = Model::BytePairs { merges, pre_tokenizer, ignores_merges: false };
+    let trained = ids.into_iter().map(|(text, id)| (id, (text, TokenType::Normal)));
+    let defaults = ["bos", "eos", "unk"].map(|role| (role, "<|endoftext|>".into()));
+    Ok(Draft { defaults: defaults.into(), ..Draft::new(trained, model) })
+}
+
+pub fn read_word_pieces(path: &Path) -> Result<Draft> {
+    let model = Model::WordPiece { prefix: "##".into(), lowercases: true, strips_accents: None };
+    let text = read(path)?;
+    Ok(Draft::new(text.lines().map(|line| (line.into(), TokenType::Normal)).enumerate(), model))
+}
+
+/// A Git LFS pointer would pass for a short list of tokens.
+fn read(path: &Path) -> Result<String> {
+    let text = read_text(path, LARGEST_TOKENIZER)?;
+    explain_non_model(text.as_bytes()).map_or(Ok(text), |problem| Err(Error::input(path, problem)))
+}
+
+fn read_merges(path: &Path, ids: &HashMap<String, usize>) -> Result<Vec<String>> {
+    let makes_token = |(left, right)| ids.contains_key(&format!("{left}{right}"));
+    let text = read(path)?;
+    let lines = text.lines().zip(1usize..);
+    let merges = lines.filter(|(line, _)| !line.is_empty() && !line.starts_with("#version"));
+    let checked = merges.map(|(line, number)| {
+        if line.split_once(' ').is_some_and(makes_token) {
+            Ok(line.into())
+        } else {
+            Err(Error::input(path, format!("its line {number} makes no token of vocab.json")))
+        }
+    });
+    checked.collect()
+}
+
+/// These files have no rule. transformers takes that of the tokenizer's class, or of the family's.
+fn pre_tokenizer(folder: &Folder, architecture: &str) -> Option<&'static str> {
+    if folder.settings["add_prefix_space"] == true {
+        return None;
+    }
+    match (folder.tokenizer_class(), architecture) {
+        (Some("GPT2Tokenizer" | "GPTNeoXTokenizer" | "CodeGenTokenizer"), _)
+        | (None, "gpt2" | "gptneox" | "starcoder") => Some("gpt-2"),
+        (Some("Qwen3_5Tokenizer"), _) | (None | Some("Qwen2Tokenizer"), "qwen35" | "qwen35moe") => {
+            Some("qwen35")
+        }
+        (Some("Qwen2Tokenizer"), _) => Some("qwen2"),
+        (None, _) if architecture.starts_with("qwen") => Some("qwen2"),
+        _ => None,
+    }
+}
