@@ -10,7 +10,7 @@ use super::plan::Plan;
 use super::schedule::Schedule;
 use crate::container::Container;
 use crate::engine::{Progress, Work};
-use crate::error::terms::{CALIBRATION, CHUNKS, EFFORT, LORA, SAVE_RECIPE, TOKENIZER};
+use crate::error::terms::{CALIBRATION, CHUNKS, EFFORT, LORA, PRE_TOKENIZER, SAVE_RECIPE, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert};
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};

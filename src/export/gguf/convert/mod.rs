@@ -35,8 +35,14 @@ pub fn convert(
     options: &Options,
 ) -> Result<Conversion> {
     let model = import(checkpoint, adapter, options.allow_requantize)?;
-    let vocabulary = Vocabulary::from_checkpoint(checkpoint, model.embedding().weights.rows)?;
     let (name, mut warnings) = (checkpoint.name(), Vec::new());
+    let vocabulary = Vocabulary::from_checkpoint(
+        checkpoint,
+        model.embedding().weights.rows,
+        model.family.architecture,
+        options.pre_tokenizer.as_deref(),
+        &mut warnings,
+    )?;
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", Value::text(model.family.architecture));
     general::add_to(&mut metadata, &name.to_string_lossy());
