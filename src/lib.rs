@@ -58,6 +58,7 @@ mod engine;
 mod error;
 mod export;
 mod format;
+mod hub;
 mod io;
 mod job;
 mod method;
@@ -75,6 +76,7 @@ pub use export::{LeftAlone, Nodes, Output, PlannedTensor};
 pub use format::scheme::{
     ActivationScale, Activations, Data, Granularity, Linear, Method, Number, Scheme, Weights,
 };
+pub use hub::download;
 pub use io::{HtmlFile, remove_partial_outputs};
 pub use job::{Benchmark, Device, Measurement, Model, Plan, bench, devices, encode};
 pub use method::Difference;

@@ -389,6 +389,12 @@ fields! {
     }
 }
 
+#[test]
+fn a_download_takes_only_the_name_of_a_repository() {
+    let result: Result<PathBuf> = requant::download("no owner", |_: Progress| Break(()));
+    assert_eq!(result.unwrap_err().kind(), ErrorKind::Usage);
+}
+
 /// The variants and functions that no test above has a use for.
 const _: fn(Weights, &Path) = |weights, path| {
     use {ActivationScale::*, Granularity::*, Number::*};
@@ -402,7 +408,7 @@ const _: fn(Weights, &Path) = |weights, path| {
         [Method::BestOfIntAndFloat, Method::Weighted, Method::Gptq, Method::Awq, Method::LowRank];
     let _ = [Static, StaticPerStep, PerTensor, PerGroup(32)];
     let _ = [Data::None, Data::MeanSquares, Data::Ranges, Data::RangesPerStep];
-    let _ = [Stage::Factoring, Stage::Encoding, Stage::Comparing];
+    let _ = [Stage::Factoring, Stage::Encoding, Stage::Comparing, Stage::Downloading];
     let _ = |stage| matches!(stage, Stage::Calibrating { layer: 1, layers: 1, .. });
     let _ = |error| matches!(error, Error::Resources { problem: _, tensor: None, .. });
     let _: fn() -> Vec<Device> = requant::devices;

@@ -9,13 +9,14 @@ use requant::{Backend, Error, Hardware, Model, Options};
 
 use super::flags::{Flags, SampleArguments};
 use super::terminal::{is_stdout, note};
-use super::{Failure, progress};
+use super::{Failure, input, progress};
 
 const EXAMPLES: &str = "\
 Examples:
   requant model-bf16.gguf model-q4.gguf Q4_K_M
   requant model-bf16.gguf out/ Q3_K_M --imatrix model.imatrix.gguf --backend gpu
   requant SmolLM2-135M/ smol.gguf Q4_K_M
+  requant hf:HuggingFaceTB/SmolLM2-135M-Instruct Q4_K_M
   requant model.onnx model-int4.onnx int4 --ops all --accuracy-level 4
   requant SmolLM2-135M/ SmolLM2-w4/ W4A16 --block-size 64";
 
@@ -45,14 +46,14 @@ pub enum Command {
     Batch(Box<BatchArguments>),
     /// Show a model's metadata, tensors and types
     Inspect {
-        /// A GGUF, ONNX or safetensors file, or a Hugging Face folder
+        /// A GGUF, ONNX or safetensors file, a Hugging Face folder, or hf:owner/name
         model: PathBuf,
     },
     /// Measure each tensor's error in quantized models, against their source
     Compare(CompareArguments),
     /// Run a model over a text and write an importance matrix, as llama-imatrix does
     Calibrate {
-        /// A GGUF file or a Hugging Face folder
+        /// A GGUF file, a Hugging Face folder, or hf:owner/name
         model: PathBuf,
         /// A UTF-8 text file to run the model over
         text: PathBuf,
@@ -118,10 +119,10 @@ pub struct CompareArguments {
 
 #[derive(Args)]
 pub struct JobArguments {
-    /// INPUT is a GGUF, ONNX or safetensors file, or a Hugging Face folder. OUTPUT is a file or a
-    /// folder. TYPE is a preset such as Q4_K_M, or a list such as Q4_K_M,Q6_K. THREADS is the same
-    /// as --threads. A Hugging Face model is converted to GGUF if OUTPUT ends in .gguf or a TYPE
-    /// exists only in GGUF
+    /// INPUT is a GGUF, ONNX or safetensors file, a Hugging Face folder, or hf:owner/name to
+    /// download one. OUTPUT is a file or a folder. TYPE is a preset such as Q4_K_M, or a list such
+    /// as Q4_K_M,Q6_K. THREADS is the same as --threads. A Hugging Face model is converted to GGUF
+    /// if OUTPUT ends in .gguf or a TYPE exists only in GGUF
     #[arg(value_name = "INPUT [OUTPUT] TYPE [THREADS]", allow_negative_numbers = true)]
     words: Vec<OsString>,
     /// The file or folder to write, instead of the OUTPUT argument
@@ -272,7 +273,7 @@ impl Common {
     /// Opens a model, with a progress bar and the job's thread limit for planning and comparing.
     pub fn open(&self, path: &Path, positional_threads: Option<usize>) -> Result<Model, Error> {
         let threads = self.hardware(positional_threads).threads.unwrap_or(NonZeroUsize::MAX);
-        Ok(Model::open(path)?.with_progress(progress::listener(self)).with_threads(threads))
+        Ok(input::open(path, self)?.with_progress(progress::listener(self)).with_threads(threads))
     }
 
     /// Refuses --json if the output at `path` also goes to standard output, as /dev/stdout does.

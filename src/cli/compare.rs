@@ -1,13 +1,13 @@
 //! `requant compare`.
 
 use indicatif::HumanBytes;
-use requant::{ComparedTensor, Comparison, Difference, HtmlFile, Model};
+use requant::{ComparedTensor, Comparison, Difference, HtmlFile};
 use serde::Serialize;
 use serde_json::json;
 
 use super::arguments::{Common, CompareArguments};
 use super::terminal::{is_stdout, note, print_json, print_lines, table};
-use super::{Failure, page, progress};
+use super::{Failure, input, page, progress};
 
 const WORST_TENSORS: usize = 10;
 
@@ -23,7 +23,7 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     let html = arguments.html.as_ref().map(HtmlFile::new).transpose()?;
     arguments.html.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
     let source = common.open(&arguments.source, None)?;
-    let opened = arguments.quantized.iter().map(Model::open);
+    let opened = arguments.quantized.iter().map(|path| input::open(path, common));
     let opened = opened.collect::<Result<Vec<_>, _>>()?;
     let mut models = Vec::new();
     for (path, model) in arguments.quantized.iter().zip(opened) {

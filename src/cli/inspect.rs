@@ -3,17 +3,17 @@
 use std::path::Path;
 
 use indicatif::{HumanBytes, HumanCount};
-use requant::{Model, StoredTensor, TypeTotal};
+use requant::{StoredTensor, TypeTotal};
 
-use super::Failure;
 use super::arguments::Common;
 use super::terminal::{dimensions, print_json, print_lines, table};
+use super::{Failure, input};
 
 /// Metadata values are cut to this many characters, or a chat template would fill the screen.
 const LONGEST_VALUE: usize = 100;
 
 pub fn run(path: &Path, common: &Common) -> Result<(), Failure> {
-    let contents = Model::open(path)?.inspect();
+    let contents = input::open(path, common)?.inspect();
     if common.json {
         return print_json(&contents);
     }

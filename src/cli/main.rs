@@ -6,6 +6,7 @@ mod commands;
 mod compare;
 mod failure;
 mod flags;
+mod input;
 mod inspect;
 mod overrides;
 mod page;

@@ -41,6 +41,8 @@ pub enum Stage {
     Encoding,
     /// Measuring a model against its source.
     Comparing,
+    /// Fetching a model from the Hugging Face hub.
+    Downloading,
 }
 
 impl fmt::Display for Stage {
@@ -53,6 +55,7 @@ impl fmt::Display for Stage {
             Self::Factoring => "factoring Hessians".fmt(formatter),
             Self::Encoding => "encoding".fmt(formatter),
             Self::Comparing => "comparing".fmt(formatter),
+            Self::Downloading => "downloading".fmt(formatter),
         }
     }
 }

@@ -21,13 +21,13 @@ pub enum Error {
     #[error("{0}")]
     Usage(String),
 
-    /// The operating system would not read a file.
+    /// The operating system would not read a file, or a download failed.
     #[error("cannot read {}: {cause}", path.display())]
     #[non_exhaustive]
     Read {
-        /// The file.
+        /// The file, or `hf:` and the repository.
         path: PathBuf,
-        /// What the operating system said.
+        /// What the operating system or the server said.
         cause: io::Error,
     },
 

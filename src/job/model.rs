@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert};
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
 use crate::export::{checkpoint, gguf, imatrix, onnx};
+use crate::hub;
 use crate::method::Calibration;
 use crate::recipe::catalog::{Kind, Type, listing};
 use crate::recipe::{Effort, Options};
@@ -30,7 +31,8 @@ pub struct Model {
 type Listener = dyn Fn(Progress) -> ControlFlow<()> + Send + Sync;
 
 impl Model {
-    /// Opens a model, and tells its container from its content.
+    /// Opens a model, and tells its container from its content. It never uses the network:
+    /// [`download`](crate::download) does.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let on_progress =
             AssertUnwindSafe(Box::new(|_| ControlFlow::Continue(())) as Box<Listener>);
@@ -97,7 +99,8 @@ impl Model {
     ///
     /// `{type}` in `output` stands for the type's name. Otherwise a folder, which is also what a
     /// list of types or a final slash implies, receives `<name>-<TYPE>.<extension>`. With no
-    /// `output` the name is the replaced tool's default.
+    /// `output` the name is the replaced tool's default, and a model in the Hugging Face cache is
+    /// written to the current folder.
     ///
     /// A checkpoint becomes GGUF if `output` ends in `.gguf`, or if one of the types exists only in
     /// GGUF. For one type that leaves it a checkpoint, `output` is the new checkpoint itself.
@@ -112,6 +115,9 @@ impl Model {
                 )))
             }
             Some(folder) => self.plan_into(types, folder, options),
+            None if output.is_none() && hub::repository_of(self.container.path()).is_some() => {
+                self.plan_into(types, Path::new("."), options)
+            }
             None => self.reading(|| self.plan_all(types, output, false, options)),
         }
     }

@@ -148,7 +148,7 @@ impl Checkpoint {
 }
 
 /// The names of the shards, and those of the tensors.
-fn read_index(index: &Path) -> Result<(BTreeSet<OsString>, Vec<String>)> {
+pub fn read_index(index: &Path) -> Result<(BTreeSet<OsString>, Vec<String>)> {
     let json = json::read(index)?;
     let places = json.get("weight_map").and_then(Value::as_object).filter(|map| !map.is_empty());
     let places = places.ok_or_else(|| Error::input(index, "it has no weight_map"))?;
