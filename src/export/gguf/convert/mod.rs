@@ -35,7 +35,8 @@ pub fn convert(checkpoint: &Checkpoint) -> Result<Conversion> {
     let (name, mut warnings) = (checkpoint.name(), Vec::new());
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", Value::text(model.family.architecture));
-    general::add_to(&mut metadata, &name.to_string_lossy());
+    let tensors = tensors_of(checkpoint, &model);
+    let cards = general::add_to(&mut metadata, checkpoint, &tensors, &vocabulary, &mut warnings);
     hyperparameters::add_to(&mut metadata, &model, &mut warnings);
     tokenizer::add_to(&mut metadata, &vocabulary);
     let gguf = Gguf {
@@ -44,11 +45,12 @@ pub fn convert(checkpoint: &Checkpoint) -> Result<Conversion> {
         name,
         shards: checkpoint.shards.iter().map(|shard| shard.file.clone()).collect(),
         alignment: DEFAULT_ALIGNMENT,
-        tensors: tensors_of(checkpoint, &model),
+        tensors,
     };
     let names = checkpoint.index.iter().map(AsRef::as_ref).chain([OsStr::new(CONFIG)]);
     let described = names.filter_map(|name| Some(checkpoint.folder.as_ref()?.join(name)));
-    Ok(Conversion { model: gguf, inputs: described.chain(vocabulary.files).collect(), warnings })
+    let inputs = described.chain(vocabulary.files).chain(cards).collect();
+    Ok(Conversion { model: gguf, inputs, warnings })
 }
 
 /// The tensors alone, which need no tokenizer.

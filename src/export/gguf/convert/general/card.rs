@@ -1,0 +1,113 @@
+//! The model card: the YAML between the two `---` lines that open a README.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use yaml_rust2::parser::Parser;
+use yaml_rust2::{Event, Yaml, YamlLoader};
+
+use crate::container::Problem;
+use crate::error::{Error, Result};
+use crate::io::read_text_start;
+
+pub const FILE: &str = "README.md";
+
+/// Cards that list benchmark results reach a few hundred kilobytes.
+const LONGEST: usize = 4 << 20;
+/// In memory, with every alias expanded.
+const LARGEST: usize = 32 << 20;
+const DEEPEST: usize = 32;
+
+#[derive(Default)]
+pub struct Card(Option<Yaml>);
+
+impl Card {
+    pub fn read(path: &Path) -> Result<Self> {
+        let (text, _) = read_text_start(path, LONGEST)?;
+        let refusal = |problem| Error::input(path, format!("its front matter {problem}"));
+        parse(&text).map(Self).map_err(refusal)
+    }
+
+    pub fn text(&self, key: &str) -> Option<String> {
+        scalar(&self.0.as_ref()?[key])
+    }
+
+    /// A key of llama.cpp's own, which may also be spelt `model_<key>`.
+    pub fn own(&self, key: &str) -> Option<String> {
+        self.text(key).or_else(|| self.text(&format!("model_{key}")))
+    }
+
+    /// A single value counts as a list of one.
+    pub fn list(&self, key: &str) -> Vec<String> {
+        match self.0.as_ref().map(|card| &card[key]) {
+            Some(Yaml::Array(items)) => items.iter().filter_map(scalar).collect(),
+            _ => self.text(key).into_iter().collect(),
+        }
+    }
+
+    /// The list under the first of these synonyms that has one.
+    pub fn first(&self, keys: &[&str]) -> Vec<String> {
+        keys.iter().map(|key| self.list(key)).find(|list| !list.is_empty()).unwrap_or_default()
+    }
+}
+
+/// This is YAML 1.2, in which `no`, for Norwegian, is text.
+fn scalar(value: &Yaml) -> Option<String> {
+    match value {
+        Yaml::String(text) | Yaml::Real(text) => Some(text.clone()),
+        Yaml::Integer(number) => Some(number.to_string()),
+        _ => None,
+    }
+}
+
+fn parse(readme: &str) -> Result<Option<Yaml>, Problem> {
+    let (lines, is_fence) = (Vec::from_iter(readme.lines()), |it: &&str| it.trim_end() == "---");
+    if !lines.first().is_some_and(is_fence) {
+        return Ok(None);
+    }
+    let len = lines[1..].iter().position(is_fence);
+    let len = len.ok_or_else(|| format!("does not end within {} MiB", LONGEST >> 20))?;
+    // With its first fence, errors have the README's line numbers. Published cards indent with
+    // tabs, which YAML forbids.
+    let yaml = lines[..=len].join("\n").replace('\t', "  ") + "\n";
+    check_size(&yaml)?;
+    match YamlLoader::load_from_str(&yaml).map_err(not_yaml)?.into_iter().next() {
+        Some(card @ Yaml::Hash(_)) => Ok(Some(card)),
+        None | Some(Yaml::Null | Yaml::BadValue) => Ok(None),
+        Some(_) => Err("is not a mapping of keys to values".into()),
+    }
+}
+
+fn not_yaml(error: yaml_rust2::ScanError) -> Problem {
+    format!("is not YAML: {error}")
+}
+
+/// The loader recurses, and copies a node for its anchor and for each alias, so a few lines could
+/// fill the stack or the memory. This adds up what it would build.
+fn check_size(yaml: &str) -> Result<(), Problem> {
+    let mut parser = Parser::new_from_str(yaml);
+    let (mut total, mut open, mut anchored) = (0, Vec::new(), HashMap::new());
+    while total <= LARGEST && open.len() <= DEEPEST {
+        let (event, start) = (parser.next_token().map_err(not_yaml)?.0, total);
+        total += size_of::<Yaml>();
+        let mut finished = None;
+        match event {
+            Event::StreamEnd => return Ok(()),
+            Event::Alias(anchor) => total += anchored.get(&anchor).unwrap_or(&0),
+            Event::Scalar(text, _, anchor, _) => {
+                total += text.len();
+                finished = Some((anchor, start));
+            }
+            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
+                open.push((anchor, start));
+            }
+            Event::SequenceEnd | Event::MappingEnd => finished = open.pop(),
+            _ => {}
+        }
+        if let Some((anchor @ 1.., start)) = finished {
+            anchored.insert(anchor, total - start);
+            total += total - start;
+        }
+    }
+    Err("is too large or too deeply nested".into())
+}

@@ -1,0 +1,154 @@
+//! The keys that tell people what a model is, as the `Metadata` class of gguf-py makes them.
+
+mod card;
+mod name;
+mod sampling;
+mod size;
+
+use std::path::PathBuf;
+
+use crate::container::checkpoint::Checkpoint;
+use crate::container::gguf::{Metadata, Tensor, Value};
+use crate::error::Result;
+use crate::hub;
+use crate::model::vocabulary::Vocabulary;
+use card::Card;
+use name::{Name, title};
+
+const HUB: &str = "https://huggingface.co/";
+
+/// Each takes four keys, and a header's keys are limited.
+const MOST_SOURCES: usize = 1000;
+
+/// llama.cpp looks these up in any model with Phi-3 in its name, and fails if one is missing.
+const PHI3_TOKENS: [&str; 4] = ["<s>", "</s>", "<unk>", "<|endoftext|>"];
+
+/// `metadata` has its architecture already. Returns the files that were read. The model runs
+/// without any of these keys, so a broken file is only a warning.
+pub fn add_to(
+    metadata: &mut Metadata,
+    checkpoint: &Checkpoint,
+    tensors: &[Tensor],
+    vocabulary: &Vocabulary,
+    warnings: &mut Vec<String>,
+) -> Vec<PathBuf> {
+    let [card_file, sampling_file] = [card::FILE, sampling::FILE]
+        .map(|name| Some(checkpoint.folder.as_ref()?.join(name)).filter(|path| path.exists()));
+    let sampling = or_warn(sampling_file.as_deref().map(sampling::read), warnings);
+    let card = or_warn(card_file.as_deref().map(Card::read), warnings);
+    let has_token = |token: &&str| vocabulary.tokens.iter().any(|(text, _)| text == token);
+    let can_be_phi3 = metadata.architecture() == "phi3" && PHI3_TOKENS.iter().all(has_token);
+
+    metadata.set("general.type", Value::text("model"));
+    for (key, value) in sampling {
+        metadata.set(&format!("general.sampling.{key}"), value);
+    }
+    add_texts(metadata, "general", identity(checkpoint, &card, tensors, can_be_phi3));
+    add_texts(metadata, "general", provenance(&card));
+    add_sources(metadata, "general.base_model", &card.first(&["base_model", "base_models"]), "");
+    add_sources(metadata, "general.dataset", &card.first(&["datasets", "dataset"]), "datasets/");
+    for (key, fields) in
+        [("tags", ["tags", "pipeline_tag"]), ("languages", ["languages", "language"])]
+    {
+        let items = fields.map(|field| card.list(field)).concat();
+        if !items.is_empty() {
+            metadata.set(&format!("general.{key}"), Value::strings(items.iter()));
+        }
+    }
+    card_file.into_iter().chain(sampling_file).collect()
+}
+
+fn or_warn<T: Default>(read: Option<Result<T>>, warnings: &mut Vec<String>) -> T {
+    let warn = |error| warnings.push(format!("{error}; the metadata leaves that file out"));
+    read.and_then(|result| result.map_err(warn).ok()).unwrap_or_default()
+}
+
+type Texts = Vec<(&'static str, Option<String>)>;
+
+fn add_texts(metadata: &mut Metadata, prefix: &str, texts: Texts) {
+    for (key, text) in texts {
+        if let Some(text) = text.filter(|text| !text.is_empty()) {
+            metadata.set(&format!("{prefix}.{key}"), Value::text(&text));
+        }
+    }
+}
+
+/// Each key comes from the card, or else from the first of the model's names that has it.
+fn identity(checkpoint: &Checkpoint, card: &Card, tensors: &[Tensor], can_be_phi3: bool) -> Texts {
+    let weights = tensors.iter().map(Tensor::weights).sum();
+    let names: Vec<_> = ids_of(checkpoint).iter().map(|id| Name::parse(id, weights)).collect();
+    let find = |key, part: fn(&Name) -> Option<String>| {
+        card.own(key).or_else(|| names.iter().find_map(part))
+    };
+    let name = find("name", |it| Some(title(&it.model)));
+    vec![
+        ("name", name.and_then(|name| name_for_llama_cpp(name, can_be_phi3))),
+        ("author", card.own("author").or(card.text("model_creator"))),
+        ("version", find("version", |it| it.version.clone())),
+        ("organization", find("organization", |it| it.owner.as_deref().map(title))),
+        ("finetune", find("finetune", |it| it.finetune.clone())),
+        ("basename", find("basename", |it| it.base.clone())),
+        ("description", card.own("description")),
+        ("size_label", find("size_label", |it| it.size.clone()).or(Some(size::label(tensors)))),
+    ]
+}
+
+/// A config often keeps the name of the model that was fine-tuned, so the repository's is better.
+fn ids_of(checkpoint: &Checkpoint) -> Vec<String> {
+    if let Some(repository) = hub::repository_of(&checkpoint.path) {
+        return vec![repository];
+    }
+    let configured = checkpoint.setting::<&str>("_name_or_path").ok().flatten();
+    let is_id = |it: &&str| it.matches('/').count() <= 1 && it.ends_with(char::is_alphanumeric);
+    let folder = checkpoint.name().to_string_lossy().into_owned();
+    configured.filter(is_id).map(String::from).into_iter().chain([folder]).collect()
+}
+
+/// By "phi3" or "phi-3" in the name, llama.cpp strips the white space after special tokens, as
+/// Phi-3's tokenizer does.
+fn name_for_llama_cpp(name: String, can_be_phi3: bool) -> Option<String> {
+    if can_be_phi3 {
+        return Some(name.replace("Phi 3", "Phi-3"));
+    }
+    Some(name).filter(|name| !["phi3", "phi-3"].iter().any(|it| name.to_lowercase().contains(it)))
+}
+
+fn provenance(card: &Card) -> Texts {
+    vec![
+        ("license", Some(card.list("license").join(","))),
+        ("license.name", card.text("license_name")),
+        ("license.link", card.text("license_link")),
+        ("source.url", card.own("url")),
+        ("source.doi", card.own("doi")),
+        ("source.uuid", card.own("uuid")),
+        ("source.repo_url", card.own("repo_url")),
+    ]
+}
+
+/// Base models or datasets. `section` is where the hub keeps them.
+fn add_sources(metadata: &mut Metadata, prefix: &str, sources: &[String], section: &str) {
+    let sources = &sources[..sources.len().min(MOST_SOURCES)];
+    if !sources.is_empty() {
+        metadata.set(&format!("{prefix}.count"), Value::count(sources.len()));
+    }
+    for (index, source) in sources.iter().enumerate() {
+        add_texts(metadata, &format!("{prefix}.{index}"), describe(source, section));
+    }
+}
+
+/// `source` is a URL, or a name on the hub.
+fn describe(source: &str, section: &str) -> Texts {
+    let pages = format!("{HUB}{section}");
+    let id =
+        source.strip_prefix(&pages).filter(|id| id.matches('/').count() == 1).unwrap_or(source);
+    if id.contains("://") {
+        return vec![("repo_url", Some(source.into()))];
+    }
+    let Name { model, owner, version, .. } = Name::parse(id, 0);
+    vec![
+        ("name", Some(title(&model))),
+        ("version", version),
+        ("organization", owner.as_deref().map(title)),
+        ("repo_url", owner.map(|owner| format!("{pages}{owner}/{model}"))),
+    ]
+}
