@@ -5,6 +5,7 @@ mod benchmark;
 mod layers;
 mod model;
 mod plan;
+mod request;
 mod schedule;
 mod slice;
 

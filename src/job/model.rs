@@ -7,14 +7,18 @@ use std::path::{Path, PathBuf};
 
 use super::layers::thread_pool;
 use super::plan::Plan;
+use super::request::Request;
 use super::schedule::Schedule;
 use crate::container::Container;
 use crate::engine::{Progress, Work};
-use crate::error::terms::{CALIBRATION, CHUNKS, EFFORT, LORA, PRE_TOKENIZER, SAVE_RECIPE, TOKENIZER};
+use crate::error::terms::{
+    CALIBRATION, CHUNKS, EFFORT, LORA, PRE_TOKENIZER, SAVE_RECIPE, TOKENIZER,
+};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert};
+use crate::export::imatrix;
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
-use crate::export::{checkpoint, gguf, imatrix, onnx};
+use crate::hub;
 use crate::method::Calibration;
 use crate::model::source::Adapter;
 use crate::recipe::catalog::{Kind, Type, listing};
@@ -23,15 +27,16 @@ use crate::report::{self, Comparison, Contents};
 
 /// An open model whose header has been checked.
 pub struct Model {
-    container: Container,
+    pub(super) container: Container,
     threads: Option<NonZeroUsize>,
-    on_progress: AssertUnwindSafe<Box<Listener>>,
+    pub(super) on_progress: AssertUnwindSafe<Box<Listener>>,
 }
 
 type Listener = dyn Fn(Progress) -> ControlFlow<()> + Send + Sync;
 
 impl Model {
-    /// Opens a model, and tells its container from its content.
+    /// Opens a model, and tells its container from its content. It never uses the network:
+    /// [`download`](crate::download) does.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let on_progress =
             AssertUnwindSafe(Box::new(|_| ControlFlow::Continue(())) as Box<Listener>);
@@ -98,7 +103,8 @@ impl Model {
     ///
     /// `{type}` in `output` stands for the type's name. Otherwise a folder, which is also what a
     /// list of types or a final slash implies, receives `<name>-<TYPE>.<extension>`. With no
-    /// `output` the name is the replaced tool's default.
+    /// `output` the name is the replaced tool's default, and a model in the Hugging Face cache is
+    /// written to the current folder.
     ///
     /// A checkpoint becomes GGUF if `output` ends in `.gguf`, or if one of the types exists only in
     /// GGUF. For one type that leaves it a checkpoint, `output` is the new checkpoint itself.
@@ -113,13 +119,20 @@ impl Model {
                 )))
             }
             Some(folder) => self.plan_into(types, folder, options),
-            None => self.reading(|| self.plan_all(types, output, false, options)),
+            None if output.is_none() && hub::repository_of(self.container.path()).is_some() => {
+                self.plan_into(types, Path::new("."), options)
+            }
+            None => self.reading(|| {
+                Request { model: self, types, output, is_parent: false, options }.plan()
+            }),
         }
     }
 
     /// The same, where each output is named after the model and put in `folder`.
     pub fn plan_into(&self, types: &str, folder: &Path, options: &Options) -> Result<Plan> {
-        self.reading(|| self.plan_all(types, Some(&folder.join("")), true, options))
+        let folder = folder.join("");
+        let output = Some(&*folder);
+        self.reading(|| Request { model: self, types, output, is_parent: true, options }.plan())
     }
 
     /// Plans to write an importance matrix to `output`, by running the model over the text in
@@ -132,7 +145,7 @@ impl Model {
         if *options != (Options { calibration, tokenizer, chunks, ..Options::default() }) {
             return Err(misused());
         }
-        let mut plan = self.reading(|| self.empty_plan(&self.container, options))?;
+        let mut plan = self.reading(|| Plan::empty(self, &self.container, options))?;
         let Some(Calibration::Text(text)) = plan.schedule.calibration() else {
             return Err(misused());
         };
@@ -140,121 +153,4 @@ impl Model {
         plan.schedule.check_is_used("a model with no layers")?;
         Ok(plan)
     }
-
-    fn plan_all(
-        &self,
-        types: &str,
-        output: Option<&Path>,
-        is_parent: bool,
-        options: &Options,
-    ) -> Result<Plan> {
-        if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
-            return Err(Error::Usage(format!("a size target and {SAVE_RECIPE} take one type")));
-        }
-        let Container::Checkpoint(checkpoint) = &self.container else {
-            if options.lora.is_some() {
-                return Err(Error::Usage(format!(
-                    "{LORA} applies only to a Hugging Face checkpoint"
-                )));
-            }
-            return self.plan_from(&self.container, types, output, is_parent, options);
-        };
-        let adapter = options.lora.as_deref().map(Adapter::open).transpose()?;
-        let mut plan = match &adapter {
-            _ if becomes_gguf(types, output) => {
-                options.check_for(Kind::Gguf)?;
-                let Conversion { model, inputs, warnings } =
-                    convert(checkpoint, adapter.as_ref(), options)?;
-                let path = std::path::absolute(&model.path).map_err(Error::read(&model.path))?;
-                let (beside, converted) = (path.with_file_name("./"), Container::Gguf(model));
-                let mut plan = self.plan_from(
-                    &converted,
-                    types,
-                    output.or(Some(&beside)),
-                    is_parent,
-                    options,
-                )?;
-                plan.protect(inputs);
-                plan.warnings.extend(warnings);
-                plan
-            }
-            Some(adapter) => {
-                let merged = Container::Checkpoint(adapter.merge_into(checkpoint)?.into());
-                self.plan_from(&merged, types, output, is_parent, options)?
-            }
-            None => self.plan_from(&self.container, types, output, is_parent, options)?,
-        };
-        if let Some(Adapter { config_path, weights, .. }) = adapter {
-            plan.protect([config_path, weights.path().into()]);
-            plan.work.sources.push(weights);
-        }
-        Ok(plan)
-    }
-
-    /// `container` is the model's own, or its conversion.
-    fn plan_from(
-        &self,
-        container: &Container,
-        types: &str,
-        output: Option<&Path>,
-        is_parent: bool,
-        options: &Options,
-    ) -> Result<Plan> {
-        let kind = match container {
-            Container::Gguf(_) => Kind::Gguf,
-            Container::Onnx(_) => Kind::Onnx,
-            Container::Checkpoint(_) => Kind::Checkpoint,
-        };
-        options.check_for(kind)?;
-        let mut plan = self.empty_plan(container, options)?;
-        for type_name in types.split(',').map(str::trim) {
-            if let Some(refusal) = Type::named(type_name).find_map(Type::refusal) {
-                return Err(Error::Usage(refusal));
-            }
-            let calibration = plan.schedule.calibration();
-            let mut export = match container {
-                Container::Gguf(model) => {
-                    gguf::plan(model, type_name, output, options, calibration, &*self.on_progress.0)
-                }
-                Container::Onnx(model) => onnx::plan(model, type_name, output, options),
-                Container::Checkpoint(model) => {
-                    checkpoint::plan(model, type_name, output, is_parent, options, calibration)
-                }
-            }
-            .map_err(|error| {
-                listing::type_of_another_container(type_name, kind).unwrap_or(error)
-            })?;
-            let has_effect = options.effort.apply_to(&mut export.work.tasks);
-            if options.effort != Effort::Reference && !has_effect && export.steps.is_empty() {
-                let (effort, name) = (options.effort.name(), &export.output.type_name);
-                export.warnings.push(format!("{EFFORT} {effort} changes nothing in {name}"));
-            }
-            plan.add(export);
-        }
-        plan.schedule.check_is_used(types)?;
-        Ok(plan)
-    }
-
-    fn empty_plan(&self, container: &Container, options: &Options) -> Result<Plan> {
-        let schedule = Schedule::new(container, options)?;
-        let mut sources = container.sources();
-        if let Some(Calibration::Recorded(recorded)) = schedule.calibration() {
-            sources.push(recorded.source.clone());
-        }
-        let inputs = options.files().chain(self.paths()).collect();
-        let work = Work { inputs, sources, resume: options.resume, ..Work::default() };
-        Ok(Plan { work, schedule, outputs: Vec::new(), warnings: Vec::new() })
-    }
-}
-
-/// A checkpoint is written as GGUF if the output's name or one of the types asks for that.
-fn becomes_gguf(types: &str, output: Option<&Path>) -> bool {
-    let is_gguf_file = |path: &Path| {
-        path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf")) && !path.is_dir()
-    };
-    let is_only_for_gguf = |name: &str| {
-        let has = |container| Type::named(name).any(|it| it.container() == Some(container));
-        has(Kind::Gguf) && !has(Kind::Checkpoint)
-    };
-    output.is_some_and(is_gguf_file) || types.split(',').map(str::trim).any(is_only_for_gguf)
 }

@@ -3,8 +3,10 @@
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
+use super::Model;
 use super::schedule::Schedule;
 use crate::backend::cpu::Cpu;
+use crate::container::Container;
 use crate::engine::{
     Crew, Gpus, Hardware, MemoryNeed, Meter, Outcome, Progress, Stage, Task, Work,
 };
@@ -12,6 +14,7 @@ use crate::error::Result;
 use crate::export::{Export, Output};
 use crate::io::StagedFile;
 use crate::method::Calibration;
+use crate::recipe::Options;
 
 /// Everything about a job except the encoding itself.
 pub struct Plan {
@@ -22,6 +25,18 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// `container` is the model's own, or what has been made of that.
+    pub(super) fn empty(model: &Model, container: &Container, options: &Options) -> Result<Self> {
+        let schedule = Schedule::new(container, options)?;
+        let mut sources = container.sources();
+        if let Some(Calibration::Recorded(recorded)) = schedule.calibration() {
+            sources.push(recorded.source.clone());
+        }
+        let inputs = options.files().chain(model.paths()).collect();
+        let work = Work { inputs, sources, resume: options.resume, ..Work::default() };
+        Ok(Self { work, schedule, outputs: Vec::new(), warnings: Vec::new() })
+    }
+
     pub(super) fn add(&mut self, mut export: Export) {
         // A type may be in the list twice, under two of its names.
         if self.outputs.iter().all(|known| known.type_name != export.output.type_name) {

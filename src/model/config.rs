@@ -6,6 +6,7 @@ use super::{Family, Mixer};
 use crate::container::Problem;
 use crate::container::checkpoint::setting::{Object, Setting, setting_of};
 use crate::container::checkpoint::{Checkpoint, json};
+use crate::model::Role;
 
 /// The usual name of a setting, and one that some family has for it.
 const SYNONYMS: [(&str, &str); 10] = [
@@ -70,7 +71,9 @@ impl Config {
 
     /// Refuses a setting that has another value than the one which llama.cpp has built in.
     pub fn check_built_in(&self) -> Result<(), Problem> {
-        let built_in = (self.family.built_in)();
+        let mut built_in = (self.family.built_in)();
+        // An encoder has no final norm.
+        built_in["is_causal"] = self.family.has(Role::FinalNorm).into();
         built_in.as_object().into_iter().flatten().try_for_each(|(key, wanted)| {
             let (object, key) = self.place(key);
             let is_same = |value: &Value, wanted: &Value| {

@@ -22,6 +22,8 @@ pub struct Hyperparameters {
     pub delta_heads: Option<Heads>,
     /// The length of each layer's own embedding, or 0.
     pub per_layer_width: usize,
+    /// It has neither an output matrix nor an embedding that is tied to one.
+    pub lacks_output: bool,
     /// Settings that only this family has, by their GGUF keys without the architecture.
     pub own_keys: Vec<(&'static str, Value)>,
     /// Where llama.cpp computes it otherwise than transformers does, and what was left out.
@@ -120,6 +122,8 @@ impl Hyperparameters {
     ) -> Result<Self, Problem> {
         if !(1..=Self::MOST_LAYERS).contains(&layers) {
             return Err(format!("{layers} layers"));
+        } else if !(0.0..1e30).contains(&epsilon) {
+            return Err(format!("an epsilon of {epsilon} in its norms"));
         }
         let layer = LayerShape {
             mixer: Mixer::Full,

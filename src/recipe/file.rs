@@ -154,7 +154,8 @@ fn parse<T>(
     line_at: impl Fn(usize) -> usize,
 ) -> Result<RecipeFile<T>, Mistake> {
     let table = DeTable::parse(text).map_err(|error| {
-        let hint = if error.message().contains("escape") {
+        let line = error.span().and_then(|span| text.get(..span.end)?.lines().next_back());
+        let hint = if line.is_some_and(|it| it.contains('"') && it.contains('\\')) {
             "; put a pattern with backslashes in 'single quotes'"
         } else {
             ""

@@ -41,31 +41,28 @@ impl Text {
                 return Err(Error::Usage("calibration does not run an ONNX model".into()));
             }
         };
-        let refusal = |what| {
-            let families = Family::list(|it| it.runs);
-            format!(
-                "calibration cannot run a model with {what}; it runs {families}, and {STATS} serves any other"
-            )
-        };
-        let model =
-            model.and_then(runnable).map_err(|it| it.within(refusal).in_file(container.path()))?;
+        let model = model.map_err(refusal).and_then(|it| check_runs(&it).map(|()| it));
+        let model = model.map_err(|fault| fault.in_file(container.path()))?;
         let tokens =
             Tokens::read(path, &Tokenizer::open(container, tokenizer)?, &model, sequences)?;
         Ok(Self { path: path.into(), model, tokens })
     }
 }
 
-fn runnable(model: Transformer) -> Result<Transformer, Fault> {
-    let hyperparameters = &model.hyperparameters;
-    if !model.family.runs {
-        return Err(format!("the architecture '{}'", model.family.model_type).into());
-    }
-    if hyperparameters.sliding_window.is_some_and(|window| window < SEQUENCE_LEN) {
-        return Err(format!("a sliding_window of fewer than {SEQUENCE_LEN} tokens").into());
-    }
-    match hyperparameters.rope.as_ref().map(|rope| &rope.scaling) {
-        Some(RopeScaling::Yarn { .. }) => Err("the RoPE scaling 'yarn'".into()),
-        Some(RopeScaling::LongRope { .. }) => Err("the RoPE scaling 'longrope'".into()),
-        _ => Ok(model),
-    }
+pub fn check_runs(Transformer { family, hyperparameters, .. }: &Transformer) -> Result<(), Fault> {
+    let what = match hyperparameters.rope.as_ref().map(|rope| &rope.scaling) {
+        _ if !family.runs => format!("the architecture '{}'", family.model_type),
+        _ if hyperparameters.sliding_window.is_some_and(|window| window < SEQUENCE_LEN) => {
+            format!("a sliding_window of fewer than {SEQUENCE_LEN} tokens")
+        }
+        Some(RopeScaling::Yarn { .. }) => "the RoPE scaling 'yarn'".into(),
+        Some(RopeScaling::LongRope { .. }) => "the RoPE scaling 'longrope'".into(),
+        _ => return Ok(()),
+    };
+    Err(refusal(what.into()))
+}
+
+fn refusal(fault: Fault) -> Fault {
+    let advice = format!("it runs {}, and {STATS} serves any other", Family::list(|it| it.runs));
+    fault.within(|what| format!("calibration cannot run a model with {what}; {advice}"))
 }

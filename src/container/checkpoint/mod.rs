@@ -144,7 +144,7 @@ impl Checkpoint {
 
     /// The model's name. In the Hugging Face cache, where folders are hashes, the repository's.
     pub fn name(&self) -> OsString {
-        let path = std::path::absolute(&self.path).unwrap_or_else(|_| self.path.clone());
+        let path = self.absolute_path();
         let repository =
             |it: &OsStr| Some(it.to_str()?.strip_prefix("models--")?.rsplit("--").next()?.into());
         let own = path.iter().rfind(|part| *part != USUAL_NAME).unwrap_or_default();
@@ -160,7 +160,7 @@ fn in_order_of_names(tensors: &[Tensor]) -> Vec<usize> {
 }
 
 /// The names of the shards, and those of the tensors.
-fn read_index(index: &Path) -> Result<(BTreeSet<OsString>, Vec<String>)> {
+pub fn read_index(index: &Path) -> Result<(BTreeSet<OsString>, Vec<String>)> {
     let json = json::read(index)?;
     let places = json.get("weight_map").and_then(Value::as_object).filter(|map| !map.is_empty());
     let places = places.ok_or_else(|| Error::input(index, "it has no weight_map"))?;

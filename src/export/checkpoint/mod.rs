@@ -90,8 +90,6 @@ fn output_folder(
             "a checkpoint is written as a folder, so the output has to name one".into(),
         )),
         Some(path) => Ok(path.components().collect()),
-        None => Ok(std::path::absolute(&model.path)
-            .map_err(Error::read(&model.path))?
-            .with_file_name(name)),
+        None => Ok(model.absolute_path().with_file_name(name)),
     }
 }

@@ -178,7 +178,7 @@ fn describe(choice: &Choice) -> PlannedTensor {
     PlannedTensor {
         name: choice.tensor.name().into(),
         shape: choice.tensor.shape.clone(),
-        from: choice.tensor.matrix.uncast().format.to_string(),
+        from: choice.tensor.source_format().to_string(),
         to: format.to_string(),
         quantized: format.is_quantized(),
         bytes: choice.bytes(),

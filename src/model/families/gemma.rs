@@ -137,7 +137,8 @@ pub fn alternate(
 fn slide(config: &Config, model: &mut Hyperparameters, period: usize) -> Result<(), Problem> {
     let mixers = config.mixers(model.layers.len(), Mixer::Sliding, period)?;
     model.layers.iter_mut().zip(mixers).for_each(|(layer, mixer)| layer.mixer = mixer);
-    model.set("attention.sliding_window", Value::count(config.need("sliding_window")?));
+    let window = Some(config.need("sliding_window")?).filter(|&tokens| tokens > 0);
+    model.set("attention.sliding_window", Value::count(window.ok_or("a sliding_window of 0")?));
     Ok(())
 }
 

@@ -10,7 +10,8 @@ use crate::container::{Fault, Problem};
 use crate::model::config::Config;
 use crate::model::names::bare_name;
 use crate::model::{
-    Family, Heads, Hyperparameters, LayerName, Module, Norm, Role, Transformer, has_part,
+    Family, Heads, Hyperparameters, LayerName, Module, Norm, Part, Role, Transformer, bias_of,
+    has_part,
 };
 use crate::tensor::Matrix;
 
@@ -62,13 +63,10 @@ impl Transformer {
         }
         let mut model = assemble(&model.path, config.family, hyperparameters, &mut tensors)?;
         let has_logits = config.family.has(Role::FinalNorm);
-        if has_logits
+        model.hyperparameters.lacks_output = has_logits
             && model.outer.get(Role::Output).is_none()
-            && !config.is_on("tie_word_embeddings")?
-        {
-            let problem = |it| format!("{it}, and an embedding that is not tied to it");
-            return Err(missing(&tensors.name_of(Role::Output, None)).within(problem));
-        }
+            && !config.is_on("tie_word_embeddings")?;
+        check_biases(&model, &config)?;
         let modules = model.layers.iter_mut().chain([&mut model.outer]).flat_map(|it| &mut it.0);
         modules.into_iter().try_for_each(|module| restate(module, config.family.norm))?;
         Ok(model)
@@ -85,6 +83,18 @@ impl Transformer {
         let hyperparameters = tensors.hyperparameters(&config)?;
         Ok(assemble(&model.path, config.family, hyperparameters, &mut tensors).ok())
     }
+}
+
+/// transformers ignores a bias that the config has turned off, and llama.cpp would add it.
+fn check_biases(model: &Transformer, config: &Config) -> Result<(), Fault> {
+    let are_optional = model.family.biases.contains(&Role::Gate);
+    for module in model.modules().filter(|it| are_optional && it.bias.is_some()) {
+        let key = if module.role.part() == Part::Dense { "mlp_bias" } else { "attention_bias" };
+        if !config.is_on(key)? {
+            return Err(stray(&bias_of(&module.name)).within(|it| format!("{it} but no {key}")));
+        }
+    }
+    Ok(())
 }
 
 /// Works out the few vectors that GGUF stores in another form than a checkpoint does.

@@ -38,7 +38,9 @@ impl Config {
     }
 
     fn rope_number(&self, key: &str) -> Result<Option<f64>, Problem> {
-        match self.rope_setting(key)? {
+        // In transformers this one setting of the model wins over that of its RoPE.
+        let outer = if key == "original_max_position_embeddings" { self.get(key)? } else { None };
+        match outer.or(self.rope_setting(key)?) {
             Some(number) if number <= 0f64 => Err(format!("a {key} of {number}")),
             found => Ok(found),
         }
@@ -150,9 +152,7 @@ fn long_rope(config: &Config, pairs: usize, context: usize) -> Result<RopeScalin
         Some(list) if list.len() == pairs => Ok(list.into_iter().map(|it| it as f32).collect()),
         _ => Err(format!("no {key} of {pairs} numbers in its RoPE scaling")),
     };
-    // As in transformers, Phi-3's own setting wins over the one among RoPE's.
-    let key = "original_max_position_embeddings";
-    let original = config.get(key)?.map_or_else(|| config.need_for_rope(key), Ok)?;
+    let original = config.need_for_rope("original_max_position_embeddings")?;
     let factor = config.rope_number("factor")?.unwrap_or(context as f64 / original);
     let usual = (1.0 + factor.max(1.0).ln() / original.ln()).sqrt();
     Ok(RopeScaling::LongRope {

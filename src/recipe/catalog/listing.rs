@@ -77,6 +77,10 @@ pub fn type_of_another_container(name: &str, container: Kind) -> Option<Error> {
     }
     let exact = meant.iter().filter(|info| info.is_named(name));
     let first = exact.chain(&meant).find(|info| !info.containers.is_empty())?;
+    // A checkpoint takes GGUF's types too, so this one is only misspelt.
+    if container == Kind::Checkpoint && first.containers == ["gguf"] {
+        return Some(Error::unknown_type(name, meant.iter().map(|it| it.name.clone())));
+    }
     let is_calibrated =
         first.scheme.weights().is_some_and(|it| matches!(it.method, Method::Gptq | Method::Awq));
     let advice = match container {
@@ -84,7 +88,7 @@ pub fn type_of_another_container(name: &str, container: Kind) -> Option<Error> {
         _ => format!("{LIST_TYPES} lists the types for {}", container.name()),
     };
     Some(Error::Usage(format!(
-        "{} is a type for {}, and this is {} model; {advice}",
+        "{} is a type for {}, and the output is {} model; {advice}",
         first.name,
         first.containers[0],
         container.with_article()

@@ -237,7 +237,7 @@ impl Recipe {
             None if self.ignores_overrides => None,
             None => match self.selection.choose(&[&name]) {
                 Ok(selected) => selected.own_type,
-                Err(reason) => Some((tensor.format(), reason)),
+                Err(reason) => Some((tensor.source_format(), reason)),
             },
         }
     }
@@ -257,7 +257,7 @@ impl Recipe {
         let spared = self.spared(tensor, base).map(|kind| (tensor.format(), Reason::Kept(kind)));
         let mixed = mixed.filter(|it| it.0 != base).map(|(to, kind)| (to, Reason::Mix(kind)));
         let by_rule = self.file.choose(&tensor.name(), &tensor.shape);
-        let by_rule = by_rule.map(|(to, rule)| (to.unwrap_or(tensor.format()), rule));
+        let by_rule = by_rule.map(|(to, rule)| (to.unwrap_or(tensor.source_format()), rule));
         by_rule.or(spared).or(mixed).unwrap_or((base, Reason::BaseType))
     }
 

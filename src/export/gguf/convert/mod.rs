@@ -20,6 +20,7 @@ use crate::model::source::{Adapter, dequantize};
 use crate::model::vocabulary::Vocabulary;
 use crate::model::{Family, Role, Transformer, bias_of, missing, stray};
 use crate::recipe::Options;
+use crate::runtime;
 use tensors::tensors_of;
 
 pub struct Conversion {
@@ -35,6 +36,10 @@ pub fn convert(
     options: &Options,
 ) -> Result<Conversion> {
     let model = import(checkpoint, adapter, options.allow_requantize)?;
+    if options.calibration.is_some() {
+        // The GGUF form no longer tells of a sliding window.
+        runtime::check_runs(&model).map_err(|fault| fault.in_file(&model.path))?;
+    }
     let (name, mut warnings) = (checkpoint.name(), Vec::new());
     let vocabulary = Vocabulary::from_checkpoint(
         checkpoint,
@@ -45,7 +50,8 @@ pub fn convert(
     )?;
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", Value::text(model.family.architecture));
-    general::add_to(&mut metadata, &name.to_string_lossy());
+    let tensors = tensors_of(checkpoint, &model);
+    let cards = general::add_to(&mut metadata, checkpoint, &tensors, &vocabulary, &mut warnings);
     hyperparameters::add_to(&mut metadata, &model, &mut warnings);
     let pooling_files = pooling::add_to(&mut metadata, checkpoint)?;
     tokenizer::add_to(&mut metadata, &vocabulary);
@@ -55,15 +61,12 @@ pub fn convert(
         name,
         shards: checkpoint.shards.iter().map(|shard| shard.file.clone()).collect(),
         alignment: DEFAULT_ALIGNMENT,
-        tensors: tensors_of(checkpoint, &model),
+        tensors,
     };
     let names = checkpoint.index.iter().map(AsRef::as_ref).chain([OsStr::new(CONFIG)]);
     let described = names.filter_map(|name| Some(checkpoint.folder.as_ref()?.join(name)));
-    Ok(Conversion {
-        model: gguf,
-        inputs: described.chain(pooling_files).chain(vocabulary.files).collect(),
-        warnings,
-    })
+    let inputs = described.chain(vocabulary.files).chain(cards).chain(pooling_files).collect();
+    Ok(Conversion { model: gguf, inputs, warnings })
 }
 
 /// The tensors alone, which need no tokenizer.
@@ -100,6 +103,12 @@ fn check_loads(model: &Transformer) -> Result<(), Fault> {
             (true, None) if family.needs_biases => return Err(missing(&bias_of(&module.name))),
             _ => {}
         }
+    }
+    if hyperparameters.lacks_output {
+        let problem = |it| format!("{it}, and an embedding that is not tied to it");
+        return Err(missing("lm_head.weight").within(problem));
+    } else if hyperparameters.context == 0 && !family.has(Role::Positions) {
+        return Err("no max_position_embeddings in its config.json".into());
     }
     let experts = model.find(Role::Router).map_or(0, |router| router.weights.rows);
     if experts > 0 && !(1..=experts).contains(&hyperparameters.experts_used) {
