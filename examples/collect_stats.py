@@ -57,7 +57,7 @@ class Tally:
 
 
 class Collector:
-    """Hooks every nn.Linear. Error feedback needs the moments: 4 K² bytes for K inputs."""
+    """Hooks every nn.Linear. GPTQ needs the moments: 4 K² bytes for K inputs."""
 
     def __init__(self, model: torch.nn.Module, moments: bool = False) -> None:
         self.step = 0

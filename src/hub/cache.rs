@@ -7,6 +7,8 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use hf_hub::{CacheRepo, Repo, RepoType};
+
 use super::repository::Repository;
 use crate::error::{Error, Result};
 use crate::io::names::folder_of;

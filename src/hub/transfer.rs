@@ -6,6 +6,8 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
+use ring::digest::{Context, SHA256};
+
 use super::client::{Client, Fault, RemoteFile};
 use crate::error::{Error, Result};
 

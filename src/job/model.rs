@@ -8,21 +8,15 @@ use std::path::{Path, PathBuf};
 use super::layers::thread_pool;
 use super::plan::Plan;
 use super::request::Request;
-use super::schedule::Schedule;
 use crate::container::Container;
-use crate::engine::{Progress, Work};
-use crate::error::terms::{
-    CALIBRATION, CHUNKS, EFFORT, LORA, PRE_TOKENIZER, SAVE_RECIPE, TOKENIZER,
-};
+use crate::engine::Progress;
+use crate::error::terms::{CALIBRATION, CHUNKS, TOKENIZER};
 use crate::error::{Error, Result};
-use crate::export::gguf::convert::{Conversion, convert};
 use crate::export::imatrix;
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
 use crate::hub;
 use crate::method::Calibration;
-use crate::model::source::Adapter;
-use crate::recipe::catalog::{Kind, Type, listing};
-use crate::recipe::{Effort, Options};
+use crate::recipe::Options;
 use crate::report::{self, Comparison, Contents};
 
 /// An open model whose header has been checked.

@@ -1,4 +1,4 @@
-"""Better GGUF files of the same size: by error feedback, and by a wider search."""
+"""Better GGUF files of the same size: by GPTQ, and by a wider search."""
 
 import numpy as np
 import pytest

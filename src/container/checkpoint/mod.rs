@@ -132,6 +132,14 @@ impl Checkpoint {
         })
     }
 
+    /// The path in a form that ends in a name, which `.` and `..` do not.
+    pub fn absolute_path(&self) -> PathBuf {
+        let has_name = self.path.file_name().is_some();
+        let absolute =
+            if has_name { std::path::absolute(&self.path) } else { self.path.canonicalize() };
+        absolute.unwrap_or_else(|_| self.path.clone())
+    }
+
     /// The same files and config, with other tensors.
     pub fn with_tensors(&self, tensors: Vec<Tensor>) -> Self {
         Self { by_name: in_order_of_names(&tensors), tensors, ..self.clone() }

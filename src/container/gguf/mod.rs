@@ -76,6 +76,11 @@ impl Tensor {
         self.matrix.format
     }
 
+    /// What the weights were stored as, before any cast.
+    pub fn source_format(&self) -> Format {
+        self.matrix.uncast().format
+    }
+
     pub fn path(&self) -> &Path {
         self.matrix.source().path()
     }

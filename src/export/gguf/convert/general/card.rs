@@ -3,6 +3,9 @@
 use std::collections::HashMap;
 use std::path::Path;
 
+use yaml_rust2::parser::Parser;
+use yaml_rust2::{Event, Yaml, YamlLoader};
+
 use crate::container::Problem;
 use crate::error::{Error, Result};
 use crate::io::read_text_start;
