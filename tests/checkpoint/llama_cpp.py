@@ -58,6 +58,13 @@ def predict(folder: Path, model: str, text: str, context: int = 256) -> tuple[li
     return tokens, rows["least"][:, None] + rows["scale"][:, None] * rows["codes"][:, :vocabulary]
 
 
+def embed(folder: Path, model: str, text: str) -> Array:
+    """Pooled as the file says, and not normalized."""
+    flags = f"--embd-normalize -1 --embd-output-format array --threads 1 {EXACT}"
+    output = run(folder, f"llama-embedding -m {model} -p {shlex.quote(text)} {flags}")
+    return np.array(json.loads(output)[0])
+
+
 def metadata(path: Path) -> Json:
     return {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
 

@@ -28,6 +28,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
+TRAINED_BUFFERS = ("e_score_correction_bias", "layer_scalar")
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 
 
@@ -83,19 +84,26 @@ class Network:
         } | ({"n_inner": self.intermediate} if self.model_type == "gpt2" else sizes)
         settings = copy.deepcopy(common | self.settings)
         config = transformers.AutoConfig.for_model(self.model_type, **settings)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=self.dtype)
-        for name, parameter in model.requires_grad_(False).named_parameters():
+        is_encoder = self.model_type == "bert"
+        kind = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM
+        # PyTorch's fused attention has neither soft caps nor sinks.
+        model = kind.from_config(config, dtype=self.dtype, attn_implementation="eager")
+        buffers = [it for it in model.named_buffers() if it[0].endswith(TRAINED_BUFFERS)]
+        for name, parameter in [*model.requires_grad_(False).named_parameters(), *buffers]:
             parameter.copy_(torch.from_numpy(self.values(name, tuple(parameter.shape))))
+        if not is_encoder and config.tie_word_embeddings:
+            # Or else the token that came in would be the only one with a chance.
+            model.get_input_embeddings().weight /= np.sqrt(self.hidden)
         return model.eval()
 
     def values(self, name: str, shape: tuple[int, ...]) -> Array:
         values = normal(name, *shape)
-        if name.endswith(".bias"):
+        if name.endswith("bias"):
             return 0.3 * values
         if len(shape) == 1:
             values = 1 + 0.2 * values
         elif not any(part in name for part in ("embed", "wte", "wpe")):
-            values /= np.sqrt(shape[0 if ".c_" in name else 1])
+            values /= np.sqrt(shape[0 if ".c_" in name else -1])
         if self.outliers and any(part in name for part in ("layernorm", "v_proj", "up_proj")):
             values[zlib.crc32(name.encode()) % 29 :: 29] *= 12
             values /= 2.5
@@ -116,8 +124,11 @@ class Network:
         inputs = self.inputs(text, chunks)
         return {f"{self.gguf_name(module)}.weight": x for module, x in inputs.items()}
 
-    def save(self, folder: Path, shard_size: str = "1GB") -> Path:
-        self.model.save_pretrained(folder, max_shard_size=shard_size)
+    def save(self, folder: Path, shard_size: str = "1GB", is_fused: bool = False) -> Path:
+        """`is_fused` keeps the experts as transformers holds them, in one tensor."""
+        self.model.save_pretrained(
+            folder, max_shard_size=shard_size, save_original_format=not is_fused
+        )
         texts.tokenizer(self.starts).save(str(folder / "tokenizer.json"))
         settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))

@@ -1,80 +1,16 @@
-"""A checkpoint becomes the GGUF model that computes what transformers computes."""
-
-import json
+"""From a checkpoint to GGUF: llama-quantize's tensors, and every option of a GGUF input."""
 
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 
 import llama_cpp
-import texts
-from checkpoints import edit_json, read, read_json, write
-from networks import LLAMA3, Network
+from families import NETWORKS, TEXT, assert_predicts_as, convert
+from networks import Network
 from program import WRONG_USAGE, visible
 
-TEXT = texts.text(600, seed=1)
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-LLAMA = Network()
+LLAMA = NETWORKS["llama"]
 WIDE = Network(hidden=256, intermediate=256, dtype="bfloat16")
-NETWORKS = {
-    "llama": LLAMA,
-    "llama3": Network(settings={"rope_parameters": LLAMA3}),
-    "linear": Network(settings={"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
-    "biases": Network(settings={"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
-    "mistral": Network("mistral", {"sliding_window": None, "head_dim": 8}),
-    "qwen2": Network("qwen2", {"rope_theta": 1e6}, starts=False),
-    "yarn": Network("qwen2", {"rope_parameters": YARN}, starts=False),
-    "qwen3": Network("qwen3", {"head_dim": 32}, starts=False),
-    "gpt2": Network("gpt2", {"tie_word_embeddings": False}, starts=False),
-}
-
-
-def convert(requant, arguments="F32", output="out.gguf"):
-    return requant.quantize(None, arguments, paths=f"in {output}")
-
-
-def refuse(requant):
-    return requant.refuse("Q8_0", paths="in out.gguf")
-
-
-def assert_predicts_as(requant, network):
-    tokens, found = llama_cpp.predict(requant.folder, "out.gguf", TEXT)
-    assert tokens == texts.tokenizer(network.starts).encode(TEXT).ids[: len(tokens)]
-    with torch.no_grad():
-        logits = network.model(torch.tensor([tokens])).logits[0, len(tokens) // 2 : -1]
-    expected = logits.double().log_softmax(-1).numpy()
-    expected = np.maximum(expected, expected.max(1, keepdims=True) - 16)
-    spread = expected - expected.mean(1, keepdims=True)
-    assert np.linalg.norm(found - expected) < 0.003 * np.linalg.norm(spread)
-
-
-@pytest.mark.parametrize("name", NETWORKS)
-def test_llama_cpp_predicts_what_transformers_predicts(requant, name):
-    NETWORKS[name].save(requant.source)
-    assert convert(requant)["warnings"] == []
-    assert_predicts_as(requant, NETWORKS[name])
-
-
-@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
-def test_so_it_does_for_a_tied_model_saved_without_its_head(requant, model_type):
-    network = Network(model_type, {"tie_word_embeddings": True})
-    network.save(requant.source)
-    network.model.base_model.save_pretrained(requant.source)
-    convert(requant)
-    assert_predicts_as(requant, network)
-
-
-def test_a_config_may_lean_on_defaults_and_have_the_older_keys(requant):
-    config = NETWORKS["llama3"].save(requant.source) / "config.json"
-    settings = read_json(config)
-    scaling = settings.pop("rope_parameters")
-    for key in ("rms_norm_eps", "head_dim", "hidden_act", "max_position_embeddings"):
-        del settings[key]
-    older = {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
-    config.write_text(json.dumps(settings | older))
-    convert(requant)
-    assert_predicts_as(requant, NETWORKS["llama3"])
 
 
 @pytest.mark.parametrize(
@@ -141,7 +77,7 @@ def test_every_option_does_from_a_folder_what_it_does_from_a_file(requant, argum
 
 
 @pytest.mark.usefixtures("adapter")
-@pytest.mark.parametrize("name", ["biases", "gpt2"])
+@pytest.mark.parametrize("name", ["biases", "gpt2", "qwen3_5_moe", "deepseek_v3", "gpt_oss"])
 def test_a_gpu_writes_the_same_bytes(requant, name):
     NETWORKS[name].save(requant.source)
     convert(requant, "Q4_0", "cpu.gguf")
@@ -166,7 +102,7 @@ def test_keep_split_gives_a_shard_for_each_of_the_checkpoint_s(requant):
     assert len(list(requant.folder.glob("out-*.gguf"))) == count
     first = f"out-00001-of-{count:05}.gguf"
     llama_cpp.run(requant.folder, f"llama-gguf-split --merge {first} out.gguf")
-    assert_predicts_as(requant, LLAMA)
+    assert_predicts_as(requant, LLAMA.model)
 
 
 def test_statistics_may_go_by_the_checkpoint_s_names(requant):
@@ -226,42 +162,9 @@ def test_no_file_that_was_read_is_replaced(requant, name):
     assert "it is the input" in requant.refuse("Q8_0", paths=f"in in/{name}")
 
 
-def test_a_sliding_window_limits_the_context(requant):
-    network = Network("mistral", {"sliding_window": 256})
-    network.save(requant.source)
-    (warning,) = convert(requant)["warnings"]
-    assert "256 tokens" in warning
-    assert llama_cpp.metadata(requant.folder / "out.gguf")["llama.context_length"] == 256
-    assert_predicts_as(requant, network)
-
-
 def test_a_name_does_not_make_llama_cpp_take_a_model_for_phi_3(requant):
     LLAMA.save(requant.folder / "Phi3-like")
     requant.quantize(None, "F32", paths="Phi3-like out.gguf")
-    assert_predicts_as(requant, LLAMA)
+    assert_predicts_as(requant, LLAMA.model)
 
 
-@pytest.mark.parametrize(
-    ("name", "changes", "cause"),
-    [
-        ("llama", {"model_type": "mamba"}, "'mamba'"),
-        ("llama", {"hidden_act": "gelu"}, "gelu"),
-        ("llama", {"num_hidden_layers": 1}, "the tensor 'model.layers.1."),
-        ("llama", {"num_hidden_layers": 3}, "no tensor 'model.layers.2."),
-        ("llama", {"num_key_value_heads": 4}, "k_proj"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
-        ("llama", {"rope_parameters": YARN | {"beta_fast": 16}}, "beta_fast"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
-        ("qwen2", {"rope_parameters": LLAMA3}, "'llama3'"),
-        ("biases", {"model_type": "qwen2"}, ".bias'"),
-    ],
-)
-def test_what_llama_cpp_would_not_compute_is_refused_by_name(requant, name, changes, cause):
-    edit_json(NETWORKS[name].save(requant.source) / "config.json", **changes)
-    assert cause in refuse(requant)
-
-
-def test_a_head_that_is_neither_there_nor_tied_is_refused(requant):
-    path = LLAMA.save(requant.source) / "model.safetensors"
-    write(path, {name: it for name, it in read(path).items() if name != "lm_head.weight"})
-    assert "lm_head.weight" in refuse(requant)

@@ -157,9 +157,11 @@ impl<'a> Named<'a> {
     /// All but RoPE.
     fn hyperparameters(&self, config: &Config) -> Result<Hyperparameters, Problem> {
         let queries = config.need("num_attention_heads")?;
-        let keys = config.get("num_key_value_heads")?.unwrap_or(queries);
+        // The older families, which have LayerNorm, ignore these two.
+        let if_newer = |key| config.get(key).map(|it| it.filter(|_| self.family.norm != Norm::Layer));
+        let keys = if_newer("num_key_value_heads")?.unwrap_or(queries);
         let width = config.get("hidden_size")?.unwrap_or(self.width);
-        let len = config.get("head_dim")?.or(width.checked_div(queries)).unwrap_or(0);
+        let len = if_newer("head_dim")?.or(width.checked_div(queries)).unwrap_or(0);
         let epsilon = config.need(match self.family.norm {
             Norm::Rms | Norm::RmsFromZero => "rms_norm_eps",
             Norm::Layer => "layer_norm_epsilon",

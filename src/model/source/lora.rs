@@ -82,6 +82,11 @@ impl Adapter {
         })
     }
 
+    /// Whether an adapter has been taken for a model.
+    pub fn is_in(model: &Checkpoint) -> bool {
+        model.shards[0].file.path().ends_with(WEIGHTS)
+    }
+
     pub fn merge_into(&self, model: &Checkpoint) -> Result<Checkpoint> {
         let merged =
             self.merged_tensors(model).map_err(|fault| fault.in_file(self.weights.path()))?;

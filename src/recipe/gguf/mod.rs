@@ -66,7 +66,7 @@ impl Base {
 }
 
 enum Mix {
-    LlamaCpp(llama_cpp::Mix),
+    LlamaCpp(Box<llama_cpp::Mix>),
     AceStep(acestep::Mix),
     Generic(generic::Reader),
 }
@@ -127,7 +127,7 @@ impl Recipe {
         let mix = match base {
             Base::LlamaCpp => Mix::LlamaCpp(
                 llama_cpp::Mix::new(metadata, tensors, file_type, has_imatrix, output_format)
-                    .map_err(wrong_kind)?,
+                    .map(Box::new).map_err(wrong_kind)?,
             ),
             Base::AceStep => {
                 let layers =

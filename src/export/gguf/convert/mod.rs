@@ -16,6 +16,7 @@ use crate::container::Fault;
 use crate::container::checkpoint::{CONFIG, Checkpoint};
 use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, Metadata, Tensor, Value};
 use crate::error::Result;
+use crate::error::terms::LORA;
 use crate::model::source::{Adapter, dequantize};
 use crate::model::vocabulary::Vocabulary;
 use crate::model::{Family, Role, Transformer, bias_of, missing, stray};
@@ -81,7 +82,10 @@ fn import(
 ) -> Result<Transformer> {
     let blame = |fault: Fault| fault.in_file(&checkpoint.path);
     let refusal = |what| format!("requant cannot convert a model with {what} to GGUF");
-    if let Err(what) = Family::of_checkpoint(checkpoint) {
+    if Adapter::is_in(checkpoint) {
+        let advice = format!("give its base model as the input, and this folder to {LORA}");
+        return Err(blame(format!("it is a LoRA adapter; {advice}").into()));
+    } else if let Err(what) = Family::of_checkpoint(checkpoint) {
         return Err(blame(
             format!("{}; it converts {}", refusal(what), Family::list(|_| true)).into(),
         ));

@@ -1,0 +1,199 @@
+"""Sources that are not plain floats: quantized checkpoints, and models with a LoRA adapter."""
+
+import copy
+import dataclasses
+
+import gguf
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import judge
+import llama_cpp
+from checkpoints import edit_json
+from families import NETWORKS, assert_predicts_as, convert, distance, refuse
+from networks import Network, normal
+from program import WRONG_USAGE
+
+LLAMA = NETWORKS["llama"]
+WIDE = Network(hidden=128, intermediate=256)
+
+
+def recode(folder, network, encode, config):
+    """`encode` gives the tensors that stand for a weight, and its values. Returns their model."""
+    tensors, values = {}, load_file(network.save(folder) / "model.safetensors")
+    for name, weight in values.items():
+        if name.endswith("_proj.weight"):
+            parts, values[name] = encode(weight)
+            stem = name.removesuffix("weight")
+            tensors |= {stem + suffix: it.contiguous() for suffix, it in parts.items()}
+        else:
+            tensors[name] = weight
+    save_file({name: it.contiguous() for name, it in values.items()}, folder / "model.safetensors")
+    model = copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(folder))
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config=config)
+    return model
+
+
+def seeded(name, bound, *shape):
+    return torch.from_numpy((normal(name, *shape) * 1e6).astype(np.int64) % bound)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe", "deepseek_v3"])
+def test_fp8_in_blocks_needs_no_flag(requant, name):
+    def encode(weight):
+        """The blocks at the edges are cut short."""
+        rows, columns = weight.shape
+        scales = (1 + seeded("scales", 9, -(-rows // 24), -(-columns // 40))) / 300
+        each = scales.repeat_interleave(24, 0).repeat_interleave(40, 1)[:rows, :columns]
+        codes = (weight / each).to(torch.float8_e4m3fn)
+        return {"weight": codes, "weight_scale_inv": scales}, codes.float() * each
+
+    config = {"quant_method": "fp8", "weight_block_size": [24, 40]}
+    model = recode(requant.source, NETWORKS[name], encode, config)
+    convert(requant)
+    assert_predicts_as(requant, model)
+
+
+def packed(codes, bits):
+    """Along the first axis, the low bits first."""
+    runs = codes.reshape(-1, 32 // bits, codes.shape[1])
+    return (runs << torch.arange(0, 32, bits)[:, None]).sum(1).to(torch.int32)
+
+
+@pytest.mark.parametrize(("bits", "version"), [(4, "gptq"), (8, "gptq_v2"), (2, "gptq")])
+def test_gptq_is_decoded_with_its_groups_and_zero_points(requant, bits, version):
+    def encode(weight):
+        outputs, inputs = weight.shape
+        groups = seeded("order", 1000, inputs).argsort() // 32
+        zeros = 1 + seeded("zeros", 2**bits - 1, inputs // 32, outputs)
+        scales = (4 + seeded("scales", 4, *zeros.shape)) / 2 ** (bits + 4)
+        codes = (weight.T / scales[groups] + zeros[groups]).round().clamp(0, 2**bits - 1).long()
+        parts = {
+            "qweight": packed(codes, bits),
+            "qzeros": packed((zeros - int(version == "gptq")).T, bits).T,
+            "scales": scales.half(),
+            "g_idx": groups.int(),
+        }
+        return parts, ((codes - zeros[groups]) * scales[groups]).half().float().T
+
+    config = {"quant_method": "gptq", "bits": bits, "group_size": 32, "checkpoint_format": version}
+    model = recode(requant.source, LLAMA, encode, config)
+    assert "--allow-requantize" in refuse(requant)
+    convert(requant, "F32 --allow-requantize")
+    assert_predicts_as(requant, model)
+
+
+@pytest.mark.parametrize("type_name", ["W4A16", "W4A16_ASYM", "W8A8", "FP8_DYNAMIC", "FP8_BLOCK"])
+def test_compressed_tensors_have_the_values_that_transformers_gives_them(requant, type_name):
+    WIDE.save(requant.folder / "floats")
+    requant.quantize(None, type_name, paths="floats in")
+    needs_flag = not type_name.startswith("FP8")
+    if needs_flag:
+        assert "--allow-requantize" in refuse(requant)
+    convert(requant, "F32 --allow-requantize" if needs_flag else "F32")
+    model, weights = copy.deepcopy(WIDE.model), judge.load_and_run(requant.source).weights
+    for name, parameter in model.named_parameters():
+        parameter.copy_(judge.to_torch(weights[name]))
+    assert_predicts_as(requant, model)
+    assert distance(requant.folder, WIDE.model) > 0.003
+
+
+@pytest.mark.parametrize("type_name", ["F32", "COPY", "MXFP4_MOE", "Q4_K_M"])
+def test_gpt_oss_s_mxfp4_passes_through(requant, type_name):
+    network = NETWORKS["gpt_oss"]
+    model, path = copy.deepcopy(network.model), network.save(requant.source) / "model.safetensors"
+    tensors = load_file(path)
+    for name in [it for it in tensors if it.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        codes = seeded(name, 256, experts, outputs, inputs // 32, 16).byte()
+        scales = 121 + seeded(name, 3, *codes.shape[:3]).byte()
+        tensors |= {f"{name}_blocks": codes, f"{name}_scales": scales}
+        model.get_parameter(name).copy_(convert_moe_packed_tensors(codes, scales))
+    save_file(tensors, path)
+    edit_json(requant.source / "config.json", quantization_config={"quant_method": "mxfp4"})
+    convert(requant, type_name)
+    tensors = {it.name: it for it in llama_cpp.read(requant.folder / "out.gguf")}
+    up = tensors["blk.1.ffn_up_exps.weight"]
+    assert up.tensor_type.name == "MXFP4"
+    fused = model.model.layers[1].mlp.experts.gate_up_proj
+    assert (gguf.dequantize(up.data, up.tensor_type) == fused[..., 1::2].mT.numpy()).all()
+    # llama.cpp rounds what it multiplies by MXFP4 to 8 bits.
+    assert distance(requant.folder, model) < (0.3 if type_name == "Q4_K_M" else 0.1)
+
+
+# LoRA
+
+
+def save_adapter(folder, network, **settings):
+    """Returns the model that PEFT merges."""
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
+    tuned = peft.get_peft_model(copy.deepcopy(network.model), config)
+    with torch.no_grad():
+        for name, parameter in tuned.named_parameters():
+            if "lora_" in name or "modules_to_save" in name:
+                parameter.copy_(torch.from_numpy(0.1 * normal(name, *parameter.shape)))
+    tuned.save_pretrained(folder / "adapter")
+    return tuned.merge_and_unload()
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama", {}),
+        ("llama", {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 1}}),
+        ("llama", {"target_modules": ["embed_tokens", "k_proj"], "modules_to_save": ["lm_head"]}),
+        ("gpt2", {"fan_in_fan_out": True}),
+        ("gpt_neox", {}),
+        ("qwen3_5", {}),
+    ],
+)
+def test_an_adapter_is_merged_as_peft_merges_it(requant, name, settings):
+    NETWORKS[name].save(requant.source)
+    merged = save_adapter(requant.folder, NETWORKS[name], **settings)
+    convert(requant, "F32 --lora adapter")
+    assert_predicts_as(requant, merged)
+    assert distance(requant.folder, NETWORKS[name].model) > 0.05
+
+
+@pytest.mark.parametrize("arguments", ["W4A16", "BF16", "FP8_DYNAMIC --backend gpu"])
+def test_merging_into_a_checkpoint_is_quantizing_the_merged_one(requant, request, arguments):
+    if "gpu" in arguments:
+        request.getfixturevalue("adapter")
+    network = dataclasses.replace(WIDE, dtype="bfloat16")
+    network.save(requant.source)
+    save_adapter(requant.folder, network).save_pretrained(requant.folder / "merged")
+    requant.quantize(None, f"{arguments} --lora adapter")
+    requant.quantize(None, arguments, paths="merged peer")
+    ours, peer = (judge.load_and_run(requant.folder / it) for it in ("out", "peer"))
+    assert ours.error_against(peer) < 0.03
+    assert ours.error_against(judge.load_and_run(requant.source)) > 0.3
+
+
+@pytest.mark.parametrize(
+    ("network", "settings", "cause"),
+    [
+        (WIDE, {}, "made for another model"),
+        (Network(layers=3), {}, "layers.2"),
+        (LLAMA, {"use_dora": True}, "use_dora"),
+        (LLAMA, {"init_lora_weights": "pissa"}, "pissa"),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged_is_refused(requant, network, settings, cause):
+    LLAMA.save(requant.source)
+    save_adapter(requant.folder, network, **settings)
+    assert cause in refuse(requant, "Q8_0 --lora adapter")
+
+
+def test_an_adapter_must_be_there_and_go_with_a_checkpoint(requant):
+    LLAMA.save(requant.source)
+    assert "adapter_config.json" in refuse(requant, "Q8_0 --lora in")
+    save_adapter(requant.folder, LLAMA)
+    assert "--lora" in requant.refuse("Q8_0", paths="adapter out.gguf")
+    convert(requant, output="in.gguf")
+    assert "--lora" in requant.refuse("Q8_0 --lora adapter", WRONG_USAGE, "in.gguf out.gguf")
