@@ -2,6 +2,7 @@
 """Times a program that only reads a model and writes as many bytes as its quantized form has.
 
 benches/io_floor.py model-bf16.gguf Q8_0 Q4_0 --threads 2
+benches/io_floor.py folder-with-one-shard/ BF16
 """
 
 import argparse
@@ -28,6 +29,8 @@ def run_requant(program: Path, model: Path, output: Path, *arguments: str | Path
 
 def floor_seconds(model: Path, output: Path, threads: int) -> float:
     """Replaces `output` with as many bytes that mean nothing."""
+    if model.is_dir():
+        (model,) = model.glob("*.safetensors")
     size, output_size = model.stat().st_size, output.stat().st_size
     output.unlink()
     start = time.perf_counter()
@@ -70,7 +73,7 @@ def main() -> None:
 
     print("| Type | Reading and writing | requant | Ratio |\n| --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory(dir=arguments.output_folder) as folder:
-        output = Path(folder) / "output"
+        output = Path(folder) / "output.gguf"
         for name in arguments.types:
             flags = [name, "--backend", "cpu", "--threads", str(arguments.threads)]
             flags += ["--effort", arguments.effort]
