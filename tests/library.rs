@@ -329,7 +329,7 @@ fields! {
         include: Vec<String>, exclude: Vec<String>, layout: Option<String>, per_channel: bool,
         asymmetric: bool, symmetric: bool, accuracy_level: Option<u8>, ops: Vec<String>,
         per_tensor: bool, reduce_range: bool, signed_weights: bool, qdq: bool, external_data: bool,
-        lora: Option<PathBuf>, pre_tokenizer: Option<String>
+        lora: Option<PathBuf>, pre_tokenizer: Option<String>, family: Option<String>
     }
     Hardware { backend: Backend, device: Option<String>, threads: Option<NonZeroUsize> }
     Progress { done: u64, total: u64, stage: Stage }

@@ -74,7 +74,8 @@ pub struct SampleArguments {
     /// Calibrate on at most this many 512-token chunks of the text [default: 128]
     #[arg(long, value_name = "N")]
     chunks: Option<usize>,
-    /// Tokenize the calibration text with this tokenizer.json instead of the model's own tokenizer
+    /// Tokenize the calibration text with this tokenizer.json instead of the model's own tokenizer;
+    /// for a file from before GGUF, take the vocabulary from this tokenizer or its folder
     #[arg(long, value_name = "FILE")]
     tokenizer: Option<PathBuf>,
 }
@@ -140,6 +141,10 @@ struct GgufArguments {
     /// [default: recognised from the tokenizer]
     #[arg(long, value_name = "NAME")]
     pre_tokenizer: Option<String>,
+    /// The family of a ggml, ggmf or ggjt file from before GGUF: llama, bloom, gptneox or starcoder
+    /// [default: recognised from its tensors]
+    #[arg(long, value_name = "NAME")]
+    family: Option<String>,
     /// Write the same shards as the input has, instead of one file
     #[arg(long)]
     keep_split: bool,
@@ -221,6 +226,7 @@ impl Flags {
         options.imatrix = quality.imatrix.as_ref().filter(|path| !path.is_empty()).map(Into::into);
         options.resume = self.resume;
         options.pre_tokenizer = gguf.pre_tokenizer.clone();
+        options.family = gguf.family.clone();
         options.split_max_size = gguf.split_max_size;
         options.pure = gguf.pure;
         options.recipe = self.recipe.clone();

@@ -2,6 +2,7 @@
 
 pub mod checkpoint;
 mod cursor;
+pub mod ggml;
 pub mod gguf;
 pub mod onnx;
 pub mod protobuf;
@@ -52,6 +53,7 @@ impl<Text: Into<Problem>> From<Text> for Fault {
 
 pub enum Container {
     Gguf(gguf::Gguf),
+    Ggml(ggml::Ggml),
     Onnx(Box<onnx::Onnx>),
     Checkpoint(Box<checkpoint::Checkpoint>),
 }
@@ -66,6 +68,8 @@ impl Container {
         let file = Arc::new(Source::open(path)?);
         if file.starts_with(gguf::MAGIC) {
             return gguf::Gguf::read_with_shards(file).map(Self::Gguf);
+        } else if let Some(magic) = ggml::magic_of(&file) {
+            return ggml::Ggml::read(file, magic).map(Self::Ggml);
         } else if checkpoint::safetensors::looks_like_safetensors(&file) {
             return checkpoint::Checkpoint::open_file(file)
                 .map(|model| Self::Checkpoint(model.into()));
@@ -82,6 +86,7 @@ impl Container {
     pub fn path(&self) -> &Path {
         match self {
             Self::Gguf(model) => &model.path,
+            Self::Ggml(model) => model.path(),
             Self::Onnx(model) => model.file.path(),
             Self::Checkpoint(model) => &model.path,
         }
@@ -100,6 +105,7 @@ impl Container {
     pub fn sources(&self) -> Vec<Arc<Source>> {
         match self {
             Self::Gguf(model) => model.shards.clone(),
+            Self::Ggml(model) => vec![model.file.clone()],
             Self::Onnx(model) => {
                 [&model.file].into_iter().chain(&model.data_files).cloned().collect()
             }
@@ -117,8 +123,8 @@ pub fn explain_non_model(bytes: &[u8]) -> Option<&'static str> {
         Some("the file is truncated; download it again")
     } else if starts_with(&[b"version https://git-lfs"]) {
         Some("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
-    } else if starts_with(&[b"lmgg", b"fmgg", b"tjgg"]) {
-        Some("it is a ggml file from before GGUF; convert the original weights to GGUF")
+    } else if ggml::magic_of(bytes).is_some() {
+        Some("it is a ggml model from before GGUF")
     } else if starts_with(&[b"<!DOCTYPE", b"<!doctype", b"<html"]) {
         Some("it is a web page; download the raw file instead")
     } else {

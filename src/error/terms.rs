@@ -43,6 +43,7 @@ pub const EFFORT: Term = Term("Options::effort");
 pub const EXCLUDE: Term = Term("Options::exclude");
 pub const EXCLUDE_WEIGHTS: Term = Term("Options::exclude_weights");
 pub const EXTERNAL_DATA: Term = Term("Options::external_data");
+pub const FAMILY: Term = Term("Options::family");
 pub const IMATRIX: Term = Term("Options::imatrix");
 pub const INCLUDE: Term = Term("Options::include");
 pub const INCLUDE_WEIGHTS: Term = Term("Options::include_weights");

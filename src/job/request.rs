@@ -6,9 +6,10 @@ use std::path::Path;
 use super::{Model, Plan};
 use crate::container::Container;
 use crate::container::checkpoint::Checkpoint;
-use crate::error::terms::{EFFORT, LORA, PRE_TOKENIZER, SAVE_RECIPE};
+use crate::container::ggml::Ggml;
+use crate::error::terms::{EFFORT, FAMILY, LORA, PRE_TOKENIZER, SAVE_RECIPE};
 use crate::error::{Error, Result};
-use crate::export::gguf::convert::{Conversion, convert};
+use crate::export::gguf::convert::{Conversion, convert, ggml};
 use crate::export::{checkpoint, gguf, onnx};
 use crate::model::source::Adapter;
 use crate::recipe::catalog::{Kind, Type, listing};
@@ -30,7 +31,8 @@ impl Request<'_> {
         let Self { model, types, output, options, .. } = self;
         let checkpoint =
             if let Container::Checkpoint(it) = &model.container { Some(it) } else { None };
-        let converts = checkpoint.is_some() && becomes_gguf(types, output);
+        let is_ggml = matches!(model.container, Container::Ggml(_));
+        let converts = is_ggml || (checkpoint.is_some() && becomes_gguf(types, output));
         if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
             return Err(Error::Usage(format!("a size target and {SAVE_RECIPE} take one type")));
         } else if options.lora.is_some() && checkpoint.is_none() {
@@ -39,6 +41,8 @@ impl Request<'_> {
             return Err(Error::Usage(format!(
                 "{PRE_TOKENIZER} applies only to a conversion to GGUF"
             )));
+        } else if options.family.is_some() && !is_ggml {
+            return Err(Error::Usage(format!("{FAMILY} applies only to a file from before GGUF")));
         }
         let adapter = options.lora.as_deref().map(Adapter::open).transpose()?;
         let mut plan = match (checkpoint, &adapter) {
@@ -57,8 +61,20 @@ impl Request<'_> {
 
     fn convert(self, source: &Checkpoint, adapter: Option<&Adapter>) -> Result<Plan> {
         self.options.check_for(Kind::Gguf)?;
-        let Conversion { model, inputs, warnings } = convert(source, adapter, self.options)?;
-        let beside = source.absolute_path().with_file_name("./");
+        self.plan_converted(convert(source, adapter, self.options)?, &source.absolute_path())
+    }
+
+    fn convert_ggml(self, source: &Ggml) -> Result<Plan> {
+        self.options.check_for(Kind::Gguf)?;
+        let conversion = ggml::convert(source, self.options)?;
+        // The tokenizer has become the model's own vocabulary.
+        let options = &Options { tokenizer: None, ..self.options.clone() };
+        Request { options, ..self }.plan_converted(conversion, source.path())
+    }
+
+    fn plan_converted(self, conversion: Conversion, source: &Path) -> Result<Plan> {
+        let Conversion { model, inputs, warnings } = conversion;
+        let beside = source.with_file_name("./");
         let request = Request { output: self.output.or(Some(&beside)), ..self };
         let mut plan = request.plan_from(&Container::Gguf(model))?;
         plan.protect(inputs);
@@ -72,6 +88,7 @@ impl Request<'_> {
         let on_progress = &*model.on_progress.0;
         let kind = match container {
             Container::Gguf(_) => Kind::Gguf,
+            Container::Ggml(source) => return self.convert_ggml(source),
             Container::Onnx(_) => Kind::Onnx,
             Container::Checkpoint(_) => Kind::Checkpoint,
         };
@@ -86,6 +103,7 @@ impl Request<'_> {
                 Container::Gguf(source) => {
                     gguf::plan(source, type_name, output, options, calibration, on_progress)
                 }
+                Container::Ggml(_) => unreachable!("it has been converted"),
                 Container::Onnx(source) => onnx::plan(source, type_name, output, options),
                 Container::Checkpoint(source) => {
                     checkpoint::plan(source, type_name, output, is_parent, options, calibration)

@@ -24,6 +24,7 @@ pub struct Options {
     /// activations.
     pub calibration: Option<PathBuf>,
     /// With `calibration`: a tokenizer.json to use instead of the model's own vocabulary.
+    /// For a file from before GGUF: the model's tokenizer or its folder, for the merges.
     pub tokenizer: Option<PathBuf>,
     /// With `calibration`: the most sequences of 512 tokens to run; by default 128.
     pub chunks: Option<usize>,
@@ -66,6 +67,9 @@ pub struct Options {
     /// Conversion to GGUF: llama.cpp's name for the rule that cuts a text into words, such as
     /// `llama-bpe`; by default the rule is recognised from the tokenizer.
     pub pre_tokenizer: Option<String>,
+    /// Files from before GGUF: `llama`, `bloom`, `gptneox` or `starcoder`. A file of another family
+    /// is refused; by default the family is told from the file's tensors.
+    pub family: Option<String>,
 
     /// ONNX and checkpoints: how many weights share a scale.
     pub block_size: Option<usize>,

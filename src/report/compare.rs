@@ -12,6 +12,7 @@ use crate::container::Container;
 use crate::container::gguf::Imatrix;
 use crate::engine::{Meter, OnProgress, Stage};
 use crate::error::{Error, Result};
+use crate::export::gguf::convert::ggml;
 use crate::export::gguf::convert_tensors;
 use crate::method::{Difference, Sums};
 use crate::tensor::{Matrix, Tile};
@@ -74,6 +75,9 @@ pub fn compare(
     let sources = match (source, quantized) {
         (Container::Checkpoint(model), Container::Gguf(_)) => {
             gguf::weights(&convert_tensors(model)?)
+        }
+        (Container::Ggml(model), Container::Gguf(_)) => {
+            gguf::weights(&ggml::convert_tensors(model)?)
         }
         (container, _) => weights_of(container),
     };

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 
 use super::weight::{Weight, bits_per_weight};
-use super::{gguf, onnx, weights_of};
+use super::{ggml, gguf, onnx, weights_of};
 use crate::container::Container;
 use crate::container::checkpoint::json;
 
@@ -70,6 +70,7 @@ impl Contents {
 pub fn inspect(model: &Container) -> Contents {
     let (container, metadata) = match model {
         Container::Gguf(model) => ("gguf", gguf::metadata(model)),
+        Container::Ggml(model) => (model.magic, ggml::metadata(model)),
         Container::Onnx(model) => ("onnx", onnx::metadata(model)),
         Container::Checkpoint(model) => ("safetensors", json::to_standard(&model.config)),
     };

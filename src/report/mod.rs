@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod compare;
+mod ggml;
 mod gguf;
 mod inspect;
 mod onnx;
@@ -15,6 +16,7 @@ use weight::Weight;
 fn weights_of(container: &Container) -> Vec<Weight> {
     match container {
         Container::Gguf(model) => gguf::weights(&model.tensors),
+        Container::Ggml(model) => gguf::weights(&model.tensors),
         Container::Onnx(model) => onnx::weights(model),
         Container::Checkpoint(model) => checkpoint::weights(model),
     }

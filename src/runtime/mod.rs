@@ -37,6 +37,11 @@ impl Text {
         let model = match container {
             Container::Gguf(gguf) => Transformer::from_gguf(gguf),
             Container::Checkpoint(checkpoint) => Transformer::from_checkpoint(checkpoint),
+            Container::Ggml(_) => {
+                let problem =
+                    "calibration does not run a file from before GGUF; convert it to GGUF first";
+                return Err(Error::Usage(problem.into()));
+            }
             Container::Onnx(_) => {
                 return Err(Error::Usage("calibration does not run an ONNX model".into()));
             }

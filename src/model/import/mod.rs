@@ -3,6 +3,7 @@
 //! A [`Fault`] from here names what the model has or lacks, in words that follow "a model with".
 
 mod checkpoint;
+mod ggml;
 mod gguf;
 mod rearrange;
 mod rope;

@@ -7,6 +7,7 @@ mod algorithm;
 mod chat_template;
 mod draft;
 mod folder;
+mod ggml;
 mod import;
 mod pre_tokenizer;
 mod sentencepiece;

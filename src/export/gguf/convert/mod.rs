@@ -4,6 +4,7 @@
 //! file can be done with it, and no file is written in between.
 
 mod general;
+pub mod ggml;
 mod hyperparameters;
 mod pooling;
 mod tensors;
@@ -51,7 +52,7 @@ pub fn convert(
     )?;
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", Value::text(model.family.architecture));
-    let tensors = tensors_of(checkpoint, &model);
+    let tensors = tensors_of(&checkpoint.shards, &model);
     let cards = general::add_to(&mut metadata, checkpoint, &tensors, &vocabulary, &mut warnings);
     hyperparameters::add_to(&mut metadata, &model, &mut warnings);
     let pooling_files = pooling::add_to(&mut metadata, checkpoint)?;
@@ -72,7 +73,7 @@ pub fn convert(
 
 /// The tensors alone, which need no tokenizer.
 pub fn convert_tensors(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
-    Ok(tensors_of(checkpoint, &import(checkpoint, None, true)?))
+    Ok(tensors_of(&checkpoint.shards, &import(checkpoint, None, true)?))
 }
 
 fn import(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::container::checkpoint::Checkpoint;
+use crate::container::checkpoint::Shard;
 use crate::container::gguf::Tensor;
 use crate::format::Format;
 use crate::io::{Source, Span};
@@ -29,11 +29,11 @@ fn is_f32(module: &Module) -> bool {
 }
 
 /// In the order of the checkpoint's shards, and within each in llama.cpp's.
-pub fn tensors_of(checkpoint: &Checkpoint, model: &Transformer) -> Vec<Tensor> {
+pub fn tensors_of(shards: &[Shard], model: &Transformer) -> Vec<Tensor> {
     let (half, mut tensors) = (half_format(model), Vec::new());
     let mut add = |name: String, matrix: Matrix, outer_shape: &[usize]| {
         let shape = [&[matrix.columns], outer_shape].concat();
-        let shard = checkpoint.shards.iter().position(|it| *it.file == *matrix.source());
+        let shard = shards.iter().position(|it| *it.file == *matrix.source());
         let passes_through = matrix.format.is_quantized();
         tensors.push(Tensor {
             raw_name: name.into(),

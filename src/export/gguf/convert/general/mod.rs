@@ -58,6 +58,17 @@ pub fn add_to(
     card_file.into_iter().chain(sampling_file).collect()
 }
 
+/// For a model that has only its file's name to tell what it is.
+pub fn add_name(metadata: &mut Metadata, name: &str, tensors: &[Tensor]) {
+    metadata.set("general.type", Value::text("model"));
+    let name = name_for_llama_cpp(title(name), false);
+    add_texts(
+        metadata,
+        "general",
+        vec![("name", name), ("size_label", Some(size::label(tensors)))],
+    );
+}
+
 fn or_warn<T: Default>(read: Option<Result<T>>, warnings: &mut Vec<String>) -> T {
     let warn = |error| warnings.push(format!("{error}; the metadata leaves that file out"));
     read.and_then(|result| result.map_err(warn).ok()).unwrap_or_default()
