@@ -56,6 +56,18 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 .iter()
                 .for_each(|it| quantize("checkpoint", it, &options));
             calibrate("checkpoint");
+            quantize("checkpoint", "Q4_K_M", &options);
+        }
+        "checkpoint/tokenizer.json"
+        | "checkpoint/tokenizer_config.json"
+        | "checkpoint/README.md" => {
+            quantize("checkpoint", "Q4_K_M", &options);
+        }
+        "model.bin" => {
+            examine("model.bin", "llama.gguf");
+            quantize("model.bin", "Q4_0", &options);
+            options.tokenizer = Some("checkpoint".into());
+            quantize("model.bin", "Q4_0", &options);
         }
         "stats.safetensors" => {
             options.stats = file;

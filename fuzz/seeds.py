@@ -40,6 +40,14 @@ min_weights = 16
 type = "Q8_0"
 """
 
+CARD = """---
+license: &licence apache-2.0
+base_model: [owner/Model-7B-v0.1]
+tags:
+  - *licence
+---
+"""
+
 GRAPH = """<ir_version: 10, opset_import: ["": 21]>
 seed (float[2, 16] x, int64[2] ids, bool flag, float[1, 2, 4] signal) => (float[2, 4] y)
 <float scale = {0.5}, int8 zero = {0}, float[4] bias = {1, 2, 3, 4}> {
@@ -112,13 +120,33 @@ def write_checkpoint() -> None:
     rope = {"rope_type": "linear", "factor": 2.0}
     sizes = {"hidden_size": WIDTH, "num_attention_heads": 2, "num_hidden_layers": 1}
     vocabulary = {token: index for index, token in enumerate(TOKENS)}
+    pairs = {"type": "BPE", "vocab": vocabulary, "merges": ["▁ a", "a b"], "byte_fallback": True}
+    spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
     documents = {
         "config": {"model_type": "llama", "rope_scaling": rope, "head_dim": 16, **sizes},
         "model.safetensors.index": {"weight_map": dict.fromkeys(arrays, "weights.safetensors")},
-        "tokenizer": {"model": {"type": "BPE", "vocab": vocabulary, "merges": []}},
+        "tokenizer": {"model": pairs, "normalizer": spaces},
+        "tokenizer_config": {"bos_token": "<s>", "add_bos_token": True, "chat_template": "{{ a }}"},
     }
     for name, document in documents.items():
         Path(f"checkpoint/{name}.json").write_text(json.dumps(document))
+    Path("checkpoint/README.md").write_text(CARD)
+
+
+def write_ggjt(path: str) -> None:
+    """A Llama of width 2, since headers lie between the data and mutations should find them."""
+    tokens = [" ⁇ ".encode(), b"", b"", *(bytes([byte]) for byte in range(256)), b" a"]
+    data = b"tjgg" + struct.pack("<8I", 1, len(tokens), 2, 1, 1, 1, 2, 1)
+    data += b"".join(struct.pack(f"<I{len(it)}sf", len(it), it, -1.0) for it in tokens)
+    linear = [f"attention.w{it}" for it in "qkvo"] + [f"feed_forward.w{it}" for it in "123"]
+    shapes = {"tok_embeddings": [2, len(tokens)], "norm": [2], "output": [2, len(tokens)]}
+    shapes |= {f"layers.0.{it}_norm": [2] for it in ("attention", "ffn")}
+    shapes |= {f"layers.0.{it}": [2, 2] for it in linear}
+    for module, shape in shapes.items():
+        name = f"{module}.weight".encode()
+        data += struct.pack(f"<{3 + len(shape)}I", len(shape), len(name), 1, *shape) + name
+        data += bytes(-len(data) % 32) + noise(*shape).tobytes()
+    Path(path).write_bytes(data)
 
 
 def write_stats() -> None:
@@ -152,6 +180,7 @@ def main() -> None:
     os.chdir(folder)
     write_gguf("llama.gguf")
     write_checkpoint()
+    write_ggjt("model.bin")
     write_stats()
     write_onnx()
     Path("text.txt").write_text("ab a b " * 6)
@@ -166,6 +195,8 @@ def main() -> None:
         "seed.onnx qdq.onnx int4 --qdq",
         "checkpoint packed W4A16_ASYM --block-size 16",
         "checkpoint levels nf4",
+        "checkpoint converted.gguf Q8_0",
+        "model.bin converted.gguf F32",
     ]:
         subprocess.run([requant, *arguments.split(), "--quiet", "--backend", "cpu"], check=True)
 

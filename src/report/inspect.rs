@@ -16,7 +16,7 @@ use crate::container::checkpoint::json;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Contents {
-    /// `gguf`, `onnx` or `safetensors`.
+    /// `gguf`, `onnx` or `safetensors`; or `ggml`, `ggmf` or `ggjt` for a file from before GGUF.
     pub container: &'static str,
     /// Its size on disk, over all its files.
     pub bytes: u64,

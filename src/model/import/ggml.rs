@@ -50,6 +50,8 @@ const GPT_NEOX: Names = &[
     (Role::Embedding, "gpt_neox.embed_in.weight"),
     (Role::FinalNorm, "gpt_neox.final_layer_norm.weight"),
     (Role::Output, "embed_out.weight"),
+    // Its name in transformers 5.
+    (Role::Output, "lm_head.weight"),
     (Role::AttentionNorm, "gpt_neox.layers.#.input_layernorm.weight"),
     (Role::Qkv, "gpt_neox.layers.#.attention.query_key_value.weight"),
     (Role::AttentionOutput, "gpt_neox.layers.#.attention.dense.weight"),
@@ -164,8 +166,10 @@ impl Tensors for Named {
             Dialect::GptNeox => GPT_NEOX,
             Dialect::StarCoder => STARCODER,
         };
-        let name = names.iter().find(|it| it.0 == role).map(|it| it.1);
-        name.map_or(role.gguf_name(layer), |it| it.replace('#', &layer.unwrap_or(0).to_string()))
+        let number = layer.unwrap_or(0).to_string();
+        let names = names.iter().filter(|it| it.0 == role).map(|it| it.1.replace('#', &number));
+        // The first that the file has, or else the first.
+        names.min_by_key(|name| !self.matrices.contains_key(name)).unwrap_or_default()
     }
 
     fn left_over(&self) -> Option<&str> {
