@@ -119,11 +119,12 @@ def write_checkpoint() -> None:
     write_safetensors("checkpoint/weights.safetensors", arrays, {"format": "pt"})
     rope = {"rope_type": "linear", "factor": 2.0}
     sizes = {"hidden_size": WIDTH, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = {"model_type": "llama", "rope_scaling": rope, "tie_word_embeddings": True}
     vocabulary = {token: index for index, token in enumerate(TOKENS)}
     pairs = {"type": "BPE", "vocab": vocabulary, "merges": ["▁ a", "a b"], "byte_fallback": True}
     spaces = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
     documents = {
-        "config": {"model_type": "llama", "rope_scaling": rope, "head_dim": 16, **sizes},
+        "config": {**config, "head_dim": 16, **sizes},
         "model.safetensors.index": {"weight_map": dict.fromkeys(arrays, "weights.safetensors")},
         "tokenizer": {"model": pairs, "normalizer": spaces},
         "tokenizer_config": {"bos_token": "<s>", "add_bos_token": True, "chat_template": "{{ a }}"},
