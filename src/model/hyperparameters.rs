@@ -190,6 +190,8 @@ impl Rope {
     pub(super) fn new(base: f64, len: usize, heads: Heads, pairs: Pairs) -> Result<Self, Problem> {
         if !(2..=heads.len).contains(&len) || len % 2 == 1 {
             return Err(format!("RoPE over {len} values in a head of {}", heads.len));
+        } else if !(f64::MIN_POSITIVE..=f32::MAX.into()).contains(&base) {
+            return Err(format!("a RoPE base of {base:e}"));
         }
         Ok(Self { base, len, pairs, scaling: RopeScaling::None })
     }

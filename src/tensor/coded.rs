@@ -41,6 +41,8 @@ pub struct Field {
     pub interleaved_rows: usize,
     /// For each row, the row of elements that it takes, if that follows no rule.
     pub row_groups: Option<Arc<[usize]>>,
+    /// The same for each column.
+    pub column_groups: Option<Arc<[usize]>>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -116,6 +118,7 @@ impl Field {
             run: 1,
             interleaved_rows: 1,
             row_groups: None,
+            column_groups: None,
         }
     }
 
@@ -126,6 +129,7 @@ impl Field {
 
     fn place(&self, row: usize, column: usize) -> usize {
         let row = self.row_groups.as_ref().map_or(row, |groups| groups[row]);
+        let column = self.column_groups.as_ref().map_or(column, |groups| groups[column]);
         let (row, turns) = (row / self.shared[0], self.interleaved_rows);
         (row / turns * self.strides[0] + column / self.shared[1] * self.strides[1]) * turns
             + row % turns
@@ -134,16 +138,14 @@ impl Field {
     fn covers(&self, [rows, columns]: [usize; 2]) -> Option<bool> {
         // Lengths below this cannot overflow a place.
         let last = |len: usize| len.checked_sub(1).filter(|_| self.strides[0].max(len) < 1 << 30);
-        let furthest = match &self.row_groups {
-            Some(groups) if groups.len() != rows || groups.iter().any(|&it| it >= 1 << 30) => {
-                return None;
-            }
-            Some(groups) => {
-                (0..rows).max_by_key(|&row| groups[row]).filter(|_| last(rows).is_some())?
-            }
-            None => last(rows)?,
+        let furthest = |groups: &Option<Arc<[usize]>>, len: usize| match groups {
+            Some(groups) if groups.len() != len || groups.iter().any(|&it| it >= 1 << 30) => None,
+            Some(groups) => last(len).and((0..len).max_by_key(|&at| groups[at])),
+            None => last(len),
         };
-        let index = self.place(furthest, last(columns)?).checked_div(self.run)?;
+        let (row, column) =
+            (furthest(&self.row_groups, rows)?, furthest(&self.column_groups, columns)?);
+        let index = self.place(row, column).checked_div(self.run)?;
         Some(index < 8 * self.bytes.range.len() / self.element.bits())
     }
 
@@ -151,7 +153,7 @@ impl Field {
         let (bytes, Tile { rows, columns }) = (self.bytes.bytes(), tile);
         for (mut rest, row) in values.chunks_mut(columns.len()).zip(rows.clone()) {
             // Each weight has an element of its own, as codes do.
-            if self.shared[1] == 1 && self.run == 1 {
+            if self.shared[1] == 1 && self.run == 1 && self.column_groups.is_none() {
                 let (first, stride) =
                     (self.place(row, columns.start), self.strides[1] * self.interleaved_rows);
                 self.element.apply(bytes, first, stride, rest, &step);

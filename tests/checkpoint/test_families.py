@@ -271,6 +271,8 @@ def test_pooling_that_llama_cpp_lacks_is_refused(requant, modules, mode, cause):
         ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
         ("llama", {"rope_parameters": YARN | {"beta_fast": 16}}, "beta_fast"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "by awq"),
+        ("llama", {"rope_parameters": {"rope_theta": 1e300}}, "RoPE base"),
+        ("gemma2", {"layer_types": ["sliding_attention"] * 2}, "full attention"),
         ("qwen2", {"rope_parameters": LLAMA3}, "'llama3'"),
         ("biases", {"model_type": "qwen2"}, ".bias'"),
         ("biases", {"mlp_bias": False}, "no mlp_bias"),

@@ -79,12 +79,31 @@ def test_gptq_is_decoded_with_its_groups_and_zero_points(requant, bits, version)
             "qzeros": packed((zeros - int(version == "gptq")).T, bits).T,
             "scales": scales.half(),
             "g_idx": groups.int(),
+            "bias": torch.zeros(outputs),
         }
         return parts, ((codes - zeros[groups]) * scales[groups]).half().float().T
 
     config = {"quant_method": "gptq", "bits": bits, "group_size": 32, "checkpoint_format": version}
     model = recode(requant.source, LLAMA, encode, config)
     assert "--allow-requantize" in refuse(requant)
+    convert(requant, "F32 --allow-requantize")
+    assert_predicts_as(requant, model)
+
+
+def test_compressed_tensors_may_have_activation_ordering(requant):
+    def encode(weight):
+        groups = seeded("order", 1000, weight.shape[1]).argsort() // 32
+        scales = (4 + seeded("scales", 4, len(weight), weight.shape[1] // 32)) / 256
+        codes = (weight / scales[:, groups]).round().clamp(-8, 7).long()
+        parts = {
+            "weight_packed": packed(codes.T + 8, 4).T,
+            "weight_scale": scales,
+            "weight_shape": torch.tensor(weight.shape),
+            "weight_g_idx": groups.int(),
+        }
+        return parts, codes * scales[:, groups]
+
+    model = recode(requant.source, LLAMA, encode, {"quant_method": "compressed-tensors"})
     convert(requant, "F32 --allow-requantize")
     assert_predicts_as(requant, model)
 

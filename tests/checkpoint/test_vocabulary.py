@@ -422,6 +422,23 @@ def test_every_token_that_ends_generation_gets_a_key(requant, folder, place):
     assert [found[f"{it}_token_id"] for it in ("eos", "eot", "eom")] == [ids[0], ids[2], ids[3]]
 
 
+@pytest.mark.parametrize("newer", [{}, {"added_tokens_decoder": {}}])
+def test_special_tokens_map_wins_where_it_does_in_transformers(requant, folder, newer):
+    save(folder, texts.tokenizer(starts=True), eos_token="<unk>", **newer)
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "</s>"}')
+    convert(requant)
+    assert keys(requant)["eos_token_id"] == by_transformers(folder).eos_token_id
+
+
+def test_tokens_on_which_llama_cpp_aborts_are_reported(requant, folder):
+    path = folder / "tokenizer.json"
+    sound = save(folder, llama2()).to_str()
+    path.write_bytes(sound.replace("<0xC3>", "<other>").encode())
+    assert "<0xC3>" in convert(requant)[0]
+    path.write_bytes(sound.replace("<0xC3>", r"a\u0000b").encode())
+    assert "twice" in refuse(requant)
+
+
 def test_chat_templates_come_from_every_place_that_transformers_saves_them(requant, folder):
     def templates():
         convert(requant)

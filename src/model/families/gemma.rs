@@ -130,6 +130,9 @@ pub fn alternate(
     period: usize,
 ) -> Result<(), Problem> {
     slide(config, model, period)?;
+    if model.layers.iter().all(|layer| layer.mixer == Mixer::Sliding) {
+        return Err("no layer of full attention".into());
+    }
     model.set("attention.sliding_window_pattern", Value::count(model.period()?));
     Ok(())
 }

@@ -66,9 +66,11 @@ impl Transformer {
         model.hyperparameters.lacks_output = has_logits
             && model.outer.get(Role::Output).is_none()
             && !config.is_on("tie_word_embeddings")?;
-        check_biases(&model, &config)?;
         let modules = model.layers.iter_mut().chain([&mut model.outer]).flat_map(|it| &mut it.0);
-        modules.into_iter().try_for_each(|module| restate(module, config.family.norm))?;
+        for module in modules {
+            settle_bias(module, &config)?;
+            restate(module, config.family.norm)?;
+        }
         Ok(model)
     }
 
@@ -85,14 +87,20 @@ impl Transformer {
     }
 }
 
-/// transformers ignores a bias that the config has turned off, and llama.cpp would add it.
-fn check_biases(model: &Transformer, config: &Config) -> Result<(), Fault> {
-    let are_optional = model.family.biases.contains(&Role::Gate);
-    for module in model.modules().filter(|it| are_optional && it.bias.is_some()) {
-        let key = if module.role.part() == Part::Dense { "mlp_bias" } else { "attention_bias" };
-        if !config.is_on(key)? {
-            return Err(stray(&bias_of(&module.name)).within(|it| format!("{it} but no {key}")));
-        }
+/// transformers ignores a bias that the model's class or config does not have, and llama.cpp would
+/// add it or fail. AutoGPTQ saves one of zeros for every layer.
+fn settle_bias(module: &mut Module, config: &Config) -> Result<(), Fault> {
+    let (role, biases) = (module.role, config.family.biases);
+    let key = if role.part() == Part::Dense { "mlp_bias" } else { "attention_bias" };
+    let is_optional = biases.contains(&Role::Gate) && biases.contains(&role);
+    if role.is_norm() || (biases.contains(&role) && (!is_optional || config.is_on(key)?)) {
+        return Ok(());
+    }
+    let is_zero = |bias: Option<Vec<f32>>| bias.iter().flatten().all(|&it| it == 0.0);
+    if module.read_bias().is_ok_and(is_zero) {
+        module.bias = None;
+    } else if is_optional {
+        return Err(stray(&bias_of(&module.name)).within(|it| format!("{it} but no {key}")));
     }
     Ok(())
 }
@@ -128,13 +136,13 @@ impl<'a> Named<'a> {
     fn new(model: &'a Checkpoint, config: &Config) -> Result<Self, Fault> {
         let (family, mut tensors, mut left_out) = (config.family, HashMap::new(), BTreeSet::new());
         // DeepSeek V3 and GLM count their layers for multi-token prediction on from the last.
-        let layers = config.get::<usize>("num_hidden_layers").ok().flatten();
-        let predicts = config.get::<usize>("num_nextn_predict_layers")? > Some(0);
+        let layers = config.get::<usize>("num_hidden_layers").ok().flatten().unwrap_or(0);
+        let more = config.get("num_nextn_predict_layers")?.unwrap_or(0);
+        let predicting = layers..layers.saturating_add(more);
         let drops_head = !family.has(Role::Output) && config.is_on("tie_word_embeddings")?;
         for tensor in &model.tensors {
             let name = bare_name(&tensor.name);
-            let is_past_end =
-                predicts && LayerName::of(name).is_some_and(|it| Some(it.index) >= layers);
+            let is_past_end = LayerName::of(name).is_some_and(|it| predicting.contains(&it.index));
             let part = OTHER_PARTS.iter().find(|it| has_part(name, it.1)).map(|it| it.0);
             if let Some(part) = part.or(is_past_end.then_some(NEXT_TOKEN_LAYERS)) {
                 left_out.insert(part);
@@ -158,7 +166,8 @@ impl<'a> Named<'a> {
     fn hyperparameters(&self, config: &Config) -> Result<Hyperparameters, Problem> {
         let queries = config.need("num_attention_heads")?;
         // The older families, which have LayerNorm, ignore these two.
-        let if_newer = |key| config.get(key).map(|it| it.filter(|_| self.family.norm != Norm::Layer));
+        let if_newer =
+            |key| config.get(key).map(|it| it.filter(|_| self.family.norm != Norm::Layer));
         let keys = if_newer("num_key_value_heads")?.unwrap_or(queries);
         let width = config.get("hidden_size")?.unwrap_or(self.width);
         let len = if_newer("head_dim")?.or(width.checked_div(queries)).unwrap_or(0);

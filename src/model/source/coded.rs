@@ -10,9 +10,10 @@ use crate::format::{Minifloat, Precision};
 use crate::tensor::{Coded, Element, Field, Matrix, Step};
 
 /// The suffixes of the tensors that hold a weight's scales, zero points and other parameters.
-const PARTS: [&str; 16] = [
+const PARTS: [&str; 17] = [
     "weight_scale",
     "weight_shape",
+    "weight_g_idx",
     "weight_zero_point",
     "weight_global_scale",
     "weight_offset",
@@ -158,18 +159,20 @@ impl<'a> Module<'a> {
             dtype => (Element::Float(dtype.precision()?), dtype.precision()?, scaling),
         };
         let codes = Field::new(self.codes.data.clone(), element.clone(), [1, 1], row_len);
-        let mut coded = Coded::new(
-            size,
-            codes,
-            Field::new(scales.data.clone(), scale_element, shared, groups),
-            precision,
-        );
+        // With activation ordering, a group's columns lie anywhere.
+        let column_groups = self.part("weight_g_idx").map(indices);
+        let shared = if column_groups.is_some() { [1, 1] } else { shared };
+        let by_group = |tensor: &Tensor, element| Field {
+            column_groups: column_groups.clone(),
+            ..Field::new(tensor.data.clone(), element, shared, groups)
+        };
+        let mut coded = Coded::new(size, codes, by_group(scales, scale_element), precision);
         if let Some(divisor) = self.part("weight_global_scale") {
             coded.scale.push((Step::Divide, floats(divisor, size)?));
         } else if let Some(outer) = self.part("weight_dual_scale") {
             coded.scale.push((Step::Multiply, floats(outer, [1, 512])?));
         } else if let Some(zero_points) = self.part("weight_zero_point") {
-            let field = Field::new(zero_points.data.clone(), element, shared, groups);
+            let field = by_group(zero_points, element);
             let rows_in_word = if zero_points.dtype == Dtype::I32 { 32 / bits } else { 1 };
             coded.zero_points = Some(Field { interleaved_rows: rows_in_word, ..field });
         }
@@ -221,14 +224,7 @@ impl<'a> Module<'a> {
         }
         let inputs = words * 32 / bits;
         let row_groups: Arc<[usize]> = match self.part("g_idx") {
-            Some(indices) => indices
-                .data
-                .bytes()
-                .as_chunks()
-                .0
-                .iter()
-                .map(|it| u32::from_le_bytes(*it) as usize)
-                .collect(),
+            Some(groups) => indices(groups),
             None => {
                 let len = config["group_size"]
                     .as_u64()
@@ -305,6 +301,10 @@ impl<'a> Module<'a> {
         }
         Some((format!("{name}-{run}"), coded))
     }
+}
+
+fn indices(tensor: &Tensor) -> Arc<[usize]> {
+    tensor.data.bytes().as_chunks().0.iter().map(|it| u32::from_le_bytes(*it) as usize).collect()
 }
 
 fn matrix_shape(scales: &Tensor) -> Option<[usize; 2]> {

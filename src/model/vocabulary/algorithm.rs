@@ -104,6 +104,13 @@ impl Adapter<'_> {
         for (text, _) in self.tokens.iter_mut().filter(|it| it.1 == TokenType::UserDefined) {
             *text = text.replace(SPACE, " ");
         }
+        let known: HashSet<_> = self.tokens.iter().map(|(text, _)| text.as_bytes()).collect();
+        let has = |byte: u8| {
+            known.contains(&[byte][..]) || known.contains(format!("<0x{byte:02X}>").as_bytes())
+        };
+        if let Some(byte) = (0..=u8::MAX).find(|&byte| !has(byte)) {
+            self.warnings.push(format!("the vocabulary has no token <0x{byte:02X}>, so llama.cpp aborts on a text that needs it"));
+        }
         // This class builds its own pre-tokenizer from the setting.
         let is_llama = self.folder.tokenizer_class() == Some("LlamaTokenizer");
         let setting = self.folder.settings["add_prefix_space"].as_bool().filter(|_| is_llama);

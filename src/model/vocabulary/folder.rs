@@ -13,7 +13,7 @@ use crate::error::Result;
 pub struct Folder {
     /// None for a tokenizer that stands alone.
     path: Option<PathBuf>,
-    /// tokenizer_config.json, over the older special_tokens_map.json.
+    /// tokenizer_config.json and the older special_tokens_map.json.
     pub settings: Value,
     config: Value,
     generation_config: Value,
@@ -25,9 +25,13 @@ pub struct Folder {
 impl Folder {
     pub fn open(path: &Path) -> Result<Self> {
         let mut folder = Self { path: Some(path.into()), ..Self::default() };
-        let mut settings = folder.json("special_tokens_map.json")?;
-        settings.extend(folder.json("tokenizer_config.json")?);
-        folder.settings = settings.into();
+        let mut layers =
+            [folder.json("tokenizer_config.json")?, folder.json("special_tokens_map.json")?];
+        // As in transformers, the older file wins unless the other is of the newer kind.
+        if layers[0].contains_key("added_tokens_decoder") {
+            layers.reverse();
+        }
+        folder.settings = layers.into_iter().flatten().collect();
         folder.config = folder.json(CONFIG)?.into();
         folder.generation_config = folder.json("generation_config.json")?.into();
         folder.added_tokens = folder.json("added_tokens.json")?;

@@ -31,10 +31,10 @@ pub fn by_id(
     table.finish(warnings)
 }
 
-/// llama.cpp aborts on a vocabulary that fails this.
+/// llama.cpp aborts on a vocabulary that fails this. It reads a token only up to a NUL.
 pub fn check_distinct(tokens: &[Token]) -> Result<(), Problem> {
     let mut seen = HashSet::with_capacity(tokens.len());
-    match tokens.iter().find(|(text, _)| !seen.insert(text)) {
+    match tokens.iter().find(|(text, _)| !seen.insert(text.split('\0').next())) {
         Some((text, _)) => Err(format!("it has the token '{text}' twice")),
         None => Ok(()),
     }

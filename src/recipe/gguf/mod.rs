@@ -127,7 +127,8 @@ impl Recipe {
         let mix = match base {
             Base::LlamaCpp => Mix::LlamaCpp(
                 llama_cpp::Mix::new(metadata, tensors, file_type, has_imatrix, output_format)
-                    .map(Box::new).map_err(wrong_kind)?,
+                    .map(Box::new)
+                    .map_err(wrong_kind)?,
             ),
             Base::AceStep => {
                 let layers =
