@@ -169,6 +169,9 @@ fn summarize(report: &Report, are_models: bool) {
         if let Some((layout, scheme)) = output.layout.zip(output.scheme) {
             note(format_args!("  in the {layout} layout, this type means {scheme}"));
         }
+        if let Some(loaders) = output.loaders.as_ref().filter(|it| !it.is_empty()) {
+            note(format_args!("  loads in {}", loaders.join(" and ")));
+        }
         note(format_args!(
             "  {} from {}: {:.1}% of the size, {:.2} bits per weight",
             HumanBytes(output.bytes),

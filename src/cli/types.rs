@@ -33,7 +33,7 @@ const SECTIONS: [Section; 3] = [
     },
     Section {
         names: &["safetensors", "checkpoint", "checkpoints"],
-        title: "Checkpoints, for vLLM and transformers. Bits are per quantized weight.",
+        title: "Checkpoints, with the programs that load each. Bits are per quantized weight.",
         advice: "Which to pick: W4A16 to save memory, or for a better model W4A16_GPTQ with \
                  --calibration. FP8_DYNAMIC for speed on a GPU that has FP8, and nf4 for QLoRA.",
     },
@@ -98,8 +98,9 @@ fn explain(info: &TypeInfo) -> String {
     };
     let has_other_layout = info.layouts.iter().any(|&layout| layout != "compressed-tensors");
     let layouts = has_other_layout.then(|| format!("layout {}", info.layouts.join(" or ")));
+    let loaders = (!info.loaders.is_empty()).then(|| format!("for {}", info.loaders.join(", ")));
     let aliases = (!info.aliases.is_empty()).then(|| format!("also {}", info.aliases.join(", ")));
-    let parts = [Some(info.description.clone()), needs.map(Into::into), layouts, aliases];
+    let parts = [Some(info.description.clone()), needs.map(Into::into), layouts, loaders, aliases];
     parts.into_iter().flatten().collect::<Vec<_>>().join("; ")
 }
 

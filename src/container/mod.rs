@@ -98,7 +98,10 @@ impl Container {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.sources().iter().map(|source| source.len() as u64).sum()
+        let pipeline =
+            if let Self::Checkpoint(model) = self { model.pipeline.as_ref() } else { None };
+        let own: u64 = self.sources().iter().map(|source| source.len() as u64).sum();
+        own + pipeline.map_or(0, |it| it.bytes)
     }
 
     /// The files that hold its tensors.
@@ -109,7 +112,11 @@ impl Container {
             Self::Onnx(model) => {
                 [&model.file].into_iter().chain(&model.data_files).cloned().collect()
             }
-            Self::Checkpoint(model) => model.shards.iter().map(|it| it.file.clone()).collect(),
+            Self::Checkpoint(model) => {
+                let later = model.pipeline.iter().flat_map(|it| &it.later_denoisers);
+                let shards = model.shards.iter().chain(later.flat_map(|it| &it.1.shards));
+                shards.map(|it| it.file.clone()).collect()
+            }
         }
     }
 }

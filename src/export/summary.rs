@@ -27,6 +27,10 @@ pub struct Output {
     /// What the type of a checkpoint means in that layout, and with these options.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scheme: Option<Scheme>,
+    /// The programs that load a quantized checkpoint: `transformers`, `vLLM`, `diffusers` or
+    /// `MindIE-SD`. A warning may add a condition.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loaders: Option<Vec<&'static str>>,
     /// How many tokens of a text the model is run over for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration_tokens: Option<usize>,
@@ -103,6 +107,7 @@ impl Output {
             recipe: None,
             layout: None,
             scheme: None,
+            loaders: None,
             calibration_tokens: None,
             bytes,
             bits_per_weight,

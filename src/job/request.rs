@@ -11,7 +11,7 @@ use crate::error::terms::{EFFORT, FAMILY, LORA, PRE_TOKENIZER, SAVE_RECIPE};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert, ggml};
 use crate::export::{checkpoint, gguf, onnx};
-use crate::model::source::Adapter;
+use crate::model::source::{Adapter, decode_fp8};
 use crate::recipe::catalog::{Kind, Type, listing};
 use crate::recipe::{Effort, Options};
 
@@ -47,8 +47,13 @@ impl Request<'_> {
         let adapter = options.lora.as_deref().map(Adapter::open).transpose()?;
         let mut plan = match (checkpoint, &adapter) {
             (Some(source), adapter) if converts => self.convert(source, adapter.as_ref())?,
-            (Some(source), Some(adapter)) => {
-                self.plan_from(&Container::Checkpoint(adapter.merge_into(source)?.into()))?
+            (Some(source), adapter) => {
+                let mut changed = decode_fp8(source).map_err(|it| it.in_file(&source.path))?;
+                if let Some(adapter) = adapter {
+                    changed = Some(adapter.merge_into(changed.as_ref().unwrap_or(source))?);
+                }
+                let changed = changed.map(|it| Container::Checkpoint(it.into()));
+                self.plan_from(changed.as_ref().unwrap_or(&model.container))?
             }
             _ => self.plan_from(&model.container)?,
         };

@@ -1,9 +1,9 @@
 //! A model apart from its container: a family, hyperparameters, a vocabulary, and tensors that
 //! each have a role and a layer.
 
+pub mod anatomy;
 mod config;
 mod families;
-pub mod guess;
 mod hyperparameters;
 mod import;
 mod names;

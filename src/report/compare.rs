@@ -79,6 +79,9 @@ pub fn compare(
         (Container::Ggml(model), Container::Gguf(_)) => {
             gguf::weights(&ggml::convert_tensors(model)?)
         }
+        (Container::Checkpoint(model), Container::Checkpoint(output)) => {
+            super::checkpoint::weights_as_in(model, output)
+        }
         (container, _) => weights_of(container),
     };
     let others = weights_of(quantized);

@@ -1,6 +1,7 @@
 //! A Hugging Face checkpoint: a folder of safetensors files, with their config and tokenizer.
 
 pub mod json;
+mod pipeline;
 pub mod safetensors;
 pub mod setting;
 mod side_files;
@@ -16,10 +17,13 @@ use super::{Fault, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::io::names::strip_suffix;
+use pipeline::PIPELINE_INDEX;
+pub use pipeline::Pipeline;
 pub use safetensors::{Dtype, Tensor};
 
 pub const CONFIG: &str = "config.json";
 const USUAL_NAME: &str = "model.safetensors";
+const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
 
 #[derive(Clone)]
@@ -34,6 +38,8 @@ pub struct Checkpoint {
     /// Never empty.
     pub shards: Vec<Shard>,
     pub tensors: Vec<Tensor>,
+    /// What surrounds it, if `path` is a pipeline of diffusers.
+    pub pipeline: Option<Box<Pipeline>>,
     /// The indices of `tensors`, in the order of their names.
     by_name: Vec<usize>,
 }
@@ -48,15 +54,25 @@ pub struct Shard {
 
 impl Checkpoint {
     pub fn open_folder(folder: &Path) -> Result<Self> {
+        let is_pipeline = folder.join(PIPELINE_INDEX).exists() && !has_config(folder);
+        if is_pipeline { pipeline::open(folder) } else { Self::open_model(folder) }
+    }
+
+    fn open_model(folder: &Path) -> Result<Self> {
         let names = side_files::names_in(folder)?;
         let ending = |suffix: &str| -> Vec<_> {
             names.iter().filter(|it| it.as_encoded_bytes().ends_with(suffix.as_bytes())).collect()
         };
         let only = |suffix: &str| match ending(suffix)[..] {
             [name] => Some(name),
-            _ => names.get(OsStr::new(&format!("model{suffix}"))),
+            // Beside these may be a variant, such as `.fp16.safetensors`.
+            _ => ["model", DIFFUSERS_STEM]
+                .iter()
+                .find_map(|stem| names.get(OsStr::new(&format!("{stem}{suffix}")))),
         };
         let index = only(INDEX_SUFFIX).filter(|_| !names.contains(OsStr::new(USUAL_NAME)));
+        let index = index
+            .or(only(".safetensors.index.fp16.json").filter(|_| only(".safetensors").is_none()));
         let (shards, listed) = match (index, only(".safetensors")) {
             (Some(index), _) => read_index(&folder.join(index))?,
             (None, Some(name)) => (BTreeSet::from([name.clone()]), Vec::new()),
@@ -92,7 +108,7 @@ impl Checkpoint {
         if name.to_string_lossy().contains("-of-0") {
             return Err(Error::input(&path, "it is one shard of a checkpoint; name the folder"));
         }
-        let is_for_diffusers = name.as_encoded_bytes().starts_with(b"diffusion_pytorch_model");
+        let is_for_diffusers = name.as_encoded_bytes().starts_with(DIFFUSERS_STEM.as_bytes());
         let name = if is_for_diffusers { name } else { USUAL_NAME.as_ref() };
         let folder = Some(&*folder).filter(|folder| has_config(folder));
         Self::read(&path, folder, None, vec![(file, name.into())])
@@ -128,6 +144,7 @@ impl Checkpoint {
             index,
             shards,
             tensors,
+            pipeline: None,
             by_name,
         })
     }

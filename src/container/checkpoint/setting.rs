@@ -89,3 +89,14 @@ impl<'a, T: Setting<'a>> Setting<'a> for Vec<T> {
         value.as_array()?.iter().map(T::from_json).collect()
     }
 }
+
+impl Checkpoint {
+    /// The value of the first of these keys that the config has.
+    pub fn first_setting<'a, T: Setting<'a>>(
+        &'a self,
+        keys: &[&str],
+    ) -> Result<Option<T>, Problem> {
+        let first = keys.iter().find_map(|key| self.setting(key).transpose());
+        first.transpose().map_err(|problem| format!("it has {problem}"))
+    }
+}

@@ -1,7 +1,7 @@
 //! The files that a checkpoint needs besides its weights: tokenizer, templates, code and licence.
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use super::{CONFIG, Checkpoint};
@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::io::MANIFEST;
 
 /// Repositories often carry the same weights in several of these forms.
-const WEIGHT_SUFFIXES: [&str; 12] = [
+const WEIGHT_SUFFIXES: [&str; 13] = [
     ".safetensors",
     ".bin",
     ".pt",
@@ -22,13 +22,14 @@ const WEIGHT_SUFFIXES: [&str; 12] = [
     ".msgpack",
     ".ot",
     ".index.json",
+    ".index.fp16.json",
 ];
 
 /// Deep enough for any repository, and stops the walk in a cycle of links.
 const DEEPEST: usize = 4;
 
 /// Paths relative to the checkpoint's folder.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct SideFiles {
     pub copied: Vec<PathBuf>,
     /// Other weight files, folders that hold weights or an earlier output, and folders too deep.
@@ -58,6 +59,10 @@ pub fn names_in(folder: &Path) -> Result<BTreeSet<OsString>> {
     Ok(names.filter(|name| !name.as_encoded_bytes().starts_with(b".")).collect())
 }
 
+pub fn has_weight_suffix(name: &OsStr) -> bool {
+    WEIGHT_SUFFIXES.iter().any(|suffix| name.as_encoded_bytes().ends_with(suffix.as_bytes()))
+}
+
 impl SideFiles {
     fn collect(&mut self, root: &Path, folder: &Path) -> Result<()> {
         let (names, depth) = (names_in(&root.join(folder))?, folder.iter().count());
@@ -66,10 +71,7 @@ impl SideFiles {
             .to_string_lossy()
             .split_once('_')
             .is_some_and(|(first, _)| first.parse::<u8>().is_ok());
-        let is_weights = |name: &OsString| {
-            let has_suffix = |suffix: &&str| name.as_encoded_bytes().ends_with(suffix.as_bytes());
-            !is_module && WEIGHT_SUFFIXES.iter().any(has_suffix)
-        };
+        let is_weights = |name: &OsString| !is_module && has_weight_suffix(name);
         let is_an_output = root.join(folder).join(MANIFEST).exists();
         if depth > DEEPEST || (depth > 0 && (is_an_output || names.iter().any(is_weights))) {
             self.left_out.push(folder.join(""));

@@ -17,7 +17,7 @@ use crate::export::stored::Content;
 use crate::format::Scaling;
 use crate::io::{OutputFile, Source, Span};
 use crate::method::has_tensor_scale;
-use crate::model::guess::fused_name;
+use crate::model::anatomy::Fusion;
 
 /// Settles where each part goes. The work lacks only the tasks for the tensors.
 pub fn work(
@@ -75,7 +75,14 @@ pub fn work(
         let file = OutputFile::holding(folder.join(name), json::to_text(&document).into());
         work.files.push(OutputFile { is_private, ..file });
     }
-    for (name, source) in side_files.iter().zip(model.folder.iter().cycle()) {
+    if let Some(source) = &model.folder {
+        copy(&mut work, side_files, source, folder)?;
+    }
+    Ok(work)
+}
+
+pub fn copy(work: &mut Work, names: &[PathBuf], source: &Path, folder: &Path) -> Result<()> {
+    for name in names {
         let bytes = Span::whole(Source::open(&source.join(name))?);
         work.inputs.push(bytes.source.path().into());
         work.sources.push(bytes.source.clone());
@@ -83,16 +90,17 @@ pub fn work(
         work.files.push(OutputFile::new(folder.join(name), bytes.range.len() as u64, Vec::new()));
         work.tasks.push(Task::copy(name.display().to_string(), bytes, destination));
     }
-    Ok(work)
+    Ok(())
 }
 
 pub fn tasks(tensors: Vec<Stored>) -> Result<impl Iterator<Item = Task>> {
     // A serving engine runs some layers as one, which then need the same global scale.
     let sharers = |stored: &Stored| match stored.name.strip_suffix(".weight") {
         Some(module) if stored.rtn().is_some_and(|it| it.scaling == Scaling::Nvfp4) => {
-            fused_name(module)
+            Fusion::of(module)
+                .map_or((module.to_owned(), None), |(parent, it)| (parent.into(), Some(it)))
         }
-        _ => stored.name.clone(),
+        _ => (stored.name.clone(), None),
     };
     let mut absmaxes = HashMap::<_, f32>::new();
     for stored in tensors.iter().filter(|it| it.rtn().is_some_and(has_tensor_scale)) {

@@ -3,6 +3,7 @@
 mod calibrated;
 mod files;
 mod layout;
+mod pipeline;
 mod tensors;
 
 use std::path::{Path, PathBuf};
@@ -12,10 +13,11 @@ use super::{Export, Output};
 use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::method::Calibration;
-use crate::model::guess;
+use crate::model::anatomy::Anatomy;
+use crate::model::source::check_is_float;
 use crate::recipe::Options;
 use crate::recipe::catalog::Layout;
-use crate::recipe::checkpoint::{Settings, choose};
+use crate::recipe::checkpoint::{Settings, Verdict, choose, judge, restate};
 
 /// With `is_parent`, the new checkpoint goes inside `output` instead of being it.
 pub fn plan(
@@ -28,22 +30,44 @@ pub fn plan(
 ) -> Result<Export> {
     let settings = Settings::new(model, type_name, options)?;
     let path = output_folder(model, output, is_parent, settings.type_name)?;
-    let side_files = model.side_files()?;
-    guess::check_source(model, &side_files.copied)
-        .map_err(|problem| Error::input(&model.path, problem))?;
+    match &model.pipeline {
+        Some(pipeline) => pipeline::plan(model, pipeline, &settings, path, calibration),
+        None => plan_model(model, &settings, path, calibration),
+    }
+    .map(|mut export| {
+        export.warnings.splice(0..0, settings.warnings());
+        export.output.recipe = options.recipe.as_ref().map(|path| path.display().to_string());
+        export
+    })
+}
 
-    let choices = choose(model, &settings)?;
+fn plan_model(
+    source: &Checkpoint,
+    settings: &Settings,
+    path: PathBuf,
+    calibration: Option<&Calibration>,
+) -> Result<Export> {
+    let blame = |problem| Error::input(&source.path, problem);
+    let side_files = source.side_files()?;
+    check_is_float(source, &side_files.copied).map_err(blame)?;
+    let mut anatomy = Anatomy::of(source).map_err(blame)?;
+    let restated = restate(&anatomy, settings);
+    let model = restated.as_ref().unwrap_or(source);
+    anatomy.model = model;
+
+    let choices = choose(&anatomy, source, settings)?;
+    let Verdict { loaders, mut warnings } =
+        judge(&anatomy, &choices, settings.layout).map_err(blame)?;
     let needs = calibrated::Needs::new(model, &choices, calibration)?;
-    let mut draft = layout::draft(model, &settings, &choices, needs.steps)?;
-    let mut warnings: Vec<_> =
-        settings.warnings().chain(draft.warnings.clone()).chain(needs.warnings.clone()).collect();
+    let mut draft = layout::draft(&anatomy, settings, &choices, needs.steps)?;
+    warnings.extend(draft.warnings.iter().chain(&needs.warnings).cloned());
     if model.config.is_empty() && settings.layout != Layout::Ascend {
         warnings.push(
             "the source has no config.json, so the new one holds only how it was quantized".into(),
         );
     }
-    warnings.extend(warning_of_left_out(model, &side_files.left_out, &path));
-    let tensors = draft
+    warnings.extend(warning_of_left_out(model.folder.as_deref(), &side_files.left_out, &path));
+    let tensors: Vec<_> = draft
         .tensors
         .iter()
         .zip(choices)
@@ -54,7 +78,7 @@ pub fn plan(
     work.tasks.extend(files::tasks(draft.tensors)?);
     let output = Output {
         path,
-        recipe: options.recipe.as_ref().map(|path| path.display().to_string()),
+        loaders: Some(loaders).filter(|_| tensors.iter().any(|it| it.quantized)),
         layout: Some(settings.layout.name()),
         scheme: Some(settings.base.scheme),
         ..Output::new(&work.files, settings.type_name.into(), tensors)
@@ -63,8 +87,8 @@ pub fn plan(
 }
 
 /// An earlier run may have put `output` itself among them.
-fn warning_of_left_out(model: &Checkpoint, left_out: &[PathBuf], output: &Path) -> Option<String> {
-    let root = model.folder.as_ref()?;
+fn warning_of_left_out(root: Option<&Path>, left_out: &[PathBuf], output: &Path) -> Option<String> {
+    let root = root?;
     let is_output =
         |name: &PathBuf| root.join(name).canonicalize().ok() == output.canonicalize().ok();
     let others = left_out.iter().filter(|name| !output.exists() || !is_output(name));

@@ -50,10 +50,8 @@ enum Len {
     Tokens,
     Contexts,
     Types,
-    /// Gemma 4 may have another one in the layers that share their keys.
-    Ffn {
-        shares_kv: bool,
-    },
+    /// Each layer may have its own.
+    Ffn(Option<usize>),
     Experts,
     ExpertFfn,
     SharedFfn,
@@ -105,7 +103,7 @@ fn shape_of(module: &Module, model: &Hyperparameters) -> (Option<Len>, [Len; 2])
     let [delta_values, delta_keys, _] = delta.widths();
     // In a model with DeltaNet, each query comes with a gate.
     let gated_queries = if model.delta_heads.is_some() { 2 * queries } else { queries };
-    let (ffn, per_layer) = (Ffn { shares_kv: layer.shares_kv }, model.per_layer_width);
+    let (ffn, per_layer) = (Ffn(module.layer), model.per_layer_width);
     let all_layers = Is(per_layer.saturating_mul(model.layers.len()));
     let vector = |len| [Is(1), len];
     let matrix = match module.role {

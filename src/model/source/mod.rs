@@ -5,11 +5,15 @@ mod coded;
 mod lora;
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 
+use crate::container::checkpoint::setting::Object;
 use crate::container::checkpoint::{Checkpoint, Dtype, Tensor, json};
 use crate::container::{Fault, Problem};
 use crate::error::terms::ALLOW_REQUANTIZE;
-use crate::format::Format;
+use crate::format::{Format, Precision};
+use crate::model::anatomy::leaf_of;
+use crate::tensor::Matrix;
 pub use coded::CodedWeight;
 pub use lora::Adapter;
 
@@ -73,4 +77,54 @@ fn check_method(model: &Checkpoint) -> Result<(), Problem> {
         true => Err("it is already quantized, with a transform_config that requant cannot undo; start from the original weights".into()),
         false => Err(format!("it is already quantized, by {method}, which requant cannot decode; start from the original weights")),
     }
+}
+
+/// Refuses a source that cannot be quantized into something that loads.
+pub fn check_is_float(model: &Checkpoint, side_files: &[PathBuf]) -> Result<(), Problem> {
+    let config: Option<&Object> = model.first_setting(&["quantization_config", "quantization"])?;
+    let stated =
+        config.map(|it| it.get("quant_method").and_then(json::text).unwrap_or("an unnamed method"));
+    let is_ascend =
+        side_files.iter().any(|name| name.to_string_lossy().starts_with("quant_model_description"));
+    let by_tensors = model.tensors.iter().find_map(|tensor| match leaf_of(&tensor.name) {
+        "qweight" => Some("GPTQ or AWQ"),
+        "absmax" | "SCB" => Some("bitsandbytes"),
+        "weight_packed" | "weight_scale" | "weight_scale_inv" => {
+            Some("a tool that stores weight scales")
+        }
+        _ => None,
+    });
+    match stated.or(is_ascend.then_some("a tool for Ascend")).or(by_tensors) {
+        Some(method) => {
+            Err(format!("it is already quantized, by {method}; start from the original weights"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// A model that is published as FP8, in the precision of its other weights. None for any other.
+pub fn decode_fp8(model: &Checkpoint) -> Result<Option<Checkpoint>, Fault> {
+    let is_fp8 = |it: &Tensor| matches!(it.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2);
+    let is_packed = |it: &Tensor| it.name.ends_with("weight_packed");
+    let is_stated = model.config.contains_key("quantization_config");
+    if !is_stated || !model.tensors.iter().any(is_fp8) || model.tensors.iter().any(is_packed) {
+        return Ok(None);
+    }
+    let mut decoded = dequantize(model, true)?;
+    if let Some(tensor) = decoded.tensors.iter().find(|it| is_fp8(it)) {
+        let problem =
+            "is FP8 with no scales that requant can read; start from the original weights";
+        return Err(Fault::of_tensor(&tensor.name, problem));
+    }
+    let floats = decoded.tensors.iter().filter(|it| it.view.is_none() && it.shape.len() == 2);
+    let largest = floats.max_by_key(|it| it.data.range.len());
+    let precision = largest.and_then(|it| it.dtype.precision()).unwrap_or(Precision::BF16);
+    for tensor in &mut decoded.tensors {
+        if let Some(view) = tensor.view.take() {
+            tensor.view = Some(Matrix::clone(&view).cast(precision.format()).into());
+            tensor.dtype = precision.into();
+        }
+    }
+    decoded.config.shift_remove("quantization_config");
+    Ok(Some(decoded))
 }

@@ -9,7 +9,7 @@ use crate::format::scheme::{
     self, ActivationScale, Granularity, Method, Number, Scheme, cast, fitted, weights,
 };
 use crate::format::{Format, Precision};
-use crate::recipe::checkpoint::stored_format;
+use crate::recipe::checkpoint::{loaders_of, stored_format};
 use crate::recipe::gguf::typical;
 
 /// One meaning of a type's name.
@@ -22,6 +22,8 @@ pub struct TypeInfo {
     pub containers: Vec<&'static str>,
     /// The layouts of a checkpoint that can hold it.
     pub layouts: Vec<&'static str>,
+    /// The programs that load it as a checkpoint, if the model suits them.
+    pub loaders: Vec<&'static str>,
     /// Of its base format with default options, scales included. A mix has more.
     pub bits_per_weight: Option<f64>,
     /// Of a whole model in a GGUF type: the mean over the matrices of Llama 3 8B.
@@ -132,6 +134,7 @@ impl TypeInfo {
             name,
             containers: vec![container],
             layouts: Vec::new(),
+            loaders: Vec::new(),
             bits_per_weight: None,
             typical_bits_per_weight: None,
             weight_bits: scheme.weight_bits(),
@@ -234,6 +237,9 @@ fn checkpoint_type(row: &Type, layouts: &[Layout], scheme: Scheme) -> TypeInfo {
     });
     let mut info = TypeInfo::new(row.name().into(), "safetensors", scheme, &description);
     info.containers.retain(|_| !layouts.is_empty());
+    for loader in layouts.iter().flat_map(|&layout| loaders_of(scheme, layout)) {
+        info.loaders.extend((!info.loaders.contains(&loader)).then_some(loader));
+    }
     TypeInfo {
         layouts: layouts.iter().map(|layout| layout.name()).collect(),
         bits_per_weight: bits.or(scheme.weight_bits().map(Into::into)),

@@ -36,13 +36,3 @@ pub fn stored_format(scheme: Scheme, layout: Layout, precision: Precision) -> Op
         rule: if ascend { Rule::MsModelSlim } else { Rule::LlmCompressor },
     })
 }
-
-/// Whether transformers loads experts of this format rightly.
-pub fn suits_experts(format: Rtn) -> bool {
-    matches!(
-        (format.code, format.scaling),
-        (Code::Int { symmetric: true, packed: true, .. }, _)
-            | (Code::Float(Minifloat::E4M3), Scaling::Row)
-            | (Code::Float(Minifloat::E2M1 | Minifloat::E2M3), Scaling::Mx)
-    )
-}

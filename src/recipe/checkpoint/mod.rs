@@ -1,23 +1,21 @@
 //! Chooses each tensor's scheme, and refuses choices that would not load.
 
+mod fit;
 mod formats;
+mod fused;
+mod loaders;
 mod settings;
 
-use rayon::prelude::*;
-
 use super::catalog::Layout;
-use super::options::Effort;
 use super::reason::Reason;
-use crate::container::Fault;
 use crate::container::checkpoint::{Checkpoint, Tensor};
-use crate::error::terms::{BLOCK_SIZE, EXCLUDE, INCLUDE, PER_CHANNEL};
+use crate::error::terms::INCLUDE;
 use crate::error::{Error, Result};
-use crate::format::scheme::{self, ActivationScale, Granularity, Method, Number, Scheme};
-use crate::format::{Format, Rtn, Scaling};
-use crate::method::{Trial, sample_rows};
-use crate::model::guess::{self, Kind};
+use crate::format::Rtn;
+use crate::format::scheme::Scheme;
+use crate::model::anatomy::{Anatomy, Kind, Quirk, UNREAD_EXPERTS, experts_of, leaf_of, module_of};
 pub use formats::stored_format;
-use formats::suits_experts;
+pub use loaders::{Verdict, judge, loaders_of};
 use settings::Preset;
 pub use settings::Settings;
 
@@ -31,167 +29,121 @@ pub struct Quantized {
     pub format: Rtn,
 }
 
-pub fn choose<'a>(model: &'a Checkpoint, settings: &Settings) -> Result<Vec<Choice<'a>>> {
-    let blame = |problem: String| Error::input(&model.path, problem);
-    let mut choices = Vec::new();
-    for tensor in &model.tensors {
-        let (preset, reason) =
-            match decide(tensor, settings).map_err(|fault| fault.in_file(&model.path))? {
-                Ok((preset, reason)) => (Some(preset), reason),
-                Err(reason) => (None, reason),
-            };
-        let quantized = preset.zip(tensor.dtype.precision()).and_then(|(preset, precision)| {
-            let format = stored_format(preset.scheme, settings.layout, precision)?;
-            Some(Quantized { type_name: preset.name, scheme: preset.scheme, format })
-        });
-        choices.push(Choice { tensor, to: quantized, reason, entry: None });
+/// The model in the form that its quantized weights need, if that is another.
+pub fn restate(anatomy: &Anatomy, settings: &Settings) -> Option<Checkpoint> {
+    if settings.presets().all(|it| it.scheme.weights().is_none()) {
+        return None;
+    } else if anatomy.is_conv1d {
+        return Some(anatomy.transpose(|_| true));
+    }
+    let must_split = anatomy.has(Quirk::SeparateExperts) && settings.layout != Layout::Ascend;
+    let mut fused =
+        anatomy.model.tensors.iter().filter(|it| anatomy.kind_of(it) == Kind::FusedExperts);
+    fused
+        .any(|it| must_split || decide(anatomy, it, settings).is_ok())
+        .then(|| anatomy.split_experts())
+}
+
+/// `anatomy` is that of `source`, or of its [restated](restate) form.
+pub fn choose<'a>(
+    anatomy: &Anatomy<'a>,
+    source: &'a Checkpoint,
+    settings: &Settings,
+) -> Result<Vec<Choice<'a>>> {
+    let choose_for = |tensor: &'a Tensor| match decide(anatomy, tensor, settings) {
+        Ok((preset, reason)) => {
+            Choice { tensor, to: quantized(tensor, preset, settings), reason, entry: None }
+        }
+        // A weight that is kept is not transposed.
+        Err(reason) => {
+            let own = anatomy.is_conv1d.then(|| source.tensor(&tensor.name)).flatten();
+            Choice { tensor: own.unwrap_or(tensor), to: None, reason, entry: None }
+        }
+    };
+    let mut choices: Vec<_> = anatomy.model.tensors.iter().map(choose_for).collect();
+    let Settings { layout, effort, .. } = *settings;
+    if anatomy.is_diffusion && layout == Layout::BitsAndBytes {
+        take_namesakes(&mut choices);
     }
 
-    let is_any_quantized = choices.iter().any(|choice| choice.to.is_some());
-    if is_any_quantized && guess::has_conv1d_weights(model).map_err(blame)? {
-        return Err(blame(
-            "its layers are Conv1D modules, whose quantized weights no loader reads; write it as GGUF, or export it to ONNX".into(),
-        ));
-    } else if !is_any_quantized && settings.presets().any(|it| it.scheme.weights().is_some()) {
-        return Err(blame(format!(
-            "there is nothing to quantize: no weight that is left is known to be a linear layer's; {INCLUDE} names some"
-        )));
+    let is_wanted = settings.presets().any(|it| it.scheme.weights().is_some());
+    if is_wanted && choices.iter().all(|choice| choice.to.is_none()) {
+        let problem = match layout == Layout::BitsAndBytes && anatomy.has(Quirk::OwnLinear) {
+            true => {
+                "transformers puts no layer of bitsandbytes into this type of model; choose W4A16"
+                    .into()
+            }
+            false => format!(
+                "there is nothing to quantize: no weight that is left is known to be a linear layer's; {INCLUDE} names some"
+            ),
+        };
+        return Err(Error::input(&source.path, problem));
     }
-    let Settings { layout, effort, .. } = *settings;
-    check_groups(&choices, layout).map_err(|fault| fault.in_file(&model.path))?;
-    choices.par_iter_mut().try_for_each(|choice| pick_by_error(choice, layout, effort))?;
-    check_experts(&choices, layout).map_err(blame)?;
+    fit::check_groups(&choices, layout).map_err(|fault| fault.in_file(&source.path))?;
+    if layout == Layout::CompressedTensors {
+        fused::pick_by_error(&mut choices, effort)?;
+        fused::check(&choices).map_err(|fault| fault.in_file(&source.path))?;
+    }
     Ok(choices)
 }
 
-/// The type and what chose it, or why the tensor is kept. The outer error ends the job.
-fn decide(tensor: &Tensor, settings: &Settings) -> Result<Result<(Preset, Reason), Reason>, Fault> {
-    let kind = guess::kind_of(tensor);
+fn quantized(tensor: &Tensor, preset: Preset, settings: &Settings) -> Option<Quantized> {
+    let format = stored_format(preset.scheme, settings.layout, tensor.dtype.precision()?)?;
+    Some(Quantized { type_name: preset.name, scheme: preset.scheme, format })
+}
+
+/// The type and what chose it, or why the tensor is kept.
+fn decide(
+    anatomy: &Anatomy,
+    tensor: &Tensor,
+    settings: &Settings,
+) -> Result<(Preset, Reason), Reason> {
+    let kind = anatomy.kind_of(tensor);
     match kind {
-        Kind::Embedding => return Ok(Err(Reason::Kept("an embedding"))),
-        Kind::Kept(what) => return Ok(Err(Reason::Kept(what))),
+        Kind::Embedding => return Err(Reason::Kept("an embedding")),
+        Kind::Kept(what) if what != UNREAD_EXPERTS => return Err(Reason::Kept(what)),
         _ => {}
     }
-    let selected = match settings
-        .selection
-        .choose(&[&tensor.name, guess::module_of(tensor).unwrap_or_default()])
-    {
-        Ok(selected) => selected,
-        Err(reason) => return Ok(Err(reason)),
-    };
-    if let (Kind::Doubtful(reason), false) = (kind, selected.is_named_by_include) {
-        return Ok(Err(Reason::Doubtful(reason)));
+    let (module, experts) = (module_of(tensor).unwrap_or_default(), experts_of(tensor));
+    let selected = settings.selection.choose(&[
+        &tensor.name,
+        module,
+        experts.as_deref().unwrap_or_default(),
+    ])?;
+    let is_bitsandbytes = settings.layout == Layout::BitsAndBytes;
+    let are_joined = experts.is_some() && !anatomy.has(Quirk::SeparateExperts);
+    match kind {
+        Kind::Kept(what) => return Err(Reason::Kept(what)),
+        Kind::Doubtful(what) if !selected.is_named_by_include => {
+            return Err(Reason::Doubtful(what));
+        }
+        _ if is_bitsandbytes && are_joined => return Err(Reason::Kept(UNREAD_EXPERTS)),
+        _ if is_bitsandbytes && !anatomy.is_replaced(module) => {
+            return Err(Reason::Kept("a module that bitsandbytes does not replace"));
+        }
+        _ => {}
     }
     let by_override = selected.own_type.map(|(preset, reason)| (Some(preset), reason));
     let chosen = by_override.or_else(|| settings.recipe.choose(&tensor.name, &tensor.shape));
-    Ok(match chosen.unwrap_or((Some(settings.base), Reason::BaseType)) {
-        (Some(preset), _) if kind == Kind::FusedExperts && preset.scheme.weights().is_some() => {
-            return Err(Fault::of_tensor(
-                &tensor.name,
-                format!(
-                    "holds fused experts, which no loader reads quantized; {EXCLUDE} experts quantizes the rest"
-                ),
-            ));
-        }
+    match chosen.unwrap_or((Some(settings.base), Reason::BaseType)) {
         (Some(preset), reason) if preset.scheme.weights().is_some() => Ok((preset, reason)),
         (_, reason) => Err(Reason::KeptBy(reason.into())),
-    })
-}
-
-/// What the length of a row has to be a multiple of.
-fn row_unit(Quantized { scheme, format, .. }: Quantized) -> usize {
-    match (format.scaling, scheme.activations().map(|it| it.scale)) {
-        // MindIE-SD reads these scales in pairs.
-        (Scaling::DualMx, _) => 64,
-        (_, Some(ActivationScale::PerGroup(len))) => len,
-        (Scaling::Tensor | Scaling::Row | Scaling::Block, _) => 1,
-        _ => format.group_len(),
     }
 }
 
-fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), Fault> {
-    let quantized = || choices.iter().filter_map(|choice| Some((choice.tensor, choice.to?)));
-    // The blocks of bitsandbytes run on from one row into the next.
-    let length = |tensor: &Tensor| {
-        tensor.shape[1] * if layout == Layout::BitsAndBytes { tensor.shape[0] } else { 1 }
-    };
-    let Some((tensor, misfit)) =
-        quantized().find(|(tensor, it)| !length(tensor).is_multiple_of(row_unit(*it)))
-    else {
-        return Ok(());
-    };
-    let is_adjustable = |it: &Quantized| {
-        layout == Layout::CompressedTensors && matches!(it.format.scaling, Scaling::Group(_))
-    };
-    let divides_all = |size: &usize| {
-        quantized().filter(|it| is_adjustable(&it.1)).all(|it| it.0.shape[1].is_multiple_of(*size))
-    };
-    let remedy = match [128, 64, 32, 16].into_iter().find(divides_all) {
-        _ if !is_adjustable(&misfit) => {
-            format!("{EXCLUDE} it, or choose a type that scales per channel")
+/// diffusers cannot skip FLUX's own `proj_out` without skipping that of every block too. So such a
+/// module is quantized with its namesakes, as diffusers itself does it.
+fn take_namesakes(choices: &mut [Choice]) {
+    for index in 0..choices.len() {
+        let (Reason::Doubtful(_), Some(name)) =
+            (&choices[index].reason, module_of(choices[index].tensor))
+        else {
+            continue;
+        };
+        let is_namesake = |it: &&Choice| module_of(it.tensor).is_some_and(|it| leaf_of(it) == name);
+        let namesake = choices.iter().filter(|it| it.to.is_some()).find(is_namesake);
+        if let Some(Choice { to, reason, .. }) = namesake {
+            (choices[index].to, choices[index].reason) = (*to, reason.clone());
         }
-        Some(size) => format!("{BLOCK_SIZE} {size} divides every layer"),
-        None => format!("{PER_CHANNEL} fits every layer"),
-    };
-    let problem = format!(
-        "groups of {} do not divide the {} {} of tensor '{}'; {remedy}",
-        row_unit(misfit),
-        length(tensor),
-        if layout == Layout::BitsAndBytes { "weights" } else { "columns" },
-        tensor.name
-    );
-    Err(Fault::naming(&tensor.name, problem))
-}
-
-fn pick_by_error(choice: &mut Choice, layout: Layout, effort: Effort) -> Result<()> {
-    let has_rival = |it: &Quantized| {
-        it.scheme.weights().is_some_and(|it| it.method == Method::BestOfIntAndFloat)
-    };
-    let (tensor, Some(mut integers)) = (choice.tensor, choice.to.filter(has_rival)) else {
-        return Ok(());
-    };
-    integers.scheme = integers.scheme.with_weights(|weights| weights.method = Method::Rounding);
-    let scheme = match integers.scheme.weights().map(|it| it.format) {
-        Some(Number::Int(4)) => scheme::MXFP4,
-        _ => scheme::weights(scheme::E4M3, Granularity::Channel),
-    };
-    let floats = stored_format(scheme, layout, integers.format.precision).map(|format| Quantized {
-        scheme,
-        format,
-        ..integers
-    });
-    let rivals: Vec<_> = [integers]
-        .into_iter()
-        .chain(floats.filter(|it| tensor.shape[1].is_multiple_of(row_unit(*it))))
-        .collect();
-
-    let Some(matrix) = tensor.matrix() else { return Ok(()) };
-    let sample = sample_rows(&tensor.name, &matrix)?;
-    let trial = Trial {
-        prefers_high_effort: effort == Effort::High,
-        ..Trial::new(&sample, matrix.columns)
-    };
-    let errors = rivals.into_iter().map(|it| (it, trial.error(Format::Rtn(it.format))));
-    choice.to = errors.min_by(|a, b| a.1.total_cmp(&b.1)).map(|it| it.0);
-    choice.reason = Reason::LeastError(choice.reason.clone().into());
-    Ok(())
-}
-
-/// transformers fuses separate experts as it loads them, and gets only some formats right.
-fn check_experts(choices: &[Choice], layout: Layout) -> Result<(), String> {
-    let is_expert = |it: &&Choice| {
-        guess::is_expert(&it.tensor.name) && guess::kind_of(it.tensor) == Kind::Linear
-    };
-    let mut formats = choices.iter().filter(is_expert).map(|choice| choice.to.map(|it| it.format));
-    let Some(first) = formats.next().filter(|_| layout != Layout::Ascend) else { return Ok(()) };
-    let problem = if !formats.all(|format| format == first) {
-        "only if all have one format"
-    } else if first.is_some_and(|format| !suits_experts(format)) {
-        "only as symmetric W4A16 or W8A16, FP8 per channel, MXFP4 or MXFP6"
-    } else {
-        return Ok(());
-    };
-    Err(format!(
-        "transformers loads quantized experts {problem}; {EXCLUDE} experts quantizes the rest"
-    ))
+    }
 }

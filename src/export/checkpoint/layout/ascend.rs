@@ -12,7 +12,7 @@ use crate::export::checkpoint::tensors::{Part, Stored};
 use crate::export::stored::Content;
 use crate::format::scheme::{Data, Method};
 use crate::format::{Code, Field, Minifloat, Precision, Scaling};
-use crate::model::guess::{first_setting, module_of};
+use crate::model::anatomy::module_of;
 use crate::recipe::checkpoint::{Choice, Quantized, Settings};
 
 const FLOAT: &str = "FLOAT";
@@ -128,7 +128,7 @@ fn parts(
 }
 
 fn head_size(model: &Checkpoint) -> Result<usize, Problem> {
-    let count = |keys: &[&str]| first_setting::<usize>(model, keys);
+    let count = |keys: &[&str]| model.first_setting::<usize>(keys);
     let mut size = count(&["head_dim", "attention_head_dim"])?;
     if size.is_none() {
         let (width, heads) =

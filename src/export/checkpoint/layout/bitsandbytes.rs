@@ -2,18 +2,26 @@
 
 use serde_json::{Value, json};
 
+use super::claims::{Claims, claims};
 use super::{Draft, torch_name};
+use crate::container::Problem;
 use crate::container::checkpoint::{Dtype, Tensor};
+use crate::error::terms::EXCLUDE;
 use crate::export::checkpoint::tensors::{Part, Stored};
 use crate::export::stored::Content;
 use crate::format::{Code, Codebook, Field, Format, Precision};
-use crate::model::guess::module_of;
+use crate::model::anatomy::{Anatomy, leaf_of, module_of};
 use crate::recipe::checkpoint::Choice;
 use crate::recipe::checkpoint::Settings;
 
 const BLOCK_LEN: usize = 64;
 
-pub fn fill(draft: &mut Draft, settings: &Settings, choices: &[Choice]) {
+pub fn fill(
+    draft: &mut Draft,
+    anatomy: &Anatomy,
+    settings: &Settings,
+    choices: &[Choice],
+) -> Result<(), Problem> {
     let store = |choice: &Choice| match levels_of(choice) {
         Some((codebook, precision)) => {
             let mut stored = Stored::new(choice, parts(choice.tensor, codebook, precision));
@@ -27,8 +35,13 @@ pub fn fill(draft: &mut Draft, settings: &Settings, choices: &[Choice]) {
     };
     draft.tensors = choices.iter().map(store).collect();
     if let Some((codebook, precision)) = choices.iter().find_map(levels_of) {
-        draft.config.insert("quantization_config".into(), config(choices, codebook, precision));
+        let skipped = match anatomy.is_diffusion {
+            true => skipped_by_diffusers(choices)?,
+            false => skipped_by_transformers(anatomy, choices)?,
+        };
+        draft.config.insert("quantization_config".into(), config(skipped, codebook, precision));
     }
+    Ok(())
 }
 
 fn levels_of(choice: &Choice) -> Option<(Codebook, Precision)> {
@@ -56,20 +69,37 @@ fn parts(
     ]
 }
 
-fn config(choices: &[Choice], codebook: Codebook, precision: Precision) -> Value {
-    let matrices = choices.iter().filter(|it| it.tensor.shape.len() == 2);
-    let modules: Vec<_> =
-        matrices.filter_map(|it| Some((module_of(it.tensor)?, it.to.is_some()))).collect();
-    // transformers skips every module whose name starts or ends with an entry, or matches it.
-    let entry = |kept: &str| {
-        let is_ambiguous = modules.iter().any(|(other, is_quantized)| {
-            *is_quantized && (other.starts_with(kept) || other.ends_with(kept))
-        });
-        if is_ambiguous { format!("{}$", regress::escape(kept)) } else { kept.into() }
+/// transformers replaces every linear layer that no entry matches as a regular expression.
+fn skipped_by_transformers(anatomy: &Anatomy, choices: &[Choice]) -> Result<Vec<String>, Problem> {
+    let groups: Vec<_> = choices.iter().map(|choice| choice.to.map(|_| 0)).collect();
+    let Claims { targets, ignored } = claims(anatomy, choices, &groups)?;
+    let all_others = format!("(?!{}).*", Vec::from_iter(targets.into_iter().flatten()).join("|"));
+    Ok(["lm_head".into(), all_others].into_iter().chain(ignored).collect())
+}
+
+/// diffusers compares as plain text: an entry skips the module of that name, every one whose name
+/// ends in it, and all that is below those.
+fn skipped_by_diffusers(choices: &[Choice]) -> Result<Vec<String>, Problem> {
+    let modules = |is_quantized: bool| {
+        let matrices = choices
+            .iter()
+            .filter(move |it| it.tensor.shape.len() == 2 && it.to.is_some() == is_quantized);
+        matrices.filter_map(|it| module_of(it.tensor))
     };
-    let kept =
-        modules.iter().filter(|(module, is_quantized)| !is_quantized && *module != "lm_head");
-    let skipped: Vec<_> = kept.map(|(module, _)| entry(module)).chain(["lm_head".into()]).collect();
+    let entry = |kept: &str| {
+        let start = format!("{kept}.");
+        match modules(true).find(|it| leaf_of(it) == kept || it.contains(&start)) {
+            Some(other) => Err(format!(
+                "diffusers cannot skip '{kept}' without skipping '{other}'; add {EXCLUDE} '{}\\b'",
+                regress::escape(kept)
+            )),
+            None => Ok(kept.into()),
+        }
+    };
+    modules(false).map(entry).collect()
+}
+
+fn config(skipped: Vec<String>, codebook: Codebook, precision: Precision) -> Value {
     json!({
         "quant_method": "bitsandbytes",
         "load_in_4bit": true,

@@ -1,40 +1,42 @@
 //! The layout of llmcompressor, which transformers and vLLM load.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::BTreeSet;
 
 use serde_json::{Map, Value, json};
 
 use super::Draft;
+use super::claims::{Claims, claims};
+use crate::container::Problem;
 use crate::container::checkpoint::Dtype;
 use crate::export::checkpoint::calibrated::Measured;
 use crate::export::checkpoint::tensors::{Part, Stored};
 use crate::export::stored::Content;
 use crate::format::scheme::{self, ActivationScale, Activations, Data, Number};
 use crate::format::{Code, Field, Minifloat, Packing, Plane, Precision, Scaling};
-use crate::model::guess::{Kind, is_expert, kind_of, module_of};
+use crate::model::anatomy::{Anatomy, experts_of, module_of};
 use crate::recipe::checkpoint::{Choice, Quantized, Settings};
 
-/// All experts have one format, and a loader that fuses them looks for this word.
-const EXPERTS: &str = r"re:(.*\.)?experts(\..*)?$";
-
-const HEADS: &str =
-    r"re:(.*\.)?(lm_head|embed_out|predictions\.decoder|lm_head\.decoder|vocab_projector)$";
-
-pub fn fill(draft: &mut Draft, settings: &Settings, choices: &[Choice]) {
+pub fn fill(
+    draft: &mut Draft,
+    anatomy: &Anatomy,
+    settings: &Settings,
+    choices: &[Choice],
+) -> Result<(), Problem> {
     let store = |choice: &Choice| match choice.to.zip(module_of(choice.tensor)) {
         Some((quantized, module)) => {
             Stored::new(choice, parts(module, &choice.tensor.shape, quantized))
         }
         None => Stored::unquantized(choice, settings.cast_of(choice.tensor)),
     };
+    draft.config.insert("quantization_config".into(), config(anatomy, choices)?);
     draft.tensors = choices.iter().map(store).collect();
-    draft.config.insert("quantization_config".into(), config(choices));
 
     let mut formats = choices.iter().filter_map(|choice| Some(choice.to?.format));
     if formats.any(|it| it.scale_precision().is_none() && it.precision != Precision::BF16) {
         draft.state_precision(Precision::BF16);
         draft.warnings.push("compressed-tensors decodes MX and NVFP4 only to bfloat16, so the config now loads the model as that".into());
     }
+    Ok(())
 }
 
 fn parts(module: &str, shape: &[usize], Quantized { format, scheme, .. }: Quantized) -> Vec<Part> {
@@ -98,74 +100,51 @@ fn parts(module: &str, shape: &[usize], Quantized { format, scheme, .. }: Quanti
     parts
 }
 
-/// The commonest scheme applies to every linear layer that is neither ignored nor in another group.
-fn config(choices: &[Choice]) -> Value {
-    let mut groups = Vec::<(Value, usize)>::new();
-    let mut group_of = |quantized: Quantized| {
-        let group = describe(quantized);
-        let index = groups.iter().position(|it| it.0 == group).unwrap_or(groups.len());
-        groups.resize(groups.len().max(index + 1), (group, 0));
-        groups[index].1 += 1;
-        index
+fn config(anatomy: &Anatomy, choices: &[Choice]) -> Result<Value, Problem> {
+    // transformers takes the first group with the word "experts" in a pattern for that of the experts.
+    let is_expert = |it: &&Choice| experts_of(it.tensor).is_some();
+    let in_order = choices.iter().filter(is_expert).chain(choices).filter_map(|it| it.to);
+    let mut seen = Vec::<Quantized>::new();
+    let is_same = |a: &Quantized, b: &Quantized| {
+        (a.format.code, a.format.scaling, a.scheme.activations())
+            == (b.format.code, b.format.scaling, b.scheme.activations())
     };
-    let modules: Vec<_> = choices
-        .iter()
-        .filter_map(|it| Some((module_of(it.tensor)?, it, it.to.map(&mut group_of))))
-        .collect();
-    let main = (0..groups.len()).rev().max_by_key(|&index| groups[index].1);
-
-    // A loader may give modules another prefix than the file has, so patterns match only the end.
-    let (mut owners, mut ambiguous) = (HashMap::new(), HashSet::new());
-    for (module, _, group) in &modules {
-        ambiguous.extend(endings(module).filter(|&it| owners.entry(it).or_insert(group) != &group));
+    for quantized in in_order {
+        seen.extend((!seen.iter().any(|it| is_same(it, &quantized))).then_some(quantized));
     }
-    let targets = |wanted: Option<usize>| {
-        let may_be_linear =
-            |it: &Choice| it.tensor.shape.len() == 2 && kind_of(it.tensor) != Kind::Embedding;
-        let members =
-            modules.iter().filter(|(_, choice, group)| *group == wanted && may_be_linear(choice));
-        let pattern =
-            |module| match endings(module).find(|it| !ambiguous.contains(it)).unwrap_or(module) {
-                _ if is_expert(module) => EXPERTS.into(),
-                "lm_head" => "lm_head".into(),
-                ending => format!(r"re:(.*\.)?{}$", regress::escape(ending)),
-            };
-        members.map(|(module, ..)| pattern(module)).collect::<BTreeSet<String>>()
-    };
+    let group_of =
+        |choice: &Choice| seen.iter().position(|it| choice.to.is_some_and(|to| is_same(it, &to)));
+    let Claims { targets, ignored } =
+        claims(anatomy, choices, &Vec::from_iter(choices.iter().map(group_of)))?;
 
-    // A head that is tied to the embedding has no tensor in the file.
-    let mut ignore = targets(None);
-    ignore.extend(["lm_head", HEADS, "proj_out"].map(String::from));
-    let formats: BTreeSet<_> = groups.iter().filter_map(|it| it.0["format"].as_str()).collect();
-    let format =
-        if formats.len() == 1 { formats.first().copied() } else { Some("mixed-precision") };
-    let named = groups.iter().enumerate().map(|(index, (group, _))| {
-        let mut group = group.clone();
-        group["targets"] =
-            if Some(index) == main { json!(["Linear"]) } else { json!(targets(Some(index))) };
-        (format!("group_{index}"), group)
-    });
-    let mut named: Map<_, _> = named.collect();
-    if ignore.contains(EXPERTS) {
-        // transformers overlooks `ignore` as it fuses experts, and drops unquantized ones unless
+    let as_patterns =
+        |set: BTreeSet<String>| Vec::from_iter(set.iter().map(|it| format!("re:{it}")));
+    let mut groups: Vec<_> = seen.iter().copied().map(describe).collect();
+    groups
+        .iter_mut()
+        .zip(targets)
+        .for_each(|(group, own)| group["targets"] = as_patterns(own).into());
+    let is_mixed = groups.iter().any(|it| it["format"] != groups[0]["format"]);
+    let format = if is_mixed { "mixed-precision".into() } else { groups[0]["format"].clone() };
+    let mut named: Map<_, _> =
+        groups.into_iter().enumerate().map(|(index, it)| (format!("group_{index}"), it)).collect();
+    let mut separate =
+        choices.iter().filter(is_expert).filter(|it| it.tensor.shape.len() == 2).peekable();
+    if separate.peek().is_some() && separate.all(|it| it.to.is_none()) {
+        // transformers overlooks `ignore` as it joins experts, and drops unquantized ones unless
         // their group is FP8.
         let weights = arguments(scheme::E4M3, true, false, json!({ "strategy": "channel" }));
-        let group =
-            json!({ "format": "float-quantized", "weights": weights, "targets": [EXPERTS] });
-        named.insert("ignored_experts".into(), group);
+        let group = json!({ "format": "float-quantized", "weights": weights, "targets": [r"re:(.*\.)?experts(\..*)?$"] });
+        named.shift_insert(0, "ignored_experts".into(), group);
     }
-    json!({
+    let ignore = [vec!["lm_head".into()], as_patterns(ignored)].concat();
+    Ok(json!({
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": format,
         "config_groups": named,
         "ignore": ignore,
-    })
-}
-
-/// The last part of a name, the last two, and so on.
-fn endings(module: &str) -> impl Iterator<Item = &str> {
-    module.rmatch_indices('.').map(|(dot, _)| &module[dot + 1..]).chain([module])
+    }))
 }
 
 fn describe(Quantized { scheme, format, .. }: Quantized) -> Value {

@@ -2,14 +2,15 @@
 
 mod ascend;
 mod bitsandbytes;
+mod claims;
 mod compressed_tensors;
 
 use serde_json::{Map, Value};
 
-use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::export::checkpoint::tensors::Stored;
 use crate::format::Precision;
+use crate::model::anatomy::Anatomy;
 use crate::recipe::catalog::Layout;
 use crate::recipe::checkpoint::{Choice, Settings};
 
@@ -28,27 +29,31 @@ pub struct Draft {
 
 /// `steps` is the number of steps of a diffusion that have statistics.
 pub fn draft(
-    model: &Checkpoint,
+    anatomy: &Anatomy,
     settings: &Settings,
     choices: &[Choice],
     steps: usize,
 ) -> Result<Draft> {
+    let model = anatomy.model;
     let mut draft = Draft { config: model.config.clone(), ..Draft::default() };
     if let Some(precision) = choices.iter().find_map(|choice| settings.cast_of(choice.tensor)) {
         draft.state_precision(precision);
     }
     match settings.layout {
-        Layout::Ascend => ascend::fill(&mut draft, model, settings, choices, steps)
-            .map_err(|problem| Error::input(&model.path, problem))?,
+        Layout::Ascend => ascend::fill(&mut draft, model, settings, choices, steps),
         _ if choices.iter().all(|choice| choice.to.is_none()) => {
             draft.tensors = choices
                 .iter()
                 .map(|choice| Stored::unquantized(choice, settings.cast_of(choice.tensor)))
                 .collect();
+            Ok(())
         }
-        Layout::CompressedTensors => compressed_tensors::fill(&mut draft, settings, choices),
-        Layout::BitsAndBytes => bitsandbytes::fill(&mut draft, settings, choices),
+        Layout::CompressedTensors => {
+            compressed_tensors::fill(&mut draft, anatomy, settings, choices)
+        }
+        Layout::BitsAndBytes => bitsandbytes::fill(&mut draft, anatomy, settings, choices),
     }
+    .map_err(|problem| Error::input(&model.path, problem))?;
     Ok(draft)
 }
 

@@ -115,6 +115,11 @@ fn check_loads(model: &Transformer) -> Result<(), Fault> {
     } else if hyperparameters.context == 0 && !family.has(Role::Positions) {
         return Err("no max_position_embeddings in its config.json".into());
     }
+    let mut downs = model.modules().filter(|it| it.role == Role::Down);
+    let width = downs.next().map(|it| it.weights.columns);
+    if family.architecture != "gemma4" && downs.any(|it| Some(it.weights.columns) != width) {
+        return Err("feed-forward layers of several widths".into());
+    }
     let experts = model.find(Role::Router).map_or(0, |router| router.weights.rows);
     if experts > 0 && !(1..=experts).contains(&hyperparameters.experts_used) {
         return Err(format!(

@@ -1,0 +1,171 @@
+//! Which programs load an output, and what to do about one that does not.
+
+use super::{Choice, Quantized, stored_format};
+use crate::container::Problem;
+use crate::error::terms::{EXCLUDE, TENSOR_TYPES};
+use crate::format::scheme::{ActivationScale, Number, Scheme};
+use crate::format::{Code, Minifloat, Precision, Rtn, Scaling};
+use crate::model::anatomy::{Anatomy, Quirk, UNREAD_EXPERTS, experts_of, module_of};
+use crate::recipe::catalog::Layout;
+use crate::recipe::reason::Reason;
+
+const TRANSFORMERS: &str = "transformers";
+const VLLM: &str = "vLLM";
+const DIFFUSERS: &str = "diffusers";
+const MINDIE: &str = "MindIE-SD";
+
+#[derive(Default)]
+pub struct Verdict {
+    pub loaders: Vec<&'static str>,
+    pub warnings: Vec<String>,
+}
+
+/// The programs that read a type, in a model that suits them.
+pub fn loaders_of(scheme: Scheme, layout: Layout) -> Vec<&'static str> {
+    match (layout, stored_format(scheme, layout, Precision::BF16)) {
+        (Layout::Ascend, _) => vec![MINDIE],
+        (_, None) => vec![TRANSFORMERS, VLLM, DIFFUSERS],
+        (Layout::BitsAndBytes, _) => vec![TRANSFORMERS, DIFFUSERS],
+        (_, Some(format)) if vllm_reads(scheme, format) => vec![TRANSFORMERS, VLLM],
+        _ => vec![TRANSFORMERS],
+    }
+}
+
+fn vllm_reads(scheme: Scheme, format: Rtn) -> bool {
+    let activations = scheme.activations().map(|it| it.format);
+    activations != Some(Number::Int(4)) && !matches!(format.scaling, Scaling::Group(16 | 256))
+}
+
+fn vllm_reads_experts(Quantized { scheme, format, .. }: Quantized) -> bool {
+    match (format.code, format.scaling, scheme.activations().map(|it| it.scale)) {
+        (Code::Int { symmetric, packed: true, .. }, ..) => symmetric,
+        (Code::Int { .. }, Scaling::Tensor, _) => false,
+        (Code::Int { .. }, _, scale) => scale == Some(ActivationScale::PerToken),
+        (_, scaling, scale) => scaling != Scaling::Row || scale.is_some(),
+    }
+}
+
+/// It decodes and joins the experts as it loads them, and gets only these formats right.
+fn transformers_reads_experts(format: Rtn) -> bool {
+    matches!(
+        (format.code, format.scaling),
+        (Code::Int { symmetric: true, packed: true, .. }, _)
+            | (Code::Float(Minifloat::E4M3), Scaling::Row)
+            | (Code::Float(Minifloat::E2M1 | Minifloat::E2M3), Scaling::Mx)
+    )
+}
+
+/// Whether the codes are `weight_packed`, so that the layer has no `weight`.
+fn is_packed(format: Rtn) -> bool {
+    !matches!(
+        format.code,
+        Code::Int { packed: false, .. } | Code::Float(Minifloat::E4M3) | Code::Level(_)
+    )
+}
+
+/// Refuses an output that nothing would load.
+pub fn judge(anatomy: &Anatomy, choices: &[Choice], layout: Layout) -> Result<Verdict, Problem> {
+    let quantized = || choices.iter().filter_map(|choice| choice.to);
+    let mut verdict = Verdict::default();
+    if quantized().next().is_none() {
+        return Ok(verdict);
+    }
+    match layout {
+        Layout::Ascend if anatomy.is_conv1d => {
+            return Err(format!("{MINDIE} has no quantized Conv1D modules; choose nf4"));
+        }
+        Layout::Ascend => return Ok(Verdict { loaders: vec![MINDIE], ..verdict }),
+        Layout::BitsAndBytes => {
+            verdict.loaders.push(if anatomy.is_diffusion { DIFFUSERS } else { TRANSFORMERS })
+        }
+        _ if anatomy.is_diffusion => verdict.warnings.push(format!(
+            "{DIFFUSERS} cannot load the compressed-tensors layout; it loads nf4 and fp4"
+        )),
+        _ => {
+            let objection = transformers_objection(anatomy, choices);
+            verdict.loaders.extend(objection.is_none().then_some(TRANSFORMERS));
+            verdict.loaders.extend(vllm_loads(anatomy, choices).then_some(VLLM));
+            match objection {
+                Some(objection) if verdict.loaders.is_empty() => {
+                    return Err(format!("no program would load it: {objection}"));
+                }
+                Some(objection) => {
+                    verdict.warnings.push(format!("only {VLLM} loads it: {objection}"))
+                }
+                None if anatomy.has(Quirk::ReadsWeights)
+                    && quantized().any(|it| is_packed(it.format)) =>
+                {
+                    verdict.warnings.push(way_round_packing(quantized()));
+                }
+                None => {}
+            }
+        }
+    }
+    if choices.iter().any(|it| matches!(it.reason, Reason::Kept(UNREAD_EXPERTS))) {
+        verdict.warnings.push(format!(
+            "its experts stay float, since no program loads them quantized in the {} layout",
+            layout.name()
+        ));
+    }
+    if !anatomy.is_tested && !anatomy.model.config.is_empty() {
+        let model_type =
+            anatomy.model_type.map_or("no type".into(), |it| format!("the type '{it}'"));
+        verdict.warnings.push(format!("no test has loaded a quantized model of {model_type}; check that it loads with no missing or unexpected weights"));
+    }
+    Ok(verdict)
+}
+
+/// Those of the language model.
+fn experts<'a>(choices: &'a [Choice]) -> impl Iterator<Item = Option<Quantized>> {
+    let is_expert = |it: &&Choice| it.tensor.shape.len() == 2 && experts_of(it.tensor).is_some();
+    let is_open = |it: &&Choice| !matches!(it.reason, Reason::Doubtful(_) | Reason::Kept(_));
+    choices.iter().filter(is_expert).filter(is_open).map(|choice| choice.to)
+}
+
+fn transformers_objection(anatomy: &Anatomy, choices: &[Choice]) -> Option<String> {
+    if anatomy.is_conv1d {
+        return Some(format!("{TRANSFORMERS} loads quantized Conv1D modules only as nf4 or fp4"));
+    }
+    let first =
+        experts(choices).flatten().next().filter(|_| !anatomy.has(Quirk::SeparateExperts))?;
+    let exclude = format!("{EXCLUDE} experts keeps them float");
+    let problem = if anatomy.has(Quirk::FusedExperts) {
+        format!("in no form for this type of model; {exclude}")
+    } else if experts(choices).any(|it| it.map(|it| it.format) != Some(first.format)) {
+        format!("only if all have one format; {exclude}")
+    } else if !transformers_reads_experts(first.format) {
+        format!(
+            "only as symmetric W4A16 or W8A16, FP8 per channel, MXFP4 or MXFP6; {TENSOR_TYPES} experts=FP8_DYNAMIC gives them such a type, and {exclude}"
+        )
+    } else {
+        return None;
+    };
+    Some(format!("{TRANSFORMERS} reads quantized experts {problem}"))
+}
+
+fn vllm_loads(anatomy: &Anatomy, choices: &[Choice]) -> bool {
+    let reads = |choice: &Choice| {
+        let (Some(it), Some(module)) = (choice.to, module_of(choice.tensor)) else { return true };
+        // It transposes whatever a Conv1D module has as its `weight`.
+        vllm_reads(it.scheme, it.format)
+            && !anatomy.is_in_mamba(module)
+            && (!anatomy.is_conv1d || is_packed(it.format))
+    };
+    anatomy.suits_vllm
+        && choices.iter().all(reads)
+        && experts(choices).flatten().all(vllm_reads_experts)
+}
+
+/// When asked to decode as it loads, transformers takes the first format for all.
+fn way_round_packing(mut quantized: impl Iterator<Item = Quantized>) -> String {
+    let first = quantized.next().map(|it| it.format);
+    let remedy = match quantized.all(|it| Some(it.format) == first) {
+        true => {
+            "pass quantization_config=CompressedTensorsConfig(dequantize=True) to from_pretrained"
+        }
+        false => "it loads FP8_DYNAMIC",
+    };
+    format!(
+        "{TRANSFORMERS} reads the weight of a packed layer in this type of model, and fails; {remedy}"
+    )
+}
