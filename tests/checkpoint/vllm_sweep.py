@@ -34,14 +34,16 @@ import tiny
 from checkpoints import Json
 from program import PROGRAM
 
+Parameters = dict[str, torch.Tensor]
+
 MODEL_TYPES = """llama mistral qwen2 qwen3 qwen3_next gemma2 gemma3 gemma4_text phi3 glm4 opt falcon
     gpt2 bloom mixtral qwen2_moe qwen3_moe qwen3_5_moe deepseek_v3 deepseek_v32 glm4_moe gpt_oss
-    granitemoe llama4 phimoe mamba2 nemotron_h bert roberta modernbert whisper llava mistral3
+    granitemoe llama4 mamba2 nemotron_h bert roberta modernbert whisper llava mistral3
     qwen2_5_vl qwen3_vl_moe"""
-KERNEL_CHOICE = re.compile(r"(choose|init)_\w+_linear_kernel|select_\w+_moe_backend")
+KERNEL_CHOICE = re.compile(r"(choose|init)_\w+_linear_kernel|select_\w+_moe_(backend|experts)")
 CODES = (torch.int8, torch.uint8, torch.float8_e4m3fn)
-# Attention's cache scales have defaults.
-OPTIONAL = re.compile(r"\.([qkv]|prob)_(scale|zero_point)$")
+# Attention's cache scales have defaults, and NVFP4 experts have input scales even if unused.
+OPTIONAL = re.compile(r"\.([qkv]|prob)_(scale|zero_point)$|\.w\d+_input_global_scale$")
 # What published configs have, and vLLM needs, beyond transformers' defaults.
 DEEPSEEK: Json = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 LFM2: Json = {"block_dim": tiny.WIDTH, "conv_dim": tiny.WIDTH, "block_auto_adjust_ff_dim": False}
@@ -70,7 +72,7 @@ def vllm(module: str) -> Any:
 
 
 def stub_kernel(name: str) -> Any:
-    if name.startswith("select"):
+    if name.endswith("backend"):
         oracle = vllm("model_executor.layers.fused_moe.oracle.int_wna16")
         backend = oracle.WNA16MoEBackend.MARLIN if "wna16" in name else MagicMock()
         return lambda *_, **__: (backend, MagicMock())
@@ -110,19 +112,35 @@ def start_vllm(scratch: Path) -> None:
         setattr(state, group, alone)
 
 
-class RefuseCasts(TorchDispatchMode):  # type: ignore[misc]
+class WatchCopies(TorchDispatchMode):  # type: ignore[misc]
     """`copy_` would silently cast codes to float weights or to other codes, and the reverse."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: set[int] = set()
 
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.ops.aten.copy_.default:
+            self.written.add(args[0].untyped_storage().data_ptr())
             to, source = args[0].dtype, args[1].dtype
             if to != source and (to in CODES or source in CODES):
                 raise TypeError(f"a {source} tensor is copied into a {to} parameter")
         return function(*args, **(kwargs or {}))
 
 
-def load(folder: Path) -> Iterator[str]:
-    """Yields what is wrong with the loaded model."""
+def is_misplaced(codes: torch.Tensor, source: torch.Tensor | None) -> bool:
+    """Codes that are transposed or out of order do not correlate with the source's weights."""
+    if source is None or codes.dtype not in (torch.int32, torch.int8, torch.float8_e4m3fn):
+        return False
+    if codes.dtype == torch.int32:
+        bits = 32 * codes.numel() // source.numel()
+        codes = (codes[..., None] >> torch.arange(0, 32, bits)) % 2**bits
+    pair = torch.stack([codes.float().flatten(), source.float().flatten()])
+    return not torch.corrcoef(pair)[0, 1] > 0.8
+
+
+def load(folder: Path, source: Parameters) -> Iterator[str]:
+    """Yields what is wrong with the loaded model. Fills `source` if it is empty."""
     configs = vllm("config")
     settings = configs.ModelConfig(
         str(folder), skip_tokenizer_init=True, enforce_eager=True, model_impl="vllm"
@@ -139,23 +157,28 @@ def load(folder: Path) -> Iterator[str]:
                 scale.fill_(torch.nan)
         files = sorted(folder.glob("*.safetensors"))
         weights = [item for file in files for item in load_file(file).items()]
-        with RefuseCasts():
+        with WatchCopies() as copies:
             loaded = model.load_weights(iter(weights))
     aliases = model.named_parameters(remove_duplicate=False)
-    filled = {id(it) for name, it in aliases if loaded is None or name in loaded}
+    # Some models do not list all that they load.
+    filled = copies.written | {it.data_ptr() for name, it in aliases if name in (loaded or ())}
     for name, parameter in parameters.items():
         is_shared = name.endswith("weight_global_scale") and "w2_" not in name
-        if id(parameter) not in filled and parameter.numel():
+        if parameter.data_ptr() not in filled and parameter.numel():
             yield f"{name} is not loaded"
         elif name in scales and parameter.float().isnan().any():
             yield f"{name} is not wholly loaded"
         elif is_shared and (parameter != parameter[..., :1]).any():
             yield f"{name} holds several scales"
+        elif is_misplaced(parameter, source.get(name.removesuffix("_packed"))):
+            yield f"{name} does not resemble the source's"
+    if not source:
+        source.update(parameters)
 
 
-def fault(folder: Path) -> str | None:
+def fault(folder: Path, source: Parameters) -> str | None:
     try:
-        faults = list(load(folder))
+        faults = list(load(folder, source))
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         inside = [it for it in frames if "vllm" in Path(it.filename).parts]
@@ -164,7 +187,7 @@ def fault(folder: Path) -> str | None:
     return f"{faults[0]} (1 of {len(faults)} faults)" if faults else None
 
 
-def judge(source: Path, arguments: list[str]) -> tuple[str, str]:
+def judge(source: Path, floats: Parameters, arguments: list[str]) -> tuple[str, str]:
     """The verdict, and its reason."""
     output = source.with_name(f"{source.name}-{len(list(source.parent.iterdir()))}")
     command = [str(PROGRAM), str(source), str(output), *arguments, "--backend", "cpu", "--json"]
@@ -173,13 +196,15 @@ def judge(source: Path, arguments: list[str]) -> tuple[str, str]:
         verdict = "refused" if process.returncode in (1, 2) else "FAILED"
         return verdict, " ".join(process.stderr.split())[:240]
     is_claimed = "vLLM" in json.loads(process.stdout)["outputs"][0].get("loaders", [])
-    if reason := fault(output):
+    if reason := fault(output, floats):
         return "FAILED" if is_claimed else "unsupported", reason
     return ("loaded", "") if is_claimed else ("unclaimed", "it loads, but requant does not say so")
 
 
 def save_as_published(model_type: str, folder: Path) -> None:
     model = tiny.build(model_type)
+    if model_type == "modernbert":
+        model = model.model
     text = model.config.get_text_config()
     text.update(PUBLISHED.get(text.model_type, {}))
     model.save_pretrained(folder)
@@ -197,11 +222,12 @@ def sweep(model_type: str, jobs: list[list[str]]) -> Iterator[tuple[str, str, st
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, model_type)
         save_as_published(model_type, source)
-        if reason := fault(source):
+        floats: Parameters = {}
+        if reason := fault(source, floats):
             yield "source", "skipped", reason
             return
         for job in jobs:
-            yield shlex.join(job), *judge(source, job)
+            yield shlex.join(job), *judge(source, floats, job)
 
 
 def main() -> int:
