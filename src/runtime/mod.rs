@@ -36,7 +36,12 @@ impl Text {
     ) -> Result<Self> {
         let model = match container {
             Container::Gguf(gguf) => Transformer::from_gguf(gguf),
-            Container::Checkpoint(checkpoint) => Transformer::from_checkpoint(checkpoint),
+            Container::Checkpoint(checkpoint) => match Family::of_checkpoint(checkpoint) {
+                Ok(family) if !family.runs => {
+                    Err(format!("the architecture '{}'", family.model_type).into())
+                }
+                _ => Transformer::from_checkpoint(checkpoint),
+            },
             Container::Ggml(_) => {
                 let problem =
                     "calibration does not run a file from before GGUF; convert it to GGUF first";

@@ -60,9 +60,10 @@ def predict(folder: Path, model: str, text: str, context: int = 256) -> tuple[li
 
 def embed(folder: Path, model: str, text: str) -> Array:
     """Pooled as the file says, and not normalized."""
-    flags = f"--embd-normalize -1 --embd-output-format array --threads 1 {EXACT}"
-    output = run(folder, f"llama-embedding -m {model} -p {shlex.quote(text)} {flags}")
-    return np.array(json.loads(output)[0])
+    # llama-embedding prints through a log that it may not flush.
+    flags = f"--embedding --embd-normalize -1 --save-logits --logits-output-dir saved {EXACT}"
+    run(folder, f"llama-debug -m {model} -p {shlex.quote(text)} --threads 1 {flags}")
+    return np.fromfile(folder / "saved" / f"llamacpp-{Path(model).stem}-embeddings.bin", np.float32)
 
 
 def metadata(path: Path) -> Json:

@@ -26,7 +26,9 @@ from program import Requant
 LIST = Path(__file__).parents[2] / "src" / "model" / "anatomy" / "model_types.txt"
 MODEL_TYPES = re.findall(r"^[a-z]\S*", LIST.read_text(), re.MULTILINE)
 TYPES = ["W8A16", "FP8_DYNAMIC", "nf4"]
-REMEDY = re.compile(r"--exclude experts|(?<=choose )\w+|(?<=only as )nf4")
+REMEDY = re.compile(
+    r"--exclude (experts|'.*')|--block-size \d+|--per-channel|(?<=choose )\w+|(?<=only as )nf4"
+)
 
 
 def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
@@ -34,7 +36,7 @@ def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def assert_loads(folder: Path, source: Any, bound: float, **options: object) -> None:
-    """Each weight has to be within the bound of the source's, and the output within five times it."""
+    """Each weight has to be within the bound of the source's, and the output near."""
     model, loading = tiny.auto_class(source.config.model_type).from_pretrained(
         folder, output_loading_info=True, **options
     )
@@ -51,7 +53,8 @@ def assert_loads(folder: Path, source: Any, bound: float, **options: object) -> 
             expected = expected.T if is_replaced else expected
         if name in weights or "experts" not in name:
             assert distance(weights[name], expected) <= bound, name
-    assert error < 5 * bound, f"the output is {error:.2f} off"
+    # Rounding may send a token to other experts.
+    assert error < 0.4 + 2 * bound, f"the output is {error:.2f} off"
 
 
 def outcome(requant: Requant, source: Any, arguments: str, may_retry: bool = True) -> str:
@@ -62,7 +65,7 @@ def outcome(requant: Requant, source: Any, arguments: str, may_retry: bool = Tru
     said, bound = process.stderr, 0.15 if "4" in arguments.split()[0] else 0.06
     assert process.returncode in (0, 1), said
     if "loads in transformers" in said:
-        assert "no test has loaded" not in said
+        assert "no test has loaded" not in said, said
         if "dequantize=True" not in said:
             assert_loads(requant.output, source, bound)
             return "loads"

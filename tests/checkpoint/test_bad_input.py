@@ -10,11 +10,10 @@ from checkpoints import (
     edit_json,
     heavy_tailed,
     join_file,
-    linear_modules,
     read_json,
     split_file,
 )
-from program import WRONG_USAGE, quantized_modules
+from program import WRONG_USAGE
 
 MODEL = Model()
 SHARDED = Model(shards=2)
@@ -132,23 +131,6 @@ def test_quantized_source(requant, first, word):
 def test_source_that_another_tool_quantized(requant, weights):
     edit_json(weights.with_name("config.json"), quantization_config={"quant_method": "awq"})
     assert "awq" in requant.refuse("W4A16")
-
-
-def test_gpt2_whose_weights_are_transposed(requant):
-    shapes = {"h.0.attn.c_attn": (128, 384), "h.0.attn.c_proj": (128, 128), "wte": (96, 128)}
-    tensors = {f"{it}.weight": Tensor.of(heavy_tailed(it, *shapes[it]), "F32") for it in shapes}
-    config = MODEL.save(requant.source, tensors) / "config.json"
-    edit_json(config, model_type="gpt2", architectures=["GPT2LMHeadModel"])
-    assert "Conv1D" in requant.refuse("W8A16")
-
-
-def test_fused_experts_unless_they_are_excluded(requant):
-    name = "model.layers.0.mlp.experts.gate_up_proj"
-    fused = {name: Tensor.of(heavy_tailed(name, 3, 256, 128), "BF16")}
-    MODEL.save(requant.source, MODEL.tensors() | fused)
-    assert name in requant.refuse("W4A16")
-    report = requant.quantize(None, "W4A16 --exclude experts")
-    assert quantized_modules(report) == linear_modules(MODEL.tensors())
 
 
 @pytest.mark.parametrize(

@@ -92,9 +92,9 @@ def test_rows_and_columns_that_do_not_fill_the_last_word(requant, arguments):
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_excluded_layers_stay_as_they_are(requant, scheme, tied):
     model = Model(layers=2, tied=tied)
-    modules = convert(requant, model, rf"{scheme} --exclude 'layers\.1\.mlp|0\.self_attn\.v'")
+    modules = convert(requant, model, rf"{scheme} --exclude 'layers\.1\.mlp|0\.self_attn\.o'")
     everything = linear_modules(model.tensors())
-    assert modules == [it for it in everything if "1.mlp" not in it and "0.self_attn.v" not in it]
+    assert modules == [it for it in everything if "1.mlp" not in it and "0.self_attn.o" not in it]
 
 
 def test_excluding_layer_1_leaves_layer_10_quantized(requant):
@@ -107,9 +107,9 @@ def test_the_head_and_the_embedding_are_kept_even_if_included(requant):
 
 
 def test_tensor_type_mixes_formats(requant):
-    flags = "--tensor-type down_proj=FP8_DYNAMIC --tensor-type '1.*q_proj=MXFP4'"
-    modules = convert(requant, TWO_LAYERS, f"W4A16 {flags} --tensor-type v_proj=keep")
-    assert modules == [it for it in linear_modules(TWO_LAYERS.tensors()) if "v_proj" not in it]
+    flags = "--tensor-type down_proj=FP8_DYNAMIC --tensor-type '1.*[qkv]_proj=MXFP4'"
+    modules = convert(requant, TWO_LAYERS, f"W4A16 {flags} --tensor-type o_proj=keep")
+    assert modules == [it for it in linear_modules(TWO_LAYERS.tensors()) if "o_proj" not in it]
     assert quantization_config(requant)["format"] == "mixed-precision"
     stored = read(requant.output)
     assert stored["model.layers.0.mlp.down_proj.weight"].dtype == "F8_E4M3"
@@ -121,7 +121,7 @@ def test_mixed_precision_quantizes_only_what_a_recipe_names(requant):
     (requant.folder / "recipe.toml").write_text(
         """
         [[rule]]
-        name = "up_proj"
+        name = "(gate|up)_proj"
         layers = "1"
         type = "W8A16"
 
@@ -131,7 +131,7 @@ def test_mixed_precision_quantizes_only_what_a_recipe_names(requant):
         """
     )
     modules = convert(requant, TWO_LAYERS, "MIXED_PRECISION --recipe recipe.toml")
-    names = ["0.mlp.down_proj", "1.mlp.down_proj", "1.mlp.up_proj"]
+    names = ["0.mlp.down_proj", "1.mlp.down_proj", "1.mlp.gate_proj", "1.mlp.up_proj"]
     assert modules == [f"model.layers.{name}" for name in names]
     stored = read(requant.output)
     assert stored["model.layers.1.mlp.up_proj.weight_packed"].shape == (640, 128 // 4)
@@ -147,12 +147,12 @@ def test_mixed_precision_quantizes_only_what_a_recipe_names(requant):
 )
 def test_mixed_types_choose_by_error(requant, scheme, levels, integers, floats):
     """Evenly spread values suit integers, and a float format holds its own levels exactly."""
-    even, exact = "model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.o_proj"
-    ranks = heavy_tailed(even, 128, 128).argsort()
-    tensors = PLAIN.tensors()
+    even, exact = "model.layers.0.mlp.down_proj", "model.layers.0.self_attn.o_proj"
+    ranks, model = heavy_tailed(even, 128, 128).argsort(), Model(intermediate=128)
+    tensors = model.tensors()
     tensors[f"{even}.weight"] = Tensor.of((ranks - 63.5) / 1024, "BF16")
     tensors[f"{exact}.weight"] = Tensor.of((ranks * 0 + levels * 16) / 4096, "BF16")
-    PLAIN.save(requant.source, tensors)
+    model.save(requant.source, tensors)
     convert(requant, None, scheme)
     stored = read(requant.output)
     for module, dtype in [(even, integers), (exact, floats)]:
@@ -181,29 +181,10 @@ def test_casts(requant, name, before, after):
         assert stored[weight] == expected[weight]
 
 
-@pytest.mark.parametrize("scheme", ["W4A16", "W8A16", "FP8_DYNAMIC", "MXFP4", "MXFP6"])
+@pytest.mark.parametrize("scheme", ["W4A16", "W8A16", "FP8_DYNAMIC", "MXFP6", "mixed_fp4"])
 def test_experts_are_quantized_and_their_router_is_kept(requant, scheme):
     modules = convert(requant, MIXTURE, scheme, TOLERANCE[scheme])
     assert modules == linear_modules(MIXTURE.tensors())
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        "W4A16 --asymmetric",
-        "W8A8_DYNAMIC",
-        "FP8_BLOCK",
-        "MXFP8",
-        "NVFP4",
-        "nf4",
-        r"W4A16 --exclude 'experts\.1\.'",
-        r"W4A16 --tensor-type 'experts\.1\.=W8A16'",
-    ],
-)
-def test_experts_that_transformers_cannot_join_are_refused(requant, arguments):
-    """It fails on llmcompressor's files of these schemes too, and on NVFP4 without a word."""
-    MIXTURE.save(requant.source)
-    assert "expert" in requant.refuse(arguments)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A tiny model of any of transformers' model types, made by shrinking its default config."""
 
 import inspect
+import re
 from typing import Any
 
 import torch
@@ -48,6 +49,7 @@ SIZE_OF = {key: size for size, keys in SIZES.items() for key in keys.split()}
 def shrunk(config: Any) -> Json:
     """The changes to a config. Nested configs are shrunk too."""
     changes, settings = {}, config.to_dict()
+    layers = getattr(config, "num_hidden_layers", None)
     for key, value in settings.items():
         if isinstance(inner := vars(config).get(key), transformers.PreTrainedConfig):
             changes[key] = {"model_type": inner.model_type} | shrunk(inner)
@@ -55,11 +57,9 @@ def shrunk(config: Any) -> Json:
             changes[key] = SIZE_OF[key]
         elif key.endswith(("token_id", "token_index")) and type(value) is int and value >= TOKENS:
             changes[key] = TOKENS - 1 - len(changes)
-        elif key.endswith("types") and len(value or ()) == settings.get("num_hidden_layers"):
-            kinds = list(dict.fromkeys(value))
+        elif isinstance(value, list) and len(value) == layers and re.search("layer|types", key):
+            kinds = list(dict.fromkeys(value)) if key.endswith("types") else []
             changes[key] = kinds if len(kinds) == LAYERS else value[-LAYERS:]
-        elif isinstance(value, list) and "layer" in key:
-            changes[key] = value[-LAYERS:] if len(value) == settings.get("num_hidden_layers") else value
     return changes | OWN_SETTINGS.get(config.model_type, {})
 
 
@@ -73,6 +73,8 @@ def build(model_type: str, **own: object) -> Any:
     """In bfloat16, with layers that keep the size of their input."""
     defaults = transformers.AutoConfig.for_model(model_type)
     settings = shrunk(defaults) | own
+    if "Classification" in auto_class(model_type).__name__:
+        settings["num_labels"] = 64
     config = transformers.AutoConfig.for_model(model_type, **settings)
     with torch.device("meta"):
         assert auto_class(model_type).from_config(config).num_parameters() < MOST_WEIGHTS
@@ -86,7 +88,7 @@ def build(model_type: str, **own: object) -> Any:
 
 def run(model: Any) -> torch.Tensor:
     """Its first output, for a fixed input. A model of images and text gets only text."""
-    config, seed = model.config, torch.Generator().manual_seed(0)
+    config, seed = model.config, torch.manual_seed(0)
     takes, tokens = inspect.signature(model.forward).parameters, torch.arange(5, 53, 2)[None]
 
     def noise(*shape: int) -> torch.Tensor:
@@ -139,6 +141,5 @@ OWN_SETTINGS: dict[str, Json] = {
     "mistral4": {"head_dim": 64},
     "kimi_linear": {"num_experts_per_token": 2},
     "swin": {"embed_dim": WIDTH, "depths": [1, 1], "num_heads": [4, 4], "image_size": 56},
-    "siglip": {"num_labels": 2},
     "esm": {"vocab_size": TOKENS, "pad_token_id": 1},
 } | dict.fromkeys(["wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech"], SPEECH)

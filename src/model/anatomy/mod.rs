@@ -58,7 +58,7 @@ impl<'a> Anatomy<'a> {
         let rows = QUIRKS.iter().filter(|(types, _)| {
             types.split_whitespace().any(|it| [model_type, inner].contains(&Some(it)))
         });
-        let quirks: Vec<_> = rows.map(|row| row.1).collect();
+        let quirks: Vec<_> = rows.map(|row| row.1).chain(inner.map(|_| quirks::NESTED)).collect();
         // A layer that yields queries, keys and values has more outputs than inputs.
         let is_transposed = |it: &Tensor| {
             it.name.ends_with("c_attn.weight")
@@ -69,8 +69,7 @@ impl<'a> Anatomy<'a> {
             model,
             model_type,
             is_diffusion: class.is_some(),
-            is_tested: listed.is_some()
-                && inner.is_none_or(|it| quirks::is_tested_within(it, outer)),
+            is_tested: listed.is_some() && inner.is_none_or(quirks::is_tested_text_model),
             suits_vllm: class.is_none() && listed != Some(false),
             is_conv1d: quirks.contains(&Quirk::Conv1d) || model.tensors.iter().any(is_transposed),
             quirks,
@@ -87,7 +86,7 @@ impl<'a> Anatomy<'a> {
 
     pub fn kind_of(&self, tensor: &Tensor) -> Kind {
         let (name, axes) = (&tensor.name, tensor.shape.len());
-        let in_tower = self.has_backbone && self.is_in_tower(name);
+        let in_tower = self.is_in_tower(name);
         if tensor.dtype.precision().is_none() {
             return Kind::Kept("not F32, F16 or BF16");
         } else if axes < 2 {
@@ -134,8 +133,9 @@ impl<'a> Anatomy<'a> {
     }
 
     /// The two halves of a model such as CLIP are equals, and neither is a tower.
-    fn is_in_tower(&self, name: &str) -> bool {
-        !self.is_diffusion
+    pub fn is_in_tower(&self, name: &str) -> bool {
+        self.has_backbone
+            && !self.is_diffusion
             && self.loaded_name(name).split('.').any(is_tower)
             && self.model.tensor("logit_scale").is_none()
     }

@@ -12,6 +12,10 @@ pub enum Quirk {
     OwnLinear,
     /// It reads the `weight` of its layers as it initialises them, and a packed layer has none.
     ReadsWeights,
+    /// It joins float tensors as it loads, which fails if the first format is a packed one.
+    JoinsFloats,
+    /// It loads no compressed-tensors at all.
+    OnlyBitsAndBytes,
     Conv1d,
     /// It cannot join experts that a file has apart.
     FusedExperts,
@@ -22,6 +26,10 @@ pub enum Quirk {
 }
 
 use Quirk::*;
+
+/// Of every model that has a text model inside.
+pub const NESTED: Quirk =
+    Renames("language_model.model>language_model model.layers>language_model.layers");
 
 /// The values of `model_type` that have each.
 #[rustfmt::skip]
@@ -58,13 +66,22 @@ pub const QUIRKS: &[(&str, Quirk)] = &[
     ("deepseek_v4", Float("wo_a compressor.wkv compressor.wgate")),
     ("gte", Float("qkv_proj up_gate_proj")),
     ("hrm_text", Float("gqkv_proj gate_up_proj")),
+    ("ibert", Float("query key value dense")),
     ("jina_embeddings_v3 nomic_bert", Float("Wqkv")),
     ("lara_mini", Float("linear_attn.in_proj")),
     ("minimax_m3_vl", Float("shared_experts.gate_proj shared_experts.up_proj")),
     ("param2moe sarvam_moe", Float("query_key_value")),
 
-    ("mt5 pop2piano t5 umt5", NotReplaced("wo")),
+    ("longt5 mt5 pop2piano switch_transformers t5 umt5", NotReplaced("wo")),
+    ("rwkv", NotReplaced("feed_forward.value")),
+    ("wavlm", NotReplaced("q_proj k_proj v_proj out_proj")),
+    ("ergo", NotReplaced("wqkv")),
     ("falcon", OwnLinear),
+    ("dinov3_vit falcon falcon_mamba gpt_bigcode ijepa longt5 mamba mamba2 modernbert modernbert-decoder
+        modernvbert mt5 nanochat pop2piano rwkv siglip siglip2 siglip_vision_model switch_transformers t5
+        umt5 xlstm", ReadsWeights),
+    ("glm5_next kimi_linear olmo_hybrid ovis2_5", JoinsFloats),
+    ("ctrl dinov2 dinov2_with_registers hrm_text hy_v4 qianfan_ocr", OnlyBitsAndBytes),
     ("clvp decision_transformer gpt-sw3 gpt2 imagegpt openai-gpt", Conv1d),
 
     ("gemma4_text granitemoe granitemoe_swa granitemoehybrid granitemoeshared hy_v4 inkling_text jetmoe
@@ -80,7 +97,7 @@ pub fn is_in_vllm(model_type: &str) -> Option<bool> {
     rows.find(|row| row.0 == model_type).map(|row| row.1 == "vllm")
 }
 
-/// A text model that is named after the whole has been tested with it.
-pub fn is_tested_within(text_type: &str, whole: Option<&str>) -> bool {
-    is_in_vllm(text_type).is_some() || whole.is_some_and(|it| text_type.starts_with(it))
+/// A type such as `qwen3_vl_text` exists only within its whole, and has been tested with that.
+pub fn is_tested_text_model(model_type: &str) -> bool {
+    is_in_vllm(model_type).is_some() || model_type.contains("_text")
 }

@@ -33,7 +33,8 @@ impl Folder {
         }
         folder.settings = layers.into_iter().flatten().collect();
         folder.config = folder.json(CONFIG)?.into();
-        folder.generation_config = folder.json("generation_config.json")?.into();
+        // The metadata warns if this one is broken.
+        folder.generation_config = folder.json("generation_config.json").unwrap_or_default().into();
         folder.added_tokens = folder.json("added_tokens.json")?;
         Ok(folder)
     }

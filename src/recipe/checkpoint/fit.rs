@@ -26,11 +26,9 @@ pub fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), Fault> {
     // The blocks of bitsandbytes run on from one row into the next.
     let is_flat = |it: &Tensor| layout == Layout::BitsAndBytes && it.view.is_none();
     let length = |it: &Tensor| it.shape[1] * if is_flat(it) { it.shape[0] } else { 1 };
-    let Some((tensor, misfit)) =
-        quantized().find(|(tensor, it)| !length(tensor).is_multiple_of(row_unit(*it)))
-    else {
-        return Ok(());
-    };
+    let misfits =
+        || quantized().filter(|(tensor, it)| !length(tensor).is_multiple_of(row_unit(*it)));
+    let Some((tensor, misfit)) = misfits().next() else { return Ok(()) };
     let is_adjustable = |it: &Quantized| {
         layout == Layout::CompressedTensors && matches!(it.format.scaling, Scaling::Group(_))
     };
@@ -40,9 +38,9 @@ pub fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), Fault> {
     // vLLM's kernels have no groups of 16.
     let remedy = match [128, 64, 32].into_iter().find(divides_all) {
         _ if !is_adjustable(&misfit) => {
+            let pattern = pattern_with_siblings(misfits().filter_map(|it| module_of(it.0)));
             format!(
-                "{EXCLUDE} '{}' leaves such layers out, or choose a type that scales per channel",
-                pattern_with_siblings(module_of(tensor).unwrap_or_default())
+                "{EXCLUDE} '{pattern}' leaves such layers out, or take a type that scales per channel"
             )
         }
         Some(size) => format!("{BLOCK_SIZE} {size} divides every layer"),

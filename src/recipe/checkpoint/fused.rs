@@ -27,11 +27,12 @@ fn group_of(tensor: &Tensor) -> Option<(String, &'static [&'static str])> {
     experts.or_else(|| Fusion::of(module).map(|(parent, it)| (parent.into(), it.members)))
 }
 
-/// A pattern for every module of this name, and for those that are fused with it.
-pub fn pattern_with_siblings(module: &str) -> String {
-    let leaves =
-        Fusion::of(module).map_or(regress::escape(leaf_of(module)), |it| it.1.members.join("|"));
-    format!(r"\b({leaves})$")
+/// A pattern for all modules of these names, and for those that are fused with them.
+pub fn pattern_with_siblings<'a>(modules: impl Iterator<Item = &'a str>) -> String {
+    let siblings =
+        |module| Fusion::of(module).map_or(vec![leaf_of(module)], |it| it.1.members.into());
+    let leaves: BTreeSet<_> = modules.flat_map(siblings).map(regress::escape).collect();
+    format!(r"\b({})$", Vec::from_iter(leaves).join("|"))
 }
 
 pub fn check(choices: &[Choice]) -> Result<(), Fault> {

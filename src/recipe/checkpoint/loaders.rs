@@ -92,9 +92,7 @@ pub fn judge(anatomy: &Anatomy, choices: &[Choice], layout: Layout) -> Result<Ve
                 Some(objection) => {
                     verdict.warnings.push(format!("only {VLLM} loads it: {objection}"))
                 }
-                None if anatomy.has(Quirk::ReadsWeights)
-                    && quantized().any(|it| is_packed(it.format)) =>
-                {
+                None if choices.iter().any(|it| is_read_packed(anatomy, it)) => {
                     verdict.warnings.push(way_round_packing(quantized()));
                 }
                 None => {}
@@ -126,6 +124,9 @@ fn transformers_objection(anatomy: &Anatomy, choices: &[Choice]) -> Option<Strin
     if anatomy.is_conv1d {
         return Some(format!("{TRANSFORMERS} loads quantized Conv1D modules only as nf4 or fp4"));
     }
+    if anatomy.has(Quirk::OnlyBitsAndBytes) {
+        return Some(format!("{TRANSFORMERS} loads this type of model only as nf4 or fp4"));
+    }
     let first =
         experts(choices).flatten().next().filter(|_| !anatomy.has(Quirk::SeparateExperts))?;
     let exclude = format!("{EXCLUDE} experts keeps them float");
@@ -133,6 +134,8 @@ fn transformers_objection(anatomy: &Anatomy, choices: &[Choice]) -> Option<Strin
         format!("in no form for this type of model; {exclude}")
     } else if experts(choices).any(|it| it.map(|it| it.format) != Some(first.format)) {
         format!("only if all have one format; {exclude}")
+    } else if anatomy.has(Quirk::JoinsFloats) && is_packed(first.format) {
+        format!("only as FP8 per channel in this type of model; {exclude}")
     } else if !transformers_reads_experts(first.format) {
         format!(
             "only as symmetric W4A16 or W8A16, FP8 per channel, MXFP4 or MXFP6; {TENSOR_TYPES} experts=FP8_DYNAMIC gives them such a type, and {exclude}"
@@ -154,6 +157,12 @@ fn vllm_loads(anatomy: &Anatomy, choices: &[Choice]) -> bool {
     anatomy.suits_vllm
         && choices.iter().all(reads)
         && experts(choices).flatten().all(vllm_reads_experts)
+}
+
+/// The usual vision tower, SigLIP, reads its weights too.
+fn is_read_packed(anatomy: &Anatomy, Choice { tensor, to, .. }: &Choice) -> bool {
+    to.is_some_and(|it| is_packed(it.format))
+        && (anatomy.has(Quirk::ReadsWeights) || anatomy.is_in_tower(&tensor.name))
 }
 
 /// When asked to decode as it loads, transformers takes the first format for all.

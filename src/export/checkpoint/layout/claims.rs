@@ -50,7 +50,7 @@ pub fn claims(
     let names: Vec<_> = names.collect();
     let count = groups.iter().flatten().max().map_or(0, |last| last + 1);
     // In the usual case the broadest patterns will do, and the rest need no memory.
-    claim_with(&names, count, 2).or_else(|_| claim_with(&names, count, usize::MAX)).map_err(|name| {
+    claim_with(&names, count, 1).or_else(|_| claim_with(&names, count, usize::MAX)).map_err(|name| {
         let pattern = regress::escape(leaf_of(name));
         format!("a loader calls two modules '{name}', and only one would be quantized; {EXCLUDE} '{pattern}' keeps both")
     })
@@ -81,11 +81,11 @@ fn names_of<'a>(anatomy: &Anatomy, choice: &Choice<'a>, group: Option<usize>) ->
     names
 }
 
-/// Tries up to `depth` patterns for each name. The error is a name that none of them tells apart.
+/// Tries up to `depth` endings of each name. The error is a name that none of them tells apart.
 fn claim_with<'a>(names: &'a [Name], groups: usize, depth: usize) -> Result<Claims, &'a str> {
     let patterns = |name: &'a Name| {
         let towers = name.text.split('.').filter(|it| is_tower(it) && *it != leaf_of(&name.text));
-        towers.map(Pattern::Tower).chain(Pattern::matching(&name.text).take(depth))
+        towers.map(Pattern::Tower).chain(Pattern::matching(&name.text, depth))
     };
     // The group of the quantized modules that a pattern matches, or None if there are several.
     let mut owners = HashMap::new();
@@ -112,11 +112,11 @@ fn claim_with<'a>(names: &'a [Name], groups: usize, depth: usize) -> Result<Clai
 
 impl<'a> Pattern<'a> {
     /// The broadest first.
-    fn matching(name: &'a str) -> impl Iterator<Item = Self> {
+    fn matching(name: &'a str, depth: usize) -> impl Iterator<Item = Self> {
         let is_in_layer = LayerName::of(name).is_some_and(|it| !it.rest.is_empty());
         let endings = name.rmatch_indices('.').map(|(dot, _)| &name[dot + 1..]).chain([name]);
         let in_layer = is_in_layer.then_some(Self::InLayer(leaf_of(name)));
-        in_layer.into_iter().chain(endings.map(Self::Ending)).chain([Self::Whole(name)])
+        in_layer.into_iter().chain(endings.map(Self::Ending).chain([Self::Whole(name)]).take(depth))
     }
 
     fn spell(self) -> String {

@@ -13,7 +13,7 @@ use crate::export::checkpoint::tensors::{Part, Stored};
 use crate::export::stored::Content;
 use crate::format::scheme::{self, ActivationScale, Activations, Data, Number};
 use crate::format::{Code, Field, Minifloat, Packing, Plane, Precision, Scaling};
-use crate::model::anatomy::{Anatomy, experts_of, module_of};
+use crate::model::anatomy::{Anatomy, Quirk, experts_of, module_of};
 use crate::recipe::checkpoint::{Choice, Quantized, Settings};
 
 pub fn fill(
@@ -128,11 +128,11 @@ fn config(anatomy: &Anatomy, choices: &[Choice]) -> Result<Value, Problem> {
     let format = if is_mixed { "mixed-precision".into() } else { groups[0]["format"].clone() };
     let mut named: Map<_, _> =
         groups.into_iter().enumerate().map(|(index, it)| (format!("group_{index}"), it)).collect();
-    let mut separate =
-        choices.iter().filter(is_expert).filter(|it| it.tensor.shape.len() == 2).peekable();
-    if separate.peek().is_some() && separate.all(|it| it.to.is_none()) {
-        // transformers overlooks `ignore` as it joins experts, and drops unquantized ones unless
-        // their group is FP8.
+    let experts = || choices.iter().filter(is_expert).filter(|it| it.tensor.shape.len() == 2);
+    let joins = experts().next().is_some() || anatomy.has(Quirk::JoinsFloats);
+    if joins && experts().all(|it| it.to.is_none()) {
+        // transformers decodes whatever it joins by the experts' group, whatever `ignore` says, and
+        // passes floats through only if that is FP8.
         let weights = arguments(scheme::E4M3, true, false, json!({ "strategy": "channel" }));
         let group = json!({ "format": "float-quantized", "weights": weights, "targets": [r"re:(.*\.)?experts(\..*)?$"] });
         named.shift_insert(0, "ignored_experts".into(), group);
