@@ -68,7 +68,7 @@ def main() -> None:
         "model.norm.weight": [WIDTH],
         "lm_head.weight": [TOKENS, WIDTH],
     }
-    places = {}
+    places: dict[str, str] = {}
     for index, shapes in enumerate([ends, *map(layer_shapes, range(arguments.layers))]):
         name = f"model-{index + 1:05}-of-{arguments.layers + 1:05}.safetensors"
         write_shard(folder / name, shapes, noise)

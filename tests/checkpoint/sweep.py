@@ -21,6 +21,7 @@ import transformers
 
 import judge
 import tiny
+from checkpoints import read_json
 from program import Requant
 
 LIST = Path(__file__).parents[2] / "src" / "model" / "anatomy" / "model_types.txt"
@@ -44,7 +45,7 @@ def assert_loads(folder: Path, source: Any, bound: float, **options: object) -> 
     # The first pass unpacks compressed-tensors, but may repack bitsandbytes for the processor.
     weights = {name: judge.decoded(it).clone() for name, it in model.named_parameters()}
     error = distance(tiny.run(model), tiny.run(source))
-    if "bitsandbytes" not in str(model.config.quantization_config).lower():
+    if read_json(folder / "config.json")["quantization_config"]["quant_method"] != "bitsandbytes":
         weights = dict(model.named_parameters())
     for name, expected in source.named_parameters():
         module, _, kind = name.rpartition(".")

@@ -166,5 +166,3 @@ def test_a_name_does_not_make_llama_cpp_take_a_model_for_phi_3(requant):
     LLAMA.save(requant.folder / "Phi3-like")
     requant.quantize(None, "F32", paths="Phi3-like out.gguf")
     assert_predicts_as(requant, LLAMA.model)
-
-

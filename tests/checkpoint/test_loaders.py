@@ -14,7 +14,7 @@ from program import quantized_modules
 # One of each kind and of each quirk. sweep.py takes all of them.
 SPREAD = """llama gpt2 falcon biogpt phimoe llama4 gpt_oss granitemoe qwen3_5_moe deepseek_v32 mamba
     jamba bert modernbert nomic_bert t5 whisper wav2vec2 vit clip gemma3 qwen2_5_vl"""
-MIXTURE = Model(layers=2, experts=3, intermediate=256)
+MIXTURE = Model(layers=2, hidden=256, experts=3, intermediate=256)
 
 
 def loaders(report):
@@ -140,7 +140,7 @@ def test_a_fused_layer_has_one_nvfp4_scale(requant, names):
 # Experts
 
 
-@pytest.mark.parametrize("arguments", ["FP8_BLOCK", "NVFP4", "W8A8_DYNAMIC", "MXFP8"])
+@pytest.mark.parametrize("arguments", ["FP8_BLOCK", "NVFP4", "W8A8_DYNAMIC", "W4A16_ASYM"])
 def test_experts_that_only_vllm_reads_get_a_warning(requant, arguments):
     report = requant.quantize(MIXTURE, arguments)
     assert loaders(report) == ["vLLM"]

@@ -165,7 +165,10 @@ def save_adapter(folder, network, **settings):
     ("name", "settings"),
     [
         ("llama", {}),
-        ("llama", {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 1}}),
+        (
+            "llama",
+            {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 1}},
+        ),
         ("llama", {"target_modules": ["embed_tokens", "k_proj"], "modules_to_save": ["lm_head"]}),
         ("gpt2", {"fan_in_fan_out": True}),
         ("gpt_neox", {}),

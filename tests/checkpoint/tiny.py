@@ -48,9 +48,9 @@ SIZE_OF = {key: size for size, keys in SIZES.items() for key in keys.split()}
 
 def shrunk(config: Any) -> Json:
     """The changes to a config. Nested configs are shrunk too."""
-    changes, settings = {}, config.to_dict()
+    changes: Json = {}
     layers = getattr(config, "num_hidden_layers", None)
-    for key, value in settings.items():
+    for key, value in config.to_dict().items():
         if isinstance(inner := vars(config).get(key), transformers.PreTrainedConfig):
             changes[key] = {"model_type": inner.model_type} | shrunk(inner)
         elif key in SIZE_OF and ((type(value) is int and value > 0) or key in OFTEN_NONE.split()):
@@ -65,7 +65,9 @@ def shrunk(config: Any) -> Json:
 
 def auto_class(model_type: str) -> Any:
     tasks = TASKS.items()
-    names = (task for task, it in tasks if model_type in vars(modeling_auto)[f"MODEL_{it}MAPPING_NAMES"])
+    names = (
+        task for task, it in tasks if model_type in vars(modeling_auto)[f"MODEL_{it}MAPPING_NAMES"]
+    )
     return getattr(transformers, f"AutoModel{next(names)}")
 
 
@@ -142,4 +144,5 @@ OWN_SETTINGS: dict[str, Json] = {
     "kimi_linear": {"num_experts_per_token": 2},
     "swin": {"embed_dim": WIDTH, "depths": [1, 1], "num_heads": [4, 4], "image_size": 56},
     "esm": {"vocab_size": TOKENS, "pad_token_id": 1},
-} | dict.fromkeys(["wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech"], SPEECH)
+    **dict.fromkeys(["wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech"], SPEECH),
+}

@@ -134,9 +134,10 @@ impl<'a> Anatomy<'a> {
 
     /// The two halves of a model such as CLIP are equals, and neither is a tower.
     pub fn is_in_tower(&self, name: &str) -> bool {
+        let holds = |it: &Quirk| matches!(it, Quirk::Tower(start) if name.starts_with(start));
         self.has_backbone
             && !self.is_diffusion
-            && self.loaded_name(name).split('.').any(is_tower)
+            && (self.loaded_name(name).split('.').any(is_tower) || self.quirks.iter().any(holds))
             && self.model.tensor("logit_scale").is_none()
     }
 

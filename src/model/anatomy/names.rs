@@ -16,7 +16,7 @@ const LINEAR_SEQUENCES: [&str; 3] = ["to_out", "net", "ffn"];
 /// What surrounds a language model: encoders of images and sound, the projectors from those, and
 /// the layers for multi-token prediction.
 const TOWERS: &str =
-    "vision visual image_tower video_tower audio_ projector connector merger resampler ^mtp";
+    "vision visual image_tower video_tower audio_ projector connector merger resampler ^vpm ^mtp";
 
 /// Modules that read the same input, which a serving engine runs as one product.
 #[derive(PartialEq, Eq, Hash)]

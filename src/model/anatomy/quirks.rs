@@ -1,4 +1,4 @@
-//! Where transformers departs from what the names in a checkpoint suggest.
+//! Where a loader departs from what the names in a checkpoint suggest. "It" is transformers.
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Quirk {
@@ -23,6 +23,12 @@ pub enum Quirk {
     SeparateExperts,
     /// Its experts are `block_sparse_moe.experts.N.w1` and so on.
     MixtralExperts,
+    /// The start of the names in a tower that has no telling one.
+    Tower(&'static str),
+    /// vLLM reshapes every tensor of a module, so that it fails on a packed one's `weight_shape`.
+    NotPackedInVllm,
+    /// vLLM's layers have other names, and no pattern singles one out there.
+    OtherLayersInVllm,
 }
 
 use Quirk::*;
@@ -75,11 +81,11 @@ pub const QUIRKS: &[(&str, Quirk)] = &[
     ("longt5 mt5 pop2piano switch_transformers t5 umt5", NotReplaced("wo")),
     ("rwkv", NotReplaced("feed_forward.value")),
     ("wavlm", NotReplaced("q_proj k_proj v_proj out_proj")),
-    ("ergo", NotReplaced("wqkv")),
+    ("ergo", NotReplaced("wo")),
     ("falcon", OwnLinear),
     ("dinov3_vit falcon falcon_mamba gpt_bigcode ijepa longt5 mamba mamba2 modernbert modernbert-decoder
-        modernvbert mt5 nanochat pop2piano rwkv siglip siglip2 siglip_vision_model switch_transformers t5
-        umt5 xlstm", ReadsWeights),
+        modernvbert mt5 nanochat pop2piano pvt_v2 rwkv siglip siglip2 siglip_vision_model swiftformer
+        switch_transformers t5 umt5 xlstm", ReadsWeights),
     ("glm5_next kimi_linear olmo_hybrid ovis2_5", JoinsFloats),
     ("ctrl dinov2 dinov2_with_registers hrm_text hy_v4 qianfan_ocr", OnlyBitsAndBytes),
     ("clvp decision_transformer gpt-sw3 gpt2 imagegpt openai-gpt", Conv1d),
@@ -88,6 +94,11 @@ pub const QUIRKS: &[(&str, Quirk)] = &[
         lara_mini minimax_m3_vl_text mistral4 qwen3_vl_moe", FusedExperts),
     ("llama4_text", SeparateExperts),
     ("minimax minimax_m2 mixtral phimoe", MixtralExperts),
+
+    ("granite_speech granite_speech_plus", Tower("encoder.")),
+    ("minicpmv4_6 minicpmv4_7", Renames("vision_tower>vpm")),
+    ("bloom", NotPackedInVllm),
+    ("bert camembert falcon_h1 lfm2_moe minimax_m2 roberta whisper xlm-roberta", OtherLayersInVllm),
 ];
 
 /// None for a type that no test has loaded.

@@ -1,5 +1,7 @@
 //! Whether the groups of a format divide the rows of a weight.
 
+use std::collections::HashSet;
+
 use super::fused::pattern_with_siblings;
 use super::{Choice, Quantized};
 use crate::container::Fault;
@@ -7,7 +9,7 @@ use crate::container::checkpoint::Tensor;
 use crate::error::terms::{BLOCK_SIZE, EXCLUDE, PER_CHANNEL};
 use crate::format::Scaling;
 use crate::format::scheme::ActivationScale;
-use crate::model::anatomy::module_of;
+use crate::model::anatomy::{leaf_of, module_of};
 use crate::recipe::catalog::Layout;
 
 /// What the length of a row has to be a multiple of.
@@ -35,8 +37,13 @@ pub fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), Fault> {
     let divides_all = |size: &usize| {
         quantized().filter(|it| is_adjustable(&it.1)).all(|it| it.0.shape[1].is_multiple_of(*size))
     };
+    let leaf = |tensor| module_of(tensor).map(leaf_of);
+    let leaves: HashSet<_> = misfits().map(|it| leaf(it.0)).collect();
     // vLLM's kernels have no groups of 16.
     let remedy = match [128, 64, 32].into_iter().find(divides_all) {
+        _ if !is_adjustable(&misfit) && quantized().all(|it| leaves.contains(&leaf(it.0))) => {
+            "choose FP8_DYNAMIC, which scales per channel".into()
+        }
         _ if !is_adjustable(&misfit) => {
             let pattern = pattern_with_siblings(misfits().filter_map(|it| module_of(it.0)));
             format!(

@@ -5,7 +5,7 @@ use crate::container::Problem;
 use crate::error::terms::{EXCLUDE, TENSOR_TYPES};
 use crate::format::scheme::{ActivationScale, Number, Scheme};
 use crate::format::{Code, Minifloat, Precision, Rtn, Scaling};
-use crate::model::anatomy::{Anatomy, Quirk, UNREAD_EXPERTS, experts_of, module_of};
+use crate::model::anatomy::{Anatomy, Fusion, Quirk, UNREAD_EXPERTS, experts_of, module_of};
 use crate::recipe::catalog::Layout;
 use crate::recipe::reason::Reason;
 
@@ -38,9 +38,11 @@ fn vllm_reads(scheme: Scheme, format: Rtn) -> bool {
 
 fn vllm_reads_experts(Quantized { scheme, format, .. }: Quantized) -> bool {
     match (format.code, format.scaling, scheme.activations().map(|it| it.scale)) {
-        (Code::Int { symmetric, packed: true, .. }, ..) => symmetric,
-        (Code::Int { .. }, Scaling::Tensor, _) => false,
-        (Code::Int { .. }, _, scale) => scale == Some(ActivationScale::PerToken),
+        (Code::Int { bits, symmetric, packed: true }, ..) => symmetric || bits == 4,
+        (Code::Int { bits: 8, .. }, Scaling::Row, scale) => {
+            scale == Some(ActivationScale::PerToken)
+        }
+        (Code::Int { .. }, ..) => false,
         (_, scaling, scale) => scaling != Scaling::Row || scale.is_some(),
     }
 }
@@ -114,7 +116,7 @@ pub fn judge(anatomy: &Anatomy, choices: &[Choice], layout: Layout) -> Result<Ve
 }
 
 /// Those of the language model.
-fn experts<'a>(choices: &'a [Choice]) -> impl Iterator<Item = Option<Quantized>> {
+fn experts(choices: &[Choice]) -> impl Iterator<Item = Option<Quantized>> {
     let is_expert = |it: &&Choice| it.tensor.shape.len() == 2 && experts_of(it.tensor).is_some();
     let is_open = |it: &&Choice| !matches!(it.reason, Reason::Doubtful(_) | Reason::Kept(_));
     choices.iter().filter(is_expert).filter(is_open).map(|choice| choice.to)
@@ -122,7 +124,9 @@ fn experts<'a>(choices: &'a [Choice]) -> impl Iterator<Item = Option<Quantized>>
 
 fn transformers_objection(anatomy: &Anatomy, choices: &[Choice]) -> Option<String> {
     if anatomy.is_conv1d {
-        return Some(format!("{TRANSFORMERS} loads quantized Conv1D modules only as nf4 or fp4"));
+        return Some(format!(
+            "{TRANSFORMERS} loads quantized Conv1D modules only as nf4 or fp4, and {VLLM} only in a packed type such as W8A16"
+        ));
     }
     if anatomy.has(Quirk::OnlyBitsAndBytes) {
         return Some(format!("{TRANSFORMERS} loads this type of model only as nf4 or fp4"));
@@ -147,16 +151,33 @@ fn transformers_objection(anatomy: &Anatomy, choices: &[Choice]) -> Option<Strin
 }
 
 fn vllm_loads(anatomy: &Anatomy, choices: &[Choice]) -> bool {
-    let reads = |choice: &Choice| {
-        let (Some(it), Some(module)) = (choice.to, module_of(choice.tensor)) else { return true };
+    let reads = |Choice { tensor, to, .. }: &Choice| {
+        let (Some(it), Some(module)) = (to, module_of(tensor)) else { return true };
         // It transposes whatever a Conv1D module has as its `weight`.
+        let suits_class = if is_packed(it.format) {
+            !anatomy.has(Quirk::NotPackedInVllm)
+        } else {
+            !anatomy.is_conv1d
+        };
+        // No block may lie in two members of a fused layer.
+        let is_cut = it.format.scaling == Scaling::Block
+            && Fusion::of(module).is_some()
+            && !tensor.shape[0].is_multiple_of(128);
         vllm_reads(it.scheme, it.format)
+            && suits_class
             && !anatomy.is_in_mamba(module)
-            && (!anatomy.is_conv1d || is_packed(it.format))
+            && (!is_cut || module.ends_with("kv_a_proj_with_mqa"))
+    };
+    let is_by_default = |it: &Choice| {
+        matches!(
+            it.reason,
+            Reason::BaseType | Reason::Kept(_) | Reason::Doubtful(_) | Reason::LeastError(_)
+        ) || experts_of(it.tensor).is_some()
     };
     anatomy.suits_vllm
         && choices.iter().all(reads)
         && experts(choices).flatten().all(vllm_reads_experts)
+        && (!anatomy.has(Quirk::OtherLayersInVllm) || choices.iter().all(is_by_default))
 }
 
 /// The usual vision tower, SigLIP, reads its weights too.
