@@ -109,6 +109,14 @@ pub struct CompareArguments {
     /// The quantized models, from requant or any other tool
     #[arg(required = true)]
     pub quantized: Vec<PathBuf>,
+    /// Also run the models over this text, and rank them by the KL divergence of their predictions
+    #[arg(long, value_name = "FILE")]
+    pub text: Option<PathBuf>,
+    #[command(flatten)]
+    pub sample: SampleArguments,
+    /// Print only the summary, as a Markdown table for a model card
+    #[arg(long, conflicts_with = "json")]
+    pub markdown: bool,
     /// Also report the errors weighted by this importance matrix
     #[arg(long, value_name = "FILE")]
     pub imatrix: Option<PathBuf>,

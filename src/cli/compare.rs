@@ -1,7 +1,9 @@
 //! `requant compare`.
 
+use std::path::Path;
+
 use indicatif::HumanBytes;
-use requant::{ComparedTensor, Comparison, Difference, HtmlFile};
+use requant::{ComparedTensor, Comparison, Difference, HtmlFile, Options, Predictions};
 use serde::Serialize;
 use serde_json::json;
 
@@ -11,25 +13,42 @@ use super::{Failure, input, page, progress};
 
 const WORST_TENSORS: usize = 10;
 
-#[derive(Serialize)]
+pub const NO_TEXT: &str = "Weight error cannot rank calibrated files: the best may show the most. \
+                           --text FILE measures their predictions.";
+
+#[derive(Clone, Serialize)]
 pub struct Compared {
     pub path: String,
     #[serde(flatten)]
     pub comparison: Comparison,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predictions: Option<Predictions>,
 }
 
 pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure> {
     // Check every path first, so that a typo fails before the slow comparison.
     let html = arguments.html.as_ref().map(HtmlFile::new).transpose()?;
     arguments.html.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
+    let options = arguments.sample.options(None);
+    if arguments.text.is_none() && options != Options::default() {
+        return Err(Failure::usage("--chunks, --context and --tokenizer apply only with --text"));
+    }
     let source = common.open(&arguments.source, None)?;
     let opened = arguments.quantized.iter().map(|path| input::open(path, common));
     let opened = opened.collect::<Result<Vec<_>, _>>()?;
-    let mut models = Vec::new();
+    let predictions =
+        arguments.text.as_ref().map(|text| source.compare_predictions(&opened, text, &options));
+    progress::hide();
+    let (mut predictions, mut models) =
+        (predictions.transpose()?.into_iter().flatten(), Vec::new());
     for (path, model) in arguments.quantized.iter().zip(opened) {
         let comparison = source.compare(&model, arguments.imatrix.as_deref());
         progress::hide();
-        models.push(Compared { path: path.display().to_string(), comparison: comparison? });
+        models.push(Compared {
+            path: path.display().to_string(),
+            comparison: comparison?,
+            predictions: predictions.next(),
+        });
     }
     models.iter().for_each(|model| warn_of_skipped(model, common.verbose));
 
@@ -40,14 +59,69 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     } else if arguments.html.as_deref().is_some_and(is_stdout) {
         return Ok(());
     }
+    let kld = |model: &Compared| model.predictions.map_or(0.0, |it| it.kld);
+    models.sort_by(|a, b| kld(a).total_cmp(&kld(b)));
+    if arguments.markdown {
+        return print_lines(&markdown(&models));
+    }
     let shown = if common.verbose { usize::MAX } else { WORST_TENSORS };
-    let mut sections: Vec<_> = models.iter().map(|model| worst_tensors(model, shown)).collect();
-    let headings = ["model", ">size", ">bits", ">RMS error", ">weighted", ">largest", ">cosine"];
-    sections.push(table(headings, models.iter().map(summary)));
+    let mut sections = Vec::from_iter(arguments.text.is_none().then(|| vec![NO_TEXT.into()]));
+    sections.extend(models.iter().map(|model| worst_tensors(model, shown)));
+    sections.push(table(BY_WEIGHTS, models.iter().map(summary)));
+    sections.extend(models[0].predictions.map(|it| {
+        let title = format!(
+            "predictions over {} tokens, where the source's perplexity is {:.3}",
+            it.tokens, it.source_perplexity
+        );
+        [vec![title], table(BY_PREDICTIONS, models.iter().filter_map(predicted))].concat()
+    }));
     print_lines(&sections.join(&String::new()))
 }
 
-fn warn_of_skipped(Compared { path, comparison }: &Compared, verbose: bool) {
+/// A `>` aligns a column to the right.
+const BY_WEIGHTS: [&str; 7] =
+    ["model", ">size", ">bits", ">RMS error", ">weighted", ">largest", ">cosine"];
+const BY_PREDICTIONS: [&str; 7] =
+    ["model", ">size", ">bits", ">KLD", ">99% KLD", ">same top token", ">perplexity"];
+
+/// The headings and rows of the best summary that there is.
+pub fn ranking(models: &[Compared]) -> ([&'static str; 7], Vec<[String; 7]>) {
+    match models.iter().map(predicted).collect() {
+        Some(rows) => (BY_PREDICTIONS, rows),
+        None => (BY_WEIGHTS, models.iter().map(summary).collect()),
+    }
+}
+
+fn predicted(model: &Compared) -> Option<[String; 7]> {
+    let ([path, size, bits, ..], it) = (summary(model), model.predictions?);
+    let kld = format!("{:.5} ± {:.5}", it.kld, it.kld_standard_error);
+    Some([
+        path,
+        size,
+        bits,
+        kld,
+        format!("{:.4}", it.kld_p99),
+        format!("{:.1}%", 100.0 * it.top1),
+        format!("{:.3}", it.perplexity),
+    ])
+}
+
+fn markdown(models: &[Compared]) -> Vec<String> {
+    let (headings, mut rows) = ranking(models);
+    // A card gets published, so it has no local folders, and a name stays text.
+    for [name, ..] in &mut rows {
+        let own = Path::new(name).file_name().unwrap_or_default().to_string_lossy();
+        let escape =
+            |it: char| if r"\`*_[]<>|&~$".contains(it) { format!("\\{it}") } else { it.into() };
+        *name = own.chars().map(escape).collect();
+    }
+    let rules = headings.map(|it| if it.starts_with('>') { "---:" } else { "---" }.into());
+    let rows =
+        [headings.map(|it| it.trim_start_matches('>').into()), rules].into_iter().chain(rows);
+    rows.map(|cells: [String; 7]| format!("| {} |", cells.join(" | "))).collect()
+}
+
+fn warn_of_skipped(Compared { path, comparison, .. }: &Compared, verbose: bool) {
     let shown = if verbose { usize::MAX } else { 3 };
     for tensor in comparison.skipped.iter().take(shown) {
         note(format_args!("warning: {path}: skipped '{}', as {}", tensor.name, tensor.reason));
@@ -57,7 +131,7 @@ fn warn_of_skipped(Compared { path, comparison }: &Compared, verbose: bool) {
     }
 }
 
-fn worst_tensors(Compared { path, comparison }: &Compared, shown: usize) -> Vec<String> {
+fn worst_tensors(Compared { path, comparison, .. }: &Compared, shown: usize) -> Vec<String> {
     let row = |tensor: &ComparedTensor| {
         let [rms, weighted, largest, cosine] = cells(tensor.difference);
         let name = match &tensor.node {
@@ -73,7 +147,7 @@ fn worst_tensors(Compared { path, comparison }: &Compared, shown: usize) -> Vec<
     [vec![title], table(headings, tensors.iter().take(shown).map(row))].concat()
 }
 
-pub fn summary(Compared { path, comparison }: &Compared) -> [String; 7] {
+pub fn summary(Compared { path, comparison, .. }: &Compared) -> [String; 7] {
     let (size, bits) = (HumanBytes(comparison.bytes), comparison.bits_per_weight);
     let [rms, weighted, largest, cosine] = cells(comparison.overall);
     [path.clone(), size.to_string(), format!("{bits:.2}"), rms, weighted, largest, cosine]

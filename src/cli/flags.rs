@@ -71,10 +71,13 @@ enum EffortName {
 
 #[derive(Args)]
 pub struct SampleArguments {
-    /// Calibrate on at most this many 512-token chunks of the text [default: 128]
+    /// Run at most this many chunks of the text [default: 128]
     #[arg(long, value_name = "N")]
     chunks: Option<usize>,
-    /// Tokenize the calibration text with this tokenizer.json instead of the model's own tokenizer;
+    /// The tokens in a chunk of the text [default: 512]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+    /// Tokenize the text with this tokenizer.json instead of the model's own tokenizer;
     /// for a file from before GGUF, take the vocabulary from this tokenizer or its folder
     #[arg(long, value_name = "FILE")]
     tokenizer: Option<PathBuf>,
@@ -205,6 +208,7 @@ impl SampleArguments {
         let mut options = Options::default();
         options.calibration = text;
         options.chunks = self.chunks;
+        options.context = self.context;
         options.tokenizer = self.tokenizer.clone();
         options
     }

@@ -6,7 +6,7 @@ use std::path::{MAIN_SEPARATOR, Path};
 use indicatif::HumanBytes;
 use requant::{ComparedTensor, Difference};
 
-use super::compare::{Compared, cells, summary};
+use super::compare::{Compared, NO_TEXT, cells, ranking};
 use super::terminal::printable;
 
 /// The errors at the two ends of the colour scale, as powers of ten.
@@ -20,11 +20,15 @@ pub fn render(source: &str, models: &[Compared]) -> String {
     let source = escape(&Path::new(source).file_name().unwrap_or_default().to_string_lossy());
     let folder = shared_prefix(models.iter().map(|model| &*model.path), &['/', MAIN_SEPARATOR]);
     let mut models: Vec<_> = (models.iter())
-        .map(|it| Compared { path: it.path[folder..].into(), comparison: it.comparison.clone() })
+        .map(|it| Compared { path: it.path[folder..].into(), ..it.clone() })
         .collect();
     models.sort_by_key(|model| model.comparison.bytes);
 
     let (style, chart, totals) = (include_str!("page.css"), chart(&models), totals(&models));
+    let (measure, caution) = match models[0].predictions {
+        Some(_) => ("KL divergence", ""),
+        None => ("error", NO_TEXT),
+    };
     let maps: String = models.iter().map(map).collect();
     let key = [0.3, 1.0, 3.0, 10.0, 30.0].map(|percent| {
         format!(
@@ -42,9 +46,10 @@ pub fn render(source: &str, models: &[Compared]) -> String {
 <title>{source}: quantization error</title>
 <style>{style}</style>
 <h1>Quantization error against {source}</h1>
+<p><strong>{caution}</strong>
 <p>Each error is the RMS error divided by the RMS of the source's weights, weighted by the imatrix
 where there is one.
-<h2>Size against error</h2>
+<h2>Size against {measure}</h2>
 {chart}
 {totals}
 <h2>Types and errors by layer</h2>
@@ -102,10 +107,13 @@ fn place_label((x, y): (f64, f64), width: f64, taken: &mut Vec<[f64; 3]>) -> (f6
 
 fn chart(models: &[Compared]) -> String {
     let size = |model: &Compared| model.comparison.bytes as f64 / f64::from(1 << 20);
-    let percent = |model: &Compared| 100.0 * error(model.comparison.overall);
+    let height = |model: &Compared| {
+        model.predictions.map_or(100.0 * error(model.comparison.overall), |it| it.kld)
+    };
+    let unit = if models[0].predictions.is_some() { "" } else { "%" };
     let least = models.iter().map(size).fold(f64::MAX, f64::min);
     let sizes = ticks(least, models.iter().map(size).fold(0.0, f64::max));
-    let errors = ticks(0.0, models.iter().map(percent).fold(0.0, f64::max));
+    let errors = ticks(0.0, models.iter().map(height).fold(0.0, f64::max));
     let along = |ticks: &[f64], it: f64| (it - ticks[0]) / (ticks[ticks.len() - 1] - ticks[0]);
     let x = |size| (50.0 + 780.0 * along(&sizes, size)).round();
     let y = |error| (430.0 - 420.0 * along(&errors, error)).round();
@@ -119,10 +127,10 @@ fn chart(models: &[Compared]) -> String {
     let rows = errors.iter().map(|&error| {
         let (y, error) = (y(error), error as f32);
         format!(
-            r#"<line x1="50" x2="830" y1="{y}" y2="{y}"/><text x="44" y="{y}" dy="4" text-anchor="end">{error}%</text>"#
+            r#"<line x1="50" x2="830" y1="{y}" y2="{y}"/><text x="44" y="{y}" dy="4" text-anchor="end">{error}{unit}</text>"#
         )
     });
-    let places: Vec<_> = models.iter().map(|model| (x(size(model)), y(percent(model)))).collect();
+    let places: Vec<_> = models.iter().map(|model| (x(size(model)), y(height(model)))).collect();
     let mut taken: Vec<_> = places.iter().map(|&(x, y)| [x - 6.0, x + 6.0, y]).collect();
     let prefix = shared_prefix(models.iter().map(|model| &*model.path), &['-']);
     let points = models.iter().zip(places).map(|(model, (x, y))| {
@@ -143,11 +151,11 @@ fn chart(models: &[Compared]) -> String {
 }
 
 fn totals(models: &[Compared]) -> String {
-    let row = |model| format!("<tr><td>{}", summary(model).map(|cell| escape(&cell)).join("<td>"));
-    format!(
-        "<table><tr><th>Model<th>Size<th>Bits<th>RMS error<th>Weighted<th>Largest<th>Cosine{}</table>",
-        models.iter().map(row).collect::<String>()
-    )
+    let (headings, rows) = ranking(models);
+    let headings = headings.map(|it| it.trim_start_matches('>')).join("<th>");
+    let row =
+        |cells: [String; 7]| format!("<tr><td>{}", cells.map(|cell| escape(&cell)).join("<td>"));
+    format!("<table><tr><th>{headings}{}</table>", rows.into_iter().map(row).collect::<String>())
 }
 
 /// Splits `blk.3.attn_q.weight` into the layer 3 and the kind `blk.*.attn_q`.

@@ -64,6 +64,6 @@ pub struct Outcome {
     pub resumed_bytes: u64,
     /// The time spent in each stage, not counting calibration.
     pub stages: Seconds,
-    /// Problems that did not change the output.
+    /// Problems that came up as it ran, and did not stop it.
     pub warnings: Vec<String>,
 }

@@ -38,6 +38,7 @@ pub const ALLOW_REQUANTIZE: Term = Term("Options::allow_requantize");
 pub const ASYMMETRIC: Term = Term("Options::asymmetric");
 pub const BLOCK_SIZE: Term = Term("Options::block_size");
 pub const CALIBRATION: Term = Term("Options::calibration");
+pub const CONTEXT: Term = Term("Options::context");
 pub const CHUNKS: Term = Term("Options::chunks");
 pub const EFFORT: Term = Term("Options::effort");
 pub const EXCLUDE: Term = Term("Options::exclude");

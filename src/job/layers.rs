@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -10,12 +11,15 @@ use super::schedule::Schedule;
 use crate::engine::{Meter, Run, Sink, Stage, Work, cores};
 use crate::error::{Error, Result};
 use crate::export::{Step, layer_key};
-use crate::method::{Calibration, Statistics, statistics_of};
+use crate::method::{Calibration, Statistics, pool_experts, statistics_of};
 use crate::model::Role;
-use crate::runtime::{Pass, Text};
+use crate::runtime::{Observed, Pass, Text};
 
 /// The steps of one layer, each with the number of files that come before its own.
 type Steps = [(Step, usize)];
+
+/// How many experts have their Hessians in memory together.
+pub const EXPERTS_AT_ONCE: usize = 8;
 
 struct Loop<'a, 'crew> {
     schedule: &'a Schedule,
@@ -26,19 +30,24 @@ struct Loop<'a, 'crew> {
     pool: ThreadPool,
     /// Of the steps that are still to do.
     bytes_left: u64,
+    /// How many experts have leaned on their layer.
+    pooled: usize,
 }
 
 impl Schedule {
-    pub fn run(&self, run: &mut Run, sink: &dyn Sink, meter: &Meter) -> Result<()> {
+    /// Returns a warning, if it has one.
+    pub fn run(&self, run: &mut Run, sink: &dyn Sink, meter: &Meter) -> Result<Option<String>> {
         if self.steps.is_empty() {
-            return Ok(());
+            return Ok(None);
         }
         let (pool, bytes_left) = (thread_pool(run.threads())?, self.bytes());
-        let mut layers = Loop { schedule: self, run, sink, meter, pool, bytes_left };
+        let mut layers = Loop { schedule: self, run, sink, meter, pool, bytes_left, pooled: 0 };
         match &self.calibration {
             Some(Calibration::Text(text)) => layers.over_text(text),
             _ => layers.over_records(),
-        }
+        }?;
+        let pooled = layers.pooled;
+        Ok((pooled > 0).then(|| format!("{pooled} experts saw too few tokens, and lean on the statistics of their layer; a longer or more varied text would reach more")))
     }
 }
 
@@ -50,12 +59,8 @@ pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
 impl Loop<'_, '_> {
     fn over_text(&mut self, text: &Text) -> Result<()> {
         let (schedule, meter, tokens) = (self.schedule, self.meter, text.tokens.ids.len());
-        let members = text
-            .model
-            .layers
-            .iter()
-            .map(|it| &it[Role::AttentionOutput])
-            .chain([text.model.head()]);
+        let members =
+            text.model.layers.iter().map(|it| &it[Role::AttentionNorm]).chain([text.model.head()]);
         let steps_of = |name| schedule.steps.get(layer_key(name)).map_or(&[][..], Vec::as_slice);
         let layers: Vec<_> = members.map(|module| steps_of(&module.name)).collect();
         if layers.iter().map(|steps| steps.len()).sum::<usize>() != schedule.all_steps().count() {
@@ -66,7 +71,7 @@ impl Loop<'_, '_> {
         let count = layers.iter().rposition(|steps| !steps.is_empty()).map_or(0, |last| last + 1);
 
         let gpu = self.run.only_gpu();
-        let mut pass = self.pool.install(|| Pass::new(text, gpu, count))?;
+        let mut pass = self.pool.install(|| Pass::new(&text.model, &text.tokens, gpu))?;
         for (index, steps) in layers[..count].iter().enumerate() {
             let with_hessian: HashSet<_> = hessians_of(steps).collect();
             let calibrating = Stage::Calibrating { layer: index + 1, layers: count };
@@ -81,9 +86,32 @@ impl Loop<'_, '_> {
             };
             meter.advance(calibrating, 0)?;
             let wants_hessian = |name: &str| with_hessian.contains(name);
-            let statistics =
-                self.pool.install(|| statistics_of(pass.next(&wants_hessian, &on_batch)?))?;
-            self.quantize(steps, &statistics)?;
+            let mut observed =
+                self.pool.install(|| pass.observe_next(&wants_hessian, &on_batch))?;
+            self.pooled += pool(&mut observed);
+
+            // The steps that need the Hessian of an expert go by its number, and the rest come first.
+            let mut turns = BTreeMap::<_, Vec<_>>::new();
+            for step in steps.iter() {
+                let expert = hessians_of(slice::from_ref(step))
+                    .find_map(|it| schedule.calibration()?.expert_of(it));
+                turns.entry(expert.map(|it| it - it % EXPERTS_AT_ONCE)).or_default().push(step);
+            }
+            let experts = text.model.find(Role::Router).map_or(0, |it| it.weights.rows);
+            for (first, steps) in turns {
+                let statistics = self.pool.install(|| match first {
+                    None => statistics_of(std::mem::take(&mut observed)),
+                    Some(first) => {
+                        let mut observed = pass.observe_experts(
+                            first..experts.min(first + EXPERTS_AT_ONCE),
+                            &wants_hessian,
+                        )?;
+                        pool(&mut observed);
+                        statistics_of(observed)
+                    }
+                })?;
+                self.quantize(&steps, &statistics)?;
+            }
         }
         Ok(())
     }
@@ -97,12 +125,12 @@ impl Loop<'_, '_> {
             }
             let statistics =
                 self.pool.install(|| read_statistics(schedule.calibration(), steps))?;
-            self.quantize(steps, &statistics)?;
+            self.quantize(&Vec::from_iter(steps), &statistics)?;
             self.meter.advance(Stage::Encoding, bytes_of(steps))
         })
     }
 
-    fn quantize(&mut self, steps: &Steps, statistics: &Statistics) -> Result<()> {
+    fn quantize(&mut self, steps: &[&(Step, usize)], statistics: &Statistics) -> Result<()> {
         let mut layer = Work::default();
         // What several outputs make of one tensor is merged, as it is for planned tasks.
         for output in steps.chunk_by(|a, b| a.1 == b.1) {
@@ -114,11 +142,18 @@ impl Loop<'_, '_> {
             self.schedule.effort.apply_to(&mut tasks);
             layer.absorb(Work { tasks, ..Work::default() });
         }
-        self.bytes_left -= bytes_of(steps);
-        let repeats = self.bytes_left as f64 / bytes_of(steps).max(1) as f64;
+        let bytes: u64 = steps.iter().map(|(step, _)| step.bytes).sum();
+        self.bytes_left -= bytes;
+        let repeats = self.bytes_left as f64 / bytes.max(1) as f64;
         // The progress of a layer is counted apart from its encoding.
         self.run.fill(&layer.tasks, self.sink, &|_| self.meter.advance(Stage::Encoding, 0), repeats)
     }
+}
+
+/// Returns how many experts lacked tokens.
+fn pool(observed: &mut [Observed]) -> usize {
+    let experts = observed.iter_mut().filter(|it| it.group[0].is_experts());
+    experts.map(|it| pool_experts(&mut it.members)).max().unwrap_or(0)
 }
 
 fn bytes_of(steps: &Steps) -> u64 {

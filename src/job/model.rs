@@ -10,14 +10,14 @@ use super::plan::Plan;
 use super::request::Request;
 use crate::container::Container;
 use crate::engine::Progress;
-use crate::error::terms::{CALIBRATION, CHUNKS, TOKENIZER};
+use crate::error::terms::{CALIBRATION, CHUNKS, CONTEXT, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::export::imatrix;
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
 use crate::hub;
 use crate::method::Calibration;
 use crate::recipe::Options;
-use crate::report::{self, Comparison, Contents};
+use crate::report::{self, Comparison, Contents, Predictions};
 
 /// An open model whose header has been checked.
 pub struct Model {
@@ -84,6 +84,27 @@ impl Model {
         quantized.container.check_unchanged().and(comparison)
     }
 
+    /// Runs this model and each of the `quantized` over a text, on the CPU, and measures how far their
+    /// predictions are from its own. Of the options, `tokenizer`, `chunks` and `context` apply.
+    pub fn compare_predictions(
+        &self,
+        quantized: &[Self],
+        text: &Path,
+        options: &Options,
+    ) -> Result<Vec<Predictions>> {
+        let others: Vec<_> = quantized.iter().map(|it| &it.container).collect();
+        let measured = self.reading(|| {
+            report::predictions(
+                &self.container,
+                &others,
+                text,
+                options.sample(),
+                &*self.on_progress.0,
+            )
+        });
+        others.iter().try_for_each(|it| it.check_unchanged()).and(measured)
+    }
+
     /// Does something that reads the model. If a file of it has changed, that is the error.
     fn reading<T: Send>(&self, read: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let result = match self.threads {
@@ -130,13 +151,15 @@ impl Model {
     }
 
     /// Plans to write an importance matrix to `output`, by running the model over the text in
-    /// [`Options::calibration`]. Of the other options, only `tokenizer` and `chunks` apply.
+    /// [`Options::calibration`]. Of the other options, only `tokenizer`, `chunks` and `context` apply.
     pub fn plan_imatrix(&self, output: &Path, options: &Options) -> Result<Plan> {
-        let Options { calibration, tokenizer, chunks, .. } = options.clone();
+        let Options { calibration, tokenizer, chunks, context, .. } = options.clone();
         let misused = || {
-            Error::Usage(format!("an imatrix takes only {CALIBRATION}, {TOKENIZER} and {CHUNKS}"))
+            Error::Usage(format!(
+                "an imatrix takes only {CALIBRATION}, {TOKENIZER}, {CHUNKS} and {CONTEXT}"
+            ))
         };
-        if *options != (Options { calibration, tokenizer, chunks, ..Options::default() }) {
+        if *options != (Options { calibration, tokenizer, chunks, context, ..Options::default() }) {
             return Err(misused());
         }
         let mut plan = self.reading(|| Plan::empty(self, &self.container, options))?;

@@ -109,10 +109,11 @@ impl Plan {
         let fill = || {
             let (mut run, files) = (crew.start(), &staging.files);
             run.fill(&work.tasks, files, &|bytes| meter.advance(Stage::Encoding, bytes), 0.0)?;
-            if !files.iter().all(StagedFile::is_finished) {
-                schedule.run(&mut run, files, &meter)?;
-            }
-            Ok(run.finish())
+            let is_finished = files.iter().all(StagedFile::is_finished);
+            let warning = if is_finished { None } else { schedule.run(&mut run, files, &meter)? };
+            let mut outcome = run.finish();
+            outcome.warnings.extend(warning);
+            Ok(outcome)
         };
         let filled = fill();
         work.commit(staging, filled)

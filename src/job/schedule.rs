@@ -3,11 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use super::layers::hessians_of;
+use super::layers::{EXPERTS_AT_ONCE, hessians_of};
 use crate::container::Container;
 use crate::engine::{MemoryNeed, cores};
 use crate::error::terms::{
-    CALIBRATE, CALIBRATION, CHUNKS, IMATRIX, LIST_TYPES, STATS, TENSOR_TYPES, TOKENIZER,
+    CALIBRATE, CALIBRATION, CHUNKS, CONTEXT, IMATRIX, LIST_TYPES, STATS, TENSOR_TYPES, TOKENIZER,
 };
 use crate::error::{Error, Result};
 use crate::export::{Step, layer_key};
@@ -31,13 +31,16 @@ impl Schedule {
             options.imatrix.as_ref().filter(|_| matches!(model, Container::Checkpoint(_)));
         let usage = |problem: String| Err(Error::Usage(problem));
         let calibration = match (&options.calibration, &options.stats, imatrix) {
-            (None, ..) if options.tokenizer.is_some() || options.chunks.is_some() => {
-                return usage(format!("{TOKENIZER} and {CHUNKS} apply only with {CALIBRATION}"));
+            (None, ..)
+                if options.tokenizer.is_some() || options.chunks.or(options.context).is_some() =>
+            {
+                return usage(format!(
+                    "{TOKENIZER}, {CHUNKS} and {CONTEXT} apply only with {CALIBRATION}"
+                ));
             }
-            _ if options.chunks == Some(0) => return usage(format!("{CHUNKS} is at least 1")),
             (None, None, None) => None,
             (Some(text), None, None) => {
-                let text = Text::open(model, text, options.tokenizer.as_deref(), options.chunks)?;
+                let text = Text::open(model, text, options.sample())?;
                 Some(Calibration::Text(text.into()))
             }
             (None, Some(stats), None) => Some(Calibration::Recorded(Recorded::open_stats(stats)?)),
@@ -87,9 +90,14 @@ impl Schedule {
         self.steps.values().flatten().map(|(step, _)| step)
     }
 
-    /// All the Hessians of a layer are summed together, and stay until it is encoded.
+    /// All the Hessians of a layer are summed together, and stay until it is encoded. Those of its
+    /// experts come a few at a time.
     fn need_of_layer(&self, steps: &[(Step, usize)], threads: usize) -> MemoryNeed {
         let hessians: BTreeMap<_, _> = hessians_of(steps)
+            .filter(|weight| {
+                self.calibration.as_ref().and_then(|it| it.expert_of(weight))
+                    < Some(EXPERTS_AT_ONCE)
+            })
             .filter_map(|weight| self.calibration.as_ref()?.hessian_of(weight))
             .collect();
         let sizes = hessians.values().map(|&columns| hessian_bytes(columns, threads));

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::recorded::Recorded;
 use super::statistics::Known;
 use crate::error::Result;
+use crate::model::member_name;
 use crate::runtime::Text;
 
 pub enum Calibration {
@@ -26,21 +27,30 @@ impl Calibration {
     pub fn hessian_of<'a>(&'a self, weight: &'a str) -> Option<(&'a str, usize)> {
         match self {
             Self::Recorded(recorded) => Some((weight, recorded.columns(weight)?)),
-            Self::Text(text) => {
-                let group = text.model.groups().find(|it| it.iter().any(|it| it.name == weight))?;
-                Some((&group[0].name, group[0].weights.columns))
-            }
+            Self::Text(text) => text.inputs.get(weight).map(|it| (&*it.owner, it.columns)),
         }
+    }
+
+    /// The number of the expert, if this weight is one's.
+    pub fn expert_of(&self, weight: &str) -> Option<usize> {
+        let Self::Text(text) = self else { return None };
+        text.inputs.get(weight).filter(|it| it.is_expert)?.member
+    }
+
+    /// Whether it tells of each matrix of this stack.
+    pub fn knows_members(&self, stack: &str) -> bool {
+        matches!(self, Self::Text(text) if text.inputs.contains_key(&member_name(stack, 0)))
     }
 
     /// What it will tell of the inputs of a weight that has this many columns.
     pub fn knows(&self, weight: &str, columns: usize) -> Result<Option<Known>> {
         match self {
             Self::Recorded(recorded) => recorded.knows(weight, columns),
-            Self::Text(text) => {
-                let known = Known { tokens: text.tokens.ids.len(), has_hessian: true, steps: 1 };
-                Ok(text.model.groups().flatten().any(|it| it.name == weight).then_some(known))
-            }
+            Self::Text(text) => Ok(text.inputs.get(weight).map(|it| Known {
+                tokens: it.tokens,
+                has_hessian: it.is_expert || it.member.is_none(),
+                steps: 1,
+            })),
         }
     }
 }

@@ -58,7 +58,7 @@ pub fn find(
     }
     let damaged = |problem| Error::input(&model.path, format!("it has {problem}"));
     let Some(transformer) = Transformer::outline(model).map_err(damaged)? else {
-        let families = Family::list(|it| it.runs && it.has(Role::Gate));
+        let families = Family::list(|it| it.is_plain && it.has(Role::Gate));
         let limit = format!("requant knows where to fold scales only in {families}");
         if any(is_awq) {
             return Err(Error::input(&model.path, format!("{limit}; GPTQ works for any model")));
@@ -73,7 +73,7 @@ pub fn find(
         let shared_value = |column: usize| {
             column / heads.len / (heads.queries / heads.keys) * heads.len + column % heads.len
         };
-        let [attention, attention_output, ffn, ffn_output] = layer.groups();
+        let [attention, attention_output, ffn, ffn_output] = layer.dense_groups();
         let mut add =
             |producer: &String, consumers: &[Module], output_of: &dyn Fn(usize) -> usize| {
                 let gains = |it: &Module| {

@@ -15,5 +15,5 @@ pub use calibration::Calibration;
 pub use difference::{Difference, Sums};
 pub use outer_scale::{absmax, has_tensor_scale, tensor_scale};
 pub use recorded::Recorded;
-pub use statistics::{Inputs, Known, Statistics, statistics_of};
+pub use statistics::{Inputs, Known, Statistics, pool_experts, statistics_of};
 pub use trial::{Trial, sample_rows};

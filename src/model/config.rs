@@ -72,8 +72,7 @@ impl Config {
     /// Refuses a setting that has another value than the one which llama.cpp has built in.
     pub fn check_built_in(&self) -> Result<(), Problem> {
         let mut built_in = (self.family.built_in)();
-        // An encoder has no final norm.
-        built_in["is_causal"] = self.family.has(Role::FinalNorm).into();
+        built_in["is_causal"] = self.family.is_decoder().into();
         built_in.as_object().into_iter().flatten().try_for_each(|(key, wanted)| {
             let (object, key) = self.place(key);
             let is_same = |value: &Value, wanted: &Value| {

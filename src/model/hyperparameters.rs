@@ -163,6 +163,12 @@ impl Hyperparameters {
         repeats.then_some(period).ok_or("layer_types that do not repeat".into())
     }
 
+    /// One of its [own keys](Self::own_keys), where a flag is 0 or 1.
+    pub fn number(&self, key: &str) -> Option<f32> {
+        let value = self.own_keys.iter().rfind(|it| it.0 == key)?.1.to_json(0);
+        value.as_f64().or(value.as_bool().map(Into::into)).map(|it| it as f32)
+    }
+
     pub(super) fn set(&mut self, key: &'static str, value: Value) {
         self.own_keys.push((key, value));
     }

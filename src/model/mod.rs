@@ -18,10 +18,12 @@ use std::slice;
 
 use crate::error::Result;
 use crate::tensor::Matrix;
-pub use families::{Activation, Family, Norm, Positions};
-pub use hyperparameters::{Heads, Hyperparameters, Mixer, Pairs, Rope, RopeScaling};
+pub use families::{Activation, Family, Layout, Norm, Positions, SIGMOID};
+pub use hyperparameters::{
+    Heads, Hyperparameters, Latent, LayerShape, Mixer, Pairs, Rope, RopeScaling,
+};
 pub use import::{missing, stray};
-pub use names::{LayerName, bias_of, gguf_name_of, has_part};
+pub use names::{LayerName, bias_of, gguf_name_of, has_part, member_name};
 pub use role::{Part, Role};
 
 /// A transformer whose tensors are known to fit each other.
@@ -99,10 +101,41 @@ impl Modules {
 
     /// The linear modules of a dense layer by the input that they share, in the order in which they
     /// run.
-    pub fn groups(&self) -> [&[Module]; 4] {
+    pub fn dense_groups(&self) -> [&[Module]; 4] {
         use Role::*;
         [Qkv..=Value, AttentionOutput..=AttentionOutput, Gate..=GateUp, Down..=Down]
             .map(|it| self.between(it))
+    }
+
+    /// The same for a layer of any kind.
+    pub fn groups(&self) -> impl Iterator<Item = &[Module]> {
+        use Role::*;
+        let shared = [
+            Qkv..=Value,
+            DeltaQkv..=DeltaGate,
+            BetaAlpha..=Alpha,
+            Gate..=GateUp,
+            ExpertGate..=ExpertGateUp,
+            SharedGate..=SharedUp,
+        ];
+        let alone = [
+            QueryA,
+            QueryB,
+            KvA,
+            KeyB,
+            ValueB,
+            AttentionOutput,
+            DeltaOutput,
+            Down,
+            Router,
+            ExpertDown,
+            SharedRouter,
+            SharedDown,
+            PerLayerGate,
+            PerLayerOutput,
+        ];
+        let roles = shared.into_iter().chain(alone.map(|role| role..=role));
+        roles.map(|it| self.between(it)).filter(|group| !group.is_empty())
     }
 
     fn between(&self, roles: RangeInclusive<Role>) -> &[Module] {
@@ -126,6 +159,22 @@ impl Module {
 
     pub fn read_bias(&self) -> Result<Option<Vec<f32>>> {
         self.bias.as_ref().map(|bias| bias.read_all(&bias_of(&self.name))).transpose()
+    }
+
+    pub fn is_experts(&self) -> bool {
+        self.stacked.is_some() && self.role.part() == Part::Experts
+    }
+
+    /// One matrix of a stack.
+    pub fn member(&self, index: usize) -> Self {
+        let rows = self.weights.rows / self.stacked.unwrap_or(1);
+        Self {
+            name: member_name(&self.name, index),
+            weights: self.weights.slice(index * rows..(index + 1) * rows),
+            stacked: None,
+            bias: self.bias.as_ref().map(|bias| bias.slice(index..index + 1)),
+            ..*self
+        }
     }
 
     pub fn gguf_name(&self) -> String {

@@ -28,10 +28,10 @@ impl<'a> LayerName<'a> {
     }
 }
 
-/// What GGUF, and so an imatrix, calls a tensor of a checkpoint that calibration can run.
+/// What GGUF, and so an imatrix, calls a tensor of a [plain](Family::is_plain) checkpoint.
 pub fn gguf_name_of(name: &str) -> Option<String> {
     let (module, suffix) = bare_name(name).rsplit_once('.')?;
-    let mut families = Family::ALL.iter().filter(|family| family.runs);
+    let mut families = Family::ALL.iter().filter(|family| family.is_plain);
     let (role, layer) = families.find_map(|family| family.role_of(module))?;
     Some(format!("{}.{suffix}", role.gguf_name(layer).strip_suffix(".weight")?))
 }
@@ -42,6 +42,14 @@ pub fn bare_name<'a>(name: &'a str) -> &'a str {
         ["base_model.", "model.", "language_model.", "transformer.", "gpt_neox.", "bert."];
     let unwrap = |name: &&'a str| WRAPPERS.iter().find_map(|it| name.strip_prefix(it));
     std::iter::successors(Some(name), unwrap).last().unwrap_or(name)
+}
+
+/// What one matrix of a stack goes by. If each expert is a tensor, that is the tensor's name.
+pub fn member_name(stack: &str, index: usize) -> String {
+    match stack.split_once(".experts.0.") {
+        Some((start, end)) => format!("{start}.experts.{index}.{end}"),
+        None => format!("{stack}[{index}]"),
+    }
 }
 
 pub fn bias_of(weight: &str) -> String {

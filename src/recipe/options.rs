@@ -7,6 +7,7 @@ use crate::backend::chunk::Search;
 use crate::engine::Task;
 use crate::error::terms::*;
 use crate::error::{Error, Result};
+use crate::runtime::Sample;
 
 /// What to make of a model, besides its type. The command line has a flag for each field.
 /// One that means nothing for the model's container is an error, so that it is never ignored.
@@ -26,8 +27,10 @@ pub struct Options {
     /// With `calibration`: a tokenizer.json to use instead of the model's own vocabulary.
     /// For a file from before GGUF: the model's tokenizer or its folder, for the merges.
     pub tokenizer: Option<PathBuf>,
-    /// With `calibration`: the most sequences of 512 tokens to run; by default 128.
+    /// With `calibration`: the most sequences to run; by default 128.
     pub chunks: Option<usize>,
+    /// With `calibration`: the tokens in each sequence; by default 512.
+    pub context: Option<usize>,
     /// GGUF and checkpoints: statistics of the layers' inputs, in place of `calibration`.
     pub stats: Option<PathBuf>,
     /// GGUF, and AWQ: an importance matrix from llama-imatrix, in either of its layouts.
@@ -228,6 +231,16 @@ impl Options {
                 Err(Error::Usage(format!("{option} does not apply to {name} model")))
             }
             None => Ok(()),
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn sample(&self) -> Sample<'_> {
+        Sample {
+            tokenizer: self.tokenizer.as_deref(),
+            sequences: self.chunks,
+            sequence_len: self.context,
         }
     }
 }

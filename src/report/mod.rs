@@ -1,4 +1,4 @@
-//! Looks at models without changing them: what they hold, and how far their weights differ.
+//! Looks at models without changing them: what they hold, and how far they differ.
 
 mod checkpoint;
 mod compare;
@@ -6,11 +6,13 @@ mod ggml;
 mod gguf;
 mod inspect;
 mod onnx;
+mod predictions;
 mod weight;
 
 use crate::container::Container;
 pub use compare::{ComparedTensor, Comparison, Skipped, compare};
 pub use inspect::{Contents, StoredTensor, TypeTotal, inspect};
+pub use predictions::{Predictions, predictions};
 use weight::Weight;
 
 fn weights_of(container: &Container) -> Vec<Weight> {

@@ -1,78 +1,135 @@
 //! Runs a model over a text on either backend, and observes what its linear layers take in.
 
 mod attention;
-mod forward;
+mod block;
+mod constants;
 mod memory;
 mod observer;
+mod pass;
 mod product;
+mod rope;
+mod rows;
 mod tokenizer;
 mod tokens;
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use crate::container::{Container, Fault};
-use crate::error::terms::STATS;
+use crate::error::terms::{CONTEXT, STATS};
 use crate::error::{Error, Result};
-use crate::model::{Family, RopeScaling, Transformer};
-pub use forward::Pass;
-pub use observer::Observer;
+use crate::model::source::dequantize;
+use crate::model::{Family, Layout, Role, Transformer, member_name};
+pub use observer::{Observed, Observer};
+pub use pass::{Pass, Predictor};
 use tokenizer::Tokenizer;
-use tokens::{SEQUENCE_LEN, Tokens};
+pub use tokens::{Sample, Tokens};
 
 /// A text, and the model to run over it.
 pub struct Text {
     pub path: PathBuf,
     pub model: Transformer,
     pub tokens: Tokens,
+    /// By the name of each weight that is observed, and of each member of a stack.
+    pub inputs: HashMap<String, Input>,
+}
+
+pub struct Input {
+    /// The name of the first weight that has this input.
+    pub owner: String,
+    pub columns: usize,
+    /// None for a weight that is no member of a stack.
+    pub member: Option<usize>,
+    pub is_expert: bool,
+    /// How many tokens it will see. For an expert that is the mean.
+    pub tokens: usize,
 }
 
 impl Text {
-    /// Takes at most this many `sequences` from the start of the text at `path`.
-    pub fn open(
-        container: &Container,
-        path: &Path,
-        tokenizer: Option<&Path>,
-        sequences: Option<usize>,
-    ) -> Result<Self> {
-        let model = match container {
-            Container::Gguf(gguf) => Transformer::from_gguf(gguf),
-            Container::Checkpoint(checkpoint) => match Family::of_checkpoint(checkpoint) {
-                Ok(family) if !family.runs => {
-                    Err(format!("the architecture '{}'", family.model_type).into())
-                }
-                _ => Transformer::from_checkpoint(checkpoint),
-            },
-            Container::Ggml(_) => {
-                let problem =
-                    "calibration does not run a file from before GGUF; convert it to GGUF first";
-                return Err(Error::Usage(problem.into()));
-            }
-            Container::Onnx(_) => {
-                return Err(Error::Usage("calibration does not run an ONNX model".into()));
-            }
-        };
-        let model = model.map_err(refusal).and_then(|it| check_runs(&it).map(|()| it));
-        let model = model.map_err(|fault| fault.in_file(container.path()))?;
+    pub fn open(container: &Container, path: &Path, sample: Sample) -> Result<Self> {
+        let model = open_model(container)?;
         let tokens =
-            Tokens::read(path, &Tokenizer::open(container, tokenizer)?, &model, sequences)?;
-        Ok(Self { path: path.into(), model, tokens })
+            Tokens::read(path, &Tokenizer::open(container, sample.tokenizer)?, &model, sample)?;
+        check_window(&model, Some(tokens.sequence_len))?;
+        let inputs =
+            inputs_of(&model, tokens.ids.len(), matches!(container, Container::Checkpoint(_)));
+        Ok(Self { path: path.into(), model, tokens, inputs })
     }
 }
 
-pub fn check_runs(Transformer { family, hyperparameters, .. }: &Transformer) -> Result<(), Fault> {
-    let what = match hyperparameters.rope.as_ref().map(|rope| &rope.scaling) {
-        _ if !family.runs => format!("the architecture '{}'", family.model_type),
-        _ if hyperparameters.sliding_window.is_some_and(|window| window < SEQUENCE_LEN) => {
-            format!("a sliding_window of fewer than {SEQUENCE_LEN} tokens")
+/// Quantized weights are decoded as it runs.
+pub fn open_model(container: &Container) -> Result<Transformer> {
+    let blame = |fault: Fault| fault.in_file(container.path());
+    let model = match container {
+        Container::Gguf(gguf) => Transformer::from_gguf(gguf),
+        Container::Checkpoint(checkpoint) => {
+            Transformer::from_checkpoint(&dequantize(checkpoint, true).map_err(blame)?)
         }
-        Some(RopeScaling::Yarn { .. }) => "the RoPE scaling 'yarn'".into(),
-        Some(RopeScaling::LongRope { .. }) => "the RoPE scaling 'longrope'".into(),
-        _ => return Ok(()),
+        Container::Ggml(_) => {
+            return Err(Error::Usage(
+                "calibration does not run a file from before GGUF; convert it to GGUF first".into(),
+            ));
+        }
+        Container::Onnx(_) => {
+            return Err(Error::Usage("calibration does not run an ONNX model".into()));
+        }
     };
-    Err(refusal(what.into()))
+    let decoder = |it: Transformer| {
+        if it.family.is_decoder() {
+            Ok(it)
+        } else {
+            Err(format!("the architecture '{}'", it.family.model_type).into())
+        }
+    };
+    let advice =
+        format!("it runs {}, and {STATS} serves any other", Family::list(Family::is_decoder));
+    let refusal = |fault: Fault| {
+        fault.within(|what| format!("calibration cannot run a model with {what}; {advice}"))
+    };
+    model.and_then(decoder).map_err(|fault| blame(refusal(fault)))
 }
 
-fn refusal(fault: Fault) -> Fault {
-    let advice = format!("it runs {}, and {STATS} serves any other", Family::list(|it| it.runs));
-    fault.within(|what| format!("calibration cannot run a model with {what}; {advice}"))
+/// llama.cpp ignores the window of Mistral, Qwen and Phi-3, and so would compute something else.
+pub fn check_window(model: &Transformer, sequence_len: Option<usize>) -> Result<()> {
+    match model
+        .hyperparameters
+        .sliding_window
+        .filter(|&it| it < sequence_len.unwrap_or(tokens::SEQUENCE_LEN))
+    {
+        Some(window) => Err(Error::input(
+            &model.path,
+            format!("its sliding_window is shorter than a chunk; pass {CONTEXT} {window}"),
+        )),
+        None => Ok(()),
+    }
+}
+
+fn inputs_of(model: &Transformer, tokens: usize, is_checkpoint: bool) -> HashMap<String, Input> {
+    // What is measured for these is in llama.cpp's order, and fits no tensor of the checkpoint.
+    let is_rearranged = |role| match role {
+        Role::DeltaOutput => is_checkpoint && model.family.layout == Layout::ValuesByKey,
+        role => is_checkpoint && matches!(role, Role::KeyB | Role::ValueB),
+    };
+    let mut inputs = HashMap::new();
+    for group in model.groups().filter(|group| !is_rearranged(group[0].role)) {
+        let (first, is_expert) = (&group[0], group[0].is_experts());
+        let tokens = if is_expert {
+            tokens * model.hyperparameters.experts_used / first.stacked.unwrap_or(1)
+        } else {
+            tokens
+        };
+        for member in first.stacked.map_or(vec![None], |count| (0..count).map(Some).collect()) {
+            let name =
+                |name: &String| member.map_or(name.clone(), |index| member_name(name, index));
+            let input = || Input {
+                owner: name(&first.name),
+                columns: first.weights.columns,
+                member,
+                is_expert,
+                tokens,
+            };
+            inputs.extend(group.iter().map(|module| (name(&module.name), input())));
+        }
+    }
+    inputs
 }

@@ -5,6 +5,17 @@ use rayon::prelude::*;
 
 use super::product::Multiplier;
 use crate::error::Result;
+use crate::model::{Module, Role};
+use std::collections::BTreeMap;
+
+/// By the role of the first module of a group, and the matrix within its stack.
+pub(super) type Observers = BTreeMap<(Role, usize), Observer>;
+
+/// Modules that share their input, with an observer for some matrices of their stack.
+pub struct Observed<'a> {
+    pub group: &'a [Module],
+    pub members: Vec<(usize, Observer)>,
+}
 
 pub struct Observer {
     pub tokens: usize,

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use super::Transformer;
+use super::pass::BATCH_TOKENS;
 use super::tokenizer::Tokenizer;
-use crate::error::terms::{CHUNKS, TOKENIZER};
+use crate::error::terms::{CHUNKS, CONTEXT, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::io::read_text_start;
 use crate::model::Role;
@@ -14,7 +15,17 @@ pub const SEQUENCE_LEN: usize = 512;
 /// Memory holds a vector for each token, and more text than this changes little.
 const DEFAULT_SEQUENCES: usize = 128;
 const FEWEST_TOKENS: usize = 16;
+const LONGEST_SEQUENCE: usize = 1 << 17;
 const LARGEST_TEXT: usize = 1 << 30;
+
+/// How to cut a text, where that is not as usual.
+#[derive(Clone, Copy)]
+pub struct Sample<'a> {
+    pub tokenizer: Option<&'a Path>,
+    /// The most that are taken, from the start.
+    pub sequences: Option<usize>,
+    pub sequence_len: Option<usize>,
+}
 
 #[derive(Hash)]
 pub struct Tokens {
@@ -29,12 +40,18 @@ impl Tokens {
         path: &Path,
         tokenizer: &Tokenizer,
         model: &Transformer,
-        sequences: Option<usize>,
+        Sample { sequences, sequence_len, .. }: Sample,
     ) -> Result<Self> {
-        let longest = model
-            .outer
-            .get(Role::Positions)
-            .map_or(SEQUENCE_LEN, |it| it.weights.rows.min(SEQUENCE_LEN));
+        let asked = sequence_len.unwrap_or(SEQUENCE_LEN);
+        if !(FEWEST_TOKENS..=LONGEST_SEQUENCE).contains(&asked) {
+            return Err(Error::Usage(format!(
+                "{CONTEXT} is from {FEWEST_TOKENS} to {LONGEST_SEQUENCE}"
+            )));
+        } else if sequences == Some(0) {
+            return Err(Error::Usage(format!("{CHUNKS} is at least 1")));
+        }
+        let longest =
+            model.outer.get(Role::Positions).map_or(asked, |it| it.weights.rows.min(asked));
         let wanted = sequences.unwrap_or(DEFAULT_SEQUENCES).saturating_mul(longest);
         let mut ids = start_of(path, wanted, tokenizer)?;
         if ids.len() < FEWEST_TOKENS {
@@ -58,6 +75,11 @@ impl Tokens {
             return Err(Error::input(&model.path, problem));
         }
         Ok(Self { ids, sequence_len })
+    }
+
+    /// In whole sequences.
+    pub fn batch_len(&self) -> usize {
+        (BATCH_TOKENS / self.sequence_len).max(1) * self.sequence_len
     }
 
     pub fn sequences(&self) -> usize {

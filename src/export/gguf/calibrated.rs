@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::export::step::{Step, warning_if_scarce};
 use crate::io::hash_of;
 use crate::method::{Calibration, Statistics};
+use crate::model::member_name;
 use crate::recipe::gguf::Choice;
 
 /// Turns those of `tasks` that calibration improves into steps.
@@ -17,12 +18,20 @@ pub fn take_steps(
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Step>> {
     let (mut gets_gptq, mut with_gptq) = (HashMap::new(), Vec::new());
-    let is_candidate = |it: &&Choice| {
-        it.is_conversion() && it.entry.is_some() && it.tensor.trimmed_shape().len() == 2
-    };
-    for Choice { tensor, to, .. } in choices.iter().filter(is_candidate) {
+    let mut stacks = HashMap::new();
+    for Choice { tensor, to, .. } in
+        choices.iter().filter(|it| it.is_conversion() && it.entry.is_some())
+    {
         let (name, columns) = (tensor.name().into_owned(), tensor.shape[0]);
-        let Some(known) = calibration.knows(&name, columns)? else { continue };
+        let known = match tensor.trimmed_shape().len() {
+            _ if calibration.knows_members(&name) => {
+                stacks.insert(name.clone(), 0..);
+                calibration.knows(&member_name(&name, 0), columns)?
+            }
+            2 => calibration.knows(&name, columns)?,
+            _ => None,
+        };
+        let Some(known) = known else { continue };
         if known.has_hessian && to.levels().is_some() {
             with_gptq.push((name.clone(), columns, known));
             gets_gptq.insert(name, true);
@@ -32,18 +41,24 @@ pub fn take_steps(
     }
     warnings.extend(warning_if_scarce(&with_gptq));
     let waiting = tasks.extract_if(.., |task| gets_gptq.contains_key(&task.name));
-    Ok(waiting.map(|task| step(gets_gptq[&task.name], task)).collect())
+    // A stack has a task for each of its matrices, in their order.
+    let step_of = |task: Task| {
+        let member = stacks.get_mut(&task.name).and_then(Iterator::next);
+        let weight = member.map_or(task.name.clone(), |index| member_name(&task.name, index));
+        step(weight, gets_gptq[&task.name], task)
+    };
+    Ok(waiting.map(step_of).collect())
 }
 
-fn step(gets_gptq: bool, task: Task) -> Step {
+fn step(weight: String, gets_gptq: bool, task: Task) -> Step {
     Step {
         name: task.name.clone(),
-        reads: vec![(task.name.clone(), gets_gptq)],
+        reads: vec![(weight.clone(), gets_gptq)],
         bytes: task.matrix.bytes() as u64,
         memory: 0,
         fingerprint: hash_of((&task.matrix, task.encodings[0].to)),
         tasks: Box::new(move |statistics: &Statistics| {
-            let (inputs, mut task) = (&statistics[&task.name], task.clone());
+            let (inputs, mut task) = (&statistics[&weight], task.clone());
             task.encodings[0].importance = Some(inputs.mean_squares.clone());
             task.encodings[0].gptq = inputs.gptq.clone().filter(|_| gets_gptq);
             Ok(vec![task])

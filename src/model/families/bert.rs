@@ -11,7 +11,7 @@ pub const BERT: Family = Family {
     name: "BERT",
     model_type: "bert",
     architecture: "bert",
-    runs: false,
+    is_plain: false,
     stack: "encoder.layer",
     modules: &[&[
         (Role::Embedding, "embeddings.word_embeddings"),

@@ -34,13 +34,13 @@ const ROUTER_BIAS: Names = &[(Role::RouterBias, "mlp.gate.e_score_correction_bia
 
 /// The values of `expert_gating_func`.
 const SOFTMAX: u32 = 1;
-const SIGMOID: u32 = 2;
+pub const SIGMOID: u32 = 2;
 
 pub const DEEPSEEK_V2: Family = Family {
     name: "DeepSeek V2",
     model_type: "deepseek_v2",
     architecture: "deepseek2",
-    runs: false,
+    is_plain: false,
     positions: Positions::Rope { in_checkpoint: Pairs::Neighbours, in_gguf: Pairs::Neighbours },
     modules: &[ENDS, LATENT_ATTENTION, FFN_NORM, MLP, EXPERTS, SHARED_EXPERTS],
     biases: &[],
@@ -104,7 +104,7 @@ pub const GLM4_MOE: Family = Family {
     name: "GLM-4 MoE",
     model_type: "glm4_moe",
     architecture: "glm4moe",
-    runs: false,
+    is_plain: false,
     modules: &[
         ENDS,
         ATTENTION,

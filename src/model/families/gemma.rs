@@ -39,7 +39,7 @@ pub const GEMMA2: Family = Family {
     name: "Gemma 2",
     model_type: "gemma2",
     architecture: "gemma2",
-    runs: false,
+    is_plain: false,
     norm: Norm::RmsFromZero,
     activation: Activation::Gelu,
     modules: &[

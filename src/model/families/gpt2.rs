@@ -12,7 +12,7 @@ pub const GPT2: Family = Family {
     name: "GPT-2",
     model_type: "gpt2",
     architecture: "gpt2",
-    runs: true,
+    is_plain: true,
 
     norm: Norm::Layer,
     positions: Positions::Learned,
@@ -58,7 +58,7 @@ pub const STARCODER: Family = Family {
     name: "StarCoder",
     model_type: "gpt_bigcode",
     architecture: "starcoder",
-    runs: false,
+    is_plain: false,
     layout: Layout::Plain,
     configure: |_, model| {
         model.layers.iter_mut().for_each(|layer| layer.heads.keys = 1);

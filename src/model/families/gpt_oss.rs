@@ -19,7 +19,7 @@ pub const GPT_OSS: Family = Family {
     name: "gpt-oss",
     model_type: "gpt_oss",
     architecture: "gpt-oss",
-    runs: false,
+    is_plain: false,
     modules: &[ENDS, ATTENTION, POST_ATTENTION_NORM, OWN],
     layout: Layout::InterleavedExperts,
     biases: &[

@@ -22,7 +22,7 @@ pub const GRANITE: Family = Family {
     name: "Granite",
     model_type: "granite",
     architecture: "granite",
-    runs: false,
+    is_plain: false,
     configure: multipliers,
     ..LLAMA
 };

@@ -49,7 +49,7 @@ pub const LLAMA: Family = Family {
     name: "Llama",
     model_type: "llama",
     architecture: "llama",
-    runs: true,
+    is_plain: true,
 
     norm: Norm::Rms,
     positions: Positions::Rope { in_checkpoint: Pairs::Halves, in_gguf: Pairs::Neighbours },
@@ -99,7 +99,7 @@ pub const MISTRAL: Family = Family {
 pub const MIXTRAL: Family = Family {
     name: "Mixtral",
     model_type: "mixtral",
-    runs: false,
+    is_plain: false,
     modules: &[ENDS, ATTENTION, FFN_NORM, MIXTRAL_EXPERTS, EXPERTS],
     defaults: || {
         json!({

@@ -14,6 +14,8 @@ mod qwen_hybrid;
 
 use serde_json::Value;
 
+pub use deepseek::SIGMOID;
+
 use super::config::Config;
 use super::{Hyperparameters, LayerName, Pairs};
 use crate::container::Problem;
@@ -30,8 +32,8 @@ pub struct Family {
     pub model_type: &'static str,
     /// GGUF's `general.architecture`.
     pub architecture: &'static str,
-    /// Whether calibration can run it.
-    pub runs: bool,
+    /// It has only dense layers with a norm before each half, which is all that AWQ knows.
+    pub is_plain: bool,
 
     pub norm: Norm,
     pub positions: Positions,
@@ -142,6 +144,16 @@ impl Family {
 
     fn rows(&self) -> impl Iterator<Item = (Role, &'static str)> {
         self.modules.iter().copied().flatten().copied()
+    }
+
+    /// An encoder has no final norm.
+    pub fn is_decoder(&self) -> bool {
+        self.has(Role::FinalNorm)
+    }
+
+    /// Whether its sliding layers have a RoPE of their own.
+    pub(super) fn has_sliding_rope(&self) -> bool {
+        !(self.defaults)()["rope_local_base_freq"].is_null()
     }
 
     pub fn has(&self, role: Role) -> bool {

@@ -35,7 +35,7 @@ pub const BLOOM: Family = Family {
     name: "BLOOM",
     model_type: "bloom",
     architecture: "bloom",
-    runs: false,
+    is_plain: false,
     positions: Positions::Alibi,
     modules: &[BLOOM_OWN, MEGATRON],
     layout: Layout::QkvByHead,

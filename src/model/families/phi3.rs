@@ -18,7 +18,7 @@ pub const PHI3: Family = Family {
     name: "Phi-3",
     model_type: "phi3",
     architecture: "phi3",
-    runs: false,
+    is_plain: false,
     positions: Positions::HALVES,
     modules: &[ENDS, FUSED, FFN_NORM],
     biases: &[],

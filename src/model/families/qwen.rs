@@ -36,7 +36,7 @@ pub const QWEN2_MOE: Family = Family {
     name: "Qwen2-MoE",
     model_type: "qwen2_moe",
     architecture: "qwen2moe",
-    runs: false,
+    is_plain: false,
     modules: &[ENDS, ATTENTION, FFN_NORM, EXPERTS, SHARED_EXPERT],
     needs_output: true,
     defaults: || {
@@ -68,7 +68,7 @@ pub const QWEN3_MOE: Family = Family {
     name: "Qwen3-MoE",
     model_type: "qwen3_moe",
     architecture: "qwen3moe",
-    runs: false,
+    is_plain: false,
     modules: &[ENDS, ATTENTION, QK_NORMS, FFN_NORM, EXPERTS],
     defaults: || {
         json!({

@@ -36,7 +36,7 @@ pub const QWEN3_NEXT: Family = Family {
     name: "Qwen3-Next",
     model_type: "qwen3_next",
     architecture: "qwen3next",
-    runs: false,
+    is_plain: false,
     norm: Norm::RmsFromZero,
     modules: &[
         ENDS,

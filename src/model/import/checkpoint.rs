@@ -62,7 +62,7 @@ impl Transformer {
                 .push(format!("only the text model is converted, without {parts}"));
         }
         let mut model = assemble(&model.path, config.family, hyperparameters, &mut tensors)?;
-        let has_logits = config.family.has(Role::FinalNorm);
+        let has_logits = config.family.is_decoder();
         model.hyperparameters.lacks_output = has_logits
             && model.outer.get(Role::Output).is_none()
             && !config.is_on("tie_word_embeddings")?;
@@ -75,10 +75,10 @@ impl Transformer {
     }
 
     /// For finding out which module feeds which, so its activation and RoPE may be any. None unless
-    /// it is a whole model that calibration knows. Only a damaged config is an error.
+    /// it is a whole model that AWQ knows. Only a damaged config is an error.
     pub fn outline(model: &Checkpoint) -> Result<Option<Self>, Problem> {
         setting_of::<&str>(&model.config, "model_type")?;
-        let Some(config) = Config::of(model).ok().filter(|it| it.family.runs) else {
+        let Some(config) = Config::of(model).ok().filter(|it| it.family.is_plain) else {
             return Ok(None);
         };
         let Ok(mut tensors) = Named::new(model, &config) else { return Ok(None) };

@@ -5,6 +5,7 @@
 mod checkpoint;
 mod ggml;
 mod gguf;
+mod gguf_keys;
 mod rearrange;
 mod rope;
 mod shapes;

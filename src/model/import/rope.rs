@@ -28,13 +28,9 @@ impl Config {
         let Some(parameters) = self.get::<&Object>("rope_parameters")? else { return Ok(None) };
         match parameters.iter().find(|(_, value)| value.is_object()) {
             None => Ok(Some(parameters).filter(|_| layer_type == "full_attention")),
-            Some(_) if self.has_sliding_rope() => setting_of(parameters, layer_type),
+            Some(_) if self.family.has_sliding_rope() => setting_of(parameters, layer_type),
             Some((key, _)) => Err(format!("RoPE settings of its own for {key}")),
         }
-    }
-
-    fn has_sliding_rope(&self) -> bool {
-        !(self.family.defaults)()["rope_local_base_freq"].is_null()
     }
 
     fn rope_number(&self, key: &str) -> Result<Option<f64>, Problem> {
@@ -107,7 +103,7 @@ pub fn configure(config: &Config, model: &mut Hyperparameters) -> Result<(), Pro
     };
     model.rope = Some(rope);
 
-    if config.has_sliding_rope() {
+    if config.family.has_sliding_rope() {
         let own = config.rope_of("sliding_attention")?;
         if let Some(other) = named(own)?.filter(|it| it != "default") {
             return Err(format!("the RoPE scaling '{other}' in its sliding layers"));

@@ -142,12 +142,15 @@ fn for_another_model(path: &Path) -> Error {
 /// Adds a placeholder for each entry that calibration will fill, so that the plan can count on it.
 fn promise_entries(imatrix: &mut Imatrix, model: &Gguf, calibration: &Calibration) -> Result<()> {
     let mut is_any_known = false;
-    for tensor in model.tensors.iter().filter(|tensor| tensor.trimmed_shape().len() == 2) {
-        if calibration.knows(&tensor.name(), tensor.shape[0])?.is_some() {
+    for tensor in &model.tensors {
+        let (name, is_matrix) = (tensor.name(), tensor.trimmed_shape().len() == 2);
+        if calibration.knows_members(&name)
+            || (is_matrix && calibration.knows(&name, tensor.shape[0])?.is_some())
+        {
             imatrix
                 .entries
                 .entry(tensor.name().into())
-                .or_insert_with(|| vec![1.0; tensor.shape[0]]);
+                .or_insert_with(|| vec![1.0; tensor.shape[0] * tensor.dimension(2)]);
             is_any_known = true;
         }
     }

@@ -40,7 +40,7 @@ pub fn convert(
     let model = import(checkpoint, adapter, options.allow_requantize)?;
     if options.calibration.is_some() {
         // The GGUF form no longer tells of a sliding window.
-        runtime::check_runs(&model).map_err(|fault| fault.in_file(&model.path))?;
+        runtime::check_window(&model, options.context)?;
     }
     let (name, mut warnings) = (checkpoint.name(), Vec::new());
     let vocabulary = Vocabulary::from_checkpoint(

@@ -1,0 +1,165 @@
+//! The feed-forward half of a layer: dense, a mixture of experts, or both side by side.
+
+use super::{Block, sigmoid};
+use crate::error::Result;
+use crate::model::{Layout, Role};
+use crate::runtime::rows::Rows;
+
+/// What the experts of a layer take in.
+pub struct Routed {
+    x: Rows,
+    /// For each expert, its tokens and the weight of its output for each.
+    shares: Vec<(Vec<usize>, Vec<f32>)>,
+}
+
+impl Block<'_, '_> {
+    pub(super) fn feed_forward(
+        &self,
+        x: Rows,
+        norm: Role,
+        kept: &mut Option<Routed>,
+    ) -> Result<Rows> {
+        let dense = |x| {
+            let roles = [Role::Gate, Role::Up, Role::GateUp];
+            self.linear(Role::Down, &self.hidden_units(roles, |role| self.linear(role, x))?)
+        };
+        let shape = self.shape();
+        if !shape.has_experts {
+            return dense(&self.norm(norm, x)?);
+        } else if shape.is_dense {
+            // Gemma 4's router and experts each have a norm of their own.
+            let gains = self.modules()[Role::RouterScale].read_rows(0..1)?;
+            let for_router = x.clone().map_rows(|_, row| {
+                self.operations.standardize(row);
+                row.iter_mut()
+                    .zip(&gains)
+                    .for_each(|(it, gain)| *it *= gain / (gains.len() as f32).sqrt());
+            });
+            let sparse =
+                self.experts(&for_router, self.norm(Role::ExpertsNorm, x.clone())?, kept)?;
+            let normed = self.norm(norm, x)?;
+            let dense = self.norm(Role::DensePostNorm, dense(&normed)?)?;
+            return Ok(self.norm(Role::ExpertsPostNorm, sparse)?.plus(&dense));
+        }
+        let x = self.norm(norm, x)?;
+        let sparse = self.experts(&x, x.clone(), kept)?;
+        match self.modules().get(Role::SharedDown) {
+            Some(_) => Ok(sparse.plus(&self.shared_expert(&x)?)),
+            None => Ok(sparse),
+        }
+    }
+
+    /// act(gate) · up, or act(up) where there is no gate. The two may be one matrix.
+    fn hidden_units(
+        &self,
+        [gate, up, both]: [Role; 3],
+        project: impl Fn(Role) -> Result<Rows>,
+    ) -> Result<Rows> {
+        let (gate, up) = match (self.modules().get(gate), self.modules().get(both)) {
+            (Some(_), _) => (project(gate)?, project(up)?),
+            (_, Some(_)) => project(both).map(|it| it.split(it.width / 2))?,
+            _ => return Ok(self.operations.activate(project(up)?)),
+        };
+        if self.operations.model.family.layout == Layout::InterleavedExperts {
+            // gpt-oss's SwiGLU is clamped, and has a steeper sigmoid.
+            return Ok(gate.zip(&up, |gate, up| {
+                let gate = gate.min(7.0);
+                gate * sigmoid(1.702 * gate) * (up.clamp(-7.0, 7.0) + 1.0)
+            }));
+        }
+        Ok(self.operations.activate(gate).zip(&up, |gate, up| gate * up))
+    }
+
+    fn shared_expert(&self, x: &Rows) -> Result<Rows> {
+        let roles = [Role::SharedGate, Role::SharedUp, Role::Other];
+        let y =
+            self.linear(Role::SharedDown, &self.hidden_units(roles, |role| self.linear(role, x))?)?;
+        if self.modules().get(Role::SharedRouter).is_none() {
+            return Ok(y);
+        }
+        let gate = self.linear(Role::SharedRouter, x)?.map(sigmoid);
+        Ok(y.map_rows(|token, row| row.iter_mut().for_each(|it| *it *= gate.values[token])))
+    }
+
+    fn experts(&self, for_router: &Rows, x: Rows, kept: &mut Option<Routed>) -> Result<Rows> {
+        let routed = Routed { shares: self.route(for_router)?, x };
+        let mut sum = Rows::zeros(routed.x.tokens(), routed.x.width);
+        for (expert, (tokens, weights)) in routed.shares.iter().enumerate() {
+            let Some(units) = self.units_of_expert(&routed, expert)? else { continue };
+            let y =
+                self.operations.linear(&self.modules()[Role::ExpertDown].member(expert), &units)?;
+            for (index, (token, weight)) in tokens.iter().zip(weights).enumerate() {
+                let row = &mut sum.values[token * sum.width..];
+                row.iter_mut().zip(y.row(index)).for_each(|(sum, y)| *sum += weight * y);
+            }
+        }
+        *kept = self.keeps_routed.then_some(routed);
+        Ok(sum)
+    }
+
+    /// The input of an expert's down projection, which is observed too. None if it has no tokens.
+    pub fn units_of_expert(
+        &self,
+        Routed { x, shares }: &Routed,
+        expert: usize,
+    ) -> Result<Option<Rows>> {
+        let x = x.gather(&shares[expert].0);
+        if x.values.is_empty() {
+            return Ok(None);
+        }
+        let roles = [Role::ExpertGate, Role::ExpertUp, Role::ExpertGateUp];
+        let units = self.hidden_units(roles, |role| self.member(role, expert, &x))?;
+        self.observe(Role::ExpertDown, expert, &units).map(|()| Some(units))
+    }
+
+    fn route(&self, x: &Rows) -> Result<Vec<(Vec<usize>, Vec<f32>)>> {
+        let (routing, cpu) = (&self.operations.constants.routing, self.operations.multiplier.cpu);
+        let logits = self.linear(Role::Router, x)?;
+        let scores = if routing.is_sigmoid {
+            logits.map(sigmoid)
+        } else {
+            logits.map_rows(|_, row| cpu.softmax(row))
+        };
+        let vector = |role, usual| {
+            self.modules().get(role).map_or(Ok(vec![usual; scores.width]), |it| it.read_rows(0..1))
+        };
+        let (biases, scales) = (vector(Role::RouterBias, 0.0)?, vector(Role::ExpertScale, 1.0)?);
+
+        let mut shares = vec![(Vec::new(), Vec::new()); scores.width];
+        for (token, scores) in scores.values.chunks(scores.width).enumerate() {
+            let mut ranks: Vec<_> =
+                scores.iter().zip(&biases).map(|(score, bias)| score + bias).collect();
+            if let Some([groups, used]) = routing.groups {
+                keep_best_groups(&mut ranks, groups, used);
+            }
+            let chosen = largest(&ranks, routing.experts_used);
+            let total = if routing.normalizes {
+                chosen.iter().map(|&it| scores[it]).sum::<f32>() + 1e-20
+            } else {
+                1.0
+            };
+            for expert in chosen {
+                shares[expert].0.push(token);
+                shares[expert].1.push(routing.scale * scales[expert] * scores[expert] / total);
+            }
+        }
+        Ok(shares)
+    }
+}
+
+/// A group of experts counts by the sum of its two best.
+fn keep_best_groups(ranks: &mut [f32], groups: usize, used: usize) {
+    let len = ranks.len().div_ceil(groups);
+    let of_group = |group: &[f32]| largest(group, 2).into_iter().map(|it| group[it]).sum();
+    let best = largest(&Vec::from_iter(ranks.chunks(len).map(of_group)), used);
+    let others = ranks.chunks_mut(len).enumerate().filter(|(group, _)| !best.contains(group));
+    others.for_each(|(_, group)| group.fill(f32::NEG_INFINITY));
+}
+
+/// The indices of the `count` largest values.
+fn largest(values: &[f32], count: usize) -> Vec<usize> {
+    let mut indices = Vec::from_iter(0..values.len());
+    indices.sort_by(|&a, &b| values[b].total_cmp(&values[a]));
+    indices.truncate(count);
+    indices
+}
