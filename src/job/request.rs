@@ -33,10 +33,16 @@ impl Request<'_> {
             if let Container::Checkpoint(it) = &model.container { Some(it) } else { None };
         let is_ggml = matches!(model.container, Container::Ggml(_));
         let converts = is_ggml || (checkpoint.is_some() && becomes_gguf(types, output));
+        let pipeline = checkpoint.and_then(|it| it.pipeline.as_ref());
+        let has_several_denoisers = pipeline.is_some_and(|it| !it.later_denoisers.is_empty());
         if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
             return Err(Error::Usage(format!("a size target and {SAVE_RECIPE} take one type")));
         } else if options.lora.is_some() && checkpoint.is_none() {
             return Err(Error::Usage(format!("{LORA} applies only to a Hugging Face checkpoint")));
+        } else if options.lora.is_some() && has_several_denoisers {
+            return Err(Error::Usage(format!(
+                "{LORA} is for one denoiser, and the pipeline has several; name the folder of one"
+            )));
         } else if options.pre_tokenizer.is_some() && !converts {
             return Err(Error::Usage(format!(
                 "{PRE_TOKENIZER} applies only to a conversion to GGUF"

@@ -45,6 +45,7 @@ def test_an_output_loads_or_its_remedy_does(requant, model_type):
         ("llama4", "--exclude experts"),
         ("qwen2_moe", "--exclude shared_expert"),
         ("gpt2", "--exclude mlp"),
+        ("jamba", "--include _proj"),
     ],
 )
 def test_so_it_does_with_some_modules_kept(requant, model_type, flags, type_name):
@@ -96,6 +97,7 @@ def test_the_summary_and_the_list_of_types_name_the_loaders(requant, arguments, 
         r"--exclude 'layers\.1\.self_attn\.k'",
         "--tensor-type v_proj=W8A16",
         r"--tensor-type 'layers\.0.*k_proj=FP8_DYNAMIC'",
+        "--include 'q_proj|down_proj|gate_proj|up_proj'",
         r"--exclude 'experts\.1\.'",
         r"--tensor-type 'layers\.1.*down_proj=W8A16'",
     ],
@@ -177,6 +179,21 @@ def test_compare_follows_split_and_transposed_weights(requant, model_type, type_
     errors = {it["name"]: it["relative_rms"] for it in result["tensors"]}
     assert not result["skipped"]
     assert all(0 < errors[f"{it}.weight"] < 0.15 for it in modules)
+
+
+def test_fused_experts_may_be_excluded_by_their_own_names(requant):
+    tiny.build("llama4_text").save_pretrained(requant.source)
+    report = requant.quantize(None, r"W8A16 --exclude 'gate_up_proj|experts\.down_proj'")
+    assert not [it for it in quantized_modules(report) if ".experts." in it]
+
+
+def test_what_transformers_has_no_way_round_is_refused(requant):
+    tiny.build("t5").save_pretrained(requant.source)
+    assert "one type" in requant.refuse("W8A16 --tensor-type wi=W4A16")
+    tiny.build("granitemoe").save_pretrained(requant.folder / "fused")
+    requant.quantize(None, "FP8_DYNAMIC", paths="fused apart")
+    assert "original weights" in requant.refuse("nf4", paths="apart out")
+    assert loaders(requant.quantize(None, "W8A16 --exclude experts", "apart out")) == ["vLLM"]
 
 
 # Sources in FP8

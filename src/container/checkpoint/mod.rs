@@ -71,8 +71,9 @@ impl Checkpoint {
                 .find_map(|stem| names.get(OsStr::new(&format!("{stem}{suffix}")))),
         };
         let index = only(INDEX_SUFFIX).filter(|_| !names.contains(OsStr::new(USUAL_NAME)));
-        let index = index
-            .or(only(".safetensors.index.fp16.json").filter(|_| only(".safetensors").is_none()));
+        let index = index.or(only(".safetensors.index.fp16.json")
+            .or(only(".safetensors.index.bf16.json"))
+            .filter(|_| only(".safetensors").is_none()));
         let (shards, listed) = match (index, only(".safetensors")) {
             (Some(index), _) => read_index(&folder.join(index))?,
             (None, Some(name)) => (BTreeSet::from([name.clone()]), Vec::new()),

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::io::MANIFEST;
 
 /// Repositories often carry the same weights in several of these forms.
-const WEIGHT_SUFFIXES: [&str; 13] = [
+const WEIGHT_SUFFIXES: [&str; 14] = [
     ".safetensors",
     ".bin",
     ".pt",
@@ -23,6 +23,7 @@ const WEIGHT_SUFFIXES: [&str; 13] = [
     ".ot",
     ".index.json",
     ".index.fp16.json",
+    ".index.bf16.json",
 ];
 
 /// Deep enough for any repository, and stops the walk in a cycle of links.

@@ -30,6 +30,15 @@ pub fn experts_of(tensor: &Tensor) -> Option<String> {
     }
 }
 
+/// The name of the tensor of `source` that a module of these `experts` was split from.
+pub fn fused_origin<'a>(source: &'a Checkpoint, experts: &str, module: &str) -> Option<&'a str> {
+    let is_down = module.ends_with("down_proj") || module.ends_with("w2");
+    let find = |ends: &[&str; 2]| {
+        source.tensor(&format!("{}.{}", parent_of(experts), ends[usize::from(is_down)]))
+    };
+    FUSED.iter().find_map(find).map(|tensor| &*tensor.name)
+}
+
 /// What the tensor's name starts with, and the ends that its pair has.
 fn stem_of(tensor: &Tensor) -> Option<(&str, [&'static str; 2])> {
     let stem = |ends: [&str; 2]| ends.iter().find_map(|end| tensor.name.strip_suffix(end));

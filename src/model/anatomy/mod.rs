@@ -13,7 +13,7 @@ use super::names::LayerName;
 use crate::container::Problem;
 use crate::container::checkpoint::setting::{Object, setting_of};
 use crate::container::checkpoint::{Checkpoint, Tensor};
-pub use experts::{experts_of, is_fused_experts};
+pub use experts::{experts_of, fused_origin, is_fused_experts};
 pub use names::{Fusion, is_tower, leaf_of, module_of};
 use names::{has_linear_name, parent_of};
 use quirks::QUIRKS;
@@ -149,7 +149,7 @@ impl<'a> Anatomy<'a> {
 
     /// Whether transformers puts a layer of bitsandbytes in this module's place.
     pub fn is_replaced(&self, module: &str) -> bool {
-        !self.has(Quirk::OwnLinear)
+        !self.has(Quirk::NoBitsAndBytes)
             && !self.lists(module, |it| if let Quirk::NotReplaced(ends) = it { ends } else { "" })
     }
 

@@ -8,8 +8,8 @@ pub enum Quirk {
     Float(&'static str),
     /// The ends of modules that stay as they are under bitsandbytes, mostly to be kept in F32.
     NotReplaced(&'static str),
-    /// Its linear layers are of a class of their own, and bitsandbytes replaces none.
-    OwnLinear,
+    /// bitsandbytes replaces none of its layers, or they fail as it runs.
+    NoBitsAndBytes,
     /// It reads the `weight` of its layers as it initialises them, and a packed layer has none.
     ReadsWeights,
     /// It joins float tensors as it loads, which fails if the first format is a packed one.
@@ -81,8 +81,9 @@ pub const QUIRKS: &[(&str, Quirk)] = &[
     ("longt5 mt5 pop2piano switch_transformers t5 umt5", NotReplaced("wo")),
     ("rwkv", NotReplaced("feed_forward.value")),
     ("wavlm", NotReplaced("q_proj k_proj v_proj out_proj")),
-    ("ergo", NotReplaced("wo")),
-    ("falcon", OwnLinear),
+    ("falcon_mamba jamba mamba", NotReplaced("dt_proj")),
+    ("WanTransformer3DModel", NotReplaced("time_embedder.linear_1 time_embedder.linear_2")),
+    ("ergo falcon", NoBitsAndBytes),
     ("dinov3_vit falcon falcon_mamba gpt_bigcode ijepa longt5 mamba mamba2 modernbert modernbert-decoder
         modernvbert mt5 nanochat pop2piano pvt_v2 rwkv siglip siglip2 siglip_vision_model swiftformer
         switch_transformers t5 umt5 xlstm", ReadsWeights),

@@ -10,7 +10,7 @@ use super::{Choice, Quantized, stored_format};
 use crate::container::Fault;
 use crate::container::checkpoint::Tensor;
 use crate::error::Result;
-use crate::error::terms::{EXCLUDE, TENSOR_TYPES};
+use crate::error::terms::{EXCLUDE, INCLUDE, TENSOR_TYPES};
 use crate::format::Format;
 use crate::format::scheme::{self, Granularity, Method, Number};
 use crate::method::{Trial, sample_rows};
@@ -70,6 +70,7 @@ pub fn check(choices: &[Choice]) -> Result<(), Fault> {
         }
     };
     let remedy = match odd.to {
+        None if matches!(odd.reason, Reason::NotIncluded) => format!("add {INCLUDE} '{pattern}'"),
         None => format!("add {EXCLUDE} '{pattern}'"),
         Some(it) => format!("put {TENSOR_TYPES} '{pattern}={}' first", it.type_name),
     };

@@ -1,8 +1,10 @@
 //! Which programs load an output, and what to do about one that does not.
 
+use std::collections::HashSet;
+
 use super::{Choice, Quantized, stored_format};
 use crate::container::Problem;
-use crate::error::terms::{EXCLUDE, TENSOR_TYPES};
+use crate::error::terms::{EXCLUDE, LAYOUT, TENSOR_TYPES};
 use crate::format::scheme::{ActivationScale, Number, Scheme};
 use crate::format::{Code, Minifloat, Precision, Rtn, Scaling};
 use crate::model::anatomy::{Anatomy, Fusion, Quirk, UNREAD_EXPERTS, experts_of, module_of};
@@ -13,6 +15,10 @@ const TRANSFORMERS: &str = "transformers";
 const VLLM: &str = "vLLM";
 const DIFFUSERS: &str = "diffusers";
 const MINDIE: &str = "MindIE-SD";
+
+const READS_WEIGHTS: &str =
+    "transformers reads the weight of a packed layer in this type of model, and fails";
+const PARTED: &str = "transformers reads the experts of this type of model only fused, and the source has them apart; start from the original weights";
 
 #[derive(Default)]
 pub struct Verdict {
@@ -74,9 +80,12 @@ pub fn judge(anatomy: &Anatomy, choices: &[Choice], layout: Layout) -> Result<Ve
     }
     match layout {
         Layout::Ascend if anatomy.is_conv1d => {
-            return Err(format!("{MINDIE} has no quantized Conv1D modules; choose nf4"));
+            return Err(format!(
+                "{MINDIE} has no quantized Conv1D modules; choose nf4, without {LAYOUT}"
+            ));
         }
         Layout::Ascend => return Ok(Verdict { loaders: vec![MINDIE], ..verdict }),
+        Layout::BitsAndBytes if are_parted(anatomy, choices) => return Err(PARTED.into()),
         Layout::BitsAndBytes => {
             verdict.loaders.push(if anatomy.is_diffusion { DIFFUSERS } else { TRANSFORMERS })
         }
@@ -95,7 +104,7 @@ pub fn judge(anatomy: &Anatomy, choices: &[Choice], layout: Layout) -> Result<Ve
                     verdict.warnings.push(format!("only {VLLM} loads it: {objection}"))
                 }
                 None if choices.iter().any(|it| is_read_packed(anatomy, it)) => {
-                    verdict.warnings.push(way_round_packing(quantized()));
+                    verdict.warnings.push(format!("{READS_WEIGHTS}; pass quantization_config=CompressedTensorsConfig(dequantize=True) to from_pretrained"));
                 }
                 None => {}
             }
@@ -122,13 +131,28 @@ fn experts(choices: &[Choice]) -> impl Iterator<Item = Option<Quantized>> {
     choices.iter().filter(is_expert).filter(is_open).map(|choice| choice.to)
 }
 
+fn are_parted(anatomy: &Anatomy, choices: &[Choice]) -> bool {
+    let is_float_expert = |it: &Choice| {
+        it.to.is_none()
+            && it.tensor.shape.len() == 2
+            && module_of(it.tensor).and(experts_of(it.tensor)).is_some()
+    };
+    anatomy.has(Quirk::FusedExperts) && choices.iter().any(is_float_expert)
+}
+
 fn transformers_objection(anatomy: &Anatomy, choices: &[Choice]) -> Option<String> {
     if anatomy.is_conv1d {
         return Some(format!(
             "{TRANSFORMERS} loads quantized Conv1D modules only as nf4 or fp4, and {VLLM} only in a packed type such as W8A16"
         ));
     }
-    if anatomy.has(Quirk::OnlyBitsAndBytes) {
+    let formats: HashSet<_> = choices.iter().filter_map(|it| Some(it.to?.format)).collect();
+    if formats.len() > 1 && choices.iter().any(|it| is_read_packed(anatomy, it)) {
+        // When it is asked to decode as it loads, it takes the first format for all.
+        return Some(format!("{READS_WEIGHTS}; give all layers one type"));
+    } else if are_parted(anatomy, choices) {
+        return Some(PARTED.into());
+    } else if anatomy.has(Quirk::OnlyBitsAndBytes) {
         return Some(format!("{TRANSFORMERS} loads this type of model only as nf4 or fp4"));
     }
     let first =
@@ -184,18 +208,4 @@ fn vllm_loads(anatomy: &Anatomy, choices: &[Choice]) -> bool {
 fn is_read_packed(anatomy: &Anatomy, Choice { tensor, to, .. }: &Choice) -> bool {
     to.is_some_and(|it| is_packed(it.format))
         && (anatomy.has(Quirk::ReadsWeights) || anatomy.is_in_tower(&tensor.name))
-}
-
-/// When asked to decode as it loads, transformers takes the first format for all.
-fn way_round_packing(mut quantized: impl Iterator<Item = Quantized>) -> String {
-    let first = quantized.next().map(|it| it.format);
-    let remedy = match quantized.all(|it| Some(it.format) == first) {
-        true => {
-            "pass quantization_config=CompressedTensorsConfig(dequantize=True) to from_pretrained"
-        }
-        false => "it loads FP8_DYNAMIC",
-    };
-    format!(
-        "{TRANSFORMERS} reads the weight of a packed layer in this type of model, and fails; {remedy}"
-    )
 }

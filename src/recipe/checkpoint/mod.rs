@@ -13,7 +13,9 @@ use crate::error::terms::INCLUDE;
 use crate::error::{Error, Result};
 use crate::format::Rtn;
 use crate::format::scheme::Scheme;
-use crate::model::anatomy::{Anatomy, Kind, Quirk, UNREAD_EXPERTS, experts_of, leaf_of, module_of};
+use crate::model::anatomy::{
+    Anatomy, Kind, Quirk, UNREAD_EXPERTS, experts_of, fused_origin, leaf_of, module_of,
+};
 pub use formats::stored_format;
 pub use loaders::{Verdict, judge, loaders_of};
 use settings::Preset;
@@ -40,7 +42,7 @@ pub fn restate(anatomy: &Anatomy, settings: &Settings) -> Option<Checkpoint> {
     let mut fused =
         anatomy.model.tensors.iter().filter(|it| anatomy.kind_of(it) == Kind::FusedExperts);
     fused
-        .any(|it| must_split || decide(anatomy, it, settings).is_ok())
+        .any(|it| must_split || decide(anatomy, anatomy.model, it, settings).is_ok())
         .then(|| anatomy.split_experts())
 }
 
@@ -50,7 +52,7 @@ pub fn choose<'a>(
     source: &'a Checkpoint,
     settings: &Settings,
 ) -> Result<Vec<Choice<'a>>> {
-    let choose_for = |tensor: &'a Tensor| match decide(anatomy, tensor, settings) {
+    let choose_for = |tensor: &'a Tensor| match decide(anatomy, source, tensor, settings) {
         Ok((preset, reason)) => {
             Choice { tensor, to: quantized(tensor, preset, settings), reason, entry: None }
         }
@@ -68,11 +70,9 @@ pub fn choose<'a>(
 
     let is_wanted = settings.presets().any(|it| it.scheme.weights().is_some());
     if is_wanted && choices.iter().all(|choice| choice.to.is_none()) {
-        let problem = match layout == Layout::BitsAndBytes && anatomy.has(Quirk::OwnLinear) {
-            true => {
-                "transformers puts no layer of bitsandbytes into this type of model; choose W4A16"
-                    .into()
-            }
+        let problem = match layout == Layout::BitsAndBytes && anatomy.has(Quirk::NoBitsAndBytes) {
+            true => "transformers does not run this type of model with bitsandbytes; choose W4A16"
+                .into(),
             false => format!(
                 "there is nothing to quantize: no weight that is left is known to be a linear layer's; {INCLUDE} names some"
             ),
@@ -95,6 +95,7 @@ fn quantized(tensor: &Tensor, preset: Preset, settings: &Settings) -> Option<Qua
 /// The type and what chose it, or why the tensor is kept.
 fn decide(
     anatomy: &Anatomy,
+    source: &Checkpoint,
     tensor: &Tensor,
     settings: &Settings,
 ) -> Result<(Preset, Reason), Reason> {
@@ -105,11 +106,10 @@ fn decide(
         _ => {}
     }
     let (module, experts) = (module_of(tensor).unwrap_or_default(), experts_of(tensor));
-    let selected = settings.selection.choose(&[
-        &tensor.name,
-        module,
-        experts.as_deref().unwrap_or_default(),
-    ])?;
+    let fused =
+        experts.as_ref().and_then(|it| fused_origin(source, it, module)).unwrap_or_default();
+    let names = [&tensor.name, module, experts.as_deref().unwrap_or_default(), fused];
+    let selected = settings.selection.choose(&names)?;
     let is_bitsandbytes = settings.layout == Layout::BitsAndBytes;
     let are_joined = experts.is_some() && !anatomy.has(Quirk::SeparateExperts);
     match kind {
