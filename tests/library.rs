@@ -319,7 +319,7 @@ macro_rules! fields {
 fields! {
     Options {
         tensor_types: Vec<Override>, resume: bool, effort: Effort, calibration: Option<PathBuf>,
-        tokenizer: Option<PathBuf>, chunks: Option<usize>, stats: Option<PathBuf>,
+        tokenizer: Option<PathBuf>, chunks: Option<usize>, context: Option<usize>, stats: Option<PathBuf>,
         imatrix: Option<PathBuf>, pure: bool, recipe: Option<PathBuf>, allow_requantize: bool,
         leave_output_tensor: bool, output_tensor_type: Option<String>,
         token_embedding_type: Option<String>, include_weights: Vec<String>,

@@ -168,7 +168,7 @@ fn layer_and_kind(name: &str) -> Option<(usize, String)> {
     Some((layer, format!("{}.*.{}", parts[..index].join("."), parts[index + 1..].join("."))))
 }
 
-fn map(Compared { path, comparison }: &Compared) -> String {
+fn map(Compared { path, comparison, .. }: &Compared) -> String {
     let (mut placed, mut others) = (BTreeMap::new(), String::new());
     for tensor in comparison.tensors.iter().filter(|tensor| tensor.shape.len() > 1) {
         let place = layer_and_kind(&tensor.name).or_else(|| layer_and_kind(tensor.node.as_ref()?));

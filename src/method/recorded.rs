@@ -100,7 +100,7 @@ impl Recorded {
     pub fn read(&self, weight: &str, wants_hessian: bool) -> Result<Inputs> {
         let Some(module) = self.module(weight) else {
             let mean_squares = self.imatrix_entry(weight).unwrap_or_default().into();
-            return Ok(Inputs { tokens: 0, mean_squares, ..Inputs::default() });
+            return Ok(Inputs { mean_squares, ..Inputs::default() });
         };
         let damaged = |what: &str| self.fault(weight, &format!("cannot be {what}"));
         let mean_squares = values(Some(module.mean_square))?;
@@ -116,7 +116,7 @@ impl Recorded {
         if least.iter().zip(&greatest).any(|(least, greatest)| least > greatest) {
             return Err(damaged("ranges"));
         }
-        Ok(Inputs { mean_squares: mean_squares.into(), least, greatest, gptq })
+        Ok(Inputs { tokens: 0, mean_squares: mean_squares.into(), least, greatest, gptq })
     }
 
     fn imatrix_entry(&self, weight: &str) -> Option<&[f32]> {

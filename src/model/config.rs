@@ -6,7 +6,6 @@ use super::{Family, Mixer};
 use crate::container::Problem;
 use crate::container::checkpoint::setting::{Object, Setting, setting_of};
 use crate::container::checkpoint::{Checkpoint, json};
-use crate::model::Role;
 
 /// The usual name of a setting, and one that some family has for it.
 const SYNONYMS: [(&str, &str); 10] = [

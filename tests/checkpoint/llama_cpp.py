@@ -31,6 +31,12 @@ def run(folder: Path, command: str) -> str:
     return process.stdout
 
 
+def logged(folder: Path, command: str) -> str:
+    """A program may end before its log is flushed, so this one is run until that is whole."""
+    outputs = (run(folder, command) for _ in range(5))
+    return next(it for it in outputs if "Same top p:" in it)
+
+
 def measure(folder: Path, model: str, text: str, output: str, chunks: int = -1) -> None:
     """llama-imatrix, with attention in f32."""
     flags = f"--chunks {chunks} --ctx-size 512 --batch-size 512 --threads 1 --no-ppl {EXACT}"

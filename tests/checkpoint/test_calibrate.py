@@ -170,9 +170,8 @@ def test_the_shader_measures_the_same(requant, text):
 @pytest.mark.parametrize(
     ("name", "changes", "word"),
     [
-        ("llama", {"model_type": "gemma2"}, "gemma2"),
-        ("llama", {"model_type": "mixtral", "num_local_experts": 4}, "mixtral"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+        ("llama", {"model_type": "olmo2"}, "olmo2"),
+        ("llama", {"model_type": "mixtral", "num_local_experts": 4}, "block_sparse_moe"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("gpt2", {"activation_function": "relu"}, "relu"),
@@ -199,7 +198,7 @@ def test_nor_is_a_tensor_ignored(requant):
     ("network", "keys", "tensors", "word"),
     [
         (Network("olmo2"), {}, {}, "olmo2"),
-        (LLAMA, {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0}, {}, "yarn"),
+        (LLAMA, {"rope.scaling.type": "other", "rope.scaling.factor": 4.0}, {}, "other"),
         (LLAMA, {"expert_count": 4}, {}, "expert"),
         (LLAMA, {}, {"blk.0.attn_sinks.weight": np.ones(4)}, "blk.0.attn_sinks.weight"),
     ],

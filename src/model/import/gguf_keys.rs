@@ -76,11 +76,11 @@ impl Keys<'_> {
     }
 
     fn number(&self, key: &str) -> Result<Option<f64>, Problem> {
-        Ok(self.metadata.number(&self.full(key))?)
+        self.metadata.number(&self.full(key))
     }
 
     fn count(&self, key: &str) -> Result<Option<usize>, Problem> {
-        Ok(self.metadata.hyperparameter(key)?)
+        self.metadata.hyperparameter(key)
     }
 
     fn need(&self, key: &str) -> Result<usize, Problem> {

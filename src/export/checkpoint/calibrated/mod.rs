@@ -108,12 +108,12 @@ impl Needs {
         Err(Error::input(calibration.path(), problem).in_tensor(&tensor.name))
     }
 
-    /// Takes the tensors that have to wait, and makes a step of those in each layer.
+    /// Takes the tensors that have to wait, and makes a step of those in each layer or expert.
     pub fn take_steps(mut self, tensors: &mut Vec<Stored>) -> Vec<Step> {
         let mut layers = BTreeMap::<String, LayerStep>::new();
         for stored in tensors.extract_if(.., |it| self.waiting.contains(&it.name)) {
             let name = &stored.name;
-            let layer = layers.entry(layer_key(&bias_of(name)).into()).or_default();
+            let layer = layers.entry(step_key(&bias_of(name)).into()).or_default();
             layer
                 .reads
                 .extend(self.reads.get(name).map(|&needs_hessian| (name.clone(), needs_hessian)));
@@ -124,5 +124,13 @@ impl Needs {
             layers.entry(layer_key(&fold.producer).into()).or_default().folds.push(fold);
         }
         layers.into_values().map(LayerStep::into_step).collect()
+    }
+}
+
+/// Each expert is a step of its own, since only a few have their Hessians at one time.
+fn step_key(name: &str) -> &str {
+    match name.split_once(".experts.").and_then(|(_, rest)| rest.split_once('.')) {
+        Some((_, within)) => &name[..name.len() - within.len()],
+        None => layer_key(name),
     }
 }
