@@ -119,6 +119,23 @@ fn several_types_go_into_a_folder_and_compare_by_their_width() -> Result<()> {
 }
 
 #[test]
+fn a_model_predicts_as_itself_and_its_quantized_form_does_not() -> Result<()> {
+    let (plan, folder) = plan_sample("Q4_0", &Options::default())?;
+    run(&plan)?;
+    let text = folder.path().join("text");
+    fs::write(&text, "A block has a scale. ".repeat(20)).unwrap();
+    let mut options = Options::default();
+    (options.context, options.chunks) = (Some(32), Some(2));
+    let others = [Model::open(SAMPLE)?, Model::open(&plan.outputs()[0].path)?];
+    let found: Vec<requant::Predictions> =
+        Model::open(SAMPLE)?.compare_predictions(&others, &text, &options)?;
+    assert_eq!((found[0].kld, found[0].top1, found[0].tokens), (0.0, 1.0, 30));
+    assert_eq!(found[0].perplexity, found[1].source_perplexity);
+    assert!(found[1].kld_p99 > found[1].kld && found[1].kld > found[1].kld_standard_error);
+    Ok(())
+}
+
+#[test]
 fn inspect_lists_what_the_sample_was_written_with() -> Result<()> {
     let contents = Model::open(SAMPLE)?.inspect();
     assert_eq!((contents.container, contents.bytes), ("gguf", fs::metadata(SAMPLE).unwrap().len()));
