@@ -50,10 +50,7 @@ enum View {
     /// W + scale · B A, for W, B and A. The scale is the bits of an f32.
     PlusLowRank(Arc<[Matrix; 3]>, u32),
     /// MXFP4 as gpt-oss stores it: 16 bytes of codes for each block, and their scales apart.
-    Mxfp4 {
-        codes: Span,
-        scales: Span,
-    },
+    Mxfp4(Arc<[Span; 2]>),
 }
 
 /// A rectangle of a matrix. Its columns are whole blocks of the matrix's format.
@@ -94,7 +91,7 @@ impl Matrix {
     /// `codes` has 16 bytes for each byte of `scales`, and `rows` divides those.
     pub fn mxfp4(codes: Span, scales: Span, rows: usize) -> Self {
         let columns = 32 * scales.range.len() / rows;
-        Self { rows, columns, format: Format::MXFP4, view: View::Mxfp4 { codes, scales } }
+        Self { rows, columns, format: Format::MXFP4, view: View::Mxfp4([codes, scales].into()) }
     }
 
     /// Adds scale · `left` · `right`, and rounds the sum to its own float format.
@@ -152,9 +149,9 @@ impl Matrix {
                 let (index, first) = (rows.start / members[0].rows, rows.start % members[0].rows);
                 members[index].slice(first..first + rows.len())
             }
-            (View::Mxfp4 { codes, scales }, _) => {
+            (View::Mxfp4(parts), _) => {
                 let part = |span: &Span| span.part(rows.clone(), span.range.len() / self.rows);
-                Self::mxfp4(part(codes), part(scales), rows.len())
+                Self::mxfp4(part(&parts[0]), part(&parts[1]), rows.len())
             }
             _ => self.clone().reordered(rows.collect()),
         }
@@ -189,7 +186,7 @@ impl Matrix {
     /// Whether its rows or its columns are contiguous in the file.
     pub fn order(&self) -> Order {
         match &self.view {
-            View::Stored(_) | View::Coded(_) | View::Mxfp4 { .. } => Order::RowMajor,
+            View::Stored(_) | View::Coded(_) | View::Mxfp4(_) => Order::RowMajor,
             View::Cast(of) | View::Reordered { of, .. } | View::Columns { of, .. } => of.order(),
             View::Stacked(members) => members[0].order(),
             View::PlusLowRank(terms, _) => terms[0].order(),
@@ -207,7 +204,8 @@ impl Matrix {
     /// The stretch of a file that its values, or its codes, are read from.
     pub fn origin(&self) -> &Span {
         match &self.view {
-            View::Stored(span) | View::Mxfp4 { codes: span, .. } => span,
+            View::Stored(span) => span,
+            View::Mxfp4(parts) => &parts[0],
             View::Stacked(members) => members[0].origin(),
             View::PlusLowRank(terms, _) => terms[0].origin(),
             View::Coded(coded) => &coded.codes.bytes,

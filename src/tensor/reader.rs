@@ -97,7 +97,8 @@ impl Reader {
                     cast_slice_mut(output),
                 )
             }
-            View::Mxfp4 { codes, scales } => {
+            View::Mxfp4(parts) => {
+                let [codes, scales] = &**parts;
                 read_mxfp4(codes, scales, matrix.columns / 32, tile, output);
                 Ok(())
             }

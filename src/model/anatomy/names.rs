@@ -1,7 +1,6 @@
 //! The names that models give their modules.
 
 use crate::container::checkpoint::Tensor;
-use crate::model::has_part;
 
 /// Besides those that end in `_proj`, and those that are [fused](FUSIONS).
 const LINEAR_NAMES: &str = "
@@ -13,10 +12,18 @@ const LINEAR_NAMES: &str = "
 /// Diffusers and others number the members of a sequence instead of naming them.
 const LINEAR_SEQUENCES: [&str; 3] = ["to_out", "net", "ffn"];
 
-/// What surrounds a language model: encoders of images and sound, the projectors from those, and
-/// the layers for multi-token prediction.
-const TOWERS: &str =
-    "vision visual image_tower video_tower audio_ projector connector merger resampler ^vpm ^mtp";
+/// What surrounds a language model: encoders of images and sound, and the projectors from those.
+const TOWERS: [&str; 9] = [
+    "vision",
+    "visual",
+    "image_tower",
+    "video_tower",
+    "audio_",
+    "projector",
+    "connector",
+    "merger",
+    "resampler",
+];
 
 /// Modules that read the same input, which a serving engine runs as one product.
 #[derive(PartialEq, Eq, Hash)]
@@ -79,9 +86,9 @@ pub fn has_linear_name(module: &str) -> bool {
         || (leaf.parse::<u8>().is_ok() && LINEAR_SEQUENCES.contains(&leaf_of(parent_of(module))))
 }
 
-/// For one part of a name.
+/// For one part of a name. `mtp` is the layers for multi-token prediction, and `vpm` a vision tower.
 pub fn is_tower(part: &str) -> bool {
-    has_part(part, TOWERS)
+    matches!(part, "mtp" | "vpm") || TOWERS.iter().any(|it| part.contains(it))
 }
 
 /// In a model that has such modules.
