@@ -33,7 +33,7 @@ impl Constants {
         let (hyperparameters, architecture) = (&model.hyperparameters, model.family.architecture);
         // In GGUF a scale or a cap of 0 stands for none.
         let given = |key| hyperparameters.number(key).filter(|&it| it > 0.0);
-        let count = |key| given(key).map(|it| it as usize);
+        let count = |key| given(key).map(|it| it.ceil() as usize);
         let (heads, width) = (hyperparameters.heads(), model.width() as f32);
         let query_len = match (architecture, model.layers.len()) {
             ("gemma4", _) => 1.0,

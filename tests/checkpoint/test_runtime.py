@@ -146,6 +146,21 @@ def test_with_a_text_models_are_ranked_by_kld_and_without_one_the_reader_is_told
     assert "Size against KL divergence" in (requant.folder / "page.html").read_text()
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "cause"),
+    [
+        ("gemma4", "gemma4.attention.shared_kv_layers=int:4", "to share"),
+        ("gemma4", "gemma4.attention.key_length_swa=int:8", "RoPE"),
+        ("deepseek_v3", "deepseek2.rope.dimension_count=int:64", "RoPE"),
+        ("qwen3_next", "qwen3next.ssm.group_count=int:4", "heads"),
+    ],
+)
+def test_keys_that_do_not_fit_the_tensors_are_refused(requant, name, key, cause):
+    NETWORKS[name].save(requant.source)
+    convert(requant, f"F32 --override-kv {key}")
+    assert cause in requant.refuse("", paths="calibrate out.gguf text -o imatrix")
+
+
 def test_what_cannot_be_compared_is_refused(requant):
     NETWORKS["llama"].save(requant.source)
     Network(settings={"vocab_size": 800}).save(requant.output)

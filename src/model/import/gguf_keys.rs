@@ -2,13 +2,14 @@
 
 use super::gguf::Named;
 use crate::container::Problem;
-use crate::container::gguf::Metadata;
+use crate::container::gguf::{Metadata, Value};
 use crate::model::{
     Family, Heads, Hyperparameters, Latent, Mixer, Pairs, Positions, Role, Rope, RopeScaling,
 };
 
 /// Keys that the runtime reads by name.
-const OWN_KEYS: [&str; 14] = [
+const OWN_FLAGS: [&str; 2] = ["use_parallel_residual", "expert_weights_norm"];
+const OWN_NUMBERS: [&str; 12] = [
     "attention.scale",
     "embedding_scale",
     "residual_scale",
@@ -16,10 +17,8 @@ const OWN_KEYS: [&str; 14] = [
     "attn_logit_softcapping",
     "final_logit_softcapping",
     "attention.sliding_window",
-    "use_parallel_residual",
     "expert_gating_func",
     "expert_weights_scale",
-    "expert_weights_norm",
     "expert_group_count",
     "expert_group_used_count",
     "rope.scaling.yarn_log_multiplier",
@@ -56,14 +55,31 @@ pub fn read(
         keys.need("block_count")?.saturating_sub(keys.count("nextn_predict_layers")?.unwrap_or(0));
     let context = keys.count("context_length")?.unwrap_or(0);
     let mut model = Hyperparameters::dense(layers, Heads::new(1, 1, 1)?, context, epsilon)?;
-    for key in OWN_KEYS {
-        model.own_keys.extend(metadata.get(&keys.full(key)).map(|value| (key, value.clone())));
+    for key in OWN_FLAGS {
+        model.own_keys.extend(metadata.flag(&keys.full(key))?.map(|it| (key, Value::bool(it))));
+    }
+    for key in OWN_NUMBERS {
+        model.own_keys.extend(keys.number(key)?.map(|it| (key, Value::f32(it as f32))));
     }
     keys.read_layers(&mut model, tensors)?;
     if let Positions::Rope { in_gguf: pairs, .. } = family.positions {
         keys.read_rope(&mut model, pairs, tensors)?;
     }
-    Ok(model)
+    check_layers(&model).map(|()| model)
+}
+
+/// The layers may differ, but each has to fit its RoPE and the keys that it shares.
+fn check_layers(model: &Hyperparameters) -> Result<(), Problem> {
+    for (index, layer) in model.layers.iter().enumerate() {
+        let own = model.sliding_rope.as_ref().filter(|_| layer.mixer == Mixer::Sliding);
+        let lender = model.layers[..index].iter().rfind(|it| it.mixer == layer.mixer);
+        if own.or(model.rope.as_ref()).is_some_and(|rope| rope.len > layer.heads.len) {
+            return Err(format!("heads in layer {index} that are shorter than their RoPE"));
+        } else if layer.shares_kv && lender.is_none_or(|it| it.heads != layer.heads) {
+            return Err(format!("no keys for layer {index} to share"));
+        }
+    }
+    Ok(())
 }
 
 impl Keys<'_> {
@@ -103,6 +119,7 @@ impl Keys<'_> {
             .layers
             .len()
             .saturating_sub(self.count("attention.shared_kv_layers")?.unwrap_or(0));
+        let is_gemma4 = self.family.architecture == "gemma4";
         for (index, layer) in model.layers.iter_mut().enumerate() {
             let has = |role: Role| {
                 self.family.has(role) && tensors.contains_key(&role.gguf_name(Some(index)))
@@ -118,10 +135,10 @@ impl Keys<'_> {
                 if layer.mixer == Mixer::Sliding { sliding_len } else { len },
             )?;
             layer.has_experts = has(Role::Router);
-            layer.is_dense = self.family.has(Role::Down) && (!layer.has_experts || has(Role::Down));
+            layer.is_dense = self.family.has(Role::Down) && (!layer.has_experts || is_gemma4);
             layer.has_experts |= !layer.is_dense;
-            layer.shares_kv = index >= first_shared;
-            layer.keys_are_values = self.family.has(Role::LayerScale) && !has(Role::Value);
+            layer.shares_kv = is_gemma4 && index >= first_shared;
+            layer.keys_are_values = is_gemma4 && !has(Role::Value);
         }
         model.experts_used = self.count("expert_used_count")?.unwrap_or(0);
         model.per_layer_width = self.count("embedding_length_per_layer_input")?.unwrap_or(0);

@@ -88,7 +88,7 @@ fn the_table_starts_with_the_coarsest_tensor() {
     let scratch = folder_with(&models::ordinary());
     quantize(&scratch, "Q8_0 --tensor-type 0.ffn_up=Q2_K");
     let run = scratch.requant("compare model.gguf out.gguf");
-    assert!(run.succeeds().stdout.lines().nth(2).unwrap().starts_with(FFN_UP), "{run}");
+    assert!(run.succeeds().stdout.lines().nth(4).unwrap().starts_with(FFN_UP), "{run}");
 }
 
 #[test]
