@@ -58,7 +58,12 @@ impl<'a> Anatomy<'a> {
         let rows = QUIRKS.iter().filter(|(types, _)| {
             types.split_whitespace().any(|it| [model_type, inner].contains(&Some(it)))
         });
-        let quirks: Vec<_> = rows.map(|row| row.1).chain(inner.map(|_| quirks::NESTED)).collect();
+        let mut quirks: Vec<_> =
+            rows.map(|row| row.1).chain(inner.map(|_| quirks::NESTED)).collect();
+        if quirks.contains(&Quirk::MixtralExperts) {
+            // The whole can join experts, even if its text model alone cannot.
+            quirks.retain(|&it| it != Quirk::FusedExperts);
+        }
         // A layer that yields queries, keys and values has more outputs than inputs.
         let is_transposed = |it: &Tensor| {
             it.name.ends_with("c_attn.weight")

@@ -94,7 +94,7 @@ pub const QUIRKS: &[(&str, Quirk)] = &[
     ("gemma4_text granitemoe granitemoe_swa granitemoehybrid granitemoeshared hy_v4 inkling_text jetmoe
         lara_mini minimax_m3_vl_text mistral4 qwen3_vl_moe", FusedExperts),
     ("llama4_text", SeparateExperts),
-    ("minimax minimax_m2 mixtral phimoe", MixtralExperts),
+    ("minimax minimax_m2 minimax_m3_vl mixtral phimoe", MixtralExperts),
 
     ("granite_speech granite_speech_plus", Tower("encoder.")),
     ("minicpmv4_6 minicpmv4_7", Renames("vision_tower>vpm")),
