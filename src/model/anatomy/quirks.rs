@@ -87,7 +87,7 @@ pub const QUIRKS: &[(&str, Quirk)] = &[
     ("dinov3_vit falcon falcon_mamba gpt_bigcode ijepa longt5 mamba mamba2 modernbert modernbert-decoder
         modernvbert mt5 nanochat pop2piano pvt_v2 rwkv siglip siglip2 siglip_vision_model swiftformer
         switch_transformers t5 umt5 xlstm", ReadsWeights),
-    ("glm5_next kimi_linear olmo_hybrid ovis2_5", JoinsFloats),
+    ("glm5_next kimi_linear minimax_m3_vl olmo_hybrid ovis2_5", JoinsFloats),
     ("ctrl dinov2 dinov2_with_registers hrm_text hy_v4 qianfan_ocr", OnlyBitsAndBytes),
     ("clvp decision_transformer gpt-sw3 gpt2 imagegpt openai-gpt", Conv1d),
 
