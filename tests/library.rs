@@ -128,7 +128,7 @@ fn a_model_predicts_as_itself_and_its_quantized_form_does_not() -> Result<()> {
     (options.context, options.chunks) = (Some(32), Some(2));
     let others = [Model::open(SAMPLE)?, Model::open(&plan.outputs()[0].path)?];
     let found: Vec<requant::Predictions> =
-        Model::open(SAMPLE)?.compare_predictions(&others, &text, &options)?;
+        Model::open(SAMPLE)?.compare_predictions(&others, &text, &options, &Hardware::default())?;
     assert_eq!((found[0].kld, found[0].top1, found[0].tokens), (0.0, 1.0, 30));
     assert_eq!(found[0].perplexity, found[1].source_perplexity);
     assert!(found[1].kld_p99 > found[1].kld && found[1].kld > found[1].kld_standard_error);

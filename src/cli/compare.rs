@@ -36,8 +36,10 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     let source = common.open(&arguments.source, None)?;
     let opened = arguments.quantized.iter().map(|path| input::open(path, common));
     let opened = opened.collect::<Result<Vec<_>, _>>()?;
-    let predictions =
-        arguments.text.as_ref().map(|text| source.compare_predictions(&opened, text, &options));
+    let predictions = arguments
+        .text
+        .as_ref()
+        .map(|text| source.compare_predictions(&opened, text, &options, &common.hardware(None)));
     progress::hide();
     let (mut predictions, mut models) =
         (predictions.transpose()?.into_iter().flatten(), Vec::new());

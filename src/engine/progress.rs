@@ -74,7 +74,8 @@ impl<'a> Meter<'a> {
 
     /// Adds `bytes` and calls the callback. Fails with [`Error::Interrupted`] if that cancels.
     pub fn advance(&self, stage: Stage, bytes: u64) -> Result<()> {
-        let done = self.done.fetch_add(bytes, Relaxed) + bytes;
+        // Work is done twice if a GPU fails.
+        let done = self.total.min(self.done.fetch_add(bytes, Relaxed) + bytes);
         let flow = (self.on_progress)(Progress { done, total: self.total, stage });
         flow.continue_value().ok_or(Error::Interrupted)
     }

@@ -8,18 +8,16 @@ use std::sync::Arc;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::schedule::Schedule;
+use crate::backend::gpu::Gpu;
 use crate::engine::{Meter, Run, Sink, Stage, Work, cores};
 use crate::error::{Error, Result};
 use crate::export::{Step, layer_key};
 use crate::method::{Calibration, Statistics, pool_experts, statistics_of};
 use crate::model::Role;
-use crate::runtime::{Observed, Pass, Text};
+use crate::runtime::{EXPERTS_AT_ONCE, Observed, Pass, Text};
 
 /// The steps of one layer, each with the number of files that come before its own.
 type Steps = [(Step, usize)];
-
-/// How many experts have their Hessians in memory together.
-pub const EXPERTS_AT_ONCE: usize = 8;
 
 struct Loop<'a, 'crew> {
     schedule: &'a Schedule,
@@ -36,14 +34,20 @@ struct Loop<'a, 'crew> {
 
 impl Schedule {
     /// Returns a warning, if it has one.
-    pub fn run(&self, run: &mut Run, sink: &dyn Sink, meter: &Meter) -> Result<Option<String>> {
+    pub fn run(
+        &self,
+        run: &mut Run,
+        gpu: Option<&Gpu>,
+        sink: &dyn Sink,
+        meter: &Meter,
+    ) -> Result<Option<String>> {
         if self.steps.is_empty() {
             return Ok(None);
         }
         let (pool, bytes_left) = (thread_pool(run.threads())?, self.bytes());
         let mut layers = Loop { schedule: self, run, sink, meter, pool, bytes_left, pooled: 0 };
         match &self.calibration {
-            Some(Calibration::Text(text)) => layers.over_text(text),
+            Some(Calibration::Text(text)) => layers.over_text(text, gpu),
             _ => layers.over_records(),
         }?;
         let pooled = layers.pooled;
@@ -57,7 +61,7 @@ pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
 }
 
 impl Loop<'_, '_> {
-    fn over_text(&mut self, text: &Text) -> Result<()> {
+    fn over_text(&mut self, text: &Text, gpu: Option<&Gpu>) -> Result<()> {
         let (schedule, meter, tokens) = (self.schedule, self.meter, text.tokens.ids.len());
         let members =
             text.model.layers.iter().map(|it| &it[Role::AttentionNorm]).chain([text.model.head()]);
@@ -70,7 +74,7 @@ impl Loop<'_, '_> {
         }
         let count = layers.iter().rposition(|steps| !steps.is_empty()).map_or(0, |last| last + 1);
 
-        let gpu = self.run.only_gpu();
+        gpu.inspect(|gpu| self.run.credit(gpu));
         let mut pass = self.pool.install(|| Pass::new(&text.model, &text.tokens, gpu))?;
         for (index, steps) in layers[..count].iter().enumerate() {
             let with_hessian: HashSet<_> = hessians_of(steps).collect();

@@ -9,7 +9,7 @@ use super::layers::thread_pool;
 use super::plan::Plan;
 use super::request::Request;
 use crate::container::Container;
-use crate::engine::Progress;
+use crate::engine::{Hardware, Progress};
 use crate::error::terms::{CALIBRATION, CHUNKS, CONTEXT, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::export::imatrix;
@@ -84,13 +84,14 @@ impl Model {
         quantized.container.check_unchanged().and(comparison)
     }
 
-    /// Runs this model and each of the `quantized` over a text, on the CPU, and measures how far their
+    /// Runs this model and each of the `quantized` over a text, and measures how far their
     /// predictions are from its own. Of the options, `tokenizer`, `chunks` and `context` apply.
     pub fn compare_predictions(
         &self,
         quantized: &[Self],
         text: &Path,
         options: &Options,
+        hardware: &Hardware,
     ) -> Result<Vec<Predictions>> {
         let others: Vec<_> = quantized.iter().map(|it| &it.container).collect();
         let measured = self.reading(|| {
@@ -99,6 +100,7 @@ impl Model {
                 &others,
                 text,
                 options.sample(),
+                hardware,
                 &*self.on_progress.0,
             )
         });

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use super::Model;
 use super::schedule::Schedule;
 use crate::backend::cpu::Cpu;
+use crate::backend::gpu::Gpu;
 use crate::container::Container;
 use crate::engine::{
     Crew, Gpus, Hardware, MemoryNeed, Meter, Outcome, Progress, Stage, Task, Work,
@@ -101,16 +102,26 @@ impl Plan {
         on_progress: impl Fn(Progress) -> ControlFlow<()> + Sync,
     ) -> Result<Outcome> {
         self.check_memory(hardware)?;
-        let gpus = Gpus::for_hardware(hardware, Cpu::detect())?;
+        let cpu = Cpu::detect();
+        let gpus = Gpus::for_hardware(hardware, cpu)?;
         let (Self { work, schedule, .. }, crew) = (self, Crew::new(hardware, &gpus));
-        let staging = work.stage(schedule.fingerprint(crew.arithmetic()))?;
+        let device = match schedule.calibration() {
+            Some(Calibration::Text(text)) => {
+                gpus.for_model(cpu, text.seconds(hardware.thread_count()))?
+            }
+            _ => None,
+        };
+        // The last bits of calibration depend on what runs the model.
+        let arithmetic = device.and_then(|it| it.gpu()).map_or(cpu.name(), Gpu::name);
+        let staging = work.stage(schedule.fingerprint(arithmetic))?;
         let planned_bytes: u64 = work.tasks.iter().map(Task::bytes_read).sum();
         let meter = Meter::new(&on_progress, planned_bytes + schedule.bytes());
         let fill = || {
             let (mut run, files) = (crew.start(), &staging.files);
             run.fill(&work.tasks, files, &|bytes| meter.advance(Stage::Encoding, bytes), 0.0)?;
             let is_finished = files.iter().all(StagedFile::is_finished);
-            let warning = if is_finished { None } else { schedule.run(&mut run, files, &meter)? };
+            let layers = |gpu: Option<&Gpu>| schedule.run(&mut run, gpu, files, &meter);
+            let warning = if is_finished { None } else { gpus.attempt(device, layers)? };
             let mut outcome = run.finish();
             outcome.warnings.extend(warning);
             Ok(outcome)

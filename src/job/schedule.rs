@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::layers::{EXPERTS_AT_ONCE, hessians_of};
+use super::layers::hessians_of;
 use crate::container::Container;
 use crate::engine::{MemoryNeed, cores};
 use crate::error::terms::{
@@ -15,7 +15,7 @@ use crate::io::hash_of;
 use crate::method::gptq::hessian_bytes;
 use crate::method::{Calibration, Recorded};
 use crate::recipe::{Effort, Options};
-use crate::runtime::Text;
+use crate::runtime::{EXPERTS_AT_ONCE, Text};
 
 pub struct Schedule {
     pub(super) calibration: Option<Calibration>,
@@ -131,7 +131,7 @@ impl Schedule {
         let layers = self.steps.values().map(|steps| self.need_of_layer(steps, threads));
         let layer = layers.max_by_key(|need| need.bytes).unwrap_or_default();
         let Some(Calibration::Text(text)) = &self.calibration else { return layer };
-        let for_text = text.hidden_bytes() + text.batch_bytes(threads);
+        let for_text = text.bytes(threads);
         let bytes = layer.bytes.saturating_add(for_text);
         match layer.bytes > for_text {
             true => MemoryNeed { bytes, ..layer },

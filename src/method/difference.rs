@@ -1,9 +1,10 @@
 //! How far two sets of numbers are apart.
 
-use std::array::from_fn;
 use std::iter::Sum;
 
 use serde::Serialize;
+
+use crate::backend::cpu::Cpu;
 
 /// How far quantized weights are from their source.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -31,20 +32,14 @@ pub struct Sums {
 }
 
 impl Sums {
-    pub fn of_row(source: &[f32], other: &[f32], importance: Option<&[f32]>) -> Self {
-        let errors: Vec<_> = source.iter().zip(other).map(|(x, y)| (x - y).abs()).collect();
-        let squares = |values| sum_over(values, values, |x, _| x * x);
-        let weighted = |values| importance.map_or(0.0, |it| sum_over(values, it, |x, w| w * x * x));
-        // Floats that are not negative order as their bits do.
-        let largest_bits = errors.iter().map(|error| error.to_bits()).max().unwrap_or(0);
-        Self {
-            source: squares(source),
-            other: squares(other),
-            error: squares(&errors),
-            weighted_source: weighted(source),
-            weighted_error: weighted(&errors),
-            largest_error: f32::from_bits(largest_bits).into(),
-        }
+    pub fn of_row(cpu: Cpu, source: &[f32], other: &[f32], importance: Option<&[f32]>) -> Self {
+        let [source, other, error, weighted_source, weighted_error, largest_error] =
+            cpu.differences(source, other, importance);
+        Self { source, other, error, weighted_source, weighted_error, largest_error }
+    }
+
+    pub fn are_finite(&self) -> bool {
+        (self.source + self.other).is_finite()
     }
 
     pub fn difference(self) -> Difference {
@@ -63,17 +58,6 @@ impl Sums {
 
 fn relative(error: f64, source: f64) -> Option<f64> {
     (source > 0.0).then(|| (error / source).sqrt())
-}
-
-/// Several running sums, so that the compiler is free to use vectors.
-fn sum_over(first: &[f32], second: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
-    let term = |(a, b): (&f32, &f32)| term((*a).into(), (*b).into());
-    let ((first, first_rest), (second, second_rest)) = (first.as_chunks(), second.as_chunks());
-    let add = |sums: [f64; 8], (a, b): (&[f32; 8], &[f32; 8])| {
-        from_fn(|lane| sums[lane] + term((&a[lane], &b[lane])))
-    };
-    let sums = first.iter().zip(second).fold([0.0; 8], add);
-    sums.into_iter().chain(first_rest.iter().zip(second_rest).map(term)).sum()
 }
 
 impl Sum for Sums {

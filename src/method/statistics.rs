@@ -7,7 +7,7 @@ use super::gptq;
 use crate::backend::gptq::GptqFactors;
 use crate::error::{Error, Result};
 use crate::model::{Module, member_name};
-use crate::runtime::{Observed, Observer};
+use crate::runtime::{Observation, Observed};
 
 /// By the name of the weight. Layers that share their input share its statistics.
 pub type Statistics = HashMap<String, Arc<Inputs>>;
@@ -35,7 +35,7 @@ pub struct Inputs {
 
 impl Inputs {
     /// Factors the Hessian, if there is one. None if the values were too large to sum.
-    fn new(Observer { tokens, squares, least, greatest, hessian }: Observer) -> Option<Self> {
+    fn new(Observation { tokens, squares, least, greatest, hessian }: Observation) -> Option<Self> {
         let mean_squares: Arc<[f32]> =
             squares.iter().map(|sum| (sum / tokens as f64) as f32).collect();
         let gptq =
@@ -50,14 +50,14 @@ const FEW_TOKENS: usize = 16;
 
 /// Makes up the tokens that an expert lacks with the mean squares over all the `members`, and returns
 /// how many experts that took.
-pub fn pool_experts(members: &mut [(usize, Observer)]) -> usize {
+pub fn pool_experts(members: &mut [(usize, Observation)]) -> usize {
     let tokens: usize = members.iter().map(|it| it.1.tokens).sum();
     let columns = members.first().map_or(0, |it| it.1.squares.len());
     let mean =
         |column: usize| members.iter().map(|it| it.1.squares[column]).sum::<f64>() / tokens as f64;
     // With no tokens at all, every column counts the same.
     let pooled: Vec<_> = (0..columns).map(|it| if tokens == 0 { 1.0 } else { mean(it) }).collect();
-    let lean = |(_, expert): &mut (_, Observer)| {
+    let lean = |(_, expert): &mut (_, Observation)| {
         let lacking = (FEW_TOKENS - expert.tokens) as f64;
         for (column, mean) in pooled.iter().enumerate() {
             expert.squares[column] += lacking * mean;

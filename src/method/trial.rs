@@ -63,15 +63,15 @@ impl<'a> Trial<'a> {
     /// Σ importance · (weight − decoded)² / Σ importance · weight². It is infinite if the format
     /// cannot hold the weights.
     pub fn error(&self, to: Format) -> f64 {
-        let (columns, width) = (self.columns, self.padded_width(to));
+        let (cpu, columns, width) = (Cpu::detect(), self.columns, self.padded_width(to));
         let mut decoded = vec![0.0; self.weights.len() / columns * width];
-        let round_trip = self.encode(to).and_then(|it| Cpu::detect().decode(to, &it, &mut decoded));
+        let round_trip = self.encode(to).and_then(|it| cpu.decode(to, &it, &mut decoded));
         if round_trip.is_err() {
             return f64::INFINITY;
         }
         let rows = self.weights.chunks(columns).zip(decoded.chunks(width));
         let sums =
-            rows.map(|(row, decoded)| Sums::of_row(row, &decoded[..columns], self.importance));
+            rows.map(|(row, decoded)| Sums::of_row(cpu, row, &decoded[..columns], self.importance));
         let difference = sums.sum::<Sums>().difference();
         difference.weighted.unwrap_or(difference.relative_rms).powi(2)
     }

@@ -77,7 +77,7 @@ impl Transformer {
     }
 
     pub fn modules(&self) -> impl Iterator<Item = &Module> {
-        [&self.outer].into_iter().chain(&self.layers).flat_map(|modules| &modules.0)
+        [&self.outer].into_iter().chain(&self.layers).flat_map(Modules::iter)
     }
 
     /// The first module of this role, in any layer.
@@ -95,6 +95,10 @@ impl Hash for Transformer {
 }
 
 impl Modules {
+    pub fn iter(&self) -> impl Iterator<Item = &Module> {
+        self.0.iter()
+    }
+
     pub fn get(&self, role: Role) -> Option<&Module> {
         self.between(role..=role).first()
     }
@@ -173,6 +177,16 @@ impl Module {
             weights: self.weights.slice(index * rows..(index + 1) * rows),
             stacked: None,
             bias: self.bias.as_ref().map(|bias| bias.slice(index..index + 1)),
+            ..*self
+        }
+    }
+
+    /// Some of the outputs of a linear layer.
+    pub fn outputs(&self, rows: Range<usize>) -> Self {
+        Self {
+            name: member_name(&self.name, rows.start),
+            bias: self.bias.clone().map(|bias| bias.with_columns(rows.clone().collect())),
+            weights: self.weights.slice(rows),
             ..*self
         }
     }

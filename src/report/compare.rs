@@ -8,17 +8,22 @@ use serde::Serialize;
 
 use super::weight::{Weight, bits_per_weight};
 use super::{gguf, onnx, weights_of};
+use crate::backend::cpu::Cpu;
 use crate::container::Container;
 use crate::container::gguf::Imatrix;
 use crate::engine::{Meter, OnProgress, Stage};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::ggml;
 use crate::export::gguf::convert_tensors;
+use crate::format::Format;
 use crate::method::{Difference, Sums};
-use crate::tensor::{Matrix, Tile};
+use crate::tensor::{Matrix, Reader, Tile};
 
 /// Rows and columns: whole blocks of any format either way, and 2 MiB as f32.
 const TILE: [usize; 2] = [256, 2048];
+
+/// Where both models store rows, a tile is whole rows, and few enough to stay in cache.
+const CACHED_WEIGHTS: usize = 1 << 16;
 
 /// How a quantized model differs from its source.
 #[derive(Clone, Debug, Serialize)]
@@ -194,21 +199,35 @@ impl<'a> Pair<'a> {
     }
 
     fn measure(&self) -> Result<Sums, &'static str> {
-        let (&Matrix { rows, columns, .. }, [height, width]) = (self.source, TILE);
-        let across = columns.div_ceil(width);
+        let &Matrix { rows, columns, .. } = self.source;
+        let by_rows = [self.source, &self.other].iter().all(|it| it.mapped(0..0).is_some());
+        let [height, width] = match CACHED_WEIGHTS / columns.max(1) {
+            height @ 1.. if by_rows => [height, columns.max(1)],
+            _ => TILE,
+        };
+        let (cpu, across) = (Cpu::detect(), columns.div_ceil(width));
         let tile = |index: usize| {
             let (row, column) = (index / across * height, index % across * width);
             Tile { rows: row..rows.min(row + height), columns: column..columns.min(column + width) }
         };
         let tiles = (0..rows.div_ceil(height) * across).into_par_iter().map(tile);
         // Added in order, so that the result does not depend on the threads.
-        let sums: Vec<_> = tiles.map(|tile| self.measure_tile(tile)).collect::<Result<_, _>>()?;
+        let sums: Vec<_> = tiles
+            .map_init(
+                || [(); 2].map(|()| Reader::new(cpu)),
+                |readers, tile| self.measure_tile(cpu, readers, tile),
+            )
+            .collect::<Result<_, _>>()?;
         Ok(sums.into_iter().sum())
     }
 
-    fn measure_tile(&self, tile: Tile) -> Result<Sums, &'static str> {
-        let read = |matrix: &Matrix| matrix.read(&tile).or(Err("it holds NaN or infinity"));
-        let (source, other, width) = (read(self.source)?, read(&self.other)?, tile.columns.len());
+    fn measure_tile(
+        &self,
+        cpu: Cpu,
+        [first, second]: &mut [Reader; 2],
+        tile: Tile,
+    ) -> Result<Sums, &'static str> {
+        let width = tile.columns.len();
         let importance = |row: usize| {
             let (values, expert_rows) = self.importance?;
             Some(
@@ -216,7 +235,15 @@ impl<'a> Pair<'a> {
                     [tile.columns.clone()],
             )
         };
-        let rows = source.chunks(width).zip(other.chunks(width)).zip(tile.rows.clone());
-        Ok(rows.map(|((source, other), row)| Sums::of_row(source, other, importance(row))).sum())
+        let sums = first.lend(self.source, &tile, Format::F32, |source| {
+            second.lend(&self.other, &tile, Format::F32, |other| {
+                let [source, other] =
+                    [source, other].map(|it| bytemuck::cast_slice(it).chunks(width));
+                let rows = source.zip(other).zip(tile.rows.clone());
+                rows.map(|((source, other), row)| Sums::of_row(cpu, source, other, importance(row)))
+                    .sum()
+            })
+        });
+        sums.flatten().ok().filter(Sums::are_finite).ok_or("it holds NaN or infinity")
     }
 }

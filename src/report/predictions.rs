@@ -1,19 +1,21 @@
 //! Compares what models predict over a text, scored as llama-perplexity scores it.
 
+use std::ops::Range;
 use std::path::Path;
 
 use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::backend::cpu::Cpu;
+use crate::backend::gpu::Gpu;
 use crate::container::Container;
-use crate::engine::{Meter, OnProgress, Stage};
+use crate::engine::{Gpus, Hardware, Meter, OnProgress, Stage};
 use crate::error::{Error, Result};
 use crate::model::{Role, Transformer};
 use crate::runtime::{Pass, Predictor, Sample, Text, open_model};
 
-/// How many tokens have their logits in memory together.
-const TOKEN_STEP: usize = 256;
+/// How many tokens, and how many words of the vocabulary, have their logits in memory together.
+const TILE: [usize; 2] = [1024, 2048];
 
 /// How a model's predictions differ from its source's, over the second half of each chunk of a text.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -35,13 +37,17 @@ pub struct Predictions {
     pub tokens: usize,
 }
 
-/// What one model predicts after one token.
-struct Distribution<'a> {
-    logits: &'a [f32],
-    probabilities: Vec<f32>,
-    best: usize,
+/// What one model predicts after one token, summed over the words so far.
+#[derive(Clone, Copy)]
+struct Distribution {
+    /// The most likely word, and its logit.
+    best: (usize, f32),
     /// ln Σ exp(logit)
     log_sum: f64,
+    /// The logit of the word that follows in the text.
+    of_next: f32,
+    /// The mean of the source's logit minus its own, under the source's probabilities.
+    gap: f64,
 }
 
 /// For one token.
@@ -58,9 +64,10 @@ pub fn predictions(
     quantized: &[&Container],
     text: &Path,
     sample: Sample,
+    hardware: &Hardware,
     on_progress: OnProgress,
 ) -> Result<Vec<Predictions>> {
-    let Text { model: source, tokens, .. } = &Text::open(source, text, sample)?;
+    let text @ Text { model: source, .. } = &Text::open(source, text, sample)?;
     let models = quantized.iter().map(|it| open_model(it)).collect::<Result<Vec<_>>>()?;
     let known = source.embedding().weights.rows;
     let positions = |it: &Transformer| it.outer.get(Role::Positions).map(|it| it.weights.rows);
@@ -73,7 +80,20 @@ pub fn predictions(
             format!("its vocabulary or its positions are not those of {}", source.path.display()),
         ));
     }
-    let (len, all) = (tokens.sequence_len, || [source].into_iter().chain(&models));
+    let (cpu, seconds) = (Cpu::detect(), text.seconds(hardware.thread_count()));
+    let gpus = Gpus::for_hardware(hardware, cpu)?;
+    let device = gpus.for_model(cpu, seconds * (1 + models.len()) as f64)?;
+    gpus.attempt(device, |gpu| measure(text, &models, gpu, on_progress))
+}
+
+fn measure(
+    Text { model: source, tokens, .. }: &Text,
+    models: &[Transformer],
+    gpu: Option<&Gpu>,
+    on_progress: OnProgress,
+) -> Result<Vec<Predictions>> {
+    let known = source.embedding().weights.rows;
+    let (len, all) = (tokens.sequence_len, || [source].into_iter().chain(models));
     let scored = len / 2..len - 1;
     let meter = Meter::new(
         on_progress,
@@ -81,55 +101,98 @@ pub fn predictions(
     );
     let advance = |tokens: usize| meter.advance(Stage::Comparing, tokens as u64);
     let read = |model| {
-        Pass::new(model, tokens, None)?.finish(scored.clone(), &|batch| advance(batch.len()))
+        Pass::new(model, tokens, gpu)?.finish(scored.clone(), &|batch| advance(batch.len()))
     };
     let predictors: Vec<Predictor> = all().map(read).collect::<Result<_>>()?;
 
+    let following = tokens.ids.chunks(len).flat_map(|ids| &ids[scored.start + 1..]);
+    let following: Vec<_> = following.map(|&it| it as usize).collect();
     let mut scores: Vec<Vec<Score>> = models.iter().map(|_| Vec::new()).collect();
-    for (sequence, ids) in tokens.ids.chunks(len).enumerate() {
-        for first in (0..scored.len()).step_by(TOKEN_STEP) {
-            let (rows, next) =
-                (first..scored.len().min(first + TOKEN_STEP), &ids[scored.start + first + 1..]);
-            let expected = predictors[0].logits(sequence, rows.clone())?.values;
-            let expected: Vec<_> = expected.par_chunks(known).map(Distribution::new).collect();
-            for (predictor, scores) in predictors[1..].iter().zip(&mut scores) {
-                let found = predictor.logits(sequence, rows.clone())?.values;
-                let pairs = found.par_chunks(known).zip(&expected).zip(next);
-                scores.par_extend(pairs.map(|((found, expected), &next)| {
-                    Score::new(expected, &Distribution::new(found), next as usize)
-                }));
-            }
+    for (first, next) in (0..).step_by(TILE[0]).zip(following.chunks(TILE[0])) {
+        let found = distributions(&predictors, first, next, known)?;
+        for (scores, own) in scores.iter_mut().zip(&found[1..]) {
+            scores.extend(found[0].iter().zip(own).map(|(p, q)| Score::new(p, q)));
         }
-        advance(len * predictors.len())?;
+        let [before, after] = [first, first + next.len()].map(|it| it * len / scored.len());
+        advance((after - before) * predictors.len())?;
     }
     let summarize = |(scores, model): (Vec<Score>, &Transformer)| {
         Some(Predictions::of(&scores)).filter(|it| it.kld.is_finite()).ok_or_else(|| {
             Error::input(&model.path, "its logits or the source's overflow as they run")
         })
     };
-    scores.into_iter().zip(&models).map(summarize).collect()
+    scores.into_iter().zip(models).map(summarize).collect()
 }
 
-impl<'a> Distribution<'a> {
-    fn new(logits: &'a [f32]) -> Self {
-        let mut probabilities = logits.to_vec();
-        Cpu::detect().softmax(&mut probabilities);
-        let best =
-            (0..logits.len()).fold(0, |best, it| if logits[it] > logits[best] { it } else { best });
-        let sum: f64 = probabilities.iter().map(|&it| f64::from(it)).sum();
-        let log_sum = f64::from(logits[best]) - (f64::from(probabilities[best]) / sum).ln();
-        Self { logits, probabilities, best, log_sum }
+/// For each model, and each of the scored tokens from `first` on, which the words in `next` follow.
+fn distributions(
+    predictors: &[Predictor],
+    first: usize,
+    next: &[usize],
+    known: usize,
+) -> Result<Vec<Vec<Distribution>>> {
+    let (cpu, tokens) = (Cpu::detect(), first..first + next.len());
+    let mut found = vec![vec![Distribution::EMPTY; next.len()]; predictors.len()];
+    for start in (0..known).step_by(TILE[1]) {
+        let words = start..known.min(start + TILE[1]);
+        let (len, logits_of) =
+            (words.len(), |it: &Predictor| it.logits(tokens.clone(), words.clone()));
+        let expected = logits_of(&predictors[0])?;
+        let mut probabilities = expected.clone();
+        let rows = found[0]
+            .par_iter_mut()
+            .zip(expected.par_chunks(len))
+            .zip(probabilities.par_chunks_mut(len));
+        let shares: Vec<_> = rows
+            .zip(next)
+            .map(|(((p, logits), softmax), &next)| p.include(cpu, &words, logits, softmax, next))
+            .collect();
+
+        for (predictor, found) in predictors[1..].iter().zip(&mut found[1..]) {
+            let logits = logits_of(predictor)?;
+            found.par_iter_mut().enumerate().for_each(|(token, q)| {
+                let [p, a, b] =
+                    [&probabilities, &expected, &logits].map(|it| &it[token * len..][..len]);
+                q.include(cpu, &words, b, &mut b.to_vec(), next[token]);
+                q.gap += shares[token] * (f64::from(cpu.mean_gap(p, a, b)) - q.gap);
+            });
+        }
+    }
+    Ok(found)
+}
+
+impl Distribution {
+    const EMPTY: Self = Self { best: (0, f32::MIN), log_sum: f64::MIN, of_next: 0.0, gap: 0.0 };
+
+    /// Takes in some more words, and returns their share of the probability so far. `softmax` is a copy
+    /// of their logits, and becomes their probabilities among themselves.
+    fn include(
+        &mut self,
+        cpu: Cpu,
+        words: &Range<usize>,
+        logits: &[f32],
+        softmax: &mut [f32],
+        next: usize,
+    ) -> f64 {
+        let [greatest, total] = cpu.softmax(softmax);
+        if greatest > self.best.1 {
+            self.best =
+                (words.start + logits.iter().position(|&it| it == greatest).unwrap_or(0), greatest);
+        }
+        if words.contains(&next) {
+            self.of_next = logits[next - words.start];
+        }
+        let own = f64::from(greatest) + f64::from(total).ln();
+        self.log_sum = self.log_sum.max(own) + (-(self.log_sum - own).abs()).exp().ln_1p();
+        (own - self.log_sum).exp()
     }
 }
 
 impl Score {
     /// KLD = Σ p · (ln p − ln q)
-    fn new(p: &Distribution, q: &Distribution, next: usize) -> Self {
-        let shift = q.log_sum - p.log_sum;
-        let terms = p.probabilities.iter().zip(p.logits.iter().zip(q.logits));
-        let kld = terms.map(|(&p, (a, b))| f64::from(p) * (f64::from(a - b) + shift)).sum();
-        let surprise = [p, q].map(|it| it.log_sum - f64::from(it.logits[next]));
-        Self { kld, agrees: p.best == q.best, surprise }
+    fn new(p: &Distribution, q: &Distribution) -> Self {
+        let surprise = [p, q].map(|it| it.log_sum - f64::from(it.of_next));
+        Self { kld: q.gap + (q.log_sum - p.log_sum), agrees: p.best.0 == q.best.0, surprise }
     }
 }
 

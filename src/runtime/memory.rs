@@ -1,30 +1,56 @@
-//! The memory that calibration holds at one time. All of it is f32.
+//! The memory that running a model holds at one time. Activations and Hessians are f32.
 
 use super::Text;
-use super::product::CPU_TILE;
-use crate::model::{Module, Modules};
+use super::rows::WEIGHT_TILE;
+use crate::model::{Module, Modules, Role, Transformer};
+
+/// How many experts have their Hessians in memory together.
+pub const EXPERTS_AT_ONCE: usize = 8;
 
 impl Text {
-    /// The state of every token, which passes from each layer to the next.
-    pub fn hidden_bytes(&self) -> u64 {
-        // The experts' input is kept beside it, for their Hessians.
-        let copies = 1 + usize::from(self.model.hyperparameters.experts_used > 0);
-        4 * (copies * self.tokens.ids.len() * self.model.width()) as u64
+    /// On the host: the state of every token, a batch's activations, and each thread's weights.
+    pub fn bytes(&self, threads: usize) -> u64 {
+        let (model, tokens) = (&self.model, self.tokens.ids.len());
+        let tiles = 8 * threads * WEIGHT_TILE * widest_row(model);
+        state_bytes(model, tokens)
+            + batch_bytes(model, tokens.min(self.tokens.batch_len()))
+            + tiles as u64
     }
+}
 
-    /// The activations of a batch in the widest layer, and a tile of weights for each thread.
-    pub fn batch_bytes(&self, threads: usize) -> u64 {
-        let tokens = self.tokens.ids.len().min(self.tokens.batch_len());
-        let outputs = |group: &[Module]| {
-            group.iter().map(|it| it.weights.rows / it.stacked.unwrap_or(1)).sum::<usize>()
-        };
-        let of_layer = |layer: &Modules| {
-            let widest_outputs = layer.groups().map(outputs).max().unwrap_or(0);
-            let tiles = layer.groups().flatten().map(|Module { weights, .. }| {
-                weights.rows.min(threads * CPU_TILE[1]) * weights.columns
-            });
-            tokens * (3 * self.model.width() + widest_outputs) + tiles.max().unwrap_or(0)
-        };
-        4 * self.model.layers.iter().map(of_layer).max().unwrap_or(0) as u64
-    }
+/// What passes from each layer to the next.
+pub fn state_bytes(model: &Transformer, tokens: usize) -> u64 {
+    // The experts' input is kept for their Hessians, and the embedding if every layer reads it.
+    let has_experts = model.hyperparameters.experts_used > 0;
+    let copies =
+        1 + usize::from(has_experts) + usize::from(model.outer.get(Role::PerLayerInput).is_some());
+    4 * (copies * tokens * model.width()) as u64
+}
+
+/// The activations in the widest layer.
+pub fn batch_bytes(model: &Transformer, tokens: usize) -> u64 {
+    4 * (tokens * (3 * model.width() + 2 * widest_row(model))) as u64
+}
+
+/// The most values that one operation has for a token.
+pub fn widest_row(model: &Transformer) -> usize {
+    let sides = |it: &Module| match it.is_experts() {
+        true => it.weights.columns.max(it.weights.rows / it.stacked.unwrap_or(1)),
+        // Latent attention puts its heads side by side, and lengthens each by its rotated part.
+        false => it.weights.columns.max(it.weights.rows * (1 + usize::from(it.stacked.is_some()))),
+    };
+    model.layers.iter().flat_map(Modules::groups).flatten().map(sides).max().unwrap_or(1)
+}
+
+/// The weights and Hessians of the largest layer.
+pub fn layer_bytes(model: &Transformer) -> u64 {
+    let of_layer = |layer: &Modules| {
+        let hessians = layer.groups().map(|group| {
+            4 * group[0].weights.columns.pow(2)
+                * if group[0].is_experts() { EXPERTS_AT_ONCE } else { 1 }
+        });
+        let weights = layer.iter().flat_map(|it| [&it.weights].into_iter().chain(&it.bias));
+        hessians.chain(weights.map(|it| it.bytes())).sum::<usize>() as u64
+    };
+    model.layers.iter().map(of_layer).max().unwrap_or(0)
 }

@@ -1,14 +1,15 @@
 //! Runs a model over a text on either backend, and observes what its linear layers take in.
 
-mod attention;
 mod block;
 mod constants;
+mod device;
 mod memory;
 mod observer;
+mod operations;
 mod pass;
-mod product;
-mod rope;
 mod rows;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 mod tokens;
 
@@ -19,8 +20,9 @@ use crate::container::{Container, Fault};
 use crate::error::terms::{CONTEXT, STATS};
 use crate::error::{Error, Result};
 use crate::model::source::dequantize;
-use crate::model::{Family, Layout, Role, Transformer, member_name};
-pub use observer::{Observed, Observer};
+use crate::model::{Family, Layout, Modules, Role, Transformer, member_name};
+pub use memory::EXPERTS_AT_ONCE;
+pub use observer::{Observation, Observed};
 pub use pass::{Pass, Predictor};
 use tokenizer::Tokenizer;
 pub use tokens::{Sample, Tokens};
@@ -55,6 +57,16 @@ impl Text {
             inputs_of(&model, tokens.ids.len(), matches!(container, Container::Checkpoint(_)));
         Ok(Self { path: path.into(), model, tokens, inputs })
     }
+
+    /// Roughly how long the CPU takes to run the layers once.
+    pub fn seconds(&self, threads: usize) -> f64 {
+        const MULTIPLY_ADDS_PER_SECOND: f64 = 5e10;
+        let weights =
+            self.model.layers.iter().flat_map(Modules::iter).map(|it| it.weights.weights());
+        weights.sum::<usize>() as f64 * self.tokens.ids.len() as f64
+            / MULTIPLY_ADDS_PER_SECOND
+            / threads as f64
+    }
 }
 
 /// Quantized weights are decoded as it runs.
@@ -67,11 +79,11 @@ pub fn open_model(container: &Container) -> Result<Transformer> {
         }
         Container::Ggml(_) => {
             return Err(Error::Usage(
-                "calibration does not run a file from before GGUF; convert it to GGUF first".into(),
+                "requant does not run a file from before GGUF; convert it to GGUF first".into(),
             ));
         }
         Container::Onnx(_) => {
-            return Err(Error::Usage("calibration does not run an ONNX model".into()));
+            return Err(Error::Usage("requant does not run an ONNX model".into()));
         }
     };
     let decoder = |it: Transformer| {
@@ -84,7 +96,7 @@ pub fn open_model(container: &Container) -> Result<Transformer> {
     let advice =
         format!("it runs {}, and {STATS} serves any other", Family::list(Family::is_decoder));
     let refusal = |fault: Fault| {
-        fault.within(|what| format!("calibration cannot run a model with {what}; {advice}"))
+        fault.within(|what| format!("requant cannot run a model with {what}; {advice}"))
     };
     model.and_then(decoder).map_err(|fault| blame(refusal(fault)))
 }

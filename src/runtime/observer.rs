@@ -1,23 +1,25 @@
 //! Sums up what goes into a linear layer.
 
-use faer::{MatMut, MatRef};
+use std::collections::BTreeMap;
+
 use rayon::prelude::*;
 
-use super::product::Multiplier;
+use super::device::Device;
+use super::rows::{CPU, Gram, Rows};
+use crate::backend::gpu::{Array, SUMMARY_SHARES};
 use crate::error::Result;
 use crate::model::{Module, Role};
-use std::collections::BTreeMap;
 
 /// By the role of the first module of a group, and the matrix within its stack.
 pub(super) type Observers = BTreeMap<(Role, usize), Observer>;
 
-/// Modules that share their input, with an observer for some matrices of their stack.
+/// Modules that share their input, with the sums for some matrices of their stack.
 pub struct Observed<'a> {
     pub group: &'a [Module],
-    pub members: Vec<(usize, Observer)>,
+    pub members: Vec<(usize, Observation)>,
 }
 
-pub struct Observer {
+pub struct Observation {
     pub tokens: usize,
     /// Σ x² for each column.
     pub squares: Vec<f64>,
@@ -27,39 +29,65 @@ pub struct Observer {
     pub hessian: Vec<f32>,
 }
 
+/// An [`Observation`] in the making.
+pub(super) struct Observer {
+    found: Observation,
+    /// On a GPU, what will be included in `found` at the end.
+    summary: Option<Array>,
+    hessian: Option<Gram>,
+    /// What it has taken of the device's room.
+    reserved: u64,
+}
+
 impl Observer {
-    pub(super) fn new(columns: usize, has_hessian: bool) -> Self {
-        Self {
+    pub fn new(columns: usize, has_hessian: bool, device: Option<&Device>) -> Self {
+        let found = Observation {
             tokens: 0,
             squares: vec![0.0; columns],
             least: vec![f32::MAX; columns],
             greatest: vec![f32::MIN; columns],
-            hessian: vec![0.0; if has_hessian { columns * columns } else { 0 }],
-        }
+            hessian: Vec::new(),
+        };
+        let summary = device.map(|it| it.stream.zeros(3 * SUMMARY_SHARES * columns));
+        let bytes = 4 * columns.pow(2) as u64;
+        let with_room = device.filter(|it| has_hessian && it.reserve(bytes));
+        let hessian = has_hessian.then(|| Gram::new(columns, with_room.map(|it| &it.stream)));
+        Self { found, summary, hessian, reserved: with_room.map_or(0, |_| bytes) }
     }
 
-    /// `x` has a row for each token.
-    pub(super) fn add(&mut self, multiplier: &Multiplier, x: &[f32]) -> Result<()> {
+    pub fn add(&mut self, x: &Rows) -> Result<()> {
         /// Summed in single precision, and in an order that no thread decides.
         const TOKEN_STEP: usize = 128;
+        if let Some((summary, x)) = self.summary.as_ref().zip(x.array()) {
+            summary.summarize(x, self.found.tokens == 0);
+        } else {
+            let parts = x.host().par_chunks(TOKEN_STEP * x.width);
+            let parts: Vec<_> = parts.map(|part| CPU.summarize(part, x.width)).collect();
+            parts.iter().for_each(|part| self.found.include(part));
+        }
+        self.found.tokens += x.tokens();
+        self.hessian.as_mut().map_or(Ok(()), |it| it.add(x))
+    }
+
+    pub fn finish(self, device: Option<&Device>) -> Result<Observation> {
+        let Self { mut found, summary, hessian, reserved } = self;
+        if let Some(summary) = summary.filter(|_| found.tokens > 0) {
+            summary.download()?.chunks(3 * found.squares.len()).for_each(|it| found.include(it));
+        }
+        found.hessian = hessian.map_or(Ok(Vec::new()), Gram::into_values)?;
+        device.inspect(|it| it.release(reserved));
+        Ok(found)
+    }
+}
+
+impl Observation {
+    /// `summary` is three rows: the squares, the least and the greatest.
+    fn include(&mut self, summary: &[f32]) {
         let columns = self.squares.len();
-        let tokens = x.len() / columns;
-        self.tokens += tokens;
-        let parts: Vec<_> = x
-            .par_chunks(TOKEN_STEP * columns)
-            .map(|part| multiplier.cpu.summarize(part, columns))
-            .collect();
-        for [squares, least, greatest] in parts {
-            for column in 0..columns {
-                self.squares[column] += f64::from(squares[column]);
-                self.least[column] = self.least[column].min(least[column]);
-                self.greatest[column] = self.greatest[column].max(greatest[column]);
-            }
+        for column in 0..columns {
+            self.squares[column] += f64::from(summary[column]);
+            self.least[column] = self.least[column].min(summary[columns + column]);
+            self.greatest[column] = self.greatest[column].max(summary[2 * columns + column]);
         }
-        if self.hessian.is_empty() {
-            return Ok(());
-        }
-        let hessian = MatMut::from_row_major_slice_mut(&mut self.hessian, columns, columns);
-        multiplier.add_hessian(hessian, MatRef::from_row_major_slice(x, tokens, columns))
     }
 }

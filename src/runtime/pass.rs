@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use super::block::{Batch, Block, Operations};
-use super::constants::Constants;
+use super::block::{Batch, Block};
+use super::device::Device;
 use super::observer::{Observed, Observer, Observers};
-use super::product::Multiplier;
-use super::rope::Angles;
+use super::operations::Operations;
 use super::rows::Rows;
 use super::tokens::Tokens;
+use crate::backend::formula::Unary;
 use crate::backend::gpu::Gpu;
 use crate::error::Result;
 use crate::model::{Module, Role, Transformer, member_name};
@@ -31,15 +31,19 @@ pub struct Pass<'a> {
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(model: &'a Transformer, tokens: &'a Tokens, gpu: Option<&'a Gpu>) -> Result<Self> {
-        let (sequence_len, hyperparameters) = (tokens.sequence_len, &model.hyperparameters);
-        let angles = [&hyperparameters.rope, &hyperparameters.sliding_rope].map(|rope| {
-            rope.as_ref().map(|it| Angles::new(it, sequence_len, hyperparameters.latent.is_some()))
-        });
-        let (multiplier, constants) = (Multiplier::new(gpu)?, Constants::of(model));
-        let operations = Operations { model, multiplier, constants, sequence_len, angles };
+    pub fn new(model: &'a Transformer, tokens: &'a Tokens, gpu: Option<&Gpu>) -> Result<Self> {
+        Self::on(gpu.map(|gpu| Device::new(gpu, model, tokens)).transpose()?, model, tokens)
+    }
+
+    pub(super) fn on(
+        device: Option<Device>,
+        model: &'a Transformer,
+        tokens: &'a Tokens,
+    ) -> Result<Self> {
+        let batch_len = device.as_ref().map_or(tokens.batch_len(), |it| it.batch_len);
+        let operations = Operations::new(model, tokens.sequence_len, device);
         let batch = |ids| Ok(Batch { ids, hidden: operations.embed(ids)?, ..Batch::default() });
-        let batches = tokens.ids.chunks(tokens.batch_len()).map(batch).collect::<Result<_>>()?;
+        let batches = tokens.ids.chunks(batch_len).map(batch).collect::<Result<_>>()?;
         Ok(Self { operations, batches, done: 0 })
     }
 
@@ -51,19 +55,20 @@ impl<'a> Pass<'a> {
         on_batch: OnBatch,
     ) -> Result<Vec<Observed<'a>>> {
         let model = self.operations.model;
+        self.device().inspect(|it| it.start_layer());
         let Some(layer) = model.layers.get(self.done) else {
             return self.observe_head(wants_hessian, on_batch);
         };
         let has_hessian = |group: &[Module], _| {
             group[0].stacked.is_none() && group.iter().any(|it| wants_hessian(&it.name))
         };
-        let observers = observers(layer.groups(), 0..usize::MAX, has_hessian);
+        let observers = self.observers(layer.groups(), 0..usize::MAX, has_hessian);
         let mut experts = layer.groups().flatten().filter(|it| it.is_experts());
         let keeps_routed = experts.any(|it| {
             (0..it.stacked.unwrap_or(0)).any(|index| wants_hessian(&member_name(&it.name, index)))
         });
         self.run_next(Some(&observers), keeps_routed, on_batch)?;
-        Ok(observed(layer.groups(), observers))
+        self.observed(layer.groups(), observers)
     }
 
     /// Runs some experts of the latest layer again, this time for their Hessians.
@@ -77,7 +82,7 @@ impl<'a> Pass<'a> {
         let has_hessian = |group: &[Module], expert| {
             group.iter().any(|it| wants_hessian(&member_name(&it.name, expert)))
         };
-        let observers = observers(groups(), experts.clone(), has_hessian);
+        let observers = self.observers(groups(), experts.clone(), has_hessian);
         let block = Block {
             operations: &self.operations,
             index,
@@ -89,7 +94,7 @@ impl<'a> Pass<'a> {
                 .clone()
                 .try_for_each(|expert| block.units_of_expert(routed, expert).map(drop))?;
         }
-        Ok(observed(groups(), observers))
+        self.observed(groups(), observers)
     }
 
     fn observe_head(
@@ -98,18 +103,26 @@ impl<'a> Pass<'a> {
         on_batch: OnBatch,
     ) -> Result<Vec<Observed<'a>>> {
         let (model, mut first) = (self.operations.model, 0);
-        let mut observer = Observer::new(model.width(), wants_hessian(&model.head().name));
+        let mut observer =
+            Observer::new(model.width(), wants_hessian(&model.head().name), self.device());
         for batch in &self.batches {
-            let x =
-                self.operations.normalize(&model.outer[Role::FinalNorm], batch.hidden.clone())?;
-            observer.add(&self.operations.multiplier, &x.values)?;
+            observer.add(&self.head_input(batch.hidden.clone())?)?;
             on_batch(first..first + batch.ids.len())?;
             first += batch.ids.len();
         }
         Ok(vec![Observed {
             group: std::slice::from_ref(model.head()),
-            members: vec![(0, observer)],
+            members: vec![(0, observer.finish(self.device())?)],
         }])
+    }
+
+    fn head_input(&self, hidden: Rows) -> Result<Rows> {
+        let norm = &self.operations.model.outer[Role::FinalNorm];
+        self.operations.normalize(norm, self.operations.place(hidden))
+    }
+
+    fn device(&self) -> Option<&Device> {
+        self.operations.device.as_ref()
     }
 
     fn run_next(
@@ -120,8 +133,13 @@ impl<'a> Pass<'a> {
     ) -> Result<()> {
         let (block, mut first) =
             (Block { operations: &self.operations, index: self.done, observers, keeps_routed }, 0);
-        for batch in &mut self.batches {
+        let resident = self.device().map_or(usize::MAX, |it| it.resident_batches);
+        for (index, batch) in self.batches.iter_mut().enumerate() {
+            batch.transfer(|rows| Ok(self.operations.place(rows)))?;
             block.run(batch)?;
+            if index >= resident {
+                batch.transfer(Rows::on_host)?;
+            }
             on_batch(first..first + batch.ids.len())?;
             first += batch.ids.len();
         }
@@ -133,70 +151,71 @@ impl<'a> Pass<'a> {
     pub fn finish(mut self, positions: Range<usize>, on_batch: OnBatch) -> Result<Predictor<'a>> {
         let (model, sequence_len) = (self.operations.model, self.operations.sequence_len);
         while self.done < model.layers.len() {
+            self.device().inspect(|it| it.start_layer());
             self.run_next(None, false, on_batch)?;
         }
         let mut states = Vec::new();
-        for batch in self.batches {
-            for first in (0..batch.ids.len()).step_by(sequence_len) {
-                let x =
-                    batch.hidden.gather(&Vec::from_iter(positions.clone().map(|it| first + it)));
-                states.push(self.operations.normalize(&model.outer[Role::FinalNorm], x)?);
+        for batch in std::mem::take(&mut self.batches) {
+            let starts = (0..batch.ids.len()).step_by(sequence_len);
+            let kept = starts.flat_map(|start| positions.clone().map(move |it| start + it));
+            states.extend(
+                self.head_input(batch.hidden.gather(&Vec::from_iter(kept)))?.into_values()?,
+            );
+        }
+        // The heads of several models take turns, so none keeps its weights on the device.
+        self.operations.device.iter_mut().for_each(Device::keep_nothing);
+        Ok(Predictor { operations: self.operations, states: Rows::new(states, model.width()) })
+    }
+
+    /// For those `members` of each group that it has.
+    fn observers(
+        &self,
+        groups: impl Iterator<Item = &'a [Module]>,
+        members: Range<usize>,
+        has_hessian: impl Fn(&[Module], usize) -> bool,
+    ) -> Mutex<Observers> {
+        let mut observers = Observers::new();
+        for group in groups {
+            let Module { role, weights, stacked, .. } = &group[0];
+            for member in members.start..members.end.min(stacked.unwrap_or(1)) {
+                let observer =
+                    Observer::new(weights.columns, has_hessian(group, member), self.device());
+                observers.insert((*role, member), observer);
             }
         }
-        Ok(Predictor { operations: self.operations, states })
+        observers.into()
+    }
+
+    fn observed(
+        &self,
+        groups: impl Iterator<Item = &'a [Module]>,
+        observers: Mutex<Observers>,
+    ) -> Result<Vec<Observed<'a>>> {
+        let mut observers = observers.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let take = |group: &'a [Module]| {
+            let members =
+                observers.extract_if((group[0].role, 0)..(group[0].role, usize::MAX), |_, _| true);
+            let members = members.map(|((_, member), it)| Ok((member, it.finish(self.device())?)));
+            Ok(Observed { group, members: members.collect::<Result<_>>()? })
+        };
+        groups.map(take).collect()
     }
 }
 
 /// A model that has read a text.
 pub struct Predictor<'a> {
     operations: Operations<'a>,
-    /// The head's input for each sequence.
-    states: Vec<Rows>,
+    /// The head's input at the positions that were kept.
+    states: Rows,
 }
 
 impl Predictor<'_> {
-    /// `rows` counts among the positions that were kept.
-    pub fn logits(&self, sequence: usize, rows: Range<usize>) -> Result<Rows> {
+    /// A row for each of the `tokens`, which count among the positions that were kept.
+    pub fn logits(&self, tokens: Range<usize>, vocabulary: Range<usize>) -> Result<Vec<f32>> {
         let Operations { model, constants, .. } = &self.operations;
-        let logits = self
-            .operations
-            .linear(model.head(), &self.states[sequence].gather(&Vec::from_iter(rows)))?;
-        let logits = logits.times(constants.logit_divisor.recip());
-        Ok(match constants.logit_cap {
-            Some(cap) => logits.map(|it| cap * (it / cap).tanh()),
-            None => logits,
-        })
+        let states = self.operations.place(self.states.gather(&Vec::from_iter(tokens)));
+        let logits = self.operations.linear(&model.head().outputs(vocabulary), &states)?;
+        let logits = logits.scaled(constants.logit_divisor.recip());
+        constants.logit_cap.into_iter().map(Unary::SoftCap).fold(logits, Rows::map).into_values()
     }
-}
-
-/// For those `members` of each group that it has.
-fn observers<'a>(
-    groups: impl Iterator<Item = &'a [Module]>,
-    members: Range<usize>,
-    has_hessian: impl Fn(&[Module], usize) -> bool,
-) -> Mutex<Observers> {
-    let mut observers = Observers::new();
-    for group in groups {
-        let Module { role, weights, stacked, .. } = &group[0];
-        for member in members.start..members.end.min(stacked.unwrap_or(1)) {
-            observers.insert(
-                (*role, member),
-                Observer::new(weights.columns, has_hessian(group, member)),
-            );
-        }
-    }
-    observers.into()
-}
-
-fn observed<'a>(
-    groups: impl Iterator<Item = &'a [Module]>,
-    observers: Mutex<Observers>,
-) -> Vec<Observed<'a>> {
-    let mut observers = observers.into_inner().unwrap_or_else(PoisonError::into_inner);
-    let take = |group: &'a [Module]| {
-        let members =
-            observers.extract_if((group[0].role, 0)..(group[0].role, usize::MAX), |_, _| true);
-        Observed { group, members: members.map(|((_, member), it)| (member, it)).collect() }
-    };
-    groups.map(take).collect()
 }

@@ -96,7 +96,7 @@ fn from_gguf(metadata: &Metadata) -> Result<Tokenizer, Problem> {
             (sentence_pieces(&tokens, &get("scores"), get("add_space_prefix") != false), true)
         }
         "gemma4" => (gemma4(get("merges")), true),
-        other => return Err(format!("calibration does not know its tokenizer '{other}'")),
+        other => return Err(format!("requant does not know its tokenizer '{other}'")),
     };
     json["model"]["vocab"] = tokens
         .iter()
@@ -120,7 +120,7 @@ fn from_gguf(metadata: &Metadata) -> Result<Tokenizer, Problem> {
 
 /// A GGUF file names the rule that cuts text into words, and llama.cpp knows it by that name.
 fn byte_pairs(name: &str, merges: Value) -> Result<(Value, bool), Problem> {
-    let unknown = || format!("calibration does not know its pre-tokenizer '{name}'");
+    let unknown = || format!("requant does not know its pre-tokenizer '{name}'");
     let rule = PreTokenizer::named(name).ok_or_else(unknown)?;
     let split = |pattern| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
     let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false });

@@ -56,7 +56,7 @@ impl Tokens {
         let mut ids = start_of(path, wanted, tokenizer)?;
         if ids.len() < FEWEST_TOKENS {
             let problem = format!(
-                "it has {} tokens, and calibration needs at least {FEWEST_TOKENS}",
+                "it has {} tokens, and running a model takes at least {FEWEST_TOKENS}",
                 ids.len()
             );
             return Err(Error::input(path, problem));
@@ -94,7 +94,7 @@ fn start_of(path: &Path, count: usize, tokenizer: &Tokenizer) -> Result<Vec<u32>
     let mut len = enough.saturating_mul(5);
     loop {
         if len > LARGEST_TEXT && path.metadata().is_ok_and(|it| it.len() > LARGEST_TEXT as u64) {
-            let problem = format!("calibration reads at most 1 GiB of a text; pass fewer {CHUNKS}");
+            let problem = format!("requant reads at most 1 GiB of a text; pass fewer {CHUNKS}");
             return Err(Error::input(path, problem));
         }
         let (text, is_whole) = read_text_start(path, len.min(LARGEST_TEXT))?;

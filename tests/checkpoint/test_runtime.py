@@ -44,15 +44,18 @@ def log_probabilities(model, starts):
     return logits.double().log_softmax(-1), ids[:, CONTEXT // 2 + 1 :, None]
 
 
+def perplexity(network):
+    expected, following = log_probabilities(network.model, network.starts)
+    return float((-expected.gather(2, following).mean()).exp())
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_family_runs_as_in_transformers_from_either_container(requant, name):
     network = NETWORKS[name]
     network.save(requant.source)
     convert(requant)
     (found,) = predictions(requant, "in out.gguf")
-    expected, following = log_probabilities(network.model, network.starts)
-    perplexity = float((-expected.gather(2, following).mean()).exp())
-    assert found["source_perplexity"] == pytest.approx(perplexity, rel=3e-4)
+    assert found["source_perplexity"] == pytest.approx(perplexity(network), rel=3e-4)
     assert abs(found["kld"]) < 1e-6
 
 
@@ -71,6 +74,26 @@ def test_its_imatrix_is_llama_imatrix_s(requant, name):
         assert np.abs(ours[f"{entry}.counts"].ravel() - np.maximum(counts, 16)).max() <= 2, entry
         error = np.linalg.norm((found - expected)[seen]) / np.linalg.norm(expected[seen])
         assert error < 0.01, entry
+
+
+@pytest.mark.usefixtures("adapter")
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_shaders_run_it_as_transformers_does(requant, name):
+    network = NETWORKS[name]
+    network.save(requant.source)
+    (found,) = predictions(requant, "in in", f"--text text {SAMPLE} --backend gpu")
+    assert found["perplexity"] == pytest.approx(perplexity(network), rel=3e-4)
+
+
+@pytest.mark.usefixtures("adapter")
+def test_quantized_experts_are_calibrated_on_the_gpu_as_on_the_cpu(requant):
+    MIXTURE.save(requant.source)
+    convert(requant, "Q5_K_M")
+    for it in ("cpu", "gpu"):
+        job = f"out.gguf {it}.gguf Q4_0 --allow-requantize --calibration text {SAMPLE}"
+        assert requant.json(f"{job} --backend {it}")["backend"] == it
+    on_cpu, on_gpu = predictions(requant, "out.gguf cpu.gguf gpu.gguf", "--text unseen")
+    assert on_gpu["kld"] == pytest.approx(on_cpu["kld"], rel=0.15)
 
 
 def test_an_expert_with_few_tokens_leans_on_its_layer(requant):
@@ -119,6 +142,19 @@ def test_the_figures_are_llama_perplexity_s(requant):
     }.items():
         expected = float(re.search(rf"{label} +([\d.]+)", said)[1])
         assert found[field] == pytest.approx(expected, rel=0.01), field
+
+
+def test_rows_that_are_multiplied_as_integers_give_transformers_figures_too(requant):
+    network = Network(hidden=320, intermediate=600)
+    network.save(requant.source)
+    (found,) = predictions(requant, "in in")
+    assert found["perplexity"] == pytest.approx(perplexity(network), rel=3e-4)
+
+
+def test_quantized_conv1d_modules_are_read_the_right_way_round(requant):
+    NETWORKS["gpt2"].save(requant.source)
+    requant.quantize(None, "W8A16 --block-size 32")
+    assert 0 < predictions(requant, "in out")[0]["kld"] < 0.01
 
 
 def test_a_quantized_checkpoint_is_scored_as_transformers_runs_it(requant):

@@ -1,54 +1,50 @@
-//! Activation functions and statistics for calibration. These need not be bit-exact.
+//! The activation functions of a model. These need not be bit-exact.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
 use super::instruction_set::{Cpu, dispatch};
 use super::lanes::*;
+use crate::backend::formula::{Binary, Unary};
 
 impl Cpu {
-    /// x · σ(x), in place.
-    pub fn silu(self, values: &mut [f32]) {
-        dispatch!(self, simd => gate(simd, values, 1.0, 0.0));
-    }
-
-    /// GELU as GPT-2 approximates it with a tanh, which is x · σ(√(8/π) · (x + 0.044715 x³)).
-    pub fn gelu(self, values: &mut [f32]) {
+    pub fn map(self, formula: Unary, values: &mut [f32]) {
         const SLOPE: f32 = 1.595_769;
-        dispatch!(self, simd => gate(simd, values, SLOPE, SLOPE * 0.044_715));
-    }
-
-    pub fn softmax(self, values: &mut [f32]) {
-        dispatch!(self, simd => softmax(simd, values));
-    }
-
-    /// For each column: Σx², the minimum and the maximum.
-    pub fn summarize(self, rows: &[f32], columns: usize) -> [Vec<f32>; 3] {
-        let mut summary = [0.0, f32::MAX, f32::MIN].map(|start| vec![start; columns]);
-        let [squares, least, greatest] = &mut summary;
-        for row in rows.chunks_exact(columns) {
-            dispatch!(self, simd => include(simd, row, squares, least, greatest));
+        let mut each = |f: &dyn Fn(f32) -> f32| values.iter_mut().for_each(|it| *it = f(*it));
+        match formula {
+            Unary::Sigmoid => each(&sigmoid),
+            Unary::Softplus => each(&|x| x.max(0.0) + (-x.abs()).exp().ln_1p()),
+            Unary::Exp => each(&f32::exp),
+            Unary::SoftCap(cap) => each(&|x| cap * (x / cap).tanh()),
+            Unary::Times(factor) => values.iter_mut().for_each(|it| *it *= factor),
+            Unary::Silu => dispatch!(self, simd => gate(simd, values, 1.0, 0.0)),
+            Unary::Gelu => dispatch!(self, simd => gate(simd, values, SLOPE, SLOPE * 0.044_715)),
         }
-        summary
+    }
+
+    /// `others` repeats to the length of `values`.
+    pub fn combine(self, formula: Binary, values: &mut [f32], others: &[f32]) {
+        for part in values.chunks_mut(others.len()) {
+            let pairs = part.iter_mut().zip(others);
+            match formula {
+                Binary::Add => pairs.for_each(|(a, b)| *a += b),
+                Binary::Multiply => pairs.for_each(|(a, b)| *a *= b),
+                Binary::ClampedSwiglu => pairs.for_each(|(a, up)| {
+                    let gate = a.min(7.0);
+                    *a = gate * sigmoid(1.702 * gate) * (up.clamp(-7.0, 7.0) + 1.0);
+                }),
+            }
+        }
+    }
+
+    /// Returns the greatest value, and Σ exp(value − greatest).
+    pub fn softmax(self, values: &mut [f32]) -> [f32; 2] {
+        dispatch!(self, simd => softmax(simd, values))
     }
 }
 
-/// The compiler vectorizes comparisons, but not `min` and `max` with their rules for NaN.
-#[simd]
-fn include<S: Simd>(
-    _: S,
-    row: &[f32],
-    squares: &mut [f32],
-    least: &mut [f32],
-    greatest: &mut [f32],
-) {
-    for ((&value, square), (least, greatest)) in
-        row.iter().zip(squares).zip(least.iter_mut().zip(greatest))
-    {
-        *square += value * value;
-        *least = if value < *least { value } else { *least };
-        *greatest = if value > *greatest { value } else { *greatest };
-    }
+fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
 }
 
 #[simd]
@@ -63,7 +59,7 @@ fn gate<S: Simd>(simd: S, values: &mut [f32], linear: f32, cubic: f32) {
 }
 
 #[simd]
-fn softmax<S: Simd>(simd: S, values: &mut [f32]) {
+fn softmax<S: Simd>(simd: S, values: &mut [f32]) -> [f32; 2] {
     let (mut greatest, mut total) = (splat(simd, f32::MIN), splat(simd, 0.0));
     map(
         simd,
@@ -89,6 +85,7 @@ fn softmax<S: Simd>(simd: S, values: &mut [f32]) {
     );
     let inverse = 1.0 / total.reduce_sum();
     values.iter_mut().for_each(|value| *value *= inverse);
+    [greatest, total.reduce_sum()]
 }
 
 /// The lanes past the last value hold `filler`.

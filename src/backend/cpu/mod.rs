@@ -18,7 +18,9 @@ mod lanes;
 mod minifloat;
 mod outer;
 mod pairs;
+mod product;
 mod search;
+mod sums;
 mod transpose;
 
 use fearless_simd::prelude::*;
@@ -33,6 +35,7 @@ pub use instruction_set::Cpu;
 use instruction_set::dispatch;
 pub use lanes::LANES;
 use lanes::splat;
+pub use product::Factor;
 
 impl Cpu {
     /// Fills `output`, which is [`Chunk::encoded_bytes`] long.
@@ -66,7 +69,7 @@ impl Cpu {
                 bytemuck::cast_slice_mut(values),
             );
         }
-        decode::decode(format, bytes, values);
+        dispatch!(self, simd => decode::decode(simd, format, bytes, values));
         Ok(())
     }
 

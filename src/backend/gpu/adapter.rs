@@ -21,6 +21,8 @@ fn instance_descriptor() -> wgpu::InstanceDescriptor {
     // By default wgpu falls back to FXC, which needs over two minutes for Q4_K. With DXC named, it
     // skips DX12 if `dxcompiler.dll` does not load. Static DXC would be a download at build time.
     descriptor.backend_options.dx12.shader_compiler = Dx12Compiler::default_dynamic_dxc();
+    // An allocation then fails before the driver starts to page the device's memory out.
+    descriptor.memory_budget_thresholds.for_resource_creation = Some(95);
     descriptor
 }
 

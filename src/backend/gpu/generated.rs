@@ -18,18 +18,15 @@ pub fn prelude(kernel: Kernel) -> String {
     };
     let (sub_blocks, lattice) = (block_len / sub_block_len, format.lattice());
     let span_len = format.outer_span().map_or(usize::MAX, |[_, width]| width);
-    let uneven_levels = bytemuck::cast::<_, [u32; 4]>(IQ4_LEVELS).map(|word| format!("{word}u"));
     let mut constants = vec![
         format!("WORKGROUP_BLOCKS = {}u", kernel.workgroup_blocks()),
         format!("WORKGROUP_SIZE = {}u", kernel.workgroup_blocks() * kernel.invocations_per_block()),
         format!("BLOCK_LEN = {block_len}u"),
         format!("SUB_BLOCK_LEN = {sub_block_len}u"),
         format!("SUB_BLOCKS = {sub_blocks}u"),
-        format!("WEIGHTS_PER_SCALE = {}u", format.layout().sub_block_len),
         format!("BLOCK_BYTES = {block_bytes}u"),
         format!("FACTORS_AT = {}u", format.factors_at()),
         format!("WEIGHTED = {weighted}"),
-        format!("IQ4_LEVELS = vec4({})", uneven_levels.join(", ")),
         format!("GRID_LEN = {}u", lattice.map_or(0, |it| it.grid.points.len())),
         format!(
             "ROW_INPUTS = {}u",
@@ -38,8 +35,7 @@ pub fn prelude(kernel: Kernel) -> String {
         format!("SPAN_BLOCKS = {}u", span_len.min(1 << 30) / block_len),
     ];
     constants.extend(SOURCES.map(|name| format!("SOURCE_{name} = {}", name == from)));
-    constants
-        .extend(Format::GGUF_TARGETS.map(|name| format!("FORMAT_{name} = {}", name == format)));
+    constants.extend(format_constants(format));
     constants.extend(lattice.map_or_else(|| own_constants(format), lattice_constants));
 
     let levels = format.levels().filter(|_| search != Search::Reference);
@@ -60,6 +56,30 @@ pub fn prelude(kernel: Kernel) -> String {
     format!("const {};\nalias Scales = {scales};\n{search}{entry}\n", constants.join(";\nconst "))
 }
 
+pub fn decoder_prelude(format: Format) -> String {
+    let Layout { block_len, block_bytes, .. } = format.layout();
+    let mut constants =
+        vec![format!("BLOCK_LEN = {block_len}u"), format!("BLOCK_BYTES = {block_bytes}u")];
+    constants.extend(format_constants(format));
+    // The one shader refers to a lattice whatever its format is.
+    constants.extend(
+        format.lattice().or(Format::IQ1_S.lattice()).into_iter().flat_map(lattice_constants),
+    );
+    format!("const {};\n", constants.join(";\nconst "))
+}
+
+fn format_constants(format: Format) -> Vec<String> {
+    let uneven_levels = bytemuck::cast::<_, [u32; 4]>(IQ4_LEVELS).map(|word| format!("{word}u"));
+    let mut constants = vec![
+        format!("WEIGHTS_PER_SCALE = {}u", format.layout().sub_block_len),
+        format!("IQ4_LEVELS = vec4({})", uneven_levels.join(", ")),
+        format!("FP4_LEVELS = {}", floats(&FP4_LEVELS)),
+    ];
+    constants
+        .extend(Format::GGUF_TARGETS.map(|name| format!("FORMAT_{name} = {}", name == format)));
+    constants
+}
+
 fn own_constants(format: Format) -> Vec<String> {
     match format {
         Format::NBits(nbits) => vec![
@@ -73,7 +93,6 @@ fn own_constants(format: Format) -> Vec<String> {
         Format::Int8 { low, high, .. } => {
             vec![format!("LOW = {low}f"), format!("HIGH = {high}f")]
         }
-        Format::MXFP4 | Format::NVFP4 => vec![format!("FP4_LEVELS = {}", floats(&FP4_LEVELS))],
         _ => Vec::new(),
     }
 }
@@ -154,6 +173,7 @@ fn rtn_constants(format: Rtn) -> Vec<String> {
 
 fn lattice_constants(Lattice { grid, unit, scale_codes, signs, search }: Lattice) -> Vec<String> {
     vec![
+        format!("UNIT = {unit}f"),
         format!("GROUP_LEN = {}u", grid.group_len),
         format!("LEVEL_COUNT = {}u", grid.levels.len()),
         format!("LEVELS = {}", floats(grid.levels)),

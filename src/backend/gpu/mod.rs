@@ -1,15 +1,16 @@
-//! The WGSL encoders, and the device that runs them.
+//! The WGSL encoders, the operations of a model, and the device that runs them.
 
 pub mod adapter;
 mod clock;
 mod encoder;
 mod generated;
-mod multiplier;
+mod operations;
 mod panels;
 mod samples;
 mod self_test;
 mod shader;
 mod slot;
+mod stream;
 #[cfg(test)]
 mod tests;
 
@@ -20,10 +21,11 @@ use wgpu::{BindGroupLayout, BufferBindingType, ComputePipeline};
 
 use crate::error::{Error, Result, catch_panic};
 pub use encoder::Encoder;
-pub use multiplier::Multiplier;
+pub use operations::{Place, Product, SUMMARY_SHARES, Stored, View};
 pub use panels::GPTQ_ROWS;
 pub use samples::SideInputs;
 pub use shader::Kernel;
+pub use stream::{Array, Stream};
 
 /// Sets of buffers on a device. While one computes, the others upload or download.
 pub const SLOTS: usize = 4;
@@ -34,6 +36,7 @@ type Failure = String;
 type LazyPipeline = OnceLock<Result<ComputePipeline, Failure>>;
 
 /// A device that has passed the self-test.
+#[derive(Clone)]
 pub struct Gpu {
     name: String,
     device: wgpu::Device,
@@ -43,7 +46,7 @@ pub struct Gpu {
     /// never ran reads back as zeros, so this is checked before any result is used.
     latch: Arc<OnceLock<Failure>>,
     /// Each is compiled and compared with the CPU when it is first needed.
-    pipelines: Mutex<HashMap<Kernel, Arc<LazyPipeline>>>,
+    pipelines: Arc<Mutex<HashMap<Kernel, Arc<LazyPipeline>>>>,
     shader_source: fn(Kernel) -> String,
 }
 
@@ -58,9 +61,16 @@ impl Gpu {
         adapter: &wgpu::Adapter,
         shader_source: fn(Kernel) -> String,
     ) -> Result<Self, Failure> {
+        // A model's activations take as large buffers as there are, up to what an i32 can index.
+        let limits = adapter.limits();
+        let required_limits = wgpu::Limits {
+            max_buffer_size: limits.max_buffer_size.min(1 << 31),
+            max_storage_buffer_binding_size: limits.max_storage_buffer_binding_size.min(1 << 31),
+            ..wgpu::Limits::downlevel_defaults()
+        };
         let descriptor = wgpu::DeviceDescriptor {
             required_features: adapter.features() & clock::Clock::FEATURES,
-            required_limits: wgpu::Limits::downlevel_defaults(),
+            required_limits,
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
@@ -83,7 +93,7 @@ impl Gpu {
             device,
             queue,
             latch,
-            pipelines: Mutex::default(),
+            pipelines: Arc::default(),
             shader_source,
         };
         self_test::check_arithmetic(&gpu)?;
@@ -104,12 +114,24 @@ impl Gpu {
         self.latch.get().map_or(Ok(()), |failure| Err(failure.clone()))
     }
 
+    fn fail(&self, failure: Failure) {
+        self.latch.get_or_init(|| failure);
+    }
+
     /// Compiles a kernel and runs its self-test, if that has not happened yet.
     fn prepare(
         &self,
         kernel: Kernel,
         self_test: impl FnOnce(&ComputePipeline) -> Result<(), Failure>,
     ) -> Result<ComputePipeline> {
+        self.pipeline(kernel, self_test).map_err(|failure| blame(&self.name, failure))
+    }
+
+    fn pipeline(
+        &self,
+        kernel: Kernel,
+        self_test: impl FnOnce(&ComputePipeline) -> Result<(), Failure>,
+    ) -> Result<ComputePipeline, Failure> {
         let lazy = self
             .pipelines
             .lock()
@@ -121,7 +143,7 @@ impl Gpu {
             let pipeline = catch_panic(|| self.compile(kernel))??;
             self_test(&pipeline).map(|()| pipeline)
         });
-        pipeline.clone().map_err(|failure| blame(&self.name, failure))
+        pipeline.clone()
     }
 
     #[expect(unsafe_code, reason = "compiling without loop counters")]
@@ -144,8 +166,11 @@ impl Gpu {
             layout: Some(&layout),
             module: &module,
             entry_point: None,
-            // Kernels OR their fields into workgroup memory, which the default options zero.
-            compilation_options: Default::default(),
+            compilation_options: wgpu::PipelineCompilationOptions {
+                // Encoders OR their fields into it.
+                zero_initialize_workgroup_memory: !matches!(kernel, Kernel::Model(_)),
+                ..Default::default()
+            },
             cache: None,
         });
         self.check().map(|()| pipeline)

@@ -1,6 +1,7 @@
 //! Assembles each shader's source from the files in `shaders/`.
 
-use super::generated::prelude;
+use super::generated::{decoder_prelude, prelude};
+use super::operations::Operation;
 use crate::backend::chunk::{Chunk, Search};
 use crate::backend::gptq::PANEL;
 use crate::format::{Format, Layout};
@@ -21,8 +22,8 @@ const PACKED_BYTES: usize = 11 << 10;
 pub enum Kernel {
     /// The known-answer test of `exact.wgsl`.
     Arithmetic,
-    /// The matrix product of calibration.
-    Product,
+    /// A step in running a model.
+    Model(Operation),
     /// GPTQ's matmul E B, which carries the errors of earlier panels into the next.
     Carry,
     Encode {
@@ -83,7 +84,7 @@ impl Kernel {
     /// How the shader cuts up a row. One invocation takes one of these sub-blocks.
     pub fn layout(self) -> Layout {
         match self {
-            Self::Arithmetic | Self::Product | Self::Carry => {
+            Self::Arithmetic | Self::Model(_) | Self::Carry => {
                 Layout { block_len: 4, sub_block_len: 4, block_bytes: 36 }
             }
             Self::Encode { format, .. } if format.is_float() => {
@@ -116,7 +117,7 @@ impl Kernel {
 
     pub fn source(self) -> String {
         let search = match self {
-            Self::Product => return files!("bindings", "product").into(),
+            Self::Model(operation) => return operation.source(),
             Self::Carry => {
                 return files!("exact", "bindings", "gptq/strip", "gptq/carry").into();
             }
@@ -173,5 +174,24 @@ impl Kernel {
             Int8 { .. } => files!("codes", "formats/int8"),
             _ => unreachable!("{format} is not among the targets"),
         }
+    }
+}
+
+impl Operation {
+    fn source(self) -> String {
+        let own = match self {
+            Self::Decode(format) => &(decoder_prelude(format) + files!("model/decode")),
+            Self::Product => files!("model/product"),
+            Self::Map => files!("model/map"),
+            Self::Combine => files!("model/combine"),
+            Self::Shuffle => files!("model/shuffle"),
+            Self::Standardize => files!("model/standardize"),
+            Self::Softmax => files!("model/softmax"),
+            Self::Rotate => files!("model/rotate"),
+            Self::Convolve => files!("model/convolve"),
+            Self::DeltaRule => files!("model/delta_rule"),
+            Self::Summarize => files!("model/summarize"),
+        };
+        [files!("model/common"), own].concat()
     }
 }

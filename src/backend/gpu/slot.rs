@@ -58,10 +58,6 @@ pub struct Carry<'a> {
     pub new_errors: Range<u64>,
 }
 
-/// The side of the output tile that one workgroup of `product.wgsl` computes.
-pub const PRODUCT_SIDE: usize = 64;
-
-/// For the product, a block is a row of the source, and `blocks_per_row` is its length.
 struct Extent {
     block_count: usize,
     blocks_per_row: usize,
@@ -73,18 +69,6 @@ struct Extent {
 
 impl Dispatch<'_> {
     fn extent(&self) -> Extent {
-        if self.kernel == Kernel::Product {
-            let (block_count, source_bytes) =
-                (self.source.len() / 4 / self.columns, self.source.len());
-            let sums = block_count * self.side_inputs.len() / self.columns;
-            return Extent {
-                block_count,
-                blocks_per_row: self.columns,
-                source_bytes,
-                groups: sums / PRODUCT_SIDE.pow(2),
-                encoded_bytes: 4 * sums,
-            };
-        }
         let Layout { block_len, block_bytes, .. } = self.kernel.layout();
         let group_blocks = self.kernel.workgroup_blocks();
         let source_block_bytes = self.source_format.bytes_for(block_len);
@@ -305,7 +289,7 @@ impl<'a> Slot<'a> {
 }
 
 /// The buffers are in the order of `bindings.wgsl`.
-fn bind<'a>(gpu: &Gpu, buffers: impl IntoIterator<Item = &'a Buffer>) -> wgpu::BindGroup {
+pub fn bind<'a>(gpu: &Gpu, buffers: impl IntoIterator<Item = &'a Buffer>) -> wgpu::BindGroup {
     let entry = |(binding, buffer): (u32, &'a Buffer)| wgpu::BindGroupEntry {
         binding,
         resource: buffer.as_entire_binding(),
@@ -317,6 +301,6 @@ fn bind<'a>(gpu: &Gpu, buffers: impl IntoIterator<Item = &'a Buffer>) -> wgpu::B
     })
 }
 
-fn describe(error: impl std::error::Error) -> Failure {
+pub fn describe(error: impl std::error::Error) -> Failure {
     error.to_string()
 }

@@ -75,6 +75,14 @@ impl Device {
         self.state.gpu.get()
     }
 
+    /// Waits until it is open or has failed.
+    pub fn opens(&self) -> bool {
+        while self.gpu().is_none() && self.failure().is_none() {
+            std::thread::sleep(std::time::Duration::from_millis(2));
+        }
+        self.failure().is_none()
+    }
+
     /// Queues these kernels for compiling in the background, in order.
     pub fn request(&self, kernels: &[Kernel]) {
         // Sending fails only once the thread has recorded a failure and ended.

@@ -93,9 +93,30 @@ impl Gpus {
         self.devices.get().map(Vec::as_slice)
     }
 
-    /// The first GPU, if the GPUs are to do all the work.
-    pub fn only_gpu(&self) -> Option<&Gpu> {
-        self.devices().filter(|_| self.duty == Duty::Alone)?.first()?.gpu()
+    /// The device that should run a model, for which the CPU would take about `seconds`. This waits
+    /// until it is open.
+    pub fn for_model(&self, cpu: Cpu, seconds: f64) -> Result<Option<&Device>> {
+        if matches!(self.duty, Duty::Auto { start_seconds } if seconds <= start_seconds) {
+            return Ok(None);
+        }
+        self.look(cpu)?;
+        Ok(self.devices.wait().iter().find(|device| device.opens()))
+    }
+
+    /// Does `work` on that device, or else with none. Unless GPUs have to do everything, it is done
+    /// again with none if the device fails.
+    pub fn attempt<T>(
+        &self,
+        device: Option<&Device>,
+        mut work: impl FnMut(Option<&Gpu>) -> Result<T>,
+    ) -> Result<T> {
+        match (work(device.and_then(Device::gpu)), device) {
+            (Err(Error::Gpu(failure)), Some(device)) if self.duty != Duty::Alone => {
+                device.fail(failure);
+                work(None)
+            }
+            (result, _) => result,
+        }
     }
 
     /// Starts every hardware GPU in the background, unless that has happened before.

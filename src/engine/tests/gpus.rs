@@ -108,7 +108,7 @@ fn a_lost_gpu_fails_a_job_that_asked_for_it() {
     let Some(adapter) = adapter() else { return };
     let (job, gpus) = (Job::of_many_searches(), open(Duty::Alone, &adapter, 1));
     let result = job.run(1, 1, &gpus, &|progress| {
-        gpus.only_gpu().unwrap().lose();
+        gpus.devices().unwrap()[0].gpu().unwrap().lose();
         go_on(progress)
     });
     assert!(matches!(result, Err(Error::Gpu(_))), "{result:?}");

@@ -70,11 +70,6 @@ impl<'a> Crew<'a> {
         Self { cpu, threads, piece_weights: PIECE_WEIGHTS, chunk_weights: CHUNK_WEIGHTS, gpus }
     }
 
-    /// The GPU or instruction set that would run the model, on which calibration's bits depend.
-    pub fn arithmetic(&self) -> &str {
-        self.gpus.only_gpu().map_or(self.cpu.name(), Gpu::name)
-    }
-
     pub fn start(&self) -> Run<'_> {
         Run {
             crew: self,
@@ -123,12 +118,16 @@ impl<'a> Run<'a> {
         self.crew.threads
     }
 
-    /// The first GPU, if the GPUs are to do all the work.
-    pub fn only_gpu(&self) -> Option<&'a Gpu> {
-        let gpu = self.crew.gpus.only_gpu()?;
+    /// Notes for the outcome that this GPU has run the model.
+    pub fn credit(&self, gpu: &Gpu) {
         // The stations exist, since `fill` runs the planned tasks before any calibration.
-        self.stations.get()?.first()?.is_used.store(true, Relaxed);
-        Some(gpu)
+        let own = |it: &&Station| it.device.gpu().is_some_and(|it| std::ptr::eq(it, gpu));
+        self.stations
+            .get()
+            .into_iter()
+            .flatten()
+            .filter(own)
+            .for_each(|it| it.is_used.store(true, Relaxed));
     }
 
     fn measure(&self, tasks: &[Task], on_piece: OnPiece) -> Absmaxes {

@@ -7,6 +7,8 @@ mod lora;
 use std::collections::HashSet;
 use std::path::PathBuf;
 
+use super::anatomy::Anatomy;
+use super::names::LayerName;
 use crate::container::checkpoint::setting::Object;
 use crate::container::checkpoint::{Checkpoint, Dtype, Tensor, json};
 use crate::container::{Fault, Problem};
@@ -31,6 +33,7 @@ const RUN_TIME_SCALES: [&str; 6] = [
 /// are published only as FP8 or as that, and all others need `allows_requantizing`.
 pub fn dequantize(model: &Checkpoint, allows_requantizing: bool) -> Result<Checkpoint, Fault> {
     check_method(model)?;
+    let is_conv1d = Anatomy::of(model).is_ok_and(|it| it.is_conv1d);
     let (mut tensors, mut claimed) = (Vec::new(), HashSet::new());
     for tensor in
         model.tensors.iter().filter(|it| !RUN_TIME_SCALES.iter().any(|end| it.name.ends_with(end)))
@@ -53,6 +56,11 @@ pub fn dequantize(model: &Checkpoint, allows_requantizing: bool) -> Result<Check
             ));
         }
         claimed.extend(parts.iter().map(|part| &part.name));
+        // A Conv1D is quantized as the Linear that loaders put in its place.
+        let (matrix, shape) = match is_conv1d && LayerName::of(&name).is_some() {
+            true => (matrix.transposed(), shape.into_iter().rev().collect()),
+            false => (matrix, shape),
+        };
         tensors.push(Tensor {
             name,
             shape,

@@ -1,13 +1,14 @@
 //! The feed-forward half of a layer: dense, a mixture of experts, or both side by side.
 
-use super::{Block, sigmoid};
+use super::Block;
+use crate::backend::formula::{Binary, Unary};
 use crate::error::Result;
 use crate::model::{Layout, Role};
-use crate::runtime::rows::Rows;
+use crate::runtime::rows::{CPU, Rows};
 
 /// What the experts of a layer take in.
 pub struct Routed {
-    x: Rows,
+    pub(super) x: Rows,
     /// For each expert, its tokens and the weight of its output for each.
     shares: Vec<(Vec<usize>, Vec<f32>)>,
 }
@@ -28,13 +29,8 @@ impl Block<'_, '_> {
             return dense(&self.norm(norm, x)?);
         } else if shape.is_dense {
             // Gemma 4's router and experts each have a norm of their own.
-            let gains = self.modules()[Role::RouterScale].read_rows(0..1)?;
-            let for_router = x.clone().map_rows(|_, row| {
-                self.operations.standardize(row);
-                row.iter_mut()
-                    .zip(&gains)
-                    .for_each(|(it, gain)| *it *= gain / (gains.len() as f32).sqrt());
-            });
+            let gains = self.table(Role::RouterScale)?.scaled((x.width as f32).sqrt().recip());
+            let for_router = self.operations.standardize(x.clone(), x.width).times(&gains);
             let sparse =
                 self.experts(&for_router, self.norm(Role::ExpertsNorm, x.clone())?, kept)?;
             let normed = self.norm(norm, x)?;
@@ -61,13 +57,9 @@ impl Block<'_, '_> {
             _ => return Ok(self.operations.activate(project(up)?)),
         };
         if self.operations.model.family.layout == Layout::InterleavedExperts {
-            // gpt-oss's SwiGLU is clamped, and has a steeper sigmoid.
-            return Ok(gate.zip(&up, |gate, up| {
-                let gate = gate.min(7.0);
-                gate * sigmoid(1.702 * gate) * (up.clamp(-7.0, 7.0) + 1.0)
-            }));
+            return Ok(gate.combine(Binary::ClampedSwiglu, &up));
         }
-        Ok(self.operations.activate(gate).zip(&up, |gate, up| gate * up))
+        Ok(self.operations.activate(gate).times(&up))
     }
 
     fn shared_expert(&self, x: &Rows) -> Result<Rows> {
@@ -77,21 +69,17 @@ impl Block<'_, '_> {
         if self.modules().get(Role::SharedRouter).is_none() {
             return Ok(y);
         }
-        let gate = self.linear(Role::SharedRouter, x)?.map(sigmoid);
-        Ok(y.map_rows(|token, row| row.iter_mut().for_each(|it| *it *= gate.values[token])))
+        Ok(y.times(&self.linear(Role::SharedRouter, x)?.map(Unary::Sigmoid)))
     }
 
     fn experts(&self, for_router: &Rows, x: Rows, kept: &mut Option<Routed>) -> Result<Rows> {
         let routed = Routed { shares: self.route(for_router)?, x };
-        let mut sum = Rows::zeros(routed.x.tokens(), routed.x.width);
+        let mut sum = routed.x.zeros(routed.x.tokens(), routed.x.width);
         for (expert, (tokens, weights)) in routed.shares.iter().enumerate() {
             let Some(units) = self.units_of_expert(&routed, expert)? else { continue };
             let y =
                 self.operations.linear(&self.modules()[Role::ExpertDown].member(expert), &units)?;
-            for (index, (token, weight)) in tokens.iter().zip(weights).enumerate() {
-                let row = &mut sum.values[token * sum.width..];
-                row.iter_mut().zip(y.row(index)).for_each(|(sum, y)| *sum += weight * y);
-            }
+            sum.add_to(tokens, &y.times(&self.operations.place(Rows::new(weights.clone(), 1))));
         }
         *kept = self.keeps_routed.then_some(routed);
         Ok(sum)
@@ -103,30 +91,30 @@ impl Block<'_, '_> {
         Routed { x, shares }: &Routed,
         expert: usize,
     ) -> Result<Option<Rows>> {
-        let x = x.gather(&shares[expert].0);
-        if x.values.is_empty() {
+        if shares[expert].0.is_empty() {
             return Ok(None);
         }
+        let x = self.operations.place(x.gather(&shares[expert].0));
         let roles = [Role::ExpertGate, Role::ExpertUp, Role::ExpertGateUp];
         let units = self.hidden_units(roles, |role| self.member(role, expert, &x))?;
         self.observe(Role::ExpertDown, expert, &units).map(|()| Some(units))
     }
 
+    /// The choice is made on the host, which then knows how much work each expert has.
     fn route(&self, x: &Rows) -> Result<Vec<(Vec<usize>, Vec<f32>)>> {
-        let (routing, cpu) = (&self.operations.constants.routing, self.operations.multiplier.cpu);
-        let logits = self.linear(Role::Router, x)?;
-        let scores = if routing.is_sigmoid {
-            logits.map(sigmoid)
-        } else {
-            logits.map_rows(|_, row| cpu.softmax(row))
-        };
+        let (routing, logits) = (&self.operations.constants.routing, self.linear(Role::Router, x)?);
+        let (experts, mut scores) = (logits.width, logits.into_values()?);
+        match routing.is_sigmoid {
+            true => CPU.map(Unary::Sigmoid, &mut scores),
+            false => scores.chunks_mut(experts).for_each(|row| _ = CPU.softmax(row)),
+        }
         let vector = |role, usual| {
-            self.modules().get(role).map_or(Ok(vec![usual; scores.width]), |it| it.read_rows(0..1))
+            self.modules().get(role).map_or(Ok(vec![usual; experts]), |it| it.read_rows(0..1))
         };
         let (biases, scales) = (vector(Role::RouterBias, 0.0)?, vector(Role::ExpertScale, 1.0)?);
 
-        let mut shares = vec![(Vec::new(), Vec::new()); scores.width];
-        for (token, scores) in scores.values.chunks(scores.width).enumerate() {
+        let mut shares = vec![(Vec::new(), Vec::new()); experts];
+        for (token, scores) in scores.chunks(experts).enumerate() {
             let mut ranks: Vec<_> =
                 scores.iter().zip(&biases).map(|(score, bias)| score + bias).collect();
             if let Some([groups, used]) = routing.groups {

@@ -1,10 +1,10 @@
 //! The projections, norms and rotations around attention.
 
-use super::{Block, sigmoid};
+use super::Block;
+use crate::backend::formula::Unary;
 use crate::error::Result;
 use crate::model::{Heads, Latent, Mixer, Positions, Role};
-use crate::runtime::attention::Attention;
-use crate::runtime::rows::Rows;
+use crate::runtime::rows::{Attention, Rows};
 
 impl Block<'_, '_> {
     pub(super) fn self_attention(
@@ -42,9 +42,7 @@ impl Block<'_, '_> {
                     project(Role::Value, queries + keys..queries + 2 * keys)?
                 };
                 if self.operations.constants.normalizes_values {
-                    v = v.map_rows(|_, row| {
-                        row.chunks_mut(len).for_each(|it| self.operations.standardize(it))
-                    });
+                    v = self.operations.standardize(v, len);
                 }
                 [self.rotate(self.norm(Role::KeyNorm, k)?, len), v]
             }
@@ -53,7 +51,7 @@ impl Block<'_, '_> {
         let is_shared_later = model.layers[self.index + 1..].iter().any(|it| it.shares_kv);
         *kv = is_shared_later.then_some([k, v]);
         if let Some(gate) = gate {
-            attended = attended.zip(&gate, |it, gate| it * sigmoid(gate));
+            attended = attended.times(&gate.map(Unary::Sigmoid));
         }
         self.linear(Role::AttentionOutput, &attended)
     }
@@ -117,6 +115,6 @@ impl Block<'_, '_> {
             sinks: self.modules().get(Role::Sinks).map(|it| it.read_rows(0..1)).transpose()?,
             has_alibi: operations.model.family.positions == Positions::Alibi,
         };
-        Ok(attention.attend(operations.multiplier.cpu, parts))
+        Ok(attention.attend(parts))
     }
 }

@@ -9,59 +9,69 @@ mod rtn;
 
 use std::sync::LazyLock;
 
+use fearless_simd::Simd;
+use fearless_simd_macros::simd;
 use half::f16;
 
 use crate::format::Format::{self, *};
-use crate::format::Minifloat;
+use crate::format::{Layout, Minifloat};
 
 static E4M3_LEVELS: LazyLock<Vec<f32>> = LazyLock::new(|| Minifloat::E4M3.levels());
 
 /// Decodes anything but F32, F16 and BF16, which are casts.
-pub fn decode(format: Format, bytes: &[u8], values: &mut [f32]) {
+#[simd]
+pub fn decode<S: Simd>(_: S, format: Format, bytes: &[u8], values: &mut [f32]) {
     if let Rtn(format) = format {
         return rtn::decode(format, bytes, values);
     }
-    let layout = format.layout();
-    let blocks =
-        bytes.chunks_exact(layout.block_bytes).zip(values.chunks_exact_mut(layout.block_len));
-    // A loop of its own for each format lets the compiler hoist the scales out of it.
+    // With the layout a constant, the compiler unrolls each run and makes vectors of it.
     macro_rules! each_weight {
-        ($decoder:expr) => {
-            for (block, values) in blocks {
-                values
-                    .iter_mut()
-                    .enumerate()
-                    .for_each(|(i, value)| *value = $decoder(Block(block), i));
+        ($format:ident, $decoder:expr) => {{
+            const LAYOUT: Layout = $format.layout();
+            const RUN: usize = if LAYOUT.block_len == 1 { 1 } else { 16 };
+            let blocks = bytes.as_chunks::<{ LAYOUT.block_bytes }>().0;
+            for (block, values) in
+                blocks.iter().zip(values.as_chunks_mut::<{ LAYOUT.block_len }>().0)
+            {
+                for run in 0..LAYOUT.block_len / RUN {
+                    let mut found = [0.0; RUN];
+                    for i in 0..RUN {
+                        found[i] = $decoder(Block(block), RUN * run + i);
+                    }
+                    values[RUN * run..][..RUN].copy_from_slice(&found);
+                }
             }
-        };
+        }};
     }
     match format {
-        U8 => each_weight!(|block: Block, _| f32::from(block.0[0])),
-        I8 => each_weight!(|block: Block, _| block.signed(0)),
+        U8 => each_weight!(U8, |block: Block, _| f32::from(block.0[0])),
+        I8 => each_weight!(I8, |block: Block, _| block.signed(0)),
         F8_E4M3 => {
             let levels = &*E4M3_LEVELS;
-            each_weight!(|block: Block, _| levels[usize::from(block.0[0])])
+            each_weight!(F8_E4M3, |block: Block, _| levels[usize::from(block.0[0])])
         }
-        Q1_0 => each_weight!(plain::q1_0),
-        Q2_0 => each_weight!(plain::q2_0),
-        Q4_0 => each_weight!(plain::q4_0),
-        Q4_1 => each_weight!(plain::q4_1),
-        Q5_0 => each_weight!(plain::q5_0),
-        Q5_1 => each_weight!(plain::q5_1),
-        Q8_0 => each_weight!(plain::q8_0),
-        TQ1_0 => each_weight!(plain::tq1_0),
-        TQ2_0 => each_weight!(plain::tq2_0),
-        MXFP4 => each_weight!(plain::mxfp4),
-        NVFP4 => each_weight!(plain::nvfp4),
-        IQ4_NL => each_weight!(plain::iq4_nl),
-        IQ4_XS => each_weight!(k::iq4_xs),
-        Q2_K => each_weight!(k::q2_k),
-        Q3_K => each_weight!(k::q3_k),
-        Q4_K => each_weight!(k::q4_k),
-        Q5_K => each_weight!(k::q5_k),
-        Q6_K => each_weight!(k::q6_k),
+        Q1_0 => each_weight!(Q1_0, plain::q1_0),
+        Q2_0 => each_weight!(Q2_0, plain::q2_0),
+        Q4_0 => each_weight!(Q4_0, plain::q4_0),
+        Q4_1 => each_weight!(Q4_1, plain::q4_1),
+        Q5_0 => each_weight!(Q5_0, plain::q5_0),
+        Q5_1 => each_weight!(Q5_1, plain::q5_1),
+        Q8_0 => each_weight!(Q8_0, plain::q8_0),
+        TQ1_0 => each_weight!(TQ1_0, plain::tq1_0),
+        TQ2_0 => each_weight!(TQ2_0, plain::tq2_0),
+        MXFP4 => each_weight!(MXFP4, plain::mxfp4),
+        NVFP4 => each_weight!(NVFP4, plain::nvfp4),
+        IQ4_NL => each_weight!(IQ4_NL, plain::iq4_nl),
+        IQ4_XS => each_weight!(IQ4_XS, k::iq4_xs),
+        Q2_K => each_weight!(Q2_K, k::q2_k),
+        Q3_K => each_weight!(Q3_K, k::q3_k),
+        Q4_K => each_weight!(Q4_K, k::q4_k),
+        Q5_K => each_weight!(Q5_K, k::q5_k),
+        Q6_K => each_weight!(Q6_K, k::q6_k),
         _ => {
             let lattice = format.lattice().expect("plans read only formats that have a decoder");
+            let Layout { block_len, block_bytes, .. } = format.layout();
+            let blocks = bytes.chunks_exact(block_bytes).zip(values.chunks_exact_mut(block_len));
             blocks.for_each(|(block, values)| {
                 lattice::decode(format, &lattice, Block(block), values)
             });

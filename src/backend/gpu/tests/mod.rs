@@ -1,2 +1,3 @@
 mod device;
+mod operations;
 mod shader_text;

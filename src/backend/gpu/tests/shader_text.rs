@@ -115,19 +115,16 @@ fn inexact_arithmetic_is_noticed() {
 
 #[test]
 fn the_serial_number_follows_a_barrier_for_all_other_stores() {
-    for (kernel, name) in [(Kernel::Arithmetic, "finish"), (Kernel::Product, "main")] {
-        let module = parse(&kernel.source());
-        let mut functions =
-            module.functions.iter().map(|(_, it)| it).chain([&module.entry_points[0].function]);
-        let function = functions.find(|it| it.name.as_deref() == Some(name)).unwrap();
-        let is_idle = |it: &&Statement| matches!(it, Statement::Emit(_) | Statement::Return { .. });
-        let last: Vec<_> = function.body.iter().rev().filter(|it| !is_idle(it)).take(2).collect();
-        // The `if` is the one in which the first invocation reports.
-        assert!(
-            matches!(last[..], [Statement::If { .. }, Statement::ControlBarrier(Barrier::STORAGE)]),
-            "{kernel:?} ends in {last:?}"
-        );
-    }
+    let module = parse(&Kernel::Arithmetic.source());
+    let (_, function) =
+        module.functions.iter().find(|it| it.1.name.as_deref() == Some("finish")).unwrap();
+    let is_idle = |it: &&Statement| matches!(it, Statement::Emit(_) | Statement::Return { .. });
+    let last: Vec<_> = function.body.iter().rev().filter(|it| !is_idle(it)).take(2).collect();
+    // The `if` is the one in which the first invocation reports.
+    assert!(
+        matches!(last[..], [Statement::If { .. }, Statement::ControlBarrier(Barrier::STORAGE)]),
+        "it ends in {last:?}"
+    );
 }
 
 /// The tests with a device try only a few members of each family, and not the largest blocks.

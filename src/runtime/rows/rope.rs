@@ -2,13 +2,12 @@
 
 use std::f64::consts::TAU;
 
-use super::rows::Rows;
+use super::Rows;
 use crate::model::{Pairs, Rope, RopeScaling};
 
 /// The sine and cosine of each angle at each position.
 pub struct Angles {
-    table: Vec<(f32, f32)>,
-    per_position: usize,
+    pub table: Rows,
     pairs: Pairs,
 }
 
@@ -41,27 +40,28 @@ impl Angles {
             rope.frequencies().zip(0..).map(|(it, i)| it / divisor(i)).collect();
         let at = |position| frequencies.iter().map(move |it| (it * position as f32).sin_cos());
         let table =
-            (0..positions).flat_map(at).map(|(sin, cos)| (magnitude * sin, magnitude * cos));
-        Self { table: table.collect(), per_position: frequencies.len(), pairs: rope.pairs }
+            (0..positions).flat_map(at).flat_map(|(sin, cos)| [magnitude * sin, magnitude * cos]);
+        Self { table: Rows::new(table.collect(), 2 * frequencies.len()), pairs: rope.pairs }
     }
 
     /// Turns the start of each head. `x` has whole sequences.
-    pub fn rotate(&self, x: Rows, head_len: usize) -> Rows {
-        x.map_rows(|token, row| {
-            let angles =
-                &self.table[token * self.per_position % self.table.len()..][..self.per_position];
+    pub fn rotate(&self, mut x: Rows, head_len: usize) -> Rows {
+        let (pairs, are_neighbours) = (self.table.width / 2, self.pairs == Pairs::Neighbours);
+        if let Some((y, angles)) = x.array().zip(self.table.array()) {
+            y.rotate(angles, [x.width / head_len, head_len, pairs], are_neighbours);
+            return x;
+        }
+        x.change_rows(|token, row| {
+            let (angles, _) = self.table.row(token % self.table.tokens()).as_chunks();
             for head in row.chunks_mut(head_len) {
-                for (i, (sin, cos)) in angles.iter().enumerate() {
-                    let (a, b) = if self.pairs == Pairs::Neighbours {
-                        (2 * i, 2 * i + 1)
-                    } else {
-                        (i, i + angles.len())
-                    };
+                for (i, [sin, cos]) in angles.iter().enumerate() {
+                    let (a, b) = if are_neighbours { (2 * i, 2 * i + 1) } else { (i, i + pairs) };
                     (head[a], head[b]) =
                         (head[a] * cos - head[b] * sin, head[a] * sin + head[b] * cos);
                 }
             }
-        })
+        });
+        x
     }
 }
 

@@ -4,12 +4,16 @@ use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
-use super::rows::Rows;
-use crate::backend::cpu::Cpu;
+use super::{CPU, Rows};
+use crate::backend::formula::Unary;
+use crate::backend::gpu::{Array, Product, View};
 use crate::model::Heads;
 
 /// Queries are taken this many at a time, each time with only the keys that they can see.
 const QUERY_STEP: usize = 64;
+
+/// On a GPU all heads go together, with as many queries as give this many scores.
+const MOST_SCORES: usize = 1 << 23;
 
 pub struct Attention {
     pub heads: Heads,
@@ -25,12 +29,16 @@ pub struct Attention {
 }
 
 impl Attention {
-    pub fn attend(&self, cpu: Cpu, [q, k, v]: [&Rows; 3]) -> Rows {
+    pub fn attend(&self, [q, k, v]: [&Rows; 3]) -> Rows {
         let Self { heads, sequence_len, .. } = *self;
         let value_len = v.width / heads.keys;
-        let mut output = Rows::zeros(q.tokens(), heads.queries * value_len);
+        let mut output = q.zeros(q.tokens(), heads.queries * value_len);
+        if let [Some(q), Some(k), Some(v), Some(y)] = [q, k, v, &output].map(Rows::array) {
+            self.attend_on_gpu([q, k, v, y], value_len);
+            return output;
+        }
         let width = output.width;
-        output.values.par_chunks_mut(sequence_len * width).enumerate().for_each(
+        output.host_mut().par_chunks_mut(sequence_len * width).enumerate().for_each(
             |(sequence, output)| {
                 let mut rest = MatMut::from_row_major_slice_mut(output, sequence_len, width);
                 let mut outputs = Vec::new();
@@ -51,20 +59,51 @@ impl Attention {
                             len,
                         )
                     });
-                    self.attend_in_head(cpu, head, parts, output);
+                    self.attend_in_head(head, parts, output);
                 });
             },
         );
         output
     }
 
-    fn attend_in_head(
-        &self,
-        cpu: Cpu,
-        head: usize,
-        [q, k, v]: [MatRef<f32>; 3],
-        mut output: MatMut<f32>,
-    ) {
+    fn attend_on_gpu(&self, [q, k, v, y]: [&Array; 4], value_len: usize) {
+        let Self { heads: Heads { queries: heads, keys, len }, sequence_len, window, .. } = *self;
+        let slope = |head| if self.has_alibi { alibi_slope(head, heads) } else { 0.0 };
+        let sink = |head: usize| self.sinks.as_ref().map_or(-1e30, |it| it[head]);
+        let of_heads = y.stream.upload(&Vec::from_iter((0..heads).map(|it| [slope(it), sink(it)])));
+        let step = (MOST_SCORES / (heads * sequence_len)).clamp(1, 256);
+        let by_head = |array, token: usize, heads: usize, len| View {
+            array,
+            first: token * heads * len,
+            strides: [heads * len, 1, len],
+        };
+        for start in (0..q.len() / (heads * len)).step_by(sequence_len) {
+            for first in (0..sequence_len).step_by(step) {
+                let (count, oldest) =
+                    (step.min(sequence_len - first), (first + 1).saturating_sub(window));
+                let seen = first + count - oldest;
+                let all = y.stream.zeros(heads * count * seen);
+                let scores = View { array: &all, first: 0, strides: [seen, 1, count * seen] };
+                let sizes = Product {
+                    members: heads,
+                    sharing: heads / keys,
+                    scale: self.scale,
+                    ..Product::new(count, seen, len)
+                };
+                scores.add_product(
+                    by_head(q, start + first, heads, len),
+                    by_head(k, start + oldest, keys, len),
+                    sizes,
+                );
+                all.softmax(&of_heads, [count, seen], window, self.cap);
+                let values = by_head(v, start + oldest, keys, value_len).transposed();
+                let sizes = Product { columns: value_len, depth: seen, scale: 1.0, ..sizes };
+                by_head(y, start + first, heads, value_len).add_product(scores, values, sizes);
+            }
+        }
+    }
+
+    fn attend_in_head(&self, head: usize, [q, k, v]: [MatRef<f32>; 3], mut output: MatMut<f32>) {
         let tokens = q.nrows();
         let mut scores = vec![0.0; QUERY_STEP * tokens];
         for first in (0..tokens).step_by(QUERY_STEP) {
@@ -77,7 +116,7 @@ impl Attention {
             matmul(products, Accum::Replace, queries, keys.transpose(), self.scale, Par::Seq);
             for (row, end) in scores.chunks_mut(seen).zip(first + 1 - oldest..) {
                 let start = end.saturating_sub(self.window);
-                self.share_out(cpu, head, &mut row[start..end]);
+                self.share_out(head, &mut row[start..end]);
                 row[..start].fill(0.0);
                 row[end..].fill(0.0);
             }
@@ -88,9 +127,9 @@ impl Attention {
     }
 
     /// Turns the scores of one query, of which its own token's is the last, into shares.
-    fn share_out(&self, cpu: Cpu, head: usize, scores: &mut [f32]) {
+    fn share_out(&self, head: usize, scores: &mut [f32]) {
         if let Some(cap) = self.cap {
-            scores.iter_mut().for_each(|it| *it = cap * (*it / cap).tanh());
+            CPU.map(Unary::SoftCap(cap), scores);
         }
         if self.has_alibi {
             let slope = alibi_slope(head, self.heads.queries);
@@ -100,9 +139,12 @@ impl Attention {
                 .zip(0..)
                 .for_each(|(it, distance)| *it -= slope * distance as f32);
         }
-        let Some(sinks) = &self.sinks else { return cpu.softmax(scores) };
+        let Some(sinks) = &self.sinks else {
+            CPU.softmax(scores);
+            return;
+        };
         let mut all = [scores, &sinks[head..=head]].concat();
-        cpu.softmax(&mut all);
+        CPU.softmax(&mut all);
         scores.copy_from_slice(&all[..scores.len()]);
     }
 }

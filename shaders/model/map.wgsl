@@ -1,0 +1,23 @@
+// y ← f(y). The cases are in the order of `Unary` in src/backend/formula.rs.
+
+struct Arguments { formula: u32, factor: f32 }
+
+fn f(value: f32) -> f32 {
+    switch args.formula {
+        case 0u: { return value * sigmoid(value); }
+        case 1u: { return value * sigmoid(1.595769 * (value + 0.044715 * value * value * value)); }
+        case 2u: { return sigmoid(value); }
+        case 3u: { return max(value, 0.0) + log(1.0 + exp(-abs(value))); }
+        case 4u: { return exp(value); }
+        case 5u: { return value * args.factor; }
+        default: { return soft_cap(value, args.factor); }
+    }
+}
+
+@compute @workgroup_size(LANES)
+fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+    let i = invocation_of(id);
+    if i < arrayLength(&y) {
+        y[i] = f(y[i]);
+    }
+}
