@@ -81,6 +81,5 @@ pub use io::{HtmlFile, remove_partial_outputs};
 pub use job::{Benchmark, Device, Measurement, Model, Plan, bench, devices, encode};
 pub use method::Difference;
 pub use recipe::{Effort, Options, Override, TypeInfo, is_type, types};
-pub use report::{
-    ComparedTensor, Comparison, Contents, Predictions, Skipped, StoredTensor, TypeTotal,
-};
+pub use report::{ComparedTensor, Comparison, Contents, Skipped, StoredTensor, TypeTotal};
+pub use runtime::Predictions;

@@ -15,13 +15,17 @@ fn encode() {
     put_scale(sub_block, to_code(fit.scale_code), signs);
     for (var g = 0u; g < GROUPS; g++) {
         let point = best_points[of_group(g)];
-        put_point(sub_block * GROUPS + g, position_of(point), point >> 16u);
+        put_point(sub_block * GROUPS + g, position_of(point, 0u), point >> 16u);
     }
 
     let sum_xq = block_sum(fit.sum_xq);
     let sum_qq = block_sum(fit.sum_qq);
     // A sum that starts from zero is never −0, but a compiler may drop that first addition.
     let half = select(checked_half(mul(ratio(sum_xq, sum_qq), GAIN_PER_UNIT)), 0u, magnitude_bits(sum_xq) == 0u);
+    put_d(half);
+}
+
+fn put_d(half: u32) {
     if FORMAT_IQ1_M {
         for (var nibble = 0u; nibble < 4u; nibble++) {
             put(49u + 2u * nibble, 4u, (half >> (4u * nibble)) & 15u);

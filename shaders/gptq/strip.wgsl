@@ -6,7 +6,8 @@
 const PANEL = 256u;
 const STRIP_VECTORS = PANEL / 8u + 1u;
 
-// The side inputs: the panel's U and D, each row's scale and zero point, then the strips of B.
+// The side inputs: the panel's U and D, each row's scale and zero point, the strips of B, and
+// any grid.
 const COSTS_AT = PANEL * PANEL;
 const ROW_INPUTS_AT = COSTS_AT + PANEL;
 

@@ -6,7 +6,8 @@ struct Arguments { formula: u32, width: u32, x_width: u32 }
 fn f(a: f32, b: f32) -> f32 {
     switch args.formula {
         case 0u: { return a + b; }
-        case 1u: { return a * b; }
+        case 1u: { return a - b; }
+        case 2u: { return a * b; }
         default: {
             let gate = min(a, 7.0);
             return gate * sigmoid(1.702 * gate) * (clamp(b, -7.0, 7.0) + 1.0);

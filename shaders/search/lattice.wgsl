@@ -209,11 +209,11 @@ fn level_of(point: u32, i: u32) -> f32 {
     return add(level, select(SHIFT, -SHIFT, point >= SHIFTED_DOWN));
 }
 
-// A point's index, by binary search of the sorted grid at the start of the side inputs.
-fn position_of(point: u32) -> u32 {
+// A point's index, by binary search of the sorted grid from side input `first` on.
+fn position_of(point: u32, first: u32) -> u32 {
     var position = 0u;
     for (var step = GRID_LEN / 2u; step > 0u; step /= 2u) {
-        position += select(0u, step, u32(side_input(position + step)) <= (point & 0xffffu));
+        position += select(0u, step, u32(side_input(first + position + step)) <= (point & 0xffffu));
     }
     return position;
 }

@@ -18,6 +18,7 @@ pub enum Unary {
 #[derive(Clone, Copy)]
 pub enum Binary {
     Add,
+    Subtract,
     Multiply,
     /// gpt-oss's SwiGLU of a gate and an up projection: both are clamped, and the sigmoid is steeper.
     ClampedSwiglu,

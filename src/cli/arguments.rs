@@ -55,8 +55,8 @@ pub enum Command {
     Calibrate {
         /// A GGUF file, a Hugging Face folder, or hf:owner/name
         model: PathBuf,
-        /// A UTF-8 text file to run the model over
-        text: PathBuf,
+        /// A UTF-8 text file to run the model over [default: a built-in text]
+        text: Option<PathBuf>,
         /// The importance matrix to write, in GGUF format
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,

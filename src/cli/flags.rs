@@ -40,7 +40,7 @@ pub struct Flags {
 #[derive(Args)]
 #[command(next_help_heading = "Quality")]
 struct QualityArguments {
-    /// How hard to search for each block's scale
+    /// How much work goes into the quality of the result
     #[arg(long, value_enum, ignore_case = true, default_value = "reference")]
     effort: EffortName,
     /// Use an importance matrix from llama-imatrix or `requant calibrate`, so that the weights that
@@ -67,6 +67,9 @@ enum EffortName {
     Reference,
     /// A longer search: a more accurate model of the same size
     High,
+    /// The best model of that size: runs the model over --calibration or a built-in text, and fits
+    /// each layer to the quantized layers before it
+    Best,
 }
 
 #[derive(Args)]
@@ -223,6 +226,7 @@ impl Flags {
             EffortName::Fast => Effort::Fast,
             EffortName::Reference => Effort::Reference,
             EffortName::High => Effort::High,
+            EffortName::Best => Effort::Best,
         };
         options.tensor_types = self.overrides.0.clone();
         let gguf = &self.gguf;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use indicatif::HumanBytes;
-use requant::{Nodes, Options, Outcome, Output, Plan, PlannedTensor, Seconds};
+use requant::{Nodes, Options, Outcome, Output, Plan, PlannedTensor, Predictions, Seconds};
 use serde::Serialize;
 
 use super::arguments::{Common, JobArguments, Words};
@@ -28,6 +28,8 @@ pub struct Report {
     resumed_bytes: u64,
     warnings: Vec<String>,
     pub outputs: Vec<Output>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    held_out: Vec<Option<Predictions>>,
 }
 
 pub fn run(arguments: JobArguments, common: &Common) -> Result<(), Failure> {
@@ -128,6 +130,7 @@ impl Job {
             resumed_bytes: outcome.resumed_bytes,
             warnings,
             outputs: plan.outputs().into(),
+            held_out: outcome.held_out,
         };
         if !common.quiet {
             summarize(&report, self.writes_models);
@@ -153,7 +156,7 @@ fn list_tensors(output: &Output) -> Vec<String> {
 
 fn summarize(report: &Report, are_models: bool) {
     let verb = if report.dry_run { "would write" } else { "wrote" };
-    for output in &report.outputs {
+    for (index, output) in report.outputs.iter().enumerate() {
         let recipe = output
             .recipe
             .as_ref()
@@ -162,6 +165,16 @@ fn summarize(report: &Report, are_models: bool) {
         note(format_args!("{verb} {} as {}{recipe}", output.path.display(), output.type_name));
         if let Some(tokens) = output.calibration_tokens {
             note(format_args!("  calibrated on {tokens} tokens"));
+        }
+        if let Some(kld) = output.predicted_kld {
+            note(format_args!("  the mix was chosen for a predicted KLD of {kld:.4}"));
+        }
+        if let Some(Some(Predictions { kld, kld_standard_error, tokens, .. })) =
+            report.held_out.get(index)
+        {
+            note(format_args!(
+                "  KLD {kld:.4} ± {kld_standard_error:.4} from the source, over {tokens} held-out tokens"
+            ));
         }
         if !are_models {
             continue;

@@ -27,6 +27,8 @@ pub struct Progress {
 pub enum Stage {
     /// Planning a size target, by trying each format on a sample of each tensor.
     TryingFormats,
+    /// Planning a size target, by running the model to see what its weights' errors would cost.
+    Probing,
     /// Running the calibration text through one layer. The output head counts as the last layer.
     #[non_exhaustive]
     Calibrating {
@@ -49,6 +51,7 @@ impl fmt::Display for Stage {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::TryingFormats => "trying formats".fmt(formatter),
+            Self::Probing => "measuring sensitivity".fmt(formatter),
             Self::Calibrating { layer, layers } => {
                 write!(formatter, "calibrating layer {layer} of {layers}")
             }

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use serde::Serialize;
 
 use crate::backend::seconds::Seconds;
+use crate::runtime::Predictions;
 
 /// Where the encoding happens. Every backend writes the same bytes, except in a job that runs the
 /// model on calibration text: its last bits depend on the backend and the processor.
@@ -64,6 +65,9 @@ pub struct Outcome {
     pub resumed_bytes: u64,
     /// The time spent in each stage, not counting calibration.
     pub stages: Seconds,
+    /// With [`Effort::Best`](crate::Effort::Best), for each output: how far its predictions are from the
+    /// source's on the chunks that were held out. None where a warning says why not.
+    pub held_out: Vec<Option<Predictions>>,
     /// Problems that came up as it ran, and did not stop it.
     pub warnings: Vec<String>,
 }

@@ -12,6 +12,9 @@ pub trait Sink: Sync {
 
     /// Whether the run that is being resumed has already written this range of a file.
     fn has(&self, file: usize, range: Range<u64>) -> bool;
+
+    /// Reads back a range that it [has](Self::has).
+    fn read(&self, file: usize, range: Range<u64>) -> Result<Vec<u8>>;
 }
 
 impl Sink for Vec<StagedFile> {
@@ -21,6 +24,10 @@ impl Sink for Vec<StagedFile> {
 
     fn has(&self, file: usize, range: Range<u64>) -> bool {
         self[file].has(range)
+    }
+
+    fn read(&self, file: usize, range: Range<u64>) -> Result<Vec<u8>> {
+        self[file].read(range)
     }
 }
 
@@ -50,5 +57,9 @@ impl<const FILES: usize> Sink for Memory<FILES> {
 
     fn has(&self, _: usize, _: Range<u64>) -> bool {
         false
+    }
+
+    fn read(&self, _: usize, _: Range<u64>) -> Result<Vec<u8>> {
+        unreachable!("it has nothing from an earlier run")
     }
 }

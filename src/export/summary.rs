@@ -34,6 +34,9 @@ pub struct Output {
     /// How many tokens of a text the model is run over for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration_tokens: Option<usize>,
+    /// The KL divergence that a size target expects of its mix, if it has run the model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predicted_kld: Option<f64>,
     /// Its size on disk, over all its files.
     pub bytes: u64,
     /// The mean over all its tensors, with scales included.
@@ -109,6 +112,7 @@ impl Output {
             scheme: None,
             loaders: None,
             calibration_tokens: None,
+            predicted_kld: None,
             bytes,
             bits_per_weight,
             tensors,

@@ -146,6 +146,15 @@ impl Format {
     }
 }
 
+impl Lattice {
+    /// With GPTQ, `d` is this times the block's absmax. It clips a little more than the plain search,
+    /// as later columns make up for what is clipped.
+    pub fn d_per_absmax(&self) -> f32 {
+        let top_scale = (2 * self.scale_codes - 1) as f32 * self.unit;
+        0.9 * self.search.gain / (self.search.absmax_level * top_scale)
+    }
+}
+
 impl Signs {
     pub fn are_shifted(self) -> bool {
         matches!(self, Self::ShiftedSubBlock | Self::ShiftedGroup)

@@ -73,7 +73,11 @@ impl Levels {
 }
 
 impl Format {
-    /// `None` unless the format has the high-effort search, which GPTQ needs too.
+    pub fn has_gptq(self) -> bool {
+        self.levels().is_some() || self.lattice().is_some()
+    }
+
+    /// `None` unless the format has the high-effort search.
     pub fn levels(self) -> Option<Levels> {
         use Format::*;
         let half = Scales::Floats(Precision::F16);

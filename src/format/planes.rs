@@ -171,6 +171,41 @@ impl Plane {
         buffer
     }
 
+    /// The inverse of [`Self::extract`], into `blocks` that start as zeros.
+    pub fn restore(self, format: Format, plane: &[u8], columns: usize, blocks: &mut [u8]) {
+        if self.field == Field::Blocks {
+            return blocks.copy_from_slice(plane);
+        }
+        let (elements, layout) = (Elements::new(format, self.field), format.layout());
+        let rows = blocks.chunks_mut(format.bytes_for(columns.next_multiple_of(layout.block_len)));
+        let (row_count, count, bits) = (rows.len(), elements.per_row(columns), elements.bits);
+        let per_word = 32 / bits;
+        for (index, row) in
+            rows.enumerate().map(|(index, row)| (index / elements.rows_sharing, row))
+        {
+            for i in 0..count {
+                let place = match self.packing {
+                    Packing::PaddedRows | Packing::WordRows => {
+                        8 * self.bytes(format, index, columns) / bits + i
+                    }
+                    Packing::WordColumns => {
+                        (index / per_word * count + i) * per_word + index % per_word
+                    }
+                    Packing::Flat(Order::RowMajor) => index * count + i,
+                    Packing::Flat(Order::ColumnMajor) => i * row_count + index,
+                };
+                // Every group within a span has its own copy.
+                let end = (8 * row.len())
+                    .min(elements.locate(i).saturating_add(elements.group_bytes.saturating_mul(8)));
+                for start in (elements.locate(i)..end).step_by(8 * layout.sub_block_bytes()) {
+                    for (to, from) in (start..).zip(place * bits..(place + 1) * bits) {
+                        row[to / 8] |= (plane[from / 8] >> (from % 8) & 1) << (to % 8);
+                    }
+                }
+            }
+        }
+    }
+
     /// Fills the spare slots of a row's last byte. Nothing reads them, but ONNX Runtime's
     /// quantizer leaves these values there.
     fn pad_row(self, elements: &Elements, count: usize, row: &mut [u8]) {

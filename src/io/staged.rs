@@ -1,7 +1,7 @@
 //! One output file while it is being written.
 
 use std::fs::{self, File};
-use std::io::{self, Seek};
+use std::io::{self, Read, Seek};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -157,6 +157,20 @@ impl StagedFile {
     pub fn has(&self, range: Range<u64>) -> bool {
         let candidate = self.intact.get(self.intact.partition_point(|it| it.end < range.end));
         self.is_finished || candidate.is_some_and(|it| it.start <= range.start)
+    }
+
+    /// Bytes that it [has](Self::has).
+    pub fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let Storage::Beside { partial, path, .. } = &self.storage else {
+            unreachable!("a stream is never resumed")
+        };
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        let mut read = || {
+            let mut file = File::open(if self.is_finished { path } else { partial.path() })?;
+            file.seek(io::SeekFrom::Start(range.start))?;
+            file.read_exact(&mut bytes)
+        };
+        read().map_err(Error::read(&self.named)).map(|()| bytes)
     }
 
     pub fn is_finished(&self) -> bool {

@@ -9,27 +9,28 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::schedule::Schedule;
 use crate::backend::gpu::Gpu;
-use crate::engine::{Meter, Run, Sink, Stage, Work, cores};
+use crate::engine::{Meter, Run, Sink, Stage, Task, Work, cores};
 use crate::error::{Error, Result};
-use crate::export::{Step, layer_key};
+use crate::export::Step;
 use crate::method::{Calibration, Statistics, pool_experts, statistics_of};
 use crate::model::Role;
+use crate::recipe::Effort;
 use crate::runtime::{EXPERTS_AT_ONCE, Observed, Pass, Text};
 
 /// The steps of one layer, each with the number of files that come before its own.
-type Steps = [(Step, usize)];
+pub type Steps = [(Step, usize)];
 
-struct Loop<'a, 'crew> {
-    schedule: &'a Schedule,
+pub struct Loop<'a, 'crew> {
+    pub schedule: &'a Schedule,
     run: &'a mut Run<'crew>,
-    sink: &'a dyn Sink,
-    meter: &'a Meter<'a>,
+    pub sink: &'a dyn Sink,
+    pub meter: &'a Meter<'a>,
     /// For the model and the methods. The engine has threads of its own.
-    pool: ThreadPool,
+    pub pool: ThreadPool,
     /// Of the steps that are still to do.
     bytes_left: u64,
     /// How many experts have leaned on their layer.
-    pooled: usize,
+    pub pooled: usize,
 }
 
 impl Schedule {
@@ -44,9 +45,13 @@ impl Schedule {
         if self.steps.is_empty() {
             return Ok(None);
         }
+        gpu.inspect(|gpu| run.credit(gpu));
         let (pool, bytes_left) = (thread_pool(run.threads())?, self.bytes());
         let mut layers = Loop { schedule: self, run, sink, meter, pool, bytes_left, pooled: 0 };
         match &self.calibration {
+            Some(Calibration::Text(text)) if self.effort == Effort::Best => {
+                layers.in_sequence(text, gpu)
+            }
             Some(Calibration::Text(text)) => layers.over_text(text, gpu),
             _ => layers.over_records(),
         }?;
@@ -63,20 +68,10 @@ pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
 impl Loop<'_, '_> {
     fn over_text(&mut self, text: &Text, gpu: Option<&Gpu>) -> Result<()> {
         let (schedule, meter, tokens) = (self.schedule, self.meter, text.tokens.ids.len());
-        let members =
-            text.model.layers.iter().map(|it| &it[Role::AttentionNorm]).chain([text.model.head()]);
-        let steps_of = |name| schedule.steps.get(layer_key(name)).map_or(&[][..], Vec::as_slice);
-        let layers: Vec<_> = members.map(|module| steps_of(&module.name)).collect();
-        if layers.iter().map(|steps| steps.len()).sum::<usize>() != schedule.all_steps().count() {
-            return Err(Error::Internal(
-                "a calibrated tensor is in none of the model's layers".into(),
-            ));
-        }
-        let count = layers.iter().rposition(|steps| !steps.is_empty()).map_or(0, |last| last + 1);
-
-        gpu.inspect(|gpu| self.run.credit(gpu));
+        let layers = schedule.by_layer(&text.model)?;
+        let count = layers.len();
         let mut pass = self.pool.install(|| Pass::new(&text.model, &text.tokens, gpu))?;
-        for (index, steps) in layers[..count].iter().enumerate() {
+        for (index, steps) in layers.iter().enumerate() {
             let with_hessian: HashSet<_> = hessians_of(steps).collect();
             let calibrating = Stage::Calibrating { layer: index + 1, layers: count };
             let share = |layers: usize| schedule.bytes() * layers as u64 / count as u64;
@@ -146,16 +141,20 @@ impl Loop<'_, '_> {
             self.schedule.effort.apply_to(&mut tasks);
             layer.absorb(Work { tasks, ..Work::default() });
         }
-        let bytes: u64 = steps.iter().map(|(step, _)| step.bytes).sum();
-        self.bytes_left -= bytes;
+        self.fill(&layer.tasks, self.sink, steps.iter().map(|(step, _)| step.bytes).sum())
+    }
+
+    /// Encodes tasks that stand for so many `bytes` of the steps.
+    pub fn fill(&mut self, tasks: &[Task], sink: &dyn Sink, bytes: u64) -> Result<()> {
+        self.bytes_left = self.bytes_left.saturating_sub(bytes);
         let repeats = self.bytes_left as f64 / bytes.max(1) as f64;
         // The progress of a layer is counted apart from its encoding.
-        self.run.fill(&layer.tasks, self.sink, &|_| self.meter.advance(Stage::Encoding, 0), repeats)
+        self.run.fill(tasks, sink, &|_| self.meter.advance(Stage::Encoding, 0), repeats)
     }
 }
 
 /// Returns how many experts lacked tokens.
-fn pool(observed: &mut [Observed]) -> usize {
+pub fn pool(observed: &mut [Observed]) -> usize {
     let experts = observed.iter_mut().filter(|it| it.group[0].is_experts());
     experts.map(|it| pool_experts(&mut it.members)).max().unwrap_or(0)
 }

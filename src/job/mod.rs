@@ -7,6 +7,7 @@ mod model;
 mod plan;
 mod request;
 mod schedule;
+mod sequence;
 mod slice;
 
 pub use adapters::{Device, devices};

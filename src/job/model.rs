@@ -17,7 +17,8 @@ use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
 use crate::hub;
 use crate::method::Calibration;
 use crate::recipe::Options;
-use crate::report::{self, Comparison, Contents, Predictions};
+use crate::report::{self, Comparison, Contents};
+use crate::runtime::{Predictions, Sample};
 
 /// An open model whose header has been checked.
 pub struct Model {
@@ -99,7 +100,7 @@ impl Model {
                 &self.container,
                 &others,
                 text,
-                options.sample(),
+                Sample { holds_out: false, ..options.sample() },
                 hardware,
                 &*self.on_progress.0,
             )
@@ -153,7 +154,7 @@ impl Model {
     }
 
     /// Plans to write an importance matrix to `output`, by running the model over the text in
-    /// [`Options::calibration`]. Of the other options, only `tokenizer`, `chunks` and `context` apply.
+    /// [`Options::calibration`], or else over a built-in one. Of the other options, only `tokenizer`, `chunks` and `context` apply.
     pub fn plan_imatrix(&self, output: &Path, options: &Options) -> Result<Plan> {
         let Options { calibration, tokenizer, chunks, context, .. } = options.clone();
         let misused = || {
@@ -164,7 +165,7 @@ impl Model {
         if *options != (Options { calibration, tokenizer, chunks, context, ..Options::default() }) {
             return Err(misused());
         }
-        let mut plan = self.reading(|| Plan::empty(self, &self.container, options))?;
+        let mut plan = self.reading(|| Plan::empty(self, &self.container, options, true))?;
         let Some(Calibration::Text(text)) = plan.schedule.calibration() else {
             return Err(misused());
         };

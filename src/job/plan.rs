@@ -1,21 +1,24 @@
 //! A plan, and the running of it.
 
 use std::ops::ControlFlow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::Model;
+use super::layers::thread_pool;
 use super::schedule::Schedule;
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::container::Container;
 use crate::engine::{
-    Crew, Gpus, Hardware, MemoryNeed, Meter, Outcome, Progress, Stage, Task, Work,
+    Crew, Gpus, Hardware, MemoryNeed, Meter, OnProgress, Outcome, Progress, Stage, Task, Work,
 };
 use crate::error::Result;
 use crate::export::{Export, Output};
 use crate::io::StagedFile;
 use crate::method::Calibration;
 use crate::recipe::Options;
+use crate::report::measure_predictions;
+use crate::runtime::{Predictions, Text, open_model};
 
 /// Everything about a job except the encoding itself.
 pub struct Plan {
@@ -27,8 +30,13 @@ pub struct Plan {
 
 impl Plan {
     /// `container` is the model's own, or what has been made of that.
-    pub(super) fn empty(model: &Model, container: &Container, options: &Options) -> Result<Self> {
-        let schedule = Schedule::new(container, options)?;
+    pub(super) fn empty(
+        model: &Model,
+        container: &Container,
+        options: &Options,
+        runs_model: bool,
+    ) -> Result<Self> {
+        let schedule = Schedule::new(container, options, runs_model)?;
         let mut sources = container.sources();
         if let Some(Calibration::Recorded(recorded)) = schedule.calibration() {
             sources.push(recorded.source.clone());
@@ -46,7 +54,7 @@ impl Plan {
             if let Some(Calibration::Text(text)) =
                 self.schedule.calibration().filter(|_| !export.steps.is_empty())
             {
-                export.output.calibration_tokens = Some(text.tokens.ids.len());
+                export.output.calibration_tokens = Some(text.tokens.parts()[0].len());
             }
             self.outputs.push(export.output);
             self.schedule.add(export.steps, self.work.files.len());
@@ -127,6 +135,38 @@ impl Plan {
             Ok(outcome)
         };
         let filled = fill();
-        work.commit(staging, filled)
+        let mut outcome = work.commit(staging, filled)?;
+        let Some(text) =
+            schedule.calibration().and_then(Calibration::text).filter(|it| it.tokens.held_out > 0)
+        else {
+            return Ok(outcome);
+        };
+        // The outputs are in place, so nothing that goes wrong from here on fails the run.
+        let judging = |_| {
+            meter.advance(Stage::Comparing, 0).map_or(ControlFlow::Break(()), ControlFlow::Continue)
+        };
+        for output in &self.outputs {
+            let judge = |gpu: Option<&Gpu>| {
+                thread_pool(hardware.thread_count())?
+                    .install(|| judge(text, &output.path, gpu, &judging))
+            };
+            let found = gpus.attempt(device.filter(|it| it.failure().is_none()), judge);
+            let warning = |error| format!("{} was not measured: {error}", output.path.display());
+            outcome.warnings.extend(found.as_ref().err().map(warning));
+            outcome.held_out.push(found.ok());
+        }
+        Ok(outcome)
     }
+}
+
+/// Runs the very file that was written over the held-out chunks.
+fn judge(
+    text: &Text,
+    output: &Path,
+    gpu: Option<&Gpu>,
+    on_progress: OnProgress,
+) -> Result<Predictions> {
+    let model = open_model(&Container::open(output)?)?;
+    Ok(measure_predictions(&text.model, &text.tokens.only_held_out(), &[model], gpu, on_progress)?
+        [0])
 }

@@ -104,7 +104,7 @@ impl Request<'_> {
             Container::Checkpoint(_) => Kind::Checkpoint,
         };
         options.check_for(kind)?;
-        let mut plan = Plan::empty(model, container, options)?;
+        let mut plan = Plan::empty(model, container, options, options.runs_model())?;
         for type_name in types.split(',').map(str::trim) {
             if let Some(refusal) = Type::named(type_name).find_map(Type::refusal) {
                 return Err(Error::Usage(refusal));
@@ -130,6 +130,7 @@ impl Request<'_> {
             }
             plan.add(export);
         }
+        plan.schedule.check_effort(container, types)?;
         plan.schedule.check_is_used(types)?;
         Ok(plan)
     }

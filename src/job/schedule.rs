@@ -3,17 +3,19 @@
 
 use std::collections::BTreeMap;
 
-use super::layers::hessians_of;
+use super::layers::{Steps, hessians_of};
 use crate::container::Container;
 use crate::engine::{MemoryNeed, cores};
 use crate::error::terms::{
-    CALIBRATE, CALIBRATION, CHUNKS, CONTEXT, IMATRIX, LIST_TYPES, STATS, TENSOR_TYPES, TOKENIZER,
+    CALIBRATE, CALIBRATION, CHUNKS, CONTEXT, EFFORT, IMATRIX, LIST_TYPES, STATS, TENSOR_TYPES,
+    TOKENIZER,
 };
 use crate::error::{Error, Result};
 use crate::export::{Step, layer_key};
 use crate::io::hash_of;
 use crate::method::gptq::hessian_bytes;
 use crate::method::{Calibration, Recorded};
+use crate::model::{Role, Transformer};
 use crate::recipe::{Effort, Options};
 use crate::runtime::{EXPERTS_AT_ONCE, Text};
 
@@ -25,17 +27,26 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(model: &Container, options: &Options) -> Result<Self> {
+    /// `runs_model` asks for the built-in text if the options name none.
+    pub fn new(model: &Container, options: &Options, runs_model: bool) -> Result<Self> {
         // A GGUF plan reads its imatrix itself.
         let imatrix =
             options.imatrix.as_ref().filter(|_| matches!(model, Container::Checkpoint(_)));
         let usage = |problem: String| Err(Error::Usage(problem));
-        let calibration = match (&options.calibration, &options.stats, imatrix) {
+        let runner = options
+            .calibration
+            .as_ref()
+            .map_or(format!("{EFFORT} best"), |_| CALIBRATION.to_string());
+        let calibration = match (
+            runs_model.then_some(options.calibration.as_deref()),
+            &options.stats,
+            imatrix,
+        ) {
             (None, ..)
                 if options.tokenizer.is_some() || options.chunks.or(options.context).is_some() =>
             {
                 return usage(format!(
-                    "{TOKENIZER}, {CHUNKS} and {CONTEXT} apply only with {CALIBRATION}"
+                    "{TOKENIZER}, {CHUNKS} and {CONTEXT} apply only with {CALIBRATION} or {EFFORT} best"
                 ));
             }
             (None, None, None) => None,
@@ -48,11 +59,11 @@ impl Schedule {
                 Some(Calibration::Recorded(Recorded::open_imatrix(imatrix)?))
             }
             (Some(_), Some(_), _) => {
-                return usage(format!("{CALIBRATION} and {STATS} cannot be combined"));
+                return usage(format!("{runner} and {STATS} cannot be combined"));
             }
             _ => {
                 return usage(format!(
-                    "for a checkpoint, {IMATRIX} cannot be combined with {CALIBRATION} or {STATS}"
+                    "for a checkpoint, {IMATRIX} cannot be combined with {runner} or {STATS}"
                 ));
             }
         };
@@ -67,6 +78,18 @@ impl Schedule {
         for step in steps {
             self.steps.entry(layer_key(&step.name).into()).or_default().push((step, files_before));
         }
+    }
+
+    /// Of a checkpoint's methods, only GPTQ can follow the student.
+    pub fn check_effort(&self, model: &Container, types: &str) -> Result<()> {
+        let mut reads = self.all_steps().flat_map(|step| &step.reads).peekable();
+        let is_gptq = reads.peek().is_some() && reads.all(|it| it.1);
+        if self.effort == Effort::Best && matches!(model, Container::Checkpoint(_)) && !is_gptq {
+            return Err(Error::Usage(format!(
+                "for a checkpoint, {EFFORT} best takes W4A16_GPTQ or W8A16_GPTQ, and not {types}"
+            )));
+        }
+        Ok(())
     }
 
     /// Refuses a calibration that none of the `types` would read.
@@ -90,6 +113,22 @@ impl Schedule {
         self.steps.values().flatten().map(|(step, _)| step)
     }
 
+    /// The steps of each layer and then of the head, as far as there are any.
+    pub(super) fn by_layer(&self, model: &Transformer) -> Result<Vec<&Steps>> {
+        let members = model.layers.iter().map(|it| &it[Role::AttentionNorm]).chain([model.head()]);
+        let steps_of = |name| self.steps.get(layer_key(name)).map_or(&[][..], Vec::as_slice);
+        let mut layers: Vec<_> = members.map(|module| steps_of(&module.name)).collect();
+        if layers.iter().map(|steps| steps.len()).sum::<usize>() != self.all_steps().count() {
+            return Err(Error::Internal(
+                "a calibrated tensor is in none of the model's layers".into(),
+            ));
+        }
+        layers.truncate(
+            layers.iter().rposition(|steps| !steps.is_empty()).map_or(0, |last| last + 1),
+        );
+        Ok(layers)
+    }
+
     /// All the Hessians of a layer are summed together, and stay until it is encoded. Those of its
     /// experts come a few at a time.
     fn need_of_layer(&self, steps: &[(Step, usize)], threads: usize) -> MemoryNeed {
@@ -101,8 +140,15 @@ impl Schedule {
             .filter_map(|weight| self.calibration.as_ref()?.hessian_of(weight))
             .collect();
         let sizes = hessians.values().map(|&columns| hessian_bytes(columns, threads));
-        let bytes =
-            sizes.chain(steps.iter().map(|(step, _)| step.memory)).fold(0, u64::saturating_add);
+        // Sequential calibration has one at a time, with half of it again and its drift.
+        let sizes: Vec<_> = match self.effort {
+            Effort::Best => sizes.max().into_iter().map(|it| it.saturating_mul(2)).collect(),
+            _ => sizes.collect(),
+        };
+        let bytes = sizes
+            .into_iter()
+            .chain(steps.iter().map(|(step, _)| step.memory))
+            .fold(0, u64::saturating_add);
         match hessians.into_iter().max_by_key(|&(_, columns)| columns) {
             Some((widest, _)) => MemoryNeed {
                 bytes,
@@ -131,7 +177,7 @@ impl Schedule {
         let layers = self.steps.values().map(|steps| self.need_of_layer(steps, threads));
         let layer = layers.max_by_key(|need| need.bytes).unwrap_or_default();
         let Some(Calibration::Text(text)) = &self.calibration else { return layer };
-        let for_text = text.bytes(threads);
+        let for_text = text.bytes(threads) * (1 + u64::from(self.effort == Effort::Best));
         let bytes = layer.bytes.saturating_add(for_text);
         match layer.bytes > for_text {
             true => MemoryNeed { bytes, ..layer },

@@ -15,6 +15,10 @@ pub enum Calibration {
 }
 
 impl Calibration {
+    pub fn text(&self) -> Option<&Text> {
+        if let Self::Text(text) = self { Some(text) } else { None }
+    }
+
     pub fn path(&self) -> &Path {
         match self {
             Self::Text(text) => &text.path,

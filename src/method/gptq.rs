@@ -2,7 +2,10 @@
 
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::cholesky::ldlt::factor::{cholesky_in_place, cholesky_in_place_scratch};
-use faer::{MatMut, Par};
+use faer::linalg::triangular_solve::{
+    solve_unit_lower_triangular_in_place, solve_unit_upper_triangular_in_place,
+};
+use faer::{MatMut, MatRef, Par};
 use rayon::prelude::*;
 
 use crate::backend::gptq::{GptqFactors, PANEL};
@@ -13,21 +16,66 @@ const DAMPING: f32 = 0.01;
 /// A Hessian from few tokens is mostly noise off its diagonal, so the diagonal gets more weight.
 const SHRINKAGE: f32 = 0.25;
 
+/// No text is quite like the next, however long it is. Without this, two bits gain little on other text.
+const LEAST_SHRINKAGE: f32 = 0.1;
+
+/// The same for any number of threads, so that the rounding is too.
+const SOLVED_ROWS: usize = 192;
+
 /// `hessian` is H = Σ x xᵀ over `tokens` inputs x, of which only the lower triangle is read. The
 /// result is none unless H is positive definite once it is damped.
-pub fn factor(mut hessian: Vec<f32>, tokens: usize) -> Option<GptqFactors> {
-    let (columns, threads) = (hessian.len().isqrt(), Par::rayon(0));
-    damp(&mut hessian, columns, tokens);
+pub fn factor(hessian: Vec<f32>, tokens: usize) -> Option<GptqFactors> {
+    Decomposition::new(hessian, tokens, 1.0)?.into_factors()
+}
 
-    // Reversing both axes turns faer's LDLᵀ into the UDUᵀ that GPTQ needs.
-    hessian.reverse();
-    let scratch = cholesky_in_place_scratch::<f32>(columns, threads, Default::default());
-    let mut scratch = MemBuffer::new(scratch);
-    let matrix = MatMut::from_column_major_slice_mut(&mut hessian, columns, columns);
-    let stack = MemStack::new(&mut scratch);
-    cholesky_in_place(matrix, Default::default(), threads, stack, Default::default()).ok()?;
-    hessian.reverse();
-    GptqFactors::new(hessian)
+/// scale · H = (I + A) D (I + A)ᵀ, for a damped H.
+pub struct Decomposition {
+    /// Column-major, with D on the diagonal and A above.
+    factors: Vec<f32>,
+    scale: f32,
+}
+
+impl Decomposition {
+    /// A `damping` of 1 is the usual one.
+    pub fn new(mut hessian: Vec<f32>, tokens: usize, damping: f32) -> Option<Self> {
+        let (columns, threads) = (hessian.len().isqrt(), Par::rayon(0));
+        let scale = damp(&mut hessian, columns, tokens, damping);
+
+        // Reversing both axes turns faer's LDLᵀ into the UDUᵀ that GPTQ needs.
+        hessian.reverse();
+        let scratch = cholesky_in_place_scratch::<f32>(columns, threads, Default::default());
+        let mut scratch = MemBuffer::new(scratch);
+        let matrix = MatMut::from_column_major_slice_mut(&mut hessian, columns, columns);
+        let stack = MemStack::new(&mut scratch);
+        cholesky_in_place(matrix, Default::default(), threads, stack, Default::default()).ok()?;
+        hessian.reverse();
+        Some(Self { factors: hessian, scale })
+    }
+
+    /// Multiplies each row by H⁻¹.
+    pub fn solve(&self, rows: &mut [f32]) {
+        let columns = self.factors.len().isqrt();
+        let upper = MatRef::from_column_major_slice(&self.factors, columns, columns);
+        let inverses: Vec<_> = (0..columns).map(|k| self.scale / upper[(k, k)]).collect();
+        rows.par_chunks_mut(SOLVED_ROWS * columns).for_each(|rows| {
+            let count = rows.len() / columns;
+            solve_unit_upper_triangular_in_place(
+                upper,
+                MatMut::from_column_major_slice_mut(rows, columns, count),
+                Par::Seq,
+            );
+            rows.iter_mut().zip(inverses.iter().cycle()).for_each(|(it, inverse)| *it *= inverse);
+            solve_unit_lower_triangular_in_place(
+                upper.transpose(),
+                MatMut::from_column_major_slice_mut(rows, columns, count),
+                Par::Seq,
+            );
+        });
+    }
+
+    pub fn into_factors(self) -> Option<GptqFactors> {
+        GptqFactors::new(self.factors)
+    }
 }
 
 /// A Hessian is factored where it lies. Beside it are the factors of its panels, faer's workspace,
@@ -37,14 +85,18 @@ pub fn hessian_bytes(columns: usize, threads: usize) -> u64 {
     (4 * columns as u64).saturating_mul((columns + beside) as u64)
 }
 
-/// For K columns, `H[k,k] += 0.01 · mean(diag H) + 0.25 · K / tokens · H[k,k]`, after H has been
-/// scaled to a mean diagonal of 1.
-fn damp(hessian: &mut [f32], columns: usize, tokens: usize) {
+/// For K columns, `H[k,k] += 0.01 · mean(diag H) + (0.1 + 0.25 · K / tokens) · H[k,k]`, after H has been
+/// scaled to a mean diagonal of 1. Both terms are times `damping`. Returns the scale.
+fn damp(hessian: &mut [f32], columns: usize, tokens: usize, damping: f32) -> f32 {
     let mean = hessian.iter().step_by(columns + 1).map(|it| it / columns as f32).sum::<f32>();
     let scale = if mean.is_normal() { 1.0 / mean.abs() } else { 0.0 };
     hessian.par_iter_mut().with_min_len(1 << 16).for_each(|entry| *entry *= scale);
-    let shrinkage = SHRINKAGE * columns as f32 / tokens.max(1) as f32;
-    hessian.iter_mut().step_by(columns + 1).for_each(|it| *it += *it * shrinkage + DAMPING);
+    let shrinkage = LEAST_SHRINKAGE + SHRINKAGE * columns as f32 / tokens.max(1) as f32;
+    hessian
+        .iter_mut()
+        .step_by(columns + 1)
+        .for_each(|it| *it += damping * (*it * shrinkage + DAMPING));
+    scale
 }
 
 #[cfg(test)]
@@ -104,7 +156,7 @@ mod tests {
         let mut hessian: Vec<_> =
             (0..COLUMNS * COLUMNS).map(|at| moment(at / COLUMNS, at % COLUMNS)).collect();
         let gptq = factor(hessian.clone(), 4096).unwrap();
-        damp(&mut hessian, COLUMNS, 4096);
+        damp(&mut hessian, COLUMNS, 4096, 1.0);
         let inverse = invert(&hessian);
 
         let code = Code::int(4, true, true);

@@ -82,6 +82,7 @@ fn output_error(consumer: &Consumer, scales: &[f32], mean_squares: &[f32]) -> f6
         rows.flat_map(|row| row.iter().zip(scales).map(|(weight, scale)| weight * scale)).collect();
     let importance = importance_under(scales, mean_squares);
     let trial = Trial {
+        gptq: None,
         weights: &sample,
         columns: scales.len(),
         importance: Some(&importance),

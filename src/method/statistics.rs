@@ -46,7 +46,7 @@ impl Inputs {
 }
 
 /// An expert that has seen fewer tokens than this leans on the other experts of its layer.
-const FEW_TOKENS: usize = 16;
+pub const FEW_TOKENS: usize = 16;
 
 /// Makes up the tokens that an expert lacks with the mean squares over all the `members`, and returns
 /// how many experts that took.
@@ -78,13 +78,9 @@ pub fn pool_experts(members: &mut [(usize, Observation)]) -> usize {
 pub fn statistics_of(observed: Vec<Observed>) -> Result<Statistics> {
     let mut statistics = Statistics::new();
     for Observed { group, members } in observed {
-        let Module { name, weights, stacked, .. } = &group[0];
-        let overflow = || {
-            let problem = format!("the inputs of tensor '{name}' overflow as the model runs");
-            Error::input(weights.source().path(), problem).in_tensor(name)
-        };
+        let stacked = group[0].stacked;
         for (member, observer) in members {
-            let inputs = Arc::new(Inputs::new(observer).ok_or_else(overflow)?);
+            let inputs = Arc::new(Inputs::new(observer).ok_or_else(|| overflow(&group[0]))?);
             for name in group.iter().flat_map(|module| [module.name.clone(), module.gguf_name()]) {
                 statistics.insert(
                     stacked.map_or(name.clone(), |_| member_name(&name, member)),
@@ -94,4 +90,9 @@ pub fn statistics_of(observed: Vec<Observed>) -> Result<Statistics> {
         }
     }
     Ok(statistics)
+}
+
+pub fn overflow(Module { name, weights, .. }: &Module) -> Error {
+    let problem = format!("the inputs of tensor '{name}' overflow as the model runs");
+    Error::input(weights.source().path(), problem).in_tensor(name)
 }

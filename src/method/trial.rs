@@ -4,6 +4,7 @@ use super::difference::Sums;
 use super::outer_scale::{has_tensor_scale, tensor_scale};
 use crate::backend::chunk::{BadWeight, Chunk, Search, pad_importance};
 use crate::backend::cpu::{Cpu, LANES};
+use crate::backend::gptq::GptqFactors;
 use crate::error::Result;
 use crate::format::Format;
 use crate::tensor::Matrix;
@@ -22,11 +23,12 @@ pub struct Trial<'a> {
     pub importance: Option<&'a [f32]>,
     /// Use the high-effort search in the formats that gain by it.
     pub prefers_high_effort: bool,
+    pub gptq: Option<&'a GptqFactors>,
 }
 
 impl<'a> Trial<'a> {
     pub fn new(weights: &'a [f32], columns: usize) -> Self {
-        Self { weights, columns, importance: None, prefers_high_effort: false }
+        Self { weights, columns, importance: None, prefers_high_effort: false, gptq: None }
     }
 
     /// The blocks that the engine would get for a tensor of these rows, each row padded to whole
@@ -36,6 +38,7 @@ impl<'a> Trial<'a> {
         let importance = self.importance.map(|it| pad_importance(it, width));
         let is_high_effort = self.prefers_high_effort && to.gains_by_high_effort();
         let search = if is_high_effort { Search::High } else { Search::Reference };
+        let search = if self.gptq.is_some() { Search::Gptq } else { search };
         let shared = match to {
             Format::Rtn(format) if has_tensor_scale(format) => tensor_scale(
                 format,
@@ -53,6 +56,7 @@ impl<'a> Trial<'a> {
                 importance: importance.as_deref(),
                 row_scales: &shared.map_or(Vec::new(), |scale| vec![scale; chunk.rows()]),
                 search,
+                gptq: self.gptq,
                 ..chunk.padded(width, &mut padded)
             };
             cpu.encode(chunk, output)?;
@@ -76,6 +80,15 @@ impl<'a> Trial<'a> {
         difference.weighted.unwrap_or(difference.relative_rms).powi(2)
     }
 
+    /// Each weight minus what it decodes to.
+    pub fn errors(&self, to: Format) -> Result<Vec<f32>, BadWeight> {
+        let width = self.padded_width(to);
+        let mut decoded = vec![0.0; self.weights.len() / self.columns * width];
+        Cpu::detect().decode(to, &self.encode(to)?, &mut decoded)?;
+        let rows = self.weights.chunks(self.columns).zip(decoded.chunks(width));
+        Ok(rows.flat_map(|(row, decoded)| row.iter().zip(decoded).map(|(a, b)| a - b)).collect())
+    }
+
     fn padded_width(&self, to: Format) -> usize {
         self.columns.next_multiple_of(to.layout().block_len)
     }
@@ -84,6 +97,10 @@ impl<'a> Trial<'a> {
 /// Evenly spaced rows of a matrix that is called `name` and is not empty, enough for a [`Trial`].
 pub fn sample_rows(name: &str, matrix: &Matrix) -> Result<Vec<f32>> {
     let count = SAMPLE_WEIGHTS.div_ceil(matrix.columns).next_multiple_of(LANES).min(matrix.rows);
-    let rows = (0..count).map(|index| (2 * index + 1) * matrix.rows / (2 * count));
-    matrix.clone().reordered(rows.collect()).read_all(name)
+    matrix.clone().reordered(spread_rows(matrix.rows, count).into()).read_all(name)
+}
+
+/// `count` evenly spaced rows of so many.
+pub fn spread_rows(rows: usize, count: usize) -> Vec<usize> {
+    (0..count).map(|index| (2 * index + 1) * rows / (2 * count)).collect()
 }

@@ -40,8 +40,20 @@ pub struct Transformer {
 /// In the order of their roles. Indexing is for the roles that the family always has.
 pub struct Modules(Vec<Module>);
 
+/// Each half of a layer adds its output to the hidden state.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Half {
+    /// Attention, or what takes its place.
+    Mixer,
+    FeedForward,
+}
+
+impl Half {
+    pub const BOTH: [Self; 2] = [Self::Mixer, Self::FeedForward];
+}
+
 /// A linear layer, a stack of them, an embedding, or a vector such as a norm.
-#[derive(Hash)]
+#[derive(Clone, Hash)]
 pub struct Module {
     pub role: Role,
     pub layer: Option<usize>,
@@ -113,31 +125,21 @@ impl Modules {
 
     /// The same for a layer of any kind.
     pub fn groups(&self) -> impl Iterator<Item = &[Module]> {
+        Half::BOTH.into_iter().flat_map(|half| self.groups_in(half))
+    }
+
+    pub fn groups_in(&self, half: Half) -> impl Iterator<Item = &[Module]> {
         use Role::*;
-        let shared = [
-            Qkv..=Value,
-            DeltaQkv..=DeltaGate,
-            BetaAlpha..=Alpha,
-            Gate..=GateUp,
-            ExpertGate..=ExpertGateUp,
-            SharedGate..=SharedUp,
-        ];
-        let alone = [
-            QueryA,
-            QueryB,
-            KvA,
-            KeyB,
-            ValueB,
-            AttentionOutput,
-            DeltaOutput,
-            Down,
-            Router,
-            ExpertDown,
-            SharedRouter,
-            SharedDown,
-            PerLayerGate,
-            PerLayerOutput,
-        ];
+        let (shared, alone) = match half {
+            Half::Mixer => (
+                [Qkv..=Value, DeltaQkv..=DeltaGate, BetaAlpha..=Alpha],
+                [QueryA, QueryB, KvA, KeyB, ValueB, AttentionOutput, DeltaOutput],
+            ),
+            Half::FeedForward => (
+                [Gate..=GateUp, ExpertGate..=ExpertGateUp, SharedGate..=SharedUp],
+                [Down, Router, ExpertDown, SharedRouter, SharedDown, PerLayerGate, PerLayerOutput],
+            ),
+        };
         let roles = shared.into_iter().chain(alone.map(|role| role..=role));
         roles.map(|it| self.between(it)).filter(|group| !group.is_empty())
     }
@@ -179,6 +181,11 @@ impl Module {
             bias: self.bias.as_ref().map(|bias| bias.slice(index..index + 1)),
             ..*self
         }
+    }
+
+    /// The matrix itself, or one of a stack.
+    pub fn matrix(&self, member: usize) -> Self {
+        if self.stacked.is_some() { self.member(member) } else { self.clone() }
     }
 
     /// Some of the outputs of a linear layer.

@@ -123,6 +123,9 @@ pub enum Effort {
     /// A shorter search in integers, for about the quality of the reference at several times its
     /// speed. The output matrix, formats that only round, and the lattices stay as they are.
     Fast,
+    /// Calibrates each layer on what the quantized layers before it give, for GGUF and the GPTQ types
+    /// of checkpoints. Without [`Options::calibration`] it uses a built-in text.
+    Best,
 }
 
 impl Effort {
@@ -131,7 +134,7 @@ impl Effort {
         let search = match self {
             Self::Fast => Search::Fast,
             Self::Reference => return false,
-            Self::High => Search::High,
+            Self::High | Self::Best => Search::High,
         };
         // The matrix that gives the logits can cause over half of a model's KL divergence, and any
         // other rounding of it, however good, moves that by several percent either way.
@@ -148,6 +151,7 @@ impl Effort {
             Self::Fast => "fast",
             Self::Reference => "reference",
             Self::High => "high",
+            Self::Best => "best",
         }
     }
 }
@@ -225,6 +229,11 @@ impl Options {
             (&[Onnx], QDQ, self.qdq),
             (&[Onnx], EXTERNAL_DATA, self.external_data),
         ];
+        if container == Onnx && self.effort == Effort::Best {
+            return Err(Error::Usage(format!(
+                "requant does not run an ONNX model, so its best {EFFORT} is high"
+            )));
+        }
         let name = container.with_article();
         match options.iter().find(|(owners, _, is_set)| *is_set && !owners.contains(&container)) {
             Some((_, option, _)) => {
@@ -241,6 +250,11 @@ impl Options {
             tokenizer: self.tokenizer.as_deref(),
             sequences: self.chunks,
             sequence_len: self.context,
+            holds_out: self.effort == Effort::Best,
         }
+    }
+
+    pub(crate) fn runs_model(&self) -> bool {
+        self.calibration.is_some() || self.effort == Effort::Best
     }
 }

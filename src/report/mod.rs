@@ -12,7 +12,7 @@ mod weight;
 use crate::container::Container;
 pub use compare::{ComparedTensor, Comparison, Skipped, compare};
 pub use inspect::{Contents, StoredTensor, TypeTotal, inspect};
-pub use predictions::{Predictions, predictions};
+pub use predictions::{measure_predictions, predictions};
 use weight::Weight;
 
 fn weights_of(container: &Container) -> Vec<Weight> {

@@ -1,10 +1,6 @@
 //! Compares what models predict over a text, scored as llama-perplexity scores it.
 
-use std::ops::Range;
 use std::path::Path;
-
-use rayon::prelude::*;
-use serde::Serialize;
 
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
@@ -12,51 +8,7 @@ use crate::container::Container;
 use crate::engine::{Gpus, Hardware, Meter, OnProgress, Stage};
 use crate::error::{Error, Result};
 use crate::model::{Role, Transformer};
-use crate::runtime::{Pass, Predictor, Sample, Text, open_model};
-
-/// How many tokens, and how many words of the vocabulary, have their logits in memory together.
-const TILE: [usize; 2] = [1024, 2048];
-
-/// How a model's predictions differ from its source's, over the second half of each chunk of a text.
-#[derive(Clone, Copy, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Predictions {
-    /// The mean Kullback-Leibler divergence from the source, in nats for each token.
-    pub kld: f64,
-    /// The standard error of that mean.
-    pub kld_standard_error: f64,
-    /// The divergence that 99% of the tokens stay under.
-    pub kld_p99: f64,
-    /// The share of the tokens after which both find the same token the most likely.
-    pub top1: f64,
-    /// The model's perplexity.
-    pub perplexity: f64,
-    /// The source's perplexity.
-    pub source_perplexity: f64,
-    /// How many tokens were scored.
-    pub tokens: usize,
-}
-
-/// What one model predicts after one token, summed over the words so far.
-#[derive(Clone, Copy)]
-struct Distribution {
-    /// The most likely word, and its logit.
-    best: (usize, f32),
-    /// ln Σ exp(logit)
-    log_sum: f64,
-    /// The logit of the word that follows in the text.
-    of_next: f32,
-    /// The mean of the source's logit minus its own, under the source's probabilities.
-    gap: f64,
-}
-
-/// For one token.
-struct Score {
-    kld: f64,
-    agrees: bool,
-    /// −ln p(the next token), by the source and by the model.
-    surprise: [f64; 2],
-}
+use crate::runtime::{Pass, Predictions, Predictor, Sample, Text, Tokens, open_model, score};
 
 /// The source runs once. Only the inputs of the heads are kept, and never the logits.
 pub fn predictions(
@@ -67,8 +19,9 @@ pub fn predictions(
     hardware: &Hardware,
     on_progress: OnProgress,
 ) -> Result<Vec<Predictions>> {
-    let text @ Text { model: source, .. } = &Text::open(source, text, sample)?;
+    let text = &Text::open(source, Some(text), sample)?;
     let models = quantized.iter().map(|it| open_model(it)).collect::<Result<Vec<_>>>()?;
+    let source = &text.model;
     let known = source.embedding().weights.rows;
     let positions = |it: &Transformer| it.outer.get(Role::Positions).map(|it| it.weights.rows);
     if let Some(other) = models
@@ -83,136 +36,30 @@ pub fn predictions(
     let (cpu, seconds) = (Cpu::detect(), text.seconds(hardware.thread_count()));
     let gpus = Gpus::for_hardware(hardware, cpu)?;
     let device = gpus.for_model(cpu, seconds * (1 + models.len()) as f64)?;
-    gpus.attempt(device, |gpu| measure(text, &models, gpu, on_progress))
+    gpus.attempt(device, |gpu| measure_predictions(source, &text.tokens, &models, gpu, on_progress))
 }
 
-fn measure(
-    Text { model: source, tokens, .. }: &Text,
+pub fn measure_predictions(
+    source: &Transformer,
+    tokens: &Tokens,
     models: &[Transformer],
     gpu: Option<&Gpu>,
     on_progress: OnProgress,
 ) -> Result<Vec<Predictions>> {
-    let known = source.embedding().weights.rows;
-    let (len, all) = (tokens.sequence_len, || [source].into_iter().chain(models));
-    let scored = len / 2..len - 1;
+    let all = || [source].into_iter().chain(models);
     let meter = Meter::new(
         on_progress,
         all().map(|it| (it.layers.len() + 1) * tokens.ids.len()).sum::<usize>() as u64,
     );
     let advance = |tokens: usize| meter.advance(Stage::Comparing, tokens as u64);
-    let read = |model| {
-        Pass::new(model, tokens, gpu)?.finish(scored.clone(), &|batch| advance(batch.len()))
-    };
+    let read = |model| Pass::new(model, tokens, gpu)?.finish(&|batch| advance(batch.len()));
     let predictors: Vec<Predictor> = all().map(read).collect::<Result<_>>()?;
 
-    let following = tokens.ids.chunks(len).flat_map(|ids| &ids[scored.start + 1..]);
-    let following: Vec<_> = following.map(|&it| it as usize).collect();
-    let mut scores: Vec<Vec<Score>> = models.iter().map(|_| Vec::new()).collect();
-    for (first, next) in (0..).step_by(TILE[0]).zip(following.chunks(TILE[0])) {
-        let found = distributions(&predictors, first, next, known)?;
-        for (scores, own) in scores.iter_mut().zip(&found[1..]) {
-            scores.extend(found[0].iter().zip(own).map(|(p, q)| Score::new(p, q)));
-        }
-        let [before, after] = [first, first + next.len()].map(|it| it * len / scored.len());
-        advance((after - before) * predictors.len())?;
-    }
-    let summarize = |(scores, model): (Vec<Score>, &Transformer)| {
-        Some(Predictions::of(&scores)).filter(|it| it.kld.is_finite()).ok_or_else(|| {
+    let found = score(&predictors, tokens, &|count| advance(count * predictors.len()))?;
+    let summarize = |(found, model): (Predictions, &Transformer)| {
+        Some(found).filter(|it| it.kld.is_finite()).ok_or_else(|| {
             Error::input(&model.path, "its logits or the source's overflow as they run")
         })
     };
-    scores.into_iter().zip(models).map(summarize).collect()
-}
-
-/// For each model, and each of the scored tokens from `first` on, which the words in `next` follow.
-fn distributions(
-    predictors: &[Predictor],
-    first: usize,
-    next: &[usize],
-    known: usize,
-) -> Result<Vec<Vec<Distribution>>> {
-    let (cpu, tokens) = (Cpu::detect(), first..first + next.len());
-    let mut found = vec![vec![Distribution::EMPTY; next.len()]; predictors.len()];
-    for start in (0..known).step_by(TILE[1]) {
-        let words = start..known.min(start + TILE[1]);
-        let (len, logits_of) =
-            (words.len(), |it: &Predictor| it.logits(tokens.clone(), words.clone()));
-        let expected = logits_of(&predictors[0])?;
-        let mut probabilities = expected.clone();
-        let rows = found[0]
-            .par_iter_mut()
-            .zip(expected.par_chunks(len))
-            .zip(probabilities.par_chunks_mut(len));
-        let shares: Vec<_> = rows
-            .zip(next)
-            .map(|(((p, logits), softmax), &next)| p.include(cpu, &words, logits, softmax, next))
-            .collect();
-
-        for (predictor, found) in predictors[1..].iter().zip(&mut found[1..]) {
-            let logits = logits_of(predictor)?;
-            found.par_iter_mut().enumerate().for_each(|(token, q)| {
-                let [p, a, b] =
-                    [&probabilities, &expected, &logits].map(|it| &it[token * len..][..len]);
-                q.include(cpu, &words, b, &mut b.to_vec(), next[token]);
-                q.gap += shares[token] * (f64::from(cpu.mean_gap(p, a, b)) - q.gap);
-            });
-        }
-    }
-    Ok(found)
-}
-
-impl Distribution {
-    const EMPTY: Self = Self { best: (0, f32::MIN), log_sum: f64::MIN, of_next: 0.0, gap: 0.0 };
-
-    /// Takes in some more words, and returns their share of the probability so far. `softmax` is a copy
-    /// of their logits, and becomes their probabilities among themselves.
-    fn include(
-        &mut self,
-        cpu: Cpu,
-        words: &Range<usize>,
-        logits: &[f32],
-        softmax: &mut [f32],
-        next: usize,
-    ) -> f64 {
-        let [greatest, total] = cpu.softmax(softmax);
-        if greatest > self.best.1 {
-            self.best =
-                (words.start + logits.iter().position(|&it| it == greatest).unwrap_or(0), greatest);
-        }
-        if words.contains(&next) {
-            self.of_next = logits[next - words.start];
-        }
-        let own = f64::from(greatest) + f64::from(total).ln();
-        self.log_sum = self.log_sum.max(own) + (-(self.log_sum - own).abs()).exp().ln_1p();
-        (own - self.log_sum).exp()
-    }
-}
-
-impl Score {
-    /// KLD = Σ p · (ln p − ln q)
-    fn new(p: &Distribution, q: &Distribution) -> Self {
-        let surprise = [p, q].map(|it| it.log_sum - f64::from(it.of_next));
-        Self { kld: q.gap + (q.log_sum - p.log_sum), agrees: p.best.0 == q.best.0, surprise }
-    }
-}
-
-impl Predictions {
-    fn of(scores: &[Score]) -> Self {
-        let count = scores.len() as f64;
-        let mean = |term: &dyn Fn(&Score) -> f64| scores.iter().map(term).sum::<f64>() / count;
-        let kld = mean(&|it| it.kld);
-        let mut sorted: Vec<_> = scores.iter().map(|it| it.kld).collect();
-        sorted.sort_by(f64::total_cmp);
-        let place = 0.99 * (count - 1.0);
-        let [below, above] = [place.floor(), place.ceil()].map(|it| sorted[it as usize]);
-        Self {
-            kld,
-            kld_standard_error: (mean(&|it| (it.kld - kld).powi(2)) / (count - 1.0)).sqrt(),
-            kld_p99: below + place.fract() * (above - below),
-            top1: mean(&|it| it.agrees.into()),
-            perplexity: mean(&|it| it.surprise[1]).exp(),
-            source_perplexity: mean(&|it| it.surprise[0]).exp(),
-            tokens: scores.len(),
-        }
-    }
+    found.into_iter().zip(models).map(summarize).collect()
 }

@@ -28,16 +28,17 @@ pub struct Device {
     pub batch_len: usize,
     /// How many batches stay from one layer to the next.
     pub resident_batches: usize,
-    layer_room: u64,
+    layer_room: AtomicU64,
     room_left: AtomicU64,
     /// The bands of the present layer, by the hash of their matrix and their first row.
     weights: Mutex<HashMap<(u64, usize), Arc<Stored>>>,
 }
 
 impl Device {
-    pub fn new(gpu: &Gpu, model: &Transformer, tokens: &Tokens) -> Result<Self> {
+    /// `passes` is how many will share it.
+    pub fn new(gpu: &Gpu, model: &Transformer, tokens: &Tokens, passes: u64) -> Result<Self> {
         let stream = Stream::new(gpu)?;
-        Self::with_memory(stream.clone(), model, tokens, |wanted| stream.free_bytes(wanted))
+        Self::with_memory(stream.clone(), model, tokens, passes, |wanted| stream.free_bytes(wanted))
     }
 
     /// `free` tells how many of the bytes that it is asked for there are.
@@ -45,16 +46,19 @@ impl Device {
         stream: Arc<Stream>,
         model: &Transformer,
         tokens: &Tokens,
+        passes: u64,
         free: impl FnOnce(u64) -> u64,
     ) -> Result<Self> {
         let sequences = stream.longest_array() / widest_row(model) / tokens.sequence_len;
         let batch_len = tokens.batch_len().min(sequences * tokens.sequence_len);
-        let (working, layer) =
-            (2 * batch_bytes(model, batch_len) + Stream::OVERHEAD, layer_bytes(model));
+        let (working, layer) = (
+            2 * passes * batch_bytes(model, batch_len) + Stream::OVERHEAD,
+            passes * layer_bytes(model),
+        );
         let free = free(
             working
                 + layer
-                + state_bytes(model, tokens.ids.len().next_multiple_of(batch_len.max(1))),
+                + passes * state_bytes(model, tokens.ids.len().next_multiple_of(batch_len.max(1))),
         );
         let Some(room) = free.checked_sub(working).filter(|_| batch_len > 0) else {
             return Err(Error::Gpu(format!(
@@ -63,19 +67,27 @@ impl Device {
             )));
         };
         let layer_room = room.min(layer);
-        let resident_batches = ((room - layer_room) / state_bytes(model, batch_len)) as usize;
+        let resident_batches =
+            ((room - layer_room) / passes / state_bytes(model, batch_len)) as usize;
         let (room_left, weights) = (layer_room.into(), Mutex::default());
-        Ok(Self { stream, batch_len, resident_batches, layer_room, room_left, weights })
+        Ok(Self {
+            stream,
+            batch_len,
+            resident_batches,
+            layer_room: layer_room.into(),
+            room_left,
+            weights,
+        })
     }
 
     /// Frees the weights of the layer before.
     pub fn start_layer(&self) {
         self.weights.lock().unwrap_or_else(PoisonError::into_inner).clear();
-        self.room_left.store(self.layer_room, Relaxed);
+        self.room_left.store(self.layer_room.load(Relaxed), Relaxed);
     }
 
-    pub fn keep_nothing(&mut self) {
-        self.layer_room = 0;
+    pub fn keep_nothing(&self) {
+        self.layer_room.store(0, Relaxed);
         self.start_layer();
     }
 

@@ -1,13 +1,17 @@
 //! Runs a model over a text on either backend, and observes what its linear layers take in.
 
 mod block;
+mod built_in;
 mod constants;
 mod device;
 mod memory;
+mod noise;
 mod observer;
 mod operations;
 mod pass;
+mod predictor;
 mod rows;
+mod tandem;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
@@ -22,8 +26,11 @@ use crate::error::{Error, Result};
 use crate::model::source::dequantize;
 use crate::model::{Family, Layout, Modules, Role, Transformer, member_name};
 pub use memory::EXPERTS_AT_ONCE;
+pub use noise::Noise;
 pub use observer::{Observation, Observed};
-pub use pass::{Pass, Predictor};
+pub use pass::Pass;
+pub use predictor::{Predictions, Predictor, score};
+pub use tandem::{Drift, Tandem};
 use tokenizer::Tokenizer;
 pub use tokens::{Sample, Tokens};
 
@@ -48,13 +55,22 @@ pub struct Input {
 }
 
 impl Text {
-    pub fn open(container: &Container, path: &Path, sample: Sample) -> Result<Self> {
-        let model = open_model(container)?;
-        let tokens =
-            Tokens::read(path, &Tokenizer::open(container, sample.tokenizer)?, &model, sample)?;
+    /// With no `path`, it is the built-in text.
+    pub fn open(container: &Container, path: Option<&Path>, sample: Sample) -> Result<Self> {
+        let (model, tokenizer) =
+            (open_model(container)?, Tokenizer::open(container, sample.tokenizer)?);
+        let ids = |count| match path {
+            Some(path) => tokens::start_of(path, count, &tokenizer),
+            None => built_in::tokens(container, &tokenizer),
+        };
+        let path = path.unwrap_or(built_in::NAME.as_ref());
+        let tokens = Tokens::cut(path, ids, tokenizer.start, &model, sample)?;
         check_window(&model, Some(tokens.sequence_len))?;
-        let inputs =
-            inputs_of(&model, tokens.ids.len(), matches!(container, Container::Checkpoint(_)));
+        let inputs = inputs_of(
+            &model,
+            tokens.parts()[0].len(),
+            matches!(container, Container::Checkpoint(_)),
+        );
         Ok(Self { path: path.into(), model, tokens, inputs })
     }
 

@@ -51,7 +51,7 @@ impl Observer {
         let summary = device.map(|it| it.stream.zeros(3 * SUMMARY_SHARES * columns));
         let bytes = 4 * columns.pow(2) as u64;
         let with_room = device.filter(|it| has_hessian && it.reserve(bytes));
-        let hessian = has_hessian.then(|| Gram::new(columns, with_room.map(|it| &it.stream)));
+        let hessian = has_hessian.then(|| Gram::new(None, columns, with_room.map(|it| &it.stream)));
         Self { found, summary, hessian, reserved: with_room.map_or(0, |_| bytes) }
     }
 
@@ -66,7 +66,7 @@ impl Observer {
             parts.iter().for_each(|part| self.found.include(part));
         }
         self.found.tokens += x.tokens();
-        self.hessian.as_mut().map_or(Ok(()), |it| it.add(x))
+        self.hessian.as_mut().map_or(Ok(()), |it| it.add(x, x))
     }
 
     pub fn finish(self, device: Option<&Device>) -> Result<Observation> {

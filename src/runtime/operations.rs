@@ -1,7 +1,11 @@
 //! The operations that take a model's weights, on either backend.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+
 use super::constants::Constants;
 use super::device::Device;
+use super::noise::Noise;
 use super::rows::{Angles, Rows};
 use crate::backend::formula::Unary;
 use crate::error::Result;
@@ -12,22 +16,33 @@ use crate::tensor::{Matrix, Tile};
 pub struct Operations<'a> {
     pub model: &'a Transformer,
     /// None on the CPU.
-    pub device: Option<Device>,
+    pub device: Option<Arc<Device>>,
     pub constants: Constants,
     pub sequence_len: usize,
     /// For the full layers, and for the sliding ones if they have their own.
     pub angles: [Option<Angles>; 2],
+    /// Weights to use in place of the present layer's own, by their role and name.
+    pub replaced: HashMap<(Role, String), Matrix>,
+    pub noise: Option<Noise>,
 }
 
 impl<'a> Operations<'a> {
-    pub fn new(model: &'a Transformer, sequence_len: usize, device: Option<Device>) -> Self {
+    pub fn new(model: &'a Transformer, sequence_len: usize, device: Option<Arc<Device>>) -> Self {
         let (shape, stream) = (&model.hyperparameters, device.as_ref().map(|it| &it.stream));
         let angles = [&shape.rope, &shape.sliding_rope].map(|rope| {
             let mut angles = Angles::new(rope.as_ref()?, sequence_len, shape.latent.is_some());
             angles.table = angles.table.on(stream);
             Some(angles)
         });
-        Self { model, device, constants: Constants::of(model), sequence_len, angles }
+        Self {
+            model,
+            device,
+            constants: Constants::of(model),
+            sequence_len,
+            angles,
+            replaced: HashMap::new(),
+            noise: None,
+        }
     }
 
     /// Moves rows to where the model runs.
@@ -38,6 +53,7 @@ impl<'a> Operations<'a> {
     /// On the host, so that only the rows that are needed leave their file.
     pub fn embed(&self, ids: &[u32]) -> Result<Rows> {
         let x = look_up(self.model.embedding(), ids, 0, self.model.width())?;
+        let x = self.noise.iter().fold(x, |x, noise| noise.add_to_embedding(ids, x));
         let x = x.scaled(self.constants.embedding_scale);
         let Some(table) = self.model.outer.get(Role::Positions) else { return Ok(x) };
         Ok(x.plus(&Rows::new(table.read_rows(0..self.sequence_len)?, self.model.width())))
@@ -45,10 +61,13 @@ impl<'a> Operations<'a> {
 
     /// x Wᵀ + b
     pub fn linear(&self, module: &Module, x: &Rows) -> Result<Rows> {
+        let Module { role, name, weights, .. } = module;
+        let weights = self.replaced.get(&(*role, name.clone())).unwrap_or(weights);
         let y = match &self.device {
-            Some(device) => device.product(x, &module.name, &module.weights)?,
-            None => x.by_weights(module)?,
+            Some(device) => device.product(x, name, weights)?,
+            None => x.by_weights(name, weights)?,
         };
+        let y = self.noise.iter().try_fold(y, |y, noise| noise.add_to_outputs(module, y))?;
         self.add_bias(module, y)
     }
 

@@ -1,18 +1,19 @@
 //! Runs a model over all the tokens one layer at a time, and observes what its modules take in.
 
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use super::block::{Batch, Block};
+use super::block::{Batch, Block, Watch};
 use super::device::Device;
+use super::noise::Noise;
 use super::observer::{Observed, Observer, Observers};
 use super::operations::Operations;
+use super::predictor::{Predictor, scored};
 use super::rows::Rows;
 use super::tokens::Tokens;
-use crate::backend::formula::Unary;
 use crate::backend::gpu::Gpu;
 use crate::error::Result;
-use crate::model::{Module, Role, Transformer, member_name};
+use crate::model::{Half, Module, Role, Transformer, member_name};
 
 /// Enough tokens to keep many threads busy, and few enough that their activations stay small.
 pub const BATCH_TOKENS: usize = 2048;
@@ -24,27 +25,52 @@ type OnBatch<'a> = &'a (dyn Fn(Range<usize>) -> Result<()> + Sync);
 type WantsHessian<'a> = &'a (dyn Fn(&str) -> bool + Sync);
 
 pub struct Pass<'a> {
-    operations: Operations<'a>,
-    batches: Vec<Batch<'a>>,
+    pub(super) operations: Operations<'a>,
+    pub(super) batches: Vec<Batch<'a>>,
     /// How many layers have run.
-    done: usize,
+    pub(super) done: usize,
+    /// The layer whose weights a device keeps.
+    started: Option<usize>,
 }
 
 impl<'a> Pass<'a> {
     pub fn new(model: &'a Transformer, tokens: &'a Tokens, gpu: Option<&Gpu>) -> Result<Self> {
-        Self::on(gpu.map(|gpu| Device::new(gpu, model, tokens)).transpose()?, model, tokens)
+        Self::on(
+            gpu.map(|gpu| Device::new(gpu, model, tokens, 1)).transpose()?.map(Arc::new),
+            model,
+            tokens,
+            None,
+        )
     }
 
     pub(super) fn on(
-        device: Option<Device>,
+        device: Option<Arc<Device>>,
         model: &'a Transformer,
         tokens: &'a Tokens,
+        noise: Option<Noise>,
     ) -> Result<Self> {
         let batch_len = device.as_ref().map_or(tokens.batch_len(), |it| it.batch_len);
-        let operations = Operations::new(model, tokens.sequence_len, device);
+        let operations =
+            Operations { noise, ..Operations::new(model, tokens.sequence_len, device) };
         let batch = |ids| Ok(Batch { ids, hidden: operations.embed(ids)?, ..Batch::default() });
-        let batches = tokens.ids.chunks(batch_len).map(batch).collect::<Result<_>>()?;
-        Ok(Self { operations, batches, done: 0 })
+        let batches = tokens
+            .parts()
+            .iter()
+            .flat_map(|it| it.chunks(batch_len))
+            .map(batch)
+            .collect::<Result<_>>()?;
+        Ok(Self { operations, batches, done: 0, started: None })
+    }
+
+    /// A pass on the CPU that goes on from here with noise. This one has to be on the CPU too.
+    pub fn with_noise(&self, tokens: &'a Tokens, noise: Noise) -> Result<Self> {
+        let (model, is_at_start) = (self.operations.model, matches!(noise, Noise::Embedding(_)));
+        let pass = Self::on(None, model, tokens, Some(noise))?;
+        Ok(if is_at_start {
+            pass
+        } else {
+            Self { batches: self.batches.clone(), done: self.done, ..pass }
+        })
     }
 
     /// Runs the next layer, and after the last takes the head's input. The Hessians of experts are
@@ -54,21 +80,31 @@ impl<'a> Pass<'a> {
         wants_hessian: WantsHessian,
         on_batch: OnBatch,
     ) -> Result<Vec<Observed<'a>>> {
-        let model = self.operations.model;
-        self.device().inspect(|it| it.start_layer());
-        let Some(layer) = model.layers.get(self.done) else {
-            return self.observe_head(wants_hessian, on_batch);
-        };
+        match self.done < self.operations.model.layers.len() {
+            true => self.observe(&Half::BOTH, wants_hessian, on_batch),
+            false => self.observe_head(wants_hessian, on_batch),
+        }
+    }
+
+    pub(super) fn observe(
+        &mut self,
+        halves: &[Half],
+        wants_hessian: WantsHessian,
+        on_batch: OnBatch,
+    ) -> Result<Vec<Observed<'a>>> {
+        self.start_layer();
+        let layer = &self.operations.model.layers[self.done];
+        let groups = || halves.iter().flat_map(|&half| layer.groups_in(half));
         let has_hessian = |group: &[Module], _| {
             group[0].stacked.is_none() && group.iter().any(|it| wants_hessian(&it.name))
         };
-        let observers = self.observers(layer.groups(), 0..usize::MAX, has_hessian);
+        let observers = self.observers(groups(), 0..usize::MAX, has_hessian);
         let mut experts = layer.groups().flatten().filter(|it| it.is_experts());
         let keeps_routed = experts.any(|it| {
             (0..it.stacked.unwrap_or(0)).any(|index| wants_hessian(&member_name(&it.name, index)))
         });
-        self.run_next(Some(&observers), keeps_routed, on_batch)?;
-        self.observed(layer.groups(), observers)
+        self.run(halves, Watch::Observers(&observers), keeps_routed, on_batch)?;
+        self.observed(groups(), observers)
     }
 
     /// Runs some experts of the latest layer again, this time for their Hessians.
@@ -86,7 +122,7 @@ impl<'a> Pass<'a> {
         let block = Block {
             operations: &self.operations,
             index,
-            observers: Some(&observers),
+            watch: Watch::Observers(&observers),
             keeps_routed: false,
         };
         for routed in self.batches.iter().flat_map(|batch| &batch.routed) {
@@ -98,10 +134,11 @@ impl<'a> Pass<'a> {
     }
 
     fn observe_head(
-        &self,
+        &mut self,
         wants_hessian: WantsHessian,
         on_batch: OnBatch,
     ) -> Result<Vec<Observed<'a>>> {
+        self.start_layer();
         let (model, mut first) = (self.operations.model, 0);
         let mut observer =
             Observer::new(model.width(), wants_hessian(&model.head().name), self.device());
@@ -116,54 +153,66 @@ impl<'a> Pass<'a> {
         }])
     }
 
-    fn head_input(&self, hidden: Rows) -> Result<Rows> {
+    pub(super) fn head_input(&self, hidden: Rows) -> Result<Rows> {
         let norm = &self.operations.model.outer[Role::FinalNorm];
         self.operations.normalize(norm, self.operations.place(hidden))
     }
 
-    fn device(&self) -> Option<&Device> {
-        self.operations.device.as_ref()
+    pub(super) fn device(&self) -> Option<&Device> {
+        self.operations.device.as_deref()
     }
 
-    fn run_next(
+    pub(super) fn start_layer(&mut self) {
+        if self.started.replace(self.done) != Some(self.done) {
+            self.device().inspect(|it| it.start_layer());
+        }
+    }
+
+    /// Runs the next layer, and observes nothing.
+    pub fn skip_next(&mut self, on_batch: OnBatch) -> Result<()> {
+        self.run(&Half::BOTH, Watch::Nothing, false, on_batch)
+    }
+
+    pub(super) fn run(
         &mut self,
-        observers: Option<&Mutex<Observers>>,
+        halves: &[Half],
+        watch: Watch,
         keeps_routed: bool,
         on_batch: OnBatch,
     ) -> Result<()> {
+        self.start_layer();
         let (block, mut first) =
-            (Block { operations: &self.operations, index: self.done, observers, keeps_routed }, 0);
+            (Block { operations: &self.operations, index: self.done, watch, keeps_routed }, 0);
         let resident = self.device().map_or(usize::MAX, |it| it.resident_batches);
         for (index, batch) in self.batches.iter_mut().enumerate() {
             batch.transfer(|rows| Ok(self.operations.place(rows)))?;
-            block.run(batch)?;
+            halves.iter().try_for_each(|&half| block.run(half, batch))?;
             if index >= resident {
                 batch.transfer(Rows::on_host)?;
             }
             on_batch(first..first + batch.ids.len())?;
             first += batch.ids.len();
         }
-        self.done += 1;
+        self.done += usize::from(halves.contains(&Half::FeedForward));
         Ok(())
     }
 
-    /// Runs all the layers, and keeps what the head needs for these `positions` of each sequence.
-    pub fn finish(mut self, positions: Range<usize>, on_batch: OnBatch) -> Result<Predictor<'a>> {
+    /// Runs all the layers, and keeps what the head needs for the [scored] positions.
+    pub fn finish(mut self, on_batch: OnBatch) -> Result<Predictor<'a>> {
         let (model, sequence_len) = (self.operations.model, self.operations.sequence_len);
         while self.done < model.layers.len() {
-            self.device().inspect(|it| it.start_layer());
-            self.run_next(None, false, on_batch)?;
+            self.skip_next(on_batch)?;
         }
         let mut states = Vec::new();
         for batch in std::mem::take(&mut self.batches) {
             let starts = (0..batch.ids.len()).step_by(sequence_len);
-            let kept = starts.flat_map(|start| positions.clone().map(move |it| start + it));
+            let kept = starts.flat_map(|start| scored(sequence_len).map(move |it| start + it));
             states.extend(
                 self.head_input(batch.hidden.gather(&Vec::from_iter(kept)))?.into_values()?,
             );
         }
         // The heads of several models take turns, so none keeps its weights on the device.
-        self.operations.device.iter_mut().for_each(Device::keep_nothing);
+        self.device().inspect(|it| it.keep_nothing());
         Ok(Predictor { operations: self.operations, states: Rows::new(states, model.width()) })
     }
 
@@ -199,23 +248,5 @@ impl<'a> Pass<'a> {
             Ok(Observed { group, members: members.collect::<Result<_>>()? })
         };
         groups.map(take).collect()
-    }
-}
-
-/// A model that has read a text.
-pub struct Predictor<'a> {
-    operations: Operations<'a>,
-    /// The head's input at the positions that were kept.
-    states: Rows,
-}
-
-impl Predictor<'_> {
-    /// A row for each of the `tokens`, which count among the positions that were kept.
-    pub fn logits(&self, tokens: Range<usize>, vocabulary: Range<usize>) -> Result<Vec<f32>> {
-        let Operations { model, constants, .. } = &self.operations;
-        let states = self.operations.place(self.states.gather(&Vec::from_iter(tokens)));
-        let logits = self.operations.linear(&model.head().outputs(vocabulary), &states)?;
-        let logits = logits.scaled(constants.logit_divisor.recip());
-        constants.logit_cap.into_iter().map(Unary::SoftCap).fold(logits, Rows::map).into_values()
     }
 }

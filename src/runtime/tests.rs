@@ -15,12 +15,19 @@ fn sample() -> (Transformer, Tokens) {
     let container = Container::open(Path::new("samples/tiny-llama-bf16.gguf")).unwrap();
     let (model, mut random) = (open_model(&container).unwrap(), fastrand::Rng::with_seed(0));
     let known = model.embedding().weights.rows as u32;
-    (model, Tokens { ids: (0..256).map(|_| random.u32(..known)).collect(), sequence_len: 64 })
+    (
+        model,
+        Tokens {
+            ids: (0..256).map(|_| random.u32(..known)).collect(),
+            sequence_len: 64,
+            held_out: 0,
+        },
+    )
 }
 
 /// Every Hessian, one after the other.
 fn hessians(device: Option<Device>, model: &Transformer, tokens: &Tokens) -> Vec<f32> {
-    let mut pass = Pass::on(device, model, tokens).unwrap();
+    let mut pass = Pass::on(device.map(Into::into), model, tokens, None).unwrap();
     let layers =
         (0..=model.layers.len()).map(|_| pass.observe_next(&|_| true, &|_| Ok(())).unwrap());
     let found = layers.flatten().flat_map(|it| it.members).map(|it| it.1.hessian);
@@ -40,7 +47,7 @@ fn weights_go_up_once_if_there_is_room_and_the_result_is_the_same_if_there_is_no
     let uploaded = |lacking: u64| {
         let stream = Stream::new(&gpu).unwrap();
         let mut device =
-            Device::with_memory(stream.clone(), &model, &tokens, |it| it - lacking).unwrap();
+            Device::with_memory(stream.clone(), &model, &tokens, 1, |it| it - lacking).unwrap();
         (device.batch_len, device.resident_batches) = (64, 4 * device.resident_batches);
         let before = stream.uploaded_bytes();
         let found = hessians(Some(device), &model, &tokens);
@@ -56,6 +63,6 @@ fn weights_go_up_once_if_there_is_room_and_the_result_is_the_same_if_there_is_no
     assert!(with_room >= weights && 10 * with_room < 11 * weights, "{with_room} for {weights}");
     assert!(uploaded(layer_bytes(&model) + state_bytes(&model, tokens.batch_len())) > 4 * weights);
 
-    let refused = Device::with_memory(Stream::new(&gpu).unwrap(), &model, &tokens, |_| 1 << 20);
+    let refused = Device::with_memory(Stream::new(&gpu).unwrap(), &model, &tokens, 1, |_| 1 << 20);
     assert!(refused.is_err_and(|it| it.to_string().contains("no room")));
 }

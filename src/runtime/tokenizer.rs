@@ -43,6 +43,13 @@ impl Tokenizer {
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Problem> {
         Ok(self.start.into_iter().chain(encode(&self.inner, text, false)?).collect())
     }
+
+    /// For a text of requant's own, in which control tokens are meant as such.
+    pub fn encode_with_controls(&self, text: &str) -> Result<Vec<u32>, Problem> {
+        let mut inner = self.inner.clone();
+        inner.set_encode_special_tokens(false);
+        Self { inner, ..*self }.encode(text)
+    }
 }
 
 /// The crate panics on some damaged tokenizers, here and as it reads one.
@@ -104,13 +111,15 @@ fn from_gguf(metadata: &Metadata) -> Result<Tokenizer, Problem> {
         .map(|(token, id)| (token.to_string(), json!(id)))
         .collect::<Map<_, _>>()
         .into();
-    let added =
-        tokens.iter().enumerate().filter(|(id, _)| kinds[id] == TokenType::UserDefined as u64).map(
-            |(id, token)| {
-                json!({ "id": id, "content": token, "special": false, "normalized": false,
+    let is_control = |id: usize| kinds[id] == TokenType::Control as u64;
+    let added = tokens
+        .iter()
+        .enumerate()
+        .filter(|&(id, _)| is_control(id) || kinds[id] == TokenType::UserDefined as u64)
+        .map(|(id, token)| {
+            json!({ "id": id, "content": token, "special": is_control(id), "normalized": false,
                 "single_word": false, "lstrip": false, "rstrip": false })
-            },
-        );
+        });
     json["added_tokens"] = added.collect();
 
     let starts = get("add_bos_token").as_bool().unwrap_or(usually_starts);

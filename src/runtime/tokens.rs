@@ -5,7 +5,7 @@ use std::path::Path;
 use super::Transformer;
 use super::pass::BATCH_TOKENS;
 use super::tokenizer::Tokenizer;
-use crate::error::terms::{CHUNKS, CONTEXT, TOKENIZER};
+use crate::error::terms::{CHUNKS, CONTEXT, EFFORT, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::io::read_text_start;
 use crate::model::Role;
@@ -14,6 +14,7 @@ pub const SEQUENCE_LEN: usize = 512;
 
 /// Memory holds a vector for each token, and more text than this changes little.
 const DEFAULT_SEQUENCES: usize = 128;
+const MOST_HELD_OUT: usize = 4;
 const FEWEST_TOKENS: usize = 16;
 const LONGEST_SEQUENCE: usize = 1 << 17;
 const LARGEST_TEXT: usize = 1 << 30;
@@ -25,6 +26,8 @@ pub struct Sample<'a> {
     /// The most that are taken, from the start.
     pub sequences: Option<usize>,
     pub sequence_len: Option<usize>,
+    /// Some of them are kept from the fit, to judge it by.
+    pub holds_out: bool,
 }
 
 #[derive(Hash)]
@@ -33,14 +36,18 @@ pub struct Tokens {
     pub ids: Vec<u32>,
     /// Less than usual only for a short text, or a model with few positions.
     pub sequence_len: usize,
+    /// How many sequences at the end are held out.
+    pub held_out: usize,
 }
 
 impl Tokens {
-    pub fn read(
+    /// `read` gives at least as many tokens as it is asked for, if the text at `path` has them.
+    pub fn cut(
         path: &Path,
-        tokenizer: &Tokenizer,
+        read: impl FnOnce(usize) -> Result<Vec<u32>>,
+        start: Option<u32>,
         model: &Transformer,
-        Sample { sequences, sequence_len, .. }: Sample,
+        Sample { sequences, sequence_len, holds_out, .. }: Sample,
     ) -> Result<Self> {
         let asked = sequence_len.unwrap_or(SEQUENCE_LEN);
         if !(FEWEST_TOKENS..=LONGEST_SEQUENCE).contains(&asked) {
@@ -53,7 +60,7 @@ impl Tokens {
         let longest =
             model.outer.get(Role::Positions).map_or(asked, |it| it.weights.rows.min(asked));
         let wanted = sequences.unwrap_or(DEFAULT_SEQUENCES).saturating_mul(longest);
-        let mut ids = start_of(path, wanted, tokenizer)?;
+        let mut ids = read(wanted)?;
         if ids.len() < FEWEST_TOKENS {
             let problem = format!(
                 "it has {} tokens, and running a model takes at least {FEWEST_TOKENS}",
@@ -64,7 +71,7 @@ impl Tokens {
 
         let sequence_len = longest.min(ids.len());
         ids.truncate(wanted.min(ids.len() / sequence_len * sequence_len));
-        if let Some(start) = tokenizer.start {
+        if let Some(start) = start {
             ids.iter_mut().step_by(sequence_len).for_each(|id| *id = start);
         }
         let known = model.embedding().weights.rows;
@@ -74,7 +81,33 @@ impl Tokens {
             );
             return Err(Error::input(&model.path, problem));
         }
-        Ok(Self { ids, sequence_len })
+        let count = ids.len() / sequence_len;
+        if holds_out && count < 2 {
+            let problem = format!(
+                "it gives one chunk, and {EFFORT} best needs another to hold out; pass a longer text, more {CHUNKS} or a shorter {CONTEXT}"
+            );
+            return Err(Error::input(path, problem));
+        }
+        let held_out = if holds_out { (count / 8).clamp(1, MOST_HELD_OUT) } else { 0 };
+        Ok(Self { ids, sequence_len, held_out })
+    }
+
+    /// The tokens to fit to, and those that are held out.
+    pub fn parts(&self) -> [&[u32]; 2] {
+        self.ids.split_at(self.ids.len() - self.held_out * self.sequence_len).into()
+    }
+
+    pub fn only_held_out(&self) -> Self {
+        Self { ids: self.parts()[1].into(), held_out: 0, ..*self }
+    }
+
+    /// The starts of at most `count` sequences that are spread over those to fit to.
+    pub fn sample(&self, count: usize, longest: usize) -> Self {
+        let (all, sequence_len) =
+            (self.sequences() - self.held_out, self.sequence_len.min(longest));
+        let starts = (0..count.min(all)).map(|it| it * all / count.min(all) * self.sequence_len);
+        let ids = starts.flat_map(|start| &self.ids[start..][..sequence_len]).copied().collect();
+        Self { ids, sequence_len, held_out: 0 }
     }
 
     /// In whole sequences.
@@ -88,7 +121,7 @@ impl Tokens {
 }
 
 /// At least `count` tokens if the text has them. Of a long text, only the start is read.
-fn start_of(path: &Path, count: usize, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+pub fn start_of(path: &Path, count: usize, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
     // The last few tokens of a part may not be those of the whole.
     let enough = count.saturating_add(64);
     let mut len = enough.saturating_mul(5);

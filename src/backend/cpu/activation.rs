@@ -28,6 +28,7 @@ impl Cpu {
             let pairs = part.iter_mut().zip(others);
             match formula {
                 Binary::Add => pairs.for_each(|(a, b)| *a += b),
+                Binary::Subtract => pairs.for_each(|(a, b)| *a -= b),
                 Binary::Multiply => pairs.for_each(|(a, b)| *a *= b),
                 Binary::ClampedSwiglu => pairs.for_each(|(a, up)| {
                     let gate = a.min(7.0);

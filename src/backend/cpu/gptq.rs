@@ -37,7 +37,7 @@ impl Cpu {
             blocks.resize(to.bytes_for(values.len()), 0);
             gptq.correct(&mut values, &errors, rows, first);
             let corrected = Chunk {
-                importance: Some(&gptq.costs(panel)[..width]),
+                importance: Some(&gptq.costs(panel, to)[..width]),
                 row_scales: chunk.row_scales,
                 search: chunk.search,
                 shares: Some(gptq.shares(panel)),

@@ -54,6 +54,10 @@ impl Cpu {
         found.into_iter().flatten()
     }
 
+    pub(super) fn baseline() -> Baseline {
+        BASELINE.1(Level::new()).expect("every processor has the baseline")
+    }
+
     /// The widest one, unless `REQUANT_SIMD` names another that the machine has.
     pub fn detect() -> Self {
         let named = Self::named(&wanted_name());

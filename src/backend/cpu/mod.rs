@@ -18,7 +18,9 @@ mod lanes;
 mod minifloat;
 mod outer;
 mod pairs;
+mod panel;
 mod product;
+mod reorder;
 mod search;
 mod sums;
 mod transpose;
@@ -93,7 +95,7 @@ fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), B
     let mut packed = Packed::new(simd);
     let fast_search =
         rows.to.fast_search(rows.importance.is_some()).filter(|_| rows.search == Search::Fast);
-    let mut panel = rows.shares.map(|shares| formats::high_effort::Panel::new(simd, shares));
+    let mut panel = rows.shares.map(|shares| panel::Panel::new(simd, shares));
 
     for index in 0..rows.columns / layout.block_len {
         let first_column = index * layout.block_len;
@@ -105,6 +107,8 @@ fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), B
         let block = Block::new(x, importance, &row);
         if let Some(search) = &fast_search {
             formats::fast::encode(&block, rows.to, search, &mut packed);
+        } else if let Some((lattice, panel)) = rows.to.lattice().zip(panel.as_mut()) {
+            formats::lattice::encode_with_feedback(&block, rows.to, &lattice, panel, &mut packed);
         } else if rows.search.is_high_effort() {
             formats::high_effort::encode(&block, rows.to, panel.as_mut(), &mut packed);
         } else {

@@ -5,6 +5,8 @@
 //! Cauchy–Schwarz no sum of products then leaves an i32. The rounding error is 0.014% of the strip's
 //! root mean square, which is less than that of an f16.
 
+use std::ops::Range;
+
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 use fearless_simd::prelude::*;
@@ -15,6 +17,9 @@ use super::instruction_set::{Cpu, dispatch};
 use super::lanes::*;
 use super::pairs::{dot, to_pair};
 use super::transpose;
+
+/// The rows and columns of a product that are one task for a thread.
+const TILE: [usize; 2] = [128, 64];
 
 const STRIP: usize = 256;
 const STRIP_LENGTH: f32 = 32_700.0;
@@ -30,11 +35,13 @@ pub enum Factor<'a> {
 /// A matrix in bands of [`LANES`] rows.
 pub struct Rounded {
     depth: usize,
-    strips: Vec<Strip>,
+    /// The strips, from the first cache line on. Aligned allocations would fragment glibc's heap.
+    words: Vec<u32>,
+    range: Range<usize>,
 }
 
 /// One strip of each row of a band.
-#[repr(C, align(64))]
+#[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 struct Strip {
     /// Two columns in each word.
@@ -61,17 +68,42 @@ impl Rounded {
             let (height, width) = (LANES.min(matrix.nrows() - top), STRIP.min(depth - first));
             dispatch!(cpu, simd => round(simd, matrix.submatrix(top, first, height, width)))
         };
-        Self { depth, strips: (0..count).into_par_iter().with_min_len(16).map(strip).collect() }
+        let len = count * size_of::<Strip>() / 4;
+        let mut words = vec![0; len + LANES];
+        let start = words.as_ptr().align_offset(64) % LANES;
+        let strips = bytemuck::cast_slice_mut(&mut words[start..start + len]).par_iter_mut();
+        strips.with_min_len(16).enumerate().for_each(|(index, slot)| *slot = strip(index));
+        Self { depth, words, range: start..start + len }
     }
 
     /// The band of this row, or the last.
     fn band(&self, row: usize) -> &[Strip] {
         let across = self.depth.div_ceil(STRIP);
-        &self.strips[(row / LANES * across).min(self.strips.len() - across)..][..across]
+        let strips: &[Strip] = bytemuck::cast_slice(&self.words[self.range.clone()]);
+        &strips[(row / LANES * across).min(strips.len() - across)..][..across]
     }
 }
 
 impl Cpu {
+    /// A Bᵀ, row by row, on all threads.
+    pub fn product(self, a: MatRef<f32>, b: MatRef<f32>) -> Vec<f32> {
+        let mut sums = vec![0.0; a.nrows() * b.nrows()];
+        let all = MatMut::from_row_major_slice_mut(&mut sums, a.nrows(), b.nrows());
+        self.add_in_tiles(all, [&Factor::new(self, a), &Factor::new(self, b)], false);
+        sums
+    }
+
+    /// Adds A Bᵀ to `sums` on all threads, and may leave out what is above the diagonal.
+    pub fn add_in_tiles(self, sums: MatMut<f32>, factors: [&Factor; 2], is_lower: bool) {
+        let bands = sums.par_row_chunks_mut(TILE[0]).enumerate().with_max_len(1);
+        bands.for_each(|(band, sums)| {
+            let top = band * TILE[0];
+            let width = if is_lower { top + sums.nrows() } else { sums.ncols() };
+            let tiles = sums.subcols_mut(0, width).par_col_chunks_mut(TILE[1]).enumerate();
+            tiles.for_each(|(tile, sums)| self.add_product(sums, factors, [top, tile * TILE[1]]));
+        });
+    }
+
     /// Adds a part of A Bᵀ to the row-major `sums`: that from `corner` on, which is at whole bands.
     pub fn add_product(self, sums: MatMut<f32>, factors: [&Factor; 2], corner: [usize; 2]) {
         match factors {

@@ -18,6 +18,7 @@ use faer::linalg::triangular_inverse::invert_unit_upper_triangular;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
+use crate::format::Format;
 pub use strip::Strip;
 
 /// How many rows the CPU quantizes together: enough for an efficient matmul.
@@ -39,6 +40,8 @@ pub struct GptqFactors {
     shares: Vec<f32>,
     /// D, padded to whole panels.
     costs: Vec<f32>,
+    /// The same for a format that rounds eight columns at once.
+    octet_costs: Vec<f32>,
 }
 
 impl GptqFactors {
@@ -50,7 +53,14 @@ impl GptqFactors {
         if !costs.iter().all(|cost| cost.is_normal() && *cost > 0.0) {
             return None;
         }
+        // The diagonal of (I + A) D (I + A)ᵀ within each octet.
+        let of_octet = |k: usize| {
+            let later = k + 1..columns.min(k / 8 * 8 + 8);
+            costs[k] + later.map(|j| factors[j * columns + k].powi(2) * costs[j]).sum::<f32>()
+        };
+        let mut octet_costs: Vec<_> = (0..columns).map(of_octet).collect();
         costs.resize(columns.next_multiple_of(PANEL), 0.0);
+        octet_costs.resize(costs.len(), 0.0);
         let mut shares = vec![0.0; costs.len() * PANEL];
         let panels = factors.par_chunks_mut(PANEL * columns.max(1));
         let units = panels
@@ -58,7 +68,7 @@ impl GptqFactors {
             .enumerate()
             .map(|(panel, (factor, shares))| prepare_panel(panel * PANEL, columns, factor, shares))
             .collect();
-        Some(Self { columns, carry: factors, units, shares, costs })
+        Some(Self { columns, carry: factors, units, shares, costs, octet_costs })
     }
 
     /// The panel's U, row-major and rounded to 12 significant bits. Rounding column i with error e
@@ -67,9 +77,10 @@ impl GptqFactors {
         &self.shares[panel * PANEL * PANEL..][..PANEL * PANEL]
     }
 
-    /// The panel's part of D: the error weight of each column.
-    pub fn costs(&self, panel: usize) -> &[f32] {
-        &self.costs[panel * PANEL..][..PANEL]
+    /// The error weight of each of the panel's columns.
+    pub fn costs(&self, panel: usize, format: Format) -> &[f32] {
+        let all = if format.lattice().is_some() { &self.octet_costs } else { &self.costs };
+        &all[panel * PANEL..][..PANEL]
     }
 
     /// The panel's columns of B: for each earlier panel, a strip for each of the 256.

@@ -141,8 +141,8 @@ impl<'a> Encoder<'a> {
         if let Some((gptq, panels)) = chunk.gptq.zip(self.panels.as_mut()) {
             return panels.encode(&mut self.slot, pipeline, chunk, gptq, output);
         }
-        let grid = chunk.to.lattice().map_or(&[][..], |lattice| lattice.grid.points);
-        let mut side_inputs: Vec<f32> = grid.iter().map(|&point| point.into()).collect();
+        let mut side_inputs: Vec<f32> =
+            panels::grid_of(chunk).iter().map(|&point| point.into()).collect();
         let kernel = Kernel::for_chunk(&chunk);
         match chunk.importance {
             Some(importance) if chunk.search.is_high_effort() => side_inputs

@@ -171,8 +171,11 @@ fn rtn_constants(format: Rtn) -> Vec<String> {
     ]
 }
 
-fn lattice_constants(Lattice { grid, unit, scale_codes, signs, search }: Lattice) -> Vec<String> {
+fn lattice_constants(lattice: Lattice) -> Vec<String> {
+    let Lattice { grid, unit, scale_codes, signs, search } = lattice;
     vec![
+        format!("D_PER_ABSMAX = {}f", lattice.d_per_absmax()),
+        format!("SEARCHED_PER_STORED = {}f", 1.0 / search.gain),
         format!("UNIT = {unit}f"),
         format!("GROUP_LEN = {}u", grid.group_len),
         format!("LEVEL_COUNT = {}u", grid.levels.len()),

@@ -50,7 +50,8 @@ impl Panels {
         if self.errors.size() < (panels * strip_bytes) as u64 {
             self.errors = error_buffer(slot.gpu, panels * strip_bytes);
         }
-        slot.reserve(4 * (PANEL * PANEL + PANEL + 2 * rows) + panels * PANEL * size_of::<Strip>())?;
+        let floats = PANEL * PANEL + PANEL + 2 * rows + grid_of(chunk).len();
+        slot.reserve(4 * floats + panels * PANEL * size_of::<Strip>())?;
 
         let (block_len, encoded_stride) = (chunk.to.layout().block_len, chunk.to.bytes_for(PANEL));
         let (mut source, mut side_inputs) = (Vec::new(), Vec::new());
@@ -89,6 +90,10 @@ impl Panels {
     }
 }
 
+pub fn grid_of(chunk: Chunk) -> &'static [u16] {
+    chunk.to.lattice().map_or(&[], |lattice| lattice.grid.points)
+}
+
 fn error_buffer(gpu: &Gpu, size: usize) -> Buffer {
     gpu.device.create_buffer(&wgpu::BufferDescriptor {
         label: None,
@@ -119,7 +124,7 @@ fn gather_side_inputs(
 ) {
     side_inputs.clear();
     side_inputs.extend(gptq.shares(panel));
-    let blocks = gptq.costs(panel).chunks(chunk.to.layout().block_len);
+    let blocks = gptq.costs(panel, chunk.to).chunks(chunk.to.layout().block_len);
     side_inputs.extend(blocks.flat_map(column_costs));
     for row in 0..rows {
         let given = chunk.row_scales.get(row).unwrap_or(&RowScale { scale: 1.0, zero_point: 0.0 });
@@ -128,4 +133,5 @@ fn gather_side_inputs(
     for strip in gptq.strips(panel) {
         side_inputs.extend_from_slice(bytemuck::cast_slice(&[strip]));
     }
+    side_inputs.extend(grid_of(chunk).iter().map(|&point| f32::from(point)));
 }

@@ -57,11 +57,7 @@ impl Kernel {
                 (format.fast_search(false).is_some(), false, Search::Fast),
                 (format.fast_search(true).is_some(), true, Search::Fast),
                 (format.gains_by_high_effort(), false, Search::High),
-                (
-                    format.levels().is_some() && !matches!(format, Format::NBits(_)),
-                    true,
-                    Search::Gptq,
-                ),
+                (format.has_gptq() && !matches!(format, Format::NBits(_)), true, Search::Gptq),
             ];
             variants.into_iter().filter(|it| it.0).map(move |(_, weighted, search)| Self::Encode {
                 from: Format::BF16,
@@ -109,7 +105,7 @@ impl Kernel {
     /// Blocks in a workgroup: a multiple of four, so that blocks of any size fill whole words.
     pub fn workgroup_blocks(self) -> usize {
         // The i-quant search also keeps its grid points in workgroup memory.
-        let is_lattice = matches!(self, Self::Encode { format, .. } if format.lattice().is_some());
+        let is_lattice = matches!(self, Self::Encode { format, search, .. } if format.lattice().is_some() && search != Search::Gptq);
         let invocations = if is_lattice { 64 } else { LARGEST_WORKGROUP };
         let fitting = 1 << (PACKED_BYTES / self.layout().block_bytes).ilog2();
         (invocations / self.invocations_per_block()).min(fitting)
@@ -121,8 +117,11 @@ impl Kernel {
             Self::Carry => {
                 return files!("exact", "bindings", "gptq/strip", "gptq/carry").into();
             }
+            Self::Encode { search: Search::Gptq, format, .. } if format.lattice().is_some() => {
+                files!("gptq/strip", "gptq/panel", "gptq/lattice")
+            }
             Self::Encode { search: Search::Gptq, .. } => {
-                files!("search/line", "search/factors", "gptq/strip", "gptq/panel")
+                files!("search/line", "search/factors", "gptq/strip", "gptq/panel", "gptq/levels")
             }
             Self::Encode { search: Search::High, .. } => {
                 files!("search/line", "search/factors", "formats/high_effort")

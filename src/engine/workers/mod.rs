@@ -245,6 +245,7 @@ impl<'a> Run<'a> {
                 .chain(Cpu::warning())
                 .collect(),
             resumed_bytes: 0,
+            held_out: Vec::new(),
             stages: self.seconds.into_inner().unwrap_or_else(PoisonError::into_inner),
         }
     }

@@ -32,7 +32,7 @@ pub fn take_steps(
             _ => None,
         };
         let Some(known) = known else { continue };
-        if known.has_hessian && to.levels().is_some() {
+        if known.has_hessian && to.has_gptq() {
             with_gptq.push((name.clone(), columns, known));
             gets_gptq.insert(name, true);
         } else if to.uses_importance() {

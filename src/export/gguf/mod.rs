@@ -52,11 +52,17 @@ pub fn plan(
         tensors.iter_mut().for_each(|tensor| tensor.shape.truncate(tensor.trimmed_shape().len()));
     }
     let mut choices = recipe.choose_all(&tensors, importance.as_ref(), options.has_target())?;
+    let mut predicted_kld = None;
     if let Some(target) = &target {
-        target.meet(&mut choices, on_progress, |choices| {
-            let work = files::lay_out_files(model, &metadata, choices, input, options)?;
-            Ok(work.files.iter().map(|file| file.len).sum())
-        })?;
+        predicted_kld = target.meet(
+            &mut choices,
+            calibration.and_then(Calibration::text),
+            on_progress,
+            |choices| {
+                let work = files::lay_out_files(model, &metadata, choices, input, options)?;
+                Ok(work.files.iter().map(|file| file.len).sum())
+            },
+        )?;
     }
     if file_type == FileType::AUTO {
         label_by_main_format(&mut metadata, &choices, options);
@@ -102,7 +108,7 @@ pub fn plan(
             return Err(Error::Usage(problem));
         }
     }
-    output.recipe = Some(recipe.name);
+    (output.recipe, output.predicted_kld) = (Some(recipe.name), predicted_kld);
     Ok(Export { work, steps, output, warnings })
 }
 

@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::folder::Folder;
+use crate::container::Container;
 use crate::container::checkpoint::json;
 use crate::error::{Error, Result};
 use crate::io::read_text;
@@ -13,6 +14,43 @@ use crate::io::read_text;
 const DEFAULT: &str = "default";
 const ADDITIONAL: &str = "additional_chat_templates";
 const LARGEST: usize = 16 << 20;
+
+/// A model's usual template, and the tokens that it may refer to.
+pub struct ChatTemplate {
+    pub source: String,
+    pub start: String,
+    pub end: String,
+}
+
+impl ChatTemplate {
+    pub fn of(model: &Container) -> Result<Option<Self>> {
+        let text = |value: &Value| value.as_str().or(value["content"].as_str()).map(String::from);
+        let (source, ends) = match model {
+            Container::Gguf(model) => {
+                let get = |key: &str| {
+                    model
+                        .metadata
+                        .get(&format!("tokenizer.{key}"))
+                        .map_or(Value::Null, |it| it.to_json(usize::MAX))
+                };
+                let tokens = get("ggml.tokens");
+                let token =
+                    |end| text(&tokens[get(&format!("ggml.{end}_token_id")).as_u64()? as usize]);
+                (text(&get("chat_template")), ["bos", "eos"].map(token))
+            }
+            Container::Checkpoint(model) if let Some(path) = &model.folder => {
+                let mut folder = Folder::open(path)?;
+                (
+                    read_all(&mut folder)?.remove(DEFAULT),
+                    ["bos_token", "eos_token"].map(|it| text(&folder.settings[it])),
+                )
+            }
+            _ => return Ok(None),
+        };
+        let [start, end] = ends.map(Option::unwrap_or_default);
+        Ok(source.map(|source| Self { source, start, end }))
+    }
+}
 
 /// By name. Of two with one name the later wins, so a file of its own does, as in transformers.
 pub fn read_all(folder: &mut Folder) -> Result<BTreeMap<String, String>> {

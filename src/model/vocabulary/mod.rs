@@ -19,6 +19,7 @@ mod vocab_files;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+pub use chat_template::ChatTemplate;
 pub use pre_tokenizer::PreTokenizer;
 
 pub const TOKENIZER_JSON: &str = "tokenizer.json";

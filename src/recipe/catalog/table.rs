@@ -85,6 +85,11 @@ table! {
         TQ1_0     36 TQ1_0   []                         "for ternary models, 5 weights in a byte"
         IQ1_S     24 IQ1_S   ["gguf_iq1_s"]             "8 weights as one of 2,048 ternary points"
         Q1_0      40 Q1_0    []                         "for binary models, a sign for each weight"
+        Q6_K_L    18 Q6_K    []                         "Q6_K, with Q8_0 for the embedding and output"
+        Q5_K_L    17 Q5_K    []                         "Q5_K_M, with Q8_0 for the embedding and output"
+        Q4_K_L    15 Q4_K    []                         "Q4_K_M, with Q8_0 for the embedding and output"
+        Q3_K_XL   13 Q3_K    []                         "Q3_K_L, with Q8_0 for the embedding and output"
+        Q2_K_L    10 Q2_K    []                         "Q2_K, with Q8_0 for the embedding and output"
         COPY       0 F32     []                         "converts nothing"
         AUTO       0 Q8_0    []                         "the best mix for a size target"
     }

@@ -140,7 +140,8 @@ fn errors_of(tensor: &Tensor, rivals: &[Quantized], effort: Effort) -> Result<Ve
     let Some(matrix) = tensor.matrix() else { return Ok(vec![0.0; rivals.len()]) };
     let sample = sample_rows(&tensor.name, &matrix)?;
     let trial = Trial {
-        prefers_high_effort: effort == Effort::High,
+        prefers_high_effort: matches!(effort, Effort::High | Effort::Best),
+        gptq: None,
         ..Trial::new(&sample, matrix.columns)
     };
     let error = |rival: &Quantized| match matrix.columns.is_multiple_of(row_unit(*rival)) {

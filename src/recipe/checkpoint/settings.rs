@@ -140,7 +140,7 @@ fn preset(name: &str, layouts: &[Layout], options: &Options) -> Result<Preset> {
     };
     let held = named.iter().filter(|it| it.layouts.iter().any(|layout| layouts.contains(layout)));
     // W8A8 is static as soon as there is data for that.
-    let has_statistics = options.calibration.is_some() || options.stats.is_some();
+    let has_statistics = options.runs_model() || options.stats.is_some();
     let Some(&(mut preset)) =
         held.min_by_key(|it| has_statistics && it.scheme.data() == Data::None)
     else {

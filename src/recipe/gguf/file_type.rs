@@ -49,6 +49,18 @@ impl FileType {
         self.definition().base
     }
 
+    /// Publishers name some mixes that are one of llama-quantize's with Q8_0 at both ends.
+    pub fn without_large_ends(self) -> Option<Self> {
+        match self {
+            Self::Q6_K_L => Some(Self::Q6_K),
+            Self::Q5_K_L => Some(Self::Q5_K_M),
+            Self::Q4_K_L => Some(Self::Q4_K_M),
+            Self::Q3_K_XL => Some(Self::Q3_K_L),
+            Self::Q2_K_L => Some(Self::Q2_K),
+            _ => None,
+        }
+    }
+
     /// Whether a tensor of this format would be ruined without an imatrix.
     pub fn needs_importance_for(self, format: Format) -> bool {
         use Format::*;

@@ -38,7 +38,7 @@ impl Importance {
         }
         let mut imatrix = match (&options.imatrix, calibration) {
             (Some(path), _) => open_for(model, path)?,
-            (None, Some(_)) if options.has_target() => {
+            (None, Some(Calibration::Recorded(_))) if options.has_target() => {
                 let problem = format!(
                     "a size target needs an {IMATRIX} before it can choose; {CALIBRATE} writes one"
                 );

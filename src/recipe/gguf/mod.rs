@@ -80,8 +80,8 @@ pub struct Recipe {
     is_pure: bool,
     allows_requantizing: bool,
     leaves_output: bool,
-    output_format: Option<Format>,
-    embedding_format: Option<Format>,
+    output_format: Option<(Format, Reason)>,
+    embedding_format: Option<(Format, Reason)>,
     selection: Selection<Format>,
     /// As llama-quantize does under `pure` and for a float type.
     ignores_overrides: bool,
@@ -117,16 +117,23 @@ impl Recipe {
         let base = named
             .or(file.base.and_then(Base::from_name))
             .unwrap_or_else(|| Base::detect(metadata, tensors));
+        let ends = file_type.without_large_ends().map(|_| Format::Q8_0);
+        let file_type = file_type.without_large_ends().unwrap_or(file_type);
         let is_pure = options.pure || file_type.base().is_float();
         let format_of = |name: &Option<String>| name.as_deref().map(tensor_format).transpose();
-        let embedding_format = format_of(&options.token_embedding_type)?;
-        let output_format = format_of(&options.output_tensor_type)?;
+        let by_type = ends.map(|it| (it, Reason::Mix("embedding and output")));
+        let end = |name, option| {
+            Result::Ok(format_of(name)?.map(|it| (it, Reason::Option(option))).or(by_type.clone()))
+        };
+        let embedding_format = end(&options.token_embedding_type, TOKEN_EMBEDDING_TYPE)?;
+        let output_format = end(&options.output_tensor_type, OUTPUT_TENSOR_TYPE)?;
+        let output = output_format.as_ref().map(|it| it.0);
         let selection = Selection::new(Kind::Gguf, options, |_| false, tensor_format)?;
         let ignores_overrides = is_pure && base == Base::LlamaCpp;
         let is_pure = is_pure || file_type == FileType::AUTO;
         let mix = match base {
             Base::LlamaCpp => Mix::LlamaCpp(
-                llama_cpp::Mix::new(metadata, tensors, file_type, has_imatrix, output_format)
+                llama_cpp::Mix::new(metadata, tensors, file_type, has_imatrix, output)
                     .map(Box::new)
                     .map_err(wrong_kind)?,
             ),
@@ -228,13 +235,15 @@ impl Recipe {
     fn by_options(&self, tensor: &Tensor) -> Option<(Format, Reason)> {
         let name = tensor.name();
         let by_role = match Role::of(&name) {
-            Role::Output if self.leaves_output => Some((tensor.format(), LEAVE_OUTPUT_TENSOR)),
-            Role::Output => self.output_format.zip(Some(OUTPUT_TENSOR_TYPE)),
-            Role::Embedding => self.embedding_format.zip(Some(TOKEN_EMBEDDING_TYPE)),
+            Role::Output if self.leaves_output => {
+                Some((tensor.format(), Reason::Option(LEAVE_OUTPUT_TENSOR)))
+            }
+            Role::Output => self.output_format.clone(),
+            Role::Embedding => self.embedding_format.clone(),
             _ => None,
         };
         match by_role {
-            Some((format, option)) => Some((format, Reason::Option(option))),
+            Some(choice) => Some(choice),
             None if self.ignores_overrides => None,
             None => match self.selection.choose(&[&name]) {
                 Ok(selected) => selected.own_type,

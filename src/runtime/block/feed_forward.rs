@@ -1,16 +1,17 @@
 //! The feed-forward half of a layer: dense, a mixture of experts, or both side by side.
 
-use super::Block;
+use super::{Block, Watch};
 use crate::backend::formula::{Binary, Unary};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::{Layout, Role};
 use crate::runtime::rows::{CPU, Rows};
 
 /// What the experts of a layer take in.
+#[derive(Clone)]
 pub struct Routed {
     pub(super) x: Rows,
     /// For each expert, its tokens and the weight of its output for each.
-    shares: Vec<(Vec<usize>, Vec<f32>)>,
+    pub shares: Vec<(Vec<usize>, Vec<f32>)>,
 }
 
 impl Block<'_, '_> {
@@ -74,6 +75,10 @@ impl Block<'_, '_> {
 
     fn experts(&self, for_router: &Rows, x: Rows, kept: &mut Option<Routed>) -> Result<Rows> {
         let routed = Routed { shares: self.route(for_router)?, x };
+        if let Watch::UntilRouted = self.watch {
+            *kept = Some(routed);
+            return Err(Error::Interrupted);
+        }
         let mut sum = routed.x.zeros(routed.x.tokens(), routed.x.width);
         for (expert, (tokens, weights)) in routed.shares.iter().enumerate() {
             let Some(units) = self.units_of_expert(&routed, expert)? else { continue };

@@ -4,22 +4,24 @@ mod delta_net;
 mod feed_forward;
 mod self_attention;
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use super::observer::Observers;
 use super::operations::{Operations, look_up};
 use super::rows::Rows;
-use crate::error::Result;
-use crate::model::{LayerShape, Mixer, Modules, Role};
+use crate::error::{Error, Result};
+use crate::model::{Half, LayerShape, Mixer, Modules, Role};
 pub use feed_forward::Routed;
 
 /// What a batch takes from one layer to the next.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Batch<'a> {
     pub ids: &'a [u32],
     pub hidden: Rows,
     /// The first layer's input, if every layer reads it.
     pub embedded: Option<Rows>,
+    /// The layer's input, between its halves, if both read it.
+    pub parallel: Option<Rows>,
     /// The keys and values that later layers share: a full layer's, and a sliding one's.
     pub shared: [Option<[Rows; 2]>; 2],
     /// What the latest layer gave its experts, if their Hessians are wanted.
@@ -29,16 +31,28 @@ pub struct Batch<'a> {
 pub struct Block<'a, 'model> {
     pub operations: &'a Operations<'model>,
     pub index: usize,
-    pub observers: Option<&'a Mutex<Observers>>,
+    pub watch: Watch<'a>,
     pub keeps_routed: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Watch<'a> {
+    Nothing,
+    Observers(&'a Mutex<Observers>),
+    /// Keeps the input of this module, and stops there with [`Error::Interrupted`].
+    Until(Role, &'a OnceLock<Rows>),
+    /// Stops in the same way once the batch has its [`Routed`].
+    UntilRouted,
 }
 
 impl Batch<'_> {
     /// Applies `transfer` to all its rows.
     pub fn transfer(&mut self, transfer: impl Fn(Rows) -> Result<Rows>) -> Result<()> {
         let shared = self.shared.iter_mut().flatten().flatten();
-        let others =
-            shared.chain(&mut self.embedded).chain(self.routed.as_mut().map(|it| &mut it.x));
+        let others = shared
+            .chain(&mut self.embedded)
+            .chain(&mut self.parallel)
+            .chain(self.routed.as_mut().map(|it| &mut it.x));
         for rows in others.chain([&mut self.hidden]) {
             *rows = transfer(std::mem::take(rows))?;
         }
@@ -47,28 +61,53 @@ impl Batch<'_> {
 }
 
 impl Block<'_, '_> {
-    pub fn run(&self, batch: &mut Batch) -> Result<()> {
+    pub fn run(&self, half: Half, batch: &mut Batch) -> Result<()> {
+        match half {
+            Half::Mixer => self.mix(batch),
+            Half::FeedForward => self.feed(batch),
+        }
+    }
+
+    /// Whether the output of this module goes into the hidden state with no more than a factor.
+    pub fn writes_hidden(&self, role: Role) -> bool {
+        let lacks = |norm| self.modules().get(norm).is_none();
+        match role {
+            Role::AttentionOutput | Role::DeltaOutput => lacks(self.middle_norms()[0]),
+            Role::Down => lacks(Role::FfnPostNorm) && lacks(Role::DensePostNorm),
+            _ => false,
+        }
+    }
+
+    /// The norms after attention and before the feed-forward. If there is one, it is the latter.
+    fn middle_norms(&self) -> [Role; 2] {
+        match self.modules().get(Role::FfnNorm) {
+            Some(_) => [Role::AttentionPostNorm, Role::FfnNorm],
+            None => [Role::Other, Role::AttentionPostNorm],
+        }
+    }
+
+    fn mix(&self, batch: &mut Batch) -> Result<()> {
         if self.index == 0 {
             self.enter(batch)?;
         }
         let (x, constants) = (std::mem::take(&mut batch.hidden), &self.operations.constants);
-        // Where there is no other, the norm after attention is the one before the feed-forward.
-        let (after_attention, before_ffn) = match self.modules().get(Role::FfnNorm) {
-            Some(_) => (Role::AttentionPostNorm, Role::FfnNorm),
-            None => (Role::Other, Role::AttentionPostNorm),
-        };
-
         let normed = self.norm(Role::AttentionNorm, x.clone())?;
         let mixed = match self.shape().mixer {
             Mixer::DeltaNet => self.delta_net(&normed)?,
             Mixer::Full | Mixer::Sliding => self.self_attention(&normed, &mut batch.shared)?,
         };
-        drop(normed);
-        let sum = self.norm(after_attention, mixed)?.scaled(constants.residual_scale).plus(&x);
+        batch.hidden =
+            self.norm(self.middle_norms()[0], mixed)?.scaled(constants.residual_scale).plus(&x);
+        batch.parallel = constants.is_parallel.then_some(x);
+        Ok(())
+    }
 
-        let input = if constants.is_parallel { x } else { sum.clone() };
-        let fed = self.feed_forward(input, before_ffn, &mut batch.routed)?;
-        let mut y = self.norm(Role::FfnPostNorm, fed)?.scaled(constants.residual_scale).plus(&sum);
+    fn feed(&self, batch: &mut Batch) -> Result<()> {
+        let (x, scale) =
+            (std::mem::take(&mut batch.hidden), self.operations.constants.residual_scale);
+        let input = batch.parallel.take().unwrap_or_else(|| x.clone());
+        let fed = self.feed_forward(input, self.middle_norms()[1], &mut batch.routed)?;
+        let mut y = self.norm(Role::FfnPostNorm, fed)?.scaled(scale).plus(&x);
 
         if let Some(embedded) = &batch.embedded {
             y = self.per_layer_embedding(&y, batch.ids, embedded)?.plus(&y);
@@ -121,10 +160,17 @@ impl Block<'_, '_> {
     }
 
     fn observe(&self, role: Role, member: usize, x: &Rows) -> Result<()> {
-        let Some(observers) = self.observers else { return Ok(()) };
-        let mut observers = observers.lock().unwrap_or_else(PoisonError::into_inner);
-        let observer = observers.get_mut(&(role, member));
-        observer.map_or(Ok(()), |it| it.add(x))
+        match self.watch {
+            Watch::Observers(observers) => {
+                let mut observers = observers.lock().unwrap_or_else(PoisonError::into_inner);
+                observers.get_mut(&(role, member)).map_or(Ok(()), |it| it.add(x))
+            }
+            Watch::Until(wanted, input) if wanted == role => {
+                input.get_or_init(|| x.clone());
+                Err(Error::Interrupted)
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Gemma 4 gates a small embedding of the token that is this layer's own.

@@ -28,6 +28,10 @@ impl Rows {
         self.combine(Binary::Add, other)
     }
 
+    pub fn minus(self, other: &Self) -> Self {
+        self.combine(Binary::Subtract, other)
+    }
+
     pub fn times(self, other: &Self) -> Self {
         self.combine(Binary::Multiply, other)
     }

@@ -104,11 +104,11 @@ impl Rows {
         &self.host()[token * self.width..][..self.width]
     }
 
-    fn matrix(&self) -> MatRef<'_, f32> {
+    pub fn matrix(&self) -> MatRef<'_, f32> {
         MatRef::from_row_major_slice(self.host(), self.tokens(), self.width)
     }
 
-    fn change_rows(&mut self, change: impl Fn(usize, &mut [f32]) + Sync) {
+    pub fn change_rows(&mut self, change: impl Fn(usize, &mut [f32]) + Sync) {
         let width = self.width;
         let rows = self.host_mut().par_chunks_mut(width).with_min_len(16);
         rows.enumerate().for_each(|(token, row)| change(token, row));

@@ -10,7 +10,7 @@ use super::{CPU, Rows};
 use crate::backend::cpu::Factor;
 use crate::backend::gpu::{Array, Product, Stream};
 use crate::error::Result;
-use crate::model::Module;
+use crate::tensor::Matrix;
 
 /// How many rows of weights a thread decodes at a time, so that not even one layer is ever in memory.
 pub const WEIGHT_TILE: usize = 64;
@@ -23,13 +23,13 @@ const BAND_ENTRIES: usize = 1 << 23;
 
 impl Rows {
     /// x Wᵀ, on the host.
-    pub fn by_weights(&self, module: &Module) -> Result<Self> {
-        let (tokens, outputs) = (self.tokens(), module.weights.rows);
+    pub fn by_weights(&self, name: &str, weights: &Matrix) -> Result<Self> {
+        let (tokens, outputs) = (self.tokens(), weights.rows);
         let (x, mut y) = (Factor::new(*CPU, self.matrix()), self.zeros(tokens, outputs));
         let sums = MatMut::from_row_major_slice_mut(y.host_mut(), tokens, outputs);
         sums.par_col_chunks_mut(WEIGHT_TILE).enumerate().try_for_each(|(tile, sums)| {
             let (first, count) = (tile * WEIGHT_TILE, sums.ncols());
-            let decoded = module.read_rows(first..first + count)?;
+            let decoded = weights.read_rows(name, first..first + count)?;
             let w = Factor::new(*CPU, MatRef::from_row_major_slice(&decoded, count, self.width));
             let tasks = sums.par_row_chunks_mut(TASK_ROWS).enumerate();
             tasks.for_each(|(task, sums)| CPU.add_product(sums, [&x, &w], [task * TASK_ROWS, 0]));
@@ -39,65 +39,71 @@ impl Rows {
     }
 }
 
-/// Σ x xᵀ over tokens, as far as its lower triangle.
-pub enum Gram {
+/// Σ a bᵀ over tokens.
+pub struct Gram {
+    rows: usize,
+    columns: usize,
+    /// Only the lower triangle is wanted, as a and b are the same.
+    is_lower: bool,
+    sums: Sums,
+}
+
+enum Sums {
     Host(Vec<f32>),
-    /// Some rows, as wide as the last of them reaches.
+    /// Some rows, and as many columns as they need.
     Device(Vec<(Range<usize>, Array)>),
 }
 
 impl Gram {
-    pub fn new(side: usize, stream: Option<&Arc<Stream>>) -> Self {
-        let Some(stream) = stream else { return Self::Host(vec![0.0; side * side]) };
-        let height = (BAND_ENTRIES / side).next_multiple_of(TASK_ROWS);
-        let bands = (0..side).step_by(height).map(|top| top..side.min(top + height));
-        Self::Device(
-            bands.map(|rows| (rows.clone(), stream.zeros(rows.len() * rows.end))).collect(),
-        )
+    /// With no number of `rows`, b is a.
+    pub fn new(rows: Option<usize>, columns: usize, stream: Option<&Arc<Stream>>) -> Self {
+        let (is_lower, rows) = (rows.is_none(), rows.unwrap_or(columns));
+        let on_device = |stream: &Arc<Stream>| {
+            let height = (BAND_ENTRIES / columns).next_multiple_of(TASK_ROWS).max(1);
+            let bands = (0..rows).step_by(height).map(|top| top..rows.min(top + height));
+            let width = |band: &Range<usize>| if is_lower { band.end } else { columns };
+            Sums::Device(
+                bands.map(|it| (it.clone(), stream.zeros(it.len() * width(&it)))).collect(),
+            )
+        };
+        let sums = stream.map_or_else(|| Sums::Host(vec![0.0; rows * columns]), on_device);
+        Self { rows, columns, is_lower, sums }
     }
 
-    pub fn add(&mut self, x: &Rows) -> Result<()> {
-        let (tokens, side) = (x.tokens(), x.width);
-        match (&mut *self, x.array()) {
-            (Self::Device(bands), Some(x)) => {
-                for (rows, band) in bands {
-                    let [a, b] = [rows.start, 0].map(|first| x.view(first, side).transposed());
-                    band.view(0, rows.end).add_product(
-                        a,
-                        b,
-                        Product::new(rows.len(), rows.end, tokens),
-                    );
+    pub fn add(&mut self, a: &Rows, b: &Rows) -> Result<()> {
+        let Self { rows, columns, is_lower, .. } = *self;
+        match (&mut self.sums, a.array().zip(b.array())) {
+            (Sums::Device(bands), Some((left, right))) => {
+                for (band, sums) in bands {
+                    let width = sums.len() / band.len();
+                    let (left, right) = (left.view(band.start, rows), right.view(0, columns));
+                    let sizes = Product::new(band.len(), width, a.tokens());
+                    sums.view(0, width).add_product(left.transposed(), right.transposed(), sizes);
                 }
             }
-            (Self::Host(_), Some(x)) => self.add(&Rows::new(x.download()?, side))?,
-            (Self::Host(sums), None) => {
-                let columns = Factor::new(*CPU, x.matrix().transpose());
-                let sums = MatMut::from_row_major_slice_mut(sums, side, side);
-                let bands = sums.par_row_chunks_mut(TASK_ROWS).enumerate().with_max_len(1);
-                bands.for_each(|(band, sums)| {
-                    let (top, height) = (band * TASK_ROWS, sums.nrows());
-                    let tiles = sums.subcols_mut(0, top + height).par_col_chunks_mut(WEIGHT_TILE);
-                    tiles.enumerate().for_each(|(tile, sums)| {
-                        CPU.add_product(sums, [&columns; 2], [top, tile * WEIGHT_TILE])
-                    });
-                });
+            (Sums::Host(_), Some(_)) => self.add(&a.clone().on_host()?, &b.clone().on_host()?)?,
+            (Sums::Host(sums), None) => {
+                let right = Factor::new(*CPU, b.matrix().transpose());
+                let left = (!is_lower).then(|| Factor::new(*CPU, a.matrix().transpose()));
+                let sums = MatMut::from_row_major_slice_mut(sums, rows, columns);
+                CPU.add_in_tiles(sums, [left.as_ref().unwrap_or(&right), &right], is_lower);
             }
-            (Self::Device(_), None) => unreachable!("a model on a GPU has its activations there"),
+            (Sums::Device(_), None) => unreachable!("a model on a GPU has its activations there"),
         }
         Ok(())
     }
 
-    /// Square and row-major.
+    /// Row by row.
     pub fn into_values(self) -> Result<Vec<f32>> {
-        let bands = match self {
-            Self::Host(sums) => return Ok(sums),
-            Self::Device(bands) => bands,
+        let bands = match self.sums {
+            Sums::Host(sums) => return Ok(sums),
+            Sums::Device(bands) => bands,
         };
-        let side = bands.last().map_or(0, |it| it.0.end);
-        let mut sums = vec![0.0; side * side];
+        let mut sums = vec![0.0; self.rows * self.columns];
         for (rows, band) in bands {
-            for (row, found) in rows.clone().zip(band.download()?.chunks(rows.end)) {
-                sums[row * side..][..rows.end].copy_from_slice(found);
+            let width = band.len() / rows.len();
+            for (row, found) in rows.zip(band.download()?.chunks(width)) {
+                sums[row * self.columns..][..width].copy_from_slice(found);
             }
         }
         Ok(sums)

@@ -12,10 +12,12 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
+use super::high_effort::column_costs;
 use crate::backend::cpu::block::{Block, Packed};
 use crate::backend::cpu::lanes::*;
+use crate::backend::cpu::panel::Panel;
 use crate::backend::cpu::search::grid::Costs;
-use crate::backend::cpu::search::lattice::fit_lattice;
+use crate::backend::cpu::search::lattice::{fit_lattice, fit_octet, level_of};
 use crate::format::Format::{self, *};
 use crate::format::Lattice;
 
@@ -36,7 +38,7 @@ pub fn encode<S: Simd>(
     }
     let step = greatest / (2 * lattice.scale_codes - 1) as f32;
 
-    let (groups, positions) = (len / lattice.grid.group_len, lattice.grid.positions());
+    let groups = len / lattice.grid.group_len;
     let mut costs = Costs::new(simd);
     let (mut sum_xq, mut sum_qq) = (zero, zero);
     for j in 0..256 / len {
@@ -47,26 +49,93 @@ pub fn encode<S: Simd>(
         put_scale(packed, format, j, to_code(fit.scale_code), fit.signs);
         for g in 0..groups {
             let point = fit.points[g];
-            let position =
-                Words::from_fn(simd, |lane| positions[usize::from(point[lane] as u16)].into());
-            put_point(packed, format, j * groups + g, position, point >> 16);
+            put_point(packed, format, j * groups + g, position_of(point, lattice), point >> 16);
         }
     }
 
     let d = only(sum_qq.simd_gt(0.0), sum_xq / sum_qq) * (lattice.search.gain / lattice.unit);
-    if format == IQ1_M {
-        let half = packed.checked_half(d);
-        for nibble in 0..4 {
-            packed.put(49 + 2 * nibble, 4, (half >> (4 * nibble as u32)) & 15);
+    put_d(packed, format, d);
+}
+
+/// GPTQ, eight columns at a time: BlockLDLQ in QuIP# (Tseng et al., 2024). `d` is fixed first, each
+/// sub-block's scale when it is reached, and each point from values that have all earlier errors.
+#[simd]
+pub fn encode_with_feedback<S: Simd>(
+    block: &Block<S>,
+    format: Format,
+    lattice: &Lattice,
+    panel: &mut Panel<S>,
+    packed: &mut Packed<S>,
+) {
+    let (simd, len, search) = (block.token(), format.layout().sub_block_len, lattice.search);
+    let (mut x, mut w) = ([splat(simd, 0.0); 256], [1.0; 256]);
+    x.copy_from_slice(block.x);
+    w.iter_mut()
+        .zip(column_costs(block.importance_of(0, 256).unwrap_or_default()))
+        .for_each(|(w, it)| *w = it);
+    let stored_step = put_d(packed, format, largest(&x) * lattice.d_per_absmax()) * lattice.unit;
+    let step = stored_step * (1.0 / search.gain);
+
+    let (groups, mut costs) = (8 / lattice.grid.group_len, Costs::new(simd));
+    for j in 0..256 / len {
+        let (x, w) = (&mut x[j * len..][..len], &w[j * len..][..len]);
+        panel.correct(x);
+        drop_signs_of_zeros(x);
+        let fit = fit_lattice(step, largest(x) / search.absmax_level, x, w, lattice, &mut costs);
+        let (odd, mut all_signs) = (fit.scale_code * 2.0 + 1.0, Words::splat(simd, 0));
+        for first in (0..len).step_by(8) {
+            drop_signs_of_zeros(&mut x[first..][..8]);
+            let (points, signs) = match first {
+                0 => (fit.points, fit.signs & 0xff),
+                _ => {
+                    fit_octet(step * odd, &x[first..][..8], &w[first..], &fit, lattice, &mut costs)
+                }
+            };
+            all_signs |= signs << first as u32;
+            for g in 0..groups {
+                let index = (j * len + first) / 8 * groups + g;
+                put_point(packed, format, index, position_of(points[g], lattice), points[g] >> 16);
+            }
+            for i in 0..8 {
+                let level = level_of(points[i * groups / 8], i % lattice.grid.group_len, lattice);
+                let stored = (stored_step * odd * level).to_bits() ^ ((signs >> i as u32) << 31);
+                panel.pass_on(x[first + i] - Floats::from_bits(stored), &mut x[first + i + 1..]);
+            }
         }
-    } else {
-        packed.put_half(0, d);
+        put_scale(packed, format, j, to_code(fit.scale_code), all_signs);
     }
+}
+
+/// A GPU's arithmetic may lose them, and they would be stored.
+#[inline(always)]
+fn drop_signs_of_zeros<S: Simd>(values: &mut [Floats<S>]) {
+    for value in values {
+        *value = only(value.simd_ne(0.0), *value);
+    }
+}
+
+#[inline(always)]
+fn position_of<S: Simd>(point: Words<S>, lattice: &Lattice) -> Words<S> {
+    let positions = lattice.grid.positions();
+    Words::from_fn(point.simd, |lane| positions[usize::from(point[lane] as u16)].into())
+}
+
+/// Returns what a decoder will read back.
+#[inline(always)]
+fn put_d<S: Simd>(packed: &mut Packed<S>, format: Format, d: Floats<S>) -> Floats<S> {
+    if format != IQ1_M {
+        return packed.put_half(0, d);
+    }
+    let half = packed.checked_half(d);
+    for nibble in 0..4 {
+        packed.put(49 + 2 * nibble, 4, (half >> (4 * nibble as u32)) & 15);
+    }
+    from_half(half)
 }
 
 /// Stores the grid index of group `g` of the block, and in IQ1 the sign of its shift.
 #[inline(always)]
-fn put_point<S: Simd>(
+pub fn put_point<S: Simd>(
     packed: &mut Packed<S>,
     format: Format,
     g: usize,
@@ -90,7 +159,7 @@ fn put_point<S: Simd>(
 }
 
 #[inline(always)]
-fn put_scale<S: Simd>(
+pub fn put_scale<S: Simd>(
     packed: &mut Packed<S>,
     format: Format,
     j: usize,

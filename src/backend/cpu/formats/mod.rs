@@ -2,12 +2,12 @@
 //! `quantize_row_*_ref` is the encoder without an imatrix and `quantize_row_*_impl` the one with.
 
 pub mod fast;
-mod fields;
+pub mod fields;
 mod fp4;
 pub mod high_effort;
 mod int8;
 mod iq4;
-mod lattice;
+pub mod lattice;
 mod nbits;
 mod q1_0;
 mod q2_0;

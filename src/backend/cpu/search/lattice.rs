@@ -85,6 +85,27 @@ pub fn fit_lattice<S: Simd>(
     fit
 }
 
+/// The points and signs of eight values, at the scale that `fit` has chosen for their sub-block.
+#[inline(always)]
+pub fn fit_octet<S: Simd>(
+    scale: Floats<S>,
+    x: &[Floats<S>],
+    w: &[f32],
+    fit: &LatticeFit<S>,
+    lattice: &Lattice,
+    costs: &mut Costs<S>,
+) -> ([Words<S>; MOST_GROUPS], Words<S>) {
+    let mut targets = [scale; 32];
+    let signs = split_signs(x, w, lattice.signs, &mut targets);
+    if lattice.signs != Signs::ShiftedSubBlock {
+        return (fit_points(scale, &targets[..8], w, lattice, costs).1, signs);
+    }
+    // The sub-block has chosen the shift too.
+    let (_, up) = nearest_point(scale, SHIFT, x, w, lattice.grid, costs);
+    let (_, down) = nearest_point(scale, -SHIFT, x, w, lattice.grid, costs);
+    ([fit.points[0].simd_ge(SHIFTED_DOWN).select(down | SHIFTED_DOWN, up); MOST_GROUPS], signs)
+}
+
 /// The best point of each group at one scale, and their cost together.
 #[inline(always)]
 fn fit_points<S: Simd>(
@@ -154,7 +175,7 @@ fn split_signs<S: Simd>(
 
 /// The level of weight `i` of a point, with its shift.
 #[inline(always)]
-fn level_of<S: Simd>(point: Words<S>, i: usize, lattice: &Lattice) -> Floats<S> {
+pub fn level_of<S: Simd>(point: Words<S>, i: usize, lattice: &Lattice) -> Floats<S> {
     let bits = lattice.grid.digit_bits();
     let digit = (point >> (i * bits) as u32) & ((1 << bits) - 1);
     let mut level = splat(point.simd, 0.0);

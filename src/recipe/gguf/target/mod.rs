@@ -11,6 +11,7 @@ use crate::recipe::catalog::FileType;
 use crate::recipe::gguf::Choice;
 use crate::recipe::options::Options;
 use crate::recipe::reason::Reason;
+use crate::runtime::Text;
 use knapsack::Offer;
 
 pub struct Target {
@@ -46,17 +47,25 @@ impl Target {
         Err(Error::Usage(problem))
     }
 
-    /// Settles the open choices. `file_bytes` says how large the output would be.
+    /// Settles the open choices. `file_bytes` says how large the output would be. With a `text`,
+    /// returns the KL divergence that it expects of them.
     pub fn meet(
         &self,
         choices: &mut [Choice],
+        text: Option<&Text>,
         on_progress: OnProgress,
         file_bytes: impl Fn(&[Choice]) -> Result<u64>,
-    ) -> Result<()> {
-        let table = losses::measure(choices, on_progress)?;
+    ) -> Result<Option<f64>> {
+        let table = losses::measure(choices, text, on_progress)?;
         self.choose(choices, &table, file_bytes)?;
         // A Q8_0 source passed the recipe's check, where it was still a copy.
-        choices.iter().try_for_each(|it| it.check(FileType::AUTO, self.allows_requantizing, false))
+        choices
+            .iter()
+            .try_for_each(|it| it.check(FileType::AUTO, self.allows_requantizing, false))?;
+        let loss = |(choice, row): (&Choice, &Vec<(Format, f64)>)| {
+            row.iter().rfind(|it| it.0 == choice.to).map_or(0.0, |it| it.1)
+        };
+        Ok(text.map(|_| choices.iter().zip(&table).map(loss).sum()))
     }
 
     fn choose(

@@ -1,0 +1,73 @@
+//! The order in which GPTQ takes the columns: the most important first, so that the most columns are
+//! left to make up for their errors.
+
+use crate::format::Format;
+
+/// Sorts the blocks of a row by their greatest `importance`, then the sub-blocks within each block,
+/// and then the columns within those. So each scale is still fitted to values that have all earlier
+/// errors, and the file needs no table of columns.
+pub fn nested_order(importance: &[f32], formats: &[Format]) -> Vec<usize> {
+    let mut order = Vec::from_iter(0..importance.len());
+    if !formats.iter().all(|it| it.fits(importance.len())) {
+        return order;
+    }
+    let finest = if formats.iter().any(|it| it.lattice().is_some()) { 8 } else { 1 };
+    let layouts = formats.iter().map(|it| it.layout());
+    let mut lens: Vec<_> = layouts
+        .flat_map(|it| [it.block_len, it.sub_block_len])
+        .chain([finest, order.len()])
+        .collect();
+    lens.sort_unstable();
+    lens.dedup();
+    let greatest = |run: &[usize]| run.iter().map(|&it| importance[it]).fold(0.0, f32::max);
+    for &[inner, outer] in lens.array_windows() {
+        for part in order.chunks_mut(outer) {
+            let mut runs: Vec<_> =
+                part.chunks(inner).map(|it| (greatest(it), it.to_vec())).collect();
+            runs.sort_by(|a, b| b.0.total_cmp(&a.0));
+            part.iter_mut()
+                .zip(runs.iter().flat_map(|it| &it.1))
+                .for_each(|(to, from)| *to = *from);
+        }
+    }
+    order
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::chunk::{Chunk, Search};
+    use crate::backend::cpu::Cpu;
+    use crate::backend::gpu::{Kernel, SideInputs};
+    use crate::backend::synthetic;
+    use crate::backend::testing::encode_on;
+
+    #[test]
+    fn restored_blocks_decode_to_the_same_values_in_their_own_columns() {
+        let (cpu, columns, weights) = (Cpu::detect(), 768, synthetic::weights(0, 4 * 768));
+        let inputs = SideInputs::new(4, columns);
+        for kernel in
+            Kernel::all().filter(|it| matches!(it, Kernel::Encode { search: Search::Gptq, .. }))
+        {
+            let chunk: Chunk =
+                inputs.chunk(kernel, bytemuck::cast_slice(&weights), Format::F32).unwrap();
+            let (mut blocks, order) =
+                (encode_on(cpu, chunk).unwrap(), nested_order(&inputs.importance, &[chunk.to]));
+            assert!(!order.is_sorted());
+            let [mut before, mut after] = [weights.clone(), weights.clone()];
+            cpu.decode(chunk.to, &blocks, &mut before).unwrap();
+            Cpu::restore_order(chunk.to, &order, &mut blocks);
+            cpu.decode(chunk.to, &blocks, &mut after).unwrap();
+            let reordered = after.chunks(columns).flat_map(|row| order.iter().map(|&it| row[it]));
+            assert!(reordered.eq(before), "{}", chunk.to);
+        }
+    }
+
+    #[test]
+    fn the_most_important_column_comes_first_and_brings_its_block() {
+        let mut importance = vec![1.0; 64];
+        (importance[40], importance[3]) = (9.0, 5.0);
+        let order = nested_order(&importance, &[Format::Q4_0]);
+        assert_eq!([order[0], order[1], order[32], order[33]], [40, 32, 3, 0]);
+    }
+}
