@@ -32,7 +32,8 @@ def imatrix(prepared):
 
 @pytest.fixture(scope="module")
 def inputs():
-    return NETWORK.gguf_inputs(TEXT)
+    """Of a text that calibration never sees."""
+    return NETWORK.gguf_inputs(texts.text(600, seed=3))
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def error_ratios(ours, theirs, inputs):
 def test_every_layer_errs_less_than_with_the_peers_imatrix(requant, imatrix, inputs, name):
     ours = quantize(requant, f"{name} --pure --calibration text")
     ratios = error_ratios(ours, by_peer(requant, name, imatrix), inputs)
-    assert max(ratios) < 0.7
+    assert max(ratios) < 0.9
 
 
 @pytest.mark.usefixtures("adapter")
@@ -98,11 +99,12 @@ def test_statistics_from_a_file_gain_as_much(requant, inputs):
     np.testing.assert_allclose(error_ratios(from_file, from_text, inputs), 1, atol=0.02)
 
 
-def test_a_lattice_type_needs_no_imatrix(requant, imatrix, inputs):
-    flags = "IQ2_XXS --pure --token-embedding-type q8_0 --output-tensor-type q8_0"
+@pytest.mark.parametrize("name", ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_M", "IQ3_XXS", "IQ3_S"])
+def test_a_lattice_type_gains_too_and_needs_no_imatrix(requant, imatrix, inputs, name):
+    flags = f"{name} --pure --token-embedding-type q8_0 --output-tensor-type q8_0"
     ours = quantize(requant, f"{flags} --calibration text")
     weighted = quantize(requant, f"{flags} --imatrix {imatrix}", "weighted.gguf")
-    np.testing.assert_allclose(error_ratios(ours, weighted, inputs), 1, atol=0.01)
+    assert max(error_ratios(ours, weighted, inputs)) < 0.9
 
 
 def test_a_list_of_types_equals_separate_runs_on_other_threads(requant):

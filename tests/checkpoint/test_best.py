@@ -1,0 +1,154 @@
+"""`--effort best` and measured size targets. Every figure is from text that calibration never saw."""
+
+import dataclasses
+import json
+import re
+
+import pytest
+import transformers
+
+import llama_cpp
+import texts
+from families import NETWORKS, convert
+from networks import Network
+from program import WRONG_USAGE, visible
+
+NETWORK = Network(layers=3, hidden=256, intermediate=256, outliers=True)
+TEXT = "--calibration text --context 128 --chunks 16"
+BEST = f"{TEXT} --effort best"
+FLOAT_ENDS = "--token-embedding-type F16 --output-tensor-type F16"
+
+
+@pytest.fixture(autouse=True)
+def text(requant):
+    (requant.folder / "text").write_bytes(texts.text(2000).encode())
+    (requant.folder / "unseen").write_bytes(texts.text(1000, seed=2).encode())
+
+
+def klds(requant, *models):
+    report = requant.json(f"compare in {' '.join(models)} --text unseen --context 128 --chunks 8")
+    return [it["predictions"]["kld"] for it in report["models"]]
+
+
+@pytest.mark.parametrize("name", ["IQ2_XS", "Q3_K_M", "Q4_0"])
+def test_it_is_closer_to_the_source_than_one_pass(requant, name):
+    NETWORK.save(requant.source)
+    requant.quantize(None, f"{name} {FLOAT_ENDS} {TEXT}", "in once.gguf")
+    requant.quantize(None, f"{name} {FLOAT_ENDS} {BEST}", "in best.gguf")
+    once, best = klds(requant, "once.gguf", "best.gguf")
+    assert best < once
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["qwen2_moe", "qwen3_next", "gemma4", "gemma4_moe", "deepseek_v3", "gpt_oss", "gpt_neox"],
+)
+def test_every_kind_of_layer_gains(requant, name):
+    NETWORKS[name].save(requant.source)
+    requant.quantize(None, "Q4_0 --effort high", "in high.gguf")
+    requant.quantize(None, f"Q4_0 {BEST}", "in best.gguf")
+    high, best = klds(requant, "high.gguf", "best.gguf")
+    assert best < high
+
+
+@pytest.mark.parametrize("grouping", ["--block-size 32 --asymmetric", "--per-channel"])
+def test_a_checkpoint_gains_and_resumes_to_the_same_files(requant, grouping):
+    dataclasses.replace(NETWORK, settings={"attention_bias": True}).save(requant.source)
+    job = f"W4A16_GPTQ {grouping} {BEST}"
+    requant.quantize(None, f"W4A16_GPTQ {grouping} {TEXT}", "in once")
+    requant.quantize(None, job, "in calm")
+    once, best = klds(requant, "once", "calm")
+    assert best < once
+    transformers.AutoModelForCausalLM.from_pretrained(requant.folder / "calm")
+
+    requant.kill_when_progress_exceeds(job, 1200)
+    assert requant.quantize(None, f"{job} --resume")["resumed_bytes"] > 0
+    assert visible(requant.output) == visible(requant.folder / "calm")
+
+
+def test_a_resumed_job_fits_only_the_layers_that_are_left(requant):
+    NETWORK.save(requant.source)
+    job, paths = f"IQ3_XXS {BEST}", "in out.gguf"
+    whole = requant.run(f"in calm.gguf {job} --backend cpu --verbose --threads 3").stderr
+    requant.kill_when_progress_exceeds(job, 700, paths)
+    rest = requant.run(f"{paths} {job} --backend cpu --verbose --resume").stderr
+    assert 0 < rest.count("factoring") < whole.count("factoring")
+    assert (requant.folder / "out.gguf").read_bytes() == (requant.folder / "calm.gguf").read_bytes()
+
+
+def test_the_summary_has_llama_perplexity_s_kld_for_the_last_chunks(requant):
+    dataclasses.replace(NETWORK, starts=False).save(requant.source)
+    convert(requant, output="source.gguf")
+    report = requant.quantize(None, f"Q2_K,Q4_0 {BEST}", "source.gguf {type}.gguf")
+    assert report["outputs"][0]["calibration_tokens"] == 14 * 128
+    flags = f"-f text -c 128 -b 128 --chunks 16 -t 1 {llama_cpp.EXACT} --kl-divergence-base base"
+    llama_cpp.run(requant.folder, f"llama-perplexity -m source.gguf {flags}")
+    said = llama_cpp.logged(requant.folder, f"llama-perplexity -m Q2_K.gguf {flags} --kl-divergence")
+    # Each line has the mean so far, as its third figure with an error.
+    lines = re.findall(r"^ *(14|16) +\S+ ± +\S+ +\S+ ± +\S+ +(\S+) ±", said, re.MULTILINE)
+    fitted, everything = (int(chunks) * float(mean) for chunks, mean in lines)
+    coarse, fine = report["held_out"]
+    assert coarse["kld"] == pytest.approx((everything - fitted) / 2, rel=0.05)
+    assert fine["kld"] < coarse["kld"]
+
+
+@pytest.mark.usefixtures("adapter")
+def test_the_gpu_gives_as_good_a_model(requant):
+    NETWORKS["mixtral"].save(requant.source)
+    for it in ("cpu", "gpu"):
+        assert requant.json(f"in {it}.gguf Q4_0 {BEST} --backend {it}")["backend"] == it
+    on_cpu, on_gpu = klds(requant, "cpu.gguf", "gpu.gguf")
+    assert on_gpu == pytest.approx(on_cpu, rel=0.2)
+
+
+def test_a_size_target_measures_the_model_and_predicts_its_kld(requant):
+    NETWORK.save(requant.source)
+    (mix,) = requant.quantize(None, f"Q4_K_M {TEXT}", "in mix.gguf")["outputs"]
+    job = f"auto --target-size {mix['bytes']} {TEXT}"
+    (auto,) = requant.quantize(None, job, "in auto.gguf")["outputs"]
+    of_mix, of_auto = klds(requant, "mix.gguf", "auto.gguf")
+    assert auto["bytes"] <= mix["bytes"]
+    assert of_auto < of_mix
+    assert 0.5 < auto["predicted_kld"] / of_auto < 2
+
+
+def test_with_no_text_the_built_in_one_goes_through_the_chat_template(requant):
+    NETWORKS["llama"].save(requant.source)
+
+    def tokens(paths):
+        job = f"calibrate {paths} -o imatrix --context 16 --chunks 99999 --backend cpu"
+        return requant.json(job)["outputs"][0]["calibration_tokens"]
+
+    plain, path = tokens("in"), requant.source / "tokenizer_config.json"
+    template = "{% for it in messages %}{{ it.content + eos_token * 8 }}{% endfor %}"
+    settings = {"chat_template": template, "eos_token": "</s>"}
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
+    convert(requant)
+    assert plain != tokens("in") == tokens("out.gguf")
+    report = requant.quantize(None, "auto --target-bpw 6 --effort best --chunks 4", "in auto.gguf")
+    assert report["held_out"][0]["kld"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "mix"),
+    [
+        ("Q2_K_L", "Q2_K"),
+        ("Q3_K_XL", "Q3_K_L"),
+        ("Q4_K_L", "Q4_K_M"),
+        ("Q5_K_L", "Q5_K_M"),
+        ("Q6_K_L", "Q6_K"),
+    ],
+)
+def test_a_publisher_s_type_is_a_mix_with_large_ends(requant, name, mix):
+    NETWORK.save_gguf(requant.folder / "in.gguf")
+    requant.quantize(None, name, "in.gguf out.gguf")
+    ends = "--token-embedding-type q8_0 --output-tensor-type q8_0"
+    llama_cpp.run(requant.folder, f"llama-quantize {ends} in.gguf peer.gguf {mix} 1")
+    assert (requant.folder / "out.gguf").read_bytes() == (requant.folder / "peer.gguf").read_bytes()
+
+
+def test_what_it_cannot_serve_is_refused(requant):
+    NETWORKS["llama"].save(requant.source)
+    assert "W4A16_GPTQ" in requant.refuse(f"W4A16_AWQ --block-size 32 {BEST}", WRONG_USAGE)
+    assert "--stats" in requant.refuse("Q4_0 --effort best --stats text", WRONG_USAGE)
+    assert "hold out" in requant.refuse("Q4_0 --effort best --chunks 1")
