@@ -184,7 +184,7 @@ struct OnnxArguments {
     /// Let MatMulNBits compute in f32 (1), f16 (2), bf16 (3) or int8 (4)
     #[arg(long, value_name = "LEVEL")]
     accuracy_level: Option<u8>,
-    /// The operators to quantize: any of matmul, gemm, gather and conv, or all
+    /// The operators to quantize: any of matmul, gemm, gather, conv, lstm and attention, or all
     /// [default: matmul,gemm]
     #[arg(long, value_delimiter = ',', value_name = "OP,...")]
     ops: Vec<String>,

@@ -197,6 +197,7 @@ fn summarize(report: &Report, are_models: bool) {
         }
         summarize_conversions(output);
         output.nodes.iter().for_each(summarize_nodes);
+        output.notes.iter().for_each(|it| note(format_args!("  note: {it}")));
     }
     if report.dry_run {
         note(format_args!("would need {} of memory for buffers", HumanBytes(report.memory_bytes)));

@@ -66,7 +66,7 @@ pub struct Outcome {
     /// The time spent in each stage, not counting calibration.
     pub stages: Seconds,
     /// With [`Effort::Best`](crate::Effort::Best), for each output: how far its predictions are from the
-    /// source's on the chunks that were held out. None where a warning says why not.
+    /// source's on the chunks that were held out. None for a stream, and where a warning says why not.
     pub held_out: Vec<Option<Predictions>>,
     /// Problems that came up as it ran, and did not stop it.
     pub warnings: Vec<String>,

@@ -29,9 +29,20 @@ pub fn output_name(model: &OsStr, type_name: &str) -> OsString {
 /// The file that `output` means: itself, or one named after the model if it is a folder.
 pub fn output_file(model: &OsStr, output: &Path, type_name: &str, extension: &str) -> PathBuf {
     let output = with_type(output, type_name);
-    if !output.is_dir() && !output.to_string_lossy().ends_with(std::path::is_separator) {
+    if !is_folder(&output) {
         return output;
     }
     let name = output_name(model, type_name);
     output.join(name).with_added_extension(extension)
+}
+
+/// The same for transformers.js, which looks for `model_q4.onnx` beside `model.onnx`.
+pub fn web_file(model: &OsStr, output: &Path, suffix: &str) -> PathBuf {
+    let (output, mut name) = (with_type(output, suffix), model.to_os_string());
+    name.push(format!("_{suffix}.onnx"));
+    if is_folder(&output) { output.join(name) } else { output }
+}
+
+fn is_folder(output: &Path) -> bool {
+    output.is_dir() || output.to_string_lossy().ends_with(std::path::is_separator)
 }

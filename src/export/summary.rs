@@ -37,6 +37,9 @@ pub struct Output {
     /// The KL divergence that a size target expects of its mix, if it has run the model.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predicted_kld: Option<f64>,
+    /// What its user should know about running it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
     /// Its size on disk, over all its files.
     pub bytes: u64,
     /// The mean over all its tensors, with scales included.
@@ -113,6 +116,7 @@ impl Output {
             loaders: None,
             calibration_tokens: None,
             predicted_kld: None,
+            notes: Vec::new(),
             bytes,
             bits_per_weight,
             tensors,

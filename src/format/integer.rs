@@ -98,3 +98,14 @@ impl Precision {
         }
     }
 }
+
+/// The nearest f16 that is as finite and as far from zero, as ONNX Runtime's converter has it.
+pub fn saturated_half(value: f32) -> half::f16 {
+    let magnitude =
+        value.abs().clamp(half::f16::MIN_POSITIVE_SUBNORMAL.into(), half::f16::MAX.into());
+    half::f16::from_f32(if value == 0.0 || !value.is_finite() {
+        value
+    } else {
+        magnitude.copysign(value)
+    })
+}

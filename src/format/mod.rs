@@ -19,7 +19,7 @@ use half::{bf16, f16};
 use crate::error::{Error, Result};
 pub use codebook::Codebook;
 pub use fast::{FULL_SCALE, FastSearch, MOST_CLIPPED};
-pub use integer::{NBits, Precision, RowScale};
+pub use integer::{NBits, Precision, RowScale, saturated_half};
 pub use lattice::{Grid, Lattice, SHIFT, Signs};
 pub use levels::{Levels, Scales, Shift};
 pub use minifloat::Minifloat;

@@ -4,7 +4,7 @@ use std::fs::Metadata;
 use std::hash::{Hash, Hasher};
 use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use memmap2::Mmap;
 
@@ -26,7 +26,8 @@ enum Bytes {
         /// As it was when it was mapped.
         file: Box<Metadata>,
     },
-    Owned(Vec<u8>),
+    /// With their hash, once that has been asked for.
+    Owned(Vec<u8>, OnceLock<u64>),
 }
 
 #[derive(Clone, PartialEq, Hash)]
@@ -51,7 +52,7 @@ impl Source {
 
     /// Bytes that messages should attribute to the file at `path`.
     pub fn owned(path: &Path, bytes: Vec<u8>) -> Self {
-        Self { path: path.into(), bytes: Bytes::Owned(bytes) }
+        Self { path: path.into(), bytes: Bytes::Owned(bytes, OnceLock::new()) }
     }
 
     pub fn path(&self) -> &Path {
@@ -147,7 +148,7 @@ impl Source {
 impl Hash for Source {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match &self.bytes {
-            Bytes::Owned(bytes) => bytes.hash(state),
+            Bytes::Owned(bytes, hash) => hash.get_or_init(|| super::hash_of(bytes)).hash(state),
             Bytes::Mapped { file, .. } => {
                 (file.len(), file.modified().ok()).hash(state);
                 // A program can set mtime back, but not ctime.
@@ -174,7 +175,7 @@ impl Deref for Source {
     fn deref(&self) -> &[u8] {
         match &self.bytes {
             Bytes::Mapped { map, .. } => map,
-            Bytes::Owned(bytes) => bytes,
+            Bytes::Owned(bytes, _) => bytes,
         }
     }
 }

@@ -130,7 +130,8 @@ impl Model {
     /// Only a size target and a few types of checkpoint read any weights.
     pub fn plan(&self, types: &str, output: Option<&Path>, options: &Options) -> Result<Plan> {
         let is_pattern = |path: &Path| path.to_string_lossy().contains(TYPE_PLACEHOLDER);
-        match output.filter(|path| types.contains(',') && !is_pattern(path)) {
+        let is_several = types.contains(',') || types.trim().eq_ignore_ascii_case("web");
+        match output.filter(|path| is_several && !is_pattern(path)) {
             Some(path) if has_model_extension(path) && !path.is_dir() => {
                 Err(Error::Usage(format!(
                     "for several types, the output is a folder or has {TYPE_PLACEHOLDER} in it"

@@ -146,6 +146,11 @@ impl Plan {
             meter.advance(Stage::Comparing, 0).map_or(ControlFlow::Break(()), ControlFlow::Continue)
         };
         for output in &self.outputs {
+            // What went to a stream cannot be read back.
+            if !output.path.is_file() && !output.path.is_dir() {
+                outcome.held_out.push(None);
+                continue;
+            }
             let judge = |gpu: Option<&Gpu>| {
                 thread_pool(hardware.thread_count())?
                     .install(|| judge(text, &output.path, gpu, &judging))

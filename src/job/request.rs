@@ -110,28 +110,34 @@ impl Request<'_> {
                 return Err(Error::Usage(refusal));
             }
             let calibration = plan.schedule.calibration();
-            let mut export = match container {
+            let exports = match container {
                 Container::Gguf(source) => {
                     gguf::plan(source, type_name, output, options, calibration, on_progress)
+                        .map(|it| vec![it])
                 }
                 Container::Ggml(_) => unreachable!("it has been converted"),
                 Container::Onnx(source) => onnx::plan(source, type_name, output, options),
                 Container::Checkpoint(source) => {
                     checkpoint::plan(source, type_name, output, is_parent, options, calibration)
+                        .map(|it| vec![it])
                 }
+            };
+            let explain =
+                |error| listing::type_of_another_container(type_name, kind).unwrap_or(error);
+            for mut export in exports.map_err(explain)? {
+                let has_effect = options.effort.apply_to(&mut export.work.tasks);
+                if options.effort != Effort::Reference && !has_effect && export.steps.is_empty() {
+                    let (effort, name) = (options.effort.name(), &export.output.type_name);
+                    export.warnings.push(format!("{EFFORT} {effort} changes nothing in {name}"));
+                }
+                plan.add(export);
             }
-            .map_err(|error| {
-                listing::type_of_another_container(type_name, kind).unwrap_or(error)
-            })?;
-            let has_effect = options.effort.apply_to(&mut export.work.tasks);
-            if options.effort != Effort::Reference && !has_effect && export.steps.is_empty() {
-                let (effort, name) = (options.effort.name(), &export.output.type_name);
-                export.warnings.push(format!("{EFFORT} {effort} changes nothing in {name}"));
-            }
-            plan.add(export);
         }
         plan.schedule.check_effort(container, types)?;
-        plan.schedule.check_is_used(types)?;
+        // A target may leave every tensor as it is.
+        if !options.has_target() {
+            plan.schedule.check_is_used(types)?;
+        }
         Ok(plan)
     }
 }

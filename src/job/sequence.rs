@@ -29,6 +29,8 @@ struct Waiting {
     /// Those that GPTQ can serve, by the name of their weight.
     for_gptq: BTreeMap<String, Task>,
     others: Vec<(String, Task)>,
+    /// The experts that have too few tokens to be fitted.
+    pooled: BTreeSet<usize>,
 }
 
 impl Loop<'_, '_> {
@@ -37,6 +39,7 @@ impl Loop<'_, '_> {
         let layers = self.schedule.by_layer(&text.model)?;
         let outputs: BTreeSet<_> = layers.iter().copied().flatten().map(|it| it.1).collect();
         for output in outputs {
+            let mut pooled = 0;
             let mut tandem = self.pool.install(|| Tandem::new(&text.model, &text.tokens, gpu))?;
             for (index, steps) in layers.iter().enumerate() {
                 let steps = steps.iter().filter(|it| it.1 == output).map(|it| &it.0);
@@ -68,11 +71,13 @@ impl Loop<'_, '_> {
                     let meter = self.meter;
                     let mut observed =
                         self.pool.install(|| tandem.advance(half, &|| meter.advance(stage, 0)))?;
-                    self.pooled += pool(&mut observed);
+                    pool(&mut observed);
                     statistics.extend(statistics_of(observed)?);
                 }
+                pooled += waiting.pooled.len();
                 self.fill_others(waiting, &statistics, stage)?;
             }
+            self.pooled = self.pooled.max(pooled);
         }
         Ok(())
     }
@@ -90,6 +95,14 @@ impl Loop<'_, '_> {
         let names: BTreeSet<_> = modules.iter().map(|it| &it.name).collect();
         let tasks: Vec<_> =
             names.into_iter().filter_map(|it| waiting.for_gptq.remove_entry(it)).collect();
+        if !tasks.is_empty()
+            && group[0].is_experts()
+            && self.pool.install(|| tandem.tokens_of_expert(member))? < FEW_TOKENS
+        {
+            waiting.pooled.insert(member);
+            waiting.others.extend(tasks);
+            return Ok(());
+        }
         // A checkpoint's tensor may have its rows in another order than a module, or be several.
         let is_alike = |it: &Module| {
             tasks.iter().all(|(name, task)| *name != it.name || task.matrix == it.weights)
@@ -102,10 +115,6 @@ impl Loop<'_, '_> {
             let drift = self
                 .pool
                 .install(|| tandem.drift(half, group, member, &|| meter.advance(stage, 0)))?;
-            if drift.inputs.tokens < FEW_TOKENS {
-                waiting.others.extend(tasks);
-                return Ok(());
-            }
             meter.advance(Stage::Factoring, 0)?;
             let subjects: Vec<_> =
                 tasks.iter().map(|(name, task)| subject(name, &task.matrix, task)).collect();

@@ -10,12 +10,12 @@ use faer::linalg::matmul::triangular::{self, BlockStructure};
 use faer::{Accum, Mat, MatRef, Par};
 use rayon::prelude::*;
 
-use super::gptq::factor;
+use super::gptq::{factor, hessian_bytes};
 use super::trial::{Trial, sample_rows};
 use crate::backend::gptq::GptqFactors;
 use crate::error::Result;
 use crate::format::Format;
-use crate::model::{Module, Role, Transformer};
+use crate::model::{Module, Modules, Role, Transformer};
 use crate::runtime::{Noise, Observation, Observed, Pass, Text, Tokens, score};
 
 /// The Hessians only have to rank formats, and need no more of the text than this.
@@ -85,6 +85,16 @@ pub fn predict(
         }
     }
     Ok(predicted)
+}
+
+/// The Hessians of the widest layer, the factors of one, and the activations.
+pub fn bytes(text: &Text) -> u64 {
+    let of_layer = |layer: &Modules| {
+        let dense = layer.groups().filter(|it| it[0].stacked.is_none());
+        let sizes: Vec<_> = dense.map(|it| hessian_bytes(it[0].weights.columns, 1)).collect();
+        sizes.iter().chain(sizes.iter().max()).sum::<u64>()
+    };
+    text.model.layers.iter().map(of_layer).max().unwrap_or(0) + text.bytes(1)
 }
 
 fn noise_for(probe: &[&Use]) -> Noise {

@@ -2,11 +2,13 @@
 
 use std::collections::HashSet;
 
-use super::catalog::{Definition, Form, Kind, Type};
+use super::catalog::{Definition, Form, Kind, Type, Web};
 use super::options::Options;
 use super::selection::Selection;
+use crate::container::onnx::{MICROSOFT_DOMAIN, Node};
 use crate::error::terms::*;
 use crate::error::{Error, Result};
+use crate::format::Codebook;
 
 impl Form {
     pub fn from_name(name: &str) -> Result<(&'static str, Self)> {
@@ -21,6 +23,63 @@ impl Form {
     }
 }
 
+/// What one output of an ONNX job is to be.
+pub struct Variant {
+    pub name: &'static str,
+    /// [`Form::Web`] here means that no node is replaced.
+    pub form: Form,
+    pub options: Options,
+    /// What stays in floats becomes F16.
+    pub is_half: bool,
+    /// transformers.js finds it by this end of its file's name.
+    pub web_suffix: Option<&'static str>,
+    pub is_of_set: bool,
+}
+
+impl Variant {
+    pub fn all_named(type_name: &str, options: &Options) -> Result<Vec<Self>> {
+        use Web::*;
+        Ok(match Form::from_name(type_name)? {
+            (_, Form::Web(All)) => [Fp16, Q8, Int8, Uint8, Q4, Q4f16, Bnb4]
+                .map(|it| Self::for_web(it, options, true))
+                .into(),
+            (_, Form::Web(web)) => vec![Self::for_web(web, options, false)],
+            (name, form) => vec![Self {
+                name,
+                form,
+                options: options.clone(),
+                is_half: false,
+                web_suffix: None,
+                is_of_set: false,
+            }],
+        })
+    }
+
+    fn for_web(web: Web, options: &Options, is_of_set: bool) -> Self {
+        let (name, suffix, form) = match web {
+            Web::Fp16 | Web::All => ("fp16", "fp16", Form::Web(Web::Fp16)),
+            Web::Q8 => ("q8", "quantized", Form::Dynamic),
+            Web::Int8 => ("web-int8", "int8", Form::Dynamic),
+            Web::Uint8 => ("uint8", "uint8", Form::Dynamic),
+            Web::Q4 => ("q4", "q4", Form::NBits(4)),
+            Web::Q4f16 => ("q4f16", "q4f16", Form::NBits(4)),
+            Web::Bnb4 => ("bnb4", "bnb4", Form::Bnb4(Codebook::Nf4)),
+        };
+        let mut options = options.clone();
+        if form == Form::Dynamic && options.ops.is_empty() {
+            options.ops.push("all".into());
+        } else if form == Form::NBits(4) {
+            options.symmetric = true;
+            options.accuracy_level = options.accuracy_level.or((!options.qdq).then_some(4));
+        }
+        // Seven bits keep int8 weights from saturating where a processor has no VNNI.
+        options.reduce_range |= web == Web::Int8 && !options.signed_weights;
+        options.signed_weights &= web == Web::Int8 || !is_of_set;
+        let is_half = matches!(web, Web::Fp16 | Web::Q4f16);
+        Self { name, form, options, is_half, web_suffix: Some(suffix), is_of_set }
+    }
+}
+
 /// The operators that have weights, as [`Options::ops`] names them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
@@ -28,13 +87,21 @@ pub enum Op {
     Gemm,
     Gather,
     Conv,
+    Lstm,
+    /// ONNX Runtime's own, with the weights of its projections.
+    Attention,
 }
 
 impl Op {
-    const ALL: [Self; 4] = [Self::MatMul, Self::Gemm, Self::Gather, Self::Conv];
+    const ALL: [Self; 6] =
+        [Self::MatMul, Self::Gemm, Self::Gather, Self::Conv, Self::Lstm, Self::Attention];
 
-    pub fn of(op_type: &str) -> Option<Self> {
-        match op_type {
+    pub fn of(node: &Node) -> Option<Self> {
+        match node.standard_op() {
+            "" if node.domain == MICROSOFT_DOMAIN && node.op == "Attention" => {
+                Some(Self::Attention)
+            }
+            "LSTM" => Some(Self::Lstm),
             "MatMul" => Some(Self::MatMul),
             "Gemm" => Some(Self::Gemm),
             "Gather" => Some(Self::Gather),
@@ -66,8 +133,7 @@ pub struct Settings<'a> {
 impl<'a> Settings<'a> {
     /// `names` holds every name in the model, to tell an exact name from a regular expression.
     pub fn new(
-        form: Form,
-        options: &'a Options,
+        &Variant { form, ref options, is_of_set, .. }: &'a Variant,
         names: &HashSet<String>,
         has_quantized_activations: bool,
     ) -> Result<Self> {
@@ -80,8 +146,8 @@ impl<'a> Settings<'a> {
         let ops = parse_ops(&options.ops)?;
         let settings =
             Self { options, form, block_size, has_quantized_activations, ops, selection };
-        settings.check_flags()?;
-        Ok(settings)
+        // An option for the set goes to those of its members that have a use for it.
+        if is_of_set { Ok(settings) } else { settings.check_flags().map(|()| settings) }
     }
 
     /// Every form that some node may get.
@@ -98,9 +164,17 @@ impl<'a> Settings<'a> {
         let has_blocks = self.forms().any(|form| matches!(form, Form::NBits(_)));
         let has_levels = self.forms().any(|form| matches!(form, Form::Bnb4(_)));
         let has_dynamic = self.has_dynamic();
-        let quantizes = self.form != Form::MatMulInteger;
+        let quantizes = !matches!(self.form, Form::MatMulInteger | Form::Web(_));
         let takes_floats = self.ops.contains(&Op::Gather) || self.ops.contains(&Op::Conv);
         let has_integer_conv = self.ops.contains(&Op::Conv) && self.has_quantized_activations;
+        let is_cast = matches!(self.form, Form::Web(_));
+        let selects =
+            [(OPS, &options.ops), (INCLUDE, &options.include), (EXCLUDE, &options.exclude)];
+        if let Some((flag, _)) = selects.iter().find(|it| is_cast && !it.1.is_empty()) {
+            return Err(Error::Usage(format!(
+                "{flag} does not apply to fp16, which converts the whole graph"
+            )));
+        }
         let (blocks, dynamic) = ("int2, int4 and int8", "int8-dynamic");
         let misplaced = [
             (
@@ -155,7 +229,7 @@ fn parse_ops(names: &[String]) -> Result<Vec<Op>> {
         ops.extend(Op::ALL.into_iter().filter(|op| name == "all" || name == op.name()));
         if ops.len() == before {
             return Err(Error::Usage(format!(
-                "{OPS} takes matmul, gemm, gather, conv or all, not '{name}'"
+                "{OPS} takes matmul, gemm, gather, conv, lstm, attention or all, not '{name}'"
             )));
         }
     }
@@ -164,7 +238,7 @@ fn parse_ops(names: &[String]) -> Result<Vec<Op>> {
 
 fn parse_override(type_name: &str) -> Result<Form> {
     match Form::from_name(type_name)? {
-        (name, Form::MatMulInteger) => {
+        (name, Form::MatMulInteger | Form::Web(_)) => {
             Err(Error::Usage(format!("{name} is for a whole model, not for {TENSOR_TYPES}")))
         }
         (_, form) => Ok(form),

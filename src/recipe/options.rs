@@ -96,7 +96,7 @@ pub struct Options {
     pub symmetric: bool,
     /// ONNX: the attribute of MatMulNBits that lets it compute in less precision.
     pub accuracy_level: Option<u8>,
-    /// ONNX: any of `matmul`, `gemm`, `gather`, `conv` and `all`; by default the first two.
+    /// ONNX: any of `matmul`, `gemm`, `gather`, `conv`, `lstm`, `attention` and `all`; by default the first two.
     pub ops: Vec<String>,
     /// ONNX: one scale for each weight of `int8-dynamic`, instead of one for each channel.
     pub per_tensor: bool,

@@ -1,6 +1,7 @@
 //! The memory that running a model holds at one time. Activations and Hessians are f32.
 
 use super::Text;
+use super::constants::Constants;
 use super::rows::WEIGHT_TILE;
 use crate::model::{Module, Modules, Role, Transformer};
 
@@ -20,11 +21,17 @@ impl Text {
 
 /// What passes from each layer to the next.
 pub fn state_bytes(model: &Transformer, tokens: usize) -> u64 {
-    // The experts' input is kept for their Hessians, and the embedding if every layer reads it.
-    let has_experts = model.hyperparameters.experts_used > 0;
-    let copies =
-        1 + usize::from(has_experts) + usize::from(model.outer.get(Role::PerLayerInput).is_some());
-    4 * (copies * tokens * model.width()) as u64
+    let shape = &model.hyperparameters;
+    // The experts' input, the embedding if every layer reads it, and the input of parallel halves.
+    let beside = [
+        shape.experts_used > 0,
+        model.outer.get(Role::PerLayerInput).is_some(),
+        Constants::of(model).is_parallel,
+    ];
+    let shared = shape.layers.iter().filter(|it| it.shares_kv).map(|it| 4 * it.heads.widths()[1]);
+    let per_token =
+        (1 + beside.iter().filter(|&&it| it).count()) * model.width() + shared.max().unwrap_or(0);
+    4 * (tokens * per_token) as u64
 }
 
 /// The activations in the widest layer.

@@ -45,7 +45,7 @@ impl<'a> Tandem<'a> {
     }
 
     /// For a group in this `half` of the next layer, or with no half for the head. Of a stack of
-    /// experts it is for one `member`.
+    /// experts it is for one `member`, after [`Self::tokens_of_expert`].
     pub fn drift(
         &mut self,
         half: Option<Half>,
@@ -56,9 +56,6 @@ impl<'a> Tandem<'a> {
         self.source.start_layer();
         self.student.start_layer();
         let module = &group[0];
-        if module.is_experts() && !std::mem::replace(&mut self.is_routed, true) {
-            self.route()?;
-        }
         let device = self.source.device();
         let is_of_outputs =
             half.is_some() && self.source.block(Watch::Nothing).writes_hidden(module.role);
@@ -121,6 +118,15 @@ impl<'a> Tandem<'a> {
             expected.clone().into_values()?.chunks(expected.width).map(inverse_size).collect();
         let weights = operations.place(Rows::new(weights, 1));
         Ok([expected.minus(&found), own].map(|it| it.times(&weights)))
+    }
+
+    /// How many tokens there are to fit an expert of the next layer to.
+    pub fn tokens_of_expert(&mut self, expert: usize) -> Result<usize> {
+        if !std::mem::replace(&mut self.is_routed, true) {
+            self.route()?;
+        }
+        let routed = self.student.batches[..self.fitted_batches].iter().flat_map(|it| &it.routed);
+        Ok(routed.map(|it| it.shares[expert].0.len()).sum())
     }
 
     /// From now on the student has these weights for a module of the next layer, or for a member of one.

@@ -49,6 +49,8 @@ enum View {
     Stacked(Arc<[Matrix]>),
     /// W + scale · B A, for W, B and A. The scale is the bits of an f32.
     PlusLowRank(Arc<[Matrix; 3]>, u32),
+    /// The bits of F32 values as F16, where infinity and NaN are values like any other.
+    SaturatedHalves(Span),
     /// MXFP4 as gpt-oss stores it: 16 bytes of codes for each block, and their scales apart.
     Mxfp4(Arc<[Span; 2]>),
 }
@@ -92,6 +94,17 @@ impl Matrix {
     pub fn mxfp4(codes: Span, scales: Span, rows: usize) -> Self {
         let columns = 32 * scales.range.len() / rows;
         Self { rows, columns, format: Format::MXFP4, view: View::Mxfp4([codes, scales].into()) }
+    }
+
+    /// A graph's constants may be masks or epsilons, so a finite value stays finite, and only zero
+    /// becomes zero.
+    pub fn saturated_halves(values: Span) -> Self {
+        Self {
+            rows: values.range.len() / 4,
+            columns: 1,
+            format: Format::I16,
+            view: View::SaturatedHalves(values),
+        }
     }
 
     /// Adds scale · `left` · `right`, and rounds the sum to its own float format.
@@ -186,7 +199,9 @@ impl Matrix {
     /// Whether its rows or its columns are contiguous in the file.
     pub fn order(&self) -> Order {
         match &self.view {
-            View::Stored(_) | View::Coded(_) | View::Mxfp4(_) => Order::RowMajor,
+            View::Stored(_) | View::Coded(_) | View::Mxfp4(_) | View::SaturatedHalves(_) => {
+                Order::RowMajor
+            }
             View::Cast(of) | View::Reordered { of, .. } | View::Columns { of, .. } => of.order(),
             View::Stacked(members) => members[0].order(),
             View::PlusLowRank(terms, _) => terms[0].order(),
@@ -204,7 +219,7 @@ impl Matrix {
     /// The stretch of a file that its values, or its codes, are read from.
     pub fn origin(&self) -> &Span {
         match &self.view {
-            View::Stored(span) => span,
+            View::Stored(span) | View::SaturatedHalves(span) => span,
             View::Mxfp4(parts) => &parts[0],
             View::Stacked(members) => members[0].origin(),
             View::PlusLowRank(terms, _) => terms[0].origin(),

@@ -5,7 +5,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use super::{Matrix, Tile, View};
 use crate::backend::chunk::{BadWeight, Chunk};
 use crate::backend::cpu::Cpu;
-use crate::format::Format;
+use crate::format::{Format, saturated_half};
 use crate::io::Span;
 
 /// One thread's buffers, which it keeps from tile to tile.
@@ -96,6 +96,16 @@ impl Reader {
                     tile,
                     cast_slice_mut(output),
                 )
+            }
+            View::SaturatedHalves(values) => {
+                values.part(tile.rows.clone(), 4).visit(|bytes| {
+                    for (half, &value) in
+                        output.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks().0)
+                    {
+                        *half = saturated_half(f32::from_le_bytes(value)).to_le_bytes();
+                    }
+                });
+                Ok(())
             }
             View::Mxfp4(parts) => {
                 let [codes, scales] = &**parts;

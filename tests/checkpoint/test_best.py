@@ -76,6 +76,21 @@ def test_a_resumed_job_fits_only_the_layers_that_are_left(requant):
     assert (requant.folder / "out.gguf").read_bytes() == (requant.folder / "calm.gguf").read_bytes()
 
 
+def test_experts_with_few_tokens_resume_to_the_same_bytes(requant):
+    NETWORKS["qwen3_moe"].save(requant.source)
+    job = "Q4_0 --calibration text --context 32 --chunks 3 --effort best"
+    assert "too few tokens" in str(requant.quantize(None, job, "in calm.gguf")["warnings"])
+    requant.kill_when_progress_exceeds(job, 1100, "in out.gguf")
+    requant.quantize(None, f"{job} --resume", "in out.gguf")
+    assert (requant.folder / "out.gguf").read_bytes() == (requant.folder / "calm.gguf").read_bytes()
+
+
+def test_a_target_that_the_source_fits_is_no_error(requant):
+    NETWORKS["llama"].save(requant.source)
+    report = requant.quantize(None, f"auto --target-size 100MB {BEST}", "in out.gguf")
+    assert report["held_out"][0]["kld"] < 1e-6
+
+
 def test_the_summary_has_llama_perplexity_s_kld_for_the_last_chunks(requant):
     dataclasses.replace(NETWORK, starts=False).save(requant.source)
     convert(requant, output="source.gguf")

@@ -9,6 +9,7 @@ mod read;
 pub mod scope;
 mod splice;
 mod tensor;
+mod value_info;
 mod write;
 
 use std::sync::Arc;
@@ -95,6 +96,12 @@ pub struct Attribute {
     kind: Option<i64>,
     float: Option<f32>,
     int: Option<i64>,
+    /// Most attributes are one number, and a graph may have a great many.
+    more: Option<Box<Larger>>,
+}
+
+#[derive(Clone, Default)]
+struct Larger {
     ints: Vec<i64>,
     tensor: Option<Box<Tensor>>,
     /// `value_float` as a scalar tensor, so that such a Constant node reads like any other.
@@ -125,6 +132,12 @@ impl Model {
         is_in(&self.graph.nodes, op) || self.functions.iter().any(|it| is_in(&it.nodes, op))
     }
 
+    pub fn with_graph(&self, graph: Graph) -> Self {
+        let (opsets, functions, unknown) =
+            (self.opsets.clone(), self.functions.clone(), self.unknown.clone());
+        Self { ir_version: self.ir_version, opsets, graph, functions, unknown }
+    }
+
     pub fn import(&mut self, domain: &str, version: i64) {
         if self.opsets.iter().all(|opset| opset.domain != domain) {
             self.opsets.push(Opset { domain: domain.into(), version, ..Opset::default() });
@@ -133,6 +146,18 @@ impl Model {
 }
 
 impl Graph {
+    pub fn without_nodes(&self) -> Self {
+        Self {
+            nodes: Vec::with_capacity(self.nodes.len()),
+            initializers: self.initializers.clone(),
+            sparse_initializers: self.sparse_initializers.clone(),
+            inputs: self.inputs.clone(),
+            outputs: self.outputs.clone(),
+            value_infos: self.value_infos.clone(),
+            unknown: self.unknown.clone(),
+        }
+    }
+
     pub fn with_subgraphs(&self) -> Vec<&Self> {
         let inner = self.nodes.iter().flat_map(Node::subgraphs).flat_map(Self::with_subgraphs);
         [self].into_iter().chain(inner).collect()
@@ -171,6 +196,7 @@ impl Node {
     }
 
     pub fn with_int(mut self, name: &str, value: i64) -> Self {
+        self.attributes.retain(|it| it.name != name);
         self.attributes.push(Attribute {
             name: name.into(),
             kind: Some(2),
@@ -184,7 +210,18 @@ impl Node {
         self.attributes.push(Attribute {
             name: name.into(),
             kind: Some(7),
-            ints: values.into(),
+            more: Some(Larger { ints: values.into(), ..Larger::default() }.into()),
+            ..Attribute::default()
+        });
+        self
+    }
+
+    pub fn with_tensor(mut self, name: &str, tensor: Tensor) -> Self {
+        self.attributes.retain(|it| it.name != name);
+        self.attributes.push(Attribute {
+            name: name.into(),
+            kind: Some(4),
+            more: Some(Larger { tensor: Some(tensor.into()), ..Larger::default() }.into()),
             ..Attribute::default()
         });
         self
@@ -213,24 +250,23 @@ impl Node {
     }
 
     pub fn ints(&self, name: &str) -> Option<&[i64]> {
-        self.attribute(name).map(|attribute| &attribute.ints[..])
+        self.attribute(name).map(|attribute| attribute.more.as_ref().map_or(&[][..], |it| &it.ints))
     }
 
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
-        self.attributes
-            .iter()
-            .flat_map(|attribute| attribute.graph.as_deref().into_iter().chain(&attribute.graphs))
+        let larger = self.attributes.iter().filter_map(|it| it.more.as_deref());
+        larger.flat_map(|it| it.graph.as_deref().into_iter().chain(&it.graphs))
     }
 
     pub fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
-        self.attributes.iter_mut().flat_map(|attribute| {
-            attribute.graph.as_deref_mut().into_iter().chain(&mut attribute.graphs)
-        })
+        let larger = self.attributes.iter_mut().filter_map(|it| it.more.as_deref_mut());
+        larger.flat_map(|it| it.graph.as_deref_mut().into_iter().chain(&mut it.graphs))
     }
 }
 
 impl Attribute {
     pub fn as_tensor(&self) -> Option<&Tensor> {
-        self.tensor.as_deref().or(self.float_tensor.as_deref())
+        let more = self.more.as_ref()?;
+        more.tensor.as_deref().or(more.float_tensor.as_deref())
     }
 }

@@ -175,24 +175,28 @@ impl Parser<'_> {
             }
             Ok(true)
         })?;
+        node.inputs.shrink_to_fit();
+        node.outputs.shrink_to_fit();
         Ok(node)
     }
 
     fn attribute(&mut self, range: &Range<usize>) -> Result<Attribute, Fault> {
-        let mut attribute = Attribute::default();
-        attribute.unknown = self.message(range.clone(), |parser, field| {
+        let (mut attribute, mut more, mut is_larger) =
+            (Attribute::default(), Larger::default(), false);
+        more.unknown = self.message(range.clone(), |parser, field| {
+            is_larger |= ![1, 2, 3, 20].contains(&field.number);
             match (field.number, &field.value) {
                 (1, Bytes(range)) => attribute.name = parser.text(range)?,
                 (2, Fixed32(bytes)) => attribute.float = Some(f32::from_le_bytes(*bytes)),
                 (3, Varint(value)) => attribute.int = Some(*value),
-                (5, Bytes(range)) => attribute.tensor = Some(parser.tensor(range)?.into()),
-                (6, Bytes(range)) => attribute.graph = Some(parser.graph(range)?.into()),
-                (8, _) => parser.integers(field, &mut attribute.ints)?,
-                (10, Bytes(range)) => attribute.tensors.push(parser.tensor(range)?),
-                (11, Bytes(range)) => attribute.graphs.push(parser.graph(range)?),
+                (5, Bytes(range)) => more.tensor = Some(parser.tensor(range)?.into()),
+                (6, Bytes(range)) => more.graph = Some(parser.graph(range)?.into()),
+                (8, _) => parser.integers(field, &mut more.ints)?,
+                (10, Bytes(range)) => more.tensors.push(parser.tensor(range)?),
+                (11, Bytes(range)) => more.graphs.push(parser.graph(range)?),
                 (20, Varint(kind)) => attribute.kind = Some(*kind),
                 (22, Bytes(range)) => {
-                    attribute.sparse_tensor = Some(parser.sparse_tensor(range)?.into())
+                    more.sparse_tensor = Some(parser.sparse_tensor(range)?.into())
                 }
                 _ => return Ok(false),
             }
@@ -200,10 +204,10 @@ impl Parser<'_> {
         })?;
         if attribute.name == "value_float" {
             let data = Data::owned(attribute.float.unwrap_or(0.0).to_le_bytes().into());
-            attribute.float_tensor =
-                Some(Tensor::new(String::new(), &[], DataType::F32, data).into());
+            more.float_tensor = Some(Tensor::new(String::new(), &[], DataType::F32, data).into());
         }
-        Ok(attribute)
+        let is_larger = is_larger || more.float_tensor.is_some() || !more.unknown.is_empty();
+        Ok(Attribute { more: is_larger.then(|| more.into()), ..attribute })
     }
 
     fn integers(&mut self, field: &Field, values: &mut Vec<i64>) -> Result<(), Problem> {

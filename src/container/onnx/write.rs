@@ -1,7 +1,9 @@
 //! Lays out a model and its data file. The field numbers are those of `onnx.proto`.
 
 use super::splice::{Fill, Splice};
-use super::{Attribute, Data, DataType, Graph, Model, Node, SparseTensor, Tensor, ValueInfo};
+use super::{
+    Attribute, Data, DataType, Graph, Larger, Model, Node, SparseTensor, Tensor, ValueInfo,
+};
 
 /// Smaller tensors stay inline, since a reference to external data would save next to nothing.
 const SMALLEST_EXTERNAL: usize = 1024;
@@ -72,17 +74,18 @@ impl Writer<'_> {
         splice.text(1, &attribute.name);
         attribute.float.iter().for_each(|&value| splice.float(2, value));
         attribute.int.iter().for_each(|&value| splice.int(3, value));
-        attribute.tensor.iter().for_each(|tensor| splice.message(5, self.tensor(tensor)));
-        attribute.graph.iter().for_each(|graph| splice.message(6, self.graph(graph)));
-        attribute.ints.iter().for_each(|&value| splice.int(8, value));
-        attribute.tensors.iter().for_each(|tensor| splice.message(10, self.tensor(tensor)));
-        attribute.graphs.iter().for_each(|graph| splice.message(11, self.graph(graph)));
+        let usual = Larger::default();
+        let more = attribute.more.as_deref().unwrap_or(&usual);
+        more.tensor.iter().for_each(|tensor| splice.message(5, self.tensor(tensor)));
+        more.graph.iter().for_each(|graph| splice.message(6, self.graph(graph)));
+        more.ints.iter().for_each(|&value| splice.int(8, value));
+        more.tensors.iter().for_each(|tensor| splice.message(10, self.tensor(tensor)));
+        more.graphs.iter().for_each(|graph| splice.message(11, self.graph(graph)));
         attribute.kind.iter().for_each(|&kind| splice.int(20, kind));
-        attribute
-            .sparse_tensor
+        more.sparse_tensor
             .iter()
             .for_each(|sparse| splice.message(22, Self::sparse_tensor(sparse)));
-        splice.push_spans(&attribute.unknown);
+        splice.push_spans(&more.unknown);
         splice
     }
 

@@ -45,7 +45,7 @@ impl Builder {
         }
     }
 
-    fn unique(&mut self, wanted: String) -> String {
+    pub fn unique(&mut self, wanted: String) -> String {
         let mut name = wanted.clone();
         while !self.taken.insert(name.clone()) {
             let suffix = self.suffixes.entry(wanted.clone()).or_insert(1);
@@ -118,7 +118,7 @@ impl Builder {
         })
     }
 
-    fn once(&mut self, key: String, make: impl FnOnce(&mut Self) -> String) -> String {
+    pub fn once(&mut self, key: String, make: impl FnOnce(&mut Self) -> String) -> String {
         let name = self.made.get(&key).cloned().unwrap_or_else(|| make(self));
         self.made.entry(key).or_insert(name).clone()
     }

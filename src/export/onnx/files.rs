@@ -8,23 +8,29 @@ use crate::container::onnx::{Fill, Model, lay_out};
 use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
 use crate::io::{OutputFile, check_stays_in_its_folder, check_takes_several_files};
+use crate::recipe::onnx::Variant;
 
 const LARGEST_PROTOBUF: usize = i32::MAX as usize;
 
-pub fn work(model: &Model, store: Store, path: &Path, external_data: bool) -> Result<Work> {
+pub fn work(model: Model, store: Store, path: &Path, variant: &Variant) -> Result<Work> {
     let refuse = |problem: &str| Error::write(path)(std::io::Error::other(problem));
-    let inline = (!external_data)
-        .then(|| lay_out(model, None).0)
+    let inline = (!variant.options.external_data)
+        .then(|| lay_out(&model, None).0)
         .filter(|splice| splice.len <= LARGEST_PROTOBUF);
     let splices = if let Some(splice) = inline {
         vec![(path.to_path_buf(), splice)]
     } else {
         check_takes_several_files(path)?;
         check_stays_in_its_folder(path)?;
-        let data_path = path.with_added_extension("data");
+        let mut data_path = path.to_path_buf();
+        data_path.as_mut_os_string().push(if variant.web_suffix.is_some() {
+            "_data"
+        } else {
+            ".data"
+        });
         let data_name = data_path.file_name().and_then(|name| name.to_str());
         let (splice, data) =
-            lay_out(model, Some(data_name.ok_or_else(|| refuse("ONNX needs its name in UTF-8"))?));
+            lay_out(&model, Some(data_name.ok_or_else(|| refuse("ONNX needs its name in UTF-8"))?));
         if splice.len > LARGEST_PROTOBUF {
             return Err(refuse(
                 "the graph exceeds protobuf's limit of 2 GiB even without its weights",
@@ -33,6 +39,7 @@ pub fn work(model: &Model, store: Store, path: &Path, external_data: bool) -> Re
         vec![(data_path, data), (path.into(), splice)]
     };
 
+    drop(model);
     let (mut files, mut copies, mut places) = (Vec::new(), Vec::new(), HashMap::new());
     for (file, (path, splice)) in splices.into_iter().enumerate() {
         for (offset, fill) in splice.holes {
@@ -47,7 +54,7 @@ pub fn work(model: &Model, store: Store, path: &Path, external_data: bool) -> Re
         files.push(OutputFile { literals, ..OutputFile::new(path, splice.len as u64, Vec::new()) });
     }
 
-    let mut tasks = store.into_tasks(|index| places[&index]);
+    let mut tasks = store.into_tasks(|index| places.get(&index).copied());
     tasks.extend(copies);
     Ok(Work { files, tasks, ..Work::default() })
 }

@@ -2,6 +2,7 @@
 
 mod builder;
 mod files;
+mod half;
 mod matmul_integer;
 mod product;
 mod prune;
@@ -11,18 +12,20 @@ mod rewrite;
 mod saturation;
 mod store;
 mod weight_only;
+mod whole_layer;
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use super::paths::output_file;
+use super::paths::{output_file, web_file};
 use super::{Export, Nodes, Output};
+use crate::container::Fault;
 use crate::container::onnx::{MICROSOFT_DOMAIN, Model, Onnx, Tensor};
 use crate::error::terms::{EXCLUDE, SIGNED_WEIGHTS};
 use crate::error::{Error, Result, some_of};
 use crate::recipe::Options;
 use crate::recipe::catalog::Form;
-use crate::recipe::onnx::Settings;
+use crate::recipe::onnx::{Settings, Variant};
 use builder::{Builder, names_in};
 use rewrite::Rewriter;
 use store::Store;
@@ -32,11 +35,18 @@ pub fn plan(
     type_name: &str,
     output: Option<&Path>,
     options: &Options,
-) -> Result<Export> {
-    let (type_name, form) = Form::from_name(type_name)?;
-    let (input, original) = (source.file.path(), &source.model);
+) -> Result<Vec<Export>> {
+    Variant::all_named(type_name, options)?
+        .iter()
+        .map(|it| plan_variant(source, it, output))
+        .collect()
+}
+
+fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Result<Export> {
+    let (input, original, options) = (source.file.path(), &source.model, &variant.options);
+    let blame = |fault: Fault| fault.in_file(input);
     let names = names_in(&original.graph);
-    let settings = Settings::new(form, options, &names, original.has_op("QuantizeLinear"))?;
+    let settings = Settings::new(variant, &names, original.has_op("QuantizeLinear"))?;
     let (opset, ir_version) =
         settings.forms().map(|it| versions_needed(it, options.qdq)).max().unwrap_or_default();
     if original.opset() < opset {
@@ -59,30 +69,39 @@ pub fn plan(
         reasons: HashMap::new(),
         activations: HashMap::new(),
     };
-    let mut model = original.clone();
-    model.graph = rewriter.rewrite(&original.graph, None).map_err(|fault| fault.in_file(input))?;
-    if rewriter.replaced_count == 0 {
-        return Err(Error::input(input, nothing_to_do(&rewriter)));
+    let halved = variant.is_half.then(|| half::convert(original, &mut rewriter.builder));
+    let halved = halved.transpose().map_err(blame)?;
+    let mut graph =
+        rewriter.rewrite(halved.as_ref().unwrap_or(&original.graph), None).map_err(blame)?;
+    if variant.is_half {
+        graph = rewriter.store_halves(&graph, None).map_err(blame)?;
     }
+    let idle = (rewriter.replaced_count == 0).then(|| nothing_to_do(&rewriter));
+    if let Some(problem) = idle.as_ref().filter(|_| !variant.is_of_set) {
+        return Err(Error::input(input, problem));
+    }
+    let mut model = original.with_graph(graph);
     let tensors = report::tensors(&model.graph, &rewriter);
     let warnings = settings
         .warnings()
         .chain(lost_inputs(original, &model, &rewriter.store))
         .chain(rewriter.can_saturate.then(|| format!("{SIGNED_WEIGHTS}: {}", saturation::WARNING)))
+        .chain(idle.map(|it| format!("{} is a copy of the source: {it}", variant.name)))
         .collect();
-    complete(&mut model, rewriter.builder, ir_version);
+    let Rewriter { builder, mut store, left_alone, .. } = { rewriter };
+    store.keep_only_tasks();
+    complete(&mut model, builder, ir_version);
+    let (before, after) = (report::count_ops(&original.graph), report::count_ops(&model.graph));
+    let notes = report::notes(&model.graph, &tensors);
 
-    let name = input.file_stem().unwrap_or_default();
-    let path = output_file(name, output.unwrap_or(&input.with_file_name("./")), type_name, "onnx");
-    let work = files::work(&model, rewriter.store, &path, options.external_data)?;
-    let nodes = Nodes {
-        before: report::count_ops(&original.graph),
-        after: report::count_ops(&model.graph),
-        left_alone: rewriter.left_alone,
+    let (name, beside) = (input.file_stem().unwrap_or_default(), input.with_file_name("./"));
+    let path = match variant.web_suffix {
+        Some(suffix) => web_file(name, output.unwrap_or(&beside), suffix),
+        None => output_file(name, output.unwrap_or(&beside), variant.name, "onnx"),
     };
-
-    let output =
-        Output { nodes: Some(nodes), ..Output::new(&work.files, type_name.into(), tensors) };
+    let work = files::work(model, store, &path, variant)?;
+    let nodes = Some(Nodes { before, after, left_alone });
+    let output = Output { nodes, notes, ..Output::new(&work.files, variant.name.into(), tensors) };
     Ok(Export { work, steps: Vec::new(), output, warnings })
 }
 
@@ -96,12 +115,15 @@ fn versions_needed(form: Form, qdq: bool) -> (i64, i64) {
         Form::Fp8(_) => (19, 9),
         Form::MatMulInteger => (10, 3),
         Form::Dynamic => (11, 3),
+        // Cast has had its `to` as a number since opset 6.
+        Form::Web(_) => (7, 3),
     }
 }
 
 fn nothing_to_do(rewriter: &Rewriter) -> String {
     let (verb, wanted) = match rewriter.settings.form {
         Form::MatMulInteger => ("rewrite", "a weight behind DequantizeLinear"),
+        Form::Web(_) => return "there is nothing to convert: it has no weight in F32".into(),
         _ => ("quantize", "a constant float weight"),
     };
     let mut seen = HashSet::new();

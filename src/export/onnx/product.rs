@@ -230,6 +230,16 @@ impl Rewriter<'_> {
         Ok(self.builder.cast(product, DataType::F32, data_type))
     }
 
+    /// Its codes, scale and zero point, which all its readers in a graph share.
+    pub fn quantize_activation(&mut self, input: &str, data_type: DataType) -> [String; 3] {
+        let builder = &mut self.builder;
+        let quantize = || {
+            let input = builder.cast(input.into(), data_type, DataType::F32);
+            builder.add_with_outputs(Node::new("DynamicQuantizeLinear", &[&input]))
+        };
+        self.activations.entry(input.into()).or_insert_with(quantize).clone()
+    }
+
     fn dynamic_product(
         &mut self,
         input: &str,
@@ -249,11 +259,8 @@ impl Rewriter<'_> {
             &shape,
         );
         let stored = stored.map_err(Refusal::Fatal)?;
+        let activation = self.quantize_activation(input, data_type);
         let builder = &mut self.builder;
-        let activation = self.activations.entry(input.into()).or_insert_with(|| {
-            let input = builder.cast(input.into(), data_type, DataType::F32);
-            builder.add_with_outputs(Node::new("DynamicQuantizeLinear", &[&input]))
-        });
         let codes = builder.transpose_if(transpose, activation[0].clone());
         let weight_codes =
             builder.transpose_if(stored.order == Order::RowMajor, stored.codes.clone());

@@ -7,7 +7,7 @@ use super::prune::prune;
 use super::store::Store;
 use crate::container::Fault;
 use crate::container::onnx::scope::{Scope, Weight};
-use crate::container::onnx::{Graph, Node};
+use crate::container::onnx::{DataType, Graph, Node};
 use crate::export::summary::LeftAlone;
 use crate::recipe::catalog::Form;
 use crate::recipe::onnx::{Op, Settings};
@@ -46,10 +46,9 @@ impl Rewriter<'_> {
     pub fn rewrite(&mut self, original: &Graph, parent: Option<&Scope>) -> Result<Graph, Fault> {
         let scope = Scope::new(original, parent);
         let outer_activations = std::mem::take(&mut self.activations);
-        let mut graph = original.clone();
-        for (mut node, original_node) in
-            std::mem::take(&mut graph.nodes).into_iter().zip(&original.nodes)
-        {
+        let mut graph = original.without_nodes();
+        for original_node in &original.nodes {
+            let mut node = original_node.clone();
             for (subgraph, original) in node.subgraphs_mut().zip(original_node.subgraphs()) {
                 *subgraph = self.rewrite(original, Some(&scope))?;
             }
@@ -71,8 +70,9 @@ impl Rewriter<'_> {
     }
 
     fn replace<'g>(&mut self, node: &'g Node, scope: &Scope<'g>) -> Result<(), Refusal> {
-        let op = Op::of(node.standard_op())
-            .filter(|_| node.outputs.len() == 1)
+        let op = Op::of(node)
+            .filter(|op| node.outputs.len() == 1 || matches!(op, Op::Lstm | Op::Attention))
+            .filter(|_| !node.outputs.is_empty() && !matches!(self.settings.form, Form::Web(_)))
             .ok_or(Refusal::NoWeight)?;
         let (first, second) = node.input(0).zip(node.input(1)).ok_or(Refusal::NoWeight)?;
         let weight_name = [first, second][op.weight_input()];
@@ -102,11 +102,51 @@ impl Rewriter<'_> {
             Op::MatMul | Op::Gemm => self.replace_product(node, scope, weight, form),
             Op::Gather => self.replace_gather(node, weight, form),
             Op::Conv => self.replace_conv(node, weight),
+            Op::Lstm => self.replace_lstm(node, scope, weight),
+            Op::Attention => self.replace_attention(node, weight),
         }
     }
 
+    /// Replaces each Cast of an F32 constant to F16 with a constant of its own.
+    pub fn store_halves(
+        &mut self,
+        original: &Graph,
+        parent: Option<&Scope>,
+    ) -> Result<Graph, Fault> {
+        let (scope, mut graph) = (Scope::new(original, parent), original.without_nodes());
+        let mut halves = HashMap::new();
+        for original_node in &original.nodes {
+            let mut node = original_node.clone();
+            for (subgraph, original) in node.subgraphs_mut().zip(original_node.subgraphs()) {
+                *subgraph = self.store_halves(original, Some(&scope))?;
+            }
+            node.inputs
+                .iter_mut()
+                .for_each(|name| *name = halves.get(name).unwrap_or(name).clone());
+            let is_to_half =
+                node.standard_op() == "Cast" && node.int("to") == Some(DataType::F16.0);
+            let constant = original_node
+                .input(0)
+                .filter(|_| is_to_half)
+                .and_then(|it| Some((it, scope.constant(it)?)));
+            if let (Some((name, tensor)), [output]) =
+                (constant.filter(|it| it.1.data_type == DataType::F32), &original_node.outputs[..])
+            {
+                let half = self.store.half(&mut self.builder, name, tensor)?;
+                // Pruning removes this, unless an output or a subgraph has the name.
+                node = Node::new("Identity", &[&half]);
+                node.outputs.push(output.clone());
+                halves.insert(output.clone(), half);
+                self.replaced_count += 1;
+            }
+            graph.nodes.push(node);
+        }
+        prune(&mut graph, original);
+        Ok(graph)
+    }
+
     fn note<'g>(&mut self, node: &'g Node, scope: &Scope<'g>, reason: String) {
-        for input in node.inputs.iter().take(2) {
+        for input in node.inputs.iter().take(if node.op == "LSTM" { 3 } else { 2 }) {
             let tensor = scope.weight(input).map(|weight| weight.tensor).or(scope.constant(input));
             tensor.map(|tensor| self.reasons.entry(tensor.id).or_insert(reason.clone()));
         }

@@ -7,10 +7,11 @@ use super::builder::Builder;
 use crate::container::Fault;
 use crate::container::onnx::scope::Weight;
 use crate::container::onnx::{Data, DataType, Tensor};
-use crate::engine::{Destination, Task};
+use crate::engine::{Destination, Encoding, Task};
 use crate::export::stored::{Content, GivenScales, Part, Stored};
 use crate::export::summary::PlannedTensor;
 use crate::format::{Code, Field, Format, Minifloat, NBits, Order, Packing, Plane, RowScale, Rtn};
+use crate::io::Span;
 use crate::tensor::Matrix;
 
 /// A weight as a matrix whose blocks run along its rows: [N, K] for a MatMul.
@@ -65,11 +66,16 @@ struct Key {
     given_scales: Vec<u32>,
 }
 
+/// The index of a [`Data::Planned`], and an offset within it.
+type Place = [usize; 2];
+
 #[derive(Default)]
 pub struct Store {
     stored: HashMap<Key, Operands>,
-    /// Each weight with its given scales, if any. A part's header is its [`Data::Planned`] index.
-    weights: Vec<(Stored<usize>, GivenScales)>,
+    /// Each weight with its given scales, if any.
+    weights: Vec<(Stored<Place>, GivenScales)>,
+    /// The F32 values that become F16, and the index of each one's [`Data::Planned`].
+    halves: Vec<(Span, usize)>,
     planned_count: usize,
     /// What became of each weight, with the id of its source.
     pub report: Vec<(usize, PlannedTensor)>,
@@ -79,7 +85,7 @@ pub struct Store {
 struct Draft<'a> {
     lines: WeightRows<'a>,
     format: Format,
-    parts: Vec<Part<usize>>,
+    parts: Vec<Part<Place>>,
     bytes: usize,
 }
 
@@ -205,20 +211,134 @@ impl Store {
         self.finish(key, draft, row_scales, stored)
     }
 
-    /// `place_of` maps the index of a [`Data::Planned`] to its place in the output files.
-    pub fn into_tasks(self, place_of: impl Fn(usize) -> Destination) -> Vec<Task> {
-        let tasks = |(mut stored, scales): (Stored<usize>, _)| {
-            stored.parts.iter_mut().for_each(|part| part.destination = place_of(part.header));
+    /// An LSTM's weight of [directions, N, K] as codes of [directions, K, N].
+    pub fn by_direction(
+        &mut self,
+        builder: &mut Builder,
+        weight: Weight,
+        format: Format,
+        shared: bool,
+    ) -> Result<Operands, Fault> {
+        let (Weight { tensor, name, .. }, shape) = (weight, &weight.tensor.shape);
+        let [directions, rows, columns] = [shape[0], shape[1], shape[2]];
+        // No other reader has it in no rows.
+        let key = Key {
+            tensor: tensor.id,
+            rows: 0,
+            order: Order::ColumnMajor,
+            format,
+            given_scales: Vec::new(),
+        };
+        if let Some(stored) = self.stored.get(&key) {
+            return Ok(stored.clone());
+        }
+        let lines = WeightRows::rows_of(weight, directions * rows);
+        let (mut draft, scale_shape) = (
+            Draft { lines, format, parts: Vec::new(), bytes: 0 },
+            &shape[..if shared { 1 } else { 2 }],
+        );
+        let (plane, scale_bytes) = (
+            Plane { field: Field::Codes, packing: Packing::Flat(Order::ColumnMajor) },
+            4 * scale_shape.iter().product::<usize>(),
+        );
+        let (codes, scales) = (
+            self.add_plane(&mut draft, plane),
+            self.add_part(&mut draft, Content::RowScales { shared }, scale_bytes),
+        );
+        let code_type = DataType::integer(8, matches!(format, Format::Int8 { signed: true, .. }));
+        let shape = vec![directions, columns, rows];
+        let codes = builder.tensor(format!("{name}_quantized"), &shape, code_type, codes);
+        let scales = builder.tensor(format!("{name}_scale"), scale_shape, DataType::F32, scales);
+        let stored = Operands {
+            codes,
+            shape,
+            order: Order::ColumnMajor,
+            scales,
+            zero_points: String::new(),
+        };
+        let stored = self.finish(key, draft, None, stored)?;
+
+        // Each direction is transposed by itself.
+        let Some((Stored { matrix, parts, .. }, _)) = self.weights.pop() else { return Ok(stored) };
+        for direction in 0..directions {
+            let parts = vec![
+                Part::new([parts[0].header[0], direction * rows * columns], Content::Plane(plane)),
+                Part::new(
+                    [parts[1].header[0], direction * scale_bytes / directions],
+                    Content::RowScales { shared },
+                ),
+            ];
+            let matrix = matrix.slice(direction * rows..(direction + 1) * rows);
+            self.weights
+                .push((Stored { name: name.into(), matrix, format: Some(format), parts }, None));
+        }
+        Ok(stored)
+    }
+
+    /// The name of an F32 constant's values as F16.
+    pub fn half(
+        &mut self,
+        builder: &mut Builder,
+        name: &str,
+        tensor: &Tensor,
+    ) -> Result<String, Fault> {
+        let values = tensor.raw()?;
+        Ok(builder.once(format!("F16 of {} {name}", tensor.id), |builder| {
+            let (index, len) = (self.planned_count, 2 * tensor.element_count());
+            self.planned_count += 1;
+            self.halves.push((values, index));
+            let half = builder.tensor(
+                format!("{name}_fp16"),
+                &tensor.shape,
+                DataType::F16,
+                Data::Planned { index, len },
+            );
+            let (from, to, reason) = ("F32".into(), "F16".into(), "cast".into());
+            let (name, shape) = (name.into(), tensor.shape.clone());
+            self.report.push((
+                tensor.id,
+                PlannedTensor {
+                    name,
+                    shape,
+                    from,
+                    to,
+                    quantized: false,
+                    bytes: len as u64,
+                    reason,
+                },
+            ));
+            half
+        }))
+    }
+
+    /// Frees what only the rewrite has needed.
+    pub fn keep_only_tasks(&mut self) {
+        (self.stored, self.report) = Default::default();
+    }
+
+    /// `place_of` maps the index of a [`Data::Planned`] to its place in the output files, if it has any bytes there.
+    pub fn into_tasks(self, place_of: impl Fn(usize) -> Option<Destination>) -> Vec<Task> {
+        let Self { weights, halves, .. } = self;
+        let tasks = |(mut stored, scales): (Stored<Place>, _)| {
+            for Part { header: [index, offset], destination, .. } in &mut stored.parts {
+                *destination =
+                    place_of(*index).expect("a weight's parts are in the model").after(*offset);
+            }
             stored.tasks(&stored.matrix, scales)
         };
-        self.weights.into_iter().flat_map(tasks).collect()
+        let half = |(values, index): (Span, usize)| {
+            let encoding = Encoding::blocks(Format::I16, None, place_of(index)?);
+            (!values.range.is_empty())
+                .then(|| Task::new(String::new(), Matrix::saturated_halves(values), encoding))
+        };
+        weights.into_iter().flat_map(tasks).chain(halves.into_iter().filter_map(half)).collect()
     }
 
     fn add_part(&mut self, draft: &mut Draft, content: Content, len: usize) -> Data {
         let index = self.planned_count;
         self.planned_count += 1;
         draft.bytes += len;
-        draft.parts.push(Part::new(index, content));
+        draft.parts.push(Part::new([index, 0], content));
         Data::Planned { index, len }
     }
 
@@ -237,7 +357,7 @@ impl Store {
         let Draft {
             lines: WeightRows { tensor, name, rows, columns, order },
             format: to,
-            parts,
+            mut parts,
             bytes,
         } = draft;
         let format =
@@ -246,6 +366,7 @@ impl Store {
             Order::RowMajor => Matrix::stored(tensor.raw()?, format, rows, columns),
             Order::ColumnMajor => Matrix::stored(tensor.raw()?, format, columns, rows).transposed(),
         };
+        parts.shrink_to_fit();
         self.weights
             .push((Stored { name: name.into(), matrix, format: Some(to), parts }, row_scales));
         let planned = PlannedTensor {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Definition, FileType, Form, GgufType, Kind, Layout, MIXED, TYPES, Type};
+use super::{Definition, FileType, Form, GgufType, Kind, Layout, MIXED, TYPES, Type, Web};
 use crate::error::terms::{CALIBRATION, LIST_TYPES};
 use crate::error::{Error, Likeness, Result};
 use crate::format::scheme::{
@@ -192,6 +192,35 @@ fn gguf_scheme(format: Format) -> Scheme {
 fn onnx_type(name: String, form: Form) -> TypeInfo {
     let integer_product = weights(Number::Int(8), Granularity::Channel);
     let (scheme, bits, description) = match form {
+        Form::Web(Web::All) => {
+            return TypeInfo::new(
+                name,
+                "onnx",
+                scheme::UNCHANGED,
+                "all seven files that transformers.js chooses from",
+            );
+        }
+        Form::Web(Web::Fp16) => {
+            (cast(scheme::F16), 16.0, "the whole graph in F16, but for its inputs and outputs")
+        }
+        Form::Web(Web::Q4) => (
+            weights(Number::Int(4), Granularity::Group(32)),
+            5.0,
+            "symmetric int4 at accuracy level 4, for transformers.js",
+        ),
+        Form::Web(Web::Q4f16) => (
+            weights(Number::Int(4), Granularity::Group(32)),
+            4.5,
+            "q4, with the rest of the graph in F16",
+        ),
+        Form::Web(Web::Bnb4) => {
+            (weights(Number::Normal(4), Granularity::Group(64)), 4.5, "nf4, for transformers.js")
+        }
+        Form::Web(_) => (
+            integer_product.and(Number::Int(8), ActivationScale::PerTensor),
+            8.0,
+            "int8-dynamic for every operator, for transformers.js",
+        ),
         Form::NBits(bits) => (
             weights(Number::Int(bits as u8), Granularity::Group(32)).asymmetric(),
             bits as f64 + (32 + bits) as f64 / 32.0,

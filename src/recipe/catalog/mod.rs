@@ -48,6 +48,23 @@ pub enum Form {
     Dynamic,
     /// A graph that is already quantized gets integer products.
     MatMulInteger,
+    /// One of the others, with the settings that transformers.js means by its name.
+    Web(Web),
+}
+
+/// The `dtype`s of transformers.js.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Web {
+    Fp16,
+    Q8,
+    /// Only as a part of the set, since the name has another meaning by itself.
+    Int8,
+    Uint8,
+    Q4,
+    Q4f16,
+    Bnb4,
+    /// The set of all these.
+    All,
 }
 
 /// The conventions by which a family of loaders finds the parts of a quantized weight.

@@ -1,7 +1,7 @@
 //! The one table of types. A name may have several rows, of which the usual one comes first.
 
 use super::Layout::{self, *};
-use super::{Definition, Form, GgufType, Type};
+use super::{Definition, Form, GgufType, Type, Web};
 use crate::format::scheme::ActivationScale::*;
 use crate::format::scheme::Granularity::*;
 use crate::format::scheme::Method::*;
@@ -103,6 +103,13 @@ table! {
         "fp8_e5m2" "fp8" => Form::Fp8(Minifloat::E5M2);
         "int8-dynamic"   => Form::Dynamic;
         "matmul-integer" => Form::MatMulInteger;
+        "fp16"           => Form::Web(Web::Fp16);
+        "q8"             => Form::Web(Web::Q8);
+        "uint8"          => Form::Web(Web::Uint8);
+        "q4"             => Form::Web(Web::Q4);
+        "q4f16"          => Form::Web(Web::Q4f16);
+        "bnb4"           => Form::Web(Web::Bnb4);
+        "web"            => Form::Web(Web::All);
     }
     checkpoint {
         "W8A16"                      => CT,     weights(Int(8), Group(128));

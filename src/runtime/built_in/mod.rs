@@ -33,7 +33,7 @@ pub fn tokens(model: &Container, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
 
 /// The kinds take turns, so that any part of it has them all.
 fn text(template: Option<&ChatTemplate>) -> String {
-    let passages = |file: &'static str| file.split("%%\n").map(str::trim_end);
+    let passages = |file: &'static str| file.split("\n%%").map(str::trim);
     // A chat that the template refuses, as some do one with a system turn, stays as it is.
     let framed = |chat: &str| template.and_then(|it| render(it, chat)).unwrap_or(chat.into());
     let mut kinds: Vec<Vec<String>> =

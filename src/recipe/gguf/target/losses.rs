@@ -4,8 +4,9 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 
-use crate::engine::{Meter, OnProgress, Stage};
+use crate::engine::{MemoryNeed, Meter, OnProgress, Stage};
 use crate::error::Result;
+use crate::error::terms::IMATRIX;
 use crate::format::Format;
 use crate::format::Format::*;
 use crate::method::{Trial, sample_rows, sensitivity};
@@ -85,11 +86,13 @@ fn predict(
     text: &Text,
     on_progress: OnProgress,
 ) -> Result<HashMap<String, Vec<f64>>> {
+    let bytes = choices.iter().map(|it| it.tensor.matrix.bytes() as u64).sum();
+    let remedy = format!("with an {IMATRIX} and no text, a size target does not run the model");
+    MemoryNeed { bytes: sensitivity::bytes(text), tensor: None, remedy }.check(bytes)?;
     let names: Vec<_> = choices.iter().map(|it| it.tensor.name()).collect();
     let has_gptq =
         |(_, formats): &(_, Vec<Format>)| formats.first().is_some_and(|it| it.has_gptq());
     let open = names.iter().map(|it| &**it).zip(choices.iter().map(candidates)).filter(has_gptq);
-    let bytes = choices.iter().map(|it| it.tensor.matrix.bytes() as u64).sum();
     let meter = Meter::new(on_progress, bytes);
     sensitivity::predict(text, &open.collect(), &|share| {
         meter.advance(Stage::Probing, (share * bytes as f64) as u64)

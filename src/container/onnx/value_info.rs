@@ -1,0 +1,46 @@
+//! The element type of a `ValueInfoProto`, whose other fields stay as they are.
+
+use std::ops::Range;
+
+use super::{DataType, Span, ValueInfo};
+use crate::container::protobuf::{Value, Wire};
+
+impl ValueInfo {
+    /// The type of its elements, and whether it is a plain tensor and no sequence or optional of those.
+    pub fn element_type(&self) -> Option<(DataType, bool)> {
+        self.find_element_type().map(|(_, _, data_type, is_plain)| (data_type, is_plain))
+    }
+
+    /// F32 becomes F16. Either takes one byte, so no length changes.
+    pub fn halve(&mut self) {
+        if let Some((index, end, DataType::F32, _)) = self.find_element_type() {
+            let span = &self.unknown[index];
+            let (mut bytes, at) = (span.bytes().to_vec(), end - 1 - span.range.start);
+            bytes[at] = DataType::F16.0 as u8;
+            self.unknown[index] = Span::owned(bytes);
+        }
+    }
+
+    /// With the span that has it, and where it ends in that span's file.
+    fn find_element_type(&self) -> Option<(usize, usize, DataType, bool)> {
+        self.unknown.iter().enumerate().find_map(|(index, Span { source, range })| {
+            let find = |range: Range<usize>, number| {
+                let mut wire = Wire::new(source, range);
+                std::iter::from_fn(|| wire.field().ok()?).find(|it| it.number == number)
+            };
+            let inside = |range, number| match find(range, number)?.value {
+                Value::Bytes(range) => Some(range),
+                _ => None,
+            };
+            let (mut any_type, mut is_plain) = (inside(range.clone(), 2)?, true);
+            while let Some(container) =
+                [4, 9].into_iter().find_map(|it| inside(any_type.clone(), it))
+            {
+                (any_type, is_plain) = (inside(container, 1)?, false);
+            }
+            let field = find(inside(any_type, 1)?, 1)?;
+            let Value::Varint(code) = field.value else { return None };
+            Some((index, field.range.end, DataType(code), is_plain))
+        })
+    }
+}

@@ -1,0 +1,109 @@
+//! LSTM and Attention, which ONNX Runtime has as whole quantized operators. They always get 8 bits.
+
+use super::product::without_empty_end;
+use super::rewrite::{Refusal, Rewriter};
+use super::store::{Scaling, WeightRows};
+use crate::container::onnx::scope::{Scope, Weight};
+use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
+use crate::format::Order;
+
+/// Those of Attention that QAttention honours too.
+const ATTENTION_ATTRIBUTES: [&str; 4] =
+    ["num_heads", "unidirectional", "mask_filter_value", "scale"];
+
+impl Rewriter<'_> {
+    /// DynamicQuantizeLSTM takes LSTM's inputs with both weights transposed, and then their scales and
+    /// zero points.
+    pub fn replace_lstm<'g>(
+        &mut self,
+        node: &'g Node,
+        scope: &Scope<'g>,
+        input: Weight<'g>,
+    ) -> Result<(), Refusal> {
+        let recurrent = node
+            .input(2)
+            .and_then(|it| scope.weight(it))
+            .ok_or("its recurrent weight is not constant")?;
+        let is_plain = |it: &Weight| {
+            it.tensor.shape.len() == 3 && it.tensor.element_count() > 0 && !it.transposed
+        };
+        if ![input, recurrent].iter().all(|it| is_plain(it) && it.tensor.shape[0] <= 2) {
+            return Err(
+                "its weights are transposed, or are not one matrix for each direction".into()
+            );
+        } else if input.data_type != DataType::F32 {
+            return Err("the quantized operator computes only in F32".into());
+        } else if node.int("layout").is_some_and(|it| it != 0) {
+            return Err("the quantized operator has no batch-first layout".into());
+        }
+        let (codes, shared) = (self.symmetric_codes(true), self.settings.options.per_tensor);
+        self.note_uint8_product(codes);
+        let mut inputs = node.inputs.clone();
+        inputs.resize(8, String::new());
+        for (index, weight) in [(1, input), (2, recurrent)] {
+            let stored = self
+                .store
+                .by_direction(&mut self.builder, weight, codes.format(), shared)
+                .map_err(Refusal::Fatal)?;
+            let scale_shape = &weight.tensor.shape[..if shared { 1 } else { 2 }];
+            inputs.extend([
+                stored.scales,
+                self.builder.zero_points(&stored.codes, codes, scale_shape),
+            ]);
+            inputs[index] = stored.codes;
+        }
+        self.builder.add(in_place_of(node, "DynamicQuantizeLSTM", inputs, |name| name != "layout"));
+        Ok(())
+    }
+
+    pub fn replace_attention(&mut self, node: &Node, weight: Weight) -> Result<(), Refusal> {
+        let is_set = |name: &str| node.int(name) != Some(0) || node.ints(name) != Some(&[]);
+        let unknown = node
+            .attributes
+            .iter()
+            .find(|it| !ATTENTION_ATTRIBUTES.contains(&&*it.name) && is_set(&it.name));
+        let (Some(bias), &[depth, width]) = (node.input(2), &weight.tensor.shape[..]) else {
+            return Err("QAttention needs a bias and a matrix of weights".into());
+        };
+        if let Some(attribute) = unknown {
+            return Err(Refusal::Because(format!("QAttention has no {}", attribute.name)));
+        } else if node.inputs.iter().skip(5).any(|it| !it.is_empty()) {
+            return Err("QAttention has no attention bias or shared cache".into());
+        } else if weight.data_type != DataType::F32 || weight.transposed {
+            return Err("its weight is transposed, or is not F32".into());
+        }
+        self.needs_opset(11, "DynamicQuantizeLinear")?;
+        let (codes, shared) = (self.symmetric_codes(true), self.settings.options.per_tensor);
+        self.note_uint8_product(codes);
+        let (lines, shape) =
+            (WeightRows::rows_of(weight.transposed_if(true), width), [depth, width]);
+        let stored = self.store.eight_bit(
+            &mut self.builder,
+            lines,
+            codes.format(),
+            Scaling::Measured { shared },
+            Order::ColumnMajor,
+            &shape,
+        );
+        let stored = stored.map_err(Refusal::Fatal)?;
+        let zero_points =
+            self.builder.zero_points(&stored.codes, codes, if shared { &[] } else { &shape[1..] });
+        let weights = self.builder.transpose_if(stored.order == Order::RowMajor, stored.codes);
+        let [x, scale, zero_point] = self.quantize_activation(&node.inputs[0], DataType::F32);
+        let [mask, past] = [3, 4].map(|index| node.input(index).unwrap_or_default());
+        let inputs =
+            [&*x, &weights, bias, &scale, &stored.scales, mask, &zero_point, &zero_points, past];
+        let inputs = without_empty_end(&inputs).iter().map(|&it| it.into()).collect();
+        self.builder.add(in_place_of(node, "QAttention", inputs, |name| {
+            ATTENTION_ATTRIBUTES.contains(&name)
+        }));
+        Ok(())
+    }
+}
+
+fn in_place_of(node: &Node, op: &str, inputs: Vec<String>, keeps: impl Fn(&str) -> bool) -> Node {
+    let mut new = Node::new(op, &[]).in_domain(MICROSOFT_DOMAIN);
+    (new.inputs, new.attributes) =
+        (inputs, node.attributes.iter().filter(|it| keeps(&it.name)).cloned().collect());
+    new
+}
