@@ -124,6 +124,8 @@ pub struct Settings<'a> {
     pub options: &'a Options,
     pub form: Form,
     pub block_size: usize,
+    /// Only for the types of transformers.js, since the others have their bytes to keep.
+    pub has_integer_conv: bool,
     /// The source has QuantizeLinear, so ONNX Runtime may fuse a Conv into QLinearConv.
     pub has_quantized_activations: bool,
     ops: Vec<Op>,
@@ -133,7 +135,7 @@ pub struct Settings<'a> {
 impl<'a> Settings<'a> {
     /// `names` holds every name in the model, to tell an exact name from a regular expression.
     pub fn new(
-        &Variant { form, ref options, is_of_set, .. }: &'a Variant,
+        &Variant { form, ref options, is_of_set, web_suffix, .. }: &'a Variant,
         names: &HashSet<String>,
         has_quantized_activations: bool,
     ) -> Result<Self> {
@@ -144,8 +146,15 @@ impl<'a> Settings<'a> {
         let selection =
             Selection::new(Kind::Onnx, options, |text| names.contains(text), parse_override)?;
         let ops = parse_ops(&options.ops)?;
-        let settings =
-            Self { options, form, block_size, has_quantized_activations, ops, selection };
+        let settings = Self {
+            options,
+            form,
+            block_size,
+            has_integer_conv: web_suffix.is_some(),
+            has_quantized_activations,
+            ops,
+            selection,
+        };
         // An option for the set goes to those of its members that have a use for it.
         if is_of_set { Ok(settings) } else { settings.check_flags().map(|()| settings) }
     }

@@ -63,7 +63,11 @@ fn plain(name: &str, tensor: &Tensor) -> Weight {
     let values = tensor.data_type.precision().and_then(|precision| {
         Some(Matrix::stored(tensor.raw().ok()?, precision.format(), rows, columns))
     });
-    Weight::new(name, &tensor.shape, tensor.data_type, tensor.stored_len(), values)
+    let stem = name.strip_suffix("_as_F16").filter(|_| tensor.data_type == DataType::F16);
+    Weight {
+        source_name: stem.unwrap_or(name).into(),
+        ..Weight::new(name, &tensor.shape, tensor.data_type, tensor.stored_len(), values)
+    }
 }
 
 /// What the first node to read each tensor says about it, by the tensor's id.
@@ -120,6 +124,7 @@ impl Readers {
                 linear(parts, node.int("axis").unwrap_or(1), count(node, "block_size"))
             }),
             "QLinearMatMul" => self.add(parts(3, 4, 5)?, |parts| linear(parts, 1, None)),
+            "QAttention" => self.add(parts(1, 4, 7)?, |parts| linear(parts, 1, None)),
             "QLinearConv" => self.add(parts(3, 4, 5)?, |parts| linear(parts, 0, None)),
             "MatMul" | "Gemm" | "MatMulInteger" | "Gather" | "ConvInteger" => {
                 let operand = scope.operand(node.input((node.op != "Gather").into())?)?;

@@ -82,3 +82,22 @@ def test_a_shared_kernel_is_stored_once_and_biases_and_attributes_stay(requant):
 def test_an_opset_without_dequantize_linear_is_refused(requant):
     source = convolution("Conv", 1, 16, weights(24, 16, 3), opset=9)
     assert "opset" in requant.refuse(source, "int8 --ops conv")
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_q8_multiplies_as_integers_where_that_is_no_slower(requant, layer):
+    op, groups, channels, shape = LAYERS[layer]
+    source = convolution(op, groups, channels, weights(*shape), opset=13)
+    model = requant.convert(source, "q8", within=0.02).model
+    assert len(nodes(model, "ConvInteger")) == (op == "Conv" and groups == 1)
+
+
+def test_an_integer_conv_keeps_its_bias_and_attributes(requant):
+    source = build(
+        """(float[1, 16, 30] x) => (float[1, 24, ?] y) {
+            y = Conv<strides = [2], pads = [1, 2]>(x, w, b)
+        }""",
+        w=weights(24, 16, 3),
+        b=5 * weights(24),
+    )
+    assert nodes(requant.convert(source, "q8", within=0.02).model, "ConvInteger")

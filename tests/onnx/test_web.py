@@ -117,6 +117,16 @@ GRAPHS = {
         chosen = Where(is, h, none)
         y = Add(chosen, ones)
     }""",
+    "sums and squares past the range of F16": """(float[4, 8] x) => (float[4, 8] y) {
+        two = Constant<value_float = 2.0>()
+        large = Constant<value_float = 1000.0>()
+        h = MatMul(x, w)
+        scaled = Mul(h, large)
+        squares = Pow(scaled, two)
+        mean = ReduceMean<axes = [1]>(squares)
+        size = Sqrt(mean)
+        y = Div(scaled, size)
+    }""",
     "an output that is read again": """(float[4, 8] x) => (float[4, 8] h, float[4, 8] y) {
         h = MatMul(x, w)
         m = Min(h, x)
@@ -145,7 +155,7 @@ def test_a_graph_computes_the_same_in_f16(requant, name, is_inferred):
     source = build(GRAPHS[name], w=weights(8, 8))
     source = onnx.shape_inference.infer_shapes(source) if is_inferred else source
     model = requant.quantize(source, "fp16").model
-    assert [it.data_type for it in model.graph.initializer] == [TensorProto.FLOAT16]
+    assert {it.data_type for it in model.graph.initializer} == {TensorProto.FLOAT16}
     found, expected = evaluate(requant.output), evaluate(source)
     for output, values in expected.items():
         assert found[output].dtype == values.dtype

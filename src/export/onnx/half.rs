@@ -1,6 +1,7 @@
 //! Converts a graph from F32 to F16. Its inputs and outputs stay F32, and so do the operators that need it.
 //!
 //! Each value that was F32 is now in one precision, and a Cast is added where a reader wants the other.
+//! What follows such an operator stays F32 too, up to the next product, as in PyTorch's autocast.
 //! A constant stays F32 behind such a Cast, so that it can still be quantized from all its digits.
 
 use std::collections::{HashMap, HashSet};
@@ -13,11 +14,16 @@ use crate::container::onnx::{
 };
 use crate::format::saturated_half;
 
-/// Those that ONNX Runtime's converter leaves, and those that have no F16 form at some opset.
-const IN_F32: &str = "Range CumSum Min Max TopK Upsample RoiAlign NonMaxSuppression STFT DFT MelWeightMatrix \
+/// Those that ONNX Runtime's converter leaves, those that have no F16 form at some opset, and Pow, whose
+/// squares in a norm would overflow.
+const IN_F32: &str = "Pow Range CumSum Min Max TopK Upsample RoiAlign NonMaxSuppression STFT DFT MelWeightMatrix \
     HannWindow HammingWindow BlackmanWindow RandomNormal RandomUniform RandomNormalLike RandomUniformLike \
     Multinomial Bernoulli EyeLike Celu QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulBnb4 \
     GatherBlockQuantized MatMulNBits";
+
+/// These are in F16 whatever they take in, and so are the operators of ONNX Runtime's own domain.
+const IN_F16: &str = "MatMul Gemm Einsum Conv ConvTranspose LSTM GRU RNN Attention If Loop Scan \
+    SequenceConstruct SequenceInsert SplitToSequence SequenceMap Optional";
 
 /// Their int32 sums would overflow an F16.
 const INTEGER_PRODUCTS: [&str; 4] =
@@ -42,6 +48,8 @@ struct Values<'a> {
     precisions: HashMap<&'a str, Option<Precision>>,
     /// The name that a value has in a precision, if that is not its own.
     names: HashMap<(&'a str, Precision), String>,
+    /// Those that an operator has computed in F32.
+    wide: HashSet<&'a str>,
     declared: HashMap<&'a str, &'a ValueInfo>,
     nodes: Vec<Node>,
 }
@@ -78,6 +86,7 @@ fn convert_graph<'a>(
         outer,
         precisions: HashMap::new(),
         names: HashMap::new(),
+        wide: HashSet::new(),
         declared,
         nodes: Vec::new(),
     };
@@ -101,6 +110,9 @@ fn convert_graph<'a>(
             node.outputs.iter().zip(&mut converted.outputs).zip(precisions)
         {
             values.precisions.insert(name, precision);
+            values
+                .wide
+                .extend((precision == Some(Single) && node.op != "Constant").then_some(&**name));
             // An output of the model keeps its name for its F32 form.
             if outer.is_none() && precision == Some(Half) && outputs.contains(&**name) {
                 *own = builder.unique(format!("{name}_fp16"));
@@ -168,7 +180,15 @@ impl<'a> Values<'a> {
     ) -> Result<(Node, Vec<Option<Precision>>), Fault> {
         let is_known = !original.standard_op().is_empty() || original.domain == MICROSOFT_DOMAIN;
         let (op, mut node) = (if is_known { &*original.op } else { "" }, original.clone());
-        let own = if is_known && !is_among(op, IN_F32) && op != "Constant" { Half } else { Single };
+        let is_wide = |name: &String| self.owner(name).is_some_and(|it| it.wide.contains(&**name));
+        let follows_wide = original.inputs.iter().any(is_wide)
+            && !is_among(op, IN_F16)
+            && original.domain != MICROSOFT_DOMAIN;
+        let own = if !is_known || is_among(op, IN_F32) || op == "Constant" || follows_wide {
+            Single
+        } else {
+            Half
+        };
         let floats: Vec<_> =
             original.inputs.iter().map(|it| self.precision(it).is_some()).collect();
         for (index, (input, name)) in node.inputs.iter_mut().zip(&original.inputs).enumerate() {

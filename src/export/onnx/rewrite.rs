@@ -101,7 +101,7 @@ impl Rewriter<'_> {
         match op {
             Op::MatMul | Op::Gemm => self.replace_product(node, scope, weight, form),
             Op::Gather => self.replace_gather(node, weight, form),
-            Op::Conv => self.replace_conv(node, weight),
+            Op::Conv => self.replace_conv(node, weight, form),
             Op::Lstm => self.replace_lstm(node, scope, weight),
             Op::Attention => self.replace_attention(node, weight),
         }

@@ -288,7 +288,7 @@ impl Store {
             self.planned_count += 1;
             self.halves.push((values, index));
             let half = builder.tensor(
-                format!("{name}_fp16"),
+                format!("{name}_as_F16"),
                 &tensor.shape,
                 DataType::F16,
                 Data::Planned { index, len },

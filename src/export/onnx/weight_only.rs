@@ -183,11 +183,14 @@ impl Rewriter<'_> {
     }
 
     /// Always 8 bits. The scale is per tensor, or from opset 13 on per index of the first axis.
-    pub fn replace_conv(&mut self, node: &Node, weight: Weight) -> Result<(), Refusal> {
+    pub fn replace_conv(&mut self, node: &Node, weight: Weight, form: Form) -> Result<(), Refusal> {
         self.needs_opset(10, "DequantizeLinear")?;
         let shape = &weight.tensor.shape;
         if weight.transposed || shape.len() < 3 {
             return Err("its weight is transposed or has fewer than three axes".into());
+        }
+        if form == Form::Dynamic && self.gains_by_integers(node) {
+            return self.integer_conv(node, weight);
         }
         // With float activations the weight stays int8, which more execution providers support.
         let is_integer_product = self.settings.has_quantized_activations;

@@ -1,6 +1,6 @@
-//! LSTM and Attention, which ONNX Runtime has as whole quantized operators. They always get 8 bits.
+//! LSTM, Attention and Conv, which ONNX Runtime has as whole quantized operators. They always get 8 bits.
 
-use super::product::without_empty_end;
+use super::product::{LONGEST_INTEGER_SUM, without_empty_end};
 use super::rewrite::{Refusal, Rewriter};
 use super::store::{Scaling, WeightRows};
 use crate::container::onnx::scope::{Scope, Weight};
@@ -53,6 +53,55 @@ impl Rewriter<'_> {
             inputs[index] = stored.codes;
         }
         self.builder.add(in_place_of(node, "DynamicQuantizeLSTM", inputs, |name| name != "layout"));
+        Ok(())
+    }
+
+    /// ConvInteger is slower than Conv in groups, and older runtimes have it only for uint8 weights.
+    pub fn gains_by_integers(&self, conv: &Node) -> bool {
+        let is_dense = conv.op == "Conv" && conv.int("group").unwrap_or(1) == 1;
+        let settings = self.settings;
+        is_dense
+            && settings.has_integer_conv
+            && !settings.has_quantized_activations
+            && !self.symmetric_codes(true).is_signed()
+    }
+
+    /// ConvInteger takes one zero point, which all channels have in common here, and their scales follow.
+    pub fn integer_conv(&mut self, node: &Node, weight: Weight) -> Result<(), Refusal> {
+        let (codes, shared, shape) =
+            (self.symmetric_codes(true), self.settings.options.per_tensor, &weight.tensor.shape);
+        let lines = WeightRows::rows_of(weight, shape[0]);
+        if lines.columns > LONGEST_INTEGER_SUM {
+            return Err("its kernel is so large that ConvInteger could overflow".into());
+        }
+        let stored = self.store.eight_bit(
+            &mut self.builder,
+            lines,
+            codes.format(),
+            Scaling::Measured { shared },
+            Order::RowMajor,
+            shape,
+        );
+        let stored = stored.map_err(Refusal::Fatal)?;
+        let [x, scale, zero_point] = self.quantize_activation(&node.inputs[0], weight.data_type);
+        let builder = &mut self.builder;
+        let own_zero_point =
+            builder.shared_numbers("zero_point", &[], DataType::U8, &[codes.zero_point.into()]);
+        let mut conv = Node::new("ConvInteger", &[&x, &stored.codes, &zero_point, &own_zero_point]);
+        conv.attributes.clone_from(&node.attributes);
+        let sums = builder.add(conv);
+        let sums = builder.cast(sums, DataType::I32, DataType::F32);
+
+        let by_channel =
+            builder.integers("shape", &[&[-1], &vec![1; shape.len() - 2][..]].concat());
+        let scales = builder.op("Reshape", &[&stored.scales, &by_channel]);
+        let scales = builder.op("Mul", &[&scale, &scales]);
+        let y = builder.op("Mul", &[&sums, &scales]);
+        let y = builder.cast(y, DataType::F32, weight.data_type);
+        if let Some(bias) = node.input(2) {
+            let bias = builder.op("Reshape", &[bias, &by_channel]);
+            builder.op("Add", &[&y, &bias]);
+        }
         Ok(())
     }
 
