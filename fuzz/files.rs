@@ -43,7 +43,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             ["int4", "nf4", "fp8", "int8-dynamic"]
                 .iter()
                 .for_each(|it| quantize("model.onnx", it, &options));
-            quantize("model.onnx", "matmul-integer", &Options::default());
+            ["matmul-integer", "q8", "q4f16"]
+                .iter()
+                .for_each(|it| quantize("model.onnx", it, &Options::default()));
         }
         "model.safetensors" => {
             examine("model.safetensors", "model.safetensors");
@@ -61,6 +63,20 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         "checkpoint/tokenizer.json"
         | "checkpoint/tokenizer_config.json"
         | "checkpoint/README.md" => {
+            quantize("checkpoint", "Q4_K_M", &options);
+        }
+        "pieces/tokenizer.model" => quantize("pieces", "Q4_K_M", &options),
+        "pairs/merges.txt" => {
+            options.pre_tokenizer = Some("gpt-2".into());
+            quantize("pairs", "Q4_K_M", &options);
+        }
+        "checkpoint/chat_template.jinja" => {
+            // With no text of its own, a calibration puts the built-in chats through the template.
+            let _ = Model::open("checkpoint")
+                .and_then(|it| it.plan_imatrix(Path::new("out-imatrix"), &options));
+        }
+        "adapter/adapter_config.json" => {
+            options.lora = Some("adapter".into());
             quantize("checkpoint", "Q4_K_M", &options);
         }
         "model.bin" => {

@@ -5,6 +5,7 @@ seeds.py REQUANT FOLDER FILE CORPUS
 
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -47,6 +48,9 @@ tags:
   - *licence
 ---
 """
+
+TEMPLATE = """{{ bos_token }}{% for turn in messages[-9:] if turn.role != 'tool' %}
+{{ turn.role.title() + ':' * 2 }} {{ turn.content | trim | tojson }}{% endfor %}"""
 
 GRAPH = """<ir_version: 10, opset_import: ["": 21]>
 seed (float[2, 16] x, int64[2] ids, bool flag, float[1, 2, 4] signal) => (float[2, 4] y)
@@ -132,6 +136,41 @@ def write_checkpoint() -> None:
     for name, document in documents.items():
         Path(f"checkpoint/{name}.json").write_text(json.dumps(document))
     Path("checkpoint/README.md").write_text(CARD)
+    Path("checkpoint/chat_template.jinja").write_text(TEMPLATE)
+
+
+def write_older_tokenizers() -> None:
+    """Copies of the checkpoint, with SentencePiece's file and with GPT-2's two."""
+
+    def field(number: int, value: bytes) -> bytes:
+        return bytes([number << 3 | 2, len(value)]) + value
+
+    for folder in ("pieces", "pairs"):
+        without = shutil.ignore_patterns("tokenizer*")
+        shutil.copytree("checkpoint", folder, ignore=without, dirs_exist_ok=True)
+    kinds = [2, 3, 1, 1, 1, 1, 1]
+    pieces = (
+        field(1, field(1, token.encode()) + b"\x15" + struct.pack("<f", -1) + bytes([0x18, kind]))
+        for token, kind in zip(TOKENS, kinds, strict=True)
+    )
+    # model_type = BPE and byte_fallback; then a normalizer that keeps spaces.
+    settings = field(2, b"\x18\x02\x98\x02\x01") + field(3, field(1, b"identity") + b"\x20\x00")
+    Path("pieces/tokenizer.model").write_bytes(b"".join(pieces) + settings)
+    words = ["<|endoftext|>", "c", "Ġ", "a", "b", "Ġa", "ab"]
+    Path("pairs/vocab.json").write_text(json.dumps({it: words.index(it) for it in words}))
+    Path("pairs/merges.txt").write_text("#version: 0.2\nĠ a\na b\n")
+
+
+def write_adapter() -> None:
+    Path("adapter").mkdir(exist_ok=True)
+    module = "base_model.model.model.layers.0.self_attn.q_proj"
+    arrays = {
+        f"{module}.lora_A.weight": noise(2, WIDTH),
+        f"{module}.lora_B.weight": noise(WIDTH, 2),
+    }
+    write_safetensors("adapter/adapter_model.safetensors", arrays, {"format": "pt"})
+    config = {"peft_type": "LORA", "r": 2, "use_rslora": True, "alpha_pattern": {"[qk]_proj": 4}}
+    Path("adapter/adapter_config.json").write_text(json.dumps(config))
 
 
 def write_ggjt(path: str) -> None:
@@ -181,6 +220,8 @@ def main() -> None:
     os.chdir(folder)
     write_gguf("llama.gguf")
     write_checkpoint()
+    write_older_tokenizers()
+    write_adapter()
     write_ggjt("model.bin")
     write_stats()
     write_onnx()
@@ -198,6 +239,9 @@ def main() -> None:
         "checkpoint levels nf4",
         "checkpoint converted.gguf Q8_0",
         "model.bin converted.gguf F32",
+        "pieces converted.gguf Q8_0",
+        "pairs converted.gguf Q8_0 --pre-tokenizer gpt-2",
+        "checkpoint converted.gguf Q8_0 --lora adapter",
     ]:
         subprocess.run([requant, *arguments.split(), "--quiet", "--backend", "cpu"], check=True)
 

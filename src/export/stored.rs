@@ -28,6 +28,7 @@ pub struct Part<Header> {
     pub destination: Destination,
 }
 
+#[derive(Clone)]
 pub enum Content {
     /// The source's bytes.
     Copy,

@@ -1,7 +1,5 @@
 //! The type and the options of an ONNX job, checked against each other.
 
-use std::collections::HashSet;
-
 use super::catalog::{Definition, Form, Kind, Type, Web};
 use super::options::Options;
 use super::selection::Selection;
@@ -133,18 +131,17 @@ pub struct Settings<'a> {
 }
 
 impl<'a> Settings<'a> {
-    /// `names` holds every name in the model, to tell an exact name from a regular expression.
+    /// `is_name` tells a name in the model from a regular expression.
     pub fn new(
         &Variant { form, ref options, is_of_set, web_suffix, .. }: &'a Variant,
-        names: &HashSet<String>,
+        is_name: impl Fn(&str) -> bool,
         has_quantized_activations: bool,
     ) -> Result<Self> {
         let block_size = options.checked_block_size()?.unwrap_or(32);
         if options.accuracy_level > Some(4) {
             return Err(Error::Usage(format!("{ACCURACY_LEVEL} goes from 0 to 4")));
         }
-        let selection =
-            Selection::new(Kind::Onnx, options, |text| names.contains(text), parse_override)?;
+        let selection = Selection::new(Kind::Onnx, options, is_name, parse_override)?;
         let ops = parse_ops(&options.ops)?;
         let settings = Self {
             options,

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::weight::{Weight, as_matrix};
 use crate::container::onnx::scope::Scope;
-use crate::container::onnx::{DataType, Graph, Node, Onnx, Tensor};
+use crate::container::onnx::{DataType, Graph, Name, Node, Onnx, Tensor};
 use crate::format::{Codebook, Minifloat, NBits};
 use crate::tensor::{Coded, Element, Field, Matrix};
 
@@ -45,10 +45,10 @@ pub fn weights(onnx: &Onnx) -> Vec<Weight> {
     let mut readers = Readers::default();
     readers.walk(&onnx.model.graph, None);
     let graphs = onnx.model.graph.with_subgraphs();
-    let view = |(name, tensor): (&String, &Tensor)| {
+    let view = |(name, tensor): (&Name, &Tensor)| {
         let weight = match readers.coded.remove(&tensor.id) {
             Some(weight) => {
-                Weight { name: name.clone(), source_name: source_name(name).into(), ..weight }
+                Weight { name: name.to_string(), source_name: source_name(name).into(), ..weight }
             }
             None if readers.parts.contains(&tensor.id) => return None,
             None => plain(name, tensor),

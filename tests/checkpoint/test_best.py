@@ -1,4 +1,4 @@
-"""`--effort best` and measured size targets. Every figure is from text that calibration never saw."""
+"""`--effort best` and measured size targets, judged on text that calibration never saw."""
 
 import dataclasses
 import json
@@ -98,7 +98,9 @@ def test_the_summary_has_llama_perplexity_s_kld_for_the_last_chunks(requant):
     assert report["outputs"][0]["calibration_tokens"] == 14 * 128
     flags = f"-f text -c 128 -b 128 --chunks 16 -t 1 {llama_cpp.EXACT} --kl-divergence-base base"
     llama_cpp.run(requant.folder, f"llama-perplexity -m source.gguf {flags}")
-    said = llama_cpp.logged(requant.folder, f"llama-perplexity -m Q2_K.gguf {flags} --kl-divergence")
+    said = llama_cpp.logged(
+        requant.folder, f"llama-perplexity -m Q2_K.gguf {flags} --kl-divergence"
+    )
     # Each line has the mean so far, as its third figure with an error.
     lines = re.findall(r"^ *(14|16) +\S+ ± +\S+ +\S+ ± +\S+ +(\S+) ±", said, re.MULTILINE)
     fitted, everything = (int(chunks) * float(mean) for chunks, mean in lines)

@@ -99,7 +99,9 @@ def test_statistics_from_a_file_gain_as_much(requant, inputs):
     np.testing.assert_allclose(error_ratios(from_file, from_text, inputs), 1, atol=0.02)
 
 
-@pytest.mark.parametrize("name", ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_M", "IQ3_XXS", "IQ3_S"])
+@pytest.mark.parametrize(
+    "name", ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_M", "IQ3_XXS", "IQ3_S"]
+)
 def test_a_lattice_type_gains_too_and_needs_no_imatrix(requant, imatrix, inputs, name):
     flags = f"{name} --pure --token-embedding-type q8_0 --output-tensor-type q8_0"
     ours = quantize(requant, f"{flags} --calibration text")

@@ -50,5 +50,7 @@ def test_attention_has_the_peer_s_weights_and_computes_the_same(requant):
 
 def test_what_the_quantized_operators_lack_is_named(requant):
     assert "layout" in requant.refuse(lstm(1, ", layout = 1"), "q8")
-    assert "qkv_hidden_sizes" in requant.refuse(attention(", qkv_hidden_sizes = [64, 64, 64]"), "q8")
+    assert "qkv_hidden_sizes" in requant.refuse(
+        attention(", qkv_hidden_sizes = [64, 64, 64]"), "q8"
+    )
     assert "--ops lacks lstm" in requant.refuse(lstm(1), "int8-dynamic")

@@ -16,14 +16,17 @@ use std::sync::Arc;
 
 use crate::io::{Source, Span};
 pub use read::looks_like_onnx;
-pub use splice::Fill;
+pub use splice::{Fill, join};
 pub use tensor::{Data, DataType, Tensor};
 pub use write::lay_out;
 
 pub const MICROSOFT_DOMAIN: &str = "com.microsoft";
 
+/// Most names are short enough to need no allocation, and a graph may have a million.
+pub type Name = compact_str::CompactString;
+
 /// The protobuf fields of a message that are not parsed, each with its tag.
-type Unknown = Vec<Span>;
+type Unknown = Box<[Span]>;
 
 pub struct Onnx {
     pub file: Arc<Source>,
@@ -42,7 +45,7 @@ pub struct Model {
 
 #[derive(Clone, Default)]
 pub struct Opset {
-    pub domain: String,
+    pub domain: Name,
     pub version: i64,
     unknown: Unknown,
 }
@@ -74,34 +77,45 @@ pub struct SparseTensor {
 
 #[derive(Clone, Default)]
 pub struct ValueInfo {
-    pub name: String,
+    pub name: Name,
     unknown: Unknown,
 }
 
 #[derive(Clone, Default)]
 pub struct Node {
-    pub name: String,
-    pub op: String,
-    pub domain: String,
+    pub name: Name,
+    pub op: Name,
+    pub domain: Name,
     /// An empty name stands for an optional input that is left out.
-    pub inputs: Vec<String>,
-    pub outputs: Vec<String>,
+    pub inputs: Vec<Name>,
+    pub outputs: Vec<Name>,
     pub attributes: Vec<Attribute>,
     unknown: Unknown,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Attribute {
-    pub name: String,
+    pub name: Name,
+    value: Value,
+}
+
+/// Most attributes are one integer, and a graph may have a great many.
+#[derive(Clone)]
+enum Value {
+    Int(i64),
+    Other(Box<Fields>),
+}
+
+/// Values of `AttributeProto.type`.
+const INT: i64 = 2;
+const TENSOR: i64 = 4;
+const INTS: i64 = 7;
+
+#[derive(Clone, Default)]
+struct Fields {
     kind: Option<i64>,
     float: Option<f32>,
     int: Option<i64>,
-    /// Most attributes are one number, and a graph may have a great many.
-    more: Option<Box<Larger>>,
-}
-
-#[derive(Clone, Default)]
-struct Larger {
     ints: Vec<i64>,
     tensor: Option<Box<Tensor>>,
     /// `value_float` as a scalar tensor, so that such a Constant node reads like any other.
@@ -146,10 +160,11 @@ impl Model {
 }
 
 impl Graph {
-    pub fn without_nodes(&self) -> Self {
+    /// A copy without its nodes and initializers.
+    pub fn shell(&self) -> Self {
         Self {
             nodes: Vec::with_capacity(self.nodes.len()),
-            initializers: self.initializers.clone(),
+            initializers: Vec::new(),
             sparse_initializers: self.sparse_initializers.clone(),
             inputs: self.inputs.clone(),
             outputs: self.outputs.clone(),
@@ -171,11 +186,11 @@ impl Graph {
         inputs
             .chain(tensors)
             .chain(self.nodes.iter().flat_map(|node| &node.outputs))
-            .map(String::as_str)
+            .map(Name::as_str)
     }
 
     /// Its initializers and Constant nodes, under the names by which nodes read them.
-    pub fn constants(&self) -> impl Iterator<Item = (&String, &Tensor)> {
+    pub fn constants(&self) -> impl Iterator<Item = (&Name, &Tensor)> + Clone {
         let initializers = self.initializers.iter().map(|tensor| (&tensor.name, tensor));
         let of_nodes = self.nodes.iter().map(|it| it.outputs.first().zip(scope::constant_of(it)));
         initializers.chain(of_nodes.flatten())
@@ -195,35 +210,24 @@ impl Node {
         Self { domain: domain.into(), ..self }
     }
 
-    pub fn with_int(mut self, name: &str, value: i64) -> Self {
-        self.attributes.retain(|it| it.name != name);
-        self.attributes.push(Attribute {
-            name: name.into(),
-            kind: Some(2),
-            int: Some(value),
-            ..Attribute::default()
-        });
-        self
+    pub fn with_int(self, name: &str, value: i64) -> Self {
+        self.with(name, Value::Int(value))
     }
 
-    pub fn with_ints(mut self, name: &str, values: &[i64]) -> Self {
-        self.attributes.push(Attribute {
-            name: name.into(),
-            kind: Some(7),
-            more: Some(Larger { ints: values.into(), ..Larger::default() }.into()),
-            ..Attribute::default()
-        });
-        self
+    pub fn with_ints(self, name: &str, values: &[i64]) -> Self {
+        let fields = Fields { kind: Some(INTS), ints: values.into(), ..Fields::default() };
+        self.with(name, Value::Other(fields.into()))
     }
 
-    pub fn with_tensor(mut self, name: &str, tensor: Tensor) -> Self {
+    pub fn with_tensor(self, name: &str, tensor: Tensor) -> Self {
+        let fields =
+            Fields { kind: Some(TENSOR), tensor: Some(tensor.into()), ..Fields::default() };
+        self.with(name, Value::Other(fields.into()))
+    }
+
+    fn with(mut self, name: &str, value: Value) -> Self {
         self.attributes.retain(|it| it.name != name);
-        self.attributes.push(Attribute {
-            name: name.into(),
-            kind: Some(4),
-            more: Some(Larger { tensor: Some(tensor.into()), ..Larger::default() }.into()),
-            ..Attribute::default()
-        });
+        self.attributes.push(Attribute { name: name.into(), value });
         self
     }
 
@@ -233,7 +237,7 @@ impl Node {
     }
 
     pub fn input(&self, index: usize) -> Option<&str> {
-        self.inputs.get(index).map(String::as_str).filter(|name| !name.is_empty())
+        self.inputs.get(index).map(Name::as_str).filter(|name| !name.is_empty())
     }
 
     pub fn attribute(&self, name: &str) -> Option<&Attribute> {
@@ -242,31 +246,42 @@ impl Node {
 
     /// Writers that follow proto3 leave out a value of zero.
     pub fn int(&self, name: &str) -> Option<i64> {
-        self.attribute(name).map(|attribute| attribute.int.unwrap_or(0))
+        self.attribute(name).map(|attribute| match &attribute.value {
+            Value::Int(value) => *value,
+            Value::Other(fields) => fields.int.unwrap_or(0),
+        })
     }
 
     pub fn float(&self, name: &str) -> Option<f32> {
-        self.attribute(name).map(|attribute| attribute.float.unwrap_or(0.0))
+        self.attribute(name)
+            .map(|attribute| attribute.fields().and_then(|it| it.float).unwrap_or(0.0))
     }
 
     pub fn ints(&self, name: &str) -> Option<&[i64]> {
-        self.attribute(name).map(|attribute| attribute.more.as_ref().map_or(&[][..], |it| &it.ints))
+        self.attribute(name).map(|attribute| attribute.fields().map_or(&[][..], |it| &it.ints))
     }
 
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
-        let larger = self.attributes.iter().filter_map(|it| it.more.as_deref());
-        larger.flat_map(|it| it.graph.as_deref().into_iter().chain(&it.graphs))
+        let fields = self.attributes.iter().filter_map(Attribute::fields);
+        fields.flat_map(|it| it.graph.as_deref().into_iter().chain(&it.graphs))
     }
 
     pub fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
-        let larger = self.attributes.iter_mut().filter_map(|it| it.more.as_deref_mut());
-        larger.flat_map(|it| it.graph.as_deref_mut().into_iter().chain(&mut it.graphs))
+        let fields = self.attributes.iter_mut().filter_map(|it| match &mut it.value {
+            Value::Int(_) => None,
+            Value::Other(fields) => Some(&mut **fields),
+        });
+        fields.flat_map(|it| it.graph.as_deref_mut().into_iter().chain(&mut it.graphs))
     }
 }
 
 impl Attribute {
     pub fn as_tensor(&self) -> Option<&Tensor> {
-        let more = self.more.as_ref()?;
-        more.tensor.as_deref().or(more.float_tensor.as_deref())
+        let fields = self.fields()?;
+        fields.tensor.as_deref().or(fields.float_tensor.as_deref())
+    }
+
+    fn fields(&self) -> Option<&Fields> {
+        if let Value::Other(fields) = &self.value { Some(fields) } else { None }
     }
 }

@@ -67,7 +67,7 @@ impl Parser<'_> {
                 self.keep(&mut unknown, &field);
             }
         }
-        Ok(unknown)
+        Ok(unknown.into())
     }
 
     fn keep(&self, spans: &mut Vec<Span>, field: &Field) {
@@ -81,7 +81,7 @@ impl Parser<'_> {
         Span { source: self.file.clone(), range: range.clone() }
     }
 
-    fn text(&self, range: &Range<usize>) -> Result<String, Problem> {
+    fn text(&self, range: &Range<usize>) -> Result<Name, Problem> {
         let text = str::from_utf8(&self.file[range.clone()]);
         text.map(Into::into).map_err(|_| format!("the name at byte {} is not UTF-8", range.start))
     }
@@ -152,7 +152,7 @@ impl Parser<'_> {
     }
 
     fn value_info(&mut self, range: &Range<usize>) -> Result<ValueInfo, Fault> {
-        let mut name = String::new();
+        let mut name = Name::default();
         let unknown = self.message(range.clone(), |parser, field| {
             let (1, Bytes(range)) = (field.number, &field.value) else { return Ok(false) };
             name = parser.text(range)?;
@@ -181,33 +181,35 @@ impl Parser<'_> {
     }
 
     fn attribute(&mut self, range: &Range<usize>) -> Result<Attribute, Fault> {
-        let (mut attribute, mut more, mut is_larger) =
-            (Attribute::default(), Larger::default(), false);
-        more.unknown = self.message(range.clone(), |parser, field| {
-            is_larger |= ![1, 2, 3, 20].contains(&field.number);
+        let (mut name, mut fields, mut is_scalar) = (Name::default(), Fields::default(), true);
+        fields.unknown = self.message(range.clone(), |parser, field| {
+            is_scalar &= [1, 3, 20].contains(&field.number);
             match (field.number, &field.value) {
-                (1, Bytes(range)) => attribute.name = parser.text(range)?,
-                (2, Fixed32(bytes)) => attribute.float = Some(f32::from_le_bytes(*bytes)),
-                (3, Varint(value)) => attribute.int = Some(*value),
-                (5, Bytes(range)) => more.tensor = Some(parser.tensor(range)?.into()),
-                (6, Bytes(range)) => more.graph = Some(parser.graph(range)?.into()),
-                (8, _) => parser.integers(field, &mut more.ints)?,
-                (10, Bytes(range)) => more.tensors.push(parser.tensor(range)?),
-                (11, Bytes(range)) => more.graphs.push(parser.graph(range)?),
-                (20, Varint(kind)) => attribute.kind = Some(*kind),
+                (1, Bytes(range)) => name = parser.text(range)?,
+                (2, Fixed32(bytes)) => fields.float = Some(f32::from_le_bytes(*bytes)),
+                (3, Varint(value)) => fields.int = Some(*value),
+                (5, Bytes(range)) => fields.tensor = Some(parser.tensor(range)?.into()),
+                (6, Bytes(range)) => fields.graph = Some(parser.graph(range)?.into()),
+                (8, _) => parser.integers(field, &mut fields.ints)?,
+                (10, Bytes(range)) => fields.tensors.push(parser.tensor(range)?),
+                (11, Bytes(range)) => fields.graphs.push(parser.graph(range)?),
+                (20, Varint(kind)) => fields.kind = Some(*kind),
                 (22, Bytes(range)) => {
-                    more.sparse_tensor = Some(parser.sparse_tensor(range)?.into())
+                    fields.sparse_tensor = Some(parser.sparse_tensor(range)?.into())
                 }
                 _ => return Ok(false),
             }
             Ok(true)
         })?;
-        if attribute.name == "value_float" {
-            let data = Data::owned(attribute.float.unwrap_or(0.0).to_le_bytes().into());
-            more.float_tensor = Some(Tensor::new(String::new(), &[], DataType::F32, data).into());
+        if name == "value_float" {
+            let data = Data::owned(fields.float.unwrap_or(0.0).to_le_bytes().into());
+            fields.float_tensor =
+                Some(Tensor::new(Name::default(), &[], DataType::F32, data).into());
         }
-        let is_larger = is_larger || more.float_tensor.is_some() || !more.unknown.is_empty();
-        Ok(Attribute { more: is_larger.then(|| more.into()), ..attribute })
+        let is_int = is_scalar && fields.kind == Some(INT) && fields.unknown.is_empty();
+        let value =
+            fields.int.filter(|_| is_int).map_or_else(|| Value::Other(fields.into()), Value::Int);
+        Ok(Attribute { name, value })
     }
 
     fn integers(&mut self, field: &Field, values: &mut Vec<i64>) -> Result<(), Problem> {
@@ -270,7 +272,7 @@ impl Parser<'_> {
         if raw.as_ref().zip(tensor.raw_len()).is_some_and(|(raw, len)| raw.range.len() != len) {
             return Err(Fault::of_tensor(name, "does not hold the values that its shape claims"));
         }
-        tensor.data = raw.map_or(Data::Typed(typed), Data::Raw);
+        tensor.data = raw.map_or(Data::Typed(typed.into()), Data::Raw);
 
         // Reading a few bytes of each tensor maps the pages around them, which adds up.
         if range.end > self.released + (8 << 20) {
@@ -285,7 +287,7 @@ impl Parser<'_> {
         range: &Range<usize>,
         reference: &mut Reference,
     ) -> Result<(), Fault> {
-        let (mut key, mut value) = (String::new(), String::new());
+        let (mut key, mut value) = <(Name, Name)>::default();
         self.message(range.clone(), |parser, field| {
             match (field.number, &field.value) {
                 (1, Bytes(range)) => key = parser.text(range)?,
@@ -295,9 +297,9 @@ impl Parser<'_> {
             Ok(true)
         })?;
         match &*key {
-            "location" => reference.location = value,
-            "offset" => reference.offset = Some(value),
-            "length" => reference.length = Some(value),
+            "location" => reference.location = value.into(),
+            "offset" => reference.offset = Some(value.into()),
+            "length" => reference.length = Some(value.into()),
             _ => {}
         }
         Ok(())

@@ -1,5 +1,7 @@
 //! Writes protobuf's wire format, around holes for the data that the engine fills in.
 
+use std::ops::Range;
+
 use super::Span;
 
 /// Smaller spans are copied while planning, since an engine task would cost more than the copy.
@@ -10,21 +12,21 @@ pub enum Fill {
     Copy(Span),
     /// A tensor that the engine computes, by its index in [`super::Data::Planned`].
     Planned(usize),
+    /// Padding, which nothing writes.
+    Zeros,
 }
 
 #[derive(Default)]
 pub struct Splice {
     pub len: usize,
-    pub literals: Vec<(usize, Vec<u8>)>,
-    pub holes: Vec<(usize, Fill)>,
+    /// All that lies around the holes.
+    bytes: Vec<u8>,
+    pub holes: Vec<(Range<usize>, Fill)>,
 }
 
 impl Splice {
     pub fn push_bytes(&mut self, bytes: &[u8]) {
-        match self.literals.last_mut() {
-            Some((start, last)) if *start + last.len() == self.len => last.extend(bytes),
-            _ => self.literals.push((self.len, bytes.into())),
-        }
+        self.bytes.extend(bytes);
         self.len += bytes.len();
     }
 
@@ -34,7 +36,7 @@ impl Splice {
                 self.push_bytes(span.bytes());
             }
             fill => {
-                self.holes.push((self.len, fill));
+                self.holes.push((self.len..self.len + len, fill));
                 self.len += len;
             }
         }
@@ -81,19 +83,38 @@ impl Splice {
         }
     }
 
-    pub fn message(&mut self, number: u64, message: Self) {
+    pub fn message(&mut self, number: u64, mut message: Self) {
         self.start_bytes(number, message.len);
-        let start = self.len;
-        for (offset, bytes) in message.literals {
-            self.len = start + offset;
-            self.push_bytes(&bytes);
+        for (range, _) in &mut message.holes {
+            *range = self.len + range.start..self.len + range.end;
         }
-        self.holes.extend(message.holes.into_iter().map(|(offset, fill)| (start + offset, fill)));
-        self.len = start + message.len;
+        self.len += message.len;
+        join(&mut self.bytes, message.bytes);
+        join(&mut self.holes, message.holes);
+    }
+
+    /// The bytes between the holes, each run with its offset.
+    pub fn literals(&self) -> Vec<(u64, Vec<u8>)> {
+        let starts = [0].into_iter().chain(self.holes.iter().map(|(hole, _)| hole.end));
+        let ends = self.holes.iter().map(|(hole, _)| hole.start).chain([self.len]);
+        let mut rest = &self.bytes[..];
+        let runs = starts.zip(ends).filter(|(start, end)| start < end);
+        runs.filter_map(|(start, end)| Some((start as u64, rest.split_off(..end - start)?.into())))
+            .collect()
     }
 
     /// The encoding of a small message that has no holes.
     pub fn into_span(self) -> Span {
-        Span::owned(self.literals.into_iter().flat_map(|(_, bytes)| bytes).collect())
+        Span::owned(self.bytes)
+    }
+}
+
+/// Appends into the allocation of the longer one, so that a whole graph is never held twice.
+pub fn join<T>(front: &mut Vec<T>, mut back: Vec<T>) {
+    if front.len() < back.len() {
+        back.splice(..0, front.drain(..));
+        *front = back;
+    } else {
+        front.append(&mut back);
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::splice::Splice;
-use super::{Span, Unknown, ValueInfo};
+use super::{Name, Span, Unknown, ValueInfo};
 use crate::container::protobuf::{Value, Wire};
 use crate::container::{Fault, Problem};
 use crate::format::{Format, Precision};
@@ -14,7 +14,7 @@ use crate::io::Source;
 pub struct Tensor {
     /// The message's offset in its file, which tells apart tensors of the same name. Zero if new.
     pub id: usize,
-    pub name: String,
+    pub name: Name,
     pub shape: Vec<usize>,
     pub data_type: DataType,
     pub data: Data,
@@ -26,14 +26,14 @@ pub enum Data {
     /// Little-endian values, from `raw_data` or from an external file.
     Raw(Span),
     /// Encoded fields such as `float_data`, each with its tag.
-    Typed(Vec<Span>),
+    Typed(Box<[Span]>),
     /// Bytes that the engine will compute. `index` numbers such tensors within a plan.
     Planned { index: usize, len: usize },
 }
 
 impl Default for Data {
     fn default() -> Self {
-        Self::Typed(Vec::new())
+        Self::Typed(Box::default())
     }
 }
 
@@ -108,7 +108,7 @@ impl fmt::Display for DataType {
 }
 
 impl Tensor {
-    pub fn new(name: String, shape: &[usize], data_type: DataType, data: Data) -> Self {
+    pub fn new(name: Name, shape: &[usize], data_type: DataType, data: Data) -> Self {
         Self { name, shape: shape.into(), data_type, data, ..Self::default() }
     }
 
@@ -170,7 +170,7 @@ impl Tensor {
         tensor_type.message(2, shape);
         any_type.message(1, tensor_type);
         info.message(2, any_type);
-        ValueInfo { name: self.name.clone(), unknown: vec![info.into_span()] }
+        ValueInfo { name: self.name.clone(), unknown: [info.into_span()].into() }
     }
 }
 

@@ -2,7 +2,8 @@
 
 use super::splice::{Fill, Splice};
 use super::{
-    Attribute, Data, DataType, Graph, Larger, Model, Node, SparseTensor, Tensor, ValueInfo,
+    Attribute, Data, DataType, Fields, Graph, INT, Model, Node, SparseTensor, Tensor, Value,
+    ValueInfo,
 };
 
 /// Smaller tensors stay inline, since a reference to external data would save next to nothing.
@@ -72,20 +73,25 @@ impl Writer<'_> {
     fn attribute(&mut self, attribute: &Attribute) -> Splice {
         let mut splice = Splice::default();
         splice.text(1, &attribute.name);
-        attribute.float.iter().for_each(|&value| splice.float(2, value));
-        attribute.int.iter().for_each(|&value| splice.int(3, value));
-        let usual = Larger::default();
-        let more = attribute.more.as_deref().unwrap_or(&usual);
-        more.tensor.iter().for_each(|tensor| splice.message(5, self.tensor(tensor)));
-        more.graph.iter().for_each(|graph| splice.message(6, self.graph(graph)));
-        more.ints.iter().for_each(|&value| splice.int(8, value));
-        more.tensors.iter().for_each(|tensor| splice.message(10, self.tensor(tensor)));
-        more.graphs.iter().for_each(|graph| splice.message(11, self.graph(graph)));
-        attribute.kind.iter().for_each(|&kind| splice.int(20, kind));
-        more.sparse_tensor
+        let fields = match &attribute.value {
+            Value::Int(value) => {
+                &Fields { kind: Some(INT), int: Some(*value), ..Fields::default() }
+            }
+            Value::Other(fields) => fields,
+        };
+        fields.float.iter().for_each(|&value| splice.float(2, value));
+        fields.int.iter().for_each(|&value| splice.int(3, value));
+        fields.tensor.iter().for_each(|tensor| splice.message(5, self.tensor(tensor)));
+        fields.graph.iter().for_each(|graph| splice.message(6, self.graph(graph)));
+        fields.ints.iter().for_each(|&value| splice.int(8, value));
+        fields.tensors.iter().for_each(|tensor| splice.message(10, self.tensor(tensor)));
+        fields.graphs.iter().for_each(|graph| splice.message(11, self.graph(graph)));
+        fields.kind.iter().for_each(|&kind| splice.int(20, kind));
+        fields
+            .sparse_tensor
             .iter()
             .for_each(|sparse| splice.message(22, Self::sparse_tensor(sparse)));
-        splice.push_spans(&more.unknown);
+        splice.push_spans(&fields.unknown);
         splice
     }
 
@@ -129,8 +135,8 @@ impl Writer<'_> {
         };
         // A runtime can mmap a page-aligned tensor, and Windows maps in units of 64 KiB.
         let offset = self.data.len.next_multiple_of(if len >= 1 << 20 { 1 << 16 } else { 64 });
-        self.data.holes.push((offset, fill));
-        self.data.len = offset + len;
+        self.data.push_fill(Fill::Zeros, offset - self.data.len);
+        self.data.push_fill(fill, len);
         for (key, value) in
             [("location", location), ("offset", &offset.to_string()), ("length", &len.to_string())]
         {

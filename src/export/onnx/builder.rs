@@ -2,12 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::saturation::SymmetricCodes;
-use crate::container::onnx::{Data, DataType, Graph, Node, Tensor};
+use crate::container::onnx::{Data, DataType, Graph, Name, Node, Tensor};
 use crate::format::Format;
 
 pub struct Builder {
-    taken: HashSet<String>,
+    /// The hashes of the names in use. A collision costs only a needless suffix.
+    taken: HashSet<u64>,
     /// The last suffix tried for each name, so that finding a free one stays fast.
     suffixes: HashMap<String, usize>,
     /// They all go in the main graph, where every subgraph can see them.
@@ -16,43 +19,42 @@ pub struct Builder {
     /// cannot fuse a DequantizeLinear whose tensors are in another graph.
     pub prologue: Vec<Node>,
     /// The names of prologue outputs and shared constants, by a key that describes their contents.
-    made: HashMap<String, String>,
+    made: HashMap<String, Name>,
     /// The nodes so far that replace the current one.
     nodes: Vec<Node>,
-    stem: String,
+    stem: Name,
 }
 
 /// Every name of a value or a node in the model.
-pub fn names_in(graph: &Graph) -> HashSet<String> {
-    let of_graph = |graph: &Graph| {
+pub fn names_in(graph: &Graph) -> impl Iterator<Item = &str> {
+    graph.with_subgraphs().into_iter().flat_map(|graph| {
         let nodes = graph.nodes.iter().map(|node| node.name.as_str());
         let described = graph.value_infos.iter().map(|info| info.name.as_str());
-        graph.defined_names().chain(nodes).chain(described).map(String::from).collect::<Vec<_>>()
-    };
-    graph.with_subgraphs().into_iter().flat_map(of_graph).collect()
+        graph.defined_names().chain(nodes).chain(described)
+    })
 }
 
 impl Builder {
-    pub fn new(taken: HashSet<String>) -> Self {
+    pub fn new(graph: &Graph) -> Self {
         Self {
-            taken,
+            taken: names_in(graph).map(|it| xxh3_64(it.as_bytes())).collect(),
             suffixes: HashMap::new(),
             initializers: Vec::new(),
             prologue: Vec::new(),
             made: HashMap::new(),
             nodes: Vec::new(),
-            stem: String::new(),
+            stem: Name::default(),
         }
     }
 
-    pub fn unique(&mut self, wanted: String) -> String {
+    pub fn unique(&mut self, wanted: String) -> Name {
         let mut name = wanted.clone();
-        while !self.taken.insert(name.clone()) {
+        while !self.taken.insert(xxh3_64(name.as_bytes())) {
             let suffix = self.suffixes.entry(wanted.clone()).or_insert(1);
             *suffix += 1;
             name = format!("{wanted}_{suffix}");
         }
-        name
+        name.into()
     }
 
     /// Begins to replace `node`. New nodes and constants are named after it.
@@ -73,12 +75,12 @@ impl Builder {
         nodes
     }
 
-    pub fn add(&mut self, node: Node) -> String {
+    pub fn add(&mut self, node: Node) -> Name {
         let [output] = self.add_with_outputs(node);
         output
     }
 
-    pub fn add_with_outputs<const N: usize>(&mut self, mut node: Node) -> [String; N] {
+    pub fn add_with_outputs<const N: usize>(&mut self, mut node: Node) -> [Name; N] {
         node.name = self.unique(format!("{}_{}", self.stem, node.op));
         let outputs =
             std::array::from_fn(|index| self.unique(format!("{}_output_{index}", node.name)));
@@ -88,8 +90,8 @@ impl Builder {
     }
 
     /// Puts a DequantizeLinear in the prologue, unless its codes have one already.
-    pub fn dequantize(&mut self, node: Node) -> String {
-        self.once(node.inputs[0].clone(), |builder| {
+    pub fn dequantize(&mut self, node: Node) -> Name {
+        self.once(node.inputs[0].to_string(), |builder| {
             let output = builder.add(node);
             builder.prologue.extend(builder.nodes.pop());
             output
@@ -103,14 +105,14 @@ impl Builder {
         shape: &[usize],
         data_type: DataType,
         values: &[f32],
-    ) -> String {
+    ) -> Name {
         self.once(format!("{role} {shape:?} {data_type} {values:?}"), |builder| {
             builder.numbers(role, shape, data_type, values)
         })
     }
 
     /// A constant that repeats the zero point of `codes` for each scale of the tensor `name`.
-    pub fn zero_points(&mut self, name: &str, codes: SymmetricCodes, shape: &[usize]) -> String {
+    pub fn zero_points(&mut self, name: &str, codes: SymmetricCodes, shape: &[usize]) -> Name {
         let name = format!("{name}_zero_point");
         self.once(name.clone(), |builder| {
             let data = Data::owned(vec![codes.zero_point as u8; shape.iter().product()]);
@@ -118,27 +120,27 @@ impl Builder {
         })
     }
 
-    pub fn once(&mut self, key: String, make: impl FnOnce(&mut Self) -> String) -> String {
+    pub fn once(&mut self, key: String, make: impl FnOnce(&mut Self) -> Name) -> Name {
         let name = self.made.get(&key).cloned().unwrap_or_else(|| make(self));
         self.made.entry(key).or_insert(name).clone()
     }
 
-    pub fn op(&mut self, op: &str, inputs: &[&str]) -> String {
+    pub fn op(&mut self, op: &str, inputs: &[&str]) -> Name {
         self.add(Node::new(op, inputs))
     }
 
     /// Adds `node` itself, under its own name, with one input changed.
-    pub fn keep_with_input(&mut self, node: &Node, index: usize, input: String) {
+    pub fn keep_with_input(&mut self, node: &Node, index: usize, input: Name) {
         let mut node = node.clone();
         node.inputs[index] = input;
         self.nodes.push(node);
     }
 
-    pub fn cast(&mut self, value: String, from: DataType, to: DataType) -> String {
+    pub fn cast(&mut self, value: Name, from: DataType, to: DataType) -> Name {
         if from == to { value } else { self.add(Node::new("Cast", &[&value]).with_int("to", to.0)) }
     }
 
-    pub fn transpose_if(&mut self, condition: bool, matrix: String) -> String {
+    pub fn transpose_if(&mut self, condition: bool, matrix: Name) -> Name {
         if condition {
             self.add(Node::new("Transpose", &[&matrix]).with_ints("perm", &[1, 0]))
         } else {
@@ -152,7 +154,7 @@ impl Builder {
         shape: &[usize],
         data_type: DataType,
         data: Data,
-    ) -> String {
+    ) -> Name {
         let name = self.unique(name);
         self.initializers.push(Tensor::new(name.clone(), shape, data_type, data));
         name
@@ -165,13 +167,13 @@ impl Builder {
         shape: &[usize],
         data_type: DataType,
         values: &[f32],
-    ) -> String {
+    ) -> Name {
         let bytes = data_type.format().unwrap_or(Format::F32).to_bytes(values);
         self.tensor(format!("{}_{role}", self.stem), shape, data_type, Data::owned(bytes))
     }
 
     /// An int64 vector, for indices or a shape.
-    pub fn integers(&mut self, role: &str, values: &[i64]) -> String {
+    pub fn integers(&mut self, role: &str, values: &[i64]) -> Name {
         let data = Data::owned(bytemuck::cast_slice(values).into());
         self.tensor(format!("{}_{role}", self.stem), &[values.len()], DataType::I64, data)
     }

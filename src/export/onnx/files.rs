@@ -12,7 +12,7 @@ use crate::recipe::onnx::Variant;
 
 const LARGEST_PROTOBUF: usize = i32::MAX as usize;
 
-pub fn work(model: Model, store: Store, path: &Path, variant: &Variant) -> Result<Work> {
+pub fn work(model: Model, store: &Store, path: &Path, variant: &Variant) -> Result<Work> {
     let refuse = |problem: &str| Error::write(path)(std::io::Error::other(problem));
     let inline = (!variant.options.external_data)
         .then(|| lay_out(&model, None).0)
@@ -42,19 +42,19 @@ pub fn work(model: Model, store: Store, path: &Path, variant: &Variant) -> Resul
     drop(model);
     let (mut files, mut copies, mut places) = (Vec::new(), Vec::new(), HashMap::new());
     for (file, (path, splice)) in splices.into_iter().enumerate() {
-        for (offset, fill) in splice.holes {
-            let destination = Destination { file, offset: offset as u64 };
+        let literals = splice.literals();
+        for (range, fill) in splice.holes {
+            let destination = Destination { file, offset: range.start as u64 };
             match fill {
                 Fill::Planned(index) => _ = places.insert(index, destination),
                 Fill::Copy(span) => copies.push(Task::copy(String::new(), span, destination)),
+                Fill::Zeros => {}
             }
         }
-        let literals =
-            splice.literals.into_iter().map(|(offset, bytes)| (offset as u64, bytes)).collect();
         files.push(OutputFile { literals, ..OutputFile::new(path, splice.len as u64, Vec::new()) });
     }
 
-    let mut tasks = store.into_tasks(|index| places.get(&index).copied());
+    let mut tasks = store.tasks(|index| places.get(&index).copied());
     tasks.extend(copies);
     Ok(Work { files, tasks, ..Work::default() })
 }

@@ -10,9 +10,10 @@ use super::builder::Builder;
 use crate::container::Fault;
 use crate::container::onnx::scope::constant_of;
 use crate::container::onnx::{
-    Data, DataType, Graph, MICROSOFT_DOMAIN, Model, Node, Tensor, ValueInfo,
+    Data, DataType, Graph, MICROSOFT_DOMAIN, Model, Name, Node, Tensor, ValueInfo,
 };
 use crate::format::saturated_half;
+use Precision::*;
 
 /// Those that ONNX Runtime's converter leaves, those that have no F16 form at some opset, and Pow, whose
 /// squares in a norm would overflow.
@@ -39,15 +40,13 @@ enum Precision {
     Single,
 }
 
-use Precision::*;
-
 /// The values of one graph, by their names in the source.
 struct Values<'a> {
     outer: Option<&'a Values<'a>>,
     /// None for one that was not F32.
     precisions: HashMap<&'a str, Option<Precision>>,
     /// The name that a value has in a precision, if that is not its own.
-    names: HashMap<(&'a str, Precision), String>,
+    names: HashMap<(&'a str, Precision), Name>,
     /// Those that an operator has computed in F32.
     wide: HashSet<&'a str>,
     declared: HashMap<&'a str, &'a ValueInfo>,
@@ -78,8 +77,7 @@ fn convert_graph<'a>(
     given: &[bool],
     builder: &mut Builder,
 ) -> Result<(Graph, Vec<bool>), Fault> {
-    let (mut graph, at_ends) =
-        (original.without_nodes(), if outer.is_some() { Half } else { Single });
+    let (mut graph, at_ends) = (original.shell(), if outer.is_some() { Half } else { Single });
     let declared = original.value_infos.iter().chain(&original.inputs).chain(&original.outputs);
     let declared = declared.map(|it| (&*it.name, it)).collect();
     let mut values = Values {
@@ -137,7 +135,7 @@ fn convert_graph<'a>(
         values.precision(&it.name) == Some(Half) && !values.names.contains_key(&(&*it.name, Half))
     };
     graph.value_infos.iter_mut().filter(is_half).for_each(ValueInfo::halve);
-    graph.nodes = values.nodes;
+    (graph.nodes, graph.initializers) = (values.nodes, original.initializers.clone());
     Ok((graph, are_floats))
 }
 
@@ -155,7 +153,7 @@ impl<'a> Values<'a> {
     }
 
     /// The value in this precision, through a Cast if need be.
-    fn name_in(&mut self, name: &'a str, wanted: Precision, builder: &mut Builder) -> String {
+    fn name_in(&mut self, name: &'a str, wanted: Precision, builder: &mut Builder) -> Name {
         let Some(own) = self.precision(name) else { return name.into() };
         let known = |precision| {
             let mut graphs = [self, self.owner(name)?].into_iter();
@@ -180,7 +178,7 @@ impl<'a> Values<'a> {
     ) -> Result<(Node, Vec<Option<Precision>>), Fault> {
         let is_known = !original.standard_op().is_empty() || original.domain == MICROSOFT_DOMAIN;
         let (op, mut node) = (if is_known { &*original.op } else { "" }, original.clone());
-        let is_wide = |name: &String| self.owner(name).is_some_and(|it| it.wide.contains(&**name));
+        let is_wide = |name: &Name| self.owner(name).is_some_and(|it| it.wide.contains(&**name));
         let follows_wide = original.inputs.iter().any(is_wide)
             && !is_among(op, IN_F16)
             && original.domain != MICROSOFT_DOMAIN;
@@ -269,13 +267,13 @@ fn with_half_attributes(node: Node) -> Node {
             let value =
                 node.attribute("value").and_then(|it| it.as_tensor()?.numbers()?.first().copied());
             let data = Data::owned(saturated_half(value.unwrap_or(0.0)).to_le_bytes().into());
-            node.with_tensor("value", Tensor::new(String::new(), &[1], DataType::F16, data))
+            node.with_tensor("value", Tensor::new(Name::default(), &[1], DataType::F16, data))
         }
         _ => node,
     }
 }
 
-fn cast(input: &str, output: String, to: Precision) -> Node {
+fn cast(input: &str, output: Name, to: Precision) -> Node {
     let mut node = Node::new("Cast", &[input])
         .with_int("to", if to == Half { DataType::F16 } else { DataType::F32 }.0);
     node.outputs.push(output);

@@ -7,7 +7,7 @@ use super::saturation::{UINT8_OFFSET, codes_can_saturate, range_can_saturate};
 use super::store::{Scaling, WeightRows};
 use crate::container::Fault;
 use crate::container::onnx::scope::Scope;
-use crate::container::onnx::{DataType, Node};
+use crate::container::onnx::{DataType, Name, Node};
 use crate::format::{Format, Order, RowScale};
 use crate::recipe::onnx::Op;
 
@@ -76,7 +76,7 @@ impl Rewriter<'_> {
         weight: &QuantizedWeight,
         code_type: DataType,
         offset: i16,
-    ) -> Result<String, Refusal> {
+    ) -> Result<Name, Refusal> {
         let (low, high) = (weight.range.0 + offset, weight.range.1 + offset);
         if weight.quantizer.is_none() && !weight.transposed && high - low == 255 && offset == 0 {
             return Ok(weight.name.into());
@@ -107,21 +107,10 @@ impl<'g> QuantizedWeight<'g> {
     /// As [N, K]: one row for each output channel.
     fn lines(&self) -> WeightRows<'g> {
         let (tensor, name, shape) = (self.tensor, self.name, &self.tensor.shape);
-        match self.transposed {
-            true => WeightRows {
-                tensor,
-                name,
-                rows: shape[0],
-                columns: shape[1],
-                order: Order::RowMajor,
-            },
-            false => WeightRows {
-                tensor,
-                name,
-                rows: shape[1],
-                columns: shape[0],
-                order: Order::ColumnMajor,
-            },
-        }
+        let (rows, columns, order) = match self.transposed {
+            true => (shape[0], shape[1], Order::RowMajor),
+            false => (shape[1], shape[0], Order::ColumnMajor),
+        };
+        WeightRows { tensor, name, rows, columns, order, directions: 0 }
     }
 }

@@ -20,7 +20,7 @@ use std::path::Path;
 use super::paths::{output_file, web_file};
 use super::{Export, Nodes, Output};
 use crate::container::Fault;
-use crate::container::onnx::{MICROSOFT_DOMAIN, Model, Onnx, Tensor};
+use crate::container::onnx::{MICROSOFT_DOMAIN, Model, Name, Onnx, Tensor, join};
 use crate::error::terms::{EXCLUDE, SIGNED_WEIGHTS};
 use crate::error::{Error, Result, some_of};
 use crate::recipe::Options;
@@ -45,8 +45,8 @@ pub fn plan(
 fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Result<Export> {
     let (input, original, options) = (source.file.path(), &source.model, &variant.options);
     let blame = |fault: Fault| fault.in_file(input);
-    let names = names_in(&original.graph);
-    let settings = Settings::new(variant, &names, original.has_op("QuantizeLinear"))?;
+    let is_name = |text: &str| names_in(&original.graph).any(|it| it == text);
+    let settings = Settings::new(variant, is_name, original.has_op("QuantizeLinear"))?;
     let (opset, ir_version) =
         settings.forms().map(|it| versions_needed(it, options.qdq)).max().unwrap_or_default();
     if original.opset() < opset {
@@ -61,7 +61,7 @@ fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Resu
     let mut rewriter = Rewriter {
         settings: &settings,
         opset: original.opset(),
-        builder: Builder::new(names),
+        builder: Builder::new(&original.graph),
         store: Store::default(),
         replaced_count: 0,
         can_saturate: false,
@@ -81,7 +81,7 @@ fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Resu
         return Err(Error::input(input, problem));
     }
     let mut model = original.with_graph(graph);
-    let tensors = report::tensors(&model.graph, &rewriter);
+    let kept = report::kept(&model.graph, &rewriter.reasons);
     let warnings = settings
         .warnings()
         .chain(lost_inputs(original, &model, &rewriter.store))
@@ -89,17 +89,18 @@ fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Resu
         .chain(idle.map(|it| format!("{} is a copy of the source: {it}", variant.name)))
         .collect();
     let Rewriter { builder, mut store, left_alone, .. } = { rewriter };
-    store.keep_only_tasks();
+    store.close();
     complete(&mut model, builder, ir_version);
     let (before, after) = (report::count_ops(&original.graph), report::count_ops(&model.graph));
-    let notes = report::notes(&model.graph, &tensors);
+    let notes = report::notes(&model.graph, &store);
 
     let (name, beside) = (input.file_stem().unwrap_or_default(), input.with_file_name("./"));
     let path = match variant.web_suffix {
         Some(suffix) => web_file(name, output.unwrap_or(&beside), suffix),
         None => output_file(name, output.unwrap_or(&beside), variant.name, "onnx"),
     };
-    let work = files::work(model, store, &path, variant)?;
+    let work = files::work(model, &store, &path, variant)?;
+    let tensors = report::tensors(&original.graph, store, kept);
     let nodes = Some(Nodes { before, after, left_alone });
     let output = Output { nodes, notes, ..Output::new(&work.files, variant.name.into(), tensors) };
     Ok(Export { work, steps: Vec::new(), output, warnings })
@@ -140,11 +141,12 @@ fn nothing_to_do(rewriter: &Rewriter) -> String {
 /// From IR version 4 on, an initializer that is also an input can be overridden by the caller.
 fn lost_inputs(original: &Model, rewritten: &Model, store: &Store) -> Option<String> {
     let remaining: HashSet<_> = rewritten.graph.inputs.iter().map(|input| &input.name).collect();
-    let encoded: HashSet<_> = store.report.iter().map(|(_, tensor)| &tensor.name).collect();
+    let halves = store.halves.iter().map(|(tensor, ..)| &tensor.name);
+    let encoded: HashSet<_> = store.weights.iter().map(|it| &it.name).chain(halves).collect();
     let inputs = original.graph.inputs.iter().map(|input| &input.name);
     let lost: Vec<_> = inputs
         .filter(|name| encoded.contains(name) || !remaining.contains(name))
-        .cloned()
+        .map(Name::to_string)
         .collect();
     (original.ir_version >= 4 && !lost.is_empty()).then(|| {
         format!(
@@ -159,7 +161,7 @@ fn complete(model: &mut Model, Builder { initializers, prologue, .. }: Builder, 
     if model.ir_version == 3 {
         model.graph.inputs.extend(initializers.iter().map(Tensor::value_info));
     }
-    model.graph.initializers.extend(initializers);
+    join(&mut model.graph.initializers, initializers);
     model.graph.nodes.splice(..0, prologue);
     let graphs = model.graph.with_subgraphs();
     if graphs.iter().flat_map(|graph| &graph.nodes).any(|node| node.domain == MICROSOFT_DOMAIN) {

@@ -5,7 +5,7 @@ use super::qdq_pattern::is_dequantized;
 use super::rewrite::{Refusal, Rewriter};
 use super::store::{Scaling, WeightRows};
 use crate::container::onnx::scope::{Scope, Weight};
-use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
+use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Name, Node};
 use crate::error::terms::{BLOCK_SIZE, QDQ};
 use crate::format::{self, Code, Codebook, Order, Precision, Rtn, Rule};
 use crate::recipe::catalog::Form;
@@ -56,7 +56,7 @@ impl<'a> Gemm<'a> {
     }
 }
 
-fn times(builder: &mut Builder, value: String, factor: f32, data_type: DataType) -> String {
+fn times(builder: &mut Builder, value: Name, factor: f32, data_type: DataType) -> Name {
     if factor == 1.0 {
         return value;
     }
@@ -75,7 +75,7 @@ pub struct Quantized<'a> {
 
 /// Cast(MatMulInteger(a, b), f32) · (a.scale · b.scale). These are the nodes that
 /// `quantize_dynamic` writes, and ONNX Runtime fuses them when it loads the model.
-pub fn integer_product(builder: &mut Builder, a: Quantized, b: Quantized) -> String {
+pub fn integer_product(builder: &mut Builder, a: Quantized, b: Quantized) -> Name {
     let operands = [a.codes, b.codes, a.zero_point, b.zero_point];
     let sums = builder.op("MatMulInteger", without_empty_end(&operands));
     let sums = builder.cast(sums, DataType::I32, DataType::F32);
@@ -179,7 +179,7 @@ impl Rewriter<'_> {
         lines: WeightRows,
         bits: usize,
         data_type: DataType,
-    ) -> Result<String, Refusal> {
+    ) -> Result<Name, Refusal> {
         let nbits = self.nbits(bits, data_type)?;
         let stored = self
             .store
@@ -207,11 +207,11 @@ impl Rewriter<'_> {
     /// ONNX Runtime's CPU provider has this operator only for f32.
     fn matmul_bnb4(
         &mut self,
-        input: String,
+        input: Name,
         lines: WeightRows,
         codebook: Codebook,
         data_type: DataType,
-    ) -> Result<String, Refusal> {
+    ) -> Result<Name, Refusal> {
         let block_size = self.level_block_size();
         let (code, scaling) = (Code::Level(codebook), format::Scaling::Group(block_size));
         let rtn = Rtn { code, scaling, precision: Precision::F32, rule: Rule::LlmCompressor };
@@ -231,7 +231,7 @@ impl Rewriter<'_> {
     }
 
     /// Its codes, scale and zero point, which all its readers in a graph share.
-    pub fn quantize_activation(&mut self, input: &str, data_type: DataType) -> [String; 3] {
+    pub fn quantize_activation(&mut self, input: &str, data_type: DataType) -> [Name; 3] {
         let builder = &mut self.builder;
         let quantize = || {
             let input = builder.cast(input.into(), data_type, DataType::F32);
@@ -246,7 +246,7 @@ impl Rewriter<'_> {
         transpose: bool,
         lines: WeightRows,
         data_type: DataType,
-    ) -> Result<String, Refusal> {
+    ) -> Result<Name, Refusal> {
         let (symmetric, shared) = (self.symmetric_codes(true), self.settings.options.per_tensor);
         self.note_uint8_product(symmetric);
         let shape = [lines.columns, lines.rows];

@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::container::onnx::{Graph, Node};
+use crate::container::onnx::{Graph, Name, Node};
 
 /// The names that a node reads, including those that its subgraphs capture from outside.
 fn reads(node: &Node) -> Vec<&str> {
-    let mut names: Vec<&str> = node.inputs.iter().map(String::as_str).collect();
+    let mut names: Vec<&str> = node.inputs.iter().map(Name::as_str).collect();
     for graph in node.subgraphs() {
         let local: HashSet<_> = graph.defined_names().collect();
         names.extend(graph_reads(graph).filter(|name| !local.contains(name)));
@@ -22,6 +22,7 @@ fn graph_reads(graph: &Graph) -> impl Iterator<Item = &str> {
         .chain(graph.outputs.iter().map(|output| output.name.as_str()))
 }
 
+/// `graph` starts as a [`Graph::shell`] of `original`, and gets the initializers that are still read.
 pub fn prune(graph: &mut Graph, original: &Graph) {
     let mut readers = HashMap::<&str, usize>::new();
     graph_reads(graph).for_each(|name| *readers.entry(name).or_default() += 1);
@@ -33,7 +34,7 @@ pub fn prune(graph: &mut Graph, original: &Graph) {
 
     let mut unread: Vec<_> =
         graph_reads(original).filter(|name| !readers.contains_key(name)).collect();
-    let mut dead = HashSet::<String>::new();
+    let mut dead = HashSet::<Name>::new();
     while let Some(name) = unread.pop() {
         if name.is_empty() || dead.contains(name) {
             continue;
@@ -56,12 +57,14 @@ pub fn prune(graph: &mut Graph, original: &Graph) {
         }
     }
 
+    drop((readers, producers, unread));
     let initializers: HashSet<_> =
-        graph.initializers.iter().map(|tensor| tensor.name.clone()).collect();
+        original.initializers.iter().map(|tensor| &tensor.name).collect();
     graph
         .inputs
         .retain(|input| !(dead.contains(&input.name) && initializers.contains(&input.name)));
     graph.nodes.retain(|node| !node.outputs.iter().any(|output| dead.contains(output)));
-    graph.initializers.retain(|tensor| !dead.contains(&tensor.name));
+    graph.initializers =
+        original.initializers.iter().filter(|it| !dead.contains(&it.name)).cloned().collect();
     graph.value_infos.retain(|info| !dead.contains(&info.name));
 }

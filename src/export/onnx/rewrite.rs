@@ -7,7 +7,7 @@ use super::prune::prune;
 use super::store::Store;
 use crate::container::Fault;
 use crate::container::onnx::scope::{Scope, Weight};
-use crate::container::onnx::{DataType, Graph, Node};
+use crate::container::onnx::{DataType, Graph, Name, Node};
 use crate::export::summary::LeftAlone;
 use crate::recipe::catalog::Form;
 use crate::recipe::onnx::{Op, Settings};
@@ -39,14 +39,14 @@ pub struct Rewriter<'a> {
     /// Why a tensor was left as it is, by its id.
     pub reasons: HashMap<usize, String>,
     /// The outputs of each DynamicQuantizeLinear in the current graph, by its input.
-    pub activations: HashMap<String, [String; 3]>,
+    pub activations: HashMap<Name, [Name; 3]>,
 }
 
 impl Rewriter<'_> {
     pub fn rewrite(&mut self, original: &Graph, parent: Option<&Scope>) -> Result<Graph, Fault> {
         let scope = Scope::new(original, parent);
         let outer_activations = std::mem::take(&mut self.activations);
-        let mut graph = original.without_nodes();
+        let mut graph = original.shell();
         for original_node in &original.nodes {
             let mut node = original_node.clone();
             for (subgraph, original) in node.subgraphs_mut().zip(original_node.subgraphs()) {
@@ -65,6 +65,7 @@ impl Rewriter<'_> {
             graph.nodes.push(node);
         }
         self.activations = outer_activations;
+        drop(scope);
         prune(&mut graph, original);
         Ok(graph)
     }
@@ -113,7 +114,7 @@ impl Rewriter<'_> {
         original: &Graph,
         parent: Option<&Scope>,
     ) -> Result<Graph, Fault> {
-        let (scope, mut graph) = (Scope::new(original, parent), original.without_nodes());
+        let (scope, mut graph) = (Scope::new(original, parent), original.shell());
         let mut halves = HashMap::new();
         for original_node in &original.nodes {
             let mut node = original_node.clone();
@@ -150,7 +151,11 @@ impl Rewriter<'_> {
             let tensor = scope.weight(input).map(|weight| weight.tensor).or(scope.constant(input));
             tensor.map(|tensor| self.reasons.entry(tensor.id).or_insert(reason.clone()));
         }
-        self.left_alone.push(LeftAlone { name: node.name.clone(), op: node.op.clone(), reason });
+        self.left_alone.push(LeftAlone {
+            name: node.name.to_string(),
+            op: node.op.to_string(),
+            reason,
+        });
     }
 
     pub fn needs_opset(&self, version: i64, purpose: &str) -> Result<(), Refusal> {

@@ -6,10 +6,9 @@ use std::sync::Arc;
 use super::builder::Builder;
 use crate::container::Fault;
 use crate::container::onnx::scope::Weight;
-use crate::container::onnx::{Data, DataType, Tensor};
+use crate::container::onnx::{Data, DataType, Name, Tensor};
 use crate::engine::{Destination, Encoding, Task};
 use crate::export::stored::{Content, GivenScales, Part, Stored};
-use crate::export::summary::PlannedTensor;
 use crate::format::{Code, Field, Format, Minifloat, NBits, Order, Packing, Plane, RowScale, Rtn};
 use crate::io::Span;
 use crate::tensor::Matrix;
@@ -22,6 +21,8 @@ pub struct WeightRows<'a> {
     pub rows: usize,
     pub columns: usize,
     pub order: Order,
+    /// An LSTM's rows are those of one or two directions. Zero for any other weight.
+    pub directions: u8,
 }
 
 impl<'a> WeightRows<'a> {
@@ -35,19 +36,29 @@ impl<'a> WeightRows<'a> {
             rows,
             columns: weight.tensor.element_count() / rows,
             order,
+            directions: 0,
         }
+    }
+
+    fn matrix(&self) -> Result<Matrix, Fault> {
+        let Self { tensor, name, rows, columns, .. } = *self;
+        let format =
+            tensor.data_type.format().ok_or(Fault::of_tensor(name, "has no readable type"))?;
+        Ok(match self.order {
+            Order::RowMajor => Matrix::stored(tensor.raw()?, format, rows, columns),
+            Order::ColumnMajor => Matrix::stored(tensor.raw()?, format, columns, rows).transposed(),
+        })
     }
 }
 
 /// The names of the initializers that hold a weight.
-#[derive(Clone)]
 pub struct Operands {
-    pub codes: String,
+    pub codes: Name,
     pub shape: Vec<usize>,
     pub order: Order,
-    pub scales: String,
-    /// Empty if there are none.
-    pub zero_points: String,
+    /// Empty if there are none, and so are the zero points.
+    pub scales: Name,
+    pub zero_points: Name,
 }
 
 /// How the rows of an 8-bit weight get their scales.
@@ -56,37 +67,44 @@ pub enum Scaling {
     Given(Arc<[RowScale]>),
 }
 
-/// Identifies one quantized form of a tensor.
+/// One quantized form of a tensor.
 #[derive(PartialEq, Eq, Hash)]
 struct Key {
     tensor: usize,
     rows: usize,
     order: Order,
     format: Format,
-    given_scales: Vec<u32>,
+    directions: u8,
+    given_scales: Box<[u32]>,
 }
 
-/// The index of a [`Data::Planned`], and an offset within it.
-type Place = [usize; 2];
+/// An initializer to be made: the end of its name, its shape, its type and what fills it.
+type Operand<'a> = (&'a str, &'a [usize], DataType, Content);
 
 #[derive(Default)]
 pub struct Store {
-    stored: HashMap<Key, Operands>,
-    /// Each weight with its given scales, if any.
-    weights: Vec<(Stored<Place>, GivenScales)>,
-    /// The F32 values that become F16, and the index of each one's [`Data::Planned`].
-    halves: Vec<(Span, usize)>,
-    planned_count: usize,
-    /// What became of each weight, with the id of its source.
-    pub report: Vec<(usize, PlannedTensor)>,
+    /// Indices of `weights`.
+    known: HashMap<Key, usize>,
+    pub weights: Vec<Encoded>,
+    /// The F32 constants that become F16, with their values and the index of each one's [`Data::Planned`].
+    pub halves: Vec<(Tensor, Span, usize)>,
 }
 
-/// The initializers of one weight while they are being made.
-struct Draft<'a> {
-    lines: WeightRows<'a>,
-    format: Format,
-    parts: Vec<Part<Place>>,
-    bytes: usize,
+pub struct Encoded {
+    /// The [`Tensor::id`] of its source.
+    pub id: usize,
+    pub name: Name,
+    /// The name of the initializer that has its codes.
+    pub codes: Name,
+    pub bytes: usize,
+    pub format: Format,
+    pub matrix: Matrix,
+    /// An LSTM's weight has a matrix for each direction, and each is transposed by itself.
+    directions: u8,
+    /// Its parts are the builder's initializers from this one on, and each [`Data::Planned`] has that index.
+    first_part: usize,
+    parts: Box<[Content]>,
+    scales: GivenScales,
 }
 
 impl Store {
@@ -100,11 +118,6 @@ impl Store {
         scale_type: DataType,
         flat_rows: bool,
     ) -> Result<Operands, Fault> {
-        let format = Format::NBits(nbits);
-        let key = Key::new(&lines, format, &[]);
-        if let Some(stored) = self.stored.get(&key) {
-            return Ok(stored.clone());
-        }
         let (rows, groups) = (lines.rows, lines.columns.div_ceil(nbits.group_len));
         let (packing, code_type, [code_shape, scale_shape, zero_point_shape]) = if nbits.standard {
             let shapes =
@@ -117,23 +130,16 @@ impl Store {
             let zero_points = vec![rows, (groups * nbits.bits).div_ceil(8)];
             (Packing::PaddedRows, DataType::U8, [codes, vec![rows, groups], zero_points])
         };
-
-        let mut draft = Draft { lines, format, parts: Vec::new(), bytes: 0 };
-        let mut add = |field, suffix: &str, shape: &[usize], data_type| {
-            let data = self.add_plane(&mut draft, Plane { field, packing });
-            builder.tensor(format!("{}_{suffix}", lines.name), shape, data_type, data)
-        };
-        let stored = Operands {
-            codes: add(Field::Codes, &format!("Q{}", nbits.bits), &code_shape, code_type),
-            scales: add(Field::Scales, "scales", &scale_shape, scale_type),
-            zero_points: match nbits.symmetric {
-                true => String::new(),
-                false => add(Field::ZeroPoints, "zero_points", &zero_point_shape, code_type),
-            },
-            shape: code_shape,
-            order: lines.order,
-        };
-        self.finish(key, draft, None, stored)
+        let plane = |field| Content::Plane(Plane { field, packing });
+        let suffix = format!("Q{}", nbits.bits);
+        let mut operands: Vec<Operand> = vec![
+            (&suffix, &code_shape, code_type, plane(Field::Codes)),
+            ("scales", &scale_shape, scale_type, plane(Field::Scales)),
+        ];
+        if !nbits.symmetric {
+            operands.push(("zero_points", &zero_point_shape, code_type, plane(Field::ZeroPoints)));
+        }
+        self.encode(builder, lines, Format::NBits(nbits), None, operands)
     }
 
     /// MatMulBnb4's inputs: two codes to a byte, and an absmax for each block.
@@ -144,26 +150,13 @@ impl Store {
         rtn: Rtn,
         scale_type: DataType,
     ) -> Result<Operands, Fault> {
-        let format = Format::Rtn(rtn);
-        let key = Key::new(&lines, format, &[]);
-        if let Some(stored) = self.stored.get(&key) {
-            return Ok(stored.clone());
-        }
-        let mut draft = Draft { lines, format, parts: Vec::new(), bytes: 0 };
         let count = lines.rows * lines.columns;
-        let mut add = |field, suffix: &str, len: usize, data_type| {
-            let data = self
-                .add_plane(&mut draft, Plane { field, packing: Packing::Flat(Order::RowMajor) });
-            builder.tensor(format!("{}_{suffix}", lines.name), &[len], data_type, data)
-        };
-        let stored = Operands {
-            codes: add(Field::Codes, "Bnb4", count / 2, DataType::U8),
-            scales: add(Field::Scales, "absmax", count / rtn.group_len(), scale_type),
-            zero_points: String::new(),
-            shape: vec![count / 2],
-            order: lines.order,
-        };
-        self.finish(key, draft, None, stored)
+        let (bytes, blocks) = ([count / 2], [count / rtn.group_len()]);
+        let operands: Vec<Operand> = vec![
+            ("Bnb4", &bytes, DataType::U8, Content::rows_of(Field::Codes)),
+            ("absmax", &blocks, scale_type, Content::rows_of(Field::Scales)),
+        ];
+        self.encode(builder, lines, Format::Rtn(rtn), None, operands)
     }
 
     /// int8, uint8 or fp8 codes. If they are already stored in the other order, that copy is
@@ -177,102 +170,76 @@ impl Store {
         order: Order,
         shape: &[usize],
     ) -> Result<Operands, Fault> {
-        let key = Key::new(
-            &lines,
-            format,
-            if let Scaling::Given(scales) = &scaling { scales } else { &[] },
-        );
-        if let Some(stored) = self.stored.get(&key) {
-            return Ok(stored.clone());
-        }
-        let mut draft = Draft { lines, format, parts: Vec::new(), bytes: 0 };
-        let data = self
-            .add_plane(&mut draft, Plane { field: Field::Codes, packing: Packing::Flat(order) });
         let code_type = match format {
             Format::Rtn(Rtn { code: Code::Float(Minifloat::E4M3), .. }) => DataType::E4M3,
             Format::Rtn(_) => DataType::E5M2,
             _ => DataType::integer(8, matches!(format, Format::Int8 { signed: true, .. })),
         };
-        let codes = builder.tensor(format!("{}_quantized", lines.name), shape, code_type, data);
-
-        let (row_scales, scales) = match scaling {
-            Scaling::Given(scales) => (Some(scales), String::new()),
+        let codes = Content::Plane(Plane { field: Field::Codes, packing: Packing::Flat(order) });
+        let mut operands: Vec<Operand> = vec![("quantized", shape, code_type, codes)];
+        let directions = usize::from(lines.directions);
+        let both_axes = [directions, lines.rows / directions.max(1)];
+        let given = match scaling {
+            Scaling::Given(scales) => Some(scales),
             Scaling::Measured { shared } => {
-                let shape = if shared { vec![] } else { vec![lines.rows] };
-                let len = 4 * shape.iter().product::<usize>();
-                let data = self.add_part(&mut draft, Content::RowScales { shared }, len);
-                let name =
-                    builder.tensor(format!("{}_scale", lines.name), &shape, DataType::F32, data);
-                (None, name)
+                let shape = &both_axes[usize::from(directions == 0)..2 - usize::from(shared)];
+                operands.push(("scale", shape, DataType::F32, Content::RowScales { shared }));
+                None
             }
         };
-        let stored =
-            Operands { codes, shape: shape.into(), order, scales, zero_points: String::new() };
-        self.finish(key, draft, row_scales, stored)
+        self.encode(builder, lines, format, given, operands)
     }
 
-    /// An LSTM's weight of [directions, N, K] as codes of [directions, K, N].
-    pub fn by_direction(
+    fn encode(
         &mut self,
         builder: &mut Builder,
-        weight: Weight,
+        lines: WeightRows,
         format: Format,
-        shared: bool,
+        scales: GivenScales,
+        operands: Vec<Operand>,
     ) -> Result<Operands, Fault> {
-        let (Weight { tensor, name, .. }, shape) = (weight, &weight.tensor.shape);
-        let [directions, rows, columns] = [shape[0], shape[1], shape[2]];
-        // No other reader has it in no rows.
-        let key = Key {
-            tensor: tensor.id,
-            rows: 0,
-            order: Order::ColumnMajor,
-            format,
-            given_scales: Vec::new(),
-        };
-        if let Some(stored) = self.stored.get(&key) {
-            return Ok(stored.clone());
+        let WeightRows { tensor, name, rows, columns, order, directions } = lines;
+        let given_scales = bytemuck::cast_slice(scales.as_deref().unwrap_or_default()).into();
+        let key = Key { tensor: tensor.id, rows, order, format, directions, given_scales };
+        let index = *self.known.entry(key).or_insert(self.weights.len());
+        if index == self.weights.len() {
+            let (first_part, mut bytes) = (builder.initializers.len(), 0);
+            for (index, (suffix, shape, data_type, content)) in (first_part..).zip(&operands) {
+                let len = match content {
+                    Content::Plane(plane) => plane.bytes(format, rows, columns),
+                    _ => size_of::<f32>() * shape.iter().product::<usize>(),
+                };
+                builder.tensor(
+                    format!("{name}_{suffix}"),
+                    shape,
+                    *data_type,
+                    Data::Planned { index, len },
+                );
+                bytes += len;
+            }
+            self.weights.push(Encoded {
+                id: tensor.id,
+                name: name.into(),
+                codes: builder.initializers[first_part].name.clone(),
+                bytes,
+                format,
+                matrix: lines.matrix()?,
+                directions,
+                first_part,
+                parts: operands.into_iter().map(|(.., content)| content).collect(),
+                scales,
+            });
         }
-        let lines = WeightRows::rows_of(weight, directions * rows);
-        let (mut draft, scale_shape) = (
-            Draft { lines, format, parts: Vec::new(), bytes: 0 },
-            &shape[..if shared { 1 } else { 2 }],
-        );
-        let (plane, scale_bytes) = (
-            Plane { field: Field::Codes, packing: Packing::Flat(Order::ColumnMajor) },
-            4 * scale_shape.iter().product::<usize>(),
-        );
-        let (codes, scales) = (
-            self.add_plane(&mut draft, plane),
-            self.add_part(&mut draft, Content::RowScales { shared }, scale_bytes),
-        );
-        let code_type = DataType::integer(8, matches!(format, Format::Int8 { signed: true, .. }));
-        let shape = vec![directions, columns, rows];
-        let codes = builder.tensor(format!("{name}_quantized"), &shape, code_type, codes);
-        let scales = builder.tensor(format!("{name}_scale"), scale_shape, DataType::F32, scales);
-        let stored = Operands {
-            codes,
-            shape,
-            order: Order::ColumnMajor,
-            scales,
-            zero_points: String::new(),
-        };
-        let stored = self.finish(key, draft, None, stored)?;
 
-        // Each direction is transposed by itself.
-        let Some((Stored { matrix, parts, .. }, _)) = self.weights.pop() else { return Ok(stored) };
-        for direction in 0..directions {
-            let parts = vec![
-                Part::new([parts[0].header[0], direction * rows * columns], Content::Plane(plane)),
-                Part::new(
-                    [parts[1].header[0], direction * scale_bytes / directions],
-                    Content::RowScales { shared },
-                ),
-            ];
-            let matrix = matrix.slice(direction * rows..(direction + 1) * rows);
-            self.weights
-                .push((Stored { name: name.into(), matrix, format: Some(format), parts }, None));
-        }
-        Ok(stored)
+        let Encoded { first_part, parts, .. } = &self.weights[index];
+        let tensors = &builder.initializers[*first_part..][..parts.len()];
+        let [codes, scales, zero_points] =
+            [0, 1, 2].map(|at| tensors.get(at).map(|it| it.name.clone()).unwrap_or_default());
+        let order = match parts[0] {
+            Content::Plane(Plane { packing: Packing::Flat(order), .. }) => order,
+            _ => Order::RowMajor,
+        };
+        Ok(Operands { codes, shape: tensors[0].shape.clone(), order, scales, zero_points })
     }
 
     /// The name of an F32 constant's values as F16.
@@ -281,113 +248,69 @@ impl Store {
         builder: &mut Builder,
         name: &str,
         tensor: &Tensor,
-    ) -> Result<String, Fault> {
+    ) -> Result<Name, Fault> {
         let values = tensor.raw()?;
         Ok(builder.once(format!("F16 of {} {name}", tensor.id), |builder| {
-            let (index, len) = (self.planned_count, 2 * tensor.element_count());
-            self.planned_count += 1;
-            self.halves.push((values, index));
-            let half = builder.tensor(
+            let (index, len) = (builder.initializers.len(), 2 * tensor.element_count());
+            let mut source = tensor.clone();
+            source.name = name.into();
+            self.halves.push((source, values, index));
+            builder.tensor(
                 format!("{name}_as_F16"),
                 &tensor.shape,
                 DataType::F16,
                 Data::Planned { index, len },
-            );
-            let (from, to, reason) = ("F32".into(), "F16".into(), "cast".into());
-            let (name, shape) = (name.into(), tensor.shape.clone());
-            self.report.push((
-                tensor.id,
-                PlannedTensor {
-                    name,
-                    shape,
-                    from,
-                    to,
-                    quantized: false,
-                    bytes: len as u64,
-                    reason,
-                },
-            ));
-            half
+            )
         }))
     }
 
     /// Frees what only the rewrite has needed.
-    pub fn keep_only_tasks(&mut self) {
-        (self.stored, self.report) = Default::default();
+    pub fn close(&mut self) {
+        self.known = HashMap::new();
     }
 
     /// `place_of` maps the index of a [`Data::Planned`] to its place in the output files, if it has any bytes there.
-    pub fn into_tasks(self, place_of: impl Fn(usize) -> Option<Destination>) -> Vec<Task> {
-        let Self { weights, halves, .. } = self;
-        let tasks = |(mut stored, scales): (Stored<Place>, _)| {
-            for Part { header: [index, offset], destination, .. } in &mut stored.parts {
-                *destination =
-                    place_of(*index).expect("a weight's parts are in the model").after(*offset);
-            }
-            stored.tasks(&stored.matrix, scales)
+    pub fn tasks(&self, place_of: impl Fn(usize) -> Option<Destination>) -> Vec<Task> {
+        let half = |(_, values, index): &(Tensor, Span, usize)| {
+            let encoding = Encoding::blocks(Format::I16, None, place_of(*index)?);
+            (!values.range.is_empty()).then(|| {
+                Task::new(String::new(), Matrix::saturated_halves(values.clone()), encoding)
+            })
         };
-        let half = |(values, index): (Span, usize)| {
-            let encoding = Encoding::blocks(Format::I16, None, place_of(index)?);
-            (!values.range.is_empty())
-                .then(|| Task::new(String::new(), Matrix::saturated_halves(values), encoding))
-        };
-        weights.into_iter().flat_map(tasks).chain(halves.into_iter().filter_map(half)).collect()
-    }
-
-    fn add_part(&mut self, draft: &mut Draft, content: Content, len: usize) -> Data {
-        let index = self.planned_count;
-        self.planned_count += 1;
-        draft.bytes += len;
-        draft.parts.push(Part::new([index, 0], content));
-        Data::Planned { index, len }
-    }
-
-    fn add_plane(&mut self, draft: &mut Draft, plane: Plane) -> Data {
-        let len = plane.bytes(draft.format, draft.lines.rows, draft.lines.columns);
-        self.add_part(draft, Content::Plane(plane), len)
-    }
-
-    fn finish(
-        &mut self,
-        key: Key,
-        draft: Draft,
-        row_scales: GivenScales,
-        stored: Operands,
-    ) -> Result<Operands, Fault> {
-        let Draft {
-            lines: WeightRows { tensor, name, rows, columns, order },
-            format: to,
-            mut parts,
-            bytes,
-        } = draft;
-        let format =
-            tensor.data_type.format().ok_or(Fault::of_tensor(name, "has no readable type"))?;
-        let matrix = match order {
-            Order::RowMajor => Matrix::stored(tensor.raw()?, format, rows, columns),
-            Order::ColumnMajor => Matrix::stored(tensor.raw()?, format, columns, rows).transposed(),
-        };
-        parts.shrink_to_fit();
-        self.weights
-            .push((Stored { name: name.into(), matrix, format: Some(to), parts }, row_scales));
-        let planned = PlannedTensor {
-            name: name.into(),
-            shape: tensor.shape.clone(),
-            from: tensor.data_type.to_string(),
-            to: to.to_string(),
-            quantized: true,
-            bytes: bytes as u64,
-            reason: format!("stored as {}", stored.codes),
-        };
-        self.report.push((tensor.id, planned));
-        self.stored.insert(key, stored.clone());
-        Ok(stored)
+        let weights = self.weights.iter().flat_map(|it| it.tasks(&place_of));
+        weights.chain(self.halves.iter().filter_map(half)).collect()
     }
 }
 
-impl Key {
-    fn new(lines: &WeightRows, format: Format, given_scales: &[RowScale]) -> Self {
-        let given_scales = bytemuck::cast_slice(given_scales).into();
-        Self { tensor: lines.tensor.id, rows: lines.rows, order: lines.order, format, given_scales }
+impl Encoded {
+    fn tasks(&self, place_of: impl Fn(usize) -> Option<Destination>) -> Vec<Task> {
+        let count = usize::from(self.directions).max(1);
+        let (rows, columns) = (self.matrix.rows / count, self.matrix.columns);
+        let of_direction = |direction: usize| {
+            let part = |(index, content): (usize, &Content)| {
+                let len = match *content {
+                    Content::RowScales { shared } => {
+                        size_of::<f32>() * if shared { 1 } else { rows }
+                    }
+                    _ => rows * columns,
+                };
+                let place = place_of(index).expect("a weight's parts are in the model");
+                Part {
+                    header: (),
+                    content: content.clone(),
+                    destination: place.after(direction * len),
+                }
+            };
+            let parts = (self.first_part..).zip(&self.parts).map(part).collect();
+            let matrix = match count {
+                1 => self.matrix.clone(),
+                _ => self.matrix.slice(direction * rows..(direction + 1) * rows),
+            };
+            let stored =
+                Stored { name: self.name.to_string(), matrix, format: Some(self.format), parts };
+            stored.tasks(&stored.matrix, self.scales.clone())
+        };
+        (0..count).flat_map(of_direction).collect()
     }
 }
 

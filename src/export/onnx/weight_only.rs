@@ -4,7 +4,7 @@ use super::product::without_empty_end;
 use super::rewrite::{Refusal, Rewriter};
 use super::store::{Operands, Scaling, WeightRows, shape_in};
 use crate::container::onnx::scope::Weight;
-use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
+use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Name, Node};
 use crate::format::{self, Code, Format, Minifloat, NBits, Order, Precision, Rtn, Rule};
 use crate::recipe::catalog::Form;
 
@@ -16,7 +16,7 @@ impl Rewriter<'_> {
     }
 
     /// The codes in `shape`, through a Reshape if they were stored for a node that wants another.
-    pub fn reshaped(&mut self, stored: &Operands, shape: &[usize]) -> String {
+    pub fn reshaped(&mut self, stored: &Operands, shape: &[usize]) -> Name {
         if stored.shape == shape {
             return stored.codes.clone();
         }
@@ -31,7 +31,7 @@ impl Rewriter<'_> {
         weight: Weight,
         lines: WeightRows,
         bits: usize,
-    ) -> Result<String, Refusal> {
+    ) -> Result<Name, Refusal> {
         let scale_type = runnable(weight.data_type);
         let nbits = self.nbits(bits, scale_type)?;
         let builder = &mut self.builder;
@@ -52,7 +52,7 @@ impl Rewriter<'_> {
         weight: Weight,
         lines: WeightRows,
         float: Minifloat,
-    ) -> Result<String, Refusal> {
+    ) -> Result<Name, Refusal> {
         let (code, scaling) = (Code::Float(float), format::Scaling::Row);
         let format = Format::Rtn(Rtn {
             code,

@@ -4,7 +4,7 @@ use super::product::{LONGEST_INTEGER_SUM, without_empty_end};
 use super::rewrite::{Refusal, Rewriter};
 use super::store::{Scaling, WeightRows};
 use crate::container::onnx::scope::{Scope, Weight};
-use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node};
+use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Name, Node};
 use crate::format::Order;
 
 /// Those of Attention that QAttention honours too.
@@ -39,12 +39,23 @@ impl Rewriter<'_> {
         let (codes, shared) = (self.symmetric_codes(true), self.settings.options.per_tensor);
         self.note_uint8_product(codes);
         let mut inputs = node.inputs.clone();
-        inputs.resize(8, String::new());
+        inputs.resize(8, Name::default());
         for (index, weight) in [(1, input), (2, recurrent)] {
-            let stored = self
-                .store
-                .by_direction(&mut self.builder, weight, codes.format(), shared)
-                .map_err(Refusal::Fatal)?;
+            let [directions, width, depth] = [0, 1, 2].map(|axis| weight.tensor.shape[axis]);
+            let lines = WeightRows {
+                directions: directions as u8,
+                ..WeightRows::rows_of(weight, directions * width)
+            };
+            let (scaling, shape) = (Scaling::Measured { shared }, [directions, depth, width]);
+            let stored = self.store.eight_bit(
+                &mut self.builder,
+                lines,
+                codes.format(),
+                scaling,
+                Order::ColumnMajor,
+                &shape,
+            );
+            let stored = stored.map_err(Refusal::Fatal)?;
             let scale_shape = &weight.tensor.shape[..if shared { 1 } else { 2 }];
             inputs.extend([
                 stored.scales,
@@ -150,7 +161,7 @@ impl Rewriter<'_> {
     }
 }
 
-fn in_place_of(node: &Node, op: &str, inputs: Vec<String>, keeps: impl Fn(&str) -> bool) -> Node {
+fn in_place_of(node: &Node, op: &str, inputs: Vec<Name>, keeps: impl Fn(&str) -> bool) -> Node {
     let mut new = Node::new(op, &[]).in_domain(MICROSOFT_DOMAIN);
     (new.inputs, new.attributes) =
         (inputs, node.attributes.iter().filter(|it| keeps(&it.name)).cloned().collect());
