@@ -136,6 +136,18 @@ fn a_model_predicts_as_itself_and_its_quantized_form_does_not() -> Result<()> {
 }
 
 #[test]
+fn the_best_effort_needs_no_text_and_scores_its_output() -> Result<()> {
+    let mut options = Options::default();
+    (options.effort, options.context, options.chunks) = (Effort::Best, Some(32), Some(8));
+    let folder = tempdir().unwrap();
+    let plan = Model::open(SAMPLE)?.plan("Q4_0,Q8_0", Some(folder.path()), &options)?;
+    let held_out: Vec<Option<requant::Predictions>> = run(&plan)?.held_out;
+    let [Some(coarse), Some(fine)] = &held_out[..] else { panic!("{held_out:?}") };
+    assert!(coarse.kld > fine.kld, "{held_out:?}");
+    Ok(())
+}
+
+#[test]
 fn inspect_lists_what_the_sample_was_written_with() -> Result<()> {
     let contents = Model::open(SAMPLE)?.inspect();
     assert_eq!((contents.container, contents.bytes), ("gguf", fs::metadata(SAMPLE).unwrap().len()));
@@ -358,7 +370,8 @@ fields! {
     Output {
         path: PathBuf, type_name: String, recipe: Option<String>, layout: Option<&'static str>,
         scheme: Option<Scheme>, calibration_tokens: Option<usize>, bytes: u64,
-        bits_per_weight: f64, tensors: Vec<PlannedTensor>, nodes: Option<Nodes>
+        bits_per_weight: f64, tensors: Vec<PlannedTensor>, nodes: Option<Nodes>,
+        predicted_kld: Option<f64>, notes: Vec<String>
     }
     PlannedTensor {
         name: String, shape: Vec<usize>, from: String, to: String, quantized: bool, bytes: u64,
@@ -427,6 +440,7 @@ const _: fn(Weights, &Path) = |weights, path| {
     let _ = [Static, StaticPerStep, PerTensor, PerGroup(32)];
     let _ = [Data::None, Data::MeanSquares, Data::Ranges, Data::RangesPerStep];
     let _ = [Stage::Factoring, Stage::Encoding, Stage::Comparing, Stage::Downloading];
+    let _ = Stage::Probing;
     let _ = |stage| matches!(stage, Stage::Calibrating { layer: 1, layers: 1, .. });
     let _ = |error| matches!(error, Error::Resources { problem: _, tensor: None, .. });
     let _: fn() -> Vec<Device> = requant::devices;

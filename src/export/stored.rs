@@ -28,7 +28,6 @@ pub struct Part<Header> {
     pub destination: Destination,
 }
 
-#[derive(Clone)]
 pub enum Content {
     /// The source's bytes.
     Copy,

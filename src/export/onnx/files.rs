@@ -1,6 +1,5 @@
 //! Turns a finished model into files, and tells each task where its results go.
 
-use std::collections::HashMap;
 use std::path::Path;
 
 use super::store::Store;
@@ -39,14 +38,15 @@ pub fn work(model: Model, store: &Store, path: &Path, variant: &Variant) -> Resu
         vec![(data_path, data), (path.into(), splice)]
     };
 
+    let planned_count = model.graph.initializers.len();
     drop(model);
-    let (mut files, mut copies, mut places) = (Vec::new(), Vec::new(), HashMap::new());
+    let (mut files, mut copies, mut places) = (Vec::new(), Vec::new(), vec![None; planned_count]);
     for (file, (path, splice)) in splices.into_iter().enumerate() {
         let literals = splice.literals();
         for (range, fill) in splice.holes {
             let destination = Destination { file, offset: range.start as u64 };
             match fill {
-                Fill::Planned(index) => _ = places.insert(index, destination),
+                Fill::Planned(index) => places[index] = Some(destination),
                 Fill::Copy(span) => copies.push(Task::copy(String::new(), span, destination)),
                 Fill::Zeros => {}
             }
@@ -54,7 +54,7 @@ pub fn work(model: Model, store: &Store, path: &Path, variant: &Variant) -> Resu
         files.push(OutputFile { literals, ..OutputFile::new(path, splice.len as u64, Vec::new()) });
     }
 
-    let mut tasks = store.tasks(|index| places.get(&index).copied());
+    let mut tasks = store.tasks(|index| places[index]);
     tasks.extend(copies);
     Ok(Work { files, tasks, ..Work::default() })
 }

@@ -68,7 +68,7 @@ pub fn notes(rewritten: &Graph, store: &Store) -> Vec<String> {
     let products: Vec<_> = nodes.filter(|it| it.op == "MatMulNBits").collect();
     let in_floats = products.iter().any(|it| it.int("accuracy_level") != Some(4));
     let has_bf16 =
-        !products.is_empty() && store.weights.iter().any(|it| it.matrix.format == Format::BF16);
+        !products.is_empty() && store.weights.iter().any(|it| it.source_format == Format::BF16);
     let slow = format!(
         "on a CPU, MatMulNBits computes in floats and may be slower than the source; {ACCURACY_LEVEL} 4 makes it several times faster, with the same weights"
     );

@@ -39,16 +39,6 @@ impl<'a> WeightRows<'a> {
             directions: 0,
         }
     }
-
-    fn matrix(&self) -> Result<Matrix, Fault> {
-        let Self { tensor, name, rows, columns, .. } = *self;
-        let format =
-            tensor.data_type.format().ok_or(Fault::of_tensor(name, "has no readable type"))?;
-        Ok(match self.order {
-            Order::RowMajor => Matrix::stored(tensor.raw()?, format, rows, columns),
-            Order::ColumnMajor => Matrix::stored(tensor.raw()?, format, columns, rows).transposed(),
-        })
-    }
 }
 
 /// The names of the initializers that hold a weight.
@@ -79,7 +69,13 @@ struct Key {
 }
 
 /// An initializer to be made: the end of its name, its shape, its type and what fills it.
-type Operand<'a> = (&'a str, &'a [usize], DataType, Content);
+type Operand<'a> = (&'a str, &'a [usize], DataType, Filling);
+
+#[derive(Clone, Copy)]
+enum Filling {
+    Plane(Plane),
+    RowScales { shared: bool },
+}
 
 #[derive(Default)]
 pub struct Store {
@@ -98,12 +94,16 @@ pub struct Encoded {
     pub codes: Name,
     pub bytes: usize,
     pub format: Format,
-    pub matrix: Matrix,
+    pub source_format: Format,
+    values: Span,
+    rows: usize,
+    columns: usize,
+    order: Order,
     /// An LSTM's weight has a matrix for each direction, and each is transposed by itself.
     directions: u8,
     /// Its parts are the builder's initializers from this one on, and each [`Data::Planned`] has that index.
     first_part: usize,
-    parts: Box<[Content]>,
+    parts: [Option<Filling>; 3],
     scales: GivenScales,
 }
 
@@ -130,7 +130,7 @@ impl Store {
             let zero_points = vec![rows, (groups * nbits.bits).div_ceil(8)];
             (Packing::PaddedRows, DataType::U8, [codes, vec![rows, groups], zero_points])
         };
-        let plane = |field| Content::Plane(Plane { field, packing });
+        let plane = |field| Filling::Plane(Plane { field, packing });
         let suffix = format!("Q{}", nbits.bits);
         let mut operands: Vec<Operand> = vec![
             (&suffix, &code_shape, code_type, plane(Field::Codes)),
@@ -151,10 +151,12 @@ impl Store {
         scale_type: DataType,
     ) -> Result<Operands, Fault> {
         let count = lines.rows * lines.columns;
+        let plane =
+            |field| Filling::Plane(Plane { field, packing: Packing::Flat(Order::RowMajor) });
         let (bytes, blocks) = ([count / 2], [count / rtn.group_len()]);
         let operands: Vec<Operand> = vec![
-            ("Bnb4", &bytes, DataType::U8, Content::rows_of(Field::Codes)),
-            ("absmax", &blocks, scale_type, Content::rows_of(Field::Scales)),
+            ("Bnb4", &bytes, DataType::U8, plane(Field::Codes)),
+            ("absmax", &blocks, scale_type, plane(Field::Scales)),
         ];
         self.encode(builder, lines, Format::Rtn(rtn), None, operands)
     }
@@ -175,7 +177,7 @@ impl Store {
             Format::Rtn(_) => DataType::E5M2,
             _ => DataType::integer(8, matches!(format, Format::Int8 { signed: true, .. })),
         };
-        let codes = Content::Plane(Plane { field: Field::Codes, packing: Packing::Flat(order) });
+        let codes = Filling::Plane(Plane { field: Field::Codes, packing: Packing::Flat(order) });
         let mut operands: Vec<Operand> = vec![("quantized", shape, code_type, codes)];
         let directions = usize::from(lines.directions);
         let both_axes = [directions, lines.rows / directions.max(1)];
@@ -183,7 +185,7 @@ impl Store {
             Scaling::Given(scales) => Some(scales),
             Scaling::Measured { shared } => {
                 let shape = &both_axes[usize::from(directions == 0)..2 - usize::from(shared)];
-                operands.push(("scale", shape, DataType::F32, Content::RowScales { shared }));
+                operands.push(("scale", shape, DataType::F32, Filling::RowScales { shared }));
                 None
             }
         };
@@ -204,10 +206,10 @@ impl Store {
         let index = *self.known.entry(key).or_insert(self.weights.len());
         if index == self.weights.len() {
             let (first_part, mut bytes) = (builder.initializers.len(), 0);
-            for (index, (suffix, shape, data_type, content)) in (first_part..).zip(&operands) {
-                let len = match content {
-                    Content::Plane(plane) => plane.bytes(format, rows, columns),
-                    _ => size_of::<f32>() * shape.iter().product::<usize>(),
+            for (index, (suffix, shape, data_type, filling)) in (first_part..).zip(&operands) {
+                let len = match filling {
+                    Filling::Plane(plane) => plane.bytes(format, rows, columns),
+                    Filling::RowScales { .. } => size_of::<f32>() * shape.iter().product::<usize>(),
                 };
                 builder.tensor(
                     format!("{name}_{suffix}"),
@@ -223,20 +225,27 @@ impl Store {
                 codes: builder.initializers[first_part].name.clone(),
                 bytes,
                 format,
-                matrix: lines.matrix()?,
+                source_format: tensor
+                    .data_type
+                    .format()
+                    .ok_or(Fault::of_tensor(name, "has no readable type"))?,
+                values: tensor.raw()?,
+                rows,
+                columns,
+                order,
                 directions,
                 first_part,
-                parts: operands.into_iter().map(|(.., content)| content).collect(),
+                parts: [0, 1, 2].map(|at| operands.get(at).map(|(.., filling)| *filling)),
                 scales,
             });
         }
 
         let Encoded { first_part, parts, .. } = &self.weights[index];
-        let tensors = &builder.initializers[*first_part..][..parts.len()];
+        let tensors = &builder.initializers[*first_part..][..parts.iter().flatten().count()];
         let [codes, scales, zero_points] =
             [0, 1, 2].map(|at| tensors.get(at).map(|it| it.name.clone()).unwrap_or_default());
         let order = match parts[0] {
-            Content::Plane(Plane { packing: Packing::Flat(order), .. }) => order,
+            Some(Filling::Plane(Plane { packing: Packing::Flat(order), .. })) => order,
             _ => Order::RowMajor,
         };
         Ok(Operands { codes, shape: tensors[0].shape.clone(), order, scales, zero_points })
@@ -285,26 +294,29 @@ impl Store {
 impl Encoded {
     fn tasks(&self, place_of: impl Fn(usize) -> Option<Destination>) -> Vec<Task> {
         let count = usize::from(self.directions).max(1);
-        let (rows, columns) = (self.matrix.rows / count, self.matrix.columns);
+        let (rows, columns) = (self.rows / count, self.columns);
+        let stored =
+            |rows, columns| Matrix::stored(self.values.clone(), self.source_format, rows, columns);
+        let whole = match self.order {
+            Order::RowMajor => stored(self.rows, columns),
+            Order::ColumnMajor => stored(columns, self.rows).transposed(),
+        };
         let of_direction = |direction: usize| {
-            let part = |(index, content): (usize, &Content)| {
-                let len = match *content {
-                    Content::RowScales { shared } => {
-                        size_of::<f32>() * if shared { 1 } else { rows }
-                    }
-                    _ => rows * columns,
+            let part = |(index, &filling): (usize, &Filling)| {
+                let (content, len) = match filling {
+                    Filling::Plane(plane) => (Content::Plane(plane), rows * columns),
+                    Filling::RowScales { shared } => (
+                        Content::RowScales { shared },
+                        size_of::<f32>() * if shared { 1 } else { rows },
+                    ),
                 };
                 let place = place_of(index).expect("a weight's parts are in the model");
-                Part {
-                    header: (),
-                    content: content.clone(),
-                    destination: place.after(direction * len),
-                }
+                Part { header: (), content, destination: place.after(direction * len) }
             };
-            let parts = (self.first_part..).zip(&self.parts).map(part).collect();
+            let parts = (self.first_part..).zip(self.parts.iter().flatten()).map(part).collect();
             let matrix = match count {
-                1 => self.matrix.clone(),
-                _ => self.matrix.slice(direction * rows..(direction + 1) * rows),
+                1 => whole.clone(),
+                _ => whole.slice(direction * rows..(direction + 1) * rows),
             };
             let stored =
                 Stored { name: self.name.to_string(), matrix, format: Some(self.format), parts };

@@ -94,7 +94,7 @@ fn a_failure_is_a_json_document() {
     }
 
     let run = scratch.requant("calibrate model.gguf --json");
-    assert!(run.json()["error"]["message"].as_str().unwrap().contains("<TEXT>"), "{run}");
+    assert!(run.json()["error"]["message"].as_str().unwrap().contains("--output <FILE>"), "{run}");
 
     let run = scratch.requant_on_cpu("batch Q4_0 out nan.gguf --json");
     assert_eq!(run.exits_with(FAILED_JOB).json()["jobs"][0]["failure"]["tensor"], FFN_UP);
