@@ -146,12 +146,12 @@ def test_an_operator_of_another_domain_is_not_taken_for_its_namesake(requant, sc
     assert float_weights(requant.convert(beside_a_plain_product(source), scheme).model) == ["w"]
 
 
-def test_an_lstm_stays(requant, scheme):
+def test_a_gru_stays(requant, scheme):
     source = build(
-        "(float[5, 1, 32] x) => (float[5, 1, 1, 32] y) { y = LSTM<hidden_size = 32>(x, w, r) }",
+        "(float[5, 1, 32] x) => (float[5, 1, 1, 32] y) { y = GRU<hidden_size = 32>(x, w, r) }",
         opset=21,
-        w=weights(1, 128, 32, seed=1),
-        r=weights(1, 128, 32, seed=2),
+        w=weights(1, 96, 32, seed=1),
+        r=weights(1, 96, 32, seed=2),
     )
     result = requant.convert(beside_a_plain_product(source), f"{scheme} --ops all")
     assert float_weights(result.model) == ["r", "w"]

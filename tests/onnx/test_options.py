@@ -156,7 +156,7 @@ def test_a_folder_receives_a_file_named_after_the_type(requant):
         ("int4 --block-size 48", "--block-size"),
         ("int4 --block-size 512", "--block-size"),
         ("int4 --accuracy-level 5", "--accuracy-level"),
-        ("int4 --ops lstm", "lstm"),
+        ("int4 --ops gru", "gru"),
         ("int4 --tensor-type w=Q4_K", "Q4_K"),
         ("int4 --tensor-type w=matmul-integer", "matmul-integer"),
         ("int4 --per-tensor", "--per-tensor"),

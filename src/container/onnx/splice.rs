@@ -9,7 +9,7 @@ const SMALLEST_HOLE: usize = 256;
 
 #[derive(Clone)]
 pub enum Fill {
-    Copy(Span),
+    Copy(Box<Span>),
     /// A tensor that the engine computes, by its index in [`super::Data::Planned`].
     Planned(usize),
     /// Padding, which nothing writes.
@@ -44,7 +44,7 @@ impl Splice {
 
     pub fn push_spans(&mut self, spans: &[Span]) {
         for span in spans {
-            self.push_fill(Fill::Copy(span.clone()), span.range.len());
+            self.push_fill(Fill::Copy(span.clone().into()), span.range.len());
         }
     }
 

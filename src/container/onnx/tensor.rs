@@ -15,7 +15,7 @@ pub struct Tensor {
     /// The message's offset in its file, which tells apart tensors of the same name. Zero if new.
     pub id: usize,
     pub name: Name,
-    pub shape: Vec<usize>,
+    pub shape: smallvec::SmallVec<[usize; 3]>,
     pub data_type: DataType,
     pub data: Data,
     pub(super) unknown: Unknown,

@@ -120,7 +120,7 @@ impl Writer<'_> {
                 splice.push_spans(std::slice::from_ref(span));
             }
             Data::Raw(span) => {
-                self.raw_data(&mut splice, Fill::Copy(span.clone()), span.range.len())
+                self.raw_data(&mut splice, Fill::Copy(span.clone().into()), span.range.len())
             }
             Data::Planned { index, len } => self.raw_data(&mut splice, Fill::Planned(*index), *len),
         }

@@ -47,7 +47,7 @@ pub fn work(model: Model, store: &Store, path: &Path, variant: &Variant) -> Resu
             let destination = Destination { file, offset: range.start as u64 };
             match fill {
                 Fill::Planned(index) => places[index] = Some(destination),
-                Fill::Copy(span) => copies.push(Task::copy(String::new(), span, destination)),
+                Fill::Copy(span) => copies.push(Task::copy(String::new(), *span, destination)),
                 Fill::Zeros => {}
             }
         }

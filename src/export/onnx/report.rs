@@ -43,7 +43,7 @@ pub fn tensors(
     let from =
         |source: &Tensor, name: &str, to: String, bytes: usize, reason: String| PlannedTensor {
             name: name.into(),
-            shape: source.shape.clone(),
+            shape: source.shape.to_vec(),
             from: source.data_type.to_string(),
             quantized: to != "F16",
             to,
@@ -97,7 +97,7 @@ fn describe(
     };
     Some(PlannedTensor {
         name: name.into(),
-        shape: tensor.shape.clone(),
+        shape: tensor.shape.to_vec(),
         from: tensor.data_type.to_string(),
         to: tensor.data_type.to_string(),
         quantized,

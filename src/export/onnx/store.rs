@@ -248,7 +248,7 @@ impl Store {
             Some(Filling::Plane(Plane { packing: Packing::Flat(order), .. })) => order,
             _ => Order::RowMajor,
         };
-        Ok(Operands { codes, shape: tensors[0].shape.clone(), order, scales, zero_points })
+        Ok(Operands { codes, shape: tensors[0].shape.to_vec(), order, scales, zero_points })
     }
 
     /// The name of an F32 constant's values as F16.
