@@ -17,13 +17,15 @@ struct Settled {
     is_down: bool,
 }
 
+// The cost above which a column is salient. Member 0 also has the two sums for `refit_d`.
+var<private> salient: f32;
+var<private> pull: f32;
+var<private> sum_qq: f32;
+
 fn encode_panel() {
     enter_panel();
-    let half = checked_half(mul(absmax_of(0u, QUADS), D_PER_ABSMAX));
-    if member == 0u {
-        put_d(half);
-    }
-    let stored_step = mul(bitcast<f32>(widen_half(half)), UNIT);
+    let d = first_d();
+    let stored_step = mul(d, UNIT);
     let step = mul(stored_step, SEARCHED_PER_STORED);
 
     for (var j = params.zero; j < SUB_BLOCKS; j++) {
@@ -59,7 +61,42 @@ fn encode_panel() {
             put_scale(j, to_code(settled.scale_code), signs);
         }
     }
+    refit_d(d);
     store_strip();
+}
+
+fn first_d() -> f32 {
+    var total = 0.0;
+    for (var quad = params.zero; quad < QUADS; quad++) {
+        let w = side_quad(COSTS_AT / 4u + quad);
+        total = add(add(add(add(total, w.x), w.y), w.z), w.w);
+    }
+    salient = mul(total, SALIENT_PER_SUM);
+    var found = vec4(0.0);
+    for (var quad = params.zero; quad < QUADS; quad++) {
+        let is_salient = side_quad(COSTS_AT / 4u + quad) > vec4(salient);
+        found = max(found, select(vec4(0.0), abs(values[quad * ROWS + row]), is_salient));
+    }
+    let reaching = mul(max(max(found.x, found.y), max(found.z, found.w)), D_PER_SALIENT);
+    return bitcast<f32>(widen_half(checked_half(max(mul(absmax_of(0u, QUADS), D_PER_ABSMAX), reaching))));
+}
+
+// Stores `d`, and rescales the dequantized `values`. Each is `d` times a short number, so that is exact.
+fn refit_d(d: f32) {
+    if member == 0u {
+        let change = min(max(ratio(pull, sum_qq), -0.5), 1.0);
+        let half = checked_half(mul(d, add(change, 1.0)));
+        put_d(half);
+        board[row] = bitcast<f32>(widen_half(half));
+    }
+    workgroupBarrier();
+    for (var quad = 2u * member; quad < 2u * member + 2u; quad++) {
+        var x = values[quad * ROWS + row];
+        for (var k = 0u; k < 4u; k++) {
+            x[k] = mul(ratio(x[k], d), board[row]);
+        }
+        values[quad * ROWS + row] = x;
+    }
 }
 
 fn absmax_of(first_quad: u32, quads: u32) -> f32 {
@@ -139,7 +176,13 @@ fn round_octet(quad: u32, found: Octet, is_down: bool, scale: f32) {
             let i = 4u * (own - quad) + k;
             let magnitude = mul(scale, level_of(points[i / GROUP_LEN], i % GROUP_LEN));
             let stored = bitcast<f32>(bitcast<u32>(magnitude) ^ ((found.signs >> i) << 31u));
-            error[k] = shortened(sub(x[k], stored));
+            let w = side_quad(COSTS_AT / 4u + own)[k];
+            let missed = sub(x[k], stored);
+            sum_qq = add(sum_qq, mul(mul(stored, w), stored));
+            if w > salient {
+                pull = add(pull, mul(mul(stored, w), missed));
+            }
+            error[k] = shortened(missed);
             x[k] = stored;
             let shares = side_quad(own * PANEL + own + k * QUADS);
             for (var later = k + 1u; later < 4u; later++) {

@@ -30,6 +30,9 @@ pub enum Signs {
 /// ggml's `IQ1S_DELTA`.
 pub const SHIFT: f32 = 0.125;
 
+/// A column is salient if its error costs this many times its block's mean, as that of a massive activation does.
+pub const SALIENCE: f32 = 8.0;
+
 /// The encoder's parameters, tuned on weighted error and checked by KL divergence.
 #[derive(Clone, Copy)]
 pub struct Search {
@@ -150,8 +153,17 @@ impl Lattice {
     /// With GPTQ, `d` is this times the block's absmax. It clips a little more than the plain search,
     /// as later columns make up for what is clipped.
     pub fn d_per_absmax(&self) -> f32 {
-        let top_scale = (2 * self.scale_codes - 1) as f32 * self.unit;
-        0.9 * self.search.gain / (self.search.absmax_level * top_scale)
+        0.9 * self.search.gain / (self.search.absmax_level * self.top_scale())
+    }
+
+    /// And it is at least this times the weight of a salient column, which the top level then reaches.
+    pub fn d_per_salient(&self) -> f32 {
+        let top_level = self.grid.levels[self.grid.levels.len() - 1] + self.signs.shifts()[0];
+        1.0 / (top_level * self.top_scale())
+    }
+
+    fn top_scale(&self) -> f32 {
+        (2 * self.scale_codes - 1) as f32 * self.unit
     }
 }
 

@@ -20,7 +20,7 @@ use crate::error::{Error, Result};
 pub use codebook::Codebook;
 pub use fast::{FULL_SCALE, FastSearch, MOST_CLIPPED};
 pub use integer::{NBits, Precision, RowScale, saturated_half};
-pub use lattice::{Grid, Lattice, SHIFT, Signs};
+pub use lattice::{Grid, Lattice, SALIENCE, SHIFT, Signs};
 pub use levels::{Levels, Scales, Shift};
 pub use minifloat::Minifloat;
 pub use planes::{Field, Order, Packing, Plane};

@@ -33,7 +33,7 @@ def run(folder: Path, command: str) -> str:
 
 def logged(folder: Path, command: str) -> str:
     """A program may end before its log is flushed, so this one is run until that is whole."""
-    outputs = (run(folder, command) for _ in range(5))
+    outputs = (run(folder, command) for _ in range(50))
     return next(it for it in outputs if "Same top p:" in it)
 
 

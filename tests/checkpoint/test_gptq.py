@@ -81,14 +81,17 @@ def test_given_moments_give_the_same_bytes_on_both_backends(requant):
     assert on_gpu.read_bytes() == on_cpu.read_bytes()
 
 
-def write_stats(requant):
+def write_stats(requant, massive=None):
     """From stand-ins for the layers, under the names that GGUF has for them."""
     layers = torch.nn.ModuleDict({"blk": torch.nn.ModuleList([torch.nn.ModuleDict()])})
     inputs = {name.split(".")[2]: x for name, x in NETWORK.gguf_inputs(TEXT).items()}
     layers.blk[0].update({name: torch.nn.Linear(x.shape[1], 1) for name, x in inputs.items()})
     collector = Collector(layers, moments=True)
     for name, x in inputs.items():
-        layers.blk[0][name](torch.from_numpy(x).float())
+        rows = torch.from_numpy(x).float().clone()
+        if massive is not None:
+            rows[0, massive] = 1000 * rows.abs().max()
+        layers.blk[0][name](rows)
     collector.save(requant.folder / "stats")
 
 
@@ -107,6 +110,20 @@ def test_a_lattice_type_gains_too_and_needs_no_imatrix(requant, imatrix, inputs,
     ours = quantize(requant, f"{flags} --calibration text")
     weighted = quantize(requant, f"{flags} --imatrix {imatrix}", "weighted.gguf")
     assert max(error_ratios(ours, weighted, inputs)) < 0.9
+
+
+@pytest.mark.usefixtures("adapter")
+def test_a_lattice_keeps_the_column_of_a_massive_activation(requant):
+    write_stats(requant, massive=77)
+    flags = "IQ2_XS --pure --token-embedding-type q8_0 --output-tensor-type q8_0 --stats stats"
+    on_cpu, on_gpu = (
+        quantize(requant, f"{flags} --backend {it}", f"{it}.gguf") for it in ("cpu", "gpu")
+    )
+    assert on_gpu.read_bytes() == on_cpu.read_bytes()
+    name = "blk.0.ffn_down.weight"
+    exact, found = (it[name][:, 77] for it in (NETWORK.gguf_tensors(), llama_cpp.decoded(on_cpu)))
+    # Two bits leave an ordinary column 30% off.
+    assert np.linalg.norm(found - exact) < 0.06 * np.linalg.norm(exact)
 
 
 def test_a_list_of_types_equals_separate_runs_on_other_threads(requant):

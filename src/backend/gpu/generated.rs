@@ -7,7 +7,7 @@ use super::shader::{Kernel, SOURCES};
 use crate::backend::chunk::Search;
 use crate::format::{
     Code, Codebook, FP4_LEVELS, FastSearch, Format, Grid, IQ4_LEVELS, Lattice, Layout, Levels,
-    MOST_CLIPPED, Minifloat, Precision, Rtn, Rule, SHIFT, Scales, Scaling, Shift, Signs,
+    MOST_CLIPPED, Minifloat, Precision, Rtn, Rule, SALIENCE, SHIFT, Scales, Scaling, Shift, Signs,
 };
 
 pub fn prelude(kernel: Kernel) -> String {
@@ -175,6 +175,8 @@ fn lattice_constants(lattice: Lattice) -> Vec<String> {
     let Lattice { grid, unit, scale_codes, signs, search } = lattice;
     vec![
         format!("D_PER_ABSMAX = {}f", lattice.d_per_absmax()),
+        format!("D_PER_SALIENT = {}f", lattice.d_per_salient()),
+        format!("SALIENT_PER_SUM = {}f", SALIENCE / 256.0),
         format!("SEARCHED_PER_STORED = {}f", 1.0 / search.gain),
         format!("UNIT = {unit}f"),
         format!("GROUP_LEN = {}u", grid.group_len),

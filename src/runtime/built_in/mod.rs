@@ -3,6 +3,8 @@
 //!
 //! In each file, a line of `%%` ends a passage.
 
+use std::thread;
+
 use minijinja::Environment;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
@@ -25,6 +27,9 @@ const OTHERS: [&str; 4] = [
 
 /// A template comes from the model, and may not run for ever.
 const TEMPLATE_STEPS: u64 = 200_000;
+/// Jinja's compiler recurses at each operator of a chain such as `a + b + …`, so its stack has to grow with the template.
+const LONGEST_TEMPLATE: usize = 64 << 10;
+const STACK_PER_BYTE: usize = 2 << 10;
 
 pub fn tokens(model: &Container, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
     let text = text(ChatTemplate::of(model)?.as_ref());
@@ -54,7 +59,19 @@ fn render(ChatTemplate { source, start, end }: &ChatTemplate, chat: &str) -> Opt
     jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     jinja.set_fuel(Some(TEMPLATE_STEPS));
     let values = json!({ "messages": messages(chat), "bos_token": start, "eos_token": end });
-    let rendered = catch_panic(|| jinja.render_str(source, Serde(&values))).ok()?.ok();
+    let stack =
+        (source.len() <= LONGEST_TEMPLATE).then(|| (2 << 20) + STACK_PER_BYTE * source.len())?;
+    let rendered = thread::scope(|scope| {
+        let render = || catch_panic(|| jinja.render_str(source, Serde(&values)));
+        thread::Builder::new()
+            .stack_size(stack)
+            .spawn_scoped(scope, render)
+            .ok()?
+            .join()
+            .ok()?
+            .ok()?
+            .ok()
+    });
     rendered.filter(|it| (chat.len() / 2..4 * chat.len()).contains(&it.len()))
 }
 
@@ -96,7 +113,10 @@ mod tests {
         );
         let endless =
             "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
-        for broken in ["{% if", "", "{{ raise_exception('no') }}", endless] {
+        let chain = |len| format!("{{{{ a{} }}}}", "~a".repeat(len));
+        for broken in
+            ["{% if", "", "{{ raise_exception('no') }}", endless, &chain(10_000), &chain(100_000)]
+        {
             assert!(with_template(broken) == text(None), "{broken}");
         }
     }

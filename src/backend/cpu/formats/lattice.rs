@@ -19,7 +19,7 @@ use crate::backend::cpu::panel::Panel;
 use crate::backend::cpu::search::grid::Costs;
 use crate::backend::cpu::search::lattice::{fit_lattice, fit_octet, level_of};
 use crate::format::Format::{self, *};
-use crate::format::Lattice;
+use crate::format::{Lattice, SALIENCE};
 
 #[simd]
 pub fn encode<S: Simd>(
@@ -59,6 +59,9 @@ pub fn encode<S: Simd>(
 
 /// GPTQ, eight columns at a time: BlockLDLQ in QuIP# (Tseng et al., 2024). `d` is fixed first, each
 /// sub-block's scale when it is reached, and each point from values that have all earlier errors.
+///
+/// No other column can make up for a salient one. So its weight is never clipped, and in the end
+/// `d` moves by the least-squares step Σ w·q·(x − q) over those columns / Σ w·q² over all.
 #[simd]
 pub fn encode_with_feedback<S: Simd>(
     block: &Block<S>,
@@ -73,7 +76,14 @@ pub fn encode_with_feedback<S: Simd>(
     w.iter_mut()
         .zip(column_costs(block.importance_of(0, 256).unwrap_or_default()))
         .for_each(|(w, it)| *w = it);
-    let stored_step = put_d(packed, format, largest(&x) * lattice.d_per_absmax()) * lattice.unit;
+    let salient = w.iter().sum::<f32>() * (SALIENCE / 256.0);
+    let mut d = largest(&x) * lattice.d_per_absmax();
+    for k in (0..256).filter(|&k| w[k] > salient) {
+        d = d.max(x[k].abs() * lattice.d_per_salient());
+    }
+    let d = from_half(packed.checked_half(d));
+    let stored_step = d * lattice.unit;
+    let (mut pull, mut sum_qq) = (splat(simd, 0.0), splat(simd, 0.0));
     let step = stored_step * (1.0 / search.gain);
 
     let (groups, mut costs) = (8 / lattice.grid.group_len, Costs::new(simd));
@@ -99,11 +109,19 @@ pub fn encode_with_feedback<S: Simd>(
             for i in 0..8 {
                 let level = level_of(points[i * groups / 8], i % lattice.grid.group_len, lattice);
                 let stored = (stored_step * odd * level).to_bits() ^ ((signs >> i as u32) << 31);
-                panel.pass_on(x[first + i] - Floats::from_bits(stored), &mut x[first + i + 1..]);
+                let (stored, w) = (Floats::from_bits(stored), w[first + i]);
+                let error = x[first + i] - stored;
+                sum_qq += stored * w * stored;
+                if w > salient {
+                    pull += stored * w * error;
+                }
+                panel.pass_on(error, &mut x[first + i + 1..]);
             }
         }
         put_scale(packed, format, j, to_code(fit.scale_code), all_signs);
     }
+    let change = only(sum_qq.simd_gt(0.0), pull / sum_qq).max(-0.5).min(1.0);
+    put_d(packed, format, d * (change + 1.0));
 }
 
 /// A GPU's arithmetic may lose them, and they would be stored.
@@ -120,17 +138,16 @@ fn position_of<S: Simd>(point: Words<S>, lattice: &Lattice) -> Words<S> {
     Words::from_fn(point.simd, |lane| positions[usize::from(point[lane] as u16)].into())
 }
 
-/// Returns what a decoder will read back.
 #[inline(always)]
-fn put_d<S: Simd>(packed: &mut Packed<S>, format: Format, d: Floats<S>) -> Floats<S> {
+fn put_d<S: Simd>(packed: &mut Packed<S>, format: Format, d: Floats<S>) {
     if format != IQ1_M {
-        return packed.put_half(0, d);
+        packed.put_half(0, d);
+        return;
     }
     let half = packed.checked_half(d);
     for nibble in 0..4 {
         packed.put(49 + 2 * nibble, 4, (half >> (4 * nibble as u32)) & 15);
     }
-    from_half(half)
 }
 
 /// Stores the grid index of group `g` of the block, and in IQ1 the sign of its shift.
