@@ -46,7 +46,11 @@ fn a_module_uses_only_those_before_it() {
 #[test]
 fn only_the_command_line_speaks_of_flags() {
     let files = files_in(Path::new("src"));
-    for path in files.iter().filter(|path| !path.starts_with("src/cli")) {
+    // The calibration text quotes other programs' command lines.
+    let is_text =
+        |path: &Path| path.starts_with("src/runtime/built_in") && !path.ends_with("mod.rs");
+    let is_library_code = |path: &&PathBuf| !path.starts_with("src/cli") && !is_text(path);
+    for path in files.iter().filter(is_library_code) {
         let text = fs::read_to_string(path).unwrap();
         let is_flag = |rest: &str| rest.starts_with(|it: char| it.is_ascii_lowercase());
         let has_flag = |line: &&str| {
