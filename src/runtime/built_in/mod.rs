@@ -63,14 +63,8 @@ fn render(ChatTemplate { source, start, end }: &ChatTemplate, chat: &str) -> Opt
         (source.len() <= LONGEST_TEMPLATE).then(|| (2 << 20) + STACK_PER_BYTE * source.len())?;
     let rendered = thread::scope(|scope| {
         let render = || catch_panic(|| jinja.render_str(source, Serde(&values)));
-        thread::Builder::new()
-            .stack_size(stack)
-            .spawn_scoped(scope, render)
-            .ok()?
-            .join()
-            .ok()?
-            .ok()?
-            .ok()
+        let worker = thread::Builder::new().stack_size(stack).spawn_scoped(scope, render).ok()?;
+        if let Ok(Ok(Ok(text))) = worker.join() { Some(text) } else { None }
     });
     rendered.filter(|it| (chat.len() / 2..4 * chat.len()).contains(&it.len()))
 }
