@@ -78,7 +78,10 @@ pub use format::scheme::{
 };
 pub use hub::download;
 pub use io::{HtmlFile, remove_partial_outputs};
-pub use job::{Benchmark, Device, Measurement, Model, Plan, bench, devices, encode};
+pub use job::{
+    Benchmark, Device, Measurement, Model, ModelMeasurement, ModelSpeed, Plan, bench, devices,
+    encode, missing_drivers,
+};
 pub use method::Difference;
 pub use recipe::{Effort, Options, Override, TypeInfo, is_type, types};
 pub use report::{ComparedTensor, Comparison, Contents, Skipped, StoredTensor, TypeTotal};

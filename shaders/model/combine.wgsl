@@ -15,10 +15,9 @@ fn f(a: f32, b: f32) -> f32 {
     }
 }
 
-@compute @workgroup_size(LANES)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    let i = invocation_of(id);
-    if i < arrayLength(&y) {
-        y[i] = f(y[i], x[(i / args.width * args.x_width + i % args.x_width) % arrayLength(&x)]);
+fn run(group: u32, lane: u32) {
+    let i = group * LANES + lane;
+    if i < y_len() {
+        set_y(i, f(y(i), x((i / args.width * args.x_width + i % args.x_width) % x_len())));
     }
 }

@@ -8,7 +8,7 @@ var<private> block: u32;
 
 // The `width` bits from bit `shift` of a byte on, which must end in that byte.
 fn bits(byte: u32, shift: u32, width: u32) -> u32 {
-    return extractBits(side[(block + byte) / 4u], (block + byte) % 4u * 8u + shift, width);
+    return extractBits(side((block + byte) / 4u), (block + byte) % 4u * 8u + shift, width);
 }
 
 // Like `bits`, for a field that may reach into the next byte.
@@ -98,7 +98,7 @@ fn lattice(i: u32) -> f32 {
     if FORMAT_IQ1_M {
         d = widen(bits(49u, 4u, 4u) | (bits(51u, 4u, 4u) << 4u) | (bits(53u, 4u, 4u) << 8u) | (bits(55u, 4u, 4u) << 12u));
     }
-    let level = LEVELS[extractBits(u32(x[codes.x]), i % GROUP_LEN * 16u / GROUP_LEN, 16u / GROUP_LEN)];
+    let level = LEVELS[extractBits(u32(x(codes.x)), i % GROUP_LEN * 16u / GROUP_LEN, 16u / GROUP_LEN)];
     let sign = 1.0 - 2.0 * f32(extractBits(codes.z, i % 8u, 1u));
     return d * UNIT * f32(2u * codes.y + 1u) * select(sign * level, level + sign * SHIFT, SHIFT > 0.0);
 }
@@ -128,11 +128,10 @@ fn weight(i: u32) -> f32 {
     return lattice(i);
 }
 
-@compute @workgroup_size(LANES)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    let i = invocation_of(id);
+fn run(group: u32, lane: u32) {
+    let i = group * LANES + lane;
     if i < args.weights {
         block = i / BLOCK_LEN * BLOCK_BYTES;
-        y[i] = weight(i % BLOCK_LEN);
+        set_y(i, weight(i % BLOCK_LEN));
     }
 }

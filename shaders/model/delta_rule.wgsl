@@ -6,13 +6,12 @@ struct Arguments {
     heads: u32, key_heads: u32, len: u32, goes_round_keys: u32,
 }
 
-@compute @workgroup_size(LANES)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
+fn run(group: u32, lane: u32) {
     let width = args.heads * args.len;
-    let sequence = invocation_of(id) / width;
-    let column = invocation_of(id) % width;
+    let sequence = (group * LANES + lane) / width;
+    let column = (group * LANES + lane) % width;
     let own = sequence * args.len * width + column;
-    if own >= arrayLength(&state) {
+    if own >= state_len() {
         return;
     }
     let head = column / args.len;
@@ -24,16 +23,16 @@ fn main(@builtin(global_invocation_id) id: vec3<u32>) {
         let q = row + key_head * args.len;
         let alpha = side_float(2u * token * args.heads + head);
         let beta = side_float((2u * token + 1u) * args.heads + head);
-        var error = x[row + 2u * keys + column];
+        var error = x(row + 2u * keys + column);
         for (var i = 0u; i < args.len; i++) {
-            error -= alpha * state[own + i * width] * x[q + keys + i];
+            error -= alpha * state(own + i * width) * x(q + keys + i);
         }
         var output = 0.0;
         for (var i = 0u; i < args.len; i++) {
-            let updated = alpha * state[own + i * width] + beta * x[q + keys + i] * error;
-            state[own + i * width] = updated;
-            output += updated * x[q + i];
+            let updated = alpha * state(own + i * width) + beta * x(q + keys + i) * error;
+            set_state(own + i * width, updated);
+            output += updated * x(q + i);
         }
-        y[token * width + column] = output;
+        set_y(token * width + column, output);
     }
 }

@@ -14,10 +14,9 @@ fn f(value: f32) -> f32 {
     }
 }
 
-@compute @workgroup_size(LANES)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    let i = invocation_of(id);
-    if i < arrayLength(&y) {
-        y[i] = f(y[i]);
+fn run(group: u32, lane: u32) {
+    let i = group * LANES + lane;
+    if i < y_len() {
+        set_y(i, f(y(i)));
     }
 }

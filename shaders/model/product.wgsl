@@ -5,7 +5,7 @@ struct Strides { first: u32, row: u32, column: u32, member: u32 }
 
 struct Arguments {
     a: Strides, b: Strides, y: Strides,
-    rows: u32, columns: u32, depth: u32, members: u32,
+    rows: u32, columns: u32, depth: u32,
     // How many members in a row have the same B.
     sharing: u32,
     scale: f32,
@@ -50,29 +50,25 @@ fn store(square: mat4x4<f32>, member: u32, top: u32, first_column: u32) {
         let row = top + i / 4u;
         let column = first_column + i % 4u;
         if row < args.rows && column < args.columns {
-            y[args.y.first + member * args.y.member + row * args.y.row + column] += args.scale * square[i / 4u][i % 4u];
+            add_to_y(args.y.first + member * args.y.member + row * args.y.row + column, args.scale * square[i / 4u][i % 4u]);
         }
     }
 }
 
-// Each invocation has 64 sums, in four squares that are half a tile apart.
-@compute @workgroup_size(256)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) lane: u32) {
+// Each of the 256 invocations has 64 sums, in four squares that are half a tile apart.
+fn run(group: u32, lane: u32) {
     let tiles = (vec2(args.rows, args.columns) + SIDE - 1u) / SIDE;
-    let member = group_of(id) / (tiles.x * tiles.y);
-    if member >= args.members {
-        return;
-    }
-    let top = group_of(id) / tiles.y % tiles.x * SIDE;
-    let first_column = group_of(id) % tiles.y * SIDE;
+    let member = group / (tiles.x * tiles.y);
+    let top = group / tiles.y % tiles.x * SIDE;
+    let first_column = group % tiles.y * SIDE;
     var a = load_of(lane, args.a, member, top, args.rows);
     var b = load_of(lane, args.b, member / args.sharing, first_column, args.columns);
     let row = lane / 16u % 16u;
     let column = lane % 16u;
 
     for (var first = 0u; first < args.depth; first += STEP) {
-        let of_a = vec4(x[a.at.x], x[a.at.y], x[a.at.z], x[a.at.w]);
-        let of_b = bitcast<vec4<f32>>(vec4(side[b.at.x], side[b.at.y], side[b.at.z], side[b.at.w]));
+        let of_a = vec4(x(a.at.x), x(a.at.y), x(a.at.z), x(a.at.w));
+        let of_b = bitcast<vec4<f32>>(vec4(side(b.at.x), side(b.at.y), side(b.at.z), side(b.at.w)));
         left[a.slot] = select(vec4(0.0), of_a, a.column < args.depth - first);
         right[b.slot] = select(vec4(0.0), of_b, b.column < args.depth - first);
         a.at += STEP * args.a.column;

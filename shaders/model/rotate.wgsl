@@ -2,16 +2,15 @@
 
 struct Arguments { heads: u32, head_len: u32, pairs: u32, are_neighbours: u32 }
 
-@compute @workgroup_size(LANES)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    let head = invocation_of(id) / args.pairs;
-    let pair = invocation_of(id) % args.pairs;
-    if head * args.head_len < arrayLength(&y) {
-        let angle = 2u * (head / args.heads * args.pairs + pair) % arrayLength(&x);
+fn run(group: u32, lane: u32) {
+    let head = (group * LANES + lane) / args.pairs;
+    let pair = (group * LANES + lane) % args.pairs;
+    if head * args.head_len < y_len() {
+        let angle = 2u * (head / args.heads * args.pairs + pair) % x_len();
         let a = head * args.head_len + select(pair, 2u * pair, args.are_neighbours == 1u);
         let b = a + select(args.pairs, 1u, args.are_neighbours == 1u);
-        let turned = mat2x2(x[angle + 1u], x[angle], -x[angle], x[angle + 1u]) * vec2(y[a], y[b]);
-        y[a] = turned.x;
-        y[b] = turned.y;
+        let turned = mat2x2(x(angle + 1u), x(angle), -x(angle), x(angle + 1u)) * vec2(y(a), y(b));
+        set_y(a, turned.x);
+        set_y(b, turned.y);
     }
 }

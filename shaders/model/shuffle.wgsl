@@ -8,17 +8,16 @@ struct Arguments {
 
 fn row_of(index: u32, is_listed: u32) -> u32 {
     if is_listed == 1u {
-        return side[index];
+        return side(index);
     }
     return index;
 }
 
-@compute @workgroup_size(LANES)
-fn main(@builtin(global_invocation_id) id: vec3<u32>) {
-    let row = invocation_of(id) / args.len;
-    let column = invocation_of(id) % args.len;
+fn run(group: u32, lane: u32) {
+    let row = (group * LANES + lane) / args.len;
+    let column = (group * LANES + lane) % args.len;
     if row < args.rows {
-        y[row_of(row, args.y_is_listed) * args.y_width + args.y_column + column] +=
-            x[row_of(row, args.x_is_listed) * args.x_width + args.x_column + column];
+        let value = x(row_of(row, args.x_is_listed) * args.x_width + args.x_column + column);
+        add_to_y(row_of(row, args.y_is_listed) * args.y_width + args.y_column + column, value);
     }
 }

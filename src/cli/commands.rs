@@ -1,7 +1,9 @@
 //! The commands about requant itself: `devices`, `bench` and `completions`.
 
+use std::env::consts;
+
 use clap::CommandFactory;
-use requant::{Device, Measurement};
+use requant::{Benchmark, Device, Measurement, ModelMeasurement, ModelSpeed};
 use serde_json::json;
 
 use super::Failure;
@@ -16,7 +18,8 @@ pub fn completions(shell: clap_complete::Shell) -> Result<(), Failure> {
 
 pub fn devices(common: &Common) -> Result<(), Failure> {
     let devices = requant::devices();
-    let warnings = Vec::from_iter(dx12_warning(cfg!(windows), devices.iter().map(|it| &*it.api)));
+    let mut warnings = requant::missing_drivers();
+    warnings.extend(dx12_warning(cfg!(windows), devices.iter().map(|it| &*it.api)));
     warn(&warnings);
     if common.json {
         return print_json(&json!({ "devices": devices, "warnings": warnings }));
@@ -46,20 +49,52 @@ pub fn bench(types: &[String], weights: Option<usize>, common: &Common) -> Resul
     if common.json {
         print_json(&benchmark)?;
     } else {
-        let caveat = if benchmark.software { ", a software adapter" } else { "" };
-        let mut lines = vec![
-            format!("CPU: {}, {} threads", benchmark.cpu, benchmark.threads),
-            format!("GPU: {}{caveat}", benchmark.device.as_deref().unwrap_or("none")),
-            format!("Millions of weights per second, on {} BF16 weights:", benchmark.weights),
-        ];
-        lines.extend(table(
-            ["type", "imatrix", "search", ">CPU", ">GPU", "bytes"],
-            benchmark.results.iter().map(row),
-        ));
-        print_lines(&lines)?;
+        print_lines(
+            &[machine(&benchmark), encoders(&benchmark), model(&benchmark.model)]
+                .join(&String::new()),
+        )?;
     }
-    let disagrees = |result: &Measurement| result.bytes_agree == Some(false);
-    if benchmark.results.iter().any(disagrees) { Err(Failure::Disagreement) } else { Ok(()) }
+    let bytes_differ = benchmark.results.iter().any(|result| result.bytes_agree == Some(false));
+    if bytes_differ || benchmark.model.hessians_agree == Some(false) {
+        return Err(Failure::Disagreement);
+    }
+    Ok(())
+}
+
+fn machine(benchmark: &Benchmark) -> Vec<String> {
+    let gpu = match benchmark.device.as_ref().zip(benchmark.driver.as_ref()) {
+        Some((name, driver)) if benchmark.software => {
+            format!("{name}, a software adapter ({driver})")
+        }
+        Some((name, driver)) => format!("{name} ({driver})"),
+        None => "none".into(),
+    };
+    vec![
+        format!("requant {} on {} {}", env!("CARGO_PKG_VERSION"), consts::OS, consts::ARCH),
+        format!("CPU: {}, {} threads", benchmark.cpu, benchmark.threads),
+        format!("GPU: {gpu}"),
+    ]
+}
+
+fn encoders(benchmark: &Benchmark) -> Vec<String> {
+    let title = format!("Millions of weights per second, on {} BF16 weights:", benchmark.weights);
+    let headings = ["type", "imatrix", "search", ">CPU", ">GPU", "bytes"];
+    [vec![title], table(headings, benchmark.results.iter().map(row))].concat()
+}
+
+fn model(model: &ModelMeasurement) -> Vec<String> {
+    let title =
+        format!("Calibrating a Llama of {} weights on {} tokens:", model.weights, model.tokens);
+    let row = |backend: &str, speed: ModelSpeed, hessians: &str| {
+        let gflops = 2.0 * speed.multiply_adds_per_second / 1e9;
+        let tokens = speed.tokens_per_second;
+        [backend.into(), format!("{tokens:.0}"), format!("{gflops:.1}"), hessians.into()]
+    };
+    let verdict = if model.hessians_agree == Some(true) { "agree" } else { "DIFFER" };
+    let on_gpu = model.gpu.map(|speed| row("GPU", speed, verdict));
+    let rows = [row("CPU", model.cpu, "-")].into_iter().chain(on_gpu);
+    let headings = ["backend", ">tokens per second", ">GFLOPS of the product", "Hessians"];
+    [vec![title], table(headings, rows)].concat()
 }
 
 fn row(result: &Measurement) -> [String; 6] {

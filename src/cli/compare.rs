@@ -1,6 +1,7 @@
 //! `requant compare`.
 
 use std::path::Path;
+use std::sync::mpsc;
 
 use indicatif::HumanBytes;
 use requant::{ComparedTensor, Comparison, Difference, HtmlFile, Options, Predictions};
@@ -8,7 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::arguments::{Common, CompareArguments};
-use super::terminal::{is_stdout, note, print_json, print_lines, table};
+use super::terminal::{is_stdout, note, print_json, print_lines, table, warn};
 use super::{Failure, input, page, progress};
 
 const WORST_TENSORS: usize = 10;
@@ -33,7 +34,9 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     if arguments.text.is_none() && options != Options::default() {
         return Err(Failure::usage("--chunks, --context and --tokenizer apply only with --text"));
     }
+    let (sender, warnings) = mpsc::channel();
     let source = common.open(&arguments.source, None)?;
+    let source = source.with_warnings(move |warning| _ = sender.send(warning.to_owned()));
     let opened = arguments.quantized.iter().map(|path| input::open(path, common));
     let opened = opened.collect::<Result<Vec<_>, _>>()?;
     let predictions = arguments
@@ -41,6 +44,8 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
         .as_ref()
         .map(|text| source.compare_predictions(&opened, text, &options, &common.hardware(None)));
     progress::hide();
+    let warnings = Vec::from_iter(warnings.try_iter());
+    warn(&warnings);
     let (mut predictions, mut models) =
         (predictions.transpose()?.into_iter().flatten(), Vec::new());
     for (path, model) in arguments.quantized.iter().zip(opened) {
@@ -57,7 +62,7 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     let source = arguments.source.display().to_string();
     html.iter().try_for_each(|file| file.write(&page::render(&source, &models)))?;
     if common.json {
-        return print_json(&json!({ "source": source, "models": models }));
+        return print_json(&json!({ "source": source, "models": models, "warnings": warnings }));
     } else if arguments.html.as_deref().is_some_and(is_stdout) {
         return Ok(());
     }

@@ -19,10 +19,7 @@ pub enum Failure {
     Report(io::Error),
     #[error("interrupted")]
     Signal,
-    #[error(
-        "the GPU's bytes differ from the CPU's; please report this, with the output of \
-         `requant devices`"
-    )]
+    #[error("the GPU's results differ from the CPU's; please report this, with the output above")]
     Disagreement,
     #[error(
         "{} is already the output of {}; rename one of the two models",

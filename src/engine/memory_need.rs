@@ -31,6 +31,12 @@ impl Work {
 }
 
 impl MemoryNeed {
+    /// What an integrated GPU may take beside it: half of the rest, since the system and the page
+    /// cache live there too.
+    pub fn spare(&self, mapped: u64) -> u64 {
+        memory::limit(mapped).saturating_sub(self.bytes) / 2
+    }
+
     /// `mapped` is the size of the inputs, which use up address space.
     pub fn check(self, mapped: u64) -> Result<()> {
         let (Self { bytes, tensor, remedy }, limit) = (self, memory::limit(mapped));

@@ -30,7 +30,7 @@ use measure::{Absmaxes, is_measured};
 pub use memory_need::MemoryNeed;
 pub use progress::{Meter, OnProgress, Progress, Stage};
 use queue::Queue;
-pub use settings::{Backend, Hardware, Outcome, cores};
+pub use settings::{Backend, Hardware, Outcome, cores, thread_pool};
 pub use sink::{Memory, Sink};
 use tiles::TileReader;
 pub use work::{Destination, Encoding, RowScales, Task, Work};

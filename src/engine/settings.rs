@@ -2,9 +2,11 @@
 
 use std::num::NonZeroUsize;
 
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::Serialize;
 
 use crate::backend::seconds::Seconds;
+use crate::error::{Error, Result};
 use crate::runtime::Predictions;
 
 /// Where the encoding happens. Every backend writes the same bytes, except in a job that runs the
@@ -49,6 +51,11 @@ impl Hardware {
 
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, NonZeroUsize::get)
+}
+
+/// Idle threads of a pool spin, so more of them than cores would take time from the rest.
+pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
+    ThreadPoolBuilder::new().num_threads(threads.min(cores())).build().map_err(Error::no_thread)
 }
 
 /// What a finished run reports.

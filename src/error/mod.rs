@@ -64,7 +64,7 @@ pub enum Error {
     },
 
     /// There is no usable GPU, or it failed during the job.
-    #[error("{0}; {BACKEND} cpu writes the same bytes")]
+    #[error("{0}; {BACKEND} cpu needs no GPU")]
     Gpu(String),
 
     /// The progress callback asked to stop.

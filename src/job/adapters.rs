@@ -7,6 +7,7 @@ use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{Encoder, Gpu, Kernel, adapter};
 use crate::error::Result;
 use crate::format::Format;
+use crate::runtime::check_operations;
 
 /// A Vulkan, Metal or DX12 adapter.
 #[derive(Clone, Debug, Serialize)]
@@ -22,7 +23,8 @@ pub struct Device {
     pub kind: &'static str,
     /// The driver's name and version.
     pub driver: String,
-    /// Whether its arithmetic is exact and a Q4_K search on it gives the CPU's bytes.
+    /// Whether its arithmetic is exact, a Q4_K search on it gives the CPU's bytes, and each operation
+    /// that runs a model agrees with the CPU's.
     pub self_test_passed: bool,
     /// Why not.
     pub failure: Option<String>,
@@ -38,7 +40,7 @@ pub fn devices() -> Vec<Device> {
             name: info.name,
             api: format!("{:?}", info.backend),
             kind: adapter::kind(adapter),
-            driver: format!("{} {}", info.driver, info.driver_info).trim().into(),
+            driver: adapter::driver(adapter),
             self_test_passed: failure.is_none(),
             failure,
         }
@@ -46,13 +48,18 @@ pub fn devices() -> Vec<Device> {
     adapter::adapters().iter().enumerate().map(describe).collect()
 }
 
+/// For each kind of card that is in the machine and that no driver reaches: what to install.
+pub fn missing_drivers() -> Vec<String> {
+    adapter::missing_drivers(&adapter::adapters())
+}
+
 fn self_test(adapter: &wgpu::Adapter) -> Result<()> {
     let gpu = Gpu::open(adapter)?;
-    Encoder::new(&gpu, Cpu::detect())?.prepare(Kernel::Encode {
+    Encoder::for_self_tests(&gpu, Cpu::detect())?.prepare(Kernel::Encode {
         from: Format::BF16,
         format: Format::Q4_K,
         weighted: true,
         search: Search::Reference,
     })?;
-    Ok(())
+    check_operations(&gpu)
 }

@@ -5,12 +5,12 @@ use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
 
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::ThreadPool;
 
 use super::schedule::Schedule;
 use crate::backend::gpu::Gpu;
-use crate::engine::{Meter, Run, Sink, Stage, Task, Work, cores};
-use crate::error::{Error, Result};
+use crate::engine::{Meter, Run, Sink, Stage, Task, Work, thread_pool};
+use crate::error::Result;
 use crate::export::Step;
 use crate::method::{Calibration, Statistics, pool_experts, statistics_of};
 use crate::model::Role;
@@ -58,11 +58,6 @@ impl Schedule {
         let pooled = layers.pooled;
         Ok((pooled > 0).then(|| format!("{pooled} experts saw too few tokens, and lean on the statistics of their layer; a longer or more varied text would reach more")))
     }
-}
-
-/// Idle threads of a pool spin, so more of them than cores would take time from the rest.
-pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
-    ThreadPoolBuilder::new().num_threads(threads.min(cores())).build().map_err(Error::no_thread)
 }
 
 impl Loop<'_, '_> {

@@ -10,8 +10,8 @@ mod schedule;
 mod sequence;
 mod slice;
 
-pub use adapters::{Device, devices};
-pub use benchmark::{Benchmark, Measurement, bench};
+pub use adapters::{Device, devices, missing_drivers};
+pub use benchmark::{Benchmark, Measurement, ModelMeasurement, ModelSpeed, bench};
 pub use model::Model;
 pub use plan::Plan;
 pub use slice::encode;

@@ -5,11 +5,10 @@ use std::ops::ControlFlow;
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
-use super::layers::thread_pool;
 use super::plan::Plan;
 use super::request::Request;
 use crate::container::Container;
-use crate::engine::{Hardware, Progress};
+use crate::engine::{Hardware, Progress, thread_pool};
 use crate::error::terms::{CALIBRATION, CHUNKS, CONTEXT, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::export::imatrix;
@@ -25,9 +24,11 @@ pub struct Model {
     pub(super) container: Container,
     threads: Option<NonZeroUsize>,
     pub(super) on_progress: AssertUnwindSafe<Box<Listener>>,
+    on_warning: AssertUnwindSafe<Box<WarningListener>>,
 }
 
 type Listener = dyn Fn(Progress) -> ControlFlow<()> + Send + Sync;
+type WarningListener = dyn Fn(&str) + Send + Sync;
 
 impl Model {
     /// Opens a model, and tells its container from its content. It never uses the network:
@@ -35,7 +36,13 @@ impl Model {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let on_progress =
             AssertUnwindSafe(Box::new(|_| ControlFlow::Continue(())) as Box<Listener>);
-        Ok(Self { container: Container::open(path.as_ref())?, threads: None, on_progress })
+        let on_warning = AssertUnwindSafe(Box::new(|_: &str| ()) as Box<WarningListener>);
+        Ok(Self {
+            container: Container::open(path.as_ref())?,
+            threads: None,
+            on_progress,
+            on_warning,
+        })
     }
 
     /// Has [`plan`](Self::plan) and [`compare`](Self::compare) report as they measure weights.
@@ -46,6 +53,13 @@ impl Model {
         on_progress: impl Fn(Progress) -> ControlFlow<()> + Send + Sync + 'static,
     ) -> Self {
         Self { on_progress: AssertUnwindSafe(Box::new(on_progress)), ..self }
+    }
+
+    /// Has [`compare_predictions`](Self::compare_predictions) tell what it finds wrong with the GPUs,
+    /// as a run does in [`Outcome::warnings`](crate::Outcome::warnings).
+    #[must_use]
+    pub fn with_warnings(self, on_warning: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { on_warning: AssertUnwindSafe(Box::new(on_warning)), ..self }
     }
 
     /// Limits the threads on which [`plan`](Self::plan) and [`compare`](Self::compare) read weights,
@@ -103,6 +117,7 @@ impl Model {
                 Sample { holds_out: false, ..options.sample() },
                 hardware,
                 &*self.on_progress.0,
+                &*self.on_warning.0,
             )
         });
         others.iter().try_for_each(|it| it.check_unchanged()).and(measured)

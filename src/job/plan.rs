@@ -4,13 +4,13 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use super::Model;
-use super::layers::thread_pool;
 use super::schedule::Schedule;
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::container::Container;
 use crate::engine::{
     Crew, Gpus, Hardware, MemoryNeed, Meter, OnProgress, Outcome, Progress, Stage, Task, Work,
+    thread_pool,
 };
 use crate::error::Result;
 use crate::export::{Export, Output};
@@ -91,7 +91,11 @@ impl Plan {
     }
 
     fn check_memory(&self, hardware: &Hardware) -> Result<()> {
-        self.need(hardware).check(self.work.sources.iter().map(|it| it.len() as u64).sum())
+        self.need(hardware).check(self.mapped_bytes())
+    }
+
+    fn mapped_bytes(&self) -> u64 {
+        self.work.sources.iter().map(|source| source.len() as u64).sum()
     }
 
     /// Fails, as the run would at its start, if this process cannot have that much, or if an output
@@ -111,11 +115,14 @@ impl Plan {
     ) -> Result<Outcome> {
         self.check_memory(hardware)?;
         let cpu = Cpu::detect();
-        let gpus = Gpus::for_hardware(hardware, cpu)?;
+        let need = self.need(hardware);
+        let mapped = self.mapped_bytes();
+        let gpus = Gpus::for_hardware(hardware, cpu, move || need.spare(mapped))?;
         let (Self { work, schedule, .. }, crew) = (self, Crew::new(hardware, &gpus));
         let device = match schedule.calibration() {
             Some(Calibration::Text(text)) => {
-                gpus.for_model(cpu, text.seconds(hardware.thread_count()))?
+                let threads = hardware.thread_count();
+                gpus.choose_for_model(&gpus.open_for_model(cpu, text.seconds(threads))?, threads)?
             }
             _ => None,
         };

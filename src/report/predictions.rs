@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::container::Container;
-use crate::engine::{Gpus, Hardware, Meter, OnProgress, Stage};
+use crate::engine::{Gpus, Hardware, MemoryNeed, Meter, OnProgress, Stage};
 use crate::error::{Error, Result};
 use crate::model::{Role, Transformer};
 use crate::runtime::{Pass, Predictions, Predictor, Sample, Text, Tokens, open_model, score};
@@ -18,6 +18,7 @@ pub fn predictions(
     sample: Sample,
     hardware: &Hardware,
     on_progress: OnProgress,
+    on_warning: &dyn Fn(&str),
 ) -> Result<Vec<Predictions>> {
     let text = &Text::open(source, Some(text), sample)?;
     let models = quantized.iter().map(|it| open_model(it)).collect::<Result<Vec<_>>>()?;
@@ -33,10 +34,17 @@ pub fn predictions(
             format!("its vocabulary or its positions are not those of {}", source.path.display()),
         ));
     }
-    let (cpu, seconds) = (Cpu::detect(), text.seconds(hardware.thread_count()));
-    let gpus = Gpus::for_hardware(hardware, cpu)?;
-    let device = gpus.for_model(cpu, seconds * (1 + models.len()) as f64)?;
-    gpus.attempt(device, |gpu| measure_predictions(source, &text.tokens, &models, gpu, on_progress))
+    let cpu = Cpu::detect();
+    let threads = hardware.thread_count();
+    let runs = 1 + models.len();
+    let need = MemoryNeed { bytes: text.bytes(threads) * runs as u64, ..MemoryNeed::default() };
+    let gpus = Gpus::for_hardware(hardware, cpu, move || need.spare(0))?;
+    let open = gpus.open_for_model(cpu, text.seconds(threads) * runs as f64)?;
+    let measure =
+        |gpu: Option<&Gpu>| measure_predictions(source, &text.tokens, &models, gpu, on_progress);
+    let found = gpus.attempt(gpus.choose_for_model(&open, threads)?, measure)?;
+    gpus.warnings().iter().for_each(|warning| on_warning(warning));
+    Ok(found)
 }
 
 pub fn measure_predictions(

@@ -1,110 +1,78 @@
-//! What stays on the GPU that runs a model.
-//!
-//! The activations of one batch have to fit. What room is left goes to a layer's Hessians, then to
-//! its weights, and then to the other batches. Whatever gets none stays on the host, or travels again.
+//! The GPU that runs a model, and the weights that it keeps.
 
 use std::collections::HashMap;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use super::memory::{batch_bytes, layer_bytes, state_bytes, widest_row};
-use super::rows::{CPU, Rows};
+use super::memory::{DeviceNeed, widest_row};
+use super::rows::{CPU, Rows, band_height};
+use super::self_test;
 use super::tokens::Tokens;
 use crate::backend::gpu::{Gpu, Product, Stored, Stream};
-use crate::error::terms::{BACKEND, CONTEXT};
+use crate::error::terms::CONTEXT;
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::io::hash_of;
 use crate::model::Transformer;
 use crate::tensor::{Matrix, Reader, Tile};
 
-/// A matrix goes up, and is decoded there, in bands of about this many weights.
-const BAND_WEIGHTS: usize = 1 << 23;
-
 pub struct Device {
     pub stream: Arc<Stream>,
-    /// As many whole sequences as its arrays take.
-    pub batch_len: usize,
-    /// How many batches stay from one layer to the next.
-    pub resident_batches: usize,
-    layer_room: AtomicU64,
-    room_left: AtomicU64,
-    /// The bands of the present layer, by the hash of their matrix and their first row.
-    weights: Mutex<HashMap<(u64, usize), Arc<Stored>>>,
+    /// The bands of the present layer, so that they go up once for all its batches.
+    kept: Mutex<Option<HashMap<Band, Arc<Stored>>>>,
+}
+
+/// A matrix goes up, and is decoded there, some rows at a time.
+#[derive(PartialEq, Eq, Hash)]
+struct Band {
+    matrix_hash: u64,
+    first_row: usize,
 }
 
 impl Device {
-    /// `passes` is how many will share it.
-    pub fn new(gpu: &Gpu, model: &Transformer, tokens: &Tokens, passes: u64) -> Result<Self> {
-        let stream = Stream::new(gpu)?;
-        Self::with_memory(stream.clone(), model, tokens, passes, |wanted| stream.free_bytes(wanted))
+    /// Fails unless every operation passes its self-test.
+    pub fn new(gpu: &Gpu) -> Result<Self> {
+        let device = Self { stream: Stream::of(gpu)?, kept: Mutex::new(None) };
+        self_test::check(&device)?;
+        Ok(device)
     }
 
-    /// `free` tells how many of the bytes that it is asked for there are.
-    pub(super) fn with_memory(
-        stream: Arc<Stream>,
-        model: &Transformer,
-        tokens: &Tokens,
-        passes: u64,
-        free: impl FnOnce(u64) -> u64,
-    ) -> Result<Self> {
-        let sequences = stream.longest_array() / widest_row(model) / tokens.sequence_len;
-        let batch_len = tokens.batch_len().min(sequences * tokens.sequence_len);
-        let (working, layer) = (
-            2 * passes * batch_bytes(model, batch_len) + Stream::OVERHEAD,
-            passes * layer_bytes(model),
-        );
-        let free = free(
-            working
-                + layer
-                + passes * state_bytes(model, tokens.ids.len().next_multiple_of(batch_len.max(1))),
-        );
-        let Some(room) = free.checked_sub(working).filter(|_| batch_len > 0) else {
-            return Err(Error::Gpu(format!(
-                "the GPU {} has no room for one chunk's activations; pass a shorter {CONTEXT}, or {BACKEND} cpu",
-                stream.gpu().name()
-            )));
-        };
-        let layer_room = room.min(layer);
-        let resident_batches =
-            ((room - layer_room) / passes / state_bytes(model, batch_len)) as usize;
-        let (room_left, weights) = (layer_room.into(), Mutex::default());
-        Ok(Self {
-            stream,
-            batch_len,
-            resident_batches,
-            layer_room: layer_room.into(),
-            room_left,
-            weights,
-        })
+    /// Takes the memory for so many `passes` over the tokens, as far as the device has it. Returns
+    /// the length of a batch: the most whole sequences whose activations stay on the device.
+    pub fn reserve(&self, model: &Transformer, tokens: &Tokens, passes: u64) -> Result<usize> {
+        let gpu = self.stream.gpu();
+        let need = |sequences| DeviceNeed::of(model, tokens, sequences, passes);
+        let bindable = gpu.longest_array() / widest_row(model);
+        let most = tokens.batch_len().min(tokens.ids.len()).min(bindable) / tokens.sequence_len;
+        let capacity = self.stream.reserve(need(most).bytes(), need(most).longest_array);
+
+        let can_run =
+            |&sequences: &usize| self.stream.holds_operands(need(sequences).longest_array);
+        // A single sequence goes on even if its activations have to take turns on the device.
+        let stays = |&sequences: &usize| sequences == 1 || need(sequences).working <= capacity;
+        let sequences = (1..=most).rev().filter(can_run).find(stays).ok_or_else(|| {
+            let name = gpu.name();
+            Error::Gpu(format!(
+                "the GPU {name} has no room for one chunk's activations, which a shorter {CONTEXT} makes smaller"
+            ))
+        })?;
+        Ok(sequences * tokens.sequence_len)
     }
 
-    /// Frees the weights of the layer before.
+    /// Frees the weights of the layer before, and keeps those that come.
     pub fn start_layer(&self) {
-        self.weights.lock().unwrap_or_else(PoisonError::into_inner).clear();
-        self.room_left.store(self.layer_room.load(Relaxed), Relaxed);
+        *self.kept() = Some(HashMap::new());
     }
 
     pub fn keep_nothing(&self) {
-        self.layer_room.store(0, Relaxed);
-        self.start_layer();
-    }
-
-    /// Takes this much of the layer's room, if that is left.
-    pub fn reserve(&self, bytes: u64) -> bool {
-        self.room_left.try_update(Relaxed, Relaxed, |left| left.checked_sub(bytes)).is_ok()
-    }
-
-    pub fn release(&self, bytes: u64) {
-        self.room_left.fetch_add(bytes, Relaxed);
+        *self.kept() = None;
     }
 
     /// x Wᵀ
     pub fn product(&self, x: &Rows, name: &str, weights: &Matrix) -> Result<Rows> {
-        let (&Matrix { rows, columns, .. }, y) = (weights, x.zeros(x.tokens(), weights.rows));
+        let &Matrix { rows, columns, .. } = weights;
+        let y = x.zeros(x.tokens(), rows);
         let (inputs, sums) = x.array().zip(y.array()).expect("the activations are on the device");
-        let height = (BAND_WEIGHTS / columns).next_multiple_of(128).max(1);
+        let height = band_height(columns);
         for first in (0..rows).step_by(height) {
             let sizes = Product::new(x.tokens(), height.min(rows - first), columns);
             let band = self.band(name, weights, first, sizes.columns)?.decode();
@@ -123,23 +91,26 @@ impl Device {
     }
 
     fn band(&self, name: &str, matrix: &Matrix, first: usize, rows: usize) -> Result<Arc<Stored>> {
-        let (mut kept, key) =
-            (self.weights.lock().unwrap_or_else(PoisonError::into_inner), (hash_of(matrix), first));
-        if let Some(band) = kept.get(&key) {
+        let key = Band { matrix_hash: hash_of(matrix), first_row: first };
+        let mut kept = self.kept();
+        if let Some(band) = kept.as_ref().and_then(|kept| kept.get(&key))
+            && band.is_present()
+        {
             return Ok(band.clone());
         }
-        let format = Some(matrix.format)
-            .filter(|it| Format::GGUF_TARGETS.contains(it))
-            .unwrap_or(Format::F32);
+        let has_decoder = Format::GGUF_TARGETS.contains(&matrix.format);
+        let format = if has_decoder { matrix.format } else { Format::F32 };
         let tile = Tile { rows: first..first + rows, columns: 0..matrix.columns };
-        let upload =
-            |bytes: &[u8]| Arc::new(Stored::new(&self.stream, format, tile.weights(), bytes));
-        let band = Reader::new(*CPU)
-            .lend(matrix, &tile, format, upload)
-            .map_err(|it| matrix.blame(name, it))?;
-        if self.reserve(format.bytes_for(tile.weights()) as u64) {
+        let upload = |bytes: &[u8]| Stored::new(&self.stream, format, tile.weights(), bytes);
+        let uploaded = Reader::new(*CPU).lend(matrix, &tile, format, upload);
+        let band = Arc::new(uploaded.map_err(|bad_weight| matrix.blame(name, bad_weight))??);
+        if let Some(kept) = kept.as_mut() {
             kept.insert(key, band.clone());
         }
         Ok(band)
+    }
+
+    fn kept(&self) -> MutexGuard<'_, Option<HashMap<Band, Arc<Stored>>>> {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

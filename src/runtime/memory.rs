@@ -2,7 +2,8 @@
 
 use super::Text;
 use super::constants::Constants;
-use super::rows::WEIGHT_TILE;
+use super::rows::{WEIGHT_TILE, band_height, most_scores};
+use super::tokens::Tokens;
 use crate::model::{Module, Modules, Role, Transformer};
 
 /// How many experts have their Hessians in memory together.
@@ -16,6 +17,38 @@ impl Text {
         state_bytes(model, tokens)
             + batch_bytes(model, tokens.min(self.tokens.batch_len()))
             + tiles as u64
+    }
+}
+
+/// What a GPU would hold if it had room for everything.
+pub struct DeviceNeed {
+    /// For the activations of one batch.
+    pub working: u64,
+    /// For a layer's weights and Hessians, and the states of all the batches.
+    kept: u64,
+    /// In values.
+    pub longest_array: usize,
+}
+
+impl DeviceNeed {
+    /// For batches of so many `sequences`, in so many `passes` side by side.
+    pub fn of(model: &Transformer, tokens: &Tokens, sequences: usize, passes: u64) -> Self {
+        let batch_len = sequences * tokens.sequence_len;
+        let widest = widest_row(model);
+        let band = band_height(widest).min(widest) * widest;
+        let heads = model.hyperparameters.layers.iter().map(|layer| layer.heads.queries).max();
+        let scores = most_scores(heads.unwrap_or(1), tokens.sequence_len);
+        // Half of the room for activations is for the holes between them.
+        let activations = 2 * passes * batch_bytes(model, batch_len);
+        Self {
+            working: activations + 4 * (2 * band + scores) as u64,
+            kept: passes * (layer_bytes(model) + state_bytes(model, tokens.ids.len())),
+            longest_array: (batch_len * widest).max(band).max(scores),
+        }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.working + self.kept
     }
 }
 
@@ -35,7 +68,7 @@ pub fn state_bytes(model: &Transformer, tokens: usize) -> u64 {
 }
 
 /// The activations in the widest layer.
-pub fn batch_bytes(model: &Transformer, tokens: usize) -> u64 {
+fn batch_bytes(model: &Transformer, tokens: usize) -> u64 {
     4 * (tokens * (3 * model.width() + 2 * widest_row(model))) as u64
 }
 
@@ -50,7 +83,7 @@ pub fn widest_row(model: &Transformer) -> usize {
 }
 
 /// The weights and Hessians of the largest layer.
-pub fn layer_bytes(model: &Transformer) -> u64 {
+fn layer_bytes(model: &Transformer) -> u64 {
     let of_layer = |layer: &Modules| {
         let hessians = layer.groups().map(|group| {
             4 * group[0].weights.columns.pow(2)

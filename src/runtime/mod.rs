@@ -11,6 +11,9 @@ mod operations;
 mod pass;
 mod predictor;
 mod rows;
+mod self_test;
+mod speed;
+mod synthetic;
 mod tandem;
 #[cfg(test)]
 mod tests;
@@ -20,6 +23,7 @@ mod tokens;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use crate::backend::gpu::Gpu;
 use crate::container::{Container, Fault};
 use crate::error::terms::{CONTEXT, STATS};
 use crate::error::{Error, Result};
@@ -30,6 +34,8 @@ pub use noise::Noise;
 pub use observer::{Observation, Observed};
 pub use pass::Pass;
 pub use predictor::{Predictions, Predictor, score};
+pub use speed::product_speed;
+pub use synthetic::SyntheticModel;
 pub use tandem::{Drift, Tandem};
 use tokenizer::Tokenizer;
 pub use tokens::{Sample, Tokens};
@@ -83,6 +89,11 @@ impl Text {
             / MULTIPLY_ADDS_PER_SECOND
             / threads as f64
     }
+}
+
+/// Fails unless each operation of a model agrees on this GPU with the CPU's.
+pub fn check_operations(gpu: &Gpu) -> Result<()> {
+    device::Device::new(gpu).map(drop)
 }
 
 /// Quantized weights are decoded as it runs.

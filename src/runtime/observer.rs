@@ -35,8 +35,6 @@ pub(super) struct Observer {
     /// On a GPU, what will be included in `found` at the end.
     summary: Option<Array>,
     hessian: Option<Gram>,
-    /// What it has taken of the device's room.
-    reserved: u64,
 }
 
 impl Observer {
@@ -48,14 +46,13 @@ impl Observer {
             greatest: vec![f32::MIN; columns],
             hessian: Vec::new(),
         };
-        let summary = device.map(|it| it.stream.zeros(3 * SUMMARY_SHARES * columns));
-        let bytes = 4 * columns.pow(2) as u64;
-        let with_room = device.filter(|it| has_hessian && it.reserve(bytes));
-        let hessian = has_hessian.then(|| Gram::new(None, columns, with_room.map(|it| &it.stream)));
-        Self { found, summary, hessian, reserved: with_room.map_or(0, |_| bytes) }
+        let stream = device.map(|device| &device.stream);
+        let summary = stream.map(|stream| stream.zeros(3 * SUMMARY_SHARES * columns));
+        let hessian = has_hessian.then(|| Gram::new(None, columns, stream));
+        Self { found, summary, hessian }
     }
 
-    pub fn add(&mut self, x: &Rows) -> Result<()> {
+    pub fn add(&mut self, x: &Rows) {
         /// Summed in single precision, and in an order that no thread decides.
         const TOKEN_STEP: usize = 128;
         if let Some((summary, x)) = self.summary.as_ref().zip(x.array()) {
@@ -66,17 +63,30 @@ impl Observer {
             parts.iter().for_each(|part| self.found.include(part));
         }
         self.found.tokens += x.tokens();
-        self.hessian.as_mut().map_or(Ok(()), |it| it.add(x, x))
+        if let Some(hessian) = &mut self.hessian {
+            hessian.add(x, x);
+        }
     }
 
-    pub fn finish(self, device: Option<&Device>) -> Result<Observation> {
-        let Self { mut found, summary, hessian, reserved } = self;
-        if let Some(summary) = summary.filter(|_| found.tokens > 0) {
-            summary.download()?.chunks(3 * found.squares.len()).for_each(|it| found.include(it));
-        }
-        found.hessian = hessian.map_or(Ok(Vec::new()), Gram::into_values)?;
-        device.inspect(|it| it.release(reserved));
-        Ok(found)
+    pub fn finish(self) -> Result<Observation> {
+        Ok(Self::finish_all(vec![self])?.remove(0))
+    }
+
+    /// A GPU sends all the summaries at once, of which an MoE layer has hundreds.
+    pub fn finish_all(observers: Vec<Self>) -> Result<Vec<Observation>> {
+        let on_device: Vec<_> = observers.iter().filter_map(|it| it.summary.as_ref()).collect();
+        let summaries = on_device.first().map(|first| first.stream.download(&on_device));
+        let mut summaries = summaries.transpose()?.into_iter().flatten();
+        let finish = |Self { mut found, hessian, .. }| {
+            if let Some(shares) = summaries.next()
+                && found.tokens > 0
+            {
+                shares.chunks(3 * found.squares.len()).for_each(|share| found.include(share));
+            }
+            found.hessian = hessian.map_or(Ok(Vec::new()), Gram::into_values)?;
+            Ok(found)
+        };
+        observers.into_iter().map(finish).collect()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Runs a model over all the tokens one layer at a time, and observes what its modules take in.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -35,24 +36,23 @@ pub struct Pass<'a> {
 
 impl<'a> Pass<'a> {
     pub fn new(model: &'a Transformer, tokens: &'a Tokens, gpu: Option<&Gpu>) -> Result<Self> {
-        Self::on(
-            gpu.map(|gpu| Device::new(gpu, model, tokens, 1)).transpose()?.map(Arc::new),
-            model,
-            tokens,
-            None,
-        )
+        let (device, batch_len) = device_and_batch_len(gpu, model, tokens, 1)?;
+        Self::on(device, model, tokens, batch_len, None)
     }
 
     pub(super) fn on(
         device: Option<Arc<Device>>,
         model: &'a Transformer,
         tokens: &'a Tokens,
+        batch_len: usize,
         noise: Option<Noise>,
     ) -> Result<Self> {
-        let batch_len = device.as_ref().map_or(tokens.batch_len(), |it| it.batch_len);
         let operations =
             Operations { noise, ..Operations::new(model, tokens.sequence_len, device) };
-        let batch = |ids| Ok(Batch { ids, hidden: operations.embed(ids)?, ..Batch::default() });
+        let batch = |ids| {
+            let hidden = operations.place(operations.embed(ids)?);
+            Ok(Batch { ids, hidden, ..Batch::default() })
+        };
         let batches = tokens
             .parts()
             .iter()
@@ -65,7 +65,7 @@ impl<'a> Pass<'a> {
     /// A pass on the CPU that goes on from here with noise. This one has to be on the CPU too.
     pub fn with_noise(&self, tokens: &'a Tokens, noise: Noise) -> Result<Self> {
         let (model, is_at_start) = (self.operations.model, matches!(noise, Noise::Embedding(_)));
-        let pass = Self::on(None, model, tokens, Some(noise))?;
+        let pass = Self::on(None, model, tokens, tokens.batch_len(), Some(noise))?;
         Ok(if is_at_start {
             pass
         } else {
@@ -143,19 +143,19 @@ impl<'a> Pass<'a> {
         let mut observer =
             Observer::new(model.width(), wants_hessian(&model.head().name), self.device());
         for batch in &self.batches {
-            observer.add(&self.head_input(batch.hidden.clone())?)?;
+            observer.add(&self.head_input(batch.hidden.clone())?);
             on_batch(first..first + batch.ids.len())?;
             first += batch.ids.len();
         }
         Ok(vec![Observed {
             group: std::slice::from_ref(model.head()),
-            members: vec![(0, observer.finish(self.device())?)],
+            members: vec![(0, observer.finish()?)],
         }])
     }
 
     pub(super) fn head_input(&self, hidden: Rows) -> Result<Rows> {
         let norm = &self.operations.model.outer[Role::FinalNorm];
-        self.operations.normalize(norm, self.operations.place(hidden))
+        self.operations.normalize(norm, hidden)
     }
 
     pub(super) fn device(&self) -> Option<&Device> {
@@ -183,13 +183,8 @@ impl<'a> Pass<'a> {
         self.start_layer();
         let (block, mut first) =
             (Block { operations: &self.operations, index: self.done, watch, keeps_routed }, 0);
-        let resident = self.device().map_or(usize::MAX, |it| it.resident_batches);
-        for (index, batch) in self.batches.iter_mut().enumerate() {
-            batch.transfer(|rows| Ok(self.operations.place(rows)))?;
+        for batch in &mut self.batches {
             halves.iter().try_for_each(|&half| block.run(half, batch))?;
-            if index >= resident {
-                batch.transfer(Rows::on_host)?;
-            }
             on_batch(first..first + batch.ids.len())?;
             first += batch.ids.len();
         }
@@ -240,13 +235,29 @@ impl<'a> Pass<'a> {
         groups: impl Iterator<Item = &'a [Module]>,
         observers: Mutex<Observers>,
     ) -> Result<Vec<Observed<'a>>> {
-        let mut observers = observers.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let observers = observers.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let (keys, observers): (Vec<_>, Vec<_>) = observers.into_iter().unzip();
+        let mut found: BTreeMap<_, _> =
+            keys.into_iter().zip(Observer::finish_all(observers)?).collect();
         let take = |group: &'a [Module]| {
-            let members =
-                observers.extract_if((group[0].role, 0)..(group[0].role, usize::MAX), |_, _| true);
-            let members = members.map(|((_, member), it)| Ok((member, it.finish(self.device())?)));
-            Ok(Observed { group, members: members.collect::<Result<_>>()? })
+            let role = group[0].role;
+            let members = found.extract_if((role, 0)..(role, usize::MAX), |_, _| true);
+            let members = members.map(|((_, member), observation)| (member, observation));
+            Observed { group, members: members.collect() }
         };
-        groups.map(take).collect()
+        Ok(groups.map(take).collect())
     }
+}
+
+/// Prepares the GPU, if there is one, for so many `passes` side by side.
+pub(super) fn device_and_batch_len(
+    gpu: Option<&Gpu>,
+    model: &Transformer,
+    tokens: &Tokens,
+    passes: u64,
+) -> Result<(Option<Arc<Device>>, usize)> {
+    let Some(gpu) = gpu else { return Ok((None, tokens.batch_len())) };
+    let device = Device::new(gpu)?;
+    let batch_len = device.reserve(model, tokens, passes)?;
+    Ok((Some(Arc::new(device)), batch_len))
 }

@@ -1,11 +1,10 @@
 //! Runs a model beside its student: the same model, as far as it has been quantized.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
-use super::block::{Batch, Block, Watch};
-use super::device::Device;
+use super::block::{Block, Watch};
 use super::observer::{Observation, Observed, Observer};
-use super::pass::Pass;
+use super::pass::{Pass, device_and_batch_len};
 use super::rows::{Gram, Rows};
 use super::tokens::Tokens;
 use crate::backend::gpu::Gpu;
@@ -37,8 +36,9 @@ pub struct Drift {
 
 impl<'a> Tandem<'a> {
     pub fn new(model: &'a Transformer, tokens: &'a Tokens, gpu: Option<&Gpu>) -> Result<Self> {
-        let device = gpu.map(|gpu| Device::new(gpu, model, tokens, 2)).transpose()?.map(Arc::new);
-        let [source, student] = [(); 2].map(|()| Pass::on(device.clone(), model, tokens, None));
+        let (device, batch_len) = device_and_batch_len(gpu, model, tokens, 2)?;
+        let [source, student] =
+            [(); 2].map(|()| Pass::on(device.clone(), model, tokens, batch_len, None));
         let (source, fitted) = (source?, tokens.parts()[0].as_ptr_range());
         let fitted_batches = source.batches.partition_point(|it| fitted.contains(&it.ids.as_ptr()));
         Ok(Self { source, student: student?, fitted_batches, is_routed: false })
@@ -62,9 +62,7 @@ impl<'a> Tandem<'a> {
         let Matrix { rows, columns, .. } = module.weights;
         let mut observer = Observer::new(columns, true, device);
         let height = if is_of_outputs { rows } else { columns };
-        let bytes = 4 * (height * columns) as u64;
-        let with_room = device.filter(|it| it.reserve(bytes));
-        let mut cross = Gram::new(Some(height), columns, with_room.map(|it| &it.stream));
+        let mut cross = Gram::new(Some(height), columns, device.map(|device| &device.stream));
         let mut held_out = [Vec::new(), Vec::new()];
 
         for index in 0..self.source.batches.len() {
@@ -77,16 +75,15 @@ impl<'a> Tandem<'a> {
                 false => [x.minus(&own), own],
             };
             if index < self.fitted_batches {
-                observer.add(&own)?;
-                cross.add(&drift, &own)?;
+                observer.add(&own);
+                cross.add(&drift, &own);
             } else {
                 held_out[0].extend(own.into_values()?);
                 held_out[1].extend(drift.into_values()?);
             }
         }
-        with_room.inspect(|it| it.release(bytes));
         Ok(Drift {
-            inputs: observer.finish(device)?,
+            inputs: observer.finish()?,
             is_of_outputs,
             cross: cross.into_values()?,
             held_out,
@@ -104,7 +101,7 @@ impl<'a> Tandem<'a> {
     ) -> Result<[Rows; 2]> {
         let operations = &self.source.operations;
         let state_after = |pass: &Pass, x| {
-            let before = operations.place(pass.batches[index].hidden.clone());
+            let before = pass.batches[index].hidden.clone();
             Result::Ok(
                 operations
                     .linear(module, x)?
@@ -150,11 +147,8 @@ impl<'a> Tandem<'a> {
     fn route(&mut self) -> Result<()> {
         for index in 0..self.source.batches.len() {
             for pass in [&mut self.source, &mut self.student] {
-                let mut batch = pass.copy_of(index)?;
+                let mut batch = pass.batches[index].clone();
                 stopped(pass.block(Watch::UntilRouted).run(Half::FeedForward, &mut batch))?;
-                if pass.batches[index].hidden.array().is_none() {
-                    batch.transfer(Rows::on_host)?;
-                }
                 pass.batches[index].routed = batch.routed;
             }
             let both = self.source.batches[index]
@@ -173,11 +167,6 @@ impl<'a> Pass<'a> {
         Block { operations: &self.operations, index: self.done, watch, keeps_routed: false }
     }
 
-    fn copy_of(&self, index: usize) -> Result<Batch<'a>> {
-        let mut batch = self.batches[index].clone();
-        batch.transfer(|rows| Ok(self.operations.place(rows))).map(|()| batch)
-    }
-
     /// Runs a copy of a batch as far as the module. None if no token reaches that.
     fn input_of(
         &self,
@@ -193,7 +182,7 @@ impl<'a> Pass<'a> {
             (_, Some(routed)) if module.is_experts() => {
                 block.units_of_expert(routed, member).map(drop)
             }
-            (Some(half), _) => block.run(half, &mut self.copy_of(index)?),
+            (Some(half), _) => block.run(half, &mut batch.clone()),
         })?;
         Ok(input.into_inner())
     }

@@ -2,6 +2,7 @@
 
 use wgpu::{Adapter, AdapterInfo, Backends, DeviceType, Dx12Compiler};
 
+use super::drivers;
 use crate::error::terms::{DEVICE, LIST_DEVICES};
 use crate::error::{Error, Result};
 
@@ -28,6 +29,17 @@ fn instance_descriptor() -> wgpu::InstanceDescriptor {
 
 pub fn kind(adapter: &Adapter) -> &'static str {
     rank_and_kind(adapter).1
+}
+
+/// Its name and version.
+pub fn driver(adapter: &Adapter) -> String {
+    let info = adapter.get_info();
+    format!("{} {}", info.driver, info.driver_info).trim().into()
+}
+
+/// What to install for the cards that none of these adapters stands for.
+pub fn missing_drivers(adapters: &[Adapter]) -> Vec<String> {
+    drivers::missing_drivers(&Vec::from_iter(adapters.iter().map(Adapter::get_info)))
 }
 
 pub fn is_software(adapter: &Adapter) -> bool {
@@ -67,21 +79,27 @@ pub fn distinct_hardware(infos: &[AdapterInfo]) -> Vec<usize> {
 
 /// The adapter that `wanted` gives by index or by part of its name, or else the best one.
 pub fn choose(wanted: Option<&str>) -> Result<Adapter> {
-    match <[_; 1]>::try_from(choose_all(wanted)?) {
+    match <[_; 1]>::try_from(choose_among(&adapters(), wanted)?) {
         Ok([adapter]) => Ok(adapter),
         Err(_) => Err(Error::Usage(format!("this takes one {DEVICE}, not a list"))),
     }
 }
 
 /// Like [`choose`], for a comma-separated list.
-pub fn choose_all(wanted: Option<&str>) -> Result<Vec<Adapter>> {
-    let adapters = adapters();
-    if adapters.is_empty() {
-        return Err(no_gpu(cfg!(windows)));
-    }
+pub fn choose_among(adapters: &[Adapter], wanted: Option<&str>) -> Result<Vec<Adapter>> {
     let names: Vec<_> = adapters.iter().map(|adapter| adapter.get_info().name).collect();
-    let indices = wanted.map_or(Ok(vec![0]), |wanted| select(&names, wanted))?;
-    Ok(indices.into_iter().map(|index| adapters[index].clone()).collect())
+    let indices = match wanted {
+        _ if adapters.is_empty() => Err(no_gpu(cfg!(windows))),
+        Some(wanted) => select(&names, wanted),
+        None => Ok(vec![0]),
+    };
+    match indices {
+        Ok(indices) => Ok(indices.into_iter().map(|index| adapters[index].clone()).collect()),
+        Err(Error::Gpu(problem)) => {
+            Err(Error::Gpu([vec![problem], missing_drivers(adapters)].concat().join("; ")))
+        }
+        Err(error) => Err(error),
+    }
 }
 
 /// With DXC, Windows always has a DX12 adapter, if only its software one.

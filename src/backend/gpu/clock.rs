@@ -3,6 +3,7 @@
 use wgpu::{Buffer, BufferUsages, CommandEncoder, Features, QuerySet};
 
 use super::Gpu;
+use super::memory::Allocation;
 use crate::backend::seconds::Seconds;
 
 /// One before each of the upload, the kernel and the download, and one at the end.
@@ -10,7 +11,7 @@ const STAMPS: u32 = 4;
 
 pub struct Clock {
     queries: QuerySet,
-    resolved: Buffer,
+    resolved: Allocation,
     seconds_per_tick: f64,
 }
 
@@ -19,20 +20,19 @@ impl Clock {
         Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_ENCODERS);
     pub const BYTES: u64 = 8 * STAMPS as u64;
 
-    pub fn new(Gpu { device, queue, .. }: &Gpu) -> Option<Self> {
-        device.features().contains(Self::FEATURES).then(|| Self {
-            queries: device.create_query_set(&wgpu::QuerySetDescriptor {
+    pub fn new(gpu: &Gpu) -> Option<Self> {
+        if !gpu.device.features().contains(Self::FEATURES) {
+            return None;
+        }
+        let usage = BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC;
+        Some(Self {
+            resolved: gpu.allocate(Self::BYTES as usize, usage)?,
+            queries: gpu.device.create_query_set(&wgpu::QuerySetDescriptor {
                 label: None,
                 ty: wgpu::QueryType::Timestamp,
                 count: STAMPS,
             }),
-            resolved: device.create_buffer(&wgpu::BufferDescriptor {
-                label: None,
-                size: Self::BYTES,
-                usage: BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC,
-                mapped_at_creation: false,
-            }),
-            seconds_per_tick: f64::from(queue.get_timestamp_period()) * 1e-9,
+            seconds_per_tick: f64::from(gpu.queue.get_timestamp_period()) * 1e-9,
         })
     }
 

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use wgpu::ComputePipeline;
 
 use super::panels::{self, Panels};
-use super::slot::{Dispatch, Slot};
-use super::{Failure, Gpu, Kernel, blame, self_test};
+use super::slot::{Dispatch, INPUT, Slot, UPLOAD};
+use super::{Failure, Gpu, Kernel, NO_ROOM, blame, self_test};
 use crate::backend::chunk::{BadWeight, Chunk, Search};
 use crate::backend::cpu::{Cpu, LANES, column_costs};
 use crate::backend::gptq::PANEL;
@@ -16,6 +16,12 @@ use crate::error::Result;
 
 /// Larger slots copy no faster.
 const SLOT_BYTES: usize = 16 << 20;
+
+/// Enough for the self-test of any kernel.
+const SELF_TEST_BYTES: usize = 4 << 20;
+
+/// What a slot other than the first has to leave in each heap, for a model's transfers and for GPTQ.
+const SPARE_BYTES: usize = 64 << 20;
 
 /// The importance of a longer row would not fit in a slot's side inputs.
 const LONGEST_ROW: usize = SLOT_BYTES / 32;
@@ -26,19 +32,45 @@ const SMALLEST_BATCH: usize = 1 << 18;
 const LARGEST_BATCH: usize = SLOT_BYTES / 2;
 
 /// One thread's handle on a GPU. Several of them overlap copying, computing and writing.
-pub struct Encoder<'a> {
-    gpu: &'a Gpu,
+pub struct Encoder {
+    gpu: Gpu,
     cpu: Cpu,
-    slot: Slot<'a>,
+    slot: Slot,
     panels: Option<Panels>,
     /// The batch size that each kernel has reached so far. Their speeds differ a hundredfold.
     batch_weights: HashMap<Kernel, usize>,
+    /// The device had no room for what the latest batch needed, so the CPU encoded it.
+    pub is_short_of_memory: bool,
 }
 
-impl<'a> Encoder<'a> {
-    pub fn new(gpu: &'a Gpu, cpu: Cpu) -> Result<Self> {
-        let slot = Slot::new(gpu, SLOT_BYTES).map_err(|failure| blame(&gpu.name, failure))?;
-        Ok(Self { gpu, cpu, slot, panels: None, batch_weights: HashMap::new() })
+impl Encoder {
+    pub fn new(gpu: &Gpu, cpu: Cpu) -> Result<Self> {
+        Self::with_capacity(gpu, cpu, SLOT_BYTES)
+    }
+
+    /// One that may only [`Self::prepare`] kernels.
+    pub fn for_self_tests(gpu: &Gpu, cpu: Cpu) -> Result<Self> {
+        Self::with_capacity(gpu, cpu, SELF_TEST_BYTES)
+    }
+
+    /// A further one, if the device has memory to spare.
+    pub fn another(gpu: &Gpu, cpu: Cpu) -> Option<Self> {
+        let encoder = Self::new(gpu, cpu).ok()?;
+        let leaves_enough = gpu.has_room(SPARE_BYTES, UPLOAD) && gpu.has_room(SPARE_BYTES, INPUT);
+        leaves_enough.then_some(encoder)
+    }
+
+    fn with_capacity(gpu: &Gpu, cpu: Cpu, capacity: usize) -> Result<Self> {
+        let slot = Slot::new(gpu, capacity);
+        let slot = gpu.check().and(slot.ok_or(NO_ROOM.into()));
+        Ok(Self {
+            gpu: gpu.clone(),
+            cpu,
+            slot: slot.map_err(|failure| blame(&gpu.name, failure))?,
+            panels: None,
+            batch_weights: HashMap::new(),
+            is_short_of_memory: false,
+        })
     }
 
     /// A good number of weights for a chunk with rows of `columns`, which all of `kernels` will
@@ -63,11 +95,12 @@ impl<'a> Encoder<'a> {
     }
 
     pub fn prepare(&mut self, kernel: Kernel) -> Result<ComputePipeline> {
-        let (gpu, cpu) = (self.gpu, self.cpu);
+        let gpu = self.gpu.clone();
+        let cpu = self.cpu;
         let has_gptq = matches!(kernel, Kernel::Encode { search: Search::Gptq, .. });
         if has_gptq && self.panels.is_none() {
             // The self-test of each GPTQ encoder covers this kernel too.
-            self.panels = Some(Panels::new(gpu, gpu.prepare(Kernel::Carry, |_| Ok(()))?));
+            self.panels = Some(Panels::new(gpu.prepare(Kernel::Carry, |_| Ok(()))?));
         }
         gpu.prepare(kernel, |pipeline| {
             self_test::check_encoder(kernel, cpu, |chunk, output| {
@@ -86,8 +119,7 @@ impl<'a> Encoder<'a> {
             };
         }
         if chunk.columns > LONGEST_ROW {
-            let blocks = chunk.rows() * chunk.columns / chunk.to.layout().block_len;
-            return Ok(self.cpu.encode(chunk, output).map(|()| blocks));
+            return Ok(self.leave_to_cpu(chunk, output));
         }
 
         let kernel = Kernel::for_chunk(&chunk);
@@ -106,19 +138,41 @@ impl<'a> Encoder<'a> {
             let rows = allowed.div_ceil(width).next_multiple_of(LANES).min(most_rows);
             let batch = chunk.slice(first..chunk.rows().min(first + rows));
             let output = &mut output[first * chunk.encoded_row_bytes()..][..batch.encoded_bytes()];
-            let started = Instant::now();
-            let inexact = self
-                .dispatch(&pipeline, batch, output)
-                .map_err(|failure| blame(&self.gpu.name, failure))?;
-            let took = started.elapsed() / submissions as u32;
-            self.batch_weights.insert(kernel, adapt(allowed, batch.rows() * width, took));
-            if let Err(bad_weight) = self.redo(batch, &inexact, output) {
-                return Ok(Err(bad_weight));
+            self.is_short_of_memory = !self.make_room(batch);
+            let on_cpu = if self.is_short_of_memory {
+                self.leave_to_cpu(batch, output)
+            } else {
+                let started = Instant::now();
+                let inexact = self
+                    .dispatch(&pipeline, batch, output)
+                    .map_err(|failure| blame(&self.gpu.name, failure))?;
+                let took = started.elapsed() / submissions as u32;
+                self.batch_weights.insert(kernel, adapt(allowed, batch.rows() * width, took));
+                self.redo(batch, &inexact, output).map(|()| inexact.len())
+            };
+            match on_cpu {
+                Ok(blocks) => redone += blocks,
+                Err(bad_weight) => return Ok(Err(bad_weight)),
             }
-            redone += inexact.len();
             first += batch.rows();
         }
         Ok(Ok(redone))
+    }
+
+    /// Only GPTQ needs more than a slot has from the start.
+    fn make_room(&mut self, chunk: Chunk) -> bool {
+        match &mut self.panels {
+            Some(panels) if chunk.gptq.is_some() => {
+                panels.make_room(&mut self.slot, chunk).is_some()
+            }
+            _ => true,
+        }
+    }
+
+    /// Returns how many blocks that were.
+    fn leave_to_cpu(&self, chunk: Chunk, output: &mut [u8]) -> Result<usize, BadWeight> {
+        self.cpu.encode(chunk, output)?;
+        Ok(chunk.rows() * chunk.columns / chunk.to.layout().block_len)
     }
 
     /// Lets a kernel take full batches, as on a device that has been fast at it.

@@ -1,31 +1,45 @@
 //! The WGSL encoders, the operations of a model, and the device that runs them.
 
 pub mod adapter;
+mod bindings;
 mod clock;
+mod drivers;
 mod encoder;
 mod generated;
+mod launch;
+mod memory;
 mod operations;
 mod panels;
 mod samples;
 mod self_test;
 mod shader;
 mod slot;
+mod stored;
 mod stream;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
-use wgpu::{BindGroupLayout, BufferBindingType, ComputePipeline};
+use wgpu::ComputePipeline;
 
 use crate::error::{Error, Result, catch_panic};
+use bindings::Layouts;
 pub use encoder::Encoder;
-pub use operations::{Place, Product, SUMMARY_SHARES, Stored, View};
+#[cfg(test)]
+pub use launch::Operation;
+#[cfg(test)]
+pub use memory::Heap;
+use memory::Ledger;
+pub use operations::{PRODUCT_SIDE, Place, Product, SUMMARY_SHARES, Scores, View};
 pub use panels::GPTQ_ROWS;
 pub use samples::SideInputs;
 pub use shader::Kernel;
+pub use stored::Stored;
 pub use stream::{Array, Stream};
+#[cfg(test)]
+pub use stream::HEADROOM_BYTES;
 
 /// Sets of buffers on a device. While one computes, the others upload or download.
 pub const SLOTS: usize = 4;
@@ -33,21 +47,27 @@ pub const SLOTS: usize = 4;
 /// What went wrong on the device, worded to follow "the GPU failed:".
 type Failure = String;
 
+const NO_ROOM: &str = "it has too little memory free";
+
 type LazyPipeline = OnceLock<Result<ComputePipeline, Failure>>;
 
 /// A device that has passed the self-test.
 #[derive(Clone)]
 pub struct Gpu {
     name: String,
+    kind: wgpu::DeviceType,
     device: wgpu::Device,
     queue: wgpu::Queue,
-    bindings: BindGroupLayout,
+    layouts: Layouts,
+    ledger: Arc<Mutex<Ledger>>,
+    /// See [`Stream::of`].
+    stream: Arc<Mutex<Weak<Stream>>>,
     /// The first error that the device reported. wgpu carries on after one, and a dispatch that
     /// never ran reads back as zeros, so this is checked before any result is used.
     latch: Arc<OnceLock<Failure>>,
     /// Each is compiled and compared with the CPU when it is first needed.
     pipelines: Arc<Mutex<HashMap<Kernel, Arc<LazyPipeline>>>>,
-    shader_source: fn(Kernel) -> String,
+    shader_source: Arc<dyn Fn(Kernel) -> String + Send + Sync>,
 }
 
 impl Gpu {
@@ -57,21 +77,25 @@ impl Gpu {
     }
 
     /// Tests pass a `shader_source` that imitates the arithmetic of other GPUs.
-    fn open_with(
+    pub fn open_with(
         adapter: &wgpu::Adapter,
-        shader_source: fn(Kernel) -> String,
+        shader_source: impl Fn(Kernel) -> String + Send + Sync + 'static,
     ) -> Result<Self, Failure> {
         // A model's activations take as large buffers as there are, up to what an i32 can index.
         let limits = adapter.limits();
         let required_limits = wgpu::Limits {
             max_buffer_size: limits.max_buffer_size.min(1 << 31),
             max_storage_buffer_binding_size: limits.max_storage_buffer_binding_size.min(1 << 31),
+            max_storage_buffers_per_shader_stage: bindings::STORAGE_BUFFERS,
             ..wgpu::Limits::downlevel_defaults()
         };
         let descriptor = wgpu::DeviceDescriptor {
             required_features: adapter.features() & clock::Clock::FEATURES,
             required_limits,
-            memory_hints: wgpu::MemoryHints::MemoryUsage,
+            // Larger buffers get memory of their own, so that no half-empty block wastes a heap.
+            memory_hints: wgpu::MemoryHints::Manual {
+                suballocated_device_memory_block_size: 4 << 20..8 << 20,
+            },
             ..Default::default()
         };
         let (device, queue) = pollster::block_on(adapter.request_device(&descriptor))
@@ -89,12 +113,15 @@ impl Gpu {
 
         let gpu = Self {
             name: adapter.get_info().name,
-            bindings: binding_layout(&device),
+            kind: adapter.get_info().device_type,
+            layouts: Layouts::new(&device),
+            ledger: Arc::default(),
+            stream: Arc::default(),
             device,
             queue,
             latch,
             pipelines: Arc::default(),
-            shader_source,
+            shader_source: Arc::new(shader_source),
         };
         self_test::check_arithmetic(&gpu)?;
         Ok(gpu)
@@ -102,6 +129,13 @@ impl Gpu {
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The most four-byte values that a shader can bind as one buffer.
+    pub fn longest_array(&self) -> usize {
+        let limits = self.device.limits();
+        // Some drivers' limits are not a multiple of a cache line.
+        (limits.max_storage_buffer_binding_size.min(limits.max_buffer_size) / 256 * 64) as usize
     }
 
     /// Loses the device, as a driver reset would.
@@ -157,8 +191,10 @@ impl Gpu {
         let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..Default::default() };
         // SAFETY: Every loop in the shaders counts up to a constant or a dimension of the dispatch.
         let module = unsafe { self.device.create_shader_module_trusted(source, checks) };
+        let runs_model = matches!(kernel, Kernel::Model(_));
+        let bindings = if runs_model { &self.layouts.model } else { &self.layouts.encoder };
         let layout = self.device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-            bind_group_layouts: &[Some(&self.bindings)],
+            bind_group_layouts: &[Some(bindings)],
             ..Default::default()
         });
         let pipeline = self.device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
@@ -168,7 +204,7 @@ impl Gpu {
             entry_point: None,
             compilation_options: wgpu::PipelineCompilationOptions {
                 // Encoders OR their fields into it.
-                zero_initialize_workgroup_memory: !matches!(kernel, Kernel::Model(_)),
+                zero_initialize_workgroup_memory: !runs_model,
                 ..Default::default()
             },
             cache: None,
@@ -177,24 +213,10 @@ impl Gpu {
     }
 }
 
-fn blame(device: &str, failure: Failure) -> Error {
+pub fn blame(device: &str, failure: Failure) -> Error {
     Error::Gpu(format!("the GPU {device} failed: {failure}"))
 }
 
-/// The bindings of `bindings.wgsl`.
-fn binding_layout(device: &wgpu::Device) -> BindGroupLayout {
-    let input = BufferBindingType::Storage { read_only: true };
-    let output = BufferBindingType::Storage { read_only: false };
-    let entry = |(binding, ty)| wgpu::BindGroupLayoutEntry {
-        binding,
-        visibility: wgpu::ShaderStages::COMPUTE,
-        ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
-        count: None,
-    };
-    let types = [BufferBindingType::Uniform, input, input, output, output];
-    let entries: Vec<_> = (0..).zip(types).map(entry).collect();
-    device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-        label: None,
-        entries: &entries,
-    })
+fn describe(error: impl std::error::Error) -> Failure {
+    error.to_string()
 }

@@ -1,36 +1,19 @@
 //! The operations that run a model. Each method queues the shader of its name in `shaders/model`, with
 //! `self` as that shader's y.
 
-use std::sync::Arc;
-
-use super::stream::{Array, Launch, Stream};
+use super::launch::{Launch, Operation};
+use super::stream::{Array, Inputs};
 use crate::backend::formula::{Binary, Unary};
-use crate::error::Result;
-use crate::format::{Format, Lattice};
 
-const LANES: usize = 64;
-const PRODUCT_SIDE: usize = 128;
+/// A workgroup of the product fills a square of sums with this side.
+pub const PRODUCT_SIDE: usize = 128;
 
-/// Lavapipe ends an invocation's loops after 65,535 turns, so longer sums take several dispatches.
+/// A longer sum takes several launches. That bounds the work of one workgroup at any context, and
+/// lavapipe ends an invocation's loops after 65,535 turns.
 const LONGEST_SUM: usize = 1 << 14;
 
 /// The tokens are summarized in this many shares, each by invocations of its own.
 pub const SUMMARY_SHARES: usize = 4;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Operation {
-    Decode(Format),
-    Product,
-    Map,
-    Combine,
-    Shuffle,
-    Standardize,
-    Softmax,
-    Rotate,
-    Convolve,
-    DeltaRule,
-    Summarize,
-}
 
 /// Matrices of one shape within an array.
 #[derive(Clone, Copy)]
@@ -61,12 +44,14 @@ pub struct Place {
     pub is_listed: bool,
 }
 
-/// Weights on the device, in the format of their file.
-pub struct Stored {
-    format: Format,
-    weights: usize,
-    bytes: Array,
-    grid: Option<Array>,
+/// The scores that [`Array::softmax`] takes: a matrix of queries by keys for each of some heads.
+pub struct Scores {
+    pub first_head: usize,
+    pub queries: usize,
+    /// The last is the last query's own.
+    pub keys: usize,
+    pub window: usize,
+    pub cap: Option<f32>,
 }
 
 impl Product {
@@ -75,46 +60,12 @@ impl Product {
     }
 }
 
-impl Launch<'_> {
-    fn new(operation: Operation, invocations: usize) -> Self {
-        let groups = invocations.div_ceil(LANES);
-        Self {
-            operation,
-            arguments: &[],
-            x: None,
-            side: None,
-            state: None,
-            groups,
-            multiply_adds: 0,
-        }
-    }
-}
-
 fn bits(value: f32) -> usize {
     value.to_bits() as usize
 }
 
-impl Stored {
-    /// `format` is among [`Format::GGUF_TARGETS`].
-    pub fn new(stream: &Arc<Stream>, format: Format, weights: usize, bytes: &[u8]) -> Self {
-        let points = |it: Lattice| Vec::from_iter(it.grid.points.iter().map(|&it| f32::from(it)));
-        let grid = format.lattice().map(|it| stream.upload(&points(it)));
-        Self { format, weights, bytes: stream.upload(bytes), grid }
-    }
-
-    pub fn decode(&self) -> Array {
-        let (y, launch) = (
-            self.bytes.stream.zeros(self.weights),
-            Launch::new(Operation::Decode(self.format), self.weights),
-        );
-        y.launch(Launch {
-            arguments: &[self.weights],
-            x: self.grid.as_ref(),
-            side: Some(&self.bytes),
-            ..launch
-        });
-        y
-    }
+fn reading<'a>(x: &'a Array, side: Option<&'a Array>) -> Inputs<'a> {
+    Inputs { x: Some(x), side, state: None }
 }
 
 impl View<'_> {
@@ -128,24 +79,23 @@ impl View<'_> {
         let Product { rows, columns, depth, members, sharing, scale } = sizes;
         for start in (0..depth).step_by(LONGEST_SUM) {
             let len = LONGEST_SUM.min(depth - start);
-            let words = |View { first, strides: [row, column, member], .. }, start| {
-                [first + start * column, row, column, member]
-            };
-            let views = [words(a, start), words(b, start), words(self, 0)];
-            self.array.launch(Launch {
+            let views = [a.words_from(start), b.words_from(start), self.words_from(0)];
+            let arguments =
+                views.into_iter().flatten().chain([rows, columns, len, sharing, bits(scale)]);
+            let launch = Launch {
                 operation: Operation::Product,
-                arguments: &[
-                    views.as_flattened(),
-                    &[rows, columns, len, members, sharing, bits(scale)],
-                ]
-                .concat(),
-                x: Some(a.array),
-                side: Some(b.array),
-                state: None,
+                arguments: arguments.map(|word| word as u32).collect(),
                 groups: members * rows.div_ceil(PRODUCT_SIDE) * columns.div_ceil(PRODUCT_SIDE),
-                multiply_adds: members * rows * columns * len,
-            });
+                work_per_group: (PRODUCT_SIDE * PRODUCT_SIDE * len) as u64,
+            };
+            self.array.launch(&launch, reading(a.array, Some(b.array)));
         }
+    }
+
+    /// The `Strides` of `product.wgsl`, for the columns from `start` on.
+    fn words_from(self, start: usize) -> [usize; 4] {
+        let [row, column, member] = self.strides;
+        [self.first + start * column, row, column, member]
     }
 }
 
@@ -165,47 +115,38 @@ impl Array {
             Unary::Times(factor) => (5, factor),
             Unary::SoftCap(cap) => (6, cap),
         };
-        self.launch(Launch {
-            arguments: &[case, bits(factor)],
-            ..Launch::new(Operation::Map, self.len())
-        });
+        let launch = Launch::by_lanes(Operation::Map, &[case, bits(factor)], self.len(), 1);
+        self.launch(&launch, Inputs::default());
     }
 
     pub fn combine(&self, formula: Binary, width: usize, x: &Self, x_width: usize) {
-        let arguments = &[formula as usize, width, x_width];
-        self.launch(Launch {
-            arguments,
-            x: Some(x),
-            ..Launch::new(Operation::Combine, self.len())
-        });
+        let arguments = [formula as usize, width, x_width];
+        let launch = Launch::by_lanes(Operation::Combine, &arguments, self.len(), 1);
+        self.launch(&launch, reading(x, None));
     }
 
     /// Adds `[rows, columns]` values of `x`.
     pub fn shuffle(&self, to: Place, x: &Self, from: Place, size: [usize; 2], list: &[usize]) {
-        let list = Vec::from_iter(list.iter().map(|&it| it as u32));
+        let list = Vec::from_iter(list.iter().map(|&row| row as u32));
         let list = (!list.is_empty()).then(|| self.stream.upload(&list));
-        let places = [from, to].map(|it| [it.width, it.column, it.is_listed.into()]);
-        let arguments = &[&size, places.as_flattened()].concat();
-        let launch = Launch::new(Operation::Shuffle, size[0] * size[1]);
-        self.launch(Launch { arguments, x: Some(x), side: list.as_ref(), ..launch });
+        let places = [from, to].map(|place| [place.width, place.column, place.is_listed.into()]);
+        let arguments = [&size, places.as_flattened()].concat();
+        let launch = Launch::by_lanes(Operation::Shuffle, &arguments, size[0] * size[1], 1);
+        self.launch(&launch, reading(x, list.as_ref()));
     }
 
     pub fn standardize(&self, len: usize, is_centred: bool, epsilon: f32) {
-        let launch = Launch::new(Operation::Standardize, self.len() / len * LANES);
-        self.launch(Launch { arguments: &[len, is_centred.into(), bits(epsilon)], ..launch });
+        let arguments = [len, is_centred.into(), bits(epsilon)];
+        let launch = Launch::by_rows(Operation::Standardize, &arguments, self.len() / len, len);
+        self.launch(&launch, Inputs::default());
     }
 
     /// `heads` has the ALiBi slope and the sink of each.
-    pub fn softmax(
-        &self,
-        heads: &Self,
-        [queries, keys]: [usize; 2],
-        window: usize,
-        cap: Option<f32>,
-    ) {
-        let arguments = &[queries, keys, window.min(keys), bits(cap.unwrap_or(0.0))];
-        let launch = Launch::new(Operation::Softmax, self.len() / keys * LANES);
-        self.launch(Launch { arguments, x: Some(heads), ..launch });
+    pub fn softmax(&self, heads: &Self, scores: Scores) {
+        let Scores { first_head, queries, keys, window, cap } = scores;
+        let arguments = [first_head, queries, keys, window.min(keys), bits(cap.unwrap_or(0.0))];
+        let launch = Launch::by_rows(Operation::Softmax, &arguments, self.len() / keys, keys);
+        self.launch(&launch, reading(heads, None));
     }
 
     pub fn rotate(
@@ -214,15 +155,16 @@ impl Array {
         [heads, head_len, pairs]: [usize; 3],
         are_neighbours: bool,
     ) {
-        let arguments = &[heads, head_len, pairs, are_neighbours.into()];
-        let launch = Launch::new(Operation::Rotate, self.len() / head_len * pairs);
-        self.launch(Launch { arguments, x: Some(angles), ..launch });
+        let arguments = [heads, head_len, pairs, are_neighbours.into()];
+        let all_pairs = self.len() / head_len * pairs;
+        let launch = Launch::by_lanes(Operation::Rotate, &arguments, all_pairs, 2);
+        self.launch(&launch, reading(angles, None));
     }
 
     pub fn convolve(&self, x: &Self, kernels: &Self, taps: usize, sequence_len: usize) {
-        let arguments = &[kernels.len() / taps, taps, sequence_len];
-        let launch = Launch::new(Operation::Convolve, self.len());
-        self.launch(Launch { arguments, x: Some(x), side: Some(kernels), ..launch });
+        let arguments = [kernels.len() / taps, taps, sequence_len];
+        let launch = Launch::by_lanes(Operation::Convolve, &arguments, self.len(), taps);
+        self.launch(&launch, reading(x, Some(kernels)));
     }
 
     pub fn delta_rule(
@@ -233,50 +175,30 @@ impl Array {
         [heads, key_heads, len]: [usize; 3],
         goes_round_keys: bool,
     ) {
-        let (columns, step) = (self.len() / sequence_len, (LONGEST_SUM / len).max(1));
+        let columns = self.len() / sequence_len;
+        let step = (LONGEST_SUM / len).max(1);
         let state = self.stream.zeros(columns * len);
         for start in (0..sequence_len).step_by(step) {
             let end = sequence_len.min(start + step);
-            self.launch(Launch {
-                arguments: &[
-                    sequence_len,
-                    start,
-                    end,
-                    heads,
-                    key_heads,
-                    len,
-                    goes_round_keys.into(),
-                ],
-                x: Some(qkv),
-                side: Some(gates),
-                state: Some(&state),
-                ..Launch::new(Operation::DeltaRule, columns)
-            });
+            let arguments =
+                [sequence_len, start, end, heads, key_heads, len, goes_round_keys.into()];
+            self.launch(
+                &Launch::by_lanes(Operation::DeltaRule, &arguments, columns, (end - start) * len),
+                Inputs { state: Some(&state), ..reading(qkv, Some(gates)) },
+            );
         }
     }
 
     pub fn summarize(&self, x: &Self, is_first: bool) {
-        let arguments = &[self.len() / 3 / SUMMARY_SHARES, SUMMARY_SHARES, is_first.into()];
-        self.launch(Launch {
-            arguments,
-            x: Some(x),
-            ..Launch::new(Operation::Summarize, self.len() / 3)
-        });
-    }
-}
-
-impl Stream {
-    /// Sums of small integers are exact in any order.
-    pub(super) fn multiplies_rightly(self: &Arc<Self>) -> Result<bool> {
-        let ([rows, columns, depth], mut random) = ([70, 130, 21], fastrand::Rng::with_seed(0));
-        let [a, b] = [rows, columns]
-            .map(|it| Vec::from_iter((0..it * depth).map(|_| f32::from(random.i8(..)))));
-        let (sums, [left, right]) =
-            (self.zeros(rows * columns), [&a, &b].map(|it| self.upload(it)));
-        let sizes = Product::new(rows, columns, depth);
-        sums.view(0, columns).add_product(left.view(0, depth), right.view(0, depth), sizes);
-        let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
-        let expected = a.chunks(depth).flat_map(|a| b.chunks(depth).map(move |b| dot(a, b)));
-        Ok(expected.eq(sums.download()?))
+        let invocations = self.len() / 3;
+        let width = invocations / SUMMARY_SHARES;
+        let tokens = x.len() / width;
+        for start in (0..tokens).step_by(LONGEST_SUM) {
+            let end = tokens.min(start + LONGEST_SUM);
+            let arguments = [width, SUMMARY_SHARES, (is_first && start == 0).into(), start, end];
+            let len = (end - start).div_ceil(SUMMARY_SHARES);
+            let launch = Launch::by_lanes(Operation::Summarize, &arguments, invocations, len);
+            self.launch(&launch, reading(x, None));
+        }
     }
 }

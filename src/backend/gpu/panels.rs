@@ -1,9 +1,10 @@
 //! GPTQ on the GPU: one round trip for each panel. The errors of earlier panels stay on the device.
 
-use wgpu::{Buffer, BufferUsages, ComputePipeline};
+use wgpu::ComputePipeline;
 
-use super::slot::{Carry, Dispatch, Slot};
-use super::{Failure, Gpu, Kernel};
+use super::memory::Allocation;
+use super::slot::{Carry, Dispatch, INPUT, Slot};
+use super::{Failure, Kernel, NO_ROOM};
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::column_costs;
 use crate::backend::gptq::{GptqFactors, PANEL, Strip};
@@ -27,12 +28,27 @@ pub fn most_rows(columns: usize) -> usize {
 pub struct Panels {
     carry: ComputePipeline,
     /// A strip for each panel and row. It grows to the largest batch so far.
-    errors: Buffer,
+    errors: Option<Allocation>,
 }
 
 impl Panels {
-    pub fn new(gpu: &Gpu, carry: ComputePipeline) -> Self {
-        Self { carry, errors: error_buffer(gpu, size_of::<Strip>()) }
+    pub fn new(carry: ComputePipeline) -> Self {
+        Self { carry, errors: None }
+    }
+
+    /// Grows its own buffer and the slot's for a chunk. None if the device has no room for that.
+    pub fn make_room(&mut self, slot: &mut Slot, chunk: Chunk) -> Option<()> {
+        let rows = chunk.rows().next_multiple_of(TILE[0]);
+        let panels = chunk.columns.div_ceil(PANEL);
+        let error_bytes = panels * rows * size_of::<Strip>();
+        if self.errors.as_ref().is_none_or(|errors| errors.size() < error_bytes as u64) {
+            // The old one goes first, so that both never have to fit.
+            self.errors = None;
+            self.errors = Some(slot.gpu.allocate(error_bytes, INPUT)?);
+        }
+        let floats = PANEL * PANEL + PANEL + 2 * rows + grid_of(chunk).len();
+        let side_bytes = 4 * floats + panels * PANEL * size_of::<Strip>();
+        slot.reserve(chunk.from.bytes_for(rows * PANEL), side_bytes)
     }
 
     /// Fills `output`, and returns the blocks that the CPU has to redo. Those are whole rows, since
@@ -47,11 +63,9 @@ impl Panels {
     ) -> Result<Vec<usize>, Failure> {
         let rows = chunk.rows().next_multiple_of(TILE[0]);
         let (panels, strip_bytes) = (chunk.columns.div_ceil(PANEL), rows * size_of::<Strip>());
-        if self.errors.size() < (panels * strip_bytes) as u64 {
-            self.errors = error_buffer(slot.gpu, panels * strip_bytes);
-        }
-        let floats = PANEL * PANEL + PANEL + 2 * rows + grid_of(chunk).len();
-        slot.reserve(4 * floats + panels * PANEL * size_of::<Strip>())?;
+        self.make_room(slot, chunk).ok_or(NO_ROOM)?;
+        let errors = self.errors.as_ref().ok_or(NO_ROOM)?;
+        let bind_group = slot.bind_carry(errors);
 
         let (block_len, encoded_stride) = (chunk.to.layout().block_len, chunk.to.bytes_for(PANEL));
         let (mut source, mut side_inputs) = (Vec::new(), Vec::new());
@@ -73,7 +87,8 @@ impl Panels {
                     earlier_panels: panel,
                     pipeline: &self.carry,
                     groups: rows / TILE[0] * PANEL / TILE[1],
-                    errors: &self.errors,
+                    bind_group: &bind_group,
+                    errors,
                     new_errors: errors_at..errors_at + strip_bytes as u64,
                 }),
             };
@@ -92,15 +107,6 @@ impl Panels {
 
 pub fn grid_of(chunk: Chunk) -> &'static [u16] {
     chunk.to.lattice().map_or(&[], |lattice| lattice.grid.points)
-}
-
-fn error_buffer(gpu: &Gpu, size: usize) -> Buffer {
-    gpu.device.create_buffer(&wgpu::BufferDescriptor {
-        label: None,
-        size: size as u64,
-        usage: BufferUsages::STORAGE | BufferUsages::COPY_DST,
-        mapped_at_creation: false,
-    })
 }
 
 /// The panel in the source's format, zero-padded to `rows` rows of 256.

@@ -7,13 +7,16 @@
 use half::f16;
 
 use super::slot::{Dispatch, Slot};
-use super::{Failure, Gpu, Kernel, SideInputs};
+use super::{Failure, Gpu, Kernel, NO_ROOM, SideInputs};
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::backend::synthetic;
 use crate::format::Format;
 
 type Operation = (&'static str, fn(f32, f32) -> f32);
+
+const TO_EVEN: &str = "rounding to even";
+const AWAY: &str = "rounding away from zero";
 
 /// The results of `self_test.wgsl`, in its order.
 const OPERATIONS: [Operation; 9] = [
@@ -23,8 +26,8 @@ const OPERATIONS: [Operation; 9] = [
     ("unfused multiplication", |_, _| 0.0),
     ("division", |a, b| a / b),
     ("square root", |a, _| a.abs().sqrt()),
-    ("rounding to even", |a, _| a.round_ties_even()),
-    ("rounding away from zero", |a, _| a.round()),
+    (TO_EVEN, |a, _| a.round_ties_even()),
+    (AWAY, |a, _| a.round()),
     ("rounding to f16", |a, _| f16::from_f32(a).to_f32()),
 ];
 
@@ -42,12 +45,15 @@ pub fn check_arithmetic(gpu: &Gpu) -> Result<(), Failure> {
     };
     let mut results = vec![[0f32; OPERATIONS.len()]; pairs.len()];
     let output = bytemuck::cast_slice_mut(&mut results);
-    Slot::new(gpu, output.len())?.run(&dispatch, output)?;
+    Slot::new(gpu, output.len()).ok_or(NO_ROOM)?.run(&dispatch, output)?;
 
     for (&[a, b, ..], results) in pairs.iter().zip(results) {
         for ((name, operation), result) in OPERATIONS.into_iter().zip(results) {
             let expected = operation(a, b);
-            if result != expected {
+            // An integer has no −0, but a scale in the output does.
+            let loses_sign =
+                name != TO_EVEN && name != AWAY && result.to_bits() != expected.to_bits();
+            if result != expected || loses_sign {
                 return Err(format!(
                     "its {name} gives {result:e} for {a:e} and {b:e}, not {expected:e}"
                 ));
@@ -65,7 +71,12 @@ fn operands() -> Vec<[f32; 4]> {
         let sign_and_exponent = random.u32(..2) << 31 | random.u32(100..140) << 23;
         f32::from_bits(sign_and_exponent | mantissa)
     };
-    (0..4096).map(|_| [operand(), operand(), 0.0, 0.0]).collect()
+    let mut pairs: Vec<_> = (0..4096).map(|_| [operand(), operand(), 0.0, 0.0]).collect();
+    // These give zeros of both signs.
+    for (pair, zero) in pairs.iter_mut().zip([0.0, -0.0].repeat(8)) {
+        pair[0] = zero;
+    }
+    pairs
 }
 
 /// Compares `dispatch` with the CPU on ordinary weights, in the kernel's own source format.
@@ -80,6 +91,20 @@ pub fn check_encoder(
     let Kernel::Encode { from, .. } = kernel else { return Ok(()) };
     let mut weights = synthetic::weights(0, ROWS * COLUMNS);
     weights[..288].fill(0.0);
+    // The sign of a zero reaches the scales of some formats, and fast math may lose it. So these rows
+    // have blocks of −0, of both zeros, and of both zeros among weights of either one sign.
+    let zero_signs = synthetic::weights(1, COLUMNS);
+    let rows = weights[2 * COLUMNS..6 * COLUMNS].chunks_mut(COLUMNS);
+    for (kind, row) in rows.enumerate() {
+        for (column, (weight, sign)) in row.iter_mut().zip(&zero_signs).enumerate() {
+            *weight = match kind {
+                0 => -0.0,
+                2 if column % 3 > 0 => weight.abs(),
+                3 if column % 3 > 0 => -weight.abs(),
+                _ => 0f32.copysign(*sign),
+            };
+        }
+    }
     // These are subnormal in f16, which takes its own path in `widen_half`.
     weights[COLUMNS..2 * COLUMNS].iter_mut().step_by(3).for_each(|weight| *weight /= 1024.0);
     let (bytes, side_inputs) = (from.to_bytes(&weights), SideInputs::new(ROWS, COLUMNS));

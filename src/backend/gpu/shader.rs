@@ -1,7 +1,7 @@
 //! Assembles each shader's source from the files in `shaders/`.
 
 use super::generated::{decoder_prelude, prelude};
-use super::operations::Operation;
+use super::launch::Operation;
 use crate::backend::chunk::{Chunk, Search};
 use crate::backend::gptq::PANEL;
 use crate::format::{Format, Layout};
@@ -179,6 +179,7 @@ impl Kernel {
 impl Operation {
     fn source(self) -> String {
         let own = match self {
+            Self::Copy => files!("model/copy"),
             Self::Decode(format) => &(decoder_prelude(format) + files!("model/decode")),
             Self::Product => files!("model/product"),
             Self::Map => files!("model/map"),
@@ -191,6 +192,7 @@ impl Operation {
             Self::DeltaRule => files!("model/delta_rule"),
             Self::Summarize => files!("model/summarize"),
         };
-        [files!("model/common"), own].concat()
+        let lanes = format!("const LANES = {}u;\n", self.lanes());
+        [&lanes, files!("model/common"), own].concat()
     }
 }

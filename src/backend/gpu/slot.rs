@@ -4,11 +4,13 @@ use std::ops::Range;
 use std::sync::mpsc;
 
 use bytemuck::{Pod, Zeroable};
-use wgpu::{Buffer, BufferUsages as Usage, ComputePipeline, MapMode};
+use wgpu::{BindGroup, Buffer, BufferUsages as Usage, ComputePipeline, MapMode};
 
+use super::bindings;
 use super::clock::Clock;
+use super::memory::Allocation;
 use super::shader::Kernel;
-use super::{Failure, Gpu};
+use super::{Failure, Gpu, describe};
 use crate::backend::seconds::{Seconds, timed};
 use crate::error::catch_panic;
 use crate::format::{Format, Layout};
@@ -35,6 +37,11 @@ pub struct Report {
 /// Room for the padding of the last block and the last workgroup.
 const SLACK: usize = 1 << 16;
 
+const PARAMS_BYTES: usize = 32;
+
+pub const UPLOAD: Usage = Usage::MAP_WRITE.union(Usage::COPY_SRC);
+pub const INPUT: Usage = Usage::STORAGE.union(Usage::COPY_DST);
+
 pub struct Dispatch<'a> {
     pub kernel: Kernel,
     pub pipeline: &'a ComputePipeline,
@@ -52,6 +59,8 @@ pub struct Carry<'a> {
     pub earlier_panels: usize,
     /// Runs first, from `errors` to the source buffer.
     pub pipeline: &'a ComputePipeline,
+    /// From [`Slot::bind_carry`].
+    pub bind_group: &'a BindGroup,
     pub groups: usize,
     pub errors: &'a Buffer,
     /// Where the encoder's output has this panel's errors, which are then appended to `errors`.
@@ -84,15 +93,17 @@ impl Dispatch<'_> {
     }
 }
 
-pub struct Slot<'a> {
-    pub gpu: &'a Gpu,
+pub struct Slot {
+    pub gpu: Gpu,
     /// Mapped whenever the slot is idle. Holds the three inputs end to end.
-    upload: Buffer,
-    inputs: [Buffer; 3],
-    outputs: [Buffer; 2],
+    upload: Allocation,
+    /// The parameters, the source and the side inputs.
+    inputs: [Allocation; 3],
+    /// The blocks, and each workgroup's report.
+    outputs: [Allocation; 2],
     /// Holds the two outputs and the timestamps end to end.
-    readback: Buffer,
-    bind_group: wgpu::BindGroup,
+    readback: Allocation,
+    bind_group: BindGroup,
     /// The host address and length of the source that was last uploaded.
     resident: (usize, usize),
     pub serial: u32,
@@ -101,53 +112,53 @@ pub struct Slot<'a> {
     pub seconds: Seconds,
 }
 
-impl<'a> Slot<'a> {
-    /// Allocates `capacity` bytes each for source and output, and a quarter for side inputs.
-    pub fn new(gpu: &'a Gpu, capacity: usize) -> Result<Self, Failure> {
-        Self::with_side_inputs(gpu, capacity, capacity / 4)
-    }
-
-    /// Makes room for this many bytes of side inputs.
-    pub fn reserve(&mut self, side: usize) -> Result<(), Failure> {
-        if side as u64 > self.inputs[2].size() {
-            let capacity = self.inputs[1].size() as usize - SLACK;
-            let larger = Self::with_side_inputs(self.gpu, capacity, side)?;
-            *self = Self { serial: self.serial, seconds: self.seconds, ..larger };
-        }
-        Ok(())
-    }
-
-    fn with_side_inputs(gpu: &'a Gpu, capacity: usize, side: usize) -> Result<Self, Failure> {
-        let buffer = |size: usize, usage: Usage| {
-            gpu.device.create_buffer(&wgpu::BufferDescriptor {
-                label: None,
-                size: size as u64,
-                usage,
-                mapped_at_creation: usage.contains(Usage::MAP_WRITE),
-            })
-        };
-        let (data, side, reports) =
-            (capacity + SLACK, side.next_multiple_of(16), capacity / 32 + SLACK);
-        let inputs = [(32, Usage::UNIFORM), (data, Usage::STORAGE), (side, Usage::STORAGE)]
-            .map(|(size, usage)| buffer(size, usage | Usage::COPY_DST));
-        let outputs = [data, reports].map(|size| buffer(size, Usage::STORAGE | Usage::COPY_SRC));
-        let bind_group = bind(gpu, inputs.iter().chain(&outputs));
-        let upload = buffer(32 + data + side, Usage::MAP_WRITE | Usage::COPY_SRC);
-        let readback = buffer(data + reports, Usage::MAP_READ | Usage::COPY_DST);
-        let (clock, seconds) = (Clock::new(gpu), Seconds::default());
-        gpu.check()?;
-        Ok(Self {
-            gpu,
-            upload,
+impl Slot {
+    /// Allocates `capacity` bytes each for source and output, and a quarter for side inputs. None if
+    /// the device has no room.
+    pub fn new(gpu: &Gpu, capacity: usize) -> Option<Self> {
+        let data = capacity + SLACK;
+        let side = capacity / 4;
+        let reports = capacity / 32 + SLACK;
+        let inputs = [
+            gpu.allocate(PARAMS_BYTES, Usage::UNIFORM | Usage::COPY_DST)?,
+            gpu.allocate(data, INPUT)?,
+            gpu.allocate(side, INPUT)?,
+        ];
+        let output = Usage::STORAGE | Usage::COPY_SRC;
+        let outputs = [gpu.allocate(data, output)?, gpu.allocate(reports, output)?];
+        Some(Self {
+            gpu: gpu.clone(),
+            upload: gpu.allocate(PARAMS_BYTES + data + side, UPLOAD)?,
+            readback: gpu.allocate(data + reports, Usage::MAP_READ | Usage::COPY_DST)?,
+            bind_group: bind(gpu, inputs.iter().chain(&outputs)),
             inputs,
             outputs,
-            readback,
-            bind_group,
             resident: (0, 0),
             serial: 0,
-            clock,
-            seconds,
+            clock: Clock::new(gpu),
+            seconds: Seconds::default(),
         })
+    }
+
+    /// Makes room for `side` bytes of side inputs beside `source` bytes. None if the device has none.
+    pub fn reserve(&mut self, source: usize, side: usize) -> Option<()> {
+        let side = side.next_multiple_of(16);
+        if side as u64 > self.inputs[2].size() {
+            self.inputs[2] = self.gpu.allocate(side, INPUT)?;
+            self.bind_group = bind(&self.gpu, self.inputs.iter().chain(&self.outputs));
+        }
+        let upload = PARAMS_BYTES + source + side;
+        if upload as u64 > self.upload.size() {
+            self.upload = self.gpu.allocate(upload, UPLOAD)?;
+        }
+        Some(())
+    }
+
+    /// The bindings of GPTQ's carry, which hold until the next [`Self::reserve`].
+    pub fn bind_carry(&self, errors: &Allocation) -> BindGroup {
+        let [params, source, side_inputs] = &self.inputs;
+        let [_, reports] = &self.outputs;
+        bind(&self.gpu, [params, errors, side_inputs, source, reports])
     }
 
     /// Fills `output`, and returns the blocks that the shader could not make exact.
@@ -233,18 +244,18 @@ impl<'a> Slot<'a> {
     }
 
     fn compute(&self, commands: &mut wgpu::CommandEncoder, dispatch: &Dispatch, groups: usize) {
-        let mut run = |pipeline, bind_group: &wgpu::BindGroup, groups: usize| {
-            let mut pass = commands.begin_compute_pass(&Default::default());
+        let mut pass = commands.begin_compute_pass(&Default::default());
+        let mut run = |pipeline, bind_group: &BindGroup, groups: usize| {
             pass.set_pipeline(pipeline);
             pass.set_bind_group(0, bind_group, &[]);
             pass.dispatch_workgroups(groups as u32, 1, 1);
         };
-        let ([params, source, side_inputs], [encoded, reports]) = (&self.inputs, &self.outputs);
         if let Some(carry) = &dispatch.carry {
-            let buffers = [params, carry.errors, side_inputs, source, reports];
-            run(carry.pipeline, &bind(self.gpu, buffers), carry.groups);
+            run(carry.pipeline, carry.bind_group, carry.groups);
         }
         run(dispatch.pipeline, &self.bind_group, groups);
+        drop(pass);
+        let [encoded, _] = &self.outputs;
         if let Some(Carry { earlier_panels, errors, new_errors, .. }) = &dispatch.carry {
             let len = new_errors.end - new_errors.start;
             let to = *earlier_panels as u64 * len;
@@ -289,18 +300,7 @@ impl<'a> Slot<'a> {
 }
 
 /// The buffers are in the order of `bindings.wgsl`.
-pub fn bind<'a>(gpu: &Gpu, buffers: impl IntoIterator<Item = &'a Buffer>) -> wgpu::BindGroup {
-    let entry = |(binding, buffer): (u32, &'a Buffer)| wgpu::BindGroupEntry {
-        binding,
-        resource: buffer.as_entire_binding(),
-    };
-    gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-        label: None,
-        layout: &gpu.bindings,
-        entries: &(0..).zip(buffers).map(entry).collect::<Vec<_>>(),
-    })
-}
-
-pub fn describe(error: impl std::error::Error) -> Failure {
-    error.to_string()
+fn bind<'a>(gpu: &Gpu, buffers: impl IntoIterator<Item = &'a Allocation>) -> BindGroup {
+    let buffers = buffers.into_iter().map(|buffer| buffer.as_entire_buffer_binding());
+    bindings::bind(&gpu.device, &gpu.layouts.encoder, buffers)
 }

@@ -20,6 +20,8 @@ pub struct Device {
 #[derive(Default)]
 struct State {
     gpu: OnceLock<Gpu>,
+    /// For the self-tests. It is made early and kept, since a run may fill the device's memory.
+    tester: Mutex<Option<Encoder>>,
     /// These have also passed their self-test.
     compiled: Mutex<HashSet<Kernel>>,
     /// The first failure. The device takes no work after it.
@@ -111,16 +113,18 @@ impl State {
 
 /// Compiles what is requested, until the run is over.
 fn serve(cpu: Cpu, shared: &Weak<State>, requests: &Receiver<Kernel>) -> Result<()> {
-    for first in requests {
+    for kernel in requests {
         let Some(state) = shared.upgrade() else { break };
-        let Some(gpu) = state.gpu.get().filter(|_| !state.has_compiled(&[first])) else { continue };
-        // Self-tests need GPU buffers. These are freed whenever no request is waiting.
-        let mut slot = Encoder::new(gpu, cpu)?;
-        let run_goes_on = |_: &Kernel| Arc::strong_count(&state) > 1;
-        for kernel in [first].into_iter().chain(requests.try_iter()).take_while(run_goes_on) {
-            slot.prepare(kernel)?;
-            state.compiled.lock().unwrap_or_else(PoisonError::into_inner).insert(kernel);
-        }
+        let Some(gpu) = state.gpu.get().filter(|_| !state.has_compiled(&[kernel])) else {
+            continue;
+        };
+        let mut tester = state.tester.lock().unwrap_or_else(PoisonError::into_inner);
+        let tester = match &mut *tester {
+            Some(tester) => tester,
+            none => none.insert(Encoder::for_self_tests(gpu, cpu)?),
+        };
+        tester.prepare(kernel)?;
+        state.compiled.lock().unwrap_or_else(PoisonError::into_inner).insert(kernel);
     }
     Ok(())
 }

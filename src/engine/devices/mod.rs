@@ -6,11 +6,12 @@ mod slots;
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use super::{Backend, Hardware};
+use super::{Backend, Hardware, thread_pool};
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{Gpu, adapter};
 use crate::error::terms::{BACKEND, DEVICE};
 use crate::error::{Error, Result, catch_panic};
+use crate::runtime::product_speed;
 pub use device::Device;
 pub use slots::Slots;
 
@@ -42,26 +43,24 @@ pub struct Gpus {
     devices: Arc<OnceLock<Vec<Device>>>,
     /// Taken by the first call of [`Gpus::look`].
     enumerate: Mutex<Option<Enumerate>>,
+    /// What the user should know of the adapters, once they have been listed.
+    notes: Arc<OnceLock<Vec<String>>>,
 }
 
 impl Gpus {
     /// Devices that the caller asked for are opened now, so that a bad choice is an error.
-    pub fn for_hardware(hardware: &Hardware, cpu: Cpu) -> Result<Self> {
-        let open = |duty| {
-            let adapters = adapter::choose_all(hardware.device.as_deref())?;
-            let devices = adapters.iter().map(|adapter| Device::of(cpu, Gpu::open(adapter)?));
-            Ok(Self::given(duty, devices.collect::<Result<_>>()?))
-        };
-        let candidate = |adapter: wgpu::Adapter| Candidate {
-            info: adapter.get_info(),
-            open: Box::new(move || Gpu::open(&adapter)),
-        };
-        match (hardware.backend, &hardware.device) {
-            (Backend::Gpu, _) => open(Duty::Alone),
-            (Backend::Auto, Some(_)) => open(Duty::Helper),
-            (Backend::Auto, None) => Ok(Self::auto(GPU_START_SECONDS, move || {
-                adapter::adapters().into_iter().map(candidate).collect()
-            })),
+    /// `spare_memory` tells how much of the host's an integrated GPU may take.
+    pub fn for_hardware(
+        hardware: &Hardware,
+        cpu: Cpu,
+        spare_memory: impl FnOnce() -> u64 + Send + 'static,
+    ) -> Result<Self> {
+        match (hardware.backend, hardware.device.as_deref()) {
+            (Backend::Gpu, wanted) => Self::chosen(Duty::Alone, wanted, cpu, spare_memory()),
+            (Backend::Auto, wanted @ Some(_)) => {
+                Self::chosen(Duty::Helper, wanted, cpu, spare_memory())
+            }
+            (Backend::Auto, None) => Ok(Self::of_machine(spare_memory)),
             (Backend::Cpu, Some(_)) => {
                 Err(Error::Usage(format!("{DEVICE} cannot be used with {BACKEND} cpu")))
             }
@@ -69,12 +68,53 @@ impl Gpus {
         }
     }
 
+    fn chosen(duty: Duty, wanted: Option<&str>, cpu: Cpu, spare_memory: u64) -> Result<Self> {
+        let all = adapter::adapters();
+        let mut devices = Vec::new();
+        let mut notes = Vec::new();
+        for adapter in adapter::choose_among(&all, wanted)? {
+            let gpu = open(&adapter, spare_memory)?;
+            if adapter::is_software(&adapter) {
+                notes.push(format!(
+                    "{} is no GPU but a software driver, which is far slower than {BACKEND} cpu",
+                    gpu.name()
+                ));
+            }
+            devices.push(Device::of(cpu, gpu)?);
+        }
+        if wanted.is_none() {
+            notes.extend(adapter::missing_drivers(&all));
+        }
+        Ok(Self { notes: Arc::new(notes.into()), ..Self::given(duty, devices) })
+    }
+
+    fn of_machine(spare_memory: impl FnOnce() -> u64 + Send + 'static) -> Self {
+        let notes = Arc::new(OnceLock::new());
+        let found_notes = notes.clone();
+        let enumerate = move || {
+            let adapters = adapter::adapters();
+            found_notes.get_or_init(|| adapter::missing_drivers(&adapters));
+            let spare_memory = spare_memory();
+            let candidate = |adapter: wgpu::Adapter| Candidate {
+                info: adapter.get_info(),
+                open: Box::new(move || open(&adapter, spare_memory)),
+            };
+            adapters.into_iter().map(candidate).collect()
+        };
+        Self { notes, ..Self::auto(GPU_START_SECONDS, enumerate) }
+    }
+
     pub fn none() -> Self {
         Self::given(Duty::Helper, Vec::new())
     }
 
     pub fn given(duty: Duty, devices: Vec<Device>) -> Self {
-        Self { duty, devices: Arc::new(devices.into()), enumerate: Mutex::new(None) }
+        Self {
+            duty,
+            devices: Arc::new(devices.into()),
+            enumerate: Mutex::new(None),
+            notes: Arc::default(),
+        }
     }
 
     pub fn auto(
@@ -85,6 +125,7 @@ impl Gpus {
             duty: Duty::Auto { start_seconds },
             devices: Arc::default(),
             enumerate: Mutex::new(Some(Box::new(enumerate))),
+            notes: Arc::default(),
         }
     }
 
@@ -93,14 +134,35 @@ impl Gpus {
         self.devices.get().map(Vec::as_slice)
     }
 
-    /// The device that should run a model, for which the CPU would take about `seconds`. This waits
-    /// until it is open.
-    pub fn for_model(&self, cpu: Cpu, seconds: f64) -> Result<Option<&Device>> {
+    /// What is wrong with the adapters, and which devices have failed.
+    pub fn warnings(&self) -> Vec<String> {
+        let failures = self.devices().unwrap_or_default().iter().filter_map(Device::failure);
+        let failures = failures.map(|failure| format!("{failure}; the CPU did its share"));
+        self.notes.get().into_iter().flatten().cloned().chain(failures).collect()
+    }
+
+    /// The devices that could run a model, for which the CPU would take about `seconds`. This waits
+    /// until they are open.
+    pub fn open_for_model(&self, cpu: Cpu, seconds: f64) -> Result<Vec<&Device>> {
         if matches!(self.duty, Duty::Auto { start_seconds } if seconds <= start_seconds) {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         self.look(cpu)?;
-        Ok(self.devices.wait().iter().find(|device| device.opens()))
+        Ok(self.devices.wait().iter().filter(|device| device.opens()).collect())
+    }
+
+    /// Which of the `open` devices should run the model. A model runs on one backend while the other
+    /// waits, so under `auto` it is the first whose matrix product beats that of the CPU's `threads`.
+    pub fn choose_for_model<'a>(
+        &self,
+        open: &[&'a Device],
+        threads: usize,
+    ) -> Result<Option<&'a Device>> {
+        if open.is_empty() || !matches!(self.duty, Duty::Auto { .. }) {
+            return Ok(open.first().copied());
+        }
+        let pool = thread_pool(threads)?;
+        first_faster(open, |gpu| pool.install(|| product_speed(gpu)))
     }
 
     /// Does `work` on that device, or else with none. Unless GPUs have to do everything, it is done
@@ -134,6 +196,29 @@ impl Gpus {
             _ = devices.set(started);
         })
     }
+}
+
+/// A device that fails as it is timed takes no further part.
+pub fn first_faster<'a>(
+    devices: &[&'a Device],
+    speed: impl Fn(Option<&Gpu>) -> Result<f64>,
+) -> Result<Option<&'a Device>> {
+    let of_cpu = speed(None)?;
+    for &device in devices {
+        match speed(device.gpu()) {
+            Ok(of_gpu) if of_gpu > of_cpu => return Ok(Some(device)),
+            Ok(_) => {}
+            Err(Error::Gpu(failure)) => device.fail(failure),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(None)
+}
+
+fn open(adapter: &wgpu::Adapter, spare_memory: u64) -> Result<Gpu> {
+    let gpu = Gpu::open(adapter)?;
+    gpu.limit_host_memory(spare_memory);
+    Ok(gpu)
 }
 
 /// A device whose thread cannot start is left out, since the CPU can finish without it.

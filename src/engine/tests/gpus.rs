@@ -9,14 +9,15 @@ use std::time::{Duration, Instant};
 use wgpu::{AdapterInfo, Backend, DeviceType};
 
 use super::*;
-use crate::backend::gpu::Gpu;
+use crate::backend::gpu::{Gpu, Stream};
 use crate::backend::testing::adapter;
 use crate::engine::Progress;
-use crate::engine::devices::{Candidate, Device, Duty};
+use crate::engine::devices::{Candidate, Device, Duty, first_faster};
 use crate::engine::queue::Queue;
 use crate::engine::tiles::TileReader;
 use crate::io::Span;
 use crate::method::gptq;
+use crate::runtime::{Pass, SyntheticModel, product_speed};
 
 fn open(duty: Duty, adapter: &wgpu::Adapter, count: usize) -> Gpus {
     let device = |_| Device::of(Cpu::detect(), Gpu::open(adapter).unwrap()).unwrap();
@@ -252,6 +253,61 @@ fn auto_opens_a_gpu_once_for_all_layers_of_a_calibrated_run() {
     job.assert_output_is(&on_cpu);
     assert_eq!((outcome.backend, outcome.device), ("cpu+gpu", names(&adapter, 1)));
     assert_eq!(outcome.warnings, [""; 0]);
+}
+
+/// A software driver shares the CPU's cores, and its product is a hundred times slower.
+#[test]
+fn auto_keeps_a_model_from_a_software_driver_that_passes_for_a_card() {
+    let Some(adapter) = adapter().filter(crate::backend::gpu::adapter::is_software) else { return };
+    let candidate = working(&adapter);
+    let gpus = Gpus::auto(0.0, || vec![candidate]);
+    let open = gpus.open_for_model(Cpu::detect(), 1.0).unwrap();
+    assert_eq!(open.len(), 1);
+    assert!(gpus.choose_for_model(&open, 2).unwrap().is_none());
+    assert_eq!(gpus.warnings(), [""; 0]);
+}
+
+#[test]
+fn auto_gives_a_model_to_the_first_card_that_works_and_beats_the_cpu() {
+    let Some(adapter) = adapter() else { return };
+    let gpus = open(Duty::Auto { start_seconds: 0.0 }, &adapter, 4);
+    let open = gpus.open_for_model(Cpu::detect(), 1.0).unwrap();
+    let index_of = |gpu: &Gpu| open.iter().position(|it| std::ptr::eq(it.gpu().unwrap(), gpu));
+    open[1].gpu().unwrap().lose();
+    let speed = |gpu: Option<&Gpu>| match gpu.and_then(index_of) {
+        None => Ok(5.0),
+        Some(0) => Ok(4.0),
+        Some(1) => product_speed(gpu),
+        Some(_) => Ok(6.0),
+    };
+    let chosen = first_faster(&open, speed).unwrap();
+    assert_eq!(chosen.and_then(Device::gpu).and_then(index_of), Some(2));
+    assert_eq!(gpus.warnings().len(), 1);
+}
+
+#[test]
+fn a_dropped_dispatch_gives_the_cpus_result_or_an_error() {
+    let Some(adapter) = adapter() else { return };
+    let model = SyntheticModel { width: 64, layers: 1, experts: 0 }.build();
+    let tokens = SyntheticModel::tokens(1, 32);
+    let squares = |gpu: Option<&Gpu>| {
+        let mut pass = Pass::new(&model, &tokens, gpu)?;
+        if let Some(gpu) = gpu {
+            let stream = Stream::of(gpu)?;
+            stream
+                .drop_dispatch(stream.counts().dispatches + fastrand::Rng::with_seed(0).u32(1..30));
+        }
+        let observed = pass.observe_next(&|_| false, &|_| Ok(()))?;
+        Ok(Vec::from_iter(observed.iter().map(|group| group.members[0].1.squares.clone())))
+    };
+    let attempt = |duty| {
+        let gpus = open(duty, &adapter, 1);
+        (gpus.attempt(gpus.devices().unwrap().first(), squares), gpus.warnings())
+    };
+    let (found, warnings) = attempt(Duty::Auto { start_seconds: 0.0 });
+    assert_eq!(found.unwrap(), squares(None).unwrap());
+    assert!(warnings[0].contains("a dispatch did not run"), "{warnings:?}");
+    assert!(matches!(attempt(Duty::Alone), (Err(Error::Gpu(_)), _)));
 }
 
 #[test]

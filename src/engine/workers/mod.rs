@@ -230,8 +230,6 @@ impl<'a> Run<'a> {
         stations.iter().flat_map(|it| it.slots.seconds()).for_each(|seconds| self.count(seconds));
         let used = stations.iter().filter(|station| station.is_used.load(Relaxed));
         let names: Vec<_> = used.filter_map(|it| it.device.gpu()).map(Gpu::name).collect();
-        let devices = self.crew.gpus.devices().unwrap_or_default();
-        let failures = devices.iter().filter_map(|device| device.failure());
         Outcome {
             backend: match (self.cpu_used.into_inner(), names.is_empty()) {
                 (true, false) => "cpu+gpu",
@@ -240,10 +238,7 @@ impl<'a> Run<'a> {
             },
             device: (!names.is_empty()).then(|| names.join(" + ")),
             redone_on_cpu: self.redone_blocks.into_inner(),
-            warnings: failures
-                .map(|failure| format!("{failure}; the CPU did its share"))
-                .chain(Cpu::warning())
-                .collect(),
+            warnings: self.crew.gpus.warnings().into_iter().chain(Cpu::warning()).collect(),
             resumed_bytes: 0,
             held_out: Vec::new(),
             stages: self.seconds.into_inner().unwrap_or_else(PoisonError::into_inner),

@@ -33,7 +33,7 @@ const POLL: Duration = Duration::from_millis(2);
 /// A device, and the state that its workers keep from one layer of a calibrated run to the next.
 pub struct Station<'a> {
     pub device: &'a Device,
-    pub slots: Slots<'a>,
+    pub slots: Slots,
     pub is_used: AtomicBool,
     pace: Pace,
 }

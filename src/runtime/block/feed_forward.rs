@@ -99,7 +99,7 @@ impl Block<'_, '_> {
         if shares[expert].0.is_empty() {
             return Ok(None);
         }
-        let x = self.operations.place(x.gather(&shares[expert].0));
+        let x = x.gather(&shares[expert].0);
         let roles = [Role::ExpertGate, Role::ExpertUp, Role::ExpertGateUp];
         let units = self.hidden_units(roles, |role| self.member(role, expert, &x))?;
         self.observe(Role::ExpertDown, expert, &units).map(|()| Some(units))

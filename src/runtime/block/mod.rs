@@ -45,21 +45,6 @@ pub enum Watch<'a> {
     UntilRouted,
 }
 
-impl Batch<'_> {
-    /// Applies `transfer` to all its rows.
-    pub fn transfer(&mut self, transfer: impl Fn(Rows) -> Result<Rows>) -> Result<()> {
-        let shared = self.shared.iter_mut().flatten().flatten();
-        let others = shared
-            .chain(&mut self.embedded)
-            .chain(&mut self.parallel)
-            .chain(self.routed.as_mut().map(|it| &mut it.x));
-        for rows in others.chain([&mut self.hidden]) {
-            *rows = transfer(std::mem::take(rows))?;
-        }
-        Ok(())
-    }
-}
-
 impl Block<'_, '_> {
     pub fn run(&self, half: Half, batch: &mut Batch) -> Result<()> {
         match half {
@@ -163,7 +148,10 @@ impl Block<'_, '_> {
         match self.watch {
             Watch::Observers(observers) => {
                 let mut observers = observers.lock().unwrap_or_else(PoisonError::into_inner);
-                observers.get_mut(&(role, member)).map_or(Ok(()), |it| it.add(x))
+                if let Some(observer) = observers.get_mut(&(role, member)) {
+                    observer.add(x);
+                }
+                Ok(())
             }
             Watch::Until(wanted, input) if wanted == role => {
                 input.get_or_init(|| x.clone());

@@ -6,13 +6,14 @@ use rayon::prelude::*;
 
 use super::{CPU, Rows};
 use crate::backend::formula::Unary;
-use crate::backend::gpu::{Array, Product, View};
+use crate::backend::gpu::{Array, PRODUCT_SIDE, Product, Scores, View};
 use crate::model::Heads;
 
 /// Queries are taken this many at a time, each time with only the keys that they can see.
 const QUERY_STEP: usize = 64;
 
-/// On a GPU all heads go together, with as many queries as give this many scores.
+/// A GPU takes this many queries at a time, of as many heads as give [`MOST_SCORES`].
+const GPU_QUERY_STEP: usize = 2 * PRODUCT_SIDE;
 const MOST_SCORES: usize = 1 << 23;
 
 pub struct Attention {
@@ -34,7 +35,7 @@ impl Attention {
         let value_len = v.width / heads.keys;
         let mut output = q.zeros(q.tokens(), heads.queries * value_len);
         if let [Some(q), Some(k), Some(v), Some(y)] = [q, k, v, &output].map(Rows::array) {
-            self.attend_on_gpu([q, k, v, y], value_len);
+            self.attend_on_gpu([q, k, v, y], value_len, heads_at_once(heads, sequence_len));
             return output;
         }
         let width = output.width;
@@ -66,39 +67,46 @@ impl Attention {
         output
     }
 
-    fn attend_on_gpu(&self, [q, k, v, y]: [&Array; 4], value_len: usize) {
-        let Self { heads: Heads { queries: heads, keys, len }, sequence_len, window, .. } = *self;
-        let slope = |head| if self.has_alibi { alibi_slope(head, heads) } else { 0.0 };
-        let sink = |head: usize| self.sinks.as_ref().map_or(-1e30, |it| it[head]);
-        let of_heads = y.stream.upload(&Vec::from_iter((0..heads).map(|it| [slope(it), sink(it)])));
-        let step = (MOST_SCORES / (heads * sequence_len)).clamp(1, 256);
-        let by_head = |array, token: usize, heads: usize, len| View {
+    fn attend_on_gpu(&self, [q, k, v, y]: [&Array; 4], value_len: usize, heads_at_once: usize) {
+        let Self { heads, sequence_len, window, cap, .. } = *self;
+        let sharing = heads.queries / heads.keys;
+        let slope = |head| if self.has_alibi { alibi_slope(head, heads.queries) } else { 0.0 };
+        let sink = |head: usize| self.sinks.as_ref().map_or(-1e30, |sinks| sinks[head]);
+        let of_heads: Vec<_> = (0..heads.queries).map(|head| [slope(head), sink(head)]).collect();
+        let of_heads = y.stream.upload(&of_heads);
+        // A matrix for each head from `head` on, whose rows are the tokens from `token` on.
+        let by_head = |array, token: usize, head: usize, heads: usize, len| View {
             array,
-            first: token * heads * len,
+            first: (token * heads + head) * len,
             strides: [heads * len, 1, len],
         };
-        for start in (0..q.len() / (heads * len)).step_by(sequence_len) {
-            for first in (0..sequence_len).step_by(step) {
-                let (count, oldest) =
-                    (step.min(sequence_len - first), (first + 1).saturating_sub(window));
-                let seen = first + count - oldest;
-                let all = y.stream.zeros(heads * count * seen);
-                let scores = View { array: &all, first: 0, strides: [seen, 1, count * seen] };
-                let sizes = Product {
-                    members: heads,
-                    sharing: heads / keys,
-                    scale: self.scale,
-                    ..Product::new(count, seen, len)
-                };
-                scores.add_product(
-                    by_head(q, start + first, heads, len),
-                    by_head(k, start + oldest, keys, len),
-                    sizes,
-                );
-                all.softmax(&of_heads, [count, seen], window, self.cap);
-                let values = by_head(v, start + oldest, keys, value_len).transposed();
-                let sizes = Product { columns: value_len, depth: seen, scale: 1.0, ..sizes };
-                by_head(y, start + first, heads, value_len).add_product(scores, values, sizes);
+        let attend = |start: usize, first: usize, first_head: usize| {
+            let queries = GPU_QUERY_STEP.min(sequence_len - first);
+            let oldest = (first + 1).saturating_sub(window);
+            let keys = first + queries - oldest;
+            let members = heads_at_once.min(heads.queries - first_head);
+            let kv_head = first_head / sharing;
+
+            let all = y.stream.zeros(members * queries * keys);
+            let scores = View { array: &all, first: 0, strides: [keys, 1, queries * keys] };
+            let sizes = Product { members, sharing, ..Product::new(queries, keys, heads.len) };
+            scores.add_product(
+                by_head(q, start + first, first_head, heads.queries, heads.len),
+                by_head(k, start + oldest, kv_head, heads.keys, heads.len),
+                Product { scale: self.scale, ..sizes },
+            );
+            all.softmax(&of_heads, Scores { first_head, queries, keys, window, cap });
+            by_head(y, start + first, first_head, heads.queries, value_len).add_product(
+                scores,
+                by_head(v, start + oldest, kv_head, heads.keys, value_len).transposed(),
+                Product { columns: value_len, depth: keys, ..sizes },
+            );
+        };
+        for start in (0..q.len() / (heads.queries * heads.len)).step_by(sequence_len) {
+            for first in (0..sequence_len).step_by(GPU_QUERY_STEP) {
+                for first_head in (0..heads.queries).step_by(heads_at_once) {
+                    attend(start, first, first_head);
+                }
             }
         }
     }
@@ -149,9 +157,63 @@ impl Attention {
     }
 }
 
+/// With GQA, the heads that go together are whole groups, or an even part of one.
+fn heads_at_once(heads: Heads, sequence_len: usize) -> usize {
+    let sharing = heads.queries / heads.keys;
+    let most = (MOST_SCORES / (GPU_QUERY_STEP * sequence_len)).min(heads.queries);
+    let is_even = |count: &usize| count.is_multiple_of(sharing) || sharing.is_multiple_of(*count);
+    (1..=most).rev().find(is_even).unwrap_or(1)
+}
+
+/// How many scores a GPU holds at one time.
+pub fn most_scores(heads: usize, sequence_len: usize) -> usize {
+    let of_head = GPU_QUERY_STEP.min(sequence_len) * sequence_len;
+    (heads * of_head).min(MOST_SCORES.max(of_head))
+}
+
 /// Powers of 2^(−8/n) for the first n heads, where n is a power of two. Any more lie in between.
 fn alibi_slope(head: usize, heads: usize) -> f32 {
     let n = 1 << heads.ilog2();
     let step = if head < n { head as f32 + 1.0 } else { (head - n) as f32 + 0.5 };
     (-8.0 * step / n as f32).exp2()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::backend::gpu::{Gpu, Stream};
+    use crate::backend::synthetic::weights;
+    use crate::backend::testing::adapter;
+
+    #[test]
+    fn a_long_context_takes_fewer_heads_at_once_and_gives_the_same() {
+        let heads = Heads { queries: 12, keys: 3, len: 4 };
+        let counts = [512, 3000, 8192, 10_000, 1 << 17].map(|len| heads_at_once(heads, len));
+        assert_eq!(counts, [12, 8, 4, 2, 1]);
+
+        let Some(adapter) = adapter() else { return };
+        let stream = Stream::of(&Gpu::open(&adapter).unwrap()).unwrap();
+        let tokens = GPU_QUERY_STEP + 5;
+        let attention = Attention {
+            heads,
+            sequence_len: tokens,
+            scale: 300.0,
+            window: 100,
+            cap: None,
+            sinks: Some((0..12).map(|head| head as f32 / 4.0).collect()),
+            has_alibi: true,
+        };
+        let mut seeds = 0..;
+        let [q, k, v] = heads
+            .widths()
+            .map(|width| Rows::new(weights(seeds.next().unwrap(), tokens * width), width));
+        let expected = attention.attend([&q, &k, &v]);
+        let [q, k, v] = [q, k, v].map(|rows| stream.upload(rows.host()));
+        for count in [8, 2] {
+            let y = stream.zeros(q.len());
+            attention.attend_on_gpu([&q, &k, &v, &y], heads.len, count);
+            let is_close = |(a, b): (&f32, &f32)| (a - b).abs() < 1e-4;
+            assert!(y.download().unwrap().iter().zip(expected.host()).all(is_close), "{count}");
+        }
+    }
 }

@@ -16,8 +16,8 @@ use rayon::prelude::*;
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{Array, Stream};
 use crate::error::Result;
-pub use attention::Attention;
-pub use product::{Gram, WEIGHT_TILE};
+pub use attention::{Attention, most_scores};
+pub use product::{Gram, WEIGHT_TILE, band_height};
 pub use rope::Angles;
 
 pub static CPU: LazyLock<Cpu> = LazyLock::new(Cpu::detect);
@@ -70,11 +70,6 @@ impl Rows {
             }
             _ => self,
         }
-    }
-
-    pub fn on_host(self) -> Result<Self> {
-        let width = self.width;
-        Ok(Self::new(self.into_values()?, width))
     }
 
     pub fn into_values(self) -> Result<Vec<f32>> {

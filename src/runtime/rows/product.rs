@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::{CPU, Rows};
 use crate::backend::cpu::Factor;
-use crate::backend::gpu::{Array, Product, Stream};
+use crate::backend::gpu::{Array, PRODUCT_SIDE, Product, Stream};
 use crate::error::Result;
 use crate::tensor::Matrix;
 
@@ -18,8 +18,13 @@ pub const WEIGHT_TILE: usize = 64;
 /// How many rows of a result are one task for a thread.
 const TASK_ROWS: usize = 128;
 
-/// A GPU keeps a [`Gram`] in bands of about this many entries, since its buffers have a limit.
-const BAND_ENTRIES: usize = 1 << 23;
+/// A GPU takes weights, and keeps a [`Gram`], in bands of about this many values.
+const BAND_VALUES: usize = 1 << 23;
+
+/// The rows in a band.
+pub fn band_height(columns: usize) -> usize {
+    (BAND_VALUES / columns).max(1).next_multiple_of(PRODUCT_SIDE)
+}
 
 impl Rows {
     /// x Wᵀ, on the host.
@@ -59,7 +64,7 @@ impl Gram {
     pub fn new(rows: Option<usize>, columns: usize, stream: Option<&Arc<Stream>>) -> Self {
         let (is_lower, rows) = (rows.is_none(), rows.unwrap_or(columns));
         let on_device = |stream: &Arc<Stream>| {
-            let height = (BAND_ENTRIES / columns).next_multiple_of(TASK_ROWS).max(1);
+            let height = band_height(columns);
             let bands = (0..rows).step_by(height).map(|top| top..rows.min(top + height));
             let width = |band: &Range<usize>| if is_lower { band.end } else { columns };
             Sums::Device(
@@ -70,7 +75,7 @@ impl Gram {
         Self { rows, columns, is_lower, sums }
     }
 
-    pub fn add(&mut self, a: &Rows, b: &Rows) -> Result<()> {
+    pub fn add(&mut self, a: &Rows, b: &Rows) {
         let Self { rows, columns, is_lower, .. } = *self;
         match (&mut self.sums, a.array().zip(b.array())) {
             (Sums::Device(bands), Some((left, right))) => {
@@ -81,16 +86,14 @@ impl Gram {
                     sums.view(0, width).add_product(left.transposed(), right.transposed(), sizes);
                 }
             }
-            (Sums::Host(_), Some(_)) => self.add(&a.clone().on_host()?, &b.clone().on_host()?)?,
             (Sums::Host(sums), None) => {
                 let right = Factor::new(*CPU, b.matrix().transpose());
                 let left = (!is_lower).then(|| Factor::new(*CPU, a.matrix().transpose()));
                 let sums = MatMut::from_row_major_slice_mut(sums, rows, columns);
                 CPU.add_in_tiles(sums, [left.as_ref().unwrap_or(&right), &right], is_lower);
             }
-            (Sums::Device(_), None) => unreachable!("a model on a GPU has its activations there"),
+            _ => unreachable!("operands are in one place"),
         }
-        Ok(())
     }
 
     /// Row by row.

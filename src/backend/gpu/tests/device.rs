@@ -5,7 +5,7 @@ use crate::backend::cpu::Cpu;
 use crate::backend::gpu::panels::Panels;
 use crate::backend::gpu::shader::SOURCES;
 use crate::backend::gpu::slot::Slot;
-use crate::backend::gpu::{Encoder, Gpu, Kernel, SideInputs};
+use crate::backend::gpu::{Encoder, Gpu, Heap, Kernel, SideInputs};
 use crate::backend::synthetic;
 use crate::backend::testing::{
     adapter, awkward_importance, awkward_weights, encode_on, spread_out,
@@ -170,7 +170,7 @@ fn gptq_takes_a_partial_panel_and_grows_its_buffers() {
     let kernel = Kernel::Encode { from: F16, format: Q4_1, weighted: true, search: Search::Gptq };
     let [carry, pipeline] = [Kernel::Carry, kernel].map(|it| gpu.compile(it).unwrap());
     // The side inputs of a slot this small do not hold even one panel's shares.
-    let (mut slot, mut panels) = (Slot::new(&gpu, 1 << 19).unwrap(), Panels::new(&gpu, carry));
+    let (mut slot, mut panels) = (Slot::new(&gpu, 1 << 19).unwrap(), Panels::new(carry));
     for (rows, columns) in [(3, 96), (70, 1056)] {
         let bytes = F16.to_bytes(&synthetic::weights(0, rows * columns));
         let side_inputs = SideInputs::new(rows, columns);
@@ -188,6 +188,48 @@ fn the_self_test_refuses_a_device_that_rounds_differently() {
     let ties_up = |kernel: Kernel| replace(kernel.source(), "- 1u + ((wide >> dropped) & 1u)", "");
     let failure = Gpu::open_with(&adapter, ties_up).err().unwrap();
     assert!(failure.contains("rounding to f16"), "{failure}");
+}
+
+#[test]
+fn the_self_test_refuses_a_device_that_loses_the_sign_of_zero() {
+    let Some(adapter) = adapter() else { return };
+    let fast_math = |kernel: Kernel| {
+        let pinned = "return bitcast<f32>(bitcast<u32>(x) | params.zero);";
+        let unsigned = "return bitcast<f32>(select(bitcast<u32>(x), 0u, x == 0.0) | params.zero);";
+        replace(kernel.source(), pinned, unsigned)
+    };
+    let failure = Gpu::open_with(&adapter, fast_math).err().unwrap();
+    assert!(failure.contains("not -0e0"), "{failure}");
+
+    let unsigned_source =
+        "let bits = source[first / 4u]; return select(bits, vec4(0u), bits == vec4(SIGN));";
+    let flushes_inputs = |kernel: Kernel| match kernel {
+        Kernel::Arithmetic => kernel.source(),
+        _ => replace(kernel.source(), "return source[first / 4u];", unsigned_source),
+    };
+    let gpu = Gpu::open_with(&adapter, flushes_inputs).unwrap();
+    let mut encoder = Encoder::new(&gpu, Cpu::detect()).unwrap();
+    let error = encode(&mut encoder, chunk(&[1.0; 32], Q4_1)).unwrap_err().to_string();
+    assert!(error.contains("self-test"), "{error}");
+}
+
+#[test]
+fn gptq_goes_to_the_cpu_when_the_device_has_no_room_for_its_errors() {
+    let Some(adapter) = adapter() else { return };
+    let gpu = Gpu::open(&adapter).unwrap();
+    let kernel = Kernel::Encode { from: F16, format: Q4_1, weighted: true, search: Search::Gptq };
+    let mut encoder = Encoder::new(&gpu, Cpu::detect()).unwrap();
+    encoder.prepare(kernel).unwrap();
+    let bytes = F16.to_bytes(&synthetic::weights(0, 70 * 1024));
+    let side_inputs = SideInputs::new(70, 1024);
+    let chunk = side_inputs.chunk(kernel, &bytes, F16).unwrap();
+    let expected = encode_on(Cpu::detect(), chunk).unwrap();
+    for (limit, on_cpu) in [(gpu.bytes_in(Heap::Device), 70 * 1024 / 32), (u64::MAX, 0)] {
+        gpu.limit(Heap::Device, limit);
+        let (found, redone) = encode(&mut encoder, chunk).unwrap().unwrap();
+        assert!(found == expected);
+        assert_eq!((redone, encoder.is_short_of_memory), (on_cpu, on_cpu > 0));
+    }
 }
 
 #[test]

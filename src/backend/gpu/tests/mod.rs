@@ -1,3 +1,4 @@
 mod device;
 mod operations;
 mod shader_text;
+mod translation;

@@ -12,9 +12,10 @@ use naga::{
 };
 
 use crate::backend::chunk::Search;
-use crate::backend::gpu::Kernel;
 use crate::backend::gpu::shader::SOURCES;
 use crate::backend::gpu::slot::{Params, Report};
+use crate::backend::gpu::stream::Header;
+use crate::backend::gpu::{Kernel, Operation};
 use crate::format::{Code, Format, NBits, Precision, Rtn, Rule, Scaling};
 
 fn parse(source: &str) -> Module {
@@ -163,9 +164,11 @@ fn the_largest_codes_fit_in_workgroup_memory_at_every_group_length() {
 
 #[test]
 fn the_structs_have_the_same_layout_on_both_sides() {
-    let module = parse(&Kernel::Arithmetic.source());
+    let modules =
+        [Kernel::Arithmetic, Kernel::Model(Operation::Copy)].map(|it| parse(&it.source()));
     let layout = |name: &str| -> Vec<(&str, usize)> {
-        let found = module.types.iter().find(|(_, ty)| ty.name.as_deref() == Some(name)).unwrap();
+        let mut types = modules.iter().flat_map(|module| module.types.iter());
+        let found = types.find(|(_, ty)| ty.name.as_deref() == Some(name)).unwrap();
         let naga::TypeInner::Struct { members, span } = &found.1.inner else { panic!("{name}") };
         let members =
             members.iter().map(|member| (member.name.as_deref().unwrap(), member.offset as usize));
@@ -181,4 +184,5 @@ fn the_structs_have_the_same_layout_on_both_sides() {
         host_layout!(Params: zero, block_count, blocks_per_row, earlier_panels, serial)
     );
     assert_eq!(layout("Report"), host_layout!(Report: serial, redo));
+    assert_eq!(layout("Header"), host_layout!(Header: serial, first_group, x, side, y, state));
 }

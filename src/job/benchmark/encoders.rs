@@ -9,42 +9,18 @@ use serde::Serialize;
 use crate::backend::chunk::{BadWeight, Chunk, Search};
 use crate::backend::cpu::{Cpu, LANES};
 use crate::backend::gptq::ROW_STEP;
-use crate::backend::gpu::{Encoder, GPTQ_ROWS, Gpu, Kernel, SLOTS, SideInputs, adapter};
+use crate::backend::gpu::{Encoder, GPTQ_ROWS, Gpu, Kernel, SLOTS, SideInputs};
 use crate::backend::synthetic;
-use crate::engine::{Backend, Hardware};
 use crate::error::{Error, Result};
 use crate::format::Format;
 
 const COLUMNS: usize = 2048;
-const BAND: usize = LANES * COLUMNS;
-const MOST_WEIGHTS: usize = 1 << 31;
 
-/// A software adapter would take minutes over the amount that a real GPU needs.
-const DEFAULT_WEIGHTS: usize = 1 << 26;
-const DEFAULT_SOFTWARE_WEIGHTS: usize = 1 << 20;
+/// The weights of a pass are a multiple of this.
+pub const BAND: usize = LANES * COLUMNS;
 
 /// Passes are repeated for this long, and the fastest counts.
 const PATIENCE: Duration = Duration::from_millis(250);
-
-/// The speed of the encoders on this machine.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Benchmark {
-    /// The instruction set of the CPU kernels.
-    pub cpu: &'static str,
-    /// How many threads ran them.
-    pub threads: usize,
-    /// The GPU, if one was measured.
-    pub device: Option<String>,
-    /// Whether that is a software adapter, whose speed says nothing about a real one's.
-    pub software: bool,
-    /// How many BF16 weights each pass encodes.
-    pub weights: usize,
-    /// One for each format, and others with an imatrix or another search where it has those.
-    pub results: Vec<Measurement>,
-    /// What was asked for and could not be measured.
-    pub warnings: Vec<String>,
-}
 
 /// The speed of one encoder.
 #[derive(Clone, Debug, Serialize)]
@@ -68,41 +44,27 @@ pub struct Measurement {
     pub redone_on_cpu: usize,
 }
 
-/// Measures the named formats, or all if none is named, on about this many `weights`.
-/// [`Backend::Auto`] measures whatever adapter there is.
-pub fn bench(formats: &[String], weights: Option<usize>, hardware: &Hardware) -> Result<Benchmark> {
-    let formats = formats
-        .iter()
-        .map(|name| Format::from_name(name, Format::targets()))
-        .collect::<Result<Vec<_>>>()?;
-    if weights > Some(MOST_WEIGHTS) {
-        return Err(Error::Usage(format!("the benchmark takes at most {MOST_WEIGHTS} weights")));
+/// Every encoder of these formats, or of all if there is none.
+pub fn measure_all(
+    formats: &[Format],
+    weights: usize,
+    threads: usize,
+    gpu: Option<&Gpu>,
+) -> Result<Vec<Measurement>> {
+    let cpu = Cpu::detect();
+    let mut slots = Vec::new();
+    if let Some(gpu) = gpu {
+        slots.push(Encoder::new(gpu, cpu)?);
+        slots.extend((1..SLOTS).map_while(|_| Encoder::another(gpu, cpu)));
     }
-    let adapter = match (hardware.backend, hardware.device.as_deref()) {
-        (Backend::Cpu, _) => None,
-        (Backend::Auto, None) => adapter::choose(None).ok(),
-        (_, device) => Some(adapter::choose(device)?),
-    };
-    let software = adapter.as_ref().is_some_and(adapter::is_software);
-    let weights =
-        weights.unwrap_or(if software { DEFAULT_SOFTWARE_WEIGHTS } else { DEFAULT_WEIGHTS });
-    let weights = weights.max(1).next_multiple_of(BAND);
-
-    let (cpu, threads) = (Cpu::detect(), hardware.thread_count());
-    let gpu = adapter.as_ref().map(Gpu::open).transpose()?;
-    let slots = gpu.iter().flat_map(|gpu| (0..SLOTS).map(|_| Encoder::new(gpu, cpu)));
-    let mut slots = slots.collect::<Result<Vec<_>>>()?;
     let source = Format::BF16.to_bytes(&synthetic::weights(1, weights));
     let side_inputs = SideInputs::new(weights / COLUMNS, COLUMNS);
     let is_named = |kernel: &Kernel| matches!(kernel, Kernel::Encode { format, .. } if formats.contains(format));
-    let results = Kernel::all()
+    Kernel::all()
         .filter(|kernel| formats.is_empty() || is_named(kernel))
         .filter_map(|kernel| side_inputs.chunk(kernel, &source, Format::BF16))
         .map(|chunk| measure(chunk, &mut vec![cpu; threads], &mut slots))
-        .collect::<Result<_>>()?;
-    let device = gpu.as_ref().map(|gpu| gpu.name().into());
-    let warnings = Cpu::warning().into_iter().collect();
-    Ok(Benchmark { cpu: cpu.name(), threads, device, software, weights, results, warnings })
+        .collect()
 }
 
 fn measure(chunk: Chunk, threads: &mut [Cpu], slots: &mut [Encoder]) -> Result<Measurement> {
@@ -139,7 +101,7 @@ impl Worker for Cpu {
     }
 }
 
-impl Worker for Encoder<'_> {
+impl Worker for Encoder {
     fn batch_rows(&self, chunk: &Chunk) -> usize {
         let planned = self.batch_weights(&[Kernel::for_chunk(chunk)], chunk.columns);
         if chunk.gptq.is_some() { GPTQ_ROWS } else { planned / chunk.columns }

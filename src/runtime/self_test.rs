@@ -1,0 +1,188 @@
+//! Holds each operation on a GPU against the CPU's, before a model runs there.
+//!
+//! Every driver has its own compiler, and a Hessian from a wrong kernel looks like any other. The
+//! sizes are odd, and take several workgroups. A decoder is tested when its format first comes.
+
+use super::device::Device;
+use super::observer::Observer;
+use super::rows::{Angles, Attention, Gram, Rows};
+use crate::backend::formula::{Binary, Unary};
+use crate::backend::gpu::blame;
+use crate::error::Result;
+use crate::format::Format;
+use crate::io::Span;
+use crate::model::{Heads, Pairs, Rope, RopeScaling};
+use crate::tensor::Matrix;
+
+const SEQUENCE_LEN: usize = 67;
+const TOKENS: usize = 2 * SEQUENCE_LEN;
+const HEADS: Heads = Heads { queries: 4, keys: 2, len: 6 };
+
+/// Of a value and of its like. Some GPUs' `exp` and `tanh` have only eleven good bits.
+const TOLERANCE: f32 = 2e-3;
+
+/// Where a case runs. None is the host.
+#[derive(Clone, Copy)]
+struct On<'a>(Option<&'a Device>);
+
+type Case = fn(On) -> Result<Vec<Rows>>;
+
+/// Each relies only on those before it, so the first to fail is the one at fault.
+const CASES: [(&str, Case); 11] = [
+    ("copy", copy),
+    ("matrix product", product),
+    ("activation function", map),
+    ("elementwise arithmetic", combine),
+    ("gather", shuffle),
+    ("norm", standardize),
+    ("softmax", attention),
+    ("RoPE", rotate),
+    ("convolution", convolve),
+    ("delta rule", delta_rule),
+    ("sum of squares", summarize),
+];
+
+pub fn check(device: &Device) -> Result<()> {
+    for (name, case) in CASES {
+        let expected = case(On(None))?;
+        let found = case(On(Some(device)))?;
+        for (expected, found) in expected.into_iter().zip(found) {
+            if !agree(expected.host(), &found.into_values()?) {
+                let failure = format!("its {name} disagrees with the CPU's in the self-test");
+                return Err(blame(device.stream.gpu().name(), failure));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn agree(expected: &[f32], found: &[f32]) -> bool {
+    let mean = expected.iter().map(|value| value.abs()).sum::<f32>() / expected.len() as f32;
+    let is_close = |(a, b): (&f32, &f32)| (a - b).abs() <= TOLERANCE * (a.abs() + mean);
+    expected.iter().zip(found).all(is_close)
+}
+
+/// From −1 to 1.
+fn random(count: usize) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(count as u64);
+    (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
+}
+
+impl On<'_> {
+    fn place(self, rows: Rows) -> Rows {
+        rows.on(self.0.map(|device| &device.stream))
+    }
+
+    fn random(self, tokens: usize, width: usize) -> Rows {
+        self.place(Rows::new(random(tokens * width), width))
+    }
+
+    /// Far enough from 0 to meet the clamps, and to overflow a careless `exp`.
+    fn large(self) -> Rows {
+        let values = random(TOKENS * 5).into_iter().map(|value| 100.0 * value.powi(7));
+        self.place(Rows::new(values.collect(), 5))
+    }
+}
+
+fn copy(on: On) -> Result<Vec<Rows>> {
+    let x = on.random(TOKENS, 7);
+    Ok(vec![x.clone(), x])
+}
+
+/// With weights, and transposed as for a Hessian.
+fn product(on: On) -> Result<Vec<Rows>> {
+    let [rows, columns] = [130, 21];
+    let bytes = Span::owned(Format::BF16.to_bytes(&random(rows * columns)));
+    let weights = Matrix::stored(bytes, Format::BF16, rows, columns);
+    let x = on.random(TOKENS, columns);
+    let y = match on.0 {
+        Some(device) => device.product(&x, "", &weights)?,
+        None => x.by_weights("", &weights)?,
+    };
+    let mut gram = Gram::new(Some(rows), columns, on.0.map(|device| &device.stream));
+    gram.add(&on.random(27, rows), &on.random(27, columns));
+    Ok(vec![y, Rows::new(gram.into_values()?, columns)])
+}
+
+fn map(on: On) -> Result<Vec<Rows>> {
+    use Unary::*;
+    let formulas = [Silu, Gelu, Sigmoid, Softplus, Times(0.3), SoftCap(0.5)];
+    let results =
+        formulas.map(|formula| [on.random(TOKENS, 5), on.large()].map(|x| x.map(formula)));
+    Ok(results.into_iter().flatten().chain([on.random(TOKENS, 5).map(Exp)]).collect())
+}
+
+/// With a matrix, a vector, and a number for each token.
+fn combine(on: On) -> Result<Vec<Rows>> {
+    Ok(vec![
+        on.random(TOKENS, 5).plus(&on.random(1, 5)),
+        on.random(TOKENS, 5).minus(&on.large()),
+        on.random(TOKENS, 5).times(&on.random(TOKENS, 1)),
+        on.large().combine(Binary::ClampedSwiglu, &on.large()),
+    ])
+}
+
+fn shuffle(on: On) -> Result<Vec<Rows>> {
+    let mut x = on.random(TOKENS, 9);
+    let (left, right) = x.split(2);
+    let tokens: Vec<_> = (0..TOKENS).rev().step_by(3).collect();
+    let chosen = x.gather(&tokens);
+    x.add_to(&tokens, &on.random(tokens.len(), 9));
+    Ok(vec![Rows::join(&[right, left]), chosen, x])
+}
+
+fn standardize(on: On) -> Result<Vec<Rows>> {
+    let layer_norm = on.random(5, 150).standardize(150, true, 0.1);
+    let rms_norm_of_heads = on.random(5, 150).standardize(25, false, 0.1);
+    Ok(vec![layer_norm, rms_norm_of_heads])
+}
+
+fn attention(on: On) -> Result<Vec<Rows>> {
+    let [queries, keys, _] = HEADS.widths();
+    let [q, k, v] = [queries, keys, keys + HEADS.keys].map(|width| on.random(TOKENS, width));
+    let plain = Attention {
+        heads: HEADS,
+        sequence_len: SEQUENCE_LEN,
+        scale: 2.0,
+        window: usize::MAX,
+        cap: None,
+        sinks: None,
+        has_alibi: false,
+    };
+    let sinks = Some(random(HEADS.queries));
+    let with_everything = Attention { window: 9, cap: Some(1.5), sinks, has_alibi: true, ..plain };
+    Ok(vec![plain.attend([&q, &k, &v]), with_everything.attend([&q, &k, &v])])
+}
+
+fn rotate(on: On) -> Result<Vec<Rows>> {
+    let rotated = |pairs| {
+        let rope = Rope { base: 100.0, len: HEADS.len - 2, pairs, scaling: RopeScaling::None };
+        let mut angles = Angles::new(&rope, SEQUENCE_LEN, false);
+        angles.table = on.place(angles.table);
+        angles.rotate(on.random(TOKENS, HEADS.queries * HEADS.len), HEADS.len)
+    };
+    Ok(vec![rotated(Pairs::Neighbours), rotated(Pairs::Halves)])
+}
+
+fn convolve(on: On) -> Result<Vec<Rows>> {
+    Ok(vec![on.random(TOKENS, 7).convolve(&on.random(7, 4), SEQUENCE_LEN)])
+}
+
+fn delta_rule(on: On) -> Result<Vec<Rows>> {
+    let heads = Heads { len: 10, ..HEADS };
+    // Short keys and gates from 0 to 1 keep the state from growing.
+    let qkv = on.random(TOKENS, heads.widths().iter().sum()).scaled(0.4);
+    let gates = on.random(TOKENS, 2 * heads.queries).map(Unary::Sigmoid);
+    let run = |goes_round_keys| qkv.delta_rule(&gates, heads, goes_round_keys, SEQUENCE_LEN);
+    Ok(vec![run(false), run(true)])
+}
+
+/// Two batches, as the second has to keep what the first found.
+fn summarize(on: On) -> Result<Vec<Rows>> {
+    let mut observer = Observer::new(19, false, on.0);
+    observer.add(&on.random(TOKENS, 19));
+    observer.add(&on.random(3, 19));
+    let found = observer.finish()?;
+    let squares = found.squares.iter().map(|&sum| sum as f32).collect();
+    Ok([squares, found.least, found.greatest].map(|values| Rows::new(values, 19)).into())
+}
