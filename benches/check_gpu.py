@@ -1,21 +1,23 @@
 #!/usr/bin/env python3
-"""Checks a GPU against the CPU in every format, and times whole runs on each backend.
+"""Checks a GPU against the CPU, and times whole runs and calibration on each backend.
 
-It needs only this folder, a release binary and Python, and generates its own model of 4 GiB. The
-result is Markdown on standard output. Exits with 1 if any bytes differ.
+It needs only this folder, a release binary and Python, and generates its own models, of 4 GiB at
+most. The result is Markdown on standard output. Exits with 1 if the backends disagree.
 
     benches/check_gpu.py --requant target/release/requant
-    benches/check_gpu.py --layers 1 --rows 64      # small enough for a software adapter
+    benches/check_gpu.py --layers 1 --rows 256 --chunks 2    # small enough for a software adapter
 """
 
 import argparse
 import hashlib
+import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from generate_gguf import generate
+from generate_gguf import generate, generate_runnable
 from io_floor import add_common_arguments, floor_seconds, run_requant
 
 TYPES = ["Q8_0", "Q4_0", "Q3_K_M", "Q4_K_M", "Q6_K", "IQ4_XS", "IQ3_S", "IQ2_XS", "IQ1_M"]
@@ -50,13 +52,35 @@ def time_type(name: str, model: Path, imatrix: Path, arguments: argparse.Namespa
     return len(digests) == 1
 
 
+def time_calibration(model: Path, arguments: argparse.Namespace) -> None:
+    """Prints a row for `calibrate`, and one for `--effort best` with each backend's KLD."""
+    output = model.with_name("calibrated.gguf")
+    jobs: dict[str, list[str | Path]] = {
+        "calibrate": ["calibrate", model, "--output", output],
+        "Q4_K_M --effort best": [model, output, "Q4_K_M", "--effort", "best"],
+    }
+    flags = ["--chunks", str(arguments.chunks), "--threads", str(arguments.threads), "--json"]
+    for name, job in jobs.items():
+        cells = []
+        for backend in BACKENDS:
+            output.unlink(missing_ok=True)
+            start = time.perf_counter()
+            command = [arguments.requant, *job, *flags, "--quiet", "--backend", backend]
+            report = json.loads(subprocess.check_output(command))
+            cell = f"{time.perf_counter() - start:.2f} s on {report['backend']}"
+            klds = [f", KLD {it['kld']:.2e}" for it in report.get("held_out", []) if it]
+            cells.append(cell + "".join(klds))
+        print_row([name, *cells])
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("types", nargs="*", metavar="TYPE", default=TYPES)
     parser.add_argument("--layers", type=int, default=32, help="of 128 MiB each")
-    parser.add_argument("--rows", type=int, default=2048, help="of an attention matrix")
+    parser.add_argument("--rows", type=int, default=2048, help="of attention, a multiple of 256")
+    parser.add_argument("--chunks", type=int, default=16, help="of 512 tokens, for calibration")
     add_common_arguments(parser)
     arguments = parser.parse_args()
 
@@ -74,6 +98,12 @@ def main() -> int:
         imatrix = generate(model, arguments.layers, 2048, arguments.rows)
         for name in arguments.types:
             all_equal &= time_type(name, model, imatrix, arguments)
+
+        print()
+        print_row(["Job", *BACKENDS])
+        print_row(["---"] * (1 + len(BACKENDS)))
+        generate_runnable(model, min(arguments.layers, 4), width=arguments.rows)
+        time_calibration(model, arguments)
     return 0 if all_equal else 1
 
 

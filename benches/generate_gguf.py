@@ -13,11 +13,13 @@ from pathlib import Path
 
 ALIGNMENT = 32
 BF16 = 30
-U32, F32, STRING = 4, 6, 8
+U32, I32, F32, STRING, ARRAY = 4, 5, 6, 8, 9
 ROLES = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]
 
 Tensor = tuple[str, list[int]]
 """A name, and a shape with the row length first."""
+
+Value = str | int | float | list[str] | list[int] | list[float]
 
 
 def string(text: str) -> bytes:
@@ -29,15 +31,25 @@ def size_of(tensor: Tensor) -> int:
     return 2 * columns * rows
 
 
-def header(keys: dict[str, str | int | float], tensors: list[Tensor]) -> bytes:
+def typed(value: Value) -> tuple[int, bytes]:
+    """The number of its type, and its bytes."""
+    if isinstance(value, str):
+        return STRING, string(value)
+    if isinstance(value, float):
+        return F32, struct.pack("<f", value)
+    if isinstance(value, int):
+        return U32, struct.pack("<I", value)
+    items = [typed(item) for item in value]
+    # The one array of integers, the tokens' types, is signed.
+    item_type = I32 if items[0][0] == U32 else items[0][0]
+    return ARRAY, struct.pack("<IQ", item_type, len(items)) + b"".join(data for _, data in items)
+
+
+def header(keys: dict[str, Value], tensors: list[Tensor]) -> bytes:
     parts = [b"GGUF", struct.pack("<IQQ", 3, len(tensors), len(keys))]
     for key, value in keys.items():
-        if isinstance(value, str):
-            parts += [string(key), struct.pack("<I", STRING), string(value)]
-        elif isinstance(value, float):
-            parts += [string(key), struct.pack("<If", F32, value)]
-        else:
-            parts += [string(key), struct.pack("<II", U32, value)]
+        value_type, data = typed(value)
+        parts += [string(key), struct.pack("<I", value_type), data]
     offset = 0
     for tensor in tensors:
         name, shape = tensor
@@ -56,16 +68,19 @@ def weights_of(layers: int, width: int, rows: int) -> list[Tensor]:
     return [(f"blk.{n}.{role}.weight", shape(role)) for n in range(layers) for role in ROLES]
 
 
-def write_model(path: Path, tensors: list[Tensor], sparse: bool) -> None:
-    # As few keys as llama-quantize accepts.
-    keys: dict[str, str | int | float] = {
+def llama_keys(layers: int, width: int, heads: int) -> dict[str, Value]:
+    """As few as llama-quantize accepts."""
+    return {
         "general.architecture": "llama",
-        "llama.block_count": len(tensors) // len(ROLES),
+        "llama.block_count": layers,
         "llama.context_length": 512,
-        "llama.embedding_length": tensors[0][1][0],
-        "llama.attention.head_count": 4,
+        "llama.embedding_length": width,
+        "llama.attention.head_count": heads,
         "llama.attention.layer_norm_rms_epsilon": 1e-5,
     }
+
+
+def write_model(path: Path, keys: dict[str, Value], tensors: list[Tensor], sparse: bool) -> None:
     # A prime number of values, so that no two blocks of a tensor are alike.
     generator = random.Random(0)
     noise = b"".join(struct.pack("<f", generator.gauss(0, 0.02))[2:] for _ in range(1_000_003))
@@ -94,9 +109,25 @@ def write_imatrix(path: Path, tensors: list[Tensor]) -> None:
 def generate(path: Path, layers: int, width: int, rows: int, sparse: bool = False) -> Path:
     """Returns the path of the imatrix."""
     tensors = weights_of(layers, width, rows)
-    write_model(path, tensors, sparse)
+    write_model(path, llama_keys(layers, width, heads=4), tensors, sparse)
     write_imatrix(path.with_suffix(".imatrix"), tensors)
     return path.with_suffix(".imatrix")
+
+
+def generate_runnable(path: Path, layers: int, width: int) -> None:
+    """A whole Llama, which can be calibrated. Its tokens are bytes."""
+    unknown, control, byte = 2, 3, 6
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{value:02X}>" for value in range(256))]
+    keys = llama_keys(layers, width, heads=width // 64)
+    keys["tokenizer.ggml.model"] = "llama"
+    keys["tokenizer.ggml.tokens"] = tokens
+    keys["tokenizer.ggml.token_type"] = [unknown, control, control] + [byte] * 256
+    keys["tokenizer.ggml.scores"] = [0.0] * len(tokens)
+
+    tensors = [("token_embd.weight", [width, len(tokens)]), ("output_norm.weight", [width, 1])]
+    for layer in range(layers):
+        tensors += [(f"blk.{layer}.{half}_norm.weight", [width, 1]) for half in ("attn", "ffn")]
+    write_model(path, keys, tensors + weights_of(layers, width, width), sparse=False)
 
 
 def main() -> None:

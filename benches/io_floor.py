@@ -34,18 +34,20 @@ def floor_seconds(model: Path, output: Path, threads: int) -> float:
     size, output_size = model.stat().st_size, output.stat().st_size
     output.unlink()
     start = time.perf_counter()
-    with model.open("rb") as source, output.open("wb") as target:
 
-        def copy_share(thread: int) -> None:
-            buffer = memoryview(bytearray(PIECE_BYTES))
+    def copy_share(thread: int) -> None:
+        buffer = memoryview(bytearray(PIECE_BYTES))
+        with model.open("rb", buffering=0) as source, output.open("r+b", buffering=0) as target:
             for offset in range(thread * PIECE_BYTES, size, threads * PIECE_BYTES):
-                end = offset + os.preadv(source.fileno(), [buffer], offset)
+                source.seek(offset)
+                end = offset + source.readinto(buffer)
                 first, last = (at * output_size // size for at in (offset, end))
-                os.pwrite(target.fileno(), buffer[: last - first], first)
+                target.seek(first)
+                target.write(buffer[: last - first])
 
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(copy_share, range(threads)))
-        os.fsync(target.fileno())
+    with output.open("wb") as created, ThreadPoolExecutor(threads) as pool:
+        list(pool.map(copy_share, range(threads)))
+        os.fsync(created.fileno())
     return time.perf_counter() - start
 
 

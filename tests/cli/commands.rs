@@ -113,6 +113,10 @@ fn bench_finds_that_the_backends_agree() {
     assert!(is_positive(&row["gpu_weights_per_second"]), "{run}");
     assert_eq!(row["bytes_agree"], true, "{run}");
     assert_eq!(row["redone_on_cpu"], 0, "{run}");
+
+    let model = &report["model"];
+    assert_eq!(model["hessians_agree"], true, "{run}");
+    assert!(["cpu", "gpu"].iter().all(|it| is_positive(&model[it]["tokens_per_second"])), "{run}");
 }
 
 #[test]

@@ -4,5 +4,7 @@
 //! whatever needs no peer; `tests/run` installs the peers first.
 
 mod commands;
+#[cfg(target_os = "linux")]
+mod drivers;
 mod gguf;
 mod support;

@@ -255,7 +255,7 @@ fn auto_opens_a_gpu_once_for_all_layers_of_a_calibrated_run() {
     assert_eq!(outcome.warnings, [""; 0]);
 }
 
-/// A software driver shares the CPU's cores, and its product is a hundred times slower.
+/// A software driver shares the CPU's cores, and its product is many times slower.
 #[test]
 fn auto_keeps_a_model_from_a_software_driver_that_passes_for_a_card() {
     let Some(adapter) = adapter().filter(crate::backend::gpu::adapter::is_software) else { return };

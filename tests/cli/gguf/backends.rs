@@ -81,6 +81,19 @@ fn every_device_of_a_list_has_to_exist_and_be_named_once() {
 }
 
 #[test]
+fn a_software_driver_is_named_as_such_by_a_job_and_by_a_comparison() {
+    let Some(adapters) = needs::adapters() else { return };
+    let scratch = folder_with(&models::ordinary());
+    scratch.write("sample.gguf", include_bytes!("../../../samples/tiny-llama-bf16.gguf"));
+    scratch.write("text.txt", "A text of some thirty bytes.");
+    for job in ["model.gguf out.gguf Q8_0", "compare sample.gguf sample.gguf --text text.txt"] {
+        let report = scratch.requant(&format!("{job} --backend gpu --json")).succeeds().json();
+        let warns = report["warnings"].to_string().contains("software driver");
+        assert_eq!(warns, adapters[0]["kind"] == "software", "{report}");
+    }
+}
+
+#[test]
 fn a_run_warns_of_an_instruction_set_that_does_not_exist() {
     let scratch = folder_with(&models::ordinary());
     let job = "model.gguf out.gguf Q8_0 --backend cpu --quiet";
