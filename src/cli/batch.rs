@@ -12,6 +12,7 @@ use super::arguments::{BatchArguments, Common, Words};
 use super::failure::Description;
 use super::quantize::{Job, Report};
 use super::terminal::{note, print_json, table};
+use super::wildcards;
 
 pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
     let BatchArguments { type_name, paths, output, flags } = &arguments;
@@ -20,6 +21,7 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
         (None, [folder, inputs @ ..]) if !inputs.is_empty() => (folder, inputs),
         _ => return Err(Failure::usage("a path is missing; expected batch TYPE FOLDER INPUT...")),
     };
+    let inputs = &wildcards::expand(inputs);
     // A misspelt type would otherwise be reported once for each model.
     type_name.split(',').try_for_each(|name| requant::types(Some(name.trim())).map(drop))?;
     if inputs.len() > 1 && flags.options().save_recipe.is_some() {

@@ -15,6 +15,7 @@ mod quantize;
 mod signals;
 mod terminal;
 mod types;
+mod wildcards;
 
 use arguments::{Arguments, Command};
 use failure::Failure;
