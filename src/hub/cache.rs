@@ -11,6 +11,7 @@ use hf_hub::{CacheRepo, Repo, RepoType};
 
 use super::repository::Repository;
 use crate::error::{Error, Result};
+use crate::io::disk;
 use crate::io::names::folder_of;
 
 pub struct Cache {
@@ -71,14 +72,14 @@ impl Cache {
         } else if !blob.exists() {
             let partial = blob.with_added_extension("incomplete");
             fill(&partial)?;
-            fs::rename(partial, &blob).map_err(Error::write(&blob))?;
+            disk::rename(&partial, &blob).map_err(Error::write(&blob))?;
         }
         // A link whose blob was deleted may be in the way.
         let _ = fs::remove_file(link);
         let depth = folder_of(link).iter().count() - self.folder.iter().count();
         let target = PathBuf::from_iter(vec![".."; depth]).join("blobs").join(etag);
         // Where there are no links, the snapshot holds the file itself.
-        symlink(&target, link).or_else(|_| fs::rename(blob, link)).map_err(Error::write(link))
+        symlink(&target, link).or_else(|_| disk::rename(&blob, link)).map_err(Error::write(link))
     }
 }
 

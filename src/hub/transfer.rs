@@ -10,6 +10,7 @@ use ring::digest::{Context, SHA256};
 
 use super::client::{Client, Fault, RemoteFile};
 use crate::error::{Error, Result};
+use crate::io::disk;
 
 /// Before the second attempt and the third.
 const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
@@ -65,7 +66,7 @@ fn append(client: &Client, file: &RemoteFile, path: &Path, report: Report) -> Re
         body.consume(len);
         position += len as u64;
     }
-    Ok(output.sync_all().map_err(unwritable)?)
+    Ok(disk::sync(&output).map_err(unwritable)?)
 }
 
 /// Deletes a file that differs from its SHA-256. Small files have another kind of ETag.

@@ -1,39 +1,71 @@
-//! Tells from its metadata whether a file has been replaced or written to.
+//! Tells one file from another that has taken its name.
 
-use std::fs::Metadata;
-#[cfg(unix)]
-use std::os::unix::fs::MetadataExt;
+use std::fs::{File, Metadata};
+use std::io;
 use std::path::Path;
 
-/// Device and inode on Unix, creation time elsewhere. The system may reuse a removed file's inode,
-/// but not while that file is open or mapped.
+/// The system may reuse a removed file's number, but not while that file is open or mapped.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct FileId(#[cfg(unix)] [u64; 2], #[cfg(not(unix))] Option<std::time::SystemTime>);
+pub struct FileId {
+    /// On Windows, the volume's serial number.
+    pub device: u64,
+    /// On Windows, the file index. The creation time would not do: NTFS hands that on to a new
+    /// file that takes a removed one's name.
+    pub inode: u64,
+}
+
+/// What one `stat` call says of a file or a folder.
+pub struct Stat {
+    pub id: FileId,
+    pub metadata: Metadata,
+}
 
 impl FileId {
-    pub fn of(file: &Metadata) -> Self {
-        #[cfg(unix)]
-        return Self([file.dev(), file.ino()]);
-        #[cfg(not(unix))]
-        return Self(file.created().ok());
+    pub fn of(file: &File) -> io::Result<Self> {
+        Ok(Stat::of(file)?.id)
     }
 
+    /// Follows links.
+    pub fn at(path: &Path) -> io::Result<Self> {
+        Ok(Stat::at(path)?.id)
+    }
+
+    /// Whether `path` names this very file, and not a link to it.
     pub fn is_at(self, path: &Path) -> bool {
-        path.symlink_metadata().is_ok_and(|file| Self::of(&file) == self)
+        Self::at(path).is_ok_and(|found| found == self) && !path.is_symlink()
     }
 }
 
-/// Whether a file was written to between two `stat` calls.
-pub fn has_changed(before: &Metadata, now: &Metadata) -> bool {
-    // A writer can set mtime back, but not ctime. But ctime also moves when the mode, the owner or
-    // the link count changes, which leaves the bytes alone.
-    #[cfg(unix)]
-    {
-        let ctime = |file: &Metadata| (file.ctime(), file.ctime_nsec());
-        let attributes = |file: &Metadata| (file.mode(), file.uid(), file.gid(), file.nlink());
-        if ctime(before) != ctime(now) && attributes(before) == attributes(now) {
-            return true;
-        }
+#[cfg(unix)]
+impl Stat {
+    pub fn of(file: &File) -> io::Result<Self> {
+        file.metadata().map(Self::new)
     }
-    (before.len(), before.modified().ok()) != (now.len(), now.modified().ok())
+
+    pub fn at(path: &Path) -> io::Result<Self> {
+        path.metadata().map(Self::new)
+    }
+
+    fn new(metadata: Metadata) -> Self {
+        use std::os::unix::fs::MetadataExt;
+        Self { id: FileId { device: metadata.dev(), inode: metadata.ino() }, metadata }
+    }
+}
+
+#[cfg(windows)]
+impl Stat {
+    pub fn of(file: &File) -> io::Result<Self> {
+        let numbers = winapi_util::file::information(file)?;
+        let id = FileId { device: numbers.volume_serial_number(), inode: numbers.file_index() };
+        Ok(Self { id, metadata: file.metadata()? })
+    }
+
+    pub fn at(path: &Path) -> io::Result<Self> {
+        use std::os::windows::fs::OpenOptionsExt;
+        /// Lets a folder be opened too.
+        const FILE_FLAG_BACKUP_SEMANTICS: u32 = 0x0200_0000;
+        // A handle with no access conflicts with no other program's.
+        let mut options = File::options();
+        Self::of(&options.access_mode(0).custom_flags(FILE_FLAG_BACKUP_SEMANTICS).open(path)?)
+    }
 }

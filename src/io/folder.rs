@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::names::hidden_sibling;
+use super::names::{folder_of, hidden_sibling, is_file_manager_clutter};
 use super::staging::Move;
 use super::temporary::Temporary;
-use super::{OutputFile, target};
+use super::{FileId, OutputFile, disk, target};
 use crate::error::{Error, Result};
 
 /// Lists the files that requant wrote in a folder. It never deletes any others.
@@ -20,7 +20,7 @@ const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 struct Manifest {
     version: u32,
-    /// Bytes of a name that are not UTF-8 become U+FFFD, since JSON cannot hold them.
+    /// In [`portable`] form.
     files: BTreeSet<PathBuf>,
 }
 
@@ -30,7 +30,8 @@ pub struct StagedFolder {
     /// With links followed, so that the folder is replaced and not a link to it.
     path: PathBuf,
     partial: Temporary,
-    manifest: Manifest,
+    /// What it will hold, relative to it.
+    files: Vec<PathBuf>,
     /// Dropped last.
     _lock: (Temporary, File),
 }
@@ -44,8 +45,11 @@ impl StagedFolder {
         let lock = Temporary::file(lock, false)?;
         // A run that was killed during its commit leaves the earlier output as `.<name>.previous`.
         // Put that back, or delete it if the new one got its name.
-        let _ =
-            if path.exists() { fs::remove_dir_all(previous) } else { fs::rename(previous, &path) };
+        let _ = if path.exists() {
+            fs::remove_dir_all(previous)
+        } else {
+            disk::rename(&previous, &path)
+        };
         if !resumes || partial.is_symlink() {
             let _ = fs::remove_dir_all(&partial);
         }
@@ -54,8 +58,8 @@ impl StagedFolder {
         target::inherit_access(&path, partial.path());
 
         let names = files.iter().filter_map(|file| file.path.strip_prefix(named).ok());
-        let manifest = Manifest { version: VERSION, files: names.map(in_unicode).collect() };
-        let staged = Self { named: named.into(), path, partial, manifest, _lock: lock };
+        let files = names.map(Into::into).collect();
+        let staged = Self { named: named.into(), path, partial, files, _lock: lock };
         if resumes && !has_progress && staged.path.exists() {
             files_in(&staged.path)?.iter().try_for_each(|name| staged.carry_over(name))?;
         }
@@ -83,29 +87,42 @@ impl StagedFolder {
         self.partial.discard();
     }
 
-    /// Call once its files are renamed. Writes the manifest, and returns the folder's own rename.
-    pub fn finish(&self) -> Result<Move<'_>> {
-        self.write_manifest().map_err(Error::write(&self.named))?;
-        Ok(Move { named: &self.named, from: self.partial.path(), to: &self.path })
+    pub fn keep(&self) {
+        self.partial.keep();
+    }
+
+    /// Call once its files are renamed. Removes all others, and writes the manifest.
+    pub fn complete(&self) -> Result<()> {
+        self.write_manifest().map_err(Error::write(&self.named))
+    }
+
+    pub fn pending_move(&self) -> Move<'_> {
+        Move { named: &self.named, from: self.partial.path(), to: &self.path }
     }
 
     fn write_manifest(&self) -> io::Result<()> {
         self.partial.check_in_place()?;
-        let partial = self.partial.path();
-        for name in files_in(partial)?.iter().filter(|name| !self.manifest.covers(name)) {
+        let partial = &self.partial.path().canonicalize()?;
+        let mut manifest = Manifest { version: VERSION, files: BTreeSet::new() };
+        for name in &self.files {
+            // Windows and macOS may list a file in another case or Unicode form than it was given.
+            let on_disk = partial.join(name).canonicalize()?;
+            manifest.files.insert(portable(on_disk.strip_prefix(partial).unwrap_or(name)));
+        }
+        for name in files_in(partial)?.iter().filter(|name| !manifest.covers(name)) {
             fs::remove_file(partial.join(name))?;
         }
         // A carried-over manifest is a hard link to the earlier folder's, so do not write into it.
         let _ = fs::remove_file(partial.join(MANIFEST));
-        let manifest = File::create(partial.join(MANIFEST))?;
-        serde_json::to_writer_pretty(&manifest, &self.manifest)?;
-        manifest.sync_all()
+        let file = File::create(partial.join(MANIFEST))?;
+        serde_json::to_writer_pretty(&file, &manifest)?;
+        disk::sync(&file)
     }
 }
 
 impl Manifest {
     fn covers(&self, name: &Path) -> bool {
-        let name = in_unicode(name);
+        let name = portable(name);
         let journal_of =
             name.file_name().and_then(|it| it.to_str()?.strip_prefix('.')?.strip_suffix(".resume"));
         name == Path::new(MANIFEST)
@@ -113,8 +130,11 @@ impl Manifest {
     }
 }
 
-fn in_unicode(name: &Path) -> PathBuf {
-    name.to_string_lossy().into_owned().into()
+/// With `/` as the separator on every system, since folders are copied between them. Bytes that are
+/// not UTF-8 become U+FFFD, since JSON cannot hold them.
+fn portable(name: &Path) -> PathBuf {
+    let parts: Vec<_> = name.iter().map(|part| part.to_string_lossy()).collect();
+    parts.join("/").into()
 }
 
 /// A folder may be replaced if requant wrote all that it holds.
@@ -142,27 +162,25 @@ pub fn check_replaceable(folder: &Path) -> io::Result<()> {
     }
 }
 
-#[cfg(unix)]
+/// `folder` is canonical. The root of a Windows drive or share has no parent.
 fn is_mount_point(folder: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    let [own, parent] =
-        [folder, &folder.join("..")].map(|it| it.metadata().ok().map(|it| it.dev()));
-    own != parent
+    let device = |path: &Path| FileId::at(path).ok().map(|id| id.device);
+    folder.parent().is_none() || device(folder) != device(folder_of(folder))
 }
 
-#[cfg(not(unix))]
-fn is_mount_point(_: &Path) -> bool {
-    false
-}
-
-/// Everything but the folders in a tree, relative to its root. Links are not followed.
+/// The files in a tree, relative to its root, but for those of Finder and Explorer. Links are not
+/// followed.
 fn files_in(root: &Path) -> io::Result<Vec<PathBuf>> {
     let (mut files, mut folders) = (Vec::new(), vec![PathBuf::new()]);
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(root.join(&folder))? {
             let entry = entry?;
-            let list = if entry.file_type()?.is_dir() { &mut folders } else { &mut files };
-            list.push(folder.join(entry.file_name()));
+            let name = entry.file_name();
+            if entry.file_type()?.is_dir() {
+                folders.push(folder.join(name));
+            } else if !is_file_manager_clutter(&name) {
+                files.push(folder.join(name));
+            }
         }
     }
     Ok(files)

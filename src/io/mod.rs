@@ -2,6 +2,7 @@
 //! checks, is written as `.<name>.partial`, and is renamed once all the outputs are complete.
 
 mod bus_error;
+pub mod disk;
 mod file_id;
 mod folder;
 mod journal;
@@ -9,6 +10,7 @@ pub mod memory;
 pub mod names;
 mod output;
 mod page;
+mod snapshot;
 mod source;
 mod staged;
 mod staging;

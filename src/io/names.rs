@@ -25,6 +25,13 @@ pub fn strip_suffix(name: &OsStr, suffix: &str) -> Option<OsString> {
     split_last(name, suffix).filter(|(_, rest)| rest.is_empty()).map(|(stem, _)| stem)
 }
 
+/// Whether Finder or Explorer leaves files of this name in the folders that it shows. macOS keeps a
+/// file's extended attributes in `._<name>` where the file system has none.
+pub fn is_file_manager_clutter(name: &OsStr) -> bool {
+    let is_named = |clutter: &&str| name.eq_ignore_ascii_case(clutter);
+    name.starts_with("._") || [".DS_Store", "Thumbs.db", "desktop.ini"].iter().any(is_named)
+}
+
 pub fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."))
 }

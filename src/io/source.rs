@@ -1,6 +1,5 @@
 //! The bytes of an input: a file mapped into memory, or values that were decoded from one.
 
-use std::fs::Metadata;
 use std::hash::{Hash, Hasher};
 use std::ops::{Deref, Range};
 use std::path::{Path, PathBuf};
@@ -9,7 +8,8 @@ use std::sync::{Arc, OnceLock};
 use memmap2::Mmap;
 
 use super::bus_error::Trap;
-use super::file_id::{FileId, has_changed};
+use super::file_id::Stat;
+use super::snapshot::Snapshot;
 use super::text::open_regular;
 use crate::error::{Error, Result};
 
@@ -23,8 +23,9 @@ enum Bytes {
         /// Dropped before the mapping.
         trap: Trap,
         map: Mmap,
-        /// As it was when it was mapped.
-        file: Box<Metadata>,
+        file: Box<Snapshot>,
+        /// A hash of some of its bytes, once that has been asked for.
+        sample: OnceLock<u64>,
     },
     /// With their hash, once that has been asked for.
     Owned(Vec<u8>, OnceLock<u64>),
@@ -41,11 +42,11 @@ impl Source {
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
             let opened = open_regular(path)?;
-            let file = opened.metadata()?.into();
+            let file = Snapshot::take(&opened, path)?.into();
             // SAFETY: The mapping is only read, as plain bytes whose values no unsafe code relies
             // on. If another program changes the file, `check` fails and the results are dropped.
             let map = unsafe { Mmap::map(&opened) }?;
-            Ok(Bytes::Mapped { trap: Trap::set(&map), map, file })
+            Ok(Bytes::Mapped { trap: Trap::set(&map), map, file, sample: OnceLock::new() })
         };
         Ok(Self { path: path.into(), bytes: open().map_err(Error::read(path))? })
     }
@@ -63,12 +64,12 @@ impl Source {
     /// or renaming another file over it, does no harm: the mapping keeps the old one.
     pub fn check(&self) -> Result<()> {
         let Bytes::Mapped { trap, file, .. } = &self.bytes else { return Ok(()) };
-        let now = self.path.metadata().ok().filter(|now| FileId::of(now) == FileId::of(file));
+        let now = Stat::at(&self.path).ok().filter(|now| now.id == file.id);
         let problem = match now {
-            Some(now) if now.len() < file.len() => {
+            Some(now) if now.metadata.len() < file.metadata.len() => {
                 "it was truncated while it was being read; try again once it is whole"
             }
-            Some(now) if has_changed(file, &now) => {
+            Some(now) if file.has_changed(&now.metadata, &self.path) => {
                 "it changed while it was being read; try again once nothing is writing to it"
             }
             _ if trap.has_faulted() => "part of it could not be read; check the file and its disk",
@@ -139,24 +140,38 @@ impl Source {
     #[cfg(unix)]
     fn reopen(&self) -> Option<std::fs::File> {
         let Bytes::Mapped { file: mapped, .. } = &self.bytes else { return None };
-        let is_same = |now: Metadata| FileId::of(&now) == FileId::of(mapped);
-        open_regular(&self.path).ok().filter(|file| file.metadata().is_ok_and(is_same))
+        let is_same = |file: &std::fs::File| Stat::of(file).is_ok_and(|now| now.id == mapped.id);
+        open_regular(&self.path).ok().filter(is_same)
+    }
+
+    /// Hashes a small file whole, and a large one at evenly spaced places.
+    fn hash_of_sample(&self) -> u64 {
+        const PLACES: usize = 64;
+        const BYTES_EACH: usize = 4096;
+        if self.len() <= PLACES * BYTES_EACH {
+            return super::hash_of(&self[..]);
+        }
+        let mut sample = vec![0; PLACES * BYTES_EACH];
+        self.read_lines(0, BYTES_EACH, self.len() / PLACES, &mut sample);
+        super::hash_of(sample)
     }
 }
 
-/// Changes whenever the bytes may have, without reading a mapped file.
+/// Tells one version of a file from another, without reading all of it.
 impl Hash for Source {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match &self.bytes {
             Bytes::Owned(bytes, hash) => hash.get_or_init(|| super::hash_of(bytes)).hash(state),
-            Bytes::Mapped { file, .. } => {
-                (file.len(), file.modified().ok()).hash(state);
-                // A program can set mtime back, but not ctime.
-                #[cfg(unix)]
-                {
-                    use std::os::unix::fs::MetadataExt;
-                    (file.ino(), file.ctime(), file.ctime_nsec()).hash(state);
-                }
+            Bytes::Mapped { file, sample, .. } => {
+                let Snapshot { id, metadata, .. } = &**file;
+                // Not the device, whose number may change at a reboot.
+                id.inode.hash(state);
+                metadata.len().hash(state);
+                metadata.created().ok().hash(state);
+                metadata.modified().ok().hash(state);
+                // A program can set mtime back. ctime would show that, but it also moves with an
+                // extended attribute, which must not cost a resumed run its progress.
+                sample.get_or_init(|| self.hash_of_sample()).hash(state);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! One output file while it is being written.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek};
+use std::io::{self, Seek};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +11,7 @@ use super::journal::Journal;
 use super::names::hidden_sibling;
 use super::staging::Move;
 use super::temporary::{Temporary, displaced};
-use super::{OutputFile, target};
+use super::{OutputFile, disk, target};
 use crate::error::{Error, Result};
 
 pub struct StagedFile {
@@ -39,6 +39,8 @@ enum Lock {
     /// A mapping uses no file descriptor, yet it keeps the inode from being reused, and on Linux it
     /// keeps the file locked.
     Mapped(#[expect(dead_code, reason = "it only has to live")] MmapRaw),
+    /// The file is complete, and its folder is about to be renamed.
+    Released,
 }
 
 impl StagedFile {
@@ -55,7 +57,6 @@ impl StagedFile {
                 .and_then(|path| Self::beside(output, path, fingerprint)),
         };
         let staged = staged.map_err(Error::write(&output.path))?;
-        staged.with_file(|file| file.set_len(output.len))?;
         output.literals.iter().try_for_each(|(offset, bytes)| staged.write_at(*offset, bytes))?;
         Ok(staged)
     }
@@ -67,7 +68,9 @@ impl StagedFile {
 
     fn spooled(output: &OutputFile) -> io::Result<Self> {
         let stream = target::open_stream(&output.path, output.kind.is_some_and(|it| it.is_text))?;
-        Ok(Self::new(output, Storage::Spooled { spool: tempfile::tempfile()?, stream }))
+        let spool = tempfile::tempfile()?;
+        spool.set_len(output.len)?;
+        Ok(Self::new(output, Storage::Spooled { spool, stream }))
     }
 
     fn beside(output: &OutputFile, path: PathBuf, fingerprint: Option<u64>) -> io::Result<Self> {
@@ -91,6 +94,9 @@ impl StagedFile {
             .is_some_and(|(journal, earlier)| journal.vouches_for(&earlier));
         if is_finished {
             partial.discard();
+        } else {
+            // Windows reserves the space now, so there a full disk shows before any encoding.
+            partial.set_len(&file, output.len)?;
         }
 
         target::inherit_access(&output.path, partial.path());
@@ -104,6 +110,11 @@ impl StagedFile {
         Ok(Self { journal, intact, is_finished, ..Self::new(output, storage) })
     }
 
+    pub(super) fn unlock(&self) {
+        // This fails only on a file system that has no locks.
+        let _ = self.with_handle(File::unlock);
+    }
+
     /// Closes its file descriptors, so that each write reopens it. The lock moves to a mapping.
     pub(super) fn close(&mut self) {
         if let Storage::Beside { lock, .. } = &mut self.storage
@@ -115,13 +126,24 @@ impl StagedFile {
         self.journal.iter_mut().for_each(Journal::close);
     }
 
+    /// Closes a file of a staged folder, and keeps neither a mapping nor a lock.
+    pub(super) fn release(&mut self) {
+        if let Storage::Beside { lock, .. } = &mut self.storage {
+            *lock = Lock::Released;
+        }
+        self.journal.iter_mut().for_each(Journal::close);
+    }
+
     fn with_file<T>(&self, action: impl FnOnce(&File) -> io::Result<T>) -> Result<T> {
-        let result = match &self.storage {
+        self.with_handle(action).map_err(Error::write(&self.named))
+    }
+
+    fn with_handle<T>(&self, action: impl FnOnce(&File) -> io::Result<T>) -> io::Result<T> {
+        match &self.storage {
             Storage::Beside { lock: Lock::Open(file), .. } => action(file),
             Storage::Beside { partial, .. } => partial.reopen().and_then(|file| action(&file)),
             Storage::Spooled { spool, .. } => action(spool),
-        };
-        result.map_err(Error::write(&self.named))
+        }
     }
 
     /// Fails before any encoding if the outputs will not fit on their disks.
@@ -161,16 +183,17 @@ impl StagedFile {
 
     /// Bytes that it [has](Self::has).
     pub fn read(&self, range: Range<u64>) -> Result<Vec<u8>> {
-        let Storage::Beside { partial, path, .. } = &self.storage else {
-            unreachable!("a stream is never resumed")
-        };
         let mut bytes = vec![0; (range.end - range.start) as usize];
-        let mut read = || {
-            let mut file = File::open(if self.is_finished { path } else { partial.path() })?;
-            file.seek(io::SeekFrom::Start(range.start))?;
-            file.read_exact(&mut bytes)
+        let mut read = |file: &File| disk::read_exact_at(file, range.start, &mut bytes);
+        let result = match &self.storage {
+            Storage::Beside { path, .. } if self.is_finished => {
+                File::open(path).and_then(|file| read(&file))
+            }
+            // On Windows and SMB, a locked file can be read only through the handle that locked it.
+            _ => self.with_handle(read),
         };
-        read().map_err(Error::read(&self.named)).map(|()| bytes)
+        result.map_err(Error::read(&self.named))?;
+        Ok(bytes)
     }
 
     pub fn is_finished(&self) -> bool {
@@ -195,7 +218,7 @@ impl StagedFile {
             return Ok(());
         }
         self.with_file(|file| {
-            write_all_at(file, offset, bytes)?;
+            disk::write_all_at(file, offset, bytes)?;
             // On dirty pages this advice starts the write-back, so the final sync has little to do.
             #[cfg(target_os = "linux")]
             if let Storage::Beside { .. } = self.storage {
@@ -212,12 +235,21 @@ impl StagedFile {
         }
     }
 
+    /// Leaves its partial file on the disk, if that is what this run wrote.
+    pub(super) fn keep(&self) {
+        if let Storage::Beside { partial, .. } = &self.storage
+            && !self.is_finished
+        {
+            partial.keep();
+        }
+    }
+
     pub(super) fn sync(&self) -> Result<()> {
         if self.is_finished || matches!(self.storage, Storage::Spooled { .. }) {
             return Ok(());
         }
         self.with_file(|file| {
-            file.sync_all()?;
+            disk::sync(file)?;
             self.journal.iter().try_for_each(|journal| journal.note_finished(&file.metadata()?))
         })
     }
@@ -241,21 +273,4 @@ impl StagedFile {
         check.map_err(Error::write(named))?;
         Ok((!self.is_finished).then_some(Move { named, from, to: path }))
     }
-}
-
-#[cfg(unix)]
-fn write_all_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::write_all_at(file, bytes, offset)
-}
-
-#[cfg(windows)]
-fn write_all_at(file: &File, mut offset: u64, mut bytes: &[u8]) -> io::Result<()> {
-    while !bytes.is_empty() {
-        let written = std::os::windows::fs::FileExt::seek_write(file, bytes, offset)?;
-        if written == 0 {
-            return Err(io::ErrorKind::WriteZero.into());
-        }
-        (offset, bytes) = (offset + written as u64, &bytes[written..]);
-    }
-    Ok(())
 }

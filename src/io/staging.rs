@@ -1,13 +1,13 @@
 //! All the outputs of a job, from their creation as partial files to the commit that renames them.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use super::folder::StagedFolder;
 use super::names::hidden_sibling;
 use super::temporary::defer_removal;
-use super::{OutputFile, Outputs, StagedFile};
+use super::{OutputFile, Outputs, StagedFile, disk};
 use crate::error::{Error, Result};
 
 /// Files beyond this many are reopened for each write. Each may have a journal too, and macOS
@@ -41,8 +41,13 @@ impl<'a> Staging<'a> {
         let stage_file = |(index, file): (usize, &OutputFile)| {
             let place = folders.iter().find_map(|folder| folder.place(&file.path));
             let fingerprint = fingerprints.map(|all| all[index]);
+            let is_in_folder = place.is_some();
             let mut staged = StagedFile::create(file, place, fingerprint)?;
             if cfg!(unix) && index >= MOST_OPEN_FILES {
+                // On SMB its lock would refuse those writes, and the folder has a lock of its own.
+                if is_in_folder {
+                    staged.unlock();
+                }
                 staged.close();
             }
             Ok(staged)
@@ -67,29 +72,65 @@ impl<'a> Staging<'a> {
     }
 
     /// Renames every output into place, or fails and leaves the earlier outputs as they were.
-    pub fn commit(self) -> Result<()> {
+    pub fn commit(mut self) -> Result<()> {
         self.files.iter().try_for_each(StagedFile::sync)?;
         // Check again: a file may have appeared at an output's path during the run.
         self.outputs.check()?;
         // Streams go first: writing to one cannot be undone, but is the likeliest step to fail.
         self.files.iter().try_for_each(StagedFile::send)?;
 
-        let _whole_commit = defer_removal();
-        let (mut hidden, mut visible) = (Vec::new(), Vec::new());
+        let whole_commit = defer_removal();
+        self.complete_folders()?;
+        let mut moves = Vec::new();
         for (file, staged) in self.outputs.files.iter().zip(&self.files) {
-            let moves = if self.folder_around(file).is_some() { &mut hidden } else { &mut visible };
-            moves.extend(staged.pending_move()?);
+            if self.folder_around(file).is_none() {
+                moves.extend(staged.pending_move()?);
+            }
         }
-        replace_all(&hidden)?;
-        for folder in &self.folders {
-            visible.push(folder.finish()?);
+        moves.extend(self.folders.iter().map(StagedFolder::pending_move));
+        let result = replace_all(&moves);
+        drop(whole_commit);
+        match result {
+            Err(Error::Write { path, cause }) if disk::is_held(&cause) => {
+                // A server that has the earlier model loaded must not cost the user the new one.
+                self.files.iter().for_each(StagedFile::keep);
+                self.folders.iter().for_each(StagedFolder::keep);
+                Err(Error::write(&path)(with_advice(&cause, &moves)))
+            }
+            result => result,
         }
-        replace_all(&visible)
+    }
+
+    /// Gives the files in each partial folder their names, closes them, and adds the manifest.
+    fn complete_folders(&mut self) -> Result<()> {
+        let is_in_folder =
+            |&index: &usize| self.folder_around(&self.outputs.files[index]).is_some();
+        let indices: Vec<_> = (0..self.files.len()).filter(is_in_folder).collect();
+        let mut moves = Vec::new();
+        for &index in &indices {
+            moves.extend(self.files[index].pending_move()?);
+        }
+        replace_all(&moves)?;
+        // Windows does not rename a folder that holds an open file.
+        for index in indices {
+            self.files[index].release();
+        }
+        self.folders.iter().try_for_each(StagedFolder::complete)
     }
 
     fn folder_around(&self, file: &OutputFile) -> Option<&'a PathBuf> {
         self.outputs.folders.iter().find(|folder| file.path.starts_with(folder))
     }
+}
+
+fn with_advice(cause: &io::Error, moves: &[Move]) -> io::Error {
+    let name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
+    let kept = match moves {
+        [Move { from, .. }] => format!("the finished output beside it, {}", name(from)),
+        _ => "each finished output, .<name>.partial".into(),
+    };
+    let advice = format!("{cause}; close any program that uses it, and then rename {kept}");
+    io::Error::new(cause.kind(), advice)
 }
 
 /// Makes all the moves in order, or none.
@@ -105,8 +146,10 @@ fn replace_all(moves: &[Move]) -> Result<()> {
     let renames: Vec<_> = stepping_aside.iter().chain(moves).collect();
 
     for (done, Move { named, from, to }) in renames.iter().enumerate() {
-        if let Err(error) = fs::rename(from, to) {
-            renames[..done].iter().rev().for_each(|it| _ = fs::rename(it.to, it.from));
+        if let Err(error) = disk::rename(from, to) {
+            for undone in renames[..done].iter().rev() {
+                let _ = disk::rename(undone.to, undone.from);
+            }
             return Err(Error::write(named)(error));
         }
     }

@@ -1,9 +1,11 @@
 //! What the path of an output leads to: a file to replace, or a stream to write through.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::iter::successors;
 use std::path::{Path, PathBuf};
+
+use clap_lex::OsStrExt;
 
 use super::names::folder_of;
 use crate::error::{Error, Result};
@@ -19,6 +21,10 @@ fn links_from(path: &Path) -> impl Iterator<Item = PathBuf> {
 
 /// The absolute path with links followed, so that writing keeps a link. It need not exist yet.
 pub fn resolve(path: &Path) -> io::Result<PathBuf> {
+    // NTFS would take the rest of the name for an alternate data stream, which cannot be renamed.
+    if cfg!(windows) && path.file_name().is_some_and(|name| name.contains(":")) {
+        return Err(io::Error::other("a name on Windows cannot have a colon"));
+    }
     // Ask the OS first: it refuses loops of links, and other users' links in /tmp.
     match path.metadata() {
         Ok(_) => return path.canonicalize(),
@@ -45,9 +51,10 @@ pub fn is_stream(path: &Path) -> bool {
     })
 }
 
-#[cfg(not(unix))]
-pub fn is_stream(_: &Path) -> bool {
-    false
+/// Whether it is NUL, by any of its spellings.
+#[cfg(windows)]
+pub fn is_stream(path: &Path) -> bool {
+    std::path::absolute(path).is_ok_and(|path| path.as_os_str().eq_ignore_ascii_case(r"\\.\NUL"))
 }
 
 /// The same for every path that leads to one stream. A pipe has no path, only `pipe:[inode]`.
@@ -57,18 +64,30 @@ pub fn stream_name(path: &Path) -> PathBuf {
 }
 
 pub fn open_stream(path: &Path, is_text: bool) -> io::Result<File> {
-    // Reuse stdout's descriptor: it has its own offset, and may be a socket, which no path opens.
-    let stdout = same_file::Handle::stdout()?;
-    let id = |file: io::Result<fs::Metadata>| file.ok().map(|file| super::FileId::of(&file));
-    let stream = if id(path.metadata()) == id(stdout.as_file().metadata()) {
-        stdout.as_file().try_clone()?
-    } else {
-        File::options().append(true).open(path)?
+    let stream = match as_stdout(path)? {
+        Some(stdout) => stdout,
+        None => File::options().append(true).open(path)?,
     };
     if stream.is_terminal() && !is_text {
         return Err(io::Error::other("it is a terminal; redirect it to a file or a pipe"));
     }
     Ok(stream)
+}
+
+/// Stdout's own descriptor, if `path` leads to it. That has its own offset, and may be a socket,
+/// which no path opens.
+#[cfg(unix)]
+fn as_stdout(path: &Path) -> io::Result<Option<File>> {
+    use std::os::fd::AsFd;
+
+    use super::FileId;
+    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    Ok((FileId::at(path)? == FileId::of(&stdout)?).then_some(stdout))
+}
+
+#[cfg(windows)]
+fn as_stdout(_: &Path) -> io::Result<Option<File>> {
+    Ok(None)
 }
 
 /// Refuses a stream as the path of an output whose other files are named after `path`.
@@ -101,7 +120,7 @@ pub fn inherit_access(earlier: &Path, new: &Path) {
             true => earlier.mode() | 0o700,
             false => earlier.mode() & 0o777 | 0o600,
         };
-        let _ = fs::set_permissions(new, PermissionsExt::from_mode(mode));
+        let _ = std::fs::set_permissions(new, PermissionsExt::from_mode(mode));
         let _ = chown(new, Some(earlier.uid()), None);
     }
     #[cfg(not(unix))]

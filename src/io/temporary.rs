@@ -49,14 +49,14 @@ impl Temporary {
         Self::register(path, is_kept, |path| {
             fs::create_dir_all(folder_of(path))?;
             let file = lock(path)?;
-            Ok((FileId::of(&file.metadata()?), file))
+            Ok((FileId::of(&file)?, file))
         })
     }
 
     pub fn folder(path: PathBuf, is_kept: bool) -> io::Result<Self> {
         let create = |path: &Path| {
             fs::create_dir_all(path)?;
-            Ok((FileId::of(&path.metadata()?), ()))
+            Ok((FileId::at(path)?, ()))
         };
         Self::register(path, is_kept, create).map(|(folder, ())| folder)
     }
@@ -81,6 +81,24 @@ impl Temporary {
         removable().insert(self.0.clone());
     }
 
+    /// Keeps it from being removed.
+    pub fn keep(&self) {
+        removable().remove(&self.0);
+    }
+
+    /// Sets the length of its `file`. On FAT and exFAT, macOS gives an empty file a dummy inode
+    /// number, so the identity is taken again.
+    pub fn set_len(&mut self, file: &File, len: u64) -> io::Result<()> {
+        file.set_len(len)?;
+        let resized = (self.path().to_owned(), FileId::of(file)?);
+        let mut removable = removable();
+        if removable.remove(&self.0) {
+            removable.insert(resized.clone());
+        }
+        self.0 = resized;
+        Ok(())
+    }
+
     pub fn check_in_place(&self) -> io::Result<()> {
         if self.0.1.is_at(self.path()) { Ok(()) } else { Err(displaced()) }
     }
@@ -88,7 +106,7 @@ impl Temporary {
     pub fn reopen(&self) -> io::Result<File> {
         let opened = File::options().read(true).write(true).open(self.path());
         let file = opened.or_else(|error| self.check_in_place().and(Err(error)))?;
-        if FileId::of(&file.metadata()?) == self.0.1 { Ok(file) } else { Err(displaced()) }
+        if FileId::of(&file)? == self.0.1 { Ok(file) } else { Err(displaced()) }
     }
 }
 
@@ -115,5 +133,5 @@ fn lock(path: &Path) -> io::Result<File> {
         Ok(()) | Err(TryLockError::Error(_)) => {}
     }
     // The previous holder of the lock may have renamed this file into place since we opened it.
-    if FileId::of(&file.metadata()?).is_at(path) { Ok(file) } else { Err(busy()) }
+    if FileId::of(&file)?.is_at(path) { Ok(file) } else { Err(busy()) }
 }

@@ -152,9 +152,11 @@ impl Checkpoint {
 
     /// The path in a form that ends in a name, which `.` and `..` do not.
     pub fn absolute_path(&self) -> PathBuf {
-        let has_name = self.path.file_name().is_some();
-        let absolute =
-            if has_name { std::path::absolute(&self.path) } else { self.path.canonicalize() };
+        let absolute = match std::path::absolute(&self.path) {
+            Ok(path) if path.file_name().is_some() => Ok(path),
+            // Only Unix leaves `..` in. So no `\\?\` of Windows gets into the output's name.
+            _ => self.path.canonicalize(),
+        };
         absolute.unwrap_or_else(|_| self.path.clone())
     }
 

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::{CONFIG, Checkpoint};
 use crate::error::{Error, Result};
 use crate::io::MANIFEST;
+use crate::io::names::is_file_manager_clutter;
 
 /// Repositories often carry the same weights in several of these forms.
 const WEIGHT_SUFFIXES: [&str; 14] = [
@@ -53,11 +54,14 @@ impl Checkpoint {
     }
 }
 
-/// The names in a folder, without the hidden ones that git and other tools keep there.
+/// The names in a folder, without the hidden ones that git, Explorer and other tools keep there.
 pub fn names_in(folder: &Path) -> Result<BTreeSet<OsString>> {
     let entries = folder.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let names = entries.map_err(Error::read(folder))?.into_iter().map(|entry| entry.file_name());
-    Ok(names.filter(|name| !name.as_encoded_bytes().starts_with(b".")).collect())
+    let is_hidden = |name: &OsString| {
+        name.as_encoded_bytes().starts_with(b".") || is_file_manager_clutter(name)
+    };
+    Ok(names.filter(|name| !is_hidden(name)).collect())
 }
 
 pub fn has_weight_suffix(name: &OsStr) -> bool {

@@ -4,8 +4,7 @@ use std::fs;
 
 use super::fixtures::file::Gguf;
 use super::fixtures::imatrix::Imatrix;
-use super::fixtures::tensor::{BF16, Tensor};
-use super::fixtures::{assert_refused, folder_with, models};
+use super::fixtures::{folder_with, models};
 use crate::support::run::{FAILED_JOB, WRONG_USAGE, items};
 use crate::support::scratch::Scratch;
 
@@ -58,6 +57,9 @@ fn a_list_needs_a_folder_or_a_pattern_and_counts_a_type_once() {
 #[cfg(unix)]
 #[test]
 fn outputs_that_the_disk_cannot_hold_are_refused_up_front() {
+    use super::fixtures::assert_refused;
+    use super::fixtures::tensor::{BF16, Tensor};
+
     let scratch = Scratch::new();
     let disk = rustix::fs::statvfs(scratch.path("")).unwrap();
     let rows = (disk.f_bavail * disk.f_frsize / (2 << 20) + 4096) as usize;

@@ -4,7 +4,7 @@ use std::fs::File;
 
 use super::cases::peer_output;
 use super::fixtures::{folder_with, models};
-use crate::support::needs::skip;
+use crate::support::needs::strace;
 use crate::support::run::{FAILED_JOB, REQUANT, Run};
 use crate::support::scratch::Scratch;
 
@@ -16,14 +16,6 @@ fn with_fault(scratch: &Scratch, calls: &str, nth: usize, arguments: &str) -> Ru
         format!("-f -qq -o /dev/null -e trace={calls} -e inject={calls}:error=EIO:when={nth}");
     let mut command = scratch.command("strace", &options);
     Run::of(command.arg(REQUANT).args(arguments.split_whitespace()).args(["--backend", "cpu"]))
-}
-
-pub fn strace() -> Option<()> {
-    let traced = Scratch::new().command("strace", "-qq -o /dev/null true").status();
-    traced
-        .is_ok_and(|status| status.success())
-        .then_some(())
-        .or_else(|| skip("the tests that inject faults with strace"))
 }
 
 #[test]

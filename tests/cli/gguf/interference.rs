@@ -4,13 +4,16 @@
 use std::fs::{self, File};
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow::Continue;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Once;
 use std::time::SystemTime;
 
 use requant::{Backend, Error, Hardware, Model, Options};
+use rustix::fs::{XattrFlags, fsetxattr};
 
 use super::cases::peer_output;
 use super::fixtures::{folder_with, models};
+use crate::support::needs::skip;
 use crate::support::scratch::Scratch;
 
 /// Quantizes `model.gguf` to `out.gguf`, and calls `interfere` once part of that is done.
@@ -57,6 +60,46 @@ fn an_input_that_is_overwritten_or_truncated_leaves_no_output_and_no_progress() 
         assert_eq!(error.path(), Some(&*scratch.path("model.gguf")));
         assert!(!scratch.path("out.gguf").exists() && !scratch.path(".out.gguf.partial").exists());
     }
+}
+
+/// Repeats `change` until the input's ctime shows it, as the file system's clock is coarse.
+fn until_ctime_moves(input: &File, change: impl Fn()) {
+    let ctime = || input.metadata().map(|file| (file.ctime(), file.ctime_nsec())).unwrap();
+    let before = ctime();
+    while ctime() == before {
+        change();
+    }
+}
+
+#[test]
+fn a_write_is_noticed_although_the_time_is_set_back() {
+    let scratch = folder_with(&models::ordinary());
+    let input = aged_input(&scratch);
+    let overwrite = || {
+        input.write_all_at(b"GGUF", 0).unwrap();
+        input.set_modified(SystemTime::UNIX_EPOCH).unwrap();
+    };
+    let error = run_with(&scratch, false, || until_ctime_moves(&input, overwrite)).unwrap_err();
+    assert!(error.to_string().contains("it changed"), "{error}");
+}
+
+#[test]
+fn an_extended_attribute_of_the_input_stops_no_run_and_no_resume() {
+    let scratch = folder_with(&models::ordinary());
+    let input = aged_input(&scratch);
+    let set = |value: &[u8]| fsetxattr(&input, "user.last-used", value, XattrFlags::empty());
+    if set(b"Monday").is_err() {
+        skip::<()>("extended attributes, which this file system lacks");
+        return;
+    }
+    // ext4 ignores a value that is set again, so each differs from the last.
+    let touch = || set(&fastrand::u64(..).to_le_bytes()).unwrap();
+    run_with(&scratch, true, || until_ctime_moves(&input, touch)).unwrap();
+    let expected = peer_output("ordinary/Plain/Q4_0");
+    assert!(scratch.read("out.gguf") == expected);
+
+    let run = scratch.requant_on_cpu("model.gguf out.gguf Q4_0 --resume --json");
+    assert_eq!(run.succeeds().json()["resumed_bytes"], expected.len());
 }
 
 #[test]

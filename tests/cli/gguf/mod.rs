@@ -1,7 +1,7 @@
 //! GGUF in, GGUF out. The peer is `llama-quantize` of llama.cpp build 9222.
 
 mod cases;
-mod fixtures;
+pub mod fixtures;
 mod llama_cpp;
 mod plan;
 

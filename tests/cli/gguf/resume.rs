@@ -51,13 +51,28 @@ fn a_changed_source_imatrix_or_option_starts_over() {
     assert_starts_over("--pure");
 }
 
+#[test]
+fn a_source_that_is_overwritten_and_given_its_old_time_starts_over() {
+    let scratch = folder_with(&models::sample());
+    let job = "model.gguf out.gguf Q8_0 --resume";
+    scratch.requant_on_cpu(job).succeeds();
+    let mut bytes = scratch.read("model.gguf");
+    let len = bytes.len();
+    bytes[len - len / 16..].fill(0);
+    let modified = scratch.path("model.gguf").metadata().unwrap().modified().unwrap();
+    scratch.write("model.gguf", bytes);
+    let input = fs::File::options().write(true).open(scratch.path("model.gguf")).unwrap();
+    input.set_modified(modified).unwrap();
+    scratch.requant_on_cpu(job).succeeds().says("started over");
+}
+
 /// strace sends the signal at a given system call, so the speed of the machine does not matter.
 #[cfg(target_os = "linux")]
 mod killed {
     use std::os::unix::process::ExitStatusExt;
 
     use super::*;
-    use crate::gguf::faults::strace;
+    use crate::support::needs::strace;
     use crate::support::run::{REQUANT, Run};
 
     const SIGKILL: i32 = 9;

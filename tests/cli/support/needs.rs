@@ -27,6 +27,16 @@ pub fn python() -> Option<PathBuf> {
         .or_else(|| skip("tests that need the Python peers (tests/run sets REQUANT_PYTHON)"))
 }
 
+/// strace, where it is allowed to trace.
+#[cfg(target_os = "linux")]
+pub fn strace() -> Option<()> {
+    let traced = Scratch::new().command("strace", "-qq -o /dev/null true").status();
+    traced
+        .is_ok_and(|status| status.success())
+        .then_some(())
+        .or_else(|| skip("the tests that inject faults with strace"))
+}
+
 /// What `requant devices` lists, if that is anything.
 pub fn adapters() -> Option<&'static [serde_json::Value]> {
     static REPORT: LazyLock<serde_json::Value> =
