@@ -1,13 +1,14 @@
 """Decodes single modules of any shape, each by its layout's own library or by its definition."""
 
 import torch
-from bitsandbytes.functional import QuantState, dequantize_4bit
+from bitsandbytes.functional import QuantState
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from compressed_tensors.utils.match import match_targets
 from safetensors.torch import load_file
 
 import ascend
+import bnb
 from checkpoints import read, read_json
 
 
@@ -39,7 +40,7 @@ def by_compressed_tensors(parts, module, config):
 
 def by_bitsandbytes(parts, *_):
     state = QuantState.from_dict(parts_of(parts, "weight"), torch.device("cpu"))
-    return dequantize_4bit(parts["weight"], state)
+    return bnb.dequantize(parts["weight"], state)
 
 
 def by_ascend(stored, module):

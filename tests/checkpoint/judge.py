@@ -7,6 +7,7 @@ import bitsandbytes
 import torch
 import transformers
 
+import bnb
 from checkpoints import TORCH_NAMES, Tensor, Tensors, read_json
 
 torch.set_num_threads(1)
@@ -37,7 +38,7 @@ class Verdict:
 
 def decoded(parameter: torch.Tensor) -> torch.Tensor:
     if isinstance(parameter, bitsandbytes.nn.Params4bit):
-        return bitsandbytes.functional.dequantize_4bit(parameter.data, parameter.quant_state)
+        return bnb.dequantize(parameter.data, parameter.quant_state)
     return parameter
 
 
@@ -62,6 +63,7 @@ def load_and_run(folder: Path) -> Verdict:
         folder, output_loading_info=True
     )
     assert not any(loading.values()), loading
+    bnb.run_odd_shapes_portably(model)
     # The first pass unpacks compressed-tensors, but may repack bitsandbytes for the processor.
     method = read_json(folder / "config.json").get("quantization_config", {}).get("quant_method")
     before = weights_of(model) if method == "bitsandbytes" else None

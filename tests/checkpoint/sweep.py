@@ -19,6 +19,7 @@ from typing import Any
 import torch
 import transformers
 
+import bnb
 import judge
 import tiny
 from checkpoints import read_json
@@ -42,6 +43,7 @@ def assert_loads(folder: Path, source: Any, bound: float, **options: object) -> 
         folder, output_loading_info=True, **options
     )
     assert not any(loading.values()), loading
+    bnb.run_odd_shapes_portably(model)
     # The first pass unpacks compressed-tensors, but may repack bitsandbytes for the processor.
     weights = {name: judge.decoded(it).clone() for name, it in model.named_parameters()}
     error = distance(tiny.run(model), tiny.run(source))
