@@ -447,6 +447,13 @@ const _: fn(Weights, &Path) = |weights, path| {
     let _ = |stage| matches!(stage, Stage::Calibrating { layer: 1, layers: 1, .. });
     let _ = |error| matches!(error, Error::Resources { problem: _, tensor: None, .. });
     let _: fn() -> Vec<Device> = requant::devices;
+    let _: fn() -> Vec<String> = requant::missing_drivers;
+    let _ = |model: Model| model.with_warnings(|_: &str| ());
+    let _ = |Benchmark { driver, model, .. }| {
+        let requant::ModelMeasurement { weights, tokens, cpu, gpu, hessians_agree, .. } = model;
+        let requant::ModelSpeed { tokens_per_second, multiply_adds_per_second, .. } = cpu;
+        (driver, weights, tokens, gpu, hessians_agree, tokens_per_second, multiply_adds_per_second)
+    };
     let _ = requant::remove_partial_outputs;
     let _: fn(fn(&str) -> String) = requant::name_options_with;
     let _ = [ErrorKind::Read, ErrorKind::Input, ErrorKind::Resources, ErrorKind::Gpu];

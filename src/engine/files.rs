@@ -4,13 +4,18 @@ use super::settings::Outcome;
 use super::work::{RowScales, Work};
 use crate::backend::seconds::timed;
 use crate::error::Result;
-use crate::io::{StagedFile, Staging, hash_of};
+use crate::io::{StagedFile, Staging, has_progress, hash_of};
 
 impl Work {
     /// `calibration` hashes whatever else the files depend on, if the job calibrates.
     pub fn stage(&self, calibration: Option<u64>) -> Result<Staging<'_>> {
         let fingerprints = self.resume.then(|| fingerprints(self, calibration));
         Staging::new(self.outputs(), fingerprints.as_deref())
+    }
+
+    /// Whether [`Self::stage`] with this hash would go on from an earlier run.
+    pub fn would_resume(&self, calibration: Option<u64>) -> bool {
+        self.resume && has_progress(&self.outputs(), &fingerprints(self, calibration))
     }
 
     /// Renames the files into place, if `filled` is `Ok` and no input has changed.

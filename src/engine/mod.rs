@@ -24,7 +24,7 @@ mod workers;
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::error::Result;
-pub use devices::Gpus;
+pub use devices::{Device, Gpus};
 use encode::PieceEncoder;
 use measure::{Absmaxes, is_measured};
 pub use memory_need::MemoryNeed;

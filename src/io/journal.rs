@@ -9,7 +9,7 @@ use std::fs::{File, Metadata};
 use std::hash::{Hash, Hasher};
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
@@ -32,7 +32,7 @@ pub struct Journal {
 
 impl Journal {
     pub fn open(path: PathBuf, fingerprint: u64) -> io::Result<Self> {
-        let header = format!("requant resume {VERSION} {fingerprint:016x}\n");
+        let header = header(fingerprint);
         let mut file = File::options().read(true).append(true).create(true).open(&path)?;
         let mut bytes = Vec::new();
         file.read_to_end(&mut bytes)?;
@@ -46,6 +46,13 @@ impl Journal {
         File::options().write(true).open(&path)?.set_len((header.len() + whole) as u64)?;
         let records = bytemuck::pod_collect_to_vec(&body[..whole]);
         Ok(Self { path, file: Some(file), records, was_stale: false })
+    }
+
+    /// Whether there is one at `path`, with this fingerprint.
+    pub fn is_of(path: &Path, fingerprint: u64) -> bool {
+        path.is_file()
+            && std::fs::read(path)
+                .is_ok_and(|bytes| bytes.starts_with(header(fingerprint).as_bytes()))
     }
 
     pub fn close(&mut self) {
@@ -96,6 +103,10 @@ impl Journal {
         }
         Ok(ranges)
     }
+}
+
+fn header(fingerprint: u64) -> String {
+    format!("requant resume {VERSION} {fingerprint:016x}\n")
 }
 
 fn stamp(output: &Metadata) -> Record {

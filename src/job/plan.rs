@@ -9,8 +9,8 @@ use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::container::Container;
 use crate::engine::{
-    Crew, Gpus, Hardware, MemoryNeed, Meter, OnProgress, Outcome, Progress, Stage, Task, Work,
-    thread_pool,
+    Crew, Device, Gpus, Hardware, MemoryNeed, Meter, OnProgress, Outcome, Progress, Stage, Task,
+    Work, thread_pool,
 };
 use crate::error::Result;
 use crate::export::{Export, Output};
@@ -119,16 +119,8 @@ impl Plan {
         let mapped = self.mapped_bytes();
         let gpus = Gpus::for_hardware(hardware, cpu, move || need.spare(mapped))?;
         let (Self { work, schedule, .. }, crew) = (self, Crew::new(hardware, &gpus));
-        let device = match schedule.calibration() {
-            Some(Calibration::Text(text)) => {
-                let threads = hardware.thread_count();
-                gpus.choose_for_model(&gpus.open_for_model(cpu, text.seconds(threads))?, threads)?
-            }
-            _ => None,
-        };
-        // The last bits of calibration depend on what runs the model.
-        let arithmetic = device.and_then(|it| it.gpu()).map_or(cpu.name(), Gpu::name);
-        let staging = work.stage(schedule.fingerprint(arithmetic))?;
+        let device = self.device_for_model(&gpus, hardware.thread_count())?;
+        let staging = work.stage(self.fingerprint(device))?;
         let planned_bytes: u64 = work.tasks.iter().map(Task::bytes_read).sum();
         let meter = Meter::new(&on_progress, planned_bytes + schedule.bytes());
         let fill = || {
@@ -168,6 +160,26 @@ impl Plan {
             outcome.held_out.push(found.ok());
         }
         Ok(outcome)
+    }
+
+    /// None for the CPU.
+    fn device_for_model<'a>(&self, gpus: &'a Gpus, threads: usize) -> Result<Option<&'a Device>> {
+        let Some(text) = self.schedule.calibration().and_then(Calibration::text) else {
+            return Ok(None);
+        };
+        let open = gpus.open_for_model(Cpu::detect(), text.seconds(threads))?;
+        // A close race may end otherwise this time, which must not cost an earlier run's work.
+        let mut choices = open.iter().copied().map(Some).chain(gpus.may_choose().then_some(None));
+        match choices.find(|&device| self.work.would_resume(self.fingerprint(device))) {
+            Some(earlier) => Ok(earlier),
+            None => gpus.choose_for_model(&open, threads),
+        }
+    }
+
+    /// The last bits of calibration depend on what runs the model.
+    fn fingerprint(&self, device: Option<&Device>) -> Option<u64> {
+        let arithmetic = device.and_then(Device::gpu).map_or(Cpu::detect().name(), Gpu::name);
+        self.schedule.fingerprint(arithmetic)
     }
 }
 

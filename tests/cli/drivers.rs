@@ -26,13 +26,12 @@ fn assert_the_main_job_works(scratch: &Scratch, on_gpu: impl Fn(&str)) {
     }
     assert!(scratch.read("plain-gpu.gguf") == scratch.read("plain-cpu.gguf"));
 
-    // The last bits of a Hessian differ, and so do some codes. But GPTQ from a wrong Hessian, or
-    // none, would leave another error in the weights.
-    let compared = scratch.requant("compare model.gguf best-cpu.gguf best-gpu.gguf --json");
+    // The last bits of a Hessian differ, and so do a few codes.
+    let compared = scratch.requant("compare best-cpu.gguf best-gpu.gguf plain-cpu.gguf --json");
     let report = compared.succeeds().json();
-    let [of_cpu, of_gpu] =
+    let [to_gpu, to_plain] =
         [0, 1].map(|index| report["models"][index]["overall"]["relative_rms"].as_f64().unwrap());
-    assert!((of_gpu / of_cpu - 1.0).abs() < 0.02, "{of_gpu} and {of_cpu}");
+    assert!(5.0 * to_gpu < to_plain, "{to_gpu} and {to_plain}");
 }
 
 #[test]
@@ -41,17 +40,21 @@ fn the_main_job_runs_on_swiftshader() {
         return needs::skip("the test on SwiftShader, which tests/run installs").unwrap_or(());
     }
     let scratch = folder_with_sample();
+    let variables = [("VK_DRIVER_FILES", SWIFTSHADER), ("VK_ICD_FILENAMES", SWIFTSHADER)];
     assert_the_main_job_works(&scratch, |job| {
-        let variables = [("VK_DRIVER_FILES", SWIFTSHADER), ("VK_ICD_FILENAMES", SWIFTSHADER)];
         let run = Run::of(scratch.command(REQUANT, job).envs(variables));
         run.succeeds().says("on gpu (SwiftShader").says("is no GPU but a software driver");
     });
+    let bench =
+        Run::of(scratch.command(REQUANT, "bench --types F16 --weights 1 --json").envs(variables));
+    assert_eq!(bench.succeeds().json()["model"]["hessians_agree"], true, "{bench}");
 }
 
 #[test]
 fn the_validation_layer_finds_nothing_in_the_main_job() {
     if !Path::new(VALIDATION_LAYER).exists() {
-        return needs::skip("the test under the validation layer, which tests/run installs").unwrap_or(());
+        return needs::skip("the test under the validation layer, which tests/run installs")
+            .unwrap_or(());
     }
     let scratch = folder_with_sample();
     // At the level `info` the layer says that it is active, which proves that it was.

@@ -37,9 +37,9 @@ pub use panels::GPTQ_ROWS;
 pub use samples::SideInputs;
 pub use shader::Kernel;
 pub use stored::Stored;
-pub use stream::{Array, Stream};
 #[cfg(test)]
 pub use stream::HEADROOM_BYTES;
+pub use stream::{Array, Stream};
 
 /// Sets of buffers on a device. While one computes, the others upload or download.
 pub const SLOTS: usize = 4;

@@ -151,6 +151,11 @@ impl Gpus {
         Ok(self.devices.wait().iter().filter(|device| device.opens()).collect())
     }
 
+    /// Whether it is left to requant which backend runs a model.
+    pub fn may_choose(&self) -> bool {
+        matches!(self.duty, Duty::Auto { .. })
+    }
+
     /// Which of the `open` devices should run the model. A model runs on one backend while the other
     /// waits, so under `auto` it is the first whose matrix product beats that of the CPU's `threads`.
     pub fn choose_for_model<'a>(
@@ -158,7 +163,7 @@ impl Gpus {
         open: &[&'a Device],
         threads: usize,
     ) -> Result<Option<&'a Device>> {
-        if open.is_empty() || !matches!(self.duty, Duty::Auto { .. }) {
+        if open.is_empty() || !self.may_choose() {
             return Ok(open.first().copied());
         }
         let pool = thread_pool(threads)?;

@@ -16,11 +16,11 @@ use crate::format::Format;
 #[cfg(test)]
 pub use pager::HEADROOM_BYTES;
 use pager::{Contents, Id, Operands, Pager};
-use queue::Queue;
 #[cfg(test)]
 use queue::Counts;
 #[cfg(test)]
 pub use queue::Header;
+use queue::Queue;
 
 pub struct Stream {
     gpu: Gpu,
