@@ -198,7 +198,7 @@ fn a_device_that_holds_less_than_a_layer_gives_the_same_result() {
 #[test]
 fn a_small_card_gets_smaller_batches_and_keeps_room_for_an_encoder() {
     let model = SyntheticModel { width: 1024, layers: 1, experts: 0 }.build();
-    // With `--effort best`, the states of these take 2 GiB.
+    // In two passes, the states of these take 2 GiB.
     let tokens = SyntheticModel::tokens(512, 512);
     let batch_len = |card: u64| {
         let (gpu, _stream) = open()?;
