@@ -25,6 +25,12 @@ impl Search {
     pub fn is_high_effort(self) -> bool {
         matches!(self, Self::High | Self::Gptq)
     }
+
+    /// With an imatrix, ggml's `quantize_row_q4_0_impl` and its kin take `sigma2` over a whole row.
+    pub fn weighs_by_row(self, format: Format) -> bool {
+        use Format::*;
+        self == Self::Reference && matches!(format, Q4_0 | Q4_1 | Q5_0 | Q5_1)
+    }
 }
 
 /// Whole rows of a matrix in the source's format, and how to encode them.
@@ -120,12 +126,8 @@ impl<'a> Chunk<'a> {
         self.to.outer_span().is_some() && self.row_scales.len() != needed
     }
 
-    /// With an imatrix, ggml's `quantize_row_q4_0_impl` and its kin take `sigma2` over a whole row.
     pub fn needs_row_mean_square(&self) -> bool {
-        use Format::*;
-        self.importance.is_some()
-            && self.search == Search::Reference
-            && matches!(self.to, Q4_0 | Q4_1 | Q5_0 | Q5_1)
+        self.importance.is_some() && self.search.weighs_by_row(self.to)
     }
 }
 

@@ -2,9 +2,11 @@
 
 use indicatif::HumanBytes;
 
+use super::queue::crosswise_lines;
 use super::{PIECE_WEIGHTS, Task, Work};
 use crate::error::terms::THREADS;
 use crate::error::{Error, Result};
+use crate::format::Order;
 use crate::io::memory;
 
 /// A run's peak memory. It leaves out the program's own few megabytes, and mapped inputs, whose
@@ -59,7 +61,10 @@ impl Task {
         if self.is_copy() || matrix.weights() == 0 {
             return 0;
         }
-        let band = self.row_step().min(matrix.rows) * matrix.columns.next_multiple_of(block_len);
+        let transposes_whole_rows = matrix.order() == Order::ColumnMajor && self.needs_whole_rows();
+        let rows = if transposes_whole_rows { crosswise_lines(matrix.columns) } else { 0 };
+        let band =
+            rows.max(self.row_step()).min(matrix.rows) * matrix.columns.next_multiple_of(block_len);
         let piece = band.max(PIECE_WEIGHTS.min(matrix.weights())).next_multiple_of(block_len);
         let encoded: usize = self.encodings.iter().map(|it| it.to.bytes_for(piece)).sum();
         let decoded = if self.is_read_in_place() { 0 } else { size_of::<f32>() * band };

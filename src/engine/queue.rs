@@ -33,6 +33,11 @@ pub struct Piece<'a> {
     in_queue: Range<usize>,
 }
 
+/// How many lines of the output make a piece, if the source has to be transposed.
+pub fn crosswise_lines(line_len: usize) -> usize {
+    LINE_LEN.min(LARGEST_CROSSWISE_PIECE / line_len)
+}
+
 impl<'a> Queue<'a> {
     pub fn new(tasks: &'a [Task], is_wanted: impl Fn(&Task) -> bool) -> Self {
         let wanted = |(_, task): &(usize, &Task)| task.matrix.weights() > 0 && is_wanted(task);
@@ -68,6 +73,7 @@ impl<'a> Queue<'a> {
         let (position, first) = *next;
         let (index, task) = *self.tasks.get(position)?;
         let (rows, columns, order) = (task.matrix.rows, task.matrix.columns, task.output_order());
+        assert!(order == Order::RowMajor || !task.needs_whole_rows(), "a piece would cut its rows");
         let block_len = task.block_len();
         // Two pieces must not share a byte, and a byte holds up to four elements.
         let (lines, line_len, step) = match order {
@@ -79,7 +85,7 @@ impl<'a> Queue<'a> {
         // A killed run loses its unfinished pieces, so more formats to search mean smaller pieces.
         let mut wanted = weights / task.search_count().max(1) / line_len;
         if task.matrix.order() != order {
-            wanted = wanted.max(LINE_LEN.min(LARGEST_CROSSWISE_PIECE / line_len));
+            wanted = wanted.max(crosswise_lines(line_len));
         }
         let end = lines.min(first + (wanted / step).max(1) * step);
         *next = if end == lines { (position + 1, 0) } else { (position, end) };

@@ -50,6 +50,7 @@ impl TileReader {
                 (weights / piece.columns.len()).max(1).next_multiple_of(piece.task.row_step()),
                 piece.columns.len(),
             ),
+            Order::ColumnMajor if piece.task.needs_whole_rows() => (LINE_LEN, piece.columns.len()),
             Order::ColumnMajor => (
                 LINE_LEN,
                 (weights / piece.rows.len().min(LINE_LEN)).max(1).next_multiple_of(block_len),

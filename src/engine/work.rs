@@ -95,6 +95,14 @@ impl Encoding {
         if self.gptq.is_some() { Search::Gptq } else { self.search }
     }
 
+    /// Whether a block's bytes depend on its own weights alone, so that a row may be cut between blocks.
+    fn is_blockwise(&self) -> bool {
+        let weighs_by_row = self.importance.is_some() && self.search.weighs_by_row(self.to);
+        let finds_outer_scales =
+            self.to.outer_span().is_some() && matches!(self.row_scales, RowScales::None);
+        self.gptq.is_none() && !weighs_by_row && !finds_outer_scales
+    }
+
     fn searches(&self) -> bool {
         self.search().is_high_effort() || self.to.searches(self.importance.is_some())
     }
@@ -130,6 +138,10 @@ impl Task {
 
     pub fn search_count(&self) -> usize {
         self.encodings.iter().filter(|it| !self.is_copy() && it.searches()).count()
+    }
+
+    pub fn needs_whole_rows(&self) -> bool {
+        !self.encodings.iter().all(Encoding::is_blockwise)
     }
 
     pub fn has_gptq(&self) -> bool {

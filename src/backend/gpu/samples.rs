@@ -1,6 +1,6 @@
 //! Generated inputs that suit every encoder, for the self-test, the benchmark and the tests.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use super::Kernel;
 use crate::backend::chunk::{Chunk, Search};
@@ -12,7 +12,7 @@ pub struct SideInputs {
     /// One for each column.
     pub importance: Vec<f32>,
     row_scales: Vec<RowScale>,
-    gptq: OnceLock<GptqFactors>,
+    gptq: OnceLock<Arc<GptqFactors>>,
 }
 
 impl SideInputs {
@@ -24,6 +24,10 @@ impl SideInputs {
         }
     }
 
+    pub fn gptq(&self) -> &Arc<GptqFactors> {
+        self.gptq.get_or_init(|| factors_for(&self.importance).into())
+    }
+
     /// A chunk that selects `kernel`, but with the source format `from`. `None` for a non-encoder.
     pub fn chunk<'a>(&'a self, kernel: Kernel, bytes: &'a [u8], from: Format) -> Option<Chunk<'a>> {
         let Kernel::Encode { format, weighted, search, .. } = kernel else { return None };
@@ -32,8 +36,7 @@ impl SideInputs {
             importance: weighted.then_some(&self.importance),
             row_scales: &self.row_scales[..chunk.rows() * format.spans(chunk.columns)],
             search,
-            gptq: (search == Search::Gptq)
-                .then(|| self.gptq.get_or_init(|| factors_for(&self.importance))),
+            gptq: (search == Search::Gptq).then(|| &**self.gptq()),
             ..chunk
         })
     }

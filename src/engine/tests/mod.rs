@@ -1,6 +1,7 @@
 //! However the work is cut up and whoever does it, the file holds what one call would encode.
 
 mod gpus;
+mod views;
 
 use std::fs;
 use std::ops::ControlFlow;
