@@ -12,6 +12,11 @@ struct Arguments {
     cap: f32,
 }
 
+// Unlike `max`, the comparison lets a NaN through, so that an overflow is noticed.
+fn share(exponent: f32) -> f32 {
+    return exp(select(exponent, -80.0, exponent < -80.0));
+}
+
 fn run(group: u32, lane: u32) {
     let first = group * args.keys;
     let head = args.first_head + group / args.queries;
@@ -34,10 +39,10 @@ fn run(group: u32, lane: u32) {
     greatest = reduce(lane, greatest, true);
     var total = 0.0;
     for (var key = lane; key < args.keys; key += LANES) {
-        total += exp(max(y(first + key) - greatest, -80.0));
+        total += share(y(first + key) - greatest);
     }
-    total = reduce(lane, total, false) + exp(max(sink - greatest, -80.0));
+    total = reduce(lane, total, false) + share(sink - greatest);
     for (var key = lane; key < args.keys; key += LANES) {
-        set_y(first + key, exp(max(y(first + key) - greatest, -80.0)) / total);
+        set_y(first + key, share(y(first + key) - greatest) / total);
     }
 }

@@ -28,7 +28,7 @@ impl Work {
         outcome.resumed_bytes = staging.files.iter().map(StagedFile::resumed_bytes).sum();
         outcome.warnings.extend(staging.started_over().into_iter().map(|path| {
             format!(
-                "{} was started over: the source, an option or requant's version has changed",
+                "{} was started over: the source, an option, requant's version or what runs the model has changed",
                 path.display()
             )
         }));

@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::backend::chunk::Search;
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{Encoder, Gpu, Kernel, adapter};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::runtime::check_operations;
 
@@ -34,7 +34,10 @@ pub struct Device {
 pub fn devices() -> Vec<Device> {
     let describe = |(index, adapter): (usize, &wgpu::Adapter)| {
         let info = adapter.get_info();
-        let failure = self_test(adapter).err().map(|error| error.to_string());
+        let failure = self_test(adapter).err().map(|error| match error {
+            Error::Gpu(cause) => cause,
+            error => error.to_string(),
+        });
         Device {
             index,
             name: info.name,

@@ -45,7 +45,6 @@ impl Schedule {
         if self.steps.is_empty() {
             return Ok(None);
         }
-        gpu.inspect(|gpu| run.credit(gpu));
         let (pool, bytes_left) = (thread_pool(run.threads())?, self.bytes());
         let mut layers = Loop { schedule: self, run, sink, meter, pool, bytes_left, pooled: 0 };
         match &self.calibration {
@@ -56,6 +55,9 @@ impl Schedule {
             _ => layers.over_records(),
         }?;
         let pooled = layers.pooled;
+        if let Some(gpu) = gpu {
+            run.credit(gpu);
+        }
         Ok((pooled > 0).then(|| format!("{pooled} experts saw too few tokens, and lean on the statistics of their layer; a longer or more varied text would reach more")))
     }
 }

@@ -1,10 +1,13 @@
 //! The GPU that runs a model, and the weights that it keeps.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use rayon::prelude::*;
+
 use super::memory::{DeviceNeed, widest_row};
-use super::rows::{CPU, Rows, band_height};
+use super::rows::{CPU, Rows, WEIGHT_TILE, band_height};
 use super::self_test;
 use super::tokens::Tokens;
 use crate::backend::gpu::{Gpu, Product, Stored, Stream};
@@ -42,6 +45,12 @@ impl Device {
         let gpu = self.stream.gpu();
         let need = |sequences| DeviceNeed::of(model, tokens, sequences, passes);
         let bindable = gpu.longest_array() / widest_row(model);
+        if bindable < tokens.sequence_len {
+            return Err(Error::Gpu(format!(
+                "the largest buffer of the GPU {} holds this model's activations for a {CONTEXT} of at most {bindable}",
+                gpu.name()
+            )));
+        }
         let most = tokens.batch_len().min(tokens.ids.len()).min(bindable) / tokens.sequence_len;
         let capacity = self.stream.reserve(need(most).bytes(), need(most).longest_array);
 
@@ -93,10 +102,10 @@ impl Device {
     fn band(&self, name: &str, matrix: &Matrix, first: usize, rows: usize) -> Result<Arc<Stored>> {
         let key = Band { matrix_hash: hash_of(matrix), first_row: first };
         let mut kept = self.kept();
-        if let Some(band) = kept.as_ref().and_then(|kept| kept.get(&key))
-            && band.is_present()
-        {
-            return Ok(band.clone());
+        match kept.as_ref().and_then(|kept| kept.get(&key)) {
+            Some(band) if band.is_present() => return Ok(band.clone()),
+            Some(_) => {}
+            None => check_is_finite(name, matrix, first..first + rows)?,
         }
         let has_decoder = Format::GGUF_TARGETS.contains(&matrix.format);
         let format = if has_decoder { matrix.format } else { Format::F32 };
@@ -113,4 +122,11 @@ impl Device {
     fn kept(&self) -> MutexGuard<'_, Option<HashMap<Band, Arc<Stored>>>> {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// WGSL promises nothing of NaN, and a softmax or a router would turn it into plausible numbers. So
+/// the host reads the weights too, while the device works on those before.
+fn check_is_finite(name: &str, matrix: &Matrix, rows: Range<usize>) -> Result<()> {
+    let tiles = rows.clone().into_par_iter().step_by(WEIGHT_TILE);
+    tiles.try_for_each(|top| matrix.read_rows(name, top..rows.end.min(top + WEIGHT_TILE)).map(drop))
 }

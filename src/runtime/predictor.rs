@@ -184,7 +184,8 @@ impl Predictions {
         let place = 0.99 * (count - 1.0);
         let [below, above] = [place.floor(), place.ceil()].map(|it| sorted[it as usize]);
         Self {
-            kld,
+            // Rounding can take it below zero. Unlike `max`, this keeps a NaN.
+            kld: kld.clamp(0.0, f64::INFINITY),
             kld_standard_error: (mean(&|it| (it.kld - kld).powi(2)) / (count - 1.0)).sqrt(),
             kld_p99: below + place.fract() * (above - below),
             top1: mean(&|it| it.agrees.into()),

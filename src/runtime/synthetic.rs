@@ -21,6 +21,11 @@ pub struct SyntheticModel {
 
 impl SyntheticModel {
     pub fn build(self) -> Transformer {
+        self.build_with(|_, _| ())
+    }
+
+    /// `change` gets the values of each tensor.
+    pub(super) fn build_with(self, change: impl Fn(Role, &mut [f32])) -> Transformer {
         let Self { width, layers, experts } = self;
         let units = if experts == 0 { 3 * width } else { width };
         let mut in_layer = vec![
@@ -49,11 +54,12 @@ impl SyntheticModel {
         let mut tensors = Vec::new();
         let mut add = |role: Role, layer, shape: Vec<usize>| {
             let count = shape.iter().product();
-            let values = if role.is_norm() {
+            let mut values = if role.is_norm() {
                 vec![1.0; count]
             } else {
                 weights(tensors.len() as u64, count)
             };
+            change(role, &mut values);
             let span = Span::owned(Format::BF16.to_bytes(&values));
             tensors.push(Tensor::stored(role.gguf_name(layer).into(), shape, Format::BF16, span));
         };

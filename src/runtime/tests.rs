@@ -10,7 +10,7 @@ use crate::backend::gpu::{Encoder, Gpu, HEADROOM_BYTES, Heap, Kernel, Operation,
 use crate::backend::testing::adapter;
 use crate::error::{Error, Result};
 use crate::format::Format;
-use crate::model::Transformer;
+use crate::model::{Role, Transformer};
 
 const MIB: u64 = 1 << 20;
 
@@ -90,6 +90,25 @@ fn an_operation_that_is_off_by_a_hundredth_fails_the_self_test() {
         };
         let error = check_operations(&Gpu::open_with(&adapter, miscompiled).unwrap()).unwrap_err();
         assert!(error.to_string().contains(&format!("its {name} disagrees")), "{name}: {error}");
+    }
+}
+
+#[test]
+fn a_weight_that_is_not_finite_is_refused_as_on_the_cpu() {
+    let Some((gpu, _stream)) = open() else { return };
+    let tokens = SyntheticModel::tokens(1, 16);
+    for (role, value) in
+        [(Role::Query, f32::NAN), (Role::Router, f32::INFINITY), (Role::FfnNorm, f32::NAN)]
+    {
+        let model = SyntheticModel { layers: 1, experts: 4, ..DENSE }.build_with(|own, weights| {
+            if own == role {
+                weights[weights.len() - 1] = value;
+            }
+        });
+        let [on_cpu, on_gpu] = [None, Some(&gpu)]
+            .map(|gpu| observe_all(Pass::new(&model, &tokens, gpu).unwrap()).unwrap_err());
+        assert_eq!(on_gpu.tensor(), Some(&*role.gguf_name(Some(0))));
+        assert_eq!(on_gpu.to_string(), on_cpu.to_string());
     }
 }
 

@@ -214,7 +214,7 @@ impl Gpu {
 }
 
 pub fn blame(device: &str, failure: Failure) -> Error {
-    Error::Gpu(format!("the GPU {device} failed: {failure}"))
+    Error::Gpu(format!("the GPU {device} failed: {}", failure.trim_end_matches('.')))
 }
 
 fn describe(error: impl std::error::Error) -> Failure {
