@@ -229,10 +229,69 @@ fn add_strips<S: Simd, const ROWS: usize>(
 
 #[cfg(test)]
 mod tests {
-    use faer::Mat;
+    use faer::{Mat, RowRef};
 
     use super::*;
     use crate::backend::synthetic;
+
+    /// Holds one entry of A Bᵀ against its definition. faer is no judge, as on Arm it is the product.
+    #[track_caller]
+    fn assert_is_dot_product(found: f32, left: RowRef<f32>, right: RowRef<f32>) {
+        let dot = |x: RowRef<f32>, y: RowRef<f32>| -> f64 {
+            x.iter().zip(y.iter()).map(|(&x, &y)| f64::from(x) * f64::from(y)).sum()
+        };
+        let expected = dot(left, right);
+        let bound = 5e-4 * (dot(left, left) * dot(right, right)).sqrt();
+        let depth = left.ncols();
+        assert!(
+            (f64::from(found) - expected).abs() <= bound,
+            "{found} for {expected}, {depth} deep"
+        );
+    }
+
+    /// faer has a kernel each for vectors, tiny matrices and large ones.
+    #[test]
+    fn tiles_cover_a_product_of_any_shape() {
+        for [rows, columns, depth] in
+            [[1, 1, 1], [1, 70, 300], [5, 3, 7], [131, 67, 37], [131, 67, 259]]
+        {
+            let a = synthetic::weights(0, rows * depth);
+            let b = synthetic::weights(1, columns * depth);
+            let a = MatRef::from_row_major_slice(&a, rows, depth);
+            let b = MatRef::from_row_major_slice(&b, columns, depth);
+            let sums = Cpu::detect().product(a, b);
+            assert_eq!(sums.len(), rows * columns);
+            for (index, &sum) in sums.iter().enumerate() {
+                assert_is_dot_product(sum, a.row(index / columns), b.row(index % columns));
+            }
+        }
+    }
+
+    #[test]
+    fn a_hessian_adds_up_its_batches_below_the_diagonal() {
+        let cpu = Cpu::detect();
+        let width = TILE[0] + 5;
+        let batches = [STRIP + 3, 20];
+        let tokens = batches.iter().sum();
+        let inputs = synthetic::weights(0, tokens * width);
+        let inputs = MatRef::from_column_major_slice(&inputs, width, tokens);
+
+        let mut sums = vec![0.0; width * width];
+        for batch in [inputs.subcols(0, batches[0]), inputs.subcols(batches[0], batches[1])] {
+            let factor = Factor::new(cpu, batch);
+            let hessian = MatMut::from_row_major_slice_mut(&mut sums, width, width);
+            cpu.add_in_tiles(hessian, [&factor, &factor], true);
+        }
+        for row in 0..width {
+            for column in 0..=row {
+                assert_is_dot_product(
+                    sums[row * width + column],
+                    inputs.row(row),
+                    inputs.row(column),
+                );
+            }
+        }
+    }
 
     #[test]
     fn the_product_is_close_and_has_the_same_bits_on_every_instruction_set() {
@@ -251,10 +310,9 @@ mod tests {
             cpu.add_product(sums.as_mut().transpose_mut(), [&a, &b], [0, 0]);
             sums
         };
-        let (found, expected) = (on(Cpu::detect()), b * a.transpose());
+        let found = on(Cpu::detect());
         for (i, j) in (0..rows).flat_map(|i| (0..columns).map(move |j| (i, j))) {
-            let bound = 5e-4 * a.row(i).norm_l2() * b.row(j).norm_l2();
-            assert!((found[(j, i)] - expected[(j, i)]).abs() < bound, "{i}, {j}");
+            assert_is_dot_product(found[(j, i)], a.row(i), b.row(j));
         }
         assert!(Cpu::all().all(|cpu| on(cpu) == found));
     }
