@@ -53,7 +53,11 @@ pub fn is_stdout(path: &Path) -> bool {
     #[cfg(unix)]
     if let (Ok(named), Ok(stdout)) = (rustix::fs::stat(path), rustix::fs::fstat(io::stdout())) {
         let is_device = rustix::fs::FileType::from_raw_mode(named.st_mode).is_char_device();
-        return !is_device && (named.st_dev, named.st_ino) == (stdout.st_dev, stdout.st_ino);
+        // Through /dev/fd, macOS reports the descriptor's inode, but the device number of /dev.
+        let is_descriptor = cfg!(target_os = "macos")
+            && rustix::fs::stat("/dev/fd").is_ok_and(|folder| folder.st_dev == named.st_dev);
+        let is_same_volume = is_descriptor || named.st_dev == stdout.st_dev;
+        return !is_device && is_same_volume && named.st_ino == stdout.st_ino;
     }
     let _ = path;
     false
