@@ -1,9 +1,7 @@
 //! Every kind of output passes the same guards, and goes where its path leads.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Read;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::thread;
 
@@ -170,6 +168,9 @@ fn standard_output_takes_only_one_thing() {
 #[cfg(target_os = "linux")]
 #[test]
 fn paths_need_not_be_utf8() {
+    use std::ffi::OsStr;
+    use std::os::unix::ffi::OsStrExt;
+
     let scratch = Scratch::new();
     let path = |name: &[u8]| scratch.path("").join(OsStr::from_bytes(name));
     models::ordinary().write(&path(b"caf\xe9-bf16.gguf"));

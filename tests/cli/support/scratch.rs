@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use tempfile::TempDir;
@@ -64,5 +64,14 @@ impl Scratch {
         assert_eq!(self.names(), names, "the folder changed after {run}");
         assert!(self.read(output) == EARLIER, "{output} changed after {run}");
         run
+    }
+}
+
+/// NTFS gives disk space to a file's holes unless it is marked as sparse, and one fixture has 16 GiB
+/// of them.
+pub fn allow_holes(file: &Path) {
+    if cfg!(windows) {
+        // A failure costs only space, and some file systems have no such mark.
+        let _ = Command::new("fsutil").args(["sparse", "setflag"]).arg(file).output();
     }
 }
