@@ -11,19 +11,20 @@ permissions:
 jobs:
   build:
     strategy:
+      fail-fast: false
       matrix:
         include:
           - { runner: ubuntu-24.04, target: x86_64-unknown-linux-gnu }
           - { runner: ubuntu-24.04-arm, target: aarch64-unknown-linux-gnu }
-          - { runner: macos-14, target: aarch64-apple-darwin }
-          - { runner: windows-2022, target: x86_64-pc-windows-msvc }
+          - { runner: macos-26, target: aarch64-apple-darwin }
+          - { runner: windows-2025, target: x86_64-pc-windows-msvc }
     runs-on: ${{ matrix.runner }}
     defaults:
       run:
         shell: bash
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v6
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - uses: PyO3/maturin-action@v1
@@ -31,20 +32,20 @@ jobs:
           target: ${{ matrix.target }}
           rust-toolchain: "1.95"
           manylinux: "2_28"
-          args: --release --out wheels
+          args: --profile dist --out wheels
       - name: Run the program of the wheel, and make an archive of it
         env:
           NAME: requant-${{ matrix.target }}
         run: |
           python -m pip install wheels/*.whl
-          requant samples/tiny-llama-bf16.gguf "$RUNNER_TEMP/tiny.gguf" Q4_K_M --backend cpu
+          python .github/smoke.py requant
           python -m zipfile --extract wheels/*.whl unpacked
           mkdir "$NAME" dist
           install -m 755 unpacked/*.data/scripts/* "$NAME"
           cp README.md LICENSE-* "$NAME"
           cp wheels/*.whl dist
           tar -czf "dist/$NAME.tar.gz" "$NAME"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         with:
           name: ${{ matrix.target }}
           path: dist
@@ -56,7 +57,7 @@ jobs:
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           path: dist
           merge-multiple: true
