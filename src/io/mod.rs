@@ -2,6 +2,7 @@
 //! checks, is written as `.<name>.partial`, and is renamed once all the outputs are complete.
 
 mod bus_error;
+pub mod disk;
 mod file_id;
 mod folder;
 mod journal;
@@ -9,6 +10,8 @@ pub mod memory;
 pub mod names;
 mod output;
 mod page;
+mod progress;
+mod snapshot;
 mod source;
 mod staged;
 mod staging;
@@ -21,6 +24,7 @@ pub use folder::MANIFEST;
 pub use journal::hash_of;
 pub use output::{Kind, OutputFile, Outputs};
 pub use page::HtmlFile;
+pub use progress::has_progress;
 pub use source::{Source, Span};
 pub use staged::StagedFile;
 pub use staging::Staging;

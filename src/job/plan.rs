@@ -4,13 +4,13 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use super::Model;
-use super::layers::thread_pool;
 use super::schedule::Schedule;
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::container::Container;
 use crate::engine::{
-    Crew, Gpus, Hardware, MemoryNeed, Meter, OnProgress, Outcome, Progress, Stage, Task, Work,
+    Crew, Device, Gpus, Hardware, MemoryNeed, Meter, OnProgress, Outcome, Progress, Stage, Task,
+    Work, thread_pool,
 };
 use crate::error::Result;
 use crate::export::{Export, Output};
@@ -91,7 +91,11 @@ impl Plan {
     }
 
     fn check_memory(&self, hardware: &Hardware) -> Result<()> {
-        self.need(hardware).check(self.work.sources.iter().map(|it| it.len() as u64).sum())
+        self.need(hardware).check(self.mapped_bytes())
+    }
+
+    fn mapped_bytes(&self) -> u64 {
+        self.work.sources.iter().map(|source| source.len() as u64).sum()
     }
 
     /// Fails, as the run would at its start, if this process cannot have that much, or if an output
@@ -111,17 +115,12 @@ impl Plan {
     ) -> Result<Outcome> {
         self.check_memory(hardware)?;
         let cpu = Cpu::detect();
-        let gpus = Gpus::for_hardware(hardware, cpu)?;
+        let need = self.need(hardware);
+        let mapped = self.mapped_bytes();
+        let gpus = Gpus::for_hardware(hardware, cpu, move || need.spare(mapped))?;
         let (Self { work, schedule, .. }, crew) = (self, Crew::new(hardware, &gpus));
-        let device = match schedule.calibration() {
-            Some(Calibration::Text(text)) => {
-                gpus.for_model(cpu, text.seconds(hardware.thread_count()))?
-            }
-            _ => None,
-        };
-        // The last bits of calibration depend on what runs the model.
-        let arithmetic = device.and_then(|it| it.gpu()).map_or(cpu.name(), Gpu::name);
-        let staging = work.stage(schedule.fingerprint(arithmetic))?;
+        let device = self.device_for_model(&gpus, hardware.thread_count())?;
+        let staging = work.stage(self.fingerprint(device))?;
         let planned_bytes: u64 = work.tasks.iter().map(Task::bytes_read).sum();
         let meter = Meter::new(&on_progress, planned_bytes + schedule.bytes());
         let fill = || {
@@ -161,6 +160,26 @@ impl Plan {
             outcome.held_out.push(found.ok());
         }
         Ok(outcome)
+    }
+
+    /// None for the CPU.
+    fn device_for_model<'a>(&self, gpus: &'a Gpus, threads: usize) -> Result<Option<&'a Device>> {
+        let Some(text) = self.schedule.calibration().and_then(Calibration::text) else {
+            return Ok(None);
+        };
+        let open = gpus.open_for_model(Cpu::detect(), text.seconds(threads))?;
+        // A close race may end otherwise this time, which must not cost an earlier run's work.
+        let mut choices = open.iter().copied().map(Some).chain(gpus.may_choose().then_some(None));
+        match choices.find(|&device| self.work.would_resume(self.fingerprint(device))) {
+            Some(earlier) => Ok(earlier),
+            None => gpus.choose_for_model(&open, threads),
+        }
+    }
+
+    /// The last bits of calibration depend on what runs the model.
+    fn fingerprint(&self, device: Option<&Device>) -> Option<u64> {
+        let arithmetic = device.and_then(Device::gpu).map_or(Cpu::detect().name(), Gpu::name);
+        self.schedule.fingerprint(arithmetic)
     }
 }
 
