@@ -16,8 +16,8 @@ pub fn as_q2_0(source: &Tensor) -> Tensor {
     for block in source.values().chunks(Q2_0.block_weights) {
         let absmax = block.iter().map(|x| x.abs()).fold(0.0, f32::max);
         let inverse = if absmax == 0.0 { 0.0 } else { absmax.recip() };
-        // In f64, since MinGW's `roundf` takes 0.49999997 to 1.
-        let code = |x: &f32| (f64::from(x * inverse).round() + 1.0) as u8;
+        // `round(x * inverse) + 1`, spelt out because MinGW's `roundf` takes 0.49999997 to 1.
+        let code = |x: &f32| u8::from(x * inverse > -0.5) + u8::from(x * inverse >= 0.5);
         data.extend(f16::from_f32(absmax).to_le_bytes());
         let byte = |four: &[f32]| four.iter().rev().fold(0, |byte, x| byte * 4 + code(x));
         data.extend(block.chunks(4).map(byte));
