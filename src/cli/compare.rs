@@ -116,11 +116,15 @@ fn predicted(model: &Compared) -> Option<[String; 7]> {
 fn markdown(models: &[Compared]) -> Vec<String> {
     let (headings, mut rows) = ranking(models);
     // A card gets published, so it has no local folders, and a name stays text.
-    for [name, ..] in &mut rows {
+    for ([name, ..], model) in rows.iter_mut().zip(models) {
         let own = Path::new(name).file_name().unwrap_or_default().to_string_lossy();
         let escape =
             |it: char| if r"\`*_[]<>|&~$".contains(it) { format!("\\{it}") } else { it.into() };
         *name = own.chars().map(escape).collect();
+        // The warnings do not go along to the card.
+        if let skipped @ 1.. = model.comparison.skipped.len() {
+            name.push_str(&format!(" (tensors not compared: {skipped})"));
+        }
     }
     let rules = headings.map(|it| if it.starts_with('>') { "---:" } else { "---" }.into());
     let rows =

@@ -18,7 +18,7 @@ use crate::io::StagedFile;
 use crate::method::Calibration;
 use crate::recipe::Options;
 use crate::report::measure_predictions;
-use crate::runtime::{Predictions, Text, open_model};
+use crate::runtime::{Predictions, Text, open_to_judge};
 
 /// Everything about a job except the encoding itself.
 pub struct Plan {
@@ -79,7 +79,7 @@ impl Plan {
     }
 
     /// About the most bytes of memory that the run will hold for what grows with a layer's width:
-    /// bands of rows, and for calibration the activations and Hessians.
+    /// bands of rows, and for calibration the activations, the Hessians and the vocabulary.
     pub fn memory(&self, hardware: &Hardware) -> u64 {
         self.need(hardware).bytes
     }
@@ -190,7 +190,7 @@ fn judge(
     gpu: Option<&Gpu>,
     on_progress: OnProgress,
 ) -> Result<Predictions> {
-    let model = open_model(&Container::open(output)?)?;
+    let model = open_to_judge(&Container::open(output)?)?;
     Ok(measure_predictions(&text.model, &text.tokens.only_held_out(), &[model], gpu, on_progress)?
         [0])
 }

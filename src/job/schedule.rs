@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::layers::{Steps, hessians_of};
+use super::sequence::sequence_bytes;
 use crate::container::Container;
 use crate::engine::{MemoryNeed, cores};
 use crate::error::terms::{
@@ -177,8 +178,15 @@ impl Schedule {
         let layers = self.steps.values().map(|steps| self.need_of_layer(steps, threads));
         let layer = layers.max_by_key(|need| need.bytes).unwrap_or_default();
         let Some(Calibration::Text(text)) = &self.calibration else { return layer };
-        let for_text = text.bytes(threads) * (1 + u64::from(self.effort == Effort::Best));
-        let bytes = layer.bytes.saturating_add(for_text);
+        let is_best = self.effort == Effort::Best;
+        let for_text = text.bytes(threads) * (1 + u64::from(is_best));
+        let for_model =
+            text.tokenizer_bytes() + if is_best { sequence_bytes(&text.model) } else { 0 };
+        let bytes = layer.bytes.saturating_add(for_text + for_model);
+        if for_model > layer.bytes.max(for_text) {
+            let remedy = format!("use an {IMATRIX}, with which the model does not run");
+            return MemoryNeed { bytes, tensor: Some(text.model.head().name.clone()), remedy };
+        }
         match layer.bytes > for_text {
             true => MemoryNeed { bytes, ..layer },
             false => MemoryNeed { bytes, tensor: None, remedy: format!("pass fewer {CHUNKS}") },

@@ -15,13 +15,22 @@ use crate::export::Step;
 use crate::format::{Format, Plane};
 use crate::io::{Source, Span};
 use crate::method::{FEW_TOKENS, Fit, Statistics, Subject, overflow, statistics_of};
-use crate::model::{Half, Module, Role};
+use crate::model::{Half, Module, Modules, Role, Transformer};
 use crate::recipe::Effort;
 use crate::runtime::{Tandem, Text};
 use crate::tensor::Matrix;
 
 /// How many weights are in memory as floats while they are encoded.
 const SLAB_WEIGHTS: usize = 1 << 24;
+
+/// What this loop holds beside the Hessians: two copies of a slab, and the student's blocks for a
+/// layer or for the head. No format has more than 9 bits a weight.
+pub fn sequence_bytes(model: &Transformer) -> u64 {
+    let of_layer = |layer: &Modules| layer.iter().map(|module| module.weights.weights()).sum();
+    let head = model.head().weights.weights();
+    let most_weights = model.layers.iter().map(of_layer).fold(head, usize::max);
+    (2 * size_of::<f32>() * most_weights.min(SLAB_WEIGHTS) + most_weights * 9 / 8) as u64
+}
 
 /// The tasks of one layer of one output.
 #[derive(Default)]

@@ -11,11 +11,13 @@ mod role;
 pub mod source;
 pub mod vocabulary;
 
+use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::ops::{Index, Range, RangeInclusive};
 use std::path::PathBuf;
 use std::slice;
 
+use crate::backend::fake_quant::FakeQuant;
 use crate::error::Result;
 use crate::tensor::Matrix;
 pub use families::{Activation, Family, Layout, Norm, Positions, SIGMOID};
@@ -35,6 +37,8 @@ pub struct Transformer {
     /// What comes before and after the layers.
     pub outer: Modules,
     pub layers: Vec<Modules>,
+    /// How modules round their input, by name. Only a model that is being judged has any.
+    pub fake_quants: HashMap<String, FakeQuant>,
 }
 
 /// In the order of their roles. Indexing is for the roles that the family always has.

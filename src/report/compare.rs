@@ -25,6 +25,8 @@ const TILE: [usize; 2] = [256, 2048];
 /// Where both models store rows, a tile is whole rows, and few enough to stay in cache.
 const CACHED_WEIGHTS: usize = 1 << 16;
 
+const NOT_FINITE: &str = "it holds NaN or infinity";
+
 /// How a quantized model differs from its source.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -124,6 +126,12 @@ pub fn compare(
                 tensors.push(ComparedTensor { name, node, shape, type_name, difference });
                 totals.extend(source.is_matrix().then_some(sums));
             }
+            // Leaving it out would give a broken model the figures of a good one.
+            Err(NOT_FINITE) if source.values.as_ref().is_some_and(is_finite) => {
+                let problem =
+                    format!("tensor '{name}' holds NaN or infinity, and its source does not");
+                return Err(Error::input(quantized.path(), problem).in_tensor(&name));
+            }
             Err(reason) => skipped.push(Skipped { name, reason }),
         }
     }
@@ -141,6 +149,12 @@ pub fn compare(
         tensors,
         skipped,
     })
+}
+
+fn is_finite(matrix: &Matrix) -> bool {
+    let mut bands =
+        (0..matrix.rows).step_by(TILE[0]).map(|top| top..matrix.rows.min(top + TILE[0]));
+    bands.all(|rows| matrix.read(&Tile { rows, columns: 0..matrix.columns }).is_ok())
 }
 
 fn open_imatrix(path: &Path, sources: &[Weight]) -> Result<Imatrix> {
@@ -244,6 +258,6 @@ impl<'a> Pair<'a> {
                     .sum()
             })
         });
-        sums.flatten().ok().filter(Sums::are_finite).ok_or("it holds NaN or infinity")
+        sums.flatten().ok().filter(Sums::are_finite).ok_or(NOT_FINITE)
     }
 }

@@ -8,7 +8,7 @@ use crate::container::Container;
 use crate::engine::{Gpus, Hardware, MemoryNeed, Meter, OnProgress, Stage};
 use crate::error::{Error, Result};
 use crate::model::{Role, Transformer};
-use crate::runtime::{Pass, Predictions, Predictor, Sample, Text, Tokens, open_model, score};
+use crate::runtime::{Pass, Predictions, Predictor, Sample, Text, Tokens, open_to_judge, score};
 
 /// The source runs once. Only the inputs of the heads are kept, and never the logits.
 pub fn predictions(
@@ -21,7 +21,7 @@ pub fn predictions(
     on_warning: &dyn Fn(&str),
 ) -> Result<Vec<Predictions>> {
     let text = &Text::open(source, Some(text), sample)?;
-    let models = quantized.iter().map(|it| open_model(it)).collect::<Result<Vec<_>>>()?;
+    let models = quantized.iter().map(|it| open_to_judge(it)).collect::<Result<Vec<_>>>()?;
     let source = &text.model;
     let known = source.embedding().weights.rows;
     let positions = |it: &Transformer| it.outer.get(Role::Positions).map(|it| it.weights.rows);

@@ -9,7 +9,14 @@ use crate::model::{Module, Modules, Role, Transformer};
 /// How many experts have their Hessians in memory together.
 pub const EXPERTS_AT_ONCE: usize = 8;
 
+/// What reading a tokenizer takes for each token, with its merges. The allocator keeps most of it.
+const TOKENIZER_BYTES_PER_TOKEN: u64 = 1 << 10;
+
 impl Text {
+    pub fn tokenizer_bytes(&self) -> u64 {
+        self.model.embedding().weights.rows as u64 * TOKENIZER_BYTES_PER_TOKEN
+    }
+
     /// On the host: the state of every token, a batch's activations, and each thread's weights.
     pub fn bytes(&self, threads: usize) -> u64 {
         let (model, tokens) = (&self.model, self.tokens.ids.len());

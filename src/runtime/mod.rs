@@ -27,7 +27,7 @@ use crate::backend::gpu::Gpu;
 use crate::container::{Container, Fault};
 use crate::error::terms::{CONTEXT, STATS};
 use crate::error::{Error, Result};
-use crate::model::source::dequantize;
+use crate::model::source::{dequantize, fake_quants};
 use crate::model::{Family, Layout, Modules, Role, Transformer, member_name};
 pub use memory::EXPERTS_AT_ONCE;
 pub use noise::Noise;
@@ -126,6 +126,19 @@ pub fn open_model(container: &Container) -> Result<Transformer> {
         fault.within(|what| format!("requant cannot run a model with {what}; {advice}"))
     };
     model.and_then(decoder).map_err(|fault| blame(refusal(fault)))
+}
+
+/// A quantized model as its loader runs it, which may quantize the activations too.
+pub fn open_to_judge(container: &Container) -> Result<Transformer> {
+    let mut model = open_model(container)?;
+    if let Container::Checkpoint(checkpoint) = container {
+        model.fake_quants = fake_quants(checkpoint).map_err(|what| {
+            let problem =
+                format!("requant cannot simulate {what}; only its weights can be compared");
+            Error::input(container.path(), problem)
+        })?;
+    }
+    Ok(model)
 }
 
 /// llama.cpp ignores the window of Mistral, Qwen and Phi-3, and so would compute something else.

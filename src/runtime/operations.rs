@@ -1,5 +1,6 @@
 //! The operations that take a model's weights, on either backend.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -63,12 +64,21 @@ impl<'a> Operations<'a> {
     pub fn linear(&self, module: &Module, x: &Rows) -> Result<Rows> {
         let Module { role, name, weights, .. } = module;
         let weights = self.replaced.get(&(*role, name.clone())).unwrap_or(weights);
+        let x = &*self.as_input_of(module, x);
         let y = match &self.device {
             Some(device) => device.product(x, name, weights)?,
             None => x.by_weights(name, weights)?,
         };
         let y = self.noise.iter().try_fold(y, |y, noise| noise.add_to_outputs(module, y))?;
         self.add_bias(module, y)
+    }
+
+    /// Rounded, if the module quantizes its activations.
+    pub fn as_input_of<'x>(&self, module: &Module, x: &'x Rows) -> Cow<'x, Rows> {
+        match self.model.fake_quants.get(&module.name) {
+            Some(&formula) => Cow::Owned(x.clone().fake_quant(formula)),
+            None => Cow::Borrowed(x),
+        }
     }
 
     /// Each stretch of a row that is as long as the norm, such as a head, is normalized by itself.

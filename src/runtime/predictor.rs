@@ -47,6 +47,7 @@ impl Predictor<'_> {
     fn logits(&self, tokens: Range<usize>, vocabulary: Range<usize>) -> Result<Vec<f32>> {
         let Operations { model, constants, .. } = &self.operations;
         let states = self.operations.place(self.states.gather(&Vec::from_iter(tokens)));
+        let states = self.operations.as_input_of(model.head(), &states);
         let logits = self.operations.linear(&model.head().outputs(vocabulary), &states)?;
         let logits = logits.scaled(constants.logit_divisor.recip());
         constants.logit_cap.into_iter().map(Unary::SoftCap).fold(logits, Rows::map).into_values()

@@ -6,10 +6,11 @@
 use super::device::Device;
 use super::observer::Observer;
 use super::rows::{Angles, Attention, Gram, Rows};
+use crate::backend::fake_quant::{FakeQuant, Grid, Scale};
 use crate::backend::formula::{Binary, Unary};
 use crate::backend::gpu::blame;
 use crate::error::Result;
-use crate::format::Format;
+use crate::format::{Format, Minifloat};
 use crate::io::Span;
 use crate::model::{Heads, Pairs, Rope, RopeScaling};
 use crate::tensor::Matrix;
@@ -28,7 +29,7 @@ struct On<'a>(Option<&'a Device>);
 type Case = fn(On) -> Result<Vec<Rows>>;
 
 /// Each relies only on those before it, so the first to fail is the one at fault.
-const CASES: [(&str, Case); 11] = [
+const CASES: [(&str, Case); 12] = [
     ("copy", copy),
     ("matrix product", product),
     ("activation function", map),
@@ -40,6 +41,7 @@ const CASES: [(&str, Case); 11] = [
     ("convolution", convolve),
     ("delta rule", delta_rule),
     ("sum of squares", summarize),
+    ("rounding of activations", fake_quant),
 ];
 
 pub fn check(device: &Device) -> Result<()> {
@@ -185,4 +187,20 @@ fn summarize(on: On) -> Result<Vec<Rows>> {
     let found = observer.finish()?;
     let squares = found.squares.iter().map(|&sum| sum as f32).collect();
     Ok([squares, found.least, found.greatest].map(|values| Rows::new(values, 19)).into())
+}
+
+/// A GPU's quotient may fall on the other side of a tie, so these values are not near one. A negative
+/// absmax would be exactly on one.
+fn fake_quant(on: On) -> Result<Vec<Rows>> {
+    let group = [1.83, -0.61, 0.137, 0.0, 1.31, -1.07, 0.043, 0.779];
+    let groups = [1.0, 0.011, 37.0].map(|size| group.map(|value| size * value).repeat(9));
+    let [e2m1, e4m3] = [Minifloat::E2M1, Minifloat::E4M3].map(Grid::of_float);
+    let formulas = [
+        FakeQuant { grid: Grid::of_integers(4), group_len: None, scale: Scale::Absmax },
+        FakeQuant { grid: e4m3, group_len: None, scale: Scale::Static(0.03) },
+        FakeQuant { grid: e2m1, group_len: Some(8), scale: Scale::Mx },
+        FakeQuant { grid: e2m1, group_len: Some(8), scale: Scale::Nvfp4(7.0) },
+    ];
+    let x = on.place(Rows::new(groups.concat(), 72));
+    Ok(formulas.map(|formula| x.clone().fake_quant(formula)).into())
 }

@@ -76,6 +76,7 @@ fn an_operation_that_is_off_by_a_hundredth_fails_the_self_test() {
         (Operation::Convolve, "convolution"),
         (Operation::DeltaRule, "delta rule"),
         (Operation::Summarize, "sum of squares"),
+        (Operation::FakeQuant, "rounding of activations"),
         (Operation::Copy, "copy"),
     ];
     for (operation, name) in names {

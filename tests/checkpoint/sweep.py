@@ -37,10 +37,10 @@ def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
     return float((found.float() - expected.float()).norm() / expected.float().norm().clamp(1e-9))
 
 
-def assert_loads(folder: Path, source: Any, bound: float, **options: object) -> None:
+def assert_loads(folder: Path, source: Any, bound: float) -> None:
     """Each weight has to be within the bound of the source's, and the output near."""
     model, loading = tiny.auto_class(source.config.model_type).from_pretrained(
-        folder, output_loading_info=True, **options
+        folder, output_loading_info=True
     )
     assert not any(loading.values()), loading
     bnb.run_odd_shapes_portably(model)
@@ -69,12 +69,8 @@ def outcome(requant: Requant, source: Any, arguments: str, may_retry: bool = Tru
     assert process.returncode in (0, 1), said
     if "loads in transformers" in said:
         assert "no test has loaded" not in said, said
-        if "dequantize=True" not in said:
-            assert_loads(requant.output, source, bound)
-            return "loads"
-        option = transformers.CompressedTensorsConfig(dequantize=True)
-        assert_loads(requant.output, source, bound, quantization_config=option)
-        return "warns"
+        assert_loads(requant.output, source, bound)
+        return "loads"
     if remedy := REMEDY.search(said):
         assert may_retry, said
         is_flag = remedy[0].startswith("--")

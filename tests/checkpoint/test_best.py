@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import subprocess
 
 import pytest
 import transformers
@@ -169,3 +170,13 @@ def test_what_it_cannot_serve_is_refused(requant):
     assert "W4A16_GPTQ" in requant.refuse(f"W4A16_AWQ --block-size 32 {BEST}", WRONG_USAGE)
     assert "--stats" in requant.refuse("Q4_0 --effort best --stats text", WRONG_USAGE)
     assert "hold out" in requant.refuse("Q4_0 --effort best --chunks 1")
+
+
+def test_the_memory_estimate_counts_the_vocabulary(requant):
+    Network(hidden=256, layers=1, settings={"vocab_size": 50_000}).save(requant.source)
+    job = "in out.gguf Q8_0 --effort best --chunks 2 --context 32 --threads 1 --backend cpu"
+    estimate = requant.json(f"{job} --dry-run")["memory_bytes"]
+    # The margin is what docs/safety.md advises for a thread.
+    limit = f'ulimit -d {(estimate >> 10) + 100_000} && exec "$@"'
+    subprocess.run(["sh", "-c", limit, "sh", *requant.command(job)], cwd=requant.folder, check=True)
+    assert estimate < 250 << 20

@@ -13,7 +13,7 @@ from program import quantized_modules
 
 # One of each kind and of each quirk. sweep.py takes all of them.
 SPREAD = """llama gpt2 falcon biogpt phimoe llama4 gpt_oss granitemoe qwen3_5_moe deepseek_v32 mamba
-    jamba bert modernbert nomic_bert t5 whisper wav2vec2 vit clip gemma3 qwen2_5_vl"""
+    jamba bert modernbert nomic_bert t5 whisper wav2vec2 vit clip gemma3 qwen2_5_vl blip-2"""
 MIXTURE = Model(layers=2, hidden=256, experts=3, intermediate=256)
 
 
@@ -46,6 +46,7 @@ def test_an_output_loads_or_its_remedy_does(requant, model_type):
         ("qwen2_moe", "--exclude shared_expert"),
         ("gpt2", "--exclude mlp"),
         ("jamba", "--include _proj"),
+        ("blip-2", r"--include 'qformer.*dense|language_model.*fc'"),
     ],
 )
 def test_so_it_does_with_some_modules_kept(requant, model_type, flags, type_name):
@@ -67,8 +68,10 @@ def test_what_publishers_keep_float_stays_float(requant):
 def test_a_type_of_model_that_no_test_has_loaded_gets_a_warning(requant):
     assert requant.quantize(Model(), "W4A16")["warnings"] == []
     edit_json(requant.source / "config.json", model_type="novel")
-    (warning,) = requant.quantize(None, "W4A16")["warnings"]
+    report = requant.quantize(None, "W4A16")
+    (warning,) = report["warnings"]
     assert "'novel'" in warning
+    assert loaders(report) == []
 
 
 @pytest.mark.parametrize(
@@ -189,7 +192,8 @@ def test_fused_experts_may_be_excluded_by_their_own_names(requant):
 
 def test_what_transformers_has_no_way_round_is_refused(requant):
     tiny.build("t5").save_pretrained(requant.source)
-    assert "one type" in requant.refuse("W8A16 --tensor-type wi=W4A16")
+    assert "choose FP8_DYNAMIC" in requant.refuse("W8A16")
+    assert sweep.outcome(requant, sweep.save(requant, "t5"), "W8A8") == "loads"
     tiny.build("granitemoe").save_pretrained(requant.folder / "fused")
     requant.quantize(None, "FP8_DYNAMIC", paths="fused apart")
     assert "original weights" in requant.refuse("nf4", paths="apart out")

@@ -10,9 +10,10 @@ import transformers
 
 import llama_cpp
 import texts
+from checkpoints import edit_json, read_json
 from families import NETWORKS, TEXT, convert
 from networks import Network
-from program import WRONG_USAGE
+from program import FAILED_JOB, WRONG_USAGE
 
 CONTEXT = 256
 SAMPLE = f"--context {CONTEXT} --chunks 2"
@@ -166,6 +167,36 @@ def test_a_quantized_checkpoint_is_scored_as_transformers_runs_it(requant):
     (found,) = predictions(requant, "in out")
     assert found["kld"] == pytest.approx(float((p.exp() * (p - q)).sum(-1).mean()), rel=1e-3)
     assert found["top1"] == pytest.approx(float((p.argmax(-1) == q.argmax(-1)).double().mean()))
+
+
+def kld_in_transformers(network, folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    p, q = (log_probabilities(it, starts=True)[0] for it in (network.model, model))
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+@pytest.mark.usefixtures("adapter")
+@pytest.mark.parametrize(
+    "arguments",
+    ["W4A4_DYNAMIC", "W8A8_DYNAMIC", "FP8_BLOCK", "FP8 --calibration text", "W4A4_MXFP4"],
+)
+def test_quantized_activations_count_as_in_transformers(requant, arguments):
+    network = Network(hidden=128, intermediate=128)
+    network.save(requant.source)
+    requant.quantize(None, arguments)
+    expected = kld_in_transformers(network, requant.output)
+    for backend in ("cpu", "gpu"):
+        (found,) = predictions(requant, "in out", f"--text text {SAMPLE} --backend {backend}")
+        assert found["kld"] == pytest.approx(expected, rel=0.08), backend
+
+    config = read_json(requant.output / "config.json")["quantization_config"]
+    (group,) = config["config_groups"].values()
+    group["input_activations"]["symmetric"] = False
+    edit_json(requant.output / "config.json", quantization_config=config)
+    assert "cannot simulate" in requant.run("compare in out --text text", FAILED_JOB).stderr
+    group["input_activations"] = None
+    edit_json(requant.output / "config.json", quantization_config=config)
+    assert predictions(requant, "in out")[0]["kld"] < 0.85 * expected
 
 
 def test_with_a_text_models_are_ranked_by_kld_and_without_one_the_reader_is_told(requant):

@@ -143,6 +143,8 @@ OWN_SETTINGS: dict[str, Json] = {
     "mistral4": {"head_dim": 64},
     "kimi_linear": {"num_experts_per_token": 2},
     "swin": {"embed_dim": WIDTH, "depths": [1, 1], "num_heads": [4, 4], "image_size": 56},
+    "blip-2": {"image_token_index": TOKENS - 1, "num_query_tokens": 4},
+    "blip_2_qformer": {"encoder_hidden_size": WIDTH},
     "esm": {"vocab_size": TOKENS, "pad_token_id": 1},
     **dict.fromkeys(["wav2vec2", "hubert", "wavlm", "data2vec-audio", "unispeech"], SPEECH),
 }

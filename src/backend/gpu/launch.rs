@@ -19,6 +19,7 @@ pub enum Operation {
     Convolve,
     DeltaRule,
     Summarize,
+    FakeQuant,
 }
 
 pub struct Launch {
@@ -46,6 +47,7 @@ impl Operation {
             Convolve,
             DeltaRule,
             Summarize,
+            FakeQuant,
         ];
         Format::GGUF_TARGETS.map(Decode).into_iter().chain(others)
     }
@@ -54,7 +56,11 @@ impl Operation {
     pub fn lanes(self) -> usize {
         match self {
             // These have one workgroup for a row, or few invocations with long loops.
-            Self::Standardize | Self::Softmax | Self::DeltaRule | Self::Summarize => 64,
+            Self::Standardize
+            | Self::Softmax
+            | Self::DeltaRule
+            | Self::Summarize
+            | Self::FakeQuant => 64,
             _ => 256,
         }
     }

@@ -3,6 +3,7 @@
 
 use super::launch::{Launch, Operation};
 use super::stream::{Array, Inputs};
+use crate::backend::fake_quant::{FakeQuant, Scale};
 use crate::backend::formula::{Binary, Unary};
 
 /// A workgroup of the product fills a square of sums with this side.
@@ -138,6 +139,28 @@ impl Array {
     pub fn standardize(&self, len: usize, is_centred: bool, epsilon: f32) {
         let arguments = [len, is_centred.into(), bits(epsilon)];
         let launch = Launch::by_rows(Operation::Standardize, &arguments, self.len() / len, len);
+        self.launch(&launch, Inputs::default());
+    }
+
+    /// Each `len` values share a scale.
+    pub fn fake_quant(&self, FakeQuant { grid, scale, .. }: FakeQuant, len: usize) {
+        let (rule, given) = match scale {
+            Scale::Static(scale) => (0, scale),
+            Scale::Absmax => (1, 0.0),
+            Scale::Mx => (2, 0.0),
+            Scale::Nvfp4(global) => (3, global),
+        };
+        let arguments = [
+            bits(grid.lowest),
+            bits(grid.highest),
+            grid.least_power.cast_unsigned() as usize,
+            grid.mantissa_bits as usize,
+            len,
+            rule,
+            bits(given),
+            grid.mx_rounding_bits() as usize,
+        ];
+        let launch = Launch::by_rows(Operation::FakeQuant, &arguments, self.len() / len, len);
         self.launch(&launch, Inputs::default());
     }
 

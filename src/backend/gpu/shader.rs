@@ -190,6 +190,7 @@ impl Operation {
             Self::Rotate => files!("model/rotate"),
             Self::Convolve => files!("model/convolve"),
             Self::DeltaRule => files!("model/delta_rule"),
+            Self::FakeQuant => files!("model/fake_quant"),
             Self::Summarize => files!("model/summarize"),
         };
         let lanes = format!("const LANES = {}u;\n", self.lanes());

@@ -154,7 +154,9 @@ impl<'a> Anatomy<'a> {
 
     /// Whether transformers puts a layer of bitsandbytes in this module's place.
     pub fn is_replaced(&self, module: &str) -> bool {
+        let covers = |quirk: &Quirk| matches!(quirk, Quirk::NotReplacedBelow(start) if module.starts_with(start));
         !self.has(Quirk::NoBitsAndBytes)
+            && !self.quirks.iter().any(covers)
             && !self.lists(module, |it| if let Quirk::NotReplaced(ends) = it { ends } else { "" })
     }
 

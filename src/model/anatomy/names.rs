@@ -13,7 +13,7 @@ const LINEAR_NAMES: &str = "
 const LINEAR_SEQUENCES: [&str; 3] = ["to_out", "net", "ffn"];
 
 /// What surrounds a language model: encoders of images and sound, and the projectors from those.
-const TOWERS: [&str; 9] = [
+const TOWERS: [&str; 10] = [
     "vision",
     "visual",
     "image_tower",
@@ -23,6 +23,7 @@ const TOWERS: [&str; 9] = [
     "connector",
     "merger",
     "resampler",
+    "qformer",
 ];
 
 /// Modules that read the same input, which a serving engine runs as one product.

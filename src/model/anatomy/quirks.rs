@@ -8,6 +8,8 @@ pub enum Quirk {
     Float(&'static str),
     /// The ends of modules that stay as they are under bitsandbytes, mostly to be kept in F32.
     NotReplaced(&'static str),
+    /// The same for all the modules whose names start with this.
+    NotReplacedBelow(&'static str),
     /// bitsandbytes replaces none of its layers, or they fail as it runs.
     NoBitsAndBytes,
     /// It reads the `weight` of its layers as it initialises them, and a packed layer has none.
@@ -79,6 +81,7 @@ pub const QUIRKS: &[(&str, Quirk)] = &[
     ("param2moe sarvam_moe", Float("query_key_value")),
 
     ("longt5 mt5 pop2piano switch_transformers t5 umt5", NotReplaced("wo")),
+    ("blip-2", NotReplacedBelow("qformer.")),
     ("rwkv", NotReplaced("feed_forward.value")),
     ("wavlm", NotReplaced("q_proj k_proj v_proj out_proj")),
     ("falcon_mamba jamba mamba", NotReplaced("dt_proj")),

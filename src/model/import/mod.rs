@@ -69,7 +69,14 @@ fn assemble(
         (0..hyperparameters.layers.len()).map(Some).map(modules_of).collect::<Result<_, _>>()?;
     match tensors.left_over() {
         Some(name) => Err(stray(name)),
-        None => Ok(Transformer { path: path.into(), family, hyperparameters, outer, layers }),
+        None => Ok(Transformer {
+            path: path.into(),
+            family,
+            hyperparameters,
+            outer,
+            layers,
+            fake_quants: Default::default(),
+        }),
     }
 }
 

@@ -1,6 +1,7 @@
 //! What is done to a checkpoint before it is quantized. Each gives the same checkpoint with views in
 //! the place of some tensors.
 
+mod activations;
 mod coded;
 mod lora;
 
@@ -16,6 +17,7 @@ use crate::error::terms::ALLOW_REQUANTIZE;
 use crate::format::{Format, Precision};
 use crate::model::anatomy::leaf_of;
 use crate::tensor::Matrix;
+pub use activations::fake_quants;
 pub use coded::CodedWeight;
 pub use lora::Adapter;
 

@@ -9,7 +9,7 @@ use crate::container::checkpoint::Tensor;
 use crate::error::terms::{BLOCK_SIZE, EXCLUDE, PER_CHANNEL};
 use crate::format::Scaling;
 use crate::format::scheme::ActivationScale;
-use crate::model::anatomy::{leaf_of, module_of};
+use crate::model::anatomy::{Anatomy, Quirk, leaf_of, module_of};
 use crate::recipe::catalog::Layout;
 
 /// What the length of a row has to be a multiple of.
@@ -23,7 +23,7 @@ pub fn row_unit(Quantized { scheme, format, .. }: Quantized) -> usize {
     }
 }
 
-pub fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), Fault> {
+pub fn check_groups(anatomy: &Anatomy, choices: &[Choice], layout: Layout) -> Result<(), Fault> {
     let quantized = || choices.iter().filter_map(|choice| Some((choice.tensor, choice.to?)));
     // The blocks of bitsandbytes run on from one row into the next.
     let is_flat = |it: &Tensor| layout == Layout::BitsAndBytes && it.view.is_none();
@@ -39,11 +39,15 @@ pub fn check_groups(choices: &[Choice], layout: Layout) -> Result<(), Fault> {
     };
     let leaf = |tensor| module_of(tensor).map(leaf_of);
     let leaves: HashSet<_> = misfits().map(|it| leaf(it.0)).collect();
+    let needs_other_type = if is_adjustable(&misfit) {
+        // With smaller groups it would still be packed, and not load.
+        anatomy.has(Quirk::ReadsWeights) && !anatomy.suits_vllm
+    } else {
+        quantized().all(|it| leaves.contains(&leaf(it.0)))
+    };
     // vLLM's kernels have no groups of 16.
     let remedy = match [128, 64, 32].into_iter().find(divides_all) {
-        _ if !is_adjustable(&misfit) && quantized().all(|it| leaves.contains(&leaf(it.0))) => {
-            "choose FP8_DYNAMIC, which scales per channel".into()
-        }
+        _ if needs_other_type => "choose FP8_DYNAMIC, which scales per channel".into(),
         _ if !is_adjustable(&misfit) => {
             let pattern = pattern_with_siblings(misfits().filter_map(|it| module_of(it.0)));
             format!(

@@ -1,7 +1,5 @@
 //! Which programs load an output, and what to do about one that does not.
 
-use std::collections::HashSet;
-
 use super::{Choice, Quantized, stored_format};
 use crate::container::Problem;
 use crate::error::terms::{EXCLUDE, LAYOUT, TENSOR_TYPES};
@@ -16,8 +14,6 @@ const VLLM: &str = "vLLM";
 const DIFFUSERS: &str = "diffusers";
 const MINDIE: &str = "MindIE-SD";
 
-const READS_WEIGHTS: &str =
-    "transformers reads the weight of a packed layer in this type of model, and fails";
 const PARTED: &str = "transformers reads the experts of this type of model only fused, and the source has them apart; start from the original weights";
 
 #[derive(Default)]
@@ -103,9 +99,6 @@ pub fn judge(anatomy: &Anatomy, choices: &[Choice], layout: Layout) -> Result<Ve
                 Some(objection) => {
                     verdict.warnings.push(format!("only {VLLM} loads it: {objection}"))
                 }
-                None if choices.iter().any(|it| is_read_packed(anatomy, it)) => {
-                    verdict.warnings.push(format!("{READS_WEIGHTS}; pass quantization_config=CompressedTensorsConfig(dequantize=True) to from_pretrained"));
-                }
                 None => {}
             }
         }
@@ -119,7 +112,14 @@ pub fn judge(anatomy: &Anatomy, choices: &[Choice], layout: Layout) -> Result<Ve
     if !anatomy.is_tested && !anatomy.model.config.is_empty() {
         let model_type =
             anatomy.model_type.map_or("no type".into(), |it| format!("the type '{it}'"));
-        verdict.warnings.push(format!("no test has loaded a quantized model of {model_type}; check that it loads with no missing or unexpected weights"));
+        let mut warning = format!("no test has loaded a quantized model of {model_type}");
+        // What has not been tried is not promised.
+        let intended = std::mem::take(&mut verdict.loaders).join(" or ");
+        if !intended.is_empty() {
+            warning +=
+                &format!("; check that {intended} loads it with no missing or unexpected weights");
+        }
+        verdict.warnings.push(warning);
     }
     Ok(verdict)
 }
@@ -146,14 +146,14 @@ fn transformers_objection(anatomy: &Anatomy, choices: &[Choice]) -> Option<Strin
             "{TRANSFORMERS} loads quantized Conv1D modules only as nf4 or fp4, and {VLLM} only in a packed type such as W8A16"
         ));
     }
-    let formats: HashSet<_> = choices.iter().filter_map(|it| Some(it.to?.format)).collect();
-    if formats.len() > 1 && choices.iter().any(|it| is_read_packed(anatomy, it)) {
-        // When it is asked to decode as it loads, it takes the first format for all.
-        return Some(format!("{READS_WEIGHTS}; give all layers one type"));
-    } else if are_parted(anatomy, choices) {
+    if are_parted(anatomy, choices) {
         return Some(PARTED.into());
     } else if anatomy.has(Quirk::OnlyBitsAndBytes) {
         return Some(format!("{TRANSFORMERS} loads this type of model only as nf4 or fp4"));
+    } else if choices.iter().any(|choice| is_read_packed(anatomy, choice)) {
+        return Some(format!(
+            "{TRANSFORMERS} reads the `weight` of these layers as it initialises them, and a packed type has none; choose FP8_DYNAMIC or W8A8"
+        ));
     }
     let first =
         experts(choices).flatten().next().filter(|_| !anatomy.has(Quirk::SeparateExperts))?;

@@ -71,15 +71,17 @@ pub fn choose<'a>(
     let is_wanted = settings.presets().any(|it| it.scheme.weights().is_some());
     if is_wanted && choices.iter().all(|choice| choice.to.is_none()) {
         let problem = match layout == Layout::BitsAndBytes && anatomy.has(Quirk::NoBitsAndBytes) {
-            true => "transformers does not run this type of model with bitsandbytes; choose W4A16"
-                .into(),
+            true => {
+                "transformers does not run this type of model with bitsandbytes; choose FP8_DYNAMIC"
+                    .into()
+            }
             false => format!(
                 "there is nothing to quantize: no weight that is left is known to be a linear layer's; {INCLUDE} names some"
             ),
         };
         return Err(Error::input(&source.path, problem));
     }
-    fit::check_groups(&choices, layout).map_err(|fault| fault.in_file(&source.path))?;
+    fit::check_groups(anatomy, &choices, layout).map_err(|fault| fault.in_file(&source.path))?;
     if layout == Layout::CompressedTensors {
         fused::pick_by_error(&mut choices, effort)?;
         fused::check(&choices).map_err(|fault| fault.in_file(&source.path))?;

@@ -79,6 +79,8 @@ impl Block<'_, '_> {
 
         let (latent, turned) = self.linear(Role::KvA, x)?.split(kv_rank);
         let latent = self.norm(Role::KvANorm, latent)?;
+        // `kv_b_proj` is absorbed into the queries and the output, but its input is still the latent.
+        let latent = self.operations.as_input_of(&self.modules()[Role::KeyB], &latent).into_owned();
         let k = Rows::join(&[latent.clone(), self.rotate(turned, rope_len)]);
         let attended =
             self.attend(Heads { queries: heads, keys: 1, len: k.width }, [&q, &k, &latent])?;

@@ -1,6 +1,7 @@
 //! Activation functions, sums and norms.
 
 use super::{CPU, Rows};
+use crate::backend::fake_quant::FakeQuant;
 use crate::backend::formula::{Binary, Unary};
 
 impl Rows {
@@ -38,6 +39,17 @@ impl Rows {
 
     pub fn scaled(self, factor: f32) -> Self {
         if factor == 1.0 { self } else { self.map(Unary::Times(factor)) }
+    }
+
+    pub fn fake_quant(mut self, formula: FakeQuant) -> Self {
+        let len = formula.group_len.unwrap_or(self.width);
+        match self.array() {
+            Some(y) => y.fake_quant(formula, len),
+            None => self.change_rows(|_, row| {
+                row.chunks_mut(len).for_each(|group| formula.apply_to_group(group));
+            }),
+        }
+        self
     }
 
     /// A norm without its gain, of each stretch of `len` values by itself. LayerNorm is centred, and

@@ -97,10 +97,17 @@ fn what_cannot_be_compared_is_named() {
     let scratch = folder_with(&model);
     model.tensor_mut(FFN_UP).name = "new.weight".into();
     model.tensor_mut("output.weight").shape = vec![256, 16];
+    model.write(&scratch.path("other.gguf"));
+    let run = scratch.requant("compare model.gguf other.gguf --verbose --markdown");
+    run.succeeds().says(FFN_UP).says("new.weight").says("shapes differ");
+    assert!(run.stdout.contains("other.gguf (tensors not compared: 3)"), "{run}");
+
+    // A NaN that the source has too, as in a mask, is no fault of the quantized model's.
     model.tensor_mut("token_embd.weight").set(3, f32::NAN);
     model.write(&scratch.path("other.gguf"));
-    let run = scratch.requant("compare model.gguf other.gguf --verbose");
-    run.succeeds().says(FFN_UP).says("new.weight").says("shapes differ").says("NaN");
+    let run = scratch.requant("compare model.gguf other.gguf --markdown");
+    run.exits_with(FAILED_JOB).says("'token_embd.weight' holds NaN");
+    scratch.requant("compare other.gguf other.gguf").succeeds().says("NaN");
 
     SHALLOW.build().write(&scratch.path("other.gguf"));
     scratch.requant("compare model.gguf other.gguf").exits_with(FAILED_JOB).says("no matrix");

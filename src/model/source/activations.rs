@@ -1,0 +1,152 @@
+//! How a quantized checkpoint rounds the input of each layer as it runs, by its config.
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+
+use super::CodedWeight;
+use crate::backend::fake_quant::{FakeQuant, Grid, Scale};
+use crate::container::Problem;
+use crate::container::checkpoint::{Checkpoint, json};
+use crate::format::Minifloat;
+use crate::tensor::Matrix;
+
+/// By the name that each weight has once it is decoded. The error names what requant cannot simulate.
+pub fn fake_quants(model: &Checkpoint) -> Result<HashMap<String, FakeQuant>, Problem> {
+    check_is_not_ascend(model)?;
+    let config = model.config.get("quantization_config").unwrap_or(&Value::Null);
+    if !config["kv_cache_scheme"].is_null() {
+        return Err("a quantized KV cache".into());
+    }
+    let groups = config["config_groups"].as_object().into_iter().flat_map(|all| all.values());
+    let groups = groups.map(Group::new).collect::<Result<Vec<_>, _>>()?;
+
+    let mut found = HashMap::new();
+    for weight in model.tensors.iter().filter_map(|tensor| CodedWeight::of(model, tensor)) {
+        let Some(module) = weight.name.strip_suffix(".weight") else { continue };
+        let scalar = |name: &str| {
+            let name = format!("{module}.{name}");
+            scalar(model, &name).ok_or(format!("no single positive number in '{name}'"))
+        };
+        let fake_quant = if json::text(&config["quant_method"]) == Some("fp8") {
+            Some(of_fp8(config, scalar)?)
+        } else {
+            let claims = groups.iter().filter_map(|group| Some((group.claim_on(module)?, group)));
+            let inputs = claims.min_by_key(|(claim, _)| *claim).map(|(_, group)| group.inputs);
+            inputs.filter(|it| !it.is_null()).map(|it| of_arguments(it, scalar)).transpose()?
+        };
+        let Some(fake_quant) = fake_quant else { continue };
+        if fake_quant.group_len.is_some_and(|len| !weight.shape[1].is_multiple_of(len)) {
+            return Err(format!(
+                "groups of activations that do not divide the input of '{module}'"
+            ));
+        }
+        found.insert(weight.name, fake_quant);
+    }
+    Ok(found)
+}
+
+/// The name of its weights' file says how its activations are quantized.
+fn check_is_not_ascend(model: &Checkpoint) -> Result<(), Problem> {
+    let names = model.shards.iter().map(|shard| shard.name.to_string_lossy());
+    let mut own = names.filter(|name| name.starts_with("quant_model_weight"));
+    if own.any(|name| !name.contains("a16")) {
+        return Err("the quantized activations of the Ascend layout".into());
+    }
+    Ok(())
+}
+
+/// One of compressed-tensors' `config_groups`.
+struct Group<'a> {
+    inputs: &'a Value,
+    names: Vec<&'a str>,
+    patterns: Vec<regress::Regex>,
+}
+
+/// How a group names a module. compressed-tensors gives the module to the first of these.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Claim {
+    ByName,
+    ByPattern,
+    ByClass,
+}
+
+impl<'a> Group<'a> {
+    fn new(group: &'a Value) -> Result<Self, Problem> {
+        if !group["output_activations"].is_null() {
+            return Err("quantized output_activations".into());
+        }
+        let mut own = Self { inputs: &group["input_activations"], names: vec![], patterns: vec![] };
+        for target in group["targets"].as_array().into_iter().flatten().filter_map(json::text) {
+            match target.strip_prefix("re:") {
+                Some(pattern) => {
+                    let pattern = regress::Regex::new(&format!("^(?:{pattern})"));
+                    own.patterns.push(pattern.map_err(|_| format!("the target '{target}'"))?);
+                }
+                None => own.names.push(target),
+            }
+        }
+        Ok(own)
+    }
+
+    fn claim_on(&self, module: &str) -> Option<Claim> {
+        if self.names.contains(&module) {
+            Some(Claim::ByName)
+        } else if self.patterns.iter().any(|pattern| pattern.find(module).is_some()) {
+            Some(Claim::ByPattern)
+        } else {
+            self.names.contains(&"Linear").then_some(Claim::ByClass)
+        }
+    }
+}
+
+/// From compressed-tensors' `QuantizationArgs`. `scalar` reads one of the module's tensors.
+fn of_arguments(
+    arguments: &Value,
+    scalar: impl Fn(&str) -> Result<f32, Problem>,
+) -> Result<FakeQuant, Problem> {
+    let unknown = || format!("the input_activations {}", json::to_line(arguments));
+    let grid = match (json::text(&arguments["type"]), arguments["num_bits"].as_u64()) {
+        _ if arguments["symmetric"] == false => return Err(unknown()),
+        (Some("int"), Some(bits @ 2..=8)) => Grid::of_integers(bits as u32),
+        (Some("float"), Some(4)) => Grid::of_float(Minifloat::E2M1),
+        (Some("float"), Some(6)) => Grid::of_float(Minifloat::E2M3),
+        (Some("float"), Some(8)) => Grid::of_float(Minifloat::E4M3),
+        _ => return Err(unknown()),
+    };
+    let stated_len =
+        arguments["group_size"].as_u64().filter(|&len| len > 0).map(|len| len as usize);
+    let is_dynamic = arguments["dynamic"] == true;
+    let is_mx = arguments["scale_dtype"] == "torch.uint8" && stated_len == Some(32);
+    let (group_len, scale) = match (json::text(&arguments["strategy"]), stated_len) {
+        (Some("tensor"), _) if !is_dynamic => (None, Scale::Static(scalar("input_scale")?)),
+        (Some("token"), _) if is_dynamic => (None, Scale::Absmax),
+        (Some("group"), Some(_)) if is_dynamic && is_mx => (stated_len, Scale::Mx),
+        (Some("group"), Some(_)) if is_dynamic => (stated_len, Scale::Absmax),
+        (Some("tensor_group"), Some(_)) => {
+            (stated_len, Scale::Nvfp4(scalar("input_global_scale")?))
+        }
+        _ => return Err(unknown()),
+    };
+    Ok(FakeQuant { grid, group_len, scale })
+}
+
+/// The layout of DeepSeek's and Qwen's own FP8 models.
+fn of_fp8(
+    config: &Value,
+    scalar: impl Fn(&str) -> Result<f32, Problem>,
+) -> Result<FakeQuant, Problem> {
+    let grid = Grid::of_float(Minifloat::E4M3);
+    if config["activation_scheme"] == "static" {
+        let scale = scalar("activation_scale").or_else(|_| scalar("input_scale"))?;
+        return Ok(FakeQuant { grid, group_len: None, scale: Scale::Static(scale) });
+    }
+    let group_len = config["weight_block_size"][1].as_u64().filter(|&len| len > 0);
+    Ok(FakeQuant { grid, group_len: group_len.map(|len| len as usize), scale: Scale::Absmax })
+}
+
+fn scalar(model: &Checkpoint, name: &str) -> Option<f32> {
+    let tensor = model.tensor(name).filter(|tensor| tensor.shape.iter().all(|&len| len == 1))?;
+    let matrix = Matrix::stored(tensor.data.clone(), tensor.dtype.precision()?.format(), 1, 1);
+    Some(matrix.read_all(name).ok()?[0]).filter(|&value| value > 0.0)
+}
