@@ -181,7 +181,8 @@ struct OnnxArguments {
     /// Quantize symmetrically, with no zero points
     #[arg(long)]
     symmetric: bool,
-    /// Let MatMulNBits compute in f32 (1), f16 (2), bf16 (3) or int8 (4)
+    /// Let MatMulNBits compute in f32 (1), f16 (2), bf16 (3) or int8 (4); 0 leaves the attribute out
+    /// [default: 4 for int2, int8, q4 and q4f16]
     #[arg(long, value_name = "LEVEL")]
     accuracy_level: Option<u8>,
     /// The operators to quantize: any of matmul, gemm, gather, conv, lstm and attention, or all

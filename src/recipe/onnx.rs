@@ -174,11 +174,10 @@ impl<'a> Settings<'a> {
         let takes_floats = self.ops.contains(&Op::Gather) || self.ops.contains(&Op::Conv);
         let has_integer_conv = self.ops.contains(&Op::Conv) && self.has_quantized_activations;
         let is_cast = matches!(self.form, Form::Web(_));
-        let selects =
-            [(OPS, &options.ops), (INCLUDE, &options.include), (EXCLUDE, &options.exclude)];
+        let selects = [(OPS, &options.ops), (INCLUDE, &options.include)];
         if let Some((flag, _)) = selects.iter().find(|it| is_cast && !it.1.is_empty()) {
             return Err(Error::Usage(format!(
-                "{flag} does not apply to fp16, which converts the whole graph"
+                "{flag} does not apply to fp16, which converts all that it can; {EXCLUDE} keeps a node in F32"
             )));
         }
         let (blocks, dynamic) = ("int2, int4 and int8", "int8-dynamic");
@@ -223,9 +222,26 @@ impl<'a> Settings<'a> {
             .map_or(self.form, |(form, _)| form))
     }
 
+    /// Whether the user has left out a node that goes by any of these names.
+    pub fn is_excluded(&self, names: &[&str]) -> bool {
+        self.selection.is_excluded(names)
+    }
+
+    /// MatMulNBits's attribute, where 0 leaves it out. Below level 4, ONNX Runtime's CPU provider
+    /// has a kernel only for 4 bits, and dequantizes any other weight whole on each run.
+    pub fn accuracy_level(&self, bits: usize) -> u8 {
+        let needs_level = bits != 4 && has_int8_kernel(bits, self.block_size);
+        self.options.accuracy_level.unwrap_or(if needs_level { 4 } else { 0 })
+    }
+
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         self.selection.warnings()
     }
+}
+
+/// Whether accuracy level 4 gives MatMulNBits a fast kernel in ONNX Runtime 1.32's CPU provider.
+pub fn has_int8_kernel(bits: usize, block_size: usize) -> bool {
+    bits != 2 || (32..=128).contains(&block_size)
 }
 
 fn parse_ops(names: &[String]) -> Result<Vec<Op>> {

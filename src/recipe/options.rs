@@ -94,7 +94,8 @@ pub struct Options {
 
     /// ONNX: no zero points.
     pub symmetric: bool,
-    /// ONNX: the attribute of MatMulNBits that lets it compute in less precision.
+    /// ONNX: the attribute of MatMulNBits that lets it compute in less precision. 0 leaves it out,
+    /// and the default is 4 where the type would be slow without it.
     pub accuracy_level: Option<u8>,
     /// ONNX: any of `matmul`, `gemm`, `gather`, `conv`, `lstm`, `attention` and `all`; by default the first two.
     pub ops: Vec<String>,

@@ -68,6 +68,13 @@ impl<T: Copy> Selection<T> {
         Ok(Selected { is_named_by_include: included, own_type })
     }
 
+    pub fn is_excluded(&self, names: &[&str]) -> bool {
+        let matches =
+            |pattern: &&Pattern| names.iter().any(|name| !name.is_empty() && pattern.matches(name));
+        // Each is tried, so that none is later reported as matching nothing.
+        self.exclude.iter().filter(matches).count() > 0
+    }
+
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let include = self.include.iter().map(|pattern| (pattern, INCLUDE));
         let exclude = self.exclude.iter().map(|pattern| (pattern, EXCLUDE));

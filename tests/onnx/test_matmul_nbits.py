@@ -8,6 +8,7 @@ from models import (
     F16,
     F32,
     SQUARE_AND_OBLONG,
+    attributes,
     awkward_weights,
     build,
     float_weights,
@@ -98,11 +99,19 @@ def test_the_default_is_asymmetric_blocks_of_32_under_the_peers_names(requant):
     assert ours.graph.node[0].input == peer.graph.node[0].input
 
 
+@pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize("level", [0, 1, 4])
-def test_accuracy_level_is_written_as_the_peer_writes_it(requant, level):
+def test_accuracy_level_is_written_as_the_peer_writes_it(requant, level, bits):
     source = matmul(weights(96, 40))
-    ours = requant.convert(source, f"int4 --accuracy-level {level}").model
-    assert_same_nodes(ours, Blocks().by_peer(source, accuracy_level=level), "MatMulNBits")
+    ours = requant.convert(source, f"int{bits} --accuracy-level {level}").model
+    assert_same_nodes(ours, Blocks(bits).by_peer(source, accuracy_level=level), "MatMulNBits")
+
+
+def test_the_default_accuracy_level_goes_by_each_node_s_type(requant):
+    source = matmuls(weights(64, 64, seed=seed) for seed in range(3))
+    model = requant.quantize(source, "int4 --tensor-type w1=int8 --tensor-type w2=int2").model
+    levels = [attributes(node).get("accuracy_level") for node in nodes(model, "MatMulNBits")]
+    assert levels == [None, 4, 4]
 
 
 @pytest.mark.parametrize("opset", [9, 11, 21])

@@ -1,20 +1,15 @@
 """The types of transformers.js, and the conversion of a graph to F16."""
 
-import copy
 import json
 
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, numpy_helper
-from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from models import F16, build, constant_inputs, nodes, weights
+from models import F16, build, constant, constant_inputs, float_weights, nodes, tensors, weights
 from tools import (
-    WRONG_USAGE,
     Blocks,
     assert_computes,
-    assert_same_bytes,
     assert_same_nodes,
     dynamic_by_peer,
     evaluate,
@@ -74,7 +69,7 @@ def test_the_weights_are_those_of_onnx_runtime_s_quantizers(requant, web):
     assert_same_nodes(onnx.load(web("int8")), peer, "MatMulInteger")
     halved = onnx.load(web("q4f16"))
     assert {constant_inputs(halved, it)[1].dtype for it in nodes(halved, "MatMulNBits")} == {F16}
-    assert all(it.data_type != TensorProto.FLOAT for it in halved.graph.initializer)
+    assert float_weights(halved) == ["table_as_F16"]
 
 
 def test_a_member_with_nothing_to_quantize_is_a_copy_and_external_data_has_its_name(requant):
@@ -83,16 +78,6 @@ def test_a_member_with_nothing_to_quantize_is_a_copy_and_external_data_has_its_n
     assert "q4 is a copy" in requant.run("web --external-data").stderr
     assert (requant.output / "in_q4.onnx_data").exists()
     load(requant.output / "in_fp16.onnx", optimize=True)
-
-
-def test_constants_are_rounded_as_by_onnx_runtime_s_converter(requant):
-    awkward = weights(2000)
-    awkward[:8] = [-3e38, 1e5, 1e-12, -1e-9, 0.0, -np.inf, 65519, 6e-8]
-    source = build("(float[2000] x) => (float[2000] y) { y = Add(x, b) }", b=awkward)
-    ours = requant.quantize(source, "fp16").model
-    peer = convert_float_to_float16(copy.deepcopy(source), keep_io_types=True)
-    assert_same_bytes(*([numpy_helper.to_array(*it.graph.initializer)] for it in (ours, peer)))
-    assert (ours.graph.input, ours.graph.output) == (source.graph.input, source.graph.output)
 
 
 GRAPHS = {
@@ -155,21 +140,18 @@ def test_a_graph_computes_the_same_in_f16(requant, name, is_inferred):
     source = build(GRAPHS[name], w=weights(8, 8))
     source = onnx.shape_inference.infer_shapes(source) if is_inferred else source
     model = requant.quantize(source, "fp16").model
-    assert {it.data_type for it in model.graph.initializer} == {TensorProto.FLOAT16}
+    assert constant(model, "w_as_F16").dtype == F16
+    assert "w" not in dict(tensors(model))
     found, expected = evaluate(requant.output), evaluate(source)
     for output, values in expected.items():
         assert found[output].dtype == values.dtype
         np.testing.assert_allclose(found[output], values, atol=0.02)
 
 
-def test_what_f16_cannot_hold_or_take_is_refused(requant):
-    requant.quantize(ENCODER, "int8-dynamic")
-    assert "already quantized" in requant.refuse(onnx.load(requant.output), "fp16")
-    assert "--exclude" in requant.refuse(ENCODER, "fp16 --exclude up", WRONG_USAGE)
-
-
 def test_the_summary_says_when_an_accuracy_level_would_be_faster(requant):
     requant.save(ENCODER)
-    assert "--accuracy-level 4" in requant.run("int8").stderr
-    for fast in ("int8 --accuracy-level 4", "q4", "int8-dynamic"):
+    for slow in ("int4", "int8 --accuracy-level 0"):
+        assert "--accuracy-level 4" in requant.run(slow).stderr
+    assert "--block-size is 32, 64 or 128" in requant.run("int2 --block-size 16").stderr
+    for fast in ("int8", "int2", "q4", "int8-dynamic"):
         assert "notes" not in json.loads(requant.run(f"{fast} --json").stdout)["outputs"][0]

@@ -26,12 +26,12 @@ WRONG_USAGE = 2
 
 # Relative RMS error of a product with normal weights. Rounding to steps of size s errs by
 # s / sqrt(12), and 32 such weights span about 4.1 deviations, which gives 0.40, 0.079 and 0.0046.
-# int8-dynamic rounds the activations too; matmul-integer only reorders float operations.
+# int8 and int8-dynamic round the activations too; matmul-integer only reorders float operations.
 # For scale: a transposed weight errs by 1.4, and a scale from the wrong channel by about 0.2.
 TOLERANCE = {
     "int2": 0.55,
     "int4": 0.12,
-    "int8": 0.009,
+    "int8": 0.012,
     "int8-dynamic": 0.02,
     "matmul-integer": 1e-5,
 }
@@ -119,6 +119,10 @@ class Blocks:
         return f"int{self.bits} --block-size {self.size}{flags}"
 
     def by_peer(self, source: ModelProto, accuracy_level: int | None = None) -> ModelProto:
+        """By default at level 4 where only that has a fast kernel, as requant writes it."""
+        needs_level = self.bits == 8 or (self.bits == 2 and self.size in (32, 64, 128))
+        if accuracy_level is None and needs_level:
+            accuracy_level = 4
         quantizer = MatMulNBitsQuantizer(
             copy.deepcopy(source),
             bits=self.bits,

@@ -4,6 +4,7 @@
 //! back as they were. Tensor data is a span too, so weights are never held in memory.
 
 mod external;
+mod paths;
 mod properties;
 mod read;
 pub mod scope;
@@ -108,7 +109,6 @@ enum Value {
 
 /// Values of `AttributeProto.type`.
 const INT: i64 = 2;
-const TENSOR: i64 = 4;
 const INTS: i64 = 7;
 
 #[derive(Clone, Default)]
@@ -216,12 +216,6 @@ impl Node {
 
     pub fn with_ints(self, name: &str, values: &[i64]) -> Self {
         let fields = Fields { kind: Some(INTS), ints: values.into(), ..Fields::default() };
-        self.with(name, Value::Other(fields.into()))
-    }
-
-    pub fn with_tensor(self, name: &str, tensor: Tensor) -> Self {
-        let fields =
-            Fields { kind: Some(TENSOR), tensor: Some(tensor.into()), ..Fields::default() };
         self.with(name, Value::Other(fields.into()))
     }
 

@@ -6,14 +6,14 @@ use super::{DataType, Span, ValueInfo};
 use crate::container::protobuf::{Value, Wire};
 
 impl ValueInfo {
-    /// The type of its elements, and whether it is a plain tensor and no sequence or optional of those.
-    pub fn element_type(&self) -> Option<(DataType, bool)> {
-        self.find_element_type().map(|(_, _, data_type, is_plain)| (data_type, is_plain))
+    /// The type of its elements, if it is a tensor, or a sequence or optional of those.
+    pub fn element_type(&self) -> Option<DataType> {
+        self.find_element_type().map(|(_, _, data_type)| data_type)
     }
 
     /// F32 becomes F16. Either takes one byte, so no length changes.
     pub fn halve(&mut self) {
-        if let Some((index, end, DataType::F32, _)) = self.find_element_type() {
+        if let Some((index, end, DataType::F32)) = self.find_element_type() {
             let span = &self.unknown[index];
             let (mut bytes, at) = (span.bytes().to_vec(), end - 1 - span.range.start);
             bytes[at] = DataType::F16.0 as u8;
@@ -22,7 +22,7 @@ impl ValueInfo {
     }
 
     /// With the span that has it, and where it ends in that span's file.
-    fn find_element_type(&self) -> Option<(usize, usize, DataType, bool)> {
+    fn find_element_type(&self) -> Option<(usize, usize, DataType)> {
         self.unknown.iter().enumerate().find_map(|(index, Span { source, range })| {
             let find = |range: Range<usize>, number| {
                 let mut wire = Wire::new(source, range);
@@ -32,15 +32,15 @@ impl ValueInfo {
                 Value::Bytes(range) => Some(range),
                 _ => None,
             };
-            let (mut any_type, mut is_plain) = (inside(range.clone(), 2)?, true);
+            let mut any_type = inside(range.clone(), 2)?;
             while let Some(container) =
                 [4, 9].into_iter().find_map(|it| inside(any_type.clone(), it))
             {
-                (any_type, is_plain) = (inside(container, 1)?, false);
+                any_type = inside(container, 1)?;
             }
             let field = find(inside(any_type, 1)?, 1)?;
             let Value::Varint(code) = field.value else { return None };
-            Some((index, field.range.end, DataType(code), is_plain))
+            Some((index, field.range.end, DataType(code)))
         })
     }
 }

@@ -1,5 +1,6 @@
 //! Lays out a model and its data file. The field numbers are those of `onnx.proto`.
 
+use super::paths;
 use super::splice::{Fill, Splice};
 use super::{
     Attribute, Data, DataType, Fields, Graph, INT, Model, Node, SparseTensor, Tensor, Value,
@@ -24,7 +25,7 @@ impl Writer<'_> {
     fn model(&mut self, model: &Model) -> Splice {
         let mut splice = Splice::default();
         splice.int(1, model.ir_version);
-        splice.push_spans(&model.unknown);
+        splice.push_fields(&model.unknown, &paths::MODEL);
         splice.message(7, self.graph(&model.graph));
         for opset in &model.opsets {
             let mut message = Splice::default();
@@ -35,7 +36,7 @@ impl Writer<'_> {
         }
         for function in &model.functions {
             let mut message = Splice::default();
-            message.push_spans(&function.unknown);
+            message.push_fields(&function.unknown, &paths::FUNCTION);
             function.nodes.iter().for_each(|node| message.message(7, self.node(node)));
             splice.message(25, message);
         }
@@ -45,7 +46,7 @@ impl Writer<'_> {
     fn graph(&mut self, graph: &Graph) -> Splice {
         let mut splice = Splice::default();
         graph.nodes.iter().for_each(|node| splice.message(1, self.node(node)));
-        splice.push_spans(&graph.unknown);
+        splice.push_fields(&graph.unknown, &paths::GRAPH);
         graph.initializers.iter().for_each(|tensor| splice.message(5, self.tensor(tensor)));
         for (number, infos) in [(11, &graph.inputs), (12, &graph.outputs), (13, &graph.value_infos)]
         {
@@ -66,7 +67,7 @@ impl Writer<'_> {
         splice.text(4, &node.op);
         node.attributes.iter().for_each(|attribute| splice.message(5, self.attribute(attribute)));
         splice.text_unless_empty(7, &node.domain);
-        splice.push_spans(&node.unknown);
+        splice.push_fields(&node.unknown, &paths::NODE);
         splice
     }
 
@@ -91,7 +92,7 @@ impl Writer<'_> {
             .sparse_tensor
             .iter()
             .for_each(|sparse| splice.message(22, Self::sparse_tensor(sparse)));
-        splice.push_spans(&fields.unknown);
+        splice.push_fields(&fields.unknown, &paths::ATTRIBUTE);
         splice
     }
 
@@ -124,7 +125,7 @@ impl Writer<'_> {
             }
             Data::Planned { index, len } => self.raw_data(&mut splice, Fill::Planned(*index), *len),
         }
-        splice.push_spans(&tensor.unknown);
+        splice.push_fields(&tensor.unknown, &paths::TENSOR);
         splice
     }
 
@@ -152,6 +153,6 @@ impl Writer<'_> {
 fn value_info(info: &ValueInfo) -> Splice {
     let mut splice = Splice::default();
     splice.text(1, &info.name);
-    splice.push_spans(&info.unknown);
+    splice.push_fields(&info.unknown, &paths::VALUE_INFO);
     splice
 }

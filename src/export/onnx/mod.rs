@@ -69,7 +69,9 @@ fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Resu
         reasons: HashMap::new(),
         activations: HashMap::new(),
     };
-    let halved = variant.is_half.then(|| half::convert(original, &mut rewriter.builder));
+    let halved = variant
+        .is_half
+        .then(|| half::convert(original, &settings, &mut rewriter.builder, &mut rewriter.reasons));
     let halved = halved.transpose().map_err(blame)?;
     let mut graph =
         rewriter.rewrite(halved.as_ref().unwrap_or(&original.graph), None).map_err(blame)?;
@@ -124,7 +126,9 @@ fn versions_needed(form: Form, qdq: bool) -> (i64, i64) {
 fn nothing_to_do(rewriter: &Rewriter) -> String {
     let (verb, wanted) = match rewriter.settings.form {
         Form::MatMulInteger => ("rewrite", "a weight behind DequantizeLinear"),
-        Form::Web(_) => return "there is nothing to convert: it has no weight in F32".into(),
+        Form::Web(_) => {
+            return "there is nothing to convert: it has no F32 weight that may become F16".into();
+        }
         _ => ("quantize", "a constant float weight"),
     };
     let mut seen = HashSet::new();

@@ -194,9 +194,9 @@ impl Rewriter<'_> {
             .with_int("N", lines.rows as i64)
             .with_int("bits", bits as i64)
             .with_int("block_size", nbits.group_len as i64);
-        Ok(self.builder.add(match self.settings.options.accuracy_level {
-            Some(level @ 1..) => node.with_int("accuracy_level", level.into()),
-            _ => node,
+        Ok(self.builder.add(match self.settings.accuracy_level(bits) {
+            0 => node,
+            level => node.with_int("accuracy_level", level.into()),
         }))
     }
 

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::store::Store;
-use crate::container::onnx::{DataType, Graph, Tensor};
-use crate::error::terms::ACCURACY_LEVEL;
+use crate::container::onnx::{DataType, Graph, Node, Tensor};
+use crate::error::terms::{ACCURACY_LEVEL, BLOCK_SIZE};
 use crate::export::summary::PlannedTensor;
 use crate::format::Format;
+use crate::recipe::onnx::has_int8_kernel;
 
 pub fn count_ops(graph: &Graph) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
@@ -66,14 +67,25 @@ pub fn tensors(
 pub fn notes(rewritten: &Graph, store: &Store) -> Vec<String> {
     let nodes = rewritten.with_subgraphs().into_iter().flat_map(|graph| &graph.nodes);
     let products: Vec<_> = nodes.filter(|it| it.op == "MatMulNBits").collect();
-    let in_floats = products.iter().any(|it| it.int("accuracy_level") != Some(4));
+    let has_kernel = |node: &Node| {
+        let size = |name| node.int(name).unwrap_or(0) as usize;
+        has_int8_kernel(size("bits"), size("block_size"))
+    };
+    let in_floats =
+        products.iter().any(|node| has_kernel(node) && node.int("accuracy_level") != Some(4));
+    let lacks_kernel = products.iter().any(|node| !has_kernel(node));
     let has_bf16 =
         !products.is_empty() && store.weights.iter().any(|it| it.source_format == Format::BF16);
     let slow = format!(
         "on a CPU, MatMulNBits computes in floats and may be slower than the source; {ACCURACY_LEVEL} 4 makes it several times faster, with the same weights"
     );
     let absent = "ONNX Runtime's CPU provider has no MatMulNBits for BF16 activations".into();
-    [in_floats.then_some(slow), has_bf16.then_some(absent)].into_iter().flatten().collect()
+    let slowest = format!(
+        "on a CPU, int2 is many times slower than the source unless {BLOCK_SIZE} is 32, 64 or 128"
+    );
+    let notes =
+        [in_floats.then_some(slow), lacks_kernel.then_some(slowest), has_bf16.then_some(absent)];
+    notes.into_iter().flatten().collect()
 }
 
 /// None for shapes, indices and other integer constants, which are not weights.

@@ -200,9 +200,11 @@ fn onnx_type(name: String, form: Form) -> TypeInfo {
                 "all seven files that transformers.js chooses from",
             );
         }
-        Form::Web(Web::Fp16) => {
-            (cast(scheme::F16), 16.0, "the whole graph in F16, but for its inputs and outputs")
-        }
+        Form::Web(Web::Fp16) => (
+            cast(scheme::F16),
+            16.0,
+            "weights and their products in F16, with F32 wherever that is unsafe",
+        ),
         Form::Web(Web::Q4) => (
             weights(Number::Int(4), Granularity::Group(32)),
             5.0,
@@ -211,7 +213,7 @@ fn onnx_type(name: String, form: Form) -> TypeInfo {
         Form::Web(Web::Q4f16) => (
             weights(Number::Int(4), Granularity::Group(32)),
             4.5,
-            "q4, with the rest of the graph in F16",
+            "q4, with the rest of the graph as in fp16",
         ),
         Form::Web(Web::Bnb4) => {
             (weights(Number::Normal(4), Granularity::Group(64)), 4.5, "nf4, for transformers.js")

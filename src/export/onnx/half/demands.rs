@@ -1,0 +1,109 @@
+//! What the later nodes of a graph demand of each value, found by walking it backwards.
+
+use std::collections::{HashMap, HashSet};
+
+use super::operators::{
+    HalfForm, Operation, gives_integers, has_learned_weights, reads_only_shape,
+};
+use crate::container::onnx::{DataType, Graph, Name, Node};
+
+/// Sibling subgraphs may use one name for two values. Each then gets the demands of both.
+pub struct Demands<'a> {
+    /// Values that become an angle, an integer or a coordinate with no product in between. What
+    /// counts there is the absolute error, and F16 steps by 1 from 1,024 on.
+    pub exact: HashSet<&'a str>,
+    /// Values that reach an F32 operator or an output with no product in between. A Cast is due on
+    /// that path anyway, so it goes before the arithmetic.
+    pub single: HashSet<&'a str>,
+}
+
+impl<'a> Demands<'a> {
+    pub fn of(model: &'a Graph) -> Self {
+        let mut sources = Sources::default();
+        let mut exact = Vec::new();
+        let mut single = Vec::new();
+        for graph in model.with_subgraphs() {
+            single.extend(graph.outputs.iter().map(|output| output.name.as_str()));
+            for node in &graph.nodes {
+                sources.add(node);
+                exact.extend(exact_inputs(node).iter().map(Name::as_str));
+                if HalfForm::of(node).is_none() && !reads_only_shape(node) {
+                    single.extend(node.inputs.iter().map(Name::as_str));
+                }
+            }
+        }
+        Self { exact: sources.upstream_of(exact), single: sources.upstream_of(single) }
+    }
+}
+
+fn exact_inputs(node: &Node) -> &[Name] {
+    let is_float = |to: DataType| to.precision().is_some() || to == DataType::F64;
+    match node.standard_op() {
+        "Sin" | "Cos" | "Tan" | "Floor" | "Ceil" | "Round" | "Mod" | "Range" | "OneHot" => {
+            &node.inputs
+        }
+        "Cast" if !node.int("to").map(DataType).is_some_and(is_float) => &node.inputs,
+        "Resize" | "Upsample" | "GridSample" | "RoiAlign" | "MaxRoiPool" | "QuantizeLinear"
+        | "DequantizeLinear" => node.inputs.get(1..).unwrap_or_default(),
+        _ => &[],
+    }
+}
+
+/// Where each value comes from.
+#[derive(Default)]
+struct Sources<'a> {
+    producers: HashMap<&'a str, Vec<&'a Node>>,
+    /// The values that it is a copy of, across the boundary of a subgraph.
+    aliases: HashMap<&'a str, Vec<&'a str>>,
+}
+
+impl<'a> Sources<'a> {
+    fn add(&mut self, node: &'a Node) {
+        for output in node.outputs.iter().filter(|output| !output.is_empty()) {
+            self.producers.entry(output).or_default().push(node);
+        }
+        // A Loop's body takes a counter and a condition first, and gives a condition first.
+        let offset = usize::from(node.standard_op() == "Loop");
+        for body in node.subgraphs() {
+            let inputs = body.inputs.iter().map(|input| &input.name);
+            let outputs = body.outputs.iter().map(|output| &output.name);
+            let given = inputs.clone().zip(&node.inputs);
+            let carried = inputs.skip(offset).zip(outputs.clone());
+            let returned = node.outputs.iter().zip(outputs.skip(offset));
+            for (copy, original) in given.chain(carried).chain(returned) {
+                self.aliases.entry(copy).or_default().push(original);
+            }
+        }
+    }
+
+    /// These values and all that they are computed from, back to the nearest product.
+    fn upstream_of(&self, mut pending: Vec<&'a str>) -> HashSet<&'a str> {
+        let mut found = HashSet::new();
+        let mut visited = HashSet::new();
+        while let Some(name) = pending.pop() {
+            if name.is_empty() || !found.insert(name) {
+                continue;
+            }
+            pending.extend(self.aliases.get(name).into_iter().flatten());
+            for &node in self.producers.get(name).into_iter().flatten() {
+                if visited.insert(std::ptr::from_ref(node)) {
+                    pending.extend(inputs_that_pass(node));
+                }
+            }
+        }
+        found
+    }
+}
+
+/// The inputs whose rounding errors go on into the node's outputs as they are.
+fn inputs_that_pass(node: &Node) -> Vec<&str> {
+    let is_opaque =
+        gives_integers(node) || has_learned_weights(node) || node.subgraphs().next().is_some();
+    match HalfForm::of(node) {
+        _ if is_opaque => Vec::new(),
+        Some(HalfForm { operation: Operation::Selection, operands, .. }) => {
+            operands.iter().map(|&index| node.inputs[index].as_str()).collect()
+        }
+        _ => node.inputs.iter().map(Name::as_str).collect(),
+    }
+}

@@ -1,0 +1,119 @@
+//! The operators that are known to be safe in F16. Any other stays in F32.
+
+use std::ops::Range;
+
+use crate::container::onnx::{MICROSOFT_DOMAIN, Node};
+
+/// What an operator does to its operands, which decides when F16 is safe for it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    /// A matrix product or a convolution.
+    Product,
+    /// Copies or picks values, so it neither rounds nor overflows.
+    Selection,
+    /// An activation function whose result is no larger than its operand, or than 1.
+    Activation,
+    Addition,
+    Multiplication,
+}
+
+/// How an operator runs in F16. Each takes F16 from opset 7 on, or from its first opset.
+pub struct HalfForm {
+    pub operation: Operation,
+    /// The inputs that have the type of the result, unlike indices, shapes and conditions.
+    pub operands: Vec<usize>,
+    /// The outputs that have that type.
+    pub results: Range<usize>,
+}
+
+impl HalfForm {
+    pub fn of(node: &Node) -> Option<Self> {
+        use Operation::*;
+        let op = node.standard_op();
+        let all = || (0..node.inputs.len()).collect();
+        let (operation, mut operands): (_, Vec<usize>) = match op {
+            "MatMul" | "Gemm" | "Conv" | "ConvTranspose" => (Product, all()),
+            "Identity" | "Transpose" | "Reshape" | "Flatten" | "Squeeze" | "Unsqueeze"
+            | "Slice" | "Split" | "Gather" | "GatherElements" | "GatherND" | "Expand" | "Tile"
+            | "DepthToSpace" | "SpaceToDepth" | "Trilu" | "MaxPool" | "GlobalMaxPool" | "Relu"
+            | "Neg" | "Abs" => (Selection, vec![0]),
+            "Concat" => (Selection, all()),
+            // Before opset 11, its bounds are attributes that default to the limits of F32.
+            "Clip" if node.attributes.is_empty() => (Selection, all()),
+            "Where" => (Selection, vec![1, 2]),
+            "Pad" => (Selection, vec![0, 2]),
+            "Sigmoid" | "HardSigmoid" | "HardSwish" | "Tanh" | "Erf" | "LeakyRelu" => {
+                (Activation, vec![0])
+            }
+            "Add" | "Sub" => (Addition, all()),
+            "Mul" | "PRelu" => (Multiplication, all()),
+            _ => return None,
+        };
+        let is_large = |name: &str| node.float(name).is_some_and(|value| value.abs() > 1.0);
+        if ["alpha", "beta", "value"].into_iter().any(is_large) {
+            return None;
+        }
+        operands.retain(|&index| node.input(index).is_some());
+        let results = 0..if op == "Split" { node.outputs.len() } else { 1 };
+        Some(Self { operation, operands, results })
+    }
+}
+
+/// The `op_type` of a standard operator or of one of ONNX Runtime's, and otherwise "".
+pub fn known_op(node: &Node) -> &str {
+    if node.domain == MICROSOFT_DOMAIN { &node.op } else { node.standard_op() }
+}
+
+/// Whether its constant matrices are learned weights, which lose nothing that matters if they are
+/// stored in F16 while it computes in F32.
+pub fn has_learned_weights(node: &Node) -> bool {
+    matches!(
+        known_op(node),
+        "MatMul"
+            | "Gemm"
+            | "Einsum"
+            | "Conv"
+            | "ConvTranspose"
+            | "DeformConv"
+            | "LSTM"
+            | "GRU"
+            | "RNN"
+            | "FusedMatMul"
+            | "FusedGemm"
+            | "FusedConv"
+            | "Attention"
+            | "EmbedLayerNormalization"
+            | "MoE"
+    )
+}
+
+/// The same, for a matrix that is large: a table of position embeddings, or RoPE's cosines and sines.
+pub fn has_tables(node: &Node) -> bool {
+    matches!(
+        known_op(node),
+        "Add" | "Mul" | "Concat" | "LayerNormalization" | "RotaryEmbedding" | "GroupQueryAttention"
+    )
+}
+
+/// Whether it reads nothing of its input but the shape.
+pub fn reads_only_shape(node: &Node) -> bool {
+    matches!(node.standard_op(), "Shape" | "Size")
+}
+
+/// Whether it gives integers or truth values, whatever it takes in.
+pub fn gives_integers(node: &Node) -> bool {
+    let is_index_or_test = matches!(
+        node.standard_op(),
+        "ArgMax"
+            | "ArgMin"
+            | "NonZero"
+            | "Equal"
+            | "Less"
+            | "LessOrEqual"
+            | "Greater"
+            | "GreaterOrEqual"
+            | "IsNaN"
+            | "IsInf"
+    );
+    reads_only_shape(node) || is_index_or_test
+}
