@@ -16,10 +16,11 @@ import onnxruntime
 
 TYPES = [
     "int2",
+    "int2 --accuracy-level 0",
     "int4",
     "int4 --accuracy-level 4",
     "int8",
-    "int8 --accuracy-level 4",
+    "int8 --accuracy-level 0",
     "int8-dynamic",
     "nf4",
     "fp8_e4m3",

@@ -95,7 +95,7 @@ struct SelectionArguments {
     /// Quantize only the nodes or weights that match this name or regex; may be repeated
     #[arg(long, value_name = "NAME|REGEX")]
     include: Vec<String>,
-    /// Do not quantize the nodes or weights that match this name or regex; may be repeated
+    /// Do not quantize or convert the nodes or weights that match this name or regex; may be repeated
     #[arg(long, value_name = "NAME|REGEX")]
     exclude: Vec<String>,
 }

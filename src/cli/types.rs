@@ -29,7 +29,8 @@ const SECTIONS: [Section; 3] = [
         title: "ONNX, for ONNX Runtime. Bits are per quantized weight.",
         advice: "Which to pick: int4 for a language model, with --accuracy-level 4 for speed on a \
                  CPU. Take int8 if that loses too much, and int8-dynamic for a small encoder such \
-                 as BERT. For transformers.js, web writes all its files.",
+                 as BERT. No type speeds up convolutions. For transformers.js, web writes all \
+                 its files.",
     },
     Section {
         names: &["safetensors", "checkpoint", "checkpoints"],

@@ -115,3 +115,14 @@ def test_an_f16_model_runs_although_the_activation_quantizer_takes_only_f32(requ
 
 def test_an_opset_without_the_activation_quantizer_is_refused(requant):
     assert "opset" in requant.refuse(matmul(weights(64, 64), opset=10), "int8-dynamic")
+
+
+def test_with_all_operators_nothing_stays_float_that_the_peer_quantizes(requant):
+    source = build(
+        "(int64[3] ids) => (float[3, 40] y) { e = Gather(table, ids) y = MatMul(e, w) }",
+        table=weights(50, 64),
+        w=weights(64, 40),
+    )
+    ours = requant.quantize(source, "int8-dynamic --per-tensor --ops all").model
+    peer = dynamic_by_peer(source, requant.folder, "--per-tensor")
+    assert float_weights(ours) == float_weights(peer) == []

@@ -1,4 +1,4 @@
-"""The types of transformers.js, and the conversion of a graph to F16."""
+"""The types of transformers.js."""
 
 import json
 
