@@ -75,5 +75,5 @@ OPERATORS: list[Any] = [MatMul, ReduceMean, GlobalAveragePool] + [
 def evaluate_in_half(model: ModelProto | Path, **feeds: Array) -> dict[str, Array]:
     model = onnx.load(model) if isinstance(model, Path) else model
     with np.errstate(all="ignore"):
-        results = ReferenceEvaluator(model, new_ops=OPERATORS).run(None, feeds)
+        results: Any = ReferenceEvaluator(model, new_ops=OPERATORS).run(None, feeds)
     return {output.name: result for output, result in zip(model.graph.output, results, strict=True)}

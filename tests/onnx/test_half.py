@@ -99,9 +99,8 @@ HAZARDS = {
     ),
     "a computed size": Case(
         """n = Shape(long) f = Cast<to = 1>(n) g = Mul(f, factor) whole = Floor(g)
-        size = Cast<to = 7>(whole) ones = Expand(one, size) count = ReduceSum(ones)
-        extra = Sub(count, expected) y = Add(h, extra)""",
-        {"factor": scalar(2), "one": scalar(1), "expected": scalar(6002)},
+        size = Cast<to = 7>(whole) last = Sub(size, margin) y = Slice(h, first, last)""",
+        {"factor": scalar(2), "margin": np.array([5999]), "first": np.array([0])},
         {"long": normal(3001)},
     ),
     "a position that a loop carries": Case(
