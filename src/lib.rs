@@ -76,7 +76,7 @@ pub use export::{LeftAlone, Nodes, Output, PlannedTensor};
 pub use format::scheme::{
     ActivationScale, Activations, Data, Granularity, Linear, Method, Number, Scheme, Weights,
 };
-pub use hub::download;
+pub use hub::{Download, Preview, Wanted, download};
 pub use io::{HtmlFile, remove_partial_outputs};
 pub use job::{
     Benchmark, Device, Measurement, Model, ModelMeasurement, ModelSpeed, Plan, bench, devices,

@@ -427,7 +427,22 @@ fields! {
 fn a_download_takes_only_the_name_of_a_repository() {
     let result: Result<PathBuf> = requant::download("no owner", |_: Progress| Break(()));
     assert_eq!(result.unwrap_err().kind(), ErrorKind::Usage);
+    for wanted in [requant::Wanted::Model, requant::Wanted::Adapter, requant::Wanted::File] {
+        let found = requant::Download::find("no owner", wanted, |_| Break(()), |_: &str| ());
+        assert_eq!(found.err().map(|error| error.kind()), Some(ErrorKind::Usage));
+    }
 }
+
+/// The steps of a download, which `tests/checkpoint/test_hub.py` runs against a mock.
+const _: fn(requant::Download) -> Result<PathBuf> = |download| {
+    let _: (PathBuf, bool) = (download.path(), download.is_cached());
+    let preview: Option<requant::Preview> = download.preview(|_: Progress| Break(()))?;
+    if let Some(preview) = preview {
+        let _: (&Path, bool) = (preview.path(), preview.is_exact()?);
+        download.check_room(&preview, [(Path::new("out.gguf"), 1_u64)])?;
+    }
+    download.fetch(|_: Progress| Break(()))
+};
 
 /// The variants and functions that no test above has a use for.
 const _: fn(Weights, &Path) = |weights, path| {

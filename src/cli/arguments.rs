@@ -9,7 +9,7 @@ use requant::{Backend, Error, Hardware, Model, Options};
 
 use super::flags::{Flags, SampleArguments};
 use super::terminal::{is_stdout, note};
-use super::{Failure, input, progress};
+use super::{Failure, progress};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -46,14 +46,14 @@ pub enum Command {
     Batch(Box<BatchArguments>),
     /// Show a model's metadata, tensors and types
     Inspect {
-        /// A GGUF, ONNX or safetensors file, a Hugging Face folder, or hf:owner/name
+        /// A GGUF, ONNX or safetensors file, a Hugging Face folder, or hf:owner/name[/file]
         model: PathBuf,
     },
     /// Measure each tensor's error in quantized models, against their source
     Compare(CompareArguments),
     /// Run a model over a text and write an importance matrix, as llama-imatrix does
     Calibrate {
-        /// A GGUF file, a Hugging Face folder, or hf:owner/name
+        /// A GGUF file, a Hugging Face folder, or hf:owner/name[/file]
         model: PathBuf,
         /// A UTF-8 text file to run the model over [default: a built-in text]
         text: Option<PathBuf>,
@@ -127,8 +127,8 @@ pub struct CompareArguments {
 
 #[derive(Args)]
 pub struct JobArguments {
-    /// INPUT is a GGUF, ONNX or safetensors file, a Hugging Face folder, or hf:owner/name to
-    /// download one. OUTPUT is a file or a folder. TYPE is a preset such as Q4_K_M, or a list such
+    /// INPUT is a GGUF, ONNX or safetensors file, a Hugging Face folder, or hf:owner/name[/file]
+    /// to download one. OUTPUT is a file or a folder. TYPE is a preset such as Q4_K_M, or a list such
     /// as Q4_K_M,Q6_K. THREADS is the same as --threads. A Hugging Face model is converted to GGUF
     /// if OUTPUT ends in .gguf or a TYPE exists only in GGUF
     #[arg(value_name = "INPUT [OUTPUT] TYPE [THREADS]", allow_negative_numbers = true)]
@@ -278,10 +278,10 @@ impl JobArguments {
 }
 
 impl Common {
-    /// Opens a model, with a progress bar and the job's thread limit for planning and comparing.
-    pub fn open(&self, path: &Path, positional_threads: Option<usize>) -> Result<Model, Error> {
+    /// Gives a model a progress bar and the job's thread limit, for planning and comparing.
+    pub fn configure(&self, model: Model, positional_threads: Option<usize>) -> Model {
         let threads = self.hardware(positional_threads).threads.unwrap_or(NonZeroUsize::MAX);
-        Ok(input::open(path, self)?.with_progress(progress::listener(self)).with_threads(threads))
+        model.with_progress(progress::listener(self)).with_threads(threads)
     }
 
     /// Refuses --json if the output at `path` also goes to standard output, as /dev/stdout does.

@@ -4,13 +4,14 @@ use std::path::Path;
 use std::sync::mpsc;
 
 use indicatif::HumanBytes;
-use requant::{ComparedTensor, Comparison, Difference, HtmlFile, Options, Predictions};
+use requant::{ComparedTensor, Comparison, Difference, HtmlFile, Options, Predictions, Wanted};
 use serde::Serialize;
 use serde_json::json;
 
 use super::arguments::{Common, CompareArguments};
+use super::input::{self, Input};
 use super::terminal::{is_stdout, note, print_json, print_lines, table, warn};
-use super::{Failure, input, page, progress};
+use super::{Failure, page, progress};
 
 const WORST_TENSORS: usize = 10;
 
@@ -35,10 +36,17 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
         return Err(Failure::usage("--chunks, --context and --tokenizer apply only with --text"));
     }
     let (sender, warnings) = mpsc::channel();
-    let source = common.open(&arguments.source, None)?;
+    let source = Input::find(&arguments.source, common)?;
+    let others = arguments.quantized.iter().map(|path| Input::find(path, common));
+    let others = others.collect::<Result<Vec<_>, _>>()?;
+    let imatrix = arguments.imatrix.as_ref().map(|path| input::fetch(path, Wanted::File, common));
+    let imatrix = imatrix.transpose()?;
+    if source.is_pending() || others.iter().any(Input::is_pending) {
+        [&source].into_iter().chain(&others).try_for_each(Input::check)?;
+    }
+    let source = common.configure(source.open()?, None);
     let source = source.with_warnings(move |warning| _ = sender.send(warning.to_owned()));
-    let opened = arguments.quantized.iter().map(|path| input::open(path, common));
-    let opened = opened.collect::<Result<Vec<_>, _>>()?;
+    let opened = others.iter().map(Input::open).collect::<Result<Vec<_>, _>>()?;
     let predictions = arguments
         .text
         .as_ref()
@@ -49,7 +57,7 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     let (mut predictions, mut models) =
         (predictions.transpose()?.into_iter().flatten(), Vec::new());
     for (path, model) in arguments.quantized.iter().zip(opened) {
-        let comparison = source.compare(&model, arguments.imatrix.as_deref());
+        let comparison = source.compare(&model, imatrix.as_deref());
         progress::hide();
         models.push(Compared {
             path: path.display().to_string(),

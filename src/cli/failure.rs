@@ -7,6 +7,7 @@ use requant::{Error, ErrorKind};
 use serde::Serialize;
 use serde_json::json;
 
+use super::hub_names::as_typed;
 use super::terminal::{note, print_json};
 
 #[derive(Debug, thiserror::Error)]
@@ -71,8 +72,8 @@ impl Failure {
         };
         Description {
             kind: self.kind(),
-            message: self.to_string(),
-            path: path.map(|path| path.display().to_string()),
+            message: as_typed(&self.to_string()),
+            path: path.map(|path| as_typed(&path.display().to_string())),
             tensor: tensor.map(Into::into),
         }
     }

@@ -1,34 +1,193 @@
-//! Opens the model that an argument names: a path, or `hf:owner/name`.
+//! Opens what an argument names: a path, or `hf:` and a name on the hub. Of a model on the hub, the
+//! headers come first, so that a job is refused before its weights are downloaded.
 
 use std::io;
-use std::path::Path;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
 
-use requant::{Error, Model};
+use requant::{Download, Error, Model, Options, Plan, Preview, Wanted};
 
 use super::arguments::Common;
+use super::hub_names::{self, HUB_PREFIX};
 use super::progress;
+use super::terminal::warn;
 
-const HUB_PREFIX: &str = "hf:";
-
-pub fn open(input: &Path, common: &Common) -> Result<Model, Error> {
-    // A path that exists wins, whatever it looks like.
-    let Some(text) = input.to_str().filter(|_| input.symlink_metadata().is_err()) else {
-        return Model::open(input);
-    };
-    let Some(repository) = text.strip_prefix(HUB_PREFIX) else {
-        return Model::open(input).map_err(|error| with_hint(error, text));
-    };
-    let folder = requant::download(repository, progress::listener(common));
-    progress::hide();
-    Model::open(folder?)
+pub struct Input<'a> {
+    typed: &'a Path,
+    common: &'a Common,
+    /// None for a path.
+    download: Option<Download>,
 }
 
-fn with_hint(mut error: Error, input: &str) -> Error {
+/// What has been made of a model.
+pub struct Seen<T> {
+    pub value: T,
+    /// The size of the model.
+    pub bytes: u64,
+    /// Set if the model is a preview, whose files `value` may still need.
+    pub preview: Option<Preview>,
+    is_exact: bool,
+}
+
+/// Downloads the files and folders that the options name with `hf:`.
+pub fn fetch_options(mut options: Options, common: &Common) -> Result<Options, Error> {
+    for path in options.imatrix.iter_mut().chain(&mut options.recipe) {
+        *path = fetch(path, Wanted::File, common)?;
+    }
+    for path in options.lora.iter_mut() {
+        *path = fetch(path, Wanted::Adapter, common)?;
+    }
+    Ok(options)
+}
+
+/// The path of what `typed` names, which is downloaded if it is on the hub.
+pub fn fetch(typed: &Path, wanted: Wanted, common: &Common) -> Result<PathBuf, Error> {
+    Input::find_as(typed, wanted, common)?.fetch()
+}
+
+impl<'a> Input<'a> {
+    pub fn find(typed: &'a Path, common: &'a Common) -> Result<Self, Error> {
+        Self::find_as(typed, Wanted::Model, common)
+    }
+
+    fn find_as(typed: &'a Path, wanted: Wanted, common: &'a Common) -> Result<Self, Error> {
+        let Some(name) = hub_names::name_in(typed)? else {
+            return Ok(Self { typed, common, download: None });
+        };
+        let on_warning = |warning: &str| progress::suspend(|| warn(&[warning.into()]));
+        let download = Download::find(name, wanted, progress::listener(common), on_warning);
+        progress::hide();
+        let download = download?;
+        hub_names::remember(typed, &download.path());
+        Ok(Self { typed, common, download: Some(download) })
+    }
+
+    fn fetch(&self) -> Result<PathBuf, Error> {
+        let Some(download) = &self.download else { return Ok(self.typed.into()) };
+        let path = download.fetch(progress::listener(self.common));
+        progress::hide();
+        path
+    }
+
+    /// Downloads it if need be.
+    pub fn open(&self) -> Result<Model, Error> {
+        Model::open(self.fetch()?).map_err(|error| with_hint(error, self.typed))
+    }
+
+    /// Makes something of the model without downloading its weights.
+    pub fn look<T>(
+        &self,
+        threads: Option<usize>,
+        make: impl Fn(&Model) -> Result<T, Error>,
+    ) -> Result<Seen<T>, Error> {
+        let Some(download) = self.pending() else { return self.make_of_whole(threads, make) };
+        let typed = self.typed.display();
+        let Some(seen) = self.make_of_preview(download, threads, make)? else {
+            return Err(Error::Usage(format!(
+                "{typed}: this needs the weights, which inspect and --dry-run do not download; \
+                 run the job itself, or `hf download` first"
+            )));
+        };
+        if !seen.is_exact {
+            warn(&[format!(
+                "{typed}: its weights were not downloaded, and may change this result"
+            )]);
+        }
+        Ok(seen)
+    }
+
+    /// For a real run, downloads the weights once nothing is left that would refuse the job.
+    pub fn plan(
+        &self,
+        is_dry_run: bool,
+        resumes: bool,
+        threads: Option<usize>,
+        plan: impl Fn(&Model) -> Result<Plan, Error>,
+    ) -> Result<Seen<Plan>, Error> {
+        let Some(download) = self.pending() else { return self.make_of_whole(threads, plan) };
+        if is_dry_run {
+            let seen = self.look(threads, plan)?;
+            if let Err(error) = check_room(download, &seen, resumes) {
+                warn(&[format!("a real run would be refused: {error}")]);
+            }
+            return Ok(seen);
+        } else if let Some(seen) = self.make_of_preview(download, threads, &plan)? {
+            seen.value.check(&self.common.hardware(threads))?;
+            check_room(download, &seen, resumes)?;
+        }
+        self.make_of_whole(threads, plan)
+    }
+
+    /// Fails if it is no model, and downloads no weights.
+    pub fn check(&self) -> Result<(), Error> {
+        match self.pending() {
+            Some(download) => self.make_of_preview(download, None, |_| Ok(())).map(drop),
+            None => self.open().map(drop),
+        }
+    }
+
+    pub fn is_pending(&self) -> bool {
+        self.pending().is_some()
+    }
+
+    /// Set if some of it has yet to be downloaded.
+    fn pending(&self) -> Option<&Download> {
+        self.download.as_ref().filter(|download| !download.is_cached())
+    }
+
+    fn make_of_whole<T>(
+        &self,
+        threads: Option<usize>,
+        make: impl Fn(&Model) -> Result<T, Error>,
+    ) -> Result<Seen<T>, Error> {
+        let model = self.common.configure(self.open()?, threads);
+        let value = make(&model);
+        progress::hide();
+        Ok(Seen { value: value?, bytes: model.bytes(), preview: None, is_exact: true })
+    }
+
+    /// None if that takes the weights.
+    fn make_of_preview<T>(
+        &self,
+        download: &Download,
+        threads: Option<usize>,
+        make: impl Fn(&Model) -> Result<T, Error>,
+    ) -> Result<Option<Seen<T>>, Error> {
+        let preview = download.preview(progress::listener(self.common));
+        progress::hide();
+        let Some(preview) = preview? else { return Ok(None) };
+        hub_names::remember(self.typed, preview.path());
+        let made = Model::open(preview.path()).and_then(|model| {
+            // A plan reports progress only when it measures the weights.
+            let model =
+                self.common.configure(model, threads).with_progress(|_| ControlFlow::Break(()));
+            Ok((make(&model)?, model.bytes()))
+        });
+        let is_exact = preview.is_exact()?;
+        match made {
+            Ok((value, bytes)) => Ok(Some(Seen { value, bytes, preview: Some(preview), is_exact })),
+            Err(Error::Interrupted) => Ok(None),
+            Err(error) if is_exact => Err(error),
+            // The zeros that stand in for the weights may be at fault.
+            Err(_) => Ok(None),
+        }
+    }
+}
+
+fn check_room(download: &Download, seen: &Seen<Plan>, resumes: bool) -> Result<(), Error> {
+    let Some(preview) = &seen.preview else { return Ok(()) };
+    // The outputs of a run that is resumed may have their room already.
+    let outputs = if resumes { &[] } else { seen.value.outputs() };
+    download.check_room(preview, outputs.iter().map(|output| (&*output.path, output.bytes)))
+}
+
+fn with_hint(mut error: Error, typed: &Path) -> Error {
     if let Error::Read { cause, .. } = &mut error
         && cause.kind() == io::ErrorKind::NotFound
-        && resembles_a_repository(input)
+        && let Some(text) = typed.to_str().filter(|_| typed.symlink_metadata().is_err())
+        && resembles_a_repository(text)
     {
-        let hint = format!("{cause}; to download it from Hugging Face, write {HUB_PREFIX}{input}");
+        let hint = format!("{cause}; to download it from Hugging Face, write {HUB_PREFIX}{text}");
         *cause = io::Error::new(cause.kind(), hint);
     }
     error

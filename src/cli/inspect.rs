@@ -5,15 +5,16 @@ use std::path::Path;
 use indicatif::{HumanBytes, HumanCount};
 use requant::{StoredTensor, TypeTotal};
 
+use super::Failure;
 use super::arguments::Common;
+use super::input::Input;
 use super::terminal::{dimensions, print_json, print_lines, table};
-use super::{Failure, input};
 
 /// Metadata values are cut to this many characters, or a chat template would fill the screen.
 const LONGEST_VALUE: usize = 100;
 
 pub fn run(path: &Path, common: &Common) -> Result<(), Failure> {
-    let contents = input::open(path, common)?.inspect();
+    let contents = Input::find(path, common)?.look(None, |model| Ok(model.inspect()))?.value;
     if common.json {
         return print_json(&contents);
     }

@@ -6,6 +6,7 @@ mod commands;
 mod compare;
 mod failure;
 mod flags;
+mod hub_names;
 mod input;
 mod inspect;
 mod overrides;

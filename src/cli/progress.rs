@@ -32,6 +32,10 @@ pub fn listener(common: &Common) -> impl Fn(Progress) -> ControlFlow<()> + use<>
 
 fn show(Progress { done, total, stage, .. }: Progress, verbose: bool) {
     let style = || ProgressStyle::with_template(TEMPLATE).expect("the template is valid");
+    // A download reports no total while it waits for the hub.
+    if total == 0 && stage == Stage::Downloading {
+        return;
+    }
     let mut shown = shown();
     let (bar, named) =
         shown.get_or_insert_with(|| (ProgressBar::new(total).with_style(style()), None));
@@ -41,8 +45,20 @@ fn show(Progress { done, total, stage, .. }: Progress, verbose: bool) {
             note(stage);
         }
     }
+    if stage == Stage::Downloading && bar.length() != Some(total) {
+        bar.set_length(total);
+        bar.reset();
+    }
     // Threads report out of order.
     bar.set_position(bar.position().max(done));
+}
+
+/// Prints while the bar is off the screen.
+pub fn suspend(print: impl FnOnce()) {
+    match &*shown() {
+        Some((bar, _)) => bar.suspend(print),
+        None => print(),
+    }
 }
 
 /// Clears the bar, so that other lines can be printed.

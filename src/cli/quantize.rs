@@ -5,11 +5,15 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use indicatif::HumanBytes;
-use requant::{Nodes, Options, Outcome, Output, Plan, PlannedTensor, Predictions, Seconds};
+use requant::{
+    Model, Nodes, Options, Outcome, Output, Plan, PlannedTensor, Predictions, Preview, Seconds,
+};
 use serde::Serialize;
 
 use super::arguments::{Common, JobArguments, Words};
 use super::flags::Flags;
+use super::hub_names::as_typed;
+use super::input::{self, Input};
 use super::terminal::{dimensions, note, print_json, print_lines, table, warn};
 use super::{Failure, progress};
 
@@ -44,15 +48,17 @@ pub fn calibrate(
     options: &Options,
     common: &Common,
 ) -> Result<(), Failure> {
-    let (started, model) = (Instant::now(), common.open(&input, None)?);
-    let plan = model.plan_imatrix(output, options)?;
+    let started = Instant::now();
+    let plan = |model: &Model| model.plan_imatrix(output, options);
+    let seen = Input::find(&input, common)?.plan(false, false, None, plan)?;
     let report = Job {
         started,
         input,
         threads: None,
-        input_bytes: model.bytes(),
+        input_bytes: seen.bytes,
         writes_models: false,
-        plan,
+        plan: seen.value,
+        _preview: seen.preview,
     }
     .run(false, common)?;
     if common.json { print_json(&report) } else { Ok(()) }
@@ -67,25 +73,35 @@ pub struct Job {
     /// False for `requant calibrate`, which writes an imatrix.
     writes_models: bool,
     pub plan: Plan,
+    /// What the plan of a dry run is made from, if the model has not been downloaded.
+    _preview: Option<Preview>,
 }
 
 impl Job {
     pub fn plan(words: Words, flags: &Flags, common: &Common) -> Result<Self, Failure> {
         let (started, options) = (Instant::now(), flags.options());
         options.save_recipe.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
-        let model = common.open(&words.input, words.threads)?;
-        let plan = match words.output.as_deref() {
+        let input = Input::find(&words.input, common)?;
+        if input.is_pending() {
+            // A misspelt type needs not even the headers.
+            for name in words.type_name.split(',').filter(|name| !requant::is_type(name)) {
+                requant::types(Some(name.trim()))?;
+            }
+        }
+        let options = input::fetch_options(options, common)?;
+        let plan = |model: &Model| match words.output.as_deref() {
             Some(folder) if words.is_parent => model.plan_into(&words.type_name, folder, &options),
             output => model.plan(&words.type_name, output, &options),
         };
-        progress::hide();
+        let seen = input.plan(flags.dry_run, options.resume, words.threads, plan)?;
         Ok(Self {
             started,
             input: words.input,
             threads: words.threads,
-            input_bytes: model.bytes(),
+            input_bytes: seen.bytes,
             writes_models: true,
-            plan: plan?,
+            plan: seen.value,
+            _preview: seen.preview,
         })
     }
 
@@ -128,7 +144,7 @@ impl Job {
             stages: outcome.stages,
             redone_on_cpu: outcome.redone_on_cpu,
             resumed_bytes: outcome.resumed_bytes,
-            warnings,
+            warnings: warnings.iter().map(|warning| as_typed(warning)).collect(),
             outputs: plan.outputs().into(),
             held_out: outcome.held_out,
         };

@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use serde::Serialize;
 
 use super::Failure;
+use super::hub_names::as_typed;
 
 /// Writes a line to standard error. If that is closed, there is nobody left to tell.
 pub fn note(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
+    let _ = writeln!(io::stderr(), "{}", printable(&as_typed(&line.to_string())));
 }
 
 pub fn warn(warnings: &[String]) {

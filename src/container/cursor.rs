@@ -1,17 +1,25 @@
 //! Reads little-endian fields from untrusted bytes, which may be truncated.
 
+use std::cell::Cell;
+
 use super::Problem;
 
 pub struct Cursor<'a> {
     bytes: &'a [u8],
     position: usize,
     limit: usize,
+    is_exhausted: Cell<bool>,
 }
 
 impl<'a> Cursor<'a> {
     /// Reads at most `limit` bytes, which bounds the time and memory that a parser can spend.
     pub fn new(bytes: &'a [u8], limit: usize) -> Self {
-        Self { bytes, position: 0, limit }
+        Self { bytes, position: 0, limit, is_exhausted: Cell::new(false) }
+    }
+
+    /// Whether it has failed for lack of bytes.
+    pub fn is_exhausted(&self) -> bool {
+        self.is_exhausted.get()
     }
 
     pub fn position(&self) -> usize {
@@ -29,6 +37,7 @@ impl<'a> Cursor<'a> {
 
     pub fn take(&mut self, len: usize) -> Result<&'a [u8], Problem> {
         if len > self.remaining() {
+            self.is_exhausted.set(true);
             return Err(format!(
                 "the file is truncated: it ends at byte {}, inside its header",
                 self.bytes.len()
@@ -56,6 +65,7 @@ impl<'a> Cursor<'a> {
         things: &str,
     ) -> Result<usize, Problem> {
         if count > (self.remaining() / least_bytes_each) as u64 {
+            self.is_exhausted.set(true);
             return Err(format!(
                 "the file is truncated or damaged: it claims {count} {things}, \
                  more than it can hold"

@@ -1,77 +1,60 @@
-//! The three requests that a download makes. Whatever the server says that becomes part of a path
-//! is checked here.
+//! Sends a request: with the token, through the proxy and along redirects.
 
-use std::collections::BTreeSet;
-use std::io::Read;
-use std::sync::Arc;
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use serde::Deserialize;
-use ureq::config::RedirectAuthHeaders;
-use ureq::http::{Response, StatusCode};
+use ureq::http::{Method, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::typestate::WithoutBody;
-use ureq::{Agent, Body, RequestBuilder};
+use ureq::{Agent, Body};
 
-use super::cache::is_commit;
+use super::address::{self, escape_path};
 use super::environment::Environment;
-use super::repository::{Repository, is_safe_path};
+use super::fault::{Fault, Refusal, is_temporary};
+use super::parallel::CONNECTIONS;
+use super::patience::{Cancel, Patience, Wait};
+use super::repository::Repository;
 use crate::error::Error;
 
 const MOST_REDIRECTS: usize = 10;
+const LONGEST_REASON: usize = 300;
+const LONGEST_REDIRECT_BODY: u64 = 16 << 10;
 
-const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-const ESCAPED_IN_PATH: &AsciiSet = &ESCAPED.remove(b'/');
-
-pub struct Client<'a> {
+pub struct Client {
+    pub environment: Environment,
+    pub repository: Repository,
     agent: Agent,
-    environment: &'a Environment,
-    repository: &'a Repository,
+    patience: Patience,
+    on_warning: Box<dyn Fn(&str) + Send + Sync>,
+    /// Why the hub rejected the token, which is then no longer sent.
+    rejection: OnceLock<String>,
 }
 
-pub struct Listing {
-    pub commit: String,
-    /// Without those that are hidden or could lead out of a folder.
-    pub files: BTreeSet<String>,
+pub struct Answer {
+    pub response: Response<Body>,
+    /// Where the redirects ended.
+    pub url: String,
+    /// The first `X-Linked-Etag` on the way there.
+    pub linked_etag: Option<String>,
 }
 
-pub struct RemoteFile {
-    pub name: String,
-    /// Names the content. For a large file it is the SHA-256.
-    pub etag: String,
-    pub len: u64,
-    url: String,
-}
+impl Answer {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        header(&self.response, name)
+    }
 
-/// Why a request failed.
-#[derive(Debug, thiserror::Error)]
-pub enum Fault {
-    #[error("the server answers {0}")]
-    Status(StatusCode),
-    #[error("the connection failed ({0})")]
-    Connection(#[from] ureq::Error),
-    #[error("the server's answer has no valid {0}")]
-    Answer(&'static str),
-    #[error("the bytes do not match their SHA-256")]
-    Damaged,
-    /// Not the server's doing.
-    #[error(transparent)]
-    Local(#[from] Error),
-}
-
-impl Fault {
-    /// Whether the same request may work later.
-    pub fn may_pass(&self) -> bool {
-        match self {
-            Self::Status(it) => it.is_server_error() || *it == StatusCode::TOO_MANY_REQUESTS,
-            Self::Connection(_) | Self::Damaged => true,
-            Self::Answer(_) | Self::Local(_) => false,
-        }
+    pub fn number(&self, name: &str) -> Option<u64> {
+        self.header(name)?.parse().ok()
     }
 }
 
-impl<'a> Client<'a> {
-    pub fn new(environment: &'a Environment, repository: &'a Repository) -> Self {
+impl Client {
+    pub fn new(
+        environment: Environment,
+        repository: Repository,
+        on_warning: Box<dyn Fn(&str) + Send + Sync>,
+    ) -> Self {
         #[expect(deprecated, reason = "aws-lc, which adds post-quantum keys, is slow to build")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
@@ -79,108 +62,167 @@ impl<'a> Client<'a> {
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("requant/", env!("CARGO_PKG_VERSION")))
+            // Sizes and ranges count the bytes of the file itself.
+            .accept_encoding("identity")
             .http_status_as_error(false)
-            // Large files are redirected to storage hosts, which must not see the token.
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
+            .max_redirects(0)
+            .proxy(environment.proxies.for_url(&environment.endpoint))
+            .max_idle_connections(2 * CONNECTIONS)
+            .max_idle_connections_per_host(CONNECTIONS)
             .timeout_connect(Some(environment.timeout))
             .timeout_per_read(Some(environment.timeout));
-        Self { agent: config.build().into(), environment, repository }
-    }
-
-    pub fn list(&self) -> Result<Listing, Fault> {
-        #[derive(Deserialize)]
-        struct Info {
-            sha: String,
-            siblings: Vec<Sibling>,
+        Self {
+            agent: config.build().into(),
+            patience: Patience::new(environment.patience),
+            environment,
+            repository,
+            on_warning,
+            rejection: OnceLock::new(),
         }
-        #[derive(Deserialize)]
-        struct Sibling {
-            rfilename: String,
-        }
-        let (endpoint, id) = (&self.environment.endpoint, &self.repository.id);
-        let revision = utf8_percent_encode(&self.repository.revision, ESCAPED);
-        let request = self.agent.get(format!("{endpoint}/api/models/{id}/revision/{revision}"));
-        let json = self.send(request)?.body_mut().read_to_vec()?;
-        let info = serde_json::from_slice::<Info>(&json).ok().filter(|it| is_commit(&it.sha));
-        let Info { sha, siblings } = info.ok_or(Fault::Answer("list of files"))?;
-        let names = siblings.into_iter().map(|file| file.rfilename);
-        Ok(Listing { commit: sha, files: names.filter(|name| is_safe_path(name)).collect() })
     }
 
-    pub fn describe(&self, commit: &str, name: &str) -> Result<RemoteFile, Fault> {
-        let (endpoint, id) = (&self.environment.endpoint, &self.repository.id);
-        let path = utf8_percent_encode(name, ESCAPED_IN_PATH);
-        let url = format!("{endpoint}/{id}/resolve/{commit}/{path}");
-        let response = self.head(&url)?;
-        let own = |name| header(&response, name).filter(|_| response.status().is_success());
-        let etag = header(&response, "x-linked-etag").or(header(&response, "etag"));
-        let etag = etag.map(|it| it.trim_start_matches("W/").trim_matches('"'));
-        let etag = etag.filter(|it| is_safe_path(it) && !it.contains('/'));
-        let len = header(&response, "x-linked-size").or(own("content-length"));
-        Ok(RemoteFile {
-            name: name.into(),
-            etag: etag.ok_or(Fault::Answer("ETag"))?.into(),
-            len: len.and_then(|it| it.parse().ok()).ok_or(Fault::Answer("size"))?,
-            url,
-        })
+    pub fn api_url(&self, route: &str) -> String {
+        format!("{}/api/models/{}/{route}", self.environment.endpoint, self.repository.id)
     }
 
-    /// Follows redirects only within the hub, whose headers describe a file better than those of
-    /// its storage hosts.
-    fn head(&self, url: &str) -> Result<Response<Body>, Fault> {
-        let origin = url.splitn(4, '/').take(3).collect::<Vec<_>>().join("/");
+    pub fn file_url(&self, commit: &str, name: &str) -> String {
+        let endpoint = &self.environment.endpoint;
+        format!("{endpoint}/{}/resolve/{commit}/{}", self.repository.id, escape_path(name))
+    }
+
+    pub fn warn(&self, problem: String) {
+        (self.on_warning)(&format!("{}: {problem}", self.repository.label));
+    }
+
+    pub fn retry<T>(
+        &self,
+        wait: Wait,
+        cancel: Cancel,
+        attempt: impl FnMut() -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        self.patience.retry(wait, cancel, &|problem| self.warn(problem), attempt)
+    }
+
+    pub fn get(&self, url: &str, range: Option<&Range<u64>>) -> Result<Answer, Fault> {
+        self.follow(&Method::GET, url, range)
+    }
+
+    /// Stops at a redirect that describes the file, as the hub's to its storage hosts do.
+    pub fn head(&self, url: &str) -> Result<Answer, Fault> {
+        self.follow(&Method::HEAD, url, None)
+    }
+
+    fn follow(
+        &self,
+        method: &Method,
+        url: &str,
+        range: Option<&Range<u64>>,
+    ) -> Result<Answer, Fault> {
         let mut url = url.to_owned();
+        let mut linked_etag = None;
         for _ in 0..MOST_REDIRECTS {
-            let response = self.send(self.agent.head(&url).config().max_redirects(0).build())?;
-            let is_relative = |it: &&str| it.starts_with('/') && !it.starts_with("//");
-            match header(&response, "location").filter(is_relative) {
-                Some(path) if response.status().is_redirection() => url = format!("{origin}{path}"),
-                _ => return Ok(response),
+            let mut response = self.send(method, &url, range)?;
+            linked_etag = linked_etag.or(header(&response, "x-linked-etag").map(String::from));
+            let is_described =
+                linked_etag.is_some() && header(&response, "x-linked-size").is_some();
+            if !response.status().is_redirection() || (method == Method::HEAD && is_described) {
+                return Ok(Answer { response, url, linked_etag });
             }
+            let location = header(&response, "location").ok_or(Fault::Answer("Location"))?;
+            url = address::join(&url, location);
+            // Only a connection whose answer has been read is used again.
+            let mut body = response.body_mut().with_config().limit(LONGEST_REDIRECT_BODY).reader();
+            let _ = io::copy(&mut body, &mut io::sink());
         }
         Err(ureq::Error::TooManyRedirects.into())
     }
 
-    /// The bytes from `start` on, or from 0 if the server cannot resume. Also returns which.
-    pub fn read(&self, file: &RemoteFile, start: u64) -> Result<(u64, impl Read + use<>), Fault> {
-        let mut request = self.agent.get(&file.url);
-        if start > 0 {
-            request = request.header("range", format!("bytes={start}-"));
+    /// The hub refuses an expired token even where it needs none, so the request is then repeated
+    /// without.
+    fn send(
+        &self,
+        method: &Method,
+        url: &str,
+        range: Option<&Range<u64>>,
+    ) -> Result<Response<Body>, Fault> {
+        let is_trusted = address::may_see_token(url, &self.environment.endpoint);
+        let token = self.environment.token.as_deref();
+        let token = token.filter(|_| is_trusted && self.rejection.get().is_none());
+        let rejection = match self.send_once(method, url, range, token) {
+            Err(fault) if token.is_some() && fault.status() == Some(StatusCode::UNAUTHORIZED) => {
+                fault
+            }
+            result => return result,
+        };
+        match self.send_once(method, url, range, None) {
+            Ok(response) => {
+                if self.rejection.set(rejection.to_string()).is_ok() {
+                    self.warn(format!(
+                        "going on without the token, to which {rejection}; renew it with \
+                         `hf auth login` or in HF_TOKEN"
+                    ));
+                }
+                Ok(response)
+            }
+            Err(fault) if fault.may_pass() => Err(fault),
+            Err(_) => Err(rejection),
         }
-        let response = self.send(request)?;
-        let start = if response.status() == StatusCode::PARTIAL_CONTENT { start } else { 0 };
-        Ok((start, response.into_body().into_reader().take(file.len - start)))
     }
 
-    fn send(&self, mut request: RequestBuilder<WithoutBody>) -> Result<Response<Body>, Fault> {
-        if let Some(token) = &self.environment.token {
+    fn send_once(
+        &self,
+        method: &Method,
+        url: &str,
+        range: Option<&Range<u64>>,
+        token: Option<&str>,
+    ) -> Result<Response<Body>, Fault> {
+        let request =
+            if method == Method::HEAD { self.agent.head(url) } else { self.agent.get(url) };
+        let mut request = request.config().proxy(self.environment.proxies.for_url(url)).build();
+        if let Some(range) = range {
+            request = request.header("range", format!("bytes={}-{}", range.start, range.end - 1));
+        }
+        if let Some(token) = token {
             request = request.header("authorization", format!("Bearer {token}"));
         }
         let response = request.call()?;
-        match response.status() {
-            status if status.as_u16() >= 400 => Err(Fault::Status(status)),
-            _ => Ok(response),
+        let status = response.status();
+        if status.as_u16() < 400 {
+            return Ok(response);
         }
+        let reason = header(&response, "x-error-message").map(|reason| {
+            let reason = token.map_or(reason.into(), |token| reason.replace(token, "…"));
+            reason.chars().take(LONGEST_REASON).collect()
+        });
+        let wait = stated_wait(&response).filter(|_| is_temporary(status));
+        Err(Fault::Refused(Refusal { status, reason, wait }))
     }
 
     /// The error for a failed request about `file`, or else about the repository.
     pub fn explain(&self, fault: Fault, file: Option<&str>) -> Error {
-        let has_token = self.environment.token.is_some();
-        let advice = match fault {
-            Fault::Local(error) => return error,
+        let is_denied =
+            matches!(fault.status(), Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN));
+        let advice = match (&fault, self.rejection.get()) {
+            (_, Some(rejection)) if is_denied => &format!(
+                "it needs a token, and to yours {rejection}, so renew it with `hf auth login` or \
+                 in HF_TOKEN"
+            ),
             // To strangers, the hub says 401 of a missing repository too.
-            Fault::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) if !has_token => {
+            _ if is_denied && self.environment.token.is_none() => {
                 "check the name, and for a gated or private model set HF_TOKEN or run \
                  `hf auth login`"
             }
-            Fault::Status(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN) => {
+            _ if is_denied => {
                 "check the name and the token, and for a gated model accept the terms on its page"
             }
-            Fault::Status(StatusCode::NOT_FOUND) => "check the name and the revision",
+            _ if fault.status() == Some(StatusCode::NOT_FOUND) => "check the name and the revision",
             _ if fault.may_pass() && file.is_some() => "try again, and the download resumes",
             _ if fault.may_pass() => "check the network and HF_ENDPOINT, or try again later",
-            _ => "check HF_ENDPOINT",
+            _ => "check HF_ENDPOINT and any proxy",
         };
+        if let Fault::Local(error) = fault {
+            return error;
+        }
         let place = file.map(|name| format!(" for {name}")).unwrap_or_default();
         self.repository.unreadable(format!("{fault}{place}; {advice}"))
     }
@@ -188,4 +230,15 @@ impl<'a> Client<'a> {
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// `RateLimit: "api";r=0;t=55` gives the seconds until the limit is reset. It is on every answer
+/// of the hub, and asks for a pause only with the status 429.
+fn stated_wait(response: &Response<Body>) -> Option<Duration> {
+    let seconds = |text: &str| text.trim().parse::<u32>().ok();
+    let is_limited = response.status() == StatusCode::TOO_MANY_REQUESTS;
+    let limit = header(response, "ratelimit").filter(|_| is_limited).unwrap_or_default();
+    let reset = limit.split([';', ',']).find_map(|item| seconds(item.trim().strip_prefix("t=")?));
+    let wait = reset.or_else(|| seconds(header(response, "retry-after")?))?;
+    Some(Duration::from_secs(wait.into()))
 }

@@ -4,10 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
+use super::proxy::Proxies;
 use crate::error::{Error, Result};
 
-const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+pub const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
+/// Two of the windows in which the hub counts requests.
+const DEFAULT_PATIENCE_SECONDS: u32 = 600;
 
 pub struct Environment {
     /// With no final slash.
@@ -16,6 +19,9 @@ pub struct Environment {
     pub token: Option<String>,
     /// How long the server may be silent.
     pub timeout: Duration,
+    /// How long an outage or a rate limit is waited out.
+    pub patience: Duration,
+    pub proxies: Proxies,
     pub is_offline: bool,
 }
 
@@ -25,24 +31,60 @@ impl Environment {
         let home = path("HF_HOME").or(user_cache.map(|it| it.join("huggingface")));
         let in_home = |name| Some(home.as_ref()?.join(name));
         let cache = path("HF_HUB_CACHE").or(path("HUGGINGFACE_HUB_CACHE")).or(in_home("hub"));
-        let saved_token = || fs::read_to_string(path("HF_TOKEN_PATH").or(in_home("token"))?).ok();
-        let token = text("HF_TOKEN").or(text("HUGGING_FACE_HUB_TOKEN")).or_else(saved_token);
-        let endpoint = text("HF_ENDPOINT").unwrap_or(DEFAULT_ENDPOINT.into());
-        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|it| it.parse().ok());
         let no_home = || Error::Usage("there is no home folder for downloads; set HF_HOME".into());
+        let cache = cache.ok_or_else(no_home)?;
+        let endpoint = text("HF_ENDPOINT").unwrap_or(DEFAULT_ENDPOINT.into());
+        let endpoint = endpoint.trim().trim_end_matches('/');
+        if !endpoint.starts_with("http://") && !endpoint.starts_with("https://") {
+            return Err(Error::Usage("HF_ENDPOINT must start with https:// or http://".into()));
+        }
         Ok(Self {
-            endpoint: endpoint.trim_end_matches('/').into(),
-            cache: cache.ok_or_else(no_home)?,
-            token: token
-                .map(|token| token.trim().to_owned())
-                .filter(|token| !token.is_empty() && !is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")),
-            timeout: Duration::from_secs(seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS).into()),
+            endpoint: endpoint.into(),
+            cache: std::path::absolute(&cache).map_err(Error::read(&cache))?,
+            token: token(path("HF_TOKEN_PATH").or(in_home("token")))?,
+            timeout: seconds("HF_HUB_DOWNLOAD_TIMEOUT", DEFAULT_TIMEOUT_SECONDS),
+            patience: seconds("REQUANT_HUB_PATIENCE", DEFAULT_PATIENCE_SECONDS),
+            proxies: Proxies::read()?,
             is_offline: is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"),
         })
     }
 }
 
-fn text(variable: &str) -> Option<String> {
+fn token(file: Option<PathBuf>) -> Result<Option<String>> {
+    if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
+        return Ok(None);
+    }
+    let from_variable = |name: &str| Some((text(name)?, name.to_owned()));
+    let from_file = || {
+        let file = file?;
+        Some((decode(&fs::read(&file).ok()?), file.display().to_string()))
+    };
+    let found = from_variable("HF_TOKEN").or(from_variable("HUGGING_FACE_HUB_TOKEN"));
+    let Some((token, place)) = found.or_else(from_file) else { return Ok(None) };
+    let token = token.trim_start_matches('\u{feff}').trim();
+    if !token.bytes().all(|byte| byte.is_ascii_graphic()) {
+        return Err(Error::Usage(format!(
+            "the token in {place} has characters that no token has; correct it or remove it"
+        )));
+    }
+    Ok(Some(token.to_owned()).filter(|token| !token.is_empty()))
+}
+
+/// Windows PowerShell's `>` writes UTF-16.
+fn decode(bytes: &[u8]) -> String {
+    let Some(utf16) = bytes.strip_prefix(b"\xff\xfe") else {
+        return String::from_utf8_lossy(bytes).into();
+    };
+    let units: Vec<_> = utf16.as_chunks().0.iter().map(|unit| u16::from_le_bytes(*unit)).collect();
+    String::from_utf16_lossy(&units)
+}
+
+fn seconds(variable: &str, default: u32) -> Duration {
+    let count = text(variable).and_then(|value| value.parse().ok());
+    Duration::from_secs(count.unwrap_or(default).into())
+}
+
+pub fn text(variable: &str) -> Option<String> {
     env::var(variable).ok().filter(|value| !value.is_empty())
 }
 

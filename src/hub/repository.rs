@@ -1,4 +1,4 @@
-//! The name of a repository, and of a revision in it.
+//! The name of a repository, and of a revision and a path in it.
 
 use std::io;
 use std::path::Path;
@@ -10,26 +10,38 @@ pub struct Repository {
     pub id: String,
     /// A branch, a tag or a commit.
     pub revision: String,
-    /// What stands for a path in messages.
-    label: String,
+    /// A file or a folder in it. Empty for all of it.
+    pub path: String,
+    /// The name as it was typed, which stands for a path in messages.
+    pub label: String,
 }
 
 impl Repository {
-    /// Both parts become paths in the cache and in URLs, so they are held to the hub's own rules.
+    /// All parts become paths in the cache and in URLs, so they are held to the hub's own rules.
     pub fn parse(text: &str) -> Result<Self> {
-        let (id, revision) = text.split_once('@').unwrap_or((text, "main"));
+        let (place, revision) = text.split_once('@').unwrap_or((text, "main"));
+        let mut parts = place.trim_end_matches('/').splitn(3, '/');
+        let [owner, name, path] = std::array::from_fn(|_| parts.next().unwrap_or_default());
         let is_word = |word: &str| {
-            let is_allowed = |it: char| it.is_ascii_alphanumeric() || "-_.".contains(it);
-            is_safe_path(word) && word.chars().all(is_allowed)
+            let is_allowed =
+                |letter: char| letter.is_ascii_alphanumeric() || "-_.".contains(letter);
+            is_safe_path(word) && word.chars().all(is_allowed) && !word.contains("--")
         };
-        let is_id = id.split('/').count() == 2 && id.split('/').all(is_word) && !id.contains("--");
-        if !is_id || !is_safe_path(revision) {
+        let is_path = path.is_empty() || is_safe_path(path);
+        let ends_in_file = revision.ends_with(".gguf") || revision.ends_with(".onnx");
+        if !is_word(owner) || !is_word(name) || !is_path || !is_safe_path(revision) || ends_in_file
+        {
             return Err(Error::Usage(format!(
-                "'{text}' is not the name of a repository; expected owner/name or \
-                 owner/name@revision"
+                "'{text}' is not a name on the hub; expected owner/name or owner/name/path/file, \
+                 with any @revision at the end"
             )));
         }
-        Ok(Self { id: id.into(), revision: revision.into(), label: format!("hf:{text}") })
+        Ok(Self {
+            id: format!("{owner}/{name}"),
+            revision: revision.into(),
+            path: path.into(),
+            label: format!("hf:{text}"),
+        })
     }
 
     pub fn unreadable(&self, cause: impl Into<String>) -> Error {
@@ -45,4 +57,12 @@ impl Repository {
 pub fn is_safe_path(path: &str) -> bool {
     let is_odd = |it: char| it.is_control() || matches!(it, '\\' | ':');
     path.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && !part.contains(is_odd))
+}
+
+pub fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+pub fn is_commit(text: &str) -> bool {
+    is_hex(text, 40)
 }

@@ -1,91 +1,208 @@
-//! Brings a file's bytes over a connection that may fail.
+//! Brings files into the cache, in pieces and over several connections that may fail.
 
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
-use std::path::Path;
-use std::thread;
-use std::time::Duration;
+use std::fs::File;
+use std::mem;
+use std::ops::Range;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use ring::digest::{Context, SHA256};
-
-use super::client::{Client, Fault, RemoteFile};
+use super::cache::Cache;
+use super::checksum::Checksum;
+use super::client::Client;
+use super::fault::Fault;
+use super::lock;
+use super::parallel::{self, CONNECTIONS};
+use super::partial::Partial;
+use super::patience::{Cancel, Wait};
+use super::remote::{RangeReader, RemoteFile};
+use crate::engine::{Meter, OnProgress, Stage};
 use crate::error::{Error, Result};
-use crate::io::disk;
 
-/// Before the second attempt and the third.
-const PAUSES: [Duration; 2] = [Duration::from_millis(250), Duration::from_secs(1)];
-const BUFFER_LEN: usize = 1 << 20;
+const SMALLEST_PIECE: u64 = 1 << 20;
+/// What arrives ahead of the hash should still be in the page cache when its turn comes.
+const LARGEST_PIECE: u64 = 32 << 20;
+/// So that all connections end at about the same time.
+const PIECES_PER_CONNECTION: u64 = 4;
 
-/// Gets how many bytes of the file are there. An error stops the transfer.
-type Report<'a> = &'a dyn Fn(u64) -> Result<()>;
+#[derive(Clone, Copy)]
+pub struct Transfer<'a> {
+    pub client: &'a Client,
+    pub cache: &'a Cache,
+    pub commit: &'a str,
+}
 
-pub fn retrying<T>(mut attempt: impl FnMut() -> Result<T, Fault>) -> Result<T, Fault> {
-    for pause in PAUSES {
-        match attempt() {
-            Err(fault) if fault.may_pass() => thread::sleep(pause),
-            result => return result,
+/// A file on its way.
+struct Incoming<'a> {
+    file: &'a RemoteFile,
+    reader: RangeReader,
+    state: Mutex<State>,
+    /// The server knows no ranges, so one connection brings all of the file.
+    is_streamed: AtomicBool,
+}
+
+enum State {
+    Waiting,
+    Open { partial: Box<Partial>, blob_lock: File },
+    Done,
+    Damaged,
+}
+
+struct Piece<'a> {
+    of: &'a Incoming<'a>,
+    range: Range<u64>,
+}
+
+impl Transfer<'_> {
+    pub fn fetch(self, files: &[RemoteFile], on_progress: OnProgress) -> Result<()> {
+        // The fault may lie with what an earlier run left, so a damaged file gets a second try.
+        let damaged = self.fetch_once(files, on_progress)?;
+        match self.fetch_once(&damaged, on_progress)?.first() {
+            Some(file) => {
+                Err(self.client.explain(Fault::Damaged(file.checksum.name()), Some(&file.name)))
+            }
+            None => Ok(()),
         }
     }
-    attempt()
+
+    /// Returns the files that did not match their hashes.
+    fn fetch_once(self, files: &[RemoteFile], on_progress: OnProgress) -> Result<Vec<RemoteFile>> {
+        let total = files.iter().map(|file| file.len).fold(0, u64::saturating_add);
+        let meter = Meter::new(on_progress, total);
+        let incoming = files.iter().map(|file| Incoming {
+            file,
+            reader: RangeReader::new(self.client, self.commit, file),
+            state: Mutex::new(State::Waiting),
+            is_streamed: AtomicBool::new(false),
+        });
+        let incoming: Vec<_> = incoming.collect();
+        let cancel = || meter.advance(Stage::Downloading, 0);
+        let result = parallel::for_each(&pieces(&incoming, total), &cancel, |piece, cancel| {
+            let fetched = self.fetch_piece(piece, &meter, cancel);
+            fetched.map_err(|fault| self.client.explain(fault, Some(&piece.of.file.name)))
+        });
+        let mut damaged = Vec::new();
+        for Incoming { file, state, .. } in &incoming {
+            match &*lock(state) {
+                State::Open { partial, .. } => partial.record(),
+                State::Damaged => damaged.push((*file).clone()),
+                State::Waiting | State::Done => {}
+            }
+        }
+        result.map(|()| damaged)
+    }
+
+    fn fetch_piece(self, piece: &Piece, meter: &Meter, cancel: Cancel) -> Result<(), Fault> {
+        let incoming = piece.of;
+        let whole = 0..incoming.file.len;
+        self.open(incoming, meter, cancel)?;
+        let mut streams = false;
+        loop {
+            let wanted = if streams { &whole } else { &piece.range };
+            let Some(gap) = incoming.first_gap(wanted) else { break };
+            if !streams && incoming.is_streamed.load(Relaxed) {
+                break;
+            }
+            self.client.retry(Wait::Fully, cancel, || {
+                let stream = incoming.reader.open(self.client, &gap)?;
+                if stream.range == whole && gap != whole && !streams {
+                    streams = !incoming.is_streamed.swap(true, Relaxed);
+                    if !streams {
+                        return Ok(());
+                    }
+                }
+                let mut has_grown = false;
+                let copied = stream.copy(whole.end, |offset, bytes| {
+                    let new = self.write(incoming, offset, bytes)?;
+                    has_grown |= new > 0;
+                    meter.advance(Stage::Downloading, new)?;
+                    Ok(cancel()?)
+                });
+                match copied {
+                    // A file may take any number of connections, as long as it grows.
+                    Err(fault) if fault.may_pass() && has_grown => Ok(()),
+                    copied => copied,
+                }
+            })?;
+        }
+        Ok(self.close_if_whole(incoming)?)
+    }
+
+    /// Files are opened in order, and a thread that waits for a lock holds no piece of an earlier
+    /// file, so two downloads cannot wait for each other.
+    fn open(self, incoming: &Incoming, meter: &Meter, cancel: Cancel) -> Result<()> {
+        let mut state = lock(&incoming.state);
+        if !matches!(*state, State::Waiting) {
+            return Ok(());
+        }
+        let file = incoming.file;
+        let name = &file.name;
+        let on_wait = || self.client.warn(format!("waiting for another download of {name}"));
+        let blob_lock = self.cache.lock_blob(file, cancel, &on_wait)?;
+        let blob = self.cache.blob(file);
+        if !self.cache.has(self.commit, file) {
+            if !self.cache.is_intact(&blob, file) {
+                if self.cache.snapshot(self.commit).join(name).exists() {
+                    self.client.warn(format!("{name} is damaged in the cache; fetching it again"));
+                }
+                let partial = Box::new(Partial::open(&blob, file).map_err(Error::write(&blob))?);
+                let resumed = partial.present.bytes();
+                *state = State::Open { partial, blob_lock };
+                return meter.advance(Stage::Downloading, resumed);
+            }
+            self.cache.link(self.commit, file)?;
+        }
+        *state = State::Done;
+        meter.advance(Stage::Downloading, file.len)
+    }
+
+    fn write(self, incoming: &Incoming, offset: u64, bytes: &[u8]) -> Result<u64> {
+        let State::Open { partial, .. } = &mut *lock(&incoming.state) else { return Ok(0) };
+        let written = partial.write(offset, bytes);
+        written.map_err(|cause| Error::write(&self.cache.blob(incoming.file))(cause))
+    }
+
+    fn close_if_whole(self, incoming: &Incoming) -> Result<()> {
+        let mut state = lock(&incoming.state);
+        let (mut partial, _blob_lock) = match mem::replace(&mut *state, State::Done) {
+            State::Open { partial, blob_lock } if partial.is_whole() => (partial, blob_lock),
+            other => {
+                *state = other;
+                return Ok(());
+            }
+        };
+        let file = incoming.file;
+        let blob = self.cache.blob(file);
+        if !partial.has_hash(&file.etag).map_err(Error::read(&blob))? {
+            if file.checksum != Checksum::Unknown {
+                *state = State::Damaged;
+                return partial.discard().map_err(Error::write(&blob));
+            }
+            let name = &file.name;
+            self.client
+                .warn(format!("the server gives no hash of {name}; only its size is checked"));
+        }
+        partial.commit().map_err(Error::write(&blob))?;
+        self.cache.link(self.commit, file)
+    }
 }
 
-/// Completes the file at `path`, which an earlier attempt or an earlier run may have begun.
-pub fn complete(client: &Client, file: &RemoteFile, path: &Path, report: Report) -> Result<()> {
-    let mut furthest = len_of(path);
-    loop {
-        match retrying(|| append(client, file, path, report).and_then(|()| verify(file, path))) {
-            // A large file may take any number of connections, as long as it grows.
-            Err(fault) if fault.may_pass() && len_of(path) > furthest => furthest = len_of(path),
-            result => return result.map_err(|fault| client.explain(fault, Some(&file.name))),
+impl Incoming<'_> {
+    fn first_gap(&self, wanted: &Range<u64>) -> Option<Range<u64>> {
+        let State::Open { partial, .. } = &*lock(&self.state) else { return None };
+        partial.present.first_gap(wanted)
+    }
+}
+
+fn pieces<'a>(files: &'a [Incoming<'a>], total: u64) -> Vec<Piece<'a>> {
+    let even_share = total.div_ceil(CONNECTIONS as u64 * PIECES_PER_CONNECTION);
+    let piece_len = even_share.clamp(SMALLEST_PIECE, LARGEST_PIECE);
+    let mut pieces = Vec::new();
+    for incoming in files {
+        let len = incoming.file.len;
+        // An empty file needs a piece too.
+        for start in (0..len.max(1)).step_by(piece_len as usize) {
+            pieces.push(Piece { of: incoming, range: start..len.min(start + piece_len) });
         }
     }
-}
-
-fn len_of(path: &Path) -> u64 {
-    path.metadata().map_or(0, |it| it.len())
-}
-
-fn append(client: &Client, file: &RemoteFile, path: &Path, report: Report) -> Result<(), Fault> {
-    let unwritable = |cause| Error::write(path)(cause);
-    let output = File::options().write(true).create(true).truncate(false).open(path);
-    let (mut output, present) = (output.map_err(unwritable)?, len_of(path));
-    if present == file.len {
-        return Ok(());
-    }
-    let (mut position, body) = client.read(file, if present < file.len { present } else { 0 })?;
-    output.set_len(position).and(output.seek(SeekFrom::Start(position))).map_err(unwritable)?;
-    let mut body = BufReader::with_capacity(BUFFER_LEN, body);
-    while position < file.len {
-        report(position)?;
-        let bytes = body.fill_buf().map_err(ureq::Error::from)?;
-        let len = bytes.len();
-        if len == 0 {
-            return Err(ureq::Error::Io(io::ErrorKind::UnexpectedEof.into()).into());
-        }
-        output.write_all(bytes).map_err(unwritable)?;
-        body.consume(len);
-        position += len as u64;
-    }
-    Ok(disk::sync(&output).map_err(unwritable)?)
-}
-
-/// Deletes a file that differs from its SHA-256. Small files have another kind of ETag.
-fn verify(file: &RemoteFile, path: &Path) -> Result<(), Fault> {
-    let is_sha256 = file.etag.len() == 64 && file.etag.bytes().all(|it| it.is_ascii_hexdigit());
-    if is_sha256 && !sha256(path).map_err(Error::read(path))?.eq_ignore_ascii_case(&file.etag) {
-        fs::remove_file(path).map_err(Error::write(path))?;
-        return Err(Fault::Damaged);
-    }
-    Ok(())
-}
-
-fn sha256(path: &Path) -> io::Result<String> {
-    let mut reader = BufReader::with_capacity(BUFFER_LEN, File::open(path)?);
-    let mut context = Context::new(&SHA256);
-    while let bytes @ [_, ..] = reader.fill_buf()? {
-        context.update(bytes);
-        let len = bytes.len();
-        reader.consume(len);
-    }
-    Ok(context.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
+    pieces
 }

@@ -9,6 +9,7 @@ use memmap2::Mmap;
 
 use super::bus_error::Trap;
 use super::file_id::Stat;
+use super::hollow::{self, Hollow};
 use super::snapshot::Snapshot;
 use super::text::open_regular;
 use crate::error::{Error, Result};
@@ -16,6 +17,8 @@ use crate::error::{Error, Result};
 pub struct Source {
     path: PathBuf,
     bytes: Bytes,
+    /// Set if the file only stands in for one that has not been downloaded.
+    hollow: Option<Arc<dyn Hollow>>,
 }
 
 enum Bytes {
@@ -48,12 +51,17 @@ impl Source {
             let map = unsafe { Mmap::map(&opened) }?;
             Ok(Bytes::Mapped { trap: Trap::set(&map), map, file, sample: OnceLock::new() })
         };
-        Ok(Self { path: path.into(), bytes: open().map_err(Error::read(path))? })
+        let bytes = open().map_err(Error::read(path))?;
+        Ok(Self { path: path.into(), bytes, hollow: hollow::at(path) })
     }
 
     /// Bytes that messages should attribute to the file at `path`.
     pub fn owned(path: &Path, bytes: Vec<u8>) -> Self {
-        Self { path: path.into(), bytes: Bytes::Owned(bytes, OnceLock::new()) }
+        Self { path: path.into(), bytes: Bytes::Owned(bytes, OnceLock::new()), hollow: None }
+    }
+
+    pub fn is_hollow(&self) -> bool {
+        self.hollow.is_some()
     }
 
     pub fn path(&self) -> &Path {
@@ -64,6 +72,9 @@ impl Source {
     /// or renaming another file over it, does no harm: the mapping keeps the old one.
     pub fn check(&self) -> Result<()> {
         let Bytes::Mapped { trap, file, .. } = &self.bytes else { return Ok(()) };
+        if self.is_hollow() {
+            return Ok(());
+        }
         let now = Stat::at(&self.path).ok().filter(|now| now.id == file.id);
         let problem = match now {
             Some(now) if now.metadata.len() < file.metadata.len() => {
@@ -119,6 +130,9 @@ impl Source {
     pub fn read_lines(&self, start: usize, len: usize, stride: usize, buffer: &mut [u8]) {
         let len = if len == stride { buffer.len() } else { len };
         let starts = (start..).step_by(stride);
+        if let Some(hollow) = &self.hollow {
+            hollow.note_read(start..start + (buffer.len() / len - 1) * stride + len);
+        }
         // Use `pread`: through the mapping, each short line would fault in all the pages around it.
         #[cfg(unix)]
         if let Some(file) = self.reopen() {
@@ -211,7 +225,18 @@ impl Span {
     }
 
     pub fn bytes(&self) -> &[u8] {
+        self.fill_if_hollow();
+        if let Some(hollow) = &self.source.hollow {
+            hollow.note_read(self.range.clone());
+        }
         &self.source[self.range.clone()]
+    }
+
+    /// Comes before any read of a part of it.
+    pub fn fill_if_hollow(&self) {
+        if let Some(hollow) = &self.source.hollow {
+            hollow.fill_if_small(self.range.clone());
+        }
     }
 
     /// Calls `reader` with the bytes and then drops their pages, so that resident memory does not

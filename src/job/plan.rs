@@ -12,7 +12,7 @@ use crate::engine::{
     Crew, Device, Gpus, Hardware, MemoryNeed, Meter, OnProgress, Outcome, Progress, Stage, Task,
     Work, thread_pool,
 };
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::export::{Export, Output};
 use crate::io::StagedFile;
 use crate::method::Calibration;
@@ -113,6 +113,10 @@ impl Plan {
         hardware: &Hardware,
         on_progress: impl Fn(Progress) -> ControlFlow<()> + Sync,
     ) -> Result<Outcome> {
+        if self.work.sources.iter().any(|source| source.is_hollow()) {
+            let problem = "a preview has no weights; plan again from the downloaded model";
+            return Err(Error::Usage(problem.into()));
+        }
         self.check_memory(hardware)?;
         let cpu = Cpu::detect();
         let need = self.need(hardware);

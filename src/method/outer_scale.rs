@@ -33,6 +33,10 @@ pub fn tensor_scale(format: Rtn, absmax: f32) -> Option<RowScale> {
 /// The largest magnitude in a matrix of floats that is called `name`.
 pub fn absmax(name: &str, matrix: &Matrix) -> Result<f32> {
     const PART_WEIGHTS: usize = 1 << 21;
+    // A plan of a preview is never run, and a scale changes nothing that the plan shows.
+    if matrix.source().is_hollow() {
+        return Ok(1.0);
+    }
     let (cpu, from, step) = (Cpu::detect(), matrix.format, PART_WEIGHTS.div_ceil(matrix.columns));
     let of_bytes = |bytes: &[u8]| {
         cpu.row_absmaxes(Chunk::new(bytes, from, from, bytes.len() / from.bytes_for(1)))

@@ -44,6 +44,7 @@ impl Reader {
                 let first = tile.rows.start * matrix.columns + tile.columns.start;
                 let [start, len, stride] =
                     [first, width, matrix.columns].map(|it| to.bytes_for(it));
+                span.fill_if_hollow();
                 span.source.read_lines(span.range.start + start, len, stride, output);
                 Ok(())
             }

@@ -15,7 +15,7 @@ use crate::io::{Source, Span};
 use crate::tensor::Matrix;
 
 /// The format's own limit.
-const LARGEST_HEADER: u64 = 100_000_000;
+pub const LARGEST_HEADER: u64 = 100_000_000;
 const METADATA: &str = "__metadata__";
 
 #[expect(non_camel_case_types, clippy::upper_case_acronyms, reason = "the format's own names")]

@@ -16,6 +16,7 @@ use crate::io::{Source, Span};
 use crate::tensor::Matrix;
 pub use imatrix::Imatrix;
 pub use metadata::{Metadata, Value, WrongKind};
+pub use read::header_continues;
 pub use split::{SPLIT_KEYS, shard_metadata, shard_path};
 pub use write::{TensorHeader, lay_out};
 

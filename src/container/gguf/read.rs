@@ -24,8 +24,19 @@ impl Gguf {
     }
 }
 
-fn parse(file: &Arc<Source>) -> Result<Gguf, Fault> {
-    let mut cursor = Cursor::new(file, LARGEST_HEADER);
+/// Whether the header goes on after `start`, the first bytes of a file.
+pub fn header_continues(start: &[u8]) -> bool {
+    let mut cursor = Cursor::new(start, LARGEST_HEADER);
+    read_header(&mut cursor).is_err() && cursor.is_exhausted() && start.len() < LARGEST_HEADER
+}
+
+struct Header {
+    metadata: Metadata,
+    alignment: usize,
+    infos: Vec<TensorInfo>,
+}
+
+fn read_header(cursor: &mut Cursor) -> Result<Header, Fault> {
     cursor.take(MAGIC.len())?;
     check_version(cursor.read()?)?;
     let (tensor_count, key_count) = (cursor.read()?, cursor.read()?);
@@ -35,14 +46,19 @@ fn parse(file: &Arc<Source>) -> Result<Gguf, Fault> {
             format!("it claims {tensor_count} tensors, and the limit is {MOST_TENSORS}").into()
         );
     }
-    let metadata = Metadata::read(&mut cursor, key_count)?;
+    let metadata = Metadata::read(cursor, key_count)?;
     let alignment = alignment(&metadata)?;
     // If a malformed `split.*` key were ignored, one shard would pass for the whole model.
     for key in SPLIT_KEYS {
         metadata.count(key).map_err(|key| format!("it has {key}"))?;
     }
-    let infos = (0..tensor_count).map(|_| read_info(&mut cursor)).collect::<Result<Vec<_>, _>>()?;
+    let infos = (0..tensor_count).map(|_| read_info(cursor)).collect::<Result<Vec<_>, _>>()?;
+    Ok(Header { metadata, alignment, infos })
+}
 
+fn parse(file: &Arc<Source>) -> Result<Gguf, Fault> {
+    let mut cursor = Cursor::new(file, LARGEST_HEADER);
+    let Header { metadata, alignment, infos } = read_header(&mut cursor)?;
     let data_start = cursor.position().next_multiple_of(alignment);
     let tensor = |TensorInfo { raw_name, shape, format, offset }| {
         let start = data_start.saturating_add(offset);
