@@ -67,7 +67,9 @@ def main() -> None:
         hub.knows_ranges = not arguments.no_ranges
         baseline = one_connection_seconds(hub)
         seconds = requant_seconds(hub, arguments.requant)
-    print(f"one connection {baseline:.1f} s, requant {seconds:.1f} s: {baseline / seconds:.1f} times")
+    print(
+        f"one connection {baseline:.1f} s, requant {seconds:.1f} s: {baseline / seconds:.1f} times"
+    )
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ struct QualityArguments {
     #[arg(long, value_enum, ignore_case = true, default_value = "reference")]
     effort: EffortName,
     /// Use an importance matrix from llama-imatrix or `requant calibrate`, so that the weights that
-    /// matter most are rounded most accurately
+    /// matter most are rounded most accurately; may be hf:owner/name/file
     #[arg(long, value_name = "FILE")]
     imatrix: Option<OsString>,
     /// Run the model over this text file, and quantize with the statistics of its activations: by

@@ -78,7 +78,7 @@ impl<'a> Input<'a> {
     pub fn look<T>(
         &self,
         threads: Option<usize>,
-        make: impl Fn(&Model) -> Result<T, Error>,
+        make: impl Fn(Model) -> Result<T, Error>,
     ) -> Result<Seen<T>, Error> {
         let Some(download) = self.pending() else { return self.make_of_whole(threads, make) };
         let typed = self.typed.display();
@@ -102,7 +102,7 @@ impl<'a> Input<'a> {
         is_dry_run: bool,
         resumes: bool,
         threads: Option<usize>,
-        plan: impl Fn(&Model) -> Result<Plan, Error>,
+        plan: impl Fn(Model) -> Result<Plan, Error>,
     ) -> Result<Seen<Plan>, Error> {
         let Some(download) = self.pending() else { return self.make_of_whole(threads, plan) };
         if is_dry_run {
@@ -130,20 +130,21 @@ impl<'a> Input<'a> {
         self.pending().is_some()
     }
 
-    /// Set if some of it has yet to be downloaded.
+    /// Set if weights have yet to be downloaded.
     fn pending(&self) -> Option<&Download> {
-        self.download.as_ref().filter(|download| !download.is_cached())
+        self.download.as_ref().filter(|download| !download.has_weights())
     }
 
     fn make_of_whole<T>(
         &self,
         threads: Option<usize>,
-        make: impl Fn(&Model) -> Result<T, Error>,
+        make: impl Fn(Model) -> Result<T, Error>,
     ) -> Result<Seen<T>, Error> {
         let model = self.common.configure(self.open()?, threads);
-        let value = make(&model);
+        let bytes = model.bytes();
+        let value = make(model);
         progress::hide();
-        Ok(Seen { value: value?, bytes: model.bytes(), preview: None, is_exact: true })
+        Ok(Seen { value: value?, bytes, preview: None, is_exact: true })
     }
 
     /// None if that takes the weights.
@@ -151,7 +152,7 @@ impl<'a> Input<'a> {
         &self,
         download: &Download,
         threads: Option<usize>,
-        make: impl Fn(&Model) -> Result<T, Error>,
+        make: impl Fn(Model) -> Result<T, Error>,
     ) -> Result<Option<Seen<T>>, Error> {
         let preview = download.preview(progress::listener(self.common));
         progress::hide();
@@ -161,13 +162,14 @@ impl<'a> Input<'a> {
             // A plan reports progress only when it measures the weights.
             let model =
                 self.common.configure(model, threads).with_progress(|_| ControlFlow::Break(()));
-            Ok((make(&model)?, model.bytes()))
+            let bytes = model.bytes();
+            Ok((make(model)?, bytes))
         });
         let is_exact = preview.is_exact()?;
         match made {
             Ok((value, bytes)) => Ok(Some(Seen { value, bytes, preview: Some(preview), is_exact })),
             Err(Error::Interrupted) => Ok(None),
-            Err(error) if is_exact => Err(error),
+            Err(error) if is_exact || matches!(error, Error::Usage(_)) => Err(error),
             // The zeros that stand in for the weights may be at fault.
             Err(_) => Ok(None),
         }

@@ -49,7 +49,7 @@ pub fn calibrate(
     common: &Common,
 ) -> Result<(), Failure> {
     let started = Instant::now();
-    let plan = |model: &Model| model.plan_imatrix(output, options);
+    let plan = |model: Model| model.plan_imatrix(output, options);
     let seen = Input::find(&input, common)?.plan(false, false, None, plan)?;
     let report = Job {
         started,
@@ -89,7 +89,7 @@ impl Job {
             }
         }
         let options = input::fetch_options(options, common)?;
-        let plan = |model: &Model| match words.output.as_deref() {
+        let plan = |model: Model| match words.output.as_deref() {
             Some(folder) if words.is_parent => model.plan_into(&words.type_name, folder, &options),
             output => model.plan(&words.type_name, output, &options),
         };

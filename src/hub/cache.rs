@@ -75,7 +75,11 @@ impl Cache {
     }
 
     pub fn listing(&self, commit: &str) -> Option<Listing> {
-        let read = |is_tree| Listing::parse(&fs::read(self.listing_path(commit, is_tree)).ok()?);
+        let read = |is_tree| {
+            let mut listing = Listing::parse(&fs::read(self.listing_path(commit, is_tree)).ok()?)?;
+            listing.is_tree = is_tree;
+            Some(listing)
+        };
         read(true).or_else(|| read(false))
     }
 
@@ -106,6 +110,12 @@ impl Cache {
     /// Whether the snapshot has the file, and has it intact.
     pub fn has(&self, commit: &str, file: &RemoteFile) -> bool {
         self.is_intact(&self.snapshot(commit).join(&file.name), file)
+    }
+
+    /// The file in the snapshot, or else the blob that another commit has brought.
+    pub fn copy_of(&self, commit: &str, file: &RemoteFile) -> Option<PathBuf> {
+        let places = [self.snapshot(commit).join(&file.name), self.blob(file)];
+        places.into_iter().find(|path| self.is_intact(path, file))
     }
 
     pub fn is_intact(&self, path: &Path, file: &RemoteFile) -> bool {

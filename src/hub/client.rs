@@ -44,6 +44,10 @@ impl Answer {
         header(&self.response, name)
     }
 
+    pub fn is_page(&self) -> bool {
+        self.header("content-type").is_some_and(|kind| kind.starts_with("text/html"))
+    }
+
     pub fn number(&self, name: &str) -> Option<u64> {
         self.header(name)?.parse().ok()
     }

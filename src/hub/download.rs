@@ -58,7 +58,8 @@ impl Download {
     /// the files, it fetches at most a checkpoint's index.
     ///
     /// From now on `on_warning` is told of each wait, of a rejected token, and of a copy that is
-    /// used because the hub fails. `Break` from `on_progress` ends a wait.
+    /// used because the hub fails. `Break` from `on_progress` ends a wait. Here and in the other
+    /// steps, its `total` is 0 while no file is being fetched.
     pub fn find(
         name: &str,
         wanted: Wanted,
@@ -92,11 +93,15 @@ impl Download {
         };
         let commit = revision.commit.clone();
         let mut download = Self::new(&client, commit, |cache, commit| {
-            if let Some(listing) = cache.listing(commit) {
-                return Ok(listing);
-            }
+            let saved = match cache.listing(commit) {
+                Some(tree) if tree.is_tree => return Ok(tree),
+                saved => saved,
+            };
             let listing = Listing::ask(&client, revision, cancel);
-            let listing = listing.map_err(|fault| client.explain(fault, None))?;
+            let mut listing = listing.map_err(|fault| client.explain(fault, None))?;
+            if let Some(saved) = saved {
+                listing.complete_from(saved);
+            }
             cache.save_listing(commit, &listing);
             Ok(listing)
         })?;
@@ -218,10 +223,10 @@ impl Download {
         snapshot
     }
 
-    /// Whether the cache has all of it, so that [`fetch`](Self::fetch) will download nothing.
-    pub fn is_cached(&self) -> bool {
-        let has = |file: &RemoteFile| self.cache.has(&self.commit, file);
-        self.side_files.iter().chain(&self.weights).all(has)
+    /// Whether the cache has all of its weights, if only from another commit.
+    pub fn has_weights(&self) -> bool {
+        let has = |file: &RemoteFile| self.cache.copy_of(&self.commit, file).is_some();
+        self.weights.iter().all(has)
             && self.data_files(&|| Ok(())).is_ok_and(|files| files.iter().all(has))
     }
 
@@ -251,15 +256,25 @@ impl Download {
             Some(file) if self.is_offline => return Err(self.lacking(&file.name)),
             Some(_) => self.check_room_for(missing.iter(), 0)?,
         }
-        Transfer { client, cache, commit }.fetch(&missing, on_progress)
+        let result = Transfer { client, cache, commit }.fetch(&missing, on_progress);
+        let mut listing = lock(&self.listing);
+        if result.is_err() && !listing.is_tree {
+            // What a failing mirror said of these files may be wrong too, so the next run asks again.
+            for file in missing.iter().filter(|file| !cache.has(commit, file)) {
+                listing.files.insert(file.name.clone(), Entry::default());
+            }
+            cache.save_listing(commit, &listing);
+        }
+        result
     }
 
     /// The external data of an ONNX model whose graph is in the cache.
     fn data_files(&self, cancel: Cancel) -> Result<Vec<RemoteFile>> {
-        if !self.has_data_files {
+        let graph = self.weights.first().filter(|_| self.has_data_files);
+        let Some(graph) = graph.and_then(|file| self.cache.copy_of(&self.commit, file)) else {
             return Ok(Vec::new());
-        }
-        let locations = headers::fill_header(&Source::open(&self.path())?, &mut |_| Ok(()));
+        };
+        let locations = headers::fill_header(&Source::open(&graph)?, &mut |_| Ok(()));
         self.describe_data(&locations.unwrap_or_default(), cancel)
     }
 
@@ -276,7 +291,7 @@ impl Download {
     }
 
     /// Fetches the configs, the tokenizer and the headers. None if the headers cannot be had without
-    /// the weights, as for an ONNX file on a server that knows no ranges.
+    /// the weights, as for an ONNX file on a server that knows no ranges, or if the hub is not in use.
     pub fn preview(
         &self,
         on_progress: impl Fn(Progress) -> ControlFlow<()> + Sync,
@@ -332,11 +347,7 @@ impl Download {
     ) -> Result<()> {
         let beside = outputs.into_iter().filter(|(path, _)| self.cache.shares_disk_with(path));
         let output_bytes = beside.map(|(_, bytes)| bytes).fold(0, u64::saturating_add);
-        let weights = preview.files.iter().map(|file| &file.remote);
-        self.check_room_for(
-            weights.filter(|file| !self.cache.has(&self.commit, file)),
-            output_bytes,
-        )
+        self.check_room_for(preview.files.iter().map(|file| &file.remote), output_bytes)
     }
 
     fn check_room_for<'a>(
@@ -345,11 +356,10 @@ impl Download {
         output_bytes: u64,
     ) -> Result<()> {
         let still_to_come = |file: &RemoteFile| {
-            let blob = self.cache.blob(file);
-            if self.cache.is_intact(&blob, file) {
+            if self.cache.copy_of(&self.commit, file).is_some() {
                 return 0;
             }
-            file.len - partial::recorded(&blob, file.len).bytes()
+            file.len - partial::recorded(&self.cache.blob(file), file.len).bytes()
         };
         let download_bytes = files.map(still_to_come).fold(0, u64::saturating_add);
         let free = self.cache.free_bytes().unwrap_or(u64::MAX);

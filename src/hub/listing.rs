@@ -128,6 +128,16 @@ impl Listing {
         (listing.format_version == FORMAT_VERSION).then_some(listing)
     }
 
+    /// Keeps what earlier runs have learnt of single files.
+    pub fn complete_from(&mut self, saved: Self) {
+        for (name, known) in saved.files {
+            if let Some(entry) = self.files.get_mut(&name).filter(|entry| entry.file("").is_none())
+            {
+                *entry = known;
+            }
+        }
+    }
+
     /// Without those that are hidden or could lead out of a folder.
     pub fn names(&self) -> BTreeSet<&str> {
         self.files.keys().map(String::as_str).filter(|name| is_safe_path(name)).collect()
@@ -154,6 +164,8 @@ impl Entry {
             entry.lfs_sha256 = Some(etag);
         } else if is_hex(&etag, 40) {
             entry.blob_id = Some(etag);
+        } else if answer.is_page() {
+            return Err(Fault::OtherContent);
         } else {
             entry.etag = Some(etag);
         }

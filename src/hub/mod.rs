@@ -53,7 +53,10 @@ pub fn download(
     repository: &str,
     on_progress: impl Fn(Progress) -> ControlFlow<()> + Sync,
 ) -> Result<PathBuf> {
-    Download::find(repository, Wanted::Model, &on_progress, |_| ())?.fetch(&on_progress)
+    // A caller may divide by the total.
+    let on_progress =
+        |progress: Progress| on_progress(Progress { total: progress.total.max(1), ..progress });
+    Download::find(repository, Wanted::Model, on_progress, |_| ())?.fetch(on_progress)
 }
 
 /// A thread that panics ends the download anyway, when it is joined.

@@ -94,7 +94,7 @@ impl Stream {
         mut write: impl FnMut(u64, &[u8]) -> Result<(), Fault>,
     ) -> Result<(), Fault> {
         let Self { answer, range } = self;
-        let is_page = answer.header("content-type").is_some_and(|kind| kind.contains("html"));
+        let is_page = answer.is_page();
         let has_marked_end = answer.header("transfer-encoding").is_some();
         let end = end.min(range.end);
         let mut body = answer.response.into_body().into_reader();

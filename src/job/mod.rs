@@ -9,6 +9,8 @@ mod request;
 mod schedule;
 mod sequence;
 mod slice;
+#[cfg(test)]
+mod tests;
 
 pub use adapters::{Device, devices, missing_drivers};
 pub use benchmark::{Benchmark, Measurement, ModelMeasurement, ModelSpeed, bench};

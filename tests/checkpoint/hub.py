@@ -188,7 +188,9 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(info).encode())
         elif route == f"tree/{hub.commit}" and hub.knows_tree:
             folders = sorted({name.rpartition("/")[0] for name in hub.files} - {""})
-            items = [{"type": "directory", "path": it, "size": 0, "oid": "0" * 40} for it in folders]
+            items = [
+                {"type": "directory", "path": it, "size": 0, "oid": "0" * 40} for it in folders
+            ]
             items += map(hub.tree_item, hub.files)
             start = int(query.get("cursor", ["0"])[0])
             end = start + PAGE_LEN
@@ -207,7 +209,10 @@ class Handler(BaseHTTPRequestHandler):
         origin = {"usual": usual, "absolute": hub.url, "relative": ""}[hub.redirects]
         headers = {"Location": f"{origin}/{'storage' if is_large else 'small'}/{quote(name)}"}
         if is_large:
-            headers |= {"X-Linked-Etag": f'"{hub.etag(name)}"', "X-Linked-Size": str(hub.size(name))}
+            headers |= {
+                "X-Linked-Etag": f'"{hub.etag(name)}"',
+                "X-Linked-Size": str(hub.size(name)),
+            }
         self.answer(302 if is_large else 307, headers=headers)
 
     def small_file(self, name: str) -> None:

@@ -110,7 +110,8 @@ def started(requant):
 def test_only_the_needed_files_are_fetched_and_only_once(requant, hub, home, saved):
     extras = "README.md LICENSE chat_template.jinja merges.txt 1_Pooling/config.json"
     needed = saved["sharded"] | {name: name.encode() for name in extras.split()}
-    needed["additional_chat_templates/tool use#1.jinja"] = b""
+    needed["additional_chat_templates/tool use#1.jinja"] = b"{{ tools }}"
+    needed["NOTICE"] = b""
     others = """pytorch_model.bin pytorch_model.bin.index.json model.gguf onnx/model.onnx
         onnx/config.json original/tokenizer.model original/model.safetensors tokenizer.onnx
         consolidated.safetensors consolidated.safetensors.index.json model.fp16.safetensors
@@ -118,7 +119,7 @@ def test_only_the_needed_files_are_fetched_and_only_once(requant, hub, home, sav
     hub.files = needed | dict.fromkeys(others.split(), b"unwanted")
     needed["1_Pooling/config.json"] = hub.files["1_Pooling/config.json"] = b"{}"
     requant.quantize(None, "BF16", paths=f"{MODEL} out")
-    assert hub.fetched() == set(needed)
+    assert hub.fetched() == set(needed) - {"NOTICE"}
     assert cached(home, hub) == needed
     requant.run(f"inspect {MODEL}")
     assert len(hub.requests) == 1
@@ -203,7 +204,9 @@ def test_a_path_wins_and_a_bare_name_gets_a_hint(requant, hub):
     assert hub.requests == []
 
 
-@pytest.mark.parametrize("name", ["", "name", "a/b/../c", "a/b@v2/c.gguf", "../b", "a/b@", "a/b@../../c", "a/b?c"])
+@pytest.mark.parametrize(
+    "name", ["", "name", "a/b/../c", "a/b@v2/c.gguf", "../b", "a/b@", "a/b@../../c", "a/b?c"]
+)
 def test_a_malformed_name_is_wrong_usage(requant, hub, name):
     assert "owner/name" in refuse(requant, f"hf:{name}", WRONG_USAGE)
     assert hub.requests == []
@@ -282,9 +285,14 @@ def test_an_imatrix_and_a_recipe_may_be_on_the_hub(requant, hub, saved):
     write(requant.source, saved["whole"])
     write(requant.folder, {"text": texts.text(1200, seed=1).encode()})
     requant.run("calibrate in text -o imatrix.gguf --chunks 1 --backend cpu")
-    requant.quantize(None, "Q4_0 --imatrix imatrix.gguf --tensor-type attn_q=Q8_0 "
-                     "--save-recipe mix.toml", paths="in local.gguf")
-    hub.files = {name: (requant.folder / name).read_bytes() for name in ("imatrix.gguf", "mix.toml")}
+    requant.quantize(
+        None,
+        "Q4_0 --imatrix imatrix.gguf --tensor-type attn_q=Q8_0 --save-recipe mix.toml",
+        paths="in local.gguf",
+    )
+    hub.files = {
+        name: (requant.folder / name).read_bytes() for name in ("imatrix.gguf", "mix.toml")
+    }
     options = f"--imatrix {MODEL}/imatrix.gguf --recipe {MODEL}/mix.toml"
     requant.quantize(None, f"Q4_0 {options}", paths="in out.gguf")
     ours, local = (llama_cpp.stored(requant.folder / name) for name in ("out.gguf", "local.gguf"))
@@ -331,7 +339,12 @@ def test_messages_use_the_name_that_was_typed(requant, hub, home):
 @pytest.mark.parametrize("is_plain_mirror", [False, True])
 @pytest.mark.parametrize(
     "command",
-    ["inspect {}", "{} out.gguf Q4_K_M --dry-run", "{} out W4A16 --dry-run", "{} out NVFP4A16 --dry-run"],
+    [
+        "inspect {}",
+        "{} out.gguf Q4_K_M --dry-run",
+        "{} out W4A16 --block-size 32 --dry-run",
+        "{} out NVFP4A16 --dry-run",
+    ],
 )
 def test_a_look_needs_only_the_headers(requant, hub, home, saved, command, is_plain_mirror):
     hub.files = dict(saved["sharded"])
@@ -360,7 +373,7 @@ def test_a_look_at_gguf_needs_only_its_header(requant, hub, home, gguf_files, kn
         ("out.gguf Q4_KM_", WRONG_USAGE, "Q4_K_M"),
         ("out.gguf Q8_0 --symmetric", WRONG_USAGE, "--symmetric"),
         ("out.gguf Q8_0 --imatrix missing", FAILED_JOB, "missing"),
-        ("taken W4A16", FAILED_JOB, "taken"),
+        ("taken FP8_DYNAMIC", FAILED_JOB, "taken"),
     ],
 )
 def test_a_refusal_costs_no_weights(requant, hub, home, arguments, status, cause):
@@ -386,7 +399,9 @@ def test_a_plan_gets_the_small_tensors_that_it_reads(requant, hub, home):
     assert_has_no_weights(home)
 
 
-def test_a_size_target_is_planned_from_the_real_weights_or_not_at_all(requant, hub, home, gguf_files):
+def test_a_size_target_is_planned_from_the_real_weights_or_not_at_all(
+    requant, hub, home, gguf_files
+):
     hub.files = gguf_files
     write(requant.folder, gguf_files)
     model, target = f"{MODEL}/tiny-F32.gguf", "auto --target-bpw 7"
@@ -429,6 +444,14 @@ def test_the_etag_of_the_cdn_is_not_taken_for_a_sha256(requant, hub, home):
     hub.states_lengths = False
     assert f"no hash of {WEIGHTS}" in fetch(requant)
     assert cached(home, hub) == hub.files
+
+
+def test_a_wrong_hash_from_a_mirror_is_not_remembered(requant, hub):
+    hub.knows_tree = hub.knows_blobs = False
+    hub.etags[TEMPLATE] = "0" * 40
+    assert "Git blob hash" in refuse(requant)
+    hub.etags.clear()
+    fetch(requant)
 
 
 def test_the_next_page_is_asked_of_the_mirror_whatever_its_link_says(requant, hub, home):
@@ -490,6 +513,7 @@ def test_a_token_may_be_saved_as_windows_saves_text(requant, hub, home, encoding
 
 def test_an_outage_is_waited_out_and_told(requant, hub):
     hub.failures = [(503, {}), (408, {}), (502, {})]
+    hub.storage_failures = [500]
     assert "502 Bad Gateway; trying again" in fetch(requant)
 
 

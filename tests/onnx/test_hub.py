@@ -82,3 +82,16 @@ def test_missing_external_data_is_named(requant, hub):
     del hub.files[DATA]
     message = run(requant, f"{MODEL} out.onnx int4", 1).stderr
     assert f"{MODEL}: its graph names weights_data, which the repository lacks" in message
+
+
+def test_the_data_may_be_in_the_store_that_python_shares_between_repositories(requant, hub):
+    publish(requant, hub, "external")
+    run(requant, f"{MODEL} out.onnx int4 --backend cpu")
+    cache = Path(os.environ["HF_HOME"], "hub")
+    blob = cache / "models--acme--Tiny-chat/blobs" / hub.etag(DATA)
+    (cache / "blobs/ab").mkdir(parents=True)
+    blob.rename(cache / "blobs/ab/abcd")
+    blob.symlink_to("../../blobs/ab/abcd")
+    hub.requests.clear()
+    run(requant, f"{MODEL} out.onnx int4 --backend cpu")
+    assert hub.fetched() == set()

@@ -72,7 +72,10 @@ impl<'a> DataFiles<'a> {
         let real_folder = named_model.with_file_name("").canonicalize().map_err(unreadable)?;
         let folder_of_real_model =
             self.model.canonicalize().map_err(unreadable)?.with_file_name("");
-        if !real_path.starts_with(real_folder) && !real_path.starts_with(folder_of_real_model) {
+        let is_inside = real_path.starts_with(&real_folder)
+            || real_path.starts_with(folder_of_real_model)
+            || is_blob_of_cache(&real_path, &real_folder);
+        if !is_inside {
             return Err(outside());
         }
         Source::open(&path).map_err(|error| format!("is unusable: {error}"))
@@ -81,4 +84,16 @@ impl<'a> DataFiles<'a> {
     pub fn sources(&self) -> Vec<Arc<Source>> {
         self.opened.values().cloned().collect()
     }
+}
+
+/// Whether `folder` is in a snapshot of a Hugging Face cache, and `real_path` among the blobs of
+/// that repository, or among those that Python's client shares between repositories.
+fn is_blob_of_cache(real_path: &Path, folder: &Path) -> bool {
+    let is_repository = |path: &&Path| {
+        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"))
+            && folder.starts_with(path.join("snapshots"))
+    };
+    let Some(repository) = folder.ancestors().find(is_repository) else { return false };
+    real_path.starts_with(repository.join("blobs"))
+        || real_path.starts_with(repository.with_file_name("blobs"))
 }
