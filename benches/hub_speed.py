@@ -26,7 +26,7 @@ MIB = 1 << 20
 
 def checkpoint(shards: int, size: int) -> dict[str, bytes]:
     """Each shard is one tensor of random bytes, which a job can only copy."""
-    files, places = {"config.json": b"{}"}, {}
+    files, places = {"config.json": b'{"model_type": "llama"}'}, {}
     for index in range(shards):
         tensor, name = f"bytes{index}", f"model-{index + 1:05}-of-{shards:05}.safetensors"
         length = size // shards

@@ -112,7 +112,9 @@ impl<'a> Input<'a> {
             }
             return Ok(seen);
         } else if let Some(seen) = self.make_of_preview(download, threads, &plan)? {
-            seen.value.check(&self.common.hardware(threads))?;
+            if seen.is_exact {
+                seen.value.check(&self.common.hardware(threads))?;
+            }
             check_room(download, &seen, resumes)?;
         }
         self.make_of_whole(threads, plan)
