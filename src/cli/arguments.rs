@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use requant::{Backend, Error, Hardware, Model, Options};
 
-use super::flags::{Flags, SampleArguments};
+use super::flags::{AdapterArguments, Flags, SampleArguments};
 use super::terminal::{is_stdout, note};
 use super::{Failure, input, progress};
 
@@ -61,6 +61,8 @@ pub enum Command {
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
         #[command(flatten)]
+        adapters: AdapterArguments,
+        #[command(flatten)]
         sample: SampleArguments,
     },
     /// List the quantization types with advice on which to pick, or explain one
@@ -109,6 +111,8 @@ pub struct CompareArguments {
     /// The quantized models, from requant or any other tool
     #[arg(required = true)]
     pub quantized: Vec<PathBuf>,
+    #[command(flatten)]
+    pub adapters: AdapterArguments,
     /// Also run the models over this text, and rank them by the KL divergence of their predictions
     #[arg(long, value_name = "FILE")]
     pub text: Option<PathBuf>,

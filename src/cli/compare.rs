@@ -36,6 +36,7 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     }
     let (sender, warnings) = mpsc::channel();
     let source = common.open(&arguments.source, None)?;
+    let source = arguments.adapters.add_to(source);
     let source = source.with_warnings(move |warning| _ = sender.send(warning.to_owned()));
     let opened = arguments.quantized.iter().map(|path| input::open(path, common));
     let opened = opened.collect::<Result<Vec<_>, _>>()?;

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use requant::{Effort, Options};
+use requant::{Effort, Model, Options};
 
 use super::overrides::Overrides;
 
@@ -22,9 +22,8 @@ pub struct Flags {
     /// acestep or generic
     #[arg(long, value_name = "NAME|FILE")]
     recipe: Option<PathBuf>,
-    /// Merge the PEFT LoRA adapter in this folder into a Hugging Face model as it is quantized
-    #[arg(long, value_name = "FOLDER")]
-    lora: Option<PathBuf>,
+    #[command(flatten)]
+    pub adapters: AdapterArguments,
     #[command(flatten)]
     quality: QualityArguments,
     #[command(flatten)]
@@ -35,6 +34,20 @@ pub struct Flags {
     onnx: OnnxArguments,
     #[command(flatten)]
     checkpoint: CheckpointArguments,
+}
+
+#[derive(Args)]
+pub struct AdapterArguments {
+    /// Merge the PEFT LoRA adapter in this folder into the Hugging Face model first, with the
+    /// tokenizer saved beside it. Repeat it to merge several in order
+    #[arg(long, value_name = "FOLDER")]
+    lora: Vec<PathBuf>,
+}
+
+impl AdapterArguments {
+    pub fn add_to(&self, model: Model) -> Model {
+        self.lora.iter().fold(model, Model::with_lora)
+    }
 }
 
 #[derive(Args)]
@@ -238,7 +251,6 @@ impl Flags {
         options.split_max_size = gguf.split_max_size;
         options.pure = gguf.pure;
         options.recipe = self.recipe.clone();
-        options.lora = self.lora.clone();
         options.allow_requantize = gguf.allow_requantize;
         options.leave_output_tensor = gguf.leave_output_tensor;
         options.output_tensor_type = gguf.output_tensor_type.clone();

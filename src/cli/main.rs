@@ -43,8 +43,8 @@ fn run(Arguments { command, job, common }: Arguments) -> Result<(), Failure> {
         Some(Command::Batch(arguments)) => batch::run(*arguments, &common),
         Some(Command::Inspect { model }) => inspect::run(&model, &common),
         Some(Command::Compare(arguments)) => compare::run(&arguments, &common),
-        Some(Command::Calibrate { model, text, output, sample }) => {
-            quantize::calibrate(model, &output, &sample.options(text), &common)
+        Some(Command::Calibrate { model, text, output, adapters, sample }) => {
+            quantize::calibrate(model, &adapters, &output, &sample.options(text), &common)
         }
         Some(Command::Types { name }) => types::run(name.as_deref(), &common),
         Some(Command::Completions { shell }) => commands::completions(shell),

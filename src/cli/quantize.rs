@@ -9,7 +9,7 @@ use requant::{Nodes, Options, Outcome, Output, Plan, PlannedTensor, Predictions,
 use serde::Serialize;
 
 use super::arguments::{Common, JobArguments, Words};
-use super::flags::Flags;
+use super::flags::{AdapterArguments, Flags};
 use super::terminal::{dimensions, note, print_json, print_lines, table, warn};
 use super::{Failure, progress};
 
@@ -40,11 +40,13 @@ pub fn run(arguments: JobArguments, common: &Common) -> Result<(), Failure> {
 
 pub fn calibrate(
     input: PathBuf,
+    adapters: &AdapterArguments,
     output: &Path,
     options: &Options,
     common: &Common,
 ) -> Result<(), Failure> {
     let (started, model) = (Instant::now(), common.open(&input, None)?);
+    let model = adapters.add_to(model);
     let plan = model.plan_imatrix(output, options)?;
     let report = Job {
         started,
@@ -74,6 +76,7 @@ impl Job {
         let (started, options) = (Instant::now(), flags.options());
         options.save_recipe.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
         let model = common.open(&words.input, words.threads)?;
+        let model = flags.adapters.add_to(model);
         let plan = match words.output.as_deref() {
             Some(folder) if words.is_parent => model.plan_into(&words.type_name, folder, &options),
             output => model.plan(&words.type_name, output, &options),

@@ -3,6 +3,7 @@
 mod adapters;
 mod benchmark;
 mod layers;
+mod lora;
 mod model;
 mod plan;
 mod request;

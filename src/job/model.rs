@@ -5,11 +5,12 @@ use std::ops::ControlFlow;
 use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
+use super::lora::{Merged, Purpose};
 use super::plan::Plan;
 use super::request::Request;
 use crate::container::Container;
 use crate::engine::{Hardware, Progress, thread_pool};
-use crate::error::terms::{CALIBRATION, CHUNKS, CONTEXT, TOKENIZER};
+use crate::error::terms::{CALIBRATION, CHUNKS, CONTEXT, LORA, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::export::imatrix;
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
@@ -22,6 +23,7 @@ use crate::runtime::{Predictions, Sample};
 /// An open model whose header has been checked.
 pub struct Model {
     pub(super) container: Container,
+    pub(super) loras: Vec<PathBuf>,
     threads: Option<NonZeroUsize>,
     pub(super) on_progress: AssertUnwindSafe<Box<Listener>>,
     on_warning: AssertUnwindSafe<Box<WarningListener>>,
@@ -39,6 +41,7 @@ impl Model {
         let on_warning = AssertUnwindSafe(Box::new(|_: &str| ()) as Box<WarningListener>);
         Ok(Self {
             container: Container::open(path.as_ref())?,
+            loras: Vec::new(),
             threads: None,
             on_progress,
             on_warning,
@@ -70,6 +73,14 @@ impl Model {
         Self { threads: Some(threads), ..self }
     }
 
+    /// Has every plan and comparison merge the PEFT adapter in `folder` into this checkpoint, after
+    /// those of earlier calls and before that of [`Options::lora`]. The adapter is opened then.
+    #[must_use]
+    pub fn with_lora(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.loras.push(folder.into());
+        self
+    }
+
     /// Its size on disk.
     pub fn bytes(&self) -> u64 {
         self.container.bytes()
@@ -92,15 +103,18 @@ impl Model {
 
     /// Measures how far `quantized`, from any tool, is from this model.
     pub fn compare(&self, quantized: &Self, imatrix: Option<&Path>) -> Result<Comparison> {
-        let compare = || {
-            report::compare(&self.container, &quantized.container, imatrix, &*self.on_progress.0)
-        };
-        let comparison = self.reading(compare);
+        let source = self.merged(None, Purpose::Measuring)?;
+        let other = quantized.merged(None, Purpose::Measuring)?;
+        let comparison = self.reading(|| {
+            let other = quantized.or_own(&other);
+            report::compare(self.or_own(&source), other, imatrix, &*self.on_progress.0)
+        });
+        source.iter().chain(&other).try_for_each(Merged::check_unchanged)?;
         quantized.container.check_unchanged().and(comparison)
     }
 
     /// Runs this model and each of the `quantized` over a text, and measures how far their
-    /// predictions are from its own. Of the options, `tokenizer`, `chunks` and `context` apply.
+    /// predictions are from its own. Of the options, `lora`, `tokenizer`, `chunks` and `context` apply.
     pub fn compare_predictions(
         &self,
         quantized: &[Self],
@@ -108,10 +122,14 @@ impl Model {
         options: &Options,
         hardware: &Hardware,
     ) -> Result<Vec<Predictions>> {
-        let others: Vec<_> = quantized.iter().map(|it| &it.container).collect();
+        let source = self.merged(options.lora.as_deref(), Purpose::Measuring)?;
+        let merged = quantized.iter().map(|model| model.merged(None, Purpose::Measuring));
+        let merged = merged.collect::<Result<Vec<_>>>()?;
+        let others: Vec<_> =
+            quantized.iter().zip(&merged).map(|(model, merged)| model.or_own(merged)).collect();
         let measured = self.reading(|| {
             report::predictions(
-                &self.container,
+                self.or_own(&source),
                 &others,
                 text,
                 Sample { holds_out: false, ..options.sample() },
@@ -120,7 +138,12 @@ impl Model {
                 &*self.on_warning.0,
             )
         });
+        source.iter().chain(merged.iter().flatten()).try_for_each(Merged::check_unchanged)?;
         others.iter().try_for_each(|it| it.check_unchanged()).and(measured)
+    }
+
+    fn or_own<'a>(&'a self, merged: &'a Option<Merged>) -> &'a Container {
+        merged.as_ref().map_or(&self.container, |merged| &merged.container)
     }
 
     /// Does something that reads the model. If a file of it has changed, that is the error.
@@ -170,18 +193,22 @@ impl Model {
     }
 
     /// Plans to write an importance matrix to `output`, by running the model over the text in
-    /// [`Options::calibration`], or else over a built-in one. Of the other options, only `tokenizer`, `chunks` and `context` apply.
+    /// [`Options::calibration`], or else over a built-in one. Of the other options, only `lora`, `tokenizer`, `chunks` and `context` apply.
     pub fn plan_imatrix(&self, output: &Path, options: &Options) -> Result<Plan> {
-        let Options { calibration, tokenizer, chunks, context, .. } = options.clone();
+        let Options { calibration, lora, tokenizer, chunks, context, .. } = options.clone();
         let misused = || {
             Error::Usage(format!(
-                "an imatrix takes only {CALIBRATION}, {TOKENIZER}, {CHUNKS} and {CONTEXT}"
+                "an imatrix takes only {CALIBRATION}, {LORA}, {TOKENIZER}, {CHUNKS} and {CONTEXT}"
             ))
         };
-        if *options != (Options { calibration, tokenizer, chunks, context, ..Options::default() }) {
+        if *options != (Options { calibration, lora, tokenizer, chunks, context, ..Options::default() }) {
             return Err(misused());
         }
-        let mut plan = self.reading(|| Plan::empty(self, &self.container, options, true))?;
+        let merged = self.merged(options.lora.as_deref(), Purpose::Measuring)?;
+        let mut plan = self.reading(|| Plan::empty(self, self.or_own(&merged), options, true))?;
+        if let Some(merged) = merged {
+            merged.add_to(&mut plan);
+        }
         let Some(Calibration::Text(text)) = plan.schedule.calibration() else {
             return Err(misused());
         };

@@ -3,15 +3,16 @@
 
 use std::path::Path;
 
+use super::lora::Purpose;
 use super::{Model, Plan};
 use crate::container::Container;
 use crate::container::checkpoint::Checkpoint;
 use crate::container::ggml::Ggml;
-use crate::error::terms::{EFFORT, FAMILY, LORA, PRE_TOKENIZER, SAVE_RECIPE};
+use crate::error::terms::{EFFORT, FAMILY, PRE_TOKENIZER, SAVE_RECIPE};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert, ggml};
 use crate::export::{checkpoint, gguf, onnx};
-use crate::model::source::{Adapter, decode_fp8};
+use crate::model::source::decode_fp8;
 use crate::recipe::catalog::{Kind, Type, listing};
 use crate::recipe::{Effort, Options};
 
@@ -33,16 +34,8 @@ impl Request<'_> {
             if let Container::Checkpoint(it) = &model.container { Some(it) } else { None };
         let is_ggml = matches!(model.container, Container::Ggml(_));
         let converts = is_ggml || (checkpoint.is_some() && becomes_gguf(types, output));
-        let pipeline = checkpoint.and_then(|it| it.pipeline.as_ref());
-        let has_several_denoisers = pipeline.is_some_and(|it| !it.later_denoisers.is_empty());
         if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
             return Err(Error::Usage(format!("a size target and {SAVE_RECIPE} take one type")));
-        } else if options.lora.is_some() && checkpoint.is_none() {
-            return Err(Error::Usage(format!("{LORA} applies only to a Hugging Face checkpoint")));
-        } else if options.lora.is_some() && has_several_denoisers {
-            return Err(Error::Usage(format!(
-                "{LORA} is for one denoiser, and the pipeline has several; name the folder of one"
-            )));
         } else if options.pre_tokenizer.is_some() && !converts {
             return Err(Error::Usage(format!(
                 "{PRE_TOKENIZER} applies only to a conversion to GGUF"
@@ -50,29 +43,30 @@ impl Request<'_> {
         } else if options.family.is_some() && !is_ggml {
             return Err(Error::Usage(format!("{FAMILY} applies only to a file from before GGUF")));
         }
-        let adapter = options.lora.as_deref().map(Adapter::open).transpose()?;
-        let mut plan = match (checkpoint, &adapter) {
-            (Some(source), adapter) if converts => self.convert(source, adapter.as_ref())?,
-            (Some(source), adapter) => {
-                let mut changed = decode_fp8(source).map_err(|it| it.in_file(&source.path))?;
-                if let Some(adapter) = adapter {
-                    changed = Some(adapter.merge_into(changed.as_ref().unwrap_or(source))?);
-                }
-                let changed = changed.map(|it| Container::Checkpoint(it.into()));
-                self.plan_from(changed.as_ref().unwrap_or(&model.container))?
-            }
-            _ => self.plan_from(&model.container)?,
+        let purpose = match converts {
+            true => Purpose::Gguf { allows_requantizing: options.allow_requantize },
+            false => Purpose::Checkpoint,
         };
-        if let Some(Adapter { config_path, weights, .. }) = adapter {
-            plan.protect([config_path, weights.path().into()]);
-            plan.work.sources.push(weights);
+        let merged = model.merged(options.lora.as_deref(), purpose)?;
+        let container = merged.as_ref().map_or(&model.container, |merged| &merged.container);
+        let mut plan = match container {
+            Container::Checkpoint(source) if converts => self.convert(source)?,
+            Container::Checkpoint(source) => {
+                let decoded = decode_fp8(source).map_err(|it| it.in_file(&source.path))?;
+                let decoded = decoded.map(|it| Container::Checkpoint(it.into()));
+                self.plan_from(decoded.as_ref().unwrap_or(container))?
+            }
+            _ => self.plan_from(container)?,
+        };
+        if let Some(merged) = merged {
+            merged.add_to(&mut plan);
         }
         Ok(plan)
     }
 
-    fn convert(self, source: &Checkpoint, adapter: Option<&Adapter>) -> Result<Plan> {
+    fn convert(self, source: &Checkpoint) -> Result<Plan> {
         self.options.check_for(Kind::Gguf)?;
-        self.plan_converted(convert(source, adapter, self.options)?, &source.absolute_path())
+        self.plan_converted(convert(source, self.options)?, &source.absolute_path())
     }
 
     fn convert_ggml(self, source: &Ggml) -> Result<Plan> {

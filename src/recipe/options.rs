@@ -82,6 +82,7 @@ pub struct Options {
     pub exclude: Vec<String>,
 
     /// Checkpoints, also on their way to GGUF: a folder with a PEFT adapter to merge into the weights.
+    /// For several, see [`Model::with_lora`](crate::Model::with_lora).
     pub lora: Option<PathBuf>,
 
     /// Checkpoints: `compressed-tensors`, `bitsandbytes` or `ascend`; by default the first that can

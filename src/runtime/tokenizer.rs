@@ -28,7 +28,7 @@ impl Tokenizer {
                 return from_gguf(&model.metadata).map_err(blame);
             }
             Container::Checkpoint(model) => {
-                (&*model.path, model.folder.as_ref().map(|it| it.join(TOKENIZER_JSON)))
+                (&*model.path, model.side_file(TOKENIZER_JSON))
             }
             _ => (Path::new(""), None),
         };

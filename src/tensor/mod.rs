@@ -3,6 +3,7 @@
 
 mod coded;
 mod reader;
+mod row_norms;
 #[cfg(test)]
 mod tests;
 
@@ -16,6 +17,7 @@ use crate::format::{Format, Order};
 use crate::io::{Source, Span};
 pub use coded::{Coded, Element, Field, Step};
 pub use reader::Reader;
+use row_norms::RowNorms;
 
 /// Equal matrices are the same view of the same open file. The hash also holds between runs.
 #[derive(Clone, PartialEq, Hash)]
@@ -45,10 +47,13 @@ enum View {
         of: Arc<Matrix>,
         order: Arc<[usize]>,
     },
-    /// The rows of several matrices of one shape, such as experts.
+    /// The rows of several matrices of one shape, such as experts. The last may have fewer rows.
     Stacked(Arc<[Matrix]>),
     /// W + scale · B A, for W, B and A. The scale is the bits of an f32.
     PlusLowRank(Arc<[Matrix; 3]>, u32),
+    RowNorms(Arc<RowNorms>),
+    /// Each row of another matrix, cut into several.
+    Split(Arc<Matrix>),
     /// The bits of F32 values as F16, where infinity and NaN are values like any other.
     SaturatedHalves(Span),
     /// MXFP4 as gpt-oss stores it: 16 bytes of codes for each block, and their scales apart.
@@ -112,6 +117,64 @@ impl Matrix {
         let Self { rows, columns, format, .. } = self;
         let view = View::PlusLowRank(Arc::new([self, left, right]), scale.to_bits());
         Self { rows, columns, format: Format::F32, view }.cast(format)
+    }
+
+    /// Scales each row to the L2 norm that the one row of `norms` has for it.
+    pub fn with_row_norms(self, norms: Self) -> Self {
+        let Self { rows, columns, .. } = self;
+        let view = View::RowNorms(RowNorms::new(self, norms).into());
+        Self { rows, columns, format: Format::F32, view }
+    }
+
+    /// Row `indices[i]` becomes row i of `rows`, which may also add rows at the end. None if that
+    /// leaves a gap, or if `rows` has another width or is the larger matrix.
+    pub fn with_rows_replaced(self, indices: &[usize], rows: Self) -> Option<Self> {
+        let Self { rows: old_len, columns, format, .. } = self;
+        let len = old_len.max(indices.iter().max()?.saturating_add(1));
+        if rows.columns != columns || rows.rows > old_len || len > old_len + rows.rows {
+            return None;
+        }
+        let mut order = Vec::from_iter((0..len).map(|row| (row < old_len).then_some(row)));
+        for (new_row, &index) in indices.iter().enumerate() {
+            order[index] = Some(old_len + new_row);
+        }
+        let both = Self {
+            rows: old_len + rows.rows,
+            columns,
+            format,
+            view: View::Stacked([self, rows.cast(format)].into()),
+        };
+        Some(both.reordered(order.into_iter().collect::<Option<_>>()?))
+    }
+
+    /// The same values in rows of `len`, which divides their number. None if the view cannot be read
+    /// that way.
+    pub fn with_row_len(self, len: usize) -> Option<Self> {
+        let Self { columns, format, .. } = self;
+        match &self.view {
+            _ if len == columns => Some(self),
+            View::Stored(_) => Some(self.recut(len)),
+            View::Cast(of) => Some(Self::clone(of).with_row_len(len)?.cast(format)),
+            View::Split(of) => Self::clone(of).with_row_len(len),
+            _ if columns.is_multiple_of(len) => {
+                let rows = self.weights() / len;
+                Some(Self { rows, columns: len, format, view: View::Split(self.into()) })
+            }
+            _ => None,
+        }
+    }
+
+    /// Reads both up to their first difference. A NaN counts as one.
+    pub fn has_values_of(&self, other: &Self) -> bool {
+        const BAND: usize = 256;
+        let Self { rows, columns, .. } = *self;
+        let is_same_band = |first: usize| {
+            let band = Tile { rows: first..rows.min(first + BAND), columns: 0..columns };
+            self.read(&band).is_ok_and(|values| other.read(&band) == Ok(values))
+        };
+        self == other
+            || ([rows, columns] == [other.rows, other.columns]
+                && (0..rows).step_by(BAND).all(is_same_band))
     }
 
     /// Floats in memory that take this matrix's place, also in messages.
@@ -205,6 +268,8 @@ impl Matrix {
             View::Cast(of) | View::Reordered { of, .. } | View::Columns { of, .. } => of.order(),
             View::Stacked(members) => members[0].order(),
             View::PlusLowRank(terms, _) => terms[0].order(),
+            View::RowNorms(scaled) => scaled.of.order(),
+            View::Split(of) => of.order(),
             View::Transposed(of) if of.order() == Order::RowMajor => Order::ColumnMajor,
             View::Transposed(_) => Order::RowMajor,
         }
@@ -223,8 +288,10 @@ impl Matrix {
             View::Mxfp4(parts) => &parts[0],
             View::Stacked(members) => members[0].origin(),
             View::PlusLowRank(terms, _) => terms[0].origin(),
+            View::RowNorms(scaled) => scaled.of.origin(),
             View::Coded(coded) => &coded.codes.bytes,
             View::Cast(of)
+            | View::Split(of)
             | View::Transposed(of)
             | View::Reordered { of, .. }
             | View::Columns { of, .. } => of.origin(),

@@ -97,6 +97,22 @@ impl Reader {
                     cast_slice_mut(output),
                 )
             }
+            View::RowNorms(scaled) => {
+                self.read(&scaled.of, tile, to, output)?;
+                scaled.rescale(tile, cast_slice_mut(output))
+            }
+            View::Split(of) => {
+                let parts = of.columns / matrix.columns;
+                let rows = tile.rows.start / parts..tile.rows.end.div_ceil(parts);
+                let [start, len, stride] =
+                    [tile.columns.start, width, matrix.columns].map(|it| to.bytes_for(it));
+                self.lend(of, &Tile { rows, columns: 0..of.columns }, to, |bytes| {
+                    let rows = bytes.chunks(stride).skip(tile.rows.start % parts);
+                    for (slot, row) in output.chunks_mut(len).zip(rows) {
+                        slot.copy_from_slice(&row[start..start + len]);
+                    }
+                })
+            }
             View::SaturatedHalves(values) => {
                 values.part(tile.rows.clone(), 4).visit(|bytes| {
                     for (half, &value) in

@@ -1,6 +1,7 @@
 //! A Hugging Face checkpoint: a folder of safetensors files, with their config and tokenizer.
 
 pub mod json;
+mod overlay;
 mod pipeline;
 pub mod safetensors;
 pub mod setting;
@@ -17,6 +18,7 @@ use super::{Fault, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::io::names::strip_suffix;
+pub use overlay::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG, Overlay};
 use pipeline::PIPELINE_INDEX;
 pub use pipeline::Pipeline;
 pub use safetensors::{Dtype, Tensor};
@@ -40,6 +42,8 @@ pub struct Checkpoint {
     pub tensors: Vec<Tensor>,
     /// What surrounds it, if `path` is a pipeline of diffusers.
     pub pipeline: Option<Box<Pipeline>>,
+    /// What merged adapters have changed besides the tensors and the config.
+    pub overlay: Overlay,
     /// The indices of `tensors`, in the order of their names.
     by_name: Vec<usize>,
 }
@@ -146,18 +150,14 @@ impl Checkpoint {
             shards,
             tensors,
             pipeline: None,
+            overlay: Overlay::default(),
             by_name,
         })
     }
 
     /// The path in a form that ends in a name, which `.` and `..` do not.
     pub fn absolute_path(&self) -> PathBuf {
-        let absolute = match std::path::absolute(&self.path) {
-            Ok(path) if path.file_name().is_some() => Ok(path),
-            // Only Unix leaves `..` in. So no `\\?\` of Windows gets into the output's name.
-            _ => self.path.canonicalize(),
-        };
-        absolute.unwrap_or_else(|_| self.path.clone())
+        absolute(&self.path)
     }
 
     /// The same files and config, with other tensors.
@@ -170,15 +170,33 @@ impl Checkpoint {
         place.ok().map(|place| &self.tensors[self.by_name[place]])
     }
 
-    /// The model's name. In the Hugging Face cache, where folders are hashes, the repository's.
     pub fn name(&self) -> OsString {
-        let path = self.absolute_path();
-        let repository =
-            |it: &OsStr| Some(it.to_str()?.strip_prefix("models--")?.rsplit("--").next()?.into());
-        let own = path.iter().rfind(|part| *part != USUAL_NAME).unwrap_or_default();
-        let cached = path.iter().rev().take(4).find_map(repository);
-        cached.or(strip_suffix(own, ".safetensors")).unwrap_or(own.into())
+        self.overlay.name_after(self.base_name())
     }
+
+    /// Its name without any adapter's.
+    pub fn base_name(&self) -> OsString {
+        name_of(&self.path)
+    }
+}
+
+fn absolute(path: &Path) -> PathBuf {
+    let absolute = match std::path::absolute(path) {
+        Ok(path) if path.file_name().is_some() => Ok(path),
+        // Only Unix leaves `..` in. So no `\\?\` of Windows gets into the output's name.
+        _ => path.canonicalize(),
+    };
+    absolute.unwrap_or_else(|_| path.into())
+}
+
+/// Of a model or an adapter. In the Hugging Face cache, where folders are hashes, the repository's.
+fn name_of(path: &Path) -> OsString {
+    let path = absolute(path);
+    let repository =
+        |it: &OsStr| Some(it.to_str()?.strip_prefix("models--")?.rsplit("--").next()?.into());
+    let own = path.iter().rfind(|part| *part != USUAL_NAME).unwrap_or_default();
+    let cached = path.iter().rev().take(4).find_map(repository);
+    cached.or(strip_suffix(own, ".safetensors")).unwrap_or(own.into())
 }
 
 fn in_order_of_names(tensors: &[Tensor]) -> Vec<usize> {

@@ -43,6 +43,7 @@ impl Checkpoint {
         let mut found = SideFiles::default();
         if let Some(root) = &self.folder {
             found.collect(root, Path::new(""))?;
+            self.overlay.remove_from(&mut found, root);
         }
         let shards = self.shards.iter().filter_map(|shard| shard.file.path().file_name());
         let index = self.index.iter().map(|name| name.as_ref());

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::layout::Draft;
 use super::tensors::Part;
 use crate::container::checkpoint::setting::Object;
-use crate::container::checkpoint::{CONFIG, Checkpoint, json, safetensors};
+use crate::container::checkpoint::{CONFIG, Checkpoint, GENERATION_CONFIG, json, safetensors};
 use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
 use crate::export::checkpoint::tensors::Stored;
@@ -71,12 +71,20 @@ pub fn work(
     }
     documents
         .extend((!draft.config.is_empty()).then(|| (CONFIG.into(), draft.config.clone().into())));
+    if let Some(config) = &model.overlay.generation_config {
+        documents.push((GENERATION_CONFIG.into(), config.clone().into()));
+    }
     for (name, document) in documents {
         let file = OutputFile::holding(folder.join(name), json::to_text(&document).into());
         work.files.push(OutputFile { is_private, ..file });
     }
     if let Some(source) = &model.folder {
         copy(&mut work, side_files, source, folder)?;
+    }
+    for file in model.overlay.files()? {
+        if !model.overlay.rewrites(&file.name) {
+            copy(&mut work, &[file.name], file.folder, folder)?;
+        }
     }
     Ok(work)
 }

@@ -14,7 +14,7 @@ use crate::container::Problem;
 use crate::container::checkpoint::setting::{Object, setting_of};
 use crate::container::checkpoint::{Checkpoint, Tensor};
 pub use experts::{experts_of, fused_origin, is_fused_experts};
-pub use names::{Fusion, is_tower, leaf_of, module_of};
+pub use names::{Fusion, is_conv1d, is_tower, leaf_of, module_of};
 use names::{has_linear_name, parent_of};
 use quirks::QUIRKS;
 pub use quirks::Quirk;
@@ -181,7 +181,7 @@ impl<'a> Anatomy<'a> {
     /// The model with each `Conv1D` weight that passes the test as a linear layer has it.
     pub fn transpose(&self, test: impl Fn(&Tensor) -> bool) -> Checkpoint {
         let restate = |tensor: &Tensor| match (tensor.matrix(), &tensor.shape[..]) {
-            (Some(matrix), &[inputs, outputs]) if names::is_conv1d(tensor) && test(tensor) => {
+            (Some(matrix), &[inputs, outputs]) if is_conv1d(tensor) && test(tensor) => {
                 let view = Some(matrix.transposed().into());
                 Tensor { shape: vec![outputs, inputs], view, ..tensor.clone() }
             }

@@ -42,12 +42,8 @@ pub const GEMMA2: Family = Family {
     is_plain: false,
     norm: Norm::RmsFromZero,
     activation: Activation::Gelu,
-    modules: &[
-        &[(Role::Embedding, "embed_tokens"), (Role::FinalNorm, "norm")],
-        ATTENTION,
-        NORMS,
-        MLP,
-    ],
+    modules: &[ENDS, ATTENTION, NORMS, MLP],
+    ties_output: true,
     defaults: || {
         json!({
             "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
@@ -77,6 +73,7 @@ pub const GEMMA3: Family = Family {
     model_type: "gemma3_text",
     architecture: "gemma3",
     modules: &[ENDS, ATTENTION, QK_NORMS, NORMS, MLP],
+    ties_output: false,
     defaults: || {
         super::merged(
             (GEMMA2.defaults)(),
@@ -100,6 +97,7 @@ pub const GEMMA4: Family = Family {
     architecture: "gemma4",
     norm: Norm::Rms,
     modules: &[ENDS, ATTENTION, QK_NORMS, NORMS, MLP, GEMMA4_PARTS],
+    ties_output: false,
     biases: &[],
     rope_types: &["proportional"],
     defaults: || {

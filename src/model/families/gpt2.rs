@@ -37,6 +37,7 @@ pub const GPT2: Family = Family {
     biases: &[Role::Qkv, Role::AttentionOutput, Role::Up, Role::Down],
     needs_biases: true,
     needs_output: false,
+    ties_output: false,
     rope_types: &[],
 
     defaults: || {

@@ -71,6 +71,7 @@ pub const LLAMA: Family = Family {
     ],
     needs_biases: false,
     needs_output: false,
+    ties_output: false,
     rope_types: &["llama3", "longrope"],
 
     defaults: || {

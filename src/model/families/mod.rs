@@ -52,6 +52,8 @@ pub struct Family {
     pub needs_biases: bool,
     /// Whether llama.cpp insists on an output matrix, even if that repeats the embedding.
     pub needs_output: bool,
+    /// Whether llama.cpp always takes the embedding for the output matrix.
+    pub ties_output: bool,
     /// The values of `rope_type` that llama.cpp has for it, besides `linear` and `yarn`.
     pub rope_types: &'static [&'static str],
 

@@ -17,7 +17,7 @@ use crate::format::{Format, Precision};
 use crate::model::anatomy::leaf_of;
 use crate::tensor::Matrix;
 pub use coded::CodedWeight;
-pub use lora::Adapter;
+pub use lora::{Adapter, Scope};
 
 /// The scales of activations and of the KV cache, which a model in floats has no use for.
 const RUN_TIME_SCALES: [&str; 6] = [

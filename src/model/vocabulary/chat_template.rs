@@ -39,7 +39,7 @@ impl ChatTemplate {
                 (text(&get("chat_template")), ["bos", "eos"].map(token))
             }
             Container::Checkpoint(model) if let Some(path) = &model.folder => {
-                let mut folder = Folder::open(path)?;
+                let mut folder = Folder::with_overlay(path, &model.overlay)?;
                 (
                     read_all(&mut folder)?.remove(DEFAULT),
                     ["bos_token", "eos_token"].map(|it| text(&folder.settings[it])),

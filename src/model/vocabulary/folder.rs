@@ -6,13 +6,14 @@ use serde_json::Value;
 
 use super::draft::AddedToken;
 use crate::container::checkpoint::setting::Object;
-use crate::container::checkpoint::{CONFIG, json};
+use crate::container::checkpoint::{CONFIG, Overlay, json};
 use crate::error::Result;
 
 #[derive(Default)]
 pub struct Folder {
     /// None for a tokenizer that stands alone.
     path: Option<PathBuf>,
+    overlay: Overlay,
     /// tokenizer_config.json and the older special_tokens_map.json.
     pub settings: Value,
     config: Value,
@@ -24,7 +25,12 @@ pub struct Folder {
 
 impl Folder {
     pub fn open(path: &Path) -> Result<Self> {
-        let mut folder = Self { path: Some(path.into()), ..Self::default() };
+        Self::with_overlay(path, &Overlay::default())
+    }
+
+    /// With the files of any adapters in the place of its own.
+    pub fn with_overlay(path: &Path, overlay: &Overlay) -> Result<Self> {
+        let mut folder = Self { path: Some(path.into()), overlay: overlay.clone(), ..Self::default() };
         let mut layers =
             [folder.json("tokenizer_config.json")?, folder.json("special_tokens_map.json")?];
         // As in transformers, the older file wins unless the other is of the newer kind.
@@ -40,8 +46,7 @@ impl Folder {
     }
 
     pub fn path_of(&self, name: impl AsRef<Path>) -> Option<PathBuf> {
-        // A broken link counts, so that reading it gives the cause.
-        Some(self.path.as_ref()?.join(name)).filter(|path| path.symlink_metadata().is_ok())
+        self.overlay.locate(self.path.as_deref(), name.as_ref())
     }
 
     /// The path of a file that is about to be read.

@@ -9,7 +9,7 @@ use super::{
     TOKENIZER_JSON, Vocabulary, chat_template, sentencepiece, special, tokenizer_json, tokens,
     vocab_files,
 };
-use crate::container::checkpoint::Checkpoint;
+use crate::container::checkpoint::{Checkpoint, Overlay};
 use crate::error::terms::PRE_TOKENIZER;
 use crate::error::{Error, Result};
 
@@ -28,7 +28,7 @@ impl Vocabulary {
     ) -> Result<Self> {
         let folder = model.folder.as_ref().ok_or_else(|| no_tokenizer(&model.path))?;
         let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
-        Self::from_folder(folder, len, architecture, pre_tokenizer, warnings)
+        Self::import(locate(folder, &model.overlay)?, len, architecture, pre_tokenizer, warnings)
     }
 
     /// `path` may also be the tokenizer's main file. The files beside that are read only if it has
@@ -40,7 +40,16 @@ impl Vocabulary {
         pre_tokenizer: Option<&str>,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        let (path, mut folder) = locate(path)?;
+        Self::import(locate(path, &Overlay::default())?, len, architecture, pre_tokenizer, warnings)
+    }
+
+    fn import(
+        (path, mut folder): (PathBuf, Folder),
+        len: usize,
+        architecture: &str,
+        pre_tokenizer: Option<&str>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
         let mut draft = read(&path, &mut folder, architecture, warnings)?;
         let blame = |problem| Error::input(&path, problem);
         if pre_tokenizer.is_some() && !matches!(draft.model, Model::BytePairs { .. }) {
@@ -75,9 +84,9 @@ fn no_tokenizer(path: &Path) -> Error {
 }
 
 /// The tokenizer's main file, and the folder that it belongs to.
-fn locate(path: &Path) -> Result<(PathBuf, Folder)> {
+fn locate(path: &Path, overlay: &Overlay) -> Result<(PathBuf, Folder)> {
     if path.is_dir() {
-        let folder = Folder::open(path)?;
+        let folder = Folder::with_overlay(path, overlay)?;
         let main = MAIN_FILES.into_iter().find_map(|name| folder.path_of(name));
         return Ok((main.ok_or_else(|| no_tokenizer(path))?, folder));
     }

@@ -32,12 +32,8 @@ pub struct Conversion {
     pub warnings: Vec<String>,
 }
 
-pub fn convert(
-    checkpoint: &Checkpoint,
-    adapter: Option<&Adapter>,
-    options: &Options,
-) -> Result<Conversion> {
-    let model = import(checkpoint, adapter, options.allow_requantize)?;
+pub fn convert(checkpoint: &Checkpoint, options: &Options) -> Result<Conversion> {
+    let model = import(checkpoint, options.allow_requantize)?;
     if options.calibration.is_some() {
         // The GGUF form no longer tells of a sliding window.
         runtime::check_window(&model, options.context)?;
@@ -73,12 +69,11 @@ pub fn convert(
 
 /// The tensors alone, which need no tokenizer.
 pub fn convert_tensors(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
-    Ok(tensors_of(&checkpoint.shards, &import(checkpoint, None, true)?))
+    Ok(tensors_of(&checkpoint.shards, &import(checkpoint, true)?))
 }
 
 fn import(
     checkpoint: &Checkpoint,
-    adapter: Option<&Adapter>,
     allows_requantizing: bool,
 ) -> Result<Transformer> {
     let blame = |fault: Fault| fault.in_file(&checkpoint.path);
@@ -91,10 +86,7 @@ fn import(
             format!("{}; it converts {}", refusal(what), Family::list(|_| true)).into(),
         ));
     }
-    let mut source = dequantize(checkpoint, allows_requantizing).map_err(blame)?;
-    if let Some(adapter) = adapter {
-        source = adapter.merge_into(&source)?;
-    }
+    let source = dequantize(checkpoint, allows_requantizing).map_err(blame)?;
     let model = Transformer::from_checkpoint(&source).and_then(|it| check_loads(&it).map(|()| it));
     model.map_err(|fault| blame(fault.within(refusal)))
 }
@@ -109,7 +101,13 @@ fn check_loads(model: &Transformer) -> Result<(), Fault> {
             _ => {}
         }
     }
-    if hyperparameters.lacks_output {
+    if let Some(head) = model.outer.get(Role::Output).filter(|_| family.ties_output) {
+        let what = format!(
+            "a head of its own ('{}', for which llama.cpp's {} has no place)",
+            head.name, family.name
+        );
+        return Err(Fault::naming(&head.name, what));
+    } else if hyperparameters.lacks_output {
         let problem = |it| format!("{it}, and an embedding that is not tied to it");
         return Err(missing("lm_head.weight").within(problem));
     } else if hyperparameters.context == 0 && !family.has(Role::Positions) {

@@ -45,6 +45,25 @@ impl Card {
         }
     }
 
+    /// The card of the model that this one's adapter makes of `base`, which is called `base_id`.
+    /// PEFT names the base model by the path that it was trained from, also in a tag.
+    pub fn merged_into(self, base: Self, base_id: String) -> Self {
+        let key = |name: &str| Yaml::String(name.into());
+        let tags = self.list("tags").into_iter().filter(|tag| !tag.starts_with("base_model:"));
+        let tags = Yaml::Array(tags.map(Yaml::String).collect());
+        let mut fields = self.0.and_then(Yaml::into_hash).unwrap_or_default();
+        let inherited = base.0.and_then(Yaml::into_hash).unwrap_or_default();
+        for group in [&["license", "license_name", "license_link"][..], &["language", "languages"]] {
+            let keys = Vec::from_iter(group.iter().copied().map(key));
+            if !keys.iter().any(|key| fields.contains_key(key)) {
+                fields.extend(inherited.clone().into_iter().filter(|(key, _)| keys.contains(key)));
+            }
+        }
+        fields.insert(key("tags"), tags);
+        fields.insert(key("base_model"), Yaml::String(base_id));
+        Self(Some(Yaml::Hash(fields)))
+    }
+
     /// The list under the first of these synonyms that has one.
     pub fn first(&self, keys: &[&str]) -> Vec<String> {
         keys.iter().map(|key| self.list(key)).find(|list| !list.is_empty()).unwrap_or_default()

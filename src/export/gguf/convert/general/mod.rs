@@ -32,10 +32,17 @@ pub fn add_to(
     vocabulary: &Vocabulary,
     warnings: &mut Vec<String>,
 ) -> Vec<PathBuf> {
-    let [card_file, sampling_file] = [card::FILE, sampling::FILE]
-        .map(|name| Some(checkpoint.folder.as_ref()?.join(name)).filter(|path| path.exists()));
+    let card_file = checkpoint.folder.as_ref().map(|it| it.join(card::FILE)).filter(|it| it.exists());
+    let sampling_file = checkpoint.side_file(sampling::FILE).filter(|path| path.exists());
     let sampling = or_warn(sampling_file.as_deref().map(sampling::read), warnings);
-    let card = or_warn(card_file.as_deref().map(Card::read), warnings);
+    let mut card = or_warn(card_file.as_deref().map(Card::read), warnings);
+    let adapter_card_file = checkpoint.overlay.card();
+    if !checkpoint.overlay.is_empty() {
+        let adapter_card = or_warn(adapter_card_file.as_deref().map(Card::read), warnings);
+        let name = || checkpoint.base_name().to_string_lossy().into_owned();
+        let base = hub::repository_of(&checkpoint.path).unwrap_or_else(name);
+        card = adapter_card.merged_into(card, base);
+    }
     let has_token = |token: &&str| vocabulary.tokens.iter().any(|(text, _)| text == token);
     let can_be_phi3 = metadata.architecture() == "phi3" && PHI3_TOKENS.iter().all(has_token);
 
@@ -55,7 +62,7 @@ pub fn add_to(
             metadata.set(&format!("general.{key}"), Value::strings(items.iter()));
         }
     }
-    card_file.into_iter().chain(sampling_file).collect()
+    card_file.into_iter().chain(adapter_card_file).chain(sampling_file).collect()
 }
 
 /// For a model that has only its file's name to tell what it is.
@@ -106,7 +113,9 @@ fn identity(checkpoint: &Checkpoint, card: &Card, tensors: &[Tensor], can_be_phi
 
 /// A config often keeps the name of the model that was fine-tuned, so the repository's is better.
 fn ids_of(checkpoint: &Checkpoint) -> Vec<String> {
-    if let Some(repository) = hub::repository_of(&checkpoint.path) {
+    if !checkpoint.overlay.is_empty() {
+        return vec![checkpoint.name().to_string_lossy().into_owned()];
+    } else if let Some(repository) = hub::repository_of(&checkpoint.path) {
         return vec![repository];
     }
     let configured = checkpoint.setting::<&str>("_name_or_path").ok().flatten();

@@ -1,0 +1,102 @@
+//! Which adapters a job merges into its model, and when.
+
+use std::path::{Path, PathBuf};
+
+use super::{Model, Plan};
+use crate::container::Container;
+use crate::container::checkpoint::{ADAPTER_CONFIG, Checkpoint};
+use crate::error::terms::LORA;
+use crate::error::{Error, Result};
+use crate::model::source::{Adapter, Scope, check_is_float, decode_fp8, dequantize};
+
+/// A checkpoint with adapters merged into it.
+pub struct Merged {
+    pub container: Container,
+    adapters: Vec<Adapter>,
+    /// The adapters' files besides their weights.
+    files: Vec<PathBuf>,
+    warning: Option<String>,
+}
+
+/// What becomes of the merged model.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Checkpoint,
+    Gguf { allows_requantizing: bool },
+    /// It is run, or compared with another.
+    Measuring,
+}
+
+impl Model {
+    /// None if it has no adapter. `last` is merged after those that the model has been given.
+    pub(super) fn merged(&self, last: Option<&Path>, purpose: Purpose) -> Result<Option<Merged>> {
+        let mut folders = Vec::from_iter(self.loras.iter().map(PathBuf::as_path).chain(last));
+        let Container::Checkpoint(base) = &self.container else {
+            if folders.is_empty() {
+                return Ok(None);
+            }
+            return Err(Error::Usage(format!("{LORA} applies only to a Hugging Face checkpoint")));
+        };
+        // A named adapter takes the place of the folder's own, as it does in PEFT.
+        let mut warning = None;
+        if let Some(own) = Adapter::beside(base).filter(|_| folders.is_empty()) {
+            folders.push(own);
+            warning = Some(format!(
+                "{} is merged into the model, as transformers loads it; if the weights have it already, move that file away",
+                own.join(ADAPTER_CONFIG).components().collect::<PathBuf>().display()
+            ));
+        }
+        if folders.is_empty() {
+            return Ok(None);
+        }
+        if base.pipeline.as_ref().is_some_and(|it| !it.later_denoisers.is_empty()) {
+            return Err(Error::Usage(format!(
+                "{LORA} is for one denoiser, and the pipeline has several; name the folder of one"
+            )));
+        }
+
+        let adapters = folders.into_iter().map(Adapter::open).collect::<Result<Vec<_>>>()?;
+        let scope = if matches!(purpose, Purpose::Checkpoint) { Scope::Whole } else { Scope::Text };
+        let mut model = decoded(base, purpose)?;
+        let mut files = Vec::new();
+        for adapter in &adapters {
+            model = adapter.merge_into(&model, scope)?;
+            files.extend([adapter.folder.clone(), adapter.folder.join(ADAPTER_CONFIG)]);
+        }
+        files.extend(model.overlay.files()?.iter().map(|file| file.folder.join(&file.name)));
+        Ok(Some(Merged { container: Container::Checkpoint(model.into()), adapters, files, warning }))
+    }
+}
+
+/// An adapter is added to floats.
+fn decoded(base: &Checkpoint, purpose: Purpose) -> Result<Checkpoint> {
+    let allows_requantizing = match purpose {
+        Purpose::Checkpoint => {
+            let model = decode_fp8(base).map_err(|fault| fault.in_file(&base.path))?;
+            let model = model.unwrap_or_else(|| base.clone());
+            check_is_float(&model, &[]).map_err(|problem| Error::input(&base.path, problem))?;
+            return Ok(model);
+        }
+        Purpose::Gguf { allows_requantizing } => allows_requantizing,
+        Purpose::Measuring => true,
+    };
+    let mut model = dequantize(base, allows_requantizing).map_err(|it| it.in_file(&base.path))?;
+    model.config.shift_remove("quantization_config");
+    Ok(model)
+}
+
+impl Merged {
+    /// Makes the adapters inputs of the plan, which it watches and never replaces.
+    pub fn add_to(self, plan: &mut Plan) {
+        plan.protect(self.files);
+        plan.warnings.extend(self.warning);
+        for Adapter { weights, .. } in self.adapters {
+            plan.protect([weights.path().into()]);
+            plan.work.sources.push(weights);
+        }
+    }
+
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.adapters.iter().try_for_each(|adapter| adapter.weights.check())
+    }
+}

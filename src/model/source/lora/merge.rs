@@ -1,0 +1,182 @@
+//! Applies an adapter's changes to a model's tensors, as views.
+
+use super::changes::{LowRank, TokenRows, Whole};
+use super::settings::Settings;
+use super::tied_head::Ends;
+use super::weights::{Weights, homeless, misfit};
+use super::{Adapter, Scope, experts};
+use crate::container::Fault;
+use crate::container::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::format::Format;
+use crate::io::Span;
+use crate::model::anatomy::{Anatomy, is_conv1d, is_tower, leaf_of};
+use crate::tensor::Matrix;
+
+struct Merge<'a> {
+    settings: &'a Settings,
+    scope: Scope,
+    weights: Weights<'a>,
+    ends: Option<Ends>,
+}
+
+pub fn merge(adapter: &Adapter, model: &Checkpoint, scope: Scope) -> Result<Checkpoint> {
+    let anatomy = Anatomy::of(model).map_err(|problem| Error::input(&model.path, problem))?;
+    let mut weights = Weights::new(anatomy);
+    let ends = Ends::find(&mut weights, &adapter.changes);
+    let merge = Merge { settings: &adapter.settings, scope, weights, ends };
+    merge.apply(adapter).map_err(|fault| fault.in_file(adapter.weights.path()))
+}
+
+impl Merge<'_> {
+    fn apply(mut self, adapter: &Adapter) -> Result<Checkpoint, Fault> {
+        let changes = &adapter.changes;
+        let bases = self.replace_all(&changes.bases)?;
+        if let Some(ends) = &self.ends {
+            ends.share(&mut self.weights, &bases);
+        }
+        let copies = self.replace_all(&changes.copies)?;
+
+        let mut trained = copies.clone();
+        let (fused, plain): (Vec<_>, Vec<_>) =
+            changes.low_ranks.iter().partition(|it| leaf_of(&it.module) == "experts");
+        experts::add_all(&mut self.weights, &fused, self.settings)?;
+        for low_rank in plain {
+            trained.extend(self.add(low_rank)?);
+        }
+        if let Some(ends) = self.ends.as_ref().filter(|_| self.settings.ensure_weight_tying) {
+            ends.share(&mut self.weights, &trained);
+        }
+
+        self.replace_tokens(&changes.tokens, &copies)?;
+        let mut config = self.weights.anatomy.model.config.clone();
+        if let Some(ends) = self.ends {
+            ends.settle(&mut self.weights, &copies, &mut config)?;
+        }
+        let mut merged = self.weights.anatomy.model.with_tensors(self.weights.tensors);
+        merged.config = config;
+        Ok(merged)
+    }
+
+    /// None for a parameter that is missing, but out of scope.
+    fn find(&self, parameter: &str, tensor_name: &str) -> Result<Option<usize>, Fault> {
+        match self.weights.find(parameter) {
+            None if self.scope == Scope::Text && parameter.split('.').any(is_tower) => Ok(None),
+            None => Err(homeless(tensor_name)),
+            found => Ok(found),
+        }
+    }
+
+    /// Returns the indices of the tensors that it has replaced.
+    fn replace_all(&mut self, wholes: &[Whole]) -> Result<Vec<usize>, Fault> {
+        let mut replaced = Vec::new();
+        for Whole { parameter, tensor } in wholes {
+            let Some(index) = self.find(parameter, &tensor.name)? else { continue };
+            let old = &self.weights.tensors[index];
+            let is_resized = self.ends.as_ref().is_some_and(|ends| ends.has_token_axis(index))
+                && tensor.shape.len() == old.shape.len()
+                && tensor.shape.get(1..) == old.shape.get(1..)
+                && !tensor.shape.contains(&0);
+            let fits = tensor.shape == old.shape || is_resized;
+            match tensor.matrix().filter(|_| self.weights.floats(index).is_some()) {
+                Some(values) if fits => self.weights.set(index, values),
+                // A buffer, such as a batch norm's count.
+                None if tensor.shape == old.shape && tensor.dtype == old.dtype => {
+                    self.weights.tensors[index].data = tensor.data.clone();
+                }
+                _ => return Err(misfit(&tensor.name)),
+            }
+            replaced.push(index);
+        }
+        Ok(replaced)
+    }
+
+    /// Returns the index of the weight.
+    fn add(&mut self, low_rank: &LowRank) -> Result<Option<usize>, Fault> {
+        let LowRank { module, tensor_name, a, b, .. } = low_rank;
+        let parameter = format!("{module}.weight");
+        let Some(index) = self.find(&parameter, tensor_name)? else { return Ok(None) };
+        // A router is a parameter and no Linear, so the patterns see the parameter's name.
+        let target = if self.settings.targets_parameter(&parameter) { &parameter } else { module };
+        let scale = self.settings.scale(target, a.rows)?;
+        let sum = self.sum(index, low_rank, scale).ok_or_else(|| misfit(tensor_name))?;
+        self.weights.set(index, sum);
+
+        if let Some(added) = &low_rank.bias {
+            let found = self.weights.find(&format!("{module}.bias"));
+            let old = found.and_then(|index| self.weights.floats(index));
+            let fits = |old: &Matrix| old.rows == 1 && [old.columns, added.columns] == [b.rows; 2];
+            let Some((bias_index, old)) = found.zip(old.filter(fits)) else {
+                let problem = "comes with a lora_bias, for which the model has no bias";
+                return Err(Fault::of_tensor(tensor_name, problem));
+            };
+            let one = Matrix::stored(Span::owned(1f32.to_le_bytes().into()), Format::F32, 1, 1);
+            self.weights.set(bias_index, old.plus_product(one, added.clone(), scale));
+        }
+        Ok(Some(index))
+    }
+
+    /// None if the shapes do not fit.
+    fn sum(&self, index: usize, low_rank: &LowRank, scale: f32) -> Option<Matrix> {
+        let LowRank { a, b, magnitudes, .. } = low_rank;
+        let shape = &self.weights.tensors[index].shape;
+        let stored = self.weights.floats(index).filter(|_| shape.len() >= 2)?;
+        let row_len = stored.columns;
+        // A convolution is a linear layer whose inputs are the channels at each place of its kernel.
+        let weight = stored.with_row_len(shape[1..].iter().product())?;
+        let is_transposed = low_rank.is_embedding || self.is_conv1d(index);
+        let (left, right) = match is_transposed {
+            true => (a.clone().transposed(), b.clone().transposed()),
+            false => (b.clone(), a.clone()),
+        };
+        if [left.rows, right.columns] != [weight.rows, weight.columns] {
+            return None;
+        }
+        let sum = weight.plus_product(left, right, scale).uncast().clone();
+        // DoRA (Liu et al., 2024) takes only each output's direction from the sum.
+        let sum = match magnitudes.clone() {
+            None => sum,
+            Some(magnitudes) if magnitudes.columns != b.rows => return None,
+            Some(magnitudes) if is_transposed => {
+                sum.transposed().with_row_norms(magnitudes).transposed()
+            }
+            Some(magnitudes) => sum.with_row_norms(magnitudes),
+        };
+        sum.with_row_len(row_len)
+    }
+
+    /// PEFT sets `fan_in_fan_out` anew for each module by its class, and saves the last value. So
+    /// the setting counts only for a model that requant does not know.
+    fn is_conv1d(&self, index: usize) -> bool {
+        let anatomy = &self.weights.anatomy;
+        if anatomy.is_conv1d {
+            is_conv1d(&self.weights.tensors[index])
+        } else {
+            self.settings.fan_in_fan_out && !anatomy.is_tested
+        }
+    }
+
+    /// PEFT gives a tied head the embedding's new rows, unless the head has its own or is one of
+    /// the `copies`.
+    fn replace_tokens(&mut self, all: &[TokenRows], copies: &[usize]) -> Result<(), Fault> {
+        let mut targets = Vec::new();
+        for tokens in all {
+            let found = self.find(&format!("{}.weight", tokens.module), &tokens.tensor_name)?;
+            targets.extend(found.map(|index| (index, tokens)));
+        }
+        if let Some(ends) = &self.ends
+            && let Some(head) = ends.tied_head().filter(|head| !copies.contains(head))
+            && targets.iter().all(|&(index, _)| index != head)
+            && let Some(&(_, tokens)) = targets.iter().find(|(index, _)| *index == ends.embedding)
+        {
+            targets.push((head, tokens));
+        }
+        for (index, TokenRows { tensor_name, indices, rows, .. }) in targets {
+            let is_matrix = self.weights.tensors[index].shape.len() == 2;
+            let old = self.weights.floats(index).filter(|_| is_matrix);
+            let new = old.and_then(|old| old.with_rows_replaced(indices, rows.clone()));
+            self.weights.set(index, new.ok_or_else(|| misfit(tensor_name))?);
+        }
+        Ok(())
+    }
+}

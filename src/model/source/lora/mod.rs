@@ -1,0 +1,90 @@
+//! A LoRA adapter (Hu et al., 2021) as PEFT saves it. Merged, a weight is W + α/r · B A.
+
+mod changes;
+mod experts;
+mod merge;
+mod patterns;
+mod settings;
+mod special_tokens;
+mod tied_head;
+mod weights;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::container::checkpoint::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, json, safetensors};
+use crate::container::explain_non_model;
+use crate::error::{Error, Result};
+use crate::io::Source;
+use changes::Changes;
+use settings::Settings;
+
+pub struct Adapter {
+    pub folder: PathBuf,
+    pub weights: Arc<Source>,
+    settings: Settings,
+    changes: Changes,
+}
+
+/// How much of a multimodal model a job uses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    Whole,
+    /// What the adapter has for a vision or audio tower need not fit.
+    Text,
+}
+
+impl Adapter {
+    pub fn open(folder: &Path) -> Result<Self> {
+        for name in [ADAPTER_CONFIG, ADAPTER_WEIGHTS] {
+            if folder.join(name).exists() {
+                continue;
+            }
+            let problem = if name == ADAPTER_WEIGHTS && folder.join("adapter_model.bin").exists() {
+                "its adapter is a PyTorch pickle; save it as safetensors".into()
+            } else {
+                format!("it is not a folder with a PEFT adapter: it has no {name}")
+            };
+            return Err(Error::input(folder, problem));
+        }
+        let config_path = folder.join(ADAPTER_CONFIG);
+        let settings = Settings::read(&json::read(&config_path)?).map_err(|what| {
+            let advice = "merge it with PEFT, and quantize the result";
+            let problem = format!("requant cannot merge an adapter with {what}; {advice}");
+            Error::input(&config_path, problem)
+        })?;
+
+        let path = folder.join(ADAPTER_WEIGHTS);
+        let weights = Arc::new(Source::open(&path)?);
+        if !safetensors::looks_like_safetensors(&weights) {
+            let problem = explain_non_model(&weights).unwrap_or("it is not a safetensors file");
+            return Err(Error::input(&path, problem));
+        }
+        let changes = safetensors::read(&weights, 0)
+            .and_then(|(_, tensors)| Changes::of(tensors, &settings))
+            .map_err(|fault| fault.in_file(&path))?;
+        Ok(Self { folder: folder.into(), weights, settings, changes })
+    }
+
+    /// Whether an adapter has been taken for a model.
+    pub fn is_in(model: &Checkpoint) -> bool {
+        model.shards[0].file.path().ends_with(ADAPTER_WEIGHTS)
+    }
+
+    /// The model's folder, if that also holds an adapter. transformers loads both.
+    pub fn beside(model: &Checkpoint) -> Option<&Path> {
+        let folder = model.folder.as_deref()?;
+        let has_adapter = folder.join(ADAPTER_CONFIG).symlink_metadata().is_ok();
+        (has_adapter && !Self::is_in(model)).then_some(folder)
+    }
+
+    /// The fine-tuned model: its weights, config, name, and the tokenizer saved with the adapter.
+    pub fn merge_into(&self, model: &Checkpoint, scope: Scope) -> Result<Checkpoint> {
+        let mut merged = merge::merge(self, model, scope)?;
+        if merged.overlay_with(&self.folder)?.has_tokenizer {
+            special_tokens::align(&mut merged, &self.folder)?;
+        }
+        special_tokens::drop_lost_ids(&mut merged, model);
+        Ok(merged)
+    }
+}

@@ -1,0 +1,72 @@
+//! PEFT's `alpha_pattern` and `rank_pattern`: a number for the modules whose names end in a match.
+
+use fancy_regex::{Regex, RegexBuilder};
+
+use crate::container::Problem;
+use crate::container::checkpoint::json;
+use crate::container::checkpoint::setting::Object;
+
+// With these limits no config can make the matching slow. Only lookarounds and backreferences
+// backtrack at all.
+const MOST_REGEXES: usize = 2000;
+const MOST_BACKTRACKS: usize = 10_000;
+const LONGEST_REGEX: usize = 2000;
+const LARGEST_AUTOMATON: usize = 256 << 10;
+
+pub struct Patterns {
+    setting: &'static str,
+    /// The first that matches counts.
+    entries: Vec<Entry>,
+}
+
+struct Entry {
+    key: String,
+    /// None if the key is a plain name. EVA lists every module by its name.
+    regex: Option<Regex>,
+    value: f64,
+}
+
+impl Patterns {
+    pub fn read(setting: &'static str, patterns: Option<&Object>) -> Result<Self, Problem> {
+        let mut entries = Vec::new();
+        let mut regexes = 0;
+        for (key, value) in patterns.into_iter().flatten() {
+            let damaged = || format!("a damaged {setting} for '{key}'");
+            let value = json::number(value).filter(|it| it.is_finite()).ok_or_else(damaged)?;
+            let mut regex = None;
+            if !key.chars().all(|it| it.is_ascii_alphanumeric() || matches!(it, '_' | '.')) {
+                regexes += 1;
+                if regexes > MOST_REGEXES || key.len() > LONGEST_REGEX {
+                    return Err(format!("so large a {setting}"));
+                }
+                let built = RegexBuilder::new(&format!(r"^(?:.*\.)?(?:{key})$"))
+                    .backtrack_limit(MOST_BACKTRACKS)
+                    .delegate_size_limit(LARGEST_AUTOMATON)
+                    .build();
+                regex = Some(built.map_err(|_| damaged())?);
+            }
+            entries.push(Entry { key: key.clone(), regex, value });
+        }
+        Ok(Self { setting, entries })
+    }
+
+    pub fn value_for(&self, module: &str) -> Result<Option<f64>, Problem> {
+        for Entry { key, regex, value } in &self.entries {
+            let matches = match regex {
+                None => ends_with_parts(module, key),
+                Some(regex) => regex.is_match(module).map_err(|_| {
+                    format!("its {} '{key}' takes too long to match; simplify it", self.setting)
+                })?,
+            };
+            if matches {
+                return Ok(Some(*value));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Whether `end` is the whole name, or follows one of its dots.
+pub fn ends_with_parts(name: &str, end: &str) -> bool {
+    name.strip_suffix(end).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+}

@@ -1,0 +1,140 @@
+//! Brings the token ids in a merged model's configs into line with its tokenizer, as transformers'
+//! `Trainer` does in memory. PEFT does not save them, and `generate` stops only at those ids.
+
+use std::path::Path;
+use std::slice;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::container::checkpoint::setting::Object;
+use crate::container::checkpoint::{Checkpoint, GENERATION_CONFIG, json};
+use crate::error::{Error, Result};
+use crate::io::read_text;
+use crate::model::vocabulary::{LARGEST_TOKENIZER, TOKENIZER_JSON};
+
+const ROLES: [&str; 3] = ["bos", "eos", "pad"];
+
+#[derive(Deserialize)]
+struct Tokenizer {
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    id: u64,
+    content: String,
+}
+
+/// `adapter` is the folder that the tokenizer comes from.
+pub fn align(model: &mut Checkpoint, adapter: &Path) -> Result<()> {
+    let settings = read(model, "tokenizer_config.json")?;
+    let older_settings = read(model, "special_tokens_map.json")?;
+    let added = added_tokens(model, &settings)?;
+    let mut generation = generation_config(model);
+    for role in ROLES {
+        let name = format!("{role}_token");
+        let Some(token) = settings.get(&name).or(older_settings.get(&name)) else { continue };
+        let text = json::text(token).or(json::text(&token["content"]));
+        let found = added.iter().find(|token| Some(&*token.content) == text);
+        let Some(&AddedToken { id, ref content }) = found else { continue };
+        if let Some(size) = vocabulary_size(model).filter(|&size| id >= size) {
+            if role != "eos" {
+                continue;
+            }
+            return Err(Error::input(adapter, format!(
+                "its tokenizer ends a text with '{content}', which is not among the model's {size} tokens; save the adapter with save_embedding_layers=True"
+            )));
+        }
+        let key = format!("{role}_token_id");
+        for config in configs(&mut model.config, &key) {
+            if !ids_in(config).contains(&id.into()) {
+                *config = id.into();
+            }
+        }
+        let Some(generation) = &mut generation else { continue };
+        let old = generation.get(&key).map_or(&[][..], ids_in);
+        if !old.contains(&id.into()) {
+            // The base model's stop tokens still stop it.
+            let new = match role {
+                "eos" if !old.is_empty() => [&[id.into()], old].concat().into(),
+                _ => id.into(),
+            };
+            generation.insert(key, new);
+            model.overlay.generation_config = Some(generation.clone());
+        }
+    }
+    Ok(())
+}
+
+/// Removes the ids that a smaller vocabulary no longer has. PyTorch fails on such a padding id.
+pub fn drop_lost_ids(model: &mut Checkpoint, base: &Checkpoint) {
+    let Some(size) = vocabulary_size(model).filter(|&size| Some(size) < vocabulary_size(base)) else {
+        return;
+    };
+    let is_lost = |id: &Value| id.as_u64().is_some_and(|id| id >= size);
+    let drop_lost = |ids: &mut Value| match ids {
+        Value::Array(ids) => ids.retain(|id| !is_lost(id)),
+        id if is_lost(id) => *id = Value::Null,
+        _ => {}
+    };
+    let mut generation = generation_config(model);
+    for key in ROLES.map(|role| format!("{role}_token_id")) {
+        configs(&mut model.config, &key).into_iter().for_each(drop_lost);
+        generation.iter_mut().filter_map(|config| config.get_mut(&key)).for_each(drop_lost);
+    }
+    model.overlay.generation_config = generation;
+}
+
+fn vocabulary_size(model: &Checkpoint) -> Option<u64> {
+    Some(model.setting::<usize>("vocab_size").ok()?? as u64)
+}
+
+/// The key's values in config.json: at the top, in `text_config`, or both.
+fn configs<'a>(config: &'a mut Object, key: &str) -> Vec<&'a mut Value> {
+    let value_of = |(name, value): (&String, &'a mut Value)| match name.as_str() {
+        "text_config" => value.get_mut(key),
+        name => (name == key).then_some(value),
+    };
+    config.iter_mut().filter_map(value_of).collect()
+}
+
+/// A config gives one id, a list or null.
+fn ids_in(value: &Value) -> &[Value] {
+    match value {
+        Value::Null => &[],
+        Value::Array(ids) => ids,
+        id => slice::from_ref(id),
+    }
+}
+
+/// None if the model has none that can be read. A broken one is reported where it is used.
+fn generation_config(model: &Checkpoint) -> Option<Object> {
+    let stored = || json::read(&model.side_file(GENERATION_CONFIG)?).ok();
+    model.overlay.generation_config.clone().or_else(stored)
+}
+
+fn read(model: &Checkpoint, name: &str) -> Result<Object> {
+    model.side_file(name).map_or(Ok(Object::new()), |path| json::read(&path))
+}
+
+/// Special tokens are always listed as added ones, in one of three places.
+fn added_tokens(model: &Checkpoint, settings: &Object) -> Result<Vec<AddedToken>> {
+    let mut tokens = Vec::new();
+    if let Some(path) = model.side_file(TOKENIZER_JSON) {
+        let tokenizer: Tokenizer = serde_json::from_str(&read_text(&path, LARGEST_TOKENIZER)?)
+            .map_err(|error| Error::input(&path, format!("it holds no sound tokenizer: {error}")))?;
+        tokens = tokenizer.added_tokens;
+    }
+    let decoder = settings.get("added_tokens_decoder").and_then(Value::as_object);
+    for (id, token) in decoder.into_iter().flatten() {
+        if let (Ok(id), Some(content)) = (id.parse(), json::text(&token["content"])) {
+            tokens.push(AddedToken { id, content: content.into() });
+        }
+    }
+    for (content, id) in read(model, "added_tokens.json")? {
+        tokens.extend(id.as_u64().map(|id| AddedToken { id, content }));
+    }
+    Ok(tokens)
+}

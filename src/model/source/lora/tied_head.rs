@@ -1,0 +1,203 @@
+//! The embedding and the head, which may be one tensor, and whose rows are the vocabulary.
+//!
+//! An adapter may train one end of a tied pair, or each in its own way. So a merge changes the two
+//! apart, and ties them again only if they come out equal.
+
+use serde_json::Value;
+
+use super::changes::Changes;
+use super::weights::Weights;
+use crate::container::Fault;
+use crate::container::checkpoint::setting::Object;
+use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::model::anatomy::{is_tower, leaf_of, module_of};
+use crate::model::config::Config;
+
+const EMBEDDINGS: [&str; 7] =
+    ["embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings", "embeddings", "shared"];
+const TIED: &str = "tie_word_embeddings";
+
+pub struct Ends {
+    pub embedding: usize,
+    head: Option<usize>,
+    head_bias: Option<usize>,
+    tie: Tie,
+    /// Of the embedding before the merge.
+    rows: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Tie {
+    Untied,
+    /// The checkpoint stores the head too.
+    Repeated,
+    /// The checkpoint has no head, and the merge has added one.
+    Shared,
+    /// transformers would compute something else if they were parted, as in T5 and BERT.
+    Inseparable,
+}
+
+impl Ends {
+    /// None if the adapter changes neither. A tied model gets a head here.
+    pub fn find(weights: &mut Weights, changes: &Changes) -> Option<Self> {
+        let model = weights.anatomy.model;
+        let embeddings = model.tensors.iter().enumerate().filter(|(_, it)| is_embedding(it));
+        let (embedding, tensor) = embeddings.min_by_key(|(_, tensor)| tensor.name.len())?;
+        let mut head = weights.find("lm_head.weight").filter(|&it| model.tensors[it].shape.len() == 2);
+
+        let wholes = changes.bases.iter().chain(&changes.copies).map(|it| it.parameter.clone());
+        let low_ranks = changes.low_ranks.iter().map(|it| &it.module);
+        let modules = low_ranks.chain(changes.tokens.iter().map(|it| &it.module));
+        let changed = Vec::from_iter(wholes.chain(modules.map(|it| format!("{it}.weight"))));
+        let is_head = |name: &String| name.ends_with("lm_head.weight") || name == "embed_out.weight";
+        let changes_head = changed.iter().any(is_head);
+        if !changes_head && !changed.iter().any(|name| weights.find(name) == Some(embedding)) {
+            return None;
+        }
+
+        let has_same_values = |head: usize| {
+            let pair = tensor.matrix().zip(model.tensors[head].matrix());
+            pair.is_some_and(|(embedding, head)| embedding.has_values_of(&head))
+        };
+        let is_encoder_decoder = model.config.get("is_encoder_decoder").is_some_and(|it| it == true);
+        let tie = match head {
+            _ if !may_be_tied(model, head.is_some()) => Tie::Untied,
+            // transformers unties a pair that differs, whatever the config says.
+            Some(head) if !has_same_values(head) => Tie::Untied,
+            _ if is_encoder_decoder || has_class(model, &["MaskedLM"]) => Tie::Inseparable,
+            Some(_) => Tie::Repeated,
+            None if changes_head || has_language_head(model) => Tie::Shared,
+            None => Tie::Untied,
+        };
+        if tie == Tie::Shared {
+            head = Some(weights.add(Tensor { name: head_name(&tensor.name), ..tensor.clone() }));
+        }
+        let head_bias = weights.find("lm_head.bias");
+        Some(Self { embedding, head, head_bias, tie, rows: tensor.shape[0] })
+    }
+
+    /// Whether the tensor's first axis is the vocabulary.
+    pub fn has_token_axis(&self, index: usize) -> bool {
+        [Some(self.embedding), self.head, self.head_bias].contains(&Some(index))
+    }
+
+    pub fn tied_head(&self) -> Option<usize> {
+        self.head.filter(|_| self.tie != Tie::Untied)
+    }
+
+    /// If just one end of a tied pair is among the `changed`, gives the other its values.
+    pub fn share(&self, weights: &mut Weights, changed: &[usize]) {
+        let Some(head) = self.tied_head() else { return };
+        let (from, to) = match (changed.contains(&self.embedding), changed.contains(&head)) {
+            (true, false) => (self.embedding, head),
+            (false, true) => (head, self.embedding),
+            _ => return,
+        };
+        if let Some(values) = weights.floats(from) {
+            weights.set(to, values);
+        }
+    }
+
+    /// Brings the config into line with the merged ends. `copies` were trained whole.
+    pub fn settle(
+        self,
+        weights: &mut Weights,
+        copies: &[usize],
+        config: &mut Object,
+    ) -> Result<(), Fault> {
+        self.settle_vocabulary(weights, config)?;
+        let embedding = weights.floats(self.embedding);
+        let are_equal = match self.tied_head() {
+            Some(head) => embedding.zip(weights.floats(head)).is_some_and(|(a, b)| a.has_values_of(&b)),
+            None => !copies.contains(&self.embedding),
+        };
+        match self.tie {
+            Tie::Inseparable if !are_equal => {
+                return Err("it unties the embedding from the head, which requant does only in a decoder; merge it with PEFT, and quantize the result".into());
+            }
+            Tie::Shared if are_equal => drop(weights.tensors.pop()),
+            Tie::Shared | Tie::Repeated if !are_equal => {
+                config.insert(TIED.into(), false.into());
+                if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
+                    text_config.insert(TIED.into(), false.into());
+                }
+                // A new head joins the embedding's shard.
+                weights.tensors.sort_by_key(|tensor| tensor.shard);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// `resize_token_embeddings` shrinks a tensor by cutting it, and grows it with random rows.
+    fn settle_vocabulary(&self, weights: &mut Weights, config: &mut Object) -> Result<(), Fault> {
+        let members = [Some(self.embedding), self.head, self.head_bias].into_iter().flatten();
+        let rows_of = |tensor: &Tensor| tensor.shape.first().copied().unwrap_or(0);
+        let before = &weights.anatomy.model.tensors;
+        let is_resized = |&index: &usize| {
+            rows_of(&weights.tensors[index]) != before.get(index).map_or(self.rows, rows_of)
+        };
+        let (resized, others): (Vec<_>, Vec<_>) = members.partition(is_resized);
+        let Some(&first) = resized.first() else { return Ok(()) };
+        let tokens = rows_of(&weights.tensors[first]);
+        for &index in resized.iter().chain(&others) {
+            let tensor = &weights.tensors[index];
+            let rows = rows_of(tensor);
+            let cut = match weights.floats(index) {
+                _ if rows == tokens => continue,
+                Some(values) if rows > tokens && others.contains(&index) => match tensor.shape.len() {
+                    1 => values.with_columns((0..tokens).collect()),
+                    _ => values.slice(0..tokens),
+                },
+                _ => {
+                    return Err(Fault::naming(&tensor.name, format!(
+                        "it makes the vocabulary {tokens} tokens, but leaves '{}' with {rows}; save it with save_embedding_layers=True",
+                        tensor.name
+                    )));
+                }
+            };
+            weights.set(index, cut);
+        }
+        let is_nested = config.get("text_config").is_some_and(Value::is_object);
+        if is_nested {
+            config["text_config"]["vocab_size"] = tokens.into();
+        }
+        if !is_nested || config.contains_key("vocab_size") {
+            config.insert("vocab_size".into(), tokens.into());
+        }
+        Ok(())
+    }
+}
+
+fn is_embedding(tensor: &Tensor) -> bool {
+    tensor.shape.len() == 2
+        && module_of(tensor).is_some_and(|module| EMBEDDINGS.contains(&leaf_of(module)))
+        && !tensor.name.split('.').any(is_tower)
+}
+
+/// transformers leaves a default out of config.json. Without a known default, the lack of a head
+/// shows the tie.
+fn may_be_tied(model: &Checkpoint, has_head: bool) -> bool {
+    let of_family = || Config::of(model).ok()?.get::<bool>(TIED).ok()?;
+    model.setting(TIED).ok().flatten().or_else(of_family).unwrap_or(!has_head)
+}
+
+/// An embedding model's config may tie a head that its class does not have.
+fn has_language_head(model: &Checkpoint) -> bool {
+    model.config.get("architectures").is_none_or(Value::is_null)
+        || has_class(model, &["CausalLM", "LMHeadModel", "ConditionalGeneration"])
+}
+
+fn has_class(model: &Checkpoint, endings: &[&str]) -> bool {
+    let classes: Vec<&str> = model.setting("architectures").ok().flatten().unwrap_or_default();
+    classes.iter().any(|class| endings.iter().any(|ending| class.ends_with(ending)))
+}
+
+/// What a checkpoint with this embedding calls its head.
+fn head_name(embedding: &str) -> String {
+    match embedding.strip_suffix("model.embed_tokens.weight") {
+        Some(start) if start.ends_with("language_model.") => format!("{start}lm_head.weight"),
+        _ if embedding.ends_with("embed_in.weight") => "embed_out.weight".into(),
+        _ => "lm_head.weight".into(),
+    }
+}
