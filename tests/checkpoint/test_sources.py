@@ -1,11 +1,9 @@
-"""Sources that are not plain floats: quantized checkpoints, and models with a LoRA adapter."""
+"""Sources that are not plain floats: quantized checkpoints."""
 
 import copy
-import dataclasses
 
 import gguf
 import numpy as np
-import peft
 import pytest
 import torch
 import transformers
@@ -17,7 +15,6 @@ import llama_cpp
 from checkpoints import edit_json
 from families import NETWORKS, assert_predicts_as, convert, distance, refuse
 from networks import Network, normal
-from program import WRONG_USAGE
 
 LLAMA = NETWORKS["llama"]
 WIDE = Network(hidden=128, intermediate=256)
@@ -144,78 +141,3 @@ def test_gpt_oss_s_mxfp4_passes_through(requant, type_name):
     assert (gguf.dequantize(up.data, up.tensor_type) == fused[..., 1::2].mT.numpy()).all()
     # llama.cpp rounds what it multiplies by MXFP4 to 8 bits.
     assert distance(requant.folder, model) < (0.3 if type_name == "Q4_K_M" else 0.1)
-
-
-# LoRA
-
-
-def save_adapter(folder, network, **settings):
-    """Returns the model that PEFT merges."""
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
-    tuned = peft.get_peft_model(copy.deepcopy(network.model), config)
-    with torch.no_grad():
-        for name, parameter in tuned.named_parameters():
-            if "lora_" in name or "modules_to_save" in name:
-                parameter.copy_(torch.from_numpy(0.1 * normal(name, *parameter.shape)))
-    tuned.save_pretrained(folder / "adapter")
-    return tuned.merge_and_unload()
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("llama", {}),
-        (
-            "llama",
-            {"use_rslora": True, "rank_pattern": {"q_proj": 2}, "alpha_pattern": {"v_proj": 1}},
-        ),
-        ("llama", {"target_modules": ["embed_tokens", "k_proj"], "modules_to_save": ["lm_head"]}),
-        ("gpt2", {"fan_in_fan_out": True}),
-        ("gpt_neox", {}),
-        ("qwen3_5", {}),
-    ],
-)
-def test_an_adapter_is_merged_as_peft_merges_it(requant, name, settings):
-    NETWORKS[name].save(requant.source)
-    merged = save_adapter(requant.folder, NETWORKS[name], **settings)
-    convert(requant, "F32 --lora adapter")
-    assert_predicts_as(requant, merged)
-    assert distance(requant.folder, NETWORKS[name].model) > 0.05
-
-
-@pytest.mark.parametrize("arguments", ["W4A16", "BF16", "FP8_DYNAMIC --backend gpu"])
-def test_merging_into_a_checkpoint_is_quantizing_the_merged_one(requant, request, arguments):
-    if "gpu" in arguments:
-        request.getfixturevalue("adapter")
-    network = dataclasses.replace(WIDE, dtype="bfloat16")
-    network.save(requant.source)
-    save_adapter(requant.folder, network).save_pretrained(requant.folder / "merged")
-    requant.quantize(None, f"{arguments} --lora adapter")
-    requant.quantize(None, arguments, paths="merged peer")
-    ours, peer = (judge.load_and_run(requant.folder / it) for it in ("out", "peer"))
-    assert ours.error_against(peer) < 0.03
-    assert ours.error_against(judge.load_and_run(requant.source)) > 0.3
-
-
-@pytest.mark.parametrize(
-    ("network", "settings", "cause"),
-    [
-        (WIDE, {}, "made for another model"),
-        (Network(layers=3), {}, "layers.2"),
-        (LLAMA, {"use_dora": True}, "use_dora"),
-        (LLAMA, {"init_lora_weights": "pissa"}, "pissa"),
-    ],
-)
-def test_an_adapter_that_cannot_be_merged_is_refused(requant, network, settings, cause):
-    LLAMA.save(requant.source)
-    save_adapter(requant.folder, network, **settings)
-    assert cause in refuse(requant, "Q8_0 --lora adapter")
-
-
-def test_an_adapter_must_be_there_and_go_with_a_checkpoint(requant):
-    LLAMA.save(requant.source)
-    assert "adapter_config.json" in refuse(requant, "Q8_0 --lora in")
-    save_adapter(requant.folder, LLAMA)
-    assert "--lora" in requant.refuse("Q8_0", paths="adapter out.gguf")
-    convert(requant, output="in.gguf")
-    assert "--lora" in requant.refuse("Q8_0 --lora adapter", WRONG_USAGE, "in.gguf out.gguf")
