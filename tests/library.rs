@@ -269,6 +269,47 @@ fn a_thread_limit_holds_while_planning_and_comparing() -> Result<()> {
     Ok(())
 }
 
+/// A safetensors file of F32 matrices, each of which has one value throughout.
+fn write_matrices(path: &Path, matrices: &[(&str, [usize; 2], f32)]) {
+    let mut header = serde_json::Map::new();
+    let mut data = Vec::new();
+    for &(name, shape, value) in matrices {
+        let start = data.len();
+        data.extend(value.to_le_bytes().repeat(shape[0] * shape[1]));
+        let offsets = [start, data.len()];
+        let entry = json!({ "dtype": "F32", "shape": shape, "data_offsets": offsets });
+        header.insert(name.into(), entry);
+    }
+    let header = serde_json::to_vec(&header).unwrap();
+    fs::write(path, [&(header.len() as u64).to_le_bytes()[..], &header, &data].concat()).unwrap();
+}
+
+#[test]
+fn adapters_come_from_the_model_and_from_the_options() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    write_matrices(&path("base.safetensors"), &[("q_proj.weight", [4, 32], 1.0)]);
+    fs::create_dir(path("adapter")).unwrap();
+    fs::write(path("adapter/adapter_config.json"), r#"{"r": 2, "lora_alpha": 1}"#).unwrap();
+    let factors = [("q_proj.lora_A.weight", [2, 32], 3.0), ("q_proj.lora_B.weight", [4, 2], 1.0)];
+    write_matrices(&path("adapter/adapter_model.safetensors"), &factors);
+
+    let base = || Model::open(path("base.safetensors"));
+    let mut options = Options::default();
+    options.lora = Some(path("adapter"));
+    let plan = base()?.with_lora(path("adapter")).plan("F16", Some(&path("out")), &options)?;
+    let mut hardware = Hardware::default();
+    hardware.backend = Backend::Cpu;
+    plan.run(&hardware, |_| Continue(()))?;
+
+    // Each merge adds α/r · B A = 1/2 · 2 · 3.
+    let twice_merged = Model::open(path("out"))?;
+    assert_eq!(base()?.compare(&twice_merged, None)?.overall.largest, 6.0);
+    let once_merged = base()?.with_lora(path("adapter"));
+    assert_eq!(once_merged.compare(&twice_merged, None)?.overall.largest, 3.0);
+    Ok(())
+}
+
 #[test]
 fn messages_name_the_fields_of_options_and_no_flags() -> Result<()> {
     let mut options = Options::default();

@@ -22,7 +22,9 @@ pub struct Merged {
 #[derive(Clone, Copy)]
 pub enum Purpose {
     Checkpoint,
-    Gguf { allows_requantizing: bool },
+    Gguf {
+        allows_requantizing: bool,
+    },
     /// It is run, or compared with another.
     Measuring,
 }
@@ -64,7 +66,12 @@ impl Model {
             files.extend([adapter.folder.clone(), adapter.folder.join(ADAPTER_CONFIG)]);
         }
         files.extend(model.overlay.files()?.iter().map(|file| file.folder.join(&file.name)));
-        Ok(Some(Merged { container: Container::Checkpoint(model.into()), adapters, files, warning }))
+        Ok(Some(Merged {
+            container: Container::Checkpoint(model.into()),
+            adapters,
+            files,
+            warning,
+        }))
     }
 }
 

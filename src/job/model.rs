@@ -201,7 +201,9 @@ impl Model {
                 "an imatrix takes only {CALIBRATION}, {LORA}, {TOKENIZER}, {CHUNKS} and {CONTEXT}"
             ))
         };
-        if *options != (Options { calibration, lora, tokenizer, chunks, context, ..Options::default() }) {
+        if *options
+            != (Options { calibration, lora, tokenizer, chunks, context, ..Options::default() })
+        {
             return Err(misused());
         }
         let merged = self.merged(options.lora.as_deref(), Purpose::Measuring)?;

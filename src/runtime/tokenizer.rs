@@ -27,9 +27,7 @@ impl Tokenizer {
                 let blame = |problem| Error::input(&model.path, format!("{problem}; {remedy}"));
                 return from_gguf(&model.metadata).map_err(blame);
             }
-            Container::Checkpoint(model) => {
-                (&*model.path, model.side_file(TOKENIZER_JSON))
-            }
+            Container::Checkpoint(model) => (&*model.path, model.side_file(TOKENIZER_JSON)),
             _ => (Path::new(""), None),
         };
         let given =

@@ -22,7 +22,7 @@ fn rows_from(rows: usize, columns: usize, mut value: impl FnMut(usize, usize) ->
 
 fn add_view(random: &mut fastrand::Rng, matrix: Matrix, values: &Rows) -> (Matrix, Rows) {
     let (rows, columns) = (matrix.rows, matrix.columns);
-    match random.u8(..7) {
+    match random.u8(..10) {
         0 => (matrix.transposed(), rows_from(columns, rows, |row, column| values[column][row])),
         1 => {
             let to = random.choice([Format::F32, Format::F16, Format::BF16]).unwrap();
@@ -56,6 +56,33 @@ fn add_view(random: &mut fastrand::Rng, matrix: Matrix, values: &Rows) -> (Matri
                 round(format, values[row][column] + 0.5 * values[0][column])
             };
             (matrix.plus_product(left, right, 0.5), rows_from(rows, columns, sum))
+        }
+        6 => {
+            let len = random.choice(Vec::from_iter((1..=columns).filter(|it| columns % it == 0)));
+            let len = len.unwrap();
+            let cut = values.concat().chunks(len).map(Vec::from).collect();
+            (matrix.with_row_len(len).unwrap(), cut)
+        }
+        7 => {
+            // The first row takes the place of any, or is added at the end.
+            let index = random.usize(..=rows);
+            let mut replaced = values.clone();
+            replaced.resize(rows.max(index + 1), Vec::new());
+            replaced[index] = values[0].clone();
+            (matrix.clone().with_rows_replaced(&[index], matrix.slice(0..1)).unwrap(), replaced)
+        }
+        8 if values.iter().all(|row| row.iter().any(|value| value.abs() > 0.01)) => {
+            let wanted = Vec::from_iter((0..rows).map(|_| 0.5 + random.f32()));
+            let norm =
+                |row: &Vec<f32>| row.iter().map(|&it| f64::from(it).powi(2)).sum::<f64>().sqrt();
+            let norms = Vec::from_iter(values.iter().map(norm));
+            let scaled =
+                |row: usize, column: usize| values[row][column] * (wanted[row] / norms[row] as f32);
+            let bytes = Span::owned(Format::F32.to_bytes(&wanted));
+            (
+                matrix.with_row_norms(Matrix::stored(bytes, Format::F32, 1, rows)),
+                rows_from(rows, columns, scaled),
+            )
         }
         _ => {
             let first = random.usize(..rows);

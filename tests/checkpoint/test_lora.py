@@ -23,7 +23,7 @@ from families import NETWORKS, TEXT, assert_predicts_as, convert, distance, refu
 from networks import Network, normal
 from program import WRONG_USAGE, visible
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
 LLAMA = NETWORKS["llama"]
 TIED = Network(settings={"tie_word_embeddings": True})
@@ -187,6 +187,16 @@ def test_an_adapter_reaches_a_vision_tower_and_its_convolution(requant):
     assert_has_weights_of(ours, tuned.merge_and_unload())
 
 
+@pytest.mark.parametrize("model_type", ["vit", "nemotron_h", "qwen3_vl_moe"])
+def test_a_checkpoint_may_have_other_names_and_axes_than_its_model(requant, model_type):
+    model = tiny.build(model_type).float()
+    model.save_pretrained(requant.source)
+    settings = EXPERTS if "moe" in model_type else {"target_modules": ["q_proj", "o_proj"]}
+    merged = train(model, requant.folder / "adapter", **settings).merge_and_unload()
+    requant.quantize(None, "F16 --lora adapter")
+    assert_has_weights_of(load(requant.output, tiny.auto_class(model_type)), merged)
+
+
 def test_gguf_needs_no_place_for_the_tensors_of_a_tower(requant):
     merged = prepare(requant, LLAMA).merge_and_unload()
     tower = {f"model.vision_tower.fc1.lora_{it}.weight": torch.ones(4, 4) for it in "AB"}
@@ -218,7 +228,9 @@ def test_the_experts_of_an_older_peft_have_their_factors_swapped(requant, is_fus
     edit_json(requant.folder / CONFIG, peft_version="0.18.1")
     assert_converts_as(requant, merged)
 
-    edit_weights(requant.folder / WEIGHTS, lambda old: {it: old[it] for it in old if "base_l" in it})
+    edit_weights(
+        requant.folder / WEIGHTS, lambda old: {it: old[it] for it in old if "base_l" in it}
+    )
     assert "square experts" in refuse(requant, "Q8_0 --lora adapter")
 
 
@@ -281,11 +293,26 @@ def test_a_tied_model_computes_what_was_trained(requant, settings, stays_tied):
     np.testing.assert_allclose(head, model.lm_head.weight.detach(), atol=1e-6, rtol=1e-3)
 
 
+@pytest.mark.parametrize("network", [LLAMA, TIED])
+@pytest.mark.parametrize("tokens", [None, 776])
+def test_new_tokens_may_come_with_a_whole_head_as_trl_trains_them(requant, network, tokens):
+    settings = {"trainable_token_indices": {"embed_tokens": [3]}, "modules_to_save": ["lm_head"]}
+    tuned = prepare(requant, network, tokens=tokens, **settings)
+    requant.quantize(None, "F16 --lora adapter")
+    model = load(requant.output)
+    # PEFT cannot run the tied head, but TRL trains it through these weights.
+    for name in "model.embed_tokens", "lm_head":
+        ours, trained = (it.get_submodule(name).weight for it in (model, tuned.base_model.model))
+        torch.testing.assert_close(ours, trained, atol=1e-6, rtol=1e-3)
+
+
 def test_a_new_head_joins_a_shard_and_the_index(requant):
     TIED.save(requant.source, shard_size="100KB")
     tuned = train(TIED.model, requant.folder / "adapter", modules_to_save=["lm_head"])
     assert_checkpoint_predicts_as(requant, tuned)
-    assert "lm_head.weight" in read_json(requant.output / "model.safetensors.index.json")["weight_map"]
+    assert (
+        "lm_head.weight" in read_json(requant.output / "model.safetensors.index.json")["weight_map"]
+    )
 
 
 @pytest.mark.parametrize("tokens", [700, 776])
@@ -296,7 +323,9 @@ def test_a_vocabulary_may_shrink_or_grow(requant, tokens):
     assert model.config.pad_token_id == (767 if tokens > 767 else None)
 
     # Without the head, the rows that remain are known, and new ones are not.
-    edit_weights(requant.folder / WEIGHTS, lambda old: {it: old[it] for it in old if "lm_h" not in it})
+    edit_weights(
+        requant.folder / WEIGHTS, lambda old: {it: old[it] for it in old if "lm_h" not in it}
+    )
     if tokens < texts.VOCABULARY:
         assert_checkpoint_predicts_as(requant, tuned)
     else:
@@ -364,6 +393,17 @@ def test_a_checkpoint_gets_the_adapter_s_tokenizer_and_stops_at_its_end(requant,
     assert model.config.eos_token_id == tokenizer.eos_token_id
     assert model.generation_config.pad_token_id == tokenizer.pad_token_id
     assert not {"trainer_state.json", "train.jsonl", "README.md"} & set(visible(requant.output))
+
+
+def test_a_named_adapter_has_its_tokenizer_in_the_folder_above(requant):
+    LLAMA.save(requant.source)
+    config = peft.LoraConfig(target_modules=["q_proj"])
+    tuned = peft.get_peft_model(copy.deepcopy(LLAMA.model), config, adapter_name="policy")
+    tuned.save_pretrained(requant.folder / "run")
+    (requant.folder / "run/chat_template.jinja").write_text(CHATML)
+    assert "run/policy" in refuse(requant, "Q8_0 --lora run")
+    convert(requant, "Q8_0 --lora run/policy")
+    assert llama_cpp.metadata(requant.folder / "out.gguf")["tokenizer.chat_template"] == CHATML
 
 
 def test_an_end_of_turn_needs_a_row(requant):

@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 
 use super::setting::Object;
 use super::side_files::{SideFiles, names_in};
-use super::{Checkpoint, json, name_of};
+use super::{Checkpoint, absolute, json, name_of};
 use crate::error::{Error, Result};
+use crate::io::read_text_start;
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 const CARD: &str = "README.md";
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 
 // Only the files below are taken. A trainer's folder also holds logs, data and optimizer states.
@@ -28,7 +30,8 @@ const VOCABULARIES: [&str; 8] = [
 ];
 const TOKENIZER_SETTINGS: [&str; 3] =
     [TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"];
-const TEMPLATES: [&str; 3] = ["chat_template.jinja", "chat_template.json", "additional_chat_templates"];
+const TEMPLATES: [&str; 3] =
+    ["chat_template.jinja", PROCESSOR_TEMPLATE, "additional_chat_templates"];
 const OTHER_SETTINGS: [&str; 4] = [
     GENERATION_CONFIG,
     "preprocessor_config.json",
@@ -43,14 +46,10 @@ pub struct Overlay {
     folders: BTreeMap<&'static str, Option<PathBuf>>,
     /// The names of the adapters.
     names: Vec<OsString>,
+    /// The folders that they were saved to.
     adapters: Vec<PathBuf>,
     /// What a new checkpoint gets, if that differs from the file.
     pub generation_config: Option<Object>,
-}
-
-/// What an adapter's folder has brought.
-pub struct Found {
-    pub has_tokenizer: bool,
 }
 
 /// A file of an adapter that a new checkpoint gets.
@@ -65,13 +64,13 @@ impl Checkpoint {
         self.overlay.locate(self.folder.as_deref(), name.as_ref())
     }
 
-    pub fn overlay_with(&mut self, adapter: &Path) -> Result<Found> {
-        let has = |name: &&str| adapter.join(name).symlink_metadata().is_ok();
+    /// Gives the model the adapter's name and the files that were saved with it. Tells whether a
+    /// tokenizer is among them.
+    pub fn overlay_with(&mut self, adapter: &Path) -> Result<bool> {
+        let saved = &saved_folder(adapter);
+        let has = |name: &&str| saved.join(name).symlink_metadata().is_ok();
         let has_vocabulary = VOCABULARIES.iter().any(has);
-        let has_template = TEMPLATES.iter().any(has)
-            || (has(&TOKENIZER_CONFIG) && has_template(&adapter.join(TOKENIZER_CONFIG))?);
         let is_own_folder = self.folder.as_ref().is_some_and(|it| is_same(it, adapter));
-        let found = Found { has_tokenizer: has_vocabulary || TOKENIZER_SETTINGS.iter().any(has) };
 
         // A tokenizer or a template goes as a whole: a file that was left could win over the new.
         let mut dropped = vec![ADAPTER_CONFIG, ADAPTER_WEIGHTS];
@@ -81,8 +80,11 @@ impl Checkpoint {
         if has_vocabulary && has(&TOKENIZER_CONFIG) {
             dropped.extend(TOKENIZER_SETTINGS);
         }
-        if has_template {
+        if TEMPLATES.iter().any(has) {
             dropped.extend(TEMPLATES);
+        } else if has(&TOKENIZER_CONFIG) && has_template(&saved.join(TOKENIZER_CONFIG))? {
+            // A processor does not read the tokenizer's config, and so keeps its own template.
+            dropped.extend(TEMPLATES.iter().filter(|&&name| name != PROCESSOR_TEMPLATE));
         }
         if !is_own_folder {
             dropped.push(CARD);
@@ -91,19 +93,19 @@ impl Checkpoint {
         overlay.folders.extend(dropped.into_iter().map(|name| (name, None)));
         let known = [&VOCABULARIES[..], &TOKENIZER_SETTINGS, &TEMPLATES, &OTHER_SETTINGS].concat();
         for name in known.into_iter().filter(has) {
-            overlay.folders.insert(name, Some(adapter.into()));
+            overlay.folders.insert(name, Some(saved.clone()));
         }
         if has(&GENERATION_CONFIG) {
             overlay.generation_config = None;
         }
         overlay.names.push(if is_own_folder { "lora".into() } else { name_of(adapter) });
-        overlay.adapters.push(adapter.into());
+        overlay.adapters.push(saved.clone());
 
-        let card = OverlaidFile { folder: adapter, name: CARD.into() };
+        let card = OverlaidFile { folder: saved, name: CARD.into() };
         for OverlaidFile { folder, name } in self.overlay.files()?.into_iter().chain([card]) {
             check_link(&folder.join(name), folder, self.folder.as_deref())?;
         }
-        Ok(found)
+        Ok(has_vocabulary || TOKENIZER_SETTINGS.iter().any(has))
     }
 }
 
@@ -152,9 +154,11 @@ impl Overlay {
     /// Takes what has been replaced out of the base model's files. Its card describes another model.
     pub fn remove_from(&self, files: &mut SideFiles, base: &Path) {
         let is_adapter = |name: &Path| self.adapters.iter().any(|it| is_same(it, &base.join(name)));
-        let stays =
-            |name: &PathBuf| self.folder_of(name).is_none() && !self.rewrites(name) && !is_adapter(name);
-        let card = files.copied.iter().find(|name| *name == Path::new(CARD) && !stays(name)).cloned();
+        let stays = |name: &PathBuf| {
+            self.folder_of(name).is_none() && !self.rewrites(name) && !is_adapter(name)
+        };
+        let card =
+            files.copied.iter().find(|name| *name == Path::new(CARD) && !stays(name)).cloned();
         files.copied.retain(stays);
         files.left_out.retain(stays);
         files.left_out.extend(card);
@@ -180,6 +184,16 @@ impl Overlay {
     }
 }
 
+/// PEFT puts an adapter that is not called `default` in a subfolder. Its card, and the tokenizer
+/// that a trainer adds, are then in the folder above.
+fn saved_folder(adapter: &Path) -> PathBuf {
+    let is_bare = [CARD, TOKENIZER_CONFIG].iter().all(|name| !adapter.join(name).exists());
+    let parent = absolute(adapter).with_file_name("");
+    let card = read_text_start(&parent.join(CARD), 4096).map(|(text, _)| text).unwrap_or_default();
+    let is_peft_card = card.lines().any(|line| line == "library_name: peft");
+    if is_bare && is_peft_card { parent } else { adapter.into() }
+}
+
 fn has_template(tokenizer_config: &Path) -> Result<bool> {
     Ok(json::read(tokenizer_config)?.get("chat_template").is_some_and(|it| !it.is_null()))
 }
@@ -200,5 +214,8 @@ fn check_link(path: &Path, adapter: &Path, base: Option<&Path>) -> Result<()> {
             return Ok(());
         }
     }
-    Err(Error::input(path, "it is a link that leaves the adapter's folder; put a copy in its place"))
+    Err(Error::input(
+        path,
+        "it is a link that leaves the adapter's folder; put a copy in its place",
+    ))
 }

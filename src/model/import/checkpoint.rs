@@ -66,8 +66,10 @@ impl Transformer {
         model.hyperparameters.lacks_output = has_logits
             && model.outer.get(Role::Output).is_none()
             && !config.is_on("tie_word_embeddings")?;
-        let repeats_embedding = |head: &Module| head.weights.has_values_of(&model.embedding().weights);
-        if config.family.ties_output && model.outer.get(Role::Output).is_some_and(repeats_embedding) {
+        let repeats_embedding =
+            |head: &Module| head.weights.has_values_of(&model.embedding().weights);
+        if config.family.ties_output && model.outer.get(Role::Output).is_some_and(repeats_embedding)
+        {
             model.outer.0.retain(|module| module.role != Role::Output);
         }
         let modules = model.layers.iter_mut().chain([&mut model.outer]).flat_map(|it| &mut it.0);

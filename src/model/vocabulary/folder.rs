@@ -30,7 +30,8 @@ impl Folder {
 
     /// With the files of any adapters in the place of its own.
     pub fn with_overlay(path: &Path, overlay: &Overlay) -> Result<Self> {
-        let mut folder = Self { path: Some(path.into()), overlay: overlay.clone(), ..Self::default() };
+        let mut folder =
+            Self { path: Some(path.into()), overlay: overlay.clone(), ..Self::default() };
         let mut layers =
             [folder.json("tokenizer_config.json")?, folder.json("special_tokens_map.json")?];
         // As in transformers, the older file wins unless the other is of the newer kind.

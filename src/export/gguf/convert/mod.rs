@@ -72,10 +72,7 @@ pub fn convert_tensors(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
     Ok(tensors_of(&checkpoint.shards, &import(checkpoint, true)?))
 }
 
-fn import(
-    checkpoint: &Checkpoint,
-    allows_requantizing: bool,
-) -> Result<Transformer> {
+fn import(checkpoint: &Checkpoint, allows_requantizing: bool) -> Result<Transformer> {
     let blame = |fault: Fault| fault.in_file(&checkpoint.path);
     let refusal = |what| format!("requant cannot convert a model with {what} to GGUF");
     if Adapter::is_in(checkpoint) {

@@ -8,10 +8,12 @@ use crate::container::checkpoint::{ADAPTER_CONFIG, Tensor};
 use crate::tensor::{Matrix, Tile};
 
 /// What `torch.compile`, activation checkpointing and FSDP leave in names.
-const TORCH_WRAPPERS: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
+const TORCH_WRAPPERS: [&str; 3] =
+    ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
 
 /// What PEFT puts between a module's name and its own parameters.
-const PEFT_WRAPPERS: [&str; 4] = ["base_layer", "original_module", "modules_to_save", "token_adapter"];
+const PEFT_WRAPPERS: [&str; 4] =
+    ["base_layer", "original_module", "modules_to_save", "token_adapter"];
 
 #[derive(Default)]
 pub struct Changes {
@@ -74,7 +76,7 @@ impl Changes {
             } else {
                 let parameter = without_peft_wrappers(&name);
                 let is_copy = name.contains(".modules_to_save.")
-                    || (name == parameter && settings.trains_whole(&parameter));
+                    || (!name.contains(".original_module.") && settings.trains_whole(&parameter));
                 let wholes = if is_copy { &mut changes.copies } else { &mut changes.bases };
                 wholes.push(Whole { parameter, tensor });
             }

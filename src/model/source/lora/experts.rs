@@ -41,7 +41,8 @@ pub fn add_all(
         let stacks = fused(weights, module).or_else(|| apart(weights, module));
         // Only one can fit, since gate and up together are twice as wide as down.
         let fits = |stack: &Stack| {
-            [[stack.outputs, stack.inputs], [stack.inputs, stack.outputs]].contains(&[b.rows, a.columns])
+            [[stack.outputs, stack.inputs], [stack.inputs, stack.outputs]]
+                .contains(&[b.rows, a.columns])
                 && a.rows.is_multiple_of(stack.experts)
                 && low_rank.magnitudes.is_none()
                 && low_rank.bias.is_none()
@@ -170,7 +171,8 @@ fn fused(weights: &Weights, module: &str) -> Option<[Stack; 2]> {
 }
 
 fn apart(weights: &Weights, module: &str) -> Option<[Stack; 2]> {
-    let find = |expert: usize, name: &str| weights.find(&format!("{module}.{expert}.{name}.weight"));
+    let find =
+        |expert: usize, name: &str| weights.find(&format!("{module}.{expert}.{name}.weight"));
     let [gate, up, down] = PROJECTIONS.into_iter().find(|names| find(0, names[0]).is_some())?;
     let experts = (0..).take_while(|&expert| find(expert, gate).is_some()).count();
     let &[width, ffn_width] = &weights.tensors[find(0, down)?].shape[..] else { return None };

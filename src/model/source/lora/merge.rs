@@ -48,7 +48,7 @@ impl Merge<'_> {
             ends.share(&mut self.weights, &trained);
         }
 
-        self.replace_tokens(&changes.tokens, &copies)?;
+        self.replace_tokens(&changes.tokens)?;
         let mut config = self.weights.anatomy.model.config.clone();
         if let Some(ends) = self.ends {
             ends.settle(&mut self.weights, &copies, &mut config)?;
@@ -156,16 +156,15 @@ impl Merge<'_> {
         }
     }
 
-    /// PEFT gives a tied head the embedding's new rows, unless the head has its own or is one of
-    /// the `copies`.
-    fn replace_tokens(&mut self, all: &[TokenRows], copies: &[usize]) -> Result<(), Fault> {
+    /// PEFT gives a tied head the embedding's new rows, unless the head has its own.
+    fn replace_tokens(&mut self, all: &[TokenRows]) -> Result<(), Fault> {
         let mut targets = Vec::new();
         for tokens in all {
             let found = self.find(&format!("{}.weight", tokens.module), &tokens.tensor_name)?;
             targets.extend(found.map(|index| (index, tokens)));
         }
         if let Some(ends) = &self.ends
-            && let Some(head) = ends.tied_head().filter(|head| !copies.contains(head))
+            && let Some(head) = ends.tied_head()
             && targets.iter().all(|&(index, _)| index != head)
             && let Some(&(_, tokens)) = targets.iter().find(|(index, _)| *index == ends.embedding)
         {

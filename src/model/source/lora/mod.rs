@@ -12,7 +12,9 @@ mod weights;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::container::checkpoint::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, json, safetensors};
+use crate::container::checkpoint::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, json, safetensors,
+};
 use crate::container::explain_non_model;
 use crate::error::{Error, Result};
 use crate::io::Source;
@@ -36,17 +38,7 @@ pub enum Scope {
 
 impl Adapter {
     pub fn open(folder: &Path) -> Result<Self> {
-        for name in [ADAPTER_CONFIG, ADAPTER_WEIGHTS] {
-            if folder.join(name).exists() {
-                continue;
-            }
-            let problem = if name == ADAPTER_WEIGHTS && folder.join("adapter_model.bin").exists() {
-                "its adapter is a PyTorch pickle; save it as safetensors".into()
-            } else {
-                format!("it is not a folder with a PEFT adapter: it has no {name}")
-            };
-            return Err(Error::input(folder, problem));
-        }
+        check_has_files(folder)?;
         let config_path = folder.join(ADAPTER_CONFIG);
         let settings = Settings::read(&json::read(&config_path)?).map_err(|what| {
             let advice = "merge it with PEFT, and quantize the result";
@@ -81,10 +73,35 @@ impl Adapter {
     /// The fine-tuned model: its weights, config, name, and the tokenizer saved with the adapter.
     pub fn merge_into(&self, model: &Checkpoint, scope: Scope) -> Result<Checkpoint> {
         let mut merged = merge::merge(self, model, scope)?;
-        if merged.overlay_with(&self.folder)?.has_tokenizer {
+        let has_tokenizer = merged.overlay_with(&self.folder)?;
+        if has_tokenizer {
             special_tokens::align(&mut merged, &self.folder)?;
         }
         special_tokens::drop_lost_ids(&mut merged, model);
         Ok(merged)
     }
+}
+
+fn check_has_files(folder: &Path) -> Result<()> {
+    let has = |name: &str| folder.join(name).exists();
+    let problem = if !has(ADAPTER_CONFIG) {
+        // A trainer's folder may hold only `checkpoint-500` and the like.
+        let inner = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        match inner.filter(|path| path.join(ADAPTER_CONFIG).exists()).max() {
+            Some(path) => format!(
+                "its adapters are in subfolders; name one of them, such as {}",
+                path.display()
+            ),
+            None => format!("it is not a folder with a PEFT adapter: it has no {ADAPTER_CONFIG}"),
+        }
+    } else if has(ADAPTER_WEIGHTS) {
+        return Ok(());
+    } else if has("adapter_model.bin") {
+        "its adapter is a PyTorch pickle; save it as safetensors".into()
+    } else {
+        format!(
+            "it has an {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS}; add those weights, or move the config away if they have been merged"
+        )
+    };
+    Err(Error::input(folder, problem))
 }

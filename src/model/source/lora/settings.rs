@@ -67,7 +67,8 @@ impl Settings {
             Ok::<_, Problem>(names.into_iter().map(String::from).collect())
         };
         let patterns = |key| Patterns::read(key, get(config, key)?);
-        let numbers_of = |version: &str| version.split('.').map_while(|it| it.parse().ok()).collect();
+        let numbers_of =
+            |version: &str| version.split('.').map_while(|it| it.parse().ok()).collect();
         Ok(Self {
             rank: get(config, "r")?,
             rank_patterns: patterns("rank_pattern")?,
@@ -130,7 +131,10 @@ impl Settings {
         let records = [&config[EXPERT_RECORD], &mapping[EXPERT_RECORD]];
         let mut of_a = records.iter().map(|record| &record["lora_A_layout"]);
         if let Some(other) = of_a.find(|it| !it.is_null() && *it != "grouped_by_expert") {
-            return Err(format!("requant does not know its lora_A_layout {}", json::to_line(other)));
+            return Err(format!(
+                "requant does not know its lora_A_layout {}",
+                json::to_line(other)
+            ));
         }
         let of_parameter = records.iter().map(|record| &record["parameters"][parameter]);
         let places = of_parameter.chain(records).chain([config]);
@@ -161,8 +165,9 @@ fn check_is_known(config: &Object) -> Result<(), Problem> {
     if !start.is_null() && !start.is_boolean() && !SAFE_INITIALISATIONS.iter().any(is_safe) {
         return Err(format!("init_lora_weights {}", json::to_line(start)));
     }
-    let is_known =
-        |key: &str| FOLLOWED.split_whitespace().chain(HARMLESS.split_whitespace()).any(|it| it == key);
+    let is_known = |key: &str| {
+        FOLLOWED.split_whitespace().chain(HARMLESS.split_whitespace()).any(|it| it == key)
+    };
     match config.iter().find(|(key, value)| !is_off(value) && !is_known(key)) {
         Some((key, _)) => Err(format!("the setting '{key}'")),
         None => Ok(()),

@@ -43,9 +43,12 @@ pub fn align(model: &mut Checkpoint, adapter: &Path) -> Result<()> {
             if role != "eos" {
                 continue;
             }
-            return Err(Error::input(adapter, format!(
-                "its tokenizer ends a text with '{content}', which is not among the model's {size} tokens; save the adapter with save_embedding_layers=True"
-            )));
+            return Err(Error::input(
+                adapter,
+                format!(
+                    "its tokenizer ends a text with '{content}', which is not among the model's {size} tokens; save the adapter with save_embedding_layers=True"
+                ),
+            ));
         }
         let key = format!("{role}_token_id");
         for config in configs(&mut model.config, &key) {
@@ -70,7 +73,8 @@ pub fn align(model: &mut Checkpoint, adapter: &Path) -> Result<()> {
 
 /// Removes the ids that a smaller vocabulary no longer has. PyTorch fails on such a padding id.
 pub fn drop_lost_ids(model: &mut Checkpoint, base: &Checkpoint) {
-    let Some(size) = vocabulary_size(model).filter(|&size| Some(size) < vocabulary_size(base)) else {
+    let Some(size) = vocabulary_size(model).filter(|&size| Some(size) < vocabulary_size(base))
+    else {
         return;
     };
     let is_lost = |id: &Value| id.as_u64().is_some_and(|id| id >= size);
@@ -124,7 +128,9 @@ fn added_tokens(model: &Checkpoint, settings: &Object) -> Result<Vec<AddedToken>
     let mut tokens = Vec::new();
     if let Some(path) = model.side_file(TOKENIZER_JSON) {
         let tokenizer: Tokenizer = serde_json::from_str(&read_text(&path, LARGEST_TOKENIZER)?)
-            .map_err(|error| Error::input(&path, format!("it holds no sound tokenizer: {error}")))?;
+            .map_err(|error| {
+                Error::input(&path, format!("it holds no sound tokenizer: {error}"))
+            })?;
         tokens = tokenizer.added_tokens;
     }
     let decoder = settings.get("added_tokens_decoder").and_then(Value::as_object);

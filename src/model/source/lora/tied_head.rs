@@ -13,8 +13,15 @@ use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::model::anatomy::{is_tower, leaf_of, module_of};
 use crate::model::config::Config;
 
-const EMBEDDINGS: [&str; 7] =
-    ["embed_tokens", "wte", "word_embeddings", "embed_in", "tok_embeddings", "embeddings", "shared"];
+const EMBEDDINGS: [&str; 7] = [
+    "embed_tokens",
+    "wte",
+    "word_embeddings",
+    "embed_in",
+    "tok_embeddings",
+    "embeddings",
+    "shared",
+];
 const TIED: &str = "tie_word_embeddings";
 
 pub struct Ends {
@@ -43,13 +50,15 @@ impl Ends {
         let model = weights.anatomy.model;
         let embeddings = model.tensors.iter().enumerate().filter(|(_, it)| is_embedding(it));
         let (embedding, tensor) = embeddings.min_by_key(|(_, tensor)| tensor.name.len())?;
-        let mut head = weights.find("lm_head.weight").filter(|&it| model.tensors[it].shape.len() == 2);
+        let mut head =
+            weights.find("lm_head.weight").filter(|&it| model.tensors[it].shape.len() == 2);
 
         let wholes = changes.bases.iter().chain(&changes.copies).map(|it| it.parameter.clone());
         let low_ranks = changes.low_ranks.iter().map(|it| &it.module);
         let modules = low_ranks.chain(changes.tokens.iter().map(|it| &it.module));
         let changed = Vec::from_iter(wholes.chain(modules.map(|it| format!("{it}.weight"))));
-        let is_head = |name: &String| name.ends_with("lm_head.weight") || name == "embed_out.weight";
+        let is_head =
+            |name: &String| name.ends_with("lm_head.weight") || name == "embed_out.weight";
         let changes_head = changed.iter().any(is_head);
         if !changes_head && !changed.iter().any(|name| weights.find(name) == Some(embedding)) {
             return None;
@@ -59,7 +68,8 @@ impl Ends {
             let pair = tensor.matrix().zip(model.tensors[head].matrix());
             pair.is_some_and(|(embedding, head)| embedding.has_values_of(&head))
         };
-        let is_encoder_decoder = model.config.get("is_encoder_decoder").is_some_and(|it| it == true);
+        let is_encoder_decoder =
+            model.config.get("is_encoder_decoder").is_some_and(|it| it == true);
         let tie = match head {
             _ if !may_be_tied(model, head.is_some()) => Tie::Untied,
             // transformers unties a pair that differs, whatever the config says.
@@ -108,7 +118,9 @@ impl Ends {
         self.settle_vocabulary(weights, config)?;
         let embedding = weights.floats(self.embedding);
         let are_equal = match self.tied_head() {
-            Some(head) => embedding.zip(weights.floats(head)).is_some_and(|(a, b)| a.has_values_of(&b)),
+            Some(head) => {
+                embedding.zip(weights.floats(head)).is_some_and(|(a, b)| a.has_values_of(&b))
+            }
             None => !copies.contains(&self.embedding),
         };
         match self.tie {
@@ -145,15 +157,20 @@ impl Ends {
             let rows = rows_of(tensor);
             let cut = match weights.floats(index) {
                 _ if rows == tokens => continue,
-                Some(values) if rows > tokens && others.contains(&index) => match tensor.shape.len() {
-                    1 => values.with_columns((0..tokens).collect()),
-                    _ => values.slice(0..tokens),
-                },
+                Some(values) if rows > tokens && others.contains(&index) => {
+                    match tensor.shape.len() {
+                        1 => values.with_columns((0..tokens).collect()),
+                        _ => values.slice(0..tokens),
+                    }
+                }
                 _ => {
-                    return Err(Fault::naming(&tensor.name, format!(
-                        "it makes the vocabulary {tokens} tokens, but leaves '{}' with {rows}; save it with save_embedding_layers=True",
-                        tensor.name
-                    )));
+                    return Err(Fault::naming(
+                        &tensor.name,
+                        format!(
+                            "it makes the vocabulary {tokens} tokens, but leaves '{}' with {rows}; save it with save_embedding_layers=True",
+                            tensor.name
+                        ),
+                    ));
                 }
             };
             weights.set(index, cut);

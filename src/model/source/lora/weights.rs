@@ -10,7 +10,9 @@ use crate::model::names::bare_name;
 use crate::tensor::Matrix;
 
 /// What a checkpoint may have in a name, and what transformers 5 has in its place.
-const RENAMES: [(&str, &str); 8] = [
+const RENAMES: [(&str, &str); 10] = [
+    ("backbone.", ""),
+    ("encoder.layer.", "layers."),
     ("vision_tower.vision_model.", "vision_tower."),
     (".block_sparse_moe.", ".mlp."),
     (".router.layer.", ".router."),

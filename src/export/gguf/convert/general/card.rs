@@ -53,12 +53,15 @@ impl Card {
         let tags = Yaml::Array(tags.map(Yaml::String).collect());
         let mut fields = self.0.and_then(Yaml::into_hash).unwrap_or_default();
         let inherited = base.0.and_then(Yaml::into_hash).unwrap_or_default();
-        for group in [&["license", "license_name", "license_link"][..], &["language", "languages"]] {
+        for group in [&["license", "license_name", "license_link"][..], &["language", "languages"]]
+        {
             let keys = Vec::from_iter(group.iter().copied().map(key));
             if !keys.iter().any(|key| fields.contains_key(key)) {
                 fields.extend(inherited.clone().into_iter().filter(|(key, _)| keys.contains(key)));
             }
         }
+        // TRL puts the name of its output folder here.
+        fields.remove(&key("model_name"));
         fields.insert(key("tags"), tags);
         fields.insert(key("base_model"), Yaml::String(base_id));
         Self(Some(Yaml::Hash(fields)))

@@ -32,7 +32,8 @@ pub fn add_to(
     vocabulary: &Vocabulary,
     warnings: &mut Vec<String>,
 ) -> Vec<PathBuf> {
-    let card_file = checkpoint.folder.as_ref().map(|it| it.join(card::FILE)).filter(|it| it.exists());
+    let card_file =
+        checkpoint.folder.as_ref().map(|it| it.join(card::FILE)).filter(|it| it.exists());
     let sampling_file = checkpoint.side_file(sampling::FILE).filter(|path| path.exists());
     let sampling = or_warn(sampling_file.as_deref().map(sampling::read), warnings);
     let mut card = or_warn(card_file.as_deref().map(Card::read), warnings);
