@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::arguments::{Common, CompareArguments};
-use super::input::{self, Input};
+use super::input::{self, Adapters, Input};
 use super::terminal::{is_stdout, note, print_json, print_lines, table, warn};
 use super::{Failure, page, progress};
 
@@ -41,10 +41,11 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     let others = others.collect::<Result<Vec<_>, _>>()?;
     let imatrix = arguments.imatrix.as_ref().map(|path| input::fetch(path, Wanted::File, common));
     let imatrix = imatrix.transpose()?;
+    let adapters = Adapters::fetch(&arguments.adapters, common)?;
     if source.is_pending() || others.iter().any(Input::is_pending) {
         [&source].into_iter().chain(&others).try_for_each(Input::check)?;
     }
-    let source = common.configure(source.open()?, None);
+    let source = adapters.add_to(common.configure(source.open()?, None));
     let source = source.with_warnings(move |warning| _ = sender.send(warning.to_owned()));
     let opened = others.iter().map(Input::open).collect::<Result<Vec<_>, _>>()?;
     let predictions = arguments

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use requant::{Download, Error, Model, Options, Plan, Preview, Wanted};
 
 use super::arguments::Common;
+use super::flags::AdapterArguments;
 use super::hub_names::{self, HUB_PREFIX};
 use super::progress;
 use super::terminal::warn;
@@ -29,15 +30,27 @@ pub struct Seen<T> {
     is_exact: bool,
 }
 
-/// Downloads the files and folders that the options name with `hf:`.
+/// Downloads the files that the options name with `hf:`.
 pub fn fetch_options(mut options: Options, common: &Common) -> Result<Options, Error> {
     for path in options.imatrix.iter_mut().chain(&mut options.recipe) {
         *path = fetch(path, Wanted::File, common)?;
     }
-    for path in options.lora.iter_mut() {
-        *path = fetch(path, Wanted::Adapter, common)?;
-    }
     Ok(options)
+}
+
+/// The folders of the adapters, in the order in which they are merged.
+pub struct Adapters(Vec<PathBuf>);
+
+impl Adapters {
+    /// Downloads those that are named with `hf:`.
+    pub fn fetch(arguments: &AdapterArguments, common: &Common) -> Result<Self, Error> {
+        let folders = arguments.lora.iter().map(|typed| fetch(typed, Wanted::Adapter, common));
+        folders.collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn add_to(&self, model: Model) -> Model {
+        self.0.iter().fold(model, Model::with_lora)
+    }
 }
 
 /// The path of what `typed` names, which is downloaded if it is on the hub.

@@ -11,9 +11,9 @@ use requant::{
 use serde::Serialize;
 
 use super::arguments::{Common, JobArguments, Words};
-use super::flags::Flags;
+use super::flags::{AdapterArguments, Flags};
 use super::hub_names::as_typed;
-use super::input::{self, Input};
+use super::input::{self, Adapters, Input};
 use super::terminal::{dimensions, note, print_json, print_lines, table, warn};
 use super::{Failure, progress};
 
@@ -44,13 +44,16 @@ pub fn run(arguments: JobArguments, common: &Common) -> Result<(), Failure> {
 
 pub fn calibrate(
     input: PathBuf,
+    adapters: &AdapterArguments,
     output: &Path,
     options: &Options,
     common: &Common,
 ) -> Result<(), Failure> {
     let started = Instant::now();
-    let plan = |model: Model| model.plan_imatrix(output, options);
-    let seen = Input::find(&input, common)?.plan(false, false, None, plan)?;
+    let source = Input::find(&input, common)?;
+    let adapters = Adapters::fetch(adapters, common)?;
+    let plan = |model: Model| adapters.add_to(model).plan_imatrix(output, options);
+    let seen = source.plan(false, false, None, plan)?;
     let report = Job {
         started,
         input,
@@ -89,9 +92,15 @@ impl Job {
             }
         }
         let options = input::fetch_options(options, common)?;
-        let plan = |model: Model| match words.output.as_deref() {
-            Some(folder) if words.is_parent => model.plan_into(&words.type_name, folder, &options),
-            output => model.plan(&words.type_name, output, &options),
+        let adapters = Adapters::fetch(&flags.adapters, common)?;
+        let plan = |model: Model| {
+            let model = adapters.add_to(model);
+            match words.output.as_deref() {
+                Some(folder) if words.is_parent => {
+                    model.plan_into(&words.type_name, folder, &options)
+                }
+                output => model.plan(&words.type_name, output, &options),
+            }
         };
         let seen = input.plan(flags.dry_run, options.resume, words.threads, plan)?;
         Ok(Self {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use fancy_regex::Regex;
 use serde_json::Value;
 
 use super::CodedWeight;
@@ -31,9 +32,8 @@ pub fn fake_quants(model: &Checkpoint) -> Result<HashMap<String, FakeQuant>, Pro
         let fake_quant = if json::text(&config["quant_method"]) == Some("fp8") {
             Some(of_fp8(config, scalar)?)
         } else {
-            let claims = groups.iter().filter_map(|group| Some((group.claim_on(module)?, group)));
-            let inputs = claims.min_by_key(|(claim, _)| *claim).map(|(_, group)| group.inputs);
-            inputs.filter(|it| !it.is_null()).map(|it| of_arguments(it, scalar)).transpose()?
+            let arguments = inputs_of(&groups, module)?;
+            arguments.map(|arguments| of_arguments(arguments, scalar)).transpose()?
         };
         let Some(fake_quant) = fake_quant else { continue };
         if fake_quant.group_len.is_some_and(|len| !weight.shape[1].is_multiple_of(len)) {
@@ -60,7 +60,7 @@ fn check_is_not_ascend(model: &Checkpoint) -> Result<(), Problem> {
 struct Group<'a> {
     inputs: &'a Value,
     names: Vec<&'a str>,
-    patterns: Vec<regress::Regex>,
+    patterns: Vec<Regex>,
 }
 
 /// How a group names a module. compressed-tensors gives the module to the first of these.
@@ -80,7 +80,7 @@ impl<'a> Group<'a> {
         for target in group["targets"].as_array().into_iter().flatten().filter_map(json::text) {
             match target.strip_prefix("re:") {
                 Some(pattern) => {
-                    let pattern = regress::Regex::new(&format!("^(?:{pattern})"));
+                    let pattern = Regex::new(&format!("^(?:{pattern})"));
                     own.patterns.push(pattern.map_err(|_| format!("the target '{target}'"))?);
                 }
                 None => own.names.push(target),
@@ -89,15 +89,28 @@ impl<'a> Group<'a> {
         Ok(own)
     }
 
-    fn claim_on(&self, module: &str) -> Option<Claim> {
+    fn claim_on(&self, module: &str) -> Result<Option<Claim>, Problem> {
         if self.names.contains(&module) {
-            Some(Claim::ByName)
-        } else if self.patterns.iter().any(|pattern| pattern.find(module).is_some()) {
-            Some(Claim::ByPattern)
-        } else {
-            self.names.contains(&"Linear").then_some(Claim::ByClass)
+            return Ok(Some(Claim::ByName));
         }
+        for pattern in &self.patterns {
+            // The crate gives up on a pattern that backtracks without end.
+            if pattern.is_match(module).map_err(|_| format!("the target '{pattern}'"))? {
+                return Ok(Some(Claim::ByPattern));
+            }
+        }
+        Ok(self.names.contains(&"Linear").then_some(Claim::ByClass))
     }
+}
+
+/// The `input_activations` of the group with the best claim on the module, if it has any.
+fn inputs_of<'a>(groups: &[Group<'a>], module: &str) -> Result<Option<&'a Value>, Problem> {
+    let mut claims = Vec::new();
+    for group in groups {
+        claims.extend(group.claim_on(module)?.map(|claim| (claim, group.inputs)));
+    }
+    let best = claims.into_iter().min_by_key(|(claim, _)| *claim);
+    Ok(best.map(|(_, inputs)| inputs).filter(|inputs| !inputs.is_null()))
 }
 
 /// From compressed-tensors' `QuantizationArgs`. `scalar` reads one of the module's tensors.
