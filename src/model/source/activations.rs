@@ -66,9 +66,9 @@ struct Group<'a> {
 /// How a group names a module. compressed-tensors gives the module to the first of these.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Claim {
-    ByName,
-    ByPattern,
-    ByClass,
+    Name,
+    Pattern,
+    Class,
 }
 
 impl<'a> Group<'a> {
@@ -91,15 +91,15 @@ impl<'a> Group<'a> {
 
     fn claim_on(&self, module: &str) -> Result<Option<Claim>, Problem> {
         if self.names.contains(&module) {
-            return Ok(Some(Claim::ByName));
+            return Ok(Some(Claim::Name));
         }
         for pattern in &self.patterns {
             // The crate gives up on a pattern that backtracks without end.
             if pattern.is_match(module).map_err(|_| format!("the target '{pattern}'"))? {
-                return Ok(Some(Claim::ByPattern));
+                return Ok(Some(Claim::Pattern));
             }
         }
-        Ok(self.names.contains(&"Linear").then_some(Claim::ByClass))
+        Ok(self.names.contains(&"Linear").then_some(Claim::Class))
     }
 }
 
