@@ -128,13 +128,17 @@ pub fn explain_non_model(bytes: &[u8]) -> Option<&'static str> {
         Some("the file is empty")
     } else if gguf::MAGIC.starts_with(bytes) {
         Some("the file is truncated; download it again")
-    } else if starts_with(&[b"version https://git-lfs"]) {
-        Some("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
     } else if ggml::magic_of(bytes).is_some() {
         Some("it is a ggml model from before GGUF")
     } else if starts_with(&[b"<!DOCTYPE", b"<!doctype", b"<html"]) {
         Some("it is a web page; download the raw file instead")
     } else {
-        None
+        explain_lfs_pointer(bytes)
     }
+}
+
+/// A clone without Git LFS has these in the place of its large files.
+pub fn explain_lfs_pointer(bytes: &[u8]) -> Option<&'static str> {
+    let is_pointer = bytes.starts_with(b"version https://git-lfs");
+    is_pointer.then_some("it is a Git LFS pointer, not the file itself; run `git lfs pull`")
 }

@@ -7,6 +7,7 @@ use super::{Export, Output, PlannedTensor};
 use crate::container::gguf::{DEFAULT_ALIGNMENT, Imatrix, Metadata, TensorHeader, Value, lay_out};
 use crate::engine::{Destination, Task, Work};
 use crate::format::Format;
+use crate::io::names::stored_path;
 use crate::io::{Kind, OutputFile, Span};
 use crate::method::Statistics;
 use crate::model::{Module, member_name};
@@ -18,7 +19,8 @@ const IMATRIX: Kind =
 pub fn plan(Text { path: text, model, tokens, .. }: &Text, path: &Path) -> Export {
     let mut metadata = Metadata::default();
     metadata.set("general.type", Value::string(b"imatrix"));
-    metadata.set("imatrix.datasets", Value::strings([text.as_os_str().as_encoded_bytes()].iter()));
+    let dataset = stored_path(text.as_os_str().as_encoded_bytes());
+    metadata.set("imatrix.datasets", Value::strings([dataset].iter()));
     metadata.set("imatrix.chunk_count", Value::u32(tokens.sequences() as u32));
     metadata.set("imatrix.chunk_size", Value::u32(tokens.sequence_len as u32));
 

@@ -43,6 +43,6 @@ pub fn web_file(model: &OsStr, output: &Path, suffix: &str) -> PathBuf {
     if is_folder(&output) { output.join(name) } else { output }
 }
 
-fn is_folder(output: &Path) -> bool {
+pub fn is_folder(output: &Path) -> bool {
     output.is_dir() || output.to_string_lossy().ends_with(std::path::is_separator)
 }

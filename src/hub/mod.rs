@@ -10,6 +10,7 @@ mod transfer;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
+use crate::container::checkpoint;
 use crate::container::checkpoint::read_index;
 use crate::engine::{OnProgress, Progress, Stage};
 use crate::error::{Error, Result};
@@ -74,7 +75,7 @@ impl Download<'_> {
             Weights::Index(name) => self.shards_in(name)?,
         };
         // The weights come last, so that a snapshot which has them is complete.
-        let side_files = files.iter().map(String::as_str).filter(|it| needed::is_side_file(it));
+        let side_files = files.iter().map(String::as_str).filter(|it| checkpoint::is_side_file(it));
         self.fetch(side_files.chain(shards), on_progress)?;
         self.cache.set_revision(commit)?;
         Ok(self.cache.snapshot(commit))

@@ -2,29 +2,6 @@
 
 use std::collections::BTreeSet;
 
-/// The starts of names that are needed with any extension in [`EXTENSIONS`], or with none.
-const STARTS: [&str; 15] = [
-    "added_tokens",
-    "chat_template",
-    "config",
-    "copying",
-    "licence",
-    "license",
-    "merges",
-    "modules",
-    "notice",
-    "readme",
-    "special_tokens_map",
-    "tekken",
-    "tokenizer",
-    "use_policy",
-    "vocab",
-];
-const EXTENSIONS: [&str; 4] = ["json", "jinja", "md", "txt"];
-
-/// A quantized checkpoint gets a copy of the Python files, which its config may name.
-const ENDS: [&str; 4] = ["config.json", ".model", ".tiktoken", ".py"];
-
 pub enum Weights<'a> {
     File(&'a str),
     Index(&'a str),
@@ -54,22 +31,5 @@ pub fn weights(files: &BTreeSet<String>) -> Result<Weights<'_>, &'static str> {
              GGUF or ONNX file that you want, and name its path"),
         _ if has(".bin") => Err("it has no safetensors weights, only PyTorch pickles"),
         _ => Err("it has no safetensors weights"),
-    }
-}
-
-/// Configs, tokenizer files, chat templates, the model card and the licence.
-pub fn is_side_file(path: &str) -> bool {
-    let path = path.to_lowercase();
-    // The modules of sentence-transformers, such as 2_Dense, are part of the model.
-    let is_module = |it: &str| it.split_once('_').is_some_and(|it| it.0.parse::<u8>().is_ok());
-    match path.split('/').collect::<Vec<_>>()[..] {
-        [name] => {
-            let is_text = name.rsplit_once('.').is_none_or(|it| EXTENSIONS.contains(&it.1));
-            (is_text && STARTS.iter().any(|start| name.starts_with(start)))
-                || ENDS.iter().any(|end| name.ends_with(end))
-        }
-        ["additional_chat_templates", name] => name.ends_with(".jinja"),
-        [folder, "config.json" | "model.safetensors"] => is_module(folder),
-        _ => false,
     }
 }

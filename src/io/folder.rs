@@ -1,28 +1,15 @@
 //! An output folder. It is filled as `.<name>.partial`, and renamed when it is complete.
 
-use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
-
+use super::manifest::{MANIFEST, Manifest};
 use super::names::{folder_of, hidden_sibling, is_file_manager_clutter};
 use super::staging::Move;
 use super::temporary::Temporary;
 use super::{FileId, OutputFile, disk, target};
 use crate::error::{Error, Result};
-
-/// Lists the files that requant wrote in a folder. It never deletes any others.
-pub const MANIFEST: &str = ".requant.json";
-const VERSION: u32 = 1;
-
-#[derive(Serialize, Deserialize)]
-struct Manifest {
-    version: u32,
-    /// In [`portable`] form.
-    files: BTreeSet<PathBuf>,
-}
 
 pub struct StagedFolder {
     /// The path as it was given, with links unresolved.
@@ -32,6 +19,7 @@ pub struct StagedFolder {
     partial: Temporary,
     /// What it will hold, relative to it.
     files: Vec<PathBuf>,
+    source: Option<u64>,
     /// Dropped last.
     _lock: (Temporary, File),
 }
@@ -57,9 +45,10 @@ impl StagedFolder {
         let partial = Temporary::folder(partial, resumes)?;
         target::inherit_access(&path, partial.path());
 
+        let source = files.iter().find_map(|file| file.source);
         let names = files.iter().filter_map(|file| file.path.strip_prefix(named).ok());
         let files = names.map(Into::into).collect();
-        let staged = Self { named: named.into(), path, partial, files, _lock: lock };
+        let staged = Self { named: named.into(), path, partial, files, source, _lock: lock };
         if resumes && !has_progress && staged.path.exists() {
             files_in(&staged.path)?.iter().try_for_each(|name| staged.carry_over(name))?;
         }
@@ -103,11 +92,11 @@ impl StagedFolder {
     fn write_manifest(&self) -> io::Result<()> {
         self.partial.check_in_place()?;
         let partial = &self.partial.path().canonicalize()?;
-        let mut manifest = Manifest { version: VERSION, files: BTreeSet::new() };
+        let mut manifest = Manifest::new(self.source);
         for name in &self.files {
             // Windows and macOS may list a file in another case or Unicode form than it was given.
             let on_disk = partial.join(name).canonicalize()?;
-            manifest.files.insert(portable(on_disk.strip_prefix(partial).unwrap_or(name)));
+            manifest.add(partial, on_disk.strip_prefix(partial).unwrap_or(name))?;
         }
         for name in files_in(partial)?.iter().filter(|name| !manifest.covers(name)) {
             fs::remove_file(partial.join(name))?;
@@ -120,25 +109,9 @@ impl StagedFolder {
     }
 }
 
-impl Manifest {
-    fn covers(&self, name: &Path) -> bool {
-        let name = portable(name);
-        let journal_of =
-            name.file_name().and_then(|it| it.to_str()?.strip_prefix('.')?.strip_suffix(".resume"));
-        name == Path::new(MANIFEST)
-            || self.files.contains(&journal_of.map_or(name.clone(), |it| name.with_file_name(it)))
-    }
-}
-
-/// With `/` as the separator on every system, since folders are copied between them. Bytes that are
-/// not UTF-8 become U+FFFD, since JSON cannot hold them.
-fn portable(name: &Path) -> PathBuf {
-    let parts: Vec<_> = name.iter().map(|part| part.to_string_lossy()).collect();
-    parts.join("/").into()
-}
-
-/// A folder may be replaced if requant wrote all that it holds.
-pub fn check_replaceable(folder: &Path) -> io::Result<()> {
+/// A folder may be replaced if all that it holds is as requant wrote it. `folder` is `named` with its
+/// links followed, and `files` will take its place.
+pub fn check_replaceable(folder: &Path, named: &Path, files: &[OutputFile]) -> io::Result<()> {
     let refuse = |problem: &str| Err(io::Error::other(problem));
     if !folder.exists() {
         return Ok(());
@@ -150,16 +123,24 @@ pub fn check_replaceable(folder: &Path) -> io::Result<()> {
              name a folder inside it",
         );
     }
-    let manifest = File::open(folder.join(MANIFEST)).ok().map(io::BufReader::new);
-    let manifest: Option<Manifest> = manifest.and_then(|file| serde_json::from_reader(file).ok());
-    match files_in(folder)?.iter().find(|name| !manifest.as_ref().is_some_and(|it| it.covers(name)))
-    {
-        Some(name) => refuse(&format!(
-            "it holds {}, which requant did not write; name a new or an empty folder",
-            name.display()
-        )),
-        None => Ok(()),
+    let manifest = Manifest::of(folder);
+    for name in files_in(folder)? {
+        let Some(manifest) = manifest.as_ref().filter(|manifest| manifest.covers(&name)) else {
+            return refuse(&format!(
+                "it holds {}, which requant did not write; name a new or an empty folder",
+                name.display()
+            ));
+        };
+        let replacement = files.iter().find(|file| file.path == named.join(&name));
+        let replacement = replacement.and_then(|file| file.literals.first());
+        if manifest.is_edited(folder, &name, replacement.map(|(_, bytes)| &bytes[..]))? {
+            return refuse(&format!(
+                "its {} has changed since requant wrote it; move that file away, or name a new folder",
+                name.display()
+            ));
+        }
     }
+    Ok(())
 }
 
 /// `folder` is canonical. The root of a Windows drive or share has no parent.

@@ -6,6 +6,7 @@ pub mod disk;
 mod file_id;
 mod folder;
 mod journal;
+mod manifest;
 pub mod memory;
 pub mod names;
 mod output;
@@ -20,8 +21,8 @@ mod temporary;
 mod text;
 
 use file_id::FileId;
-pub use folder::MANIFEST;
 pub use journal::hash_of;
+pub use manifest::{MANIFEST, recorded_source};
 pub use output::{Kind, OutputFile, Outputs};
 pub use page::HtmlFile;
 pub use progress::has_progress;

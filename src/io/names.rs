@@ -47,3 +47,37 @@ pub(super) fn hidden_sibling(path: &Path, suffix: &str) -> PathBuf {
     name.push(format!(".{suffix}"));
     folder_of(path).join(name)
 }
+
+/// With `/` as the separator on every system, since folders are copied between them. Bytes that are
+/// not UTF-8 become U+FFFD, since JSON cannot hold them.
+pub fn portable(name: &Path) -> String {
+    let parts: Vec<_> = name.iter().map(|part| part.to_string_lossy()).collect();
+    parts.join("/")
+}
+
+/// On any system, since a file may have been made on another.
+fn is_absolute(path: &[u8]) -> bool {
+    match path {
+        [b'/', ..] | [b'~', b'/' | b'\\', ..] | [b'\\', b'\\', ..] => true,
+        [drive, b':', b'/' | b'\\', ..] => drive.is_ascii_alphabetic(),
+        _ => false,
+    }
+}
+
+/// For a text that need not be a path. It has to be one line, and to name a folder and something in it.
+pub fn looks_like_absolute_path(text: &str) -> bool {
+    let mut names = text.split(['/', '\\']).filter(|name| name.contains(char::is_alphanumeric));
+    is_absolute(text.as_bytes()) && !text.contains('\n') && names.nth(1).is_some()
+}
+
+/// How an output stores a path: an absolute one as its last name alone, and any other as it is.
+pub fn stored_path(path: &[u8]) -> &[u8] {
+    let mut names = path.rsplit(|byte| b"/\\".contains(byte));
+    if is_absolute(path) { names.find(|name| !name.is_empty()).unwrap_or_default() } else { path }
+}
+
+/// [`stored_path`] for text.
+pub fn without_folders(path: &str) -> &str {
+    // Cutting at ASCII leaves UTF-8 whole.
+    str::from_utf8(stored_path(path.as_bytes())).unwrap_or_default()
+}

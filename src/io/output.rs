@@ -21,6 +21,8 @@ pub struct OutputFile {
     pub is_private: bool,
     /// None for a model.
     pub kind: Option<Kind>,
+    /// A fingerprint of the model that it is made from, which the manifest of its folder keeps.
+    pub source: Option<u64>,
 }
 
 /// An output, such as an imatrix, that may overwrite only a file of the same kind. If a user
@@ -45,7 +47,7 @@ pub struct Outputs<'a> {
 
 impl OutputFile {
     pub fn new(path: impl Into<PathBuf>, len: u64, header: Vec<u8>) -> Self {
-        Self { path: path.into(), len, literals: vec![(0, header)], is_private: false, kind: None }
+        Self { path: path.into(), len, literals: vec![(0, header)], is_private: false, kind: None, source: None }
     }
 
     pub fn holding(path: impl Into<PathBuf>, bytes: Vec<u8>) -> Self {
@@ -117,6 +119,6 @@ impl Outputs<'_> {
             let problem = format!("it holds the input {}; choose another name", input.display());
             return Err(io::Error::other(problem));
         }
-        folder::check_replaceable(&path).map(|()| path)
+        folder::check_replaceable(&path, named, self.files).map(|()| path)
     }
 }

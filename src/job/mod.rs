@@ -2,6 +2,7 @@
 
 mod adapters;
 mod benchmark;
+mod chosen_name;
 mod layers;
 mod model;
 mod plan;

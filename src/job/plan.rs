@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
-use super::Model;
 use super::schedule::Schedule;
+use super::{Model, chosen_name};
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::container::Container;
@@ -26,6 +26,8 @@ pub struct Plan {
     pub(super) schedule: Schedule,
     pub(super) outputs: Vec<Output>,
     pub(super) warnings: Vec<String>,
+    /// An output whose name requant chose, and where another model is.
+    pub(super) taken: Option<PathBuf>,
 }
 
 impl Plan {
@@ -43,7 +45,9 @@ impl Plan {
         }
         let inputs = options.files().chain(model.paths()).collect();
         let work = Work { inputs, sources, resume: options.resume, ..Work::default() };
-        Ok(Self { work, schedule, outputs: Vec::new(), warnings: Vec::new() })
+        let text = schedule.calibration().and_then(Calibration::text);
+        let warnings = text.map_or(Vec::new(), |text| text.warnings.clone());
+        Ok(Self { work, schedule, outputs: Vec::new(), warnings, taken: None })
     }
 
     pub(super) fn add(&mut self, mut export: Export) {
@@ -102,7 +106,12 @@ impl Plan {
     /// may not replace what is at its path.
     pub fn check(&self, hardware: &Hardware) -> Result<()> {
         self.check_memory(hardware)?;
-        self.work.outputs().check()
+        self.check_outputs()
+    }
+
+    fn check_outputs(&self) -> Result<()> {
+        self.work.outputs().check()?;
+        self.taken.as_deref().map_or(Ok(()), |path| Err(chosen_name::refusal(path)))
     }
 
     /// Writes the outputs, whole or not at all, and fails if an input has changed since it was
@@ -113,7 +122,7 @@ impl Plan {
         hardware: &Hardware,
         on_progress: impl Fn(Progress) -> ControlFlow<()> + Sync,
     ) -> Result<Outcome> {
-        self.check_memory(hardware)?;
+        self.check(hardware)?;
         let cpu = Cpu::detect();
         let need = self.need(hardware);
         let mapped = self.mapped_bytes();

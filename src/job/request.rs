@@ -3,6 +3,7 @@
 
 use std::path::Path;
 
+use super::chosen_name::holds_another_model;
 use super::{Model, Plan};
 use crate::container::Container;
 use crate::container::checkpoint::Checkpoint;
@@ -10,10 +11,12 @@ use crate::container::ggml::Ggml;
 use crate::error::terms::{EFFORT, FAMILY, LORA, PRE_TOKENIZER, SAVE_RECIPE};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert, ggml};
+use crate::export::paths::is_folder;
 use crate::export::{checkpoint, gguf, onnx};
 use crate::model::source::{Adapter, decode_fp8};
 use crate::recipe::catalog::{Kind, Type, listing};
 use crate::recipe::{Effort, Options};
+use crate::report::fingerprint;
 
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
@@ -31,6 +34,7 @@ impl Request<'_> {
         let Self { model, types, output, options, .. } = self;
         let checkpoint =
             if let Container::Checkpoint(it) = &model.container { Some(it) } else { None };
+        checkpoint.map_or(Ok(()), |source| source.check_links())?;
         let is_ggml = matches!(model.container, Container::Ggml(_));
         let converts = is_ggml || (checkpoint.is_some() && becomes_gguf(types, output));
         let pipeline = checkpoint.and_then(|it| it.pipeline.as_ref());
@@ -105,6 +109,7 @@ impl Request<'_> {
         };
         options.check_for(kind)?;
         let mut plan = Plan::empty(model, container, options, options.runs_model())?;
+        let source = (kind == Kind::Checkpoint).then(|| fingerprint(container));
         for type_name in types.split(',').map(str::trim) {
             if let Some(refusal) = Type::named(type_name).find_map(Type::refusal) {
                 return Err(Error::Usage(refusal));
@@ -130,6 +135,15 @@ impl Request<'_> {
                     let (effort, name) = (options.effort.name(), &export.output.type_name);
                     export.warnings.push(format!("{EFFORT} {effort} changes nothing in {name}"));
                 }
+                let path = &export.output.path;
+                let is_chosen = match kind {
+                    Kind::Checkpoint => output.is_none() || is_parent,
+                    _ => output.is_none_or(|output| is_folder(output)),
+                };
+                if is_chosen && holds_another_model(path, container) {
+                    plan.taken = Some(path.clone());
+                }
+                export.work.files.iter_mut().for_each(|file| file.source = source);
                 plan.add(export);
             }
         }

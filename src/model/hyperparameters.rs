@@ -15,6 +15,8 @@ pub struct Hyperparameters {
     pub rope: Option<Rope>,
     /// For the sliding layers, if they have one of their own.
     pub sliding_rope: Option<Rope>,
+    /// A factor on the attention scores that llama.cpp has no key for.
+    pub score_factor: Option<f32>,
     /// How many experts each token goes through.
     pub experts_used: usize,
     pub latent: Option<Latent>,

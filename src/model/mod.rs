@@ -6,6 +6,7 @@ mod config;
 mod families;
 mod hyperparameters;
 mod import;
+pub mod jinja;
 mod names;
 mod role;
 pub mod source;

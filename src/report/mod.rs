@@ -6,12 +6,14 @@ mod ggml;
 mod gguf;
 mod inspect;
 mod onnx;
+mod origin;
 mod predictions;
 mod weight;
 
 use crate::container::Container;
 pub use compare::{ComparedTensor, Comparison, Skipped, compare};
 pub use inspect::{Contents, StoredTensor, TypeTotal, inspect};
+pub use origin::{fingerprint, is_made_from};
 pub use predictions::{measure_predictions, predictions};
 use weight::Weight;
 

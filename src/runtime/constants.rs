@@ -64,7 +64,8 @@ impl Constants {
             } else {
                 given("embedding_scale").unwrap_or(1.0)
             },
-            attention_scale: given("attention.scale").unwrap_or(yarn * yarn / query_len.sqrt()),
+            attention_scale: given("attention.scale").unwrap_or(yarn * yarn / query_len.sqrt())
+                * hyperparameters.score_factor.unwrap_or(1.0),
             attention_cap: given("attn_logit_softcapping").filter(|_| architecture == "gemma2"),
             window: count("attention.sliding_window").unwrap_or(usize::MAX),
             normalizes_values: architecture == "gemma4",

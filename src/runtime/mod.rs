@@ -47,6 +47,7 @@ pub struct Text {
     pub tokens: Tokens,
     /// By the name of each weight that is observed, and of each member of a stack.
     pub inputs: HashMap<String, Input>,
+    pub warnings: Vec<String>,
 }
 
 pub struct Input {
@@ -65,9 +66,10 @@ impl Text {
     pub fn open(container: &Container, path: Option<&Path>, sample: Sample) -> Result<Self> {
         let (model, tokenizer) =
             (open_model(container)?, Tokenizer::open(container, sample.tokenizer)?);
+        let mut warnings = Vec::new();
         let ids = |count| match path {
             Some(path) => tokens::start_of(path, count, &tokenizer),
-            None => built_in::tokens(container, &tokenizer),
+            None => built_in::tokens(container, &tokenizer, &mut warnings),
         };
         let path = path.unwrap_or(built_in::NAME.as_ref());
         let tokens = Tokens::cut(path, ids, tokenizer.start, &model, sample)?;
@@ -77,7 +79,7 @@ impl Text {
             tokens.parts()[0].len(),
             matches!(container, Container::Checkpoint(_)),
         );
-        Ok(Self { path: path.into(), model, tokens, inputs })
+        Ok(Self { path: path.into(), model, tokens, inputs, warnings })
     }
 
     /// Roughly how long the CPU takes to run the layers once.

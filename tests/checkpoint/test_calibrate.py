@@ -172,7 +172,7 @@ def test_the_shader_measures_the_same(requant, text):
     [
         ("llama", {"model_type": "olmo2"}, "olmo2"),
         ("llama", {"model_type": "mixtral", "num_local_experts": 4}, "block_sparse_moe"),
-        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "alpha": 1000}}, "dynamic"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
         ("gpt2", {"activation_function": "relu"}, "relu"),
         ("mistral", {"sliding_window": 511}, "sliding_window"),

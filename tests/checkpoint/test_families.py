@@ -190,6 +190,33 @@ def test_layers_for_multi_token_prediction_are_left_out(requant, name, tensor):
 # Where llama.cpp differs
 
 
+def test_dynamic_ntk_is_plain_rope_within_the_context(requant):
+    network = changed("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    network.save(requant.source)
+    (warning,) = convert(requant)["warnings"]
+    assert "512 tokens" in warning
+    assert_predicts_as(requant, network.model)
+
+
+@pytest.mark.parametrize(("stated", "context"), [(128, 512), (160, 512), (600, 600)])
+def test_yarn_gives_the_file_its_longer_context(requant, stated, context):
+    edit_json(NETWORKS["yarn"].save(requant.source) / "config.json", max_position_embeddings=stated)
+    convert(requant)
+    assert llama_cpp.metadata(requant.folder / "out.gguf")["qwen2.context_length"] == context
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3"])
+def test_a_gemma_may_scale_its_queries_otherwise_than_llama_cpp(requant, name):
+    network = changed(name, query_pre_attn_scalar=20)
+    network.save(requant.source)
+    assert convert(requant)["warnings"] == []
+    assert_predicts_as(requant, network.model)
+    # requant runs the folder with the factor, and the file with its norms changed.
+    (requant.folder / "text").write_text(TEXT)
+    report = requant.json("compare in out.gguf --text text --chunks 1 --context 32 --backend cpu")
+    assert report["models"][0]["predictions"]["kld"] < 1e-6
+
+
 def test_a_sliding_window_limits_the_context(requant):
     network = Network("mistral", {"sliding_window": 256})
     network.save(requant.source)
@@ -268,7 +295,7 @@ def test_pooling_that_llama_cpp_lacks_is_refused(requant, modules, mode, cause):
         ("llama", {"num_hidden_layers": 1}, "the tensor 'model.layers.1."),
         ("llama", {"num_hidden_layers": 3}, "no tensor 'model.layers.2."),
         ("llama", {"num_key_value_heads": 4}, "k_proj"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "alpha": 1000}}, "alpha"),
         ("llama", {"rope_parameters": YARN | {"beta_fast": 16}}, "beta_fast"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "by awq"),
         ("llama", {"rope_parameters": {"rope_theta": 1e300}}, "RoPE base"),
@@ -280,7 +307,7 @@ def test_pooling_that_llama_cpp_lacks_is_refused(requant, modules, mode, cause):
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3_next", {"linear_num_key_heads": 3}, "in_proj_qkvz"),
         ("qwen3_5", {"layer_types": ["full_attention", "mamba"]}, "'mamba'"),
-        ("gemma2", GEMMA | {"query_pre_attn_scalar": 20}, "query_pre_attn_scalar"),
+        ("gemma2", GEMMA | {"query_pre_attn_scalar": 0}, "query_pre_attn_scalar"),
         ("long_rope", {"rope_parameters": {"rope_type": "longrope"}}, "short_factor"),
         ("deepseek_v3", {"n_group": 3}, "3 groups"),
         ("gpt_oss", {"swiglu_limit": 5}, "swiglu_limit"),

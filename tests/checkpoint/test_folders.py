@@ -238,7 +238,7 @@ def test_a_config_that_was_never_downloaded_is_not_taken_for_none(requant):
 
 
 def test_names_need_not_be_utf8(requant):
-    source, name = requant.folder / os.fsdecode(b"caf\xe9"), os.fsdecode(b"notes-\xff.txt")
+    source, name = requant.folder / os.fsdecode(b"caf\xe9"), os.fsdecode(b"notice-\xff.txt")
     (MODEL.save(source) / name).write_text("copied")
     for _ in ("new", "replaced"):
         requant.quantize(None, "W4A16,W8A16", f"{source.name} out")

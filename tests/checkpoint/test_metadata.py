@@ -4,6 +4,7 @@ import json
 import shutil
 
 import gguf
+import huggingface_hub
 import numpy as np
 import pytest
 
@@ -121,7 +122,16 @@ def test_what_gguf_py_misses_is_read_too(requant, source):
     assert metadata["general.sampling.penalty_repeat"] == np.float32(1.05)
 
 
+@pytest.mark.parametrize("card", ["\n \n---\nlicense: mit\n---\n", "---\rlicense: mit\r---\r"])
+def test_a_card_is_found_where_huggingface_hub_finds_it(requant, source, card):
+    (source / "README.md").write_bytes(card.encode())
+    assert convert(requant, source) == []
+    expected = huggingface_hub.ModelCard((source / "README.md").read_text()).data.license
+    assert llama_cpp.metadata(requant.folder / "out.gguf")["general.license"] == expected == "mit"
+
+
 BROKEN = {
+    "pointer": ("README.md", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
     "syntax": ("README.md", b"---\nlicense: [mit\n---\n", "not YAML"),
     "list": ("README.md", b"---\n- mit\n---\n", "not a mapping"),
     "latin-1": ("README.md", b"---\nlicense: \xe9\n---\n", "UTF-8"),

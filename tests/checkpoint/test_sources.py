@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from bitsandbytes.functional import int8_vectorwise_dequant, int8_vectorwise_quant
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -88,6 +89,23 @@ def test_gptq_is_decoded_with_its_groups_and_zero_points(requant, bits, version)
     assert "--allow-requantize" in refuse(requant)
     convert(requant, "F32 --allow-requantize")
     assert_predicts_as(requant, model)
+
+
+@pytest.mark.parametrize("tiling", [0, 2])
+def test_llm_int8_is_decoded_as_bitsandbytes_does(requant, tiling):
+    def encode(weight):
+        codes, absmax, _ = int8_vectorwise_quant(weight.half())
+        parts = {"weight": codes, "SCB": absmax, "weight_format": torch.tensor(tiling).byte()}
+        return parts, int8_vectorwise_dequant(codes, absmax)
+
+    config = {"quant_method": "bitsandbytes", "load_in_8bit": True}
+    model = recode(requant.source, LLAMA, encode, config)
+    if tiling:
+        assert "I8" in refuse(requant, "F32 --allow-requantize")
+    else:
+        assert "--allow-requantize" in refuse(requant)
+        convert(requant, "F32 --allow-requantize")
+        assert_predicts_as(requant, model)
 
 
 def test_compressed_tensors_may_have_activation_ordering(requant):

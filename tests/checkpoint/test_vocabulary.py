@@ -30,6 +30,7 @@ PLAIN = texts.text(600, seed=1) + (
     " '''```\"\"\"...!!!??? I've I'M 'RE 'll We'Ve a'lL (x)[y]{z} ，。 end  "
 )
 TEXT = PLAIN + "</s>b <s> c<unk>"
+GENERATE = "llama-completion -m out.gguf -p a -n 1 -t 1 -c 64 -no-cnv --no-warmup"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 
 
@@ -151,9 +152,25 @@ def test_an_unknown_rule_is_refused_until_it_is_named(requant, folder):
     assert "--pre-tokenizer" in refuse(requant)
     assert convert(requant, "--pre-tokenizer glm4") == []
     assert tokenize(requant, TEXT) == tokenizer.encode(TEXT).ids
-    (warning,) = convert(requant, "--pre-tokenizer newfangled")
-    assert "'newfangled'" in warning
+    assert "llama-bpe" in requant.refuse("F32 --pre-tokenizer lama-bpe", WRONG_USAGE, "in out.gguf")
+    (warning,) = convert(requant, "--pre-tokenizer minicpm5")
+    assert "after build 9222" in warning
+    convert(requant, "--pre-tokenizer default --override-kv tokenizer.ggml.pre=str:newfangled")
     assert keys(requant)["pre"] == "newfangled"
+
+
+@pytest.mark.parametrize("sign", ["tekken.json", "spare tokens"])
+def test_mistral_small_gets_the_rule_that_it_was_trained_with(requant, sign):
+    folder = requant.source
+    Network(settings={"vocab_size": 1000}).model.save_pretrained(folder)
+    tokenizer = RULES["llama-bpe"]()
+    if sign == "tekken.json":
+        (folder / sign).write_text("{}")
+    else:
+        tokenizer.add_special_tokens([f"<SPECIAL_{id}>" for id in range(texts.VOCABULARY, 1000)])
+    save(folder, tokenizer)
+    convert(requant)
+    assert tokenize(requant, TEXT) == RULES["tekken"]().encode(TEXT).ids != tokenizer.encode(TEXT).ids
 
 
 def test_naming_a_rule_is_an_error_where_it_would_have_no_effect(requant, folder):
@@ -352,10 +369,13 @@ def test_word_pieces_tokenize_as_in_transformers(requant, folder, name):
     ("settings", "kept"),
     [({"do_lower_case": False}, "capitals"), ({"strip_accents": False}, "accents")],
 )
-def test_llama_cpp_s_word_pieces_lose_capitals_and_accents(requant, folder, settings, kept):
+def test_only_later_builds_read_that_word_pieces_keep_case(requant, folder, settings, kept):
     peer = save_word_pieces(folder, **settings)
     (warning,) = convert(requant)
     assert f"keeps {kept}" in warning
+    normalize = peer.backend_tokenizer.normalizer.normalize_str
+    assert keys(requant)["normalizer.lowercase"] == (normalize("A") == "a")
+    assert keys(requant)["normalizer.strip_accents"] == (normalize("é") == "e")
     assert tokenize(requant, "The café") == peer.encode("the cafe") != peer.encode("The café")
 
 
@@ -395,6 +415,13 @@ def test_the_post_processor_says_what_goes_around_a_text(requant, folder):
     template = functools.partial(processors.TemplateProcessing, special_tokens=specials)
     tokenizer.post_processor = template("<s> $A <unk>")
     save(folder, tokenizer, add_bos_token=False, eos_token="</s>")
+    (warning,) = convert(requant)
+    assert "add_eos_token" in warning
+    assert keys(requant)["eos_token_id"] == tokenizer.token_to_id("</s>")
+    llama_cpp.run(requant.folder, GENERATE)
+
+    # An embedding model needs the token at the end.
+    (folder / "modules.json").write_text("[]")
     assert convert(requant) == []
     assert tokenize(requant, "a b") == by_transformers(folder).encode("a b")
 
@@ -420,6 +447,23 @@ def test_every_token_that_ends_generation_gets_a_key(requant, folder, place):
     assert warning.endswith("at '<|more|>'")
     found = keys(requant)
     assert [found[f"{it}_token_id"] for it in ("eos", "eot", "eom")] == [ids[0], ids[2], ids[3]]
+
+
+def test_a_stop_id_may_be_a_float_and_one_that_is_no_id_is_reported(requant, folder):
+    save(folder, texts.tokenizer(starts=False))
+    edit_json(folder / "generation_config.json", eos_token_id=[2.0, 100.0, -1, "7", ROWS])
+    (warning,) = convert(requant)
+    assert f'has "7", {ROWS},' in warning
+    assert keys(requant)["eot_token_id"] == 100
+
+
+def test_a_sampler_on_which_llama_cpp_aborts_is_left_out_alone(requant, folder):
+    save(folder, texts.tokenizer(starts=False))
+    edit_json(folder / "generation_config.json", mirostat=7, top_k=5)
+    (warning,) = convert(requant)
+    assert "mirostat" in warning
+    assert keys(requant)["general.sampling.top_k"] == 5
+    llama_cpp.run(requant.folder, GENERATE)
 
 
 @pytest.mark.parametrize("newer", [{}, {"added_tokens_decoder": {}}])
@@ -454,11 +498,50 @@ def test_chat_templates_come_from_every_place_that_transformers_saves_them(requa
     save(folder, chat_template=listed)
     assert templates() == by_transformers(folder).chat_template
 
+    save(folder, chat_template={"default": "{% generation %}a{% endgeneration %}", "rag": "b"})
+    assert templates() == by_transformers(folder).chat_template
+
     save(folder, chat_template="{{ old }}")
-    (folder / "chat_template.jinja").write_bytes(b"{{ a }}\r\n{{ b }}")
+    (folder / "chat_template.jinja").write_bytes(b"{{ a }}\r\n{{ b }}\r{{ c }}")
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
     assert templates() == by_transformers(folder).chat_template
+
+
+def test_a_broken_chat_template_is_refused_in_any_container(requant, folder):
+    def assert_refused(name, cause):
+        for message in (refuse(requant), requant.refuse("NO_QUANT")):
+            assert f"{name}: " in message and cause in message
+
+    whole = "{% for it in messages %}{{ it.role + ': ' }}{% endfor %}"
+    save(folder, texts.tokenizer(starts=False))
+    for value, cause in [
+        (whole[:-3], "cut short"),
+        ({"default": whole, "rag": whole[:-12]}, "'rag' is cut short"),
+        (7, "neither a text"),
+        ([{"template": whole}], "neither a text"),
+        ({"a-b": whole, "a.b": whole}, "'a_b'"),
+        ({str(name): whole for name in range(65)}, "65 chat templates"),
+    ]:
+        save(folder, chat_template=value)
+        assert_refused("tokenizer_config.json", cause)
+    save(folder)
+    for content, cause in [
+        (LFS_POINTER, "Git LFS"),
+        (b"", "empty"),
+        (b"<!DOCTYPE html>", "web page"),
+        (whole[:40].encode(), "cut short"),
+        (b"{{ if .System }}{{ .System }}{{ end }}", "not Jinja"),
+    ]:
+        (folder / "chat_template.jinja").write_bytes(content)
+        assert_refused("chat_template.jinja", cause)
+
+
+def test_a_template_that_fails_on_the_built_in_chats_is_reported(requant, folder):
+    save(folder, texts.tokenizer(starts=False), chat_template="{{ raise_exception('No chats') }}")
+    job = "calibrate in -o out.imatrix --chunks 1 --context 16 --backend cpu"
+    (warning,) = requant.json(job)["warnings"]
+    assert "No chats" in warning
 
 
 # Bad input
@@ -478,6 +561,7 @@ def test_a_tokenizer_json_that_will_not_do_is_refused(requant, folder):
         (with_token("<far>", 2**63), f"only {ROWS} rows"),
         (with_token("<twin>", 5), "two tokens with the id 5"),
         (lowering.to_str(), "normalizer"),
+        (json.dumps(json.loads(sound.to_str()) | {"model": {"vocab": {}, "merges": []}}), "no tokens"),
         (Tokenizer(models.Unigram([("a", 0.0)], 0, False)).to_str(), "Unigram"),
         (Tokenizer(models.BPE({"a": 0}, [])).to_str(), "byte_fallback"),
         (Tokenizer(models.WordPiece({"a": 0})).to_str(), "pre_tokenizer"),

@@ -1,6 +1,10 @@
 //! A Hugging Face checkpoint: a folder of safetensors files, with their config and tokenizer.
 
+mod code;
 pub mod json;
+mod links;
+pub mod local_paths;
+mod model_files;
 mod pipeline;
 pub mod safetensors;
 pub mod setting;
@@ -17,9 +21,12 @@ use super::{Fault, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::io::names::strip_suffix;
+pub use links::check_is_inside;
+pub use model_files::is_side_file;
 use pipeline::PIPELINE_INDEX;
 pub use pipeline::Pipeline;
 pub use safetensors::{Dtype, Tensor};
+pub use side_files::is_config;
 
 pub const CONFIG: &str = "config.json";
 const USUAL_NAME: &str = "model.safetensors";

@@ -1,49 +1,33 @@
-//! The files that a checkpoint needs besides its weights: tokenizer, templates, code and licence.
+//! Sorts the files of a checkpoint's folder into those that belong to the model and the rest.
 
 use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use super::{CONFIG, Checkpoint};
+use serde_json::Value;
+
+use super::code::model_code;
+use super::model_files::{is_module_folder, is_side_file};
+use super::{CONFIG, Checkpoint, json};
 use crate::error::{Error, Result};
-use crate::io::MANIFEST;
-use crate::io::names::is_file_manager_clutter;
+use crate::io::names::{is_file_manager_clutter, portable};
+use crate::io::{MANIFEST, read_text};
 
-/// Repositories often carry the same weights in several of these forms.
-const WEIGHT_SUFFIXES: [&str; 14] = [
-    ".safetensors",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".gguf",
-    ".onnx",
-    ".onnx_data",
-    ".h5",
-    ".msgpack",
-    ".ot",
-    ".index.json",
-    ".index.fp16.json",
-    ".index.bf16.json",
-];
-
-/// Deep enough for any repository, and stops the walk in a cycle of links.
-const DEEPEST: usize = 4;
+/// Deep enough for any package of code, and stops the walk in a cycle of links.
+const DEEPEST: usize = 3;
 
 /// Paths relative to the checkpoint's folder.
 #[derive(Clone, Default)]
 pub struct SideFiles {
     pub copied: Vec<PathBuf>,
-    /// Other weight files, folders that hold weights or an earlier output, and folders too deep.
+    /// A folder of which nothing is copied stands for all that is in it.
     pub left_out: Vec<PathBuf>,
 }
 
 impl Checkpoint {
     pub fn side_files(&self) -> Result<SideFiles> {
-        let mut found = SideFiles::default();
-        if let Some(root) = &self.folder {
-            found.collect(root, Path::new(""))?;
-        }
+        let Some(root) = &self.folder else { return Ok(SideFiles::default()) };
+        let mut found = SideFiles::of(root)?;
         let shards = self.shards.iter().filter_map(|shard| shard.file.path().file_name());
         let index = self.index.iter().map(|name| name.as_ref());
         let rewritten: BTreeSet<_> = shards.chain(index).chain([CONFIG.as_ref()]).collect();
@@ -54,44 +38,78 @@ impl Checkpoint {
     }
 }
 
+impl SideFiles {
+    /// It takes no weights but those of the modules of sentence-transformers.
+    pub fn of(root: &Path) -> Result<Self> {
+        let mut files = Vec::new();
+        for name in names_in(root)? {
+            add_files(root, name.into(), &mut files);
+        }
+        let modules = listed_modules(root);
+        let belongs = |path: &&PathBuf| {
+            let name = portable(path);
+            match name.split_once('/') {
+                Some((folder, _)) if is_module_folder(folder) && !modules.contains(folder) => false,
+                // Older modules have their weights only as a pickle.
+                Some((folder, "pytorch_model.bin")) if modules.contains(folder) => {
+                    !root.join(folder).join("model.safetensors").exists()
+                }
+                _ => is_side_file(&name) && !name.ends_with(".py"),
+            }
+        };
+        let mut copied: Vec<_> = files.iter().filter(belongs).cloned().collect();
+        let configs: Vec<_> = copied.iter().filter(|path| is_config(path)).cloned().collect();
+        copied.extend(model_code(root, &files, &configs));
+
+        let used_folders: BTreeSet<_> = copied.iter().flat_map(|path| path.iter().next()).collect();
+        let mut left_out = BTreeSet::new();
+        for path in files.iter().filter(|path| !copied.contains(path)) {
+            match path.iter().next() {
+                Some(folder) if folder != path && !used_folders.contains(folder) => {
+                    left_out.insert(Path::new(folder).join(""))
+                }
+                _ => left_out.insert(path.clone()),
+            };
+        }
+        Ok(Self { left_out: left_out.into_iter().collect(), copied })
+    }
+}
+
+/// Whether it is a JSON file of settings, as opposed to a vocabulary.
+pub fn is_config(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    ["config.json", "config_sentence_transformers.json", "model_index.json", "modules.json"]
+        .iter()
+        .any(|end| name.ends_with(end))
+}
+
 /// The names in a folder, without the hidden ones that git, Explorer and other tools keep there.
 pub fn names_in(folder: &Path) -> Result<BTreeSet<OsString>> {
     let entries = folder.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
     let names = entries.map_err(Error::read(folder))?.into_iter().map(|entry| entry.file_name());
-    let is_hidden = |name: &OsString| {
-        name.as_encoded_bytes().starts_with(b".") || is_file_manager_clutter(name)
-    };
+    let is_hidden =
+        |name: &OsStr| name.as_encoded_bytes().starts_with(b".") || is_file_manager_clutter(name);
     Ok(names.filter(|name| !is_hidden(name)).collect())
 }
 
-pub fn has_weight_suffix(name: &OsStr) -> bool {
-    WEIGHT_SUFFIXES.iter().any(|suffix| name.as_encoded_bytes().ends_with(suffix.as_bytes()))
+/// A folder that is too deep, is an earlier output or cannot be listed counts as one entry.
+fn add_files(root: &Path, path: PathBuf, files: &mut Vec<PathBuf>) {
+    let place = root.join(&path);
+    if !place.is_dir() {
+        return files.push(path);
+    }
+    // Only templates are worth following a link for: any other folder may be a whole data set.
+    let is_foreign = place.is_symlink() && !is_side_file(&format!("{}/a.jinja", portable(&path)));
+    let is_skipped = is_foreign || path.iter().count() > DEEPEST || place.join(MANIFEST).exists();
+    match if is_skipped { None } else { names_in(&place).ok() } {
+        Some(names) => names.into_iter().for_each(|name| add_files(root, path.join(name), files)),
+        None => files.push(path.join("")),
+    }
 }
 
-impl SideFiles {
-    fn collect(&mut self, root: &Path, folder: &Path) -> Result<()> {
-        let (names, depth) = (names_in(&root.join(folder))?, folder.iter().count());
-        // The modules of sentence-transformers, such as 2_Dense, are part of the model.
-        let is_module = folder
-            .to_string_lossy()
-            .split_once('_')
-            .is_some_and(|(first, _)| first.parse::<u8>().is_ok());
-        let is_weights = |name: &OsString| !is_module && has_weight_suffix(name);
-        let is_an_output = root.join(folder).join(MANIFEST).exists();
-        if depth > DEEPEST || (depth > 0 && (is_an_output || names.iter().any(is_weights))) {
-            self.left_out.push(folder.join(""));
-            return Ok(());
-        }
-        for name in &names {
-            let path = folder.join(name);
-            if is_weights(name) {
-                self.left_out.push(path);
-            } else if root.join(&path).is_dir() {
-                self.collect(root, &path)?;
-            } else {
-                self.copied.push(path);
-            }
-        }
-        Ok(())
-    }
+/// The folders that the `modules.json` of sentence-transformers names.
+fn listed_modules(root: &Path) -> BTreeSet<String> {
+    let text = read_text(&root.join("modules.json"), 1 << 20).unwrap_or_default();
+    let modules: Vec<Value> = json::parse(&text).unwrap_or_default();
+    modules.iter().filter_map(|module| Some(module["path"].as_str()?.into())).collect()
 }

@@ -6,16 +6,17 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
+use super::copy;
 use super::layout::Draft;
 use super::tensors::Part;
 use crate::container::checkpoint::setting::Object;
-use crate::container::checkpoint::{CONFIG, Checkpoint, json, safetensors};
+use crate::container::checkpoint::{CONFIG, Checkpoint, json, local_paths, safetensors};
 use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
 use crate::export::checkpoint::tensors::Stored;
 use crate::export::stored::Content;
 use crate::format::Scaling;
-use crate::io::{OutputFile, Source, Span};
+use crate::io::OutputFile;
 use crate::method::has_tensor_scale;
 use crate::model::anatomy::Fusion;
 
@@ -40,7 +41,11 @@ pub fn work(
             .map(|part| &part.header)
             .map(|header| (&*header.name, header.dtype, &*header.shape))
             .collect();
-        let layout = safetensors::lay_out(shard.metadata.as_ref(), &headers);
+        let mut metadata = shard.metadata.clone();
+        if let Some(metadata) = &mut metadata {
+            local_paths::shorten_in_json(metadata);
+        }
+        let layout = safetensors::lay_out(metadata.as_ref(), &headers);
         let mut file = OutputFile::new(folder.join(name), layout.len, layout.header);
         for (Part { header, content, destination }, offset) in parts.into_iter().zip(layout.offsets)
         {
@@ -71,26 +76,15 @@ pub fn work(
     }
     documents
         .extend((!draft.config.is_empty()).then(|| (CONFIG.into(), draft.config.clone().into())));
-    for (name, document) in documents {
+    for (name, mut document) in documents {
+        local_paths::shorten_in_json(&mut document);
         let file = OutputFile::holding(folder.join(name), json::to_text(&document).into());
         work.files.push(OutputFile { is_private, ..file });
     }
     if let Some(source) = &model.folder {
-        copy(&mut work, side_files, source, folder)?;
+        copy::side_files(&mut work, side_files, source, folder)?;
     }
     Ok(work)
-}
-
-pub fn copy(work: &mut Work, names: &[PathBuf], source: &Path, folder: &Path) -> Result<()> {
-    for name in names {
-        let bytes = Span::whole(Source::open(&source.join(name))?);
-        work.inputs.push(bytes.source.path().into());
-        work.sources.push(bytes.source.clone());
-        let destination = Destination { file: work.files.len(), offset: 0 };
-        work.files.push(OutputFile::new(folder.join(name), bytes.range.len() as u64, Vec::new()));
-        work.tasks.push(Task::copy(name.display().to_string(), bytes, destination));
-    }
-    Ok(())
 }
 
 pub fn tasks(tensors: Vec<Stored>) -> Result<impl Iterator<Item = Task>> {

@@ -1,6 +1,7 @@
 //! Plans a Hugging Face checkpoint: which weights are quantized, and the files that describe them.
 
 mod calibrated;
+mod copy;
 mod files;
 mod layout;
 mod pipeline;
@@ -15,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::method::Calibration;
 use crate::model::anatomy::Anatomy;
 use crate::model::source::check_is_float;
+use crate::model::vocabulary::ChatTemplate;
 use crate::recipe::Options;
 use crate::recipe::catalog::Layout;
 use crate::recipe::checkpoint::{Settings, Verdict, choose, judge, restate};
@@ -49,7 +51,8 @@ fn plan_model(
 ) -> Result<Export> {
     let blame = |problem| Error::input(&source.path, problem);
     let side_files = source.side_files()?;
-    check_is_float(source, &side_files.copied).map_err(blame)?;
+    check_is_float(source, &side_files.left_out).map_err(blame)?;
+    source.folder.as_deref().map_or(Ok(()), ChatTemplate::check_all)?;
     let mut anatomy = Anatomy::of(source).map_err(blame)?;
     let restated = restate(&anatomy, settings);
     let model = restated.as_ref().unwrap_or(source);
@@ -95,7 +98,7 @@ fn warning_of_left_out(root: Option<&Path>, left_out: &[PathBuf], output: &Path)
     let names: Vec<_> = others.map(|name| name.display().to_string()).collect();
     (!names.is_empty()).then(|| {
         format!(
-            "left out of the new checkpoint: {}; copy any that are not just its weights in another format",
+            "left out of the new checkpoint: {}; copy any that the model needs",
             names.join(", ")
         )
     })

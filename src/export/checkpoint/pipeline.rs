@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{files, plan_model, warning_of_left_out};
+use super::{copy, plan_model, warning_of_left_out};
 use crate::container::checkpoint::{Checkpoint, Pipeline};
 use crate::error::{Error, Result};
 use crate::export::{Export, Output};
@@ -33,7 +33,7 @@ pub fn plan(
         export.work.absorb(work);
     }
     let Export { work, output, warnings, .. } = &mut export;
-    files::copy(work, &files.copied, &model.path, &path)?;
+    copy::side_files(work, &files.copied, &model.path, &path)?;
     warnings.extend(warning_of_left_out(Some(&model.path), &files.left_out, &path));
     work.folders = vec![path.clone()];
     let whole = Output::new(&work.files, String::new(), output.tensors.clone());

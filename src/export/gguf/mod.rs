@@ -17,6 +17,7 @@ use crate::engine::OnProgress;
 use crate::error::terms::SAVE_RECIPE;
 use crate::error::{Error, Result};
 use crate::io::OutputFile;
+use crate::io::names::{looks_like_absolute_path, without_folders};
 use crate::method::Calibration;
 use crate::recipe::catalog::FileType;
 use crate::recipe::gguf::{Choice, Importance, Pruning, Recipe, Target, names_of, sort_key};
@@ -115,6 +116,7 @@ pub fn plan(
 /// The user's overrides come before the mix looks at the keys, since they may mend one it needs.
 fn metadata(model: &Gguf, file_type: FileType, options: &Options) -> Result<Metadata> {
     let mut metadata = model.metadata.clone();
+    shorten_paths(&mut metadata);
     SPLIT_KEYS.iter().for_each(|key| metadata.remove(key));
     metadata.set("general.quantization_version", Value::u32(2));
     let id = if file_type == FileType::COPY { own_file_type(model) } else { file_type.id() };
@@ -124,6 +126,19 @@ fn metadata(model: &Gguf, file_type: FileType, options: &Options) -> Result<Meta
         metadata.set(key, value);
     }
     Ok(metadata)
+}
+
+/// Other tools record where they found a model or an imatrix.
+fn shorten_paths(metadata: &mut Metadata) {
+    for (key, value) in metadata.iter_mut() {
+        if (key.starts_with("general.") || key.starts_with("quantize."))
+            && value.array_len().is_none()
+            && let Some(text) = value.to_text().map(String::from_utf8_lossy)
+            && looks_like_absolute_path(&text)
+        {
+            *value = Value::text(without_folders(&text));
+        }
+    }
 }
 
 fn label_by_main_format(metadata: &mut Metadata, choices: &[Choice], options: &Options) {

@@ -67,7 +67,7 @@ pub const GEMMA2: Family = Family {
             model.set(key, Value::f32(config.need::<f64>(key)? as f32));
         }
         alternate(config, model, 2)?;
-        check_attention_scale(config, model, 46)
+        scale_attention(config, model, 46)
     },
     ..QWEN2
 };
@@ -89,7 +89,7 @@ pub const GEMMA3: Family = Family {
     configure: |config, model| {
         cap_logits(config, model)?;
         alternate(config, model, config.need("sliding_window_pattern")?)?;
-        check_attention_scale(config, model, 62)
+        scale_attention(config, model, 62)
     },
     ..GEMMA2
 };
@@ -153,9 +153,9 @@ fn cap_logits(config: &Config, model: &mut Hyperparameters) -> Result<(), Proble
 
 /// llama.cpp scales the queries by the length of a head, except in the 27B model, which it knows by
 /// its number of layers.
-fn check_attention_scale(
+fn scale_attention(
     config: &Config,
-    model: &Hyperparameters,
+    model: &mut Hyperparameters,
     layers_of_27b: usize,
 ) -> Result<(), Problem> {
     let (heads, stated) = (model.heads(), config.need::<usize>("query_pre_attn_scalar")?);
@@ -163,8 +163,12 @@ fn check_attention_scale(
         true => config.need::<usize>("hidden_size")? / heads.queries,
         false => heads.len,
     };
-    let problem = format!("a query_pre_attn_scalar of {stated}, where llama.cpp takes {built_in}");
-    (stated == built_in).then_some(()).ok_or(problem)
+    if stated == 0 {
+        return Err("a query_pre_attn_scalar of 0".into());
+    } else if stated != built_in {
+        model.score_factor = Some((built_in as f32 / stated as f32).sqrt());
+    }
+    Ok(())
 }
 
 fn gemma4(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {

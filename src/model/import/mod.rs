@@ -8,6 +8,7 @@ mod gguf;
 mod gguf_keys;
 mod rearrange;
 mod rope;
+mod score_factor;
 mod shapes;
 
 use std::path::Path;

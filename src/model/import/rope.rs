@@ -62,7 +62,7 @@ pub fn configure(config: &Config, model: &mut Hyperparameters) -> Result<(), Pro
         "yarn" if config.rope_setting::<Vec<f64>>("long_factor")?.is_some() => "longrope",
         other => other,
     };
-    if !["default", "linear", "yarn"]
+    if !["default", "dynamic", "linear", "yarn"]
         .iter()
         .chain(config.family.rope_types)
         .any(|it| *it == rope_type)
@@ -97,6 +97,7 @@ pub fn configure(config: &Config, model: &mut Hyperparameters) -> Result<(), Pro
                 (0..len / 2).map(|it| if it < turned / 2 { factor } else { STILL }).collect(),
             )
         }
+        "dynamic" => dynamic_ntk(config, model)?,
         "yarn" => yarn(config, model)?,
         "longrope" => long_rope(config, len / 2, model.context)?,
         _ => RopeScaling::None,
@@ -115,6 +116,18 @@ pub fn configure(config: &Config, model: &mut Hyperparameters) -> Result<(), Pro
         model.sliding_rope = Some(Rope::new(base, sliding.len, sliding, pairs)?);
     }
     Ok(())
+}
+
+/// Dynamic NTK raises the base only once a text is longer than `max_position_embeddings`.
+fn dynamic_ntk(config: &Config, model: &mut Hyperparameters) -> Result<RopeScaling, Problem> {
+    if config.rope_number("alpha")?.is_some() {
+        return Err("an alpha in its dynamic RoPE scaling".into());
+    }
+    model.caveats.push(format!(
+        "llama.cpp has no dynamic NTK scaling, so the context ends at {} tokens, where that would begin",
+        model.context
+    ));
+    Ok(RopeScaling::None)
 }
 
 fn yarn(config: &Config, model: &mut Hyperparameters) -> Result<RopeScaling, Problem> {
@@ -140,7 +153,11 @@ fn yarn(config: &Config, model: &mut Hyperparameters) -> Result<RopeScaling, Pro
     }
     let original = config.rope_number("original_max_position_embeddings")?;
     let original_context = original.map_or(model.context, |it| it as usize);
-    Ok(RopeScaling::Yarn { factor: config.need_for_rope("factor")?, original_context })
+    let factor = config.need_for_rope("factor")?;
+    // Qwen's cards have users add YaRN and leave max_position_embeddings as it is, but llama-server
+    // caps every request at the file's context.
+    model.context = model.context.max((original_context as f64 * factor) as usize);
+    Ok(RopeScaling::Yarn { factor, original_context })
 }
 
 fn long_rope(config: &Config, pairs: usize, context: usize) -> Result<RopeScaling, Problem> {

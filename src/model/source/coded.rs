@@ -10,7 +10,7 @@ use crate::format::{Minifloat, Precision};
 use crate::tensor::{Coded, Element, Field, Matrix, Step};
 
 /// The suffixes of the tensors that hold a weight's scales, zero points and other parameters.
-const PARTS: [&str; 17] = [
+const PARTS: [&str; 19] = [
     "weight_scale",
     "weight_shape",
     "weight_g_idx",
@@ -22,6 +22,8 @@ const PARTS: [&str; 17] = [
     "qzeros",
     "scales",
     "g_idx",
+    "SCB",
+    "weight_format",
     "weight.absmax",
     "weight.quant_map",
     "weight.nested_absmax",
@@ -106,6 +108,7 @@ impl<'a> Module<'a> {
         ["nf4", "fp4"]
             .into_iter()
             .find_map(|name| self.bitsandbytes(name))
+            .or_else(|| self.llm_int8())
             .or_else(|| self.scaled())
     }
 
@@ -262,6 +265,21 @@ impl<'a> Module<'a> {
         let shape = self.part("weight_shape")?.data.bytes();
         let columns = shape.get(shape.len() / 2..)?.first_chunk()?;
         Some(u32::from_le_bytes(*columns) as usize)
+    }
+
+    /// bitsandbytes' LLM.int8(): weight = code / 127 · `SCB`, which is the absmax of each row.
+    fn llm_int8(&self) -> Option<(String, Coded)> {
+        let absmax = self.part("SCB")?;
+        let &[rows, columns] = &self.codes.shape[..] else { return None };
+        // Any other format is tiled for one generation of GPUs, and bitsandbytes no longer reads it.
+        let is_row_major = self.part("weight_format").is_none_or(|format| format.data.bytes() == [0]);
+        if self.codes.dtype != Dtype::I8 || absmax.shape != [rows] || columns == 0 || !is_row_major {
+            return None;
+        }
+        let levels = (0..=u8::MAX).map(|code| f32::from(code.cast_signed()) / 127.0).collect();
+        let codes = Field::new(self.codes.data.clone(), Element::Level(levels), [1, 1], columns);
+        let coded = Coded::new([rows, columns], codes, floats(absmax, [1, columns])?, Precision::F32);
+        Some(("int8-channel".into(), coded))
     }
 
     fn bitsandbytes(&self, name: &str) -> Option<(String, Coded)> {

@@ -37,6 +37,9 @@ impl Adapter<'_> {
     ) -> Result<Algorithm, Problem> {
         match model {
             Model::BytePairs { merges, pre_tokenizer, ignores_merges } => {
+                let is_mislabelled = matches!(pre_tokenizer, Some("llama-bpe" | "dbrx"));
+                let pre_tokenizer =
+                    if is_mislabelled && self.is_tekken() { Some("tekken") } else { pre_tokenizer };
                 self.byte_pairs(merges, forced.or(pre_tokenizer), ignores_merges)
             }
             Model::MergedPieces { merges, adds_space: false } if self.is_gemma4(architecture) => {
@@ -49,8 +52,8 @@ impl Adapter<'_> {
                 Ok(self.sentence_pieces(scores, adds_space))
             }
             Model::WordPiece { prefix, lowercases, strips_accents } => {
-                self.warn_of_case(lowercases, strips_accents);
-                self.word_pieces(&prefix)
+                self.respell_word_pieces(&prefix)?;
+                Ok(self.word_pieces(lowercases, strips_accents))
             }
         }
     }
@@ -67,18 +70,23 @@ impl Adapter<'_> {
             )
         })?;
         match PreTokenizer::named(name) {
-            None => self.warnings.push(format!(
-                "requant does not know the pre-tokenizer '{name}'; llama.cpp loads the file only if it does"
-            )),
             Some(rule) if rule.ignores_merges != ignores_merges => {
                 let count = self.count_unmerged(&merges);
                 self.warnings.extend((count > 0).then(|| format!(
                     "{count} tokens come from no merge, and llama.cpp's '{name}' and the tokenizer disagree on ignore_merges, so only one of the two gives these tokens"
                 )));
             }
-            Some(_) => {}
+            _ => {}
         }
         Ok(Algorithm::BytePairs { pre_tokenizer: name.into(), merges })
+    }
+
+    /// Mistral Small 3's tokenizer.json has Llama 3's expression by mistake, and so have its fine-tunes.
+    /// Those lack tekken.json, but keep Tekken's spare control tokens.
+    fn is_tekken(&self) -> bool {
+        self.folder.path_of("tekken.json").is_some()
+            || self.folder.settings["fix_mistral_regex"] == true
+            || self.tokens.get(999).is_some_and(|(text, _)| text == "<SPECIAL_999>")
     }
 
     fn count_unmerged(&self, merges: &[String]) -> usize {
@@ -133,7 +141,7 @@ impl Adapter<'_> {
     }
 
     /// llama.cpp marks the tokens that start a word, where BERT marks those that continue one.
-    fn word_pieces(&mut self, prefix: &str) -> Result<Algorithm, Problem> {
+    fn respell_word_pieces(&mut self, prefix: &str) -> Result<(), Problem> {
         let SpecialTokens { bos, separator, unknown, .. } = *self.special;
         let needed = [("[CLS]", bos), ("[SEP]", separator), ("[UNK]", unknown)];
         if let Some((name, _)) = needed.iter().find(|(_, id)| id.is_none()) {
@@ -153,22 +161,26 @@ impl Adapter<'_> {
                 _ => format!("{SPACE}{text}"),
             };
         }
-        Ok(Algorithm::WordPiece)
+        Ok(())
     }
 
     /// transformers' BertTokenizer builds its normalizer from the settings.
-    fn warn_of_case(&mut self, lowercases: bool, strips_accents: Option<bool>) {
+    fn word_pieces(&mut self, lowercases: bool, strips_accents: Option<bool>) -> Algorithm {
         let setting = |key| self.folder.settings[key].as_bool();
         let lowercases = setting("do_lower_case").unwrap_or(lowercases);
-        let kept = match (lowercases, setting("strip_accents").or(strips_accents)) {
-            (true, None | Some(true)) => return,
-            (true, Some(false)) => "accents",
-            (false, Some(true)) => "capitals",
-            (false, _) => "capitals and accents",
+        let strips_accents = setting("strip_accents").or(strips_accents).unwrap_or(lowercases);
+        let kept = match (lowercases, strips_accents) {
+            (true, true) => None,
+            (true, false) => Some("accents"),
+            (false, true) => Some("capitals"),
+            (false, false) => Some("capitals and accents"),
         };
-        self.warnings.push(format!(
-            "the tokenizer keeps {kept}, but llama.cpp's WordPiece removes them, so a text that has any gets other tokens than in transformers"
-        ));
+        if let Some(kept) = kept {
+            self.warnings.push(format!(
+                "the tokenizer keeps {kept}, which takes a llama.cpp that reads tokenizer.ggml.normalizer.lowercase; build 9222 and earlier ones remove them"
+            ));
+        }
+        Algorithm::WordPiece { lowercases, strips_accents }
     }
 }
 

@@ -1,19 +1,22 @@
 //! The chat templates of a folder, wherever one or another version of transformers saved them.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use super::folder::Folder;
-use crate::container::Container;
 use crate::container::checkpoint::json;
+use crate::container::{Container, Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::read_text;
+use crate::model::jinja;
 
 const DEFAULT: &str = "default";
 const ADDITIONAL: &str = "additional_chat_templates";
 const LARGEST: usize = 16 << 20;
+/// Published models have up to three.
+const MOST_TEMPLATES: usize = 64;
 
 /// A model's usual template, and the tokens that it may refer to.
 pub struct ChatTemplate {
@@ -50,41 +53,90 @@ impl ChatTemplate {
         let [start, end] = ends.map(Option::unwrap_or_default);
         Ok(source.map(|source| Self { source, start, end }))
     }
+
+    /// Refuses a folder with a template that is broken.
+    pub fn check_all(folder: &Path) -> Result<()> {
+        read_all(&mut Folder::open(folder)?).map(drop)
+    }
+}
+
+/// A template, and the file that it is in.
+struct Found {
+    source: String,
+    file: PathBuf,
 }
 
 /// By name. Of two with one name the later wins, so a file of its own does, as in transformers.
 pub fn read_all(folder: &mut Folder) -> Result<BTreeMap<String, String>> {
+    let mut found = BTreeMap::new();
     let of_processor = Value::from(folder.json("chat_template.json")?);
-    let mut templates: BTreeMap<_, _> =
-        [&of_processor, &folder.settings].into_iter().flat_map(listed_in).collect();
-    if let Some(path) = folder.find("chat_template.jinja") {
-        templates.insert(DEFAULT.into(), read(&path)?);
+    for (name, settings) in
+        [("chat_template.json", &of_processor), ("tokenizer_config.json", &folder.settings)]
+    {
+        let Some(file) = folder.path_of(name) else { continue };
+        let listed = listed_in(&settings["chat_template"]);
+        for (name, source) in listed.map_err(|problem| Error::input(&file, problem))? {
+            found.insert(name.to_string(), Found { source: source.into(), file: file.clone() });
+        }
+    }
+    if let Some(file) = folder.find("chat_template.jinja")? {
+        found.insert(DEFAULT.into(), read(file)?);
     }
     if let Some(additional) = folder.path_of(ADDITIONAL) {
         for entry in additional.read_dir().map_err(Error::read(&additional))? {
-            let path = entry.map_err(Error::read(&additional))?.path();
-            let name = path.file_name().and_then(|name| name.to_str()?.strip_suffix(".jinja"));
+            let file_name = entry.map_err(Error::read(&additional))?.file_name();
+            let name = file_name.to_str().and_then(|name| name.strip_suffix(".jinja"));
             // macOS leaves a binary `._name` beside each file that it copies to another system.
-            if let Some(name) = name.filter(|name| !name.starts_with('.')) {
-                templates.insert(name.into(), read(&path)?);
-                folder.files.push(path);
+            if let Some(name) = name.filter(|name| !name.starts_with('.'))
+                && let Some(file) = folder.find(Path::new(ADDITIONAL).join(&file_name))?
+            {
+                found.insert(name.into(), read(file)?);
             }
+        }
+    }
+    checked(found)
+}
+
+fn checked(found: BTreeMap<String, Found>) -> Result<BTreeMap<String, String>> {
+    let count = found.len();
+    let mut templates = BTreeMap::new();
+    for (name, Found { source, file }) in found {
+        let refusal = |problem: Problem| Err(Error::input(&file, problem));
+        if count > MOST_TEMPLATES {
+            return refusal(format!("there are {count} chat templates, and the limit is {MOST_TEMPLATES}"));
+        } else if let Err(problem) = jinja::check(&source) {
+            let which = if name == DEFAULT { String::new() } else { format!(" '{name}'") };
+            return refusal(format!("the chat template{which} {problem}; download it again, or mend it"));
+        }
+        let key = name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
+        if templates.insert(key.clone(), source).is_some() {
+            return refusal(format!("two chat templates would both be called '{key}'; rename one"));
         }
     }
     Ok(templates)
 }
 
-/// The key holds one text, or a list of named ones.
-fn listed_in(settings: &Value) -> impl Iterator<Item = (String, String)> {
-    let value = &settings["chat_template"];
-    let list = value.as_array().into_iter().flatten();
-    let named = list.map(|it| (json::text(&it["name"]), json::text(&it["template"])));
-    named
-        .chain([(Some(DEFAULT), json::text(value))])
-        .filter_map(|(name, text)| Some((name?.into(), text?.into())))
+/// The key holds one text, a mapping of names to texts, or a list of named ones.
+fn listed_in(value: &Value) -> Result<Vec<(&str, &str)>, Problem> {
+    let listed = match value {
+        Value::Null => Some(Vec::new()),
+        Value::Array(items) => items
+            .iter()
+            .map(|item| json::text(&item["name"]).zip(json::text(&item["template"])))
+            .collect(),
+        Value::Object(by_name) => {
+            by_name.iter().map(|(name, text)| Some((name.as_str(), json::text(text)?))).collect()
+        }
+        text => json::text(text).map(|text| vec![(DEFAULT, text)]),
+    };
+    listed.ok_or_else(|| "its chat_template is neither a text nor texts with names".into())
 }
 
 /// With line ends as Python reads them.
-fn read(path: &Path) -> Result<String> {
-    Ok(read_text(path, LARGEST)?.replace("\r\n", "\n"))
+fn read(file: PathBuf) -> Result<Found> {
+    let text = read_text(&file, LARGEST)?;
+    match explain_non_model(text.as_bytes()) {
+        Some(problem) => Err(Error::input(&file, problem)),
+        None => Ok(Found { source: text.replace("\r\n", "\n").replace('\r', "\n"), file }),
+    }
 }

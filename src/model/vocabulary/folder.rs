@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::draft::AddedToken;
 use crate::container::checkpoint::setting::Object;
-use crate::container::checkpoint::{CONFIG, json};
+use crate::container::checkpoint::{CONFIG, check_is_inside, json};
 use crate::error::Result;
 
 #[derive(Default)]
@@ -34,7 +34,9 @@ impl Folder {
         folder.settings = layers.into_iter().flatten().collect();
         folder.config = folder.json(CONFIG)?.into();
         // The metadata warns if this one is broken.
-        folder.generation_config = folder.json("generation_config.json").unwrap_or_default().into();
+        let generation = folder.find("generation_config.json")?;
+        let generation = generation.and_then(|path| json::read(&path).ok());
+        folder.generation_config = generation.unwrap_or_default().into();
         folder.added_tokens = folder.json("added_tokens.json")?;
         Ok(folder)
     }
@@ -45,13 +47,16 @@ impl Folder {
     }
 
     /// The path of a file that is about to be read.
-    pub fn find(&mut self, name: impl AsRef<Path>) -> Option<PathBuf> {
-        self.path_of(name).inspect(|path| self.files.push(path.clone()))
+    pub fn find(&mut self, name: impl AsRef<Path>) -> Result<Option<PathBuf>> {
+        let (Some(folder), Some(path)) = (&self.path, self.path_of(name)) else { return Ok(None) };
+        check_is_inside(folder, &path)?;
+        self.files.push(path.clone());
+        Ok(Some(path))
     }
 
     /// Empty if there is no such file.
     pub fn json(&mut self, name: &str) -> Result<Object> {
-        self.find(name).map_or(Ok(Object::new()), |path| json::read(&path))
+        self.find(name)?.map_or(Ok(Object::new()), |path| json::read(&path))
     }
 
     /// A key of config.json, or of the `text_config` in that of a multimodal model.
@@ -62,6 +67,13 @@ impl Folder {
     /// The tokens at which transformers' `generate` stops.
     pub fn stop_ids(&self) -> &Value {
         or_else(&self.generation_config["eos_token_id"], self.config("eos_token_id"))
+    }
+
+    /// Whether the model embeds or scores a text, and so is not run to continue one.
+    pub fn is_of_embedder(&self) -> bool {
+        let class = self.config("architectures")[0].as_str().unwrap_or_default();
+        let has_no_head = class.ends_with("Model") && !class.ends_with("LMHeadModel");
+        has_no_head || class.ends_with("Classification") || self.path_of("modules.json").is_some()
     }
 
     /// Such as `LlamaTokenizer`.

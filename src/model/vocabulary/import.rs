@@ -6,10 +6,10 @@ use super::algorithm::Adapter;
 use super::draft::{Draft, Model};
 use super::folder::Folder;
 use super::{
-    TOKENIZER_JSON, Vocabulary, chat_template, sentencepiece, special, tokenizer_json, tokens,
+    TOKENIZER_JSON, Vocabulary, chat_template, pre_tokenizer_names, sentencepiece, special, tokenizer_json, tokens,
     vocab_files,
 };
-use crate::container::checkpoint::Checkpoint;
+use crate::container::checkpoint::{Checkpoint, check_is_inside};
 use crate::error::terms::PRE_TOKENIZER;
 use crate::error::{Error, Result};
 
@@ -46,12 +46,12 @@ impl Vocabulary {
         if pre_tokenizer.is_some() && !matches!(draft.model, Model::BytePairs { .. }) {
             let problem = format!("{PRE_TOKENIZER} applies only to a vocabulary of byte-level BPE");
             return Err(Error::Usage(problem));
-        } else if pre_tokenizer == Some("") {
-            return Err(Error::Usage(format!("{PRE_TOKENIZER} takes a name, such as llama-bpe")));
+        } else if let Some(name) = pre_tokenizer {
+            warnings.extend(pre_tokenizer_names::check(name)?);
         }
         let mut tokens = tokens::by_id(&mut draft, &folder, len, warnings).map_err(blame)?;
         special::mark_as_control(&mut tokens, &draft, &folder);
-        let mut special = special::find(&tokens, &draft, &folder, warnings);
+        let mut special = special::find(&tokens, &draft, &folder, architecture, warnings);
         let mut adapter =
             Adapter { tokens: &mut tokens, special: &mut special, folder: &folder, warnings };
         let algorithm =
@@ -79,7 +79,9 @@ fn locate(path: &Path) -> Result<(PathBuf, Folder)> {
     if path.is_dir() {
         let folder = Folder::open(path)?;
         let main = MAIN_FILES.into_iter().find_map(|name| folder.path_of(name));
-        return Ok((main.ok_or_else(|| no_tokenizer(path))?, folder));
+        let main = main.ok_or_else(|| no_tokenizer(path))?;
+        check_is_inside(path, &main)?;
+        return Ok((main, folder));
     }
     let parent = path.parent().filter(|_| MAIN_FILES.iter().any(|name| path.ends_with(name)));
     Ok((path.into(), parent.map(Folder::open).transpose()?.unwrap_or_default()))

@@ -10,6 +10,7 @@ mod folder;
 mod ggml;
 mod import;
 mod pre_tokenizer;
+mod pre_tokenizer_names;
 mod sentencepiece;
 mod special;
 mod tokenizer_json;
@@ -35,7 +36,7 @@ pub struct Vocabulary {
     pub special: SpecialTokens,
     /// How many segments of an input BERT tells apart: its `type_vocab_size`.
     pub segments: Option<usize>,
-    /// By name. The usual one is `default`.
+    /// By name, in the letters that a GGUF key may have. The usual one is `default`.
     pub chat_templates: BTreeMap<String, String>,
     /// The files that it was read from.
     pub files: Vec<PathBuf>,
@@ -67,7 +68,7 @@ pub enum Algorithm {
     /// SentencePiece's tokens, joined in the order of a list of merges.
     Gemma4 { merges: Vec<String> },
     /// BERT's longest match. A token that starts a word has [`SPACE`] in front.
-    WordPiece,
+    WordPiece { lowercases: bool, strips_accents: bool },
 }
 
 pub struct SpecialTokens {

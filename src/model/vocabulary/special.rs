@@ -8,7 +8,10 @@ use serde_json::Value;
 use super::draft::{Draft, Frame, Model};
 use super::folder::{Folder, text_of};
 use super::{SpecialTokens, Token, TokenType};
+use crate::container::checkpoint::json;
+use crate::container::checkpoint::setting::Setting;
 use crate::error::some_of;
+use crate::error::terms::OVERRIDE_KV;
 
 const ROLES: [&str; 7] = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"];
 
@@ -45,6 +48,7 @@ pub fn find(
     tokens: &[Token],
     draft: &Draft,
     folder: &Folder,
+    architecture: &str,
     warnings: &mut Vec<String>,
 ) -> SpecialTokens {
     let id_of = |text: &str| tokens.iter().position(|(token, _)| token == text);
@@ -58,13 +62,18 @@ pub fn find(
     let first = frame.and_then(|frame| id_of(frame.before.first()?));
     let last = frame.and_then(|frame| id_of(frame.after.last()?));
 
-    let (bos, eos, separator) = if let Model::WordPiece { .. } = draft.model {
+    let is_word_piece = matches!(draft.model, Model::WordPiece { .. });
+    let generates = !is_word_piece && architecture != "bert" && !folder.is_of_embedder();
+    let (bos, eos, separator) = if is_word_piece {
         let separator = last.or_else(|| named("sep"));
         (first.or_else(|| named("cls")), separator, separator)
+    } else if generates {
+        (first.or_else(|| named("bos")), named("eos").or(last), named("sep"))
     } else {
         (first.or_else(|| named("bos")), last.or_else(|| named("eos")), named("sep"))
     };
     let stops: Vec<_> = named("eos").into_iter().chain(ids_in(folder.stop_ids(), tokens)).collect();
+    warnings.extend(unusable_stops(folder.stop_ids(), tokens));
     let eos = eos.or(stops.first().copied());
     let [eot, eom] = further_stops(&stops, eos, tokens, warnings);
 
@@ -73,6 +82,13 @@ pub fn find(
         None => folder.settings[key].as_bool().unwrap_or(usually),
     };
     let usually_starts = matches!(draft.model, Model::ScoredPieces { .. });
+    let appends_eos = eos.is_some() && adds("add_eos_token", last, false);
+    // Trainers leave this on. llama.cpp's programs abort on it, or end each prompt before its answer.
+    if appends_eos && generates {
+        warnings.push(format!(
+            "the tokenizer ends every text with an EOS, which llama.cpp cannot generate from, so the file does not; for an embedding model, pass {OVERRIDE_KV} tokenizer.ggml.add_eos_token=bool:true"
+        ));
+    }
     SpecialTokens {
         bos,
         eos,
@@ -83,7 +99,7 @@ pub fn find(
         padding: named("pad"),
         mask: named("mask"),
         adds_bos: bos.is_some() && adds("add_bos_token", first, usually_starts),
-        adds_eos: eos.is_some() && adds("add_eos_token", last, false),
+        adds_eos: appends_eos && !generates,
     }
 }
 
@@ -97,11 +113,20 @@ fn default<'a>(draft: &'a Draft, role: &str) -> Option<&'a str> {
 
 /// A config gives one id or a list, and often an id such as -1 for none.
 fn ids_in(value: &Value, tokens: &[Token]) -> impl Iterator<Item = usize> {
-    let values = value.as_array().map_or(slice::from_ref(value), Vec::as_slice);
-    values
-        .iter()
-        .filter_map(|id| usize::try_from(id.as_u64()?).ok())
-        .filter(|&id| id < tokens.len())
+    listed(value).iter().filter_map(usize::from_json).filter(|&id| id < tokens.len())
+}
+
+fn listed(value: &Value) -> &[Value] {
+    value.as_array().map_or(slice::from_ref(value), Vec::as_slice)
+}
+
+fn unusable_stops(ids: &Value, tokens: &[Token]) -> Option<String> {
+    let means_none = |id: &Value| id.is_null() || json::number(id).is_some_and(|id| id < 0.0);
+    let is_lost = |id: &&Value| !means_none(id) && ids_in(id, tokens).next().is_none();
+    let lost: Vec<_> = listed(ids).iter().filter(is_lost).map(json::to_line).collect();
+    (!lost.is_empty()).then(|| {
+        format!("eos_token_id has {}, which is no id of a token, and is left out", some_of(&lost))
+    })
 }
 
 fn too_long(Frame { before, after }: &Frame) -> Option<String> {

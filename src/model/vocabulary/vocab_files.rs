@@ -14,7 +14,7 @@ pub fn read_byte_pairs(path: &Path, folder: &mut Folder, architecture: &str) -> 
     let ids: HashMap<String, usize> = serde_json::from_str(&read(path)?)
         .map_err(|error| Error::input(path, format!("it holds no sound vocabulary ({error})")))?;
     let missing = || Error::input(path, "it has no merges.txt beside it, which BPE needs");
-    let merges = read_merges(&folder.find("merges.txt").ok_or_else(missing)?, &ids)?;
+    let merges = read_merges(&folder.find("merges.txt")?.ok_or_else(missing)?, &ids)?;
     let pre_tokenizer = pre_tokenizer(folder, architecture);
     let model = Model::BytePairs { merges, pre_tokenizer, ignores_merges: false };
     let trained = ids.into_iter().map(|(text, id)| (id, (text, TokenType::Normal)));

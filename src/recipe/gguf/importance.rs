@@ -7,6 +7,7 @@ use super::prune::Pruning;
 use crate::container::gguf::{Gguf, Imatrix, Metadata, Tensor, Value};
 use crate::error::terms::{CALIBRATE, EXCLUDE_WEIGHTS, IMATRIX, INCLUDE_WEIGHTS};
 use crate::error::{Error, Result};
+use crate::io::names::stored_path;
 use crate::method::Calibration;
 use crate::model::Role;
 use crate::recipe::options::Options;
@@ -112,7 +113,10 @@ impl Importance {
 
     /// Notes in the output which imatrix shaped it.
     pub fn record(&self, metadata: &mut Metadata) {
-        let text = |bytes: &[u8]| Value::string(&bytes[..bytes.len().min(LONGEST_PROVENANCE)]);
+        let text = |path: &[u8]| {
+            let path = stored_path(path);
+            Value::string(&path[..path.len().min(LONGEST_PROVENANCE)])
+        };
         let Imatrix { path, dataset, chunk_count, .. } = &self.imatrix;
         metadata.set("quantize.imatrix.file", text(path.as_os_str().as_encoded_bytes()));
         if let Some(dataset) = dataset {

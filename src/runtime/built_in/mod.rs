@@ -3,16 +3,12 @@
 //!
 //! In each file, a line of `%%` ends a passage.
 
-use std::thread;
-
-use minijinja::Environment;
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
 use serde_json::{Value, json};
 
 use super::tokenizer::Tokenizer;
-use crate::container::Container;
-use crate::error::{Error, Result, catch_panic};
+use crate::container::{Container, Problem};
+use crate::error::{Error, Result};
+use crate::model::jinja;
 use crate::model::vocabulary::ChatTemplate;
 
 pub const NAME: &str = "the built-in text";
@@ -25,25 +21,32 @@ const OTHERS: [&str; 4] = [
     include_str!("languages.txt"),
 ];
 
-/// A template comes from the model, and may not run for ever.
-const TEMPLATE_STEPS: u64 = 200_000;
-/// Jinja's compiler recurses at each operator of a chain such as `a + b + …`, so its stack has to grow with the template.
-const LONGEST_TEMPLATE: usize = 64 << 10;
-const STACK_PER_BYTE: usize = 2 << 10;
+/// What a template may add to a chat besides its marks, such as a system prompt of its own.
+const LONGEST_PREAMBLE: usize = 4 << 10;
 
-pub fn tokens(model: &Container, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-    let text = text(ChatTemplate::of(model)?.as_ref());
-    tokenizer.encode_with_controls(&text).map_err(|problem| Error::input(model.path(), problem))
+pub fn tokens(model: &Container, tokenizer: &Tokenizer, warnings: &mut Vec<String>) -> Result<Vec<u32>> {
+    let mut chats: Vec<String> = passages(DIALOGUE).map(Into::into).collect();
+    if let Some(template) = ChatTemplate::of(model)? {
+        match framed(&template, &chats) {
+            Ok(framed) => chats = framed,
+            Err(problem) => warnings.push(format!(
+                "the chat template {problem}, so the chats of {NAME} are used without it"
+            )),
+        }
+    }
+    let ids = tokenizer.encode_with_controls(&text(chats));
+    ids.map_err(|problem| Error::input(model.path(), problem))
+}
+
+fn passages(file: &str) -> impl Iterator<Item = &str> {
+    file.split("\n%%").map(str::trim)
 }
 
 /// The kinds take turns, so that any part of it has them all.
-fn text(template: Option<&ChatTemplate>) -> String {
-    let passages = |file: &'static str| file.split("\n%%").map(str::trim);
-    // A chat that the template refuses, as some do one with a system turn, stays as it is.
-    let framed = |chat: &str| template.and_then(|it| render(it, chat)).unwrap_or(chat.into());
+fn text(chats: Vec<String>) -> String {
     let mut kinds: Vec<Vec<String>> =
         OTHERS.map(|it| passages(it).map(Into::into).collect()).into();
-    kinds.push(passages(DIALOGUE).map(framed).collect());
+    kinds.push(chats);
     let placed = kinds.iter().flat_map(|kind| {
         kind.iter().enumerate().map(|(index, it)| ((2 * index + 1) * 10_000 / kind.len(), &**it))
     });
@@ -52,21 +55,28 @@ fn text(template: Option<&ChatTemplate>) -> String {
     Vec::from_iter(placed.into_iter().map(|it| it.1)).join("\n\n")
 }
 
-/// With the settings that transformers gives Jinja.
-fn render(ChatTemplate { source, start, end }: &ChatTemplate, chat: &str) -> Option<String> {
-    let mut jinja = Environment::new();
-    jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().ok()?);
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.set_fuel(Some(TEMPLATE_STEPS));
-    let values = json!({ "messages": messages(chat), "bos_token": start, "eos_token": end });
-    let stack =
-        (source.len() <= LONGEST_TEMPLATE).then(|| (2 << 20) + STACK_PER_BYTE * source.len())?;
-    let rendered = thread::scope(|scope| {
-        let render = || catch_panic(|| jinja.render_str(source, Serde(&values)));
-        let worker = thread::Builder::new().stack_size(stack).spawn_scoped(scope, render).ok()?;
-        if let Ok(Ok(Ok(text))) = worker.join() { Some(text) } else { None }
-    });
-    rendered.filter(|it| (chat.len() / 2..4 * chat.len()).contains(&it.len()))
+/// A chat that the template refuses, as some do one with a system turn, stays as it is. It is an
+/// error if it refuses all.
+fn framed(template: &ChatTemplate, chats: &[String]) -> Result<Vec<String>, Problem> {
+    let ChatTemplate { source, start, end } = template;
+    // The variables that transformers always sets.
+    let variables = |chat: &String| {
+        json!({
+            "messages": messages(chat), "bos_token": start, "eos_token": end,
+            "tools": null, "documents": null, "add_generation_prompt": false,
+        })
+    };
+    let mut rendered = jinja::render(source, &chats.iter().map(variables).collect::<Vec<_>>())?;
+    for (result, chat) in rendered.iter_mut().zip(chats) {
+        let plausible = chat.len() / 2..4 * chat.len() + LONGEST_PREAMBLE;
+        if result.as_ref().is_ok_and(|text| !plausible.contains(&text.len())) {
+            *result = Err("gives far more or far less text than it gets".into());
+        }
+    }
+    if rendered.iter().all(Result::is_err) {
+        rendered[0].clone()?;
+    }
+    Ok(rendered.into_iter().zip(chats).map(|(result, chat)| result.unwrap_or(chat.clone())).collect())
 }
 
 fn messages(chat: &str) -> Vec<Value> {
@@ -92,26 +102,22 @@ fn messages(chat: &str) -> Vec<Value> {
 mod tests {
     use super::*;
 
-    fn with_template(source: &str) -> String {
-        text(Some(&ChatTemplate { source: source.into(), start: "<s>".into(), end: "</s>".into() }))
+    fn with_template(source: &str) -> Result<String, Problem> {
+        let template = ChatTemplate { source: source.into(), start: "<s>".into(), end: "</s>".into() };
+        framed(&template, &passages(DIALOGUE).map(Into::into).collect::<Vec<_>>()).map(text)
     }
 
     #[test]
     fn chats_go_through_the_template_unless_it_fails() {
-        let framed = with_template(
-            "{% for it in messages %}\n[{{ it.role.upper() }}]{{ it.content }}{{ eos_token }}{% endfor %}",
-        );
-        assert_eq!(
-            framed.matches("</s>[ASSISTANT]").count(),
-            DIALOGUE.matches("\nAssistant: ").count()
-        );
-        let endless =
-            "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
-        let chain = |len| format!("{{{{ a{} }}}}", "~a".repeat(len));
-        for broken in
-            ["{% if", "", "{{ raise_exception('no') }}", endless, &chain(10_000), &chain(100_000)]
-        {
-            assert!(with_template(broken) == text(None), "{broken}");
+        let turns = "{% for it in messages %}\n[{{ it.role.upper() }}]{{ it.content }}{{ eos_token }}{% endfor %}";
+        for preamble in ["", "{{ strftime_now('%Y') }}{{ 'You are helpful. ' * 200 }}"] {
+            assert_eq!(
+                with_template(&format!("{preamble}{turns}")).unwrap().matches("</s>[ASSISTANT]").count(),
+                DIALOGUE.matches("\nAssistant: ").count()
+            );
+        }
+        for broken in ["{% if", "", "{{ raise_exception('no') }}"] {
+            assert!(with_template(broken).is_err(), "{broken}");
         }
     }
 }

@@ -95,7 +95,11 @@ fn import(
     if let Some(adapter) = adapter {
         source = adapter.merge_into(&source)?;
     }
-    let model = Transformer::from_checkpoint(&source).and_then(|it| check_loads(&it).map(|()| it));
+    let model = Transformer::from_checkpoint(&source).and_then(|mut model| {
+        check_loads(&model)?;
+        model.fold_score_factor()?;
+        Ok(model)
+    });
     model.map_err(|fault| blame(fault.within(refusal)))
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::container::checkpoint::{Checkpoint, json};
+use crate::container::checkpoint::{Checkpoint, check_is_inside, json};
 use crate::container::gguf::{Metadata, Value};
 use crate::error::{Error, Result};
 use crate::io::read_text;
@@ -25,10 +25,12 @@ struct Stage {
 
 /// Returns the files that it has read.
 pub fn add_to(metadata: &mut Metadata, checkpoint: &Checkpoint) -> Result<Vec<PathBuf>> {
-    let list = checkpoint.folder.as_ref().map(|folder| folder.join("modules.json"));
-    let Some(list) = list.filter(|path| path.symlink_metadata().is_ok()) else {
+    let Some(folder) = &checkpoint.folder else { return Ok(Vec::new()) };
+    let list = folder.join("modules.json");
+    if list.symlink_metadata().is_err() {
         return Ok(Vec::new());
-    };
+    }
+    check_is_inside(folder, &list)?;
     let stages: Vec<Stage> = serde_json::from_str(&read_text(&list, 1 << 20)?)
         .map_err(|error| Error::input(&list, format!("it is not a list of modules: {error}")))?;
     let mut files = vec![list.clone()];
@@ -38,6 +40,7 @@ pub fn add_to(metadata: &mut Metadata, checkpoint: &Checkpoint) -> Result<Vec<Pa
             "Transformer" | "Normalize" => {}
             "Pooling" if Path::new(&path).file_name() == Some(path.as_ref()) => {
                 let config = list.with_file_name(path).join("config.json");
+                check_is_inside(folder, &config)?;
                 let key = format!("{}.pooling_type", metadata.architecture());
                 metadata.set(&key, Value::u32(pooling_type(&config)?));
                 files.push(config);

@@ -30,10 +30,12 @@ fn tokenizer(
             ("merges", Value::strings(merges.iter())),
             ("add_space_prefix", Value::bool(false)),
         ],
-        Algorithm::WordPiece => vec![
+        Algorithm::WordPiece { lowercases, strips_accents } => vec![
             ("model", Value::text("bert")),
             ("pre", Value::text("default")),
             ("add_sep_token", Value::bool(true)),
+            ("normalizer.lowercase", Value::bool(*lowercases)),
+            ("normalizer.strip_accents", Value::bool(*strips_accents)),
         ],
     };
     keys.extend(segments.map(|count| ("token_type_count", Value::count(count))));
@@ -62,7 +64,6 @@ fn add_chat_templates(metadata: &mut Metadata, vocabulary: &Vocabulary) {
         if name == "default" {
             metadata.set("tokenizer.chat_template", Value::text(template));
         } else {
-            let name = name.replace(|it: char| !it.is_ascii_alphanumeric(), "_");
             metadata.set(&format!("tokenizer.chat_template.{name}"), Value::text(template));
             names.push(name);
         }

@@ -6,8 +6,9 @@ use std::path::Path;
 use yaml_rust2::parser::Parser;
 use yaml_rust2::{Event, Yaml, YamlLoader};
 
-use crate::container::Problem;
+use crate::container::{Problem, explain_lfs_pointer};
 use crate::error::{Error, Result};
+use crate::io::names::{looks_like_absolute_path, without_folders};
 use crate::io::read_text_start;
 
 pub const FILE: &str = "README.md";
@@ -24,8 +25,11 @@ pub struct Card(Option<Yaml>);
 impl Card {
     pub fn read(path: &Path) -> Result<Self> {
         let (text, _) = read_text_start(path, LONGEST)?;
+        if let Some(problem) = explain_lfs_pointer(text.as_bytes()) {
+            return Err(Error::input(path, problem));
+        }
         let refusal = |problem| Error::input(path, format!("its front matter {problem}"));
-        parse(&text).map(Self).map_err(refusal)
+        parse(&text.replace("\r\n", "\n").replace('\r', "\n")).map(Self).map_err(refusal)
     }
 
     pub fn text(&self, key: &str) -> Option<String> {
@@ -54,6 +58,7 @@ impl Card {
 /// This is YAML 1.2, in which `no`, for Norwegian, is text.
 fn scalar(value: &Yaml) -> Option<String> {
     match value {
+        Yaml::String(path) if looks_like_absolute_path(path) => Some(without_folders(path).into()),
         Yaml::String(text) | Yaml::Real(text) => Some(text.clone()),
         Yaml::Integer(number) => Some(number.to_string()),
         _ => None,
@@ -61,7 +66,9 @@ fn scalar(value: &Yaml) -> Option<String> {
 }
 
 fn parse(readme: &str) -> Result<Option<Yaml>, Problem> {
-    let (lines, is_fence) = (Vec::from_iter(readme.lines()), |it: &&str| it.trim_end() == "---");
+    // As huggingface_hub does, it skips any white space before the first fence.
+    let lines: Vec<_> = readme.trim_start().lines().collect();
+    let is_fence = |line: &&str| line.trim_end() == "---";
     if !lines.first().is_some_and(is_fence) {
         return Ok(None);
     }

@@ -5,9 +5,9 @@ mod name;
 mod sampling;
 mod size;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use crate::container::checkpoint::Checkpoint;
+use crate::container::checkpoint::{Checkpoint, check_is_inside};
 use crate::container::gguf::{Metadata, Tensor, Value};
 use crate::error::Result;
 use crate::hub;
@@ -32,10 +32,15 @@ pub fn add_to(
     vocabulary: &Vocabulary,
     warnings: &mut Vec<String>,
 ) -> Vec<PathBuf> {
-    let [card_file, sampling_file] = [card::FILE, sampling::FILE]
-        .map(|name| Some(checkpoint.folder.as_ref()?.join(name)).filter(|path| path.exists()));
-    let sampling = or_warn(sampling_file.as_deref().map(sampling::read), warnings);
-    let card = or_warn(card_file.as_deref().map(Card::read), warnings);
+    let folder = checkpoint.folder.as_deref().unwrap_or(Path::new(""));
+    // A broken link counts, so that reading it gives the cause.
+    let [card_file, sampling_file] = [card::FILE, sampling::FILE].map(|name| {
+        Some(checkpoint.folder.as_ref()?.join(name)).filter(|path| path.symlink_metadata().is_ok())
+    });
+    let sampling = sampling_file.as_deref().map(|path| sampling::read(path, warnings));
+    let sampling = or_warn(sampling, warnings);
+    let read_card = |path| check_is_inside(folder, path).and_then(|()| Card::read(path));
+    let card = or_warn(card_file.as_deref().map(read_card), warnings);
     let has_token = |token: &&str| vocabulary.tokens.iter().any(|(text, _)| text == token);
     let can_be_phi3 = metadata.architecture() == "phi3" && PHI3_TOKENS.iter().all(has_token);
 
@@ -110,7 +115,10 @@ fn ids_of(checkpoint: &Checkpoint) -> Vec<String> {
         return vec![repository];
     }
     let configured = checkpoint.setting::<&str>("_name_or_path").ok().flatten();
-    let is_id = |it: &&str| it.matches('/').count() <= 1 && it.ends_with(char::is_alphanumeric);
+    let is_id = |name: &&str| {
+        let is_path = name.matches('/').count() > 1 || name.starts_with(['/', '~']) || name.contains(['\\', ':']);
+        !is_path && name.ends_with(char::is_alphanumeric)
+    };
     let folder = checkpoint.name().to_string_lossy().into_owned();
     configured.filter(is_id).map(String::from).into_iter().chain([folder]).collect()
 }

@@ -1,0 +1,59 @@
+//! Takes the paths of the user's machine out of configs and model cards. Trainers record where they
+//! found a model, a tokenizer or a data set, and such a path often holds a user's or a project's name.
+
+use std::cmp::Reverse;
+
+use serde_json::{Map, Value};
+
+use crate::io::names::{looks_like_absolute_path, without_folders};
+
+/// The ends of the keys under which a text such as `/*/` is meant for the model.
+const TEXT_KEYS: [&str; 7] =
+    ["_token", "_tokens", "_tokens_decoder", "_template", "prompt", "prompts", "stop_strings"];
+
+const HOMES: [&str; 5] = ["/home/", "/Users/", "/root/", r":\Users\", ":/Users/"];
+
+/// Leaves only the file's name of each absolute path. Tells whether there was any.
+pub fn shorten_in_object(object: &mut Map<String, Value>) -> bool {
+    let mut has_changed = false;
+    for (key, value) in object {
+        if !TEXT_KEYS.iter().any(|end| key.ends_with(end)) {
+            has_changed |= shorten_in_json(value);
+        }
+    }
+    has_changed
+}
+
+pub fn shorten_in_json(value: &mut Value) -> bool {
+    match value {
+        Value::String(text) if looks_like_absolute_path(text) => {
+            *text = without_folders(text).into();
+            true
+        }
+        Value::Array(items) => items.iter_mut().fold(false, |any, item| shorten_in_json(item) | any),
+        Value::Object(object) => shorten_in_object(object),
+        _ => false,
+    }
+}
+
+/// The same for the paths that a card's front matter has, as transformers' `Trainer` writes them, and
+/// for any into a home folder. Others are examples, such as `/path/to/model`.
+pub fn shorten_in_card(card: &str) -> String {
+    let front_matter = card.trim_start().strip_prefix("---").and_then(|rest| rest.split_once("\n---"));
+    let front_matter = front_matter.map_or("", |(yaml, _)| yaml);
+    // A value of YAML may have spaces in it.
+    let values = front_matter.lines().map(|line| {
+        let value = line.split_once(": ").map_or(line, |(_, value)| value);
+        value.trim().trim_start_matches("- ").trim_matches(['"', '\''])
+    });
+    let in_homes = words_of(card).filter(|word| HOMES.iter().any(|home| word.contains(home)));
+    let mut paths: Vec<_> = values.chain(words_of(front_matter)).chain(in_homes).collect();
+    paths.retain(|path| looks_like_absolute_path(path));
+    paths.sort_by_key(|path| (Reverse(path.len()), *path));
+    paths.dedup();
+    paths.into_iter().fold(card.into(), |card, path| card.replace(path, without_folders(path)))
+}
+
+fn words_of(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|letter: char| letter.is_whitespace() || "\"'`,=()[]{}<>".contains(letter))
+}

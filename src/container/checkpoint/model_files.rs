@@ -1,0 +1,92 @@
+//! Which files belong to a model besides its weights. Downloads and copies both go by this list, so
+//! whatever else a folder holds, such as training data and logs, stays where it is.
+
+/// What transformers, sentence-transformers and diffusers look for, in lower case.
+const NAMES: [&str; 34] = [
+    "added_tokens.json",
+    "audio_tokenizer_config.json",
+    "bpe.codes",
+    "byte_maps.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "config_sentence_transformers.json",
+    "dict.txt",
+    "emoji.json",
+    "entity_vocab.json",
+    "generation_config.json",
+    "merges.txt",
+    "model_index.json",
+    "modules.json",
+    "normalizer.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "prophetnet.tokenizer",
+    "scheduler_config.json",
+    "sentence_bert_config.json",
+    "special_tokens_map.json",
+    "system_prompt.txt",
+    "target_vocab.json",
+    "tekken.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "video_preprocessor_config.json",
+    "vocab-src.json",
+    "vocab-tgt.json",
+    "vocab.json",
+    "vocab.txt",
+    "word_pronunciation.json",
+    "word_shape.json",
+];
+
+/// The vocabularies of SentencePiece and tiktoken, which have many names.
+const VOCABULARY_EXTENSIONS: [&str; 3] = ["model", "spm", "tiktoken"];
+
+/// How the names of the model card and of the terms of use start.
+const DOCUMENTS: [&str; 8] = [
+    "copying",
+    "licence",
+    "license",
+    "model_license",
+    "notice",
+    "readme",
+    "usage_policy",
+    "use_policy",
+];
+const DOCUMENT_EXTENSIONS: [&str; 4] = ["", "md", "pdf", "txt"];
+
+/// Configs, tokenizer files, chat templates, Python code, the model card and the licence. `path` is
+/// relative to the model's folder, with `/` as its separator.
+pub fn is_side_file(path: &str) -> bool {
+    let path = path.to_lowercase();
+    match path.split('/').collect::<Vec<_>>()[..] {
+        [name] => is_read_by_loaders(name) || is_document(name) || name.ends_with(".py"),
+        ["additional_chat_templates", name] => name.ends_with(".jinja"),
+        [folder, name] if is_module_folder(folder) => {
+            is_read_by_loaders(name) || name == "model.safetensors"
+        }
+        // A processor saves its second tokenizer in a folder such as `qformer_tokenizer`.
+        [folder, name] => folder.ends_with("_tokenizer") && is_read_by_loaders(name),
+        _ => false,
+    }
+}
+
+/// Whether it is named as a module of sentence-transformers is, such as `2_Dense`.
+pub fn is_module_folder(name: &str) -> bool {
+    name.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok())
+}
+
+fn is_read_by_loaders(name: &str) -> bool {
+    NAMES.contains(&name) || VOCABULARY_EXTENSIONS.contains(&extension_of(name))
+}
+
+fn is_document(name: &str) -> bool {
+    // The last part of `LICENSE-Apache-2.0` is no extension.
+    let extension = extension_of(name).trim_start_matches(|letter: char| letter.is_ascii_digit());
+    DOCUMENTS.iter().any(|start| name.starts_with(start))
+        && DOCUMENT_EXTENSIONS.contains(&extension)
+}
+
+fn extension_of(name: &str) -> &str {
+    name.rsplit_once('.').map_or("", |(_, extension)| extension)
+}

@@ -1,0 +1,45 @@
+//! Copies a model's side files into its new checkpoint.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::container::checkpoint::{check_is_inside, is_config, json, local_paths};
+use crate::container::explain_lfs_pointer;
+use crate::engine::{Destination, Task, Work};
+use crate::error::{Error, Result};
+use crate::io::{OutputFile, Source, Span};
+
+/// `names` are relative to both folders.
+pub fn side_files(work: &mut Work, names: &[PathBuf], source: &Path, folder: &Path) -> Result<()> {
+    for name in names {
+        let path = source.join(name);
+        check_is_inside(source, &path)?;
+        let bytes = Span::whole(Source::open(&path)?);
+        if let Some(problem) = explain_lfs_pointer(bytes.bytes()) {
+            return Err(Error::input(&path, problem));
+        }
+        work.inputs.push(path);
+        work.sources.push(bytes.source.clone());
+        if let Some(text) = without_local_paths(name, bytes.bytes()) {
+            work.files.push(OutputFile::holding(folder.join(name), text.into()));
+            continue;
+        }
+        let destination = Destination { file: work.files.len(), offset: 0 };
+        work.files.push(OutputFile::new(folder.join(name), bytes.range.len() as u64, Vec::new()));
+        work.tasks.push(Task::copy(name.display().to_string(), bytes, destination));
+    }
+    Ok(())
+}
+
+/// The text of a card, or of a config that has such paths. None for any other file.
+fn without_local_paths(name: &Path, bytes: &[u8]) -> Option<String> {
+    if name.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("md")) {
+        return Some(local_paths::shorten_in_card(str::from_utf8(bytes).ok()?));
+    } else if !is_config(name) {
+        return None;
+    }
+    let text = str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}');
+    let mut config: Value = json::parse(text).ok()?;
+    local_paths::shorten_in_json(&mut config).then(|| json::to_text(&config))
+}

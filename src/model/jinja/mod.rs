@@ -1,0 +1,144 @@
+//! Parses and renders chat templates as transformers does. A template comes with a model and may be
+//! anything, so its stack, time and memory are all bounded.
+
+mod clock;
+mod guards;
+
+use std::collections::BTreeMap;
+use std::thread;
+
+use minijinja::machinery::{self, CodeGenerator, Token};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, Value};
+
+use crate::container::Problem;
+use crate::error::catch_panic;
+
+/// The longest published templates have some 50 KiB.
+const LONGEST: usize = 1 << 20;
+
+/// The parser bounds the nesting of brackets and blocks, but recurses at each link of a chain such as
+/// `a + b + …` or `elif`. This bounds the names and operators in one tag, and the `elif`s in all.
+const LONGEST_CHAIN: usize = 2000;
+
+/// Compiling a chain takes time in the square of its length, so their sum is bounded too.
+const MOST_COMPILE_STEPS: usize = 2 * LONGEST_CHAIN * LONGEST_CHAIN;
+
+/// Enough for these limits, even without optimisation.
+const STACK: usize = 48 << 20;
+
+/// For one chat. It pays for instructions, and for each 64 bytes that they make.
+const FUEL: u64 = 200_000;
+const DEEPEST_CALL: usize = 100;
+
+/// Fails unless `source` is a whole template. The problem is worded to follow "the template".
+pub fn check(source: &str) -> Result<(), Problem> {
+    on_own_stack(|| parse(&prepare(source)?).map(drop))
+}
+
+/// Renders `source` with each set of variables in turn.
+pub fn render(
+    source: &str,
+    contexts: &[serde_json::Value],
+) -> Result<Vec<Result<String, Problem>>, Problem> {
+    on_own_stack(|| {
+        let source = prepare(source)?;
+        let mut generator = CodeGenerator::new("template", &source);
+        generator.compile_stmt(&parse(&source)?);
+        let (mut instructions, _) = generator.finish();
+        guards::insert(&mut instructions);
+        let render_one = |context| {
+            let environment = environment();
+            let blocks = BTreeMap::new();
+            let variables = Value::from(Serde(context));
+            let mut text = String::new();
+            let output = &mut machinery::make_string_output(&mut text);
+            machinery::eval(&environment, &instructions, variables, &blocks, output, AutoEscape::None)
+                .map_err(|error| format!("fails ({})", describe(&error)))?;
+            Ok(text)
+        };
+        Ok(contexts.iter().map(render_one).collect())
+    })
+}
+
+fn environment() -> Environment<'static> {
+    let mut environment = Environment::new();
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_fuel(Some(FUEL));
+    environment.set_recursion_limit(DEEPEST_CALL);
+    // It prints every variable, and so would get past the guards.
+    environment.remove_global("debug");
+    environment.add_function("strftime_now", clock::strftime_now);
+    environment.add_function("raise_exception", |message: String| -> Result<Value, _> {
+        Err(minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, message))
+    });
+    guards::add_filters(&mut environment);
+    environment
+}
+
+fn syntax() -> SyntaxConfig {
+    SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().unwrap_or_default()
+}
+
+fn parse(source: &str) -> Result<machinery::ast::Stmt<'_>, Problem> {
+    machinery::parse(source, "template", syntax()).map_err(|error| not_jinja(&error))
+}
+
+/// Checks the limits with the lexer, which does not recurse. Also turns transformers' own block
+/// `generation`, which only marks text for training, into one that Jinja has.
+fn prepare(source: &str) -> Result<String, Problem> {
+    if source.len() > LONGEST {
+        return Err(format!("is longer than {} MiB", LONGEST >> 20));
+    }
+    let mut prepared = String::new();
+    let mut copied = 0;
+    let mut starts_block = false;
+    let [mut chain, mut elifs, mut steps] = [0; 3];
+    for token in machinery::tokenize(source, false, syntax()) {
+        let (token, span) = token.map_err(|error| not_jinja(&error))?;
+        match token {
+            Token::Ident(name @ ("generation" | "endgeneration")) if starts_block => {
+                prepared += &source[copied..span.start_offset as usize];
+                prepared += if name == "generation" { "if true" } else { "endif" };
+                copied = span.end_offset as usize;
+            }
+            Token::Ident("elif") => elifs += 1,
+            Token::BlockStart | Token::VariableStart => chain = 0,
+            // A long list or mapping is flat.
+            Token::Str(_) | Token::String(_) | Token::Int(_) | Token::Comma | Token::Colon => {}
+            _ => {
+                chain += 1;
+                steps += chain;
+            }
+        }
+        if chain.max(elifs) > LONGEST_CHAIN || steps > MOST_COMPILE_STEPS {
+            return Err("has an expression or a chain of conditions that is too long".into());
+        }
+        starts_block = matches!(token, Token::BlockStart);
+    }
+    Ok(prepared + &source[copied..])
+}
+
+fn not_jinja(error: &minijinja::Error) -> Problem {
+    format!("is cut short or is not Jinja ({})", describe(error))
+}
+
+fn describe(error: &minijinja::Error) -> String {
+    let cause = error.detail().map_or(error.kind().to_string(), Into::into);
+    let cause: String = cause.chars().take(120).collect();
+    error.line().map_or(cause.clone(), |line| format!("line {line}: {cause}"))
+}
+
+fn on_own_stack<T: Send>(work: impl FnOnce() -> Result<T, Problem> + Send) -> Result<T, Problem> {
+    let result = thread::scope(|scope| {
+        let builder = thread::Builder::new().stack_size(STACK);
+        let worker = builder.spawn_scoped(scope, || catch_panic(work));
+        let worker = worker.map_err(|error| error.to_string())?;
+        worker.join().unwrap_or_else(|_| Err("a panic".into()))
+    });
+    result.map_err(|cause| format!("could not be run ({cause})"))?
+}
+
+#[cfg(test)]
+mod tests;
