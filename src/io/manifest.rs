@@ -61,10 +61,17 @@ impl Manifest {
 
     /// Whether a file is no longer what requant wrote. Where there are no hashes, a card counts as
     /// edited unless it equals its `replacement`.
-    pub fn is_edited(&self, folder: &Path, name: &Path, replacement: Option<&[u8]>) -> io::Result<bool> {
+    pub fn is_edited(
+        &self,
+        folder: &Path,
+        name: &Path,
+        replacement: Option<&[u8]>,
+    ) -> io::Result<bool> {
         let expected = match &self.hashes {
             Some(hashes) => hashes.get(&portable(name)).cloned(),
-            None if name == Path::new("README.md") => Some(hex(xxh3_64(replacement.unwrap_or_default()))),
+            None if name == Path::new("README.md") => {
+                Some(hex(xxh3_64(replacement.unwrap_or_default())))
+            }
             None => None,
         };
         Ok(expected.is_some() && hash_of_file(&folder.join(name))? != expected)

@@ -47,7 +47,14 @@ pub struct Outputs<'a> {
 
 impl OutputFile {
     pub fn new(path: impl Into<PathBuf>, len: u64, header: Vec<u8>) -> Self {
-        Self { path: path.into(), len, literals: vec![(0, header)], is_private: false, kind: None, source: None }
+        Self {
+            path: path.into(),
+            len,
+            literals: vec![(0, header)],
+            is_private: false,
+            kind: None,
+            source: None,
+        }
     }
 
     pub fn holding(path: impl Into<PathBuf>, bytes: Vec<u8>) -> Self {

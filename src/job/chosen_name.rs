@@ -20,6 +20,7 @@ pub fn holds_another_model(path: &Path, source: &Container) -> bool {
 }
 
 pub fn refusal(path: &Path) -> Error {
-    let problem = "it was made from another model; name another output, or name this one to replace it";
+    let problem =
+        "it was made from another model; name another output, or name this one to replace it";
     Error::write(path)(io::Error::new(io::ErrorKind::AlreadyExists, problem))
 }

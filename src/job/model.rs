@@ -142,7 +142,9 @@ impl Model {
     /// A checkpoint becomes GGUF if `output` ends in `.gguf`, or if one of the types exists only in
     /// GGUF. For one type that leaves it a checkpoint, `output` is the new checkpoint itself.
     ///
-    /// Only a size target and a few types of checkpoint read any weights.
+    /// A name that is chosen in this way never replaces the output of another model.
+    ///
+    /// Only a size target and a few types of checkpoint read more than a few rows of the weights.
     pub fn plan(&self, types: &str, output: Option<&Path>, options: &Options) -> Result<Plan> {
         let is_pattern = |path: &Path| path.to_string_lossy().contains(TYPE_PLACEHOLDER);
         let is_several = types.contains(',') || types.trim().eq_ignore_ascii_case("web");

@@ -37,7 +37,8 @@ pub fn is_made_from(output: &Container, source: &Container) -> bool {
         return false;
     }
     let sources = weights_of(source);
-    let by_name: HashMap<_, _> = sources.iter().map(|weight| (&weight.source_name, weight)).collect();
+    let by_name: HashMap<_, _> =
+        sources.iter().map(|weight| (&weight.source_name, weight)).collect();
     let mut is_any_shared = false;
     let [mut product, mut own_squares, mut source_squares] = [0f64; 3];
     for weight in sample(&weights_of(output)) {
@@ -53,7 +54,9 @@ pub fn is_made_from(output: &Container, source: &Container) -> bool {
         } else if !own.is_coded() && own.weights() != values.weights() {
             return false;
         }
-        let (Some(found), Some(expected)) = (middle_row(own), middle_row(&values)) else { continue };
+        let (Some(found), Some(expected)) = (middle_row(own), middle_row(&values)) else {
+            continue;
+        };
         let mut pairs = found.into_iter().zip(expected);
         match precision_of(own) {
             Some(precision) if !pairs.all(|(own, source)| is_rounded(own, source, precision)) => {
@@ -61,7 +64,8 @@ pub fn is_made_from(output: &Container, source: &Container) -> bool {
             }
             Some(_) => {}
             None => {
-                for (own, source) in pairs.map(|(own, source)| (f64::from(own), f64::from(source))) {
+                for (own, source) in pairs.map(|(own, source)| (f64::from(own), f64::from(source)))
+                {
                     product += own * source;
                     own_squares += own * own;
                     source_squares += source * source;
@@ -87,8 +91,8 @@ fn is_rounded(own: f32, source: f32, precision: Precision) -> bool {
 fn has_same_name_and_blocks(output: &Gguf, source: &Gguf) -> bool {
     // The imatrix that shaped it may be gone, and then its name is the best sign that is left.
     if output.metadata.get("quantize.imatrix.file").is_some() {
-        let [own, original] =
-            [output, source].map(|model| model.metadata.get("general.name").and_then(Value::to_text));
+        let [own, original] = [output, source]
+            .map(|model| model.metadata.get("general.name").and_then(Value::to_text));
         return own == original;
     }
     let by_name: HashMap<_, _> = source.tensors.iter().map(|it| (&it.raw_name, it)).collect();
@@ -117,7 +121,8 @@ fn is_encoding_of(tensor: &Tensor, original: &Tensor) -> Option<bool> {
     Some(searches.into_iter().any(|search| {
         let chunk = Chunk::new(bytemuck::cast_slice(&row), Format::F32, format, columns);
         let mut blocks = vec![0; format.bytes_for(columns)];
-        Cpu::detect().encode(Chunk { search, ..chunk }, &mut blocks).is_ok() && blocks == stored.bytes()
+        Cpu::detect().encode(Chunk { search, ..chunk }, &mut blocks).is_ok()
+            && blocks == stored.bytes()
     }))
 }
 

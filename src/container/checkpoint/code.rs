@@ -31,7 +31,8 @@ pub fn model_code(root: &Path, files: &[PathBuf], configs: &[PathBuf]) -> BTreeS
         let name = path.to_string_lossy();
         path.iter().count() == 1 && STARTS.iter().any(|start| name.starts_with(start))
     };
-    let mut pending: Vec<PathBuf> = python.iter().copied().filter(has_usual_name).cloned().collect();
+    let mut pending: Vec<PathBuf> =
+        python.iter().copied().filter(has_usual_name).cloned().collect();
     pending.push(Path::new("custom_generate").join("generate.py"));
     for config in configs {
         let text = read_text(&root.join(config), LARGEST).unwrap_or_default();

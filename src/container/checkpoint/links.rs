@@ -46,7 +46,8 @@ impl Checkpoint {
                 check_is_inside(root, &path)?;
             }
         }
-        for (name, denoiser) in self.pipeline.iter().flat_map(|pipeline| &pipeline.later_denoisers) {
+        for (name, denoiser) in self.pipeline.iter().flat_map(|pipeline| &pipeline.later_denoisers)
+        {
             check_is_inside(root, &root.join(name))?;
             denoiser.check_links()?;
         }

@@ -30,7 +30,9 @@ pub fn shorten_in_json(value: &mut Value) -> bool {
             *text = without_folders(text).into();
             true
         }
-        Value::Array(items) => items.iter_mut().fold(false, |any, item| shorten_in_json(item) | any),
+        Value::Array(items) => {
+            items.iter_mut().fold(false, |any, item| shorten_in_json(item) | any)
+        }
         Value::Object(object) => shorten_in_object(object),
         _ => false,
     }
@@ -39,7 +41,8 @@ pub fn shorten_in_json(value: &mut Value) -> bool {
 /// The same for the paths that a card's front matter has, as transformers' `Trainer` writes them, and
 /// for any into a home folder. Others are examples, such as `/path/to/model`.
 pub fn shorten_in_card(card: &str) -> String {
-    let front_matter = card.trim_start().strip_prefix("---").and_then(|rest| rest.split_once("\n---"));
+    let front_matter =
+        card.trim_start().strip_prefix("---").and_then(|rest| rest.split_once("\n---"));
     let front_matter = front_matter.map_or("", |(yaml, _)| yaml);
     // A value of YAML may have spaces in it.
     let values = front_matter.lines().map(|line| {

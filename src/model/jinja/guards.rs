@@ -89,13 +89,16 @@ fn plain_copy(value: &Value, depth: usize, size: &mut usize) -> Result<Value, Er
     let mut copy = |item: &Value| plain_copy(item, depth + 1, size);
     match value.kind() {
         ValueKind::Seq | ValueKind::Iterable => {
-            let items: Vec<_> = value.try_iter()?.map(|item| copy(&item)).collect::<Result<_, _>>()?;
+            let items: Vec<_> =
+                value.try_iter()?.map(|item| copy(&item)).collect::<Result<_, _>>()?;
             let is_tuple = value.downcast_object_ref::<Tuple>().is_some();
             Ok(if is_tuple { Tuple::from(items).into() } else { items.into() })
         }
         ValueKind::Map => {
             let mut pairs = Vec::new();
-            for (key, item) in value.as_object().and_then(|map| map.try_iter_pairs()).into_iter().flatten() {
+            for (key, item) in
+                value.as_object().and_then(|map| map.try_iter_pairs()).into_iter().flatten()
+            {
                 pairs.push((copy(&key)?, copy(&item)?));
             }
             Ok(Value::from_pairs(pairs))

@@ -1,6 +1,7 @@
 //! Parses and renders chat templates as transformers does. A template comes with a model and may be
 //! anything, so its stack, time and memory are all bounded.
 
+mod built_ins;
 mod clock;
 mod guards;
 
@@ -15,7 +16,7 @@ use minijinja::{AutoEscape, Environment, Value};
 use crate::container::Problem;
 use crate::error::catch_panic;
 
-/// The longest published templates have some 50 KiB.
+/// Of a template, and of its result. The longest published templates have some 150 KiB.
 const LONGEST: usize = 1 << 20;
 
 /// The parser bounds the nesting of brackets and blocks, but recurses at each link of a chain such as
@@ -31,6 +32,10 @@ const STACK: usize = 48 << 20;
 /// For one chat. It pays for instructions, and for each 64 bytes that they make.
 const FUEL: u64 = 200_000;
 const DEEPEST_CALL: usize = 100;
+
+/// The compiler works out a product of constants such as `[0] * 99999999` with no bound. So every
+/// product gets this variable as a further factor.
+const ONE: &str = "_one";
 
 /// Fails unless `source` is a whole template. The problem is worded to follow "the template".
 pub fn check(source: &str) -> Result<(), Problem> {
@@ -54,9 +59,16 @@ pub fn render(
             let variables = Value::from(Serde(context));
             let mut text = String::new();
             let output = &mut machinery::make_string_output(&mut text);
-            machinery::eval(&environment, &instructions, variables, &blocks, output, AutoEscape::None)
-                .map_err(|error| format!("fails ({})", describe(&error)))?;
-            Ok(text)
+            machinery::eval(
+                &environment,
+                &instructions,
+                variables,
+                &blocks,
+                output,
+                AutoEscape::None,
+            )
+            .map_err(|error| format!("fails ({})", describe(&error)))?;
+            if text.len() > LONGEST { Err("gives far too much text".into()) } else { Ok(text) }
         };
         Ok(contexts.iter().map(render_one).collect())
     })
@@ -64,11 +76,10 @@ pub fn render(
 
 fn environment() -> Environment<'static> {
     let mut environment = Environment::new();
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
     environment.set_fuel(Some(FUEL));
     environment.set_recursion_limit(DEEPEST_CALL);
-    // It prints every variable, and so would get past the guards.
-    environment.remove_global("debug");
+    environment.add_global(ONE, 1);
+    built_ins::replace_in(&mut environment);
     environment.add_function("strftime_now", clock::strftime_now);
     environment.add_function("raise_exception", |message: String| -> Result<Value, _> {
         Err(minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, message))
@@ -86,23 +97,31 @@ fn parse(source: &str) -> Result<machinery::ast::Stmt<'_>, Problem> {
 }
 
 /// Checks the limits with the lexer, which does not recurse. Also turns transformers' own block
-/// `generation`, which only marks text for training, into one that Jinja has.
+/// `generation`, which only marks text for training, into one that Jinja has, and adds [`ONE`].
 fn prepare(source: &str) -> Result<String, Problem> {
     if source.len() > LONGEST {
         return Err(format!("is longer than {} MiB", LONGEST >> 20));
     }
     let mut prepared = String::new();
     let mut copied = 0;
-    let mut starts_block = false;
+    let mut previous = Token::BlockEnd;
     let [mut chain, mut elifs, mut steps] = [0; 3];
     for token in machinery::tokenize(source, false, syntax()) {
         let (token, span) = token.map_err(|error| not_jinja(&error))?;
+        let replacement = match (&previous, &token) {
+            (Token::BlockStart, Token::Ident("generation")) => Some("if true".into()),
+            (Token::BlockStart, Token::Ident("endgeneration")) => Some("endif".into()),
+            // This star unpacks arguments.
+            (Token::ParenOpen | Token::Comma, Token::Mul) => None,
+            (_, Token::Mul) => Some(format!("* {ONE} *")),
+            _ => None,
+        };
+        if let Some(replacement) = replacement {
+            prepared += &source[copied..span.start_offset as usize];
+            prepared += &replacement;
+            copied = span.end_offset as usize;
+        }
         match token {
-            Token::Ident(name @ ("generation" | "endgeneration")) if starts_block => {
-                prepared += &source[copied..span.start_offset as usize];
-                prepared += if name == "generation" { "if true" } else { "endif" };
-                copied = span.end_offset as usize;
-            }
             Token::Ident("elif") => elifs += 1,
             Token::BlockStart | Token::VariableStart => chain = 0,
             // A long list or mapping is flat.
@@ -115,7 +134,7 @@ fn prepare(source: &str) -> Result<String, Problem> {
         if chain.max(elifs) > LONGEST_CHAIN || steps > MOST_COMPILE_STEPS {
             return Err("has an expression or a chain of conditions that is too long".into());
         }
-        starts_block = matches!(token, Token::BlockStart);
+        previous = token;
     }
     Ok(prepared + &source[copied..])
 }

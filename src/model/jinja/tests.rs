@@ -3,7 +3,8 @@ use serde_json::json;
 use super::*;
 
 fn rendered(source: &str) -> Result<String, Problem> {
-    let messages = json!([{ "role": "user", "content": "a" }, { "role": "assistant", "content": "b" }]);
+    let messages =
+        json!([{ "role": "user", "content": "a" }, { "role": "assistant", "content": "b" }]);
     render(source, &[json!({ "messages": messages })])?.remove(0)
 }
 
@@ -22,9 +23,21 @@ fn the_guards_change_no_ordinary_template() {
              {% set ns = namespace(n='') %}{{ add(ns) }}{{ add(to=ns, text='y') }}{{ ns.n }}",
             "xy",
         ),
-        ("{% for key, item in messages[0].items() | sort %}{{ key }}={{ item }};{% endfor %}", "content=a;role=user;"),
-        ("{% for x in [[1, [2]], 3] recursive %}{{ loop(x) if x is iterable else x }}{% endfor %}", "123"),
+        (
+            "{% for key, item in messages[0].items() | sort %}{{ key }}={{ item }};{% endfor %}",
+            "content=a;role=user;",
+        ),
+        (
+            "{% for x in [[1, [2]], 3] recursive %}{{ loop(x) if x is iterable else x }}{% endfor %}",
+            "123",
+        ),
         ("{{ 'y' if 'ab'.startswith(('x', 'a')) }}{{ {'k': [1] * 2}.k | length }}", "y2"),
+        ("{{ none is iterable }} {{ 2 * 3 ** 2 }} {{ range(*[1, 3]) | join }}", "False 18 12"),
+        (
+            "{{ '{}-{:02}'.format('a', 1) }} {{ '%s!' | format('b') }}{{ 'xcx' | trim('x') }}",
+            "a-01 b!c",
+        ),
+        ("{{ [1] | tojson(indent=2, ensure_ascii=false) }}", "[\n  1\n]"),
         ("{%- generation -%} {{ messages[1].content }} {%- endgeneration %}", "b"),
         ("{{ strftime_now('%A %-d %b %Y, %H:%M 100%%') }}", "Wednesday 15 Oct 2025, 12:30 100%"),
     ];
@@ -52,12 +65,15 @@ fn a_template_that_would_take_all_stack_time_or_memory_fails() {
         repeated("n.t = n.t ~ n.t", ""),
         format!("{{% set a = 1 %}}{}{{{{ a }}}}", "{% set a = (a, a) %}".repeat(60)),
         "{% macro f(a) %}{{ f(a) }}{% endmacro %}{{ f(1) }}".into(),
-        "{% macro f() %}{{ f(a=kwargs, b=kwargs) }}{% endmacro %}{{ f() }}".into(),
         "{% for a in [1] recursive %}{{ loop([1]) }}{% endfor %}".into(),
         "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}".into(),
         "{{ [[[[1] * 999] * 999] * 999] | tojson }}".into(),
         "{{ 'a\nb' | indent(9999999999) }}".into(),
-        "{{ [[1]] | tojson(indent=9999999999) }}".into(),
+        "{{ 2 in [1] * 99999999 }}".into(),
+        "{{ ('{0}' * 99999).format('a' * 99999) }}".into(),
+        "{{ ('%(a)s' * 9999) | format({'a': 'a' * 99999}) }}".into(),
+        "{{ ('a' * 300000).strip('b' * 300000 ~ 'a') }}".into(),
+        "{{ ('a' * 300000) | trim('b' * 300000 ~ 'a') }}".into(),
         "{{ '%9999999999d' | format(1) }}".into(),
         "{{ '{:9999999999}'.format(1) }}".into(),
         "{{ [1] | batch(9999999999, 0) }}".into(),
@@ -79,6 +95,7 @@ fn the_longest_chains_that_are_allowed_fit_the_stack() {
     let elifs = "{% elif false %}".repeat(links);
     let chains = [
         format!("1{}", "+1".repeat(links)),
+        format!("1{}", "*1".repeat(links)),
         format!("{}1", "not ".repeat(links)),
         format!("{}1", "-".repeat(links)),
     ];
@@ -92,4 +109,9 @@ fn the_longest_chains_that_are_allowed_fit_the_stack() {
 fn a_namespace_that_is_put_into_itself_is_a_copy() {
     let source = "{% set n = namespace(s=1) %}{% set n.s = n %}{{ n.s.s }}{{ n | length }}";
     assert_eq!(rendered(source).as_deref(), Ok("11"));
+}
+
+#[test]
+fn an_indent_is_limited() {
+    assert!(rendered("{{ [1] | tojson(indent=99999) }}").unwrap().len() < 100);
 }

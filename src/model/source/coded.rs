@@ -272,13 +272,16 @@ impl<'a> Module<'a> {
         let absmax = self.part("SCB")?;
         let &[rows, columns] = &self.codes.shape[..] else { return None };
         // Any other format is tiled for one generation of GPUs, and bitsandbytes no longer reads it.
-        let is_row_major = self.part("weight_format").is_none_or(|format| format.data.bytes() == [0]);
-        if self.codes.dtype != Dtype::I8 || absmax.shape != [rows] || columns == 0 || !is_row_major {
+        let is_row_major =
+            self.part("weight_format").is_none_or(|format| format.data.bytes() == [0]);
+        if self.codes.dtype != Dtype::I8 || absmax.shape != [rows] || columns == 0 || !is_row_major
+        {
             return None;
         }
         let levels = (0..=u8::MAX).map(|code| f32::from(code.cast_signed()) / 127.0).collect();
         let codes = Field::new(self.codes.data.clone(), Element::Level(levels), [1, 1], columns);
-        let coded = Coded::new([rows, columns], codes, floats(absmax, [1, columns])?, Precision::F32);
+        let coded =
+            Coded::new([rows, columns], codes, floats(absmax, [1, columns])?, Precision::F32);
         Some(("int8-channel".into(), coded))
     }
 

@@ -103,10 +103,14 @@ fn checked(found: BTreeMap<String, Found>) -> Result<BTreeMap<String, String>> {
     for (name, Found { source, file }) in found {
         let refusal = |problem: Problem| Err(Error::input(&file, problem));
         if count > MOST_TEMPLATES {
-            return refusal(format!("there are {count} chat templates, and the limit is {MOST_TEMPLATES}"));
+            return refusal(format!(
+                "there are {count} chat templates, and the limit is {MOST_TEMPLATES}"
+            ));
         } else if let Err(problem) = jinja::check(&source) {
             let which = if name == DEFAULT { String::new() } else { format!(" '{name}'") };
-            return refusal(format!("the chat template{which} {problem}; download it again, or mend it"));
+            return refusal(format!(
+                "the chat template{which} {problem}; download it again, or mend it"
+            ));
         }
         let key = name.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
         if templates.insert(key.clone(), source).is_some() {

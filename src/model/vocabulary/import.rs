@@ -6,8 +6,8 @@ use super::algorithm::Adapter;
 use super::draft::{Draft, Model};
 use super::folder::Folder;
 use super::{
-    TOKENIZER_JSON, Vocabulary, chat_template, pre_tokenizer_names, sentencepiece, special, tokenizer_json, tokens,
-    vocab_files,
+    TOKENIZER_JSON, Vocabulary, chat_template, pre_tokenizer_names, sentencepiece, special,
+    tokenizer_json, tokens, vocab_files,
 };
 use crate::container::checkpoint::{Checkpoint, check_is_inside};
 use crate::error::terms::PRE_TOKENIZER;

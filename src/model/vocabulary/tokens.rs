@@ -17,7 +17,9 @@ pub fn by_id(
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Token>, Problem> {
     if !draft.trained.iter().any(|(_, (_, kind))| *kind == TokenType::Normal) {
-        return Err("it has no tokens but special ones; put the model's own tokenizer in its place".into());
+        return Err(
+            "it has no tokens but special ones; put the model's own tokenizer in its place".into(),
+        );
     }
     let mut table = Table { rows: vec![None; len], beyond: BTreeMap::new() };
     for (id, token) in mem::take(&mut draft.trained) {

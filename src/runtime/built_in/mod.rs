@@ -24,7 +24,11 @@ const OTHERS: [&str; 4] = [
 /// What a template may add to a chat besides its marks, such as a system prompt of its own.
 const LONGEST_PREAMBLE: usize = 4 << 10;
 
-pub fn tokens(model: &Container, tokenizer: &Tokenizer, warnings: &mut Vec<String>) -> Result<Vec<u32>> {
+pub fn tokens(
+    model: &Container,
+    tokenizer: &Tokenizer,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<u32>> {
     let mut chats: Vec<String> = passages(DIALOGUE).map(Into::into).collect();
     if let Some(template) = ChatTemplate::of(model)? {
         match framed(&template, &chats) {
@@ -76,7 +80,11 @@ fn framed(template: &ChatTemplate, chats: &[String]) -> Result<Vec<String>, Prob
     if rendered.iter().all(Result::is_err) {
         rendered[0].clone()?;
     }
-    Ok(rendered.into_iter().zip(chats).map(|(result, chat)| result.unwrap_or(chat.clone())).collect())
+    Ok(rendered
+        .into_iter()
+        .zip(chats)
+        .map(|(result, chat)| result.unwrap_or(chat.clone()))
+        .collect())
 }
 
 fn messages(chat: &str) -> Vec<Value> {
@@ -103,7 +111,8 @@ mod tests {
     use super::*;
 
     fn with_template(source: &str) -> Result<String, Problem> {
-        let template = ChatTemplate { source: source.into(), start: "<s>".into(), end: "</s>".into() };
+        let template =
+            ChatTemplate { source: source.into(), start: "<s>".into(), end: "</s>".into() };
         framed(&template, &passages(DIALOGUE).map(Into::into).collect::<Vec<_>>()).map(text)
     }
 
@@ -112,7 +121,10 @@ mod tests {
         let turns = "{% for it in messages %}\n[{{ it.role.upper() }}]{{ it.content }}{{ eos_token }}{% endfor %}";
         for preamble in ["", "{{ strftime_now('%Y') }}{{ 'You are helpful. ' * 200 }}"] {
             assert_eq!(
-                with_template(&format!("{preamble}{turns}")).unwrap().matches("</s>[ASSISTANT]").count(),
+                with_template(&format!("{preamble}{turns}"))
+                    .unwrap()
+                    .matches("</s>[ASSISTANT]")
+                    .count(),
                 DIALOGUE.matches("\nAssistant: ").count()
             );
         }

@@ -8,7 +8,7 @@ use super::checkpoint::{JOB, folder_with_checkpoint, listed_files};
 use crate::support::run::FAILED_JOB;
 
 const CLUTTER: [&str; 5] =
-    [".DS_Store", "._model.safetensors", "Thumbs.db", "Desktop.ini", "docs/desktop.ini"];
+    [".DS_Store", "._model.safetensors", "Thumbs.db", "Desktop.ini", "more_tokenizer/desktop.ini"];
 
 #[test]
 fn what_a_file_manager_leaves_in_an_output_does_not_protect_it() {
@@ -32,7 +32,7 @@ fn what_a_file_manager_leaves_in_an_input_is_not_copied() {
     }
     scratch.requant(JOB).succeeds();
     // The separator is the same on Windows.
-    let expected = json!(["config.json", "docs/notes.txt", "model.safetensors"]);
+    let expected = json!(["config.json", "model.safetensors", "more_tokenizer/vocab.txt"]);
     assert_eq!(listed_files(&scratch), expected);
 }
 
@@ -41,10 +41,18 @@ fn a_side_file_whose_name_has_changed_case_survives_a_resume() {
     let scratch = folder_with_checkpoint();
     let job = format!("{JOB} --resume");
     scratch.requant(&job).succeeds();
-    fs::rename(scratch.path("in/docs/notes.txt"), scratch.path("in/docs/moving")).unwrap();
-    fs::rename(scratch.path("in/docs/moving"), scratch.path("in/docs/NOTES.txt")).unwrap();
+    fs::rename(
+        scratch.path("in/more_tokenizer/vocab.txt"),
+        scratch.path("in/more_tokenizer/moving"),
+    )
+    .unwrap();
+    fs::rename(
+        scratch.path("in/more_tokenizer/moving"),
+        scratch.path("in/more_tokenizer/VOCAB.txt"),
+    )
+    .unwrap();
     for _ in 0..2 {
         scratch.requant(&job).succeeds();
-        assert_eq!(scratch.read("out/docs/NOTES.txt"), b"notes");
+        assert_eq!(scratch.read("out/more_tokenizer/VOCAB.txt"), b"notes");
     }
 }

@@ -116,7 +116,9 @@ fn ids_of(checkpoint: &Checkpoint) -> Vec<String> {
     }
     let configured = checkpoint.setting::<&str>("_name_or_path").ok().flatten();
     let is_id = |name: &&str| {
-        let is_path = name.matches('/').count() > 1 || name.starts_with(['/', '~']) || name.contains(['\\', ':']);
+        let is_path = name.matches('/').count() > 1
+            || name.starts_with(['/', '~'])
+            || name.contains(['\\', ':']);
         !is_path && name.ends_with(char::is_alphanumeric)
     };
     let folder = checkpoint.name().to_string_lossy().into_owned();
