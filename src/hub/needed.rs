@@ -4,36 +4,10 @@ use std::collections::BTreeSet;
 
 use super::repository::Repository;
 use crate::container::Problem;
-use crate::container::checkpoint::CONFIG;
+use crate::container::checkpoint::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, is_side_file};
 use crate::container::gguf::shard_path;
 use crate::error::some_of;
 use crate::error::terms::LORA;
-
-/// The starts of names that are needed with any extension in [`EXTENSIONS`], or with none.
-const STARTS: [&str; 15] = [
-    "added_tokens",
-    "chat_template",
-    "config",
-    "copying",
-    "licence",
-    "license",
-    "merges",
-    "modules",
-    "notice",
-    "readme",
-    "special_tokens_map",
-    "tekken",
-    "tokenizer",
-    "use_policy",
-    "vocab",
-];
-const EXTENSIONS: [&str; 4] = ["json", "jinja", "md", "txt"];
-
-/// A quantized checkpoint gets a copy of the Python files, which its config may name.
-const ENDS: [&str; 4] = ["config.json", ".model", ".tiktoken", ".py"];
-
-const ADAPTER_CONFIG: &str = "adapter_config.json";
-const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
 /// What a name on the hub stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -139,9 +113,7 @@ impl<'a> Folder<'a> {
             ));
         }
         let mut side_files = self.side_files();
-        if !is_side_file(ADAPTER_CONFIG) {
-            side_files.push(self.path(ADAPTER_CONFIG));
-        }
+        side_files.push(self.path(ADAPTER_CONFIG));
         Ok(Needed { side_files, weights: vec![self.path(ADAPTER_WEIGHTS)], index: None })
     }
 
@@ -198,22 +170,5 @@ impl<'a> Folder<'a> {
         } else {
             "it has no safetensors weights".into()
         }
-    }
-}
-
-/// Configs, tokenizer files, chat templates, the model card and the licence.
-pub fn is_side_file(path: &str) -> bool {
-    let path = path.to_lowercase();
-    // The modules of sentence-transformers, such as 2_Dense, are part of the model.
-    let is_module = |it: &str| it.split_once('_').is_some_and(|it| it.0.parse::<u8>().is_ok());
-    match path.split('/').collect::<Vec<_>>()[..] {
-        [name] => {
-            let is_text = name.rsplit_once('.').is_none_or(|it| EXTENSIONS.contains(&it.1));
-            (is_text && STARTS.iter().any(|start| name.starts_with(start)))
-                || ENDS.iter().any(|end| name.ends_with(end))
-        }
-        ["additional_chat_templates", name] => name.ends_with(".jinja"),
-        [folder, "config.json" | "model.safetensors"] => is_module(folder),
-        _ => false,
     }
 }

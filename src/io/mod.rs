@@ -7,6 +7,7 @@ mod file_id;
 mod folder;
 pub mod hollow;
 mod journal;
+mod manifest;
 pub mod memory;
 pub mod names;
 mod output;
@@ -21,8 +22,8 @@ mod temporary;
 mod text;
 
 pub use file_id::FileId;
-pub use folder::MANIFEST;
 pub use journal::hash_of;
+pub use manifest::{MANIFEST, recorded_source};
 pub use output::{Kind, OutputFile, Outputs};
 pub use page::HtmlFile;
 pub use progress::has_progress;

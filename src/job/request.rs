@@ -3,6 +3,7 @@
 
 use std::path::Path;
 
+use super::chosen_name::holds_another_model;
 use super::lora::Purpose;
 use super::{Model, Plan};
 use crate::container::Container;
@@ -11,10 +12,12 @@ use crate::container::ggml::Ggml;
 use crate::error::terms::{EFFORT, FAMILY, PRE_TOKENIZER, SAVE_RECIPE};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert, ggml};
+use crate::export::paths::is_folder;
 use crate::export::{checkpoint, gguf, onnx};
 use crate::model::source::decode_fp8;
 use crate::recipe::catalog::{Kind, Type, listing};
 use crate::recipe::{Effort, Options};
+use crate::report::fingerprint;
 
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
@@ -32,6 +35,7 @@ impl Request<'_> {
         let Self { model, types, output, options, .. } = self;
         let checkpoint =
             if let Container::Checkpoint(it) = &model.container { Some(it) } else { None };
+        checkpoint.map_or(Ok(()), |source| source.check_links())?;
         let is_ggml = matches!(model.container, Container::Ggml(_));
         let converts = is_ggml || (checkpoint.is_some() && becomes_gguf(types, output));
         if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
@@ -99,6 +103,9 @@ impl Request<'_> {
         };
         options.check_for(kind)?;
         let mut plan = Plan::empty(model, container, options, options.runs_model())?;
+        // A preview has no weights to tell its model by. The plan is made again after the download.
+        let has_weights = !container.sources().iter().any(|source| source.is_hollow());
+        let source = (kind == Kind::Checkpoint && has_weights).then(|| fingerprint(container));
         for type_name in types.split(',').map(str::trim) {
             if let Some(refusal) = Type::named(type_name).find_map(Type::refusal) {
                 return Err(Error::Usage(refusal));
@@ -124,6 +131,15 @@ impl Request<'_> {
                     let (effort, name) = (options.effort.name(), &export.output.type_name);
                     export.warnings.push(format!("{EFFORT} {effort} changes nothing in {name}"));
                 }
+                let path = &export.output.path;
+                let is_chosen = match kind {
+                    Kind::Checkpoint => output.is_none() || is_parent,
+                    _ => output.is_none_or(|output| is_folder(output)),
+                };
+                if is_chosen && has_weights && holds_another_model(path, container) {
+                    plan.taken = Some(path.clone());
+                }
+                export.work.files.iter_mut().for_each(|file| file.source = source);
                 plan.add(export);
             }
         }

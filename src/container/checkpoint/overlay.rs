@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use super::setting::Object;
 use super::side_files::{SideFiles, names_in};
-use super::{Checkpoint, absolute, json, name_of};
-use crate::error::{Error, Result};
+use super::{Checkpoint, absolute, check_is_inside, json, name_of};
+use crate::error::Result;
 use crate::io::read_text_start;
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -103,7 +103,7 @@ impl Checkpoint {
 
         let card = OverlaidFile { folder: saved, name: CARD.into() };
         for OverlaidFile { folder, name } in self.overlay.files()?.into_iter().chain([card]) {
-            check_link(&folder.join(name), folder, self.folder.as_deref())?;
+            check_is_inside(folder, &folder.join(name))?;
         }
         Ok(has_vocabulary || TOKENIZER_SETTINGS.iter().any(has))
     }
@@ -123,6 +123,14 @@ impl Overlay {
     /// None if the file is still the base model's.
     fn folder_of(&self, name: &Path) -> Option<&Option<PathBuf>> {
         self.folders.get(name.iter().next()?.to_str()?)
+    }
+
+    /// Whether `path` is one that it has taken from an adapter.
+    pub fn has_file(&self, path: &Path) -> bool {
+        let holds = |(name, folder): (&&str, &Option<PathBuf>)| {
+            folder.as_ref().is_some_and(|folder| path.starts_with(folder.join(name)))
+        };
+        self.folders.iter().any(holds)
     }
 
     /// That of the last adapter that has one.
@@ -200,22 +208,4 @@ fn has_template(tokenizer_config: &Path) -> Result<bool> {
 
 fn is_same(a: &Path, b: &Path) -> bool {
     same_file::is_same_file(a, b).unwrap_or(false)
-}
-
-/// A link could bring any file of the user's into the output. It may lead into the adapter's folder
-/// or the model's, or into the blobs that the Hugging Face cache has for one of them.
-fn check_link(path: &Path, adapter: &Path, base: Option<&Path>) -> Result<()> {
-    let Ok(target) = path.canonicalize() else { return Ok(()) };
-    for folder in [Some(adapter), base].into_iter().flatten() {
-        let folder = folder.canonicalize().map_err(Error::read(folder))?;
-        let snapshots = folder.ancestors().find(|it| it.ends_with("snapshots"));
-        let blobs = snapshots.and_then(|it| it.with_file_name("blobs").canonicalize().ok());
-        if target.starts_with(&folder) || blobs.is_some_and(|blobs| target.starts_with(blobs)) {
-            return Ok(());
-        }
-    }
-    Err(Error::input(
-        path,
-        "it is a link that leaves the adapter's folder; put a copy in its place",
-    ))
 }

@@ -84,7 +84,11 @@ fn import(checkpoint: &Checkpoint, allows_requantizing: bool) -> Result<Transfor
         ));
     }
     let source = dequantize(checkpoint, allows_requantizing).map_err(blame)?;
-    let model = Transformer::from_checkpoint(&source).and_then(|it| check_loads(&it).map(|()| it));
+    let model = Transformer::from_checkpoint(&source).and_then(|mut model| {
+        check_loads(&model)?;
+        model.fold_score_factor()?;
+        Ok(model)
+    });
     model.map_err(|fault| blame(fault.within(refusal)))
 }
 

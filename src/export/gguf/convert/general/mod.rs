@@ -5,9 +5,9 @@ mod name;
 mod sampling;
 mod size;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use crate::container::checkpoint::Checkpoint;
+use crate::container::checkpoint::{Checkpoint, check_is_inside};
 use crate::container::gguf::{Metadata, Tensor, Value};
 use crate::error::Result;
 use crate::hub;
@@ -32,11 +32,15 @@ pub fn add_to(
     vocabulary: &Vocabulary,
     warnings: &mut Vec<String>,
 ) -> Vec<PathBuf> {
-    let card_file =
-        checkpoint.folder.as_ref().map(|it| it.join(card::FILE)).filter(|it| it.exists());
-    let sampling_file = checkpoint.side_file(sampling::FILE).filter(|path| path.exists());
-    let sampling = or_warn(sampling_file.as_deref().map(sampling::read), warnings);
-    let mut card = or_warn(card_file.as_deref().map(Card::read), warnings);
+    let folder = checkpoint.folder.as_deref().unwrap_or(Path::new(""));
+    // A broken link counts, so that reading it gives the cause.
+    let card_file = checkpoint.folder.as_ref().map(|folder| folder.join(card::FILE));
+    let card_file = card_file.filter(|path| path.symlink_metadata().is_ok());
+    let sampling_file = checkpoint.side_file(sampling::FILE);
+    let sampling = sampling_file.as_deref().map(|path| sampling::read(path, warnings));
+    let sampling = or_warn(sampling, warnings);
+    let read_card = |path| check_is_inside(folder, path).and_then(|()| Card::read(path));
+    let mut card = or_warn(card_file.as_deref().map(read_card), warnings);
     let adapter_card_file = checkpoint.overlay.card();
     if !checkpoint.overlay.is_empty() {
         let adapter_card = or_warn(adapter_card_file.as_deref().map(Card::read), warnings);
@@ -120,7 +124,12 @@ fn ids_of(checkpoint: &Checkpoint) -> Vec<String> {
         return vec![repository];
     }
     let configured = checkpoint.setting::<&str>("_name_or_path").ok().flatten();
-    let is_id = |it: &&str| it.matches('/').count() <= 1 && it.ends_with(char::is_alphanumeric);
+    let is_id = |name: &&str| {
+        let is_path = name.matches('/').count() > 1
+            || name.starts_with(['/', '~'])
+            || name.contains(['\\', ':']);
+        !is_path && name.ends_with(char::is_alphanumeric)
+    };
     let folder = checkpoint.name().to_string_lossy().into_owned();
     configured.filter(is_id).map(String::from).into_iter().chain([folder]).collect()
 }
