@@ -9,12 +9,14 @@ use crate::backend::chunk::BadWeight;
 /// How many rows are measured together.
 const BAND: usize = 32;
 
+type BandNorms = Result<Vec<f32>, BadWeight>;
+
 pub struct RowNorms {
     pub of: Matrix,
     /// One row, with the norm that each row of `of` is to have.
     wanted: Matrix,
     /// The norms of `of`, by band. A tile of part of a row needs all of it, but only once.
-    measured: Box<[OnceLock<Result<Vec<f32>, BadWeight>>]>,
+    measured: Box<[OnceLock<BandNorms>]>,
 }
 
 impl RowNorms {
