@@ -106,11 +106,11 @@ impl Plan {
     /// may not replace what is at its path.
     pub fn check(&self, hardware: &Hardware) -> Result<()> {
         self.check_memory(hardware)?;
-        self.check_outputs()
+        self.work.outputs().check()?;
+        self.check_names()
     }
 
-    fn check_outputs(&self) -> Result<()> {
-        self.work.outputs().check()?;
+    fn check_names(&self) -> Result<()> {
         self.taken.as_deref().map_or(Ok(()), |path| Err(chosen_name::refusal(path)))
     }
 
@@ -122,7 +122,8 @@ impl Plan {
         hardware: &Hardware,
         on_progress: impl Fn(Progress) -> ControlFlow<()> + Sync,
     ) -> Result<Outcome> {
-        self.check(hardware)?;
+        self.check_memory(hardware)?;
+        self.check_names()?;
         let cpu = Cpu::detect();
         let need = self.need(hardware);
         let mapped = self.mapped_bytes();

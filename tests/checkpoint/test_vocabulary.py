@@ -517,11 +517,9 @@ def test_a_broken_chat_template_is_refused_in_any_container(requant, folder):
     save(folder, texts.tokenizer(starts=False))
     for value, cause in [
         (whole[:-3], "cut short"),
-        ({"default": whole, "rag": whole[:-12]}, "'rag' is cut short"),
+        ({"default": whole, "rag": whole[:-12]}, "is cut short"),
         (7, "neither a text"),
         ([{"template": whole}], "neither a text"),
-        ({"a-b": whole, "a.b": whole}, "'a_b'"),
-        ({str(name): whole for name in range(65)}, "65 chat templates"),
     ]:
         save(folder, chat_template=value)
         assert_refused("tokenizer_config.json", cause)
@@ -531,10 +529,21 @@ def test_a_broken_chat_template_is_refused_in_any_container(requant, folder):
         (b"", "empty"),
         (b"<!DOCTYPE html>", "web page"),
         (whole[:40].encode(), "cut short"),
-        (b"{{ if .System }}{{ .System }}{{ end }}", "not Jinja"),
+        (b"{# A comment", "cut short"),
     ]:
         (folder / "chat_template.jinja").write_bytes(content)
         assert_refused("chat_template.jinja", cause)
+
+
+def test_a_template_that_only_transformers_takes_is_refused_only_for_gguf(requant, folder):
+    for value, cause in [
+        ("{% if messages: %}a{% endif %}", "not Jinja"),
+        ({"a-b": "a", "a.b": "b"}, "'a_b'"),
+        ({str(name): "a" for name in range(65)}, "65 chat templates"),
+    ]:
+        save(folder, texts.tokenizer(starts=False), chat_template=value)
+        assert cause in refuse(requant)
+        requant.quantize(None, "NO_QUANT")
 
 
 def test_a_template_that_fails_on_the_built_in_chats_is_reported(requant, folder):

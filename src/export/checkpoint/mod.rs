@@ -21,6 +21,9 @@ use crate::recipe::Options;
 use crate::recipe::catalog::Layout;
 use crate::recipe::checkpoint::{Settings, Verdict, choose, judge, restate};
 
+/// How many of the files that are left out a warning names.
+const MOST_NAMED: usize = 20;
+
 /// With `is_parent`, the new checkpoint goes inside `output` instead of being it.
 pub fn plan(
     model: &Checkpoint,
@@ -95,7 +98,11 @@ fn warning_of_left_out(root: Option<&Path>, left_out: &[PathBuf], output: &Path)
     let is_output =
         |name: &PathBuf| root.join(name).canonicalize().ok() == output.canonicalize().ok();
     let others = left_out.iter().filter(|name| !output.exists() || !is_output(name));
-    let names: Vec<_> = others.map(|name| name.display().to_string()).collect();
+    let mut names: Vec<_> = others.map(|name| name.display().to_string()).collect();
+    if names.len() > MOST_NAMED {
+        let rest = names.split_off(MOST_NAMED);
+        names.push(format!("and {} more", rest.len()));
+    }
     (!names.is_empty()).then(|| {
         format!(
             "left out of the new checkpoint: {}; copy any that the model needs",

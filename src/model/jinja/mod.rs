@@ -26,8 +26,8 @@ const LONGEST_CHAIN: usize = 2000;
 /// Compiling a chain takes time in the square of its length, so their sum is bounded too.
 const MOST_COMPILE_STEPS: usize = 2 * LONGEST_CHAIN * LONGEST_CHAIN;
 
-/// Enough for these limits, even without optimisation.
-const STACK: usize = 48 << 20;
+/// Twice what these limits take without optimisation, as a release builds minijinja.
+const STACK: usize = 24 << 20;
 
 /// For one chat. It pays for instructions, and for each 64 bytes that they make.
 const FUEL: u64 = 200_000;
@@ -40,6 +40,13 @@ const ONE: &str = "_one";
 /// Fails unless `source` is a whole template. The problem is worded to follow "the template".
 pub fn check(source: &str) -> Result<(), Problem> {
     on_own_stack(|| parse(&prepare(source)?).map(drop))
+}
+
+/// Whether it ends within a block, a tag or a string. Python takes a few forms that neither llama.cpp
+/// nor minijinja does, such as `{% if a: %}`, so no other failure of [`check`] is one for transformers.
+pub fn is_cut_short(source: &str) -> bool {
+    // minijinja has one kind of error for all syntax, and its version is pinned.
+    check(source).is_err_and(|problem| problem.contains("unexpected end of"))
 }
 
 /// Renders `source` with each set of variables in turn.

@@ -54,9 +54,16 @@ impl ChatTemplate {
         Ok(source.map(|source| Self { source, start, end }))
     }
 
-    /// Refuses a folder with a template that is broken.
+    /// Refuses a folder with a template that transformers could not use either.
     pub fn check_all(folder: &Path) -> Result<()> {
-        read_all(&mut Folder::open(folder)?).map(drop)
+        let found = find_all(&mut Folder::open(folder)?)?;
+        match found.values().find(|template| jinja::is_cut_short(&template.source)) {
+            Some(Found { file, .. }) => Err(Error::input(
+                file,
+                "a chat template is cut short; download it again, or mend it",
+            )),
+            None => Ok(()),
+        }
     }
 }
 
@@ -67,7 +74,7 @@ struct Found {
 }
 
 /// By name. Of two with one name the later wins, so a file of its own does, as in transformers.
-pub fn read_all(folder: &mut Folder) -> Result<BTreeMap<String, String>> {
+fn find_all(folder: &mut Folder) -> Result<BTreeMap<String, Found>> {
     let mut found = BTreeMap::new();
     let of_processor = Value::from(folder.json("chat_template.json")?);
     for (name, settings) in
@@ -94,10 +101,12 @@ pub fn read_all(folder: &mut Folder) -> Result<BTreeMap<String, String>> {
             }
         }
     }
-    checked(found)
+    Ok(found)
 }
 
-fn checked(found: BTreeMap<String, Found>) -> Result<BTreeMap<String, String>> {
+/// For a GGUF file. llama.cpp aborts on a template that does not parse.
+pub fn read_all(folder: &mut Folder) -> Result<BTreeMap<String, String>> {
+    let found = find_all(folder)?;
     let count = found.len();
     let mut templates = BTreeMap::new();
     for (name, Found { source, file }) in found {
