@@ -111,7 +111,10 @@ impl Plan {
     }
 
     fn check_names(&self) -> Result<()> {
-        self.taken.as_deref().map_or(Ok(()), |path| Err(chosen_name::refusal(path)))
+        let Some(path) = &self.taken else { return Ok(()) };
+        // If it is an input, naming it is no way out.
+        self.work.outputs().check()?;
+        Err(chosen_name::refusal(path))
     }
 
     /// Writes the outputs, whole or not at all, and fails if an input has changed since it was

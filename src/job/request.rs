@@ -138,7 +138,7 @@ impl Request<'_> {
                 let path = &export.output.path;
                 let is_chosen = match kind {
                     Kind::Checkpoint => output.is_none() || is_parent,
-                    _ => output.is_none_or(|output| is_folder(output)),
+                    _ => output.is_none_or(is_folder),
                 };
                 if is_chosen && holds_another_model(path, container) {
                     plan.taken = Some(path.clone());

@@ -1,4 +1,4 @@
-"""An output holds the model and nothing else of the user's, and takes the place of nothing of theirs."""
+"""An output holds nothing of the user's but the model, and replaces nothing else of theirs."""
 
 import json
 import shutil
@@ -102,9 +102,21 @@ def test_only_what_belongs_to_a_model_is_copied(requant, source):
         "modules.json": [{"path": "2_Dense"}],
         "2_Dense/model.safetensors": "weights",
     }
-    others = """train.jsonl train.py training_config.json trainer_state.json notes.txt vocab_eval.csv
-        wandb/debug.log runs/events.out.tfevents checkpoint-500/config.json blocks/scratch.py
-        1_epoch/model.safetensors 2_Dense/eval.csv data/tokenizer.json""".split()
+    others = [
+        "train.jsonl",
+        "train.py",
+        "training_config.json",
+        "trainer_state.json",
+        "notes.txt",
+        "vocab_eval.csv",
+        "wandb/debug.log",
+        "runs/events.out.tfevents",
+        "checkpoint-500/config.json",
+        "blocks/scratch.py",
+        "1_epoch/model.safetensors",
+        "2_Dense/eval.csv",
+        "data/tokenizer.json",
+    ]
     expected = set(visible(source)) | set(own)
     put(source, own | dict.fromkeys(others, SECRET))
     warning = requant.quantize(None, "W8A16")["warnings"][-1]
@@ -181,7 +193,10 @@ def test_a_chosen_name_replaces_only_the_same_model(requant, source, job, name):
     for effort in ("fast", "high", "reference", "reference"):
         requant.quantize(None, f"{job} --effort {effort}")
     assert "another model" in requant.refuse(job, paths="other/in out")
-    assert "another model" in requant.quantize(None, f"{job} --dry-run", "other/in out")["warnings"][-1]
+    assert (
+        "another model"
+        in requant.quantize(None, f"{job} --dry-run", "other/in out")["warnings"][-1]
+    )
     before = contents(requant.output)
     requant.quantize(None, job.split(",")[0], f"other/in out/{name}")
     assert contents(requant.output) != before

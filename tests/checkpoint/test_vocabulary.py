@@ -170,7 +170,9 @@ def test_mistral_small_gets_the_rule_that_it_was_trained_with(requant, sign):
         tokenizer.add_special_tokens([f"<SPECIAL_{id}>" for id in range(texts.VOCABULARY, 1000)])
     save(folder, tokenizer)
     convert(requant)
-    assert tokenize(requant, TEXT) == RULES["tekken"]().encode(TEXT).ids != tokenizer.encode(TEXT).ids
+    assert (
+        tokenize(requant, TEXT) == RULES["tekken"]().encode(TEXT).ids != tokenizer.encode(TEXT).ids
+    )
 
 
 def test_naming_a_rule_is_an_error_where_it_would_have_no_effect(requant, folder):
@@ -570,7 +572,10 @@ def test_a_tokenizer_json_that_will_not_do_is_refused(requant, folder):
         (with_token("<far>", 2**63), f"only {ROWS} rows"),
         (with_token("<twin>", 5), "two tokens with the id 5"),
         (lowering.to_str(), "normalizer"),
-        (json.dumps(json.loads(sound.to_str()) | {"model": {"vocab": {}, "merges": []}}), "no tokens"),
+        (
+            json.dumps(json.loads(sound.to_str()) | {"model": {"vocab": {}, "merges": []}}),
+            "no tokens",
+        ),
         (Tokenizer(models.Unigram([("a", 0.0)], 0, False)).to_str(), "Unigram"),
         (Tokenizer(models.BPE({"a": 0}, [])).to_str(), "byte_fallback"),
         (Tokenizer(models.WordPiece({"a": 0})).to_str(), "pre_tokenizer"),
