@@ -106,12 +106,15 @@ impl Plan {
     /// may not replace what is at its path.
     pub fn check(&self, hardware: &Hardware) -> Result<()> {
         self.check_memory(hardware)?;
-        self.check_outputs()
+        self.work.outputs().check()?;
+        self.check_names()
     }
 
-    fn check_outputs(&self) -> Result<()> {
+    fn check_names(&self) -> Result<()> {
+        let Some(path) = &self.taken else { return Ok(()) };
+        // If it is an input, naming it is no way out.
         self.work.outputs().check()?;
-        self.taken.as_deref().map_or(Ok(()), |path| Err(chosen_name::refusal(path)))
+        Err(chosen_name::refusal(path))
     }
 
     /// Writes the outputs, whole or not at all, and fails if an input has changed since it was
@@ -126,7 +129,8 @@ impl Plan {
             let problem = "a preview has no weights; plan again from the downloaded model";
             return Err(Error::Usage(problem.into()));
         }
-        self.check(hardware)?;
+        self.check_memory(hardware)?;
+        self.check_names()?;
         let cpu = Cpu::detect();
         let need = self.need(hardware);
         let mapped = self.mapped_bytes();

@@ -170,7 +170,9 @@ def test_mistral_small_gets_the_rule_that_it_was_trained_with(requant, sign):
         tokenizer.add_special_tokens([f"<SPECIAL_{id}>" for id in range(texts.VOCABULARY, 1000)])
     save(folder, tokenizer)
     convert(requant)
-    assert tokenize(requant, TEXT) == RULES["tekken"]().encode(TEXT).ids != tokenizer.encode(TEXT).ids
+    assert (
+        tokenize(requant, TEXT) == RULES["tekken"]().encode(TEXT).ids != tokenizer.encode(TEXT).ids
+    )
 
 
 def test_naming_a_rule_is_an_error_where_it_would_have_no_effect(requant, folder):
@@ -517,11 +519,9 @@ def test_a_broken_chat_template_is_refused_in_any_container(requant, folder):
     save(folder, texts.tokenizer(starts=False))
     for value, cause in [
         (whole[:-3], "cut short"),
-        ({"default": whole, "rag": whole[:-12]}, "'rag' is cut short"),
+        ({"default": whole, "rag": whole[:-12]}, "is cut short"),
         (7, "neither a text"),
         ([{"template": whole}], "neither a text"),
-        ({"a-b": whole, "a.b": whole}, "'a_b'"),
-        ({str(name): whole for name in range(65)}, "65 chat templates"),
     ]:
         save(folder, chat_template=value)
         assert_refused("tokenizer_config.json", cause)
@@ -531,10 +531,21 @@ def test_a_broken_chat_template_is_refused_in_any_container(requant, folder):
         (b"", "empty"),
         (b"<!DOCTYPE html>", "web page"),
         (whole[:40].encode(), "cut short"),
-        (b"{{ if .System }}{{ .System }}{{ end }}", "not Jinja"),
+        (b"{# A comment", "cut short"),
     ]:
         (folder / "chat_template.jinja").write_bytes(content)
         assert_refused("chat_template.jinja", cause)
+
+
+def test_a_template_that_only_transformers_takes_is_refused_only_for_gguf(requant, folder):
+    for value, cause in [
+        ("{% if messages: %}a{% endif %}", "not Jinja"),
+        ({"a-b": "a", "a.b": "b"}, "'a_b'"),
+        ({str(name): "a" for name in range(65)}, "65 chat templates"),
+    ]:
+        save(folder, texts.tokenizer(starts=False), chat_template=value)
+        assert cause in refuse(requant)
+        requant.quantize(None, "NO_QUANT")
 
 
 def test_a_template_that_fails_on_the_built_in_chats_is_reported(requant, folder):
@@ -561,7 +572,10 @@ def test_a_tokenizer_json_that_will_not_do_is_refused(requant, folder):
         (with_token("<far>", 2**63), f"only {ROWS} rows"),
         (with_token("<twin>", 5), "two tokens with the id 5"),
         (lowering.to_str(), "normalizer"),
-        (json.dumps(json.loads(sound.to_str()) | {"model": {"vocab": {}, "merges": []}}), "no tokens"),
+        (
+            json.dumps(json.loads(sound.to_str()) | {"model": {"vocab": {}, "merges": []}}),
+            "no tokens",
+        ),
         (Tokenizer(models.Unigram([("a", 0.0)], 0, False)).to_str(), "Unigram"),
         (Tokenizer(models.BPE({"a": 0}, [])).to_str(), "byte_fallback"),
         (Tokenizer(models.WordPiece({"a": 0})).to_str(), "pre_tokenizer"),
