@@ -1,6 +1,6 @@
 //! `requant compare`.
 
-use std::path::Path;
+use std::path::{Component, Path};
 use std::sync::mpsc;
 
 use indicatif::HumanBytes;
@@ -122,11 +122,29 @@ fn predicted(model: &Compared) -> Option<[String; 7]> {
     ])
 }
 
+/// For a report that gets published: each model's name, with only as many of its folders as tell it
+/// from the others.
+pub fn labels(models: &[Compared]) -> Vec<String> {
+    let from_end = |model: &Compared| -> Vec<String> {
+        let parts = Path::new(&model.path).components().rev();
+        let names = parts.filter(|part| matches!(part, Component::Normal(_)));
+        names.map(|name| name.as_os_str().to_string_lossy().into()).collect()
+    };
+    let paths: Vec<_> = models.iter().map(from_end).collect();
+    let label = |own: &Vec<String>| {
+        let shared =
+            |other: &Vec<String>| own.iter().zip(other).take_while(|(a, b)| a == b).count();
+        let most_shared = paths.iter().filter(|&other| other != own).map(shared).max();
+        let kept = own.iter().take(most_shared.unwrap_or(0) + 1).rev();
+        Vec::from_iter(kept.map(String::as_str)).join("/")
+    };
+    paths.iter().map(label).collect()
+}
+
 fn markdown(models: &[Compared]) -> Vec<String> {
     let (headings, mut rows) = ranking(models);
-    // A card gets published, so it has no local folders, and a name stays text.
-    for ([name, ..], model) in rows.iter_mut().zip(models) {
-        let own = Path::new(name).file_name().unwrap_or_default().to_string_lossy();
+    for (([name, ..], model), own) in rows.iter_mut().zip(models).zip(labels(models)) {
+        // A name stays text.
         let escape =
             |it: char| if r"\`*_[]<>|&~$".contains(it) { format!("\\{it}") } else { it.into() };
         *name = own.chars().map(escape).collect();

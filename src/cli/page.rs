@@ -1,12 +1,12 @@
 //! The HTML report of `requant compare --html`. It is one file, with no scripts.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{MAIN_SEPARATOR, Path};
+use std::path::Path;
 
 use indicatif::HumanBytes;
 use requant::{ComparedTensor, Difference};
 
-use super::compare::{Compared, NO_TEXT, cells, ranking};
+use super::compare::{Compared, NO_TEXT, cells, labels, ranking};
 use super::terminal::printable;
 
 /// The errors at the two ends of the colour scale, as powers of ten.
@@ -18,10 +18,8 @@ const LETTER_WIDTH: f64 = 7.5;
 pub fn render(source: &str, models: &[Compared]) -> String {
     // Reports get published, so leave out the local folder names.
     let source = escape(&Path::new(source).file_name().unwrap_or_default().to_string_lossy());
-    let folder = shared_prefix(models.iter().map(|model| &*model.path), &['/', MAIN_SEPARATOR]);
-    let mut models: Vec<_> = (models.iter())
-        .map(|it| Compared { path: it.path[folder..].into(), ..it.clone() })
-        .collect();
+    let labelled = |(model, path): (&Compared, String)| Compared { path, ..model.clone() };
+    let mut models: Vec<_> = models.iter().zip(labels(models)).map(labelled).collect();
     models.sort_by_key(|model| model.comparison.bytes);
 
     let (style, chart, totals) = (include_str!("page.css"), chart(&models), totals(&models));

@@ -51,7 +51,19 @@ pub fn select(
     }
     match wanted {
         Wanted::Model => folder.checkpoint(&repository.id),
-        Wanted::Adapter => folder.adapter(),
+        Wanted::Adapter => {
+            let mut needed = folder.adapter()?;
+            // PEFT puts a named adapter in a subfolder, and its card and tokenizer stay above it.
+            if !path.is_empty()
+                && !folder.names.contains("README.md")
+                && !folder.names.contains("tokenizer_config.json")
+            {
+                let above =
+                    Folder::new(files, path.rsplit_once('/').map_or("", |(above, _)| above));
+                needed.side_files.extend(above.side_files());
+            }
+            Ok(needed)
+        }
         Wanted::File => {
             Err(format!("it is a folder; name a file, as in hf:{}/FILE", repository.id))
         }
@@ -108,6 +120,13 @@ impl<'a> Folder<'a> {
 
     fn adapter(&self) -> Result<Needed, Problem> {
         if !self.has_adapter() {
+            let inner = self.names.iter().filter_map(|name| name.strip_suffix(ADAPTER_CONFIG));
+            if let Some(folder) = inner.filter(|folder| folder.ends_with('/')).max() {
+                let example = self.path(folder);
+                return Err(format!(
+                    "its adapters are in subfolders; name one of them, such as {example}"
+                ));
+            }
             return Err(format!(
                 "it is not a PEFT adapter, which has {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}"
             ));

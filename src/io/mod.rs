@@ -12,6 +12,7 @@ pub mod memory;
 pub mod names;
 mod output;
 mod page;
+pub mod paths_in_text;
 mod progress;
 mod snapshot;
 mod source;

@@ -76,8 +76,17 @@ pub fn stored_path(path: &[u8]) -> &[u8] {
     if is_absolute(path) { names.find(|name| !name.is_empty()).unwrap_or_default() } else { path }
 }
 
+/// Whether these parts of a path, without any drive, lead to a home folder. Its name is the user's.
+pub fn is_home(parts: &[&str]) -> bool {
+    matches!(parts, ["home" | "Users", _])
+}
+
 /// [`stored_path`] for text.
 pub fn without_folders(path: &str) -> &str {
+    let parts = path.split(['/', '\\']).filter(|part| !part.is_empty() && !part.ends_with(':'));
+    if is_absolute(path.as_bytes()) && is_home(&Vec::from_iter(parts)) {
+        return "~";
+    }
     // Cutting at ASCII leaves UTF-8 whole.
     str::from_utf8(stored_path(path.as_bytes())).unwrap_or_default()
 }

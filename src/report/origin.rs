@@ -9,8 +9,10 @@ use crate::backend::chunk::{Chunk, Search};
 use crate::backend::cpu::Cpu;
 use crate::container::Container;
 use crate::container::gguf::{Gguf, Tensor, Value};
+use crate::export::gguf::convert::ADAPTERS_KEY;
 use crate::format::{Format, Precision};
 use crate::io::hash_of;
+use crate::model::LayerName;
 use crate::tensor::{Matrix, Tile};
 
 const MOST_TENSORS: usize = 256;
@@ -25,18 +27,29 @@ pub fn fingerprint(model: &Container) -> u64 {
         let row = weight.values.as_ref().and_then(middle_row).unwrap_or_default();
         hash_of((&weight.name, &weight.shape, bytemuck::cast_slice::<_, u32>(&row)))
     };
-    hash_of(sample(&weights).map(describe).collect::<Vec<_>>())
+    let adapters = match model {
+        Container::Checkpoint(checkpoint) => checkpoint.overlay.fingerprint,
+        _ => None,
+    };
+    hash_of((sample(&weights).map(describe).collect::<Vec<_>>(), adapters))
 }
 
 /// Tensors that stayed floats have to be equal, and quantized ones near. Where the encoding can be
 /// done again, those have to be equal too, which tells a LoRA's merge from its base.
 pub fn is_made_from(output: &Container, source: &Container) -> bool {
-    if let (Container::Gguf(output), Container::Gguf(source)) = (output, source)
-        && !has_same_name_and_blocks(output, source)
-    {
-        return false;
+    let mut sources = weights_of(source);
+    if let (Container::Gguf(output), Container::Gguf(source)) = (output, source) {
+        let [own, original] =
+            [output, source].map(|model| model.metadata.get(ADAPTERS_KEY).and_then(Value::to_text));
+        // Pruning gives the layers other numbers, so that only the rest can be compared.
+        let layers = |model: &Gguf| model.metadata.hyperparameter("block_count").ok().flatten();
+        let is_pruned = layers(output) < layers(source);
+        let is_comparable = |name: &str| !is_pruned || LayerName::in_gguf(name).is_none();
+        if own != original || !has_same_name_and_blocks(output, source, is_comparable) {
+            return false;
+        }
+        sources.retain(|weight| is_comparable(&weight.name));
     }
-    let sources = weights_of(source);
     let by_name: HashMap<_, _> =
         sources.iter().map(|weight| (&weight.source_name, weight)).collect();
     let mut is_any_shared = false;
@@ -88,14 +101,23 @@ fn is_rounded(own: f32, source: f32, precision: Precision) -> bool {
     own == rounded || rounded.is_infinite() || (rounded == 0.0 && own.abs() < 1e-7)
 }
 
-fn has_same_name_and_blocks(output: &Gguf, source: &Gguf) -> bool {
+fn has_same_name_and_blocks(
+    output: &Gguf,
+    source: &Gguf,
+    is_comparable: impl Fn(&str) -> bool,
+) -> bool {
     // The imatrix that shaped it may be gone, and then its name is the best sign that is left.
     if output.metadata.get("quantize.imatrix.file").is_some() {
         let [own, original] = [output, source]
             .map(|model| model.metadata.get("general.name").and_then(Value::to_text));
         return own == original;
     }
-    let by_name: HashMap<_, _> = source.tensors.iter().map(|it| (&it.raw_name, it)).collect();
+    let by_name: HashMap<_, _> = source
+        .tensors
+        .iter()
+        .filter(|it| is_comparable(&it.name()))
+        .map(|it| (&it.raw_name, it))
+        .collect();
     sample(&output.tensors).all(|tensor| match by_name.get(&tensor.raw_name) {
         Some(original) if tensor.format() != original.format() => {
             is_encoding_of(tensor, original).unwrap_or(true)

@@ -297,12 +297,17 @@ def test_an_imatrix_and_a_recipe_may_be_on_the_hub(requant, hub, saved):
     requant.quantize(None, f"Q4_0 {options}", paths="in out.gguf")
     ours, local = (llama_cpp.stored(requant.folder / name) for name in ("out.gguf", "local.gguf"))
     assert ours == local
+    metadata = llama_cpp.metadata(requant.folder / "out.gguf")
+    assert metadata["tokenizer.chat_template"] == hub.files[side_folder + TEMPLATE].decode()
+    assert folder.strip("/").replace("-", " ") in metadata["general.name"].lower()
     requant.run(f"compare in out.gguf --imatrix {MODEL}/imatrix.gguf")
     assert "name a file" in refuse(requant, f"in --imatrix {MODEL}")
 
 
-@pytest.mark.parametrize("folder", ["", "checkpoint-5/"])
-def test_an_adapter_may_be_on_the_hub(requant, hub, saved, folder):
+@pytest.mark.parametrize(
+    ("folder", "side_folder"), [("", ""), ("checkpoint-5/", "checkpoint-5/"), ("sft/", "")]
+)
+def test_an_adapter_may_be_on_the_hub(requant, hub, saved, folder, side_folder):
     write(requant.source, saved["whole"])
     torch.manual_seed(1)
     tuned = peft.get_peft_model(
@@ -313,13 +318,19 @@ def test_an_adapter_may_be_on_the_hub(requant, hub, saved, folder):
             torch.nn.init.normal_(parameter)
     tuned.save_pretrained(requant.folder / "adapter")
     write(requant.folder / "adapter", {it: hub.files[it] for it in ("tokenizer.json", TEMPLATE)})
-    needed = {folder + name: data for name, data in contents(requant.folder / "adapter").items()}
+    needed = {
+        (folder if name.startswith("adapter") else side_folder) + name: data
+        for name, data in contents(requant.folder / "adapter").items()
+    }
     hub.files = needed | {f"{folder}optimizer.pt": b"", f"other/adapter_{WEIGHTS}": b""}
     requant.quantize(None, "F32 --lora adapter", paths="in local.gguf")
     requant.quantize(None, f"F32 --lora {MODEL}/{folder}", paths="in out.gguf")
     assert hub.fetched() == set(needed)
     ours, local = (llama_cpp.stored(requant.folder / name) for name in ("out.gguf", "local.gguf"))
     assert ours == local
+    metadata = llama_cpp.metadata(requant.folder / "out.gguf")
+    assert metadata["tokenizer.chat_template"] == hub.files[side_folder + TEMPLATE].decode()
+    assert folder.strip("/").replace("-", " ") in metadata["general.name"].lower()
     assert "pass this to --lora" in refuse(requant, f"{MODEL}/{folder}")
 
 

@@ -448,6 +448,17 @@ def test_the_result_has_its_own_name_and_metadata(requant, adapter, name):
     assert requant.folder.name.lower().encode() not in path.read_bytes().lower()
 
 
+@pytest.mark.parametrize("type_name", ["Q8_0", "F16"])
+def test_an_adapter_does_not_replace_the_output_of_another_of_its_name(requant, type_name):
+    LLAMA.save(requant.source)
+    for owner, token in (("a", 3), ("b", 4)):
+        folder = requant.folder / owner / "final"
+        train(LLAMA.model, folder, trainable_token_indices=[token])
+    for _ in range(2):
+        requant.quantize(None, f"{type_name} --lora a/final", paths="in")
+    assert "another model" in requant.refuse(f"{type_name} --lora b/final", paths="in")
+
+
 # Other commands
 
 

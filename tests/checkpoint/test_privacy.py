@@ -234,3 +234,40 @@ def test_a_manifest_with_only_names_still_opens_and_protects_the_card(requant, s
     write_as_before()
     put(output, {"README.md": "My own card."})
     assert "README.md has changed" in requant.refuse("W8A16", paths="in")
+
+
+def test_a_path_inside_a_value_of_a_card_loses_its_folders(requant, source):
+    card = rf"""---
+license_link: file:///home/{SECRET}/LICENSE
+output_dir: /home/{SECRET}
+description: Trained on /workspace/{SECRET}/train.jsonl today
+tags:
+- base_model:adapter:/data/{SECRET}/base
+- base_model:adapter:C:\Users\{SECRET}\base
+- base_model:adapter:/mnt/My Drive/{SECRET}/base
+- https://example.org/data/set
+---
+"""
+    put(source, {"README.md": card})
+    for job, output in (("Q8_0", "out.gguf"), ("W8A16", "out")):
+        requant.quantize(None, job, f"in {output}")
+        assert_no_leak(requant.folder / output)
+    tags = llama_cpp.metadata(requant.folder / "out.gguf")["general.tags"]
+    assert tags == ["base_model:adapter:base"] * 3 + ["https://example.org/data/set"]
+
+
+def test_a_published_report_has_only_the_folders_that_tell_models_apart(requant, source):
+    for folder in ("a", "b"):
+        requant.quantize(None, "Q8_0", f"in {SECRET}/{folder}/")
+    requant.quantize(None, "Q4_0", "in own.gguf")
+    models = f"{SECRET}/a/in-Q8_0.gguf {requant.folder}/{SECRET}/b/in-Q8_0.gguf own.gguf"
+    table = requant.run(f"compare in {models} --markdown --html page.html").stdout
+    assert_no_leak(requant.folder / "page.html")
+    names = [row.split(" | ")[0] for row in table.splitlines()[2:]]
+    assert names == [r"| a/in-Q8\_0.gguf", r"| b/in-Q8\_0.gguf", "| own.gguf"]
+
+
+def test_a_pruned_model_replaces_its_own_output(requant):
+    Network(hidden=128, intermediate=128).save(requant.source)
+    for _ in range(2):
+        requant.quantize(None, "Q8_0 --prune-layers 0", paths="in")

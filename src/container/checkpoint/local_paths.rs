@@ -6,6 +6,7 @@ use std::cmp::Reverse;
 use serde_json::{Map, Value};
 
 use crate::io::names::{looks_like_absolute_path, without_folders};
+use crate::io::paths_in_text::without_paths;
 
 /// The ends of the keys under which a text such as `/*/` is meant for the model.
 const TEXT_KEYS: [&str; 7] =
@@ -54,7 +55,12 @@ pub fn shorten_in_card(card: &str) -> String {
     paths.retain(|path| looks_like_absolute_path(path));
     paths.sort_by_key(|path| (Reverse(path.len()), *path));
     paths.dedup();
-    paths.into_iter().fold(card.into(), |card, path| card.replace(path, without_folders(path)))
+
+    // A path may also stand inside a value, as in PEFT's tag `base_model:adapter:PATH`.
+    let within_values =
+        without_paths(front_matter).map(|yaml| card.replacen(front_matter, &yaml, 1));
+    let card = within_values.unwrap_or_else(|| card.into());
+    paths.into_iter().fold(card, |card, path| card.replace(path, without_folders(path)))
 }
 
 fn words_of(text: &str) -> impl Iterator<Item = &str> {

@@ -48,6 +48,8 @@ pub struct Overlay {
     names: Vec<OsString>,
     /// The folders that they were saved to.
     adapters: Vec<PathBuf>,
+    /// A hash of the adapters' weights. They may change too few rows for a sample to tell.
+    pub fingerprint: Option<u64>,
     /// What a new checkpoint gets, if that differs from the file.
     pub generation_config: Option<Object>,
 }
@@ -98,7 +100,7 @@ impl Checkpoint {
         if has(&GENERATION_CONFIG) {
             overlay.generation_config = None;
         }
-        overlay.names.push(if is_own_folder { "lora".into() } else { name_of(adapter) });
+        overlay.names.push(if is_own_folder { "lora".into() } else { adapter_name(adapter) });
         overlay.adapters.push(saved.clone());
 
         let card = OverlaidFile { folder: saved, name: CARD.into() };
@@ -165,11 +167,8 @@ impl Overlay {
         let stays = |name: &PathBuf| {
             self.folder_of(name).is_none() && !self.rewrites(name) && !is_adapter(name)
         };
-        let card =
-            files.copied.iter().find(|name| *name == Path::new(CARD) && !stays(name)).cloned();
         files.copied.retain(stays);
         files.left_out.retain(stays);
-        files.left_out.extend(card);
     }
 
     /// `<base>-<adapter>`, or just the adapter's name if that starts with the base's.
@@ -190,6 +189,20 @@ impl Overlay {
         }
         name
     }
+}
+
+/// In the Hugging Face cache it is the repository's, and then that of any folder in it.
+fn adapter_name(adapter: &Path) -> OsString {
+    let mut name = name_of(adapter);
+    let path = absolute(adapter);
+    let own = path.file_name().unwrap_or_default();
+    let is_snapshot = path.parent().is_some_and(|parent| parent.ends_with("snapshots"));
+    let is_in_cache = path.iter().any(|part| part.as_encoded_bytes().starts_with(b"models--"));
+    if is_in_cache && !is_snapshot && own != name {
+        name.push("-");
+        name.push(own);
+    }
+    name
 }
 
 /// PEFT puts an adapter that is not called `default` in a subfolder. Its card, and the tokenizer

@@ -50,6 +50,9 @@ pub fn convert(checkpoint: &Checkpoint, options: &Options) -> Result<Conversion>
     metadata.set("general.architecture", Value::text(model.family.architecture));
     let tensors = tensors_of(&checkpoint.shards, &model);
     let cards = general::add_to(&mut metadata, checkpoint, &tensors, &vocabulary, &mut warnings);
+    if let Some(fingerprint) = checkpoint.overlay.fingerprint {
+        metadata.set(ADAPTERS_KEY, Value::text(&format!("{fingerprint:016x}")));
+    }
     hyperparameters::add_to(&mut metadata, &model, &mut warnings);
     let pooling_files = pooling::add_to(&mut metadata, checkpoint)?;
     tokenizer::add_to(&mut metadata, &vocabulary);
@@ -66,6 +69,9 @@ pub fn convert(checkpoint: &Checkpoint, options: &Options) -> Result<Conversion>
     let inputs = described.chain(vocabulary.files).chain(cards).chain(pooling_files).collect();
     Ok(Conversion { model: gguf, inputs, warnings })
 }
+
+/// Holds a hash of the adapters that were merged in, which tells their outputs apart.
+pub const ADAPTERS_KEY: &str = "requant.adapters";
 
 /// The tensors alone, which need no tokenizer.
 pub fn convert_tensors(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {

@@ -17,7 +17,7 @@ use crate::container::checkpoint::{
 };
 use crate::container::explain_non_model;
 use crate::error::{Error, Result};
-use crate::io::Source;
+use crate::io::{Source, hash_of};
 use changes::Changes;
 use settings::Settings;
 
@@ -74,6 +74,10 @@ impl Adapter {
     pub fn merge_into(&self, model: &Checkpoint, scope: Scope) -> Result<Checkpoint> {
         let mut merged = merge::merge(self, model, scope)?;
         let has_tokenizer = merged.overlay_with(&self.folder)?;
+        if !self.weights.is_hollow() {
+            let bytes: &[u8] = &self.weights;
+            merged.overlay.fingerprint = Some(hash_of((model.overlay.fingerprint, bytes)));
+        }
         if has_tokenizer {
             special_tokens::align(&mut merged, &self.folder)?;
         }
@@ -84,7 +88,9 @@ impl Adapter {
 
 fn check_has_files(folder: &Path) -> Result<()> {
     let has = |name: &str| folder.join(name).exists();
-    let problem = if !has(ADAPTER_CONFIG) {
+    let problem = if folder.is_file() {
+        "it is a file; name the adapter's folder".into()
+    } else if !has(ADAPTER_CONFIG) {
         // A trainer's folder may hold only `checkpoint-500` and the like.
         let inner = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
         match inner.filter(|path| path.join(ADAPTER_CONFIG).exists()).max() {

@@ -9,6 +9,7 @@ use yaml_rust2::{Event, Yaml, YamlLoader};
 use crate::container::{Problem, explain_lfs_pointer};
 use crate::error::{Error, Result};
 use crate::io::names::{looks_like_absolute_path, without_folders};
+use crate::io::paths_in_text::without_paths;
 use crate::io::read_text_start;
 
 pub const FILE: &str = "README.md";
@@ -81,7 +82,8 @@ impl Card {
 fn scalar(value: &Yaml) -> Option<String> {
     match value {
         Yaml::String(path) if looks_like_absolute_path(path) => Some(without_folders(path).into()),
-        Yaml::String(text) | Yaml::Real(text) => Some(text.clone()),
+        Yaml::String(text) => without_paths(text).or_else(|| Some(text.clone())),
+        Yaml::Real(text) => Some(text.clone()),
         Yaml::Integer(number) => Some(number.to_string()),
         _ => None,
     }
