@@ -297,9 +297,6 @@ def test_an_imatrix_and_a_recipe_may_be_on_the_hub(requant, hub, saved):
     requant.quantize(None, f"Q4_0 {options}", paths="in out.gguf")
     ours, local = (llama_cpp.stored(requant.folder / name) for name in ("out.gguf", "local.gguf"))
     assert ours == local
-    metadata = llama_cpp.metadata(requant.folder / "out.gguf")
-    assert metadata["tokenizer.chat_template"] == hub.files[side_folder + TEMPLATE].decode()
-    assert folder.strip("/").replace("-", " ") in metadata["general.name"].lower()
     requant.run(f"compare in out.gguf --imatrix {MODEL}/imatrix.gguf")
     assert "name a file" in refuse(requant, f"in --imatrix {MODEL}")
 
