@@ -18,7 +18,7 @@ import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.append(str(ROOT / "tests" / "checkpoint"))
+sys.path.append(str(ROOT / "tests" / "support"))
 from hub import REPOSITORY, Hub, serving  # noqa: E402 (it needs the path above)
 
 MIB = 1 << 20

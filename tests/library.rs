@@ -474,7 +474,7 @@ fn a_download_takes_only_the_name_of_a_repository() {
     }
 }
 
-/// The steps of a download, which `tests/checkpoint/test_hub.py` runs against a mock.
+/// The steps of a download, which `tests/hub` runs against a mock.
 const _: fn(requant::Download) -> Result<PathBuf> = |download| {
     let _: (PathBuf, bool) = (download.path(), download.has_weights());
     let preview: Option<requant::Preview> = download.preview(|_: Progress| Break(()))?;

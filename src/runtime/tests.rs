@@ -1,5 +1,5 @@
 //! How a model runs on a GPU: on one that is wrong, small or fast. The figures that a model gives are
-//! checked against transformers in `tests/checkpoint`.
+//! checked against transformers in `tests/calibrate`.
 
 use std::sync::Arc;
 

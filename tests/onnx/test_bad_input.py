@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import AttributeProto
 
-from models import F16, F32, build, matmul, matmuls, point_outside, weights
+from onnx_models import F16, F32, build, matmul, matmuls, point_outside, weights
 
 WEIGHT_BYTES = 64 * 64 * 4
 

@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from models import (
+from onnx_models import (
     BF16,
     F16,
     F32,
@@ -20,7 +20,7 @@ from models import (
     weights,
     with_constant_nodes,
 )
-from tools import TOLERANCE, Blocks, assert_computes, assert_same_nodes, load, relative_error
+from onnx_tools import TOLERANCE, Blocks, assert_computes, assert_same_nodes, load, relative_error
 
 FOREIGN_FIELD_KEY = b"\xc2\x3e"  # Field 1000, of variable length.
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from models import (
+from onnx_models import (
     F16,
     F32,
     TYPE_NAMES,
@@ -15,7 +15,7 @@ from models import (
     opsets,
     weights,
 )
-from tools import evaluate, relative_error
+from onnx_tools import evaluate, relative_error
 
 # The largest of a whole kernel's values is near 4 deviations: 4 / 127 / sqrt(12) is 0.009.
 INT8_KERNEL = 0.012

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from models import (
+from onnx_models import (
     F16,
     SQUARE_AND_OBLONG,
     as_uint8,
@@ -20,7 +20,7 @@ from models import (
     opsets,
     weights,
 )
-from tools import assert_same_bytes, dynamic_by_peer, evaluate, relative_error
+from onnx_tools import assert_same_bytes, dynamic_by_peer, evaluate, relative_error
 
 SETTINGS = ["", "--per-tensor", "--reduce-range", "--per-tensor --reduce-range"]
 SIGNED = ["--signed-weights", "--signed-weights --per-tensor", "--signed-weights --reduce-range"]

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from models import F16, F32, heavy_tailed_weights, matmul, op_counts
-from tools import Blocks, evaluate, relative_error
+from onnx_models import F16, F32, heavy_tailed_weights, matmul, op_counts
+from onnx_tools import Blocks, evaluate, relative_error
 
 RAGGED = 77
 CASES = [

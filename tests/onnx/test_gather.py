@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from models import (
+from onnx_models import (
     BF16,
     F16,
     F32,
@@ -19,7 +19,7 @@ from models import (
     opsets,
     weights,
 )
-from tools import Blocks, assert_same_bytes, evaluate
+from onnx_tools import Blocks, assert_same_bytes, evaluate
 
 ROWS = 70
 # Every row, half of them counted from the end.

@@ -2,8 +2,17 @@
 
 import pytest
 
-from models import F16, F32, SQUARE_AND_OBLONG, TYPE_NAMES, build, float_weights, matmul, weights
-from tools import Blocks, assert_same_nodes
+from onnx_models import (
+    F16,
+    F32,
+    SQUARE_AND_OBLONG,
+    TYPE_NAMES,
+    build,
+    float_weights,
+    matmul,
+    weights,
+)
+from onnx_tools import Blocks, assert_same_nodes
 
 VARIANTS = {
     "no bias": {},

@@ -2,8 +2,8 @@
 
 import pytest
 
-from models import F16, F32, awkward_weights, build, heavy_tailed_weights, matmuls, weights
-from tools import Blocks, assert_same_nodes
+from onnx_models import F16, F32, awkward_weights, build, heavy_tailed_weights, matmuls, weights
+from onnx_tools import Blocks, assert_same_nodes
 
 SHAPES = [(256, 64), (77, 33), (1283, 1), (40, 1031), (1027, 259)]
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from models import (
+from onnx_models import (
     F16,
     F32,
     SQUARE_AND_OBLONG,
@@ -22,7 +22,7 @@ from models import (
     weights,
     with_constant_nodes,
 )
-from tools import Blocks, assert_same_bytes, assert_same_nodes, evaluate
+from onnx_tools import Blocks, assert_same_bytes, assert_same_nodes, evaluate
 
 
 @pytest.fixture(params=["int8", "int8 --qdq", "int8-dynamic"])

@@ -9,9 +9,9 @@ import pytest
 from onnx import TensorProto, helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from models import F16, F32, Array, build, constant, float_weights, nodes, tensors, weights
+from onnx_models import F16, F32, Array, build, constant, float_weights, nodes, tensors, weights
+from onnx_tools import WRONG_USAGE, assert_same_bytes, evaluate, load, relative_error
 from real_half import evaluate_in_half
-from tools import WRONG_USAGE, assert_same_bytes, evaluate, load, relative_error
 
 # F16 rounds by up to 0.0005, and these graphs do that a few times in a row.
 ROUNDING = 0.004

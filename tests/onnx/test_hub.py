@@ -1,20 +1,17 @@
-"""`hf:owner/name/path/model.onnx`, against the hub of the checkpoints' tests."""
+"""`hf:owner/name/path/model.onnx`, against a hub that the test runs."""
 
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
 import onnx
 import pytest
 
-from models import matmuls, weights, with_constant_nodes
-from tools import PROGRAM
-
-sys.path.append(str(Path(__file__).parents[1] / "checkpoint"))
 from hub import REPOSITORY, serving
+from onnx_models import matmuls, weights, with_constant_nodes
+from onnx_tools import PROGRAM
 
 MODEL = f"hf:{REPOSITORY}/onnx/model.onnx"
 DATA = "onnx/weights_data"

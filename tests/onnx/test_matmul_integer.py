@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from models import (
+from onnx_models import (
     F16,
     F32,
     SQUARE_AND_OBLONG,
@@ -17,7 +17,7 @@ from models import (
     weights,
     with_constant_nodes,
 )
-from tools import assert_same_bytes, evaluate
+from onnx_tools import assert_same_bytes, evaluate
 
 DYNAMIC = "xq, xs, xz = DynamicQuantizeLinear(x) a = DequantizeLinear(xq, xs, xz)"
 STATIC = "xq = QuantizeLinear(x, xs, xz) a = DequantizeLinear(xq, xs, xz)"

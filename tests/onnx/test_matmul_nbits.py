@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from models import (
+from onnx_models import (
     BF16,
     F16,
     F32,
@@ -20,7 +20,7 @@ from models import (
     opsets,
     weights,
 )
-from tools import TOLERANCE, Blocks, assert_computes, assert_same_nodes
+from onnx_tools import TOLERANCE, Blocks, assert_computes, assert_same_nodes
 
 EVERY_FORMAT = [
     Blocks(bits, size, symmetric)

@@ -5,8 +5,8 @@ import subprocess
 import onnx
 import pytest
 
-from models import build, weights
-from tools import FAILED_JOB, PROGRAM
+from onnx_models import build, weights
+from onnx_tools import FAILED_JOB, PROGRAM
 
 GRAPH = "(float[M, 64] x) => (float[M, 32] y) { h = MatMul(x, w)  y = Add(h, b) }"
 

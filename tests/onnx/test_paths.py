@@ -4,7 +4,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from models import build, matmul, nodes, weights
+from onnx_models import build, matmul, nodes, weights
 
 WITH_PATHS = {
     'File "/home/alice/net/model.py", line 7, in forward': 'File "model.py", line 7, in forward',

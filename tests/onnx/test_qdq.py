@@ -2,7 +2,7 @@
 
 import pytest
 
-from models import (
+from onnx_models import (
     F16,
     F32,
     SQUARE_AND_OBLONG,
@@ -17,7 +17,7 @@ from models import (
     opsets,
     weights,
 )
-from tools import Blocks, assert_computes, assert_same_bytes, assert_same_nodes
+from onnx_tools import Blocks, assert_computes, assert_same_bytes, assert_same_nodes
 
 
 @pytest.mark.parametrize("dtype", [F32, F16], ids=str)

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 import pytest
 
-from models import F16, F32, TYPE_NAMES, build, op_counts
-from tools import evaluate
+from onnx_models import F16, F32, TYPE_NAMES, build, op_counts
+from onnx_tools import evaluate
 
 # Around the lengths of a byte, a vector, a block and a tile.
 LENGTHS = [1, 2, 3, 5, 7, 15, 16, 17, 31, 33, 36, 48, 63, 64, 65, 100, 127, 129, 192, 255, 257, 300]

@@ -10,8 +10,18 @@ import onnx
 import onnxruntime
 import pytest
 
-from models import F32, as_uint8, build, constant, constant_inputs, graphs, matmul, nodes, weights
-from tools import assert_computes, assert_same_bytes
+from onnx_models import (
+    F32,
+    as_uint8,
+    build,
+    constant,
+    constant_inputs,
+    graphs,
+    matmul,
+    nodes,
+    weights,
+)
+from onnx_tools import assert_computes, assert_same_bytes
 
 # Which input holds the weight, in each operator that multiplies bytes.
 WEIGHT_INPUT = {

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from onnxruntime.quantization.matmul_bnb4_quantizer import MatMulBnb4Quantizer
 
-from models import (
+from onnx_models import (
     F16,
     F32,
     SQUARE_AND_OBLONG,
@@ -17,7 +17,7 @@ from models import (
     op_counts,
     weights,
 )
-from tools import WRONG_USAGE, assert_same_bytes, assert_same_nodes
+from onnx_tools import WRONG_USAGE, assert_same_bytes, assert_same_nodes
 
 BNB_TYPES = {"fp4": MatMulBnb4Quantizer.FP4, "nf4": MatMulBnb4Quantizer.NF4}
 FP8_TYPES = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from models import add_initializers, build, float_weights, integer_weights, subgraph, weights
-from tools import assert_same_bytes, evaluate
+from onnx_models import add_initializers, build, float_weights, integer_weights, subgraph, weights
+from onnx_tools import assert_same_bytes, evaluate
 
 pytestmark = pytest.mark.parametrize("scheme", ["int8", "int8 --qdq", "int8-dynamic"])
 

@@ -6,8 +6,17 @@ import numpy as np
 import onnx
 import pytest
 
-from models import F16, build, constant, constant_inputs, float_weights, nodes, tensors, weights
-from tools import (
+from onnx_models import (
+    F16,
+    build,
+    constant,
+    constant_inputs,
+    float_weights,
+    nodes,
+    tensors,
+    weights,
+)
+from onnx_tools import (
     Blocks,
     assert_computes,
     assert_same_nodes,

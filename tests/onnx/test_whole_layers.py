@@ -3,8 +3,8 @@
 import pytest
 from onnx import helper
 
-from models import build, constant_inputs, nodes, weights
-from tools import assert_same_bytes, assert_same_nodes, dynamic_by_peer
+from onnx_models import build, constant_inputs, nodes, weights
+from onnx_tools import assert_same_bytes, assert_same_nodes, dynamic_by_peer
 
 
 def lstm(directions, more=""):

@@ -1,4 +1,4 @@
-//! The shaders that run a model. Whole models are compared with transformers in `tests/checkpoint`.
+//! The shaders that run a model. Whole models are compared with transformers in `tests/calibrate`.
 
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;

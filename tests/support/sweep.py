@@ -1,6 +1,6 @@
 """Quantizes a tiny model of every type in model_types.txt, and has transformers load and run it.
 
-tests/checkpoint/sweep.py [MODEL_TYPE ...] [--types W8A16,FP8_DYNAMIC,nf4]
+tests/support/sweep.py [MODEL_TYPE ...] [--types W8A16,FP8_DYNAMIC,nf4]
 
 An output has to load rightly, or be refused, or carry a warning. The remedy that a refusal or a
 warning names is tried too.

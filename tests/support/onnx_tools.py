@@ -16,7 +16,7 @@ from onnx import ModelProto, helper
 from onnxruntime.quantization import QuantFormat, quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
-from models import Array, attributes, constant_inputs, nodes
+from onnx_models import Array, attributes, constant_inputs, nodes
 
 DEBUG_BUILD = Path(__file__).resolve().parents[2] / "target" / "debug" / "requant"
 PROGRAM = Path(os.environ.get("REQUANT", DEBUG_BUILD)).absolute()

@@ -4,7 +4,7 @@
         'pytorch=2.13=cpu_generic*' 'torchvision=0.28=cpu*'
     ENV/bin/pip install -r tests/requirements-vllm.txt
     ENV/bin/pip install --no-deps vllm==0.36.0 xgrammar==0.2.9
-    ENV/bin/python tests/checkpoint/vllm_sweep.py [MODEL_TYPE...] [--types W4A16,FP8_DYNAMIC]
+    ENV/bin/python tests/support/vllm_sweep.py [MODEL_TYPE...] [--types W4A16,FP8_DYNAMIC]
 
 The choice of kernel is stubbed, so a GPU may still refuse a shape or a group size that loads here.
 """

@@ -13,8 +13,8 @@ from onnx import ModelProto, helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from models import F32, Array
-from tools import load
+from onnx_models import F32, Array
+from onnx_tools import load
 
 
 class MatMul(OpRun):

@@ -3,8 +3,8 @@
 
 Run it once for each peer, with an interpreter that has that peer:
 
-    python tests/checkpoint/peers.py llmcompressor    # llmcompressor==0.15.0
-    python tests/checkpoint/peers.py msmodelslim      # msmodelslim==26.1.0
+    python tests/support/peers.py llmcompressor    # llmcompressor==0.15.0
+    python tests/support/peers.py msmodelslim      # msmodelslim==26.1.0
 
 A digest is the start of the SHA-256 of a tensor's type, shape and bytes. Each line of a record has
 one kind of tensor, with a digest for each linear module in alphabetical order.
