@@ -43,7 +43,7 @@ def extra(*names):
 
 
 def test_every_family_of_the_docs_is_tested():
-    page = (Path(__file__).parents[2] / "docs" / "convert.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "inputs.md").read_text()
     listed = set(re.findall(r"^\| [^|`]+ \| `(\w+)` \| `", page, re.MULTILINE))
     assert listed == {it.model_type for it in [*NETWORKS.values(), BERT]}
 

@@ -189,7 +189,7 @@ fn merged(mut base: Value, own: Value) -> Value {
 #[cfg(test)]
 #[test]
 fn the_docs_list_every_family() {
-    let page = include_str!("../../../docs/convert.md");
+    let page = include_str!("../../../docs/inputs.md");
     let rows = page.lines().skip_while(|line| !line.starts_with("| Family |")).skip(2);
     let listed = rows.map_while(|row| row.rsplit_once('|')?.0.rsplit_once('|')).map(|it| it.0);
     let row = |it: &Family| format!("| {} | `{}` | `{}` ", it.name, it.model_type, it.architecture);
