@@ -6,7 +6,7 @@ use crate::format::Minifloat;
 /// How a quantized layer rounds its input as it runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct FakeQuant {
-    pub grid: Grid,
+    pub grid: CodeGrid,
     /// How many values in a row share a scale. None for a whole token.
     pub group_len: Option<usize>,
     pub scale: Scale,
@@ -14,7 +14,7 @@ pub struct FakeQuant {
 
 /// The values that a code can have.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Grid {
+pub struct CodeGrid {
     pub lowest: f32,
     pub highest: f32,
     /// Below 2 to this power the levels are evenly spaced. For integers that is all of them.
@@ -34,7 +34,7 @@ pub enum Scale {
     Nvfp4(f32),
 }
 
-impl Grid {
+impl CodeGrid {
     pub fn of_integers(bits: u32) -> Self {
         let half = (1 << (bits - 1)) as f32;
         Self { lowest: -half, highest: half - 1.0, least_power: 16, mantissa_bits: 16 }
@@ -77,7 +77,7 @@ impl FakeQuant {
                 power_of_two(exponent(rounded) - exponent(grid.highest))
             }
             Scale::Nvfp4(global) => {
-                Grid::of_float(Minifloat::E4M3).nearest(global * plain) / global
+                CodeGrid::of_float(Minifloat::E4M3).nearest(global * plain) / global
             }
         };
         let scale = scale.max(f32::MIN_POSITIVE);

@@ -182,7 +182,7 @@ enum BackendName {
 }
 
 /// The positional arguments, parsed.
-pub struct Words {
+pub struct Positionals {
     pub input: PathBuf,
     pub output: Option<PathBuf>,
     /// `output` is a folder that receives the models, even checkpoints, which are folders too.
@@ -231,7 +231,7 @@ impl JobArguments {
             && self.flags.options() == Options::default()
     }
 
-    pub fn words(&self) -> Result<Words, Error> {
+    pub fn words(&self) -> Result<Positionals, Error> {
         let usage =
             |problem| Error::Usage(format!("{problem}; expected INPUT [OUTPUT] TYPE [THREADS]"));
         let number = |word: &OsString| {
@@ -269,7 +269,7 @@ impl JobArguments {
         let not_a_number = |word: &OsString| {
             Error::Usage(format!("THREADS is '{}', not a number", word.display()))
         };
-        Ok(Words {
+        Ok(Positionals {
             input: input.into(),
             output: output.or(self.output.as_ref()).map(Into::into),
             is_parent: false,

@@ -8,9 +8,9 @@ use requant::Model;
 use serde_json::json;
 
 use super::Failure;
-use super::arguments::{BatchArguments, Common, Words};
+use super::arguments::{BatchArguments, Common, Positionals};
 use super::failure::Description;
-use super::quantize::{Job, Report};
+use super::quantize::{PlannedJob, Report};
 use super::terminal::{note, print_json, table};
 use super::wildcards;
 
@@ -36,14 +36,14 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
     let place = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.into());
     let mut results = Vec::new();
     for input in inputs {
-        let words = Words {
+        let words = Positionals {
             input: input.clone(),
             output: Some(folder.into()),
             is_parent: true,
             type_name: type_name.into(),
             threads: None,
         };
-        let result = Job::plan(words, flags, common).and_then(|mut job| {
+        let result = PlannedJob::plan(words, flags, common).and_then(|mut job| {
             job.plan.protect(protected.clone());
             let outputs: Vec<_> = job.plan.outputs().iter().map(|it| it.path.clone()).collect();
             for output in &outputs {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::arguments::{Common, CompareArguments};
-use super::input::{self, Adapters, Input};
+use super::input::{self, Adapters, InputArgument};
 use super::terminal::{is_stdout, note, print_json, print_lines, table, warn};
 use super::{Failure, page, progress};
 
@@ -36,18 +36,18 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
         return Err(Failure::usage("--chunks, --context and --tokenizer apply only with --text"));
     }
     let (sender, warnings) = mpsc::channel();
-    let source = Input::find(&arguments.source, common)?;
-    let others = arguments.quantized.iter().map(|path| Input::find(path, common));
+    let source = InputArgument::find(&arguments.source, common)?;
+    let others = arguments.quantized.iter().map(|path| InputArgument::find(path, common));
     let others = others.collect::<Result<Vec<_>, _>>()?;
     let imatrix = arguments.imatrix.as_ref().map(|path| input::fetch(path, Wanted::File, common));
     let imatrix = imatrix.transpose()?;
     let adapters = Adapters::fetch(&arguments.adapters, common)?;
-    if source.is_pending() || others.iter().any(Input::is_pending) {
-        [&source].into_iter().chain(&others).try_for_each(Input::check)?;
+    if source.is_pending() || others.iter().any(InputArgument::is_pending) {
+        [&source].into_iter().chain(&others).try_for_each(InputArgument::check)?;
     }
     let source = adapters.add_to(common.configure(source.open()?, None));
     let source = source.with_warnings(move |warning| _ = sender.send(warning.to_owned()));
-    let opened = others.iter().map(Input::open).collect::<Result<Vec<_>, _>>()?;
+    let opened = others.iter().map(InputArgument::open).collect::<Result<Vec<_>, _>>()?;
     let predictions = arguments
         .text
         .as_ref()

@@ -13,7 +13,7 @@ use super::hub_names::{self, HUB_PREFIX};
 use super::progress;
 use super::terminal::warn;
 
-pub struct Input<'a> {
+pub struct InputArgument<'a> {
     typed: &'a Path,
     common: &'a Common,
     /// None for a path.
@@ -55,10 +55,10 @@ impl Adapters {
 
 /// The path of what `typed` names, which is downloaded if it is on the hub.
 pub fn fetch(typed: &Path, wanted: Wanted, common: &Common) -> Result<PathBuf, Error> {
-    Input::find_as(typed, wanted, common)?.fetch()
+    InputArgument::find_as(typed, wanted, common)?.fetch()
 }
 
-impl<'a> Input<'a> {
+impl<'a> InputArgument<'a> {
     pub fn find(typed: &'a Path, common: &'a Common) -> Result<Self, Error> {
         Self::find_as(typed, Wanted::Model, common)
     }

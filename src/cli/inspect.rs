@@ -7,14 +7,15 @@ use requant::{StoredTensor, TypeTotal};
 
 use super::Failure;
 use super::arguments::Common;
-use super::input::Input;
+use super::input::InputArgument;
 use super::terminal::{dimensions, print_json, print_lines, table};
 
 /// Metadata values are cut to this many characters, or a chat template would fill the screen.
 const LONGEST_VALUE: usize = 100;
 
 pub fn run(path: &Path, common: &Common) -> Result<(), Failure> {
-    let contents = Input::find(path, common)?.look(None, |model| Ok(model.inspect()))?.value;
+    let contents =
+        InputArgument::find(path, common)?.look(None, |model| Ok(model.inspect()))?.value;
     if common.json {
         return print_json(&contents);
     }

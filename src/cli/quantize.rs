@@ -10,10 +10,10 @@ use requant::{
 };
 use serde::Serialize;
 
-use super::arguments::{Common, JobArguments, Words};
+use super::arguments::{Common, JobArguments, Positionals};
 use super::flags::{AdapterArguments, Flags};
 use super::hub_names::as_typed;
-use super::input::{self, Adapters, Input};
+use super::input::{self, Adapters, InputArgument};
 use super::terminal::{dimensions, note, print_json, print_lines, table, warn};
 use super::{Failure, progress};
 
@@ -37,7 +37,7 @@ pub struct Report {
 }
 
 pub fn run(arguments: JobArguments, common: &Common) -> Result<(), Failure> {
-    let report = Job::plan(arguments.words()?, &arguments.flags, common)?
+    let report = PlannedJob::plan(arguments.words()?, &arguments.flags, common)?
         .run(arguments.flags.dry_run, common)?;
     if common.json { print_json(&report) } else { Ok(()) }
 }
@@ -50,11 +50,11 @@ pub fn calibrate(
     common: &Common,
 ) -> Result<(), Failure> {
     let started = Instant::now();
-    let source = Input::find(&input, common)?;
+    let source = InputArgument::find(&input, common)?;
     let adapters = Adapters::fetch(adapters, common)?;
     let plan = |model: Model| adapters.add_to(model).plan_imatrix(output, options);
     let seen = source.plan(false, false, None, plan)?;
-    let report = Job {
+    let report = PlannedJob {
         started,
         input,
         threads: None,
@@ -68,7 +68,7 @@ pub fn calibrate(
 }
 
 /// The planned job for one input model.
-pub struct Job {
+pub struct PlannedJob {
     started: Instant,
     input: PathBuf,
     threads: Option<usize>,
@@ -80,11 +80,11 @@ pub struct Job {
     _preview: Option<Preview>,
 }
 
-impl Job {
-    pub fn plan(words: Words, flags: &Flags, common: &Common) -> Result<Self, Failure> {
+impl PlannedJob {
+    pub fn plan(words: Positionals, flags: &Flags, common: &Common) -> Result<Self, Failure> {
         let (started, options) = (Instant::now(), flags.options());
         options.save_recipe.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
-        let input = Input::find(&words.input, common)?;
+        let input = InputArgument::find(&words.input, common)?;
         if input.is_pending() {
             // A misspelt type needs not even the headers.
             for name in words.type_name.split(',').filter(|name| !requant::is_type(name)) {

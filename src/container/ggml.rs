@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::cursor::Cursor;
-use super::gguf::Tensor;
+use super::gguf::GgufTensor;
 use super::{Fault, Problem};
 use crate::error::Result;
 use crate::format::Format;
@@ -33,7 +33,7 @@ pub struct Ggml {
     /// One for each token, or none.
     pub scores: Vec<f32>,
     /// Vectors and matrices of F16 or F32, none of them empty.
-    pub tensors: Vec<Tensor>,
+    pub tensors: Vec<GgufTensor>,
 }
 
 /// A family's layout of the file.
@@ -155,14 +155,14 @@ fn read_head(
     Ok(fits.then(|| (Ggml { file, magic, dialect, header, tokens, scores, tensors: vec![] }, end)))
 }
 
-struct TensorInfo<'a> {
+struct GgmlTensorInfo<'a> {
     name: &'a [u8],
     shape: Vec<usize>,
     type_id: u32,
 }
 
 /// None if these bytes describe no vector or matrix.
-fn read_info<'a>(cursor: &mut Cursor<'a>) -> Result<Option<TensorInfo<'a>>, Problem> {
+fn read_info<'a>(cursor: &mut Cursor<'a>) -> Result<Option<GgmlTensorInfo<'a>>, Problem> {
     let [rank, name_len, type_id] = cursor.read::<[u32; 3]>()?;
     if !(1..=2).contains(&rank) || name_len as usize > LONGEST_NAME {
         return Ok(None);
@@ -170,10 +170,14 @@ fn read_info<'a>(cursor: &mut Cursor<'a>) -> Result<Option<TensorInfo<'a>>, Prob
     let shape = (0..rank).map(|_| cursor.read::<u32>().map(|len| len as usize));
     let shape = shape.collect::<Result<Vec<_>, _>>()?;
     let name = cursor.take(name_len as usize)?;
-    Ok((!shape.contains(&0)).then_some(TensorInfo { name, shape, type_id }))
+    Ok((!shape.contains(&0)).then_some(GgmlTensorInfo { name, shape, type_id }))
 }
 
-fn read_tensors(file: &Arc<Source>, start: usize, is_aligned: bool) -> Result<Vec<Tensor>, Fault> {
+fn read_tensors(
+    file: &Arc<Source>,
+    start: usize,
+    is_aligned: bool,
+) -> Result<Vec<GgufTensor>, Fault> {
     let mut cursor = Cursor::new(file, file.len());
     cursor.take(start)?;
     let (mut tensors, mut names) = (Vec::new(), HashSet::new());
@@ -181,7 +185,7 @@ fn read_tensors(file: &Arc<Source>, start: usize, is_aligned: bool) -> Result<Ve
         let at = cursor.position();
         let info = read_info(&mut cursor)
             .map_err(|_| format!("the file is truncated: it ends at byte {}", file.len()))?;
-        let TensorInfo { name: raw_name, shape, type_id } =
+        let GgmlTensorInfo { name: raw_name, shape, type_id } =
             info.ok_or_else(|| format!("the file is damaged: no tensor starts at byte {at}"))?;
         let name = String::from_utf8_lossy(raw_name);
         if !names.insert(raw_name) {
@@ -204,7 +208,7 @@ fn read_tensors(file: &Arc<Source>, start: usize, is_aligned: bool) -> Result<Ve
             Fault::naming(&name, format!("the file is truncated: {size}"))
         })?;
         let span = Span { source: file.clone(), range: start..end };
-        tensors.push(Tensor::stored(raw_name.into(), shape, format, span));
+        tensors.push(GgufTensor::stored(raw_name.into(), shape, format, span));
     }
     Ok(tensors)
 }

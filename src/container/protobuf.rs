@@ -6,14 +6,14 @@ use crate::container::Problem;
 
 const TRUNCATED: &str = "the file is truncated or damaged: a field runs past its end";
 
-pub struct Field {
+pub struct WireField {
     pub number: u64,
-    pub value: Value,
+    pub value: WireValue,
     /// The whole field, with its tag.
     pub range: Range<usize>,
 }
 
-pub enum Value {
+pub enum WireValue {
     Varint(i64),
     Fixed32([u8; 4]),
     Fixed64,
@@ -31,20 +31,22 @@ impl<'a> Wire<'a> {
         Self { file, rest: range }
     }
 
-    pub fn field(&mut self) -> Result<Option<Field>, Problem> {
+    pub fn field(&mut self) -> Result<Option<WireField>, Problem> {
         if self.rest.is_empty() {
             return Ok(None);
         }
         let start = self.rest.start;
         let key = self.varint()?.cast_unsigned();
         let value = match (key >> 3, key & 7) {
-            (1.., 0) => Value::Varint(self.varint()?),
-            (1.., 1) => self.take(8).map(|_| Value::Fixed64)?,
-            (1.., 2) => self.varint().and_then(|len| self.take(len as usize)).map(Value::Bytes)?,
-            (1.., 5) => Value::Fixed32(bytemuck::pod_read_unaligned(&self.file[self.take(4)?])),
+            (1.., 0) => WireValue::Varint(self.varint()?),
+            (1.., 1) => self.take(8).map(|_| WireValue::Fixed64)?,
+            (1.., 2) => {
+                self.varint().and_then(|len| self.take(len as usize)).map(WireValue::Bytes)?
+            }
+            (1.., 5) => WireValue::Fixed32(bytemuck::pod_read_unaligned(&self.file[self.take(4)?])),
             _ => return Err(format!("the file is damaged: no protobuf field at byte {start}")),
         };
-        Ok(Some(Field { number: key >> 3, value, range: start..self.rest.start }))
+        Ok(Some(WireField { number: key >> 3, value, range: start..self.rest.start }))
     }
 
     fn take(&mut self, len: usize) -> Result<Range<usize>, Problem> {
@@ -68,7 +70,7 @@ impl<'a> Wire<'a> {
     }
 }
 
-impl Value {
+impl WireValue {
     /// The elements of a repeated integer field, which come either packed or one to a field.
     pub fn for_each_integer(&self, file: &[u8], mut visit: impl FnMut(i64)) -> Result<(), Problem> {
         match self {

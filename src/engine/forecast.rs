@@ -8,10 +8,10 @@ use crate::backend::gpu::Kernel;
 
 /// The measured speed of one worker. Tasks with the same kernels cost the same per weight.
 #[derive(Default)]
-pub struct Pace(Mutex<HashMap<Vec<Kernel>, Measured>>);
+pub struct Pace(Mutex<HashMap<Vec<Kernel>, Timing>>);
 
 #[derive(Clone, Copy, Default)]
-struct Measured {
+struct Timing {
     weights: f64,
     seconds: f64,
 }
@@ -46,11 +46,11 @@ pub struct Forecast<'a> {
     /// How many more times this much work will follow, in the model's later layers.
     repeats: f64,
     /// In the order of their first tasks.
-    groups: Mutex<Vec<Group>>,
+    groups: Mutex<Vec<KernelGroup>>,
 }
 
 /// All the tasks that have the same kernels.
-struct Group {
+struct KernelGroup {
     kernels: Vec<Kernel>,
     weights: usize,
     left: usize,
@@ -64,14 +64,14 @@ impl<'a> Forecast<'a> {
         repeats: f64,
         tasks: impl IntoIterator<Item = (Vec<Kernel>, usize)>,
     ) -> Self {
-        let mut groups = Vec::<Group>::new();
+        let mut groups = Vec::<KernelGroup>::new();
         for (kernels, weights) in tasks {
             match groups.iter_mut().find(|group| group.kernels == kernels) {
                 Some(group) => {
                     group.weights += weights;
                     group.left += weights;
                 }
-                None => groups.push(Group { kernels, weights, left: weights }),
+                None => groups.push(KernelGroup { kernels, weights, left: weights }),
             }
         }
         Self { cpu, threads, repeats, groups: Mutex::new(groups) }
@@ -110,7 +110,7 @@ impl<'a> Forecast<'a> {
 
     /// Σ (left + repeats · weights) · seconds per weight / threads, over the groups.
     fn seconds_with(&self, repeats: f64) -> f64 {
-        let seconds = |group: &Group| {
+        let seconds = |group: &KernelGroup| {
             (group.left as f64 + repeats * group.weights as f64)
                 * self.cpu.seconds_per_weight(&group.kernels)
         };

@@ -24,12 +24,12 @@ mod workers;
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::error::Result;
-pub use devices::{Device, Gpus};
+pub use devices::{Gpus, ManagedGpu};
 use encode::PieceEncoder;
 use measure::{Absmaxes, is_measured};
 pub use memory_need::MemoryNeed;
 pub use progress::{Meter, OnProgress, Progress, Stage};
-use queue::Queue;
+use queue::PieceQueue;
 pub use settings::{Backend, Hardware, Outcome, cores, thread_pool};
 pub use sink::{Memory, Sink};
 use tiles::TileReader;
@@ -46,7 +46,7 @@ const CHUNK_WEIGHTS: usize = 1 << 16;
 pub fn encode_into_memory<const FILES: usize>(task: Task) -> Result<[Vec<u8>; FILES]> {
     let (cpu, memory, tasks) = (Cpu::detect(), Memory::new(), [task]);
     let pieces = |is_wanted: fn(&Task) -> bool| {
-        let queue = Queue::new(&tasks, is_wanted);
+        let queue = PieceQueue::new(&tasks, is_wanted);
         std::iter::from_fn(move || queue.take(|_, _| Some(PIECE_WEIGHTS)))
     };
     let (absmaxes, mut reader) = (Absmaxes::new(&tasks), TileReader::new(cpu));

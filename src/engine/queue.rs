@@ -14,7 +14,7 @@ const LARGEST_CROSSWISE_PIECE: usize = 16 << 20;
 /// How many bytes ahead of the workers the OS is asked to read.
 const READ_AHEAD: usize = 64 << 20;
 
-pub struct Queue<'a> {
+pub struct PieceQueue<'a> {
     tasks: Vec<(usize, &'a Task)>,
     /// Running totals of the tasks' source bytes.
     ends: Vec<usize>,
@@ -24,12 +24,12 @@ pub struct Queue<'a> {
 
 /// A part of a matrix that is contiguous in each plane of the output.
 pub struct Piece<'a> {
-    /// The task's index in the slice given to [`Queue::new`].
+    /// The task's index in the slice given to [`PieceQueue::new`].
     pub index: usize,
     pub task: &'a Task,
     pub rows: Range<usize>,
     pub columns: Range<usize>,
-    /// Its source bytes, as offsets on the scale of [`Queue::ends`].
+    /// Its source bytes, as offsets on the scale of [`PieceQueue::ends`].
     in_queue: Range<usize>,
 }
 
@@ -38,7 +38,7 @@ pub fn crosswise_lines(line_len: usize) -> usize {
     LINE_LEN.min(LARGEST_CROSSWISE_PIECE / line_len)
 }
 
-impl<'a> Queue<'a> {
+impl<'a> PieceQueue<'a> {
     pub fn new(tasks: &'a [Task], is_wanted: impl Fn(&Task) -> bool) -> Self {
         let wanted = |(_, task): &(usize, &Task)| task.matrix.weights() > 0 && is_wanted(task);
         let tasks: Vec<_> = tasks.iter().enumerate().filter(wanted).collect();

@@ -8,13 +8,16 @@ use crate::container::gguf::{DEFAULT_ALIGNMENT, Imatrix, Metadata, TensorHeader,
 use crate::engine::{Destination, Task, Work};
 use crate::format::Format;
 use crate::io::names::stored_path;
-use crate::io::{Kind, OutputFile, Span};
+use crate::io::{OutputFile, OutputKind, Span};
 use crate::method::Statistics;
 use crate::model::{Module, member_name};
 use crate::runtime::Text;
 
-const IMATRIX: Kind =
-    Kind { name: "an imatrix", is_text: false, recognizes: |path| Imatrix::open(path).is_ok() };
+const IMATRIX: OutputKind = OutputKind {
+    name: "an imatrix",
+    is_text: false,
+    recognizes: |path| Imatrix::open(path).is_ok(),
+};
 
 pub fn plan(Text { path: text, model, tokens, .. }: &Text, path: &Path) -> Export {
     let mut metadata = Metadata::default();

@@ -4,7 +4,7 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use super::{Format, Layout};
+use super::{BlockGeometry, Format};
 
 /// Groups of codes that share a scale and a zero point: x ≈ (code − zero point) · scale.
 ///
@@ -48,8 +48,8 @@ impl NBits {
         self.group_len * self.bits / 8
     }
 
-    pub const fn layout(self) -> Layout {
-        Layout::of_groups(self.group_len, self.code_bytes())
+    pub const fn layout(self) -> BlockGeometry {
+        BlockGeometry::of_groups(self.group_len, self.code_bytes())
     }
 }
 

@@ -12,7 +12,7 @@ pub struct Lattice {
     pub unit: f32,
     pub scale_codes: usize,
     pub signs: Signs,
-    pub search: Search,
+    pub search: LatticeTuning,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub const SALIENCE: f32 = 8.0;
 
 /// The encoder's parameters, tuned on weighted error and checked by KL divergence.
 #[derive(Clone, Copy)]
-pub struct Search {
+pub struct LatticeTuning {
     /// The first guess at a sub-block's scale is its absmax divided by this.
     pub absmax_level: f32,
     /// How many scale codes around that guess are tried.
@@ -144,7 +144,7 @@ impl Format {
             unit,
             scale_codes,
             signs,
-            search: Search { absmax_level, window, gain },
+            search: LatticeTuning { absmax_level, window, gain },
         })
     }
 }

@@ -85,7 +85,7 @@ pub enum Format {
 
 /// How a format cuts up a row.
 #[derive(Clone, Copy, Debug)]
-pub struct Layout {
+pub struct BlockGeometry {
     /// Weights that are stored together. For a K-quant, this is ggml's super-block of 256.
     pub block_len: usize,
     /// Weights that share one scale.
@@ -93,7 +93,7 @@ pub struct Layout {
     pub block_bytes: usize,
 }
 
-impl Layout {
+impl BlockGeometry {
     /// Each group's codes are followed by four bytes of scale and four of zero point. The kernels
     /// work on at least 32 columns, so groups of 16 come in pairs.
     const fn of_groups(group_len: usize, code_bytes: usize) -> Self {
@@ -135,7 +135,7 @@ impl Format {
         Self::GGUF_TARGETS.into_iter().chain(families).chain(Rtn::examples().map(Self::Rtn))
     }
 
-    pub const fn layout(self) -> Layout {
+    pub const fn layout(self) -> BlockGeometry {
         use Format::*;
         let (block_len, sub_block_len, block_bytes) = match self {
             Self::NBits(nbits) => return nbits.layout(),
@@ -170,7 +170,7 @@ impl Format {
             MXFP4 => (32, 32, 17),
             NVFP4 => (64, 16, 36),
         };
-        Layout { block_len, sub_block_len, block_bytes }
+        BlockGeometry { block_len, sub_block_len, block_bytes }
     }
 
     /// Finds `name` among `known`, ignoring case.

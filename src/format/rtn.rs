@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Codebook, Layout, Minifloat, Precision};
+use super::{BlockGeometry, Codebook, Minifloat, Precision};
 
 /// A kernel writes each group as its codes, its scale in four bytes, and four more for its zero
 /// point or its outer scale. A file stores these apart, as [planes](super::Plane).
@@ -115,8 +115,8 @@ impl Rtn {
         self.group_len() * self.code.stored_bits() / 8
     }
 
-    pub const fn layout(self) -> Layout {
-        Layout::of_groups(self.group_len(), self.code_bytes())
+    pub const fn layout(self) -> BlockGeometry {
+        BlockGeometry::of_groups(self.group_len(), self.code_bytes())
     }
 
     /// `[rows, columns]` that share an outer scale, which is one that spans more than a block.

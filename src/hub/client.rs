@@ -11,7 +11,7 @@ use ureq::{Agent, Body};
 
 use super::address::{self, escape_path};
 use super::environment::Environment;
-use super::fault::{Fault, Refusal, is_temporary};
+use super::fault::{HttpRefusal, HubFault, is_temporary};
 use super::parallel::CONNECTIONS;
 use super::patience::{Cancel, Patience, Wait};
 use super::repository::Repository;
@@ -102,17 +102,17 @@ impl Client {
         &self,
         wait: Wait,
         cancel: Cancel,
-        attempt: impl FnMut() -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
+        attempt: impl FnMut() -> Result<T, HubFault>,
+    ) -> Result<T, HubFault> {
         self.patience.retry(wait, cancel, &|problem| self.warn(problem), attempt)
     }
 
-    pub fn get(&self, url: &str, range: Option<&Range<u64>>) -> Result<Answer, Fault> {
+    pub fn get(&self, url: &str, range: Option<&Range<u64>>) -> Result<Answer, HubFault> {
         self.follow(&Method::GET, url, range)
     }
 
     /// Stops at a redirect that describes the file, as the hub's to its storage hosts do.
-    pub fn head(&self, url: &str) -> Result<Answer, Fault> {
+    pub fn head(&self, url: &str) -> Result<Answer, HubFault> {
         self.follow(&Method::HEAD, url, None)
     }
 
@@ -121,7 +121,7 @@ impl Client {
         method: &Method,
         url: &str,
         range: Option<&Range<u64>>,
-    ) -> Result<Answer, Fault> {
+    ) -> Result<Answer, HubFault> {
         let mut url = url.to_owned();
         let mut linked_etag = None;
         for _ in 0..MOST_REDIRECTS {
@@ -132,7 +132,7 @@ impl Client {
             if !response.status().is_redirection() || (method == Method::HEAD && is_described) {
                 return Ok(Answer { response, url, linked_etag });
             }
-            let location = header(&response, "location").ok_or(Fault::Answer("Location"))?;
+            let location = header(&response, "location").ok_or(HubFault::Answer("Location"))?;
             url = address::join(&url, location);
             // Only a connection whose answer has been read is used again.
             let mut body = response.body_mut().with_config().limit(LONGEST_REDIRECT_BODY).reader();
@@ -148,7 +148,7 @@ impl Client {
         method: &Method,
         url: &str,
         range: Option<&Range<u64>>,
-    ) -> Result<Response<Body>, Fault> {
+    ) -> Result<Response<Body>, HubFault> {
         let is_trusted = address::may_see_token(url, &self.environment.endpoint);
         let token = self.environment.token.as_deref();
         let token = token.filter(|_| is_trusted && self.rejection.get().is_none());
@@ -179,7 +179,7 @@ impl Client {
         url: &str,
         range: Option<&Range<u64>>,
         token: Option<&str>,
-    ) -> Result<Response<Body>, Fault> {
+    ) -> Result<Response<Body>, HubFault> {
         let request =
             if method == Method::HEAD { self.agent.head(url) } else { self.agent.get(url) };
         let mut request = request.config().proxy(self.environment.proxies.for_url(url)).build();
@@ -199,11 +199,11 @@ impl Client {
             reason.chars().take(LONGEST_REASON).collect()
         });
         let wait = stated_wait(&response).filter(|_| is_temporary(status));
-        Err(Fault::Refused(Refusal { status, reason, wait }))
+        Err(HubFault::Refused(HttpRefusal { status, reason, wait }))
     }
 
     /// The error for a failed request about `file`, or else about the repository.
-    pub fn explain(&self, fault: Fault, file: Option<&str>) -> Error {
+    pub fn explain(&self, fault: HubFault, file: Option<&str>) -> Error {
         let is_denied =
             matches!(fault.status(), Some(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN));
         let advice = match (&fault, self.rejection.get()) {
@@ -224,7 +224,7 @@ impl Client {
             _ if fault.may_pass() => "check the network and HF_ENDPOINT, or try again later",
             _ => "check HF_ENDPOINT and any proxy",
         };
-        if let Fault::Local(error) = fault {
+        if let HubFault::Local(error) = fault {
             return error;
         }
         let place = file.map(|name| format!(" for {name}")).unwrap_or_default();

@@ -12,9 +12,9 @@ use ureq::http::StatusCode;
 use super::cache::Cache;
 use super::client::Client;
 use super::environment::Environment;
-use super::fault::Fault;
+use super::fault::HubFault;
 use super::headers::{self, Unread};
-use super::listing::{Entry, Listing, Revision};
+use super::listing::{ListedFile, Listing, Revision};
 use super::needed::{self, Wanted};
 use super::patience::{Cancel, Wait};
 use super::preview::{HollowFile, Preview};
@@ -84,7 +84,7 @@ impl Download {
         let revision = match (client.retry(wait, cancel, || Revision::ask(&client)), copy) {
             (Ok(revision), Some(copy)) if revision.commit == copy.commit => return Ok(copy),
             (Ok(revision), _) => revision,
-            (Err(Fault::Local(error)), _) => return Err(error),
+            (Err(HubFault::Local(error)), _) => return Err(error),
             (Err(fault), Some(copy)) if fault.status() != Some(StatusCode::NOT_FOUND) => {
                 client.warn(format!("{fault}; using the copy in the cache"));
                 return Ok(copy);
@@ -194,7 +194,8 @@ impl Download {
         let unknown: Vec<_> = names.iter().filter(is_unknown).collect();
         if !unknown.is_empty() && !self.is_offline {
             parallel::for_each(&unknown, cancel, |&name, cancel| {
-                let entry = client.retry(Wait::Fully, cancel, || Entry::ask(client, commit, name));
+                let entry =
+                    client.retry(Wait::Fully, cancel, || ListedFile::ask(client, commit, name));
                 let entry = entry.map_err(|fault| client.explain(fault, Some(name)))?;
                 lock(listing).files.insert(name.clone(), entry);
                 Ok(())
@@ -261,7 +262,7 @@ impl Download {
         if result.is_err() && !listing.is_tree {
             // What a failing mirror said of these files may be wrong too, so the next run asks again.
             for file in missing.iter().filter(|file| !cache.has(commit, file)) {
-                listing.files.insert(file.name.clone(), Entry::default());
+                listing.files.insert(file.name.clone(), ListedFile::default());
             }
             cache.save_listing(commit, &listing);
         }

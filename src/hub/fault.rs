@@ -8,9 +8,9 @@ use ureq::http::StatusCode;
 use crate::error::Error;
 
 #[derive(Debug, thiserror::Error)]
-pub enum Fault {
+pub enum HubFault {
     #[error("{0}")]
-    Refused(Refusal),
+    Refused(HttpRefusal),
     #[error("the connection failed ({0})")]
     Connection(#[from] ureq::Error),
     #[error("the server's answer has no valid {0}")]
@@ -26,7 +26,7 @@ pub enum Fault {
 
 /// An answer with a status of 400 or more.
 #[derive(Debug)]
-pub struct Refusal {
+pub struct HttpRefusal {
     pub status: StatusCode,
     /// From `X-Error-Message`.
     pub reason: Option<String>,
@@ -34,7 +34,7 @@ pub struct Refusal {
     pub wait: Option<Duration>,
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for HttpRefusal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "the server answers {}", self.status)?;
         if let Some(reason) = &self.reason {
@@ -47,7 +47,7 @@ impl fmt::Display for Refusal {
     }
 }
 
-impl Fault {
+impl HubFault {
     pub fn status(&self) -> Option<StatusCode> {
         if let Self::Refused(refusal) = self { Some(refusal.status) } else { None }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::container::checkpoint::safetensors::{LARGEST_HEADER, looks_like_safetensors};
 use crate::container::onnx::looks_like_onnx;
-use crate::container::protobuf::{Value, Wire};
+use crate::container::protobuf::{Wire, WireValue};
 use crate::container::{ggml, gguf};
 use crate::error::Error;
 use crate::io::Source;
@@ -28,11 +28,11 @@ pub enum Unread {
 }
 
 /// Makes a range of the file's mapping hold its real bytes.
-pub type Fill<'a> = &'a mut dyn FnMut(Range<usize>) -> Result<(), Unread>;
+pub type FetchRange<'a> = &'a mut dyn FnMut(Range<usize>) -> Result<(), Unread>;
 
 /// Fills all that opening the model reads, and returns the paths of its external data. Where the
 /// file is damaged this just stops, and the reader of its container will say what is wrong.
-pub fn fill_header(file: &Source, fill: Fill) -> Result<BTreeSet<String>, Unread> {
+pub fn fill_header(file: &Source, fill: FetchRange) -> Result<BTreeSet<String>, Unread> {
     let mut len = MAGIC_LEN.min(file.len());
     fill(0..len)?;
     let start = &file[..len];
@@ -50,8 +50,8 @@ pub fn fill_header(file: &Source, fill: Fill) -> Result<BTreeSet<String>, Unread
             fill(0..file.len().min(8 + json_len as usize))?;
         }
     } else if looks_like_onnx(start) {
-        let mut walk = Walk { file, fill, locations: BTreeSet::new() };
-        walk.message(Message::Model, 0..file.len(), 0)?;
+        let mut walk = OnnxWalk { file, fill, locations: BTreeSet::new() };
+        walk.message(OnnxMessage::Model, 0..file.len(), 0)?;
         return Ok(walk.locations);
     }
     Ok(BTreeSet::new())
@@ -59,7 +59,7 @@ pub fn fill_header(file: &Source, fill: Fill) -> Result<BTreeSet<String>, Unread
 
 /// The messages of `onnx.proto` that may hold a tensor.
 #[derive(Clone, Copy, PartialEq)]
-enum Message {
+enum OnnxMessage {
     Model,
     Function,
     Graph,
@@ -69,7 +69,7 @@ enum Message {
     Tensor,
 }
 
-impl Message {
+impl OnnxMessage {
     fn child(self, field: u64) -> Option<Self> {
         match (self, field) {
             (Self::Model, 7) | (Self::Attribute, 6 | 11) => Some(Self::Graph),
@@ -91,16 +91,16 @@ const RAW_DATA: u64 = 9;
 const EXTERNAL_DATA: u64 = 13;
 
 /// An ONNX file has no header: its graph lies between its weights.
-struct Walk<'a, 'b> {
+struct OnnxWalk<'a, 'b> {
     file: &'a Source,
-    fill: Fill<'b>,
+    fill: FetchRange<'b>,
     locations: BTreeSet<String>,
 }
 
-impl Walk<'_, '_> {
+impl OnnxWalk<'_, '_> {
     fn message(
         &mut self,
-        kind: Message,
+        kind: OnnxMessage,
         mut rest: Range<usize>,
         depth: usize,
     ) -> Result<(), Unread> {
@@ -108,14 +108,14 @@ impl Walk<'_, '_> {
             (self.fill)(rest.start..rest.end.min(rest.start + LONGEST_FIELD_START))?;
             let Ok(Some(field)) = Wire::new(self.file, rest.clone()).field() else { break };
             rest.start = field.range.end;
-            let Value::Bytes(content) = field.value else { continue };
+            let WireValue::Bytes(content) = field.value else { continue };
             let is_weights =
-                kind == Message::Tensor && matches!(field.number, FLOAT_DATA | RAW_DATA);
+                kind == OnnxMessage::Tensor && matches!(field.number, FLOAT_DATA | RAW_DATA);
             if let Some(child) = kind.child(field.number) {
                 self.message(child, content, depth + 1)?;
             } else if !is_weights || content.len() < SMALLEST_SKIPPED {
                 (self.fill)(content.clone())?;
-                if kind == Message::Tensor && field.number == EXTERNAL_DATA {
+                if kind == OnnxMessage::Tensor && field.number == EXTERNAL_DATA {
                     self.locations.extend(location_in(self.file, content));
                 }
             }
@@ -131,8 +131,8 @@ fn location_in(file: &[u8], entry: Range<usize>) -> Option<String> {
     let mut value: &[u8] = b"";
     while let Some(field) = wire.field().ok()? {
         match (field.number, field.value) {
-            (1, Value::Bytes(range)) => key = &file[range],
-            (2, Value::Bytes(range)) => value = &file[range],
+            (1, WireValue::Bytes(range)) => key = &file[range],
+            (2, WireValue::Bytes(range)) => value = &file[range],
             _ => {}
         }
     }

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::address::escape_segment;
 use super::checksum::Checksum;
 use super::client::{Answer, Client};
-use super::fault::Fault;
+use super::fault::HubFault;
 use super::patience::{Cancel, Wait};
 use super::remote::RemoteFile;
 use super::repository::{is_commit, is_hex, is_safe_path};
@@ -28,14 +28,14 @@ const LONGEST_ETAG: usize = 128;
 #[derive(Serialize, Deserialize)]
 pub struct Listing {
     format_version: u32,
-    pub files: BTreeMap<String, Entry>,
+    pub files: BTreeMap<String, ListedFile>,
     /// Whether it is the hub's whole tree listing, which Python may use too.
     #[serde(skip)]
     pub is_tree: bool,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Entry {
+pub struct ListedFile {
     #[serde(skip_serializing_if = "Option::is_none")]
     size: Option<u64>,
     /// For a file in LFS, this is the hash of its pointer.
@@ -57,12 +57,12 @@ pub struct Entry {
 pub struct Revision {
     #[serde(rename = "sha")]
     pub commit: String,
-    siblings: Option<Vec<Item>>,
+    siblings: Option<Vec<TreeItem>>,
 }
 
 /// An item of the tree or of `siblings`, which have different names for the same things.
 #[derive(Deserialize)]
-struct Item {
+struct TreeItem {
     #[serde(alias = "rfilename")]
     path: String,
     #[serde(rename = "type")]
@@ -83,24 +83,28 @@ struct Lfs {
 }
 
 impl Revision {
-    pub fn ask(client: &Client) -> Result<Self, Fault> {
+    pub fn ask(client: &Client) -> Result<Self, HubFault> {
         let route = format!("revision/{}", escape_segment(&client.repository.revision));
         let revision: Self = json(&mut client.get(&client.api_url(&route), None)?)?;
-        if is_commit(&revision.commit) { Ok(revision) } else { Err(Fault::Answer("list of files")) }
+        if is_commit(&revision.commit) {
+            Ok(revision)
+        } else {
+            Err(HubFault::Answer("list of files"))
+        }
     }
 }
 
 impl Listing {
-    pub fn ask(client: &Client, revision: Revision, cancel: Cancel) -> Result<Self, Fault> {
+    pub fn ask(client: &Client, revision: Revision, cancel: Cancel) -> Result<Self, HubFault> {
         let wait = if revision.siblings.is_some() { Wait::Briefly } else { Wait::Fully };
         let siblings = match (tree(client, &revision.commit, wait, cancel), revision.siblings) {
             (Ok(items), _) if !items.is_empty() => {
                 let mut listing = Self::of(items);
                 // The hub hides the hashes of a gated model from those who may not read it.
-                listing.is_tree = listing.files.values().all(Entry::is_complete);
+                listing.is_tree = listing.files.values().all(ListedFile::is_complete);
                 return Ok(listing);
             }
-            (Err(fault @ Fault::Local(_)), _) | (Err(fault), None) => return Err(fault),
+            (Err(fault @ HubFault::Local(_)), _) | (Err(fault), None) => return Err(fault),
             (_, siblings) => siblings.unwrap_or_default(),
         };
         // With `blobs`, the hub adds sizes and hashes, which a proxy that follows redirects hides.
@@ -109,14 +113,14 @@ impl Listing {
         Ok(Self::of(detailed.ok().and_then(|revision| revision.siblings).unwrap_or(siblings)))
     }
 
-    fn of(items: Vec<Item>) -> Self {
+    fn of(items: Vec<TreeItem>) -> Self {
         let mut files = BTreeMap::new();
-        for Item { path, kind, size, oid, lfs, xet_hash } in items {
+        for TreeItem { path, kind, size, oid, lfs, xet_hash } in items {
             if kind.is_none_or(|kind| kind == "file") {
                 let lfs_size = lfs.as_ref().and_then(|lfs| lfs.size.or(size));
                 let lfs_sha256 = lfs.map(|lfs| lfs.oid);
                 let entry =
-                    Entry { size, blob_id: oid, lfs_sha256, lfs_size, xet_hash, etag: None };
+                    ListedFile { size, blob_id: oid, lfs_sha256, lfs_size, xet_hash, etag: None };
                 files.insert(path, entry);
             }
         }
@@ -149,8 +153,8 @@ impl Listing {
     }
 }
 
-impl Entry {
-    pub fn ask(client: &Client, commit: &str, name: &str) -> Result<Self, Fault> {
+impl ListedFile {
+    pub fn ask(client: &Client, commit: &str, name: &str) -> Result<Self, HubFault> {
         let url = client.file_url(commit, name);
         let answer = client.head(&url)?;
         let etag = answer.linked_etag.as_deref().or(answer.header("etag")).unwrap_or_default();
@@ -165,11 +169,11 @@ impl Entry {
         } else if is_hex(&etag, 40) {
             entry.blob_id = Some(etag);
         } else if answer.is_page() {
-            return Err(Fault::OtherContent);
+            return Err(HubFault::OtherContent);
         } else {
             entry.etag = Some(etag);
         }
-        if entry.file(name).is_some() { Ok(entry) } else { Err(Fault::Answer("ETag")) }
+        if entry.file(name).is_some() { Ok(entry) } else { Err(HubFault::Answer("ETag")) }
     }
 
     fn is_complete(&self) -> bool {
@@ -190,14 +194,19 @@ impl Entry {
     }
 }
 
-fn tree(client: &Client, commit: &str, wait: Wait, cancel: Cancel) -> Result<Vec<Item>, Fault> {
+fn tree(
+    client: &Client,
+    commit: &str,
+    wait: Wait,
+    cancel: Cancel,
+) -> Result<Vec<TreeItem>, HubFault> {
     let mut items = Vec::new();
     let mut query = String::from("recursive=true&expand=false");
     for _ in 0..MOST_PAGES {
         let url = client.api_url(&format!("tree/{commit}?{query}"));
         let next = client.retry(wait, cancel, || {
             let mut answer = client.get(&url, None)?;
-            items.extend(json::<Vec<Item>>(&mut answer)?);
+            items.extend(json::<Vec<TreeItem>>(&mut answer)?);
             Ok(answer.header("link").and_then(query_of_next_page))
         })?;
         match next {
@@ -205,7 +214,7 @@ fn tree(client: &Client, commit: &str, wait: Wait, cancel: Cancel) -> Result<Vec
             None => return Ok(items),
         }
     }
-    Err(Fault::Answer("list of files"))
+    Err(HubFault::Answer("list of files"))
 }
 
 /// Only the query is taken, because mirrors pass on links to the hub that they stand in for.
@@ -215,13 +224,13 @@ fn query_of_next_page(links: &str) -> Option<String> {
     Some(url.split_once('?')?.1.into())
 }
 
-fn json<T: DeserializeOwned>(answer: &mut Answer) -> Result<T, Fault> {
+fn json<T: DeserializeOwned>(answer: &mut Answer) -> Result<T, HubFault> {
     let bytes = answer.response.body_mut().with_config().limit(LARGEST_PAGE).read_to_vec()?;
-    serde_json::from_slice(&bytes).map_err(|_| Fault::Answer("list of files"))
+    serde_json::from_slice(&bytes).map_err(|_| HubFault::Answer("list of files"))
 }
 
 /// Some mirrors drop the `Content-Length` of small files.
-fn measure(client: &Client, url: &str) -> Result<u64, Fault> {
+fn measure(client: &Client, url: &str) -> Result<u64, HubFault> {
     let mut answer = client.get(url, None)?;
     if let Some(len) = answer.number("content-length") {
         return Ok(len);

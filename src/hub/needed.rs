@@ -43,7 +43,7 @@ pub fn select(
             Wanted::File => Ok(Needed { weights: vec![path.into()], ..Needed::default() }),
         };
     }
-    let folder = Folder::new(files, path);
+    let folder = RemoteFolder::new(files, path);
     if folder.names.is_empty() && !path.is_empty() {
         let nearest = files.iter().min_by_key(|file| strsim::osa_distance(path, file));
         let hint = nearest.map(|file| format!("; the nearest is {file}")).unwrap_or_default();
@@ -59,7 +59,7 @@ pub fn select(
                 && !folder.names.contains("tokenizer_config.json")
             {
                 let above =
-                    Folder::new(files, path.rsplit_once('/').map_or("", |(above, _)| above));
+                    RemoteFolder::new(files, path.rsplit_once('/').map_or("", |(above, _)| above));
                 needed.side_files.extend(above.side_files());
             }
             Ok(needed)
@@ -75,7 +75,7 @@ fn model_file(files: &BTreeSet<&str>, path: &str) -> Result<Needed, Problem> {
     if let Some(missing) = weights.iter().find(|shard| !files.contains(shard.as_str())) {
         return Err(format!("the repository lacks its shard {missing}"));
     }
-    let folder = Folder::new(files, path.rsplit_once('/').map_or("", |(folder, _)| folder));
+    let folder = RemoteFolder::new(files, path.rsplit_once('/').map_or("", |(folder, _)| folder));
     let is_checkpoint = path.ends_with(".safetensors") && folder.names.contains(CONFIG);
     let mut side_files = if is_checkpoint { folder.side_files() } else { Vec::new() };
     side_files.retain(|name| name != path);
@@ -92,14 +92,14 @@ fn gguf_shards(path: &str) -> Option<Vec<String>> {
     shards.iter().any(|shard| shard == path).then_some(shards)
 }
 
-struct Folder<'a> {
+struct RemoteFolder<'a> {
     /// Empty, or with a final slash.
     prefix: String,
     /// Of all files below it, without the prefix.
     names: BTreeSet<&'a str>,
 }
 
-impl<'a> Folder<'a> {
+impl<'a> RemoteFolder<'a> {
     fn new(files: &BTreeSet<&'a str>, path: &str) -> Self {
         let prefix = if path.is_empty() { String::new() } else { format!("{path}/") };
         let names = files.iter().filter_map(|file| file.strip_prefix(&*prefix)).collect();

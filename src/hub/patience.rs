@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::fault::Fault;
+use super::fault::HubFault;
 use super::lock;
 use crate::error::Result;
 
@@ -50,8 +50,8 @@ impl Patience {
         wait: Wait,
         cancel: Cancel,
         warn: &dyn Fn(String),
-        mut attempt: impl FnMut() -> Result<T, Fault>,
-    ) -> Result<T, Fault> {
+        mut attempt: impl FnMut() -> Result<T, HubFault>,
+    ) -> Result<T, HubFault> {
         let started = Instant::now();
         let mut backoff = FIRST_PAUSE;
         loop {

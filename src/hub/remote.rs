@@ -8,7 +8,7 @@ use ureq::http::StatusCode;
 
 use super::checksum::Checksum;
 use super::client::{Answer, Client};
-use super::fault::Fault;
+use super::fault::HubFault;
 use super::lock;
 
 const BUFFER_LEN: usize = 256 << 10;
@@ -33,7 +33,7 @@ pub struct RangeReader {
 }
 
 /// An answer whose bytes have not been read. Dropping it hangs up.
-pub struct Stream {
+pub struct OpenResponse {
     answer: Answer,
     /// All of the file, if the server knows no ranges.
     pub range: Range<u64>,
@@ -45,26 +45,26 @@ impl RangeReader {
         Self { url, len: file.len, storage_url: Mutex::new(None) }
     }
 
-    pub fn open(&self, client: &Client, range: &Range<u64>) -> Result<Stream, Fault> {
+    pub fn open(&self, client: &Client, range: &Range<u64>) -> Result<OpenResponse, HubFault> {
         let is_small_and_whole = *range == (0..self.len) && self.len <= LARGEST_WITHOUT_RANGE;
         let answer = self.request(client, Some(range).filter(|_| !is_small_and_whole))?;
         if answer.response.status() != StatusCode::PARTIAL_CONTENT {
             if answer.number("content-length").is_some_and(|len| len != self.len) {
-                return Err(Fault::OtherContent);
+                return Err(HubFault::OtherContent);
             }
-            return Ok(Stream { answer, range: 0..self.len });
+            return Ok(OpenResponse { answer, range: 0..self.len });
         }
         let stated = answer.header("content-range").and_then(ContentRange::parse);
-        let stated = stated.ok_or(Fault::Answer("Content-Range"))?;
+        let stated = stated.ok_or(HubFault::Answer("Content-Range"))?;
         if stated.file_len.is_some_and(|len| len != self.len) {
-            return Err(Fault::OtherContent);
+            return Err(HubFault::OtherContent);
         } else if !stated.range.contains(&range.start) || stated.range.end > self.len {
-            return Err(Fault::Answer("Content-Range"));
+            return Err(HubFault::Answer("Content-Range"));
         }
-        Ok(Stream { answer, range: stated.range })
+        Ok(OpenResponse { answer, range: stated.range })
     }
 
-    fn request(&self, client: &Client, range: Option<&Range<u64>>) -> Result<Answer, Fault> {
+    fn request(&self, client: &Client, range: Option<&Range<u64>>) -> Result<Answer, HubFault> {
         let storage_url = lock(&self.storage_url).clone();
         if let Some(url) = storage_url {
             match client.get(&url, range) {
@@ -86,13 +86,13 @@ impl RangeReader {
     }
 }
 
-impl Stream {
+impl OpenResponse {
     /// Hands `write` each run of bytes before the offset `end`, with its offset in the file.
     pub fn copy(
         self,
         end: u64,
-        mut write: impl FnMut(u64, &[u8]) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
+        mut write: impl FnMut(u64, &[u8]) -> Result<(), HubFault>,
+    ) -> Result<(), HubFault> {
         let Self { answer, range } = self;
         let is_page = answer.is_page();
         let has_marked_end = answer.header("transfer-encoding").is_some();
@@ -103,7 +103,7 @@ impl Stream {
         while position < end {
             let wanted = (end - position).min(BUFFER_LEN as u64) as usize;
             match body.read(&mut buffer[..wanted]).map_err(ureq::Error::from)? {
-                0 if is_page || has_marked_end => return Err(Fault::OtherContent),
+                0 if is_page || has_marked_end => return Err(HubFault::OtherContent),
                 0 => return Err(ureq::Error::Io(io::ErrorKind::UnexpectedEof.into()).into()),
                 len => {
                     write(position, &buffer[..len])?;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::cache::Cache;
 use super::checksum::Checksum;
 use super::client::Client;
-use super::fault::Fault;
+use super::fault::HubFault;
 use super::lock;
 use super::parallel::{self, CONNECTIONS};
 use super::partial::Partial;
@@ -35,19 +35,19 @@ pub struct Transfer<'a> {
 struct Incoming<'a> {
     file: &'a RemoteFile,
     reader: RangeReader,
-    state: Mutex<State>,
+    state: Mutex<PieceState>,
     /// The server knows no ranges, so one connection brings all of the file.
     is_streamed: AtomicBool,
 }
 
-enum State {
+enum PieceState {
     Waiting,
     Open { partial: Box<Partial>, blob_lock: File },
     Done,
     Damaged,
 }
 
-struct Piece<'a> {
+struct DownloadPiece<'a> {
     of: &'a Incoming<'a>,
     range: Range<u64>,
 }
@@ -58,7 +58,7 @@ impl Transfer<'_> {
         let damaged = self.fetch_once(files, on_progress)?;
         match self.fetch_once(&damaged, on_progress)?.first() {
             Some(file) => {
-                Err(self.client.explain(Fault::Damaged(file.checksum.name()), Some(&file.name)))
+                Err(self.client.explain(HubFault::Damaged(file.checksum.name()), Some(&file.name)))
             }
             None => Ok(()),
         }
@@ -71,7 +71,7 @@ impl Transfer<'_> {
         let incoming = files.iter().map(|file| Incoming {
             file,
             reader: RangeReader::new(self.client, self.commit, file),
-            state: Mutex::new(State::Waiting),
+            state: Mutex::new(PieceState::Waiting),
             is_streamed: AtomicBool::new(false),
         });
         let incoming: Vec<_> = incoming.collect();
@@ -83,15 +83,20 @@ impl Transfer<'_> {
         let mut damaged = Vec::new();
         for Incoming { file, state, .. } in &incoming {
             match &*lock(state) {
-                State::Open { partial, .. } => partial.record(),
-                State::Damaged => damaged.push((*file).clone()),
-                State::Waiting | State::Done => {}
+                PieceState::Open { partial, .. } => partial.record(),
+                PieceState::Damaged => damaged.push((*file).clone()),
+                PieceState::Waiting | PieceState::Done => {}
             }
         }
         result.map(|()| damaged)
     }
 
-    fn fetch_piece(self, piece: &Piece, meter: &Meter, cancel: Cancel) -> Result<(), Fault> {
+    fn fetch_piece(
+        self,
+        piece: &DownloadPiece,
+        meter: &Meter,
+        cancel: Cancel,
+    ) -> Result<(), HubFault> {
         let incoming = piece.of;
         let whole = 0..incoming.file.len;
         self.open(incoming, meter, cancel)?;
@@ -131,7 +136,7 @@ impl Transfer<'_> {
     /// file, so two downloads cannot wait for each other.
     fn open(self, incoming: &Incoming, meter: &Meter, cancel: Cancel) -> Result<()> {
         let mut state = lock(&incoming.state);
-        if !matches!(*state, State::Waiting) {
+        if !matches!(*state, PieceState::Waiting) {
             return Ok(());
         }
         let file = incoming.file;
@@ -146,25 +151,25 @@ impl Transfer<'_> {
                 }
                 let partial = Box::new(Partial::open(&blob, file).map_err(Error::write(&blob))?);
                 let resumed = partial.present.bytes();
-                *state = State::Open { partial, blob_lock };
+                *state = PieceState::Open { partial, blob_lock };
                 return meter.advance(Stage::Downloading, resumed);
             }
             self.cache.link(self.commit, file)?;
         }
-        *state = State::Done;
+        *state = PieceState::Done;
         meter.advance(Stage::Downloading, file.len)
     }
 
     fn write(self, incoming: &Incoming, offset: u64, bytes: &[u8]) -> Result<u64> {
-        let State::Open { partial, .. } = &mut *lock(&incoming.state) else { return Ok(0) };
+        let PieceState::Open { partial, .. } = &mut *lock(&incoming.state) else { return Ok(0) };
         let written = partial.write(offset, bytes);
         written.map_err(|cause| Error::write(&self.cache.blob(incoming.file))(cause))
     }
 
     fn close_if_whole(self, incoming: &Incoming) -> Result<()> {
         let mut state = lock(&incoming.state);
-        let (mut partial, _blob_lock) = match mem::replace(&mut *state, State::Done) {
-            State::Open { partial, blob_lock } if partial.is_whole() => (partial, blob_lock),
+        let (mut partial, _blob_lock) = match mem::replace(&mut *state, PieceState::Done) {
+            PieceState::Open { partial, blob_lock } if partial.is_whole() => (partial, blob_lock),
             other => {
                 *state = other;
                 return Ok(());
@@ -174,7 +179,7 @@ impl Transfer<'_> {
         let blob = self.cache.blob(file);
         if !partial.has_hash(&file.etag).map_err(Error::read(&blob))? {
             if file.checksum != Checksum::Unknown {
-                *state = State::Damaged;
+                *state = PieceState::Damaged;
                 return partial.discard().map_err(Error::write(&blob));
             }
             let name = &file.name;
@@ -188,12 +193,12 @@ impl Transfer<'_> {
 
 impl Incoming<'_> {
     fn first_gap(&self, wanted: &Range<u64>) -> Option<Range<u64>> {
-        let State::Open { partial, .. } = &*lock(&self.state) else { return None };
+        let PieceState::Open { partial, .. } = &*lock(&self.state) else { return None };
         partial.present.first_gap(wanted)
     }
 }
 
-fn pieces<'a>(files: &'a [Incoming<'a>], total: u64) -> Vec<Piece<'a>> {
+fn pieces<'a>(files: &'a [Incoming<'a>], total: u64) -> Vec<DownloadPiece<'a>> {
     let even_share = total.div_ceil(CONNECTIONS as u64 * PIECES_PER_CONNECTION);
     let piece_len = even_share.clamp(SMALLEST_PIECE, LARGEST_PIECE);
     let mut pieces = Vec::new();
@@ -201,7 +206,7 @@ fn pieces<'a>(files: &'a [Incoming<'a>], total: u64) -> Vec<Piece<'a>> {
         let len = incoming.file.len;
         // An empty file needs a piece too.
         for start in (0..len.max(1)).step_by(piece_len as usize) {
-            pieces.push(Piece { of: incoming, range: start..len.min(start + piece_len) });
+            pieces.push(DownloadPiece { of: incoming, range: start..len.min(start + piece_len) });
         }
     }
     pieces

@@ -9,20 +9,20 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 
 /// Guards one mapping, and has to be dropped before it is unmapped.
-pub struct Trap(&'static Slot);
+pub struct Trap(&'static WatchedMapping);
 
 /// A signal handler can take no lock, so the mappings are in a list that only grows.
-struct Slot {
+struct WatchedMapping {
     /// Zero while the slot is free.
     start: AtomicUsize,
     end: AtomicUsize,
     has_faulted: AtomicBool,
-    next: OnceLock<Box<Slot>>,
+    next: OnceLock<Box<WatchedMapping>>,
 }
 
-static FIRST: Slot = Slot::free();
+static FIRST: WatchedMapping = WatchedMapping::free();
 
-impl Slot {
+impl WatchedMapping {
     const fn free() -> Self {
         Self {
             start: AtomicUsize::new(0),
@@ -39,7 +39,7 @@ impl Trap {
         handler::install();
         let (start, mut slot) = (mapping.as_ptr().addr(), &FIRST);
         while slot.start.compare_exchange(0, start, SeqCst, SeqCst).is_err() {
-            slot = slot.next.get_or_init(|| Box::new(Slot::free()));
+            slot = slot.next.get_or_init(|| Box::new(WatchedMapping::free()));
         }
         slot.has_faulted.store(false, SeqCst);
         slot.end.store(start + mapping.len(), SeqCst);
@@ -59,7 +59,7 @@ impl Drop for Trap {
 }
 
 #[cfg_attr(not(unix), expect(dead_code, reason = "only Unix has the signal"))]
-fn slot_around(address: usize) -> Option<&'static Slot> {
+fn slot_around(address: usize) -> Option<&'static WatchedMapping> {
     let mut slots = successors(Some(&FIRST), |slot| slot.next.get().map(Box::as_ref));
     slots.find(|slot| {
         let start = slot.start.load(SeqCst);

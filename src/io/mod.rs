@@ -25,7 +25,7 @@ mod text;
 pub use file_id::FileId;
 pub use journal::hash_of;
 pub use manifest::{MANIFEST, recorded_source};
-pub use output::{Kind, OutputFile, Outputs};
+pub use output::{OutputFile, OutputKind, Outputs};
 pub use page::HtmlFile;
 pub use progress::has_progress;
 pub use source::{Source, Span};

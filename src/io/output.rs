@@ -20,7 +20,7 @@ pub struct OutputFile {
     #[cfg_attr(not(unix), expect(dead_code, reason = "only Unix has modes"))]
     pub is_private: bool,
     /// None for a model.
-    pub kind: Option<Kind>,
+    pub kind: Option<OutputKind>,
     /// A fingerprint of the model that it is made from, which the manifest of its folder keeps.
     pub source: Option<u64>,
 }
@@ -28,7 +28,7 @@ pub struct OutputFile {
 /// An output, such as an imatrix, that may overwrite only a file of the same kind. If a user
 /// forgets its name on a command line, the next argument, often a model, is taken for it.
 #[derive(Clone, Copy)]
-pub struct Kind {
+pub struct OutputKind {
     /// For messages, with its article: "an HTML page".
     pub name: &'static str,
     pub is_text: bool,
@@ -61,7 +61,7 @@ impl OutputFile {
         Self::new(path, bytes.len() as u64, bytes)
     }
 
-    pub fn of_kind(self, kind: Kind) -> Self {
+    pub fn of_kind(self, kind: OutputKind) -> Self {
         Self { kind: Some(kind), ..self }
     }
 }
@@ -96,7 +96,7 @@ impl Outputs<'_> {
         }
         let has_content = path.metadata().is_ok_and(|file| file.len() > 0);
         match kind.filter(|kind| has_content && !(kind.recognizes)(&path)) {
-            Some(Kind { name, .. }) => {
+            Some(OutputKind { name, .. }) => {
                 Err(io::Error::other(format!("it exists and is not {name}; choose another name")))
             }
             None => Ok(path),

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{Kind, OutputFile, Outputs, Staging};
+use super::{OutputFile, OutputKind, Outputs, Staging};
 use crate::error::Result;
 
-const PAGE: Kind = Kind { name: "an HTML page", is_text: true, recognizes: is_page };
+const PAGE: OutputKind = OutputKind { name: "an HTML page", is_text: true, recognizes: is_page };
 
 /// The path for an HTML report. Like a model, the page is written completely or not at all. It
 /// overwrites only an earlier HTML page or an empty file.

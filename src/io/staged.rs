@@ -18,7 +18,7 @@ pub struct StagedFile {
     /// The path as it was given, for messages.
     named: PathBuf,
     len: u64,
-    storage: Storage,
+    storage: StagedStorage,
     /// Only in a resumable run.
     journal: Option<Journal>,
     /// The byte ranges that earlier runs wrote and that still match the journal, sorted.
@@ -27,7 +27,7 @@ pub struct StagedFile {
     is_finished: bool,
 }
 
-enum Storage {
+enum StagedStorage {
     /// `.<name>.partial`, which will be renamed to `path`.
     Beside { partial: Temporary, lock: Lock, path: PathBuf },
     /// Workers write out of order, so a stream's output goes to a temporary file until the end.
@@ -61,7 +61,7 @@ impl StagedFile {
         Ok(staged)
     }
 
-    fn new(output: &OutputFile, storage: Storage) -> Self {
+    fn new(output: &OutputFile, storage: StagedStorage) -> Self {
         let (named, len) = (output.path.clone(), output.len);
         Self { named, len, storage, journal: None, intact: Vec::new(), is_finished: false }
     }
@@ -70,7 +70,7 @@ impl StagedFile {
         let stream = target::open_stream(&output.path, output.kind.is_some_and(|it| it.is_text))?;
         let spool = tempfile::tempfile()?;
         spool.set_len(output.len)?;
-        Ok(Self::new(output, Storage::Spooled { spool, stream }))
+        Ok(Self::new(output, StagedStorage::Spooled { spool, stream }))
     }
 
     fn beside(output: &OutputFile, path: PathBuf, fingerprint: Option<u64>) -> io::Result<Self> {
@@ -106,7 +106,7 @@ impl StagedFile {
             let mode = file.metadata()?.permissions().mode() & 0o640;
             file.set_permissions(PermissionsExt::from_mode(mode))?;
         }
-        let storage = Storage::Beside { partial, lock: Lock::Open(file), path };
+        let storage = StagedStorage::Beside { partial, lock: Lock::Open(file), path };
         Ok(Self { journal, intact, is_finished, ..Self::new(output, storage) })
     }
 
@@ -117,7 +117,7 @@ impl StagedFile {
 
     /// Closes its file descriptors, so that each write reopens it. The lock moves to a mapping.
     pub(super) fn close(&mut self) {
-        if let Storage::Beside { lock, .. } = &mut self.storage
+        if let StagedStorage::Beside { lock, .. } = &mut self.storage
             && let Lock::Open(file) = lock
             && let Ok(mapping) = MmapOptions::new().len(1).map_raw_read_only(&*file)
         {
@@ -128,7 +128,7 @@ impl StagedFile {
 
     /// Closes a file of a staged folder, and keeps neither a mapping nor a lock.
     pub(super) fn release(&mut self) {
-        if let Storage::Beside { lock, .. } = &mut self.storage {
+        if let StagedStorage::Beside { lock, .. } = &mut self.storage {
             *lock = Lock::Released;
         }
         self.journal.iter_mut().for_each(Journal::close);
@@ -140,9 +140,11 @@ impl StagedFile {
 
     fn with_handle<T>(&self, action: impl FnOnce(&File) -> io::Result<T>) -> io::Result<T> {
         match &self.storage {
-            Storage::Beside { lock: Lock::Open(file), .. } => action(file),
-            Storage::Beside { partial, .. } => partial.reopen().and_then(|file| action(&file)),
-            Storage::Spooled { spool, .. } => action(spool),
+            StagedStorage::Beside { lock: Lock::Open(file), .. } => action(file),
+            StagedStorage::Beside { partial, .. } => {
+                partial.reopen().and_then(|file| action(&file))
+            }
+            StagedStorage::Spooled { spool, .. } => action(spool),
         }
     }
 
@@ -163,8 +165,8 @@ impl StagedFile {
                     return Ok(());
                 }
                 let disk = match staged.storage {
-                    Storage::Beside { .. } => "the disk",
-                    Storage::Spooled { .. } => "TMPDIR, which buffers them for the stream,",
+                    StagedStorage::Beside { .. } => "the disk",
+                    StagedStorage::Spooled { .. } => "TMPDIR, which buffers them for the stream,",
                 };
                 let [needed, free] = [*needed, free].map(|bytes| bytes >> 20);
                 let problem = format!(
@@ -186,7 +188,7 @@ impl StagedFile {
         let mut bytes = vec![0; (range.end - range.start) as usize];
         let mut read = |file: &File| disk::read_exact_at(file, range.start, &mut bytes);
         let result = match &self.storage {
-            Storage::Beside { path, .. } if self.is_finished => {
+            StagedStorage::Beside { path, .. } if self.is_finished => {
                 File::open(path).and_then(|file| read(&file))
             }
             // On Windows and SMB, a locked file can be read only through the handle that locked it.
@@ -221,7 +223,7 @@ impl StagedFile {
             disk::write_all_at(file, offset, bytes)?;
             // On dirty pages this advice starts the write-back, so the final sync has little to do.
             #[cfg(target_os = "linux")]
-            if let Storage::Beside { .. } = self.storage {
+            if let StagedStorage::Beside { .. } = self.storage {
                 let len = std::num::NonZero::new(bytes.len() as u64);
                 let _ = rustix::fs::fadvise(file, offset, len, rustix::fs::Advice::DontNeed);
             }
@@ -230,14 +232,14 @@ impl StagedFile {
     }
 
     pub(super) fn discard_progress(&self) {
-        if let Storage::Beside { partial, .. } = &self.storage {
+        if let StagedStorage::Beside { partial, .. } = &self.storage {
             partial.discard();
         }
     }
 
     /// Leaves its partial file on the disk, if that is what this run wrote.
     pub(super) fn keep(&self) {
-        if let Storage::Beside { partial, .. } = &self.storage
+        if let StagedStorage::Beside { partial, .. } = &self.storage
             && !self.is_finished
         {
             partial.keep();
@@ -245,7 +247,7 @@ impl StagedFile {
     }
 
     pub(super) fn sync(&self) -> Result<()> {
-        if self.is_finished || matches!(self.storage, Storage::Spooled { .. }) {
+        if self.is_finished || matches!(self.storage, StagedStorage::Spooled { .. }) {
             return Ok(());
         }
         self.with_file(|file| {
@@ -256,7 +258,7 @@ impl StagedFile {
 
     /// Copies it to its stream, if it has one.
     pub(super) fn send(&self) -> Result<()> {
-        let Storage::Spooled { stream, .. } = &self.storage else { return Ok(()) };
+        let StagedStorage::Spooled { stream, .. } = &self.storage else { return Ok(()) };
         self.with_file(|mut spool| {
             spool.rewind()?;
             io::copy(&mut spool, &mut &*stream).map(drop)
@@ -265,7 +267,7 @@ impl StagedFile {
 
     /// The rename that commits it, if any. Fails if the partial file is no longer this run's own.
     pub(super) fn pending_move(&self) -> Result<Option<Move<'_>>> {
-        let Storage::Beside { partial, path, .. } = &self.storage else { return Ok(None) };
+        let StagedStorage::Beside { partial, path, .. } = &self.storage else { return Ok(None) };
         let (named, from) = (&*self.named, partial.path());
         let whole: &Path = if self.is_finished { path } else { from };
         let has_its_length = whole.metadata().is_ok_and(|file| file.len() == self.len);

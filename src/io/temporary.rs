@@ -10,12 +10,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use super::FileId;
 use super::names::folder_of;
 
-type Entry = (PathBuf, FileId);
+type TrackedPath = (PathBuf, FileId);
 
 /// This process's temporaries that no later run could resume from.
-static REMOVABLE: Mutex<BTreeSet<Entry>> = Mutex::new(BTreeSet::new());
+static REMOVABLE: Mutex<BTreeSet<TrackedPath>> = Mutex::new(BTreeSet::new());
 
-pub struct Temporary(Entry);
+pub struct Temporary(TrackedPath);
 
 /// Removes the unfinished files of every run in this process, for a program that is about to exit
 /// on a signal. Files that a run can resume from stay. No run starts or commits an output while the
@@ -32,11 +32,11 @@ pub fn defer_removal() -> impl Sized {
     removable()
 }
 
-fn removable() -> MutexGuard<'static, BTreeSet<Entry>> {
+fn removable() -> MutexGuard<'static, BTreeSet<TrackedPath>> {
     REMOVABLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn remove((path, id): &Entry) {
+fn remove((path, id): &TrackedPath) {
     if id.is_at(path) {
         // The job is already failing, and its own error says more than this one would.
         let _ = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };

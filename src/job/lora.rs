@@ -7,7 +7,7 @@ use crate::container::Container;
 use crate::container::checkpoint::{ADAPTER_CONFIG, Checkpoint};
 use crate::error::terms::LORA;
 use crate::error::{Error, Result};
-use crate::model::source::{Adapter, Scope, check_is_float, decode_fp8, dequantize};
+use crate::model::source::{Adapter, MergeScope, check_is_float, decode_fp8, dequantize};
 
 /// A checkpoint with adapters merged into it.
 pub struct Merged {
@@ -58,7 +58,11 @@ impl Model {
         }
 
         let adapters = folders.into_iter().map(Adapter::open).collect::<Result<Vec<_>>>()?;
-        let scope = if matches!(purpose, Purpose::Checkpoint) { Scope::Whole } else { Scope::Text };
+        let scope = if matches!(purpose, Purpose::Checkpoint) {
+            MergeScope::Whole
+        } else {
+            MergeScope::Text
+        };
         let mut model = decoded(base, purpose)?;
         let mut files = Vec::new();
         for adapter in &adapters {

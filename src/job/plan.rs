@@ -9,8 +9,8 @@ use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::container::Container;
 use crate::engine::{
-    Crew, Device, Gpus, Hardware, MemoryNeed, Meter, OnProgress, Outcome, Progress, Stage, Task,
-    Work, thread_pool,
+    Crew, Gpus, Hardware, ManagedGpu, MemoryNeed, Meter, OnProgress, Outcome, Progress, Stage,
+    Task, Work, thread_pool,
 };
 use crate::error::{Error, Result};
 use crate::export::{Export, Output};
@@ -180,7 +180,11 @@ impl Plan {
     }
 
     /// None for the CPU.
-    fn device_for_model<'a>(&self, gpus: &'a Gpus, threads: usize) -> Result<Option<&'a Device>> {
+    fn device_for_model<'a>(
+        &self,
+        gpus: &'a Gpus,
+        threads: usize,
+    ) -> Result<Option<&'a ManagedGpu>> {
         let Some(text) = self.schedule.calibration().and_then(Calibration::text) else {
             return Ok(None);
         };
@@ -194,8 +198,8 @@ impl Plan {
     }
 
     /// The last bits of calibration depend on what runs the model.
-    fn fingerprint(&self, device: Option<&Device>) -> Option<u64> {
-        let arithmetic = device.and_then(Device::gpu).map_or(Cpu::detect().name(), Gpu::name);
+    fn fingerprint(&self, device: Option<&ManagedGpu>) -> Option<u64> {
+        let arithmetic = device.and_then(ManagedGpu::gpu).map_or(Cpu::detect().name(), Gpu::name);
         self.schedule.fingerprint(arithmetic)
     }
 }

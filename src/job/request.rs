@@ -15,7 +15,7 @@ use crate::export::gguf::convert::{Conversion, convert, ggml};
 use crate::export::paths::is_folder;
 use crate::export::{checkpoint, gguf, onnx};
 use crate::model::source::decode_fp8;
-use crate::recipe::catalog::{Kind, Type, listing};
+use crate::recipe::catalog::{ContainerKind, Type, listing};
 use crate::recipe::{Effort, Options};
 use crate::report::fingerprint;
 
@@ -69,12 +69,12 @@ impl Request<'_> {
     }
 
     fn convert(self, source: &Checkpoint) -> Result<Plan> {
-        self.options.check_for(Kind::Gguf)?;
+        self.options.check_for(ContainerKind::Gguf)?;
         self.plan_converted(convert(source, self.options)?, &source.absolute_path())
     }
 
     fn convert_ggml(self, source: &Ggml) -> Result<Plan> {
-        self.options.check_for(Kind::Gguf)?;
+        self.options.check_for(ContainerKind::Gguf)?;
         let conversion = ggml::convert(source, self.options)?;
         // The tokenizer has become the model's own vocabulary.
         let options = &Options { tokenizer: None, ..self.options.clone() };
@@ -96,16 +96,17 @@ impl Request<'_> {
         let Self { model, types, output, is_parent, options } = self;
         let on_progress = &*model.on_progress.0;
         let kind = match container {
-            Container::Gguf(_) => Kind::Gguf,
+            Container::Gguf(_) => ContainerKind::Gguf,
             Container::Ggml(source) => return self.convert_ggml(source),
-            Container::Onnx(_) => Kind::Onnx,
-            Container::Checkpoint(_) => Kind::Checkpoint,
+            Container::Onnx(_) => ContainerKind::Onnx,
+            Container::Checkpoint(_) => ContainerKind::Checkpoint,
         };
         options.check_for(kind)?;
         let mut plan = Plan::empty(model, container, options, options.runs_model())?;
         // A preview has no weights to tell its model by. The plan is made again after the download.
         let has_weights = !container.sources().iter().any(|source| source.is_hollow());
-        let source = (kind == Kind::Checkpoint && has_weights).then(|| fingerprint(container));
+        let source =
+            (kind == ContainerKind::Checkpoint && has_weights).then(|| fingerprint(container));
         for type_name in types.split(',').map(str::trim) {
             if let Some(refusal) = Type::named(type_name).find_map(Type::refusal) {
                 return Err(Error::Usage(refusal));
@@ -133,7 +134,7 @@ impl Request<'_> {
                 }
                 let path = &export.output.path;
                 let is_chosen = match kind {
-                    Kind::Checkpoint => output.is_none() || is_parent,
+                    ContainerKind::Checkpoint => output.is_none() || is_parent,
                     _ => output.is_none_or(is_folder),
                 };
                 if is_chosen && has_weights && holds_another_model(path, container) {
@@ -159,7 +160,7 @@ fn becomes_gguf(types: &str, output: Option<&Path>) -> bool {
     };
     let is_only_for_gguf = |name: &str| {
         let has = |container| Type::named(name).any(|it| it.container() == Some(container));
-        has(Kind::Gguf) && !has(Kind::Checkpoint)
+        has(ContainerKind::Gguf) && !has(ContainerKind::Checkpoint)
     };
     output.is_some_and(is_gguf_file) || types.split(',').map(str::trim).any(is_only_for_gguf)
 }

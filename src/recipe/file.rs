@@ -13,18 +13,19 @@ use super::pattern::{Pattern, spell_exactly};
 use super::read_typed;
 use super::reason::Reason;
 use crate::error::{Error, Result};
-use crate::io::Kind;
+use crate::io::OutputKind;
 use crate::model::LayerName;
 
 const VERSION: usize = 1;
 
-pub const RECIPE: Kind = Kind { name: "a recipe", is_text: true, recognizes: is_recipe };
+pub const RECIPE: OutputKind =
+    OutputKind { name: "a recipe", is_text: true, recognizes: is_recipe };
 
 /// `T` is a type as the model's container knows it.
 pub struct RecipeFile<T> {
     pub base: Option<&'static str>,
     /// No type keeps the tensor as it is.
-    rules: Vec<(Rule, Option<T>)>,
+    rules: Vec<(TensorRule, Option<T>)>,
     /// The rules by the one name that they match, in capitals, and under none those for any name.
     /// A saved recipe has a rule for each tensor, and trying them all would take quadratic time.
     index: HashMap<Option<String>, Vec<usize>>,
@@ -32,14 +33,14 @@ pub struct RecipeFile<T> {
 }
 
 /// What the names in a recipe may be.
-pub struct Vocabulary<'a, T> {
+pub struct KnownNames<'a, T> {
     pub bases: &'static [&'static str],
     pub parse_type: &'a dyn Fn(&str) -> Result<T>,
 }
 
 /// Applies to a tensor that meets every condition that it has.
 #[derive(Default)]
-struct Rule {
+struct TensorRule {
     line: usize,
     name: Option<Pattern>,
     layers: Option<Vec<RangeInclusive<usize>>>,
@@ -62,7 +63,7 @@ impl<T> RecipeFile<T> {
 
 impl<T: Copy> RecipeFile<T> {
     /// No path gives a recipe with no rules.
-    pub fn open(path: Option<&Path>, vocabulary: Vocabulary<T>) -> Result<Self> {
+    pub fn open(path: Option<&Path>, vocabulary: KnownNames<T>) -> Result<Self> {
         let Some(path) = path else { return Ok(Self::empty()) };
         let text = read_typed(path)?;
         let line_starts: Vec<_> = text.match_indices('\n').map(|(offset, _)| offset + 1).collect();
@@ -90,7 +91,7 @@ impl<T: Copy> RecipeFile<T> {
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let is_empty = self.is_from_file && self.base.is_none() && self.rules.is_empty();
         let unused = self.rules.iter().map(|it| &it.0).zip(1..).filter(|it| !it.0.was_used.get());
-        let unused = unused.map(|(Rule { line, .. }, number)| {
+        let unused = unused.map(|(TensorRule { line, .. }, number)| {
             format!(
                 "rule {number} (line {line}) of the recipe matches nothing that is left to convert"
             )
@@ -99,7 +100,7 @@ impl<T: Copy> RecipeFile<T> {
     }
 }
 
-impl Rule {
+impl TensorRule {
     fn applies_to(&self, name: &str, lengths: &[usize]) -> bool {
         let has_layer = |ranges: &Vec<RangeInclusive<usize>>| {
             LayerName::of(name)
@@ -150,7 +151,7 @@ fn is_recipe(path: &Path) -> bool {
 
 fn parse<T>(
     text: &str,
-    vocabulary: &Vocabulary<T>,
+    vocabulary: &KnownNames<T>,
     line_at: impl Fn(usize) -> usize,
 ) -> Result<RecipeFile<T>, Mistake> {
     let table = DeTable::parse(text).map_err(|error| {
@@ -190,7 +191,9 @@ fn parse<T>(
                     .ok_or_else(|| expected(item, "[[rule]], with two brackets"))?;
                 for item in items {
                     let (rule, chosen) = parse_rule(item, vocabulary)?;
-                    recipe.rules.push((Rule { line: line_at(item.span().start), ..rule }, chosen));
+                    recipe
+                        .rules
+                        .push((TensorRule { line: line_at(item.span().start), ..rule }, chosen));
                 }
             }
             _ => return Err((span, format!("'{key}' is none of version, base and [[rule]]"))),
@@ -207,10 +210,10 @@ fn parse<T>(
 
 fn parse_rule<T>(
     rule_item: &Item,
-    vocabulary: &Vocabulary<T>,
-) -> Result<(Rule, Option<T>), Mistake> {
+    vocabulary: &KnownNames<T>,
+) -> Result<(TensorRule, Option<T>), Mistake> {
     let table = rule_item.get_ref().as_table().ok_or_else(|| expected(rule_item, "a table"))?;
-    let (mut rule, mut chosen, mut keys) = (Rule::default(), None, Vec::new());
+    let (mut rule, mut chosen, mut keys) = (TensorRule::default(), None, Vec::new());
     for (key, item) in table {
         let (name, here) =
             (key.get_ref().to_lowercase(), |error: Error| (item.span(), error.to_string()));

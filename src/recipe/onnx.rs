@@ -1,6 +1,6 @@
 //! The type and the options of an ONNX job, checked against each other.
 
-use super::catalog::{Definition, Form, Kind, Type, Web};
+use super::catalog::{ContainerKind, Form, Type, TypeDefinition, Web};
 use super::options::Options;
 use super::selection::Selection;
 use crate::container::onnx::{MICROSOFT_DOMAIN, Node};
@@ -11,11 +11,12 @@ use crate::format::Codebook;
 impl Form {
     pub fn from_name(name: &str) -> Result<(&'static str, Self)> {
         let found = Type::named(name).find_map(|it| match it.definition {
-            Definition::Onnx(form) => Some((it.name(), form)),
+            TypeDefinition::Onnx(form) => Some((it.name(), form)),
             _ => None,
         });
         found.ok_or_else(|| {
-            let known = Vec::from_iter(Type::all_for(Kind::Onnx).map(Type::name)).join(", ");
+            let known =
+                Vec::from_iter(Type::all_for(ContainerKind::Onnx).map(Type::name)).join(", ");
             Error::Usage(format!("there is no type '{name}' for ONNX, which has {known}"))
         })
     }
@@ -118,7 +119,7 @@ impl Op {
     }
 }
 
-pub struct Settings<'a> {
+pub struct OnnxSettings<'a> {
     pub options: &'a Options,
     pub form: Form,
     pub block_size: usize,
@@ -130,7 +131,7 @@ pub struct Settings<'a> {
     selection: Selection<Form>,
 }
 
-impl<'a> Settings<'a> {
+impl<'a> OnnxSettings<'a> {
     /// `is_name` tells a name in the model from a regular expression.
     pub fn new(
         &Variant { form, ref options, is_of_set, web_suffix, .. }: &'a Variant,
@@ -141,7 +142,7 @@ impl<'a> Settings<'a> {
         if options.accuracy_level > Some(4) {
             return Err(Error::Usage(format!("{ACCURACY_LEVEL} goes from 0 to 4")));
         }
-        let selection = Selection::new(Kind::Onnx, options, is_name, parse_override)?;
+        let selection = Selection::new(ContainerKind::Onnx, options, is_name, parse_override)?;
         let ops = parse_ops(&options.ops)?;
         let settings = Self {
             options,

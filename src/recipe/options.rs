@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::catalog::Kind;
+use super::catalog::ContainerKind;
 use crate::backend::chunk::Search;
 use crate::engine::Task;
 use crate::error::terms::*;
@@ -195,9 +195,9 @@ impl Options {
         files.into_iter().flatten().chain(overrides).cloned()
     }
 
-    pub(crate) fn check_for(&self, container: Kind) -> Result<()> {
-        use Kind::*;
-        let options: &[(&[Kind], _, _)] = &[
+    pub(crate) fn check_for(&self, container: ContainerKind) -> Result<()> {
+        use ContainerKind::*;
+        let options: &[(&[ContainerKind], _, _)] = &[
             (&[Gguf, Checkpoint], IMATRIX, self.imatrix.is_some()),
             (&[Gguf, Checkpoint], CALIBRATION, self.calibration.is_some()),
             (&[Gguf, Checkpoint], STATS, self.stats.is_some()),

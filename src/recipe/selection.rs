@@ -1,7 +1,7 @@
 //! The user's patterns: which tensors are included or excluded, and which get another type.
 
 use super::Options;
-use super::catalog::Kind;
+use super::catalog::ContainerKind;
 use super::pattern::{Pattern, read_overrides, split_override};
 use super::reason::Reason;
 use crate::error::Result;
@@ -24,7 +24,7 @@ pub struct Selected<T> {
 impl<T: Copy> Selection<T> {
     /// `is_name` tells an exact name from a pattern.
     pub fn new(
-        container: Kind,
+        container: ContainerKind,
         options: &Options,
         is_name: impl Fn(&str) -> bool,
         parse_type: impl Fn(&str) -> Result<T>,
@@ -33,7 +33,8 @@ impl<T: Copy> Selection<T> {
             |text: &String| if is_name(text) { Pattern::exact(text) } else { Pattern::new(text) };
         let parse_override = |item: &str| {
             // llama-quantize lowers the case of the pattern, escapes such as `\D` included.
-            let item = if container == Kind::Gguf { item.to_lowercase() } else { item.into() };
+            let item =
+                if container == ContainerKind::Gguf { item.to_lowercase() } else { item.into() };
             let (pattern, type_name) = split_override(&item)?;
             let is_kept = type_name.eq_ignore_ascii_case("keep");
             Ok((pattern, (!is_kept).then(|| parse_type(type_name)).transpose()?))

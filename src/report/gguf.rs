@@ -3,13 +3,13 @@
 use serde_json::{Map, Value};
 
 use super::weight::Weight;
-use crate::container::gguf::{Gguf, Tensor};
+use crate::container::gguf::{Gguf, GgufTensor};
 
 /// Shows a per-layer array in full, but not a vocabulary.
 const LONGEST_ARRAY: usize = 128;
 
-pub fn weights(tensors: &[Tensor]) -> Vec<Weight> {
-    let view = |tensor: &Tensor| {
+pub fn weights(tensors: &[GgufTensor]) -> Vec<Weight> {
+    let view = |tensor: &GgufTensor| {
         let values = tensor.format().holds_weights().then(|| tensor.matrix.uncast().clone());
         Weight::new(&tensor.name(), &tensor.shape, tensor.format(), tensor.matrix.bytes(), values)
     };

@@ -6,9 +6,9 @@ use serde_json::{Map, Value};
 
 use super::weight::{Weight, as_matrix};
 use crate::container::onnx::scope::Scope;
-use crate::container::onnx::{DataType, Graph, Name, Node, Onnx, Tensor};
+use crate::container::onnx::{DataType, Graph, Node, Onnx, OnnxName, OnnxTensor};
 use crate::format::{Codebook, Minifloat, NBits};
-use crate::tensor::{Coded, Element, Field, Matrix};
+use crate::tensor::{Coded, CodedField, Element, Matrix};
 
 /// What quantizers add to the name of a weight, the longer ones first.
 const SUFFIXES: [&str; 8] =
@@ -45,7 +45,7 @@ pub fn weights(onnx: &Onnx) -> Vec<Weight> {
     let mut readers = Readers::default();
     readers.walk(&onnx.model.graph, None);
     let graphs = onnx.model.graph.with_subgraphs();
-    let view = |(name, tensor): (&Name, &Tensor)| {
+    let view = |(name, tensor): (&OnnxName, &OnnxTensor)| {
         let weight = match readers.coded.remove(&tensor.id) {
             Some(weight) => {
                 Weight { name: name.to_string(), source_name: source_name(name).into(), ..weight }
@@ -58,7 +58,7 @@ pub fn weights(onnx: &Onnx) -> Vec<Weight> {
     graphs.into_iter().flat_map(Graph::constants).filter_map(view).collect()
 }
 
-fn plain(name: &str, tensor: &Tensor) -> Weight {
+fn plain(name: &str, tensor: &OnnxTensor) -> Weight {
     let [rows, columns] = as_matrix(&tensor.shape);
     let values = tensor.data_type.precision().and_then(|precision| {
         Some(Matrix::stored(tensor.raw().ok()?, precision.format(), rows, columns))
@@ -81,10 +81,10 @@ struct Readers {
 
 /// The tensors of a quantized weight.
 #[derive(Clone, Copy)]
-struct Parts<'a> {
-    codes: &'a Tensor,
-    scales: &'a Tensor,
-    zero_points: Option<&'a Tensor>,
+struct QuantizedParts<'a> {
+    codes: &'a OnnxTensor,
+    scales: &'a OnnxTensor,
+    zero_points: Option<&'a OnnxTensor>,
 }
 
 impl Readers {
@@ -104,11 +104,11 @@ impl Readers {
         &mut self,
         node: &'a Node,
         scope: &Scope<'a>,
-        subtracted: Option<&'a Tensor>,
+        subtracted: Option<&'a OnnxTensor>,
     ) -> Option<()> {
         let constant = |index| scope.constant(node.input(index)?);
         let parts = |codes, scales, zero_points| {
-            Some(Parts {
+            Some(QuantizedParts {
                 codes: constant(codes)?,
                 scales: constant(scales)?,
                 zero_points: constant(zero_points),
@@ -143,7 +143,7 @@ impl Readers {
                     _ => part("zero_point"),
                 };
                 let scales = part("scale")?;
-                self.add(Parts { codes: operand.tensor, scales, zero_points }, |parts| {
+                self.add(QuantizedParts { codes: operand.tensor, scales, zero_points }, |parts| {
                     linear(parts, rows_are_inputs.into(), None)
                 })
             }
@@ -151,19 +151,27 @@ impl Readers {
         }
     }
 
-    fn add_by_rows(&mut self, parts: Parts, view: impl Fn(Parts) -> Option<Weight>) -> Option<()> {
+    fn add_by_rows(
+        &mut self,
+        parts: QuantizedParts,
+        view: impl Fn(QuantizedParts) -> Option<Weight>,
+    ) -> Option<()> {
         self.rows_are_inputs.entry(parts.codes.id).or_insert(false);
         self.add(parts, view)
     }
 
-    fn add(&mut self, parts: Parts, view: impl Fn(Parts) -> Option<Weight>) -> Option<()> {
+    fn add(
+        &mut self,
+        parts: QuantizedParts,
+        view: impl Fn(QuantizedParts) -> Option<Weight>,
+    ) -> Option<()> {
         if self.coded.contains_key(&parts.codes.id) {
             return None;
         }
         let weight = view(parts)?;
         let side = [parts.scales].into_iter().chain(parts.zero_points);
         let side_bytes: usize =
-            side.filter(|tensor| self.parts.insert(tensor.id)).map(Tensor::stored_len).sum();
+            side.filter(|tensor| self.parts.insert(tensor.id)).map(OnnxTensor::stored_len).sum();
         let bytes = (parts.codes.stored_len() + side_bytes) as u64;
         self.coded.insert(parts.codes.id, Weight { bytes, ..weight });
         Some(())
@@ -171,7 +179,7 @@ impl Readers {
 }
 
 /// For Sub(Cast(codes), zero point), the name of the codes and the zero point.
-fn subtracted_constant<'a>(node: &'a Node, scope: &Scope<'a>) -> Option<(&'a str, &'a Tensor)> {
+fn subtracted_constant<'a>(node: &'a Node, scope: &Scope<'a>) -> Option<(&'a str, &'a OnnxTensor)> {
     let floats = node.input(0).filter(|_| node.standard_op() == "Sub")?;
     let zero_point = scope.constant(node.input(1)?).filter(|it| it.element_count() == 1)?;
     Some((scope.producer(floats, "Cast")?.input(0)?, zero_point))
@@ -193,9 +201,9 @@ fn element(data_type: DataType) -> Option<Element> {
     })
 }
 
-fn field(tensor: &Tensor, shared: [usize; 2], columns: usize) -> Option<Field> {
+fn field(tensor: &OnnxTensor, shared: [usize; 2], columns: usize) -> Option<CodedField> {
     let row_len = columns.div_ceil(shared[1]);
-    Some(Field::new(tensor.raw().ok()?, element(tensor.data_type)?, shared, row_len))
+    Some(CodedField::new(tensor.raw().ok()?, element(tensor.data_type)?, shared, row_len))
 }
 
 fn view(shape: &[usize], type_name: impl ToString, coded: Coded) -> Option<Weight> {
@@ -203,12 +211,21 @@ fn view(shape: &[usize], type_name: impl ToString, coded: Coded) -> Option<Weigh
 }
 
 /// MatMulNBits's layout: rows of codes are padded to whole blocks, and zero points to whole bytes.
-fn row_blocks(node: &Node, parts: Parts, size @ [_, columns]: [usize; 2]) -> Option<Weight> {
+fn row_blocks(
+    node: &Node,
+    parts: QuantizedParts,
+    size @ [_, columns]: [usize; 2],
+) -> Option<Weight> {
     let bits = Some(count(node, "bits").unwrap_or(4)).filter(|bits| [2, 4, 8].contains(bits))?;
     let (group_len, symmetric) = (count(node, "block_size")?, parts.zero_points.is_none());
     let groups = columns.div_ceil(group_len);
-    let packed = |tensor: &Tensor, least, shared, row_len| {
-        Some(Field::new(tensor.raw().ok()?, Element::counting_from(least, bits), shared, row_len))
+    let packed = |tensor: &OnnxTensor, least, shared, row_len| {
+        Some(CodedField::new(
+            tensor.raw().ok()?,
+            Element::counting_from(least, bits),
+            shared,
+            row_len,
+        ))
     };
     let least = if symmetric { -1 << (bits - 1) } else { 0 };
     let codes = packed(parts.codes, least, [1, 1], groups * group_len)?;
@@ -223,7 +240,7 @@ fn row_blocks(node: &Node, parts: Parts, size @ [_, columns]: [usize; 2]) -> Opt
     view(&size, NBits { bits, group_len, symmetric, scale, standard: false }, coded)
 }
 
-fn table(node: &Node, parts: Parts) -> Option<Weight> {
+fn table(node: &Node, parts: QuantizedParts) -> Option<Weight> {
     if parts.codes.data_type != DataType::U8 {
         return linear(parts, node.int("quantize_axis").unwrap_or(1), count(node, "block_size"));
     }
@@ -231,20 +248,25 @@ fn table(node: &Node, parts: Parts) -> Option<Weight> {
     row_blocks(node, parts, [rows, bytes * 8 / count(node, "bits").unwrap_or(4)])
 }
 
-fn bnb4(node: &Node, parts: Parts) -> Option<Weight> {
+fn bnb4(node: &Node, parts: QuantizedParts) -> Option<Weight> {
     let codebook = if node.int("quant_type")? == 0 { Codebook::Fp4 } else { Codebook::Nf4 };
     let size @ [_, columns] = [count(node, "N")?, count(node, "K")?];
     let precision = parts.scales.data_type.precision()?;
-    let codes =
-        Field::flat(parts.codes.raw().ok()?, Element::HighFirst(codebook.levels()), columns, 1);
+    let codes = CodedField::flat(
+        parts.codes.raw().ok()?,
+        Element::HighFirst(codebook.levels()),
+        columns,
+        1,
+    );
     let run = count(node, "block_size")?;
-    let scales = Field::flat(parts.scales.raw().ok()?, Element::Float(precision), columns, run);
+    let scales =
+        CodedField::flat(parts.scales.raw().ok()?, Element::Float(precision), columns, run);
     view(&size, codebook.name(), Coded::new(size, codes, scales, precision))
 }
 
 /// DequantizeLinear's layouts: per tensor, per axis, or blocked along `axis`.
-fn linear(parts: Parts, axis: i64, block_len: Option<usize>) -> Option<Weight> {
-    let Parts { codes, scales, zero_points } = parts;
+fn linear(parts: QuantizedParts, axis: i64, block_len: Option<usize>) -> Option<Weight> {
+    let QuantizedParts { codes, scales, zero_points } = parts;
     let size @ [rows, columns] = as_matrix(&codes.shape);
     let rank = codes.shape.len();
     let shared = match (axis.checked_rem_euclid(rank as i64)?, block_len) {

@@ -8,7 +8,7 @@ use super::weights_of;
 use crate::backend::chunk::{Chunk, Search};
 use crate::backend::cpu::Cpu;
 use crate::container::Container;
-use crate::container::gguf::{Gguf, Tensor, Value};
+use crate::container::gguf::{Gguf, GgufTensor, Value};
 use crate::export::gguf::convert::ADAPTERS_KEY;
 use crate::format::{Format, Precision};
 use crate::io::hash_of;
@@ -127,7 +127,7 @@ fn has_same_name_and_blocks(
 }
 
 /// Whether some effort gives its middle row. None if that cannot be tried.
-fn is_encoding_of(tensor: &Tensor, original: &Tensor) -> Option<bool> {
+fn is_encoding_of(tensor: &GgufTensor, original: &GgufTensor) -> Option<bool> {
     let format = tensor.format();
     let Matrix { rows, columns, .. } = tensor.matrix;
     if !format.is_quantized() || !Format::GGUF_TARGETS.contains(&format) {

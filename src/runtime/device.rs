@@ -10,7 +10,7 @@ use super::memory::{DeviceNeed, widest_row};
 use super::rows::{CPU, Rows, WEIGHT_TILE, band_height};
 use super::self_test;
 use super::tokens::Tokens;
-use crate::backend::gpu::{Gpu, Product, Stored, Stream};
+use crate::backend::gpu::{Gpu, Product, StoredRows, Stream};
 use crate::error::terms::CONTEXT;
 use crate::error::{Error, Result};
 use crate::format::Format;
@@ -21,7 +21,7 @@ use crate::tensor::{Matrix, Reader, Tile};
 pub struct Device {
     pub stream: Arc<Stream>,
     /// The bands of the present layer, so that they go up once for all its batches.
-    kept: Mutex<Option<HashMap<Band, Arc<Stored>>>>,
+    kept: Mutex<Option<HashMap<Band, Arc<StoredRows>>>>,
 }
 
 /// A matrix goes up, and is decoded there, some rows at a time.
@@ -99,7 +99,13 @@ impl Device {
         Ok(Rows::of_array(self.band(name, matrix, 0, matrix.rows)?.decode(), matrix.columns))
     }
 
-    fn band(&self, name: &str, matrix: &Matrix, first: usize, rows: usize) -> Result<Arc<Stored>> {
+    fn band(
+        &self,
+        name: &str,
+        matrix: &Matrix,
+        first: usize,
+        rows: usize,
+    ) -> Result<Arc<StoredRows>> {
         let key = Band { matrix_hash: hash_of(matrix), first_row: first };
         let mut kept = self.kept();
         match kept.as_ref().and_then(|kept| kept.get(&key)) {
@@ -110,7 +116,7 @@ impl Device {
         let has_decoder = Format::GGUF_TARGETS.contains(&matrix.format);
         let format = if has_decoder { matrix.format } else { Format::F32 };
         let tile = Tile { rows: first..first + rows, columns: 0..matrix.columns };
-        let upload = |bytes: &[u8]| Stored::new(&self.stream, format, tile.weights(), bytes);
+        let upload = |bytes: &[u8]| StoredRows::new(&self.stream, format, tile.weights(), bytes);
         let uploaded = Reader::new(*CPU).lend(matrix, &tile, format, upload);
         let band = Arc::new(uploaded.map_err(|bad_weight| matrix.blame(name, bad_weight))??);
         if let Some(kept) = kept.as_mut() {
@@ -119,7 +125,7 @@ impl Device {
         Ok(band)
     }
 
-    fn kept(&self) -> MutexGuard<'_, Option<HashMap<Band, Arc<Stored>>>> {
+    fn kept(&self) -> MutexGuard<'_, Option<HashMap<Band, Arc<StoredRows>>>> {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

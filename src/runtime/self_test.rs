@@ -6,7 +6,7 @@
 use super::device::Device;
 use super::observer::Observer;
 use super::rows::{Angles, Attention, Gram, Rows};
-use crate::backend::fake_quant::{FakeQuant, Grid, Scale};
+use crate::backend::fake_quant::{CodeGrid, FakeQuant, Scale};
 use crate::backend::formula::{Binary, Unary};
 use crate::backend::gpu::blame;
 use crate::error::Result;
@@ -194,9 +194,9 @@ fn summarize(on: On) -> Result<Vec<Rows>> {
 fn fake_quant(on: On) -> Result<Vec<Rows>> {
     let group = [1.83, -0.61, 0.137, 0.0, 1.31, -1.07, 0.043, 0.779];
     let groups = [1.0, 0.011, 37.0].map(|size| group.map(|value| size * value).repeat(9));
-    let [e2m1, e4m3] = [Minifloat::E2M1, Minifloat::E4M3].map(Grid::of_float);
+    let [e2m1, e4m3] = [Minifloat::E2M1, Minifloat::E4M3].map(CodeGrid::of_float);
     let formulas = [
-        FakeQuant { grid: Grid::of_integers(4), group_len: None, scale: Scale::Absmax },
+        FakeQuant { grid: CodeGrid::of_integers(4), group_len: None, scale: Scale::Absmax },
         FakeQuant { grid: e4m3, group_len: None, scale: Scale::Static(0.03) },
         FakeQuant { grid: e2m1, group_len: Some(8), scale: Scale::Mx },
         FakeQuant { grid: e2m1, group_len: Some(8), scale: Scale::Nvfp4(7.0) },

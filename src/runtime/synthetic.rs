@@ -2,7 +2,7 @@
 
 use super::tokens::Tokens;
 use crate::backend::synthetic::weights;
-use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, Metadata, Tensor, Value};
+use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Value};
 use crate::format::Format;
 use crate::io::Span;
 use crate::model::{Role, Transformer};
@@ -61,7 +61,12 @@ impl SyntheticModel {
             };
             change(role, &mut values);
             let span = Span::owned(Format::BF16.to_bytes(&values));
-            tensors.push(Tensor::stored(role.gguf_name(layer).into(), shape, Format::BF16, span));
+            tensors.push(GgufTensor::stored(
+                role.gguf_name(layer).into(),
+                shape,
+                Format::BF16,
+                span,
+            ));
         };
         add(Role::Embedding, None, vec![width, VOCABULARY]);
         add(Role::FinalNorm, None, vec![width]);

@@ -11,16 +11,16 @@ use crate::io::Span;
 #[derive(PartialEq)]
 pub struct Coded {
     pub size: [usize; 2],
-    pub codes: Field,
-    pub zero_points: Option<Field>,
+    pub codes: CodedField,
+    pub zero_points: Option<CodedField>,
     /// Starting from 1, each of these steps works on the scale.
-    pub scale: Vec<(Step, Field)>,
+    pub scale: Vec<(DecodeStep, CodedField)>,
     /// What the model's runtime rounds each weight to.
     pub precision: Precision,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Step {
+pub enum DecodeStep {
     Multiply,
     Divide,
     Add,
@@ -28,7 +28,7 @@ pub enum Step {
 
 /// A number for each weight, where neighbours may share one.
 #[derive(PartialEq)]
-pub struct Field {
+pub struct CodedField {
     pub bytes: Span,
     pub element: Element,
     /// How many rows and columns share an element.
@@ -107,7 +107,7 @@ impl Element {
     }
 }
 
-impl Field {
+impl CodedField {
     /// Row by row, with `row_len` elements in each.
     pub fn new(bytes: Span, element: Element, shared: [usize; 2], row_len: usize) -> Self {
         Self {
@@ -180,8 +180,19 @@ impl Field {
 }
 
 impl Coded {
-    pub fn new(size: [usize; 2], codes: Field, scales: Field, precision: Precision) -> Self {
-        Self { size, codes, zero_points: None, scale: vec![(Step::Multiply, scales)], precision }
+    pub fn new(
+        size: [usize; 2],
+        codes: CodedField,
+        scales: CodedField,
+        precision: Precision,
+    ) -> Self {
+        Self {
+            size,
+            codes,
+            zero_points: None,
+            scale: vec![(DecodeStep::Multiply, scales)],
+            precision,
+        }
     }
 
     /// Whether every tensor is long enough for the shape that the model claims.
@@ -189,7 +200,7 @@ impl Coded {
         self.fields().all(|field| field.covers(self.size) == Some(true))
     }
 
-    fn fields(&self) -> impl Iterator<Item = &Field> {
+    fn fields(&self) -> impl Iterator<Item = &CodedField> {
         self.scale.iter().map(|(_, field)| field).chain([&self.codes]).chain(&self.zero_points)
     }
 
@@ -197,9 +208,9 @@ impl Coded {
         let mut scales = vec![1.0; values.len()];
         for (step, field) in &self.scale {
             match step {
-                Step::Multiply => field.apply(|scale, it| scale * it, tile, &mut scales),
-                Step::Divide => field.apply(|scale, it| scale / it, tile, &mut scales),
-                Step::Add => field.apply(|scale, it| scale + it, tile, &mut scales),
+                DecodeStep::Multiply => field.apply(|scale, it| scale * it, tile, &mut scales),
+                DecodeStep::Divide => field.apply(|scale, it| scale / it, tile, &mut scales),
+                DecodeStep::Add => field.apply(|scale, it| scale + it, tile, &mut scales),
             }
         }
         self.codes.apply(|_, code| code, tile, values);

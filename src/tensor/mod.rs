@@ -15,7 +15,7 @@ use crate::backend::cpu::Cpu;
 use crate::error::{Error, Result};
 use crate::format::{Format, Order};
 use crate::io::{Source, Span};
-pub use coded::{Coded, Element, Field, Step};
+pub use coded::{Coded, CodedField, DecodeStep, Element};
 pub use reader::Reader;
 use row_norms::RowNorms;
 

@@ -6,7 +6,7 @@ use super::{Matrix, Tile};
 use crate::format::Format;
 use crate::io::Span;
 
-type Rows = Vec<Vec<f32>>;
+type FloatRows = Vec<Vec<f32>>;
 
 fn round(format: Format, value: f32) -> f32 {
     match format {
@@ -16,11 +16,11 @@ fn round(format: Format, value: f32) -> f32 {
     }
 }
 
-fn rows_from(rows: usize, columns: usize, mut value: impl FnMut(usize, usize) -> f32) -> Rows {
+fn rows_from(rows: usize, columns: usize, mut value: impl FnMut(usize, usize) -> f32) -> FloatRows {
     (0..rows).map(|row| (0..columns).map(|column| value(row, column)).collect()).collect()
 }
 
-fn add_view(random: &mut fastrand::Rng, matrix: Matrix, values: &Rows) -> (Matrix, Rows) {
+fn add_view(random: &mut fastrand::Rng, matrix: Matrix, values: &FloatRows) -> (Matrix, FloatRows) {
     let (rows, columns) = (matrix.rows, matrix.columns);
     match random.u8(..10) {
         0 => (matrix.transposed(), rows_from(columns, rows, |row, column| values[column][row])),

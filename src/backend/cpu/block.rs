@@ -9,7 +9,7 @@ pub const MAX_LEN: usize = 256;
 pub const MAX_SUB_BLOCKS: usize = 16;
 const MAX_WORDS: usize = 80;
 
-pub struct Block<'a, S: Simd> {
+pub struct FloatBlock<'a, S: Simd> {
     pub x: &'a [Floats<S>],
     /// The same in every lane, since the lanes hold the same columns.
     importance: Option<&'a [f32]>,
@@ -39,7 +39,7 @@ impl<S: Simd> Row<S> {
     }
 }
 
-impl<S: Simd> ExtractToken for Block<'_, S> {
+impl<S: Simd> ExtractToken for FloatBlock<'_, S> {
     type S = S;
 
     #[inline(always)]
@@ -48,7 +48,7 @@ impl<S: Simd> ExtractToken for Block<'_, S> {
     }
 }
 
-impl<'a, S: Simd> Block<'a, S> {
+impl<'a, S: Simd> FloatBlock<'a, S> {
     #[inline(always)]
     pub fn new(x: &'a [Floats<S>], importance: Option<&'a [f32]>, row: &'a Row<S>) -> Self {
         Self { x, importance: importance.filter(|values| any_counts(values)), row }

@@ -31,7 +31,7 @@ use fearless_simd_macros::simd;
 use super::chunk::{BadWeight, Chunk, Search};
 use crate::format::Format;
 use band::Band;
-use block::{Block, Packed, Row};
+use block::{FloatBlock, Packed, Row};
 pub use formats::high_effort::column_costs;
 pub use instruction_set::Cpu;
 use instruction_set::dispatch;
@@ -104,7 +104,7 @@ fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), B
         }
         band.load(simd, first_column, x);
         let importance = rows.importance.map(|all| &all[first_column..][..layout.block_len]);
-        let block = Block::new(x, importance, &row);
+        let block = FloatBlock::new(x, importance, &row);
         if let Some(search) = &fast_search {
             formats::fast::encode(&block, rows.to, search, &mut packed);
         } else if let Some((lattice, panel)) = rows.to.lattice().zip(panel.as_mut()) {

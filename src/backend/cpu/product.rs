@@ -43,7 +43,7 @@ pub struct Rounded {
 /// One strip of each row of a band.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-struct Strip {
+struct BandStrip {
     /// Two columns in each word.
     pairs: [[u32; LANES]; STRIP / 2],
     units: [f32; LANES],
@@ -68,7 +68,7 @@ impl Rounded {
             let (height, width) = (LANES.min(matrix.nrows() - top), STRIP.min(depth - first));
             dispatch!(cpu, simd => round(simd, matrix.submatrix(top, first, height, width)))
         };
-        let len = count * size_of::<Strip>() / 4;
+        let len = count * size_of::<BandStrip>() / 4;
         let mut words = vec![0; len + LANES];
         let start = words.as_ptr().align_offset(64) % LANES;
         let strips = bytemuck::cast_slice_mut(&mut words[start..start + len]).par_iter_mut();
@@ -77,9 +77,9 @@ impl Rounded {
     }
 
     /// The band of this row, or the last.
-    fn band(&self, row: usize) -> &[Strip] {
+    fn band(&self, row: usize) -> &[BandStrip] {
         let across = self.depth.div_ceil(STRIP);
-        let strips: &[Strip] = bytemuck::cast_slice(&self.words[self.range.clone()]);
+        let strips: &[BandStrip] = bytemuck::cast_slice(&self.words[self.range.clone()]);
         &strips[(row / LANES * across).min(strips.len() - across)..][..across]
     }
 }
@@ -144,7 +144,7 @@ fn add_product<S: Simd>(simd: S, sums: MatMut<f32>, factors: [&Rounded; 2], corn
 }
 
 #[simd]
-fn round<S: Simd>(simd: S, part: MatRef<f32>) -> Strip {
+fn round<S: Simd>(simd: S, part: MatRef<f32>) -> BandStrip {
     let mut columns = [[0.0; LANES]; STRIP];
     if let Some(part) = part.try_as_row_major() {
         let mut rows = [[0.0; STRIP]; LANES];
@@ -175,15 +175,15 @@ fn round<S: Simd>(simd: S, part: MatRef<f32>) -> Strip {
         let (first, second) = (Floats::from_slice(simd, first), Floats::from_slice(simd, second));
         *words = *to_pair(first * multiplier, second * multiplier).bitcast::<Words<S>>();
     }
-    Strip { pairs, units: *units }
+    BandStrip { pairs, units: *units }
 }
 
 /// Every row of one band by every row of two others.
 #[inline(always)]
 fn multiply<S: Simd>(
     simd: S,
-    left: &[Strip],
-    right: [&[Strip]; 2],
+    left: &[BandStrip],
+    right: [&[BandStrip]; 2],
     depth: usize,
 ) -> [Square<S>; 2] {
     let mut squares = [[splat(simd, 0.0); LANES]; 2];
@@ -203,8 +203,8 @@ fn multiply<S: Simd>(
 #[inline(always)]
 fn add_strips<S: Simd, const ROWS: usize>(
     simd: S,
-    left: &Strip,
-    right: [&Strip; 2],
+    left: &BandStrip,
+    right: [&BandStrip; 2],
     len: usize,
     squares: &mut [Square<S>; 2],
 ) {

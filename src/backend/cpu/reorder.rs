@@ -7,10 +7,10 @@ use super::block::Packed;
 use super::formats::{fields, lattice};
 use super::instruction_set::Cpu;
 use super::lanes::*;
-use crate::format::{Format, Layout, Scales, Shift, Signs};
+use crate::format::{BlockGeometry, Format, Scales, Shift, Signs};
 
 /// The bits of a block that belong to some columns, in the same order for each run of that many.
-struct Field {
+struct ColumnBits {
     columns: usize,
     bits: Vec<Vec<usize>>,
 }
@@ -19,13 +19,13 @@ impl Cpu {
     /// `blocks` has rows whose column k is really column `order[k]`. The order keeps blocks,
     /// sub-blocks and the octets of a lattice together.
     pub fn restore_order(format: Format, order: &[usize], blocks: &mut [u8]) {
-        let Layout { block_len, block_bytes, .. } = format.layout();
+        let BlockGeometry { block_len, block_bytes, .. } = format.layout();
         let block_of = |column: usize| column / block_len * 8 * block_bytes;
         let of_bit = |bit: usize| {
             block_of(order[bit / 8 / block_bytes * block_len]) + bit % (8 * block_bytes)
         };
         let mut places: Vec<_> = (0..8 * format.bytes_for(order.len())).map(of_bit).collect();
-        for Field { columns, bits } in fields_of(Self::baseline(), format) {
+        for ColumnBits { columns, bits } in fields_of(Self::baseline(), format) {
             let bits_of = |column: usize| {
                 bits[column % block_len / columns].iter().map(move |bit| block_of(column) + bit)
             };
@@ -48,8 +48,8 @@ impl Cpu {
 
 /// The encoder shows where its bits go: each lane stores other random values, so that each bit of a
 /// field has its own pattern across the lanes, wherever that field lies.
-fn fields_of<S: Simd>(simd: S, format: Format) -> [Field; 2] {
-    let Layout { block_len, sub_block_len, block_bytes } = format.layout();
+fn fields_of<S: Simd>(simd: S, format: Format) -> [ColumnBits; 2] {
+    let BlockGeometry { block_len, sub_block_len, block_bytes } = format.layout();
     let mut random = fastrand::Rng::with_seed(0);
     let mut below = |count: usize| Words::from_fn(simd, |_| random.u64(..count as u64) as u32);
     let field = |columns: usize, put: &dyn Fn(&mut Packed<S>, usize)| {
@@ -62,7 +62,7 @@ fn fields_of<S: Simd>(simd: S, format: Format) -> [Field; 2] {
             bits.sort_by_cached_key(|&it| pattern(it));
             bits
         };
-        Field { columns, bits: (0..block_len / columns).map(bits_of).collect() }
+        ColumnBits { columns, bits: (0..block_len / columns).map(bits_of).collect() }
     };
     if let Some(it) = format.lattice() {
         let (none, groups, octets) = (below(1), 8 / it.grid.group_len, sub_block_len / 8);

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use wgpu::ComputePipeline;
 
 use super::panels::{self, Panels};
-use super::slot::{Dispatch, INPUT, Slot, UPLOAD};
-use super::{Failure, Gpu, Kernel, NO_ROOM, blame, self_test};
+use super::slot::{EncodeDispatch, INPUT, Slot, UPLOAD};
+use super::{Gpu, GpuFailure, Kernel, NO_ROOM, blame, self_test};
 use crate::backend::chunk::{BadWeight, Chunk, Search};
 use crate::backend::cpu::{Cpu, LANES, column_costs};
 use crate::backend::gptq::PANEL;
@@ -191,7 +191,7 @@ impl Encoder {
         pipeline: &ComputePipeline,
         chunk: Chunk,
         output: &mut [u8],
-    ) -> Result<Vec<usize>, Failure> {
+    ) -> Result<Vec<usize>, GpuFailure> {
         if let Some((gptq, panels)) = chunk.gptq.zip(self.panels.as_mut()) {
             return panels.encode(&mut self.slot, pipeline, chunk, gptq, output);
         }
@@ -209,7 +209,7 @@ impl Encoder {
             side_inputs.extend(self.cpu.row_mean_squares(chunk));
         }
         side_inputs.extend(bytemuck::cast_slice::<_, f32>(chunk.row_scales));
-        let dispatch = Dispatch {
+        let dispatch = EncodeDispatch {
             kernel,
             pipeline,
             source: chunk.bytes,

@@ -6,12 +6,13 @@ use std::fmt::Write;
 use super::shader::{Kernel, SOURCES};
 use crate::backend::chunk::Search;
 use crate::format::{
-    Code, Codebook, FP4_LEVELS, FastSearch, Format, Grid, IQ4_LEVELS, Lattice, Layout, Levels,
-    MOST_CLIPPED, Minifloat, Precision, Rtn, Rule, SALIENCE, SHIFT, Scales, Scaling, Shift, Signs,
+    BlockGeometry, Code, Codebook, FP4_LEVELS, FastSearch, Format, Grid, IQ4_LEVELS, Lattice,
+    Levels, MOST_CLIPPED, Minifloat, Precision, Rtn, Rule, SALIENCE, SHIFT, Scales, Scaling, Shift,
+    Signs,
 };
 
 pub fn prelude(kernel: Kernel) -> String {
-    let Layout { block_len, sub_block_len, block_bytes } = kernel.layout();
+    let BlockGeometry { block_len, sub_block_len, block_bytes } = kernel.layout();
     let (from, format, weighted, search) = match kernel {
         Kernel::Encode { from, format, weighted, search } => (from, format, weighted, search),
         _ => (Format::F32, Format::F32, false, Search::Reference),
@@ -57,7 +58,7 @@ pub fn prelude(kernel: Kernel) -> String {
 }
 
 pub fn decoder_prelude(format: Format) -> String {
-    let Layout { block_len, block_bytes, .. } = format.layout();
+    let BlockGeometry { block_len, block_bytes, .. } = format.layout();
     let mut constants =
         vec![format!("BLOCK_LEN = {block_len}u"), format!("BLOCK_BYTES = {block_bytes}u")];
     constants.extend(format_constants(format));

@@ -32,11 +32,11 @@ pub use launch::Operation;
 #[cfg(test)]
 pub use memory::Heap;
 use memory::Ledger;
-pub use operations::{PRODUCT_SIDE, Place, Product, SUMMARY_SHARES, Scores, View};
+pub use operations::{ArrayView, PRODUCT_SIDE, Place, Product, SUMMARY_SHARES, Scores};
 pub use panels::GPTQ_ROWS;
 pub use samples::SideInputs;
 pub use shader::Kernel;
-pub use stored::Stored;
+pub use stored::StoredRows;
 #[cfg(test)]
 pub use stream::HEADROOM_BYTES;
 pub use stream::{Array, Stream};
@@ -45,11 +45,11 @@ pub use stream::{Array, Stream};
 pub const SLOTS: usize = 4;
 
 /// What went wrong on the device, worded to follow "the GPU failed:".
-type Failure = String;
+type GpuFailure = String;
 
 const NO_ROOM: &str = "it has too little memory free";
 
-type LazyPipeline = OnceLock<Result<ComputePipeline, Failure>>;
+type LazyPipeline = OnceLock<Result<ComputePipeline, GpuFailure>>;
 
 /// A device that has passed the self-test.
 #[derive(Clone)]
@@ -64,7 +64,7 @@ pub struct Gpu {
     stream: Arc<Mutex<Weak<Stream>>>,
     /// The first error that the device reported. wgpu carries on after one, and a dispatch that
     /// never ran reads back as zeros, so this is checked before any result is used.
-    latch: Arc<OnceLock<Failure>>,
+    latch: Arc<OnceLock<GpuFailure>>,
     /// Each is compiled and compared with the CPU when it is first needed.
     pipelines: Arc<Mutex<HashMap<Kernel, Arc<LazyPipeline>>>>,
     shader_source: Arc<dyn Fn(Kernel) -> String + Send + Sync>,
@@ -80,7 +80,7 @@ impl Gpu {
     pub fn open_with(
         adapter: &wgpu::Adapter,
         shader_source: impl Fn(Kernel) -> String + Send + Sync + 'static,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Self, GpuFailure> {
         // A model's activations take as large buffers as there are, up to what an i32 can index.
         let limits = adapter.limits();
         let required_limits = wgpu::Limits {
@@ -144,11 +144,11 @@ impl Gpu {
         self.device.destroy();
     }
 
-    fn check(&self) -> Result<(), Failure> {
+    fn check(&self) -> Result<(), GpuFailure> {
         self.latch.get().map_or(Ok(()), |failure| Err(failure.clone()))
     }
 
-    fn fail(&self, failure: Failure) {
+    fn fail(&self, failure: GpuFailure) {
         self.latch.get_or_init(|| failure);
     }
 
@@ -156,7 +156,7 @@ impl Gpu {
     fn prepare(
         &self,
         kernel: Kernel,
-        self_test: impl FnOnce(&ComputePipeline) -> Result<(), Failure>,
+        self_test: impl FnOnce(&ComputePipeline) -> Result<(), GpuFailure>,
     ) -> Result<ComputePipeline> {
         self.pipeline(kernel, self_test).map_err(|failure| blame(&self.name, failure))
     }
@@ -164,8 +164,8 @@ impl Gpu {
     fn pipeline(
         &self,
         kernel: Kernel,
-        self_test: impl FnOnce(&ComputePipeline) -> Result<(), Failure>,
-    ) -> Result<ComputePipeline, Failure> {
+        self_test: impl FnOnce(&ComputePipeline) -> Result<(), GpuFailure>,
+    ) -> Result<ComputePipeline, GpuFailure> {
         let lazy = self
             .pipelines
             .lock()
@@ -181,7 +181,7 @@ impl Gpu {
     }
 
     #[expect(unsafe_code, reason = "compiling without loop counters")]
-    fn compile(&self, kernel: Kernel) -> Result<ComputePipeline, Failure> {
+    fn compile(&self, kernel: Kernel) -> Result<ComputePipeline, GpuFailure> {
         let source = wgpu::ShaderModuleDescriptor {
             label: Some(&format!("{kernel:?}")),
             source: wgpu::ShaderSource::Wgsl((self.shader_source)(kernel).into()),
@@ -213,10 +213,10 @@ impl Gpu {
     }
 }
 
-pub fn blame(device: &str, failure: Failure) -> Error {
+pub fn blame(device: &str, failure: GpuFailure) -> Error {
     Error::Gpu(format!("the GPU {device} failed: {}", failure.trim_end_matches('.')))
 }
 
-fn describe(error: impl std::error::Error) -> Failure {
+fn describe(error: impl std::error::Error) -> GpuFailure {
     error.to_string()
 }

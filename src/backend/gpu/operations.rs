@@ -2,7 +2,7 @@
 //! `self` as that shader's y.
 
 use super::launch::{Launch, Operation};
-use super::stream::{Array, Inputs};
+use super::stream::{Array, OperationInputs};
 use crate::backend::fake_quant::{FakeQuant, Scale};
 use crate::backend::formula::{Binary, Unary};
 
@@ -18,7 +18,7 @@ pub const SUMMARY_SHARES: usize = 4;
 
 /// Matrices of one shape within an array.
 #[derive(Clone, Copy)]
-pub struct View<'a> {
+pub struct ArrayView<'a> {
     pub array: &'a Array,
     pub first: usize,
     /// From one row to the next, one column to the next, and one matrix to the next.
@@ -65,18 +65,18 @@ fn bits(value: f32) -> usize {
     value.to_bits() as usize
 }
 
-fn reading<'a>(x: &'a Array, side: Option<&'a Array>) -> Inputs<'a> {
-    Inputs { x: Some(x), side, state: None }
+fn reading<'a>(x: &'a Array, side: Option<&'a Array>) -> OperationInputs<'a> {
+    OperationInputs { x: Some(x), side, state: None }
 }
 
-impl View<'_> {
+impl ArrayView<'_> {
     pub fn transposed(self) -> Self {
         let [row, column, member] = self.strides;
         Self { strides: [column, row, member], ..self }
     }
 
     /// Each of its own rows is contiguous.
-    pub fn add_product(self, a: View, b: View, sizes: Product) {
+    pub fn add_product(self, a: ArrayView, b: ArrayView, sizes: Product) {
         let Product { rows, columns, depth, members, sharing, scale } = sizes;
         for start in (0..depth).step_by(LONGEST_SUM) {
             let len = LONGEST_SUM.min(depth - start);
@@ -102,8 +102,8 @@ impl View<'_> {
 
 impl Array {
     /// From `first` on, as a matrix with rows of `width`.
-    pub fn view(&self, first: usize, width: usize) -> View<'_> {
-        View { array: self, first, strides: [width, 1, 0] }
+    pub fn view(&self, first: usize, width: usize) -> ArrayView<'_> {
+        ArrayView { array: self, first, strides: [width, 1, 0] }
     }
 
     pub fn map(&self, formula: Unary) {
@@ -117,7 +117,7 @@ impl Array {
             Unary::SoftCap(cap) => (6, cap),
         };
         let launch = Launch::by_lanes(Operation::Map, &[case, bits(factor)], self.len(), 1);
-        self.launch(&launch, Inputs::default());
+        self.launch(&launch, OperationInputs::default());
     }
 
     pub fn combine(&self, formula: Binary, width: usize, x: &Self, x_width: usize) {
@@ -139,7 +139,7 @@ impl Array {
     pub fn standardize(&self, len: usize, is_centred: bool, epsilon: f32) {
         let arguments = [len, is_centred.into(), bits(epsilon)];
         let launch = Launch::by_rows(Operation::Standardize, &arguments, self.len() / len, len);
-        self.launch(&launch, Inputs::default());
+        self.launch(&launch, OperationInputs::default());
     }
 
     /// Each `len` values share a scale.
@@ -161,7 +161,7 @@ impl Array {
             grid.mx_rounding_bits() as usize,
         ];
         let launch = Launch::by_rows(Operation::FakeQuant, &arguments, self.len() / len, len);
-        self.launch(&launch, Inputs::default());
+        self.launch(&launch, OperationInputs::default());
     }
 
     /// `heads` has the ALiBi slope and the sink of each.
@@ -207,7 +207,7 @@ impl Array {
                 [sequence_len, start, end, heads, key_heads, len, goes_round_keys.into()];
             self.launch(
                 &Launch::by_lanes(Operation::DeltaRule, &arguments, columns, (end - start) * len),
-                Inputs { state: Some(&state), ..reading(qkv, Some(gates)) },
+                OperationInputs { state: Some(&state), ..reading(qkv, Some(gates)) },
             );
         }
     }

@@ -3,8 +3,8 @@
 use wgpu::ComputePipeline;
 
 use super::memory::Allocation;
-use super::slot::{Carry, Dispatch, INPUT, Slot};
-use super::{Failure, Kernel, NO_ROOM};
+use super::slot::{Carry, EncodeDispatch, INPUT, Slot};
+use super::{GpuFailure, Kernel, NO_ROOM};
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::column_costs;
 use crate::backend::gptq::{GptqFactors, PANEL, Strip};
@@ -60,7 +60,7 @@ impl Panels {
         chunk: Chunk,
         gptq: &GptqFactors,
         output: &mut [u8],
-    ) -> Result<Vec<usize>, Failure> {
+    ) -> Result<Vec<usize>, GpuFailure> {
         let rows = chunk.rows().next_multiple_of(TILE[0]);
         let (panels, strip_bytes) = (chunk.columns.div_ceil(PANEL), rows * size_of::<Strip>());
         self.make_room(slot, chunk).ok_or(NO_ROOM)?;
@@ -75,7 +75,7 @@ impl Panels {
         for panel in 0..panels {
             gather_weights(chunk, panel, rows, &mut source);
             gather_side_inputs(chunk, gptq, panel, rows, &mut side_inputs);
-            let dispatch = Dispatch {
+            let dispatch = EncodeDispatch {
                 kernel: Kernel::for_chunk(&chunk),
                 pipeline,
                 source: &source,

@@ -6,20 +6,20 @@
 
 use half::f16;
 
-use super::slot::{Dispatch, Slot};
-use super::{Failure, Gpu, Kernel, NO_ROOM, SideInputs};
+use super::slot::{EncodeDispatch, Slot};
+use super::{Gpu, GpuFailure, Kernel, NO_ROOM, SideInputs};
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::backend::synthetic;
 use crate::format::Format;
 
-type Operation = (&'static str, fn(f32, f32) -> f32);
+type FloatOperation = (&'static str, fn(f32, f32) -> f32);
 
 const TO_EVEN: &str = "rounding to even";
 const AWAY: &str = "rounding away from zero";
 
 /// The results of `self_test.wgsl`, in its order.
-const OPERATIONS: [Operation; 9] = [
+const OPERATIONS: [FloatOperation; 9] = [
     ("addition", |a, b| a + b),
     ("subtraction", |a, b| a - b),
     ("multiplication", |a, b| a * b),
@@ -31,9 +31,9 @@ const OPERATIONS: [Operation; 9] = [
     ("rounding to f16", |a, _| f16::from_f32(a).to_f32()),
 ];
 
-pub fn check_arithmetic(gpu: &Gpu) -> Result<(), Failure> {
+pub fn check_arithmetic(gpu: &Gpu) -> Result<(), GpuFailure> {
     let pairs = operands();
-    let dispatch = Dispatch {
+    let dispatch = EncodeDispatch {
         kernel: Kernel::Arithmetic,
         pipeline: &gpu.compile(Kernel::Arithmetic)?,
         source: bytemuck::cast_slice(&pairs),
@@ -83,8 +83,8 @@ fn operands() -> Vec<[f32; 4]> {
 pub fn check_encoder(
     kernel: Kernel,
     cpu: Cpu,
-    dispatch: impl FnOnce(Chunk, &mut [u8]) -> Result<Vec<usize>, Failure>,
-) -> Result<(), Failure> {
+    dispatch: impl FnOnce(Chunk, &mut [u8]) -> Result<Vec<usize>, GpuFailure>,
+) -> Result<(), GpuFailure> {
     const ROWS: usize = 64;
     const COLUMNS: usize = 512;
 

@@ -4,7 +4,7 @@ use super::generated::{decoder_prelude, prelude};
 use super::launch::Operation;
 use crate::backend::chunk::{Chunk, Search};
 use crate::backend::gptq::PANEL;
-use crate::format::{Format, Layout};
+use crate::format::{BlockGeometry, Format};
 
 /// The formats that a shader can read.
 pub const SOURCES: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
@@ -78,24 +78,25 @@ impl Kernel {
     }
 
     /// How the shader cuts up a row. One invocation takes one of these sub-blocks.
-    pub fn layout(self) -> Layout {
+    pub fn layout(self) -> BlockGeometry {
         match self {
             Self::Arithmetic | Self::Model(_) | Self::Carry => {
-                Layout { block_len: 4, sub_block_len: 4, block_bytes: 36 }
+                BlockGeometry { block_len: 4, sub_block_len: 4, block_bytes: 36 }
             }
             Self::Encode { format, .. } if format.is_float() => {
-                Layout { block_len: 8, sub_block_len: 8, block_bytes: format.bytes_for(8) }
+                BlockGeometry { block_len: 8, sub_block_len: 8, block_bytes: format.bytes_for(8) }
             }
             Self::Encode { format, search, .. } if search.is_high_effort() => format.layout(),
             // More than 32 weights would not stay in registers.
-            Self::Encode { format, .. } => {
-                Layout { sub_block_len: format.layout().sub_block_len.min(32), ..format.layout() }
-            }
+            Self::Encode { format, .. } => BlockGeometry {
+                sub_block_len: format.layout().sub_block_len.min(32),
+                ..format.layout()
+            },
         }
     }
 
     pub fn invocations_per_block(self) -> usize {
-        let Layout { block_len, sub_block_len, .. } = self.layout();
+        let BlockGeometry { block_len, sub_block_len, .. } = self.layout();
         match self {
             Self::Encode { search: Search::Gptq, .. } => ROW_MEMBERS * block_len / PANEL,
             _ => block_len / sub_block_len,

@@ -10,12 +10,12 @@ use super::bindings;
 use super::clock::Clock;
 use super::memory::Allocation;
 use super::shader::Kernel;
-use super::{Failure, Gpu, describe};
+use super::{Gpu, GpuFailure, describe};
 use crate::backend::seconds::{Seconds, timed};
 use crate::error::catch_panic;
-use crate::format::{Format, Layout};
+use crate::format::{BlockGeometry, Format};
 
-/// The twin of the struct in `bindings.wgsl`.
+/// The twin of `Report` in `bindings.wgsl`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Params {
@@ -26,10 +26,10 @@ pub struct Params {
     pub serial: u32,
 }
 
-/// The twin of the struct in `bindings.wgsl`.
+/// The twin of `Report` in `bindings.wgsl`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Report {
+pub struct KernelReport {
     pub serial: u32,
     pub redo: [u32; 8],
 }
@@ -42,7 +42,7 @@ const PARAMS_BYTES: usize = 32;
 pub const UPLOAD: Usage = Usage::MAP_WRITE.union(Usage::COPY_SRC);
 pub const INPUT: Usage = Usage::STORAGE.union(Usage::COPY_DST);
 
-pub struct Dispatch<'a> {
+pub struct EncodeDispatch<'a> {
     pub kernel: Kernel,
     pub pipeline: &'a ComputePipeline,
     pub source: &'a [u8],
@@ -76,9 +76,9 @@ struct Extent {
     encoded_bytes: usize,
 }
 
-impl Dispatch<'_> {
+impl EncodeDispatch<'_> {
     fn extent(&self) -> Extent {
-        let Layout { block_len, block_bytes, .. } = self.kernel.layout();
+        let BlockGeometry { block_len, block_bytes, .. } = self.kernel.layout();
         let group_blocks = self.kernel.workgroup_blocks();
         let source_block_bytes = self.source_format.bytes_for(block_len);
         let block_count = self.source.len().div_ceil(source_block_bytes);
@@ -162,7 +162,11 @@ impl Slot {
     }
 
     /// Fills `output`, and returns the blocks that the shader could not make exact.
-    pub fn run(&mut self, dispatch: &Dispatch, output: &mut [u8]) -> Result<Vec<usize>, Failure> {
+    pub fn run(
+        &mut self,
+        dispatch: &EncodeDispatch,
+        output: &mut [u8],
+    ) -> Result<Vec<usize>, GpuFailure> {
         // wgpu panics if the driver reports a lost device during a wait.
         let result = catch_panic(|| self.round_trip(dispatch, output));
         // The latch has the cause; other errors are only its consequences.
@@ -172,9 +176,9 @@ impl Slot {
 
     fn round_trip(
         &mut self,
-        dispatch: &Dispatch,
+        dispatch: &EncodeDispatch,
         output: &mut [u8],
-    ) -> Result<Vec<usize>, Failure> {
+    ) -> Result<Vec<usize>, GpuFailure> {
         let Extent { block_count, blocks_per_row, source_bytes, groups, encoded_bytes } =
             dispatch.extent();
         self.serial += 1;
@@ -206,7 +210,7 @@ impl Slot {
         self.compute(&mut commands, dispatch, groups);
         stamp(&mut commands, 2);
         let (reports_at, [encoded, reports]) = (encoded_bytes as u64, &self.outputs);
-        let stamps_at = reports_at + (groups * size_of::<Report>()) as u64;
+        let stamps_at = reports_at + (groups * size_of::<KernelReport>()) as u64;
         commands.copy_buffer_to_buffer(encoded, 0, &self.readback, 0, reports_at);
         commands.copy_buffer_to_buffer(
             reports,
@@ -222,7 +226,7 @@ impl Slot {
         let mapped =
             self.readback.get_mapped_range(..stamps_at + Clock::BYTES).map_err(describe)?;
         timed(&mut spent.download, || output.copy_from_slice(&mapped[..output.len()]));
-        let reports: Vec<Report> =
+        let reports: Vec<KernelReport> =
             bytemuck::pod_collect_to_vec(&mapped[encoded_bytes..stamps_at as usize]);
         spent +=
             self.clock.as_ref().map_or(waited, |clock| clock.read(&mapped[stamps_at as usize..]));
@@ -243,7 +247,12 @@ impl Slot {
         Ok(blocks.filter(|&block| block < block_count).collect())
     }
 
-    fn compute(&self, commands: &mut wgpu::CommandEncoder, dispatch: &Dispatch, groups: usize) {
+    fn compute(
+        &self,
+        commands: &mut wgpu::CommandEncoder,
+        dispatch: &EncodeDispatch,
+        groups: usize,
+    ) {
         let mut pass = commands.begin_compute_pass(&Default::default());
         let mut run = |pipeline, bind_group: &BindGroup, groups: usize| {
             pass.set_pipeline(pipeline);
@@ -268,7 +277,7 @@ impl Slot {
         &self,
         commands: &mut wgpu::CommandEncoder,
         inputs: [(&[u8], usize); 3],
-    ) -> Result<(), Failure> {
+    ) -> Result<(), GpuFailure> {
         let mut mapped = self.upload.get_mapped_range_mut(..).map_err(describe)?;
         let mut start = 0;
         for ((bytes, len), buffer) in inputs.into_iter().zip(&self.inputs) {
@@ -282,7 +291,7 @@ impl Slot {
         Ok(())
     }
 
-    fn submit_and_wait(&self, commands: wgpu::CommandEncoder) -> Result<(), Failure> {
+    fn submit_and_wait(&self, commands: wgpu::CommandEncoder) -> Result<(), GpuFailure> {
         let (sender, mappings) = mpsc::channel();
         for (buffer, mode) in [(&self.upload, MapMode::Write), (&self.readback, MapMode::Read)] {
             let sender = sender.clone();

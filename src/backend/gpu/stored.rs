@@ -4,14 +4,14 @@ use std::sync::{Arc, PoisonError};
 
 use super::blame;
 use super::launch::{Launch, Operation};
-use super::stream::{Array, Inputs, Stream};
+use super::stream::{Array, OperationInputs, Stream};
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::backend::synthetic;
 use crate::error::{Error, Result};
 use crate::format::Format;
 
-pub struct Stored {
+pub struct StoredRows {
     format: Format,
     weights: usize,
     bytes: Array,
@@ -19,7 +19,7 @@ pub struct Stored {
     grid: Option<Array>,
 }
 
-impl Stored {
+impl StoredRows {
     /// `format` is among [`Format::GGUF_TARGETS`]. The first weights in it start its self-test.
     pub fn new(stream: &Arc<Stream>, format: Format, weights: usize, bytes: &[u8]) -> Result<Self> {
         let mut trusted = stream.trusted_decoders.lock().unwrap_or_else(PoisonError::into_inner);
@@ -51,7 +51,7 @@ impl Stored {
         let y = self.bytes.stream.undefined(self.weights);
         y.launch(
             &Launch::by_lanes(operation, &[self.weights], self.weights, 1),
-            Inputs { x: self.grid.as_ref(), side: Some(&self.bytes), state: None },
+            OperationInputs { x: self.grid.as_ref(), side: Some(&self.bytes), state: None },
         );
         y
     }
@@ -71,7 +71,7 @@ fn check_decoder(stream: &Arc<Stream>, format: Format) -> Result<()> {
         .and_then(|()| cpu.decode(format, &bytes, &mut expected))
         .map_err(|error| Error::Internal(error.to_string()))?;
 
-    let found = Stored::upload(stream, format, weights.len(), &bytes).decode().download()?;
+    let found = StoredRows::upload(stream, format, weights.len(), &bytes).decode().download()?;
     // A GPU may fuse the product with the offset, which can change the last bit.
     let is_close = |(a, b): (&f32, &f32)| (a - b).abs() <= 1e-7;
     if found.iter().zip(&expected).all(is_close) {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Gguf, MAGIC, Tensor, Value};
+use super::{Gguf, GgufTensor, MAGIC, Value};
 use crate::container::checkpoint::safetensors::looks_like_safetensors;
 use crate::container::cursor::Cursor;
 use crate::container::{Problem, explain_non_model};
@@ -102,8 +102,8 @@ fn from_gguf(gguf: &Gguf) -> Result<Imatrix, Problem> {
     })
 }
 
-fn mean_squares(sums: &Tensor, counts: &Tensor) -> Option<Vec<f32>> {
-    let floats = |tensor: &Tensor| -> Option<Vec<f32>> {
+fn mean_squares(sums: &GgufTensor, counts: &GgufTensor) -> Option<Vec<f32>> {
+    let floats = |tensor: &GgufTensor| -> Option<Vec<f32>> {
         let bytes = tensor.matrix.origin().bytes();
         (tensor.format() == Format::F32).then(|| bytemuck::pod_collect_to_vec(bytes))
     };

@@ -32,12 +32,12 @@ pub struct Gguf {
     pub shards: Vec<Arc<Source>>,
     pub metadata: Metadata,
     pub alignment: usize,
-    pub tensors: Vec<Tensor>,
+    pub tensors: Vec<GgufTensor>,
 }
 
 /// A tensor whose data is known to lie inside its file.
 #[derive(Clone)]
-pub struct Tensor {
+pub struct GgufTensor {
     /// Usually UTF-8, but nothing promises that.
     pub raw_name: Vec<u8>,
     /// ggml's `ne`: the row length comes first. Never empty.
@@ -49,7 +49,7 @@ pub struct Tensor {
     pub passes_through: bool,
 }
 
-impl Tensor {
+impl GgufTensor {
     pub fn stored(raw_name: Vec<u8>, shape: Vec<usize>, format: Format, span: Span) -> Self {
         let matrix = Matrix::stored(span, format, shape[1..].iter().product(), shape[0]);
         Self { raw_name, shape, matrix, shard: 0, passes_through: false }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::metadata::{Metadata, read_string};
-use super::{DEFAULT_ALIGNMENT, Gguf, MAGIC, SPLIT_KEYS, Tensor, format_of};
+use super::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, MAGIC, SPLIT_KEYS, format_of};
 use crate::container::cursor::Cursor;
 use crate::container::{Fault, Problem};
 use crate::error::Result;
@@ -30,13 +30,13 @@ pub fn header_continues(start: &[u8]) -> bool {
     read_header(&mut cursor).is_err() && cursor.is_exhausted() && start.len() < LARGEST_HEADER
 }
 
-struct Header {
+struct GgufHeader {
     metadata: Metadata,
     alignment: usize,
     infos: Vec<TensorInfo>,
 }
 
-fn read_header(cursor: &mut Cursor) -> Result<Header, Fault> {
+fn read_header(cursor: &mut Cursor) -> Result<GgufHeader, Fault> {
     cursor.take(MAGIC.len())?;
     check_version(cursor.read()?)?;
     let (tensor_count, key_count) = (cursor.read()?, cursor.read()?);
@@ -53,17 +53,17 @@ fn read_header(cursor: &mut Cursor) -> Result<Header, Fault> {
         metadata.count(key).map_err(|key| format!("it has {key}"))?;
     }
     let infos = (0..tensor_count).map(|_| read_info(cursor)).collect::<Result<Vec<_>, _>>()?;
-    Ok(Header { metadata, alignment, infos })
+    Ok(GgufHeader { metadata, alignment, infos })
 }
 
 fn parse(file: &Arc<Source>) -> Result<Gguf, Fault> {
     let mut cursor = Cursor::new(file, LARGEST_HEADER);
-    let Header { metadata, alignment, infos } = read_header(&mut cursor)?;
+    let GgufHeader { metadata, alignment, infos } = read_header(&mut cursor)?;
     let data_start = cursor.position().next_multiple_of(alignment);
     let tensor = |TensorInfo { raw_name, shape, format, offset }| {
         let start = data_start.saturating_add(offset);
         let range = start..start.saturating_add(format.bytes_for(shape.iter().product()));
-        Tensor::stored(raw_name, shape, format, Span { source: file.clone(), range })
+        GgufTensor::stored(raw_name, shape, format, Span { source: file.clone(), range })
     };
     let tensors: Vec<_> = infos.into_iter().map(tensor).collect();
     check_tensors(&tensors, file.len())?;
@@ -142,7 +142,7 @@ fn read_info(cursor: &mut Cursor) -> Result<TensorInfo, Fault> {
     Ok(TensorInfo { raw_name, shape, format, offset })
 }
 
-fn check_tensors(tensors: &[Tensor], file_len: usize) -> Result<(), Fault> {
+fn check_tensors(tensors: &[GgufTensor], file_len: usize) -> Result<(), Fault> {
     let mut names = HashSet::new();
     if let Some(tensor) = tensors.iter().find(|tensor| !names.insert(&tensor.raw_name)) {
         let name = tensor.name();

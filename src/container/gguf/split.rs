@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Gguf, MAGIC, Metadata, Tensor, Value};
+use super::{Gguf, GgufTensor, MAGIC, Metadata, Value};
 use crate::container::explain_non_model;
 use crate::error::{Error, Result};
 use crate::io::Source;
@@ -74,7 +74,9 @@ impl Gguf {
         model.name = stem.file_name().unwrap_or_default().into();
         for shard in 1..count {
             let part = read_shard(&shard_path(&stem, shard, count), (shard, count))?;
-            model.tensors.extend(part.tensors.into_iter().map(|tensor| Tensor { shard, ..tensor }));
+            model
+                .tensors
+                .extend(part.tensors.into_iter().map(|tensor| GgufTensor { shard, ..tensor }));
             model.shards.extend(part.shards);
         }
         let names: HashSet<_> = model.tensors.iter().map(|tensor| &tensor.raw_name).collect();

@@ -12,14 +12,14 @@ pub struct TensorHeader<'a> {
     pub format: Format,
 }
 
-pub struct FileLayout {
+pub struct GgufFileLayout {
     pub header: Vec<u8>,
     /// Where each tensor starts, from the start of the file.
     pub offsets: Vec<u64>,
     pub len: u64,
 }
 
-pub fn lay_out(metadata: &Metadata, alignment: usize, tensors: &[TensorHeader]) -> FileLayout {
+pub fn lay_out(metadata: &Metadata, alignment: usize, tensors: &[TensorHeader]) -> GgufFileLayout {
     let mut header = MAGIC.to_vec();
     header.extend(VERSION.to_le_bytes());
     header.extend((tensors.len() as u64).to_le_bytes());
@@ -41,5 +41,5 @@ pub fn lay_out(metadata: &Metadata, alignment: usize, tensors: &[TensorHeader]) 
 
     let data_start = header.len().next_multiple_of(alignment) as u64;
     let offsets = offsets.iter().map(|offset| data_start + offset).collect();
-    FileLayout { header, offsets, len: data_start + data_len }
+    GgufFileLayout { header, offsets, len: data_start + data_len }
 }

@@ -18,13 +18,13 @@ use std::sync::Arc;
 use crate::io::{Source, Span};
 pub use read::looks_like_onnx;
 pub use splice::{Fill, join};
-pub use tensor::{Data, DataType, Tensor};
+pub use tensor::{DataType, OnnxTensor, TensorData};
 pub use write::lay_out;
 
 pub const MICROSOFT_DOMAIN: &str = "com.microsoft";
 
 /// Most names are short enough to need no allocation, and a graph may have a million.
-pub type Name = compact_str::CompactString;
+pub type OnnxName = compact_str::CompactString;
 
 /// The protobuf fields of a message that are not parsed, each with its tag.
 type Unknown = Box<[Span]>;
@@ -32,11 +32,11 @@ type Unknown = Box<[Span]>;
 pub struct Onnx {
     pub file: Arc<Source>,
     pub data_files: Vec<Arc<Source>>,
-    pub model: Model,
+    pub model: OnnxModel,
 }
 
 #[derive(Clone, Default)]
-pub struct Model {
+pub struct OnnxModel {
     pub ir_version: i64,
     pub opsets: Vec<Opset>,
     pub graph: Graph,
@@ -46,7 +46,7 @@ pub struct Model {
 
 #[derive(Clone, Default)]
 pub struct Opset {
-    pub domain: Name,
+    pub domain: OnnxName,
     pub version: i64,
     unknown: Unknown,
 }
@@ -61,7 +61,7 @@ struct Function {
 #[derive(Clone, Default)]
 pub struct Graph {
     pub nodes: Vec<Node>,
-    pub initializers: Vec<Tensor>,
+    pub initializers: Vec<OnnxTensor>,
     pub sparse_initializers: Vec<SparseTensor>,
     pub inputs: Vec<ValueInfo>,
     pub outputs: Vec<ValueInfo>,
@@ -71,38 +71,38 @@ pub struct Graph {
 
 #[derive(Clone, Default)]
 pub struct SparseTensor {
-    pub values: Option<Tensor>,
-    indices: Option<Tensor>,
+    pub values: Option<OnnxTensor>,
+    indices: Option<OnnxTensor>,
     unknown: Unknown,
 }
 
 #[derive(Clone, Default)]
 pub struct ValueInfo {
-    pub name: Name,
+    pub name: OnnxName,
     unknown: Unknown,
 }
 
 #[derive(Clone, Default)]
 pub struct Node {
-    pub name: Name,
-    pub op: Name,
-    pub domain: Name,
+    pub name: OnnxName,
+    pub op: OnnxName,
+    pub domain: OnnxName,
     /// An empty name stands for an optional input that is left out.
-    pub inputs: Vec<Name>,
-    pub outputs: Vec<Name>,
+    pub inputs: Vec<OnnxName>,
+    pub outputs: Vec<OnnxName>,
     pub attributes: Vec<Attribute>,
     unknown: Unknown,
 }
 
 #[derive(Clone)]
 pub struct Attribute {
-    pub name: Name,
-    value: Value,
+    pub name: OnnxName,
+    value: AttributeValue,
 }
 
 /// Most attributes are one integer, and a graph may have a great many.
 #[derive(Clone)]
-enum Value {
+enum AttributeValue {
     Int(i64),
     Other(Box<Fields>),
 }
@@ -117,10 +117,10 @@ struct Fields {
     float: Option<f32>,
     int: Option<i64>,
     ints: Vec<i64>,
-    tensor: Option<Box<Tensor>>,
+    tensor: Option<Box<OnnxTensor>>,
     /// `value_float` as a scalar tensor, so that such a Constant node reads like any other.
-    float_tensor: Option<Box<Tensor>>,
-    tensors: Vec<Tensor>,
+    float_tensor: Option<Box<OnnxTensor>>,
+    tensors: Vec<OnnxTensor>,
     sparse_tensor: Option<Box<SparseTensor>>,
     graph: Option<Box<Graph>>,
     graphs: Vec<Graph>,
@@ -131,7 +131,7 @@ fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
 
-impl Model {
+impl OnnxModel {
     /// The opset of the default domain, `ai.onnx`.
     pub fn opset(&self) -> i64 {
         self.opsets.iter().find(|opset| is_standard(&opset.domain)).map_or(0, |opset| opset.version)
@@ -186,11 +186,11 @@ impl Graph {
         inputs
             .chain(tensors)
             .chain(self.nodes.iter().flat_map(|node| &node.outputs))
-            .map(Name::as_str)
+            .map(OnnxName::as_str)
     }
 
     /// Its initializers and Constant nodes, under the names by which nodes read them.
-    pub fn constants(&self) -> impl Iterator<Item = (&Name, &Tensor)> + Clone {
+    pub fn constants(&self) -> impl Iterator<Item = (&OnnxName, &OnnxTensor)> + Clone {
         let initializers = self.initializers.iter().map(|tensor| (&tensor.name, tensor));
         let of_nodes = self.nodes.iter().map(|it| it.outputs.first().zip(scope::constant_of(it)));
         initializers.chain(of_nodes.flatten())
@@ -211,15 +211,15 @@ impl Node {
     }
 
     pub fn with_int(self, name: &str, value: i64) -> Self {
-        self.with(name, Value::Int(value))
+        self.with(name, AttributeValue::Int(value))
     }
 
     pub fn with_ints(self, name: &str, values: &[i64]) -> Self {
         let fields = Fields { kind: Some(INTS), ints: values.into(), ..Fields::default() };
-        self.with(name, Value::Other(fields.into()))
+        self.with(name, AttributeValue::Other(fields.into()))
     }
 
-    fn with(mut self, name: &str, value: Value) -> Self {
+    fn with(mut self, name: &str, value: AttributeValue) -> Self {
         self.attributes.retain(|it| it.name != name);
         self.attributes.push(Attribute { name: name.into(), value });
         self
@@ -231,7 +231,7 @@ impl Node {
     }
 
     pub fn input(&self, index: usize) -> Option<&str> {
-        self.inputs.get(index).map(Name::as_str).filter(|name| !name.is_empty())
+        self.inputs.get(index).map(OnnxName::as_str).filter(|name| !name.is_empty())
     }
 
     pub fn attribute(&self, name: &str) -> Option<&Attribute> {
@@ -241,8 +241,8 @@ impl Node {
     /// Writers that follow proto3 leave out a value of zero.
     pub fn int(&self, name: &str) -> Option<i64> {
         self.attribute(name).map(|attribute| match &attribute.value {
-            Value::Int(value) => *value,
-            Value::Other(fields) => fields.int.unwrap_or(0),
+            AttributeValue::Int(value) => *value,
+            AttributeValue::Other(fields) => fields.int.unwrap_or(0),
         })
     }
 
@@ -262,20 +262,20 @@ impl Node {
 
     pub fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
         let fields = self.attributes.iter_mut().filter_map(|it| match &mut it.value {
-            Value::Int(_) => None,
-            Value::Other(fields) => Some(&mut **fields),
+            AttributeValue::Int(_) => None,
+            AttributeValue::Other(fields) => Some(&mut **fields),
         });
         fields.flat_map(|it| it.graph.as_deref_mut().into_iter().chain(&mut it.graphs))
     }
 }
 
 impl Attribute {
-    pub fn as_tensor(&self) -> Option<&Tensor> {
+    pub fn as_tensor(&self) -> Option<&OnnxTensor> {
         let fields = self.fields()?;
         fields.tensor.as_deref().or(fields.float_tensor.as_deref())
     }
 
     fn fields(&self) -> Option<&Fields> {
-        if let Value::Other(fields) = &self.value { Some(fields) } else { None }
+        if let AttributeValue::Other(fields) = &self.value { Some(fields) } else { None }
     }
 }

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::Span;
 use super::splice::Splice;
-use crate::container::protobuf::{Field, Value, Wire};
+use crate::container::protobuf::{Wire, WireField, WireValue};
 use crate::io::paths_in_text::without_paths;
 
 /// The numbers of the fields in which a message has free text.
@@ -50,11 +50,11 @@ fn cleaned_fields(
     file: &[u8],
     range: Range<usize>,
     text_fields: &TextFields,
-) -> Vec<(Field, Vec<u8>)> {
+) -> Vec<(WireField, Vec<u8>)> {
     let mut found = Vec::new();
     let mut wire = Wire::new(file, range);
     while let Ok(Some(field)) = wire.field() {
-        let Value::Bytes(contents) = &field.value else { continue };
+        let WireValue::Bytes(contents) = &field.value else { continue };
         let message = text_fields.messages.iter().find(|(number, _)| *number == field.number);
         let cleaned = if let Some((_, inner)) = message {
             cleaned_message(file, contents.clone(), inner)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Onnx;
-use crate::container::protobuf::{Field, Value, Wire};
+use crate::container::protobuf::{Wire, WireField, WireValue};
 
 const TEXT_FIELDS: [(u64, &str); 4] =
     [(2, "producer_name"), (3, "producer_version"), (4, "domain"), (6, "doc_string")];
@@ -27,7 +27,7 @@ impl Onnx {
     fn byte_fields(&self, message: Range<usize>) -> impl Iterator<Item = (u64, Range<usize>)> {
         let mut wire = Wire::new(&self.file, message);
         std::iter::from_fn(move || wire.field().ok()?).filter_map(|field| match field {
-            Field { number, value: Value::Bytes(range), .. } => Some((number, range)),
+            WireField { number, value: WireValue::Bytes(range), .. } => Some((number, range)),
             _ => None,
         })
     }

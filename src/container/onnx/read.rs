@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::external::{DataFiles, Reference};
 use super::*;
-use crate::container::protobuf::Value::{Bytes, Fixed32, Varint};
-use crate::container::protobuf::{Field, Wire};
+use crate::container::protobuf::WireValue::{Bytes, Fixed32, Varint};
+use crate::container::protobuf::{Wire, WireField};
 use crate::container::{Fault, Problem};
 use crate::error::Result;
 
@@ -44,14 +44,14 @@ struct Parser<'a> {
 }
 
 /// Whether a field was parsed. If not, its bytes are kept to be written back.
-type Known = Result<bool, Fault>;
+type IsParsed = Result<bool, Fault>;
 
 impl Parser<'_> {
     /// Calls `take` on each field of a message, and returns the fields that it did not parse.
     fn message(
         &mut self,
         range: Range<usize>,
-        mut take: impl FnMut(&mut Self, &Field) -> Known,
+        mut take: impl FnMut(&mut Self, &WireField) -> IsParsed,
     ) -> Result<Unknown, Fault> {
         self.messages += 1;
         let (mut wire, mut unknown) = (Wire::new(self.file, range), Vec::new());
@@ -70,7 +70,7 @@ impl Parser<'_> {
         Ok(unknown.into())
     }
 
-    fn keep(&self, spans: &mut Vec<Span>, field: &Field) {
+    fn keep(&self, spans: &mut Vec<Span>, field: &WireField) {
         match spans.last_mut() {
             Some(last) if last.range.end == field.range.start => last.range.end = field.range.end,
             _ => spans.push(self.span(&field.range)),
@@ -81,13 +81,13 @@ impl Parser<'_> {
         Span { source: self.file.clone(), range: range.clone() }
     }
 
-    fn text(&self, range: &Range<usize>) -> Result<Name, Problem> {
+    fn text(&self, range: &Range<usize>) -> Result<OnnxName, Problem> {
         let text = str::from_utf8(&self.file[range.clone()]);
         text.map(Into::into).map_err(|_| format!("the name at byte {} is not UTF-8", range.start))
     }
 
-    fn model(&mut self) -> Result<Model, Fault> {
-        let (mut model, mut graphs) = (Model::default(), 0);
+    fn model(&mut self) -> Result<OnnxModel, Fault> {
+        let (mut model, mut graphs) = (OnnxModel::default(), 0);
         model.unknown = self.message(0..self.file.len(), |parser, field| {
             match (field.number, &field.value) {
                 (1, Varint(version)) => model.ir_version = *version,
@@ -152,7 +152,7 @@ impl Parser<'_> {
     }
 
     fn value_info(&mut self, range: &Range<usize>) -> Result<ValueInfo, Fault> {
-        let mut name = Name::default();
+        let mut name = OnnxName::default();
         let unknown = self.message(range.clone(), |parser, field| {
             let (1, Bytes(range)) = (field.number, &field.value) else { return Ok(false) };
             name = parser.text(range)?;
@@ -181,7 +181,7 @@ impl Parser<'_> {
     }
 
     fn attribute(&mut self, range: &Range<usize>) -> Result<Attribute, Fault> {
-        let (mut name, mut fields, mut is_scalar) = (Name::default(), Fields::default(), true);
+        let (mut name, mut fields, mut is_scalar) = (OnnxName::default(), Fields::default(), true);
         fields.unknown = self.message(range.clone(), |parser, field| {
             is_scalar &= [1, 3, 20].contains(&field.number);
             match (field.number, &field.value) {
@@ -202,17 +202,19 @@ impl Parser<'_> {
             Ok(true)
         })?;
         if name == "value_float" {
-            let data = Data::owned(fields.float.unwrap_or(0.0).to_le_bytes().into());
+            let data = TensorData::owned(fields.float.unwrap_or(0.0).to_le_bytes().into());
             fields.float_tensor =
-                Some(Tensor::new(Name::default(), &[], DataType::F32, data).into());
+                Some(OnnxTensor::new(OnnxName::default(), &[], DataType::F32, data).into());
         }
         let is_int = is_scalar && fields.kind == Some(INT) && fields.unknown.is_empty();
-        let value =
-            fields.int.filter(|_| is_int).map_or_else(|| Value::Other(fields.into()), Value::Int);
+        let value = fields
+            .int
+            .filter(|_| is_int)
+            .map_or_else(|| AttributeValue::Other(fields.into()), AttributeValue::Int);
         Ok(Attribute { name, value })
     }
 
-    fn integers(&mut self, field: &Field, values: &mut Vec<i64>) -> Result<(), Problem> {
+    fn integers(&mut self, field: &WireField, values: &mut Vec<i64>) -> Result<(), Problem> {
         // Each byte of a packed field may be an element, so each counts against the field limit.
         self.fields += field.range.len();
         if self.fields > MOST_FIELDS {
@@ -234,8 +236,8 @@ impl Parser<'_> {
         Ok(sparse)
     }
 
-    fn tensor(&mut self, range: &Range<usize>) -> Result<Tensor, Fault> {
-        let mut tensor = Tensor { id: range.start, ..Tensor::default() };
+    fn tensor(&mut self, range: &Range<usize>) -> Result<OnnxTensor, Fault> {
+        let mut tensor = OnnxTensor { id: range.start, ..OnnxTensor::default() };
         let (mut dimensions, mut typed, mut raw) = (Vec::new(), Vec::new(), None);
         let (mut reference, mut is_external) = (Reference::default(), false);
         tensor.unknown = self.message(range.clone(), |parser, field| {
@@ -272,7 +274,7 @@ impl Parser<'_> {
         if raw.as_ref().zip(tensor.raw_len()).is_some_and(|(raw, len)| raw.range.len() != len) {
             return Err(Fault::of_tensor(name, "does not hold the values that its shape claims"));
         }
-        tensor.data = raw.map_or(Data::Typed(typed.into()), Data::Raw);
+        tensor.data = raw.map_or(TensorData::Typed(typed.into()), TensorData::Raw);
 
         // Reading a few bytes of each tensor maps the pages around them, which adds up.
         if range.end > self.released + (8 << 20) {
@@ -287,7 +289,7 @@ impl Parser<'_> {
         range: &Range<usize>,
         reference: &mut Reference,
     ) -> Result<(), Fault> {
-        let (mut key, mut value) = <(Name, Name)>::default();
+        let (mut key, mut value) = <(OnnxName, OnnxName)>::default();
         self.message(range.clone(), |parser, field| {
             match (field.number, &field.value) {
                 (1, Bytes(range)) => key = parser.text(range)?,

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 
-use super::{DataType, Graph, Node, Tensor};
+use super::{DataType, Graph, Node, OnnxTensor};
 
 /// Ends the walk from a node back to its weight in a cyclic graph. Real chains are far shorter.
 pub const LONGEST_CHAIN: usize = 64;
 
 #[derive(Clone, Copy)]
-pub enum Definition<'a> {
-    Constant(&'a Tensor),
+pub enum ValueDefinition<'a> {
+    Constant(&'a OnnxTensor),
     /// A node, and which of its outputs.
     Output(&'a Node, usize),
     /// A graph input, or a sparse tensor.
@@ -18,13 +18,13 @@ pub enum Definition<'a> {
 
 pub struct Scope<'a> {
     parent: Option<&'a Scope<'a>>,
-    definitions: HashMap<&'a str, Definition<'a>>,
+    definitions: HashMap<&'a str, ValueDefinition<'a>>,
 }
 
 /// A constant as a node sees it, through any Identity, Transpose and Cast.
 #[derive(Clone, Copy)]
-pub struct Weight<'a> {
-    pub tensor: &'a Tensor,
+pub struct GraphWeight<'a> {
+    pub tensor: &'a OnnxTensor,
     /// The name under which the graph defines it.
     pub name: &'a str,
     /// The node sees it with its last two axes swapped.
@@ -35,14 +35,17 @@ pub struct Weight<'a> {
 impl<'a> Scope<'a> {
     pub fn new(graph: &'a Graph, parent: Option<&'a Scope<'a>>) -> Self {
         let mut definitions: HashMap<_, _> =
-            graph.defined_names().map(|name| (name, Definition::Opaque)).collect();
+            graph.defined_names().map(|name| (name, ValueDefinition::Opaque)).collect();
         definitions.extend(
-            graph.initializers.iter().map(|tensor| (&*tensor.name, Definition::Constant(tensor))),
+            graph
+                .initializers
+                .iter()
+                .map(|tensor| (&*tensor.name, ValueDefinition::Constant(tensor))),
         );
         for node in &graph.nodes {
             for (index, name) in node.outputs.iter().enumerate() {
-                let definition =
-                    constant_of(node).map_or(Definition::Output(node, index), Definition::Constant);
+                let definition = constant_of(node)
+                    .map_or(ValueDefinition::Output(node, index), ValueDefinition::Constant);
                 definitions.insert(name, definition);
             }
         }
@@ -50,66 +53,68 @@ impl<'a> Scope<'a> {
     }
 
     /// Follows Identity nodes back to the first name of a value, and its definition.
-    pub fn resolve(&self, mut name: &'a str) -> (&'a str, Definition<'a>) {
+    pub fn resolve(&self, mut name: &'a str) -> (&'a str, ValueDefinition<'a>) {
         for _ in 0..LONGEST_CHAIN {
             match self.lookup(name) {
-                Definition::Output(node, _) if node.standard_op() == "Identity" => {
+                ValueDefinition::Output(node, _) if node.standard_op() == "Identity" => {
                     name = node.input(0).unwrap_or("")
                 }
                 definition => return (name, definition),
             }
         }
-        (name, Definition::Opaque)
+        (name, ValueDefinition::Opaque)
     }
 
-    fn lookup(&self, name: &str) -> Definition<'a> {
+    fn lookup(&self, name: &str) -> ValueDefinition<'a> {
         let mut scopes = std::iter::successors(Some(self), |scope| scope.parent);
-        scopes.find_map(|scope| scope.definitions.get(name).copied()).unwrap_or(Definition::Opaque)
+        scopes
+            .find_map(|scope| scope.definitions.get(name).copied())
+            .unwrap_or(ValueDefinition::Opaque)
     }
 
     /// The node that computes `name`, if it is the given standard operator.
     pub fn producer(&self, name: &'a str, op: &str) -> Option<&'a Node> {
         match self.resolve(name).1 {
-            Definition::Output(node, _) if node.standard_op() == op => Some(node),
+            ValueDefinition::Output(node, _) if node.standard_op() == op => Some(node),
             _ => None,
         }
     }
 
-    pub fn constant(&self, name: &'a str) -> Option<&'a Tensor> {
+    pub fn constant(&self, name: &'a str) -> Option<&'a OnnxTensor> {
         match self.resolve(name).1 {
-            Definition::Constant(tensor) => Some(tensor),
+            ValueDefinition::Constant(tensor) => Some(tensor),
             _ => None,
         }
     }
 
     /// The constant with exactly this name, without following Identity nodes.
-    pub fn constant_named(&self, name: &str) -> Option<&'a Tensor> {
-        if let Definition::Constant(tensor) = self.lookup(name) { Some(tensor) } else { None }
+    pub fn constant_named(&self, name: &str) -> Option<&'a OnnxTensor> {
+        if let ValueDefinition::Constant(tensor) = self.lookup(name) { Some(tensor) } else { None }
     }
 
     /// [`Self::operand`], if the constant is F32, F16 or BF16.
-    pub fn weight(&self, name: &'a str) -> Option<Weight<'a>> {
+    pub fn weight(&self, name: &'a str) -> Option<GraphWeight<'a>> {
         self.operand(name).filter(|weight| weight.tensor.data_type.precision().is_some())
     }
 
-    pub fn operand(&self, mut name: &'a str) -> Option<Weight<'a>> {
+    pub fn operand(&self, mut name: &'a str) -> Option<GraphWeight<'a>> {
         let (mut permutations, mut data_type) = (Vec::new(), None);
         for _ in 0..LONGEST_CHAIN {
             let node = match self.resolve(name) {
-                (name, Definition::Constant(tensor)) => {
+                (name, ValueDefinition::Constant(tensor)) => {
                     let swaps = permutations
                         .into_iter()
                         .map(|node| swaps_last_axes(node, tensor.shape.len()));
                     let transposed = swaps.sum::<Option<usize>>()? % 2 == 1;
-                    return Some(Weight {
+                    return Some(GraphWeight {
                         tensor,
                         name,
                         transposed,
                         data_type: data_type.unwrap_or(tensor.data_type),
                     });
                 }
-                (_, Definition::Output(node, _)) => node,
-                (_, Definition::Opaque) => return None,
+                (_, ValueDefinition::Output(node, _)) => node,
+                (_, ValueDefinition::Opaque) => return None,
             };
             match node.standard_op() {
                 "Transpose" => permutations.push(node),
@@ -127,7 +132,7 @@ impl<'a> Scope<'a> {
     }
 }
 
-pub fn constant_of(node: &Node) -> Option<&Tensor> {
+pub fn constant_of(node: &Node) -> Option<&OnnxTensor> {
     node.attributes.first().filter(|_| node.standard_op() == "Constant")?.as_tensor()
 }
 
@@ -143,7 +148,7 @@ pub fn swaps_last_axes(transpose: &Node, rank: usize) -> Option<usize> {
     (permutation == identity).then_some(1)
 }
 
-impl Weight<'_> {
+impl GraphWeight<'_> {
     pub fn transposed_if(self, condition: bool) -> Self {
         Self { transposed: self.transposed ^ condition, ..self }
     }

@@ -4,25 +4,25 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::splice::Splice;
-use super::{Name, Span, Unknown, ValueInfo};
-use crate::container::protobuf::{Value, Wire};
+use super::{OnnxName, Span, Unknown, ValueInfo};
+use crate::container::protobuf::{Wire, WireValue};
 use crate::container::{Fault, Problem};
 use crate::format::{Format, Precision};
 use crate::io::Source;
 
 #[derive(Clone, Default)]
-pub struct Tensor {
+pub struct OnnxTensor {
     /// The message's offset in its file, which tells apart tensors of the same name. Zero if new.
     pub id: usize,
-    pub name: Name,
+    pub name: OnnxName,
     pub shape: smallvec::SmallVec<[usize; 3]>,
     pub data_type: DataType,
-    pub data: Data,
+    pub data: TensorData,
     pub(super) unknown: Unknown,
 }
 
 #[derive(Clone)]
-pub enum Data {
+pub enum TensorData {
     /// Little-endian values, from `raw_data` or from an external file.
     Raw(Span),
     /// Encoded fields such as `float_data`, each with its tag.
@@ -31,7 +31,7 @@ pub enum Data {
     Planned { index: usize, len: usize },
 }
 
-impl Default for Data {
+impl Default for TensorData {
     fn default() -> Self {
         Self::Typed(Box::default())
     }
@@ -107,8 +107,8 @@ impl fmt::Display for DataType {
     }
 }
 
-impl Tensor {
-    pub fn new(name: Name, shape: &[usize], data_type: DataType, data: Data) -> Self {
+impl OnnxTensor {
+    pub fn new(name: OnnxName, shape: &[usize], data_type: DataType, data: TensorData) -> Self {
         Self { name, shape: shape.into(), data_type, data, ..Self::default() }
     }
 
@@ -123,20 +123,20 @@ impl Tensor {
 
     pub fn stored_len(&self) -> usize {
         match &self.data {
-            Data::Raw(span) => span.range.len(),
-            Data::Typed(fields) => fields.iter().map(|span| span.range.len()).sum(),
-            Data::Planned { len, .. } => *len,
+            TensorData::Raw(span) => span.range.len(),
+            TensorData::Typed(fields) => fields.iter().map(|span| span.range.len()).sum(),
+            TensorData::Planned { len, .. } => *len,
         }
     }
 
     /// Its values as `raw_data` would hold them, for a type of at most 32 bits.
     pub fn raw(&self) -> Result<Span, Fault> {
         let span = match &self.data {
-            Data::Raw(span) => span.clone(),
-            Data::Typed(fields) => {
+            TensorData::Raw(span) => span.clone(),
+            TensorData::Typed(fields) => {
                 decode_typed(fields, self.data_type.bits().unwrap_or(0).div_ceil(8).min(8))?
             }
-            Data::Planned { .. } => unreachable!("plans read only the source's tensors"),
+            TensorData::Planned { .. } => unreachable!("plans read only the source's tensors"),
         };
         if Some(span.range.len()) != self.raw_len() {
             return Err(Fault::of_tensor(
@@ -174,7 +174,7 @@ impl Tensor {
     }
 }
 
-impl Data {
+impl TensorData {
     pub fn owned(bytes: Vec<u8>) -> Self {
         Self::Raw(Span::owned(bytes))
     }
@@ -189,11 +189,11 @@ fn decode_typed(fields: &[Span], element_bytes: usize) -> Result<Span, Problem> 
         while let Some(field) = wire.field()? {
             match (field.number, field.value) {
                 // The usual case, one packed run, needs no copy.
-                (4, Value::Bytes(range)) if fields.len() == 1 && field.range == span.range => {
+                (4, WireValue::Bytes(range)) if fields.len() == 1 && field.range == span.range => {
                     return Ok(Span { source: source.clone(), range });
                 }
-                (4, Value::Bytes(range)) => bytes.extend(&source[range]),
-                (4, Value::Fixed32(value)) => bytes.extend(value),
+                (4, WireValue::Bytes(range)) => bytes.extend(&source[range]),
+                (4, WireValue::Fixed32(value)) => bytes.extend(value),
                 (_, value) => value.for_each_integer(source, |it| {
                     bytes.extend(&it.to_le_bytes()[..element_bytes])
                 })?,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{DataType, Span, ValueInfo};
-use crate::container::protobuf::{Value, Wire};
+use crate::container::protobuf::{Wire, WireValue};
 
 impl ValueInfo {
     /// The type of its elements, if it is a tensor, or a sequence or optional of those.
@@ -29,7 +29,7 @@ impl ValueInfo {
                 std::iter::from_fn(|| wire.field().ok()?).find(|it| it.number == number)
             };
             let inside = |range, number| match find(range, number)?.value {
-                Value::Bytes(range) => Some(range),
+                WireValue::Bytes(range) => Some(range),
                 _ => None,
             };
             let mut any_type = inside(range.clone(), 2)?;
@@ -39,7 +39,7 @@ impl ValueInfo {
                 any_type = inside(container, 1)?;
             }
             let field = find(inside(any_type, 1)?, 1)?;
-            let Value::Varint(code) = field.value else { return None };
+            let WireValue::Varint(code) = field.value else { return None };
             Some((index, field.range.end, DataType(code)))
         })
     }

@@ -3,15 +3,15 @@
 use super::paths;
 use super::splice::{Fill, Splice};
 use super::{
-    Attribute, Data, DataType, Fields, Graph, INT, Model, Node, SparseTensor, Tensor, Value,
-    ValueInfo,
+    Attribute, AttributeValue, DataType, Fields, Graph, INT, Node, OnnxModel, OnnxTensor,
+    SparseTensor, TensorData, ValueInfo,
 };
 
 /// Smaller tensors stay inline, since a reference to external data would save next to nothing.
 const SMALLEST_EXTERNAL: usize = 1024;
 
 /// Lays out the model, and the file named `data_file` if its large tensors are to go there.
-pub fn lay_out(model: &Model, data_file: Option<&str>) -> (Splice, Splice) {
+pub fn lay_out(model: &OnnxModel, data_file: Option<&str>) -> (Splice, Splice) {
     let mut writer = Writer { data_file, data: Splice::default() };
     (writer.model(model), writer.data)
 }
@@ -22,7 +22,7 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
-    fn model(&mut self, model: &Model) -> Splice {
+    fn model(&mut self, model: &OnnxModel) -> Splice {
         let mut splice = Splice::default();
         splice.int(1, model.ir_version);
         splice.push_fields(&model.unknown, &paths::MODEL);
@@ -75,10 +75,10 @@ impl Writer<'_> {
         let mut splice = Splice::default();
         splice.text(1, &attribute.name);
         let fields = match &attribute.value {
-            Value::Int(value) => {
+            AttributeValue::Int(value) => {
                 &Fields { kind: Some(INT), int: Some(*value), ..Fields::default() }
             }
-            Value::Other(fields) => fields,
+            AttributeValue::Other(fields) => fields,
         };
         fields.float.iter().for_each(|&value| splice.float(2, value));
         fields.int.iter().for_each(|&value| splice.int(3, value));
@@ -106,7 +106,7 @@ impl Writer<'_> {
         splice
     }
 
-    fn tensor(&mut self, tensor: &Tensor) -> Splice {
+    fn tensor(&mut self, tensor: &OnnxTensor) -> Splice {
         let mut splice = Splice::default();
         tensor.shape.iter().for_each(|&len| splice.int(1, len as i64));
         splice.int(2, tensor.data_type.0);
@@ -115,15 +115,17 @@ impl Writer<'_> {
         let is_list =
             tensor.shape.len() <= 1 && matches!(tensor.data_type, DataType::I32 | DataType::I64);
         match &tensor.data {
-            Data::Typed(fields) => splice.push_spans(fields),
-            Data::Raw(span) if is_list => {
+            TensorData::Typed(fields) => splice.push_spans(fields),
+            TensorData::Raw(span) if is_list => {
                 splice.start_bytes(9, span.range.len());
                 splice.push_spans(std::slice::from_ref(span));
             }
-            Data::Raw(span) => {
+            TensorData::Raw(span) => {
                 self.raw_data(&mut splice, Fill::Copy(span.clone().into()), span.range.len())
             }
-            Data::Planned { index, len } => self.raw_data(&mut splice, Fill::Planned(*index), *len),
+            TensorData::Planned { index, len } => {
+                self.raw_data(&mut splice, Fill::Planned(*index), *len)
+            }
         }
         splice.push_fields(&tensor.unknown, &paths::TENSOR);
         splice

@@ -10,15 +10,15 @@ use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{Encoder, Gpu, Kernel};
 use crate::error::{Error, Result, catch_panic};
 
-pub struct Device {
-    state: Arc<State>,
+pub struct ManagedGpu {
+    state: Arc<GpuState>,
     requests: Sender<Kernel>,
 }
 
 /// Shared by the workers and the device's thread. That thread holds it only while busy, so the end
 /// of a run closes an idle device, which lets the driver save its shader cache.
 #[derive(Default)]
-struct State {
+struct GpuState {
     gpu: OnceLock<Gpu>,
     /// For the self-tests. It is made early and kept, since a run may fill the device's memory.
     tester: Mutex<Option<Encoder>>,
@@ -28,7 +28,7 @@ struct State {
     failure: OnceLock<String>,
 }
 
-impl Device {
+impl ManagedGpu {
     /// Returns at once, and opens the GPU in the background.
     pub fn start(cpu: Cpu, open: impl FnOnce() -> Result<Gpu> + Send + 'static) -> Result<Self> {
         Self::start_with(cpu, None, |state| open().map(|gpu| _ = state.gpu.set(gpu)))
@@ -42,7 +42,7 @@ impl Device {
     #[cfg(test)]
     pub fn stalled(cpu: Cpu, gpu: Gpu) -> (Self, Sender<()>) {
         let (sender, receiver) = mpsc::channel();
-        let wait = move |_: &State| {
+        let wait = move |_: &GpuState| {
             _ = receiver.recv();
             Ok(())
         };
@@ -52,11 +52,11 @@ impl Device {
     fn start_with(
         cpu: Cpu,
         gpu: Option<Gpu>,
-        first: impl FnOnce(&State) -> Result<()> + Send + 'static,
+        first: impl FnOnce(&GpuState) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let gpu = gpu.map(OnceLock::from).unwrap_or_default();
         let (state, (requests, received)) =
-            (Arc::new(State { gpu, ..State::default() }), mpsc::channel());
+            (Arc::new(GpuState { gpu, ..GpuState::default() }), mpsc::channel());
         let (opening, shared) = (state.clone(), Arc::downgrade(&state));
         background::spawn(move || {
             let open = move || first(&opening);
@@ -104,7 +104,7 @@ impl Device {
     }
 }
 
-impl State {
+impl GpuState {
     fn has_compiled(&self, kernels: &[Kernel]) -> bool {
         let compiled = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
         kernels.iter().all(|kernel| compiled.contains(kernel))
@@ -112,7 +112,7 @@ impl State {
 }
 
 /// Compiles what is requested, until the run is over.
-fn serve(cpu: Cpu, shared: &Weak<State>, requests: &Receiver<Kernel>) -> Result<()> {
+fn serve(cpu: Cpu, shared: &Weak<GpuState>, requests: &Receiver<Kernel>) -> Result<()> {
     for kernel in requests {
         let Some(state) = shared.upgrade() else { break };
         let Some(gpu) = state.gpu.get().filter(|_| !state.has_compiled(&[kernel])) else {

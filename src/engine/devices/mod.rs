@@ -12,7 +12,7 @@ use crate::backend::gpu::{Gpu, adapter};
 use crate::error::terms::{BACKEND, DEVICE};
 use crate::error::{Error, Result, catch_panic};
 use crate::runtime::product_speed;
-pub use device::Device;
+pub use device::ManagedGpu;
 pub use slots::Slots;
 
 /// A driver takes about this long to start and to compile a kernel, so a GPU cannot shorten a job
@@ -40,7 +40,7 @@ type Enumerate = Box<dyn FnOnce() -> Vec<Candidate> + Send>;
 
 pub struct Gpus {
     pub duty: Duty,
-    devices: Arc<OnceLock<Vec<Device>>>,
+    devices: Arc<OnceLock<Vec<ManagedGpu>>>,
     /// Taken by the first call of [`Gpus::look`].
     enumerate: Mutex<Option<Enumerate>>,
     /// What the user should know of the adapters, once they have been listed.
@@ -80,7 +80,7 @@ impl Gpus {
                     gpu.name()
                 ));
             }
-            devices.push(Device::of(cpu, gpu)?);
+            devices.push(ManagedGpu::of(cpu, gpu)?);
         }
         if wanted.is_none() {
             notes.extend(adapter::missing_drivers(&all));
@@ -108,7 +108,7 @@ impl Gpus {
         Self::given(Duty::Helper, Vec::new())
     }
 
-    pub fn given(duty: Duty, devices: Vec<Device>) -> Self {
+    pub fn given(duty: Duty, devices: Vec<ManagedGpu>) -> Self {
         Self {
             duty,
             devices: Arc::new(devices.into()),
@@ -130,20 +130,20 @@ impl Gpus {
     }
 
     /// None until the background search of [`Gpus::look`] has finished.
-    pub fn devices(&self) -> Option<&[Device]> {
+    pub fn devices(&self) -> Option<&[ManagedGpu]> {
         self.devices.get().map(Vec::as_slice)
     }
 
     /// What is wrong with the adapters, and which devices have failed.
     pub fn warnings(&self) -> Vec<String> {
-        let failures = self.devices().unwrap_or_default().iter().filter_map(Device::failure);
+        let failures = self.devices().unwrap_or_default().iter().filter_map(ManagedGpu::failure);
         let failures = failures.map(|failure| format!("{failure}; the CPU did its share"));
         self.notes.get().into_iter().flatten().cloned().chain(failures).collect()
     }
 
     /// The devices that could run a model, for which the CPU would take about `seconds`. This waits
     /// until they are open.
-    pub fn open_for_model(&self, cpu: Cpu, seconds: f64) -> Result<Vec<&Device>> {
+    pub fn open_for_model(&self, cpu: Cpu, seconds: f64) -> Result<Vec<&ManagedGpu>> {
         if matches!(self.duty, Duty::Auto { start_seconds } if seconds <= start_seconds) {
             return Ok(Vec::new());
         }
@@ -160,9 +160,9 @@ impl Gpus {
     /// waits, so under `auto` it is the first whose matrix product beats that of the CPU's `threads`.
     pub fn choose_for_model<'a>(
         &self,
-        open: &[&'a Device],
+        open: &[&'a ManagedGpu],
         threads: usize,
-    ) -> Result<Option<&'a Device>> {
+    ) -> Result<Option<&'a ManagedGpu>> {
         if open.is_empty() || !self.may_choose() {
             return Ok(open.first().copied());
         }
@@ -174,10 +174,10 @@ impl Gpus {
     /// again with none if the device fails.
     pub fn attempt<T>(
         &self,
-        device: Option<&Device>,
+        device: Option<&ManagedGpu>,
         mut work: impl FnMut(Option<&Gpu>) -> Result<T>,
     ) -> Result<T> {
-        match (work(device.and_then(Device::gpu)), device) {
+        match (work(device.and_then(ManagedGpu::gpu)), device) {
             (Err(Error::Gpu(failure)), Some(device)) if self.duty != Duty::Alone => {
                 device.fail(failure);
                 work(None)
@@ -195,7 +195,7 @@ impl Gpus {
                 Ok(candidates) => start_hardware(cpu, candidates),
                 Err(panic) => {
                     let failure = Error::Gpu(format!("the GPUs could not be listed: {panic}"));
-                    Device::start(cpu, || Err(failure)).into_iter().collect()
+                    ManagedGpu::start(cpu, || Err(failure)).into_iter().collect()
                 }
             };
             _ = devices.set(started);
@@ -205,9 +205,9 @@ impl Gpus {
 
 /// A device that fails as it is timed takes no further part.
 pub fn first_faster<'a>(
-    devices: &[&'a Device],
+    devices: &[&'a ManagedGpu],
     speed: impl Fn(Option<&Gpu>) -> Result<f64>,
-) -> Result<Option<&'a Device>> {
+) -> Result<Option<&'a ManagedGpu>> {
     let of_cpu = speed(None)?;
     for &device in devices {
         match speed(device.gpu()) {
@@ -227,9 +227,9 @@ fn open(adapter: &wgpu::Adapter, spare_memory: u64) -> Result<Gpu> {
 }
 
 /// A device whose thread cannot start is left out, since the CPU can finish without it.
-fn start_hardware(cpu: Cpu, candidates: Vec<Candidate>) -> Vec<Device> {
+fn start_hardware(cpu: Cpu, candidates: Vec<Candidate>) -> Vec<ManagedGpu> {
     let infos: Vec<_> = candidates.iter().map(|candidate| candidate.info.clone()).collect();
     let distinct = adapter::distinct_hardware(&infos);
     let wanted = candidates.into_iter().enumerate().filter(|(index, _)| distinct.contains(index));
-    wanted.filter_map(|(_, candidate)| Device::start(cpu, candidate.open).ok()).collect()
+    wanted.filter_map(|(_, candidate)| ManagedGpu::start(cpu, candidate.open).ok()).collect()
 }

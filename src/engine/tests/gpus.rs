@@ -12,15 +12,15 @@ use super::*;
 use crate::backend::gpu::{Gpu, Stream};
 use crate::backend::testing::adapter;
 use crate::engine::Progress;
-use crate::engine::devices::{Candidate, Device, Duty, first_faster};
-use crate::engine::queue::Queue;
+use crate::engine::devices::{Candidate, Duty, ManagedGpu, first_faster};
+use crate::engine::queue::PieceQueue;
 use crate::engine::tiles::TileReader;
 use crate::io::Span;
 use crate::method::gptq;
 use crate::runtime::{Pass, SyntheticModel, product_speed};
 
 fn open(duty: Duty, adapter: &wgpu::Adapter, count: usize) -> Gpus {
-    let device = |_| Device::of(Cpu::detect(), Gpu::open(adapter).unwrap()).unwrap();
+    let device = |_| ManagedGpu::of(Cpu::detect(), Gpu::open(adapter).unwrap()).unwrap();
     Gpus::given(duty, (0..count).map(device).collect())
 }
 
@@ -78,7 +78,7 @@ fn bytes_do_not_depend_on_the_backend() {
     let Some(adapter) = adapter() else { return };
     let roles = [Duty::Alone, Duty::Helper].map(|duty| open(duty, &adapter, 1));
     proptest!(seeded(16), |(matrices in matrices(&[F16, Q5_0, Q6_K]), duty in 0..2usize, threads in 1..20usize)| {
-        let job = Job::new(&matrices);
+        let job = TestJob::new(&matrices);
         let outcome = job.run(threads, 1, &roles[duty], &go_on).unwrap();
         job.assert_output_is(&job.expected);
         prop_assert_eq!(outcome.redone_on_cpu, 0);
@@ -88,7 +88,7 @@ fn bytes_do_not_depend_on_the_backend() {
 #[test]
 fn a_gpu_alone_is_fed_by_as_many_threads_as_were_asked_for() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (Job::of_many_searches(), open(Duty::Alone, &adapter, 1));
+    let (job, gpus) = (TestJob::of_many_searches(), open(Duty::Alone, &adapter, 1));
     // More than there are slots, so this also shows that a worker gives its slot back.
     let outcome = job.run(12, 1, &gpus, &until_gpus_have_done(12, || true)).unwrap();
     job.assert_output_is(&job.expected);
@@ -98,7 +98,7 @@ fn a_gpu_alone_is_fed_by_as_many_threads_as_were_asked_for() {
 #[test]
 fn two_gpus_alone_share_the_work() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (Job::of_many_searches(), open(Duty::Alone, &adapter, 2));
+    let (job, gpus) = (TestJob::of_many_searches(), open(Duty::Alone, &adapter, 2));
     let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(8, || true)).unwrap();
     job.assert_output_is(&job.expected);
     assert_eq!((outcome.backend, outcome.device), ("gpu", names(&adapter, 2)));
@@ -107,7 +107,7 @@ fn two_gpus_alone_share_the_work() {
 #[test]
 fn a_lost_gpu_fails_a_job_that_asked_for_it() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (Job::of_many_searches(), open(Duty::Alone, &adapter, 1));
+    let (job, gpus) = (TestJob::of_many_searches(), open(Duty::Alone, &adapter, 1));
     let result = job.run(1, 1, &gpus, &|progress| {
         gpus.devices().unwrap()[0].gpu().unwrap().lose();
         go_on(progress)
@@ -119,7 +119,7 @@ fn a_lost_gpu_fails_a_job_that_asked_for_it() {
 #[test]
 fn the_cpu_finishes_what_a_lost_helper_leaves() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (Job::of_many_searches(), open(Duty::Helper, &adapter, 1));
+    let (job, gpus) = (TestJob::of_many_searches(), open(Duty::Helper, &adapter, 1));
     let device = &gpus.devices().unwrap()[0];
     let lose_after_a_piece = |progress| {
         if !is_gpu_worker() {
@@ -137,8 +137,8 @@ fn the_cpu_finishes_what_a_lost_helper_leaves() {
 #[test]
 fn a_helper_that_is_still_compiling_holds_neither_a_piece_nor_the_end_of_the_run() {
     let Some(adapter) = adapter() else { return };
-    let (device, _stall) = Device::stalled(Cpu::detect(), Gpu::open(&adapter).unwrap());
-    let (job, gpus) = (Job::of_many_searches(), Gpus::given(Duty::Helper, vec![device]));
+    let (device, _stall) = ManagedGpu::stalled(Cpu::detect(), Gpu::open(&adapter).unwrap());
+    let (job, gpus) = (TestJob::of_many_searches(), Gpus::given(Duty::Helper, vec![device]));
     // The GPU's workers get every chance to take a piece.
     let outcome = job.run(1, 1, &gpus, &|progress| {
         thread::sleep(Duration::from_millis(10));
@@ -156,7 +156,7 @@ fn auto_does_not_wait_for_a_driver_that_is_still_starting() {
         has_begun.store(true, Relaxed);
         Err(Error::Gpu(stalled.recv().unwrap_err().to_string()))
     });
-    let (job, gpus) = (Job::of_many_searches(), Gpus::auto(0.0, || vec![slow]));
+    let (job, gpus) = (TestJob::of_many_searches(), Gpus::auto(0.0, || vec![slow]));
     let outcome = job.run(1, 1, &gpus, &|_| wait_until(|| is_opening.load(Relaxed))).unwrap();
     job.assert_output_is(&job.expected);
     assert_eq!((outcome.backend, outcome.warnings), ("cpu", vec![]));
@@ -172,7 +172,7 @@ fn auto_uses_both_of_two_identical_cards_and_each_once() {
         unwanted(DeviceType::DiscreteGpu, Backend::Dx12),
         unwanted(DeviceType::Cpu, Backend::Vulkan),
     ];
-    let (job, gpus) = (Job::of_many_searches(), Gpus::auto(0.0, || candidates));
+    let (job, gpus) = (TestJob::of_many_searches(), Gpus::auto(0.0, || candidates));
     // One device has four workers, so a fifth piece is the other's.
     let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(5, || true)).unwrap();
     job.assert_output_is(&job.expected);
@@ -190,7 +190,7 @@ fn auto_goes_on_with_the_card_that_works() {
         card(Backend::Vulkan, move || Gpu::open(&same).inspect(Gpu::lose)),
         working(&adapter),
     ];
-    let (job, gpus) = (Job::of_many_searches(), Gpus::auto(0.0, || candidates));
+    let (job, gpus) = (TestJob::of_many_searches(), Gpus::auto(0.0, || candidates));
     let three_have_failed =
         || gpus.devices().is_some_and(|all| all[..3].iter().all(|it| it.failure().is_some()));
     let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(1, three_have_failed)).unwrap();
@@ -206,7 +206,7 @@ fn auto_goes_on_with_the_card_that_works() {
 #[test]
 fn auto_without_hardware_is_the_cpu() {
     for candidates in [vec![], vec![unwanted(DeviceType::Cpu, Backend::Vulkan)]] {
-        let (job, gpus) = (Job::of_many_searches(), Gpus::auto(0.0, || candidates));
+        let (job, gpus) = (TestJob::of_many_searches(), Gpus::auto(0.0, || candidates));
         let outcome = job.run(1, 1, &gpus, &|_| wait_until(|| gpus.devices().is_some())).unwrap();
         job.assert_output_is(&job.expected);
         assert!(gpus.devices().unwrap().is_empty());
@@ -216,8 +216,10 @@ fn auto_without_hardware_is_the_cpu() {
 
 #[test]
 fn auto_loads_no_driver_for_a_short_job_or_for_plain_rounding() {
-    let rounding = vec![Case { rows: 20, blocks: 2, from: BF16, to: Q8_0, weighted: false }; 40];
-    for (job, start_seconds) in [(Job::of_many_searches(), 1e6), (Job::new(&rounding), 0.0)] {
+    let rounding =
+        vec![TaskCase { rows: 20, blocks: 2, from: BF16, to: Q8_0, weighted: false }; 40];
+    for (job, start_seconds) in [(TestJob::of_many_searches(), 1e6), (TestJob::new(&rounding), 0.0)]
+    {
         let (sender, looked) = mpsc::channel();
         let gpus = Gpus::auto(start_seconds, move || {
             sender.send(()).unwrap();
@@ -237,7 +239,10 @@ fn auto_loads_no_driver_for_a_short_job_or_for_plain_rounding() {
 fn auto_opens_a_gpu_once_for_all_layers_of_a_calibrated_run() {
     let Some(adapter) = adapter() else { return };
     let mut job =
-        Job::new(&vec![Case { rows: 20, blocks: 2, from: BF16, to: Q4_0, weighted: false }; 18]);
+        TestJob::new(&vec![
+            TaskCase { rows: 20, blocks: 2, from: BF16, to: Q4_0, weighted: false };
+            18
+        ]);
     let hessian = (0..64 * 64usize).map(|at| 0.9f32.powi((at / 64).abs_diff(at % 64) as i32));
     let gptq = Arc::new(gptq::factor(hessian.collect(), 4096).unwrap());
     job.work.tasks.iter_mut().for_each(|task| task.encodings[0].gptq = Some(gptq.clone()));
@@ -281,7 +286,7 @@ fn auto_gives_a_model_to_the_first_card_that_works_and_beats_the_cpu() {
         Some(_) => Ok(6.0),
     };
     let chosen = first_faster(&open, speed).unwrap();
-    assert_eq!(chosen.and_then(Device::gpu).and_then(index_of), Some(2));
+    assert_eq!(chosen.and_then(ManagedGpu::gpu).and_then(index_of), Some(2));
     assert_eq!(gpus.warnings().len(), 1);
 }
 
@@ -325,7 +330,7 @@ fn a_kernel_gets_transposed_and_padded_weights_in_their_own_format() {
         };
         let encoding = Encoding::blocks(Q8_0, None, Destination::default());
         let tasks = [Task::new("weight".into(), matrix, encoding)];
-        let piece = Queue::new(&tasks, |_| true).take(|_, _| Some(1 << 20)).unwrap();
+        let piece = PieceQueue::new(&tasks, |_| true).take(|_, _| Some(1 << 20)).unwrap();
         let mut chunks = Vec::new();
         let keep = |_: &_, chunk: Chunk| {
             chunks.push((chunk.from, chunk.bytes.to_vec()));

@@ -30,7 +30,7 @@ use crate::tensor::Matrix;
 const EARLIER: &[u8] = b"an earlier output";
 
 #[derive(Clone, Debug)]
-struct Case {
+struct TaskCase {
     rows: usize,
     blocks: usize,
     from: Format,
@@ -38,7 +38,7 @@ struct Case {
     weighted: bool,
 }
 
-struct Job {
+struct TestJob {
     folder: TempDir,
     work: Work,
     /// How many tasks are filled at a time.
@@ -46,11 +46,11 @@ struct Job {
     expected: Vec<u8>,
 }
 
-impl Job {
-    fn new(matrices: &[Case]) -> Self {
+impl TestJob {
+    fn new(matrices: &[TaskCase]) -> Self {
         let folder = TempDir::new().unwrap();
         let (mut tasks, mut expected) = (Vec::new(), b"header".to_vec());
-        for (seed, &Case { rows, blocks, from, to, weighted }) in (0..).zip(matrices) {
+        for (seed, &TaskCase { rows, blocks, from, to, weighted }) in (0..).zip(matrices) {
             let columns = blocks * to.layout().block_len;
             let bytes = from.to_bytes(&awkward_weights(seed, rows * columns));
             let path = folder.path().join(seed.to_string());
@@ -84,7 +84,10 @@ impl Job {
 
     /// Enough searches for every slot of a GPU to come back for more.
     fn of_many_searches() -> Self {
-        Self::new(&vec![Case { rows: 20, blocks: 2, from: BF16, to: Q6_K, weighted: false }; 40])
+        Self::new(&vec![
+            TaskCase { rows: 20, blocks: 2, from: BF16, to: Q6_K, weighted: false };
+            40
+        ])
     }
 
     fn run(
@@ -116,10 +119,11 @@ impl Job {
     }
 }
 
-fn matrices(targets: &'static [Format]) -> impl Strategy<Value = Vec<Case>> {
+fn matrices(targets: &'static [Format]) -> impl Strategy<Value = Vec<TaskCase>> {
     let formats = (prop::sample::select(&[F32, F16, BF16][..]), prop::sample::select(targets));
-    let matrix = (0..70usize, 1..6usize, formats, any::<bool>())
-        .prop_map(|(rows, blocks, (from, to), weighted)| Case { rows, blocks, from, to, weighted });
+    let matrix = (0..70usize, 1..6usize, formats, any::<bool>()).prop_map(
+        |(rows, blocks, (from, to), weighted)| TaskCase { rows, blocks, from, to, weighted },
+    );
     prop::collection::vec(matrix, 1..5)
 }
 
@@ -130,7 +134,7 @@ fn seeded(cases: u32) -> Config {
 #[test]
 fn bytes_depend_on_neither_threads_nor_chunk_size() {
     proptest!(seeded(48), |(matrices in matrices(&Format::GGUF_TARGETS), threads in 1..7usize, chunk_weights in 1..40_000usize)| {
-        let job = Job::new(&matrices);
+        let job = TestJob::new(&matrices);
         job.run(threads, chunk_weights, &Gpus::none(), &|_| ControlFlow::Continue(())).unwrap();
         job.assert_output_is(&job.expected);
     });
@@ -138,7 +142,7 @@ fn bytes_depend_on_neither_threads_nor_chunk_size() {
 
 #[test]
 fn a_cancelled_or_panicking_run_leaves_the_earlier_output() {
-    let job = Job::of_many_searches();
+    let job = TestJob::of_many_searches();
     let result = job.run(3, 1, &Gpus::none(), &|_| ControlFlow::Break(()));
     assert!(matches!(result, Err(Error::Interrupted)), "{result:?}");
     job.assert_output_is(EARLIER);
@@ -150,7 +154,7 @@ fn a_cancelled_or_panicking_run_leaves_the_earlier_output() {
 
 #[test]
 fn a_second_run_at_the_same_output_is_refused() {
-    let job = Job::of_many_searches();
+    let job = TestJob::of_many_searches();
     let start_another = |_| {
         let error = job.run(1, 1, &Gpus::none(), &|_| ControlFlow::Continue(())).unwrap_err();
         assert!(error.to_string().contains("another run"), "{error}");
@@ -161,7 +165,7 @@ fn a_second_run_at_the_same_output_is_refused() {
 }
 
 /// Runs a resumable job, and cancels it after this many pieces.
-fn run_for(job: &Job, pieces: usize, piece_weights: usize) -> Result<Outcome> {
+fn run_for(job: &TestJob, pieces: usize, piece_weights: usize) -> Result<Outcome> {
     let done = std::sync::atomic::AtomicUsize::new(1);
     let stop = |_| match done.fetch_add(1, std::sync::atomic::Ordering::Relaxed) < pieces {
         true => ControlFlow::Continue(()),
@@ -173,7 +177,7 @@ fn run_for(job: &Job, pieces: usize, piece_weights: usize) -> Result<Outcome> {
 #[test]
 fn a_resumed_run_trusts_only_what_reached_the_disk() {
     proptest!(seeded(32), |(cases in matrices(&[F16, Q8_0, Q4_K]), pieces in 1..8usize, sizes: [u16; 2], damage: [prop::sample::Index; 2])| {
-        let mut job = Job::new(&cases);
+        let mut job = TestJob::new(&cases);
         job.work.resume = true;
         if run_for(&job, pieces, sizes[0].into()).is_err() {
             // As after a power cut: the end of the data never arrived, nor that of the journal.
@@ -191,7 +195,7 @@ fn a_resumed_run_trusts_only_what_reached_the_disk() {
 
 #[test]
 fn a_resumed_run_keeps_every_piece_that_was_written() {
-    let mut job = Job::of_many_searches();
+    let mut job = TestJob::of_many_searches();
     job.work.resume = true;
     run_for(&job, 30, 1 << 20).unwrap_err();
     let outcome = run_for(&job, usize::MAX, 1 << 20).unwrap();
@@ -203,7 +207,7 @@ fn scales_from_an_interrupted_measuring_pass_are_not_kept() {
     let to = Int8 { low: -127, high: 127, signed: true };
     let [whole, resumed] = [false, true].map(|is_interrupted| {
         let mut job =
-            Job::new(&[Case { rows: 64, blocks: 2, from: F32, to: Q8_0, weighted: false }]);
+            TestJob::new(&[TaskCase { rows: 64, blocks: 2, from: F32, to: Q8_0, weighted: false }]);
         // The codes take less room than the blocks of Q8_0, and the scales fit after them.
         let encoding = &mut job.work.tasks[0].encodings[0];
         let destination = encoding.planes[0].1.after(64 * 64);
@@ -222,7 +226,7 @@ fn scales_from_an_interrupted_measuring_pass_are_not_kept() {
 #[test]
 fn memory_gets_the_bytes_that_a_file_gets() {
     proptest!(seeded(16), |(matrices in matrices(&Format::GGUF_TARGETS))| {
-        let job = Job::new(&matrices[..1]);
+        let job = TestJob::new(&matrices[..1]);
         let [encoded] = encode_into_memory(job.work.tasks[0].clone()).unwrap();
         let after_header = |bytes: &[u8]| bytes.get(b"header".len()..).unwrap_or_default().to_vec();
         prop_assert!(after_header(&encoded) == after_header(&job.expected));

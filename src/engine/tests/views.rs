@@ -4,7 +4,7 @@ use super::*;
 use crate::backend::chunk::Search;
 use crate::backend::gpu::{Gpu, Kernel, SideInputs};
 use crate::backend::testing::adapter;
-use crate::engine::devices::{Device, Duty};
+use crate::engine::devices::{Duty, ManagedGpu};
 use crate::engine::queue::LINE_LEN;
 
 /// Several tiles in each direction, with a short one at the end of each.
@@ -52,7 +52,7 @@ fn assert_views_make_no_difference(kernels: impl Iterator<Item = Kernel>, gpus: 
     let bytes = BF16.to_bytes(&values);
     let views = views(&values);
     let side_inputs = SideInputs::new(ROWS, COLUMNS);
-    let mut job = Job::new(&[]);
+    let mut job = TestJob::new(&[]);
     for (index, kernel) in kernels.enumerate() {
         let chunk = side_inputs.chunk(kernel, &bytes, BF16).unwrap();
         // The engine finds the outer scales of checkpoints' formats itself.
@@ -96,7 +96,7 @@ fn no_view_changes_the_bytes_of_any_kernel_on_the_cpu() {
 #[test]
 fn no_view_changes_the_bytes_on_a_gpu() {
     let Some(adapter) = adapter() else { return };
-    let device = Device::of(Cpu::detect(), Gpu::open(&adapter).unwrap()).unwrap();
+    let device = ManagedGpu::of(Cpu::detect(), Gpu::open(&adapter).unwrap()).unwrap();
     let per_row = crate::format::Rtn::examples()
         .map(Format::Rtn)
         .into_iter()

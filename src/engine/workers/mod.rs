@@ -13,7 +13,7 @@ use super::encode::{PieceEncoder, is_written};
 use super::forecast::{Forecast, Pace};
 use super::kernels::kernels_of;
 use super::measure::{Absmaxes, is_measured};
-use super::queue::{Piece, Queue};
+use super::queue::{Piece, PieceQueue};
 use super::settings::Hardware;
 use super::sink::Sink;
 use super::tiles::TileReader;
@@ -40,7 +40,7 @@ pub struct Crew<'a> {
 /// What the workers share while they encode one list of tasks.
 struct Round<'a> {
     /// The tasks that both the CPU and a GPU may take.
-    queue: Queue<'a>,
+    queue: PieceQueue<'a>,
     forecast: Forecast<'a>,
     /// For each encoding of each task.
     row_scales: Vec<Vec<Arc<[RowScale]>>>,
@@ -101,7 +101,7 @@ impl<'a> Run<'a> {
         let is_alone = self.crew.gpus.duty == Duty::Alone;
         let is_shared = |task: &Task| is_alone || task.search_count() > 0;
         let (for_cpu, queue) =
-            (Queue::new(tasks, |task| !is_shared(task)), Queue::new(tasks, is_shared));
+            (PieceQueue::new(tasks, |task| !is_shared(task)), PieceQueue::new(tasks, is_shared));
         let sizes = queue.tasks().map(|task| (kernels_of(task), task.matrix.weights()));
         let forecast = Forecast::new(&self.cpu_pace, self.crew.threads, repeats, sizes);
         let round = Round { queue, forecast, row_scales, sink, on_piece };
@@ -131,7 +131,7 @@ impl<'a> Run<'a> {
     }
 
     fn measure(&self, tasks: &[Task], on_piece: OnPiece) -> Absmaxes {
-        let (absmaxes, queue) = (Absmaxes::new(tasks), Queue::new(tasks, is_measured));
+        let (absmaxes, queue) = (Absmaxes::new(tasks), PieceQueue::new(tasks, is_measured));
         let work = || {
             let mut reader = TileReader::new(self.crew.cpu);
             while let Some(piece) = self.take(&queue, None, |_, _| Some(self.crew.piece_weights)) {
@@ -167,7 +167,7 @@ impl<'a> Run<'a> {
     /// Takes a piece and starts read-ahead, unless `sink` has that piece from an earlier run.
     fn take<'q>(
         &self,
-        queue: &Queue<'q>,
+        queue: &PieceQueue<'q>,
         sink: Option<&dyn Sink>,
         weights: impl FnOnce(&Task, usize) -> Option<usize>,
     ) -> Option<Piece<'q>> {
@@ -189,7 +189,7 @@ impl<'a> Run<'a> {
         Some(piece)
     }
 
-    fn work_on_cpu(&self, own: &Queue, round: &Round) -> Result<()> {
+    fn work_on_cpu(&self, own: &PieceQueue, round: &Round) -> Result<()> {
         let mut encoder = PieceEncoder::new(TileReader::new(self.crew.cpu), round.sink);
         let weights = |_: &Task, _| Some(self.crew.piece_weights);
         while let Some(piece) =

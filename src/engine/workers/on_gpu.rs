@@ -11,7 +11,7 @@ use crate::backend::chunk::Chunk;
 use crate::backend::gpu::{self, Gpu, Kernel};
 use crate::backend::seconds::{Seconds, timed};
 use crate::engine::Task;
-use crate::engine::devices::{Device, Duty, Slots};
+use crate::engine::devices::{Duty, ManagedGpu, Slots};
 use crate::engine::encode::PieceEncoder;
 use crate::engine::forecast::Pace;
 use crate::engine::kernels::kernels_of;
@@ -32,7 +32,7 @@ const POLL: Duration = Duration::from_millis(2);
 
 /// A device, and the state that its workers keep from one layer of a calibrated run to the next.
 pub struct Station<'a> {
-    pub device: &'a Device,
+    pub device: &'a ManagedGpu,
     pub slots: Slots,
     pub is_used: AtomicBool,
     pace: Pace,
@@ -69,7 +69,7 @@ impl<'a> Run<'a> {
     }
 
     /// Looks for GPUs once they are worth it. None if the queue is empty before any is found.
-    fn await_devices(&self, round: &Round) -> Result<Option<&'a [Device]>> {
+    fn await_devices(&self, round: &Round) -> Result<Option<&'a [ManagedGpu]>> {
         let gpus = self.crew.gpus;
         while let (Duty::Auto { start_seconds }, None) = (gpus.duty, gpus.devices()) {
             if round.forecast.seconds_left() > start_seconds {

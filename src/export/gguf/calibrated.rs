@@ -8,18 +8,18 @@ use crate::export::step::{Step, warning_if_scarce};
 use crate::io::hash_of;
 use crate::method::{Calibration, Statistics};
 use crate::model::member_name;
-use crate::recipe::gguf::Choice;
+use crate::recipe::gguf::GgufChoice;
 
 /// Turns those of `tasks` that calibration improves into steps.
 pub fn take_steps(
     calibration: &Calibration,
-    choices: &[Choice],
+    choices: &[GgufChoice],
     tasks: &mut Vec<Task>,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Step>> {
     let (mut gets_gptq, mut with_gptq) = (HashMap::new(), Vec::new());
     let mut stacks = HashMap::new();
-    for Choice { tensor, to, .. } in
+    for GgufChoice { tensor, to, .. } in
         choices.iter().filter(|it| it.is_conversion() && it.entry.is_some())
     {
         let (name, columns) = (tensor.name().into_owned(), tensor.shape[0]);

@@ -8,13 +8,13 @@ use crate::error::terms::{KEEP_SPLIT, SPLIT_MAX_SIZE};
 use crate::error::{Error, Result};
 use crate::io::{OutputFile, check_takes_several_files};
 use crate::recipe::Options;
-use crate::recipe::gguf::Choice;
+use crate::recipe::gguf::GgufChoice;
 
 /// For a split, `path` is only the start of each shard's name.
 pub fn lay_out_files(
     model: &Gguf,
     metadata: &Metadata,
-    choices: &[Choice],
+    choices: &[GgufChoice],
     path: &Path,
     options: &Options,
 ) -> Result<Work> {
@@ -62,9 +62,9 @@ pub fn lay_out_files(
 fn cut<'a>(
     metadata: &Metadata,
     alignment: usize,
-    choices: &'a [Choice<'a>],
+    choices: &'a [GgufChoice<'a>],
     limit: u64,
-) -> Result<Vec<&'a [Choice<'a>]>, String> {
+) -> Result<Vec<&'a [GgufChoice<'a>]>, String> {
     let header_bytes = |metadata: &Metadata, headers: &[_]| {
         lay_out(metadata, alignment, headers).header.len() as u64
     };
@@ -102,12 +102,12 @@ fn cut<'a>(
     Ok(shards)
 }
 
-fn header<'a>(choice: &Choice<'a>) -> TensorHeader<'a> {
+fn header<'a>(choice: &GgufChoice<'a>) -> TensorHeader<'a> {
     TensorHeader { name: &choice.tensor.raw_name, shape: &choice.tensor.shape, format: choice.to }
 }
 
 /// One task, or one for each expert if those have their own imatrix entries or their own tensors.
-fn tasks(choice: &Choice, destination: Destination) -> Vec<Task> {
+fn tasks(choice: &GgufChoice, destination: Destination) -> Vec<Task> {
     let (tensor, to) = (choice.tensor, choice.to);
     // A float is rounded once, from the source's own values.
     let matrix = if to.is_float() { tensor.matrix.uncast() } else { &tensor.matrix };

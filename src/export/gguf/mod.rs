@@ -20,7 +20,7 @@ use crate::io::OutputFile;
 use crate::io::names::{looks_like_absolute_path, without_folders};
 use crate::method::Calibration;
 use crate::recipe::catalog::FileType;
-use crate::recipe::gguf::{Choice, Importance, Pruning, Recipe, Target, names_of, sort_key};
+use crate::recipe::gguf::{GgufChoice, Importance, Pruning, Recipe, Target, names_of, sort_key};
 use crate::recipe::{Options, RECIPE, Reason};
 pub use convert::convert_tensors;
 
@@ -100,7 +100,7 @@ pub fn plan(
     if let Some(path) = &options.save_recipe {
         let saved = recipe.pinning(&choices)?;
         work.files.push(OutputFile::holding(path, saved.into()).of_kind(RECIPE));
-        if !choices.iter().any(Choice::is_conversion) {
+        if !choices.iter().any(GgufChoice::is_conversion) {
             warnings.push("no tensor is converted, so the saved recipe chooses nothing".into());
         }
         let absolute = |path| std::path::absolute(path).ok();
@@ -141,7 +141,7 @@ fn shorten_paths(metadata: &mut Metadata) {
     }
 }
 
-fn label_by_main_format(metadata: &mut Metadata, choices: &[Choice], options: &Options) {
+fn label_by_main_format(metadata: &mut Metadata, choices: &[GgufChoice], options: &Options) {
     let mut weights = BTreeMap::<_, usize>::new();
     for choice in choices {
         let id = FileType::around(choice.to).map_or(0, |it| it.id());
@@ -169,7 +169,7 @@ fn own_file_type(model: &Gguf) -> u32 {
     stated.map_or(guess.map_or(0, |it| it.id()) | GUESSED, |id| id as u32)
 }
 
-fn warnings(model: &Gguf, choices: &[Choice], file_type: FileType) -> Vec<String> {
+fn warnings(model: &Gguf, choices: &[GgufChoice], file_type: FileType) -> Vec<String> {
     let mut fallbacks = BTreeMap::<_, usize>::new();
     for choice in choices {
         if let Reason::Fallback { columns, wanted, .. } = choice.reason {
@@ -189,12 +189,12 @@ fn warnings(model: &Gguf, choices: &[Choice], file_type: FileType) -> Vec<String
     let is_gguf_already = model.shards[0].starts_with(MAGIC);
     let unchanged = (is_gguf_already
         && file_type != FileType::COPY
-        && !choices.iter().any(Choice::is_conversion))
+        && !choices.iter().any(GgufChoice::is_conversion))
     .then(|| "every tensor already has the format that it would get, and is copied".into());
     fallbacks.chain(requantized).chain(unchanged).collect()
 }
 
-fn describe(choice: &Choice) -> PlannedTensor {
+fn describe(choice: &GgufChoice) -> PlannedTensor {
     let format = choice.to;
     PlannedTensor {
         name: choice.tensor.name().into(),

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::saturation::SymmetricCodes;
-use crate::container::onnx::{Data, DataType, Graph, Name, Node, Tensor};
+use crate::container::onnx::{DataType, Graph, Node, OnnxName, OnnxTensor, TensorData};
 use crate::format::Format;
 
 pub struct Builder {
@@ -14,15 +14,15 @@ pub struct Builder {
     /// The last suffix tried for each name, so that finding a free one stays fast.
     suffixes: HashMap<String, usize>,
     /// They all go in the main graph, where every subgraph can see them.
-    pub initializers: Vec<Tensor>,
+    pub initializers: Vec<OnnxTensor>,
     /// Nodes that read only initializers. They go first in the main graph, because ONNX Runtime
     /// cannot fuse a DequantizeLinear whose tensors are in another graph.
     pub prologue: Vec<Node>,
     /// The names of prologue outputs and shared constants, by a key that describes their contents.
-    made: HashMap<String, Name>,
+    made: HashMap<String, OnnxName>,
     /// The nodes so far that replace the current one.
     nodes: Vec<Node>,
-    stem: Name,
+    stem: OnnxName,
 }
 
 /// Every name of a value or a node in the model.
@@ -43,11 +43,11 @@ impl Builder {
             prologue: Vec::new(),
             made: HashMap::new(),
             nodes: Vec::new(),
-            stem: Name::default(),
+            stem: OnnxName::default(),
         }
     }
 
-    pub fn unique(&mut self, wanted: String) -> Name {
+    pub fn unique(&mut self, wanted: String) -> OnnxName {
         let mut name = wanted.clone();
         while !self.taken.insert(xxh3_64(name.as_bytes())) {
             let suffix = self.suffixes.entry(wanted.clone()).or_insert(1);
@@ -75,12 +75,12 @@ impl Builder {
         nodes
     }
 
-    pub fn add(&mut self, node: Node) -> Name {
+    pub fn add(&mut self, node: Node) -> OnnxName {
         let [output] = self.add_with_outputs(node);
         output
     }
 
-    pub fn add_with_outputs<const N: usize>(&mut self, mut node: Node) -> [Name; N] {
+    pub fn add_with_outputs<const N: usize>(&mut self, mut node: Node) -> [OnnxName; N] {
         node.name = self.unique(format!("{}_{}", self.stem, node.op));
         let outputs =
             std::array::from_fn(|index| self.unique(format!("{}_output_{index}", node.name)));
@@ -90,7 +90,7 @@ impl Builder {
     }
 
     /// Puts a DequantizeLinear in the prologue, unless its codes have one already.
-    pub fn dequantize(&mut self, node: Node) -> Name {
+    pub fn dequantize(&mut self, node: Node) -> OnnxName {
         self.once(node.inputs[0].to_string(), |builder| {
             let output = builder.add(node);
             builder.prologue.extend(builder.nodes.pop());
@@ -105,42 +105,42 @@ impl Builder {
         shape: &[usize],
         data_type: DataType,
         values: &[f32],
-    ) -> Name {
+    ) -> OnnxName {
         self.once(format!("{role} {shape:?} {data_type} {values:?}"), |builder| {
             builder.numbers(role, shape, data_type, values)
         })
     }
 
     /// A constant that repeats the zero point of `codes` for each scale of the tensor `name`.
-    pub fn zero_points(&mut self, name: &str, codes: SymmetricCodes, shape: &[usize]) -> Name {
+    pub fn zero_points(&mut self, name: &str, codes: SymmetricCodes, shape: &[usize]) -> OnnxName {
         let name = format!("{name}_zero_point");
         self.once(name.clone(), |builder| {
-            let data = Data::owned(vec![codes.zero_point as u8; shape.iter().product()]);
+            let data = TensorData::owned(vec![codes.zero_point as u8; shape.iter().product()]);
             builder.tensor(name, shape, DataType::integer(8, codes.is_signed()), data)
         })
     }
 
-    pub fn once(&mut self, key: String, make: impl FnOnce(&mut Self) -> Name) -> Name {
+    pub fn once(&mut self, key: String, make: impl FnOnce(&mut Self) -> OnnxName) -> OnnxName {
         let name = self.made.get(&key).cloned().unwrap_or_else(|| make(self));
         self.made.entry(key).or_insert(name).clone()
     }
 
-    pub fn op(&mut self, op: &str, inputs: &[&str]) -> Name {
+    pub fn op(&mut self, op: &str, inputs: &[&str]) -> OnnxName {
         self.add(Node::new(op, inputs))
     }
 
     /// Adds `node` itself, under its own name, with one input changed.
-    pub fn keep_with_input(&mut self, node: &Node, index: usize, input: Name) {
+    pub fn keep_with_input(&mut self, node: &Node, index: usize, input: OnnxName) {
         let mut node = node.clone();
         node.inputs[index] = input;
         self.nodes.push(node);
     }
 
-    pub fn cast(&mut self, value: Name, from: DataType, to: DataType) -> Name {
+    pub fn cast(&mut self, value: OnnxName, from: DataType, to: DataType) -> OnnxName {
         if from == to { value } else { self.add(Node::new("Cast", &[&value]).with_int("to", to.0)) }
     }
 
-    pub fn transpose_if(&mut self, condition: bool, matrix: Name) -> Name {
+    pub fn transpose_if(&mut self, condition: bool, matrix: OnnxName) -> OnnxName {
         if condition {
             self.add(Node::new("Transpose", &[&matrix]).with_ints("perm", &[1, 0]))
         } else {
@@ -153,10 +153,10 @@ impl Builder {
         name: String,
         shape: &[usize],
         data_type: DataType,
-        data: Data,
-    ) -> Name {
+        data: TensorData,
+    ) -> OnnxName {
         let name = self.unique(name);
-        self.initializers.push(Tensor::new(name.clone(), shape, data_type, data));
+        self.initializers.push(OnnxTensor::new(name.clone(), shape, data_type, data));
         name
     }
 
@@ -167,14 +167,14 @@ impl Builder {
         shape: &[usize],
         data_type: DataType,
         values: &[f32],
-    ) -> Name {
+    ) -> OnnxName {
         let bytes = data_type.format().unwrap_or(Format::F32).to_bytes(values);
-        self.tensor(format!("{}_{role}", self.stem), shape, data_type, Data::owned(bytes))
+        self.tensor(format!("{}_{role}", self.stem), shape, data_type, TensorData::owned(bytes))
     }
 
     /// An int64 vector, for indices or a shape.
-    pub fn integers(&mut self, role: &str, values: &[i64]) -> Name {
-        let data = Data::owned(bytemuck::cast_slice(values).into());
+    pub fn integers(&mut self, role: &str, values: &[i64]) -> OnnxName {
+        let data = TensorData::owned(bytemuck::cast_slice(values).into());
         self.tensor(format!("{}_{role}", self.stem), &[values.len()], DataType::I64, data)
     }
 }

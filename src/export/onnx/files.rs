@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::store::Store;
-use crate::container::onnx::{Fill, Model, lay_out};
+use crate::container::onnx::{Fill, OnnxModel, lay_out};
 use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
 use crate::io::{OutputFile, check_stays_in_its_folder, check_takes_several_files};
@@ -11,7 +11,7 @@ use crate::recipe::onnx::Variant;
 
 const LARGEST_PROTOBUF: usize = i32::MAX as usize;
 
-pub fn work(model: Model, store: &Store, path: &Path, variant: &Variant) -> Result<Work> {
+pub fn work(model: OnnxModel, store: &Store, path: &Path, variant: &Variant) -> Result<Work> {
     let refuse = |problem: &str| Error::write(path)(std::io::Error::other(problem));
     let inline = (!variant.options.external_data)
         .then(|| lay_out(&model, None).0)

@@ -1,13 +1,13 @@
 //! The type `matmul-integer`: turns MatMul or Gemm of two DequantizeLinears into MatMulInteger.
 
-use super::product::{Gemm, LONGEST_INTEGER_SUM, Quantized, integer_product};
-use super::qdq_pattern::{Activation, QuantizedWeight};
-use super::rewrite::{Refusal, Rewriter};
+use super::product::{Gemm, IntegerOperand, LONGEST_INTEGER_SUM, integer_product};
+use super::qdq_pattern::{QdqActivation, QuantizedWeight};
+use super::rewrite::{NodeRefusal, Rewriter};
 use super::saturation::{UINT8_OFFSET, codes_can_saturate, range_can_saturate};
-use super::store::{Scaling, WeightRows};
+use super::store::{RowScaling, WeightRows};
 use crate::container::Fault;
 use crate::container::onnx::scope::Scope;
-use crate::container::onnx::{DataType, Name, Node};
+use crate::container::onnx::{DataType, Node, OnnxName};
 use crate::format::{Format, Order, RowScale};
 use crate::recipe::onnx::Op;
 
@@ -17,13 +17,13 @@ impl Rewriter<'_> {
         op: Op,
         node: &'g Node,
         scope: &Scope<'g>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), NodeRefusal> {
         let gemm = Gemm::of(node);
         let weight = QuantizedWeight::find(&node.inputs[1], gemm.transpose_b, scope)?;
         self.settings
             .choose(op, &[&node.name, &node.inputs[1], weight.name])
-            .map_err(Refusal::Because)?;
-        let activation = Activation::find(&node.inputs[0], scope)?;
+            .map_err(NodeRefusal::Because)?;
+        let activation = QdqActivation::find(&node.inputs[0], scope)?;
         let lines = weight.lines();
         if lines.columns > LONGEST_INTEGER_SUM {
             return Err("its K is so large that MatMulInteger could overflow".into());
@@ -34,10 +34,10 @@ impl Rewriter<'_> {
             return Err("its weight is quantized with a scale that is zero or not finite".into());
         }
 
-        let data = weight.tensor.raw().map_err(Refusal::Fatal)?;
+        let data = weight.tensor.raw().map_err(NodeRefusal::Fatal)?;
         if weight.dequantizer.scales.iter().any(|scale| !scale.is_finite()) {
             let problem = format!("the scale of tensor '{}' holds NaN or infinity", weight.name);
-            return Err(Refusal::Fatal(Fault::naming(weight.name, problem)));
+            return Err(NodeRefusal::Fatal(Fault::naming(weight.name, problem)));
         }
 
         let can_saturate = !activation.signed
@@ -61,8 +61,9 @@ impl Rewriter<'_> {
 
         let codes = builder.transpose_if(gemm.transpose_a, activation.codes.into());
         let scale = builder.cast(activation.scale.into(), activation.scale_type, DataType::F32);
-        let a = Quantized { codes: &codes, scale: &scale, zero_point: activation.zero_point };
-        let b = Quantized { codes: &weight_codes, scale: &weight_scale, zero_point: &weight_zero };
+        let a = IntegerOperand { codes: &codes, scale: &scale, zero_point: activation.zero_point };
+        let b =
+            IntegerOperand { codes: &weight_codes, scale: &weight_scale, zero_point: &weight_zero };
         let product = integer_product(builder, a, b);
         let product = builder.cast(product, DataType::F32, weight.float_type);
         gemm.add_bias(builder, scope, &product, weight.float_type);
@@ -76,7 +77,7 @@ impl Rewriter<'_> {
         weight: &QuantizedWeight,
         code_type: DataType,
         offset: i16,
-    ) -> Result<Name, Refusal> {
+    ) -> Result<OnnxName, NodeRefusal> {
         let (low, high) = (weight.range.0 + offset, weight.range.1 + offset);
         if weight.quantizer.is_none() && !weight.transposed && high - low == 255 && offset == 0 {
             return Ok(weight.name.into());
@@ -89,7 +90,7 @@ impl Rewriter<'_> {
             },
             None => RowScale { scale: 1.0, zero_point: offset.into() },
         };
-        let scaling = Scaling::Given((0..lines.rows).map(scale_of).collect());
+        let scaling = RowScaling::Given((0..lines.rows).map(scale_of).collect());
         let format = Format::Int8 { low, high, signed: code_type == DataType::I8 };
         let stored = self.store.eight_bit(
             &mut self.builder,
@@ -99,7 +100,7 @@ impl Rewriter<'_> {
             Order::ColumnMajor,
             &[lines.columns, lines.rows],
         );
-        Ok(stored.map_err(Refusal::Fatal)?.codes)
+        Ok(stored.map_err(NodeRefusal::Fatal)?.codes)
     }
 }
 

@@ -20,12 +20,12 @@ use std::path::Path;
 use super::paths::{output_file, web_file};
 use super::{Export, Nodes, Output};
 use crate::container::Fault;
-use crate::container::onnx::{MICROSOFT_DOMAIN, Model, Name, Onnx, Tensor, join};
+use crate::container::onnx::{MICROSOFT_DOMAIN, Onnx, OnnxModel, OnnxName, OnnxTensor, join};
 use crate::error::terms::{EXCLUDE, SIGNED_WEIGHTS};
 use crate::error::{Error, Result, some_of};
 use crate::recipe::Options;
 use crate::recipe::catalog::Form;
-use crate::recipe::onnx::{Settings, Variant};
+use crate::recipe::onnx::{OnnxSettings, Variant};
 use builder::{Builder, names_in};
 use rewrite::Rewriter;
 use store::Store;
@@ -46,7 +46,7 @@ fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Resu
     let (input, original, options) = (source.file.path(), &source.model, &variant.options);
     let blame = |fault: Fault| fault.in_file(input);
     let is_name = |text: &str| names_in(&original.graph).any(|it| it == text);
-    let settings = Settings::new(variant, is_name, original.has_op("QuantizeLinear"))?;
+    let settings = OnnxSettings::new(variant, is_name, original.has_op("QuantizeLinear"))?;
     let (opset, ir_version) =
         settings.forms().map(|it| versions_needed(it, options.qdq)).max().unwrap_or_default();
     if original.opset() < opset {
@@ -143,14 +143,14 @@ fn nothing_to_do(rewriter: &Rewriter) -> String {
 }
 
 /// From IR version 4 on, an initializer that is also an input can be overridden by the caller.
-fn lost_inputs(original: &Model, rewritten: &Model, store: &Store) -> Option<String> {
+fn lost_inputs(original: &OnnxModel, rewritten: &OnnxModel, store: &Store) -> Option<String> {
     let remaining: HashSet<_> = rewritten.graph.inputs.iter().map(|input| &input.name).collect();
     let halves = store.halves.iter().map(|(tensor, ..)| &tensor.name);
     let encoded: HashSet<_> = store.weights.iter().map(|it| &it.name).chain(halves).collect();
     let inputs = original.graph.inputs.iter().map(|input| &input.name);
     let lost: Vec<_> = inputs
         .filter(|name| encoded.contains(name) || !remaining.contains(name))
-        .map(Name::to_string)
+        .map(OnnxName::to_string)
         .collect();
     (original.ir_version >= 4 && !lost.is_empty()).then(|| {
         format!(
@@ -160,10 +160,14 @@ fn lost_inputs(original: &Model, rewritten: &Model, store: &Store) -> Option<Str
     })
 }
 
-fn complete(model: &mut Model, Builder { initializers, prologue, .. }: Builder, ir_version: i64) {
+fn complete(
+    model: &mut OnnxModel,
+    Builder { initializers, prologue, .. }: Builder,
+    ir_version: i64,
+) {
     model.ir_version = model.ir_version.max(ir_version);
     if model.ir_version == 3 {
-        model.graph.inputs.extend(initializers.iter().map(Tensor::value_info));
+        model.graph.inputs.extend(initializers.iter().map(OnnxTensor::value_info));
     }
     join(&mut model.graph.initializers, initializers);
     model.graph.nodes.splice(..0, prologue);

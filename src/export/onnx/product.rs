@@ -2,10 +2,10 @@
 
 use super::builder::Builder;
 use super::qdq_pattern::is_dequantized;
-use super::rewrite::{Refusal, Rewriter};
-use super::store::{Scaling, WeightRows};
-use crate::container::onnx::scope::{Scope, Weight};
-use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Name, Node};
+use super::rewrite::{NodeRefusal, Rewriter};
+use super::store::{RowScaling, WeightRows};
+use crate::container::onnx::scope::{GraphWeight, Scope};
+use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node, OnnxName};
 use crate::error::terms::{BLOCK_SIZE, QDQ};
 use crate::format::{self, Code, Codebook, Order, Precision, Rtn, Rule};
 use crate::recipe::catalog::Form;
@@ -56,7 +56,7 @@ impl<'a> Gemm<'a> {
     }
 }
 
-fn times(builder: &mut Builder, value: Name, factor: f32, data_type: DataType) -> Name {
+fn times(builder: &mut Builder, value: OnnxName, factor: f32, data_type: DataType) -> OnnxName {
     if factor == 1.0 {
         return value;
     }
@@ -65,7 +65,7 @@ fn times(builder: &mut Builder, value: Name, factor: f32, data_type: DataType) -
 }
 
 /// The names of the values that make up one operand of MatMulInteger.
-pub struct Quantized<'a> {
+pub struct IntegerOperand<'a> {
     pub codes: &'a str,
     /// An f32.
     pub scale: &'a str,
@@ -75,7 +75,7 @@ pub struct Quantized<'a> {
 
 /// Cast(MatMulInteger(a, b), f32) · (a.scale · b.scale). These are the nodes that
 /// `quantize_dynamic` writes, and ONNX Runtime fuses them when it loads the model.
-pub fn integer_product(builder: &mut Builder, a: Quantized, b: Quantized) -> Name {
+pub fn integer_product(builder: &mut Builder, a: IntegerOperand, b: IntegerOperand) -> OnnxName {
     let operands = [a.codes, b.codes, a.zero_point, b.zero_point];
     let sums = builder.op("MatMulInteger", without_empty_end(&operands));
     let sums = builder.cast(sums, DataType::I32, DataType::F32);
@@ -92,9 +92,9 @@ impl Rewriter<'_> {
         &mut self,
         node: &'g Node,
         scope: &Scope<'g>,
-        weight: Weight<'g>,
+        weight: GraphWeight<'g>,
         form: Form,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), NodeRefusal> {
         let gemm = Gemm::of(node);
         let seen = weight.transposed_if(gemm.transpose_b);
         let [depth, width] = seen.matrix_shape().ok_or("its weight is a vector")?;
@@ -122,7 +122,7 @@ impl Rewriter<'_> {
                     && node.op == "MatMul"
                     && is_dequantized(&node.inputs[0], scope) =>
             {
-                return Err(Refusal::Because(format!(
+                return Err(NodeRefusal::Because(format!(
                     "ONNX Runtime misreads int8 blocks when the activation is dequantized too; \
                      use int8 without {QDQ}"
                 )));
@@ -133,7 +133,7 @@ impl Rewriter<'_> {
             Form::Fp8(float) => Some(self.dequantize_floats(weight, lines, float)?),
             Form::Bnb4(_) if !depth.is_multiple_of(self.level_block_size()) => {
                 let size = self.level_block_size();
-                return Err(Refusal::Because(format!(
+                return Err(NodeRefusal::Because(format!(
                     "its K is not a multiple of the block size {size}; try a smaller {BLOCK_SIZE}"
                 )));
             }
@@ -179,12 +179,12 @@ impl Rewriter<'_> {
         lines: WeightRows,
         bits: usize,
         data_type: DataType,
-    ) -> Result<Name, Refusal> {
+    ) -> Result<OnnxName, NodeRefusal> {
         let nbits = self.nbits(bits, data_type)?;
         let stored = self
             .store
             .nbits(&mut self.builder, lines, nbits, data_type, false)
-            .map_err(Refusal::Fatal)?;
+            .map_err(NodeRefusal::Fatal)?;
         let shape = [lines.rows, lines.columns.div_ceil(nbits.group_len), nbits.code_bytes()];
         let codes = self.reshaped(&stored, &shape);
         let operands = [input, &codes, &stored.scales, &stored.zero_points];
@@ -207,18 +207,18 @@ impl Rewriter<'_> {
     /// ONNX Runtime's CPU provider has this operator only for f32.
     fn matmul_bnb4(
         &mut self,
-        input: Name,
+        input: OnnxName,
         lines: WeightRows,
         codebook: Codebook,
         data_type: DataType,
-    ) -> Result<Name, Refusal> {
+    ) -> Result<OnnxName, NodeRefusal> {
         let block_size = self.level_block_size();
         let (code, scaling) = (Code::Level(codebook), format::Scaling::Group(block_size));
         let rtn = Rtn { code, scaling, precision: Precision::F32, rule: Rule::LlmCompressor };
         let stored = self
             .store
             .bnb4(&mut self.builder, lines, rtn, DataType::F32)
-            .map_err(Refusal::Fatal)?;
+            .map_err(NodeRefusal::Fatal)?;
         let input = self.builder.cast(input, data_type, DataType::F32);
         let node = Node::new("MatMulBnb4", &[&input, &stored.codes, &stored.scales])
             .in_domain(MICROSOFT_DOMAIN)
@@ -231,7 +231,7 @@ impl Rewriter<'_> {
     }
 
     /// Its codes, scale and zero point, which all its readers in a graph share.
-    pub fn quantize_activation(&mut self, input: &str, data_type: DataType) -> [Name; 3] {
+    pub fn quantize_activation(&mut self, input: &str, data_type: DataType) -> [OnnxName; 3] {
         let builder = &mut self.builder;
         let quantize = || {
             let input = builder.cast(input.into(), data_type, DataType::F32);
@@ -246,7 +246,7 @@ impl Rewriter<'_> {
         transpose: bool,
         lines: WeightRows,
         data_type: DataType,
-    ) -> Result<Name, Refusal> {
+    ) -> Result<OnnxName, NodeRefusal> {
         let (symmetric, shared) = (self.symmetric_codes(true), self.settings.options.per_tensor);
         self.note_uint8_product(symmetric);
         let shape = [lines.columns, lines.rows];
@@ -254,11 +254,11 @@ impl Rewriter<'_> {
             &mut self.builder,
             lines,
             symmetric.format(),
-            Scaling::Measured { shared },
+            RowScaling::Measured { shared },
             Order::ColumnMajor,
             &shape,
         );
-        let stored = stored.map_err(Refusal::Fatal)?;
+        let stored = stored.map_err(NodeRefusal::Fatal)?;
         let activation = self.quantize_activation(input, data_type);
         let builder = &mut self.builder;
         let codes = builder.transpose_if(transpose, activation[0].clone());
@@ -267,8 +267,8 @@ impl Rewriter<'_> {
         // ONNX Runtime wants a zero point for each scale before it fuses the chain.
         let zero_point =
             &builder.zero_points(&stored.codes, symmetric, if shared { &[] } else { &shape[1..] });
-        let a = Quantized { codes: &codes, scale: &activation[1], zero_point: &activation[2] };
-        let b = Quantized { codes: &weight_codes, scale: &stored.scales, zero_point };
+        let a = IntegerOperand { codes: &codes, scale: &activation[1], zero_point: &activation[2] };
+        let b = IntegerOperand { codes: &weight_codes, scale: &stored.scales, zero_point };
         let product = integer_product(builder, a, b);
         Ok(builder.cast(product, DataType::F32, data_type))
     }

@@ -2,11 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::container::onnx::{Graph, Name, Node};
+use crate::container::onnx::{Graph, Node, OnnxName};
 
 /// The names that a node reads, including those that its subgraphs capture from outside.
 fn reads(node: &Node) -> Vec<&str> {
-    let mut names: Vec<&str> = node.inputs.iter().map(Name::as_str).collect();
+    let mut names: Vec<&str> = node.inputs.iter().map(OnnxName::as_str).collect();
     for graph in node.subgraphs() {
         let local: HashSet<_> = graph.defined_names().collect();
         names.extend(graph_reads(graph).filter(|name| !local.contains(name)));
@@ -34,7 +34,7 @@ pub fn prune(graph: &mut Graph, original: &Graph) {
 
     let mut unread: Vec<_> =
         graph_reads(original).filter(|name| !readers.contains_key(name)).collect();
-    let mut dead = HashSet::<Name>::new();
+    let mut dead = HashSet::<OnnxName>::new();
     while let Some(name) = unread.pop() {
         if name.is_empty() || dead.contains(name) {
             continue;

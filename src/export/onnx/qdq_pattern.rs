@@ -1,11 +1,11 @@
 //! Matches the operands of a MatMul or Gemm in QDQ form.
 
-use super::rewrite::Refusal;
-use crate::container::onnx::scope::{Definition, LONGEST_CHAIN, Scope, swaps_last_axes};
-use crate::container::onnx::{DataType, Node, Tensor};
+use super::rewrite::NodeRefusal;
+use crate::container::onnx::scope::{LONGEST_CHAIN, Scope, ValueDefinition, swaps_last_axes};
+use crate::container::onnx::{DataType, Node, OnnxTensor};
 
 /// DequantizeLinear of int8 or uint8, with one scale for the whole tensor.
-pub struct Activation<'g> {
+pub struct QdqActivation<'g> {
     /// The input of DequantizeLinear, so any Clip before that stays in the graph.
     pub codes: &'g str,
     pub signed: bool,
@@ -18,7 +18,7 @@ pub struct Activation<'g> {
 /// DequantizeLinear of a constant, which the MatMul or Gemm sees as a [K, N] matrix.
 pub struct QuantizedWeight<'g> {
     /// The codes, or the floats that `quantizer` makes them from.
-    pub tensor: &'g Tensor,
+    pub tensor: &'g OnnxTensor,
     pub name: &'g str,
     /// It is stored as [N, K].
     pub transposed: bool,
@@ -39,21 +39,21 @@ pub struct Affine {
 const BLOCKED_OR_ALONG_SUM: &str =
     "its weight's scale varies along the sum over K, so it cannot be applied afterwards";
 
-impl<'g> Activation<'g> {
-    pub fn find(name: &'g str, scope: &Scope<'g>) -> Result<Self, Refusal> {
+impl<'g> QdqActivation<'g> {
+    pub fn find(name: &'g str, scope: &Scope<'g>) -> Result<Self, NodeRefusal> {
         let node =
             scope.producer(name, "DequantizeLinear").ok_or("its activation is not quantized")?;
-        let (codes, scale) = node.input(0).zip(node.input(1)).ok_or(Refusal::NoWeight)?;
+        let (codes, scale) = node.input(0).zip(node.input(1)).ok_or(NodeRefusal::NoWeight)?;
         let is_scalar = |name: &'g str| {
             let name = scope.producer(name, "Cast").and_then(|cast| cast.input(0)).unwrap_or(name);
             match scope.resolve(name).1 {
-                Definition::Constant(tensor) => {
+                ValueDefinition::Constant(tensor) => {
                     tensor.element_count() == 1 && tensor.shape.len() <= 1
                 }
-                Definition::Output(node, index) => {
+                ValueDefinition::Output(node, index) => {
                     node.standard_op() == "DynamicQuantizeLinear" && index > 0
                 }
-                Definition::Opaque => false,
+                ValueDefinition::Opaque => false,
             }
         };
         if !is_scalar(scale) {
@@ -76,7 +76,7 @@ impl<'g> Activation<'g> {
 pub fn is_dequantized<'g>(mut name: &'g str, scope: &Scope<'g>) -> bool {
     let is_scalar = |name| scope.constant(name).is_some_and(|it| it.element_count() == 1);
     for _ in 0..LONGEST_CHAIN {
-        let Definition::Output(node, _) = scope.resolve(name).1 else { break };
+        let ValueDefinition::Output(node, _) = scope.resolve(name).1 else { break };
         let [first, second] = [0, 1].map(|index| node.input(index).unwrap_or(""));
         name = match &*node.op {
             "DequantizeLinear" => return true,
@@ -94,9 +94,9 @@ pub fn is_dequantized<'g>(mut name: &'g str, scope: &Scope<'g>) -> bool {
 fn code_type<'g>(mut name: &'g str, scope: &Scope<'g>) -> Option<DataType> {
     for _ in 0..LONGEST_CHAIN {
         let node = match scope.resolve(name).1 {
-            Definition::Constant(tensor) => return Some(tensor.data_type),
-            Definition::Output(node, _) => node,
-            Definition::Opaque => return None,
+            ValueDefinition::Constant(tensor) => return Some(tensor.data_type),
+            ValueDefinition::Output(node, _) => node,
+            ValueDefinition::Opaque => return None,
         };
         name = match (node.standard_op(), node.input(2)) {
             ("DynamicQuantizeLinear", _) => return Some(DataType::U8),
@@ -119,31 +119,31 @@ impl<'g> QuantizedWeight<'g> {
         mut name: &'g str,
         mut transposed: bool,
         scope: &Scope<'g>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, NodeRefusal> {
         // Each node is kept with whether its tensor is transposed from [K, N].
         let (mut dequantize, mut quantize, mut clips) = (None, None, Vec::new());
         let mut found = None;
         for _ in 0..LONGEST_CHAIN {
             let node = match scope.resolve(name) {
-                (name, Definition::Constant(tensor)) => {
+                (name, ValueDefinition::Constant(tensor)) => {
                     found = Some((name, tensor));
                     break;
                 }
-                (_, Definition::Output(node, _)) => node,
-                (_, Definition::Opaque) => break,
+                (_, ValueDefinition::Output(node, _)) => node,
+                (_, ValueDefinition::Opaque) => break,
             };
             match (node.standard_op(), dequantize.is_some(), quantize.is_some()) {
                 ("Transpose", ..) => {
-                    transposed ^= swaps_last_axes(node, 2).ok_or(Refusal::NoWeight)? == 1
+                    transposed ^= swaps_last_axes(node, 2).ok_or(NodeRefusal::NoWeight)? == 1
                 }
                 ("DequantizeLinear", false, _) => dequantize = Some((node, transposed)),
                 ("Clip", true, false) => clips.push(node),
                 ("QuantizeLinear", true, false) => quantize = Some((node, transposed)),
                 _ => break,
             }
-            name = node.input(0).ok_or(Refusal::NoWeight)?;
+            name = node.input(0).ok_or(NodeRefusal::NoWeight)?;
         }
-        let (name, tensor) = found.ok_or(Refusal::NoWeight)?;
+        let (name, tensor) = found.ok_or(NodeRefusal::NoWeight)?;
         let dequantize = dequantize.ok_or("its weight is not quantized")?;
         let &[rows @ (1..), columns @ (1..)] = &tensor.shape[..] else {
             return Err("its weight is not a matrix".into());
@@ -177,9 +177,9 @@ impl<'g> QuantizedWeight<'g> {
     }
 }
 
-fn constant_numbers<'g>(name: &'g str, scope: &Scope<'g>) -> Result<Vec<f32>, Refusal> {
+fn constant_numbers<'g>(name: &'g str, scope: &Scope<'g>) -> Result<Vec<f32>, NodeRefusal> {
     let numbers =
-        scope.constant(name).and_then(Tensor::numbers).filter(|values| !values.is_empty());
+        scope.constant(name).and_then(OnnxTensor::numbers).filter(|values| !values.is_empty());
     numbers.ok_or("its weight's scale, zero point or clip is not a constant".into())
 }
 
@@ -187,7 +187,7 @@ fn clipped<'g>(
     (low, high): (i16, i16),
     clip: &'g Node,
     scope: &Scope<'g>,
-) -> Result<(i16, i16), Refusal> {
+) -> Result<(i16, i16), NodeRefusal> {
     let bound = |index| {
         clip.input(index)
             .map(|name| constant_numbers(name, scope).map(|it| it[0].clamp(-128.0, 255.0) as i16))
@@ -202,7 +202,7 @@ impl Affine {
         (node, transposed): (&'g Node, bool),
         width: usize,
         scope: &Scope<'g>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, NodeRefusal> {
         if node.int("block_size").unwrap_or(0) != 0 {
             return Err(BLOCKED_OR_ALONG_SUM.into());
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::store::Store;
-use crate::container::onnx::{DataType, Graph, Node, Tensor};
+use crate::container::onnx::{DataType, Graph, Node, OnnxTensor};
 use crate::error::terms::{ACCURACY_LEVEL, BLOCK_SIZE};
 use crate::export::summary::PlannedTensor;
 use crate::format::Format;
@@ -17,7 +17,7 @@ pub fn count_ops(graph: &Graph) -> BTreeMap<String, usize> {
     counts
 }
 
-/// The tensors that stay as they are, each with its [`Tensor::id`].
+/// The tensors that stay as they are, each with its [`OnnxTensor::id`].
 pub fn kept(rewritten: &Graph, reasons: &HashMap<usize, String>) -> Vec<(usize, PlannedTensor)> {
     let graphs = rewritten.with_subgraphs();
     let constants =
@@ -42,7 +42,7 @@ pub fn tensors(
     let constants = original.with_subgraphs().into_iter().flat_map(Graph::constants);
     let sources: HashMap<_, _> = constants.map(|(_, tensor)| (tensor.id, tensor)).collect();
     let from =
-        |source: &Tensor, name: &str, to: String, bytes: usize, reason: String| PlannedTensor {
+        |source: &OnnxTensor, name: &str, to: String, bytes: usize, reason: String| PlannedTensor {
             name: name.into(),
             shape: source.shape.to_vec(),
             from: source.data_type.to_string(),
@@ -91,7 +91,7 @@ pub fn notes(rewritten: &Graph, store: &Store) -> Vec<String> {
 /// None for shapes, indices and other integer constants, which are not weights.
 fn describe(
     name: &str,
-    tensor: &Tensor,
+    tensor: &OnnxTensor,
     reader: Option<&str>,
     reasons: &HashMap<usize, String>,
 ) -> Option<PlannedTensor> {

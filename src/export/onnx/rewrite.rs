@@ -6,14 +6,14 @@ use super::builder::Builder;
 use super::prune::prune;
 use super::store::Store;
 use crate::container::Fault;
-use crate::container::onnx::scope::{Scope, Weight};
-use crate::container::onnx::{DataType, Graph, Name, Node};
+use crate::container::onnx::scope::{GraphWeight, Scope};
+use crate::container::onnx::{DataType, Graph, Node, OnnxName};
 use crate::export::summary::LeftAlone;
 use crate::recipe::catalog::Form;
-use crate::recipe::onnx::{Op, Settings};
+use crate::recipe::onnx::{OnnxSettings, Op};
 
 /// Why a node is not replaced. Any refusal that is not fatal must come before a node is built.
-pub enum Refusal {
+pub enum NodeRefusal {
     /// It has no weight, like a MatMul of two activations, so it is not reported as left alone.
     NoWeight,
     Because(String),
@@ -21,14 +21,14 @@ pub enum Refusal {
     Fatal(Fault),
 }
 
-impl From<&str> for Refusal {
+impl From<&str> for NodeRefusal {
     fn from(reason: &str) -> Self {
         Self::Because(reason.into())
     }
 }
 
 pub struct Rewriter<'a> {
-    pub settings: &'a Settings<'a>,
+    pub settings: &'a OnnxSettings<'a>,
     pub opset: i64,
     pub builder: Builder,
     pub store: Store,
@@ -39,7 +39,7 @@ pub struct Rewriter<'a> {
     /// Why a tensor was left as it is, by its id.
     pub reasons: HashMap<usize, String>,
     /// The outputs of each DynamicQuantizeLinear in the current graph, by its input.
-    pub activations: HashMap<Name, [Name; 3]>,
+    pub activations: HashMap<OnnxName, [OnnxName; 3]>,
 }
 
 impl Rewriter<'_> {
@@ -58,9 +58,9 @@ impl Rewriter<'_> {
                     graph.nodes.extend(self.builder.finish(&node));
                     continue;
                 }
-                Err(Refusal::Fatal(fault)) => return Err(fault),
-                Err(Refusal::Because(reason)) => self.note(original_node, &scope, reason),
-                Err(Refusal::NoWeight) => {}
+                Err(NodeRefusal::Fatal(fault)) => return Err(fault),
+                Err(NodeRefusal::Because(reason)) => self.note(original_node, &scope, reason),
+                Err(NodeRefusal::NoWeight) => {}
             }
             graph.nodes.push(node);
         }
@@ -70,12 +70,12 @@ impl Rewriter<'_> {
         Ok(graph)
     }
 
-    fn replace<'g>(&mut self, node: &'g Node, scope: &Scope<'g>) -> Result<(), Refusal> {
+    fn replace<'g>(&mut self, node: &'g Node, scope: &Scope<'g>) -> Result<(), NodeRefusal> {
         let op = Op::of(node)
             .filter(|op| node.outputs.len() == 1 || matches!(op, Op::Lstm | Op::Attention))
             .filter(|_| !node.outputs.is_empty() && !matches!(self.settings.form, Form::Web(_)))
-            .ok_or(Refusal::NoWeight)?;
-        let (first, second) = node.input(0).zip(node.input(1)).ok_or(Refusal::NoWeight)?;
+            .ok_or(NodeRefusal::NoWeight)?;
+        let (first, second) = node.input(0).zip(node.input(1)).ok_or(NodeRefusal::NoWeight)?;
         let weight_name = [first, second][op.weight_input()];
         self.builder.start(node);
         if self.settings.form == Form::MatMulInteger {
@@ -83,7 +83,7 @@ impl Rewriter<'_> {
             return if is_product {
                 self.rewrite_to_integer(op, node, scope)
             } else {
-                Err(Refusal::NoWeight)
+                Err(NodeRefusal::NoWeight)
             };
         }
 
@@ -93,12 +93,12 @@ impl Rewriter<'_> {
             return Err(why_no_weight(op, [first, second], scope));
         };
         if op == Op::Gather && weight.tensor.shape.len() < 2 {
-            return Err(Refusal::NoWeight);
+            return Err(NodeRefusal::NoWeight);
         }
         let form = self
             .settings
             .choose(op, &[&node.name, weight_name, weight.name])
-            .map_err(Refusal::Because)?;
+            .map_err(NodeRefusal::Because)?;
         match op {
             Op::MatMul | Op::Gemm => self.replace_product(node, scope, weight, form),
             Op::Gather => self.replace_gather(node, weight, form),
@@ -158,25 +158,25 @@ impl Rewriter<'_> {
         });
     }
 
-    pub fn needs_opset(&self, version: i64, purpose: &str) -> Result<(), Refusal> {
+    pub fn needs_opset(&self, version: i64, purpose: &str) -> Result<(), NodeRefusal> {
         if self.opset < version {
-            Err(Refusal::Because(format!("{purpose} needs opset {version}")))
+            Err(NodeRefusal::Because(format!("{purpose} needs opset {version}")))
         } else {
             Ok(())
         }
     }
 }
 
-fn why_no_weight<'g>(op: Op, [first, second]: [&'g str; 2], scope: &Scope<'g>) -> Refusal {
-    let is_matrix = |weight: Weight| weight.tensor.shape.len() >= 2;
+fn why_no_weight<'g>(op: Op, [first, second]: [&'g str; 2], scope: &Scope<'g>) -> NodeRefusal {
+    let is_matrix = |weight: GraphWeight| weight.tensor.shape.len() >= 2;
     match (op, scope.constant(second)) {
-        (Op::Gather, _) => Refusal::NoWeight,
+        (Op::Gather, _) => NodeRefusal::NoWeight,
         (_, Some(tensor)) if tensor.element_count() > 0 => {
-            Refusal::Because(format!("its weight is {}", tensor.data_type))
+            NodeRefusal::Because(format!("its weight is {}", tensor.data_type))
         }
         _ if scope.weight(first).is_some_and(is_matrix) => {
             "its constant is the left operand".into()
         }
-        _ => Refusal::NoWeight,
+        _ => NodeRefusal::NoWeight,
     }
 }

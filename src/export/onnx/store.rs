@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::builder::Builder;
 use crate::container::Fault;
-use crate::container::onnx::scope::Weight;
-use crate::container::onnx::{Data, DataType, Name, Tensor};
+use crate::container::onnx::scope::GraphWeight;
+use crate::container::onnx::{DataType, OnnxName, OnnxTensor, TensorData};
 use crate::engine::{Destination, Encoding, Task};
 use crate::export::stored::{Content, GivenScales, Part, Stored};
 use crate::format::{Code, Field, Format, Minifloat, NBits, Order, Packing, Plane, RowScale, Rtn};
@@ -16,7 +16,7 @@ use crate::tensor::Matrix;
 /// A weight as a matrix whose blocks run along its rows: [N, K] for a MatMul.
 #[derive(Clone, Copy)]
 pub struct WeightRows<'a> {
-    pub tensor: &'a Tensor,
+    pub tensor: &'a OnnxTensor,
     pub name: &'a str,
     pub rows: usize,
     pub columns: usize,
@@ -28,7 +28,7 @@ pub struct WeightRows<'a> {
 impl<'a> WeightRows<'a> {
     /// Cuts a weight, as its node sees it, into `rows` rows. A Conv kernel's later axes are
     /// flattened into columns, and leading axes of 1 are ignored.
-    pub fn rows_of(weight: Weight<'a>, rows: usize) -> Self {
+    pub fn rows_of(weight: GraphWeight<'a>, rows: usize) -> Self {
         let order = if weight.transposed { Order::ColumnMajor } else { Order::RowMajor };
         Self {
             tensor: weight.tensor,
@@ -42,17 +42,17 @@ impl<'a> WeightRows<'a> {
 }
 
 /// The names of the initializers that hold a weight.
-pub struct Operands {
-    pub codes: Name,
+pub struct WeightNames {
+    pub codes: OnnxName,
     pub shape: Vec<usize>,
     pub order: Order,
     /// Empty if there are none, and so are the zero points.
-    pub scales: Name,
-    pub zero_points: Name,
+    pub scales: OnnxName,
+    pub zero_points: OnnxName,
 }
 
 /// How the rows of an 8-bit weight get their scales.
-pub enum Scaling {
+pub enum RowScaling {
     Measured { shared: bool },
     Given(Arc<[RowScale]>),
 }
@@ -82,16 +82,16 @@ pub struct Store {
     /// Indices of `weights`.
     known: HashMap<Key, usize>,
     pub weights: Vec<Encoded>,
-    /// The F32 constants that become F16, with their values and the index of each one's [`Data::Planned`].
-    pub halves: Vec<(Tensor, Span, usize)>,
+    /// The F32 constants that become F16, with their values and the index of each one's [`TensorData::Planned`].
+    pub halves: Vec<(OnnxTensor, Span, usize)>,
 }
 
 pub struct Encoded {
-    /// The [`Tensor::id`] of its source.
+    /// The [`OnnxTensor::id`] of its source.
     pub id: usize,
-    pub name: Name,
+    pub name: OnnxName,
     /// The name of the initializer that has its codes.
-    pub codes: Name,
+    pub codes: OnnxName,
     pub bytes: usize,
     pub format: Format,
     pub source_format: Format,
@@ -101,7 +101,7 @@ pub struct Encoded {
     order: Order,
     /// An LSTM's weight has a matrix for each direction, and each is transposed by itself.
     directions: u8,
-    /// Its parts are the builder's initializers from this one on, and each [`Data::Planned`] has that index.
+    /// Its parts are the builder's initializers from this one on, and each [`TensorData::Planned`] has that index.
     first_part: usize,
     parts: [Option<Filling>; 3],
     scales: GivenScales,
@@ -117,7 +117,7 @@ impl Store {
         nbits: NBits,
         scale_type: DataType,
         flat_rows: bool,
-    ) -> Result<Operands, Fault> {
+    ) -> Result<WeightNames, Fault> {
         let (rows, groups) = (lines.rows, lines.columns.div_ceil(nbits.group_len));
         let (packing, code_type, [code_shape, scale_shape, zero_point_shape]) = if nbits.standard {
             let shapes =
@@ -149,7 +149,7 @@ impl Store {
         lines: WeightRows,
         rtn: Rtn,
         scale_type: DataType,
-    ) -> Result<Operands, Fault> {
+    ) -> Result<WeightNames, Fault> {
         let count = lines.rows * lines.columns;
         let plane =
             |field| Filling::Plane(Plane { field, packing: Packing::Flat(Order::RowMajor) });
@@ -168,10 +168,10 @@ impl Store {
         builder: &mut Builder,
         lines: WeightRows,
         format: Format,
-        scaling: Scaling,
+        scaling: RowScaling,
         order: Order,
         shape: &[usize],
-    ) -> Result<Operands, Fault> {
+    ) -> Result<WeightNames, Fault> {
         let code_type = match format {
             Format::Rtn(Rtn { code: Code::Float(Minifloat::E4M3), .. }) => DataType::E4M3,
             Format::Rtn(_) => DataType::E5M2,
@@ -182,8 +182,8 @@ impl Store {
         let directions = usize::from(lines.directions);
         let both_axes = [directions, lines.rows / directions.max(1)];
         let given = match scaling {
-            Scaling::Given(scales) => Some(scales),
-            Scaling::Measured { shared } => {
+            RowScaling::Given(scales) => Some(scales),
+            RowScaling::Measured { shared } => {
                 let shape = &both_axes[usize::from(directions == 0)..2 - usize::from(shared)];
                 operands.push(("scale", shape, DataType::F32, Filling::RowScales { shared }));
                 None
@@ -199,7 +199,7 @@ impl Store {
         format: Format,
         scales: GivenScales,
         operands: Vec<Operand>,
-    ) -> Result<Operands, Fault> {
+    ) -> Result<WeightNames, Fault> {
         let WeightRows { tensor, name, rows, columns, order, directions } = lines;
         let given_scales = bytemuck::cast_slice(scales.as_deref().unwrap_or_default()).into();
         let key = Key { tensor: tensor.id, rows, order, format, directions, given_scales };
@@ -215,7 +215,7 @@ impl Store {
                     format!("{name}_{suffix}"),
                     shape,
                     *data_type,
-                    Data::Planned { index, len },
+                    TensorData::Planned { index, len },
                 );
                 bytes += len;
             }
@@ -248,7 +248,7 @@ impl Store {
             Some(Filling::Plane(Plane { packing: Packing::Flat(order), .. })) => order,
             _ => Order::RowMajor,
         };
-        Ok(Operands { codes, shape: tensors[0].shape.to_vec(), order, scales, zero_points })
+        Ok(WeightNames { codes, shape: tensors[0].shape.to_vec(), order, scales, zero_points })
     }
 
     /// The name of an F32 constant's values as F16.
@@ -256,8 +256,8 @@ impl Store {
         &mut self,
         builder: &mut Builder,
         name: &str,
-        tensor: &Tensor,
-    ) -> Result<Name, Fault> {
+        tensor: &OnnxTensor,
+    ) -> Result<OnnxName, Fault> {
         let values = tensor.raw()?;
         Ok(builder.once(format!("F16 of {} {name}", tensor.id), |builder| {
             let (index, len) = (builder.initializers.len(), 2 * tensor.element_count());
@@ -268,7 +268,7 @@ impl Store {
                 format!("{name}_as_F16"),
                 &tensor.shape,
                 DataType::F16,
-                Data::Planned { index, len },
+                TensorData::Planned { index, len },
             )
         }))
     }
@@ -278,9 +278,9 @@ impl Store {
         self.known = HashMap::new();
     }
 
-    /// `place_of` maps the index of a [`Data::Planned`] to its place in the output files, if it has any bytes there.
+    /// `place_of` maps the index of a [`TensorData::Planned`] to its place in the output files, if it has any bytes there.
     pub fn tasks(&self, place_of: impl Fn(usize) -> Option<Destination>) -> Vec<Task> {
-        let half = |(_, values, index): &(Tensor, Span, usize)| {
+        let half = |(_, values, index): &(OnnxTensor, Span, usize)| {
             let encoding = Encoding::blocks(Format::I16, None, place_of(*index)?);
             (!values.range.is_empty()).then(|| {
                 Task::new(String::new(), Matrix::saturated_halves(values.clone()), encoding)

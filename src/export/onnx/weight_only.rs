@@ -1,22 +1,22 @@
 //! Weights that are dequantized before they are used: Gather, Conv, `Options::qdq` and fp8.
 
 use super::product::without_empty_end;
-use super::rewrite::{Refusal, Rewriter};
-use super::store::{Operands, Scaling, WeightRows, shape_in};
-use crate::container::onnx::scope::Weight;
-use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Name, Node};
+use super::rewrite::{NodeRefusal, Rewriter};
+use super::store::{RowScaling, WeightNames, WeightRows, shape_in};
+use crate::container::onnx::scope::GraphWeight;
+use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node, OnnxName};
 use crate::format::{self, Code, Format, Minifloat, NBits, Order, Precision, Rtn, Rule};
 use crate::recipe::catalog::Form;
 
 impl Rewriter<'_> {
-    pub fn nbits(&self, bits: usize, data_type: DataType) -> Result<NBits, Refusal> {
+    pub fn nbits(&self, bits: usize, data_type: DataType) -> Result<NBits, NodeRefusal> {
         let (group_len, options) = (self.settings.block_size, self.settings.options);
-        let scale = data_type.precision().ok_or(Refusal::NoWeight)?;
+        let scale = data_type.precision().ok_or(NodeRefusal::NoWeight)?;
         Ok(NBits { bits, group_len, symmetric: options.symmetric, scale, standard: options.qdq })
     }
 
     /// The codes in `shape`, through a Reshape if they were stored for a node that wants another.
-    pub fn reshaped(&mut self, stored: &Operands, shape: &[usize]) -> Name {
+    pub fn reshaped(&mut self, stored: &WeightNames, shape: &[usize]) -> OnnxName {
         if stored.shape == shape {
             return stored.codes.clone();
         }
@@ -28,15 +28,17 @@ impl Rewriter<'_> {
     /// Adds a blocked DequantizeLinear (opset 21), and returns the value that replaces `weight`.
     pub fn dequantize_blocks(
         &mut self,
-        weight: Weight,
+        weight: GraphWeight,
         lines: WeightRows,
         bits: usize,
-    ) -> Result<Name, Refusal> {
+    ) -> Result<OnnxName, NodeRefusal> {
         let scale_type = runnable(weight.data_type);
         let nbits = self.nbits(bits, scale_type)?;
         let builder = &mut self.builder;
-        let stored =
-            self.store.nbits(builder, lines, nbits, scale_type, false).map_err(Refusal::Fatal)?;
+        let stored = self
+            .store
+            .nbits(builder, lines, nbits, scale_type, false)
+            .map_err(NodeRefusal::Fatal)?;
         let operands = [&*stored.codes, &stored.scales, &stored.zero_points];
         let node = Node::new("DequantizeLinear", without_empty_end(&operands))
             .with_int("axis", (lines.order == Order::RowMajor).into())
@@ -49,10 +51,10 @@ impl Rewriter<'_> {
     /// As [`Self::dequantize_blocks`], but for fp8 with one scale per output channel.
     pub fn dequantize_floats(
         &mut self,
-        weight: Weight,
+        weight: GraphWeight,
         lines: WeightRows,
         float: Minifloat,
-    ) -> Result<Name, Refusal> {
+    ) -> Result<OnnxName, NodeRefusal> {
         let (code, scaling) = (Code::Float(float), format::Scaling::Row);
         let format = Format::Rtn(Rtn {
             code,
@@ -66,11 +68,11 @@ impl Rewriter<'_> {
             builder,
             lines,
             format,
-            Scaling::Measured { shared: false },
+            RowScaling::Measured { shared: false },
             lines.order,
             &shape,
         );
-        let stored = stored.map_err(Refusal::Fatal)?;
+        let stored = stored.map_err(NodeRefusal::Fatal)?;
         let node = Node::new("DequantizeLinear", &[&stored.codes, &stored.scales])
             .with_int("axis", (lines.order == Order::ColumnMajor).into());
         let matrix = builder.dequantize(node);
@@ -81,9 +83,9 @@ impl Rewriter<'_> {
     pub fn replace_gather(
         &mut self,
         node: &Node,
-        table: Weight,
+        table: GraphWeight,
         form: Form,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), NodeRefusal> {
         let [rows, _] = table
             .matrix_shape()
             .filter(|_| table.tensor.shape.len() == 2)
@@ -110,7 +112,7 @@ impl Rewriter<'_> {
         indices: &str,
         bits: usize,
         data_type: DataType,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), NodeRefusal> {
         let scale_type = runnable(data_type);
         let nbits = self.nbits(bits, scale_type)?;
         let padded_width = lines.columns.next_multiple_of(nbits.group_len);
@@ -122,7 +124,7 @@ impl Rewriter<'_> {
         let stored = self
             .store
             .nbits(&mut self.builder, lines, nbits, scale_type, true)
-            .map_err(Refusal::Fatal)?;
+            .map_err(NodeRefusal::Fatal)?;
         let codes = self.reshaped(&stored, &[lines.rows, padded_width * bits / 8]);
         let operands = [&*codes, indices, &stored.scales, &stored.zero_points];
         let gather = Node::new("GatherBlockQuantized", without_empty_end(&operands))
@@ -148,7 +150,7 @@ impl Rewriter<'_> {
         lines: WeightRows,
         indices: &str,
         data_type: DataType,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), NodeRefusal> {
         // A tied output layer shares these codes.
         let symmetric = self.symmetric_codes(self.settings.has_dynamic());
         let shared = self.settings.options.per_tensor;
@@ -157,11 +159,11 @@ impl Rewriter<'_> {
             builder,
             lines,
             symmetric.format(),
-            Scaling::Measured { shared },
+            RowScaling::Measured { shared },
             Order::RowMajor,
             &shape,
         );
-        let stored = stored.map_err(Refusal::Fatal)?;
+        let stored = stored.map_err(NodeRefusal::Fatal)?;
         let table = builder.transpose_if(stored.order == Order::ColumnMajor, stored.codes);
         let codes = builder.op("Gather", &[&table, indices]);
         let code_type = DataType::integer(8, symmetric.is_signed());
@@ -183,7 +185,12 @@ impl Rewriter<'_> {
     }
 
     /// Always 8 bits. The scale is per tensor, or from opset 13 on per index of the first axis.
-    pub fn replace_conv(&mut self, node: &Node, weight: Weight, form: Form) -> Result<(), Refusal> {
+    pub fn replace_conv(
+        &mut self,
+        node: &Node,
+        weight: GraphWeight,
+        form: Form,
+    ) -> Result<(), NodeRefusal> {
         self.needs_opset(10, "DequantizeLinear")?;
         let shape = &weight.tensor.shape;
         if weight.transposed || shape.len() < 3 {
@@ -204,11 +211,11 @@ impl Rewriter<'_> {
             &mut self.builder,
             lines,
             symmetric.format(),
-            Scaling::Measured { shared },
+            RowScaling::Measured { shared },
             Order::RowMajor,
             shape,
         );
-        let stored = stored.map_err(Refusal::Fatal)?;
+        let stored = stored.map_err(NodeRefusal::Fatal)?;
         // Without VNNI, ONNX Runtime turns the codes into uint8, and then needs a zero point.
         let scale_shape = if shared { &[] } else { &shape[..1] };
         let zero_points = self.builder.zero_points(&stored.codes, symmetric, scale_shape);

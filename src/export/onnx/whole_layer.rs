@@ -1,10 +1,10 @@
 //! LSTM, Attention and Conv, which ONNX Runtime has as whole quantized operators. They always get 8 bits.
 
 use super::product::{LONGEST_INTEGER_SUM, without_empty_end};
-use super::rewrite::{Refusal, Rewriter};
-use super::store::{Scaling, WeightRows};
-use crate::container::onnx::scope::{Scope, Weight};
-use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Name, Node};
+use super::rewrite::{NodeRefusal, Rewriter};
+use super::store::{RowScaling, WeightRows};
+use crate::container::onnx::scope::{GraphWeight, Scope};
+use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node, OnnxName};
 use crate::format::Order;
 
 /// Those of Attention that QAttention honours too.
@@ -18,13 +18,13 @@ impl Rewriter<'_> {
         &mut self,
         node: &'g Node,
         scope: &Scope<'g>,
-        input: Weight<'g>,
-    ) -> Result<(), Refusal> {
+        input: GraphWeight<'g>,
+    ) -> Result<(), NodeRefusal> {
         let recurrent = node
             .input(2)
             .and_then(|it| scope.weight(it))
             .ok_or("its recurrent weight is not constant")?;
-        let is_plain = |it: &Weight| {
+        let is_plain = |it: &GraphWeight| {
             it.tensor.shape.len() == 3 && it.tensor.element_count() > 0 && !it.transposed
         };
         if ![input, recurrent].iter().all(|it| is_plain(it) && it.tensor.shape[0] <= 2) {
@@ -39,14 +39,14 @@ impl Rewriter<'_> {
         let (codes, shared) = (self.symmetric_codes(true), self.settings.options.per_tensor);
         self.note_uint8_product(codes);
         let mut inputs = node.inputs.clone();
-        inputs.resize(8, Name::default());
+        inputs.resize(8, OnnxName::default());
         for (index, weight) in [(1, input), (2, recurrent)] {
             let [directions, width, depth] = [0, 1, 2].map(|axis| weight.tensor.shape[axis]);
             let lines = WeightRows {
                 directions: directions as u8,
                 ..WeightRows::rows_of(weight, directions * width)
             };
-            let (scaling, shape) = (Scaling::Measured { shared }, [directions, depth, width]);
+            let (scaling, shape) = (RowScaling::Measured { shared }, [directions, depth, width]);
             let stored = self.store.eight_bit(
                 &mut self.builder,
                 lines,
@@ -55,7 +55,7 @@ impl Rewriter<'_> {
                 Order::ColumnMajor,
                 &shape,
             );
-            let stored = stored.map_err(Refusal::Fatal)?;
+            let stored = stored.map_err(NodeRefusal::Fatal)?;
             let scale_shape = &weight.tensor.shape[..if shared { 1 } else { 2 }];
             inputs.extend([
                 stored.scales,
@@ -78,7 +78,7 @@ impl Rewriter<'_> {
     }
 
     /// ConvInteger takes one zero point, which all channels have in common here, and their scales follow.
-    pub fn integer_conv(&mut self, node: &Node, weight: Weight) -> Result<(), Refusal> {
+    pub fn integer_conv(&mut self, node: &Node, weight: GraphWeight) -> Result<(), NodeRefusal> {
         let (codes, shared, shape) =
             (self.symmetric_codes(true), self.settings.options.per_tensor, &weight.tensor.shape);
         let lines = WeightRows::rows_of(weight, shape[0]);
@@ -89,11 +89,11 @@ impl Rewriter<'_> {
             &mut self.builder,
             lines,
             codes.format(),
-            Scaling::Measured { shared },
+            RowScaling::Measured { shared },
             Order::RowMajor,
             shape,
         );
-        let stored = stored.map_err(Refusal::Fatal)?;
+        let stored = stored.map_err(NodeRefusal::Fatal)?;
         let [x, scale, zero_point] = self.quantize_activation(&node.inputs[0], weight.data_type);
         let builder = &mut self.builder;
         let own_zero_point =
@@ -116,7 +116,11 @@ impl Rewriter<'_> {
         Ok(())
     }
 
-    pub fn replace_attention(&mut self, node: &Node, weight: Weight) -> Result<(), Refusal> {
+    pub fn replace_attention(
+        &mut self,
+        node: &Node,
+        weight: GraphWeight,
+    ) -> Result<(), NodeRefusal> {
         let is_set = |name: &str| node.int(name) != Some(0) || node.ints(name) != Some(&[]);
         let unknown = node
             .attributes
@@ -126,7 +130,7 @@ impl Rewriter<'_> {
             return Err("QAttention needs a bias and a matrix of weights".into());
         };
         if let Some(attribute) = unknown {
-            return Err(Refusal::Because(format!("QAttention has no {}", attribute.name)));
+            return Err(NodeRefusal::Because(format!("QAttention has no {}", attribute.name)));
         } else if node.inputs.iter().skip(5).any(|it| !it.is_empty()) {
             return Err("QAttention has no attention bias or shared cache".into());
         } else if weight.data_type != DataType::F32 || weight.transposed {
@@ -141,11 +145,11 @@ impl Rewriter<'_> {
             &mut self.builder,
             lines,
             codes.format(),
-            Scaling::Measured { shared },
+            RowScaling::Measured { shared },
             Order::ColumnMajor,
             &shape,
         );
-        let stored = stored.map_err(Refusal::Fatal)?;
+        let stored = stored.map_err(NodeRefusal::Fatal)?;
         let zero_points =
             self.builder.zero_points(&stored.codes, codes, if shared { &[] } else { &shape[1..] });
         let weights = self.builder.transpose_if(stored.order == Order::RowMajor, stored.codes);
@@ -161,7 +165,7 @@ impl Rewriter<'_> {
     }
 }
 
-fn in_place_of(node: &Node, op: &str, inputs: Vec<Name>, keeps: impl Fn(&str) -> bool) -> Node {
+fn in_place_of(node: &Node, op: &str, inputs: Vec<OnnxName>, keeps: impl Fn(&str) -> bool) -> Node {
     let mut new = Node::new(op, &[]).in_domain(MICROSOFT_DOMAIN);
     (new.inputs, new.attributes) =
         (inputs, node.attributes.iter().filter(|it| keeps(&it.name)).cloned().collect());

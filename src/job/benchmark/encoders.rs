@@ -112,13 +112,13 @@ impl Worker for Encoder {
     }
 }
 
-struct Timed {
+struct TimedEncoder {
     encoded: Vec<u8>,
     weights_per_second: f64,
     redone: usize,
 }
 
-fn time(chunk: Chunk, workers: &mut [impl Worker]) -> Result<Timed> {
+fn time(chunk: Chunk, workers: &mut [impl Worker]) -> Result<TimedEncoder> {
     let mut encoded = vec![0; chunk.encoded_bytes()];
     // The first pass compiles the shader, and pays for the pages of the output.
     let redone = pass(chunk, workers, &mut encoded)?;
@@ -129,7 +129,7 @@ fn time(chunk: Chunk, workers: &mut [impl Worker]) -> Result<Timed> {
         fastest = fastest.min(pass_started.elapsed());
     }
     let weights_per_second = (chunk.rows() * COLUMNS) as f64 / fastest.as_secs_f64();
-    Ok(Timed { encoded, weights_per_second, redone })
+    Ok(TimedEncoder { encoded, weights_per_second, redone })
 }
 
 /// Lets the workers share the chunk, and returns how many blocks were redone.

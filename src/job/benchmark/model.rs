@@ -39,7 +39,7 @@ pub struct ModelSpeed {
     pub multiply_adds_per_second: f64,
 }
 
-struct Timed {
+struct TimedModel {
     speed: ModelSpeed,
     hessians: Vec<Vec<f32>>,
 }
@@ -56,7 +56,7 @@ pub fn measure(weights: usize, threads: usize, gpu: Option<&Gpu>) -> Result<Mode
     let on_cpu = pool.install(|| time(&model, &tokens, None))?;
     let on_gpu = gpu.map(|gpu| pool.install(|| time(&model, &tokens, Some(gpu)))).transpose()?;
     let agrees =
-        |found: &Timed| on_cpu.hessians.iter().zip(&found.hessians).all(|(a, b)| agree(a, b));
+        |found: &TimedModel| on_cpu.hessians.iter().zip(&found.hessians).all(|(a, b)| agree(a, b));
     let modules = model.layers.iter().flat_map(|layer| layer.iter());
     Ok(ModelMeasurement {
         weights: modules.map(|module| module.weights.weights()).sum(),
@@ -67,7 +67,7 @@ pub fn measure(weights: usize, threads: usize, gpu: Option<&Gpu>) -> Result<Mode
     })
 }
 
-fn time(model: &Transformer, tokens: &Tokens, gpu: Option<&Gpu>) -> Result<Timed> {
+fn time(model: &Transformer, tokens: &Tokens, gpu: Option<&Gpu>) -> Result<TimedModel> {
     // This also compiles the shaders.
     let multiply_adds_per_second = product_speed(gpu)?;
     let mut pass = Pass::new(model, tokens, gpu)?;
@@ -79,7 +79,7 @@ fn time(model: &Transformer, tokens: &Tokens, gpu: Option<&Gpu>) -> Result<Timed
         hessians.extend(members.map(|(_, observation)| observation.hessian));
     }
     let tokens_per_second = tokens.ids.len() as f64 / started.elapsed().as_secs_f64();
-    Ok(Timed { speed: ModelSpeed { tokens_per_second, multiply_adds_per_second }, hessians })
+    Ok(TimedModel { speed: ModelSpeed { tokens_per_second, multiply_adds_per_second }, hessians })
 }
 
 /// Only their lower triangles are defined.

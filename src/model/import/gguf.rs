@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{Tensors, assemble, gguf_keys};
-use crate::container::gguf::{Gguf, Tensor};
+use crate::container::gguf::{Gguf, GgufTensor};
 use crate::container::{Fault, Problem};
 use crate::model::{Family, Hyperparameters, LayerName, Module, Role, Transformer, bias_of};
 
@@ -36,7 +36,7 @@ fn family_of(model: &Gguf, tensors: &Named) -> Result<&'static Family, Problem> 
     family.ok_or_else(|| format!("the architecture '{architecture}'"))
 }
 
-pub type Named<'a> = HashMap<String, &'a Tensor>;
+pub type Named<'a> = HashMap<String, &'a GgufTensor>;
 
 impl Tensors for Named<'_> {
     fn module(

@@ -6,7 +6,7 @@ use fancy_regex::Regex;
 use serde_json::Value;
 
 use super::CodedWeight;
-use crate::backend::fake_quant::{FakeQuant, Grid, Scale};
+use crate::backend::fake_quant::{CodeGrid, FakeQuant, Scale};
 use crate::container::Problem;
 use crate::container::checkpoint::{Checkpoint, json};
 use crate::format::Minifloat;
@@ -20,7 +20,7 @@ pub fn fake_quants(model: &Checkpoint) -> Result<HashMap<String, FakeQuant>, Pro
         return Err("a quantized KV cache".into());
     }
     let groups = config["config_groups"].as_object().into_iter().flat_map(|all| all.values());
-    let groups = groups.map(Group::new).collect::<Result<Vec<_>, _>>()?;
+    let groups = groups.map(ConfigGroup::new).collect::<Result<Vec<_>, _>>()?;
 
     let mut found = HashMap::new();
     for weight in model.tensors.iter().filter_map(|tensor| CodedWeight::of(model, tensor)) {
@@ -57,7 +57,7 @@ fn check_is_not_ascend(model: &Checkpoint) -> Result<(), Problem> {
 }
 
 /// One of compressed-tensors' `config_groups`.
-struct Group<'a> {
+struct ConfigGroup<'a> {
     inputs: &'a Value,
     names: Vec<&'a str>,
     patterns: Vec<Regex>,
@@ -71,7 +71,7 @@ enum Claim {
     Class,
 }
 
-impl<'a> Group<'a> {
+impl<'a> ConfigGroup<'a> {
     fn new(group: &'a Value) -> Result<Self, Problem> {
         if !group["output_activations"].is_null() {
             return Err("quantized output_activations".into());
@@ -104,7 +104,7 @@ impl<'a> Group<'a> {
 }
 
 /// The `input_activations` of the group with the best claim on the module, if it has any.
-fn inputs_of<'a>(groups: &[Group<'a>], module: &str) -> Result<Option<&'a Value>, Problem> {
+fn inputs_of<'a>(groups: &[ConfigGroup<'a>], module: &str) -> Result<Option<&'a Value>, Problem> {
     let mut claims = Vec::new();
     for group in groups {
         claims.extend(group.claim_on(module)?.map(|claim| (claim, group.inputs)));
@@ -121,10 +121,10 @@ fn of_arguments(
     let unknown = || format!("the input_activations {}", json::to_line(arguments));
     let grid = match (json::text(&arguments["type"]), arguments["num_bits"].as_u64()) {
         _ if arguments["symmetric"] == false => return Err(unknown()),
-        (Some("int"), Some(bits @ 2..=8)) => Grid::of_integers(bits as u32),
-        (Some("float"), Some(4)) => Grid::of_float(Minifloat::E2M1),
-        (Some("float"), Some(6)) => Grid::of_float(Minifloat::E2M3),
-        (Some("float"), Some(8)) => Grid::of_float(Minifloat::E4M3),
+        (Some("int"), Some(bits @ 2..=8)) => CodeGrid::of_integers(bits as u32),
+        (Some("float"), Some(4)) => CodeGrid::of_float(Minifloat::E2M1),
+        (Some("float"), Some(6)) => CodeGrid::of_float(Minifloat::E2M3),
+        (Some("float"), Some(8)) => CodeGrid::of_float(Minifloat::E4M3),
         _ => return Err(unknown()),
     };
     let stated_len =
@@ -149,7 +149,7 @@ fn of_fp8(
     config: &Value,
     scalar: impl Fn(&str) -> Result<f32, Problem>,
 ) -> Result<FakeQuant, Problem> {
-    let grid = Grid::of_float(Minifloat::E4M3);
+    let grid = CodeGrid::of_float(Minifloat::E4M3);
     if config["activation_scheme"] == "static" {
         let scale = scalar("activation_scale").or_else(|_| scalar("input_scale"))?;
         return Ok(FakeQuant { grid, group_len: None, scale: Scale::Static(scale) });

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
 use crate::format::{Minifloat, Precision};
-use crate::tensor::{Coded, Element, Field, Matrix, Step};
+use crate::tensor::{Coded, CodedField, DecodeStep, Element, Matrix};
 
 /// The suffixes of the tensors that hold a weight's scales, zero points and other parameters.
 const PARTS: [&str; 19] = [
@@ -51,7 +51,8 @@ impl<'a> CodedWeight<'a> {
         }
         let endings = ["qweight", "weight", "weight_packed"];
         let stem = endings.into_iter().find_map(|it| codes.name.strip_suffix(it))?;
-        let (module, is_gptq) = (Module { model, stem, codes }, codes.name.ends_with("qweight"));
+        let (module, is_gptq) =
+            (CodedModule { model, stem, codes }, codes.name.ends_with("qweight"));
         let (type_name, coded) = if is_gptq { module.gptq() } else { module.decode() }?;
         let (mut shape, mut matrix) = (coded.size.to_vec(), Matrix::coded(coded));
         if is_gptq {
@@ -92,14 +93,14 @@ fn precision_named(name: &str) -> Option<Precision> {
 }
 
 #[derive(Clone, Copy)]
-struct Module<'a> {
+struct CodedModule<'a> {
     model: &'a Checkpoint,
     /// The module's name, with a trailing dot.
     stem: &'a str,
     codes: &'a Tensor,
 }
 
-impl<'a> Module<'a> {
+impl<'a> CodedModule<'a> {
     fn part(&self, suffix: &str) -> Option<&'a Tensor> {
         self.model.tensor(&format!("{}{suffix}", self.stem))
     }
@@ -161,23 +162,23 @@ impl<'a> Module<'a> {
             }
             dtype => (Element::Float(dtype.precision()?), dtype.precision()?, scaling),
         };
-        let codes = Field::new(self.codes.data.clone(), element.clone(), [1, 1], row_len);
+        let codes = CodedField::new(self.codes.data.clone(), element.clone(), [1, 1], row_len);
         // With activation ordering, a group's columns lie anywhere.
         let column_groups = self.part("weight_g_idx").map(indices);
         let shared = if column_groups.is_some() { [1, 1] } else { shared };
-        let by_group = |tensor: &Tensor, element| Field {
+        let by_group = |tensor: &Tensor, element| CodedField {
             column_groups: column_groups.clone(),
-            ..Field::new(tensor.data.clone(), element, shared, groups)
+            ..CodedField::new(tensor.data.clone(), element, shared, groups)
         };
         let mut coded = Coded::new(size, codes, by_group(scales, scale_element), precision);
         if let Some(divisor) = self.part("weight_global_scale") {
-            coded.scale.push((Step::Divide, floats(divisor, size)?));
+            coded.scale.push((DecodeStep::Divide, floats(divisor, size)?));
         } else if let Some(outer) = self.part("weight_dual_scale") {
-            coded.scale.push((Step::Multiply, floats(outer, [1, 512])?));
+            coded.scale.push((DecodeStep::Multiply, floats(outer, [1, 512])?));
         } else if let Some(zero_points) = self.part("weight_zero_point") {
             let field = by_group(zero_points, element);
             let rows_in_word = if zero_points.dtype == Dtype::I32 { 32 / bits } else { 1 };
-            coded.zero_points = Some(Field { interleaved_rows: rows_in_word, ..field });
+            coded.zero_points = Some(CodedField { interleaved_rows: rows_in_word, ..field });
         }
         let asymmetric = if coded.zero_points.is_some() { "-asym" } else { "" };
         Some((format!("{name}{asymmetric}-{scaling}"), coded))
@@ -236,20 +237,24 @@ impl<'a> Module<'a> {
                 (0..inputs).map(|input| input / len).collect()
             }
         };
-        let by_group = |tensor: &Tensor, element, row_len| Field {
+        let by_group = |tensor: &Tensor, element, row_len| CodedField {
             row_groups: Some(row_groups.clone()),
-            ..Field::new(tensor.data.clone(), element, [1, 1], row_len)
+            ..CodedField::new(tensor.data.clone(), element, [1, 1], row_len)
         };
         // The first format stores each zero point less one.
         let offset = usize::from(config["checkpoint_format"].as_str().unwrap_or("gptq") == "gptq");
         let levels = (0..1 << bits).map(|code| ((code + offset) % (1 << bits)) as f32).collect();
-        let codes =
-            Field::new(self.codes.data.clone(), Element::counting_from(0, bits), [1, 1], outputs);
+        let codes = CodedField::new(
+            self.codes.data.clone(),
+            Element::counting_from(0, bits),
+            [1, 1],
+            outputs,
+        );
         let precision = scales.dtype.precision()?;
         let scales = by_group(scales, Element::Float(precision), outputs);
         let mut coded = Coded::new(
             [inputs, outputs],
-            Field { interleaved_rows: 32 / bits, ..codes },
+            CodedField { interleaved_rows: 32 / bits, ..codes },
             scales,
             precision,
         );
@@ -279,7 +284,8 @@ impl<'a> Module<'a> {
             return None;
         }
         let levels = (0..=u8::MAX).map(|code| f32::from(code.cast_signed()) / 127.0).collect();
-        let codes = Field::new(self.codes.data.clone(), Element::Level(levels), [1, 1], columns);
+        let codes =
+            CodedField::new(self.codes.data.clone(), Element::Level(levels), [1, 1], columns);
         let coded =
             Coded::new([rows, columns], codes, floats(absmax, [1, columns])?, Precision::F32);
         Some(("int8-channel".into(), coded))
@@ -295,8 +301,9 @@ impl<'a> Module<'a> {
         let table = |suffix| {
             self.part(suffix).map(|it| bytemuck::pod_collect_to_vec::<u8, f32>(it.data.bytes()))
         };
-        let flat =
-            |tensor: &Tensor, element, run| Field::flat(tensor.data.clone(), element, columns, run);
+        let flat = |tensor: &Tensor, element, run| {
+            CodedField::flat(tensor.data.clone(), element, columns, run)
+        };
 
         let (absmax, run) = (self.part("weight.absmax")?, count(&state["blocksize"])?);
         let codes =
@@ -308,16 +315,16 @@ impl<'a> Module<'a> {
             let levels = table("weight.nested_quant_map").filter(|levels| levels.len() == 256)?;
             let offset = vec![state["nested_offset"].as_f64()? as f32; 256];
             coded.scale = vec![
-                (Step::Multiply, flat(absmax, Element::Level(levels), run)),
+                (DecodeStep::Multiply, flat(absmax, Element::Level(levels), run)),
                 (
-                    Step::Multiply,
+                    DecodeStep::Multiply,
                     flat(
                         nested,
                         Element::Float(Precision::F32),
                         run * count(&state["nested_blocksize"])?,
                     ),
                 ),
-                (Step::Add, flat(absmax, Element::Level(offset), run)),
+                (DecodeStep::Add, flat(absmax, Element::Level(offset), run)),
             ];
         }
         Some((format!("{name}-{run}"), coded))
@@ -333,7 +340,7 @@ fn matrix_shape(scales: &Tensor) -> Option<[usize; 2]> {
     Some([rows, rest.iter().product()]).filter(|shape| !shape.contains(&0))
 }
 
-fn floats(tensor: &Tensor, shared: [usize; 2]) -> Option<Field> {
+fn floats(tensor: &Tensor, shared: [usize; 2]) -> Option<CodedField> {
     let element = Element::Float(tensor.dtype.precision()?);
-    Some(Field::new(tensor.data.clone(), element, shared, matrix_shape(tensor)?[1]))
+    Some(CodedField::new(tensor.data.clone(), element, shared, matrix_shape(tensor)?[1]))
 }

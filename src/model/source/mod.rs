@@ -19,7 +19,7 @@ use crate::model::anatomy::leaf_of;
 use crate::tensor::Matrix;
 pub use activations::fake_quants;
 pub use coded::CodedWeight;
-pub use lora::{Adapter, Scope};
+pub use lora::{Adapter, MergeScope};
 
 /// The scales of activations and of the KV cache, which a model in floats has no use for.
 const RUN_TIME_SCALES: [&str; 6] = [

@@ -2,8 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::draft::Model;
-use super::folder::Folder;
+use super::draft::TokenizerModel;
+use super::folder::TokenizerFolder;
 use super::{Algorithm, PreTokenizer, SPACE, SpecialTokens, Token, TokenType};
 use crate::container::Problem;
 use crate::error::terms::PRE_TOKENIZER;
@@ -20,38 +20,40 @@ const GEMMA4_MARKERS: [&str; 7] = [
 ];
 
 /// Each of llama.cpp's tokenizers has its own demands on how tokens are spelt and marked.
-pub struct Adapter<'a> {
+pub struct TokenAdapter<'a> {
     pub tokens: &'a mut [Token],
     pub special: &'a mut SpecialTokens,
-    pub folder: &'a Folder,
+    pub folder: &'a TokenizerFolder,
     pub warnings: &'a mut Vec<String>,
 }
 
-impl Adapter<'_> {
+impl TokenAdapter<'_> {
     /// `forced` is the name of a pre-tokenizer.
     pub fn algorithm(
         &mut self,
-        model: Model,
+        model: TokenizerModel,
         architecture: &str,
         forced: Option<&str>,
     ) -> Result<Algorithm, Problem> {
         match model {
-            Model::BytePairs { merges, pre_tokenizer, ignores_merges } => {
+            TokenizerModel::BytePairs { merges, pre_tokenizer, ignores_merges } => {
                 let is_mislabelled = matches!(pre_tokenizer, Some("llama-bpe" | "dbrx"));
                 let pre_tokenizer =
                     if is_mislabelled && self.is_tekken() { Some("tekken") } else { pre_tokenizer };
                 self.byte_pairs(merges, forced.or(pre_tokenizer), ignores_merges)
             }
-            Model::MergedPieces { merges, adds_space: false } if self.is_gemma4(architecture) => {
+            TokenizerModel::MergedPieces { merges, adds_space: false }
+                if self.is_gemma4(architecture) =>
+            {
                 Ok(self.gemma4(merges))
             }
-            Model::MergedPieces { merges, adds_space } => {
+            TokenizerModel::MergedPieces { merges, adds_space } => {
                 Ok(self.sentence_pieces(self.scores(&merges), adds_space))
             }
-            Model::ScoredPieces { scores, adds_space } => {
+            TokenizerModel::ScoredPieces { scores, adds_space } => {
                 Ok(self.sentence_pieces(scores, adds_space))
             }
-            Model::WordPiece { prefix, lowercases, strips_accents } => {
+            TokenizerModel::WordPiece { prefix, lowercases, strips_accents } => {
                 self.respell_word_pieces(&prefix)?;
                 Ok(self.word_pieces(lowercases, strips_accents))
             }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::folder::Folder;
+use super::folder::TokenizerFolder;
 use crate::container::checkpoint::json;
 use crate::container::{Container, Problem, explain_non_model};
 use crate::error::{Error, Result};
@@ -42,7 +42,7 @@ impl ChatTemplate {
                 (text(&get("chat_template")), ["bos", "eos"].map(token))
             }
             Container::Checkpoint(model) if let Some(path) = &model.folder => {
-                let mut folder = Folder::with_overlay(path, &model.overlay)?;
+                let mut folder = TokenizerFolder::with_overlay(path, &model.overlay)?;
                 (
                     read_all(&mut folder)?.remove(DEFAULT),
                     ["bos_token", "eos_token"].map(|it| text(&folder.settings[it])),
@@ -56,7 +56,7 @@ impl ChatTemplate {
 
     /// Refuses a folder with a template that transformers could not use either.
     pub fn check_all(folder: &Path) -> Result<()> {
-        let found = find_all(&mut Folder::open(folder)?)?;
+        let found = find_all(&mut TokenizerFolder::open(folder)?)?;
         match found.values().find(|template| jinja::is_cut_short(&template.source)) {
             Some(Found { file, .. }) => Err(Error::input(
                 file,
@@ -74,7 +74,7 @@ struct Found {
 }
 
 /// By name. Of two with one name the later wins, so a file of its own does, as in transformers.
-fn find_all(folder: &mut Folder) -> Result<BTreeMap<String, Found>> {
+fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, Found>> {
     let mut found = BTreeMap::new();
     let of_processor = Value::from(folder.json("chat_template.json")?);
     for (name, settings) in
@@ -105,7 +105,7 @@ fn find_all(folder: &mut Folder) -> Result<BTreeMap<String, Found>> {
 }
 
 /// For a GGUF file. llama.cpp aborts on a template that does not parse.
-pub fn read_all(folder: &mut Folder) -> Result<BTreeMap<String, String>> {
+pub fn read_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, String>> {
     let found = find_all(folder)?;
     let count = found.len();
     let mut templates = BTreeMap::new();

@@ -4,14 +4,14 @@ use serde::Deserialize;
 
 use super::Token;
 
-pub struct Draft {
+pub struct VocabularyDraft {
     /// The tokens that were trained, with their ids.
     pub trained: Vec<(usize, Token)>,
     /// None for the kinds of file that leave these to tokenizer_config.json.
     pub added: Option<Vec<AddedToken>>,
-    pub model: Model,
+    pub model: TokenizerModel,
     /// None if the file does not say.
-    pub frame: Option<Frame>,
+    pub frame: Option<TextFrame>,
     /// Special tokens that hold unless the settings name others, such as `("unk", "[UNK]")`.
     pub defaults: Vec<(&'static str, String)>,
 }
@@ -24,7 +24,7 @@ pub struct AddedToken {
     pub special: bool,
 }
 
-pub enum Model {
+pub enum TokenizerModel {
     /// `pre_tokenizer` is None if the rule is unknown.
     BytePairs { merges: Vec<String>, pre_tokenizer: Option<&'static str>, ignores_merges: bool },
     /// SentencePiece's BPE, as transformers converts it.
@@ -36,16 +36,16 @@ pub enum Model {
 }
 
 /// The tokens that are put around every text.
-pub struct Frame {
+pub struct TextFrame {
     pub before: Vec<String>,
     pub after: Vec<String>,
 }
 
-impl Draft {
-    pub fn new(trained: impl IntoIterator<Item = (usize, Token)>, model: Model) -> Self {
+impl VocabularyDraft {
+    pub fn new(trained: impl IntoIterator<Item = (usize, Token)>, model: TokenizerModel) -> Self {
         let trained = trained.into_iter().collect();
         let defaults = match model {
-            Model::WordPiece { .. } => ["cls", "sep", "unk", "pad", "mask"]
+            TokenizerModel::WordPiece { .. } => ["cls", "sep", "unk", "pad", "mask"]
                 .map(|role| (role, format!("[{}]", role.to_uppercase())))
                 .into(),
             _ => Vec::new(),

@@ -10,7 +10,7 @@ use crate::container::checkpoint::{CONFIG, Overlay, check_is_inside, json};
 use crate::error::Result;
 
 #[derive(Default)]
-pub struct Folder {
+pub struct TokenizerFolder {
     /// None for a tokenizer that stands alone.
     path: Option<PathBuf>,
     overlay: Overlay,
@@ -23,7 +23,7 @@ pub struct Folder {
     pub files: Vec<PathBuf>,
 }
 
-impl Folder {
+impl TokenizerFolder {
     pub fn open(path: &Path) -> Result<Self> {
         Self::with_overlay(path, &Overlay::default())
     }

@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::algorithm::Adapter;
-use super::draft::{Draft, Model};
-use super::folder::Folder;
+use super::algorithm::TokenAdapter;
+use super::draft::{TokenizerModel, VocabularyDraft};
+use super::folder::TokenizerFolder;
 use super::{
     TOKENIZER_JSON, Vocabulary, chat_template, pre_tokenizer_names, sentencepiece, special,
     tokenizer_json, tokens, vocab_files,
@@ -44,7 +44,7 @@ impl Vocabulary {
     }
 
     fn import(
-        (path, mut folder): (PathBuf, Folder),
+        (path, mut folder): (PathBuf, TokenizerFolder),
         len: usize,
         architecture: &str,
         pre_tokenizer: Option<&str>,
@@ -52,7 +52,7 @@ impl Vocabulary {
     ) -> Result<Self> {
         let mut draft = read(&path, &mut folder, architecture, warnings)?;
         let blame = |problem| Error::input(&path, problem);
-        if pre_tokenizer.is_some() && !matches!(draft.model, Model::BytePairs { .. }) {
+        if pre_tokenizer.is_some() && !matches!(draft.model, TokenizerModel::BytePairs { .. }) {
             let problem = format!("{PRE_TOKENIZER} applies only to a vocabulary of byte-level BPE");
             return Err(Error::Usage(problem));
         } else if let Some(name) = pre_tokenizer {
@@ -62,7 +62,7 @@ impl Vocabulary {
         special::mark_as_control(&mut tokens, &draft, &folder);
         let mut special = special::find(&tokens, &draft, &folder, architecture, warnings);
         let mut adapter =
-            Adapter { tokens: &mut tokens, special: &mut special, folder: &folder, warnings };
+            TokenAdapter { tokens: &mut tokens, special: &mut special, folder: &folder, warnings };
         let algorithm =
             adapter.algorithm(draft.model, architecture, pre_tokenizer).map_err(blame)?;
         tokens::check_distinct(&tokens).map_err(blame)?;
@@ -84,24 +84,24 @@ fn no_tokenizer(path: &Path) -> Error {
 }
 
 /// The tokenizer's main file, and the folder that it belongs to.
-fn locate(path: &Path, overlay: &Overlay) -> Result<(PathBuf, Folder)> {
+fn locate(path: &Path, overlay: &Overlay) -> Result<(PathBuf, TokenizerFolder)> {
     if path.is_dir() {
-        let folder = Folder::with_overlay(path, overlay)?;
+        let folder = TokenizerFolder::with_overlay(path, overlay)?;
         let main = MAIN_FILES.into_iter().find_map(|name| folder.path_of(name));
         let main = main.ok_or_else(|| no_tokenizer(path))?;
         folder.check_link(&main)?;
         return Ok((main, folder));
     }
     let parent = path.parent().filter(|_| MAIN_FILES.iter().any(|name| path.ends_with(name)));
-    Ok((path.into(), parent.map(Folder::open).transpose()?.unwrap_or_default()))
+    Ok((path.into(), parent.map(TokenizerFolder::open).transpose()?.unwrap_or_default()))
 }
 
 fn read(
     path: &Path,
-    folder: &mut Folder,
+    folder: &mut TokenizerFolder,
     architecture: &str,
     warnings: &mut Vec<String>,
-) -> Result<Draft> {
+) -> Result<VocabularyDraft> {
     match path.extension().and_then(|it| it.to_str()) {
         Some("model") => sentencepiece::read(path, warnings),
         Some("txt") => vocab_files::read_word_pieces(path),

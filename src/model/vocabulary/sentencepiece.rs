@@ -3,15 +3,15 @@
 use std::ops::Range;
 use std::path::Path;
 
-use super::draft::{Draft, Model};
+use super::draft::{TokenizerModel, VocabularyDraft};
 use super::{SPACE, Token, TokenType};
-use crate::container::protobuf::Value::{Bytes, Fixed32, Varint};
-use crate::container::protobuf::{Value, Wire};
+use crate::container::protobuf::WireValue::{Bytes, Fixed32, Varint};
+use crate::container::protobuf::{Wire, WireValue};
 use crate::container::{Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::Source;
 
-pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Draft> {
+pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<VocabularyDraft> {
     let file = Source::open(path)?;
     let draft = match explain_non_model(&file) {
         Some(problem) => Err(problem.into()),
@@ -25,18 +25,18 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Draft> {
     file.check().and(draft.map_err(|problem| Error::input(path, problem)))
 }
 
-fn parse(file: &[u8], warnings: &mut Vec<String>) -> Result<Draft, Problem> {
+fn parse(file: &[u8], warnings: &mut Vec<String>) -> Result<VocabularyDraft, Problem> {
     let (mut tokens, mut scores) = (Vec::new(), Vec::new());
     let (mut trainer, mut normalizer) = (None, None);
-    for field in Message::read(file, 0..file.len())?.fields {
+    for field in ProtoFields::read(file, 0..file.len())?.fields {
         match field {
             (1, Bytes(range)) => {
-                let (token, score) = piece(&Message::read(file, range)?)?;
+                let (token, score) = piece(&ProtoFields::read(file, range)?)?;
                 tokens.push(token);
                 scores.push(score);
             }
-            (2, Bytes(range)) => trainer = Some(Message::read(file, range)?),
-            (3, Bytes(range)) => normalizer = Some(Message::read(file, range)?),
+            (2, Bytes(range)) => trainer = Some(ProtoFields::read(file, range)?),
+            (3, Bytes(range)) => normalizer = Some(ProtoFields::read(file, range)?),
             _ => {}
         }
     }
@@ -47,15 +47,18 @@ fn parse(file: &[u8], warnings: &mut Vec<String>) -> Result<Draft, Problem> {
     warn_of_normalizer(&normalizer, warnings);
 
     let add_dummy_prefix = normalizer.flag(3, true);
-    let model = Model::ScoredPieces { scores, adds_space: add_dummy_prefix };
+    let model = TokenizerModel::ScoredPieces { scores, adds_space: add_dummy_prefix };
     let roles =
         [("unk", 45, "<unk>"), ("bos", 46, "<s>"), ("eos", 47, "</s>"), ("pad", 48, "<pad>")];
     let defaults =
         roles.map(|(role, number, usual)| (role, trainer.text(number).unwrap_or(usual).into()));
-    Ok(Draft { defaults: defaults.into(), ..Draft::new(tokens.into_iter().enumerate(), model) })
+    Ok(VocabularyDraft {
+        defaults: defaults.into(),
+        ..VocabularyDraft::new(tokens.into_iter().enumerate(), model)
+    })
 }
 
-fn piece(message: &Message) -> Result<(Token, f32), Problem> {
+fn piece(message: &ProtoFields) -> Result<(Token, f32), Problem> {
     let text = message.text(1).ok_or("the file is damaged: a piece has no UTF-8 text")?;
     let score =
         if let Some(Fixed32(bytes)) = message.get(2) { f32::from_le_bytes(*bytes) } else { 0.0 };
@@ -75,7 +78,7 @@ fn piece(message: &Message) -> Result<(Token, f32), Problem> {
     Ok(((text.into(), kind), score))
 }
 
-fn check_algorithm(trainer: &Message, normalizer: &Message) -> Result<(), Problem> {
+fn check_algorithm(trainer: &ProtoFields, normalizer: &ProtoFields) -> Result<(), Problem> {
     let (model_type, byte_fallback) = (trainer.integer(3).unwrap_or(1), trainer.flag(35, false));
     let (treat_whitespace_as_suffix, escape_whitespaces) =
         (trainer.flag(24, false), normalizer.flag(5, true));
@@ -91,7 +94,7 @@ fn check_algorithm(trainer: &Message, normalizer: &Message) -> Result<(), Proble
     Err(problem.into())
 }
 
-fn warn_of_normalizer(normalizer: &Message, warnings: &mut Vec<String>) {
+fn warn_of_normalizer(normalizer: &ProtoFields, warnings: &mut Vec<String>) {
     let has_charsmap = normalizer.bytes(2).is_some_and(|map| !map.is_empty());
     let remove_extra_whitespaces = normalizer.flag(4, true);
     let steps =
@@ -107,12 +110,12 @@ fn warn_of_normalizer(normalizer: &Message, warnings: &mut Vec<String>) {
 }
 
 /// The fields of a protobuf message, by number.
-struct Message<'a> {
+struct ProtoFields<'a> {
     file: &'a [u8],
-    fields: Vec<(u64, Value)>,
+    fields: Vec<(u64, WireValue)>,
 }
 
-impl<'a> Message<'a> {
+impl<'a> ProtoFields<'a> {
     fn read(file: &'a [u8], range: Range<usize>) -> Result<Self, Problem> {
         let (mut wire, mut fields) = (Wire::new(file, range), Vec::new());
         while let Some(field) = wire.field()? {
@@ -121,7 +124,7 @@ impl<'a> Message<'a> {
         Ok(Self { file, fields })
     }
 
-    fn get(&self, number: u64) -> Option<&Value> {
+    fn get(&self, number: u64) -> Option<&WireValue> {
         self.fields.iter().rfind(|(own, _)| *own == number).map(|(_, value)| value)
     }
 

@@ -5,8 +5,8 @@ use std::slice;
 
 use serde_json::Value;
 
-use super::draft::{Draft, Frame, Model};
-use super::folder::{Folder, text_of};
+use super::draft::{TextFrame, TokenizerModel, VocabularyDraft};
+use super::folder::{TokenizerFolder, text_of};
 use super::{SpecialTokens, Token, TokenType};
 use crate::container::checkpoint::json;
 use crate::container::checkpoint::setting::Setting;
@@ -32,7 +32,7 @@ const KNOWN_STOPS: [&str; 12] = [
 ];
 
 /// transformers makes a special token of any that the settings name, listed as added or not.
-pub fn mark_as_control(tokens: &mut [Token], draft: &Draft, folder: &Folder) {
+pub fn mark_as_control(tokens: &mut [Token], draft: &VocabularyDraft, folder: &TokenizerFolder) {
     let lists = ["additional_special_tokens", "extra_special_tokens"];
     let listed = lists.into_iter().filter_map(|key| folder.settings[key].as_array()).flatten();
     let named = ROLES.into_iter().filter_map(|role| setting(folder, role).or(default(draft, role)));
@@ -46,8 +46,8 @@ pub fn mark_as_control(tokens: &mut [Token], draft: &Draft, folder: &Folder) {
 
 pub fn find(
     tokens: &[Token],
-    draft: &Draft,
-    folder: &Folder,
+    draft: &VocabularyDraft,
+    folder: &TokenizerFolder,
     architecture: &str,
     warnings: &mut Vec<String>,
 ) -> SpecialTokens {
@@ -62,7 +62,7 @@ pub fn find(
     let first = frame.and_then(|frame| id_of(frame.before.first()?));
     let last = frame.and_then(|frame| id_of(frame.after.last()?));
 
-    let is_word_piece = matches!(draft.model, Model::WordPiece { .. });
+    let is_word_piece = matches!(draft.model, TokenizerModel::WordPiece { .. });
     let generates = !is_word_piece && architecture != "bert" && !folder.is_of_embedder();
     let (bos, eos, separator) = if is_word_piece {
         let separator = last.or_else(|| named("sep"));
@@ -81,7 +81,7 @@ pub fn find(
         Some(_) => framed.is_some(),
         None => folder.settings[key].as_bool().unwrap_or(usually),
     };
-    let usually_starts = matches!(draft.model, Model::ScoredPieces { .. });
+    let usually_starts = matches!(draft.model, TokenizerModel::ScoredPieces { .. });
     let appends_eos = eos.is_some() && adds("add_eos_token", last, false);
     // Trainers leave this on. llama.cpp's programs abort on it, or end each prompt before its answer.
     if appends_eos && generates {
@@ -103,11 +103,11 @@ pub fn find(
     }
 }
 
-fn setting<'a>(folder: &'a Folder, role: &str) -> Option<&'a str> {
+fn setting<'a>(folder: &'a TokenizerFolder, role: &str) -> Option<&'a str> {
     text_of(&folder.settings[format!("{role}_token")])
 }
 
-fn default<'a>(draft: &'a Draft, role: &str) -> Option<&'a str> {
+fn default<'a>(draft: &'a VocabularyDraft, role: &str) -> Option<&'a str> {
     draft.defaults.iter().find(|(own, _)| *own == role).map(|(_, text)| text.as_str())
 }
 
@@ -129,7 +129,7 @@ fn unusable_stops(ids: &Value, tokens: &[Token]) -> Option<String> {
     })
 }
 
-fn too_long(Frame { before, after }: &Frame) -> Option<String> {
+fn too_long(TextFrame { before, after }: &TextFrame) -> Option<String> {
     let lost = before.iter().skip(1).chain(after.iter().rev().skip(1));
     let lost: Vec<_> = lost.map(|text| format!("'{text}'")).collect();
     (!lost.is_empty()).then(|| {

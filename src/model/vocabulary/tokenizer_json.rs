@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::draft::{AddedToken, Draft, Frame, Model};
+use super::draft::{AddedToken, TextFrame, TokenizerModel, VocabularyDraft};
 use super::pre_tokenizer::steps_of;
 use super::{LARGEST_TOKENIZER, PreTokenizer, SPACE, TokenType};
 use crate::container::{Problem, explain_non_model};
@@ -36,7 +36,7 @@ struct StoredModel<'a> {
     /// Unigram gives this another shape.
     #[serde(borrow)]
     vocab: &'a RawValue,
-    merges: Option<Vec<Merge>>,
+    merges: Option<Vec<BpeMerge>>,
     unk_token: Option<String>,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
@@ -46,7 +46,7 @@ struct StoredModel<'a> {
     ignore_merges: bool,
 }
 
-pub fn read(path: &Path) -> Result<Draft> {
+pub fn read(path: &Path) -> Result<VocabularyDraft> {
     let text = read_text(path, LARGEST_TOKENIZER)?;
     serde_json::from_str(&text).map_err(damaged).and_then(File::into_draft).map_err(|problem| {
         Error::input(path, explain_non_model(text.as_bytes()).map_or(problem, Into::into))
@@ -62,7 +62,7 @@ fn unknown(part: &str) -> Problem {
 }
 
 impl File<'_> {
-    fn into_draft(mut self) -> Result<Draft, Problem> {
+    fn into_draft(mut self) -> Result<VocabularyDraft, Problem> {
         let model = match self.model.algorithm() {
             "BPE" => self.bpe()?,
             "WordPiece" => self.word_piece()?,
@@ -72,7 +72,7 @@ impl File<'_> {
                 ));
             }
         };
-        let has_pieces = matches!(model, Model::MergedPieces { .. });
+        let has_pieces = matches!(model, TokenizerModel::MergedPieces { .. });
         let StoredModel { vocab, unk_token, .. } = self.model;
         let ids: HashMap<String, usize> = serde_json::from_str(vocab.get()).map_err(damaged)?;
         let trained = ids.into_iter().map(|(text, id)| {
@@ -85,13 +85,13 @@ impl File<'_> {
             };
             (id, (text, kind))
         });
-        let mut draft = Draft::new(trained, model);
+        let mut draft = VocabularyDraft::new(trained, model);
         draft.defaults.splice(..0, unk_token.map(|text| ("unk", text)));
         let frame = steps_of(&self.post_processor).into_iter().find_map(frame);
-        Ok(Draft { added: Some(self.added_tokens), frame, ..draft })
+        Ok(VocabularyDraft { added: Some(self.added_tokens), frame, ..draft })
     }
 
-    fn bpe(&mut self) -> Result<Model, Problem> {
+    fn bpe(&mut self) -> Result<TokenizerModel, Problem> {
         let merges = self.model.merges.take().ok_or("it has no merges, which BPE needs")?;
         let merges = merges.into_iter().map(|merge| merge.0).collect();
         let marks = [&self.model.continuing_subword_prefix, &self.model.end_of_word_suffix];
@@ -106,10 +106,10 @@ impl File<'_> {
             let ignores_merges = self.model.ignore_merges;
             let rule = PreTokenizer::recognize(&self.pre_tokenizer, ignores_merges);
             let pre_tokenizer = rule.map(|rule| rule.names[0]);
-            Ok(Model::BytePairs { merges, pre_tokenizer, ignores_merges })
+            Ok(TokenizerModel::BytePairs { merges, pre_tokenizer, ignores_merges })
         } else if self.model.byte_fallback {
             let adds_space = self.adds_space().ok_or_else(|| unknown("treatment of spaces"))?;
-            Ok(Model::MergedPieces { merges, adds_space })
+            Ok(TokenizerModel::MergedPieces { merges, adds_space })
         } else {
             Err("its BPE is not byte-level and has no byte_fallback, and llama.cpp needs one of the two".into())
         }
@@ -135,7 +135,7 @@ impl File<'_> {
         replaces.then_some(adds)
     }
 
-    fn word_piece(&self) -> Result<Model, Problem> {
+    fn word_piece(&self) -> Result<TokenizerModel, Problem> {
         let only = |stage, kind: &str| match steps_of(stage)[..] {
             [step] if step["type"] == kind => Some(step),
             _ => None,
@@ -144,7 +144,7 @@ impl File<'_> {
         let normalizer = only(&self.normalizer, "BertNormalizer")
             .filter(|it| it["handle_chinese_chars"] != false)
             .ok_or_else(|| unknown("normalizer"))?;
-        Ok(Model::WordPiece {
+        Ok(TokenizerModel::WordPiece {
             prefix: self.model.continuing_subword_prefix.clone().unwrap_or("##".into()),
             lowercases: normalizer["lowercase"] != false,
             strips_accents: normalizer["strip_accents"].as_bool(),
@@ -166,9 +166,9 @@ impl StoredModel<'_> {
 }
 
 /// What a step of the post-processor puts around a single text.
-fn frame(step: &Value) -> Option<Frame> {
+fn frame(step: &Value) -> Option<TextFrame> {
     if let (Some(cls), Some(sep)) = (step["cls"][0].as_str(), step["sep"][0].as_str()) {
-        return Some(Frame { before: vec![cls.into()], after: vec![sep.into()] });
+        return Some(TextFrame { before: vec![cls.into()], after: vec![sep.into()] });
     }
     let template = step["single"].as_array()?;
     let (before, after) =
@@ -178,14 +178,14 @@ fn frame(step: &Value) -> Option<Frame> {
         let tokens = names.filter_map(|name| step["special_tokens"][name]["tokens"].as_array());
         tokens.flatten().filter_map(Value::as_str).map(Into::into).collect()
     };
-    Some(Frame { before: texts(before), after: texts(after) })
+    Some(TextFrame { before: texts(before), after: texts(after) })
 }
 
 /// Two tokens with a space between them. A file has that, or a pair.
-struct Merge(String);
+struct BpeMerge(String);
 
 /// `serde(untagged)` would buffer each of some 300,000 merges, and format an error for each pair.
-impl<'de> Deserialize<'de> for Merge {
+impl<'de> Deserialize<'de> for BpeMerge {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(MergeVisitor)
     }
@@ -194,23 +194,23 @@ impl<'de> Deserialize<'de> for Merge {
 struct MergeVisitor;
 
 impl<'de> Visitor<'de> for MergeVisitor {
-    type Value = Merge;
+    type Value = BpeMerge;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str("a merge of two tokens")
     }
 
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Merge, E> {
-        Ok(Merge(text.into()))
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<BpeMerge, E> {
+        Ok(BpeMerge(text.into()))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut pair: A) -> Result<Merge, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut pair: A) -> Result<BpeMerge, A::Error> {
         let mut next = |index| {
             let token: String =
                 pair.next_element()?.ok_or_else(|| de::Error::invalid_length(index, &self))?;
             // The byte-level alphabet has U+0120 for a space.
             Ok::<_, A::Error>(if token.contains(' ') { token.replace(' ', "Ġ") } else { token })
         };
-        Ok(Merge([next(0)?, next(1)?].join(" ")))
+        Ok(BpeMerge([next(0)?, next(1)?].join(" ")))
     }
 }

@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, HashSet};
 use std::mem;
 
-use super::draft::{AddedToken, Draft};
-use super::folder::Folder;
+use super::draft::{AddedToken, VocabularyDraft};
+use super::folder::TokenizerFolder;
 use super::{SPACE, Token, TokenType};
 use crate::container::Problem;
 use crate::error::some_of;
 
 /// Takes the tokens out of `draft`.
 pub fn by_id(
-    draft: &mut Draft,
-    folder: &Folder,
+    draft: &mut VocabularyDraft,
+    folder: &TokenizerFolder,
     len: usize,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Token>, Problem> {

@@ -3,29 +3,37 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use super::draft::{Draft, Model};
-use super::folder::Folder;
+use super::draft::{TokenizerModel, VocabularyDraft};
+use super::folder::TokenizerFolder;
 use super::{LARGEST_TOKENIZER, TokenType};
 use crate::container::explain_non_model;
 use crate::error::{Error, Result};
 use crate::io::read_text;
 
-pub fn read_byte_pairs(path: &Path, folder: &mut Folder, architecture: &str) -> Result<Draft> {
+pub fn read_byte_pairs(
+    path: &Path,
+    folder: &mut TokenizerFolder,
+    architecture: &str,
+) -> Result<VocabularyDraft> {
     let ids: HashMap<String, usize> = serde_json::from_str(&read(path)?)
         .map_err(|error| Error::input(path, format!("it holds no sound vocabulary ({error})")))?;
     let missing = || Error::input(path, "it has no merges.txt beside it, which BPE needs");
     let merges = read_merges(&folder.find("merges.txt")?.ok_or_else(missing)?, &ids)?;
     let pre_tokenizer = pre_tokenizer(folder, architecture);
-    let model = Model::BytePairs { merges, pre_tokenizer, ignores_merges: false };
+    let model = TokenizerModel::BytePairs { merges, pre_tokenizer, ignores_merges: false };
     let trained = ids.into_iter().map(|(text, id)| (id, (text, TokenType::Normal)));
     let defaults = ["bos", "eos", "unk"].map(|role| (role, "<|endoftext|>".into()));
-    Ok(Draft { defaults: defaults.into(), ..Draft::new(trained, model) })
+    Ok(VocabularyDraft { defaults: defaults.into(), ..VocabularyDraft::new(trained, model) })
 }
 
-pub fn read_word_pieces(path: &Path) -> Result<Draft> {
-    let model = Model::WordPiece { prefix: "##".into(), lowercases: true, strips_accents: None };
+pub fn read_word_pieces(path: &Path) -> Result<VocabularyDraft> {
+    let model =
+        TokenizerModel::WordPiece { prefix: "##".into(), lowercases: true, strips_accents: None };
     let text = read(path)?;
-    Ok(Draft::new(text.lines().map(|line| (line.into(), TokenType::Normal)).enumerate(), model))
+    Ok(VocabularyDraft::new(
+        text.lines().map(|line| (line.into(), TokenType::Normal)).enumerate(),
+        model,
+    ))
 }
 
 /// A Git LFS pointer would pass for a short list of tokens.
@@ -50,7 +58,7 @@ fn read_merges(path: &Path, ids: &HashMap<String, usize>) -> Result<Vec<String>>
 }
 
 /// These files have no rule. transformers takes that of the tokenizer's class, or of the family's.
-fn pre_tokenizer(folder: &Folder, architecture: &str) -> Option<&'static str> {
+fn pre_tokenizer(folder: &TokenizerFolder, architecture: &str) -> Option<&'static str> {
     if folder.settings["add_prefix_space"] == true {
         return None;
     }

@@ -2,7 +2,9 @@
 
 use serde::Serialize;
 
-use super::{Definition, FileType, Form, GgufType, Kind, Layout, MIXED, TYPES, Type, Web};
+use super::{
+    ContainerKind, FileType, Form, GgufType, Layout, MIXED, TYPES, Type, TypeDefinition, Web,
+};
 use crate::error::terms::{CALIBRATION, LIST_TYPES};
 use crate::error::{Error, Likeness, Result};
 use crate::format::scheme::{
@@ -69,7 +71,7 @@ pub fn is_type(name: &str) -> bool {
 }
 
 /// The refusal of a name that is no type of this container, if it points at those of another.
-pub fn type_of_another_container(name: &str, container: Kind) -> Option<Error> {
+pub fn type_of_another_container(name: &str, container: ContainerKind) -> Option<Error> {
     let is_meant = |info: &TypeInfo| {
         info.is_named(name) || info.names().any(|it| Likeness::of(name, it) <= Likeness::Contains)
     };
@@ -80,13 +82,15 @@ pub fn type_of_another_container(name: &str, container: Kind) -> Option<Error> {
     let exact = meant.iter().filter(|info| info.is_named(name));
     let first = exact.chain(&meant).find(|info| !info.containers.is_empty())?;
     // A checkpoint takes GGUF's types too, so this one is only misspelt.
-    if container == Kind::Checkpoint && first.containers == ["gguf"] {
+    if container == ContainerKind::Checkpoint && first.containers == ["gguf"] {
         return Some(Error::unknown_type(name, meant.iter().map(|it| it.name.clone())));
     }
     let is_calibrated =
         first.scheme.weights().is_some_and(|it| matches!(it.method, Method::Gptq | Method::Awq));
     let advice = match container {
-        Kind::Gguf if is_calibrated => format!("any GGUF type gets GPTQ with {CALIBRATION}"),
+        ContainerKind::Gguf if is_calibrated => {
+            format!("any GGUF type gets GPTQ with {CALIBRATION}")
+        }
         _ => format!("{LIST_TYPES} lists the types for {}", container.name()),
     };
     Some(Error::Usage(format!(
@@ -103,7 +107,7 @@ fn all_types() -> Vec<TypeInfo> {
         (Format::NVFP4, "4-bit floats, an 8-bit float for each 16; for single tensors only"),
     ];
     let mut types: Vec<_> = TYPES.iter().map(describe).collect();
-    let after_gguf = Type::all_for(Kind::Gguf).count();
+    let after_gguf = Type::all_for(ContainerKind::Gguf).count();
     let for_tensors =
         for_tensors.map(|(format, text)| gguf_format(format.to_string(), format, text));
     types.splice(after_gguf..after_gguf, for_tensors);
@@ -113,17 +117,17 @@ fn all_types() -> Vec<TypeInfo> {
 fn describe(row: &Type) -> TypeInfo {
     let name = row.name().to_string();
     let info = match row.definition {
-        Definition::Gguf(GgufType {
+        TypeDefinition::Gguf(GgufType {
             file_type: FileType::COPY | FileType::AUTO,
             description,
             ..
         }) => TypeInfo::new(name, "gguf", scheme::UNCHANGED, description),
-        Definition::Gguf(GgufType { file_type, base, description, .. }) => TypeInfo {
+        TypeDefinition::Gguf(GgufType { file_type, base, description, .. }) => TypeInfo {
             needs_imatrix: file_type.needs_imatrix(),
             ..gguf_format(name, base, description)
         },
-        Definition::Onnx(form) => onnx_type(name, form),
-        Definition::Checkpoint(layouts, scheme) => checkpoint_type(row, layouts, scheme),
+        TypeDefinition::Onnx(form) => onnx_type(name, form),
+        TypeDefinition::Checkpoint(layouts, scheme) => checkpoint_type(row, layouts, scheme),
     };
     TypeInfo { aliases: row.names[1..].iter().map(|name| name.to_string()).collect(), ..info }
 }

@@ -14,11 +14,11 @@ pub const MIXED: &str = "MIXED_PRECISION";
 pub struct Type {
     /// The usual one first.
     pub names: &'static [&'static str],
-    pub definition: Definition,
+    pub definition: TypeDefinition,
 }
 
 #[derive(Clone, Copy)]
-pub enum Definition {
+pub enum TypeDefinition {
     Gguf(GgufType),
     Onnx(Form),
     /// The layouts that can hold it. With none, the type is known only to be refused.
@@ -89,13 +89,13 @@ impl Layout {
 
 /// The three containers.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum ContainerKind {
     Gguf,
     Onnx,
     Checkpoint,
 }
 
-impl Kind {
+impl ContainerKind {
     /// As [`TypeInfo::containers`](crate::TypeInfo::containers) has it.
     pub fn name(self) -> &'static str {
         match self {
@@ -122,7 +122,7 @@ impl Type {
         TYPES.iter().find(has_id).into_iter().chain(TYPES.iter().filter(has_name))
     }
 
-    pub fn all_for(container: Kind) -> impl Iterator<Item = &'static Self> {
+    pub fn all_for(container: ContainerKind) -> impl Iterator<Item = &'static Self> {
         TYPES.iter().filter(move |it| it.container() == Some(container))
     }
 
@@ -130,16 +130,18 @@ impl Type {
         self.names[0]
     }
 
-    pub fn container(&self) -> Option<Kind> {
+    pub fn container(&self) -> Option<ContainerKind> {
         match self.definition {
-            Definition::Gguf(_) => Some(Kind::Gguf),
-            Definition::Onnx(_) => Some(Kind::Onnx),
-            Definition::Checkpoint(layouts, _) => layouts.first().map(|_| Kind::Checkpoint),
+            TypeDefinition::Gguf(_) => Some(ContainerKind::Gguf),
+            TypeDefinition::Onnx(_) => Some(ContainerKind::Onnx),
+            TypeDefinition::Checkpoint(layouts, _) => {
+                layouts.first().map(|_| ContainerKind::Checkpoint)
+            }
         }
     }
 
     pub fn gguf(&self) -> Option<GgufType> {
-        if let Definition::Gguf(gguf) = self.definition { Some(gguf) } else { None }
+        if let TypeDefinition::Gguf(gguf) = self.definition { Some(gguf) } else { None }
     }
 
     /// Why no container has it, if that is so.

@@ -1,7 +1,7 @@
 //! The one table of types. A name may have several rows, of which the usual one comes first.
 
 use super::Layout::{self, *};
-use super::{Definition, Form, GgufType, Type, Web};
+use super::{Form, GgufType, Type, TypeDefinition, Web};
 use crate::format::scheme::ActivationScale::*;
 use crate::format::scheme::Granularity::*;
 use crate::format::scheme::Method::*;
@@ -34,15 +34,15 @@ macro_rules! table {
                     if let FileType::AUTO = FileType::$file_type { "auto" } else { stringify!($file_type) },
                     $($alias),*
                 ],
-                definition: Definition::Gguf(GgufType {
+                definition: TypeDefinition::Gguf(GgufType {
                     file_type: FileType::$file_type,
                     id: $id,
                     base: Format::$base,
                     description: $description,
                 }),
             },)+
-            $(Type { names: &[$($onnx_name),+], definition: Definition::Onnx($form) },)+
-            $(Type { names: &[$($name),+], definition: Definition::Checkpoint($layouts, $scheme) },)+
+            $(Type { names: &[$($onnx_name),+], definition: TypeDefinition::Onnx($form) },)+
+            $(Type { names: &[$($name),+], definition: TypeDefinition::Checkpoint($layouts, $scheme) },)+
         ];
     };
 }

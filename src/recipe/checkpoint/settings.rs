@@ -5,8 +5,8 @@ use crate::error::terms::*;
 use crate::error::{Error, Result};
 use crate::format::Precision;
 use crate::format::scheme::{self, Data, Granularity, Linear, Number, Scheme};
-use crate::recipe::catalog::{Definition, Kind, Layout, MIXED, Type};
-use crate::recipe::file::{RecipeFile, Vocabulary};
+use crate::recipe::catalog::{ContainerKind, Layout, MIXED, Type, TypeDefinition};
+use crate::recipe::file::{KnownNames, RecipeFile};
 use crate::recipe::options::{Effort, Options};
 use crate::recipe::selection::Selection;
 
@@ -35,14 +35,14 @@ impl Settings {
             let is_name = |text: &str| {
                 model.tensor(text).or(model.tensor(&format!("{text}.weight"))).is_some()
             };
-            let vocabulary = Vocabulary { bases: &[], parse_type: &parse_type };
+            let vocabulary = KnownNames { bases: &[], parse_type: &parse_type };
             let base = parse_type(type_name)?;
             Ok(Self {
                 type_name: base.name,
                 layout: *layouts.iter().find(|it| base.layouts.contains(it)).unwrap_or(&layouts[0]),
                 effort: options.effort,
                 base,
-                selection: Selection::new(Kind::Checkpoint, options, is_name, parse_type)?,
+                selection: Selection::new(ContainerKind::Checkpoint, options, is_name, parse_type)?,
                 recipe: RecipeFile::open(options.recipe.as_deref(), vocabulary)?,
             })
         };
@@ -111,7 +111,7 @@ fn parse_layout(name: &str) -> Result<Layout> {
 
 fn presets_named(name: &str) -> impl Iterator<Item = Preset> {
     Type::named(name).filter_map(|it| match it.definition {
-        Definition::Checkpoint(layouts, scheme) => {
+        TypeDefinition::Checkpoint(layouts, scheme) => {
             Some(Preset { name: it.name(), layouts, scheme })
         }
         _ => None,
@@ -135,7 +135,7 @@ fn preset(name: &str, layouts: &[Layout], options: &Options) -> Result<Preset> {
     let Some(usual) = named.first() else {
         return Err(Error::unknown_type(
             name,
-            Type::all_for(Kind::Checkpoint).map(|it| it.name().into()),
+            Type::all_for(ContainerKind::Checkpoint).map(|it| it.name().into()),
         ));
     };
     let held = named.iter().filter(|it| it.layouts.iter().any(|layout| layouts.contains(layout)));

@@ -1,6 +1,6 @@
 //! acestep.cpp's mixes. They have llama.cpp's names but not its rules.
 
-use crate::container::gguf::Tensor;
+use crate::container::gguf::GgufTensor;
 use crate::error::terms::{PURE, RECIPE};
 use crate::error::{Error, Result};
 use crate::format::Format;
@@ -10,14 +10,14 @@ use crate::recipe::catalog::FileType as Type;
 
 const KEPT_PARTS: [&str; 3] = ["silence_latent", "scale_shift_table", "null_condition_emb"];
 
-pub struct Mix {
+pub struct AceStepMix {
     file_type: Type,
     layers: usize,
     pub is_vae: bool,
     is_text_encoder: bool,
 }
 
-impl Mix {
+impl AceStepMix {
     /// A type that acestep.cpp lacks has no mix, so it has to be asked for as pure.
     pub fn new(architecture: &str, layers: usize, file_type: Type, is_pure: bool) -> Result<Self> {
         let has_mix = file_type != Type::Q2_K_S
@@ -37,7 +37,7 @@ impl Mix {
     }
 
     /// The format of a tensor that is never quantized, and the reason.
-    pub fn kept(&self, tensor: &Tensor) -> Option<(Format, &'static str)> {
+    pub fn kept(&self, tensor: &GgufTensor) -> Option<(Format, &'static str)> {
         let name = tensor.name();
         let is_kept_kind = self.is_vae
             || (self.is_text_encoder && name.contains("embed_tokens"))
@@ -49,7 +49,7 @@ impl Mix {
         }
     }
 
-    pub fn choose(&self, tensor: &Tensor) -> Option<(Format, &'static str)> {
+    pub fn choose(&self, tensor: &GgufTensor) -> Option<(Format, &'static str)> {
         let name = tensor.name();
         if name.contains("embed_tokens.weight") && self.file_type != Type::Q8_0 {
             return Some((Q6_K, "embedding"));

@@ -2,7 +2,7 @@
 
 use super::Recipe;
 use super::importance::Importance;
-use crate::container::gguf::Tensor;
+use crate::container::gguf::GgufTensor;
 use crate::error::terms::{
     ALLOW_REQUANTIZE, CALIBRATE, CALIBRATION, IMATRIX, RECIPE, TENSOR_TYPES,
 };
@@ -12,9 +12,9 @@ use crate::model::Role;
 use crate::recipe::catalog::FileType;
 use crate::recipe::reason::Reason;
 
-pub type Choice<'a> = crate::recipe::Choice<'a, Tensor, Format>;
+pub type GgufChoice<'a> = crate::recipe::Choice<'a, GgufTensor, Format>;
 
-impl Choice<'_> {
+impl GgufChoice<'_> {
     pub fn is_conversion(&self) -> bool {
         self.to != self.tensor.format()
     }
@@ -76,11 +76,11 @@ impl Recipe {
     /// `tensors` are in the order of the output.
     pub fn choose_all<'a>(
         &mut self,
-        tensors: &'a [Tensor],
+        tensors: &'a [GgufTensor],
         importance: Option<&'a Importance>,
         has_target: bool,
-    ) -> Result<Vec<Choice<'a>>> {
-        let choose = |tensor: &'a Tensor| {
+    ) -> Result<Vec<GgufChoice<'a>>> {
+        let choose = |tensor: &'a GgufTensor| {
             let mut choice = self.decide(tensor);
             if choice.is_conversion() || (choice.reason.is_open() && has_target) {
                 choice.entry = importance.map(|it| it.of(tensor)).transpose()?.flatten();
@@ -95,7 +95,7 @@ impl Recipe {
     }
 }
 
-fn needs_imatrix(file_type: FileType, Choice { tensor, to, .. }: &Choice) -> Error {
+fn needs_imatrix(file_type: FileType, GgufChoice { tensor, to, .. }: &GgufChoice) -> Error {
     let name = tensor.name();
     let needer = match file_type.needs_imatrix() {
         true => file_type.name(),
@@ -108,7 +108,7 @@ fn needs_imatrix(file_type: FileType, Choice { tensor, to, .. }: &Choice) -> Err
 }
 
 /// A few names of the tensors that pass a test, if any do.
-pub fn names_of(choices: &[Choice], test: impl Fn(&Choice) -> bool) -> Option<String> {
+pub fn names_of(choices: &[GgufChoice], test: impl Fn(&GgufChoice) -> bool) -> Option<String> {
     let names: Vec<_> = choices
         .iter()
         .filter(|choice| test(choice))

@@ -2,12 +2,13 @@
 
 use crate::error::{Error, Result};
 use crate::format::Format;
-use crate::recipe::catalog::{FileType, GgufType, Kind, TYPES, Type};
+use crate::recipe::catalog::{ContainerKind, FileType, GgufType, TYPES, Type};
 
 impl FileType {
     /// Takes a name or an alias in any letter case, or a number.
     pub fn from_name(name: &str) -> Result<Self> {
-        let known = Type::all_for(Kind::Gguf).flat_map(|it| it.names).map(|it| it.to_string());
+        let known =
+            Type::all_for(ContainerKind::Gguf).flat_map(|it| it.names).map(|it| it.to_string());
         let found = Type::named(name).find_map(Type::gguf);
         found.map(|it| it.file_type).ok_or_else(|| Error::unknown_type(name, known))
     }

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::choice::{Choice, names_of};
+use super::choice::{GgufChoice, names_of};
 use super::prune::Pruning;
-use crate::container::gguf::{Gguf, Imatrix, Metadata, Tensor, Value};
+use crate::container::gguf::{Gguf, GgufTensor, Imatrix, Metadata, Value};
 use crate::error::terms::{CALIBRATE, EXCLUDE_WEIGHTS, IMATRIX, INCLUDE_WEIGHTS};
 use crate::error::{Error, Result};
 use crate::io::names::stored_path;
@@ -70,7 +70,7 @@ impl Importance {
     }
 
     /// One value for each column of each expert.
-    pub fn of(&self, tensor: &Tensor) -> Result<Option<&[f32]>> {
+    pub fn of(&self, tensor: &GgufTensor) -> Result<Option<&[f32]>> {
         let name = tensor.name();
         let needed = tensor.shape[0] * tensor.dimension(2);
         match self.imatrix.entries.get(&*name) {
@@ -87,8 +87,8 @@ impl Importance {
         }
     }
 
-    pub fn warnings(&self, choices: &[Choice]) -> impl Iterator<Item = String> {
-        let lacks_entry = |choice: &Choice| {
+    pub fn warnings(&self, choices: &[GgufChoice]) -> impl Iterator<Item = String> {
+        let lacks_entry = |choice: &GgufChoice| {
             let is_expected = !self.is_filtered
                 && !matches!(Role::of(&choice.tensor.name()), Role::Embedding | Role::Output);
             is_expected
@@ -96,7 +96,7 @@ impl Importance {
                 && choice.to.uses_importance()
                 && choice.importance().is_none()
         };
-        let has_zero_sub_block = |choice: &Choice| {
+        let has_zero_sub_block = |choice: &GgufChoice| {
             let mut sub_blocks =
                 choice.importance().unwrap_or_default().chunks(choice.to.layout().sub_block_len);
             sub_blocks.any(|values| values.iter().all(|&value| value == 0.0))

@@ -2,7 +2,7 @@
 //!
 //! They are too small to be worth it, too sensitive, or not used in a matrix product.
 
-use crate::container::gguf::Tensor;
+use crate::container::gguf::GgufTensor;
 use crate::model::has_part;
 
 /// As of build 9222.
@@ -47,7 +47,7 @@ pub fn has_kept_part(name: &str) -> bool {
 }
 
 /// Why a tensor is copied whatever the type, if it is.
-pub fn reason_to_keep(architecture: &str, tensor: &Tensor) -> Option<&'static str> {
+pub fn reason_to_keep(architecture: &str, tensor: &GgufTensor) -> Option<&'static str> {
     let name = tensor.name();
     let is_kept_time_mix = |part| name.contains(&format!("time_mix_{part}.weight"));
     if tensor.trimmed_shape().len() < 2 {

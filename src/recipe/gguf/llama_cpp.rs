@@ -1,14 +1,14 @@
 //! llama-quantize's mixes, from its `llama_tensor_get_type`: which tensors get more bits than the
 //! base format, or fewer.
 
-use crate::container::gguf::{Metadata, Tensor, WrongKind};
+use crate::container::gguf::{GgufTensor, Metadata, WrongKind};
 use crate::format::Format;
 use crate::format::Format::*;
 use crate::model::{LayerName, Role, has_part};
 use crate::recipe::catalog::FileType as Type;
 
 /// Asked about each tensor in the order of the output, since some rules go by running counts.
-pub struct Mix {
+pub struct LlamaCppMix {
     file_type: Type,
     has_imatrix: bool,
     /// What the user wants for the output layer, which a tied embedding then gets too.
@@ -29,10 +29,10 @@ pub struct Mix {
     seen: [usize; Role::Other as usize + 1],
 }
 
-impl Mix {
+impl LlamaCppMix {
     pub fn new(
         metadata: &Metadata,
-        tensors: &[Tensor],
+        tensors: &[GgufTensor],
         file_type: Type,
         has_imatrix: bool,
         output_format: Option<Format>,
@@ -68,7 +68,7 @@ impl Mix {
     }
 
     /// The tensor's format and the reason for it, unless the mix has no rule for it.
-    pub fn choose(&mut self, tensor: &Tensor) -> Option<(Format, &'static str)> {
+    pub fn choose(&mut self, tensor: &GgufTensor) -> Option<(Format, &'static str)> {
         let name = tensor.name();
         let role = Role::of(&name);
         let count = self.seen[role as usize];
@@ -120,7 +120,7 @@ impl Mix {
         }
     }
 
-    fn output(&self, tensor: &Tensor) -> Format {
+    fn output(&self, tensor: &GgufTensor) -> Format {
         let base = self.file_type.base();
         self.output_format.unwrap_or(match base {
             Q8_0 | MXFP4 => Q8_0,

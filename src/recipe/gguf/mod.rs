@@ -14,12 +14,12 @@ pub mod typical;
 
 use std::path::Path;
 
-use super::catalog::Kind;
-use super::file::{self, RecipeFile, Vocabulary};
+use super::catalog::ContainerKind;
+use super::file::{self, KnownNames, RecipeFile};
 use super::options::Options;
 use super::reason::Reason;
 use super::selection::Selection;
-use crate::container::gguf::{Metadata, Tensor};
+use crate::container::gguf::{GgufTensor, Metadata};
 use crate::error::terms::{
     LEAVE_OUTPUT_TENSOR, OUTPUT_TENSOR_TYPE, OVERRIDE_KV, PURE, TENSOR_TYPES, TOKEN_EMBEDDING_TYPE,
 };
@@ -27,7 +27,7 @@ use crate::error::{Error, Result, some_of};
 use crate::format::Format;
 use crate::model::{LayerName, Role};
 use crate::recipe::catalog::FileType;
-pub use choice::{Choice, names_of};
+pub use choice::{GgufChoice, names_of};
 use file_type::tensor_format;
 pub use importance::Importance;
 pub use prune::Pruning;
@@ -53,8 +53,8 @@ impl Base {
             .find(|base| base.name().eq_ignore_ascii_case(name.trim()))
     }
 
-    fn detect(metadata: &Metadata, tensors: &[Tensor]) -> Self {
-        let is_llama_name = |tensor: &Tensor| {
+    fn detect(metadata: &Metadata, tensors: &[GgufTensor]) -> Self {
+        let is_llama_name = |tensor: &GgufTensor| {
             tensor.raw_name == b"token_embd.weight" || LayerName::in_gguf(&tensor.name()).is_some()
         };
         match &*metadata.architecture() {
@@ -66,9 +66,9 @@ impl Base {
 }
 
 enum Mix {
-    LlamaCpp(Box<llama_cpp::Mix>),
-    AceStep(acestep::Mix),
-    Generic(generic::Reader),
+    LlamaCpp(Box<llama_cpp::LlamaCppMix>),
+    AceStep(acestep::AceStepMix),
+    Generic(generic::LoadedBy),
 }
 
 pub struct Recipe {
@@ -95,7 +95,7 @@ impl Recipe {
     pub fn new(
         input: &Path,
         metadata: &Metadata,
-        tensors: &[Tensor],
+        tensors: &[GgufTensor],
         file_type: FileType,
         has_imatrix: bool,
         options: &Options,
@@ -113,7 +113,7 @@ impl Recipe {
             )));
         }
         let file =
-            RecipeFile::open(path, Vocabulary { bases: &Base::NAMES, parse_type: &tensor_format })?;
+            RecipeFile::open(path, KnownNames { bases: &Base::NAMES, parse_type: &tensor_format })?;
         let base = named
             .or(file.base.and_then(Base::from_name))
             .unwrap_or_else(|| Base::detect(metadata, tensors));
@@ -128,21 +128,21 @@ impl Recipe {
         let embedding_format = end(&options.token_embedding_type, TOKEN_EMBEDDING_TYPE)?;
         let output_format = end(&options.output_tensor_type, OUTPUT_TENSOR_TYPE)?;
         let output = output_format.as_ref().map(|it| it.0);
-        let selection = Selection::new(Kind::Gguf, options, |_| false, tensor_format)?;
+        let selection = Selection::new(ContainerKind::Gguf, options, |_| false, tensor_format)?;
         let ignores_overrides = is_pure && base == Base::LlamaCpp;
         let is_pure = is_pure || file_type == FileType::AUTO;
         let mix = match base {
             Base::LlamaCpp => Mix::LlamaCpp(
-                llama_cpp::Mix::new(metadata, tensors, file_type, has_imatrix, output)
+                llama_cpp::LlamaCppMix::new(metadata, tensors, file_type, has_imatrix, output)
                     .map(Box::new)
                     .map_err(wrong_kind)?,
             ),
             Base::AceStep => {
                 let layers =
                     metadata.hyperparameter("block_count").map_err(wrong_kind)?.unwrap_or(0);
-                Mix::AceStep(acestep::Mix::new(&architecture, layers, file_type, is_pure)?)
+                Mix::AceStep(acestep::AceStepMix::new(&architecture, layers, file_type, is_pure)?)
             }
-            Base::Generic => Mix::Generic(generic::Reader::of(metadata)),
+            Base::Generic => Mix::Generic(generic::LoadedBy::of(metadata)),
         };
         let name = path
             .map_or(base.name().into(), |path| format!("{} over {}", path.display(), base.name()));
@@ -181,7 +181,7 @@ impl Recipe {
     }
 
     /// To be called for each tensor in the order of the output.
-    pub fn decide<'a>(&mut self, tensor: &'a Tensor) -> Choice<'a> {
+    pub fn decide<'a>(&mut self, tensor: &'a GgufTensor) -> GgufChoice<'a> {
         let (mut to, mut reason) = match self.kept(tensor) {
             Some((format, kind)) => (format, Reason::Kept(kind)),
             None => self.choose(tensor),
@@ -194,11 +194,11 @@ impl Recipe {
         if to != tensor.format() && self.spared(tensor, to).is_some() {
             self.forced.push(tensor.name().into());
         }
-        Choice { tensor, to, reason, entry: None }
+        GgufChoice { tensor, to, reason, entry: None }
     }
 
     /// For a format whose blocks do not divide the rows.
-    fn fallback(&self, tensor: &Tensor, format: Format) -> Format {
+    fn fallback(&self, tensor: &GgufTensor, format: Format) -> Format {
         let narrower = Some(llama_cpp::narrower(format)).filter(|it| it.fits(tensor.shape[0]));
         match self.mix {
             Mix::LlamaCpp(_) => narrower.unwrap_or(Format::F16),
@@ -208,7 +208,7 @@ impl Recipe {
     }
 
     /// The format of a tensor that no option or rule may change.
-    fn kept(&self, tensor: &Tensor) -> Option<(Format, &'static str)> {
+    fn kept(&self, tensor: &GgufTensor) -> Option<(Format, &'static str)> {
         let as_it_is = |reason| (tensor.format(), reason);
         if self.file_type == FileType::COPY {
             return Some(as_it_is("COPY"));
@@ -227,12 +227,12 @@ impl Recipe {
     }
 
     /// Why the base would not give a tensor this format, though an option or a rule may.
-    fn spared(&self, tensor: &Tensor, format: Format) -> Option<&'static str> {
+    fn spared(&self, tensor: &GgufTensor, format: Format) -> Option<&'static str> {
         let Mix::Generic(reader) = &self.mix else { return None };
         reader.reason_to_spare(tensor, format)
     }
 
-    fn by_options(&self, tensor: &Tensor) -> Option<(Format, Reason)> {
+    fn by_options(&self, tensor: &GgufTensor) -> Option<(Format, Reason)> {
         let name = tensor.name();
         let by_role = match Role::of(&name) {
             Role::Output if self.leaves_output => {
@@ -252,7 +252,7 @@ impl Recipe {
         }
     }
 
-    fn choose(&mut self, tensor: &Tensor) -> (Format, Reason) {
+    fn choose(&mut self, tensor: &GgufTensor) -> (Format, Reason) {
         // As in llama-quantize, a tensor that an option names is left out of the mix's running counts.
         if let Some(choice) = self.by_options(tensor) {
             return choice;
@@ -272,9 +272,9 @@ impl Recipe {
     }
 
     /// The text of a recipe that makes these same choices.
-    pub fn pinning(&self, choices: &[Choice]) -> Result<String> {
+    pub fn pinning(&self, choices: &[GgufChoice]) -> Result<String> {
         let rules = choices.iter().filter(|choice| self.kept(choice.tensor).is_none());
-        let rule = |choice: &Choice| {
+        let rule = |choice: &GgufChoice| {
             let format = if choice.is_conversion() { choice.to.to_string() } else { "keep".into() };
             (choice.tensor.name().into(), format)
         };
@@ -299,6 +299,6 @@ impl Recipe {
 }
 
 /// llama.cpp orders tensors by layer, and by name within one.
-pub fn sort_key(tensor: &Tensor) -> (Option<usize>, Vec<u8>) {
+pub fn sort_key(tensor: &GgufTensor) -> (Option<usize>, Vec<u8>) {
     (LayerName::in_gguf(&tensor.name()), tensor.raw_name.clone())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::container::gguf::{Gguf, Metadata, Tensor, Value, WrongKind};
+use crate::container::gguf::{Gguf, GgufTensor, Metadata, Value, WrongKind};
 use crate::error::terms::PRUNE_LAYERS;
 use crate::error::{Error, Result};
 use crate::model::LayerName;
@@ -19,7 +19,7 @@ pub struct Pruning {
 impl Pruning {
     /// Layers that the model does not have are dropped from the list, and named in the warning.
     pub fn new(model: &Gguf, wanted: &[usize]) -> Result<Self> {
-        let is_in_other_stack = |tensor: &Tensor| {
+        let is_in_other_stack = |tensor: &GgufTensor| {
             LayerName::of(&tensor.name())
                 .is_some_and(|it| it.stack != "blk" && it.stack.ends_with("blk"))
         };
@@ -46,17 +46,21 @@ impl Pruning {
             .then(|| name.replacen(&format!("blk.{layer}."), &format!("blk.{new_layer}."), 1))
     }
 
-    pub fn tensors(&self, tensors: &[Tensor]) -> Vec<Tensor> {
-        let renamed = |tensor: &Tensor| match self.rename(&tensor.name())? {
+    pub fn tensors(&self, tensors: &[GgufTensor]) -> Vec<GgufTensor> {
+        let renamed = |tensor: &GgufTensor| match self.rename(&tensor.name())? {
             // Only a name that changes may lose the bytes in it that are not UTF-8.
             name if name == tensor.name() => Some(tensor.clone()),
-            name => Some(Tensor { raw_name: name.into(), ..tensor.clone() }),
+            name => Some(GgufTensor { raw_name: name.into(), ..tensor.clone() }),
         };
         tensors.iter().filter_map(renamed).collect()
     }
 
     /// Brings the layer count and every per-layer array into line with the `remaining` tensors.
-    pub fn update(&self, metadata: &mut Metadata, remaining: &[Tensor]) -> Result<(), WrongKind> {
+    pub fn update(
+        &self,
+        metadata: &mut Metadata,
+        remaining: &[GgufTensor],
+    ) -> Result<(), WrongKind> {
         if !self.was_asked {
             return Ok(());
         }
@@ -80,6 +84,6 @@ impl Pruning {
     }
 }
 
-fn layers_of(tensors: &[Tensor]) -> BTreeSet<usize> {
+fn layers_of(tensors: &[GgufTensor]) -> BTreeSet<usize> {
     tensors.iter().filter_map(|tensor| LayerName::in_gguf(&tensor.name())).collect()
 }

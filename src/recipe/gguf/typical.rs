@@ -1,7 +1,7 @@
 //! How large a mix turns out, which depends on the model. Llama 3 8B is the usual yardstick.
 
 use super::{Recipe, sort_key};
-use crate::container::gguf::{Metadata, Tensor, Value};
+use crate::container::gguf::{GgufTensor, Metadata, Value};
 use crate::format::Format;
 use crate::io::Span;
 use crate::recipe::catalog::FileType;
@@ -27,11 +27,11 @@ pub fn bits_per_weight(file_type: FileType) -> Option<f64> {
             .ok()?;
     let bytes: usize =
         tensors.iter().map(|tensor| recipe.decide(tensor).to.bytes_for(tensor.weights())).sum();
-    Some(8.0 * bytes as f64 / tensors.iter().map(Tensor::weights).sum::<usize>() as f64)
+    Some(8.0 * bytes as f64 / tensors.iter().map(GgufTensor::weights).sum::<usize>() as f64)
 }
 
 /// Their names and shapes, with no data behind them.
-fn matrices() -> Vec<Tensor> {
+fn matrices() -> Vec<GgufTensor> {
     let of_block = [
         ("attn_q", [WIDTH, WIDTH]),
         ("attn_k", [WIDTH, KEY_WIDTH]),
@@ -46,7 +46,7 @@ fn matrices() -> Vec<Tensor> {
     let ends = ["token_embd", "output"].map(|name| (name.to_string(), [WIDTH, VOCABULARY]));
     let tensor = |(name, shape): (String, [usize; 2])| {
         let no_data = Span::owned(Vec::new());
-        Tensor::stored(format!("{name}.weight").into(), shape.into(), Format::BF16, no_data)
+        GgufTensor::stored(format!("{name}.weight").into(), shape.into(), Format::BF16, no_data)
     };
     let mut tensors: Vec<_> = blocks.chain(ends).map(tensor).collect();
     tensors.sort_by_cached_key(sort_key);

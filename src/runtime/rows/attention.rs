@@ -6,7 +6,7 @@ use rayon::prelude::*;
 
 use super::{CPU, Rows};
 use crate::backend::formula::Unary;
-use crate::backend::gpu::{Array, PRODUCT_SIDE, Product, Scores, View};
+use crate::backend::gpu::{Array, ArrayView, PRODUCT_SIDE, Product, Scores};
 use crate::model::Heads;
 
 /// Queries are taken this many at a time, each time with only the keys that they can see.
@@ -75,7 +75,7 @@ impl Attention {
         let of_heads: Vec<_> = (0..heads.queries).map(|head| [slope(head), sink(head)]).collect();
         let of_heads = y.stream.upload(&of_heads);
         // A matrix for each head from `head` on, whose rows are the tokens from `token` on.
-        let by_head = |array, token: usize, head: usize, heads: usize, len| View {
+        let by_head = |array, token: usize, head: usize, heads: usize, len| ArrayView {
             array,
             first: (token * heads + head) * len,
             strides: [heads * len, 1, len],
@@ -88,7 +88,7 @@ impl Attention {
             let kv_head = first_head / sharing;
 
             let all = y.stream.zeros(members * queries * keys);
-            let scores = View { array: &all, first: 0, strides: [keys, 1, queries * keys] };
+            let scores = ArrayView { array: &all, first: 0, strides: [keys, 1, queries * keys] };
             let sizes = Product { members, sharing, ..Product::new(queries, keys, heads.len) };
             scores.add_product(
                 by_head(q, start + first, first_head, heads.queries, heads.len),

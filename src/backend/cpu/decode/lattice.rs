@@ -2,11 +2,11 @@
 
 use half::f16;
 
-use super::Block;
+use super::EncodedBlock;
 use crate::format::Format::{self, *};
 use crate::format::{Lattice, SHIFT};
 
-pub fn decode(format: Format, lattice: &Lattice, block: Block, values: &mut [f32]) {
+pub fn decode(format: Format, lattice: &Lattice, block: EncodedBlock, values: &mut [f32]) {
     let (grid, d) =
         (lattice.grid, if format == IQ1_M { scattered_half(block) } else { block.half(0) });
     for (g, values) in values.chunks_mut(grid.group_len).enumerate() {
@@ -26,12 +26,12 @@ pub fn decode(format: Format, lattice: &Lattice, block: Block, values: &mut [f32
     }
 }
 
-fn scattered_half(block: Block) -> f32 {
+fn scattered_half(block: EncodedBlock) -> f32 {
     let bits: usize = (0..4).map(|nibble| block.bits(49 + 2 * nibble, 4, 4) << (4 * nibble)).sum();
     f16::from_bits(bits as u16).to_f32()
 }
 
-fn position(format: Format, block: Block, g: usize) -> usize {
+fn position(format: Format, block: EncodedBlock, g: usize) -> usize {
     let with_high = |byte, high: usize| block.bits(byte, 0, 8) | high << 8;
     match format {
         IQ1_S => with_high(2 + g, block.wide_bits(34 + g / 4 * 2, g % 4 * 3, 3)),
@@ -44,7 +44,7 @@ fn position(format: Format, block: Block, g: usize) -> usize {
     }
 }
 
-fn scale_code(format: Format, block: Block, j: usize) -> usize {
+fn scale_code(format: Format, block: EncodedBlock, j: usize) -> usize {
     match format {
         IQ1_S => block.bits(35 + 2 * j, 4, 3),
         IQ1_M => block.wide_bits(48 + j / 4 * 2, j % 4 * 3, 3),
@@ -57,7 +57,7 @@ fn scale_code(format: Format, block: Block, j: usize) -> usize {
 }
 
 /// One bit for each of eight weights: set if it is negative, or in IQ1 if its shift is.
-fn signs(format: Format, block: Block, octet: usize) -> usize {
+fn signs(format: Format, block: EncodedBlock, octet: usize) -> usize {
     let made_even = |seven: usize| seven | (seven.count_ones() as usize & 1) << 7;
     match format {
         IQ1_S => 0xff * block.bits(35 + octet / 4 * 2, 7, 1),

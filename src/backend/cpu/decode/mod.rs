@@ -14,7 +14,7 @@ use fearless_simd_macros::simd;
 use half::f16;
 
 use crate::format::Format::{self, *};
-use crate::format::{Layout, Minifloat};
+use crate::format::{BlockGeometry, Minifloat};
 
 static E4M3_LEVELS: LazyLock<Vec<f32>> = LazyLock::new(|| Minifloat::E4M3.levels());
 
@@ -27,7 +27,7 @@ pub fn decode<S: Simd>(_: S, format: Format, bytes: &[u8], values: &mut [f32]) {
     // With the layout a constant, the compiler unrolls each run and makes vectors of it.
     macro_rules! each_weight {
         ($format:ident, $decoder:expr) => {{
-            const LAYOUT: Layout = $format.layout();
+            const LAYOUT: BlockGeometry = $format.layout();
             const RUN: usize = if LAYOUT.block_len == 1 { 1 } else { 16 };
             let blocks = bytes.as_chunks::<{ LAYOUT.block_bytes }>().0;
             for (block, values) in
@@ -36,7 +36,7 @@ pub fn decode<S: Simd>(_: S, format: Format, bytes: &[u8], values: &mut [f32]) {
                 for run in 0..LAYOUT.block_len / RUN {
                     let mut found = [0.0; RUN];
                     for i in 0..RUN {
-                        found[i] = $decoder(Block(block), RUN * run + i);
+                        found[i] = $decoder(EncodedBlock(block), RUN * run + i);
                     }
                     values[RUN * run..][..RUN].copy_from_slice(&found);
                 }
@@ -44,11 +44,11 @@ pub fn decode<S: Simd>(_: S, format: Format, bytes: &[u8], values: &mut [f32]) {
         }};
     }
     match format {
-        U8 => each_weight!(U8, |block: Block, _| f32::from(block.0[0])),
-        I8 => each_weight!(I8, |block: Block, _| block.signed(0)),
+        U8 => each_weight!(U8, |block: EncodedBlock, _| f32::from(block.0[0])),
+        I8 => each_weight!(I8, |block: EncodedBlock, _| block.signed(0)),
         F8_E4M3 => {
             let levels = &*E4M3_LEVELS;
-            each_weight!(F8_E4M3, |block: Block, _| levels[usize::from(block.0[0])])
+            each_weight!(F8_E4M3, |block: EncodedBlock, _| levels[usize::from(block.0[0])])
         }
         Q1_0 => each_weight!(Q1_0, plain::q1_0),
         Q2_0 => each_weight!(Q2_0, plain::q2_0),
@@ -70,19 +70,19 @@ pub fn decode<S: Simd>(_: S, format: Format, bytes: &[u8], values: &mut [f32]) {
         Q6_K => each_weight!(Q6_K, k::q6_k),
         _ => {
             let lattice = format.lattice().expect("plans read only formats that have a decoder");
-            let Layout { block_len, block_bytes, .. } = format.layout();
+            let BlockGeometry { block_len, block_bytes, .. } = format.layout();
             let blocks = bytes.chunks_exact(block_bytes).zip(values.chunks_exact_mut(block_len));
             blocks.for_each(|(block, values)| {
-                lattice::decode(format, &lattice, Block(block), values)
+                lattice::decode(format, &lattice, EncodedBlock(block), values)
             });
         }
     }
 }
 
 #[derive(Clone, Copy)]
-struct Block<'a>(&'a [u8]);
+struct EncodedBlock<'a>(&'a [u8]);
 
-impl Block<'_> {
+impl EncodedBlock<'_> {
     /// The `width` bits from bit `shift` of a byte on, which must end in that byte.
     #[inline(always)]
     fn bits(self, byte: usize, shift: usize, width: usize) -> usize {

@@ -1,55 +1,55 @@
 //! The formats with one level of scales.
 
-use super::Block;
+use super::EncodedBlock;
 use crate::format::{FP4_LEVELS, IQ4_LEVELS};
 
 #[inline(always)]
-pub fn q1_0(block: Block, i: usize) -> f32 {
+pub fn q1_0(block: EncodedBlock, i: usize) -> f32 {
     if block.bits(2 + i / 8, i % 8, 1) == 1 { block.half(0) } else { -block.half(0) }
 }
 
 #[inline(always)]
-pub fn q2_0(block: Block, i: usize) -> f32 {
+pub fn q2_0(block: EncodedBlock, i: usize) -> f32 {
     (block.bits(2 + i / 4, i % 4 * 2, 2) as f32 - 1.0) * block.half(0)
 }
 
 #[inline(always)]
-pub fn q4_0(block: Block, i: usize) -> f32 {
+pub fn q4_0(block: EncodedBlock, i: usize) -> f32 {
     (block.nibble(2, 16, i) as f32 - 8.0) * block.half(0)
 }
 
 #[inline(always)]
-pub fn q4_1(block: Block, i: usize) -> f32 {
+pub fn q4_1(block: EncodedBlock, i: usize) -> f32 {
     block.nibble(4, 16, i) as f32 * block.half(0) + block.half(2)
 }
 
 #[inline(always)]
-fn five_bits(block: Block, start: usize, i: usize) -> f32 {
+fn five_bits(block: EncodedBlock, start: usize, i: usize) -> f32 {
     (block.nibble(start + 4, 16, i) | block.bits(start + i / 8, i % 8, 1) << 4) as f32
 }
 
 #[inline(always)]
-pub fn q5_0(block: Block, i: usize) -> f32 {
+pub fn q5_0(block: EncodedBlock, i: usize) -> f32 {
     (five_bits(block, 2, i) - 16.0) * block.half(0)
 }
 
 #[inline(always)]
-pub fn q5_1(block: Block, i: usize) -> f32 {
+pub fn q5_1(block: EncodedBlock, i: usize) -> f32 {
     five_bits(block, 4, i) * block.half(0) + block.half(2)
 }
 
 #[inline(always)]
-pub fn q8_0(block: Block, i: usize) -> f32 {
+pub fn q8_0(block: EncodedBlock, i: usize) -> f32 {
     block.signed(2 + i) * block.half(0)
 }
 
 #[inline(always)]
-pub fn iq4_nl(block: Block, i: usize) -> f32 {
+pub fn iq4_nl(block: EncodedBlock, i: usize) -> f32 {
     block.half(0) * f32::from(IQ4_LEVELS[block.nibble(2, 16, i)])
 }
 
 #[inline(always)]
-pub fn tq1_0(block: Block, i: usize) -> f32 {
+pub fn tq1_0(block: EncodedBlock, i: usize) -> f32 {
     let (first_byte, len) = match i {
         ..160 => (0, 32),
         160..240 => (32, 16),
@@ -61,7 +61,7 @@ pub fn tq1_0(block: Block, i: usize) -> f32 {
 }
 
 #[inline(always)]
-pub fn tq2_0(block: Block, i: usize) -> f32 {
+pub fn tq2_0(block: EncodedBlock, i: usize) -> f32 {
     (block.two_bits(0, i) as f32 - 1.0) * block.half(64)
 }
 
@@ -72,14 +72,14 @@ fn fp4(code: usize) -> f32 {
 }
 
 #[inline(always)]
-pub fn mxfp4(block: Block, i: usize) -> f32 {
+pub fn mxfp4(block: EncodedBlock, i: usize) -> f32 {
     let e = u32::from(block.0[0]);
     let unit = f32::from_bits(if e < 2 { 1 << (21 + e) } else { (e - 1) << 23 });
     fp4(block.nibble(1, 16, i)) * unit
 }
 
 #[inline(always)]
-pub fn nvfp4(block: Block, i: usize) -> f32 {
+pub fn nvfp4(block: EncodedBlock, i: usize) -> f32 {
     let scale = match u32::from(block.0[i / 16]) {
         // E4M3's code for NaN.
         0x7f => 0.0,

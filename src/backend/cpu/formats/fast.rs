@@ -4,16 +4,16 @@ use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
 use super::fields::{put_code, put_scales, stored_bits};
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::search::factors::product;
-use crate::backend::cpu::search::fast::{Fit, SubBlock};
+use crate::backend::cpu::search::fast::{FastFit, SubBlock};
 use crate::backend::cpu::search::line::Line;
 use crate::format::{FastSearch, Format, Precision, Scales, Shift};
 
 #[inline(always)]
 pub fn encode<S: Simd>(
-    block: &Block<S>,
+    block: &FloatBlock<S>,
     format: Format,
     search: &FastSearch,
     packed: &mut Packed<S>,
@@ -28,7 +28,7 @@ pub fn encode<S: Simd>(
 /// For `COUNT` sub-blocks of `N` pairs.
 #[simd]
 fn encode_block<S: Simd, const N: usize, const COUNT: usize>(
-    block: &Block<S>,
+    block: &FloatBlock<S>,
     format: Format,
     search: &FastSearch,
     packed: &mut Packed<S>,
@@ -37,7 +37,7 @@ fn encode_block<S: Simd, const N: usize, const COUNT: usize>(
     let (zero, has_offset) = (splat(simd, 0.0), search.levels.shift == Shift::Offset);
     let none = Line::new(zero, zero);
     let mut sub_blocks = [SubBlock::<S, N>::zero(simd); COUNT];
-    let mut fits = [Fit { line: none, mean_q: zero, costs: none }; COUNT];
+    let mut fits = [FastFit { line: none, mean_q: zero, costs: none }; COUNT];
     let [mut scales, mut offsets, mut scale_costs, mut offset_costs] = [[zero; COUNT]; 4];
     for j in 0..COUNT {
         sub_blocks[j].load(&block.x[j * len..], block.importance_of(j, len), search);
@@ -107,7 +107,7 @@ fn fit_factor<S: Simd>(
 #[inline(always)]
 fn choose_codes<S: Simd, const N: usize>(
     sub_block: &SubBlock<S, N>,
-    Fit { line, mean_q, .. }: &Fit<S>,
+    FastFit { line, mean_q, .. }: &FastFit<S>,
     factors: &Line<S>,
     (low, high): (f32, f32),
     search: &FastSearch,

@@ -4,7 +4,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::format::{FP4_LEVELS, Precision};
 
@@ -13,7 +13,7 @@ const LARGEST_SCALE: u32 = 0x7e;
 const SCALE_LIMIT: f32 = 464.0;
 
 #[simd]
-pub fn encode_mxfp4<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode_mxfp4<S: Simd>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let x = block.sub_block::<32>(0);
     let e = logarithm(largest(x), Precision::F32).max(2) - 2;
     packed.put(0, 0, e);
@@ -21,7 +21,7 @@ pub fn encode_mxfp4<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
 }
 
 #[simd]
-pub fn encode_nvfp4<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode_nvfp4<S: Simd>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     for j in 0..4 {
         let x = block.sub_block::<16>(j);
         let scale = largest(x) / 6.0;

@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
 use super::fields::{put_code, put_scales, stored_bits};
-use crate::backend::cpu::block::{Block, MAX_LEN, MAX_SUB_BLOCKS, Packed};
+use crate::backend::cpu::block::{FloatBlock, MAX_LEN, MAX_SUB_BLOCKS, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::panel::Panel;
 use crate::backend::cpu::search::factors::{fit_codes, fit_factors, product};
@@ -16,7 +16,7 @@ const LEAST_COST: f32 = 1.0 / 65_536.0;
 
 #[simd]
 pub fn encode<S: Simd>(
-    block: &Block<S>,
+    block: &FloatBlock<S>,
     format: Format,
     mut gptq: Option<&mut Panel<S>>,
     packed: &mut Packed<S>,
@@ -95,7 +95,7 @@ pub fn column_costs(importance: &[f32]) -> impl Iterator<Item = f32> {
 }
 
 #[inline(always)]
-fn find_costs<S: Simd>(block: &Block<S>, w: &mut [Floats<S>]) {
+fn find_costs<S: Simd>(block: &FloatBlock<S>, w: &mut [Floats<S>]) {
     w.fill(splat(block.token(), 1.0));
     let importance = block.importance_of(0, w.len()).unwrap_or_default();
     for (w, cost) in w.iter_mut().zip(column_costs(importance)) {

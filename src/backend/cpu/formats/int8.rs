@@ -3,11 +3,11 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 
 #[simd]
-pub fn encode<S: Simd>(block: &Block<S>, low: f32, high: f32, packed: &mut Packed<S>) {
+pub fn encode<S: Simd>(block: &FloatBlock<S>, low: f32, high: f32, packed: &mut Packed<S>) {
     let x = block.sub_block::<32>(0);
     for i in 0..32 {
         let q = (x[i] / block.row.scale).round_ties_even() + block.row.zero_point;

@@ -6,13 +6,13 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::search::levels::{fit_levels, nearest_codes};
 use crate::backend::cpu::search::weights;
 
 #[simd]
-pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode<S: Simd>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let variance = sum_of_squares(block.x) * (2.0 / block.x.len() as f32);
     let mut scales = [variance; 8];
     for j in 0..block.x.len() / 32 {

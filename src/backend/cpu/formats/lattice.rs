@@ -13,7 +13,7 @@ use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
 use super::high_effort::column_costs;
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::panel::Panel;
 use crate::backend::cpu::search::grid::Costs;
@@ -23,7 +23,7 @@ use crate::format::{Lattice, SALIENCE};
 
 #[simd]
 pub fn encode<S: Simd>(
-    block: &Block<S>,
+    block: &FloatBlock<S>,
     format: Format,
     lattice: &Lattice,
     packed: &mut Packed<S>,
@@ -64,7 +64,7 @@ pub fn encode<S: Simd>(
 /// `d` moves by the least-squares step Σ w·q·(x − q) over those columns / Σ w·q² over all.
 #[simd]
 pub fn encode_with_feedback<S: Simd>(
-    block: &Block<S>,
+    block: &FloatBlock<S>,
     format: Format,
     lattice: &Lattice,
     panel: &mut Panel<S>,

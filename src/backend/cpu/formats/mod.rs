@@ -22,11 +22,11 @@ mod ternary;
 
 use fearless_simd::prelude::*;
 
-use super::block::{Block, Packed};
+use super::block::{FloatBlock, Packed};
 use crate::format::Format;
 
 #[inline(always)]
-pub fn encode<S: Simd>(format: Format, block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode<S: Simd>(format: Format, block: &FloatBlock<S>, packed: &mut Packed<S>) {
     match format {
         Format::Q4_0 => q45::encode_symmetric::<S, 4>(block, packed),
         Format::Q5_0 => q45::encode_symmetric::<S, 5>(block, packed),

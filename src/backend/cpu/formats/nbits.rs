@@ -3,12 +3,12 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::format::{NBits, Precision};
 
 #[simd]
-pub fn encode<S: Simd>(block: &Block<S>, format: NBits, packed: &mut Packed<S>) {
+pub fn encode<S: Simd>(block: &FloatBlock<S>, format: NBits, packed: &mut Packed<S>) {
     let top = ((1 << format.bits) - 1) as f32;
     let middle = 1 << (format.bits - 1);
     let flip = flip_of(format);

@@ -3,11 +3,11 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 
 #[simd]
-pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode<S: Simd>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let x = block.sub_block::<128>(0);
     let mut sum = splat(block.token(), 0.0);
     for i in 0..128 {

@@ -6,11 +6,11 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 
 #[simd]
-pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode<S: Simd>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let x = block.sub_block::<64>(0);
     let scale = absmax(x).abs();
     packed.put_half(0, scale);

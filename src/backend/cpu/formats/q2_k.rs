@@ -4,7 +4,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::search::affine::Sweep;
 use crate::backend::cpu::search::affine_block::{AffineFormat, fit_affine_block};
@@ -24,7 +24,7 @@ const FORMAT: AffineFormat = AffineFormat {
 };
 
 #[simd]
-pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode<S: Simd>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let fit = fit_affine_block::<S, 16, 16>(block, &FORMAT, packed);
     for j in 0..16 {
         put_scales(packed, j, to_code(fit.scales.q[j]), to_code(fit.mins.q[j]));

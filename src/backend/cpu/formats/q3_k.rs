@@ -4,7 +4,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::search::descent::descend;
 use crate::backend::cpu::search::symmetric::{fit_symmetric, recode_symmetric};
@@ -20,10 +20,10 @@ const HALF: f32 = 4.0;
 const SCALE_HALF: f32 = 32.0;
 
 /// A scale, and sixteen codes counted from the lowest level.
-type Fit<S> = (Floats<S>, [Floats<S>; 16]);
+type SubBlockFit<S> = (Floats<S>, [Floats<S>; 16]);
 
 #[simd]
-pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode<S: Simd>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let simd = block.token();
     let zero = splat(simd, 0.0);
     let variance = sum_of_squares(block.x) * 2.0 / 256.0;
@@ -68,7 +68,7 @@ pub fn put_code<S: Simd>(packed: &mut Packed<S>, i: usize, code: Words<S>) {
 }
 
 #[inline(always)]
-fn search<S: Simd>(simd: S, x: &[Floats<S>; 16], w: &[Floats<S>; 16], half: f32) -> Fit<S> {
+fn search<S: Simd>(simd: S, x: &[Floats<S>; 16], w: &[Floats<S>; 16], half: f32) -> SubBlockFit<S> {
     let fit = fit_symmetric(simd, x, w, half);
     let mut codes = *x;
     for i in 0..16 {
@@ -79,7 +79,7 @@ fn search<S: Simd>(simd: S, x: &[Floats<S>; 16], w: &[Floats<S>; 16], half: f32)
 
 /// ggml's `make_q3_quants`.
 #[inline(always)]
-fn round_and_descend<S: Simd>(x: &[Floats<S>; 16], w: &[Floats<S>; 16]) -> Fit<S> {
+fn round_and_descend<S: Simd>(x: &[Floats<S>; 16], w: &[Floats<S>; 16]) -> SubBlockFit<S> {
     let absmax = absmax(x);
     let counts = absmax.abs().simd_ge(NEGLIGIBLE);
     let multiplier = only(counts, -HALF / absmax);
@@ -96,7 +96,7 @@ fn round_and_descend<S: Simd>(x: &[Floats<S>; 16], w: &[Floats<S>; 16]) -> Fit<S
 }
 
 #[inline(always)]
-fn round_scales<S: Simd>(scales: &[Floats<S>; 16]) -> Fit<S> {
+fn round_scales<S: Simd>(scales: &[Floats<S>; 16]) -> SubBlockFit<S> {
     let multiplier = ratio(-SCALE_HALF, absmax(scales));
     let mut codes = *scales;
     for j in 0..16 {

@@ -9,14 +9,14 @@ use std::array::{from_mut, from_ref};
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::search::affine::{WEIGHTED_SWEEP, fit_affine};
 use crate::backend::cpu::search::symmetric::fit_symmetric;
 use crate::backend::cpu::search::weights;
 
 #[simd]
-pub fn encode_symmetric<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode_symmetric<S: Simd, const BITS: u32>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let x = block.sub_block::<32>(0);
     let half = (1 << (BITS - 1)) as f32;
     let mut q = *x;
@@ -42,7 +42,7 @@ pub fn encode_symmetric<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut
 }
 
 #[simd]
-pub fn encode_affine<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode_affine<S: Simd, const BITS: u32>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let x = block.sub_block::<32>(0);
     let top = ((1 << BITS) - 1) as f32;
     let mut q = *x;

@@ -6,7 +6,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::search::affine::Sweep;
 use crate::backend::cpu::search::affine_block::{AffineFormat, fit_affine_block};
@@ -30,7 +30,7 @@ const Q5_K: AffineFormat = AffineFormat {
 };
 
 #[simd]
-pub fn encode<S: Simd, const BITS: u32>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode<S: Simd, const BITS: u32>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let format = if BITS == 5 { &Q5_K } else { &Q4_K };
     let fit = fit_affine_block::<S, 32, 8>(block, format, packed);
     for j in 0..8 {

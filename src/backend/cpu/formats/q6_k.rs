@@ -4,7 +4,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::search::symmetric::{SymmetricFit, fit_symmetric, recode_symmetric};
 use crate::backend::cpu::search::{NEGLIGIBLE, weights};
@@ -18,7 +18,7 @@ const D: usize = Format::Q6_K.factors_at();
 const HALF: f32 = 32.0;
 
 #[simd]
-pub fn encode<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode<S: Simd>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let simd = block.token();
     let mut fits = [SymmetricFit::zero(simd); 16];
     let mut scales = [splat(simd, 0.0); 16];

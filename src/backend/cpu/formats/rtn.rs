@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, MAX_LEN, Packed};
+use crate::backend::cpu::block::{FloatBlock, MAX_LEN, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::minifloat::{from_minifloat, to_minifloat};
 use crate::format::{Code, Minifloat, Precision, Rtn, Rule, Scaling};
@@ -12,7 +12,7 @@ use crate::format::{Code, Minifloat, Precision, Rtn, Rule, Scaling};
 const LARGEST_QUOTIENT: f32 = 57_344.0;
 
 #[simd]
-pub fn encode<S: Simd>(block: &Block<S>, format: Rtn, packed: &mut Packed<S>) {
+pub fn encode<S: Simd>(block: &FloatBlock<S>, format: Rtn, packed: &mut Packed<S>) {
     let (outer, precision) = (block.row.scale, format.precision);
     // Setting up room for the longest group takes about as long as encoding a short one.
     let quotients: &mut [_] =

@@ -4,11 +4,11 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 
 #[simd]
-pub fn encode_tq1_0<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode_tq1_0<S: Simd>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let multiplier = put_scale(block, 52, packed);
     // Three runs of bytes. In a run of `len`, a byte packs trits that are `len` weights apart.
     for (first_byte, len, digits) in [(0, 32, 5), (32, 16, 5), (48, 4, 4)] {
@@ -27,7 +27,7 @@ pub fn encode_tq1_0<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
 }
 
 #[simd]
-pub fn encode_tq2_0<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
+pub fn encode_tq2_0<S: Simd>(block: &FloatBlock<S>, packed: &mut Packed<S>) {
     let multiplier = put_scale(block, 64, packed);
     for i in 0..256 {
         packed.put(i / 128 * 32 + i % 32, i / 32 % 4 * 2, to_code(trit(block.x[i], multiplier)));
@@ -36,7 +36,7 @@ pub fn encode_tq2_0<S: Simd>(block: &Block<S>, packed: &mut Packed<S>) {
 
 /// Stores d = absmax, and returns 1 / d.
 #[inline(always)]
-fn put_scale<S: Simd>(block: &Block<S>, byte: usize, packed: &mut Packed<S>) -> Floats<S> {
+fn put_scale<S: Simd>(block: &FloatBlock<S>, byte: usize, packed: &mut Packed<S>) -> Floats<S> {
     let scale = absmax(block.x).abs();
     packed.put_half(byte, scale);
     ratio(1.0, scale)

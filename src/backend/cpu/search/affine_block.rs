@@ -7,7 +7,7 @@ use fearless_simd_macros::simd;
 use super::affine::{AffineFit, Sweep, WEIGHTED_SWEEP, fit_affine};
 use super::positive::{PositiveFit, fit_positive, round_positive};
 use super::weights;
-use crate::backend::cpu::block::{Block, Packed};
+use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 
 /// Sub-blocks that are searched at once. Their values, weights and codes fit the first-level cache.
@@ -37,7 +37,7 @@ pub struct AffineBlock<S: Simd, const COUNT: usize> {
 /// Fits a super-block, and stores `d` and `dmin`.
 #[simd]
 pub fn fit_affine_block<S: Simd, const LEN: usize, const COUNT: usize>(
-    block: &Block<S>,
+    block: &FloatBlock<S>,
     format: &AffineFormat,
     packed: &mut Packed<S>,
 ) -> AffineBlock<S, COUNT> {

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use super::line::{Line, Sums, fit_line, measure};
+use super::line::{Line, LineSums, fit_line, measure};
 use crate::backend::cpu::block::MAX_SUB_BLOCKS;
 use crate::backend::cpu::lanes::*;
 use crate::format::{Levels, Precision, Shift};
@@ -35,7 +35,7 @@ pub fn fit_factors<S: Simd>(
 
     for _ in 0..ROUNDS {
         // x ≈ d · (s · q) − dmin · m is linear in d and dmin, so `refit` solves for both.
-        let mut total = Sums::zero(simd);
+        let mut total = LineSums::zero(simd);
         for j in 0..lines.len() {
             let (x, w) = (&x[j * len..][..len], &w[j * len..][..len]);
             let codes = fit_codes(simd, x, w, levels, (low, high), &lines[j], &factors);

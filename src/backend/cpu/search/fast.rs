@@ -21,9 +21,9 @@ const GREATEST_INTERCEPT: f32 = 16_000.0;
 /// A sub-block of `2 · N` values, multiplied so that its absmax is [`FULL_SCALE`].
 #[derive(Clone, Copy)]
 pub struct SubBlock<S: Simd, const N: usize> {
-    x: [Pairs<S>; N],
+    x: [IntPairs<S>; N],
     /// The square root of each error weight, from 1 to 127.
-    w: [Pairs<S>; N],
+    w: [IntPairs<S>; N],
     /// What the values were multiplied by. Without offsets, it also makes the absmax negative.
     multiplier: Floats<S>,
     /// The range of the scaled values, widened to include zero.
@@ -35,7 +35,7 @@ pub struct SubBlock<S: Simd, const N: usize> {
 
 /// The best scale and offset in the original units, and the weighted mean of q.
 #[derive(Clone, Copy)]
-pub struct Fit<S: Simd> {
+pub struct FastFit<S: Simd> {
     pub line: Line<S>,
     pub mean_q: Floats<S>,
     /// The weights of an error in the scale and in the offset, comparable across the block. They
@@ -46,8 +46,8 @@ pub struct Fit<S: Simd> {
 /// Maps a value to its position among the levels, in fixed point, so that truncation rounds.
 #[derive(Clone, Copy)]
 pub struct Ruler<S: Simd> {
-    slope: Pairs<S>,
-    intercept: Pairs<S>,
+    slope: IntPairs<S>,
+    intercept: IntPairs<S>,
 }
 
 impl<S: Simd> Ruler<S> {
@@ -62,21 +62,21 @@ impl<S: Simd> Ruler<S> {
     }
 
     #[inline(always)]
-    fn position(&self, x: Pairs<S>) -> Pairs<S> {
+    fn position(&self, x: IntPairs<S>) -> IntPairs<S> {
         mul_high(x, self.slope) + self.intercept
     }
 }
 
 /// The nearest of the evenly spaced levels, whose positions have six bits of fraction.
 #[inline(always)]
-fn even_level<S: Simd>(position: Pairs<S>, search: &FastSearch) -> Pairs<S> {
+fn even_level<S: Simd>(position: IntPairs<S>, search: &FastSearch) -> IntPairs<S> {
     (position >> 6).max(search.levels.low as i16).min(search.levels.high as i16)
 }
 
 impl<S: Simd, const N: usize> SubBlock<S, N> {
     #[inline(always)]
     pub fn zero(simd: S) -> Self {
-        let (zero, zeros) = (splat(simd, 0.0), [Pairs::splat(simd, 0); N]);
+        let (zero, zeros) = (splat(simd, 0.0), [IntPairs::splat(simd, 0); N]);
         Self { x: zeros, w: zeros, multiplier: zero, min: zero, max: zero, importance: 0.0 }
     }
 
@@ -99,7 +99,7 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
         (self.importance, roots) = importance.map_or((0.0, [[i16::MAX; 2]; N]), relative_roots);
         for i in 0..N {
             self.x[i] = to_pair(x[i][0] * self.multiplier, x[i][1] * self.multiplier);
-            let by_size = mul_high(self.x[i].abs(), Pairs::splat(simd, search.weight_slope));
+            let by_size = mul_high(self.x[i].abs(), IntPairs::splat(simd, search.weight_slope));
             let root = Words::splat(simd, bytemuck::cast(roots[i])).bitcast();
             self.w[i] = mul_high(by_size + search.weight_base, root) + 1;
         }
@@ -107,7 +107,7 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
 
     /// Rounds with each candidate, refits by least squares, and keeps the fit with the least error.
     #[simd]
-    pub fn fit(&self, simd: S, search: &FastSearch) -> Fit<S> {
+    pub fn fit(&self, simd: S, search: &FastSearch) -> FastFit<S> {
         let (zero, no_sum) = (splat(simd, 0.0), Ints::splat(simd, 0));
         let has_offset = search.levels.shift == Shift::Offset;
         // w · x / 256, so that a sum of its products with w · q fits in 32 bits.
@@ -162,7 +162,7 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
         let unit = ratio(256.0, self.multiplier);
         // Dividing by 2³² keeps sums of the costs finite under any imatrix.
         let importance = self.importance / 4_294_967_296.0;
-        Fit {
+        FastFit {
             line: Line::new(scale * unit, offset * unit),
             mean_q: best_mean,
             costs: Line::new(best_qq * importance, sum_w * importance),
@@ -173,7 +173,7 @@ impl<S: Simd, const N: usize> SubBlock<S, N> {
     #[inline(always)]
     fn sums<const HAS_OFFSET: bool, const UNEVEN: bool>(
         &self,
-        wx: &[Pairs<S>; N],
+        wx: &[IntPairs<S>; N],
         ruler: Ruler<S>,
         search: &FastSearch,
     ) -> [Floats<S>; 3] {

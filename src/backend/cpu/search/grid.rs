@@ -8,7 +8,7 @@ use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
 use crate::backend::cpu::lanes::*;
-use crate::backend::cpu::pairs::Pairs;
+use crate::backend::cpu::pairs::IntPairs;
 use crate::format::{Grid, Lattice, Signs};
 
 /// 2⁻¹⁰⁰, added to every cost so that none is subnormal with an index in its low bits.
@@ -22,8 +22,8 @@ const UNITS_FOR_A_LEVEL: f32 = 65_536.0;
 pub struct Costs<S: Simd> {
     nibbles: [[Floats<S>; 16]; 4],
     lows: [Words<S>; 256],
-    coarse_nibbles: [[Pairs<S>; 16]; 4],
-    coarse_lows: [Pairs<S>; 256],
+    coarse_nibbles: [[IntPairs<S>; 16]; 4],
+    coarse_lows: [IntPairs<S>; 256],
 }
 
 impl<S: Simd> Costs<S> {
@@ -106,7 +106,7 @@ pub fn lower_bound<S: Simd>(
     // For each shift, and with the better shift for each group.
     let (mut totals, mut mixed) = ([Ints::splat(simd, 0); 2], Ints::splat(simd, 0));
     for (x, w) in x.chunks_exact(2 * len).zip(w.chunks_exact(2 * len)) {
-        let mut better = Pairs::splat(simd, i16::MAX);
+        let mut better = IntPairs::splat(simd, i16::MAX);
         for (total, &shift) in totals.iter_mut().zip(signs.shifts()) {
             let least = coarse_costs(scale, shift, per_unit, x, w, grid, costs);
             *total += least.pairwise_widening_add();
@@ -132,7 +132,7 @@ fn coarse_costs<S: Simd>(
     w: &[f32],
     grid: &Grid,
     Costs { coarse_nibbles: nibbles, coarse_lows: lows, .. }: &mut Costs<S>,
-) -> Pairs<S> {
+) -> IntPairs<S> {
     let (len, most) = (grid.group_len, (ROUNDING_BIAS + f32::from(i16::MAX)).to_bits());
     fill_nibbles(
         nibbles,
@@ -143,7 +143,7 @@ fn coarse_costs<S: Simd>(
             let (first, second) = (x[i] - level, x[len + i] - level);
             let first = (first * first).mul_add(per_unit * w[i], ROUNDING_BIAS).to_bits();
             let second = (second * second).mul_add(per_unit * w[len + i], ROUNDING_BIAS).to_bits();
-            ((first.min(most) & 0xffff) | (second.min(most) << 16)).bitcast::<Pairs<S>>()
+            ((first.min(most) & 0xffff) | (second.min(most) << 16)).bitcast::<IntPairs<S>>()
         },
         #[inline(always)]
         |first, second| first.saturating_add(second),
@@ -155,7 +155,7 @@ fn coarse_costs<S: Simd>(
         #[inline(always)]
         |_, first, second| first.saturating_add(second),
     );
-    let mut least = Pairs::splat(scale.simd, i16::MAX);
+    let mut least = IntPairs::splat(scale.simd, i16::MAX);
     for_each_high(
         grid,
         lows,

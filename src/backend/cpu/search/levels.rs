@@ -5,7 +5,7 @@ use fearless_simd_macros::simd;
 
 use super::NEGLIGIBLE;
 use crate::backend::cpu::lanes::*;
-use crate::backend::cpu::pairs::Pairs;
+use crate::backend::cpu::pairs::IntPairs;
 use crate::format::IQ4_LEVELS;
 
 /// ggml's `best_index_int8` as byte shuffles. Midpoints between levels are multiples of ½, so ⌊2x⌋
@@ -55,15 +55,15 @@ pub fn nearest_codes<S: Simd>(x: &[Floats<S>; 4], multiplier: Floats<S>) -> Word
 
 /// The codes of the levels nearest to x, from ⌊2x⌋.
 #[inline(always)]
-pub fn codes_of_pairs<S: Simd>(twice: Pairs<S>) -> Pairs<S> {
+pub fn codes_of_pairs<S: Simd>(twice: IntPairs<S>) -> IntPairs<S> {
     let steps = twice.max(-256).min(255) + 256;
     // The high bytes are all zero, and so are their codes.
     codes_in((steps >> 5).to_bytes(), (steps & 31).to_bytes()).bitcast()
 }
 
 #[inline(always)]
-pub fn levels_of_pairs<S: Simd>(codes: Pairs<S>) -> Pairs<S> {
-    (look_up(bytemuck::cast(IQ4_LEVELS), codes.to_bytes()).bitcast::<Pairs<S>>() << 8) >> 8
+pub fn levels_of_pairs<S: Simd>(codes: IntPairs<S>) -> IntPairs<S> {
+    (look_up(bytemuck::cast(IQ4_LEVELS), codes.to_bytes()).bitcast::<IntPairs<S>>() << 8) >> 8
 }
 
 #[inline(always)]

@@ -27,7 +27,7 @@ pub struct Line<S: Simd> {
 /// Σw, Σw·q, Σw·q², Σw·r, Σw·r·q and Σw·r², where r = x − (scale · q + offset). Sums over x instead
 /// of r would lose a small error to cancellation.
 #[derive(Clone, Copy)]
-pub struct Sums<S: Simd> {
+pub struct LineSums<S: Simd> {
     pub w: Floats<S>,
     pub q: Floats<S>,
     pub qq: Floats<S>,
@@ -36,7 +36,7 @@ pub struct Sums<S: Simd> {
     pub rr: Floats<S>,
 }
 
-impl<S: Simd> Sums<S> {
+impl<S: Simd> LineSums<S> {
     #[inline(always)]
     pub fn zero(simd: S) -> Self {
         let zero = splat(simd, 0.0);
@@ -82,8 +82,8 @@ impl<S: Simd> Line<S> {
 
     /// The least-squares scale and offset for the same codes, and their error.
     #[inline(always)]
-    pub fn refit(&self, sums: Sums<S>, levels: Levels) -> (Self, Floats<S>) {
-        let Sums { w, q, qq, r, rq, rr } = sums;
+    pub fn refit(&self, sums: LineSums<S>, levels: Levels) -> (Self, Floats<S>) {
+        let LineSums { w, q, qq, r, rq, rr } = sums;
         let (mut steeper, mut higher) = (quotient(rq, qq), splat(w.simd, 0.0));
         if levels.shift == Shift::Offset {
             let determinant = w * qq - q * q;
@@ -106,8 +106,8 @@ pub fn measure<S: Simd>(
     w: &[Floats<S>],
     line: &Line<S>,
     levels: Levels,
-) -> Sums<S> {
-    let (mut sums, multiplier) = (Sums::zero(simd), ratio(1.0, line.scale));
+) -> LineSums<S> {
+    let (mut sums, multiplier) = (LineSums::zero(simd), ratio(1.0, line.scale));
     for (&x, &w) in x.iter().zip(w) {
         let q = line.level(x, multiplier, levels);
         let r = line.residual(x, q);

@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver};
 use wgpu::{BufferAsyncError, BufferUsages as Usage, CommandEncoder, MapMode, SubmissionIndex};
 
 use crate::backend::gpu::memory::Allocation;
-use crate::backend::gpu::{Failure, Gpu, describe};
+use crate::backend::gpu::{Gpu, GpuFailure, describe};
 
 pub struct Frame {
     /// Mapped unless the submission is running.
@@ -35,7 +35,7 @@ impl Frame {
         })
     }
 
-    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Failure> {
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), GpuFailure> {
         let mut mapped = self.upload.get_mapped_range_mut(..).map_err(describe)?;
         mapped.slice(offset..offset + bytes.len()).copy_from_slice(bytes);
         Ok(())
@@ -47,7 +47,7 @@ impl Frame {
         commands: CommandEncoder,
         serial: u32,
         downloaded_words: usize,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), GpuFailure> {
         self.upload.unmap();
         let (sender, mappings) = mpsc::channel();
         for (buffer, mode) in [(&self.upload, MapMode::Write), (&self.readback, MapMode::Read)] {
@@ -61,7 +61,7 @@ impl Frame {
     }
 
     /// Waits for the submission, if there is one, and appends what it downloaded to `received`.
-    pub fn finish(&mut self, gpu: &Gpu, received: &mut Vec<f32>) -> Result<(), Failure> {
+    pub fn finish(&mut self, gpu: &Gpu, received: &mut Vec<f32>) -> Result<(), GpuFailure> {
         let Some(running) = self.running.take() else { return Ok(()) };
         let wait = wgpu::PollType::Wait { submission_index: Some(running.index), timeout: None };
         gpu.device.poll(wait).map_err(describe)?;

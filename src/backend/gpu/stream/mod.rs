@@ -10,17 +10,17 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::launch::Launch;
-use super::{Failure, Gpu, NO_ROOM, blame};
+use super::{Gpu, GpuFailure, NO_ROOM, blame};
 use crate::error::{Result, catch_panic};
 use crate::format::Format;
 #[cfg(test)]
 pub use pager::HEADROOM_BYTES;
-use pager::{Contents, Id, Operands, Pager};
+use pager::{ArrayContents, Id, Operands, Pager};
 #[cfg(test)]
 use queue::Counts;
 #[cfg(test)]
-pub use queue::Header;
-use queue::Queue;
+pub use queue::DispatchHeader;
+use queue::DispatchQueue;
 
 pub struct Stream {
     gpu: Gpu,
@@ -38,7 +38,7 @@ pub struct Array {
 
 /// What an operation reads beside its y. It may also write its state.
 #[derive(Clone, Copy, Default)]
-pub struct Inputs<'a> {
+pub struct OperationInputs<'a> {
     pub x: Option<&'a Array>,
     pub side: Option<&'a Array>,
     pub state: Option<&'a Array>,
@@ -54,7 +54,7 @@ impl Stream {
         let no_room = || blame(&gpu.name, NO_ROOM.into());
         let stream = Arc::new(Self {
             gpu: gpu.clone(),
-            pager: Pager::new(gpu, Queue::new(gpu).ok_or_else(no_room)?).into(),
+            pager: Pager::new(gpu, DispatchQueue::new(gpu).ok_or_else(no_room)?).into(),
             trusted_decoders: Mutex::default(),
         });
         *shared = Arc::downgrade(&stream);
@@ -79,12 +79,12 @@ impl Stream {
     }
 
     pub fn zeros(self: &Arc<Self>, len: usize) -> Array {
-        self.create(len, Contents::Zeros)
+        self.create(len, ArrayContents::Zeros)
     }
 
     /// For an operation that writes all of it, and reads none.
     pub(super) fn undefined(self: &Arc<Self>, len: usize) -> Array {
-        self.create(len, Contents::Undefined)
+        self.create(len, ArrayContents::Undefined)
     }
 
     pub fn upload<T: bytemuck::Pod>(self: &Arc<Self>, values: &[T]) -> Array {
@@ -106,12 +106,12 @@ impl Stream {
         self.gpu.check().map_err(|failure| blame(&self.gpu.name, failure))
     }
 
-    fn create(self: &Arc<Self>, len: usize, contents: Contents) -> Array {
+    fn create(self: &Arc<Self>, len: usize, contents: ArrayContents) -> Array {
         Array { stream: self.clone(), id: self.pager().create(len, contents), len }
     }
 
     /// Does nothing once the device has failed. A failure of `work` is latched.
-    fn attempt<T>(&self, work: impl FnOnce(&mut Pager) -> Result<T, Failure>) -> Option<T> {
+    fn attempt<T>(&self, work: impl FnOnce(&mut Pager) -> Result<T, GpuFailure>) -> Option<T> {
         self.gpu.check().ok()?;
         // wgpu panics if the driver reports a lost device during a wait.
         let result = catch_panic(|| work(&mut self.pager())).flatten();
@@ -150,7 +150,11 @@ impl Array {
     }
 
     /// Queues an operation that has this array as its y.
-    pub(super) fn launch(&self, launch: &Launch, Inputs { x, side, state }: Inputs) {
+    pub(super) fn launch(
+        &self,
+        launch: &Launch,
+        OperationInputs { x, side, state }: OperationInputs,
+    ) {
         let [x, side, state] = [x, side, state].map(|array| array.map(|array| array.id));
         self.stream.attempt(|pager| pager.launch(launch, Operands { x, side, y: self.id, state }));
     }
@@ -168,7 +172,10 @@ impl Array {
 impl Clone for Array {
     fn clone(&self) -> Self {
         let copy = self.stream.undefined(self.len);
-        copy.launch(&Launch::copy(self.len), Inputs { side: Some(self), ..Inputs::default() });
+        copy.launch(
+            &Launch::copy(self.len),
+            OperationInputs { side: Some(self), ..OperationInputs::default() },
+        );
         copy
     }
 }

@@ -10,9 +10,9 @@ use std::collections::HashMap;
 use wgpu::BufferUsages as Usage;
 
 use super::arena::{Arena, Region, padded};
-use super::queue::{Queue, Regions};
+use super::queue::{DispatchQueue, Regions};
 use crate::backend::gpu::launch::Launch;
-use crate::backend::gpu::{Failure, Gpu, NO_ROOM};
+use crate::backend::gpu::{Gpu, GpuFailure, NO_ROOM};
 
 /// The most large arrays that one operation has.
 const OPERANDS: usize = 3;
@@ -26,7 +26,7 @@ pub const HEADROOM_BYTES: usize = 256 << 20;
 
 pub type Id = u64;
 
-pub enum Contents {
+pub enum ArrayContents {
     /// It has not been written yet, or it was disposable and is gone.
     Undefined,
     Zeros,
@@ -34,9 +34,9 @@ pub enum Contents {
     OnHost(Vec<f32>),
 }
 
-struct Entry {
+struct ArrayEntry {
     len: usize,
-    contents: Contents,
+    contents: ArrayContents,
     /// Its owner can upload it again, so it is dropped rather than moved to the host.
     is_disposable: bool,
     last_use: u64,
@@ -53,9 +53,9 @@ pub struct Operands {
 
 pub struct Pager {
     gpu: Gpu,
-    pub queue: Queue,
+    pub queue: DispatchQueue,
     arena: Arena,
-    arrays: HashMap<Id, Entry>,
+    arrays: HashMap<Id, ArrayEntry>,
     /// Counts up with each new array and each use of one.
     clock: u64,
     /// The device has refused a slab, and is not asked again until the next reservation.
@@ -63,7 +63,7 @@ pub struct Pager {
 }
 
 impl Pager {
-    pub fn new(gpu: &Gpu, queue: Queue) -> Self {
+    pub fn new(gpu: &Gpu, queue: DispatchQueue) -> Self {
         Self {
             gpu: gpu.clone(),
             queue,
@@ -99,9 +99,9 @@ impl Pager {
         self.arena.room_for(len) >= OPERANDS
     }
 
-    pub fn create(&mut self, len: usize, contents: Contents) -> Id {
+    pub fn create(&mut self, len: usize, contents: ArrayContents) -> Id {
         self.clock += 1;
-        let entry = Entry { len, contents, is_disposable: false, last_use: self.clock };
+        let entry = ArrayEntry { len, contents, is_disposable: false, last_use: self.clock };
         self.arrays.insert(self.clock, entry);
         self.clock
     }
@@ -116,15 +116,15 @@ impl Pager {
     }
 
     pub fn is_defined(&self, id: Id) -> bool {
-        !matches!(self.arrays[&id].contents, Contents::Undefined)
+        !matches!(self.arrays[&id].contents, ArrayContents::Undefined)
     }
 
-    pub fn upload(&mut self, id: Id, bytes: &[u8]) -> Result<(), Failure> {
+    pub fn upload(&mut self, id: Id, bytes: &[u8]) -> Result<(), GpuFailure> {
         self.bring_in(&[id])?;
         self.queue.upload(bytes, self.region(id))
     }
 
-    pub fn launch(&mut self, launch: &Launch, operands: Operands) -> Result<(), Failure> {
+    pub fn launch(&mut self, launch: &Launch, operands: Operands) -> Result<(), GpuFailure> {
         let Operands { x, side, y, state } = operands;
         self.bring_in(&Vec::from_iter([x, side, Some(y), state].into_iter().flatten()))?;
         let [x, side, state] = [x, side, state].map(|id| id.map(|id| self.region(id)));
@@ -132,20 +132,20 @@ impl Pager {
     }
 
     /// With one round trip for all of them.
-    pub fn download(&mut self, ids: &[Id]) -> Result<Vec<Vec<f32>>, Failure> {
+    pub fn download(&mut self, ids: &[Id]) -> Result<Vec<Vec<f32>>, GpuFailure> {
         for id in ids {
-            if let Contents::OnDevice(region) = self.arrays[id].contents {
+            if let ArrayContents::OnDevice(region) = self.arrays[id].contents {
                 self.queue.request(region)?;
             }
         }
         let mut received = self.queue.receive()?;
         let values = |id| match &self.arrays[id].contents {
-            Contents::OnDevice(region) if region.len == received.len() => {
+            ArrayContents::OnDevice(region) if region.len == received.len() => {
                 std::mem::take(&mut received)
             }
-            Contents::OnDevice(region) => received.split_off(received.len() - region.len),
-            Contents::OnHost(values) => values.clone(),
-            Contents::Zeros | Contents::Undefined => vec![0.0; self.arrays[id].len],
+            ArrayContents::OnDevice(region) => received.split_off(received.len() - region.len),
+            ArrayContents::OnHost(values) => values.clone(),
+            ArrayContents::Zeros | ArrayContents::Undefined => vec![0.0; self.arrays[id].len],
         };
         // From the last to the first, so that each is cut off the end.
         let mut all: Vec<_> = ids.iter().rev().map(values).collect();
@@ -154,7 +154,7 @@ impl Pager {
     }
 
     /// Gives all the operands a place on the device.
-    fn bring_in(&mut self, operands: &[Id]) -> Result<(), Failure> {
+    fn bring_in(&mut self, operands: &[Id]) -> Result<(), GpuFailure> {
         if self.try_to_bring_in(operands)? {
             return Ok(());
         }
@@ -166,31 +166,31 @@ impl Pager {
         Err(NO_ROOM.into())
     }
 
-    fn try_to_bring_in(&mut self, operands: &[Id]) -> Result<bool, Failure> {
+    fn try_to_bring_in(&mut self, operands: &[Id]) -> Result<bool, GpuFailure> {
         let mut longest_first = operands.to_vec();
         longest_first.sort_by_key(|id| Reverse(self.arrays[id].len));
         for id in longest_first {
             self.clock += 1;
             self.entry(id).last_use = self.clock;
-            if matches!(self.arrays[&id].contents, Contents::OnDevice(_)) {
+            if matches!(self.arrays[&id].contents, ArrayContents::OnDevice(_)) {
                 continue;
             }
             let Some(region) = self.find_room(self.arrays[&id].len, operands)? else {
                 return Ok(false);
             };
-            match std::mem::replace(&mut self.entry(id).contents, Contents::OnDevice(region)) {
-                Contents::Zeros => self.queue.clear(region)?,
-                Contents::OnHost(values) => {
+            match std::mem::replace(&mut self.entry(id).contents, ArrayContents::OnDevice(region)) {
+                ArrayContents::Zeros => self.queue.clear(region)?,
+                ArrayContents::OnHost(values) => {
                     self.queue.upload(bytemuck::cast_slice(&values), region)?
                 }
-                Contents::Undefined | Contents::OnDevice(_) => {}
+                ArrayContents::Undefined | ArrayContents::OnDevice(_) => {}
             }
         }
         Ok(true)
     }
 
     /// In the slabs as they are, or in a new one, or in the place of arrays other than the `operands`.
-    fn find_room(&mut self, len: usize, operands: &[Id]) -> Result<Option<Region>, Failure> {
+    fn find_room(&mut self, len: usize, operands: &[Id]) -> Result<Option<Region>, GpuFailure> {
         loop {
             if let Some(region) = self.arena.take(len) {
                 return Ok(Some(region));
@@ -202,8 +202,8 @@ impl Pager {
                 self.is_full = !self.add_slab(len.max(self.capacity() / 4)) && !self.add_slab(len);
                 continue;
             }
-            let is_movable = |(id, entry): &(&Id, &Entry)| {
-                matches!(entry.contents, Contents::OnDevice(_)) && !operands.contains(id)
+            let is_movable = |(id, entry): &(&Id, &ArrayEntry)| {
+                matches!(entry.contents, ArrayContents::OnDevice(_)) && !operands.contains(id)
             };
             let oldest = self.arrays.iter().filter(is_movable).min_by_key(|(_, it)| it.last_use);
             match oldest {
@@ -225,31 +225,31 @@ impl Pager {
         true
     }
 
-    fn move_to_host(&mut self, id: Id) -> Result<(), Failure> {
-        if let Contents::OnDevice(region) = self.arrays[&id].contents {
+    fn move_to_host(&mut self, id: Id) -> Result<(), GpuFailure> {
+        if let ArrayContents::OnDevice(region) = self.arrays[&id].contents {
             self.queue.request(region)?;
             let values = self.queue.receive()?;
             self.vacate(id);
-            self.entry(id).contents = Contents::OnHost(values);
+            self.entry(id).contents = ArrayContents::OnHost(values);
         }
         Ok(())
     }
 
     fn vacate(&mut self, id: Id) {
-        let contents = std::mem::replace(&mut self.entry(id).contents, Contents::Undefined);
-        if let Contents::OnDevice(region) = contents {
+        let contents = std::mem::replace(&mut self.entry(id).contents, ArrayContents::Undefined);
+        if let ArrayContents::OnDevice(region) = contents {
             self.arena.give_back(region);
         }
     }
 
     fn region(&self, id: Id) -> Region {
-        let Contents::OnDevice(region) = self.arrays[&id].contents else {
+        let ArrayContents::OnDevice(region) = self.arrays[&id].contents else {
             unreachable!("the operands have been brought in")
         };
         region
     }
 
-    fn entry(&mut self, id: Id) -> &mut Entry {
+    fn entry(&mut self, id: Id) -> &mut ArrayEntry {
         self.arrays.get_mut(&id).expect("an array has its entry until it is dropped")
     }
 }

@@ -13,7 +13,7 @@ use super::frame::Frame;
 use crate::backend::gpu::bindings::bind;
 use crate::backend::gpu::launch::{Launch, Operation};
 use crate::backend::gpu::memory::Allocation;
-use crate::backend::gpu::{Failure, Gpu, Kernel};
+use crate::backend::gpu::{Gpu, GpuFailure, Kernel};
 
 const FRAMES: usize = 4;
 
@@ -38,10 +38,10 @@ const UNIFORMS_BYTES: usize = MOST_DISPATCHES * 2 * UNIFORM_BYTES;
 const INBOX: usize = 0;
 const OUTBOX: usize = 1;
 
-/// The twin of the struct in `model/common.wgsl`.
+/// The twin of `Header` in `model/common.wgsl`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Header {
+pub struct DispatchHeader {
     pub serial: u32,
     pub first_group: u32,
     /// The start and the length of each operand.
@@ -74,7 +74,7 @@ pub struct Counts {
     pub most_work: u64,
 }
 
-pub struct Queue {
+pub struct DispatchQueue {
     gpu: Gpu,
     buffers: Vec<Allocation>,
     uniforms: Allocation,
@@ -96,20 +96,20 @@ pub struct Queue {
 /// The next submission.
 #[derive(Default)]
 struct Pending {
-    dispatches: Vec<Dispatch>,
+    dispatches: Vec<QueuedDispatch>,
     uniforms: Vec<u8>,
     work: u64,
     inbox_words: usize,
     outbox_words: usize,
 }
 
-struct Dispatch {
+struct QueuedDispatch {
     pipeline: ComputePipeline,
     bind_group: BindGroup,
     groups: u32,
 }
 
-impl Queue {
+impl DispatchQueue {
     /// None if the device has no room for it.
     pub fn new(gpu: &Gpu) -> Option<Self> {
         let transfer_bytes = 4 * TRANSFER_WORDS;
@@ -140,7 +140,7 @@ impl Queue {
     }
 
     /// Queues an operation, cut into as many equal dispatches as the limits require.
-    pub fn launch(&mut self, launch: &Launch, regions: Regions) -> Result<(), Failure> {
+    pub fn launch(&mut self, launch: &Launch, regions: Regions) -> Result<(), GpuFailure> {
         let most_groups = (self.most_work / launch.work_per_group).clamp(1, MOST_GROUPS as u64);
         let dispatches = launch.groups.div_ceil(most_groups as usize);
         for index in 0..dispatches {
@@ -152,12 +152,12 @@ impl Queue {
         Ok(())
     }
 
-    pub fn clear(&mut self, y: Region) -> Result<(), Failure> {
+    pub fn clear(&mut self, y: Region) -> Result<(), GpuFailure> {
         self.launch(&Launch::clear(y.len), Regions { x: None, side: None, y, state: None })
     }
 
     /// `bytes` may end in the middle of the last word.
-    pub fn upload(&mut self, bytes: &[u8], to: Region) -> Result<(), Failure> {
+    pub fn upload(&mut self, bytes: &[u8], to: Region) -> Result<(), GpuFailure> {
         self.counts.uploaded_bytes += bytes.len() as u64;
         for (index, piece) in bytes.chunks(4 * TRANSFER_WORDS).enumerate() {
             let len = piece.len().div_ceil(4);
@@ -174,7 +174,7 @@ impl Queue {
     }
 
     /// Asks for a region, which the next [`Self::receive`] returns.
-    pub fn request(&mut self, from: Region) -> Result<(), Failure> {
+    pub fn request(&mut self, from: Region) -> Result<(), GpuFailure> {
         self.counts.downloaded_bytes += 4 * from.len as u64;
         for first in (0..from.len).step_by(TRANSFER_WORDS) {
             let len = TRANSFER_WORDS.min(from.len - first);
@@ -190,7 +190,7 @@ impl Queue {
     }
 
     /// Waits for all the work so far, and returns the regions that were requested, end to end.
-    pub fn receive(&mut self) -> Result<Vec<f32>, Failure> {
+    pub fn receive(&mut self) -> Result<Vec<f32>, GpuFailure> {
         self.counts.round_trips += 1;
         self.submit()?;
         for frame in &mut self.frames {
@@ -200,14 +200,14 @@ impl Queue {
     }
 
     /// A copy from the inbox or to the outbox. It has to be in the submission that has its data.
-    fn transfer(&mut self, from: Region, to: Region) -> Result<(), Failure> {
+    fn transfer(&mut self, from: Region, to: Region) -> Result<(), GpuFailure> {
         let launch = Launch::copy(from.len);
         let regions = Regions { x: None, side: Some(from), y: to, state: None };
         self.record(&launch, regions, 0, launch.groups)
     }
 
     /// Starts another submission if this one cannot take one more dispatch, of so much `work`.
-    fn make_room(&mut self, work: u64) -> Result<(), Failure> {
+    fn make_room(&mut self, work: u64) -> Result<(), GpuFailure> {
         let is_full = self.pending.dispatches.len() == MOST_DISPATCHES
             || self.pending.work + work > self.most_work;
         if is_full { self.submit() } else { Ok(()) }
@@ -219,14 +219,14 @@ impl Queue {
         Regions { x, side, y, state }: Regions,
         first_group: usize,
         groups: usize,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), GpuFailure> {
         let work = groups as u64 * launch.work_per_group;
         self.counts.dispatches = self.counts.dispatches.wrapping_add(1);
         self.counts.most_work = self.counts.most_work.max(work);
         // A binding needs a buffer even if it is unused.
         let operands = [x, side, Some(y), state].map(|region| region.unwrap_or(y));
         let [x, side, y, state] = operands.map(|region| [region.start as u32, region.len as u32]);
-        let header = Header {
+        let header = DispatchHeader {
             serial: self.counts.dispatches,
             first_group: first_group as u32,
             x,
@@ -237,7 +237,7 @@ impl Queue {
         #[cfg(test)]
         let groups = if self.dropped == Some(header.serial) { 0 } else { groups };
 
-        let dispatch = Dispatch {
+        let dispatch = QueuedDispatch {
             pipeline: self.pipeline(launch.operation)?,
             bind_group: self.bind_group(operands.map(|region| region.buffer)),
             groups: groups as u32,
@@ -252,7 +252,7 @@ impl Queue {
         Ok(())
     }
 
-    fn pipeline(&self, operation: Operation) -> Result<ComputePipeline, Failure> {
+    fn pipeline(&self, operation: Operation) -> Result<ComputePipeline, GpuFailure> {
         // These are tested through the stream, before a model runs on it.
         self.gpu.pipeline(Kernel::Model(operation), |_| Ok(()))
     }
@@ -272,7 +272,7 @@ impl Queue {
         self.bind_groups.entry(operands).or_insert_with(create).clone()
     }
 
-    fn submit(&mut self) -> Result<(), Failure> {
+    fn submit(&mut self) -> Result<(), GpuFailure> {
         let pending = std::mem::take(&mut self.pending);
         if pending.dispatches.is_empty() {
             return Ok(());

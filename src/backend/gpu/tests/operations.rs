@@ -3,7 +3,7 @@
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::backend::formula::Binary;
-use crate::backend::gpu::{Array, Gpu, Heap, Product, Stored, Stream};
+use crate::backend::gpu::{Array, Gpu, Heap, Product, StoredRows, Stream};
 use crate::backend::synthetic;
 use crate::backend::testing::{adapter, encode_on};
 use crate::format::Format;
@@ -17,7 +17,7 @@ fn every_format_decodes_as_on_the_cpu() {
         let chunk = Chunk::new(bytemuck::cast_slice(&weights), Format::F32, format, 768);
         let (bytes, mut expected) = (encode_on(cpu, chunk).unwrap(), weights.clone());
         cpu.decode(format, &bytes, &mut expected).unwrap();
-        let found = Stored::new(&stream, format, weights.len(), &bytes)
+        let found = StoredRows::new(&stream, format, weights.len(), &bytes)
             .unwrap()
             .decode()
             .download()

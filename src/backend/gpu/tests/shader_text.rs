@@ -13,8 +13,8 @@ use naga::{
 
 use crate::backend::chunk::Search;
 use crate::backend::gpu::shader::SOURCES;
-use crate::backend::gpu::slot::{Params, Report};
-use crate::backend::gpu::stream::Header;
+use crate::backend::gpu::slot::{KernelReport, Params};
+use crate::backend::gpu::stream::DispatchHeader;
 use crate::backend::gpu::{Kernel, Operation};
 use crate::format::{Code, Format, NBits, Precision, Rtn, Rule, Scaling};
 
@@ -183,6 +183,9 @@ fn the_structs_have_the_same_layout_on_both_sides() {
         layout("Params"),
         host_layout!(Params: zero, block_count, blocks_per_row, earlier_panels, serial)
     );
-    assert_eq!(layout("Report"), host_layout!(Report: serial, redo));
-    assert_eq!(layout("Header"), host_layout!(Header: serial, first_group, x, side, y, state));
+    assert_eq!(layout("Report"), host_layout!(KernelReport: serial, redo));
+    assert_eq!(
+        layout("Header"),
+        host_layout!(DispatchHeader: serial, first_group, x, side, y, state)
+    );
 }

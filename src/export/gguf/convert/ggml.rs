@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use super::tensors::tensors_of;
 use super::{Conversion, check_loads, general, hyperparameters, tokenizer};
 use crate::container::ggml::{Dialect, Ggml};
-use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, Metadata, Tensor, Value};
+use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Value};
 use crate::error::terms::{FAMILY, OVERRIDE_KV};
 use crate::error::{Error, Result};
 use crate::export::gguf::override_kv;
@@ -31,7 +31,7 @@ pub fn convert(file: &Ggml, options: &Options) -> Result<Conversion> {
 }
 
 /// The tensors alone, which need no tokenizer.
-pub fn convert_tensors(file: &Ggml) -> Result<Vec<Tensor>> {
+pub fn convert_tensors(file: &Ggml) -> Result<Vec<GgufTensor>> {
     Ok(tensors_of(&[], &import(file)?))
 }
 

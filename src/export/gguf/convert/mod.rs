@@ -15,7 +15,7 @@ use std::path::PathBuf;
 
 use crate::container::Fault;
 use crate::container::checkpoint::{CONFIG, Checkpoint};
-use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, Metadata, Tensor, Value};
+use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Value};
 use crate::error::Result;
 use crate::error::terms::LORA;
 use crate::model::source::{Adapter, dequantize};
@@ -74,7 +74,7 @@ pub fn convert(checkpoint: &Checkpoint, options: &Options) -> Result<Conversion>
 pub const ADAPTERS_KEY: &str = "requant.adapters";
 
 /// The tensors alone, which need no tokenizer.
-pub fn convert_tensors(checkpoint: &Checkpoint) -> Result<Vec<Tensor>> {
+pub fn convert_tensors(checkpoint: &Checkpoint) -> Result<Vec<GgufTensor>> {
     Ok(tensors_of(&checkpoint.shards, &import(checkpoint, true)?))
 }
 

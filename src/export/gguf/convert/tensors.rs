@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::container::checkpoint::Shard;
-use crate::container::gguf::Tensor;
+use crate::container::gguf::GgufTensor;
 use crate::format::Format;
 use crate::io::{Source, Span};
 use crate::model::{Module, Pairs, Positions, Role, RopeScaling, Transformer, bias_of};
@@ -29,13 +29,13 @@ fn is_f32(module: &Module) -> bool {
 }
 
 /// In the order of the checkpoint's shards, and within each in llama.cpp's.
-pub fn tensors_of(shards: &[Shard], model: &Transformer) -> Vec<Tensor> {
+pub fn tensors_of(shards: &[Shard], model: &Transformer) -> Vec<GgufTensor> {
     let (half, mut tensors) = (half_format(model), Vec::new());
     let mut add = |name: String, matrix: Matrix, outer_shape: &[usize]| {
         let shape = [&[matrix.columns], outer_shape].concat();
         let shard = shards.iter().position(|it| *it.file == *matrix.source());
         let passes_through = matrix.format.is_quantized();
-        tensors.push(Tensor {
+        tensors.push(GgufTensor {
             raw_name: name.into(),
             shape,
             matrix,

@@ -3,9 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use super::operators::{
-    HalfForm, Operation, gives_integers, has_learned_weights, reads_only_shape,
+    HalfForm, OperatorClass, gives_integers, has_learned_weights, reads_only_shape,
 };
-use crate::container::onnx::{DataType, Graph, Name, Node};
+use crate::container::onnx::{DataType, Graph, Node, OnnxName};
 
 /// Sibling subgraphs may use one name for two values. Each then gets the demands of both.
 pub struct Demands<'a> {
@@ -26,9 +26,9 @@ impl<'a> Demands<'a> {
             single.extend(graph.outputs.iter().map(|output| output.name.as_str()));
             for node in &graph.nodes {
                 sources.add(node);
-                exact.extend(exact_inputs(node).iter().map(Name::as_str));
+                exact.extend(exact_inputs(node).iter().map(OnnxName::as_str));
                 if HalfForm::of(node).is_none() && !reads_only_shape(node) {
-                    single.extend(node.inputs.iter().map(Name::as_str));
+                    single.extend(node.inputs.iter().map(OnnxName::as_str));
                 }
             }
         }
@@ -36,7 +36,7 @@ impl<'a> Demands<'a> {
     }
 }
 
-fn exact_inputs(node: &Node) -> &[Name] {
+fn exact_inputs(node: &Node) -> &[OnnxName] {
     let is_float = |to: DataType| to.precision().is_some() || to == DataType::F64;
     match node.standard_op() {
         "Sin" | "Cos" | "Tan" | "Floor" | "Ceil" | "Round" | "Mod" | "Range" | "OneHot" => {
@@ -101,9 +101,9 @@ fn inputs_that_pass(node: &Node) -> Vec<&str> {
         gives_integers(node) || has_learned_weights(node) || node.subgraphs().next().is_some();
     match HalfForm::of(node) {
         _ if is_opaque => Vec::new(),
-        Some(HalfForm { operation: Operation::Selection, operands, .. }) => {
+        Some(HalfForm { operation: OperatorClass::Selection, operands, .. }) => {
             operands.iter().map(|&index| node.inputs[index].as_str()).collect()
         }
-        _ => node.inputs.iter().map(Name::as_str).collect(),
+        _ => node.inputs.iter().map(OnnxName::as_str).collect(),
     }
 }

@@ -8,7 +8,7 @@
 use super::operators::{gives_integers, known_op};
 use crate::container::Fault;
 use crate::container::onnx::scope::Scope;
-use crate::container::onnx::{Node, Tensor};
+use crate::container::onnx::{Node, OnnxTensor};
 
 pub const LARGEST_HALF: f32 = 65504.0;
 /// Up to here a constant has degree 0: the square root of F16's range.
@@ -116,12 +116,12 @@ impl Magnitude {
     }
 }
 
-fn scalar(tensor: &Tensor) -> Option<f32> {
+fn scalar(tensor: &OnnxTensor) -> Option<f32> {
     if tensor.element_count() == 1 { tensor.numbers()?.pop() } else { None }
 }
 
 /// The largest finite magnitude in an F32 tensor.
-pub fn largest_finite(tensor: &Tensor) -> Result<f32, Fault> {
+pub fn largest_finite(tensor: &OnnxTensor) -> Result<f32, Fault> {
     const STEP: usize = 1 << 18;
     let values = tensor.raw()?;
     let count = tensor.element_count();

@@ -16,22 +16,22 @@ use std::collections::{HashMap, HashSet};
 use super::builder::Builder;
 use crate::container::Fault;
 use crate::container::onnx::scope::{Scope, constant_of};
-use crate::container::onnx::{DataType, Graph, Model, Name, Node, Tensor};
+use crate::container::onnx::{DataType, Graph, Node, OnnxModel, OnnxName, OnnxTensor};
 use crate::recipe::Reason;
-use crate::recipe::onnx::Settings;
+use crate::recipe::onnx::OnnxSettings;
 use demands::Demands;
 use magnitude::{LARGEST_HALF, Magnitude};
 use operators::{HalfForm, reads_only_shape};
-use policy::{Arithmetic, Origin, Value, is_matrix};
+use policy::{Arithmetic, Origin, ValueFacts, is_matrix};
 
 /// A model with these has few weights left that could be converted.
 const INTEGER_PRODUCTS: [&str; 4] =
     ["MatMulInteger", "ConvInteger", "QAttention", "DynamicQuantizeLSTM"];
 
-/// `reasons` is told why a matrix stays F32, by its [`Tensor::id`].
+/// `reasons` is told why a matrix stays F32, by its [`OnnxTensor::id`].
 pub fn convert(
-    model: &Model,
-    settings: &Settings,
+    model: &OnnxModel,
+    settings: &OnnxSettings,
     builder: &mut Builder,
     reasons: &mut HashMap<usize, String>,
 ) -> Result<Graph, Fault> {
@@ -57,7 +57,7 @@ struct Excluded {
 }
 
 impl Excluded {
-    fn find(&mut self, graph: &Graph, parent: Option<&Scope>, settings: &Settings) {
+    fn find(&mut self, graph: &Graph, parent: Option<&Scope>, settings: &OnnxSettings) {
         let scope = Scope::new(graph, parent);
         for node in &graph.nodes {
             let mut names = vec![node.name.as_str()];
@@ -88,18 +88,18 @@ struct Converter<'a> {
 }
 
 /// One graph, while it is converted. Values go by their names in the source.
-struct Frame<'a> {
-    outer: Option<&'a Frame<'a>>,
+struct GraphFrame<'a> {
+    outer: Option<&'a GraphFrame<'a>>,
     scope: Scope<'a>,
-    values: HashMap<&'a str, Value>,
+    values: HashMap<&'a str, ValueFacts>,
     /// The name that a value has in F16 or F32, if that is not its own.
-    names: HashMap<(Name, DataType), Name>,
+    names: HashMap<(OnnxName, DataType), OnnxName>,
     nodes: Vec<Node>,
 }
 
 struct Converted {
     graph: Graph,
-    outputs: Vec<Value>,
+    outputs: Vec<ValueFacts>,
 }
 
 impl Converter<'_> {
@@ -107,10 +107,10 @@ impl Converter<'_> {
     fn convert_graph<'a>(
         &mut self,
         original: &'a Graph,
-        outer: Option<&'a Frame<'a>>,
-        given: &[Value],
+        outer: Option<&'a GraphFrame<'a>>,
+        given: &[ValueFacts],
     ) -> Result<Converted, Fault> {
-        let mut frame = Frame {
+        let mut frame = GraphFrame {
             outer,
             scope: Scope::new(original, outer.map(|outer| &outer.scope)),
             values: HashMap::new(),
@@ -120,14 +120,14 @@ impl Converter<'_> {
         for (index, input) in original.inputs.iter().enumerate() {
             let is_integer =
                 input.element_type().is_some_and(|element| element.precision().is_none());
-            let mut value = if is_integer { Value::INTEGERS } else { Value::INPUT };
+            let mut value = if is_integer { ValueFacts::INTEGERS } else { ValueFacts::INPUT };
             if let Some(given) = given.get(index) {
                 value.magnitude = value.magnitude.union(given.magnitude);
             }
             frame.values.insert(&input.name, value);
         }
         for sparse in original.sparse_initializers.iter().flat_map(|sparse| &sparse.values) {
-            frame.values.insert(&sparse.name, Value::OTHER_CONSTANT);
+            frame.values.insert(&sparse.name, ValueFacts::OTHER_CONSTANT);
         }
         for (name, tensor) in original.constants() {
             frame.values.insert(name, self.constant(tensor)?);
@@ -159,8 +159,8 @@ impl Converter<'_> {
         Ok(Converted { graph, outputs })
     }
 
-    fn constant(&mut self, tensor: &Tensor) -> Result<Value, Fault> {
-        let mut value = Value::of_constant(tensor)?;
+    fn constant(&mut self, tensor: &OnnxTensor) -> Result<ValueFacts, Fault> {
+        let mut value = ValueFacts::of_constant(tensor)?;
         if self.excluded.tensor_ids.contains(&tensor.id) {
             value.constant = None;
             self.explain(tensor, || Reason::Excluded.to_string());
@@ -170,7 +170,7 @@ impl Converter<'_> {
         Ok(value)
     }
 
-    fn explain(&mut self, tensor: &Tensor, reason: impl FnOnce() -> String) {
+    fn explain(&mut self, tensor: &OnnxTensor, reason: impl FnOnce() -> String) {
         if tensor.data_type == DataType::F32 && is_matrix(tensor) {
             self.reasons.entry(tensor.id).or_insert_with(reason);
         }
@@ -179,8 +179,8 @@ impl Converter<'_> {
     fn convert_node<'a>(
         &mut self,
         original: &'a Node,
-        graph_outputs: &HashSet<&Name>,
-        frame: &mut Frame<'a>,
+        graph_outputs: &HashSet<&OnnxName>,
+        frame: &mut GraphFrame<'a>,
     ) -> Result<(), Fault> {
         let inputs: Vec<_> = original.inputs.iter().map(|name| frame.value(name)).collect();
         let is_kept = self.excluded.nodes.contains(&std::ptr::from_ref(original));
@@ -219,8 +219,10 @@ impl Converter<'_> {
                 continue;
             }
             let mut value = match of_subgraphs.get(index) {
-                Some(&magnitude) => Value::new(Origin::Inputs, magnitude),
-                None => Value::of_output(original, index, &inputs, &frame.scope, &self.demands),
+                Some(&magnitude) => ValueFacts::new(Origin::Inputs, magnitude),
+                None => {
+                    ValueFacts::of_output(original, index, &inputs, &frame.scope, &self.demands)
+                }
             };
             value.is_half = half_outputs.contains(&index);
             if value.is_half && value.origin != Origin::Constants {
@@ -256,8 +258,8 @@ impl Converter<'_> {
         &mut self,
         original: &Node,
         node: &mut Node,
-        frame: &Frame,
-        inputs: &[Value],
+        frame: &GraphFrame,
+        inputs: &[ValueFacts],
     ) -> Result<Vec<Magnitude>, Fault> {
         let mut magnitudes: Vec<Magnitude> = Vec::new();
         // A Loop's body gives its condition first.
@@ -276,24 +278,24 @@ impl Converter<'_> {
     }
 }
 
-impl Frame<'_> {
+impl GraphFrame<'_> {
     fn owner(&self, name: &str) -> Option<&Self> {
         let mut frames = std::iter::successors(Some(self), |frame| frame.outer);
         frames.find(|frame| frame.values.contains_key(name))
     }
 
     /// An optional input that is left out counts as a small constant.
-    fn value(&self, name: &str) -> Value {
-        self.owner(name).map_or(Value::OTHER_CONSTANT, |owner| owner.values[name])
+    fn value(&self, name: &str) -> ValueFacts {
+        self.owner(name).map_or(ValueFacts::OTHER_CONSTANT, |owner| owner.values[name])
     }
 
-    fn known_name(&self, name: &Name, data_type: DataType) -> Option<Name> {
+    fn known_name(&self, name: &OnnxName, data_type: DataType) -> Option<OnnxName> {
         let key = (name.clone(), data_type);
         [self, self.owner(name)?].into_iter().find_map(|frame| frame.names.get(&key)).cloned()
     }
 
     /// The value in F16, or with F32 in the type that it has in the source, through a Cast if need be.
-    fn name_as(&mut self, name: &Name, wanted: DataType, builder: &mut Builder) -> Name {
+    fn name_as(&mut self, name: &OnnxName, wanted: DataType, builder: &mut Builder) -> OnnxName {
         if let Some(known) = self.known_name(name, wanted) {
             return known;
         }
@@ -308,7 +310,7 @@ impl Frame<'_> {
     }
 
     /// A constant in F32, cast back from its copy in F16.
-    fn rounded_name(&mut self, name: &Name, builder: &mut Builder) -> Name {
+    fn rounded_name(&mut self, name: &OnnxName, builder: &mut Builder) -> OnnxName {
         if self.value(name).is_half {
             return self.name_as(name, DataType::F32, builder);
         }
@@ -322,7 +324,7 @@ impl Frame<'_> {
     }
 }
 
-fn cast(input: &str, output: Name, to: DataType) -> Node {
+fn cast(input: &str, output: OnnxName, to: DataType) -> Node {
     let mut node = Node::new("Cast", &[input]).with_int("to", to.0);
     node.outputs.push(output);
     node

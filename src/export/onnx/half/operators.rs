@@ -6,7 +6,7 @@ use crate::container::onnx::{MICROSOFT_DOMAIN, Node};
 
 /// What an operator does to its operands, which decides when F16 is safe for it.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Operation {
+pub enum OperatorClass {
     /// A matrix product or a convolution.
     Product,
     /// Copies or picks values, so it neither rounds nor overflows.
@@ -19,7 +19,7 @@ pub enum Operation {
 
 /// How an operator runs in F16. Each takes F16 from opset 7 on, or from its first opset.
 pub struct HalfForm {
-    pub operation: Operation,
+    pub operation: OperatorClass,
     /// The inputs that have the type of the result, unlike indices, shapes and conditions.
     pub operands: Vec<usize>,
     /// The outputs that have that type.
@@ -28,7 +28,7 @@ pub struct HalfForm {
 
 impl HalfForm {
     pub fn of(node: &Node) -> Option<Self> {
-        use Operation::*;
+        use OperatorClass::*;
         let op = node.standard_op();
         let all = || (0..node.inputs.len()).collect();
         let (operation, mut operands): (_, Vec<usize>) = match op {

@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use super::demands::Demands;
 use super::magnitude::{LARGEST_HALF, Magnitude, largest_finite};
-use super::operators::{HalfForm, Operation, gives_integers, has_learned_weights, has_tables};
+use super::operators::{HalfForm, OperatorClass, gives_integers, has_learned_weights, has_tables};
 use super::scaled::can_scale;
 use crate::container::Fault;
 use crate::container::onnx::scope::Scope;
-use crate::container::onnx::{DataType, Node, Tensor};
+use crate::container::onnx::{DataType, Node, OnnxTensor};
 
 /// If a tensor's largest value is below this, most of its others are subnormal in F16.
 const SMALLEST_SCALE: f32 = 1.0 / 1024.0;
@@ -35,7 +35,7 @@ pub enum Origin {
 /// What is known of a value. Its type is not: only values that stem from F32 constants are ever
 /// converted, and the operands that must have the same type as those.
 #[derive(Clone, Copy)]
-pub struct Value {
+pub struct ValueFacts {
     /// It was F32, and is now F16.
     pub is_half: bool,
     pub origin: Origin,
@@ -58,7 +58,7 @@ pub enum Arithmetic {
     ScaledHalf,
 }
 
-impl Value {
+impl ValueFacts {
     pub const INPUT: Self = Self::new(Origin::Inputs, Magnitude::ORDINARY);
     pub const INTEGERS: Self = Self::new(Origin::Integers, Magnitude::SMALL);
     pub const OTHER_CONSTANT: Self = Self::new(Origin::Constants, Magnitude::SMALL);
@@ -67,7 +67,7 @@ impl Value {
         Self { is_half: false, origin, magnitude, constant: None }
     }
 
-    pub fn of_constant(tensor: &Tensor) -> Result<Self, Fault> {
+    pub fn of_constant(tensor: &OnnxTensor) -> Result<Self, Fault> {
         if tensor.data_type != DataType::F32 {
             return Ok(Self::OTHER_CONSTANT);
         }
@@ -102,7 +102,7 @@ impl Value {
 
         let value = Self::new(origin, magnitude);
         let selection = HalfForm::of(node).filter(|form| {
-            form.operation == Operation::Selection
+            form.operation == OperatorClass::Selection
                 && form.results.contains(&output)
                 && node.op != "Clip"
         });
@@ -126,13 +126,14 @@ impl Value {
     }
 }
 
-pub fn is_matrix(tensor: &Tensor) -> bool {
+pub fn is_matrix(tensor: &OnnxTensor) -> bool {
     tensor.shape.iter().filter(|&&len| len > 1).count() > 1
 }
 
-fn is_transform(node: &Node, inputs: &[Value]) -> bool {
-    let is_tiny =
-        |input: &Value| input.constant.is_some_and(|constant| constant.len <= LARGEST_TRANSFORM);
+fn is_transform(node: &Node, inputs: &[ValueFacts]) -> bool {
+    let is_tiny = |input: &ValueFacts| {
+        input.constant.is_some_and(|constant| constant.len <= LARGEST_TRANSFORM)
+    };
     node.standard_op() == "MatMul" && inputs.iter().any(is_tiny)
 }
 
@@ -141,14 +142,14 @@ fn is_demanded(node: &Node, names: &HashSet<&str>) -> bool {
 }
 
 /// Whether a node works out positions or sizes, so that even its constants need all their digits.
-fn is_exact(node: &Node, inputs: &[Value], demands: &Demands) -> bool {
+fn is_exact(node: &Node, inputs: &[ValueFacts], demands: &Demands) -> bool {
     let is_rounded_already = inputs.iter().any(|input| input.origin == Origin::Activations);
     is_transform(node, inputs) || (is_demanded(node, &demands.exact) && !is_rounded_already)
 }
 
 pub fn choose<'a>(
     node: &'a Node,
-    inputs: &[Value],
+    inputs: &[ValueFacts],
     scope: &Scope<'a>,
     demands: &Demands,
     opset: i64,
@@ -163,28 +164,30 @@ pub fn choose<'a>(
         operands.iter().all(|operand| operand.is_half || operand.constant.is_some());
     let is_between_products = has_half && needs_no_cast && !is_demanded(node, &demands.single);
     let is_safe = match form.operation {
-        Operation::Product => return choose_for_product(node, &operands, scope, demands, opset),
-        Operation::Selection => {
+        OperatorClass::Product => {
+            return choose_for_product(node, &operands, scope, demands, opset);
+        }
+        OperatorClass::Selection => {
             let has_weight = operands.iter().any(|operand| operand.is_weight());
             (has_half || has_weight) && needs_no_cast && !is_demanded(node, &demands.exact)
         }
-        Operation::Activation => is_between_products,
+        OperatorClass::Activation => is_between_products,
         // The sum of two activations is a residual stream, which grows from layer to layer.
-        Operation::Addition => is_between_products && has_one_beyond(&operands, LARGEST_BIAS),
-        Operation::Multiplication => is_between_products && has_one_beyond(&operands, 1.0),
+        OperatorClass::Addition => is_between_products && has_one_beyond(&operands, LARGEST_BIAS),
+        OperatorClass::Multiplication => is_between_products && has_one_beyond(&operands, 1.0),
     };
     if is_safe { Arithmetic::Half } else { Arithmetic::Single }
 }
 
 /// Whether the operands are known to be within `limit`, but for at most one that is F16 already.
-fn has_one_beyond(operands: &[Value], limit: f32) -> bool {
+fn has_one_beyond(operands: &[ValueFacts], limit: f32) -> bool {
     let mut beyond = operands.iter().filter(|operand| !operand.magnitude.is_within(limit));
     beyond.next().is_none_or(|operand| operand.is_half) && beyond.next().is_none()
 }
 
 fn choose_for_product<'a>(
     node: &'a Node,
-    operands: &[Value],
+    operands: &[ValueFacts],
     scope: &Scope<'a>,
     demands: &Demands,
     opset: i64,
@@ -216,7 +219,12 @@ fn choose_for_product<'a>(
 }
 
 /// Whether a node that computes in F32 may read this input from a copy in F16, to keep the file small.
-pub fn may_store_in_half(node: &Node, index: usize, inputs: &[Value], demands: &Demands) -> bool {
+pub fn may_store_in_half(
+    node: &Node,
+    index: usize,
+    inputs: &[ValueFacts],
+    demands: &Demands,
+) -> bool {
     let input = inputs[index];
     let is_weight = (has_learned_weights(node) && input.is_matrix_of(0))
         || (has_tables(node) && input.is_matrix_of(SMALLEST_TABLE));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::settings::Settings;
+use super::settings::LoraSettings;
 use crate::container::Fault;
 use crate::container::checkpoint::{ADAPTER_CONFIG, Tensor};
 use crate::tensor::{Matrix, Tile};
@@ -55,15 +55,15 @@ pub struct TokenRows {
 }
 
 /// A module's tensors, by the ends of their names.
-type Parts = BTreeMap<String, Tensor>;
+type LoraTensors = BTreeMap<String, Tensor>;
 
 impl Changes {
-    pub fn of(tensors: Vec<Tensor>, settings: &Settings) -> Result<Self, Fault> {
+    pub fn of(tensors: Vec<Tensor>, settings: &LoraSettings) -> Result<Self, Fault> {
         if tensors.is_empty() {
             return Err("it holds no tensors".into());
         }
         let mut changes = Self::default();
-        let mut by_module = BTreeMap::<String, Parts>::new();
+        let mut by_module = BTreeMap::<String, LoraTensors>::new();
         for tensor in tensors {
             let name = without_torch_wrappers(&tensor.name);
             if let Some((module, end)) = name.rsplit_once(".lora_") {
@@ -89,7 +89,7 @@ impl Changes {
 }
 
 impl LowRank {
-    fn of(module: &str, mut parts: Parts, settings: &Settings) -> Result<Self, Fault> {
+    fn of(module: &str, mut parts: LoraTensors, settings: &LoraSettings) -> Result<Self, Fault> {
         let is_embedding = parts.keys().any(|end| end.starts_with("embedding_"));
         let ends = if is_embedding { ["embedding_A", "embedding_B"] } else { ["A", "B"] };
         let lacks = |end: &str| Fault::from(format!("it has no lora_{end} for '{module}'"));
@@ -123,7 +123,7 @@ impl LowRank {
 
 impl TokenRows {
     /// None for the head's copy of a tied embedding's rows, for which the config has no indices.
-    fn of(module: &str, tensor: &Tensor, settings: &Settings) -> Result<Option<Self>, Fault> {
+    fn of(module: &str, tensor: &Tensor, settings: &LoraSettings) -> Result<Option<Self>, Fault> {
         let module = without_peft_wrappers(module);
         let rows = as_rows(tensor)?;
         match settings.token_indices(&module) {

@@ -5,8 +5,8 @@
 //! the same stacks, their transposes, or a tensor for each projection of each expert.
 
 use super::changes::LowRank;
-use super::settings::{Packing, Settings};
-use super::weights::{Weights, homeless, misfit};
+use super::settings::{ExpertColumnOrder, LoraSettings};
+use super::weights::{BaseWeights, homeless, misfit};
 use crate::container::Fault;
 use crate::format::Format;
 use crate::tensor::Matrix;
@@ -20,10 +20,10 @@ struct Stack {
     experts: usize,
     outputs: usize,
     inputs: usize,
-    storage: Storage,
+    storage: ExpertStorage,
 }
 
-enum Storage {
+enum ExpertStorage {
     /// `[experts, outputs, inputs]`, or if transposed `[experts, inputs, outputs]`.
     Fused { index: usize, is_transposed: bool },
     /// For each expert, the tensors whose rows are its outputs.
@@ -31,9 +31,9 @@ enum Storage {
 }
 
 pub fn add_all(
-    weights: &mut Weights,
+    weights: &mut BaseWeights,
     low_ranks: &[&LowRank],
-    settings: &Settings,
+    settings: &LoraSettings,
 ) -> Result<(), Fault> {
     let mut targets = Vec::new();
     for &low_rank in low_ranks {
@@ -68,22 +68,22 @@ pub fn add_all(
 
 /// Whether A is known to take the inputs. Up to 0.18 PEFT took every stack for gpt-oss's
 /// `[experts, inputs, outputs]`, and 0.19.0 had its test for that the wrong way round.
-fn has_usual_factors(weights: &Weights, stack: &Stack, settings: &Settings) -> bool {
+fn has_usual_factors(weights: &BaseWeights, stack: &Stack, settings: &LoraSettings) -> bool {
     let version = settings.peft_version.as_deref().unwrap_or_default();
     if weights.anatomy.model_type == Some("gpt_oss") {
         return version != [0, 19, 0];
     }
-    let is_transposed = matches!(stack.storage, Storage::Fused { is_transposed: true, .. });
+    let is_transposed = matches!(stack.storage, ExpertStorage::Fused { is_transposed: true, .. });
     version >= &[0, 19, 1][..] && !is_transposed
 }
 
 /// With `is_swapped`, B A is `[inputs, outputs]`.
 fn add(
-    weights: &mut Weights,
+    weights: &mut BaseWeights,
     low_rank: &LowRank,
     stack: &Stack,
     is_swapped: bool,
-    settings: &Settings,
+    settings: &LoraSettings,
 ) -> Result<(), Fault> {
     let LowRank { module, tensor_name, a, b, .. } = low_rank;
     if a.columns != if is_swapped { stack.outputs } else { stack.inputs } {
@@ -95,8 +95,8 @@ fn add(
     // The left and right factor of what is added to one expert.
     let factors = |expert: usize, is_transposed: bool| {
         let column = |step| match packing {
-            Packing::RankMajor => step * stack.experts + expert,
-            Packing::GroupedByExpert => expert * rank + step,
+            ExpertColumnOrder::RankMajor => step * stack.experts + expert,
+            ExpertColumnOrder::GroupedByExpert => expert * rank + step,
         };
         let a = a.slice(expert * rank..(expert + 1) * rank);
         let b = b.clone().with_columns((0..rank).map(column).collect());
@@ -104,7 +104,7 @@ fn add(
     };
 
     match stack.storage {
-        Storage::Fused { index, is_transposed } => {
+        ExpertStorage::Fused { index, is_transposed } => {
             let stored = weights.tensors[index].matrix().ok_or_else(|| misfit(tensor_name))?;
             let rows = stored.rows / stack.experts;
             let is_mxfp4 = stored.format == Format::MXFP4;
@@ -125,7 +125,7 @@ fn add(
                 tensor.shape.swap(1, 2);
             }
         }
-        Storage::Apart(ref experts) => {
+        ExpertStorage::Apart(ref experts) => {
             for (expert, projections) in experts.iter().enumerate() {
                 let (left, right) = factors(expert, false);
                 let rows = stack.outputs / projections.len();
@@ -142,7 +142,7 @@ fn add(
     Ok(())
 }
 
-fn fused(weights: &Weights, module: &str) -> Option<[Stack; 2]> {
+fn fused(weights: &BaseWeights, module: &str) -> Option<[Stack; 2]> {
     let gate_up = weights.find(&format!("{module}.gate_up_proj"))?;
     let down = weights.find(&format!("{module}.down_proj"))?;
     let gate_up_shape = &weights.tensors[gate_up].shape;
@@ -160,7 +160,7 @@ fn fused(weights: &Weights, module: &str) -> Option<[Stack; 2]> {
     let stack = |parameter, index: usize, outputs, inputs| {
         let is_transposed = if is_gpt_oss { !is_mxfp4(index) } else { are_transposed };
         let shape = if is_transposed { [inputs, outputs] } else { [outputs, inputs] };
-        let storage = Storage::Fused { index, is_transposed };
+        let storage = ExpertStorage::Fused { index, is_transposed };
         let fits = weights.tensors[index].shape[1..] == shape;
         fits.then_some(Stack { parameter, experts, outputs, inputs, storage })
     };
@@ -170,7 +170,7 @@ fn fused(weights: &Weights, module: &str) -> Option<[Stack; 2]> {
     ])
 }
 
-fn apart(weights: &Weights, module: &str) -> Option<[Stack; 2]> {
+fn apart(weights: &BaseWeights, module: &str) -> Option<[Stack; 2]> {
     let find =
         |expert: usize, name: &str| weights.find(&format!("{module}.{expert}.{name}.weight"));
     let [gate, up, down] = PROJECTIONS.into_iter().find(|names| find(0, names[0]).is_some())?;
@@ -178,7 +178,7 @@ fn apart(weights: &Weights, module: &str) -> Option<[Stack; 2]> {
     let &[width, ffn_width] = &weights.tensors[find(0, down)?].shape[..] else { return None };
     let stack = |parameter, names: &[&str], outputs, inputs| {
         let of_expert = |expert| names.iter().map(|name| find(expert, name)).collect();
-        let storage = Storage::Apart((0..experts).map(of_expert).collect::<Option<_>>()?);
+        let storage = ExpertStorage::Apart((0..experts).map(of_expert).collect::<Option<_>>()?);
         Some(Stack { parameter, experts, outputs, inputs, storage })
     };
     Some([

@@ -1,10 +1,10 @@
 //! Applies an adapter's changes to a model's tensors, as views.
 
 use super::changes::{LowRank, TokenRows, Whole};
-use super::settings::Settings;
+use super::settings::LoraSettings;
 use super::tied_head::Ends;
-use super::weights::{Weights, homeless, misfit};
-use super::{Adapter, Scope, experts};
+use super::weights::{BaseWeights, homeless, misfit};
+use super::{Adapter, MergeScope, experts};
 use crate::container::Fault;
 use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
@@ -14,15 +14,15 @@ use crate::model::anatomy::{Anatomy, is_conv1d, is_tower, leaf_of};
 use crate::tensor::Matrix;
 
 struct Merge<'a> {
-    settings: &'a Settings,
-    scope: Scope,
-    weights: Weights<'a>,
+    settings: &'a LoraSettings,
+    scope: MergeScope,
+    weights: BaseWeights<'a>,
     ends: Option<Ends>,
 }
 
-pub fn merge(adapter: &Adapter, model: &Checkpoint, scope: Scope) -> Result<Checkpoint> {
+pub fn merge(adapter: &Adapter, model: &Checkpoint, scope: MergeScope) -> Result<Checkpoint> {
     let anatomy = Anatomy::of(model).map_err(|problem| Error::input(&model.path, problem))?;
-    let mut weights = Weights::new(anatomy);
+    let mut weights = BaseWeights::new(anatomy);
     let ends = Ends::find(&mut weights, &adapter.changes);
     let merge = Merge { settings: &adapter.settings, scope, weights, ends };
     merge.apply(adapter).map_err(|fault| fault.in_file(adapter.weights.path()))
@@ -61,7 +61,9 @@ impl Merge<'_> {
     /// None for a parameter that is missing, but out of scope.
     fn find(&self, parameter: &str, tensor_name: &str) -> Result<Option<usize>, Fault> {
         match self.weights.find(parameter) {
-            None if self.scope == Scope::Text && parameter.split('.').any(is_tower) => Ok(None),
+            None if self.scope == MergeScope::Text && parameter.split('.').any(is_tower) => {
+                Ok(None)
+            }
             None => Err(homeless(tensor_name)),
             found => Ok(found),
         }

@@ -19,18 +19,18 @@ use crate::container::explain_non_model;
 use crate::error::{Error, Result};
 use crate::io::{Source, hash_of};
 use changes::Changes;
-use settings::Settings;
+use settings::LoraSettings;
 
 pub struct Adapter {
     pub folder: PathBuf,
     pub weights: Arc<Source>,
-    settings: Settings,
+    settings: LoraSettings,
     changes: Changes,
 }
 
 /// How much of a multimodal model a job uses.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Scope {
+pub enum MergeScope {
     Whole,
     /// What the adapter has for a vision or audio tower need not fit.
     Text,
@@ -40,7 +40,7 @@ impl Adapter {
     pub fn open(folder: &Path) -> Result<Self> {
         check_has_files(folder)?;
         let config_path = folder.join(ADAPTER_CONFIG);
-        let settings = Settings::read(&json::read(&config_path)?).map_err(|what| {
+        let settings = LoraSettings::read(&json::read(&config_path)?).map_err(|what| {
             let advice = "merge it with PEFT, and quantize the result";
             let problem = format!("requant cannot merge an adapter with {what}; {advice}");
             Error::input(&config_path, problem)
@@ -71,7 +71,7 @@ impl Adapter {
     }
 
     /// The fine-tuned model: its weights, config, name, and the tokenizer saved with the adapter.
-    pub fn merge_into(&self, model: &Checkpoint, scope: Scope) -> Result<Checkpoint> {
+    pub fn merge_into(&self, model: &Checkpoint, scope: MergeScope) -> Result<Checkpoint> {
         let mut merged = merge::merge(self, model, scope)?;
         let has_tokenizer = merged.overlay_with(&self.folder)?;
         if !self.weights.is_hollow() {

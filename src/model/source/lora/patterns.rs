@@ -16,10 +16,10 @@ const LARGEST_AUTOMATON: usize = 256 << 10;
 pub struct Patterns {
     setting: &'static str,
     /// The first that matches counts.
-    entries: Vec<Entry>,
+    entries: Vec<PatternEntry>,
 }
 
-struct Entry {
+struct PatternEntry {
     key: String,
     /// None if the key is a plain name. EVA lists every module by its name.
     regex: Option<Regex>,
@@ -45,13 +45,13 @@ impl Patterns {
                     .build();
                 regex = Some(built.map_err(|_| damaged())?);
             }
-            entries.push(Entry { key: key.clone(), regex, value });
+            entries.push(PatternEntry { key: key.clone(), regex, value });
         }
         Ok(Self { setting, entries })
     }
 
     pub fn value_for(&self, module: &str) -> Result<Option<f64>, Problem> {
-        for Entry { key, regex, value } in &self.entries {
+        for PatternEntry { key, regex, value } in &self.entries {
             let matches = match regex {
                 None => ends_with_parts(module, key),
                 Some(regex) => regex.is_match(module).map_err(|_| {

@@ -31,7 +31,7 @@ const SAFE_INITIALISATIONS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica"
 /// Unsloth's record of how it packed the B of fused experts.
 const EXPERT_RECORD: &str = "unsloth_fused_expert_lora";
 
-pub struct Settings {
+pub struct LoraSettings {
     rank: Option<usize>,
     rank_patterns: Patterns,
     alpha: f64,
@@ -50,14 +50,14 @@ pub struct Settings {
 
 /// The order of the columns of B, where one B serves all the experts of a layer.
 #[derive(Clone, Copy)]
-pub enum Packing {
+pub enum ExpertColumnOrder {
     /// PEFT's: column j is for expert j mod the number of experts.
     RankMajor,
     /// Each expert's columns are together.
     GroupedByExpert,
 }
 
-impl Settings {
+impl LoraSettings {
     /// The error is worded to follow "an adapter with".
     pub fn read(config: &Object) -> Result<Self, Problem> {
         check_is_known(config)?;
@@ -125,7 +125,7 @@ impl Settings {
     }
 
     /// `parameter` is `gate_up_proj` or `down_proj`.
-    pub fn packing(&self, parameter: &str) -> Result<Packing, Problem> {
+    pub fn packing(&self, parameter: &str) -> Result<ExpertColumnOrder, Problem> {
         let config = &self.config;
         let mapping = &config["auto_mapping"];
         let records = [&config[EXPERT_RECORD], &mapping[EXPERT_RECORD]];
@@ -139,15 +139,15 @@ impl Settings {
         let of_parameter = records.iter().map(|record| &record["parameters"][parameter]);
         let places = of_parameter.chain(records).chain([config]);
         match places.map(|place| &place["lora_B_layout"]).find(|it| !it.is_null()) {
-            Some(layout) if layout == "rank_major" => Ok(Packing::RankMajor),
-            Some(layout) if layout == "grouped_by_expert" => Ok(Packing::GroupedByExpert),
+            Some(layout) if layout == "rank_major" => Ok(ExpertColumnOrder::RankMajor),
+            Some(layout) if layout == "grouped_by_expert" => Ok(ExpertColumnOrder::GroupedByExpert),
             Some(other) => {
                 Err(format!("requant does not know its lora_B_layout {}", json::to_line(other)))
             }
             None if mapping["unsloth_fixed"] == true => Err(format!(
                 "Unsloth has packed fused experts in two ways, and its {ADAPTER_CONFIG} does not say which; set lora_B_layout there to \"grouped_by_expert\" if Unsloth's own MoE code trained it before September 2026, or else to \"rank_major\""
             )),
-            None => Ok(Packing::RankMajor),
+            None => Ok(ExpertColumnOrder::RankMajor),
         }
     }
 }

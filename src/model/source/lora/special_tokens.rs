@@ -16,13 +16,13 @@ use crate::model::vocabulary::{LARGEST_TOKENIZER, TOKENIZER_JSON};
 const ROLES: [&str; 3] = ["bos", "eos", "pad"];
 
 #[derive(Deserialize)]
-struct Tokenizer {
+struct TokenizerFile {
     #[serde(default)]
-    added_tokens: Vec<AddedToken>,
+    added_tokens: Vec<AddedTokenJson>,
 }
 
 #[derive(Deserialize)]
-struct AddedToken {
+struct AddedTokenJson {
     id: u64,
     content: String,
 }
@@ -38,7 +38,7 @@ pub fn align(model: &mut Checkpoint, adapter: &Path) -> Result<()> {
         let Some(token) = settings.get(&name).or(older_settings.get(&name)) else { continue };
         let text = json::text(token).or(json::text(&token["content"]));
         let found = added.iter().find(|token| Some(&*token.content) == text);
-        let Some(&AddedToken { id, ref content }) = found else { continue };
+        let Some(&AddedTokenJson { id, ref content }) = found else { continue };
         if let Some(size) = vocabulary_size(model).filter(|&size| id >= size) {
             if role != "eos" {
                 continue;
@@ -124,10 +124,10 @@ fn read(model: &Checkpoint, name: &str) -> Result<Object> {
 }
 
 /// Special tokens are always listed as added ones, in one of three places.
-fn added_tokens(model: &Checkpoint, settings: &Object) -> Result<Vec<AddedToken>> {
+fn added_tokens(model: &Checkpoint, settings: &Object) -> Result<Vec<AddedTokenJson>> {
     let mut tokens = Vec::new();
     if let Some(path) = model.side_file(TOKENIZER_JSON) {
-        let tokenizer: Tokenizer = serde_json::from_str(&read_text(&path, LARGEST_TOKENIZER)?)
+        let tokenizer: TokenizerFile = serde_json::from_str(&read_text(&path, LARGEST_TOKENIZER)?)
             .map_err(|error| {
                 Error::input(&path, format!("it holds no sound tokenizer: {error}"))
             })?;
@@ -136,11 +136,11 @@ fn added_tokens(model: &Checkpoint, settings: &Object) -> Result<Vec<AddedToken>
     let decoder = settings.get("added_tokens_decoder").and_then(Value::as_object);
     for (id, token) in decoder.into_iter().flatten() {
         if let (Ok(id), Some(content)) = (id.parse(), json::text(&token["content"])) {
-            tokens.push(AddedToken { id, content: content.into() });
+            tokens.push(AddedTokenJson { id, content: content.into() });
         }
     }
     for (content, id) in read(model, "added_tokens.json")? {
-        tokens.extend(id.as_u64().map(|id| AddedToken { id, content }));
+        tokens.extend(id.as_u64().map(|id| AddedTokenJson { id, content }));
     }
     Ok(tokens)
 }

@@ -6,7 +6,7 @@
 use serde_json::Value;
 
 use super::changes::Changes;
-use super::weights::Weights;
+use super::weights::BaseWeights;
 use crate::container::Fault;
 use crate::container::checkpoint::setting::Object;
 use crate::container::checkpoint::{Checkpoint, Tensor};
@@ -46,7 +46,7 @@ enum Tie {
 
 impl Ends {
     /// None if the adapter changes neither. A tied model gets a head here.
-    pub fn find(weights: &mut Weights, changes: &Changes) -> Option<Self> {
+    pub fn find(weights: &mut BaseWeights, changes: &Changes) -> Option<Self> {
         let model = weights.anatomy.model;
         let embeddings = model.tensors.iter().enumerate().filter(|(_, it)| is_embedding(it));
         let (embedding, tensor) = embeddings.min_by_key(|(_, tensor)| tensor.name.len())?;
@@ -96,7 +96,7 @@ impl Ends {
     }
 
     /// If just one end of a tied pair is among the `changed`, gives the other its values.
-    pub fn share(&self, weights: &mut Weights, changed: &[usize]) {
+    pub fn share(&self, weights: &mut BaseWeights, changed: &[usize]) {
         let Some(head) = self.tied_head() else { return };
         let (from, to) = match (changed.contains(&self.embedding), changed.contains(&head)) {
             (true, false) => (self.embedding, head),
@@ -111,7 +111,7 @@ impl Ends {
     /// Brings the config into line with the merged ends. `copies` were trained whole.
     pub fn settle(
         self,
-        weights: &mut Weights,
+        weights: &mut BaseWeights,
         copies: &[usize],
         config: &mut Object,
     ) -> Result<(), Fault> {
@@ -142,7 +142,11 @@ impl Ends {
     }
 
     /// `resize_token_embeddings` shrinks a tensor by cutting it, and grows it with random rows.
-    fn settle_vocabulary(&self, weights: &mut Weights, config: &mut Object) -> Result<(), Fault> {
+    fn settle_vocabulary(
+        &self,
+        weights: &mut BaseWeights,
+        config: &mut Object,
+    ) -> Result<(), Fault> {
         let members = [Some(self.embedding), self.head, self.head_bias].into_iter().flatten();
         let rows_of = |tensor: &Tensor| tensor.shape.first().copied().unwrap_or(0);
         let before = &weights.anatomy.model.tensors;

@@ -23,7 +23,7 @@ const RENAMES: [(&str, &str); 10] = [
     ("LayerNorm.beta", "LayerNorm.bias"),
 ];
 
-pub struct Weights<'a> {
+pub struct BaseWeights<'a> {
     /// Of the model before the merge.
     pub anatomy: Anatomy<'a>,
     pub tensors: Vec<Tensor>,
@@ -32,7 +32,7 @@ pub struct Weights<'a> {
     by_usual_name: HashMap<String, Option<usize>>,
 }
 
-impl<'a> Weights<'a> {
+impl<'a> BaseWeights<'a> {
     pub fn new(anatomy: Anatomy<'a>) -> Self {
         let model = anatomy.model;
         let mut weights = Self {

@@ -1,6 +1,6 @@
 //! What ComfyUI-GGUF and stable-diffusion.cpp need as floats, or leave so in their own quantizers.
 
-use crate::container::gguf::Tensor;
+use crate::container::gguf::GgufTensor;
 use crate::model::has_part;
 
 /// Lookup tables, which ComfyUI often reads without decoding, and the layers that embed the time
@@ -14,7 +14,7 @@ const LAST_LAYERS: &str = "final_layer. final_linear. ^modf. conv_out. ^out.2. ^
 /// `true_rank` is that of a tensor which is stored flattened.
 pub fn reason_to_spare(
     architecture: &str,
-    tensor: &Tensor,
+    tensor: &GgufTensor,
     true_rank: Option<usize>,
 ) -> Option<&'static str> {
     let name = tensor.name().to_lowercase();

@@ -2,7 +2,7 @@
 //!
 //! Its other tensors may be called `weight` too, and yet be transposed, cut up or added.
 
-use crate::container::gguf::Tensor;
+use crate::container::gguf::GgufTensor;
 
 /// The layers of a transformer block, in any of the encoders and projectors.
 const BLOCK_LAYERS: &str =
@@ -15,7 +15,7 @@ const EXPERTS: &str = "ffn_up_exps ffn_gate_exps ffn_down_exps";
 const PROJECTOR_LAYERS: &str = "mm.N mm.up mm.gate mm.down mm.model.fc mm.model.mlp.N mm.a.fc
     mm.a.mlp.N v.deepstack.N.fc1 v.deepstack.N.fc2";
 
-pub fn reason_to_spare(tensor: &Tensor) -> Option<&'static str> {
+pub fn reason_to_spare(tensor: &GgufTensor) -> Option<&'static str> {
     let name = tensor.name();
     let Some(module) = name.strip_suffix(".weight") else { return Some("not a layer's weight") };
     let parts: Vec<_> =

@@ -9,7 +9,7 @@ mod mmproj;
 use std::collections::HashMap;
 
 use super::kept::has_kept_part;
-use crate::container::gguf::{Metadata, Tensor};
+use crate::container::gguf::{GgufTensor, Metadata};
 use crate::format::Format;
 use crate::model::has_part;
 
@@ -22,8 +22,8 @@ const ELEMENTWISE_PARTS: &str = "norm bias pos_emb position_emb scale_shift_tabl
 /// Why no option or rule may convert a tensor.
 ///
 /// A saved recipe names every other tensor, and so would stop repeating its bytes if this grew.
-/// A new exception belongs in [`Reader::reason_to_spare`].
-pub fn reason_to_keep(tensor: &Tensor) -> Option<&'static str> {
+/// A new exception belongs in [`LoadedBy::reason_to_spare`].
+pub fn reason_to_keep(tensor: &GgufTensor) -> Option<&'static str> {
     let name = tensor.name().to_lowercase();
     // Diffusion models keep some of their largest matrices inside modules with those names.
     let is_linear = name.ends_with(".weight") && has_part(&name, "linear modulation");
@@ -39,7 +39,7 @@ pub fn reason_to_keep(tensor: &Tensor) -> Option<&'static str> {
 }
 
 /// The programs that will load the file.
-pub enum Reader {
+pub enum LoadedBy {
     /// llama.cpp's mtmd, for an mmproj.
     Mtmd,
     /// ComfyUI-GGUF and stable-diffusion.cpp, whose rules serve for unknown models too.
@@ -50,7 +50,7 @@ pub enum Reader {
     },
 }
 
-impl Reader {
+impl LoadedBy {
     pub fn of(metadata: &Metadata) -> Self {
         let architecture = metadata.architecture();
         if architecture == "clip" {
@@ -63,7 +63,7 @@ impl Reader {
     }
 
     /// Why a tensor does not get `format`, unless an option or a rule says so.
-    pub fn reason_to_spare(&self, tensor: &Tensor, format: Format) -> Option<&'static str> {
+    pub fn reason_to_spare(&self, tensor: &GgufTensor, format: Format) -> Option<&'static str> {
         match self {
             _ if format == Format::F32 => None,
             // Many of ggml's operations take F32 alone.

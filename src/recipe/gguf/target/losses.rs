@@ -12,7 +12,7 @@ use crate::format::Format::*;
 use crate::method::{Trial, sample_rows, sensitivity};
 use crate::model::Role;
 use crate::recipe::catalog::FileType;
-use crate::recipe::gguf::Choice;
+use crate::recipe::gguf::GgufChoice;
 use crate::runtime::Text;
 
 /// The rest are no better for their size than one of these, or are made for special models.
@@ -26,7 +26,7 @@ const NARROW_CANDIDATES: [Format; 5] = [IQ4_NL, Q4_1, Q5_0, Q5_1, Q8_0];
 
 /// For each tensor, the formats that it may take and the loss of each. Its own comes last.
 pub fn measure(
-    choices: &[Choice],
+    choices: &[GgufChoice],
     text: Option<&Text>,
     on_progress: OnProgress,
 ) -> Result<Vec<Vec<(Format, f64)>>> {
@@ -36,7 +36,7 @@ pub fn measure(
     choices.iter().for_each(|choice| *kind_counts.entry(kind(choice)).or_default() += 1.0);
     let is_tied = choices.iter().all(|choice| Role::of(&choice.tensor.name()) != Role::Output);
 
-    let of_tensor = |choice: &Choice| {
+    let of_tensor = |choice: &GgufChoice| {
         let tensor = choice.tensor;
         let own = choice.reason.is_open().then_some((tensor.format(), 0.0));
         if let Some(losses) = predicted.get(&*tensor.name()) {
@@ -61,14 +61,14 @@ pub fn measure(
     if text.is_some() {
         return choices.par_iter().map(of_tensor).collect();
     }
-    let bytes = |choice: &Choice| choice.tensor.matrix.bytes() as u64;
+    let bytes = |choice: &GgufChoice| choice.tensor.matrix.bytes() as u64;
     let meter = Meter::new(on_progress, choices.iter().map(bytes).sum());
     let reported =
         |choice| meter.advance(Stage::TryingFormats, bytes(choice)).and(of_tensor(choice));
     choices.par_iter().map(reported).collect()
 }
 
-fn candidates(choice: &Choice) -> Vec<Format> {
+fn candidates(choice: &GgufChoice) -> Vec<Format> {
     let columns = choice.tensor.shape[0];
     let all = match choice.reason.is_open() {
         false => return vec![choice.to],
@@ -82,7 +82,7 @@ fn candidates(choice: &Choice) -> Vec<Format> {
 
 /// The KL divergences that the model's own run predicts, by tensor.
 fn predict(
-    choices: &[Choice],
+    choices: &[GgufChoice],
     text: &Text,
     on_progress: OnProgress,
 ) -> Result<HashMap<String, Vec<f64>>> {
@@ -107,7 +107,7 @@ fn mean_over_experts(entry: &[f32], columns: usize) -> Vec<f32> {
 }
 
 /// What the tensors of all layers have in common.
-fn kind(choice: &Choice) -> String {
+fn kind(choice: &GgufChoice) -> String {
     choice.tensor.name().replace(|it: char| it.is_ascii_digit(), "")
 }
 

@@ -8,7 +8,7 @@ use crate::error::terms::{IMATRIX, PURE, RECIPE, TARGET_BPW, TARGET_SIZE};
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::recipe::catalog::FileType;
-use crate::recipe::gguf::Choice;
+use crate::recipe::gguf::GgufChoice;
 use crate::recipe::options::Options;
 use crate::recipe::reason::Reason;
 use crate::runtime::Text;
@@ -51,10 +51,10 @@ impl Target {
     /// returns the KL divergence that it expects of them.
     pub fn meet(
         &self,
-        choices: &mut [Choice],
+        choices: &mut [GgufChoice],
         text: Option<&Text>,
         on_progress: OnProgress,
-        file_bytes: impl Fn(&[Choice]) -> Result<u64>,
+        file_bytes: impl Fn(&[GgufChoice]) -> Result<u64>,
     ) -> Result<Option<f64>> {
         let table = losses::measure(choices, text, on_progress)?;
         self.choose(choices, &table, file_bytes)?;
@@ -62,7 +62,7 @@ impl Target {
         choices
             .iter()
             .try_for_each(|it| it.check(FileType::AUTO, self.allows_requantizing, false))?;
-        let loss = |(choice, row): (&Choice, &Vec<(Format, f64)>)| {
+        let loss = |(choice, row): (&GgufChoice, &Vec<(Format, f64)>)| {
             row.iter().rfind(|it| it.0 == choice.to).map_or(0.0, |it| it.1)
         };
         Ok(text.map(|_| choices.iter().zip(&table).map(loss).sum()))
@@ -70,11 +70,11 @@ impl Target {
 
     fn choose(
         &self,
-        choices: &mut [Choice],
+        choices: &mut [GgufChoice],
         table: &[Vec<(Format, f64)>],
-        file_bytes: impl Fn(&[Choice]) -> Result<u64>,
+        file_bytes: impl Fn(&[GgufChoice]) -> Result<u64>,
     ) -> Result<()> {
-        let offers = |(choice, row): (&Choice, &Vec<(Format, f64)>)| {
+        let offers = |(choice, row): (&GgufChoice, &Vec<(Format, f64)>)| {
             let bytes = |format: Format| format.bytes_for(choice.tensor.weights()) as u64;
             row.iter().map(|&(format, loss)| Offer { bytes: bytes(format), loss }).collect()
         };
@@ -85,14 +85,15 @@ impl Target {
             Limit::BitsPerWeight(bits) => (bits * weights / 8.0) as u64,
         };
 
-        let settle = |choices: &mut [Choice], picks: Vec<usize>| {
+        let settle = |choices: &mut [GgufChoice], picks: Vec<usize>| {
             for ((choice, row), pick) in choices.iter_mut().zip(table).zip(picks) {
                 if choice.reason.is_open() {
                     (choice.to, choice.reason) = (row[pick].0, Reason::SizeTarget);
                 }
             }
         };
-        let tensor_bytes = |choices: &[Choice]| choices.iter().map(Choice::bytes).sum::<u64>();
+        let tensor_bytes =
+            |choices: &[GgufChoice]| choices.iter().map(GgufChoice::bytes).sum::<u64>();
 
         // Headers, padding and shards depend a little on the choice, so each round allows for more.
         while let Some(picks) = knapsack::pick(&lists, budget) {

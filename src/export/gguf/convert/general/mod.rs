@@ -8,7 +8,7 @@ mod size;
 use std::path::{Path, PathBuf};
 
 use crate::container::checkpoint::{Checkpoint, check_is_inside};
-use crate::container::gguf::{Metadata, Tensor, Value};
+use crate::container::gguf::{GgufTensor, Metadata, Value};
 use crate::error::Result;
 use crate::hub;
 use crate::model::vocabulary::Vocabulary;
@@ -28,7 +28,7 @@ const PHI3_TOKENS: [&str; 4] = ["<s>", "</s>", "<unk>", "<|endoftext|>"];
 pub fn add_to(
     metadata: &mut Metadata,
     checkpoint: &Checkpoint,
-    tensors: &[Tensor],
+    tensors: &[GgufTensor],
     vocabulary: &Vocabulary,
     warnings: &mut Vec<String>,
 ) -> Vec<PathBuf> {
@@ -71,7 +71,7 @@ pub fn add_to(
 }
 
 /// For a model that has only its file's name to tell what it is.
-pub fn add_name(metadata: &mut Metadata, name: &str, tensors: &[Tensor]) {
+pub fn add_name(metadata: &mut Metadata, name: &str, tensors: &[GgufTensor]) {
     metadata.set("general.type", Value::text("model"));
     let name = name_for_llama_cpp(title(name), false);
     add_texts(
@@ -97,8 +97,13 @@ fn add_texts(metadata: &mut Metadata, prefix: &str, texts: Texts) {
 }
 
 /// Each key comes from the card, or else from the first of the model's names that has it.
-fn identity(checkpoint: &Checkpoint, card: &Card, tensors: &[Tensor], can_be_phi3: bool) -> Texts {
-    let weights = tensors.iter().map(Tensor::weights).sum();
+fn identity(
+    checkpoint: &Checkpoint,
+    card: &Card,
+    tensors: &[GgufTensor],
+    can_be_phi3: bool,
+) -> Texts {
+    let weights = tensors.iter().map(GgufTensor::weights).sum();
     let names: Vec<_> = ids_of(checkpoint).iter().map(|id| Name::parse(id, weights)).collect();
     let find = |key, part: fn(&Name) -> Option<String>| {
         card.own(key).or_else(|| names.iter().find_map(part))

@@ -1,10 +1,10 @@
 //! The size label of a model whose name has none.
 
-use crate::container::gguf::Tensor;
+use crate::container::gguf::GgufTensor;
 
 /// Such as 135M. With experts it is such as 8x7.2B, which counts the shared weights and one expert.
-pub fn label(tensors: &[Tensor]) -> String {
-    let experts_in = |tensor: &Tensor| match tensor.shape[..] {
+pub fn label(tensors: &[GgufTensor]) -> String {
+    let experts_in = |tensor: &GgufTensor| match tensor.shape[..] {
         // Latent attention stacks its heads in three dimensions too.
         [_, _, experts] if experts > 0 && tensor.name().contains("_exps.") => Some(experts),
         _ => None,
