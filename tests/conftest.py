@@ -2,7 +2,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("judge", "llama_cpp", "onnx_tools", "program")
+pytest.register_assert_rewrite(
+    "adapters", "families", "judge", "llama_cpp", "onnx_tools", "program"
+)
 
 from program import Requant, skip  # noqa: E402 (the rewrite applies only to later imports)
 

@@ -10,7 +10,7 @@ import transformers
 
 import llama_cpp
 import texts
-from families import NETWORKS, convert
+from families import NETWORKS, changed, convert
 from networks import Network
 from program import WRONG_USAGE, visible
 
@@ -40,16 +40,44 @@ def test_it_is_closer_to_the_source_than_one_pass(requant, name):
     assert best < once
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["qwen2_moe", "qwen3_next", "gemma4", "gemma4_moe", "deepseek_v3", "gpt_oss", "gpt_neox"],
-)
-def test_every_kind_of_layer_gains(requant, name):
-    NETWORKS[name].save(requant.source)
-    requant.quantize(None, "Q4_0 --effort high", "in high.gguf")
-    requant.quantize(None, f"Q4_0 {BEST}", "in best.gguf")
-    high, best = klds(requant, "high.gguf", "best.gguf")
-    assert best < high
+# A model for each kind of layer, and the tensors that stay F16 so that only this kind can gain.
+# With random weights, DeltaNet's gated norm and Gemma 4's QK norm magnify any rounding into noise
+# that no fit can predict. A large epsilon damps them.
+KINDS = {
+    "MoE": (
+        changed(
+            "qwen2_moe", layers=3, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=64
+        ),
+        "attn|shexp",
+    ),
+    "DeltaNet": (changed("qwen3_5", layers=3, full_attention_interval=4, rms_norm_eps=0.1), "ffn"),
+    "MLA": (
+        changed(
+            "deepseek_v3",
+            layers=3,
+            first_k_dense_replace=3,
+            # Rows that Q4_0's blocks divide.
+            **dict.fromkeys(["q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"], 32),
+        ),
+        "ffn",
+    ),
+    "shared KV": (changed("gemma4", rms_norm_eps=1.0), None),
+    "MoE beside a dense FFN": (changed("gemma4_moe", rms_norm_eps=1.0), None),
+    "attention sinks": (NETWORKS["gpt_oss"], None),
+    "parallel residual": (NETWORKS["gpt_neox"], None),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_layer_gains_over_plain_gptq(requant, kind):
+    network, floats = KINDS[kind]
+    network.save(requant.source)
+    job = f"Q4_0 {FLOAT_ENDS} --tensor-type {floats}=F16" if floats else f"Q4_0 {FLOAT_ENDS}"
+    requant.quantize(None, f"{job} {TEXT}", "in once.gguf")
+    requant.quantize(None, f"{job} {BEST}", "in best.gguf")
+    once, best = klds(requant, "once.gguf", "best.gguf")
+    # Over these models and three texts, the ratio is from 0.7 to 0.9.
+    assert best < 0.92 * once
 
 
 @pytest.mark.parametrize("grouping", ["--block-size 32 --asymmetric", "--per-channel"])
@@ -145,24 +173,6 @@ def test_with_no_text_the_built_in_one_goes_through_the_chat_template(requant):
     assert plain != tokens("in") == tokens("out.gguf")
     report = requant.quantize(None, "auto --target-bpw 6 --effort best --chunks 4", "in auto.gguf")
     assert report["held_out"][0]["kld"] > 0
-
-
-@pytest.mark.parametrize(
-    ("name", "mix"),
-    [
-        ("Q2_K_L", "Q2_K"),
-        ("Q3_K_XL", "Q3_K_L"),
-        ("Q4_K_L", "Q4_K_M"),
-        ("Q5_K_L", "Q5_K_M"),
-        ("Q6_K_L", "Q6_K"),
-    ],
-)
-def test_a_publisher_s_type_is_a_mix_with_large_ends(requant, name, mix):
-    NETWORK.save_gguf(requant.folder / "in.gguf")
-    requant.quantize(None, name, "in.gguf out.gguf")
-    ends = "--token-embedding-type q8_0 --output-tensor-type q8_0"
-    llama_cpp.run(requant.folder, f"llama-quantize {ends} in.gguf peer.gguf {mix} 1")
-    assert (requant.folder / "out.gguf").read_bytes() == (requant.folder / "peer.gguf").read_bytes()
 
 
 def test_what_it_cannot_serve_is_refused(requant):

@@ -38,6 +38,24 @@ def test_the_tensors_are_llama_quantize_s_from_the_16_bit_file(
     assert [a[0] for a, b in zip(ours, peer, strict=True) if a != b] == []
 
 
+@pytest.mark.parametrize(
+    ("name", "mix"),
+    [
+        ("Q2_K_L", "Q2_K"),
+        ("Q3_K_XL", "Q3_K_L"),
+        ("Q4_K_L", "Q4_K_M"),
+        ("Q5_K_L", "Q5_K_M"),
+        ("Q6_K_L", "Q6_K"),
+    ],
+)
+def test_a_publisher_s_type_is_a_mix_with_large_ends(requant, name, mix):
+    WIDE.save_gguf(requant.folder / "in.gguf")
+    requant.quantize(None, name, "in.gguf out.gguf")
+    ends = "--token-embedding-type q8_0 --output-tensor-type q8_0"
+    llama_cpp.run(requant.folder, f"llama-quantize {ends} in.gguf peer.gguf {mix} 1")
+    assert (requant.folder / "out.gguf").read_bytes() == (requant.folder / "peer.gguf").read_bytes()
+
+
 def test_a_float_type_is_rounded_once(requant):
     LLAMA.save(requant.source)
     convert(requant, "BF16")

@@ -19,6 +19,7 @@ from families import (
     TEXT,
     YARN,
     assert_predicts_as,
+    changed,
     convert,
     distance,
     refuse,
@@ -27,11 +28,6 @@ from networks import LLAMA3, Network, normal
 
 WITH_EXPERTS = [name for name, it in NETWORKS.items() if "expert" in str(it.settings)]
 BERT = Network("bert", {"pad_token_id": 0})
-
-
-def changed(name, **settings):
-    network = NETWORKS[name]
-    return dataclasses.replace(network, settings=network.settings | settings)
 
 
 def edit_tensors(folder, change):
@@ -94,6 +90,23 @@ def test_a_tied_model_may_be_saved_without_its_head(requant, model_type):
     network.model.base_model.save_pretrained(requant.source)
     convert(requant)
     assert_predicts_as(requant, network.model)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3"])
+def test_a_gemma_s_own_head_counts_though_its_config_ties_it(requant, name):
+    folder = NETWORKS[name].save(requant.source)
+    embedding = read(folder)["model.embed_tokens.weight"]
+    edit_tensors(folder, lambda old: old | {"lm_head.weight": embedding})
+    convert(requant)
+    assert_predicts_as(requant, NETWORKS[name].model)
+
+    other = Tensor.of(embedding.values()[::-1], "F32")
+    edit_tensors(folder, lambda old: old | {"lm_head.weight": other})
+    if name == "gemma2":
+        assert "a head of its own" in refuse(requant)
+    else:
+        convert(requant)
+        assert_predicts_as(requant, transformers.AutoModelForCausalLM.from_pretrained(folder))
 
 
 # Configs as the hub's older models spell them

@@ -3,17 +3,14 @@
 import json
 import struct
 
-import numpy as np
 import pytest
-import torch
 
 import llama_cpp
-import texts
+from families import TEXT, distance
 from ggml_files import FAMILIES, file_of
 from networks import Network
 from program import WRONG_USAGE
 
-TEXT = texts.text(600, seed=1)
 PATHS = "in.bin out.gguf"
 UNGROUPED = {"num_key_value_heads": 4}
 LLAMA = Network(settings=UNGROUPED)
@@ -52,13 +49,7 @@ def refuse(requant, data, arguments=""):
 
 
 def assert_predicts_as(requant, network):
-    tokens, found = llama_cpp.predict(requant.folder, "out.gguf", TEXT)
-    with torch.no_grad():
-        logits = network.model(torch.tensor([tokens])).logits[0, len(tokens) // 2 : -1]
-    expected = logits.double().log_softmax(-1).numpy()
-    expected = np.maximum(expected, expected.max(1, keepdims=True) - 16)
-    spread = expected - expected.mean(1, keepdims=True)
-    assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(spread)
+    assert distance(requant.folder, network.model) < 0.01
 
 
 @pytest.mark.parametrize("name", NETWORKS)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import llama_cpp
-from checkpoints import read_json
+from checkpoints import LFS_POINTER, read_json
 from networks import Network
 
 CARD = """---
@@ -131,7 +131,7 @@ def test_a_card_is_found_where_huggingface_hub_finds_it(requant, source, card):
 
 
 BROKEN = {
-    "pointer": ("README.md", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
+    "pointer": ("README.md", LFS_POINTER, "Git LFS"),
     "syntax": ("README.md", b"---\nlicense: [mit\n---\n", "not YAML"),
     "list": ("README.md", b"---\n- mit\n---\n", "not a mapping"),
     "latin-1": ("README.md", b"---\nlicense: \xe9\n---\n", "UTF-8"),

@@ -15,7 +15,8 @@ from onnxruntime.quantization.matmul_nbits_quantizer import (
 )
 
 from onnx_models import F32, build, constant_inputs, matmul, nodes, weights
-from onnx_tools import PROGRAM, Blocks, dynamic_by_peer, evaluate
+from onnx_tools import Blocks, dynamic_by_peer, evaluate
+from program import PROGRAM
 
 # Square, where only values show a transposition, and ragged over more than one tile.
 SHAPES = pytest.mark.parametrize("shape", [(64, 64), (300, 41)], ids=str)

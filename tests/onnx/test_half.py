@@ -10,7 +10,8 @@ from onnx import TensorProto, helper
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from onnx_models import F16, F32, Array, build, constant, float_weights, nodes, tensors, weights
-from onnx_tools import WRONG_USAGE, assert_same_bytes, evaluate, load, relative_error
+from onnx_tools import assert_same_bytes, evaluate, load, relative_error
+from program import WRONG_USAGE
 from real_half import evaluate_in_half
 
 # F16 rounds by up to 0.0005, and these graphs do that a few times in a row.

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +10,7 @@ import pytest
 
 from hub import REPOSITORY, serving
 from onnx_models import matmuls, weights, with_constant_nodes
-from onnx_tools import PROGRAM
+from program import FAILED_JOB, WRONG_USAGE, run
 
 MODEL = f"hf:{REPOSITORY}/onnx/model.onnx"
 DATA = "onnx/weights_data"
@@ -23,13 +22,6 @@ def hub(tmp_path_factory):
         environment = hub.environment(tmp_path_factory.mktemp("home"))
         with mock.patch.dict(os.environ, environment, clear=True):
             yield hub
-
-
-def run(requant, arguments, status=0):
-    command = [PROGRAM, *arguments.split()]
-    process = subprocess.run(command, cwd=requant.folder, capture_output=True, text=True)
-    assert process.returncode == status, process.stderr
-    return process
 
 
 def publish(requant, hub, storage):
@@ -54,14 +46,15 @@ def test_the_graph_comes_first_and_then_the_weights(requant, hub, storage):
     for command in ("inspect {} --json", "{} out.onnx int4 --dry-run --json"):
         hub.requests.clear()
         remote, local = (
-            json.loads(run(requant, command.format(model)).stdout) | {"input": "", "seconds": 0}
+            json.loads(run(requant.folder, command.format(model)).stdout)
+            | {"input": "", "seconds": 0}
             for model in (MODEL, "onnx/model.onnx")
         )
         assert remote == local
         assert hub.bytes_asked_for() < 256 * 256
-    run(requant, f"{MODEL} out.onnx int4 --backend cpu")
+    run(requant.folder, f"{MODEL} out.onnx int4 --backend cpu")
     assert hub.fetched() == names
-    run(requant, "onnx/model.onnx local/out.onnx int4 --backend cpu")
+    run(requant.folder, "onnx/model.onnx local/out.onnx int4 --backend cpu")
     ours, local = (requant.folder / name for name in ("out.onnx", "local/out.onnx"))
     assert ours.read_bytes() == local.read_bytes()
 
@@ -69,26 +62,26 @@ def test_the_graph_comes_first_and_then_the_weights(requant, hub, storage):
 def test_with_no_ranges_only_a_real_run_fetches_weights_that_lie_in_the_graph(requant, hub):
     publish(requant, hub, "initializers")
     hub.knows_ranges = False
-    assert "needs the weights" in run(requant, f"inspect {MODEL}", 2).stderr
-    run(requant, f"{MODEL} int4 --backend cpu")
+    assert "needs the weights" in run(requant.folder, f"inspect {MODEL}", WRONG_USAGE).stderr
+    run(requant.folder, f"{MODEL} int4 --backend cpu")
     assert (requant.folder / "model-int4.onnx").is_file()
 
 
 def test_missing_external_data_is_named(requant, hub):
     publish(requant, hub, "external")
     del hub.files[DATA]
-    message = run(requant, f"{MODEL} out.onnx int4", 1).stderr
+    message = run(requant.folder, f"{MODEL} out.onnx int4", FAILED_JOB).stderr
     assert f"{MODEL}: its graph names weights_data, which the repository lacks" in message
 
 
 def test_the_data_may_be_in_the_store_that_python_shares_between_repositories(requant, hub):
     publish(requant, hub, "external")
-    run(requant, f"{MODEL} out.onnx int4 --backend cpu")
+    run(requant.folder, f"{MODEL} out.onnx int4 --backend cpu")
     cache = Path(os.environ["HF_HOME"], "hub")
     blob = cache / "models--acme--Tiny-chat/blobs" / hub.etag(DATA)
     (cache / "blobs/ab").mkdir(parents=True)
     blob.rename(cache / "blobs/ab/abcd")
     blob.symlink_to("../../blobs/ab/abcd")
     hub.requests.clear()
-    run(requant, f"{MODEL} out.onnx int4 --backend cpu")
+    run(requant.folder, f"{MODEL} out.onnx int4 --backend cpu")
     assert hub.fetched() == set()

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from onnx_models import build, weights
-from onnx_tools import FAILED_JOB, PROGRAM
+from program import FAILED_JOB, PROGRAM
 
 GRAPH = "(float[M, 64] x) => (float[M, 32] y) { h = MatMul(x, w)  y = Add(h, b) }"
 

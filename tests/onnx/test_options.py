@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from onnx_models import attributes, build, float_weights, matmul, matmuls, nodes, op_counts, weights
-from onnx_tools import TOLERANCE, WRONG_USAGE
+from onnx_tools import TOLERANCE
+from program import WRONG_USAGE
 
 GGUF_SAMPLE = Path(__file__).resolve().parents[2] / "samples" / "tiny-llama-bf16.gguf"
 

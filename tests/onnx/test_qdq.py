@@ -17,7 +17,7 @@ from onnx_models import (
     opsets,
     weights,
 )
-from onnx_tools import Blocks, assert_computes, assert_same_bytes, assert_same_nodes
+from onnx_tools import Blocks, assert_same_bytes, assert_same_nodes, evaluate
 
 
 @pytest.mark.parametrize("dtype", [F32, F16], ids=str)
@@ -30,7 +30,8 @@ def test_bytes_equal_the_peers(requant, size, symmetric, dtype):
     blocks = Blocks(4, size, symmetric, qdq=True)
     ours, peer = requant.quantize(source, str(blocks)).model, blocks.by_peer(source)
     assert_same_nodes(ours, peer, "DequantizeLinear")
-    assert_computes(ours, peer, within=2e-3)
+    # Both as a user runs them: ONNX Runtime fuses each pair into MatMulNBits at accuracy level 4.
+    assert_same_bytes(list(evaluate(ours).values()), list(evaluate(peer).values()))
 
 
 @pytest.mark.parametrize("mode", ["", "--symmetric"])

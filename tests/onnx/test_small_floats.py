@@ -17,7 +17,8 @@ from onnx_models import (
     op_counts,
     weights,
 )
-from onnx_tools import WRONG_USAGE, assert_same_bytes, assert_same_nodes
+from onnx_tools import assert_same_bytes, assert_same_nodes
+from program import WRONG_USAGE
 
 BNB_TYPES = {"fp4": MatMulBnb4Quantizer.FP4, "nf4": MatMulBnb4Quantizer.NF4}
 FP8_TYPES = {"fp8_e4m3": ml_dtypes.float8_e4m3fn, "fp8_e5m2": ml_dtypes.float8_e5m2}

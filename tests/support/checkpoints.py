@@ -16,6 +16,7 @@ Json = dict[str, Any]
 TORCH_NAMES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 NUMPY_TYPES = {"F16": "<f2", "F32": "<f4", "I8": "i1", "I32": "<i4", "U8": "u1"}
 INDEX = "model.safetensors.index.json"
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
 VOCABULARY = 96
 
 

@@ -1,5 +1,6 @@
 """A tiny model of each family, and the judge of a conversion: what the file computes."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -135,6 +136,13 @@ NETWORKS = {
     "gpt_neox": Network("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 500}, starts=False),
     "sequential_neox": Network("gpt_neox", {"use_parallel_residual": False}, starts=False),
 }
+
+
+def changed(name: str, layers: int | None = None, **settings: object) -> Network:
+    network = NETWORKS[name]
+    return dataclasses.replace(
+        network, layers=layers or network.layers, settings=network.settings | settings
+    )
 
 
 def convert(requant: Any, arguments: str = "F32", output: str = "out.gguf") -> Json:

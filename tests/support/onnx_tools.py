@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import shlex
 import subprocess
 from dataclasses import dataclass
@@ -16,13 +15,9 @@ from onnx import ModelProto, helper
 from onnxruntime.quantization import QuantFormat, quantize_dynamic
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+import program
 from onnx_models import Array, attributes, constant_inputs, nodes
-
-DEBUG_BUILD = Path(__file__).resolve().parents[2] / "target" / "debug" / "requant"
-PROGRAM = Path(os.environ.get("REQUANT", DEBUG_BUILD)).absolute()
-
-FAILED_JOB = 1
-WRONG_USAGE = 2
+from program import FAILED_JOB
 
 # Relative RMS error of a product with normal weights. Rounding to steps of size s errs by
 # s / sqrt(12), and 32 such weights span about 4.1 deviations, which gives 0.40, 0.079 and 0.0046.
@@ -42,10 +37,9 @@ onnxruntime.set_default_logger_severity(3)
 
 
 def load(model: ModelProto | Path, *, optimize: bool) -> onnxruntime.InferenceSession:
+    """With `optimize`, this is the session that a user gets, on one thread."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    # By default the runtime rounds the activations of a fused DequantizeLinear and MatMul.
-    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(
@@ -186,14 +180,9 @@ class Requant:
 
     def run(self, arguments: str, status: int = 0) -> subprocess.CompletedProcess[str]:
         """Runs on whatever is at `source`, on the CPU unless the arguments name a backend."""
-        backend = [] if "--backend" in arguments else ["--backend", "cpu"]
-        paths = map(str, (PROGRAM, self.source, self.output))
-        command = [*paths, *shlex.split(arguments), *backend]
-        process = subprocess.run(command, capture_output=True, text=True, timeout=300)
-        assert process.returncode == status, process.stderr
-        # A worker thread can panic without changing the exit status.
-        assert "panicked" not in process.stderr
-        return process
+        backend = "" if "--backend" in arguments else "--backend cpu"
+        paths = shlex.join([str(self.source), str(self.output)])
+        return program.run(self.folder, f"{paths} {arguments} {backend}", status)
 
     def quantize(self, source: ModelProto | None, arguments: str) -> Result:
         """The output must pass the checker. With no source, converts the file already there."""

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 import pytest
@@ -25,10 +26,25 @@ def skip(what: str) -> None:
     stop(f"skipped: {what}")
 
 
+def run(folder: Path, arguments: str, status: int = 0) -> subprocess.CompletedProcess[str]:
+    command = [str(PROGRAM), *shlex.split(arguments)]
+    process = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
+    assert process.returncode == status, process.stderr
+    # A worker thread can panic without changing the exit status.
+    assert "panicked" not in process.stderr
+    return process
+
+
 def contents(folder: Path) -> dict[str, bytes]:
     """Every file below a folder, but for the progress that `--resume` keeps."""
     files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".resume")
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
 
 
 def visible(folder: Path) -> dict[str, bytes]:
@@ -47,13 +63,7 @@ class Requant:
         return [str(PROGRAM), *shlex.split(arguments)]
 
     def run(self, arguments: str, status: int = 0) -> subprocess.CompletedProcess[str]:
-        process = subprocess.run(
-            self.command(arguments), cwd=self.folder, capture_output=True, text=True, timeout=300
-        )
-        assert process.returncode == status, process.stderr
-        # A worker thread can panic without changing the exit status.
-        assert "panicked" not in process.stderr
-        return process
+        return run(self.folder, arguments, status)
 
     def json(self, arguments: str) -> Json:
         report: Json = json.loads(self.run(f"{arguments} --json").stdout)
