@@ -3,7 +3,7 @@
 mod block;
 mod built_in;
 mod constants;
-mod device;
+mod gpu_runner;
 mod memory;
 mod noise;
 mod observer;
@@ -95,7 +95,7 @@ impl Text {
 
 /// Fails unless each operation of a model agrees on this GPU with the CPU's.
 pub fn check_operations(gpu: &Gpu) -> Result<()> {
-    device::Device::new(gpu).map(drop)
+    gpu_runner::GpuRunner::new(gpu).map(drop)
 }
 
 /// Quantized weights are decoded as it runs.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use rayon::prelude::*;
 
-use super::device::Device;
+use super::gpu_runner::GpuRunner;
 use super::rows::{CPU, Gram, Rows};
 use crate::backend::gpu::{Array, SUMMARY_SHARES};
 use crate::error::Result;
@@ -38,7 +38,7 @@ pub(super) struct Observer {
 }
 
 impl Observer {
-    pub fn new(columns: usize, has_hessian: bool, device: Option<&Device>) -> Self {
+    pub fn new(columns: usize, has_hessian: bool, device: Option<&GpuRunner>) -> Self {
         let found = Observation {
             tokens: 0,
             squares: vec![0.0; columns],

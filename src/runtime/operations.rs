@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::constants::Constants;
-use super::device::Device;
+use super::gpu_runner::GpuRunner;
 use super::noise::Noise;
 use super::rows::{Angles, Rows};
 use crate::backend::formula::Unary;
@@ -17,7 +17,7 @@ use crate::tensor::{Matrix, Tile};
 pub struct Operations<'a> {
     pub model: &'a Transformer,
     /// None on the CPU.
-    pub device: Option<Arc<Device>>,
+    pub device: Option<Arc<GpuRunner>>,
     pub constants: Constants,
     pub sequence_len: usize,
     /// For the full layers, and for the sliding ones if they have their own.
@@ -28,7 +28,11 @@ pub struct Operations<'a> {
 }
 
 impl<'a> Operations<'a> {
-    pub fn new(model: &'a Transformer, sequence_len: usize, device: Option<Arc<Device>>) -> Self {
+    pub fn new(
+        model: &'a Transformer,
+        sequence_len: usize,
+        device: Option<Arc<GpuRunner>>,
+    ) -> Self {
         let (shape, stream) = (&model.hyperparameters, device.as_ref().map(|it| &it.stream));
         let angles = [&shape.rope, &shape.sliding_rope].map(|rope| {
             let mut angles = Angles::new(rope.as_ref()?, sequence_len, shape.latent.is_some());

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::block::{Batch, Block, Watch};
-use super::device::Device;
+use super::gpu_runner::GpuRunner;
 use super::noise::Noise;
 use super::observer::{Observed, Observer, Observers};
 use super::operations::Operations;
@@ -41,7 +41,7 @@ impl<'a> Pass<'a> {
     }
 
     pub(super) fn on(
-        device: Option<Arc<Device>>,
+        device: Option<Arc<GpuRunner>>,
         model: &'a Transformer,
         tokens: &'a Tokens,
         batch_len: usize,
@@ -158,7 +158,7 @@ impl<'a> Pass<'a> {
         self.operations.normalize(norm, hidden)
     }
 
-    pub(super) fn device(&self) -> Option<&Device> {
+    pub(super) fn device(&self) -> Option<&GpuRunner> {
         self.operations.device.as_deref()
     }
 
@@ -255,9 +255,9 @@ pub(super) fn device_and_batch_len(
     model: &Transformer,
     tokens: &Tokens,
     passes: u64,
-) -> Result<(Option<Arc<Device>>, usize)> {
+) -> Result<(Option<Arc<GpuRunner>>, usize)> {
     let Some(gpu) = gpu else { return Ok((None, tokens.batch_len())) };
-    let device = Device::new(gpu)?;
+    let device = GpuRunner::new(gpu)?;
     let batch_len = device.reserve(model, tokens, passes)?;
     Ok((Some(Arc::new(device)), batch_len))
 }

@@ -3,7 +3,7 @@
 //! Every driver has its own compiler, and a Hessian from a wrong kernel looks like any other. The
 //! sizes are odd, and take several workgroups. A decoder is tested when its format first comes.
 
-use super::device::Device;
+use super::gpu_runner::GpuRunner;
 use super::observer::Observer;
 use super::rows::{Angles, Attention, Gram, Rows};
 use crate::backend::fake_quant::{FakeQuant, Grid, Scale};
@@ -24,7 +24,7 @@ const TOLERANCE: f32 = 2e-3;
 
 /// Where a case runs. None is the host.
 #[derive(Clone, Copy)]
-struct On<'a>(Option<&'a Device>);
+struct On<'a>(Option<&'a GpuRunner>);
 
 type Case = fn(On) -> Result<Vec<Rows>>;
 
@@ -44,7 +44,7 @@ const CASES: [(&str, Case); 12] = [
     ("rounding of activations", fake_quant),
 ];
 
-pub fn check(device: &Device) -> Result<()> {
+pub fn check(device: &GpuRunner) -> Result<()> {
     for (name, case) in CASES {
         let expected = case(On(None))?;
         let found = case(On(Some(device)))?;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::device::Device;
+use super::gpu_runner::GpuRunner;
 use super::pass::BATCH_TOKENS;
 use super::rows::Rows;
 use crate::backend::gpu::Gpu;
@@ -22,7 +22,7 @@ const LONG_ENOUGH: Duration = Duration::from_millis(60);
 /// Multiply-adds a second, on the GPU or else on rayon's current threads. A GPU first has to pass
 /// its self-test.
 pub fn product_speed(gpu: Option<&Gpu>) -> Result<f64> {
-    let device = gpu.map(Device::new).transpose()?;
+    let device = gpu.map(GpuRunner::new).transpose()?;
     let row = Format::BF16.to_bytes(&synthetic::weights(0, COLUMNS));
     let weights = Matrix::stored(Span::owned(row.repeat(ROWS)), Format::BF16, ROWS, COLUMNS);
     if let Some(device) = &device {

@@ -18,7 +18,7 @@ use crate::io::hash_of;
 use crate::model::Transformer;
 use crate::tensor::{Matrix, Reader, Tile};
 
-pub struct Device {
+pub struct GpuRunner {
     pub stream: Arc<Stream>,
     /// The bands of the present layer, so that they go up once for all its batches.
     kept: Mutex<Option<HashMap<Band, Arc<Stored>>>>,
@@ -31,7 +31,7 @@ struct Band {
     first_row: usize,
 }
 
-impl Device {
+impl GpuRunner {
     /// Fails unless every operation passes its self-test.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let device = Self { stream: Stream::of(gpu)?, kept: Mutex::new(None) };
