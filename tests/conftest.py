@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,11 @@ pytest.register_assert_rewrite(
 )
 
 from program import Requant, skip  # noqa: E402 (the rewrite applies only to later imports)
+
+
+def pytest_collection_finish() -> None:
+    """Spares the garbage collector the million objects that PyTorch and transformers import."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -77,8 +77,12 @@ def test_its_imatrix_is_llama_imatrix_s(requant, name):
         assert error < 0.01, entry
 
 
+# These differ from another network only in RoPE's angles, which the host computes.
+ROPE_VARIANTS = {"llama3", "linear", "yarn", "long_rope", "short_rope"}
+
+
 @pytest.mark.usefixtures("adapter")
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", [name for name in NETWORKS if name not in ROPE_VARIANTS])
 def test_the_shaders_run_it_as_transformers_does(requant, name):
     network = NETWORKS[name]
     network.save(requant.source)
@@ -105,7 +109,7 @@ def test_an_expert_with_few_tokens_leans_on_its_layer(requant):
     assert sums.shape == (12, 256)
     assert sums.min() > 0
     convert(requant, "COPY")
-    llama_cpp.run(requant.folder, "llama-quantize --imatrix imatrix out.gguf peer.gguf IQ2_XS 1")
+    llama_cpp.run(requant.folder, "llama-quantize --imatrix imatrix out.gguf peer.gguf Q2_K_S 1")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Seeded model folders, and safetensors files read and written by their definition."""
 
+import functools
 import json
 import struct
 import zlib
@@ -98,6 +99,7 @@ def heavy_tailed(name: str, *shape: int) -> Array:
     return np.asarray(0.03 * (a + b + c - 1.5) / np.sqrt(d + 0.01))
 
 
+@functools.lru_cache(maxsize=64)
 def linear_weight(name: str, n: int, k: int) -> Array:
     values = heavy_tailed(name, n, k)
     values[1] = 0
@@ -105,6 +107,7 @@ def linear_weight(name: str, n: int, k: int) -> Array:
     values[3] = np.abs(values[3])
     values[4] = -np.abs(values[4])
     values[5] = np.resize(np.arange(-16, 15) / 256, k)
+    values.flags.writeable = False
     return values
 
 

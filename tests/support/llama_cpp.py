@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import gguf
 import numpy as np
@@ -72,8 +73,14 @@ def embed(folder: Path, model: str, text: str) -> Array:
     return np.fromfile(folder / "saved" / f"llamacpp-{Path(model).stem}-embeddings.bin", np.float32)
 
 
+def reader(path: Path) -> gguf.GGUFReader:
+    # The reader takes thousands of slices, and those of a plain array cost far less.
+    with mock.patch("numpy.memmap", return_value=np.fromfile(path, np.uint8)):
+        return gguf.GGUFReader(path)
+
+
 def metadata(path: Path) -> Json:
-    return {key: field.contents() for key, field in gguf.GGUFReader(path).fields.items()}
+    return {key: field.contents() for key, field in reader(path).fields.items()}
 
 
 def stored(path: Path) -> list[tuple[str, str, list[int], bytes]]:
@@ -89,7 +96,7 @@ def formats(path: Path) -> dict[str, str]:
 
 
 def read(path: Path) -> list[gguf.ReaderTensor]:
-    return gguf.GGUFReader(path).tensors
+    return reader(path).tensors
 
 
 def imatrix(path: Path) -> dict[str, tuple[Array, int]]:
