@@ -63,13 +63,14 @@ mod io;
 mod job;
 mod method;
 mod model;
+mod progress;
 mod recipe;
 mod report;
 mod runtime;
 mod tensor;
 
 pub use backend::seconds::Seconds;
-pub use engine::{Backend, Hardware, Outcome, Progress, Stage};
+pub use engine::{Backend, Hardware};
 pub use error::terms::name_options_with;
 pub use error::{Error, ErrorKind, Result};
 pub use export::{LeftAlone, Nodes, Output, PlannedTensor};
@@ -79,10 +80,11 @@ pub use format::scheme::{
 pub use hub::{Download, Preview, Wanted, download};
 pub use io::{HtmlFile, remove_partial_outputs};
 pub use job::{
-    Benchmark, Device, Measurement, Model, ModelMeasurement, ModelSpeed, Plan, bench, devices,
-    encode, missing_drivers,
+    Benchmark, Device, Measurement, Model, ModelMeasurement, ModelSpeed, Outcome, Plan, bench,
+    devices, encode, missing_drivers,
 };
 pub use method::Difference;
+pub use progress::{Progress, Stage};
 pub use recipe::{Effort, Options, Override, TypeInfo, is_type, types};
 pub use report::{ComparedTensor, Comparison, Contents, Skipped, StoredTensor, TypeTotal};
 pub use runtime::Predictions;

@@ -95,7 +95,7 @@ fn block_errors(chunk: Chunk, weights: &[f32]) -> Vec<f64> {
         let importance = chunk.importance.map_or(1.0, |all| all[i % COLUMNS]);
         f64::from(importance) * f64::from(decoded[i] - weights[i]).powi(2)
     };
-    let len = chunk.to.layout().block_len;
+    let len = chunk.to.geometry().block_len;
     (0..weights.len()).step_by(len).map(|first| (first..first + len).map(error).sum()).collect()
 }
 
@@ -135,7 +135,7 @@ fn the_fast_search_ruins_no_block() {
         spread_out(seed, &mut weights, [16, 32, 256][seed as usize / 2], -2..8);
         let importance = [vec![1.0; COLUMNS], awkward_importance(seed, COLUMNS)];
         for fast in fast_chunks(&weights, &importance[seed as usize % 2]) {
-            let (len, levels) = (fast.to.layout().block_len, fast.to.levels().unwrap());
+            let (len, levels) = (fast.to.geometry().block_len, fast.to.levels().unwrap());
             let blocks = weights.chunks(len).zip(block_errors(fast, &weights));
             for (index, (block, error)) in blocks.enumerate() {
                 // RTN over the block's whole range is off by half of this step at most.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::queue::Piece;
 use super::sink::Sink;
+use super::task::{Destination, Encoding};
 use super::tiles::TileReader;
-use super::work::{Destination, Encoding};
 use crate::backend::chunk::{Chunk, ChunkEncoder, pad_importance};
 use crate::backend::seconds::{Seconds, timed};
 use crate::error::Result;
@@ -45,10 +45,14 @@ impl<'a> PieceEncoder<'a> {
         chunk_weights: usize,
         lease: impl FnMut() -> Result<B>,
     ) -> Result<()> {
-        let (mut whole, Seconds { kernel, write, .. }) = (0.0, self.seconds);
+        let before = self.seconds;
+        let mut whole = 0.0;
         let result =
             timed(&mut whole, || self.encode_untimed(piece, row_scales, chunk_weights, lease));
-        self.seconds.read += whole - (self.seconds.kernel - kernel) - (self.seconds.write - write);
+        // All the time that is neither a kernel's nor a write's goes to reading.
+        let in_kernels = self.seconds.kernel - before.kernel;
+        let in_writes = self.seconds.write - before.write;
+        self.seconds.read += whole - in_kernels - in_writes;
         result
     }
 
@@ -59,7 +63,8 @@ impl<'a> PieceEncoder<'a> {
         chunk_weights: usize,
         mut lease: impl FnMut() -> Result<B>,
     ) -> Result<()> {
-        let (task, sink) = (piece.task, self.sink);
+        let task = piece.task;
+        let sink = self.sink;
         let is_wanted = |(encoding, _): &(&Encoding, _)| !is_written(sink, piece, encoding);
         let wanted: Vec<_> = task.encodings.iter().zip(row_scales).filter(is_wanted).collect();
         let Some(&(first, _)) = wanted.first() else { return Ok(()) };
@@ -80,7 +85,8 @@ impl<'a> PieceEncoder<'a> {
             for (index, ((encoding, row_scales), blocks)) in
                 wanted.iter().zip(&mut self.blocks).enumerate()
             {
-                let (to, row_bytes) = (encoding.to, encoding.to.bytes_for(padded_width));
+                let to = encoding.to;
+                let row_bytes = to.bytes_for(padded_width);
                 let repeated = if let [shared] = row_scales[..] {
                     vec![shared; tile.rows.len()]
                 } else {
@@ -119,10 +125,12 @@ impl<'a> PieceEncoder<'a> {
             }
             Ok(())
         })?;
-        let mut results = wanted.iter().zip(&self.blocks);
-        results.try_for_each(|((encoding, _), blocks)| {
-            timed(&mut self.seconds.write, || write(sink, piece, encoding, blocks, &mut self.plane))
-        })
+        for ((encoding, _), blocks) in wanted.iter().zip(&self.blocks) {
+            timed(&mut self.seconds.write, || {
+                write(sink, piece, encoding, blocks, &mut self.plane)
+            })?;
+        }
+        Ok(())
     }
 }
 
@@ -133,7 +141,8 @@ pub fn is_written(sink: &dyn Sink, piece: &Piece, encoding: &Encoding) -> bool {
 
 /// The byte range that one plane of a piece takes in its output file.
 fn place(piece: &Piece, encoding: &Encoding, plane: Plane, destination: Destination) -> Range<u64> {
-    let (Piece { rows, columns, .. }, to) = (piece, encoding.to);
+    let Piece { rows, columns, .. } = piece;
+    let to = encoding.to;
     let before = match plane.order() {
         Order::RowMajor => plane.bytes(to, rows.start, columns.len()),
         Order::ColumnMajor => plane.bytes(to, rows.len(), columns.start),
@@ -149,9 +158,10 @@ fn write(
     blocks: &[u8],
     buffer: &mut Vec<u8>,
 ) -> Result<()> {
-    encoding.planes.iter().try_for_each(|&(plane, destination)| {
+    for &(plane, destination) in &encoding.planes {
         let bytes = plane.extract(encoding.to, blocks, piece.columns.len(), buffer);
         let offset = place(piece, encoding, plane, destination).start;
-        sink.write(Destination { offset, ..destination }, bytes)
-    })
+        sink.write(Destination { offset, ..destination }, bytes)?;
+    }
+    Ok(())
 }

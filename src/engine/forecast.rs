@@ -2,9 +2,10 @@
 //! costs is involved, so the estimate follows the format, the search, the imatrix and the machine.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use crate::backend::gpu::Kernel;
+use crate::error::lock;
 
 /// The measured speed of one worker. Tasks with the same kernels cost the same per weight.
 #[derive(Default)]
@@ -26,15 +27,15 @@ impl Pace {
 
     /// None until these kernels have run.
     pub fn seconds_for(&self, kernels: &[Kernel], weights: usize) -> Option<f64> {
-        lock(&self.0).get(kernels).map(|it| it.seconds / it.weights * weights as f64)
+        lock(&self.0).get(kernels).map(|timing| timing.seconds / timing.weights * weights as f64)
     }
 
     /// Kernels that have not run yet are taken to cost the mean of those that have.
     fn seconds_per_weight(&self, kernels: &[Kernel]) -> f64 {
         self.seconds_for(kernels, 1).unwrap_or_else(|| {
             let all = lock(&self.0);
-            let weights: f64 = all.values().map(|it| it.weights).sum();
-            all.values().map(|it| it.seconds).sum::<f64>() / weights.max(1.0)
+            let weights: f64 = all.values().map(|timing| timing.weights).sum();
+            all.values().map(|timing| timing.seconds).sum::<f64>() / weights.max(1.0)
         })
     }
 }
@@ -78,8 +79,9 @@ impl<'a> Forecast<'a> {
     }
 
     pub fn note_taken(&self, kernels: &[Kernel], weights: usize) {
-        let mut groups = lock(&self.groups);
-        groups.iter_mut().filter(|it| it.kernels == kernels).for_each(|it| it.left -= weights);
+        if let Some(group) = lock(&self.groups).iter_mut().find(|group| group.kernels == kernels) {
+            group.left -= weights;
+        }
     }
 
     /// The kernels that the rest of the run will need, earliest first.
@@ -116,10 +118,6 @@ impl<'a> Forecast<'a> {
         };
         lock(&self.groups).iter().map(seconds).sum::<f64>() / self.threads as f64
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::queue::Piece;
 use super::sink::Sink;
+use super::task::{Encoding, RowScales, Task};
 use super::tiles::TileReader;
-use super::work::{Encoding, RowScales, Task};
 use crate::backend::cpu::Cpu;
 use crate::error::Result;
 use crate::format::{Format, RowScale};
@@ -15,16 +15,13 @@ use crate::format::{Format, RowScale};
 /// For each task, each row's absmax so far, as bits: non-negative floats order like integers.
 pub struct Absmaxes(Vec<Vec<AtomicU32>>);
 
-pub fn is_measured(task: &Task) -> bool {
-    task.encodings.iter().any(|it| matches!(it.row_scales, RowScales::Measured { .. }))
-}
-
 impl Absmaxes {
     pub fn new(tasks: &[Task]) -> Self {
-        let rows = |task: &Task| if is_measured(task) { task.matrix.rows } else { 0 };
-        Self(
-            tasks.iter().map(|task| (0..rows(task)).map(|_| AtomicU32::new(0)).collect()).collect(),
-        )
+        let zeros = |task: &Task| {
+            let rows = if task.measures_scales() { task.matrix.rows } else { 0 };
+            (0..rows).map(|_| AtomicU32::new(0)).collect()
+        };
+        Self(tasks.iter().map(zeros).collect())
     }
 
     pub fn add(
@@ -55,28 +52,28 @@ impl Absmaxes {
 }
 
 fn scales_of(encoding: &Encoding, absmaxes: &[f32], sink: &dyn Sink) -> Result<Arc<[RowScale]>> {
-    match (&encoding.row_scales, encoding.to) {
-        (RowScales::Given(scales), _) => Ok(scales.clone()),
-        (&RowScales::Measured { shared, destination }, to) => {
-            let (high, zero_point) = match to {
-                // The zero point is the middle code.
-                Format::Int8 { low, high, .. } => {
-                    (f32::from(high - low) / 2.0, f32::from(high + low) / 2.0)
-                }
-                Format::Rtn(rtn) => (rtn.steps(), 0.0),
-                _ => (1.0, 0.0),
-            };
-            let greatest = [absmaxes.iter().copied().fold(0.0, f32::max)];
-            let scales: Vec<_> = if shared { &greatest } else { absmaxes }
-                .iter()
-                .map(|&absmax| scale_for(absmax, high))
-                .collect();
-            sink.write(destination, bytemuck::cast_slice(&scales))?;
-            let rows = scales.into_iter().cycle().take(absmaxes.len());
-            Ok(rows.map(|scale| RowScale { scale, zero_point }).collect())
+    let (shared, destination) = match &encoding.row_scales {
+        RowScales::None => return Ok(Arc::default()),
+        RowScales::Given(scales) => return Ok(scales.clone()),
+        &RowScales::Measured { shared, destination } => (shared, destination),
+    };
+    let (highest_code, zero_point) = match encoding.to {
+        // The zero point is the middle code.
+        Format::Int8 { low, high, .. } => {
+            (f32::from(high - low) / 2.0, f32::from(high + low) / 2.0)
         }
-        _ => Ok(Arc::default()),
-    }
+        Format::Rtn(rtn) => (rtn.steps(), 0.0),
+        _ => (1.0, 0.0),
+    };
+    let scales: Vec<_> = if shared {
+        let greatest = absmaxes.iter().copied().fold(0.0, f32::max);
+        vec![scale_for(greatest, highest_code)]
+    } else {
+        absmaxes.iter().map(|&absmax| scale_for(absmax, highest_code)).collect()
+    };
+    sink.write(destination, bytemuck::cast_slice(&scales))?;
+    let by_row = scales.into_iter().cycle().take(absmaxes.len());
+    Ok(by_row.map(|scale| RowScale { scale, zero_point }).collect())
 }
 
 /// absmax / highest_code, or 1 if that is subnormal or zero. Like ONNX Runtime's

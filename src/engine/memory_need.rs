@@ -2,8 +2,8 @@
 
 use indicatif::HumanBytes;
 
-use super::queue::crosswise_lines;
-use super::{PIECE_WEIGHTS, Task, Work};
+use super::queue::{PIECE_WEIGHTS, crosswise_lines};
+use super::task::Task;
 use crate::error::terms::THREADS;
 use crate::error::{Error, Result};
 use crate::format::Order;
@@ -20,19 +20,19 @@ pub struct MemoryNeed {
     pub remedy: String,
 }
 
-impl Work {
-    pub fn need(&self, threads: usize) -> MemoryNeed {
-        let planned = self.tasks.iter().max_by_key(|task| task.buffer_bytes(threads));
-        let planned = planned.map(|task| MemoryNeed {
-            bytes: task.buffer_bytes(threads),
-            tensor: Some(task.name.clone()),
-            remedy: format!("pass fewer {THREADS}, or write fewer types at once"),
-        });
-        planned.unwrap_or_default()
-    }
-}
-
 impl MemoryNeed {
+    /// That of the task whose buffers are the largest.
+    pub fn of_tasks(tasks: &[Task], threads: usize) -> Self {
+        let Some(largest) = tasks.iter().max_by_key(|task| buffer_bytes(task, threads)) else {
+            return Self::default();
+        };
+        Self {
+            bytes: buffer_bytes(largest, threads),
+            tensor: Some(largest.name.clone()),
+            remedy: format!("pass fewer {THREADS}, or write fewer types at once"),
+        }
+    }
+
     /// What an integrated GPU may take beside it: half of the rest, since the system and the page
     /// cache live there too.
     pub fn spare(&self, mapped: u64) -> u64 {
@@ -41,11 +41,13 @@ impl MemoryNeed {
 
     /// `mapped` is the size of the inputs, which use up address space.
     pub fn check(self, mapped: u64) -> Result<()> {
-        let (Self { bytes, tensor, remedy }, limit) = (self, memory::limit(mapped));
+        let Self { bytes, tensor, remedy } = self;
+        let limit = memory::limit(mapped);
         if bytes <= limit {
             return Ok(());
         }
-        let (bytes, limit) = (HumanBytes(bytes), HumanBytes(limit));
+        let bytes = HumanBytes(bytes);
+        let limit = HumanBytes(limit);
         let cause = tensor.as_ref().map(|name| format!(", most of it for tensor '{name}'"));
         let cause = cause.unwrap_or_default();
         let problem =
@@ -54,20 +56,21 @@ impl MemoryNeed {
     }
 }
 
-impl Task {
-    /// workers · (a piece in every output format + `row_step` rows as f32, unless read in place).
-    fn buffer_bytes(&self, threads: usize) -> u64 {
-        let (matrix, block_len) = (&self.matrix, self.block_len());
-        if self.is_copy() || matrix.weights() == 0 {
-            return 0;
-        }
-        let transposes_whole_rows = matrix.order() == Order::ColumnMajor && self.needs_whole_rows();
-        let rows = if transposes_whole_rows { crosswise_lines(matrix.columns) } else { 0 };
-        let band =
-            rows.max(self.row_step()).min(matrix.rows) * matrix.columns.next_multiple_of(block_len);
-        let piece = band.max(PIECE_WEIGHTS.min(matrix.weights())).next_multiple_of(block_len);
-        let encoded: usize = self.encodings.iter().map(|it| it.to.bytes_for(piece)).sum();
-        let decoded = if self.is_read_in_place() { 0 } else { size_of::<f32>() * band };
-        (threads.min(matrix.weights().div_ceil(piece)) * (encoded + decoded)) as u64
+/// workers · (a piece in every output format + `row_step` rows as f32, unless read in place).
+fn buffer_bytes(task: &Task, threads: usize) -> u64 {
+    let matrix = &task.matrix;
+    if task.is_copy() || matrix.weights() == 0 {
+        return 0;
     }
+    let block_len = task.block_len();
+    let mut band_rows = task.row_step();
+    if matrix.order() == Order::ColumnMajor && task.needs_whole_rows() {
+        band_rows = band_rows.max(crosswise_lines(matrix.columns));
+    }
+    let band = band_rows.min(matrix.rows) * matrix.columns.next_multiple_of(block_len);
+    let piece = band.max(PIECE_WEIGHTS.min(matrix.weights())).next_multiple_of(block_len);
+    let encoded: usize = task.encodings.iter().map(|encoding| encoding.to.bytes_for(piece)).sum();
+    let decoded = if task.is_read_in_place() { 0 } else { size_of::<f32>() * band };
+    let workers = threads.min(matrix.weights().div_ceil(piece));
+    (workers * (encoded + decoded)) as u64
 }

@@ -5,58 +5,30 @@
 
 mod devices;
 mod encode;
-mod files;
+mod fingerprint;
 mod forecast;
+mod in_memory;
 mod kernels;
 mod measure;
 mod memory_need;
 mod merge;
-mod progress;
 mod queue;
+mod report;
 mod settings;
 mod sink;
+mod task;
 #[cfg(test)]
 mod tests;
 mod tiles;
 mod work;
 mod workers;
 
-use crate::backend::chunk::Chunk;
-use crate::backend::cpu::Cpu;
-use crate::error::Result;
 pub use devices::{Gpus, ManagedGpu};
-use encode::PieceEncoder;
-use measure::{Absmaxes, is_measured};
+pub use in_memory::encode_into_memory;
 pub use memory_need::MemoryNeed;
-pub use progress::{Meter, OnProgress, Progress, Stage};
-use queue::PieceQueue;
-pub use settings::{Backend, Hardware, Outcome, cores, thread_pool};
+pub use report::RunReport;
+pub use settings::{Backend, Hardware, cores, thread_pool};
 pub use sink::{Memory, Sink};
-use tiles::TileReader;
-pub use work::{Destination, Encoding, RowScales, Task, Work};
+pub use task::{Destination, Encoding, RowScales, Task};
+pub use work::Work;
 pub use workers::{Crew, Run};
-
-/// Large enough that mapping, releasing and writing take few system calls per weight.
-const PIECE_WEIGHTS: usize = 1 << 21;
-
-/// Small enough that a chunk stays in a core's own cache while it is transposed and encoded.
-const CHUNK_WEIGHTS: usize = 1 << 16;
-
-/// Encodes one task on the calling thread, into a buffer for each file that it names.
-pub fn encode_into_memory<const FILES: usize>(task: Task) -> Result<[Vec<u8>; FILES]> {
-    let (cpu, memory, tasks) = (Cpu::detect(), Memory::new(), [task]);
-    let pieces = |is_wanted: fn(&Task) -> bool| {
-        let queue = PieceQueue::new(&tasks, is_wanted);
-        std::iter::from_fn(move || queue.take(|_, _| Some(PIECE_WEIGHTS)))
-    };
-    let (absmaxes, mut reader) = (Absmaxes::new(&tasks), TileReader::new(cpu));
-    pieces(is_measured)
-        .try_for_each(|piece| absmaxes.add(cpu, &mut reader, &piece, CHUNK_WEIGHTS))?;
-    let row_scales = absmaxes.into_scales(&tasks, &memory)?;
-
-    let mut encoder = PieceEncoder::new(reader, &memory);
-    let on_cpu = || Ok(|chunk: Chunk, output: &mut [u8]| Ok(cpu.encode(chunk, output)));
-    pieces(|_| true)
-        .try_for_each(|piece| encoder.encode(&piece, &row_scales[0], CHUNK_WEIGHTS, on_cpu))?;
-    Ok(memory.into_buffers())
-}

@@ -1,13 +1,10 @@
-//! The hardware settings of a run, and its outcome.
+//! The hardware settings of a run.
 
 use std::num::NonZeroUsize;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use serde::Serialize;
 
-use crate::backend::seconds::Seconds;
 use crate::error::{Error, Result};
-use crate::runtime::Predictions;
 
 /// Where the encoding happens. Every backend writes the same bytes, except in a job that runs the
 /// model on calibration text: its last bits depend on the backend and the processor.
@@ -56,25 +53,4 @@ pub fn cores() -> usize {
 /// Idle threads of a pool spin, so more of them than cores would take time from the rest.
 pub fn thread_pool(threads: usize) -> Result<ThreadPool> {
     ThreadPoolBuilder::new().num_threads(threads.min(cores())).build().map_err(Error::no_thread)
-}
-
-/// What a finished run reports.
-#[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// What did the encoding: `cpu`, `gpu` or `cpu+gpu`.
-    pub backend: &'static str,
-    /// The name of the GPU, if one took part. The names of several are joined with ` + `.
-    pub device: Option<String>,
-    /// Blocks that the CPU redid, as their values are outside the range where every GPU is exact.
-    pub redone_on_cpu: u64,
-    /// Bytes of the outputs that an earlier run had written already.
-    pub resumed_bytes: u64,
-    /// The time spent in each stage, not counting calibration.
-    pub stages: Seconds,
-    /// With [`Effort::Best`](crate::Effort::Best), for each output: how far its predictions are from the
-    /// source's on the chunks that were held out. None for a stream, and where a warning says why not.
-    pub held_out: Vec<Option<Predictions>>,
-    /// Problems that came up as it ran, and did not stop it.
-    pub warnings: Vec<String>,
 }

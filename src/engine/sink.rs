@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use super::Destination;
-use crate::error::Result;
+use super::task::Destination;
+use crate::error::{Result, lock};
 use crate::io::StagedFile;
 
 pub trait Sink: Sync {
@@ -46,8 +46,9 @@ impl<const FILES: usize> Memory<FILES> {
 
 impl<const FILES: usize> Sink for Memory<FILES> {
     fn write(&self, Destination { file, offset }: Destination, bytes: &[u8]) -> Result<()> {
-        let mut buffer = self.0[file].lock().unwrap_or_else(PoisonError::into_inner);
-        let (start, end) = (offset as usize, offset as usize + bytes.len());
+        let mut buffer = lock(&self.0[file]);
+        let start = offset as usize;
+        let end = start + bytes.len();
         if buffer.len() < end {
             buffer.resize(end, 0);
         }

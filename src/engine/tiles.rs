@@ -4,9 +4,9 @@
 use std::ops::Range;
 
 use super::queue::{LINE_LEN, Piece};
-use crate::backend::chunk::{BadWeight, Chunk};
+use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::format::Order;
 use crate::tensor::{Reader, Tile};
 
@@ -30,9 +30,10 @@ impl TileReader {
         if let Some(span) = piece.mapped() {
             return span.visit(visit);
         }
-        let (matrix, tile) =
-            (&piece.task.matrix, Tile { rows: piece.rows.clone(), columns: piece.columns.clone() });
-        self.reader.lend(matrix, &tile, matrix.format, visit).map_err(|it| piece.blame(it))?
+        let matrix = &piece.task.matrix;
+        let tile = Tile { rows: piece.rows.clone(), columns: piece.columns.clone() };
+        let visited = self.reader.lend(matrix, &tile, matrix.format, visit);
+        visited.map_err(|bad_weight| piece.blame(bad_weight))?
     }
 
     /// Calls `visit` with chunks of about `weights` weights, in the first encoding's format but
@@ -43,25 +44,20 @@ impl TileReader {
         weights: usize,
         mut visit: impl FnMut(&Tile, Chunk) -> Result<()>,
     ) -> Result<()> {
-        let (matrix, to) = (&piece.task.matrix, piece.task.encodings[0].to);
-        let (from, block_len) = (matrix.float_format(), piece.task.block_len());
-        let (height, width) = match matrix.order() {
-            Order::RowMajor => (
-                (weights / piece.columns.len()).max(1).next_multiple_of(piece.task.row_step()),
-                piece.columns.len(),
-            ),
-            Order::ColumnMajor if piece.task.needs_whole_rows() => (LINE_LEN, piece.columns.len()),
-            Order::ColumnMajor => (
-                LINE_LEN,
-                (weights / piece.rows.len().min(LINE_LEN)).max(1).next_multiple_of(block_len),
-            ),
-        };
+        let task = piece.task;
+        let matrix = &task.matrix;
+        let from = matrix.float_format();
+        let to = task.encodings[0].to;
+        let block_len = task.block_len();
+        let [height, width] = tile_shape(piece, weights);
         let mut tiles = steps(piece.rows.clone(), height).flat_map(|rows| {
             steps(piece.columns.clone(), width)
                 .map(move |columns| Tile { rows: rows.clone(), columns })
         });
 
-        if let Some(span) = piece.mapped().filter(|_| piece.task.is_read_in_place()) {
+        if task.is_read_in_place()
+            && let Some(span) = piece.mapped()
+        {
             return span.visit(|bytes| {
                 let mut chunks = bytes.chunks(from.bytes_for(height * width)).zip(tiles);
                 chunks
@@ -79,9 +75,19 @@ impl TileReader {
     }
 }
 
-impl Piece<'_> {
-    pub fn blame(&self, bad_weight: BadWeight) -> Error {
-        self.task.matrix.blame(&self.task.name, bad_weight)
+/// The rows and columns of a tile of about `weights` weights.
+fn tile_shape(piece: &Piece, weights: usize) -> [usize; 2] {
+    let task = piece.task;
+    match task.matrix.order() {
+        Order::RowMajor => {
+            let height = (weights / piece.columns.len()).max(1);
+            [height.next_multiple_of(task.row_step()), piece.columns.len()]
+        }
+        Order::ColumnMajor if task.needs_whole_rows() => [LINE_LEN, piece.columns.len()],
+        Order::ColumnMajor => {
+            let width = (weights / piece.rows.len().min(LINE_LEN)).max(1);
+            [LINE_LEN, width.next_multiple_of(task.block_len())]
+        }
     }
 }
 

@@ -3,13 +3,14 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::measure::is_measured;
-use crate::backend::chunk::Search;
-use crate::backend::cpu::LANES;
-use crate::backend::gptq::{self, GptqFactors};
-use crate::format::{Format, Order, Plane, RowScale};
-use crate::io::{OutputFile, Outputs, Source, Span};
-use crate::tensor::Matrix;
+use super::fingerprint::fingerprints;
+use super::memory_need::MemoryNeed;
+use super::merge::merge_tasks;
+use super::report::RunReport;
+use super::task::Task;
+use crate::backend::seconds::timed;
+use crate::error::Result;
+use crate::io::{OutputFile, Outputs, Source, StagedFile, Staging, has_progress};
 
 #[derive(Default)]
 pub struct Work {
@@ -26,177 +27,60 @@ pub struct Work {
     pub resume: bool,
 }
 
-/// A matrix to read, and the formats to encode it in.
-#[derive(Clone)]
-pub struct Task {
-    /// The tensor, for messages.
-    pub name: String,
-    pub matrix: Matrix,
-    /// At least one. All have the same plane order, and pad a row to the same length.
-    pub encodings: Vec<Encoding>,
-}
-
-#[derive(Clone)]
-pub struct Encoding {
-    pub to: Format,
-    pub importance: Option<Arc<[f32]>>,
-    pub search: Search,
-    /// If set, GPTQ replaces `search`, and takes the importance from these factors.
-    pub gptq: Option<Arc<GptqFactors>>,
-    pub row_scales: RowScales,
-    pub planes: Vec<(Plane, Destination)>,
-}
-
-/// Scales that cover a whole row or tensor, which a kernel cannot compute from its chunk.
-#[derive(Clone)]
-pub enum RowScales {
-    None,
-    /// One for each row, or one for all.
-    Given(Arc<[RowScale]>),
-    /// Measured in a pass before any encoding: scale = absmax / highest code.
-    Measured {
-        /// One scale for all rows.
-        shared: bool,
-        /// Where they are stored, as f32.
-        destination: Destination,
-    },
-}
-
-#[derive(Clone, Copy, Default)]
-pub struct Destination {
-    /// An index into [`Work::files`], or into the buffers of a sink in memory.
-    pub file: usize,
-    pub offset: u64,
-}
-
 impl Work {
     pub fn outputs(&self) -> Outputs<'_> {
         Outputs { files: &self.files, folders: &self.folders, inputs: &self.inputs }
     }
-}
 
-impl Destination {
-    pub fn after(self, bytes: usize) -> Self {
-        Self { offset: self.offset + bytes as u64, ..self }
-    }
-}
-
-impl Encoding {
-    pub fn new(to: Format, row_scales: RowScales, planes: Vec<(Plane, Destination)>) -> Self {
-        Self { to, importance: None, search: Search::Reference, gptq: None, row_scales, planes }
-    }
-
-    /// Stores the blocks of `to` as they are. With the matrix's own format, this is a copy.
-    pub fn blocks(to: Format, importance: Option<Arc<[f32]>>, destination: Destination) -> Self {
-        Self { importance, ..Self::new(to, RowScales::None, vec![(Plane::BLOCKS, destination)]) }
-    }
-
-    pub fn search(&self) -> Search {
-        if self.gptq.is_some() { Search::Gptq } else { self.search }
-    }
-
-    /// Whether a block's bytes depend on its own weights alone, so that a row may be cut between blocks.
-    fn is_blockwise(&self) -> bool {
-        let weighs_by_row = self.importance.is_some() && self.search.weighs_by_row(self.to);
-        let finds_outer_scales =
-            self.to.outer_span().is_some() && matches!(self.row_scales, RowScales::None);
-        self.gptq.is_none() && !weighs_by_row && !finds_outer_scales
-    }
-
-    fn searches(&self) -> bool {
-        self.search().is_high_effort() || self.to.searches(self.importance.is_some())
-    }
-}
-
-impl Task {
-    pub fn new(name: String, matrix: Matrix, encoding: Encoding) -> Self {
-        Self { name, matrix, encodings: vec![encoding] }
-    }
-
-    /// Copies bytes, whatever they mean.
-    pub fn copy(name: String, span: Span, destination: Destination) -> Self {
-        Self::new(name, Matrix::of_bytes(span), Encoding::blocks(Format::U8, None, destination))
-    }
-
-    /// Floats are never copied: casting them to their own format also checks for NaN.
-    pub fn is_copy(&self) -> bool {
-        self.matrix.format == self.encodings[0].to && !self.matrix.format.is_float()
-    }
-
-    /// Whether the kernels can take the mapped bytes of its rows, with no copy in between.
-    pub fn is_read_in_place(&self) -> bool {
-        let matrix = &self.matrix;
-        matrix.format.is_float()
-            && matrix.columns.is_multiple_of(self.block_len())
-            && matrix.mapped(0..0).is_some()
-    }
-
-    /// How many bytes of the source it reads, over all its passes.
-    pub fn bytes_read(&self) -> u64 {
-        (1 + u64::from(is_measured(self))) * self.matrix.bytes() as u64
-    }
-
-    pub fn search_count(&self) -> usize {
-        self.encodings.iter().filter(|it| !self.is_copy() && it.searches()).count()
-    }
-
-    pub fn needs_whole_rows(&self) -> bool {
-        !self.encodings.iter().all(Encoding::is_blockwise)
-    }
-
-    pub fn has_gptq(&self) -> bool {
-        self.encodings.iter().any(|it| it.gptq.is_some())
-    }
-
-    /// Uses `search` instead of the reference search in each format that supports it. Returns
-    /// whether any encoding now uses it.
-    pub fn prefer(&mut self, search: Search) -> bool {
-        let is_copy = self.is_copy();
-        let has_it = |it: &&mut Encoding| match search {
-            Search::Fast => it.to.fast_search(it.importance.is_some()).is_some(),
-            _ => it.to.gains_by_high_effort(),
-        };
-        let is_open = |it: &&mut Encoding| !is_copy && it.gptq.is_none();
-        let columns = self.matrix.columns;
-        for encoding in self.encodings.iter_mut().filter(is_open).filter(has_it) {
-            encoding.search = search;
-            // Importance is padded with zeros, so all ones keeps a row's padding out of the fit.
-            if !columns.is_multiple_of(encoding.to.layout().sub_block_len) {
-                encoding.importance.get_or_insert_with(|| vec![1.0; columns].into());
-            }
+    /// Takes on the work of another output.
+    pub fn absorb(&mut self, mut other: Self) {
+        for task in &mut other.tasks {
+            task.shift_files(self.files.len());
         }
-        self.encodings.iter().any(|it| it.search == search)
+        self.files.extend(other.files);
+        self.inputs.extend(other.inputs);
+        self.sources.extend(other.sources);
+        self.folders.extend(other.folders);
+        merge_tasks(&mut self.tasks, other.tasks);
     }
 
-    /// The longest block, which the others divide.
-    pub fn block_len(&self) -> usize {
-        self.encodings.iter().map(|it| it.to.layout().block_len).max().unwrap_or(1)
+    pub fn need(&self, threads: usize) -> MemoryNeed {
+        MemoryNeed::of_tasks(&self.tasks, threads)
     }
 
-    /// A chunk's row count must be a multiple of this, except at the end of the matrix.
-    pub fn row_step(&self) -> usize {
-        let spans = self.encodings.iter().filter_map(|it| it.to.outer_span());
-        let least = if self.has_gptq() { gptq::ROW_STEP } else { LANES };
-        spans.map(|[height, _]| height).fold(least, usize::max)
+    /// Creates the partial files. `calibration` hashes whatever else they depend on, if the job
+    /// calibrates.
+    pub fn stage(&self, calibration: Option<u64>) -> Result<Staging<'_>> {
+        let fingerprints = self.resume.then(|| self.fingerprints(calibration));
+        Staging::new(self.outputs(), fingerprints.as_deref())
     }
 
-    pub fn output_order(&self) -> Order {
-        self.encodings[0].planes[0].0.order()
+    /// Whether [`Self::stage`] with this hash would go on from an earlier run.
+    pub fn would_resume(&self, calibration: Option<u64>) -> bool {
+        self.resume && has_progress(&self.outputs(), &self.fingerprints(calibration))
     }
 
-    /// Renumbers its files, for when `count` other files are put before them.
-    pub fn shift_files(&mut self, count: usize) {
-        self.destinations_mut().for_each(|destination| destination.file += count);
+    fn fingerprints(&self, calibration: Option<u64>) -> Vec<u64> {
+        fingerprints(&self.files, &self.tasks, calibration)
     }
 
-    fn destinations_mut(&mut self) -> impl Iterator<Item = &mut Destination> {
-        self.encodings.iter_mut().flat_map(|Encoding { planes, row_scales, .. }| {
-            let of_scales = if let RowScales::Measured { destination, .. } = row_scales {
-                Some(destination)
-            } else {
-                None
-            };
-            planes.iter_mut().map(|(_, destination)| destination).chain(of_scales)
-        })
+    /// Renames the files into place, if `filled` is `Ok` and no input has changed.
+    pub fn commit(&self, staging: Staging, filled: Result<RunReport>) -> Result<RunReport> {
+        // A changed input is reported first, as it is the likely cause of any other error.
+        if let Err(changed) = self.sources.iter().try_for_each(|source| source.check()) {
+            staging.discard_progress();
+            return Err(changed);
+        }
+
+        let mut report = filled?;
+        report.resumed_bytes = staging.files.iter().map(StagedFile::resumed_bytes).sum();
+        for path in staging.started_over() {
+            report.warnings.push(format!(
+                "{} was started over: the source, an option, requant's version or what runs the model has changed",
+                path.display()
+            ));
+        }
+        timed(&mut report.stages.write, || staging.commit())?;
+        Ok(report)
     }
 }

@@ -1,5 +1,6 @@
 //! Why a job did not finish.
 
+mod panics;
 pub mod terms;
 
 use std::io;
@@ -7,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
+pub use panics::{catch_panic, lock};
 use terms::{BACKEND, THREADS};
 
 /// The result of anything in this crate.
@@ -190,14 +192,6 @@ impl Likeness {
             edits => Self::Edits(edits),
         }
     }
-}
-
-/// Runs `work`, and turns a panic into its message.
-pub(crate) fn catch_panic<T>(work: impl FnOnce() -> T) -> Result<T, String> {
-    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).map_err(|payload| {
-        let literal = payload.downcast_ref::<&str>().map(|text| text.to_string());
-        literal.or_else(|| payload.downcast_ref().cloned()).unwrap_or_default()
-    })
 }
 
 /// Names a few of many things: "a, b, c and 4 more".

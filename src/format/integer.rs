@@ -4,7 +4,7 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use super::{BlockGeometry, Format};
+use super::BlockGeometry;
 
 /// Groups of codes that share a scale and a zero point: x ≈ (code − zero point) · scale.
 ///
@@ -31,8 +31,8 @@ pub enum Precision {
     BF16,
 }
 
-/// The scale and zero point of one row in [`Format::Int8`], or an outer scale of
-/// [`Format::Rtn`].
+/// The scale and zero point of one row in [`Format::Int8`](super::Format::Int8), or an outer scale of
+/// [`Format::Rtn`](super::Format::Rtn).
 #[repr(C)]
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct RowScale {
@@ -48,7 +48,7 @@ impl NBits {
         self.group_len * self.bits / 8
     }
 
-    pub const fn layout(self) -> BlockGeometry {
+    pub const fn geometry(self) -> BlockGeometry {
         BlockGeometry::of_groups(self.group_len, self.code_bytes())
     }
 }
@@ -61,18 +61,6 @@ impl fmt::Display for NBits {
 }
 
 impl Precision {
-    pub fn of(format: Format) -> Option<Self> {
-        [Self::F32, Self::F16, Self::BF16].into_iter().find(|it| it.format() == format)
-    }
-
-    pub fn format(self) -> Format {
-        match self {
-            Self::F32 => Format::F32,
-            Self::F16 => Format::F16,
-            Self::BF16 => Format::BF16,
-        }
-    }
-
     /// The step from 1 to the next number.
     pub fn epsilon(self) -> f32 {
         match self {

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use super::walk::Walk;
+use super::walk::{Halves, Walk};
 use super::{Format, grid_points};
 
 /// A weight decodes as d · unit · (2 · scale code + 1) · (±level, or level ± shift).
@@ -52,15 +52,6 @@ pub struct Grid {
     positions: OnceLock<Box<[u16]>>,
     halves: OnceLock<Halves>,
     walk: OnceLock<Walk>,
-}
-
-/// A grid split for the search. A point's cost is that of its high byte plus that of its low byte,
-/// and either byte takes at most 81 values.
-pub struct Halves {
-    /// Every low byte that occurs.
-    pub lows: Vec<u8>,
-    /// Each high byte, with the low bytes that it occurs with.
-    pub runs: Vec<(u8, Vec<u8>)>,
 }
 
 impl Grid {

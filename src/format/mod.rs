@@ -2,6 +2,7 @@
 
 mod codebook;
 mod fast;
+mod geometry;
 mod grid_points;
 mod integer;
 mod lattice;
@@ -19,6 +20,7 @@ use half::{bf16, f16};
 use crate::error::{Error, Result};
 pub use codebook::Codebook;
 pub use fast::{FULL_SCALE, FastSearch, MOST_CLIPPED};
+pub use geometry::BlockGeometry;
 pub use integer::{NBits, Precision, RowScale, saturated_half};
 pub use lattice::{Grid, Lattice, SALIENCE, SHIFT, Signs};
 pub use levels::{Levels, Scales, Shift};
@@ -83,33 +85,6 @@ pub enum Format {
     },
 }
 
-/// How a format cuts up a row.
-#[derive(Clone, Copy, Debug)]
-pub struct BlockGeometry {
-    /// Weights that are stored together. For a K-quant, this is ggml's super-block of 256.
-    pub block_len: usize,
-    /// Weights that share one scale.
-    pub sub_block_len: usize,
-    pub block_bytes: usize,
-}
-
-impl BlockGeometry {
-    /// Each group's codes are followed by four bytes of scale and four of zero point. The kernels
-    /// work on at least 32 columns, so groups of 16 come in pairs.
-    const fn of_groups(group_len: usize, code_bytes: usize) -> Self {
-        let groups = if group_len == 16 { 2 } else { 1 };
-        Self {
-            block_len: groups * group_len,
-            sub_block_len: group_len,
-            block_bytes: groups * (code_bytes + 8),
-        }
-    }
-
-    pub const fn sub_block_bytes(self) -> usize {
-        self.block_bytes * self.sub_block_len / self.block_len
-    }
-}
-
 impl Format {
     /// The GGUF formats that have an encoder.
     pub const GGUF_TARGETS: [Self; 28] = {
@@ -135,11 +110,11 @@ impl Format {
         Self::GGUF_TARGETS.into_iter().chain(families).chain(Rtn::examples().map(Self::Rtn))
     }
 
-    pub const fn layout(self) -> BlockGeometry {
+    pub const fn geometry(self) -> BlockGeometry {
         use Format::*;
         let (block_len, sub_block_len, block_bytes) = match self {
-            Self::NBits(nbits) => return nbits.layout(),
-            Self::Rtn(rtn) => return rtn.layout(),
+            Self::NBits(nbits) => return nbits.geometry(),
+            Self::Rtn(rtn) => return rtn.geometry(),
             Int8 { .. } => (32, 32, 32),
             F8_E4M3 | U8 | I8 => (1, 1, 1),
             F16 | BF16 | I16 => (1, 1, 2),
@@ -185,7 +160,7 @@ impl Format {
     }
 
     pub fn is_quantized(self) -> bool {
-        self.layout().block_len > 1
+        self.geometry().block_len > 1
     }
 
     /// Whether it can be decoded to weights, unlike a table of integers.
@@ -194,12 +169,12 @@ impl Format {
     }
 
     pub fn fits(self, columns: usize) -> bool {
-        columns.is_multiple_of(self.layout().block_len)
+        columns.is_multiple_of(self.geometry().block_len)
     }
 
     pub fn bytes_for(self, weights: usize) -> usize {
-        let layout = self.layout();
-        weights / layout.block_len * layout.block_bytes
+        let geometry = self.geometry();
+        weights / geometry.block_len * geometry.block_bytes
     }
 
     /// `[rows, columns]` that share an outer scale: see [`Rtn::outer_span`].
@@ -235,6 +210,21 @@ impl Format {
     pub fn searches(self, has_importance: bool) -> bool {
         use Format::*;
         self.uses_importance() && (has_importance || !matches!(self, Q4_0 | Q4_1 | Q5_0 | Q5_1))
+    }
+}
+
+/// A precision is one of three formats.
+impl Precision {
+    pub fn of(format: Format) -> Option<Self> {
+        [Self::F32, Self::F16, Self::BF16].into_iter().find(|it| it.format() == format)
+    }
+
+    pub fn format(self) -> Format {
+        match self {
+            Self::F32 => Format::F32,
+            Self::F16 => Format::F16,
+            Self::BF16 => Format::BF16,
+        }
     }
 }
 

@@ -52,7 +52,7 @@ struct Elements {
 
 impl Elements {
     fn new(format: Format, field: Field) -> Self {
-        let layout = format.layout();
+        let layout = format.geometry();
         let bits_of = |precision: Precision| 8 * precision.format().bytes_for(1);
         let (code_bits, scale_bits) = match format {
             Format::NBits(nbits) => (nbits.bits, bits_of(nbits.scale)),
@@ -133,7 +133,7 @@ impl Plane {
         }
         let elements = Elements::new(format, self.field);
         let rows =
-            blocks.chunks(format.bytes_for(columns.next_multiple_of(format.layout().block_len)));
+            blocks.chunks(format.bytes_for(columns.next_multiple_of(format.geometry().block_len)));
         let (row_count, count) = (rows.len(), elements.per_row(columns));
         buffer.clear();
         buffer.resize(self.bytes(format, row_count, columns), 0);
@@ -176,7 +176,7 @@ impl Plane {
         if self.field == Field::Blocks {
             return blocks.copy_from_slice(plane);
         }
-        let (elements, layout) = (Elements::new(format, self.field), format.layout());
+        let (elements, layout) = (Elements::new(format, self.field), format.geometry());
         let rows = blocks.chunks_mut(format.bytes_for(columns.next_multiple_of(layout.block_len)));
         let (row_count, count, bits) = (rows.len(), elements.per_row(columns), elements.bits);
         let per_word = 32 / bits;

@@ -115,7 +115,7 @@ impl Rtn {
         self.group_len() * self.code.stored_bits() / 8
     }
 
-    pub const fn layout(self) -> BlockGeometry {
+    pub const fn geometry(self) -> BlockGeometry {
         BlockGeometry::of_groups(self.group_len(), self.code_bytes())
     }
 

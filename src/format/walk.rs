@@ -3,7 +3,14 @@
 //! Each high byte needs the least cost among its low bytes. Four are taken at a time, which keeps
 //! the loops short and regular, and four that several high bytes share are taken only once.
 
-use super::lattice::Halves;
+/// A grid split for the search. A point's cost is that of its high byte plus that of its low byte,
+/// and either byte takes at most 81 values.
+pub struct Halves {
+    /// Every low byte that occurs.
+    pub lows: Vec<u8>,
+    /// Each high byte, with the low bytes that it occurs with.
+    pub runs: Vec<(u8, Vec<u8>)>,
+}
 
 /// Indices into a table of 256 costs, where slot `b` holds the cost of the low byte `b`.
 pub struct Walk {

@@ -12,11 +12,10 @@ use std::{io, thread};
 
 use super::checksum::{Checksum, Hasher};
 use super::listing::Listing;
-use super::lock;
 use super::patience::{BETWEEN_MESSAGES, Cancel, NOTICEABLE, POLLING_INTERVAL};
 use super::remote::RemoteFile;
 use super::repository::{Repository, is_commit};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, lock};
 use crate::io::names::folder_of;
 use crate::io::{FileId, disk};
 
@@ -198,16 +197,6 @@ fn open_lock(path: &Path) -> io::Result<File> {
     #[cfg(unix)]
     let _ = file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o664));
     Ok(file)
-}
-
-/// `owner/name`, if `path` is a snapshot in a cache or lies in one.
-pub fn repository_of(path: &Path) -> Option<String> {
-    let path = std::path::absolute(path).ok()?;
-    let mut snapshots = path.ancestors().skip(1).filter(|folder| folder.ends_with("snapshots"));
-    snapshots.find_map(|snapshots| {
-        let folder = snapshots.parent()?.file_name()?.to_str()?;
-        Some(folder.strip_prefix("models--")?.replace("--", "/"))
-    })
 }
 
 fn symlink(target: &Path, link: &Path) -> io::Result<()> {

@@ -21,12 +21,12 @@ use super::preview::{HollowFile, Preview};
 use super::remote::RemoteFile;
 use super::repository::{Repository, is_commit};
 use super::transfer::Transfer;
-use super::{lock, parallel, partial};
+use super::{parallel, partial};
 use crate::container::checkpoint::read_index;
-use crate::engine::{OnProgress, Progress, Stage};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, lock};
 use crate::io::names::folder_of;
 use crate::io::{Source, Temporary};
+use crate::progress::{OnProgress, Progress, Stage};
 
 /// Something on the Hugging Face hub that has been found, and can be previewed and fetched.
 ///

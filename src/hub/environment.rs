@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use super::proxy::Proxies;
+use super::variables::{is_on, path, seconds, text};
 use crate::error::{Error, Result};
 
 pub const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
@@ -77,26 +78,4 @@ fn decode(bytes: &[u8]) -> String {
     };
     let units: Vec<_> = utf16.as_chunks().0.iter().map(|unit| u16::from_le_bytes(*unit)).collect();
     String::from_utf16_lossy(&units)
-}
-
-fn seconds(variable: &str, default: u32) -> Duration {
-    let count = text(variable).and_then(|value| value.parse().ok());
-    Duration::from_secs(count.unwrap_or(default).into())
-}
-
-pub fn text(variable: &str) -> Option<String> {
-    env::var(variable).ok().filter(|value| !value.is_empty())
-}
-
-fn is_on(variable: &str) -> bool {
-    text(variable).is_some_and(|it| ["1", "on", "yes", "true"].contains(&&*it.to_lowercase()))
-}
-
-/// A `~` that no shell has expanded means the home folder, as it does in Python.
-fn path(variable: &str) -> Option<PathBuf> {
-    let path = PathBuf::from(env::var_os(variable).filter(|value| !value.is_empty())?);
-    match (path.strip_prefix("~"), env::home_dir()) {
-        (Ok(rest), Some(home)) => Some(home.join(rest)),
-        _ => Some(path),
-    }
 }

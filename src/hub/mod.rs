@@ -19,14 +19,13 @@ mod ranges;
 mod remote;
 mod repository;
 mod transfer;
+mod variables;
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::engine::Progress;
 use crate::error::Result;
-pub use cache::repository_of;
+use crate::progress::Progress;
 pub use download::Download;
 pub use needed::Wanted;
 pub use preview::Preview;
@@ -57,9 +56,4 @@ pub fn download(
     let on_progress =
         |progress: Progress| on_progress(Progress { total: progress.total.max(1), ..progress });
     Download::find(repository, Wanted::Model, on_progress, |_| ())?.fetch(on_progress)
-}
-
-/// A thread that panics ends the download anyway, when it is joined.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

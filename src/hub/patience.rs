@@ -5,8 +5,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::fault::HubFault;
-use super::lock;
-use crate::error::Result;
+use crate::error::{Result, lock};
 
 /// Each pause is twice the last.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);

@@ -9,11 +9,10 @@ use std::sync::{Arc, Mutex};
 
 use super::client::Client;
 use super::headers::{self, Unread};
-use super::lock;
 use super::patience::{Cancel, Wait};
 use super::ranges::Ranges;
 use super::remote::{RangeReader, RemoteFile};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, lock};
 use crate::io::hollow::{self, Hollow};
 use crate::io::names::folder_of;
 use crate::io::{Source, Temporary, disk};

@@ -4,7 +4,7 @@
 use ureq::Proxy;
 use ureq::http::Uri;
 
-use super::environment::text;
+use super::variables::text;
 use crate::error::{Error, Result};
 
 pub struct Proxies {

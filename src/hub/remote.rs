@@ -9,7 +9,7 @@ use ureq::http::StatusCode;
 use super::checksum::Checksum;
 use super::client::{Answer, Client};
 use super::fault::HubFault;
-use super::lock;
+use crate::error::lock;
 
 const BUFFER_LEN: usize = 256 << 10;
 /// The hub's bridge to Xet refuses to send a very large file unless it is asked for a range.

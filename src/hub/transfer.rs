@@ -10,13 +10,12 @@ use super::cache::Cache;
 use super::checksum::Checksum;
 use super::client::Client;
 use super::fault::HubFault;
-use super::lock;
 use super::parallel::{self, CONNECTIONS};
 use super::partial::Partial;
 use super::patience::{Cancel, Wait};
 use super::remote::{RangeReader, RemoteFile};
-use crate::engine::{Meter, OnProgress, Stage};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, lock};
+use crate::progress::{Meter, OnProgress, Stage};
 
 const SMALLEST_PIECE: u64 = 1 << 20;
 /// What arrives ahead of the hash should still be in the page cache when its turn comes.

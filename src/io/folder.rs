@@ -5,8 +5,8 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::manifest::{MANIFEST, Manifest};
+use super::moves::Move;
 use super::names::{folder_of, hidden_sibling, is_file_manager_clutter};
-use super::staging::Move;
 use super::temporary::Temporary;
 use super::{FileId, OutputFile, disk, target};
 use crate::error::{Error, Result};

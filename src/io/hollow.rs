@@ -3,9 +3,10 @@
 //! Such a file has its full length and its header, so every reader of models opens it as it would
 //! the real one. [`Source`](super::Source) tells it of each read of a tensor's data.
 
+use crate::error::lock;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 pub trait Hollow: Send + Sync {
     fn path(&self) -> &Path;
@@ -21,7 +22,7 @@ pub trait Hollow: Send + Sync {
 static REGISTERED: Mutex<Vec<Weak<dyn Hollow>>> = Mutex::new(Vec::new());
 
 fn registered() -> MutexGuard<'static, Vec<Weak<dyn Hollow>>> {
-    REGISTERED.lock().unwrap_or_else(PoisonError::into_inner)
+    lock(&REGISTERED)
 }
 
 /// It stays registered for as long as it lives. Its path must be canonical.

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::journal::Journal;
+use super::moves::Move;
 use super::names::hidden_sibling;
-use super::staging::Move;
 use super::temporary::{Temporary, displaced};
 use super::{OutputFile, disk, target};
 use crate::error::{Error, Result};

@@ -1,11 +1,10 @@
 //! All the outputs of a job, from their creation as partial files to the commit that renames them.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::path::PathBuf;
 
 use super::folder::StagedFolder;
-use super::names::hidden_sibling;
+use super::moves::{replace_all, with_advice};
 use super::temporary::defer_removal;
 use super::{OutputFile, Outputs, StagedFile, disk};
 use crate::error::{Error, Result};
@@ -19,14 +18,6 @@ pub struct Staging<'a> {
     /// In the order of [`Outputs::files`]. They are dropped before the folders that hold them.
     pub files: Vec<StagedFile>,
     folders: Vec<StagedFolder>,
-}
-
-/// A rename of a finished file or folder.
-pub struct Move<'a> {
-    /// The output, for messages.
-    pub named: &'a Path,
-    pub from: &'a Path,
-    pub to: &'a Path,
 }
 
 impl<'a> Staging<'a> {
@@ -121,40 +112,4 @@ impl<'a> Staging<'a> {
     fn folder_around(&self, file: &OutputFile) -> Option<&'a PathBuf> {
         self.outputs.folders.iter().find(|folder| file.path.starts_with(folder))
     }
-}
-
-fn with_advice(cause: &io::Error, moves: &[Move]) -> io::Error {
-    let name = |path: &Path| path.file_name().unwrap_or_default().display().to_string();
-    let kept = match moves {
-        [Move { from, .. }] => format!("the finished output beside it, {}", name(from)),
-        _ => "each finished output, .<name>.partial".into(),
-    };
-    let advice = format!("{cause}; close any program that uses it, and then rename {kept}");
-    io::Error::new(cause.kind(), advice)
-}
-
-/// Makes all the moves in order, or none.
-fn replace_all(moves: &[Move]) -> Result<()> {
-    // `rename` atomically replaces one file, but not a folder or several files. So the earlier
-    // outputs are first renamed to `.<name>.previous`, starting with the file that refers to the
-    // others. That way, a mix of old and new files never loads as one model.
-    let asides: Vec<_> = moves.iter().map(|it| hidden_sibling(it.to, "previous")).collect();
-    let is_in_the_way = |to: &Path| to.is_dir() || (moves.len() > 1 && to.exists());
-    let earlier = moves.iter().zip(&asides).rev().filter(|(it, _)| is_in_the_way(it.to));
-    let stepping_aside: Vec<_> =
-        earlier.map(|(it, aside)| Move { named: it.named, from: it.to, to: aside }).collect();
-    let renames: Vec<_> = stepping_aside.iter().chain(moves).collect();
-
-    for (done, Move { named, from, to }) in renames.iter().enumerate() {
-        if let Err(error) = disk::rename(from, to) {
-            for undone in renames[..done].iter().rev() {
-                let _ = disk::rename(undone.to, undone.from);
-            }
-            return Err(Error::write(named)(error));
-        }
-    }
-    for aside in asides {
-        let _ = if aside.is_dir() { fs::remove_dir_all(aside) } else { fs::remove_file(aside) };
-    }
-    Ok(())
 }

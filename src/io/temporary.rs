@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
+use crate::error;
 use super::FileId;
 use super::names::folder_of;
 
@@ -33,7 +34,7 @@ pub fn defer_removal() -> impl Sized {
 }
 
 fn removable() -> MutexGuard<'static, BTreeSet<TrackedPath>> {
-    REMOVABLE.lock().unwrap_or_else(PoisonError::into_inner)
+    error::lock(&REMOVABLE)
 }
 
 fn remove((path, id): &TrackedPath) {

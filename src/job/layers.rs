@@ -9,11 +9,12 @@ use rayon::ThreadPool;
 
 use super::schedule::Schedule;
 use crate::backend::gpu::Gpu;
-use crate::engine::{Meter, Run, Sink, Stage, Task, Work, thread_pool};
+use crate::engine::{Run, Sink, Task, Work, thread_pool};
 use crate::error::Result;
 use crate::export::Step;
 use crate::method::{Calibration, Statistics, pool_experts, statistics_of};
 use crate::model::Role;
+use crate::progress::{Meter, Stage};
 use crate::recipe::Effort;
 use crate::runtime::{EXPERTS_AT_ONCE, Observed, Pass, Text};
 

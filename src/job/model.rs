@@ -9,13 +9,14 @@ use super::lora::{Merged, Purpose};
 use super::plan::Plan;
 use super::request::Request;
 use crate::container::Container;
-use crate::engine::{Hardware, Progress, thread_pool};
+use crate::engine::{Hardware, thread_pool};
 use crate::error::terms::{CALIBRATION, CHUNKS, CONTEXT, LORA, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::export::imatrix;
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
-use crate::hub;
+use crate::io::hub_cache;
 use crate::method::Calibration;
+use crate::progress::Progress;
 use crate::recipe::Options;
 use crate::report::{self, Comparison, Contents};
 use crate::runtime::{Predictions, Sample};
@@ -178,7 +179,7 @@ impl Model {
                 )))
             }
             Some(folder) => self.plan_into(types, folder, options),
-            None if output.is_none() && hub::repository_of(self.container.path()).is_some() => {
+            None if output.is_none() && hub_cache::repository_of(self.container.path()).is_some() => {
                 self.plan_into(types, Path::new("."), options)
             }
             None => self.reading(|| {

@@ -3,22 +3,21 @@
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
+use super::outcome::Outcome;
 use super::schedule::Schedule;
 use super::{Model, chosen_name};
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::container::Container;
-use crate::engine::{
-    Crew, Gpus, Hardware, ManagedGpu, MemoryNeed, Meter, OnProgress, Outcome, Progress, Stage,
-    Task, Work, thread_pool,
-};
+use crate::engine::{Crew, Gpus, Hardware, ManagedGpu, MemoryNeed, Task, Work, thread_pool};
 use crate::error::{Error, Result};
 use crate::export::{Export, Output};
 use crate::io::StagedFile;
 use crate::method::Calibration;
+use crate::progress::{Meter, OnProgress, Progress, Stage};
 use crate::recipe::Options;
 use crate::report::measure_predictions;
-use crate::runtime::{Predictions, Text, open_to_judge};
+use crate::runtime::{Predictions, Text, open_to_judge, product_speed};
 
 /// Everything about a job except the encoding itself.
 pub struct Plan {
@@ -151,7 +150,7 @@ impl Plan {
             Ok(outcome)
         };
         let filled = fill();
-        let mut outcome = work.commit(staging, filled)?;
+        let mut outcome = Outcome::of_run(work.commit(staging, filled)?);
         let Some(text) =
             schedule.calibration().and_then(Calibration::text).filter(|it| it.tokens.held_out > 0)
         else {
@@ -193,7 +192,7 @@ impl Plan {
         let mut choices = open.iter().copied().map(Some).chain(gpus.may_choose().then_some(None));
         match choices.find(|&device| self.work.would_resume(self.fingerprint(device))) {
             Some(earlier) => Ok(earlier),
-            None => gpus.choose_for_model(&open, threads),
+            None => gpus.choose_for_model(&open, threads, product_speed),
         }
     }
 

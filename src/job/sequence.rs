@@ -9,13 +9,14 @@ use super::layers::{Loop, pool};
 use crate::backend::cpu::Cpu;
 use crate::backend::gptq::ROW_STEP;
 use crate::backend::gpu::Gpu;
-use crate::engine::{Destination, Encoding, Memory, Sink, Stage, Task};
+use crate::engine::{Destination, Encoding, Memory, Sink, Task};
 use crate::error::Result;
 use crate::export::Step;
 use crate::format::{Format, Plane};
 use crate::io::{Source, Span};
 use crate::method::{FEW_TOKENS, Fit, Statistics, Subject, overflow, statistics_of};
 use crate::model::{Half, Module, Modules, Role, Transformer};
+use crate::progress::Stage;
 use crate::recipe::Effort;
 use crate::runtime::{Tandem, Text};
 use crate::tensor::Matrix;
@@ -248,7 +249,7 @@ fn subject<'a>(name: &'a str, matrix: &'a Matrix, task: &Task) -> Subject<'a> {
 }
 
 fn padded(columns: usize, to: Format) -> usize {
-    columns.next_multiple_of(to.layout().block_len)
+    columns.next_multiple_of(to.geometry().block_len)
 }
 
 /// The `blocks` that `task`'s format has made of a matrix.

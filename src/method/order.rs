@@ -12,7 +12,7 @@ pub fn nested_order(importance: &[f32], formats: &[Format]) -> Vec<usize> {
         return order;
     }
     let finest = if formats.iter().any(|it| it.lattice().is_some()) { 8 } else { 1 };
-    let layouts = formats.iter().map(|it| it.layout());
+    let layouts = formats.iter().map(|it| it.geometry());
     let mut lens: Vec<_> = layouts
         .flat_map(|it| [it.block_len, it.sub_block_len])
         .chain([finest, order.len()])

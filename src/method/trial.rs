@@ -90,7 +90,7 @@ impl<'a> Trial<'a> {
     }
 
     fn padded_width(&self, to: Format) -> usize {
-        self.columns.next_multiple_of(to.layout().block_len)
+        self.columns.next_multiple_of(to.geometry().block_len)
     }
 }
 

@@ -11,12 +11,12 @@ use super::{gguf, onnx, weights_of};
 use crate::backend::cpu::Cpu;
 use crate::container::Container;
 use crate::container::gguf::Imatrix;
-use crate::engine::{Meter, OnProgress, Stage};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::ggml;
 use crate::export::gguf::convert_tensors;
 use crate::format::Format;
 use crate::method::{Difference, Sums};
+use crate::progress::{Meter, OnProgress, Stage};
 use crate::tensor::{Matrix, Reader, Tile};
 
 /// Rows and columns: whole blocks of any format either way, and 2 MiB as f32.

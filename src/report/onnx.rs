@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use super::weight::{Weight, as_matrix};
 use crate::container::onnx::scope::Scope;
-use crate::container::onnx::{DataType, Graph, Node, Onnx, OnnxName, OnnxTensor};
+use crate::container::onnx::{DataType, Graph, Node, Onnx, OnnxName, OnnxTensor, properties_of};
 use crate::format::{Codebook, Minifloat, NBits};
 use crate::tensor::{Coded, CodedField, Element, Matrix};
 
@@ -37,7 +37,7 @@ pub fn metadata(onnx: &Onnx) -> Map<String, Value> {
     let nodes: usize = model.graph.with_subgraphs().iter().map(|graph| graph.nodes.len()).sum();
     let counts = [("ir_version".into(), model.ir_version.into()), ("nodes".into(), nodes.into())];
     let opsets = model.opsets.iter().map(|it| (opset(&it.domain), it.version.into()));
-    let properties = onnx.properties().into_iter().map(|(key, text)| (key, text.into()));
+    let properties = properties_of(onnx).into_iter().map(|(key, text)| (key, text.into()));
     counts.into_iter().chain(opsets).chain(properties).collect()
 }
 

@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
+use crate::runtime::product_speed;
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::container::Container;
-use crate::engine::{Gpus, Hardware, MemoryNeed, Meter, OnProgress, Stage};
+use crate::engine::{Gpus, Hardware, MemoryNeed};
 use crate::error::{Error, Result};
 use crate::model::{Role, Transformer};
+use crate::progress::{Meter, OnProgress, Stage};
 use crate::runtime::{Pass, Predictions, Predictor, Sample, Text, Tokens, open_to_judge, score};
 
 /// The source runs once. Only the inputs of the heads are kept, and never the logits.
@@ -42,7 +44,7 @@ pub fn predictions(
     let open = gpus.open_for_model(cpu, text.seconds(threads) * runs as f64)?;
     let measure =
         |gpu: Option<&Gpu>| measure_predictions(source, &text.tokens, &models, gpu, on_progress);
-    let found = gpus.attempt(gpus.choose_for_model(&open, threads)?, measure)?;
+    let found = gpus.attempt(gpus.choose_for_model(&open, threads, product_speed)?, measure)?;
     gpus.warnings().iter().for_each(|warning| on_warning(warning));
     Ok(found)
 }

@@ -34,7 +34,7 @@ struct Band {
 impl GpuRunner {
     /// Fails unless every operation passes its self-test.
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let device = Self { stream: Stream::of(gpu)?, kept: Mutex::new(None) };
+        let device = Self { stream: gpu.stream()?, kept: Mutex::new(None) };
         self_test::check(&device)?;
         Ok(device)
     }

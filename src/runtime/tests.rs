@@ -6,7 +6,9 @@ use std::sync::Arc;
 use super::gpu_runner::GpuRunner;
 use super::{Pass, SyntheticModel, Tokens, check_operations};
 use crate::backend::cpu::Cpu;
-use crate::backend::gpu::{Encoder, Gpu, HEADROOM_BYTES, Heap, Kernel, Operation, Stream};
+use crate::backend::gpu::{
+    Encoder, Gpu, HEADROOM_BYTES, Heap, Kernel, Operation, Stream, shader_source,
+};
 use crate::backend::testing::adapter;
 use crate::error::{Error, Result};
 use crate::format::Format;
@@ -19,7 +21,7 @@ const DENSE: SyntheticModel = SyntheticModel { width: 128, layers: 3, experts: 0
 /// A device, and the stream that every pass on it will use.
 fn open() -> Option<(Gpu, Arc<Stream>)> {
     let gpu = Gpu::open(&adapter()?).unwrap();
-    let stream = Stream::of(&gpu).unwrap();
+    let stream = gpu.stream().unwrap();
     Some((gpu, stream))
 }
 
@@ -81,7 +83,7 @@ fn an_operation_that_is_off_by_a_hundredth_fails_the_self_test() {
     ];
     for (operation, name) in names {
         let miscompiled = move |kernel: Kernel| {
-            let source = kernel.source();
+            let source = shader_source(kernel);
             if kernel != Kernel::Model(operation) {
                 return source;
             }
@@ -241,7 +243,7 @@ fn an_integrated_gpu_keeps_to_the_memory_that_the_host_can_spare() {
     let Some(adapter) = adapter() else { return };
     let gpu = Gpu::open(&adapter).unwrap();
     gpu.limit_host_memory(400 * MIB);
-    let capacity = Stream::of(&gpu).unwrap().reserve(512 * MIB, 1 << 20);
+    let capacity = gpu.stream().unwrap().reserve(512 * MIB, 1 << 20);
     let is_card = adapter.get_info().device_type == wgpu::DeviceType::DiscreteGpu;
     assert!(capacity > 0 && (capacity < 400 * MIB) != is_card, "{capacity}");
 }

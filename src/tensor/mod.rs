@@ -2,22 +2,25 @@
 //! [`Reader`] makes them a tile at a time, unless the mapped bytes of a file will do as they are.
 
 mod coded;
-mod reader;
+mod mxfp4;
 mod row_norms;
 #[cfg(test)]
 mod tests;
+mod tile;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::backend::chunk::BadWeight;
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use crate::backend::chunk::{BadWeight, Chunk};
 use crate::backend::cpu::Cpu;
 use crate::error::{Error, Result};
-use crate::format::{Format, Order};
+use crate::format::{Format, Order, saturated_half};
 use crate::io::{Source, Span};
 pub use coded::{Coded, CodedField, DecodeStep, Element};
-pub use reader::Reader;
-use row_norms::RowNorms;
+use row_norms::{NormCache, norm};
+pub use tile::Tile;
 
 /// Equal matrices are the same view of the same open file. The hash also holds between runs.
 #[derive(Clone, PartialEq, Hash)]
@@ -60,11 +63,13 @@ enum View {
     Mxfp4(Arc<[Span; 2]>),
 }
 
-/// A rectangle of a matrix. Its columns are whole blocks of the matrix's format.
-#[derive(Clone)]
-pub struct Tile {
-    pub rows: Range<usize>,
-    pub columns: Range<usize>,
+/// A matrix whose rows are scaled to given L2 norms, which is how DoRA's weights are merged.
+#[derive(PartialEq, Hash)]
+struct RowNorms {
+    of: Matrix,
+    /// One row, with the norm that each row of `of` is to have.
+    wanted: Matrix,
+    measured: NormCache,
 }
 
 impl Matrix {
@@ -88,8 +93,8 @@ impl Matrix {
 
     /// `members` are at least one, and have one shape.
     pub fn stacked(mut members: Vec<Self>) -> Self {
-        if members.iter().any(|it| it.format != members[0].format) {
-            members = members.into_iter().map(|it| it.cast(Format::F32)).collect();
+        if members.iter().any(|member| member.format != members[0].format) {
+            members = members.into_iter().map(|member| member.cast(Format::F32)).collect();
         }
         let Self { rows, columns, format, .. } = members[0];
         Self { rows: rows * members.len(), columns, format, view: View::Stacked(members.into()) }
@@ -97,7 +102,7 @@ impl Matrix {
 
     /// `codes` has 16 bytes for each byte of `scales`, and `rows` divides those.
     pub fn mxfp4(codes: Span, scales: Span, rows: usize) -> Self {
-        let columns = 32 * scales.range.len() / rows;
+        let columns = mxfp4::BLOCK_LEN * scales.range.len() / rows;
         Self { rows, columns, format: Format::MXFP4, view: View::Mxfp4([codes, scales].into()) }
     }
 
@@ -122,7 +127,8 @@ impl Matrix {
     /// Scales each row to the L2 norm that the one row of `norms` has for it.
     pub fn with_row_norms(self, norms: Self) -> Self {
         let Self { rows, columns, .. } = self;
-        let view = View::RowNorms(RowNorms::new(self, norms).into());
+        let scaled = RowNorms { of: self, wanted: norms, measured: NormCache::new(rows, columns) };
+        let view = View::RowNorms(scaled.into());
         Self { rows, columns, format: Format::F32, view }
     }
 
@@ -198,19 +204,34 @@ impl Matrix {
 
     /// Column c of the result is column `order[c]` of this matrix.
     pub fn with_columns(self, order: Arc<[usize]>) -> Self {
-        let (rows, columns, format) = (self.rows, order.len(), self.float_format());
-        Self { rows, columns, format, view: View::Columns { of: self.cast(format).into(), order } }
+        let format = self.float_format();
+        Self {
+            rows: self.rows,
+            columns: order.len(),
+            format,
+            view: View::Columns { of: self.cast(format).into(), order },
+        }
     }
 
     pub fn transposed(self) -> Self {
-        let (rows, columns, format) = (self.columns, self.rows, self.float_format());
-        Self { rows, columns, format, view: View::Transposed(self.cast(format).into()) }
+        let format = self.float_format();
+        Self {
+            rows: self.columns,
+            columns: self.rows,
+            format,
+            view: View::Transposed(self.cast(format).into()),
+        }
     }
 
     /// Row r of the result is row `order[r]` of this matrix.
     pub fn reordered(self, order: Arc<[usize]>) -> Self {
-        let (rows, columns, format) = (order.len(), self.columns, self.format);
-        Self { rows, columns, format, view: View::Reordered { of: self.into(), order } }
+        let Self { columns, format, .. } = self;
+        Self {
+            rows: order.len(),
+            columns,
+            format,
+            view: View::Reordered { of: self.into(), order },
+        }
     }
 
     /// As plain a view as these rows allow, so that a member of a stack is read in place again.
@@ -222,7 +243,8 @@ impl Matrix {
             (View::Stacked(members), _)
                 if rows.start / members[0].rows == (rows.end - 1) / members[0].rows =>
             {
-                let (index, first) = (rows.start / members[0].rows, rows.start % members[0].rows);
+                let index = rows.start / members[0].rows;
+                let first = rows.start % members[0].rows;
                 members[index].slice(first..first + rows.len())
             }
             (View::Mxfp4(parts), _) => {
@@ -327,12 +349,208 @@ impl Matrix {
     }
 }
 
-impl Tile {
-    pub fn weights(&self) -> usize {
-        self.rows.len() * self.columns.len()
+/// Makes the values of views. Each thread has one, and keeps its buffers from tile to tile.
+pub struct Reader {
+    cpu: Cpu,
+    /// A view of a view needs one for each level. As f32, they are aligned for any format.
+    spare: Vec<Vec<f32>>,
+}
+
+impl Reader {
+    pub fn new(cpu: Cpu) -> Self {
+        Self { cpu, spare: Vec::new() }
     }
 
-    pub fn transposed(&self) -> Self {
-        Self { rows: self.columns.clone(), columns: self.rows.clone() }
+    /// Fills `output` with the rows of a tile as `to`, which is the matrix's format or a float.
+    pub fn read(
+        &mut self,
+        matrix: &Matrix,
+        tile: &Tile,
+        to: Format,
+        output: &mut [u8],
+    ) -> Result<(), BadWeight> {
+        let cpu = self.cpu;
+        let from = matrix.format;
+        let height = tile.rows.len();
+        let width = tile.columns.len();
+        match &matrix.view {
+            _ if output.is_empty() => Ok(()),
+            _ if from != to && to == Format::F32 => self.lend(matrix, tile, from, |bytes| {
+                cpu.decode(from, bytes, cast_slice_mut(output))
+            })?,
+            _ if from != to => {
+                let floats = matrix.float_format();
+                let cast = |bytes: &[u8]| cpu.encode(Chunk::new(bytes, floats, to, 1), output);
+                self.lend(matrix, tile, floats, cast)?
+            }
+            View::Stored(span) => {
+                let first = tile.rows.start * matrix.columns + tile.columns.start;
+                let [start, len, stride] =
+                    [first, width, matrix.columns].map(|count| to.bytes_for(count));
+                span.fill_if_hollow();
+                span.source.read_lines(span.range.start + start, len, stride, output);
+                Ok(())
+            }
+            View::Coded(coded) => {
+                coded.read(tile, cast_slice_mut(output));
+                Ok(())
+            }
+            View::Cast(of) => self.read(of, tile, to, output),
+            View::Transposed(of) => self.lend(of, &tile.transposed(), to, |lines| match to {
+                Format::F32 => {
+                    cpu.transpose(cast_slice(lines), height, cast_slice_mut(output), width)
+                }
+                _ => cpu.transpose_halves(cast_slice(lines), height, cast_slice_mut(output), width),
+            }),
+            View::Reordered { of, order } => {
+                self.gather(of, &order[tile.rows.clone()], tile, output)
+            }
+            View::Columns { of, order } => {
+                let whole = Tile { rows: tile.rows.clone(), columns: 0..of.columns };
+                let len = to.bytes_for(1);
+                self.lend(of, &whole, to, |bytes| {
+                    let rows = bytes.chunks(len * of.columns);
+                    let values = rows.flat_map(|row| {
+                        order[tile.columns.clone()].iter().map(move |at| &row[at * len..][..len])
+                    });
+                    for (slot, value) in output.chunks_mut(len).zip(values) {
+                        slot.copy_from_slice(value);
+                    }
+                })
+            }
+            View::Stacked(members) => {
+                let each = members[0].rows;
+                let mut row = tile.rows.start;
+                let mut rest = output;
+                while row < tile.rows.end {
+                    let rows = row % each..each.min(row % each + tile.rows.end - row);
+                    let part = Tile { rows, columns: tile.columns.clone() };
+                    let output =
+                        rest.split_off_mut(..to.bytes_for(part.weights())).unwrap_or_default();
+                    self.read(&members[row / each], &part, to, output)?;
+                    row += part.rows.len();
+                }
+                Ok(())
+            }
+            View::PlusLowRank(terms, scale) => {
+                let [base, left, right] = &**terms;
+                self.read(base, tile, to, output)?;
+                add_product(left, right, f32::from_bits(*scale), tile, cast_slice_mut(output))
+            }
+            View::RowNorms(scaled) => {
+                self.read(&scaled.of, tile, to, output)?;
+                scaled.rescale(tile, cast_slice_mut(output))
+            }
+            View::Split(of) => {
+                let parts = of.columns / matrix.columns;
+                let rows = tile.rows.start / parts..tile.rows.end.div_ceil(parts);
+                let [start, len, stride] =
+                    [tile.columns.start, width, matrix.columns].map(|count| to.bytes_for(count));
+                self.lend(of, &Tile { rows, columns: 0..of.columns }, to, |bytes| {
+                    let rows = bytes.chunks(stride).skip(tile.rows.start % parts);
+                    for (slot, row) in output.chunks_mut(len).zip(rows) {
+                        slot.copy_from_slice(&row[start..start + len]);
+                    }
+                })
+            }
+            View::SaturatedHalves(values) => {
+                values.part(tile.rows.clone(), 4).visit(|bytes| {
+                    for (half, &value) in
+                        output.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks().0)
+                    {
+                        *half = saturated_half(f32::from_le_bytes(value)).to_le_bytes();
+                    }
+                });
+                Ok(())
+            }
+            View::Mxfp4(parts) => {
+                let [codes, scales] = &**parts;
+                mxfp4::read(codes, scales, matrix.columns, tile, output);
+                Ok(())
+            }
+        }
     }
+
+    /// Reads a tile into a spare buffer, and lends that to `borrower`.
+    pub fn lend<T>(
+        &mut self,
+        matrix: &Matrix,
+        tile: &Tile,
+        to: Format,
+        borrower: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T, BadWeight> {
+        let mut buffer = self.spare.pop().unwrap_or_default();
+        let len = to.bytes_for(tile.weights());
+        buffer.resize(buffer.len().max(len.div_ceil(size_of::<f32>())), 0.0);
+        let bytes = &mut cast_slice_mut(&mut buffer)[..len];
+        let result = self.read(matrix, tile, to, bytes).map(|()| borrower(bytes));
+        self.spare.push(buffer);
+        result
+    }
+
+    /// Rows that lie close together in the source are read together, wherever they go.
+    fn gather(
+        &mut self,
+        matrix: &Matrix,
+        source_rows: &[usize],
+        Tile { columns, .. }: &Tile,
+        output: &mut [u8],
+    ) -> Result<(), BadWeight> {
+        let row_bytes = matrix.format.bytes_for(columns.len());
+        let mut rows: Vec<_> =
+            source_rows.iter().copied().zip(output.chunks_mut(row_bytes)).collect();
+        rows.sort_unstable_by_key(|(source_row, _)| *source_row);
+        for run in rows.chunk_by_mut(|a, b| b.0 - a.0 <= 2) {
+            let (first, last) = (run[0].0, run[run.len() - 1].0);
+            let tile = Tile { rows: first..last + 1, columns: columns.clone() };
+            self.lend(matrix, &tile, matrix.format, |bytes| {
+                for (row, output) in run {
+                    output.copy_from_slice(&bytes[(*row - first) * row_bytes..][..row_bytes]);
+                }
+            })?;
+        }
+        Ok(())
+    }
+}
+
+impl RowNorms {
+    /// `values` is that tile of `of`.
+    fn rescale(&self, tile: &Tile, values: &mut [f32]) -> Result<(), BadWeight> {
+        let columns = self.of.columns;
+        let wanted = self.wanted.read(&Tile { rows: 0..1, columns: tile.rows.clone() })?;
+        let read_rows = |rows| self.of.read(&Tile { rows, columns: 0..columns });
+        let rows = values.chunks_mut(tile.columns.len()).zip(tile.rows.clone());
+        for ((row, index), wanted) in rows.zip(wanted) {
+            let is_whole = row.len() == columns;
+            let found =
+                if is_whole { norm(row) } else { self.measured.norm_of(index, read_rows)? };
+            let factor = wanted / found;
+            row.iter_mut().for_each(|value| *value *= factor);
+        }
+        Ok(())
+    }
+}
+
+/// Adds a tile of scale · `left` · `right`. Each sum is taken in the order of the rank, and so has
+/// the same bits in any tile.
+fn add_product(
+    left: &Matrix,
+    right: &Matrix,
+    scale: f32,
+    tile: &Tile,
+    values: &mut [f32],
+) -> Result<(), BadWeight> {
+    let rank = left.columns;
+    let width = tile.columns.len();
+    let left = left.read(&Tile { rows: tile.rows.clone(), columns: 0..rank })?;
+    let right = right.read(&Tile { rows: 0..rank, columns: tile.columns.clone() })?;
+    let mut sums = vec![0.0; width];
+    for (row, factors) in values.chunks_mut(width).zip(left.chunks(rank)) {
+        sums.fill(0.0);
+        for (factor, line) in factors.iter().zip(right.chunks(width)) {
+            sums.iter_mut().zip(line).for_each(|(sum, value)| *sum += factor * value);
+        }
+        row.iter_mut().zip(&sums).for_each(|(value, sum)| *value += sum * scale);
+    }
+    Ok(())
 }

@@ -1,9 +1,9 @@
-//! A matrix whose rows are scaled to given L2 norms, which is how DoRA's weights are merged.
+//! The L2 norms of a matrix's rows, which merging a DoRA adapter needs.
 
 use std::hash::{Hash, Hasher};
+use std::ops::Range;
 use std::sync::OnceLock;
 
-use super::{Matrix, Tile};
 use crate::backend::chunk::BadWeight;
 
 /// How many rows are measured together.
@@ -11,60 +11,48 @@ const BAND: usize = 32;
 
 type BandNorms = Result<Vec<f32>, BadWeight>;
 
-pub struct RowNorms {
-    pub of: Matrix,
-    /// One row, with the norm that each row of `of` is to have.
-    wanted: Matrix,
-    /// The norms of `of`, by band. A tile of part of a row needs all of it, but only once.
-    measured: Box<[OnceLock<BandNorms>]>,
+/// A tile of part of a row needs the norm of all of it, which is then measured only once.
+pub struct NormCache {
+    rows: usize,
+    columns: usize,
+    bands: Box<[OnceLock<BandNorms>]>,
 }
 
-impl RowNorms {
-    pub fn new(of: Matrix, wanted: Matrix) -> Self {
-        let measured = (0..of.rows.div_ceil(BAND)).map(|_| OnceLock::new()).collect();
-        Self { of, wanted, measured }
+impl NormCache {
+    pub fn new(rows: usize, columns: usize) -> Self {
+        let bands = (0..rows.div_ceil(BAND)).map(|_| OnceLock::new()).collect();
+        Self { rows, columns, bands }
     }
 
-    /// `values` is that tile of `of`.
-    pub fn rescale(&self, tile: &Tile, values: &mut [f32]) -> Result<(), BadWeight> {
-        let wanted = self.wanted.read(&Tile { rows: 0..1, columns: tile.rows.clone() })?;
-        let rows = values.chunks_mut(tile.columns.len()).zip(tile.rows.clone());
-        for ((row, index), wanted) in rows.zip(wanted) {
-            let is_whole = row.len() == self.of.columns;
-            let factor = wanted / if is_whole { norm(row) } else { self.norm_of(index)? };
-            row.iter_mut().for_each(|value| *value *= factor);
-        }
-        Ok(())
-    }
-
-    fn norm_of(&self, row: usize) -> Result<f32, BadWeight> {
-        let Matrix { rows, columns, .. } = self.of;
+    /// Calls `read_rows` if the row's band has not been measured yet.
+    pub fn norm_of(
+        &self,
+        row: usize,
+        read_rows: impl FnOnce(Range<usize>) -> Result<Vec<f32>, BadWeight>,
+    ) -> Result<f32, BadWeight> {
         let first = row - row % BAND;
         let measure = || {
-            let band = Tile { rows: first..rows.min(first + BAND), columns: 0..columns };
-            Ok(self.of.read(&band)?.chunks(columns).map(norm).collect())
+            let values = read_rows(first..self.rows.min(first + BAND))?;
+            Ok(values.chunks(self.columns).map(norm).collect())
         };
-        match self.measured[row / BAND].get_or_init(measure) {
+        match self.bands[row / BAND].get_or_init(measure) {
             Ok(norms) => Ok(norms[row - first]),
             Err(bad_weight) => Err(*bad_weight),
         }
     }
 }
 
-fn norm(row: &[f32]) -> f32 {
+pub fn norm(row: &[f32]) -> f32 {
     row.iter().map(|&value| f64::from(value) * f64::from(value)).sum::<f64>().sqrt() as f32
 }
 
-// What has been measured so far does not change the values.
-impl PartialEq for RowNorms {
-    fn eq(&self, other: &Self) -> bool {
-        self.of == other.of && self.wanted == other.wanted
+// What has been measured so far does not change a view's values.
+impl PartialEq for NormCache {
+    fn eq(&self, _: &Self) -> bool {
+        true
     }
 }
 
-impl Hash for RowNorms {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.of.hash(state);
-        self.wanted.hash(state);
-    }
+impl Hash for NormCache {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
 }

@@ -83,7 +83,7 @@ impl Cpu {
 
 #[simd]
 fn encode_band<S: Simd>(simd: S, rows: Chunk, output: &mut [u8]) -> Result<(), BadWeight> {
-    let layout = rows.to.layout();
+    let layout = rows.to.geometry();
     let mut band = Band::new(simd, rows);
     let mut row = Row::new(simd);
     let span_len = rows.to.outer_span().map_or(rows.columns, |[_, width]| width);

@@ -19,7 +19,7 @@ impl Cpu {
     /// `blocks` has rows whose column k is really column `order[k]`. The order keeps blocks,
     /// sub-blocks and the octets of a lattice together.
     pub fn restore_order(format: Format, order: &[usize], blocks: &mut [u8]) {
-        let BlockGeometry { block_len, block_bytes, .. } = format.layout();
+        let BlockGeometry { block_len, block_bytes, .. } = format.geometry();
         let block_of = |column: usize| column / block_len * 8 * block_bytes;
         let of_bit = |bit: usize| {
             block_of(order[bit / 8 / block_bytes * block_len]) + bit % (8 * block_bytes)
@@ -49,7 +49,7 @@ impl Cpu {
 /// The encoder shows where its bits go: each lane stores other random values, so that each bit of a
 /// field has its own pattern across the lanes, wherever that field lies.
 fn fields_of<S: Simd>(simd: S, format: Format) -> [ColumnBits; 2] {
-    let BlockGeometry { block_len, sub_block_len, block_bytes } = format.layout();
+    let BlockGeometry { block_len, sub_block_len, block_bytes } = format.geometry();
     let mut random = fastrand::Rng::with_seed(0);
     let mut below = |count: usize| Words::from_fn(simd, |_| random.u64(..count as u64) as u32);
     let field = |columns: usize, put: &dyn Fn(&mut Packed<S>, usize)| {

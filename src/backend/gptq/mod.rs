@@ -19,13 +19,10 @@ use faer::{Accum, Mat, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
 use crate::format::Format;
-pub use strip::Strip;
+pub use strip::{PANEL, Strip};
 
 /// How many rows the CPU quantizes together: enough for an efficient matmul.
 pub const ROW_STEP: usize = 128;
-
-/// The columns in one of GPTQ's lazy batch updates. Every block length divides this.
-pub const PANEL: usize = 256;
 
 /// 2⁻⁴⁰. Smaller entries of U are dropped, so that no product with one is subnormal.
 const LEAST_SHARE: f32 = f32::from_bits((127 - 40) << 23);

@@ -1,6 +1,7 @@
 //! The block floating point that makes GPTQ's matmul between two panels exact.
 
-use super::PANEL;
+/// The columns in one of GPTQ's lazy batch updates. Every block length divides this.
+pub const PANEL: usize = 256;
 
 /// 256 values as integers times a `unit`, which is a power of two. The integers' squares sum to
 /// under 2²⁴, so by Cauchy–Schwarz every partial sum of the dot product of two strips is exact in

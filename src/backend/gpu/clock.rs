@@ -1,8 +1,9 @@
 //! The device's own timestamps around the stages of a dispatch.
 
-use wgpu::{Buffer, BufferUsages, CommandEncoder, Features, QuerySet};
+use wgpu::{Buffer, BufferUsages, CommandEncoder, QuerySet};
 
-use super::Gpu;
+use super::GpuContext;
+use super::context::TIMESTAMP_FEATURES;
 use super::memory::Allocation;
 use crate::backend::seconds::Seconds;
 
@@ -16,12 +17,10 @@ pub struct Clock {
 }
 
 impl Clock {
-    pub const FEATURES: Features =
-        Features::TIMESTAMP_QUERY.union(Features::TIMESTAMP_QUERY_INSIDE_ENCODERS);
     pub const BYTES: u64 = 8 * STAMPS as u64;
 
-    pub fn new(gpu: &Gpu) -> Option<Self> {
-        if !gpu.device.features().contains(Self::FEATURES) {
+    pub fn new(gpu: &GpuContext) -> Option<Self> {
+        if !gpu.device.features().contains(TIMESTAMP_FEATURES) {
             return None;
         }
         let usage = BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC;

@@ -172,7 +172,7 @@ impl Encoder {
     /// Returns how many blocks that were.
     fn leave_to_cpu(&self, chunk: Chunk, output: &mut [u8]) -> Result<usize, BadWeight> {
         self.cpu.encode(chunk, output)?;
-        Ok(chunk.rows() * chunk.columns / chunk.to.layout().block_len)
+        Ok(chunk.rows() * chunk.columns / chunk.to.geometry().block_len)
     }
 
     /// Lets a kernel take full batches, as on a device that has been fast at it.
@@ -200,7 +200,7 @@ impl Encoder {
         let kernel = Kernel::for_chunk(&chunk);
         match chunk.importance {
             Some(importance) if chunk.search.is_high_effort() => side_inputs
-                .extend(importance.chunks(chunk.to.layout().block_len).flat_map(column_costs)),
+                .extend(importance.chunks(chunk.to.geometry().block_len).flat_map(column_costs)),
             Some(importance) if chunk.to.uses_importance() => side_inputs.extend(importance),
             _ => {}
         }
@@ -227,7 +227,7 @@ impl Encoder {
         if chunk.to.is_float() && !blocks.is_empty() {
             return self.cpu.encode(chunk, output);
         }
-        let layout = chunk.to.layout();
+        let layout = chunk.to.geometry();
         let band_blocks = LANES * chunk.columns / layout.block_len;
         for blocks in blocks.chunk_by(|a, b| a / band_blocks == b / band_blocks) {
             let first_row = blocks[0] / band_blocks * LANES;

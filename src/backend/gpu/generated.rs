@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::fmt::Write;
 
-use super::shader::{Kernel, SOURCES};
+use super::kernel::{Kernel, SOURCES};
 use crate::backend::chunk::Search;
 use crate::format::{
     BlockGeometry, Code, Codebook, FP4_LEVELS, FastSearch, Format, Grid, IQ4_LEVELS, Lattice,
@@ -12,7 +12,7 @@ use crate::format::{
 };
 
 pub fn prelude(kernel: Kernel) -> String {
-    let BlockGeometry { block_len, sub_block_len, block_bytes } = kernel.layout();
+    let BlockGeometry { block_len, sub_block_len, block_bytes } = kernel.geometry();
     let (from, format, weighted, search) = match kernel {
         Kernel::Encode { from, format, weighted, search } => (from, format, weighted, search),
         _ => (Format::F32, Format::F32, false, Search::Reference),
@@ -58,7 +58,7 @@ pub fn prelude(kernel: Kernel) -> String {
 }
 
 pub fn decoder_prelude(format: Format) -> String {
-    let BlockGeometry { block_len, block_bytes, .. } = format.layout();
+    let BlockGeometry { block_len, block_bytes, .. } = format.geometry();
     let mut constants =
         vec![format!("BLOCK_LEN = {block_len}u"), format!("BLOCK_BYTES = {block_bytes}u")];
     constants.extend(format_constants(format));
@@ -72,7 +72,7 @@ pub fn decoder_prelude(format: Format) -> String {
 fn format_constants(format: Format) -> Vec<String> {
     let uneven_levels = bytemuck::cast::<_, [u32; 4]>(IQ4_LEVELS).map(|word| format!("{word}u"));
     let mut constants = vec![
-        format!("WEIGHTS_PER_SCALE = {}u", format.layout().sub_block_len),
+        format!("WEIGHTS_PER_SCALE = {}u", format.geometry().sub_block_len),
         format!("IQ4_LEVELS = vec4({})", uneven_levels.join(", ")),
         format!("FP4_LEVELS = {}", floats(&FP4_LEVELS)),
     ];

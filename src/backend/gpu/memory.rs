@@ -1,11 +1,11 @@
 //! Allocates buffers. Running out of memory is an answer here, and no failure of the device.
 
 use std::ops::Deref;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use wgpu::{Buffer, BufferUsages as Usage};
 
-use super::Gpu;
+use crate::error::lock;
 
 /// Where a driver puts a buffer.
 #[derive(Clone, Copy)]
@@ -21,10 +21,10 @@ pub enum Heap {
 /// What a device's buffers take, and the limits that its driver does not know of.
 pub struct Ledger {
     /// By [`Heap`].
-    used: [u64; 3],
-    most: [u64; 3],
-    most_in_all: u64,
-    buffers_created: u64,
+    pub used: [u64; 3],
+    pub most: [u64; 3],
+    pub most_in_all: u64,
+    pub buffers_created: u64,
 }
 
 /// A buffer that is in the ledger until it is dropped.
@@ -59,61 +59,35 @@ impl Heap {
     }
 }
 
-impl Gpu {
-    /// None if there is no room. A buffer for uploads starts mapped.
-    ///
-    /// All uploads go through such buffers, because wgpu loses the device if it finds no room for
-    /// a staging buffer of its own.
-    pub(super) fn allocate(&self, bytes: usize, usage: Usage) -> Option<Allocation> {
-        let heap = Heap::of(usage);
-        let size = bytes as u64;
-        let mut ledger = lock(&self.ledger);
-        if !ledger.allows(heap, size) {
-            return None;
-        }
-        let scope = self.device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
-        let buffer = self.device.create_buffer(&wgpu::BufferDescriptor {
-            label: None,
-            size,
-            usage,
-            mapped_at_creation: usage.contains(Usage::MAP_WRITE),
-        });
-        if pollster::block_on(scope.pop()).is_some() {
-            return None;
-        }
-        ledger.used[heap as usize] += size;
-        ledger.buffers_created += 1;
-        Some(Allocation { buffer, heap, ledger: self.ledger.clone() })
+/// None if there is no room. A buffer for uploads starts mapped.
+///
+/// All uploads go through such buffers, because wgpu loses the device if it finds no room for a
+/// staging buffer of its own.
+pub fn allocate(
+    device: &wgpu::Device,
+    ledger: &Arc<Mutex<Ledger>>,
+    bytes: usize,
+    usage: Usage,
+) -> Option<Allocation> {
+    let heap = Heap::of(usage);
+    let size = bytes as u64;
+    let mut totals = lock(ledger);
+    if !totals.allows(heap, size) {
+        return None;
     }
-
-    /// Whether a buffer would fit now. wgpu does not tell how much is free, so this tries.
-    pub(super) fn has_room(&self, bytes: usize, usage: Usage) -> bool {
-        self.allocate(bytes, usage).is_some()
+    let scope = device.push_error_scope(wgpu::ErrorFilter::OutOfMemory);
+    let buffer = device.create_buffer(&wgpu::BufferDescriptor {
+        label: None,
+        size,
+        usage,
+        mapped_at_creation: usage.contains(Usage::MAP_WRITE),
+    });
+    if pollster::block_on(scope.pop()).is_some() {
+        return None;
     }
-
-    /// An integrated GPU's buffers are the host's memory, and Metal grants more of them than the
-    /// machine has. This keeps them to `bytes` in all. It changes nothing for a card.
-    pub fn limit_host_memory(&self, bytes: u64) {
-        if matches!(self.kind, wgpu::DeviceType::IntegratedGpu | wgpu::DeviceType::Cpu) {
-            lock(&self.ledger).most_in_all = bytes;
-        }
-    }
-
-    /// Imitates a device whose heap has only this many bytes.
-    #[cfg(test)]
-    pub fn limit(&self, heap: Heap, bytes: u64) {
-        lock(&self.ledger).most[heap as usize] = bytes;
-    }
-
-    #[cfg(test)]
-    pub fn bytes_in(&self, heap: Heap) -> u64 {
-        lock(&self.ledger).used[heap as usize]
-    }
-
-    #[cfg(test)]
-    pub fn buffers_created(&self) -> u64 {
-        lock(&self.ledger).buffers_created
-    }
+    totals.used[heap as usize] += size;
+    totals.buffers_created += 1;
+    Some(Allocation { buffer, heap, ledger: ledger.clone() })
 }
 
 impl Deref for Allocation {
@@ -128,8 +102,4 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         lock(&self.ledger).used[self.heap as usize] -= self.buffer.size();
     }
-}
-
-fn lock(ledger: &Mutex<Ledger>) -> MutexGuard<'_, Ledger> {
-    ledger.lock().unwrap_or_else(PoisonError::into_inner)
 }

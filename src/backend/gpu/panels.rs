@@ -67,7 +67,8 @@ impl Panels {
         let errors = self.errors.as_ref().ok_or(NO_ROOM)?;
         let bind_group = slot.bind_carry(errors);
 
-        let (block_len, encoded_stride) = (chunk.to.layout().block_len, chunk.to.bytes_for(PANEL));
+        let (block_len, encoded_stride) =
+            (chunk.to.geometry().block_len, chunk.to.bytes_for(PANEL));
         let (mut source, mut side_inputs) = (Vec::new(), Vec::new());
         let (mut blocks, mut is_inexact) = (vec![0; rows * encoded_stride], vec![false; rows]);
         // The kernel writes the errors after two bytes for each weight, more than any format needs.
@@ -130,7 +131,7 @@ fn gather_side_inputs(
 ) {
     side_inputs.clear();
     side_inputs.extend(gptq.shares(panel));
-    let blocks = gptq.costs(panel, chunk.to).chunks(chunk.to.layout().block_len);
+    let blocks = gptq.costs(panel, chunk.to).chunks(chunk.to.geometry().block_len);
     side_inputs.extend(blocks.flat_map(column_costs));
     for row in 0..rows {
         let given = chunk.row_scales.get(row).unwrap_or(&RowScale { scale: 1.0, zero_point: 0.0 });

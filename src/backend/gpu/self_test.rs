@@ -7,7 +7,7 @@
 use half::f16;
 
 use super::slot::{EncodeDispatch, Slot};
-use super::{Gpu, GpuFailure, Kernel, NO_ROOM, SideInputs};
+use super::{GpuContext, GpuFailure, Kernel, NO_ROOM, SideInputs};
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::backend::synthetic;
@@ -31,7 +31,7 @@ const OPERATIONS: [FloatOperation; 9] = [
     ("rounding to f16", |a, _| f16::from_f32(a).to_f32()),
 ];
 
-pub fn check_arithmetic(gpu: &Gpu) -> Result<(), GpuFailure> {
+pub fn check_arithmetic(gpu: &GpuContext) -> Result<(), GpuFailure> {
     let pairs = operands();
     let dispatch = EncodeDispatch {
         kernel: Kernel::Arithmetic,

@@ -6,16 +6,15 @@ use std::sync::mpsc;
 use bytemuck::{Pod, Zeroable};
 use wgpu::{BindGroup, Buffer, BufferUsages as Usage, ComputePipeline, MapMode};
 
-use super::bindings;
 use super::clock::Clock;
+use super::kernel::Kernel;
 use super::memory::Allocation;
-use super::shader::Kernel;
-use super::{Gpu, GpuFailure, describe};
+use super::{GpuContext, GpuFailure, bindings, describe};
 use crate::backend::seconds::{Seconds, timed};
 use crate::error::catch_panic;
 use crate::format::{BlockGeometry, Format};
 
-/// The twin of `Report` in `bindings.wgsl`.
+/// The twin of `Params` in `bindings.wgsl`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Params {
@@ -78,7 +77,7 @@ struct Extent {
 
 impl EncodeDispatch<'_> {
     fn extent(&self) -> Extent {
-        let BlockGeometry { block_len, block_bytes, .. } = self.kernel.layout();
+        let BlockGeometry { block_len, block_bytes, .. } = self.kernel.geometry();
         let group_blocks = self.kernel.workgroup_blocks();
         let source_block_bytes = self.source_format.bytes_for(block_len);
         let block_count = self.source.len().div_ceil(source_block_bytes);
@@ -94,7 +93,7 @@ impl EncodeDispatch<'_> {
 }
 
 pub struct Slot {
-    pub gpu: Gpu,
+    pub gpu: GpuContext,
     /// Mapped whenever the slot is idle. Holds the three inputs end to end.
     upload: Allocation,
     /// The parameters, the source and the side inputs.
@@ -115,7 +114,7 @@ pub struct Slot {
 impl Slot {
     /// Allocates `capacity` bytes each for source and output, and a quarter for side inputs. None if
     /// the device has no room.
-    pub fn new(gpu: &Gpu, capacity: usize) -> Option<Self> {
+    pub fn new(gpu: &GpuContext, capacity: usize) -> Option<Self> {
         let data = capacity + SLACK;
         let side = capacity / 4;
         let reports = capacity / 32 + SLACK;
@@ -309,7 +308,7 @@ impl Slot {
 }
 
 /// The buffers are in the order of `bindings.wgsl`.
-fn bind<'a>(gpu: &Gpu, buffers: impl IntoIterator<Item = &'a Allocation>) -> BindGroup {
+fn bind<'a>(gpu: &GpuContext, buffers: impl IntoIterator<Item = &'a Allocation>) -> BindGroup {
     let buffers = buffers.into_iter().map(|buffer| buffer.as_entire_buffer_binding());
     bindings::bind(&gpu.device, &gpu.layouts.encoder, buffers)
 }

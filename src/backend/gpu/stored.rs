@@ -1,6 +1,6 @@
 //! Weights on a GPU in the format of their file, and their decoding there.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use super::blame;
 use super::launch::{Launch, Operation};
@@ -8,7 +8,7 @@ use super::stream::{Array, OperationInputs, Stream};
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::backend::synthetic;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, lock};
 use crate::format::Format;
 
 pub struct StoredRows {
@@ -22,7 +22,7 @@ pub struct StoredRows {
 impl StoredRows {
     /// `format` is among [`Format::GGUF_TARGETS`]. The first weights in it start its self-test.
     pub fn new(stream: &Arc<Stream>, format: Format, weights: usize, bytes: &[u8]) -> Result<Self> {
-        let mut trusted = stream.trusted_decoders.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut trusted = lock(&stream.trusted_decoders);
         if !trusted.contains(&format) {
             check_decoder(stream, format)?;
             trusted.insert(format);

@@ -5,13 +5,14 @@ use std::path::Path;
 
 use super::{CONFIG, Checkpoint};
 use crate::error::{Error, Result};
+use crate::io::hub_cache::is_inside_or_blob;
 
 /// Refuses a `path` in `folder` that leads out of it, unless to the Hugging Face cache's blobs.
 pub fn check_is_inside(folder: &Path, path: &Path) -> Result<()> {
     // Reading a broken link gives the cause.
     let Ok(real_path) = path.canonicalize() else { return Ok(()) };
     let real_folder = folder.join(".").canonicalize().map_err(Error::read(folder))?;
-    if real_path.starts_with(real_folder) || is_cached_blob(&real_path) {
+    if is_inside_or_blob(&real_folder, &real_path) {
         return Ok(());
     }
     let problem = format!(
@@ -19,18 +20,6 @@ pub fn check_is_inside(folder: &Path, path: &Path) -> Result<()> {
         real_path.display()
     );
     Err(Error::input(path, problem))
-}
-
-/// A repository has `blobs/<etag>` beside its `snapshots`. Newer caches also have one
-/// `blobs/<xx>/<hash>` beside all their repositories.
-fn is_cached_blob(real_path: &Path) -> bool {
-    let blobs_at = |depth| real_path.ancestors().nth(depth).filter(|path| path.ends_with("blobs"));
-    let is_beside_repositories = |blobs: &Path| {
-        let mut entries = blobs.with_file_name("").read_dir().into_iter().flatten().flatten();
-        entries.any(|entry| entry.file_name().as_encoded_bytes().starts_with(b"models--"))
-    };
-    blobs_at(1).is_some_and(|blobs| blobs.with_file_name("snapshots").is_dir())
-        || blobs_at(2).is_some_and(is_beside_repositories)
 }
 
 impl Checkpoint {

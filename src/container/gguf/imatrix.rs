@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::read::read_file;
 use super::{Gguf, GgufTensor, MAGIC, Value};
 use crate::container::checkpoint::safetensors::looks_like_safetensors;
 use crate::container::cursor::Cursor;
@@ -29,7 +30,7 @@ impl Imatrix {
     pub fn open(path: &Path) -> Result<Self> {
         let file = Arc::new(Source::open(path)?);
         let imatrix = if file.starts_with(MAGIC) {
-            from_gguf(&Gguf::read(file.clone())?)
+            from_gguf(&read_file(file.clone())?)
         } else if let Some(problem) =
             explain_non_model(&file).map(Problem::from).or(other_calibration(&file))
         {

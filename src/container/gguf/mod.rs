@@ -17,11 +17,17 @@ use crate::tensor::Matrix;
 pub use imatrix::Imatrix;
 pub use metadata::{Metadata, Value, WrongKind};
 pub use read::header_continues;
-pub use split::{SPLIT_KEYS, shard_metadata, shard_path};
+pub use split::{read_with_shards, shard_metadata, shard_path};
 pub use write::{TensorHeader, lay_out};
 
 pub const MAGIC: &[u8] = b"GGUF";
 pub const DEFAULT_ALIGNMENT: usize = 32;
+
+const SPLIT_NUMBER: &str = "split.no";
+const SPLIT_COUNT: &str = "split.count";
+const SPLIT_TENSOR_COUNT: &str = "split.tensors.count";
+/// The keys that only a shard has.
+pub const SPLIT_KEYS: [&str; 3] = [SPLIT_NUMBER, SPLIT_COUNT, SPLIT_TENSOR_COUNT];
 
 pub struct Gguf {
     /// The file or the folder that was opened.

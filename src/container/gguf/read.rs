@@ -18,10 +18,9 @@ const MOST_DIMENSIONS: u32 = 8;
 const MOST_WEIGHTS: usize = 1 << 48;
 const LARGEST_ALIGNMENT: usize = 1 << 20;
 
-impl Gguf {
-    pub fn read(file: Arc<Source>) -> Result<Self> {
-        parse(&file).map_err(|fault| fault.in_file(file.path()))
-    }
+/// Reads one file, even if it is a shard.
+pub fn read_file(file: Arc<Source>) -> Result<Gguf> {
+    parse(&file).map_err(|fault| fault.in_file(file.path()))
 }
 
 /// Whether the header goes on after `start`, the first bytes of a file.

@@ -4,16 +4,14 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Gguf, GgufTensor, MAGIC, Metadata, Value};
+use super::read::read_file;
+use super::{
+    Gguf, GgufTensor, MAGIC, Metadata, SPLIT_COUNT, SPLIT_NUMBER, SPLIT_TENSOR_COUNT, Value,
+};
 use crate::container::explain_non_model;
 use crate::error::{Error, Result};
 use crate::io::Source;
 use crate::io::names::strip_suffix;
-
-const NUMBER: &str = "split.no";
-const COUNT: &str = "split.count";
-const TENSOR_COUNT: &str = "split.tensors.count";
-pub const SPLIT_KEYS: [&str; 3] = [NUMBER, COUNT, TENSOR_COUNT];
 
 /// As llama.cpp's `llama_split_path`: `shard` counts from zero, and the name from one.
 pub fn shard_path(stem: &Path, shard: usize, count: usize) -> PathBuf {
@@ -35,72 +33,79 @@ pub fn shard_metadata(
     tensor_count: usize,
 ) -> Metadata {
     let mut metadata = if shard == 0 { model.clone() } else { Metadata::default() };
-    if let Some(alignment) =
-        model.get("general.alignment").filter(|it| shard > 0 && it.to_count() != Some(32))
+    if shard > 0
+        && let Some(alignment) = model.get("general.alignment")
+        && alignment.to_count() != Some(32)
     {
         metadata.set("general.alignment", alignment.clone());
     }
     if count > 1 {
-        metadata.set(NUMBER, Value::u16(shard as u16));
-        metadata.set(COUNT, Value::u16(count as u16));
-        metadata.set(TENSOR_COUNT, Value::i32(tensor_count as i32));
+        metadata.set(SPLIT_NUMBER, Value::u16(shard as u16));
+        metadata.set(SPLIT_COUNT, Value::u16(count as u16));
+        metadata.set(SPLIT_TENSOR_COUNT, Value::i32(tensor_count as i32));
     }
     metadata
 }
 
-impl Gguf {
-    /// Reads a model, and the other shards if this is the first of several.
-    pub fn read_with_shards(file: Arc<Source>) -> Result<Self> {
-        let (path, mut model) = (file.path(), Self::read(file.clone())?);
-        let (number, count) = model.place();
-        if count <= 1 {
-            return Ok(model);
-        }
-        let misnamed = || {
-            format!(
-                "it is one of {count} shards, so its name must end in {}",
-                shard_path("".as_ref(), number, count).display()
-            )
-        };
-        let stem = stem_of(path, number, count).ok_or_else(|| Error::input(path, misnamed()))?;
-        if number != 0 {
-            let first = shard_path(&stem, 0, count);
-            return Err(Error::input(
-                path,
-                format!("it is a later shard; name the first, {}", first.display()),
-            ));
-        }
-
-        model.name = stem.file_name().unwrap_or_default().into();
-        for shard in 1..count {
-            let part = read_shard(&shard_path(&stem, shard, count), (shard, count))?;
-            model
-                .tensors
-                .extend(part.tensors.into_iter().map(|tensor| GgufTensor { shard, ..tensor }));
-            model.shards.extend(part.shards);
-        }
-        let names: HashSet<_> = model.tensors.iter().map(|tensor| &tensor.raw_name).collect();
-        let claimed = model.count(TENSOR_COUNT).unwrap_or(names.len());
-        if names.len() != claimed || model.tensors.len() != claimed {
-            let problem = format!(
-                "its shards should hold {claimed} different tensors and do not; download them again"
-            );
-            return Err(Error::input(path, problem));
-        }
-        Ok(model)
+/// Reads a model, and the other shards if this is the first of several.
+pub fn read_with_shards(file: Arc<Source>) -> Result<Gguf> {
+    let path = file.path();
+    let mut model = read_file(file.clone())?;
+    let ShardPosition { number, count } = ShardPosition::of(&model);
+    if count <= 1 {
+        return Ok(model);
+    }
+    let Some(stem) = stem_of(path, number, count) else {
+        let ending = shard_path("".as_ref(), number, count);
+        let problem =
+            format!("it is one of {count} shards, so its name must end in {}", ending.display());
+        return Err(Error::input(path, problem));
+    };
+    if number != 0 {
+        let first = shard_path(&stem, 0, count);
+        let problem = format!("it is a later shard; name the first, {}", first.display());
+        return Err(Error::input(path, problem));
     }
 
-    fn count(&self, key: &str) -> Option<usize> {
-        self.metadata.get(key).and_then(Value::to_count)
+    model.name = stem.file_name().unwrap_or_default().into();
+    for shard in 1..count {
+        let part =
+            read_shard(&shard_path(&stem, shard, count), ShardPosition { number: shard, count })?;
+        let tensors = part.tensors.into_iter().map(|tensor| GgufTensor { shard, ..tensor });
+        model.tensors.extend(tensors);
+        model.shards.extend(part.shards);
     }
+    let names: HashSet<_> = model.tensors.iter().map(|tensor| &tensor.raw_name).collect();
+    let claimed = count_at(&model, SPLIT_TENSOR_COUNT).unwrap_or(names.len());
+    if names.len() != claimed || model.tensors.len() != claimed {
+        let problem = format!(
+            "its shards should hold {claimed} different tensors and do not; download them again"
+        );
+        return Err(Error::input(path, problem));
+    }
+    Ok(model)
+}
 
-    fn place(&self) -> (usize, usize) {
-        let short = |key| self.count(key).unwrap_or(0).min(u16::MAX.into());
-        (short(NUMBER), short(COUNT))
+/// Which of a model's shards a file is.
+#[derive(PartialEq)]
+struct ShardPosition {
+    /// From zero.
+    number: usize,
+    count: usize,
+}
+
+impl ShardPosition {
+    fn of(file: &Gguf) -> Self {
+        let read_u16 = |key| count_at(file, key).unwrap_or(0).min(u16::MAX.into());
+        Self { number: read_u16(SPLIT_NUMBER), count: read_u16(SPLIT_COUNT) }
     }
 }
 
-fn read_shard(path: &Path, place: (usize, usize)) -> Result<Gguf> {
+fn count_at(file: &Gguf, key: &str) -> Option<usize> {
+    file.metadata.get(key).and_then(Value::to_count)
+}
+
+fn read_shard(path: &Path, position: ShardPosition) -> Result<Gguf> {
     if !path.exists() {
         return Err(Error::input(
             path,
@@ -114,8 +119,8 @@ fn read_shard(path: &Path, place: (usize, usize)) -> Result<Gguf> {
             explain_non_model(&file).unwrap_or("it is not a GGUF file"),
         ));
     }
-    let shard = Gguf::read(file)?;
-    if shard.place() == place {
+    let shard = read_file(file)?;
+    if ShardPosition::of(&shard) == position {
         Ok(shard)
     } else {
         Err(Error::input(path, "its split.no or split.count does not match its name"))

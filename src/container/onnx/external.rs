@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::Span;
 use crate::container::Problem;
 use crate::io::Source;
+use crate::io::hub_cache::is_inside_or_blob;
 
 /// The `external_data` entries of a tensor.
 #[derive(Default)]
@@ -68,13 +69,13 @@ impl<'a> DataFiles<'a> {
         let named_model = std::path::absolute(self.model).map_err(unreadable)?;
         let path = named_model.with_file_name("").join(location);
         let real_path = path.canonicalize().map_err(unreadable)?;
-        // In the Hugging Face cache, the model and its data are both links into the blob folder.
+
         let real_folder = named_model.with_file_name("").canonicalize().map_err(unreadable)?;
+        // If the model is a link, its data may lie beside the file that the link leads to.
         let folder_of_real_model =
             self.model.canonicalize().map_err(unreadable)?.with_file_name("");
-        let is_inside = real_path.starts_with(&real_folder)
-            || real_path.starts_with(folder_of_real_model)
-            || is_blob_of_cache(&real_path, &real_folder);
+        let is_inside = is_inside_or_blob(&real_folder, &real_path)
+            || real_path.starts_with(folder_of_real_model);
         if !is_inside {
             return Err(outside());
         }
@@ -84,16 +85,4 @@ impl<'a> DataFiles<'a> {
     pub fn sources(&self) -> Vec<Arc<Source>> {
         self.opened.values().cloned().collect()
     }
-}
-
-/// Whether `folder` is in a snapshot of a Hugging Face cache, and `real_path` among the blobs of
-/// that repository, or among those that Python's client shares between repositories.
-fn is_blob_of_cache(real_path: &Path, folder: &Path) -> bool {
-    let is_repository = |path: &&Path| {
-        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"))
-            && folder.starts_with(path.join("snapshots"))
-    };
-    let Some(repository) = folder.ancestors().find(is_repository) else { return false };
-    real_path.starts_with(repository.join("blobs"))
-        || real_path.starts_with(repository.with_file_name("blobs"))
 }

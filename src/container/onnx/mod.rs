@@ -3,7 +3,9 @@
 //! Each message keeps the fields that it does not model as spans of the input, which are written
 //! back as they were. Tensor data is a span too, so weights are never held in memory.
 
+mod data_type;
 mod external;
+mod fields;
 mod paths;
 mod properties;
 mod read;
@@ -16,18 +18,17 @@ mod write;
 use std::sync::Arc;
 
 use crate::io::{Source, Span};
-pub use read::looks_like_onnx;
+pub use data_type::DataType;
+pub use fields::OnnxName;
+use fields::Unknown;
+pub use properties::properties_of;
+pub use read::{looks_like_onnx, read};
 pub use splice::{Fill, join};
-pub use tensor::{DataType, OnnxTensor, TensorData};
+pub use tensor::{OnnxTensor, TensorData};
+pub use value_info::ValueInfo;
 pub use write::lay_out;
 
 pub const MICROSOFT_DOMAIN: &str = "com.microsoft";
-
-/// Most names are short enough to need no allocation, and a graph may have a million.
-pub type OnnxName = compact_str::CompactString;
-
-/// The protobuf fields of a message that are not parsed, each with its tag.
-type Unknown = Box<[Span]>;
 
 pub struct Onnx {
     pub file: Arc<Source>,
@@ -73,12 +74,6 @@ pub struct Graph {
 pub struct SparseTensor {
     pub values: Option<OnnxTensor>,
     indices: Option<OnnxTensor>,
-    unknown: Unknown,
-}
-
-#[derive(Clone, Default)]
-pub struct ValueInfo {
-    pub name: OnnxName,
     unknown: Unknown,
 }
 
@@ -147,9 +142,13 @@ impl OnnxModel {
     }
 
     pub fn with_graph(&self, graph: Graph) -> Self {
-        let (opsets, functions, unknown) =
-            (self.opsets.clone(), self.functions.clone(), self.unknown.clone());
-        Self { ir_version: self.ir_version, opsets, graph, functions, unknown }
+        Self {
+            ir_version: self.ir_version,
+            opsets: self.opsets.clone(),
+            graph,
+            functions: self.functions.clone(),
+            unknown: self.unknown.clone(),
+        }
     }
 
     pub fn import(&mut self, domain: &str, version: i64) {
@@ -192,7 +191,7 @@ impl Graph {
     /// Its initializers and Constant nodes, under the names by which nodes read them.
     pub fn constants(&self) -> impl Iterator<Item = (&OnnxName, &OnnxTensor)> + Clone {
         let initializers = self.initializers.iter().map(|tensor| (&tensor.name, tensor));
-        let of_nodes = self.nodes.iter().map(|it| it.outputs.first().zip(scope::constant_of(it)));
+        let of_nodes = self.nodes.iter().map(|node| node.outputs.first().zip(node.constant()));
         initializers.chain(of_nodes.flatten())
     }
 }
@@ -228,6 +227,11 @@ impl Node {
     /// The `op_type`, or "" outside the default domain, where the same name may mean anything.
     pub fn standard_op(&self) -> &str {
         if is_standard(&self.domain) { &self.op } else { "" }
+    }
+
+    /// The value of a Constant node.
+    pub fn constant(&self) -> Option<&OnnxTensor> {
+        if self.standard_op() == "Constant" { self.attributes.first()?.as_tensor() } else { None }
     }
 
     pub fn input(&self, index: usize) -> Option<&str> {

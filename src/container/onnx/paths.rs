@@ -28,20 +28,18 @@ pub const VALUE_INFO: TextFields = TextFields { strings: &[3], messages: &[(4, &
 pub const FUNCTION: TextFields =
     TextFields { strings: &[8], messages: &[(12, &VALUE_INFO), (14, &ENTRY)] };
 
-impl Splice {
-    /// Copies the unparsed fields of a message, without the absolute paths in their free text.
-    pub(super) fn push_fields(&mut self, spans: &[Span], text_fields: &TextFields) {
-        for Span { source, range } in spans {
-            let span = |range| [Span { source: source.clone(), range }];
-            let mut copied = range.start;
-            for (field, cleaned) in cleaned_fields(source, range.clone(), text_fields) {
-                self.push_spans(&span(copied..field.range.start));
-                self.start_bytes(field.number, cleaned.len());
-                self.push_bytes(&cleaned);
-                copied = field.range.end;
-            }
-            self.push_spans(&span(copied..range.end));
+/// Copies the unparsed fields of a message, without the absolute paths in their free text.
+pub fn copy_fields(out: &mut Splice, spans: &[Span], text_fields: &TextFields) {
+    for Span { source, range } in spans {
+        let span = |range| [Span { source: source.clone(), range }];
+        let mut copied = range.start;
+        for (field, cleaned) in cleaned_fields(source, range.clone(), text_fields) {
+            out.push_spans(&span(copied..field.range.start));
+            out.start_bytes(field.number, cleaned.len());
+            out.push_bytes(&cleaned);
+            copied = field.range.end;
         }
+        out.push_spans(&span(copied..range.end));
     }
 }
 

@@ -22,15 +22,13 @@ pub fn looks_like_onnx(bytes: &[u8]) -> bool {
     matches!(bytes, [0x08] | [0x08, 1..=0x7f, ..])
 }
 
-impl Onnx {
-    pub fn read(file: Arc<Source>) -> Result<Self> {
-        let data_files = DataFiles::new(file.path());
-        let mut parser =
-            Parser { file: &file, data_files, depth: 0, messages: 0, fields: 0, released: 0 };
-        let model = parser.model().map_err(|fault| fault.in_file(file.path()))?;
-        let data_files = parser.data_files.sources();
-        Ok(Self { file, data_files, model })
-    }
+pub fn read(file: Arc<Source>) -> Result<Onnx> {
+    let data_files = DataFiles::new(file.path());
+    let mut parser =
+        Parser { file: &file, data_files, depth: 0, messages: 0, fields: 0, released: 0 };
+    let model = parser.model().map_err(|fault| fault.in_file(file.path()))?;
+    let data_files = parser.data_files.sources();
+    Ok(Onnx { file, data_files, model })
 }
 
 struct Parser<'a> {

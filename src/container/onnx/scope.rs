@@ -44,7 +44,8 @@ impl<'a> Scope<'a> {
         );
         for node in &graph.nodes {
             for (index, name) in node.outputs.iter().enumerate() {
-                let definition = constant_of(node)
+                let definition = node
+                    .constant()
                     .map_or(ValueDefinition::Output(node, index), ValueDefinition::Constant);
                 definitions.insert(name, definition);
             }
@@ -130,10 +131,6 @@ impl<'a> Scope<'a> {
         }
         None
     }
-}
-
-pub fn constant_of(node: &Node) -> Option<&OnnxTensor> {
-    node.attributes.first().filter(|_| node.standard_op() == "Constant")?.as_tensor()
 }
 
 /// `Some(1)` if a Transpose swaps the last two axes, `Some(0)` if it does nothing, or else `None`.

@@ -10,7 +10,7 @@ const SMALLEST_HOLE: usize = 256;
 #[derive(Clone)]
 pub enum Fill {
     Copy(Box<Span>),
-    /// A tensor that the engine computes, by its index in [`super::Data::Planned`].
+    /// A tensor that the engine computes, by its index in [`super::TensorData::Planned`].
     Planned(usize),
     /// Padding, which nothing writes.
     Zeros,

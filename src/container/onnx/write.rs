@@ -1,10 +1,9 @@
 //! Lays out a model and its data file. The field numbers are those of `onnx.proto`.
 
-use super::paths;
 use super::splice::{Fill, Splice};
 use super::{
     Attribute, AttributeValue, DataType, Fields, Graph, INT, Node, OnnxModel, OnnxTensor,
-    SparseTensor, TensorData, ValueInfo,
+    SparseTensor, TensorData, ValueInfo, paths,
 };
 
 /// Smaller tensors stay inline, since a reference to external data would save next to nothing.
@@ -25,7 +24,7 @@ impl Writer<'_> {
     fn model(&mut self, model: &OnnxModel) -> Splice {
         let mut splice = Splice::default();
         splice.int(1, model.ir_version);
-        splice.push_fields(&model.unknown, &paths::MODEL);
+        paths::copy_fields(&mut splice, &model.unknown, &paths::MODEL);
         splice.message(7, self.graph(&model.graph));
         for opset in &model.opsets {
             let mut message = Splice::default();
@@ -36,7 +35,7 @@ impl Writer<'_> {
         }
         for function in &model.functions {
             let mut message = Splice::default();
-            message.push_fields(&function.unknown, &paths::FUNCTION);
+            paths::copy_fields(&mut message, &function.unknown, &paths::FUNCTION);
             function.nodes.iter().for_each(|node| message.message(7, self.node(node)));
             splice.message(25, message);
         }
@@ -46,7 +45,7 @@ impl Writer<'_> {
     fn graph(&mut self, graph: &Graph) -> Splice {
         let mut splice = Splice::default();
         graph.nodes.iter().for_each(|node| splice.message(1, self.node(node)));
-        splice.push_fields(&graph.unknown, &paths::GRAPH);
+        paths::copy_fields(&mut splice, &graph.unknown, &paths::GRAPH);
         graph.initializers.iter().for_each(|tensor| splice.message(5, self.tensor(tensor)));
         for (number, infos) in [(11, &graph.inputs), (12, &graph.outputs), (13, &graph.value_infos)]
         {
@@ -67,7 +66,7 @@ impl Writer<'_> {
         splice.text(4, &node.op);
         node.attributes.iter().for_each(|attribute| splice.message(5, self.attribute(attribute)));
         splice.text_unless_empty(7, &node.domain);
-        splice.push_fields(&node.unknown, &paths::NODE);
+        paths::copy_fields(&mut splice, &node.unknown, &paths::NODE);
         splice
     }
 
@@ -92,7 +91,7 @@ impl Writer<'_> {
             .sparse_tensor
             .iter()
             .for_each(|sparse| splice.message(22, Self::sparse_tensor(sparse)));
-        splice.push_fields(&fields.unknown, &paths::ATTRIBUTE);
+        paths::copy_fields(&mut splice, &fields.unknown, &paths::ATTRIBUTE);
         splice
     }
 
@@ -127,7 +126,7 @@ impl Writer<'_> {
                 self.raw_data(&mut splice, Fill::Planned(*index), *len)
             }
         }
-        splice.push_fields(&tensor.unknown, &paths::TENSOR);
+        paths::copy_fields(&mut splice, &tensor.unknown, &paths::TENSOR);
         splice
     }
 
@@ -155,6 +154,6 @@ impl Writer<'_> {
 fn value_info(info: &ValueInfo) -> Splice {
     let mut splice = Splice::default();
     splice.text(1, &info.name);
-    splice.push_fields(&info.unknown, &paths::VALUE_INFO);
+    paths::copy_fields(&mut splice, &info.unknown, &paths::VALUE_INFO);
     splice
 }

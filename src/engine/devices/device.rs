@@ -3,12 +3,12 @@
 
 use std::collections::HashSet;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::background;
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{Encoder, Gpu, Kernel};
-use crate::error::{Error, Result, catch_panic};
+use crate::error::{Error, Result, catch_panic, lock};
 
 pub struct ManagedGpu {
     state: Arc<GpuState>,
@@ -55,9 +55,10 @@ impl ManagedGpu {
         first: impl FnOnce(&GpuState) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let gpu = gpu.map(OnceLock::from).unwrap_or_default();
-        let (state, (requests, received)) =
-            (Arc::new(GpuState { gpu, ..GpuState::default() }), mpsc::channel());
-        let (opening, shared) = (state.clone(), Arc::downgrade(&state));
+        let state = Arc::new(GpuState { gpu, ..GpuState::default() });
+        let (requests, received) = mpsc::channel();
+        let opening = state.clone();
+        let shared = Arc::downgrade(&state);
         background::spawn(move || {
             let open = move || first(&opening);
             let failure = match catch_panic(|| open().and_then(|()| serve(cpu, &shared, &received)))
@@ -67,7 +68,9 @@ impl ManagedGpu {
                 Ok(Err(error)) => error.to_string(),
                 Err(panic) => format!("a GPU's driver failed: {panic}"),
             };
-            shared.upgrade().inspect(|state| _ = state.failure.set(failure));
+            if let Some(state) = shared.upgrade() {
+                _ = state.failure.set(failure);
+            }
         })?;
         Ok(Self { state, requests })
     }
@@ -88,7 +91,9 @@ impl ManagedGpu {
     /// Queues these kernels for compiling in the background, in order.
     pub fn request(&self, kernels: &[Kernel]) {
         // Sending fails only once the thread has recorded a failure and ended.
-        kernels.iter().for_each(|&kernel| _ = self.requests.send(kernel));
+        for &kernel in kernels {
+            _ = self.requests.send(kernel);
+        }
     }
 
     pub fn has_compiled(&self, kernels: &[Kernel]) -> bool {
@@ -106,7 +111,7 @@ impl ManagedGpu {
 
 impl GpuState {
     fn has_compiled(&self, kernels: &[Kernel]) -> bool {
-        let compiled = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
+        let compiled = lock(&self.compiled);
         kernels.iter().all(|kernel| compiled.contains(kernel))
     }
 }
@@ -115,16 +120,17 @@ impl GpuState {
 fn serve(cpu: Cpu, shared: &Weak<GpuState>, requests: &Receiver<Kernel>) -> Result<()> {
     for kernel in requests {
         let Some(state) = shared.upgrade() else { break };
-        let Some(gpu) = state.gpu.get().filter(|_| !state.has_compiled(&[kernel])) else {
+        let Some(gpu) = state.gpu.get() else { continue };
+        if state.has_compiled(&[kernel]) {
             continue;
-        };
-        let mut tester = state.tester.lock().unwrap_or_else(PoisonError::into_inner);
+        }
+        let mut tester = lock(&state.tester);
         let tester = match &mut *tester {
             Some(tester) => tester,
             none => none.insert(Encoder::for_self_tests(gpu, cpu)?),
         };
         tester.prepare(kernel)?;
-        state.compiled.lock().unwrap_or_else(PoisonError::into_inner).insert(kernel);
+        lock(&state.compiled).insert(kernel);
     }
     Ok(())
 }

@@ -4,14 +4,13 @@ mod background;
 mod device;
 mod slots;
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use super::{Backend, Hardware, thread_pool};
+use super::settings::{Backend, Hardware, thread_pool};
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{Gpu, adapter};
 use crate::error::terms::{BACKEND, DEVICE};
-use crate::error::{Error, Result, catch_panic};
-use crate::runtime::product_speed;
+use crate::error::{Error, Result, catch_panic, lock};
 pub use device::ManagedGpu;
 pub use slots::Slots;
 
@@ -151,17 +150,19 @@ impl Gpus {
         Ok(self.devices.wait().iter().filter(|device| device.opens()).collect())
     }
 
-    /// Whether it is left to requant which backend runs a model.
+    /// Whether the user has left it to requant which backend runs a model.
     pub fn may_choose(&self) -> bool {
         matches!(self.duty, Duty::Auto { .. })
     }
 
     /// Which of the `open` devices should run the model. A model runs on one backend while the other
     /// waits, so under `auto` it is the first whose matrix product beats that of the CPU's `threads`.
+    /// `product_speed` times that product on a GPU, or on the current threads.
     pub fn choose_for_model<'a>(
         &self,
         open: &[&'a ManagedGpu],
         threads: usize,
+        product_speed: fn(Option<&Gpu>) -> Result<f64>,
     ) -> Result<Option<&'a ManagedGpu>> {
         if open.is_empty() || !self.may_choose() {
             return Ok(open.first().copied());
@@ -170,8 +171,8 @@ impl Gpus {
         first_faster(open, |gpu| pool.install(|| product_speed(gpu)))
     }
 
-    /// Does `work` on that device, or else with none. Unless GPUs have to do everything, it is done
-    /// again with none if the device fails.
+    /// Does `work` on that device, or on the CPU if there is none. If the device fails, the CPU starts
+    /// the work again, unless the user asked for GPUs alone.
     pub fn attempt<T>(
         &self,
         device: Option<&ManagedGpu>,
@@ -188,8 +189,9 @@ impl Gpus {
 
     /// Starts every hardware GPU in the background, unless that has happened before.
     pub fn look(&self, cpu: Cpu) -> Result<()> {
-        let enumerate = self.enumerate.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let (Some(enumerate), devices) = (enumerate, self.devices.clone()) else { return Ok(()) };
+        let enumerate = lock(&self.enumerate).take();
+        let Some(enumerate) = enumerate else { return Ok(()) };
+        let devices = self.devices.clone();
         background::spawn(move || {
             let started = match catch_panic(enumerate) {
                 Ok(candidates) => start_hardware(cpu, candidates),

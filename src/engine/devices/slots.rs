@@ -9,7 +9,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{Encoder, Gpu};
 use crate::backend::seconds::Seconds;
-use crate::error::Result;
+use crate::error::{Result, lock};
 
 pub struct Slots {
     cpu: Cpu,
@@ -71,7 +71,7 @@ impl Slots {
     }
 
     fn pool(&self) -> MutexGuard<'_, Pool> {
-        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.pool)
     }
 }
 
@@ -112,7 +112,7 @@ mod tests {
 
     use super::*;
     use crate::backend::chunk::Search;
-    use crate::backend::gpu::{Heap, Kernel, SideInputs, Stream};
+    use crate::backend::gpu::{Heap, Kernel, SideInputs};
     use crate::backend::testing::adapter;
     use crate::format::Format;
 
@@ -152,7 +152,7 @@ mod tests {
             let slots = Slots::new(Cpu::detect(), 8);
             let _tester = Encoder::for_self_tests(&gpu, Cpu::detect()).unwrap();
             assert_eq!(lease_all(&slots, &gpu).len(), expected);
-            let stream = Stream::of(&gpu).unwrap();
+            let stream = gpu.stream().unwrap();
             assert_eq!(stream.upload(&[1f32]).download().unwrap(), [1.0]);
         }
     }

@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 use wgpu::{AdapterInfo, Backend, DeviceType};
 
 use super::*;
-use crate::backend::gpu::{Gpu, Stream};
+use crate::backend::gpu::Gpu;
 use crate::backend::testing::adapter;
-use crate::engine::Progress;
 use crate::engine::devices::{Candidate, Duty, ManagedGpu, first_faster};
 use crate::engine::queue::PieceQueue;
 use crate::engine::tiles::TileReader;
 use crate::io::Span;
 use crate::method::gptq;
+use crate::progress::Progress;
 use crate::runtime::{Pass, SyntheticModel, product_speed};
 
 fn open(duty: Duty, adapter: &wgpu::Adapter, count: usize) -> Gpus {
@@ -187,7 +187,7 @@ fn auto_goes_on_with_the_card_that_works() {
     let candidates = vec![
         card(Backend::Vulkan, || Err(Error::Gpu("it does not open".into()))),
         card(Backend::Vulkan, || panic!("a driver's bug")),
-        card(Backend::Vulkan, move || Gpu::open(&same).inspect(Gpu::lose)),
+        card(Backend::Vulkan, move || Gpu::open(&same).inspect(|gpu| gpu.lose())),
         working(&adapter),
     ];
     let (job, gpus) = (TestJob::of_many_searches(), Gpus::auto(0.0, || candidates));
@@ -268,7 +268,7 @@ fn auto_keeps_a_model_from_a_software_driver_that_passes_for_a_card() {
     let gpus = Gpus::auto(0.0, || vec![candidate]);
     let open = gpus.open_for_model(Cpu::detect(), 1.0).unwrap();
     assert_eq!(open.len(), 1);
-    assert!(gpus.choose_for_model(&open, 2).unwrap().is_none());
+    assert!(gpus.choose_for_model(&open, 2, product_speed).unwrap().is_none());
     assert_eq!(gpus.warnings(), [""; 0]);
 }
 
@@ -298,7 +298,7 @@ fn a_dropped_dispatch_gives_the_cpus_result_or_an_error() {
     let squares = |gpu: Option<&Gpu>| {
         let mut pass = Pass::new(&model, &tokens, gpu)?;
         if let Some(gpu) = gpu {
-            let stream = Stream::of(gpu)?;
+            let stream = gpu.stream()?;
             stream
                 .drop_dispatch(stream.counts().dispatches + fastrand::Rng::with_seed(0).u32(1..30));
         }

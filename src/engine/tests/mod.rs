@@ -13,11 +13,8 @@ use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
 use super::devices::Gpus;
-use super::progress::{Meter, Stage};
 use super::workers::Crew;
-use super::{
-    Destination, Encoding, OnProgress, Outcome, RowScales, Task, Work, encode_into_memory,
-};
+use super::{Destination, Encoding, RowScales, RunReport, Task, Work, encode_into_memory};
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::backend::testing::{awkward_importance, awkward_weights, encode_on};
@@ -25,6 +22,7 @@ use crate::error::{Error, Result};
 use crate::format::Format::*;
 use crate::format::{Format, Order};
 use crate::io::{OutputFile, Source, Span};
+use crate::progress::{Meter, OnProgress, Stage};
 use crate::tensor::Matrix;
 
 const EARLIER: &[u8] = b"an earlier output";
@@ -51,7 +49,7 @@ impl TestJob {
         let folder = TempDir::new().unwrap();
         let (mut tasks, mut expected) = (Vec::new(), b"header".to_vec());
         for (seed, &TaskCase { rows, blocks, from, to, weighted }) in (0..).zip(matrices) {
-            let columns = blocks * to.layout().block_len;
+            let columns = blocks * to.geometry().block_len;
             let bytes = from.to_bytes(&awkward_weights(seed, rows * columns));
             let path = folder.path().join(seed.to_string());
             // An odd offset, since nothing promises that a tensor is aligned.
@@ -96,7 +94,7 @@ impl TestJob {
         piece_weights: usize,
         gpus: &Gpus,
         on_progress: OnProgress,
-    ) -> Result<Outcome> {
+    ) -> Result<RunReport> {
         let (cpu, chunk_weights) = (Cpu::detect(), piece_weights / 3);
         let crew = Crew { cpu, threads, piece_weights, chunk_weights, gpus };
         let (staging, meter) = (
@@ -165,7 +163,7 @@ fn a_second_run_at_the_same_output_is_refused() {
 }
 
 /// Runs a resumable job, and cancels it after this many pieces.
-fn run_for(job: &TestJob, pieces: usize, piece_weights: usize) -> Result<Outcome> {
+fn run_for(job: &TestJob, pieces: usize, piece_weights: usize) -> Result<RunReport> {
     let done = std::sync::atomic::AtomicUsize::new(1);
     let stop = |_| match done.fetch_add(1, std::sync::atomic::Ordering::Relaxed) < pieces {
         true => ControlFlow::Continue(()),

@@ -119,7 +119,7 @@ fn tasks(choice: &GgufChoice, destination: Destination) -> Vec<Task> {
         || (choice.is_conversion() && to.is_quantized());
     let task = |index: usize| {
         let part = matrix.slice(index * rows..(index + 1) * rows);
-        let part = if keeps_rows { part } else { part.recut(matrix.format.layout().block_len) };
+        let part = if keeps_rows { part } else { part.recut(matrix.format.geometry().block_len) };
         let importance =
             choice.importance().map(|all| all[index * columns % all.len()..][..columns].into());
         let destination = destination.after(to.bytes_for(index * rows * columns));

@@ -13,12 +13,12 @@ use super::paths::output_file;
 use super::summary::PlannedTensor;
 use super::{Export, Output};
 use crate::container::gguf::{Gguf, MAGIC, Metadata, SPLIT_KEYS, Value};
-use crate::engine::OnProgress;
 use crate::error::terms::SAVE_RECIPE;
 use crate::error::{Error, Result};
 use crate::io::OutputFile;
 use crate::io::names::{looks_like_absolute_path, without_folders};
 use crate::method::Calibration;
+use crate::progress::OnProgress;
 use crate::recipe::catalog::FileType;
 use crate::recipe::gguf::{GgufChoice, Importance, Pruning, Recipe, Target, names_of, sort_key};
 use crate::recipe::{Options, RECIPE, Reason};
@@ -174,7 +174,7 @@ fn warnings(model: &Gguf, choices: &[GgufChoice], file_type: FileType) -> Vec<St
     for choice in choices {
         if let Reason::Fallback { columns, wanted, .. } = choice.reason {
             let formats = [choice.to, wanted].map(|format| format.to_string());
-            *fallbacks.entry((columns, wanted.layout().block_len, formats)).or_default() += 1;
+            *fallbacks.entry((columns, wanted.geometry().block_len, formats)).or_default() += 1;
         }
     }
     let fallbacks = fallbacks.into_iter().map(|((columns, block_len, [to, wanted]), count)| {

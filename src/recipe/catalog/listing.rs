@@ -189,7 +189,7 @@ fn gguf_scheme(format: Format) -> Scheme {
     } else {
         Method::Rounding
     };
-    let scheme = fitted(number, Granularity::Group(format.layout().sub_block_len), method);
+    let scheme = fitted(number, Granularity::Group(format.geometry().sub_block_len), method);
     if matches!(format, Q4_1 | Q5_1 | Q2_K | Q4_K | Q5_K) { scheme.asymmetric() } else { scheme }
 }
 

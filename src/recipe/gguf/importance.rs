@@ -98,7 +98,7 @@ impl Importance {
         };
         let has_zero_sub_block = |choice: &GgufChoice| {
             let mut sub_blocks =
-                choice.importance().unwrap_or_default().chunks(choice.to.layout().sub_block_len);
+                choice.importance().unwrap_or_default().chunks(choice.to.geometry().sub_block_len);
             sub_blocks.any(|values| values.iter().all(|&value| value == 0.0))
         };
         let missing = names_of(choices, lacks_entry)

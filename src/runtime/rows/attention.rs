@@ -181,7 +181,7 @@ fn alibi_slope(head: usize, heads: usize) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::gpu::{Gpu, Stream};
+    use crate::backend::gpu::{Gpu};
     use crate::backend::synthetic::weights;
     use crate::backend::testing::adapter;
 
@@ -192,7 +192,7 @@ mod tests {
         assert_eq!(counts, [12, 8, 4, 2, 1]);
 
         let Some(adapter) = adapter() else { return };
-        let stream = Stream::of(&Gpu::open(&adapter).unwrap()).unwrap();
+        let stream = Gpu::open(&adapter).unwrap().stream().unwrap();
         let tokens = GPU_QUERY_STEP + 5;
         let attention = Attention {
             heads,

@@ -1,6 +1,6 @@
 //! The K-quants and IQ4_XS, whose sub-block scales are themselves quantized.
 
-use super::EncodedBlock;
+use super::block::EncodedBlock;
 use crate::format::IQ4_LEVELS;
 
 #[inline(always)]

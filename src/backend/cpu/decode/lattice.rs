@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use super::EncodedBlock;
+use super::block::EncodedBlock;
 use crate::format::Format::{self, *};
 use crate::format::{Lattice, SHIFT};
 
@@ -11,7 +11,7 @@ pub fn decode(format: Format, lattice: &Lattice, block: EncodedBlock, values: &m
         (lattice.grid, if format == IQ1_M { scattered_half(block) } else { block.half(0) });
     for (g, values) in values.chunks_mut(grid.group_len).enumerate() {
         let first = g * grid.group_len;
-        let scale_code = scale_code(format, block, first / format.layout().sub_block_len);
+        let scale_code = scale_code(format, block, first / format.geometry().sub_block_len);
         let scale = d * lattice.unit * (2 * scale_code + 1) as f32;
         let (position, signs) = (position(format, block, g), signs(format, block, first / 8));
         for (i, value) in values.iter_mut().enumerate() {

@@ -1,6 +1,6 @@
 //! The formats with one level of scales.
 
-use super::EncodedBlock;
+use super::block::EncodedBlock;
 use crate::format::{FP4_LEVELS, IQ4_LEVELS};
 
 #[inline(always)]

@@ -12,7 +12,7 @@ pub fn decode(format: Rtn, bytes: &[u8], values: &mut [f32]) {
     };
     let small_scales =
         if format.scaling == Scaling::Nvfp4 { Minifloat::E4M3.levels() } else { Vec::new() };
-    let groups = bytes.chunks(format.layout().sub_block_bytes());
+    let groups = bytes.chunks(format.geometry().sub_block_bytes());
     for (group, values) in groups.zip(values.chunks_mut(format.group_len())) {
         let (scale, other) = group[format.code_bytes()..].split_at(4);
         let power = || 2f32.powi(i32::from(scale[0]) - 127);

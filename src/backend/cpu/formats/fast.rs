@@ -18,7 +18,7 @@ pub fn encode<S: Simd>(
     search: &FastSearch,
     packed: &mut Packed<S>,
 ) {
-    match (block.x.len(), format.layout().sub_block_len) {
+    match (block.x.len(), format.geometry().sub_block_len) {
         (32, _) => encode_block::<S, 16, 1>(block, format, search, packed),
         (_, 32) => encode_block::<S, 16, 8>(block, format, search, packed),
         _ => encode_block::<S, 8, 16>(block, format, search, packed),

@@ -21,7 +21,7 @@ pub fn encode<S: Simd>(
     mut gptq: Option<&mut Panel<S>>,
     packed: &mut Packed<S>,
 ) {
-    let (simd, len) = (block.token(), format.layout().sub_block_len);
+    let (simd, len) = (block.token(), format.geometry().sub_block_len);
     let levels =
         format.levels().expect("plans ask for a high-effort search only where there is one");
     let zero = splat(simd, 0.0);

@@ -30,7 +30,7 @@ pub fn encode<S: Simd>(
 ) {
     let simd = block.token();
     let zero = splat(simd, 0.0);
-    let len = format.layout().sub_block_len;
+    let len = format.geometry().sub_block_len;
     let (mut guesses, mut greatest) = ([zero; 16], zero);
     for j in 0..256 / len {
         guesses[j] = absmax(&block.x[j * len..][..len]).abs() / lattice.search.absmax_level;
@@ -70,7 +70,7 @@ pub fn encode_with_feedback<S: Simd>(
     panel: &mut Panel<S>,
     packed: &mut Packed<S>,
 ) {
-    let (simd, len, search) = (block.token(), format.layout().sub_block_len, lattice.search);
+    let (simd, len, search) = (block.token(), format.geometry().sub_block_len, lattice.search);
     let (mut x, mut w) = ([splat(simd, 0.0); 256], [1.0; 256]);
     x.copy_from_slice(block.x);
     w.iter_mut()

@@ -13,7 +13,7 @@ pub fn encode<S: Simd>(block: &FloatBlock<S>, format: NBits, packed: &mut Packed
     let middle = 1 << (format.bits - 1);
     let flip = flip_of(format);
     for (index, x) in block.x.chunks_exact(format.group_len).enumerate() {
-        let start = index * format.layout().sub_block_bytes();
+        let start = index * format.geometry().sub_block_bytes();
         let (min, max) = extremes(x);
         let (scale, zero_point) = if format.symmetric {
             let absmax = max.abs().simd_gt(min.abs()).select(max, min);
@@ -71,7 +71,7 @@ pub fn put_scales<S: Simd>(
     scale: Words<S>,
     zero_point: Words<S>,
 ) {
-    let byte = j * format.layout().sub_block_bytes() + format.code_bytes();
+    let byte = j * format.geometry().sub_block_bytes() + format.code_bytes();
     packed.put(byte, 0, scale);
     packed.put(byte + 4, 0, zero_point | (u32::from(format.symmetric) << (format.bits - 1)));
 }
@@ -79,7 +79,7 @@ pub fn put_scales<S: Simd>(
 #[inline(always)]
 pub fn put_code<S: Simd>(packed: &mut Packed<S>, format: NBits, i: usize, code: Words<S>) {
     let (start, bit) = (
-        i / format.group_len * format.layout().sub_block_bytes(),
+        i / format.group_len * format.geometry().sub_block_bytes(),
         i % format.group_len * format.bits,
     );
     packed.put(start + bit / 8, bit % 8, code ^ flip_of(format));

@@ -18,7 +18,7 @@ pub fn encode<S: Simd>(block: &FloatBlock<S>, format: Rtn, packed: &mut Packed<S
     let quotients: &mut [_] =
         if format.group_len() <= 64 { &mut [outer; 64] } else { &mut [outer; MAX_LEN] };
     for (index, x) in block.x.chunks_exact(format.group_len()).enumerate() {
-        let start = index * format.layout().sub_block_bytes();
+        let start = index * format.geometry().sub_block_bytes();
         let (scale_at, y) = (start + format.code_bytes(), &mut quotients[..x.len()]);
         let mut zero_point = block.row.zero_point;
         match (format.scaling, format.code) {
@@ -210,7 +210,7 @@ pub fn put_scales<S: Simd>(
     scale: Words<S>,
     zero_point: Words<S>,
 ) {
-    let byte = j * format.layout().sub_block_bytes() + format.code_bytes();
+    let byte = j * format.geometry().sub_block_bytes() + format.code_bytes();
     packed.put(byte, 0, scale);
     if format.code.has_zero_point() {
         packed.put(byte + 4, 0, stored_integer(zero_point, format));
@@ -219,7 +219,7 @@ pub fn put_scales<S: Simd>(
 
 #[inline(always)]
 pub fn put_code<S: Simd>(packed: &mut Packed<S>, format: Rtn, i: usize, code: Words<S>) {
-    let start = i / format.group_len() * format.layout().sub_block_bytes();
+    let start = i / format.group_len() * format.geometry().sub_block_bytes();
     let bit = i % format.group_len() * format.code.stored_bits();
     packed.put(start + bit / 8, bit % 8, stored_integer(code, format));
 }

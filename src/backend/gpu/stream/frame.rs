@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver};
 use wgpu::{BufferAsyncError, BufferUsages as Usage, CommandEncoder, MapMode, SubmissionIndex};
 
 use crate::backend::gpu::memory::Allocation;
-use crate::backend::gpu::{Gpu, GpuFailure, describe};
+use crate::backend::gpu::{GpuContext, GpuFailure, describe};
 
 pub struct Frame {
     /// Mapped unless the submission is running.
@@ -26,7 +26,7 @@ struct Running {
 impl Frame {
     pub const RECEIPT_BYTES: usize = 4;
 
-    pub fn new(gpu: &Gpu, upload_bytes: usize, download_bytes: usize) -> Option<Self> {
+    pub fn new(gpu: &GpuContext, upload_bytes: usize, download_bytes: usize) -> Option<Self> {
         let readback_bytes = Self::RECEIPT_BYTES + download_bytes;
         Some(Self {
             upload: gpu.allocate(upload_bytes, Usage::MAP_WRITE | Usage::COPY_SRC)?,
@@ -43,7 +43,7 @@ impl Frame {
 
     pub fn submit(
         &mut self,
-        gpu: &Gpu,
+        gpu: &GpuContext,
         commands: CommandEncoder,
         serial: u32,
         downloaded_words: usize,
@@ -61,7 +61,7 @@ impl Frame {
     }
 
     /// Waits for the submission, if there is one, and appends what it downloaded to `received`.
-    pub fn finish(&mut self, gpu: &Gpu, received: &mut Vec<f32>) -> Result<(), GpuFailure> {
+    pub fn finish(&mut self, gpu: &GpuContext, received: &mut Vec<f32>) -> Result<(), GpuFailure> {
         let Some(running) = self.running.take() else { return Ok(()) };
         let wait = wgpu::PollType::Wait { submission_index: Some(running.index), timeout: None };
         gpu.device.poll(wait).map_err(describe)?;

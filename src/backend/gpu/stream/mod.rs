@@ -7,11 +7,11 @@ mod pager;
 mod queue;
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::launch::Launch;
-use super::{Gpu, GpuFailure, NO_ROOM, blame};
-use crate::error::{Result, catch_panic};
+use super::{GpuContext, GpuFailure, NO_ROOM, blame};
+use crate::error::{Result, catch_panic, lock};
 use crate::format::Format;
 #[cfg(test)]
 pub use pager::HEADROOM_BYTES;
@@ -23,7 +23,7 @@ pub use queue::DispatchHeader;
 use queue::DispatchQueue;
 
 pub struct Stream {
-    gpu: Gpu,
+    gpu: GpuContext,
     pager: Mutex<Pager>,
     /// The formats whose decoders have passed their self-test.
     pub(super) trusted_decoders: Mutex<HashSet<Format>>,
@@ -45,23 +45,17 @@ pub struct OperationInputs<'a> {
 }
 
 impl Stream {
-    /// All models on a device share one, and so its memory. That is freed with the last of them.
-    pub fn of(gpu: &Gpu) -> Result<Arc<Self>> {
-        let mut shared = gpu.stream.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(stream) = shared.upgrade() {
-            return Ok(stream);
-        }
+    pub(super) fn new(gpu: &GpuContext) -> Result<Self> {
         let no_room = || blame(&gpu.name, NO_ROOM.into());
-        let stream = Arc::new(Self {
+        let queue = DispatchQueue::new(gpu).ok_or_else(no_room)?;
+        Ok(Self {
             gpu: gpu.clone(),
-            pager: Pager::new(gpu, DispatchQueue::new(gpu).ok_or_else(no_room)?).into(),
+            pager: Pager::new(gpu, queue).into(),
             trusted_decoders: Mutex::default(),
-        });
-        *shared = Arc::downgrade(&stream);
-        Ok(stream)
+        })
     }
 
-    pub fn gpu(&self) -> &Gpu {
+    pub fn gpu(&self) -> &GpuContext {
         &self.gpu
     }
 
@@ -119,7 +113,7 @@ impl Stream {
     }
 
     fn pager(&self) -> MutexGuard<'_, Pager> {
-        self.pager.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.pager)
     }
 }
 

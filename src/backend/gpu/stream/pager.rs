@@ -12,7 +12,7 @@ use wgpu::BufferUsages as Usage;
 use super::arena::{Arena, Region, padded};
 use super::queue::{DispatchQueue, Regions};
 use crate::backend::gpu::launch::Launch;
-use crate::backend::gpu::{Gpu, GpuFailure, NO_ROOM};
+use crate::backend::gpu::{GpuContext, GpuFailure, NO_ROOM};
 
 /// The most large arrays that one operation has.
 const OPERANDS: usize = 3;
@@ -52,7 +52,7 @@ pub struct Operands {
 }
 
 pub struct Pager {
-    gpu: Gpu,
+    gpu: GpuContext,
     pub queue: DispatchQueue,
     arena: Arena,
     arrays: HashMap<Id, ArrayEntry>,
@@ -63,7 +63,7 @@ pub struct Pager {
 }
 
 impl Pager {
-    pub fn new(gpu: &Gpu, queue: DispatchQueue) -> Self {
+    pub fn new(gpu: &GpuContext, queue: DispatchQueue) -> Self {
         Self {
             gpu: gpu.clone(),
             queue,

@@ -13,7 +13,7 @@ use super::frame::Frame;
 use crate::backend::gpu::bindings::bind;
 use crate::backend::gpu::launch::{Launch, Operation};
 use crate::backend::gpu::memory::Allocation;
-use crate::backend::gpu::{Gpu, GpuFailure, Kernel};
+use crate::backend::gpu::{GpuContext, GpuFailure, Kernel};
 
 const FRAMES: usize = 4;
 
@@ -75,7 +75,7 @@ pub struct Counts {
 }
 
 pub struct DispatchQueue {
-    gpu: Gpu,
+    gpu: GpuContext,
     buffers: Vec<Allocation>,
     uniforms: Allocation,
     receipt: Allocation,
@@ -111,7 +111,7 @@ struct QueuedDispatch {
 
 impl DispatchQueue {
     /// None if the device has no room for it.
-    pub fn new(gpu: &Gpu) -> Option<Self> {
+    pub fn new(gpu: &GpuContext) -> Option<Self> {
         let transfer_bytes = 4 * TRANSFER_WORDS;
         let frame = |_| Frame::new(gpu, UNIFORMS_BYTES + transfer_bytes, transfer_bytes);
         Some(Self {

@@ -2,10 +2,10 @@
 
 use crate::backend::chunk::{BadWeight, Chunk, Search};
 use crate::backend::cpu::Cpu;
+use crate::backend::gpu::kernel::SOURCES;
 use crate::backend::gpu::panels::Panels;
-use crate::backend::gpu::shader::SOURCES;
 use crate::backend::gpu::slot::Slot;
-use crate::backend::gpu::{Encoder, Gpu, Heap, Kernel, SideInputs};
+use crate::backend::gpu::{Encoder, Gpu, Heap, Kernel, SideInputs, shader_source};
 use crate::backend::synthetic;
 use crate::backend::testing::{
     adapter, awkward_importance, awkward_weights, encode_on, spread_out,
@@ -23,8 +23,11 @@ fn replace(source: String, old: &str, new: &str) -> String {
 /// What WGSL allows and real GPUs do: flush subnormals, and approximate quotients and roots.
 fn with_sloppy_hardware(kernel: Kernel) -> String {
     let flushed = "return bitcast<f32>(select(bitcast<u32>(x), bitcast<u32>(x) & SIGN, exponent(x) == -127) | params.zero);";
-    let source =
-        replace(kernel.source(), "return bitcast<f32>(bitcast<u32>(x) | params.zero);", flushed);
+    let source = replace(
+        shader_source(kernel),
+        "return bitcast<f32>(bitcast<u32>(x) | params.zero);",
+        flushed,
+    );
     let source = replace(source, "reciprocal = 1.0 /", "reciprocal = 1.0000006 /");
     replace(source, "sqrt(f32(square) * 8388608.0)", "sqrt(f32(square) * 8388608.0) * 0.9999994")
 }
@@ -67,7 +70,7 @@ fn ordinary_weights_give_the_cpus_bytes_without_its_help() {
             compare_with_cpu(&gpu, &weights, &SOURCES, &awkward_importance(seed, COLUMNS))
         {
             // The high-effort search fits some constant runs so well that the error underflows.
-            let blocks = weights.len() / format.layout().block_len;
+            let blocks = weights.len() / format.geometry().block_len;
             let allowed = match search {
                 Search::High => blocks / 20,
                 // Each such run costs its whole row. The self-test, which has none, allows no redo.
@@ -99,7 +102,7 @@ fn extreme_values_give_the_cpus_bytes_even_on_sloppy_hardware() {
             // Some blocks have to stay on the GPU, and some have to go to the CPU.
             let is_split = |&(format, _, redone): &(Format, Search, usize)| {
                 format.is_float()
-                    || (1..weights.len() / format.layout().block_len).contains(&redone)
+                    || (1..weights.len() / format.geometry().block_len).contains(&redone)
             };
             assert!(redone.iter().all(is_split), "{redone:?}");
         }
@@ -129,8 +132,11 @@ fn bad_weights_are_refused_as_on_the_cpu() {
 fn the_self_test_reads_the_source_format_of_the_model() {
     let Some(adapter) = adapter() else { return };
     let swapped = |kernel: Kernel| {
-        let source =
-            replace(kernel.source(), "pairs.x << 16u, pairs.x &", "pairs.y << 16u, pairs.x &");
+        let source = replace(
+            shader_source(kernel),
+            "pairs.x << 16u, pairs.x &",
+            "pairs.y << 16u, pairs.x &",
+        );
         replace(source, "widen_half(pairs.x), ", "widen_half(pairs.y), ")
     };
     let gpu = Gpu::open_with(&adapter, swapped).unwrap();
@@ -185,7 +191,8 @@ fn gptq_takes_a_partial_panel_and_grows_its_buffers() {
 #[test]
 fn the_self_test_refuses_a_device_that_rounds_differently() {
     let Some(adapter) = adapter() else { return };
-    let ties_up = |kernel: Kernel| replace(kernel.source(), "- 1u + ((wide >> dropped) & 1u)", "");
+    let ties_up =
+        |kernel: Kernel| replace(shader_source(kernel), "- 1u + ((wide >> dropped) & 1u)", "");
     let failure = Gpu::open_with(&adapter, ties_up).err().unwrap();
     assert!(failure.contains("rounding to f16"), "{failure}");
 }
@@ -196,7 +203,7 @@ fn the_self_test_refuses_a_device_that_loses_the_sign_of_zero() {
     let fast_math = |kernel: Kernel| {
         let pinned = "return bitcast<f32>(bitcast<u32>(x) | params.zero);";
         let unsigned = "return bitcast<f32>(select(bitcast<u32>(x), 0u, x == 0.0) | params.zero);";
-        replace(kernel.source(), pinned, unsigned)
+        replace(shader_source(kernel), pinned, unsigned)
     };
     let failure = Gpu::open_with(&adapter, fast_math).err().unwrap();
     assert!(failure.contains("not -0e0"), "{failure}");
@@ -204,8 +211,8 @@ fn the_self_test_refuses_a_device_that_loses_the_sign_of_zero() {
     let unsigned_source =
         "let bits = source[first / 4u]; return select(bits, vec4(0u), bits == vec4(SIGN));";
     let flushes_inputs = |kernel: Kernel| match kernel {
-        Kernel::Arithmetic => kernel.source(),
-        _ => replace(kernel.source(), "return source[first / 4u];", unsigned_source),
+        Kernel::Arithmetic => shader_source(kernel),
+        _ => replace(shader_source(kernel), "return source[first / 4u];", unsigned_source),
     };
     let gpu = Gpu::open_with(&adapter, flushes_inputs).unwrap();
     let mut encoder = Encoder::new(&gpu, Cpu::detect()).unwrap();
@@ -235,17 +242,19 @@ fn gptq_goes_to_the_cpu_when_the_device_has_no_room_for_its_errors() {
 #[test]
 fn a_kernel_that_goes_wrong_is_an_error_and_never_zeros() {
     let Some(adapter) = adapter() else { return };
-    let miscompiled = |kernel: Kernel| kernel.source().replace("127.0", "126.0");
-    let invalid = |kernel: Kernel| kernel.source().replace("127.0", "undefined");
+    let miscompiled = |kernel: Kernel| shader_source(kernel).replace("127.0", "126.0");
+    let invalid = |kernel: Kernel| shader_source(kernel).replace("127.0", "undefined");
     let cut_short = |kernel: Kernel| match kernel {
-        Kernel::Arithmetic => kernel.source(),
-        _ => replace(kernel.source(), "if lane == 0u", "if lane == 0u && params.serial == 1u"),
+        Kernel::Arithmetic => shader_source(kernel),
+        _ => {
+            replace(shader_source(kernel), "if lane == 0u", "if lane == 0u && params.serial == 1u")
+        }
     };
     let faults = [miscompiled, invalid, cut_short];
-    for (shader_source, expected) in
+    for (source, expected) in
         faults.into_iter().zip(["self-test", "Validation", "did not run to its end"])
     {
-        let gpu = Gpu::open_with(&adapter, shader_source).unwrap();
+        let gpu = Gpu::open_with(&adapter, source).unwrap();
         let mut encoder = Encoder::new(&gpu, Cpu::detect()).unwrap();
         let error = encode(&mut encoder, chunk(&[1.0; 32], Q8_0)).unwrap_err().to_string();
         assert!(error.contains(expected), "{error}");

@@ -3,7 +3,7 @@
 use crate::backend::chunk::Chunk;
 use crate::backend::cpu::Cpu;
 use crate::backend::formula::Binary;
-use crate::backend::gpu::{Array, Gpu, Heap, Product, StoredRows, Stream};
+use crate::backend::gpu::{Array, Gpu, Heap, Product, StoredRows};
 use crate::backend::synthetic;
 use crate::backend::testing::{adapter, encode_on};
 use crate::format::Format;
@@ -11,7 +11,7 @@ use crate::format::Format;
 #[test]
 fn every_format_decodes_as_on_the_cpu() {
     let Some(adapter) = adapter() else { return };
-    let (stream, cpu) = (Stream::of(&Gpu::open(&adapter).unwrap()).unwrap(), Cpu::detect());
+    let (stream, cpu) = (Gpu::open(&adapter).unwrap().stream().unwrap(), Cpu::detect());
     let weights = synthetic::weights(1, 5 * 768);
     for format in Format::GGUF_TARGETS {
         let chunk = Chunk::new(bytemuck::cast_slice(&weights), Format::F32, format, 768);
@@ -30,7 +30,7 @@ fn every_format_decodes_as_on_the_cpu() {
 #[test]
 fn a_sum_may_be_longer_than_lavapipe_loops() {
     let Some(adapter) = adapter() else { return };
-    let (stream, depth) = (Stream::of(&Gpu::open(&adapter).unwrap()).unwrap(), 70_001);
+    let (stream, depth) = (Gpu::open(&adapter).unwrap().stream().unwrap(), 70_001);
     let (sum, ones) = (stream.zeros(1), stream.upload(&vec![1f32; depth]));
     sum.view(0, 1).add_product(ones.view(0, depth), ones.view(0, depth), Product::new(1, 1, depth));
     assert_eq!(sum.download().unwrap(), [depth as f32]);
@@ -39,7 +39,7 @@ fn a_sum_may_be_longer_than_lavapipe_loops() {
 #[test]
 fn an_array_may_be_longer_than_a_transfer_and_than_a_dispatch() {
     let Some(adapter) = adapter() else { return };
-    let stream = Stream::of(&Gpu::open(&adapter).unwrap()).unwrap();
+    let stream = Gpu::open(&adapter).unwrap().stream().unwrap();
     // Every pattern of bits has to arrive, also those of NaNs and subnormals.
     let words: Vec<_> = (0..17_000_000u32).map(|index| index.wrapping_mul(0x9e37_79b9)).collect();
     let [long, short] = [&words[..], &words[..3]].map(|words| stream.upload(words));
@@ -53,7 +53,7 @@ fn an_array_may_be_longer_than_a_transfer_and_than_a_dispatch() {
 fn when_an_allocation_fails_late_arrays_take_turns_and_keep_their_values() {
     let Some(adapter) = adapter() else { return };
     let gpu = Gpu::open(&adapter).unwrap();
-    let stream = Stream::of(&gpu).unwrap();
+    let stream = gpu.stream().unwrap();
     let mut random = fastrand::Rng::with_seed(0);
     let mut arrays: Vec<(Array, Vec<f32>)> = Vec::new();
     for step in 0..60 {
@@ -77,7 +77,7 @@ fn when_an_allocation_fails_late_arrays_take_turns_and_keep_their_values() {
 fn a_lost_device_gives_no_values() {
     let Some(adapter) = adapter() else { return };
     let gpu = Gpu::open(&adapter).unwrap();
-    let stream = Stream::of(&gpu).unwrap();
+    let stream = gpu.stream().unwrap();
     gpu.lose();
     let error = stream.upload(&[1f32]).clone().download().unwrap_err();
     assert!(error.to_string().contains("failed"), "{error}");

@@ -12,10 +12,10 @@ use naga::{
 };
 
 use crate::backend::chunk::Search;
-use crate::backend::gpu::shader::SOURCES;
+use crate::backend::gpu::kernel::SOURCES;
 use crate::backend::gpu::slot::{KernelReport, Params};
 use crate::backend::gpu::stream::DispatchHeader;
-use crate::backend::gpu::{Kernel, Operation};
+use crate::backend::gpu::{Kernel, Operation, shader_source};
 use crate::format::{Code, Format, NBits, Precision, Rtn, Rule, Scaling};
 
 fn parse(source: &str) -> Module {
@@ -90,19 +90,18 @@ fn every_shader_is_valid_and_keeps_to_exact_arithmetic() {
         .map(|(kernel, from)| kernel.reading(from))
         .chain([Kernel::Arithmetic, Kernel::Carry])
     {
-        assert_eq!(offenders(&kernel.source()), [""; 0], "{kernel:?}");
+        assert_eq!(offenders(&shader_source(kernel)), [""; 0], "{kernel:?}");
     }
 }
 
 #[test]
 fn inexact_arithmetic_is_noticed() {
-    let source = Kernel::Encode {
+    let source = shader_source(Kernel::Encode {
         from: Format::F16,
         format: Format::Q8_0,
         weighted: false,
         search: Search::Reference,
-    }
-    .source();
+    });
     for (exact, sloppy, function) in [
         ("mul(x[i], multiplier)", "x[i] * multiplier", "encode"),
         ("div(abs(absmax(&x)), 127.0)", "abs(absmax(&x)) / 127.0", "encode"),
@@ -116,7 +115,7 @@ fn inexact_arithmetic_is_noticed() {
 
 #[test]
 fn the_serial_number_follows_a_barrier_for_all_other_stores() {
-    let module = parse(&Kernel::Arithmetic.source());
+    let module = parse(&shader_source(Kernel::Arithmetic));
     let (_, function) =
         module.functions.iter().find(|it| it.1.name.as_deref() == Some("finish")).unwrap();
     let is_idle = |it: &&Statement| matches!(it, Statement::Emit(_) | Statement::Return { .. });
@@ -149,7 +148,7 @@ fn the_largest_codes_fit_in_workgroup_memory_at_every_group_length() {
                 weighted: search.is_high_effort(),
                 search,
             };
-            let module = parse(&kernel.source());
+            let module = parse(&shader_source(kernel));
             let shared = module
                 .global_variables
                 .iter()
@@ -165,7 +164,7 @@ fn the_largest_codes_fit_in_workgroup_memory_at_every_group_length() {
 #[test]
 fn the_structs_have_the_same_layout_on_both_sides() {
     let modules =
-        [Kernel::Arithmetic, Kernel::Model(Operation::Copy)].map(|it| parse(&it.source()));
+        [Kernel::Arithmetic, Kernel::Model(Operation::Copy)].map(|it| parse(&shader_source(it)));
     let layout = |name: &str| -> Vec<(&str, usize)> {
         let mut types = modules.iter().flat_map(|module| module.types.iter());
         let found = types.find(|(_, ty)| ty.name.as_deref() == Some(name)).unwrap();

@@ -3,8 +3,8 @@
 use naga::back::{hlsl, msl};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
 
-use crate::backend::gpu::shader::SOURCES;
-use crate::backend::gpu::{Kernel, Operation};
+use crate::backend::gpu::kernel::SOURCES;
+use crate::backend::gpu::{Kernel, Operation, shader_source};
 
 #[test]
 fn every_kernel_is_written_as_msl_and_as_hlsl() {
@@ -18,7 +18,7 @@ fn every_kernel_is_written_as_msl_and_as_hlsl() {
         .chain([Kernel::Arithmetic, Kernel::Carry])
         .chain(Operation::all().map(Kernel::Model));
     for kernel in kernels {
-        let module = naga::front::wgsl::parse_str(&kernel.source()).unwrap();
+        let module = naga::front::wgsl::parse_str(&shader_source(kernel)).unwrap();
         let mut validator = Validator::new(ValidationFlags::all(), Capabilities::default());
         let info = validator.validate(&module).unwrap();
 

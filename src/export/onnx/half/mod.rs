@@ -15,7 +15,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::builder::Builder;
 use crate::container::Fault;
-use crate::container::onnx::scope::{Scope, constant_of};
+use crate::container::onnx::scope::Scope;
 use crate::container::onnx::{DataType, Graph, Node, OnnxModel, OnnxName, OnnxTensor};
 use crate::recipe::Reason;
 use crate::recipe::onnx::OnnxSettings;
@@ -135,7 +135,7 @@ impl Converter<'_> {
 
         let outputs: HashSet<_> = original.outputs.iter().map(|output| &output.name).collect();
         for node in &original.nodes {
-            if constant_of(node).is_some() {
+            if node.constant().is_some() {
                 frame.nodes.push(node.clone());
             } else {
                 self.convert_node(node, &outputs, &mut frame)?;

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 
-use crate::engine::{MemoryNeed, Meter, OnProgress, Stage};
+use crate::engine::MemoryNeed;
 use crate::error::Result;
 use crate::error::terms::IMATRIX;
 use crate::format::Format;
 use crate::format::Format::*;
 use crate::method::{Trial, sample_rows, sensitivity};
 use crate::model::Role;
+use crate::progress::{Meter, OnProgress, Stage};
 use crate::recipe::catalog::FileType;
 use crate::recipe::gguf::GgufChoice;
 use crate::runtime::Text;

@@ -3,10 +3,10 @@
 mod knapsack;
 mod losses;
 
-use crate::engine::OnProgress;
 use crate::error::terms::{IMATRIX, PURE, RECIPE, TARGET_BPW, TARGET_SIZE};
 use crate::error::{Error, Result};
 use crate::format::Format;
+use crate::progress::OnProgress;
 use crate::recipe::catalog::FileType;
 use crate::recipe::gguf::GgufChoice;
 use crate::recipe::options::Options;

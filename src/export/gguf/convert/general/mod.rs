@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use crate::container::checkpoint::{Checkpoint, check_is_inside};
 use crate::container::gguf::{GgufTensor, Metadata, Value};
 use crate::error::Result;
-use crate::hub;
+use crate::io::hub_cache;
 use crate::model::vocabulary::Vocabulary;
 use card::Card;
 use name::{Name, title};
@@ -45,7 +45,7 @@ pub fn add_to(
     if !checkpoint.overlay.is_empty() {
         let adapter_card = or_warn(adapter_card_file.as_deref().map(Card::read), warnings);
         let name = || checkpoint.base_name().to_string_lossy().into_owned();
-        let base = hub::repository_of(&checkpoint.path).unwrap_or_else(name);
+        let base = hub_cache::repository_of(&checkpoint.path).unwrap_or_else(name);
         card = adapter_card.merged_into(card, base);
     }
     let has_token = |token: &&str| vocabulary.tokens.iter().any(|(text, _)| text == token);
@@ -125,7 +125,7 @@ fn identity(
 fn ids_of(checkpoint: &Checkpoint) -> Vec<String> {
     if !checkpoint.overlay.is_empty() {
         return vec![checkpoint.name().to_string_lossy().into_owned()];
-    } else if let Some(repository) = hub::repository_of(&checkpoint.path) {
+    } else if let Some(repository) = hub_cache::repository_of(&checkpoint.path) {
         return vec![repository];
     }
     let configured = checkpoint.setting::<&str>("_name_or_path").ok().flatten();

@@ -1,4 +1,4 @@
-//! Progress callbacks.
+//! How a download, a plan, a run or a comparison reports its progress, and is cancelled.
 
 use std::fmt;
 use std::ops::ControlFlow;
