@@ -7,9 +7,9 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard};
 
-use crate::error;
 use super::FileId;
 use super::names::folder_of;
+use crate::error;
 
 type TrackedPath = (PathBuf, FileId);
 

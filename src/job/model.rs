@@ -179,7 +179,9 @@ impl Model {
                 )))
             }
             Some(folder) => self.plan_into(types, folder, options),
-            None if output.is_none() && hub_cache::repository_of(self.container.path()).is_some() => {
+            None if output.is_none()
+                && hub_cache::repository_of(self.container.path()).is_some() =>
+            {
                 self.plan_into(types, Path::new("."), options)
             }
             None => self.reading(|| {

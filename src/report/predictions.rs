@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use crate::runtime::product_speed;
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::container::Container;
@@ -10,6 +9,7 @@ use crate::engine::{Gpus, Hardware, MemoryNeed};
 use crate::error::{Error, Result};
 use crate::model::{Role, Transformer};
 use crate::progress::{Meter, OnProgress, Stage};
+use crate::runtime::product_speed;
 use crate::runtime::{Pass, Predictions, Predictor, Sample, Text, Tokens, open_to_judge, score};
 
 /// The source runs once. Only the inputs of the heads are kept, and never the logits.

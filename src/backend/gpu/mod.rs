@@ -71,11 +71,8 @@ impl Gpu {
         Ok(Self { context, stream: Arc::default() })
     }
 
-    pub fn name(&self) -> &str {
-&self.context.name
-}
 
-/// All models on a device share one stream, and so its memory. That is freed with the last of them.
+    /// All models on a device share one stream, and so its memory. That is freed with the last of them.
     pub fn stream(&self) -> Result<Arc<Stream>> {
         let mut shared = lock(&self.stream);
         if let Some(stream) = shared.upgrade() {

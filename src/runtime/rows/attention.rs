@@ -181,7 +181,7 @@ fn alibi_slope(head: usize, heads: usize) -> f32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::gpu::{Gpu};
+    use crate::backend::gpu::Gpu;
     use crate::backend::synthetic::weights;
     use crate::backend::testing::adapter;
 
