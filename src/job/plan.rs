@@ -198,7 +198,8 @@ impl Plan {
 
     /// The last bits of calibration depend on what runs the model.
     fn fingerprint(&self, device: Option<&ManagedGpu>) -> Option<u64> {
-        let arithmetic = device.and_then(ManagedGpu::gpu).map_or(Cpu::detect().name(), |gpu| gpu.name());
+        let arithmetic =
+            device.and_then(ManagedGpu::gpu).map_or(Cpu::detect().name(), |gpu| gpu.name());
         self.schedule.fingerprint(arithmetic)
     }
 }

@@ -88,10 +88,10 @@ impl GpuContext {
     }
 
     pub fn name(&self) -> &str {
-&self.name
-}
+        &self.name
+    }
 
-/// The most four-byte values that a shader can bind as one buffer.
+    /// The most four-byte values that a shader can bind as one buffer.
     pub fn longest_array(&self) -> usize {
         let limits = self.device.limits();
         // Some drivers' limits are not a multiple of a cache line.

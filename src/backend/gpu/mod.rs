@@ -71,7 +71,6 @@ impl Gpu {
         Ok(Self { context, stream: Arc::default() })
     }
 
-
     /// All models on a device share one stream, and so its memory. That is freed with the last of them.
     pub fn stream(&self) -> Result<Arc<Stream>> {
         let mut shared = lock(&self.stream);
