@@ -61,6 +61,8 @@ mod format;
 mod hub;
 mod io;
 mod job;
+mod layout;
+mod loader;
 mod method;
 mod model;
 mod progress;

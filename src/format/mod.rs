@@ -1,6 +1,7 @@
 //! What each stored format is: its name and the size of its blocks.
 
 mod codebook;
+mod content;
 mod fast;
 mod geometry;
 mod grid_points;
@@ -19,6 +20,7 @@ use half::{bf16, f16};
 
 use crate::error::{Error, Result};
 pub use codebook::Codebook;
+pub use content::Content;
 pub use fast::{FULL_SCALE, FastSearch, MOST_CLIPPED};
 pub use geometry::BlockGeometry;
 pub use integer::{NBits, Precision, RowScale, saturated_half};

@@ -4,6 +4,8 @@ use std::fmt;
 
 use crate::error::terms::{EXCLUDE, INCLUDE, TENSOR_TYPES, Term};
 use crate::format::Format;
+use crate::loader::Obstacle;
+use crate::model::anatomy::TensorKind;
 
 #[derive(Clone)]
 pub enum Reason {
@@ -13,8 +15,12 @@ pub enum Reason {
     Mix(&'static str),
     /// What it is keeps it from being quantized.
     Kept(&'static str),
-    /// It may be no linear layer, and so is kept unless the user includes it.
-    Doubtful(&'static str),
+    /// The checkpoint's layout quantizes no tensor of this kind.
+    NeverTaken(TensorKind),
+    /// The layout quantizes this kind only if the user includes it.
+    OnlyOnRequest(TensorKind),
+    /// No loader of the layout would read it quantized.
+    Obstacle(Obstacle),
     /// One of the patterns to exclude matches it.
     Excluded,
     /// None of the patterns to include matches it.
@@ -53,7 +59,16 @@ impl fmt::Display for Reason {
             Self::BaseType => write!(formatter, "the base type"),
             Self::Mix(kind) => write!(formatter, "the mix: {kind}"),
             Self::Kept(kind) => write!(formatter, "{kind}"),
-            Self::Doubtful(kind) => write!(formatter, "{kind}; {INCLUDE} would take it"),
+            Self::NeverTaken(kind) => write!(formatter, "{}", describe(*kind)),
+            Self::OnlyOnRequest(kind) => {
+                write!(formatter, "{}; {INCLUDE} would take it", describe(*kind))
+            }
+            Self::Obstacle(Obstacle::UnreadExperts) => {
+                write!(formatter, "experts that no loader reads quantized")
+            }
+            Self::Obstacle(Obstacle::OnlyFloatIn(loader)) => {
+                write!(formatter, "a module that {loader} does not load quantized")
+            }
             Self::Excluded => write!(formatter, "left out by {EXCLUDE}"),
             Self::NotIncluded => write!(formatter, "not named by {INCLUDE}"),
             Self::Option(option) => write!(formatter, "{option}"),
@@ -66,5 +81,27 @@ impl fmt::Display for Reason {
                 write!(formatter, "rows of {columns} do not fit {wanted}, from {chosen_by}")
             }
         }
+    }
+}
+
+fn describe(kind: TensorKind) -> &'static str {
+    match kind {
+        TensorKind::NotFloat => "not F32, F16 or BF16",
+        TensorKind::Vector => "one dimension",
+        TensorKind::OtherParameter => "not the weight of a linear layer",
+        TensorKind::FusedExperts => "fused experts",
+        TensorKind::TowerExperts => "experts outside the language model",
+        TensorKind::Embedding => "an embedding",
+        TensorKind::Head => "the head",
+        TensorKind::Router => "a router",
+        TensorKind::MultiheadOutput => "a weight that nn.MultiheadAttention reads directly",
+        TensorKind::Tower => "outside the language model",
+        TensorKind::OutsideLayers => "outside the layers",
+        TensorKind::MtpProjection => "the input projection of an MTP layer",
+        TensorKind::Indexer => "the indexer of sparse attention",
+        TensorKind::Mamba => "a Mamba mixer",
+        TensorKind::UnknownMatrix => "not known to be a linear layer",
+        TensorKind::Expert => "an expert",
+        TensorKind::Linear => "a linear layer",
     }
 }

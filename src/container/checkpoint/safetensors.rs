@@ -166,7 +166,16 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tens
     }
 }
 
-pub struct FileLayout {
+/// A tensor of a file that is to be written.
+pub struct NewTensor<'a> {
+    pub name: &'a str,
+    pub dtype: Dtype,
+    pub shape: &'a [usize],
+}
+
+/// Where everything goes in a new file.
+pub struct Placement {
+    /// With its length in front.
     pub header: Vec<u8>,
     /// Where each tensor starts, from the start of the file.
     pub offsets: Vec<u64>,
@@ -174,23 +183,27 @@ pub struct FileLayout {
 }
 
 /// The format allows no gaps, so the widest types come first to keep every tensor aligned.
-pub fn lay_out(metadata: Option<&Value>, tensors: &[(&str, Dtype, &[usize])]) -> FileLayout {
+pub fn lay_out(metadata: Option<&Value>, tensors: &[NewTensor]) -> Placement {
     let mut order: Vec<_> = (0..tensors.len()).collect();
-    order.sort_by_key(|&index| (Reverse(tensors[index].1.bits()), tensors[index].0));
+    order.sort_by_key(|&index| (Reverse(tensors[index].dtype.bits()), tensors[index].name));
+
     let metadata = metadata.cloned().unwrap_or_else(|| json!({ "format": "pt" }));
-    // Eight spaces hold the place of the length.
-    let mut text = format!("        {{{}:{}", json!(METADATA), super::json::to_line(&metadata));
-    let (mut offsets, mut end) = (vec![0; tensors.len()], 0);
+    let mut text = format!("{{{}:{}", json!(METADATA), super::json::to_line(&metadata));
+    let mut starts = vec![0; tensors.len()];
+    let mut data_len = 0;
     for index in order {
-        let (name, dtype, shape) = tensors[index];
-        (offsets[index], end) = (end, end + dtype.bytes_for(shape));
-        let entry = Entry { dtype, shape: shape.into(), data_offsets: [offsets[index], end] };
+        let NewTensor { name, dtype, shape } = tensors[index];
+        starts[index] = data_len;
+        data_len += dtype.bytes_for(shape);
+        let entry = Entry { dtype, shape: shape.into(), data_offsets: [starts[index], data_len] };
         text += &format!(",{}:{}", json!(name), json!(entry));
     }
-    let mut header = (text + "}").into_bytes();
-    let len = header.len().next_multiple_of(8);
-    header.resize(len, b' ');
-    header[..8].copy_from_slice(&(len - 8).to_le_bytes());
-    let offsets = offsets.into_iter().map(|offset| (header.len() + offset) as u64).collect();
-    FileLayout { len: (header.len() + end) as u64, header, offsets }
+    text.push('}');
+
+    // Spaces after the JSON align the data to eight bytes.
+    let text_len = text.len().next_multiple_of(8);
+    let mut header = [&(text_len as u64).to_le_bytes(), text.as_bytes()].concat();
+    header.resize(8 + text_len, b' ');
+    let offsets = starts.into_iter().map(|start| (header.len() + start) as u64).collect();
+    Placement { len: (header.len() + data_len) as u64, header, offsets }
 }

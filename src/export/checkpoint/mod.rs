@@ -1,28 +1,30 @@
-//! Plans a Hugging Face checkpoint: which weights are quantized, and the files that describe them.
+//! Plans a Hugging Face checkpoint. The recipe chooses each tensor's format, the loaders judge that,
+//! and the layout describes the parts. Here each part gets its place in a file, and its task.
 
 mod calibrated;
-mod copy;
-mod files;
-mod layout;
-mod pipeline;
+mod folder;
+mod shard;
+mod side_files;
 mod tensors;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 
-use super::paths::{has_model_extension, output_name, with_type};
+use super::paths::{has_model_extension, output_file, output_name, with_type};
 use super::{Export, Output};
-use crate::container::checkpoint::Checkpoint;
+use crate::container::checkpoint::{Checkpoint, Pipeline};
+use crate::engine::Work;
 use crate::error::{Error, Result};
+use crate::layout::Draft;
+use crate::loader::Verdict;
 use crate::method::Calibration;
 use crate::model::anatomy::Anatomy;
 use crate::model::source::check_is_float;
 use crate::model::vocabulary::ChatTemplate;
 use crate::recipe::Options;
-use crate::recipe::catalog::Layout;
-use crate::recipe::checkpoint::{Settings, Verdict, choose, judge, restate};
-
-/// How many of the files that are left out a warning names.
-const MOST_NAMED: usize = 20;
+use crate::recipe::checkpoint::{Settings, choose, judge, quantized_model, restate};
+use tensors::Stored;
 
 /// With `is_parent`, the new checkpoint goes inside `output` instead of being it.
 pub fn plan(
@@ -34,16 +36,14 @@ pub fn plan(
     calibration: Option<&Calibration>,
 ) -> Result<Export> {
     let settings = Settings::new(model, type_name, options)?;
-    let path = output_folder(model, output, is_parent, settings.type_name)?;
-    match &model.pipeline {
-        Some(pipeline) => pipeline::plan(model, pipeline, &settings, path, calibration),
-        None => plan_model(model, &settings, path, calibration),
-    }
-    .map(|mut export| {
-        export.warnings.splice(0..0, settings.warnings());
-        export.output.recipe = options.recipe.as_ref().map(|path| path.display().to_string());
-        export
-    })
+    let path = output_path(model, &settings, output, is_parent)?;
+    let mut export = match &model.pipeline {
+        Some(pipeline) => plan_pipeline(model, pipeline, &settings, path, calibration)?,
+        None => plan_model(model, &settings, path, calibration)?,
+    };
+    export.warnings.splice(0..0, settings.warnings());
+    export.output.recipe = options.recipe.as_ref().map(|path| path.display().to_string());
+    Ok(export)
 }
 
 fn plan_model(
@@ -53,70 +53,104 @@ fn plan_model(
     calibration: Option<&Calibration>,
 ) -> Result<Export> {
     let blame = |problem| Error::input(&source.path, problem);
+    let layout = settings.layout;
     let side_files = source.side_files()?;
     check_is_float(source, &side_files.left_out).map_err(blame)?;
-    source.folder.as_deref().map_or(Ok(()), ChatTemplate::check_all)?;
-    let mut anatomy = Anatomy::of(source).map_err(blame)?;
+    if let Some(folder) = &source.folder {
+        ChatTemplate::check_all(folder)?;
+    }
+
+    let anatomy = Anatomy::of(source).map_err(blame)?;
     let restated = restate(&anatomy, settings);
     let model = restated.as_ref().unwrap_or(source);
-    anatomy.model = model;
-
+    let anatomy = anatomy.restated(model);
     let choices = choose(&anatomy, source, settings)?;
-    let Verdict { loaders, mut warnings } =
-        judge(&anatomy, &choices, settings.layout).map_err(blame)?;
+    let Verdict { loaders, mut warnings } = judge(&anatomy, &choices, settings).map_err(blame)?;
     let needs = calibrated::Needs::new(model, &choices, calibration)?;
-    let mut draft = layout::draft(&anatomy, settings, &choices, needs.steps)?;
-    warnings.extend(draft.warnings.iter().chain(&needs.warnings).cloned());
-    if model.config.is_empty() && settings.layout != Layout::Ascend {
-        warnings.push(
-            "the source has no config.json, so the new one holds only how it was quantized".into(),
-        );
+    warnings.extend(needs.warnings.iter().cloned());
+
+    let Draft { tensors, files, warnings: layout_warnings } =
+        layout.draft(&quantized_model(&anatomy, &choices, settings), needs.steps).map_err(blame)?;
+    warnings.extend(layout_warnings);
+    let mut stored = Vec::with_capacity(choices.len());
+    let mut planned = Vec::with_capacity(choices.len());
+    for (choice, storage) in choices.into_iter().zip(tensors) {
+        let tensor = Stored::new(&choice, storage);
+        planned.push(tensor.describe(&choice));
+        stored.push(tensor);
     }
-    warnings.extend(warning_of_left_out(model.folder.as_deref(), &side_files.left_out, &path));
-    let tensors: Vec<_> = draft
-        .tensors
-        .iter()
-        .zip(choices)
-        .map(|(stored, choice)| stored.describe(&choice))
-        .collect();
-    let mut work = files::work(model, &mut draft, &side_files.copied, &path)?;
-    let steps = needs.take_steps(&mut draft.tensors);
-    work.tasks.extend(files::tasks(draft.tensors)?);
+    shard::check_names(&stored).map_err(|fault| fault.in_file(&source.path))?;
+
+    let mut work = Work::default();
+    if layout.is_one_file() {
+        shard::add(&mut work, path.clone(), &model.shards[0], &mut stored);
+    } else {
+        work = folder::lay_out(model, &mut stored, files, &side_files.copied, &path)?;
+        if let Some(folder) = &model.folder {
+            warnings.extend(side_files::warning_of_left_out(&side_files.left_out, folder, &path));
+        }
+    }
+    let steps = needs.take_steps(&mut stored);
+    work.tasks.extend(tensors::tasks(stored, layout)?);
+
+    let is_quantized = planned.iter().any(|tensor| tensor.quantized);
     let output = Output {
         path,
-        loaders: Some(loaders).filter(|_| tensors.iter().any(|it| it.quantized)),
-        layout: Some(settings.layout.name()),
+        loaders: is_quantized.then_some(loaders),
+        layout: Some(layout.name()),
         scheme: Some(settings.base.scheme),
-        ..Output::new(&work.files, settings.type_name.into(), tensors)
+        ..Output::new(&work.files, settings.base.name.into(), planned)
     };
     Ok(Export { work, steps, output, warnings })
 }
 
-/// An earlier run may have put `output` itself among them.
-fn warning_of_left_out(root: Option<&Path>, left_out: &[PathBuf], output: &Path) -> Option<String> {
-    let root = root?;
-    let is_output =
-        |name: &PathBuf| root.join(name).canonicalize().ok() == output.canonicalize().ok();
-    let others = left_out.iter().filter(|name| !output.exists() || !is_output(name));
-    let mut names: Vec<_> = others.map(|name| name.display().to_string()).collect();
-    if names.len() > MOST_NAMED {
-        let rest = names.split_off(MOST_NAMED);
-        names.push(format!("and {} more", rest.len()));
+/// Quantizes the denoisers of a diffusers pipeline, of which `model` is the first, and copies its
+/// other components.
+fn plan_pipeline(
+    model: &Checkpoint,
+    pipeline: &Pipeline,
+    settings: &Settings,
+    path: PathBuf,
+    calibration: Option<&Calibration>,
+) -> Result<Export> {
+    let Pipeline { name, later_denoisers, files, .. } = pipeline;
+    if calibration.is_some() && !later_denoisers.is_empty() {
+        let problem =
+            "it has several denoisers, and statistics are for one; name the folder of each";
+        return Err(Error::input(&model.path, problem));
     }
-    (!names.is_empty()).then(|| {
-        format!(
-            "left out of the new checkpoint: {}; copy any that the model needs",
-            names.join(", ")
-        )
-    })
+    let Export { mut work, steps, mut output, mut warnings } =
+        plan_model(model, settings, path.join(name), calibration)?;
+    for (name, denoiser) in later_denoisers {
+        let later = plan_model(denoiser, settings, path.join(name), None)?;
+        for mut tensor in later.output.tensors {
+            tensor.name = format!("{name}/{}", tensor.name);
+            output.tensors.push(tensor);
+        }
+        work.absorb(later.work);
+    }
+    side_files::copy(&mut work, &files.copied, &model.path, &path)?;
+    warnings.extend(side_files::warning_of_left_out(&files.left_out, &model.path, &path));
+    work.folders = vec![path.clone()];
+
+    let Output { bytes, bits_per_weight, tensors, .. } =
+        Output::new(&work.files, String::new(), output.tensors);
+    let output = Output { path, bytes, bits_per_weight, tensors, ..output };
+    Ok(Export { work, steps, output, warnings })
 }
 
-fn output_folder(
+fn output_path(
     model: &Checkpoint,
+    settings: &Settings,
     output: Option<&Path>,
     is_parent: bool,
-    type_name: &str,
 ) -> Result<PathBuf> {
+    let type_name = settings.base.name;
+    if settings.layout.is_one_file() {
+        let beside_input = model.absolute_path().with_file_name("");
+        let output = output.unwrap_or(&beside_input);
+        return Ok(output_file(&model.name(), output, type_name, "safetensors"));
+    }
     let name = output_name(&model.name(), type_name);
     match output.map(|path| with_type(path, type_name)) {
         Some(parent) if is_parent => Ok(parent.join(name)),

@@ -1,43 +1,24 @@
-//! What a checkpoint stores for one of the source's tensors.
+//! What a checkpoint stores for each of the source's tensors, and the tasks that fill it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::calibrated::Measured;
-use crate::container::checkpoint::{Dtype, Tensor};
-use crate::engine::Task;
+use crate::engine::{Destination, Task};
 use crate::error::Result;
-use crate::export::PlannedTensor;
-use crate::export::stored::{self, Content};
-use crate::format::{Format, Precision, Rtn};
+use crate::export::stored;
+use crate::export::summary::PlannedTensor;
+use crate::format::{Format, Rtn};
 use crate::io::Span;
+use crate::layout::{Layout, PartHeader, Storage};
 use crate::method::{absmax, has_tensor_scale, tensor_scale};
 use crate::recipe::checkpoint::Choice;
 use crate::tensor::Matrix;
 
-pub type Stored = stored::Stored<Header>;
-pub type Part = stored::Part<Header>;
-
-pub struct Header {
-    pub name: Box<str>,
-    pub dtype: Dtype,
-    pub shape: Box<[usize]>,
-    /// What calibration fills it with, if anything.
-    pub measured: Option<Measured>,
-}
+pub type Stored = stored::Stored<PartHeader>;
+pub type Part = stored::Part<PartHeader>;
 
 impl Part {
-    pub fn named(name: String, dtype: impl Into<Dtype>, shape: &[usize], content: Content) -> Self {
-        let header =
-            Header { name: name.into(), dtype: dtype.into(), shape: shape.into(), measured: None };
-        Self::new(header, content)
-    }
-
-    pub fn measuring(mut self, what: Measured) -> Self {
-        self.header.measured = Some(what);
-        self
-    }
-
-    /// For a part of floats, or of I32.
+    /// The task that writes these values into a part of floats, or of I32.
     pub fn holding(&self, values: &[f32]) -> Task {
         let bytes = match self.header.dtype.precision() {
             Some(precision) => precision.format().to_bytes(values),
@@ -45,27 +26,23 @@ impl Part {
         };
         Task::copy(self.header.name.to_string(), Span::owned(bytes), self.destination)
     }
+
+    fn bytes(&self) -> u64 {
+        self.header.dtype.bytes_for(&self.header.shape) as u64
+    }
 }
 
 impl Stored {
-    pub fn new(&Choice { tensor, to, .. }: &Choice, mut parts: Vec<Part>) -> Self {
-        let matrix = tensor.matrix().unwrap_or_else(|| Matrix::of_bytes(tensor.data.clone()));
-        parts.shrink_to_fit();
-        let format = to.map(|it| Format::Rtn(it.format));
-        Self { name: tensor.name.clone(), matrix, format, parts }
-    }
-
-    /// Under its own name, and cast if `precision` says so.
-    pub fn unquantized(choice: &Choice, precision: Option<Precision>) -> Self {
-        let Tensor { name, dtype, shape, view, .. } = choice.tensor;
-        // Other tensors than these may be masks, where infinity belongs.
-        let is_checked = view.is_some() || name.ends_with("weight") || name.ends_with("_proj.bias");
-        let to = dtype.precision().map(|own| precision.unwrap_or(own));
-        let part = match to.filter(|&to| is_checked || *dtype != to.into()) {
-            Some(to) => Part::named(name.clone(), to, shape, Content::Cast(to.format())),
-            None => Part::named(name.clone(), *dtype, shape, Content::Copy),
-        };
-        Self::new(choice, vec![part])
+    /// Its parts have no places yet.
+    pub fn new(choice: &Choice, Storage { matrix, parts }: Storage) -> Self {
+        let part =
+            |(header, content)| Part { header, content, destination: Destination::default() };
+        Self {
+            name: choice.tensor.name.clone(),
+            matrix,
+            format: choice.to.map(|to| Format::Rtn(to.format)),
+            parts: parts.into_iter().map(part).collect(),
+        }
     }
 
     pub fn rtn(&self) -> Option<Rtn> {
@@ -73,29 +50,52 @@ impl Stored {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.parts.iter().map(|it| it.header.dtype.bytes_for(&it.header.shape) as u64).sum()
+        self.parts.iter().map(Part::bytes).sum()
     }
 
     pub fn describe(&self, Choice { tensor, reason, .. }: &Choice) -> PlannedTensor {
+        let to = match self.format {
+            Some(format) => format.to_string(),
+            None => self.parts[0].header.dtype.to_string(),
+        };
         PlannedTensor {
             name: tensor.name.clone(),
             shape: tensor.shape.clone(),
             from: tensor.dtype.to_string(),
-            to: self.format.map_or(self.parts[0].header.dtype.to_string(), |it| it.to_string()),
+            to,
             quantized: self.format.is_some(),
             bytes: self.bytes(),
             reason: reason.to_string(),
         }
     }
 
-    /// The largest magnitude, if a scale depends on it.
+    /// The largest magnitude in `matrix` if its format has a per-tensor scale, and otherwise 0.
     pub fn absmax(&self, matrix: &Matrix) -> Result<f32> {
         if self.rtn().is_some_and(has_tensor_scale) { absmax(&self.name, matrix) } else { Ok(0.0) }
     }
 
-    /// `absmax` is the largest magnitude that its scale has to hold.
+    /// `absmax` is the largest magnitude that a per-tensor scale has to hold.
     pub fn tasks_within(&self, matrix: &Matrix, absmax: f32) -> Vec<Task> {
         let scale = self.rtn().and_then(|format| tensor_scale(format, absmax));
         self.tasks(matrix, scale.map(|scale| Arc::from([scale])))
     }
+}
+
+/// For the tensors that need no calibration. It reads those that have a per-tensor scale.
+pub fn tasks(tensors: Vec<Stored>, layout: &dyn Layout) -> Result<impl Iterator<Item = Task>> {
+    let key_of = |stored: &Stored| {
+        let format = stored.rtn().filter(|&format| has_tensor_scale(format))?;
+        Some(layout.scale_sharing_key(&stored.name, format).unwrap_or_else(|| stored.name.clone()))
+    };
+    let mut absmaxes = HashMap::<String, f32>::new();
+    for stored in &tensors {
+        if let Some(key) = key_of(stored) {
+            let absmax = absmaxes.entry(key).or_default();
+            *absmax = absmax.max(stored.absmax(&stored.matrix)?);
+        }
+    }
+    Ok(tensors.into_iter().flat_map(move |stored| {
+        let absmax = key_of(&stored).map_or(0.0, |key| absmaxes[&key]);
+        stored.tasks_within(&stored.matrix, absmax)
+    }))
 }

@@ -8,8 +8,10 @@ use crate::container::Fault;
 use crate::container::onnx::scope::GraphWeight;
 use crate::container::onnx::{DataType, OnnxName, OnnxTensor, TensorData};
 use crate::engine::{Destination, Encoding, Task};
-use crate::export::stored::{Content, GivenScales, Part, Stored};
-use crate::format::{Code, Field, Format, Minifloat, NBits, Order, Packing, Plane, RowScale, Rtn};
+use crate::export::stored::{GivenScales, Part, Stored};
+use crate::format::{
+    Code, Content, Field, Format, Minifloat, NBits, Order, Packing, Plane, RowScale, Rtn,
+};
 use crate::io::Span;
 use crate::tensor::Matrix;
 

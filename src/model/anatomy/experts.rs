@@ -1,108 +1,140 @@
-//! A layer's experts may be two tensors, `[experts, 2F, width]` and `[experts, width, F]`, or both
-//! transposed. Loaders read quantized experts only as a module for each projection.
+//! The experts of an MoE layer. A file has either a module for each projection of each expert, or
+//! two fused tensors: `[experts, 2 × FFN width, model width]` for gate and up, and
+//! `[experts, model width, FFN width]` for down. Some models transpose each expert in both.
 
-use super::names::parent_of;
-use super::{Anatomy, Quirk, module_of};
+use super::names::{module_of, parent_of};
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::tensor::Matrix;
 
-/// The ends of the names of the gate and up projections, and of the down projection.
-const FUSED: [[&str; 2]; 2] = [
-    ["experts.gate_up_proj", "experts.down_proj"],
-    ["input_linear.weight", "output_linear.weight"],
-];
-
-pub fn is_fused_experts(tensor: &Tensor) -> bool {
-    let is_named = tensor.name.contains(".experts.") || stem_of(tensor).is_some();
-    tensor.shape.len() == 3 && is_named
+/// How the names of a layer's two fused tensors end.
+struct FusedNames {
+    gate_up: &'static str,
+    down: &'static str,
 }
 
-/// For an expert's tensor or fused ones, the module that holds all the experts of the layer.
-pub fn experts_of(tensor: &Tensor) -> Option<String> {
-    let name = &tensor.name;
-    let is_numbered = |rest: &str| rest.starts_with(|it: char| it.is_ascii_digit());
-    match name.rsplit_once(".experts.") {
-        Some((parent, rest)) if is_numbered(rest) || tensor.shape.len() == 3 => {
-            Some(format!("{parent}.experts"))
-        }
-        _ if is_fused_experts(tensor) => Some(format!("{}.experts", parent_of(module_of(tensor)?))),
-        _ => None,
+const FUSED_NAMES: [FusedNames; 2] = [
+    FusedNames { gate_up: "experts.gate_up_proj", down: "experts.down_proj" },
+    FusedNames { gate_up: "input_linear.weight", down: "output_linear.weight" },
+];
+
+impl FusedNames {
+    /// The pair that `name` belongs to, and the part of `name` that both share.
+    fn of(name: &str) -> Option<(&'static Self, &str)> {
+        FUSED_NAMES.iter().find_map(|names| {
+            let stem = name.strip_suffix(names.gate_up).or(name.strip_suffix(names.down))?;
+            Some((names, stem))
+        })
     }
 }
 
-/// The name of the tensor of `source` that a module of these `experts` was split from.
-pub fn fused_origin<'a>(source: &'a Checkpoint, experts: &str, module: &str) -> Option<&'a str> {
+pub fn is_fused_experts(tensor: &Tensor) -> bool {
+    let name = &tensor.name;
+    tensor.shape.len() == 3 && (name.contains(".experts.") || FusedNames::of(name).is_some())
+}
+
+/// The module that holds all the experts of the layer, for a tensor of one expert or of them all.
+pub fn experts_of(tensor: &Tensor) -> Option<String> {
+    if let Some((parent, rest)) = tensor.name.rsplit_once(".experts.") {
+        let is_numbered = rest.starts_with(|first: char| first.is_ascii_digit());
+        if is_numbered || tensor.shape.len() == 3 {
+            return Some(format!("{parent}.experts"));
+        }
+    }
+    if !is_fused_experts(tensor) {
+        return None;
+    }
+    Some(format!("{}.experts", parent_of(module_of(tensor)?)))
+}
+
+/// The fused tensor of `source` that `module`, which is one of these `experts`, was split from.
+pub fn fused_origin<'a>(source: &'a Checkpoint, experts: &str, module: &str) -> Option<&'a Tensor> {
     let is_down = module.ends_with("down_proj") || module.ends_with("w2");
-    let find = |ends: &[&str; 2]| {
-        source.tensor(&format!("{}.{}", parent_of(experts), ends[usize::from(is_down)]))
-    };
-    FUSED.iter().find_map(find).map(|tensor| &*tensor.name)
+    FUSED_NAMES.iter().find_map(|names| {
+        let ending = if is_down { names.down } else { names.gate_up };
+        source.tensor(&format!("{}.{ending}", parent_of(experts)))
+    })
 }
 
-/// What the tensor's name starts with, and the ends that its pair has.
-fn stem_of(tensor: &Tensor) -> Option<(&str, [&'static str; 2])> {
-    let stem = |ends: [&str; 2]| ends.iter().find_map(|end| tensor.name.strip_suffix(end));
-    FUSED.into_iter().find_map(|ends| Some((stem(ends)?, ends)))
+/// What a model calls its experts once each is a module.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum ExpertNames {
+    /// `mlp.experts.N.gate_proj`, `up_proj` and `down_proj`.
+    Usual,
+    /// `block_sparse_moe.experts.N.w1`, `w3` and `w2`.
+    Mixtral,
 }
 
-struct Fused<'a> {
-    stem: &'a str,
+impl ExpertNames {
+    /// The new name of any tensor of a model whose experts are split.
+    pub fn rename(self, name: &str) -> String {
+        match self {
+            Self::Usual => name.into(),
+            Self::Mixtral => {
+                name.replace(".mlp.", ".block_sparse_moe.").replace(".router.", ".gate.")
+            }
+        }
+    }
+}
+
+/// A fused tensor that can be split.
+pub struct FusedExperts<'a> {
+    tensor: &'a Tensor,
     matrix: Matrix,
+    /// The name of the MoE block, with a dot at its end.
+    stem: &'a str,
     is_down: bool,
     is_transposed: bool,
 }
 
-impl Anatomy<'_> {
-    pub(super) fn can_split(&self, tensor: &Tensor) -> bool {
-        (self.suits_vllm || !self.has(Quirk::FusedExperts)) && self.fused(tensor).is_some()
-    }
-
-    fn fused<'t>(&self, tensor: &'t Tensor) -> Option<Fused<'t>> {
-        let (stem, ends) = stem_of(tensor)?;
-        let find = |end: &str| self.model.tensor(&format!("{stem}{end}"));
-        let (&[count, a, b], &[same, c, d]) =
-            (&find(ends[0])?.shape[..], &find(ends[1])?.shape[..])
-        else {
+impl<'a> FusedExperts<'a> {
+    pub fn of(model: &Checkpoint, tensor: &'a Tensor) -> Option<Self> {
+        let (names, stem) = FusedNames::of(&tensor.name)?;
+        let sibling = |ending: &str| model.tensor(&format!("{stem}{ending}"));
+        // gpt-oss has biases, and interleaves the rows of gate and up.
+        if sibling("experts.down_proj_bias").is_some() || tensor.shape.contains(&0) {
             return None;
-        };
-        let is_transposed = [a, b] == [d, 2 * c];
-        // gpt-oss has biases, and its gate and up rows take turns.
-        let is_plain = find("experts.down_proj_bias").is_none() && !tensor.shape.contains(&0);
-        let fits = count == same && (is_transposed || [a, b] == [2 * d, c]);
-        let (matrix, is_down) = (tensor.matrix()?, tensor.name.ends_with(ends[1]));
-        (fits && is_plain).then_some(Fused { stem, matrix, is_down, is_transposed })
+        }
+        let &[count, rows, columns] = &sibling(names.down)?.shape[..] else { return None };
+        let gate_up_shape = &sibling(names.gate_up)?.shape;
+        let is_transposed = *gate_up_shape == [count, columns, 2 * rows];
+        if !is_transposed && *gate_up_shape != [count, 2 * columns, rows] {
+            return None;
+        }
+        let is_down = tensor.name.ends_with(names.down);
+        Some(Self { tensor, matrix: tensor.matrix()?, stem, is_down, is_transposed })
     }
 
-    /// The model with a weight for each projection of each expert.
-    pub fn split_experts(&self) -> Checkpoint {
-        let is_mixtral = self.has(Quirk::MixtralExperts);
-        let [gate, up, down] =
-            if is_mixtral { ["w1", "w3", "w2"] } else { ["gate_proj", "up_proj", "down_proj"] };
+    /// The names of one expert's weights after the split: gate and then up, or only down.
+    pub fn names_of(&self, expert: usize, names: ExpertNames) -> Vec<String> {
+        let leaves: &[&str] = match (names, self.is_down) {
+            (ExpertNames::Usual, false) => &["gate_proj", "up_proj"],
+            (ExpertNames::Usual, true) => &["down_proj"],
+            (ExpertNames::Mixtral, false) => &["w1", "w3"],
+            (ExpertNames::Mixtral, true) => &["w2"],
+        };
+        let name = |leaf| names.rename(&format!("{}experts.{expert}.{leaf}.weight", self.stem));
+        leaves.iter().map(name).collect()
+    }
+
+    /// A view for each projection of each expert, shaped as an `nn.Linear` has it.
+    pub fn split(&self, names: ExpertNames) -> Vec<Tensor> {
+        let stored_rows = self.tensor.shape[1];
         let mut tensors = Vec::new();
-        for tensor in &self.model.tensors {
-            let Some(Fused { stem, matrix, is_down, is_transposed }) = self.fused(tensor) else {
-                tensors.push(tensor.clone());
-                continue;
-            };
-            let (leaves, rows): (&[_], _) =
-                (if is_down { &[down] } else { &[gate, up] }, tensor.shape[1]);
-            for index in 0..tensor.shape[0] {
-                let expert = matrix.slice(index * rows..(index + 1) * rows);
-                let expert = if is_transposed { expert.transposed() } else { expert };
-                let outputs = expert.rows / leaves.len();
-                tensors.extend(leaves.iter().enumerate().map(|(part, leaf)| Tensor {
-                    name: format!("{stem}experts.{index}.{leaf}.weight"),
-                    shape: vec![outputs, expert.columns],
-                    view: Some(expert.slice(part * outputs..(part + 1) * outputs).into()),
-                    data: tensor.data.clone(),
-                    ..*tensor
-                }));
+        for expert in 0..self.tensor.shape[0] {
+            let stored = self.matrix.slice(expert * stored_rows..(expert + 1) * stored_rows);
+            let matrix = if self.is_transposed { stored.transposed() } else { stored };
+            let projections = self.names_of(expert, names);
+            let rows = matrix.rows / projections.len();
+            for (index, name) in projections.into_iter().enumerate() {
+                tensors.push(Tensor {
+                    name,
+                    shape: vec![rows, matrix.columns],
+                    view: Some(matrix.slice(index * rows..(index + 1) * rows).into()),
+                    data: self.tensor.data.clone(),
+                    ..*self.tensor
+                });
             }
         }
-        for tensor in tensors.iter_mut().filter(|_| is_mixtral) {
-            tensor.name =
-                tensor.name.replace(".mlp.", ".block_sparse_moe.").replace(".router.", ".gate.");
-        }
-        self.model.with_tensors(tensors)
+        tensors
     }
 }

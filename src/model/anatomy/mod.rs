@@ -1,11 +1,12 @@
-//! What a loader will make of a checkpoint's tensors, in a model of any type.
+//! What each tensor of a checkpoint is, in a model of any type.
 //!
-//! A checkpoint does not record which modules are linear layers, and a loader decodes only those.
-//! So a weight counts as one only if its name is well known, and a table holds the exceptions.
+//! A checkpoint does not record the classes of its modules, so their names have to tell. These are
+//! facts. What a layout quantizes and what a loader accepts is in `layout` and `loader`.
 
 mod experts;
+mod kind;
+mod model_types;
 mod names;
-mod quirks;
 
 use std::borrow::Cow;
 
@@ -13,177 +14,178 @@ use super::names::LayerName;
 use crate::container::Problem;
 use crate::container::checkpoint::setting::{Object, setting_of};
 use crate::container::checkpoint::{Checkpoint, Tensor};
-pub use experts::{experts_of, fused_origin, is_fused_experts};
-pub use names::{Fusion, is_conv1d, is_tower, leaf_of, module_of};
-use names::{has_linear_name, parent_of};
-use quirks::QUIRKS;
-pub use quirks::Quirk;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Linear,
-    Embedding,
-    /// Why it is kept unless a user includes it.
-    Doubtful(&'static str),
-    /// Why it is kept whatever a user says.
-    Kept(&'static str),
-    /// All the experts of a layer in one tensor, which has to be split to be quantized.
-    FusedExperts,
-}
-
-pub const MAMBA: &str = "a Mamba mixer, which vLLM keeps float";
-pub const UNREAD_EXPERTS: &str = "experts that no loader reads quantized";
+pub use experts::{ExpertNames, FusedExperts, experts_of, fused_origin, is_fused_experts};
+pub use kind::TensorKind;
+pub use model_types::is_tested_type;
+use model_types::{Rename, is_tested_text_model};
+pub use names::{Fusion, ends_with_any, is_conv1d, is_tower, leaf_of, module_of, parent_of};
 
 #[derive(Clone)]
 pub struct Anatomy<'a> {
     pub model: &'a Checkpoint,
     /// Its `model_type`, or for diffusers its class.
     pub model_type: Option<&'a str>,
+    /// The `model_type` of the text model inside a multimodal one.
+    text_model_type: Option<&'a str>,
     pub is_diffusion: bool,
-    /// Whether a test has loaded that type, and if it has a text model, that one's too.
+    /// Whether a test has loaded that type, and that of any text model inside it.
     pub is_tested: bool,
-    /// False only if it is known that vLLM has no class for it.
-    pub suits_vllm: bool,
     /// Its linear layers are transformers' `Conv1D`, which stores `[inputs, outputs]`.
     pub is_conv1d: bool,
-    quirks: Vec<Quirk>,
-    /// Towers and Mamba mixers stay float only if there is something else to quantize.
-    has_backbone: bool,
+    renames: Vec<Rename>,
+    /// False if it has only towers or Mamba mixers, which then count as its backbone.
+    has_other_backbone: bool,
 }
 
 impl<'a> Anatomy<'a> {
     pub fn of(model: &'a Checkpoint) -> Result<Self, Problem> {
-        let (class, outer, inner) = model_types(model).map_err(|it| format!("it has {it}"))?;
-        let model_type = class.or(outer);
-        let rows = QUIRKS.iter().filter(|(types, _)| {
-            types.split_whitespace().any(|it| [model_type, inner].contains(&Some(it)))
-        });
-        let mut quirks: Vec<_> =
-            rows.map(|row| row.1).chain(inner.map(|_| quirks::NESTED)).collect();
-        if quirks.contains(&Quirk::MixtralExperts) {
-            // The whole can join experts, even if its text model alone cannot.
-            quirks.retain(|&it| it != Quirk::FusedExperts);
-        }
-        // A layer that yields queries, keys and values has more outputs than inputs.
-        let is_transposed = |it: &Tensor| {
-            it.name.ends_with("c_attn.weight")
-                && matches!(it.shape[..], [rows, columns] if rows < columns)
-        };
-        let listed = model_type.and_then(quirks::is_in_vllm);
+        let ModelTypes { diffusers_class, outer, text } =
+            ModelTypes::of(model).map_err(|setting| format!("it has {setting}"))?;
+        let model_type = diffusers_class.or(outer);
         let mut anatomy = Self {
             model,
             model_type,
-            is_diffusion: class.is_some(),
-            is_tested: listed.is_some() && inner.is_none_or(quirks::is_tested_text_model),
-            suits_vllm: class.is_none() && listed != Some(false),
-            is_conv1d: quirks.contains(&Quirk::Conv1d) || model.tensors.iter().any(is_transposed),
-            quirks,
-            has_backbone: true,
+            text_model_type: text.filter(|_| text != model_type),
+            is_diffusion: diffusers_class.is_some(),
+            is_tested: model_type.is_some_and(is_tested_type)
+                && text.is_none_or(is_tested_text_model),
+            is_conv1d: model.tensors.iter().any(is_transposed_qkv),
+            renames: Vec::new(),
+            has_other_backbone: true,
         };
-        let is_backbone = |it| matches!(anatomy.kind_of(it), Kind::Linear | Kind::FusedExperts);
-        anatomy.has_backbone = model.tensors.iter().any(is_backbone);
+        anatomy.is_conv1d |= anatomy.is_any_of(model_types::WITH_CONV1D);
+        anatomy.renames = anatomy.model_types().flat_map(model_types::renames).copied().collect();
+        if text.is_some() {
+            anatomy.renames.extend(model_types::TEXT_MODEL_RENAMES);
+        }
+        anatomy.has_other_backbone =
+            model.tensors.iter().any(|tensor| anatomy.kind_of(tensor).is_backbone());
         Ok(anatomy)
     }
 
-    pub fn has(&self, quirk: Quirk) -> bool {
-        self.quirks.contains(&quirk)
+    /// The same facts, for the result of [`transpose`](Self::transpose) or
+    /// [`split_experts`](Self::split_experts).
+    pub fn restated(&self, model: &'a Checkpoint) -> Self {
+        Self { model, ..self.clone() }
     }
 
-    pub fn kind_of(&self, tensor: &Tensor) -> Kind {
-        let (name, axes) = (&tensor.name, tensor.shape.len());
-        let in_tower = self.is_in_tower(name);
+    /// Its own type, and that of any text model inside it.
+    pub fn model_types(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.model_type.into_iter().chain(self.text_model_type)
+    }
+
+    pub fn is_any_of(&self, model_types: &[&str]) -> bool {
+        self.model_types().any(|own| model_types.contains(&own))
+    }
+
+    pub fn kind_of(&self, tensor: &Tensor) -> TensorKind {
         if tensor.dtype.precision().is_none() {
-            return Kind::Kept("not F32, F16 or BF16");
-        } else if axes < 2 {
-            return Kind::Kept("one dimension");
-        } else if is_fused_experts(tensor) {
-            return match self.can_split(tensor) {
-                _ if in_tower => Kind::Kept("experts outside the language model"),
-                true => Kind::FusedExperts,
-                false => Kind::Kept(UNREAD_EXPERTS),
-            };
+            return TensorKind::NotFloat;
         }
-        let Some(module) = module_of(tensor).filter(|_| axes == 2 && !tensor.shape.contains(&0))
-        else {
-            return Kind::Kept("not the weight of a linear layer");
-        };
+        if tensor.shape.len() < 2 {
+            return TensorKind::Vector;
+        }
+        if is_fused_experts(tensor) {
+            let is_in_tower = self.is_in_tower(&tensor.name);
+            return if is_in_tower { TensorKind::TowerExperts } else { TensorKind::FusedExperts };
+        }
+        let is_matrix = tensor.shape.len() == 2 && !tensor.shape.contains(&0);
+        match module_of(tensor) {
+            Some(module) if is_matrix => self.kind_of_matrix(tensor, module),
+            _ => TensorKind::OtherParameter,
+        }
+    }
+
+    fn kind_of_matrix(&self, tensor: &Tensor, module: &str) -> TensorKind {
         let leaf = leaf_of(module);
-        let has_sibling = |it| self.model.tensor(&format!("{}.{it}", parent_of(module))).is_some();
-        let is_embedding = matches!(leaf, "wte" | "wpe" | "shared" | "relative_attention_bias");
-        if is_embedding || leaf.contains("emb") {
-            Kind::Embedding
-        } else if leaf.ends_with("head") || matches!(module, "output" | "score" | "classifier") {
-            Kind::Kept("the head")
-        } else if matches!(leaf, "gate" | "shared_expert_gate") || module.contains("router") {
-            Kind::Kept("a router")
-        } else if self.lists(module, |it| if let Quirk::Float(ends) = it { ends } else { "" })
-            || (leaf == "out_proj" && has_sibling("in_proj_weight"))
-        {
-            Kind::Kept("a module that transformers does not load quantized")
-        } else if in_tower {
-            Kind::Doubtful("outside the language model")
+        if names::is_embedding(module) {
+            TensorKind::Embedding
+        } else if names::is_head(module) {
+            TensorKind::Head
+        } else if names::is_router(module) {
+            TensorKind::Router
+        } else if leaf == "out_proj" && self.has_sibling(module, "in_proj_weight") {
+            TensorKind::MultiheadOutput
+        } else if self.is_in_tower(&tensor.name) {
+            TensorKind::Tower
         } else if LayerName::of(module).is_none() {
-            Kind::Doubtful("outside the layers")
-        } else if leaf == "eh_proj" || module.contains(".indexer.") {
-            Kind::Doubtful("a module that vLLM keeps float")
+            TensorKind::OutsideLayers
+        } else if leaf == "eh_proj" {
+            TensorKind::MtpProjection
+        } else if module.contains(".indexer.") {
+            TensorKind::Indexer
         } else if matches!(leaf, "x_proj" | "dt_proj")
-            || (self.has_backbone && self.is_in_mamba(module))
+            || (self.has_other_backbone && self.is_in_mamba(module))
         {
-            Kind::Doubtful(MAMBA)
-        } else if has_linear_name(module) {
-            Kind::Linear
+            TensorKind::Mamba
+        } else if !names::is_linear(module) {
+            TensorKind::UnknownMatrix
+        } else if experts_of(tensor).is_some() {
+            TensorKind::Expert
         } else {
-            Kind::Doubtful("not known to be a linear layer")
+            TensorKind::Linear
         }
     }
 
-    /// The two halves of a model such as CLIP are equals, and neither is a tower.
     pub fn is_in_tower(&self, name: &str) -> bool {
-        let holds = |it: &Quirk| matches!(it, Quirk::Tower(start) if name.starts_with(start));
-        self.has_backbone
-            && !self.is_diffusion
-            && (self.loaded_name(name).split('.').any(is_tower) || self.quirks.iter().any(holds))
-            && self.model.tensor("logit_scale").is_none()
+        if self.is_diffusion || !self.has_other_backbone {
+            return false;
+        }
+        let has_tower_name = self.loaded_name(name).split('.').any(is_tower)
+            || (name.starts_with("encoder.") && self.is_any_of(model_types::WITH_ENCODER_TOWER));
+        // The two halves of a contrastive model such as CLIP are equals, and neither is a tower.
+        has_tower_name && self.model.tensor("logit_scale").is_none()
     }
 
-    /// Of the first Mamba, which unlike the second has an `x_proj`.
+    /// Whether it is a projection of Mamba-1, which unlike Mamba-2 has an `x_proj`.
     pub fn is_in_mamba(&self, module: &str) -> bool {
         matches!(leaf_of(module), "in_proj" | "out_proj" | "x_proj" | "dt_proj")
-            && self.model.tensor(&format!("{}.x_proj.weight", parent_of(module))).is_some()
+            && self.has_sibling(module, "x_proj.weight")
     }
 
-    /// Whether transformers puts a layer of bitsandbytes in this module's place.
-    pub fn is_replaced(&self, module: &str) -> bool {
-        let covers = |quirk: &Quirk| matches!(quirk, Quirk::NotReplacedBelow(start) if module.starts_with(start));
-        !self.has(Quirk::NoBitsAndBytes)
-            && !self.quirks.iter().any(covers)
-            && !self.lists(module, |it| if let Quirk::NotReplaced(ends) = it { ends } else { "" })
+    fn has_sibling(&self, module: &str, sibling: &str) -> bool {
+        self.model.tensor(&format!("{}.{sibling}", parent_of(module))).is_some()
     }
 
-    /// Whether the module's name ends with one that some quirk gives.
-    fn lists(&self, module: &str, ends_of: fn(Quirk) -> &'static str) -> bool {
-        let mut ends = self.quirks.iter().flat_map(|&it| ends_of(it).split_whitespace());
-        ends.any(|end| module.strip_suffix(end).is_some_and(|it| it.ends_with('.')))
-    }
-
-    /// What transformers calls a module, but for the wrappers at the start.
+    /// The name that a module has once it is loaded, apart from wrappers such as `model.`.
     pub fn loaded_name<'n>(&self, name: &'n str) -> Cow<'n, str> {
-        let lists = self.quirks.iter().filter_map(|it| match it {
-            Quirk::Renames(list) => Some(list),
-            _ => None,
-        });
-        let renames =
-            lists.flat_map(|it| it.split_whitespace()).filter_map(|it| it.split_once('>'));
-        renames.fold(name.into(), |name, (old, new)| {
-            let renamed = format!(".{name}.").replacen(&format!(".{old}."), &format!(".{new}."), 1);
-            renamed[1..renamed.len() - 1].to_owned().into()
-        })
+        let mut name = Cow::from(name);
+        for (in_file, loaded) in &self.renames {
+            if name.contains(in_file) {
+                // With a dot at each end, only whole parts of the name match.
+                let dotted = format!(".{name}.");
+                let renamed = dotted.replacen(&format!(".{in_file}."), &format!(".{loaded}."), 1);
+                name = renamed[1..renamed.len() - 1].to_owned().into();
+            }
+        }
+        name
     }
 
-    /// The model with each `Conv1D` weight that passes the test as a linear layer has it.
-    pub fn transpose(&self, test: impl Fn(&Tensor) -> bool) -> Checkpoint {
+    pub fn expert_names(&self) -> ExpertNames {
+        if self.is_any_of(model_types::WITH_MIXTRAL_EXPERTS) {
+            ExpertNames::Mixtral
+        } else {
+            ExpertNames::Usual
+        }
+    }
+
+    /// The model with a weight for each projection of each expert.
+    pub fn split_experts(&self) -> Checkpoint {
+        let names = self.expert_names();
+        let mut tensors = Vec::new();
+        for tensor in &self.model.tensors {
+            match FusedExperts::of(self.model, tensor) {
+                Some(fused) => tensors.extend(fused.split(names)),
+                None => tensors.push(Tensor { name: names.rename(&tensor.name), ..tensor.clone() }),
+            }
+        }
+        self.model.with_tensors(tensors)
+    }
+
+    /// The model with the chosen `Conv1D` weights transposed, as an `nn.Linear` has them.
+    pub fn transpose(&self, is_chosen: impl Fn(&Tensor) -> bool) -> Checkpoint {
         let restate = |tensor: &Tensor| match (tensor.matrix(), &tensor.shape[..]) {
-            (Some(matrix), &[inputs, outputs]) if is_conv1d(tensor) && test(tensor) => {
+            (Some(matrix), &[inputs, outputs]) if is_conv1d(tensor) && is_chosen(tensor) => {
                 let view = Some(matrix.transposed().into());
                 Tensor { shape: vec![outputs, inputs], view, ..tensor.clone() }
             }
@@ -193,11 +195,28 @@ impl<'a> Anatomy<'a> {
     }
 }
 
-type ModelTypes<'a> = (Option<&'a str>, Option<&'a str>, Option<&'a str>);
+/// A fused QKV projection has more outputs than inputs, so its shape shows how it is stored.
+fn is_transposed_qkv(tensor: &Tensor) -> bool {
+    tensor.name.ends_with("c_attn.weight")
+        && matches!(tensor.shape[..], [rows, columns] if rows < columns)
+}
 
-/// The class of a model of diffusers, the `model_type`, and that of its text model.
-fn model_types(model: &Checkpoint) -> Result<ModelTypes<'_>, Problem> {
-    let text: Option<&Object> = setting_of(&model.config, "text_config")?;
-    let inner = text.map(|it| setting_of(it, "model_type")).transpose()?.flatten();
-    Ok((setting_of(&model.config, "_class_name")?, setting_of(&model.config, "model_type")?, inner))
+struct ModelTypes<'a> {
+    diffusers_class: Option<&'a str>,
+    outer: Option<&'a str>,
+    text: Option<&'a str>,
+}
+
+impl<'a> ModelTypes<'a> {
+    fn of(model: &'a Checkpoint) -> Result<Self, Problem> {
+        let text = match setting_of::<&Object>(&model.config, "text_config")? {
+            Some(text_config) => setting_of(text_config, "model_type")?,
+            None => None,
+        };
+        Ok(Self {
+            diffusers_class: setting_of(&model.config, "_class_name")?,
+            outer: setting_of(&model.config, "model_type")?,
+            text,
+        })
+    }
 }

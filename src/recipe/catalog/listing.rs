@@ -2,16 +2,14 @@
 
 use serde::Serialize;
 
-use super::{
-    ContainerKind, FileType, Form, GgufType, Layout, MIXED, TYPES, Type, TypeDefinition, Web,
-};
+use super::{ContainerKind, FileType, Form, GgufType, MIXED, TYPES, Type, TypeDefinition, Web};
 use crate::error::terms::{CALIBRATION, LIST_TYPES};
 use crate::error::{Error, Likeness, Result};
 use crate::format::scheme::{
     self, ActivationScale, Granularity, Method, Number, Scheme, cast, fitted, weights,
 };
 use crate::format::{Format, Precision};
-use crate::recipe::checkpoint::{loaders_of, stored_format};
+use crate::layout::Layout;
 use crate::recipe::gguf::typical;
 
 /// One meaning of a type's name.
@@ -257,12 +255,12 @@ fn onnx_type(name: String, form: Form) -> TypeInfo {
     TypeInfo { bits_per_weight: Some(bits), ..info }
 }
 
-fn checkpoint_type(row: &Type, layouts: &[Layout], scheme: Scheme) -> TypeInfo {
+fn checkpoint_type(row: &Type, layouts: &[&dyn Layout], scheme: Scheme) -> TypeInfo {
     let description = match row.name() {
         MIXED => "only what an override or a recipe names".into(),
         _ => row.refusal().unwrap_or_else(|| scheme.to_string()),
     };
-    let format = layouts.first().and_then(|&layout| stored_format(scheme, layout, Precision::BF16));
+    let format = layouts.first().and_then(|layout| layout.format(scheme, Precision::BF16));
     let bits = format.map(|it| {
         let scale_bits =
             it.scale_precision().map_or(8, |precision| 8 * precision.format().bytes_for(1));
@@ -272,8 +270,14 @@ fn checkpoint_type(row: &Type, layouts: &[Layout], scheme: Scheme) -> TypeInfo {
     });
     let mut info = TypeInfo::new(row.name().into(), "safetensors", scheme, &description);
     info.containers.retain(|_| !layouts.is_empty());
-    for loader in layouts.iter().flat_map(|&layout| loaders_of(scheme, layout)) {
-        info.loaders.extend((!info.loaders.contains(&loader)).then_some(loader));
+    for layout in layouts {
+        let format = layout.format(scheme, Precision::BF16);
+        for loader in layout.loaders() {
+            let reads = format.is_none_or(|format| loader.reads(scheme, format));
+            if reads && !info.loaders.contains(&loader.name()) {
+                info.loaders.push(loader.name());
+            }
+        }
     }
     TypeInfo {
         layouts: layouts.iter().map(|layout| layout.name()).collect(),

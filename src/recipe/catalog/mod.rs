@@ -5,8 +5,8 @@ mod table;
 
 use crate::format::scheme::Scheme;
 use crate::format::{Codebook, Format, Minifloat};
-use Layout::*;
-pub use table::{FileType, TYPES};
+use crate::layout::Layout;
+pub use table::{FileType, LAYOUTS, TYPES};
 
 /// The checkpoint type that quantizes only what an override or a rule names.
 pub const MIXED: &str = "MIXED_PRECISION";
@@ -22,7 +22,7 @@ pub enum TypeDefinition {
     Gguf(GgufType),
     Onnx(Form),
     /// The layouts that can hold it. With none, the type is known only to be refused.
-    Checkpoint(&'static [Layout], Scheme),
+    Checkpoint(&'static [&'static dyn Layout], Scheme),
 }
 
 #[derive(Clone, Copy)]
@@ -65,26 +65,6 @@ pub enum Web {
     Bnb4,
     /// The set of all these.
     All,
-}
-
-/// The conventions by which a family of loaders finds the parts of a quantized weight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Layout {
-    CompressedTensors,
-    BitsAndBytes,
-    Ascend,
-}
-
-impl Layout {
-    pub const ALL: [Self; 3] = [CompressedTensors, BitsAndBytes, Ascend];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            CompressedTensors => "compressed-tensors",
-            BitsAndBytes => "bitsandbytes",
-            Ascend => "ascend",
-        }
-    }
 }
 
 /// The three containers.

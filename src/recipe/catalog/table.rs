@@ -1,6 +1,5 @@
 //! The one table of types. A name may have several rows, of which the usual one comes first.
 
-use super::Layout::{self, *};
 use super::{Form, GgufType, Type, TypeDefinition, Web};
 use crate::format::scheme::ActivationScale::*;
 use crate::format::scheme::Granularity::*;
@@ -10,12 +9,16 @@ use crate::format::scheme::{
     BF16, E2M1, E2M3, E4M3, F16, MXFP4, Scheme, UNCHANGED, cast, fitted, weights,
 };
 use crate::format::{Codebook, Format, Minifloat};
+use crate::layout::{Ascend, BitsAndBytes, CompressedTensors, Layout};
 
-const CT: &[Layout] = &[CompressedTensors];
-const BNB: &[Layout] = &[BitsAndBytes];
-const ASCEND: &[Layout] = &[Ascend];
-const BOTH: &[Layout] = &[CompressedTensors, Ascend];
-const ANY: &[Layout] = &Layout::ALL;
+/// Every layout of a checkpoint. A type takes the first that holds it.
+pub const LAYOUTS: &[&dyn Layout] = &[&CompressedTensors, &BitsAndBytes, &Ascend];
+
+const CT: &[&dyn Layout] = &[&CompressedTensors];
+const BNB: &[&dyn Layout] = &[&BitsAndBytes];
+const ASCEND: &[&dyn Layout] = &[&Ascend];
+const BOTH: &[&dyn Layout] = &[&CompressedTensors, &Ascend];
+const ANY: &[&dyn Layout] = LAYOUTS;
 
 macro_rules! table {
     (

@@ -1,176 +1,218 @@
-//! The type and the options of a checkpoint job, checked against each other.
+//! The type, the layout and the options of a checkpoint job, checked against each other.
 
 use crate::container::checkpoint::{Checkpoint, Tensor};
-use crate::error::terms::*;
+use crate::error::terms::{
+    ASYMMETRIC, BLOCK_SIZE, CALIBRATION, IMATRIX, LAYOUT, PER_CHANNEL, RECIPE, STATS, TENSOR_TYPES,
+};
 use crate::error::{Error, Result};
 use crate::format::Precision;
 use crate::format::scheme::{self, Data, Granularity, Linear, Number, Scheme};
-use crate::recipe::catalog::{ContainerKind, Layout, MIXED, Type, TypeDefinition};
+use crate::layout::Layout;
+use crate::recipe::catalog::{ContainerKind, LAYOUTS, MIXED, Type, TypeDefinition};
 use crate::recipe::file::{KnownNames, RecipeFile};
 use crate::recipe::options::{Effort, Options};
 use crate::recipe::selection::Selection;
 
-/// A type for checkpoints, with the options applied to its scheme.
-#[derive(Clone, Copy)]
-pub struct Preset {
-    pub name: &'static str,
-    pub layouts: &'static [Layout],
-    pub scheme: Scheme,
-}
+/// The type that casts only F32 tensors, and leaves 16-bit ones as they are.
+const ANY_16_BITS: &str = "W16A16";
 
 pub struct Settings {
-    pub type_name: &'static str,
-    pub layout: Layout,
+    pub layout: &'static dyn Layout,
     pub effort: Effort,
+    /// The type that was asked for.
     pub base: Preset,
     pub selection: Selection<Preset>,
     pub recipe: RecipeFile<Preset>,
 }
 
 impl Settings {
+    /// Takes the first layout that holds the type, and also those of the overrides and the recipe.
     pub fn new(model: &Checkpoint, type_name: &str, options: &Options) -> Result<Self> {
-        let asked = options.layout.as_deref().map(parse_layout).transpose()?;
-        let parse = |layouts: &[Layout]| {
-            let parse_type = |name: &str| preset(name, layouts, options);
-            let is_name = |text: &str| {
-                model.tensor(text).or(model.tensor(&format!("{text}.weight"))).is_some()
-            };
-            let vocabulary = KnownNames { bases: &[], parse_type: &parse_type };
-            let base = parse_type(type_name)?;
-            Ok(Self {
-                type_name: base.name,
-                layout: *layouts.iter().find(|it| base.layouts.contains(it)).unwrap_or(&layouts[0]),
-                effort: options.effort,
-                base,
-                selection: Selection::new(ContainerKind::Checkpoint, options, is_name, parse_type)?,
-                recipe: RecipeFile::open(options.recipe.as_deref(), vocabulary)?,
-            })
+        let allowed = match &options.layout {
+            Some(name) => vec![layout_named(name)?],
+            None => LAYOUTS.to_vec(),
         };
-        // If no layout will do, the mistake is best told for the first that has the type itself.
-        let layouts = asked.map_or(Layout::ALL.into(), |layout| vec![layout]);
-        let usual =
-            preset(type_name, &layouts, options)?.layouts.iter().filter(|it| layouts.contains(it));
-        let settings: Self = usual
-            .map(|&layout| parse(&[layout]))
-            .reduce(|first, later| first.or_else(|error| later.or(Err(error))))
-            .unwrap_or_else(|| parse(&layouts))?;
-        settings.check_flags(options)?;
+        let mut candidates = Preset::find(type_name, &allowed, options)?.layouts.to_vec();
+        candidates.retain(|layout| allowed.contains(layout));
+
+        let in_layout = |layout| Self::in_layout(layout, model, type_name, options);
+        // If no layout will do, the mistake is clearest in the type's usual one.
+        let settings = in_layout(candidates[0]).or_else(|error| {
+            candidates[1..].iter().find_map(|&layout| in_layout(layout).ok()).ok_or(error)
+        })?;
+        settings.check(options)?;
         Ok(settings)
     }
 
-    pub fn presets(&self) -> impl Iterator<Item = Preset> {
-        [self.base].into_iter().chain(self.selection.types()).chain(self.recipe.types())
+    fn in_layout(
+        layout: &'static dyn Layout,
+        model: &Checkpoint,
+        type_name: &str,
+        options: &Options,
+    ) -> Result<Self> {
+        let parse_type = |name: &str| Preset::new(name, layout, options);
+        let is_name = |text: &str| {
+            model.tensor(text).is_some() || model.tensor(&format!("{text}.weight")).is_some()
+        };
+        let known_names = KnownNames { bases: &[], parse_type: &parse_type };
+        Ok(Self {
+            layout,
+            effort: options.effort,
+            base: parse_type(type_name)?,
+            selection: Selection::new(ContainerKind::Checkpoint, options, is_name, parse_type)?,
+            recipe: RecipeFile::open(options.recipe.as_deref(), known_names)?,
+        })
     }
 
-    /// A model has one precision, so only its own type casts, and then every tensor.
-    pub fn cast_of(&self, tensor: &Tensor) -> Option<Precision> {
-        let from = tensor.dtype.precision()?;
-        match self.base.scheme.linear {
-            Linear::Cast(_) if self.base.name == "W16A16" && from != Precision::F32 => None,
-            Linear::Cast(scheme::F16) => Some(Precision::F16),
-            Linear::Cast(_) => Some(Precision::BF16),
-            _ => None,
-        }
-    }
-
-    fn check_flags(&self, options: &Options) -> Result<()> {
-        let is_regrouped =
+    fn check(&self, options: &Options) -> Result<()> {
+        let has_group_options =
             options.block_size.is_some() || options.per_channel || options.asymmetric;
         let problem = if options.per_channel && options.block_size.is_some() {
             format!("{PER_CHANNEL} and {BLOCK_SIZE} cannot be combined")
-        } else if is_regrouped && !self.presets().any(|it| takes_group_flags(&it, self.layout)) {
+        } else if has_group_options && !self.presets().any(|preset| preset.takes_group_options) {
+            let layouts = LAYOUTS.iter().copied().filter(|layout| layout.takes_group_options());
             format!(
-                "{BLOCK_SIZE}, {PER_CHANNEL} and {ASYMMETRIC} apply only to integers in groups, in the compressed-tensors layout"
+                "{BLOCK_SIZE}, {PER_CHANNEL} and {ASYMMETRIC} apply only to integers in groups, in \
+                 the {} layout",
+                one_of(layouts)
             )
-        } else if self.type_name == MIXED && self.presets().count() == 1 {
+        } else if self.base.name == MIXED && self.later_presets().next().is_none() {
             format!(
-                "MIXED_PRECISION needs a {TENSOR_TYPES} or a {RECIPE} to say what becomes of which layer"
+                "{MIXED} needs a {TENSOR_TYPES} or a {RECIPE} to say which layer gets which type"
             )
-        } else if self.presets().skip(1).any(|it| it.scheme.attention.is_some()) {
-            "a type for attention is for the whole model, not for a rule".into()
+        } else if self.later_presets().any(|preset| preset.scheme.attention.is_some()) {
+            "a type that quantizes attention is for the whole model, not for a rule".into()
         } else {
             return Ok(());
         };
         Err(Error::Usage(problem))
     }
 
+    fn presets(&self) -> impl Iterator<Item = Preset> {
+        [self.base].into_iter().chain(self.later_presets())
+    }
+
+    /// The types that overrides and rules name.
+    fn later_presets(&self) -> impl Iterator<Item = Preset> {
+        self.selection.types().chain(self.recipe.types())
+    }
+
+    pub fn quantizes_weights(&self) -> bool {
+        self.presets().any(|preset| preset.scheme.weights().is_some())
+    }
+
+    /// A model has one precision, so only the base type casts, and then it casts every float tensor.
+    pub fn cast_of(&self, tensor: &Tensor) -> Option<Precision> {
+        let from = tensor.dtype.precision()?;
+        match self.base.scheme.linear {
+            Linear::Cast(_) if self.base.name == ANY_16_BITS && from != Precision::F32 => None,
+            Linear::Cast(scheme::F16) => Some(Precision::F16),
+            Linear::Cast(_) => Some(Precision::BF16),
+            _ => None,
+        }
+    }
+
+    /// Of the patterns and rules that have matched nothing.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         self.selection.warnings().chain(self.recipe.warnings())
     }
 }
 
-fn parse_layout(name: &str) -> Result<Layout> {
-    let found =
-        Layout::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(&name.replace('_', "-")));
-    found.ok_or_else(|| {
-        Error::Usage(format!(
-            "{LAYOUT} is compressed-tensors, bitsandbytes or ascend, not '{name}'"
-        ))
-    })
+fn layout_named(name: &str) -> Result<&'static dyn Layout> {
+    let hyphenated = name.replace('_', "-");
+    let layouts = LAYOUTS.iter().copied();
+    let found = layouts.clone().find(|layout| layout.name().eq_ignore_ascii_case(&hyphenated));
+    found.ok_or_else(|| Error::Usage(format!("{LAYOUT} is {}, not '{name}'", one_of(layouts))))
 }
 
-fn presets_named(name: &str) -> impl Iterator<Item = Preset> {
-    Type::named(name).filter_map(|it| match it.definition {
-        TypeDefinition::Checkpoint(layouts, scheme) => {
-            Some(Preset { name: it.name(), layouts, scheme })
-        }
-        _ => None,
-    })
-}
-
-fn takes_group_flags(preset: &Preset, layout: Layout) -> bool {
-    let usual = presets_named(preset.name).next().and_then(|it| it.scheme.weights());
-    layout == Layout::CompressedTensors
-        && usual.is_some_and(|it| {
-            matches!((it.format, it.granularity), (Number::Int(_), Granularity::Group(_)))
-        })
-}
-
-/// What a name means in the first of these layouts that has it.
-fn preset(name: &str, layouts: &[Layout], options: &Options) -> Result<Preset> {
-    if let Some(refusal) = Type::named(name).find_map(Type::refusal) {
-        return Err(Error::Usage(refusal));
+/// Their names, as "a, b or c".
+fn one_of(layouts: impl Iterator<Item = &'static dyn Layout>) -> String {
+    let names: Vec<_> = layouts.map(|layout| layout.name()).collect();
+    match names.split_last() {
+        Some((last, others)) if !others.is_empty() => format!("{} or {last}", others.join(", ")),
+        _ => names.concat(),
     }
-    let named: Vec<_> = presets_named(name).collect();
-    let Some(usual) = named.first() else {
-        return Err(Error::unknown_type(
-            name,
-            Type::all_for(ContainerKind::Checkpoint).map(|it| it.name().into()),
-        ));
-    };
-    let held = named.iter().filter(|it| it.layouts.iter().any(|layout| layouts.contains(layout)));
-    // W8A8 is static as soon as there is data for that.
-    let has_statistics = options.runs_model() || options.stats.is_some();
-    let Some(&(mut preset)) =
-        held.min_by_key(|it| has_statistics && it.scheme.data() == Data::None)
-    else {
-        let (name, asked, own) = (usual.name, layouts[0].name(), usual.layouts[0].name());
-        return Err(Error::Usage(format!(
-            "the {asked} layout cannot hold {name}; {LAYOUT} {own} can"
-        )));
-    };
-    let missing = match preset.scheme.data() {
-        Data::MeanSquares if !has_statistics && options.imatrix.is_none() => {
-            Some(format!("{CALIBRATION}, {STATS} or {IMATRIX}"))
-        }
-        Data::Moments | Data::Ranges if !has_statistics => {
-            Some(format!("{CALIBRATION} or {STATS}"))
-        }
-        Data::RangesPerStep if options.stats.is_none() => {
-            Some(format!("{STATS}, with a range for each step"))
-        }
-        _ => None,
-    };
-    if let Some(flags) = missing {
-        return Err(Error::Usage(format!("{} needs calibration; pass {flags}", preset.name)));
-    }
-    if takes_group_flags(&preset, layouts[0]) {
-        let grouping = options.checked_block_size()?.map(Granularity::Group);
-        let grouping = grouping.or(options.per_channel.then_some(Granularity::Channel));
-        preset.scheme = preset.scheme.with_weights(|weights| {
-            weights.granularity = grouping.unwrap_or(weights.granularity);
-            weights.symmetric &= !options.asymmetric;
+}
+
+/// A type for checkpoints, with the options applied to its scheme.
+#[derive(Clone, Copy)]
+pub struct Preset {
+    pub name: &'static str,
+    pub scheme: Scheme,
+    /// The layouts in which the name has this meaning.
+    layouts: &'static [&'static dyn Layout],
+    takes_group_options: bool,
+}
+
+impl Preset {
+    fn new(name: &str, layout: &'static dyn Layout, options: &Options) -> Result<Self> {
+        let mut preset = Self::find(name, &[layout], options)?;
+        preset.check_has_data(options)?;
+        let is_grouped_int = preset.scheme.weights().is_some_and(|weights| {
+            matches!((weights.format, weights.granularity), (Number::Int(_), Granularity::Group(_)))
         });
+        if is_grouped_int && layout.takes_group_options() {
+            let block_size = options.checked_block_size()?;
+            preset.takes_group_options = true;
+            preset.scheme = preset.scheme.with_weights(|weights| {
+                if let Some(len) = block_size {
+                    weights.granularity = Granularity::Group(len);
+                } else if options.per_channel {
+                    weights.granularity = Granularity::Channel;
+                }
+                weights.symmetric &= !options.asymmetric;
+            });
+        }
+        Ok(preset)
     }
-    Ok(preset)
+
+    /// The catalog's row for a name in any of these layouts, with no options applied.
+    fn find(name: &str, layouts: &[&'static dyn Layout], options: &Options) -> Result<Self> {
+        if let Some(refusal) = Type::named(name).find_map(Type::refusal) {
+            return Err(Error::Usage(refusal));
+        }
+        let rows: Vec<_> = Type::named(name).filter_map(Self::of_row).collect();
+        let Some(usual) = rows.first() else {
+            let known = Type::all_for(ContainerKind::Checkpoint).map(|row| row.name().into());
+            return Err(Error::unknown_type(name, known));
+        };
+        let is_held = |row: &&Self| row.layouts.iter().any(|layout| layouts.contains(layout));
+        let mut held = rows.iter().filter(is_held);
+        // W8A8 has a dynamic and a static meaning, and is static as soon as there is data for that.
+        let calibrated =
+            held.clone().find(|row| has_statistics(options) && row.scheme.data() != Data::None);
+        calibrated.or(held.next()).copied().ok_or_else(|| {
+            Error::Usage(format!(
+                "the {} layout cannot hold {}; {LAYOUT} {} can",
+                layouts[0].name(),
+                usual.name,
+                usual.layouts[0].name()
+            ))
+        })
+    }
+
+    fn of_row(row: &Type) -> Option<Self> {
+        let TypeDefinition::Checkpoint(layouts, scheme) = row.definition else { return None };
+        Some(Self { name: row.name(), scheme, layouts, takes_group_options: false })
+    }
+
+    fn check_has_data(&self, options: &Options) -> Result<()> {
+        let missing = match self.scheme.data() {
+            Data::MeanSquares if !has_statistics(options) && options.imatrix.is_none() => {
+                format!("{CALIBRATION}, {STATS} or {IMATRIX}")
+            }
+            Data::Moments | Data::Ranges if !has_statistics(options) => {
+                format!("{CALIBRATION} or {STATS}")
+            }
+            Data::RangesPerStep if options.stats.is_none() => {
+                format!("{STATS}, with a range for each step")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Usage(format!("{} needs calibration; pass {missing}", self.name)))
+    }
+}
+
+fn has_statistics(options: &Options) -> bool {
+    options.runs_model() || options.stats.is_some()
 }

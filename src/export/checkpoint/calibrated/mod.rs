@@ -11,24 +11,12 @@ use crate::error::{Error, Result};
 use crate::export::checkpoint::tensors::Stored;
 use crate::export::step::{Step, layer_key, warning_if_scarce};
 use crate::format::scheme::{Data, Method, Scheme};
+use crate::layout::Measured;
 use crate::method::folds::{self, Fold};
 use crate::method::{Calibration, Known};
 use crate::model::bias_of;
 use crate::recipe::checkpoint::Choice;
 use layer::LayerStep;
-
-/// A part of a quantized module that is known only when its step is taken.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Measured {
-    InputScale,
-    InputOffset,
-    /// The input's scale times each row's.
-    OutputScales,
-    /// The bias in units of those, less what the input's offset adds.
-    IntegerBias,
-    LowRankInput,
-    LowRankOutput,
-}
 
 #[derive(Default)]
 pub struct Needs {

@@ -1,4 +1,4 @@
-//! Copies a model's side files into its new checkpoint.
+//! Copies a model's side files into its new checkpoint, and tells of those that stay behind.
 
 use std::path::{Path, PathBuf};
 
@@ -10,8 +10,11 @@ use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
 use crate::io::{OutputFile, Source, Span};
 
+/// How many of the files that are left out a warning names.
+const MOST_NAMED: usize = 20;
+
 /// `names` are relative to both folders.
-pub fn side_files(work: &mut Work, names: &[PathBuf], source: &Path, folder: &Path) -> Result<()> {
+pub fn copy(work: &mut Work, names: &[PathBuf], source: &Path, folder: &Path) -> Result<()> {
     for name in names {
         let path = source.join(name);
         check_is_inside(source, &path)?;
@@ -32,14 +35,34 @@ pub fn side_files(work: &mut Work, names: &[PathBuf], source: &Path, folder: &Pa
     Ok(())
 }
 
-/// The text of a card, or of a config that has such paths. None for any other file.
+/// The new text of a model card, or of a config that holds a path. None if the file is just copied.
 fn without_local_paths(name: &Path, bytes: &[u8]) -> Option<String> {
     if name.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("md")) {
         return Some(local_paths::shorten_in_card(str::from_utf8(bytes).ok()?));
-    } else if !is_config(name) {
+    }
+    if !is_config(name) {
         return None;
     }
     let text = str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}');
     let mut config: Value = json::parse(text).ok()?;
     local_paths::shorten_in_json(&mut config).then(|| json::to_text(&config))
+}
+
+/// `left_out` is relative to `source`. An earlier run may have put `output` itself among them.
+pub fn warning_of_left_out(left_out: &[PathBuf], source: &Path, output: &Path) -> Option<String> {
+    let earlier_output = output.canonicalize().ok();
+    let is_output = |name: &&PathBuf| {
+        earlier_output.is_some() && source.join(name).canonicalize().ok() == earlier_output
+    };
+    let others = left_out.iter().filter(|name| !is_output(name));
+    let mut names: Vec<_> = others.map(|name| name.display().to_string()).collect();
+    if names.is_empty() {
+        return None;
+    }
+    if names.len() > MOST_NAMED {
+        let rest = names.split_off(MOST_NAMED);
+        names.push(format!("and {} more", rest.len()));
+    }
+    let names = names.join(", ");
+    Some(format!("left out of the new checkpoint: {names}; copy any that the model needs"))
 }

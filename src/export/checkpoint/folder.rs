@@ -1,0 +1,83 @@
+//! Lays out the folder of a new checkpoint: shards, index, config and side files.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use super::tensors::Stored;
+use super::{shard, side_files};
+use crate::container::checkpoint::{CONFIG, Checkpoint, GENERATION_CONFIG, json, local_paths};
+use crate::engine::Work;
+use crate::error::Result;
+use crate::io::OutputFile;
+use crate::layout::Files;
+
+/// Gives each part of `tensors` its place. The work lacks only the tasks that fill them.
+pub fn lay_out(
+    model: &Checkpoint,
+    tensors: &mut [Stored],
+    files: Files,
+    copied: &[PathBuf],
+    folder: &Path,
+) -> Result<Work> {
+    let mut work = Work { folders: vec![folder.into()], ..Work::default() };
+    match (&files.weights, model.tensors.first()) {
+        (Some(name), Some(first)) => {
+            shard::add(&mut work, folder.join(name), &model.shards[first.shard], tensors);
+        }
+        _ => add_shards(&mut work, model, tensors, folder),
+    }
+
+    for (name, document) in files.documents {
+        add_json(&mut work, folder.join(name), document);
+    }
+    if let Some(name) = model.index.as_ref().filter(|_| files.weights.is_none()) {
+        add_json(&mut work, folder.join(name), index(model, tensors));
+    }
+    if !files.config.is_empty() {
+        add_json(&mut work, folder.join(CONFIG), files.config.into());
+    }
+    if let Some(config) = &model.overlay.generation_config {
+        add_json(&mut work, folder.join(GENERATION_CONFIG), config.clone().into());
+    }
+    for file in &mut work.files {
+        file.is_private = files.are_private;
+    }
+
+    if let Some(source) = &model.folder {
+        side_files::copy(&mut work, copied, source, folder)?;
+    }
+    for file in model.overlay.files()? {
+        if !model.overlay.rewrites(&file.name) {
+            side_files::copy(&mut work, &[file.name], file.folder, folder)?;
+        }
+    }
+    Ok(work)
+}
+
+/// The same shards as the source has.
+fn add_shards(work: &mut Work, model: &Checkpoint, tensors: &mut [Stored], folder: &Path) {
+    let mut start = 0;
+    for sources in model.tensors.chunk_by(|a, b| a.shard == b.shard) {
+        let source = &model.shards[sources[0].shard];
+        let end = start + sources.len();
+        shard::add(work, folder.join(&source.name), source, &mut tensors[start..end]);
+        start = end;
+    }
+}
+
+fn index(model: &Checkpoint, tensors: &[Stored]) -> Value {
+    let mut weight_map = BTreeMap::new();
+    for (source, stored) in model.tensors.iter().zip(tensors) {
+        let shard = model.shards[source.shard].name.to_string_lossy();
+        weight_map.extend(stored.parts.iter().map(|part| (&part.header.name, shard.clone())));
+    }
+    let total_size: u64 = tensors.iter().map(Stored::bytes).sum();
+    json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map })
+}
+
+fn add_json(work: &mut Work, path: PathBuf, mut document: Value) {
+    local_paths::shorten_in_json(&mut document);
+    work.files.push(OutputFile::holding(path, json::to_text(&document).into()));
+}

@@ -1,0 +1,169 @@
+//! Regular expressions for a config, which claim exactly the quantized modules.
+//!
+//! They have to hold under every name that a loader has for a module: it renames some, fuses others
+//! and puts its own wrappers in front. It also has modules that the file lacks, such as a tied head,
+//! so nothing is claimed by its class. Each pattern is the broadest one that claims nothing wrongly.
+
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashMap};
+
+use crate::container::Problem;
+use crate::container::checkpoint::Tensor;
+use crate::error::terms::EXCLUDE;
+use crate::loader::{Quantized, QuantizedModel};
+use crate::model::LayerName;
+use crate::model::anatomy::{
+    Anatomy, Fusion, TensorKind, experts_of, is_tower, leaf_of, module_of, parent_of,
+};
+
+/// Each pattern has to match from the start of a name, as Python's `re.match` does.
+pub struct Claims {
+    /// For each group of quantized modules.
+    pub targets: Vec<Vec<String>>,
+    /// The modules that stay float. These win over the targets.
+    pub ignored: Vec<String>,
+}
+
+impl Claims {
+    /// `group_of` numbers the formats from 0, without gaps.
+    pub fn new(
+        model: &QuantizedModel,
+        group_of: impl Fn(Quantized) -> usize,
+    ) -> Result<Self, Problem> {
+        let mut aliases = Vec::new();
+        for assignment in &model.assignments {
+            let group = assignment.to.map(&group_of);
+            aliases.extend(aliases_of(model.anatomy, assignment.tensor, group));
+        }
+        // Usually the last part of each name is enough, and the longer endings need no memory.
+        Self::with_endings(&aliases, 1).or_else(|_| Self::with_endings(&aliases, usize::MAX))
+    }
+
+    /// Tries at most `endings` endings of each name.
+    fn with_endings(aliases: &[Alias], endings: usize) -> Result<Self, Problem> {
+        let mut owners = HashMap::new();
+        for alias in aliases {
+            let Some(group) = alias.group else { continue };
+            for pattern in Pattern::matching(&alias.name, endings) {
+                let owner = owners.entry(pattern).or_insert(Owner::Group(group));
+                if *owner != Owner::Group(group) {
+                    *owner = Owner::SeveralGroups;
+                }
+            }
+        }
+
+        let last_group = aliases.iter().filter_map(|alias| alias.group).max();
+        let mut targets = vec![BTreeSet::new(); last_group.map_or(0, |last| last + 1)];
+        let mut ignored = BTreeSet::new();
+        for alias in aliases.iter().filter(|alias| !alias.is_one_expert) {
+            let is_exact = |pattern: &Pattern| match (alias.group, pattern) {
+                // As a target, a whole tower would claim its norms and embeddings too. To ignore a
+                // module, its name alone is simpler.
+                (Some(_), Pattern::Tower(_)) | (None, Pattern::InLayer(_)) => false,
+                (Some(group), _) => owners[pattern] == Owner::Group(group),
+                (None, _) => !owners.contains_key(pattern),
+            };
+            let Some(pattern) = Pattern::matching(&alias.name, endings).find(is_exact) else {
+                let name = &alias.name;
+                return Err(format!(
+                    "a loader calls two modules '{name}', and only one would be quantized; \
+                     {EXCLUDE} '{}' keeps both",
+                    regress::escape(leaf_of(name))
+                ));
+            };
+            match alias.group {
+                Some(group) => targets[group].insert(pattern),
+                None => ignored.insert(pattern),
+            };
+        }
+        Ok(Self { targets: targets.iter().map(regexes).collect(), ignored: regexes(&ignored) })
+    }
+}
+
+/// The quantized modules that a pattern matches.
+#[derive(PartialEq, Eq)]
+enum Owner {
+    Group(usize),
+    SeveralGroups,
+}
+
+/// One of the names that a module goes by.
+struct Alias<'a> {
+    name: Cow<'a, str>,
+    /// None if it stays float.
+    group: Option<usize>,
+    /// An expert needs no pattern, since the module that holds all experts gets one. It is listed so
+    /// that no other group's pattern matches it.
+    is_one_expert: bool,
+}
+
+fn aliases_of<'a>(anatomy: &Anatomy, tensor: &'a Tensor, group: Option<usize>) -> Vec<Alias<'a>> {
+    let mut aliases = Vec::new();
+    let mut add_with_loaded_name = |name: Cow<'a, str>, is_one_expert| {
+        let loaded = anatomy.loaded_name(&name);
+        if loaded != name {
+            aliases.push(Alias { name: loaded.into_owned().into(), group, is_one_expert });
+        }
+        aliases.push(Alias { name, group, is_one_expert });
+    };
+
+    let may_be_linear = tensor.shape.len() == 2 && anatomy.kind_of(tensor) != TensorKind::Embedding;
+    let module = module_of(tensor).filter(|_| may_be_linear);
+    let experts = experts_of(tensor);
+    if let Some(module) = module {
+        add_with_loaded_name(module.into(), experts.is_some());
+    }
+    if let Some(experts) = experts {
+        add_with_loaded_name(experts.into(), false);
+    } else if let Some(module) = module
+        && let Some(fusion) = Fusion::of(module)
+        && leaf_of(module) == fusion.members[0]
+    {
+        let name = format!("{}.{}", parent_of(module), fusion.name).into();
+        aliases.push(Alias { name, group, is_one_expert: false });
+    }
+    aliases
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Pattern<'a> {
+    /// Everything below a module of this name.
+    Tower(&'a str),
+    /// A module of this name, anywhere in a numbered layer.
+    InLayer(&'a str),
+    /// A name whose last parts are these.
+    Ending(&'a str),
+    Whole(&'a str),
+}
+
+impl<'a> Pattern<'a> {
+    /// The patterns that match a name, from the broadest to the narrowest.
+    fn matching(name: &'a str, most_endings: usize) -> impl Iterator<Item = Self> {
+        let leaf = leaf_of(name);
+        let towers = name.split('.').filter(move |&part| is_tower(part) && part != leaf);
+        let is_in_layer = LayerName::of(name).is_some_and(|layer| !layer.rest.is_empty());
+        let endings = name.rmatch_indices('.').map(|(dot, _)| Self::Ending(&name[dot + 1..]));
+        let endings = endings.chain([Self::Ending(name), Self::Whole(name)]);
+        towers
+            .map(Self::Tower)
+            .chain(is_in_layer.then_some(Self::InLayer(leaf)))
+            .chain(endings.take(most_endings))
+    }
+
+    fn regex(self) -> String {
+        let (start, name) = match self {
+            Self::Tower(name) => return format!(r"(.*\.)?{}\..*", regress::escape(name)),
+            Self::InLayer(name) => (r"(.*\.)?\d+\.(.*\.)?", name),
+            Self::Ending(name) => (r"(.*\.)?", name),
+            Self::Whole(name) => ("", name),
+        };
+        let each_expert = if leaf_of(name) == "experts" { r"(\..*)?" } else { "" };
+        format!("{start}{}{each_expert}$", regress::escape(name))
+    }
+}
+
+fn regexes(patterns: &BTreeSet<Pattern>) -> Vec<String> {
+    let mut regexes: Vec<_> = patterns.iter().map(|pattern| pattern.regex()).collect();
+    regexes.sort();
+    regexes
+}

@@ -1,0 +1,145 @@
+//! A checkpoint whose contents are settled, but not their places in its files.
+
+use serde_json::Value;
+
+use crate::container::checkpoint::setting::Object;
+use crate::container::checkpoint::{CONFIG, Dtype, Tensor};
+use crate::format::{Content, Precision};
+use crate::loader::{Assignment, QuantizedModel};
+use crate::tensor::Matrix;
+
+pub struct Draft {
+    /// One for each tensor of the model, in its order.
+    pub tensors: Vec<Storage>,
+    pub files: Files,
+    pub warnings: Vec<String>,
+}
+
+/// What the output's folder holds, besides copies of the source's side files.
+#[derive(Default)]
+pub struct Files {
+    pub config: Object,
+    /// The name of one file that takes the place of the source's shards and their index.
+    pub weights: Option<String>,
+    /// The JSON files that the layout adds, by name.
+    pub documents: Vec<(String, Value)>,
+    /// Whether the loader refuses files that every user can read.
+    pub are_private: bool,
+}
+
+impl Draft {
+    /// With the source's config, which names the new precision if the type is a cast.
+    pub fn new(model: &QuantizedModel, tensors: Vec<Storage>) -> Self {
+        let files = Files { config: model.anatomy.model.config.clone(), ..Files::default() };
+        let mut draft = Self { tensors, files, warnings: Vec::new() };
+        if let Some(precision) = model.assignments.iter().find_map(|assignment| assignment.cast) {
+            draft.set_dtype(precision);
+        }
+        draft
+    }
+
+    /// transformers renamed `torch_dtype` to `dtype`. This sets whichever the config has, or both.
+    pub fn set_dtype(&mut self, precision: Precision) {
+        let config = &mut self.files.config;
+        let has_new_key = config.contains_key("dtype");
+        if has_new_key {
+            config["dtype"] = torch_name(precision).into();
+        }
+        if !has_new_key || config.contains_key("torch_dtype") {
+            config.insert("torch_dtype".into(), torch_name(precision).into());
+        }
+    }
+
+    pub fn set_quantization_config(&mut self, config: Value) {
+        if self.files.config.is_empty() {
+            self.warnings.push(format!(
+                "the source has no {CONFIG}, so the new one holds only how it was quantized"
+            ));
+        }
+        self.files.config.insert("quantization_config".into(), config);
+    }
+}
+
+pub fn torch_name(precision: Precision) -> &'static str {
+    match precision {
+        Precision::F32 => "float32",
+        Precision::F16 => "float16",
+        Precision::BF16 => "bfloat16",
+    }
+}
+
+/// The tensors of the output that stand for one tensor of the source.
+pub struct Storage {
+    /// What is encoded. A layout may put a view of its own in the place of the tensor's.
+    pub matrix: Matrix,
+    pub parts: Vec<(PartHeader, Content)>,
+}
+
+/// One tensor of the output.
+pub struct PartHeader {
+    pub name: Box<str>,
+    pub dtype: Dtype,
+    pub shape: Box<[usize]>,
+    /// What calibration fills it with, if anything.
+    pub measured: Option<Measured>,
+}
+
+/// A part whose values come from calibration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Measured {
+    /// The static scale of the layer's activations.
+    InputScale,
+    /// Their zero point.
+    InputOffset,
+    /// For each row, the input's scale times the row's own.
+    OutputScales,
+    /// For each row, bias / output scale − input offset × the sum of the row's codes.
+    IntegerBias,
+    /// The factor of a low-rank branch that is applied first, `[rank, inputs]`.
+    LowRankInput,
+    /// The other factor, `[outputs, rank]`.
+    LowRankOutput,
+}
+
+impl Storage {
+    /// With no parts yet.
+    pub fn of(tensor: &Tensor) -> Self {
+        let matrix = tensor.matrix().unwrap_or_else(|| Matrix::of_bytes(tensor.data.clone()));
+        Self { matrix, parts: Vec::new() }
+    }
+
+    /// Under its own name, in the precision that it is assigned.
+    pub fn unquantized(&Assignment { tensor, cast, .. }: &Assignment) -> Self {
+        let Tensor { name, dtype, shape, view, .. } = tensor;
+        // Even a cast that changes nothing refuses NaN and infinity. Other tensors than weights and
+        // biases may be masks, where infinity belongs, so those are copied.
+        let is_checked = name.ends_with("weight") || name.ends_with("_proj.bias");
+        let needs_cast = |to: &Precision| is_checked || view.is_some() || *dtype != (*to).into();
+        let precision = dtype.precision().map(|own| cast.unwrap_or(own));
+        let mut storage = Self::of(tensor);
+        match precision.filter(needs_cast) {
+            Some(to) => storage.add(name.clone(), to.into(), shape, Content::Cast(to.format())),
+            None => storage.add(name.clone(), *dtype, shape, Content::Copy),
+        }
+        storage
+    }
+
+    pub fn add(&mut self, name: String, dtype: Dtype, shape: &[usize], content: Content) {
+        self.push(
+            PartHeader { name: name.into(), dtype, shape: shape.into(), measured: None },
+            content,
+        );
+    }
+
+    pub fn add_measured(&mut self, name: String, dtype: Dtype, shape: &[usize], what: Measured) {
+        let header =
+            PartHeader { name: name.into(), dtype, shape: shape.into(), measured: Some(what) };
+        self.push(header, Content::Blank);
+    }
+
+    fn push(&mut self, header: PartHeader, content: Content) {
+        // An MoE model has some 100,000 tensors, so spare capacity adds up.
+        self.parts.reserve_exact(1);
+        self.parts.push((header, content));
+    }
+}

@@ -1,0 +1,14 @@
+//! The programs that load a quantized checkpoint. Each has one file, with the formats that it reads,
+//! its quirks for each `model_type`, and its objections to an output.
+
+mod assignment;
+pub mod diffusers;
+mod interface;
+pub mod mindie;
+pub mod transformers;
+mod verdict;
+pub mod vllm;
+
+pub use assignment::{Assignment, Quantized, QuantizedModel};
+pub use interface::{Loader, Obstacle};
+pub use verdict::{Verdict, judge};

@@ -1,0 +1,94 @@
+//! vLLM, with its code for compressed-tensors.
+
+use super::assignment::{Assignment, Quantized, QuantizedModel};
+use super::interface::{Answer, Loader};
+use crate::container::checkpoint::Tensor;
+use crate::format::scheme::{ActivationScale, Number, Scheme};
+use crate::format::{Code, Rtn, Scaling};
+use crate::model::anatomy::{Anatomy, Fusion, experts_of, is_tested_type, module_of};
+
+/// It reshapes every tensor of their modules, and so fails on a packed weight's `weight_shape`.
+const WITHOUT_PACKED_WEIGHTS: &[&str] = &["bloom"];
+
+/// Its layers have other names than the file's, so no pattern in the config can single one out.
+const RENAMES_LAYERS: &[&str] = &[
+    "bert",
+    "camembert",
+    "falcon_h1",
+    "lfm2_moe",
+    "minimax_m2",
+    "roberta",
+    "whisper",
+    "xlm-roberta",
+];
+
+/// False only if it is known to have no class for the model.
+pub fn may_have_class(anatomy: &Anatomy) -> bool {
+    let is_listed = |name| include_str!("vllm_model_types.txt").lines().any(|line| line == name);
+    !anatomy.is_diffusion
+        && anatomy.model_type.is_none_or(|name| is_listed(name) || !is_tested_type(name))
+}
+
+pub struct Vllm;
+
+impl Loader for Vllm {
+    fn name(&self) -> &'static str {
+        "vLLM"
+    }
+
+    /// It has no kernels for int4 activations, or for groups of 16 or 256.
+    fn reads(&self, scheme: Scheme, format: Rtn) -> bool {
+        scheme.activations().is_none_or(|activations| activations.format != Number::Int(4))
+            && !matches!(format.scaling, Scaling::Group(16 | 256))
+    }
+
+    fn fuses_layers(&self) -> bool {
+        true
+    }
+
+    fn answer(&self, model: &QuantizedModel) -> Answer {
+        let anatomy = model.anatomy;
+        let loads = may_have_class(anatomy)
+            && model.quantized().all(|(tensor, to)| reads_weight(anatomy, tensor, to))
+            && model.expert_formats().flatten().all(has_moe_kernel)
+            && !(anatomy.is_any_of(RENAMES_LAYERS) && model.assignments.iter().any(is_singled_out));
+        if loads { Answer::loads_if_tested(anatomy) } else { Answer::Declines }
+    }
+}
+
+fn reads_weight(anatomy: &Anatomy, tensor: &Tensor, to: Quantized) -> bool {
+    let module = module_of(tensor).unwrap_or_default();
+    let suits_class = if to.is_packed() {
+        !anatomy.is_any_of(WITHOUT_PACKED_WEIGHTS)
+    } else {
+        // It transposes whatever a Conv1D module has as its `weight`.
+        !anatomy.is_conv1d
+    };
+    // A block of 128 rows may not span two members of a fused layer. MLA's KV projection comes last.
+    let has_shared_block = to.format.scaling == Scaling::Block
+        && !tensor.shape[0].is_multiple_of(128)
+        && Fusion::of(module).is_some()
+        && !module.ends_with("kv_a_proj_with_mqa");
+    Vllm.reads(to.scheme, to.format)
+        && suits_class
+        && !has_shared_block
+        && !anatomy.is_in_mamba(module)
+}
+
+fn has_moe_kernel(Quantized { scheme, format, .. }: Quantized) -> bool {
+    let activation_scale = scheme.activations().map(|activations| activations.scale);
+    match format.code {
+        Code::Int { bits, symmetric, packed: true } => symmetric || bits == 4,
+        Code::Int { bits, .. } => {
+            bits == 8
+                && format.scaling == Scaling::Row
+                && activation_scale == Some(ActivationScale::PerToken)
+        }
+        _ => format.scaling != Scaling::Row || activation_scale.is_some(),
+    }
+}
+
+/// Experts are found by the word `experts`, whatever their layer is called.
+fn is_singled_out(assignment: &Assignment) -> bool {
+    assignment.is_users_choice && experts_of(assignment.tensor).is_none()
+}

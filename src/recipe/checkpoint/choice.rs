@@ -1,0 +1,27 @@
+//! What becomes of one tensor of a checkpoint, and why.
+
+use crate::container::checkpoint::Tensor;
+use crate::format::Precision;
+use crate::loader::{Assignment, Quantized};
+use crate::recipe::reason::Reason;
+
+pub struct Choice<'a> {
+    pub tensor: &'a Tensor,
+    /// None if it stays float.
+    pub to: Option<Quantized>,
+    pub reason: Reason,
+}
+
+impl<'a> Choice<'a> {
+    pub fn assignment(&self, cast: Option<Precision>) -> Assignment<'a> {
+        let is_default = matches!(
+            self.reason,
+            Reason::BaseType
+                | Reason::LeastError(_)
+                | Reason::NeverTaken(_)
+                | Reason::OnlyOnRequest(_)
+                | Reason::Obstacle(_)
+        );
+        Assignment { tensor: self.tensor, to: self.to, cast, is_users_choice: !is_default }
+    }
+}

@@ -1,0 +1,60 @@
+//! Decides for one tensor by itself: by its kind, the user's patterns, and the rules of a recipe.
+
+use super::choice::Choice;
+use super::settings::{Preset, Settings};
+use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::layout::Uptake;
+use crate::loader::Quantized;
+use crate::model::anatomy::{Anatomy, experts_of, fused_origin, module_of};
+use crate::recipe::reason::Reason;
+
+/// `tensor` is one of the anatomy's model, which may be a restated form of `source`.
+pub fn decide<'a>(
+    anatomy: &Anatomy,
+    source: &Checkpoint,
+    tensor: &'a Tensor,
+    settings: &Settings,
+) -> Choice<'a> {
+    let keep = |reason| Choice { tensor, to: None, reason };
+    let kind = anatomy.kind_of(tensor);
+    let uptake = settings.layout.takes(kind);
+    if uptake == Uptake::Never {
+        return keep(Reason::NeverTaken(kind));
+    }
+
+    // An expert also answers to the module that holds it, and to the tensor that it was split from.
+    let module = module_of(tensor).unwrap_or_default();
+    let experts = experts_of(tensor);
+    let origin = experts.as_ref().and_then(|experts| fused_origin(source, experts, module));
+    let mut names = vec![&*tensor.name, module];
+    names.extend(experts.as_deref());
+    names.extend(origin.map(|fused| &*fused.name));
+    let selected = match settings.selection.choose(&names) {
+        Ok(selected) => selected,
+        Err(reason) => return keep(reason),
+    };
+    if let Some(obstacle) = settings.layout.obstacle(anatomy, tensor) {
+        return keep(Reason::Obstacle(obstacle));
+    }
+    if uptake == Uptake::OnRequest && !selected.is_named_by_include {
+        return keep(Reason::OnlyOnRequest(kind));
+    }
+
+    let (preset, reason) = match selected.own_type {
+        Some((preset, reason)) => (Some(preset), reason),
+        None => settings
+            .recipe
+            .choose(&tensor.name, &tensor.shape)
+            .unwrap_or((Some(settings.base), Reason::BaseType)),
+    };
+    match preset.and_then(|preset| quantized(tensor, preset, settings)) {
+        Some(to) => Choice { tensor, to: Some(to), reason },
+        None => keep(Reason::KeptBy(reason.into())),
+    }
+}
+
+/// None for a type that quantizes no weights.
+fn quantized(tensor: &Tensor, preset: Preset, settings: &Settings) -> Option<Quantized> {
+    let format = settings.layout.format(preset.scheme, tensor.dtype.precision()?)?;
+    Some(Quantized { type_name: preset.name, scheme: preset.scheme, format })
+}
