@@ -9,7 +9,7 @@ use super::json;
 use crate::io::read_text;
 
 /// How transformers and diffusers name such files.
-const STARTS: [&str; 8] = [
+const USUAL_STARTS: [&str; 8] = [
     "configuration_",
     "feature_extraction_",
     "image_processing_",
@@ -20,29 +20,29 @@ const STARTS: [&str; 8] = [
     "video_processing_",
 ];
 
-const LARGEST: usize = 16 << 20;
+const LARGEST_FILE: usize = 16 << 20;
 
-/// Of the `files` below `root`, the Python files that have a usual name, that one of the `configs`
-/// names a class in, or that another of these imports.
+/// Picks from the `files` below `root`. A Python file counts if it has a usual name, if one of the
+/// `configs` names a class in it, or if another one that counts imports it.
 pub fn model_code(root: &Path, files: &[PathBuf], configs: &[PathBuf]) -> BTreeSet<PathBuf> {
     let is_python = |path: &&PathBuf| path.extension().is_some_and(|extension| extension == "py");
     let python: BTreeSet<_> = files.iter().filter(is_python).collect();
     let has_usual_name = |path: &&PathBuf| {
         let name = path.to_string_lossy();
-        path.iter().count() == 1 && STARTS.iter().any(|start| name.starts_with(start))
+        path.iter().count() == 1 && USUAL_STARTS.iter().any(|start| name.starts_with(start))
     };
     let mut pending: Vec<PathBuf> =
         python.iter().copied().filter(has_usual_name).cloned().collect();
     pending.push(Path::new("custom_generate").join("generate.py"));
     for config in configs {
-        let text = read_text(&root.join(config), LARGEST).unwrap_or_default();
+        let text = read_text(&root.join(config), LARGEST_FILE).unwrap_or_default();
         add_named_modules(&json::parse(&text).unwrap_or_default(), &mut pending);
     }
 
     let mut found = BTreeSet::new();
     while let Some(path) = pending.pop() {
         if python.contains(&path) && found.insert(path.clone()) {
-            let source = read_text(&root.join(&path), LARGEST).unwrap_or_default();
+            let source = read_text(&root.join(&path), LARGEST_FILE).unwrap_or_default();
             pending.extend(source.lines().flat_map(|line| imported_by(&path, line)));
             pending.push(path.with_file_name("__init__.py"));
         }
@@ -80,6 +80,7 @@ fn imported_by(importer: &Path, line: &str) -> Vec<PathBuf> {
     members.chain(files_of(package, name)).collect()
 }
 
+/// Where Python looks for a dotted `module` of this `package`.
 fn files_of(package: &Path, module: &str) -> [PathBuf; 2] {
     let mut path = package.to_path_buf();
     path.extend(module.split('.').filter(|part| !part.is_empty()));

@@ -8,10 +8,11 @@ use serde_json::{Map, Value};
 use crate::io::names::{looks_like_absolute_path, without_folders};
 use crate::io::paths_in_text::without_paths;
 
-/// The ends of the keys under which a text such as `/*/` is meant for the model.
+/// Keys that end in these hold text for the model, in which `/*/` may be a token and is no path.
 const TEXT_KEYS: [&str; 7] =
     ["_token", "_tokens", "_tokens_decoder", "_template", "prompt", "prompts", "stop_strings"];
 
+/// What a path into a home folder contains.
 const HOMES: [&str; 5] = ["/home/", "/Users/", "/root/", r":\Users\", ":/Users/"];
 
 /// Leaves only the file's name of each absolute path. Tells whether there was any.
@@ -32,15 +33,19 @@ pub fn shorten_in_json(value: &mut Value) -> bool {
             true
         }
         Value::Array(items) => {
-            items.iter_mut().fold(false, |any, item| shorten_in_json(item) | any)
+            let mut has_changed = false;
+            for item in items {
+                has_changed |= shorten_in_json(item);
+            }
+            has_changed
         }
         Value::Object(object) => shorten_in_object(object),
         _ => false,
     }
 }
 
-/// The same for the paths that a card's front matter has, as transformers' `Trainer` writes them, and
-/// for any into a home folder. Others are examples, such as `/path/to/model`.
+/// Shortens the paths in a model card's YAML front matter, where transformers' `Trainer` records
+/// them, and any path into a home folder. Other paths are examples, such as `/path/to/model`.
 pub fn shorten_in_card(card: &str) -> String {
     let front_matter =
         card.trim_start().strip_prefix("---").and_then(|rest| rest.split_once("\n---"));
@@ -53,14 +58,19 @@ pub fn shorten_in_card(card: &str) -> String {
     let in_homes = words_of(card).filter(|word| HOMES.iter().any(|home| word.contains(home)));
     let mut paths: Vec<_> = values.chain(words_of(front_matter)).chain(in_homes).collect();
     paths.retain(|path| looks_like_absolute_path(path));
+    // The longest come first, since one path may start with another.
     paths.sort_by_key(|path| (Reverse(path.len()), *path));
     paths.dedup();
 
     // A path may also stand inside a value, as in PEFT's tag `base_model:adapter:PATH`.
-    let within_values =
-        without_paths(front_matter).map(|yaml| card.replacen(front_matter, &yaml, 1));
-    let card = within_values.unwrap_or_else(|| card.into());
-    paths.into_iter().fold(card, |card, path| card.replace(path, without_folders(path)))
+    let mut card = match without_paths(front_matter) {
+        Some(yaml) => card.replacen(front_matter, &yaml, 1),
+        None => card.into(),
+    };
+    for path in paths {
+        card = card.replace(path, without_folders(path));
+    }
+    card
 }
 
 fn words_of(text: &str) -> impl Iterator<Item = &str> {

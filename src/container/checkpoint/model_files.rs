@@ -1,6 +1,11 @@
 //! Which files belong to a model besides its weights. Downloads and copies both go by this list, so
 //! whatever else a folder holds, such as training data and logs, stays where it is.
 
+use std::path::Path;
+
+/// Where transformers saves every chat template but the default one.
+pub const TEMPLATE_FOLDER: &str = "additional_chat_templates";
+
 /// What transformers, sentence-transformers and diffusers look for, in lower case.
 const NAMES: [&str; 34] = [
     "added_tokens.json",
@@ -61,7 +66,7 @@ pub fn is_side_file(path: &str) -> bool {
     let path = path.to_lowercase();
     match path.split('/').collect::<Vec<_>>()[..] {
         [name] => is_read_by_loaders(name) || is_document(name) || name.ends_with(".py"),
-        ["additional_chat_templates", name] => name.ends_with(".jinja"),
+        [TEMPLATE_FOLDER, name] => name.ends_with(".jinja"),
         [folder, name] if is_module_folder(folder) => {
             is_read_by_loaders(name) || name == "model.safetensors"
         }
@@ -71,7 +76,15 @@ pub fn is_side_file(path: &str) -> bool {
     }
 }
 
-/// Whether it is named as a module of sentence-transformers is, such as `2_Dense`.
+/// Whether it is a JSON file of settings, as opposed to a vocabulary.
+pub fn is_config(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    ["config.json", "config_sentence_transformers.json", "model_index.json", "modules.json"]
+        .iter()
+        .any(|end| name.ends_with(end))
+}
+
+/// Whether it has the form that sentence-transformers gives a module's folder, such as `2_Dense`.
 pub fn is_module_folder(name: &str) -> bool {
     name.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok())
 }

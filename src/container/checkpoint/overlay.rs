@@ -1,12 +1,16 @@
-//! The files that a trainer saves beside an adapter, which take the place of the base model's.
+//! The files that a trainer saves beside a LoRA adapter, such as a tokenizer with new tokens. Once the
+//! adapter is merged, they take the place of the base model's.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use super::setting::Object;
-use super::side_files::{SideFiles, names_in};
-use super::{Checkpoint, absolute, check_is_inside, json, name_of};
+use serde_json::{Map, Value};
+
+use super::folder::{absolute, is_present, name_of, names_in, repository_name};
+use super::json;
+use super::links::check_is_inside;
+use super::model_files::TEMPLATE_FOLDER;
 use crate::error::Result;
 use crate::io::read_text_start;
 
@@ -31,7 +35,7 @@ const VOCABULARIES: [&str; 8] = [
 const TOKENIZER_SETTINGS: [&str; 3] =
     [TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"];
 const TEMPLATES: [&str; 3] =
-    ["chat_template.jinja", PROCESSOR_TEMPLATE, "additional_chat_templates"];
+    ["chat_template.jinja", PROCESSOR_TEMPLATE, TEMPLATE_FOLDER];
 const OTHER_SETTINGS: [&str; 4] = [
     GENERATION_CONFIG,
     "preprocessor_config.json",
@@ -42,16 +46,28 @@ const OTHER_SETTINGS: [&str; 4] = [
 /// Empty for a model into which nothing has been merged.
 #[derive(Clone, Default)]
 pub struct Overlay {
-    /// The folder that each file now comes from. None where the base model's is only dropped.
-    folders: BTreeMap<&'static str, Option<PathBuf>>,
-    /// The names of the adapters.
-    names: Vec<OsString>,
-    /// The folders that they were saved to.
-    adapters: Vec<PathBuf>,
-    /// A hash of the adapters' weights. They may change too few rows for a sample to tell.
+    /// The files and folders that are no longer the base model's, by name.
+    replaced: BTreeMap<&'static str, Replacement>,
+    adapters: Vec<MergedAdapter>,
+    /// A hash of the adapters' weights, which may change too few rows for a sample to show.
     pub fingerprint: Option<u64>,
-    /// What a new checkpoint gets, if that differs from the file.
-    pub generation_config: Option<Object>,
+    /// The `generation_config.json` for a new checkpoint, if the merge has changed it.
+    pub generation_config: Option<Map<String, Value>>,
+}
+
+#[derive(Clone)]
+enum Replacement {
+    /// By the file of the same name in this folder.
+    From(PathBuf),
+    /// By nothing.
+    Dropped,
+}
+
+#[derive(Clone)]
+struct MergedAdapter {
+    name: OsString,
+    /// Where the trainer has saved its side files.
+    folder: PathBuf,
 }
 
 /// A file of an adapter that a new checkpoint gets.
@@ -60,100 +76,93 @@ pub struct OverlaidFile<'a> {
     pub name: PathBuf,
 }
 
-impl Checkpoint {
-    /// The path of one of the small files beside the weights, if the model has it.
-    pub fn side_file(&self, name: impl AsRef<Path>) -> Option<PathBuf> {
-        self.overlay.locate(self.folder.as_deref(), name.as_ref())
-    }
+impl Overlay {
+    /// Takes the files that were saved with an adapter, and tells whether a tokenizer is among them.
+    /// `base` is the base model's folder.
+    pub(super) fn add(&mut self, adapter: &Path, base: Option<&Path>) -> Result<bool> {
+        let saved = saved_folder(adapter);
+        let has = |name: &&str| is_present(&saved.join(name));
+        let is_in_base = base.is_some_and(|base| is_same(base, adapter));
 
-    /// Gives the model the adapter's name and the files that were saved with it. Tells whether a
-    /// tokenizer is among them.
-    pub fn overlay_with(&mut self, adapter: &Path) -> Result<bool> {
-        let saved = &saved_folder(adapter);
-        let has = |name: &&str| saved.join(name).symlink_metadata().is_ok();
-        let has_vocabulary = VOCABULARIES.iter().any(has);
-        let is_own_folder = self.folder.as_ref().is_some_and(|it| is_same(it, adapter));
-
-        // A tokenizer or a template goes as a whole: a file that was left could win over the new.
-        let mut dropped = vec![ADAPTER_CONFIG, ADAPTER_WEIGHTS];
-        if has_vocabulary {
-            dropped.extend(VOCABULARIES);
-        }
-        if has_vocabulary && has(&TOKENIZER_CONFIG) {
-            dropped.extend(TOKENIZER_SETTINGS);
-        }
-        if TEMPLATES.iter().any(has) {
-            dropped.extend(TEMPLATES);
-        } else if has(&TOKENIZER_CONFIG) && has_template(&saved.join(TOKENIZER_CONFIG))? {
-            // A processor does not read the tokenizer's config, and so keeps its own template.
-            dropped.extend(TEMPLATES.iter().filter(|&&name| name != PROCESSOR_TEMPLATE));
-        }
-        if !is_own_folder {
+        let mut dropped = superseded_by(&saved)?;
+        if !is_in_base {
+            // The base model's card describes another model.
             dropped.push(CARD);
         }
-        let overlay = &mut self.overlay;
-        overlay.folders.extend(dropped.into_iter().map(|name| (name, None)));
+        for name in dropped {
+            self.replaced.insert(name, Replacement::Dropped);
+        }
         let known = [&VOCABULARIES[..], &TOKENIZER_SETTINGS, &TEMPLATES, &OTHER_SETTINGS].concat();
         for name in known.into_iter().filter(has) {
-            overlay.folders.insert(name, Some(saved.clone()));
+            self.replaced.insert(name, Replacement::From(saved.clone()));
         }
         if has(&GENERATION_CONFIG) {
-            overlay.generation_config = None;
+            self.generation_config = None;
         }
-        overlay.names.push(if is_own_folder { "lora".into() } else { adapter_name(adapter) });
-        overlay.adapters.push(saved.clone());
+        let name = if is_in_base { "lora".into() } else { adapter_name(adapter) };
+        self.adapters.push(MergedAdapter { name, folder: saved.clone() });
 
-        let card = OverlaidFile { folder: saved, name: CARD.into() };
-        for OverlaidFile { folder, name } in self.overlay.files()?.into_iter().chain([card]) {
+        for OverlaidFile { folder, name } in self.files()? {
             check_is_inside(folder, &folder.join(name))?;
         }
-        Ok(has_vocabulary || TOKENIZER_SETTINGS.iter().any(has))
+        check_is_inside(&saved, &saved.join(CARD))?;
+        Ok(VOCABULARIES.iter().any(has) || TOKENIZER_SETTINGS.iter().any(has))
     }
-}
 
-impl Overlay {
     pub fn is_empty(&self) -> bool {
         self.adapters.is_empty()
     }
 
-    /// `base` is the base model's folder. A broken link counts, so that reading it gives the cause.
+    /// Where a side file now is, if there is one. `base` is the base model's folder.
     pub fn locate(&self, base: Option<&Path>, name: &Path) -> Option<PathBuf> {
-        let folder = self.folder_of(name).map_or(base, Option::as_deref)?;
-        Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok())
+        let folder = match self.replacement_of(name) {
+            Some(Replacement::From(folder)) => folder,
+            Some(Replacement::Dropped) => return None,
+            None => base?,
+        };
+        Some(folder.join(name)).filter(|path| is_present(path))
     }
 
     /// None if the file is still the base model's.
-    fn folder_of(&self, name: &Path) -> Option<&Option<PathBuf>> {
-        self.folders.get(name.iter().next()?.to_str()?)
+    fn replacement_of(&self, name: &Path) -> Option<&Replacement> {
+        self.replaced.get(name.iter().next()?.to_str()?)
     }
 
-    /// Whether `path` is one that it has taken from an adapter.
+    /// The name of each file or folder that comes from an adapter, and the folder that holds it.
+    fn taken(&self) -> impl Iterator<Item = OverlaidFile<'_>> {
+        self.replaced.iter().filter_map(|(name, replacement)| match replacement {
+            Replacement::From(folder) => Some(OverlaidFile { folder, name: name.into() }),
+            Replacement::Dropped => None,
+        })
+    }
+
+    /// Whether `path` is a file that it has taken from an adapter.
     pub fn has_file(&self, path: &Path) -> bool {
-        let holds = |(name, folder): (&&str, &Option<PathBuf>)| {
-            folder.as_ref().is_some_and(|folder| path.starts_with(folder.join(name)))
-        };
-        self.folders.iter().any(holds)
+        self.taken().any(|OverlaidFile { folder, name }| path.starts_with(folder.join(name)))
     }
 
-    /// That of the last adapter that has one.
-    pub fn card(&self) -> Option<PathBuf> {
-        self.adapters.iter().rev().map(|folder| folder.join(CARD)).find(|path| path.exists())
-    }
-
+    /// The files that it has taken. From a folder, those are the chat templates.
     pub fn files(&self) -> Result<Vec<OverlaidFile<'_>>> {
         let mut files = Vec::new();
-        for (name, folder) in &self.folders {
-            let Some(folder) = folder else { continue };
-            let name = Path::new(name);
-            if folder.join(name).is_dir() {
-                let inner = names_in(&folder.join(name))?.into_iter().map(|it| name.join(it));
-                let templates = inner.filter(|it| it.extension() == Some("jinja".as_ref()));
-                files.extend(templates.map(|name| OverlaidFile { folder, name }));
-            } else {
-                files.push(OverlaidFile { folder, name: name.into() });
+        for OverlaidFile { folder, name } in self.taken() {
+            let path = folder.join(&name);
+            if !path.is_dir() {
+                files.push(OverlaidFile { folder, name });
+                continue;
+            }
+            for inner in names_in(&path)? {
+                if Path::new(&inner).extension() == Some("jinja".as_ref()) {
+                    files.push(OverlaidFile { folder, name: name.join(inner) });
+                }
             }
         }
         Ok(files)
+    }
+
+    /// The model card of the last adapter that has one.
+    pub fn card(&self) -> Option<PathBuf> {
+        let mut cards = self.adapters.iter().map(|adapter| adapter.folder.join(CARD));
+        cards.rfind(|path| path.exists())
     }
 
     /// Whether a new checkpoint gets this file from the merge, and not by a copy.
@@ -161,28 +170,25 @@ impl Overlay {
         self.generation_config.is_some() && name == Path::new(GENERATION_CONFIG)
     }
 
-    /// Takes what has been replaced out of the base model's files. Its card describes another model.
-    pub fn remove_from(&self, files: &mut SideFiles, base: &Path) {
-        let is_adapter = |name: &Path| self.adapters.iter().any(|it| is_same(it, &base.join(name)));
-        let stays = |name: &PathBuf| {
-            self.folder_of(name).is_none() && !self.rewrites(name) && !is_adapter(name)
-        };
-        files.copied.retain(stays);
-        files.left_out.retain(stays);
+    /// Whether this entry of the base model's folder has been replaced, or is a merged adapter.
+    pub(super) fn hides(&self, base: &Path, name: &Path) -> bool {
+        self.replacement_of(name).is_some()
+            || self.rewrites(name)
+            || self.adapters.iter().any(|adapter| is_same(&adapter.folder, &base.join(name)))
     }
 
     /// `<base>-<adapter>`, or just the adapter's name if that starts with the base's.
-    pub fn name_after(&self, base: OsString) -> OsString {
+    pub(super) fn name_after(&self, base: OsString) -> OsString {
         let lower = |name: &OsStr| name.to_string_lossy().to_lowercase();
         let mut name = base;
-        for adapter in &self.names {
-            if lower(adapter).starts_with(&format!("{}-", lower(&name))) {
-                name = adapter.clone();
+        for adapter in &self.adapters {
+            if lower(&adapter.name).starts_with(&format!("{}-", lower(&name))) {
+                name = adapter.name.clone();
             } else {
                 name.push("-");
-                name.push(adapter);
+                name.push(&adapter.name);
             }
-            // An output's name drops a precision at the end, which could leave the base's name.
+            // An output's name drops a precision at its end, which could leave just the base's name.
             if ["f16", "f32"].iter().any(|precision| lower(&name).ends_with(precision)) {
                 name.push("-lora");
             }
@@ -191,13 +197,33 @@ impl Overlay {
     }
 }
 
-/// In the Hugging Face cache it is the repository's, and then that of any folder in it.
+/// The base model's files that must go, given those in `saved`. A tokenizer or a chat template is
+/// replaced as a whole, since a loader could prefer a file that was left to the new one.
+fn superseded_by(saved: &Path) -> Result<Vec<&'static str>> {
+    let has = |name: &&str| is_present(&saved.join(name));
+    let mut names = vec![ADAPTER_CONFIG, ADAPTER_WEIGHTS];
+    if VOCABULARIES.iter().any(has) {
+        names.extend(VOCABULARIES);
+        if has(&TOKENIZER_CONFIG) {
+            names.extend(TOKENIZER_SETTINGS);
+        }
+    }
+    if TEMPLATES.iter().any(has) {
+        names.extend(TEMPLATES);
+    } else if has(&TOKENIZER_CONFIG) && has_template(&saved.join(TOKENIZER_CONFIG))? {
+        // A processor does not read the tokenizer's config, and so keeps its own template.
+        names.extend(TEMPLATES.iter().filter(|&&name| name != PROCESSOR_TEMPLATE));
+    }
+    Ok(names)
+}
+
+/// In the Hugging Face cache that is `<repository>`, or `<repository>-<subfolder>`.
 fn adapter_name(adapter: &Path) -> OsString {
     let mut name = name_of(adapter);
     let path = absolute(adapter);
     let own = path.file_name().unwrap_or_default();
     let is_snapshot = path.parent().is_some_and(|parent| parent.ends_with("snapshots"));
-    let is_in_cache = path.iter().any(|part| part.as_encoded_bytes().starts_with(b"models--"));
+    let is_in_cache = path.iter().any(|part| repository_name(part).is_some());
     if is_in_cache && !is_snapshot && own != name {
         name.push("-");
         name.push(own);
@@ -216,9 +242,10 @@ fn saved_folder(adapter: &Path) -> PathBuf {
 }
 
 fn has_template(tokenizer_config: &Path) -> Result<bool> {
-    Ok(json::read(tokenizer_config)?.get("chat_template").is_some_and(|it| !it.is_null()))
+    let config = json::read(tokenizer_config)?;
+    Ok(config.get("chat_template").is_some_and(|template| !template.is_null()))
 }
 
-fn is_same(a: &Path, b: &Path) -> bool {
-    same_file::is_same_file(a, b).unwrap_or(false)
+fn is_same(first: &Path, second: &Path) -> bool {
+    same_file::is_same_file(first, second).unwrap_or(false)
 }

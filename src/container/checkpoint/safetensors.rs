@@ -17,6 +17,7 @@ use crate::tensor::Matrix;
 /// The format's own limit.
 pub const LARGEST_HEADER: u64 = 100_000_000;
 const METADATA: &str = "__metadata__";
+const TRUNCATED: &str = "the file is truncated; download it again";
 
 #[expect(non_camel_case_types, clippy::upper_case_acronyms, reason = "the format's own names")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,8 +59,14 @@ impl Dtype {
         }
     }
 
+    /// None unless it is one of the float types that requant reads as weights.
     pub fn precision(self) -> Option<Precision> {
-        [Precision::F32, Precision::F16, Precision::BF16].into_iter().find(|&it| self == it.into())
+        match self {
+            Self::F32 => Some(Precision::F32),
+            Self::F16 => Some(Precision::F16),
+            Self::BF16 => Some(Precision::BF16),
+            _ => None,
+        }
     }
 
     pub fn bytes_for(self, shape: &[usize]) -> usize {
@@ -91,6 +98,7 @@ pub struct Tensor {
     /// The row length comes last.
     pub shape: Vec<usize>,
     pub data: Span,
+    /// The index of its file among the checkpoint's shards.
     pub shard: usize,
     /// Its values, if they are not just `data`: decoded, or with an adapter merged in.
     pub view: Option<Arc<Matrix>>,
@@ -108,6 +116,7 @@ impl Tensor {
     }
 }
 
+/// A tensor in the JSON header.
 #[derive(Serialize, Deserialize)]
 struct Entry {
     dtype: Dtype,
@@ -119,50 +128,61 @@ pub fn looks_like_safetensors(bytes: &[u8]) -> bool {
     matches!(bytes, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
 }
 
-/// The file's own metadata, and its tensors in the order of their data.
+/// The file's `__metadata__`, and its tensors in the order of their data.
 pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tensor>), Fault> {
-    let truncated = || "the file is truncated; download it again".to_string();
-    let (len, rest) = file.split_first_chunk().ok_or_else(truncated)?;
+    let (len, rest) = file.split_first_chunk().ok_or(TRUNCATED)?;
     let len = u64::from_le_bytes(*len);
     if len > LARGEST_HEADER {
         return Err(format!("its header has {len} bytes, and the limit is {LARGEST_HEADER}").into());
     }
-    let (header, data) = rest.split_at_checked(len as usize).ok_or_else(truncated)?;
+    let (header, data) = rest.split_at_checked(len as usize).ok_or(TRUNCATED)?;
+    let data_start = file.len() - data.len();
+
     // Entries stay unparsed here: as a tree of `Value`s, a header would take fifty times its size.
     let damaged = |error| format!("its header is damaged: {error}");
-    let mut header: BTreeMap<String, &RawValue> =
+    let mut entries: BTreeMap<String, &RawValue> =
         serde_json::from_slice(header).map_err(damaged)?;
-    let metadata = header
-        .remove(METADATA)
-        .map(|raw| super::json::parse(raw.get()))
-        .transpose()
-        .map_err(damaged)?;
-    let start = file.len() - data.len();
-    let tensor = |(name, entry): (String, &RawValue)| {
-        let Entry { dtype, shape, data_offsets: [first, end] } = serde_json::from_str(entry.get())
-            .map_err(|error| Fault::of_tensor(&name, format!("is damaged: {error}")))?;
-        // Zeros count as one, so that the other dimensions cannot overflow a later product.
-        let bound = shape.iter().try_fold(64usize, |product, &len| product.checked_mul(len.max(1)));
-        if bound.is_none() || end.checked_sub(first) != Some(dtype.bytes_for(&shape)) {
-            return Err(Fault::naming(
-                &name,
-                format!("the shape of tensor '{name}' does not match its size"),
-            ));
-        } else if end > data.len() {
-            return Err(Fault::naming(&name, truncated()));
-        }
-        let data = Span { source: file.clone(), range: start + first..start + end };
-        Ok(Tensor { name, dtype, shape, data, shard, view: None })
+    let metadata = match entries.remove(METADATA) {
+        Some(raw) => Some(super::json::parse(raw.get()).map_err(damaged)?),
+        None => None,
     };
-    let mut tensors = header.into_iter().map(tensor).collect::<Result<Vec<_>, _>>()?;
-    file.release(0..start);
-    tensors.sort_by_key(|tensor| (tensor.data.range.start, tensor.data.range.end));
-    match tensors.windows(2).find(|pair| pair[0].data.range.end > pair[1].data.range.start) {
-        Some(pair) => {
-            let (first, second) = (&pair[0].name, &pair[1].name);
-            Err(Fault::naming(second, format!("tensors '{first}' and '{second}' overlap")))
+    let mut tensors = Vec::with_capacity(entries.len());
+    for (name, raw) in entries {
+        let Entry { dtype, shape, data_offsets: [start, end] } = Entry::parse(&name, raw)?;
+        if end > data.len() {
+            return Err(Fault::naming(&name, TRUNCATED.into()));
         }
-        None => Ok((metadata, tensors)),
+        let data = Span { source: file.clone(), range: data_start + start..data_start + end };
+        tensors.push(Tensor { name, dtype, shape, data, shard, view: None });
+    }
+    file.release(0..data_start);
+
+    tensors.sort_by_key(|tensor| (tensor.data.range.start, tensor.data.range.end));
+    for [first, second] in tensors.array_windows() {
+        if first.data.range.end > second.data.range.start {
+            let problem = format!("tensors '{}' and '{}' overlap", first.name, second.name);
+            return Err(Fault::naming(&second.name, problem));
+        }
+    }
+    Ok((metadata, tensors))
+}
+
+impl Entry {
+    /// Its offsets span exactly what its shape needs.
+    fn parse(name: &str, raw: &RawValue) -> Result<Self, Fault> {
+        let entry: Self = serde_json::from_str(raw.get())
+            .map_err(|error| Fault::of_tensor(name, format!("is damaged: {error}")))?;
+        // The size in bits must not overflow, for the widest dtype. A dimension of 0 counts as 1,
+        // since later code multiplies the other dimensions without it.
+        let most_bits =
+            entry.shape.iter().try_fold(64usize, |bits, &len| bits.checked_mul(len.max(1)));
+        let [start, end] = entry.data_offsets;
+        if most_bits.is_none() || end.checked_sub(start) != Some(entry.dtype.bytes_for(&entry.shape))
+        {
+            let problem = format!("the shape of tensor '{name}' does not match its size");
+            return Err(Fault::naming(name, problem));
+        }
+        Ok(entry)
     }
 }
 

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use super::paths::{has_model_extension, output_file, output_name, with_type};
 use super::{Export, Output};
-use crate::container::checkpoint::{Checkpoint, Pipeline};
+use crate::container::checkpoint::{Checkpoint, Denoiser, Pipeline};
 use crate::engine::Work;
 use crate::error::{Error, Result};
 use crate::layout::Draft;
@@ -121,8 +121,8 @@ fn plan_pipeline(
     }
     let Export { mut work, steps, mut output, mut warnings } =
         plan_model(model, settings, path.join(name), calibration)?;
-    for (name, denoiser) in later_denoisers {
-        let later = plan_model(denoiser, settings, path.join(name), None)?;
+    for Denoiser { name, model } in later_denoisers {
+        let later = plan_model(model, settings, path.join(name), None)?;
         for mut tensor in later.output.tensors {
             tensor.name = format!("{name}/{}", tensor.name);
             output.tensors.push(tensor);

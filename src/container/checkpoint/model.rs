@@ -1,0 +1,181 @@
+//! A checkpoint that is open: its tensors, its config, and the files around them.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+use super::folder::{CONFIG, absolute, is_present, name_of};
+use super::json;
+use super::links::check_is_inside;
+use super::overlay::Overlay;
+use super::safetensors::{self, Tensor};
+use super::side_files::SideFiles;
+use crate::container::Fault;
+use crate::error::Result;
+use crate::io::Source;
+
+#[derive(Clone)]
+pub struct Checkpoint {
+    /// The folder or the file that was opened.
+    pub path: PathBuf,
+    /// None for a single file with no `config.json` beside it.
+    pub folder: Option<PathBuf>,
+    pub config: Map<String, Value>,
+    /// The name of the `*.safetensors.index.json` file, if there is one.
+    pub index: Option<OsString>,
+    /// Never empty.
+    pub shards: Vec<Shard>,
+    pub tensors: Vec<Tensor>,
+    /// The other components, if `path` is a diffusers pipeline and this is its first denoiser.
+    pub pipeline: Option<Box<Pipeline>>,
+    /// What merged adapters have changed besides the tensors and the config.
+    pub overlay: Overlay,
+    /// The indices of `tensors`, in the order of their names.
+    by_name: Vec<usize>,
+}
+
+#[derive(Clone)]
+pub struct Shard {
+    /// The name under which a loader looks for it.
+    pub name: OsString,
+    pub file: Arc<Source>,
+    pub metadata: Option<Value>,
+}
+
+/// All of a diffusers pipeline but its first denoiser. Each component has a subfolder.
+#[derive(Clone)]
+pub struct Pipeline {
+    /// The subfolder of the first denoiser.
+    pub name: String,
+    pub later_denoisers: Vec<Denoiser>,
+    /// The files outside the denoisers.
+    pub files: SideFiles,
+    /// The size of those that are copied.
+    pub bytes: u64,
+}
+
+#[derive(Clone)]
+pub struct Denoiser {
+    /// Its subfolder.
+    pub name: String,
+    pub model: Checkpoint,
+}
+
+impl Checkpoint {
+    /// Reads the config, and the header of each file. `files` has the name of each [`Shard`].
+    pub(super) fn read(
+        path: &Path,
+        folder: Option<&Path>,
+        index: Option<OsString>,
+        files: Vec<(OsString, Arc<Source>)>,
+    ) -> Result<Self> {
+        let config = match folder.map(|folder| folder.join(CONFIG)) {
+            Some(path) if is_present(&path) => json::read(&path)?,
+            _ => Map::new(),
+        };
+        let mut shards = Vec::new();
+        let mut tensors = Vec::new();
+        for (name, file) in files {
+            let (metadata, own_tensors) = safetensors::read(&file, shards.len())
+                .map_err(|fault| fault.in_file(file.path()))?;
+            tensors.extend(own_tensors);
+            shards.push(Shard { name, file, metadata });
+        }
+        let by_name = in_order_of_names(&tensors);
+        for &[earlier, later] in by_name.array_windows() {
+            let Tensor { name, data, .. } = &tensors[later];
+            if *name == tensors[earlier].name {
+                let fault = Fault::of_tensor(name, "is in another shard too");
+                return Err(fault.in_file(data.source.path()));
+            }
+        }
+        Ok(Self {
+            path: path.into(),
+            folder: folder.map(Into::into),
+            config,
+            index,
+            shards,
+            tensors,
+            pipeline: None,
+            overlay: Overlay::default(),
+            by_name,
+        })
+    }
+
+    /// The same files and config, with other tensors.
+    pub fn with_tensors(&self, tensors: Vec<Tensor>) -> Self {
+        Self { by_name: in_order_of_names(&tensors), tensors, ..self.clone() }
+    }
+
+    pub fn tensor(&self, name: &str) -> Option<&Tensor> {
+        let place = self.by_name.binary_search_by_key(&name, |&index| &self.tensors[index].name);
+        place.ok().map(|place| &self.tensors[self.by_name[place]])
+    }
+
+    /// The path in a form that ends in a name, which `.` and `..` do not.
+    pub fn absolute_path(&self) -> PathBuf {
+        absolute(&self.path)
+    }
+
+    pub fn name(&self) -> OsString {
+        self.overlay.name_after(self.base_name())
+    }
+
+    /// Its name without any adapter's.
+    pub fn base_name(&self) -> OsString {
+        name_of(&self.path)
+    }
+
+    /// The path of one of the small files beside the weights, if the model has it.
+    pub fn side_file(&self, name: impl AsRef<Path>) -> Option<PathBuf> {
+        self.overlay.locate(self.folder.as_deref(), name.as_ref())
+    }
+
+    /// The files in its folder, but for those that a new checkpoint writes anew or takes from an
+    /// adapter.
+    pub fn side_files(&self) -> Result<SideFiles> {
+        let Some(folder) = &self.folder else { return Ok(SideFiles::default()) };
+        let shards = self.shards.iter().filter_map(|shard| shard.file.path().file_name());
+        let rewritten: BTreeSet<_> =
+            shards.chain(self.index.as_deref()).chain([CONFIG.as_ref()]).collect();
+        let mut files = SideFiles::of(folder)?;
+        files.retain(|name| {
+            !rewritten.contains(name.as_os_str()) && !self.overlay.hides(folder, name)
+        });
+        Ok(files)
+    }
+
+    /// Gives the model the adapter's name and the files that were saved with it. Tells whether a
+    /// tokenizer is among them.
+    pub fn overlay_with(&mut self, adapter: &Path) -> Result<bool> {
+        self.overlay.add(adapter, self.folder.as_deref())
+    }
+
+    /// Refuses a config, an index or a shard that is a link out of the model's folder. A file that
+    /// the user has named may lead anywhere.
+    pub fn check_links(&self) -> Result<()> {
+        let Some(folder) = &self.folder else { return Ok(()) };
+        let root = if self.pipeline.is_some() { &self.path } else { folder };
+        let index = self.index.iter().map(|name| folder.join(name));
+        let shards = self.shards.iter().map(|shard| shard.file.path().to_path_buf());
+        for path in index.chain(shards).chain([folder.join(CONFIG)]) {
+            if path != self.path {
+                check_is_inside(root, &path)?;
+            }
+        }
+        for denoiser in self.pipeline.iter().flat_map(|pipeline| &pipeline.later_denoisers) {
+            check_is_inside(root, &root.join(&denoiser.name))?;
+            denoiser.model.check_links()?;
+        }
+        Ok(())
+    }
+}
+
+fn in_order_of_names(tensors: &[Tensor]) -> Vec<usize> {
+    let mut indices = Vec::from_iter(0..tensors.len());
+    indices.sort_by_key(|&index| &tensors[index].name);
+    indices
+}
