@@ -22,7 +22,7 @@ use super::remote::RemoteFile;
 use super::repository::{Repository, is_commit};
 use super::transfer::Transfer;
 use super::{parallel, partial};
-use crate::container::checkpoint::read_index;
+use crate::container::checkpoint::Index;
 use crate::error::{Error, Result, lock};
 use crate::io::names::folder_of;
 use crate::io::{Source, Temporary};
@@ -158,8 +158,8 @@ impl Download {
         let mut needed = needed.map_err(|problem| repository.unsuitable(problem))?;
         if let Some(index) = needed.index {
             self.fetch_missing(&self.describe(std::slice::from_ref(&index), cancel)?, on_progress)?;
-            let (shards, _) =
-                read_index(&self.snapshot().join(&index)).map_err(|error| match error {
+            let Index { shards, .. } =
+                Index::read(&self.snapshot().join(&index)).map_err(|error| match error {
                     Error::Input { problem, .. } => {
                         repository.unsuitable(format!("{index}: {problem}"))
                     }

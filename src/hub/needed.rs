@@ -136,7 +136,7 @@ impl<'a> RemoteFolder<'a> {
         Ok(Needed { side_files, weights: vec![self.path(ADAPTER_WEIGHTS)], index: None })
     }
 
-    /// With the set of weights that `Checkpoint::open_folder` would take.
+    /// With the set of weights that `checkpoint::open_folder` would take.
     fn checkpoint(&self, id: &str) -> Result<Needed, Problem> {
         // Mistral's `consolidated` files are the same weights under other names.
         let is_candidate = |name: &str| {

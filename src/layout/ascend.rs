@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::draft::{Draft, Measured, Storage};
+use super::draft::{Draft, DraftPart, Measured, Storage};
 use super::formats::{code_of, scaling_of};
 use super::interface::{Grouping, Layout, Uptake};
 use super::pytorch;
@@ -85,14 +85,14 @@ impl Layout for Ascend {
         let mut tensors = Vec::with_capacity(model.assignments.len());
         for assignment in &model.assignments {
             let mut storage = store(assignment, &quantized_modules, timesteps);
-            for (part, _) in &storage.parts {
+            for DraftPart { header, .. } in &storage.parts {
                 let is_low_rank =
-                    matches!(part.measured, Some(Measured::LowRankInput | Measured::LowRankOutput));
+                    matches!(header.measured, Some(Measured::LowRankInput | Measured::LowRankOutput));
                 let label = match assignment.to {
                     Some(to) if !is_low_rank => to.type_name,
                     _ => FLOAT,
                 };
-                labels.insert(part.name.to_string(), label.into());
+                labels.insert(header.name.to_string(), label.into());
             }
             if quantizes_attention && is_query_weight(assignment.tensor) {
                 add_attention(&mut storage, &mut labels, assignment.tensor, model)?;
@@ -103,10 +103,8 @@ impl Layout for Ascend {
         let suffix = type_name.to_lowercase();
         let mut draft = Draft::new(model, tensors);
         draft.files.weights = Some(format!("quant_model_weight_{suffix}.safetensors"));
-        draft
-            .files
-            .documents
-            .push((format!("quant_model_description_{suffix}.json"), labels.into()));
+        let description = format!("quant_model_description_{suffix}.json");
+        draft.files.documents.insert(description, labels.into());
         draft.files.are_private = true;
         Ok(draft)
     }

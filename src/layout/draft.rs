@@ -22,7 +22,7 @@ pub struct Files {
     /// The name of one file that takes the place of the source's shards and their index.
     pub weights: Option<String>,
     /// The JSON files that the layout adds, by name.
-    pub documents: Vec<(String, Value)>,
+    pub documents: Object,
     /// Whether the loader refuses files that every user can read.
     pub are_private: bool,
 }
@@ -72,10 +72,15 @@ pub fn torch_name(precision: Precision) -> &'static str {
 pub struct Storage {
     /// What is encoded. A layout may put a view of its own in the place of the tensor's.
     pub matrix: Matrix,
-    pub parts: Vec<(PartHeader, Content)>,
+    pub parts: Vec<DraftPart>,
 }
 
 /// One tensor of the output.
+pub struct DraftPart {
+    pub header: PartHeader,
+    pub content: Content,
+}
+
 pub struct PartHeader {
     pub name: Box<str>,
     pub dtype: Dtype,
@@ -140,6 +145,6 @@ impl Storage {
     fn push(&mut self, header: PartHeader, content: Content) {
         // An MoE model has some 100,000 tensors, so spare capacity adds up.
         self.parts.reserve_exact(1);
-        self.parts.push((header, content));
+        self.parts.push(DraftPart { header, content });
     }
 }

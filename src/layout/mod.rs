@@ -12,9 +12,11 @@ mod draft;
 mod formats;
 mod interface;
 mod pytorch;
+#[cfg(test)]
+mod tests;
 
 pub use ascend::Ascend;
 pub use bitsandbytes::BitsAndBytes;
 pub use compressed_tensors::CompressedTensors;
-pub use draft::{Draft, Files, Measured, PartHeader, Storage};
+pub use draft::{Draft, DraftPart, Files, Measured, PartHeader, Storage};
 pub use interface::{Grouping, Layout, Uptake};

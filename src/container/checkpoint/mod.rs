@@ -13,6 +13,8 @@ mod overlay;
 pub mod safetensors;
 pub mod setting;
 mod side_files;
+#[cfg(test)]
+pub mod testing;
 
 pub use folder::CONFIG;
 pub use index::Index;

@@ -9,7 +9,7 @@ use crate::export::stored;
 use crate::export::summary::PlannedTensor;
 use crate::format::{Format, Rtn};
 use crate::io::Span;
-use crate::layout::{Layout, PartHeader, Storage};
+use crate::layout::{DraftPart, Layout, PartHeader, Storage};
 use crate::method::{absmax, has_tensor_scale, tensor_scale};
 use crate::recipe::checkpoint::Choice;
 use crate::tensor::Matrix;
@@ -36,7 +36,7 @@ impl Stored {
     /// Its parts have no places yet.
     pub fn new(choice: &Choice, Storage { matrix, parts }: Storage) -> Self {
         let part =
-            |(header, content)| Part { header, content, destination: Destination::default() };
+            |DraftPart { header, content }| Part { header, content, destination: Destination::default() };
         Self {
             name: choice.tensor.name.clone(),
             matrix,

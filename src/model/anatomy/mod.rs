@@ -7,6 +7,8 @@ mod experts;
 mod kind;
 mod model_types;
 mod names;
+#[cfg(test)]
+mod tests;
 
 use std::borrow::Cow;
 
