@@ -16,7 +16,7 @@ use crate::export::{Step, layer_key};
 use crate::io::hash_of;
 use crate::method::gptq::hessian_bytes;
 use crate::method::{Calibration, Recorded};
-use crate::model::{Role, Transformer};
+use crate::model::Transformer;
 use crate::recipe::{Effort, Options};
 use crate::runtime::{EXPERTS_AT_ONCE, Text};
 
@@ -116,7 +116,7 @@ impl Schedule {
 
     /// The steps of each layer and then of the head, as far as there are any.
     pub(super) fn by_layer(&self, model: &Transformer) -> Result<Vec<&Steps>> {
-        let members = model.layers.iter().map(|it| &it[Role::AttentionNorm]).chain([model.head()]);
+        let members = model.layers.iter().flat_map(|it| it.iter().next()).chain([model.head()]);
         let steps_of = |name| self.steps.get(layer_key(name)).map_or(&[][..], Vec::as_slice);
         let mut layers: Vec<_> = members.map(|module| steps_of(&module.name)).collect();
         if layers.iter().map(|steps| steps.len()).sum::<usize>() != self.all_steps().count() {

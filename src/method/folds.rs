@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::scheme::{Data, Granularity, Method, Number, Scheme};
-use crate::model::{Family, Module, Role, Transformer, bias_of};
+use crate::model::{Module, Role, bias_of, families, import};
 
 /// Each output of the producer is divided by a scale, and each column of the consumers that takes
 /// it is multiplied by the same.
@@ -56,9 +56,9 @@ pub fn find(
             "NVFP4 cannot be mixed with AWQ or smoothed types in one model".into(),
         ));
     }
-    let damaged = |problem| Error::input(&model.path, format!("it has {problem}"));
-    let Some(transformer) = Transformer::outline(model).map_err(damaged)? else {
-        let families = Family::list(|it| it.is_plain && it.has(Role::Gate));
+    let damaged = |problem| Error::input(&model.path, problem);
+    let Some(transformer) = import::outline(model).map_err(damaged)? else {
+        let families = families::list(|it| it.is_plain && it.has(Role::Gate));
         let limit = format!("requant knows where to fold scales only in {families}");
         if any(is_awq) {
             return Err(Error::input(&model.path, format!("{limit}; GPTQ works for any model")));

@@ -2,18 +2,17 @@
 
 use serde_json::Value;
 
-use super::{Family, Mixer};
+use super::hyperparameters::Mixer;
 use crate::container::Problem;
-use crate::container::checkpoint::setting::{Object, Setting, setting_of};
+use crate::container::checkpoint::setting::{Object, Setting, look_up, parse_setting, setting_of};
 use crate::container::checkpoint::{Checkpoint, json};
 
 /// The usual name of a setting, and one that some family has for it.
-const SYNONYMS: [(&str, &str); 10] = [
+const SYNONYMS: [(&str, &str); 9] = [
     ("num_hidden_layers", "n_layer"),
     ("num_attention_heads", "n_head"),
     ("max_position_embeddings", "n_positions"),
     ("max_position_embeddings", "seq_length"),
-    ("layer_norm_epsilon", "layer_norm_eps"),
     ("hidden_act", "activation_function"),
     ("rope_theta", "rotary_emb_base"),
     ("partial_rotary_factor", "rotary_pct"),
@@ -21,74 +20,85 @@ const SYNONYMS: [(&str, &str); 10] = [
     ("sliding_window_pattern", "_sliding_window_pattern"),
 ];
 
-pub struct Config {
-    pub family: &'static Family,
-    stated: Object,
+/// The values of `layer_types`.
+pub const FULL_ATTENTION: &str = "full_attention";
+pub const SLIDING_ATTENTION: &str = "sliding_attention";
+const LINEAR_ATTENTION: &str = "linear_attention";
+
+pub struct Config<'a> {
+    stated: &'a Object,
     defaults: Object,
 }
 
-impl Config {
-    /// Of a multimodal model, this is the text model's.
-    pub fn of(model: &Checkpoint) -> Result<Self, Problem> {
-        let inner: Option<&Object> = setting_of(&model.config, "text_config")?;
-        let inner = inner.filter(|it| it.contains_key("model_type"));
-        let mut stated = inner.unwrap_or(&model.config).clone();
-        stated.extend(
-            model
-                .config
-                .get_key_value("tie_word_embeddings")
-                .map(|(key, it)| (key.clone(), it.clone())),
-        );
+/// A setting, with the name under which the config has it.
+struct Found<'a> {
+    key: &'a str,
+    value: &'a Value,
+}
 
-        let model_type: Option<&str> = setting_of(&stated, "model_type")?;
-        let model_type = model_type.ok_or("no model_type in a config.json")?;
-        let family = Family::ALL.into_iter().find(|it| it.model_type == model_type);
-        let family = family.ok_or_else(|| format!("the architecture '{model_type}'"))?;
-        let defaults = (family.defaults)().as_object().cloned().unwrap_or_default();
-        Ok(Self { family, stated, defaults })
+impl<'a> Config<'a> {
+    /// `defaults` is an object.
+    pub fn new(model: &'a Checkpoint, defaults: Value) -> Self {
+        let defaults = defaults.as_object().cloned().unwrap_or_default();
+        Self { stated: &model.config, defaults }
     }
+}
 
-    /// The object that holds a setting, and its key there. A null hides the default.
-    fn place<'a>(&'a self, key: &'a str) -> (&'a Object, &'a str) {
-        let synonyms = SYNONYMS.iter().filter(|it| it.0 == key).map(|it| it.1);
-        let stated = [key].into_iter().chain(synonyms).find(|it| self.stated.contains_key(*it));
-        stated.map_or((&self.defaults, key), |key| (&self.stated, key))
+impl Config<'_> {
+    /// A null in the config hides the default, as it does in transformers.
+    fn find<'a>(&'a self, key: &'a str) -> Option<Found<'a>> {
+        let synonyms = SYNONYMS.iter().filter(|(usual, _)| *usual == key).map(|&(_, other)| other);
+        let stated = |key| Some(Found { key, value: look_up(self.stated, key)? });
+        let default = || Some(Found { key, value: self.defaults.get(key)? });
+        let found = [key].into_iter().chain(synonyms).find_map(stated).or_else(default);
+        found.filter(|found| !found.value.is_null())
     }
 
     pub fn get<'a, T: Setting<'a>>(&'a self, key: &'a str) -> Result<Option<T>, Problem> {
-        let (object, key) = self.place(key);
-        setting_of(object, key)
+        self.find(key).map(|found| parse_setting(found.key, found.value)).transpose()
     }
 
     pub fn need<'a, T: Setting<'a>>(&'a self, key: &'a str) -> Result<T, Problem> {
-        self.get(key)?.ok_or_else(|| format!("no {key} in its config.json"))
+        self.get(key)?.ok_or_else(|| format!("its config.json has no {key}"))
     }
 
     pub fn is_on(&self, key: &str) -> Result<bool, Problem> {
         Ok(self.get(key)? == Some(true))
     }
 
-    /// Refuses a setting that has another value than the one which llama.cpp has built in.
-    pub fn check_built_in(&self) -> Result<(), Problem> {
-        let mut built_in = (self.family.built_in)();
-        built_in["is_causal"] = self.family.is_decoder().into();
-        built_in.as_object().into_iter().flatten().try_for_each(|(key, wanted)| {
-            let (object, key) = self.place(key);
-            let is_same = |value: &Value, wanted: &Value| {
-                value == wanted || json::number(value).is_some_and(|it| Some(it) == wanted.as_f64())
-            };
-            let alternatives = wanted.as_array().into_iter().flatten().chain([wanted]);
-            match object.get(key).filter(|it| !it.is_null()) {
-                Some(value) if !alternatives.into_iter().any(|wanted| is_same(value, wanted)) => {
-                    Err(format!("\"{key}\": {} in its config.json", json::to_line(value)))
-                }
-                _ => Ok(()),
-            }
-        })
+    /// A factor or a soft cap. It has to be positive, since llama.cpp takes 0 to mean none.
+    pub fn scale(&self, key: &str) -> Result<f32, Problem> {
+        let scale = self.need::<f64>(key)? as f32;
+        if scale > 0.0 && scale.is_finite() {
+            Ok(scale)
+        } else {
+            Err(format!("its {key} ({scale}) is not a positive number"))
+        }
     }
 
-    /// For each layer, from `layer_types`. Without that, every `period`-th layer is a full one and
-    /// the rest are `other`.
+    /// Refuses a setting unless it has the value that llama.cpp hard-codes. `built_in` is an object,
+    /// in which a list allows each of its items.
+    pub fn check_built_in(&self, built_in: &Value) -> Result<(), Problem> {
+        for (key, allowed) in built_in.as_object().into_iter().flatten() {
+            let Some(Found { key, value }) = self.find(key) else { continue };
+            let allowed = allowed.as_array().map_or(std::slice::from_ref(allowed), Vec::as_slice);
+            let is_same = |wanted: &Value| match wanted.as_f64() {
+                Some(number) => json::number(value) == Some(number),
+                None => value == wanted,
+            };
+            if !allowed.iter().any(is_same) {
+                return Err(format!(
+                    "its config.json has \"{key}\": {}, where llama.cpp hard-codes {}",
+                    json::to_line(value),
+                    allowed[0]
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Each layer's mixer, from `layer_types`. Without that, every `period`-th layer has full
+    /// attention and the rest have `other`.
     pub fn mixers(
         &self,
         layers: usize,
@@ -96,21 +106,45 @@ impl Config {
         period: usize,
     ) -> Result<Vec<Mixer>, Problem> {
         let Some(types) = self.get::<Vec<&str>>("layer_types")? else {
-            let is_full = |layer: usize| layer.is_multiple_of(period);
-            return Ok((1..=layers)
-                .map(|it| if is_full(it) { Mixer::Full } else { other })
-                .collect());
+            let mixer =
+                |number: usize| if number.is_multiple_of(period) { Mixer::Full } else { other };
+            return Ok((1..=layers).map(mixer).collect());
         };
         if types.len() != layers {
-            return Err(format!("{} layer_types for {layers} layers", types.len()));
+            return Err(format!("it has {} layer_types for {layers} layers", types.len()));
         }
         let mixer = |name| match (name, other) {
-            ("full_attention", _) => Ok(Mixer::Full),
-            ("sliding_attention", Mixer::Sliding) | ("linear_attention", Mixer::DeltaNet) => {
-                Ok(other)
-            }
-            _ => Err(format!("a layer of the type '{name}'")),
+            (FULL_ATTENTION, _) => Ok(Mixer::Full),
+            (SLIDING_ATTENTION, Mixer::Sliding) | (LINEAR_ATTENTION, Mixer::DeltaNet) => Ok(other),
+            _ => Err(format!("its layer_types has '{name}', which the architecture lacks")),
         };
         types.into_iter().map(mixer).collect()
+    }
+
+    /// A setting of the full-attention layers' RoPE. The hub's older models have it in
+    /// `rope_scaling` or at the top, and transformers 5 saves it in `rope_parameters`.
+    pub fn rope_setting<'a, T: Setting<'a>>(&'a self, key: &'a str) -> Result<Option<T>, Problem> {
+        for object in self.rope_objects()? {
+            if let Some(value) = setting_of(object, key)? {
+                return Ok(Some(value));
+            }
+        }
+        self.get(key)
+    }
+
+    /// The objects that describe the full-attention layers' RoPE. The first one wins.
+    pub fn rope_objects(&self) -> Result<impl Iterator<Item = &Object>, Problem> {
+        let scaling = self.get("rope_scaling")?;
+        let parameters = match self.rope_by_layer_type()? {
+            Some(by_type) => setting_of(by_type, FULL_ATTENTION)?,
+            None => self.get("rope_parameters")?,
+        };
+        Ok([scaling, parameters].into_iter().flatten())
+    }
+
+    /// `rope_parameters`, if that has an object for each type of layer.
+    pub fn rope_by_layer_type(&self) -> Result<Option<&Object>, Problem> {
+        let parameters = self.get::<&Object>("rope_parameters")?;
+        Ok(parameters.filter(|parameters| parameters.values().any(Value::is_object)))
     }
 }

@@ -1,46 +1,75 @@
 //! The numbers of a model that the shapes of its tensors do not give.
 
+use super::structure::{Gating, Pairs, Routing};
 use crate::container::Problem;
-use crate::container::gguf::Value;
+
+/// llama.cpp's own limit.
+const MOST_LAYERS: usize = 512;
+
+/// Of heads, and of the values in one. It is far above any model's, and small enough to multiply.
+const MOST_IN_ATTENTION: usize = 1 << 16;
 
 #[derive(Debug, Default)]
 pub struct Hyperparameters {
+    /// Never empty.
     pub layers: Vec<LayerShape>,
     /// The most tokens that it was trained to see.
     pub context: usize,
-    /// How many of the latest tokens a [`Mixer::Sliding`] layer sees.
-    pub sliding_window: Option<usize>,
     /// Added to the variance in a norm.
     pub epsilon: f32,
+    pub scales: Scales,
+    /// GPT-NeoX's setting of that name.
+    pub use_parallel_residual: bool,
+
+    /// How many of the latest tokens a [`Mixer::Sliding`] layer sees.
+    pub swa_window: Option<usize>,
+    /// A sliding window that transformers applies, but llama.cpp and requant do not, as in Mistral.
+    /// They agree only on a text that fits in it.
+    pub ignored_window: Option<usize>,
     pub rope: Option<Rope>,
     /// For the sliding layers, if they have one of their own.
     pub sliding_rope: Option<Rope>,
-    /// A factor on the attention scores that llama.cpp has no key for.
-    pub score_factor: Option<f32>,
-    /// How many experts each token goes through.
-    pub experts_used: usize,
+    /// How M-RoPE shares its pairs among time, height and width. On text it is plain RoPE.
+    pub mrope_sections: Option<Vec<usize>>,
     pub latent: Option<Latent>,
-    /// Its "queries" are the heads of values, which outnumber those of keys.
-    pub delta_heads: Option<Heads>,
+    pub delta_heads: Option<DeltaHeads>,
+
+    /// How many experts each token goes through: the k of top-k.
+    pub experts_used: usize,
+    pub router: RouterSettings,
+
     /// The length of each layer's own embedding, or 0.
     pub per_layer_width: usize,
-    /// It has neither an output matrix nor an embedding that is tied to one.
+    /// It has neither an LM head nor an embedding that is tied to one.
     pub lacks_output: bool,
-    /// Settings that only this family has, by their GGUF keys without the architecture.
-    pub own_keys: Vec<(&'static str, Value)>,
-    /// Where llama.cpp computes it otherwise than transformers does, and what was left out.
+    /// Warnings: where llama.cpp computes it otherwise than transformers, and what was left out.
     pub caveats: Vec<String>,
+}
+
+/// The numbers that a model states for its family's [`Scaling`](super::structure::Scaling). Each is
+/// positive.
+#[derive(Debug, Default)]
+pub struct Scales {
+    pub scores: Option<f32>,
+    /// A further factor on the attention scores, for which GGUF has no key.
+    pub score_correction: Option<f32>,
+    pub embedding: Option<f32>,
+    pub residual: Option<f32>,
+    pub logits: Option<f32>,
+    pub score_softcap: Option<f32>,
+    pub logit_softcap: Option<f32>,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct LayerShape {
     pub mixer: Mixer,
     pub heads: Heads,
+    /// It has a dense FFN. In Gemma 4 it may have experts too.
     pub is_dense: bool,
     pub has_experts: bool,
-    /// It attends to the keys and values of an earlier layer.
+    /// It attends to the K and V of an earlier layer.
     pub shares_kv: bool,
-    /// Its keys also serve as its values.
+    /// K's projection also serves as V's.
     pub keys_are_values: bool,
 }
 
@@ -48,84 +77,117 @@ pub struct LayerShape {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mixer {
     Full,
+    /// Sliding-window attention (SWA).
     Sliding,
     DeltaNet,
 }
 
-/// Multi-head latent attention (DeepSeek-V2, 2024). A head's key is a part from the latent, and then
-/// a part with RoPE that all heads share.
-#[derive(Clone, Copy, Debug)]
-pub struct Latent {
-    /// 0 if the queries come from one matrix.
-    pub query_rank: usize,
-    pub kv_rank: usize,
-    pub rope_len: usize,
-    pub value_len: usize,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Heads {
+    /// The number of Q heads.
     pub queries: usize,
-    /// Each key and value serves an equal share of the queries.
+    /// The number of KV heads. In GQA each serves an equal share of the Q heads.
     pub keys: usize,
+    /// `head_dim`
     pub len: usize,
 }
 
-/// Rotary position embedding (Su et al., 2021): pair i of a head turns by base^(−2i/len) radians
-/// for each position.
+/// The sizes of MLA. A head's K is a part that comes from the latent, and then a part with RoPE that
+/// all heads share.
+#[derive(Clone, Copy, Debug)]
+pub struct Latent {
+    /// `q_lora_rank`, or 0 if Q comes from one matrix.
+    pub query_rank: usize,
+    /// `kv_lora_rank`
+    pub kv_rank: usize,
+    /// `qk_rope_head_dim`
+    pub rope_len: usize,
+    /// `v_head_dim`
+    pub value_len: usize,
+}
+
+/// The heads of Gated DeltaNet. Each K head, with its Q head, serves an equal share of the V heads.
+#[derive(Clone, Copy, Debug)]
+pub struct DeltaHeads {
+    pub keys: usize,
+    pub values: usize,
+    pub len: usize,
+}
+
+/// How an MoE router chooses and weights experts.
+#[derive(Debug)]
+pub struct RouterSettings {
+    pub gating: Gating,
+    pub groups: Option<ExpertGroups>,
+    /// Whether the weights of the chosen experts are made to add up to 1: `norm_topk_prob`.
+    pub normalizes: bool,
+    /// A factor on those weights: `routed_scaling_factor`.
+    pub scale: f32,
+}
+
+/// The experts fall into `count` groups, and a token chooses only within the `used` best of them.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertGroups {
+    pub count: usize,
+    pub used: usize,
+}
+
+/// RoPE (Su et al., 2021): pair i of a head rotates by base^(−2i/len) radians for each position.
 #[derive(Debug)]
 pub struct Rope {
     pub base: f64,
-    /// How many values at the start of a head are turned.
+    /// How many values at the start of a head are rotated: llama.cpp's `n_rot`.
     pub len: usize,
     pub pairs: Pairs,
     pub scaling: RopeScaling,
 }
 
-/// Which values of a head turn together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pairs {
-    /// 2i and 2i + 1: ggml's `GGML_ROPE_TYPE_NORMAL`.
-    Neighbours,
-    /// i and i + len/2, as in transformers: ggml's `GGML_ROPE_TYPE_NEOX`.
-    Halves,
-}
-
-/// How the frequencies are slowed for a longer context.
+/// How RoPE's frequencies are lowered for a longer context.
 #[derive(Debug)]
 pub enum RopeScaling {
-    /// The plain frequencies.
     None,
     /// All are divided by this.
     Linear(f64),
     /// Each is divided by its own number, as in Llama 3 and GGUF's `rope_freqs`.
     PerPair(Vec<f32>),
-    /// Peng et al., 2023, with the paper's other constants.
-    Yarn { factor: f64, original_context: usize },
-    /// Ding et al., 2024: divisors for contexts within the original one, and others for longer ones.
-    LongRope { short: Vec<f32>, long: Vec<f32>, original_context: usize, attention_factor: f64 },
+    /// YaRN (Peng et al., 2023), with the paper's other constants. With MLA, the attention scores
+    /// are multiplied by (1 + `log_multiplier` · ln `factor`)².
+    Yarn {
+        factor: f64,
+        original_context: usize,
+        log_multiplier: Option<f32>,
+    },
+    /// LongRoPE (Ding et al., 2024): one list of divisors for texts within the original context,
+    /// and another for longer ones.
+    LongRope {
+        short: Vec<f32>,
+        long: Vec<f32>,
+        original_context: usize,
+        attention_factor: f64,
+    },
 }
 
 impl RopeScaling {
-    /// Where GGUF keeps the numbers of [`Self::PerPair`].
-    pub const TENSOR: &str = "rope_freqs.weight";
+    /// The GGUF tensors that hold the divisors of [`Self::PerPair`] and [`Self::LongRope`].
+    pub const PER_PAIR_TENSOR: &str = "rope_freqs.weight";
+    pub const SHORT_TENSOR: &str = "rope_factors_short.weight";
+    pub const LONG_TENSOR: &str = "rope_factors_long.weight";
 }
 
 impl Hyperparameters {
-    /// llama.cpp's own limit.
-    const MOST_LAYERS: usize = 512;
-
-    /// With layers that all have full attention and a dense feed-forward.
-    pub(super) fn dense(
+    /// Every layer starts with full attention and a dense FFN.
+    pub(super) fn new(
         layers: usize,
         heads: Heads,
         context: usize,
         epsilon: f64,
+        routing: Routing,
     ) -> Result<Self, Problem> {
-        if !(1..=Self::MOST_LAYERS).contains(&layers) {
-            return Err(format!("{layers} layers"));
-        } else if !(0.0..1e30).contains(&epsilon) {
-            return Err(format!("an epsilon of {epsilon} in its norms"));
+        if !(1..=MOST_LAYERS).contains(&layers) {
+            return Err(format!("it has {layers} layers, and llama.cpp takes 1 to {MOST_LAYERS}"));
+        }
+        if !(0.0..1e30).contains(&epsilon) {
+            return Err(format!("the epsilon of its norms ({epsilon}) is out of range"));
         }
         let layer = LayerShape {
             mixer: Mixer::Full,
@@ -139,67 +201,154 @@ impl Hyperparameters {
             layers: vec![layer; layers],
             context,
             epsilon: epsilon as f32,
+            router: RouterSettings::of(routing),
             ..Self::default()
         })
     }
 
-    /// Those of the last layer. Only in Gemma 4 do the layers differ, and there it is a full one.
+    /// Those of the last layer. Only in Gemma 4 do the layers differ, and there the last is full.
     pub fn heads(&self) -> Heads {
         self.layers[self.layers.len() - 1].heads
     }
 
-    /// Experts take the place of the feed-forward from this layer on.
-    pub(super) fn use_experts(&mut self, first_layer: usize, per_token: usize) {
-        self.experts_used = per_token;
-        for layer in self.layers.iter_mut().skip(first_layer) {
-            (layer.is_dense, layer.has_experts) = (false, true);
+    /// Those of the sliding layers, or the usual ones if there are none.
+    pub fn sliding_heads(&self) -> Heads {
+        let sliding = self.layers.iter().find(|layer| layer.mixer == Mixer::Sliding);
+        sliding.map_or(self.heads(), |layer| layer.heads)
+    }
+
+    pub(super) fn set_heads(&mut self, heads: Heads) {
+        for layer in &mut self.layers {
+            layer.heads = heads;
         }
     }
 
-    /// The n for which every n-th layer, and no other, is a full one. Most architectures of
-    /// llama.cpp can have only such a pattern.
-    pub(super) fn period(&self) -> Result<usize, Problem> {
-        let is_full = |layer: &LayerShape| layer.mixer == Mixer::Full;
-        let period = 1 + self.layers.iter().position(is_full).unwrap_or(self.layers.len());
-        let repeats = self.layers.iter().zip(1..).all(|(it, n)| is_full(it) == (n % period == 0));
-        repeats.then_some(period).ok_or("layer_types that do not repeat".into())
+    pub(super) fn set_mixers(&mut self, mixers: Vec<Mixer>) {
+        for (layer, mixer) in self.layers.iter_mut().zip(mixers) {
+            layer.mixer = mixer;
+        }
     }
 
-    /// One of its [own keys](Self::own_keys), where a flag is 0 or 1.
-    pub fn number(&self, key: &str) -> Option<f32> {
-        let value = self.own_keys.iter().rfind(|it| it.0 == key)?.1.to_json(0);
-        value.as_f64().or(value.as_bool().map(Into::into)).map(|it| it as f32)
+    /// Experts take the place of the dense FFN from this layer on.
+    pub(super) fn use_experts(&mut self, first_layer: usize, per_token: usize) {
+        self.experts_used = per_token;
+        for layer in self.layers.iter_mut().skip(first_layer) {
+            layer.is_dense = false;
+            layer.has_experts = true;
+        }
     }
 
-    pub(super) fn set(&mut self, key: &'static str, value: Value) {
-        self.own_keys.push((key, value));
+    /// The number of the first full-attention layer, counted from 1.
+    pub fn full_attention_period(&self) -> usize {
+        1 + self.layers.iter().take_while(|layer| layer.mixer != Mixer::Full).count()
+    }
+
+    /// Most architectures of llama.cpp can have full attention only in every n-th layer.
+    pub(super) fn check_is_periodic(&self) -> Result<(), Problem> {
+        let period = self.full_attention_period();
+        for (layer, number) in self.layers.iter().zip(1..) {
+            if (layer.mixer == Mixer::Full) != (number % period == 0) {
+                return Err("its layer_types do not repeat, and llama.cpp needs them to".into());
+            }
+        }
+        Ok(())
+    }
+}
+
+impl RouterSettings {
+    fn of(routing: Routing) -> Self {
+        let usual = Self::default();
+        match routing {
+            Routing::None | Routing::Softmax => usual,
+            Routing::NormalizedSoftmax | Routing::BesideDense => Self { normalizes: true, ..usual },
+            Routing::Stated { default_gating } => Self { gating: default_gating, ..usual },
+        }
+    }
+}
+
+impl Default for RouterSettings {
+    fn default() -> Self {
+        Self { gating: Gating::Softmax, groups: None, normalizes: false, scale: 1.0 }
+    }
+}
+
+/// Returns a count of heads or a head's size, if that is safe to compute with.
+pub(super) fn checked_size(name: &str, size: usize) -> Result<usize, Problem> {
+    if (1..=MOST_IN_ATTENTION).contains(&size) {
+        Ok(size)
+    } else {
+        Err(format!("its {name} ({size}) is not between 1 and {MOST_IN_ATTENTION}"))
     }
 }
 
 impl Heads {
-    /// Far above any model's, and small enough to multiply.
-    const MOST: usize = 1 << 16;
-
     pub(super) fn new(queries: usize, keys: usize, len: usize) -> Result<Self, Problem> {
-        let is_sound = [queries, keys, len].iter().all(|it| (1..=Self::MOST).contains(it))
-            && queries.is_multiple_of(keys);
-        is_sound
-            .then_some(Self { queries, keys, len })
-            .ok_or(format!("{queries} heads of {len} values over {keys} keys"))
+        checked_size("number of attention heads", queries)?;
+        checked_size("number of KV heads", keys)?;
+        checked_size("head_dim", len)?;
+        if !queries.is_multiple_of(keys) {
+            return Err(format!(
+                "its number of attention heads ({queries}) is not a multiple of its number of KV heads ({keys})"
+            ));
+        }
+        Ok(Self { queries, keys, len })
     }
 
-    /// Of all the queries, keys and values of a token.
-    pub fn widths(self) -> [usize; 3] {
-        [self.queries, self.keys, self.keys].map(|count| count * self.len)
+    /// The length of a token's Q, over all heads.
+    pub fn query_width(self) -> usize {
+        self.queries * self.len
+    }
+
+    /// The length of a token's K, and of its V.
+    pub fn kv_width(self) -> usize {
+        self.keys * self.len
+    }
+}
+
+impl DeltaHeads {
+    pub(super) fn new(keys: usize, values: usize, len: usize) -> Result<Self, Problem> {
+        checked_size("number of DeltaNet K heads", keys)?;
+        checked_size("number of DeltaNet V heads", values)?;
+        checked_size("DeltaNet head size", len)?;
+        if !values.is_multiple_of(keys) {
+            return Err(format!(
+                "its number of DeltaNet V heads ({values}) is not a multiple of its number of K heads ({keys})"
+            ));
+        }
+        Ok(Self { keys, values, len })
+    }
+
+    pub fn values_per_key(self) -> usize {
+        self.values / self.keys
+    }
+
+    /// The length of a token's K, and of its Q.
+    pub fn key_width(self) -> usize {
+        self.keys * self.len
+    }
+
+    pub fn value_width(self) -> usize {
+        self.values * self.len
+    }
+
+    pub fn qkv_width(self) -> usize {
+        2 * self.key_width() + self.value_width()
     }
 }
 
 impl Rope {
+    /// The default of transformers and of llama.cpp.
+    pub(super) const USUAL_BASE: f64 = 10_000.0;
+
     pub(super) fn new(base: f64, len: usize, heads: Heads, pairs: Pairs) -> Result<Self, Problem> {
         if !(2..=heads.len).contains(&len) || len % 2 == 1 {
-            return Err(format!("RoPE over {len} values in a head of {}", heads.len));
-        } else if !(f64::MIN_POSITIVE..=f32::MAX.into()).contains(&base) {
-            return Err(format!("a RoPE base of {base:e}"));
+            return Err(format!(
+                "its RoPE dimension ({len}) is not an even number from 2 to its head_dim ({})",
+                heads.len
+            ));
+        }
+        if !(f64::MIN_POSITIVE..=f32::MAX.into()).contains(&base) {
+            return Err(format!("its RoPE base ({base:e}) is out of range"));
         }
         Ok(Self { base, len, pairs, scaling: RopeScaling::None })
     }

@@ -1,6 +1,6 @@
 //! What the names of tensors have in common, in every container.
 
-use super::Family;
+use super::families;
 
 /// A name taken apart at its first number, which is the layer in every naming scheme.
 #[derive(Clone, Copy)]
@@ -28,10 +28,10 @@ impl<'a> LayerName<'a> {
     }
 }
 
-/// What GGUF, and so an imatrix, calls a tensor of a [plain](Family::is_plain) checkpoint.
+/// What GGUF, and so an imatrix, calls a tensor of a [plain](super::Family::is_plain) checkpoint.
 pub fn gguf_name_of(name: &str) -> Option<String> {
     let (module, suffix) = bare_name(name).rsplit_once('.')?;
-    let mut families = Family::ALL.iter().filter(|family| family.is_plain);
+    let mut families = families::ALL.iter().filter(|family| family.is_plain);
     let (role, layer) = families.find_map(|family| family.role_of(module))?;
     Some(format!("{}.{suffix}", role.gguf_name(layer).strip_suffix(".weight")?))
 }

@@ -1,4 +1,16 @@
-//! What a tensor is for, and what GGUF calls it for that.
+//! What a tensor is for, and what GGUF calls it.
+
+/// Each half of a layer adds its output to the residual stream.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Half {
+    /// Attention, or DeltaNet in its place.
+    Mixer,
+    FeedForward,
+}
+
+impl Half {
+    pub const BOTH: [Self; 2] = [Self::Mixer, Self::FeedForward];
+}
 
 /// The part of a model that a role belongs to. A layer has only some of the parts.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -9,21 +21,52 @@ pub enum Part {
     Attention,
     /// Gated DeltaNet (Yang et al., 2024), the linear attention of Qwen3-Next and Qwen3.5.
     DeltaNet,
+    /// The FFN of a layer without MoE.
     Dense,
+    /// The router and the experts of an MoE layer.
     Experts,
 }
 
+/// How a model computes with a tensor.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Usage {
+    /// y = x Wᵀ + b
+    Linear,
+    /// A linear layer for each expert, or for each head.
+    Stack,
+    /// Rows that are looked up by token.
+    Embedding,
+    /// The gains of an RMSNorm or a LayerNorm.
+    Norm,
+    /// One row, which is added or multiplied element by element.
+    Vector,
+    /// The same with several rows, such as one for each position.
+    Table,
+}
+
+struct Facts {
+    part: Part,
+    usage: Usage,
+    gguf_name: &'static str,
+}
+
 macro_rules! roles {
-    ($($part:ident { $($(#[$doc:meta])* $role:ident $gguf:literal,)+ })+) => {
-        /// Modules that share their input are neighbours.
+    ($($part:ident { $($(#[$doc:meta])* $role:ident: $usage:ident = $gguf_name:literal,)+ })+) => {
+        /// Linear modules that share their input are neighbours in this order.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum Role { $($($(#[$doc])* $role,)+)+ }
 
         impl Role {
             pub const ALL: &[Self] = &[$($(Self::$role,)+)+];
 
-            fn row(self) -> (Part, &'static str) {
-                match self { $($(Self::$role => (Part::$part, $gguf),)+)+ }
+            fn facts(self) -> Facts {
+                match self {
+                    $($(Self::$role => Facts {
+                        part: Part::$part,
+                        usage: Usage::$usage,
+                        gguf_name: $gguf_name,
+                    },)+)+
+                }
             }
         }
     };
@@ -31,112 +74,119 @@ macro_rules! roles {
 
 roles! {
     Outer {
-        Embedding "token_embd.weight",
-        Positions "position_embd.weight",
-        TokenTypes "token_types.weight",
-        EmbeddingNorm "token_embd_norm.weight",
+        Embedding: Embedding = "token_embd.weight",
+        Positions: Table = "position_embd.weight",
+        TokenTypes: Table = "token_types.weight",
+        EmbeddingNorm: Norm = "token_embd_norm.weight",
         /// Gemma 4 gives each layer a small embedding of its own.
-        PerLayerEmbedding "per_layer_token_embd.weight",
-        PerLayerInput "per_layer_model_proj.weight",
-        PerLayerInputNorm "per_layer_proj_norm.weight",
-        FinalNorm "output_norm.weight",
-        /// Gives the logits.
-        Output "output.weight",
+        PerLayerEmbedding: Embedding = "per_layer_token_embd.weight",
+        PerLayerInput: Linear = "per_layer_model_proj.weight",
+        PerLayerInputNorm: Norm = "per_layer_proj_norm.weight",
+        FinalNorm: Norm = "output_norm.weight",
+        /// The LM head, which gives the logits.
+        Output: Linear = "output.weight",
     }
     Attention {
-        /// Queries, keys and values in one matrix.
-        Qkv "attn_qkv.weight",
-        Query "attn_q.weight",
-        Key "attn_k.weight",
-        Value "attn_v.weight",
-        QueryNorm "attn_q_norm.weight",
-        KeyNorm "attn_k_norm.weight",
-        /// In DeepSeek's latent attention, A projects down to a low rank and B up again.
-        QueryA "attn_q_a.weight",
-        QueryANorm "attn_q_a_norm.weight",
-        QueryB "attn_q_b.weight",
-        KvA "attn_kv_a_mqa.weight",
-        KvANorm "attn_kv_a_norm.weight",
-        KeyB "attn_k_b.weight",
-        ValueB "attn_v_b.weight",
-        /// A logit for each head that takes its share of the softmax and has no value.
-        Sinks "attn_sinks.weight",
-        AttentionOutput "attn_output.weight",
+        /// Q, K and V fused into one matrix.
+        Qkv: Linear = "attn_qkv.weight",
+        Query: Linear = "attn_q.weight",
+        Key: Linear = "attn_k.weight",
+        Value: Linear = "attn_v.weight",
+        QueryNorm: Norm = "attn_q_norm.weight",
+        KeyNorm: Norm = "attn_k_norm.weight",
+        /// In MLA, an A matrix projects down to a latent and a B matrix up again.
+        QueryA: Linear = "attn_q_a.weight",
+        QueryANorm: Norm = "attn_q_a_norm.weight",
+        QueryB: Linear = "attn_q_b.weight",
+        KvA: Linear = "attn_kv_a_mqa.weight",
+        KvANorm: Norm = "attn_kv_a_norm.weight",
+        KeyB: Stack = "attn_k_b.weight",
+        ValueB: Stack = "attn_v_b.weight",
+        /// Attention sinks: one more logit in each head's softmax, which has no V.
+        Sinks: Vector = "attn_sinks.weight",
+        AttentionOutput: Linear = "attn_output.weight",
     }
     DeltaNet {
-        DeltaQkv "attn_qkv.weight",
-        DeltaGate "attn_gate.weight",
-        Convolution "ssm_conv1d.weight",
-        BetaAlpha "ssm_ba.weight",
-        Beta "ssm_beta.weight",
-        Alpha "ssm_alpha.weight",
-        TimeStep "ssm_dt.bias",
+        DeltaQkv: Linear = "attn_qkv.weight",
+        DeltaGate: Linear = "attn_gate.weight",
+        Convolution: Table = "ssm_conv1d.weight",
+        BetaAlpha: Linear = "ssm_ba.weight",
+        Beta: Linear = "ssm_beta.weight",
+        Alpha: Linear = "ssm_alpha.weight",
+        TimeStep: Vector = "ssm_dt.bias",
         /// −exp(`A_log`)
-        Decay "ssm_a",
-        DeltaNorm "ssm_norm.weight",
-        DeltaOutput "ssm_out.weight",
+        Decay: Vector = "ssm_a",
+        DeltaNorm: Norm = "ssm_norm.weight",
+        DeltaOutput: Linear = "ssm_out.weight",
     }
     Dense {
-        Gate "ffn_gate.weight",
-        Up "ffn_up.weight",
-        /// Both in one matrix.
-        GateUp "ffn_up.weight",
-        Down "ffn_down.weight",
+        Gate: Linear = "ffn_gate.weight",
+        Up: Linear = "ffn_up.weight",
+        /// Gate and up fused into one matrix.
+        GateUp: Linear = "ffn_up.weight",
+        Down: Linear = "ffn_down.weight",
     }
     Experts {
-        Router "ffn_gate_inp.weight",
-        RouterScale "ffn_gate_inp.scale",
+        Router: Linear = "ffn_gate_inp.weight",
+        RouterScale: Vector = "ffn_gate_inp.scale",
         /// Added to the scores by which experts are chosen, but not to their weights.
-        RouterBias "exp_probs_b.bias",
-        ExpertsNorm "pre_ffw_norm_2.weight",
-        ExpertGate "ffn_gate_exps.weight",
-        ExpertUp "ffn_up_exps.weight",
-        ExpertGateUp "ffn_gate_up_exps.weight",
-        ExpertDown "ffn_down_exps.weight",
-        ExpertScale "ffn_down_exps.scale",
-        ExpertsPostNorm "post_ffw_norm_2.weight",
-        /// For a dense feed-forward that runs beside the experts.
-        DensePostNorm "post_ffw_norm_1.weight",
-        SharedRouter "ffn_gate_inp_shexp.weight",
-        SharedGate "ffn_gate_shexp.weight",
-        SharedUp "ffn_up_shexp.weight",
-        SharedDown "ffn_down_shexp.weight",
+        RouterBias: Vector = "exp_probs_b.bias",
+        ExpertsNorm: Norm = "pre_ffw_norm_2.weight",
+        ExpertGate: Stack = "ffn_gate_exps.weight",
+        ExpertUp: Stack = "ffn_up_exps.weight",
+        ExpertGateUp: Stack = "ffn_gate_up_exps.weight",
+        ExpertDown: Stack = "ffn_down_exps.weight",
+        ExpertScale: Vector = "ffn_down_exps.scale",
+        ExpertsPostNorm: Norm = "post_ffw_norm_2.weight",
+        /// Follows a dense FFN that runs beside the experts.
+        DensePostNorm: Norm = "post_ffw_norm_1.weight",
+        SharedRouter: Linear = "ffn_gate_inp_shexp.weight",
+        SharedGate: Linear = "ffn_gate_shexp.weight",
+        SharedUp: Linear = "ffn_up_shexp.weight",
+        SharedDown: Linear = "ffn_down_shexp.weight",
     }
     EveryLayer {
-        AttentionNorm "attn_norm.weight",
-        /// In Gemma it is applied to attention's output. Elsewhere it is another name for `FfnNorm`.
-        AttentionPostNorm "post_attention_norm.weight",
-        /// BERT normalizes after each residual sum.
-        AttentionSumNorm "attn_output_norm.weight",
-        FfnNorm "ffn_norm.weight",
-        FfnPostNorm "post_ffw_norm.weight",
-        FfnSumNorm "layer_output_norm.weight",
-        PerLayerGate "inp_gate.weight",
-        PerLayerOutput "proj.weight",
-        PerLayerOutputNorm "post_norm.weight",
-        LayerScale "layer_output_scale.weight",
+        AttentionNorm: Norm = "attn_norm.weight",
+        /// Follows attention or precedes the FFN, as the family's `NormPlacement` says.
+        AttentionPostNorm: Norm = "post_attention_norm.weight",
+        /// BERT normalizes after each residual addition.
+        AttentionSumNorm: Norm = "attn_output_norm.weight",
+        FfnNorm: Norm = "ffn_norm.weight",
+        FfnPostNorm: Norm = "post_ffw_norm.weight",
+        FfnSumNorm: Norm = "layer_output_norm.weight",
+        PerLayerGate: Linear = "inp_gate.weight",
+        PerLayerOutput: Linear = "proj.weight",
+        PerLayerOutputNorm: Norm = "post_norm.weight",
+        LayerScale: Vector = "layer_output_scale.weight",
         /// A tensor that no family here has.
-        Other "",
+        Other: Linear = "",
     }
 }
 
 impl Role {
     pub fn part(self) -> Part {
-        self.row().0
+        self.facts().part
+    }
+
+    pub fn usage(self) -> Usage {
+        self.facts().usage
+    }
+
+    pub fn is_norm(self) -> bool {
+        self.usage() == Usage::Norm
     }
 
     /// It is the same in every architecture.
     pub fn gguf_name(self, layer: Option<usize>) -> String {
-        let name = self.row().1;
-        layer.map_or(name.into(), |layer| format!("blk.{layer}.{name}"))
-    }
-
-    pub fn is_norm(self) -> bool {
-        self.row().1.contains("norm")
+        let name = self.facts().gguf_name;
+        match layer {
+            Some(layer) => format!("blk.{layer}.{name}"),
+            None => name.into(),
+        }
     }
 
     /// How llama-quantize classes a GGUF tensor of any architecture: its `tensor_get_category`.
-    /// A matrix that holds the values among other things counts as the values.
+    /// A fused matrix that includes V counts as V.
     pub fn of(name: &str) -> Self {
         const BY_SUBSTRING: [(&str, Role); 10] = [
             ("attn_qkv.weight", Role::Value),
@@ -156,7 +206,7 @@ impl Role {
             _ => BY_SUBSTRING
                 .iter()
                 .find(|(part, _)| name.contains(part))
-                .map_or(Self::Other, |it| it.1),
+                .map_or(Self::Other, |&(_, role)| role),
         }
     }
 }

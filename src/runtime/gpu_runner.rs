@@ -8,7 +8,6 @@ use rayon::prelude::*;
 
 use super::memory::{DeviceNeed, widest_row};
 use super::rows::{CPU, Rows, WEIGHT_TILE, band_height};
-use super::self_test;
 use super::tokens::Tokens;
 use crate::backend::gpu::{Gpu, Product, StoredRows, Stream};
 use crate::error::terms::CONTEXT;
@@ -20,11 +19,11 @@ use crate::tensor::{Matrix, Reader, Tile};
 
 pub struct GpuRunner {
     pub stream: Arc<Stream>,
-    /// The bands of the present layer, so that they go up once for all its batches.
+    /// The bands of the present layer, so that each is uploaded once for all the batches.
     kept: Mutex<Option<HashMap<Band, Arc<StoredRows>>>>,
 }
 
-/// A matrix goes up, and is decoded there, some rows at a time.
+/// Some rows of a matrix, which are uploaded and decoded together.
 #[derive(PartialEq, Eq, Hash)]
 struct Band {
     matrix_hash: u64,
@@ -32,15 +31,13 @@ struct Band {
 }
 
 impl GpuRunner {
-    /// Fails unless every operation passes its self-test.
-    pub fn new(gpu: &Gpu) -> Result<Self> {
-        let device = Self { stream: gpu.stream()?, kept: Mutex::new(None) };
-        self_test::check(&device)?;
-        Ok(device)
+    /// Only for the self-test, which gives out a runner that has passed.
+    pub fn untested(gpu: &Gpu) -> Result<Self> {
+        Ok(Self { stream: gpu.stream()?, kept: Mutex::new(None) })
     }
 
-    /// Takes the memory for so many `passes` over the tokens, as far as the device has it. Returns
-    /// the length of a batch: the most whole sequences whose activations stay on the device.
+    /// Reserves GPU memory for so many `passes` over the tokens, or as much of that as there is.
+    /// Returns the tokens in a batch: the most whole sequences whose activations fit on the GPU.
     pub fn reserve(&self, model: &Transformer, tokens: &Tokens, passes: u64) -> Result<usize> {
         let gpu = self.stream.gpu();
         let need = |sequences| DeviceNeed::of(model, tokens, sequences, passes);
@@ -56,7 +53,7 @@ impl GpuRunner {
 
         let can_run =
             |&sequences: &usize| self.stream.holds_operands(need(sequences).longest_array);
-        // A single sequence goes on even if its activations have to take turns on the device.
+        // A single sequence runs even if its activations have to be paged in and out.
         let stays = |&sequences: &usize| sequences == 1 || need(sequences).working <= capacity;
         let sequences = (1..=most).rev().filter(can_run).find(stays).ok_or_else(|| {
             let name = gpu.name();
@@ -77,7 +74,7 @@ impl GpuRunner {
     }
 
     /// x Wᵀ
-    pub fn product(&self, x: &Rows, name: &str, weights: &Matrix) -> Result<Rows> {
+    pub fn multiply(&self, x: &Rows, name: &str, weights: &Matrix) -> Result<Rows> {
         let &Matrix { rows, columns, .. } = weights;
         let y = x.zeros(x.tokens(), rows);
         let (inputs, sums) = x.array().zip(y.array()).expect("the activations are on the device");
@@ -91,7 +88,8 @@ impl GpuRunner {
                 sizes,
             );
         }
-        self.stream.check().map(|()| y)
+        self.stream.check()?;
+        Ok(y)
     }
 
     /// A vector, or another small matrix.
@@ -130,9 +128,12 @@ impl GpuRunner {
     }
 }
 
-/// WGSL promises nothing of NaN, and a softmax or a router would turn it into plausible numbers. So
-/// the host reads the weights too, while the device works on those before.
+/// WGSL does not define what becomes of a NaN, and a softmax or a router could hide one. So the host
+/// checks each band of weights, while the GPU works on the band before.
 fn check_is_finite(name: &str, matrix: &Matrix, rows: Range<usize>) -> Result<()> {
     let tiles = rows.clone().into_par_iter().step_by(WEIGHT_TILE);
-    tiles.try_for_each(|top| matrix.read_rows(name, top..rows.end.min(top + WEIGHT_TILE)).map(drop))
+    tiles.try_for_each(|top| {
+        let bottom = rows.end.min(top + WEIGHT_TILE);
+        matrix.read_rows(name, top..bottom).map(drop)
+    })
 }

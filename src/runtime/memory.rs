@@ -1,7 +1,6 @@
 //! The memory that running a model holds at one time. Activations and Hessians are f32.
 
 use super::Text;
-use super::constants::Constants;
 use super::rows::{WEIGHT_TILE, band_height, most_scores};
 use super::tokens::Tokens;
 use crate::model::{Module, Modules, Role, Transformer};
@@ -66,9 +65,9 @@ pub fn state_bytes(model: &Transformer, tokens: usize) -> u64 {
     let beside = [
         shape.experts_used > 0,
         model.outer.get(Role::PerLayerInput).is_some(),
-        Constants::of(model).is_parallel,
+        model.has_parallel_residual(),
     ];
-    let shared = shape.layers.iter().filter(|it| it.shares_kv).map(|it| 4 * it.heads.widths()[1]);
+    let shared = shape.layers.iter().filter(|it| it.shares_kv).map(|it| 4 * it.heads.kv_width());
     let per_token =
         (1 + beside.iter().filter(|&&it| it).count()) * model.width() + shared.max().unwrap_or(0);
     4 * (tokens * per_token) as u64

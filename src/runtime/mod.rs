@@ -2,7 +2,6 @@
 
 mod block;
 mod built_in;
-mod constants;
 mod gpu_runner;
 mod memory;
 mod noise;
@@ -28,7 +27,8 @@ use crate::container::{Container, Fault};
 use crate::error::terms::{CONTEXT, STATS};
 use crate::error::{Error, Result};
 use crate::model::source::{dequantize, fake_quants};
-use crate::model::{Family, Layout, Modules, Role, Transformer, member_name};
+use crate::model::structure::RowLayout;
+use crate::model::{Family, Modules, Role, Transformer, families, import, member_name};
 pub use memory::EXPERTS_AT_ONCE;
 pub use noise::Noise;
 pub use observer::{Observation, Observed};
@@ -95,16 +95,16 @@ impl Text {
 
 /// Fails unless each operation of a model agrees on this GPU with the CPU's.
 pub fn check_operations(gpu: &Gpu) -> Result<()> {
-    gpu_runner::GpuRunner::new(gpu).map(drop)
+    self_test::tested_runner(gpu).map(drop)
 }
 
 /// Quantized weights are decoded as it runs.
 pub fn open_model(container: &Container) -> Result<Transformer> {
     let blame = |fault: Fault| fault.in_file(container.path());
     let model = match container {
-        Container::Gguf(gguf) => Transformer::from_gguf(gguf),
+        Container::Gguf(gguf) => import::from_gguf(gguf),
         Container::Checkpoint(checkpoint) => {
-            Transformer::from_checkpoint(&dequantize(checkpoint, true).map_err(blame)?)
+            import::from_checkpoint(&dequantize(checkpoint, true).map_err(blame)?)
         }
         Container::Ggml(_) => {
             return Err(Error::Usage(
@@ -119,14 +119,13 @@ pub fn open_model(container: &Container) -> Result<Transformer> {
         if it.family.is_decoder() {
             Ok(it)
         } else {
-            Err(format!("the architecture '{}'", it.family.model_type).into())
+            Err(format!("the architecture '{}' is an encoder", it.family.model_type).into())
         }
     };
     let advice =
-        format!("it runs {}, and {STATS} serves any other", Family::list(Family::is_decoder));
-    let refusal = |fault: Fault| {
-        fault.within(|what| format!("requant cannot run a model with {what}; {advice}"))
-    };
+        format!("it runs {}, and {STATS} serves any other", families::list(Family::is_decoder));
+    let refusal =
+        |fault: Fault| fault.within(|what| format!("requant cannot run it: {what}; {advice}"));
     model.and_then(decoder).map_err(|fault| blame(refusal(fault)))
 }
 
@@ -147,7 +146,7 @@ pub fn open_to_judge(container: &Container) -> Result<Transformer> {
 pub fn check_window(model: &Transformer, sequence_len: Option<usize>) -> Result<()> {
     match model
         .hyperparameters
-        .sliding_window
+        .ignored_window
         .filter(|&it| it < sequence_len.unwrap_or(tokens::SEQUENCE_LEN))
     {
         Some(window) => Err(Error::input(
@@ -161,7 +160,9 @@ pub fn check_window(model: &Transformer, sequence_len: Option<usize>) -> Result<
 fn inputs_of(model: &Transformer, tokens: usize, is_checkpoint: bool) -> HashMap<String, Input> {
     // What is measured for these is in llama.cpp's order, and fits no tensor of the checkpoint.
     let is_rearranged = |role| match role {
-        Role::DeltaOutput => is_checkpoint && model.family.layout == Layout::ValuesByKey,
+        Role::DeltaOutput => {
+            is_checkpoint && model.family.has_row_layout(RowLayout::GroupedValueHeads)
+        }
         role => is_checkpoint && matches!(role, Role::KeyB | Role::ValueB),
     };
     let mut inputs = HashMap::new();

@@ -2,26 +2,29 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::constants::Constants;
 use super::gpu_runner::GpuRunner;
 use super::noise::Noise;
-use super::rows::{Angles, Rows};
-use crate::backend::formula::Unary;
+use super::rows::{Angles, Rows, multiply};
 use crate::error::Result;
-use crate::model::{Activation, Module, Norm, Role, Transformer, bias_of};
+use crate::model::{Module, Role, Rope, Transformer, bias_of};
 use crate::tensor::{Matrix, Tile};
+
+/// The longest block of any format. A tile that starts and ends at a multiple of it cuts none.
+const LONGEST_BLOCK: usize = 256;
 
 /// What all the layers compute with.
 pub struct Operations<'a> {
     pub model: &'a Transformer,
     /// None on the CPU.
     pub device: Option<Arc<GpuRunner>>,
-    pub constants: Constants,
     pub sequence_len: usize,
-    /// For the full layers, and for the sliding ones if they have their own.
-    pub angles: [Option<Angles>; 2],
+    /// RoPE's, if the model has that.
+    pub angles: Option<Angles>,
+    /// For the sliding layers, if they have a RoPE of their own.
+    pub sliding_angles: Option<Angles>,
     /// Weights to use in place of the present layer's own, by their role and name.
     pub replaced: HashMap<(Role, String), Matrix>,
     pub noise: Option<Noise>,
@@ -33,18 +36,16 @@ impl<'a> Operations<'a> {
         sequence_len: usize,
         device: Option<Arc<GpuRunner>>,
     ) -> Self {
-        let (shape, stream) = (&model.hyperparameters, device.as_ref().map(|it| &it.stream));
-        let angles = [&shape.rope, &shape.sliding_rope].map(|rope| {
-            let mut angles = Angles::new(rope.as_ref()?, sequence_len, shape.latent.is_some());
-            angles.table = angles.table.on(stream);
-            Some(angles)
-        });
+        let hyperparameters = &model.hyperparameters;
+        let stream = device.as_ref().map(|device| &device.stream);
+        let has_mla = hyperparameters.latent.is_some();
+        let angles_of = |rope: &Rope| Angles::new(rope, sequence_len, has_mla).on(stream);
         Self {
             model,
-            device,
-            constants: Constants::of(model),
             sequence_len,
-            angles,
+            angles: hyperparameters.rope.as_ref().map(angles_of),
+            sliding_angles: hyperparameters.sliding_rope.as_ref().map(angles_of),
+            device,
             replaced: HashMap::new(),
             noise: None,
         }
@@ -52,32 +53,39 @@ impl<'a> Operations<'a> {
 
     /// Moves rows to where the model runs.
     pub fn place(&self, rows: Rows) -> Rows {
-        rows.on(self.device.as_ref().map(|it| &it.stream))
+        rows.on(self.device.as_ref().map(|device| &device.stream))
     }
 
     /// On the host, so that only the rows that are needed leave their file.
     pub fn embed(&self, ids: &[u32]) -> Result<Rows> {
-        let x = look_up(self.model.embedding(), ids, 0, self.model.width())?;
-        let x = self.noise.iter().fold(x, |x, noise| noise.add_to_embedding(ids, x));
-        let x = x.scaled(self.constants.embedding_scale);
-        let Some(table) = self.model.outer.get(Role::Positions) else { return Ok(x) };
-        Ok(x.plus(&Rows::new(table.read_rows(0..self.sequence_len)?, self.model.width())))
+        let model = self.model;
+        let mut x = look_up(model.embedding(), ids, 0..model.width())?;
+        if let Some(noise) = &self.noise {
+            x = noise.add_to_embedding(ids, x);
+        }
+        x = x.scaled(model.embedding_scale());
+        if let Some(positions) = model.outer.get(Role::Positions) {
+            x = x.plus(&Rows::new(positions.read_rows(0..self.sequence_len)?, model.width()));
+        }
+        Ok(x)
     }
 
     /// x Wᵀ + b
     pub fn linear(&self, module: &Module, x: &Rows) -> Result<Rows> {
         let Module { role, name, weights, .. } = module;
         let weights = self.replaced.get(&(*role, name.clone())).unwrap_or(weights);
-        let x = &*self.as_input_of(module, x);
-        let y = match &self.device {
-            Some(device) => device.product(x, name, weights)?,
-            None => x.by_weights(name, weights)?,
+        let x = self.as_input_of(module, x);
+        let mut y = match &self.device {
+            Some(device) => device.multiply(&x, name, weights)?,
+            None => multiply(&x, name, weights)?,
         };
-        let y = self.noise.iter().try_fold(y, |y, noise| noise.add_to_outputs(module, y))?;
+        if let Some(noise) = &self.noise {
+            y = noise.add_to_outputs(module, y)?;
+        }
         self.add_bias(module, y)
     }
 
-    /// Rounded, if the module quantizes its activations.
+    /// Fake-quantized, if the module quantizes its activations.
     pub fn as_input_of<'x>(&self, module: &Module, x: &'x Rows) -> Cow<'x, Rows> {
         match self.model.fake_quants.get(&module.name) {
             Some(&formula) => Cow::Owned(x.clone().fake_quant(formula)),
@@ -85,26 +93,17 @@ impl<'a> Operations<'a> {
         }
     }
 
-    /// Each stretch of a row that is as long as the norm, such as a head, is normalized by itself.
+    /// A norm that is shorter than a row of `x` normalizes each head alone. It has one row of gains
+    /// for all heads, or a row for each.
     pub fn normalize(&self, norm: &Module, x: Rows) -> Result<Rows> {
-        let gains = self.table(&norm.name, &norm.weights)?;
-        self.add_bias(norm, self.standardize(x, gains.width).times(&gains))
+        let gains = self.table(&norm.name, &norm.weights)?.recut(norm.weights.weights());
+        self.add_bias(norm, self.standardize(x, norm.weights.columns).times(&gains))
     }
 
-    /// A norm without its gain.
+    /// The model's kind of norm without any gain, over each `len` values.
     pub fn standardize(&self, x: Rows, len: usize) -> Rows {
-        x.standardize(
-            len,
-            self.model.family.norm == Norm::Layer,
-            self.model.hyperparameters.epsilon,
-        )
-    }
-
-    pub fn activate(&self, x: Rows) -> Rows {
-        x.map(match self.model.family.activation {
-            Activation::Gelu => Unary::Gelu,
-            Activation::Silu => Unary::Silu,
-        })
+        let subtracts_mean = self.model.family.norm.is_layer_norm();
+        x.standardize(len, subtracts_mean, self.model.hyperparameters.epsilon)
     }
 
     /// The values of a vector, or of another small matrix.
@@ -121,13 +120,12 @@ impl<'a> Operations<'a> {
     }
 }
 
-/// `len` columns from `first` on, of each token's row.
-pub fn look_up(table: &Module, ids: &[u32], first: usize, len: usize) -> Result<Rows> {
-    let rows = table.weights.clone().reordered(ids.iter().map(|&it| it as usize).collect());
-    // A tile is whole blocks of any format.
-    let columns = first / 256 * 256..rows.columns.min((first + len).next_multiple_of(256));
-    let tile = Tile { rows: 0..ids.len(), columns: columns.clone() };
-    let blocks =
-        Rows::new(rows.read(&tile).map_err(|it| rows.blame(&table.name, it))?, columns.len());
-    Ok(blocks.columns(first - columns.start..first - columns.start + len))
+/// Some columns of each token's row of an embedding.
+pub fn look_up(embedding: &Module, ids: &[u32], columns: Range<usize>) -> Result<Rows> {
+    let rows = embedding.weights.clone().reordered(ids.iter().map(|&id| id as usize).collect());
+    let start = columns.start / LONGEST_BLOCK * LONGEST_BLOCK;
+    let end = rows.columns.min(columns.end.next_multiple_of(LONGEST_BLOCK));
+    let tile = Tile { rows: 0..ids.len(), columns: start..end };
+    let values = rows.read(&tile).map_err(|bad_weight| rows.blame(&embedding.name, bad_weight))?;
+    Ok(Rows::new(values, end - start).columns(columns.start - start..columns.end - start))
 }

@@ -11,6 +11,7 @@ use super::observer::{Observed, Observer, Observers};
 use super::operations::Operations;
 use super::predictor::{Predictor, scored};
 use super::rows::Rows;
+use super::self_test::tested_runner;
 use super::tokens::Tokens;
 use crate::backend::gpu::Gpu;
 use crate::error::Result;
@@ -257,7 +258,7 @@ pub(super) fn device_and_batch_len(
     passes: u64,
 ) -> Result<(Option<Arc<GpuRunner>>, usize)> {
     let Some(gpu) = gpu else { return Ok((None, tokens.batch_len())) };
-    let device = GpuRunner::new(gpu)?;
+    let device = tested_runner(gpu)?;
     let batch_len = device.reserve(model, tokens, passes)?;
     Ok((Some(Arc::new(device)), batch_len))
 }

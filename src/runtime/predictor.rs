@@ -45,12 +45,16 @@ pub struct Predictor<'a> {
 impl Predictor<'_> {
     /// A row for each of the `tokens`, which count among the positions that were kept.
     fn logits(&self, tokens: Range<usize>, vocabulary: Range<usize>) -> Result<Vec<f32>> {
-        let Operations { model, constants, .. } = &self.operations;
-        let states = self.operations.place(self.states.gather(&Vec::from_iter(tokens)));
-        let states = self.operations.as_input_of(model.head(), &states);
-        let logits = self.operations.linear(&model.head().outputs(vocabulary), &states)?;
-        let logits = logits.scaled(constants.logit_divisor.recip());
-        constants.logit_cap.into_iter().map(Unary::SoftCap).fold(logits, Rows::map).into_values()
+        let operations = &self.operations;
+        let model = operations.model;
+        let states = operations.place(self.states.gather(&Vec::from_iter(tokens)));
+        let states = operations.as_input_of(model.head(), &states);
+        let mut logits = operations.linear(&model.head().outputs(vocabulary), &states)?;
+        logits = logits.scaled(model.logit_scale());
+        if let Some(cap) = model.hyperparameters.scales.logit_softcap {
+            logits = logits.map(Unary::SoftCap(cap));
+        }
+        logits.into_values()
     }
 }
 

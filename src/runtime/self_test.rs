@@ -1,25 +1,28 @@
-//! Holds each operation on a GPU against the CPU's, before a model runs there.
+//! Compares each operation on a GPU with the CPU's, before a model runs there.
 //!
-//! Every driver has its own compiler, and a Hessian from a wrong kernel looks like any other. The
-//! sizes are odd, and take several workgroups. A decoder is tested when its format first comes.
+//! Every driver has its own shader compiler, and a Hessian from a miscompiled kernel looks like any
+//! other. The sizes are odd, and span several workgroups. A format's decoder is tested on first use.
+
+use std::sync::Arc;
 
 use super::gpu_runner::GpuRunner;
 use super::observer::Observer;
-use super::rows::{Angles, Attention, Gram, Rows};
+use super::rows::{self, Angles, Attention, DeltaRule, Gram, Rows};
 use crate::backend::fake_quant::{CodeGrid, FakeQuant, Scale};
 use crate::backend::formula::{Binary, Unary};
-use crate::backend::gpu::blame;
+use crate::backend::gpu::{Gpu, Stream, blame};
 use crate::error::Result;
 use crate::format::{Format, Minifloat};
 use crate::io::Span;
-use crate::model::{Heads, Pairs, Rope, RopeScaling};
+use crate::model::structure::Pairs;
+use crate::model::{DeltaHeads, Heads, Rope, RopeScaling};
 use crate::tensor::Matrix;
 
 const SEQUENCE_LEN: usize = 67;
 const TOKENS: usize = 2 * SEQUENCE_LEN;
 const HEADS: Heads = Heads { queries: 4, keys: 2, len: 6 };
 
-/// Of a value and of its like. Some GPUs' `exp` and `tanh` have only eleven good bits.
+/// Relative to a value's magnitude plus the mean magnitude. Some GPUs' `exp` and `tanh` have only eleven good bits.
 const TOLERANCE: f32 = 2e-3;
 
 /// Where a case runs. None is the host.
@@ -44,10 +47,12 @@ const CASES: [(&str, Case); 12] = [
     ("rounding of activations", fake_quant),
 ];
 
-pub fn check(device: &GpuRunner) -> Result<()> {
+/// Fails unless every operation agrees with the CPU's.
+pub fn tested_runner(gpu: &Gpu) -> Result<GpuRunner> {
+    let device = GpuRunner::untested(gpu)?;
     for (name, case) in CASES {
         let expected = case(On(None))?;
-        let found = case(On(Some(device)))?;
+        let found = case(On(Some(&device)))?;
         for (expected, found) in expected.into_iter().zip(found) {
             if !agree(expected.host(), &found.into_values()?) {
                 let failure = format!("its {name} disagrees with the CPU's in the self-test");
@@ -55,7 +60,7 @@ pub fn check(device: &GpuRunner) -> Result<()> {
             }
         }
     }
-    Ok(())
+    Ok(device)
 }
 
 fn agree(expected: &[f32], found: &[f32]) -> bool {
@@ -70,9 +75,13 @@ fn random(count: usize) -> Vec<f32> {
     (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
 }
 
-impl On<'_> {
+impl<'a> On<'a> {
+    fn stream(self) -> Option<&'a Arc<Stream>> {
+        self.0.map(|device| &device.stream)
+    }
+
     fn place(self, rows: Rows) -> Rows {
-        rows.on(self.0.map(|device| &device.stream))
+        rows.on(self.stream())
     }
 
     fn random(self, tokens: usize, width: usize) -> Rows {
@@ -93,15 +102,16 @@ fn copy(on: On) -> Result<Vec<Rows>> {
 
 /// With weights, and transposed as for a Hessian.
 fn product(on: On) -> Result<Vec<Rows>> {
-    let [rows, columns] = [130, 21];
+    let rows = 130;
+    let columns = 21;
     let bytes = Span::owned(Format::BF16.to_bytes(&random(rows * columns)));
     let weights = Matrix::stored(bytes, Format::BF16, rows, columns);
     let x = on.random(TOKENS, columns);
     let y = match on.0 {
-        Some(device) => device.product(&x, "", &weights)?,
-        None => x.by_weights("", &weights)?,
+        Some(device) => device.multiply(&x, "", &weights)?,
+        None => rows::multiply(&x, "", &weights)?,
     };
-    let mut gram = Gram::new(Some(rows), columns, on.0.map(|device| &device.stream));
+    let mut gram = Gram::new(Some(rows), columns, on.stream());
     gram.add(&on.random(27, rows), &on.random(27, columns));
     Ok(vec![y, Rows::new(gram.into_values()?, columns)])
 }
@@ -140,42 +150,45 @@ fn standardize(on: On) -> Result<Vec<Rows>> {
 }
 
 fn attention(on: On) -> Result<Vec<Rows>> {
-    let [queries, keys, _] = HEADS.widths();
-    let [q, k, v] = [queries, keys, keys + HEADS.keys].map(|width| on.random(TOKENS, width));
+    let q = on.random(TOKENS, HEADS.query_width());
+    let k = on.random(TOKENS, HEADS.kv_width());
+    // As in MLA, a head's V has another length than its K.
+    let v = on.random(TOKENS, HEADS.keys * (HEADS.len + 1));
     let plain = Attention {
         heads: HEADS,
         sequence_len: SEQUENCE_LEN,
         scale: 2.0,
         window: usize::MAX,
-        cap: None,
+        softcap: None,
         sinks: None,
         has_alibi: false,
     };
     let sinks = Some(random(HEADS.queries));
-    let with_everything = Attention { window: 9, cap: Some(1.5), sinks, has_alibi: true, ..plain };
-    Ok(vec![plain.attend([&q, &k, &v]), with_everything.attend([&q, &k, &v])])
+    let with_everything =
+        Attention { window: 9, softcap: Some(1.5), sinks, has_alibi: true, ..plain };
+    Ok(vec![plain.attend(&q, &k, &v), with_everything.attend(&q, &k, &v)])
 }
 
 fn rotate(on: On) -> Result<Vec<Rows>> {
     let rotated = |pairs| {
         let rope = Rope { base: 100.0, len: HEADS.len - 2, pairs, scaling: RopeScaling::None };
-        let mut angles = Angles::new(&rope, SEQUENCE_LEN, false);
-        angles.table = on.place(angles.table);
-        angles.rotate(on.random(TOKENS, HEADS.queries * HEADS.len), HEADS.len)
+        let angles = Angles::new(&rope, SEQUENCE_LEN, false).on(on.stream());
+        angles.rotate(on.random(TOKENS, HEADS.query_width()), HEADS.len)
     };
     Ok(vec![rotated(Pairs::Neighbours), rotated(Pairs::Halves)])
 }
 
 fn convolve(on: On) -> Result<Vec<Rows>> {
-    Ok(vec![on.random(TOKENS, 7).convolve(&on.random(7, 4), SEQUENCE_LEN)])
+    Ok(vec![rows::convolve(&on.random(TOKENS, 7), &on.random(7, 4), SEQUENCE_LEN)])
 }
 
 fn delta_rule(on: On) -> Result<Vec<Rows>> {
-    let heads = Heads { len: 10, ..HEADS };
+    let heads = DeltaHeads { keys: 2, values: 4, len: 10 };
     // Short keys and gates from 0 to 1 keep the state from growing.
-    let qkv = on.random(TOKENS, heads.widths().iter().sum()).scaled(0.4);
-    let gates = on.random(TOKENS, 2 * heads.queries).map(Unary::Sigmoid);
-    let run = |goes_round_keys| qkv.delta_rule(&gates, heads, goes_round_keys, SEQUENCE_LEN);
+    let qkv = on.random(TOKENS, heads.qkv_width()).scaled(0.4);
+    let gates = on.random(TOKENS, 2 * heads.values).map(Unary::Sigmoid);
+    let run =
+        |are_tiled| DeltaRule { heads, are_tiled, sequence_len: SEQUENCE_LEN }.run(&qkv, &gates);
     Ok(vec![run(false), run(true)])
 }
 
@@ -189,8 +202,8 @@ fn summarize(on: On) -> Result<Vec<Rows>> {
     Ok([squares, found.least, found.greatest].map(|values| Rows::new(values, 19)).into())
 }
 
-/// A GPU's quotient may fall on the other side of a tie, so these values are not near one. A negative
-/// absmax would be exactly on one.
+/// A GPU's division may round a tie the other way, so no value here is near a tie. For that reason
+/// the largest magnitude is positive: a negative one would scale to exactly a tie.
 fn fake_quant(on: On) -> Result<Vec<Rows>> {
     let group = [1.83, -0.61, 0.137, 0.0, 1.31, -1.07, 0.043, 0.779];
     let groups = [1.0, 0.011, 37.0].map(|size| group.map(|value| size * value).repeat(9));

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::gpu_runner::GpuRunner;
 use super::pass::BATCH_TOKENS;
-use super::rows::Rows;
+use super::rows::{Rows, multiply};
+use super::self_test::tested_runner;
 use crate::backend::gpu::Gpu;
 use crate::backend::synthetic;
 use crate::error::Result;
@@ -22,7 +22,7 @@ const LONG_ENOUGH: Duration = Duration::from_millis(60);
 /// Multiply-adds a second, on the GPU or else on rayon's current threads. A GPU first has to pass
 /// its self-test.
 pub fn product_speed(gpu: Option<&Gpu>) -> Result<f64> {
-    let device = gpu.map(GpuRunner::new).transpose()?;
+    let device = gpu.map(tested_runner).transpose()?;
     let row = Format::BF16.to_bytes(&synthetic::weights(0, COLUMNS));
     let weights = Matrix::stored(Span::owned(row.repeat(ROWS)), Format::BF16, ROWS, COLUMNS);
     if let Some(device) = &device {
@@ -34,8 +34,8 @@ pub fn product_speed(gpu: Option<&Gpu>) -> Result<f64> {
         let started = Instant::now();
         for _ in 0..batches {
             match &device {
-                Some(device) => device.product(&x, "", &weights)?,
-                None => x.by_weights("", &weights)?,
+                Some(device) => device.multiply(&x, "", &weights)?,
+                None => multiply(&x, "", &weights)?,
             };
         }
         if let Some(device) = &device {

@@ -5,8 +5,10 @@ use crate::backend::synthetic::weights;
 use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Value};
 use crate::format::Format;
 use crate::io::Span;
-use crate::model::{Role, Transformer};
+use crate::model::gguf_keys::GgufKeys;
+use crate::model::{Role, Transformer, import};
 
+const ARCHITECTURE: &str = "llama";
 const VOCABULARY: usize = 256;
 const HEAD_LEN: usize = 64;
 
@@ -24,7 +26,7 @@ impl SyntheticModel {
         self.build_with(|_, _| ())
     }
 
-    /// `change` gets the values of each tensor.
+    /// `change` may alter the values of each tensor.
     pub(super) fn build_with(self, change: impl Fn(Role, &mut [f32])) -> Transformer {
         let Self { width, layers, experts } = self;
         let units = if experts == 0 { 3 * width } else { width };
@@ -71,7 +73,9 @@ impl SyntheticModel {
         add(Role::Embedding, None, vec![width, VOCABULARY]);
         add(Role::FinalNorm, None, vec![width]);
         for layer in 0..layers {
-            in_layer.iter().for_each(|(role, shape)| add(*role, Some(layer), shape.clone()));
+            for (role, shape) in &in_layer {
+                add(*role, Some(layer), shape.clone());
+            }
         }
         let gguf = Gguf {
             path: "a generated model".into(),
@@ -81,23 +85,20 @@ impl SyntheticModel {
             alignment: DEFAULT_ALIGNMENT,
             tensors,
         };
-        Transformer::from_gguf(&gguf).unwrap_or_else(|_| unreachable!("it has a Llama's tensors"))
+        import::from_gguf(&gguf).unwrap_or_else(|_| unreachable!("it has a Llama's tensors"))
     }
 
     fn metadata(self) -> Metadata {
+        let mut keys = GgufKeys::new(ARCHITECTURE);
+        keys.block_count.set(self.layers);
+        keys.embedding_length.set(self.width);
+        keys.head_count.set(self.width / HEAD_LEN);
+        keys.rms_norm_epsilon.set(1e-5);
+        keys.expert_count.set(self.experts);
+        keys.expert_used_count.set(self.experts.min(2));
         let mut metadata = Metadata::default();
-        metadata.set("general.architecture", Value::text("llama"));
-        metadata.set("llama.attention.layer_norm_rms_epsilon", Value::f32(1e-5));
-        let counts = [
-            ("block_count", self.layers),
-            ("embedding_length", self.width),
-            ("attention.head_count", self.width / HEAD_LEN),
-            ("expert_count", self.experts),
-            ("expert_used_count", self.experts.min(2)),
-        ];
-        for (key, count) in counts {
-            metadata.set(&format!("llama.{key}"), Value::count(count));
-        }
+        metadata.set("general.architecture", Value::text(ARCHITECTURE));
+        keys.write(&mut metadata);
         metadata
     }
 

@@ -105,7 +105,7 @@ impl<'a> Tandem<'a> {
             Result::Ok(
                 operations
                     .linear(module, x)?
-                    .plus(&before.scaled(operations.constants.residual_scale.recip())),
+                    .plus(&before.scaled(operations.model.residual_scale().recip())),
             )
         };
         let (expected, found) = (state_after(&self.source, &x)?, state_after(&self.student, &own)?);
@@ -123,7 +123,7 @@ impl<'a> Tandem<'a> {
             self.route()?;
         }
         let routed = self.student.batches[..self.fitted_batches].iter().flat_map(|it| &it.routed);
-        Ok(routed.map(|it| it.shares[expert].0.len()).sum())
+        Ok(routed.map(|it| it.shares[expert].tokens.len()).sum())
     }
 
     /// From now on the student has these weights for a module of the next layer, or for a member of one.

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::gpu_runner::GpuRunner;
+use super::self_test::tested_runner;
 use super::{Pass, SyntheticModel, Tokens, check_operations};
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{
@@ -27,7 +27,7 @@ fn open() -> Option<(Gpu, Arc<Stream>)> {
 
 /// A pass with one sequence in each batch.
 fn in_batches<'a>(gpu: &Gpu, model: &'a Transformer, tokens: &'a Tokens) -> Pass<'a> {
-    let device = GpuRunner::new(gpu).unwrap();
+    let device = tested_runner(gpu).unwrap();
     device.reserve(model, tokens, 1).unwrap();
     Pass::on(Some(device.into()), model, tokens, tokens.sequence_len, None).unwrap()
 }
@@ -208,7 +208,7 @@ fn a_device_that_holds_less_than_a_layer_gives_the_same_result() {
     // A layer's weights and Hessians have 5 MiB, and its largest array has 2.25.
     gpu.limit(Heap::Device, gpu.bytes_in(Heap::Device) + HEADROOM_BYTES as u64 + 4 * MIB);
     assert_eq!(stream.reserve(4 * MIB, 1 << 20), 4 * MIB);
-    let device = Arc::new(GpuRunner::new(&gpu).unwrap());
+    let device = Arc::new(tested_runner(&gpu).unwrap());
     let before = stream.counts();
     let found = observe_all(Pass::on(Some(device), &model, &tokens, 64, None).unwrap()).unwrap();
     assert_is_the_cpus(&found, &model, &tokens);
@@ -225,7 +225,7 @@ fn a_small_card_gets_smaller_batches_and_keeps_room_for_an_encoder() {
     let batch_len = |card: u64| {
         let (gpu, _stream) = open()?;
         gpu.limit(Heap::Device, card);
-        let device = GpuRunner::new(&gpu).unwrap();
+        let device = tested_runner(&gpu).unwrap();
         let batch_len = device.reserve(&model, &tokens, 2);
         assert!(batch_len.is_err() || gpu.bytes_in(Heap::Device) > card - 260 * MIB);
         Encoder::new(&gpu, Cpu::detect()).unwrap();

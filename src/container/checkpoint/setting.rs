@@ -9,6 +9,8 @@ use crate::container::Problem;
 /// How many characters of a bad value a message quotes.
 const LONGEST_QUOTE: usize = 40;
 
+const TEXT_CONFIG: &str = "text_config";
+
 pub type Object = Map<String, Value>;
 
 pub trait Setting<'a>: Sized {
@@ -17,26 +19,69 @@ pub trait Setting<'a>: Sized {
     fn from_json(value: &'a Value) -> Option<Self>;
 }
 
-impl Checkpoint {
-    /// A top-level key, or else one in `text_config`, where a multimodal model has its LLM's.
-    pub fn setting<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<Option<T>, Problem> {
-        if let Some(own) = setting_of(&self.config, key)? {
-            return Ok(Some(own));
-        }
-        let inner = setting_of::<&Object>(&self.config, "text_config")?;
-        inner.map_or(Ok(None), |inner| setting_of(inner, key))
+/// The one rule for where a setting is. A multimodal model keeps its LLM's settings in
+/// `text_config`, and a key may be both there and at the top level. Then `text_config` wins, unless
+/// the key describes the checkpoint as a whole.
+pub fn look_up<'a>(config: &'a Object, key: &str) -> Option<&'a Value> {
+    let at_top = config.get(key);
+    let of_text_model = config.get(TEXT_CONFIG).and_then(|text| text.get(key));
+    if describes_whole_checkpoint(key) && at_top.is_some_and(|value| !value.is_null()) {
+        at_top
+    } else {
+        of_text_model.or(at_top)
     }
 }
 
-/// The error is worded to follow "it has" or "a model with".
+/// transformers reads these from the outer config: to pick the class, to load it and to generate.
+fn describes_whole_checkpoint(key: &str) -> bool {
+    const KEYS: [&str; 6] = [
+        "_name_or_path",
+        "architectures",
+        "quantization",
+        "quantization_config",
+        "tie_word_embeddings",
+        "tokenizer_class",
+    ];
+    KEYS.contains(&key) || key.ends_with("_token_id")
+}
+
+impl Checkpoint {
+    /// A setting of the config, wherever [`look_up`] finds it.
+    pub fn setting<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<Option<T>, Problem> {
+        // A damaged `text_config` must not pass for one that lacks the key.
+        setting_of::<&Object>(&self.config, TEXT_CONFIG)?;
+        parse_unless_null(key, look_up(&self.config, key))
+    }
+
+    /// The value of the first of these keys that the config has.
+    pub fn first_setting<'a, T: Setting<'a>>(
+        &'a self,
+        keys: &[&str],
+    ) -> Result<Option<T>, Problem> {
+        keys.iter().find_map(|key| self.setting(key).transpose()).transpose()
+    }
+}
+
+/// A key of this very object.
 pub fn setting_of<'a, T: Setting<'a>>(object: &'a Object, key: &str) -> Result<Option<T>, Problem> {
-    let Some(value) = object.get(key).filter(|value| !value.is_null()) else { return Ok(None) };
-    T::from_json(value).map(Some).ok_or_else(|| {
+    parse_unless_null(key, object.get(key))
+}
+
+fn parse_unless_null<'a, T: Setting<'a>>(
+    key: &str,
+    value: Option<&'a Value>,
+) -> Result<Option<T>, Problem> {
+    value.filter(|value| !value.is_null()).map(|value| parse_setting(key, value)).transpose()
+}
+
+/// `key` is only for the error.
+pub fn parse_setting<'a, T: Setting<'a>>(key: &str, value: &'a Value) -> Result<T, Problem> {
+    T::from_json(value).ok_or_else(|| {
         let mut quote = json::to_line(value);
         if let Some((end, _)) = quote.char_indices().nth(LONGEST_QUOTE) {
             quote.replace_range(end.., "…");
         }
-        format!("\"{key}\": {quote} in its {CONFIG}, which is not {}", T::KIND)
+        format!("its {CONFIG} has \"{key}\": {quote}, which is not {}", T::KIND)
     })
 }
 
@@ -87,16 +132,5 @@ impl<'a, T: Setting<'a>> Setting<'a> for Vec<T> {
 
     fn from_json(value: &'a Value) -> Option<Self> {
         value.as_array()?.iter().map(T::from_json).collect()
-    }
-}
-
-impl Checkpoint {
-    /// The value of the first of these keys that the config has.
-    pub fn first_setting<'a, T: Setting<'a>>(
-        &'a self,
-        keys: &[&str],
-    ) -> Result<Option<T>, Problem> {
-        let first = keys.iter().find_map(|key| self.setting(key).transpose());
-        first.transpose().map_err(|problem| format!("it has {problem}"))
     }
 }

@@ -53,7 +53,7 @@ pub struct Anatomy<'a> {
 
 impl<'a> Anatomy<'a> {
     pub fn of(model: &'a Checkpoint) -> Result<Self, Problem> {
-        let (class, outer, inner) = model_types(model).map_err(|it| format!("it has {it}"))?;
+        let (class, outer, inner) = model_types(model)?;
         let model_type = class.or(outer);
         let rows = QUIRKS.iter().filter(|(types, _)| {
             types.split_whitespace().any(|it| [model_type, inner].contains(&Some(it)))

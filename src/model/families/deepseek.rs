@@ -1,18 +1,19 @@
-//! DeepSeek V2 and V3, and GLM-4 MoE, which has the experts of V3 with ordinary attention.
+//! DeepSeek V2 and V3, with MLA and MoE; and GLM-4 MoE, which has the experts of V3 with GQA.
 
 use serde_json::json;
 
-use super::llama::{ATTENTION, ENDS, EXPERTS, FFN_NORM, LLAMA, MLP, POST_ATTENTION_NORM, QK_NORMS};
-use super::qwen::QWEN2;
-use super::{Family, Names, Positions};
+use super::common::{
+    self, ATTENTION, DECODER, EXPERTS, FFN_NORM, INPUT_NORM, MLP, OUTER, POST_ATTENTION_NORM,
+    PRE_WITH_POST_ATTENTION_NORM, QK_NORMS, QKV_BIASES,
+};
 use crate::container::Problem;
-use crate::container::gguf::Value;
 use crate::model::config::Config;
-use crate::model::hyperparameters::Latent;
-use crate::model::{Heads, Hyperparameters, Pairs, Role};
+use crate::model::family::{Family, ModuleNames};
+use crate::model::hyperparameters::{ExpertGroups, Heads, Hyperparameters, Latent, checked_size};
+use crate::model::role::Role;
+use crate::model::structure::{AttentionKind, Gating, Positions, QkNorm, Routing, RowLayout};
 
-const LATENT_ATTENTION: Names = &[
-    (Role::AttentionNorm, "input_layernorm"),
+const MLA: ModuleNames = &[
     (Role::Query, "self_attn.q_proj"),
     (Role::QueryA, "self_attn.q_a_proj"),
     (Role::QueryANorm, "self_attn.q_a_layernorm"),
@@ -24,27 +25,26 @@ const LATENT_ATTENTION: Names = &[
     (Role::AttentionOutput, "self_attn.o_proj"),
 ];
 
-const SHARED_EXPERTS: Names = &[
+const SHARED_EXPERTS: ModuleNames = &[
     (Role::SharedGate, "mlp.shared_experts.gate_proj"),
     (Role::SharedUp, "mlp.shared_experts.up_proj"),
     (Role::SharedDown, "mlp.shared_experts.down_proj"),
 ];
 
-const ROUTER_BIAS: Names = &[(Role::RouterBias, "mlp.gate.e_score_correction_bias")];
+const ROUTER_BIAS: ModuleNames = &[(Role::RouterBias, "mlp.gate.e_score_correction_bias")];
 
-/// The values of `expert_gating_func`.
-const SOFTMAX: u32 = 1;
-pub const SIGMOID: u32 = 2;
+/// By these numbers of layers llama.cpp recognizes DeepSeek-V2-Lite, whose Q is one matrix.
+const LITE_LAYERS: [usize; 2] = [26, 27];
 
 pub const DEEPSEEK_V2: Family = Family {
     name: "DeepSeek V2",
     model_type: "deepseek_v2",
     architecture: "deepseek2",
-    is_plain: false,
-    positions: Positions::Rope { in_checkpoint: Pairs::Neighbours, in_gguf: Pairs::Neighbours },
-    modules: &[ENDS, LATENT_ATTENTION, FFN_NORM, MLP, EXPERTS, SHARED_EXPERTS],
-    biases: &[],
-    rope_types: &[],
+    positions: Positions::INTERLEAVED_ROPE,
+    attention: AttentionKind::Latent,
+    routing: Routing::Stated { default_gating: Gating::Softmax },
+    modules: &[OUTER, INPUT_NORM, MLA, FFN_NORM, MLP, EXPERTS, SHARED_EXPERTS],
+    row_layouts: &[RowLayout::KvByHead, RowLayout::GateThenUp],
     defaults: || {
         json!({
             "num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048,
@@ -60,31 +60,32 @@ pub const DEEPSEEK_V2: Family = Family {
         })
     },
     configure: |config, model| {
-        let is_grouped = config.get("topk_method")? == Some("group_limited_greedy");
-        if is_grouped && group_experts(config, model)? {
+        if config.get("topk_method")? == Some("group_limited_greedy") {
+            model.router.groups = expert_groups(config)?;
+        }
+        if model.router.groups.is_some() {
             let caveat = "llama.cpp ranks a group of experts by its two best, and transformers by its best, so some tokens get other experts";
             model.caveats.push(caveat.into());
         }
-        route(config, model, SOFTMAX)?;
-        latent(config, model)
+        read_moe(config, model)?;
+        read_mla(config, model)
     },
-    ..LLAMA
+    ..DECODER
 };
 
 pub const DEEPSEEK_V3: Family = Family {
     name: "DeepSeek V3",
     model_type: "deepseek_v3",
-    modules: &[ENDS, LATENT_ATTENTION, FFN_NORM, MLP, EXPERTS, SHARED_EXPERTS, ROUTER_BIAS],
+    routing: Routing::Stated { default_gating: Gating::Sigmoid },
+    modules: &[OUTER, INPUT_NORM, MLA, FFN_NORM, MLP, EXPERTS, SHARED_EXPERTS, ROUTER_BIAS],
     defaults: || {
-        super::merged(
-            (DEEPSEEK_V2.defaults)(),
-            json!({
-                "num_hidden_layers": 61, "num_attention_heads": 128, "max_position_embeddings": 4096,
-                "first_k_dense_replace": 3, "routed_scaling_factor": 2.5,
-                "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
-                "num_nextn_predict_layers": 1, "n_routed_experts": 256,
-            }),
-        )
+        let own = json!({
+            "num_hidden_layers": 61, "num_attention_heads": 128, "max_position_embeddings": 4096,
+            "first_k_dense_replace": 3, "routed_scaling_factor": 2.5,
+            "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
+            "num_nextn_predict_layers": 1, "n_routed_experts": 256,
+        });
+        common::merged((DEEPSEEK_V2.defaults)(), own)
     },
     built_in: || {
         json!({
@@ -93,9 +94,9 @@ pub const DEEPSEEK_V3: Family = Family {
         })
     },
     configure: |config, model| {
-        group_experts(config, model)?;
-        route(config, model, SIGMOID)?;
-        latent(config, model)
+        model.router.groups = expert_groups(config)?;
+        read_moe(config, model)?;
+        read_mla(config, model)
     },
     ..DEEPSEEK_V2
 };
@@ -104,9 +105,12 @@ pub const GLM4_MOE: Family = Family {
     name: "GLM-4 MoE",
     model_type: "glm4_moe",
     architecture: "glm4moe",
-    is_plain: false,
+    norm_placement: PRE_WITH_POST_ATTENTION_NORM,
+    qk_norm: QkNorm::PerHeadIfStored,
+    routing: Routing::Stated { default_gating: Gating::Sigmoid },
     modules: &[
-        ENDS,
+        OUTER,
+        INPUT_NORM,
         ATTENTION,
         QK_NORMS,
         POST_ATTENTION_NORM,
@@ -115,7 +119,8 @@ pub const GLM4_MOE: Family = Family {
         SHARED_EXPERTS,
         ROUTER_BIAS,
     ],
-    optional: &[Role::QueryNorm, Role::KeyNorm],
+    row_layouts: &[RowLayout::GateThenUp],
+    biases: QKV_BIASES,
     defaults: || {
         json!({
             "num_hidden_layers": 46, "num_attention_heads": 96, "num_key_value_heads": 8,
@@ -126,59 +131,52 @@ pub const GLM4_MOE: Family = Family {
     },
     built_in: || json!({ "hidden_act": "silu" }),
     configure: |config, model| {
-        group_experts(config, model)?;
-        route(config, model, SIGMOID)
+        model.router.groups = expert_groups(config)?;
+        read_moe(config, model)
     },
-    ..QWEN2
+    ..DECODER
 };
 
-fn route(config: &Config, model: &mut Hyperparameters, gating: u32) -> Result<(), Problem> {
-    let (dense_layers, scale) =
-        (config.need("first_k_dense_replace")?, config.need::<f64>("routed_scaling_factor")?);
-    model.use_experts(dense_layers, config.need("num_experts_per_tok")?);
-    model.set("leading_dense_block_count", Value::count(dense_layers));
-    model.set("expert_gating_func", Value::u32(gating));
-    model.set("expert_weights_scale", Value::f32(scale as f32));
-    model.set("expert_weights_norm", Value::bool(config.is_on("norm_topk_prob")?));
+fn read_moe(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
+    model.use_experts(config.need("first_k_dense_replace")?, config.need("num_experts_per_tok")?);
+    model.router.scale = config.scale("routed_scaling_factor")?;
+    model.router.normalizes = config.is_on("norm_topk_prob")?;
     Ok(())
 }
 
-/// Has a token choose among the best groups of experts only, and tells whether that leaves any out.
-fn group_experts(config: &Config, model: &mut Hyperparameters) -> Result<bool, Problem> {
-    let groups = config.get("n_group")?.unwrap_or(1);
-    let used = config.get("topk_group")?.unwrap_or(groups);
-    if used >= groups {
-        return Ok(false);
+/// None if a token may choose from every group.
+fn expert_groups(config: &Config) -> Result<Option<ExpertGroups>, Problem> {
+    let count = config.get("n_group")?.unwrap_or(1);
+    let used = config.get("topk_group")?.unwrap_or(count);
+    if used >= count {
+        return Ok(None);
+    }
+    if used == 0 {
+        return Err("its topk_group is 0".into());
     }
     let experts: usize = config.need("n_routed_experts")?;
-    if used == 0 || !experts.is_multiple_of(groups) || experts / groups < 2 {
-        return Err(format!("{used} of {groups} groups of {experts} experts"));
+    if !experts.is_multiple_of(count) || experts / count < 2 {
+        return Err(format!(
+            "its {experts} experts do not divide into {count} groups of two or more"
+        ));
     }
-    model.set("expert_group_count", Value::count(groups));
-    model.set("expert_group_used_count", Value::count(used));
-    Ok(true)
+    Ok(Some(ExpertGroups { count, used }))
 }
 
-fn latent(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
-    let len = |key| Heads::new(1, 1, config.need(key)?).map(|heads| heads.len);
-    let (kv_rank, rope_len, value_len) =
-        (len("kv_lora_rank")?, len("qk_rope_head_dim")?, len("v_head_dim")?);
-    let (query_rank, queries) = (config.get("q_lora_rank")?.unwrap_or(0), model.heads().queries);
-    // By such a depth llama.cpp takes a model for DeepSeek-V2-Lite, and does not read the rank.
-    if query_rank > 0 && matches!(model.layers.len(), 26 | 27) {
-        return Err("a q_lora_rank and 26 or 27 layers".into());
+fn read_mla(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
+    let size = |key| checked_size(key, config.need(key)?);
+    let latent = Latent {
+        query_rank: config.get("q_lora_rank")?.unwrap_or(0),
+        kv_rank: size("kv_lora_rank")?,
+        rope_len: size("qk_rope_head_dim")?,
+        value_len: size("v_head_dim")?,
+    };
+    let layers = model.layers.len();
+    if latent.query_rank > 0 && LITE_LAYERS.contains(&layers) {
+        return Err(format!("llama.cpp ignores q_lora_rank in a model of {layers} layers"));
     }
-    let heads = Heads::new(queries, queries, len("qk_nope_head_dim")? + rope_len)?;
-    model.layers.iter_mut().for_each(|layer| layer.heads = heads);
-    model.latent = Some(Latent { query_rank, kv_rank, rope_len, value_len });
-
-    // llama.cpp caches the latent, as one head of keys and values.
-    model.set("attention.head_count_kv", Value::count(1));
-    model.set("attention.key_length", Value::count(kv_rank + rope_len));
-    model.set("attention.value_length", Value::count(kv_rank));
-    model.set("attention.key_length_mla", Value::count(heads.len));
-    model.set("attention.value_length_mla", Value::count(value_len));
-    model.set("attention.q_lora_rank", Value::count(query_rank));
-    model.set("attention.kv_lora_rank", Value::count(kv_rank));
+    let queries = model.heads().queries;
+    model.set_heads(Heads::new(queries, queries, size("qk_nope_head_dim")? + latent.rope_len)?);
+    model.latent = Some(latent);
     Ok(())
 }

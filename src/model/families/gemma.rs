@@ -1,23 +1,28 @@
-//! Gemma 2, 3 and 4. Sliding and full attention take turns, and each branch has a norm at both ends.
+//! Gemma 2, 3 and 4. Sliding-window and full attention alternate, and each half of a layer has a norm
+//! at both ends.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::llama::{ATTENTION, ENDS, MLP, QK_NORMS};
-use super::qwen::QWEN2;
-use super::{Activation, Family, Names, Norm};
+use super::common::{
+    self, ATTENTION, DECODER, INPUT_NORM, MLP, OUTER, POST_ATTENTION_NORM, QK_NORMS, QKV_BIASES,
+};
 use crate::container::Problem;
 use crate::container::checkpoint::setting::{Object, setting_of};
-use crate::container::gguf::Value;
 use crate::model::config::Config;
-use crate::model::{Heads, Hyperparameters, Mixer, Role};
+use crate::model::family::{Biases, Family, LmHead, ModuleNames};
+use crate::model::hyperparameters::{Heads, Hyperparameters, Mixer};
+use crate::model::role::Role;
+use crate::model::structure::{
+    AttentionKind, EmbeddingScale, Ffn, LayerPattern, Norm, NormPlacement, QkNorm, Routing,
+    Scaling, ScoreScale, Softcap,
+};
 
-const NORMS: Names = &[
-    (Role::AttentionPostNorm, "post_attention_layernorm"),
+const FFN_NORMS: ModuleNames = &[
     (Role::FfnNorm, "pre_feedforward_layernorm"),
     (Role::FfnPostNorm, "post_feedforward_layernorm"),
 ];
 
-const GEMMA4_PARTS: Names = &[
+const GEMMA4_EXTRAS: ModuleNames = &[
     (Role::PerLayerEmbedding, "embed_tokens_per_layer"),
     (Role::PerLayerInput, "per_layer_model_projection"),
     (Role::PerLayerInputNorm, "per_layer_projection_norm"),
@@ -35,15 +40,30 @@ const GEMMA4_PARTS: Names = &[
     (Role::DensePostNorm, "post_feedforward_layernorm_1"),
 ];
 
+/// Every n-th layer has full attention. Gemma 4 has Gemma 3's period.
+const GEMMA2_PERIOD: usize = 2;
+const GEMMA3_PERIOD: usize = 6;
+
+const GEMMA2_27B_LAYERS: usize = 46;
+const GEMMA3_27B_LAYERS: usize = 62;
+
 pub const GEMMA2: Family = Family {
     name: "Gemma 2",
     model_type: "gemma2",
     architecture: "gemma2",
-    is_plain: false,
-    norm: Norm::RmsFromZero,
-    activation: Activation::Gelu,
-    modules: &[ENDS, ATTENTION, NORMS, MLP],
-    ties_output: true,
+    norm: Norm::RmsOnePlus,
+    norm_placement: NormPlacement::Sandwich,
+    layer_pattern: LayerPattern::Sliding { period: GEMMA2_PERIOD, has_own_rope: false },
+    ffn: Ffn::GeGlu,
+    scaling: Scaling {
+        scores: ScoreScale::HeadDimExceptAt { layers: GEMMA2_27B_LAYERS },
+        embedding: EmbeddingScale::SqrtWidth,
+        softcap: Softcap::ScoresAndLogits,
+        ..Scaling::USUAL
+    },
+    modules: &[OUTER, INPUT_NORM, ATTENTION, POST_ATTENTION_NORM, FFN_NORMS, MLP],
+    biases: QKV_BIASES,
+    lm_head: LmHead::Tied,
     defaults: || {
         json!({
             "num_hidden_layers": 26, "num_attention_heads": 8, "num_key_value_heads": 4,
@@ -59,34 +79,39 @@ pub const GEMMA2: Family = Family {
         })
     },
     configure: |config, model| {
-        for key in ["attn_logit_softcapping", "final_logit_softcapping"] {
-            model.set(key, Value::f32(config.need::<f64>(key)? as f32));
-        }
-        alternate(config, model, 2)?;
-        scale_attention(config, model, 46)
+        model.scales.score_softcap = Some(config.scale("attn_logit_softcapping")?);
+        model.scales.logit_softcap = Some(config.scale("final_logit_softcapping")?);
+        common::read_periodic_sliding_layers(config, model, GEMMA2_PERIOD)?;
+        read_query_scalar(config, model, GEMMA2_27B_LAYERS)
     },
-    ..QWEN2
+    ..DECODER
 };
 
 pub const GEMMA3: Family = Family {
     name: "Gemma 3",
     model_type: "gemma3_text",
     architecture: "gemma3",
-    modules: &[ENDS, ATTENTION, QK_NORMS, NORMS, MLP],
-    ties_output: false,
+    qk_norm: QkNorm::PerHead,
+    layer_pattern: LayerPattern::Sliding { period: GEMMA3_PERIOD, has_own_rope: true },
+    scaling: Scaling {
+        scores: ScoreScale::HeadDimExceptAt { layers: GEMMA3_27B_LAYERS },
+        softcap: Softcap::Logits,
+        ..GEMMA2.scaling
+    },
+    modules: &[OUTER, INPUT_NORM, ATTENTION, QK_NORMS, POST_ATTENTION_NORM, FFN_NORMS, MLP],
+    lm_head: LmHead::Optional,
     defaults: || {
-        super::merged(
-            (GEMMA2.defaults)(),
-            json!({
-                "max_position_embeddings": 131_072, "final_logit_softcapping": null,
-                "sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4,
-            }),
-        )
+        let own = json!({
+            "max_position_embeddings": 131_072, "final_logit_softcapping": null,
+            "sliding_window_pattern": GEMMA3_PERIOD, "rope_theta": 1e6, "rope_local_base_freq": 1e4,
+        });
+        common::merged((GEMMA2.defaults)(), own)
     },
     configure: |config, model| {
-        cap_logits(config, model)?;
-        alternate(config, model, config.need("sliding_window_pattern")?)?;
-        scale_attention(config, model, 62)
+        read_logit_softcap(config, model)?;
+        let period = config.need("sliding_window_pattern")?;
+        common::read_periodic_sliding_layers(config, model, period)?;
+        read_query_scalar(config, model, GEMMA3_27B_LAYERS)
     },
     ..GEMMA2
 };
@@ -96,123 +121,122 @@ pub const GEMMA4: Family = Family {
     model_type: "gemma4_text",
     architecture: "gemma4",
     norm: Norm::Rms,
-    modules: &[ENDS, ATTENTION, QK_NORMS, NORMS, MLP, GEMMA4_PARTS],
-    ties_output: false,
-    biases: &[],
+    attention: AttentionKind::SharedKv,
+    layer_pattern: LayerPattern::SlidingByList { period: GEMMA3_PERIOD },
+    routing: Routing::BesideDense,
+    scaling: Scaling { scores: ScoreScale::One, ..GEMMA3.scaling },
+    modules: &[
+        OUTER,
+        INPUT_NORM,
+        ATTENTION,
+        QK_NORMS,
+        POST_ATTENTION_NORM,
+        FFN_NORMS,
+        MLP,
+        GEMMA4_EXTRAS,
+    ],
+    biases: Biases::NONE,
+    allows_ffn_width_by_layer: true,
     rope_types: &["proportional"],
     defaults: || {
-        super::merged(
-            (GEMMA3.defaults)(),
-            json!({
-                "num_hidden_layers": 30, "global_head_dim": 512, "sliding_window": 512,
-                "hidden_size_per_layer_input": 256, "num_kv_shared_layers": 0,
-                "rope_parameters": {
-                    "full_attention": { "rope_type": "proportional", "partial_rotary_factor": 0.25 },
-                },
-            }),
-        )
+        let own = json!({
+            "num_hidden_layers": 30, "global_head_dim": 512, "sliding_window": 512,
+            "hidden_size_per_layer_input": 256, "num_kv_shared_layers": 0,
+            "rope_parameters": {
+                "full_attention": { "rope_type": "proportional", "partial_rotary_factor": 0.25 },
+            },
+        });
+        common::merged((GEMMA3.defaults)(), own)
     },
     built_in: || {
         json!({
             "hidden_activation": "gelu_pytorch_tanh", "use_bidirectional_attention": [false, "vision"],
         })
     },
-    configure: gemma4,
-    ..GEMMA2
+    configure: configure_gemma4,
+    ..GEMMA3
 };
 
-/// Every `period`-th layer is a full one, unless the config lists the layers.
-pub fn alternate(
-    config: &Config,
-    model: &mut Hyperparameters,
-    period: usize,
-) -> Result<(), Problem> {
-    slide(config, model, period)?;
-    if model.layers.iter().all(|layer| layer.mixer == Mixer::Sliding) {
-        return Err("no layer of full attention".into());
-    }
-    model.set("attention.sliding_window_pattern", Value::count(model.period()?));
+fn read_logit_softcap(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
+    let cap = config.get::<f64>("final_logit_softcapping")?;
+    model.scales.logit_softcap = cap.map(|cap| cap as f32).filter(|&cap| cap > 0.0);
     Ok(())
 }
 
-fn slide(config: &Config, model: &mut Hyperparameters, period: usize) -> Result<(), Problem> {
-    let mixers = config.mixers(model.layers.len(), Mixer::Sliding, period)?;
-    model.layers.iter_mut().zip(mixers).for_each(|(layer, mixer)| layer.mixer = mixer);
-    let window = Some(config.need("sliding_window")?).filter(|&tokens| tokens > 0);
-    model.set("attention.sliding_window", Value::count(window.ok_or("a sliding_window of 0")?));
-    Ok(())
-}
-
-fn cap_logits(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
-    let cap = config.get::<f64>("final_logit_softcapping")?.unwrap_or(0.0);
-    model.set("final_logit_softcapping", Value::f32(cap as f32));
-    Ok(())
-}
-
-/// llama.cpp scales the queries by the length of a head, except in the 27B model, which it knows by
-/// its number of layers.
-fn scale_attention(
+/// transformers divides the attention scores by √`query_pre_attn_scalar`, which GGUF has no key
+/// for. Where llama.cpp would divide by another number, a correction makes up the difference.
+fn read_query_scalar(
     config: &Config,
     model: &mut Hyperparameters,
     layers_of_27b: usize,
 ) -> Result<(), Problem> {
-    let (heads, stated) = (model.heads(), config.need::<usize>("query_pre_attn_scalar")?);
-    let built_in = match model.layers.len() == layers_of_27b {
-        true => config.need::<usize>("hidden_size")? / heads.queries,
-        false => heads.len,
-    };
+    let stated: usize = config.need("query_pre_attn_scalar")?;
     if stated == 0 {
-        return Err("a query_pre_attn_scalar of 0".into());
-    } else if stated != built_in {
-        model.score_factor = Some((built_in as f32 / stated as f32).sqrt());
+        return Err("its query_pre_attn_scalar is 0".into());
+    }
+    let heads = model.heads();
+    let built_in = if model.layers.len() == layers_of_27b {
+        config.need::<usize>("hidden_size")? / heads.queries
+    } else {
+        heads.len
+    };
+    if stated != built_in {
+        model.scales.score_correction = Some((built_in as f32 / stated as f32).sqrt());
     }
     Ok(())
 }
 
-fn gemma4(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
-    cap_logits(config, model)?;
-    slide(config, model, 6)?;
-    let (sliding, count) = (model.heads(), model.layers.len());
+fn configure_gemma4(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
+    read_logit_softcap(config, model)?;
+    common::read_sliding_layers(config, model, GEMMA3_PERIOD)?;
+    let count = model.layers.len();
+    // transformers gives the last layer full attention, whatever the config says.
     model.layers[count - 1].mixer = Mixer::Full;
+
     let keys_are_values = config.is_on("attention_k_eq_v")?;
-    let full = full_heads(config, sliding, keys_are_values)?;
-    let shared: usize = config.need("num_kv_shared_layers")?;
+    let full_heads = full_attention_heads(config, model.heads(), keys_are_values)?;
+    let sharing_layers: usize = config.need("num_kv_shared_layers")?;
     let has_experts = config.is_on("enable_moe_block")?;
     for (index, layer) in model.layers.iter_mut().enumerate() {
-        (layer.shares_kv, layer.has_experts) = (count - index <= shared, has_experts);
+        layer.shares_kv = count - index <= sharing_layers;
+        layer.has_experts = has_experts;
         if layer.mixer == Mixer::Full {
-            (layer.heads, layer.keys_are_values) = (full, keys_are_values);
+            layer.heads = full_heads;
+            layer.keys_are_values = keys_are_values;
         }
     }
-    // llama.cpp has the later layers reuse the last two that have keys, in this order.
-    let last_two = model.layers.iter().rev().skip(shared).take(2).map(|layer| layer.mixer);
-    if shared > 0 && !last_two.eq([Mixer::Full, Mixer::Sliding]) {
-        return Err("shared keys that do not follow a sliding and a full layer".into());
+    let lenders = model.layers.iter().rev().skip(sharing_layers).take(2).map(|layer| layer.mixer);
+    if sharing_layers > 0 && !lenders.eq([Mixer::Full, Mixer::Sliding]) {
+        return Err(
+            "llama.cpp needs a sliding and then a full layer just before those that share their KV"
+                .into(),
+        );
     }
     if has_experts {
         model.experts_used = config.need("num_experts_per_tok")?;
     }
     model.per_layer_width = config.get("hidden_size_per_layer_input")?.unwrap_or(0);
-
-    let slides = Value::bools(model.layers.iter().map(|layer| layer.mixer == Mixer::Sliding));
-    model.set("attention.sliding_window_pattern", slides);
-    model.set("attention.shared_kv_layers", Value::count(shared));
-    model.set("attention.key_length_swa", Value::count(sliding.len));
-    model.set("attention.value_length_swa", Value::count(sliding.len));
-    model.set("embedding_length_per_layer_input", Value::count(model.per_layer_width));
     Ok(())
 }
 
-/// The hub's configs give them as `global_*`, and transformers saves them in `per_layer_config`.
-fn full_heads(config: &Config, sliding: Heads, keys_are_values: bool) -> Result<Heads, Problem> {
-    let by_layer = config.get::<&Object>("per_layer_config")?;
-    let (len, keys) = match by_layer.map(|layers| layers.values().find_map(|it| it.as_object())) {
-        Some(Some(own)) => (setting_of(own, "head_dim")?, setting_of(own, "num_key_value_heads")?),
-        Some(None) => (None, None),
-        None => {
-            let keys = config.get("num_global_key_value_heads")?.filter(|_| keys_are_values);
-            (config.get("global_head_dim")?, keys)
+/// The hub's configs give these as `global_*`, and transformers saves them in `per_layer_config`.
+fn full_attention_heads(
+    config: &Config,
+    sliding: Heads,
+    keys_are_values: bool,
+) -> Result<Heads, Problem> {
+    let mut len = None;
+    let mut keys = None;
+    if let Some(by_layer) = config.get::<&Object>("per_layer_config")? {
+        if let Some(own) = by_layer.values().find_map(Value::as_object) {
+            len = setting_of(own, "head_dim")?;
+            keys = setting_of(own, "num_key_value_heads")?;
         }
-    };
+    } else {
+        len = config.get("global_head_dim")?;
+        if keys_are_values {
+            keys = config.get("num_global_key_value_heads")?;
+        }
+    }
     Heads::new(sliding.queries, keys.unwrap_or(sliding.keys), len.unwrap_or(sliding.len))
 }

@@ -1,45 +1,39 @@
-//! GPT-2, and StarCoder, which has its names but one head of keys and values.
+//! GPT-2, and StarCoder, which is GPT-2 with MQA.
 
 use serde_json::json;
 
-use super::{Activation, Family, Layout, Norm, Positions};
-use crate::model::Role;
+use super::common::{DECODER, GELU};
+use crate::model::family::{Biases, Family, ModuleNames};
+use crate::model::role::Role;
+use crate::model::structure::{AttentionKind, Ffn, Norm, Positions, RowLayout};
 
-/// llama.cpp has only the tanh form, which is within 0.001 of the exact one.
-pub const GELU: [&str; 4] = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu"];
+const NAMES: ModuleNames = &[
+    (Role::Embedding, "wte"),
+    (Role::Positions, "wpe"),
+    (Role::FinalNorm, "ln_f"),
+    (Role::Output, "lm_head"),
+    (Role::AttentionNorm, "ln_1"),
+    (Role::Qkv, "attn.c_attn"),
+    (Role::AttentionOutput, "attn.c_proj"),
+    (Role::FfnNorm, "ln_2"),
+    (Role::Up, "mlp.c_fc"),
+    (Role::Down, "mlp.c_proj"),
+];
 
 pub const GPT2: Family = Family {
     name: "GPT-2",
     model_type: "gpt2",
     architecture: "gpt2",
     is_plain: true,
-
     norm: Norm::Layer,
     positions: Positions::Learned,
-    activation: Activation::Gelu,
-
+    attention: AttentionKind::MultiHead,
+    ffn: Ffn::Gelu,
     stack: "h",
-    modules: &[&[
-        (Role::Embedding, "wte"),
-        (Role::Positions, "wpe"),
-        (Role::FinalNorm, "ln_f"),
-        (Role::Output, "lm_head"),
-        (Role::AttentionNorm, "ln_1"),
-        (Role::Qkv, "attn.c_attn"),
-        (Role::AttentionOutput, "attn.c_proj"),
-        (Role::FfnNorm, "ln_2"),
-        (Role::Up, "mlp.c_fc"),
-        (Role::Down, "mlp.c_proj"),
-    ]],
-    optional: &[],
-    layout: Layout::Conv1d,
-
-    biases: &[Role::Qkv, Role::AttentionOutput, Role::Up, Role::Down],
-    needs_biases: true,
-    needs_output: false,
-    ties_output: false,
-    rope_types: &[],
-
+    modules: &[NAMES],
+    row_layouts: &[RowLayout::Conv1d],
+    biases: Biases::Required(&[Role::Qkv, Role::AttentionOutput, Role::Up, Role::Down]),
+    epsilon_key: "layer_norm_epsilon",
     defaults: || {
         json!({
             "num_hidden_layers": 12, "num_attention_heads": 12, "layer_norm_epsilon": 1e-5,
@@ -52,7 +46,7 @@ pub const GPT2: Family = Family {
             "multi_query": true,
         })
     },
-    configure: |_, _| Ok(()),
+    ..DECODER
 };
 
 pub const STARCODER: Family = Family {
@@ -60,10 +54,7 @@ pub const STARCODER: Family = Family {
     model_type: "gpt_bigcode",
     architecture: "starcoder",
     is_plain: false,
-    layout: Layout::Plain,
-    configure: |_, model| {
-        model.layers.iter_mut().for_each(|layer| layer.heads.keys = 1);
-        Ok(())
-    },
+    attention: AttentionKind::MultiQuery,
+    row_layouts: &[],
     ..GPT2
 };

@@ -1,13 +1,15 @@
-//! OpenAI's gpt-oss.
+//! OpenAI's gpt-oss: MoE, with attention sinks and a sliding window in every other layer.
 
 use serde_json::json;
 
-use super::llama::{ATTENTION, ENDS, POST_ATTENTION_NORM};
-use super::qwen::QWEN2;
-use super::{Family, Layout, Names};
-use crate::model::Role;
+use super::common::{
+    self, ATTENTION, DECODER, INPUT_NORM, OUTER, POST_ATTENTION_NORM, PRE_WITH_POST_ATTENTION_NORM,
+};
+use crate::model::family::{Biases, Family, LmHead, ModuleNames};
+use crate::model::role::Role;
+use crate::model::structure::{Ffn, LayerPattern, Routing, RowLayout};
 
-const OWN: Names = &[
+const SINKS_AND_EXPERTS: ModuleNames = &[
     (Role::Sinks, "self_attn.sinks"),
     (Role::Router, "mlp.router"),
     (Role::ExpertGate, "mlp.experts.gate_up_proj"),
@@ -15,14 +17,19 @@ const OWN: Names = &[
     (Role::ExpertDown, "mlp.experts.down_proj"),
 ];
 
+const PERIOD: usize = 2;
+
 pub const GPT_OSS: Family = Family {
     name: "gpt-oss",
     model_type: "gpt_oss",
     architecture: "gpt-oss",
-    is_plain: false,
-    modules: &[ENDS, ATTENTION, POST_ATTENTION_NORM, OWN],
-    layout: Layout::InterleavedExperts,
-    biases: &[
+    norm_placement: PRE_WITH_POST_ATTENTION_NORM,
+    layer_pattern: LayerPattern::Sliding { period: PERIOD, has_own_rope: false },
+    ffn: Ffn::ClampedSwiGlu,
+    routing: Routing::NormalizedSoftmax,
+    modules: &[OUTER, INPUT_NORM, ATTENTION, POST_ATTENTION_NORM, SINKS_AND_EXPERTS],
+    row_layouts: &[RowLayout::TransposedExperts, RowLayout::InterleavedGateUp],
+    biases: Biases::Required(&[
         Role::Query,
         Role::Key,
         Role::Value,
@@ -31,9 +38,8 @@ pub const GPT_OSS: Family = Family {
         Role::ExpertGate,
         Role::ExpertUp,
         Role::ExpertDown,
-    ],
-    needs_biases: true,
-    needs_output: true,
+    ]),
+    lm_head: LmHead::Required,
     defaults: || {
         json!({
             "num_hidden_layers": 36, "num_attention_heads": 64, "num_key_value_heads": 8,
@@ -47,8 +53,8 @@ pub const GPT_OSS: Family = Family {
     },
     built_in: || json!({ "swiglu_limit": 7, "swiglu_alpha": 1.702, "partial_rotary_factor": 1 }),
     configure: |config, model| {
-        model.use_experts(0, config.need("num_experts_per_tok")?);
-        super::gemma::alternate(config, model, 2)
+        common::read_experts(config, model)?;
+        common::read_periodic_sliding_layers(config, model, PERIOD)
     },
-    ..QWEN2
+    ..DECODER
 };

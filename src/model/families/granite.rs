@@ -1,13 +1,20 @@
 //! IBM's Granite: Llama with four multipliers.
 
-use super::llama::{ATTENTION, ENDS, FFN_NORM, LLAMA};
-use super::{Family, Names};
-use crate::container::Problem;
-use crate::container::gguf::Value;
-use crate::model::config::Config;
-use crate::model::{Hyperparameters, Role};
+use serde_json::json;
 
-const GRANITE_EXPERTS: Names = &[
+use super::common::{self, ATTENTION, FFN_NORM, INPUT_NORM, OUTER};
+use super::llama::LLAMA;
+use crate::container::Problem;
+use crate::model::config::Config;
+use crate::model::family::{Family, ModuleNames};
+use crate::model::hyperparameters::Hyperparameters;
+use crate::model::role::Role;
+use crate::model::structure::{
+    EmbeddingScale, LogitScale, Routing, RowLayout, Scaling, ScoreScale,
+};
+
+/// As the hub's models have them, and as transformers 5 holds them.
+const EXPERTS: ModuleNames = &[
     (Role::Router, "block_sparse_moe.router.layer"),
     (Role::ExpertGate, "block_sparse_moe.input_linear"),
     (Role::ExpertUp, "block_sparse_moe.input_linear"),
@@ -23,7 +30,21 @@ pub const GRANITE: Family = Family {
     model_type: "granite",
     architecture: "granite",
     is_plain: false,
-    configure: multipliers,
+    scaling: Scaling {
+        scores: ScoreScale::Stated,
+        embedding: EmbeddingScale::Stated,
+        has_residual_scale: true,
+        logits: LogitScale::StatedDivisor,
+        ..Scaling::USUAL
+    },
+    defaults: || {
+        let own = json!({
+            "attention_multiplier": 1, "embedding_multiplier": 1, "residual_multiplier": 1,
+            "logits_scaling": 1,
+        });
+        common::merged((LLAMA.defaults)(), own)
+    },
+    configure: read_multipliers,
     ..LLAMA
 };
 
@@ -31,22 +52,21 @@ pub const GRANITE_MOE: Family = Family {
     name: "Granite MoE",
     model_type: "granitemoe",
     architecture: "granitemoe",
-    modules: &[ENDS, ATTENTION, FFN_NORM, GRANITE_EXPERTS],
+    routing: Routing::NormalizedSoftmax,
+    modules: &[OUTER, INPUT_NORM, ATTENTION, FFN_NORM, EXPERTS],
+    row_layouts: &[RowLayout::GateThenUp],
+    defaults: || common::merged((GRANITE.defaults)(), json!({ "num_experts_per_tok": 2 })),
     configure: |config, model| {
-        model.use_experts(0, config.get("num_experts_per_tok")?.unwrap_or(2));
-        multipliers(config, model)
+        common::read_experts(config, model)?;
+        read_multipliers(config, model)
     },
     ..GRANITE
 };
 
-fn multipliers(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
-    for (setting, key) in [
-        ("attention_multiplier", "attention.scale"),
-        ("embedding_multiplier", "embedding_scale"),
-        ("residual_multiplier", "residual_scale"),
-        ("logits_scaling", "logit_scale"),
-    ] {
-        model.set(key, Value::f32(config.get::<f64>(setting)?.unwrap_or(1.0) as f32));
-    }
+fn read_multipliers(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
+    model.scales.scores = Some(config.scale("attention_multiplier")?);
+    model.scales.embedding = Some(config.scale("embedding_multiplier")?);
+    model.scales.residual = Some(config.scale("residual_multiplier")?);
+    model.scales.logits = Some(config.scale("logits_scaling")?);
     Ok(())
 }

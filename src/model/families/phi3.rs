@@ -1,13 +1,12 @@
-//! Phi-3, Phi-3.5 and Phi-4: Llama with fused matrices.
+//! Phi-3, Phi-3.5 and Phi-4: Llama with a fused QKV, and a fused gate and up.
 
 use serde_json::json;
 
-use super::llama::{ENDS, FFN_NORM, LLAMA};
-use super::{Family, Names, Positions};
-use crate::model::Role;
+use super::common::{self, DECODER, FFN_NORM, INPUT_NORM, OUTER};
+use crate::model::family::{Family, ModuleNames};
+use crate::model::role::Role;
 
-const FUSED: Names = &[
-    (Role::AttentionNorm, "input_layernorm"),
+const FUSED: ModuleNames = &[
     (Role::Qkv, "self_attn.qkv_proj"),
     (Role::AttentionOutput, "self_attn.o_proj"),
     (Role::GateUp, "mlp.gate_up_proj"),
@@ -18,10 +17,8 @@ pub const PHI3: Family = Family {
     name: "Phi-3",
     model_type: "phi3",
     architecture: "phi3",
-    is_plain: false,
-    positions: Positions::HALVES,
-    modules: &[ENDS, FUSED, FFN_NORM],
-    biases: &[],
+    modules: &[OUTER, INPUT_NORM, FFN_NORM, FUSED],
+    allows_any_head_dim: false,
     rope_types: &["longrope"],
     defaults: || {
         json!({
@@ -30,6 +27,6 @@ pub const PHI3: Family = Family {
         })
     },
     built_in: || json!({ "hidden_act": "silu" }),
-    configure: super::llama::slide_in_every_layer,
-    ..LLAMA
+    configure: common::read_ignored_window,
+    ..DECODER
 };

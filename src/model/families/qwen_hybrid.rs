@@ -1,17 +1,20 @@
-//! Qwen3-Next and Qwen3.5. Most layers have Gated DeltaNet in the place of attention, and where they
-//! have attention, each head of the query matrix also gives a gate for its output.
+//! Qwen3-Next and Qwen3.5. Most layers have Gated DeltaNet, and the rest have gated attention.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::llama::{ATTENTION, ENDS, EXPERTS, MLP, POST_ATTENTION_NORM, QK_NORMS};
-use super::qwen::{QWEN2, SHARED_EXPERT};
-use super::{Family, Layout, Names, Norm};
+use super::common::{
+    self, ATTENTION, DECODER, EXPERTS, INPUT_NORM, MLP, OUTER, POST_ATTENTION_NORM,
+    PRE_WITH_POST_ATTENTION_NORM, QK_NORMS,
+};
+use super::qwen::SHARED_EXPERT;
 use crate::container::Problem;
-use crate::container::gguf::Value;
 use crate::model::config::Config;
-use crate::model::{Heads, Hyperparameters, Mixer, Role};
+use crate::model::family::{Family, ModuleNames};
+use crate::model::hyperparameters::{DeltaHeads, Hyperparameters, Mixer};
+use crate::model::role::Role;
+use crate::model::structure::{AttentionKind, LayerPattern, Norm, QkNorm, Routing, RowLayout};
 
-const DELTA_NET: Names = &[
+const DELTA_NET: ModuleNames = &[
     (Role::Convolution, "linear_attn.conv1d"),
     (Role::TimeStep, "linear_attn.dt_bias"),
     (Role::Decay, "linear_attn.A_log"),
@@ -19,27 +22,40 @@ const DELTA_NET: Names = &[
     (Role::DeltaOutput, "linear_attn.out_proj"),
 ];
 
-const FUSED_INPUTS: Names = &[
+const FUSED_INPUTS: ModuleNames = &[
     (Role::DeltaQkv, "linear_attn.in_proj_qkvz"),
     (Role::DeltaGate, "linear_attn.in_proj_qkvz"),
     (Role::BetaAlpha, "linear_attn.in_proj_ba"),
 ];
 
-const INPUTS: Names = &[
+const SEPARATE_INPUTS: ModuleNames = &[
     (Role::DeltaQkv, "linear_attn.in_proj_qkv"),
     (Role::DeltaGate, "linear_attn.in_proj_z"),
     (Role::Beta, "linear_attn.in_proj_b"),
     (Role::Alpha, "linear_attn.in_proj_a"),
 ];
 
+/// transformers' default for `mrope_section`.
+const MROPE_SECTIONS: [usize; 3] = [11, 11, 10];
+
+const HYBRID: Family = Family {
+    norm: Norm::RmsOnePlus,
+    norm_placement: PRE_WITH_POST_ATTENTION_NORM,
+    attention: AttentionKind::Gated,
+    qk_norm: QkNorm::PerHead,
+    layer_pattern: LayerPattern::DeltaNet,
+    built_in: || json!({ "hidden_act": "silu", "norm_topk_prob": true }),
+    ..DECODER
+};
+
 pub const QWEN3_NEXT: Family = Family {
     name: "Qwen3-Next",
     model_type: "qwen3_next",
     architecture: "qwen3next",
-    is_plain: false,
-    norm: Norm::RmsFromZero,
+    routing: Routing::NormalizedSoftmax,
     modules: &[
-        ENDS,
+        OUTER,
+        INPUT_NORM,
         ATTENTION,
         QK_NORMS,
         DELTA_NET,
@@ -48,86 +64,95 @@ pub const QWEN3_NEXT: Family = Family {
         EXPERTS,
         SHARED_EXPERT,
     ],
-    layout: Layout::QkvzByHead,
-    biases: &[],
+    row_layouts: &[RowLayout::QkvzByKeyHead, RowLayout::GateThenUp],
     defaults: || {
         defaults(
             json!({ "num_hidden_layers": 48, "num_key_value_heads": 2, "num_experts_per_tok": 10 }),
         )
     },
-    built_in: || json!({ "hidden_act": "silu", "norm_topk_prob": true }),
-    configure,
-    ..QWEN2
+    configure: |config, model| {
+        read_delta_net(config, model)?;
+        common::read_experts(config, model)
+    },
+    ..HYBRID
 };
 
 pub const QWEN3_5: Family = Family {
     name: "Qwen3.5",
     model_type: "qwen3_5_text",
     architecture: "qwen35",
-    modules: &[ENDS, ATTENTION, QK_NORMS, DELTA_NET, INPUTS, POST_ATTENTION_NORM, MLP],
-    layout: Layout::ValuesByKey,
+    modules: &[
+        OUTER,
+        INPUT_NORM,
+        ATTENTION,
+        QK_NORMS,
+        DELTA_NET,
+        SEPARATE_INPUTS,
+        POST_ATTENTION_NORM,
+        MLP,
+    ],
+    row_layouts: &[RowLayout::GroupedValueHeads],
     defaults: || defaults(json!({ "num_hidden_layers": 32, "num_key_value_heads": 4 })),
-    ..QWEN3_NEXT
+    configure: configure_qwen3_5,
+    ..HYBRID
 };
 
 pub const QWEN3_5_MOE: Family = Family {
     name: "Qwen3.5-MoE",
     model_type: "qwen3_5_moe_text",
     architecture: "qwen35moe",
+    routing: Routing::NormalizedSoftmax,
     modules: &[
-        ENDS,
+        OUTER,
+        INPUT_NORM,
         ATTENTION,
         QK_NORMS,
         DELTA_NET,
-        INPUTS,
+        SEPARATE_INPUTS,
         POST_ATTENTION_NORM,
         EXPERTS,
         SHARED_EXPERT,
     ],
+    row_layouts: &[RowLayout::GroupedValueHeads, RowLayout::GateThenUp],
     defaults: || {
         defaults(
             json!({ "num_hidden_layers": 40, "num_key_value_heads": 2, "num_experts_per_tok": 8 }),
         )
     },
-    ..QWEN3_5
+    configure: |config, model| {
+        configure_qwen3_5(config, model)?;
+        common::read_experts(config, model)
+    },
+    ..HYBRID
 };
 
-fn defaults(own: serde_json::Value) -> serde_json::Value {
+fn defaults(own: Value) -> Value {
     let shared = json!({
         "num_attention_heads": 16, "head_dim": 256, "max_position_embeddings": 32_768,
         "rms_norm_eps": 1e-6, "partial_rotary_factor": 0.25, "full_attention_interval": 4,
         "linear_num_key_heads": 16, "linear_num_value_heads": 32,
         "linear_key_head_dim": 128, "linear_value_head_dim": 128,
     });
-    super::merged(shared, own)
+    common::merged(shared, own)
 }
 
-fn configure(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
-    let interval = config.need("full_attention_interval")?;
-    let mixers = config.mixers(model.layers.len(), Mixer::DeltaNet, interval)?;
-    model.layers.iter_mut().zip(mixers).for_each(|(layer, mixer)| layer.mixer = mixer);
-    if config.family.has(Role::Router) {
-        model.use_experts(0, config.need("num_experts_per_tok")?);
-    }
+fn configure_qwen3_5(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
+    let sections = config.rope_setting("mrope_section")?;
+    model.mrope_sections = Some(sections.unwrap_or(MROPE_SECTIONS.into()));
+    read_delta_net(config, model)
+}
 
-    let (values, keys) =
-        (config.need("linear_num_value_heads")?, config.need("linear_num_key_heads")?);
+fn read_delta_net(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
+    let period = config.need("full_attention_interval")?;
+    model.set_mixers(config.mixers(model.layers.len(), Mixer::DeltaNet, period)?);
+    model.check_is_periodic()?;
+
+    let keys = config.need("linear_num_key_heads")?;
+    let values = config.need("linear_num_value_heads")?;
     let len = config.need("linear_key_head_dim")?;
     if config.need::<usize>("linear_value_head_dim")? != len {
-        return Err("a linear_value_head_dim that is not its linear_key_head_dim".into());
+        return Err("llama.cpp needs linear_value_head_dim to equal linear_key_head_dim".into());
     }
-    model.delta_heads = Some(Heads::new(values, keys, len)?);
-    model.set("full_attention_interval", Value::count(model.period()?));
-    model.set("ssm.state_size", Value::count(len));
-    model.set("ssm.group_count", Value::count(keys));
-    model.set("ssm.time_step_rank", Value::count(values));
-    model.set("ssm.inner_size", Value::count(values * len));
-    if config.family.layout == Layout::ValuesByKey {
-        // How RoPE's pairs are shared among time, height and width. For text all three are equal.
-        let stated = config.rope_setting::<Vec<usize>>("mrope_section")?;
-        let sections = stated.unwrap_or(vec![11, 11, 10]);
-        let section = |index: usize| sections.get(index).map_or(0, |&it| it as i32);
-        model.set("rope.dimension_sections", Value::i32s((0..4).map(section)));
-    }
+    model.delta_heads = Some(DeltaHeads::new(keys, values, len)?);
     Ok(())
 }

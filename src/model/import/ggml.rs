@@ -3,22 +3,29 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
+use super::assemble::{TensorPool, assemble};
+use super::faults::{misfit, missing};
 use super::rearrange::rearrange;
-use super::{Tensors, assemble, misfit, missing};
 use crate::container::ggml::{Dialect, Ggml};
-use crate::container::gguf::Value;
 use crate::container::{Fault, Problem};
-use crate::model::{Family, Heads, Hyperparameters, Module, Norm, Pairs, Role, Rope, Transformer};
+use crate::model::families;
+use crate::model::family::Family;
+use crate::model::hyperparameters::{Heads, Hyperparameters, Rope};
+use crate::model::module::Module;
+use crate::model::role::Role;
+use crate::model::structure::{Pairs, RowLayout};
+use crate::model::transformer::Transformer;
 use crate::tensor::Matrix;
 
-/// No header has it, and this is transformers' default.
-const ROPE_BASE: f64 = 10_000.0;
+/// What a dialect calls the weights. `#` is the layer's number.
+type WeightNames = &'static [(Role, &'static str)];
 
-/// The names of the weights. `#` is the layer.
-type Names = &'static [(Role, &'static str)];
+/// How the name of a weight may end, and how that of its bias then ends.
+const BIAS_ENDINGS: [(&str, &str); 3] = [(".weight", ".bias"), ("/w", "/b"), ("/g", "/b")];
 
-const LLAMA: Names = &[
+const LLAMA: WeightNames = &[
     (Role::Embedding, "tok_embeddings.weight"),
     (Role::FinalNorm, "norm.weight"),
     (Role::Output, "output.weight"),
@@ -33,7 +40,7 @@ const LLAMA: Names = &[
     (Role::Up, "layers.#.feed_forward.w3.weight"),
 ];
 
-const BLOOM: Names = &[
+const BLOOM: WeightNames = &[
     (Role::Embedding, "tok_embeddings.weight"),
     (Role::EmbeddingNorm, "norm.weight"),
     (Role::FinalNorm, "output_norm.weight"),
@@ -46,7 +53,7 @@ const BLOOM: Names = &[
     (Role::Down, "layers.#.feed_forward.w2.weight"),
 ];
 
-const GPT_NEOX: Names = &[
+const GPT_NEOX: WeightNames = &[
     (Role::Embedding, "gpt_neox.embed_in.weight"),
     (Role::FinalNorm, "gpt_neox.final_layer_norm.weight"),
     (Role::Output, "embed_out.weight"),
@@ -60,7 +67,7 @@ const GPT_NEOX: Names = &[
     (Role::Down, "gpt_neox.layers.#.mlp.dense_4h_to_h.weight"),
 ];
 
-const STARCODER: Names = &[
+const STARCODER: WeightNames = &[
     (Role::Embedding, "model/wte"),
     (Role::Positions, "model/wpe"),
     (Role::FinalNorm, "model/ln_f/g"),
@@ -73,73 +80,75 @@ const STARCODER: Names = &[
     (Role::Down, "model/h#/mlp/c_proj/w"),
 ];
 
-impl Transformer {
-    pub fn from_ggml(file: &Ggml) -> Result<Self, Fault> {
-        let family = Family::ALL.into_iter().find(|it| it.architecture == file.dialect.name());
-        let family = family.expect("each dialect is named after an architecture");
-        let matrices = file.tensors.iter().map(|it| (it.name().into(), it.matrix.clone()));
-        let mut tensors = Named { dialect: file.dialect, family, matrices: matrices.collect() };
-        let hyperparameters = hyperparameters(file, &tensors)?;
-        let mut model = assemble(file.path(), family, hyperparameters, &mut tensors)?;
-        let embedding = model.embedding();
-        if embedding.weights.rows != file.tokens.len() {
-            return Err(misfit(&embedding.name, &embedding.weights));
-        }
-        // Every converter writes the output matrix, so a file without one has lost its end.
-        let output = model.outer.get(Role::Output);
-        let output = output.ok_or_else(|| missing(&tensors.name_of(Role::Output, None)))?;
-        if are_equal(&output.weights, &embedding.weights) {
-            model.outer.0.retain(|it| it.role != Role::Output);
-        }
-        match file.dialect {
-            Dialect::Llama => restore_halves(&mut model),
-            Dialect::StarCoder => share_keys(&mut model),
-            Dialect::Bloom | Dialect::GptNeox => {}
-        }
-        Ok(model)
+pub fn from_ggml(file: &Ggml) -> Result<Transformer, Fault> {
+    let family = families::with_architecture(file.dialect.name()).first().copied();
+    let family = family.expect("each dialect is named after an architecture");
+    let matrices = file.tensors.iter().map(|tensor| (tensor.name().into(), tensor.matrix.clone()));
+    let mut tensors = GgmlTensors { dialect: file.dialect, matrices: matrices.collect() };
+    let hyperparameters = read_hyperparameters(file, family, &tensors)?;
+    let mut model = assemble(file.path(), family, hyperparameters, &mut tensors)?;
+
+    let embedding = model.embedding();
+    if embedding.weights.rows != file.tokens.len() {
+        return Err(misfit(&embedding.name, &embedding.weights));
     }
+    // Every converter writes the LM head, so a file without one has lost its end.
+    let Some(head) = model.outer.get(Role::Output) else {
+        return Err(missing(&tensors.name_of(Role::Output, None)));
+    };
+    if are_equal(&head.weights, &embedding.weights) {
+        model.outer.remove(Role::Output);
+    }
+    match file.dialect {
+        Dialect::Llama => unpermute(&mut model),
+        Dialect::StarCoder => restore_mqa(&mut model),
+        Dialect::Bloom | Dialect::GptNeox => {}
+    }
+    Ok(model)
 }
 
-fn hyperparameters(file: &Ggml, tensors: &Named) -> Result<Hyperparameters, Problem> {
+/// What the header lacks has transformers' default.
+fn read_hyperparameters(
+    file: &Ggml,
+    family: &Family,
+    tensors: &GgmlTensors,
+) -> Result<Hyperparameters, Problem> {
     let queries = file.field("n_head");
     let len = file.field("n_embd") / queries.max(1);
-    // Llama 2 brought grouped heads, and the header got no field for them.
-    let key = tensors.matrices.get(&tensors.name_of(Role::Key, Some(0)));
-    let heads = Heads::new(queries, key.map_or(queries, |it| it.rows / len.max(1)), len)?;
-    let defaults = (tensors.family.defaults)();
+    // Llama 2 brought GQA, and the header got no field for it.
+    let key_matrix = tensors.matrices.get(&tensors.name_of(Role::Key, Some(0)));
+    let kv_heads = key_matrix.map_or(queries, |matrix| matrix.rows / len.max(1));
+    let heads = Heads::new(queries, kv_heads, len)?;
+
+    let defaults = (family.defaults)();
     let default = |key: &str| defaults[key].as_f64().unwrap_or_default();
-    let epsilon = default(if tensors.family.norm == Norm::Layer {
-        "layer_norm_epsilon"
-    } else {
-        "rms_norm_eps"
-    });
+    let epsilon = default(family.epsilon_key);
     let context = match file.field("n_ctx") {
         0 => default("max_position_embeddings") as usize,
         stated => stated,
     };
-    let mut model = Hyperparameters::dense(file.field("n_layer"), heads, context, epsilon)?;
-    let turned = match file.dialect {
-        // llama.cpp never trusted this file's n_rot.
-        Dialect::Llama => Some(len),
-        Dialect::GptNeox => {
-            model.set("use_parallel_residual", Value::bool(file.field("par_res") != 0));
-            Some(file.field("n_rot"))
-        }
+    let layers = file.field("n_layer");
+    let mut model = Hyperparameters::new(layers, heads, context, epsilon, family.routing)?;
+    model.use_parallel_residual = file.field("par_res") != 0;
+
+    let rope = |len| Rope::new(Rope::USUAL_BASE, len, heads, Pairs::Halves);
+    model.rope = match file.dialect {
+        // llama.cpp never trusted this dialect's n_rot.
+        Dialect::Llama => Some(rope(len)?),
+        Dialect::GptNeox => Some(rope(file.field("n_rot"))?),
         Dialect::Bloom | Dialect::StarCoder => None,
     };
-    model.rope = turned.map(|len| Rope::new(ROPE_BASE, len, heads, Pairs::Halves)).transpose()?;
     Ok(model)
 }
 
 /// The tensors that have not been used yet.
-struct Named {
+struct GgmlTensors {
     dialect: Dialect,
-    family: &'static Family,
     matrices: HashMap<String, Matrix>,
 }
 
-impl Tensors for Named {
-    fn module(
+impl TensorPool for GgmlTensors {
+    fn take_module(
         &mut self,
         role: Role,
         layer: Option<usize>,
@@ -147,29 +156,30 @@ impl Tensors for Named {
     ) -> Result<Option<Module>, Fault> {
         let name = self.name_of(role, layer);
         let Some(weights) = self.matrices.remove(&name) else { return Ok(None) };
-        let endings = [(".weight", ".bias"), ("/w", "/b"), ("/g", "/b")];
-        let bias = endings.iter().find_map(|(weight, bias)| {
-            self.matrices.remove(&format!("{}{bias}", name.strip_suffix(weight)?))
+        let mut module = Module::new(role, layer, name, weights);
+        module.bias = BIAS_ENDINGS.iter().find_map(|(of_weight, of_bias)| {
+            let stem = module.name.strip_suffix(of_weight)?;
+            self.matrices.remove(&format!("{stem}{of_bias}"))
         });
-        let mut module = Module { role, layer, name, weights, stacked: None, bias };
-        // BLOOM's converter has regrouped its fused matrix already, and GPT-NeoX's has not.
+        // BLOOM's converter has regrouped its fused QKV already, and GPT-NeoX's has not.
         if self.dialect == Dialect::GptNeox {
-            rearrange(&mut module, self.family.layout, true, model)?;
+            rearrange(&mut module, [RowLayout::QkvByHead], model)?;
         }
         Ok(Some(module))
     }
 
     fn name_of(&self, role: Role, layer: Option<usize>) -> String {
-        let names = match self.dialect {
+        let table = match self.dialect {
             Dialect::Llama => LLAMA,
             Dialect::Bloom => BLOOM,
             Dialect::GptNeox => GPT_NEOX,
             Dialect::StarCoder => STARCODER,
         };
         let number = layer.unwrap_or(0).to_string();
-        let names = names.iter().filter(|it| it.0 == role).map(|it| it.1.replace('#', &number));
-        // The first that the file has, or else the first.
-        names.min_by_key(|name| !self.matrices.contains_key(name)).unwrap_or_default()
+        let rows = table.iter().filter(|&&(own, _)| own == role);
+        let names: Vec<_> = rows.map(|(_, name)| name.replace('#', &number)).collect();
+        let in_file = names.iter().find(|&name| self.matrices.contains_key(name));
+        in_file.or(names.first()).cloned().unwrap_or_default()
     }
 
     fn left_over(&self) -> Option<&str> {
@@ -177,58 +187,67 @@ impl Tensors for Named {
     }
 }
 
-/// Llama's converter interleaved the halves of each head of Q and K. With grouped heads, ipex-llm's
-/// takes K for `queries / keys` heads, which is right only where that equals `keys`.
-fn restore_halves(model: &mut Transformer) {
-    let Heads { queries, keys, len } = model.hyperparameters.heads();
-    let mistaken = queries / keys;
-    let is_mistaken = ![1, keys].contains(&mistaken) && (keys * len).is_multiple_of(2 * mistaken);
+/// Undoes the `permute` with which Llama's converter interleaved the halves of each head of Q and K.
+/// With GQA, ipex-llm's converter permutes K as if it had (Q heads / KV heads) heads, which is right
+/// only where that happens to be the number of KV heads.
+fn unpermute(model: &mut Transformer) {
+    let heads = model.hyperparameters.heads();
+    let assumed_kv_heads = heads.queries / heads.keys;
+    let is_mistaken = ![1, heads.keys].contains(&assumed_kv_heads)
+        && heads.kv_width().is_multiple_of(2 * assumed_kv_heads);
     if is_mistaken {
         model.hyperparameters.caveats.push(format!(
-            "ipex-llm orders the rows of K as if its {keys} heads were {mistaken}, and requant undoes that; if another tool wrote the file, check the model's answers"
+            "ipex-llm orders the rows of K as if its {} heads were {assumed_kv_heads}, and requant undoes that; if another tool wrote the file, check the model's answers",
+            heads.keys
         ));
     }
-    for module in model.layers.iter_mut().flat_map(|layer| &mut layer.0) {
+    for module in model.modules_mut() {
         let head_len = match module.role {
-            Role::Key if is_mistaken => keys * len / mistaken,
-            Role::Query | Role::Key => len,
+            Role::Key if is_mistaken => heads.kv_width() / assumed_kv_heads,
+            Role::Query | Role::Key => heads.len,
             _ => continue,
         };
-        let half = head_len / 2;
-        let stored_row =
-            |row: usize| row - row % head_len + 2 * (row % half) + row % head_len / half;
+        let stored_row = |row: usize| {
+            let in_head = row % head_len;
+            let pair = in_head % (head_len / 2);
+            let half = in_head / (head_len / 2);
+            row - in_head + 2 * pair + half
+        };
         let order = (0..module.weights.rows).map(stored_row).collect();
         module.weights = module.weights.clone().reordered(order);
     }
 }
 
-/// StarCoder's converter repeated its one head of keys and of values for each query. One copy makes
-/// the KV cache that many times smaller. A model whose heads differ keeps them all.
-fn share_keys(model: &mut Transformer) {
-    let Heads { queries, len, .. } = model.hyperparameters.heads();
-    let head = |part: usize, index: usize| {
-        let start = (part * queries + index) * len;
-        start..start + len
+/// StarCoder's converter repeated the one KV head for each Q head. With a single copy the KV cache is
+/// that many times smaller. A model whose KV heads differ keeps them all.
+fn restore_mqa(model: &mut Transformer) {
+    let heads = model.hyperparameters.heads();
+    let first_key = heads.query_width();
+    let first_value = 2 * heads.query_width();
+    let rows_of_head = |first: usize, head: usize| {
+        let start = first + head * heads.len;
+        start..start + heads.len
     };
-    let repeats = |matrix: &Matrix| {
-        let is_copy =
-            |part, index| are_equal(&matrix.slice(head(part, 0)), &matrix.slice(head(part, index)));
-        (1..queries).all(|index| is_copy(1, index) && is_copy(2, index))
+    let repeats_heads = |qkv: &Matrix| {
+        let is_copy = |first, head| {
+            are_equal(&qkv.slice(rows_of_head(first, 0)), &qkv.slice(rows_of_head(first, head)))
+        };
+        (1..heads.queries).all(|head| is_copy(first_key, head) && is_copy(first_value, head))
     };
-    let is_shared = model.modules().filter(|it| it.role == Role::Qkv).all(|module| {
-        repeats(&module.weights) && module.bias.iter().all(|bias| repeats(&bias.clone().recut(1)))
+    let is_mqa = model.modules().filter(|module| module.role == Role::Qkv).all(|qkv| {
+        let bias_as_column = qkv.bias.clone().map(|bias| bias.recut(1));
+        repeats_heads(&qkv.weights) && bias_as_column.iter().all(repeats_heads)
     });
-    if !is_shared {
+    if !is_mqa {
         return;
     }
-    let kept = || (0..queries * len).chain(head(1, 0)).chain(head(2, 0)).collect();
-    for module in model.layers.iter_mut().flat_map(|layer| &mut layer.0) {
-        if module.role == Role::Qkv {
-            module.weights = module.weights.clone().reordered(kept());
-            module.bias = module.bias.take().map(|bias| bias.with_columns(kept()));
-        }
+    let kept_rows = [0..first_key, rows_of_head(first_key, 0), rows_of_head(first_value, 0)];
+    let kept_rows: Arc<[usize]> = kept_rows.into_iter().flatten().collect();
+    for qkv in model.modules_mut().filter(|module| module.role == Role::Qkv) {
+        qkv.weights = qkv.weights.clone().reordered(kept_rows.clone());
+        qkv.bias = qkv.bias.take().map(|bias| bias.with_columns(kept_rows.clone()));
     }
-    model.hyperparameters.layers.iter_mut().for_each(|layer| layer.heads.keys = 1);
+    model.hyperparameters.set_heads(Heads { keys: 1, ..heads });
 }
 
 /// Whether two stored matrices of one shape have the same bytes. It holds only a few rows at a time.

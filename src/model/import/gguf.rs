@@ -1,45 +1,46 @@
 //! A model as llama.cpp reads it from a GGUF file.
 
-use std::collections::HashMap;
-
-use super::{Tensors, assemble, gguf_keys};
-use crate::container::gguf::{Gguf, GgufTensor};
+use super::assemble::{TensorPool, assemble};
+use super::gguf_hyperparameters::{GgufTensors, read_hyperparameters};
+use crate::container::gguf::Gguf;
 use crate::container::{Fault, Problem};
-use crate::model::{Family, Hyperparameters, LayerName, Module, Role, Transformer, bias_of};
+use crate::model::families;
+use crate::model::family::Family;
+use crate::model::gguf_keys::GgufKeys;
+use crate::model::hyperparameters::Hyperparameters;
+use crate::model::module::Module;
+use crate::model::names::{LayerName, bias_of};
+use crate::model::role::{Role, Usage};
+use crate::model::transformer::Transformer;
 
-impl Transformer {
-    pub fn from_gguf(model: &Gguf) -> Result<Self, Fault> {
-        let mut tensors: Named = model.tensors.iter().map(|it| (it.name().into(), it)).collect();
-        let family = family_of(model, &tensors)?;
-        let hyperparameters = gguf_keys::read(&model.metadata, family, &mut tensors)?;
-        // The layers for multi-token prediction come last, and never run.
-        let (layers, all) = (
-            hyperparameters.layers.len(),
-            model.metadata.hyperparameter("block_count").ok().flatten(),
-        );
-        tensors.retain(|name, _| {
-            LayerName::in_gguf(name).is_none_or(|it| it < layers || Some(it) >= all)
-        });
-        assemble(&model.path, family, hyperparameters, &mut tensors)
-    }
+pub fn from_gguf(file: &Gguf) -> Result<Transformer, Fault> {
+    let mut tensors: GgufTensors =
+        file.tensors.iter().map(|tensor| (tensor.name().into(), tensor)).collect();
+    let family = family_of(&file.metadata.architecture(), &tensors)?;
+    let keys = GgufKeys::read(&file.metadata)?;
+    let hyperparameters = read_hyperparameters(&keys, family, &mut tensors)?;
+    // The layers for multi-token prediction come last, and never run.
+    let mtp_layers = hyperparameters.layers.len()..keys.block_count.need()?;
+    tensors.retain(|name, _| !LayerName::in_gguf(name).is_some_and(|it| mtp_layers.contains(&it)));
+    assemble(&file.path, family, hyperparameters, &mut tensors)
 }
 
-/// Llama and Mixtral share an architecture, and so do DeepSeek V2 and V3.
-fn family_of(model: &Gguf, tensors: &Named) -> Result<&'static Family, Problem> {
-    let architecture = model.metadata.architecture();
-    let mut families = Family::ALL.into_iter().filter(|it| it.architecture == architecture);
-    let has = |role: Role| tensors.keys().any(|name| name.ends_with(&role.gguf_name(None)));
-    let fits = |it: &&Family| {
-        [Role::Router, Role::RouterBias].into_iter().all(|role| it.has(role) || !has(role))
+/// Llama and Mixtral share an architecture, and so do DeepSeek V2 and V3. The first family that has
+/// a place for the file's router and its bias is the one.
+fn family_of(architecture: &str, tensors: &GgufTensors) -> Result<&'static Family, Problem> {
+    let is_in_file = |role: &Role| {
+        let ending = role.gguf_name(None);
+        tensors.keys().any(|name| name.ends_with(&ending))
     };
-    let family = families.clone().find(fits).or(families.next());
-    family.ok_or_else(|| format!("the architecture '{architecture}'"))
+    let needed: Vec<_> = [Role::Router, Role::RouterBias].into_iter().filter(is_in_file).collect();
+    let candidates = families::with_architecture(architecture);
+    let fitting = candidates.iter().find(|family| needed.iter().all(|&role| family.has(role)));
+    let family = fitting.or(candidates.first()).copied();
+    family.ok_or_else(|| families::unknown_architecture(architecture))
 }
 
-pub type Named<'a> = HashMap<String, &'a GgufTensor>;
-
-impl Tensors for Named<'_> {
-    fn module(
+impl TensorPool for GgufTensors<'_> {
+    fn take_module(
         &mut self,
         role: Role,
         layer: Option<usize>,
@@ -47,12 +48,13 @@ impl Tensors for Named<'_> {
     ) -> Result<Option<Module>, Fault> {
         let name = role.gguf_name(layer);
         let Some(tensor) = self.remove(&name) else { return Ok(None) };
-        let bias = self.remove(&bias_of(&name)).map(|it| it.matrix.clone());
-        let is_stack = tensor.dimension(2) > 1
-            || name.ends_with("_exps.weight")
-            || matches!(role, Role::KeyB | Role::ValueB);
-        let stacked = is_stack.then(|| tensor.dimension(2));
-        Ok(Some(Module { role, layer, name, weights: tensor.matrix.clone(), stacked, bias }))
+        let mut module = Module::new(role, layer, name, tensor.matrix.clone());
+        module.bias = self.remove(&bias_of(&module.name)).map(|bias| bias.matrix.clone());
+        // A stack of one matrix has no third dimension in the file.
+        if tensor.dimension(2) > 1 || role.usage() == Usage::Stack {
+            module.stacked = Some(tensor.dimension(2));
+        }
+        Ok(Some(module))
     }
 
     fn name_of(&self, role: Role, layer: Option<usize>) -> String {

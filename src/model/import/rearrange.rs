@@ -1,139 +1,173 @@
-//! From the order of a checkpoint's rows to llama.cpp's. All of these are views.
+//! Undoes each [`RowLayout`], so that a module has GGUF's order of rows. The results are views.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use super::misfit;
+use super::faults::misfit;
 use crate::container::Fault;
-use crate::model::families::Layout;
-use crate::model::{Heads, Hyperparameters, Module, Part, Role, bias_of};
+use crate::model::hyperparameters::{DeltaHeads, Hyperparameters};
+use crate::model::module::Module;
+use crate::model::names::bias_of;
+use crate::model::role::Role;
+use crate::model::structure::RowLayout;
 use crate::tensor::Matrix;
 
-/// `is_fused` tells that a module of experts is one tensor, and not one for each.
+/// Undoes those of the `layouts` that concern this module, and notes them in its origin.
 pub fn rearrange(
     module: &mut Module,
-    layout: Layout,
-    is_fused: bool,
+    layouts: impl IntoIterator<Item = RowLayout>,
     model: &Hyperparameters,
 ) -> Result<(), Fault> {
-    use Role::*;
-    let (role, heads) = (module.role, model.heads());
-    let delta = model.delta_heads.unwrap_or(heads);
-    if role == Convolution {
-        // Its shape is [channels, 1, kernel].
-        module.stacked = None;
-    }
-    match (role, layout) {
-        (Qkv | AttentionOutput | Up | Down, Layout::Conv1d) => {
-            module.weights = module.weights.clone().transposed()
+    for layout in layouts {
+        if concerns(layout, module) {
+            undo(layout, module, model)?;
+            module.origin.row_layouts.push(layout);
         }
-        (Qkv, Layout::QkvByHead) => module.take_rows(heads.queries, &[heads.len; 3], &[0, 1, 2])?,
-        (DeltaQkv | DeltaGate, Layout::QkvzByHead) => {
-            let values = delta.queries / delta.keys * delta.len;
-            let wanted: &[_] = if role == DeltaQkv { &[0, 1, 2] } else { &[3] };
-            module.take_rows(delta.keys, &[delta.len, delta.len, values, values], wanted)?;
-        }
-        (_, Layout::ValuesByKey) if role.part() == Part::DeltaNet => module.go_round_keys(delta)?,
-        (KeyB | ValueB, _) => {
-            let Some(latent) = model.latent else { return Ok(()) };
-            let (key_len, value_len) = (heads.len - latent.rope_len, latent.value_len);
-            module.check_rows(heads.queries * (key_len + value_len))?;
-            module.stacked = Some(heads.queries);
-            // llama.cpp multiplies the queries by the keys' matrix, and never expands the keys.
-            module.map_stack(|head| match role {
-                KeyB => head.slice(0..key_len).transposed(),
-                _ => head.slice(key_len..head.rows),
-            });
-        }
-        (ExpertGate | ExpertUp | ExpertDown, Layout::InterleavedExperts) => {
-            if module.weights.format.is_float() {
-                module.map_stack(Matrix::transposed);
-            }
-            if role != ExpertDown {
-                let rows = module.half_of_each()?;
-                let order: Arc<[_]> =
-                    (0..rows).map(|row| 2 * row + usize::from(role == ExpertUp)).collect();
-                module.map_stack(|expert| expert.reordered(order.clone()));
-                module.reorder_bias(2 * rows, order)?;
-            }
-        }
-        (ExpertGate | ExpertUp, _) if is_fused => {
-            let rows = module.half_of_each()?;
-            let first = if role == ExpertUp { rows } else { 0 };
-            module.map_stack(|expert| expert.slice(first..first + rows));
-        }
-        _ => {}
     }
     Ok(())
 }
 
-impl Module {
-    fn check_rows(&self, rows: usize) -> Result<(), Fault> {
-        (self.weights.rows == rows).then_some(()).ok_or_else(|| misfit(&self.name, &self.weights))
-    }
-
-    /// The rows of each matrix of its stack, which has to be an even number, halved.
-    fn half_of_each(&self) -> Result<usize, Fault> {
-        let halves = 2 * self.stacked.unwrap_or(1);
-        self.check_rows(self.weights.rows / halves * halves).map(|()| self.weights.rows / halves)
-    }
-
-    fn map_stack(&mut self, change: impl Fn(Matrix) -> Matrix) {
-        let count = self.stacked.unwrap_or(1);
-        let rows = self.weights.rows / count;
-        let members = (0..count).map(|index| self.weights.slice(index * rows..(index + 1) * rows));
-        self.weights = Matrix::stacked(members.map(change).collect());
-    }
-
-    fn reorder_bias(&mut self, len: usize, order: Arc<[usize]>) -> Result<(), Fault> {
-        match self.bias.take() {
-            Some(bias) if bias.columns != len => return Err(misfit(&bias_of(&self.name), &bias)),
-            bias => self.bias = bias.map(|bias| bias.with_columns(order)),
+fn concerns(layout: RowLayout, module: &Module) -> bool {
+    use Role::*;
+    let role = module.role;
+    match layout {
+        RowLayout::Conv1d => matches!(role, Qkv | AttentionOutput | Up | Down),
+        RowLayout::QkvByHead => role == Qkv,
+        RowLayout::QkvzByKeyHead => matches!(role, DeltaQkv | DeltaGate),
+        RowLayout::GroupedValueHeads => matches!(
+            role,
+            DeltaQkv | DeltaGate | Convolution | Beta | Alpha | TimeStep | Decay | DeltaOutput
+        ),
+        RowLayout::KvByHead => matches!(role, KeyB | ValueB),
+        RowLayout::GateThenUp | RowLayout::InterleavedGateUp => {
+            matches!(role, ExpertGate | ExpertUp)
         }
-        Ok(())
-    }
-
-    /// Its rows come in `groups`, each with sections of these `lengths`. Keeps the `wanted` sections,
-    /// each from all the groups before the next.
-    fn take_rows(
-        &mut self,
-        groups: usize,
-        lengths: &[usize],
-        wanted: &[usize],
-    ) -> Result<(), Fault> {
-        let stride: usize = lengths.iter().sum();
-        self.check_rows(groups * stride)?;
-        let rows_of = |&section: &usize| {
-            let (start, len) = (lengths[..section].iter().sum::<usize>(), lengths[section]);
-            (0..groups).flat_map(move |group| (0..len).map(move |row| group * stride + start + row))
-        };
-        let order: Arc<[_]> = wanted.iter().flat_map(rows_of).collect();
-        self.weights = self.weights.clone().reordered(order.clone());
-        self.reorder_bias(groups * stride, order)
-    }
-
-    /// With K key heads and r value heads for each, value head j · K + k is the source's k · r + j.
-    fn go_round_keys(&mut self, heads: Heads) -> Result<(), Fault> {
-        use Role::*;
-        let [_, keys, _] = heads.widths();
-        // What comes before the values, how many entries a head has, and whether they are columns.
-        let (start, len, are_columns) = match self.role {
-            DeltaQkv | Convolution => (2 * keys, heads.len, false),
-            DeltaGate => (0, heads.len, false),
-            Beta | Alpha => (0, 1, false),
-            TimeStep | Decay => (0, 1, true),
-            DeltaOutput => (0, heads.len, true),
-            _ => return Ok(()),
-        };
-        let (weights, ratio) = (self.weights.clone(), heads.queries / heads.keys);
-        if start + heads.queries * len != if are_columns { weights.columns } else { weights.rows } {
-            return Err(misfit(&self.name, &weights));
+        RowLayout::TransposedExperts => {
+            matches!(role, ExpertGate | ExpertUp | ExpertDown) && module.weights.format.is_float()
         }
-        let source_head = |head: usize| head % heads.keys * ratio + head / heads.keys;
-        let values =
-            (0..heads.queries * len).map(|at| start + source_head(at / len) * len + at % len);
-        let order = (0..start).chain(values).collect();
-        self.weights =
-            if are_columns { weights.with_columns(order) } else { weights.reordered(order) };
-        Ok(())
     }
+}
+
+fn undo(layout: RowLayout, module: &mut Module, model: &Hyperparameters) -> Result<(), Fault> {
+    let role = module.role;
+    let heads = model.heads();
+    let delta_heads = || model.delta_heads.expect("a family with this layout has DeltaNet");
+    match layout {
+        RowLayout::Conv1d => module.weights = module.weights.clone().transposed(),
+        RowLayout::QkvByHead => gather_sections(module, heads.queries, &[heads.len; 3], 0..3)?,
+        RowLayout::QkvzByKeyHead => {
+            let delta = delta_heads();
+            let value_rows = delta.values_per_key() * delta.len;
+            let q_k_v_z = [delta.len, delta.len, value_rows, value_rows];
+            let wanted = if role == Role::DeltaQkv { 0..3 } else { 3..4 };
+            gather_sections(module, delta.keys, &q_k_v_z, wanted)?;
+        }
+        RowLayout::GroupedValueHeads => tile_value_heads(module, delta_heads())?,
+        RowLayout::KvByHead => {
+            let latent = model.latent.expect("a family with this layout has MLA");
+            let key_rows = heads.len - latent.rope_len;
+            check_rows(module, heads.queries * (key_rows + latent.value_len))?;
+            module.stacked = Some(heads.queries);
+            if role == Role::KeyB {
+                // llama.cpp absorbs this matrix into Q, which takes its transpose.
+                map_stack(module, |head| head.slice(0..key_rows).transposed());
+            } else {
+                map_stack(module, |head| head.slice(key_rows..head.rows));
+            }
+        }
+        RowLayout::GateThenUp => {
+            let rows = rows_of_gate(module)?;
+            let first = if role == Role::ExpertUp { rows } else { 0 };
+            map_stack(module, |expert| expert.slice(first..first + rows));
+        }
+        RowLayout::InterleavedGateUp => {
+            let rows = rows_of_gate(module)?;
+            let first = usize::from(role == Role::ExpertUp);
+            let order: Arc<[_]> = (first..2 * rows).step_by(2).collect();
+            map_stack(module, |expert| expert.reordered(order.clone()));
+            reorder_bias(module, 2 * rows, order)?;
+        }
+        RowLayout::TransposedExperts => map_stack(module, Matrix::transposed),
+    }
+    Ok(())
+}
+
+fn check_rows(module: &Module, rows: usize) -> Result<(), Fault> {
+    if module.weights.rows == rows { Ok(()) } else { Err(misfit(&module.name, &module.weights)) }
+}
+
+/// For a stack of experts with fused gate and up: how many rows each has of either.
+fn rows_of_gate(module: &Module) -> Result<usize, Fault> {
+    let halves = 2 * module.stacked.unwrap_or(1);
+    let rows = module.weights.rows / halves;
+    check_rows(module, halves * rows)?;
+    Ok(rows)
+}
+
+fn map_stack(module: &mut Module, change: impl Fn(Matrix) -> Matrix) {
+    let count = module.stacked.unwrap_or(1);
+    let rows = module.weights.rows / count;
+    let members = (0..count).map(|index| module.weights.slice(index * rows..(index + 1) * rows));
+    module.weights = Matrix::stacked(members.map(change).collect());
+}
+
+/// `len` is how long the stored bias has to be.
+fn reorder_bias(module: &mut Module, len: usize, order: Arc<[usize]>) -> Result<(), Fault> {
+    let Some(bias) = module.bias.take() else { return Ok(()) };
+    if bias.columns != len {
+        return Err(misfit(&bias_of(&module.name), &bias));
+    }
+    module.bias = Some(bias.with_columns(order));
+    Ok(())
+}
+
+/// The rows come head by head, and each head has sections of these `lengths`, such as q, k and v.
+/// This keeps the `wanted` sections: the first of every head, then the second of every head, and so on.
+fn gather_sections(
+    module: &mut Module,
+    heads: usize,
+    lengths: &[usize],
+    wanted: Range<usize>,
+) -> Result<(), Fault> {
+    let head_rows: usize = lengths.iter().sum();
+    check_rows(module, heads * head_rows)?;
+    let mut order = Vec::new();
+    for section in wanted {
+        let offset: usize = lengths[..section].iter().sum();
+        for head in 0..heads {
+            let first = head * head_rows + offset;
+            order.extend(first..first + lengths[section]);
+        }
+    }
+    let order: Arc<[_]> = order.into();
+    module.weights = module.weights.clone().reordered(order.clone());
+    reorder_bias(module, heads * head_rows, order)
+}
+
+/// With K key heads and r value heads for each, GGUF's V head j · K + k is the source's k · r + j.
+fn tile_value_heads(module: &mut Module, heads: DeltaHeads) -> Result<(), Fault> {
+    use Role::*;
+    let role = module.role;
+    let before_values =
+        if matches!(role, DeltaQkv | Convolution) { 2 * heads.key_width() } else { 0 };
+    let per_head = if matches!(role, Beta | Alpha | TimeStep | Decay) { 1 } else { heads.len };
+    let moves_columns = matches!(role, TimeStep | Decay | DeltaOutput);
+
+    let weights = module.weights.clone();
+    let len = if moves_columns { weights.columns } else { weights.rows };
+    if len != before_values + heads.values * per_head {
+        return Err(misfit(&module.name, &weights));
+    }
+    let mut order = Vec::from_iter(0..before_values);
+    for head in 0..heads.values {
+        let source_head = head % heads.keys * heads.values_per_key() + head / heads.keys;
+        let first = before_values + source_head * per_head;
+        order.extend(first..first + per_head);
+    }
+    module.weights = if moves_columns {
+        weights.with_columns(order.into())
+    } else {
+        weights.reordered(order.into())
+    };
+    Ok(())
 }

@@ -2,23 +2,31 @@
 
 use std::collections::HashMap;
 
-use super::misfit;
+use super::faults::misfit;
 use crate::container::Fault;
-use crate::model::hyperparameters::Latent;
-use crate::model::{Family, Heads, Hyperparameters, Mixer, Module, Part, Role, bias_of};
+use crate::model::family::Family;
+use crate::model::hyperparameters::{DeltaHeads, Hyperparameters, Latent, Mixer};
+use crate::model::module::Module;
+use crate::model::names::bias_of;
+use crate::model::role::{Part, Role, Usage};
+use crate::model::structure::{AttentionKind, QkNorm};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Need {
+pub enum Presence {
     Required,
     Optional,
     Absent,
 }
 
 /// For a role that the family has.
-pub fn need(family: &Family, model: &Hyperparameters, role: Role, layer: Option<usize>) -> Need {
+pub fn presence(
+    family: &Family,
+    model: &Hyperparameters,
+    role: Role,
+    layer: Option<usize>,
+) -> Presence {
     use Role::*;
     let shape = model.layers[layer.unwrap_or(0)];
-    let has_query_rank = model.latent.is_some_and(|it| it.query_rank > 0);
     let has_part = match role.part() {
         Part::Outer | Part::EveryLayer => true,
         Part::Attention => shape.mixer != Mixer::DeltaNet,
@@ -26,132 +34,167 @@ pub fn need(family: &Family, model: &Hyperparameters, role: Role, layer: Option<
         Part::Dense => shape.is_dense,
         Part::Experts => shape.has_experts,
     };
+    let has_query_latent = model.latent.is_some_and(|latent| latent.query_rank > 0);
     let has_role = match role {
-        Query => !has_query_rank,
-        QueryA | QueryANorm | QueryB => has_query_rank,
+        Query => !has_query_latent,
+        QueryA | QueryANorm | QueryB => has_query_latent,
+        QueryNorm | KeyNorm => match family.qk_norm {
+            QkNorm::PerHeadWithOwnGains { min_layers } => model.layers.len() >= min_layers,
+            _ => true,
+        },
         Value => !shape.keys_are_values,
         PerLayerEmbedding | PerLayerInput | PerLayerInputNorm | PerLayerGate | PerLayerOutput
         | PerLayerOutputNorm => model.per_layer_width > 0,
         _ => true,
     };
-    let is_unused = shape.shares_kv && matches!(role, Key | Value | KeyNorm);
-    match has_part && has_role {
-        false => Need::Absent,
-        true if role == Output || is_unused || family.optional.contains(&role) => Need::Optional,
-        true => Need::Required,
+    if !has_part || !has_role {
+        return Presence::Absent;
+    }
+    match role {
+        Output => Presence::Optional,
+        // Some checkpoints keep these in the layers that never use them.
+        Key | Value | KeyNorm if shape.shares_kv => Presence::Optional,
+        QueryNorm | KeyNorm if family.qk_norm == QkNorm::PerHeadIfStored => Presence::Optional,
+        _ => Presence::Required,
     }
 }
 
-/// A length that the config gives, or one that the first tensor to have it settles.
+/// A length that the hyperparameters give, or one that the first tensor to have it settles.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Len {
-    Is(usize),
+    Exactly(usize),
     Width,
-    Tokens,
-    Contexts,
-    Types,
+    Vocabulary,
+    Context,
+    TokenTypeCount,
     /// Each layer may have its own.
-    Ffn(Option<usize>),
-    Experts,
+    DenseFfn(Option<usize>),
+    ExpertCount,
     ExpertFfn,
     SharedFfn,
     Kernel,
 }
 
-#[derive(Default)]
-pub struct Sizes(HashMap<Len, usize>);
+struct Shape {
+    /// How many matrices it stacks.
+    count: Len,
+    /// Of each matrix. Of a fused gate and up, they are those of either.
+    rows: Len,
+    columns: Len,
+}
 
-impl Sizes {
-    pub fn check(&mut self, module: &Module, model: &Hyperparameters) -> Result<(), Fault> {
-        let Module { name, weights, stacked, bias, .. } = module;
-        let (stack, [rows, columns]) = shape_of(module, model);
+/// The lengths that a model's tensors have settled so far.
+pub struct Sizes<'a> {
+    family: &'a Family,
+    model: &'a Hyperparameters,
+    settled: HashMap<Len, usize>,
+}
+
+impl<'a> Sizes<'a> {
+    pub fn new(family: &'a Family, model: &'a Hyperparameters) -> Self {
+        Self { family, model, settled: HashMap::new() }
+    }
+
+    pub fn check(&mut self, module: &Module) -> Result<(), Fault> {
+        let Module { role, name, weights, stacked, bias, .. } = module;
+        let shape = self.shape_of(module);
         let count = stacked.unwrap_or(1).max(1);
-        // A fused matrix has the rows of the gate and of the up projection.
-        let parts = if matches!(module.role, Role::GateUp | Role::ExpertGateUp) { 2 } else { 1 };
+        let fused = if matches!(role, Role::GateUp | Role::ExpertGateUp) { 2 } else { 1 };
         let fits = weights.format.holds_weights()
-            && stack.is_some() == stacked.is_some()
-            && weights.rows.is_multiple_of(count * parts)
-            && self.is(stack.unwrap_or(Len::Is(1)), count)
-            && self.is(rows, weights.rows / count / parts)
-            && self.is(columns, weights.columns);
-        let outputs = if module.role.is_norm() { weights.columns } else { weights.rows / count };
-        match bias
-            .as_ref()
-            .filter(|it| !it.format.holds_weights() || [it.rows, it.columns] != [count, outputs])
-        {
-            _ if !fits => Err(misfit(name, weights)),
-            Some(bias) => Err(misfit(&bias_of(name), bias)),
-            None => Ok(()),
+            && stacked.is_some() == (role.usage() == Usage::Stack)
+            && weights.rows.is_multiple_of(count * fused)
+            && self.agrees(shape.count, count)
+            && self.agrees(shape.rows, weights.rows / count / fused)
+            && self.agrees(shape.columns, weights.columns);
+        if !fits {
+            return Err(misfit(name, weights));
+        }
+        let Some(bias) = bias else { return Ok(()) };
+        let outputs = if role.is_norm() { weights.columns } else { weights.rows / count };
+        if bias.format.holds_weights() && bias.rows == count && bias.columns == outputs {
+            Ok(())
+        } else {
+            Err(misfit(&bias_of(name), bias))
         }
     }
 
-    fn is(&mut self, wanted: Len, found: usize) -> bool {
-        let wanted =
-            if let Len::Is(len) = wanted { len } else { *self.0.entry(wanted).or_insert(found) };
+    fn agrees(&mut self, wanted: Len, found: usize) -> bool {
+        let wanted = match wanted {
+            Len::Exactly(len) => len,
+            _ => *self.settled.entry(wanted).or_insert(found),
+        };
         found > 0 && found == wanted
     }
-}
 
-/// How many matrices it stacks, and the rows and columns of each.
-fn shape_of(module: &Module, model: &Hyperparameters) -> (Option<Len>, [Len; 2]) {
-    use {Len::*, Role::*};
-    let layer = model.layers[module.layer.unwrap_or(0)];
-    let (heads, [queries, keys, values]) = (layer.heads, layer.heads.widths());
-    let no_latent = Latent { query_rank: 0, kv_rank: 0, rope_len: 0, value_len: heads.len };
-    let Latent { query_rank, kv_rank, rope_len, value_len } = model.latent.unwrap_or(no_latent);
-    let delta = model.delta_heads.unwrap_or(Heads { queries: 0, keys: 0, len: 0 });
-    let [delta_values, delta_keys, _] = delta.widths();
-    // In a model with DeltaNet, each query comes with a gate.
-    let gated_queries = if model.delta_heads.is_some() { 2 * queries } else { queries };
-    let (ffn, per_layer) = (Ffn(module.layer), model.per_layer_width);
-    let all_layers = Is(per_layer.saturating_mul(model.layers.len()));
-    let vector = |len| [Is(1), len];
-    let matrix = match module.role {
-        Embedding | Output => [Tokens, Width],
-        Positions => [Contexts, Width],
-        TokenTypes => [Types, Width],
-        PerLayerEmbedding => [Tokens, all_layers],
-        PerLayerInput => [all_layers, Width],
-        PerLayerInputNorm => vector(Is(per_layer)),
-        PerLayerGate => [Is(per_layer), Width],
-        PerLayerOutput => [Width, Is(per_layer)],
-        LayerScale => vector(Is(1)),
+    fn shape_of(&self, module: &Module) -> Shape {
+        use {Len::*, Role::*};
+        let Self { family, model, .. } = self;
+        let stack = |count, rows, columns| Shape { count, rows, columns };
+        let matrix = |rows, columns| stack(Exactly(1), rows, columns);
+        let vector = |len| matrix(Exactly(1), len);
 
-        Qkv => [Is(queries + keys + values), Width],
-        Query => [Is(gated_queries), Width],
-        Key | Value => [Is(keys), Width],
-        QueryNorm | KeyNorm => vector(Is(heads.len)),
-        QueryA => [Is(query_rank), Width],
-        QueryANorm => vector(Is(query_rank)),
-        QueryB => [Is(queries), Is(query_rank)],
-        KvA => [Is(kv_rank + rope_len), Width],
-        KvANorm => vector(Is(kv_rank)),
-        KeyB => return (Some(Is(heads.queries)), [Is(kv_rank), Is(heads.len - rope_len)]),
-        ValueB => return (Some(Is(heads.queries)), [Is(value_len), Is(kv_rank)]),
-        Sinks => vector(Is(heads.queries)),
-        AttentionOutput => [Width, Is(heads.queries * value_len)],
+        let heads = model.layers[module.layer.unwrap_or(0)].heads;
+        let qk_norm = |count: usize| match family.qk_norm {
+            QkNorm::PerHeadWithOwnGains { .. } => matrix(Exactly(count), Exactly(heads.len)),
+            QkNorm::AcrossHeads => vector(Exactly(count * heads.len)),
+            _ => vector(Exactly(heads.len)),
+        };
+        let no_latent = Latent { query_rank: 0, kv_rank: 0, rope_len: 0, value_len: heads.len };
+        let Latent { query_rank, kv_rank, rope_len, value_len } = model.latent.unwrap_or(no_latent);
+        let delta = model.delta_heads.unwrap_or(DeltaHeads { keys: 0, values: 0, len: 0 });
+        let per_layer = Exactly(model.per_layer_width);
+        let of_all_layers = Exactly(model.per_layer_width.saturating_mul(model.layers.len()));
 
-        DeltaQkv => [Is(2 * delta_keys + delta_values), Width],
-        DeltaGate => [Is(delta_values), Width],
-        Convolution => [Is(2 * delta_keys + delta_values), Kernel],
-        BetaAlpha => [Is(2 * delta.queries), Width],
-        Beta | Alpha => [Is(delta.queries), Width],
-        TimeStep | Decay => vector(Is(delta.queries)),
-        DeltaNorm => vector(Is(delta.len)),
-        DeltaOutput => [Width, Is(delta_values)],
+        match module.role {
+            Embedding | Output => matrix(Vocabulary, Width),
+            Positions => matrix(Context, Width),
+            TokenTypes => matrix(TokenTypeCount, Width),
+            PerLayerEmbedding => matrix(Vocabulary, of_all_layers),
+            PerLayerInput => matrix(of_all_layers, Width),
+            PerLayerInputNorm => vector(per_layer),
+            PerLayerGate => matrix(per_layer, Width),
+            PerLayerOutput => matrix(Width, per_layer),
+            LayerScale => vector(Exactly(1)),
 
-        Gate | Up | GateUp => [ffn, Width],
-        Down => [Width, ffn],
-        Router => [Experts, Width],
-        RouterBias | ExpertScale => vector(Experts),
-        ExpertGate | ExpertUp | ExpertGateUp => return (Some(Experts), [ExpertFfn, Width]),
-        ExpertDown => return (Some(Experts), [Width, ExpertFfn]),
-        SharedGate | SharedUp => [SharedFfn, Width],
-        SharedDown => [Width, SharedFfn],
+            Qkv => matrix(Exactly(heads.query_width() + 2 * heads.kv_width()), Width),
+            Query if family.attention == AttentionKind::Gated => {
+                matrix(Exactly(2 * heads.query_width()), Width)
+            }
+            Query => matrix(Exactly(heads.query_width()), Width),
+            Key | Value => matrix(Exactly(heads.kv_width()), Width),
+            QueryNorm => qk_norm(heads.queries),
+            KeyNorm => qk_norm(heads.keys),
+            QueryA => matrix(Exactly(query_rank), Width),
+            QueryANorm => vector(Exactly(query_rank)),
+            QueryB => matrix(Exactly(heads.query_width()), Exactly(query_rank)),
+            KvA => matrix(Exactly(kv_rank + rope_len), Width),
+            KvANorm => vector(Exactly(kv_rank)),
+            KeyB => stack(Exactly(heads.queries), Exactly(kv_rank), Exactly(heads.len - rope_len)),
+            ValueB => stack(Exactly(heads.queries), Exactly(value_len), Exactly(kv_rank)),
+            Sinks => vector(Exactly(heads.queries)),
+            AttentionOutput => matrix(Width, Exactly(heads.queries * value_len)),
 
-        EmbeddingNorm | FinalNorm | AttentionNorm | AttentionPostNorm | AttentionSumNorm
-        | FfnNorm | FfnPostNorm | FfnSumNorm | PerLayerOutputNorm | ExpertsNorm
-        | ExpertsPostNorm | DensePostNorm | RouterScale | SharedRouter | Other => vector(Width),
-    };
-    (None, matrix)
+            DeltaQkv => matrix(Exactly(delta.qkv_width()), Width),
+            DeltaGate => matrix(Exactly(delta.value_width()), Width),
+            Convolution => matrix(Exactly(delta.qkv_width()), Kernel),
+            BetaAlpha => matrix(Exactly(2 * delta.values), Width),
+            Beta | Alpha => matrix(Exactly(delta.values), Width),
+            TimeStep | Decay => vector(Exactly(delta.values)),
+            DeltaNorm => vector(Exactly(delta.len)),
+            DeltaOutput => matrix(Width, Exactly(delta.value_width())),
+
+            Gate | Up | GateUp => matrix(DenseFfn(module.layer), Width),
+            Down => matrix(Width, DenseFfn(module.layer)),
+            Router => matrix(ExpertCount, Width),
+            RouterBias | ExpertScale => vector(ExpertCount),
+            ExpertGate | ExpertUp | ExpertGateUp => stack(ExpertCount, ExpertFfn, Width),
+            ExpertDown => stack(ExpertCount, Width, ExpertFfn),
+            SharedGate | SharedUp => matrix(SharedFfn, Width),
+            SharedDown => matrix(Width, SharedFfn),
+
+            EmbeddingNorm | FinalNorm | AttentionNorm | AttentionPostNorm | AttentionSumNorm
+            | FfnNorm | FfnPostNorm | FfnSumNorm | PerLayerOutputNorm | ExpertsNorm
+            | ExpertsPostNorm | DensePostNorm | RouterScale | SharedRouter | Other => vector(Width),
+        }
+    }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::draft::AddedToken;
-use crate::container::checkpoint::setting::Object;
+use crate::container::checkpoint::setting::{Object, look_up};
 use crate::container::checkpoint::{CONFIG, Overlay, check_is_inside, json};
 use crate::error::Result;
 
@@ -16,7 +16,7 @@ pub struct TokenizerFolder {
     overlay: Overlay,
     /// tokenizer_config.json and the older special_tokens_map.json.
     pub settings: Value,
-    config: Value,
+    config: Object,
     generation_config: Value,
     added_tokens: Object,
     /// Those that were found, which count as inputs.
@@ -39,7 +39,7 @@ impl TokenizerFolder {
             layers.reverse();
         }
         folder.settings = layers.into_iter().flatten().collect();
-        folder.config = folder.json(CONFIG)?.into();
+        folder.config = folder.json(CONFIG)?;
         // The metadata warns if this one is broken.
         let generation = folder.find("generation_config.json")?;
         let generation = generation.and_then(|path| json::read(&path).ok());
@@ -75,7 +75,7 @@ impl TokenizerFolder {
 
     /// A key of config.json, or of the `text_config` in that of a multimodal model.
     pub fn config(&self, key: &str) -> &Value {
-        or_else(&self.config[key], &self.config["text_config"][key])
+        look_up(&self.config, key).unwrap_or(&Value::Null)
     }
 
     /// The tokens at which transformers' `generate` stops.

@@ -1,37 +1,47 @@
-//! Gated DeltaNet (Yang et al., 2024), the linear attention of Qwen's hybrids.
+//! Gated DeltaNet (Yang et al., 2024), the linear attention of Qwen3-Next and Qwen3.5.
 
-use super::Block;
-use crate::backend::formula::Unary::{Exp, Sigmoid, Softplus};
+use super::layer::Layer;
+use crate::backend::formula::Unary::{Exp, Sigmoid, Silu, Softplus};
 use crate::error::Result;
-use crate::model::{Heads, Layout, Role};
-use crate::runtime::operations::Operations;
-use crate::runtime::rows::Rows;
+use crate::model::structure::RowLayout;
+use crate::model::{DeltaHeads, Role};
+use crate::runtime::rows::{DeltaRule, Rows, convolve};
 
-impl Block<'_, '_> {
-    pub(super) fn delta_net(&self, x: &Rows) -> Result<Rows> {
-        let Operations { model, sequence_len, .. } = *self.operations;
-        let heads = model.hyperparameters.delta_heads.unwrap_or(self.shape().heads);
-        let (ratio, [_, keys, _], Heads { len, .. }) =
-            (heads.queries / heads.keys, heads.widths(), heads);
-        let qkv =
-            self.linear(Role::DeltaQkv, x)?.convolve(&self.table(Role::Convolution)?, sequence_len);
-        let (qk, v) = self.operations.activate(qkv).split(2 * keys);
-        // Each query and key gets a length of 1.
-        let shrink = (len as f32).sqrt().recip();
-        let qkv = Rows::join(&[qk.standardize(len, false, 1e-6 / len as f32).scaled(shrink), v]);
+/// Of the L2 norm on Q and K, which the config does not state.
+const L2_EPSILON: f32 = 1e-6;
 
-        let (beta, alpha) = match self.modules().get(Role::BetaAlpha) {
-            Some(_) => self.linear(Role::BetaAlpha, x)?.recut(2 * ratio).split(ratio),
-            None => (self.linear(Role::Beta, x)?, self.linear(Role::Alpha, x)?),
-        };
-        let step = alpha.recut(heads.queries).plus(&self.table(Role::TimeStep)?).map(Softplus);
-        let alpha = step.times(&self.table(Role::Decay)?).map(Exp);
-        let gates = Rows::join(&[alpha, beta.recut(heads.queries).map(Sigmoid)]);
+pub fn run(layer: Layer, x: &Rows) -> Result<Rows> {
+    let heads = layer.hyperparameters().delta_heads.expect("a DeltaNet layer has its heads");
+    let sequence_len = layer.operations.sequence_len;
+    let inverse_root = (heads.len as f32).sqrt().recip();
 
-        let mixed =
-            qkv.delta_rule(&gates, heads, model.family.layout == Layout::ValuesByKey, sequence_len);
-        let mixed = self.norm(Role::DeltaNorm, mixed.scaled(shrink))?;
-        let gate = self.operations.activate(self.linear(Role::DeltaGate, x)?);
-        self.linear(Role::DeltaOutput, &mixed.times(&gate))
-    }
+    let qkv = layer.linear(Role::DeltaQkv, x)?;
+    let qkv = convolve(&qkv, &layer.table(Role::Convolution)?, sequence_len).map(Silu);
+    let (qk, v) = qkv.split(2 * heads.key_width());
+    // x / ‖x‖ is RMSNorm(x) / √len.
+    let qk = qk.standardize(heads.len, false, L2_EPSILON / heads.len as f32).scaled(inverse_root);
+
+    // A checkpoint's grouped V heads were tiled on import, as they are in its GGUF file.
+    let are_tiled = layer.family().has_row_layout(RowLayout::GroupedValueHeads);
+    let rule = DeltaRule { heads, are_tiled, sequence_len };
+    let mixed = rule.run(&Rows::join(&[qk, v]), &gates(layer, heads, x)?);
+
+    let mixed = layer.norm(Role::DeltaNorm, mixed.scaled(inverse_root))?;
+    let gate = layer.linear(Role::DeltaGate, x)?.map(Silu);
+    layer.linear(Role::DeltaOutput, &mixed.times(&gate))
+}
+
+/// For each V head, the decay α = exp(A · softplus(a + dt_bias)), and then for each β = σ(b).
+fn gates(layer: Layer, heads: DeltaHeads, x: &Rows) -> Result<Rows> {
+    let (b, a) = if layer.has(Role::BetaAlpha) {
+        // The fused matrix gives b and then a for one K head after another.
+        let per_key = heads.values_per_key();
+        layer.linear(Role::BetaAlpha, x)?.recut(2 * per_key).split(per_key)
+    } else {
+        (layer.linear(Role::Beta, x)?, layer.linear(Role::Alpha, x)?)
+    };
+    let time_step = a.recut(heads.values).plus(&layer.table(Role::TimeStep)?).map(Softplus);
+    let alpha = time_step.times(&layer.table(Role::Decay)?).map(Exp);
+    let beta = b.recut(heads.values).map(Sigmoid);
+    Ok(Rows::join(&[alpha, beta]))
 }

@@ -1,122 +1,161 @@
-//! The projections, norms and rotations around attention.
+//! The projections, norms and RoPE around attention.
 
-use super::Block;
+use super::layer::Layer;
 use crate::backend::formula::Unary;
 use crate::error::Result;
-use crate::model::{Heads, Latent, Mixer, Positions, Role};
+use crate::model::structure::{AttentionKind, Positions};
+use crate::model::{Heads, Latent, Mixer, Role};
 use crate::runtime::rows::{Attention, Rows};
 
-impl Block<'_, '_> {
-    pub(super) fn self_attention(
-        &self,
-        x: &Rows,
-        shared: &mut [Option<[Rows; 2]>; 2],
-    ) -> Result<Rows> {
-        let (model, shape) = (&self.operations.model.hyperparameters, self.shape());
-        if let Some(latent) = model.latent {
-            return self.latent_attention(x, latent);
-        }
-        let ([queries, keys, _], len) = (shape.heads.widths(), shape.heads.len);
-        let fused = self.modules().get(Role::Qkv).map(|_| self.linear(Role::Qkv, x)).transpose()?;
-        let project = |role, columns| match &fused {
-            Some(fused) => Ok(fused.columns(columns)),
-            None => self.linear(role, x),
-        };
+/// The latest K and V of each type of layer, while a later layer will reuse them.
+#[derive(Clone, Default)]
+pub struct SharedKv {
+    full: Option<Kv>,
+    sliding: Option<Kv>,
+}
 
-        let (mut q, mut gate) = (project(Role::Query, 0..queries)?, None);
-        if q.width > queries {
-            // Each head's query is followed by a gate for its output.
-            let (own, gates) = q.recut(2 * len).split(len);
-            (q, gate) = (own.recut(queries), Some(gates.recut(queries)));
-        }
-        let q = self.rotate(self.norm(Role::QueryNorm, q)?, len);
+#[derive(Clone)]
+struct Kv {
+    k: Rows,
+    v: Rows,
+}
 
-        let kv = &mut shared[usize::from(shape.mixer == Mixer::Sliding)];
-        let [k, v] = match kv.take().filter(|_| shape.shares_kv) {
-            Some(earlier) => earlier,
-            None => {
-                let k = project(Role::Key, queries..queries + keys)?;
-                let mut v = if shape.keys_are_values {
-                    k.clone()
-                } else {
-                    project(Role::Value, queries + keys..queries + 2 * keys)?
-                };
-                if self.operations.constants.normalizes_values {
-                    v = self.operations.standardize(v, len);
-                }
-                [self.rotate(self.norm(Role::KeyNorm, k)?, len), v]
-            }
-        };
-        let mut attended = self.attend(shape.heads, [&q, &k, &v])?;
-        let is_shared_later = model.layers[self.index + 1..].iter().any(|it| it.shares_kv);
-        *kv = is_shared_later.then_some([k, v]);
-        if let Some(gate) = gate {
-            attended = attended.times(&gate.map(Unary::Sigmoid));
-        }
-        self.linear(Role::AttentionOutput, &attended)
+/// Q, K and V of one input, whether their matrices are separate or fused.
+struct Projections<'a, 'model> {
+    layer: Layer<'a, 'model>,
+    x: &'a Rows,
+    fused: Option<Rows>,
+}
+
+impl<'a, 'model> Projections<'a, 'model> {
+    fn new(layer: Layer<'a, 'model>, x: &'a Rows) -> Result<Self> {
+        let fused = if layer.has(Role::Qkv) { Some(layer.linear(Role::Qkv, x)?) } else { None };
+        Ok(Self { layer, x, fused })
     }
 
-    /// All heads share one latent as their keys and values. So the keys' matrix goes to the queries,
-    /// and the values' matrix to the result.
-    fn latent_attention(
-        &self,
-        x: &Rows,
-        Latent { query_rank, kv_rank, rope_len, .. }: Latent,
-    ) -> Result<Rows> {
-        let Heads { queries: heads, len, .. } = self.shape().heads;
-        let q = match query_rank {
-            0 => self.linear(Role::Query, x)?,
-            _ => self.linear(
-                Role::QueryB,
-                &self.norm(Role::QueryANorm, self.linear(Role::QueryA, x)?)?,
-            )?,
-        };
-        let query = |head: usize| {
-            let (plain, turned) = q.columns(head * len..(head + 1) * len).split(len - rope_len);
-            Ok(Rows::join(&[self.member(Role::KeyB, head, &plain)?, self.rotate(turned, rope_len)]))
-        };
-        let q = Rows::join(&(0..heads).map(query).collect::<Result<Vec<_>>>()?);
-
-        let (latent, turned) = self.linear(Role::KvA, x)?.split(kv_rank);
-        let latent = self.norm(Role::KvANorm, latent)?;
-        // `kv_b_proj` is absorbed into the queries and the output, but its input is still the latent.
-        let latent = self.operations.as_input_of(&self.modules()[Role::KeyB], &latent).into_owned();
-        let k = Rows::join(&[latent.clone(), self.rotate(turned, rope_len)]);
-        let attended =
-            self.attend(Heads { queries: heads, keys: 1, len: k.width }, [&q, &k, &latent])?;
-
-        let value = |head| {
-            self.member(Role::ValueB, head, &attended.columns(head * kv_rank..(head + 1) * kv_rank))
-        };
-        self.linear(
-            Role::AttentionOutput,
-            &Rows::join(&(0..heads).map(value).collect::<Result<Vec<_>>>()?),
-        )
+    fn get(&self, role: Role) -> Result<Rows> {
+        let Some(fused) = &self.fused else { return self.layer.linear(role, self.x) };
+        let heads = self.layer.shape().heads;
+        let first_key = heads.query_width();
+        let first_value = first_key + heads.kv_width();
+        Ok(fused.columns(match role {
+            Role::Query => 0..first_key,
+            Role::Key => first_key..first_value,
+            _ => first_value..fused.width,
+        }))
     }
+}
 
-    fn rotate(&self, x: Rows, head_len: usize) -> Rows {
-        let [full, sliding] = &self.operations.angles;
-        match sliding.as_ref().filter(|_| self.shape().mixer == Mixer::Sliding).or(full.as_ref()) {
-            Some(angles) => angles.rotate(x, head_len),
-            None => x,
-        }
+pub fn run(layer: Layer, x: &Rows, shared: &mut SharedKv) -> Result<Rows> {
+    if let Some(latent) = layer.hyperparameters().latent {
+        return latent_attention(layer, x, latent);
     }
+    let shape = layer.shape();
+    let heads = shape.heads;
+    let projections = Projections::new(layer, x)?;
 
-    fn attend(&self, heads: Heads, parts: [&Rows; 3]) -> Result<Rows> {
-        let (operations, constants) = (self.operations, &self.operations.constants);
-        let attention = Attention {
-            heads,
-            sequence_len: operations.sequence_len,
-            scale: constants.attention_scale,
-            window: if self.shape().mixer == Mixer::Sliding {
-                constants.window
-            } else {
-                usize::MAX
-            },
-            cap: constants.attention_cap,
-            sinks: self.modules().get(Role::Sinks).map(|it| it.read_rows(0..1)).transpose()?,
-            has_alibi: operations.model.family.positions == Positions::Alibi,
-        };
-        Ok(attention.attend(parts))
+    let mut q = projections.get(Role::Query)?;
+    let mut gate = None;
+    if layer.family().attention == AttentionKind::Gated {
+        // Each head's Q is followed by its gate.
+        let (queries, gates) = q.recut(2 * heads.len).split(heads.len);
+        q = queries.recut(heads.query_width());
+        gate = Some(gates.recut(heads.query_width()));
     }
+    let q = rotate(layer, qk_norm(layer, Role::QueryNorm, q)?, heads.len);
+
+    let slot = if shape.mixer == Mixer::Sliding { &mut shared.sliding } else { &mut shared.full };
+    let kv = match slot.take() {
+        Some(earlier) if shape.shares_kv => earlier,
+        _ => keys_and_values(&projections)?,
+    };
+    let mut attended = attention(layer, heads)?.attend(&q, &kv.k, &kv.v);
+    let later_layers = &layer.hyperparameters().layers[layer.index + 1..];
+    *slot = later_layers.iter().any(|later| later.shares_kv).then_some(kv);
+
+    if let Some(gate) = gate {
+        attended = attended.times(&gate.map(Unary::Sigmoid));
+    }
+    layer.linear(Role::AttentionOutput, &attended)
+}
+
+fn keys_and_values(projections: &Projections) -> Result<Kv> {
+    let layer = projections.layer;
+    let shape = layer.shape();
+    let k = projections.get(Role::Key)?;
+    let mut v = if shape.keys_are_values { k.clone() } else { projections.get(Role::Value)? };
+    if layer.family().attention == AttentionKind::SharedKv {
+        v = layer.operations.standardize(v, shape.heads.len);
+    }
+    let k = rotate(layer, qk_norm(layer, Role::KeyNorm, k)?, shape.heads.len);
+    Ok(Kv { k, v })
+}
+
+/// The importer has checked that the layer has this norm if its family's `QkNorm` asks for it.
+fn qk_norm(layer: Layer, role: Role, x: Rows) -> Result<Rows> {
+    if layer.has(role) { layer.norm(role, x) } else { Ok(x) }
+}
+
+/// MLA with absorbed weights: `attn_k_b` is applied to Q and `attn_v_b` to the output, so attention
+/// is MQA over the latent.
+fn latent_attention(layer: Layer, x: &Rows, latent: Latent) -> Result<Rows> {
+    let Latent { query_rank, kv_rank, rope_len, .. } = latent;
+    let heads = layer.shape().heads;
+
+    let q = if query_rank == 0 {
+        layer.linear(Role::Query, x)?
+    } else {
+        let compressed = layer.norm(Role::QueryANorm, layer.linear(Role::QueryA, x)?)?;
+        layer.linear(Role::QueryB, &compressed)?
+    };
+    let mut absorbed = Vec::new();
+    for head in 0..heads.queries {
+        let q = q.columns(head * heads.len..(head + 1) * heads.len);
+        let (q_nope, q_rope) = q.split(heads.len - rope_len);
+        absorbed.push(layer.linear_member(Role::KeyB, head, &q_nope)?);
+        absorbed.push(rotate(layer, q_rope, rope_len));
+    }
+    let q = Rows::join(&absorbed);
+    drop(absorbed);
+
+    let (compressed, k_rope) = layer.linear(Role::KvA, x)?.split(kv_rank);
+    let compressed = layer.norm(Role::KvANorm, compressed)?;
+    // A loader that quantizes the input of `kv_b_proj` does that to the latent.
+    let v = layer.operations.as_input_of(&layer.modules()[Role::KeyB], &compressed).into_owned();
+    let k = Rows::join(&[v.clone(), rotate(layer, k_rope, rope_len)]);
+    let attended = attention(layer, Heads { keys: 1, len: k.width, ..heads })?.attend(&q, &k, &v);
+
+    let mut outputs = Vec::new();
+    for head in 0..heads.queries {
+        let attended = attended.columns(head * kv_rank..(head + 1) * kv_rank);
+        outputs.push(layer.linear_member(Role::ValueB, head, &attended)?);
+    }
+    layer.linear(Role::AttentionOutput, &Rows::join(&outputs))
+}
+
+/// Applies the layer's RoPE, if the model has any.
+fn rotate(layer: Layer, x: Rows, head_len: usize) -> Rows {
+    let operations = layer.operations;
+    let angles = match &operations.sliding_angles {
+        Some(own) if layer.shape().mixer == Mixer::Sliding => Some(own),
+        _ => operations.angles.as_ref(),
+    };
+    match angles {
+        Some(angles) => angles.rotate(x, head_len),
+        None => x,
+    }
+}
+
+fn attention(layer: Layer, heads: Heads) -> Result<Attention> {
+    let hyperparameters = layer.hyperparameters();
+    let is_sliding = layer.shape().mixer == Mixer::Sliding;
+    Ok(Attention {
+        heads,
+        sequence_len: layer.operations.sequence_len,
+        scale: layer.operations.model.score_scale(),
+        window: hyperparameters.swa_window.filter(|_| is_sliding).unwrap_or(usize::MAX),
+        softcap: hyperparameters.scales.score_softcap,
+        sinks: layer.vector(Role::Sinks)?,
+        has_alibi: layer.family().positions == Positions::Alibi,
+    })
 }

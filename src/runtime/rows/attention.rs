@@ -4,7 +4,7 @@ use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
-use super::{CPU, Rows};
+use super::activations::{CPU, Rows};
 use crate::backend::formula::Unary;
 use crate::backend::gpu::{Array, ArrayView, PRODUCT_SIDE, Product, Scores};
 use crate::model::Heads;
@@ -12,7 +12,7 @@ use crate::model::Heads;
 /// Queries are taken this many at a time, each time with only the keys that they can see.
 const QUERY_STEP: usize = 64;
 
-/// A GPU takes this many queries at a time, of as many heads as give [`MOST_SCORES`].
+/// A GPU takes this many queries at a time, for as many heads as fit in [`MOST_SCORES`].
 const GPU_QUERY_STEP: usize = 2 * PRODUCT_SIDE;
 const MOST_SCORES: usize = 1 << 23;
 
@@ -23,52 +23,54 @@ pub struct Attention {
     /// How many tokens a query sees, its own included.
     pub window: usize,
     /// Scores become cap · tanh(score / cap).
-    pub cap: Option<f32>,
-    /// For each head, a score that takes its share of the softmax and has no value.
+    pub softcap: Option<f32>,
+    /// Attention sinks: for each head, one more score in the softmax, which has no V.
     pub sinks: Option<Vec<f32>>,
     pub has_alibi: bool,
 }
 
+struct Qkv<T> {
+    q: T,
+    k: T,
+    v: T,
+}
+
 impl Attention {
-    pub fn attend(&self, [q, k, v]: [&Rows; 3]) -> Rows {
+    pub fn attend(&self, q: &Rows, k: &Rows, v: &Rows) -> Rows {
         let Self { heads, sequence_len, .. } = *self;
         let value_len = v.width / heads.keys;
         let mut output = q.zeros(q.tokens(), heads.queries * value_len);
         if let [Some(q), Some(k), Some(v), Some(y)] = [q, k, v, &output].map(Rows::array) {
-            self.attend_on_gpu([q, k, v, y], value_len, heads_at_once(heads, sequence_len));
+            self.attend_on_gpu(Qkv { q, k, v }, y, value_len, heads_at_once(heads, sequence_len));
             return output;
         }
         let width = output.width;
-        output.host_mut().par_chunks_mut(sequence_len * width).enumerate().for_each(
-            |(sequence, output)| {
-                let mut rest = MatMut::from_row_major_slice_mut(output, sequence_len, width);
-                let mut outputs = Vec::new();
-                for _ in 0..heads.queries {
-                    let head;
-                    (head, rest) = rest.split_at_col_mut(value_len);
-                    outputs.push(head);
-                }
-                outputs.into_par_iter().enumerate().for_each(|(head, output)| {
-                    let shared = head / (heads.queries / heads.keys);
-                    let parts =
-                        [(q, head, heads.len), (k, shared, heads.len), (v, shared, value_len)];
-                    let parts = parts.map(|(all, head, len)| {
-                        all.matrix().submatrix(
-                            sequence * sequence_len,
-                            head * len,
-                            sequence_len,
-                            len,
-                        )
-                    });
-                    self.attend_in_head(head, parts, output);
-                });
-            },
-        );
+        let sequences = output.host_mut().par_chunks_mut(sequence_len * width);
+        sequences.enumerate().for_each(|(sequence, output)| {
+            let first = sequence * sequence_len;
+            let output = MatMut::from_row_major_slice_mut(output, sequence_len, width);
+            output.par_col_chunks_mut(value_len).enumerate().for_each(|(head, output)| {
+                let kv_head = head / (heads.queries / heads.keys);
+                let inputs = Qkv {
+                    q: q.matrix().submatrix(first, head * heads.len, sequence_len, heads.len),
+                    k: k.matrix().submatrix(first, kv_head * heads.len, sequence_len, heads.len),
+                    v: v.matrix().submatrix(first, kv_head * value_len, sequence_len, value_len),
+                };
+                self.attend_in_head(head, inputs, output);
+            });
+        });
         output
     }
 
-    fn attend_on_gpu(&self, [q, k, v, y]: [&Array; 4], value_len: usize, heads_at_once: usize) {
-        let Self { heads, sequence_len, window, cap, .. } = *self;
+    fn attend_on_gpu(
+        &self,
+        inputs: Qkv<&Array>,
+        y: &Array,
+        value_len: usize,
+        heads_at_once: usize,
+    ) {
+        let Qkv { q, k, v } = inputs;
+        let Self { heads, sequence_len, window, softcap: cap, .. } = *self;
         let sharing = heads.queries / heads.keys;
         let slope = |head| if self.has_alibi { alibi_slope(head, heads.queries) } else { 0.0 };
         let sink = |head: usize| self.sinks.as_ref().map_or(-1e30, |sinks| sinks[head]);
@@ -111,53 +113,52 @@ impl Attention {
         }
     }
 
-    fn attend_in_head(&self, head: usize, [q, k, v]: [MatRef<f32>; 3], mut output: MatMut<f32>) {
+    fn attend_in_head(&self, head: usize, inputs: Qkv<MatRef<f32>>, mut output: MatMut<f32>) {
+        let Qkv { q, k, v } = inputs;
         let tokens = q.nrows();
         let mut scores = vec![0.0; QUERY_STEP * tokens];
         for first in (0..tokens).step_by(QUERY_STEP) {
-            let (count, oldest) =
-                (QUERY_STEP.min(tokens - first), (first + 1).saturating_sub(self.window));
+            let count = QUERY_STEP.min(tokens - first);
+            let oldest = (first + 1).saturating_sub(self.window);
             let seen = first + count - oldest;
             let scores = &mut scores[..count * seen];
             let products = MatMut::from_row_major_slice_mut(scores, count, seen);
-            let (queries, keys) = (q.subrows(first, count), k.subrows(oldest, seen));
-            matmul(products, Accum::Replace, queries, keys.transpose(), self.scale, Par::Seq);
+            let keys = k.subrows(oldest, seen).transpose();
+            matmul(products, Accum::Replace, q.subrows(first, count), keys, self.scale, Par::Seq);
             for (row, end) in scores.chunks_mut(seen).zip(first + 1 - oldest..) {
                 let start = end.saturating_sub(self.window);
-                self.share_out(head, &mut row[start..end]);
+                self.softmax(head, &mut row[start..end]);
                 row[..start].fill(0.0);
                 row[end..].fill(0.0);
             }
-            let shares = MatRef::from_row_major_slice(scores, count, seen);
+            let weights = MatRef::from_row_major_slice(scores, count, seen);
             let attended = output.as_mut().subrows_mut(first, count);
-            matmul(attended, Accum::Replace, shares, v.subrows(oldest, seen), 1.0, Par::Seq);
+            matmul(attended, Accum::Replace, weights, v.subrows(oldest, seen), 1.0, Par::Seq);
         }
     }
 
-    /// Turns the scores of one query, of which its own token's is the last, into shares.
-    fn share_out(&self, head: usize, scores: &mut [f32]) {
-        if let Some(cap) = self.cap {
+    /// Softmax over one query's row, with softcap, ALiBi and sinks. Its own token is the last.
+    fn softmax(&self, head: usize, scores: &mut [f32]) {
+        if let Some(cap) = self.softcap {
             CPU.map(Unary::SoftCap(cap), scores);
         }
         if self.has_alibi {
             let slope = alibi_slope(head, self.heads.queries);
-            scores
-                .iter_mut()
-                .rev()
-                .zip(0..)
-                .for_each(|(it, distance)| *it -= slope * distance as f32);
+            for (distance, score) in scores.iter_mut().rev().enumerate() {
+                *score -= slope * distance as f32;
+            }
         }
         let Some(sinks) = &self.sinks else {
             CPU.softmax(scores);
             return;
         };
-        let mut all = [scores, &sinks[head..=head]].concat();
-        CPU.softmax(&mut all);
-        scores.copy_from_slice(&all[..scores.len()]);
+        let mut with_sink = [scores, &sinks[head..=head]].concat();
+        CPU.softmax(&mut with_sink);
+        scores.copy_from_slice(&with_sink[..scores.len()]);
     }
 }
 
-/// With GQA, the heads that go together are whole groups, or an even part of one.
+/// How many Q heads a GPU takes together. With GQA that is whole groups, or a divisor of one group.
 fn heads_at_once(heads: Heads, sequence_len: usize) -> usize {
     let sharing = heads.queries / heads.keys;
     let most = (MOST_SCORES / (GPU_QUERY_STEP * sequence_len)).min(heads.queries);
@@ -171,7 +172,8 @@ pub fn most_scores(heads: usize, sequence_len: usize) -> usize {
     (heads * of_head).min(MOST_SCORES.max(of_head))
 }
 
-/// Powers of 2^(−8/n) for the first n heads, where n is a power of two. Any more lie in between.
+/// With n the largest power of two within `heads`, the first n slopes are the powers of 2^(−8/n).
+/// Those of any further heads lie in between.
 fn alibi_slope(head: usize, heads: usize) -> f32 {
     let n = 1 << heads.ilog2();
     let step = if head < n { head as f32 + 1.0 } else { (head - n) as f32 + 0.5 };
@@ -199,19 +201,18 @@ mod tests {
             sequence_len: tokens,
             scale: 300.0,
             window: 100,
-            cap: None,
+            softcap: None,
             sinks: Some((0..12).map(|head| head as f32 / 4.0).collect()),
             has_alibi: true,
         };
         let mut seeds = 0..;
-        let [q, k, v] = heads
-            .widths()
+        let [q, k, v] = [heads.query_width(), heads.kv_width(), heads.kv_width()]
             .map(|width| Rows::new(weights(seeds.next().unwrap(), tokens * width), width));
-        let expected = attention.attend([&q, &k, &v]);
+        let expected = attention.attend(&q, &k, &v);
         let [q, k, v] = [q, k, v].map(|rows| stream.upload(rows.host()));
         for count in [8, 2] {
             let y = stream.zeros(q.len());
-            attention.attend_on_gpu([&q, &k, &v, &y], heads.len, count);
+            attention.attend_on_gpu(Qkv { q: &q, k: &k, v: &v }, &y, heads.len, count);
             let is_close = |(a, b): (&f32, &f32)| (a - b).abs() < 1e-4;
             assert!(y.download().unwrap().iter().zip(expected.host()).all(is_close), "{count}");
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use faer::{MatMut, MatRef};
 use rayon::prelude::*;
 
-use super::{CPU, Rows};
+use super::activations::{CPU, Rows};
 use crate::backend::cpu::Factor;
 use crate::backend::gpu::{Array, PRODUCT_SIDE, Product, Stream};
 use crate::error::Result;
@@ -21,30 +21,30 @@ const TASK_ROWS: usize = 128;
 /// A GPU takes weights, and keeps a [`Gram`], in bands of about this many values.
 const BAND_VALUES: usize = 1 << 23;
 
-/// The rows in a band.
+/// How many rows a band has.
 pub fn band_height(columns: usize) -> usize {
     (BAND_VALUES / columns).max(1).next_multiple_of(PRODUCT_SIDE)
 }
 
-impl Rows {
-    /// x Wᵀ, on the host.
-    pub fn by_weights(&self, name: &str, weights: &Matrix) -> Result<Self> {
-        let (tokens, outputs) = (self.tokens(), weights.rows);
-        let (x, mut y) = (Factor::new(*CPU, self.matrix()), self.zeros(tokens, outputs));
-        let sums = MatMut::from_row_major_slice_mut(y.host_mut(), tokens, outputs);
-        sums.par_col_chunks_mut(WEIGHT_TILE).enumerate().try_for_each(|(tile, sums)| {
-            let (first, count) = (tile * WEIGHT_TILE, sums.ncols());
-            let decoded = weights.read_rows(name, first..first + count)?;
-            let w = Factor::new(*CPU, MatRef::from_row_major_slice(&decoded, count, self.width));
-            let tasks = sums.par_row_chunks_mut(TASK_ROWS).enumerate();
-            tasks.for_each(|(task, sums)| CPU.add_product(sums, [&x, &w], [task * TASK_ROWS, 0]));
-            Ok(())
-        })?;
-        Ok(y)
-    }
+/// x Wᵀ, on the host.
+pub fn multiply(x: &Rows, name: &str, weights: &Matrix) -> Result<Rows> {
+    let inputs = Factor::new(*CPU, x.matrix());
+    let mut y = x.zeros(x.tokens(), weights.rows);
+    let sums = MatMut::from_row_major_slice_mut(y.host_mut(), x.tokens(), weights.rows);
+    sums.par_col_chunks_mut(WEIGHT_TILE).enumerate().try_for_each(|(tile, sums)| {
+        let first = tile * WEIGHT_TILE;
+        let count = sums.ncols();
+        let decoded = weights.read_rows(name, first..first + count)?;
+        let decoded = Factor::new(*CPU, MatRef::from_row_major_slice(&decoded, count, x.width));
+        sums.par_row_chunks_mut(TASK_ROWS).enumerate().for_each(|(task, sums)| {
+            CPU.add_product(sums, [&inputs, &decoded], [task * TASK_ROWS, 0]);
+        });
+        Ok(())
+    })?;
+    Ok(y)
 }
 
-/// Σ a bᵀ over tokens.
+/// Σ a bᵀ over tokens. Where b is a, that is the Hessian of GPTQ.
 pub struct Gram {
     rows: usize,
     columns: usize,
@@ -55,35 +55,43 @@ pub struct Gram {
 
 enum Sums {
     Host(Vec<f32>),
-    /// Some rows, and as many columns as they need.
-    Device(Vec<(Range<usize>, Array)>),
+    Device(Vec<GramBand>),
+}
+
+/// Some rows of the sums, with as many columns as those need.
+struct GramBand {
+    rows: Range<usize>,
+    width: usize,
+    sums: Array,
 }
 
 impl Gram {
     /// With no number of `rows`, b is a.
     pub fn new(rows: Option<usize>, columns: usize, stream: Option<&Arc<Stream>>) -> Self {
-        let (is_lower, rows) = (rows.is_none(), rows.unwrap_or(columns));
-        let on_device = |stream: &Arc<Stream>| {
-            let height = band_height(columns);
-            let bands = (0..rows).step_by(height).map(|top| top..rows.min(top + height));
-            let width = |band: &Range<usize>| if is_lower { band.end } else { columns };
-            Sums::Device(
-                bands.map(|it| (it.clone(), stream.zeros(it.len() * width(&it)))).collect(),
-            )
+        let is_lower = rows.is_none();
+        let rows = rows.unwrap_or(columns);
+        let Some(stream) = stream else {
+            return Self { rows, columns, is_lower, sums: Sums::Host(vec![0.0; rows * columns]) };
         };
-        let sums = stream.map_or_else(|| Sums::Host(vec![0.0; rows * columns]), on_device);
-        Self { rows, columns, is_lower, sums }
+        let height = band_height(columns);
+        let band = |top: usize| {
+            let bottom = rows.min(top + height);
+            let width = if is_lower { bottom } else { columns };
+            GramBand { rows: top..bottom, width, sums: stream.zeros((bottom - top) * width) }
+        };
+        let bands = (0..rows).step_by(height).map(band).collect();
+        Self { rows, columns, is_lower, sums: Sums::Device(bands) }
     }
 
     pub fn add(&mut self, a: &Rows, b: &Rows) {
         let Self { rows, columns, is_lower, .. } = *self;
         match (&mut self.sums, a.array().zip(b.array())) {
             (Sums::Device(bands), Some((left, right))) => {
-                for (band, sums) in bands {
-                    let width = sums.len() / band.len();
-                    let (left, right) = (left.view(band.start, rows), right.view(0, columns));
-                    let sizes = Product::new(band.len(), width, a.tokens());
-                    sums.view(0, width).add_product(left.transposed(), right.transposed(), sizes);
+                for band in bands {
+                    let left = left.view(band.rows.start, rows).transposed();
+                    let right = right.view(0, columns).transposed();
+                    let sizes = Product::new(band.rows.len(), band.width, a.tokens());
+                    band.sums.view(0, band.width).add_product(left, right, sizes);
                 }
             }
             (Sums::Host(sums), None) => {
@@ -103,8 +111,7 @@ impl Gram {
             Sums::Device(bands) => bands,
         };
         let mut sums = vec![0.0; self.rows * self.columns];
-        for (rows, band) in bands {
-            let width = band.len() / rows.len();
+        for GramBand { rows, width, sums: band } in bands {
             for (row, found) in rows.zip(band.download()?.chunks(width)) {
                 sums[row * self.columns..][..width].copy_from_slice(found);
             }

@@ -1,52 +1,48 @@
-//! Rotary position embedding, with the scalings that lengthen a model's context.
+//! RoPE, with the scalings that lengthen a model's context.
 
 use std::f64::consts::TAU;
+use std::sync::Arc;
 
-use super::Rows;
-use crate::model::{Pairs, Rope, RopeScaling};
+use super::activations::Rows;
+use crate::backend::gpu::Stream;
+use crate::model::structure::Pairs;
+use crate::model::{Rope, RopeScaling};
 
-/// The sine and cosine of each angle at each position.
 pub struct Angles {
-    pub table: Rows,
+    /// A row for each position, with the sine and the cosine of each pair's angle.
+    table: Rows,
     pairs: Pairs,
 }
 
 impl Angles {
-    /// With latent attention, YaRN's change of magnitude is in the scale of the scores instead.
-    pub fn new(rope: &Rope, positions: usize, is_latent: bool) -> Self {
-        let divisor = |pair: usize| match &rope.scaling {
-            RopeScaling::None => 1.0,
-            RopeScaling::Linear(factor) => *factor as f32,
-            RopeScaling::PerPair(divisors) => divisors[pair],
-            RopeScaling::LongRope { long, original_context, .. }
-                if positions > *original_context =>
-            {
-                long[pair]
-            }
-            RopeScaling::LongRope { short, .. } => short[pair],
-            RopeScaling::Yarn { factor, original_context } => {
-                let slowed = yarn_ramp(rope, *original_context, pair);
-                (1.0 - slowed + slowed / factor).recip() as f32
-            }
-        };
+    /// With MLA, YaRN's mscale is in the scale of the attention scores, and so not here.
+    pub fn new(rope: &Rope, positions: usize, has_mla: bool) -> Self {
         let magnitude = match rope.scaling {
-            RopeScaling::Yarn { factor, .. } if !is_latent => {
-                1.0 + 0.1 * factor.max(1.0).ln() as f32
-            }
+            RopeScaling::Yarn { factor, .. } if !has_mla => 1.0 + 0.1 * factor.max(1.0).ln() as f32,
             RopeScaling::LongRope { attention_factor, .. } => attention_factor as f32,
             _ => 1.0,
         };
-        let frequencies: Vec<_> =
-            rope.frequencies().zip(0..).map(|(it, i)| it / divisor(i)).collect();
-        let at = |position| frequencies.iter().map(move |it| (it * position as f32).sin_cos());
-        let table =
-            (0..positions).flat_map(at).flat_map(|(sin, cos)| [magnitude * sin, magnitude * cos]);
-        Self { table: Rows::new(table.collect(), 2 * frequencies.len()), pairs: rope.pairs }
+        let scaled = |(pair, frequency)| frequency / divisor(rope, positions, pair);
+        let frequencies: Vec<f32> = rope.frequencies().enumerate().map(scaled).collect();
+        let mut table = Vec::with_capacity(positions * rope.len);
+        for position in 0..positions {
+            for frequency in &frequencies {
+                let (sin, cos) = (frequency * position as f32).sin_cos();
+                table.extend([magnitude * sin, magnitude * cos]);
+            }
+        }
+        Self { table: Rows::new(table, rope.len), pairs: rope.pairs }
     }
 
-    /// Turns the start of each head. `x` has whole sequences.
+    /// Moves them to a GPU, if there is one.
+    pub fn on(self, stream: Option<&Arc<Stream>>) -> Self {
+        Self { table: self.table.on(stream), ..self }
+    }
+
+    /// Rotates the start of each head. `x` has whole sequences.
     pub fn rotate(&self, mut x: Rows, head_len: usize) -> Rows {
-        let (pairs, are_neighbours) = (self.table.width / 2, self.pairs == Pairs::Neighbours);
+        let pairs = self.table.width / 2;
+        let are_neighbours = self.pairs == Pairs::Neighbours;
         if let Some((y, angles)) = x.array().zip(self.table.array()) {
             y.rotate(angles, [x.width / head_len, head_len, pairs], are_neighbours);
             return x;
@@ -65,14 +61,28 @@ impl Angles {
     }
 }
 
+/// What a pair's frequency is divided by, in a sequence of so many `positions`.
+fn divisor(rope: &Rope, positions: usize, pair: usize) -> f32 {
+    match &rope.scaling {
+        RopeScaling::None => 1.0,
+        RopeScaling::Linear(factor) => *factor as f32,
+        RopeScaling::PerPair(divisors) => divisors[pair],
+        RopeScaling::LongRope { short, long, original_context, .. } => {
+            if positions > *original_context { long[pair] } else { short[pair] }
+        }
+        RopeScaling::Yarn { factor, original_context, .. } => {
+            let interpolated = yarn_ramp(rope, *original_context, pair);
+            (1.0 - interpolated + interpolated / factor).recip() as f32
+        }
+    }
+}
+
 /// 0 for a pair that turns 32 times or more within the original context, and 1 for once or less.
 fn yarn_ramp(rope: &Rope, original_context: usize, pair: usize) -> f64 {
     let pair_that_turns = |times: f64| {
         rope.len as f64 * (original_context as f64 / (times * TAU)).ln() / (2.0 * rope.base.ln())
     };
-    let (low, high) = (
-        pair_that_turns(32.0).floor().max(0.0),
-        pair_that_turns(1.0).ceil().min(rope.len as f64 - 1.0),
-    );
+    let low = pair_that_turns(32.0).floor().max(0.0);
+    let high = pair_that_turns(1.0).ceil().min(rope.len as f64 - 1.0);
     ((pair as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0)
 }

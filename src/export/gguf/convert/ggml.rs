@@ -2,31 +2,47 @@
 
 use std::ffi::OsString;
 
+use super::conversion::Conversion;
+use super::limits::check_loads;
 use super::tensors::tensors_of;
-use super::{Conversion, check_loads, general, hyperparameters, tokenizer};
+use super::{general, hyperparameters, tokenizer};
+use crate::container::Fault;
 use crate::container::ggml::{Dialect, Ggml};
 use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Value};
 use crate::error::terms::{FAMILY, OVERRIDE_KV};
 use crate::error::{Error, Result};
 use crate::export::gguf::override_kv;
 use crate::model::Transformer;
+use crate::model::gguf_keys::GgufKeys;
+use crate::model::import::from_ggml;
 use crate::model::vocabulary::Vocabulary;
 use crate::recipe::Options;
 
 pub fn convert(file: &Ggml, options: &Options) -> Result<Conversion> {
-    options.family.iter().try_for_each(|family| check_family(file, family))?;
-    let (model, mut warnings) = (import(file)?, Vec::new());
-    let (given, pre_tokenizer) = (options.tokenizer.as_deref(), options.pre_tokenizer.as_deref());
-    let vocabulary = Vocabulary::from_ggml(file, given, pre_tokenizer, &mut warnings)?;
-    let (name, tensors) = (name_of(file), tensors_of(&[], &model));
+    if let Some(family) = &options.family {
+        check_family(file, family)?;
+    }
+    let model = import(file)?;
+    let mut warnings = Vec::new();
+    let given_tokenizer = options.tokenizer.as_deref();
+    let pre_tokenizer = options.pre_tokenizer.as_deref();
+    let vocabulary = Vocabulary::from_ggml(file, given_tokenizer, pre_tokenizer, &mut warnings)?;
+    let name = name_of(file);
+    let tensors = tensors_of(&[], &model);
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", Value::text(model.family.architecture));
     general::add_name(&mut metadata, &name.to_string_lossy(), &tensors);
     hyperparameters::add_to(&mut metadata, &model, &mut warnings);
     warnings.extend(settle_defaults(&mut metadata, file, &model, options)?);
     tokenizer::add_to(&mut metadata, &vocabulary);
-    let (path, shards) = (file.path().into(), vec![file.file.clone()]);
-    let model = Gguf { path, name, shards, metadata, alignment: DEFAULT_ALIGNMENT, tensors };
+    let model = Gguf {
+        path: file.path().into(),
+        name,
+        shards: vec![file.file.clone()],
+        metadata,
+        alignment: DEFAULT_ALIGNMENT,
+        tensors,
+    };
     Ok(Conversion { model, inputs: vocabulary.files, warnings })
 }
 
@@ -36,9 +52,11 @@ pub fn convert_tensors(file: &Ggml) -> Result<Vec<GgufTensor>> {
 }
 
 fn check_family(file: &Ggml, name: &str) -> Result<()> {
-    let named = Dialect::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(name));
-    let unknown = || Error::Usage(format!("{FAMILY} is {}, not '{name}'", Dialect::NAMES));
-    if named.ok_or_else(unknown)? == file.dialect {
+    let is_named = |dialect: &Dialect| dialect.name().eq_ignore_ascii_case(name);
+    let Some(named) = Dialect::ALL.into_iter().find(is_named) else {
+        return Err(Error::Usage(format!("{FAMILY} is {}, not '{name}'", Dialect::NAMES)));
+    };
+    if named == file.dialect {
         return Ok(());
     }
     let own = file.dialect.name();
@@ -46,16 +64,17 @@ fn check_family(file: &Ggml, name: &str) -> Result<()> {
     Err(Error::input(file.path(), problem))
 }
 
-/// Nothing counts the tensors, so a file that is cut between two of them only lacks the rest.
+/// The header does not count the tensors, so a truncated file may look like a model that lacks some.
 fn import(file: &Ggml) -> Result<Transformer> {
-    let model = Transformer::from_ggml(file).and_then(|it| check_loads(&it).map(|()| it));
-    let refusal = |what| {
+    let refuse = |fault: Fault| {
         let family = file.dialect.name();
-        format!(
-            "it is a {family} model with {what}; the file may be truncated, damaged, or one part of several"
-        )
+        let causes = "the file may be truncated, damaged, or one part of several";
+        let sentence = |problem| format!("it is a {family} model, but {problem}; {causes}");
+        fault.within(sentence).in_file(file.path())
     };
-    model.map_err(|fault| fault.within(refusal).in_file(file.path()))
+    let model = from_ggml(file).map_err(refuse)?;
+    check_loads(&model).map_err(refuse)?;
+    Ok(model)
 }
 
 /// Without the type that converters put at its end, as in `ggml-model-f16.bin`.
@@ -73,23 +92,39 @@ fn settle_defaults(
     model: &Transformer,
     options: &Options,
 ) -> Result<Option<String>> {
-    let (family, model) = (model.family, &model.hyperparameters);
-    let defaults = [
-        (file.field("n_ctx") == 0).then(|| ("context_length", format!("int:{}", model.context))),
-        model.rope.as_ref().map(|rope| ("rope.freq_base", format!("float:{}", rope.base))),
-        Some((family.norm.gguf_epsilon_key(), format!("float:{:e}", model.epsilon))),
-    ];
-    let in_full = |(key, value)| (format!("{}.{key}", family.architecture), value);
-    let mut defaults: Vec<_> = defaults.into_iter().flatten().map(in_full).collect();
+    let Transformer { family, hyperparameters, .. } = model;
+    let keys = GgufKeys::new(family.architecture);
+    let mut guesses = Vec::new();
+    let mut guess = |key, value| guesses.push(Guess { key, value });
+    if file.field("n_ctx") == 0 {
+        guess(&keys.context_length.name, format!("int:{}", hyperparameters.context));
+    }
+    if let Some(rope) = &hyperparameters.rope {
+        guess(&keys.rope_freq_base.name, format!("float:{}", rope.base));
+    }
+    guess(&keys.epsilon(family.norm).name, format!("float:{:e}", hyperparameters.epsilon));
+
     for argument in &options.override_kv {
         let (key, value) = override_kv::parse(argument)?;
-        if let Some(index) = defaults.iter().position(|it| it.0 == key) {
-            metadata.set(&defaults.remove(index).0, value);
+        if let Some(index) = guesses.iter().position(|guess| guess.key == key) {
+            metadata.set(guesses.remove(index).key, value);
         }
     }
-    let listed: Vec<_> = defaults.iter().map(|(key, value)| format!("{key}={value}")).collect();
-    Ok((!listed.is_empty()).then(|| {
-        let (name, listed) = (family.name, listed.join(", "));
-        format!("the file lacks some settings, so they have {name}'s defaults: {listed}; if the model's config.json has others, set them with {OVERRIDE_KV}")
-    }))
+    if guesses.is_empty() {
+        return Ok(None);
+    }
+    let listed: Vec<_> =
+        guesses.iter().map(|Guess { key, value }| format!("{key}={value}")).collect();
+    Ok(Some(format!(
+        "the file lacks some settings, so they have {}'s defaults: {}; if the model's config.json has others, set them with {OVERRIDE_KV}",
+        family.name,
+        listed.join(", ")
+    )))
+}
+
+/// A setting that the file lacks.
+struct Guess<'a> {
+    key: &'a str,
+    /// As an override would spell it.
+    value: String,
 }

@@ -3,114 +3,193 @@
 use super::tensors::half_format;
 use crate::container::gguf::{Metadata, Value};
 use crate::error::terms::OVERRIDE_KV;
-use crate::model::{Hyperparameters, Modules, Role, Rope, RopeScaling, Transformer};
+use crate::model::gguf_keys::{GgufKeys, PerLayer, SwaPattern};
+use crate::model::structure::{AttentionKind, LayerPattern, NormPlacement, Routing, Softcap};
+use crate::model::{Hyperparameters, Mixer, Modules, Role, Rope, RopeScaling, Transformer};
 use crate::recipe::catalog::FileType;
 
-type Keys = Vec<(&'static str, Value)>;
+/// llama.cpp reads this many sections of M-RoPE.
+const MROPE_SECTIONS: usize = 4;
 
 pub fn add_to(metadata: &mut Metadata, model: &Transformer, warnings: &mut Vec<String>) {
-    let Hyperparameters { rope, sliding_rope, own_keys, caveats, .. } = &model.hyperparameters;
-    let mut keys = sizes(model, context(model, warnings));
-    keys.extend(rope.iter().flat_map(rope_keys));
-    if let Some(Rope { base, len, .. }) = sliding_rope {
-        keys.push(("rope.freq_base_swa", Value::f32(*base as f32)));
-        keys.push(("rope.dimension_count_swa", Value::count(*len)));
-    }
-    // The family's own come last, and so take the place of the usual ones.
-    for (key, value) in keys.into_iter().chain(own_keys.iter().cloned()) {
-        metadata.set(&format!("{}.{key}", model.family.architecture), value);
-    }
+    let hyperparameters = &model.hyperparameters;
+    let mut keys = GgufKeys::new(model.family.architecture);
+    set_context(&mut keys, model, warnings);
+    set_sizes(&mut keys, model);
+    set_scales(&mut keys, model);
+    set_layer_pattern(&mut keys, model);
+    set_attention(&mut keys, model);
+    set_experts(&mut keys, model);
+    set_rope(&mut keys, hyperparameters);
+    keys.write(metadata);
+
     if let Some(types) = model.outer.get(Role::TokenTypes) {
         metadata.set("tokenizer.ggml.token_type_count", Value::count(types.weights.rows));
     }
     let file_type = FileType::around(half_format(model));
     metadata.set("general.file_type", Value::u32(file_type.map_or(0, FileType::id)));
-    warnings.extend(caveats.iter().cloned());
+    warnings.extend(hyperparameters.caveats.iter().cloned());
 }
 
-fn context(model: &Transformer, warnings: &mut Vec<String>) -> usize {
-    let Hyperparameters { context, sliding_window, .. } = model.hyperparameters;
+/// The columns of the first module with this role.
+fn columns(model: &Transformer, role: Role) -> Option<usize> {
+    model.find(role).map(|module| module.weights.columns)
+}
+
+/// A sliding window that llama.cpp would ignore becomes the context, within which it has no effect.
+fn set_context(keys: &mut GgufKeys, model: &Transformer, warnings: &mut Vec<String>) {
+    let Hyperparameters { context, ignored_window, .. } = model.hyperparameters;
     let context = model.outer.get(Role::Positions).map_or(context, |table| table.weights.rows);
-    let Some(window) = sliding_window.filter(|window| (1..context).contains(window)) else {
-        return context;
+    let Some(window) = ignored_window.filter(|window| (1..context).contains(window)) else {
+        return keys.context_length.set(context);
     };
-    let (name, architecture) = (model.family.name, model.family.architecture);
+    keys.context_length.set(window);
     warnings.push(format!(
-        "llama.cpp has no sliding window for {name}, so the file gives a context of {window} tokens instead of {context}; {OVERRIDE_KV} {architecture}.context_length=int:{context} lifts that"
+        "llama.cpp has no sliding window for {}, so the file gives a context of {window} tokens instead of {context}; {OVERRIDE_KV} {}=int:{context} lifts that",
+        model.family.name, keys.context_length.name
     ));
-    window
 }
 
-/// One count, or one for each layer if they differ.
-fn by_layer(counts: Vec<usize>) -> Value {
-    match counts.iter().all(|count| *count == counts[0]) {
-        true => Value::count(counts[0]),
-        false => Value::i32s(counts.iter().map(|&count| count as i32)),
+fn set_sizes(keys: &mut GgufKeys, model: &Transformer) {
+    let family = model.family;
+    let hyperparameters = &model.hyperparameters;
+    keys.block_count.set(model.layers.len());
+    keys.embedding_length.set(model.width());
+    keys.vocab_size.set(model.embedding().weights.rows);
+    keys.epsilon_mut(family.norm).set(hyperparameters.epsilon.into());
+    if family.norm_placement == NormPlacement::PreOrParallel {
+        keys.use_parallel_residual.set(hyperparameters.use_parallel_residual);
+    }
+    if family.has(Role::PerLayerEmbedding) {
+        keys.embedding_length_per_layer_input.set(hyperparameters.per_layer_width);
+    }
+
+    // In a model with no dense FFN at all, this is the width of an expert.
+    let usual = columns(model, Role::Down).or(columns(model, Role::ExpertDown)).unwrap_or(0);
+    let width = |layer: &Modules| layer.get(Role::Down).map_or(usual, |down| down.weights.columns);
+    keys.feed_forward_length.set(PerLayer::of(model.layers.iter().map(width).collect()));
+}
+
+fn set_scales(keys: &mut GgufKeys, model: &Transformer) {
+    let scales = &model.hyperparameters.scales;
+    keys.attention_scale.value = scales.scores.map(f64::from);
+    keys.embedding_scale.value = scales.embedding.map(f64::from);
+    keys.residual_scale.value = scales.residual.map(f64::from);
+    keys.logit_scale.value = scales.logits.map(f64::from);
+    keys.attn_logit_softcapping.value = scales.score_softcap.map(f64::from);
+    if model.family.scaling.softcap != Softcap::None {
+        keys.final_logit_softcapping.set(scales.logit_softcap.map_or(0.0, f64::from));
     }
 }
 
-fn sizes(model: &Transformer, context: usize) -> Keys {
-    let (hyperparameters, heads) = (&model.hyperparameters, model.hyperparameters.heads());
-    let columns = |role| model.find(role).map(|module| module.weights.columns);
-    // Where there is no dense feed-forward, this is the width of an expert.
-    let usual = columns(Role::Down).or(columns(Role::ExpertDown)).unwrap_or(0);
-    let ffn_width = |layer: &Modules| layer.get(Role::Down).map_or(usual, |it| it.weights.columns);
-    let mut keys = vec![
-        ("block_count", Value::count(model.layers.len())),
-        ("context_length", Value::count(context)),
-        ("embedding_length", Value::count(model.width())),
-        ("feed_forward_length", by_layer(model.layers.iter().map(ffn_width).collect())),
-        ("attention.head_count", Value::count(heads.queries)),
-        (
-            "attention.head_count_kv",
-            by_layer(hyperparameters.layers.iter().map(|it| it.heads.keys).collect()),
-        ),
-        ("attention.key_length", Value::count(heads.len)),
-        ("attention.value_length", Value::count(heads.len)),
-        (model.family.norm.gguf_epsilon_key(), Value::f32(hyperparameters.epsilon)),
-        ("vocab_size", Value::count(model.embedding().weights.rows)),
-    ];
-    let (expert, shared) = (columns(Role::ExpertDown), columns(Role::SharedDown));
-    let experts = model.find(Role::Router).map(|router| router.weights.rows);
-    let optional = [
-        ("expert_count", experts),
-        ("expert_used_count", experts.and(Some(hyperparameters.experts_used))),
-        ("expert_feed_forward_length", expert),
-        ("expert_shared_feed_forward_length", shared),
-        (
-            "expert_shared_count",
-            shared
-                .zip(expert)
-                .map(|(shared, each)| shared / each)
-                .filter(|_| !model.family.has(Role::SharedRouter)),
-        ),
-        ("ssm.conv_kernel", columns(Role::Convolution)),
-    ];
-    keys.extend(optional.into_iter().filter_map(|(key, count)| Some((key, Value::count(count?)))));
-    keys
+fn set_layer_pattern(keys: &mut GgufKeys, model: &Transformer) {
+    let hyperparameters = &model.hyperparameters;
+    let period = hyperparameters.full_attention_period();
+    keys.sliding_window.value = hyperparameters.swa_window;
+    match model.family.layer_pattern {
+        LayerPattern::Full | LayerPattern::FullUnlessWindowed => {}
+        LayerPattern::Sliding { .. } => keys.sliding_window_pattern.set(SwaPattern::Period(period)),
+        LayerPattern::SlidingByList { .. } => {
+            let slides = hyperparameters.layers.iter().map(|layer| layer.mixer == Mixer::Sliding);
+            keys.sliding_window_pattern.set(SwaPattern::Each(slides.collect()));
+        }
+        LayerPattern::DeltaNet => keys.full_attention_interval.set(period),
+    }
+    if let Some(heads) = hyperparameters.delta_heads {
+        keys.ssm_conv_kernel.value = columns(model, Role::Convolution);
+        keys.delta_head_len.set(heads.len);
+        keys.delta_key_heads.set(heads.keys);
+        keys.delta_value_heads.set(heads.values);
+        keys.delta_value_width.set(heads.value_width());
+    }
 }
 
-fn rope_keys(Rope { base, len, scaling, .. }: &Rope) -> Keys {
-    let number = |value: &f64| Value::f32(*value as f32);
-    let mut keys =
-        vec![("rope.freq_base", number(base)), ("rope.dimension_count", Value::count(*len))];
-    let name = match scaling {
-        RopeScaling::None | RopeScaling::PerPair(_) => return keys,
-        RopeScaling::Linear(factor) => {
-            keys.push(("rope.scaling.factor", number(factor)));
-            "linear"
+fn set_attention(keys: &mut GgufKeys, model: &Transformer) {
+    let hyperparameters = &model.hyperparameters;
+    let layers = &hyperparameters.layers;
+    let heads = hyperparameters.heads();
+    keys.head_count.set(heads.queries);
+    keys.head_count_kv.set(PerLayer::of(layers.iter().map(|layer| layer.heads.keys).collect()));
+    keys.key_length.set(heads.len);
+    keys.value_length.set(heads.len);
+    if !model.family.is_decoder() {
+        keys.causal.set(false);
+    }
+    if model.family.attention == AttentionKind::SharedKv {
+        keys.shared_kv_layers.set(layers.iter().filter(|layer| layer.shares_kv).count());
+        keys.key_length_swa.set(hyperparameters.sliding_heads().len);
+        keys.value_length_swa.set(hyperparameters.sliding_heads().len);
+    }
+    if let Some(latent) = hyperparameters.latent {
+        keys.mla_cache_heads.set(1);
+        keys.mla_cache_key_length.set(latent.kv_rank + latent.rope_len);
+        keys.mla_cache_value_length.set(latent.kv_rank);
+        keys.key_length_mla.set(heads.len);
+        keys.value_length_mla.set(latent.value_len);
+        keys.q_lora_rank.set(latent.query_rank);
+        keys.kv_lora_rank.set(latent.kv_rank);
+    }
+}
+
+fn set_experts(keys: &mut GgufKeys, model: &Transformer) {
+    let Hyperparameters { layers, experts_used, router, .. } = &model.hyperparameters;
+    if let Some(gate) = model.find(Role::Router) {
+        keys.expert_count.set(gate.weights.rows);
+        keys.expert_used_count.set(*experts_used);
+    }
+    let expert_width = columns(model, Role::ExpertDown);
+    let shared_width = columns(model, Role::SharedDown);
+    keys.expert_feed_forward_length.value = expert_width;
+    keys.expert_shared_feed_forward_length.value = shared_width;
+    if let Some(groups) = router.groups {
+        keys.expert_group_count.set(groups.count);
+        keys.expert_group_used_count.set(groups.used);
+    }
+    if let Routing::Stated { .. } = model.family.routing {
+        if let Some((shared_width, expert_width)) = shared_width.zip(expert_width) {
+            keys.expert_shared_count.set(shared_width / expert_width);
         }
-        RopeScaling::Yarn { factor, original_context } => {
-            keys.push(("rope.scaling.factor", number(factor)));
-            keys.push(("rope.scaling.original_context_length", Value::count(*original_context)));
-            "yarn"
+        keys.leading_dense_block_count.set(layers.iter().filter(|layer| layer.is_dense).count());
+        keys.expert_gating_func.set(router.gating);
+        keys.expert_weights_scale.set(router.scale.into());
+        keys.expert_weights_norm.set(router.normalizes);
+    }
+}
+
+fn set_rope(keys: &mut GgufKeys, model: &Hyperparameters) {
+    if let Some(Rope { base, len, scaling, .. }) = &model.rope {
+        keys.rope_freq_base.set(*base);
+        keys.rope_dimension_count.set(*len);
+        set_rope_scaling(keys, scaling);
+    }
+    if let Some(Rope { base, len, .. }) = model.sliding_rope {
+        keys.rope_freq_base_swa.set(base);
+        keys.rope_dimension_count_swa.set(len);
+    }
+    if let Some(mut sections) = model.mrope_sections.clone() {
+        sections.resize(MROPE_SECTIONS, 0);
+        keys.rope_dimension_sections.set(sections);
+    }
+}
+
+/// Divisors for each pair are tensors, and have no key.
+fn set_rope_scaling(keys: &mut GgufKeys, scaling: &RopeScaling) {
+    match *scaling {
+        RopeScaling::None | RopeScaling::PerPair(_) => {}
+        RopeScaling::Linear(factor) => {
+            keys.rope_scaling_type.set("linear".into());
+            keys.rope_scaling_factor.set(factor);
+        }
+        RopeScaling::Yarn { factor, original_context, log_multiplier } => {
+            keys.rope_scaling_type.set("yarn".into());
+            keys.rope_scaling_factor.set(factor);
+            keys.rope_original_context_length.set(original_context);
+            keys.yarn_log_multiplier.value = log_multiplier.map(f64::from);
         }
         RopeScaling::LongRope { original_context, attention_factor, .. } => {
-            keys.push(("rope.scaling.attn_factor", number(attention_factor)));
-            keys.push(("rope.scaling.original_context_length", Value::count(*original_context)));
-            "longrope"
+            keys.rope_scaling_type.set("longrope".into());
+            keys.rope_attn_factor.set(attention_factor);
+            keys.rope_original_context_length.set(original_context);
         }
-    };
-    keys.push(("rope.scaling.type", Value::text(name)));
-    keys
+    }
 }

@@ -6,90 +6,98 @@ use crate::container::checkpoint::Shard;
 use crate::container::gguf::GgufTensor;
 use crate::format::Format;
 use crate::io::{Source, Span};
-use crate::model::{Module, Pairs, Positions, Role, RopeScaling, Transformer, bias_of};
+use crate::model::structure::{Pairs, Positions};
+use crate::model::{LmHead, Module, Role, RopeScaling, Transformer, Usage, bias_of};
 use crate::recipe::gguf::sort_key;
 use crate::tensor::Matrix;
 
 /// The format of the matrices: the first of F16 and BF16 that the model has, and F16 for F32.
 pub fn half_format(model: &Transformer) -> Format {
-    let mut formats = model.modules().filter(|it| !is_f32(it)).map(|it| it.weights.format);
-    formats.find(|it| matches!(it, Format::F16 | Format::BF16)).unwrap_or(Format::F16)
-}
-
-fn is_vector(module: &Module) -> bool {
-    use Role::*;
-    module.weights.rows == 1
-        && !matches!(module.role, Embedding | Positions | TokenTypes | Beta | Alpha)
+    let matrices = model.modules().filter(|module| !stays_f32(module.role));
+    let mut formats = matrices.map(|module| module.weights.format);
+    formats.find(|format| matches!(format, Format::F16 | Format::BF16)).unwrap_or(Format::F16)
 }
 
 /// ggml adds and multiplies element by element only in F32, and a router is small and sensitive.
-fn is_f32(module: &Module) -> bool {
-    use Role::*;
-    is_vector(module) || matches!(module.role, Positions | TokenTypes | Convolution | Router)
+fn stays_f32(role: Role) -> bool {
+    matches!(role.usage(), Usage::Norm | Usage::Vector | Usage::Table)
+        || matches!(role, Role::Router | Role::SharedRouter)
 }
 
 /// In the order of the checkpoint's shards, and within each in llama.cpp's.
 pub fn tensors_of(shards: &[Shard], model: &Transformer) -> Vec<GgufTensor> {
-    let (half, mut tensors) = (half_format(model), Vec::new());
+    let half = half_format(model);
+    let mut tensors = Vec::new();
     let mut add = |name: String, matrix: Matrix, outer_shape: &[usize]| {
         let shape = [&[matrix.columns], outer_shape].concat();
-        let shard = shards.iter().position(|it| *it.file == *matrix.source());
+        let shard = shards.iter().position(|shard| *shard.file == *matrix.source()).unwrap_or(0);
         let passes_through = matrix.format.is_quantized();
-        tensors.push(GgufTensor {
-            raw_name: name.into(),
-            shape,
-            matrix,
-            shard: shard.unwrap_or(0),
-            passes_through,
-        });
+        tensors.push(GgufTensor { raw_name: name.into(), shape, matrix, shard, passes_through });
     };
-    let interleaves = model.family.positions
+
+    let needs_permute = model.family.positions
         == Positions::Rope { in_checkpoint: Pairs::Halves, in_gguf: Pairs::Neighbours };
     for module in model.modules() {
-        let (name, mut weights, mut bias) =
-            (module.gguf_name(), module.weights.clone(), module.bias.clone());
-        if interleaves && matches!(module.role, Role::Query | Role::Key) {
-            let order = interleaved_halves(weights.rows, model.hyperparameters.heads().len);
+        let name = module.gguf_name();
+        let mut weights = module.weights.clone();
+        let mut bias = module.bias.clone();
+        if needs_permute && matches!(module.role, Role::Query | Role::Key) {
+            let order = permutation(weights.rows, model.hyperparameters.heads().len);
             bias = bias.map(|bias| bias.with_columns(order.clone()));
             weights = weights.reordered(order);
         }
         if let Some(bias) = bias {
             add(bias_of(&name), bias.cast(Format::F32), module.stacked.as_slice());
         }
-        let outer_shape = match module.stacked {
-            Some(count) => vec![weights.rows / count, count],
-            None => Vec::from_iter((!is_vector(module)).then_some(weights.rows)),
-        };
         if weights.format.is_float() {
-            weights = weights.cast(if is_f32(module) { Format::F32 } else { half });
+            weights = weights.cast(if stays_f32(module.role) { Format::F32 } else { half });
         }
-        add(name, weights, &outer_shape);
+        add(name, weights, &outer_shape(module));
     }
-    if model.family.needs_output && model.outer.get(Role::Output).is_none() {
-        let embedding = model.embedding().weights.clone().cast(half);
-        add(Role::Output.gguf_name(None), embedding.clone(), &[embedding.rows]);
+
+    if model.family.lm_head == LmHead::Required && !model.outer.has(Role::Output) {
+        let embedding = model.embedding();
+        let weights = embedding.weights.clone().cast(half);
+        add(Role::Output.gguf_name(None), weights, &outer_shape(embedding));
     }
-    let divisors = match model.hyperparameters.rope.as_ref().map(|rope| &rope.scaling) {
-        Some(RopeScaling::PerPair(divisors)) => vec![(RopeScaling::TENSOR, divisors)],
-        Some(RopeScaling::LongRope { short, long, .. }) => {
-            vec![("rope_factors_short.weight", short), ("rope_factors_long.weight", long)]
-        }
-        _ => Vec::new(),
-    };
-    for (name, divisors) in divisors {
+    let mut add_divisors = |name: &str, divisors: &[f32]| {
         let bytes = Span::whole(Source::owned(&model.path, Format::F32.to_bytes(divisors)));
         add(name.into(), Matrix::stored(bytes, Format::F32, 1, divisors.len()), &[]);
+    };
+    match model.hyperparameters.rope.as_ref().map(|rope| &rope.scaling) {
+        Some(RopeScaling::PerPair(divisors)) => {
+            add_divisors(RopeScaling::PER_PAIR_TENSOR, divisors)
+        }
+        Some(RopeScaling::LongRope { short, long, .. }) => {
+            add_divisors(RopeScaling::SHORT_TENSOR, short);
+            add_divisors(RopeScaling::LONG_TENSOR, long);
+        }
+        _ => {}
     }
     tensors.sort_by_cached_key(|tensor| (tensor.shard, sort_key(tensor)));
     tensors
 }
 
-/// Turns [`Pairs::Halves`] into [`Pairs::Neighbours`]: within each head of d rows, row 2i + j is the
-/// source's row j · d/2 + i. The converter calls this `permute`.
-fn interleaved_halves(rows: usize, head_len: usize) -> Arc<[usize]> {
+/// GGUF's dimensions after the first, which is the length of a row.
+fn outer_shape(module: &Module) -> Vec<usize> {
+    let Module { role, weights, stacked, .. } = module;
+    let may_be_vector =
+        matches!(role.usage(), Usage::Norm | Usage::Vector) || *role == Role::SharedRouter;
+    match *stacked {
+        Some(count) => vec![weights.rows / count, count],
+        None if may_be_vector && weights.rows == 1 => Vec::new(),
+        None => vec![weights.rows],
+    }
+}
+
+/// The converter's `permute`, which turns [`Pairs::Halves`] into [`Pairs::Neighbours`]: within each
+/// head of d rows, row 2i + j is the source's row j · d/2 + i.
+fn permutation(rows: usize, head_len: usize) -> Arc<[usize]> {
     let source_row = |row: usize| {
-        let (start, i, j) = (row - row % head_len, row % head_len / 2, row % 2);
-        start + j * head_len / 2 + i
+        let in_head = row % head_len;
+        let pair = in_head / 2;
+        let half = in_head % 2;
+        row - in_head + half * head_len / 2 + pair
     };
     (0..rows).map(source_row).collect()
 }

@@ -153,7 +153,9 @@ impl LoraSettings {
 }
 
 fn get<'a, T: Setting<'a>>(config: &'a Object, key: &str) -> Result<Option<T>, Problem> {
-    setting_of(config, key).map_err(|problem| problem.replace(CONFIG, ADAPTER_CONFIG))
+    setting_of(config, key).map_err(|problem| {
+        format!("a damaged setting: {}", problem.replace(CONFIG, ADAPTER_CONFIG))
+    })
 }
 
 fn check_is_known(config: &Object) -> Result<(), Problem> {

@@ -11,7 +11,7 @@ use crate::container::Fault;
 use crate::container::checkpoint::setting::Object;
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::model::anatomy::{is_tower, leaf_of, module_of};
-use crate::model::config::Config;
+use crate::model::families;
 
 const EMBEDDINGS: [&str; 7] = [
     "embed_tokens",
@@ -199,7 +199,7 @@ fn is_embedding(tensor: &Tensor) -> bool {
 /// transformers leaves a default out of config.json. Without a known default, the lack of a head
 /// shows the tie.
 fn may_be_tied(model: &Checkpoint, has_head: bool) -> bool {
-    let of_family = || Config::of(model).ok()?.get::<bool>(TIED).ok()?;
+    let of_family = || families::of_checkpoint(model).ok()?.config(model).get::<bool>(TIED).ok()?;
     model.setting(TIED).ok().flatten().or_else(of_family).unwrap_or(!has_head)
 }
 

@@ -1,0 +1,12 @@
+//! What a conversion gives.
+
+use std::path::PathBuf;
+
+use crate::container::gguf::Gguf;
+
+pub struct Conversion {
+    pub model: Gguf,
+    /// The files that were read besides the weights.
+    pub inputs: Vec<PathBuf>,
+    pub warnings: Vec<String>,
+}

@@ -1,0 +1,83 @@
+//! Refuses what transformers can run, but llama.cpp's code for the architecture cannot.
+
+use crate::container::Fault;
+use crate::model::import::missing;
+use crate::model::{Biases, LmHead, Role, Transformer, bias_of};
+
+pub fn check_loads(model: &Transformer) -> Result<(), Fault> {
+    check_biases(model)?;
+    check_head(model)?;
+    check_sizes(model)
+}
+
+fn check_biases(model: &Transformer) -> Result<(), Fault> {
+    let family = model.family;
+    let are_required = matches!(family.biases, Biases::Required(_));
+    for module in model.modules().filter(|module| !module.role.is_norm()) {
+        let name = bias_of(&module.name);
+        let is_added = family.biases.include(module.role);
+        if module.bias.is_some() && !is_added {
+            return Err(has_no_place(model, &name));
+        }
+        if module.bias.is_none() && is_added && are_required {
+            return Err(missing(&name));
+        }
+    }
+    Ok(())
+}
+
+fn has_no_place(model: &Transformer, tensor: &str) -> Fault {
+    let family = model.family.name;
+    Fault::naming(tensor, format!("llama.cpp's {family} has no place for the tensor '{tensor}'"))
+}
+
+fn check_head(model: &Transformer) -> Result<(), Fault> {
+    if let Some(head) = model.outer.get(Role::Output)
+        && model.family.lm_head == LmHead::Tied
+    {
+        let problem = format!(
+            "it has a head of its own ('{}'), and llama.cpp's {} always takes the embedding",
+            head.name, model.family.name
+        );
+        return Err(Fault::naming(&head.name, problem));
+    }
+    if model.hyperparameters.lacks_output {
+        const NAME: &str = "lm_head.weight";
+        let problem = format!("it has no tensor '{NAME}', and its embedding is not tied to one");
+        return Err(Fault::naming(NAME, problem));
+    }
+    Ok(())
+}
+
+fn check_sizes(model: &Transformer) -> Result<(), Fault> {
+    let family = model.family;
+    let hyperparameters = &model.hyperparameters;
+    if hyperparameters.context == 0 && !family.has(Role::Positions) {
+        return Err("its config.json has no max_position_embeddings".into());
+    }
+
+    let downs = model.modules().filter(|module| module.role == Role::Down);
+    let mut ffn_widths: Vec<_> = downs.map(|down| down.weights.columns).collect();
+    ffn_widths.dedup();
+    if ffn_widths.len() > 1 && !family.allows_ffn_width_by_layer {
+        let problem = format!("llama.cpp's {} cannot have FFNs of several widths", family.name);
+        return Err(problem.into());
+    }
+
+    if let Some(router) = model.find(Role::Router) {
+        let experts = router.weights.rows;
+        let used = hyperparameters.experts_used;
+        if !(1..=experts).contains(&used) {
+            return Err(format!("it routes each token to {used} of {experts} experts").into());
+        }
+    }
+
+    if !family.allows_any_head_dim && hyperparameters.heads().query_width() != model.width() {
+        let problem = format!(
+            "llama.cpp's {} needs a head_dim of hidden_size / num_attention_heads",
+            family.name
+        );
+        return Err(problem.into());
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! Asks a container for each module that a model should have, and checks what it gets.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use super::faults::{missing, stray};
+use super::shapes::{Presence, Sizes, presence};
+use crate::container::Fault;
+use crate::model::family::Family;
+use crate::model::hyperparameters::Hyperparameters;
+use crate::model::module::{Module, Modules};
+use crate::model::names::bias_of;
+use crate::model::role::{Part, Role};
+use crate::model::transformer::Transformer;
+
+/// A container's tensors, which are used up as they are taken.
+pub trait TensorPool {
+    /// With GGUF's orientation and order of rows.
+    fn take_module(
+        &mut self,
+        role: Role,
+        layer: Option<usize>,
+        model: &Hyperparameters,
+    ) -> Result<Option<Module>, Fault>;
+
+    /// What the container would call the weight.
+    fn name_of(&self, role: Role, layer: Option<usize>) -> String;
+
+    /// A tensor that was never taken. It belongs to a feature that would be silently ignored.
+    fn left_over(&self) -> Option<&str>;
+}
+
+pub fn assemble(
+    path: &Path,
+    family: &'static Family,
+    hyperparameters: Hyperparameters,
+    tensors: &mut impl TensorPool,
+) -> Result<Transformer, Fault> {
+    let roles: Vec<_> = Role::ALL.iter().copied().filter(|&role| family.has(role)).collect();
+    let mut sizes = Sizes::new(family, &hyperparameters);
+    let mut modules_of = |layer: Option<usize>| {
+        let is_here = |role: &&Role| (role.part() == Part::Outer) == layer.is_none();
+        let mut modules = Vec::new();
+        for &role in roles.iter().filter(is_here) {
+            let presence = presence(family, &hyperparameters, role, layer);
+            if presence == Presence::Absent {
+                continue;
+            }
+            if let Some(module) = tensors.take_module(role, layer, &hyperparameters)? {
+                sizes.check(&module)?;
+                check_bias_of_norm(family, &module)?;
+                modules.push(module);
+            } else if presence == Presence::Required {
+                return Err(missing(&tensors.name_of(role, layer)));
+            }
+        }
+        Ok(Modules::new(modules))
+    };
+    let outer = modules_of(None)?;
+    let layers = (0..hyperparameters.layers.len()).map(|layer| modules_of(Some(layer)));
+    let layers = layers.collect::<Result<_, _>>()?;
+    if let Some(name) = tensors.left_over() {
+        return Err(stray(name));
+    }
+    let fake_quants = HashMap::new();
+    Ok(Transformer { path: path.into(), family, hyperparameters, outer, layers, fake_quants })
+}
+
+fn check_bias_of_norm(family: &Family, module: &Module) -> Result<(), Fault> {
+    if !module.role.is_norm() {
+        return Ok(());
+    }
+    match (family.norm.has_bias(), &module.bias) {
+        (true, None) => Err(missing(&bias_of(&module.name))),
+        (false, Some(_)) => Err(stray(&bias_of(&module.name))),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,194 @@
+//! A model's weights, each with its role.
+
+use std::ops::{Index, Range, RangeInclusive};
+
+use super::names::{bias_of, member_name};
+use super::role::{Half, Part, Role};
+use super::structure::RowLayout;
+use crate::error::Result;
+use crate::tensor::Matrix;
+
+/// A linear layer, a stack of them, an embedding, or a vector such as a norm.
+#[derive(Clone, Hash)]
+pub struct Module {
+    pub role: Role,
+    pub layer: Option<usize>,
+    /// What its container calls its weight.
+    pub name: String,
+    /// A row for each output. A vector is one row.
+    pub weights: Matrix,
+    /// For a stack, how many matrices lie one after the other in `weights`: one for each expert or
+    /// for each head.
+    pub stacked: Option<usize>,
+    /// A row for each matrix.
+    pub bias: Option<Matrix>,
+    pub origin: Origin,
+}
+
+/// Where a module's weights are in its container. Two modules may be parts of one tensor, as the
+/// gate and up of fused experts are.
+#[derive(Clone, Hash)]
+pub struct Origin {
+    /// The name of one tensor, or of one for each expert.
+    pub tensors: Vec<String>,
+    /// What has been undone to get the module's `weights`, in that order.
+    pub row_layouts: Vec<RowLayout>,
+}
+
+/// The modules of one layer, or those outside the layers, in the order of their roles. Indexing is
+/// for a role that the family always has.
+pub struct Modules(Vec<Module>);
+
+/// The roles of linear modules that share their input.
+type Group = RangeInclusive<Role>;
+
+const fn alone(role: Role) -> Group {
+    role..=role
+}
+
+const MIXER_GROUPS: [Group; 10] = [
+    Role::Qkv..=Role::Value,
+    Role::DeltaQkv..=Role::DeltaGate,
+    Role::BetaAlpha..=Role::Alpha,
+    alone(Role::QueryA),
+    alone(Role::QueryB),
+    alone(Role::KvA),
+    alone(Role::KeyB),
+    alone(Role::ValueB),
+    alone(Role::AttentionOutput),
+    alone(Role::DeltaOutput),
+];
+
+const FFN_GROUPS: [Group; 10] = [
+    Role::Gate..=Role::GateUp,
+    Role::ExpertGate..=Role::ExpertGateUp,
+    Role::SharedGate..=Role::SharedUp,
+    alone(Role::Down),
+    alone(Role::Router),
+    alone(Role::ExpertDown),
+    alone(Role::SharedRouter),
+    alone(Role::SharedDown),
+    alone(Role::PerLayerGate),
+    alone(Role::PerLayerOutput),
+];
+
+impl Module {
+    /// A module that is one tensor of its container, as that is stored.
+    pub(super) fn new(role: Role, layer: Option<usize>, name: String, weights: Matrix) -> Self {
+        let origin = Origin { tensors: vec![name.clone()], row_layouts: Vec::new() };
+        Self { role, layer, name, weights, stacked: None, bias: None, origin }
+    }
+
+    pub fn read_rows(&self, rows: Range<usize>) -> Result<Vec<f32>> {
+        self.weights.read_rows(&self.name, rows)
+    }
+
+    pub fn read_bias(&self) -> Result<Option<Vec<f32>>> {
+        self.bias.as_ref().map(|bias| bias.read_all(&bias_of(&self.name))).transpose()
+    }
+
+    pub fn is_experts(&self) -> bool {
+        self.stacked.is_some() && self.role.part() == Part::Experts
+    }
+
+    /// One matrix of a stack.
+    pub fn member(&self, index: usize) -> Self {
+        let rows = self.weights.rows / self.stacked.unwrap_or(1);
+        let tensor = match &self.origin.tensors[..] {
+            [whole_stack] => whole_stack,
+            of_each_expert => &of_each_expert[index],
+        };
+        let row_layouts = self.origin.row_layouts.clone();
+        Self {
+            name: member_name(&self.name, index),
+            weights: self.weights.slice(index * rows..(index + 1) * rows),
+            stacked: None,
+            bias: self.bias.as_ref().map(|bias| bias.slice(index..index + 1)),
+            origin: Origin { tensors: vec![tensor.clone()], row_layouts },
+            ..*self
+        }
+    }
+
+    /// The matrix itself, or one of a stack.
+    pub fn matrix(&self, member: usize) -> Self {
+        if self.stacked.is_some() { self.member(member) } else { self.clone() }
+    }
+
+    /// Some of the outputs of a linear layer.
+    pub fn outputs(&self, rows: Range<usize>) -> Self {
+        Self {
+            name: member_name(&self.name, rows.start),
+            bias: self.bias.clone().map(|bias| bias.with_columns(rows.clone().collect())),
+            weights: self.weights.slice(rows),
+            origin: self.origin.clone(),
+            ..*self
+        }
+    }
+
+    pub fn gguf_name(&self) -> String {
+        self.role.gguf_name(self.layer)
+    }
+}
+
+impl Modules {
+    pub(super) fn new(mut modules: Vec<Module>) -> Self {
+        modules.sort_by_key(|module| module.role);
+        Self(modules)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Module> {
+        self.0.iter()
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Module> {
+        self.0.iter_mut()
+    }
+
+    pub fn get(&self, role: Role) -> Option<&Module> {
+        self.with_roles(&alone(role)).first()
+    }
+
+    pub fn has(&self, role: Role) -> bool {
+        self.get(role).is_some()
+    }
+
+    pub(super) fn remove(&mut self, role: Role) {
+        self.0.retain(|module| module.role != role);
+    }
+
+    /// The linear modules of a dense layer by the input that they share, in the order in which they
+    /// run.
+    pub fn dense_groups(&self) -> [&[Module]; 4] {
+        use Role::*;
+        [Qkv..=Value, AttentionOutput..=AttentionOutput, Gate..=GateUp, Down..=Down]
+            .map(|it| self.with_roles(&it))
+    }
+
+    /// The linear modules, grouped by the input that they share. A group comes after those that
+    /// compute its input, but for the router, which only chooses the experts' tokens.
+    pub fn groups(&self) -> impl Iterator<Item = &[Module]> {
+        Half::BOTH.into_iter().flat_map(|half| self.groups_in(half))
+    }
+
+    pub fn groups_in(&self, half: Half) -> impl Iterator<Item = &[Module]> {
+        let groups = match half {
+            Half::Mixer => MIXER_GROUPS,
+            Half::FeedForward => FFN_GROUPS,
+        };
+        groups.into_iter().map(|roles| self.with_roles(&roles)).filter(|group| !group.is_empty())
+    }
+
+    fn with_roles(&self, roles: &Group) -> &[Module] {
+        let start = self.0.partition_point(|module| module.role < *roles.start());
+        let end = self.0.partition_point(|module| module.role <= *roles.end());
+        &self.0[start..end]
+    }
+}
+
+impl Index<Role> for Modules {
+    type Output = Module;
+
+    fn index(&self, role: Role) -> &Module {
+        self.get(role).expect("the importer has found every module that the family needs")
+    }
+}

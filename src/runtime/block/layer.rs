@@ -1,0 +1,98 @@
+//! A layer's modules as operations, which show each linear module's input to whoever watches.
+
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use crate::error::{Error, Result};
+use crate::model::{Family, Hyperparameters, LayerShape, Modules, Role};
+use crate::runtime::observer::Observers;
+use crate::runtime::operations::Operations;
+use crate::runtime::rows::Rows;
+
+#[derive(Clone, Copy)]
+pub enum Watch<'a> {
+    Nothing,
+    Observers(&'a Mutex<Observers>),
+    /// Keeps the input of this module, and stops there with [`Error::Interrupted`].
+    Until(Role, &'a OnceLock<Rows>),
+    /// Stops in the same way once the router has run.
+    UntilRouted,
+}
+
+#[derive(Clone, Copy)]
+pub struct Layer<'a, 'model> {
+    pub operations: &'a Operations<'model>,
+    pub index: usize,
+    pub watch: Watch<'a>,
+}
+
+impl<'model> Layer<'_, 'model> {
+    pub fn family(self) -> &'static Family {
+        self.operations.model.family
+    }
+
+    pub fn hyperparameters(self) -> &'model Hyperparameters {
+        &self.operations.model.hyperparameters
+    }
+
+    pub fn shape(self) -> LayerShape {
+        self.hyperparameters().layers[self.index]
+    }
+
+    pub fn modules(self) -> &'model Modules {
+        &self.operations.model.layers[self.index]
+    }
+
+    pub fn has(self, role: Role) -> bool {
+        self.modules().has(role)
+    }
+
+    /// The values of a small module, where the model runs.
+    pub fn table(self, role: Role) -> Result<Rows> {
+        let module = &self.modules()[role];
+        self.operations.table(&module.name, &module.weights)
+    }
+
+    /// The values of a vector on the host, if the layer has it.
+    pub fn vector(self, role: Role) -> Result<Option<Vec<f32>>> {
+        self.modules().get(role).map(|module| module.read_rows(0..1)).transpose()
+    }
+
+    pub fn norm(self, role: Role, x: Rows) -> Result<Rows> {
+        self.operations.normalize(&self.modules()[role], x)
+    }
+
+    pub fn norm_if(self, role: Option<Role>, x: Rows) -> Result<Rows> {
+        match role {
+            Some(role) => self.norm(role, x),
+            None => Ok(x),
+        }
+    }
+
+    pub fn linear(self, role: Role, x: &Rows) -> Result<Rows> {
+        self.observe(role, 0, x)?;
+        self.operations.linear(&self.modules()[role], x)
+    }
+
+    /// With one matrix of a stack.
+    pub fn linear_member(self, role: Role, member: usize, x: &Rows) -> Result<Rows> {
+        self.observe(role, member, x)?;
+        self.operations.linear(&self.modules()[role].member(member), x)
+    }
+
+    pub fn observe(self, role: Role, member: usize, x: &Rows) -> Result<()> {
+        match self.watch {
+            Watch::Observers(observers) => {
+                let mut observers = observers.lock().unwrap_or_else(PoisonError::into_inner);
+                if let Some(observer) = observers.get_mut(&(role, member)) {
+                    observer.add(x);
+                }
+                Ok(())
+            }
+            Watch::Until(wanted, input) if wanted == role => {
+                input.get_or_init(|| x.clone());
+                Err(Error::Interrupted)
+            }
+            _ => Ok(()),
+        }
+    }
+}
