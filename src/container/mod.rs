@@ -28,8 +28,7 @@ impl Container {
     /// Detects the container from the file's content, never from its extension.
     pub fn open(path: &Path) -> Result<Self> {
         if path.is_dir() {
-            return checkpoint::open_folder(path)
-                .map(|model| Self::Checkpoint(model.into()));
+            return checkpoint::open_folder(path).map(|model| Self::Checkpoint(model.into()));
         }
         let file = Arc::new(Source::open(path)?);
         if file.starts_with(gguf::MAGIC) {
@@ -37,8 +36,7 @@ impl Container {
         } else if let Some(magic) = ggml::magic_of(&file) {
             return ggml::Ggml::read(file, magic).map(Self::Ggml);
         } else if checkpoint::safetensors::looks_like_safetensors(&file) {
-            return checkpoint::open_file(file)
-                .map(|model| Self::Checkpoint(model.into()));
+            return checkpoint::open_file(file).map(|model| Self::Checkpoint(model.into()));
         } else if onnx::looks_like_onnx(&file) {
             return onnx::read(file).map(|model| Self::Onnx(model.into()));
         }
@@ -80,7 +78,8 @@ impl Container {
             }
             Self::Checkpoint(model) => {
                 let later = model.pipeline.iter().flat_map(|it| &it.later_denoisers);
-                let shards = model.shards.iter().chain(later.flat_map(|denoiser| &denoiser.model.shards));
+                let shards =
+                    model.shards.iter().chain(later.flat_map(|denoiser| &denoiser.model.shards));
                 shards.map(|it| it.file.clone()).collect()
             }
         }

@@ -86,8 +86,10 @@ impl Layout for Ascend {
         for assignment in &model.assignments {
             let mut storage = store(assignment, &quantized_modules, timesteps);
             for DraftPart { header, .. } in &storage.parts {
-                let is_low_rank =
-                    matches!(header.measured, Some(Measured::LowRankInput | Measured::LowRankOutput));
+                let is_low_rank = matches!(
+                    header.measured,
+                    Some(Measured::LowRankInput | Measured::LowRankOutput)
+                );
                 let label = match assignment.to {
                     Some(to) if !is_low_rank => to.type_name,
                     _ => FLOAT,

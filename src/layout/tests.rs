@@ -75,7 +75,9 @@ fn parts(layout: &'static dyn Layout, scheme: Scheme) -> Vec<String> {
     let draft = TestJob::new(layout, "llama", &[(QUERY, Some(scheme))]).draft().unwrap();
     let headers = draft.tensors[0].parts.iter().map(|part| &part.header);
     headers
-        .map(|header| format!("{} {} {:?}", &header.name[QUERY.len() + 1..], header.dtype, header.shape))
+        .map(|header| {
+            format!("{} {} {:?}", &header.name[QUERY.len() + 1..], header.dtype, header.shape)
+        })
         .collect()
 }
 
@@ -134,7 +136,9 @@ fn a_config_group_claims_exactly_its_modules_under_every_loaders_names() {
     assert_eq!(bits_of("language_model.model.layers.0.self_attn.qkv_proj"), [4]);
     assert_eq!(bits_of("model.layers.0.mlp.down_proj"), [8]);
     assert_eq!(bits_of("model.layers.1.mlp.down_proj"), [4]);
-    for float in ["model.layers.2.mlp.down_proj", "model.vision_tower.layers.0.self_attn.q_proj", "lm_head"] {
+    for float in
+        ["model.layers.2.mlp.down_proj", "model.vision_tower.layers.0.self_attn.q_proj", "lm_head"]
+    {
         assert!(bits_of(float).is_empty(), "{float}");
     }
 }

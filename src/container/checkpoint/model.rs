@@ -5,15 +5,16 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::folder::{CONFIG, absolute, is_present, name_of};
 use super::json;
 use super::links::check_is_inside;
 use super::overlay::Overlay;
 use super::safetensors::{self, Tensor};
+use super::setting::{Object, Setting, setting_in_config};
 use super::side_files::SideFiles;
-use crate::container::Fault;
+use crate::container::{Fault, Problem};
 use crate::error::Result;
 use crate::io::Source;
 
@@ -23,7 +24,7 @@ pub struct Checkpoint {
     pub path: PathBuf,
     /// None for a single file with no `config.json` beside it.
     pub folder: Option<PathBuf>,
-    pub config: Map<String, Value>,
+    pub config: Object,
     /// The name of the `*.safetensors.index.json` file, if there is one.
     pub index: Option<OsString>,
     /// Never empty.
@@ -74,7 +75,7 @@ impl Checkpoint {
     ) -> Result<Self> {
         let config = match folder.map(|folder| folder.join(CONFIG)) {
             Some(path) if is_present(&path) => json::read(&path)?,
-            _ => Map::new(),
+            _ => Object::new(),
         };
         let mut shards = Vec::new();
         let mut tensors = Vec::new();
@@ -113,6 +114,19 @@ impl Checkpoint {
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         let place = self.by_name.binary_search_by_key(&name, |&index| &self.tensors[index].name);
         place.ok().map(|place| &self.tensors[self.by_name[place]])
+    }
+
+    /// A setting of its config. An absent or null key gives None.
+    pub fn setting<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<Option<T>, Problem> {
+        setting_in_config(&self.config, key)
+    }
+
+    /// The value of the first of these keys that the config has.
+    pub fn first_setting<'a, T: Setting<'a>>(
+        &'a self,
+        keys: &[&str],
+    ) -> Result<Option<T>, Problem> {
+        keys.iter().find_map(|key| self.setting(key).transpose()).transpose()
     }
 
     /// The path in a form that ends in a name, which `.` and `..` do not.

@@ -125,7 +125,8 @@ fn open_pipeline(root: &Path) -> Result<Checkpoint> {
         }
     }
     if denoisers.is_empty() {
-        let problem = "it is a pipeline with no transformer or unet; name the folder of a component";
+        let problem =
+            "it is a pipeline with no transformer or unet; name the folder of a component";
         return Err(Error::input(root, problem));
     }
     let Denoiser { name, mut model } = denoisers.remove(0);

@@ -5,12 +5,11 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use serde_json::{Map, Value};
-
 use super::folder::{absolute, is_present, name_of, names_in, repository_name};
 use super::json;
 use super::links::check_is_inside;
 use super::model_files::TEMPLATE_FOLDER;
+use super::setting::Object;
 use crate::error::Result;
 use crate::io::read_text_start;
 
@@ -34,8 +33,7 @@ const VOCABULARIES: [&str; 8] = [
 ];
 const TOKENIZER_SETTINGS: [&str; 3] =
     [TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"];
-const TEMPLATES: [&str; 3] =
-    ["chat_template.jinja", PROCESSOR_TEMPLATE, TEMPLATE_FOLDER];
+const TEMPLATES: [&str; 3] = ["chat_template.jinja", PROCESSOR_TEMPLATE, TEMPLATE_FOLDER];
 const OTHER_SETTINGS: [&str; 4] = [
     GENERATION_CONFIG,
     "preprocessor_config.json",
@@ -52,7 +50,7 @@ pub struct Overlay {
     /// A hash of the adapters' weights, which may change too few rows for a sample to show.
     pub fingerprint: Option<u64>,
     /// The `generation_config.json` for a new checkpoint, if the merge has changed it.
-    pub generation_config: Option<Map<String, Value>>,
+    pub generation_config: Option<Object>,
 }
 
 #[derive(Clone)]

@@ -177,7 +177,8 @@ impl Entry {
         let most_bits =
             entry.shape.iter().try_fold(64usize, |bits, &len| bits.checked_mul(len.max(1)));
         let [start, end] = entry.data_offsets;
-        if most_bits.is_none() || end.checked_sub(start) != Some(entry.dtype.bytes_for(&entry.shape))
+        if most_bits.is_none()
+            || end.checked_sub(start) != Some(entry.dtype.bytes_for(&entry.shape))
         {
             let problem = format!("the shape of tensor '{name}' does not match its size");
             return Err(Fault::naming(name, problem));

@@ -3,7 +3,8 @@
 
 use serde_json::{Map, Value};
 
-use super::{CONFIG, Checkpoint, json};
+use super::folder::CONFIG;
+use super::json;
 use crate::container::Problem;
 
 /// How many characters of a bad value a message quotes.
@@ -45,21 +46,14 @@ fn describes_whole_checkpoint(key: &str) -> bool {
     KEYS.contains(&key) || key.ends_with("_token_id")
 }
 
-impl Checkpoint {
-    /// A setting of the config, wherever [`look_up`] finds it.
-    pub fn setting<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<Option<T>, Problem> {
-        // A damaged `text_config` must not pass for one that lacks the key.
-        setting_of::<&Object>(&self.config, TEXT_CONFIG)?;
-        parse_unless_null(key, look_up(&self.config, key))
-    }
-
-    /// The value of the first of these keys that the config has.
-    pub fn first_setting<'a, T: Setting<'a>>(
-        &'a self,
-        keys: &[&str],
-    ) -> Result<Option<T>, Problem> {
-        keys.iter().find_map(|key| self.setting(key).transpose()).transpose()
-    }
+/// A setting of a whole config, wherever [`look_up`] finds it.
+pub fn setting_in_config<'a, T: Setting<'a>>(
+    config: &'a Object,
+    key: &str,
+) -> Result<Option<T>, Problem> {
+    // A damaged `text_config` must not pass for one that lacks the key.
+    setting_of::<&Object>(config, TEXT_CONFIG)?;
+    parse_unless_null(key, look_up(config, key))
 }
 
 /// A key of this very object.

@@ -35,8 +35,11 @@ impl Part {
 impl Stored {
     /// Its parts have no places yet.
     pub fn new(choice: &Choice, Storage { matrix, parts }: Storage) -> Self {
-        let part =
-            |DraftPart { header, content }| Part { header, content, destination: Destination::default() };
+        let part = |DraftPart { header, content }| Part {
+            header,
+            content,
+            destination: Destination::default(),
+        };
         Self {
             name: choice.tensor.name.clone(),
             matrix,

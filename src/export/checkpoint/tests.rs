@@ -54,7 +54,7 @@ impl TestJob {
     fn write(&self, settings: &Settings) -> Result<()> {
         let work = plan_model(&self.source, settings, self.output(), None)?.work;
         let staging = work.stage(None)?;
-        let gpus = Gpus::default();
+        let gpus = Gpus::none();
         let crew = Crew::new(&Hardware::default(), &gpus);
         let mut run = crew.start();
         let filled = run.fill(&work.tasks, &staging.files, &|_| Ok(()), 0.0);
@@ -145,7 +145,8 @@ fn each_part_stays_in_the_shard_of_its_weight_and_the_index_says_so() {
     fs::create_dir(&input).unwrap();
     write_safetensors(&input.join("a.safetensors"), &[TestTensor::weight_of("lm_head")]);
     write_safetensors(&input.join("b.safetensors"), &[TestTensor::weight_of("layers.0.fc1")]);
-    let places = json!({ "lm_head.weight": "a.safetensors", "layers.0.fc1.weight": "b.safetensors" });
+    let places =
+        json!({ "lm_head.weight": "a.safetensors", "layers.0.fc1.weight": "b.safetensors" });
     let index = json!({ "weight_map": places }).to_string();
     fs::write(input.join("model.safetensors.index.json"), index).unwrap();
     let job = TestJob { source: open_folder(&input).unwrap(), folder };
@@ -161,7 +162,10 @@ fn each_part_stays_in_the_shard_of_its_weight_and_the_index_says_so() {
     });
     assert_eq!(job.json("model.safetensors.index.json"), expected);
     assert_eq!(output.tensor("layers.0.fc1.weight_scale").unwrap().shard, 1);
-    assert_eq!(part::<f32>(&output, "lm_head", "weight"), part::<f32>(&job.source, "lm_head", "weight"));
+    assert_eq!(
+        part::<f32>(&output, "lm_head", "weight"),
+        part::<f32>(&job.source, "lm_head", "weight")
+    );
 }
 
 #[test]
