@@ -170,7 +170,7 @@ def test_the_shader_measures_the_same(requant, text):
 @pytest.mark.parametrize(
     ("name", "changes", "word"),
     [
-        ("llama", {"model_type": "olmo2"}, "olmo2"),
+        ("llama", {"model_type": "olmoe"}, "olmoe"),
         ("llama", {"model_type": "mixtral", "num_local_experts": 4}, "block_sparse_moe"),
         ("llama", {"rope_scaling": {"type": "dynamic", "alpha": 1000}}, "dynamic"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
@@ -197,7 +197,8 @@ def test_nor_is_a_tensor_ignored(requant):
 @pytest.mark.parametrize(
     ("network", "keys", "tensors", "word"),
     [
-        (Network("olmo2"), {}, {}, "olmo2"),
+        (Network("olmo"), {}, {}, "olmo"),
+        (Network("olmo2"), {"attention.sliding_window": 64}, {}, "sliding_window"),
         (LLAMA, {"rope.scaling.type": "other", "rope.scaling.factor": 4.0}, {}, "other"),
         (LLAMA, {"expert_count": 4}, {}, "expert"),
         (LLAMA, {}, {"blk.0.attn_sinks.weight": np.ones(4)}, "blk.0.attn_sinks.weight"),

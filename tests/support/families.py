@@ -119,6 +119,7 @@ NETWORKS = {
     ),
     "granite": Network("granite", MULTIPLIERS),
     "granite_moe": Network("granitemoe", MULTIPLIERS | EXPERTS),
+    "olmo2": Network("olmo2", {"rope_theta": 5e5}, starts=False),
     "deepseek_v2": Network("deepseek_v2", GROUPED_EXPERTS | LATENT),
     "deepseek_v2_lite": Network(
         "deepseek_v2",

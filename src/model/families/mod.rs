@@ -9,6 +9,7 @@ mod gpt_oss;
 mod granite;
 mod llama;
 mod neox;
+mod olmo2;
 mod phi3;
 mod qwen;
 mod qwen_hybrid;
@@ -35,6 +36,7 @@ pub const ALL: &[&Family] = &[
     &phi3::PHI3,
     &granite::GRANITE,
     &granite::GRANITE_MOE,
+    &olmo2::OLMO2,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
     &deepseek::GLM4_MOE,
