@@ -120,6 +120,7 @@ NETWORKS = {
     "granite": Network("granite", MULTIPLIERS),
     "granite_moe": Network("granitemoe", MULTIPLIERS | EXPERTS),
     "olmo2": Network("olmo2", {"rope_theta": 5e5}, starts=False),
+    "cohere": Network("cohere", {"logit_scale": 0.8}),
     "deepseek_v2": Network("deepseek_v2", GROUPED_EXPERTS | LATENT),
     "deepseek_v2_lite": Network(
         "deepseek_v2",

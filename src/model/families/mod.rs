@@ -1,6 +1,7 @@
 //! Each architecture, described once. Conversion, calibration and checkpoints all read these.
 
 mod bert;
+mod cohere;
 mod common;
 mod deepseek;
 mod gemma;
@@ -37,6 +38,7 @@ pub const ALL: &[&Family] = &[
     &granite::GRANITE,
     &granite::GRANITE_MOE,
     &olmo2::OLMO2,
+    &cohere::COHERE,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
     &deepseek::GLM4_MOE,
