@@ -134,6 +134,7 @@ NETWORKS = {
     "gpt_oss": Network("gpt_oss", GPT_OSS),
     "gpt2": Network("gpt2", {"tie_word_embeddings": False}, starts=False),
     "starcoder": Network("gpt_bigcode", {"n_inner": 96}, starts=False),
+    "starcoder2": Network("starcoder2", {"norm_epsilon": 0.1}, starts=False),
     "bloom": Network("bloom", starts=False),
     "gpt_neox": Network("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 500}, starts=False),
     "sequential_neox": Network("gpt_neox", {"use_parallel_residual": False}, starts=False),

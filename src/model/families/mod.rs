@@ -14,6 +14,7 @@ mod olmo2;
 mod phi3;
 mod qwen;
 mod qwen_hybrid;
+mod starcoder2;
 
 use super::family::Family;
 use crate::container::Problem;
@@ -45,6 +46,7 @@ pub const ALL: &[&Family] = &[
     &gpt_oss::GPT_OSS,
     &gpt2::GPT2,
     &gpt2::STARCODER,
+    &starcoder2::STARCODER2,
     &neox::BLOOM,
     &neox::GPT_NEOX,
     &bert::BERT,
