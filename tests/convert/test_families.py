@@ -230,6 +230,15 @@ def test_a_gemma_may_scale_its_queries_otherwise_than_llama_cpp(requant, name):
     assert report["models"][0]["predictions"]["kld"] < 1e-6
 
 
+@pytest.mark.parametrize("job", ["--calibration text", "--effort best"])
+def test_a_sliding_window_shorter_than_a_chunk_is_not_calibrated(requant, job):
+    Network("mistral", {"sliding_window": 32}).save(requant.source)
+    (requant.folder / "text").write_text(TEXT)
+    job = f"Q4_0 {job} --chunks 2"
+    assert "--context 32" in refuse(requant, f"{job} --context 33")
+    convert(requant, f"{job} --context 32")
+
+
 def test_a_sliding_window_limits_the_context(requant):
     network = Network("mistral", {"sliding_window": 256})
     network.save(requant.source)

@@ -32,8 +32,8 @@ pub const ADAPTERS_KEY: &str = "requant.adapters";
 
 pub fn convert(checkpoint: &Checkpoint, options: &Options) -> Result<Conversion> {
     let model = import(checkpoint, options.allow_requantize)?;
-    if options.calibration.is_some() {
-        // The GGUF form no longer tells of a sliding window.
+    if options.runs_model() {
+        // The converted model has lost its window, so the run could not check it.
         runtime::check_window(&model, options.context)?;
     }
     let mut warnings = Vec::new();
