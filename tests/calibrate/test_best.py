@@ -65,6 +65,9 @@ KINDS = {
     "MoE beside a dense FFN": (changed("gemma4_moe", rms_norm_eps=1.0), None),
     "attention sinks": (NETWORKS["gpt_oss"], None),
     "parallel residual": (NETWORKS["gpt_neox"], None),
+    "one norm for both halves": (NETWORKS["cohere"], None),
+    "a norm after each half": (NETWORKS["olmo2"], None),
+    "LayerNorm with GQA": (NETWORKS["starcoder2"], None),
 }
 
 

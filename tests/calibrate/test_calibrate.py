@@ -197,7 +197,7 @@ def test_nor_is_a_tensor_ignored(requant):
 @pytest.mark.parametrize(
     ("network", "keys", "tensors", "word"),
     [
-        (Network("olmo"), {}, {}, "olmo"),
+        (Network("seed_oss"), {}, {}, "seed_oss"),
         (Network("olmo2"), {"attention.sliding_window": 64}, {}, "sliding_window"),
         (LLAMA, {"rope.scaling.type": "other", "rope.scaling.factor": 4.0}, {}, "other"),
         (LLAMA, {"expert_count": 4}, {}, "expert"),

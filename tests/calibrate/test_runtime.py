@@ -11,7 +11,7 @@ import transformers
 import llama_cpp
 import texts
 from checkpoints import edit_json, read_json
-from families import NETWORKS, TEXT, convert
+from families import NETWORKS, TEXT, assert_predicts_as, changed, convert
 from networks import Network
 from program import FAILED_JOB, WRONG_USAGE
 
@@ -55,6 +55,20 @@ def test_a_family_runs_as_in_transformers_from_either_container(requant, name):
     network = NETWORKS[name]
     network.save(requant.source)
     convert(requant)
+    (found,) = predictions(requant, "in out.gguf")
+    assert found["source_perplexity"] == pytest.approx(perplexity(network), rel=3e-4)
+    assert abs(found["kld"]) < 1e-6
+
+
+def test_command_r_plus_has_a_qk_norm_for_each_head(requant):
+    """llama.cpp looks for these norms only in a Cohere of 64 layers or more."""
+    shallow = changed("cohere", use_qk_norm=True)
+    shallow.save(requant.output)
+    assert "use_qk_norm" in requant.refuse("F32", paths="out out.gguf")
+    network = dataclasses.replace(shallow, layers=64, hidden=32, intermediate=32)
+    network.save(requant.source)
+    convert(requant)
+    assert_predicts_as(requant, network.model)
     (found,) = predictions(requant, "in out.gguf")
     assert found["source_perplexity"] == pytest.approx(perplexity(network), rel=3e-4)
     assert abs(found["kld"]) < 1e-6
