@@ -6,14 +6,14 @@ use rayon::prelude::*;
 use serde::Serialize;
 
 use super::operations::Operations;
-use super::rows::Rows;
+use super::rows::{CPU, Rows};
 use super::tokens::Tokens;
-use crate::backend::cpu::Cpu;
 use crate::backend::formula::Unary;
 use crate::error::Result;
 
-/// How many tokens, and how many words of the vocabulary, have their logits in memory together.
-const TILE: [usize; 2] = [1024, 2048];
+/// The logits are computed in tiles of so many positions by so many entries of the vocabulary.
+const TILE_POSITIONS: usize = 1024;
+const TILE_VOCABULARY: usize = 2048;
 
 /// How a model's predictions differ from its source's, over the second half of each chunk of a text.
 #[derive(Clone, Copy, Debug, Serialize)]
@@ -38,16 +38,16 @@ pub struct Predictions {
 /// A model that has read a text.
 pub struct Predictor<'a> {
     pub(super) operations: Operations<'a>,
-    /// The head's input at the positions that were kept.
+    /// The LM head's input at each scored position.
     pub(super) states: Rows,
 }
 
 impl Predictor<'_> {
-    /// A row for each of the `tokens`, which count among the positions that were kept.
-    fn logits(&self, tokens: Range<usize>, vocabulary: Range<usize>) -> Result<Vec<f32>> {
+    /// A row for each of the `positions`, which count among the scored ones.
+    fn logits(&self, positions: Range<usize>, vocabulary: Range<usize>) -> Result<Vec<f32>> {
         let operations = &self.operations;
         let model = operations.model;
-        let states = operations.place(self.states.gather(&Vec::from_iter(tokens)));
+        let states = operations.place(self.states.gather(&Vec::from_iter(positions)));
         let states = operations.as_input_of(model.head(), &states);
         let mut logits = operations.linear(&model.head().outputs(vocabulary), &states)?;
         logits = logits.scaled(model.logit_scale());
@@ -58,25 +58,27 @@ impl Predictor<'_> {
     }
 }
 
-/// What one model predicts after one token, summed over the words so far.
+/// The softmax over the vocabulary at one position, accumulated tile by tile.
 #[derive(Clone, Copy)]
 struct Distribution {
-    /// The most likely word, and its logit.
-    best: (usize, f32),
+    /// The most likely token so far.
+    top_token: usize,
+    top_logit: f32,
     /// ln Σ exp(logit)
     log_sum: f64,
-    /// The logit of the word that follows in the text.
-    of_next: f32,
-    /// The mean of the source's logit minus its own, under the source's probabilities.
+    /// The logit of the token that follows in the text.
+    next_logit: f32,
+    /// The mean of (the source's logit − this model's), weighted by the source's probabilities.
     gap: f64,
 }
 
-/// For one token.
+/// A model against its source, at one position.
 struct Score {
     kld: f64,
-    agrees: bool,
-    /// −ln p(the next token), by the source and by the model.
-    surprise: [f64; 2],
+    has_same_top_token: bool,
+    /// The negative log-likelihood of the next token.
+    nll: f64,
+    source_nll: f64,
 }
 
 /// The positions of a sequence after which a prediction is scored.
@@ -84,60 +86,62 @@ pub(super) fn scored(sequence_len: usize) -> Range<usize> {
     sequence_len / 2..sequence_len - 1
 }
 
-/// Scores each of the `predictors` after the first against that one. `on_tokens` is told how many more
-/// tokens of the text are done.
+/// The first of the `predictors` is the source, and each other is scored against it. `on_tokens` is
+/// told how many more tokens of the text are done.
 pub fn score(
     predictors: &[Predictor],
     tokens: &Tokens,
     on_tokens: &dyn Fn(usize) -> Result<()>,
 ) -> Result<Vec<Predictions>> {
-    let (len, scored) = (tokens.sequence_len, scored(tokens.sequence_len));
-    let known = predictors[0].operations.model.head().weights.rows;
-    let following = tokens.ids.chunks(len).flat_map(|ids| &ids[scored.start + 1..]);
-    let following: Vec<_> = following.map(|&it| it as usize).collect();
+    let sequence_len = tokens.sequence_len;
+    let scored = scored(sequence_len);
+    let next_tokens = tokens.ids.chunks(sequence_len).flat_map(|ids| &ids[scored.start + 1..]);
+    let next_tokens: Vec<_> = next_tokens.map(|&id| id as usize).collect();
+    let text_tokens = |positions: usize| positions * sequence_len / scored.len();
+
     let mut scores: Vec<Vec<Score>> = predictors[1..].iter().map(|_| Vec::new()).collect();
-    for (first, next) in (0..).step_by(TILE[0]).zip(following.chunks(TILE[0])) {
-        let found = distributions(predictors, first, next, known)?;
-        for (scores, own) in scores.iter_mut().zip(&found[1..]) {
-            scores.extend(found[0].iter().zip(own).map(|(p, q)| Score::new(p, q)));
+    for (tile, next_tokens) in next_tokens.chunks(TILE_POSITIONS).enumerate() {
+        let first = tile * TILE_POSITIONS;
+        let found = distributions(predictors, first, next_tokens)?;
+        for (scores, of_model) in scores.iter_mut().zip(&found[1..]) {
+            scores.extend(found[0].iter().zip(of_model).map(|(p, q)| Score::new(p, q)));
         }
-        let [before, after] = [first, first + next.len()].map(|it| it * len / scored.len());
-        on_tokens(after - before)?;
+        on_tokens(text_tokens(first + next_tokens.len()) - text_tokens(first))?;
     }
-    Ok(scores.iter().map(|it| Predictions::of(it)).collect())
+    Ok(scores.iter().map(|scores| Predictions::of(scores)).collect())
 }
 
-/// For each model, and each of the scored tokens from `first` on, which the words in `next` follow.
+/// For each model, its distribution at each scored position from `first` on. `next_tokens` are those
+/// that follow these positions in the text.
 fn distributions(
     predictors: &[Predictor],
     first: usize,
-    next: &[usize],
-    known: usize,
+    next_tokens: &[usize],
 ) -> Result<Vec<Vec<Distribution>>> {
-    let (cpu, tokens) = (Cpu::detect(), first..first + next.len());
-    let mut found = vec![vec![Distribution::EMPTY; next.len()]; predictors.len()];
-    for start in (0..known).step_by(TILE[1]) {
-        let words = start..known.min(start + TILE[1]);
-        let (len, logits_of) =
-            (words.len(), |it: &Predictor| it.logits(tokens.clone(), words.clone()));
-        let expected = logits_of(&predictors[0])?;
-        let mut probabilities = expected.clone();
-        let rows = found[0]
-            .par_iter_mut()
-            .zip(expected.par_chunks(len))
-            .zip(probabilities.par_chunks_mut(len));
-        let shares: Vec<_> = rows
-            .zip(next)
-            .map(|(((p, logits), softmax), &next)| p.include(cpu, &words, logits, softmax, next))
-            .collect();
+    let source = &predictors[0];
+    let vocabulary_len = source.operations.model.head().weights.rows;
+    let positions = first..first + next_tokens.len();
+    let mut found = vec![vec![Distribution::EMPTY; positions.len()]; predictors.len()];
+    for start in (0..vocabulary_len).step_by(TILE_VOCABULARY) {
+        let ids = start..vocabulary_len.min(start + TILE_VOCABULARY);
+        let row = |position: usize| position * ids.len()..(position + 1) * ids.len();
 
-        for (predictor, found) in predictors[1..].iter().zip(&mut found[1..]) {
-            let logits = logits_of(predictor)?;
-            found.par_iter_mut().enumerate().for_each(|(token, q)| {
-                let [p, a, b] =
-                    [&probabilities, &expected, &logits].map(|it| &it[token * len..][..len]);
-                q.include(cpu, &words, b, &mut b.to_vec(), next[token]);
-                q.gap += shares[token] * (f64::from(cpu.mean_gap(p, a, b)) - q.gap);
+        let source_logits = source.logits(positions.clone(), ids.clone())?;
+        let mut source_softmax = source_logits.clone();
+        let of_source = found[0].par_iter_mut().zip(source_softmax.par_chunks_mut(ids.len()));
+        let tile_shares = of_source.enumerate().map(|(position, (p, softmax))| {
+            p.include(&ids, &source_logits[row(position)], softmax, next_tokens[position])
+        });
+        let tile_shares: Vec<_> = tile_shares.collect();
+
+        for (predictor, of_model) in predictors[1..].iter().zip(&mut found[1..]) {
+            let logits = predictor.logits(positions.clone(), ids.clone())?;
+            of_model.par_iter_mut().enumerate().for_each(|(position, q)| {
+                let logits = &logits[row(position)];
+                q.include(&ids, logits, &mut logits.to_vec(), next_tokens[position]);
+                let weights = &source_softmax[row(position)];
+                let gap = CPU.mean_gap(weights, &source_logits[row(position)], logits);
+                q.gap += tile_shares[position] * (f64::from(gap) - q.gap);
             });
         }
     }
@@ -145,37 +149,48 @@ fn distributions(
 }
 
 impl Distribution {
-    const EMPTY: Self = Self { best: (0, f32::MIN), log_sum: f64::MIN, of_next: 0.0, gap: 0.0 };
+    const EMPTY: Self =
+        Self { top_token: 0, top_logit: f32::MIN, log_sum: f64::MIN, next_logit: 0.0, gap: 0.0 };
 
-    /// Takes in some more words, and returns their share of the probability so far. `softmax` is a copy
-    /// of their logits, and becomes their probabilities among themselves.
+    /// Takes in the logits of some more `ids`, and returns their share of the probability so far.
+    /// `softmax` starts as a copy of the logits, and ends as their softmax within this tile.
     fn include(
         &mut self,
-        cpu: Cpu,
-        words: &Range<usize>,
+        ids: &Range<usize>,
         logits: &[f32],
         softmax: &mut [f32],
-        next: usize,
+        next_token: usize,
     ) -> f64 {
-        let [greatest, total] = cpu.softmax(softmax);
-        if greatest > self.best.1 {
-            self.best =
-                (words.start + logits.iter().position(|&it| it == greatest).unwrap_or(0), greatest);
+        let [greatest, total] = CPU.softmax(softmax);
+        if greatest > self.top_logit {
+            let index = logits.iter().position(|&logit| logit == greatest).unwrap_or(0);
+            self.top_token = ids.start + index;
+            self.top_logit = greatest;
         }
-        if words.contains(&next) {
-            self.of_next = logits[next - words.start];
+        if ids.contains(&next_token) {
+            self.next_logit = logits[next_token - ids.start];
         }
-        let own = f64::from(greatest) + f64::from(total).ln();
-        self.log_sum = self.log_sum.max(own) + (-(self.log_sum - own).abs()).exp().ln_1p();
-        (own - self.log_sum).exp()
+        let tile_log_sum = f64::from(greatest) + f64::from(total).ln();
+        // ln(eᵃ + eᵇ) = max(a, b) + ln(1 + e^−|a − b|), which cannot overflow.
+        let distance = (self.log_sum - tile_log_sum).abs();
+        self.log_sum = self.log_sum.max(tile_log_sum) + (-distance).exp().ln_1p();
+        (tile_log_sum - self.log_sum).exp()
+    }
+
+    fn nll(&self) -> f64 {
+        self.log_sum - f64::from(self.next_logit)
     }
 }
 
 impl Score {
-    /// KLD = Σ p · (ln p − ln q)
+    /// KLD = Σ p · (ln p − ln q), where p is the source's.
     fn new(p: &Distribution, q: &Distribution) -> Self {
-        let surprise = [p, q].map(|it| it.log_sum - f64::from(it.of_next));
-        Self { kld: q.gap + (q.log_sum - p.log_sum), agrees: p.best.0 == q.best.0, surprise }
+        Self {
+            kld: q.gap + (q.log_sum - p.log_sum),
+            has_same_top_token: p.top_token == q.top_token,
+            nll: q.nll(),
+            source_nll: p.nll(),
+        }
     }
 }
 
@@ -183,20 +198,26 @@ impl Predictions {
     fn of(scores: &[Score]) -> Self {
         let count = scores.len() as f64;
         let mean = |term: &dyn Fn(&Score) -> f64| scores.iter().map(term).sum::<f64>() / count;
-        let kld = mean(&|it| it.kld);
-        let mut sorted: Vec<_> = scores.iter().map(|it| it.kld).collect();
-        sorted.sort_by(f64::total_cmp);
-        let place = 0.99 * (count - 1.0);
-        let [below, above] = [place.floor(), place.ceil()].map(|it| sorted[it as usize]);
+        let kld = mean(&|score| score.kld);
+        let variance = mean(&|score| (score.kld - kld).powi(2));
         Self {
             // Rounding can take it below zero. Unlike `max`, this keeps a NaN.
             kld: kld.clamp(0.0, f64::INFINITY),
-            kld_standard_error: (mean(&|it| (it.kld - kld).powi(2)) / (count - 1.0)).sqrt(),
-            kld_p99: below + place.fract() * (above - below),
-            top1: mean(&|it| it.agrees.into()),
-            perplexity: mean(&|it| it.surprise[1]).exp(),
-            source_perplexity: mean(&|it| it.surprise[0]).exp(),
+            kld_standard_error: (variance / (count - 1.0)).sqrt(),
+            kld_p99: quantile(scores.iter().map(|score| score.kld).collect(), 0.99),
+            top1: mean(&|score| score.has_same_top_token.into()),
+            perplexity: mean(&|score| score.nll).exp(),
+            source_perplexity: mean(&|score| score.source_nll).exp(),
             tokens: scores.len(),
         }
     }
+}
+
+/// Interpolated between the two nearest values.
+fn quantile(mut values: Vec<f64>, share: f64) -> f64 {
+    values.sort_by(f64::total_cmp);
+    let place = share * (values.len() as f64 - 1.0);
+    let below = values[place.floor() as usize];
+    let above = values[place.ceil() as usize];
+    below + place.fract() * (above - below)
 }

@@ -138,7 +138,7 @@ def test_a_truncated_file(requant, network):
     [
         (0, 2**32 - 1, "damaged"),
         (1, 32, "heads"),
-        (3, 0, "0 heads"),
+        (3, 0, "attention heads (0)"),
         (4, 2**32 - 1, "layers"),
         (4, 1, "the tensor 'layers.1."),
     ],

@@ -39,8 +39,7 @@ pub struct Anatomy<'a> {
 
 impl<'a> Anatomy<'a> {
     pub fn of(model: &'a Checkpoint) -> Result<Self, Problem> {
-        let ModelTypes { diffusers_class, outer, text } =
-            ModelTypes::of(model)?;
+        let ModelTypes { diffusers_class, outer, text } = ModelTypes::of(model)?;
         let model_type = diffusers_class.or(outer);
         let mut anatomy = Self {
             model,

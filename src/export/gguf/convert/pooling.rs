@@ -1,4 +1,4 @@
-//! How a model of sentence-transformers makes one embedding of those of its tokens.
+//! How a sentence-transformers model pools its tokens' embeddings into one.
 
 use std::path::{Path, PathBuf};
 
@@ -9,18 +9,28 @@ use crate::container::gguf::{Metadata, Value};
 use crate::error::{Error, Result};
 use crate::io::read_text;
 
-/// Each mode by its name, by its older switch, and as llama.cpp's `pooling_type`.
-const MODES: [(&str, &str, u32); 3] = [
-    ("mean", "pooling_mode_mean_tokens", 1),
-    ("cls", "pooling_mode_cls_token", 2),
-    ("lasttoken", "pooling_mode_lasttoken", 3),
+struct Mode {
+    /// The value of `pooling_mode`.
+    name: &'static str,
+    /// The key that older configs set to true instead.
+    switch: &'static str,
+    /// llama.cpp's `pooling_type`.
+    id: u32,
+}
+
+const MODES: [Mode; 3] = [
+    Mode { name: "mean", switch: "pooling_mode_mean_tokens", id: 1 },
+    Mode { name: "cls", switch: "pooling_mode_cls_token", id: 2 },
+    Mode { name: "lasttoken", switch: "pooling_mode_lasttoken", id: 3 },
 ];
 
 /// An entry of modules.json.
 #[derive(Deserialize)]
-struct Stage {
+struct ListedModule {
     path: String,
-    r#type: String,
+    /// With its Python module, as in `sentence_transformers.models.Pooling`.
+    #[serde(rename = "type")]
+    class: String,
 }
 
 /// Returns the files that it has read.
@@ -31,11 +41,11 @@ pub fn add_to(metadata: &mut Metadata, checkpoint: &Checkpoint) -> Result<Vec<Pa
         return Ok(Vec::new());
     }
     check_is_inside(folder, &list)?;
-    let stages: Vec<Stage> = serde_json::from_str(&read_text(&list, 1 << 20)?)
+    let modules: Vec<ListedModule> = serde_json::from_str(&read_text(&list, 1 << 20)?)
         .map_err(|error| Error::input(&list, format!("it is not a list of modules: {error}")))?;
     let mut files = vec![list.clone()];
-    for Stage { path, r#type } in stages {
-        match r#type.rsplit('.').next().unwrap_or_default() {
+    for ListedModule { path, class } in modules {
+        match class.rsplit('.').next().unwrap_or_default() {
             // llama.cpp normalizes on request.
             "Transformer" | "Normalize" => {}
             "Pooling" if Path::new(&path).file_name() == Some(path.as_ref()) => {
@@ -60,16 +70,20 @@ pub fn add_to(metadata: &mut Metadata, checkpoint: &Checkpoint) -> Result<Vec<Pa
 
 fn pooling_type(path: &Path) -> Result<u32> {
     let config = json::read(path)?;
-    let switches =
-        config.iter().filter(|(key, on)| key.starts_with("pooling_mode_") && **on == true);
-    let named = config
-        .get("pooling_mode")
-        .map(|it| it.as_array().map_or(vec![it], |it| it.iter().collect()));
-    let named = named.into_iter().flatten().filter_map(json::text);
-    let modes: Vec<_> = switches.map(|(key, _)| key.as_str()).chain(named).collect();
-    let known = MODES.iter().find(|(name, switch, _)| modes == [*name] || modes == [*switch]);
-    let unknown = || {
-        Error::input(path, "llama.cpp pools only by one of the mean, the first token and the last")
-    };
-    known.map(|it| it.2).ok_or_else(unknown)
+    let mut stated = Vec::new();
+    for (key, value) in &config {
+        if key == "pooling_mode" {
+            let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            stated.extend(names.iter().filter_map(json::text));
+        } else if key.starts_with("pooling_mode_") && value.as_bool() == Some(true) {
+            stated.push(key);
+        }
+    }
+    match MODES.iter().find(|mode| stated == [mode.name] || stated == [mode.switch]) {
+        Some(mode) => Ok(mode.id),
+        None => {
+            let problem = "llama.cpp pools only by the mean, the first token or the last token";
+            Err(Error::input(path, problem))
+        }
+    }
 }

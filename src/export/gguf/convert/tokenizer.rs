@@ -4,15 +4,15 @@ use crate::container::gguf::{Metadata, Value};
 use crate::model::vocabulary::{Algorithm, Vocabulary};
 
 pub fn add_to(metadata: &mut Metadata, vocabulary: &Vocabulary) {
-    for (key, value) in tokenizer(vocabulary) {
+    for (key, value) in ggml_keys(vocabulary) {
         metadata.set(&format!("tokenizer.ggml.{key}"), value);
     }
     add_chat_templates(metadata, vocabulary);
 }
 
-fn tokenizer(
-    Vocabulary { tokens, algorithm, special, segments, .. }: &Vocabulary,
-) -> Vec<(&'static str, Value)> {
+/// The keys under `tokenizer.ggml`.
+fn ggml_keys(vocabulary: &Vocabulary) -> Vec<(&'static str, Value)> {
+    let Vocabulary { tokens, algorithm, special, segments, .. } = vocabulary;
     let mut keys = match algorithm {
         Algorithm::BytePairs { pre_tokenizer, merges } => vec![
             ("model", Value::text("gpt2")),

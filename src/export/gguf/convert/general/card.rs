@@ -29,8 +29,8 @@ impl Card {
         if let Some(problem) = explain_lfs_pointer(text.as_bytes()) {
             return Err(Error::input(path, problem));
         }
-        let refusal = |problem| Error::input(path, format!("its front matter {problem}"));
-        parse(&text.replace("\r\n", "\n").replace('\r', "\n")).map(Self).map_err(refusal)
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
+        parse(&text).map(Self).map_err(|problem| Error::input(path, problem))
     }
 
     pub fn text(&self, key: &str) -> Option<String> {
@@ -50,8 +50,9 @@ impl Card {
         }
     }
 
-    /// The card of the model that this one's adapter makes of `base`, which is called `base_id`.
-    /// PEFT names the base model by the path that it was trained from, also in a tag.
+    /// This is an adapter's card, and the result is that of the merged model. It inherits the licence
+    /// and the languages of `base`. PEFT names the base model by the local path that it was trained
+    /// from, so `base_id` replaces that, and the tag that repeats it is dropped.
     pub fn merged_into(self, base: Self, base_id: String) -> Self {
         let key = |name: &str| Yaml::String(name.into());
         let tags = self.list("tags").into_iter().filter(|tag| !tag.starts_with("base_model:"));
@@ -78,7 +79,7 @@ impl Card {
     }
 }
 
-/// This is YAML 1.2, in which `no`, for Norwegian, is text.
+/// A scalar as text, without any local path. In YAML 1.2 the language `no` is text, and not false.
 fn scalar(value: &Yaml) -> Option<String> {
     match value {
         Yaml::String(path) if looks_like_absolute_path(path) => Some(without_folders(path).into()),
@@ -97,7 +98,8 @@ fn parse(readme: &str) -> Result<Option<Yaml>, Problem> {
         return Ok(None);
     }
     let len = lines[1..].iter().position(is_fence);
-    let len = len.ok_or_else(|| format!("does not end within {} MiB", LONGEST >> 20))?;
+    let len =
+        len.ok_or_else(|| format!("its front matter does not end within {} MiB", LONGEST >> 20))?;
     // With its first fence, errors have the README's line numbers. Published cards indent with
     // tabs, which YAML forbids.
     let yaml = lines[..=len].join("\n").replace('\t', "  ") + "\n";
@@ -105,21 +107,32 @@ fn parse(readme: &str) -> Result<Option<Yaml>, Problem> {
     match YamlLoader::load_from_str(&yaml).map_err(not_yaml)?.into_iter().next() {
         Some(card @ Yaml::Hash(_)) => Ok(Some(card)),
         None | Some(Yaml::Null | Yaml::BadValue) => Ok(None),
-        Some(_) => Err("is not a mapping of keys to values".into()),
+        Some(_) => Err("its front matter is not a mapping of keys to values".into()),
     }
 }
 
 fn not_yaml(error: yaml_rust2::ScanError) -> Problem {
-    format!("is not YAML: {error}")
+    format!("its front matter is not YAML: {error}")
 }
 
-/// The loader recurses, and copies a node for its anchor and for each alias, so a few lines could
-/// fill the stack or the memory. This adds up what it would build.
+/// A YAML node whose end has not been reached yet.
+struct OpenNode {
+    /// 0 if it has none.
+    anchor: usize,
+    /// The size of all that came before it.
+    start: usize,
+}
+
+/// The YAML loader recurses, and copies a node for its anchor and for each alias, so a few lines
+/// could exhaust the stack or the memory. This adds up what it would build.
 fn check_size(yaml: &str) -> Result<(), Problem> {
     let mut parser = Parser::new_from_str(yaml);
-    let (mut total, mut open, mut anchored) = (0, Vec::new(), HashMap::new());
+    let mut total = 0;
+    let mut open = Vec::new();
+    let mut anchored = HashMap::new();
     while total <= LARGEST && open.len() <= DEEPEST {
-        let (event, start) = (parser.next_token().map_err(not_yaml)?.0, total);
+        let (event, _) = parser.next_token().map_err(not_yaml)?;
+        let start = total;
         total += size_of::<Yaml>();
         let mut finished = None;
         match event {
@@ -127,18 +140,18 @@ fn check_size(yaml: &str) -> Result<(), Problem> {
             Event::Alias(anchor) => total += anchored.get(&anchor).unwrap_or(&0),
             Event::Scalar(text, _, anchor, _) => {
                 total += text.len();
-                finished = Some((anchor, start));
+                finished = Some(OpenNode { anchor, start });
             }
             Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
-                open.push((anchor, start));
+                open.push(OpenNode { anchor, start });
             }
             Event::SequenceEnd | Event::MappingEnd => finished = open.pop(),
             _ => {}
         }
-        if let Some((anchor @ 1.., start)) = finished {
+        if let Some(OpenNode { anchor: anchor @ 1.., start }) = finished {
             anchored.insert(anchor, total - start);
             total += total - start;
         }
     }
-    Err("is too large or too deeply nested".into())
+    Err("its front matter is too large or too deeply nested".into())
 }

@@ -1,4 +1,4 @@
-//! The keys that tell people what a model is, as the `Metadata` class of gguf-py makes them.
+//! The `general.*` keys, which describe a model to people. They follow gguf-py's `Metadata` class.
 
 mod card;
 mod name;
@@ -13,11 +13,11 @@ use crate::error::Result;
 use crate::io::hub_cache;
 use crate::model::vocabulary::Vocabulary;
 use card::Card;
-use name::{Name, title};
+use name::{ModelName, title};
 
 const HUB: &str = "https://huggingface.co/";
 
-/// Each takes four keys, and a header's keys are limited.
+/// Of base models, and of datasets. Each takes four keys, and a GGUF header's keys are limited.
 const MOST_SOURCES: usize = 1000;
 
 /// llama.cpp looks these up in any model with Phi-3 in its name, and fails if one is missing.
@@ -81,11 +81,19 @@ pub fn add_name(metadata: &mut Metadata, name: &str, tensors: &[GgufTensor]) {
     );
 }
 
+/// What a file held, or nothing if it is absent or broken.
 fn or_warn<T: Default>(read: Option<Result<T>>, warnings: &mut Vec<String>) -> T {
-    let warn = |error| warnings.push(format!("{error}; the metadata leaves that file out"));
-    read.and_then(|result| result.map_err(warn).ok()).unwrap_or_default()
+    match read {
+        Some(Ok(content)) => content,
+        Some(Err(error)) => {
+            warnings.push(format!("{error}; the metadata leaves that file out"));
+            T::default()
+        }
+        None => T::default(),
+    }
 }
 
+/// Keys with their texts. One with no text, or an empty one, is not written.
 type Texts = Vec<(&'static str, Option<String>)>;
 
 fn add_texts(metadata: &mut Metadata, prefix: &str, texts: Texts) {
@@ -104,24 +112,25 @@ fn identity(
     can_be_phi3: bool,
 ) -> Texts {
     let weights = tensors.iter().map(GgufTensor::weights).sum();
-    let names: Vec<_> = ids_of(checkpoint).iter().map(|id| Name::parse(id, weights)).collect();
-    let find = |key, part: fn(&Name) -> Option<String>| {
+    let names: Vec<_> = ids_of(checkpoint).iter().map(|id| ModelName::parse(id, weights)).collect();
+    let find = |key, part: fn(&ModelName) -> Option<String>| {
         card.own(key).or_else(|| names.iter().find_map(part))
     };
-    let name = find("name", |it| Some(title(&it.model)));
+    let name = find("name", |name| Some(title(&name.model)));
     vec![
         ("name", name.and_then(|name| name_for_llama_cpp(name, can_be_phi3))),
         ("author", card.own("author").or(card.text("model_creator"))),
-        ("version", find("version", |it| it.version.clone())),
-        ("organization", find("organization", |it| it.owner.as_deref().map(title))),
-        ("finetune", find("finetune", |it| it.finetune.clone())),
-        ("basename", find("basename", |it| it.base.clone())),
+        ("version", find("version", |name| name.version.clone())),
+        ("organization", find("organization", |name| name.owner.as_deref().map(title))),
+        ("finetune", find("finetune", |name| name.finetune.clone())),
+        ("basename", find("basename", |name| name.base.clone())),
         ("description", card.own("description")),
-        ("size_label", find("size_label", |it| it.size.clone()).or(Some(size::label(tensors)))),
+        ("size_label", find("size_label", |name| name.size.clone()).or(Some(size::label(tensors)))),
     ]
 }
 
-/// A config often keeps the name of the model that was fine-tuned, so the repository's is better.
+/// The names that the model goes by, best first. A config's `_name_or_path` is often that of the
+/// model that was fine-tuned, so a repository's name replaces it.
 fn ids_of(checkpoint: &Checkpoint) -> Vec<String> {
     if !checkpoint.overlay.is_empty() {
         return vec![checkpoint.name().to_string_lossy().into_owned()];
@@ -139,13 +148,15 @@ fn ids_of(checkpoint: &Checkpoint) -> Vec<String> {
     configured.filter(is_id).map(String::from).into_iter().chain([folder]).collect()
 }
 
-/// By "phi3" or "phi-3" in the name, llama.cpp strips the white space after special tokens, as
-/// Phi-3's tokenizer does.
+/// If `general.name` contains "phi3" or "phi-3", llama.cpp strips the white space after special
+/// tokens, as Phi-3's tokenizer does. So a Phi-3 needs such a name, and no other model may have one.
 fn name_for_llama_cpp(name: String, can_be_phi3: bool) -> Option<String> {
     if can_be_phi3 {
         return Some(name.replace("Phi 3", "Phi-3"));
     }
-    Some(name).filter(|name| !["phi3", "phi-3"].iter().any(|it| name.to_lowercase().contains(it)))
+    let lowercase = name.to_lowercase();
+    let looks_like_phi3 = lowercase.contains("phi3") || lowercase.contains("phi-3");
+    if looks_like_phi3 { None } else { Some(name) }
 }
 
 fn provenance(card: &Card) -> Texts {
@@ -179,7 +190,7 @@ fn describe(source: &str, section: &str) -> Texts {
     if id.contains("://") {
         return vec![("repo_url", Some(source.into()))];
     }
-    let Name { model, owner, version, .. } = Name::parse(id, 0);
+    let ModelName { model, owner, version, .. } = ModelName::parse(id, 0);
     vec![
         ("name", Some(title(&model))),
         ("version", version),

@@ -9,7 +9,7 @@ use regress::Regex;
 const LONGEST: usize = 255;
 
 #[derive(Default)]
-pub struct Name {
+pub struct ModelName {
     pub owner: Option<String>,
     /// All that follows the owner.
     pub model: String,
@@ -29,7 +29,8 @@ enum Class {
 }
 
 static PATTERNS: LazyLock<[(Class, Regex); 4]> = LazyLock::new(|| {
-    let whole = |it| Regex::with_flags(&format!("^({it})$"), "i").expect("the pattern is valid");
+    let whole =
+        |pattern| Regex::with_flags(&format!("^({pattern})$"), "i").expect("the pattern is valid");
     [
         (Class::Version, whole(r"(v|iter)?\d+(\.\d+)*")),
         (Class::Precision, whole(r"i?q\d(_\w)*|b?fp?(16|32)")),
@@ -38,40 +39,31 @@ static PATTERNS: LazyLock<[(Class, Regex); 4]> = LazyLock::new(|| {
     ]
 });
 
-impl Name {
+/// What lies between two hyphens of a name.
+struct Word {
+    class: Class,
+    text: String,
+}
+
+impl ModelName {
     /// `weights` tells a size from a context length. It is 0 if unknown.
     pub fn parse(id: &str, weights: usize) -> Self {
         if id.contains(' ') || id.len() > LONGEST {
             return Self { model: id.into(), ..Self::default() };
         }
         let (owner, model) = id.split_once('/').unwrap_or(("", id));
-        let words = model.split('-').filter(|word| !word.is_empty()).enumerate();
-        let mut parts: Vec<_> =
-            words.map(|(index, it)| classify(it, index == 0, weights)).collect();
-
-        // Beside a size in digits, "mini" is a word like any other.
-        let has_digits = |word: &str| word.contains(|it: char| it.is_ascii_digit());
-        if parts.iter().any(|(class, word)| *class == Class::Size && has_digits(word)) {
-            let vague = parts.iter_mut().filter(|it| it.0 == Class::Size && !has_digits(&it.1));
-            vague.for_each(|part| part.0 = Class::Other);
-        }
-        let is_word =
-            |(class, word): &Part| *class == Class::Other && word.starts_with(char::is_alphabetic);
-        let leading = parts.iter().take_while(|it| is_word(it) || it.0 == Class::Version).count();
-        // Versions that end the name are the model's own, and others the base model's.
-        let base_len = match leading == parts.len() {
-            true => parts.iter().rposition(is_word).map_or(0, |last| last + 1),
-            false => leading,
-        };
-        let (base, rest) = parts.split_at(base_len);
-        let of = |classes: &[Class]| join(rest.iter().filter(|(class, _)| classes.contains(class)));
-        let (size, version) = (of(&[Class::Size]), of(&[Class::Version]));
+        let words = words_of(model, weights);
+        let (base, rest) = words.split_at(base_len(&words));
+        let of = |classes: &[Class]| join(rest.iter().filter(|word| classes.contains(&word.class)));
+        let size = of(&[Class::Size]);
+        let version = of(&[Class::Version]);
         let finetune = of(&[Class::Finetune, Class::Other]);
         let follows_convention = size.is_some() || finetune.is_some() || version.is_some();
+        let has_owner = !owner.is_empty() && !owner.starts_with('.');
         Self {
-            owner: Some(owner.into()).filter(|_| !owner.is_empty() && !owner.starts_with('.')),
+            owner: has_owner.then(|| owner.into()),
             model: model.into(),
-            base: join(base.iter()).filter(|_| follows_convention),
+            base: if follows_convention { join(base.iter()) } else { None },
             size,
             finetune,
             version,
@@ -79,49 +71,89 @@ impl Name {
     }
 }
 
-type Part = (Class, String);
-
-fn join<'a>(parts: impl Iterator<Item = &'a Part>) -> Option<String> {
-    let mut words = Vec::new();
-    for (class, word) in parts {
-        // The name of a merge may repeat its size.
-        if *class != Class::Size || !words.contains(&&**word) {
-            words.push(&**word);
+fn words_of(model: &str, weights: usize) -> Vec<Word> {
+    let texts = model.split('-').filter(|text| !text.is_empty()).enumerate();
+    let mut words: Vec<_> =
+        texts.map(|(index, text)| classify(text, index == 0, weights)).collect();
+    // Beside a size in digits, "mini" is a word like any other.
+    let has_digits = |word: &Word| word.text.bytes().any(|byte| byte.is_ascii_digit());
+    if words.iter().any(|word| word.class == Class::Size && has_digits(word)) {
+        for word in &mut words {
+            if word.class == Class::Size && !has_digits(word) {
+                word.class = Class::Other;
+            }
         }
     }
-    Some(words.join("-")).filter(|text| !text.is_empty())
+    words
 }
 
-fn classify(word: &str, is_first: bool, weights: usize) -> Part {
-    let found =
-        PATTERNS.iter().find(|(_, pattern)| word.is_ascii() && pattern.find(word).is_some());
-    match found.map_or(Class::Other, |(class, _)| *class) {
-        Class::Size | Class::Finetune if is_first => (Class::Other, word.into()),
-        Class::Size if !word.chars().all(char::is_alphabetic) => size_or_context(word, weights),
-        class => (class, word.into()),
+/// How many words at the start are the base model's name: plain words and versions, but not the
+/// versions at the very end of the name, which are the model's own.
+fn base_len(words: &[Word]) -> usize {
+    let is_plain =
+        |word: &Word| word.class == Class::Other && word.text.starts_with(char::is_alphabetic);
+    let leading =
+        words.iter().take_while(|word| is_plain(word) || word.class == Class::Version).count();
+    if leading < words.len() {
+        return leading;
+    }
+    words.iter().rposition(is_plain).map_or(0, |last| last + 1)
+}
+
+fn join<'a>(words: impl Iterator<Item = &'a Word>) -> Option<String> {
+    let mut texts: Vec<&str> = Vec::new();
+    for Word { class, text } in words {
+        // The name of a merge may repeat its size.
+        if *class != Class::Size || !texts.contains(&text.as_str()) {
+            texts.push(text);
+        }
+    }
+    Some(texts.join("-")).filter(|joined| !joined.is_empty())
+}
+
+fn class_of(text: &str) -> Class {
+    let found = PATTERNS.iter().find(|(_, regex)| text.is_ascii() && regex.find(text).is_some());
+    found.map_or(Class::Other, |&(class, _)| class)
+}
+
+fn classify(text: &str, is_first: bool, weights: usize) -> Word {
+    match class_of(text) {
+        Class::Size | Class::Finetune if is_first => {
+            Word { class: Class::Other, text: text.into() }
+        }
+        Class::Size if !text.chars().all(char::is_alphabetic) => size_or_context(text, weights),
+        class => Word { class, text: text.into() },
     }
 }
 
 /// Spells `1_5b` as 1.5B and BLOOM's `7b1` as 7.1B. A number far from the model's size, as in
 /// `128k`, is a context length.
-fn size_or_context(word: &str, weights: usize) -> Part {
-    let word = word.replace('_', ".");
-    let place = word.rfind(char::is_alphabetic).expect("a size has a unit");
-    let (unit, tenths) = (word[place..=place].to_uppercase(), &word[place + 1..]);
-    let number = [&word[..place], tenths].join(if tenths.is_empty() { "" } else { "." });
-    let scale = 1000_f64.powi(" KMBT".find(&unit).expect("the pattern has these units") as i32);
+fn size_or_context(text: &str, weights: usize) -> Word {
+    let text = text.replace('_', ".");
+    let unit_at = text.rfind(char::is_alphabetic).expect("a size has a unit");
+    let unit = text[unit_at..=unit_at].to_uppercase();
+    let number = match &text[unit_at + 1..] {
+        "" => text[..unit_at].to_string(),
+        tenths => format!("{}.{tenths}", &text[..unit_at]),
+    };
+    let scale = match unit.as_str() {
+        "K" => 1e3,
+        "M" => 1e6,
+        "B" => 1e9,
+        _ => 1e12,
+    };
     let is_far = |number: f64| (number * scale - weights as f64).abs() > weights as f64 * 7.0 / 8.0;
     if weights > 0 && number.parse().is_ok_and(is_far) {
-        (Class::Finetune, number + &unit.to_lowercase())
+        Word { class: Class::Finetune, text: number + &unit.to_lowercase() }
     } else {
-        (Class::Size, number + &unit)
+        Word { class: Class::Size, text: number + &unit }
     }
 }
 
 /// Spaces for hyphens, and capitals for words in lower case, except versions and numbers.
 pub fn title(name: &str) -> String {
     let raise = |word: &str| {
-        let is_version = word.starts_with('v') && classify(word, false, 0).0 == Class::Version;
+        let is_version = word.starts_with('v') && class_of(word) == Class::Version;
         let is_number = word.starts_with(|it: char| it.is_ascii_digit());
         if is_version || is_number || word.contains(char::is_uppercase) {
             return word.into();

@@ -8,37 +8,47 @@ use crate::error::Result;
 
 pub const FILE: &str = "generation_config.json";
 
-type Convert = fn(&serde_json::Value) -> Option<Value>;
+/// A key under `general.sampling`.
+struct Sampler {
+    key: &'static str,
+    /// Its names in the file. The first that is there counts.
+    names: &'static [&'static str],
+    /// Gives None for a value that llama.cpp could not use.
+    convert: fn(&serde_json::Value) -> Option<Value>,
+}
 
-/// The key under `general.sampling`, its names in the file, and its type.
-const KEYS: [(&str, &[&str], Convert); 12] = [
-    ("sequence", &["sequence"], text),
-    ("top_k", &["top_k"], integer),
-    ("top_p", &["top_p"], real),
-    ("min_p", &["min_p"], real),
-    ("xtc_probability", &["xtc_probability"], real),
-    ("xtc_threshold", &["xtc_threshold"], real),
-    ("temp", &["temperature"], real),
-    ("penalty_last_n", &["penalty_last_n"], integer),
-    ("penalty_repeat", &["penalty_repeat", "repetition_penalty"], positive),
-    ("mirostat", &["mirostat"], mirostat),
-    ("mirostat_tau", &["mirostat_tau"], real),
-    ("mirostat_eta", &["mirostat_eta"], real),
+const SAMPLERS: [Sampler; 12] = [
+    Sampler { key: "sequence", names: &["sequence"], convert: text },
+    Sampler { key: "top_k", names: &["top_k"], convert: integer },
+    Sampler { key: "top_p", names: &["top_p"], convert: real },
+    Sampler { key: "min_p", names: &["min_p"], convert: real },
+    Sampler { key: "xtc_probability", names: &["xtc_probability"], convert: real },
+    Sampler { key: "xtc_threshold", names: &["xtc_threshold"], convert: real },
+    Sampler { key: "temp", names: &["temperature"], convert: real },
+    Sampler { key: "penalty_last_n", names: &["penalty_last_n"], convert: integer },
+    Sampler {
+        key: "penalty_repeat",
+        names: &["penalty_repeat", "repetition_penalty"],
+        convert: positive,
+    },
+    Sampler { key: "mirostat", names: &["mirostat"], convert: mirostat },
+    Sampler { key: "mirostat_tau", names: &["mirostat_tau"], convert: real },
+    Sampler { key: "mirostat_eta", names: &["mirostat_eta"], convert: real },
 ];
 
 /// A setting that llama.cpp could not use is left out with a warning.
 pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<(&'static str, Value)>> {
-    let (config, mut settings) = (json::read(path)?, Vec::new());
-    for (key, names, convert) in KEYS {
+    let config = json::read(path)?;
+    let mut settings = Vec::new();
+    for Sampler { key, names, convert } in SAMPLERS {
         let mut present = names.iter().filter_map(|&name| config.get_key_value(name));
-        if let Some((name, value)) = present.find(|(_, value)| !value.is_null()) {
-            match convert(value) {
-                Some(value) => settings.push((key, value)),
-                None => warnings.push(format!(
-                    "{}: llama.cpp cannot use its {name}, so the metadata leaves that out",
-                    path.display()
-                )),
-            }
+        let Some((name, value)) = present.find(|(_, value)| !value.is_null()) else { continue };
+        match convert(value) {
+            Some(value) => settings.push((key, value)),
+            None => warnings.push(format!(
+                "{}: llama.cpp cannot use its {name}, so the metadata leaves that out",
+                path.display()
+            )),
         }
     }
     Ok(settings)

@@ -5,13 +5,16 @@ use crate::container::gguf::GgufTensor;
 /// Such as 135M. With experts it is such as 8x7.2B, which counts the shared weights and one expert.
 pub fn label(tensors: &[GgufTensor]) -> String {
     let experts_in = |tensor: &GgufTensor| match tensor.shape[..] {
-        // Latent attention stacks its heads in three dimensions too.
+        // MLA's stacks of heads have three dimensions too.
         [_, _, experts] if experts > 0 && tensor.name().contains("_exps.") => Some(experts),
         _ => None,
     };
-    let weights = tensors.iter().map(|it| it.weights() / experts_in(it).unwrap_or(1)).sum();
-    let experts = tensors.iter().filter_map(experts_in).max();
-    experts.map(|count| format!("{count}x")).unwrap_or_default() + &rounded(weights)
+    let with_one_expert = |tensor| GgufTensor::weights(tensor) / experts_in(tensor).unwrap_or(1);
+    let size = rounded(tensors.iter().map(with_one_expert).sum());
+    match tensors.iter().filter_map(experts_in).max() {
+        Some(experts) => format!("{experts}x{size}"),
+        None => size,
+    }
 }
 
 /// To at least two digits.
