@@ -119,6 +119,8 @@ NETWORKS = {
     ),
     "granite": Network("granite", MULTIPLIERS),
     "granite_moe": Network("granitemoe", MULTIPLIERS | EXPERTS),
+    "olmo2": Network("olmo2", {"rope_theta": 5e5}, starts=False),
+    "cohere": Network("cohere", {"logit_scale": 0.8}),
     "deepseek_v2": Network("deepseek_v2", GROUPED_EXPERTS | LATENT),
     "deepseek_v2_lite": Network(
         "deepseek_v2",
@@ -132,6 +134,7 @@ NETWORKS = {
     "gpt_oss": Network("gpt_oss", GPT_OSS),
     "gpt2": Network("gpt2", {"tie_word_embeddings": False}, starts=False),
     "starcoder": Network("gpt_bigcode", {"n_inner": 96}, starts=False),
+    "starcoder2": Network("starcoder2", {"norm_epsilon": 0.1}, starts=False),
     "bloom": Network("bloom", starts=False),
     "gpt_neox": Network("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 500}, starts=False),
     "sequential_neox": Network("gpt_neox", {"use_parallel_residual": False}, starts=False),

@@ -1,6 +1,7 @@
 //! Each architecture, described once. Conversion, calibration and checkpoints all read these.
 
 mod bert;
+mod cohere;
 mod common;
 mod deepseek;
 mod gemma;
@@ -9,9 +10,11 @@ mod gpt_oss;
 mod granite;
 mod llama;
 mod neox;
+mod olmo2;
 mod phi3;
 mod qwen;
 mod qwen_hybrid;
+mod starcoder2;
 
 use super::family::Family;
 use crate::container::Problem;
@@ -35,12 +38,15 @@ pub const ALL: &[&Family] = &[
     &phi3::PHI3,
     &granite::GRANITE,
     &granite::GRANITE_MOE,
+    &olmo2::OLMO2,
+    &cohere::COHERE,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
     &deepseek::GLM4_MOE,
     &gpt_oss::GPT_OSS,
     &gpt2::GPT2,
     &gpt2::STARCODER,
+    &starcoder2::STARCODER2,
     &neox::BLOOM,
     &neox::GPT_NEOX,
     &bert::BERT,
