@@ -176,6 +176,7 @@ fn an_imatrix_is_measured_and_then_used() -> Result<()> {
     run(&plan)?;
     let comparison = model.compare(&Model::open(&plan.outputs()[0].path)?, Some(&imatrix))?;
     let tensor = comparison.tensors.iter().find(|it| it.name == FFN_UP).unwrap();
+    assert_eq!((tensor.layer(), tensor.kind().as_deref()), (Some(0), Some("blk.*.ffn_up")));
     assert!(tensor.difference.weighted.is_some_and(|error| error > 0.0 && error < 0.2));
     Ok(())
 }

@@ -2,10 +2,11 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
-use requant::{Backend, Error, Hardware, Model, Options};
+use requant::{Backend, Error, Hardware, Model, Options, Progress};
 
 use super::flags::{AdapterArguments, Flags, SampleArguments};
 use super::terminal::{is_stdout, note};
@@ -282,10 +283,14 @@ impl JobArguments {
 }
 
 impl Common {
+    pub fn progress_listener(&self) -> impl Fn(Progress) -> ControlFlow<()> + use<> {
+        progress::listener(self.quiet, self.verbose)
+    }
+
     /// Gives a model a progress bar and the job's thread limit, for planning and comparing.
     pub fn configure(&self, model: Model, positional_threads: Option<usize>) -> Model {
         let threads = self.hardware(positional_threads).threads.unwrap_or(NonZeroUsize::MAX);
-        model.with_progress(progress::listener(self)).with_threads(threads)
+        model.with_progress(self.progress_listener()).with_threads(threads)
     }
 
     /// Refuses --json if the output at `path` also goes to standard output, as /dev/stdout does.

@@ -7,12 +7,12 @@ use indicatif::HumanBytes;
 use requant::Model;
 use serde_json::json;
 
-use super::Failure;
 use super::arguments::{BatchArguments, Common, Positionals};
 use super::failure::Description;
 use super::quantize::{PlannedJob, Report};
+use super::terminal::Column::{Left, Right};
 use super::terminal::{note, print_json, table};
-use super::wildcards;
+use super::{Failure, wildcards};
 
 pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
     let BatchArguments { type_name, paths, output, flags } = &arguments;
@@ -65,16 +65,18 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
     }
 
     if !common.quiet {
-        table(["model", ">written", ">seconds", "result"], results.iter().map(row))
-            .iter()
-            .for_each(note);
+        table(
+            [Left("model"), Right("written"), Right("seconds"), Left("result")],
+            results.iter().map(row),
+        )
+        .iter()
+        .for_each(note);
     }
     if common.json {
         let job = |(input, result): &(&PathBuf, Result<Report, Description>)| match result {
             Ok(report) => json!(report),
             Err(failure) => {
-                let input = input.display().to_string();
-                json!({ "input": input, "error": failure.message, "failure": failure })
+                json!({ "input": input.display().to_string(), "failure": failure })
             }
         };
         print_json(&json!({ "jobs": results.iter().map(job).collect::<Vec<_>>() }))?;

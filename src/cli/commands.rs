@@ -8,6 +8,7 @@ use serde_json::json;
 
 use super::Failure;
 use super::arguments::{Arguments, Common};
+use super::terminal::Column::{Left, Right};
 use super::terminal::{print_json, print_lines, table, warn};
 
 pub fn completions(shell: clap_complete::Shell) -> Result<(), Failure> {
@@ -31,7 +32,14 @@ pub fn devices(common: &Common) -> Result<(), Failure> {
         [index.to_string(), name, kind.into(), api, driver, failure.unwrap_or("passed".into())]
     };
     print_lines(&table(
-        [">index", "name", "kind", "API", "driver", "self-test"],
+        [
+            Right("index"),
+            Left("name"),
+            Left("kind"),
+            Left("API"),
+            Left("driver"),
+            Left("self-test"),
+        ],
         devices.into_iter().map(row),
     ))
 }
@@ -78,7 +86,8 @@ fn machine(benchmark: &Benchmark) -> Vec<String> {
 
 fn encoders(benchmark: &Benchmark) -> Vec<String> {
     let title = format!("Millions of weights per second, on {} BF16 weights:", benchmark.weights);
-    let headings = ["type", "imatrix", "search", ">CPU", ">GPU", "bytes"];
+    let headings =
+        [Left("type"), Left("imatrix"), Left("search"), Right("CPU"), Right("GPU"), Left("bytes")];
     [vec![title], table(headings, benchmark.results.iter().map(row))].concat()
 }
 
@@ -93,7 +102,12 @@ fn model(model: &ModelMeasurement) -> Vec<String> {
     let verdict = if model.hessians_agree == Some(true) { "agree" } else { "DIFFER" };
     let on_gpu = model.gpu.map(|speed| row("GPU", speed, verdict));
     let rows = [row("CPU", model.cpu, "-")].into_iter().chain(on_gpu);
-    let headings = ["backend", ">tokens per second", ">GFLOPS of the product", "Hessians"];
+    let headings = [
+        Left("backend"),
+        Right("tokens per second"),
+        Right("GFLOPS of the product"),
+        Left("Hessians"),
+    ];
     [vec![title], table(headings, rows)].concat()
 }
 

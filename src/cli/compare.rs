@@ -1,31 +1,20 @@
 //! `requant compare`.
 
-use std::path::{Component, Path};
 use std::sync::mpsc;
 
-use indicatif::HumanBytes;
-use requant::{ComparedTensor, Comparison, Difference, HtmlFile, Options, Predictions, Wanted};
-use serde::Serialize;
+use requant::{ComparedTensor, HtmlFile, Options, Predictions, Wanted};
 use serde_json::json;
 
 use super::arguments::{Common, CompareArguments};
 use super::input::{self, Adapters, InputArgument};
+use super::ranking::{
+    BY_PREDICTIONS, BY_WEIGHTS, Compared, NO_TEXT, cells, labels, predicted, ranking, summary,
+};
+use super::terminal::Column::{Left, Right};
 use super::terminal::{is_stdout, note, print_json, print_lines, table, warn};
 use super::{Failure, page, progress};
 
 const WORST_TENSORS: usize = 10;
-
-pub const NO_TEXT: &str = "Weight error cannot rank calibrated files: the best may show the most. \
-                           --text FILE measures their predictions.";
-
-#[derive(Clone, Serialize)]
-pub struct Compared {
-    pub path: String,
-    #[serde(flatten)]
-    pub comparison: Comparison,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub predictions: Option<Predictions>,
-}
 
 pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure> {
     // Check every path first, so that a typo fails before the slow comparison.
@@ -55,8 +44,8 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     progress::hide();
     let warnings = Vec::from_iter(warnings.try_iter());
     warn(&warnings);
-    let (mut predictions, mut models) =
-        (predictions.transpose()?.into_iter().flatten(), Vec::new());
+    let mut predictions = predictions.transpose()?.into_iter().flatten();
+    let mut models = Vec::new();
     for (path, model) in arguments.quantized.iter().zip(opened) {
         let comparison = source.compare(&model, imatrix.as_deref());
         progress::hide();
@@ -84,65 +73,19 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     let mut sections = Vec::from_iter(arguments.text.is_none().then(|| vec![NO_TEXT.into()]));
     sections.extend(models.iter().map(|model| worst_tensors(model, shown)));
     sections.push(table(BY_WEIGHTS, models.iter().map(summary)));
-    sections.extend(models[0].predictions.map(|it| {
+    if let Some(Predictions { tokens, source_perplexity, .. }) = models[0].predictions {
         let title = format!(
-            "predictions over {} tokens, where the source's perplexity is {:.3}",
-            it.tokens, it.source_perplexity
+            "predictions over {tokens} tokens, where the source's perplexity is {source_perplexity:.3}"
         );
-        [vec![title], table(BY_PREDICTIONS, models.iter().filter_map(predicted))].concat()
-    }));
+        sections.push(
+            [vec![title], table(BY_PREDICTIONS, models.iter().filter_map(predicted))].concat(),
+        );
+    }
     print_lines(&sections.join(&String::new()))
 }
 
-/// A `>` aligns a column to the right.
-const BY_WEIGHTS: [&str; 7] =
-    ["model", ">size", ">bits", ">RMS error", ">weighted", ">largest", ">cosine"];
-const BY_PREDICTIONS: [&str; 7] =
-    ["model", ">size", ">bits", ">KLD", ">99% KLD", ">same top token", ">perplexity"];
-
-/// The headings and rows of the best summary that there is.
-pub fn ranking(models: &[Compared]) -> ([&'static str; 7], Vec<[String; 7]>) {
-    match models.iter().map(predicted).collect() {
-        Some(rows) => (BY_PREDICTIONS, rows),
-        None => (BY_WEIGHTS, models.iter().map(summary).collect()),
-    }
-}
-
-fn predicted(model: &Compared) -> Option<[String; 7]> {
-    let ([path, size, bits, ..], it) = (summary(model), model.predictions?);
-    let kld = format!("{:.5} ± {:.5}", it.kld, it.kld_standard_error);
-    Some([
-        path,
-        size,
-        bits,
-        kld,
-        format!("{:.4}", it.kld_p99),
-        format!("{:.1}%", 100.0 * it.top1),
-        format!("{:.3}", it.perplexity),
-    ])
-}
-
-/// For a report that gets published: each model's name, with only as many of its folders as tell it
-/// from the others.
-pub fn labels(models: &[Compared]) -> Vec<String> {
-    let from_end = |model: &Compared| -> Vec<String> {
-        let parts = Path::new(&model.path).components().rev();
-        let names = parts.filter(|part| matches!(part, Component::Normal(_)));
-        names.map(|name| name.as_os_str().to_string_lossy().into()).collect()
-    };
-    let paths: Vec<_> = models.iter().map(from_end).collect();
-    let label = |own: &Vec<String>| {
-        let shared =
-            |other: &Vec<String>| own.iter().zip(other).take_while(|(a, b)| a == b).count();
-        let most_shared = paths.iter().filter(|&other| other != own).map(shared).max();
-        let kept = own.iter().take(most_shared.unwrap_or(0) + 1).rev();
-        Vec::from_iter(kept.map(String::as_str)).join("/")
-    };
-    paths.iter().map(label).collect()
-}
-
 fn markdown(models: &[Compared]) -> Vec<String> {
-    let (headings, mut rows) = ranking(models);
+    let (columns, mut rows) = ranking(models);
     for (([name, ..], model), own) in rows.iter_mut().zip(models).zip(labels(models)) {
         // A name stays text.
         let escape =
@@ -153,9 +96,10 @@ fn markdown(models: &[Compared]) -> Vec<String> {
             name.push_str(&format!(" (tensors not compared: {skipped})"));
         }
     }
-    let rules = headings.map(|it| if it.starts_with('>') { "---:" } else { "---" }.into());
-    let rows =
-        [headings.map(|it| it.trim_start_matches('>').into()), rules].into_iter().chain(rows);
+    let rules =
+        columns.map(|column| if matches!(column, Right(_)) { "---:" } else { "---" }.into());
+    let headings = columns.map(|column| column.heading().into());
+    let rows = [headings, rules].into_iter().chain(rows);
     rows.map(|cells: [String; 7]| format!("| {} |", cells.join(" | "))).collect()
 }
 
@@ -181,24 +125,13 @@ fn worst_tensors(Compared { path, comparison, .. }: &Compared, shown: usize) -> 
     let tensors = &comparison.tensors;
     let title =
         format!("{path}: the worst {} of {} tensors", shown.min(tensors.len()), tensors.len());
-    let headings = ["tensor", "type", ">RMS error", ">weighted", ">largest", ">cosine"];
+    let headings = [
+        Left("tensor"),
+        Left("type"),
+        Right("RMS error"),
+        Right("weighted"),
+        Right("largest"),
+        Right("cosine"),
+    ];
     [vec![title], table(headings, tensors.iter().take(shown).map(row))].concat()
-}
-
-pub fn summary(Compared { path, comparison, .. }: &Compared) -> [String; 7] {
-    let (size, bits) = (HumanBytes(comparison.bytes), comparison.bits_per_weight);
-    let [rms, weighted, largest, cosine] = cells(comparison.overall);
-    [path.clone(), size.to_string(), format!("{bits:.2}"), rms, weighted, largest, cosine]
-}
-
-pub fn cells(
-    Difference { relative_rms, largest, cosine, weighted, .. }: Difference,
-) -> [String; 4] {
-    let percent = |error: f64| format!("{:.2}%", 100.0 * error);
-    let weighted = weighted.map_or("-".into(), percent);
-    let largest = match largest {
-        0.0 | 1e-3..1e4 => format!("{largest:.4}"),
-        _ => format!("{largest:.1e}"),
-    };
-    [percent(relative_rms), weighted, largest, format!("{cosine:.6}")]
 }

@@ -1,14 +1,12 @@
-//! How a command fails: a line on standard error, an exit status, and for `--json` a JSON error.
+//! The ways in which a command fails.
 
 use std::io;
 use std::path::PathBuf;
 
 use requant::{Error, ErrorKind};
 use serde::Serialize;
-use serde_json::json;
 
 use super::hub_names::as_typed;
-use super::terminal::{note, print_json};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -53,7 +51,7 @@ impl Failure {
         Self::Job(Error::Usage(problem.into()))
     }
 
-    fn kind(&self) -> ErrorKind {
+    pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Job(error) => error.kind(),
             Self::Arguments(_) => ErrorKind::Usage,
@@ -75,24 +73,6 @@ impl Failure {
             message: as_typed(&self.to_string()),
             path: path.map(|path| as_typed(&path.display().to_string())),
             tensor: tensor.map(Into::into),
-        }
-    }
-
-    /// Tells the user, and returns the exit status.
-    pub fn report(&self, as_json: bool) -> i32 {
-        match self {
-            Self::Arguments(error) => _ = error.print(),
-            _ => note(format_args!("requant: {self}")),
-        }
-        if as_json {
-            // If this write fails too, standard error already has the message.
-            let _ = print_json(&json!({ "error": self.describe() }));
-        }
-        match self.kind() {
-            ErrorKind::Usage => 2,
-            // What a shell reports for a program that Ctrl-C killed.
-            ErrorKind::Interrupted => 130,
-            _ => 1,
         }
     }
 }

@@ -68,7 +68,7 @@ impl<'a> InputArgument<'a> {
             return Ok(Self { typed, common, download: None });
         };
         let on_warning = |warning: &str| progress::suspend(|| warn(&[warning.into()]));
-        let download = Download::find(name, wanted, progress::listener(common), on_warning);
+        let download = Download::find(name, wanted, common.progress_listener(), on_warning);
         progress::hide();
         let download = download?;
         hub_names::remember(typed, &download.path());
@@ -77,7 +77,7 @@ impl<'a> InputArgument<'a> {
 
     fn fetch(&self) -> Result<PathBuf, Error> {
         let Some(download) = &self.download else { return Ok(self.typed.into()) };
-        let path = download.fetch(progress::listener(self.common));
+        let path = download.fetch(self.common.progress_listener());
         progress::hide();
         path
     }
@@ -169,7 +169,7 @@ impl<'a> InputArgument<'a> {
         threads: Option<usize>,
         make: impl Fn(Model) -> Result<T, Error>,
     ) -> Result<Option<Seen<T>>, Error> {
-        let preview = download.preview(progress::listener(self.common));
+        let preview = download.preview(self.common.progress_listener());
         progress::hide();
         let Some(preview) = preview? else { return Ok(None) };
         hub_names::remember(self.typed, preview.path());

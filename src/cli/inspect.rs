@@ -8,6 +8,7 @@ use requant::{StoredTensor, TypeTotal};
 use super::Failure;
 use super::arguments::Common;
 use super::input::InputArgument;
+use super::terminal::Column::{Left, Right};
 use super::terminal::{dimensions, print_json, print_lines, table};
 
 /// Metadata values are cut to this many characters, or a chat template would fill the screen.
@@ -28,7 +29,8 @@ pub fn run(path: &Path, common: &Common) -> Result<(), Failure> {
     };
     let total = |TypeTotal { type_name, tensors, weights, bytes, .. }| {
         let share = format!("{:.1}%", 100.0 * bytes as f64 / contents.bytes as f64);
-        let (weights, bytes) = (HumanCount(weights).to_string(), HumanBytes(bytes).to_string());
+        let weights = HumanCount(weights).to_string();
+        let bytes = HumanBytes(bytes).to_string();
         [type_name, tensors.to_string(), weights, bytes, share]
     };
     let summary = format!(
@@ -39,10 +41,13 @@ pub fn run(path: &Path, common: &Common) -> Result<(), Failure> {
         contents.bits_per_weight
     );
     let sections = [
-        table(["key", "value"], contents.metadata().map(entry)),
-        table(["tensor", "shape", "type", ">size"], contents.tensors.into_iter().map(tensor)),
+        table([Left("key"), Left("value")], contents.metadata().map(entry)),
         table(
-            ["type", ">tensors", ">weights", ">size", ">share"],
+            [Left("tensor"), Left("shape"), Left("type"), Right("size")],
+            contents.tensors.into_iter().map(tensor),
+        ),
+        table(
+            [Left("type"), Right("tensors"), Right("weights"), Right("size"), Right("share")],
             contents.types.into_iter().map(total),
         ),
         vec![summary],

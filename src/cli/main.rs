@@ -4,6 +4,7 @@ mod arguments;
 mod batch;
 mod commands;
 mod compare;
+mod exit;
 mod failure;
 mod flags;
 mod hub_names;
@@ -13,6 +14,7 @@ mod overrides;
 mod page;
 mod progress;
 mod quantize;
+mod ranking;
 mod signals;
 mod terminal;
 mod types;
@@ -29,7 +31,9 @@ fn main() {
     let as_json = words.iter().take_while(|word| *word != "--").any(|word| word == "--json");
     let result = Arguments::read(&words).and_then(run);
     // Exit at once: returning would wait for any GPU driver that is still compiling a shader.
-    signal_hook::low_level::exit(result.map_or_else(|failure| failure.report(as_json), |()| 0))
+    signal_hook::low_level::exit(
+        result.map_or_else(|failure| exit::report(&failure, as_json), |()| 0),
+    )
 }
 
 fn run(Arguments { command, job, common }: Arguments) -> Result<(), Failure> {

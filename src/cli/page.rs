@@ -6,7 +6,7 @@ use std::path::Path;
 use indicatif::HumanBytes;
 use requant::{ComparedTensor, Difference};
 
-use super::compare::{Compared, NO_TEXT, cells, labels, ranking};
+use super::ranking::{Compared, NO_TEXT, cells, labels, ranking};
 use super::terminal::printable;
 
 /// The errors at the two ends of the colour scale, as powers of ten.
@@ -22,7 +22,9 @@ pub fn render(source: &str, models: &[Compared]) -> String {
     let mut models: Vec<_> = models.iter().zip(labels(models)).map(labelled).collect();
     models.sort_by_key(|model| model.comparison.bytes);
 
-    let (style, chart, totals) = (include_str!("page.css"), chart(&models), totals(&models));
+    let style = include_str!("page.css");
+    let chart = chart(&models);
+    let totals = totals(&models);
     let (measure, caution) = match models[0].predictions {
         Some(_) => ("KL divergence", ""),
         None => ("error", NO_TEXT),
@@ -117,13 +119,15 @@ fn chart(models: &[Compared]) -> String {
     let y = |error| (430.0 - 420.0 * along(&errors, error)).round();
 
     let columns = sizes.iter().map(|&size| {
-        let (x, size) = (x(size), size as f32);
+let x = x(size);
+let size = size as f32;
         format!(
             r#"<line x1="{x}" x2="{x}" y1="10" y2="430"/><text x="{x}" y="448" text-anchor="middle">{size} MiB</text>"#
         )
     });
     let rows = errors.iter().map(|&error| {
-        let (y, error) = (y(error), error as f32);
+let y = y(error);
+let error = error as f32;
         format!(
             r#"<line x1="50" x2="830" y1="{y}" y2="{y}"/><text x="44" y="{y}" dy="4" text-anchor="end">{error}{unit}</text>"#
         )
@@ -149,27 +153,18 @@ fn chart(models: &[Compared]) -> String {
 }
 
 fn totals(models: &[Compared]) -> String {
-    let (headings, rows) = ranking(models);
-    let headings = headings.map(|it| it.trim_start_matches('>')).join("<th>");
+    let (columns, rows) = ranking(models);
+    let headings = columns.map(|column| column.heading()).join("<th>");
     let row =
         |cells: [String; 7]| format!("<tr><td>{}", cells.map(|cell| escape(&cell)).join("<td>"));
     format!("<table><tr><th>{headings}{}</table>", rows.into_iter().map(row).collect::<String>())
 }
 
-/// Splits `blk.3.attn_q.weight` into the layer 3 and the kind `blk.*.attn_q`.
-fn layer_and_kind(name: &str) -> Option<(usize, String)> {
-    let parts: Vec<_> =
-        name.trim_start_matches('/').trim_end_matches(".weight").split(['.', '/']).collect();
-    let (index, layer) =
-        parts.iter().enumerate().find_map(|(index, part)| Some((index, part.parse().ok()?)))?;
-    // A model may have several stacks of layers, so the prefix counts too.
-    Some((layer, format!("{}.*.{}", parts[..index].join("."), parts[index + 1..].join("."))))
-}
-
 fn map(Compared { path, comparison, .. }: &Compared) -> String {
-    let (mut placed, mut others) = (BTreeMap::new(), String::new());
+    let mut placed = BTreeMap::new();
+    let mut others = String::new();
     for tensor in comparison.tensors.iter().filter(|tensor| tensor.shape.len() > 1) {
-        let place = layer_and_kind(&tensor.name).or_else(|| layer_and_kind(tensor.node.as_ref()?));
+        let place = tensor.layer().zip(tensor.kind());
         match place.filter(|place| !placed.contains_key(place)) {
             Some(place) => _ = placed.insert(place, tensor),
             None => others += &cell(tensor, &format!("{} {}", tensor.name, tensor.type_name), ""),
@@ -203,8 +198,8 @@ fn map(Compared { path, comparison, .. }: &Compared) -> String {
 }
 
 fn cell(tensor: &ComparedTensor, label: &str, place: &str) -> String {
-    let ([rms, weighted, largest, cosine], error) =
-        (cells(tensor.difference), error(tensor.difference));
+    let [rms, weighted, largest, cosine] = cells(tensor.difference);
+    let error = error(tensor.difference);
     let details = format!(
         "{}: RMS {rms}, weighted {weighted}, largest {largest}, cosine {cosine}",
         tensor.name

@@ -6,22 +6,26 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use indicatif::{ProgressBar, ProgressStyle};
 use requant::{Progress, Stage};
 
-use super::arguments::Common;
 use super::terminal::note;
 
 const TEMPLATE: &str = "{msg:27} {wide_bar} {bytes} of {total_bytes}, {bytes_per_sec}, {eta} left";
 
-/// The bar that is on the screen, and the stage that it names.
-static SHOWN: Mutex<Option<(ProgressBar, Option<Stage>)>> = Mutex::new(None);
+/// The bar that is on the screen.
+struct ShownBar {
+    bar: ProgressBar,
+    /// What its message names.
+    stage: Option<Stage>,
+}
 
-fn shown() -> MutexGuard<'static, Option<(ProgressBar, Option<Stage>)>> {
+static SHOWN: Mutex<Option<ShownBar>> = Mutex::new(None);
+
+fn shown() -> MutexGuard<'static, Option<ShownBar>> {
     SHOWN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A callback that shows the bar from its first call until [`hide`]. With `--verbose` and no
 /// terminal, each stage gets a line instead.
-pub fn listener(common: &Common) -> impl Fn(Progress) -> ControlFlow<()> + use<> {
-    let (quiet, verbose) = (common.quiet, common.verbose);
+pub fn listener(quiet: bool, verbose: bool) -> impl Fn(Progress) -> ControlFlow<()> + use<> {
     move |progress| {
         if !quiet {
             show(progress, verbose);
@@ -37,8 +41,8 @@ fn show(Progress { done, total, stage, .. }: Progress, verbose: bool) {
         return;
     }
     let mut shown = shown();
-    let (bar, named) =
-        shown.get_or_insert_with(|| (ProgressBar::new(total).with_style(style()), None));
+    let new_bar = || ShownBar { bar: ProgressBar::new(total).with_style(style()), stage: None };
+    let ShownBar { bar, stage: named } = shown.get_or_insert_with(new_bar);
     if named.replace(stage) != Some(stage) {
         bar.set_message(stage.to_string());
         if verbose && bar.is_hidden() {
@@ -56,12 +60,14 @@ fn show(Progress { done, total, stage, .. }: Progress, verbose: bool) {
 /// Prints while the bar is off the screen.
 pub fn suspend(print: impl FnOnce()) {
     match &*shown() {
-        Some((bar, _)) => bar.suspend(print),
+        Some(shown) => shown.bar.suspend(print),
         None => print(),
     }
 }
 
 /// Clears the bar, so that other lines can be printed.
 pub fn hide() {
-    shown().take().iter().for_each(|(bar, _)| bar.finish_and_clear());
+    if let Some(shown) = shown().take() {
+        shown.bar.finish_and_clear();
+    }
 }

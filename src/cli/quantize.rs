@@ -14,6 +14,7 @@ use super::arguments::{Common, JobArguments, Positionals};
 use super::flags::{AdapterArguments, Flags};
 use super::hub_names::as_typed;
 use super::input::{self, Adapters, InputArgument};
+use super::terminal::Column::{Left, Right};
 use super::terminal::{dimensions, note, print_json, print_lines, table, warn};
 use super::{Failure, progress};
 
@@ -82,7 +83,8 @@ pub struct PlannedJob {
 
 impl PlannedJob {
     pub fn plan(words: Positionals, flags: &Flags, common: &Common) -> Result<Self, Failure> {
-        let (started, options) = (Instant::now(), flags.options());
+        let started = Instant::now();
+        let options = flags.options();
         options.save_recipe.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
         let input = InputArgument::find(&words.input, common)?;
         if input.is_pending() {
@@ -122,7 +124,8 @@ impl PlannedJob {
         } else if common.verbose {
             listing().iter().for_each(note);
         }
-        let (hardware, mut warnings) = (common.hardware(self.threads), plan.warnings().to_vec());
+        let hardware = common.hardware(self.threads);
+        let mut warnings = plan.warnings().to_vec();
         warn(&warnings);
         let outcome = if dry_run {
             let mut outcome = Outcome::default();
@@ -135,7 +138,7 @@ impl PlannedJob {
             plan.outputs()
                 .iter()
                 .try_for_each(|output| common.check_stdout_is_free(&output.path))?;
-            let outcome = plan.run(&hardware, progress::listener(common));
+            let outcome = plan.run(&hardware, common.progress_listener());
             progress::hide();
             outcome?
         };
@@ -176,7 +179,10 @@ fn list_tensors(output: &Output) -> Vec<String> {
         let PlannedTensor { name, from, to, bytes, reason, .. } = tensor.clone();
         [name, dimensions(&tensor.shape), from, to, HumanBytes(bytes).to_string(), reason]
     };
-    table(["tensor", "shape", "from", "to", ">size", "why"], output.tensors.iter().map(row))
+    table(
+        [Left("tensor"), Left("shape"), Left("from"), Left("to"), Right("size"), Left("why")],
+        output.tensors.iter().map(row),
+    )
 }
 
 fn summarize(report: &Report, are_models: bool) {

@@ -8,7 +8,7 @@ use std::{io, thread};
 
 use signal_hook::{consts, flag, low_level};
 
-use super::{Failure, progress};
+use super::{Failure, exit, progress};
 
 const POLLING_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -25,7 +25,7 @@ pub fn watch(as_json: bool) -> io::Result<()> {
         }
         let _no_more_outputs = requant::remove_partial_outputs();
         progress::hide();
-        low_level::exit(Failure::Signal.report(as_json))
+        low_level::exit(exit::report(&Failure::Signal, as_json))
     })?;
     for signal in [consts::SIGINT, consts::SIGTERM] {
         // A second signal kills the process at once.

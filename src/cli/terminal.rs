@@ -79,28 +79,40 @@ pub fn dimensions(shape: &[usize]) -> String {
     shape.iter().map(usize::to_string).collect::<Vec<_>>().join(" x ")
 }
 
-/// Lines up the columns. A heading that starts with `>` is aligned to the right.
+/// A column of a table: its alignment and its heading.
+#[derive(Clone, Copy)]
+pub enum Column {
+    Left(&'static str),
+    Right(&'static str),
+}
+
+impl Column {
+    pub fn heading(self) -> &'static str {
+        let (Self::Left(heading) | Self::Right(heading)) = self;
+        heading
+    }
+}
+
+/// Lines up the columns.
 pub fn table<const N: usize>(
-    headings: [&str; N],
+    columns: [Column; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Vec<String> {
-    let titles = headings.map(|heading| heading.trim_start_matches('>').to_string());
-    let rows: Vec<_> =
-        [titles].into_iter().chain(rows).map(|row| row.map(|cell| printable(&cell))).collect();
     // One absurd name must not pad every line to its length.
-    let width = |column: usize| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(100)
-    };
-    let widths: [usize; N] = std::array::from_fn(width);
+    const WIDEST_COLUMN: usize = 100;
+    let mut cells = vec![columns.map(|column| column.heading().to_owned())];
+    cells.extend(rows.into_iter().map(|row| row.map(|cell| printable(&cell))));
+    let widths: [usize; N] = std::array::from_fn(|index| {
+        let widest = cells.iter().map(|row| row[index].chars().count()).max();
+        widest.unwrap_or(0).min(WIDEST_COLUMN)
+    });
     let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).zip(headings).map(|((cell, width), heading)| {
-            if heading.starts_with('>') {
-                format!("{cell:>width$}")
-            } else {
-                format!("{cell:<width$}")
-            }
-        });
-        cells.collect::<Vec<_>>().join("  ").trim_end().to_string()
+        let padded =
+            row.iter().zip(widths).zip(columns).map(|((cell, width), column)| match column {
+                Column::Left(_) => format!("{cell:<width$}"),
+                Column::Right(_) => format!("{cell:>width$}"),
+            });
+        padded.collect::<Vec<_>>().join("  ").trim_end().to_string()
     };
-    rows.iter().map(line).collect()
+    cells.iter().map(line).collect()
 }

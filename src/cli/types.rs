@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::Failure;
 use super::arguments::Common;
+use super::terminal::Column::{Left, Right};
 use super::terminal::{print_json, print_lines, table};
 
 const WIDTH: usize = 80;
@@ -85,7 +86,7 @@ fn list<'a>(types: impl Iterator<Item = &'a TypeInfo> + Clone) -> Vec<String> {
             [name, bits, line]
         })
     });
-    table(["type", ">bits", "meaning"], rows)
+    table([Left("type"), Right("bits"), Left("meaning")], rows)
 }
 
 fn explain(info: &TypeInfo) -> String {

@@ -138,7 +138,8 @@ fn read_head(
     if count > MOST_TOKENS {
         return Ok(None);
     }
-    let (mut tokens, mut scores) = (Vec::new(), Vec::new());
+    let mut tokens = Vec::new();
+    let mut scores = Vec::new();
     for _ in 0..count {
         let len = cursor.read::<u32>()? as usize;
         if len > LONGEST_TOKEN {
@@ -180,7 +181,8 @@ fn read_tensors(
 ) -> Result<Vec<GgufTensor>, Fault> {
     let mut cursor = Cursor::new(file, file.len());
     cursor.take(start)?;
-    let (mut tensors, mut names) = (Vec::new(), HashSet::new());
+    let mut tensors = Vec::new();
+    let mut names = HashSet::new();
     while cursor.remaining() > 0 {
         let at = cursor.position();
         let info = read_info(&mut cursor)

@@ -132,7 +132,8 @@ mod tests {
 
     #[test]
     fn each_format_counts_at_its_own_pace_once_that_is_known() {
-        let (cpu, [cheap, dear]) = (Pace::default(), [Q6_K, IQ2_XS].map(kernels));
+        let cpu = Pace::default();
+        let [cheap, dear] = [Q6_K, IQ2_XS].map(kernels);
         let tasks = [(cheap.clone(), 64), (dear.clone(), 96), (dear.clone(), 32)];
         let forecast = Forecast::new(&cpu, 4, 0.0, tasks);
         assert_eq!(forecast.seconds_left(), 0.0);
@@ -151,7 +152,8 @@ mod tests {
 
     #[test]
     fn later_layers_count_even_when_this_one_is_taken() {
-        let (cpu, kernels) = (Pace::default(), kernels(Q4_K));
+        let cpu = Pace::default();
+        let kernels = kernels(Q4_K);
         let forecast = Forecast::new(&cpu, 2, 11.0, [(kernels.clone(), 64)]);
         forecast.note_taken(&kernels, 64);
         cpu.record(&kernels, 64, 1.0);
@@ -161,7 +163,8 @@ mod tests {
 
     #[test]
     fn a_slow_gpu_stops_before_the_end_and_a_fast_one_does_not() {
-        let ([cpu, slow, fast, unknown], kernels) = (Default::default(), kernels(Q4_K));
+        let [cpu, slow, fast, unknown] = Default::default();
+        let kernels = kernels(Q4_K);
         for (pace, seconds) in [(&cpu, 1.0), (&slow, 4.0), (&fast, 0.125)] {
             Pace::record(pace, &kernels, 8, seconds);
         }

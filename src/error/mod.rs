@@ -185,7 +185,8 @@ pub(crate) enum Likeness {
 impl Likeness {
     pub fn of(typed: &str, known: &str) -> Self {
         let bare = |name: &str| name.replace(|it: char| !it.is_alphanumeric(), "").to_uppercase();
-        let (typed, known) = (bare(typed), bare(known));
+        let typed = bare(typed);
+        let known = bare(known);
         match strsim::osa_distance(&typed, &known) {
             0 => Self::Same,
             _ if typed.len() > 2 && known.contains(&typed) => Self::Contains,

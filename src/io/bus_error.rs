@@ -37,7 +37,8 @@ impl Trap {
     pub fn set(mapping: &[u8]) -> Self {
         #[cfg(unix)]
         handler::install();
-        let (start, mut slot) = (mapping.as_ptr().addr(), &FIRST);
+        let start = mapping.as_ptr().addr();
+        let mut slot = &FIRST;
         while slot.start.compare_exchange(0, start, SeqCst, SeqCst).is_err() {
             slot = slot.next.get_or_init(|| Box::new(WatchedMapping::free()));
         }

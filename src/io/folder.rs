@@ -57,7 +57,8 @@ impl StagedFolder {
 
     /// Brings a finished file or its journal from the earlier output into the partial folder.
     fn carry_over(&self, name: &Path) -> io::Result<()> {
-        let (from, to) = (self.path.join(name), self.partial.path().join(name));
+        let from = self.path.join(name);
+        let to = self.partial.path().join(name);
         to.parent().map(fs::create_dir_all).transpose()?;
         if name.extension().is_some_and(|it| it == "resume") {
             return fs::copy(from, to).map(drop);
@@ -152,7 +153,8 @@ fn is_mount_point(folder: &Path) -> bool {
 /// The files in a tree, relative to its root, but for those of Finder and Explorer. Links are not
 /// followed.
 fn files_in(root: &Path) -> io::Result<Vec<PathBuf>> {
-    let (mut files, mut folders) = (Vec::new(), vec![PathBuf::new()]);
+    let mut files = Vec::new();
+    let mut folders = vec![PathBuf::new()];
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(root.join(&folder))? {
             let entry = entry?;

@@ -88,10 +88,12 @@ impl Journal {
             .filter(|[offset, count, _]| offset.saturating_add(*count) <= len)
             .collect();
         records.sort();
-        let (mut ranges, mut buffer) = (Vec::<Range<u64>>::new(), vec![0; 1 << 20]);
+        let mut ranges = Vec::<Range<u64>>::new();
+        let mut buffer = vec![0; 1 << 20];
         for &[offset, count, hash] in records {
             partial.seek(SeekFrom::Start(offset))?;
-            let (mut part, mut hasher) = (partial.take(count), Xxh3::new());
+            let mut part = partial.take(count);
+            let mut hasher = Xxh3::new();
             while let read @ 1.. = part.read(&mut buffer)? {
                 hasher.update(&buffer[..read]);
             }

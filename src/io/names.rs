@@ -38,7 +38,8 @@ pub fn folder_of(path: &Path) -> &Path {
 
 /// `.<name>.<suffix>`. Every run uses the same name, so leftovers of killed runs do not pile up.
 pub(super) fn hidden_sibling(path: &Path, suffix: &str) -> PathBuf {
-    let (own, mut name) = (path.file_name().unwrap_or_default(), OsString::from("."));
+    let own = path.file_name().unwrap_or_default();
+    let mut name = OsString::from(".");
     if own.len() + suffix.len() + 2 <= LONGEST_NAME {
         name.push(own);
     } else {

@@ -62,7 +62,8 @@ impl StagedFile {
     }
 
     fn new(output: &OutputFile, storage: StagedStorage) -> Self {
-        let (named, len) = (output.path.clone(), output.len);
+        let named = output.path.clone();
+        let len = output.len;
         Self { named, len, storage, journal: None, intact: Vec::new(), is_finished: false }
     }
 
@@ -268,7 +269,8 @@ impl StagedFile {
     /// The rename that commits it, if any. Fails if the partial file is no longer this run's own.
     pub(super) fn pending_move(&self) -> Result<Option<Move<'_>>> {
         let StagedStorage::Beside { partial, path, .. } = &self.storage else { return Ok(None) };
-        let (named, from) = (&*self.named, partial.path());
+        let named = &*self.named;
+        let from = partial.path();
         let whole: &Path = if self.is_finished { path } else { from };
         let has_its_length = whole.metadata().is_ok_and(|file| file.len() == self.len);
         let check = if has_its_length { partial.check_in_place() } else { Err(displaced()) };

@@ -49,7 +49,8 @@ mod tests {
 
     #[test]
     fn a_start_ends_between_characters_wherever_it_is_cut() {
-        let (file, text) = (tempfile::NamedTempFile::new().unwrap(), "aé€😀z");
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = "aé€😀z";
         std::fs::write(&file, text).unwrap();
         for len in 0..text.len() + 2 {
             let expected = (text[..text.floor_char_boundary(len)].into(), len >= text.len());

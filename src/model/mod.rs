@@ -22,6 +22,6 @@ pub use hyperparameters::{
     DeltaHeads, ExpertGroups, Heads, Hyperparameters, Latent, LayerShape, Mixer, Rope, RopeScaling,
 };
 pub use module::{Module, Modules};
-pub use names::{LayerName, bias_of, gguf_name_of, has_part, member_name};
+pub use names::{LayerName, bias_of, gguf_name_of, member_name};
 pub use role::{Half, Role, Usage};
 pub use transformer::Transformer;

@@ -55,12 +55,3 @@ pub fn member_name(stack: &str, index: usize) -> String {
 pub fn bias_of(weight: &str) -> String {
     format!("{}.bias", weight.rsplit_once('.').map_or(weight, |(module, _)| module))
 }
-
-/// Whether the name contains one of the `parts`, which white space separates. One that starts with
-/// `^` has to start the name.
-pub fn has_part(name: &str, parts: &str) -> bool {
-    parts.split_whitespace().any(|part| match part.strip_prefix('^') {
-        Some(start) => name.starts_with(start),
-        None => name.contains(part),
-    })
-}

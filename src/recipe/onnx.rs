@@ -8,18 +8,15 @@ use crate::error::terms::*;
 use crate::error::{Error, Result};
 use crate::format::Codebook;
 
-impl Form {
-    pub fn from_name(name: &str) -> Result<(&'static str, Self)> {
-        let found = Type::named(name).find_map(|it| match it.definition {
-            TypeDefinition::Onnx(form) => Some((it.name(), form)),
-            _ => None,
-        });
-        found.ok_or_else(|| {
-            let known =
-                Vec::from_iter(Type::all_for(ContainerKind::Onnx).map(Type::name)).join(", ");
-            Error::Usage(format!("there is no type '{name}' for ONNX, which has {known}"))
-        })
+/// The ONNX type of this name: its usual spelling, and what it does to a node.
+fn find_type(name: &str) -> Result<(&'static str, Form)> {
+    for known in Type::named(name) {
+        if let TypeDefinition::Onnx(form) = known.definition {
+            return Ok((known.name(), form));
+        }
     }
+    let known = Vec::from_iter(Type::all_for(ContainerKind::Onnx).map(Type::name)).join(", ");
+    Err(Error::Usage(format!("there is no type '{name}' for ONNX, which has {known}")))
 }
 
 /// What one output of an ONNX job is to be.
@@ -32,15 +29,16 @@ pub struct Variant {
     pub is_half: bool,
     /// transformers.js finds it by this end of its file's name.
     pub web_suffix: Option<&'static str>,
+    /// It is one of the several outputs of the type `web`.
     pub is_of_set: bool,
 }
 
 impl Variant {
     pub fn all_named(type_name: &str, options: &Options) -> Result<Vec<Self>> {
         use Web::*;
-        Ok(match Form::from_name(type_name)? {
+        Ok(match find_type(type_name)? {
             (_, Form::Web(All)) => [Fp16, Q8, Int8, Uint8, Q4, Q4f16, Bnb4]
-                .map(|it| Self::for_web(it, options, true))
+                .map(|web| Self::for_web(web, options, true))
                 .into(),
             (_, Form::Web(web)) => vec![Self::for_web(web, options, false)],
             (name, form) => vec![Self {
@@ -69,7 +67,9 @@ impl Variant {
             options.ops.push("all".into());
         } else if form == Form::NBits(4) {
             options.symmetric = true;
-            options.accuracy_level = options.accuracy_level.or((!options.qdq).then_some(4));
+            if !options.qdq {
+                options.accuracy_level.get_or_insert(4);
+            }
         }
         // Seven bits keep int8 weights from saturating where a processor has no VNNI.
         options.reduce_range |= web == Web::Int8 && !options.signed_weights;
@@ -115,7 +115,7 @@ impl Op {
 
     /// Which of the node's inputs is the weight.
     pub fn weight_input(self) -> usize {
-        usize::from(self != Self::Gather)
+        if self == Self::Gather { 0 } else { 1 }
     }
 }
 
@@ -123,8 +123,7 @@ pub struct OnnxSettings<'a> {
     pub options: &'a Options,
     pub form: Form,
     pub block_size: usize,
-    /// Only for the types of transformers.js, since the others have their bytes to keep.
-    pub has_integer_conv: bool,
+
     /// The source has QuantizeLinear, so ONNX Runtime may fuse a Conv into QLinearConv.
     pub has_quantized_activations: bool,
     ops: Vec<Op>,
@@ -134,7 +133,7 @@ pub struct OnnxSettings<'a> {
 impl<'a> OnnxSettings<'a> {
     /// `is_name` tells a name in the model from a regular expression.
     pub fn new(
-        &Variant { form, ref options, is_of_set, web_suffix, .. }: &'a Variant,
+        &Variant { form, ref options, is_of_set, .. }: &'a Variant,
         is_name: impl Fn(&str) -> bool,
         has_quantized_activations: bool,
     ) -> Result<Self> {
@@ -144,17 +143,13 @@ impl<'a> OnnxSettings<'a> {
         }
         let selection = Selection::new(ContainerKind::Onnx, options, is_name, parse_override)?;
         let ops = parse_ops(&options.ops)?;
-        let settings = Self {
-            options,
-            form,
-            block_size,
-            has_integer_conv: web_suffix.is_some(),
-            has_quantized_activations,
-            ops,
-            selection,
-        };
+        let settings =
+            Self { options, form, block_size, has_quantized_activations, ops, selection };
         // An option for the set goes to those of its members that have a use for it.
-        if is_of_set { Ok(settings) } else { settings.check_flags().map(|()| settings) }
+        if !is_of_set {
+            settings.check_flags()?;
+        }
+        Ok(settings)
     }
 
     /// Every form that some node may get.
@@ -166,48 +161,50 @@ impl<'a> OnnxSettings<'a> {
         self.forms().any(|form| form == Form::Dynamic)
     }
 
+    /// Refuses an option that no node of this job would use.
     fn check_flags(&self) -> Result<()> {
         let options = self.options;
-        let has_blocks = self.forms().any(|form| matches!(form, Form::NBits(_)));
-        let has_levels = self.forms().any(|form| matches!(form, Form::Bnb4(_)));
+        if matches!(self.form, Form::Web(_)) {
+            for (flag, values) in [(OPS, &options.ops), (INCLUDE, &options.include)] {
+                if !values.is_empty() {
+                    return Err(Error::Usage(format!(
+                        "{flag} does not apply to fp16, which converts all that it can; {EXCLUDE} keeps a node in F32"
+                    )));
+                }
+            }
+        }
+        let has_nbits = self.forms().any(|form| matches!(form, Form::NBits(_)));
+        let has_bnb4 = self.forms().any(|form| matches!(form, Form::Bnb4(_)));
         let has_dynamic = self.has_dynamic();
         let quantizes = !matches!(self.form, Form::MatMulInteger | Form::Web(_));
-        let takes_floats = self.ops.contains(&Op::Gather) || self.ops.contains(&Op::Conv);
-        let has_integer_conv = self.ops.contains(&Op::Conv) && self.has_quantized_activations;
-        let is_cast = matches!(self.form, Form::Web(_));
-        let selects = [(OPS, &options.ops), (INCLUDE, &options.include)];
-        if let Some((flag, _)) = selects.iter().find(|it| is_cast && !it.1.is_empty()) {
-            return Err(Error::Usage(format!(
-                "{flag} does not apply to fp16, which converts all that it can; {EXCLUDE} keeps a node in F32"
-            )));
-        }
-        let (blocks, dynamic) = ("int2, int4 and int8", "int8-dynamic");
-        let misplaced = [
-            (
-                BLOCK_SIZE,
-                options.block_size.is_some() && !has_blocks && !has_levels,
-                "int2, int4, int8, nf4 and fp4",
-            ),
-            (SYMMETRIC, options.symmetric && !has_blocks, blocks),
-            (QDQ, options.qdq && !has_blocks, blocks),
-            (
-                ACCURACY_LEVEL,
-                options.accuracy_level.is_some() && (!has_blocks || options.qdq),
-                "MatMulNBits",
-            ),
-            (PER_TENSOR, options.per_tensor && !has_dynamic, dynamic),
-            (REDUCE_RANGE, options.reduce_range && !has_dynamic, dynamic),
-            (
+        let has_conv = self.ops.contains(&Op::Conv);
+        let may_fuse_conv = has_conv && self.has_quantized_activations;
+        let only_for =
+            |flag: Term, users: &str| Err(Error::Usage(format!("{flag} applies only to {users}")));
+
+        if options.block_size.is_some() && !has_nbits && !has_bnb4 {
+            only_for(BLOCK_SIZE, "int2, int4, int8, nf4 and fp4")
+        } else if options.symmetric && !has_nbits {
+            only_for(SYMMETRIC, "int2, int4 and int8")
+        } else if options.qdq && !has_nbits {
+            only_for(QDQ, "int2, int4 and int8")
+        } else if options.accuracy_level.is_some() && (!has_nbits || options.qdq) {
+            only_for(ACCURACY_LEVEL, "MatMulNBits")
+        } else if options.per_tensor && !has_dynamic {
+            only_for(PER_TENSOR, "int8-dynamic")
+        } else if options.reduce_range && !has_dynamic {
+            only_for(REDUCE_RANGE, "int8-dynamic")
+        } else if options.signed_weights && quantizes && !has_dynamic && !may_fuse_conv {
+            only_for(
                 SIGNED_WEIGHTS,
-                options.signed_weights && quantizes && !has_dynamic && !has_integer_conv,
                 "int8-dynamic, matmul-integer, and a Conv between quantized activations",
-            ),
-            (TENSOR_TYPES, !options.tensor_types.is_empty() && !quantizes, "types that quantize"),
-            (OPS, takes_floats && !quantizes, "matmul and gemm when the type is matmul-integer"),
-        ];
-        match misplaced.into_iter().find(|it| it.1) {
-            Some((flag, _, users)) => Err(Error::Usage(format!("{flag} applies only to {users}"))),
-            None => Ok(()),
+            )
+        } else if !options.tensor_types.is_empty() && !quantizes {
+            only_for(TENSOR_TYPES, "types that quantize")
+        } else if (has_conv || self.ops.contains(&Op::Gather)) && !quantizes {
+            only_for(OPS, "matmul and gemm when the type is matmul-integer")
+        } else {
+            Ok(())
         }
     }
 
@@ -217,10 +214,8 @@ impl<'a> OnnxSettings<'a> {
         if !self.ops.contains(&op) {
             return Err(format!("{OPS} lacks {}; {OPS} all would take it", op.name()));
         }
-        Ok(selected
-            .map_err(|reason| reason.to_string())?
-            .own_type
-            .map_or(self.form, |(form, _)| form))
+        let selected = selected.map_err(|reason| reason.to_string())?;
+        Ok(selected.own_type.map_or(self.form, |(form, _)| form))
     }
 
     /// Whether the user has left out a node that goes by any of these names.
@@ -260,7 +255,7 @@ fn parse_ops(names: &[String]) -> Result<Vec<Op>> {
 }
 
 fn parse_override(type_name: &str) -> Result<Form> {
-    match Form::from_name(type_name)? {
+    match find_type(type_name)? {
         (name, Form::MatMulInteger | Form::Web(_)) => {
             Err(Error::Usage(format!("{name} is for a whole model, not for {TENSOR_TYPES}")))
         }

@@ -9,7 +9,7 @@ use super::{Override, read_typed};
 use crate::error::terms::{TENSOR_TYPES, Term};
 use crate::error::{Error, Result};
 
-/// C++ adds these to ECMAScript's syntax.
+/// llama-quantize uses C++'s `std::regex`, which adds these classes to ECMAScript's syntax.
 const POSIX_CLASSES: [(&str, &str); 9] = [
     ("alnum", "a-z0-9"),
     ("alpha", "a-z"),
@@ -33,10 +33,11 @@ pub struct Pattern {
 impl Pattern {
     /// Ignores letter case.
     pub fn new(text: &str) -> Result<Self> {
-        let translate = |text: String, (class, range): &(&str, &str)| {
-            text.replace(&format!("[:{class}:]"), range)
-        };
-        Self::compile(text, &POSIX_CLASSES.iter().fold(text.into(), translate), "i")
+        let mut expression = text.to_owned();
+        for (class, range) in POSIX_CLASSES {
+            expression = expression.replace(&format!("[:{class}:]"), range);
+        }
+        Self::compile(text, &expression, "i")
     }
 
     /// Matches one name, whatever characters it has.
@@ -52,7 +53,8 @@ impl Pattern {
         while let Some(character) = rest.next() {
             name.push(match character {
                 '\\' => rest.next().filter(char::is_ascii_punctuation)?,
-                _ => Some(character).filter(|&it| !r"^$.*+?()[]{}|".contains(it))?,
+                _ if r"^$.*+?()[]{}|".contains(character) => return None,
+                _ => character,
             });
         }
         Some(name)
@@ -72,8 +74,10 @@ impl Pattern {
     }
 
     pub fn warning_if_unused(&self, origin: Term) -> Option<String> {
-        (!self.has_matched.get())
-            .then(|| format!("{origin} '{}' matches nothing that is left to choose", self.text))
+        if self.has_matched.get() {
+            return None;
+        }
+        Some(format!("{origin} '{}' matches nothing that is left to choose", self.text))
     }
 }
 
@@ -85,20 +89,27 @@ impl fmt::Display for Pattern {
 
 /// A pattern for one name. Characters that could steer a terminal or an editor are escaped.
 pub fn spell_exactly(name: &str, minds_case: bool) -> String {
-    let is_unprintable = |it: char| {
-        it.is_control() || matches!(it, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    };
-    let spell = |it| if is_unprintable(it) { format!("\\u{:04x}", it as u32) } else { it.into() };
-    let escaped: String = regress::escape(name).chars().map(spell).collect();
+    let mut escaped = String::new();
+    for character in regress::escape(name).chars() {
+        let is_bidi_control =
+            matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if character.is_control() || is_bidi_control {
+            escaped += &format!("\\u{:04x}", character as u32);
+        } else {
+            escaped.push(character);
+        }
+    }
     if minds_case { format!("(?-i:^{escaped}$)") } else { format!("^{escaped}$") }
 }
 
 /// Splits an override, `REGEX=TYPE`. No type has an `=` in it, but a lookahead does.
 pub fn split_override(argument: &str) -> Result<(Pattern, &str)> {
-    let parts = argument.rsplit_once('=').filter(|(pattern, _)| !pattern.is_empty());
-    let (pattern, type_name) = parts
-        .ok_or_else(|| Error::Usage(format!("{TENSOR_TYPES} '{argument}' is not REGEX=TYPE")))?;
-    Ok((Pattern::new(pattern)?, type_name))
+    match argument.rsplit_once('=') {
+        Some((pattern, type_name)) if !pattern.is_empty() => {
+            Ok((Pattern::new(pattern)?, type_name))
+        }
+        _ => Err(Error::Usage(format!("{TENSOR_TYPES} '{argument}' is not REGEX=TYPE"))),
+    }
 }
 
 /// Parses the overrides and those in files, in the order that they were given.

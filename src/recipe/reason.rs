@@ -13,7 +13,7 @@ pub enum Reason {
     BaseType,
     /// A built-in mix has a rule for this kind of tensor.
     Mix(&'static str),
-    /// What it is keeps it from being quantized.
+    /// It is of a kind that is never quantized, such as a norm.
     Kept(&'static str),
     /// The checkpoint's layout quantizes no tensor of this kind.
     NeverTaken(TensorKind),
@@ -25,7 +25,7 @@ pub enum Reason {
     Excluded,
     /// None of the patterns to include matches it.
     NotIncluded,
-    /// An option for this very tensor.
+    /// An option that names this tensor, such as the type of the output head.
     Option(Term),
     /// The override with this pattern.
     Override(String),
@@ -42,12 +42,12 @@ pub enum Reason {
 }
 
 impl Reason {
-    /// What chose before any fallback.
+    /// The reason for the format that was wanted, before any fallback.
     pub fn chooser(&self) -> &Self {
         if let Self::Fallback { chosen_by, .. } = self { chosen_by } else { self }
     }
 
-    /// Whether a size target may choose in its place.
+    /// Whether a size target is free to choose another format.
     pub fn is_open(&self) -> bool {
         matches!(self.chooser(), Self::BaseType | Self::SizeTarget)
     }

@@ -10,11 +10,17 @@ use crate::error::terms::{EXCLUDE, INCLUDE, TENSOR_TYPES};
 pub struct Selection<T> {
     include: Vec<Pattern>,
     exclude: Vec<Pattern>,
-    /// No type means that the weight is kept.
-    overrides: Vec<(Pattern, Option<T>)>,
+    overrides: Vec<TypeOverride<T>>,
 }
 
-/// What the patterns say of a weight that they do not keep.
+/// One `REGEX=TYPE`.
+struct TypeOverride<T> {
+    pattern: Pattern,
+    /// None keeps the weight as it is.
+    to: Option<T>,
+}
+
+/// What the patterns say of a weight that they leave open to quantizing.
 pub struct Selected<T> {
     pub is_named_by_include: bool,
     /// From an override.
@@ -37,7 +43,8 @@ impl<T: Copy> Selection<T> {
                 if container == ContainerKind::Gguf { item.to_lowercase() } else { item.into() };
             let (pattern, type_name) = split_override(&item)?;
             let is_kept = type_name.eq_ignore_ascii_case("keep");
-            Ok((pattern, (!is_kept).then(|| parse_type(type_name)).transpose()?))
+            let to = if is_kept { None } else { Some(parse_type(type_name)?) };
+            Ok(TypeOverride { pattern, to })
         };
         Ok(Self {
             include: options.include.iter().map(pattern).collect::<Result<_>>()?,
@@ -47,42 +54,50 @@ impl<T: Copy> Selection<T> {
     }
 
     pub fn types(&self) -> impl Iterator<Item = T> {
-        self.overrides.iter().filter_map(|it| it.1)
+        self.overrides.iter().filter_map(|given| given.to)
     }
 
     /// For a weight that goes by any of these names. The error says why it is kept.
     pub fn choose(&self, names: &[&str]) -> Result<Selected<T>, Reason> {
-        let matches =
-            |pattern: &Pattern| names.iter().any(|name| !name.is_empty() && pattern.matches(name));
-        // Each of these is tried, so that none is later reported as matching nothing.
-        let any_matches =
-            |patterns: &[Pattern]| patterns.iter().filter(|it| matches(it)).count() > 0;
-        let (included, excluded) = (any_matches(&self.include), any_matches(&self.exclude));
-        let by = |pattern: &Pattern| Reason::Override(pattern.to_string());
-        let own_type = match self.overrides.iter().find(|it| matches(&it.0)) {
-            _ if excluded => return Err(Reason::Excluded),
-            _ if !included && !self.include.is_empty() => return Err(Reason::NotIncluded),
-            Some((pattern, None)) => return Err(Reason::KeptBy(by(pattern).into())),
-            Some((pattern, Some(own))) => Some((*own, by(pattern))),
-            None => None,
-        };
-        Ok(Selected { is_named_by_include: included, own_type })
+        // All three lists are tried first, so that no pattern is later reported as matching nothing.
+        let is_named_by_include = any_matches(&self.include, names);
+        let is_excluded = self.is_excluded(names);
+        let first_override = self.overrides.iter().find(|given| matches(&given.pattern, names));
+        if is_excluded {
+            return Err(Reason::Excluded);
+        }
+        if !is_named_by_include && !self.include.is_empty() {
+            return Err(Reason::NotIncluded);
+        }
+        let mut own_type = None;
+        if let Some(TypeOverride { pattern, to }) = first_override {
+            let reason = Reason::Override(pattern.to_string());
+            match *to {
+                Some(to) => own_type = Some((to, reason)),
+                None => return Err(Reason::KeptBy(reason.into())),
+            }
+        }
+        Ok(Selected { is_named_by_include, own_type })
     }
 
     pub fn is_excluded(&self, names: &[&str]) -> bool {
-        let matches =
-            |pattern: &&Pattern| names.iter().any(|name| !name.is_empty() && pattern.matches(name));
-        // Each is tried, so that none is later reported as matching nothing.
-        self.exclude.iter().filter(matches).count() > 0
+        any_matches(&self.exclude, names)
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let include = self.include.iter().map(|pattern| (pattern, INCLUDE));
-        let exclude = self.exclude.iter().map(|pattern| (pattern, EXCLUDE));
-        let overrides = self.overrides.iter().map(|it| (&it.0, TENSOR_TYPES));
-        include
-            .chain(exclude)
-            .chain(overrides)
-            .filter_map(|(pattern, flag)| pattern.warning_if_unused(flag))
+        let include = self.include.iter().map(|pattern| pattern.warning_if_unused(INCLUDE));
+        let exclude = self.exclude.iter().map(|pattern| pattern.warning_if_unused(EXCLUDE));
+        let overrides =
+            self.overrides.iter().map(|given| given.pattern.warning_if_unused(TENSOR_TYPES));
+        include.chain(exclude).chain(overrides).flatten()
     }
+}
+
+fn matches(pattern: &Pattern, names: &[&str]) -> bool {
+    names.iter().any(|name| !name.is_empty() && pattern.matches(name))
+}
+
+/// Does not stop at the first match, since each pattern has to learn whether it matches.
+fn any_matches(patterns: &[Pattern], names: &[&str]) -> bool {
+    patterns.iter().filter(|pattern| matches(pattern, names)).count() > 0
 }

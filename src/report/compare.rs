@@ -16,6 +16,7 @@ use crate::export::gguf::convert::ggml;
 use crate::export::gguf::convert_tensors;
 use crate::format::Format;
 use crate::method::{Difference, Sums};
+use crate::model::LayerName;
 use crate::progress::{Meter, OnProgress, Stage};
 use crate::tensor::{Matrix, Reader, Tile};
 
@@ -61,6 +62,27 @@ pub struct ComparedTensor {
     /// Its error.
     #[serde(flatten)]
     pub difference: Difference,
+}
+
+impl ComparedTensor {
+    /// The first number in its name, or else in its node's: 3 for `blk.3.attn_q.weight`.
+    pub fn layer(&self) -> Option<usize> {
+        LayerName::of(&self.dotted_name()?).map(|name| name.index)
+    }
+
+    /// What it has in common with its like in other layers: `blk.*.attn_q` for `blk.3.attn_q.weight`.
+    /// None if it is in no layer. Escape it before you display it.
+    pub fn kind(&self) -> Option<String> {
+        LayerName::of(&self.dotted_name()?).map(|name| format!("{}.*.{}", name.stack, name.rest))
+    }
+
+    /// Whichever of its two names has a layer. ONNX's exporters separate a node's parts by slashes.
+    fn dotted_name(&self) -> Option<String> {
+        let names = std::iter::once(&self.name).chain(&self.node);
+        let mut dotted = names
+            .map(|name| name.trim_start_matches('/').trim_end_matches(".weight").replace('/', "."));
+        dotted.find(|name| LayerName::of(name).is_some())
+    }
 }
 
 /// A weight that could not be compared.

@@ -95,7 +95,8 @@ impl Element {
 
     #[inline]
     fn read(&self, bytes: &[u8], index: usize) -> f32 {
-        let (byte, shift) = (index * self.bits() / 8, index * self.bits() % 8);
+        let byte = index * self.bits() / 8;
+        let shift = index * self.bits() % 8;
         match self {
             Self::Float(precision) => precision.read(&bytes[byte..]),
             Self::Level(levels) => {
@@ -130,7 +131,8 @@ impl CodedField {
     fn place(&self, row: usize, column: usize) -> usize {
         let row = self.row_groups.as_ref().map_or(row, |groups| groups[row]);
         let column = self.column_groups.as_ref().map_or(column, |groups| groups[column]);
-        let (row, turns) = (row / self.shared[0], self.interleaved_rows);
+        let row = row / self.shared[0];
+        let turns = self.interleaved_rows;
         (row / turns * self.strides[0] + column / self.shared[1] * self.strides[1]) * turns
             + row % turns
     }
@@ -143,19 +145,20 @@ impl CodedField {
             Some(groups) => last(len).and((0..len).max_by_key(|&at| groups[at])),
             None => last(len),
         };
-        let (row, column) =
-            (furthest(&self.row_groups, rows)?, furthest(&self.column_groups, columns)?);
+        let row = furthest(&self.row_groups, rows)?;
+        let column = furthest(&self.column_groups, columns)?;
         let index = self.place(row, column).checked_div(self.run)?;
         Some(index < 8 * self.bytes.range.len() / self.element.bits())
     }
 
     fn apply(&self, step: impl Fn(f32, f32) -> f32, tile: &Tile, values: &mut [f32]) {
-        let (bytes, Tile { rows, columns }) = (self.bytes.bytes(), tile);
+        let bytes = self.bytes.bytes();
+        let Tile { rows, columns } = tile;
         for (mut rest, row) in values.chunks_mut(columns.len()).zip(rows.clone()) {
             // Each weight has an element of its own, as codes do.
             if self.shared[1] == 1 && self.run == 1 && self.column_groups.is_none() {
-                let (first, stride) =
-                    (self.place(row, columns.start), self.strides[1] * self.interleaved_rows);
+                let first = self.place(row, columns.start);
+                let stride = self.strides[1] * self.interleaved_rows;
                 self.element.apply(bytes, first, stride, rest, &step);
                 continue;
             }

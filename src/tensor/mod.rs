@@ -501,7 +501,8 @@ impl Reader {
             source_rows.iter().copied().zip(output.chunks_mut(row_bytes)).collect();
         rows.sort_unstable_by_key(|(source_row, _)| *source_row);
         for run in rows.chunk_by_mut(|a, b| b.0 - a.0 <= 2) {
-            let (first, last) = (run[0].0, run[run.len() - 1].0);
+            let first = run[0].0;
+            let last = run[run.len() - 1].0;
             let tile = Tile { rows: first..last + 1, columns: columns.clone() };
             self.lend(matrix, &tile, matrix.format, |bytes| {
                 for (row, output) in run {

@@ -21,7 +21,8 @@ fn rows_from(rows: usize, columns: usize, mut value: impl FnMut(usize, usize) ->
 }
 
 fn add_view(random: &mut fastrand::Rng, matrix: Matrix, values: &FloatRows) -> (Matrix, FloatRows) {
-    let (rows, columns) = (matrix.rows, matrix.columns);
+    let rows = matrix.rows;
+    let columns = matrix.columns;
     match random.u8(..10) {
         0 => (matrix.transposed(), rows_from(columns, rows, |row, column| values[column][row])),
         1 => {
@@ -49,9 +50,10 @@ fn add_view(random: &mut fastrand::Rng, matrix: Matrix, values: &FloatRows) -> (
             )
         }
         5 => {
-            let (format, ones) = (matrix.format, Format::F32.to_bytes(&vec![1.0; rows]));
-            let (left, right) =
-                (Matrix::stored(Span::owned(ones), Format::F32, rows, 1), matrix.slice(0..1));
+            let format = matrix.format;
+            let ones = Format::F32.to_bytes(&vec![1.0; rows]);
+            let left = Matrix::stored(Span::owned(ones), Format::F32, rows, 1);
+            let right = matrix.slice(0..1);
             let sum = |row: usize, column: usize| {
                 round(format, values[row][column] + 0.5 * values[0][column])
             };
@@ -96,7 +98,8 @@ fn a_tile_of_any_stack_of_views_has_the_values_of_its_definition() {
     let mut random = fastrand::Rng::with_seed(0);
     for _ in 0..400 {
         let format = random.choice([Format::F32, Format::F16, Format::BF16]).unwrap();
-        let (rows, columns) = (random.usize(1..80), random.usize(1..80));
+        let rows = random.usize(1..80);
+        let columns = random.usize(1..80);
         let mut values = rows_from(rows, columns, |_, _| round(format, random.f32() - 0.5));
         let bytes = Span::owned(format.to_bytes(&values.concat()));
         let mut matrix = Matrix::stored(bytes, format, rows, columns);

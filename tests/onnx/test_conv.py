@@ -84,11 +84,12 @@ def test_an_opset_without_dequantize_linear_is_refused(requant):
     assert "opset" in requant.refuse(source, "int8 --ops conv")
 
 
+@pytest.mark.parametrize("job", ["q8", "int8-dynamic --ops conv"])
 @pytest.mark.parametrize("layer", LAYERS)
-def test_q8_multiplies_as_integers_where_that_is_no_slower(requant, layer):
+def test_dynamic_types_multiply_as_integers_where_that_is_no_slower(requant, layer, job):
     op, groups, channels, shape = LAYERS[layer]
     source = convolution(op, groups, channels, weights(*shape), opset=13)
-    model = requant.convert(source, "q8", within=0.02).model
+    model = requant.convert(source, job, within=0.02).model
     assert len(nodes(model, "ConvInteger")) == (op == "Conv" and groups == 1)
 
 

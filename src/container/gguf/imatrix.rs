@@ -108,7 +108,9 @@ fn mean_squares(sums: &GgufTensor, counts: &GgufTensor) -> Option<Vec<f32>> {
         let bytes = tensor.matrix.origin().bytes();
         (tensor.format() == Format::F32).then(|| bytemuck::pod_collect_to_vec(bytes))
     };
-    let (columns, mut values, counts) = (sums.shape[0], floats(sums)?, floats(counts)?);
+    let columns = sums.shape[0];
+    let mut values = floats(sums)?;
+    let counts = floats(counts)?;
     if columns == 0 || values.len() / columns != counts.len() {
         return None;
     }

@@ -35,7 +35,8 @@ impl Metadata {
         if count > MOST_KEYS {
             return Err(format!("it claims {count} metadata keys, and the limit is {MOST_KEYS}"));
         }
-        let (mut entries, mut seen) = (Vec::new(), HashSet::new());
+        let mut entries = Vec::new();
+        let mut seen = HashSet::new();
         for _ in 0..count {
             let key = read_string(cursor)?;
             if !seen.insert(key) {
@@ -260,7 +261,8 @@ fn read_json(
         12 => cursor.read::<f64>()?.into(),
         STRING => String::from_utf8_lossy(read_string(cursor)?).into(),
         _ => {
-            let (element_type, length) = (cursor.read()?, cursor.read::<u64>()? as usize);
+            let element_type = cursor.read()?;
+            let length = cursor.read::<u64>()? as usize;
             let first = (0..length.min(longest)).map(|_| read_json(cursor, element_type, longest));
             let first = first.collect::<Result<Vec<_>, _>>()?;
             (first.len()..length).try_for_each(|_| skip_value(cursor, element_type, 0))?;
@@ -291,7 +293,8 @@ fn skip_value(cursor: &mut Cursor, type_id: u32, depth: usize) -> Result<(), Pro
             Err(format!("its arrays nest more than {depth} deep"))
         }
         (ARRAY, _) => {
-            let (element_type, count) = (cursor.read()?, cursor.read()?);
+            let element_type = cursor.read()?;
+            let count = cursor.read()?;
             let len = scalar_bytes(element_type);
             let count = cursor.bounded(count, len.unwrap_or(8), "array elements")?;
             match len {

@@ -38,7 +38,8 @@ struct GgufHeader {
 fn read_header(cursor: &mut Cursor) -> Result<GgufHeader, Fault> {
     cursor.take(MAGIC.len())?;
     check_version(cursor.read()?)?;
-    let (tensor_count, key_count) = (cursor.read()?, cursor.read()?);
+    let tensor_count = cursor.read()?;
+    let key_count = cursor.read()?;
     let tensor_count = cursor.bounded(tensor_count, 24, "tensors")?;
     if tensor_count > MOST_TENSORS {
         return Err(
@@ -66,7 +67,8 @@ fn parse(file: &Arc<Source>) -> Result<Gguf, Fault> {
     };
     let tensors: Vec<_> = infos.into_iter().map(tensor).collect();
     check_tensors(&tensors, file.len())?;
-    let (path, name) = (file.path().into(), file.path().file_stem().unwrap_or_default().into());
+    let path = file.path().into();
+    let name = file.path().file_stem().unwrap_or_default().into();
     Ok(Gguf { path, name, shards: vec![file.clone()], metadata, alignment, tensors })
 }
 
@@ -151,7 +153,8 @@ fn check_tensors(tensors: &[GgufTensor], file_len: usize) -> Result<(), Fault> {
     in_file_order.sort_by_key(|tensor| (tensor.matrix.origin().range.start, tensor.weights()));
     let mut end = 0;
     for tensor in in_file_order {
-        let (name, range) = (tensor.name(), &tensor.matrix.origin().range);
+        let name = tensor.name();
+        let range = &tensor.matrix.origin().range;
         if range.start < end {
             return Err(Fault::of_tensor(&name, "overlaps the one before it"));
         }

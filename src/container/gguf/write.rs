@@ -26,7 +26,8 @@ pub fn lay_out(metadata: &Metadata, alignment: usize, tensors: &[TensorHeader]) 
     header.extend((metadata.len() as u64).to_le_bytes());
     metadata.write(&mut header);
 
-    let (mut offsets, mut data_len) = (Vec::new(), 0);
+    let mut offsets = Vec::new();
+    let mut data_len = 0;
     for tensor in tensors {
         write_string(&mut header, tensor.name);
         header.extend((tensor.shape.len() as u32).to_le_bytes());

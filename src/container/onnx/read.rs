@@ -52,7 +52,8 @@ impl Parser<'_> {
         mut take: impl FnMut(&mut Self, &WireField) -> IsParsed,
     ) -> Result<Unknown, Fault> {
         self.messages += 1;
-        let (mut wire, mut unknown) = (Wire::new(self.file, range), Vec::new());
+        let mut wire = Wire::new(self.file, range);
+        let mut unknown = Vec::new();
         while let Some(field) = wire.field()? {
             self.fields += 1;
             if self.messages > MOST_MESSAGES || self.fields > MOST_FIELDS {
@@ -85,7 +86,8 @@ impl Parser<'_> {
     }
 
     fn model(&mut self) -> Result<OnnxModel, Fault> {
-        let (mut model, mut graphs) = (OnnxModel::default(), 0);
+        let mut model = OnnxModel::default();
+        let mut graphs = 0;
         model.unknown = self.message(0..self.file.len(), |parser, field| {
             match (field.number, &field.value) {
                 (1, Varint(version)) => model.ir_version = *version,
@@ -179,7 +181,9 @@ impl Parser<'_> {
     }
 
     fn attribute(&mut self, range: &Range<usize>) -> Result<Attribute, Fault> {
-        let (mut name, mut fields, mut is_scalar) = (OnnxName::default(), Fields::default(), true);
+        let mut name = OnnxName::default();
+        let mut fields = Fields::default();
+        let mut is_scalar = true;
         fields.unknown = self.message(range.clone(), |parser, field| {
             is_scalar &= [1, 3, 20].contains(&field.number);
             match (field.number, &field.value) {
@@ -236,8 +240,11 @@ impl Parser<'_> {
 
     fn tensor(&mut self, range: &Range<usize>) -> Result<OnnxTensor, Fault> {
         let mut tensor = OnnxTensor { id: range.start, ..OnnxTensor::default() };
-        let (mut dimensions, mut typed, mut raw) = (Vec::new(), Vec::new(), None);
-        let (mut reference, mut is_external) = (Reference::default(), false);
+        let mut dimensions = Vec::new();
+        let mut typed = Vec::new();
+        let mut raw = None;
+        let mut reference = Reference::default();
+        let mut is_external = false;
         tensor.unknown = self.message(range.clone(), |parser, field| {
             match (field.number, &field.value) {
                 (1, _) => parser.integers(field, &mut dimensions)?,

@@ -99,7 +99,8 @@ impl<'a> Scope<'a> {
     }
 
     pub fn operand(&self, mut name: &'a str) -> Option<GraphWeight<'a>> {
-        let (mut permutations, mut data_type) = (Vec::new(), None);
+        let mut permutations = Vec::new();
+        let mut data_type = None;
         for _ in 0..LONGEST_CHAIN {
             let node = match self.resolve(name) {
                 (name, ValueDefinition::Constant(tensor)) => {

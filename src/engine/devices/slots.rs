@@ -162,7 +162,8 @@ mod tests {
         let Some(adapter) = adapter() else { return };
         let gpu = Gpu::open(&adapter).unwrap();
         let slots = Slots::new(Cpu::detect(), 3);
-        let (from, format) = (Format::F16, Format::Q4_1);
+        let from = Format::F16;
+        let format = Format::Q4_1;
         let kernel = Kernel::Encode { from, format, weighted: true, search: Search::Gptq };
         let bytes = from.to_bytes(&[0.5; 4 * 1024]);
         let side_inputs = SideInputs::new(4, 1024);

@@ -88,7 +88,8 @@ fn bytes_do_not_depend_on_the_backend() {
 #[test]
 fn a_gpu_alone_is_fed_by_as_many_threads_as_were_asked_for() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (TestJob::of_many_searches(), open(Duty::Alone, &adapter, 1));
+    let job = TestJob::of_many_searches();
+    let gpus = open(Duty::Alone, &adapter, 1);
     // More than there are slots, so this also shows that a worker gives its slot back.
     let outcome = job.run(12, 1, &gpus, &until_gpus_have_done(12, || true)).unwrap();
     job.assert_output_is(&job.expected);
@@ -98,7 +99,8 @@ fn a_gpu_alone_is_fed_by_as_many_threads_as_were_asked_for() {
 #[test]
 fn two_gpus_alone_share_the_work() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (TestJob::of_many_searches(), open(Duty::Alone, &adapter, 2));
+    let job = TestJob::of_many_searches();
+    let gpus = open(Duty::Alone, &adapter, 2);
     let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(8, || true)).unwrap();
     job.assert_output_is(&job.expected);
     assert_eq!((outcome.backend, outcome.device), ("gpu", names(&adapter, 2)));
@@ -107,7 +109,8 @@ fn two_gpus_alone_share_the_work() {
 #[test]
 fn a_lost_gpu_fails_a_job_that_asked_for_it() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (TestJob::of_many_searches(), open(Duty::Alone, &adapter, 1));
+    let job = TestJob::of_many_searches();
+    let gpus = open(Duty::Alone, &adapter, 1);
     let result = job.run(1, 1, &gpus, &|progress| {
         gpus.devices().unwrap()[0].gpu().unwrap().lose();
         go_on(progress)
@@ -119,7 +122,8 @@ fn a_lost_gpu_fails_a_job_that_asked_for_it() {
 #[test]
 fn the_cpu_finishes_what_a_lost_helper_leaves() {
     let Some(adapter) = adapter() else { return };
-    let (job, gpus) = (TestJob::of_many_searches(), open(Duty::Helper, &adapter, 1));
+    let job = TestJob::of_many_searches();
+    let gpus = open(Duty::Helper, &adapter, 1);
     let device = &gpus.devices().unwrap()[0];
     let lose_after_a_piece = |progress| {
         if !is_gpu_worker() {
@@ -138,7 +142,8 @@ fn the_cpu_finishes_what_a_lost_helper_leaves() {
 fn a_helper_that_is_still_compiling_holds_neither_a_piece_nor_the_end_of_the_run() {
     let Some(adapter) = adapter() else { return };
     let (device, _stall) = ManagedGpu::stalled(Cpu::detect(), Gpu::open(&adapter).unwrap());
-    let (job, gpus) = (TestJob::of_many_searches(), Gpus::given(Duty::Helper, vec![device]));
+    let job = TestJob::of_many_searches();
+    let gpus = Gpus::given(Duty::Helper, vec![device]);
     // The GPU's workers get every chance to take a piece.
     let outcome = job.run(1, 1, &gpus, &|progress| {
         thread::sleep(Duration::from_millis(10));
@@ -150,13 +155,15 @@ fn a_helper_that_is_still_compiling_holds_neither_a_piece_nor_the_end_of_the_run
 
 #[test]
 fn auto_does_not_wait_for_a_driver_that_is_still_starting() {
-    let (is_opening, (_stall, stalled)) = (Arc::new(AtomicBool::new(false)), mpsc::channel::<()>());
+    let is_opening = Arc::new(AtomicBool::new(false));
+    let (_stall, stalled) = mpsc::channel::<()>();
     let has_begun = is_opening.clone();
     let slow = card(Backend::Vulkan, move || {
         has_begun.store(true, Relaxed);
         Err(Error::Gpu(stalled.recv().unwrap_err().to_string()))
     });
-    let (job, gpus) = (TestJob::of_many_searches(), Gpus::auto(0.0, || vec![slow]));
+    let job = TestJob::of_many_searches();
+    let gpus = Gpus::auto(0.0, || vec![slow]);
     let outcome = job.run(1, 1, &gpus, &|_| wait_until(|| is_opening.load(Relaxed))).unwrap();
     job.assert_output_is(&job.expected);
     assert_eq!((outcome.backend, outcome.warnings), ("cpu", vec![]));
@@ -172,7 +179,8 @@ fn auto_uses_both_of_two_identical_cards_and_each_once() {
         unwanted(DeviceType::DiscreteGpu, Backend::Dx12),
         unwanted(DeviceType::Cpu, Backend::Vulkan),
     ];
-    let (job, gpus) = (TestJob::of_many_searches(), Gpus::auto(0.0, || candidates));
+    let job = TestJob::of_many_searches();
+    let gpus = Gpus::auto(0.0, || candidates);
     // One device has four workers, so a fifth piece is the other's.
     let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(5, || true)).unwrap();
     job.assert_output_is(&job.expected);
@@ -190,7 +198,8 @@ fn auto_goes_on_with_the_card_that_works() {
         card(Backend::Vulkan, move || Gpu::open(&same).inspect(|gpu| gpu.lose())),
         working(&adapter),
     ];
-    let (job, gpus) = (TestJob::of_many_searches(), Gpus::auto(0.0, || candidates));
+    let job = TestJob::of_many_searches();
+    let gpus = Gpus::auto(0.0, || candidates);
     let three_have_failed =
         || gpus.devices().is_some_and(|all| all[..3].iter().all(|it| it.failure().is_some()));
     let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(1, three_have_failed)).unwrap();
@@ -206,7 +215,8 @@ fn auto_goes_on_with_the_card_that_works() {
 #[test]
 fn auto_without_hardware_is_the_cpu() {
     for candidates in [vec![], vec![unwanted(DeviceType::Cpu, Backend::Vulkan)]] {
-        let (job, gpus) = (TestJob::of_many_searches(), Gpus::auto(0.0, || candidates));
+        let job = TestJob::of_many_searches();
+        let gpus = Gpus::auto(0.0, || candidates);
         let outcome = job.run(1, 1, &gpus, &|_| wait_until(|| gpus.devices().is_some())).unwrap();
         job.assert_output_is(&job.expected);
         assert!(gpus.devices().unwrap().is_empty());
@@ -317,7 +327,9 @@ fn a_dropped_dispatch_gives_the_cpus_result_or_an_error() {
 
 #[test]
 fn a_kernel_gets_transposed_and_padded_weights_in_their_own_format() {
-    let (cpu, rows, columns) = (Cpu::detect(), 70, 75);
+    let cpu = Cpu::detect();
+    let rows = 70;
+    let columns = 75;
     for (from, order) in [F16, BF16, F32]
         .into_iter()
         .flat_map(|from| [Order::RowMajor, Order::ColumnMajor].map(|order| (from, order)))

@@ -47,7 +47,8 @@ struct TestJob {
 impl TestJob {
     fn new(matrices: &[TaskCase]) -> Self {
         let folder = TempDir::new().unwrap();
-        let (mut tasks, mut expected) = (Vec::new(), b"header".to_vec());
+        let mut tasks = Vec::new();
+        let mut expected = b"header".to_vec();
         for (seed, &TaskCase { rows, blocks, from, to, weighted }) in (0..).zip(matrices) {
             let columns = blocks * to.geometry().block_len;
             let bytes = from.to_bytes(&awkward_weights(seed, rows * columns));
@@ -95,13 +96,13 @@ impl TestJob {
         gpus: &Gpus,
         on_progress: OnProgress,
     ) -> Result<RunReport> {
-        let (cpu, chunk_weights) = (Cpu::detect(), piece_weights / 3);
+        let cpu = Cpu::detect();
+        let chunk_weights = piece_weights / 3;
         let crew = Crew { cpu, threads, piece_weights, chunk_weights, gpus };
-        let (staging, meter) = (
-            self.work.stage(None)?,
-            Meter::new(on_progress, self.work.tasks.iter().map(Task::bytes_read).sum()),
-        );
-        let (mut run, rounds) = (crew.start(), self.work.tasks.chunks(self.round_len));
+        let staging = self.work.stage(None)?;
+        let meter = Meter::new(on_progress, self.work.tasks.iter().map(Task::bytes_read).sum());
+        let mut run = crew.start();
+        let rounds = self.work.tasks.chunks(self.round_len);
         let on_piece = |bytes| meter.advance(Stage::Encoding, bytes);
         let filled = (0..rounds.len()).rev().zip(rounds).try_for_each(|(repeats, tasks)| {
             run.fill(tasks, &staging.files, &on_piece, repeats as f64)
@@ -175,20 +176,21 @@ fn run_for(job: &TestJob, pieces: usize, piece_weights: usize) -> Result<RunRepo
 #[test]
 fn a_resumed_run_trusts_only_what_reached_the_disk() {
     proptest!(seeded(32), |(cases in matrices(&[F16, Q8_0, Q4_K]), pieces in 1..8usize, sizes: [u16; 2], damage: [prop::sample::Index; 2])| {
-        let mut job = TestJob::new(&cases);
-        job.work.resume = true;
-        if run_for(&job, pieces, sizes[0].into()).is_err() {
-            // As after a power cut: the end of the data never arrived, nor that of the journal.
-            let [partial, journal] = [".model.partial", ".model.resume"].map(|it| job.folder.path().join("out").join(it));
-            let (mut data, records) = (fs::read(&partial).unwrap(), fs::read(&journal).unwrap());
-            let lost = damage[0].index(data.len());
-            data[lost..].fill(0);
-            fs::write(partial, data).unwrap();
-            fs::write(journal, &records[..records.len() - damage[1].index(40)]).unwrap();
-        }
-        run_for(&job, usize::MAX, sizes[1].into()).unwrap();
-        prop_assert!(fs::read(&job.work.files[0].path).unwrap() == job.expected);
-    });
+            let mut job = TestJob::new(&cases);
+            job.work.resume = true;
+            if run_for(&job, pieces, sizes[0].into()).is_err() {
+                // As after a power cut: the end of the data never arrived, nor that of the journal.
+                let [partial, journal] = [".model.partial", ".model.resume"].map(|it| job.folder.path().join("out").join(it));
+    let mut data = fs::read(&partial).unwrap();
+    let records = fs::read(&journal).unwrap();
+                let lost = damage[0].index(data.len());
+                data[lost..].fill(0);
+                fs::write(partial, data).unwrap();
+                fs::write(journal, &records[..records.len() - damage[1].index(40)]).unwrap();
+            }
+            run_for(&job, usize::MAX, sizes[1].into()).unwrap();
+            prop_assert!(fs::read(&job.work.files[0].path).unwrap() == job.expected);
+        });
 }
 
 #[test]

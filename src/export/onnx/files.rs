@@ -40,7 +40,9 @@ pub fn work(model: OnnxModel, store: &Store, path: &Path, variant: &Variant) -> 
 
     let planned_count = model.graph.initializers.len();
     drop(model);
-    let (mut files, mut copies, mut places) = (Vec::new(), Vec::new(), vec![None; planned_count]);
+    let mut files = Vec::new();
+    let mut copies = Vec::new();
+    let mut places = vec![None; planned_count];
     for (file, (path, splice)) in splices.into_iter().enumerate() {
         let literals = splice.literals();
         for (range, fill) in splice.holes {

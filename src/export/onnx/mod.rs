@@ -4,11 +4,13 @@ mod builder;
 mod files;
 mod half;
 mod matmul_integer;
+mod operands;
 mod product;
 mod prune;
 mod qdq_pattern;
 mod report;
 mod rewrite;
+mod rewriter;
 mod saturation;
 mod store;
 mod weight_only;
@@ -27,7 +29,8 @@ use crate::recipe::Options;
 use crate::recipe::catalog::Form;
 use crate::recipe::onnx::{OnnxSettings, Variant};
 use builder::{Builder, names_in};
-use rewrite::Rewriter;
+use rewrite::{rewrite, store_halves};
+use rewriter::Rewriter;
 use store::Store;
 
 pub fn plan(
@@ -43,7 +46,9 @@ pub fn plan(
 }
 
 fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Result<Export> {
-    let (input, original, options) = (source.file.path(), &source.model, &variant.options);
+    let input = source.file.path();
+    let original = &source.model;
+    let options = &variant.options;
     let blame = |fault: Fault| fault.in_file(input);
     let is_name = |text: &str| names_in(&original.graph).any(|it| it == text);
     let settings = OnnxSettings::new(variant, is_name, original.has_op("QuantizeLinear"))?;
@@ -69,17 +74,19 @@ fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Resu
         reasons: HashMap::new(),
         activations: HashMap::new(),
     };
-    let halved = variant
-        .is_half
-        .then(|| half::convert(original, &settings, &mut rewriter.builder, &mut rewriter.reasons));
-    let halved = halved.transpose().map_err(blame)?;
-    let mut graph =
-        rewriter.rewrite(halved.as_ref().unwrap_or(&original.graph), None).map_err(blame)?;
-    if variant.is_half {
-        graph = rewriter.store_halves(&graph, None).map_err(blame)?;
-    }
+    let graph = if variant.is_half {
+        let halved =
+            half::convert(original, &settings, &mut rewriter.builder, &mut rewriter.reasons)
+                .map_err(blame)?;
+        let graph = rewrite(&mut rewriter, &halved, None).map_err(blame)?;
+        store_halves(&mut rewriter, &graph, None).map_err(blame)?
+    } else {
+        rewrite(&mut rewriter, &original.graph, None).map_err(blame)?
+    };
     let idle = (rewriter.replaced_count == 0).then(|| nothing_to_do(&rewriter));
-    if let Some(problem) = idle.as_ref().filter(|_| !variant.is_of_set) {
+    if !variant.is_of_set
+        && let Some(problem) = &idle
+    {
         return Err(Error::input(input, problem));
     }
     let mut model = original.with_graph(graph);
@@ -93,10 +100,12 @@ fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Resu
     let Rewriter { builder, mut store, left_alone, .. } = { rewriter };
     store.close();
     complete(&mut model, builder, ir_version);
-    let (before, after) = (report::count_ops(&original.graph), report::count_ops(&model.graph));
+    let before = report::count_ops(&original.graph);
+    let after = report::count_ops(&model.graph);
     let notes = report::notes(&model.graph, &store);
 
-    let (name, beside) = (input.file_stem().unwrap_or_default(), input.with_file_name("./"));
+    let name = input.file_stem().unwrap_or_default();
+    let beside = input.with_file_name("./");
     let path = match variant.web_suffix {
         Some(suffix) => web_file(name, output.unwrap_or(&beside), suffix),
         None => output_file(name, output.unwrap_or(&beside), variant.name, "onnx"),

@@ -1,6 +1,6 @@
 //! Matches the operands of a MatMul or Gemm in QDQ form.
 
-use super::rewrite::NodeRefusal;
+use super::rewriter::NodeRefusal;
 use crate::container::onnx::scope::{LONGEST_CHAIN, Scope, ValueDefinition, swaps_last_axes};
 use crate::container::onnx::{DataType, Node, OnnxTensor};
 
@@ -121,7 +121,9 @@ impl<'g> QuantizedWeight<'g> {
         scope: &Scope<'g>,
     ) -> Result<Self, NodeRefusal> {
         // Each node is kept with whether its tensor is transposed from [K, N].
-        let (mut dequantize, mut quantize, mut clips) = (None, None, Vec::new());
+        let mut dequantize = None;
+        let mut quantize = None;
+        let mut clips = Vec::new();
         let mut found = None;
         for _ in 0..LONGEST_CHAIN {
             let node = match scope.resolve(name) {
@@ -193,7 +195,8 @@ fn clipped<'g>(
             .map(|name| constant_numbers(name, scope).map(|it| it[0].clamp(-128.0, 255.0) as i16))
             .transpose()
     };
-    let (min, max) = (bound(1)?.unwrap_or(i16::MIN), bound(2)?.unwrap_or(i16::MAX));
+    let min = bound(1)?.unwrap_or(i16::MIN);
+    let max = bound(2)?.unwrap_or(i16::MAX);
     Ok((low.max(min).min(max), high.max(min).min(max)))
 }
 

@@ -6,7 +6,6 @@
 
 use std::ops::RangeInclusive;
 
-use super::rewrite::Rewriter;
 use crate::format::Format;
 use crate::io::Span;
 
@@ -41,6 +40,18 @@ pub struct SymmetricCodes {
 }
 
 impl SymmetricCodes {
+    /// `is_narrow` keeps them within [`SAFE_CODES`].
+    pub fn new(is_narrow: bool, is_unsigned: bool) -> Self {
+        Self {
+            high: if is_narrow { *SAFE_CODES.end() } else { 127 },
+            zero_point: if is_unsigned { UINT8_OFFSET } else { 0 },
+        }
+    }
+
+    pub fn can_saturate(self) -> bool {
+        self.is_signed() && range_can_saturate((-self.high, self.high))
+    }
+
     pub fn is_signed(self) -> bool {
         self.zero_point == 0
     }
@@ -48,20 +59,5 @@ impl SymmetricCodes {
     pub fn format(self) -> Format {
         let Self { high, zero_point } = self;
         Format::Int8 { low: zero_point - high, high: zero_point + high, signed: self.is_signed() }
-    }
-}
-
-impl Rewriter<'_> {
-    /// The codes for a weight. `meets_uint8` says that uint8 activations may be multiplied by it.
-    pub fn symmetric_codes(&self, meets_uint8: bool) -> SymmetricCodes {
-        let options = self.settings.options;
-        let high = if options.reduce_range { *SAFE_CODES.end() } else { 127 };
-        let is_unsigned = meets_uint8 && !options.reduce_range && !options.signed_weights;
-        SymmetricCodes { high, zero_point: if is_unsigned { UINT8_OFFSET } else { 0 } }
-    }
-
-    /// Records that uint8 activations are multiplied with these codes, for [`WARNING`].
-    pub fn note_uint8_product(&mut self, codes: SymmetricCodes) {
-        self.can_saturate |= codes.is_signed() && range_can_saturate((-codes.high, codes.high));
     }
 }

@@ -120,7 +120,8 @@ impl Store {
         scale_type: DataType,
         flat_rows: bool,
     ) -> Result<WeightNames, Fault> {
-        let (rows, groups) = (lines.rows, lines.columns.div_ceil(nbits.group_len));
+        let rows = lines.rows;
+        let groups = lines.columns.div_ceil(nbits.group_len);
         let (packing, code_type, [code_shape, scale_shape, zero_point_shape]) = if nbits.standard {
             let shapes =
                 [lines.columns, groups, groups].map(|columns| shape_in(lines.order, rows, columns));
@@ -155,7 +156,8 @@ impl Store {
         let count = lines.rows * lines.columns;
         let plane =
             |field| Filling::Plane(Plane { field, packing: Packing::Flat(Order::RowMajor) });
-        let (bytes, blocks) = ([count / 2], [count / rtn.group_len()]);
+        let bytes = [count / 2];
+        let blocks = [count / rtn.group_len()];
         let operands: Vec<Operand> = vec![
             ("Bnb4", &bytes, DataType::U8, plane(Field::Codes)),
             ("absmax", &blocks, scale_type, plane(Field::Scales)),
@@ -207,7 +209,8 @@ impl Store {
         let key = Key { tensor: tensor.id, rows, order, format, directions, given_scales };
         let index = *self.known.entry(key).or_insert(self.weights.len());
         if index == self.weights.len() {
-            let (first_part, mut bytes) = (builder.initializers.len(), 0);
+            let first_part = builder.initializers.len();
+            let mut bytes = 0;
             for (index, (suffix, shape, data_type, filling)) in (first_part..).zip(&operands) {
                 let len = match filling {
                     Filling::Plane(plane) => plane.bytes(format, rows, columns),
@@ -262,7 +265,8 @@ impl Store {
     ) -> Result<OnnxName, Fault> {
         let values = tensor.raw()?;
         Ok(builder.once(format!("F16 of {} {name}", tensor.id), |builder| {
-            let (index, len) = (builder.initializers.len(), 2 * tensor.element_count());
+            let index = builder.initializers.len();
+            let len = 2 * tensor.element_count();
             let mut source = tensor.clone();
             source.name = name.into();
             self.halves.push((source, values, index));
@@ -296,7 +300,8 @@ impl Store {
 impl Encoded {
     fn tasks(&self, place_of: impl Fn(usize) -> Option<Destination>) -> Vec<Task> {
         let count = usize::from(self.directions).max(1);
-        let (rows, columns) = (self.rows / count, self.columns);
+        let rows = self.rows / count;
+        let columns = self.columns;
         let stored =
             |rows, columns| Matrix::stored(self.values.clone(), self.source_format, rows, columns);
         let whole = match self.order {

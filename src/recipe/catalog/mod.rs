@@ -97,13 +97,15 @@ impl ContainerKind {
 impl Type {
     /// By a name in any letter case, or by its number in GGUF.
     pub fn named(name: &str) -> impl Iterator<Item = &'static Self> {
-        let has_id = |it: &&Self| it.gguf().is_some_and(|it| name.parse() == Ok(it.id));
-        let has_name = move |it: &&Self| it.names.iter().any(|it| it.eq_ignore_ascii_case(name));
-        TYPES.iter().find(has_id).into_iter().chain(TYPES.iter().filter(has_name))
+        let has_id = |known: &&Self| known.gguf().is_some_and(|gguf| name.parse() == Ok(gguf.id));
+        let has_name =
+            move |known: &&Self| known.names.iter().any(|own| own.eq_ignore_ascii_case(name));
+        let by_id = TYPES.iter().find(has_id);
+        by_id.into_iter().chain(TYPES.iter().filter(has_name))
     }
 
     pub fn all_for(container: ContainerKind) -> impl Iterator<Item = &'static Self> {
-        TYPES.iter().filter(move |it| it.container() == Some(container))
+        TYPES.iter().filter(move |known| known.container() == Some(container))
     }
 
     pub fn name(&self) -> &'static str {

@@ -55,8 +55,10 @@ impl AceStepMix {
             return Some((Q6_K, "embedding"));
         }
         let is_sensitive = name.contains("v_proj.weight") || name.contains("down_proj.weight");
-        let layer = LayerName::of(&name).filter(|it| is_sensitive && it.stack.ends_with("layers"));
-        let layer = layer.map(|it| it.index);
+        let layer = match LayerName::of(&name) {
+            Some(layer) if is_sensitive && layer.stack.ends_with("layers") => Some(layer.index),
+            _ => None,
+        };
         let in_first_four = layer.is_some_and(|layer| layer < 4);
         let in_spread = layer.is_some_and(|layer| {
             layer < self.layers / 9

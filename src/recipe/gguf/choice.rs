@@ -1,7 +1,5 @@
 //! What becomes of one tensor.
 
-use super::Recipe;
-use super::importance::Importance;
 use crate::container::gguf::GgufTensor;
 use crate::error::terms::{
     ALLOW_REQUANTIZE, CALIBRATE, CALIBRATION, IMATRIX, RECIPE, TENSOR_TYPES,
@@ -19,7 +17,7 @@ impl GgufChoice<'_> {
         self.to != self.tensor.format()
     }
 
-    /// The entry, if the format has a use for it.
+    /// Its imatrix entry, if the format has a use for it.
     pub fn importance(&self) -> Option<&[f32]> {
         self.entry.filter(|_| self.is_conversion() && self.to.uses_importance())
     }
@@ -28,7 +26,7 @@ impl GgufChoice<'_> {
         self.is_conversion() && self.tensor.format().is_quantized()
     }
 
-    /// Its format would ruin it without an imatrix entry, and it has none.
+    /// Whether its format is unusable without an imatrix entry, and it has none.
     pub fn lacks_importance(&self, file_type: FileType) -> bool {
         file_type.needs_importance_for(self.to)
             && !matches!(Role::of(&self.tensor.name()), Role::Embedding | Role::Output)
@@ -41,14 +39,17 @@ impl GgufChoice<'_> {
         allows_requantizing: bool,
         ignores_overrides: bool,
     ) -> Result<()> {
-        let (name, from, to) = (self.tensor.name(), self.tensor.format(), self.to);
+        let name = self.tensor.name();
+        let from = self.tensor.format();
+        let to = self.to;
         let problem = if self.requantizes() && !allows_requantizing {
             format!(
                 "tensor '{name}' is already {from}; start from an F32, F16 or BF16 model, or pass {ALLOW_REQUANTIZE}"
             )
         } else if self.lacks_importance(file_type) {
             // The suggestion may be pasted into a shell, so it takes no other character from a model.
-            let pattern = name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '_', ".");
+            let pattern =
+                name.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_', ".");
             let remedy = match self.reason.chooser() {
                 _ if ignores_overrides => {
                     format!("a {RECIPE} with the rule name = '{pattern}', type = 'Q4_K'")
@@ -72,37 +73,16 @@ impl GgufChoice<'_> {
     }
 }
 
-impl Recipe {
-    /// `tensors` are in the order of the output.
-    pub fn choose_all<'a>(
-        &mut self,
-        tensors: &'a [GgufTensor],
-        importance: Option<&'a Importance>,
-        has_target: bool,
-    ) -> Result<Vec<GgufChoice<'a>>> {
-        let choose = |tensor: &'a GgufTensor| {
-            let mut choice = self.decide(tensor);
-            if choice.is_conversion() || (choice.reason.is_open() && has_target) {
-                choice.entry = importance.map(|it| it.of(tensor)).transpose()?.flatten();
-                if importance.is_none() && choice.lacks_importance(self.file_type) {
-                    return Err(needs_imatrix(self.file_type, &choice));
-                }
-                choice.check(self.file_type, self.allows_requantizing, self.ignores_overrides)?;
-            }
-            Ok(choice)
-        };
-        tensors.iter().map(choose).collect()
-    }
-}
-
-fn needs_imatrix(file_type: FileType, GgufChoice { tensor, to, .. }: &GgufChoice) -> Error {
+/// The error for a job that has no imatrix at all.
+pub fn needs_imatrix(file_type: FileType, GgufChoice { tensor, to, .. }: &GgufChoice) -> Error {
     let name = tensor.name();
-    let needer = match file_type.needs_imatrix() {
-        true => file_type.name(),
-        false => format!("{to} for tensor '{name}'"),
+    let subject = if file_type.needs_imatrix() {
+        file_type.name()
+    } else {
+        format!("{to} for tensor '{name}'")
     };
     let problem = format!(
-        "{needer} needs an imatrix; make one with {CALIBRATE} and pass it as {IMATRIX}, or do both at once with a text as {CALIBRATION}"
+        "{subject} needs an imatrix; make one with {CALIBRATE} and pass it as {IMATRIX}, or do both at once with a text as {CALIBRATION}"
     );
     Error::input(tensor.path(), problem).in_tensor(&name)
 }

@@ -7,17 +7,20 @@ use crate::recipe::catalog::{ContainerKind, FileType, GgufType, TYPES, Type};
 impl FileType {
     /// Takes a name or an alias in any letter case, or a number.
     pub fn from_name(name: &str) -> Result<Self> {
-        let known =
-            Type::all_for(ContainerKind::Gguf).flat_map(|it| it.names).map(|it| it.to_string());
-        let found = Type::named(name).find_map(Type::gguf);
-        found.map(|it| it.file_type).ok_or_else(|| Error::unknown_type(name, known))
+        if let Some(found) = Type::named(name).find_map(Type::gguf) {
+            return Ok(found.file_type);
+        }
+        let known = Type::all_for(ContainerKind::Gguf).flat_map(|known| known.names);
+        Err(Error::unknown_type(name, known.map(|name| name.to_string())))
     }
 
     /// The plainest type with this base, as a label for a mix that has no name.
     pub fn around(format: Format) -> Option<Self> {
-        let named = Self::from_name(&format.to_string()).ok();
-        let mut all = TYPES.iter().filter_map(Type::gguf);
-        named.or(all.find(|it| it.base == format).map(|it| it.file_type))
+        if let Ok(namesake) = Self::from_name(&format.to_string()) {
+            return Some(namesake);
+        }
+        let first = TYPES.iter().filter_map(Type::gguf).find(|known| known.base == format)?;
+        Some(first.file_type)
     }
 
     /// The table starts with the file types, in their order.
@@ -50,7 +53,8 @@ impl FileType {
         self.definition().base
     }
 
-    /// Publishers name some mixes that are one of llama-quantize's with Q8_0 at both ends.
+    /// For a mix that publishers have named, such as Q4_K_L: the one of llama-quantize's that it
+    /// equals, but for Q8_0 in the token embedding and the output head.
     pub fn without_large_ends(self) -> Option<Self> {
         match self {
             Self::Q6_K_L => Some(Self::Q6_K),
@@ -76,7 +80,9 @@ impl FileType {
 
 /// A format for single tensors. The aliases of a file type serve for its base.
 pub fn tensor_format(name: &str) -> Result<Format> {
-    let is_alias = |it: FileType| it.names()[1..].iter().any(|it| it.eq_ignore_ascii_case(name));
+    let is_alias = |file_type: FileType| {
+        file_type.names()[1..].iter().any(|alias| alias.eq_ignore_ascii_case(name))
+    };
     Format::from_name(name, Format::GGUF_TARGETS.into_iter()).or_else(|unknown| {
         match FileType::from_name(name) {
             Ok(file_type) if is_alias(file_type) => Ok(file_type.base()),

@@ -2,48 +2,116 @@
 //!
 //! They are too small to be worth it, too sensitive, or not used in a matrix product.
 
+use super::name_parts::NameParts;
 use crate::container::gguf::GgufTensor;
-use crate::model::has_part;
 
-/// As of build 9222.
-const PARTS: &str = "_norm.weight ffn_gate_inp.weight altup laurel per_layer_model_proj ssm_conv1d
-    shortconv.conv.weight attn_rel_b.weight .position_embd sam.pos_embd sam.neck. sam.net_ .rel_pos
-    .patch_embd .patch_merger";
+/// Those of llama.cpp's build 9222.
+const PARTS: NameParts = NameParts::anywhere(&[
+    "_norm.weight",
+    "ffn_gate_inp.weight",
+    "altup",
+    "laurel",
+    "per_layer_model_proj",
+    "ssm_conv1d",
+    "shortconv.conv.weight",
+    "attn_rel_b.weight",
+    ".position_embd",
+    "sam.pos_embd",
+    "sam.neck.",
+    "sam.net_",
+    ".rel_pos",
+    ".patch_embd",
+    ".patch_merger",
+]);
 
 /// RWKV's, as `time_mix_<part>.weight`.
-const TIME_MIX_PARTS: &str = "first w0 w1 w2 v0 v1 v2 a0 a1 a2 g1 g2 decay_w1 decay_w2 lerp_fused";
+const TIME_MIX_PARTS: &[&str] = &[
+    "first",
+    "w0",
+    "w1",
+    "w2",
+    "v0",
+    "v1",
+    "v2",
+    "a0",
+    "a1",
+    "a2",
+    "g1",
+    "g2",
+    "decay_w1",
+    "decay_w2",
+    "lerp_fused",
+];
 
 /// Those that later builds add for every architecture.
-const LATER_PARTS: &str = "ffn_gate_tid2eid.weight engram_gate.weight indexer.k_proj.weight
-    indexer.q_proj.weight conv2d_spatial.weight conv_dw ^a.conv1d. ^a.gen.wav.quant. a.rvq.codebook
-    mm.a.code_embd";
+const LATER_PARTS: NameParts = NameParts {
+    anywhere: &[
+        "ffn_gate_tid2eid.weight",
+        "engram_gate.weight",
+        "indexer.k_proj.weight",
+        "indexer.q_proj.weight",
+        "conv2d_spatial.weight",
+        "conv_dw",
+        "a.rvq.codebook",
+        "mm.a.code_embd",
+    ],
+    at_start: &["a.conv1d.", "a.gen.wav.quant."],
+};
 
 /// Those that later builds add for one architecture. Build 9222 knows none of these.
-fn parts_for(architecture: &str) -> &'static str {
+fn parts_for(architecture: &str) -> NameParts {
     match architecture {
-        "glm5-next" => {
-            "hc_ indexer.attn_q_b indexer.attn_k indexer.proj indexer_compressor_gate
-            indexer_compressor_ape ssm_f_a.weight ssm_f_b.weight ssm_g_a.weight ssm_g_b.weight
-            ssm_beta.weight attn_kv_a_mqa.weight attn_k_b.weight attn_v_b.weight"
-        }
-        "hy_v4_flash" => "engram_kv_b.weight engram_hc_scale.weight indexer_compressor_ape.weight",
-        "inkling" => "shortconv_ attn_rel_proj.weight",
-        "inkling2" | "inkling2-loop" => {
-            "_conv.weight _clip.weight _res_query.weight attn_rel_bias.weight .loop_"
-        }
-        "kimi-k31" => "indexer.attn_q_b indexer.attn_k indexer.proj",
-        "limite" => "attn_gate.weight attn_ve_gate.weight mudd_",
-        "metis16" => "^depth_mem_ ^cont_ stream_embd attn_pass_lora ffn_exp_embd hc_",
-        "raon1-mini" => "hc_ ssm_f_a.weight ssm_f_b.weight ssm_beta.weight ssm_rda.weight",
-        "vllm-decision2" => "^decision.",
-        "xing4_0" => "hc_",
-        "zaya1" => "ffn_router_ cca_conv_grp",
-        _ => "",
+        "glm5-next" => NameParts::anywhere(&[
+            "hc_",
+            "indexer.attn_q_b",
+            "indexer.attn_k",
+            "indexer.proj",
+            "indexer_compressor_gate",
+            "indexer_compressor_ape",
+            "ssm_f_a.weight",
+            "ssm_f_b.weight",
+            "ssm_g_a.weight",
+            "ssm_g_b.weight",
+            "ssm_beta.weight",
+            "attn_kv_a_mqa.weight",
+            "attn_k_b.weight",
+            "attn_v_b.weight",
+        ]),
+        "hy_v4_flash" => NameParts::anywhere(&[
+            "engram_kv_b.weight",
+            "engram_hc_scale.weight",
+            "indexer_compressor_ape.weight",
+        ]),
+        "inkling" => NameParts::anywhere(&["shortconv_", "attn_rel_proj.weight"]),
+        "inkling2" | "inkling2-loop" => NameParts::anywhere(&[
+            "_conv.weight",
+            "_clip.weight",
+            "_res_query.weight",
+            "attn_rel_bias.weight",
+            ".loop_",
+        ]),
+        "kimi-k31" => NameParts::anywhere(&["indexer.attn_q_b", "indexer.attn_k", "indexer.proj"]),
+        "limite" => NameParts::anywhere(&["attn_gate.weight", "attn_ve_gate.weight", "mudd_"]),
+        "metis16" => NameParts {
+            anywhere: &["stream_embd", "attn_pass_lora", "ffn_exp_embd", "hc_"],
+            at_start: &["depth_mem_", "cont_"],
+        },
+        "raon1-mini" => NameParts::anywhere(&[
+            "hc_",
+            "ssm_f_a.weight",
+            "ssm_f_b.weight",
+            "ssm_beta.weight",
+            "ssm_rda.weight",
+        ]),
+        "vllm-decision2" => NameParts { anywhere: &[], at_start: &["decision."] },
+        "xing4_0" => NameParts::anywhere(&["hc_"]),
+        "zaya1" => NameParts::anywhere(&["ffn_router_", "cca_conv_grp"]),
+        _ => NameParts::anywhere(&[]),
     }
 }
 
 pub fn has_kept_part(name: &str) -> bool {
-    has_part(name, PARTS)
+    PARTS.occur_in(name)
 }
 
 /// Why a tensor is copied whatever the type, if it is.
@@ -55,8 +123,8 @@ pub fn reason_to_keep(architecture: &str, tensor: &GgufTensor) -> Option<&'stati
     } else if !name.ends_with("weight") {
         Some("not a weight")
     } else if matches!(&*name, "position_embd.weight" | "token_types.weight")
-        || [PARTS, LATER_PARTS, parts_for(architecture)].iter().any(|parts| has_part(&name, parts))
-        || (name.contains("time_mix_") && TIME_MIX_PARTS.split(' ').any(is_kept_time_mix))
+        || [PARTS, LATER_PARTS, parts_for(architecture)].iter().any(|parts| parts.occur_in(&name))
+        || (name.contains("time_mix_") && TIME_MIX_PARTS.iter().any(is_kept_time_mix))
     {
         Some("a kind that llama.cpp keeps")
     } else {

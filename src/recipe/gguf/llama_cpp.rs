@@ -1,10 +1,11 @@
 //! llama-quantize's mixes, from its `llama_tensor_get_type`: which tensors get more bits than the
 //! base format, or fewer.
 
+use super::name_parts::NameParts;
 use crate::container::gguf::{GgufTensor, Metadata, WrongKind};
 use crate::format::Format;
 use crate::format::Format::*;
-use crate::model::{LayerName, Role, has_part};
+use crate::model::{LayerName, Role};
 use crate::recipe::catalog::FileType as Type;
 
 /// Asked about each tensor in the order of the output, since some rules go by running counts.
@@ -14,16 +15,18 @@ pub struct LlamaCppMix {
     /// What the user wants for the output layer, which a tied embedding then gets too.
     output_format: Option<Format>,
     layers: usize,
+    /// llama-quantize has special rules for 8, which is Mixtral's count.
     experts: usize,
-    /// At least four query heads share each value head, so more bits there cost little.
-    grouped: bool,
+    /// GQA with at least four query heads for each KV head, so more bits in `attn_v` cost little.
+    has_wide_gqa: bool,
     is_falcon: bool,
-    /// llama.cpp classes the model as 70B, where eight heads share each value head.
+    /// llama.cpp classes the model as 70B, where eight query heads share each KV head.
     is_70b: bool,
     /// Parts of the names of small, sensitive tensors that every mix stores as Q8_0.
-    eight_bit_parts: &'static str,
-    /// The embedding serves as the output layer too.
+    eight_bit_parts: NameParts,
+    /// There is no `output.weight`: the LM head is tied to the embedding.
     tied: bool,
+    /// How many `attn_v` tensors there are.
     value_count: usize,
     /// How many tensors of each role the mix has been asked about.
     seen: [usize; Role::Other as usize + 1],
@@ -40,7 +43,7 @@ impl LlamaCppMix {
         let architecture = metadata.architecture();
         let layers = metadata.hyperparameter("block_count")?.unwrap_or(0);
         let heads = metadata.hyperparameter("attention.head_count")?.unwrap_or(0);
-        let value_heads = metadata.hyperparameter("attention.head_count_kv")?.unwrap_or(heads);
+        let kv_heads = metadata.hyperparameter("attention.head_count_kv")?.unwrap_or(heads);
         let with_role =
             |role| tensors.iter().filter(|tensor| Role::of(&tensor.name()) == role).count();
         Ok(Self {
@@ -49,18 +52,18 @@ impl LlamaCppMix {
             output_format,
             layers,
             experts: metadata.hyperparameter("expert_count")?.unwrap_or(0),
-            grouped: heads.checked_div(value_heads) >= Some(4),
+            has_wide_gqa: heads.checked_div(kv_heads) >= Some(4),
             is_falcon: architecture == "falcon",
             is_70b: layers == 80
                 && match &*architecture {
-                    "llama" => heads != value_heads,
+                    "llama" => heads != kv_heads,
                     other => matches!(other, "qwen2" | "deci" | "olmo"),
                 },
-            eight_bit_parts: match &*architecture {
-                "glm5-next" => "attn_q_a attn_q_b nextn.eh_proj",
-                "muse-spark" => "ffn_latent attn_gate.weight",
-                _ => "",
-            },
+            eight_bit_parts: NameParts::anywhere(match &*architecture {
+                "glm5-next" => &["attn_q_a", "attn_q_b", "nextn.eh_proj"],
+                "muse-spark" => &["ffn_latent", "attn_gate.weight"],
+                _ => &[],
+            }),
             tied: with_role(Role::Output) == 0,
             value_count: with_role(Role::Value),
             seen: [0; _],
@@ -73,11 +76,11 @@ impl LlamaCppMix {
         let role = Role::of(&name);
         let count = self.seen[role as usize];
         self.seen[role as usize] += 1;
-        // With experts a layer may have several tensors of one role, so counting would mislead.
+        // In a MoE a layer may have several tensors of one role, so counting would mislead.
         let layer = LayerName::in_gguf(&name).filter(|_| self.experts > 1).unwrap_or(count);
 
         let format = match role {
-            Role::Other if has_part(&name, self.eight_bit_parts) => Q8_0,
+            Role::Other if self.eight_bit_parts.occur_in(&name) => Q8_0,
             Role::Output => self.output(tensor),
             Role::Embedding if self.tied => {
                 return Some((self.output(tensor), "tied embedding"));
@@ -98,21 +101,21 @@ impl LlamaCppMix {
         Some((format, reason_for(role)))
     }
 
-    /// The lattice mixes below IQ3, which have rules of their own.
+    /// The IQ1 and IQ2 mixes, which have rules of their own.
     fn is_under_three_bits(&self) -> bool {
         matches!(self.file_type.base(), IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S)
     }
 
     fn under_three_bits(&self, role: Role, count: usize) -> Option<Format> {
-        let is_roomy = matches!(self.file_type, Type::IQ2_S | Type::IQ2_M);
-        let raised = if is_roomy { IQ3_S } else { Q2_K };
+        let is_larger_iq2 = matches!(self.file_type, Type::IQ2_S | Type::IQ2_M);
+        let raised = if is_larger_iq2 { IQ3_S } else { Q2_K };
         match role {
-            Role::Value if self.grouped || self.experts >= 4 => Some(Q4_K),
+            Role::Value if self.has_wide_gqa || self.experts >= 4 => Some(Q4_K),
             Role::Value | Role::Embedding => Some(raised),
             Role::Key if self.experts == 8 => Some(Q4_K),
             Role::Down if count < self.layers / 8 => Some(raised),
             Role::AttentionOutput if self.experts == 8 => Some(Q5_K),
-            Role::AttentionOutput if is_roomy => Some(IQ3_S),
+            Role::AttentionOutput if is_larger_iq2 => Some(IQ3_S),
             Role::AttentionOutput if matches!(self.file_type, Type::IQ1_S | Type::IQ1_M) => {
                 Some(IQ2_XXS)
             }
@@ -142,7 +145,7 @@ impl LlamaCppMix {
         let format = match self.file_type {
             _ if self.experts == 8 => Q8_0,
             Type::Q2_K | Type::Q2_K_S | Type::IQ3_XXS | Type::IQ3_XS | Type::IQ3_S
-                if self.grouped =>
+                if self.has_wide_gqa =>
             {
                 Q4_K
             }
@@ -151,7 +154,7 @@ impl LlamaCppMix {
             Type::Q3_K_M if count < 2 => Q5_K,
             Type::Q3_K_M | Type::IQ3_M => Q4_K,
             Type::Q3_K_L => Q5_K,
-            Type::IQ4_NL | Type::IQ4_XS if self.grouped => Q5_K,
+            Type::IQ4_NL | Type::IQ4_XS if self.has_wide_gqa => Q5_K,
             Type::Q4_K_S if count < 4 => Q5_K,
             Type::Q4_K_M | Type::Q5_K_M if uses_more_bits(count, self.value_count) => Q6_K,
             other => other.base(),
@@ -185,8 +188,8 @@ impl LlamaCppMix {
     }
 
     fn down(&self, layer: usize) -> Option<Format> {
-        let (in_first_eighth, in_first_sixteenth) =
-            (layer < self.layers / 8, layer < self.layers / 16);
+        let in_first_eighth = layer < self.layers / 8;
+        let in_first_sixteenth = layer < self.layers / 16;
         let favoured = uses_more_bits(layer, self.layers);
         match self.file_type {
             Type::Q2_K => Some(Q3_K),

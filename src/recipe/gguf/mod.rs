@@ -8,6 +8,7 @@ mod generic;
 mod importance;
 mod kept;
 mod llama_cpp;
+mod name_parts;
 mod prune;
 mod target;
 pub mod typical;
@@ -87,8 +88,8 @@ pub struct Recipe {
     ignores_overrides: bool,
     file: RecipeFile<Format>,
     mix: Mix,
-    /// The tensors that an option or a rule has converted, though the base would spare them.
-    forced: Vec<String>,
+    /// The tensors that stay as they are against an option or a rule, for their reader's sake.
+    overruled: Vec<String>,
 }
 
 impl Recipe {
@@ -160,7 +161,7 @@ impl Recipe {
             ignores_overrides,
             file,
             mix,
-            forced: Vec::new(),
+            overruled: Vec::new(),
         })
     }
 
@@ -180,20 +181,50 @@ impl Recipe {
             && !matches!(&self.mix, Mix::AceStep(mix) if mix.is_vae)
     }
 
+    /// `tensors` are in the order of the output.
+    pub fn choose_all<'a>(
+        &mut self,
+        tensors: &'a [GgufTensor],
+        importance: Option<&'a Importance>,
+        has_target: bool,
+    ) -> Result<Vec<GgufChoice<'a>>> {
+        let mut choices = Vec::new();
+        for tensor in tensors {
+            let mut choice = self.decide(tensor);
+            if choice.is_conversion() || (choice.reason.is_open() && has_target) {
+                if let Some(importance) = importance {
+                    choice.entry = importance.of(tensor)?;
+                } else if choice.lacks_importance(self.file_type) {
+                    return Err(choice::needs_imatrix(self.file_type, &choice));
+                }
+                choice.check(self.file_type, self.allows_requantizing, self.ignores_overrides)?;
+            }
+            choices.push(choice);
+        }
+        Ok(choices)
+    }
+
     /// To be called for each tensor in the order of the output.
     pub fn decide<'a>(&mut self, tensor: &'a GgufTensor) -> GgufChoice<'a> {
         let (mut to, mut reason) = match self.kept(tensor) {
             Some((format, kind)) => (format, Reason::Kept(kind)),
             None => self.choose(tensor),
         };
+        if let Mix::Generic(reader) = &self.mix
+            && (to != tensor.format() || reason.is_open())
+            && let Some(kind) = reader.reason_to_keep(tensor, to)
+        {
+            if !reason.is_open() {
+                self.overruled.push(tensor.name().into());
+            }
+            (to, reason) = (tensor.format(), Reason::Kept(kind));
+        }
         if !to.fits(tensor.shape[0]) {
             reason =
                 Reason::Fallback { columns: tensor.shape[0], wanted: to, chosen_by: reason.into() };
             to = self.fallback(tensor, to);
         }
-        if to != tensor.format() && self.spared(tensor, to).is_some() {
-            self.forced.push(tensor.name().into());
-        }
+
         GgufChoice { tensor, to, reason, entry: None }
     }
 
@@ -221,15 +252,10 @@ impl Recipe {
                 Some(as_it_is("already quantized"))
             }
             Mix::AceStep(mix) => mix.kept(tensor),
-            Mix::Generic(_) => generic::reason_to_keep(tensor).map(as_it_is),
+            // What may not even become F32 may become nothing else.
+            Mix::Generic(reader) => reader.reason_to_keep(tensor, Format::F32).map(as_it_is),
         };
         by_base.or((!tensor.format().holds_weights()).then(|| as_it_is("not F32, F16 or BF16")))
-    }
-
-    /// Why the base would not give a tensor this format, though an option or a rule may.
-    fn spared(&self, tensor: &GgufTensor, format: Format) -> Option<&'static str> {
-        let Mix::Generic(reader) = &self.mix else { return None };
-        reader.reason_to_spare(tensor, format)
     }
 
     fn by_options(&self, tensor: &GgufTensor) -> Option<(Format, Reason)> {
@@ -264,11 +290,11 @@ impl Recipe {
             Mix::Generic(_) => None,
         };
         let base = self.file_type.base();
-        let spared = self.spared(tensor, base).map(|kind| (tensor.format(), Reason::Kept(kind)));
+
         let mixed = mixed.filter(|it| it.0 != base).map(|(to, kind)| (to, Reason::Mix(kind)));
         let by_rule = self.file.choose(&tensor.name(), &tensor.shape);
         let by_rule = by_rule.map(|(to, rule)| (to.unwrap_or(tensor.source_format()), rule));
-        by_rule.or(spared).or(mixed).unwrap_or((base, Reason::BaseType))
+        by_rule.or(mixed).unwrap_or((base, Reason::BaseType))
     }
 
     /// The text of a recipe that makes these same choices.
@@ -282,19 +308,17 @@ impl Recipe {
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
-        let forced = (!self.forced.is_empty()).then(|| {
-            let names = some_of(&self.forced);
-            format!(
-                "an option or a rule converts {names}, which the model's reader may need as floats"
-            )
-        });
+        let overruled = (!self.overruled.is_empty()).then(|| {
+let names = some_of(&self.overruled);
+format!("an option or a rule is ignored for {names}, which the model's reader may need as floats")
+});
         let mut unused: Vec<_> = self.selection.warnings().collect();
         if self.ignores_overrides && !unused.is_empty() {
             unused = vec![format!(
                 "as in llama-quantize, {TENSOR_TYPES} is ignored under {PURE} or a float type; a recipe's rules are not"
             )];
         }
-        unused.into_iter().chain(self.file.warnings()).chain(forced)
+        unused.into_iter().chain(self.file.warnings()).chain(overruled)
     }
 }
 

@@ -11,7 +11,9 @@ use crate::model::LayerName;
 const NOT_PER_LAYER: [&str; 4] = ["general.", "tokenizer.", "dimension_sections", "labels"];
 
 pub struct Pruning {
+    /// Those to drop.
     layers: BTreeSet<usize>,
+    /// The first layer that was asked for and that the model does not have.
     absent: Option<usize>,
     was_asked: bool,
 }
@@ -21,7 +23,7 @@ impl Pruning {
     pub fn new(model: &Gguf, wanted: &[usize]) -> Result<Self> {
         let is_in_other_stack = |tensor: &GgufTensor| {
             LayerName::of(&tensor.name())
-                .is_some_and(|it| it.stack != "blk" && it.stack.ends_with("blk"))
+                .is_some_and(|layer| layer.stack != "blk" && layer.stack.ends_with("blk"))
         };
         let present = layers_of(&model.tensors);
         if !wanted.is_empty() && (present.is_empty() || model.tensors.iter().any(is_in_other_stack))
@@ -41,9 +43,11 @@ impl Pruning {
     /// The new name, unless the tensor is in a layer that goes.
     pub fn rename(&self, name: &str) -> Option<String> {
         let Some(layer) = LayerName::in_gguf(name) else { return Some(name.into()) };
+        if self.layers.contains(&layer) {
+            return None;
+        }
         let new_layer = layer - self.layers.range(..layer).count();
-        (!self.layers.contains(&layer))
-            .then(|| name.replacen(&format!("blk.{layer}."), &format!("blk.{new_layer}."), 1))
+        Some(name.replacen(&format!("blk.{layer}."), &format!("blk.{new_layer}."), 1))
     }
 
     pub fn tensors(&self, tensors: &[GgufTensor]) -> Vec<GgufTensor> {

@@ -9,7 +9,7 @@ use crate::recipe::options::Options;
 
 const BLOCKS: u32 = 32;
 const WIDTH: usize = 4096;
-const KEY_WIDTH: usize = 1024;
+const KV_WIDTH: usize = 1024;
 const FFN_WIDTH: usize = 14336;
 const VOCABULARY: usize = 128_256;
 
@@ -21,7 +21,8 @@ pub fn bits_per_weight(file_type: FileType) -> Option<f64> {
     metadata.set("llama.attention.head_count", Value::u32(32));
     metadata.set("llama.attention.head_count_kv", Value::u32(8));
 
-    let (tensors, has_imatrix) = (matrices(), file_type.needs_imatrix());
+    let tensors = matrices();
+    let has_imatrix = file_type.needs_imatrix();
     let mut recipe =
         Recipe::new("".as_ref(), &metadata, &tensors, file_type, has_imatrix, &Options::default())
             .ok()?;
@@ -34,8 +35,8 @@ pub fn bits_per_weight(file_type: FileType) -> Option<f64> {
 fn matrices() -> Vec<GgufTensor> {
     let of_block = [
         ("attn_q", [WIDTH, WIDTH]),
-        ("attn_k", [WIDTH, KEY_WIDTH]),
-        ("attn_v", [WIDTH, KEY_WIDTH]),
+        ("attn_k", [WIDTH, KV_WIDTH]),
+        ("attn_v", [WIDTH, KV_WIDTH]),
         ("attn_output", [WIDTH, WIDTH]),
         ("ffn_gate", [WIDTH, FFN_WIDTH]),
         ("ffn_up", [WIDTH, FFN_WIDTH]),

@@ -81,8 +81,10 @@ fn a_bad_model_does_not_stop_a_batch() {
         .says("the file is empty")
         .says("already the output")
         .says("2 of 3 models failed");
-    let failed: Vec<_> =
-        items(&run.json()["jobs"]).iter().map(|job| job["error"].is_string()).collect();
+    let failed: Vec<_> = items(&run.json()["jobs"])
+        .iter()
+        .map(|job| job["failure"]["message"].is_string())
+        .collect();
     assert_eq!(failed, [true, false, true]);
     assert!(scratch.read("out/model-Q4_0.gguf") == alone(&scratch, "Q4_0 --pure"));
 

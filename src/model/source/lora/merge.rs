@@ -1,17 +1,25 @@
 //! Applies an adapter's changes to a model's tensors, as views.
 
-use super::changes::{LowRank, TokenRows, Whole};
+use super::changes::{Changes, LowRank, TokenRows, Whole};
+use super::experts;
 use super::settings::LoraSettings;
 use super::tied_head::Ends;
 use super::weights::{BaseWeights, homeless, misfit};
-use super::{Adapter, MergeScope, experts};
 use crate::container::Fault;
 use crate::container::checkpoint::Checkpoint;
-use crate::error::{Error, Result};
+
 use crate::format::Format;
 use crate::io::Span;
 use crate::model::anatomy::{Anatomy, is_conv1d, is_tower, leaf_of};
 use crate::tensor::Matrix;
+
+/// How much of a multimodal model a job uses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MergeScope {
+    Whole,
+    /// What the adapter has for a vision or audio tower need not fit.
+    Text,
+}
 
 struct Merge<'a> {
     settings: &'a LoraSettings,
@@ -20,17 +28,20 @@ struct Merge<'a> {
     ends: Option<Ends>,
 }
 
-pub fn merge(adapter: &Adapter, model: &Checkpoint, scope: MergeScope) -> Result<Checkpoint> {
-    let anatomy = Anatomy::of(model).map_err(|problem| Error::input(&model.path, problem))?;
+/// `anatomy` is that of the base model.
+pub fn merge(
+    anatomy: Anatomy,
+    changes: &Changes,
+    settings: &LoraSettings,
+    scope: MergeScope,
+) -> Result<Checkpoint, Fault> {
     let mut weights = BaseWeights::new(anatomy);
-    let ends = Ends::find(&mut weights, &adapter.changes);
-    let merge = Merge { settings: &adapter.settings, scope, weights, ends };
-    merge.apply(adapter).map_err(|fault| fault.in_file(adapter.weights.path()))
+    let ends = Ends::find(&mut weights, changes);
+    Merge { settings, scope, weights, ends }.apply(changes)
 }
 
 impl Merge<'_> {
-    fn apply(mut self, adapter: &Adapter) -> Result<Checkpoint, Fault> {
-        let changes = &adapter.changes;
+    fn apply(mut self, changes: &Changes) -> Result<Checkpoint, Fault> {
         let bases = self.replace_all(&changes.bases)?;
         if let Some(ends) = &self.ends {
             ends.share(&mut self.weights, &bases);

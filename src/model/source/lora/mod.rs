@@ -18,7 +18,9 @@ use crate::container::checkpoint::{
 use crate::container::explain_non_model;
 use crate::error::{Error, Result};
 use crate::io::{Source, hash_of};
+use crate::model::anatomy::Anatomy;
 use changes::Changes;
+pub use merge::MergeScope;
 use settings::LoraSettings;
 
 pub struct Adapter {
@@ -26,14 +28,6 @@ pub struct Adapter {
     pub weights: Arc<Source>,
     settings: LoraSettings,
     changes: Changes,
-}
-
-/// How much of a multimodal model a job uses.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum MergeScope {
-    Whole,
-    /// What the adapter has for a vision or audio tower need not fit.
-    Text,
 }
 
 impl Adapter {
@@ -72,7 +66,9 @@ impl Adapter {
 
     /// The fine-tuned model: its weights, config, name, and the tokenizer saved with the adapter.
     pub fn merge_into(&self, model: &Checkpoint, scope: MergeScope) -> Result<Checkpoint> {
-        let mut merged = merge::merge(self, model, scope)?;
+        let anatomy = Anatomy::of(model).map_err(|problem| Error::input(&model.path, problem))?;
+        let mut merged = merge::merge(anatomy, &self.changes, &self.settings, scope)
+            .map_err(|fault| fault.in_file(self.weights.path()))?;
         let has_tokenizer = merged.overlay_with(&self.folder)?;
         if !self.weights.is_hollow() {
             let bytes: &[u8] = &self.weights;

@@ -5,26 +5,45 @@
 use crate::container::gguf::GgufTensor;
 
 /// The layers of a transformer block, in any of the encoders and projectors.
-const BLOCK_LAYERS: &str =
-    "attn_q attn_k attn_v attn_qkv attn_out ffn_up ffn_gate ffn_down ffn_up_1
-    ffn_down_1";
+const BLOCK_LAYERS: &[&str] = &[
+    "attn_q",
+    "attn_k",
+    "attn_v",
+    "attn_qkv",
+    "attn_out",
+    "ffn_up",
+    "ffn_gate",
+    "ffn_down",
+    "ffn_up_1",
+    "ffn_down_1",
+];
 
-const EXPERTS: &str = "ffn_up_exps ffn_gate_exps ffn_down_exps";
+const EXPERTS: &[&str] = &["ffn_up_exps", "ffn_gate_exps", "ffn_down_exps"];
 
 /// Whole names, with N for a number.
-const PROJECTOR_LAYERS: &str = "mm.N mm.up mm.gate mm.down mm.model.fc mm.model.mlp.N mm.a.fc
-    mm.a.mlp.N v.deepstack.N.fc1 v.deepstack.N.fc2";
+const PROJECTOR_LAYERS: &[&str] = &[
+    "mm.N",
+    "mm.up",
+    "mm.gate",
+    "mm.down",
+    "mm.model.fc",
+    "mm.model.mlp.N",
+    "mm.a.fc",
+    "mm.a.mlp.N",
+    "v.deepstack.N.fc1",
+    "v.deepstack.N.fc2",
+];
 
-pub fn reason_to_spare(tensor: &GgufTensor) -> Option<&'static str> {
+pub fn reason_to_keep(tensor: &GgufTensor) -> Option<&'static str> {
     let name = tensor.name();
     let Some(module) = name.strip_suffix(".weight") else { return Some("not a layer's weight") };
     let parts: Vec<_> =
         module.split('.').map(|part| part.parse::<u32>().map_or(part, |_| "N")).collect();
-    let (layer, path) = (parts[parts.len() - 1], parts.join("."));
-    let is_in = |list: &str, name: &str| list.split_whitespace().any(|it| it == name);
+    let layer = parts[parts.len() - 1];
+    let path = parts.join(".");
     let is_multiplied = match tensor.trimmed_shape().len() {
-        2 => is_in(BLOCK_LAYERS, layer) || is_in(PROJECTOR_LAYERS, &path),
-        3 => is_in(EXPERTS, layer),
+        2 => BLOCK_LAYERS.contains(&layer) || PROJECTOR_LAYERS.contains(&&*path),
+        3 => EXPERTS.contains(&layer),
         _ => false,
     };
     (!is_multiplied).then_some("mtmd may need it as floats")

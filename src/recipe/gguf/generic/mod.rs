@@ -1,7 +1,7 @@
 //! For models that no other recipe knows: the weight of every large layer gets the base type.
 //!
 //! A reader decodes blocks only where it multiplies by a layer's weight. It takes any other tensor
-//! for floats, and crashes if that is quantized. So a tensor that is not known to be safe is spared.
+//! for floats, and crashes if that is quantized. So a tensor that is not known to be safe is kept.
 
 mod diffusion;
 mod mmproj;
@@ -9,34 +9,22 @@ mod mmproj;
 use std::collections::HashMap;
 
 use super::kept::has_kept_part;
+use super::name_parts::NameParts;
 use crate::container::gguf::{GgufTensor, Metadata};
 use crate::format::Format;
-use crate::model::has_part;
 
 /// A smaller tensor costs at most a few kilobytes, and is often a table that has to be exact.
 const FEWEST_WEIGHTS: usize = 4096;
 
 /// Tensors that are added or multiplied element by element, which runtimes do only with floats.
-const ELEMENTWISE_PARTS: &str = "norm bias pos_emb position_emb scale_shift_table modulation";
-
-/// Why no option or rule may convert a tensor.
-///
-/// A saved recipe names every other tensor, and so would stop repeating its bytes if this grew.
-/// A new exception belongs in [`LoadedBy::reason_to_spare`].
-pub fn reason_to_keep(tensor: &GgufTensor) -> Option<&'static str> {
-    let name = tensor.name().to_lowercase();
-    // Diffusion models keep some of their largest matrices inside modules with those names.
-    let is_linear = name.ends_with(".weight") && has_part(&name, "linear modulation");
-    if tensor.shape.iter().filter(|&&len| len > 1).count() < 2 {
-        Some("one dimension")
-    } else if tensor.weights() < FEWEST_WEIGHTS {
-        Some("small")
-    } else if has_kept_part(&name) || (has_part(&name, ELEMENTWISE_PARTS) && !is_linear) {
-        Some("a norm, a bias or a table")
-    } else {
-        None
-    }
-}
+const ELEMENTWISE_PARTS: NameParts = NameParts::anywhere(&[
+    "norm",
+    "bias",
+    "pos_emb",
+    "position_emb",
+    "scale_shift_table",
+    "modulation",
+]);
 
 /// The programs that will load the file.
 pub enum LoadedBy {
@@ -62,18 +50,34 @@ impl LoadedBy {
         Self::Diffusion { architecture, ranks: ranks.collect() }
     }
 
-    /// Why a tensor does not get `format`, unless an option or a rule says so.
-    pub fn reason_to_spare(&self, tensor: &GgufTensor, format: Format) -> Option<&'static str> {
+    /// Why a tensor may not get `format`, whatever an option or a rule says.
+    pub fn reason_to_keep(&self, tensor: &GgufTensor, format: Format) -> Option<&'static str> {
+        if tensor.shape.iter().filter(|&&len| len > 1).count() < 2 {
+            return Some("one dimension");
+        }
+        if tensor.weights() < FEWEST_WEIGHTS {
+            return Some("small");
+        }
+        if is_elementwise(&tensor.name().to_lowercase()) {
+            return Some("a norm, a bias or a table");
+        }
         match self {
             _ if format == Format::F32 => None,
             // Many of ggml's operations take F32 alone.
-            Self::Mtmd => mmproj::reason_to_spare(tensor),
+            Self::Mtmd => mmproj::reason_to_keep(tensor),
             // PyTorch loads F16 into any parameter, but ComfyUI-GGUF stores BF16 like a block type.
             Self::Diffusion { .. } if format == Format::F16 => None,
             Self::Diffusion { architecture, ranks } => {
                 let true_rank = ranks.get(&*tensor.name()).copied();
-                diffusion::reason_to_spare(architecture, tensor, true_rank)
+                diffusion::reason_to_keep(architecture, tensor, true_rank)
             }
         }
     }
+}
+
+fn is_elementwise(name: &str) -> bool {
+    // Diffusion models keep some of their largest matrices inside modules with those names.
+    let is_linear =
+        name.ends_with(".weight") && NameParts::anywhere(&["linear", "modulation"]).occur_in(name);
+    has_kept_part(name) || (ELEMENTWISE_PARTS.occur_in(name) && !is_linear)
 }

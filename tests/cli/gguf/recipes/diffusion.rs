@@ -1,4 +1,4 @@
-//! The `generic` recipe on diffusion models. What is spared is what ComfyUI-GGUF's `lcpp.patch` or
+//! The `generic` recipe on diffusion models. What is kept is what ComfyUI-GGUF's `lcpp.patch` or
 //! stable-diffusion.cpp's `tensor_should_be_converted` leaves alone, or ComfyUI cannot decode.
 
 use super::{KnownWeights, model_of};
@@ -97,17 +97,16 @@ fn a_parameter_is_cast_only_to_a_float_that_comfyui_loads() {
     }
 }
 
-/// A saved recipe is such a list of rules, and has to keep giving the same bytes.
 #[test]
-fn a_rule_or_a_flag_reaches_a_spared_tensor_with_a_warning() {
+fn neither_a_rule_nor_a_flag_quantizes_what_the_reader_needs_as_floats() {
     let model = layer_and_parameter();
     let scratch = folder_with(&model);
     let rule = format!("[[rule]]\nname = '^{PARAMETER}$'\ntype = 'Q4_0'");
     scratch.write("recipe.toml", format!("version = 1\nbase = 'generic'\n{rule}"));
-    let expected = KnownWeights::new().quantized(model.tensor(PARAMETER), "Q4_0");
+    let expected = model.tensor(PARAMETER);
 
     for job in ["Q8_0 --recipe recipe.toml", "Q8_0 --tensor-type register=q4_0"] {
-        assert_eq!(quantize(&scratch, job).tensor(PARAMETER).difference(&expected), None, "{job}");
+        assert_eq!(quantize(&scratch, job).tensor(PARAMETER).difference(expected), None, "{job}");
         let warnings = Plan::of(&scratch, job).warnings;
         assert!(matches!(&warnings[..], [only] if only.contains(PARAMETER)), "{warnings:?}");
     }
