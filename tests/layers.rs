@@ -159,6 +159,15 @@ struct SourceFile {
     mentions: BTreeSet<ItemPath>,
 }
 
+/// Where in a file some tokens are.
+#[derive(Clone, Copy, PartialEq)]
+enum Nesting {
+TopLevel,
+/// What a macro of the file defines counts as the file's.
+MacroRules,
+Inner,
+}
+
 /// Where a path leads.
 enum Target {
     Module(ItemPath),
@@ -189,7 +198,7 @@ impl Sources {
                 .map(String::from)
                 .collect();
             let mut file = SourceFile { path, ..SourceFile::default() };
-            file.scan(text.parse().unwrap(), true);
+            file.scan(text.parse().unwrap(), Nesting::TopLevel);
             sources.insert(module, file);
         }
         Self(sources)
@@ -275,7 +284,7 @@ impl Sources {
 
 impl SourceFile {
     /// Works on tokens, and not on a syntax tree, so that it also sees into the arguments of macros.
-    fn scan(&mut self, stream: TokenStream, is_top_level: bool) {
+    fn scan(&mut self, stream: TokenStream, nesting: Nesting) {
         const DEFINERS: [&str; 7] = ["const", "enum", "fn", "static", "struct", "trait", "type"];
         let tokens: Vec<_> = stream.into_iter().collect();
         let words: Vec<_> = tokens.iter().map(word_of).collect();
@@ -286,7 +295,10 @@ impl SourceFile {
             match &tokens[at] {
                 TokenTree::Group(_) if previous == "tests" && word(at.wrapping_sub(2)) == "mod" => {
                 }
-                TokenTree::Group(group) => self.scan(group.stream(), false),
+                TokenTree::Group(group) => {
+let is_in_macro = nesting == Nesting::MacroRules || word(at.wrapping_sub(3)) == "macro_rules";
+self.scan(group.stream(), if is_in_macro { Nesting::MacroRules } else { Nesting::Inner });
+}
                 // `use<'a>` is a bound.
                 TokenTree::Ident(keyword) if keyword == "use" && word(at + 1) != "<" => {
                     let end = (at..).find(|&index| word(index) == ";").unwrap();
@@ -294,7 +306,7 @@ impl SourceFile {
                     self.scan_use(&tokens[at + 1..end], Vec::new(), is_re_export);
                     at = end;
                 }
-                TokenTree::Ident(name) if is_top_level && DEFINERS.contains(&previous) => {
+                TokenTree::Ident(name) if nesting != Nesting::Inner && DEFINERS.contains(&previous) => {
                     self.defined.insert(name.to_string());
                 }
                 TokenTree::Ident(name) if previous != "." => {

@@ -14,6 +14,12 @@ use super::terminal::Column::{Left, Right};
 use super::terminal::{note, print_json, table};
 use super::{Failure, wildcards};
 
+/// How one model of the batch fared.
+struct BatchResult<'a> {
+input: &'a Path,
+result: Result<Report, Description>,
+}
+
 pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
     let BatchArguments { type_name, paths, output, flags } = &arguments;
     let (folder, inputs) = match (output, &paths[..]) {
@@ -29,7 +35,7 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
     }
     // No output may replace any input of the batch, even an input that fails to open.
     let paths_of =
-        |input: &PathBuf| Model::open(input).map_or(vec![input.clone()], |it| it.paths());
+        |input: &PathBuf| Model::open(input).map_or(vec![input.clone()], |model| model.paths());
     let protected: Vec<_> = inputs.iter().flat_map(paths_of).collect();
     let mut writers = HashMap::<PathBuf, &PathBuf>::new();
     // Resolve symlinks, since an output may be a link to a file that an earlier job wrote.
@@ -45,7 +51,7 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
         };
         let result = PlannedJob::plan(words, flags, common).and_then(|mut job| {
             job.plan.protect(protected.clone());
-            let outputs: Vec<_> = job.plan.outputs().iter().map(|it| it.path.clone()).collect();
+            let outputs: Vec<_> = job.plan.outputs().iter().map(|output| output.path.clone()).collect();
             for output in &outputs {
                 if let Some(first) = writers.get(&place(output)) {
                     return Err(Failure::SameName { output: output.into(), first: first.into() });
@@ -55,13 +61,8 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
             writers.extend(outputs.iter().map(|output| (place(output), input)));
             result
         });
-        match result {
-            Err(failure) => {
-                note(format_args!("requant: {failure}"));
-                results.push((input, Err(failure.describe())));
-            }
-            Ok(report) => results.push((input, Ok(report))),
-        }
+        if let Err(failure) = &result { note(format_args!("requant: {failure}")); }
+results.push(BatchResult { input, result: result.map_err(|failure| failure.describe()) });
     }
 
     if !common.quiet {
@@ -73,7 +74,7 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
         .for_each(note);
     }
     if common.json {
-        let job = |(input, result): &(&PathBuf, Result<Report, Description>)| match result {
+        let job = |BatchResult { input, result }: &BatchResult| match result {
             Ok(report) => json!(report),
             Err(failure) => {
                 json!({ "input": input.display().to_string(), "failure": failure })
@@ -81,13 +82,13 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
         };
         print_json(&json!({ "jobs": results.iter().map(job).collect::<Vec<_>>() }))?;
     }
-    match results.iter().filter(|(_, result)| result.is_err()).count() {
+    match results.iter().filter(|job| job.result.is_err()).count() {
         0 => Ok(()),
         failed => Err(Failure::Batch { failed, total: inputs.len() }),
     }
 }
 
-fn row((input, result): &(&PathBuf, Result<Report, Description>)) -> [String; 4] {
+fn row(BatchResult { input, result }: &BatchResult) -> [String; 4] {
     let input = input.display().to_string();
     match result {
         Ok(report) => {

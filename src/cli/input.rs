@@ -20,14 +20,15 @@ pub struct InputArgument<'a> {
     download: Option<Download>,
 }
 
-/// What has been made of a model.
+/// A plan or a report of a model, which may have been made from its headers alone.
 pub struct Seen<T> {
     pub value: T,
     /// The size of the model.
     pub bytes: u64,
     /// Set if the model is a preview, whose files `value` may still need.
     pub preview: Option<Preview>,
-    is_exact: bool,
+    /// False if `value` was worked out from the zeros that stand in for weights in a preview.
+is_exact: bool,
 }
 
 /// Downloads the files that the options name with `hf:`.
@@ -87,7 +88,7 @@ impl<'a> InputArgument<'a> {
         Model::open(self.fetch()?).map_err(|error| with_hint(error, self.typed))
     }
 
-    /// Makes something of the model without downloading its weights.
+    /// Calls `make` on the model, without downloading its weights.
     pub fn look<T>(
         &self,
         threads: Option<usize>,
@@ -162,7 +163,7 @@ impl<'a> InputArgument<'a> {
         Ok(Seen { value: value?, bytes, preview: None, is_exact: true })
     }
 
-    /// None if that takes the weights.
+    /// None if `make` needs the model's weights.
     fn make_of_preview<T>(
         &self,
         download: &Download,

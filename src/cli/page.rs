@@ -10,7 +10,8 @@ use super::ranking::{Compared, NO_TEXT, cells, labels, ranking};
 use super::terminal::printable;
 
 /// The errors at the two ends of the colour scale, as powers of ten.
-const HEAT_SCALE: (f64, f64) = (-2.5, -0.5);
+const COOLEST: f64 = -2.5;
+const HOTTEST: f64 = -0.5;
 
 /// The width in pixels of one character of the chart's labels, whose font is monospaced.
 const LETTER_WIDTH: f64 = 7.5;
@@ -77,16 +78,19 @@ fn error(difference: Difference) -> f64 {
 }
 
 fn heat(error: f64) -> f64 {
-    ((error.log10() - HEAT_SCALE.0) / (HEAT_SCALE.1 - HEAT_SCALE.0)).clamp(0.0, 1.0)
+    ((error.log10() - COOLEST) / (HOTTEST - COOLEST)).clamp(0.0, 1.0)
 }
 
 /// Round numbers from just under `least` to just past `largest`.
 fn ticks(least: f64, largest: f64) -> Vec<f64> {
-    let span = [largest - least, largest, 1.0].into_iter().find(|&it| it > largest / 100.0);
-    let span = span.unwrap_or(1.0);
-    let unit = 10f64.powf((span / 5.0).log10().floor());
-    let step = unit * [1.0, 2.0, 5.0].into_iter().find(|it| 8.0 * it * unit > span).unwrap_or(10.0);
-    ((least / step) as u32..=(largest / step) as u32 + 1).map(|it| f64::from(it) * step).collect()
+    // If the values are all but equal, the step is chosen by their size.
+let span = [largest - least, largest, 1.0].into_iter().find(|&span| span > largest / 100.0);
+let span = span.unwrap_or(1.0);
+let unit = 10f64.powf((span / 5.0).log10().floor());
+let factor = [1.0, 2.0, 5.0].into_iter().find(|factor| 8.0 * factor * unit > span);
+let step = unit * factor.unwrap_or(10.0);
+let indices = (least / step) as u32..=(largest / step) as u32 + 1;
+indices.map(|index| f64::from(index) * step).collect()
 }
 
 /// Finds the free place nearest to a label's point. Returns its left edge and vertical centre.
@@ -114,7 +118,7 @@ fn chart(models: &[Compared]) -> String {
     let least = models.iter().map(size).fold(f64::MAX, f64::min);
     let sizes = ticks(least, models.iter().map(size).fold(0.0, f64::max));
     let errors = ticks(0.0, models.iter().map(height).fold(0.0, f64::max));
-    let along = |ticks: &[f64], it: f64| (it - ticks[0]) / (ticks[ticks.len() - 1] - ticks[0]);
+    let along = |ticks: &[f64], value: f64| (value - ticks[0]) / (ticks[ticks.len() - 1] - ticks[0]);
     let x = |size| (50.0 + 780.0 * along(&sizes, size)).round();
     let y = |error| (430.0 - 420.0 * along(&errors, error)).round();
 

@@ -129,10 +129,7 @@ impl PlannedJob {
         warn(&warnings);
         let outcome = if dry_run {
             let mut outcome = Outcome::default();
-            let refusal = plan.check(&hardware).err();
-            outcome
-                .warnings
-                .extend(refusal.map(|error| format!("a real run would be refused: {error}")));
+            if let Err(error) = plan.check(&hardware) { outcome.warnings.push(format!("a real run would be refused: {error}")); }
             outcome
         } else {
             plan.outputs()
@@ -213,7 +210,7 @@ fn summarize(report: &Report, are_models: bool) {
         if let Some((layout, scheme)) = output.layout.zip(output.scheme) {
             note(format_args!("  in the {layout} layout, this type means {scheme}"));
         }
-        if let Some(loaders) = output.loaders.as_ref().filter(|it| !it.is_empty()) {
+        if let Some(loaders) = &output.loaders && !loaders.is_empty() {
             note(format_args!("  loads in {}", loaders.join(" and ")));
         }
         note(format_args!(
@@ -228,7 +225,7 @@ fn summarize(report: &Report, are_models: bool) {
         }
         summarize_conversions(output);
         output.nodes.iter().for_each(summarize_nodes);
-        output.notes.iter().for_each(|it| note(format_args!("  note: {it}")));
+        for remark in &output.notes { note(format_args!("  note: {remark}")); }
     }
     if report.dry_run {
         note(format_args!("would need {} of memory for buffers", HumanBytes(report.memory_bytes)));
@@ -250,8 +247,7 @@ fn summarize(report: &Report, are_models: bool) {
 
 fn summarize_conversions(output: &Output) {
     let mut by_format = BTreeMap::<_, usize>::new();
-    let converted = output.tensors.iter().filter(|tensor| tensor.from != tensor.to);
-    converted.for_each(|tensor| *by_format.entry(&tensor.to).or_default() += 1);
+    for tensor in output.tensors.iter().filter(|tensor| tensor.from != tensor.to) { *by_format.entry(&tensor.to).or_default() += 1; }
     let counts: Vec<_> =
         by_format.iter().map(|(format, count)| format!("{count} to {format}")).collect();
     if !counts.is_empty() {
@@ -260,13 +256,11 @@ fn summarize_conversions(output: &Output) {
 }
 
 fn summarize_unquantized(output: &Output) {
-    let mut by_reason = BTreeMap::<_, (usize, u64)>::new();
-    for tensor in output.tensors.iter().filter(|tensor| !tensor.quantized) {
-        let (count, bytes) = by_reason.entry(&tensor.reason).or_default();
-        *count += 1;
-        *bytes += tensor.bytes;
-    }
-    for (reason, (count, bytes)) in by_reason {
+    let mut by_reason = BTreeMap::<_, Vec<u64>>::new();
+for tensor in output.tensors.iter().filter(|tensor| !tensor.quantized) { by_reason.entry(&tensor.reason).or_default().push(tensor.bytes); }
+for (reason, sizes) in by_reason {
+let count = sizes.len();
+let bytes = sizes.iter().sum();
         let tensors = if count == 1 { "tensor" } else { "tensors" };
         note(format_args!("  not quantized: {count} {tensors}, {} ({reason})", HumanBytes(bytes)));
     }
@@ -282,7 +276,7 @@ fn summarize_nodes(Nodes { before, after, left_alone, .. }: &Nodes) {
     note(format_args!("  {before} nodes before, {after} after: {}", changes.join(", ")));
 
     let mut by_reason = BTreeMap::<_, usize>::new();
-    left_alone.iter().for_each(|node| *by_reason.entry((&node.op, &node.reason)).or_default() += 1);
+    for node in left_alone { *by_reason.entry((&node.op, &node.reason)).or_default() += 1; }
     for ((op, reason), count) in by_reason {
         note(format_args!("  left alone: {count} {op} ({reason})"));
     }

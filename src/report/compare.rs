@@ -26,7 +26,6 @@ const TILE: [usize; 2] = [256, 2048];
 /// Where both models store rows, a tile is whole rows, and few enough to stay in cache.
 const CACHED_WEIGHTS: usize = 1 << 16;
 
-const NOT_FINITE: &str = "it holds NaN or infinity";
 
 /// How a quantized model differs from its source.
 #[derive(Clone, Debug, Serialize)]
@@ -95,6 +94,28 @@ pub struct Skipped {
     pub reason: &'static str,
 }
 
+#[derive(Clone, Copy)]
+enum SkipReason {
+    MissingFromSource,
+    MissingFromQuantized,
+    NoDecoder,
+    ShapesDiffer,
+    NotFinite,
+}
+
+impl Skipped {
+    fn new(name: String, reason: SkipReason) -> Self {
+        let reason = match reason {
+            SkipReason::MissingFromSource => "the source lacks it",
+            SkipReason::MissingFromQuantized => "the quantized model lacks it",
+            SkipReason::NoDecoder => "its format has no decoder",
+            SkipReason::ShapesDiffer => "its shapes differ",
+            SkipReason::NotFinite => "it holds NaN or infinity",
+        };
+        Self { name, reason }
+    }
+}
+
 pub fn compare(
     source: &Container,
     quantized: &Container,
@@ -115,19 +136,19 @@ pub fn compare(
     };
     let others = weights_of(quantized);
     let imatrix = imatrix.map(|path| open_imatrix(path, &sources)).transpose()?;
-    let mut by_name = HashMap::new();
-    others.iter().rev().for_each(|other| _ = by_name.insert(&other.source_name, other));
+    // In reverse, so that the first of two with one name counts.
+let by_name: HashMap<_, _> = others.iter().rev().map(|other| (&other.source_name, other)).collect();
     // Only ONNX pads rows, in the tables of GatherBlockQuantized.
     let may_pad = matches!(quantized, Container::Onnx(_));
 
     let measure = |source: &Weight| {
-        let other = by_name.get(&source.source_name).ok_or("the quantized model lacks it")?;
-        let importance = imatrix.as_ref().and_then(|it| it.entries.get(&source.name));
-        let sums = Pair::new(source, other, importance.map(|it| &**it), may_pad)?.measure()?;
+        let other = by_name.get(&source.source_name).ok_or(SkipReason::MissingFromQuantized)?;
+        let importance = imatrix.as_ref().and_then(|imatrix| imatrix.entries.get(&source.name));
+        let sums = Pair::new(source, other, importance.map(|values| &**values), may_pad)?.measure()?;
         Ok((&other.type_name, sums))
     };
     let readable = sources.par_iter().filter(|source| source.values.is_some());
-    let meter = Meter::new(on_progress, readable.clone().map(|it| it.bytes).sum());
+    let meter = Meter::new(on_progress, readable.clone().map(|source| source.bytes).sum());
     let reported = |source| {
         let result = measure(source);
         meter.advance(Stage::Comparing, source.bytes).map(|()| (source, result))
@@ -138,23 +159,27 @@ pub fn compare(
         Container::Onnx(model) => onnx::reader_names(model),
         _ => HashMap::new(),
     };
-    let (mut tensors, mut skipped, mut totals) = (Vec::new(), Vec::new(), Vec::new());
+let mut tensors = Vec::new();
+let mut skipped = Vec::new();
+let mut totals = Vec::new();
     for (source, result) in results {
-        let (name, shape) = (source.source_name.clone(), source.shape.clone());
+let name = source.source_name.clone();
+let shape = source.shape.clone();
         match result {
             Ok((type_name, sums)) => {
-                let (type_name, difference) = (type_name.clone(), sums.difference());
+let type_name = type_name.clone();
+let difference = sums.difference();
                 let node = readers.get(&*name).map(|&node| node.into());
                 tensors.push(ComparedTensor { name, node, shape, type_name, difference });
-                totals.extend(source.is_matrix().then_some(sums));
+                if source.is_matrix() { totals.push(sums); }
             }
             // Leaving it out would give a broken model the figures of a good one.
-            Err(NOT_FINITE) if source.values.as_ref().is_some_and(is_finite) => {
+            Err(SkipReason::NotFinite) if source.values.as_ref().is_some_and(is_finite) => {
                 let problem =
                     format!("tensor '{name}' holds NaN or infinity, and its source does not");
                 return Err(Error::input(quantized.path(), problem).in_tensor(&name));
             }
-            Err(reason) => skipped.push(Skipped { name, reason }),
+            Err(reason) => skipped.push(Skipped::new(name, reason)),
         }
     }
     if totals.is_empty() {
@@ -162,7 +187,7 @@ pub fn compare(
         return Err(Error::input(quantized.path(), problem));
     }
     skipped.extend(missing_from_source(&sources, &others));
-    let rank = |it: &ComparedTensor| it.difference.weighted.unwrap_or(it.difference.relative_rms);
+    let rank = |ComparedTensor { difference, .. }: &ComparedTensor| difference.weighted.unwrap_or(difference.relative_rms);
     tensors.sort_by(|first, second| rank(second).total_cmp(&rank(first)));
     Ok(Comparison {
         bytes: quantized.bytes(),
@@ -181,10 +206,11 @@ fn is_finite(matrix: &Matrix) -> bool {
 
 fn open_imatrix(path: &Path, sources: &[Weight]) -> Result<Imatrix> {
     let mut imatrix = Imatrix::open(path)?;
-    let lengths: HashMap<_, _> = sources
-        .iter()
-        .filter_map(|it| Some((&it.name, it.shape.first()? * it.shape.get(2).unwrap_or(&1))))
-        .collect();
+    // An entry has a value for each column of each expert.
+let mut lengths = HashMap::new();
+for Weight { name, shape, .. } in sources {
+if let Some(columns) = shape.first() { lengths.insert(name, columns * shape.get(2).unwrap_or(&1)); }
+}
     imatrix.entries.retain(|name, values| lengths.get(name) == Some(&values.len()));
     if imatrix.entries.is_empty() {
         return Err(Error::input(path, "it was made for another model: no entry fits a tensor"));
@@ -194,8 +220,8 @@ fn open_imatrix(path: &Path, sources: &[Weight]) -> Result<Imatrix> {
 
 fn missing_from_source(sources: &[Weight], others: &[Weight]) -> impl Iterator<Item = Skipped> {
     let known: HashSet<_> = sources.iter().map(|source| &source.source_name).collect();
-    let new = others.iter().filter(move |it| it.is_matrix() && !known.contains(&it.source_name));
-    new.map(|other| Skipped { name: other.name.clone(), reason: "the source lacks it" })
+    let new = others.iter().filter(move |other| other.is_matrix() && !known.contains(&other.source_name));
+    new.map(|other| Skipped::new(other.name.clone(), SkipReason::MissingFromSource))
 }
 
 /// One weight, in the source and in the quantized model.
@@ -203,8 +229,14 @@ struct Pair<'a> {
     source: &'a Matrix,
     /// With its rows and columns as the source has them.
     other: Matrix,
-    /// The imatrix entry, with a value for each column of each expert, and the rows per expert.
-    importance: Option<(&'a [f32], usize)>,
+    importance: Option<ImatrixEntry<'a>>,
+}
+
+#[derive(Clone, Copy)]
+struct ImatrixEntry<'a> {
+/// One for each column of each expert.
+values: &'a [f32],
+rows_per_expert: usize,
 }
 
 impl<'a> Pair<'a> {
@@ -213,37 +245,40 @@ impl<'a> Pair<'a> {
         other: &'a Weight,
         importance: Option<&'a [f32]>,
         may_pad: bool,
-    ) -> Result<Self, &'static str> {
-        let is_transposed =
-            source.rows_are_inputs.zip(other.rows_are_inputs).is_some_and(|(a, b)| a != b);
-        let importance = importance.zip(source.shape.get(1).copied());
-        let (source, other) =
-            source.values.as_ref().zip(other.values.as_ref()).ok_or("its format has no decoder")?;
-        let importance =
-            importance.filter(|(values, _)| values.len().is_multiple_of(source.columns));
-        let (rows, columns) = if is_transposed {
+    ) -> Result<Self, SkipReason> {
+        let is_transposed = source.is_transpose_of(other);
+let rows_per_expert = source.shape.get(1).copied();
+let source = source.values.as_ref().ok_or(SkipReason::NoDecoder)?;
+let other = other.values.as_ref().ok_or(SkipReason::NoDecoder)?;
+let importance = match (importance, rows_per_expert) {
+(Some(values), Some(rows_per_expert)) if values.len().is_multiple_of(source.columns) => Some(ImatrixEntry { values, rows_per_expert }),
+_ => None,
+};
+let (rows, columns) = if is_transposed {
             (source.columns, source.rows)
         } else {
             (source.rows, source.columns)
         };
         let is_padded = may_pad && other.is_coded() && other.columns > columns;
         if rows != other.rows || (columns != other.columns && !is_padded) {
-            return Err("its shapes differ");
+            return Err(SkipReason::ShapesDiffer);
         }
         let other = if is_transposed { other.clone().transposed() } else { other.clone() };
         Ok(Self { source, other, importance })
     }
 
-    fn measure(&self) -> Result<Sums, &'static str> {
+    fn measure(&self) -> Result<Sums, SkipReason> {
         let &Matrix { rows, columns, .. } = self.source;
-        let by_rows = [self.source, &self.other].iter().all(|it| it.mapped(0..0).is_some());
+        let by_rows = [self.source, &self.other].iter().all(|matrix| matrix.mapped(0..0).is_some());
         let [height, width] = match CACHED_WEIGHTS / columns.max(1) {
             height @ 1.. if by_rows => [height, columns.max(1)],
             _ => TILE,
         };
-        let (cpu, across) = (Cpu::detect(), columns.div_ceil(width));
+let cpu = Cpu::detect();
+let across = columns.div_ceil(width);
         let tile = |index: usize| {
-            let (row, column) = (index / across * height, index % across * width);
+let row = index / across * height;
+let column = index % across * width;
             Tile { rows: row..rows.min(row + height), columns: column..columns.min(column + width) }
         };
         let tiles = (0..rows.div_ceil(height) * across).into_par_iter().map(tile);
@@ -262,24 +297,22 @@ impl<'a> Pair<'a> {
         cpu: Cpu,
         [first, second]: &mut [Reader; 2],
         tile: Tile,
-    ) -> Result<Sums, &'static str> {
+    ) -> Result<Sums, SkipReason> {
         let width = tile.columns.len();
         let importance = |row: usize| {
-            let (values, expert_rows) = self.importance?;
-            Some(
-                &values[row / expert_rows * self.source.columns % values.len()..]
-                    [tile.columns.clone()],
-            )
+            let ImatrixEntry { values, rows_per_expert } = self.importance?;
+let expert_start = row / rows_per_expert * self.source.columns % values.len();
+Some(&values[expert_start..][tile.columns.clone()])
         };
         let sums = first.lend(self.source, &tile, Format::F32, |source| {
             second.lend(&self.other, &tile, Format::F32, |other| {
                 let [source, other] =
-                    [source, other].map(|it| bytemuck::cast_slice(it).chunks(width));
+                    [source, other].map(|bytes| bytemuck::cast_slice(bytes).chunks(width));
                 let rows = source.zip(other).zip(tile.rows.clone());
                 rows.map(|((source, other), row)| Sums::of_row(cpu, source, other, importance(row)))
                     .sum()
             })
         });
-        sums.flatten().ok().filter(Sums::are_finite).ok_or(NOT_FINITE)
+        sums.flatten().ok().filter(Sums::are_finite).ok_or(SkipReason::NotFinite)
     }
 }

@@ -16,7 +16,7 @@ const SUFFIXES: [&str; 8] =
 
 fn source_name(name: &str) -> &str {
     // ONNX Runtime's RTN, k-quant and GPTQ quantizers append the block size, as in `_Q4G32`.
-    let without_group = name.trim_end_matches(|it: char| it.is_ascii_digit()).strip_suffix('G');
+    let without_group = name.trim_end_matches(|letter: char| letter.is_ascii_digit()).strip_suffix('G');
     let stem = |suffix| without_group.unwrap_or(name).strip_suffix(suffix);
     SUFFIXES.into_iter().find_map(stem).unwrap_or(name)
 }
@@ -26,7 +26,7 @@ pub fn reader_names(onnx: &Onnx) -> HashMap<&str, &str> {
     let nodes = onnx.model.graph.with_subgraphs().into_iter().flat_map(|graph| &graph.nodes);
     let mut names = HashMap::new();
     for node in nodes.filter(|node| !node.name.is_empty()) {
-        node.inputs.iter().for_each(|input| _ = names.entry(&**input).or_insert(&*node.name));
+        for input in &node.inputs { names.entry(&**input).or_insert(&*node.name); }
     }
     names
 }
@@ -36,7 +36,7 @@ pub fn metadata(onnx: &Onnx) -> Map<String, Value> {
     let opset = |domain: &str| format!("opset {domain}").trim_end().to_string();
     let nodes: usize = model.graph.with_subgraphs().iter().map(|graph| graph.nodes.len()).sum();
     let counts = [("ir_version".into(), model.ir_version.into()), ("nodes".into(), nodes.into())];
-    let opsets = model.opsets.iter().map(|it| (opset(&it.domain), it.version.into()));
+    let opsets = model.opsets.iter().map(|import| (opset(&import.domain), import.version.into()));
     let properties = properties_of(onnx).into_iter().map(|(key, text)| (key, text.into()));
     counts.into_iter().chain(opsets).chain(properties).collect()
 }
@@ -107,7 +107,8 @@ impl Readers {
         subtracted: Option<&'a OnnxTensor>,
     ) -> Option<()> {
         let constant = |index| scope.constant(node.input(index)?);
-        let parts = |codes, scales, zero_points| {
+        // By their places among the node's inputs.
+let parts = |codes, scales, zero_points| {
             Some(QuantizedParts {
                 codes: constant(codes)?,
                 scales: constant(scales)?,
@@ -118,7 +119,7 @@ impl Readers {
             "MatMulNBits" => self.add_by_rows(parts(1, 2, 3)?, |parts| {
                 row_blocks(node, parts, [count(node, "N")?, count(node, "K")?])
             }),
-            "GatherBlockQuantized" => self.add_by_rows(parts(0, 2, 3)?, |it| table(node, it)),
+            "GatherBlockQuantized" => self.add_by_rows(parts(0, 2, 3)?, |parts| table(node, parts)),
             "MatMulBnb4" => self.add_by_rows(parts(1, 2, 3)?, |parts| bnb4(node, parts)),
             "DequantizeLinear" => self.add(parts(0, 1, 2)?, |parts| {
                 linear(parts, node.int("axis").unwrap_or(1), count(node, "block_size"))
@@ -127,7 +128,8 @@ impl Readers {
             "QAttention" => self.add(parts(1, 4, 7)?, |parts| linear(parts, 1, None)),
             "QLinearConv" => self.add(parts(3, 4, 5)?, |parts| linear(parts, 0, None)),
             "MatMul" | "Gemm" | "MatMulInteger" | "Gather" | "ConvInteger" => {
-                let operand = scope.operand(node.input((node.op != "Gather").into())?)?;
+                let weight_input = if node.op == "Gather" { 0 } else { 1 };
+let operand = scope.operand(node.input(weight_input)?)?;
                 let is_product = !matches!(&*node.op, "Gather" | "ConvInteger");
                 let sees_inputs_first = is_product && node.int("transB").unwrap_or(0) == 0;
                 let rows_are_inputs = sees_inputs_first ^ operand.transposed;
@@ -144,7 +146,8 @@ impl Readers {
                 };
                 let scales = part("scale")?;
                 self.add(QuantizedParts { codes: operand.tensor, scales, zero_points }, |parts| {
-                    linear(parts, rows_are_inputs.into(), None)
+                    let output_axis = if rows_are_inputs { 1 } else { 0 };
+linear(parts, output_axis, None)
                 })
             }
             _ => None,
@@ -181,7 +184,7 @@ impl Readers {
 /// For Sub(Cast(codes), zero point), the name of the codes and the zero point.
 fn subtracted_constant<'a>(node: &'a Node, scope: &Scope<'a>) -> Option<(&'a str, &'a OnnxTensor)> {
     let floats = node.input(0).filter(|_| node.standard_op() == "Sub")?;
-    let zero_point = scope.constant(node.input(1)?).filter(|it| it.element_count() == 1)?;
+    let zero_point = scope.constant(node.input(1)?).filter(|constant| constant.element_count() == 1)?;
     Some((scope.producer(floats, "Cast")?.input(0)?, zero_point))
 }
 
@@ -217,7 +220,8 @@ fn row_blocks(
     size @ [_, columns]: [usize; 2],
 ) -> Option<Weight> {
     let bits = Some(count(node, "bits").unwrap_or(4)).filter(|bits| [2, 4, 8].contains(bits))?;
-    let (group_len, symmetric) = (count(node, "block_size")?, parts.zero_points.is_none());
+let group_len = count(node, "block_size")?;
+let symmetric = parts.zero_points.is_none();
     let groups = columns.div_ceil(group_len);
     let packed = |tensor: &OnnxTensor, least, shared, row_len| {
         Some(CodedField::new(
@@ -229,7 +233,8 @@ fn row_blocks(
     };
     let least = if symmetric { -1 << (bits - 1) } else { 0 };
     let codes = packed(parts.codes, least, [1, 1], groups * group_len)?;
-    let (scale, shared) = (parts.scales.data_type.precision()?, [1, group_len]);
+let scale = parts.scales.data_type.precision()?;
+let shared = [1, group_len];
     let mut coded = Coded::new(size, codes, field(parts.scales, shared, columns)?, scale);
     if let Some(zero_points) = parts.zero_points {
         coded.zero_points = Some(match zero_points.data_type {
@@ -240,6 +245,7 @@ fn row_blocks(
     view(&size, NBits { bits, group_len, symmetric, scale, standard: false }, coded)
 }
 
+/// GatherBlockQuantized's table, which as uint8 has MatMulNBits's layout.
 fn table(node: &Node, parts: QuantizedParts) -> Option<Weight> {
     if parts.codes.data_type != DataType::U8 {
         return linear(parts, node.int("quantize_axis").unwrap_or(1), count(node, "block_size"));

@@ -1,5 +1,6 @@
 //! Tells whether an existing output was made from a given model, by a few rows of its weights.
-//! A GGUF or ONNX file has its peer's bytes, and so no room for a record of its source.
+//! A GGUF or ONNX file has to equal what llama-quantize or ONNX Runtime writes, so it cannot record
+//! its source.
 
 use std::collections::HashMap;
 
@@ -34,8 +35,8 @@ pub fn fingerprint(model: &Container) -> u64 {
     hash_of((sample(&weights).map(describe).collect::<Vec<_>>(), adapters))
 }
 
-/// Tensors that stayed floats have to be equal, and quantized ones near. Where the encoding can be
-/// done again, those have to be equal too, which tells a LoRA's merge from its base.
+/// Tensors that stayed floats have to equal the source's, and quantized ones have to be near them.
+/// Where a row can be encoded again, its bytes have to match, which tells a merged LoRA from its base.
 pub fn is_made_from(output: &Container, source: &Container) -> bool {
     let mut sources = weights_of(source);
     if let (Container::Gguf(output), Container::Gguf(source)) = (output, source) {
@@ -53,13 +54,16 @@ pub fn is_made_from(output: &Container, source: &Container) -> bool {
     let by_name: HashMap<_, _> =
         sources.iter().map(|weight| (&weight.source_name, weight)).collect();
     let mut is_any_shared = false;
-    let [mut product, mut own_squares, mut source_squares] = [0f64; 3];
+    // The three sums of a cosine, over the quantized rows.
+let mut product = 0.0;
+let mut own_squares = 0.0;
+let mut source_squares = 0f64;
     for weight in sample(&weights_of(output)) {
         let Some(original) = by_name.get(&weight.source_name) else { continue };
         is_any_shared = true;
         let (Some(own), Some(values)) = (&weight.values, &original.values) else { continue };
         let is_transposed =
-            weight.rows_are_inputs.zip(original.rows_are_inputs).is_some_and(|(a, b)| a != b);
+            weight.is_transpose_of(original);
         let values = if is_transposed { values.clone().transposed() } else { values.clone() };
         if own.is_coded() && own.rows != values.rows {
             // A checkpoint may store a quantized weight in another arrangement.
@@ -91,11 +95,11 @@ pub fn is_made_from(output: &Container, source: &Container) -> bool {
 
 /// None for a quantized matrix.
 fn precision_of(matrix: &Matrix) -> Option<Precision> {
-    let precisions = [Precision::F32, Precision::F16, Precision::BF16];
-    precisions.into_iter().find(|it| it.format() == matrix.format && !matrix.is_coded())
+    if matrix.is_coded() { None } else { Precision::of(matrix.format) }
 }
 
-/// A graph's constants are clamped to the range of F16.
+/// Whether `own` is `source` rounded. An ONNX graph's constants are clamped to F16's range instead
+/// of becoming infinite or zero.
 fn is_rounded(own: f32, source: f32, precision: Precision) -> bool {
     let rounded = precision.round(source);
     own == rounded || rounded.is_infinite() || (rounded == 0.0 && own.abs() < 1e-7)
@@ -115,8 +119,8 @@ fn has_same_name_and_blocks(
     let by_name: HashMap<_, _> = source
         .tensors
         .iter()
-        .filter(|it| is_comparable(&it.name()))
-        .map(|it| (&it.raw_name, it))
+        .filter(|tensor| is_comparable(&tensor.name()))
+        .map(|tensor| (&tensor.raw_name, tensor))
         .collect();
     sample(&output.tensors).all(|tensor| match by_name.get(&tensor.raw_name) {
         Some(original) if tensor.format() != original.format() => {
@@ -126,7 +130,8 @@ fn has_same_name_and_blocks(
     })
 }
 
-/// Whether some effort gives its middle row. None if that cannot be tried.
+/// Whether encoding the original's middle row, at any effort, gives the tensor's bytes. None if that
+/// cannot be tried.
 fn is_encoding_of(tensor: &GgufTensor, original: &GgufTensor) -> Option<bool> {
     let format = tensor.format();
     let Matrix { rows, columns, .. } = tensor.matrix;
@@ -138,8 +143,8 @@ fn is_encoding_of(tensor: &GgufTensor, original: &GgufTensor) -> Option<bool> {
     let row = middle_row(&original.matrix)?;
     let stored = tensor.matrix.mapped(rows / 2..rows / 2 + 1)?;
     let mut searches = vec![Search::Reference];
-    searches.extend(format.fast_search(false).map(|_| Search::Fast));
-    searches.extend(format.gains_by_high_effort().then_some(Search::High));
+    if format.fast_search(false).is_some() { searches.push(Search::Fast); }
+if format.gains_by_high_effort() { searches.push(Search::High); }
     Some(searches.into_iter().any(|search| {
         let chunk = Chunk::new(bytemuck::cast_slice(&row), Format::F32, format, columns);
         let mut blocks = vec![0; format.bytes_for(columns)];

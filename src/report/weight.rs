@@ -36,7 +36,12 @@ impl Weight {
         }
     }
 
-    pub fn count(&self) -> usize {
+    /// Whether one of the two is stored as [K, N] and the other as [N, K].
+pub fn is_transpose_of(&self, other: &Self) -> bool {
+matches!((self.rows_are_inputs, other.rows_are_inputs), (Some(own), Some(its)) if own != its)
+}
+
+pub fn count(&self) -> usize {
         self.shape.iter().product()
     }
 

@@ -133,11 +133,8 @@ pub fn open_model(container: &Container) -> Result<Transformer> {
 pub fn open_to_judge(container: &Container) -> Result<Transformer> {
     let mut model = open_model(container)?;
     if let Container::Checkpoint(checkpoint) = container {
-        model.fake_quants = fake_quants(checkpoint).map_err(|what| {
-            let problem =
-                format!("requant cannot simulate {what}; only its weights can be compared");
-            Error::input(container.path(), problem)
-        })?;
+        model.fake_quants =
+            fake_quants(checkpoint).map_err(|problem| Error::input(container.path(), problem))?;
     }
     Ok(model)
 }

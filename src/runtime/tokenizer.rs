@@ -14,7 +14,7 @@ use crate::model::vocabulary::{LARGEST_TOKENIZER, PreTokenizer, SPACE, TOKENIZER
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
-    /// The token that starts every text, if the model has one.
+    /// The BOS token, if the model starts every text with one.
     pub start: Option<u32>,
 }
 
@@ -33,7 +33,7 @@ impl Tokenizer {
         let given =
             given.map(|path| if path.is_dir() { path.join(TOKENIZER_JSON) } else { path.into() });
         let missing = || Error::input(path, format!("it has no {TOKENIZER_JSON}; {remedy}"));
-        let path = given.or(own.filter(|it| it.exists())).ok_or_else(missing)?;
+        let path = given.or(own.filter(|own| own.exists())).ok_or_else(missing)?;
         from_json(&read_text(&path, LARGEST_TOKENIZER)?)
             .map_err(|problem| Error::input(&path, problem))
     }
@@ -50,7 +50,7 @@ impl Tokenizer {
     }
 }
 
-/// The crate panics on some damaged tokenizers, here and as it reads one.
+/// The `tokenizers` crate panics on some damaged files, both here and while it reads them.
 fn encode(
     tokenizer: &tokenizers::Tokenizer,
     text: &str,
@@ -61,7 +61,7 @@ fn encode(
     });
     encoding
         .flatten()
-        .map(|it| it.get_ids().into())
+        .map(|encoding| encoding.get_ids().into())
         .map_err(|problem| format!("the tokenizer fails: {problem}"))
 }
 
@@ -75,68 +75,79 @@ fn from_json(json: &str) -> Result<Tokenizer, Problem> {
     };
     let tokenizer = catch_panic(|| read().map_err(|error| error.to_string())).flatten();
     let tokenizer =
-        tokenizer.map_err(|problem| format!("it holds no sound tokenizer ({problem})"))?;
-    let [plain, framed] = [false, true].map(|with_specials| encode(&tokenizer, "a", with_specials));
-    let (plain, framed) = (plain?, framed?);
+        tokenizer.map_err(|problem| format!("it is not a valid tokenizer ({problem})"))?;
+    // There is a BOS if the post-processor puts a token in front of a text.
+    let plain = encode(&tokenizer, "a", false)?;
+    let framed = encode(&tokenizer, "a", true)?;
     let start = framed.first().filter(|&first| Some(first) != plain.first()).copied();
     Ok(Tokenizer { inner: tokenizer, start })
 }
 
 fn from_gguf(metadata: &Metadata) -> Result<Tokenizer, Problem> {
     let get = |key: &str| {
-        metadata
-            .get(&format!("tokenizer.ggml.{key}"))
-            .map_or(Value::Null, |it| it.to_json(usize::MAX))
+        let value = metadata.get(&format!("tokenizer.ggml.{key}"));
+        value.map_or(Value::Null, |value| value.to_json(usize::MAX))
     };
-    let (tokens, kinds) = (get("tokens"), get("token_type"));
-    let tokens: Vec<_> = tokens
-        .as_array()
-        .ok_or("it has no vocabulary")?
-        .iter()
-        .map(|it| it.as_str().unwrap_or_default())
-        .collect();
-    let (mut json, usually_starts) = match get("model").as_str().unwrap_or_default() {
-        "gpt2" => byte_pairs(get("pre").as_str().unwrap_or("default"), get("merges"))?,
-        "llama" => {
-            (sentence_pieces(&tokens, &get("scores"), get("add_space_prefix") != false), true)
+    let tokens = get("tokens");
+    let tokens = tokens.as_array().ok_or("it has no vocabulary")?;
+    let tokens: Vec<_> = tokens.iter().map(|token| token.as_str().unwrap_or_default()).collect();
+
+    let mut adds_bos_by_default = true;
+    let mut json = match get("model").as_str().unwrap_or_default() {
+        "gpt2" => {
+            let rule = pre_tokenizer(get("pre").as_str().unwrap_or("default"))?;
+            adds_bos_by_default = rule.adds_bos;
+            byte_pairs(&rule, get("merges"))
         }
-        "gemma4" => (gemma4(get("merges")), true),
+        "llama" => sentence_pieces(&tokens, &get("scores"), get("add_space_prefix") != false),
+        "gemma4" => gemma4(get("merges")),
         other => return Err(format!("requant does not know its tokenizer '{other}'")),
     };
-    json["model"]["vocab"] = tokens
-        .iter()
-        .zip(0..)
-        .map(|(token, id)| (token.to_string(), json!(id)))
-        .collect::<Map<_, _>>()
-        .into();
-    let is_control = |id: usize| kinds[id] == TokenType::Control as u64;
-    let added = tokens
-        .iter()
-        .enumerate()
-        .filter(|&(id, _)| is_control(id) || kinds[id] == TokenType::UserDefined as u64)
-        .map(|(id, token)| {
-            json!({ "id": id, "content": token, "special": is_control(id), "normalized": false,
-                "single_word": false, "lstrip": false, "rstrip": false })
-        });
-    json["added_tokens"] = added.collect();
+    let ids = tokens.iter().enumerate().map(|(id, token)| (token.to_string(), json!(id)));
+    json["model"]["vocab"] = Map::from_iter(ids).into();
+    json["added_tokens"] = added_tokens(&tokens, &get("token_type"));
 
-    let starts = get("add_bos_token").as_bool().unwrap_or(usually_starts);
-    let start = starts.then(|| get("bos_token_id").as_u64().unwrap_or(1) as u32);
+    let adds_bos = get("add_bos_token").as_bool().unwrap_or(adds_bos_by_default);
+    let start = adds_bos.then(|| get("bos_token_id").as_u64().unwrap_or(1) as u32);
     Ok(Tokenizer { start, ..from_json(&json.to_string())? })
 }
 
-/// A GGUF file names the rule that cuts text into words, and llama.cpp knows it by that name.
-fn byte_pairs(name: &str, merges: Value) -> Result<(Value, bool), Problem> {
-    let unknown = || format!("requant does not know its pre-tokenizer '{name}'");
-    let rule = PreTokenizer::named(name).ok_or_else(unknown)?;
-    let split = |pattern| json!({ "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false });
-    let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false });
-    let steps: Vec<_> = rule.patterns.iter().map(split).chain([bytes]).collect();
-    let json = json!({
+/// The control and user-defined tokens, as tokenizer.json lists them.
+fn added_tokens(tokens: &[&str], kinds: &Value) -> Value {
+    let mut added = Vec::new();
+    for (id, token) in tokens.iter().enumerate() {
+        let is_control = kinds[id] == TokenType::Control as u64;
+        if is_control || kinds[id] == TokenType::UserDefined as u64 {
+            added.push(json!({
+                "id": id, "content": token, "special": is_control,
+                "normalized": false, "single_word": false, "lstrip": false, "rstrip": false,
+            }));
+        }
+    }
+    added.into()
+}
+
+/// A GGUF file has only the name of its pre-tokenizer, in `tokenizer.ggml.pre`.
+fn pre_tokenizer(name: &str) -> Result<PreTokenizer, Problem> {
+    PreTokenizer::named(name)
+        .ok_or_else(|| format!("requant does not know its pre-tokenizer '{name}'"))
+}
+
+/// Byte-level BPE, as in GPT-2.
+fn byte_pairs(rule: &PreTokenizer, merges: Value) -> Value {
+    let mut steps = Vec::new();
+    for regex in &rule.patterns {
+        steps.push(json!({
+            "type": "Split", "pattern": { "Regex": regex }, "behavior": "Isolated", "invert": false,
+        }));
+    }
+    steps.push(json!({
+        "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false,
+    }));
+    json!({
         "pre_tokenizer": { "type": "Sequence", "pretokenizers": steps },
         "model": { "type": "BPE", "merges": merges, "ignore_merges": rule.ignores_merges },
-    });
-    Ok((json, rule.adds_bos))
+    })
 }
 
 /// Merges of characters over the whole text, with SentencePiece's sign for a space.
@@ -151,21 +162,22 @@ fn gemma4(merges: Value) -> Value {
 /// that is every way to cut each piece in two, in the order of the scores.
 fn sentence_pieces(tokens: &[&str], scores: &Value, adds_space: bool) -> Value {
     let known: HashSet<_> = tokens.iter().copied().collect();
-    let mut ranked: Vec<_> = tokens
-        .iter()
-        .enumerate()
-        .map(|(id, token)| (scores[id].as_f64().unwrap_or(0.0), token))
-        .collect();
-    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let score_of = |id: usize| scores[id].as_f64().unwrap_or(0.0);
+    let mut ranked: Vec<_> =
+        tokens.iter().enumerate().map(|(id, token)| (score_of(id), token)).collect();
+    ranked.sort_by(|(first, _), (second, _)| second.total_cmp(first));
     let cuts = ranked
         .iter()
         .flat_map(|(_, token)| token.char_indices().skip(1).map(|(at, _)| token.split_at(at)));
     let merges: Vec<_> =
         cuts.filter(|(left, right)| known.contains(left) && known.contains(right)).collect();
-    let space = adds_space.then(|| json!({ "type": "Prepend", "prepend": SPACE }));
-    let replace = json!({ "type": "Replace", "pattern": { "String": " " }, "content": SPACE });
+    let mut normalizers = Vec::new();
+    if adds_space {
+        normalizers.push(json!({ "type": "Prepend", "prepend": SPACE }));
+    }
+    normalizers.push(json!({ "type": "Replace", "pattern": { "String": " " }, "content": SPACE }));
     json!({
-        "normalizer": { "type": "Sequence", "normalizers": space.into_iter().chain([replace]).collect::<Vec<_>>() },
+        "normalizer": { "type": "Sequence", "normalizers": normalizers },
         "model": { "type": "BPE", "merges": merges, "byte_fallback": true },
     })
 }

@@ -122,7 +122,8 @@ fn time(chunk: Chunk, workers: &mut [impl Worker]) -> Result<TimedEncoder> {
     let mut encoded = vec![0; chunk.encoded_bytes()];
     // The first pass compiles the shader, and pays for the pages of the output.
     let redone = pass(chunk, workers, &mut encoded)?;
-    let (started, mut fastest) = (Instant::now(), Duration::MAX);
+    let started = Instant::now();
+    let mut fastest = Duration::MAX;
     while started.elapsed() < PATIENCE {
         let pass_started = Instant::now();
         pass(chunk, workers, &mut encoded)?;

@@ -1,4 +1,4 @@
-//! The date that a template is told. It never changes, so that a calibration can be repeated.
+//! The date that a template gets from `strftime_now`. It never changes, so that a calibration can be repeated.
 
 /// The directives of `strftime`, at 12:30:45 on Wednesday 15 October 2025.
 const DIRECTIVES: [(char, &str); 26] = [

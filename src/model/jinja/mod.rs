@@ -3,6 +3,7 @@
 
 mod built_ins;
 mod clock;
+mod error;
 mod guards;
 
 use std::collections::BTreeMap;
@@ -13,8 +14,9 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Value};
 
-use crate::container::Problem;
+
 use crate::error::catch_panic;
+pub use error::TemplateError;
 
 /// Of a template, and of its result. The longest published templates have some 150 KiB.
 const LONGEST: usize = 1 << 20;
@@ -26,34 +28,33 @@ const LONGEST_CHAIN: usize = 2000;
 /// Compiling a chain takes time in the square of its length, so their sum is bounded too.
 const MOST_COMPILE_STEPS: usize = 2 * LONGEST_CHAIN * LONGEST_CHAIN;
 
-/// Twice what these limits take without optimisation, as a release builds minijinja.
+/// Twice the stack that these limits need. minijinja is built without optimisation even in a release.
 const STACK: usize = 24 << 20;
 
-/// For one chat. It pays for instructions, and for each 64 bytes that they make.
+/// minijinja's budget for one chat. It pays for instructions, and for each 64 bytes that they make.
 const FUEL: u64 = 200_000;
 const DEEPEST_CALL: usize = 100;
 
-/// The compiler works out a product of constants such as `[0] * 99999999` with no bound. So every
-/// product gets this variable as a further factor.
+/// minijinja's constant folding would build `[0] * 99999999` with no bound. So every product gets
+/// this variable as a further factor, which leaves it to run time.
 const ONE: &str = "_one";
 
-/// Fails unless `source` is a whole template. The problem is worded to follow "the template".
-pub fn check(source: &str) -> Result<(), Problem> {
+/// Fails unless `source` is a whole template. 
+pub fn check(source: &str) -> Result<(), TemplateError> {
     on_own_stack(|| parse(&prepare(source)?).map(drop))
 }
 
 /// Whether it ends within a block, a tag or a string. Python takes a few forms that neither llama.cpp
 /// nor minijinja does, such as `{% if a: %}`, so no other failure of [`check`] is one for transformers.
 pub fn is_cut_short(source: &str) -> bool {
-    // minijinja has one kind of error for all syntax, and its version is pinned.
-    check(source).is_err_and(|problem| problem.contains("unexpected end of"))
+    matches!(check(source), Err(TemplateError::CutShort(_)))
 }
 
 /// Renders `source` with each set of variables in turn.
 pub fn render(
     source: &str,
     contexts: &[serde_json::Value],
-) -> Result<Vec<Result<String, Problem>>, Problem> {
+) -> Result<Vec<Result<String, TemplateError>>, TemplateError> {
     on_own_stack(|| {
         let source = prepare(source)?;
         let mut generator = CodeGenerator::new("template", &source);
@@ -74,8 +75,8 @@ pub fn render(
                 output,
                 AutoEscape::None,
             )
-            .map_err(|error| format!("fails ({})", describe(&error)))?;
-            if text.len() > LONGEST { Err("gives far too much text".into()) } else { Ok(text) }
+            .map_err(TemplateError::of_rendering)?;
+            if text.len() > LONGEST { Err(TemplateError::TooMuchText) } else { Ok(text) }
         };
         Ok(contexts.iter().map(render_one).collect())
     })
@@ -99,22 +100,24 @@ fn syntax() -> SyntaxConfig {
     SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build().unwrap_or_default()
 }
 
-fn parse(source: &str) -> Result<machinery::ast::Stmt<'_>, Problem> {
-    machinery::parse(source, "template", syntax()).map_err(|error| not_jinja(&error))
+fn parse(source: &str) -> Result<machinery::ast::Stmt<'_>, TemplateError> {
+    machinery::parse(source, "template", syntax()).map_err(TemplateError::of_syntax)
 }
 
 /// Checks the limits with the lexer, which does not recurse. Also turns transformers' own block
 /// `generation`, which only marks text for training, into one that Jinja has, and adds [`ONE`].
-fn prepare(source: &str) -> Result<String, Problem> {
+fn prepare(source: &str) -> Result<String, TemplateError> {
     if source.len() > LONGEST {
-        return Err(format!("is longer than {} MiB", LONGEST >> 20));
+        return Err(TemplateError::TooLong { mebibytes: LONGEST >> 20 });
     }
     let mut prepared = String::new();
     let mut copied = 0;
     let mut previous = Token::BlockEnd;
-    let [mut chain, mut elifs, mut steps] = [0; 3];
+    let mut chain = 0;
+let mut elifs = 0;
+let mut steps = 0;
     for token in machinery::tokenize(source, false, syntax()) {
-        let (token, span) = token.map_err(|error| not_jinja(&error))?;
+        let (token, span) = token.map_err(TemplateError::of_syntax)?;
         let replacement = match (&previous, &token) {
             (Token::BlockStart, Token::Ident("generation")) => Some("if true".into()),
             (Token::BlockStart, Token::Ident("endgeneration")) => Some("endif".into()),
@@ -139,31 +142,23 @@ fn prepare(source: &str) -> Result<String, Problem> {
             }
         }
         if chain.max(elifs) > LONGEST_CHAIN || steps > MOST_COMPILE_STEPS {
-            return Err("has an expression or a chain of conditions that is too long".into());
+            return Err(TemplateError::TooComplex);
         }
         previous = token;
     }
     Ok(prepared + &source[copied..])
 }
 
-fn not_jinja(error: &minijinja::Error) -> Problem {
-    format!("is cut short or is not Jinja ({})", describe(error))
-}
 
-fn describe(error: &minijinja::Error) -> String {
-    let cause = error.detail().map_or(error.kind().to_string(), Into::into);
-    let cause: String = cause.chars().take(120).collect();
-    error.line().map_or(cause.clone(), |line| format!("line {line}: {cause}"))
-}
 
-fn on_own_stack<T: Send>(work: impl FnOnce() -> Result<T, Problem> + Send) -> Result<T, Problem> {
+fn on_own_stack<T: Send>(work: impl FnOnce() -> Result<T, TemplateError> + Send) -> Result<T, TemplateError> {
     let result = thread::scope(|scope| {
         let builder = thread::Builder::new().stack_size(STACK);
         let worker = builder.spawn_scoped(scope, || catch_panic(work));
         let worker = worker.map_err(|error| error.to_string())?;
         worker.join().unwrap_or_else(|_| Err("a panic".into()))
     });
-    result.map_err(|cause| format!("could not be run ({cause})"))?
+    result.map_err(TemplateError::NotRun)?
 }
 
 #[cfg(test)]

@@ -2,10 +2,11 @@ use serde_json::json;
 
 use super::*;
 
-fn rendered(source: &str) -> Result<String, Problem> {
+fn rendered(source: &str) -> Result<String, String> {
     let messages =
         json!([{ "role": "user", "content": "a" }, { "role": "assistant", "content": "b" }]);
-    render(source, &[json!({ "messages": messages })])?.remove(0)
+    let result = render(source, &[json!({ "messages": messages })]).and_then(|mut all| all.remove(0));
+result.map_err(|error| error.to_string())
 }
 
 /// The expected texts are those of Python's Jinja, as transformers sets it up.

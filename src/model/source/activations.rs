@@ -1,6 +1,8 @@
-//! How a quantized checkpoint rounds the input of each layer as it runs, by its config.
+//! Reads from a checkpoint's `quantization_config` how it quantizes each layer's activations, as in
+//! W8A8, so that the runtime can simulate that.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 
 use fancy_regex::Regex;
 use serde_json::Value;
@@ -12,12 +14,12 @@ use crate::container::checkpoint::{Checkpoint, json};
 use crate::format::Minifloat;
 use crate::tensor::Matrix;
 
-/// By the name that each weight has once it is decoded. The error names what requant cannot simulate.
+/// The fake quantization of each weight's input, by the name that the weight has once it is decoded.
 pub fn fake_quants(model: &Checkpoint) -> Result<HashMap<String, FakeQuant>, Problem> {
     check_is_not_ascend(model)?;
     let config = model.config.get("quantization_config").unwrap_or(&Value::Null);
     if !config["kv_cache_scheme"].is_null() {
-        return Err("a quantized KV cache".into());
+        return Err(cannot_simulate("a quantized KV cache"));
     }
     let groups = config["config_groups"].as_object().into_iter().flat_map(|all| all.values());
     let groups = groups.map(ConfigGroup::new).collect::<Result<Vec<_>, _>>()?;
@@ -27,7 +29,11 @@ pub fn fake_quants(model: &Checkpoint) -> Result<HashMap<String, FakeQuant>, Pro
         let Some(module) = weight.name.strip_suffix(".weight") else { continue };
         let scalar = |name: &str| {
             let name = format!("{module}.{name}");
-            scalar(model, &name).ok_or(format!("no single positive number in '{name}'"))
+            scalar(model, &name).ok_or_else(|| {
+                cannot_simulate(format!(
+                    "its activations, since '{name}' is not a single positive number"
+                ))
+            })
         };
         let fake_quant = if json::text(&config["quant_method"]) == Some("fp8") {
             Some(of_fp8(config, scalar)?)
@@ -37,21 +43,25 @@ pub fn fake_quants(model: &Checkpoint) -> Result<HashMap<String, FakeQuant>, Pro
         };
         let Some(fake_quant) = fake_quant else { continue };
         if fake_quant.group_len.is_some_and(|len| !weight.shape[1].is_multiple_of(len)) {
-            return Err(format!(
+            return Err(cannot_simulate(format!(
                 "groups of activations that do not divide the input of '{module}'"
-            ));
+            )));
         }
         found.insert(weight.name, fake_quant);
     }
     Ok(found)
 }
 
-/// The name of its weights' file says how its activations are quantized.
+fn cannot_simulate(what: impl Display) -> Problem {
+    format!("requant cannot simulate {what}; only its weights can be compared")
+}
+
+/// In the Ascend layout, only the name of the weights' file tells the scheme, such as `w8a16`.
 fn check_is_not_ascend(model: &Checkpoint) -> Result<(), Problem> {
     let names = model.shards.iter().map(|shard| shard.name.to_string_lossy());
     let mut own = names.filter(|name| name.starts_with("quant_model_weight"));
     if own.any(|name| !name.contains("a16")) {
-        return Err("the quantized activations of the Ascend layout".into());
+        return Err(cannot_simulate("the quantized activations of the Ascend layout"));
     }
     Ok(())
 }
@@ -63,7 +73,7 @@ struct ConfigGroup<'a> {
     patterns: Vec<Regex>,
 }
 
-/// How a group names a module. compressed-tensors gives the module to the first of these.
+/// How a group's `targets` match a module. In compressed-tensors, an earlier kind of match wins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Claim {
     Name,
@@ -74,14 +84,16 @@ enum Claim {
 impl<'a> ConfigGroup<'a> {
     fn new(group: &'a Value) -> Result<Self, Problem> {
         if !group["output_activations"].is_null() {
-            return Err("quantized output_activations".into());
+            return Err(cannot_simulate("quantized output_activations"));
         }
         let mut own = Self { inputs: &group["input_activations"], names: vec![], patterns: vec![] };
         for target in group["targets"].as_array().into_iter().flatten().filter_map(json::text) {
             match target.strip_prefix("re:") {
                 Some(pattern) => {
                     let pattern = Regex::new(&format!("^(?:{pattern})"));
-                    own.patterns.push(pattern.map_err(|_| format!("the target '{target}'"))?);
+                    own.patterns.push(
+                        pattern.map_err(|_| cannot_simulate(format!("the target '{target}'")))?,
+                    );
                 }
                 None => own.names.push(target),
             }
@@ -95,7 +107,10 @@ impl<'a> ConfigGroup<'a> {
         }
         for pattern in &self.patterns {
             // The crate gives up on a pattern that backtracks without end.
-            if pattern.is_match(module).map_err(|_| format!("the target '{pattern}'"))? {
+            if pattern
+                .is_match(module)
+                .map_err(|_| cannot_simulate(format!("the target '{pattern}'")))?
+            {
                 return Ok(Some(Claim::Pattern));
             }
         }
@@ -118,7 +133,7 @@ fn of_arguments(
     arguments: &Value,
     scalar: impl Fn(&str) -> Result<f32, Problem>,
 ) -> Result<FakeQuant, Problem> {
-    let unknown = || format!("the input_activations {}", json::to_line(arguments));
+    let unknown = || cannot_simulate(format!("the input_activations {}", json::to_line(arguments)));
     let grid = match (json::text(&arguments["type"]), arguments["num_bits"].as_u64()) {
         _ if arguments["symmetric"] == false => return Err(unknown()),
         (Some("int"), Some(bits @ 2..=8)) => CodeGrid::of_integers(bits as u32),

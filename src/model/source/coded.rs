@@ -1,5 +1,5 @@
-//! A quantized weight of a checkpoint. The tensors of its module say by their names, types and
-//! shapes how it is coded.
+//! Recognizes a quantized weight in a checkpoint: compressed-tensors, FP8, GPTQ, bitsandbytes or
+//! MXFP4. The names, types and shapes of its module's tensors tell how it is coded.
 
 use std::sync::Arc;
 
@@ -50,11 +50,13 @@ impl<'a> CodedWeight<'a> {
             return Self::mxfp4(name, codes, model.tensor(&format!("{name}_scales"))?);
         }
         let endings = ["qweight", "weight", "weight_packed"];
-        let stem = endings.into_iter().find_map(|it| codes.name.strip_suffix(it))?;
-        let (module, is_gptq) =
-            (CodedModule { model, stem, codes }, codes.name.ends_with("qweight"));
-        let (type_name, coded) = if is_gptq { module.gptq() } else { module.decode() }?;
-        let (mut shape, mut matrix) = (coded.size.to_vec(), Matrix::coded(coded));
+        let stem = endings.into_iter().find_map(|ending| codes.name.strip_suffix(ending))?;
+        let module = CodedModule { model, stem, codes };
+        let is_gptq = codes.name.ends_with("qweight");
+        let Recognized { type_name, coded } =
+            if is_gptq { module.gptq() } else { module.decode() }?;
+        let mut shape = coded.size.to_vec();
+        let mut matrix = Matrix::coded(coded);
         if is_gptq {
             shape.reverse();
             matrix = matrix.map(Matrix::transposed);
@@ -92,6 +94,28 @@ fn precision_named(name: &str) -> Option<Precision> {
     }
 }
 
+/// How to decode a weight, and what reports call its type.
+struct Recognized {
+    type_name: String,
+    coded: Coded,
+}
+
+/// How the codes of a weight with scales are stored.
+struct CodeType {
+    name: String,
+    element: Element,
+    bits: usize,
+    /// Only for codes that are packed into int32, whose last word in a row may be padded.
+    columns: Option<usize>,
+}
+
+/// The weights that share a scale.
+struct ScaleSpan {
+    /// Rows and columns.
+    shape: [usize; 2],
+    name: String,
+}
+
 #[derive(Clone, Copy)]
 struct CodedModule<'a> {
     model: &'a Checkpoint,
@@ -105,71 +129,46 @@ impl<'a> CodedModule<'a> {
         self.model.tensor(&format!("{}{suffix}", self.stem))
     }
 
-    fn decode(&self) -> Option<(String, Coded)> {
-        ["nf4", "fp4"]
-            .into_iter()
-            .find_map(|name| self.bitsandbytes(name))
+    fn decode(&self) -> Option<Recognized> {
+        self.bitsandbytes("nf4")
+            .or_else(|| self.bitsandbytes("fp4"))
             .or_else(|| self.llm_int8())
             .or_else(|| self.scaled())
     }
 
-    fn scaled(&self) -> Option<(String, Coded)> {
+    /// compressed-tensors and its kin: weight = (code − zero point) · `weight_scale`.
+    fn scaled(&self) -> Option<Recognized> {
         let scales = self.part("weight_scale").or(self.part("weight_scale_inv"))?;
-        let (&[rows, stored_len], [scale_rows, groups]) =
-            (&self.codes.shape[..], matrix_shape(scales)?)
-        else {
-            return None;
-        };
-        let float =
-            |float: Minifloat| (float.to_string(), Element::Level(float.levels()), float.bits());
-        let mut columns = None;
-        let (name, element, bits) = match self.codes.dtype {
-            Dtype::I8 => ("int8".into(), Element::twos_complement(8), 8),
-            Dtype::F8_E4M3 => float(Minifloat::E4M3),
-            Dtype::F8_E5M2 => float(Minifloat::E5M2),
-            Dtype::U8 if groups.checked_mul(24) == Some(stored_len) => float(Minifloat::E2M3),
-            Dtype::U8 => float(Minifloat::E2M1),
-            Dtype::I32 => {
-                let len = self.stated_columns()?;
-                let bits = self.packed_bits(len, stored_len)?;
-                columns = Some(len);
-                (format!("int{bits}"), Element::counting_from(-1 << (bits - 1), bits), bits)
-            }
-            _ => return None,
-        };
+        let &[rows, stored_len] = &self.codes.shape[..] else { return None };
+        let [scale_rows, groups] = matrix_shape(scales)?;
+        let CodeType { name, element, bits, columns } = self.code_type(stored_len, groups)?;
         let row_len = stored_len * self.codes.dtype.bits() / bits;
-        let size @ [_, columns] = [rows, columns.unwrap_or(row_len)];
-        let (shared, scaling) = match (scale_rows, groups) {
-            _ if rows == 0 || columns == 0 => return None,
-            (1, 1) => (size, "tensor".into()),
-            (_, 1) if scale_rows == rows => ([1, columns], "channel".into()),
-            _ if scale_rows == rows => {
-                ([1, columns.div_ceil(groups)], columns.div_ceil(groups).to_string())
-            }
-            _ => (
-                self.block_size().filter(|it| {
-                    rows.div_ceil(it[0]) == scale_rows && columns.div_ceil(it[1]) == groups
-                })?,
-                "block".into(),
-            ),
-        };
-        let powers = || (0..256).map(|code| 2f64.powi(code - 127) as f32).collect();
+        let size = [rows, columns.unwrap_or(row_len)];
+        let mut span = self.scale_span(size, [scale_rows, groups])?;
+
         // compressed-tensors decodes MX and NVFP4 in bf16. MX's power-of-two scales round nothing.
-        let (scale_element, precision, scaling) = match scales.dtype {
-            Dtype::U8 => (Element::Level(powers()), Precision::F32, "mx".into()),
-            Dtype::F8_E4M3 => {
-                (Element::Level(Minifloat::E4M3.levels()), Precision::BF16, "nv".into())
+        let (scale_element, precision) = match scales.dtype {
+            Dtype::U8 => {
+                span.name = "mx".into();
+                let e8m0 = (0..256).map(|code| 2f64.powi(code - 127) as f32);
+                (Element::Level(e8m0.collect()), Precision::F32)
             }
-            dtype => (Element::Float(dtype.precision()?), dtype.precision()?, scaling),
+            Dtype::F8_E4M3 => {
+                span.name = "nv".into();
+                (Element::Level(Minifloat::E4M3.levels()), Precision::BF16)
+            }
+            dtype => (Element::Float(dtype.precision()?), dtype.precision()?),
         };
-        let codes = CodedField::new(self.codes.data.clone(), element.clone(), [1, 1], row_len);
         // With activation ordering, a group's columns lie anywhere.
         let column_groups = self.part("weight_g_idx").map(indices);
-        let shared = if column_groups.is_some() { [1, 1] } else { shared };
+        if column_groups.is_some() {
+            span.shape = [1, 1];
+        }
         let by_group = |tensor: &Tensor, element| CodedField {
             column_groups: column_groups.clone(),
-            ..CodedField::new(tensor.data.clone(), element, shared, groups)
+            ..CodedField::new(tensor.data.clone(), element, span.shape, groups)
         };
+        let codes = CodedField::new(self.codes.data.clone(), element.clone(), [1, 1], row_len);
         let mut coded = Coded::new(size, codes, by_group(scales, scale_element), precision);
         if let Some(divisor) = self.part("weight_global_scale") {
             coded.scale.push((DecodeStep::Divide, floats(divisor, size)?));
@@ -181,7 +180,55 @@ impl<'a> CodedModule<'a> {
             coded.zero_points = Some(CodedField { interleaved_rows: rows_in_word, ..field });
         }
         let asymmetric = if coded.zero_points.is_some() { "-asym" } else { "" };
-        Some((format!("{name}{asymmetric}-{scaling}"), coded))
+        Some(Recognized { type_name: format!("{name}{asymmetric}-{}", span.name), coded })
+    }
+
+    /// A row has `stored_len` elements of the codes' own dtype, and `groups` scales.
+    fn code_type(&self, stored_len: usize, groups: usize) -> Option<CodeType> {
+        let float = |float: Minifloat| CodeType {
+            name: float.to_string(),
+            element: Element::Level(float.levels()),
+            bits: float.bits(),
+            columns: None,
+        };
+        Some(match self.codes.dtype {
+            Dtype::I8 => CodeType {
+                name: "int8".into(),
+                element: Element::twos_complement(8),
+                bits: 8,
+                columns: None,
+            },
+            Dtype::F8_E4M3 => float(Minifloat::E4M3),
+            Dtype::F8_E5M2 => float(Minifloat::E5M2),
+            // A group of 32 six-bit codes takes 24 bytes.
+            Dtype::U8 if groups.checked_mul(24) == Some(stored_len) => float(Minifloat::E2M3),
+            Dtype::U8 => float(Minifloat::E2M1),
+            Dtype::I32 => {
+                let columns = self.stated_columns()?;
+                let bits = self.packed_bits(columns, stored_len)?;
+                let element = Element::counting_from(-1 << (bits - 1), bits);
+                CodeType { name: format!("int{bits}"), element, bits, columns: Some(columns) }
+            }
+            _ => return None,
+        })
+    }
+
+    /// From the shapes of the weight and of its scales.
+    fn scale_span(&self, [rows, columns]: [usize; 2], scales: [usize; 2]) -> Option<ScaleSpan> {
+        let [scale_rows, groups] = scales;
+        if rows == 0 || columns == 0 {
+            None
+        } else if scales == [1, 1] {
+            Some(ScaleSpan { shape: [rows, columns], name: "tensor".into() })
+        } else if scale_rows == rows {
+            let group_len = columns.div_ceil(groups);
+            let name = if groups == 1 { "channel".into() } else { group_len.to_string() };
+            Some(ScaleSpan { shape: [1, group_len], name })
+        } else {
+            let [height, width] = self.block_size()?;
+            let fits = [rows.div_ceil(height), columns.div_ceil(width)] == scales;
+            fits.then(|| ScaleSpan { shape: [height, width], name: "block".into() })
+        }
     }
 
     /// The bits per code, from the int32 words in a row. Under 32 columns several widths can give
@@ -192,34 +239,32 @@ impl<'a> CodedModule<'a> {
         if widths.len() > 1 {
             let groups =
                 self.model.config.get("quantization_config")?["config_groups"].as_object()?;
-            widths.retain(|&bits| groups.values().any(|it| it["weights"]["num_bits"] == bits));
+            widths
+                .retain(|&bits| groups.values().any(|group| group["weights"]["num_bits"] == bits));
         }
         if let [bits] = widths[..] { Some(bits) } else { None }
     }
 
-    /// The rows and columns that share a scale.
+    /// The rows and columns of a block that shares a scale, as in DeepSeek's FP8.
     fn block_size(&self) -> Option<[usize; 2]> {
         let config = self.model.config.get("quantization_config").unwrap_or(&Value::Null);
-        let groups = config["config_groups"].as_object().into_iter().flat_map(|it| it.values());
-        let mut stated = groups
-            .map(|it| &it["weights"]["block_structure"])
-            .chain([&config["weight_block_size"]]);
-        let Some(sides) = stated.find(|it| it.is_array()) else { return Some([128, 128]) };
-        let side = |index: usize| sides[index].as_u64().filter(|&it| it > 0).map(|it| it as usize);
-        Some([side(0)?, side(1)?])
+        let groups = config["config_groups"].as_object().into_iter().flat_map(|all| all.values());
+        let of_groups = groups.map(|group| &group["weights"]["block_structure"]);
+        match of_groups.chain([&config["weight_block_size"]]).find(|sides| sides.is_array()) {
+            Some(sides) => Some([positive(&sides[0])?, positive(&sides[1])?]),
+            None => Some([128, 128]),
+        }
     }
 
     /// weight[i, o] = scale[g, o] · (code[i, o] − zero[g, o]), where g = `g_idx`[i]. The codes are
     /// packed along the inputs i, and the zero points along the outputs o.
-    fn gptq(&self) -> Option<(String, Coded)> {
+    fn gptq(&self) -> Option<Recognized> {
         let config = self.model.config.get("quantization_config")?;
         let bits = config["bits"].as_u64().filter(|bits| [2, 4, 8].contains(bits))? as usize;
-        let (scales, zero_points) = (self.part("scales")?, self.part("qzeros")?);
-        let (&[words, outputs], [groups, scale_outputs]) =
-            (&self.codes.shape[..], matrix_shape(scales)?)
-        else {
-            return None;
-        };
+        let scales = self.part("scales")?;
+        let zero_points = self.part("qzeros")?;
+        let &[words, outputs] = &self.codes.shape[..] else { return None };
+        let [groups, scale_outputs] = matrix_shape(scales)?;
         if config["quant_method"] != "gptq"
             || self.codes.dtype != Dtype::I32
             || scale_outputs != outputs
@@ -230,18 +275,15 @@ impl<'a> CodedModule<'a> {
         let row_groups: Arc<[usize]> = match self.part("g_idx") {
             Some(groups) => indices(groups),
             None => {
-                let len = config["group_size"]
-                    .as_u64()
-                    .filter(|&it| it > 0)
-                    .map_or(inputs, |it| it as usize);
-                (0..inputs).map(|input| input / len).collect()
+                let group_len = positive(&config["group_size"]).unwrap_or(inputs);
+                (0..inputs).map(|input| input / group_len).collect()
             }
         };
         let by_group = |tensor: &Tensor, element, row_len| CodedField {
             row_groups: Some(row_groups.clone()),
             ..CodedField::new(tensor.data.clone(), element, [1, 1], row_len)
         };
-        // The first format stores each zero point less one.
+        // The checkpoint_format `gptq` stores each zero point less one, and `gptq_v2` as it is.
         let offset = usize::from(config["checkpoint_format"].as_str().unwrap_or("gptq") == "gptq");
         let levels = (0..1 << bits).map(|code| ((code + offset) % (1 << bits)) as f32).collect();
         let codes = CodedField::new(
@@ -263,9 +305,10 @@ impl<'a> CodedModule<'a> {
             Element::Level(levels),
             outputs.next_multiple_of(32 / bits),
         ));
-        Some((format!("int{bits}-gptq-{}", inputs.div_ceil(groups)), coded))
+        Some(Recognized { type_name: format!("int{bits}-gptq-{}", inputs.div_ceil(groups)), coded })
     }
 
+    /// The second of the two integers in `weight_shape`, which are int32 or int64.
     fn stated_columns(&self) -> Option<usize> {
         let shape = self.part("weight_shape")?.data.bytes();
         let columns = shape.get(shape.len() / 2..)?.first_chunk()?;
@@ -273,7 +316,7 @@ impl<'a> CodedModule<'a> {
     }
 
     /// bitsandbytes' LLM.int8(): weight = code / 127 · `SCB`, which is the absmax of each row.
-    fn llm_int8(&self) -> Option<(String, Coded)> {
+    fn llm_int8(&self) -> Option<Recognized> {
         let absmax = self.part("SCB")?;
         let &[rows, columns] = &self.codes.shape[..] else { return None };
         // Any other format is tiled for one generation of GPUs, and bitsandbytes no longer reads it.
@@ -288,51 +331,59 @@ impl<'a> CodedModule<'a> {
             CodedField::new(self.codes.data.clone(), Element::Level(levels), [1, 1], columns);
         let coded =
             Coded::new([rows, columns], codes, floats(absmax, [1, columns])?, Precision::F32);
-        Some(("int8-channel".into(), coded))
+        Some(Recognized { type_name: "int8-channel".into(), coded })
     }
 
-    fn bitsandbytes(&self, name: &str) -> Option<(String, Coded)> {
+    /// bitsandbytes' 4-bit weights: weight = `quant_map`[code] · `absmax`. `name` is nf4 or fp4.
+    fn bitsandbytes(&self, name: &str) -> Option<Recognized> {
         let state = self.part(&format!("weight.quant_state.bitsandbytes__{name}"))?;
         let state: Value = serde_json::from_slice(state.data.bytes()).ok()?;
-        let count = |value: &Value| {
-            value.as_u64().filter(|it| (1..1 << 31).contains(it)).map(|it| it as usize)
-        };
-        let size @ [_, columns] = [count(&state["shape"][0])?, count(&state["shape"][1])?];
-        let table = |suffix| {
-            self.part(suffix).map(|it| bytemuck::pod_collect_to_vec::<u8, f32>(it.data.bytes()))
-        };
-        let flat = |tensor: &Tensor, element, run| {
-            CodedField::flat(tensor.data.clone(), element, columns, run)
+        let count = |value: &Value| positive(value).filter(|&count| count < 1 << 31);
+        let rows = count(&state["shape"][0])?;
+        let columns = count(&state["shape"][1])?;
+        let block_len = count(&state["blocksize"])?;
+        let precision = precision_named(state["dtype"].as_str()?)?;
+        let table =
+            |suffix| Some(bytemuck::pod_collect_to_vec::<u8, f32>(self.part(suffix)?.data.bytes()));
+        // Its blocks run on from one row into the next.
+        let flat = |tensor: &Tensor, element, shared_by| {
+            CodedField::flat(tensor.data.clone(), element, columns, shared_by)
         };
 
-        let (absmax, run) = (self.part("weight.absmax")?, count(&state["blocksize"])?);
-        let codes =
-            flat(self.codes, Element::HighFirst(table("weight.quant_map")?.try_into().ok()?), 1);
-        let precision = precision_named(state["dtype"].as_str()?)?;
-        let mut coded =
-            Coded::new(size, codes, flat(absmax, Element::Float(Precision::F32), run), precision);
-        if let Some(nested) = self.part("weight.nested_absmax") {
+        let absmax = self.part("weight.absmax")?;
+        let levels = table("weight.quant_map")?.try_into().ok()?;
+        let codes = flat(self.codes, Element::HighFirst(levels), 1);
+        let scales = flat(absmax, Element::Float(Precision::F32), block_len);
+        let mut coded = Coded::new([rows, columns], codes, scales, precision);
+        // Double quantization: absmax = `nested_quant_map`[code] · `nested_absmax` + `nested_offset`.
+        if let Some(nested_absmax) = self.part("weight.nested_absmax") {
             let levels = table("weight.nested_quant_map").filter(|levels| levels.len() == 256)?;
             let offset = vec![state["nested_offset"].as_f64()? as f32; 256];
+            let nested_len = block_len * count(&state["nested_blocksize"])?;
+            let nested_scales = flat(nested_absmax, Element::Float(Precision::F32), nested_len);
             coded.scale = vec![
-                (DecodeStep::Multiply, flat(absmax, Element::Level(levels), run)),
-                (
-                    DecodeStep::Multiply,
-                    flat(
-                        nested,
-                        Element::Float(Precision::F32),
-                        run * count(&state["nested_blocksize"])?,
-                    ),
-                ),
-                (DecodeStep::Add, flat(absmax, Element::Level(offset), run)),
+                (DecodeStep::Multiply, flat(absmax, Element::Level(levels), block_len)),
+                (DecodeStep::Multiply, nested_scales),
+                (DecodeStep::Add, flat(absmax, Element::Level(offset), block_len)),
             ];
         }
-        Some((format!("{name}-{run}"), coded))
+        Some(Recognized { type_name: format!("{name}-{block_len}"), coded })
     }
 }
 
+fn positive(value: &Value) -> Option<usize> {
+    value.as_u64().filter(|&number| number > 0).map(|number| number as usize)
+}
+
 fn indices(tensor: &Tensor) -> Arc<[usize]> {
-    tensor.data.bytes().as_chunks().0.iter().map(|it| u32::from_le_bytes(*it) as usize).collect()
+    tensor
+        .data
+        .bytes()
+        .as_chunks()
+        .0
+        .iter()
+        .map(|word| u32::from_le_bytes(*word) as usize)
+        .collect()
 }
 
 fn matrix_shape(scales: &Tensor) -> Option<[usize; 2]> {

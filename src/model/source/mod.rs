@@ -1,5 +1,5 @@
-//! What is done to a checkpoint before it is quantized. Each gives the same checkpoint with views in
-//! the place of some tensors.
+//! Prepares a checkpoint for quantizing: decodes weights that are already quantized, and merges
+//! LoRA adapters. Each step gives the same checkpoint, with lazy views in place of some tensors.
 
 mod activations;
 mod coded;
@@ -32,68 +32,74 @@ const RUN_TIME_SCALES: [&str; 6] = [
 ];
 
 /// Decodes the weights that are quantized, except that gpt-oss's MXFP4 stays as it is. Many models
-/// are published only as FP8 or as that, and all others need `allows_requantizing`.
+/// are published only as FP8 or MXFP4, so those are always taken. Any other needs `allows_requantizing`.
 pub fn dequantize(model: &Checkpoint, allows_requantizing: bool) -> Result<Checkpoint, Fault> {
     check_method(model)?;
-    let is_conv1d = Anatomy::of(model).is_ok_and(|it| it.is_conv1d);
-    let (mut tensors, mut claimed) = (Vec::new(), HashSet::new());
-    for tensor in
-        model.tensors.iter().filter(|it| !RUN_TIME_SCALES.iter().any(|end| it.name.ends_with(end)))
-    {
-        let Some(CodedWeight { name, shape, type_name, matrix, parts }) =
-            CodedWeight::of(model, tensor)
-        else {
+    let is_conv1d = Anatomy::of(model).is_ok_and(|anatomy| anatomy.is_conv1d);
+    let mut tensors = Vec::new();
+    // The scales and zero points, which the decoded weights replace.
+    let mut absorbed = HashSet::new();
+    for tensor in &model.tensors {
+        if RUN_TIME_SCALES.iter().any(|end| tensor.name.ends_with(end)) {
+            continue;
+        }
+        let Some(coded) = CodedWeight::of(model, tensor) else {
             tensors.push(tensor.clone());
             continue;
         };
-        let matrix =
+        let CodedWeight { name, mut shape, type_name, matrix, parts } = coded;
+        let mut matrix =
             matrix.ok_or_else(|| Fault::of_tensor(&tensor.name, "does not fit its scales"))?;
-        let is_original = matches!(tensor.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)
-            || matrix.format == Format::MXFP4;
-        if !is_original && !allows_requantizing {
-            let advice = format!("start from the original weights, or pass {ALLOW_REQUANTIZE}");
-            return Err(Fault::of_tensor(
-                &name,
-                format!("is already quantized, as {type_name}; {advice}"),
-            ));
+        let is_as_published = is_fp8(tensor) || matrix.format == Format::MXFP4;
+        if !is_as_published && !allows_requantizing {
+            let problem = format!(
+                "is already quantized, as {type_name}; start from the original weights, or pass {ALLOW_REQUANTIZE}"
+            );
+            return Err(Fault::of_tensor(&name, problem));
         }
-        claimed.extend(parts.iter().map(|part| &part.name));
-        // A Conv1D is quantized as the Linear that loaders put in its place.
-        let (matrix, shape) = match is_conv1d && LayerName::of(&name).is_some() {
-            true => (matrix.transposed(), shape.into_iter().rev().collect()),
-            false => (matrix, shape),
-        };
-        tensors.push(Tensor {
-            name,
-            shape,
-            dtype: Dtype::F32,
-            view: Some(matrix.into()),
-            ..tensor.clone()
-        });
+        absorbed.extend(parts.iter().map(|part| &part.name));
+        // GPT-2's Conv1D was quantized as the Linear that loaders put in its place.
+        if is_conv1d && LayerName::of(&name).is_some() {
+            matrix = matrix.transposed();
+            shape.reverse();
+        }
+        let view = Some(matrix.into());
+        tensors.push(Tensor { name, shape, dtype: Dtype::F32, view, ..tensor.clone() });
     }
-    tensors.retain(|tensor| !claimed.contains(&tensor.name));
+    tensors.retain(|tensor| !absorbed.contains(&tensor.name));
     Ok(model.with_tensors(tensors))
 }
 
+fn is_fp8(tensor: &Tensor) -> bool {
+    matches!(tensor.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)
+}
+
 fn check_method(model: &Checkpoint) -> Result<(), Problem> {
-    let Some(config) = model.config.get("quantization_config").filter(|it| !it.is_null()) else {
-        return Ok(());
+    const DECODABLE: [&str; 5] = ["fp8", "mxfp4", "compressed-tensors", "gptq", "bitsandbytes"];
+    let config = match model.config.get("quantization_config") {
+        Some(config) if !config.is_null() => config,
+        _ => return Ok(()),
     };
     let method = json::text(&config["quant_method"]).unwrap_or("an unnamed method");
-    // Such a model also rotates its activations as it runs.
-    let has_transforms = config["transform_config"].as_object().is_some_and(|it| !it.is_empty());
-    match ["fp8", "mxfp4", "compressed-tensors", "gptq", "bitsandbytes"].contains(&method) {
-        true if !has_transforms => Ok(()),
-        true => Err("it is already quantized, with a transform_config that requant cannot undo; start from the original weights".into()),
-        false => Err(format!("it is already quantized, by {method}, which requant cannot decode; start from the original weights")),
+    if !DECODABLE.contains(&method) {
+        return Err(format!(
+            "it is already quantized, by {method}, which requant cannot decode; start from the original weights"
+        ));
     }
+    // Such a model also rotates its activations as it runs.
+    let transforms = config["transform_config"].as_object();
+    if transforms.is_some_and(|transforms| !transforms.is_empty()) {
+        return Err("it is already quantized, with a transform_config that requant cannot undo; start from the original weights".into());
+    }
+    Ok(())
 }
 
 /// Refuses a source that cannot be quantized into something that loads.
 pub fn check_is_float(model: &Checkpoint, side_files: &[PathBuf]) -> Result<(), Problem> {
     let config: Option<&Object> = model.first_setting(&["quantization_config", "quantization"])?;
-    let stated =
-        config.map(|it| it.get("quant_method").and_then(json::text).unwrap_or("an unnamed method"));
+    let stated = config.map(|config| {
+        config.get("quant_method").and_then(json::text).unwrap_or("an unnamed method")
+    });
     let is_ascend =
         side_files.iter().any(|name| name.to_string_lossy().starts_with("quant_model_description"));
     let by_tensors = model.tensors.iter().find_map(|tensor| match leaf_of(&tensor.name) {
@@ -112,23 +118,24 @@ pub fn check_is_float(model: &Checkpoint, side_files: &[PathBuf]) -> Result<(), 
     }
 }
 
-/// A model that is published as FP8, in the precision of its other weights. None for any other.
+/// Decodes a model that is published as FP8, to the precision of its other weights. None if the
+/// model is not FP8.
 pub fn decode_fp8(model: &Checkpoint) -> Result<Option<Checkpoint>, Fault> {
-    let is_fp8 = |it: &Tensor| matches!(it.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2);
-    let is_packed = |it: &Tensor| it.name.ends_with("weight_packed");
+    let is_packed = |tensor: &Tensor| tensor.name.ends_with("weight_packed");
     let is_stated = model.config.contains_key("quantization_config");
     if !is_stated || !model.tensors.iter().any(is_fp8) || model.tensors.iter().any(is_packed) {
         return Ok(None);
     }
     let mut decoded = dequantize(model, true)?;
-    if let Some(tensor) = decoded.tensors.iter().find(|it| is_fp8(it)) {
+    if let Some(tensor) = decoded.tensors.iter().find(|tensor| is_fp8(tensor)) {
         let problem =
             "is FP8 with no scales that requant can read; start from the original weights";
         return Err(Fault::of_tensor(&tensor.name, problem));
     }
-    let floats = decoded.tensors.iter().filter(|it| it.view.is_none() && it.shape.len() == 2);
-    let largest = floats.max_by_key(|it| it.data.range.len());
-    let precision = largest.and_then(|it| it.dtype.precision()).unwrap_or(Precision::BF16);
+    let floats =
+        decoded.tensors.iter().filter(|tensor| tensor.view.is_none() && tensor.shape.len() == 2);
+    let largest = floats.max_by_key(|tensor| tensor.data.range.len());
+    let precision = largest.and_then(|tensor| tensor.dtype.precision()).unwrap_or(Precision::BF16);
     for tensor in &mut decoded.tensors {
         if let Some(view) = tensor.view.take() {
             tensor.view = Some(Matrix::clone(&view).cast(precision.format()).into());

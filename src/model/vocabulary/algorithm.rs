@@ -1,4 +1,4 @@
-//! Chooses the tokenizer of llama.cpp that does what a model's own does.
+//! Chooses the one of llama.cpp's tokenizers that matches the model's, and adapts the tokens to it.
 
 use std::collections::{HashMap, HashSet};
 
@@ -28,7 +28,7 @@ pub struct TokenAdapter<'a> {
 }
 
 impl TokenAdapter<'_> {
-    /// `forced` is the name of a pre-tokenizer.
+    /// `forced` is the pre-tokenizer that the user has named.
     pub fn algorithm(
         &mut self,
         model: TokenizerModel,
@@ -71,32 +71,31 @@ impl TokenAdapter<'_> {
                 "requant knows no pre-tokenizer of llama.cpp that cuts text into words as it does; name one with {PRE_TOKENIZER}"
             )
         })?;
-        match PreTokenizer::named(name) {
-            Some(rule) if rule.ignores_merges != ignores_merges => {
-                let count = self.count_unmerged(&merges);
-                self.warnings.extend((count > 0).then(|| format!(
-                    "{count} tokens come from no merge, and llama.cpp's '{name}' and the tokenizer disagree on ignore_merges, so only one of the two gives these tokens"
-                )));
-            }
-            _ => {}
+        if PreTokenizer::named(name).is_some_and(|rule| rule.ignores_merges != ignores_merges)
+            && let count @ 1.. = self.count_unmerged(&merges)
+        {
+            self.warnings.push(format!(
+                "{count} tokens come from no merge, and llama.cpp's '{name}' and the tokenizer disagree on ignore_merges, so only one of the two gives these tokens"
+));
         }
         Ok(Algorithm::BytePairs { pre_tokenizer: name.into(), merges })
     }
 
-    /// Mistral Small 3's tokenizer.json has Llama 3's expression by mistake, and so have its fine-tunes.
+    /// Mistral Small 3's tokenizer.json has Llama 3's regex by mistake, and so have its fine-tunes.
     /// Those lack tekken.json, but keep Tekken's spare control tokens.
     fn is_tekken(&self) -> bool {
         self.folder.path_of("tekken.json").is_some()
             || self.folder.settings["fix_mistral_regex"] == true
-            || self.tokens.get(999).is_some_and(|(text, _)| text == "<SPECIAL_999>")
+            || self.tokens.get(999).is_some_and(|token| token.text == "<SPECIAL_999>")
     }
 
+    /// How many tokens of several characters no merge makes.
     fn count_unmerged(&self, merges: &[String]) -> usize {
         let ranks = ranks(merges);
-        let normal = self.tokens.iter().filter(|(_, kind)| *kind == TokenType::Normal);
-        normal
-            .filter(|(text, _)| text.chars().nth(1).is_some() && !ranks.contains_key(text))
-            .count()
+        let is_unmerged = |Token { text, kind }: &&Token| {
+            *kind == TokenType::Normal && text.chars().count() > 1 && !ranks.contains_key(text)
+        };
+        self.tokens.iter().filter(is_unmerged).count()
     }
 
     /// The earlier the first merge that makes a token, the higher its score. llama.cpp's converter
@@ -104,40 +103,43 @@ impl TokenAdapter<'_> {
     fn scores(&self, merges: &[String]) -> Vec<f32> {
         let ranks = ranks(merges);
         let rank = |text| *ranks.get(text).unwrap_or(&merges.len());
-        self.tokens.iter().map(|(text, _)| -(rank(text) as f32)).collect()
+        self.tokens.iter().map(|token| -(rank(&token.text) as f32)).collect()
     }
 
     fn sentence_pieces(&mut self, mut scores: Vec<f32>, adds_space: bool) -> Algorithm {
         // Added tokens and unused rows, which no merge should prefer.
         scores.resize(self.tokens.len(), scores.iter().copied().fold(0.0, f32::min));
         // llama.cpp looks for these before it replaces spaces, and prints them as they are.
-        for (text, _) in self.tokens.iter_mut().filter(|it| it.1 == TokenType::UserDefined) {
-            *text = text.replace(SPACE, " ");
+        for token in self.tokens.iter_mut().filter(|token| token.kind == TokenType::UserDefined) {
+            token.text = token.text.replace(SPACE, " ");
         }
-        let known: HashSet<_> = self.tokens.iter().map(|(text, _)| text.as_bytes()).collect();
+        let known: HashSet<_> = self.tokens.iter().map(|token| token.text.as_bytes()).collect();
         let has = |byte: u8| {
             known.contains(&[byte][..]) || known.contains(format!("<0x{byte:02X}>").as_bytes())
         };
         if let Some(byte) = (0..=u8::MAX).find(|&byte| !has(byte)) {
             self.warnings.push(format!("the vocabulary has no token <0x{byte:02X}>, so llama.cpp aborts on a text that needs it"));
         }
-        // This class builds its own pre-tokenizer from the setting.
+        // transformers' LlamaTokenizer goes by `add_prefix_space`, whatever tokenizer.json says.
         let is_llama = self.folder.tokenizer_class() == Some("LlamaTokenizer");
         let setting = self.folder.settings["add_prefix_space"].as_bool().filter(|_| is_llama);
         Algorithm::SentencePiece { scores, adds_space: setting.unwrap_or(adds_space) }
     }
 
-    /// Another family may have borrowed the tokenizer. llama.cpp's aborts if it has no BOS.
+    /// Another family may have borrowed Gemma 4's tokenizer. llama.cpp's version of it aborts if there
+    /// is no BOS.
     fn is_gemma4(&self, architecture: &str) -> bool {
-        let has = |marker: &&str| self.tokens.iter().any(|(text, _)| text == marker);
+        let has = |marker: &&str| self.tokens.iter().any(|token| token.text == *marker);
         self.special.bos.is_some() && (architecture == "gemma4" || GEMMA4_MARKERS.iter().all(has))
     }
 
     fn gemma4(&mut self, merges: Vec<String>) -> Algorithm {
-        for (_, kind) in self.tokens.iter_mut().filter(|it| GEMMA4_MARKERS.contains(&&*it.0)) {
-            *kind = TokenType::UserDefined;
+        for token in self.tokens.iter_mut() {
+            if GEMMA4_MARKERS.contains(&token.text.as_str()) {
+                token.kind = TokenType::UserDefined;
+            }
         }
-        // llama.cpp adds it whatever the file says.
+        // llama.cpp adds the BOS whatever the file says.
         self.special.adds_bos = true;
         Algorithm::Gemma4 { merges }
     }
@@ -150,12 +152,13 @@ impl TokenAdapter<'_> {
             return Err(format!("it has no {name} token, which llama.cpp's WordPiece needs"));
         }
         // The text ends with the separator, which is not added a second time as the EOS.
-        (self.special.adds_bos, self.special.adds_eos) = (true, false);
+        self.special.adds_bos = true;
+        self.special.adds_eos = false;
 
         let (normal, added): (Vec<_>, Vec<_>) =
-            self.tokens.iter_mut().partition(|(_, kind)| *kind == TokenType::Normal);
-        let added: HashSet<&str> = added.iter().map(|(text, _)| text.as_str()).collect();
-        for (text, _) in normal {
+            self.tokens.iter_mut().partition(|token| token.kind == TokenType::Normal);
+        let added: HashSet<&str> = added.iter().map(|token| token.text.as_str()).collect();
+        for Token { text, .. } in normal {
             *text = match text.strip_prefix(prefix) {
                 // The added token is always cut out first, and the two may not be spelt alike.
                 Some(rest) if added.contains(rest) => continue,
@@ -188,5 +191,11 @@ impl TokenAdapter<'_> {
 
 /// For each token that merges make, the position of the first.
 fn ranks(merges: &[String]) -> HashMap<String, usize> {
-    merges.iter().enumerate().rev().map(|(rank, it)| (it.replacen(' ', "", 1), rank)).collect()
+    // In reverse, so that an earlier merge overwrites a later one.
+    merges
+        .iter()
+        .enumerate()
+        .rev()
+        .map(|(rank, merge)| (merge.replacen(' ', "", 1), rank))
+        .collect()
 }

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::folder::TokenizerFolder;
+use super::folder::{TokenizerFolder, text_of};
 use crate::container::checkpoint::json;
+use crate::container::gguf::Metadata;
 use crate::container::{Container, Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::read_text;
@@ -21,37 +22,41 @@ const MOST_TEMPLATES: usize = 64;
 /// A model's usual template, and the tokens that it may refer to.
 pub struct ChatTemplate {
     pub source: String,
-    pub start: String,
-    pub end: String,
+    pub bos_token: String,
+    pub eos_token: String,
 }
 
 impl ChatTemplate {
+    /// None if the model has no template.
     pub fn of(model: &Container) -> Result<Option<Self>> {
-        let text = |value: &Value| value.as_str().or(value["content"].as_str()).map(String::from);
-        let (source, ends) = match model {
-            Container::Gguf(model) => {
-                let get = |key: &str| {
-                    model
-                        .metadata
-                        .get(&format!("tokenizer.{key}"))
-                        .map_or(Value::Null, |it| it.to_json(usize::MAX))
-                };
-                let tokens = get("ggml.tokens");
-                let token =
-                    |end| text(&tokens[get(&format!("ggml.{end}_token_id")).as_u64()? as usize]);
-                (text(&get("chat_template")), ["bos", "eos"].map(token))
-            }
+        match model {
+            Container::Gguf(model) => Ok(Self::of_gguf(&model.metadata)),
             Container::Checkpoint(model) if let Some(path) = &model.folder => {
-                let mut folder = TokenizerFolder::with_overlay(path, &model.overlay)?;
-                (
-                    read_all(&mut folder)?.remove(DEFAULT),
-                    ["bos_token", "eos_token"].map(|it| text(&folder.settings[it])),
-                )
+                Self::of_folder(TokenizerFolder::with_overlay(path, &model.overlay)?)
             }
-            _ => return Ok(None),
+            _ => Ok(None),
+        }
+    }
+
+    fn of_gguf(metadata: &Metadata) -> Option<Self> {
+        let get =
+            |key: &str| metadata.get(key).map_or(Value::Null, |value| value.to_json(usize::MAX));
+        let tokens = get("tokenizer.ggml.tokens");
+        let token_at = |key| {
+            let text = get(key).as_u64().and_then(|id| tokens[id as usize].as_str());
+            text.unwrap_or_default().into()
         };
-        let [start, end] = ends.map(Option::unwrap_or_default);
-        Ok(source.map(|source| Self { source, start, end }))
+        Some(Self {
+            source: get("tokenizer.chat_template").as_str()?.into(),
+            bos_token: token_at("tokenizer.ggml.bos_token_id"),
+            eos_token: token_at("tokenizer.ggml.eos_token_id"),
+        })
+    }
+
+    fn of_folder(mut folder: TokenizerFolder) -> Result<Option<Self>> {
+        let Some(source) = read_all(&mut folder)?.remove(DEFAULT) else { return Ok(None) };
+        let token = |key: &str| text_of(&folder.settings[key]).unwrap_or_default().into();
+        Ok(Some(Self { source, bos_token: token("bos_token"), eos_token: token("eos_token") }))
     }
 
     /// Refuses a folder with a template that transformers could not use either.
@@ -73,7 +78,7 @@ struct Found {
     file: PathBuf,
 }
 
-/// By name. Of two with one name the later wins, so a file of its own does, as in transformers.
+/// By name. As in transformers, a `.jinja` file wins over a template of the same name in a JSON file.
 fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, Found>> {
     let mut found = BTreeMap::new();
     let of_processor = Value::from(folder.json("chat_template.json")?);
@@ -104,7 +109,7 @@ fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, Found>> {
     Ok(found)
 }
 
-/// For a GGUF file. llama.cpp aborts on a template that does not parse.
+/// The templates for a GGUF file. Each has to parse, or llama.cpp would abort.
 pub fn read_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, String>> {
     let found = find_all(folder)?;
     let count = found.len();

@@ -10,7 +10,7 @@ pub struct VocabularyDraft {
     /// None for the kinds of file that leave these to tokenizer_config.json.
     pub added: Option<Vec<AddedToken>>,
     pub model: TokenizerModel,
-    /// None if the file does not say.
+    /// None if the file has no post-processor.
     pub frame: Option<TextFrame>,
     /// Special tokens that hold unless the settings name others, such as `("unk", "[UNK]")`.
     pub defaults: Vec<(&'static str, String)>,
@@ -29,13 +29,13 @@ pub enum TokenizerModel {
     BytePairs { merges: Vec<String>, pre_tokenizer: Option<&'static str>, ignores_merges: bool },
     /// SentencePiece's BPE, as transformers converts it.
     MergedPieces { merges: Vec<String>, adds_space: bool },
-    /// The same as SentencePiece trains it.
+    /// SentencePiece's BPE, as its own tokenizer.model has it.
     ScoredPieces { scores: Vec<f32>, adds_space: bool },
     /// `prefix` marks the tokens that continue a word.
     WordPiece { prefix: String, lowercases: bool, strips_accents: Option<bool> },
 }
 
-/// The tokens that are put around every text.
+/// The tokens that the post-processor puts around every text, such as a BOS.
 pub struct TextFrame {
     pub before: Vec<String>,
     pub after: Vec<String>,

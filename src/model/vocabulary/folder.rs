@@ -19,7 +19,7 @@ pub struct TokenizerFolder {
     config: Object,
     generation_config: Value,
     added_tokens: Object,
-    /// Those that were found, which count as inputs.
+    /// The files that have been read, which count as the job's inputs.
     pub files: Vec<PathBuf>,
 }
 
@@ -32,15 +32,17 @@ impl TokenizerFolder {
     pub fn with_overlay(path: &Path, overlay: &Overlay) -> Result<Self> {
         let mut folder =
             Self { path: Some(path.into()), overlay: overlay.clone(), ..Self::default() };
-        let mut layers =
-            [folder.json("tokenizer_config.json")?, folder.json("special_tokens_map.json")?];
-        // As in transformers, the older file wins unless the other is of the newer kind.
-        if layers[0].contains_key("added_tokens_decoder") {
-            layers.reverse();
-        }
-        folder.settings = layers.into_iter().flatten().collect();
+        let config = folder.json("tokenizer_config.json")?;
+        let special_tokens = folder.json("special_tokens_map.json")?;
+        // As in transformers, special_tokens_map.json wins unless the config is of the newer kind.
+        let (weaker, stronger) = if config.contains_key("added_tokens_decoder") {
+            (special_tokens, config)
+        } else {
+            (config, special_tokens)
+        };
+        folder.settings = weaker.into_iter().chain(stronger).collect();
         folder.config = folder.json(CONFIG)?;
-        // The metadata warns if this one is broken.
+        // If this one is broken, the conversion warns of it where it reads the sampling settings.
         let generation = folder.find("generation_config.json")?;
         let generation = generation.and_then(|path| json::read(&path).ok());
         folder.generation_config = generation.unwrap_or_default().into();
@@ -103,7 +105,8 @@ impl TokenizerFolder {
         });
         let decoder = self.settings["added_tokens_decoder"].as_object().into_iter().flatten();
         older.chain(decoder.filter_map(|(id, token)| {
-            let (content, special) = (text_of(token)?.into(), token["special"] == true);
+            let content = text_of(token)?.into();
+            let special = token["special"] == true;
             Some(AddedToken { id: id.parse().ok()?, content, special })
         }))
     }

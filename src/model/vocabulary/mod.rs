@@ -1,6 +1,6 @@
 //! A model's tokens, and the rule that turns a text into them.
 //!
-//! Each kind of tokenizer file has a reader, which gives a [`draft::Draft`]. `import` completes it
+//! Each kind of tokenizer file has a reader, which gives a [`draft::VocabularyDraft`]. `import` completes it
 //! from the other files of the folder, into the form that llama.cpp needs.
 
 mod algorithm;
@@ -21,6 +21,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 pub use chat_template::ChatTemplate;
+pub use ggml::from_ggml;
+pub use import::{VocabularyTarget, from_checkpoint};
 pub use pre_tokenizer::PreTokenizer;
 
 pub const TOKENIZER_JSON: &str = "tokenizer.json";
@@ -30,19 +32,29 @@ pub const LARGEST_TOKENIZER: usize = 256 << 20;
 pub const SPACE: &str = "▁";
 
 pub struct Vocabulary {
-    /// By id, and as many as the embedding has rows.
+    /// By id. There is one for each row of the embedding.
     pub tokens: Vec<Token>,
     pub algorithm: Algorithm,
     pub special: SpecialTokens,
     /// How many segments of an input BERT tells apart: its `type_vocab_size`.
     pub segments: Option<usize>,
-    /// By name, in the letters that a GGUF key may have. The usual one is `default`.
+    /// By name, with `_` for any letter that a GGUF key may not have. The usual one is `default`.
     pub chat_templates: BTreeMap<String, String>,
     /// The files that it was read from.
     pub files: Vec<PathBuf>,
 }
 
-pub type Token = (String, TokenType);
+#[derive(Clone)]
+pub struct Token {
+    pub text: String,
+    pub kind: TokenType,
+}
+
+impl Token {
+    pub fn new(text: impl Into<String>, kind: TokenType) -> Self {
+        Self { text: text.into(), kind }
+    }
+}
 
 /// The values of `tokenizer.ggml.token_type`, which are also SentencePiece's.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,7 +63,7 @@ pub enum TokenType {
     Unknown = 2,
     /// Such as the end of a turn. It is not shown.
     Control = 3,
-    /// Cut out of a text before anything else is done to it.
+    /// Matched literally in a text, before the rest of it is tokenized.
     UserDefined = 4,
     /// A row of the embedding that has no token.
     Unused = 5,
@@ -59,7 +71,8 @@ pub enum TokenType {
     Byte = 6,
 }
 
-/// A merge is two tokens with a space between them.
+/// llama.cpp's tokenizers, which `tokenizer.ggml.model` names. A merge is two tokens with a space
+/// between them.
 pub enum Algorithm {
     /// Byte-level BPE, as in GPT-2. `pre_tokenizer` is llama.cpp's name for a [`PreTokenizer`].
     BytePairs { pre_tokenizer: String, merges: Vec<String> },

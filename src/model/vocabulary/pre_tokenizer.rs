@@ -7,11 +7,11 @@ use serde_json::Value;
 pub struct PreTokenizer {
     /// Values of `tokenizer.ggml.pre`. The first is the one that is written.
     pub names: &'static [&'static str],
-    /// Each cuts what the one before has left.
+    /// Regexes. Each splits further the pieces that the one before it gives.
     pub patterns: Vec<String>,
-    /// A word that is a token is taken whole.
+    /// BPE's `ignore_merges`: a word that is a token is taken whole.
     pub ignores_merges: bool,
-    /// What holds if the file does not say.
+    /// The default of `tokenizer.ggml.add_bos_token`.
     pub adds_bos: bool,
 }
 
@@ -55,7 +55,7 @@ impl PreTokenizer {
         );
         let rule = |names, patterns: &[&str]| Self {
             names,
-            patterns: patterns.iter().map(|it| it.to_string()).collect(),
+            patterns: patterns.iter().map(|pattern| pattern.to_string()).collect(),
             ignores_merges: false,
             adds_bos: false,
         };
@@ -75,7 +75,7 @@ impl PreTokenizer {
             rule(&["gpt-4o", "llama4"], &[&o200k(&format!("{CONTRACTION}?"), THREE_DIGITS)]),
             like_llama3(rule(&["tekken"], &[&o200k("", DIGIT)])),
             rule(&["deepseek-llm"], &deepseek2(DIGITS)),
-            // DeepSeek V2 has no token of several digits, so it is all one how they are cut.
+            // DeepSeek V2 has no token of several digits, so it does not matter how they are split.
             rule(&["deepseek-llm"], &deepseek2(DIGIT)),
             rule(&["deepseek-coder"], &[LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", CJK, DIGIT]),
             rule(&["deepseek-v3"], &[THREE_DIGITS, HAN_OR_KANA, &deepseek3]),
@@ -98,13 +98,15 @@ impl PreTokenizer {
         }
         let mut patterns =
             splits.iter().map(|step| pattern_of(step)).collect::<Option<Vec<_>>>()?;
-        patterns.extend((last["use_regex"] != false).then(|| GPT2.into()));
+        if last["use_regex"] != false {
+            patterns.push(GPT2.into());
+        }
         let alike = Self::all().filter(|rule| rule.patterns == patterns);
         alike.min_by_key(|rule| rule.ignores_merges != ignores_merges)
     }
 }
 
-/// The expression whose matches a step isolates, as this file spells it.
+/// The regex whose matches a step isolates, spelt as the constants above are.
 fn pattern_of(step: &Value) -> Option<String> {
     if step["type"] == "Digits" {
         return Some(if step["individual_digits"] == true { DIGIT } else { DIGITS }.into());

@@ -7,14 +7,25 @@ use crate::error::{Error, Likeness, Result};
 /// Those of build 9222, with white space between them.
 const NAMES: &str = include_str!("pre_tokenizer_names.txt");
 
-const IN_LATER_BUILDS: &str = "cohere2moe glm5 granite-embed-multi-97m hy_v4 k2-horizon laguna \
-    mellum2 minicpm5 spark2_5 talkie ufakzeka";
+const IN_LATER_BUILDS: &[&str] = &[
+    "cohere2moe",
+    "glm5",
+    "granite-embed-multi-97m",
+    "hy_v4",
+    "k2-horizon",
+    "laguna",
+    "mellum2",
+    "minicpm5",
+    "spark2_5",
+    "talkie",
+    "ufakzeka",
+];
 
 /// Refuses a name that llama.cpp lacks. Gives a warning for one that only its later builds have.
 pub fn check(name: &str) -> Result<Option<String>> {
     if NAMES.split_whitespace().any(|known| known == name) {
         return Ok(None);
-    } else if IN_LATER_BUILDS.split_whitespace().any(|known| known == name) {
+    } else if IN_LATER_BUILDS.contains(&name) {
         return Ok(Some(format!("the pre-tokenizer '{name}' takes a llama.cpp after build 9222")));
     }
     let nearest = NAMES.split_whitespace().min_by_key(|known| Likeness::of(name, known));

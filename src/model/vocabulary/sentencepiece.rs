@@ -11,6 +11,33 @@ use crate::container::{Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::Source;
 
+// The numbers of the fields, by message.
+// `ModelProto`
+const PIECES: u64 = 1;
+const TRAINER_SPEC: u64 = 2;
+const NORMALIZER_SPEC: u64 = 3;
+// `SentencePiece`
+const PIECE: u64 = 1;
+const SCORE: u64 = 2;
+const TYPE: u64 = 3;
+// `TrainerSpec`
+const MODEL_TYPE: u64 = 3;
+const TREAT_WHITESPACE_AS_SUFFIX: u64 = 24;
+const BYTE_FALLBACK: u64 = 35;
+const UNK_PIECE: u64 = 45;
+const BOS_PIECE: u64 = 46;
+const EOS_PIECE: u64 = 47;
+const PAD_PIECE: u64 = 48;
+// `NormalizerSpec`
+const PRECOMPILED_CHARSMAP: u64 = 2;
+const ADD_DUMMY_PREFIX: u64 = 3;
+const REMOVE_EXTRA_WHITESPACES: u64 = 4;
+const ESCAPE_WHITESPACES: u64 = 5;
+
+/// Values of `model_type`.
+const UNIGRAM: i64 = 1;
+const BPE: i64 = 2;
+
 pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<VocabularyDraft> {
     let file = Source::open(path)?;
     let draft = match explain_non_model(&file) {
@@ -22,21 +49,24 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<VocabularyDraft> 
         ),
         None => parse(&file, warnings),
     };
-    file.check().and(draft.map_err(|problem| Error::input(path, problem)))
+    file.check()?;
+    draft.map_err(|problem| Error::input(path, problem))
 }
 
 fn parse(file: &[u8], warnings: &mut Vec<String>) -> Result<VocabularyDraft, Problem> {
-    let (mut tokens, mut scores) = (Vec::new(), Vec::new());
-    let (mut trainer, mut normalizer) = (None, None);
+    let mut tokens = Vec::new();
+    let mut scores = Vec::new();
+    let mut trainer = None;
+    let mut normalizer = None;
     for field in ProtoFields::read(file, 0..file.len())?.fields {
         match field {
-            (1, Bytes(range)) => {
+            (PIECES, Bytes(range)) => {
                 let (token, score) = piece(&ProtoFields::read(file, range)?)?;
                 tokens.push(token);
                 scores.push(score);
             }
-            (2, Bytes(range)) => trainer = Some(ProtoFields::read(file, range)?),
-            (3, Bytes(range)) => normalizer = Some(ProtoFields::read(file, range)?),
+            (TRAINER_SPEC, Bytes(range)) => trainer = Some(ProtoFields::read(file, range)?),
+            (NORMALIZER_SPEC, Bytes(range)) => normalizer = Some(ProtoFields::read(file, range)?),
             _ => {}
         }
     }
@@ -46,12 +76,15 @@ fn parse(file: &[u8], warnings: &mut Vec<String>) -> Result<VocabularyDraft, Pro
     check_algorithm(&trainer, &normalizer)?;
     warn_of_normalizer(&normalizer, warnings);
 
-    let add_dummy_prefix = normalizer.flag(3, true);
-    let model = TokenizerModel::ScoredPieces { scores, adds_space: add_dummy_prefix };
-    let roles =
-        [("unk", 45, "<unk>"), ("bos", 46, "<s>"), ("eos", 47, "</s>"), ("pad", 48, "<pad>")];
-    let defaults =
-        roles.map(|(role, number, usual)| (role, trainer.text(number).unwrap_or(usual).into()));
+    let adds_space = normalizer.flag(ADD_DUMMY_PREFIX, true);
+    let model = TokenizerModel::ScoredPieces { scores, adds_space };
+    let text_at = |field, usual| trainer.text(field).unwrap_or(usual).to_owned();
+    let defaults = [
+        ("unk", text_at(UNK_PIECE, "<unk>")),
+        ("bos", text_at(BOS_PIECE, "<s>")),
+        ("eos", text_at(EOS_PIECE, "</s>")),
+        ("pad", text_at(PAD_PIECE, "<pad>")),
+    ];
     Ok(VocabularyDraft {
         defaults: defaults.into(),
         ..VocabularyDraft::new(tokens.into_iter().enumerate(), model)
@@ -59,10 +92,13 @@ fn parse(file: &[u8], warnings: &mut Vec<String>) -> Result<VocabularyDraft, Pro
 }
 
 fn piece(message: &ProtoFields) -> Result<(Token, f32), Problem> {
-    let text = message.text(1).ok_or("the file is damaged: a piece has no UTF-8 text")?;
-    let score =
-        if let Some(Fixed32(bytes)) = message.get(2) { f32::from_le_bytes(*bytes) } else { 0.0 };
-    let kind = match message.integer(3).unwrap_or(1) {
+    let text = message.text(PIECE).ok_or("the file is damaged: a piece has no UTF-8 text")?;
+    let score = if let Some(Fixed32(bytes)) = message.get(SCORE) {
+        f32::from_le_bytes(*bytes)
+    } else {
+        0.0
+    };
+    let kind = match message.integer(TYPE).unwrap_or(1) {
         1 => TokenType::Normal,
         2 => TokenType::Unknown,
         3 => TokenType::Control,
@@ -75,32 +111,34 @@ fn piece(message: &ProtoFields) -> Result<(Token, f32), Problem> {
             return Err(format!("the file is damaged: the piece '{text}' has the type {other}"));
         }
     };
-    Ok(((text.into(), kind), score))
+    Ok((Token::new(text, kind), score))
 }
 
 fn check_algorithm(trainer: &ProtoFields, normalizer: &ProtoFields) -> Result<(), Problem> {
-    let (model_type, byte_fallback) = (trainer.integer(3).unwrap_or(1), trainer.flag(35, false));
-    let (treat_whitespace_as_suffix, escape_whitespaces) =
-        (trainer.flag(24, false), normalizer.flag(5, true));
+    let model_type = trainer.integer(MODEL_TYPE).unwrap_or(UNIGRAM);
+    let byte_fallback = trainer.flag(BYTE_FALLBACK, false);
+    let treat_whitespace_as_suffix = trainer.flag(TREAT_WHITESPACE_AS_SUFFIX, false);
+    let escape_whitespaces = normalizer.flag(ESCAPE_WHITESPACES, true);
     let problem = match model_type {
-        2 if !byte_fallback => "it has no byte_fallback, which llama.cpp's SentencePiece needs",
-        2 if treat_whitespace_as_suffix || !escape_whitespaces => {
+        BPE if !byte_fallback => "it has no byte_fallback, which llama.cpp's SentencePiece needs",
+        BPE if treat_whitespace_as_suffix || !escape_whitespaces => {
             "requant knows no tokenizer of llama.cpp that has its treatment of spaces"
         }
-        2 => return Ok(()),
-        1 => "it is a Unigram tokenizer, and requant converts only BPE and WordPiece",
+        BPE => return Ok(()),
+        UNIGRAM => "it is a Unigram tokenizer, and requant converts only BPE and WordPiece",
         _ => "it takes whole words or characters, and requant converts only BPE and WordPiece",
     };
     Err(problem.into())
 }
 
 fn warn_of_normalizer(normalizer: &ProtoFields, warnings: &mut Vec<String>) {
-    let has_charsmap = normalizer.bytes(2).is_some_and(|map| !map.is_empty());
-    let remove_extra_whitespaces = normalizer.flag(4, true);
-    let steps =
-        [(has_charsmap, "normalizes Unicode"), (remove_extra_whitespaces, "removes extra spaces")];
-    let steps: Vec<_> =
-        steps.into_iter().filter_map(|(is_on, step)| is_on.then_some(step)).collect();
+    let mut steps = Vec::new();
+    if normalizer.bytes(PRECOMPILED_CHARSMAP).is_some_and(|map| !map.is_empty()) {
+        steps.push("normalizes Unicode");
+    }
+    if normalizer.flag(REMOVE_EXTRA_WHITESPACES, true) {
+        steps.push("removes extra spaces");
+    }
     if !steps.is_empty() {
         warnings.push(format!(
             "the tokenizer {}, but llama.cpp does not, so some texts get other tokens than in SentencePiece",
@@ -117,7 +155,8 @@ struct ProtoFields<'a> {
 
 impl<'a> ProtoFields<'a> {
     fn read(file: &'a [u8], range: Range<usize>) -> Result<Self, Problem> {
-        let (mut wire, mut fields) = (Wire::new(file, range), Vec::new());
+        let mut wire = Wire::new(file, range);
+        let mut fields = Vec::new();
         while let Some(field) = wire.field()? {
             fields.push((field.number, field.value));
         }

@@ -1,4 +1,4 @@
-//! The tokens that have a role, which several files of a folder may name.
+//! Finds the BOS, the EOS and the other special tokens, which several files of a folder may name.
 
 use std::collections::HashSet;
 use std::slice;
@@ -37,7 +37,7 @@ pub fn mark_as_control(tokens: &mut [Token], draft: &VocabularyDraft, folder: &T
     let listed = lists.into_iter().filter_map(|key| folder.settings[key].as_array()).flatten();
     let named = ROLES.into_iter().filter_map(|role| setting(folder, role).or(default(draft, role)));
     let special: HashSet<_> = listed.filter_map(text_of).chain(named).collect();
-    for (text, kind) in tokens {
+    for Token { text, kind } in tokens {
         if matches!(kind, TokenType::Normal | TokenType::UserDefined) && special.contains(&**text) {
             *kind = TokenType::Control;
         }
@@ -51,7 +51,7 @@ pub fn find(
     architecture: &str,
     warnings: &mut Vec<String>,
 ) -> SpecialTokens {
-    let id_of = |text: &str| tokens.iter().position(|(token, _)| token == text);
+    let id_of = |text: &str| tokens.iter().position(|token| token.text == text);
     let named = |role: &str| {
         let by_id = || ids_in(folder.config(&format!("{role}_token_id")), tokens).next();
         let by_default = || default(draft, role).and_then(id_of);
@@ -59,6 +59,7 @@ pub fn find(
     };
     let frame = draft.frame.as_ref();
     warnings.extend(frame.and_then(too_long));
+    // What the tokenizer really puts around a text counts for more than the names in the settings.
     let first = frame.and_then(|frame| id_of(frame.before.first()?));
     let last = frame.and_then(|frame| id_of(frame.after.last()?));
 
@@ -83,7 +84,8 @@ pub fn find(
     };
     let usually_starts = matches!(draft.model, TokenizerModel::ScoredPieces { .. });
     let appends_eos = eos.is_some() && adds("add_eos_token", last, false);
-    // Trainers leave this on. llama.cpp's programs abort on it, or end each prompt before its answer.
+    // Fine-tunes often leave `add_eos_token` on. llama.cpp's programs then abort, or end each prompt
+    // before its answer.
     if appends_eos && generates {
         warnings.push(format!(
             "the tokenizer ends every text with an EOS, which llama.cpp cannot generate from, so the file does not; for an embedding model, pass {OVERRIDE_KV} tokenizer.ggml.add_eos_token=bool:true"
@@ -120,6 +122,7 @@ fn listed(value: &Value) -> &[Value] {
     value.as_array().map_or(slice::from_ref(value), Vec::as_slice)
 }
 
+/// A warning if `eos_token_id` has ids beyond the vocabulary.
 fn unusable_stops(ids: &Value, tokens: &[Token]) -> Option<String> {
     let means_none = |id: &Value| id.is_null() || json::number(id).is_some_and(|id| id < 0.0);
     let is_lost = |id: &&Value| !means_none(id) && ids_in(id, tokens).next().is_none();
@@ -129,6 +132,7 @@ fn unusable_stops(ids: &Value, tokens: &[Token]) -> Option<String> {
     })
 }
 
+/// A warning if the post-processor adds several tokens at one end.
 fn too_long(TextFrame { before, after }: &TextFrame) -> Option<String> {
     let lost = before.iter().skip(1).chain(after.iter().rev().skip(1));
     let lost: Vec<_> = lost.map(|text| format!("'{text}'")).collect();
@@ -140,7 +144,7 @@ fn too_long(TextFrame { before, after }: &TextFrame) -> Option<String> {
     })
 }
 
-/// Besides the EOS, a GGUF file has two keys for tokens that end generation.
+/// The EOT and the EOM: the two keys besides the EOS that a GGUF file has for ending generation.
 fn further_stops(
     stops: &[usize],
     eos: Option<usize>,
@@ -148,10 +152,10 @@ fn further_stops(
     warnings: &mut Vec<String>,
 ) -> [Option<usize>; 2] {
     let mut seen: HashSet<_> = eos.into_iter().collect();
-    let needs_key = |&id: &usize| seen.insert(id) && !KNOWN_STOPS.contains(&&*tokens[id].0);
+    let needs_key = |&id: &usize| seen.insert(id) && !KNOWN_STOPS.contains(&&*tokens[id].text);
     let mut further = stops.iter().copied().filter(needs_key);
     let kept = [further.next(), further.next()];
-    let lost: Vec<_> = further.map(|id| format!("'{}'", tokens[id].0)).collect();
+    let lost: Vec<_> = further.map(|id| format!("'{}'", tokens[id].text)).collect();
     if !lost.is_empty() {
         let lost = some_of(&lost);
         warnings.push(format!(

@@ -11,13 +11,13 @@ use serde_json::value::RawValue;
 
 use super::draft::{AddedToken, TextFrame, TokenizerModel, VocabularyDraft};
 use super::pre_tokenizer::steps_of;
-use super::{LARGEST_TOKENIZER, PreTokenizer, SPACE, TokenType};
+use super::{LARGEST_TOKENIZER, PreTokenizer, SPACE, Token, TokenType};
 use crate::container::{Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::read_text;
 
 #[derive(Deserialize)]
-struct File<'a> {
+struct TokenizerJson<'a> {
     #[serde(default)]
     added_tokens: Vec<AddedToken>,
     #[serde(default)]
@@ -48,20 +48,22 @@ struct StoredModel<'a> {
 
 pub fn read(path: &Path) -> Result<VocabularyDraft> {
     let text = read_text(path, LARGEST_TOKENIZER)?;
-    serde_json::from_str(&text).map_err(damaged).and_then(File::into_draft).map_err(|problem| {
-        Error::input(path, explain_non_model(text.as_bytes()).map_or(problem, Into::into))
-    })
+    serde_json::from_str(&text).map_err(damaged).and_then(TokenizerJson::into_draft).map_err(
+        |problem| {
+            Error::input(path, explain_non_model(text.as_bytes()).map_or(problem, Into::into))
+        },
+    )
 }
 
 fn damaged(error: serde_json::Error) -> Problem {
-    format!("it holds no sound tokenizer ({error})")
+    format!("it is not a valid tokenizer ({error})")
 }
 
 fn unknown(part: &str) -> Problem {
     format!("requant knows no tokenizer of llama.cpp that has its {part}")
 }
 
-impl File<'_> {
+impl TokenizerJson<'_> {
     fn into_draft(mut self) -> Result<VocabularyDraft, Problem> {
         let model = match self.model.algorithm() {
             "BPE" => self.bpe()?,
@@ -83,7 +85,7 @@ impl File<'_> {
             } else {
                 TokenType::Normal
             };
-            (id, (text, kind))
+            (id, Token { text, kind })
         });
         let mut draft = VocabularyDraft::new(trained, model);
         draft.defaults.splice(..0, unk_token.map(|text| ("unk", text)));
@@ -115,17 +117,19 @@ impl File<'_> {
         }
     }
 
-    /// Whether a text gets a space in front. None if anything is done to it but that, and writing
-    /// its spaces as SentencePiece does.
+    /// Whether a text gets a space in front. None unless the normalizer and the pre-tokenizer do just
+    /// what SentencePiece does: that, and writing each space as `▁`.
     fn adds_space(&self) -> Option<bool> {
-        let (mut adds, mut replaces) = (false, false);
+        let mut adds = false;
+        let mut replaces = false;
         for step in [&self.normalizer, &self.pre_tokenizer].into_iter().flat_map(steps_of) {
             let is_on_spaces = step["pattern"]["String"] == " ";
             match step["type"].as_str()? {
                 "Prepend" if step["prepend"] == SPACE => adds = true,
                 "Replace" if is_on_spaces && step["content"] == SPACE => replaces = true,
                 "Metaspace" if step["replacement"] == SPACE && step["split"] == false => {
-                    (adds, replaces) = (adds || step["prepend_scheme"] != "never", true);
+                    adds |= step["prepend_scheme"] != "never";
+                    replaces = true;
                 }
                 // Gemma splits at spaces once there are none left.
                 "Split" if is_on_spaces && replaces && step["invert"] != true => {}
@@ -142,7 +146,7 @@ impl File<'_> {
         };
         only(&self.pre_tokenizer, "BertPreTokenizer").ok_or_else(|| unknown("pre_tokenizer"))?;
         let normalizer = only(&self.normalizer, "BertNormalizer")
-            .filter(|it| it["handle_chinese_chars"] != false)
+            .filter(|normalizer| normalizer["handle_chinese_chars"] != false)
             .ok_or_else(|| unknown("normalizer"))?;
         Ok(TokenizerModel::WordPiece {
             prefix: self.model.continuing_subword_prefix.clone().unwrap_or("##".into()),
@@ -172,7 +176,7 @@ fn frame(step: &Value) -> Option<TextFrame> {
     }
     let template = step["single"].as_array()?;
     let (before, after) =
-        template.split_at(template.iter().position(|it| it["Sequence"].is_object())?);
+        template.split_at(template.iter().position(|item| item["Sequence"].is_object())?);
     let texts = |items: &[Value]| {
         let names = items.iter().filter_map(|item| item["SpecialToken"]["id"].as_str());
         let tokens = names.filter_map(|name| step["special_tokens"][name]["tokens"].as_array());
@@ -181,7 +185,7 @@ fn frame(step: &Value) -> Option<TextFrame> {
     Some(TextFrame { before: texts(before), after: texts(after) })
 }
 
-/// Two tokens with a space between them. A file has that, or a pair.
+/// Two tokens with a space between them. A file has either such a string, or a list of the two.
 struct BpeMerge(String);
 
 /// `serde(untagged)` would buffer each of some 300,000 merges, and format an error for each pair.

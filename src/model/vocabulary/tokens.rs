@@ -16,12 +16,12 @@ pub fn by_id(
     len: usize,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Token>, Problem> {
-    if !draft.trained.iter().any(|(_, (_, kind))| *kind == TokenType::Normal) {
+    if !draft.trained.iter().any(|(_, token)| token.kind == TokenType::Normal) {
         return Err(
             "it has no tokens but special ones; put the model's own tokenizer in its place".into(),
         );
     }
-    let mut table = Table { rows: vec![None; len], beyond: BTreeMap::new() };
+    let mut table = TokenTable { rows: vec![None; len], beyond: BTreeMap::new() };
     for (id, token) in mem::take(&mut draft.trained) {
         if table.get(id).is_some() {
             return Err(two_tokens(id));
@@ -36,22 +36,22 @@ pub fn by_id(
     table.finish(warnings)
 }
 
-/// llama.cpp aborts on a vocabulary that fails this. It reads a token only up to a NUL.
+/// llama.cpp aborts on a token that occurs twice. It reads each only up to a NUL.
 pub fn check_distinct(tokens: &[Token]) -> Result<(), Problem> {
     let mut seen = HashSet::with_capacity(tokens.len());
-    match tokens.iter().find(|(text, _)| !seen.insert(text.split('\0').next())) {
-        Some((text, _)) => Err(format!("it has the token '{text}' twice")),
+    match tokens.iter().find(|token| !seen.insert(token.text.split('\0').next())) {
+        Some(Token { text, .. }) => Err(format!("it has the token '{text}' twice")),
         None => Ok(()),
     }
 }
 
-struct Table {
+struct TokenTable {
     rows: Vec<Option<Token>>,
-    /// The tokens that have no row.
+    /// The tokens whose ids are past the embedding's last row.
     beyond: BTreeMap<usize, Token>,
 }
 
-impl Table {
+impl TokenTable {
     fn get(&self, id: usize) -> Option<&Token> {
         self.rows.get(id).map_or_else(|| self.beyond.get(&id), Option::as_ref)
     }
@@ -64,10 +64,10 @@ impl Table {
     }
 
     fn has_another(&self, token: &AddedToken) -> bool {
-        self.get(token.id).is_some_and(|(text, _)| *text != token.content)
+        self.get(token.id).is_some_and(|known| known.text != token.content)
     }
 
-    /// The settings may list more tokens than tokenizer.json, which is right where they disagree.
+    /// tokenizer_config.json may list more tokens than tokenizer.json, but never overrules it.
     fn add_from_both(
         &mut self,
         own: Vec<AddedToken>,
@@ -89,7 +89,7 @@ impl Table {
     }
 
     fn add(&mut self, AddedToken { id, content, special }: AddedToken) {
-        let before = self.get(id).filter(|(text, _)| *text == content).map(|&(_, kind)| kind);
+        let before = self.get(id).filter(|known| known.text == content).map(|known| known.kind);
         let kind = match before {
             Some(kind @ (TokenType::Unknown | TokenType::Control | TokenType::Byte)) => kind,
             _ if special || looks_special(&content) => TokenType::Control,
@@ -97,26 +97,27 @@ impl Table {
             Some(TokenType::Normal) if content.contains(SPACE) => TokenType::Normal,
             _ => TokenType::UserDefined,
         };
-        self.set(id, (content, kind));
+        self.set(id, Token::new(content, kind));
     }
 
     fn finish(self, warnings: &mut Vec<String>) -> Result<Vec<Token>, Problem> {
         let len = self.rows.len();
         if let Some((last, _)) = self.beyond.last_key_value() {
             let is_added = |kind| matches!(kind, TokenType::Control | TokenType::UserDefined);
-            if !self.beyond.values().all(|&(_, kind)| is_added(kind)) {
+            if !self.beyond.values().all(|token| is_added(token.kind)) {
                 let count = last.saturating_add(1);
                 return Err(format!(
                     "it has {count} tokens, but the model's embedding has only {len} rows; it belongs to another model"
                 ));
             }
-            let names: Vec<_> = self.beyond.values().map(|(text, _)| format!("'{text}'")).collect();
+            let names: Vec<_> =
+                self.beyond.values().map(|token| format!("'{}'", token.text)).collect();
             warnings.push(format!(
                 "added tokens beyond the embedding's {len} rows are left out: {}",
                 some_of(&names)
             ));
         }
-        let unused = |id| (format!("[PAD{id}]"), TokenType::Unused);
+        let unused = |id| Token::new(format!("[PAD{id}]"), TokenType::Unused);
         let rows = self.rows.into_iter().enumerate();
         Ok(rows.map(|(id, token)| token.unwrap_or_else(|| unused(id))).collect())
     }

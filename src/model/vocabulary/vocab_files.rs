@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::draft::{TokenizerModel, VocabularyDraft};
 use super::folder::TokenizerFolder;
-use super::{LARGEST_TOKENIZER, TokenType};
+use super::{LARGEST_TOKENIZER, Token, TokenType};
 use crate::container::explain_non_model;
 use crate::error::{Error, Result};
 use crate::io::read_text;
@@ -16,12 +16,12 @@ pub fn read_byte_pairs(
     architecture: &str,
 ) -> Result<VocabularyDraft> {
     let ids: HashMap<String, usize> = serde_json::from_str(&read(path)?)
-        .map_err(|error| Error::input(path, format!("it holds no sound vocabulary ({error})")))?;
+        .map_err(|error| Error::input(path, format!("it is not a valid vocabulary ({error})")))?;
     let missing = || Error::input(path, "it has no merges.txt beside it, which BPE needs");
     let merges = read_merges(&folder.find("merges.txt")?.ok_or_else(missing)?, &ids)?;
     let pre_tokenizer = pre_tokenizer(folder, architecture);
     let model = TokenizerModel::BytePairs { merges, pre_tokenizer, ignores_merges: false };
-    let trained = ids.into_iter().map(|(text, id)| (id, (text, TokenType::Normal)));
+    let trained = ids.into_iter().map(|(text, id)| (id, Token::new(text, TokenType::Normal)));
     let defaults = ["bos", "eos", "unk"].map(|role| (role, "<|endoftext|>".into()));
     Ok(VocabularyDraft { defaults: defaults.into(), ..VocabularyDraft::new(trained, model) })
 }
@@ -31,7 +31,7 @@ pub fn read_word_pieces(path: &Path) -> Result<VocabularyDraft> {
         TokenizerModel::WordPiece { prefix: "##".into(), lowercases: true, strips_accents: None };
     let text = read(path)?;
     Ok(VocabularyDraft::new(
-        text.lines().map(|line| (line.into(), TokenType::Normal)).enumerate(),
+        text.lines().map(|line| Token::new(line, TokenType::Normal)).enumerate(),
         model,
     ))
 }
@@ -39,7 +39,10 @@ pub fn read_word_pieces(path: &Path) -> Result<VocabularyDraft> {
 /// A Git LFS pointer would pass for a short list of tokens.
 fn read(path: &Path) -> Result<String> {
     let text = read_text(path, LARGEST_TOKENIZER)?;
-    explain_non_model(text.as_bytes()).map_or(Ok(text), |problem| Err(Error::input(path, problem)))
+    match explain_non_model(text.as_bytes()) {
+        Some(problem) => Err(Error::input(path, problem)),
+        None => Ok(text),
+    }
 }
 
 fn read_merges(path: &Path, ids: &HashMap<String, usize>) -> Result<Vec<String>> {
@@ -57,7 +60,8 @@ fn read_merges(path: &Path, ids: &HashMap<String, usize>) -> Result<Vec<String>>
     checked.collect()
 }
 
-/// These files have no rule. transformers takes that of the tokenizer's class, or of the family's.
+/// These files name no pre-tokenizer. transformers takes that of the tokenizer's class, or else of
+/// the model's family.
 fn pre_tokenizer(folder: &TokenizerFolder, architecture: &str) -> Option<&'static str> {
     if folder.settings["add_prefix_space"] == true {
         return None;

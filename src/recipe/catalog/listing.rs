@@ -8,7 +8,7 @@ use crate::error::{Error, Likeness, Result};
 use crate::format::scheme::{
     self, ActivationScale, Granularity, Method, Number, Scheme, cast, fitted, weights,
 };
-use crate::format::{Format, Precision};
+use crate::format::{Codebook, Format, Precision, Rtn};
 use crate::layout::Layout;
 use crate::recipe::gguf::typical;
 
@@ -53,13 +53,12 @@ pub fn types(name: Option<&str>) -> Result<Vec<TypeInfo>> {
             return Err(unknown);
         }
     }
-    for info in types.iter_mut().filter(|it| it.containers == ["gguf"]) {
-        let file_type =
-            FileType::from_name(&info.name).ok().filter(|_| info.bits_per_weight.is_some());
-        // Llama has no experts.
-        let dense = file_type.filter(|&it| it != FileType::MXFP4_MOE);
-        info.typical_bits_per_weight = dense.and_then(typical::bits_per_weight);
-    }
+    for info in &mut types {
+// Llama has no experts, and so tells nothing of MXFP4_MOE.
+if info.containers == ["gguf"] && info.bits_per_weight.is_some() && let Ok(file_type) = FileType::from_name(&info.name) && file_type != FileType::MXFP4_MOE {
+info.typical_bits_per_weight = typical::bits_per_weight(file_type);
+}
+}
     Ok(types)
 }
 
@@ -68,10 +67,10 @@ pub fn is_type(name: &str) -> bool {
     name.split(',').all(|name| Type::named(name.trim()).next().is_some())
 }
 
-/// The refusal of a name that is no type of this container, if it points at those of another.
+/// The error for a name that this container lacks, if the user seems to mean a type of another.
 pub fn type_of_another_container(name: &str, container: ContainerKind) -> Option<Error> {
     let is_meant = |info: &TypeInfo| {
-        info.is_named(name) || info.names().any(|it| Likeness::of(name, it) <= Likeness::Contains)
+        info.is_named(name) || info.names().any(|known| Likeness::of(name, known) <= Likeness::Contains)
     };
     let meant: Vec<_> = all_types().into_iter().filter(is_meant).collect();
     if meant.iter().any(|info| info.containers.contains(&container.name())) {
@@ -81,10 +80,10 @@ pub fn type_of_another_container(name: &str, container: ContainerKind) -> Option
     let first = exact.chain(&meant).find(|info| !info.containers.is_empty())?;
     // A checkpoint takes GGUF's types too, so this one is only misspelt.
     if container == ContainerKind::Checkpoint && first.containers == ["gguf"] {
-        return Some(Error::unknown_type(name, meant.iter().map(|it| it.name.clone())));
+        return Some(Error::unknown_type(name, meant.iter().map(|info| info.name.clone())));
     }
     let is_calibrated =
-        first.scheme.weights().is_some_and(|it| matches!(it.method, Method::Gptq | Method::Awq));
+        first.scheme.weights().is_some_and(|weights| matches!(weights.method, Method::Gptq | Method::Awq));
     let advice = match container {
         ContainerKind::Gguf if is_calibrated => {
             format!("any GGUF type gets GPTQ with {CALIBRATION}")
@@ -176,7 +175,7 @@ fn gguf_scheme(format: Format) -> Scheme {
         NVFP4 => scheme::E2M1,
         IQ4_NL | IQ4_XS => Number::Table(4),
         TQ1_0 | TQ2_0 => Number::Int(2),
-        // What is left over of a bit goes to the scales.
+        // Rounding down takes off the fraction of a bit that the scales cost.
         _ if format.lattice().is_some() => Number::Lattice((format.bytes_for(256) / 32) as u8),
         Q4_1 => Number::Int(4),
         Q5_1 => Number::Int(5),
@@ -232,7 +231,7 @@ fn onnx_type(name: String, form: Form) -> TypeInfo {
         ),
         Form::Bnb4(codebook) => {
             let number =
-                if codebook.name() == "nf4" { Number::Normal(4) } else { Number::Table(4) };
+                if codebook == Codebook::Nf4 { Number::Normal(4) } else { Number::Table(4) };
             (weights(number, Granularity::Group(64)), 4.5, "MatMulBnb4, a scale for each block")
         }
         Form::Fp8(float) => {
@@ -261,13 +260,7 @@ fn checkpoint_type(row: &Type, layouts: &[&dyn Layout], scheme: Scheme) -> TypeI
         _ => row.refusal().unwrap_or_else(|| scheme.to_string()),
     };
     let format = layouts.first().and_then(|layout| layout.format(scheme, Precision::BF16));
-    let bits = format.map(|it| {
-        let scale_bits =
-            it.scale_precision().map_or(8, |precision| 8 * precision.format().bytes_for(1));
-        let is_shared_widely = it.scale_precision().is_some() && it.outer_span().is_some();
-        it.code.stored_bits() as f64
-            + if is_shared_widely { 0.0 } else { scale_bits as f64 / it.group_len() as f64 }
-    });
+    let bits = format.map(bits_per_weight);
     let mut info = TypeInfo::new(row.name().into(), "safetensors", scheme, &description);
     info.containers.retain(|_| !layouts.is_empty());
     for layout in layouts {
@@ -284,4 +277,15 @@ fn checkpoint_type(row: &Type, layouts: &[&dyn Layout], scheme: Scheme) -> TypeI
         bits_per_weight: bits.or(scheme.weight_bits().map(Into::into)),
         ..info
     }
+}
+
+/// With the scales, unless they are shared by whole rows or blocks and so cost next to nothing.
+fn bits_per_weight(format: Rtn) -> f64 {
+    let code_bits = format.code.stored_bits() as f64;
+    let scale_bits = match format.scale_precision() {
+        Some(_) if format.outer_span().is_some() => return code_bits,
+        Some(precision) => 8 * precision.format().bytes_for(1),
+        None => 8,
+    };
+    code_bits + scale_bits as f64 / format.group_len() as f64
 }

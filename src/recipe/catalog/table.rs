@@ -1,6 +1,6 @@
 //! The one table of types. A name may have several rows, of which the usual one comes first.
 
-use super::{Form, GgufType, Type, TypeDefinition, Web};
+use super::{ContainerKind, Form, Web};
 use crate::format::scheme::ActivationScale::*;
 use crate::format::scheme::Granularity::*;
 use crate::format::scheme::Method::*;
@@ -10,6 +10,72 @@ use crate::format::scheme::{
 };
 use crate::format::{Codebook, Format, Minifloat};
 use crate::layout::{Ascend, BitsAndBytes, CompressedTensors, Layout};
+
+pub struct Type {
+    /// The usual one first.
+    pub names: &'static [&'static str],
+    pub definition: TypeDefinition,
+}
+
+#[derive(Clone, Copy)]
+pub enum TypeDefinition {
+    Gguf(GgufType),
+    Onnx(Form),
+    /// The layouts that can hold it. With none, the type is known only to be refused.
+    Checkpoint(&'static [&'static dyn Layout], Scheme),
+}
+
+#[derive(Clone, Copy)]
+pub struct GgufType {
+    pub file_type: FileType,
+    /// The value of `general.file_type`.
+    pub id: u32,
+    /// The format of a tensor for which the mix has no rule.
+    pub base: Format,
+    pub description: &'static str,
+}
+
+impl Type {
+    /// By a name in any letter case, or by its number in GGUF.
+    pub fn named(name: &str) -> impl Iterator<Item = &'static Self> {
+        let has_id = |known: &&Self| known.gguf().is_some_and(|gguf| name.parse() == Ok(gguf.id));
+        let has_name =
+            move |known: &&Self| known.names.iter().any(|own| own.eq_ignore_ascii_case(name));
+        let by_id = TYPES.iter().find(has_id);
+        by_id.into_iter().chain(TYPES.iter().filter(has_name))
+    }
+
+    pub fn all_for(container: ContainerKind) -> impl Iterator<Item = &'static Self> {
+        TYPES.iter().filter(move |known| known.container() == Some(container))
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.names[0]
+    }
+
+    pub fn container(&self) -> Option<ContainerKind> {
+        match self.definition {
+            TypeDefinition::Gguf(_) => Some(ContainerKind::Gguf),
+            TypeDefinition::Onnx(_) => Some(ContainerKind::Onnx),
+            TypeDefinition::Checkpoint(layouts, _) => {
+                layouts.first().map(|_| ContainerKind::Checkpoint)
+            }
+        }
+    }
+
+    pub fn gguf(&self) -> Option<GgufType> {
+        if let TypeDefinition::Gguf(gguf) = self.definition { Some(gguf) } else { None }
+    }
+
+    /// Why no container has it, if that is so.
+    pub fn refusal(&self) -> Option<String> {
+        let name = self.name();
+        let nearest = if name == "nf3" { "nf4, or Q3_K_S" } else { "MXFP6, or Q6_K" };
+        self.container().is_none().then(|| {
+            format!("no maintained program reads {name}; the nearest type is {nearest} for GGUF")
+        })
+    }
+}
 
 /// Every layout of a checkpoint. A type takes the first that holds it.
 pub const LAYOUTS: &[&dyn Layout] = &[&CompressedTensors, &BitsAndBytes, &Ascend];

@@ -3,7 +3,7 @@
 
 mod acestep;
 mod choice;
-mod file_type;
+
 mod generic;
 mod importance;
 mod kept;
@@ -15,6 +15,7 @@ pub mod typical;
 
 use std::path::Path;
 
+use crate::recipe::catalog::tensor_format;
 use super::catalog::ContainerKind;
 use super::file::{self, KnownNames, RecipeFile};
 use super::options::Options;
@@ -29,7 +30,7 @@ use crate::format::Format;
 use crate::model::{LayerName, Role};
 use crate::recipe::catalog::FileType;
 pub use choice::{GgufChoice, names_of};
-use file_type::tensor_format;
+
 pub use importance::Importance;
 pub use prune::Pruning;
 pub use target::Target;

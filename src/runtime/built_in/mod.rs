@@ -6,9 +6,9 @@
 use serde_json::{Value, json};
 
 use super::tokenizer::Tokenizer;
-use crate::container::{Container, Problem};
+use crate::container::Container;
 use crate::error::{Error, Result};
-use crate::model::jinja;
+use crate::model::jinja::{self, TemplateError};
 use crate::model::vocabulary::ChatTemplate;
 
 pub const NAME: &str = "the built-in text";
@@ -21,7 +21,7 @@ const OTHERS: [&str; 4] = [
     include_str!("languages.txt"),
 ];
 
-/// What a template may add to a chat besides its marks, such as a system prompt of its own.
+/// What a template may add to a chat besides the markers of its turns, such as a system prompt of its own.
 const LONGEST_PREAMBLE: usize = 4 << 10;
 
 pub fn tokens(
@@ -46,27 +46,30 @@ fn passages(file: &str) -> impl Iterator<Item = &str> {
     file.split("\n%%").map(str::trim)
 }
 
-/// The kinds take turns, so that any part of it has them all.
+/// Spreads the passages of each kind evenly, so that any part of the text has all kinds.
 fn text(chats: Vec<String>) -> String {
-    let mut kinds: Vec<Vec<String>> =
-        OTHERS.map(|it| passages(it).map(Into::into).collect()).into();
-    kinds.push(chats);
-    let placed = kinds.iter().flat_map(|kind| {
-        kind.iter().enumerate().map(|(index, it)| ((2 * index + 1) * 10_000 / kind.len(), &**it))
-    });
-    let mut placed: Vec<_> = placed.collect();
-    placed.sort_by_key(|it| it.0);
-    Vec::from_iter(placed.into_iter().map(|it| it.1)).join("\n\n")
+    let mut kinds: Vec<Vec<&str>> = OTHERS.map(|file| passages(file).collect()).into();
+    kinds.push(chats.iter().map(String::as_str).collect());
+    let mut placed = Vec::new();
+    for kind in &kinds {
+        for (index, &passage) in kind.iter().enumerate() {
+            // The middle of its share of the text, on a scale that ends at 20,000.
+            let position = (2 * index + 1) * 10_000 / kind.len();
+            placed.push((position, passage));
+        }
+    }
+    placed.sort_by_key(|&(position, _)| position);
+    Vec::from_iter(placed.into_iter().map(|(_, passage)| passage)).join("\n\n")
 }
 
-/// A chat that the template refuses, as some do one with a system turn, stays as it is. It is an
-/// error if it refuses all.
-fn framed(template: &ChatTemplate, chats: &[String]) -> Result<Vec<String>, Problem> {
-    let ChatTemplate { source, start, end } = template;
+/// Applies the chat template to each chat. One that it refuses, as some templates do a system turn,
+/// stays as it is. It is an error if the template refuses them all.
+fn framed(template: &ChatTemplate, chats: &[String]) -> Result<Vec<String>, TemplateError> {
+    let ChatTemplate { source, bos_token, eos_token } = template;
     // The variables that transformers always sets.
     let variables = |chat: &String| {
         json!({
-            "messages": messages(chat), "bos_token": start, "eos_token": end,
+            "messages": messages(chat), "bos_token": bos_token, "eos_token": eos_token,
             "tools": null, "documents": null, "add_generation_prompt": false,
         })
     };
@@ -74,7 +77,7 @@ fn framed(template: &ChatTemplate, chats: &[String]) -> Result<Vec<String>, Prob
     for (result, chat) in rendered.iter_mut().zip(chats) {
         let plausible = chat.len() / 2..4 * chat.len() + LONGEST_PREAMBLE;
         if result.as_ref().is_ok_and(|text| !plausible.contains(&text.len())) {
-            *result = Err("gives far more or far less text than it gets".into());
+            *result = Err(TemplateError::ImplausibleText);
         }
     }
     if rendered.iter().all(Result::is_err) {
@@ -110,9 +113,12 @@ fn messages(chat: &str) -> Vec<Value> {
 mod tests {
     use super::*;
 
-    fn with_template(source: &str) -> Result<String, Problem> {
-        let template =
-            ChatTemplate { source: source.into(), start: "<s>".into(), end: "</s>".into() };
+    fn with_template(source: &str) -> Result<String, TemplateError> {
+        let template = ChatTemplate {
+            source: source.into(),
+            bos_token: "<s>".into(),
+            eos_token: "</s>".into(),
+        };
         framed(&template, &passages(DIALOGUE).map(Into::into).collect::<Vec<_>>()).map(text)
     }
 

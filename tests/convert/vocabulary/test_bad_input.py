@@ -34,7 +34,7 @@ def test_a_tokenizer_json_that_will_not_do_is_refused(requant, folder):
         (Tokenizer(models.Unigram([("a", 0.0)], 0, False)).to_str(), "Unigram"),
         (Tokenizer(models.BPE({"a": 0}, [])).to_str(), "byte_fallback"),
         (Tokenizer(models.WordPiece({"a": 0})).to_str(), "pre_tokenizer"),
-        (sound.to_str()[:1000], "no sound tokenizer"),
+        (sound.to_str()[:1000], "not a valid tokenizer"),
         (LFS_POINTER.decode(), "Git LFS"),
     ]:
         (folder / "tokenizer.json").write_bytes(text.encode())
@@ -63,7 +63,7 @@ def test_older_files_that_are_missing_or_damaged_are_refused(requant, folder):
     for name, content, cause in [
         ("vocab.txt", LFS_POINTER, "Git LFS"),
         ("vocab.txt", b"[UNK]\n[SEP]\na\n", "[CLS]"),
-        ("vocab.json", b'{"a": 0, "b"', "no sound vocabulary"),
+        ("vocab.json", b'{"a": 0, "b"', "not a valid vocabulary"),
         ("vocab.json", b'{"a": 0, "b": 1, "ab": 2}', "no merges.txt"),
         ("merges.txt", LFS_POINTER, "Git LFS"),
         ("merges.txt", b"#version: 0.2\na b\nb", "line 3"),

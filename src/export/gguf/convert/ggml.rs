@@ -12,10 +12,9 @@ use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Valu
 use crate::error::terms::{FAMILY, OVERRIDE_KV};
 use crate::error::{Error, Result};
 use crate::export::gguf::override_kv;
-use crate::model::Transformer;
 use crate::model::gguf_keys::GgufKeys;
 use crate::model::import::from_ggml;
-use crate::model::vocabulary::Vocabulary;
+use crate::model::{Transformer, vocabulary};
 use crate::recipe::Options;
 
 pub fn convert(file: &Ggml, options: &Options) -> Result<Conversion> {
@@ -26,7 +25,7 @@ pub fn convert(file: &Ggml, options: &Options) -> Result<Conversion> {
     let mut warnings = Vec::new();
     let given_tokenizer = options.tokenizer.as_deref();
     let pre_tokenizer = options.pre_tokenizer.as_deref();
-    let vocabulary = Vocabulary::from_ggml(file, given_tokenizer, pre_tokenizer, &mut warnings)?;
+    let vocabulary = vocabulary::from_ggml(file, given_tokenizer, pre_tokenizer, &mut warnings)?;
     let name = name_of(file);
     let tensors = tensors_of(&[], &model);
     let mut metadata = Metadata::default();

@@ -19,7 +19,7 @@ use crate::error::terms::LORA;
 use crate::error::{Error, Result};
 use crate::model::import::{fold_score_correction, from_checkpoint};
 use crate::model::source::{Adapter, dequantize};
-use crate::model::vocabulary::Vocabulary;
+use crate::model::vocabulary::{self, VocabularyTarget};
 use crate::model::{Transformer, families};
 use crate::recipe::Options;
 use crate::runtime;
@@ -37,13 +37,12 @@ pub fn convert(checkpoint: &Checkpoint, options: &Options) -> Result<Conversion>
         runtime::check_window(&model, options.context)?;
     }
     let mut warnings = Vec::new();
-    let vocabulary = Vocabulary::from_checkpoint(
-        checkpoint,
-        model.embedding().weights.rows,
-        model.family.architecture,
-        options.pre_tokenizer.as_deref(),
-        &mut warnings,
-    )?;
+    let target = VocabularyTarget {
+        len: model.embedding().weights.rows,
+        architecture: model.family.architecture,
+        pre_tokenizer: options.pre_tokenizer.as_deref(),
+    };
+    let vocabulary = vocabulary::from_checkpoint(checkpoint, target, &mut warnings)?;
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", Value::text(model.family.architecture));
     let tensors = tensors_of(&checkpoint.shards, &model);

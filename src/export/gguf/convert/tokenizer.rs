@@ -39,8 +39,8 @@ fn ggml_keys(vocabulary: &Vocabulary) -> Vec<(&'static str, Value)> {
         ],
     };
     keys.extend(segments.map(|count| ("token_type_count", Value::count(count))));
-    keys.push(("tokens", Value::strings(tokens.iter().map(|(text, _)| text))));
-    keys.push(("token_type", Value::i32s(tokens.iter().map(|&(_, kind)| kind as i32))));
+    keys.push(("tokens", Value::strings(tokens.iter().map(|token| &token.text))));
+    keys.push(("token_type", Value::i32s(tokens.iter().map(|token| token.kind as i32))));
     let ids = [
         ("bos_token_id", special.bos),
         ("eos_token_id", special.eos),

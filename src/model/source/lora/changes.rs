@@ -19,14 +19,15 @@ const PEFT_WRAPPERS: [&str; 4] =
 pub struct Changes {
     /// Parameters of the model as it was trained on, which PEFT saves if the vocabulary may have
     /// been resized. Also the biases that were trained in place.
-    pub bases: Vec<Whole>,
+    pub bases: Vec<WholeTensor>,
     /// The trained copies of `modules_to_save`.
-    pub copies: Vec<Whole>,
+    pub copies: Vec<WholeTensor>,
     pub low_ranks: Vec<LowRank>,
     pub tokens: Vec<TokenRows>,
 }
 
-pub struct Whole {
+/// A tensor that the adapter holds in full, and that replaces a parameter of the model.
+pub struct WholeTensor {
     pub parameter: String,
     pub tensor: Tensor,
 }
@@ -78,7 +79,7 @@ impl Changes {
                 let is_copy = name.contains(".modules_to_save.")
                     || (!name.contains(".original_module.") && settings.trains_whole(&parameter));
                 let wholes = if is_copy { &mut changes.copies } else { &mut changes.bases };
-                wholes.push(Whole { parameter, tensor });
+                wholes.push(WholeTensor { parameter, tensor });
             }
         }
         for (module, parts) in by_module {

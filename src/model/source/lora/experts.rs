@@ -1,4 +1,4 @@
-//! LoRA on fused experts, which PEFT calls `target_parameters`.
+//! LoRA on the fused experts of a MoE, which PEFT calls `target_parameters`.
 //!
 //! transformers holds a layer's experts as `gate_up_proj` and `down_proj`, each a stack of matrices.
 //! One A and one B serve a whole stack, and their names do not say which. The checkpoint may store
@@ -6,7 +6,7 @@
 
 use super::changes::LowRank;
 use super::settings::{ExpertColumnOrder, LoraSettings};
-use super::weights::{BaseWeights, homeless, misfit};
+use super::weights::{BaseWeights, misfit, no_such_weight};
 use crate::container::Fault;
 use crate::format::Format;
 use crate::tensor::Matrix;
@@ -47,10 +47,11 @@ pub fn add_all(
                 && low_rank.magnitudes.is_none()
                 && low_rank.bias.is_none()
         };
-        let stack = stacks.ok_or_else(|| homeless(tensor_name))?.into_iter().find(fits);
+        let stack = stacks.ok_or_else(|| no_such_weight(tensor_name))?.into_iter().find(fits);
         targets.push((low_rank, stack.ok_or_else(|| misfit(tensor_name))?));
     }
     let Some((first, first_stack)) = targets.first() else { return Ok(()) };
+    // Only a stack that is not square shows by its shape which factor takes the inputs.
     let oblong = targets.iter().find(|(_, stack)| stack.outputs != stack.inputs);
     let is_swapped = match oblong {
         Some((low_rank, stack)) => low_rank.a.columns != stack.inputs,
@@ -86,15 +87,16 @@ fn add(
     settings: &LoraSettings,
 ) -> Result<(), Fault> {
     let LowRank { module, tensor_name, a, b, .. } = low_rank;
-    if a.columns != if is_swapped { stack.outputs } else { stack.inputs } {
+    let expected_columns = if is_swapped { stack.outputs } else { stack.inputs };
+    if a.columns != expected_columns {
         return Err(misfit(tensor_name));
     }
     let rank = a.rows / stack.experts;
     let scale = settings.scale(&format!("{module}.{}", stack.parameter), rank)?;
-    let packing = settings.packing(stack.parameter)?;
+    let column_order = settings.expert_column_order(stack.parameter)?;
     // The left and right factor of what is added to one expert.
     let factors = |expert: usize, is_transposed: bool| {
-        let column = |step| match packing {
+        let column = |step| match column_order {
             ExpertColumnOrder::RankMajor => step * stack.experts + expert,
             ExpertColumnOrder::GroupedByExpert => expert * rank + step,
         };
@@ -142,6 +144,7 @@ fn add(
     Ok(())
 }
 
+/// The two stacks, if the checkpoint stores each as one tensor.
 fn fused(weights: &BaseWeights, module: &str) -> Option<[Stack; 2]> {
     let gate_up = weights.find(&format!("{module}.gate_up_proj"))?;
     let down = weights.find(&format!("{module}.down_proj"))?;
@@ -170,6 +173,7 @@ fn fused(weights: &BaseWeights, module: &str) -> Option<[Stack; 2]> {
     ])
 }
 
+/// The two stacks, if the checkpoint has a tensor for each projection of each expert.
 fn apart(weights: &BaseWeights, module: &str) -> Option<[Stack; 2]> {
     let find =
         |expert: usize, name: &str| weights.find(&format!("{module}.{expert}.{name}.weight"));

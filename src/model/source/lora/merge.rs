@@ -1,13 +1,12 @@
 //! Applies an adapter's changes to a model's tensors, as views.
 
-use super::changes::{Changes, LowRank, TokenRows, Whole};
+use super::changes::{Changes, LowRank, TokenRows, WholeTensor};
 use super::experts;
 use super::settings::LoraSettings;
-use super::tied_head::Ends;
-use super::weights::{BaseWeights, homeless, misfit};
+use super::tied_head::EmbeddingAndHead;
+use super::weights::{BaseWeights, misfit, no_such_weight};
 use crate::container::Fault;
 use crate::container::checkpoint::Checkpoint;
-
 use crate::format::Format;
 use crate::io::Span;
 use crate::model::anatomy::{Anatomy, is_conv1d, is_tower, leaf_of};
@@ -25,7 +24,7 @@ struct Merge<'a> {
     settings: &'a LoraSettings,
     scope: MergeScope,
     weights: BaseWeights<'a>,
-    ends: Option<Ends>,
+    ends: Option<EmbeddingAndHead>,
 }
 
 /// `anatomy` is that of the base model.
@@ -36,7 +35,7 @@ pub fn merge(
     scope: MergeScope,
 ) -> Result<Checkpoint, Fault> {
     let mut weights = BaseWeights::new(anatomy);
-    let ends = Ends::find(&mut weights, changes);
+    let ends = EmbeddingAndHead::find(&mut weights, changes);
     Merge { settings, scope, weights, ends }.apply(changes)
 }
 
@@ -50,12 +49,14 @@ impl Merge<'_> {
 
         let mut trained = copies.clone();
         let (fused, plain): (Vec<_>, Vec<_>) =
-            changes.low_ranks.iter().partition(|it| leaf_of(&it.module) == "experts");
+            changes.low_ranks.iter().partition(|low_rank| leaf_of(&low_rank.module) == "experts");
         experts::add_all(&mut self.weights, &fused, self.settings)?;
         for low_rank in plain {
             trained.extend(self.add(low_rank)?);
         }
-        if let Some(ends) = self.ends.as_ref().filter(|_| self.settings.ensure_weight_tying) {
+        if self.settings.ensure_weight_tying
+            && let Some(ends) = &self.ends
+        {
             ends.share(&mut self.weights, &trained);
         }
 
@@ -69,21 +70,21 @@ impl Merge<'_> {
         Ok(merged)
     }
 
-    /// None for a parameter that is missing, but out of scope.
+    /// The parameter's index. None if it is of a vision or audio tower that this job does not need.
     fn find(&self, parameter: &str, tensor_name: &str) -> Result<Option<usize>, Fault> {
         match self.weights.find(parameter) {
             None if self.scope == MergeScope::Text && parameter.split('.').any(is_tower) => {
                 Ok(None)
             }
-            None => Err(homeless(tensor_name)),
+            None => Err(no_such_weight(tensor_name)),
             found => Ok(found),
         }
     }
 
     /// Returns the indices of the tensors that it has replaced.
-    fn replace_all(&mut self, wholes: &[Whole]) -> Result<Vec<usize>, Fault> {
+    fn replace_all(&mut self, wholes: &[WholeTensor]) -> Result<Vec<usize>, Fault> {
         let mut replaced = Vec::new();
-        for Whole { parameter, tensor } in wholes {
+        for WholeTensor { parameter, tensor } in wholes {
             let Some(index) = self.find(parameter, &tensor.name)? else { continue };
             let old = &self.weights.tensors[index];
             let is_resized = self.ends.as_ref().is_some_and(|ends| ends.has_token_axis(index))
@@ -129,7 +130,7 @@ impl Merge<'_> {
         Ok(Some(index))
     }
 
-    /// None if the shapes do not fit.
+    /// W + scale · B A, rescaled for DoRA. None if the shapes do not fit.
     fn sum(&self, index: usize, low_rank: &LowRank, scale: f32) -> Option<Matrix> {
         let LowRank { a, b, magnitudes, .. } = low_rank;
         let shape = &self.weights.tensors[index].shape;
@@ -138,9 +139,10 @@ impl Merge<'_> {
         // A convolution is a linear layer whose inputs are the channels at each place of its kernel.
         let weight = stored.with_row_len(shape[1..].iter().product())?;
         let is_transposed = low_rank.is_embedding || self.is_conv1d(index);
-        let (left, right) = match is_transposed {
-            true => (a.clone().transposed(), b.clone().transposed()),
-            false => (b.clone(), a.clone()),
+        let (left, right) = if is_transposed {
+            (a.clone().transposed(), b.clone().transposed())
+        } else {
+            (b.clone(), a.clone())
         };
         if [left.rows, right.columns] != [weight.rows, weight.columns] {
             return None;

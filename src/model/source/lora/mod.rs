@@ -4,6 +4,7 @@ mod changes;
 mod experts;
 mod merge;
 mod patterns;
+mod refusal;
 mod settings;
 mod special_tokens;
 mod tied_head;
@@ -34,11 +35,8 @@ impl Adapter {
     pub fn open(folder: &Path) -> Result<Self> {
         check_has_files(folder)?;
         let config_path = folder.join(ADAPTER_CONFIG);
-        let settings = LoraSettings::read(&json::read(&config_path)?).map_err(|what| {
-            let advice = "merge it with PEFT, and quantize the result";
-            let problem = format!("requant cannot merge an adapter with {what}; {advice}");
-            Error::input(&config_path, problem)
-        })?;
+        let settings = LoraSettings::read(&json::read(&config_path)?)
+            .map_err(|problem| Error::input(&config_path, problem))?;
 
         let path = folder.join(ADAPTER_WEIGHTS);
         let weights = Arc::new(Source::open(&path)?);
@@ -52,7 +50,7 @@ impl Adapter {
         Ok(Self { folder: folder.into(), weights, settings, changes })
     }
 
-    /// Whether an adapter has been taken for a model.
+    /// Whether what was opened as a model is only an adapter's weights.
     pub fn is_in(model: &Checkpoint) -> bool {
         model.shards[0].file.path().ends_with(ADAPTER_WEIGHTS)
     }

@@ -2,6 +2,7 @@
 
 use fancy_regex::{Regex, RegexBuilder};
 
+use super::refusal::cannot_merge;
 use crate::container::Problem;
 use crate::container::checkpoint::json;
 use crate::container::checkpoint::setting::Object;
@@ -31,13 +32,17 @@ impl Patterns {
         let mut entries = Vec::new();
         let mut regexes = 0;
         for (key, value) in patterns.into_iter().flatten() {
-            let damaged = || format!("a damaged {setting} for '{key}'");
-            let value = json::number(value).filter(|it| it.is_finite()).ok_or_else(damaged)?;
+            let damaged = || cannot_merge(format!("a damaged {setting} for '{key}'"));
+            let value =
+                json::number(value).filter(|number| number.is_finite()).ok_or_else(damaged)?;
             let mut regex = None;
-            if !key.chars().all(|it| it.is_ascii_alphanumeric() || matches!(it, '_' | '.')) {
+            let is_plain_name = key
+                .chars()
+                .all(|letter| letter.is_ascii_alphanumeric() || matches!(letter, '_' | '.'));
+            if !is_plain_name {
                 regexes += 1;
                 if regexes > MOST_REGEXES || key.len() > LONGEST_REGEX {
-                    return Err(format!("so large a {setting}"));
+                    return Err(cannot_merge(format!("so large a {setting}")));
                 }
                 let built = RegexBuilder::new(&format!(r"^(?:.*\.)?(?:{key})$"))
                     .backtrack_limit(MOST_BACKTRACKS)

@@ -4,25 +4,65 @@
 use serde_json::Value;
 
 use super::patterns::{Patterns, ends_with_parts};
+use super::refusal::cannot_merge;
 use crate::container::Problem;
 use crate::container::checkpoint::setting::{Object, Setting, setting_of};
 use crate::container::checkpoint::{ADAPTER_CONFIG, CONFIG, json};
 
-const FOLLOWED: &str = "
-    peft_type peft_version init_lora_weights r rank_pattern lora_alpha alpha_pattern use_rslora
-    use_dora fan_in_fan_out modules_to_save target_parameters trainable_token_indices
-    ensure_weight_tying auto_mapping lora_B_layout unsloth_fused_expert_lora";
+/// The settings that a merge follows.
+const FOLLOWED: &[&str] = &[
+    "peft_type",
+    "peft_version",
+    "init_lora_weights",
+    "r",
+    "rank_pattern",
+    "lora_alpha",
+    "alpha_pattern",
+    "use_rslora",
+    "use_dora",
+    "fan_in_fan_out",
+    "modules_to_save",
+    "target_parameters",
+    "trainable_token_indices",
+    "ensure_weight_tying",
+    "auto_mapping",
+    "lora_B_layout",
+    "unsloth_fused_expert_lora",
+];
 
 /// These say which tensors the adapter has, which its file shows too, or only steer the training.
-/// The last lines are those of early PEFT, of ms-swift and of Unsloth.
-const HARMLESS: &str = "
-    target_modules exclude_modules layers_to_transform layers_pattern bias lora_bias task_type
-    base_model_name_or_path revision inference_mode lora_dropout runtime_config megatron_core
-    qalora_group_size eva_config loftq_config corda_config astra_config lora_ga_config
-    modules_to_tie target_modules_to_tie
-    merge_weights
-    lora_dtype lorap_lr_ratio lorap_emb_lr
-    unsloth_training_method unsloth_load_in_4bit";
+const HARMLESS: &[&str] = &[
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "bias",
+    "lora_bias",
+    "task_type",
+    "base_model_name_or_path",
+    "revision",
+    "inference_mode",
+    "lora_dropout",
+    "runtime_config",
+    "megatron_core",
+    "qalora_group_size",
+    "eva_config",
+    "loftq_config",
+    "corda_config",
+    "astra_config",
+    "lora_ga_config",
+    "modules_to_tie",
+    "target_modules_to_tie",
+    // Early PEFT
+    "merge_weights",
+    // ms-swift
+    "lora_dtype",
+    "lorap_lr_ratio",
+    "lorap_emb_lr",
+    // Unsloth
+    "unsloth_training_method",
+    "unsloth_load_in_4bit",
+];
 
 /// Initialisations that leave the base weights as they are. PiSSA, OLoRA, LoftQ and their kin train
 /// against other weights, which the adapter does not hold.
@@ -42,7 +82,7 @@ pub struct LoraSettings {
     pub ensure_weight_tying: bool,
     modules_to_save: Vec<String>,
     target_parameters: Vec<String>,
-    /// Older releases do not state it.
+    /// Its major, minor and patch numbers. Older releases of PEFT do not state them.
     pub peft_version: Option<Vec<u32>>,
     /// For the settings that have several forms.
     config: Value,
@@ -58,7 +98,6 @@ pub enum ExpertColumnOrder {
 }
 
 impl LoraSettings {
-    /// The error is worded to follow "an adapter with".
     pub fn read(config: &Object) -> Result<Self, Problem> {
         check_is_known(config)?;
         let is_on = |key| Ok::<_, Problem>(get(config, key)? == Some(true));
@@ -68,7 +107,7 @@ impl LoraSettings {
         };
         let patterns = |key| Patterns::read(key, get(config, key)?);
         let numbers_of =
-            |version: &str| version.split('.').map_while(|it| it.parse().ok()).collect();
+            |version: &str| version.split('.').map_while(|part| part.parse().ok()).collect();
         Ok(Self {
             rank: get(config, "r")?,
             rank_patterns: patterns("rank_pattern")?,
@@ -88,14 +127,15 @@ impl LoraSettings {
     /// α/r, or α/√r for rank-stabilized LoRA. `target` names a module or a parameter.
     pub fn scale(&self, target: &str, rank: usize) -> Result<f32, Problem> {
         let rank = rank as f64;
-        let stated = self.rank_patterns.value_for(target)?.or(self.rank.map(|it| it as f64));
+        let stated = self.rank_patterns.value_for(target)?.or(self.rank.map(|rank| rank as f64));
         if let Some(stated) = stated.filter(|&stated| stated != rank) {
             return Err(format!(
                 "'{target}' has the rank {rank}, but its {ADAPTER_CONFIG} says {stated}; use the config that was saved with it"
             ));
         }
         let alpha = self.alpha_patterns.value_for(target)?.unwrap_or(self.alpha);
-        let scale = (alpha / if self.use_rslora { rank.sqrt() } else { rank }) as f32;
+        let divisor = if self.use_rslora { rank.sqrt() } else { rank };
+        let scale = (alpha / divisor) as f32;
         if !scale.is_finite() {
             return Err(format!("the lora_alpha of '{target}' is too large"));
         }
@@ -125,12 +165,13 @@ impl LoraSettings {
     }
 
     /// `parameter` is `gate_up_proj` or `down_proj`.
-    pub fn packing(&self, parameter: &str) -> Result<ExpertColumnOrder, Problem> {
+    pub fn expert_column_order(&self, parameter: &str) -> Result<ExpertColumnOrder, Problem> {
         let config = &self.config;
         let mapping = &config["auto_mapping"];
         let records = [&config[EXPERT_RECORD], &mapping[EXPERT_RECORD]];
         let mut of_a = records.iter().map(|record| &record["lora_A_layout"]);
-        if let Some(other) = of_a.find(|it| !it.is_null() && *it != "grouped_by_expert") {
+        if let Some(other) = of_a.find(|layout| !layout.is_null() && *layout != "grouped_by_expert")
+        {
             return Err(format!(
                 "requant does not know its lora_A_layout {}",
                 json::to_line(other)
@@ -138,7 +179,7 @@ impl LoraSettings {
         }
         let of_parameter = records.iter().map(|record| &record["parameters"][parameter]);
         let places = of_parameter.chain(records).chain([config]);
-        match places.map(|place| &place["lora_B_layout"]).find(|it| !it.is_null()) {
+        match places.map(|place| &place["lora_B_layout"]).find(|layout| !layout.is_null()) {
             Some(layout) if layout == "rank_major" => Ok(ExpertColumnOrder::RankMajor),
             Some(layout) if layout == "grouped_by_expert" => Ok(ExpertColumnOrder::GroupedByExpert),
             Some(other) => {
@@ -159,21 +200,29 @@ fn get<'a, T: Setting<'a>>(config: &'a Object, key: &str) -> Result<Option<T>, P
 }
 
 fn check_is_known(config: &Object) -> Result<(), Problem> {
-    if let Some(other) = get::<&str>(config, "peft_type")?.filter(|&it| it != "LORA") {
-        return Err(format!("the peft_type '{other}'"));
+    if let Some(peft_type) = get::<&str>(config, "peft_type")?
+        && peft_type != "LORA"
+    {
+        return Err(cannot_merge(format!("the peft_type '{peft_type}'")));
     }
-    let start = config.get("init_lora_weights").unwrap_or(&Value::Null);
-    let is_safe = |name: &&str| start.as_str().is_some_and(|it| it.eq_ignore_ascii_case(name));
-    if !start.is_null() && !start.is_boolean() && !SAFE_INITIALISATIONS.iter().any(is_safe) {
-        return Err(format!("init_lora_weights {}", json::to_line(start)));
-    }
-    let is_known = |key: &str| {
-        FOLLOWED.split_whitespace().chain(HARMLESS.split_whitespace()).any(|it| it == key)
+    let initialisation = config.get("init_lora_weights").unwrap_or(&Value::Null);
+    let is_safe = match initialisation {
+        Value::Null | Value::Bool(_) => true,
+        Value::String(name) => {
+            SAFE_INITIALISATIONS.iter().any(|safe| safe.eq_ignore_ascii_case(name))
+        }
+        _ => false,
     };
-    match config.iter().find(|(key, value)| !is_off(value) && !is_known(key)) {
-        Some((key, _)) => Err(format!("the setting '{key}'")),
-        None => Ok(()),
+    if !is_safe {
+        return Err(cannot_merge(format!("init_lora_weights {}", json::to_line(initialisation))));
     }
+    for (key, value) in config {
+        let is_known = FOLLOWED.contains(&key.as_str()) || HARMLESS.contains(&key.as_str());
+        if !is_known && !is_off(value) {
+            return Err(cannot_merge(format!("the setting '{key}'")));
+        }
+    }
+    Ok(())
 }
 
 /// PEFT saves every setting that it has, and one that is not in use looks like this.

@@ -39,7 +39,9 @@ pub fn align(model: &mut Checkpoint, adapter: &Path) -> Result<()> {
         let text = json::text(token).or(json::text(&token["content"]));
         let found = added.iter().find(|token| Some(&*token.content) == text);
         let Some(&AddedTokenJson { id, ref content }) = found else { continue };
-        if let Some(size) = vocabulary_size(model).filter(|&size| id >= size) {
+        if let Some(size) = vocabulary_size(model)
+            && id >= size
+        {
             if role != "eos" {
                 continue;
             }
@@ -73,10 +75,10 @@ pub fn align(model: &mut Checkpoint, adapter: &Path) -> Result<()> {
 
 /// Removes the ids that a smaller vocabulary no longer has. PyTorch fails on such a padding id.
 pub fn drop_lost_ids(model: &mut Checkpoint, base: &Checkpoint) {
-    let Some(size) = vocabulary_size(model).filter(|&size| Some(size) < vocabulary_size(base))
-    else {
+    let Some(size) = vocabulary_size(model) else { return };
+    if vocabulary_size(base).is_none_or(|base_size| base_size <= size) {
         return;
-    };
+    }
     let is_lost = |id: &Value| id.as_u64().is_some_and(|id| id >= size);
     let drop_lost = |ids: &mut Value| match ids {
         Value::Array(ids) => ids.retain(|id| !is_lost(id)),
@@ -129,7 +131,7 @@ fn added_tokens(model: &Checkpoint, settings: &Object) -> Result<Vec<AddedTokenJ
     if let Some(path) = model.side_file(TOKENIZER_JSON) {
         let tokenizer: TokenizerFile = serde_json::from_str(&read_text(&path, LARGEST_TOKENIZER)?)
             .map_err(|error| {
-                Error::input(&path, format!("it holds no sound tokenizer: {error}"))
+                Error::input(&path, format!("it is not a valid tokenizer ({error})"))
             })?;
         tokens = tokenizer.added_tokens;
     }

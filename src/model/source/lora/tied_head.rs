@@ -1,4 +1,4 @@
-//! The embedding and the head, which may be one tensor, and whose rows are the vocabulary.
+//! The token embedding and the LM head, which are one tensor under `tie_word_embeddings`.
 //!
 //! An adapter may train one end of a tied pair, or each in its own way. So a merge changes the two
 //! apart, and ties them again only if they come out equal.
@@ -24,7 +24,7 @@ const EMBEDDINGS: [&str; 7] = [
 ];
 const TIED: &str = "tie_word_embeddings";
 
-pub struct Ends {
+pub struct EmbeddingAndHead {
     pub embedding: usize,
     head: Option<usize>,
     head_bias: Option<usize>,
@@ -36,27 +36,30 @@ pub struct Ends {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Tie {
     Untied,
-    /// The checkpoint stores the head too.
+    /// Tied, and the checkpoint stores the head too.
     Repeated,
-    /// The checkpoint has no head, and the merge has added one.
+    /// Tied. The checkpoint has no head, so the merge has added one.
     Shared,
-    /// transformers would compute something else if they were parted, as in T5 and BERT.
+    /// Tied, and transformers would compute something else if they were untied, as in T5 and BERT.
     Inseparable,
 }
 
-impl Ends {
-    /// None if the adapter changes neither. A tied model gets a head here.
+impl EmbeddingAndHead {
+    /// None if the adapter changes neither. If the head is tied and not stored, this adds one.
     pub fn find(weights: &mut BaseWeights, changes: &Changes) -> Option<Self> {
         let model = weights.anatomy.model;
-        let embeddings = model.tensors.iter().enumerate().filter(|(_, it)| is_embedding(it));
+        let embeddings =
+            model.tensors.iter().enumerate().filter(|(_, tensor)| is_embedding(tensor));
         let (embedding, tensor) = embeddings.min_by_key(|(_, tensor)| tensor.name.len())?;
         let mut head =
-            weights.find("lm_head.weight").filter(|&it| model.tensors[it].shape.len() == 2);
+            weights.find("lm_head.weight").filter(|&index| model.tensors[index].shape.len() == 2);
 
-        let wholes = changes.bases.iter().chain(&changes.copies).map(|it| it.parameter.clone());
-        let low_ranks = changes.low_ranks.iter().map(|it| &it.module);
-        let modules = low_ranks.chain(changes.tokens.iter().map(|it| &it.module));
-        let changed = Vec::from_iter(wholes.chain(modules.map(|it| format!("{it}.weight"))));
+        let wholes =
+            changes.bases.iter().chain(&changes.copies).map(|whole| whole.parameter.clone());
+        let low_ranks = changes.low_ranks.iter().map(|low_rank| &low_rank.module);
+        let modules = low_ranks.chain(changes.tokens.iter().map(|tokens| &tokens.module));
+        let changed =
+            Vec::from_iter(wholes.chain(modules.map(|module| format!("{module}.weight"))));
         let is_head =
             |name: &String| name.ends_with("lm_head.weight") || name == "embed_out.weight";
         let changes_head = changed.iter().any(is_head);
@@ -69,7 +72,7 @@ impl Ends {
             pair.is_some_and(|(embedding, head)| embedding.has_values_of(&head))
         };
         let is_encoder_decoder =
-            model.config.get("is_encoder_decoder").is_some_and(|it| it == true);
+            model.config.get("is_encoder_decoder").is_some_and(|flag| flag == true);
         let tie = match head {
             _ if !may_be_tied(model, head.is_some()) => Tie::Untied,
             // transformers unties a pair that differs, whatever the config says.
@@ -108,7 +111,7 @@ impl Ends {
         }
     }
 
-    /// Brings the config into line with the merged ends. `copies` were trained whole.
+    /// Ties the two again if they are equal, and updates the config. `copies` were trained whole.
     pub fn settle(
         self,
         weights: &mut BaseWeights,

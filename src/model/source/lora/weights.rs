@@ -28,7 +28,7 @@ pub struct BaseWeights<'a> {
     pub anatomy: Anatomy<'a>,
     pub tensors: Vec<Tensor>,
     by_name: HashMap<String, usize>,
-    /// None where several tensors have one usual name.
+    /// By the name that transformers 5 has in memory. None where several tensors would share one.
     by_usual_name: HashMap<String, Option<usize>>,
 }
 
@@ -51,7 +51,10 @@ impl<'a> BaseWeights<'a> {
     pub fn add(&mut self, tensor: Tensor) -> usize {
         let index = self.tensors.len();
         let usual_name = self.usual_name(&tensor.name);
-        self.by_usual_name.entry(usual_name).and_modify(|it| *it = None).or_insert(Some(index));
+        self.by_usual_name
+            .entry(usual_name)
+            .and_modify(|found| *found = None)
+            .or_insert(Some(index));
         self.by_name.insert(tensor.name.clone(), index);
         self.tensors.push(tensor);
         index
@@ -81,7 +84,7 @@ impl<'a> BaseWeights<'a> {
             [rows, _] => *rows = values.rows,
             _ => {}
         }
-        let format = tensor.dtype.precision().map_or(values.format, |it| it.format());
+        let format = tensor.dtype.precision().map_or(values.format, |precision| precision.format());
         tensor.view = Some(values.cast(format).into());
     }
 }
@@ -90,7 +93,7 @@ pub fn misfit(tensor: &str) -> Fault {
     foreign(tensor, "does not fit its weight")
 }
 
-pub fn homeless(tensor: &str) -> Fault {
+pub fn no_such_weight(tensor: &str) -> Fault {
     foreign(tensor, "belongs to no weight of this one")
 }
 

@@ -1,8 +1,9 @@
 //! What llama-quantize calls a file type, and the formats of single tensors.
 
+use super::{ContainerKind, FileType, GgufType, TYPES, Type};
 use crate::error::{Error, Result};
 use crate::format::Format;
-use crate::recipe::catalog::{ContainerKind, FileType, GgufType, TYPES, Type};
+
 
 impl FileType {
     /// Takes a name or an alias in any letter case, or a number.
