@@ -162,10 +162,10 @@ struct SourceFile {
 /// Where in a file some tokens are.
 #[derive(Clone, Copy, PartialEq)]
 enum Nesting {
-TopLevel,
-/// What a macro of the file defines counts as the file's.
-MacroRules,
-Inner,
+    TopLevel,
+    /// What a macro of the file defines counts as the file's.
+    MacroRules,
+    Inner,
 }
 
 /// Where a path leads.
@@ -296,9 +296,13 @@ impl SourceFile {
                 TokenTree::Group(_) if previous == "tests" && word(at.wrapping_sub(2)) == "mod" => {
                 }
                 TokenTree::Group(group) => {
-let is_in_macro = nesting == Nesting::MacroRules || word(at.wrapping_sub(3)) == "macro_rules";
-self.scan(group.stream(), if is_in_macro { Nesting::MacroRules } else { Nesting::Inner });
-}
+                    let is_in_macro =
+                        nesting == Nesting::MacroRules || word(at.wrapping_sub(3)) == "macro_rules";
+                    self.scan(
+                        group.stream(),
+                        if is_in_macro { Nesting::MacroRules } else { Nesting::Inner },
+                    );
+                }
                 // `use<'a>` is a bound.
                 TokenTree::Ident(keyword) if keyword == "use" && word(at + 1) != "<" => {
                     let end = (at..).find(|&index| word(index) == ";").unwrap();
@@ -306,7 +310,9 @@ self.scan(group.stream(), if is_in_macro { Nesting::MacroRules } else { Nesting:
                     self.scan_use(&tokens[at + 1..end], Vec::new(), is_re_export);
                     at = end;
                 }
-                TokenTree::Ident(name) if nesting != Nesting::Inner && DEFINERS.contains(&previous) => {
+                TokenTree::Ident(name)
+                    if nesting != Nesting::Inner && DEFINERS.contains(&previous) =>
+                {
                     self.defined.insert(name.to_string());
                 }
                 TokenTree::Ident(name) if previous != "." => {

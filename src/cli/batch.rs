@@ -16,8 +16,8 @@ use super::{Failure, wildcards};
 
 /// How one model of the batch fared.
 struct BatchResult<'a> {
-input: &'a Path,
-result: Result<Report, Description>,
+    input: &'a Path,
+    result: Result<Report, Description>,
 }
 
 pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
@@ -51,7 +51,8 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
         };
         let result = PlannedJob::plan(words, flags, common).and_then(|mut job| {
             job.plan.protect(protected.clone());
-            let outputs: Vec<_> = job.plan.outputs().iter().map(|output| output.path.clone()).collect();
+            let outputs: Vec<_> =
+                job.plan.outputs().iter().map(|output| output.path.clone()).collect();
             for output in &outputs {
                 if let Some(first) = writers.get(&place(output)) {
                     return Err(Failure::SameName { output: output.into(), first: first.into() });
@@ -61,8 +62,10 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
             writers.extend(outputs.iter().map(|output| (place(output), input)));
             result
         });
-        if let Err(failure) = &result { note(format_args!("requant: {failure}")); }
-results.push(BatchResult { input, result: result.map_err(|failure| failure.describe()) });
+        if let Err(failure) = &result {
+            note(format_args!("requant: {failure}"));
+        }
+        results.push(BatchResult { input, result: result.map_err(|failure| failure.describe()) });
     }
 
     if !common.quiet {

@@ -285,9 +285,9 @@ fn parse_size(text: &str) -> Result<u64, &'static str> {
     let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
     let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
     let malformed = "expected a size such as 48G or 500MiB";
-let number: f64 = number.trim().parse().map_err(|_| malformed)?;
-let bytes = number * base.powi(power.ok_or(malformed)? as i32);
-if bytes >= 1.0 { Ok(bytes as u64) } else { Err(malformed) }
+    let number: f64 = number.trim().parse().map_err(|_| malformed)?;
+    let bytes = number * base.powi(power.ok_or(malformed)? as i32);
+    if bytes >= 1.0 { Ok(bytes as u64) } else { Err(malformed) }
 }
 
 /// Names a library item in a message as the user types it: `Options::block_size` is `--block-size`.

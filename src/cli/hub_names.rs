@@ -11,7 +11,7 @@ pub const HUB_PREFIX: &str = "hf:";
 const PAGE_HOSTS: [&str; 4] = ["huggingface.co", "www.huggingface.co", "hf.co", "hf-mirror.com"];
 
 /// A snapshot that the user has named with `hf:`.
-struct Alias {
+struct SnapshotAlias {
     snapshot: String,
     /// `hf:owner/name`.
     repository: String,
@@ -20,7 +20,7 @@ struct Alias {
     typed: String,
 }
 
-static ALIASES: Mutex<Vec<Alias>> = Mutex::new(Vec::new());
+static ALIASES: Mutex<Vec<SnapshotAlias>> = Mutex::new(Vec::new());
 
 /// The name on the hub, if the argument is one. A path that exists wins, whatever it looks like.
 pub fn name_in(argument: &Path) -> Result<Option<&str>, Error> {
@@ -67,7 +67,7 @@ pub fn remember(typed: &Path, path: &Path) {
     let parts: Vec<_> = place.trim_end_matches('/').split('/').collect();
     let Some((repository, inside)) = parts.split_at_checked(2) else { return };
     let Some(snapshot) = path.ancestors().nth(inside.len()) else { return };
-    let alias = Alias {
+    let alias = SnapshotAlias {
         snapshot: snapshot.display().to_string(),
         repository: repository.join("/"),
         inside: inside.iter().map(|part| format!("{MAIN_SEPARATOR}{part}")).collect(),

@@ -28,7 +28,7 @@ pub struct Seen<T> {
     /// Set if the model is a preview, whose files `value` may still need.
     pub preview: Option<Preview>,
     /// False if `value` was worked out from the zeros that stand in for weights in a preview.
-is_exact: bool,
+    is_exact: bool,
 }
 
 /// Downloads the files that the options name with `hf:`.

@@ -84,13 +84,13 @@ fn heat(error: f64) -> f64 {
 /// Round numbers from just under `least` to just past `largest`.
 fn ticks(least: f64, largest: f64) -> Vec<f64> {
     // If the values are all but equal, the step is chosen by their size.
-let span = [largest - least, largest, 1.0].into_iter().find(|&span| span > largest / 100.0);
-let span = span.unwrap_or(1.0);
-let unit = 10f64.powf((span / 5.0).log10().floor());
-let factor = [1.0, 2.0, 5.0].into_iter().find(|factor| 8.0 * factor * unit > span);
-let step = unit * factor.unwrap_or(10.0);
-let indices = (least / step) as u32..=(largest / step) as u32 + 1;
-indices.map(|index| f64::from(index) * step).collect()
+    let span = [largest - least, largest, 1.0].into_iter().find(|&span| span > largest / 100.0);
+    let span = span.unwrap_or(1.0);
+    let unit = 10f64.powf((span / 5.0).log10().floor());
+    let factor = [1.0, 2.0, 5.0].into_iter().find(|factor| 8.0 * factor * unit > span);
+    let step = unit * factor.unwrap_or(10.0);
+    let indices = (least / step) as u32..=(largest / step) as u32 + 1;
+    indices.map(|index| f64::from(index) * step).collect()
 }
 
 /// Finds the free place nearest to a label's point. Returns its left edge and vertical centre.
@@ -118,7 +118,8 @@ fn chart(models: &[Compared]) -> String {
     let least = models.iter().map(size).fold(f64::MAX, f64::min);
     let sizes = ticks(least, models.iter().map(size).fold(0.0, f64::max));
     let errors = ticks(0.0, models.iter().map(height).fold(0.0, f64::max));
-    let along = |ticks: &[f64], value: f64| (value - ticks[0]) / (ticks[ticks.len() - 1] - ticks[0]);
+    let along =
+        |ticks: &[f64], value: f64| (value - ticks[0]) / (ticks[ticks.len() - 1] - ticks[0]);
     let x = |size| (50.0 + 780.0 * along(&sizes, size)).round();
     let y = |error| (430.0 - 420.0 * along(&errors, error)).round();
 

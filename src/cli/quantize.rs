@@ -129,7 +129,9 @@ impl PlannedJob {
         warn(&warnings);
         let outcome = if dry_run {
             let mut outcome = Outcome::default();
-            if let Err(error) = plan.check(&hardware) { outcome.warnings.push(format!("a real run would be refused: {error}")); }
+            if let Err(error) = plan.check(&hardware) {
+                outcome.warnings.push(format!("a real run would be refused: {error}"));
+            }
             outcome
         } else {
             plan.outputs()
@@ -210,7 +212,9 @@ fn summarize(report: &Report, are_models: bool) {
         if let Some((layout, scheme)) = output.layout.zip(output.scheme) {
             note(format_args!("  in the {layout} layout, this type means {scheme}"));
         }
-        if let Some(loaders) = &output.loaders && !loaders.is_empty() {
+        if let Some(loaders) = &output.loaders
+            && !loaders.is_empty()
+        {
             note(format_args!("  loads in {}", loaders.join(" and ")));
         }
         note(format_args!(
@@ -225,7 +229,9 @@ fn summarize(report: &Report, are_models: bool) {
         }
         summarize_conversions(output);
         output.nodes.iter().for_each(summarize_nodes);
-        for remark in &output.notes { note(format_args!("  note: {remark}")); }
+        for remark in &output.notes {
+            note(format_args!("  note: {remark}"));
+        }
     }
     if report.dry_run {
         note(format_args!("would need {} of memory for buffers", HumanBytes(report.memory_bytes)));
@@ -247,7 +253,9 @@ fn summarize(report: &Report, are_models: bool) {
 
 fn summarize_conversions(output: &Output) {
     let mut by_format = BTreeMap::<_, usize>::new();
-    for tensor in output.tensors.iter().filter(|tensor| tensor.from != tensor.to) { *by_format.entry(&tensor.to).or_default() += 1; }
+    for tensor in output.tensors.iter().filter(|tensor| tensor.from != tensor.to) {
+        *by_format.entry(&tensor.to).or_default() += 1;
+    }
     let counts: Vec<_> =
         by_format.iter().map(|(format, count)| format!("{count} to {format}")).collect();
     if !counts.is_empty() {
@@ -257,10 +265,12 @@ fn summarize_conversions(output: &Output) {
 
 fn summarize_unquantized(output: &Output) {
     let mut by_reason = BTreeMap::<_, Vec<u64>>::new();
-for tensor in output.tensors.iter().filter(|tensor| !tensor.quantized) { by_reason.entry(&tensor.reason).or_default().push(tensor.bytes); }
-for (reason, sizes) in by_reason {
-let count = sizes.len();
-let bytes = sizes.iter().sum();
+    for tensor in output.tensors.iter().filter(|tensor| !tensor.quantized) {
+        by_reason.entry(&tensor.reason).or_default().push(tensor.bytes);
+    }
+    for (reason, sizes) in by_reason {
+        let count = sizes.len();
+        let bytes = sizes.iter().sum();
         let tensors = if count == 1 { "tensor" } else { "tensors" };
         note(format_args!("  not quantized: {count} {tensors}, {} ({reason})", HumanBytes(bytes)));
     }
@@ -276,7 +286,9 @@ fn summarize_nodes(Nodes { before, after, left_alone, .. }: &Nodes) {
     note(format_args!("  {before} nodes before, {after} after: {}", changes.join(", ")));
 
     let mut by_reason = BTreeMap::<_, usize>::new();
-    for node in left_alone { *by_reason.entry((&node.op, &node.reason)).or_default() += 1; }
+    for node in left_alone {
+        *by_reason.entry((&node.op, &node.reason)).or_default() += 1;
+    }
     for ((op, reason), count) in by_reason {
         note(format_args!("  left alone: {count} {op} ({reason})"));
     }

@@ -10,7 +10,7 @@ pub struct Levels {
     /// Whether the levels are [`IQ4_LEVELS`], instead of every integer from `low` to `high`.
     pub are_uneven: bool,
     pub shift: Shift,
-    pub scales: Scales,
+    pub scales: ScaleStorage,
     /// Whether a scale may be negative, so that an extra level like Q4_0's −8 suits either sign.
     pub may_flip: bool,
 }
@@ -26,7 +26,7 @@ pub enum Shift {
 
 /// How the scale of a sub-block is stored.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Scales {
+pub enum ScaleStorage {
     Floats(Precision),
     /// As an integer in this range, times the super-block's f16 `d`.
     Coded {
@@ -40,7 +40,7 @@ pub enum Scales {
     },
 }
 
-impl Scales {
+impl ScaleStorage {
     pub fn precision(self) -> Precision {
         match self {
             Self::Floats(precision) | Self::Given { precision, .. } => precision,
@@ -50,13 +50,13 @@ impl Scales {
 }
 
 impl Levels {
-    fn new(bits: usize, shift: Shift, scales: Scales) -> Self {
+    fn new(bits: usize, shift: Shift, scales: ScaleStorage) -> Self {
         let count = (1 << bits) as f32;
         let low = if shift == Shift::None { -count / 2.0 } else { 0.0 };
         Self { low, high: low + count - 1.0, are_uneven: false, shift, scales, may_flip: true }
     }
 
-    fn uneven(scales: Scales) -> Self {
+    fn uneven(scales: ScaleStorage) -> Self {
         let (low, high) = (IQ4_LEVELS[0].into(), IQ4_LEVELS[15].into());
         Self { low, high, are_uneven: true, ..Self::new(4, Shift::None, scales) }
     }
@@ -68,7 +68,7 @@ impl Levels {
 
     /// Whether zero has to lie within the levels.
     pub fn are_anchored(self) -> bool {
-        self.shift != Shift::Offset || matches!(self.scales, Scales::Coded { .. })
+        self.shift != Shift::Offset || matches!(self.scales, ScaleStorage::Coded { .. })
     }
 }
 
@@ -80,8 +80,8 @@ impl Format {
     /// `None` unless the format has the high-effort search.
     pub fn levels(self) -> Option<Levels> {
         use Format::*;
-        let half = Scales::Floats(Precision::F16);
-        let coded = |low, high| Scales::Coded { low, high };
+        let half = ScaleStorage::Floats(Precision::F16);
+        let coded = |low, high| ScaleStorage::Coded { low, high };
         let shift = |symmetric| if symmetric { Shift::None } else { Shift::ZeroPoint };
         Some(match self {
             Q4_0 => Levels::new(4, Shift::None, half),
@@ -97,11 +97,11 @@ impl Format {
             Q6_K => Levels::new(6, Shift::None, coded(-128.0, 127.0)),
             IQ4_NL => Levels::uneven(half),
             IQ4_XS => Levels::uneven(coded(-32.0, 31.0)),
-            NBits(it) => Levels::new(it.bits, shift(it.symmetric), Scales::Floats(it.scale)),
+            NBits(it) => Levels::new(it.bits, shift(it.symmetric), ScaleStorage::Floats(it.scale)),
             Self::Rtn(it @ self::Rtn { code: Code::Int { bits, symmetric, .. }, .. }) => {
                 let scales = match it.scaling {
-                    Scaling::Group(_) => Scales::Floats(it.scale_precision()?),
-                    _ => Scales::Given {
+                    Scaling::Group(_) => ScaleStorage::Floats(it.scale_precision()?),
+                    _ => ScaleStorage::Given {
                         precision: it.scale_precision()?,
                         origin: if symmetric { 0.0 } else { it.range().0 },
                     },
@@ -126,7 +126,7 @@ impl Format {
     /// Whether the high-effort search makes a better model even without GPTQ. In Q5_K and Q6_K it
     /// lowers the error of the weights, and yet raises the KL divergence.
     pub fn gains_by_high_effort(self) -> bool {
-        let has_own_scales = |levels: Levels| !matches!(levels.scales, Scales::Given { .. });
+        let has_own_scales = |levels: Levels| !matches!(levels.scales, ScaleStorage::Given { .. });
         !matches!(self, Self::Q5_K | Self::Q6_K) && self.levels().is_some_and(has_own_scales)
     }
 }

@@ -25,7 +25,7 @@ pub use fast::{FULL_SCALE, FastSearch, MOST_CLIPPED};
 pub use geometry::BlockGeometry;
 pub use integer::{NBits, Precision, RowScale, saturated_half};
 pub use lattice::{Grid, Lattice, SALIENCE, SHIFT, Signs};
-pub use levels::{Levels, Scales, Shift};
+pub use levels::{Levels, ScaleStorage, Shift};
 pub use minifloat::Minifloat;
 pub use planes::{Field, Order, Packing, Plane};
 pub use rtn::{Code, Rtn, Rule, Scaling};

@@ -31,7 +31,7 @@ pub struct Client {
     rejection: OnceLock<String>,
 }
 
-pub struct Answer {
+pub struct HubAnswer {
     pub response: Response<Body>,
     /// Where the redirects ended.
     pub url: String,
@@ -39,7 +39,7 @@ pub struct Answer {
     pub linked_etag: Option<String>,
 }
 
-impl Answer {
+impl HubAnswer {
     pub fn header(&self, name: &str) -> Option<&str> {
         header(&self.response, name)
     }
@@ -107,12 +107,12 @@ impl Client {
         self.patience.retry(wait, cancel, &|problem| self.warn(problem), attempt)
     }
 
-    pub fn get(&self, url: &str, range: Option<&Range<u64>>) -> Result<Answer, HubFault> {
+    pub fn get(&self, url: &str, range: Option<&Range<u64>>) -> Result<HubAnswer, HubFault> {
         self.follow(&Method::GET, url, range)
     }
 
     /// Stops at a redirect that describes the file, as the hub's to its storage hosts do.
-    pub fn head(&self, url: &str) -> Result<Answer, HubFault> {
+    pub fn head(&self, url: &str) -> Result<HubAnswer, HubFault> {
         self.follow(&Method::HEAD, url, None)
     }
 
@@ -121,7 +121,7 @@ impl Client {
         method: &Method,
         url: &str,
         range: Option<&Range<u64>>,
-    ) -> Result<Answer, HubFault> {
+    ) -> Result<HubAnswer, HubFault> {
         let mut url = url.to_owned();
         let mut linked_etag = None;
         for _ in 0..MOST_REDIRECTS {
@@ -130,7 +130,7 @@ impl Client {
             let is_described =
                 linked_etag.is_some() && header(&response, "x-linked-size").is_some();
             if !response.status().is_redirection() || (method == Method::HEAD && is_described) {
-                return Ok(Answer { response, url, linked_etag });
+                return Ok(HubAnswer { response, url, linked_etag });
             }
             let location = header(&response, "location").ok_or(HubFault::Answer("Location"))?;
             url = address::join(&url, location);

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::address::escape_segment;
 use super::checksum::Checksum;
-use super::client::{Answer, Client};
+use super::client::{HubAnswer, Client};
 use super::fault::HubFault;
 use super::patience::{Cancel, Wait};
 use super::remote::RemoteFile;
@@ -224,7 +224,7 @@ fn query_of_next_page(links: &str) -> Option<String> {
     Some(url.split_once('?')?.1.into())
 }
 
-fn json<T: DeserializeOwned>(answer: &mut Answer) -> Result<T, HubFault> {
+fn json<T: DeserializeOwned>(answer: &mut HubAnswer) -> Result<T, HubFault> {
     let bytes = answer.response.body_mut().with_config().limit(LARGEST_PAGE).read_to_vec()?;
     serde_json::from_slice(&bytes).map_err(|_| HubFault::Answer("list of files"))
 }

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use ureq::http::StatusCode;
 
 use super::checksum::Checksum;
-use super::client::{Answer, Client};
+use super::client::{HubAnswer, Client};
 use super::fault::HubFault;
 use crate::error::lock;
 
@@ -34,7 +34,7 @@ pub struct RangeReader {
 
 /// An answer whose bytes have not been read. Dropping it hangs up.
 pub struct OpenResponse {
-    answer: Answer,
+    answer: HubAnswer,
     /// All of the file, if the server knows no ranges.
     pub range: Range<u64>,
 }
@@ -64,7 +64,7 @@ impl RangeReader {
         Ok(OpenResponse { answer, range: stated.range })
     }
 
-    fn request(&self, client: &Client, range: Option<&Range<u64>>) -> Result<Answer, HubFault> {
+    fn request(&self, client: &Client, range: Option<&Range<u64>>) -> Result<HubAnswer, HubFault> {
         let storage_url = lock(&self.storage_url).clone();
         if let Some(url) = storage_url {
             match client.get(&url, range) {

@@ -26,7 +26,6 @@ const TILE: [usize; 2] = [256, 2048];
 /// Where both models store rows, a tile is whole rows, and few enough to stay in cache.
 const CACHED_WEIGHTS: usize = 1 << 16;
 
-
 /// How a quantized model differs from its source.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -137,14 +136,16 @@ pub fn compare(
     let others = weights_of(quantized);
     let imatrix = imatrix.map(|path| open_imatrix(path, &sources)).transpose()?;
     // In reverse, so that the first of two with one name counts.
-let by_name: HashMap<_, _> = others.iter().rev().map(|other| (&other.source_name, other)).collect();
+    let by_name: HashMap<_, _> =
+        others.iter().rev().map(|other| (&other.source_name, other)).collect();
     // Only ONNX pads rows, in the tables of GatherBlockQuantized.
     let may_pad = matches!(quantized, Container::Onnx(_));
 
     let measure = |source: &Weight| {
         let other = by_name.get(&source.source_name).ok_or(SkipReason::MissingFromQuantized)?;
         let importance = imatrix.as_ref().and_then(|imatrix| imatrix.entries.get(&source.name));
-        let sums = Pair::new(source, other, importance.map(|values| &**values), may_pad)?.measure()?;
+        let sums =
+            Pair::new(source, other, importance.map(|values| &**values), may_pad)?.measure()?;
         Ok((&other.type_name, sums))
     };
     let readable = sources.par_iter().filter(|source| source.values.is_some());
@@ -159,19 +160,21 @@ let by_name: HashMap<_, _> = others.iter().rev().map(|other| (&other.source_name
         Container::Onnx(model) => onnx::reader_names(model),
         _ => HashMap::new(),
     };
-let mut tensors = Vec::new();
-let mut skipped = Vec::new();
-let mut totals = Vec::new();
+    let mut tensors = Vec::new();
+    let mut skipped = Vec::new();
+    let mut totals = Vec::new();
     for (source, result) in results {
-let name = source.source_name.clone();
-let shape = source.shape.clone();
+        let name = source.source_name.clone();
+        let shape = source.shape.clone();
         match result {
             Ok((type_name, sums)) => {
-let type_name = type_name.clone();
-let difference = sums.difference();
+                let type_name = type_name.clone();
+                let difference = sums.difference();
                 let node = readers.get(&*name).map(|&node| node.into());
                 tensors.push(ComparedTensor { name, node, shape, type_name, difference });
-                if source.is_matrix() { totals.push(sums); }
+                if source.is_matrix() {
+                    totals.push(sums);
+                }
             }
             // Leaving it out would give a broken model the figures of a good one.
             Err(SkipReason::NotFinite) if source.values.as_ref().is_some_and(is_finite) => {
@@ -187,7 +190,9 @@ let difference = sums.difference();
         return Err(Error::input(quantized.path(), problem));
     }
     skipped.extend(missing_from_source(&sources, &others));
-    let rank = |ComparedTensor { difference, .. }: &ComparedTensor| difference.weighted.unwrap_or(difference.relative_rms);
+    let rank = |ComparedTensor { difference, .. }: &ComparedTensor| {
+        difference.weighted.unwrap_or(difference.relative_rms)
+    };
     tensors.sort_by(|first, second| rank(second).total_cmp(&rank(first)));
     Ok(Comparison {
         bytes: quantized.bytes(),
@@ -207,10 +212,12 @@ fn is_finite(matrix: &Matrix) -> bool {
 fn open_imatrix(path: &Path, sources: &[Weight]) -> Result<Imatrix> {
     let mut imatrix = Imatrix::open(path)?;
     // An entry has a value for each column of each expert.
-let mut lengths = HashMap::new();
-for Weight { name, shape, .. } in sources {
-if let Some(columns) = shape.first() { lengths.insert(name, columns * shape.get(2).unwrap_or(&1)); }
-}
+    let mut lengths = HashMap::new();
+    for Weight { name, shape, .. } in sources {
+        if let Some(columns) = shape.first() {
+            lengths.insert(name, columns * shape.get(2).unwrap_or(&1));
+        }
+    }
     imatrix.entries.retain(|name, values| lengths.get(name) == Some(&values.len()));
     if imatrix.entries.is_empty() {
         return Err(Error::input(path, "it was made for another model: no entry fits a tensor"));
@@ -220,7 +227,8 @@ if let Some(columns) = shape.first() { lengths.insert(name, columns * shape.get(
 
 fn missing_from_source(sources: &[Weight], others: &[Weight]) -> impl Iterator<Item = Skipped> {
     let known: HashSet<_> = sources.iter().map(|source| &source.source_name).collect();
-    let new = others.iter().filter(move |other| other.is_matrix() && !known.contains(&other.source_name));
+    let new =
+        others.iter().filter(move |other| other.is_matrix() && !known.contains(&other.source_name));
     new.map(|other| Skipped::new(other.name.clone(), SkipReason::MissingFromSource))
 }
 
@@ -234,9 +242,9 @@ struct Pair<'a> {
 
 #[derive(Clone, Copy)]
 struct ImatrixEntry<'a> {
-/// One for each column of each expert.
-values: &'a [f32],
-rows_per_expert: usize,
+    /// One for each column of each expert.
+    values: &'a [f32],
+    rows_per_expert: usize,
 }
 
 impl<'a> Pair<'a> {
@@ -247,14 +255,18 @@ impl<'a> Pair<'a> {
         may_pad: bool,
     ) -> Result<Self, SkipReason> {
         let is_transposed = source.is_transpose_of(other);
-let rows_per_expert = source.shape.get(1).copied();
-let source = source.values.as_ref().ok_or(SkipReason::NoDecoder)?;
-let other = other.values.as_ref().ok_or(SkipReason::NoDecoder)?;
-let importance = match (importance, rows_per_expert) {
-(Some(values), Some(rows_per_expert)) if values.len().is_multiple_of(source.columns) => Some(ImatrixEntry { values, rows_per_expert }),
-_ => None,
-};
-let (rows, columns) = if is_transposed {
+        let rows_per_expert = source.shape.get(1).copied();
+        let source = source.values.as_ref().ok_or(SkipReason::NoDecoder)?;
+        let other = other.values.as_ref().ok_or(SkipReason::NoDecoder)?;
+        let importance = match (importance, rows_per_expert) {
+            (Some(values), Some(rows_per_expert))
+                if values.len().is_multiple_of(source.columns) =>
+            {
+                Some(ImatrixEntry { values, rows_per_expert })
+            }
+            _ => None,
+        };
+        let (rows, columns) = if is_transposed {
             (source.columns, source.rows)
         } else {
             (source.rows, source.columns)
@@ -274,11 +286,11 @@ let (rows, columns) = if is_transposed {
             height @ 1.. if by_rows => [height, columns.max(1)],
             _ => TILE,
         };
-let cpu = Cpu::detect();
-let across = columns.div_ceil(width);
+        let cpu = Cpu::detect();
+        let across = columns.div_ceil(width);
         let tile = |index: usize| {
-let row = index / across * height;
-let column = index % across * width;
+            let row = index / across * height;
+            let column = index % across * width;
             Tile { rows: row..rows.min(row + height), columns: column..columns.min(column + width) }
         };
         let tiles = (0..rows.div_ceil(height) * across).into_par_iter().map(tile);
@@ -301,8 +313,8 @@ let column = index % across * width;
         let width = tile.columns.len();
         let importance = |row: usize| {
             let ImatrixEntry { values, rows_per_expert } = self.importance?;
-let expert_start = row / rows_per_expert * self.source.columns % values.len();
-Some(&values[expert_start..][tile.columns.clone()])
+            let expert_start = row / rows_per_expert * self.source.columns % values.len();
+            Some(&values[expert_start..][tile.columns.clone()])
         };
         let sums = first.lend(self.source, &tile, Format::F32, |source| {
             second.lend(&self.other, &tile, Format::F32, |other| {

@@ -16,7 +16,8 @@ const SUFFIXES: [&str; 8] =
 
 fn source_name(name: &str) -> &str {
     // ONNX Runtime's RTN, k-quant and GPTQ quantizers append the block size, as in `_Q4G32`.
-    let without_group = name.trim_end_matches(|letter: char| letter.is_ascii_digit()).strip_suffix('G');
+    let without_group =
+        name.trim_end_matches(|letter: char| letter.is_ascii_digit()).strip_suffix('G');
     let stem = |suffix| without_group.unwrap_or(name).strip_suffix(suffix);
     SUFFIXES.into_iter().find_map(stem).unwrap_or(name)
 }
@@ -26,7 +27,9 @@ pub fn reader_names(onnx: &Onnx) -> HashMap<&str, &str> {
     let nodes = onnx.model.graph.with_subgraphs().into_iter().flat_map(|graph| &graph.nodes);
     let mut names = HashMap::new();
     for node in nodes.filter(|node| !node.name.is_empty()) {
-        for input in &node.inputs { names.entry(&**input).or_insert(&*node.name); }
+        for input in &node.inputs {
+            names.entry(&**input).or_insert(&*node.name);
+        }
     }
     names
 }
@@ -108,7 +111,7 @@ impl Readers {
     ) -> Option<()> {
         let constant = |index| scope.constant(node.input(index)?);
         // By their places among the node's inputs.
-let parts = |codes, scales, zero_points| {
+        let parts = |codes, scales, zero_points| {
             Some(QuantizedParts {
                 codes: constant(codes)?,
                 scales: constant(scales)?,
@@ -129,7 +132,7 @@ let parts = |codes, scales, zero_points| {
             "QLinearConv" => self.add(parts(3, 4, 5)?, |parts| linear(parts, 0, None)),
             "MatMul" | "Gemm" | "MatMulInteger" | "Gather" | "ConvInteger" => {
                 let weight_input = if node.op == "Gather" { 0 } else { 1 };
-let operand = scope.operand(node.input(weight_input)?)?;
+                let operand = scope.operand(node.input(weight_input)?)?;
                 let is_product = !matches!(&*node.op, "Gather" | "ConvInteger");
                 let sees_inputs_first = is_product && node.int("transB").unwrap_or(0) == 0;
                 let rows_are_inputs = sees_inputs_first ^ operand.transposed;
@@ -147,7 +150,7 @@ let operand = scope.operand(node.input(weight_input)?)?;
                 let scales = part("scale")?;
                 self.add(QuantizedParts { codes: operand.tensor, scales, zero_points }, |parts| {
                     let output_axis = if rows_are_inputs { 1 } else { 0 };
-linear(parts, output_axis, None)
+                    linear(parts, output_axis, None)
                 })
             }
             _ => None,
@@ -184,7 +187,8 @@ linear(parts, output_axis, None)
 /// For Sub(Cast(codes), zero point), the name of the codes and the zero point.
 fn subtracted_constant<'a>(node: &'a Node, scope: &Scope<'a>) -> Option<(&'a str, &'a OnnxTensor)> {
     let floats = node.input(0).filter(|_| node.standard_op() == "Sub")?;
-    let zero_point = scope.constant(node.input(1)?).filter(|constant| constant.element_count() == 1)?;
+    let zero_point =
+        scope.constant(node.input(1)?).filter(|constant| constant.element_count() == 1)?;
     Some((scope.producer(floats, "Cast")?.input(0)?, zero_point))
 }
 
@@ -220,8 +224,8 @@ fn row_blocks(
     size @ [_, columns]: [usize; 2],
 ) -> Option<Weight> {
     let bits = Some(count(node, "bits").unwrap_or(4)).filter(|bits| [2, 4, 8].contains(bits))?;
-let group_len = count(node, "block_size")?;
-let symmetric = parts.zero_points.is_none();
+    let group_len = count(node, "block_size")?;
+    let symmetric = parts.zero_points.is_none();
     let groups = columns.div_ceil(group_len);
     let packed = |tensor: &OnnxTensor, least, shared, row_len| {
         Some(CodedField::new(
@@ -233,8 +237,8 @@ let symmetric = parts.zero_points.is_none();
     };
     let least = if symmetric { -1 << (bits - 1) } else { 0 };
     let codes = packed(parts.codes, least, [1, 1], groups * group_len)?;
-let scale = parts.scales.data_type.precision()?;
-let shared = [1, group_len];
+    let scale = parts.scales.data_type.precision()?;
+    let shared = [1, group_len];
     let mut coded = Coded::new(size, codes, field(parts.scales, shared, columns)?, scale);
     if let Some(zero_points) = parts.zero_points {
         coded.zero_points = Some(match zero_points.data_type {

@@ -55,15 +55,14 @@ pub fn is_made_from(output: &Container, source: &Container) -> bool {
         sources.iter().map(|weight| (&weight.source_name, weight)).collect();
     let mut is_any_shared = false;
     // The three sums of a cosine, over the quantized rows.
-let mut product = 0.0;
-let mut own_squares = 0.0;
-let mut source_squares = 0f64;
+    let mut product = 0.0;
+    let mut own_squares = 0.0;
+    let mut source_squares = 0f64;
     for weight in sample(&weights_of(output)) {
         let Some(original) = by_name.get(&weight.source_name) else { continue };
         is_any_shared = true;
         let (Some(own), Some(values)) = (&weight.values, &original.values) else { continue };
-        let is_transposed =
-            weight.is_transpose_of(original);
+        let is_transposed = weight.is_transpose_of(original);
         let values = if is_transposed { values.clone().transposed() } else { values.clone() };
         if own.is_coded() && own.rows != values.rows {
             // A checkpoint may store a quantized weight in another arrangement.
@@ -143,8 +142,12 @@ fn is_encoding_of(tensor: &GgufTensor, original: &GgufTensor) -> Option<bool> {
     let row = middle_row(&original.matrix)?;
     let stored = tensor.matrix.mapped(rows / 2..rows / 2 + 1)?;
     let mut searches = vec![Search::Reference];
-    if format.fast_search(false).is_some() { searches.push(Search::Fast); }
-if format.gains_by_high_effort() { searches.push(Search::High); }
+    if format.fast_search(false).is_some() {
+        searches.push(Search::Fast);
+    }
+    if format.gains_by_high_effort() {
+        searches.push(Search::High);
+    }
     Some(searches.into_iter().any(|search| {
         let chunk = Chunk::new(bytemuck::cast_slice(&row), Format::F32, format, columns);
         let mut blocks = vec![0; format.bytes_for(columns)];

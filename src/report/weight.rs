@@ -37,11 +37,11 @@ impl Weight {
     }
 
     /// Whether one of the two is stored as [K, N] and the other as [N, K].
-pub fn is_transpose_of(&self, other: &Self) -> bool {
-matches!((self.rows_are_inputs, other.rows_are_inputs), (Some(own), Some(its)) if own != its)
-}
+    pub fn is_transpose_of(&self, other: &Self) -> bool {
+        matches!((self.rows_are_inputs, other.rows_are_inputs), (Some(own), Some(its)) if own != its)
+    }
 
-pub fn count(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.shape.iter().product()
     }
 

@@ -7,7 +7,7 @@ use super::block::Packed;
 use super::formats::{fields, lattice};
 use super::instruction_set::Cpu;
 use super::lanes::*;
-use crate::format::{BlockGeometry, Format, Scales, Shift, Signs};
+use crate::format::{BlockGeometry, Format, ScaleStorage, Shift, Signs};
 
 /// The bits of a block that belong to some columns, in the same order for each run of that many.
 struct ColumnBits {
@@ -102,7 +102,7 @@ fn fields_of<S: Simd>(simd: S, format: Format) -> [ColumnBits; 2] {
     let levels = format.levels().expect("only GPTQ reorders");
     let codes = if levels.are_uneven { 16 } else { (levels.high - levels.low) as usize + 1 };
     let scales = match levels.scales {
-        Scales::Coded { low, high } => (high - low) as usize + 1,
+        ScaleStorage::Coded { low, high } => (high - low) as usize + 1,
         // A lone scale moves with its block.
         _ if block_len == sub_block_len => 1,
         _ => 1 << 32,

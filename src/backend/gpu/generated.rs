@@ -7,7 +7,7 @@ use super::kernel::{Kernel, SOURCES};
 use crate::backend::chunk::Search;
 use crate::format::{
     BlockGeometry, Code, Codebook, FP4_LEVELS, FastSearch, Format, Grid, IQ4_LEVELS, Lattice,
-    Levels, MOST_CLIPPED, Minifloat, Precision, Rtn, Rule, SALIENCE, SHIFT, Scales, Scaling, Shift,
+    Levels, MOST_CLIPPED, Minifloat, Precision, Rtn, Rule, SALIENCE, SHIFT, ScaleStorage, Scaling, Shift,
     Signs,
 };
 
@@ -100,7 +100,7 @@ fn own_constants(format: Format) -> Vec<String> {
 
 fn high_effort_constants(levels: Levels) -> Vec<String> {
     let (low, high) =
-        if let Scales::Coded { low, high } = levels.scales { (low, high) } else { (0.0, 0.0) };
+        if let ScaleStorage::Coded { low, high } = levels.scales { (low, high) } else { (0.0, 0.0) };
     let is_stored_as = |it| levels.scales.precision() == it;
     vec![
         format!("LOW_LEVEL = {}f", levels.low),
@@ -112,10 +112,10 @@ fn high_effort_constants(levels: Levels) -> Vec<String> {
         format!("SHIFT_OFFSET = {}", levels.shift == Shift::Offset),
         format!("SHIFT_ZERO_POINT = {}", levels.shift == Shift::ZeroPoint),
         format!("SCALES_CODED = {}", high > 0.0),
-        format!("SCALES_GIVEN = {}", matches!(levels.scales, Scales::Given { .. })),
+        format!("SCALES_GIVEN = {}", matches!(levels.scales, ScaleStorage::Given { .. })),
         format!(
             "GIVEN_ORIGIN = {}f",
-            if let Scales::Given { origin, .. } = levels.scales { origin } else { 0.0 }
+            if let ScaleStorage::Given { origin, .. } = levels.scales { origin } else { 0.0 }
         ),
         format!("LOW_CODE = {low}f"),
         format!("HIGH_CODE = {high}f"),

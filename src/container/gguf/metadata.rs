@@ -63,7 +63,7 @@ impl Metadata {
     }
 
     pub fn get(&self, key: &str) -> Option<&Value> {
-        self.entries.iter().find(|entry| entry.0 == key.as_bytes()).map(|entry| &entry.1)
+        self.entries.iter().find(|(own, _)| own == key.as_bytes()).map(|(_, value)| value)
     }
 
     pub fn architecture(&self) -> String {
@@ -114,7 +114,7 @@ impl Metadata {
     }
 
     pub fn remove(&mut self, key: &str) {
-        self.entries.retain(|entry| entry.0 != key.as_bytes());
+        self.entries.retain(|(own, _)| own != key.as_bytes());
     }
 
     /// Moves an existing key to the end, as llama-quantize does.

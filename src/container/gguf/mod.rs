@@ -107,9 +107,11 @@ const TYPE_IDS: [(u32, Format); 34] = {
 };
 
 fn format_of(type_id: u32) -> Option<Format> {
-    TYPE_IDS.iter().find(|entry| entry.0 == type_id).map(|entry| entry.1)
+    TYPE_IDS.iter().find(|&&(id, _)| id == type_id).map(|&(_, format)| format)
 }
 
 fn type_id_of(format: Format) -> u32 {
-    TYPE_IDS.iter().find(|entry| entry.1 == format).expect("plans use only GGUF's formats").0
+    let found = TYPE_IDS.iter().find(|&&(_, known)| known == format);
+let &(id, _) = found.expect("plans use only GGUF's formats");
+id
 }

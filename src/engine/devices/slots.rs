@@ -13,11 +13,11 @@ use crate::error::{Result, lock};
 
 pub struct Slots {
     cpu: Cpu,
-    pool: Mutex<Pool>,
+    pool: Mutex<SlotPool>,
     returned: Condvar,
 }
 
-struct Pool {
+struct SlotPool {
     idle: Vec<Encoder>,
     /// Idle or leased.
     count: usize,
@@ -35,7 +35,7 @@ pub struct Lease<'a> {
 impl Slots {
     /// They are made as they are needed.
     pub fn new(cpu: Cpu, most: usize) -> Self {
-        let pool = Pool { idle: Vec::new(), count: 0, most, retired: Vec::new() };
+        let pool = SlotPool { idle: Vec::new(), count: 0, most, retired: Vec::new() };
         Self { cpu, pool: Mutex::new(pool), returned: Condvar::new() }
     }
 
@@ -70,7 +70,7 @@ impl Slots {
         pool.idle.iter().map(Encoder::seconds).chain(pool.retired.iter().copied()).collect()
     }
 
-    fn pool(&self) -> MutexGuard<'_, Pool> {
+    fn pool(&self) -> MutexGuard<'_, SlotPool> {
         lock(&self.pool)
     }
 }

@@ -78,7 +78,7 @@ fn bytes_do_not_depend_on_the_backend() {
     let Some(adapter) = adapter() else { return };
     let roles = [Duty::Alone, Duty::Helper].map(|duty| open(duty, &adapter, 1));
     proptest!(seeded(16), |(matrices in matrices(&[F16, Q5_0, Q6_K]), duty in 0..2usize, threads in 1..20usize)| {
-        let job = TestJob::new(&matrices);
+        let job = EngineJob::new(&matrices);
         let outcome = job.run(threads, 1, &roles[duty], &go_on).unwrap();
         job.assert_output_is(&job.expected);
         prop_assert_eq!(outcome.redone_on_cpu, 0);
@@ -88,7 +88,7 @@ fn bytes_do_not_depend_on_the_backend() {
 #[test]
 fn a_gpu_alone_is_fed_by_as_many_threads_as_were_asked_for() {
     let Some(adapter) = adapter() else { return };
-    let job = TestJob::of_many_searches();
+    let job = EngineJob::of_many_searches();
     let gpus = open(Duty::Alone, &adapter, 1);
     // More than there are slots, so this also shows that a worker gives its slot back.
     let outcome = job.run(12, 1, &gpus, &until_gpus_have_done(12, || true)).unwrap();
@@ -99,7 +99,7 @@ fn a_gpu_alone_is_fed_by_as_many_threads_as_were_asked_for() {
 #[test]
 fn two_gpus_alone_share_the_work() {
     let Some(adapter) = adapter() else { return };
-    let job = TestJob::of_many_searches();
+    let job = EngineJob::of_many_searches();
     let gpus = open(Duty::Alone, &adapter, 2);
     let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(8, || true)).unwrap();
     job.assert_output_is(&job.expected);
@@ -109,7 +109,7 @@ fn two_gpus_alone_share_the_work() {
 #[test]
 fn a_lost_gpu_fails_a_job_that_asked_for_it() {
     let Some(adapter) = adapter() else { return };
-    let job = TestJob::of_many_searches();
+    let job = EngineJob::of_many_searches();
     let gpus = open(Duty::Alone, &adapter, 1);
     let result = job.run(1, 1, &gpus, &|progress| {
         gpus.devices().unwrap()[0].gpu().unwrap().lose();
@@ -122,7 +122,7 @@ fn a_lost_gpu_fails_a_job_that_asked_for_it() {
 #[test]
 fn the_cpu_finishes_what_a_lost_helper_leaves() {
     let Some(adapter) = adapter() else { return };
-    let job = TestJob::of_many_searches();
+    let job = EngineJob::of_many_searches();
     let gpus = open(Duty::Helper, &adapter, 1);
     let device = &gpus.devices().unwrap()[0];
     let lose_after_a_piece = |progress| {
@@ -142,7 +142,7 @@ fn the_cpu_finishes_what_a_lost_helper_leaves() {
 fn a_helper_that_is_still_compiling_holds_neither_a_piece_nor_the_end_of_the_run() {
     let Some(adapter) = adapter() else { return };
     let (device, _stall) = ManagedGpu::stalled(Cpu::detect(), Gpu::open(&adapter).unwrap());
-    let job = TestJob::of_many_searches();
+    let job = EngineJob::of_many_searches();
     let gpus = Gpus::given(Duty::Helper, vec![device]);
     // The GPU's workers get every chance to take a piece.
     let outcome = job.run(1, 1, &gpus, &|progress| {
@@ -162,7 +162,7 @@ fn auto_does_not_wait_for_a_driver_that_is_still_starting() {
         has_begun.store(true, Relaxed);
         Err(Error::Gpu(stalled.recv().unwrap_err().to_string()))
     });
-    let job = TestJob::of_many_searches();
+    let job = EngineJob::of_many_searches();
     let gpus = Gpus::auto(0.0, || vec![slow]);
     let outcome = job.run(1, 1, &gpus, &|_| wait_until(|| is_opening.load(Relaxed))).unwrap();
     job.assert_output_is(&job.expected);
@@ -179,7 +179,7 @@ fn auto_uses_both_of_two_identical_cards_and_each_once() {
         unwanted(DeviceType::DiscreteGpu, Backend::Dx12),
         unwanted(DeviceType::Cpu, Backend::Vulkan),
     ];
-    let job = TestJob::of_many_searches();
+    let job = EngineJob::of_many_searches();
     let gpus = Gpus::auto(0.0, || candidates);
     // One device has four workers, so a fifth piece is the other's.
     let outcome = job.run(1, 1, &gpus, &until_gpus_have_done(5, || true)).unwrap();
@@ -198,7 +198,7 @@ fn auto_goes_on_with_the_card_that_works() {
         card(Backend::Vulkan, move || Gpu::open(&same).inspect(|gpu| gpu.lose())),
         working(&adapter),
     ];
-    let job = TestJob::of_many_searches();
+    let job = EngineJob::of_many_searches();
     let gpus = Gpus::auto(0.0, || candidates);
     let three_have_failed =
         || gpus.devices().is_some_and(|all| all[..3].iter().all(|it| it.failure().is_some()));
@@ -215,7 +215,7 @@ fn auto_goes_on_with_the_card_that_works() {
 #[test]
 fn auto_without_hardware_is_the_cpu() {
     for candidates in [vec![], vec![unwanted(DeviceType::Cpu, Backend::Vulkan)]] {
-        let job = TestJob::of_many_searches();
+        let job = EngineJob::of_many_searches();
         let gpus = Gpus::auto(0.0, || candidates);
         let outcome = job.run(1, 1, &gpus, &|_| wait_until(|| gpus.devices().is_some())).unwrap();
         job.assert_output_is(&job.expected);
@@ -228,7 +228,7 @@ fn auto_without_hardware_is_the_cpu() {
 fn auto_loads_no_driver_for_a_short_job_or_for_plain_rounding() {
     let rounding =
         vec![TaskCase { rows: 20, blocks: 2, from: BF16, to: Q8_0, weighted: false }; 40];
-    for (job, start_seconds) in [(TestJob::of_many_searches(), 1e6), (TestJob::new(&rounding), 0.0)]
+    for (job, start_seconds) in [(EngineJob::of_many_searches(), 1e6), (EngineJob::new(&rounding), 0.0)]
     {
         let (sender, looked) = mpsc::channel();
         let gpus = Gpus::auto(start_seconds, move || {
@@ -249,7 +249,7 @@ fn auto_loads_no_driver_for_a_short_job_or_for_plain_rounding() {
 fn auto_opens_a_gpu_once_for_all_layers_of_a_calibrated_run() {
     let Some(adapter) = adapter() else { return };
     let mut job =
-        TestJob::new(&vec![
+        EngineJob::new(&vec![
             TaskCase { rows: 20, blocks: 2, from: BF16, to: Q4_0, weighted: false };
             18
         ]);

@@ -36,7 +36,7 @@ struct TaskCase {
     weighted: bool,
 }
 
-struct TestJob {
+struct EngineJob {
     folder: TempDir,
     work: Work,
     /// How many tasks are filled at a time.
@@ -44,7 +44,7 @@ struct TestJob {
     expected: Vec<u8>,
 }
 
-impl TestJob {
+impl EngineJob {
     fn new(matrices: &[TaskCase]) -> Self {
         let folder = TempDir::new().unwrap();
         let mut tasks = Vec::new();
@@ -133,7 +133,7 @@ fn seeded(cases: u32) -> Config {
 #[test]
 fn bytes_depend_on_neither_threads_nor_chunk_size() {
     proptest!(seeded(48), |(matrices in matrices(&Format::GGUF_TARGETS), threads in 1..7usize, chunk_weights in 1..40_000usize)| {
-        let job = TestJob::new(&matrices);
+        let job = EngineJob::new(&matrices);
         job.run(threads, chunk_weights, &Gpus::none(), &|_| ControlFlow::Continue(())).unwrap();
         job.assert_output_is(&job.expected);
     });
@@ -141,7 +141,7 @@ fn bytes_depend_on_neither_threads_nor_chunk_size() {
 
 #[test]
 fn a_cancelled_or_panicking_run_leaves_the_earlier_output() {
-    let job = TestJob::of_many_searches();
+    let job = EngineJob::of_many_searches();
     let result = job.run(3, 1, &Gpus::none(), &|_| ControlFlow::Break(()));
     assert!(matches!(result, Err(Error::Interrupted)), "{result:?}");
     job.assert_output_is(EARLIER);
@@ -153,7 +153,7 @@ fn a_cancelled_or_panicking_run_leaves_the_earlier_output() {
 
 #[test]
 fn a_second_run_at_the_same_output_is_refused() {
-    let job = TestJob::of_many_searches();
+    let job = EngineJob::of_many_searches();
     let start_another = |_| {
         let error = job.run(1, 1, &Gpus::none(), &|_| ControlFlow::Continue(())).unwrap_err();
         assert!(error.to_string().contains("another run"), "{error}");
@@ -164,7 +164,7 @@ fn a_second_run_at_the_same_output_is_refused() {
 }
 
 /// Runs a resumable job, and cancels it after this many pieces.
-fn run_for(job: &TestJob, pieces: usize, piece_weights: usize) -> Result<RunReport> {
+fn run_for(job: &EngineJob, pieces: usize, piece_weights: usize) -> Result<RunReport> {
     let done = std::sync::atomic::AtomicUsize::new(1);
     let stop = |_| match done.fetch_add(1, std::sync::atomic::Ordering::Relaxed) < pieces {
         true => ControlFlow::Continue(()),
@@ -176,7 +176,7 @@ fn run_for(job: &TestJob, pieces: usize, piece_weights: usize) -> Result<RunRepo
 #[test]
 fn a_resumed_run_trusts_only_what_reached_the_disk() {
     proptest!(seeded(32), |(cases in matrices(&[F16, Q8_0, Q4_K]), pieces in 1..8usize, sizes: [u16; 2], damage: [prop::sample::Index; 2])| {
-            let mut job = TestJob::new(&cases);
+            let mut job = EngineJob::new(&cases);
             job.work.resume = true;
             if run_for(&job, pieces, sizes[0].into()).is_err() {
                 // As after a power cut: the end of the data never arrived, nor that of the journal.
@@ -195,7 +195,7 @@ fn a_resumed_run_trusts_only_what_reached_the_disk() {
 
 #[test]
 fn a_resumed_run_keeps_every_piece_that_was_written() {
-    let mut job = TestJob::of_many_searches();
+    let mut job = EngineJob::of_many_searches();
     job.work.resume = true;
     run_for(&job, 30, 1 << 20).unwrap_err();
     let outcome = run_for(&job, usize::MAX, 1 << 20).unwrap();
@@ -207,7 +207,7 @@ fn scales_from_an_interrupted_measuring_pass_are_not_kept() {
     let to = Int8 { low: -127, high: 127, signed: true };
     let [whole, resumed] = [false, true].map(|is_interrupted| {
         let mut job =
-            TestJob::new(&[TaskCase { rows: 64, blocks: 2, from: F32, to: Q8_0, weighted: false }]);
+            EngineJob::new(&[TaskCase { rows: 64, blocks: 2, from: F32, to: Q8_0, weighted: false }]);
         // The codes take less room than the blocks of Q8_0, and the scales fit after them.
         let encoding = &mut job.work.tasks[0].encodings[0];
         let destination = encoding.planes[0].1.after(64 * 64);
@@ -226,7 +226,7 @@ fn scales_from_an_interrupted_measuring_pass_are_not_kept() {
 #[test]
 fn memory_gets_the_bytes_that_a_file_gets() {
     proptest!(seeded(16), |(matrices in matrices(&Format::GGUF_TARGETS))| {
-        let job = TestJob::new(&matrices[..1]);
+        let job = EngineJob::new(&matrices[..1]);
         let [encoded] = encode_into_memory(job.work.tasks[0].clone()).unwrap();
         let after_header = |bytes: &[u8]| bytes.get(b"header".len()..).unwrap_or_default().to_vec();
         prop_assert!(after_header(&encoded) == after_header(&job.expected));

@@ -52,7 +52,7 @@ fn assert_views_make_no_difference(kernels: impl Iterator<Item = Kernel>, gpus: 
     let bytes = BF16.to_bytes(&values);
     let views = views(&values);
     let side_inputs = SideInputs::new(ROWS, COLUMNS);
-    let mut job = TestJob::new(&[]);
+    let mut job = EngineJob::new(&[]);
     for (index, kernel) in kernels.enumerate() {
         let chunk = side_inputs.chunk(kernel, &bytes, BF16).unwrap();
         // The engine finds the outer scales of checkpoints' formats itself.

@@ -154,8 +154,8 @@ fn nothing_to_do(rewriter: &Rewriter) -> String {
 /// From IR version 4 on, an initializer that is also an input can be overridden by the caller.
 fn lost_inputs(original: &OnnxModel, rewritten: &OnnxModel, store: &Store) -> Option<String> {
     let remaining: HashSet<_> = rewritten.graph.inputs.iter().map(|input| &input.name).collect();
-    let halves = store.halves.iter().map(|(tensor, ..)| &tensor.name);
-    let encoded: HashSet<_> = store.weights.iter().map(|it| &it.name).chain(halves).collect();
+    let halves = store.halves.iter().map(|half| &half.source.name);
+    let encoded: HashSet<_> = store.weights.iter().map(|weight| &weight.name).chain(halves).collect();
     let inputs = original.graph.inputs.iter().map(|input| &input.name);
     let lost: Vec<_> = inputs
         .filter(|name| encoded.contains(name) || !remaining.contains(name))

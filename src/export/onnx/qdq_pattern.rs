@@ -36,6 +36,14 @@ pub struct Affine {
     pub zero_points: Vec<f32>,
 }
 
+/// A QuantizeLinear or DequantizeLinear on the way from a weight to its product.
+#[derive(Clone, Copy)]
+struct QdqNode<'g> {
+node: &'g Node,
+/// Its tensor is [N, K], and not [K, N].
+transposed: bool,
+}
+
 const BLOCKED_OR_ALONG_SUM: &str =
     "its weight's scale varies along the sum over K, so it cannot be applied afterwards";
 
@@ -66,7 +74,7 @@ impl<'g> QdqActivation<'g> {
         };
         let cast_type = scope.producer(scale, "Cast").and_then(|cast| cast.int("to")).map(DataType);
         let scale_type =
-            cast_type.or(scope.constant(scale).map(|it| it.data_type)).unwrap_or(DataType::F32);
+            cast_type.or(scope.constant(scale).map(|scale| scale.data_type)).unwrap_or(DataType::F32);
         Ok(Self { codes, signed, scale, scale_type, zero_point: node.input(2).unwrap_or("") })
     }
 }
@@ -74,7 +82,7 @@ impl<'g> QdqActivation<'g> {
 /// Whether a value comes from DequantizeLinear, through nodes that ONNX Runtime may remove or move
 /// a DequantizeLinear across. If so, it fuses a MatMul with 8-bit weights into an integer kernel.
 pub fn is_dequantized<'g>(mut name: &'g str, scope: &Scope<'g>) -> bool {
-    let is_scalar = |name| scope.constant(name).is_some_and(|it| it.element_count() == 1);
+    let is_scalar = |name| scope.constant(name).is_some_and(|tensor| tensor.element_count() == 1);
     for _ in 0..LONGEST_CHAIN {
         let ValueDefinition::Output(node, _) = scope.resolve(name).1 else { break };
         let [first, second] = [0, 1].map(|index| node.input(index).unwrap_or(""));
@@ -120,7 +128,7 @@ impl<'g> QuantizedWeight<'g> {
         mut transposed: bool,
         scope: &Scope<'g>,
     ) -> Result<Self, NodeRefusal> {
-        // Each node is kept with whether its tensor is transposed from [K, N].
+        
         let mut dequantize = None;
         let mut quantize = None;
         let mut clips = Vec::new();
@@ -138,9 +146,9 @@ impl<'g> QuantizedWeight<'g> {
                 ("Transpose", ..) => {
                     transposed ^= swaps_last_axes(node, 2).ok_or(NodeRefusal::NoWeight)? == 1
                 }
-                ("DequantizeLinear", false, _) => dequantize = Some((node, transposed)),
+                ("DequantizeLinear", false, _) => dequantize = Some(QdqNode { node, transposed }),
                 ("Clip", true, false) => clips.push(node),
-                ("QuantizeLinear", true, false) => quantize = Some((node, transposed)),
+                ("QuantizeLinear", true, false) => quantize = Some(QdqNode { node, transposed }),
                 _ => break,
             }
             name = node.input(0).ok_or(NodeRefusal::NoWeight)?;
@@ -152,7 +160,7 @@ impl<'g> QuantizedWeight<'g> {
         };
         let width = if transposed { rows } else { columns };
 
-        let code_type = dequantize.0.input(0).and_then(|codes| code_type(codes, scope));
+        let code_type = dequantize.node.input(0).and_then(|codes| code_type(codes, scope));
         let (code_type, full_range) = match code_type {
             Some(DataType::I8) => (DataType::I8, (-128, 127)),
             Some(DataType::U8) => (DataType::U8, (0, 255)),
@@ -162,7 +170,7 @@ impl<'g> QuantizedWeight<'g> {
             return Err("its weight is quantized in a precision other than F32".into());
         }
         let scale_type =
-            dequantize.0.input(1).and_then(|scale| scope.constant(scale)).map(|it| it.data_type);
+            dequantize.node.input(1).and_then(|scale| scope.constant(scale)).map(|scale| scale.data_type);
         Ok(Self {
             tensor,
             name,
@@ -174,7 +182,7 @@ impl<'g> QuantizedWeight<'g> {
                 .rev()
                 .try_fold(full_range, |range, clip| clipped(range, clip, scope))?,
             dequantizer: Affine::of(dequantize, width, scope)?,
-            float_type: output_type(dequantize.0).or(scale_type).unwrap_or(DataType::F32),
+            float_type: output_type(dequantize.node).or(scale_type).unwrap_or(DataType::F32),
         })
     }
 }
@@ -191,9 +199,8 @@ fn clipped<'g>(
     scope: &Scope<'g>,
 ) -> Result<(i16, i16), NodeRefusal> {
     let bound = |index| {
-        clip.input(index)
-            .map(|name| constant_numbers(name, scope).map(|it| it[0].clamp(-128.0, 255.0) as i16))
-            .transpose()
+        let Some(name) = clip.input(index) else { return Ok(None) };
+constant_numbers(name, scope).map(|values| Some(values[0].clamp(-128.0, 255.0) as i16))
     };
     let min = bound(1)?.unwrap_or(i16::MIN);
     let max = bound(2)?.unwrap_or(i16::MAX);
@@ -202,7 +209,7 @@ fn clipped<'g>(
 
 impl Affine {
     fn of<'g>(
-        (node, transposed): (&'g Node, bool),
+        QdqNode { node, transposed }: QdqNode<'g>,
         width: usize,
         scope: &Scope<'g>,
     ) -> Result<Self, NodeRefusal> {
@@ -211,7 +218,8 @@ impl Affine {
         }
         let scales = constant_numbers(node.input(1).unwrap_or(""), scope)?;
         let axis = node.int("axis").unwrap_or(1).rem_euclid(2);
-        let is_per_output = axis == i64::from(!transposed) && scales.len() == width;
+        let output_axis = if transposed { 0 } else { 1 };
+let is_per_output = axis == output_axis && scales.len() == width;
         if scales.len() > 1 && !is_per_output {
             return Err(BLOCKED_OR_ALONG_SUM.into());
         }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::store::Store;
+use super::store::{Encoded, HalvedConstant, Store};
 use crate::container::onnx::{DataType, Graph, Node, OnnxTensor};
 use crate::error::terms::{ACCURACY_LEVEL, BLOCK_SIZE};
 use crate::export::summary::PlannedTensor;
@@ -21,7 +21,7 @@ pub fn count_ops(graph: &Graph) -> BTreeMap<String, usize> {
 pub fn kept(rewritten: &Graph, reasons: &HashMap<usize, String>) -> Vec<(usize, PlannedTensor)> {
     let graphs = rewritten.with_subgraphs();
     let constants =
-        graphs.iter().flat_map(|it| it.constants()).filter(|(_, tensor)| tensor.id != 0);
+        graphs.iter().flat_map(|graph| graph.constants()).filter(|(_, tensor)| tensor.id != 0);
     let mut readers: HashMap<_, _> = constants.clone().map(|(name, _)| (name, None)).collect();
     for node in graphs.iter().flat_map(|graph| &graph.nodes) {
         for name in &node.inputs {
@@ -29,11 +29,11 @@ pub fn kept(rewritten: &Graph, reasons: &HashMap<usize, String>) -> Vec<(usize, 
         }
     }
     constants
-        .filter_map(|(name, it)| Some((it.id, describe(name, it, readers[name], reasons)?)))
+        .filter_map(|(name, tensor)| Some((tensor.id, describe(name, tensor, readers[name], reasons)?)))
         .collect()
 }
 
-/// Those and the tensors that were encoded, in the order of the source.
+/// The `kept` tensors and the converted ones, in the order of the source.
 pub fn tensors(
     original: &Graph,
     store: Store,
@@ -41,32 +41,26 @@ pub fn tensors(
 ) -> Vec<PlannedTensor> {
     let constants = original.with_subgraphs().into_iter().flat_map(Graph::constants);
     let sources: HashMap<_, _> = constants.map(|(_, tensor)| (tensor.id, tensor)).collect();
-    let from =
-        |source: &OnnxTensor, name: &str, to: String, bytes: usize, reason: String| PlannedTensor {
-            name: name.into(),
-            shape: source.shape.to_vec(),
-            from: source.data_type.to_string(),
-            quantized: to != "F16",
-            to,
-            bytes: bytes as u64,
-            reason,
-        };
-    let encoded = store.weights.into_iter().map(|it| {
-        let reason = format!("stored as {}", it.codes);
-        (it.id, from(sources[&it.id], &it.name, it.format.to_string(), it.bytes, reason))
-    });
-    let halves = store.halves.iter().map(|(it, ..)| {
-        (it.id, from(it, &it.name, "F16".into(), 2 * it.element_count(), "cast".into()))
-    });
-    let mut tensors: Vec<_> = encoded.chain(halves).chain(kept).collect();
+    let converted = |source: &OnnxTensor, name: &str, to: Format, bytes: usize, reason: String| PlannedTensor {
+name: name.into(), shape: source.shape.to_vec(), from: source.data_type.to_string(), to: to.to_string(), quantized: to != Format::F16, bytes: bytes as u64, reason };
+let mut tensors = Vec::new();
+for Encoded { id, name, codes, bytes, format, .. } in store.weights {
+let reason = format!("stored as {codes}");
+tensors.push((id, converted(sources[&id], &name, format, bytes, reason)));
+}
+for HalvedConstant { source, .. } in store.halves {
+let bytes = Format::F16.bytes_for(source.element_count());
+tensors.push((source.id, converted(&source, &source.name, Format::F16, bytes, "cast".into())));
+}
+tensors.extend(kept);
     tensors.sort_by_cached_key(|(id, _)| *id);
     tensors.into_iter().map(|(_, tensor)| tensor).collect()
 }
 
-/// What makes an output slow, or keeps it from running, that nothing else would tell.
+/// Notes on what would make the output slow in ONNX Runtime, or keep it from running there.
 pub fn notes(rewritten: &Graph, store: &Store) -> Vec<String> {
     let nodes = rewritten.with_subgraphs().into_iter().flat_map(|graph| &graph.nodes);
-    let products: Vec<_> = nodes.filter(|it| it.op == "MatMulNBits").collect();
+    let products: Vec<_> = nodes.filter(|node| node.op == "MatMulNBits").collect();
     let has_kernel = |node: &Node| {
         let size = |name| node.int(name).unwrap_or(0) as usize;
         has_int8_kernel(size("bits"), size("block_size"))
@@ -75,17 +69,16 @@ pub fn notes(rewritten: &Graph, store: &Store) -> Vec<String> {
         products.iter().any(|node| has_kernel(node) && node.int("accuracy_level") != Some(4));
     let lacks_kernel = products.iter().any(|node| !has_kernel(node));
     let has_bf16 =
-        !products.is_empty() && store.weights.iter().any(|it| it.source_format == Format::BF16);
-    let slow = format!(
-        "on a CPU, MatMulNBits computes in floats and may be slower than the source; {ACCURACY_LEVEL} 4 makes it several times faster, with the same weights"
-    );
-    let absent = "ONNX Runtime's CPU provider has no MatMulNBits for BF16 activations".into();
-    let slowest = format!(
-        "on a CPU, int2 is many times slower than the source unless {BLOCK_SIZE} is 32, 64 or 128"
-    );
-    let notes =
-        [in_floats.then_some(slow), lacks_kernel.then_some(slowest), has_bf16.then_some(absent)];
-    notes.into_iter().flatten().collect()
+        !products.is_empty() && store.weights.iter().any(|weight| weight.source_format == Format::BF16);
+    let mut notes = Vec::new();
+if in_floats { notes.push(format!(
+            "on a CPU, MatMulNBits computes in floats and may be slower than the source; {ACCURACY_LEVEL} 4 makes it several times faster, with the same weights"
+        )); }
+if lacks_kernel { notes.push(format!(
+            "on a CPU, int2 is many times slower than the source unless {BLOCK_SIZE} is 32, 64 or 128"
+        )); }
+if has_bf16 { notes.push("ONNX Runtime's CPU provider has no MatMulNBits for BF16 activations".into()); }
+notes
 }
 
 /// None for shapes, indices and other integer constants, which are not weights.

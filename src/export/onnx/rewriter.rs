@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::builder::Builder;
 use super::saturation::SymmetricCodes;
-use super::store::{RowScaling, Store, WeightNames, WeightRows};
+use super::store::{RowScaling, Store, InitializerNames, WeightRows};
 use crate::container::Fault;
 use crate::container::onnx::{DataType, Node, OnnxName};
 use crate::export::summary::LeftAlone;
@@ -80,7 +80,7 @@ impl Rewriter<'_> {
     }
 
     /// The codes in `shape`, through a Reshape if they were stored for a node that wants another.
-    pub fn reshaped(&mut self, stored: &WeightNames, shape: &[usize]) -> OnnxName {
+    pub fn reshaped(&mut self, stored: &InitializerNames, shape: &[usize]) -> OnnxName {
         if stored.shape == shape {
             return stored.codes.clone();
         }
@@ -97,7 +97,7 @@ impl Rewriter<'_> {
         shared: bool,
         order: Order,
         shape: &[usize],
-    ) -> Result<WeightNames, NodeRefusal> {
+    ) -> Result<InitializerNames, NodeRefusal> {
         let scaling = RowScaling::Measured { shared };
         let stored = self.store.eight_bit(&mut self.builder, rows, format, scaling, order, shape);
         stored.map_err(NodeRefusal::Fatal)

@@ -44,7 +44,7 @@ impl<'a> WeightRows<'a> {
 }
 
 /// The names of the initializers that hold a weight.
-pub struct WeightNames {
+pub struct InitializerNames {
     pub codes: OnnxName,
     pub shape: Vec<usize>,
     pub order: Order,
@@ -61,7 +61,7 @@ pub enum RowScaling {
 
 /// One quantized form of a tensor.
 #[derive(PartialEq, Eq, Hash)]
-struct Key {
+struct FormKey {
     tensor: usize,
     rows: usize,
     order: Order,
@@ -70,8 +70,14 @@ struct Key {
     given_scales: Box<[u32]>,
 }
 
-/// An initializer to be made: the end of its name, its shape, its type and what fills it.
-type Operand<'a> = (&'a str, &'a [usize], DataType, Filling);
+/// An initializer that is to be made.
+struct Operand<'a> {
+/// What follows the weight's name in its own.
+suffix: &'a str,
+shape: &'a [usize],
+data_type: DataType,
+filling: Filling,
+}
 
 #[derive(Clone, Copy)]
 enum Filling {
@@ -82,10 +88,17 @@ enum Filling {
 #[derive(Default)]
 pub struct Store {
     /// Indices of `weights`.
-    known: HashMap<Key, usize>,
+    known: HashMap<FormKey, usize>,
     pub weights: Vec<Encoded>,
-    /// The F32 constants that become F16, with their values and the index of each one's [`TensorData::Planned`].
-    pub halves: Vec<(OnnxTensor, Span, usize)>,
+    pub halves: Vec<HalvedConstant>,
+}
+
+/// An F32 constant that becomes F16.
+pub struct HalvedConstant {
+pub source: OnnxTensor,
+values: Span,
+/// That of its [`TensorData::Planned`].
+index: usize,
 }
 
 pub struct Encoded {
@@ -119,7 +132,7 @@ impl Store {
         nbits: NBits,
         scale_type: DataType,
         flat_rows: bool,
-    ) -> Result<WeightNames, Fault> {
+    ) -> Result<InitializerNames, Fault> {
         let rows = lines.rows;
         let groups = lines.columns.div_ceil(nbits.group_len);
         let (packing, code_type, [code_shape, scale_shape, zero_point_shape]) = if nbits.standard {
@@ -135,12 +148,12 @@ impl Store {
         };
         let plane = |field| Filling::Plane(Plane { field, packing });
         let suffix = format!("Q{}", nbits.bits);
-        let mut operands: Vec<Operand> = vec![
-            (&suffix, &code_shape, code_type, plane(Field::Codes)),
-            ("scales", &scale_shape, scale_type, plane(Field::Scales)),
+        let mut operands = vec![
+            Operand { suffix: &suffix, shape: &code_shape, data_type: code_type, filling: plane(Field::Codes) },
+            Operand { suffix: "scales", shape: &scale_shape, data_type: scale_type, filling: plane(Field::Scales) },
         ];
         if !nbits.symmetric {
-            operands.push(("zero_points", &zero_point_shape, code_type, plane(Field::ZeroPoints)));
+            operands.push(Operand { suffix: "zero_points", shape: &zero_point_shape, data_type: code_type, filling: plane(Field::ZeroPoints) });
         }
         self.encode(builder, lines, Format::NBits(nbits), None, operands)
     }
@@ -152,15 +165,15 @@ impl Store {
         lines: WeightRows,
         rtn: Rtn,
         scale_type: DataType,
-    ) -> Result<WeightNames, Fault> {
+    ) -> Result<InitializerNames, Fault> {
         let count = lines.rows * lines.columns;
         let plane =
             |field| Filling::Plane(Plane { field, packing: Packing::Flat(Order::RowMajor) });
         let bytes = [count / 2];
         let blocks = [count / rtn.group_len()];
-        let operands: Vec<Operand> = vec![
-            ("Bnb4", &bytes, DataType::U8, plane(Field::Codes)),
-            ("absmax", &blocks, scale_type, plane(Field::Scales)),
+        let operands = vec![
+            Operand { suffix: "Bnb4", shape: &bytes, data_type: DataType::U8, filling: plane(Field::Codes) },
+            Operand { suffix: "absmax", shape: &blocks, data_type: scale_type, filling: plane(Field::Scales) },
         ];
         self.encode(builder, lines, Format::Rtn(rtn), None, operands)
     }
@@ -175,21 +188,22 @@ impl Store {
         scaling: RowScaling,
         order: Order,
         shape: &[usize],
-    ) -> Result<WeightNames, Fault> {
+    ) -> Result<InitializerNames, Fault> {
         let code_type = match format {
             Format::Rtn(Rtn { code: Code::Float(Minifloat::E4M3), .. }) => DataType::E4M3,
             Format::Rtn(_) => DataType::E5M2,
             _ => DataType::integer(8, matches!(format, Format::Int8 { signed: true, .. })),
         };
         let codes = Filling::Plane(Plane { field: Field::Codes, packing: Packing::Flat(order) });
-        let mut operands: Vec<Operand> = vec![("quantized", shape, code_type, codes)];
+        let mut operands = vec![Operand { suffix: "quantized", shape, data_type: code_type, filling: codes }];
         let directions = usize::from(lines.directions);
-        let both_axes = [directions, lines.rows / directions.max(1)];
+        let mut scale_shape = Vec::new();
         let given = match scaling {
             RowScaling::Given(scales) => Some(scales),
             RowScaling::Measured { shared } => {
-                let shape = &both_axes[usize::from(directions == 0)..2 - usize::from(shared)];
-                operands.push(("scale", shape, DataType::F32, Filling::RowScales { shared }));
+                if directions > 0 { scale_shape.push(directions); }
+if !shared { scale_shape.push(lines.rows / directions.max(1)); }
+operands.push(Operand { suffix: "scale", shape: &scale_shape, data_type: DataType::F32, filling: Filling::RowScales { shared } });
                 None
             }
         };
@@ -203,15 +217,15 @@ impl Store {
         format: Format,
         scales: GivenScales,
         operands: Vec<Operand>,
-    ) -> Result<WeightNames, Fault> {
+    ) -> Result<InitializerNames, Fault> {
         let WeightRows { tensor, name, rows, columns, order, directions } = lines;
         let given_scales = bytemuck::cast_slice(scales.as_deref().unwrap_or_default()).into();
-        let key = Key { tensor: tensor.id, rows, order, format, directions, given_scales };
+        let key = FormKey { tensor: tensor.id, rows, order, format, directions, given_scales };
         let index = *self.known.entry(key).or_insert(self.weights.len());
         if index == self.weights.len() {
             let first_part = builder.initializers.len();
             let mut bytes = 0;
-            for (index, (suffix, shape, data_type, filling)) in (first_part..).zip(&operands) {
+            for (index, Operand { suffix, shape, data_type, filling }) in (first_part..).zip(&operands) {
                 let len = match filling {
                     Filling::Plane(plane) => plane.bytes(format, rows, columns),
                     Filling::RowScales { .. } => size_of::<f32>() * shape.iter().product::<usize>(),
@@ -240,7 +254,7 @@ impl Store {
                 order,
                 directions,
                 first_part,
-                parts: [0, 1, 2].map(|at| operands.get(at).map(|(.., filling)| *filling)),
+                parts: [0, 1, 2].map(|at| operands.get(at).map(|operand| operand.filling)),
                 scales,
             });
         }
@@ -248,12 +262,12 @@ impl Store {
         let Encoded { first_part, parts, .. } = &self.weights[index];
         let tensors = &builder.initializers[*first_part..][..parts.iter().flatten().count()];
         let [codes, scales, zero_points] =
-            [0, 1, 2].map(|at| tensors.get(at).map(|it| it.name.clone()).unwrap_or_default());
+            [0, 1, 2].map(|at| tensors.get(at).map(|part| part.name.clone()).unwrap_or_default());
         let order = match parts[0] {
             Some(Filling::Plane(Plane { packing: Packing::Flat(order), .. })) => order,
             _ => Order::RowMajor,
         };
-        Ok(WeightNames { codes, shape: tensors[0].shape.to_vec(), order, scales, zero_points })
+        Ok(InitializerNames { codes, shape: tensors[0].shape.to_vec(), order, scales, zero_points })
     }
 
     /// The name of an F32 constant's values as F16.
@@ -269,7 +283,7 @@ impl Store {
             let len = 2 * tensor.element_count();
             let mut source = tensor.clone();
             source.name = name.into();
-            self.halves.push((source, values, index));
+            self.halves.push(HalvedConstant { source, values, index });
             builder.tensor(
                 format!("{name}_as_F16"),
                 &tensor.shape,
@@ -279,20 +293,20 @@ impl Store {
         }))
     }
 
-    /// Frees what only the rewrite has needed.
+    /// Frees the index of stored forms, once no more weights will come.
     pub fn close(&mut self) {
         self.known = HashMap::new();
     }
 
     /// `place_of` maps the index of a [`TensorData::Planned`] to its place in the output files, if it has any bytes there.
     pub fn tasks(&self, place_of: impl Fn(usize) -> Option<Destination>) -> Vec<Task> {
-        let half = |(_, values, index): &(OnnxTensor, Span, usize)| {
+        let half = |HalvedConstant { values, index, .. }: &HalvedConstant| {
             let encoding = Encoding::blocks(Format::I16, None, place_of(*index)?);
             (!values.range.is_empty()).then(|| {
                 Task::new(String::new(), Matrix::saturated_halves(values.clone()), encoding)
             })
         };
-        let weights = self.weights.iter().flat_map(|it| it.tasks(&place_of));
+        let weights = self.weights.iter().flat_map(|weight| weight.tasks(&place_of));
         weights.chain(self.halves.iter().filter_map(half)).collect()
     }
 }

@@ -14,7 +14,6 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Value};
 
-
 use crate::error::catch_panic;
 pub use error::TemplateError;
 
@@ -39,7 +38,7 @@ const DEEPEST_CALL: usize = 100;
 /// this variable as a further factor, which leaves it to run time.
 const ONE: &str = "_one";
 
-/// Fails unless `source` is a whole template. 
+/// Fails unless `source` is a whole template.
 pub fn check(source: &str) -> Result<(), TemplateError> {
     on_own_stack(|| parse(&prepare(source)?).map(drop))
 }
@@ -114,8 +113,8 @@ fn prepare(source: &str) -> Result<String, TemplateError> {
     let mut copied = 0;
     let mut previous = Token::BlockEnd;
     let mut chain = 0;
-let mut elifs = 0;
-let mut steps = 0;
+    let mut elifs = 0;
+    let mut steps = 0;
     for token in machinery::tokenize(source, false, syntax()) {
         let (token, span) = token.map_err(TemplateError::of_syntax)?;
         let replacement = match (&previous, &token) {
@@ -149,9 +148,9 @@ let mut steps = 0;
     Ok(prepared + &source[copied..])
 }
 
-
-
-fn on_own_stack<T: Send>(work: impl FnOnce() -> Result<T, TemplateError> + Send) -> Result<T, TemplateError> {
+fn on_own_stack<T: Send>(
+    work: impl FnOnce() -> Result<T, TemplateError> + Send,
+) -> Result<T, TemplateError> {
     let result = thread::scope(|scope| {
         let builder = thread::Builder::new().stack_size(STACK);
         let worker = builder.spawn_scoped(scope, || catch_panic(work));

@@ -5,8 +5,9 @@ use super::*;
 fn rendered(source: &str) -> Result<String, String> {
     let messages =
         json!([{ "role": "user", "content": "a" }, { "role": "assistant", "content": "b" }]);
-    let result = render(source, &[json!({ "messages": messages })]).and_then(|mut all| all.remove(0));
-result.map_err(|error| error.to_string())
+    let result =
+        render(source, &[json!({ "messages": messages })]).and_then(|mut all| all.remove(0));
+    result.map_err(|error| error.to_string())
 }
 
 /// The expected texts are those of Python's Jinja, as transformers sets it up.

@@ -63,7 +63,7 @@ impl ChatTemplate {
     pub fn check_all(folder: &Path) -> Result<()> {
         let found = find_all(&mut TokenizerFolder::open(folder)?)?;
         match found.values().find(|template| jinja::is_cut_short(&template.source)) {
-            Some(Found { file, .. }) => Err(Error::input(
+            Some(TemplateInFile { file, .. }) => Err(Error::input(
                 file,
                 "a chat template is cut short; download it again, or mend it",
             )),
@@ -73,13 +73,13 @@ impl ChatTemplate {
 }
 
 /// A template, and the file that it is in.
-struct Found {
+struct TemplateInFile {
     source: String,
     file: PathBuf,
 }
 
 /// By name. As in transformers, a `.jinja` file wins over a template of the same name in a JSON file.
-fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, Found>> {
+fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, TemplateInFile>> {
     let mut found = BTreeMap::new();
     let of_processor = Value::from(folder.json("chat_template.json")?);
     for (name, settings) in
@@ -88,7 +88,7 @@ fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, Found>> {
         let Some(file) = folder.path_of(name) else { continue };
         let listed = listed_in(&settings["chat_template"]);
         for (name, source) in listed.map_err(|problem| Error::input(&file, problem))? {
-            found.insert(name.to_string(), Found { source: source.into(), file: file.clone() });
+            found.insert(name.to_string(), TemplateInFile { source: source.into(), file: file.clone() });
         }
     }
     if let Some(file) = folder.find("chat_template.jinja")? {
@@ -114,7 +114,7 @@ pub fn read_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, String>
     let found = find_all(folder)?;
     let count = found.len();
     let mut templates = BTreeMap::new();
-    for (name, Found { source, file }) in found {
+    for (name, TemplateInFile { source, file }) in found {
         let refusal = |problem: Problem| Err(Error::input(&file, problem));
         if count > MOST_TEMPLATES {
             return refusal(format!(
@@ -151,10 +151,10 @@ fn listed_in(value: &Value) -> Result<Vec<(&str, &str)>, Problem> {
 }
 
 /// With line ends as Python reads them.
-fn read(file: PathBuf) -> Result<Found> {
+fn read(file: PathBuf) -> Result<TemplateInFile> {
     let text = read_text(&file, LARGEST)?;
     match explain_non_model(text.as_bytes()) {
         Some(problem) => Err(Error::input(&file, problem)),
-        None => Ok(Found { source: text.replace("\r\n", "\n").replace('\r', "\n"), file }),
+        None => Ok(TemplateInFile { source: text.replace("\r\n", "\n").replace('\r', "\n"), file }),
     }
 }

@@ -4,7 +4,6 @@ use super::{ContainerKind, FileType, GgufType, TYPES, Type};
 use crate::error::{Error, Result};
 use crate::format::Format;
 
-
 impl FileType {
     /// Takes a name or an alias in any letter case, or a number.
     pub fn from_name(name: &str) -> Result<Self> {

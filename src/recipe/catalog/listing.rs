@@ -54,11 +54,15 @@ pub fn types(name: Option<&str>) -> Result<Vec<TypeInfo>> {
         }
     }
     for info in &mut types {
-// Llama has no experts, and so tells nothing of MXFP4_MOE.
-if info.containers == ["gguf"] && info.bits_per_weight.is_some() && let Ok(file_type) = FileType::from_name(&info.name) && file_type != FileType::MXFP4_MOE {
-info.typical_bits_per_weight = typical::bits_per_weight(file_type);
-}
-}
+        // Llama has no experts, and so tells nothing of MXFP4_MOE.
+        if info.containers == ["gguf"]
+            && info.bits_per_weight.is_some()
+            && let Ok(file_type) = FileType::from_name(&info.name)
+            && file_type != FileType::MXFP4_MOE
+        {
+            info.typical_bits_per_weight = typical::bits_per_weight(file_type);
+        }
+    }
     Ok(types)
 }
 
@@ -70,7 +74,8 @@ pub fn is_type(name: &str) -> bool {
 /// The error for a name that this container lacks, if the user seems to mean a type of another.
 pub fn type_of_another_container(name: &str, container: ContainerKind) -> Option<Error> {
     let is_meant = |info: &TypeInfo| {
-        info.is_named(name) || info.names().any(|known| Likeness::of(name, known) <= Likeness::Contains)
+        info.is_named(name)
+            || info.names().any(|known| Likeness::of(name, known) <= Likeness::Contains)
     };
     let meant: Vec<_> = all_types().into_iter().filter(is_meant).collect();
     if meant.iter().any(|info| info.containers.contains(&container.name())) {
@@ -82,8 +87,10 @@ pub fn type_of_another_container(name: &str, container: ContainerKind) -> Option
     if container == ContainerKind::Checkpoint && first.containers == ["gguf"] {
         return Some(Error::unknown_type(name, meant.iter().map(|info| info.name.clone())));
     }
-    let is_calibrated =
-        first.scheme.weights().is_some_and(|weights| matches!(weights.method, Method::Gptq | Method::Awq));
+    let is_calibrated = first
+        .scheme
+        .weights()
+        .is_some_and(|weights| matches!(weights.method, Method::Gptq | Method::Awq));
     let advice = match container {
         ContainerKind::Gguf if is_calibrated => {
             format!("any GGUF type gets GPTQ with {CALIBRATION}")

@@ -9,15 +9,7 @@ mod table;
 pub use container_kind::ContainerKind;
 pub use file_type::tensor_format;
 pub use form::{Form, Web};
-pub use table::{GgufType, Type, TypeDefinition, FileType, LAYOUTS, TYPES};
+pub use table::{FileType, GgufType, LAYOUTS, TYPES, Type, TypeDefinition};
 
 /// The checkpoint type that quantizes only what an override or a rule names.
 pub const MIXED: &str = "MIXED_PRECISION";
-
-
-
-
-
-
-
-

@@ -15,7 +15,6 @@ pub mod typical;
 
 use std::path::Path;
 
-use crate::recipe::catalog::tensor_format;
 use super::catalog::ContainerKind;
 use super::file::{self, KnownNames, RecipeFile};
 use super::options::Options;
@@ -29,6 +28,7 @@ use crate::error::{Error, Result, some_of};
 use crate::format::Format;
 use crate::model::{LayerName, Role};
 use crate::recipe::catalog::FileType;
+use crate::recipe::catalog::tensor_format;
 pub use choice::{GgufChoice, names_of};
 
 pub use importance::Importance;

@@ -9,7 +9,7 @@ use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::search::factors::product;
 use crate::backend::cpu::search::fast::{FastFit, SubBlock};
 use crate::backend::cpu::search::line::Line;
-use crate::format::{FastSearch, Format, Precision, Scales, Shift};
+use crate::format::{FastSearch, Format, Precision, ScaleStorage, Shift};
 
 #[inline(always)]
 pub fn encode<S: Simd>(
@@ -50,7 +50,7 @@ fn encode_block<S: Simd, const N: usize, const COUNT: usize>(
 
     // The block's two f16 fields: its scale and offset, or `d` and `dmin` of a super-block.
     let halves = match search.levels.scales {
-        Scales::Coded { low, high } => Line::new(
+        ScaleStorage::Coded { low, high } => Line::new(
             fit_factor(&scales, &scale_costs, low, high),
             if has_offset { fit_factor(&offsets, &offset_costs, 0.0, high) } else { zero },
         ),
@@ -61,7 +61,7 @@ fn encode_block<S: Simd, const N: usize, const COUNT: usize>(
     let halves = Line::new(from_half(d), -from_half(dmin));
 
     for j in 0..COUNT {
-        let line = if let Scales::Coded { low, high } = search.levels.scales {
+        let line = if let ScaleStorage::Coded { low, high } = search.levels.scales {
             let codes = choose_codes(&sub_blocks[j], &fits[j], &halves, (low, high), search);
             put_scales(packed, format, j, to_code(codes.scale - low), to_code(codes.offset));
             product(&codes, &halves)

@@ -9,7 +9,7 @@ use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::panel::Panel;
 use crate::backend::cpu::search::factors::{fit_codes, fit_factors, product};
 use crate::backend::cpu::search::line::{Line, fit_line, fit_line_again};
-use crate::format::{Format, IQ4_LEVELS, Levels, Precision, Scales, Shift};
+use crate::format::{Format, IQ4_LEVELS, Levels, Precision, ScaleStorage, Shift};
 
 /// The floor on a column's error weight, relative to the block's most important column.
 const LEAST_COST: f32 = 1.0 / 65_536.0;
@@ -35,7 +35,7 @@ pub fn encode<S: Simd>(
 
     let mut factors = Line::new(zero, zero);
     let lines = &mut [factors; MAX_SUB_BLOCKS][..x.len() / len];
-    if let Scales::Coded { low, high } = levels.scales {
+    if let ScaleStorage::Coded { low, high } = levels.scales {
         factors = fit_factors(simd, x, w, levels, (low, high), lines);
         let [scale, min] = [factors.scale, -factors.offset];
         let scale = stored_bits(packed, scale, Precision::F16);
@@ -51,7 +51,7 @@ pub fn encode<S: Simd>(
         }
         let (values, costs) = (&x[j * len..][..len], &w[j * len..][..len]);
         let (line, scale, shift) = match levels.scales {
-            Scales::Coded { low, high } => {
+            ScaleStorage::Coded { low, high } => {
                 if gptq.is_some() && j > 0 {
                     lines[j] = fit_line_again(simd, values, costs, levels);
                 }
@@ -59,14 +59,14 @@ pub fn encode<S: Simd>(
                     fit_codes(simd, values, costs, levels, (low, high), &lines[j], &factors);
                 (product(&codes, &factors), to_code(codes.scale - low), to_code(codes.offset))
             }
-            Scales::Floats(precision) => {
+            ScaleStorage::Floats(precision) => {
                 let mut line = fit_line(simd, values, costs, levels);
                 (line.scale, line.offset) =
                     (narrowed(line.scale, precision), narrowed(line.offset, precision));
                 let shift = stored_bits(packed, line.offset, precision) | to_code(line.zero_point);
                 (line, stored_bits(packed, line.scale, precision), shift)
             }
-            Scales::Given { precision, origin } => {
+            ScaleStorage::Given { precision, origin } => {
                 let zero_point = only(
                     Mask::splat(simd, levels.shift == Shift::ZeroPoint),
                     block.row.zero_point - origin,

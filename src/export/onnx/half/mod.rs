@@ -22,7 +22,7 @@ use crate::recipe::onnx::OnnxSettings;
 use demands::Demands;
 use magnitude::{LARGEST_HALF, Magnitude};
 use operators::{HalfForm, reads_only_shape};
-use policy::{Arithmetic, Origin, ValueFacts, is_matrix};
+use policy::{Arithmetic, ValueOrigin, ValueFacts, is_matrix};
 
 /// A model with these has few weights left that could be converted.
 const INTEGER_PRODUCTS: [&str; 4] =
@@ -219,14 +219,14 @@ impl Converter<'_> {
                 continue;
             }
             let mut value = match of_subgraphs.get(index) {
-                Some(&magnitude) => ValueFacts::new(Origin::Inputs, magnitude),
+                Some(&magnitude) => ValueFacts::new(ValueOrigin::Inputs, magnitude),
                 None => {
                     ValueFacts::of_output(original, index, &inputs, &frame.scope, &self.demands)
                 }
             };
             value.is_half = half_outputs.contains(&index);
-            if value.is_half && value.origin != Origin::Constants {
-                value.origin = Origin::Activations;
+            if value.is_half && value.origin != ValueOrigin::Constants {
+                value.origin = ValueOrigin::Activations;
             }
             frame.values.insert(name, value);
             // An output of the graph keeps its name for its F32 form.

@@ -23,7 +23,7 @@ const SMALLEST_TABLE: usize = 1 << 16;
 
 /// What a value is computed from. A node's result has the last of its inputs' origins.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Origin {
+pub enum ValueOrigin {
     Constants,
     /// Shapes, ids and positions.
     Integers,
@@ -38,7 +38,7 @@ pub enum Origin {
 pub struct ValueFacts {
     /// It was F32, and is now F16.
     pub is_half: bool,
-    pub origin: Origin,
+    pub origin: ValueOrigin,
     pub magnitude: Magnitude,
     /// Its elements are those of an F32 constant that F16 can hold.
     pub constant: Option<Constant>,
@@ -59,11 +59,11 @@ pub enum Arithmetic {
 }
 
 impl ValueFacts {
-    pub const INPUT: Self = Self::new(Origin::Inputs, Magnitude::ORDINARY);
-    pub const INTEGERS: Self = Self::new(Origin::Integers, Magnitude::SMALL);
-    pub const OTHER_CONSTANT: Self = Self::new(Origin::Constants, Magnitude::SMALL);
+    pub const INPUT: Self = Self::new(ValueOrigin::Inputs, Magnitude::ORDINARY);
+    pub const INTEGERS: Self = Self::new(ValueOrigin::Integers, Magnitude::SMALL);
+    pub const OTHER_CONSTANT: Self = Self::new(ValueOrigin::Constants, Magnitude::SMALL);
 
-    pub const fn new(origin: Origin, magnitude: Magnitude) -> Self {
+    pub const fn new(origin: ValueOrigin, magnitude: Magnitude) -> Self {
         Self { is_half: false, origin, magnitude, constant: None }
     }
 
@@ -74,7 +74,7 @@ impl ValueFacts {
         let largest = largest_finite(tensor)?;
         let fits = largest == 0.0 || (SMALLEST_SCALE..=LARGEST_HALF).contains(&largest);
         let constant = Constant { is_matrix: is_matrix(tensor), len: tensor.element_count() };
-        let value = Self::new(Origin::Constants, Magnitude::within(largest));
+        let value = Self::new(ValueOrigin::Constants, Magnitude::within(largest));
         Ok(Self { constant: fits.then_some(constant), ..value })
     }
 
@@ -91,13 +91,13 @@ impl ValueFacts {
         }
         let magnitudes: Vec<_> = inputs.iter().map(|input| input.magnitude).collect();
         let magnitude = Magnitude::of_output(node, output, &magnitudes, scope);
-        let mut origin = inputs.iter().map(|input| input.origin).max().unwrap_or(Origin::Constants);
+        let mut origin = inputs.iter().map(|input| input.origin).max().unwrap_or(ValueOrigin::Constants);
         let is_layer = has_learned_weights(node)
-            && origin != Origin::Constants
+            && origin != ValueOrigin::Constants
             && !is_transform(node, inputs)
             && !demands.exact.contains(node.outputs[output].as_str());
         if is_layer {
-            origin = Origin::Activations;
+            origin = ValueOrigin::Activations;
         }
 
         let value = Self::new(origin, magnitude);
@@ -143,7 +143,7 @@ fn is_demanded(node: &Node, names: &HashSet<&str>) -> bool {
 
 /// Whether a node works out positions or sizes, so that even its constants need all their digits.
 fn is_exact(node: &Node, inputs: &[ValueFacts], demands: &Demands) -> bool {
-    let is_rounded_already = inputs.iter().any(|input| input.origin == Origin::Activations);
+    let is_rounded_already = inputs.iter().any(|input| input.origin == ValueOrigin::Activations);
     is_transform(node, inputs) || (is_demanded(node, &demands.exact) && !is_rounded_already)
 }
 
@@ -195,10 +195,10 @@ fn choose_for_product<'a>(
     let [left, right, ..] = operands else { return Arithmetic::Single };
     // Two activations give attention's scores or the like, which may overflow.
     let has_weight = left.constant.is_some() || right.constant.is_some();
-    let is_of_integers = left.origin.max(right.origin) <= Origin::Integers;
+    let is_of_integers = left.origin.max(right.origin) <= ValueOrigin::Integers;
     let has_unfit_constant = operands
         .iter()
-        .any(|operand| operand.origin == Origin::Constants && operand.constant.is_none());
+        .any(|operand| operand.origin == ValueOrigin::Constants && operand.constant.is_none());
     if !has_weight || is_of_integers || has_unfit_constant {
         return Arithmetic::Single;
     }
@@ -206,7 +206,7 @@ fn choose_for_product<'a>(
     let fits = product_fits && operands.iter().all(|operand| operand.magnitude.fits_half());
     // The second layer of an FFN, or attention's output projection. These write a transformer's
     // massive activations into its residual stream, and in T5 they pass 65,504.
-    let ends_block = left.origin == Origin::Activations
+    let ends_block = left.origin == ValueOrigin::Activations
         && left.magnitude.degree > 0.0
         && is_demanded(node, &demands.single);
     if (ends_block || !fits) && right.constant.is_some() && can_scale(node, scope, opset) {
@@ -229,7 +229,7 @@ pub fn may_store_in_half(
     let is_weight = (has_learned_weights(node) && input.is_matrix_of(0))
         || (has_tables(node) && input.is_matrix_of(SMALLEST_TABLE));
     is_weight
-        && input.origin == Origin::Constants
+        && input.origin == ValueOrigin::Constants
         && !demands.exact.contains(node.inputs[index].as_str())
         && !is_exact(node, inputs, demands)
 }

@@ -48,7 +48,7 @@ pub fn add_to(
         let base = hub_cache::repository_of(&checkpoint.path).unwrap_or_else(name);
         card = adapter_card.merged_into(card, base);
     }
-    let has_token = |token: &&str| vocabulary.tokens.iter().any(|token| token.text == token);
+    let has_token = |text: &&str| vocabulary.tokens.iter().any(|token| token.text == *text);
     let can_be_phi3 = metadata.architecture() == "phi3" && PHI3_TOKENS.iter().all(has_token);
 
     metadata.set("general.type", Value::text("model"));
