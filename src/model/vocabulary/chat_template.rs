@@ -88,7 +88,10 @@ fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, TemplateInF
         let Some(file) = folder.path_of(name) else { continue };
         let listed = listed_in(&settings["chat_template"]);
         for (name, source) in listed.map_err(|problem| Error::input(&file, problem))? {
-            found.insert(name.to_string(), TemplateInFile { source: source.into(), file: file.clone() });
+            found.insert(
+                name.to_string(),
+                TemplateInFile { source: source.into(), file: file.clone() },
+            );
         }
     }
     if let Some(file) = folder.find("chat_template.jinja")? {
