@@ -186,7 +186,7 @@ enum BackendName {
 pub struct Positionals {
     pub input: PathBuf,
     pub output: Option<PathBuf>,
-    /// `output` is a folder that receives the models, even checkpoints, which are folders too.
+    /// `output` is the parent folder of the models, even where a model is a folder itself.
     pub is_parent: bool,
     pub type_name: String,
     pub threads: Option<usize>,

@@ -88,8 +88,9 @@ fn markdown(models: &[Compared]) -> Vec<String> {
     let (columns, mut rows) = ranking(models);
     for (([name, ..], model), own) in rows.iter_mut().zip(models).zip(labels(models)) {
         // A name stays text.
-        let escape =
-            |it: char| if r"\`*_[]<>|&~$".contains(it) { format!("\\{it}") } else { it.into() };
+        let escape = |letter: char| {
+            if r"\`*_[]<>|&~$".contains(letter) { format!("\\{letter}") } else { letter.into() }
+        };
         *name = own.chars().map(escape).collect();
         // The warnings do not go along to the card.
         if let skipped @ 1.. = model.comparison.skipped.len() {

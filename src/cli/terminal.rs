@@ -70,8 +70,9 @@ fn is_unprintable(character: char) -> bool {
 }
 
 pub fn printable(text: &str) -> String {
-    let escape =
-        |it: char| if is_unprintable(it) { it.escape_default().to_string() } else { it.into() };
+    let escape = |letter: char| {
+        if is_unprintable(letter) { letter.escape_default().to_string() } else { letter.into() }
+    };
     text.chars().map(escape).collect()
 }
 

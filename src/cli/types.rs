@@ -53,9 +53,9 @@ pub fn run(word: Option<&str>, common: &Common) -> Result<(), Failure> {
     }
 
     let mut paragraphs = Vec::new();
-    for section in SECTIONS.iter().filter(|section| types.iter().any(|it| section.holds(it))) {
+    for section in SECTIONS.iter().filter(|section| types.iter().any(|info| section.holds(info))) {
         paragraphs.push(wrap(section.title, WIDTH));
-        paragraphs.push(list(types.iter().filter(|it| section.holds(it))));
+        paragraphs.push(list(types.iter().filter(|info| section.holds(info))));
         paragraphs.extend(name.is_none().then(|| wrap(section.advice, WIDTH)));
     }
     let refused = types.iter().filter(|info| info.containers.is_empty());

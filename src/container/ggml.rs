@@ -95,7 +95,7 @@ impl Ggml {
 
     /// A number of the header, or 0 if this family's has no such field.
     pub fn field(&self, name: &str) -> usize {
-        self.header.iter().find(|it| it.0 == name).map_or(0, |it| it.1 as usize)
+        self.header.iter().find(|&&(own, _)| own == name).map_or(0, |&(_, value)| value as usize)
     }
 }
 
@@ -105,13 +105,16 @@ fn parse(file: &Arc<Source>, magic: &'static str) -> Result<Ggml, Fault> {
         Dialect::NAMES
     );
     // Scores came with ggmf, but ipex-llm's GPT-NeoX has that magic and no scores.
-    for (dialect, has_scores) in Dialect::ALL.into_iter().flat_map(|it| [(it, true), (it, false)]) {
+    for (dialect, has_scores) in
+        Dialect::ALL.into_iter().flat_map(|dialect| [(dialect, true), (dialect, false)])
+    {
         match read_head(file, magic, dialect, has_scores) {
             Ok(Some((model, end))) => {
                 return Ok(Ggml { tensors: read_tensors(file, end, magic == "ggjt")?, ..model });
             }
             Ok(None) => {}
-            // A wrong layout soon meets an absurd length, so one that gets this far is right.
+            // A wrong dialect soon meets an absurd length and gives None. So this one is right, and
+            // the file is damaged.
             Err(cause) => problem = cause,
         }
     }
@@ -151,7 +154,8 @@ fn read_head(
         }
     }
     let end = cursor.position();
-    let fits = read_info(&mut cursor)?.is_some_and(|it| it.name.starts_with(dialect.first_name()));
+    let fits =
+        read_info(&mut cursor)?.is_some_and(|info| info.name.starts_with(dialect.first_name()));
     let file = file.clone();
     Ok(fits.then(|| (Ggml { file, magic, dialect, header, tokens, scores, tensors: vec![] }, end)))
 }
@@ -195,14 +199,16 @@ fn read_tensors(
         } else if names.len() > MOST_TENSORS {
             return Err(format!("it has more than the limit of {MOST_TENSORS} tensors").into());
         }
-        // One number meant several layouts of blocks over time, and others again in ipex-llm.
+        // Quantized types are refused: a type's number has meant several block layouts over time,
+        // and others again in ipex-llm.
         let format = *[Format::F32, Format::F16].get(type_id as usize).ok_or_else(|| {
             let advice = "start from the 16- or 32-bit file, or from the original weights";
             let what = format!("is already quantized, as type {type_id} from before GGUF");
             Fault::of_tensor(&name, format!("{what}; {advice}"))
         })?;
         let start = cursor.position().next_multiple_of(if is_aligned { GGJT_ALIGNMENT } else { 1 });
-        let len = shape.iter().fold(format.bytes_for(1), |len, &it| len.saturating_mul(it));
+        let len =
+            shape.iter().fold(format.bytes_for(1), |len, &dimension| len.saturating_mul(dimension));
         let end = start.saturating_add(len);
         cursor.take(end - cursor.position()).map_err(|_| {
             let size =

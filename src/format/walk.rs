@@ -27,15 +27,17 @@ impl Walk {
         let mut walk = Self { shared: Vec::new(), runs: Vec::new(), fours: Vec::new() };
         for slot in (0..=u8::MAX).filter(|slot| !halves.lows.contains(slot)) {
             let Some(four) = most_shared(&runs) else { break };
-            for run in runs.iter_mut().filter(|run| four.iter().all(|it| run.contains(it))) {
-                run.retain(|it| !four.contains(it));
+            for run in runs.iter_mut().filter(|run| four.iter().all(|member| run.contains(member)))
+            {
+                run.retain(|member| !four.contains(member));
                 run.push(slot);
             }
             walk.shared.push((slot, four));
         }
         for (&(high, _), run) in halves.runs.iter().zip(runs) {
             // A slot that is taken twice changes no minimum.
-            let mut fours = run.chunks(4).map(|it| std::array::from_fn(|i| it[i % it.len()]));
+            let mut fours =
+                run.chunks(4).map(|slots| std::array::from_fn(|i| slots[i % slots.len()]));
             walk.runs.extend(fours.next().map(|first| (high, first, fours.len() as u8)));
             walk.fours.extend(fours);
         }
@@ -56,7 +58,7 @@ fn most_shared(runs: &[Vec<u8>]) -> Option<[u8; 4]> {
         for i in 1..4 {
             let others = slots.iter().filter(|slot| !four[..i].contains(slot));
             four[i] =
-                *others.max_by_key(|&&it| (common & holders[usize::from(it)]).count_ones())?;
+                *others.max_by_key(|&&slot| (common & holders[usize::from(slot)]).count_ones())?;
             common &= holders[usize::from(four[i])];
         }
         Some((common.count_ones(), four))

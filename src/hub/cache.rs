@@ -89,13 +89,14 @@ impl Cache {
         }
     }
 
-    /// Python would take a listing without all sizes and hashes for a damaged one.
+    /// A listing that lacks sizes or hashes gets a name of its own, or `huggingface_hub` would take
+    /// it for a damaged one.
     fn listing_path(&self, commit: &str, is_tree: bool) -> PathBuf {
         let extension = if is_tree { "json" } else { "requant.json" };
         self.folder.join("trees").join(commit).with_extension(extension)
     }
 
-    /// No other program sees the file half written.
+    /// Writes a file atomically, so that no other program sees it half written.
     fn replace(&self, path: &Path, bytes: &[u8]) -> io::Result<()> {
         fs::create_dir_all(folder_of(path))?;
         let scratch = self.folder.join(format!("{:016x}.tmp", fastrand::u64(..)));
@@ -162,7 +163,7 @@ impl Cache {
         let _ = fs::remove_file(&link);
         let depth = folder_of(&link).iter().count() - self.folder.iter().count();
         let target = PathBuf::from_iter(vec![".."; depth]).join("blobs").join(&file.etag);
-        // Where there are no links, the snapshot holds the file itself.
+        // On a file system without symlinks, the snapshot holds the file itself.
         let result = symlink(&target, &link).or_else(|_| disk::rename(&self.blob(file), &link));
         result.map_err(Error::write(&link))
     }
@@ -193,7 +194,7 @@ fn open_lock(path: &Path) -> io::Result<File> {
     fs::create_dir_all(folder_of(path))?;
     // Another user's lock can be taken without the right to write it.
     let file = File::create(path).or_else(|error| File::open(path).map_err(|_| error))?;
-    // As Python does whatever the umask, so that a group can share the cache.
+    // `huggingface_hub` sets this mode whatever the umask, so that a group can share the cache.
     #[cfg(unix)]
     let _ = file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o664));
     Ok(file)

@@ -111,7 +111,8 @@ impl Client {
         self.follow(&Method::GET, url, range)
     }
 
-    /// Stops at a redirect that describes the file, as the hub's to its storage hosts do.
+    /// A HEAD request. It stops at a redirect whose headers describe the file, as the hub's
+    /// redirects to its storage hosts do.
     pub fn head(&self, url: &str) -> Result<HubAnswer, HubFault> {
         self.follow(&Method::HEAD, url, None)
     }
@@ -134,7 +135,7 @@ impl Client {
             }
             let location = header(&response, "location").ok_or(HubFault::Answer("Location"))?;
             url = address::join(&url, location);
-            // Only a connection whose answer has been read is used again.
+            // The body is read to its end, or the connection could not be used again.
             let mut body = response.body_mut().with_config().limit(LONGEST_REDIRECT_BODY).reader();
             let _ = io::copy(&mut body, &mut io::sink());
         }
@@ -211,7 +212,7 @@ impl Client {
                 "it needs a token, and to yours {rejection}, so renew it with `hf auth login` or \
                  in HF_TOKEN"
             ),
-            // To strangers, the hub says 401 of a missing repository too.
+            // Without a token, the hub answers 401 for a missing repository too.
             _ if is_denied && self.environment.token.is_none() => {
                 "check the name, and for a gated or private model set HF_TOKEN or run \
                  `hf auth login`"

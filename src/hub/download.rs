@@ -176,7 +176,8 @@ impl Download {
         Ok(())
     }
 
-    /// The path in the repository of what `file`, an index or a graph, calls `name`.
+    /// Resolves `name`, as the index or the ONNX graph `file` spells it, to a path in the
+    /// repository.
     fn beside(&self, file: &str, name: &str, what: &str) -> Result<String> {
         let folder = &file[..file.rfind('/').map_or(0, |slash| slash + 1)];
         let path = format!("{folder}{}", name.trim_start_matches("./"));
@@ -238,7 +239,7 @@ impl Download {
         on_progress: impl Fn(Progress) -> ControlFlow<()> + Sync,
     ) -> Result<PathBuf> {
         self.fetch_all(&on_progress)?;
-        // Until now the revision has meant the last copy that is whole.
+        // Only now does the ref move, so that it always names a snapshot that is complete.
         self.cache.set_commit_of(&self.client.repository.revision, &self.commit)?;
         Ok(self.path())
     }
@@ -260,7 +261,8 @@ impl Download {
         let result = Transfer { client, cache, commit }.fetch(&missing, on_progress);
         let mut listing = lock(&self.listing);
         if result.is_err() && !listing.is_tree {
-            // What a failing mirror said of these files may be wrong too, so the next run asks again.
+            // A mirror that fails may also have given wrong sizes or hashes. They are forgotten, so
+            // the next run asks again.
             for file in missing.iter().filter(|file| !cache.has(commit, file)) {
                 listing.files.insert(file.name.clone(), ListedFile::default());
             }
@@ -304,7 +306,7 @@ impl Download {
         self.fetch_missing(&self.side_files, &on_progress)?;
         let scratch = self.cache.scratch();
         let folder = Temporary::folder(scratch.clone(), false).map_err(Error::write(&scratch))?;
-        // A model takes its name from its place in a cache.
+        // The preview has a cache's folder layout, because a model takes its name from that.
         let snapshot = self.cache.below(&scratch).snapshot(&self.commit);
         for file in &self.side_files {
             let copy = snapshot.join(&file.name);
@@ -382,7 +384,7 @@ impl Download {
     }
 }
 
-/// Lets the callback end a wait during which no bytes are counted.
+/// Polls the progress callback, so that it can cancel a wait in which no bytes arrive.
 fn cancel_by(on_progress: OnProgress<'_>) -> impl Fn() -> Result<()> + Sync {
     move || {
         let flow = on_progress(Progress { done: 0, total: 0, stage: Stage::Downloading });

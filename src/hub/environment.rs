@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 
 pub const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const DEFAULT_TIMEOUT_SECONDS: u32 = 30;
-/// Two of the windows in which the hub counts requests.
+/// Twice the hub's rate-limit window.
 const DEFAULT_PATIENCE_SECONDS: u32 = 600;
 
 pub struct Environment {

@@ -19,7 +19,7 @@ pub enum HubFault {
     OtherContent,
     #[error("the bytes do not match their {0}")]
     Damaged(&'static str),
-    /// Not the server's doing.
+    /// A failure on this machine, such as a full disk.
     #[error(transparent)]
     Local(#[from] Error),
 }

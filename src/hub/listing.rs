@@ -47,12 +47,12 @@ pub struct ListedFile {
     lfs_size: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     xet_hash: Option<String>,
-    /// Where the server gives no hash.
+    /// The file's HTTP ETag, if the server gives no hash.
     #[serde(skip_serializing_if = "Option::is_none")]
     etag: Option<String>,
 }
 
-/// What a revision means now.
+/// The commit that a branch or a tag now points at.
 #[derive(Deserialize)]
 pub struct Revision {
     #[serde(rename = "sha")]
@@ -107,7 +107,8 @@ impl Listing {
             (Err(fault @ HubFault::Local(_)), _) | (Err(fault), None) => return Err(fault),
             (_, siblings) => siblings.unwrap_or_default(),
         };
-        // With `blobs`, the hub adds sizes and hashes, which a proxy that follows redirects hides.
+        // With `blobs`, the hub adds sizes and hashes. HEAD requests would not show those behind a
+        // proxy that follows redirects.
         let url = client.api_url(&format!("revision/{}?blobs=true", revision.commit));
         let detailed = client.get(&url, None).and_then(|mut answer| json::<Revision>(&mut answer));
         Ok(Self::of(detailed.ok().and_then(|revision| revision.siblings).unwrap_or(siblings)))
@@ -142,7 +143,7 @@ impl Listing {
         }
     }
 
-    /// Without those that are hidden or could lead out of a folder.
+    /// The files' names, without those that are hidden or could lead out of a folder.
     pub fn names(&self) -> BTreeSet<&str> {
         self.files.keys().map(String::as_str).filter(|name| is_safe_path(name)).collect()
     }
@@ -217,7 +218,8 @@ fn tree(
     Err(HubFault::Answer("list of files"))
 }
 
-/// Only the query is taken, because mirrors pass on links to the hub that they stand in for.
+/// Takes only the query of the `Link` header's URL, since a mirror may pass on links that point at
+/// the hub itself.
 fn query_of_next_page(links: &str) -> Option<String> {
     let is_next = |link: &&str| link.contains("rel=\"next\"") || link.contains("rel=next");
     let (url, _) = links.split('<').find(is_next)?.split_once('>')?;

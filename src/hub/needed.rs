@@ -95,7 +95,7 @@ fn gguf_shards(path: &str) -> Option<Vec<String>> {
 struct RemoteFolder<'a> {
     /// Empty, or with a final slash.
     prefix: String,
-    /// Of all files below it, without the prefix.
+    /// The names of all files below it, without the prefix.
     names: BTreeSet<&'a str>,
 }
 
@@ -136,7 +136,8 @@ impl<'a> RemoteFolder<'a> {
         Ok(Needed { side_files, weights: vec![self.path(ADAPTER_WEIGHTS)], index: None })
     }
 
-    /// With the set of weights that `checkpoint::open_folder` would take.
+    /// A checkpoint's files, with the same choice among several sets of weights as opening the
+    /// folder makes.
     fn checkpoint(&self, id: &str) -> Result<Needed, Problem> {
         // Mistral's `consolidated` files are the same weights under other names.
         let is_candidate = |name: &str| {

@@ -59,12 +59,14 @@ impl Partial {
             hashed: 0,
             recorded_at: Instant::now(),
         };
-        // An old record may claim bytes that the file does not have.
+        // Rewritten at once, since an earlier run's record may claim bytes that the file does not
+        // have.
         partial.record();
         Ok(partial)
     }
 
-    /// Returns how many of the bytes are new. The others may have been hashed, so they stay.
+    /// Returns how many of the bytes are new. Bytes that the file already has are not rewritten,
+    /// since they may have been hashed.
     pub fn write(&mut self, offset: u64, bytes: &[u8]) -> io::Result<u64> {
         let mut new = 0;
         while let Some(gap) = self.present.first_gap(&(offset..offset + bytes.len() as u64)) {
@@ -85,7 +87,8 @@ impl Partial {
         Ok(new)
     }
 
-    /// Reads back bytes that came before their turn. They are mostly still in the page cache.
+    /// Hashes bytes that arrived out of order, by reading them back. They are mostly still in the
+    /// page cache.
     fn hash_backlog(&mut self, range: Range<u64>) -> io::Result<()> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
         disk::read_exact_at(&self.file, range.start, &mut bytes)?;
@@ -105,7 +108,7 @@ impl Partial {
         self.present.prefix_len() == self.len
     }
 
-    /// For a whole file.
+    /// Whether the file, which has to be complete, has this hash.
     pub fn has_hash(&mut self, hex: &str) -> io::Result<bool> {
         while self.hashed < self.len {
             self.hash_backlog(self.hashed..self.len.min(self.hashed + BACKLOG_STEP))?;

@@ -24,7 +24,7 @@ pub type Cancel<'a> = &'a (dyn Fn() -> Result<()> + Sync);
 
 #[derive(Clone, Copy)]
 pub enum Wait {
-    /// There is another way to go on.
+    /// Retries only a few times, because the caller has a fallback.
     Briefly,
     /// The hub has not answered yet, so a wrong setting is as likely as an outage.
     ForContact,

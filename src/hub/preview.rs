@@ -20,7 +20,7 @@ use crate::io::{Source, Temporary, disk};
 /// A plan may read norms, shapes and quantization states. A matrix is larger.
 const LARGEST_FILLED_TENSOR: usize = 128 << 10;
 const MOST_FILLED_TENSORS: usize = 1024;
-/// What comes next is often needed too.
+/// Reads are rounded up to this, since the bytes that follow are often needed too.
 const SMALLEST_READ: u64 = 4 << 10;
 
 /// A model on the hub with its configs and headers, but without its weights.
@@ -99,7 +99,7 @@ impl HollowFile {
     /// Returns the paths of its external data.
     pub fn fill_header(&self, cancel: Cancel) -> Result<BTreeSet<String>, Unread> {
         let mapped = Source::open(&self.path).map_err(Unread::Failed)?;
-        // The start of the run of bytes that has been needed without a gap, and the end of that run.
+        // The latest stretch of bytes that the parser has asked for without a gap.
         let mut run = 0..0;
         headers::fill_header(&mapped, &mut |range| {
             let range = range.start as u64..range.end as u64;
@@ -118,7 +118,8 @@ impl HollowFile {
         let mut present = lock(&self.present);
         while let Some(gap) = present.first_gap(&range) {
             let wanted = gap.start..gap.end.max(gap.start + least).min(self.remote.len);
-            // Where there are no ranges, the start of the file can still be read before hanging up.
+            // If the server does not support range requests, the file's start can still be read
+            // before hanging up.
             let is_at_start = gap.start == present.prefix_len();
             if self.has_no_ranges.load(Relaxed) && !is_at_start {
                 return Err(Unread::AmongWeights);

@@ -35,7 +35,8 @@ pub struct RangeReader {
 /// An answer whose bytes have not been read. Dropping it hangs up.
 pub struct OpenResponse {
     answer: HubAnswer,
-    /// All of the file, if the server knows no ranges.
+    /// The bytes that the body holds: the whole file, if the server does not support range
+    /// requests.
     pub range: Range<u64>,
 }
 

@@ -55,7 +55,7 @@ impl Repository {
 
 /// Whether `path` stays inside any folder that it is joined to, on every system, and is not hidden.
 pub fn is_safe_path(path: &str) -> bool {
-    let is_odd = |it: char| it.is_control() || matches!(it, '\\' | ':');
+    let is_odd = |letter: char| letter.is_control() || matches!(letter, '\\' | ':');
     path.split('/').all(|part| !part.is_empty() && !part.starts_with('.') && !part.contains(is_odd))
 }
 

@@ -18,7 +18,8 @@ use crate::error::{Error, Result, lock};
 use crate::progress::{Meter, OnProgress, Stage};
 
 const SMALLEST_PIECE: u64 = 1 << 20;
-/// What arrives ahead of the hash should still be in the page cache when its turn comes.
+/// A file is hashed in order. Pieces that arrive early should still be in the page cache when their
+/// turn comes.
 const LARGEST_PIECE: u64 = 32 << 20;
 /// So that all connections end at about the same time.
 const PIECES_PER_CONNECTION: u64 = 4;
@@ -30,12 +31,12 @@ pub struct Transfer<'a> {
     pub commit: &'a str,
 }
 
-/// A file on its way.
+/// A file that is being downloaded.
 struct Incoming<'a> {
     file: &'a RemoteFile,
     reader: RangeReader,
     state: Mutex<PieceState>,
-    /// The server knows no ranges, so one connection brings all of the file.
+    /// The server does not support range requests, so one connection brings all of the file.
     is_streamed: AtomicBool,
 }
 
@@ -122,7 +123,8 @@ impl Transfer<'_> {
                     Ok(cancel()?)
                 });
                 match copied {
-                    // A file may take any number of connections, as long as it grows.
+                    // A dropped connection is retried any number of times, as long as the file
+                    // keeps growing.
                     Err(fault) if fault.may_pass() && has_grown => Ok(()),
                     copied => copied,
                 }

@@ -53,7 +53,7 @@ fn plain_fsync(file: &File) -> io::Result<()> {
 }
 
 fn is_unsupported(error: &io::Error) -> bool {
-    // Only on Linux are the first two the same number.
+    // The codes for "not supported". ENOTSUP and EOPNOTSUPP are the same number only on Linux.
     #[cfg(unix)]
     const CODES: &[i32] =
         &[libc::ENOTSUP, libc::EOPNOTSUPP, libc::EINVAL, libc::ENOSYS, libc::ENOTTY];

@@ -29,7 +29,7 @@ impl StagedFolder {
     pub fn create(named: &Path, files: &[OutputFile], resumes: bool) -> io::Result<Self> {
         let path = target::resolve(named)?;
         let [partial, previous, lock] =
-            ["partial", "previous", "lock"].map(|it| hidden_sibling(&path, it));
+            ["partial", "previous", "lock"].map(|suffix| hidden_sibling(&path, suffix));
         let lock = Temporary::file(lock, false)?;
         // A run that was killed during its commit leaves the earlier output as `.<name>.previous`.
         // Put that back, or delete it if the new one got its name.

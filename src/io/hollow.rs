@@ -18,7 +18,8 @@ pub trait Hollow: Send + Sync {
     fn note_read(&self, range: Range<usize>);
 }
 
-/// Readers open a model's files by their paths, so that is how they find these.
+/// The files of all live previews. A reader opens a model's file by its path, and looks that up
+/// here.
 static REGISTERED: Mutex<Vec<Weak<dyn Hollow>>> = Mutex::new(Vec::new());
 
 fn registered() -> MutexGuard<'static, Vec<Weak<dyn Hollow>>> {

@@ -24,7 +24,7 @@ pub struct Manifest {
     files: BTreeSet<String>,
     /// The XXH3 of each file but the weights, to tell whether the user has changed it. Optional.
     hashes: Option<BTreeMap<String, String>>,
-    /// A fingerprint of the model that the folder was made from. Optional.
+    /// A fingerprint of the model that the folder was made from. A manifest need not have one.
     source: Option<String>,
 }
 

@@ -65,7 +65,7 @@ fn is_absolute(path: &[u8]) -> bool {
     }
 }
 
-/// For a text that need not be a path. It has to be one line, and to name a folder and something in it.
+/// Whether free text is an absolute path: one line, which names a folder and something in it.
 pub fn looks_like_absolute_path(text: &str) -> bool {
     let mut names = text.split(['/', '\\']).filter(|name| name.contains(char::is_alphanumeric));
     is_absolute(text.as_bytes()) && !text.contains('\n') && names.nth(1).is_some()

@@ -11,7 +11,7 @@ pub struct OutputFile {
     /// Limits the mode to 0640.
     #[cfg_attr(not(unix), expect(dead_code, reason = "only Unix has modes"))]
     pub is_private: bool,
-    /// None for a model.
+    /// What it may overwrite. None for a model, which may overwrite any file.
     pub kind: Option<OutputKind>,
     /// A fingerprint of the model that it is made from, which the manifest of its folder keeps.
     pub source: Option<u64>,

@@ -25,7 +25,8 @@ impl Outputs<'_> {
     pub fn check(&self) -> Result<()> {
         let is_loose =
             |file: &&OutputFile| !self.folders.iter().any(|folder| file.path.starts_with(folder));
-        let files = self.files.iter().filter(is_loose).map(|it| (&it.path, self.check_file(it)));
+        let files =
+            self.files.iter().filter(is_loose).map(|file| (&file.path, self.check_file(file)));
         let folders = self.folders.iter().map(|path| (path, self.check_folder(path)));
         let mut writers = HashMap::new();
         for (named, resolved) in folders.chain(files) {
@@ -43,9 +44,10 @@ impl Outputs<'_> {
             return Ok(target::stream_name(path));
         }
         let path = target::resolve(path)?;
-        let siblings = ["partial", "previous", "resume"].map(|it| hidden_sibling(&path, it));
+        let siblings =
+            ["partial", "previous", "resume"].map(|suffix| hidden_sibling(&path, suffix));
         siblings.iter().try_for_each(|sibling| self.check_is_no_input(sibling))?;
-        if siblings.iter().chain([&path]).any(|it| it.exists() && !it.is_file()) {
+        if siblings.iter().chain([&path]).any(|path| path.exists() && !path.is_file()) {
             return Err(io::Error::other("it exists and is not a regular file"));
         }
         let has_content = path.metadata().is_ok_and(|file| file.len() > 0);
@@ -59,7 +61,8 @@ impl Outputs<'_> {
 
     fn check_is_no_input(&self, path: &Path) -> io::Result<()> {
         // Only regular files are compared, since opening a pipe would block.
-        let is_same = |it: &&PathBuf| it.is_file() && is_same_file(it, path).unwrap_or(false);
+        let is_same =
+            |input: &&PathBuf| input.is_file() && is_same_file(input, path).unwrap_or(false);
         match path.is_file().then(|| self.inputs.iter().find(is_same)).flatten() {
             Some(input) => Err(io::Error::other(format!(
                 "it is the input {}; choose another name",
@@ -71,7 +74,8 @@ impl Outputs<'_> {
 
     fn check_folder(&self, named: &Path) -> io::Result<PathBuf> {
         let path = target::resolve(named)?;
-        let [partial, previous] = ["partial", "previous"].map(|it| hidden_sibling(&path, it));
+        let [partial, previous] =
+            ["partial", "previous"].map(|suffix| hidden_sibling(&path, suffix));
         let is_inside = |input: &&PathBuf| {
             let input = input.canonicalize().unwrap_or_default();
             [&path, &partial, &previous].iter().any(|folder| input.starts_with(folder))

@@ -232,7 +232,8 @@ impl Span {
         &self.source[self.range.clone()]
     }
 
-    /// Comes before any read of a part of it.
+    /// In a preview, fetches these bytes if they are few. It has to be called before any of them is
+    /// read.
     pub fn fill_if_hollow(&self) {
         if let Some(hollow) = &self.source.hollow {
             hollow.fill_if_small(self.range.clone());

@@ -82,8 +82,9 @@ impl StagedFile {
             // Failing to remove it is harmless, as its records are checked before they count.
             let _ = fs::remove_file(&journal);
         }
-        let journal = fingerprint.map(|it| Journal::open(journal, it)).transpose()?;
-        let intact = journal.as_ref().map(|it| it.intact_ranges(&file)).transpose()?;
+        let journal =
+            fingerprint.map(|fingerprint| Journal::open(journal, fingerprint)).transpose()?;
+        let intact = journal.as_ref().map(|journal| journal.intact_ranges(&file)).transpose()?;
         let intact = intact.unwrap_or_default();
         if intact.is_empty() && file.metadata()?.len() > 0 {
             // Unlink a killed run's leftover instead of truncating it: it may be a hard link.
@@ -161,7 +162,8 @@ impl StagedFile {
                 *needed += staged.len.saturating_sub(512 * metadata.blocks());
                 // A file system that reports no size at all is assumed to have room.
                 let disk = rustix::fs::fstatvfs(file).ok().filter(|disk| disk.f_blocks > 0);
-                let free = disk.map_or(u64::MAX, |it| it.f_bavail.saturating_mul(it.f_frsize));
+                let free =
+                    disk.map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
                 if free >= *needed {
                     return Ok(());
                 }
@@ -180,8 +182,9 @@ impl StagedFile {
 
     /// Whether an earlier run has written all of these bytes.
     pub fn has(&self, range: Range<u64>) -> bool {
-        let candidate = self.intact.get(self.intact.partition_point(|it| it.end < range.end));
-        self.is_finished || candidate.is_some_and(|it| it.start <= range.start)
+        let candidate =
+            self.intact.get(self.intact.partition_point(|intact| intact.end < range.end));
+        self.is_finished || candidate.is_some_and(|intact| intact.start <= range.start)
     }
 
     /// Bytes that it [has](Self::has).
@@ -207,7 +210,7 @@ impl StagedFile {
         if self.is_finished {
             self.len
         } else {
-            self.intact.iter().map(|it| it.end - it.start).sum()
+            self.intact.iter().map(|range| range.end - range.start).sum()
         }
     }
 

@@ -52,7 +52,8 @@ impl<'a> Staging<'a> {
 
     /// The outputs whose saved progress had another fingerprint, and was discarded.
     pub fn started_over(&self) -> BTreeSet<&'a PathBuf> {
-        let stale = self.outputs.files.iter().zip(&self.files).filter(|it| it.1.was_stale());
+        let stale =
+            self.outputs.files.iter().zip(&self.files).filter(|(_, staged)| staged.was_stale());
         stale.map(|(file, _)| self.folder_around(file).unwrap_or(&file.path)).collect()
     }
 

@@ -110,7 +110,7 @@ impl Readers {
         subtracted: Option<&'a OnnxTensor>,
     ) -> Option<()> {
         let constant = |index| scope.constant(node.input(index)?);
-        // By their places among the node's inputs.
+        // The arguments are indices into the node's inputs.
         let parts = |codes, scales, zero_points| {
             Some(QuantizedParts {
                 codes: constant(codes)?,

@@ -13,7 +13,7 @@ pub struct Coded {
     pub size: [usize; 2],
     pub codes: CodedField,
     pub zero_points: Option<CodedField>,
-    /// Starting from 1, each of these steps works on the scale.
+    /// The scale starts as 1, and each step multiplies it by, divides it by or adds one field.
     pub scale: Vec<(DecodeStep, CodedField)>,
     /// What the model's runtime rounds each weight to.
     pub precision: Precision,
@@ -26,20 +26,21 @@ pub enum DecodeStep {
     Add,
 }
 
-/// A number for each weight, where neighbours may share one.
+/// The codes, the scales or the zero points: one number for each weight, which its neighbours may
+/// share.
 #[derive(PartialEq)]
 pub struct CodedField {
     pub bytes: Span,
     pub element: Element,
     /// How many rows and columns share an element.
     pub shared: [usize; 2],
-    /// How far apart the elements are along each.
+    /// The distance between the elements of two groups of rows, and of two groups of columns.
     pub strides: [usize; 2],
-    /// How many places in a row share an element, where that may run on into the next row.
+    /// How many consecutive weights share an element, in blocks that may run on into the next row.
     pub run: usize,
-    /// How many consecutive rows take turns, element by element.
+    /// How many consecutive rows are packed together, one element of each in turn.
     pub interleaved_rows: usize,
-    /// For each row, the row of elements that it takes, if that follows no rule.
+    /// GPTQ's `g_idx`: the group of each row, where groups are not runs of neighbouring rows.
     pub row_groups: Option<Arc<[usize]>>,
     /// The same for each column.
     pub column_groups: Option<Arc<[usize]>>,
@@ -50,7 +51,7 @@ pub enum Element {
     Float(Precision),
     /// An index into 2ⁿ levels, in a stream of bits that starts with the low ones.
     Level(Vec<f32>),
-    /// A nibble, where the high one comes first.
+    /// A 4-bit index into these levels. The high nibble of a byte comes first, as in bitsandbytes.
     HighFirst([f32; 16]),
 }
 
@@ -73,7 +74,7 @@ impl Element {
         }
     }
 
-    /// Steps each of `values` by an element, from `first` on and `stride` apart.
+    /// Applies the step to each of `values`, with the elements from `first` on, `stride` apart.
     fn apply(
         &self,
         bytes: &[u8],
@@ -138,7 +139,7 @@ impl CodedField {
     }
 
     fn covers(&self, [rows, columns]: [usize; 2]) -> Option<bool> {
-        // Lengths below this cannot overflow a place.
+        // Lengths are bounded, so that an element's index cannot overflow.
         let last = |len: usize| len.checked_sub(1).filter(|_| self.strides[0].max(len) < 1 << 30);
         let furthest = |groups: &Option<Arc<[usize]>>, len: usize| match groups {
             Some(groups) if groups.len() != len || groups.iter().any(|&it| it >= 1 << 30) => None,
@@ -226,7 +227,7 @@ impl Coded {
     }
 }
 
-/// The tensors say how they are coded, so their places tell one matrix from another.
+/// Hashes only where the tensors are in their files, since that settles how they are coded.
 impl Hash for Coded {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.fields().for_each(|field| field.bytes.hash(state));

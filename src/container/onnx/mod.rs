@@ -138,7 +138,8 @@ impl OnnxModel {
             let is_inside = |node: &Node| node.subgraphs().any(|graph| is_in(&graph.nodes, op));
             nodes.iter().any(|node| node.op == op || is_inside(node))
         }
-        is_in(&self.graph.nodes, op) || self.functions.iter().any(|it| is_in(&it.nodes, op))
+        is_in(&self.graph.nodes, op)
+            || self.functions.iter().any(|function| is_in(&function.nodes, op))
     }
 
     pub fn with_graph(&self, graph: Graph) -> Self {
@@ -219,7 +220,7 @@ impl Node {
     }
 
     fn with(mut self, name: &str, value: AttributeValue) -> Self {
-        self.attributes.retain(|it| it.name != name);
+        self.attributes.retain(|attribute| attribute.name != name);
         self.attributes.push(Attribute { name: name.into(), value });
         self
     }
@@ -252,24 +253,26 @@ impl Node {
 
     pub fn float(&self, name: &str) -> Option<f32> {
         self.attribute(name)
-            .map(|attribute| attribute.fields().and_then(|it| it.float).unwrap_or(0.0))
+            .map(|attribute| attribute.fields().and_then(|fields| fields.float).unwrap_or(0.0))
     }
 
     pub fn ints(&self, name: &str) -> Option<&[i64]> {
-        self.attribute(name).map(|attribute| attribute.fields().map_or(&[][..], |it| &it.ints))
+        self.attribute(name)
+            .map(|attribute| attribute.fields().map_or(&[][..], |fields| &fields.ints))
     }
 
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
         let fields = self.attributes.iter().filter_map(Attribute::fields);
-        fields.flat_map(|it| it.graph.as_deref().into_iter().chain(&it.graphs))
+        fields.flat_map(|fields| fields.graph.as_deref().into_iter().chain(&fields.graphs))
     }
 
     pub fn subgraphs_mut(&mut self) -> impl Iterator<Item = &mut Graph> {
-        let fields = self.attributes.iter_mut().filter_map(|it| match &mut it.value {
-            AttributeValue::Int(_) => None,
-            AttributeValue::Other(fields) => Some(&mut **fields),
-        });
-        fields.flat_map(|it| it.graph.as_deref_mut().into_iter().chain(&mut it.graphs))
+        let fields =
+            self.attributes.iter_mut().filter_map(|attribute| match &mut attribute.value {
+                AttributeValue::Int(_) => None,
+                AttributeValue::Other(fields) => Some(&mut **fields),
+            });
+        fields.flat_map(|fields| fields.graph.as_deref_mut().into_iter().chain(&mut fields.graphs))
     }
 }
 

@@ -19,7 +19,7 @@ pub enum Fill {
 #[derive(Default)]
 pub struct Splice {
     pub len: usize,
-    /// All that lies around the holes.
+    /// The bytes of the message, with the holes left out.
     bytes: Vec<u8>,
     pub holes: Vec<(Range<usize>, Fill)>,
 }

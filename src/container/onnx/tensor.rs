@@ -123,8 +123,8 @@ fn decode_typed(fields: &[Span], element_bytes: usize) -> Result<Span, Problem> 
                 }
                 (4, WireValue::Bytes(range)) => bytes.extend(&source[range]),
                 (4, WireValue::Fixed32(value)) => bytes.extend(value),
-                (_, value) => value.for_each_integer(source, |it| {
-                    bytes.extend(&it.to_le_bytes()[..element_bytes])
+                (_, value) => value.for_each_integer(source, |integer| {
+                    bytes.extend(&integer.to_le_bytes()[..element_bytes])
                 })?,
             }
         }

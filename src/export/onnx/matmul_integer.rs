@@ -30,7 +30,12 @@ pub fn rewrite_to_integer<'g>(
         return Err("its K is so large that MatMulInteger could overflow".into());
     } else if activation.signed && weight.code_type == DataType::U8 {
         return Err("ONNX Runtime cannot multiply int8 by uint8".into());
-    } else if weight.quantizer.iter().flat_map(|it| &it.scales).any(|scale| !scale.is_normal()) {
+    } else if weight
+        .quantizer
+        .iter()
+        .flat_map(|quantizer| &quantizer.scales)
+        .any(|scale| !scale.is_normal())
+    {
         return Err("its weight is quantized with a scale that is zero or not finite".into());
     }
 
@@ -55,7 +60,7 @@ pub fn rewrite_to_integer<'g>(
     let shape = if scales.len() == 1 { vec![] } else { vec![scales.len()] };
     let weight_scale = builder.shared_numbers("scale", &shape, DataType::F32, &scales);
     let zero_points: Vec<_> =
-        weight.dequantizer.zero_points.iter().map(|it| it + f32::from(offset)).collect();
+        weight.dequantizer.zero_points.iter().map(|point| point + f32::from(offset)).collect();
     let weight_zero = builder.shared_numbers("zero_point", &shape, code_type, &zero_points);
 
     let codes = builder.transpose_if(gemm.transpose_a, activation.codes.into());

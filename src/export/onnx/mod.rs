@@ -41,7 +41,7 @@ pub fn plan(
 ) -> Result<Vec<Export>> {
     Variant::all_named(type_name, options)?
         .iter()
-        .map(|it| plan_variant(source, it, output))
+        .map(|variant| plan_variant(source, variant, output))
         .collect()
 }
 
@@ -50,10 +50,10 @@ fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Resu
     let original = &source.model;
     let options = &variant.options;
     let blame = |fault: Fault| fault.in_file(input);
-    let is_name = |text: &str| names_in(&original.graph).any(|it| it == text);
+    let is_name = |text: &str| names_in(&original.graph).any(|name| name == text);
     let settings = OnnxSettings::new(variant, is_name, original.has_op("QuantizeLinear"))?;
     let (opset, ir_version) =
-        settings.forms().map(|it| versions_needed(it, options.qdq)).max().unwrap_or_default();
+        settings.forms().map(|form| versions_needed(form, options.qdq)).max().unwrap_or_default();
     if original.opset() < opset {
         let problem = format!(
             "it is at opset {}, and this job needs {opset}; convert its nodes first, with \
@@ -95,7 +95,7 @@ fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Resu
         .warnings()
         .chain(lost_inputs(original, &model, &rewriter.store))
         .chain(rewriter.can_saturate.then(|| format!("{SIGNED_WEIGHTS}: {}", saturation::WARNING)))
-        .chain(idle.map(|it| format!("{} is a copy of the source: {it}", variant.name)))
+        .chain(idle.map(|problem| format!("{} is a copy of the source: {problem}", variant.name)))
         .collect();
     let Rewriter { builder, mut store, left_alone, .. } = { rewriter };
     store.close();

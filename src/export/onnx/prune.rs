@@ -64,7 +64,11 @@ pub fn prune(graph: &mut Graph, original: &Graph) {
         .inputs
         .retain(|input| !(dead.contains(&input.name) && initializers.contains(&input.name)));
     graph.nodes.retain(|node| !node.outputs.iter().any(|output| dead.contains(output)));
-    graph.initializers =
-        original.initializers.iter().filter(|it| !dead.contains(&it.name)).cloned().collect();
+    graph.initializers = original
+        .initializers
+        .iter()
+        .filter(|tensor| !dead.contains(&tensor.name))
+        .cloned()
+        .collect();
     graph.value_infos.retain(|info| !dead.contains(&info.name));
 }

@@ -48,7 +48,7 @@ pub struct InitializerNames {
     pub codes: OnnxName,
     pub shape: Vec<usize>,
     pub order: Order,
-    /// Empty if there are none, and so are the zero points.
+    /// This name and the next are empty if the weight has no such tensor.
     pub scales: OnnxName,
     pub zero_points: OnnxName,
 }
@@ -72,7 +72,7 @@ struct FormKey {
 
 /// An initializer that is to be made.
 struct Operand<'a> {
-    /// What follows the weight's name in its own.
+    /// Its name is the weight's name with this suffix.
     suffix: &'a str,
     shape: &'a [usize],
     data_type: DataType,
@@ -97,7 +97,7 @@ pub struct Store {
 pub struct HalvedConstant {
     pub source: OnnxTensor,
     values: Span,
-    /// That of its [`TensorData::Planned`].
+    /// The `index` of its [`TensorData::Planned`].
     index: usize,
 }
 

@@ -31,7 +31,7 @@ pub fn replace_lstm<'g>(
         return Err("its weights are transposed, or are not one matrix for each direction".into());
     } else if input.data_type != DataType::F32 {
         return Err("the quantized operator computes only in F32".into());
-    } else if node.int("layout").is_some_and(|it| it != 0) {
+    } else if node.int("layout").is_some_and(|layout| layout != 0) {
         return Err("the quantized operator has no batch-first layout".into());
     }
     let codes = rewriter.symmetric_codes(true);

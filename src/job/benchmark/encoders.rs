@@ -31,8 +31,8 @@ pub struct Measurement {
     pub type_name: String,
     /// Whether the columns had an importance.
     pub imatrix: bool,
-    /// `reference`, `fast`, `wide` for the high-effort search, or `feedback` for GPTQ. That is on
-    /// rows of 2,048, with the products that carry errors along them.
+    /// `reference`, `fast`, `wide` for the high-effort search, or `feedback` for GPTQ. GPTQ is
+    /// timed on rows of 2,048 weights, with the matmuls that propagate its errors.
     pub search: &'static str,
     /// On all threads together.
     pub cpu_weights_per_second: f64,
@@ -152,7 +152,8 @@ fn pass(chunk: Chunk, workers: &mut [impl Worker], encoded: &mut [u8]) -> Result
     };
     thread::scope(|scope| {
         let threads = workers.iter_mut();
-        let threads = threads.map(|it| thread::Builder::new().spawn_scoped(scope, || work(it)));
+        let threads =
+            threads.map(|worker| thread::Builder::new().spawn_scoped(scope, || work(worker)));
         threads
             .collect::<Result<Vec<_>, _>>()
             .map_err(Error::no_thread)?

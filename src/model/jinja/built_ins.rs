@@ -47,7 +47,7 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
     pycompat::unknown_method_callback(state, value, name, args)
 }
 
-/// Each letter of the text is compared with each of these.
+/// `strip` takes time in the length of the text times the number of `letters`.
 fn check_stripped(letters: Option<&str>) -> Result<(), Error> {
     if letters.is_some_and(|letters| letters.len() > MOST_STRIPPED) {
         return Err(Error::new(ErrorKind::InvalidOperation, "too many letters to strip"));

@@ -106,7 +106,7 @@ impl<'a> ConfigGroup<'a> {
             return Ok(Some(Claim::Name));
         }
         for pattern in &self.patterns {
-            // The crate gives up on a pattern that backtracks without end.
+            // `fancy_regex` fails on a pattern that backtracks too much.
             if pattern
                 .is_match(module)
                 .map_err(|_| cannot_simulate(format!("the target '{pattern}'")))?

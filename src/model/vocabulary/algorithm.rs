@@ -189,7 +189,7 @@ impl TokenAdapter<'_> {
     }
 }
 
-/// For each token that merges make, the position of the first.
+/// For each token that merges make, the rank of the first merge that makes it.
 fn ranks(merges: &[String]) -> HashMap<String, usize> {
     // In reverse, so that an earlier merge overwrites a later one.
     merges

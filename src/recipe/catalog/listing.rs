@@ -83,7 +83,7 @@ pub fn type_of_another_container(name: &str, container: ContainerKind) -> Option
     }
     let exact = meant.iter().filter(|info| info.is_named(name));
     let first = exact.chain(&meant).find(|info| !info.containers.is_empty())?;
-    // A checkpoint takes GGUF's types too, so this one is only misspelt.
+    // A checkpoint can be converted to any GGUF type, so a name that is near one is just misspelt.
     if container == ContainerKind::Checkpoint && first.containers == ["gguf"] {
         return Some(Error::unknown_type(name, meant.iter().map(|info| info.name.clone())));
     }

@@ -12,8 +12,8 @@ pub struct Demands<'a> {
     /// Values that become an angle, an integer or a coordinate with no product in between. What
     /// counts there is the absolute error, and F16 steps by 1 from 1,024 on.
     pub exact: HashSet<&'a str>,
-    /// Values that reach an F32 operator or an output with no product in between. A Cast is due on
-    /// that path anyway, so it goes before the arithmetic.
+    /// Values that reach an F32 operator or a graph output with no product in between. That path
+    /// needs a Cast to F32 anyway, so the Cast goes first and the arithmetic is done in F32.
     pub single: HashSet<&'a str>,
 }
 

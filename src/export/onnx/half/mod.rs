@@ -263,7 +263,7 @@ impl Converter<'_> {
     ) -> Result<Vec<Magnitude>, Fault> {
         let mut magnitudes: Vec<Magnitude> = Vec::new();
         // A Loop's body gives its condition first.
-        let offset = usize::from(original.standard_op() == "Loop");
+        let offset = if original.standard_op() == "Loop" { 1 } else { 0 };
         for (subgraph, source) in node.subgraphs_mut().zip(original.subgraphs()) {
             let Converted { graph, outputs } = self.convert_graph(source, Some(frame), inputs)?;
             *subgraph = graph;
@@ -294,7 +294,8 @@ impl GraphFrame<'_> {
         [self, self.owner(name)?].into_iter().find_map(|frame| frame.names.get(&key)).cloned()
     }
 
-    /// The value in F16, or with F32 in the type that it has in the source, through a Cast if need be.
+    /// The name of the value as `wanted`, through a Cast if need be. F32 here means whatever type
+    /// the value has in the source.
     fn name_as(&mut self, name: &OnnxName, wanted: DataType, builder: &mut Builder) -> OnnxName {
         if let Some(known) = self.known_name(name, wanted) {
             return known;

@@ -87,7 +87,8 @@ pub fn has_learned_weights(node: &Node) -> bool {
     )
 }
 
-/// The same, for a matrix that is large: a table of position embeddings, or RoPE's cosines and sines.
+/// Whether its constant matrices may be stored in F16 if they are large: a table of position
+/// embeddings, or RoPE's cosines and sines.
 pub fn has_tables(node: &Node) -> bool {
     matches!(
         known_op(node),

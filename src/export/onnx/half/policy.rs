@@ -18,10 +18,12 @@ const LARGEST_BIAS: f32 = 16.0;
 const LARGEST_TRANSFORM: usize = 16;
 /// From this many elements on, a matrix is taken for a weight, wherever it is sliced or transposed.
 const SMALLEST_WEIGHT: usize = 1 << 10;
-/// From this many on, even if its values are large, or if it is only added.
+/// From this many elements on, it is taken for a weight even if its values are large, or if it is
+/// only added.
 const SMALLEST_TABLE: usize = 1 << 16;
 
-/// What a value is computed from. A node's result has the last of its inputs' origins.
+/// What a value is computed from. Of the origins of a node's inputs, its result has the one that
+/// comes last in this list.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ValueOrigin {
     Constants,
@@ -32,8 +34,8 @@ pub enum ValueOrigin {
     Activations,
 }
 
-/// What is known of a value. Its type is not: only values that stem from F32 constants are ever
-/// converted, and the operands that must have the same type as those.
+/// What is known of a value. Its element type is not needed: only values that stem from F32
+/// constants are ever converted, along with the operands that must have the same type as those.
 #[derive(Clone, Copy)]
 pub struct ValueFacts {
     /// It was F32, and is now F16.

@@ -17,8 +17,8 @@ const PEFT_WRAPPERS: [&str; 4] =
 
 #[derive(Default)]
 pub struct Changes {
-    /// Parameters of the model as it was trained on, which PEFT saves if the vocabulary may have
-    /// been resized. Also the biases that were trained in place.
+    /// The base model's own parameters. PEFT saves the embedding and the head if the vocabulary may
+    /// have been resized, and any biases that were trained.
     pub bases: Vec<WholeTensor>,
     /// The trained copies of `modules_to_save`.
     pub copies: Vec<WholeTensor>,
@@ -34,7 +34,7 @@ pub struct WholeTensor {
 
 pub struct LowRank {
     pub module: String,
-    /// Of A, for messages.
+    /// The name of `lora_A`, for messages.
     pub tensor_name: String,
     /// `[rank, inputs]`, where the inputs of a convolution include its kernel.
     pub a: Matrix,
@@ -43,7 +43,7 @@ pub struct LowRank {
     pub is_embedding: bool,
     /// DoRA's norm for each output, as one row.
     pub magnitudes: Option<Matrix>,
-    /// Of B, as one row.
+    /// The bias of `lora_B`, as one row.
     pub bias: Option<Matrix>,
 }
 
@@ -162,7 +162,8 @@ fn as_row(tensor: &Tensor) -> Result<Matrix, Fault> {
     Ok(checked(tensor)?.recut(tensor.shape.iter().product()))
 }
 
-/// Once a NaN is in a sum, it would be blamed on the model. These tensors are small.
+/// Refuses NaN now, since after the merge it would be blamed on the base model. These tensors are
+/// small enough to read while planning.
 fn checked(tensor: &Tensor) -> Result<Matrix, Fault> {
     let Some(matrix) = tensor.matrix().filter(|matrix| matrix.weights() > 0) else {
         return Err(Fault::of_tensor(&tensor.name, "is empty, or is not F32, F16 or BF16"));

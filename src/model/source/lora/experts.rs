@@ -39,7 +39,8 @@ pub fn add_all(
     for &low_rank in low_ranks {
         let LowRank { module, tensor_name, a, b, .. } = low_rank;
         let stacks = fused(weights, module).or_else(|| apart(weights, module));
-        // Only one can fit, since gate and up together are twice as wide as down.
+        // Only one of the two stacks can fit these factors, since `gate_up_proj` is twice as wide
+        // as `down_proj`.
         let fits = |stack: &Stack| {
             [[stack.outputs, stack.inputs], [stack.inputs, stack.outputs]]
                 .contains(&[b.rows, a.columns])

@@ -61,7 +61,7 @@ pub fn align(model: &mut Checkpoint, adapter: &Path) -> Result<()> {
         let Some(generation) = &mut generation else { continue };
         let old = generation.get(&key).map_or(&[][..], ids_in);
         if !old.contains(&id.into()) {
-            // The base model's stop tokens still stop it.
+            // The new EOS is added to the base model's, so that generation stops at either.
             let new = match role {
                 "eos" if !old.is_empty() => [&[id.into()], old].concat().into(),
                 _ => id.into(),
