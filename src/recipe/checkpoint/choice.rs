@@ -14,14 +14,18 @@ pub struct Choice<'a> {
 
 impl<'a> Choice<'a> {
     pub fn assignment(&self, cast: Option<Precision>) -> Assignment<'a> {
-        let is_default = matches!(
-            self.reason,
-            Reason::BaseType
-                | Reason::LeastError(_)
-                | Reason::NeverTaken(_)
-                | Reason::OnlyOnRequest(_)
-                | Reason::Obstacle(_)
-        );
-        Assignment { tensor: self.tensor, to: self.to, cast, is_users_choice: !is_default }
+        let is_users_choice = !is_default(&self.reason);
+        Assignment { tensor: self.tensor, to: self.to, cast, is_users_choice }
+    }
+}
+
+fn is_default(reason: &Reason) -> bool {
+    match reason {
+        Reason::BaseType
+        | Reason::NeverTaken(_)
+        | Reason::OnlyOnRequest(_)
+        | Reason::Obstacle(_) => true,
+        Reason::LeastError(chooser) => is_default(chooser),
+        _ => false,
     }
 }
