@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::folder::TokenizerFolder;
+use super::folder::{TokenizerFolder, text_of};
 use crate::container::checkpoint::json;
+use crate::container::gguf::Metadata;
 use crate::container::{Container, Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::read_text;
@@ -21,44 +22,48 @@ const MOST_TEMPLATES: usize = 64;
 /// A model's usual template, and the tokens that it may refer to.
 pub struct ChatTemplate {
     pub source: String,
-    pub start: String,
-    pub end: String,
+    pub bos_token: String,
+    pub eos_token: String,
 }
 
 impl ChatTemplate {
+    /// None if the model has no template.
     pub fn of(model: &Container) -> Result<Option<Self>> {
-        let text = |value: &Value| value.as_str().or(value["content"].as_str()).map(String::from);
-        let (source, ends) = match model {
-            Container::Gguf(model) => {
-                let get = |key: &str| {
-                    model
-                        .metadata
-                        .get(&format!("tokenizer.{key}"))
-                        .map_or(Value::Null, |it| it.to_json(usize::MAX))
-                };
-                let tokens = get("ggml.tokens");
-                let token =
-                    |end| text(&tokens[get(&format!("ggml.{end}_token_id")).as_u64()? as usize]);
-                (text(&get("chat_template")), ["bos", "eos"].map(token))
-            }
+        match model {
+            Container::Gguf(model) => Ok(Self::of_gguf(&model.metadata)),
             Container::Checkpoint(model) if let Some(path) = &model.folder => {
-                let mut folder = TokenizerFolder::with_overlay(path, &model.overlay)?;
-                (
-                    read_all(&mut folder)?.remove(DEFAULT),
-                    ["bos_token", "eos_token"].map(|it| text(&folder.settings[it])),
-                )
+                Self::of_folder(TokenizerFolder::with_overlay(path, &model.overlay)?)
             }
-            _ => return Ok(None),
+            _ => Ok(None),
+        }
+    }
+
+    fn of_gguf(metadata: &Metadata) -> Option<Self> {
+        let get =
+            |key: &str| metadata.get(key).map_or(Value::Null, |value| value.to_json(usize::MAX));
+        let tokens = get("tokenizer.ggml.tokens");
+        let token_at = |key| {
+            let text = get(key).as_u64().and_then(|id| tokens[id as usize].as_str());
+            text.unwrap_or_default().into()
         };
-        let [start, end] = ends.map(Option::unwrap_or_default);
-        Ok(source.map(|source| Self { source, start, end }))
+        Some(Self {
+            source: get("tokenizer.chat_template").as_str()?.into(),
+            bos_token: token_at("tokenizer.ggml.bos_token_id"),
+            eos_token: token_at("tokenizer.ggml.eos_token_id"),
+        })
+    }
+
+    fn of_folder(mut folder: TokenizerFolder) -> Result<Option<Self>> {
+        let Some(source) = read_all(&mut folder)?.remove(DEFAULT) else { return Ok(None) };
+        let token = |key: &str| text_of(&folder.settings[key]).unwrap_or_default().into();
+        Ok(Some(Self { source, bos_token: token("bos_token"), eos_token: token("eos_token") }))
     }
 
     /// Refuses a folder with a template that transformers could not use either.
     pub fn check_all(folder: &Path) -> Result<()> {
         let found = find_all(&mut TokenizerFolder::open(folder)?)?;
         match found.values().find(|template| jinja::is_cut_short(&template.source)) {
-            Some(Found { file, .. }) => Err(Error::input(
+            Some(TemplateInFile { file, .. }) => Err(Error::input(
                 file,
                 "a chat template is cut short; download it again, or mend it",
             )),
@@ -68,13 +73,13 @@ impl ChatTemplate {
 }
 
 /// A template, and the file that it is in.
-struct Found {
+struct TemplateInFile {
     source: String,
     file: PathBuf,
 }
 
-/// By name. Of two with one name the later wins, so a file of its own does, as in transformers.
-fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, Found>> {
+/// By name. As in transformers, a `.jinja` file wins over a template of the same name in a JSON file.
+fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, TemplateInFile>> {
     let mut found = BTreeMap::new();
     let of_processor = Value::from(folder.json("chat_template.json")?);
     for (name, settings) in
@@ -83,7 +88,10 @@ fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, Found>> {
         let Some(file) = folder.path_of(name) else { continue };
         let listed = listed_in(&settings["chat_template"]);
         for (name, source) in listed.map_err(|problem| Error::input(&file, problem))? {
-            found.insert(name.to_string(), Found { source: source.into(), file: file.clone() });
+            found.insert(
+                name.to_string(),
+                TemplateInFile { source: source.into(), file: file.clone() },
+            );
         }
     }
     if let Some(file) = folder.find("chat_template.jinja")? {
@@ -104,12 +112,12 @@ fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, Found>> {
     Ok(found)
 }
 
-/// For a GGUF file. llama.cpp aborts on a template that does not parse.
+/// The templates for a GGUF file. Each has to parse, or llama.cpp would abort.
 pub fn read_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, String>> {
     let found = find_all(folder)?;
     let count = found.len();
     let mut templates = BTreeMap::new();
-    for (name, Found { source, file }) in found {
+    for (name, TemplateInFile { source, file }) in found {
         let refusal = |problem: Problem| Err(Error::input(&file, problem));
         if count > MOST_TEMPLATES {
             return refusal(format!(
@@ -146,10 +154,10 @@ fn listed_in(value: &Value) -> Result<Vec<(&str, &str)>, Problem> {
 }
 
 /// With line ends as Python reads them.
-fn read(file: PathBuf) -> Result<Found> {
+fn read(file: PathBuf) -> Result<TemplateInFile> {
     let text = read_text(&file, LARGEST)?;
     match explain_non_model(text.as_bytes()) {
         Some(problem) => Err(Error::input(&file, problem)),
-        None => Ok(Found { source: text.replace("\r\n", "\n").replace('\r', "\n"), file }),
+        None => Ok(TemplateInFile { source: text.replace("\r\n", "\n").replace('\r', "\n"), file }),
     }
 }

@@ -3,7 +3,7 @@
 
 mod acestep;
 mod choice;
-mod file_type;
+
 mod generic;
 mod importance;
 mod kept;
@@ -28,8 +28,9 @@ use crate::error::{Error, Result, some_of};
 use crate::format::Format;
 use crate::model::{LayerName, Role};
 use crate::recipe::catalog::FileType;
+use crate::recipe::catalog::tensor_format;
 pub use choice::{GgufChoice, names_of};
-use file_type::tensor_format;
+
 pub use importance::Importance;
 pub use prune::Pruning;
 pub use target::Target;
