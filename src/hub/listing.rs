@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::address::escape_segment;
 use super::checksum::Checksum;
-use super::client::{HubAnswer, Client};
+use super::client::{Client, HubAnswer};
 use super::fault::HubFault;
 use super::patience::{Cancel, Wait};
 use super::remote::RemoteFile;

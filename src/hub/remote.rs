@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use ureq::http::StatusCode;
 
 use super::checksum::Checksum;
-use super::client::{HubAnswer, Client};
+use super::client::{Client, HubAnswer};
 use super::fault::HubFault;
 use crate::error::lock;
 

@@ -7,7 +7,7 @@ use super::formats::{code_of, scaling_of};
 use super::interface::{Grouping, Layout, Uptake};
 use super::pytorch;
 use crate::container::Problem;
-use crate::container::checkpoint::setting::Object;
+use crate::container::checkpoint::json::Object;
 use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
 use crate::format::scheme::{Data, Method, Scheme};
 use crate::format::{Code, Content, Field, Minifloat, Precision, Rtn, Rule, Scaling};

@@ -1,6 +1,6 @@
 //! compressed-tensors, the layout that llmcompressor writes.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::claims::Claims;
 use super::draft::{Draft, Measured, Storage};
@@ -8,7 +8,6 @@ use super::formats::{code_of, scaling_of};
 use super::interface::{Layout, Uptake};
 use super::pytorch;
 use crate::container::Problem;
-use crate::container::checkpoint::setting::Object;
 use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
 use crate::format::scheme::{self, ActivationScale, Activations, Data, Number, Scheme};
 use crate::format::{
@@ -182,7 +181,7 @@ fn quantization_config(model: &QuantizedModel) -> Result<Value, Problem> {
     let group_of = |to| groups.iter().position(|group| group.loads_like(to)).unwrap_or_default();
     let Claims { targets, ignored } = Claims::new(model, group_of)?;
 
-    let mut config_groups = Object::new();
+    let mut config_groups = Map::new();
     if CompressedTensorsQuantizer::needs_decoy_for_experts(model) {
         config_groups.insert("ignored_experts".into(), decoy_for_experts());
     }

@@ -1,8 +1,6 @@
 //! A checkpoint whose contents are settled, but not their places in its files.
 
-use serde_json::Value;
-
-use crate::container::checkpoint::setting::Object;
+use crate::container::checkpoint::json::Object;
 use crate::container::checkpoint::{CONFIG, Dtype, Tensor};
 use crate::format::{Content, Precision};
 use crate::loader::{Assignment, QuantizedModel};
@@ -50,13 +48,13 @@ impl Draft {
         }
     }
 
-    pub fn set_quantization_config(&mut self, config: Value) {
+    pub fn set_quantization_config(&mut self, config: serde_json::Value) {
         if self.files.config.is_empty() {
             self.warnings.push(format!(
                 "the source has no {CONFIG}, so the new one holds only how it was quantized"
             ));
         }
-        self.files.config.insert("quantization_config".into(), config);
+        self.files.config.insert("quantization_config".into(), config.into());
     }
 }
 

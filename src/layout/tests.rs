@@ -62,7 +62,7 @@ impl TestJob {
     }
 
     fn quantization_config(&self) -> Value {
-        self.draft().unwrap().files.config["quantization_config"].clone()
+        self.draft().unwrap().files.config["quantization_config"].to_standard()
     }
 
     fn verdict(&self) -> Result<Verdict, Problem> {

@@ -1,11 +1,10 @@
 //! A config.json as transformers reads it: with its family's defaults, and under older names too.
 
-use serde_json::Value;
-
 use super::hyperparameters::Mixer;
 use crate::container::Problem;
-use crate::container::checkpoint::setting::{Object, Setting, look_up, parse_setting, setting_of};
-use crate::container::checkpoint::{Checkpoint, json};
+use crate::container::checkpoint::Checkpoint;
+use crate::container::checkpoint::json::{Json, Object};
+use crate::container::checkpoint::setting::{Setting, look_up, parse_setting, setting_of};
 
 /// The usual name of a setting, and one that some family has for it.
 const SYNONYMS: [(&str, &str); 9] = [
@@ -27,20 +26,19 @@ const LINEAR_ATTENTION: &str = "linear_attention";
 
 pub struct Config<'a> {
     stated: &'a Object,
-    defaults: Object,
+    defaults: Json,
 }
 
 /// A setting, with the name under which the config has it.
 struct Found<'a> {
     key: &'a str,
-    value: &'a Value,
+    value: &'a Json,
 }
 
 impl<'a> Config<'a> {
     /// `defaults` is an object.
-    pub fn new(model: &'a Checkpoint, defaults: Value) -> Self {
-        let defaults = defaults.as_object().cloned().unwrap_or_default();
-        Self { stated: &model.config, defaults }
+    pub fn new(model: &'a Checkpoint, defaults: serde_json::Value) -> Self {
+        Self { stated: &model.config, defaults: defaults.into() }
     }
 }
 
@@ -78,18 +76,18 @@ impl Config<'_> {
 
     /// Refuses a setting unless it has the value that llama.cpp hard-codes. `built_in` is an object,
     /// in which a list allows each of its items.
-    pub fn check_built_in(&self, built_in: &Value) -> Result<(), Problem> {
+    pub fn check_built_in(&self, built_in: serde_json::Value) -> Result<(), Problem> {
+        let built_in = Json::from(built_in);
         for (key, allowed) in built_in.as_object().into_iter().flatten() {
             let Some(Found { key, value }) = self.find(key) else { continue };
             let allowed = allowed.as_array().map_or(std::slice::from_ref(allowed), Vec::as_slice);
-            let is_same = |wanted: &Value| match wanted.as_f64() {
-                Some(number) => json::number(value) == Some(number),
+            let is_same = |wanted: &Json| match wanted.as_f64() {
+                Some(number) => value.as_f64() == Some(number),
                 None => value == wanted,
             };
             if !allowed.iter().any(is_same) {
                 return Err(format!(
-                    "its config.json has \"{key}\": {}, where llama.cpp hard-codes {}",
-                    json::to_line(value),
+                    "its config.json has \"{key}\": {value}, where llama.cpp hard-codes {}",
                     allowed[0]
                 ));
             }
@@ -145,6 +143,6 @@ impl Config<'_> {
     /// `rope_parameters`, if that has an object for each type of layer.
     pub fn rope_by_layer_type(&self) -> Result<Option<&Object>, Problem> {
         let parameters = self.get::<&Object>("rope_parameters")?;
-        Ok(parameters.filter(|parameters| parameters.values().any(Value::is_object)))
+        Ok(parameters.filter(|parameters| parameters.values().any(Json::is_object)))
     }
 }

@@ -57,6 +57,9 @@ pub struct Family {
     pub allows_ffn_width_by_layer: bool,
     /// The values of `rope_type` that it has besides `linear` and `yarn`.
     pub rope_types: &'static [&'static str],
+    /// Whether its tokenizer strips the white space after special tokens, which llama.cpp does only
+    /// for a model with Phi-3 in its name.
+    pub strips_after_special_tokens: bool,
 
     // How to read its config.json.
     /// The setting that holds the epsilon of its norms.

@@ -7,8 +7,8 @@ use super::kernel::{Kernel, SOURCES};
 use crate::backend::chunk::Search;
 use crate::format::{
     BlockGeometry, Code, Codebook, FP4_LEVELS, FastSearch, Format, Grid, IQ4_LEVELS, Lattice,
-    Levels, MOST_CLIPPED, Minifloat, Precision, Rtn, Rule, SALIENCE, SHIFT, ScaleStorage, Scaling, Shift,
-    Signs,
+    Levels, MOST_CLIPPED, Minifloat, Precision, Rtn, Rule, SALIENCE, SHIFT, ScaleStorage, Scaling,
+    Shift, Signs,
 };
 
 pub fn prelude(kernel: Kernel) -> String {
@@ -99,8 +99,11 @@ fn own_constants(format: Format) -> Vec<String> {
 }
 
 fn high_effort_constants(levels: Levels) -> Vec<String> {
-    let (low, high) =
-        if let ScaleStorage::Coded { low, high } = levels.scales { (low, high) } else { (0.0, 0.0) };
+    let (low, high) = if let ScaleStorage::Coded { low, high } = levels.scales {
+        (low, high)
+    } else {
+        (0.0, 0.0)
+    };
     let is_stored_as = |it| levels.scales.precision() == it;
     vec![
         format!("LOW_LEVEL = {}f", levels.low),

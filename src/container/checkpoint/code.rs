@@ -3,9 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
-use super::json;
+use super::json::{self, Json};
 use crate::io::read_text;
 
 /// How transformers and diffusers name such files.
@@ -51,9 +49,9 @@ pub fn model_code(root: &Path, files: &[PathBuf], configs: &[PathBuf]) -> BTreeS
 }
 
 /// `auto_map` and its kin name a class as `module.Class`, or as `repository--module.Class`.
-fn add_named_modules(value: &Value, files: &mut Vec<PathBuf>) {
+fn add_named_modules(value: &Json, files: &mut Vec<PathBuf>) {
     match value {
-        Value::String(text) => {
+        Json::String(text) => {
             let class = text.rsplit("--").next().unwrap_or_default();
             if let Some((module, name)) = class.rsplit_once('.')
                 && name.starts_with(char::is_uppercase)
@@ -61,8 +59,8 @@ fn add_named_modules(value: &Value, files: &mut Vec<PathBuf>) {
                 files.extend(files_of(Path::new(""), module));
             }
         }
-        Value::Array(items) => items.iter().for_each(|item| add_named_modules(item, files)),
-        Value::Object(object) => object.values().for_each(|item| add_named_modules(item, files)),
+        Json::Array(items) => items.iter().for_each(|item| add_named_modules(item, files)),
+        Json::Object(object) => object.values().for_each(|item| add_named_modules(item, files)),
         _ => {}
     }
 }

@@ -4,9 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::Path;
 
-use serde_json::Value;
-
-use super::json;
+use super::json::{self, Json};
 use crate::error::{Error, Result};
 
 pub struct Index {
@@ -18,7 +16,7 @@ pub struct Index {
 impl Index {
     pub fn read(path: &Path) -> Result<Self> {
         let document = json::read(path)?;
-        let weight_map = document.get("weight_map").and_then(Value::as_object);
+        let weight_map = document.get("weight_map").and_then(Json::as_object);
         let Some(weight_map) = weight_map.filter(|map| !map.is_empty()) else {
             return Err(Error::input(path, "it has no weight_map"));
         };

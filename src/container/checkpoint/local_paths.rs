@@ -3,8 +3,7 @@
 
 use std::cmp::Reverse;
 
-use serde_json::{Map, Value};
-
+use super::json::{Json, Object};
 use crate::io::names::{looks_like_absolute_path, without_folders};
 use crate::io::paths_in_text::without_paths;
 
@@ -16,7 +15,7 @@ const TEXT_KEYS: [&str; 7] =
 const HOMES: [&str; 5] = ["/home/", "/Users/", "/root/", r":\Users\", ":/Users/"];
 
 /// Leaves only the file's name of each absolute path. Tells whether there was any.
-pub fn shorten_in_object(object: &mut Map<String, Value>) -> bool {
+pub fn shorten_in_object(object: &mut Object) -> bool {
     let mut has_changed = false;
     for (key, value) in object {
         if !TEXT_KEYS.iter().any(|end| key.ends_with(end)) {
@@ -26,20 +25,20 @@ pub fn shorten_in_object(object: &mut Map<String, Value>) -> bool {
     has_changed
 }
 
-pub fn shorten_in_json(value: &mut Value) -> bool {
+pub fn shorten_in_json(value: &mut Json) -> bool {
     match value {
-        Value::String(text) if looks_like_absolute_path(text) => {
+        Json::String(text) if looks_like_absolute_path(text) => {
             *text = without_folders(text).into();
             true
         }
-        Value::Array(items) => {
+        Json::Array(items) => {
             let mut has_changed = false;
             for item in items {
                 has_changed |= shorten_in_json(item);
             }
             has_changed
         }
-        Value::Object(object) => shorten_in_object(object),
+        Json::Object(object) => shorten_in_object(object),
         _ => false,
     }
 }

@@ -5,14 +5,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde_json::Value;
-
 use super::folder::{CONFIG, absolute, is_present, name_of};
-use super::json;
+use super::json::{self, Json, Object};
 use super::links::check_is_inside;
 use super::overlay::Overlay;
 use super::safetensors::{self, Tensor};
-use super::setting::{Object, Setting, setting_in_config};
+use super::setting::{Setting, setting_in_config};
 use super::side_files::SideFiles;
 use crate::container::{Fault, Problem};
 use crate::error::Result;
@@ -43,7 +41,7 @@ pub struct Shard {
     /// The name under which a loader looks for it.
     pub name: OsString,
     pub file: Arc<Source>,
-    pub metadata: Option<Value>,
+    pub metadata: Option<Json>,
 }
 
 /// All of a diffusers pipeline but its first denoiser. Each component has a subfolder.
@@ -75,7 +73,7 @@ impl Checkpoint {
     ) -> Result<Self> {
         let config = match folder.map(|folder| folder.join(CONFIG)) {
             Some(path) if is_present(&path) => json::read(&path)?,
-            _ => Object::new(),
+            _ => Object::default(),
         };
         let mut shards = Vec::new();
         let mut tensors = Vec::new();

@@ -6,10 +6,9 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use super::folder::{absolute, is_present, name_of, names_in, repository_name};
-use super::json;
+use super::json::{self, Object};
 use super::links::check_is_inside;
 use super::model_files::TEMPLATE_FOLDER;
-use super::setting::Object;
 use crate::error::Result;
 use crate::io::read_text_start;
 

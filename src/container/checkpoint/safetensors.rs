@@ -6,9 +6,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use serde_json::value::RawValue;
-use serde_json::{Value, json};
 
+use super::json::{self, Json};
 use crate::container::Fault;
 use crate::format::{Format, Precision};
 use crate::io::{Source, Span};
@@ -129,7 +130,7 @@ pub fn looks_like_safetensors(bytes: &[u8]) -> bool {
 }
 
 /// The file's `__metadata__`, and its tensors in the order of their data.
-pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tensor>), Fault> {
+pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Json>, Vec<Tensor>), Fault> {
     let (len, rest) = file.split_first_chunk().ok_or(TRUNCATED)?;
     let len = u64::from_le_bytes(*len);
     if len > LARGEST_HEADER {
@@ -138,12 +139,12 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Value>, Vec<Tens
     let (header, data) = rest.split_at_checked(len as usize).ok_or(TRUNCATED)?;
     let data_start = file.len() - data.len();
 
-    // Entries stay unparsed here: as a tree of `Value`s, a header would take fifty times its size.
+    // Entries stay unparsed here: as a tree of `Json`s, a header would take fifty times its size.
     let damaged = |error| format!("its header is damaged: {error}");
     let mut entries: BTreeMap<String, &RawValue> =
         serde_json::from_slice(header).map_err(damaged)?;
     let metadata = match entries.remove(METADATA) {
-        Some(raw) => Some(super::json::parse(raw.get()).map_err(damaged)?),
+        Some(raw) => Some(json::parse(raw.get()).map_err(damaged)?),
         None => None,
     };
     let mut tensors = Vec::with_capacity(entries.len());
@@ -204,12 +205,12 @@ pub struct Placement {
 }
 
 /// The format allows no gaps, so the widest types come first to keep every tensor aligned.
-pub fn lay_out(metadata: Option<&Value>, tensors: &[NewTensor]) -> Placement {
+pub fn lay_out(metadata: Option<&Json>, tensors: &[NewTensor]) -> Placement {
     let mut order: Vec<_> = (0..tensors.len()).collect();
     order.sort_by_key(|&index| (Reverse(tensors[index].dtype.bits()), tensors[index].name));
 
-    let metadata = metadata.cloned().unwrap_or_else(|| json!({ "format": "pt" }));
-    let mut text = format!("{{{}:{}", json!(METADATA), super::json::to_line(&metadata));
+    let metadata = metadata.cloned().unwrap_or_else(|| json!({ "format": "pt" }).into());
+    let mut text = format!("{{{}:{metadata}", json!(METADATA));
     let mut starts = vec![0; tensors.len()];
     let mut data_len = 0;
     for index in order {

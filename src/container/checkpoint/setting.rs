@@ -1,10 +1,8 @@
 //! Reads the keys of a `config.json`. An absent or null key gives `None`. A value of the wrong type
 //! is an error, so that it is never silently replaced by a default.
 
-use serde_json::{Map, Value};
-
 use super::folder::CONFIG;
-use super::json;
+use super::json::{Json, Object};
 use crate::container::Problem;
 
 /// How many characters of a bad value a message quotes.
@@ -12,18 +10,16 @@ const LONGEST_QUOTE: usize = 40;
 
 const TEXT_CONFIG: &str = "text_config";
 
-pub type Object = Map<String, Value>;
-
 pub trait Setting<'a>: Sized {
     const KIND: &'static str;
 
-    fn from_json(value: &'a Value) -> Option<Self>;
+    fn from_json(value: &'a Json) -> Option<Self>;
 }
 
 /// The one rule for where a setting is. A multimodal model keeps its LLM's settings in
 /// `text_config`, and a key may be both there and at the top level. Then `text_config` wins, unless
 /// the key describes the checkpoint as a whole.
-pub fn look_up<'a>(config: &'a Object, key: &str) -> Option<&'a Value> {
+pub fn look_up<'a>(config: &'a Object, key: &str) -> Option<&'a Json> {
     let at_top = config.get(key);
     let of_text_model = config.get(TEXT_CONFIG).and_then(|text| text.get(key));
     if describes_whole_checkpoint(key) && at_top.is_some_and(|value| !value.is_null()) {
@@ -63,15 +59,15 @@ pub fn setting_of<'a, T: Setting<'a>>(object: &'a Object, key: &str) -> Result<O
 
 fn parse_unless_null<'a, T: Setting<'a>>(
     key: &str,
-    value: Option<&'a Value>,
+    value: Option<&'a Json>,
 ) -> Result<Option<T>, Problem> {
     value.filter(|value| !value.is_null()).map(|value| parse_setting(key, value)).transpose()
 }
 
 /// `key` is only for the error.
-pub fn parse_setting<'a, T: Setting<'a>>(key: &str, value: &'a Value) -> Result<T, Problem> {
+pub fn parse_setting<'a, T: Setting<'a>>(key: &str, value: &'a Json) -> Result<T, Problem> {
     T::from_json(value).ok_or_else(|| {
-        let mut quote = json::to_line(value);
+        let mut quote = value.to_string();
         if let Some((end, _)) = quote.char_indices().nth(LONGEST_QUOTE) {
             quote.replace_range(end.., "…");
         }
@@ -82,8 +78,8 @@ pub fn parse_setting<'a, T: Setting<'a>>(key: &str, value: &'a Value) -> Result<
 impl Setting<'_> for f64 {
     const KIND: &'static str = "a finite number";
 
-    fn from_json(value: &Value) -> Option<Self> {
-        json::number(value).filter(|number| number.is_finite())
+    fn from_json(value: &Json) -> Option<Self> {
+        value.as_f64().filter(|number| number.is_finite())
     }
 }
 
@@ -91,8 +87,8 @@ impl Setting<'_> for usize {
     const KIND: &'static str = "a count";
 
     /// Accepts a whole float such as 4096.0.
-    fn from_json(value: &Value) -> Option<Self> {
-        let number = json::number(value)?;
+    fn from_json(value: &Json) -> Option<Self> {
+        let number = value.as_f64()?;
         (number >= 0.0 && number.fract() == 0.0).then_some(number as Self)
     }
 }
@@ -100,7 +96,7 @@ impl Setting<'_> for usize {
 impl Setting<'_> for bool {
     const KIND: &'static str = "true or false";
 
-    fn from_json(value: &Value) -> Option<Self> {
+    fn from_json(value: &Json) -> Option<Self> {
         value.as_bool()
     }
 }
@@ -108,15 +104,15 @@ impl Setting<'_> for bool {
 impl<'a> Setting<'a> for &'a str {
     const KIND: &'static str = "a string";
 
-    fn from_json(value: &'a Value) -> Option<Self> {
-        json::text(value)
+    fn from_json(value: &'a Json) -> Option<Self> {
+        value.as_str()
     }
 }
 
 impl<'a> Setting<'a> for &'a Object {
     const KIND: &'static str = "an object";
 
-    fn from_json(value: &'a Value) -> Option<Self> {
+    fn from_json(value: &'a Json) -> Option<Self> {
         value.as_object()
     }
 }
@@ -124,7 +120,7 @@ impl<'a> Setting<'a> for &'a Object {
 impl<'a, T: Setting<'a>> Setting<'a> for Vec<T> {
     const KIND: &'static str = "a list of the right kind";
 
-    fn from_json(value: &'a Value) -> Option<Self> {
+    fn from_json(value: &'a Json) -> Option<Self> {
         value.as_array()?.iter().map(T::from_json).collect()
     }
 }

@@ -3,8 +3,6 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
 use super::code::model_code;
 use super::folder::{USUAL_WEIGHTS, names_in};
 use super::json;
@@ -92,6 +90,7 @@ fn add_files(root: &Path, path: PathBuf, files: &mut Vec<PathBuf>) {
 /// The folders that the `modules.json` of sentence-transformers names.
 fn listed_modules(root: &Path) -> BTreeSet<String> {
     let text = read_text(&root.join("modules.json"), 1 << 20).unwrap_or_default();
-    let modules: Vec<Value> = json::parse(&text).unwrap_or_default();
-    modules.iter().filter_map(|module| Some(module["path"].as_str()?.into())).collect()
+    let list = json::parse(&text).unwrap_or_default();
+    let modules = list.as_array().into_iter().flatten();
+    modules.filter_map(|module| Some(module["path"].as_str()?.into())).collect()
 }

@@ -112,6 +112,6 @@ fn format_of(type_id: u32) -> Option<Format> {
 
 fn type_id_of(format: Format) -> u32 {
     let found = TYPE_IDS.iter().find(|&&(_, known)| known == format);
-let &(id, _) = found.expect("plans use only GGUF's formats");
-id
+    let &(id, _) = found.expect("plans use only GGUF's formats");
+    id
 }

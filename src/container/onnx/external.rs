@@ -69,7 +69,7 @@ impl<'a> DataFiles<'a> {
         let named_model = std::path::absolute(self.model).map_err(unreadable)?;
         let path = named_model.with_file_name("").join(location);
         let real_path = path.canonicalize().map_err(unreadable)?;
-let real_folder = named_model.with_file_name("").canonicalize().map_err(unreadable)?;
+        let real_folder = named_model.with_file_name("").canonicalize().map_err(unreadable)?;
         // If the model is a link, its data may lie beside the file that the link leads to.
         let folder_of_real_model =
             self.model.canonicalize().map_err(unreadable)?.with_file_name("");

@@ -228,7 +228,8 @@ fn auto_without_hardware_is_the_cpu() {
 fn auto_loads_no_driver_for_a_short_job_or_for_plain_rounding() {
     let rounding =
         vec![TaskCase { rows: 20, blocks: 2, from: BF16, to: Q8_0, weighted: false }; 40];
-    for (job, start_seconds) in [(EngineJob::of_many_searches(), 1e6), (EngineJob::new(&rounding), 0.0)]
+    for (job, start_seconds) in
+        [(EngineJob::of_many_searches(), 1e6), (EngineJob::new(&rounding), 0.0)]
     {
         let (sender, looked) = mpsc::channel();
         let gpus = Gpus::auto(start_seconds, move || {
@@ -248,11 +249,16 @@ fn auto_loads_no_driver_for_a_short_job_or_for_plain_rounding() {
 #[test]
 fn auto_opens_a_gpu_once_for_all_layers_of_a_calibrated_run() {
     let Some(adapter) = adapter() else { return };
-    let mut job =
-        EngineJob::new(&vec![
-            TaskCase { rows: 20, blocks: 2, from: BF16, to: Q4_0, weighted: false };
-            18
-        ]);
+    let mut job = EngineJob::new(&vec![
+        TaskCase {
+            rows: 20,
+            blocks: 2,
+            from: BF16,
+            to: Q4_0,
+            weighted: false
+        };
+        18
+    ]);
     let hessian = (0..64 * 64usize).map(|at| 0.9f32.powi((at / 64).abs_diff(at % 64) as i32));
     let gptq = Arc::new(gptq::factor(hessian.collect(), 4096).unwrap());
     job.work.tasks.iter_mut().for_each(|task| task.encodings[0].gptq = Some(gptq.clone()));

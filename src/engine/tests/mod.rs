@@ -206,8 +206,13 @@ fn a_resumed_run_keeps_every_piece_that_was_written() {
 fn scales_from_an_interrupted_measuring_pass_are_not_kept() {
     let to = Int8 { low: -127, high: 127, signed: true };
     let [whole, resumed] = [false, true].map(|is_interrupted| {
-        let mut job =
-            EngineJob::new(&[TaskCase { rows: 64, blocks: 2, from: F32, to: Q8_0, weighted: false }]);
+        let mut job = EngineJob::new(&[TaskCase {
+            rows: 64,
+            blocks: 2,
+            from: F32,
+            to: Q8_0,
+            weighted: false,
+        }]);
         // The codes take less room than the blocks of Q8_0, and the scales fit after them.
         let encoding = &mut job.work.tasks[0].encodings[0];
         let destination = encoding.planes[0].1.after(64 * 64);

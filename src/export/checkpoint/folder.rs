@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::tensors::Stored;
 use super::{shard, side_files};
-use crate::container::checkpoint::{CONFIG, Checkpoint, GENERATION_CONFIG, json, local_paths};
+use crate::container::checkpoint::json::{self, Json};
+use crate::container::checkpoint::{CONFIG, Checkpoint, GENERATION_CONFIG, local_paths};
 use crate::engine::Work;
 use crate::error::Result;
 use crate::io::OutputFile;
@@ -67,17 +68,17 @@ fn add_shards(work: &mut Work, model: &Checkpoint, tensors: &mut [Stored], folde
     }
 }
 
-fn index(model: &Checkpoint, tensors: &[Stored]) -> Value {
+fn index(model: &Checkpoint, tensors: &[Stored]) -> Json {
     let mut weight_map = BTreeMap::new();
     for (source, stored) in model.tensors.iter().zip(tensors) {
         let shard = model.shards[source.shard].name.to_string_lossy();
         weight_map.extend(stored.parts.iter().map(|part| (&part.header.name, shard.clone())));
     }
     let total_size: u64 = tensors.iter().map(Stored::bytes).sum();
-    json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map })
+    json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map }).into()
 }
 
-fn add_json(work: &mut Work, path: PathBuf, mut document: Value) {
+fn add_json(work: &mut Work, path: PathBuf, mut document: Json) {
     local_paths::shorten_in_json(&mut document);
     work.files.push(OutputFile::holding(path, json::to_text(&document).into()));
 }

@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
-use crate::container::checkpoint::{check_is_inside, is_config, json, local_paths};
+use crate::container::checkpoint::json::{self, Json};
+use crate::container::checkpoint::{check_is_inside, is_config, local_paths};
 use crate::container::explain_lfs_pointer;
 use crate::engine::{Destination, Task, Work};
 use crate::error::{Error, Result};
@@ -44,7 +43,7 @@ fn without_local_paths(name: &Path, bytes: &[u8]) -> Option<String> {
         return None;
     }
     let text = str::from_utf8(bytes).ok()?.trim_start_matches('\u{feff}');
-    let mut config: Value = json::parse(text).ok()?;
+    let mut config: Json = json::parse(text).ok()?;
     local_paths::shorten_in_json(&mut config).then(|| json::to_text(&config))
 }
 

@@ -155,7 +155,8 @@ fn nothing_to_do(rewriter: &Rewriter) -> String {
 fn lost_inputs(original: &OnnxModel, rewritten: &OnnxModel, store: &Store) -> Option<String> {
     let remaining: HashSet<_> = rewritten.graph.inputs.iter().map(|input| &input.name).collect();
     let halves = store.halves.iter().map(|half| &half.source.name);
-    let encoded: HashSet<_> = store.weights.iter().map(|weight| &weight.name).chain(halves).collect();
+    let encoded: HashSet<_> =
+        store.weights.iter().map(|weight| &weight.name).chain(halves).collect();
     let inputs = original.graph.inputs.iter().map(|input| &input.name);
     let lost: Vec<_> = inputs
         .filter(|name| encoded.contains(name) || !remaining.contains(name))

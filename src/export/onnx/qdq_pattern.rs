@@ -39,9 +39,9 @@ pub struct Affine {
 /// A QuantizeLinear or DequantizeLinear on the way from a weight to its product.
 #[derive(Clone, Copy)]
 struct QdqNode<'g> {
-node: &'g Node,
-/// Its tensor is [N, K], and not [K, N].
-transposed: bool,
+    node: &'g Node,
+    /// Its tensor is [N, K], and not [K, N].
+    transposed: bool,
 }
 
 const BLOCKED_OR_ALONG_SUM: &str =
@@ -73,8 +73,9 @@ impl<'g> QdqActivation<'g> {
             _ => return Err("its activation is not known to be int8 or uint8".into()),
         };
         let cast_type = scope.producer(scale, "Cast").and_then(|cast| cast.int("to")).map(DataType);
-        let scale_type =
-            cast_type.or(scope.constant(scale).map(|scale| scale.data_type)).unwrap_or(DataType::F32);
+        let scale_type = cast_type
+            .or(scope.constant(scale).map(|scale| scale.data_type))
+            .unwrap_or(DataType::F32);
         Ok(Self { codes, signed, scale, scale_type, zero_point: node.input(2).unwrap_or("") })
     }
 }
@@ -128,7 +129,6 @@ impl<'g> QuantizedWeight<'g> {
         mut transposed: bool,
         scope: &Scope<'g>,
     ) -> Result<Self, NodeRefusal> {
-        
         let mut dequantize = None;
         let mut quantize = None;
         let mut clips = Vec::new();
@@ -169,8 +169,11 @@ impl<'g> QuantizedWeight<'g> {
         if quantize.is_some() && tensor.data_type != DataType::F32 {
             return Err("its weight is quantized in a precision other than F32".into());
         }
-        let scale_type =
-            dequantize.node.input(1).and_then(|scale| scope.constant(scale)).map(|scale| scale.data_type);
+        let scale_type = dequantize
+            .node
+            .input(1)
+            .and_then(|scale| scope.constant(scale))
+            .map(|scale| scale.data_type);
         Ok(Self {
             tensor,
             name,
@@ -200,7 +203,7 @@ fn clipped<'g>(
 ) -> Result<(i16, i16), NodeRefusal> {
     let bound = |index| {
         let Some(name) = clip.input(index) else { return Ok(None) };
-constant_numbers(name, scope).map(|values| Some(values[0].clamp(-128.0, 255.0) as i16))
+        constant_numbers(name, scope).map(|values| Some(values[0].clamp(-128.0, 255.0) as i16))
     };
     let min = bound(1)?.unwrap_or(i16::MIN);
     let max = bound(2)?.unwrap_or(i16::MAX);
@@ -219,7 +222,7 @@ impl Affine {
         let scales = constant_numbers(node.input(1).unwrap_or(""), scope)?;
         let axis = node.int("axis").unwrap_or(1).rem_euclid(2);
         let output_axis = if transposed { 0 } else { 1 };
-let is_per_output = axis == output_axis && scales.len() == width;
+        let is_per_output = axis == output_axis && scales.len() == width;
         if scales.len() > 1 && !is_per_output {
             return Err(BLOCKED_OR_ALONG_SUM.into());
         }

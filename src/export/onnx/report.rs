@@ -29,7 +29,9 @@ pub fn kept(rewritten: &Graph, reasons: &HashMap<usize, String>) -> Vec<(usize, 
         }
     }
     constants
-        .filter_map(|(name, tensor)| Some((tensor.id, describe(name, tensor, readers[name], reasons)?)))
+        .filter_map(|(name, tensor)| {
+            Some((tensor.id, describe(name, tensor, readers[name], reasons)?))
+        })
         .collect()
 }
 
@@ -41,18 +43,27 @@ pub fn tensors(
 ) -> Vec<PlannedTensor> {
     let constants = original.with_subgraphs().into_iter().flat_map(Graph::constants);
     let sources: HashMap<_, _> = constants.map(|(_, tensor)| (tensor.id, tensor)).collect();
-    let converted = |source: &OnnxTensor, name: &str, to: Format, bytes: usize, reason: String| PlannedTensor {
-name: name.into(), shape: source.shape.to_vec(), from: source.data_type.to_string(), to: to.to_string(), quantized: to != Format::F16, bytes: bytes as u64, reason };
-let mut tensors = Vec::new();
-for Encoded { id, name, codes, bytes, format, .. } in store.weights {
-let reason = format!("stored as {codes}");
-tensors.push((id, converted(sources[&id], &name, format, bytes, reason)));
-}
-for HalvedConstant { source, .. } in store.halves {
-let bytes = Format::F16.bytes_for(source.element_count());
-tensors.push((source.id, converted(&source, &source.name, Format::F16, bytes, "cast".into())));
-}
-tensors.extend(kept);
+    let converted =
+        |source: &OnnxTensor, name: &str, to: Format, bytes: usize, reason: String| PlannedTensor {
+            name: name.into(),
+            shape: source.shape.to_vec(),
+            from: source.data_type.to_string(),
+            to: to.to_string(),
+            quantized: to != Format::F16,
+            bytes: bytes as u64,
+            reason,
+        };
+    let mut tensors = Vec::new();
+    for Encoded { id, name, codes, bytes, format, .. } in store.weights {
+        let reason = format!("stored as {codes}");
+        tensors.push((id, converted(sources[&id], &name, format, bytes, reason)));
+    }
+    for HalvedConstant { source, .. } in store.halves {
+        let bytes = Format::F16.bytes_for(source.element_count());
+        tensors
+            .push((source.id, converted(&source, &source.name, Format::F16, bytes, "cast".into())));
+    }
+    tensors.extend(kept);
     tensors.sort_by_cached_key(|(id, _)| *id);
     tensors.into_iter().map(|(_, tensor)| tensor).collect()
 }
@@ -68,17 +79,23 @@ pub fn notes(rewritten: &Graph, store: &Store) -> Vec<String> {
     let in_floats =
         products.iter().any(|node| has_kernel(node) && node.int("accuracy_level") != Some(4));
     let lacks_kernel = products.iter().any(|node| !has_kernel(node));
-    let has_bf16 =
-        !products.is_empty() && store.weights.iter().any(|weight| weight.source_format == Format::BF16);
+    let has_bf16 = !products.is_empty()
+        && store.weights.iter().any(|weight| weight.source_format == Format::BF16);
     let mut notes = Vec::new();
-if in_floats { notes.push(format!(
+    if in_floats {
+        notes.push(format!(
             "on a CPU, MatMulNBits computes in floats and may be slower than the source; {ACCURACY_LEVEL} 4 makes it several times faster, with the same weights"
-        )); }
-if lacks_kernel { notes.push(format!(
+        ));
+    }
+    if lacks_kernel {
+        notes.push(format!(
             "on a CPU, int2 is many times slower than the source unless {BLOCK_SIZE} is 32, 64 or 128"
-        )); }
-if has_bf16 { notes.push("ONNX Runtime's CPU provider has no MatMulNBits for BF16 activations".into()); }
-notes
+        ));
+    }
+    if has_bf16 {
+        notes.push("ONNX Runtime's CPU provider has no MatMulNBits for BF16 activations".into());
+    }
+    notes
 }
 
 /// None for shapes, indices and other integer constants, which are not weights.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::builder::Builder;
 use super::saturation::SymmetricCodes;
-use super::store::{RowScaling, Store, InitializerNames, WeightRows};
+use super::store::{InitializerNames, RowScaling, Store, WeightRows};
 use crate::container::Fault;
 use crate::container::onnx::{DataType, Node, OnnxName};
 use crate::export::summary::LeftAlone;

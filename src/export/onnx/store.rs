@@ -72,11 +72,11 @@ struct FormKey {
 
 /// An initializer that is to be made.
 struct Operand<'a> {
-/// What follows the weight's name in its own.
-suffix: &'a str,
-shape: &'a [usize],
-data_type: DataType,
-filling: Filling,
+    /// What follows the weight's name in its own.
+    suffix: &'a str,
+    shape: &'a [usize],
+    data_type: DataType,
+    filling: Filling,
 }
 
 #[derive(Clone, Copy)]
@@ -95,10 +95,10 @@ pub struct Store {
 
 /// An F32 constant that becomes F16.
 pub struct HalvedConstant {
-pub source: OnnxTensor,
-values: Span,
-/// That of its [`TensorData::Planned`].
-index: usize,
+    pub source: OnnxTensor,
+    values: Span,
+    /// That of its [`TensorData::Planned`].
+    index: usize,
 }
 
 pub struct Encoded {
@@ -149,11 +149,26 @@ impl Store {
         let plane = |field| Filling::Plane(Plane { field, packing });
         let suffix = format!("Q{}", nbits.bits);
         let mut operands = vec![
-            Operand { suffix: &suffix, shape: &code_shape, data_type: code_type, filling: plane(Field::Codes) },
-            Operand { suffix: "scales", shape: &scale_shape, data_type: scale_type, filling: plane(Field::Scales) },
+            Operand {
+                suffix: &suffix,
+                shape: &code_shape,
+                data_type: code_type,
+                filling: plane(Field::Codes),
+            },
+            Operand {
+                suffix: "scales",
+                shape: &scale_shape,
+                data_type: scale_type,
+                filling: plane(Field::Scales),
+            },
         ];
         if !nbits.symmetric {
-            operands.push(Operand { suffix: "zero_points", shape: &zero_point_shape, data_type: code_type, filling: plane(Field::ZeroPoints) });
+            operands.push(Operand {
+                suffix: "zero_points",
+                shape: &zero_point_shape,
+                data_type: code_type,
+                filling: plane(Field::ZeroPoints),
+            });
         }
         self.encode(builder, lines, Format::NBits(nbits), None, operands)
     }
@@ -172,8 +187,18 @@ impl Store {
         let bytes = [count / 2];
         let blocks = [count / rtn.group_len()];
         let operands = vec![
-            Operand { suffix: "Bnb4", shape: &bytes, data_type: DataType::U8, filling: plane(Field::Codes) },
-            Operand { suffix: "absmax", shape: &blocks, data_type: scale_type, filling: plane(Field::Scales) },
+            Operand {
+                suffix: "Bnb4",
+                shape: &bytes,
+                data_type: DataType::U8,
+                filling: plane(Field::Codes),
+            },
+            Operand {
+                suffix: "absmax",
+                shape: &blocks,
+                data_type: scale_type,
+                filling: plane(Field::Scales),
+            },
         ];
         self.encode(builder, lines, Format::Rtn(rtn), None, operands)
     }
@@ -195,15 +220,25 @@ impl Store {
             _ => DataType::integer(8, matches!(format, Format::Int8 { signed: true, .. })),
         };
         let codes = Filling::Plane(Plane { field: Field::Codes, packing: Packing::Flat(order) });
-        let mut operands = vec![Operand { suffix: "quantized", shape, data_type: code_type, filling: codes }];
+        let mut operands =
+            vec![Operand { suffix: "quantized", shape, data_type: code_type, filling: codes }];
         let directions = usize::from(lines.directions);
         let mut scale_shape = Vec::new();
         let given = match scaling {
             RowScaling::Given(scales) => Some(scales),
             RowScaling::Measured { shared } => {
-                if directions > 0 { scale_shape.push(directions); }
-if !shared { scale_shape.push(lines.rows / directions.max(1)); }
-operands.push(Operand { suffix: "scale", shape: &scale_shape, data_type: DataType::F32, filling: Filling::RowScales { shared } });
+                if directions > 0 {
+                    scale_shape.push(directions);
+                }
+                if !shared {
+                    scale_shape.push(lines.rows / directions.max(1));
+                }
+                operands.push(Operand {
+                    suffix: "scale",
+                    shape: &scale_shape,
+                    data_type: DataType::F32,
+                    filling: Filling::RowScales { shared },
+                });
                 None
             }
         };
@@ -225,7 +260,9 @@ operands.push(Operand { suffix: "scale", shape: &scale_shape, data_type: DataTyp
         if index == self.weights.len() {
             let first_part = builder.initializers.len();
             let mut bytes = 0;
-            for (index, Operand { suffix, shape, data_type, filling }) in (first_part..).zip(&operands) {
+            for (index, Operand { suffix, shape, data_type, filling }) in
+                (first_part..).zip(&operands)
+            {
                 let len = match filling {
                     Filling::Plane(plane) => plane.bytes(format, rows, columns),
                     Filling::RowScales { .. } => size_of::<f32>() * shape.iter().product::<usize>(),

@@ -14,7 +14,8 @@ use std::borrow::Cow;
 
 use super::names::LayerName;
 use crate::container::Problem;
-use crate::container::checkpoint::setting::{Object, setting_of};
+use crate::container::checkpoint::json::Object;
+use crate::container::checkpoint::setting::setting_of;
 use crate::container::checkpoint::{Checkpoint, Tensor};
 pub use experts::{ExpertNames, FusedExperts, experts_of, fused_origin, is_fused_experts};
 pub use kind::TensorKind;

@@ -1,13 +1,14 @@
 //! Gemma 2, 3 and 4. Sliding-window and full attention alternate, and each half of a layer has a norm
 //! at both ends.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::common::{
     self, ATTENTION, DECODER, INPUT_NORM, MLP, OUTER, POST_ATTENTION_NORM, QK_NORMS, QKV_BIASES,
 };
 use crate::container::Problem;
-use crate::container::checkpoint::setting::{Object, setting_of};
+use crate::container::checkpoint::json::{Json, Object};
+use crate::container::checkpoint::setting::setting_of;
 use crate::model::config::Config;
 use crate::model::family::{Biases, Family, LmHead, ModuleNames};
 use crate::model::hyperparameters::{Heads, Hyperparameters, Mixer};
@@ -228,7 +229,7 @@ fn full_attention_heads(
     let mut len = None;
     let mut keys = None;
     if let Some(by_layer) = config.get::<&Object>("per_layer_config")? {
-        if let Some(own) = by_layer.values().find_map(Value::as_object) {
+        if let Some(own) = by_layer.values().find_map(Json::as_object) {
             len = setting_of(own, "head_dim")?;
             keys = setting_of(own, "num_key_value_heads")?;
         }

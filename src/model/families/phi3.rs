@@ -20,6 +20,7 @@ pub const PHI3: Family = Family {
     modules: &[OUTER, INPUT_NORM, FFN_NORM, FUSED],
     allows_any_head_dim: false,
     rope_types: &["longrope"],
+    strips_after_special_tokens: true,
     defaults: || {
         json!({
             "num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 4096,

@@ -21,8 +21,8 @@ use crate::model::transformer::Transformer;
 pub fn from_checkpoint(checkpoint: &Checkpoint) -> Result<Transformer, Fault> {
     let family = families::of_checkpoint(checkpoint)?;
     let config = family.config(checkpoint);
-    config.check_built_in(&(family.built_in)())?;
-    config.check_built_in(&json!({ "is_causal": family.is_decoder() }))?;
+    config.check_built_in((family.built_in)())?;
+    config.check_built_in(json!({ "is_causal": family.is_decoder() }))?;
 
     let mut tensors = CheckpointTensors::new(checkpoint, family, &config)?;
     let mut hyperparameters = read_hyperparameters(family, &config, tensors.width)?;

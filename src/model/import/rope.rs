@@ -3,7 +3,8 @@
 use std::f32::consts::TAU;
 
 use crate::container::Problem;
-use crate::container::checkpoint::setting::{Object, setting_of};
+use crate::container::checkpoint::json::Object;
+use crate::container::checkpoint::setting::setting_of;
 use crate::model::config::{Config, SLIDING_ATTENTION};
 use crate::model::family::Family;
 use crate::model::hyperparameters::{Hyperparameters, Rope, RopeScaling};

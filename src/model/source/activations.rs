@@ -5,19 +5,19 @@ use std::collections::HashMap;
 use std::fmt::Display;
 
 use fancy_regex::Regex;
-use serde_json::Value;
 
 use super::CodedWeight;
 use crate::backend::fake_quant::{CodeGrid, FakeQuant, Scale};
 use crate::container::Problem;
-use crate::container::checkpoint::{Checkpoint, json};
+use crate::container::checkpoint::Checkpoint;
+use crate::container::checkpoint::json::Json;
 use crate::format::Minifloat;
 use crate::tensor::Matrix;
 
 /// The fake quantization of each weight's input, by the name that the weight has once it is decoded.
 pub fn fake_quants(model: &Checkpoint) -> Result<HashMap<String, FakeQuant>, Problem> {
     check_is_not_ascend(model)?;
-    let config = model.config.get("quantization_config").unwrap_or(&Value::Null);
+    let config = model.config.get("quantization_config").unwrap_or(&Json::Null);
     if !config["kv_cache_scheme"].is_null() {
         return Err(cannot_simulate("a quantized KV cache"));
     }
@@ -35,7 +35,7 @@ pub fn fake_quants(model: &Checkpoint) -> Result<HashMap<String, FakeQuant>, Pro
                 ))
             })
         };
-        let fake_quant = if json::text(&config["quant_method"]) == Some("fp8") {
+        let fake_quant = if config["quant_method"].as_str() == Some("fp8") {
             Some(of_fp8(config, scalar)?)
         } else {
             let arguments = inputs_of(&groups, module)?;
@@ -68,7 +68,7 @@ fn check_is_not_ascend(model: &Checkpoint) -> Result<(), Problem> {
 
 /// One of compressed-tensors' `config_groups`.
 struct ConfigGroup<'a> {
-    inputs: &'a Value,
+    inputs: &'a Json,
     names: Vec<&'a str>,
     patterns: Vec<Regex>,
 }
@@ -82,12 +82,12 @@ enum Claim {
 }
 
 impl<'a> ConfigGroup<'a> {
-    fn new(group: &'a Value) -> Result<Self, Problem> {
+    fn new(group: &'a Json) -> Result<Self, Problem> {
         if !group["output_activations"].is_null() {
             return Err(cannot_simulate("quantized output_activations"));
         }
         let mut own = Self { inputs: &group["input_activations"], names: vec![], patterns: vec![] };
-        for target in group["targets"].as_array().into_iter().flatten().filter_map(json::text) {
+        for target in group["targets"].as_array().into_iter().flatten().filter_map(Json::as_str) {
             match target.strip_prefix("re:") {
                 Some(pattern) => {
                     let pattern = Regex::new(&format!("^(?:{pattern})"));
@@ -119,7 +119,7 @@ impl<'a> ConfigGroup<'a> {
 }
 
 /// The `input_activations` of the group with the best claim on the module, if it has any.
-fn inputs_of<'a>(groups: &[ConfigGroup<'a>], module: &str) -> Result<Option<&'a Value>, Problem> {
+fn inputs_of<'a>(groups: &[ConfigGroup<'a>], module: &str) -> Result<Option<&'a Json>, Problem> {
     let mut claims = Vec::new();
     for group in groups {
         claims.extend(group.claim_on(module)?.map(|claim| (claim, group.inputs)));
@@ -130,11 +130,11 @@ fn inputs_of<'a>(groups: &[ConfigGroup<'a>], module: &str) -> Result<Option<&'a 
 
 /// From compressed-tensors' `QuantizationArgs`. `scalar` reads one of the module's tensors.
 fn of_arguments(
-    arguments: &Value,
+    arguments: &Json,
     scalar: impl Fn(&str) -> Result<f32, Problem>,
 ) -> Result<FakeQuant, Problem> {
-    let unknown = || cannot_simulate(format!("the input_activations {}", json::to_line(arguments)));
-    let grid = match (json::text(&arguments["type"]), arguments["num_bits"].as_u64()) {
+    let unknown = || cannot_simulate(format!("the input_activations {arguments}"));
+    let grid = match (arguments["type"].as_str(), arguments["num_bits"].as_u64()) {
         _ if arguments["symmetric"] == false => return Err(unknown()),
         (Some("int"), Some(bits @ 2..=8)) => CodeGrid::of_integers(bits as u32),
         (Some("float"), Some(4)) => CodeGrid::of_float(Minifloat::E2M1),
@@ -146,7 +146,7 @@ fn of_arguments(
         arguments["group_size"].as_u64().filter(|&len| len > 0).map(|len| len as usize);
     let is_dynamic = arguments["dynamic"] == true;
     let is_mx = arguments["scale_dtype"] == "torch.uint8" && stated_len == Some(32);
-    let (group_len, scale) = match (json::text(&arguments["strategy"]), stated_len) {
+    let (group_len, scale) = match (arguments["strategy"].as_str(), stated_len) {
         (Some("tensor"), _) if !is_dynamic => (None, Scale::Static(scalar("input_scale")?)),
         (Some("token"), _) if is_dynamic => (None, Scale::Absmax),
         (Some("group"), Some(_)) if is_dynamic && is_mx => (stated_len, Scale::Mx),
@@ -161,7 +161,7 @@ fn of_arguments(
 
 /// The layout of DeepSeek's and Qwen's own FP8 models.
 fn of_fp8(
-    config: &Value,
+    config: &Json,
     scalar: impl Fn(&str) -> Result<f32, Problem>,
 ) -> Result<FakeQuant, Problem> {
     let grid = CodeGrid::of_float(Minifloat::E4M3);

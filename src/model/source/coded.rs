@@ -3,8 +3,7 @@
 
 use std::sync::Arc;
 
-use serde_json::Value;
-
+use crate::container::checkpoint::json::{self, Json};
 use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
 use crate::format::{Minifloat, Precision};
 use crate::tensor::{Coded, CodedField, DecodeStep, Element, Matrix};
@@ -239,15 +238,18 @@ impl<'a> CodedModule<'a> {
         if widths.len() > 1 {
             let groups =
                 self.model.config.get("quantization_config")?["config_groups"].as_object()?;
-            widths
-                .retain(|&bits| groups.values().any(|group| group["weights"]["num_bits"] == bits));
+            widths.retain(|&bits| {
+                groups
+                    .values()
+                    .any(|group| group["weights"]["num_bits"].as_u64() == Some(bits as u64))
+            });
         }
         if let [bits] = widths[..] { Some(bits) } else { None }
     }
 
     /// The rows and columns of a block that shares a scale, as in DeepSeek's FP8.
     fn block_size(&self) -> Option<[usize; 2]> {
-        let config = self.model.config.get("quantization_config").unwrap_or(&Value::Null);
+        let config = self.model.config.get("quantization_config").unwrap_or(&Json::Null);
         let groups = config["config_groups"].as_object().into_iter().flat_map(|all| all.values());
         let of_groups = groups.map(|group| &group["weights"]["block_structure"]);
         match of_groups.chain([&config["weight_block_size"]]).find(|sides| sides.is_array()) {
@@ -337,8 +339,8 @@ impl<'a> CodedModule<'a> {
     /// bitsandbytes' 4-bit weights: weight = `quant_map`[code] · `absmax`. `name` is nf4 or fp4.
     fn bitsandbytes(&self, name: &str) -> Option<Recognized> {
         let state = self.part(&format!("weight.quant_state.bitsandbytes__{name}"))?;
-        let state: Value = serde_json::from_slice(state.data.bytes()).ok()?;
-        let count = |value: &Value| positive(value).filter(|&count| count < 1 << 31);
+        let state = json::parse(str::from_utf8(state.data.bytes()).ok()?).ok()?;
+        let count = |value: &Json| positive(value).filter(|&count| count < 1 << 31);
         let rows = count(&state["shape"][0])?;
         let columns = count(&state["shape"][1])?;
         let block_len = count(&state["blocksize"])?;
@@ -371,7 +373,7 @@ impl<'a> CodedModule<'a> {
     }
 }
 
-fn positive(value: &Value) -> Option<usize> {
+fn positive(value: &Json) -> Option<usize> {
     value.as_u64().filter(|&number| number > 0).map(|number| number as usize)
 }
 

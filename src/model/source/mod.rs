@@ -10,8 +10,8 @@ use std::path::PathBuf;
 
 use super::anatomy::Anatomy;
 use super::names::LayerName;
-use crate::container::checkpoint::setting::Object;
-use crate::container::checkpoint::{Checkpoint, Dtype, Tensor, json};
+use crate::container::checkpoint::json::{Json, Object};
+use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
 use crate::container::{Fault, Problem};
 use crate::error::terms::ALLOW_REQUANTIZE;
 use crate::format::{Format, Precision};
@@ -80,7 +80,7 @@ fn check_method(model: &Checkpoint) -> Result<(), Problem> {
         Some(config) if !config.is_null() => config,
         _ => return Ok(()),
     };
-    let method = json::text(&config["quant_method"]).unwrap_or("an unnamed method");
+    let method = config["quant_method"].as_str().unwrap_or("an unnamed method");
     if !DECODABLE.contains(&method) {
         return Err(format!(
             "it is already quantized, by {method}, which requant cannot decode; start from the original weights"
@@ -98,7 +98,7 @@ fn check_method(model: &Checkpoint) -> Result<(), Problem> {
 pub fn check_is_float(model: &Checkpoint, side_files: &[PathBuf]) -> Result<(), Problem> {
     let config: Option<&Object> = model.first_setting(&["quantization_config", "quantization"])?;
     let stated = config.map(|config| {
-        config.get("quant_method").and_then(json::text).unwrap_or("an unnamed method")
+        config.get("quant_method").and_then(Json::as_str).unwrap_or("an unnamed method")
     });
     let is_ascend =
         side_files.iter().any(|name| name.to_string_lossy().starts_with("quant_model_description"));

@@ -171,7 +171,7 @@ impl TokenAdapter<'_> {
 
     /// transformers' BertTokenizer builds its normalizer from the settings.
     fn word_pieces(&mut self, lowercases: bool, strips_accents: Option<bool>) -> Algorithm {
-        let setting = |key| self.folder.settings[key].as_bool();
+        let setting = |key: &str| self.folder.settings[key].as_bool();
         let lowercases = setting("do_lower_case").unwrap_or(lowercases);
         let strips_accents = setting("strip_accents").or(strips_accents).unwrap_or(lowercases);
         let kept = match (lowercases, strips_accents) {

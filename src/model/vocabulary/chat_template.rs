@@ -3,10 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
 use super::folder::{TokenizerFolder, text_of};
-use crate::container::checkpoint::json;
+use crate::container::checkpoint::json::Json;
 use crate::container::gguf::Metadata;
 use crate::container::{Container, Problem, explain_non_model};
 use crate::error::{Error, Result};
@@ -39,8 +37,9 @@ impl ChatTemplate {
     }
 
     fn of_gguf(metadata: &Metadata) -> Option<Self> {
-        let get =
-            |key: &str| metadata.get(key).map_or(Value::Null, |value| value.to_json(usize::MAX));
+        let get = |key: &str| {
+            metadata.get(key).map(|value| value.to_json(usize::MAX)).unwrap_or_default()
+        };
         let tokens = get("tokenizer.ggml.tokens");
         let token_at = |key| {
             let text = get(key).as_u64().and_then(|id| tokens[id as usize].as_str());
@@ -81,14 +80,17 @@ struct TemplateInFile {
 /// By name. As in transformers, a `.jinja` file wins over a template of the same name in a JSON file.
 fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, TemplateInFile>> {
     let mut found = BTreeMap::new();
-    let of_processor = Value::from(folder.json("chat_template.json")?);
+    let of_processor = Json::from(folder.json("chat_template.json")?);
     for (name, settings) in
         [("chat_template.json", &of_processor), ("tokenizer_config.json", &folder.settings)]
     {
         let Some(file) = folder.path_of(name) else { continue };
         let listed = listed_in(&settings["chat_template"]);
         for (name, source) in listed.map_err(|problem| Error::input(&file, problem))? {
-            found.insert(name.to_string(), TemplateInFile { source: source.into(), file: file.clone() });
+            found.insert(
+                name.to_string(),
+                TemplateInFile { source: source.into(), file: file.clone() },
+            );
         }
     }
     if let Some(file) = folder.find("chat_template.jinja")? {
@@ -135,17 +137,16 @@ pub fn read_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, String>
 }
 
 /// The key holds one text, a mapping of names to texts, or a list of named ones.
-fn listed_in(value: &Value) -> Result<Vec<(&str, &str)>, Problem> {
+fn listed_in(value: &Json) -> Result<Vec<(&str, &str)>, Problem> {
     let listed = match value {
-        Value::Null => Some(Vec::new()),
-        Value::Array(items) => items
-            .iter()
-            .map(|item| json::text(&item["name"]).zip(json::text(&item["template"])))
-            .collect(),
-        Value::Object(by_name) => {
-            by_name.iter().map(|(name, text)| Some((name.as_str(), json::text(text)?))).collect()
+        Json::Null => Some(Vec::new()),
+        Json::Array(items) => {
+            items.iter().map(|item| item["name"].as_str().zip(item["template"].as_str())).collect()
         }
-        text => json::text(text).map(|text| vec![(DEFAULT, text)]),
+        Json::Object(by_name) => {
+            by_name.iter().map(|(name, text)| Some((name.as_str(), text.as_str()?))).collect()
+        }
+        text => text.as_str().map(|text| vec![(DEFAULT, text)]),
     };
     listed.ok_or_else(|| "its chat_template is neither a text nor texts with names".into())
 }

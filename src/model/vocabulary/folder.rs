@@ -2,11 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
 use super::draft::AddedToken;
-use crate::container::checkpoint::setting::{Object, look_up};
-use crate::container::checkpoint::{CONFIG, Overlay, check_is_inside, json};
+use crate::container::checkpoint::json::{self, Json, Object};
+use crate::container::checkpoint::setting::look_up;
+use crate::container::checkpoint::{CONFIG, Overlay, check_is_inside};
 use crate::error::Result;
 
 #[derive(Default)]
@@ -15,9 +14,9 @@ pub struct TokenizerFolder {
     path: Option<PathBuf>,
     overlay: Overlay,
     /// tokenizer_config.json and the older special_tokens_map.json.
-    pub settings: Value,
+    pub settings: Json,
     config: Object,
-    generation_config: Value,
+    generation_config: Json,
     added_tokens: Object,
     /// The files that have been read, which count as the job's inputs.
     pub files: Vec<PathBuf>,
@@ -40,7 +39,7 @@ impl TokenizerFolder {
         } else {
             (config, special_tokens)
         };
-        folder.settings = weaker.into_iter().chain(stronger).collect();
+        folder.settings = Json::Object(weaker.into_iter().chain(stronger).collect());
         folder.config = folder.json(CONFIG)?;
         // If this one is broken, the conversion warns of it where it reads the sampling settings.
         let generation = folder.find("generation_config.json")?;
@@ -72,16 +71,16 @@ impl TokenizerFolder {
 
     /// Empty if there is no such file.
     pub fn json(&mut self, name: &str) -> Result<Object> {
-        self.find(name)?.map_or(Ok(Object::new()), |path| json::read(&path))
+        self.find(name)?.map_or(Ok(Object::default()), |path| json::read(&path))
     }
 
     /// A key of config.json, or of the `text_config` in that of a multimodal model.
-    pub fn config(&self, key: &str) -> &Value {
-        look_up(&self.config, key).unwrap_or(&Value::Null)
+    pub fn config(&self, key: &str) -> &Json {
+        look_up(&self.config, key).unwrap_or(&Json::Null)
     }
 
     /// The tokens at which transformers' `generate` stops.
-    pub fn stop_ids(&self) -> &Value {
+    pub fn stop_ids(&self) -> &Json {
         or_else(&self.generation_config["eos_token_id"], self.config("eos_token_id"))
     }
 
@@ -113,10 +112,10 @@ impl TokenizerFolder {
 }
 
 /// The settings give a token as a string, or as an object with flags.
-pub fn text_of(token: &Value) -> Option<&str> {
-    json::text(token).or(json::text(&token["content"]))
+pub fn text_of(token: &Json) -> Option<&str> {
+    token.as_str().or(token["content"].as_str())
 }
 
-fn or_else<'a>(value: &'a Value, other: &'a Value) -> &'a Value {
+fn or_else<'a>(value: &'a Json, other: &'a Json) -> &'a Json {
     if value.is_null() { other } else { value }
 }

@@ -3,12 +3,10 @@
 use std::collections::HashSet;
 use std::slice;
 
-use serde_json::Value;
-
 use super::draft::{TextFrame, TokenizerModel, VocabularyDraft};
 use super::folder::{TokenizerFolder, text_of};
 use super::{SpecialTokens, Token, TokenType};
-use crate::container::checkpoint::json;
+use crate::container::checkpoint::json::Json;
 use crate::container::checkpoint::setting::Setting;
 use crate::error::some_of;
 use crate::error::terms::OVERRIDE_KV;
@@ -106,7 +104,7 @@ pub fn find(
 }
 
 fn setting<'a>(folder: &'a TokenizerFolder, role: &str) -> Option<&'a str> {
-    text_of(&folder.settings[format!("{role}_token")])
+    text_of(&folder.settings[format!("{role}_token").as_str()])
 }
 
 fn default<'a>(draft: &'a VocabularyDraft, role: &str) -> Option<&'a str> {
@@ -114,19 +112,19 @@ fn default<'a>(draft: &'a VocabularyDraft, role: &str) -> Option<&'a str> {
 }
 
 /// A config gives one id or a list, and often an id such as -1 for none.
-fn ids_in(value: &Value, tokens: &[Token]) -> impl Iterator<Item = usize> {
+fn ids_in(value: &Json, tokens: &[Token]) -> impl Iterator<Item = usize> {
     listed(value).iter().filter_map(usize::from_json).filter(|&id| id < tokens.len())
 }
 
-fn listed(value: &Value) -> &[Value] {
+fn listed(value: &Json) -> &[Json] {
     value.as_array().map_or(slice::from_ref(value), Vec::as_slice)
 }
 
 /// A warning if `eos_token_id` has ids beyond the vocabulary.
-fn unusable_stops(ids: &Value, tokens: &[Token]) -> Option<String> {
-    let means_none = |id: &Value| id.is_null() || json::number(id).is_some_and(|id| id < 0.0);
-    let is_lost = |id: &&Value| !means_none(id) && ids_in(id, tokens).next().is_none();
-    let lost: Vec<_> = listed(ids).iter().filter(is_lost).map(json::to_line).collect();
+fn unusable_stops(ids: &Json, tokens: &[Token]) -> Option<String> {
+    let means_none = |id: &Json| id.is_null() || id.as_f64().is_some_and(|id| id < 0.0);
+    let is_lost = |id: &&Json| !means_none(id) && ids_in(id, tokens).next().is_none();
+    let lost: Vec<_> = listed(ids).iter().filter(is_lost).map(Json::to_string).collect();
     (!lost.is_empty()).then(|| {
         format!("eos_token_id has {}, which is no id of a token, and is left out", some_of(&lost))
     })

@@ -46,7 +46,14 @@ pub fn convert(checkpoint: &Checkpoint, options: &Options) -> Result<Conversion>
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", Value::text(model.family.architecture));
     let tensors = tensors_of(&checkpoint.shards, &model);
-    let cards = general::add_to(&mut metadata, checkpoint, &tensors, &vocabulary, &mut warnings);
+    let cards = general::add_to(
+        &mut metadata,
+        checkpoint,
+        model.family,
+        &tensors,
+        &vocabulary,
+        &mut warnings,
+    );
     if let Some(fingerprint) = checkpoint.overlay.fingerprint {
         metadata.set(ADAPTERS_KEY, Value::text(&format!("{fingerprint:016x}")));
     }

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::container::checkpoint::{Checkpoint, check_is_inside, json};
+use crate::container::checkpoint::json::{self, Json};
+use crate::container::checkpoint::{Checkpoint, check_is_inside};
 use crate::container::gguf::{Metadata, Value};
 use crate::error::{Error, Result};
 use crate::io::read_text;
@@ -74,7 +75,7 @@ fn pooling_type(path: &Path) -> Result<u32> {
     for (key, value) in &config {
         if key == "pooling_mode" {
             let names = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-            stated.extend(names.iter().filter_map(json::text));
+            stated.extend(names.iter().filter_map(Json::as_str));
         } else if key.starts_with("pooling_mode_") && value.as_bool() == Some(true) {
             stated.push(key);
         }

@@ -22,7 +22,7 @@ use crate::recipe::onnx::OnnxSettings;
 use demands::Demands;
 use magnitude::{LARGEST_HALF, Magnitude};
 use operators::{HalfForm, reads_only_shape};
-use policy::{Arithmetic, ValueOrigin, ValueFacts, is_matrix};
+use policy::{Arithmetic, ValueFacts, ValueOrigin, is_matrix};
 
 /// A model with these has few weights left that could be converted.
 const INTEGER_PRODUCTS: [&str; 4] =

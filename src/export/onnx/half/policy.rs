@@ -91,7 +91,8 @@ impl ValueFacts {
         }
         let magnitudes: Vec<_> = inputs.iter().map(|input| input.magnitude).collect();
         let magnitude = Magnitude::of_output(node, output, &magnitudes, scope);
-        let mut origin = inputs.iter().map(|input| input.origin).max().unwrap_or(ValueOrigin::Constants);
+        let mut origin =
+            inputs.iter().map(|input| input.origin).max().unwrap_or(ValueOrigin::Constants);
         let is_layer = has_learned_weights(node)
             && origin != ValueOrigin::Constants
             && !is_transform(node, inputs)

@@ -4,8 +4,7 @@ use fancy_regex::{Regex, RegexBuilder};
 
 use super::refusal::cannot_merge;
 use crate::container::Problem;
-use crate::container::checkpoint::json;
-use crate::container::checkpoint::setting::Object;
+use crate::container::checkpoint::json::Object;
 
 // With these limits no config can make the matching slow. Only lookarounds and backreferences
 // backtrack at all.
@@ -33,8 +32,7 @@ impl Patterns {
         let mut regexes = 0;
         for (key, value) in patterns.into_iter().flatten() {
             let damaged = || cannot_merge(format!("a damaged {setting} for '{key}'"));
-            let value =
-                json::number(value).filter(|number| number.is_finite()).ok_or_else(damaged)?;
+            let value = value.as_f64().filter(|number| number.is_finite()).ok_or_else(damaged)?;
             let mut regex = None;
             let is_plain_name = key
                 .chars()

@@ -1,13 +1,12 @@
 //! `adapter_config.json`. PEFT gains variants of LoRA with each release, so a setting that is on
 //! and is not listed here is refused.
 
-use serde_json::Value;
-
 use super::patterns::{Patterns, ends_with_parts};
 use super::refusal::cannot_merge;
 use crate::container::Problem;
-use crate::container::checkpoint::setting::{Object, Setting, setting_of};
-use crate::container::checkpoint::{ADAPTER_CONFIG, CONFIG, json};
+use crate::container::checkpoint::json::{Json, Object};
+use crate::container::checkpoint::setting::{Setting, setting_of};
+use crate::container::checkpoint::{ADAPTER_CONFIG, CONFIG};
 
 /// The settings that a merge follows.
 const FOLLOWED: &[&str] = &[
@@ -85,7 +84,7 @@ pub struct LoraSettings {
     /// Its major, minor and patch numbers. Older releases of PEFT do not state them.
     pub peft_version: Option<Vec<u32>>,
     /// For the settings that have several forms.
-    config: Value,
+    config: Json,
 }
 
 /// The order of the columns of B, where one B serves all the experts of a layer.
@@ -172,19 +171,14 @@ impl LoraSettings {
         let mut of_a = records.iter().map(|record| &record["lora_A_layout"]);
         if let Some(other) = of_a.find(|layout| !layout.is_null() && *layout != "grouped_by_expert")
         {
-            return Err(format!(
-                "requant does not know its lora_A_layout {}",
-                json::to_line(other)
-            ));
+            return Err(format!("requant does not know its lora_A_layout {other}"));
         }
         let of_parameter = records.iter().map(|record| &record["parameters"][parameter]);
         let places = of_parameter.chain(records).chain([config]);
         match places.map(|place| &place["lora_B_layout"]).find(|layout| !layout.is_null()) {
             Some(layout) if layout == "rank_major" => Ok(ExpertColumnOrder::RankMajor),
             Some(layout) if layout == "grouped_by_expert" => Ok(ExpertColumnOrder::GroupedByExpert),
-            Some(other) => {
-                Err(format!("requant does not know its lora_B_layout {}", json::to_line(other)))
-            }
+            Some(other) => Err(format!("requant does not know its lora_B_layout {other}")),
             None if mapping["unsloth_fixed"] == true => Err(format!(
                 "Unsloth has packed fused experts in two ways, and its {ADAPTER_CONFIG} does not say which; set lora_B_layout there to \"grouped_by_expert\" if Unsloth's own MoE code trained it before September 2026, or else to \"rank_major\""
             )),
@@ -205,16 +199,16 @@ fn check_is_known(config: &Object) -> Result<(), Problem> {
     {
         return Err(cannot_merge(format!("the peft_type '{peft_type}'")));
     }
-    let initialisation = config.get("init_lora_weights").unwrap_or(&Value::Null);
+    let initialisation = config.get("init_lora_weights").unwrap_or(&Json::Null);
     let is_safe = match initialisation {
-        Value::Null | Value::Bool(_) => true,
-        Value::String(name) => {
+        Json::Null | Json::Bool(_) => true,
+        Json::String(name) => {
             SAFE_INITIALISATIONS.iter().any(|safe| safe.eq_ignore_ascii_case(name))
         }
         _ => false,
     };
     if !is_safe {
-        return Err(cannot_merge(format!("init_lora_weights {}", json::to_line(initialisation))));
+        return Err(cannot_merge(format!("init_lora_weights {}", initialisation.to_string())));
     }
     for (key, value) in config {
         let is_known = FOLLOWED.contains(&key.as_str()) || HARMLESS.contains(&key.as_str());
@@ -226,11 +220,11 @@ fn check_is_known(config: &Object) -> Result<(), Problem> {
 }
 
 /// PEFT saves every setting that it has, and one that is not in use looks like this.
-fn is_off(value: &Value) -> bool {
+fn is_off(value: &Json) -> bool {
     match value {
-        Value::Null | Value::Bool(false) => true,
-        Value::Array(items) => items.is_empty(),
-        Value::Object(object) => object.is_empty(),
+        Json::Null | Json::Bool(false) => true,
+        Json::Array(items) => items.is_empty(),
+        Json::Object(object) => object.is_empty(),
         _ => false,
     }
 }

@@ -5,10 +5,9 @@ use std::path::Path;
 use std::slice;
 
 use serde::Deserialize;
-use serde_json::Value;
 
-use crate::container::checkpoint::setting::Object;
-use crate::container::checkpoint::{Checkpoint, GENERATION_CONFIG, json};
+use crate::container::checkpoint::json::{self, Json, Object};
+use crate::container::checkpoint::{Checkpoint, GENERATION_CONFIG};
 use crate::error::{Error, Result};
 use crate::io::read_text;
 use crate::model::vocabulary::{LARGEST_TOKENIZER, TOKENIZER_JSON};
@@ -36,7 +35,7 @@ pub fn align(model: &mut Checkpoint, adapter: &Path) -> Result<()> {
     for role in ROLES {
         let name = format!("{role}_token");
         let Some(token) = settings.get(&name).or(older_settings.get(&name)) else { continue };
-        let text = json::text(token).or(json::text(&token["content"]));
+        let text = token.as_str().or(token["content"].as_str());
         let found = added.iter().find(|token| Some(&*token.content) == text);
         let Some(&AddedTokenJson { id, ref content }) = found else { continue };
         if let Some(size) = vocabulary_size(model)
@@ -63,7 +62,7 @@ pub fn align(model: &mut Checkpoint, adapter: &Path) -> Result<()> {
         if !old.contains(&id.into()) {
             // The base model's stop tokens still stop it.
             let new = match role {
-                "eos" if !old.is_empty() => [&[id.into()], old].concat().into(),
+                "eos" if !old.is_empty() => Json::Array([&[id.into()], old].concat()),
                 _ => id.into(),
             };
             generation.insert(key, new);
@@ -79,10 +78,10 @@ pub fn drop_lost_ids(model: &mut Checkpoint, base: &Checkpoint) {
     if vocabulary_size(base).is_none_or(|base_size| base_size <= size) {
         return;
     }
-    let is_lost = |id: &Value| id.as_u64().is_some_and(|id| id >= size);
-    let drop_lost = |ids: &mut Value| match ids {
-        Value::Array(ids) => ids.retain(|id| !is_lost(id)),
-        id if is_lost(id) => *id = Value::Null,
+    let is_lost = |id: &Json| id.as_u64().is_some_and(|id| id >= size);
+    let drop_lost = |ids: &mut Json| match ids {
+        Json::Array(ids) => ids.retain(|id| !is_lost(id)),
+        id if is_lost(id) => *id = Json::Null,
         _ => {}
     };
     let mut generation = generation_config(model);
@@ -98,8 +97,8 @@ fn vocabulary_size(model: &Checkpoint) -> Option<u64> {
 }
 
 /// The key's values in config.json: at the top, in `text_config`, or both.
-fn configs<'a>(config: &'a mut Object, key: &str) -> Vec<&'a mut Value> {
-    let value_of = |(name, value): (&String, &'a mut Value)| match name.as_str() {
+fn configs<'a>(config: &'a mut Object, key: &str) -> Vec<&'a mut Json> {
+    let value_of = |(name, value): (&String, &'a mut Json)| match name.as_str() {
         "text_config" => value.get_mut(key),
         name => (name == key).then_some(value),
     };
@@ -107,10 +106,10 @@ fn configs<'a>(config: &'a mut Object, key: &str) -> Vec<&'a mut Value> {
 }
 
 /// A config gives one id, a list or null.
-fn ids_in(value: &Value) -> &[Value] {
+fn ids_in(value: &Json) -> &[Json] {
     match value {
-        Value::Null => &[],
-        Value::Array(ids) => ids,
+        Json::Null => &[],
+        Json::Array(ids) => ids,
         id => slice::from_ref(id),
     }
 }
@@ -122,7 +121,7 @@ fn generation_config(model: &Checkpoint) -> Option<Object> {
 }
 
 fn read(model: &Checkpoint, name: &str) -> Result<Object> {
-    model.side_file(name).map_or(Ok(Object::new()), |path| json::read(&path))
+    model.side_file(name).map_or(Ok(Object::default()), |path| json::read(&path))
 }
 
 /// Special tokens are always listed as added ones, in one of three places.
@@ -135,9 +134,9 @@ fn added_tokens(model: &Checkpoint, settings: &Object) -> Result<Vec<AddedTokenJ
             })?;
         tokens = tokenizer.added_tokens;
     }
-    let decoder = settings.get("added_tokens_decoder").and_then(Value::as_object);
+    let decoder = settings.get("added_tokens_decoder").and_then(Json::as_object);
     for (id, token) in decoder.into_iter().flatten() {
-        if let (Ok(id), Some(content)) = (id.parse(), json::text(&token["content"])) {
+        if let (Ok(id), Some(content)) = (id.parse(), token["content"].as_str()) {
             tokens.push(AddedTokenJson { id, content: content.into() });
         }
     }

@@ -3,12 +3,10 @@
 //! An adapter may train one end of a tied pair, or each in its own way. So a merge changes the two
 //! apart, and ties them again only if they come out equal.
 
-use serde_json::Value;
-
 use super::changes::Changes;
 use super::weights::BaseWeights;
 use crate::container::Fault;
-use crate::container::checkpoint::setting::Object;
+use crate::container::checkpoint::json::{Json, Object};
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::model::anatomy::{is_tower, leaf_of, module_of};
 use crate::model::families;
@@ -72,7 +70,7 @@ impl EmbeddingAndHead {
             pair.is_some_and(|(embedding, head)| embedding.has_values_of(&head))
         };
         let is_encoder_decoder =
-            model.config.get("is_encoder_decoder").is_some_and(|flag| flag == true);
+            model.config.get("is_encoder_decoder").is_some_and(|flag| *flag == true);
         let tie = match head {
             _ if !may_be_tied(model, head.is_some()) => Tie::Untied,
             // transformers unties a pair that differs, whatever the config says.
@@ -133,7 +131,7 @@ impl EmbeddingAndHead {
             Tie::Shared if are_equal => drop(weights.tensors.pop()),
             Tie::Shared | Tie::Repeated if !are_equal => {
                 config.insert(TIED.into(), false.into());
-                if let Some(Value::Object(text_config)) = config.get_mut("text_config") {
+                if let Some(Json::Object(text_config)) = config.get_mut("text_config") {
                     text_config.insert(TIED.into(), false.into());
                 }
                 // A new head joins the embedding's shard.
@@ -182,12 +180,12 @@ impl EmbeddingAndHead {
             };
             weights.set(index, cut);
         }
-        let is_nested = config.get("text_config").is_some_and(Value::is_object);
-        if is_nested {
-            config["text_config"]["vocab_size"] = tokens.into();
+        let is_nested = config.get("text_config").is_some_and(Json::is_object);
+        if let Some(Json::Object(text_config)) = config.get_mut("text_config") {
+            text_config.insert("vocab_size".into(), (tokens as u64).into());
         }
         if !is_nested || config.contains_key("vocab_size") {
-            config.insert("vocab_size".into(), tokens.into());
+            config.insert("vocab_size".into(), (tokens as u64).into());
         }
         Ok(())
     }
@@ -208,7 +206,7 @@ fn may_be_tied(model: &Checkpoint, has_head: bool) -> bool {
 
 /// An embedding model's config may tie a head that its class does not have.
 fn has_language_head(model: &Checkpoint) -> bool {
-    model.config.get("architectures").is_none_or(Value::is_null)
+    model.config.get("architectures").is_none_or(Json::is_null)
         || has_class(model, &["CausalLM", "LMHeadModel", "ConditionalGeneration"])
 }
 

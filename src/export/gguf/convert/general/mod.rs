@@ -11,6 +11,7 @@ use crate::container::checkpoint::{Checkpoint, check_is_inside};
 use crate::container::gguf::{GgufTensor, Metadata, Value};
 use crate::error::Result;
 use crate::io::hub_cache;
+use crate::model::Family;
 use crate::model::vocabulary::Vocabulary;
 use card::Card;
 use name::{ModelName, title};
@@ -23,11 +24,12 @@ const MOST_SOURCES: usize = 1000;
 /// llama.cpp looks these up in any model with Phi-3 in its name, and fails if one is missing.
 const PHI3_TOKENS: [&str; 4] = ["<s>", "</s>", "<unk>", "<|endoftext|>"];
 
-/// `metadata` has its architecture already. Returns the files that were read. The model runs
+/// Returns the files that were read. The model runs
 /// without any of these keys, so a broken file is only a warning.
 pub fn add_to(
     metadata: &mut Metadata,
     checkpoint: &Checkpoint,
+    family: &Family,
     tensors: &[GgufTensor],
     vocabulary: &Vocabulary,
     warnings: &mut Vec<String>,
@@ -49,7 +51,7 @@ pub fn add_to(
         card = adapter_card.merged_into(card, base);
     }
     let has_token = |text: &&str| vocabulary.tokens.iter().any(|token| token.text == *text);
-    let can_be_phi3 = metadata.architecture() == "phi3" && PHI3_TOKENS.iter().all(has_token);
+    let can_be_phi3 = family.strips_after_special_tokens && PHI3_TOKENS.iter().all(has_token);
 
     metadata.set("general.type", Value::text("model"));
     for (key, value) in sampling {

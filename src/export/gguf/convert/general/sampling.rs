@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::container::checkpoint::json;
+use crate::container::checkpoint::json::{self, Json};
 use crate::container::gguf::Value;
 use crate::error::Result;
 
@@ -14,7 +14,7 @@ struct Sampler {
     /// Its names in the file. The first that is there counts.
     names: &'static [&'static str],
     /// Gives None for a value that llama.cpp could not use.
-    convert: fn(&serde_json::Value) -> Option<Value>,
+    convert: fn(&Json) -> Option<Value>,
 }
 
 const SAMPLERS: [Sampler; 12] = [
@@ -54,25 +54,25 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<(&'static str
     Ok(settings)
 }
 
-fn text(value: &serde_json::Value) -> Option<Value> {
-    json::text(value).map(Value::text)
+fn text(value: &Json) -> Option<Value> {
+    value.as_str().map(Value::text)
 }
 
-fn integer(value: &serde_json::Value) -> Option<Value> {
-    let number = json::number(value)?;
+fn integer(value: &Json) -> Option<Value> {
+    let number = value.as_f64()?;
     (f64::from(number as i32) == number).then(|| Value::i32(number as i32))
 }
 
-fn real(value: &serde_json::Value) -> Option<Value> {
-    Some(json::number(value)? as f32).filter(|number| number.is_finite()).map(Value::f32)
+fn real(value: &Json) -> Option<Value> {
+    Some(value.as_f64()? as f32).filter(|number| number.is_finite()).map(Value::f32)
 }
 
 /// llama.cpp divides by it.
-fn positive(value: &serde_json::Value) -> Option<Value> {
-    if json::number(value)? > 0.0 { real(value) } else { None }
+fn positive(value: &Json) -> Option<Value> {
+    if value.as_f64()? > 0.0 { real(value) } else { None }
 }
 
 /// llama.cpp aborts on any other version.
-fn mirostat(value: &serde_json::Value) -> Option<Value> {
-    if (0.0..=2.0).contains(&json::number(value)?) { integer(value) } else { None }
+fn mirostat(value: &Json) -> Option<Value> {
+    if (0.0..=2.0).contains(&value.as_f64()?) { integer(value) } else { None }
 }
