@@ -208,7 +208,7 @@ fn check_is_known(config: &Object) -> Result<(), Problem> {
         _ => false,
     };
     if !is_safe {
-        return Err(cannot_merge(format!("init_lora_weights {}", initialisation.to_string())));
+        return Err(cannot_merge(format!("init_lora_weights {initialisation}")));
     }
     for (key, value) in config {
         let is_known = FOLLOWED.contains(&key.as_str()) || HARMLESS.contains(&key.as_str());
