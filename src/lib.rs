@@ -53,6 +53,7 @@
 compile_error!("requant maps little-endian files of many gigabytes, and needs a machine to match");
 
 mod backend;
+mod calibrate;
 mod container;
 mod engine;
 mod error;
@@ -71,6 +72,7 @@ mod report;
 mod runtime;
 mod tensor;
 
+pub use backend::effort::Effort;
 pub use backend::seconds::Seconds;
 pub use engine::{Backend, Hardware};
 pub use error::terms::name_options_with;
@@ -82,11 +84,11 @@ pub use format::scheme::{
 pub use hub::{Download, Preview, Wanted, download};
 pub use io::{HtmlFile, remove_partial_outputs};
 pub use job::{
-    Benchmark, Device, Measurement, Model, ModelMeasurement, ModelSpeed, Outcome, Plan, bench,
-    devices, encode, missing_drivers,
+    Benchmark, Device, Measurement, Model, ModelMeasurement, ModelSpeed, Options, Outcome, Plan,
+    bench, devices, encode, missing_drivers,
 };
 pub use method::Difference;
 pub use progress::{Progress, Stage};
-pub use recipe::{Effort, Options, Override, TypeInfo, is_type, types};
+pub use recipe::{Override, TypeInfo, is_type, types};
 pub use report::{ComparedTensor, Comparison, Contents, Skipped, StoredTensor, TypeTotal};
 pub use runtime::Predictions;

@@ -21,22 +21,21 @@ const ARROWS: &[(&str, &[&str])] = &[
     ("layout", &["error", "format", "tensor", "container", "model", "loader"]),
     ("runtime", &["error", "format", "io", "backend", "tensor", "container", "model"]),
     ("engine", &["error", "format", "io", "backend", "tensor"]),
-    ("method", &["error", "format", "io", "backend", "tensor", "container", "model", "runtime"]),
-    ("hub", &["error", "progress", "io", "container"]),
-    ("cli", &[]),
-    ("recipe", &["error", "progress", "format", "io", "backend", "container", "model", "loader",
+    ("method", &["error", "format", "backend", "tensor", "runtime"]),
+    ("calibrate", &["error", "progress", "format", "io", "backend", "tensor", "container", "model",
         "layout", "runtime", "engine", "method"]),
-    ("export", &["error", "progress", "format", "io", "backend", "tensor", "container", "model",
-        "loader", "layout", "runtime", "engine", "method", "recipe"]),
+    ("hub", &["error", "progress", "io", "container"]),
+    ("recipe", &["error", "format", "io", "backend", "container", "model", "loader", "layout",
+        "method"]),
+    ("export", &["error", "progress", "format", "io", "tensor", "container", "model", "loader",
+        "layout", "runtime", "engine", "method", "calibrate", "recipe"]),
     ("report", &["error", "progress", "format", "io", "backend", "tensor", "container", "model",
         "runtime", "engine", "method", "export"]),
-    ("job", &["error", "progress", "format", "io", "backend", "tensor", "container", "model",
-        "runtime", "engine", "method", "recipe", "export", "report"]),
+    ("job", &["error", "progress", "format", "io", "backend", "container", "model", "runtime",
+        "engine", "calibrate", "recipe", "export", "report"]),
+    // The binary has only the public API.
+    ("cli", &[]),
 ];
-
-/// A circle that has one of these files in it is not reported.
-const KNOWN_CIRCLES: &[&str] =
-    &["job/layers.rs", "job/lora.rs", "model/families/mod.rs", "runtime/mod.rs"];
 
 #[test]
 fn a_module_uses_exactly_those_that_are_listed_for_it() {
@@ -88,8 +87,7 @@ fn the_arrows_and_the_docs_list_every_folder_and_src_has_no_loose_files() {
 
 #[test]
 fn no_files_import_each_other_in_a_circle() {
-    let mut circles = Sources::of_crate().circles();
-    circles.retain(|circle| !circle.iter().any(|file| KNOWN_CIRCLES.contains(&file.as_str())));
+    let circles = Sources::of_crate().circles();
     assert!(circles.is_empty(), "{circles:#?}");
 }
 

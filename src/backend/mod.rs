@@ -2,6 +2,7 @@
 
 pub mod chunk;
 pub mod cpu;
+pub mod effort;
 pub mod fake_quant;
 pub mod formula;
 pub mod gptq;

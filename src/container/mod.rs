@@ -9,7 +9,7 @@ mod non_model;
 pub mod onnx;
 pub mod protobuf;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::error::{Error, Result};
@@ -66,6 +66,13 @@ impl Container {
             if let Self::Checkpoint(model) = self { model.pipeline.as_ref() } else { None };
         let own: u64 = self.sources().iter().map(|source| source.len() as u64).sum();
         own + pipeline.map_or(0, |it| it.bytes)
+    }
+
+    /// The path that was opened, and every other file that holds its tensors.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let sources = self.sources();
+        let others = sources.iter().map(|source| source.path()).filter(|&path| path != self.path());
+        [self.path()].into_iter().chain(others).map(Into::into).collect()
     }
 
     /// The files that hold its tensors.

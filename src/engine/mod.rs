@@ -4,6 +4,7 @@
 //! output. It hands the piece to a kernel in chunks, which are rows small enough to stay in cache.
 
 mod devices;
+mod effort;
 mod encode;
 mod fingerprint;
 mod forecast;
@@ -24,6 +25,7 @@ mod work;
 mod workers;
 
 pub use devices::{Gpus, ManagedGpu};
+pub use effort::apply_effort;
 pub use in_memory::encode_into_memory;
 pub use memory_need::MemoryNeed;
 pub use report::RunReport;

@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
-use super::step::Step;
-use super::{Export, Output, PlannedTensor};
+use super::planned::Export;
+use super::summary::{Output, PlannedTensor};
+use crate::calibrate::{ImatrixEntry, Input, Step};
 use crate::container::gguf::{DEFAULT_ALIGNMENT, Imatrix, Metadata, TensorHeader, Value, lay_out};
-use crate::engine::{Destination, Task, Work};
+use crate::engine::{Destination, Work};
 use crate::format::Format;
 use crate::io::names::stored_path;
-use crate::io::{OutputFile, OutputKind, Span};
-use crate::method::Statistics;
-use crate::model::{Module, member_name};
+use crate::io::{OutputFile, OutputKind};
+use crate::model::{Group, Module};
 use crate::runtime::Text;
 
 const IMATRIX: OutputKind = OutputKind {
@@ -19,67 +19,79 @@ const IMATRIX: OutputKind = OutputKind {
     recognizes: |path| Imatrix::open(path).is_ok(),
 };
 
-pub fn plan(Text { path: text, model, tokens, .. }: &Text, path: &Path) -> Export {
+struct Weight<'a> {
+    gguf_name: String,
+    module: &'a Module,
+    group: Group<'a>,
+}
+
+pub fn plan(text: &Text, path: &Path) -> Export {
     let mut metadata = Metadata::default();
     metadata.set("general.type", Value::string(b"imatrix"));
-    let dataset = stored_path(text.as_os_str().as_encoded_bytes());
+    let dataset = stored_path(text.path.as_os_str().as_encoded_bytes());
     metadata.set("imatrix.datasets", Value::strings([dataset].iter()));
-    metadata.set("imatrix.chunk_count", Value::u32(tokens.sequences() as u32));
-    metadata.set("imatrix.chunk_size", Value::u32(tokens.sequence_len as u32));
+    metadata.set("imatrix.chunk_count", Value::u32(text.tokens.sequences() as u32));
+    metadata.set("imatrix.chunk_size", Value::u32(text.tokens.sequence_len as u32));
 
-    let mut layers: Vec<_> = model
-        .groups()
-        .flatten()
-        .filter(|it| it.layer.is_some())
-        .map(|it| (it.gguf_name(), it))
-        .collect();
-    layers.sort_by(|a, b| a.0.cmp(&b.0));
-    let entry = |(name, layer): &(String, &Module)| {
-        // Experts are counted each by itself. The heads of a stack all see every token.
-        let (columns, members) = (layer.weights.columns, layer.stacked.unwrap_or(1));
-        let [sums, counts] = if layer.is_experts() {
-            [vec![columns, members], vec![1, members]]
-        } else {
-            [vec![columns * members], vec![1]]
-        };
-        [tensor(format!("{name}.in_sum2"), sums), tensor(format!("{name}.counts"), counts)]
-    };
-    let tensors: Vec<_> = layers.iter().flat_map(entry).collect();
-    let headers: Vec<_> = tensors
-        .iter()
-        .map(|it| TensorHeader { name: it.name.as_bytes(), shape: &it.shape, format: Format::F32 })
-        .collect();
-    let layout = lay_out(&metadata, DEFAULT_ALIGNMENT, &headers);
+    // llama-imatrix leaves out the head.
+    let mut weights = Vec::new();
+    for group in Group::all(&text.model).filter(|group| group.half.is_some()) {
+        let weight = |module| Weight { gguf_name: Module::gguf_name(module), module, group };
+        weights.extend(group.modules.iter().map(weight));
+    }
+    weights.sort_by(|a, b| a.gguf_name.cmp(&b.gguf_name));
 
-    let step = |((entry, module), &[sums_at, counts_at]): (&(String, &Module), &[u64; 2])| {
-        let members = module.stacked.map_or(vec![entry.clone()], |count| {
-            (0..count).map(|it| member_name(entry, it)).collect()
-        });
-        let counted = if module.is_experts() { members.len() } else { 1 };
-        let reads = members.iter().map(|it| (it.clone(), false)).collect();
-        let tasks = Box::new(move |statistics: &Statistics| {
-            let store = |values: Vec<f32>, offset| {
-                let bytes = Span::owned(Format::F32.to_bytes(&values));
-                Task::copy(members[0].clone(), bytes, Destination { file: 0, offset })
-            };
-            let inputs = || members.iter().map(|it| &statistics[it]);
-            let sums =
-                inputs().flat_map(|it| it.mean_squares.iter().map(|mean| mean * it.tokens as f32));
-            let counts = inputs().take(counted).map(|it| it.tokens as f32);
-            Ok(vec![store(sums.collect(), sums_at), store(counts.collect(), counts_at)])
-        });
-        let (name, bytes) = (module.name.clone(), module.weights.bytes() as u64);
-        Step { name, reads, bytes, memory: 0, fingerprint: 0, tasks }
+    let tensors: Vec<_> = weights.iter().flat_map(Weight::tensors).collect();
+    let headers: Vec<_> = tensors.iter().map(header_of).collect();
+    let placed = lay_out(&metadata, DEFAULT_ALIGNMENT, &headers);
+
+    let step = |(weight, &[sums, counts]): (Weight, &[u64; 2])| {
+        let Weight { gguf_name, module, group } = weight;
+        let inputs: Vec<_> = group.inputs().map(|id| Input::in_text(text, group, id)).collect();
+        Step::Record(ImatrixEntry {
+            name: gguf_name,
+            counts: if group.is_experts() { inputs.len() } else { 1 },
+            inputs,
+            sums_destination: Destination { file: 0, offset: sums },
+            counts_destination: Destination { file: 0, offset: counts },
+            source_bytes: module.weights.bytes() as u64,
+        })
     };
-    let steps = layers.iter().zip(layout.offsets.as_chunks().0).map(step).collect();
-    let files = vec![OutputFile::new(path, layout.len, layout.header).of_kind(IMATRIX)];
+    let steps = weights.into_iter().zip(placed.offsets.as_chunks().0).map(step).collect();
+    let files = vec![OutputFile::new(path, placed.len, placed.header).of_kind(IMATRIX)];
     let output = Output::new(&files, "imatrix".into(), tensors);
     Export { work: Work { files, ..Work::default() }, steps, output, warnings: Vec::new() }
 }
 
-fn tensor(name: String, shape: Vec<usize>) -> PlannedTensor {
-    let format = Format::F32.to_string();
-    let (from, to, reason) = (format.clone(), format, "measured".into());
-    let bytes = 4 * shape.iter().product::<usize>() as u64;
-    PlannedTensor { name, shape, from, to, quantized: false, bytes, reason }
+impl Weight<'_> {
+    /// Σ x² and the number of tokens. Experts are counted each by itself, and the heads of a stack together.
+    fn tensors(&self) -> [PlannedTensor; 2] {
+        let columns = self.group.columns();
+        let members = self.module.stacked.unwrap_or(1);
+        let (sums_shape, counts_shape) = if self.group.is_experts() {
+            (vec![columns, members], vec![1, members])
+        } else {
+            (vec![columns * members], vec![1])
+        };
+        [
+            measured(format!("{}.in_sum2", self.gguf_name), sums_shape),
+            measured(format!("{}.counts", self.gguf_name), counts_shape),
+        ]
+    }
+}
+
+fn measured(name: String, shape: Vec<usize>) -> PlannedTensor {
+    PlannedTensor {
+        name,
+        bytes: Format::F32.bytes_for(shape.iter().product()) as u64,
+        shape,
+        from: Format::F32.to_string(),
+        to: Format::F32.to_string(),
+        quantized: false,
+        reason: "measured".into(),
+    }
+}
+
+fn header_of(tensor: &PlannedTensor) -> TensorHeader<'_> {
+    TensorHeader { name: tensor.name.as_bytes(), shape: &tensor.shape, format: Format::F32 }
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Model, Plan};
+use super::plan::Plan;
 use crate::container::Container;
 use crate::container::checkpoint::{ADAPTER_CONFIG, Checkpoint};
 use crate::error::terms::LORA;
@@ -29,11 +29,16 @@ pub enum Purpose {
     Measuring,
 }
 
-impl Model {
-    /// None if it has no adapter. `last` is merged after those that the model has been given.
-    pub(super) fn merged(&self, last: Option<&Path>, purpose: Purpose) -> Result<Option<Merged>> {
-        let mut folders = Vec::from_iter(self.loras.iter().map(PathBuf::as_path).chain(last));
-        let Container::Checkpoint(base) = &self.container else {
+impl Merged {
+    /// None if the model has no adapter. `last` is merged after the `earlier` ones.
+    pub fn open(
+        model: &Container,
+        earlier: &[PathBuf],
+        last: Option<&Path>,
+        purpose: Purpose,
+    ) -> Result<Option<Self>> {
+        let mut folders = Vec::from_iter(earlier.iter().map(PathBuf::as_path).chain(last));
+        let Container::Checkpoint(base) = model else {
             if folders.is_empty() {
                 return Ok(None);
             }
@@ -77,6 +82,19 @@ impl Model {
             warning,
         }))
     }
+
+    /// Makes the adapters inputs of the plan, which it watches and never replaces.
+    pub fn add_to(self, plan: &mut Plan) {
+        plan.protect(self.files);
+        plan.warn(self.warning);
+        for adapter in self.adapters {
+            plan.watch(adapter.weights);
+        }
+    }
+
+    pub fn check_unchanged(&self) -> Result<()> {
+        self.adapters.iter().try_for_each(|adapter| adapter.weights.check())
+    }
 }
 
 /// An adapter is added to floats.
@@ -94,20 +112,4 @@ fn decoded(base: &Checkpoint, purpose: Purpose) -> Result<Checkpoint> {
     let mut model = dequantize(base, allows_requantizing).map_err(|it| it.in_file(&base.path))?;
     model.config.shift_remove("quantization_config");
     Ok(model)
-}
-
-impl Merged {
-    /// Makes the adapters inputs of the plan, which it watches and never replaces.
-    pub fn add_to(self, plan: &mut Plan) {
-        plan.protect(self.files);
-        plan.warnings.extend(self.warning);
-        for Adapter { weights, .. } in self.adapters {
-            plan.protect([weights.path().into()]);
-            plan.work.sources.push(weights);
-        }
-    }
-
-    pub fn check_unchanged(&self) -> Result<()> {
-        self.adapters.iter().try_for_each(|adapter| adapter.weights.check())
-    }
 }

@@ -3,14 +3,13 @@
 mod adapters;
 mod benchmark;
 mod chosen_name;
-mod layers;
 mod lora;
 mod model;
+mod options;
 mod outcome;
 mod plan;
 mod request;
-mod schedule;
-mod sequence;
+mod resolve;
 mod slice;
 #[cfg(test)]
 mod tests;
@@ -18,6 +17,7 @@ mod tests;
 pub use adapters::{Device, devices, missing_drivers};
 pub use benchmark::{Benchmark, Measurement, ModelMeasurement, ModelSpeed, bench};
 pub use model::Model;
+pub use options::Options;
 pub use outcome::Outcome;
 pub use plan::Plan;
 pub use slice::encode;

@@ -6,27 +6,29 @@ use std::panic::AssertUnwindSafe;
 use std::path::{Path, PathBuf};
 
 use super::lora::{Merged, Purpose};
+use super::options::Options;
 use super::plan::Plan;
 use super::request::Request;
+use super::resolve::{check_for_imatrix, sampling_of};
+use crate::backend::effort::Effort;
+use crate::calibrate::Calibration;
 use crate::container::Container;
 use crate::engine::{Hardware, thread_pool};
-use crate::error::terms::{CALIBRATION, CHUNKS, CONTEXT, LORA, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::export::imatrix;
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
 use crate::io::hub_cache;
-use crate::method::Calibration;
+use crate::model::Arrangement;
 use crate::progress::Progress;
-use crate::recipe::Options;
 use crate::report::{self, Comparison, Contents};
-use crate::runtime::{Predictions, Sample};
+use crate::runtime::{Predictions, Text};
 
 /// An open model whose header has been checked.
 pub struct Model {
-    pub(super) container: Container,
-    pub(super) loras: Vec<PathBuf>,
+    container: Container,
+    loras: Vec<PathBuf>,
     threads: Option<NonZeroUsize>,
-    pub(super) on_progress: AssertUnwindSafe<Box<Listener>>,
+    on_progress: AssertUnwindSafe<Box<Listener>>,
     on_warning: AssertUnwindSafe<Box<WarningListener>>,
 }
 
@@ -89,12 +91,7 @@ impl Model {
 
     /// The path that was opened, and every file that holds its tensors.
     pub fn paths(&self) -> Vec<PathBuf> {
-        let sources = self.container.sources();
-        let others = sources
-            .iter()
-            .map(|source| source.path())
-            .filter(|path| *path != self.container.path());
-        [self.container.path()].into_iter().chain(others).map(Into::into).collect()
+        self.container.paths()
     }
 
     /// Lists what the model holds, without reading its weights.
@@ -104,8 +101,8 @@ impl Model {
 
     /// Measures how far `quantized`, from any tool, is from this model.
     pub fn compare(&self, quantized: &Self, imatrix: Option<&Path>) -> Result<Comparison> {
-        let source = self.merged(None, Purpose::Measuring)?;
-        let other = quantized.merged(None, Purpose::Measuring)?;
+        let source = self.to_measure(None)?;
+        let other = quantized.to_measure(None)?;
         let comparison = self.reading(|| {
             let other = quantized.or_own(&other);
             report::compare(self.or_own(&source), other, imatrix, &*self.on_progress.0)
@@ -123,8 +120,8 @@ impl Model {
         options: &Options,
         hardware: &Hardware,
     ) -> Result<Vec<Predictions>> {
-        let source = self.merged(options.lora.as_deref(), Purpose::Measuring)?;
-        let merged = quantized.iter().map(|model| model.merged(None, Purpose::Measuring));
+        let source = self.to_measure(options.lora.as_deref())?;
+        let merged = quantized.iter().map(|model| model.to_measure(None));
         let merged = merged.collect::<Result<Vec<_>>>()?;
         let others: Vec<_> =
             quantized.iter().zip(&merged).map(|(model, merged)| model.or_own(merged)).collect();
@@ -133,7 +130,7 @@ impl Model {
                 self.or_own(&source),
                 &others,
                 text,
-                Sample { holds_out: false, ..options.sample() },
+                &sampling_of(options),
                 hardware,
                 &*self.on_progress.0,
                 &*self.on_warning.0,
@@ -141,6 +138,11 @@ impl Model {
         });
         source.iter().chain(merged.iter().flatten()).try_for_each(Merged::check_unchanged)?;
         others.iter().try_for_each(|it| it.check_unchanged()).and(measured)
+    }
+
+    /// With its adapters and then `lora` merged in. None if there are none.
+    fn to_measure(&self, lora: Option<&Path>) -> Result<Option<Merged>> {
+        Merged::open(&self.container, &self.loras, lora, Purpose::Measuring)
     }
 
     fn or_own<'a>(&'a self, merged: &'a Option<Merged>) -> &'a Container {
@@ -184,43 +186,47 @@ impl Model {
             {
                 self.plan_into(types, Path::new("."), options)
             }
-            None => self.reading(|| {
-                Request { model: self, types, output, is_parent: false, options }.plan()
-            }),
+            None => self.reading(|| self.request(types, output).plan(options)),
         }
     }
 
     /// The same, where each output is named after the model and put in `folder`.
     pub fn plan_into(&self, types: &str, folder: &Path, options: &Options) -> Result<Plan> {
         let folder = folder.join("");
-        let output = Some(&*folder);
-        self.reading(|| Request { model: self, types, output, is_parent: true, options }.plan())
+        let request = Request { is_parent: true, ..self.request(types, Some(&folder)) };
+        self.reading(|| request.plan(options))
+    }
+
+    fn request<'a>(&'a self, types: &'a str, output: Option<&'a Path>) -> Request<'a> {
+        Request {
+            model: &self.container,
+            loras: &self.loras,
+            types,
+            output,
+            is_parent: false,
+            on_progress: &*self.on_progress.0,
+        }
     }
 
     /// Plans to write an importance matrix to `output`, by running the model over the text in
     /// [`Options::calibration`], or else over a built-in one. Of the other options, only `lora`, `tokenizer`, `chunks` and `context` apply.
     pub fn plan_imatrix(&self, output: &Path, options: &Options) -> Result<Plan> {
-        let Options { calibration, lora, tokenizer, chunks, context, .. } = options.clone();
-        let misused = || {
-            Error::Usage(format!(
-                "an imatrix takes only {CALIBRATION}, {LORA}, {TOKENIZER}, {CHUNKS} and {CONTEXT}"
-            ))
-        };
-        if *options
-            != (Options { calibration, lora, tokenizer, chunks, context, ..Options::default() })
-        {
-            return Err(misused());
-        }
-        let merged = self.merged(options.lora.as_deref(), Purpose::Measuring)?;
-        let mut plan = self.reading(|| Plan::empty(self, self.or_own(&merged), options, true))?;
+        check_for_imatrix(options)?;
+        let merged = self.to_measure(options.lora.as_deref())?;
+        let model = self.or_own(&merged);
+        // An imatrix is for the GGUF form, also if it is measured on a checkpoint.
+        let path = options.calibration.as_deref();
+        let text =
+            self.reading(|| Text::open(model, Arrangement::Gguf, path, &sampling_of(options)))?;
+        let export = imatrix::plan(&text, output);
+
+        let mut plan = Plan::new(model, Some(Calibration::over(text)), Effort::Reference, false);
+        plan.add(export);
+        plan.protect(self.paths());
+        plan.protect(options.calibration.iter().chain(&options.tokenizer).cloned());
         if let Some(merged) = merged {
             merged.add_to(&mut plan);
         }
-        let Some(Calibration::Text(text)) = plan.schedule.calibration() else {
-            return Err(misused());
-        };
-        plan.add(imatrix::plan(text, output));
-        plan.schedule.check_is_used("a model with no layers")?;
         Ok(plan)
     }
 }

@@ -2,67 +2,85 @@
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::chosen_name;
 use super::outcome::Outcome;
-use super::schedule::Schedule;
-use super::{Model, chosen_name};
 use crate::backend::cpu::Cpu;
+use crate::backend::effort::Effort;
 use crate::backend::gpu::Gpu;
+use crate::calibrate::{Calibration, Schedule, memory_need, run_layers};
 use crate::container::Container;
 use crate::engine::{Crew, Gpus, Hardware, ManagedGpu, MemoryNeed, Task, Work, thread_pool};
 use crate::error::{Error, Result};
 use crate::export::{Export, Output};
-use crate::io::StagedFile;
-use crate::method::Calibration;
+use crate::io::{Source, StagedFile};
 use crate::progress::{Meter, OnProgress, Progress, Stage};
-use crate::recipe::Options;
 use crate::report::measure_predictions;
 use crate::runtime::{Predictions, Text, open_to_judge, product_speed};
 
 /// Everything about a job except the encoding itself.
 pub struct Plan {
-    pub(super) work: Work,
-    pub(super) schedule: Schedule,
-    pub(super) outputs: Vec<Output>,
-    pub(super) warnings: Vec<String>,
+    work: Work,
+    schedule: Schedule,
+    outputs: Vec<Output>,
+    warnings: Vec<String>,
     /// An output whose name requant chose, and where another model is.
-    pub(super) taken: Option<PathBuf>,
+    taken: Option<PathBuf>,
 }
 
 impl Plan {
-    /// `container` is the model's own, or what has been made of that.
-    pub(super) fn empty(
-        model: &Model,
-        container: &Container,
-        options: &Options,
-        runs_model: bool,
-    ) -> Result<Self> {
-        let schedule = Schedule::new(container, options, runs_model)?;
-        let mut sources = container.sources();
-        if let Some(Calibration::Recorded(recorded)) = schedule.calibration() {
-            sources.push(recorded.source.clone());
+    /// With no output yet.
+    pub(super) fn new(
+        model: &Container,
+        calibration: Option<Calibration>,
+        effort: Effort,
+        resume: bool,
+    ) -> Self {
+        let mut work = Work { sources: model.sources(), resume, ..Work::default() };
+        let mut warnings = Vec::new();
+        match &calibration {
+            Some(Calibration::Text { text, .. }) => warnings.clone_from(&text.warnings),
+            Some(Calibration::Recorded(recorded)) => work.sources.push(recorded.source.clone()),
+            None => {}
         }
-        let inputs = options.files().chain(model.paths()).collect();
-        let work = Work { inputs, sources, resume: options.resume, ..Work::default() };
-        let text = schedule.calibration().and_then(Calibration::text);
-        let warnings = text.map_or(Vec::new(), |text| text.warnings.clone());
-        Ok(Self { work, schedule, outputs: Vec::new(), warnings, taken: None })
+        let schedule = Schedule::new(calibration, effort);
+        Self { work, schedule, outputs: Vec::new(), warnings, taken: None }
     }
 
-    pub(super) fn add(&mut self, mut export: Export) {
+    pub(super) fn add(&mut self, export: Export) {
+        let Export { work, steps, mut output, mut warnings } = export;
         // A type may be in the list twice, under two of its names.
-        if self.outputs.iter().all(|known| known.type_name != export.output.type_name) {
-            export.warnings.retain(|warning| !self.warnings.contains(warning));
-            self.warnings.extend(export.warnings);
-            if let Some(Calibration::Text(text)) =
-                self.schedule.calibration().filter(|_| !export.steps.is_empty())
-            {
-                export.output.calibration_tokens = Some(text.tokens.parts()[0].len());
-            }
-            self.outputs.push(export.output);
-            self.schedule.add(export.steps, self.work.files.len());
-            self.work.absorb(export.work);
+        if self.outputs.iter().any(|known| known.type_name == output.type_name) {
+            return;
         }
+        warnings.retain(|warning| !self.warnings.contains(warning));
+        self.warnings.extend(warnings);
+        if !steps.is_empty() {
+            output.calibration_tokens = self.schedule.text().map(|text| text.tokens.fitted().len());
+        }
+        self.outputs.push(output);
+        self.schedule.add(steps, self.work.files.len());
+        self.work.absorb(work);
+    }
+
+    pub(super) fn schedule(&self) -> &Schedule {
+        &self.schedule
+    }
+
+    pub(super) fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
+        self.warnings.extend(warnings);
+    }
+
+    /// The run fails if this input changes, and never replaces it.
+    pub(super) fn watch(&mut self, source: Arc<Source>) {
+        self.work.inputs.push(source.path().into());
+        self.work.sources.push(source);
+    }
+
+    /// Another model is at the `path` that requant chose for an output.
+    pub(super) fn refuse_to_replace(&mut self, path: &Path) {
+        self.taken = Some(path.into());
     }
 
     /// What it will write.
@@ -76,7 +94,7 @@ impl Plan {
     }
 
     /// Makes the run refuse to replace these files and folders, as it does its own inputs. They
-    /// may be the [paths](Model::paths) of models that other plans read.
+    /// may be the [paths](crate::Model::paths) of models that other plans read.
     pub fn protect(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
         self.work.inputs.extend(paths);
     }
@@ -89,7 +107,7 @@ impl Plan {
 
     fn need(&self, hardware: &Hardware) -> MemoryNeed {
         let threads = hardware.thread_count();
-        let needs = [self.work.need(threads), self.schedule.need(threads)];
+        let needs = [self.work.need(threads), memory_need(&self.schedule, threads)];
         needs.into_iter().max_by_key(|need| need.bytes).unwrap_or_default()
     }
 
@@ -134,46 +152,51 @@ impl Plan {
         let need = self.need(hardware);
         let mapped = self.mapped_bytes();
         let gpus = Gpus::for_hardware(hardware, cpu, move || need.spare(mapped))?;
-        let (Self { work, schedule, .. }, crew) = (self, Crew::new(hardware, &gpus));
-        let device = self.device_for_model(&gpus, hardware.thread_count())?;
+        let crew = Crew::new(hardware, &gpus);
+        let threads = hardware.thread_count();
+        let device = self.device_for_model(&gpus, threads)?;
+
+        let Self { work, schedule, .. } = self;
         let staging = work.stage(self.fingerprint(device))?;
-        let planned_bytes: u64 = work.tasks.iter().map(Task::bytes_read).sum();
-        let meter = Meter::new(&on_progress, planned_bytes + schedule.bytes());
+        let immediate_bytes: u64 = work.tasks.iter().map(Task::bytes_read).sum();
+        let meter = Meter::new(&on_progress, immediate_bytes + schedule.source_bytes());
         let fill = || {
-            let (mut run, files) = (crew.start(), &staging.files);
+            let files = &staging.files;
+            let mut run = crew.start();
             run.fill(&work.tasks, files, &|bytes| meter.advance(Stage::Encoding, bytes), 0.0)?;
-            let is_finished = files.iter().all(StagedFile::is_finished);
-            let layers = |gpu: Option<&Gpu>| schedule.run(&mut run, gpu, files, &meter);
-            let warning = if is_finished { None } else { gpus.attempt(device, layers)? };
-            let mut outcome = run.finish();
-            outcome.warnings.extend(warning);
-            Ok(outcome)
+            let mut warning = None;
+            if !files.iter().all(StagedFile::is_finished) {
+                let layers = |gpu: Option<&Gpu>| run_layers(schedule, &mut run, gpu, files, &meter);
+                warning = gpus.attempt(device, layers)?;
+            }
+            let mut report = run.finish();
+            report.warnings.extend(warning);
+            Ok(report)
         };
         let filled = fill();
         let mut outcome = Outcome::of_run(work.commit(staging, filled)?);
-        let Some(text) =
-            schedule.calibration().and_then(Calibration::text).filter(|it| it.tokens.held_out > 0)
-        else {
-            return Ok(outcome);
-        };
+
         // The outputs are in place, so nothing that goes wrong from here on fails the run.
-        let judging = |_| {
-            meter.advance(Stage::Comparing, 0).map_or(ControlFlow::Break(()), ControlFlow::Continue)
-        };
-        for output in &self.outputs {
-            // What went to a stream cannot be read back.
-            if !output.path.is_file() && !output.path.is_dir() {
-                outcome.held_out.push(None);
-                continue;
-            }
-            let judge = |gpu: Option<&Gpu>| {
-                thread_pool(hardware.thread_count())?
-                    .install(|| judge(text, &output.path, gpu, &judging))
+        if let Some(text) = schedule.text().filter(|text| text.tokens.held_out > 0) {
+            let on_progress = |_| match meter.advance(Stage::Comparing, 0) {
+                Ok(()) => ControlFlow::Continue(()),
+                Err(_) => ControlFlow::Break(()),
             };
-            let found = gpus.attempt(device.filter(|it| it.failure().is_none()), judge);
-            let warning = |error| format!("{} was not measured: {error}", output.path.display());
-            outcome.warnings.extend(found.as_ref().err().map(warning));
-            outcome.held_out.push(found.ok());
+            for Output { path, .. } in &self.outputs {
+                // What went to a stream cannot be read back.
+                if !path.is_file() && !path.is_dir() {
+                    outcome.held_out.push(None);
+                    continue;
+                }
+                let measure = |gpu: Option<&Gpu>| {
+                    thread_pool(threads)?.install(|| judge(text, path, gpu, &on_progress))
+                };
+                let measured = gpus.attempt(device.filter(|gpu| gpu.failure().is_none()), measure);
+                if let Err(error) = &measured {
+                    outcome.warnings.push(format!("{} was not measured: {error}", path.display()));
+                }
+                outcome.held_out.push(measured.ok());
+            }
         }
         Ok(outcome)
     }
@@ -184,7 +207,7 @@ impl Plan {
         gpus: &'a Gpus,
         threads: usize,
     ) -> Result<Option<&'a ManagedGpu>> {
-        let Some(text) = self.schedule.calibration().and_then(Calibration::text) else {
+        let Some(text) = self.schedule.text() else {
             return Ok(None);
         };
         let open = gpus.open_for_model(Cpu::detect(), text.seconds(threads))?;
@@ -212,6 +235,6 @@ fn judge(
     on_progress: OnProgress,
 ) -> Result<Predictions> {
     let model = open_to_judge(&Container::open(output)?)?;
-    Ok(measure_predictions(&text.model, &text.tokens.only_held_out(), &[model], gpu, on_progress)?
-        [0])
+    let tokens = text.tokens.only_held_out();
+    Ok(measure_predictions(&text.model, &tokens, &[model], gpu, on_progress)?[0])
 }

@@ -1,166 +1,219 @@
-//! From what a caller asks for to a plan: the model is converted or merged if need be, and each
-//! type is handed to its container's exporter.
+//! From what a caller asks for to a plan: adapters are merged, the model is converted if need be, and
+//! each type is handed to its container's exporter.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::chosen_name::holds_another_model;
-use super::lora::Purpose;
-use super::{Model, Plan};
+use super::lora::{Merged, Purpose};
+use super::options::Options;
+use super::plan::Plan;
+use super::resolve::{Job, OutputOptions, Route};
+use crate::backend::effort::Effort;
+use crate::calibrate::{Calibration, CalibrationSource};
 use crate::container::Container;
-use crate::container::checkpoint::Checkpoint;
-use crate::container::ggml::Ggml;
-use crate::error::terms::{EFFORT, FAMILY, PRE_TOKENIZER, SAVE_RECIPE};
+use crate::engine::apply_effort;
+use crate::error::terms::{EFFORT, IMATRIX, LIST_TYPES};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert, ggml};
 use crate::export::paths::is_folder;
-use crate::export::{checkpoint, gguf, onnx};
+use crate::export::{Export, checkpoint, gguf, onnx};
 use crate::model::source::decode_fp8;
+use crate::progress::OnProgress;
 use crate::recipe::catalog::{ContainerKind, Type, listing};
-use crate::recipe::{Effort, Options};
 use crate::report::fingerprint;
+use crate::runtime::check_window;
 
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
-    pub model: &'a Model,
+    pub model: &'a Container,
+    /// Adapters to merge before the one that the options name.
+    pub loras: &'a [PathBuf],
     /// With commas between them.
     pub types: &'a str,
     pub output: Option<&'a Path>,
     /// A new checkpoint goes inside `output` instead of being it.
     pub is_parent: bool,
-    pub options: &'a Options,
+    pub on_progress: OnProgress<'a>,
 }
 
 impl Request<'_> {
-    pub fn plan(self) -> Result<Plan> {
-        let Self { model, types, output, options, .. } = self;
-        let checkpoint =
-            if let Container::Checkpoint(it) = &model.container { Some(it) } else { None };
-        checkpoint.map_or(Ok(()), |source| source.check_links())?;
-        let is_ggml = matches!(model.container, Container::Ggml(_));
-        let converts = is_ggml || (checkpoint.is_some() && becomes_gguf(types, output));
-        if types.contains(',') && (options.has_target() || options.save_recipe.is_some()) {
-            return Err(Error::Usage(format!("a size target and {SAVE_RECIPE} take one type")));
-        } else if options.pre_tokenizer.is_some() && !converts {
-            return Err(Error::Usage(format!(
-                "{PRE_TOKENIZER} applies only to a conversion to GGUF"
-            )));
-        } else if options.family.is_some() && !is_ggml {
-            return Err(Error::Usage(format!("{FAMILY} applies only to a file from before GGUF")));
+    pub fn plan(self, options: &Options) -> Result<Plan> {
+        if let Container::Checkpoint(source) = self.model {
+            source.check_links()?;
         }
-        let purpose = match converts {
-            true => Purpose::Gguf { allows_requantizing: options.allow_requantize },
-            false => Purpose::Checkpoint,
-        };
-        let merged = model.merged(options.lora.as_deref(), purpose)?;
-        let container = merged.as_ref().map_or(&model.container, |merged| &merged.container);
-        let mut plan = match container {
-            Container::Checkpoint(source) if converts => self.convert(source)?,
-            Container::Checkpoint(source) => {
-                let decoded = decode_fp8(source).map_err(|it| it.in_file(&source.path))?;
-                let decoded = decoded.map(|it| Container::Checkpoint(it.into()));
-                self.plan_from(decoded.as_ref().unwrap_or(container))?
+        let route = self.route();
+        let job = Job::resolve(options, route, self.types.contains(','))?;
+        let purpose = match route {
+            Route::CheckpointToGguf => {
+                Purpose::Gguf { allows_requantizing: job.conversion.allow_requantize }
             }
-            _ => self.plan_from(container)?,
+            _ => Purpose::Checkpoint,
         };
+        let merged = Merged::open(self.model, self.loras, job.lora.as_deref(), purpose)?;
+        let model = merged.as_ref().map_or(self.model, |merged| &merged.container);
+
+        let mut plan = match model {
+            Container::Checkpoint(source) if route == Route::CheckpointToGguf => {
+                let conversion = convert(source, &job.conversion)?;
+                self.plan_converted(conversion, &source.absolute_path(), &job)?
+            }
+            Container::Ggml(source) => {
+                self.plan_converted(ggml::convert(source, &job.conversion)?, source.path(), &job)?
+            }
+            Container::Checkpoint(source) => {
+                match decode_fp8(source).map_err(|fault| fault.in_file(&source.path))? {
+                    Some(decoded) => {
+                        self.plan_from(&Container::Checkpoint(decoded.into()), &job)?
+                    }
+                    None => self.plan_from(model, &job)?,
+                }
+            }
+            Container::Gguf(_) | Container::Onnx(_) => self.plan_from(model, &job)?,
+        };
+        plan.protect(job.inputs);
+        plan.protect(self.model.paths());
         if let Some(merged) = merged {
             merged.add_to(&mut plan);
         }
         Ok(plan)
     }
 
-    fn convert(self, source: &Checkpoint) -> Result<Plan> {
-        self.options.check_for(ContainerKind::Gguf)?;
-        self.plan_converted(convert(source, self.options)?, &source.absolute_path())
+    fn route(self) -> Route {
+        match self.model {
+            Container::Gguf(_) => Route::Gguf,
+            Container::Ggml(_) => Route::GgmlToGguf,
+            Container::Onnx(_) => Route::Onnx,
+            Container::Checkpoint(_) if self.asks_for_gguf() => Route::CheckpointToGguf,
+            Container::Checkpoint(_) => Route::Checkpoint,
+        }
     }
 
-    fn convert_ggml(self, source: &Ggml) -> Result<Plan> {
-        self.options.check_for(ContainerKind::Gguf)?;
-        let conversion = ggml::convert(source, self.options)?;
-        // The tokenizer has become the model's own vocabulary.
-        let options = &Options { tokenizer: None, ..self.options.clone() };
-        Request { options, ..self }.plan_converted(conversion, source.path())
+    /// By the output's name, or by a type that no checkpoint can have.
+    fn asks_for_gguf(self) -> bool {
+        let is_gguf_file = |path: &Path| {
+            let extension = path.extension().unwrap_or_default();
+            extension.eq_ignore_ascii_case("gguf") && !path.is_dir()
+        };
+        let is_only_for_gguf = |name: &str| {
+            let exists_in =
+                |container| Type::named(name).any(|it| it.container() == Some(container));
+            exists_in(ContainerKind::Gguf) && !exists_in(ContainerKind::Checkpoint)
+        };
+        self.output.is_some_and(is_gguf_file) || self.type_names().any(is_only_for_gguf)
     }
 
-    fn plan_converted(self, conversion: Conversion, source: &Path) -> Result<Plan> {
-        let Conversion { model, inputs, warnings } = conversion;
-        let beside = source.with_file_name("./");
-        let request = Request { output: self.output.or(Some(&beside)), ..self };
-        let mut plan = request.plan_from(&Container::Gguf(model))?;
+    fn type_names(&self) -> impl Iterator<Item = &str> {
+        self.types.split(',').map(str::trim)
+    }
+
+    fn plan_converted(self, conversion: Conversion, source: &Path, job: &Job) -> Result<Plan> {
+        let Conversion { model, inputs, warnings, ignored_window } = conversion;
+        if let Some(CalibrationSource::Text { sampling, .. }) = &job.calibration {
+            check_window(&model.path, ignored_window, sampling.asked_len())?;
+        }
+        let beside_source = source.with_file_name("./");
+        let request = Request { output: self.output.or(Some(&beside_source)), ..self };
+        let mut plan = request.plan_from(&Container::Gguf(model), job)?;
         plan.protect(inputs);
-        plan.warnings.extend(warnings);
+        plan.warn(warnings);
         Ok(plan)
     }
 
-    /// `container` is the model's own, or what has been made of that.
-    fn plan_from(self, container: &Container) -> Result<Plan> {
-        let Self { model, types, output, is_parent, options } = self;
-        let on_progress = &*model.on_progress.0;
-        let kind = match container {
-            Container::Gguf(_) => ContainerKind::Gguf,
-            Container::Ggml(source) => return self.convert_ggml(source),
-            Container::Onnx(_) => ContainerKind::Onnx,
-            Container::Checkpoint(_) => ContainerKind::Checkpoint,
+    /// `model` is the one that was opened, or what has been made of that.
+    fn plan_from(self, model: &Container, job: &Job) -> Result<Plan> {
+        let open = |source| Calibration::open(model, source);
+        let calibration = job.calibration.as_ref().map(open).transpose()?;
+        let mut plan = Plan::new(model, calibration, job.effort, job.resume);
+
+        let container = self.route().output();
+        let is_checkpoint = container == ContainerKind::Checkpoint;
+        let chooses_name = match self.output {
+            None => true,
+            Some(_) if is_checkpoint => self.is_parent,
+            Some(output) => is_folder(output),
         };
-        options.check_for(kind)?;
-        let mut plan = Plan::empty(model, container, options, options.runs_model())?;
         // A preview has no weights to tell its model by. The plan is made again after the download.
-        let has_weights = !container.sources().iter().any(|source| source.is_hollow());
-        let source =
-            (kind == ContainerKind::Checkpoint && has_weights).then(|| fingerprint(container));
-        for type_name in types.split(',').map(str::trim) {
+        let has_weights = !model.sources().iter().any(|source| source.is_hollow());
+        let source_fingerprint = (is_checkpoint && has_weights).then(|| fingerprint(model));
+
+        for type_name in self.type_names() {
             if let Some(refusal) = Type::named(type_name).find_map(Type::refusal) {
                 return Err(Error::Usage(refusal));
             }
-            let calibration = plan.schedule.calibration();
-            let exports = match container {
-                Container::Gguf(source) => {
-                    gguf::plan(source, type_name, output, options, calibration, on_progress)
-                        .map(|it| vec![it])
-                }
-                Container::Ggml(_) => unreachable!("it has been converted"),
-                Container::Onnx(source) => onnx::plan(source, type_name, output, options),
-                Container::Checkpoint(source) => {
-                    checkpoint::plan(source, type_name, output, is_parent, options, calibration)
-                        .map(|it| vec![it])
-                }
-            };
+            let exports = self.export(model, type_name, job, plan.schedule().calibration());
             let explain =
-                |error| listing::type_of_another_container(type_name, kind).unwrap_or(error);
+                |error| listing::type_of_another_container(type_name, container).unwrap_or(error);
             for mut export in exports.map_err(explain)? {
-                let has_effect = options.effort.apply_to(&mut export.work.tasks);
-                if options.effort != Effort::Reference && !has_effect && export.steps.is_empty() {
-                    let (effort, name) = (options.effort.name(), &export.output.type_name);
+                let has_effect = apply_effort(job.effort, &mut export.work.tasks);
+                if job.effort != Effort::Reference && !has_effect && export.steps.is_empty() {
+                    let effort = job.effort.name();
+                    let name = &export.output.type_name;
                     export.warnings.push(format!("{EFFORT} {effort} changes nothing in {name}"));
                 }
-                let path = &export.output.path;
-                let is_chosen = match kind {
-                    ContainerKind::Checkpoint => output.is_none() || is_parent,
-                    _ => output.is_none_or(is_folder),
-                };
-                if is_chosen && has_weights && holds_another_model(path, container) {
-                    plan.taken = Some(path.clone());
+                if chooses_name && has_weights && holds_another_model(&export.output.path, model) {
+                    plan.refuse_to_replace(&export.output.path);
                 }
-                export.work.files.iter_mut().for_each(|file| file.source = source);
+                for file in &mut export.work.files {
+                    file.source = source_fingerprint;
+                }
                 plan.add(export);
             }
         }
-        plan.schedule.check_effort(container, types)?;
-        // A target may leave every tensor as it is.
-        if !options.has_target() {
-            plan.schedule.check_is_used(types)?;
-        }
+        self.check_calibration_is_used(&plan, job)?;
         Ok(plan)
     }
-}
 
-/// A checkpoint is written as GGUF if the output's name or one of the types asks for that.
-fn becomes_gguf(types: &str, output: Option<&Path>) -> bool {
-    let is_gguf_file = |path: &Path| {
-        path.extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf")) && !path.is_dir()
-    };
-    let is_only_for_gguf = |name: &str| {
-        let has = |container| Type::named(name).any(|it| it.container() == Some(container));
-        has(ContainerKind::Gguf) && !has(ContainerKind::Checkpoint)
-    };
-    output.is_some_and(is_gguf_file) || types.split(',').map(str::trim).any(is_only_for_gguf)
+    fn export(
+        self,
+        model: &Container,
+        type_name: &str,
+        job: &Job,
+        calibration: Option<&Calibration>,
+    ) -> Result<Vec<Export>> {
+        let Self { output, is_parent, on_progress, .. } = self;
+        match (model, &job.output) {
+            (Container::Gguf(model), OutputOptions::Gguf(options)) => {
+                Ok(vec![gguf::plan(model, type_name, output, options, calibration, on_progress)?])
+            }
+            (Container::Onnx(model), OutputOptions::Onnx(options)) => {
+                onnx::plan(model, type_name, output, options)
+            }
+            (Container::Checkpoint(model), OutputOptions::Checkpoint(options)) => {
+                Ok(vec![checkpoint::plan(
+                    model,
+                    type_name,
+                    output,
+                    is_parent,
+                    options,
+                    calibration,
+                )?])
+            }
+            _ => unreachable!("the model has been converted to the container of its route"),
+        }
+    }
+
+    /// Data that no type reads is a mistake, as any other option without an effect is.
+    fn check_calibration_is_used(self, plan: &Plan, job: &Job) -> Result<()> {
+        let types = self.types;
+        let is_used = plan.schedule().reads_statistics();
+        let problem = match (&job.output, &job.calibration) {
+            // Of a checkpoint's methods, only GPTQ can follow the student.
+            (OutputOptions::Checkpoint(_), _)
+                if job.effort == Effort::Best && !(is_used && plan.schedule().is_all_gptq()) =>
+            {
+                format!(
+                    "for a checkpoint, {EFFORT} best takes W4A16_GPTQ or W8A16_GPTQ, and not {types}"
+                )
+            }
+            (_, None) => return Ok(()),
+            _ if is_used => return Ok(()),
+            // A size target may leave every tensor as it is.
+            (OutputOptions::Gguf(options), _) if options.size_limit.is_some() => return Ok(()),
+            (_, Some(CalibrationSource::Imatrix(_))) => {
+                format!("of a checkpoint's types, only those with AWQ take an {IMATRIX}")
+            }
+            _ => format!("{types} has no use for calibration; {LIST_TYPES} shows which types do"),
+        };
+        Err(Error::Usage(problem))
+    }
 }

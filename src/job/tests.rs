@@ -2,10 +2,9 @@ use std::ops::{ControlFlow, Range};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Model;
+use super::{Model, Options};
 use crate::engine::Hardware;
 use crate::io::hollow::{self, Hollow};
-use crate::recipe::Options;
 
 struct StandIn(PathBuf);
 

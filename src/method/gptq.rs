@@ -16,10 +16,10 @@ const DAMPING: f32 = 0.01;
 /// A Hessian from few tokens is mostly noise off its diagonal, so the diagonal gets more weight.
 const SHRINKAGE: f32 = 0.25;
 
-/// No text is quite like the next, however long it is. Without this, two bits gain little on other text.
+/// Even a long text differs from the next one. Without this floor, 2-bit formats gain little on other text.
 const LEAST_SHRINKAGE: f32 = 0.1;
 
-/// The same for any number of threads, so that the rounding is too.
+/// The rows in one job of a solve. It does not depend on the threads, so neither does the rounding.
 const SOLVED_ROWS: usize = 192;
 
 /// `hessian` is H = Σ x xᵀ over `tokens` inputs x, of which only the lower triangle is read. The
@@ -38,7 +38,8 @@ pub struct Decomposition {
 impl Decomposition {
     /// A `damping` of 1 is the usual one.
     pub fn new(mut hessian: Vec<f32>, tokens: usize, damping: f32) -> Option<Self> {
-        let (columns, threads) = (hessian.len().isqrt(), Par::rayon(0));
+        let columns = hessian.len().isqrt();
+        let threads = Par::rayon(0);
         let scale = damp(&mut hessian, columns, tokens, damping);
 
         // Reversing both axes turns faer's LDLᵀ into the UDUᵀ that GPTQ needs.
@@ -64,7 +65,9 @@ impl Decomposition {
                 MatMut::from_column_major_slice_mut(rows, columns, count),
                 Par::Seq,
             );
-            rows.iter_mut().zip(inverses.iter().cycle()).for_each(|(it, inverse)| *it *= inverse);
+            for (value, inverse) in rows.iter_mut().zip(inverses.iter().cycle()) {
+                *value *= inverse;
+            }
             solve_unit_lower_triangular_in_place(
                 upper.transpose(),
                 MatMut::from_column_major_slice_mut(rows, columns, count),
@@ -88,14 +91,13 @@ pub fn hessian_bytes(columns: usize, threads: usize) -> u64 {
 /// For K columns, `H[k,k] += 0.01 · mean(diag H) + (0.1 + 0.25 · K / tokens) · H[k,k]`, after H has been
 /// scaled to a mean diagonal of 1. Both terms are times `damping`. Returns the scale.
 fn damp(hessian: &mut [f32], columns: usize, tokens: usize, damping: f32) -> f32 {
-    let mean = hessian.iter().step_by(columns + 1).map(|it| it / columns as f32).sum::<f32>();
+    let mean = hessian.iter().step_by(columns + 1).map(|entry| entry / columns as f32).sum::<f32>();
     let scale = if mean.is_normal() { 1.0 / mean.abs() } else { 0.0 };
     hessian.par_iter_mut().with_min_len(1 << 16).for_each(|entry| *entry *= scale);
     let shrinkage = LEAST_SHRINKAGE + SHRINKAGE * columns as f32 / tokens.max(1) as f32;
-    hessian
-        .iter_mut()
-        .step_by(columns + 1)
-        .for_each(|it| *it += damping * (*it * shrinkage + DAMPING));
+    for diagonal in hessian.iter_mut().step_by(columns + 1) {
+        *diagonal += damping * (*diagonal * shrinkage + DAMPING);
+    }
     scale
 }
 
@@ -166,10 +168,12 @@ mod tests {
             precision: Precision::F32,
             rule: Rule::LlmCompressor,
         });
-        let (cpu, weights) = (Cpu::detect(), synthetic::weights(0, ROWS * COLUMNS));
+        let cpu = Cpu::detect();
+        let weights = synthetic::weights(0, ROWS * COLUMNS);
         let chunk = Chunk::new(bytemuck::cast_slice(&weights), Format::F32, to, COLUMNS);
         let chunk = Chunk { search: Search::Gptq, gptq: Some(&gptq), ..chunk };
-        let (encoded, mut found) = (encode_on(cpu, chunk).unwrap(), weights.clone());
+        let encoded = encode_on(cpu, chunk).unwrap();
+        let mut found = weights.clone();
         cpu.decode(to, &encoded, &mut found).unwrap();
 
         let rows = weights

@@ -8,26 +8,25 @@ use crate::format::Format;
 /// errors, and the file needs no table of columns.
 pub fn nested_order(importance: &[f32], formats: &[Format]) -> Vec<usize> {
     let mut order = Vec::from_iter(0..importance.len());
-    if !formats.iter().all(|it| it.fits(importance.len())) {
+    if !formats.iter().all(|format| format.fits(importance.len())) {
         return order;
     }
-    let finest = if formats.iter().any(|it| it.lattice().is_some()) { 8 } else { 1 };
-    let layouts = formats.iter().map(|it| it.geometry());
-    let mut lens: Vec<_> = layouts
-        .flat_map(|it| [it.block_len, it.sub_block_len])
-        .chain([finest, order.len()])
-        .collect();
+    // A lattice point is 8 neighbouring columns, which stay together.
+    let finest = if formats.iter().any(|format| format.lattice().is_some()) { 8 } else { 1 };
+    let mut lens = vec![finest, order.len()];
+    for format in formats {
+        lens.extend([format.geometry().block_len, format.geometry().sub_block_len]);
+    }
     lens.sort_unstable();
     lens.dedup();
-    let greatest = |run: &[usize]| run.iter().map(|&it| importance[it]).fold(0.0, f32::max);
+
+    let greatest = |run: &[usize]| run.iter().map(|&column| importance[column]).fold(0.0, f32::max);
     for &[inner, outer] in lens.array_windows() {
         for part in order.chunks_mut(outer) {
-            let mut runs: Vec<_> =
-                part.chunks(inner).map(|it| (greatest(it), it.to_vec())).collect();
-            runs.sort_by(|a, b| b.0.total_cmp(&a.0));
-            part.iter_mut()
-                .zip(runs.iter().flat_map(|it| &it.1))
-                .for_each(|(to, from)| *to = *from);
+            let mut runs: Vec<_> = part.chunks(inner).map(|run| (greatest(run), run)).collect();
+            runs.sort_by(|(a, _), (b, _)| b.total_cmp(a));
+            let sorted: Vec<_> = runs.into_iter().flat_map(|(_, run)| run).copied().collect();
+            part.copy_from_slice(&sorted);
         }
     }
     order
@@ -44,15 +43,17 @@ mod tests {
 
     #[test]
     fn restored_blocks_decode_to_the_same_values_in_their_own_columns() {
-        let (cpu, columns, weights) = (Cpu::detect(), 768, synthetic::weights(0, 4 * 768));
+        let cpu = Cpu::detect();
+        let columns = 768;
+        let weights = synthetic::weights(0, 4 * columns);
         let inputs = SideInputs::new(4, columns);
         for kernel in
             Kernel::all().filter(|it| matches!(it, Kernel::Encode { search: Search::Gptq, .. }))
         {
             let chunk: Chunk =
                 inputs.chunk(kernel, bytemuck::cast_slice(&weights), Format::F32).unwrap();
-            let (mut blocks, order) =
-                (encode_on(cpu, chunk).unwrap(), nested_order(&inputs.importance, &[chunk.to]));
+            let mut blocks = encode_on(cpu, chunk).unwrap();
+            let order = nested_order(&inputs.importance, &[chunk.to]);
             assert!(!order.is_sorted());
             let [mut before, mut after] = [weights.clone(), weights.clone()];
             cpu.decode(chunk.to, &blocks, &mut before).unwrap();
@@ -66,7 +67,8 @@ mod tests {
     #[test]
     fn the_most_important_column_comes_first_and_brings_its_block() {
         let mut importance = vec![1.0; 64];
-        (importance[40], importance[3]) = (9.0, 5.0);
+        importance[40] = 9.0;
+        importance[3] = 5.0;
         let order = nested_order(&importance, &[Format::Q4_0]);
         assert_eq!([order[0], order[1], order[32], order[33]], [40, 32, 3, 0]);
     }

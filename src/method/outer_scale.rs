@@ -37,7 +37,9 @@ pub fn absmax(name: &str, matrix: &Matrix) -> Result<f32> {
     if matrix.source().is_hollow() {
         return Ok(1.0);
     }
-    let (cpu, from, step) = (Cpu::detect(), matrix.format, PART_WEIGHTS.div_ceil(matrix.columns));
+    let cpu = Cpu::detect();
+    let from = matrix.format;
+    let step = PART_WEIGHTS.div_ceil(matrix.columns);
     let of_bytes = |bytes: &[u8]| {
         cpu.row_absmaxes(Chunk::new(bytes, from, from, bytes.len() / from.bytes_for(1)))
     };

@@ -34,15 +34,21 @@ impl<'a> Trial<'a> {
     /// The blocks that the engine would get for a tensor of these rows, each row padded to whole
     /// blocks.
     pub fn encode(&self, to: Format) -> Result<Vec<u8>, BadWeight> {
-        let (cpu, columns, width) = (Cpu::detect(), self.columns, self.padded_width(to));
+        let cpu = Cpu::detect();
+        let columns = self.columns;
+        let width = self.padded_width(to);
         let importance = self.importance.map(|it| pad_importance(it, width));
-        let is_high_effort = self.prefers_high_effort && to.gains_by_high_effort();
-        let search = if is_high_effort { Search::High } else { Search::Reference };
-        let search = if self.gptq.is_some() { Search::Gptq } else { search };
+        let search = if self.gptq.is_some() {
+            Search::Gptq
+        } else if self.prefers_high_effort && to.gains_by_high_effort() {
+            Search::High
+        } else {
+            Search::Reference
+        };
         let shared = match to {
             Format::Rtn(format) if has_tensor_scale(format) => tensor_scale(
                 format,
-                self.weights.iter().fold(0.0, |absmax, it| it.abs().max(absmax)),
+                self.weights.iter().fold(0.0, |absmax, weight| weight.abs().max(absmax)),
             ),
             _ => None,
         };
@@ -67,9 +73,11 @@ impl<'a> Trial<'a> {
     /// Σ importance · (weight − decoded)² / Σ importance · weight². It is infinite if the format
     /// cannot hold the weights.
     pub fn error(&self, to: Format) -> f64 {
-        let (cpu, columns, width) = (Cpu::detect(), self.columns, self.padded_width(to));
+        let cpu = Cpu::detect();
+        let columns = self.columns;
+        let width = self.padded_width(to);
         let mut decoded = vec![0.0; self.weights.len() / columns * width];
-        let round_trip = self.encode(to).and_then(|it| cpu.decode(to, &it, &mut decoded));
+        let round_trip = self.encode(to).and_then(|blocks| cpu.decode(to, &blocks, &mut decoded));
         if round_trip.is_err() {
             return f64::INFINITY;
         }
@@ -100,7 +108,7 @@ pub fn sample_rows(name: &str, matrix: &Matrix) -> Result<Vec<f32>> {
     matrix.clone().reordered(spread_rows(matrix.rows, count).into()).read_all(name)
 }
 
-/// `count` evenly spaced rows of so many.
+/// The indices of `count` evenly spaced rows among all the `rows`.
 pub fn spread_rows(rows: usize, count: usize) -> Vec<usize> {
     (0..count).map(|index| (2 * index + 1) * rows / (2 * count)).collect()
 }

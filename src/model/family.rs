@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::config::Config;
 use super::hyperparameters::Hyperparameters;
 use super::names::LayerName;
-use super::role::{Half, Role};
+use super::role::{Half, Part, Role};
 use super::structure::{
     AttentionKind, Ffn, LayerPattern, Mask, Norm, NormPlacement, Positions, QkNorm, Routing,
     RowLayout, Scaling,
@@ -27,8 +27,6 @@ pub struct Family {
     pub model_type: &'static str,
     /// GGUF's `general.architecture`.
     pub architecture: &'static str,
-    /// It has only dense layers with a norm before each half, which is all that AWQ knows.
-    pub is_plain: bool,
 
     // What it computes.
     pub norm: Norm,
@@ -103,6 +101,13 @@ pub enum LmHead {
     Tied,
 }
 
+/// Where a module is in a model.
+pub struct Place {
+    pub role: Role,
+    pub layer: Option<usize>,
+    pub expert: Option<usize>,
+}
+
 impl Family {
     pub fn is_decoder(&self) -> bool {
         self.mask == Mask::Causal
@@ -116,7 +121,7 @@ impl Family {
         self.row_layouts.contains(&layout)
     }
 
-    /// The norm whose output is this linear module's input, with nothing in between.
+    /// The norm whose output is this linear module's input, with at most a gate in between.
     pub fn input_norm(&self, linear: Role) -> Option<Role> {
         use Role::*;
         let is_beside_dense = self.routing == Routing::BesideDense;
@@ -124,8 +129,8 @@ impl Family {
             Qkv | Query | Key | Value | QueryA | KvA | DeltaQkv | DeltaGate | BetaAlpha | Beta
             | Alpha => self.norm_placement.before(Half::Mixer),
             QueryB => Some(QueryANorm),
-            // These two are the checkpoint's `kv_b_proj`.
-            KeyB | ValueB => Some(KvANorm),
+            KvB => Some(KvANorm),
+            DeltaOutput => Some(DeltaNorm),
             Router if is_beside_dense => None,
             ExpertGate | ExpertUp | ExpertGateUp if is_beside_dense => Some(ExpertsNorm),
             Gate | Up | GateUp | Router | ExpertGate | ExpertUp | ExpertGateUp | SharedRouter
@@ -156,12 +161,24 @@ impl Family {
         rows.map(move |(_, name)| format!("{start}{name}"))
     }
 
-    /// The role and the layer of a module, by its bare name.
-    pub(super) fn role_of(&self, module: &str) -> Option<(Role, Option<usize>)> {
+    /// What a module is, by its bare name. A fused module has several roles. One expert of a fused
+    /// tensor is named as that tensor, with the expert's number at the end.
+    pub fn places_of(&self, module: &str) -> impl Iterator<Item = Place> {
         let in_layer = LayerName::of(module).filter(|name| name.stack == self.stack);
-        let wanted = in_layer.map_or(module, |name| name.rest);
-        let (role, _) = self.rows().find(|&(_, name)| name == wanted)?;
-        Some((role, in_layer.map(|name| name.index)))
+        let layer = in_layer.map(|name| name.index);
+        let within_layer = in_layer.map_or(module, |name| name.rest);
+        // Any second number is an expert's.
+        let numbered = LayerName::of(within_layer);
+        let wanted = match numbered {
+            None => within_layer.to_owned(),
+            Some(LayerName { stack, rest: "", .. }) => stack.to_owned(),
+            Some(LayerName { stack, rest, .. }) => format!("{stack}.{EXPERT_NUMBER}.{rest}"),
+        };
+        let expert = numbered.map(|name| name.index);
+        let is_it = move |&(role, name): &(Role, &str)| {
+            name == wanted && (role.part() == Part::Outer) == layer.is_none()
+        };
+        self.rows().filter(is_it).map(move |(role, _)| Place { role, layer, expert })
     }
 
     fn rows(&self) -> impl Iterator<Item = (Role, &'static str)> {

@@ -18,6 +18,7 @@ pub struct Hyperparameters {
     /// Added to the variance in a norm.
     pub epsilon: f32,
     pub scales: Scales,
+    pub arrangement: Arrangement,
     /// GPT-NeoX's setting of that name.
     pub use_parallel_residual: bool,
 
@@ -44,6 +45,17 @@ pub struct Hyperparameters {
     pub lacks_output: bool,
     /// Warnings: where llama.cpp computes it otherwise than transformers, and what was left out.
     pub caveats: Vec<String>,
+}
+
+/// A checkpoint and its GGUF form compute the same, but two of their modules take in different things.
+/// Calibration has to run a model in the form that it is quantized in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Arrangement {
+    /// MLA's `kv_b_proj` is absorbed into Q and the output, and Qwen3.5's V heads are tiled.
+    #[default]
+    Gguf,
+    /// `kv_b_proj` expands the latent into K and V, and the V heads are grouped.
+    Checkpoint,
 }
 
 /// The numbers that a model states for its family's [`Scaling`](super::structure::Scaling). Each is
@@ -306,6 +318,14 @@ impl Heads {
 }
 
 impl DeltaHeads {
+    /// For each of the `per_head` entries of each tiled V head, its place among the grouped ones. With K
+    /// key heads and r value heads for each, tiled head j · K + k is grouped head k · r + j.
+    pub fn grouped_order(self, per_head: usize) -> Vec<usize> {
+        let grouped = |tiled: usize| tiled % self.keys * self.values_per_key() + tiled / self.keys;
+        let entries = |tiled| grouped(tiled) * per_head..(grouped(tiled) + 1) * per_head;
+        (0..self.values).flat_map(entries).collect()
+    }
+
     pub(super) fn new(keys: usize, values: usize, len: usize) -> Result<Self, Problem> {
         checked_size("number of DeltaNet K heads", keys)?;
         checked_size("number of DeltaNet V heads", values)?;

@@ -5,7 +5,9 @@ pub mod anatomy;
 mod config;
 pub mod families;
 mod family;
+pub mod folds;
 pub mod gguf_keys;
+mod groups;
 mod hyperparameters;
 pub mod import;
 pub mod jinja;
@@ -18,10 +20,12 @@ mod transformer;
 pub mod vocabulary;
 
 pub use family::{Biases, Family, LmHead};
+pub use groups::{Group, InputId};
 pub use hyperparameters::{
-    DeltaHeads, ExpertGroups, Heads, Hyperparameters, Latent, LayerShape, Mixer, Rope, RopeScaling,
+    Arrangement, DeltaHeads, ExpertGroups, Heads, Hyperparameters, Latent, LayerShape, Mixer, Rope,
+    RopeScaling,
 };
 pub use module::{Module, Modules};
-pub use names::{LayerName, bias_of, gguf_name_of, member_name};
+pub use names::{LayerName, bare_name, bias_of};
 pub use role::{Half, Role, Usage};
 pub use transformer::Transformer;

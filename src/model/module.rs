@@ -2,7 +2,7 @@
 
 use std::ops::{Index, Range, RangeInclusive};
 
-use super::names::{bias_of, member_name};
+use super::names::bias_of;
 use super::role::{Half, Part, Role};
 use super::structure::RowLayout;
 use crate::error::Result;
@@ -40,26 +40,27 @@ pub struct Origin {
 pub struct Modules(Vec<Module>);
 
 /// The roles of linear modules that share their input.
-type Group = RangeInclusive<Role>;
+type Roles = RangeInclusive<Role>;
 
-const fn alone(role: Role) -> Group {
+const fn alone(role: Role) -> Roles {
     role..=role
 }
 
-const MIXER_GROUPS: [Group; 10] = [
+static MIXER_GROUPS: [Roles; 11] = [
     Role::Qkv..=Role::Value,
     Role::DeltaQkv..=Role::DeltaGate,
     Role::BetaAlpha..=Role::Alpha,
     alone(Role::QueryA),
     alone(Role::QueryB),
     alone(Role::KvA),
+    alone(Role::KvB),
     alone(Role::KeyB),
     alone(Role::ValueB),
     alone(Role::AttentionOutput),
     alone(Role::DeltaOutput),
 ];
 
-const FFN_GROUPS: [Group; 10] = [
+static FFN_GROUPS: [Roles; 10] = [
     Role::Gate..=Role::GateUp,
     Role::ExpertGate..=Role::ExpertGateUp,
     Role::SharedGate..=Role::SharedUp,
@@ -71,6 +72,17 @@ const FFN_GROUPS: [Group; 10] = [
     alone(Role::PerLayerGate),
     alone(Role::PerLayerOutput),
 ];
+
+impl Origin {
+    /// The tensor that has the module or one `member` of its stack, and if that tensor is the whole
+    /// stack, the member again.
+    pub fn locate(&self, member: Option<usize>) -> (&str, Option<usize>) {
+        match member {
+            Some(expert) if self.tensors.len() > 1 => (&self.tensors[expert], None),
+            _ => (&self.tensors[0], member),
+        }
+    }
+}
 
 impl Module {
     /// A module that is one tensor of its container, as that is stored.
@@ -94,17 +106,15 @@ impl Module {
     /// One matrix of a stack.
     pub fn member(&self, index: usize) -> Self {
         let rows = self.weights.rows / self.stacked.unwrap_or(1);
-        let tensor = match &self.origin.tensors[..] {
-            [whole_stack] => whole_stack,
-            of_each_expert => &of_each_expert[index],
-        };
+        let (tensor, member) = self.origin.locate(Some(index));
+        let name = if member.is_some() { format!("{tensor}[{index}]") } else { tensor.into() };
         let row_layouts = self.origin.row_layouts.clone();
         Self {
-            name: member_name(&self.name, index),
+            name,
             weights: self.weights.slice(index * rows..(index + 1) * rows),
             stacked: None,
             bias: self.bias.as_ref().map(|bias| bias.slice(index..index + 1)),
-            origin: Origin { tensors: vec![tensor.clone()], row_layouts },
+            origin: Origin { tensors: vec![tensor.into()], row_layouts },
             ..*self
         }
     }
@@ -117,7 +127,7 @@ impl Module {
     /// Some of the outputs of a linear layer.
     pub fn outputs(&self, rows: Range<usize>) -> Self {
         Self {
-            name: member_name(&self.name, rows.start),
+            name: format!("{}[{}]", self.name, rows.start),
             bias: self.bias.clone().map(|bias| bias.with_columns(rows.clone().collect())),
             weights: self.weights.slice(rows),
             origin: self.origin.clone(),
@@ -156,14 +166,6 @@ impl Modules {
         self.0.retain(|module| module.role != role);
     }
 
-    /// The linear modules of a dense layer by the input that they share, in the order in which they
-    /// run.
-    pub fn dense_groups(&self) -> [&[Module]; 4] {
-        use Role::*;
-        [Qkv..=Value, AttentionOutput..=AttentionOutput, Gate..=GateUp, Down..=Down]
-            .map(|it| self.with_roles(&it))
-    }
-
     /// The linear modules, grouped by the input that they share. A group comes after those that
     /// compute its input, but for the router, which only chooses the experts' tokens.
     pub fn groups(&self) -> impl Iterator<Item = &[Module]> {
@@ -171,14 +173,14 @@ impl Modules {
     }
 
     pub fn groups_in(&self, half: Half) -> impl Iterator<Item = &[Module]> {
-        let groups = match half {
-            Half::Mixer => MIXER_GROUPS,
-            Half::FeedForward => FFN_GROUPS,
+        let groups: &[Roles] = match half {
+            Half::Mixer => &MIXER_GROUPS,
+            Half::FeedForward => &FFN_GROUPS,
         };
-        groups.into_iter().map(|roles| self.with_roles(&roles)).filter(|group| !group.is_empty())
+        groups.iter().map(|roles| self.with_roles(roles)).filter(|group| !group.is_empty())
     }
 
-    fn with_roles(&self, roles: &Group) -> &[Module] {
+    fn with_roles(&self, roles: &Roles) -> &[Module] {
         let start = self.0.partition_point(|module| module.role < *roles.start());
         let end = self.0.partition_point(|module| module.role <= *roles.end());
         &self.0[start..end]

@@ -1,7 +1,5 @@
 //! What the names of tensors have in common, in every container.
 
-use super::families;
-
 /// A name taken apart at its first number, which is the layer in every naming scheme.
 #[derive(Clone, Copy)]
 pub struct LayerName<'a> {
@@ -28,28 +26,12 @@ impl<'a> LayerName<'a> {
     }
 }
 
-/// What GGUF, and so an imatrix, calls a tensor of a [plain](super::Family::is_plain) checkpoint.
-pub fn gguf_name_of(name: &str) -> Option<String> {
-    let (module, suffix) = bare_name(name).rsplit_once('.')?;
-    let mut families = families::ALL.iter().filter(|family| family.is_plain);
-    let (role, layer) = families.find_map(|family| family.role_of(module))?;
-    Some(format!("{}.{suffix}", role.gguf_name(layer).strip_suffix(".weight")?))
-}
-
 /// A checkpoint's name without the wrappers at its start, which depend on the class that saved it.
 pub fn bare_name<'a>(name: &'a str) -> &'a str {
     const WRAPPERS: [&str; 6] =
         ["base_model.", "model.", "language_model.", "transformer.", "gpt_neox.", "bert."];
     let unwrap = |name: &&'a str| WRAPPERS.iter().find_map(|it| name.strip_prefix(it));
     std::iter::successors(Some(name), unwrap).last().unwrap_or(name)
-}
-
-/// What one matrix of a stack goes by. If each expert is a tensor, that is the tensor's name.
-pub fn member_name(stack: &str, index: usize) -> String {
-    match stack.split_once(".experts.0.") {
-        Some((start, end)) => format!("{start}.experts.{index}.{end}"),
-        None => format!("{stack}[{index}]"),
-    }
 }
 
 pub fn bias_of(weight: &str) -> String {

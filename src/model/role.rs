@@ -100,6 +100,8 @@ roles! {
         QueryB: Linear = "attn_q_b.weight",
         KvA: Linear = "attn_kv_a_mqa.weight",
         KvANorm: Norm = "attn_kv_a_norm.weight",
+        /// Only in [`Arrangement::Checkpoint`](super::Arrangement). GGUF has the next two in its place.
+        KvB: Linear = "attn_kv_b.weight",
         KeyB: Stack = "attn_k_b.weight",
         ValueB: Stack = "attn_v_b.weight",
         /// Attention sinks: one more logit in each head's softmax, which has no V.

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
-use std::slice;
 
 use super::family::Family;
 use super::hyperparameters::{Hyperparameters, RopeScaling};
@@ -38,11 +37,6 @@ impl Transformer {
     /// The module that gives the logits, which is the embedding if the two are tied.
     pub fn head(&self) -> &Module {
         self.outer.get(Role::Output).unwrap_or(self.embedding())
-    }
-
-    /// The [groups](Modules::groups) of every layer, and then the head.
-    pub fn groups(&self) -> impl Iterator<Item = &[Module]> {
-        self.layers.iter().flat_map(Modules::groups).chain([slice::from_ref(self.head())])
     }
 
     pub fn modules(&self) -> impl Iterator<Item = &Module> {

@@ -17,17 +17,11 @@ use crate::error::Result;
 use crate::io::read_text;
 pub use catalog::listing::{TypeInfo, is_type, types};
 pub use file::RECIPE;
-pub use options::{Effort, Options, Override};
+pub use options::{
+    CalibrationData, CheckpointOptions, ConversionOptions, GgufOptions, ImatrixFilter, OnnxOptions,
+    Override, Patterns, Sharding, SizeLimit,
+};
 pub use reason::Reason;
-
-/// What becomes of one of a container's tensors, in that container's terms.
-pub struct Choice<'a, Tensor, Target> {
-    pub tensor: &'a Tensor,
-    pub to: Target,
-    pub reason: Reason,
-    /// Its entry in the imatrix.
-    pub entry: Option<&'a [f32]>,
-}
 
 /// Reads a file that a user has typed.
 fn read_typed(path: &Path) -> Result<String> {

@@ -1,7 +1,7 @@
 //! The type and the options of an ONNX job, checked against each other.
 
 use super::catalog::{ContainerKind, Form, Type, TypeDefinition, Web};
-use super::options::Options;
+use super::options::OnnxOptions;
 use super::selection::Selection;
 use crate::container::onnx::{MICROSOFT_DOMAIN, Node};
 use crate::error::terms::*;
@@ -24,7 +24,7 @@ pub struct Variant {
     pub name: &'static str,
     /// [`Form::Web`] here means that no node is replaced.
     pub form: Form,
-    pub options: Options,
+    pub options: OnnxOptions,
     /// What stays in floats becomes F16.
     pub is_half: bool,
     /// transformers.js finds it by this end of its file's name.
@@ -34,7 +34,7 @@ pub struct Variant {
 }
 
 impl Variant {
-    pub fn all_named(type_name: &str, options: &Options) -> Result<Vec<Self>> {
+    pub fn all_named(type_name: &str, options: &OnnxOptions) -> Result<Vec<Self>> {
         use Web::*;
         Ok(match find_type(type_name)? {
             (_, Form::Web(All)) => [Fp16, Q8, Int8, Uint8, Q4, Q4f16, Bnb4]
@@ -52,7 +52,7 @@ impl Variant {
         })
     }
 
-    fn for_web(web: Web, options: &Options, is_of_set: bool) -> Self {
+    fn for_web(web: Web, options: &OnnxOptions, is_of_set: bool) -> Self {
         let (name, suffix, form) = match web {
             Web::Fp16 | Web::All => ("fp16", "fp16", Form::Web(Web::Fp16)),
             Web::Q8 => ("q8", "quantized", Form::Dynamic),
@@ -79,7 +79,7 @@ impl Variant {
     }
 }
 
-/// The operators that have weights, as [`Options::ops`] names them.
+/// The operators that have weights, as [`Options::ops`](crate::Options::ops) names them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Op {
     MatMul,
@@ -120,7 +120,7 @@ impl Op {
 }
 
 pub struct OnnxSettings<'a> {
-    pub options: &'a Options,
+    pub options: &'a OnnxOptions,
     pub form: Form,
     pub block_size: usize,
 
@@ -137,11 +137,9 @@ impl<'a> OnnxSettings<'a> {
         is_name: impl Fn(&str) -> bool,
         has_quantized_activations: bool,
     ) -> Result<Self> {
-        let block_size = options.checked_block_size()?.unwrap_or(32);
-        if options.accuracy_level > Some(4) {
-            return Err(Error::Usage(format!("{ACCURACY_LEVEL} goes from 0 to 4")));
-        }
-        let selection = Selection::new(ContainerKind::Onnx, options, is_name, parse_override)?;
+        let block_size = options.block_size.unwrap_or(32);
+        let selection =
+            Selection::new(ContainerKind::Onnx, &options.patterns, is_name, parse_override)?;
         let ops = parse_ops(&options.ops)?;
         let settings =
             Self { options, form, block_size, has_quantized_activations, ops, selection };
@@ -165,7 +163,7 @@ impl<'a> OnnxSettings<'a> {
     fn check_flags(&self) -> Result<()> {
         let options = self.options;
         if matches!(self.form, Form::Web(_)) {
-            for (flag, values) in [(OPS, &options.ops), (INCLUDE, &options.include)] {
+            for (flag, values) in [(OPS, &options.ops), (INCLUDE, &options.patterns.include)] {
                 if !values.is_empty() {
                     return Err(Error::Usage(format!(
                         "{flag} does not apply to fp16, which converts all that it can; {EXCLUDE} keeps a node in F32"
@@ -199,7 +197,7 @@ impl<'a> OnnxSettings<'a> {
                 SIGNED_WEIGHTS,
                 "int8-dynamic, matmul-integer, and a Conv between quantized activations",
             )
-        } else if !options.tensor_types.is_empty() && !quantizes {
+        } else if !options.patterns.tensor_types.is_empty() && !quantizes {
             only_for(TENSOR_TYPES, "types that quantize")
         } else if (has_conv || self.ops.contains(&Op::Gather)) && !quantizes {
             only_for(OPS, "matmul and gemm when the type is matmul-integer")

@@ -1,7 +1,7 @@
 //! The user's patterns: which tensors are included or excluded, and which get another type.
 
-use super::Options;
 use super::catalog::ContainerKind;
+use super::options::Patterns;
 use super::pattern::{Pattern, read_overrides, split_override};
 use super::reason::Reason;
 use crate::error::Result;
@@ -31,7 +31,7 @@ impl<T: Copy> Selection<T> {
     /// `is_name` tells an exact name from a pattern.
     pub fn new(
         container: ContainerKind,
-        options: &Options,
+        patterns: &Patterns,
         is_name: impl Fn(&str) -> bool,
         parse_type: impl Fn(&str) -> Result<T>,
     ) -> Result<Self> {
@@ -47,9 +47,9 @@ impl<T: Copy> Selection<T> {
             Ok(TypeOverride { pattern, to })
         };
         Ok(Self {
-            include: options.include.iter().map(pattern).collect::<Result<_>>()?,
-            exclude: options.exclude.iter().map(pattern).collect::<Result<_>>()?,
-            overrides: read_overrides(&options.tensor_types, parse_override)?,
+            include: patterns.include.iter().map(pattern).collect::<Result<_>>()?,
+            exclude: patterns.exclude.iter().map(pattern).collect::<Result<_>>()?,
+            overrides: read_overrides(&patterns.tensor_types, parse_override)?,
         })
     }
 

@@ -7,22 +7,22 @@ use crate::backend::gpu::Gpu;
 use crate::container::Container;
 use crate::engine::{Gpus, Hardware, MemoryNeed};
 use crate::error::{Error, Result};
-use crate::model::{Role, Transformer};
+use crate::model::{Arrangement, Role, Transformer};
 use crate::progress::{Meter, OnProgress, Stage};
 use crate::runtime::product_speed;
-use crate::runtime::{Pass, Predictions, Predictor, Sample, Text, Tokens, open_to_judge, score};
+use crate::runtime::{Pass, Predictions, Predictor, Sampling, Text, Tokens, open_to_judge, score};
 
 /// The source runs once. Only the inputs of the heads are kept, and never the logits.
 pub fn predictions(
     source: &Container,
     quantized: &[&Container],
     text: &Path,
-    sample: Sample,
+    sampling: &Sampling,
     hardware: &Hardware,
     on_progress: OnProgress,
     on_warning: &dyn Fn(&str),
 ) -> Result<Vec<Predictions>> {
-    let text = &Text::open(source, Some(text), sample)?;
+    let text = &Text::open(source, Arrangement::Checkpoint, Some(text), sampling)?;
     let models = quantized.iter().map(|it| open_to_judge(it)).collect::<Result<Vec<_>>>()?;
     let source = &text.model;
     let known = source.embedding().weights.rows;

@@ -1,29 +1,20 @@
 //! The memory that running a model holds at one time. Activations and Hessians are f32.
 
-use super::Text;
 use super::rows::{WEIGHT_TILE, band_height, most_scores};
 use super::tokens::Tokens;
 use crate::model::{Module, Modules, Role, Transformer};
+use crate::tensor::Matrix;
 
 /// How many experts have their Hessians in memory together.
 pub const EXPERTS_AT_ONCE: usize = 8;
 
-/// What reading a tokenizer takes for each token, with its merges. The allocator keeps most of it.
-const TOKENIZER_BYTES_PER_TOKEN: u64 = 1 << 10;
+const F32_BYTES: usize = size_of::<f32>();
 
-impl Text {
-    pub fn tokenizer_bytes(&self) -> u64 {
-        self.model.embedding().weights.rows as u64 * TOKENIZER_BYTES_PER_TOKEN
-    }
-
-    /// On the host: the state of every token, a batch's activations, and each thread's weights.
-    pub fn bytes(&self, threads: usize) -> u64 {
-        let (model, tokens) = (&self.model, self.tokens.ids.len());
-        let tiles = 8 * threads * WEIGHT_TILE * widest_row(model);
-        state_bytes(model, tokens)
-            + batch_bytes(model, tokens.min(self.tokens.batch_len()))
-            + tiles as u64
-    }
+/// On the host: the state of every token, a batch's activations, and each thread's weights.
+pub fn host_bytes(model: &Transformer, tokens: &Tokens, threads: usize) -> u64 {
+    let count = tokens.ids.len();
+    let tiles = threads * 2 * F32_BYTES * WEIGHT_TILE * widest_row(model);
+    state_bytes(model, count) + batch_bytes(model, count.min(tokens.batch_len())) + tiles as u64
 }
 
 /// What a GPU would hold if it had room for everything.
@@ -47,7 +38,7 @@ impl DeviceNeed {
         // Half of the room for activations is for the holes between them.
         let activations = 2 * passes * batch_bytes(model, batch_len);
         Self {
-            working: activations + 4 * (2 * band + scores) as u64,
+            working: activations + (F32_BYTES * (2 * band + scores)) as u64,
             kept: passes * (layer_bytes(model) + state_bytes(model, tokens.ids.len())),
             longest_array: (batch_len * widest).max(band).max(scores),
         }
@@ -70,20 +61,25 @@ pub fn state_bytes(model: &Transformer, tokens: usize) -> u64 {
     let shared = shape.layers.iter().filter(|it| it.shares_kv).map(|it| 4 * it.heads.kv_width());
     let per_token =
         (1 + beside.iter().filter(|&&it| it).count()) * model.width() + shared.max().unwrap_or(0);
-    4 * (tokens * per_token) as u64
+    (F32_BYTES * tokens * per_token) as u64
 }
 
 /// The activations in the widest layer.
 fn batch_bytes(model: &Transformer, tokens: usize) -> u64 {
-    4 * (tokens * (3 * model.width() + 2 * widest_row(model))) as u64
+    (F32_BYTES * tokens * (3 * model.width() + 2 * widest_row(model))) as u64
 }
 
 /// The most values that one operation has for a token.
 pub fn widest_row(model: &Transformer) -> usize {
-    let sides = |it: &Module| match it.is_experts() {
-        true => it.weights.columns.max(it.weights.rows / it.stacked.unwrap_or(1)),
-        // Latent attention puts its heads side by side, and lengthens each by its rotated part.
-        false => it.weights.columns.max(it.weights.rows * (1 + usize::from(it.stacked.is_some()))),
+    let sides = |module: &Module| {
+        let rows = module.weights.rows;
+        let outputs = match module.stacked {
+            None => rows,
+            Some(experts) if module.is_experts() => rows / experts,
+            // MLA puts its heads side by side, and lengthens each by the part that RoPE rotates.
+            Some(_) => 2 * rows,
+        };
+        outputs.max(module.weights.columns)
     };
     model.layers.iter().flat_map(Modules::groups).flatten().map(sides).max().unwrap_or(1)
 }
@@ -92,11 +88,11 @@ pub fn widest_row(model: &Transformer) -> usize {
 fn layer_bytes(model: &Transformer) -> u64 {
     let of_layer = |layer: &Modules| {
         let hessians = layer.groups().map(|group| {
-            4 * group[0].weights.columns.pow(2)
-                * if group[0].is_experts() { EXPERTS_AT_ONCE } else { 1 }
+            let count = if group[0].is_experts() { EXPERTS_AT_ONCE } else { 1 };
+            count * F32_BYTES * group[0].weights.columns.pow(2)
         });
-        let weights = layer.iter().flat_map(|it| [&it.weights].into_iter().chain(&it.bias));
-        hessians.chain(weights.map(|it| it.bytes())).sum::<usize>() as u64
+        let matrices = layer.iter().flat_map(|module| module.bias.iter().chain([&module.weights]));
+        hessians.chain(matrices.map(Matrix::bytes)).sum::<usize>() as u64
     };
     model.layers.iter().map(of_layer).max().unwrap_or(0)
 }

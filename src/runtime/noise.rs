@@ -10,13 +10,16 @@ use crate::error::Result;
 use crate::io::hash_of;
 use crate::model::{Module, Role};
 
+/// How many rows of weights are read at a time.
+const BAND_ROWS: usize = 256;
+
 /// Each size is the noise's variance over the mean square of the row of weights that it stands for.
 #[derive(Clone)]
 pub enum Noise {
     /// In the rows that the tokens look up.
     Embedding(f32),
     /// In the outputs of the modules with this role, by their layer.
-    Outputs(Role, HashMap<Option<usize>, f32>),
+    Outputs { role: Role, sizes: HashMap<Option<usize>, f32> },
 }
 
 impl Noise {
@@ -24,29 +27,32 @@ impl Noise {
     pub(super) fn add_to_embedding(&self, ids: &[u32], mut x: Rows) -> Rows {
         if let Self::Embedding(size) = self {
             x.change_rows(|token, row| {
-                let (mut random, spread) =
-                    (fastrand::Rng::with_seed(hash_of(ids[token])), spread(*size, row));
-                row.iter_mut().for_each(|it| *it += spread * (random.f32() - 0.5));
+                let mut random = fastrand::Rng::with_seed(hash_of(ids[token]));
+                let spread = spread(*size, row);
+                for value in row {
+                    *value += spread * (random.f32() - 0.5);
+                }
             });
         }
         x
     }
 
     pub(super) fn add_to_outputs(&self, module: &Module, mut y: Rows) -> Result<Rows> {
-        let Self::Outputs(role, sizes) = self else { return Ok(y) };
+        let Self::Outputs { role, sizes } = self else { return Ok(y) };
         let Some(&size) = sizes.get(&module.layer).filter(|_| *role == module.role) else {
             return Ok(y);
         };
-        let (rows, mut spreads) = (module.weights.rows, Vec::new());
-        for first in (0..rows).step_by(256) {
-            let weights = module.read_rows(first..rows.min(first + 256))?;
+        let rows = module.weights.rows;
+        let mut spreads = Vec::new();
+        for first in (0..rows).step_by(BAND_ROWS) {
+            let weights = module.read_rows(first..rows.min(first + BAND_ROWS))?;
             spreads.extend(weights.chunks(module.weights.columns).map(|row| spread(size, row)));
         }
         y.change_rows(|token, row| {
             let mut random = fastrand::Rng::with_seed(hash_of((&module.name, token)));
-            row.iter_mut()
-                .zip(&spreads)
-                .for_each(|(it, spread)| *it += spread * (random.f32() - 0.5));
+            for (value, spread) in row.iter_mut().zip(&spreads) {
+                *value += spread * (random.f32() - 0.5);
+            }
         });
         Ok(y)
     }

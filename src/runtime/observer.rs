@@ -8,17 +8,12 @@ use super::gpu_runner::GpuRunner;
 use super::rows::{CPU, Gram, Rows};
 use crate::backend::gpu::{Array, SUMMARY_SHARES};
 use crate::error::Result;
-use crate::model::{Module, Role};
+use crate::model::Role;
 
 /// By the role of the first module of a group, and the matrix within its stack.
 pub(super) type Observers = BTreeMap<(Role, usize), Observer>;
 
-/// Modules that share their input, with the sums for some matrices of their stack.
-pub struct Observed<'a> {
-    pub group: &'a [Module],
-    pub members: Vec<(usize, Observation)>,
-}
-
+/// Sums over all the inputs x of a linear module.
 pub struct Observation {
     pub tokens: usize,
     /// Σ x² for each column.
@@ -55,7 +50,9 @@ impl Observer {
     pub fn add(&mut self, x: &Rows) {
         /// Summed in single precision, and in an order that no thread decides.
         const TOKEN_STEP: usize = 128;
-        if let Some((summary, x)) = self.summary.as_ref().zip(x.array()) {
+        if let Some(summary) = &self.summary
+            && let Some(x) = x.array()
+        {
             summary.summarize(x, self.found.tokens == 0);
         } else {
             let parts = x.host().par_chunks(TOKEN_STEP * x.width);

@@ -2,76 +2,96 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::block::{Batch, Block, Watch};
 use super::gpu_runner::GpuRunner;
 use super::noise::Noise;
-use super::observer::{Observed, Observer, Observers};
+use super::observer::{Observation, Observer, Observers};
 use super::operations::Operations;
 use super::predictor::{Predictor, scored};
 use super::rows::Rows;
 use super::self_test::tested_runner;
 use super::tokens::Tokens;
 use crate::backend::gpu::Gpu;
-use crate::error::Result;
-use crate::model::{Half, Module, Role, Transformer, member_name};
+use crate::error::{Error, Result};
+use crate::model::{Group, Half, InputId, Role, Transformer};
 
-/// Enough tokens to keep many threads busy, and few enough that their activations stay small.
-pub const BATCH_TOKENS: usize = 2048;
+pub type Observations = BTreeMap<InputId, Observation>;
 
 /// Told which tokens have just passed the layer. An error stops the pass.
 type OnBatch<'a> = &'a (dyn Fn(Range<usize>) -> Result<()> + Sync);
 
-/// Asked for the name of a weight, or of a [member](member_name) of a stack.
-type WantsHessian<'a> = &'a (dyn Fn(&str) -> bool + Sync);
+type WantsHessian<'a> = &'a (dyn Fn(InputId) -> bool + Sync);
 
 pub struct Pass<'a> {
     pub(super) operations: Operations<'a>,
     pub(super) batches: Vec<Batch<'a>>,
-    /// How many layers have run.
-    pub(super) done: usize,
-    /// The layer whose weights a device keeps.
-    started: Option<usize>,
+    /// The layer that runs next.
+    layer: usize,
+    /// The layer whose weights a GPU keeps.
+    resident_layer: Option<usize>,
+}
+
+/// Where passes run, and in batches of how many tokens.
+#[derive(Clone)]
+pub(super) struct Venue {
+    /// None for the CPU.
+    pub device: Option<Arc<GpuRunner>>,
+    pub batch_len: usize,
+}
+
+impl Venue {
+    /// Prepares the GPU, if there is one, for so many `passes` side by side.
+    pub fn new(
+        gpu: Option<&Gpu>,
+        model: &Transformer,
+        tokens: &Tokens,
+        passes: u64,
+    ) -> Result<Self> {
+        let Some(gpu) = gpu else {
+            return Ok(Self { device: None, batch_len: tokens.batch_len() });
+        };
+        let device = tested_runner(gpu)?;
+        let batch_len = device.reserve(model, tokens, passes)?;
+        Ok(Self { device: Some(Arc::new(device)), batch_len })
+    }
 }
 
 impl<'a> Pass<'a> {
     pub fn new(model: &'a Transformer, tokens: &'a Tokens, gpu: Option<&Gpu>) -> Result<Self> {
-        let (device, batch_len) = device_and_batch_len(gpu, model, tokens, 1)?;
-        Self::on(device, model, tokens, batch_len, None)
+        Self::on(Venue::new(gpu, model, tokens, 1)?, model, tokens, None)
     }
 
     pub(super) fn on(
-        device: Option<Arc<GpuRunner>>,
+        venue: Venue,
         model: &'a Transformer,
         tokens: &'a Tokens,
-        batch_len: usize,
         noise: Option<Noise>,
     ) -> Result<Self> {
         let operations =
-            Operations { noise, ..Operations::new(model, tokens.sequence_len, device) };
-        let batch = |ids| {
-            let hidden = operations.place(operations.embed(ids)?);
-            Ok(Batch { ids, hidden, ..Batch::default() })
-        };
-        let batches = tokens
-            .parts()
-            .iter()
-            .flat_map(|it| it.chunks(batch_len))
-            .map(batch)
-            .collect::<Result<_>>()?;
-        Ok(Self { operations, batches, done: 0, started: None })
+            Operations { noise, ..Operations::new(model, tokens.sequence_len, venue.device) };
+        let mut batches = Vec::new();
+        // No batch has both fitted tokens and held-out ones.
+        for part in [tokens.fitted(), tokens.held_out()] {
+            for ids in part.chunks(venue.batch_len) {
+                let hidden = operations.place(operations.embed(ids)?);
+                batches.push(Batch { ids, hidden, ..Batch::default() });
+            }
+        }
+        Ok(Self { operations, batches, layer: 0, resident_layer: None })
     }
 
     /// A pass on the CPU that goes on from here with noise. This one has to be on the CPU too.
     pub fn with_noise(&self, tokens: &'a Tokens, noise: Noise) -> Result<Self> {
-        let (model, is_at_start) = (self.operations.model, matches!(noise, Noise::Embedding(_)));
-        let pass = Self::on(None, model, tokens, tokens.batch_len(), Some(noise))?;
-        Ok(if is_at_start {
-            pass
-        } else {
-            Self { batches: self.batches.clone(), done: self.done, ..pass }
-        })
+        let model = self.operations.model;
+        let starts_anew = matches!(noise, Noise::Embedding(_));
+        let mut pass = Self::on(Venue::new(None, model, tokens, 1)?, model, tokens, Some(noise))?;
+        if !starts_anew {
+            pass.batches.clone_from(&self.batches);
+            pass.layer = self.layer;
+        }
+        Ok(pass)
     }
 
     /// Runs the next layer, and after the last takes the head's input. The Hessians of experts are
@@ -80,10 +100,11 @@ impl<'a> Pass<'a> {
         &mut self,
         wants_hessian: WantsHessian,
         on_batch: OnBatch,
-    ) -> Result<Vec<Observed<'a>>> {
-        match self.done < self.operations.model.layers.len() {
-            true => self.observe(&Half::BOTH, wants_hessian, on_batch),
-            false => self.observe_head(wants_hessian, on_batch),
+    ) -> Result<Observations> {
+        if self.layer < self.operations.model.layers.len() {
+            self.observe(&Half::BOTH, wants_hessian, on_batch)
+        } else {
+            self.observe_head(wants_hessian, on_batch)
         }
     }
 
@@ -92,20 +113,17 @@ impl<'a> Pass<'a> {
         halves: &[Half],
         wants_hessian: WantsHessian,
         on_batch: OnBatch,
-    ) -> Result<Vec<Observed<'a>>> {
+    ) -> Result<Observations> {
         self.start_layer();
-        let layer = &self.operations.model.layers[self.done];
-        let groups = || halves.iter().flat_map(|&half| layer.groups_in(half));
-        let has_hessian = |group: &[Module], _| {
-            group[0].stacked.is_none() && group.iter().any(|it| wants_hessian(&it.name))
-        };
-        let observers = self.observers(groups(), 0..usize::MAX, has_hessian);
-        let mut experts = layer.groups().flatten().filter(|it| it.is_experts());
-        let keeps_routed = experts.any(|it| {
-            (0..it.stacked.unwrap_or(0)).any(|index| wants_hessian(&member_name(&it.name, index)))
-        });
+        let mut groups = Group::in_layer(self.operations.model, self.layer);
+        groups.retain(|group| group.half.is_some_and(|half| halves.contains(&half)));
+        let keeps_routed =
+            groups.iter().any(|group| group.is_experts() && group.inputs().any(wants_hessian));
+
+        let has_hessian = |input: InputId| input.member.is_none() && wants_hessian(input);
+        let observers = self.observers(&groups, |_| true, has_hessian);
         self.run(halves, Watch::Observers(&observers), keeps_routed, on_batch)?;
-        self.observed(groups(), observers)
+        collect(&groups, observers)
     }
 
     /// Runs some experts of the latest layer again, this time for their Hessians.
@@ -113,60 +131,37 @@ impl<'a> Pass<'a> {
         &self,
         experts: Range<usize>,
         wants_hessian: WantsHessian,
-    ) -> Result<Vec<Observed<'a>>> {
-        let (index, layers) = (self.done - 1, &self.operations.model.layers);
-        let groups = || layers[index].groups().filter(|group| group[0].is_experts());
-        let has_hessian = |group: &[Module], expert| {
-            group.iter().any(|it| wants_hessian(&member_name(&it.name, expert)))
-        };
-        let observers = self.observers(groups(), experts.clone(), has_hessian);
-        let block = Block {
-            operations: &self.operations,
-            index,
-            watch: Watch::Observers(&observers),
-            keeps_routed: false,
-        };
+    ) -> Result<Observations> {
+        let index = self.layer - 1;
+        let mut groups = Group::in_layer(self.operations.model, index);
+        groups.retain(|group| group.is_experts());
+        let observers = self.observers(&groups, |expert| experts.contains(&expert), wants_hessian);
+        let watch = Watch::Observers(&observers);
+        let block = Block { operations: &self.operations, index, watch, keeps_routed: false };
         for routed in self.batches.iter().flat_map(|batch| &batch.routed) {
-            experts
-                .clone()
-                .try_for_each(|expert| block.units_of_expert(routed, expert).map(drop))?;
+            for expert in experts.start..experts.end.min(routed.shares.len()) {
+                block.units_of_expert(routed, expert)?;
+            }
         }
-        self.observed(groups(), observers)
+        collect(&groups, observers)
     }
 
-    fn observe_head(
+    pub(super) fn observe_head(
         &mut self,
         wants_hessian: WantsHessian,
         on_batch: OnBatch,
-    ) -> Result<Vec<Observed<'a>>> {
+    ) -> Result<Observations> {
         self.start_layer();
-        let (model, mut first) = (self.operations.model, 0);
-        let mut observer =
-            Observer::new(model.width(), wants_hessian(&model.head().name), self.device());
+        let input = InputId { layer: self.layer, group: 0, member: None };
+        let width = self.operations.model.width();
+        let mut observer = Observer::new(width, wants_hessian(input), self.device());
+        let mut first = 0;
         for batch in &self.batches {
             observer.add(&self.head_input(batch.hidden.clone())?);
             on_batch(first..first + batch.ids.len())?;
             first += batch.ids.len();
         }
-        Ok(vec![Observed {
-            group: std::slice::from_ref(model.head()),
-            members: vec![(0, observer.finish()?)],
-        }])
-    }
-
-    pub(super) fn head_input(&self, hidden: Rows) -> Result<Rows> {
-        let norm = &self.operations.model.outer[Role::FinalNorm];
-        self.operations.normalize(norm, hidden)
-    }
-
-    pub(super) fn device(&self) -> Option<&GpuRunner> {
-        self.operations.device.as_deref()
-    }
-
-    pub(super) fn start_layer(&mut self) {
-        if self.started.replace(self.done) != Some(self.done) {
-            self.device().inspect(|it| it.start_layer());
-        }
+        Ok([(input, observer.finish()?)].into())
     }
 
     /// Runs the next layer, and observes nothing.
@@ -182,83 +177,132 @@ impl<'a> Pass<'a> {
         on_batch: OnBatch,
     ) -> Result<()> {
         self.start_layer();
-        let (block, mut first) =
-            (Block { operations: &self.operations, index: self.done, watch, keeps_routed }, 0);
+        let block = Block { operations: &self.operations, index: self.layer, watch, keeps_routed };
+        let mut first = 0;
         for batch in &mut self.batches {
-            halves.iter().try_for_each(|&half| block.run(half, batch))?;
+            for &half in halves {
+                block.run(half, batch)?;
+            }
             on_batch(first..first + batch.ids.len())?;
             first += batch.ids.len();
         }
-        self.done += usize::from(halves.contains(&Half::FeedForward));
+        if halves.contains(&Half::FeedForward) {
+            self.layer += 1;
+        }
         Ok(())
     }
 
     /// Runs all the layers, and keeps what the head needs for the [scored] positions.
     pub fn finish(mut self, on_batch: OnBatch) -> Result<Predictor<'a>> {
-        let (model, sequence_len) = (self.operations.model, self.operations.sequence_len);
-        while self.done < model.layers.len() {
+        let Operations { model, sequence_len, .. } = self.operations;
+        while self.layer < model.layers.len() {
             self.skip_next(on_batch)?;
         }
         let mut states = Vec::new();
         for batch in std::mem::take(&mut self.batches) {
             let starts = (0..batch.ids.len()).step_by(sequence_len);
-            let kept = starts.flat_map(|start| scored(sequence_len).map(move |it| start + it));
-            states.extend(
-                self.head_input(batch.hidden.gather(&Vec::from_iter(kept)))?.into_values()?,
-            );
+            let kept = starts.flat_map(|start| scored(sequence_len).map(move |at| start + at));
+            let hidden = batch.hidden.gather(&Vec::from_iter(kept));
+            states.extend(self.head_input(hidden)?.into_values()?);
         }
-        // The heads of several models take turns, so none keeps its weights on the device.
-        self.device().inspect(|it| it.keep_nothing());
+        // The heads of several models take turns, so none keeps its weights on the GPU.
+        if let Some(device) = self.device() {
+            device.keep_nothing();
+        }
         Ok(Predictor { operations: self.operations, states: Rows::new(states, model.width()) })
     }
 
-    /// For those `members` of each group that it has.
+    /// What a group of the next layer takes in from one batch, found by running a copy of the batch
+    /// that far. None for an expert that gets no token. Experts need [`Self::route`] first.
+    pub(super) fn input_of(
+        &self,
+        batch: usize,
+        group: Group,
+        input: InputId,
+    ) -> Result<Option<Rows>> {
+        let batch = &self.batches[batch];
+        let Some(half) = group.half else { return self.head_input(batch.hidden.clone()).map(Some) };
+        let found = OnceLock::new();
+        let block = self.block(Watch::Until(group.role(), &found));
+        let run = match (&batch.routed, input.member) {
+            (Some(routed), Some(expert)) => block.units_of_expert(routed, expert).map(drop),
+            _ => block.run(half, &mut batch.clone()),
+        };
+        ignore_stop(run)?;
+        Ok(found.into_inner())
+    }
+
+    /// Lets the router of the next layer choose the experts for each batch.
+    pub(super) fn route(&mut self) -> Result<()> {
+        for index in 0..self.batches.len() {
+            let mut batch = self.batches[index].clone();
+            ignore_stop(self.block(Watch::UntilRouted).run(Half::FeedForward, &mut batch))?;
+            self.batches[index].routed = batch.routed;
+        }
+        Ok(())
+    }
+
+    /// The next layer.
+    pub(super) fn block<'b>(&'b self, watch: Watch<'b>) -> Block<'b, 'a> {
+        Block { operations: &self.operations, index: self.layer, watch, keeps_routed: false }
+    }
+
+    pub(super) fn device(&self) -> Option<&GpuRunner> {
+        self.operations.device.as_deref()
+    }
+
+    /// Has a GPU drop the weights of the layer before.
+    pub(super) fn start_layer(&mut self) {
+        if self.resident_layer.replace(self.layer) != Some(self.layer)
+            && let Some(device) = self.device()
+        {
+            device.start_layer();
+        }
+    }
+
+    fn head_input(&self, hidden: Rows) -> Result<Rows> {
+        let norm = &self.operations.model.outer[Role::FinalNorm];
+        self.operations.normalize(norm, hidden)
+    }
+
+    /// One for each input of the `groups`. Of a stack, only for the members that `is_observed`.
     fn observers(
         &self,
-        groups: impl Iterator<Item = &'a [Module]>,
-        members: Range<usize>,
-        has_hessian: impl Fn(&[Module], usize) -> bool,
+        groups: &[Group],
+        is_observed: impl Fn(usize) -> bool,
+        has_hessian: impl Fn(InputId) -> bool,
     ) -> Mutex<Observers> {
         let mut observers = Observers::new();
         for group in groups {
-            let Module { role, weights, stacked, .. } = &group[0];
-            for member in members.start..members.end.min(stacked.unwrap_or(1)) {
-                let observer =
-                    Observer::new(weights.columns, has_hessian(group, member), self.device());
-                observers.insert((*role, member), observer);
+            for input in group.inputs().filter(|input| input.member.is_none_or(&is_observed)) {
+                let observer = Observer::new(group.columns(), has_hessian(input), self.device());
+                observers.insert((group.role(), input.member.unwrap_or(0)), observer);
             }
         }
         observers.into()
     }
-
-    fn observed(
-        &self,
-        groups: impl Iterator<Item = &'a [Module]>,
-        observers: Mutex<Observers>,
-    ) -> Result<Vec<Observed<'a>>> {
-        let observers = observers.into_inner().unwrap_or_else(PoisonError::into_inner);
-        let (keys, observers): (Vec<_>, Vec<_>) = observers.into_iter().unzip();
-        let mut found: BTreeMap<_, _> =
-            keys.into_iter().zip(Observer::finish_all(observers)?).collect();
-        let take = |group: &'a [Module]| {
-            let role = group[0].role;
-            let members = found.extract_if((role, 0)..(role, usize::MAX), |_, _| true);
-            let members = members.map(|((_, member), observation)| (member, observation));
-            Observed { group, members: members.collect() }
-        };
-        Ok(groups.map(take).collect())
-    }
 }
 
-/// Prepares the GPU, if there is one, for so many `passes` side by side.
-pub(super) fn device_and_batch_len(
-    gpu: Option<&Gpu>,
-    model: &Transformer,
-    tokens: &Tokens,
-    passes: u64,
-) -> Result<(Option<Arc<GpuRunner>>, usize)> {
-    let Some(gpu) = gpu else { return Ok((None, tokens.batch_len())) };
-    let device = tested_runner(gpu)?;
-    let batch_len = device.reserve(model, tokens, passes)?;
-    Ok((Some(Arc::new(device)), batch_len))
+/// What the `observers` of these `groups` have seen.
+fn collect(groups: &[Group], observers: Mutex<Observers>) -> Result<Observations> {
+    let mut by_role = observers.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let mut inputs = Vec::new();
+    let mut observers = Vec::new();
+    for group in groups {
+        for input in group.inputs() {
+            if let Some(observer) = by_role.remove(&(group.role(), input.member.unwrap_or(0))) {
+                inputs.push(input);
+                observers.push(observer);
+            }
+        }
+    }
+    Ok(inputs.into_iter().zip(Observer::finish_all(observers)?).collect())
+}
+
+/// A watch stops a block with this error, and nothing else within a block gives it.
+fn ignore_stop(result: Result<()>) -> Result<()> {
+    match result {
+        Err(Error::Interrupted) => Ok(()),
+        other => other,
+    }
 }

@@ -63,6 +63,11 @@ pub fn tested_runner(gpu: &Gpu) -> Result<GpuRunner> {
     Ok(device)
 }
 
+/// The same, for a GPU that is only listed.
+pub fn check_operations(gpu: &Gpu) -> Result<()> {
+    tested_runner(gpu).map(drop)
+}
+
 fn agree(expected: &[f32], found: &[f32]) -> bool {
     let mean = expected.iter().map(|value| value.abs()).sum::<f32>() / expected.len() as f32;
     let is_close = |(a, b): (&f32, &f32)| (a - b).abs() <= TOLERANCE * (a.abs() + mean);

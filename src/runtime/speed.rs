@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::pass::BATCH_TOKENS;
 use super::rows::{Rows, multiply};
 use super::self_test::tested_runner;
+use super::tokens::BATCH_TOKENS;
 use crate::backend::gpu::Gpu;
 use crate::backend::synthetic;
 use crate::error::Result;

@@ -1,16 +1,17 @@
 //! Runs a model beside its student: the same model, as far as it has been quantized.
 
-use std::sync::OnceLock;
-
-use super::block::{Block, Watch};
-use super::observer::{Observation, Observed, Observer};
-use super::pass::{Pass, device_and_batch_len};
+use super::block::Watch;
+use super::observer::{Observation, Observer};
+use super::pass::{Observations, Pass, Venue};
 use super::rows::{Gram, Rows};
 use super::tokens::Tokens;
 use crate::backend::gpu::Gpu;
-use crate::error::{Error, Result};
-use crate::model::{Half, Module, Transformer};
+use crate::error::Result;
+use crate::model::{Group, Half, InputId, Module, Transformer};
 use crate::tensor::Matrix;
+
+/// Called after each batch. An error stops the run.
+type OnBatch<'a> = &'a (dyn Fn() -> Result<()> + Sync);
 
 pub struct Tandem<'a> {
     source: Pass<'a>,
@@ -23,63 +24,70 @@ pub struct Tandem<'a> {
 
 /// What a group of modules takes in from the student, x̂, and how far that has drifted from the source.
 ///
-/// The drift of a token is x − x̂. For a module that writes to the hidden state r, it is all that its
-/// output lacks instead: W (x − x̂) + r − r̂. There each token is weighted by 1 / ‖r + W x‖.
+/// The drift of a token is x − x̂. For a module that adds its output to the residual stream r, it is
+/// the error of that sum instead: W (x − x̂) + r − r̂. There each token is weighted by 1 / ‖r + W x‖.
 pub struct Drift {
     pub inputs: Observation,
+    /// Whether the drift is that of the residual stream.
     pub is_of_outputs: bool,
     /// Σ drift · x̂ᵀ
     pub cross: Vec<f32>,
-    /// The x̂ and the drift of each token that is held out.
-    pub held_out: [Vec<f32>; 2],
+    pub held_out: HeldOut,
+}
+
+/// A row for each token that is not in the sums.
+#[derive(Default)]
+pub struct HeldOut {
+    pub inputs: Vec<f32>,
+    pub drifts: Vec<f32>,
+}
+
+struct BatchDrift {
+    drift: Rows,
+    student_input: Rows,
 }
 
 impl<'a> Tandem<'a> {
     pub fn new(model: &'a Transformer, tokens: &'a Tokens, gpu: Option<&Gpu>) -> Result<Self> {
-        let (device, batch_len) = device_and_batch_len(gpu, model, tokens, 2)?;
-        let [source, student] =
-            [(); 2].map(|()| Pass::on(device.clone(), model, tokens, batch_len, None));
-        let (source, fitted) = (source?, tokens.parts()[0].as_ptr_range());
-        let fitted_batches = source.batches.partition_point(|it| fitted.contains(&it.ids.as_ptr()));
-        Ok(Self { source, student: student?, fitted_batches, is_routed: false })
+        let venue = Venue::new(gpu, model, tokens, 2)?;
+        Ok(Self {
+            fitted_batches: tokens.fitted().len().div_ceil(venue.batch_len),
+            source: Pass::on(venue.clone(), model, tokens, None)?,
+            student: Pass::on(venue, model, tokens, None)?,
+            is_routed: false,
+        })
     }
 
-    /// For a group in this `half` of the next layer, or with no half for the head. Of a stack of
-    /// experts it is for one `member`, after [`Self::tokens_of_expert`].
-    pub fn drift(
-        &mut self,
-        half: Option<Half>,
-        group: &[Module],
-        member: usize,
-        on_batch: &dyn Fn() -> Result<()>,
-    ) -> Result<Drift> {
+    /// For an `input` of a group in the half that runs next. An expert's needs
+    /// [`Self::tokens_of_expert`] first.
+    pub fn drift(&mut self, group: Group, input: InputId, on_batch: OnBatch) -> Result<Drift> {
         self.source.start_layer();
         self.student.start_layer();
-        let module = &group[0];
+        let module = group.first();
         let device = self.source.device();
         let is_of_outputs =
-            half.is_some() && self.source.block(Watch::Nothing).writes_hidden(module.role);
+            group.half.is_some() && self.source.block(Watch::Nothing).writes_hidden(module.role);
         let Matrix { rows, columns, .. } = module.weights;
-        let mut observer = Observer::new(columns, true, device);
-        let height = if is_of_outputs { rows } else { columns };
-        let mut cross = Gram::new(Some(height), columns, device.map(|device| &device.stream));
-        let mut held_out = [Vec::new(), Vec::new()];
+        let drift_len = if is_of_outputs { rows } else { columns };
 
-        for index in 0..self.source.batches.len() {
+        let mut observer = Observer::new(columns, true, device);
+        let mut cross = Gram::new(Some(drift_len), columns, device.map(|device| &device.stream));
+        let mut held_out = HeldOut::default();
+        for batch in 0..self.source.batches.len() {
             on_batch()?;
-            let passes = [&self.source, &self.student];
-            let [x, own] = passes.map(|it| it.input_of(index, half, module, member));
-            let Some((x, own)) = x?.zip(own?) else { continue };
-            let [drift, own] = match is_of_outputs {
-                true => self.drift_of_outputs(index, module, x, own)?,
-                false => [x.minus(&own), own],
-            };
-            if index < self.fitted_batches {
-                observer.add(&own);
-                cross.add(&drift, &own);
+            let Some(source_input) = self.source.input_of(batch, group, input)? else { continue };
+            let Some(student_input) = self.student.input_of(batch, group, input)? else { continue };
+            let BatchDrift { drift, student_input } = if is_of_outputs {
+                self.drift_of_outputs(batch, module, source_input, student_input)?
             } else {
-                held_out[0].extend(own.into_values()?);
-                held_out[1].extend(drift.into_values()?);
+                BatchDrift { drift: source_input.minus(&student_input), student_input }
+            };
+            if batch < self.fitted_batches {
+                observer.add(&student_input);
+                cross.add(&drift, &student_input);
+            } else {
+                held_out.inputs.extend(student_input.into_values()?);
+                held_out.drifts.extend(drift.into_values()?);
             }
         }
         Ok(Drift {
@@ -90,53 +98,54 @@ impl<'a> Tandem<'a> {
         })
     }
 
-    /// The drift and x̂ of a batch. The norms that follow divide a token's error by the size of its
-    /// state, and so does this. Otherwise the few tokens with massive activations would decide all.
+    /// The norm that follows divides a token's error by the size of its hidden state, and so does
+    /// this. Otherwise the few tokens with massive activations would decide the fit.
     fn drift_of_outputs(
         &self,
-        index: usize,
+        batch: usize,
         module: &Module,
-        x: Rows,
-        own: Rows,
-    ) -> Result<[Rows; 2]> {
+        source_input: Rows,
+        student_input: Rows,
+    ) -> Result<BatchDrift> {
         let operations = &self.source.operations;
-        let state_after = |pass: &Pass, x| {
-            let before = pass.batches[index].hidden.clone();
-            Result::Ok(
-                operations
-                    .linear(module, x)?
-                    .plus(&before.scaled(operations.model.residual_scale().recip())),
-            )
+        let hidden_after = |pass: &Pass, input| -> Result<Rows> {
+            let residual = pass.batches[batch].hidden.clone();
+            let residual = residual.scaled(operations.model.residual_scale().recip());
+            Ok(operations.linear(module, input)?.plus(&residual))
         };
-        let (expected, found) = (state_after(&self.source, &x)?, state_after(&self.student, &own)?);
-        let inverse_size =
-            |row: &[f32]| (1e-12 + row.iter().map(|it| it * it).sum::<f32>()).sqrt().recip();
-        let weights =
-            expected.clone().into_values()?.chunks(expected.width).map(inverse_size).collect();
+        let expected = hidden_after(&self.source, &source_input)?;
+        let found = hidden_after(&self.student, &student_input)?;
+
+        let inverse_norm =
+            |row: &[f32]| (1e-12 + row.iter().map(|x| x * x).sum::<f32>()).sqrt().recip();
+        let values = expected.clone().into_values()?;
+        let weights = values.chunks(expected.width).map(inverse_norm).collect();
         let weights = operations.place(Rows::new(weights, 1));
-        Ok([expected.minus(&found), own].map(|it| it.times(&weights)))
+        Ok(BatchDrift {
+            drift: expected.minus(&found).times(&weights),
+            student_input: student_input.times(&weights),
+        })
     }
 
     /// How many tokens there are to fit an expert of the next layer to.
     pub fn tokens_of_expert(&mut self, expert: usize) -> Result<usize> {
-        if !std::mem::replace(&mut self.is_routed, true) {
+        if !self.is_routed {
             self.route()?;
         }
-        let routed = self.student.batches[..self.fitted_batches].iter().flat_map(|it| &it.routed);
-        Ok(routed.map(|it| it.shares[expert].tokens.len()).sum())
+        let fitted = &self.student.batches[..self.fitted_batches];
+        let routed = fitted.iter().flat_map(|batch| &batch.routed);
+        Ok(routed.map(|routed| routed.shares[expert].tokens.len()).sum())
     }
 
-    /// From now on the student has these weights for a module of the next layer, or for a member of one.
+    /// From now on the student has these weights for a module of the next layer, or for one expert.
     pub fn replace(&mut self, module: &Module, weights: Matrix) {
         self.student.operations.replaced.insert((module.role, module.name.clone()), weights);
     }
 
-    /// Takes both through a half of the next layer, and returns what the source's modules took in.
-    pub fn advance(
-        &mut self,
-        half: Half,
-        on_batch: &(dyn Fn() -> Result<()> + Sync),
-    ) -> Result<Vec<Observed<'a>>> {
+    /// Takes both through a half of the next layer, or with None to the head. Returns what the
+    /// source's modules took in, without Hessians.
+    pub fn advance(&mut self, half: Option<Half>, on_batch: OnBatch) -> Result<Observations> {
+        let Some(half) = half else { return self.source.observe_head(&|_| false, &|_| on_batch()) };
         self.student.run(&[half], Watch::Nothing, false, &|_| on_batch())?;
         self.student.operations.replaced.clear();
         self.is_routed = false;
@@ -145,50 +154,14 @@ impl<'a> Tandem<'a> {
 
     /// Both get the student's choice of experts, so that each expert has the same tokens in both.
     fn route(&mut self) -> Result<()> {
-        for index in 0..self.source.batches.len() {
-            for pass in [&mut self.source, &mut self.student] {
-                let mut batch = pass.batches[index].clone();
-                stopped(pass.block(Watch::UntilRouted).run(Half::FeedForward, &mut batch))?;
-                pass.batches[index].routed = batch.routed;
+        self.source.route()?;
+        self.student.route()?;
+        for (source, student) in self.source.batches.iter_mut().zip(&self.student.batches) {
+            if let (Some(source), Some(student)) = (&mut source.routed, &student.routed) {
+                source.shares.clone_from(&student.shares);
             }
-            let both = self.source.batches[index]
-                .routed
-                .as_mut()
-                .zip(self.student.batches[index].routed.as_ref());
-            both.into_iter()
-                .for_each(|(source, student)| source.shares.clone_from(&student.shares));
         }
+        self.is_routed = true;
         Ok(())
     }
-}
-
-impl<'a> Pass<'a> {
-    fn block<'b>(&'b self, watch: Watch<'b>) -> Block<'b, 'a> {
-        Block { operations: &self.operations, index: self.done, watch, keeps_routed: false }
-    }
-
-    /// Runs a copy of a batch as far as the module. None if no token reaches that.
-    fn input_of(
-        &self,
-        index: usize,
-        half: Option<Half>,
-        module: &Module,
-        member: usize,
-    ) -> Result<Option<Rows>> {
-        let (input, batch) = (OnceLock::new(), &self.batches[index]);
-        let block = self.block(Watch::Until(module.role, &input));
-        stopped(match (half, &batch.routed) {
-            (None, _) => return self.head_input(batch.hidden.clone()).map(Some),
-            (_, Some(routed)) if module.is_experts() => {
-                block.units_of_expert(routed, member).map(drop)
-            }
-            (Some(half), _) => block.run(half, &mut batch.clone()),
-        })?;
-        Ok(input.into_inner())
-    }
-}
-
-/// A block cannot be interrupted by anything but its watch.
-fn stopped(result: Result<()>) -> Result<()> {
-    if let Err(Error::Interrupted) = result { Ok(()) } else { result }
 }

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::pass::Venue;
 use super::self_test::tested_runner;
 use super::{Pass, SyntheticModel, Tokens, check_operations};
 use crate::backend::cpu::Cpu;
@@ -29,18 +30,22 @@ fn open() -> Option<(Gpu, Arc<Stream>)> {
 fn in_batches<'a>(gpu: &Gpu, model: &'a Transformer, tokens: &'a Tokens) -> Pass<'a> {
     let device = tested_runner(gpu).unwrap();
     device.reserve(model, tokens, 1).unwrap();
-    Pass::on(Some(device.into()), model, tokens, tokens.sequence_len, None).unwrap()
+    Pass::on(
+        Venue { device: Some(device.into()), batch_len: tokens.sequence_len },
+        model,
+        tokens,
+        None,
+    )
+    .unwrap()
 }
 
 /// The lower triangle of each Hessian of the next layer, and each Σ x².
 fn observe(pass: &mut Pass) -> Result<Vec<f32>> {
     let mut sums = Vec::new();
-    for group in pass.observe_next(&|_| true, &|_| Ok(()))? {
-        for (_, observation) in group.members {
-            let rows = observation.hessian.chunks(observation.squares.len());
-            sums.extend(rows.enumerate().flat_map(|(index, row)| &row[..=index]));
-            sums.extend(observation.squares.iter().map(|&sum| sum as f32));
-        }
+    for observation in pass.observe_next(&|_| true, &|_| Ok(()))?.into_values() {
+        let rows = observation.hessian.chunks(observation.squares.len());
+        sums.extend(rows.enumerate().flat_map(|(index, row)| &row[..=index]));
+        sums.extend(observation.squares.iter().map(|&sum| sum as f32));
     }
     Ok(sums)
 }
@@ -174,8 +179,8 @@ fn a_layer_of_128_experts_waits_no_more_often_than_one_of_8() {
         let mut pass = in_batches(&gpu, &model, &tokens);
         let before = stream.counts().round_trips;
         let observed = pass.observe_next(&|_| false, &|_| Ok(())).unwrap();
-        let down = &observed.last().unwrap().members;
-        let reached = down.iter().filter(|(_, observation)| observation.squares[0] > 0.0).count();
+        let down = observed.values().rev().take(experts);
+        let reached = down.filter(|observation| observation.squares[0] > 0.0).count();
         assert!(2 * reached > experts, "{reached} of {experts}");
         stream.counts().round_trips - before
     });
@@ -210,7 +215,10 @@ fn a_device_that_holds_less_than_a_layer_gives_the_same_result() {
     assert_eq!(stream.reserve(4 * MIB, 1 << 20), 4 * MIB);
     let device = Arc::new(tested_runner(&gpu).unwrap());
     let before = stream.counts();
-    let found = observe_all(Pass::on(Some(device), &model, &tokens, 64, None).unwrap()).unwrap();
+    let found = observe_all(
+        Pass::on(Venue { device: Some(device), batch_len: 64 }, &model, &tokens, None).unwrap(),
+    )
+    .unwrap();
     assert_is_the_cpus(&found, &model, &tokens);
     let uploaded = stream.counts().uploaded_bytes - before.uploaded_bytes;
     assert!(uploaded > 3 * weight_bytes(&model), "it had room after all: {uploaded}");

@@ -1,16 +1,17 @@
 //! A text as sequences of tokens, cut as llama-imatrix cuts it into its "chunks".
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use super::Transformer;
-use super::pass::BATCH_TOKENS;
 use super::tokenizer::Tokenizer;
 use crate::error::terms::{CHUNKS, CONTEXT, EFFORT, TOKENIZER};
 use crate::error::{Error, Result};
 use crate::io::read_text_start;
-use crate::model::Role;
+use crate::model::{Role, Transformer};
 
-pub const SEQUENCE_LEN: usize = 512;
+const DEFAULT_SEQUENCE_LEN: usize = 512;
+
+/// Enough tokens to keep many threads busy, and few enough that their activations stay small.
+pub const BATCH_TOKENS: usize = 2048;
 
 /// Memory holds a vector for each token, and more text than this changes little.
 const DEFAULT_SEQUENCES: usize = 128;
@@ -20,14 +21,20 @@ const LONGEST_SEQUENCE: usize = 1 << 17;
 const LARGEST_TEXT: usize = 1 << 30;
 
 /// How to cut a text, where that is not as usual.
-#[derive(Clone, Copy)]
-pub struct Sample<'a> {
-    pub tokenizer: Option<&'a Path>,
+#[derive(Clone, Default, PartialEq)]
+pub struct Sampling {
+    pub tokenizer: Option<PathBuf>,
     /// The most that are taken, from the start.
     pub sequences: Option<usize>,
     pub sequence_len: Option<usize>,
     /// Some of them are kept from the fit, to judge it by.
     pub holds_out: bool,
+}
+
+impl Sampling {
+    pub fn asked_len(&self) -> usize {
+        self.sequence_len.unwrap_or(DEFAULT_SEQUENCE_LEN)
+    }
 }
 
 #[derive(Hash)]
@@ -47,9 +54,10 @@ impl Tokens {
         read: impl FnOnce(usize) -> Result<Vec<u32>>,
         start: Option<u32>,
         model: &Transformer,
-        Sample { sequences, sequence_len, holds_out, .. }: Sample,
+        sampling: &Sampling,
     ) -> Result<Self> {
-        let asked = sequence_len.unwrap_or(SEQUENCE_LEN);
+        let &Sampling { sequences, holds_out, .. } = sampling;
+        let asked = sampling.asked_len();
         if !(FEWEST_TOKENS..=LONGEST_SEQUENCE).contains(&asked) {
             return Err(Error::Usage(format!(
                 "{CONTEXT} is from {FEWEST_TOKENS} to {LONGEST_SEQUENCE}"
@@ -57,8 +65,8 @@ impl Tokens {
         } else if sequences == Some(0) {
             return Err(Error::Usage(format!("{CHUNKS} is at least 1")));
         }
-        let longest =
-            model.outer.get(Role::Positions).map_or(asked, |it| it.weights.rows.min(asked));
+        let positions = model.outer.get(Role::Positions).map(|table| table.weights.rows);
+        let longest = asked.min(positions.unwrap_or(asked));
         let wanted = sequences.unwrap_or(DEFAULT_SEQUENCES).saturating_mul(longest);
         let mut ids = read(wanted)?;
         if ids.len() < FEWEST_TOKENS {
@@ -92,20 +100,25 @@ impl Tokens {
         Ok(Self { ids, sequence_len, held_out })
     }
 
-    /// The tokens to fit to, and those that are held out.
-    pub fn parts(&self) -> [&[u32]; 2] {
-        self.ids.split_at(self.ids.len() - self.held_out * self.sequence_len).into()
+    /// Those that are not held out.
+    pub fn fitted(&self) -> &[u32] {
+        &self.ids[..self.ids.len() - self.held_out * self.sequence_len]
+    }
+
+    pub fn held_out(&self) -> &[u32] {
+        &self.ids[self.fitted().len()..]
     }
 
     pub fn only_held_out(&self) -> Self {
-        Self { ids: self.parts()[1].into(), held_out: 0, ..*self }
+        Self { ids: self.held_out().into(), held_out: 0, ..*self }
     }
 
-    /// The starts of at most `count` sequences that are spread over those to fit to.
+    /// At most `count` of the fitted sequences, evenly spread, each cut to `longest` tokens.
     pub fn sample(&self, count: usize, longest: usize) -> Self {
-        let (all, sequence_len) =
-            (self.sequences() - self.held_out, self.sequence_len.min(longest));
-        let starts = (0..count.min(all)).map(|it| it * all / count.min(all) * self.sequence_len);
+        let available = self.sequences() - self.held_out;
+        let count = count.min(available);
+        let sequence_len = self.sequence_len.min(longest);
+        let starts = (0..count).map(|index| index * available / count * self.sequence_len);
         let ids = starts.flat_map(|start| &self.ids[start..][..sequence_len]).copied().collect();
         Self { ids, sequence_len, held_out: 0 }
     }

@@ -55,6 +55,16 @@ enum View {
     /// W + scale · B A, for W, B and A. The scale is the bits of an f32.
     PlusLowRank(Arc<[Matrix; 3]>, u32),
     RowNorms(Arc<RowNorms>),
+    /// Each row of a matrix over its entry in the one row of another.
+    RowsDivided {
+        of: Arc<Matrix>,
+        divisors: Arc<Matrix>,
+    },
+    /// Each column of a matrix times its entry in the one row of another.
+    ColumnsMultiplied {
+        of: Arc<Matrix>,
+        factors: Arc<Matrix>,
+    },
     /// Each row of another matrix, cut into several.
     Split(Arc<Matrix>),
     /// The bits of F32 values as F16, where infinity and NaN are values like any other.
@@ -130,6 +140,30 @@ impl Matrix {
         let scaled = RowNorms { of: self, wanted: norms, measured: NormCache::new(rows, columns) };
         let view = View::RowNorms(scaled.into());
         Self { rows, columns, format: Format::F32, view }
+    }
+
+    /// diag(`divisors`)⁻¹ · W, as F32.
+    pub fn with_rows_divided(self, divisors: &[f32]) -> Self {
+        let Self { rows, columns, .. } = self;
+        let divisors = self.vector_beside(divisors).into();
+        Self {
+            rows,
+            columns,
+            format: Format::F32,
+            view: View::RowsDivided { of: self.into(), divisors },
+        }
+    }
+
+    /// W · diag(`factors`), as F32.
+    pub fn with_columns_multiplied(self, factors: &[f32]) -> Self {
+        let Self { rows, columns, .. } = self;
+        let factors = self.vector_beside(factors).into();
+        let view = View::ColumnsMultiplied { of: self.into(), factors };
+        Self { rows, columns, format: Format::F32, view }
+    }
+
+    fn vector_beside(&self, values: &[f32]) -> Self {
+        Self { rows: 1, columns: values.len(), ..self.with_values(values) }
     }
 
     /// Row `indices[i]` becomes row i of `rows`, which may also add rows at the end. None if that
@@ -291,7 +325,9 @@ impl Matrix {
             View::Stacked(members) => members[0].order(),
             View::PlusLowRank(terms, _) => terms[0].order(),
             View::RowNorms(scaled) => scaled.of.order(),
-            View::Split(of) => of.order(),
+            View::Split(of) | View::RowsDivided { of, .. } | View::ColumnsMultiplied { of, .. } => {
+                of.order()
+            }
             View::Transposed(of) if of.order() == Order::RowMajor => Order::ColumnMajor,
             View::Transposed(_) => Order::RowMajor,
         }
@@ -314,6 +350,8 @@ impl Matrix {
             View::Coded(coded) => &coded.codes.bytes,
             View::Cast(of)
             | View::Split(of)
+            | View::RowsDivided { of, .. }
+            | View::ColumnsMultiplied { of, .. }
             | View::Transposed(of)
             | View::Reordered { of, .. }
             | View::Columns { of, .. } => of.origin(),
@@ -440,6 +478,24 @@ impl Reader {
             View::RowNorms(scaled) => {
                 self.read(&scaled.of, tile, to, output)?;
                 scaled.rescale(tile, cast_slice_mut(output))
+            }
+            View::RowsDivided { of, divisors } => {
+                self.read(of, tile, to, output)?;
+                let divisors = divisors.read(&Tile { rows: 0..1, columns: tile.rows.clone() })?;
+                for (row, divisor) in
+                    cast_slice_mut::<_, f32>(output).chunks_mut(width).zip(divisors)
+                {
+                    row.iter_mut().for_each(|value| *value /= divisor);
+                }
+                Ok(())
+            }
+            View::ColumnsMultiplied { of, factors } => {
+                self.read(of, tile, to, output)?;
+                let factors = factors.read(&Tile { rows: 0..1, columns: tile.columns.clone() })?;
+                for row in cast_slice_mut::<_, f32>(output).chunks_mut(width) {
+                    row.iter_mut().zip(&factors).for_each(|(value, factor)| *value *= factor);
+                }
+                Ok(())
             }
             View::Split(of) => {
                 let parts = of.columns / matrix.columns;

@@ -319,7 +319,7 @@ fn a_dropped_dispatch_gives_the_cpus_result_or_an_error() {
                 .drop_dispatch(stream.counts().dispatches + fastrand::Rng::with_seed(0).u32(1..30));
         }
         let observed = pass.observe_next(&|_| false, &|_| Ok(()))?;
-        Ok(Vec::from_iter(observed.iter().map(|group| group.members[0].1.squares.clone())))
+        Ok(Vec::from_iter(observed.into_values().map(|observation| observation.squares)))
     };
     let attempt = |duty| {
         let gpus = open(duty, &adapter, 1);

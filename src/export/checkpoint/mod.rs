@@ -3,6 +3,8 @@
 
 mod calibrated;
 mod folder;
+mod origins;
+mod rescalings;
 mod shard;
 mod side_files;
 mod tensors;
@@ -12,18 +14,20 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 use super::paths::{has_model_extension, output_file, output_name, with_type};
-use super::{Export, Output};
+use super::planned::Export;
+use super::summary::Output;
+use crate::calibrate::{Calibration, Step, warning_of_few_tokens};
 use crate::container::checkpoint::{Checkpoint, Denoiser, Pipeline};
 use crate::engine::Work;
 use crate::error::{Error, Result};
 use crate::layout::Draft;
 use crate::loader::Verdict;
-use crate::method::Calibration;
 use crate::model::anatomy::Anatomy;
 use crate::model::source::check_is_float;
 use crate::model::vocabulary::ChatTemplate;
-use crate::recipe::Options;
+use crate::recipe::CheckpointOptions;
 use crate::recipe::checkpoint::{Settings, choose, judge, quantized_model, restate};
+use calibrated::Calibrated;
 use tensors::Stored;
 
 /// With `is_parent`, the new checkpoint goes inside `output` instead of being it.
@@ -32,7 +36,7 @@ pub fn plan(
     type_name: &str,
     output: Option<&Path>,
     is_parent: bool,
-    options: &Options,
+    options: &CheckpointOptions,
     calibration: Option<&Calibration>,
 ) -> Result<Export> {
     let settings = Settings::new(model, type_name, options)?;
@@ -60,17 +64,17 @@ fn plan_model(
         ChatTemplate::check_all(folder)?;
     }
 
-    let anatomy = Anatomy::of(source).map_err(blame)?;
-    let restated = restate(&anatomy, settings);
+    let source_anatomy = Anatomy::of(source).map_err(blame)?;
+    let restated = restate(&source_anatomy, settings);
     let model = restated.as_ref().unwrap_or(source);
-    let anatomy = anatomy.restated(model);
+    let anatomy = source_anatomy.clone().restated(model);
     let choices = choose(&anatomy, source, settings)?;
     let Verdict { loaders, mut warnings } = judge(&anatomy, &choices, settings).map_err(blame)?;
-    let needs = calibrated::Needs::new(model, &choices, calibration)?;
-    warnings.extend(needs.warnings.iter().cloned());
+    let calibrated = Calibrated::new(&source_anatomy, &choices, calibration, &mut warnings)?;
 
-    let Draft { tensors, files, warnings: layout_warnings } =
-        layout.draft(&quantized_model(&anatomy, &choices, settings), needs.steps).map_err(blame)?;
+    let Draft { tensors, files, warnings: layout_warnings } = layout
+        .draft(&quantized_model(&anatomy, &choices, settings), calibrated.timesteps)
+        .map_err(blame)?;
     warnings.extend(layout_warnings);
     let mut stored = Vec::with_capacity(choices.len());
     let mut planned = Vec::with_capacity(choices.len());
@@ -90,7 +94,8 @@ fn plan_model(
             warnings.extend(side_files::warning_of_left_out(&side_files.left_out, folder, &path));
         }
     }
-    let steps = needs.take_steps(&mut stored);
+    let steps = calibrated.take_steps(&mut stored)?;
+    warnings.extend(warning_of_few_tokens(steps.iter().flat_map(Step::demands)));
     work.tasks.extend(tensors::tasks(stored, layout)?);
 
     let is_quantized = planned.iter().any(|tensor| tensor.quantized);

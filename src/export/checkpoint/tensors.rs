@@ -8,7 +8,6 @@ use crate::error::Result;
 use crate::export::stored;
 use crate::export::summary::PlannedTensor;
 use crate::format::{Format, Rtn};
-use crate::io::Span;
 use crate::layout::{DraftPart, Layout, PartHeader, Storage};
 use crate::method::{absmax, has_tensor_scale, tensor_scale};
 use crate::recipe::checkpoint::Choice;
@@ -18,15 +17,6 @@ pub type Stored = stored::Stored<PartHeader>;
 pub type Part = stored::Part<PartHeader>;
 
 impl Part {
-    /// The task that writes these values into a part of floats, or of I32.
-    pub fn holding(&self, values: &[f32]) -> Task {
-        let bytes = match self.header.dtype.precision() {
-            Some(precision) => precision.format().to_bytes(values),
-            None => values.iter().flat_map(|&value| (value as i32).to_le_bytes()).collect(),
-        };
-        Task::copy(self.header.name.to_string(), Span::owned(bytes), self.destination)
-    }
-
     fn bytes(&self) -> u64 {
         self.header.dtype.bytes_for(&self.header.shape) as u64
     }

@@ -19,7 +19,7 @@ use crate::io::Source;
 use crate::layout::{CompressedTensors, Draft, Layout, Uptake};
 use crate::loader::{Loader, Obstacle, QuantizedModel};
 use crate::model::anatomy::{Anatomy, TensorKind};
-use crate::recipe::Options;
+use crate::recipe::CheckpointOptions;
 use crate::recipe::checkpoint::Settings;
 
 const QUERY: &str = "model.layers.0.self_attn.q_proj";
@@ -43,7 +43,8 @@ impl TestJob {
     }
 
     fn settings(&self, type_name: &str, layout: Option<&str>) -> Settings {
-        let options = Options { layout: layout.map(Into::into), ..Options::default() };
+        let options =
+            CheckpointOptions { layout: layout.map(Into::into), ..CheckpointOptions::default() };
         Settings::new(&self.source, type_name, &options).unwrap()
     }
 

@@ -25,7 +25,7 @@ use crate::container::Fault;
 use crate::container::onnx::{MICROSOFT_DOMAIN, Onnx, OnnxModel, OnnxName, OnnxTensor, join};
 use crate::error::terms::{EXCLUDE, SIGNED_WEIGHTS};
 use crate::error::{Error, Result, some_of};
-use crate::recipe::Options;
+use crate::recipe::OnnxOptions;
 use crate::recipe::catalog::Form;
 use crate::recipe::onnx::{OnnxSettings, Variant};
 use builder::{Builder, names_in};
@@ -37,7 +37,7 @@ pub fn plan(
     source: &Onnx,
     type_name: &str,
     output: Option<&Path>,
-    options: &Options,
+    options: &OnnxOptions,
 ) -> Result<Vec<Export>> {
     Variant::all_named(type_name, options)?
         .iter()

@@ -40,6 +40,14 @@ pub struct Anatomy<'a> {
     has_other_backbone: bool,
 }
 
+/// A tensor of a model whose experts are split.
+pub struct SplitOrigin<'a> {
+    pub name: String,
+    /// The tensor that it was, or was a part of.
+    pub source: &'a str,
+    pub expert: Option<usize>,
+}
+
 impl<'a> Anatomy<'a> {
     pub fn of(model: &'a Checkpoint) -> Result<Self, Problem> {
         let ModelTypes { diffusers_class, outer, text } = ModelTypes::of(model)?;
@@ -182,6 +190,25 @@ impl<'a> Anatomy<'a> {
             }
         }
         self.model.with_tensors(tensors)
+    }
+
+    /// Where each tensor of [`Self::split_experts`] comes from. The parts of one expert are in the
+    /// order of their rows.
+    pub fn split_origins(&self) -> Vec<SplitOrigin<'a>> {
+        let names = self.expert_names();
+        let mut origins = Vec::new();
+        for tensor in &self.model.tensors {
+            let source = &*tensor.name;
+            let Some(fused) = FusedExperts::of(self.model, tensor) else {
+                origins.push(SplitOrigin { name: names.rename(source), source, expert: None });
+                continue;
+            };
+            for expert in 0..tensor.shape[0] {
+                let origin = |name| SplitOrigin { name, source, expert: Some(expert) };
+                origins.extend(fused.names_of(expert, names).into_iter().map(origin));
+            }
+        }
+        origins
     }
 
     /// The model with the chosen `Conv1D` weights transposed, as an `nn.Linear` has them.

@@ -17,7 +17,6 @@ pub const DECODER: Family = Family {
     name: "",
     model_type: "",
     architecture: "",
-    is_plain: false,
 
     norm: Norm::Rms,
     norm_placement: NormPlacement::PRE,

@@ -20,6 +20,7 @@ const MLA: ModuleNames = &[
     (Role::QueryB, "self_attn.q_b_proj"),
     (Role::KvA, "self_attn.kv_a_proj_with_mqa"),
     (Role::KvANorm, "self_attn.kv_a_layernorm"),
+    (Role::KvB, "self_attn.kv_b_proj"),
     (Role::KeyB, "self_attn.kv_b_proj"),
     (Role::ValueB, "self_attn.kv_b_proj"),
     (Role::AttentionOutput, "self_attn.o_proj"),

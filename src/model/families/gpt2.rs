@@ -24,7 +24,6 @@ pub const GPT2: Family = Family {
     name: "GPT-2",
     model_type: "gpt2",
     architecture: "gpt2",
-    is_plain: true,
     norm: Norm::Layer,
     positions: Positions::Learned,
     attention: AttentionKind::MultiHead,
@@ -53,7 +52,6 @@ pub const STARCODER: Family = Family {
     name: "StarCoder",
     model_type: "gpt_bigcode",
     architecture: "starcoder",
-    is_plain: false,
     attention: AttentionKind::MultiQuery,
     row_layouts: &[],
     ..GPT2

@@ -29,7 +29,6 @@ pub const GRANITE: Family = Family {
     name: "Granite",
     model_type: "granite",
     architecture: "granite",
-    is_plain: false,
     scaling: Scaling {
         scores: ScoreScale::Stated,
         embedding: EmbeddingScale::Stated,

@@ -19,7 +19,6 @@ pub const LLAMA: Family = Family {
     name: "Llama",
     model_type: "llama",
     architecture: "llama",
-    is_plain: true,
     positions: Positions::Rope { in_checkpoint: Pairs::Halves, in_gguf: Pairs::Neighbours },
     biases: Biases::ByConfig(&[
         Role::Query,
@@ -56,7 +55,6 @@ pub const MISTRAL: Family = Family {
 pub const MIXTRAL: Family = Family {
     name: "Mixtral",
     model_type: "mixtral",
-    is_plain: false,
     routing: Routing::NormalizedSoftmax,
     modules: &[OUTER, INPUT_NORM, ATTENTION, FFN_NORM, MIXTRAL_EXPERTS, EXPERTS],
     row_layouts: &[RowLayout::GateThenUp],

@@ -33,7 +33,6 @@ pub const BLOOM: Family = Family {
     name: "BLOOM",
     model_type: "bloom",
     architecture: "bloom",
-    is_plain: false,
     positions: Positions::Alibi,
     modules: &[BLOOM_NAMES, INPUT_NORM, FFN_NORM, MEGATRON_MLP],
     row_layouts: &[RowLayout::QkvByHead],

@@ -27,7 +27,6 @@ pub const QWEN2: Family = Family {
     name: "Qwen2",
     model_type: "qwen2",
     architecture: "qwen2",
-    is_plain: true,
     biases: QKV_BIASES,
     allows_any_head_dim: false,
     defaults: || {
@@ -44,7 +43,6 @@ pub const QWEN2_MOE: Family = Family {
     name: "Qwen2-MoE",
     model_type: "qwen2_moe",
     architecture: "qwen2moe",
-    is_plain: false,
     routing: Routing::Softmax,
     modules: &[OUTER, INPUT_NORM, ATTENTION, FFN_NORM, EXPERTS, SHARED_EXPERT],
     row_layouts: &[RowLayout::GateThenUp],
@@ -80,7 +78,6 @@ pub const QWEN3_MOE: Family = Family {
     name: "Qwen3-MoE",
     model_type: "qwen3_moe",
     architecture: "qwen3moe",
-    is_plain: false,
     routing: Routing::NormalizedSoftmax,
     modules: &[OUTER, INPUT_NORM, ATTENTION, QK_NORMS, FFN_NORM, EXPERTS],
     row_layouts: &[RowLayout::GateThenUp],

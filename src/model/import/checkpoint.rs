@@ -11,14 +11,17 @@ use crate::container::{Fault, Problem};
 use crate::model::config::Config;
 use crate::model::families;
 use crate::model::family::{Biases, Family, LmHead};
-use crate::model::hyperparameters::{Heads, Hyperparameters};
+use crate::model::hyperparameters::{Arrangement, Heads, Hyperparameters};
 use crate::model::module::Module;
 use crate::model::names::bias_of;
 use crate::model::role::{Part, Role};
 use crate::model::structure::AttentionKind;
 use crate::model::transformer::Transformer;
 
-pub fn from_checkpoint(checkpoint: &Checkpoint) -> Result<Transformer, Fault> {
+pub fn from_checkpoint(
+    checkpoint: &Checkpoint,
+    arrangement: Arrangement,
+) -> Result<Transformer, Fault> {
     let family = families::of_checkpoint(checkpoint)?;
     let config = family.config(checkpoint);
     config.check_built_in((family.built_in)())?;
@@ -26,6 +29,7 @@ pub fn from_checkpoint(checkpoint: &Checkpoint) -> Result<Transformer, Fault> {
 
     let mut tensors = CheckpointTensors::new(checkpoint, family, &config)?;
     let mut hyperparameters = read_hyperparameters(family, &config, tensors.width)?;
+    hyperparameters.arrangement = arrangement;
     read_rope(family, &config, &mut hyperparameters)?;
     hyperparameters.caveats.extend(tensors.caveat());
     let mut model = assemble(&checkpoint.path, family, hyperparameters, &mut tensors)?;
@@ -36,21 +40,6 @@ pub fn from_checkpoint(checkpoint: &Checkpoint) -> Result<Transformer, Fault> {
         restate(module, family)?;
     }
     Ok(model)
-}
-
-/// For finding out which module feeds which, so its activation and RoPE may be any. None unless
-/// it is a whole model that AWQ knows. Only a damaged config is an error.
-pub fn outline(checkpoint: &Checkpoint) -> Result<Option<Transformer>, Problem> {
-    checkpoint.setting::<&str>("model_type")?;
-    let Some(family) = families::of_checkpoint(checkpoint).ok().filter(|it| it.is_plain) else {
-        return Ok(None);
-    };
-    let config = family.config(checkpoint);
-    let Ok(mut tensors) = CheckpointTensors::new(checkpoint, family, &config) else {
-        return Ok(None);
-    };
-    let hyperparameters = read_hyperparameters(family, &config, tensors.width)?;
-    Ok(assemble(&checkpoint.path, family, hyperparameters, &mut tensors).ok())
 }
 
 /// All but RoPE. `embedding_width` stands in for a `hidden_size` that goes by another name.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::faults::misfit;
 use crate::container::Fault;
-use crate::model::hyperparameters::{DeltaHeads, Hyperparameters};
+use crate::model::hyperparameters::{Arrangement, DeltaHeads, Hyperparameters};
 use crate::model::module::Module;
 use crate::model::names::bias_of;
 use crate::model::role::Role;
@@ -19,7 +19,9 @@ pub fn rearrange(
     model: &Hyperparameters,
 ) -> Result<(), Fault> {
     for layout in layouts {
-        if concerns(layout, module) {
+        let is_kept =
+            layout == RowLayout::GroupedValueHeads && model.arrangement == Arrangement::Checkpoint;
+        if concerns(layout, module) && !is_kept {
             undo(layout, module, model)?;
             module.origin.row_layouts.push(layout);
         }
@@ -144,7 +146,6 @@ fn gather_sections(
     reorder_bias(module, heads * head_rows, order)
 }
 
-/// With K key heads and r value heads for each, GGUF's V head j · K + k is the source's k · r + j.
 fn tile_value_heads(module: &mut Module, heads: DeltaHeads) -> Result<(), Fault> {
     use Role::*;
     let role = module.role;
@@ -159,11 +160,7 @@ fn tile_value_heads(module: &mut Module, heads: DeltaHeads) -> Result<(), Fault>
         return Err(misfit(&module.name, &weights));
     }
     let mut order = Vec::from_iter(0..before_values);
-    for head in 0..heads.values {
-        let source_head = head % heads.keys * heads.values_per_key() + head / heads.keys;
-        let first = before_values + source_head * per_head;
-        order.extend(first..first + per_head);
-    }
+    order.extend(heads.grouped_order(per_head).into_iter().map(|entry| before_values + entry));
     module.weights = if moves_columns {
         weights.with_columns(order.into())
     } else {

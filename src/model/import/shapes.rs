@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::faults::misfit;
 use crate::container::Fault;
 use crate::model::family::Family;
-use crate::model::hyperparameters::{DeltaHeads, Hyperparameters, Latent, Mixer};
+use crate::model::hyperparameters::{Arrangement, DeltaHeads, Hyperparameters, Latent, Mixer};
 use crate::model::module::Module;
 use crate::model::names::bias_of;
 use crate::model::role::{Part, Role, Usage};
@@ -42,6 +42,8 @@ pub fn presence(
             QkNorm::PerHeadWithOwnGains { min_layers } => model.layers.len() >= min_layers,
             _ => true,
         },
+        KvB => model.arrangement == Arrangement::Checkpoint,
+        KeyB | ValueB => model.arrangement == Arrangement::Gguf,
         Value => !shape.keys_are_values,
         PerLayerEmbedding | PerLayerInput | PerLayerInputNorm | PerLayerGate | PerLayerOutput
         | PerLayerOutputNorm => model.per_layer_width > 0,
@@ -169,6 +171,10 @@ impl<'a> Sizes<'a> {
             QueryB => matrix(Exactly(heads.query_width()), Exactly(query_rank)),
             KvA => matrix(Exactly(kv_rank + rope_len), Width),
             KvANorm => vector(Exactly(kv_rank)),
+            KvB => matrix(
+                Exactly(heads.queries * (heads.len - rope_len + value_len)),
+                Exactly(kv_rank),
+            ),
             KeyB => stack(Exactly(heads.queries), Exactly(kv_rank), Exactly(heads.len - rope_len)),
             ValueB => stack(Exactly(heads.queries), Exactly(value_len), Exactly(kv_rank)),
             Sinks => vector(Exactly(heads.queries)),

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use super::choice::Choice;
 use super::fused::{FusedLayer, Members};
 use super::settings::Settings;
+use crate::backend::effort::Effort;
 use crate::container::checkpoint::Tensor;
 use crate::error::Result;
 use crate::format::Format;
@@ -14,7 +15,6 @@ use crate::format::scheme::{self, Granularity, Method, Number};
 use crate::layout::Layout;
 use crate::loader::Quantized;
 use crate::method::{Trial, sample_rows};
-use crate::recipe::options::Effort;
 use crate::recipe::reason::Reason;
 
 /// The weights that have to get the same format.

@@ -1,5 +1,6 @@
 //! The type, the layout and the options of a checkpoint job, checked against each other.
 
+use crate::backend::effort::Effort;
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::error::terms::{
     ASYMMETRIC, BLOCK_SIZE, CALIBRATION, IMATRIX, LAYOUT, PER_CHANNEL, RECIPE, STATS, TENSOR_TYPES,
@@ -10,7 +11,7 @@ use crate::format::scheme::{self, Data, Granularity, Linear, Number, Scheme};
 use crate::layout::Layout;
 use crate::recipe::catalog::{ContainerKind, LAYOUTS, MIXED, Type, TypeDefinition};
 use crate::recipe::file::{KnownNames, RecipeFile};
-use crate::recipe::options::{Effort, Options};
+use crate::recipe::options::{CalibrationData, CheckpointOptions};
 use crate::recipe::selection::Selection;
 
 /// The type that casts only F32 tensors, and leaves 16-bit ones as they are.
@@ -27,7 +28,7 @@ pub struct Settings {
 
 impl Settings {
     /// Takes the first layout that holds the type, and also those of the overrides and the recipe.
-    pub fn new(model: &Checkpoint, type_name: &str, options: &Options) -> Result<Self> {
+    pub fn new(model: &Checkpoint, type_name: &str, options: &CheckpointOptions) -> Result<Self> {
         let allowed = match &options.layout {
             Some(name) => vec![layout_named(name)?],
             None => LAYOUTS.to_vec(),
@@ -48,7 +49,7 @@ impl Settings {
         layout: &'static dyn Layout,
         model: &Checkpoint,
         type_name: &str,
-        options: &Options,
+        options: &CheckpointOptions,
     ) -> Result<Self> {
         let parse_type = |name: &str| Preset::new(name, layout, options);
         let is_name = |text: &str| {
@@ -59,17 +60,22 @@ impl Settings {
             layout,
             effort: options.effort,
             base: parse_type(type_name)?,
-            selection: Selection::new(ContainerKind::Checkpoint, options, is_name, parse_type)?,
+            selection: Selection::new(
+                ContainerKind::Checkpoint,
+                &options.patterns,
+                is_name,
+                parse_type,
+            )?,
             recipe: RecipeFile::open(options.recipe.as_deref(), known_names)?,
         })
     }
 
-    fn check(&self, options: &Options) -> Result<()> {
+    fn check(&self, options: &CheckpointOptions) -> Result<()> {
         let has_group_options =
             options.block_size.is_some() || options.per_channel || options.asymmetric;
-        let problem = if options.per_channel && options.block_size.is_some() {
-            format!("{PER_CHANNEL} and {BLOCK_SIZE} cannot be combined")
-        } else if has_group_options && !self.presets().any(|preset| preset.takes_group_options) {
+        let problem = if has_group_options
+            && !self.presets().any(|preset| preset.takes_group_options)
+        {
             let layouts = LAYOUTS.iter().copied().filter(|layout| layout.takes_group_options());
             format!(
                 "{BLOCK_SIZE}, {PER_CHANNEL} and {ASYMMETRIC} apply only to integers in groups, in \
@@ -145,17 +151,16 @@ pub struct Preset {
 }
 
 impl Preset {
-    fn new(name: &str, layout: &'static dyn Layout, options: &Options) -> Result<Self> {
+    fn new(name: &str, layout: &'static dyn Layout, options: &CheckpointOptions) -> Result<Self> {
         let mut preset = Self::find(name, &[layout], options)?;
         preset.check_has_data(options)?;
         let is_grouped_int = preset.scheme.weights().is_some_and(|weights| {
             matches!((weights.format, weights.granularity), (Number::Int(_), Granularity::Group(_)))
         });
         if is_grouped_int && layout.takes_group_options() {
-            let block_size = options.checked_block_size()?;
             preset.takes_group_options = true;
             preset.scheme = preset.scheme.with_weights(|weights| {
-                if let Some(len) = block_size {
+                if let Some(len) = options.block_size {
                     weights.granularity = Granularity::Group(len);
                 } else if options.per_channel {
                     weights.granularity = Granularity::Channel;
@@ -167,7 +172,11 @@ impl Preset {
     }
 
     /// The catalog's row for a name in any of these layouts, with no options applied.
-    fn find(name: &str, layouts: &[&'static dyn Layout], options: &Options) -> Result<Self> {
+    fn find(
+        name: &str,
+        layouts: &[&'static dyn Layout],
+        options: &CheckpointOptions,
+    ) -> Result<Self> {
         if let Some(refusal) = Type::named(name).find_map(Type::refusal) {
             return Err(Error::Usage(refusal));
         }
@@ -196,15 +205,15 @@ impl Preset {
         Some(Self { name: row.name(), scheme, layouts, takes_group_options: false })
     }
 
-    fn check_has_data(&self, options: &Options) -> Result<()> {
+    fn check_has_data(&self, options: &CheckpointOptions) -> Result<()> {
         let missing = match self.scheme.data() {
-            Data::MeanSquares if !has_statistics(options) && options.imatrix.is_none() => {
+            Data::MeanSquares if options.data.is_none() => {
                 format!("{CALIBRATION}, {STATS} or {IMATRIX}")
             }
             Data::Moments | Data::Ranges if !has_statistics(options) => {
                 format!("{CALIBRATION} or {STATS}")
             }
-            Data::RangesPerStep if options.stats.is_none() => {
+            Data::RangesPerStep if options.data != Some(CalibrationData::Stats) => {
                 format!("{STATS}, with a range for each step")
             }
             _ => return Ok(()),
@@ -213,6 +222,6 @@ impl Preset {
     }
 }
 
-fn has_statistics(options: &Options) -> bool {
-    options.runs_model() || options.stats.is_some()
+fn has_statistics(options: &CheckpointOptions) -> bool {
+    matches!(options.data, Some(CalibrationData::Text | CalibrationData::Stats))
 }

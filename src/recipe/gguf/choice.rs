@@ -10,16 +10,38 @@ use crate::model::Role;
 use crate::recipe::catalog::FileType;
 use crate::recipe::reason::Reason;
 
-pub type GgufChoice<'a> = crate::recipe::Choice<'a, GgufTensor, Format>;
+pub struct GgufChoice<'a> {
+    pub tensor: &'a GgufTensor,
+    pub to: Format,
+    pub reason: Reason,
+    pub entry: Option<Entry<'a>>,
+}
+
+/// A tensor's imatrix entry.
+#[derive(Clone, Copy)]
+pub enum Entry<'a> {
+    /// One value for each column of each expert.
+    Given(&'a [f32]),
+    /// Calibration will measure it as the job runs.
+    Awaited,
+}
 
 impl GgufChoice<'_> {
     pub fn is_conversion(&self) -> bool {
         self.to != self.tensor.format()
     }
 
-    /// Its imatrix entry, if the format has a use for it.
+    /// Whether it is converted to a format that has a use for an imatrix entry.
+    pub fn wants_importance(&self) -> bool {
+        self.is_conversion() && self.to.uses_importance()
+    }
+
+    /// Its entry, if it wants one and an imatrix has given it.
     pub fn importance(&self) -> Option<&[f32]> {
-        self.entry.filter(|_| self.is_conversion() && self.to.uses_importance())
+        match self.entry {
+            Some(Entry::Given(values)) if self.wants_importance() => Some(values),
+            _ => None,
+        }
     }
 
     pub fn requantizes(&self) -> bool {
@@ -30,7 +52,7 @@ impl GgufChoice<'_> {
     pub fn lacks_importance(&self, file_type: FileType) -> bool {
         file_type.needs_importance_for(self.to)
             && !matches!(Role::of(&self.tensor.name()), Role::Embedding | Role::Output)
-            && self.importance().is_none()
+            && !(self.wants_importance() && self.entry.is_some())
     }
 
     pub fn check(

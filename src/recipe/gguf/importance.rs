@@ -1,114 +1,121 @@
 //! Matches the entries of an imatrix to a model's tensors.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::choice::{GgufChoice, names_of};
+use super::choice::{Entry, GgufChoice, names_of};
 use super::prune::Pruning;
 use crate::container::gguf::{Gguf, GgufTensor, Imatrix, Metadata, Value};
-use crate::error::terms::{CALIBRATE, EXCLUDE_WEIGHTS, IMATRIX, INCLUDE_WEIGHTS};
 use crate::error::{Error, Result};
 use crate::io::names::stored_path;
-use crate::method::Calibration;
 use crate::model::Role;
-use crate::recipe::options::Options;
+use crate::recipe::options::{GgufOptions, ImatrixFilter};
 
 /// llama-quantize keeps these strings in a buffer of 128 bytes.
 const LONGEST_PROVENANCE: usize = 127;
 
+/// The entries that calibration will measure as the job runs.
+pub struct Awaited<'a> {
+    /// The text or the statistics.
+    pub path: &'a Path,
+    pub tensors: Vec<String>,
+}
+
 pub struct Importance {
-    /// Its entries go by the names that tensors have after pruning.
+    /// Its entries go by the names that tensors have after pruning. Without a file it has none, and
+    /// the path of the calibration.
     imatrix: Imatrix,
+    has_file: bool,
+    /// The tensors that get an entry only from calibration.
+    awaited: BTreeSet<String>,
+    /// Before pruning.
     entry_count: usize,
     /// The user has left entries out, and need not be told that they are missing.
     is_filtered: bool,
 }
 
 impl Importance {
-    /// An imatrix of which the filters leave nothing counts as none.
+    /// An imatrix of which the filter leaves nothing counts as none.
     pub fn open(
         model: &Gguf,
         pruning: &Pruning,
-        options: &Options,
-        calibration: Option<&Calibration>,
+        options: &GgufOptions,
+        awaited: Option<Awaited>,
     ) -> Result<Option<Self>> {
-        let (include, exclude) = (&options.include_weights, &options.exclude_weights);
-        if !include.is_empty() && !exclude.is_empty() {
-            return Err(Error::Usage(format!(
-                "{INCLUDE_WEIGHTS} and {EXCLUDE_WEIGHTS} cannot be combined"
-            )));
-        }
-        let mut imatrix = match (&options.imatrix, calibration) {
+        let mut imatrix = match (&options.imatrix, &awaited) {
             (Some(path), _) => open_for(model, path)?,
-            (None, Some(Calibration::Recorded(_))) if options.has_target() => {
-                let problem = format!(
-                    "a size target needs an {IMATRIX} before it can choose; {CALIBRATE} writes one"
-                );
-                return Err(Error::Usage(problem));
-            }
-            (None, Some(calibration)) => {
-                Imatrix { path: calibration.path().into(), ..Imatrix::default() }
-            }
+            (None, Some(awaited)) => Imatrix { path: awaited.path.into(), ..Imatrix::default() },
             (None, None) => return Ok(None),
         };
-        if let Some(calibration) = calibration {
-            if !options.prune_layers.is_empty() {
-                return Err(Error::Usage(
-                    "prune the layers first, and calibrate what is left".into(),
-                ));
-            }
-            promise_entries(&mut imatrix, model, calibration)?;
+        if let Some(awaited) = awaited.as_ref().filter(|awaited| awaited.tensors.is_empty()) {
+            return Err(for_another_model(awaited.path));
         }
-        let has_any = |name: &str, parts: &[String]| parts.iter().any(|part| name.contains(part));
-        imatrix.entries.retain(|name, _| {
-            (include.is_empty() || has_any(name, include)) && !has_any(name, exclude)
-        });
-        let entry_count = imatrix.entries.len();
+        let filter = &options.imatrix_filter;
+        imatrix.entries.retain(|name, _| filter.admits(name));
+        let awaited = awaited.into_iter().flat_map(|awaited| awaited.tensors);
+        let awaited: BTreeSet<_> = awaited
+            .filter(|name| filter.admits(name) && !imatrix.entries.contains_key(name))
+            .collect();
+
+        let entry_count = imatrix.entries.len() + awaited.len();
         let renamed = |(name, values): (String, Vec<f32>)| Some((pruning.rename(&name)?, values));
         imatrix.entries = imatrix.entries.into_iter().filter_map(renamed).collect();
-        let is_filtered = !include.is_empty() || !exclude.is_empty();
-        Ok((entry_count > 0).then_some(Self { imatrix, entry_count, is_filtered }))
+        Ok((entry_count > 0).then_some(Self {
+            imatrix,
+            has_file: options.imatrix.is_some(),
+            awaited,
+            entry_count,
+            is_filtered: *filter != ImatrixFilter::All,
+        }))
     }
 
-    /// One value for each column of each expert.
-    pub fn of(&self, tensor: &GgufTensor) -> Result<Option<&[f32]>> {
+    pub fn of(&self, tensor: &GgufTensor) -> Result<Option<Entry<'_>>> {
         let name = tensor.name();
+        let Some(values) = self.imatrix.entries.get(&*name) else {
+            return Ok(self.awaited.contains(&*name).then_some(Entry::Awaited));
+        };
+        let found = values.len();
         let needed = tensor.shape[0] * tensor.dimension(2);
-        match self.imatrix.entries.get(&*name) {
-            Some(values) if values.len() == needed => Ok(Some(values)),
-            // A lookup table has no input activations, so whatever is filed under it is not its own.
-            Some(values) if Role::of(&name) != Role::Embedding => {
-                let found = values.len();
-                let problem = format!(
-                    "it was made for another model: it has {found} values for tensor '{name}', which needs {needed}"
-                );
-                Err(Error::input(&self.imatrix.path, problem).in_tensor(&name))
-            }
-            _ => Ok(None),
+        if found == needed {
+            return Ok(Some(Entry::Given(values)));
         }
+        // An embedding is looked up and has no input, so whatever is filed under it is not its own.
+        if Role::of(&name) == Role::Embedding {
+            return Ok(None);
+        }
+        let problem = format!(
+            "it was made for another model: it has {found} values for tensor '{name}', which needs {needed}"
+        );
+        Err(Error::input(&self.imatrix.path, problem).in_tensor(&name))
     }
 
-    pub fn warnings(&self, choices: &[GgufChoice]) -> impl Iterator<Item = String> {
+    pub fn warnings(&self, choices: &[GgufChoice]) -> Vec<String> {
         let lacks_entry = |choice: &GgufChoice| {
-            let is_expected = !self.is_filtered
-                && !matches!(Role::of(&choice.tensor.name()), Role::Embedding | Role::Output);
-            is_expected
-                && choice.is_conversion()
-                && choice.to.uses_importance()
-                && choice.importance().is_none()
+            let is_end = matches!(Role::of(&choice.tensor.name()), Role::Embedding | Role::Output);
+            !self.is_filtered && !is_end && choice.wants_importance() && choice.entry.is_none()
         };
         let has_zero_sub_block = |choice: &GgufChoice| {
-            let mut sub_blocks =
-                choice.importance().unwrap_or_default().chunks(choice.to.geometry().sub_block_len);
+            let entry = choice.importance().unwrap_or_default();
+            let mut sub_blocks = entry.chunks(choice.to.geometry().sub_block_len);
             sub_blocks.any(|values| values.iter().all(|&value| value == 0.0))
         };
-        let missing = names_of(choices, lacks_entry)
-            .map(|names| format!("has no entry for {names}; they are"));
-        let zero = names_of(choices, has_zero_sub_block)
-            .map(|names| format!("is zero over whole sub-blocks of {names}; those are"));
-        missing
-            .into_iter()
-            .chain(zero)
-            .map(|trouble| format!("the imatrix {trouble} quantized as if there were none"))
+        let mut warnings = Vec::new();
+        if let Some(names) = names_of(choices, lacks_entry) {
+            warnings.push(if self.has_file {
+                format!(
+                    "the imatrix has no entry for {names}; they are quantized as if there were none"
+                )
+            } else {
+                let path = self.imatrix.path.display();
+                format!("{path} gives no statistics for {names}; they are quantized without any")
+            });
+        }
+        if let Some(names) = names_of(choices, has_zero_sub_block) {
+            warnings.push(format!(
+                "the imatrix is zero over whole sub-blocks of {names}; those are quantized as if there were none"
+            ));
+        }
+        warnings
     }
 
     /// Notes in the output which imatrix shaped it.
@@ -137,26 +144,6 @@ fn open_for(model: &Gguf, path: &Path) -> Result<Imatrix> {
 }
 
 fn for_another_model(path: &Path) -> Error {
-    Error::input(
-        path,
-        "it was made for another model: none of its entries names a tensor of this one",
-    )
-}
-
-/// Adds a placeholder for each entry that calibration will fill, so that the plan can count on it.
-fn promise_entries(imatrix: &mut Imatrix, model: &Gguf, calibration: &Calibration) -> Result<()> {
-    let mut is_any_known = false;
-    for tensor in &model.tensors {
-        let (name, is_matrix) = (tensor.name(), tensor.trimmed_shape().len() == 2);
-        if calibration.knows_members(&name)
-            || (is_matrix && calibration.knows(&name, tensor.shape[0])?.is_some())
-        {
-            imatrix
-                .entries
-                .entry(tensor.name().into())
-                .or_insert_with(|| vec![1.0; tensor.shape[0] * tensor.dimension(2)]);
-            is_any_known = true;
-        }
-    }
-    if is_any_known { Ok(()) } else { Err(for_another_model(calibration.path())) }
+    let problem = "it was made for another model: none of its entries names a tensor of this one";
+    Error::input(path, problem)
 }

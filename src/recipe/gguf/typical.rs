@@ -5,7 +5,7 @@ use crate::container::gguf::{GgufTensor, Metadata, Value};
 use crate::format::Format;
 use crate::io::Span;
 use crate::recipe::catalog::FileType;
-use crate::recipe::options::Options;
+use crate::recipe::options::GgufOptions;
 
 const BLOCKS: u32 = 32;
 const WIDTH: usize = 4096;
@@ -23,9 +23,15 @@ pub fn bits_per_weight(file_type: FileType) -> Option<f64> {
 
     let tensors = matrices();
     let has_imatrix = file_type.needs_imatrix();
-    let mut recipe =
-        Recipe::new("".as_ref(), &metadata, &tensors, file_type, has_imatrix, &Options::default())
-            .ok()?;
+    let mut recipe = Recipe::new(
+        "".as_ref(),
+        &metadata,
+        &tensors,
+        file_type,
+        has_imatrix,
+        &GgufOptions::default(),
+    )
+    .ok()?;
     let bytes: usize =
         tensors.iter().map(|tensor| recipe.decide(tensor).to.bytes_for(tensor.weights())).sum();
     Some(8.0 * bytes as f64 / tensors.iter().map(GgufTensor::weights).sum::<usize>() as f64)

@@ -4,7 +4,7 @@ use super::layer::Layer;
 use crate::backend::formula::Unary::{Exp, Sigmoid, Silu, Softplus};
 use crate::error::Result;
 use crate::model::structure::RowLayout;
-use crate::model::{DeltaHeads, Role};
+use crate::model::{Arrangement, DeltaHeads, Role};
 use crate::runtime::rows::{DeltaRule, Rows, convolve};
 
 /// Of the L2 norm on Q and K, which the config does not state.
@@ -21,8 +21,8 @@ pub fn run(layer: Layer, x: &Rows) -> Result<Rows> {
     // x / ‖x‖ is RMSNorm(x) / √len.
     let qk = qk.standardize(heads.len, false, L2_EPSILON / heads.len as f32).scaled(inverse_root);
 
-    // A checkpoint's grouped V heads were tiled on import, as they are in its GGUF file.
-    let are_tiled = layer.family().has_row_layout(RowLayout::GroupedValueHeads);
+    let are_tiled = layer.family().has_row_layout(RowLayout::GroupedValueHeads)
+        && layer.hyperparameters().arrangement == Arrangement::Gguf;
     let rule = DeltaRule { heads, are_tiled, sequence_len };
     let mixed = rule.run(&Rows::join(&[qk, v]), &gates(layer, heads, x)?);
 

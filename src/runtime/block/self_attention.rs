@@ -4,7 +4,7 @@ use super::layer::Layer;
 use crate::backend::formula::Unary;
 use crate::error::Result;
 use crate::model::structure::{AttentionKind, Positions};
-use crate::model::{Heads, Latent, Mixer, Role};
+use crate::model::{Arrangement, Heads, Latent, Mixer, Role};
 use crate::runtime::rows::{Attention, Rows};
 
 /// The latest K and V of each type of layer, while a later layer will reuse them.
@@ -96,41 +96,65 @@ fn qk_norm(layer: Layer, role: Role, x: Rows) -> Result<Rows> {
     if layer.has(role) { layer.norm(role, x) } else { Ok(x) }
 }
 
-/// MLA with absorbed weights: `attn_k_b` is applied to Q and `attn_v_b` to the output, so attention
-/// is MQA over the latent.
+/// MLA: K and V come from one narrow latent, and all heads share the part of K that has RoPE.
 fn latent_attention(layer: Layer, x: &Rows, latent: Latent) -> Result<Rows> {
-    let Latent { query_rank, kv_rank, rope_len, .. } = latent;
-    let heads = layer.shape().heads;
-
-    let q = if query_rank == 0 {
+    let q = if latent.query_rank == 0 {
         layer.linear(Role::Query, x)?
     } else {
         let compressed = layer.norm(Role::QueryANorm, layer.linear(Role::QueryA, x)?)?;
         layer.linear(Role::QueryB, &compressed)?
     };
+    let (compressed, k_rope) = layer.linear(Role::KvA, x)?.split(latent.kv_rank);
+    let compressed = layer.norm(Role::KvANorm, compressed)?;
+    let k_rope = rotate(layer, k_rope, latent.rope_len);
+    let attended = match layer.hyperparameters().arrangement {
+        Arrangement::Gguf => attend_absorbed(layer, q, compressed, k_rope)?,
+        Arrangement::Checkpoint => attend_expanded(layer, q, compressed, k_rope)?,
+    };
+    layer.linear(Role::AttentionOutput, &attended)
+}
+
+/// As llama.cpp runs MLA: `attn_k_b` is applied to Q and `attn_v_b` to the output, so attention is MQA
+/// over the latent.
+fn attend_absorbed(layer: Layer, q: Rows, latent: Rows, k_rope: Rows) -> Result<Rows> {
+    let heads = layer.shape().heads;
     let mut absorbed = Vec::new();
     for head in 0..heads.queries {
         let q = q.columns(head * heads.len..(head + 1) * heads.len);
-        let (q_nope, q_rope) = q.split(heads.len - rope_len);
+        let (q_nope, q_rope) = q.split(heads.len - k_rope.width);
         absorbed.push(layer.linear_member(Role::KeyB, head, &q_nope)?);
-        absorbed.push(rotate(layer, q_rope, rope_len));
+        absorbed.push(rotate(layer, q_rope, k_rope.width));
     }
     let q = Rows::join(&absorbed);
     drop(absorbed);
 
-    let (compressed, k_rope) = layer.linear(Role::KvA, x)?.split(kv_rank);
-    let compressed = layer.norm(Role::KvANorm, compressed)?;
-    // A loader that quantizes the input of `kv_b_proj` does that to the latent.
-    let v = layer.operations.as_input_of(&layer.modules()[Role::KeyB], &compressed).into_owned();
-    let k = Rows::join(&[v.clone(), rotate(layer, k_rope, rope_len)]);
-    let attended = attention(layer, Heads { keys: 1, len: k.width, ..heads })?.attend(&q, &k, &v);
-
+    let k = Rows::join(&[latent.clone(), k_rope]);
+    let attended =
+        attention(layer, Heads { keys: 1, len: k.width, ..heads })?.attend(&q, &k, &latent);
     let mut outputs = Vec::new();
     for head in 0..heads.queries {
-        let attended = attended.columns(head * kv_rank..(head + 1) * kv_rank);
+        let attended = attended.columns(head * latent.width..(head + 1) * latent.width);
         outputs.push(layer.linear_member(Role::ValueB, head, &attended)?);
     }
-    layer.linear(Role::AttentionOutput, &Rows::join(&outputs))
+    Ok(Rows::join(&outputs))
+}
+
+/// As transformers runs MLA: `kv_b_proj` gives each head its own K and V, so attention is MHA.
+fn attend_expanded(layer: Layer, q: Rows, latent: Rows, k_rope: Rows) -> Result<Rows> {
+    let heads = layer.shape().heads;
+    let nope_len = heads.len - k_rope.width;
+    // With a row for each head of each token.
+    let (q_nope, q_rope) = q.recut(heads.len).split(nope_len);
+    let q_rope = rotate(layer, q_rope.recut(heads.queries * k_rope.width), k_rope.width);
+    let q = Rows::join(&[q_nope, q_rope.recut(k_rope.width)]).recut(heads.query_width());
+
+    let kv = layer.linear(Role::KvB, &latent)?;
+    let kv_len = kv.width / heads.queries;
+    let (k_nope, v) = kv.recut(kv_len).split(nope_len);
+    let k_rope = Rows::join(&vec![k_rope.clone(); heads.queries]).recut(k_rope.width);
+    let k = Rows::join(&[k_nope, k_rope]).recut(heads.query_width());
+    let v = v.recut(heads.queries * (kv_len - nope_len));
+    Ok(attention(layer, Heads { keys: heads.queries, ..heads })?.attend(&q, &k, &v))
 }
 
 /// Applies the layer's RoPE, if the model has any.

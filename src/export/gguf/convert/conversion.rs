@@ -9,4 +9,6 @@ pub struct Conversion {
     /// The files that were read besides the weights.
     pub inputs: Vec<PathBuf>,
     pub warnings: Vec<String>,
+    /// A sliding window that llama.cpp ignores, and of which `model` no longer tells.
+    pub ignored_window: Option<usize>,
 }

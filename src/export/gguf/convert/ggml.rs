@@ -15,9 +15,9 @@ use crate::export::gguf::override_kv;
 use crate::model::gguf_keys::GgufKeys;
 use crate::model::import::from_ggml;
 use crate::model::{Transformer, vocabulary};
-use crate::recipe::Options;
+use crate::recipe::ConversionOptions;
 
-pub fn convert(file: &Ggml, options: &Options) -> Result<Conversion> {
+pub fn convert(file: &Ggml, options: &ConversionOptions) -> Result<Conversion> {
     if let Some(family) = &options.family {
         check_family(file, family)?;
     }
@@ -42,7 +42,7 @@ pub fn convert(file: &Ggml, options: &Options) -> Result<Conversion> {
         alignment: DEFAULT_ALIGNMENT,
         tensors,
     };
-    Ok(Conversion { model, inputs: vocabulary.files, warnings })
+    Ok(Conversion { model, inputs: vocabulary.files, warnings, ignored_window: None })
 }
 
 /// The tensors alone, which need no tokenizer.
@@ -89,7 +89,7 @@ fn settle_defaults(
     metadata: &mut Metadata,
     file: &Ggml,
     model: &Transformer,
-    options: &Options,
+    options: &ConversionOptions,
 ) -> Result<Option<String>> {
     let Transformer { family, hyperparameters, .. } = model;
     let keys = GgufKeys::new(family.architecture);

@@ -20,9 +20,8 @@ use crate::error::{Error, Result};
 use crate::model::import::{fold_score_correction, from_checkpoint};
 use crate::model::source::{Adapter, dequantize};
 use crate::model::vocabulary::{self, VocabularyTarget};
-use crate::model::{Transformer, families};
-use crate::recipe::Options;
-use crate::runtime;
+use crate::model::{Arrangement, Transformer, families};
+use crate::recipe::ConversionOptions;
 pub use conversion::Conversion;
 use limits::check_loads;
 use tensors::tensors_of;
@@ -30,12 +29,8 @@ use tensors::tensors_of;
 /// Holds a hash of the adapters that were merged in, which tells their outputs apart.
 pub const ADAPTERS_KEY: &str = "requant.adapters";
 
-pub fn convert(checkpoint: &Checkpoint, options: &Options) -> Result<Conversion> {
+pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<Conversion> {
     let model = import(checkpoint, options.allow_requantize)?;
-    if options.runs_model() {
-        // The converted model has lost its window, so the run could not check it.
-        runtime::check_window(&model, options.context)?;
-    }
     let mut warnings = Vec::new();
     let target = VocabularyTarget {
         len: model.embedding().weights.rows,
@@ -76,7 +71,12 @@ pub fn convert(checkpoint: &Checkpoint, options: &Options) -> Result<Conversion>
     inputs.extend(vocabulary.files);
     inputs.extend(cards);
     inputs.extend(pooling_files);
-    Ok(Conversion { model: gguf, inputs, warnings })
+    Ok(Conversion {
+        model: gguf,
+        inputs,
+        warnings,
+        ignored_window: model.hyperparameters.ignored_window,
+    })
 }
 
 /// The tensors alone, which need no tokenizer.
@@ -100,7 +100,7 @@ fn import(checkpoint: &Checkpoint, allows_requantizing: bool) -> Result<Transfor
 }
 
 fn as_llama_cpp_runs_it(checkpoint: &Checkpoint) -> Result<Transformer, Fault> {
-    let mut model = from_checkpoint(checkpoint)?;
+    let mut model = from_checkpoint(checkpoint, Arrangement::Gguf)?;
     check_loads(&model)?;
     fold_score_correction(&mut model)?;
     Ok(model)

@@ -41,7 +41,7 @@ pub fn convert(
         return Err(problem.into());
     }
     let mut excluded = Excluded::default();
-    if !settings.options.exclude.is_empty() {
+    if !settings.options.patterns.exclude.is_empty() {
         excluded.find(&model.graph, None, settings);
     }
     let demands = Demands::of(&model.graph);

@@ -1,44 +1,59 @@
-//! Picks one offer from each list, for the least loss within a budget of bytes.
+//! Picks one item from each list, for the least loss within a budget of bytes.
 
 use std::collections::BinaryHeap;
 
 #[derive(Clone, Copy)]
-pub struct Offer {
+pub struct Item {
     pub bytes: u64,
     pub loss: f64,
 }
 
-/// The smallest offer of each list. None if a list has no offer of finite loss.
-pub fn smallest(lists: &[Vec<Offer>]) -> Option<Vec<usize>> {
-    let of_list = |offers: &Vec<Offer>| {
-        let usable = (0..offers.len()).filter(|&index| offers[index].loss.is_finite());
-        usable.min_by_key(|&index| (offers[index].bytes, offers[index].loss.to_bits()))
+/// A step from one item of a list to a larger one. The greatest is the best.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Upgrade {
+    /// The loss that it saves for each byte, as the bits of a positive float, which order as that does.
+    gain: u64,
+    list: usize,
+    item: usize,
+    extra_bytes: u64,
+}
+
+/// The smallest item of each list. None if a list has no item of finite loss.
+pub fn smallest(lists: &[Vec<Item>]) -> Option<Vec<usize>> {
+    let of_list = |items: &Vec<Item>| {
+        let usable = (0..items.len()).filter(|&index| items[index].loss.is_finite());
+        usable.min_by_key(|&index| (items[index].bytes, items[index].loss.to_bits()))
     };
     lists.iter().map(of_list).collect()
 }
 
-/// Starts from the smallest offers, and keeps making the upgrade that saves the most loss for
+/// Starts from the smallest items, and keeps making the upgrade that saves the most loss for
 /// each byte. With many lists, that is all but optimal. None if even the smallest do not fit.
-pub fn pick(lists: &[Vec<Offer>], budget: u64) -> Option<Vec<usize>> {
+pub fn pick(lists: &[Vec<Item>], budget: u64) -> Option<Vec<usize>> {
     let mut picks = smallest(lists)?;
-    let used = lists.iter().zip(&picks).map(|(offers, &pick)| offers[pick].bytes).sum();
+    let used = lists.iter().zip(&picks).map(|(items, &pick)| items[pick].bytes).sum();
     let mut left = budget.checked_sub(used)?;
 
-    // The gain comes first, as bits, which order as a positive float does.
     let best_upgrade = |list: usize, from: usize, left: u64| {
         let from = lists[list][from];
         let upgrades = lists[list].iter().enumerate().filter_map(|(index, to)| {
             let cost = to.bytes.checked_sub(from.bytes).filter(|&cost| cost <= left)?;
             let gain = (from.loss - to.loss) / cost as f64;
-            (gain > 0.0).then_some((gain.to_bits(), list, index, cost))
+            (gain > 0.0).then_some(Upgrade {
+                gain: gain.to_bits(),
+                list,
+                item: index,
+                extra_bytes: cost,
+            })
         });
         upgrades.max()
     };
     let mut upgrades: BinaryHeap<_> =
         (0..lists.len()).filter_map(|list| best_upgrade(list, picks[list], left)).collect();
-    while let Some((_, list, index, cost)) = upgrades.pop() {
-        if cost <= left {
-            (picks[list], left) = (index, left - cost);
+    while let Some(Upgrade { list, item, extra_bytes, .. }) = upgrades.pop() {
+        if extra_bytes <= left {
+            picks[list] = item;
+            left -= extra_bytes;
         }
         upgrades.extend(best_upgrade(list, picks[list], left));
     }
@@ -54,15 +69,15 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(0);
         let (mut found_loss, mut best_loss) = (0.0, 0.0);
         for _ in 0..50 {
-            let mut offers = |_| {
+            let mut items = |_| {
                 let (size, scale) = (random.u64(10..20), random.f64());
-                let offer = |bits| Offer { bytes: size * bits, loss: scale / (bits * bits) as f64 };
-                (2..6).map(offer).collect()
+                let item = |bits| Item { bytes: size * bits, loss: scale / (bits * bits) as f64 };
+                (2..6).map(item).collect()
             };
-            let lists: Vec<Vec<_>> = (0..6).map(&mut offers).collect();
+            let lists: Vec<Vec<_>> = (0..6).map(&mut items).collect();
             let budget = random.u64(240..400);
             let total = |picks: Vec<usize>| {
-                let chosen = lists.iter().zip(picks).map(|(offers, pick)| offers[pick]);
+                let chosen = lists.iter().zip(picks).map(|(items, pick)| items[pick]);
                 chosen.fold((0, 0.0), |(bytes, loss), it| (bytes + it.bytes, loss + it.loss))
             };
             let (bytes, loss) = total(pick(&lists, budget).unwrap());

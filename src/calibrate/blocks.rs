@@ -1,0 +1,102 @@
+//! A quantized matrix in memory, which goes both to the output and to the student.
+
+use std::ops::Range;
+
+use super::encoder::StepEncoder;
+use crate::backend::cpu::Cpu;
+use crate::backend::gptq::ROW_STEP;
+use crate::engine::{Destination, Encoding, Memory, Sink, Task};
+use crate::error::Result;
+use crate::format::{Format, Plane};
+use crate::io::{Source, Span};
+use crate::method::{Fit, Subject};
+use crate::tensor::Matrix;
+
+/// How many weights are in memory as floats while they are encoded.
+pub const SLAB_WEIGHTS: usize = 1 << 24;
+
+pub struct EncodedMatrix {
+    format: Format,
+    /// Each row is padded to whole blocks.
+    blocks: Vec<u8>,
+}
+
+impl EncodedMatrix {
+    /// Runs GPTQ on the weights as `fit` corrects them.
+    pub fn fitted(subject: Subject, fit: &Fit, encoder: &mut StepEncoder) -> Result<Self> {
+        let Subject { name, matrix, to } = subject;
+        let row_bytes = to.bytes_for(padded(matrix.columns, to));
+        let slab_rows = (SLAB_WEIGHTS / matrix.columns).next_multiple_of(ROW_STEP).max(ROW_STEP);
+        let memory = Memory::<1>::new();
+        for top in (0..matrix.rows).step_by(slab_rows) {
+            let slab = matrix.slice(top..matrix.rows.min(top + slab_rows));
+            let corrected =
+                encoder.pool.install(|| slab.read_all(name).map(|it| fit.target(it, top)))?;
+            let corrected = slab.with_values(&corrected);
+
+            // A task for each thread, since the engine would give a small matrix to one.
+            let threads = encoder.pool.current_num_threads();
+            let task_rows = slab.rows.div_ceil(threads).next_multiple_of(ROW_STEP);
+            let task_from = |first: usize| {
+                let destination = Destination::default().after((top + first) * row_bytes);
+                let mut encoding = Encoding::blocks(to, None, destination);
+                encoding.gptq = Some(fit.gptq.clone());
+                let rows = corrected.slice(first..slab.rows.min(first + task_rows));
+                Task::new(name.into(), rows, encoding)
+            };
+            let tasks: Vec<_> = (0..slab.rows).step_by(task_rows).map(task_from).collect();
+            encoder.fill(&tasks, &memory, slab.bytes() as u64)?;
+        }
+        let [mut blocks] = memory.into_buffers();
+        if !fit.order.is_sorted() {
+            encoder.pool.install(|| Cpu::restore_order(to, &fit.order, &mut blocks));
+        }
+        Ok(Self { format: to, blocks })
+    }
+
+    /// What an earlier run has [written](is_written) for `task`.
+    pub fn read_back(sink: &dyn Sink, task: &Task) -> Result<Self> {
+        let format = task.encodings[0].to;
+        let Matrix { rows, columns, .. } = task.matrix;
+        let mut blocks = vec![0; format.bytes_for(rows * padded(columns, format))];
+        for &(plane, destination) in &task.encodings[0].planes {
+            let bytes = sink.read(destination.file, range_of(task, plane, destination))?;
+            plane.restore(format, &bytes, columns, &mut blocks);
+        }
+        Ok(Self { format, blocks })
+    }
+
+    /// Writes it where `task` would.
+    pub fn write(&self, sink: &dyn Sink, task: &Task) -> Result<()> {
+        let mut buffer = Vec::new();
+        for &(plane, destination) in &task.encodings[0].planes {
+            let bytes = plane.extract(self.format, &self.blocks, task.matrix.columns, &mut buffer);
+            sink.write(destination, bytes)?;
+        }
+        Ok(())
+    }
+
+    /// A view of the values, to take the place of `original`.
+    pub fn into_matrix(self, original: &Matrix) -> Matrix {
+        let &Matrix { rows, columns, .. } = original;
+        let span = Span::whole(Source::owned(original.source().path(), self.blocks));
+        let stored = Matrix::stored(span, self.format, rows, padded(columns, self.format));
+        if stored.columns == columns { stored } else { stored.with_columns((0..columns).collect()) }
+    }
+}
+
+/// Whether a resumed output has all that `task` writes.
+pub fn is_written(sink: &dyn Sink, task: &Task) -> bool {
+    let mut planes = task.encodings[0].planes.iter();
+    planes
+        .all(|&(plane, destination)| sink.has(destination.file, range_of(task, plane, destination)))
+}
+
+fn range_of(task: &Task, plane: Plane, destination: Destination) -> Range<u64> {
+    let bytes = plane.bytes(task.encodings[0].to, task.matrix.rows, task.matrix.columns);
+    destination.offset..destination.after(bytes).offset
+}
+
+fn padded(columns: usize, format: Format) -> usize {
+    columns.next_multiple_of(format.geometry().block_len)
+}

@@ -1,0 +1,92 @@
+//! Where statistics come from: a text that the model is run over, or a file.
+
+use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
+use std::path::{Path, PathBuf};
+
+use super::input::{Input, WeightName};
+use super::recorded::Recorded;
+use crate::container::Container;
+use crate::error::Result;
+use crate::model::{Arrangement, Group};
+use crate::runtime::{Sampling, Text};
+
+pub enum CalibrationSource {
+    Text {
+        /// None for the built-in text.
+        path: Option<PathBuf>,
+        sampling: Sampling,
+    },
+    Stats(PathBuf),
+    Imatrix(PathBuf),
+}
+
+pub enum Calibration {
+    Text {
+        text: Box<Text>,
+        /// By the name of a tensor, and the matrix within it.
+        inputs: HashMap<(String, Option<usize>), Input>,
+    },
+    Recorded(Box<Recorded>),
+}
+
+impl Calibration {
+    /// For quantizing `model`.
+    pub fn open(model: &Container, source: &CalibrationSource) -> Result<Self> {
+        Ok(match source {
+            CalibrationSource::Text { path, sampling } => {
+                Self::over(Text::open(model, Arrangement::Checkpoint, path.as_deref(), sampling)?)
+            }
+            CalibrationSource::Stats(path) => Self::Recorded(Recorded::stats(path, model)?.into()),
+            CalibrationSource::Imatrix(path) => {
+                Self::Recorded(Recorded::imatrix(path, model)?.into())
+            }
+        })
+    }
+
+    pub fn over(text: Text) -> Self {
+        let mut inputs = HashMap::new();
+        for group in Group::all(&text.model) {
+            for id in group.inputs() {
+                for module in group.modules {
+                    let (tensor, member) = module.origin.locate(id.member);
+                    inputs.insert((tensor.into(), member), Input::in_text(&text, group, id));
+                }
+            }
+        }
+        Self::Text { text: text.into(), inputs }
+    }
+
+    pub fn text(&self) -> Option<&Text> {
+        match self {
+            Self::Text { text, .. } => Some(text),
+            Self::Recorded(_) => None,
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        match self {
+            Self::Text { text, .. } => &text.path,
+            Self::Recorded(recorded) => recorded.source.path(),
+        }
+    }
+
+    /// None if it tells nothing of that weight. It is an error if a file has other `columns` for it.
+    pub fn input_of(&self, weight: WeightName, columns: usize) -> Result<Option<Input>> {
+        match self {
+            Self::Text { inputs, .. } => {
+                Ok(inputs.get(&(weight.tensor.into(), weight.member)).copied())
+            }
+            Self::Recorded(recorded) => recorded.input_of(weight, columns),
+        }
+    }
+}
+
+impl Hash for Calibration {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match self {
+            Self::Text { text, .. } => (&text.tokens, &text.model).hash(state),
+            Self::Recorded(recorded) => recorded.source.hash(state),
+        }
+    }
+}

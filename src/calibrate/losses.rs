@@ -1,0 +1,78 @@
+//! The table from which a size target chooses: what each format would cost each tensor.
+
+use std::collections::HashMap;
+
+use rayon::prelude::*;
+
+use super::sensitivity;
+use crate::engine::MemoryNeed;
+use crate::error::Result;
+use crate::error::terms::IMATRIX;
+use crate::format::Format;
+use crate::method::{Trial, sample_rows};
+use crate::progress::{Meter, OnProgress, Stage};
+use crate::runtime::Text;
+use crate::tensor::Matrix;
+
+/// A tensor, and the formats that it may take.
+pub struct Contender<'a> {
+    pub name: String,
+    pub matrix: &'a Matrix,
+    pub formats: Vec<Format>,
+    /// The imatrix entry, as one value for each column.
+    pub importance: Option<Vec<f32>>,
+    /// The KL divergence to expect for each unit of relative squared error, if the model is not run.
+    /// None if its format is settled, so that its loss decides nothing.
+    pub usual_sensitivity: Option<f64>,
+}
+
+/// For each contender, the loss of each of its formats. With a `text`, that is the KL divergence that
+/// probes of the model predict, for every tensor that they reach.
+pub fn measure_losses(
+    contenders: &[Contender],
+    text: Option<&Text>,
+    on_progress: OnProgress,
+) -> Result<Vec<Vec<f64>>> {
+    let bytes = contenders.iter().map(|contender| contender.matrix.bytes() as u64).sum();
+    let meter = Meter::new(on_progress, bytes);
+    let predicted = match text {
+        Some(text) => probe(contenders, text, &meter, bytes)?,
+        None => HashMap::new(),
+    };
+    let losses_of = |contender: &Contender| {
+        if text.is_none() {
+            meter.advance(Stage::TryingFormats, contender.matrix.bytes() as u64)?;
+        }
+        match predicted.get(&contender.name) {
+            Some(losses) => Ok(losses.clone()),
+            None => estimate(contender),
+        }
+    };
+    contenders.par_iter().map(losses_of).collect()
+}
+
+fn probe(
+    contenders: &[Contender],
+    text: &Text,
+    meter: &Meter,
+    bytes: u64,
+) -> Result<HashMap<String, Vec<f64>>> {
+    let remedy = format!("with an {IMATRIX} and no text, a size target does not run the model");
+    MemoryNeed { bytes: sensitivity::bytes(text), tensor: None, remedy }.check(bytes)?;
+    let candidates = contenders
+        .iter()
+        .filter(|contender| contender.formats.first().is_some_and(|format| format.has_gptq()))
+        .map(|contender| (&*contender.name, &*contender.formats))
+        .collect();
+    let on_progress = |share: f64| meter.advance(Stage::Probing, (share * bytes as f64) as u64);
+    sensitivity::predict(text, &candidates, &on_progress)
+}
+
+/// By encoding a sample of its rows.
+fn estimate(contender: &Contender) -> Result<Vec<f64>> {
+    let Contender { name, matrix, formats, importance, usual_sensitivity } = contender;
+    let Some(sensitivity) = usual_sensitivity else { return Ok(vec![0.0; formats.len()]) };
+    let sample = sample_rows(name, matrix)?;
+    let trial = Trial { importance: importance.as_deref(), ..Trial::new(&sample, matrix.columns) };
+    Ok(formats.iter().map(|&format| sensitivity * trial.error(format)).collect())
+}

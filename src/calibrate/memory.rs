@@ -1,0 +1,83 @@
+//! The memory that a schedule holds at its peak.
+
+use std::collections::BTreeMap;
+
+use super::blocks::SLAB_WEIGHTS;
+use super::input::Needs;
+use super::schedule::{LayerSteps, Schedule, demands_of};
+use super::step::Step;
+use crate::backend::effort::Effort;
+use crate::engine::{MemoryNeed, cores};
+use crate::error::terms::{CALIBRATE, CHUNKS, IMATRIX, TENSOR_TYPES};
+use crate::method::gptq::hessian_bytes;
+use crate::model::{Modules, Transformer};
+use crate::runtime::EXPERTS_AT_ONCE;
+
+pub fn memory_need(schedule: &Schedule, threads: usize) -> MemoryNeed {
+    let threads = threads.min(cores());
+    let has_student = schedule.effort == Effort::Best;
+    let layers = schedule.rounds().flat_map(|outputs| schedule.layers(outputs));
+    let needs = layers.map(|layer| need_of_layer(&layer, has_student, threads));
+    let for_layer = needs.max_by_key(|need| need.bytes).unwrap_or_default();
+    let Some(text) = schedule.text() else { return for_layer };
+
+    let passes = if has_student { 2 } else { 1 };
+    let for_tokens = passes * text.bytes(threads);
+    let for_student = if has_student { student_bytes(&text.model) } else { 0 };
+    let for_vocabulary = text.tokenizer_bytes() + for_student;
+    let bytes = for_layer.bytes.saturating_add(for_tokens + for_vocabulary);
+
+    // The remedy is for the largest part.
+    if for_vocabulary > for_layer.bytes.max(for_tokens) {
+        let remedy = format!("use an {IMATRIX}, with which the model does not run");
+        MemoryNeed { bytes, tensor: Some(text.model.head().name.clone()), remedy }
+    } else if for_layer.bytes > for_tokens {
+        MemoryNeed { bytes, ..for_layer }
+    } else {
+        MemoryNeed { bytes, tensor: None, remedy: format!("pass fewer {CHUNKS}") }
+    }
+}
+
+/// All the Hessians of a layer are summed together, and stay until it is encoded. Those of its
+/// experts come a few at a time.
+fn need_of_layer(layer: &LayerSteps, has_student: bool, threads: usize) -> MemoryNeed {
+    let mut hessians = BTreeMap::new();
+    for demand in demands_of(&layer.steps) {
+        let is_in_first_turn = demand.input.id.member.is_none_or(|expert| expert < EXPERTS_AT_ONCE);
+        if demand.needs == Needs::Hessian && is_in_first_turn {
+            hessians.entry(demand.input.id).or_insert(demand);
+        }
+    }
+    let sizes = hessians.values().map(|demand| hessian_bytes(demand.input.columns, threads));
+    let for_hessians = if has_student {
+        // One at a time, with a copy of its triangle and the drift.
+        sizes.max().unwrap_or(0).saturating_mul(2)
+    } else {
+        sizes.fold(0, u64::saturating_add)
+    };
+    let edits = layer.steps.iter().map(|scheduled| match &scheduled.step {
+        Step::Edit(edit) => edit.held_bytes(),
+        Step::Encode(_) | Step::Record(_) => 0,
+    });
+    let bytes = edits.fold(for_hessians, u64::saturating_add);
+
+    match hessians.into_values().max_by_key(|demand| demand.input.columns) {
+        Some(widest) => MemoryNeed {
+            bytes,
+            tensor: Some(widest.tensor.into()),
+            remedy: format!(
+                "leave that tensor as it is with {TENSOR_TYPES} NAME=keep, or use an {IMATRIX} from {CALIBRATE}, which needs no Hessians"
+            ),
+        },
+        None => MemoryNeed { bytes, tensor: None, remedy: "write fewer types at once".into() },
+    }
+}
+
+/// Two copies of a slab as F32, and the student's blocks for a layer or for the head. No format has
+/// more than 9 bits a weight.
+fn student_bytes(model: &Transformer) -> u64 {
+    let of_layer = |layer: &Modules| layer.iter().map(|module| module.weights.weights()).sum();
+    let head = model.head().weights.weights();
+    let most_weights = model.layers.iter().map(of_layer).fold(head, usize::max);
+    (2 * size_of::<f32>() * most_weights.min(SLAB_WEIGHTS) + most_weights * 9 / 8) as u64
+}

@@ -1,0 +1,32 @@
+//! Quantizes with knowledge of what each linear module takes in.
+//!
+//! While planning, an exporter asks a [`Calibration`] for the [`Input`] of each weight, and makes a
+//! [`Step`] of whatever has to wait for it. From then on only ids are used. The [`Schedule`] holds the
+//! steps by layer, and `layers` runs them, with statistics from one of the three `sources`.
+
+mod activations;
+mod blocks;
+mod calibration;
+mod edit;
+mod encoder;
+mod input;
+mod layers;
+mod losses;
+mod memory;
+mod recorded;
+mod schedule;
+mod sensitivity;
+mod sources;
+mod statistics;
+mod step;
+#[cfg(test)]
+mod tests;
+
+pub use calibration::{Calibration, CalibrationSource};
+pub use edit::{Edit, EditedTensor, Quantization, Rescaling, Slot};
+pub use input::{Input, Needs, WeightName, warning_of_few_tokens};
+pub use layers::run_layers;
+pub use losses::{Contender, measure_losses};
+pub use memory::memory_need;
+pub use schedule::Schedule;
+pub use step::{Deferred, ImatrixEntry, Step};

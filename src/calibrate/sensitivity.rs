@@ -1,0 +1,199 @@
+//! Predicts the KL divergence that each format would add in each weight, by running the model forward.
+//!
+//! For small errors the divergence is a sum over the weights, of a sensitivity times the squared error
+//! of the weight's output (the linearity theorem of HIGGS; Malinovskii et al., 2024). The errors come
+//! from GPTQ on a few rows. A probe adds [`Noise`] of a known size, and gives the sensitivity.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::error::Result;
+use crate::format::Format;
+use crate::method::gptq::hessian_bytes;
+use crate::method::{FormatErrors, Moments};
+use crate::model::{Group, InputId, Module, Modules, Role, Transformer};
+use crate::runtime::{Noise, Pass, Text, Tokens, score};
+
+/// The Hessians only have to rank formats, and need no more of the text than this.
+const MOST_SEQUENCES: usize = 16;
+
+/// A probe runs sequences of this length.
+const PROBE_LEN: usize = 256;
+
+/// All the probes together run this many of those for each chunk of the text, and at most this many.
+const PROBED_PER_CHUNK: usize = 16;
+const MOST_PROBED: usize = 1024;
+
+/// The share of the progress that finding the errors stands for. The probes have the rest.
+const SHARE_OF_ERRORS: f64 = 0.3;
+
+/// The formats that a weight may take, by its name.
+pub type Candidates<'a> = HashMap<&'a str, &'a [Format]>;
+
+/// Told how much more is done, of a total of 1.
+type OnShare<'a> = &'a (dyn Fn(f64) -> Result<()> + Sync);
+
+/// One way in which the errors of a weight reach the predictions. A tied embedding has two.
+struct ErrorPath<'a> {
+    module: &'a Module,
+    /// Whether tokens look its rows up, instead of being multiplied by them.
+    is_lookup: bool,
+    /// For each format, in the units of [`Noise`].
+    errors: Vec<f64>,
+    /// The size of the noise in its probe: the error of a format of about four bits.
+    noise: f64,
+}
+
+/// Paths of one role that get their noise in the same run, and so share one sensitivity.
+type Probe<'a> = Vec<&'a ErrorPath<'a>>;
+
+/// The KL divergence for each of the candidates, as far as the model's run reaches their weights.
+pub fn predict(
+    text: &Text,
+    candidates: &Candidates,
+    on_progress: OnShare,
+) -> Result<HashMap<String, Vec<f64>>> {
+    let model = &text.model;
+    let for_hessians = text.tokens.sample(MOST_SEQUENCES, usize::MAX);
+    let on_errors = |share| on_progress(SHARE_OF_ERRORS * share);
+    let paths = find_errors(model, &for_hessians, candidates, &on_errors)?;
+
+    let budget = (PROBED_PER_CHUNK * text.tokens.sequences()).min(MOST_PROBED);
+    let probes = group_into_probes(model, &paths, budget / 2);
+    let count = probes.values().map(Vec::len).sum::<usize>().max(1);
+    let tokens = text.tokens.sample((budget / count).clamp(2, 8), PROBE_LEN);
+
+    let on_batch = &|_| on_progress(0.0);
+    let mut clean = Pass::new(model, &tokens, None)?;
+    let mut predictors = vec![Pass::new(model, &tokens, None)?.finish(on_batch)?];
+    let mut predicted = HashMap::<String, Vec<f64>>::new();
+    for layer in 0..=model.layers.len() {
+        if let Some(starting_here) = probes.get(&layer) {
+            predictors.truncate(1);
+            for probe in starting_here {
+                predictors.push(clean.with_noise(&tokens, noise_for(probe))?.finish(on_batch)?);
+                on_progress((1.0 - SHARE_OF_ERRORS) / count as f64)?;
+            }
+            let scores = score(&predictors, &tokens, &|_| Ok(()))?;
+            for (probe, score) in starting_here.iter().zip(scores) {
+                add_losses(probe, score.kld, &mut predicted);
+            }
+        }
+        if layer < model.layers.len() {
+            clean.skip_next(on_batch)?;
+        }
+    }
+    Ok(predicted)
+}
+
+/// The Hessians of the widest layer, the factors of one, and the activations.
+pub fn bytes(text: &Text) -> u64 {
+    let of_layer = |layer: &Modules| {
+        let dense = layer.groups().filter(|group| group[0].stacked.is_none());
+        let sizes: Vec<_> = dense.map(|group| hessian_bytes(group[0].weights.columns, 1)).collect();
+        sizes.iter().chain(sizes.iter().max()).sum::<u64>()
+    };
+    text.model.layers.iter().map(of_layer).max().unwrap_or(0) + text.bytes(1)
+}
+
+/// Each path of the `probe` is taken to have caused an equal share of its `kld`.
+fn add_losses(probe: &Probe, kld: f64, losses: &mut HashMap<String, Vec<f64>>) {
+    // Rounding can make a tiny divergence zero.
+    let share = kld.max(1e-7) / probe.len() as f64;
+    for ErrorPath { module, errors, noise, .. } in probe {
+        let sensitivity = share / noise;
+        let sums = losses.entry(module.name.clone()).or_insert(vec![0.0; errors.len()]);
+        for (sum, error) in sums.iter_mut().zip(errors) {
+            *sum += sensitivity * error;
+        }
+    }
+}
+
+fn noise_for(probe: &Probe) -> Noise {
+    if probe[0].is_lookup {
+        return Noise::Embedding(probe[0].noise as f32);
+    }
+    let sizes = probe.iter().map(|path| (path.module.layer, path.noise as f32)).collect();
+    Noise::Outputs { role: probe[0].module.role, sizes }
+}
+
+/// Groups the weights into about `most` noise probes, by the layer where each starts. Neighbouring
+/// layers share one for each role. The first and the last layer differ most, and share none.
+fn group_into_probes<'a>(
+    model: &Transformer,
+    paths: &'a [ErrorPath],
+    most: usize,
+) -> BTreeMap<usize, Vec<Probe<'a>>> {
+    let layers = model.layers.len();
+    let layers_per_probe = paths.len().div_ceil(most.max(1));
+    let start_of = |path: &ErrorPath| match path.module.layer {
+        None if path.is_lookup => 0,
+        None => layers,
+        Some(layer) if layer == 0 || layer + 1 == layers => layer,
+        Some(layer) => layer - (layer - 1) % layers_per_probe,
+    };
+    let mut by_start_and_role = BTreeMap::<(usize, Role), Probe>::new();
+    for path in paths {
+        by_start_and_role.entry((start_of(path), path.module.role)).or_default().push(path);
+    }
+    let mut probes = BTreeMap::<_, Vec<_>>::new();
+    for ((start, _), probe) in by_start_and_role {
+        probes.entry(start).or_default().push(probe);
+    }
+    probes
+}
+
+fn find_errors<'a>(
+    model: &'a Transformer,
+    tokens: &'a Tokens,
+    candidates: &Candidates,
+    on_progress: OnShare,
+) -> Result<Vec<ErrorPath<'a>>> {
+    let formats_of = |module: &Module| candidates.get(&*module.name).copied();
+    let mut pass = Pass::new(model, tokens, None)?;
+    let mut paths = Vec::new();
+    for layer in 0..=model.layers.len() {
+        let mut groups = Group::in_layer(model, layer);
+        groups.retain(|group| group.modules.iter().any(|module| formats_of(module).is_some()));
+        // A stack's inputs are pooled, and have no Hessian.
+        let wants_hessian =
+            |input: InputId| input.member.is_none() && groups.iter().any(|group| group.has(input));
+        let mut observations = pass.observe_next(&wants_hessian, &|_| on_progress(0.0))?;
+        for group in &groups {
+            let members = group.inputs().filter_map(|input| observations.remove(&input));
+            let moments = Moments::pooled(members.collect());
+            for module in group.modules {
+                let Some(formats) = formats_of(module) else { continue };
+                let FormatErrors { of_outputs, of_weights } =
+                    moments.errors(&module.name, &module.weights, formats)?;
+                paths.extend(ErrorPath::new(module, false, of_outputs, formats));
+                if module.role == Role::Embedding {
+                    paths.extend(ErrorPath::new(module, true, of_weights, formats));
+                }
+            }
+        }
+        on_progress(1.0 / (1 + model.layers.len()) as f64)?;
+    }
+
+    let embedding = model.embedding();
+    let is_tied = model.head().role == Role::Embedding;
+    if !is_tied && let Some(formats) = formats_of(embedding) {
+        let errors =
+            Moments::uniform(model.width()).errors(&embedding.name, &embedding.weights, formats)?;
+        paths.extend(ErrorPath::new(embedding, true, errors.of_weights, formats));
+    }
+    Ok(paths)
+}
+
+impl<'a> ErrorPath<'a> {
+    /// None for weights that have no error to speak of, or no finite one.
+    fn new(
+        module: &'a Module,
+        is_lookup: bool,
+        errors: Vec<f64>,
+        formats: &[Format],
+    ) -> Option<Self> {
+        let has_four_bits = |format: &Format| 8 * format.bytes_for(256) >= 4 * 256;
+        let noise = errors[formats.iter().position(has_four_bits).unwrap_or(0)];
+        (noise as f32).is_normal().then_some(Self { module, is_lookup, errors, noise })
+    }
+}

@@ -1,0 +1,68 @@
+//! Statistics from one pass of the unquantized model over a text.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use super::source::{LayerOutcome, StatisticsSource};
+use crate::backend::gpu::Gpu;
+use crate::calibrate::encoder::StepEncoder;
+use crate::calibrate::input::Needs;
+use crate::calibrate::schedule::{LayerSteps, Turn, demands_of};
+use crate::calibrate::statistics::{starved_experts, statistics_of};
+use crate::error::Result;
+use crate::model::Group;
+use crate::progress::Stage;
+use crate::runtime::{EXPERTS_AT_ONCE, Pass, Text};
+
+pub struct FromPass<'a> {
+    text: &'a Text,
+    pass: Pass<'a>,
+    /// The progress to report over all the layers. Running them takes most of the time.
+    total_bytes: u64,
+}
+
+impl<'a> FromPass<'a> {
+    pub fn new(text: &'a Text, gpu: Option<&Gpu>, total_bytes: u64) -> Result<Self> {
+        Ok(Self { text, pass: Pass::new(&text.model, &text.tokens, gpu)?, total_bytes })
+    }
+}
+
+impl StatisticsSource for FromPass<'_> {
+    fn quantize(&mut self, layer: &LayerSteps, encoder: &mut StepEncoder) -> Result<LayerOutcome> {
+        let hessians = demands_of(&layer.steps).filter(|demand| demand.needs == Needs::Hessian);
+        let hessians: HashSet<_> = hessians.map(|demand| demand.input.id).collect();
+        let wants_hessian = |input| hessians.contains(&input);
+
+        let meter = encoder.meter;
+        let total_bytes = self.total_bytes;
+        let tokens = self.text.tokens.ids.len();
+        let bytes_after = |token: usize| {
+            let done = (layer.index * tokens + token) as u128;
+            (u128::from(total_bytes) * done / (layer.count * tokens) as u128) as u64
+        };
+        let on_batch = |batch: Range<usize>| {
+            let is_factoring_next = batch.end == tokens && !hessians.is_empty();
+            let stage = if is_factoring_next { Stage::Factoring } else { layer.stage() };
+            meter.advance(stage, bytes_after(batch.end) - bytes_after(batch.start))
+        };
+        meter.advance(layer.stage(), 0)?;
+        let mut observations =
+            encoder.pool.install(|| self.pass.observe_next(&wants_hessian, &on_batch))?;
+
+        let groups = Group::in_layer(&self.text.model, layer.index);
+        let starved_experts = starved_experts(&groups, &observations).len();
+        for Turn { first_expert, steps } in layer.turns() {
+            let statistics = encoder.pool.install(|| {
+                let observations = match first_expert {
+                    None => std::mem::take(&mut observations),
+                    Some(first) => {
+                        self.pass.observe_experts(first..first + EXPERTS_AT_ONCE, &wants_hessian)?
+                    }
+                };
+                statistics_of(&groups, observations)
+            })?;
+            encoder.write(&steps, &statistics)?;
+        }
+        Ok(LayerOutcome { starved_experts })
+    }
+}

@@ -1,0 +1,97 @@
+//! What has been measured of the inputs of a layer's linear modules.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use crate::backend::gptq::GptqFactors;
+use crate::error::{Error, Result};
+use crate::method::gptq;
+use crate::model::{Group, InputId, Module};
+use crate::runtime::{Observation, Observations};
+
+/// An expert with fewer tokens than this has its statistics filled in from the layer's average.
+pub const FEW_TOKENS: usize = 16;
+
+pub type LayerStatistics = HashMap<InputId, Statistics>;
+
+#[derive(Default)]
+pub struct Statistics {
+    /// How many were measured, if a text was run.
+    pub tokens: usize,
+    /// For each column. This is what an imatrix holds.
+    pub mean_squares: Arc<[f32]>,
+    /// The least value of each column, timestep after timestep.
+    pub least: Vec<f32>,
+    pub greatest: Vec<f32>,
+    /// The factors of the Hessian, only where that was asked for.
+    pub gptq: Option<Arc<GptqFactors>>,
+}
+
+impl Statistics {
+    /// None if the values were too large to sum.
+    fn new(observation: Observation) -> Option<Self> {
+        let Observation { tokens, squares, least, greatest, hessian } = observation;
+        let mean_squares: Arc<[f32]> =
+            squares.iter().map(|sum| (sum / tokens as f64) as f32).collect();
+        let gptq =
+            if hessian.is_empty() { None } else { Some(gptq::factor(hessian, tokens)?.into()) };
+        let is_finite = mean_squares.iter().all(|mean| mean.is_finite());
+        is_finite.then_some(Self { tokens, mean_squares, least, greatest, gptq })
+    }
+}
+
+/// The experts among the `observations` that got few tokens.
+pub fn starved_experts(groups: &[Group], observations: &Observations) -> BTreeSet<usize> {
+    let inputs = groups.iter().filter(|group| group.is_experts()).flat_map(|group| group.inputs());
+    let is_starved =
+        |input: &InputId| observations.get(input).is_some_and(|it| it.tokens < FEW_TOKENS);
+    inputs.filter(is_starved).filter_map(|input| input.member).collect()
+}
+
+/// Takes the means of what the `groups` were seen to take in, and factors the Hessians.
+pub fn statistics_of(groups: &[Group], mut observations: Observations) -> Result<LayerStatistics> {
+    let mut statistics = LayerStatistics::new();
+    for group in groups {
+        let (inputs, mut members): (Vec<_>, Vec<_>) =
+            group.inputs().filter_map(|input| observations.remove_entry(&input)).unzip();
+        if group.is_experts() {
+            fill_in_starved(&mut members);
+        }
+        for (input, observation) in inputs.into_iter().zip(members) {
+            let found = Statistics::new(observation).ok_or_else(|| overflow(group.first()))?;
+            statistics.insert(input, found);
+        }
+    }
+    Ok(statistics)
+}
+
+/// Brings each expert up to [`FEW_TOKENS`], with made-up tokens that have the mean squares of all.
+fn fill_in_starved(experts: &mut [Observation]) {
+    let tokens: usize = experts.iter().map(|expert| expert.tokens).sum();
+    let columns = experts.first().map_or(0, |expert| expert.squares.len());
+    let mean_square = |column: usize| {
+        let sum: f64 = experts.iter().map(|expert| expert.squares[column]).sum();
+        // With no tokens at all, every column counts the same.
+        if tokens == 0 { 1.0 } else { sum / tokens as f64 }
+    };
+    let mean_squares: Vec<_> = (0..columns).map(mean_square).collect();
+
+    for expert in experts.iter_mut().filter(|expert| expert.tokens < FEW_TOKENS) {
+        let lacking = (FEW_TOKENS - expert.tokens) as f64;
+        for (column, mean) in mean_squares.iter().enumerate() {
+            expert.squares[column] += lacking * mean;
+            expert.least[column] = expert.least[column].min(-mean.sqrt() as f32);
+            expert.greatest[column] = expert.greatest[column].max(mean.sqrt() as f32);
+            if let Some(diagonal) = expert.hessian.get_mut(column * (columns + 1)) {
+                *diagonal += (lacking * mean) as f32;
+            }
+        }
+        expert.tokens = FEW_TOKENS;
+    }
+}
+
+pub fn overflow(module: &Module) -> Error {
+    let name = &module.name;
+    let problem = format!("the inputs of tensor '{name}' overflow as the model runs");
+    Error::input(module.weights.source().path(), problem).in_tensor(name)
+}

@@ -1,0 +1,213 @@
+//! The tensors of a checkpoint that wait for calibration, and their steps.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::origins::Origins;
+use super::rescalings::Rescalings;
+use super::tensors::{Part, Stored};
+use crate::calibrate::{
+    Calibration, Deferred, Edit, EditedTensor, Input, Needs, Quantization, Rescaling, Slot, Step,
+    WeightName,
+};
+use crate::container::checkpoint::Tensor;
+use crate::engine::Encoding;
+use crate::error::terms::EXCLUDE;
+use crate::error::{Error, Result};
+use crate::format::Content;
+use crate::format::scheme::{Data, Method, Scheme};
+use crate::model::anatomy::Anatomy;
+use crate::model::bias_of;
+use crate::recipe::checkpoint::Choice;
+
+/// Tensors go by their index among the choices, which is also that among the stored ones.
+#[derive(Default)]
+pub struct Calibrated {
+    /// How many timesteps of a diffusion the statistics have.
+    pub timesteps: usize,
+    /// The weights whose schemes do more than round, and their inputs if there is calibration.
+    waiting: BTreeMap<usize, Option<Input>>,
+    /// For every tensor, if any waits.
+    schemes: Vec<Option<Scheme>>,
+    rescalings: Rescalings,
+}
+
+impl Calibrated {
+    pub fn new<'a>(
+        source: &Anatomy<'a>,
+        choices: &[Choice<'a>],
+        calibration: Option<&Calibration>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        let schemes = choices.iter().map(|choice| choice.to.map(|to| to.scheme));
+        let waits =
+            |scheme: Scheme| scheme.method() == Method::LowRank || scheme.data() != Data::None;
+        let mut calibrated = Self::default();
+        if !schemes.clone().flatten().any(waits) {
+            return Ok(calibrated);
+        }
+        calibrated.schemes = schemes.collect();
+        let origins = Origins::new(source, choices);
+        for (index, choice) in choices.iter().enumerate() {
+            let Some(scheme) = calibrated.schemes[index].filter(|&scheme| waits(scheme)) else {
+                continue;
+            };
+            let origin = origins.of_tensor(index);
+            let find =
+                |calibration| calibrated.input_for(choice.tensor, origin, scheme, calibration);
+            let input = calibration.map(find).transpose()?;
+            calibrated.waiting.insert(index, input);
+        }
+        if calibration.is_some() {
+            calibrated.rescalings = Rescalings::find(source.model, choices, &origins, warnings)?;
+        }
+        Ok(calibrated)
+    }
+
+    /// Fails unless `calibration` has all that the `scheme` needs.
+    fn input_for(
+        &mut self,
+        tensor: &Tensor,
+        origin: WeightName,
+        scheme: Scheme,
+        calibration: &Calibration,
+    ) -> Result<Input> {
+        let name = &tensor.name;
+        let columns = tensor.shape[1];
+        let mut found = calibration.input_of(origin, columns)?;
+        if found.is_none() {
+            // A file may have been measured on the model with its experts split.
+            found = calibration.input_of(WeightName { tensor: name, member: None }, columns)?;
+        }
+        let missing = match (found, scheme.data()) {
+            (None, _) => "nothing",
+            (Some(input), Data::Moments) if !input.has_hessian => "no Hessian (.moments)",
+            (Some(input), Data::Moments | Data::MeanSquares) => return Ok(input),
+            (Some(input), _) if input.timesteps == 0 => "no ranges",
+            (Some(input), Data::RangesPerStep)
+                if ![0, input.timesteps].contains(&self.timesteps) =>
+            {
+                "another number of steps"
+            }
+            (Some(input), Data::RangesPerStep) => {
+                self.timesteps = input.timesteps;
+                return Ok(input);
+            }
+            (Some(input), _) => return Ok(input),
+        };
+        let problem =
+            format!("it gives {missing} for tensor '{name}'; measure that too, or {EXCLUDE} it");
+        Err(Error::input(calibration.path(), problem).in_tensor(name))
+    }
+
+    /// Takes the tensors that have to wait out of `tensors`, whose parts have their places.
+    pub fn take_steps(mut self, tensors: &mut Vec<Stored>) -> Result<Vec<Step>> {
+        if self.waiting.is_empty() {
+            return Ok(Vec::new());
+        }
+        let by_name: HashMap<_, _> =
+            tensors.iter().enumerate().map(|(index, stored)| (&*stored.name, index)).collect();
+        let mut steps = Vec::new();
+        let mut taken = BTreeSet::new();
+        for rescalings in std::mem::take(&mut self.rescalings.by_layer).into_values() {
+            let members = rescalings.iter().flat_map(Rescaling::tensors).collect();
+            steps.push(Step::Edit(self.edit(members, rescalings, tensors, &by_name, &mut taken)));
+        }
+        for (&index, &input) in &self.waiting {
+            if taken.contains(&index) {
+                continue;
+            }
+            let is_gptq = self.schemes[index].is_some_and(|scheme| scheme.method() == Method::Gptq);
+            let Some(input) = input.filter(|_| is_gptq) else {
+                steps.push(Step::Edit(self.edit(
+                    [index].into(),
+                    Vec::new(),
+                    tensors,
+                    &by_name,
+                    &mut taken,
+                )));
+                continue;
+            };
+            let stored = &tensors[index];
+            for task in stored.tasks_within(&stored.matrix, stored.absmax(&stored.matrix)?) {
+                steps.push(Step::Encode(Deferred { task, input, needs: Needs::Hessian }));
+            }
+            taken.insert(index);
+        }
+        let mut indices = 0..;
+        tensors.retain(|_| indices.next().is_some_and(|index| !taken.contains(&index)));
+        Ok(steps)
+    }
+
+    /// The step for these `members` of `tensors` and for their biases, all of which become `taken`.
+    fn edit(
+        &self,
+        mut members: BTreeSet<usize>,
+        mut rescalings: Vec<Rescaling>,
+        tensors: &[Stored],
+        by_name: &HashMap<&str, usize>,
+        taken: &mut BTreeSet<usize>,
+    ) -> Edit {
+        // Ascend's static layers have their bias in integers too.
+        let bias_of_tensor = |index: usize| {
+            let bias = *by_name.get(&*bias_of(&tensors[index].name))?;
+            let matrix = &tensors[bias].matrix;
+            let is_usable = matrix.format.is_float() && matrix.weights() > 0;
+            (self.waiting.contains_key(&index) && is_usable).then_some(bias)
+        };
+        members.extend(Vec::from_iter(members.iter().filter_map(|&index| bias_of_tensor(index))));
+        taken.extend(&members);
+
+        let position: HashMap<_, _> = members.iter().copied().zip(0..).collect();
+        for rescaling in &mut rescalings {
+            rescaling.renumber(|index| position[&index]);
+        }
+        let edited = |index: usize| {
+            let stored = &tensors[index];
+            let is_transposed = self.rescalings.transposed.contains(&index);
+            let matrix = stored.matrix.clone();
+            let quantization =
+                self.schemes[index].zip(stored.rtn()).map(|(scheme, format)| Quantization {
+                    scheme,
+                    format,
+                    input: self.waiting.get(&index).copied().flatten(),
+                    bias: bias_of_tensor(index).map(|bias| position[&bias]),
+                    tensor_scale: stored
+                        .parts
+                        .iter()
+                        .find(|part| is_tensor_scale(part))
+                        .map(slot_of),
+                    measured: stored
+                        .parts
+                        .iter()
+                        .filter_map(|part| Some((part.header.measured?, slot_of(part))))
+                        .collect(),
+                });
+            EditedTensor {
+                name: stored.name.clone(),
+                matrix: if is_transposed { matrix.transposed() } else { matrix },
+                is_transposed,
+                encoding: encoding_of(stored),
+                quantization,
+            }
+        };
+        Edit { tensors: members.into_iter().map(edited).collect(), rescalings }
+    }
+}
+
+/// A tensor of floats that would have been copied is cast, since its values may change.
+fn encoding_of(stored: &Stored) -> Option<Encoding> {
+    if stored.format.is_some() {
+        return stored.tasks(&stored.matrix, None).pop()?.encodings.pop();
+    }
+    let part = stored.parts.first()?;
+    Some(Encoding::blocks(part.header.dtype.precision()?.format(), None, part.destination))
+}
+
+fn is_tensor_scale(part: &Part) -> bool {
+    matches!(part.content, Content::TensorScale(_))
+}
+
+fn slot_of(part: &Part) -> Slot {
+    let precision = part.header.dtype.precision();
+    Slot { precision, shape: part.header.shape.clone(), destination: part.destination }
+}

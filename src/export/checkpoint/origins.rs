@@ -1,0 +1,50 @@
+//! Calibration knows a model as its source has it, while the output may have its experts split and
+//! renamed. This matches the two.
+
+use std::collections::HashMap;
+
+use crate::calibrate::WeightName;
+use crate::model::anatomy::Anatomy;
+use crate::recipe::checkpoint::Choice;
+
+/// It names a tensor of the output by its index among the choices.
+pub struct Origins<'a> {
+    of_tensor: Vec<WeightName<'a>>,
+    /// In the order of their rows: an expert's fused gate and up become two tensors.
+    tensors_of: HashMap<WeightName<'a>, Vec<usize>>,
+}
+
+impl<'a> Origins<'a> {
+    pub fn new(source: &Anatomy<'a>, choices: &[Choice<'a>]) -> Self {
+        let own_name =
+            |choice: &Choice<'a>| WeightName { tensor: &choice.tensor.name, member: None };
+        let mut of_tensor: Vec<_> = choices.iter().map(own_name).collect();
+        let mut tensors_of = HashMap::<_, Vec<_>>::new();
+        let mut new_names = HashMap::new();
+        for (index, name) in of_tensor.iter().enumerate() {
+            if source.model.tensor(name.tensor).is_some() {
+                tensors_of.insert(*name, vec![index]);
+            } else {
+                new_names.insert(name.tensor, index);
+            }
+        }
+        for split in source.split_origins() {
+            if let Some(&index) = new_names.get(&*split.name) {
+                of_tensor[index] = WeightName { tensor: split.source, member: split.expert };
+                tensors_of.entry(of_tensor[index]).or_default().push(index);
+            }
+        }
+        Self { of_tensor, tensors_of }
+    }
+
+    pub fn of_tensor(&self, index: usize) -> WeightName<'a> {
+        self.of_tensor[index]
+    }
+
+    /// Those that hold the `weight`. If its experts are not split, that is the tensor of them all.
+    pub fn tensors_of<'b>(&'b self, weight: WeightName<'b>) -> &'b [usize] {
+        let tensors_of: &HashMap<WeightName<'b>, _> = &self.tensors_of;
+        let whole = WeightName { member: None, ..weight };
+        tensors_of.get(&weight).or(tensors_of.get(&whole)).map_or(&[], Vec::as_slice)
+    }
+}

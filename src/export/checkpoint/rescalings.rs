@@ -1,0 +1,157 @@
+//! Chooses among a model's folds those that AWQ or SmoothQuant is to use.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::origins::Origins;
+use crate::calibrate::{Rescaling, WeightName};
+use crate::container::checkpoint::Checkpoint;
+use crate::error::{Error, Result};
+use crate::format::scheme::{Data, Granularity, Method, Number, Scheme};
+use crate::method::rescale::Rescale;
+use crate::model::folds::{Fold, FoldedWeight, Outputs, folds_of_layer};
+use crate::model::{Arrangement, bias_of, families, import};
+use crate::recipe::checkpoint::Choice;
+
+/// Tensors go by their index among the choices.
+#[derive(Default)]
+pub struct Rescalings {
+    pub by_layer: BTreeMap<usize, Vec<Rescaling>>,
+    /// The Conv1D weights that take part and stay float, and so stay `[inputs, outputs]`.
+    pub transposed: BTreeSet<usize>,
+}
+
+impl Rescalings {
+    pub fn find(
+        source: &Checkpoint,
+        choices: &[Choice],
+        origins: &Origins,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        let mut found = Self::default();
+        let Some(method) = method_of_model(choices)? else { return Ok(found) };
+        let model = match import::from_checkpoint(source, Arrangement::Checkpoint) {
+            Ok(model) => model,
+            Err(fault) if method == Rescale::Awq => {
+                let known = families::list(|_| true);
+                let refusal = |why| {
+                    format!(
+                        "AWQ cannot tell where to fold its scales: {why}; it knows {known}, and GPTQ works for any model"
+                    )
+                };
+                return Err(fault.within(refusal).in_file(&source.path));
+            }
+            Err(fault) => {
+                let warning = |why| {
+                    format!(
+                        "the activations are not smoothed, since SmoothQuant cannot tell where to fold its scales: {why}"
+                    )
+                };
+                warnings.push(fault.within(warning).in_file(&source.path).to_string());
+                return Ok(found);
+            }
+        };
+        for layer in 0..model.layers.len() {
+            for fold in folds_of_layer(&model, layer) {
+                if let Some(rescaling) = found.resolve(fold, method, choices, origins) {
+                    found.by_layer.entry(layer).or_default().push(rescaling);
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// None if the fold gains nothing, or if the output does not have its tensors as plain matrices.
+    fn resolve(
+        &mut self,
+        fold: Fold,
+        method: Rescale,
+        choices: &[Choice],
+        origins: &Origins,
+    ) -> Option<Rescaling> {
+        let scheme_of = |index: usize| choices[index].to.map(|to| to.scheme);
+        let mut transposed = Vec::<usize>::new();
+        let mut tensors_of = |weight: &FoldedWeight| {
+            let name = WeightName { tensor: &weight.tensor, member: weight.expert };
+            let tensors = origins.tensors_of(name).to_vec();
+            if weight.is_transposed && tensors.iter().any(|&index| scheme_of(index).is_none()) {
+                // A stack of transposed experts is no transpose of one matrix.
+                if weight.expert.is_some() {
+                    return None;
+                }
+                transposed.extend(&tensors);
+            }
+            (!tensors.is_empty()).then_some(tensors)
+        };
+        let mut consumers = Vec::new();
+        for weight in &fold.consumers {
+            for index in tensors_of(weight)? {
+                if !consumers.contains(&index) {
+                    consumers.push(index);
+                }
+            }
+        }
+        if !consumers.iter().any(|&index| scheme_of(index).and_then(method_of).is_some()) {
+            return None;
+        }
+
+        let mut outputs = fold.outputs;
+        let producer = match (&tensors_of(&fold.producer)?[..], &mut outputs) {
+            (&[only], _) if choices[only].tensor.shape.len() <= 2 => only,
+            (&[gate, up], Outputs::Rows(rows)) => {
+                rows.iter_mut().for_each(|row| *row -= choices[gate].tensor.shape[0]);
+                up
+            }
+            _ => return None,
+        };
+        // Rows that share one scale would lose more by being divided than the consumers gain.
+        let weights = scheme_of(producer).and_then(|scheme| scheme.weights());
+        if weights.is_some_and(|weights| weights.granularity == Granularity::Tensor) {
+            return None;
+        }
+        let bias = bias_of(&fold.producer.tensor);
+        let producer_bias =
+            origins.tensors_of(WeightName { tensor: &bias, member: None }).first().copied();
+        self.transposed.extend(transposed);
+        Some(Rescaling {
+            method,
+            producer,
+            producer_bias,
+            outputs,
+            consumers,
+            channels: fold.channels,
+        })
+    }
+}
+
+fn method_of(scheme: Scheme) -> Option<Rescale> {
+    let is_static = matches!(scheme.data(), Data::Ranges | Data::RangesPerStep);
+    // Activations in FP8 have the range for outliers, and need no smoothing.
+    let is_int8 =
+        scheme.activations().is_some_and(|activations| activations.format == Number::Int(8));
+    match scheme.method() {
+        Method::Awq => Some(Rescale::Awq),
+        Method::LowRank => Some(Rescale::SmoothQuant),
+        _ => (is_static && is_int8).then_some(Rescale::SmoothQuant),
+    }
+}
+
+/// A fold changes several tensors, so all have to agree on the method.
+fn method_of_model(choices: &[Choice]) -> Result<Option<Rescale>> {
+    let schemes = || choices.iter().filter_map(|choice| Some(choice.to?.scheme));
+    let Some(method) = schemes().find_map(method_of) else { return Ok(None) };
+    let is_another = |scheme: Scheme| {
+        scheme.data() == Data::Moments || method_of(scheme).is_some_and(|own| own != method)
+    };
+    let is_nvfp4 = |scheme: Scheme| {
+        scheme
+            .weights()
+            .is_some_and(|weights| matches!(weights.granularity, Granularity::TensorGroup(_)))
+    };
+    if schemes().any(is_another) {
+        Err(Error::Usage("GPTQ, AWQ and smoothed types cannot be mixed in one model".into()))
+    } else if schemes().any(is_nvfp4) {
+        Err(Error::Usage("NVFP4 cannot be mixed with AWQ or smoothed types in one model".into()))
+    } else {
+        Ok(Some(method))
+    }
+}

@@ -1,0 +1,77 @@
+//! The keys of a quantized GGUF file: the source's, with those that llama-quantize changes.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+
+use super::override_kv;
+use crate::container::gguf::{Gguf, Metadata, SPLIT_KEYS, Value};
+use crate::error::Result;
+use crate::io::names::{looks_like_absolute_path, without_folders};
+use crate::recipe::catalog::FileType;
+use crate::recipe::gguf::{GgufChoice, sort_key};
+
+const FILE_TYPE_KEY: &str = "general.file_type";
+
+/// The user's `overrides` come before the mix looks at the keys, since they may mend one that it needs.
+pub fn for_output(model: &Gguf, file_type: FileType, overrides: &[String]) -> Result<Metadata> {
+    let mut metadata = model.metadata.clone();
+    shorten_paths(&mut metadata);
+    for key in SPLIT_KEYS {
+        metadata.remove(key);
+    }
+    metadata.set("general.quantization_version", Value::u32(2));
+    let id = if file_type == FileType::COPY { own_file_type(model) } else { file_type.id() };
+    metadata.set(FILE_TYPE_KEY, Value::u32(id));
+    for argument in overrides {
+        let (key, value) = override_kv::parse(argument)?;
+        metadata.set(key, value);
+    }
+    Ok(metadata)
+}
+
+/// `auto` has no number of its own, so a file gets that of the format with the most weights.
+pub fn label_by_main_format(metadata: &mut Metadata, choices: &[GgufChoice], overrides: &[String]) {
+    if overrides.iter().any(|argument| argument.starts_with(&format!("{FILE_TYPE_KEY}="))) {
+        return;
+    }
+    let mut weights = BTreeMap::<_, usize>::new();
+    for choice in choices {
+        let id = FileType::around(choice.to).map_or(0, |file_type| file_type.id());
+        *weights.entry(id).or_default() += choice.tensor.weights();
+    }
+    let main = weights.into_iter().max_by_key(|&(_, weights)| weights).map_or(0, |(id, _)| id);
+    metadata.set(FILE_TYPE_KEY, Value::u32(main));
+}
+
+/// Other tools record where they found a model or an imatrix.
+fn shorten_paths(metadata: &mut Metadata) {
+    for (key, value) in metadata.iter_mut() {
+        if (key.starts_with("general.") || key.starts_with("quantize."))
+            && value.array_len().is_none()
+            && let Some(text) = value.to_text().map(String::from_utf8_lossy)
+            && looks_like_absolute_path(&text)
+        {
+            *value = Value::text(without_folders(&text));
+        }
+    }
+}
+
+/// What the model says it is. Failing that, llama.cpp takes the format with the most tensors, of
+/// several the one that got there first, and sets `LLAMA_FTYPE_GUESSED`.
+fn own_file_type(model: &Gguf) -> u32 {
+    const GUESSED: u32 = 1024;
+    if let Some(stated) = model.metadata.get(FILE_TYPE_KEY).and_then(Value::to_count) {
+        return stated as u32;
+    }
+    let mut tensors: Vec<_> = model.tensors.iter().collect();
+    tensors.sort_by_cached_key(|tensor| sort_key(tensor));
+    let mut counts = HashMap::<_, usize>::new();
+    let running_counts = tensors.iter().map(|tensor| {
+        let count = counts.entry(tensor.format()).or_default();
+        *count += 1;
+        (tensor.format(), *count)
+    });
+    let commonest = running_counts.min_by_key(|&(_, count)| Reverse(count));
+    let guess = commonest.and_then(|(format, _)| FileType::from_name(&format.to_string()).ok());
+    guess.map_or(0, |file_type| file_type.id()) | GUESSED
+}

@@ -1,0 +1,127 @@
+//! From a GGUF model and a type to files and tasks.
+
+use std::path::Path;
+
+use super::files::{Placement, place};
+use super::tasks::{Tasks, awaited};
+use super::{metadata, size_target, warnings};
+use crate::calibrate::{Calibration, Step, warning_of_few_tokens};
+use crate::container::gguf::Gguf;
+use crate::engine::Work;
+use crate::error::terms::SAVE_RECIPE;
+use crate::error::{Error, Result};
+use crate::export::paths::output_file;
+use crate::export::planned::Export;
+use crate::export::summary::{Output, PlannedTensor};
+use crate::io::OutputFile;
+use crate::progress::OnProgress;
+use crate::recipe::catalog::FileType;
+use crate::recipe::gguf::{GgufChoice, Importance, Pruning, Recipe, Target, sort_key};
+use crate::recipe::{GgufOptions, RECIPE, Sharding};
+
+pub fn plan(
+    model: &Gguf,
+    type_name: &str,
+    output: Option<&Path>,
+    options: &GgufOptions,
+    calibration: Option<&Calibration>,
+    on_progress: OnProgress,
+) -> Result<Export> {
+    let file_type = FileType::from_name(type_name)?;
+    let input = &model.path;
+    let target = Target::new(file_type, options)?;
+    let pruning = Pruning::new(model, &options.prune_layers)?;
+    let mut metadata = metadata::for_output(model, file_type, &options.override_kv)?;
+    let awaited = calibration.map(|calibration| awaited(model, calibration)).transpose()?;
+    let importance = Importance::open(model, &pruning, options, awaited)?;
+    let mut tensors = pruning.tensors(&model.tensors);
+    let mut recipe =
+        Recipe::new(input, &metadata, &tensors, file_type, importance.is_some(), options)?;
+    if let Some(importance) = &importance {
+        importance.record(&mut metadata);
+    }
+    pruning
+        .update(&mut metadata, &tensors)
+        .map_err(|key| Error::input(input, format!("it has {key}")))?;
+
+    // The format of each tensor.
+    if recipe.sorts_tensors() && options.sharding != Sharding::AsInput {
+        tensors.sort_by_cached_key(sort_key);
+    }
+    if recipe.trims_shapes() {
+        for tensor in &mut tensors {
+            tensor.shape.truncate(tensor.trimmed_shape().len());
+        }
+    }
+    let mut choices = recipe.choose_all(&tensors, importance.as_ref(), target.is_some())?;
+    let mut predicted_kld = None;
+    if let Some(target) = &target {
+        let text = calibration.and_then(Calibration::text);
+        let offers = size_target::offers(&choices, text, on_progress)?;
+        let file_bytes = |choices: &[GgufChoice]| {
+            let placement = place(model, &metadata, choices, input, options.sharding)?;
+            Ok(placement.files.iter().map(|file| file.len).sum())
+        };
+        let loss = target.meet(&mut choices, offers, file_bytes)?;
+        // Only probes of the running model give losses that are KL divergences.
+        predicted_kld = text.map(|_| loss);
+    }
+    if file_type == FileType::AUTO {
+        metadata::label_by_main_format(&mut metadata, &choices, &options.override_kv);
+    } else if recipe.must_quantize() && !choices.iter().any(|choice| choice.to.is_quantized()) {
+        let type_name = file_type.name();
+        let recipe = &recipe.name;
+        let problem =
+            format!("it has no tensor that {type_name} can quantize under the recipe {recipe}");
+        return Err(Error::input(input, problem));
+    }
+
+    // The files, and what fills them.
+    let path = match output {
+        Some(output) => output_file(&model.name, output, &file_type.name(), "gguf"),
+        None => {
+            input.with_file_name(format!("ggml-model-{}.gguf", file_type.name_as_typed(type_name)))
+        }
+    };
+    let Placement { mut files, destinations } =
+        place(model, &metadata, &choices, &path, options.sharding)?;
+    let mut tasks = Tasks::default();
+    for (index, destination) in destinations {
+        tasks.add(&choices[index], destination, calibration)?;
+    }
+    let mut output = Output::new(&files, file_type.name(), choices.iter().map(describe).collect());
+    output.predicted_kld = predicted_kld;
+
+    let mut warnings = warnings::of_choices(model, &choices, file_type);
+    warnings.extend(warning_of_few_tokens(tasks.deferred.iter().flat_map(Step::demands)));
+    warnings.extend(importance.iter().flat_map(|importance| importance.warnings(&choices)));
+    warnings.extend(recipe.warnings().chain(pruning.warning()));
+    warnings.extend(target.and_then(|target| target.warning(output.bytes, output.bits_per_weight)));
+
+    if let Some(path) = &options.save_recipe {
+        let absolute = |path| std::path::absolute(path).ok();
+        if files.iter().any(|file| absolute(&file.path) == absolute(path)) {
+            let problem = format!("{SAVE_RECIPE} names the model's own file; choose another");
+            return Err(Error::Usage(problem));
+        }
+        if !choices.iter().any(GgufChoice::is_conversion) {
+            warnings.push("no tensor is converted, so the saved recipe chooses nothing".into());
+        }
+        files.push(OutputFile::holding(path, recipe.pinning(&choices)?.into()).of_kind(RECIPE));
+    }
+    output.recipe = Some(recipe.name);
+    let work = Work { files, tasks: tasks.immediate, ..Work::default() };
+    Ok(Export { work, steps: tasks.deferred, output, warnings })
+}
+
+fn describe(choice: &GgufChoice) -> PlannedTensor {
+    PlannedTensor {
+        name: choice.tensor.name().into(),
+        shape: choice.tensor.shape.clone(),
+        from: choice.tensor.source_format().to_string(),
+        to: choice.to.to_string(),
+        quantized: choice.to.is_quantized(),
+        bytes: choice.bytes(),
+        reason: choice.reason.to_string(),
+    }
+}

@@ -1,0 +1,339 @@
+//! Turns the public [`Options`] into what one job needs. Every option that does not apply, and every
+//! pair that contradicts each other, is refused here. What depends on the type is left to `recipe`.
+
+use std::path::{Path, PathBuf};
+
+use super::options::Options;
+use crate::backend::effort::Effort;
+use crate::calibrate::CalibrationSource;
+use crate::error::terms::*;
+use crate::error::{Error, Result};
+use crate::recipe::catalog::ContainerKind;
+use crate::recipe::{
+    CalibrationData, CheckpointOptions, ConversionOptions, GgufOptions, ImatrixFilter, OnnxOptions,
+    Override, Patterns, Sharding, SizeLimit,
+};
+use crate::runtime::Sampling;
+
+/// From which container to which.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Gguf,
+    CheckpointToGguf,
+    GgmlToGguf,
+    Onnx,
+    Checkpoint,
+}
+
+pub struct Job {
+    pub lora: Option<PathBuf>,
+    pub resume: bool,
+    pub effort: Effort,
+    /// The files that the options name, which no output may replace.
+    pub inputs: Vec<PathBuf>,
+    pub calibration: Option<CalibrationSource>,
+    pub conversion: ConversionOptions,
+    pub output: OutputOptions,
+}
+
+pub enum OutputOptions {
+    Gguf(GgufOptions),
+    Onnx(OnnxOptions),
+    Checkpoint(CheckpointOptions),
+}
+
+impl Route {
+    pub fn output(self) -> ContainerKind {
+        match self {
+            Self::Gguf | Self::CheckpointToGguf | Self::GgmlToGguf => ContainerKind::Gguf,
+            Self::Onnx => ContainerKind::Onnx,
+            Self::Checkpoint => ContainerKind::Checkpoint,
+        }
+    }
+}
+
+impl Job {
+    pub fn resolve(options: &Options, route: Route, has_several_types: bool) -> Result<Self> {
+        // With no `..`, a new option does not compile until it has a place here.
+        let Options {
+            tensor_types,
+            resume,
+            effort,
+            calibration,
+            tokenizer,
+            chunks,
+            context,
+            stats,
+            imatrix,
+            pure,
+            recipe,
+            allow_requantize,
+            leave_output_tensor,
+            output_tensor_type,
+            token_embedding_type,
+            include_weights,
+            exclude_weights,
+            prune_layers,
+            keep_split,
+            split_max_size,
+            override_kv,
+            target_size,
+            target_bpw,
+            save_recipe,
+            pre_tokenizer,
+            family,
+            block_size,
+            include,
+            exclude,
+            lora,
+            layout,
+            per_channel,
+            asymmetric,
+            symmetric,
+            accuracy_level,
+            ops,
+            per_tensor,
+            reduce_range,
+            signed_weights,
+            qdq,
+            external_data,
+        } = options.clone();
+
+        let is_conversion = matches!(route, Route::CheckpointToGguf | Route::GgmlToGguf);
+        if pre_tokenizer.is_some() && !is_conversion {
+            return refuse(format!("{PRE_TOKENIZER} applies only to a conversion to GGUF"));
+        }
+        if family.is_some() && route != Route::GgmlToGguf {
+            return refuse(format!("{FAMILY} applies only to a file from before GGUF"));
+        }
+        if effort == Effort::Best && route == Route::Onnx {
+            return refuse(format!(
+                "requant does not run an ONNX model, so its best {EFFORT} is high"
+            ));
+        }
+        {
+            use ContainerKind::*;
+            let container = route.output();
+            let only_for = |owners: &[ContainerKind], option: Term, is_set: bool| {
+                if is_set && !owners.contains(&container) {
+                    let container = container.with_article();
+                    return refuse(format!("{option} does not apply to {container} model"));
+                }
+                Ok(())
+            };
+            only_for(&[Gguf, Checkpoint], IMATRIX, imatrix.is_some())?;
+            only_for(&[Gguf, Checkpoint], CALIBRATION, calibration.is_some())?;
+            only_for(&[Gguf, Checkpoint], STATS, stats.is_some())?;
+            only_for(&[Gguf, Checkpoint], RECIPE, recipe.is_some())?;
+            only_for(&[Gguf], PURE, pure)?;
+            only_for(&[Gguf], ALLOW_REQUANTIZE, allow_requantize)?;
+            only_for(&[Gguf], LEAVE_OUTPUT_TENSOR, leave_output_tensor)?;
+            only_for(&[Gguf], OUTPUT_TENSOR_TYPE, output_tensor_type.is_some())?;
+            only_for(&[Gguf], TOKEN_EMBEDDING_TYPE, token_embedding_type.is_some())?;
+            only_for(&[Gguf], INCLUDE_WEIGHTS, !include_weights.is_empty())?;
+            only_for(&[Gguf], EXCLUDE_WEIGHTS, !exclude_weights.is_empty())?;
+            only_for(&[Gguf], PRUNE_LAYERS, !prune_layers.is_empty())?;
+            only_for(&[Gguf], SPLIT_MAX_SIZE, split_max_size.is_some())?;
+            only_for(&[Gguf], KEEP_SPLIT, keep_split)?;
+            only_for(&[Gguf], OVERRIDE_KV, !override_kv.is_empty())?;
+            only_for(&[Gguf], TARGET_SIZE, target_size.is_some())?;
+            only_for(&[Gguf], TARGET_BPW, target_bpw.is_some())?;
+            only_for(&[Gguf], SAVE_RECIPE, save_recipe.is_some())?;
+            only_for(&[Onnx, Checkpoint], BLOCK_SIZE, block_size.is_some())?;
+            only_for(&[Onnx, Checkpoint], INCLUDE, !include.is_empty())?;
+            only_for(&[Onnx, Checkpoint], EXCLUDE, !exclude.is_empty())?;
+            only_for(&[Checkpoint], LAYOUT, layout.is_some())?;
+            only_for(&[Checkpoint], PER_CHANNEL, per_channel)?;
+            only_for(&[Checkpoint], ASYMMETRIC, asymmetric)?;
+            only_for(&[Onnx], SYMMETRIC, symmetric)?;
+            only_for(&[Onnx], ACCURACY_LEVEL, accuracy_level.is_some())?;
+            only_for(&[Onnx], OPS, !ops.is_empty())?;
+            only_for(&[Onnx], PER_TENSOR, per_tensor)?;
+            only_for(&[Onnx], REDUCE_RANGE, reduce_range)?;
+            only_for(&[Onnx], SIGNED_WEIGHTS, signed_weights)?;
+            only_for(&[Onnx], QDQ, qdq)?;
+            only_for(&[Onnx], EXTERNAL_DATA, external_data)?;
+        }
+
+        let named_files = [&imatrix, &recipe, &calibration, &tokenizer, &stats];
+        let override_files = tensor_types.iter().filter_map(|item| match item {
+            Override::File(path) => Some(path),
+            Override::Item(_) => None,
+        });
+        let inputs = named_files.into_iter().flatten().chain(override_files).cloned().collect();
+
+        let sampling = Sampling {
+            // For a file from before GGUF, the tokenizer becomes the converted model's own.
+            tokenizer: tokenizer.clone().filter(|_| route != Route::GgmlToGguf),
+            sequences: chunks,
+            sequence_len: context,
+            holds_out: effort == Effort::Best,
+        };
+        // A GGUF job has the imatrix beside its calibration, as llama-quantize uses it.
+        let imatrix_alone = imatrix.as_deref().filter(|_| route == Route::Checkpoint);
+        let calibration = calibration_source(calibration, effort, sampling, stats, imatrix_alone)?;
+        let data = calibration.as_ref().map(|source| match source {
+            CalibrationSource::Text { .. } => CalibrationData::Text,
+            CalibrationSource::Stats(_) => CalibrationData::Stats,
+            CalibrationSource::Imatrix(_) => CalibrationData::Imatrix,
+        });
+
+        let size_limit = size_limit(target_size, target_bpw)?;
+        if has_several_types && (size_limit.is_some() || save_recipe.is_some()) {
+            return refuse(format!("a size target and {SAVE_RECIPE} take one type"));
+        }
+        if size_limit.is_some() && pure {
+            return refuse(format!("{PURE} leaves a size target nothing to choose"));
+        }
+        if size_limit.is_some() && data == Some(CalibrationData::Stats) && imatrix.is_none() {
+            return refuse(format!(
+                "a size target needs an {IMATRIX} before it can choose; {CALIBRATE} writes one"
+            ));
+        }
+        if calibration.is_some() && !prune_layers.is_empty() {
+            return refuse("prune the layers first, and calibrate what is left".into());
+        }
+        if per_channel && block_size.is_some() {
+            return cannot_be_combined(PER_CHANNEL, BLOCK_SIZE);
+        }
+        if let Some(size) = block_size.filter(|size| ![16, 32, 64, 128, 256].contains(size)) {
+            return refuse(format!("{BLOCK_SIZE} is 16, 32, 64, 128 or 256, not {size}"));
+        }
+        if accuracy_level > Some(4) {
+            return refuse(format!("{ACCURACY_LEVEL} goes from 0 to 4"));
+        }
+
+        let conversion = ConversionOptions {
+            allow_requantize,
+            pre_tokenizer,
+            family,
+            tokenizer,
+            override_kv: override_kv.clone(),
+        };
+        let patterns = Patterns { tensor_types, include, exclude };
+        let output = match route.output() {
+            ContainerKind::Gguf => OutputOptions::Gguf(GgufOptions {
+                patterns,
+                recipe,
+                pure,
+                allow_requantize,
+                leave_output_tensor,
+                output_tensor_type,
+                token_embedding_type,
+                imatrix,
+                imatrix_filter: imatrix_filter(include_weights, exclude_weights)?,
+                prune_layers,
+                sharding: sharding(keep_split, split_max_size)?,
+                override_kv,
+                size_limit,
+                save_recipe,
+            }),
+            ContainerKind::Onnx => OutputOptions::Onnx(OnnxOptions {
+                patterns,
+                block_size,
+                symmetric,
+                accuracy_level,
+                ops,
+                per_tensor,
+                reduce_range,
+                signed_weights,
+                qdq,
+                external_data,
+            }),
+            ContainerKind::Checkpoint => OutputOptions::Checkpoint(CheckpointOptions {
+                patterns,
+                recipe,
+                effort,
+                layout,
+                block_size,
+                per_channel,
+                asymmetric,
+                data,
+            }),
+        };
+        Ok(Self { lora, resume, effort, inputs, calibration, conversion, output })
+    }
+}
+
+/// For a job that only runs the model, and so holds nothing out.
+pub fn sampling_of(options: &Options) -> Sampling {
+    Sampling {
+        tokenizer: options.tokenizer.clone(),
+        sequences: options.chunks,
+        sequence_len: options.context,
+        holds_out: false,
+    }
+}
+
+pub fn check_for_imatrix(options: &Options) -> Result<()> {
+    let Options { calibration, lora, tokenizer, chunks, context, .. } = options.clone();
+    if *options != (Options { calibration, lora, tokenizer, chunks, context, ..Options::default() })
+    {
+        return refuse(format!(
+            "an imatrix takes only {CALIBRATION}, {LORA}, {TOKENIZER}, {CHUNKS} and {CONTEXT}"
+        ));
+    }
+    Ok(())
+}
+
+fn calibration_source(
+    text: Option<PathBuf>,
+    effort: Effort,
+    sampling: Sampling,
+    stats: Option<PathBuf>,
+    imatrix: Option<&Path>,
+) -> Result<Option<CalibrationSource>> {
+    let runs_model = text.is_some() || effort == Effort::Best;
+    let runner = if text.is_some() { CALIBRATION.to_string() } else { format!("{EFFORT} best") };
+    if !runs_model && sampling != Sampling::default() {
+        return refuse(format!(
+            "{TOKENIZER}, {CHUNKS} and {CONTEXT} apply only with {CALIBRATION} or {EFFORT} best"
+        ));
+    }
+    match (runs_model, stats, imatrix) {
+        (false, None, None) => Ok(None),
+        (true, None, None) => Ok(Some(CalibrationSource::Text { path: text, sampling })),
+        (false, Some(stats), None) => Ok(Some(CalibrationSource::Stats(stats))),
+        (false, None, Some(imatrix)) => Ok(Some(CalibrationSource::Imatrix(imatrix.into()))),
+        (true, Some(_), _) => refuse(format!("{runner} and {STATS} cannot be combined")),
+        (_, _, Some(_)) => refuse(format!(
+            "for a checkpoint, {IMATRIX} cannot be combined with {runner} or {STATS}"
+        )),
+    }
+}
+
+fn size_limit(bytes: Option<u64>, bits_per_weight: Option<f64>) -> Result<Option<SizeLimit>> {
+    match (bytes, bits_per_weight) {
+        (None, None) => Ok(None),
+        (Some(bytes), None) => Ok(Some(SizeLimit::Bytes(bytes))),
+        (None, Some(bits)) if bits > 0.0 => Ok(Some(SizeLimit::BitsPerWeight(bits))),
+        (None, Some(_)) => refuse(format!("{TARGET_BPW} is a positive number")),
+        (Some(_), Some(_)) => cannot_be_combined(TARGET_SIZE, TARGET_BPW),
+    }
+}
+
+fn imatrix_filter(include: Vec<String>, exclude: Vec<String>) -> Result<ImatrixFilter> {
+    match (include.is_empty(), exclude.is_empty()) {
+        (true, true) => Ok(ImatrixFilter::All),
+        (false, true) => Ok(ImatrixFilter::Only(include)),
+        (true, false) => Ok(ImatrixFilter::Except(exclude)),
+        (false, false) => cannot_be_combined(INCLUDE_WEIGHTS, EXCLUDE_WEIGHTS),
+    }
+}
+
+fn sharding(keeps_split: bool, most_bytes: Option<u64>) -> Result<Sharding> {
+    match (keeps_split, most_bytes) {
+        (false, None) => Ok(Sharding::OneFile),
+        (true, None) => Ok(Sharding::AsInput),
+        (false, Some(bytes)) => Ok(Sharding::AtMost(bytes)),
+        (true, Some(_)) => cannot_be_combined(KEEP_SPLIT, SPLIT_MAX_SIZE),
+    }
+}
+
+fn cannot_be_combined<T>(first: Term, second: Term) -> Result<T> {
+    refuse(format!("{first} and {second} cannot be combined"))
+}
+
+fn refuse<T>(problem: String) -> Result<T> {
+    Err(Error::Usage(problem))
+}

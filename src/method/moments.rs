@@ -1,0 +1,116 @@
+//! The error that each format would leave in a module's output, from GPTQ on a sample of its rows.
+
+use faer::linalg::matmul::triangular::{self, BlockStructure};
+use faer::{Accum, Mat, MatRef, Par};
+use rayon::prelude::*;
+
+use super::gptq::factor;
+use super::trial::{Trial, sample_rows};
+use crate::backend::gptq::GptqFactors;
+use crate::error::Result;
+use crate::format::Format;
+use crate::runtime::Observation;
+use crate::tensor::Matrix;
+
+/// The share of an imatrix's error that is added to GPTQ's. Other text is not quite like the
+/// calibration's, and gains less.
+const MISMATCH: f64 = 0.02;
+
+/// The second moments of a module's input x.
+pub struct Moments {
+    mean_squares: Vec<f32>,
+    hessian: Option<Hessian>,
+}
+
+struct Hessian {
+    /// The lower triangle of the mean of x xᵀ.
+    lower: Vec<f32>,
+    factors: GptqFactors,
+}
+
+/// For each format a mean squared error, over the mean square of the weights.
+pub struct FormatErrors {
+    pub of_outputs: Vec<f64>,
+    pub of_weights: Vec<f64>,
+}
+
+impl Moments {
+    /// Every column counts the same.
+    pub fn uniform(columns: usize) -> Self {
+        Self { mean_squares: vec![1.0; columns], hessian: None }
+    }
+
+    /// Over the tokens of all the `members`, of which there is at least one. Only a sole member
+    /// may have a Hessian.
+    pub fn pooled(mut members: Vec<Observation>) -> Self {
+        let tokens: usize = members.iter().map(|member| member.tokens).sum();
+        let mean_square = |column: usize| {
+            let sum: f64 = members.iter().map(|member| member.squares[column]).sum();
+            (sum / tokens as f64) as f32
+        };
+        let mean_squares = (0..members[0].squares.len()).map(mean_square).collect();
+
+        let mut lower = std::mem::take(&mut members[0].hessian);
+        if lower.is_empty() {
+            return Self { mean_squares, hessian: None };
+        }
+        for sum in &mut lower {
+            *sum /= tokens as f32;
+        }
+        let hessian = factor(lower.clone(), tokens).map(|factors| Hessian { lower, factors });
+        Self { mean_squares, hessian }
+    }
+
+    /// For a `matrix` that is called `name`. A format that cannot hold it has infinite errors.
+    pub fn errors(&self, name: &str, matrix: &Matrix, formats: &[Format]) -> Result<FormatErrors> {
+        let weights = sample_rows(name, matrix)?;
+        let trial = Trial {
+            importance: Some(&self.mean_squares),
+            prefers_high_effort: true,
+            gptq: self.hessian.as_ref().map(|hessian| &hessian.factors),
+            ..Trial::new(&weights, matrix.columns)
+        };
+        let total = sum_of_squares(&weights);
+        let of_format = |&format: &Format| match trial.errors(format) {
+            Ok(errors) => {
+                let of_outputs = self.output_error(&errors) * matrix.columns as f64 / total;
+                (of_outputs, sum_of_squares(&errors) / total)
+            }
+            Err(_) => (f64::INFINITY, f64::INFINITY),
+        };
+        let (of_outputs, of_weights) = formats.par_iter().map(of_format).unzip();
+        Ok(FormatErrors { of_outputs, of_weights })
+    }
+
+    /// Σ e H eᵀ over the rows e.
+    fn output_error(&self, errors: &[f32]) -> f64 {
+        let columns = self.mean_squares.len();
+        let by_column = errors.iter().zip(self.mean_squares.iter().cycle());
+        let diagonal: f64 = by_column.map(|(error, mean)| f64::from(error * error * mean)).sum();
+        let Some(hessian) = &self.hessian else { return diagonal };
+
+        let errors = MatRef::from_row_major_slice(errors, errors.len() / columns, columns);
+        let lower = MatRef::from_row_major_slice(&hessian.lower, columns, columns);
+        let mut products = Mat::zeros(errors.nrows(), columns);
+        triangular::matmul(
+            &mut products,
+            BlockStructure::Rectangular,
+            Accum::Replace,
+            errors,
+            BlockStructure::Rectangular,
+            lower,
+            BlockStructure::TriangularLower,
+            1.0,
+            Par::Seq,
+        );
+        let mut of_triangle = 0.0;
+        faer::zip!(&products, errors)
+            .for_each(|faer::unzip!(product, error)| of_triangle += f64::from(product * error));
+        // The two triangles have the diagonal in common.
+        (2.0 * of_triangle - diagonal).max(0.0) + MISMATCH * diagonal
+    }
+}
+
+fn sum_of_squares(values: &[f32]) -> f64 {
+    values.iter().map(|&value| f64::from(value).powi(2)).sum()
+}

@@ -1,0 +1,138 @@
+//! Where the input of linear modules can be divided by scales at no cost: in the norm or the linear
+//! module that produces it. All names and rows here are a checkpoint's.
+
+use super::hyperparameters::{Heads, Latent, LayerShape};
+use super::module::{Module, Modules};
+use super::role::Role;
+use super::structure::{AttentionKind, Ffn, RowLayout};
+use super::transformer::Transformer;
+
+/// Each output channel of the producer is divided by a scale, and each column of the consumers is
+/// multiplied by the scale of its channel. The model then computes the same.
+pub struct Fold {
+    pub producer: FoldedWeight,
+    pub outputs: Outputs,
+    /// Everything that reads those outputs.
+    pub consumers: Vec<FoldedWeight>,
+    /// The channel of each column. In GQA several heads have the same.
+    pub channels: Vec<usize>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct FoldedWeight {
+    pub tensor: String,
+    /// If the tensor has all the experts of a layer, the one that is meant.
+    pub expert: Option<usize>,
+    /// Whether the tensor is `[inputs, outputs]`.
+    pub is_transposed: bool,
+}
+
+#[derive(Clone, Hash)]
+pub enum Outputs {
+    /// A norm, with a gain for each channel.
+    Gains {
+        /// Whether it stores w for a gain of 1 + w.
+        is_one_plus: bool,
+    },
+    /// A linear module. These are the rows that give the channels.
+    Rows(Vec<usize>),
+}
+
+/// A module's rows are divided before its columns are multiplied. So each fold finds its consumers as
+/// they will be quantized.
+pub fn folds_of_layer(model: &Transformer, index: usize) -> Vec<Fold> {
+    let layer = &model.layers[index];
+    let mut folds =
+        Vec::from_iter(values_to_output(model, layer, model.hyperparameters.layers[index]));
+    // Only a gate without a clamp leaves the FFN linear in its up projection.
+    if matches!(model.family.ffn, Ffn::SwiGlu | Ffn::GeGlu) {
+        folds.extend(up_to_down(layer, [Role::Up, Role::GateUp], Role::Down));
+        folds.extend(up_to_down(layer, [Role::ExpertUp, Role::ExpertGateUp], Role::ExpertDown));
+        folds.extend(up_to_down(layer, [Role::SharedUp], Role::SharedDown));
+    }
+    let norms = layer.iter().filter(|module| module.role.is_norm());
+    folds.extend(norms.filter_map(|norm| norm_to_readers(model, layer, norm)));
+    folds
+}
+
+/// Attention only averages V, so its channels reach the output projection as they are.
+fn values_to_output(model: &Transformer, layer: &Modules, shape: LayerShape) -> Option<Fold> {
+    if model.family.attention == AttentionKind::SharedKv {
+        // V is normalized on its way.
+        return None;
+    }
+    let output = layer.get(Role::AttentionOutput)?;
+    let producer =
+        [Role::Value, Role::Qkv, Role::KvB].into_iter().find_map(|role| layer.get(role))?;
+    let Heads { queries, keys, len } = shape.heads;
+    let is_by_head = producer.origin.row_layouts.contains(&RowLayout::QkvByHead);
+    // Where the first head's V starts, how far the heads are apart, and the length of each.
+    let (start, stride, len) = match (producer.role, model.hyperparameters.latent) {
+        (Role::KvB, Some(Latent { rope_len, value_len, .. })) => {
+            let key_len = len - rope_len;
+            (key_len, key_len + value_len, value_len)
+        }
+        (Role::Qkv, _) if is_by_head => (2 * len, 3 * len, len),
+        (Role::Qkv, _) => ((queries + keys) * len, len, len),
+        _ => (0, len, len),
+    };
+    let kv_heads = if producer.role == Role::KvB { queries } else { keys };
+    let row_of = |channel: usize| start + channel / len * stride + channel % len;
+    let channel_of = |column: usize| column / len / (queries / kv_heads) * len + column % len;
+    Some(Fold {
+        producer: weight_of(producer, 0),
+        outputs: Outputs::Rows((0..kv_heads * len).map(row_of).collect()),
+        consumers: vec![weight_of(output, 0)],
+        channels: (0..output.weights.columns).map(channel_of).collect(),
+    })
+}
+
+/// One fold, or one for each expert. The layer has at most one of the `ups`.
+fn up_to_down(layer: &Modules, ups: impl IntoIterator<Item = Role>, down: Role) -> Vec<Fold> {
+    let up = ups.into_iter().find_map(|role| layer.get(role));
+    let (Some(up), Some(down)) = (up, layer.get(down)) else { return Vec::new() };
+    let width = down.weights.columns;
+    let follows_gate = matches!(up.role, Role::GateUp | Role::ExpertGateUp)
+        || up.origin.row_layouts.contains(&RowLayout::GateThenUp);
+    let first_row = if follows_gate { width } else { 0 };
+    let fold_for = |expert| Fold {
+        producer: weight_of(up, expert),
+        outputs: Outputs::Rows((first_row..first_row + width).collect()),
+        consumers: vec![weight_of(down, expert)],
+        channels: (0..width).collect(),
+    };
+    (0..down.stacked.unwrap_or(1)).map(fold_for).collect()
+}
+
+/// A router and DeltaNet's gates read the same norm as the modules beside them, and are consumers too.
+fn norm_to_readers(model: &Transformer, layer: &Modules, norm: &Module) -> Option<Fold> {
+    let linears = layer.groups().flatten();
+    let readers: Vec<_> =
+        linears.filter(|linear| model.family.input_norm(linear.role) == Some(norm.role)).collect();
+    let columns = readers.first()?.weights.columns;
+    let mut consumers = Vec::new();
+    for reader in readers {
+        for member in 0..reader.stacked.unwrap_or(1) {
+            let weight = weight_of(reader, member);
+            // Two modules may be parts of one tensor.
+            if !consumers.contains(&weight) {
+                consumers.push(weight);
+            }
+        }
+    }
+    // DeltaNet's norm is for one head, and all heads have the same gains.
+    let gains = norm.weights.columns;
+    Some(Fold {
+        producer: weight_of(norm, 0),
+        outputs: Outputs::Gains { is_one_plus: model.family.stores_gain_minus_one(norm.role) },
+        consumers,
+        channels: (0..columns).map(|column| column % gains).collect(),
+    })
+}
+
+fn weight_of(module: &Module, member: usize) -> FoldedWeight {
+    let (tensor, expert) = module.origin.locate(module.stacked.map(|_| member));
+    let transposes = |layout| matches!(layout, &RowLayout::Conv1d | &RowLayout::TransposedExperts);
+    let is_transposed = module.origin.row_layouts.iter().any(transposes);
+    FoldedWeight { tensor: tensor.into(), expert, is_transposed }
+}

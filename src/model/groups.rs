@@ -1,0 +1,83 @@
+//! The linear modules of a model, grouped by the input that they share.
+
+use std::slice;
+
+use super::module::Module;
+use super::role::{Half, Role};
+use super::transformer::Transformer;
+
+/// Names one input of a model. Calibration goes by these, and never by the names of tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct InputId {
+    /// The head counts as a layer after the last.
+    pub layer: usize,
+    /// Counts the groups of the layer.
+    pub group: usize,
+    /// In a stack, each expert or head has an input of its own.
+    pub member: Option<usize>,
+}
+
+/// Modules with one input, such as Q, K and V.
+#[derive(Clone, Copy)]
+pub struct Group<'a> {
+    layer: usize,
+    index: usize,
+    /// None for the head.
+    pub half: Option<Half>,
+    /// At least one.
+    pub modules: &'a [Module],
+}
+
+impl<'a> Group<'a> {
+    /// The groups of a layer. The layer after the last has only the head.
+    pub fn in_layer(model: &'a Transformer, layer: usize) -> Vec<Self> {
+        let Some(modules) = model.layers.get(layer) else {
+            let modules = slice::from_ref(model.head());
+            return vec![Self { layer, index: 0, half: None, modules }];
+        };
+        let mut groups = Vec::new();
+        for half in Half::BOTH {
+            for modules in modules.groups_in(half) {
+                groups.push(Self { layer, index: groups.len(), half: Some(half), modules });
+            }
+        }
+        groups
+    }
+
+    pub fn all(model: &'a Transformer) -> impl Iterator<Item = Self> {
+        (0..=model.layers.len()).flat_map(move |layer| Self::in_layer(model, layer))
+    }
+
+    /// The module that stands for the group.
+    pub fn first(self) -> &'a Module {
+        &self.modules[0]
+    }
+
+    pub fn role(self) -> Role {
+        self.first().role
+    }
+
+    /// The length of its input.
+    pub fn columns(self) -> usize {
+        self.first().weights.columns
+    }
+
+    pub fn is_experts(self) -> bool {
+        self.first().is_experts()
+    }
+
+    /// One, or one for each matrix of a stack.
+    pub fn inputs(self) -> impl Iterator<Item = InputId> {
+        let Self { layer, index: group, .. } = self;
+        let stacked = self.first().stacked;
+        (0..stacked.unwrap_or(1)).map(move |index| InputId {
+            layer,
+            group,
+            member: stacked.map(|_| index),
+        })
+    }
+
+    pub fn has(self, input: InputId) -> bool {
+        input.layer == self.layer && input.group == self.index
+    }
+}

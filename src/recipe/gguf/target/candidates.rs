@@ -1,0 +1,67 @@
+//! The formats from which a size target chooses, and how much each tensor usually matters.
+
+use std::collections::HashMap;
+
+use crate::format::Format;
+use crate::format::Format::*;
+use crate::model::Role;
+use crate::recipe::catalog::FileType;
+use crate::recipe::gguf::choice::GgufChoice;
+
+/// The rest are no better for their size than one of these, or are made for special models.
+const CANDIDATES: [Format; 14] = [
+    IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, Q2_K, IQ3_XXS, IQ3_S, Q3_K, IQ4_XS, Q4_K, Q5_K, Q6_K,
+    Q8_0,
+];
+
+/// For rows that are no multiple of 256.
+const NARROW_CANDIDATES: [Format; 5] = [IQ4_NL, Q4_1, Q5_0, Q5_1, Q8_0];
+
+/// From the smallest to the largest. A tensor whose format is settled has only that.
+pub fn candidates(choice: &GgufChoice) -> Vec<Format> {
+    if !is_open(choice) {
+        return vec![choice.to];
+    }
+    let columns = choice.tensor.shape[0];
+    let formats = if Q4_K.fits(columns) { &CANDIDATES[..] } else { &NARROW_CANDIDATES };
+    let is_possible = |&format: &Format| {
+        format.fits(columns)
+            && (choice.entry.is_some() || !FileType::AUTO.needs_importance_for(format))
+    };
+    formats.iter().copied().filter(is_possible).collect()
+}
+
+pub fn is_open(choice: &GgufChoice) -> bool {
+    choice.reason.is_open() && choice.tensor.weights() > 0
+}
+
+/// About how much KL divergence each tensor adds for each unit of its relative squared error, for a
+/// model that is not run. None for a tensor whose format is settled.
+pub fn usual_sensitivities(choices: &[GgufChoice]) -> Vec<Option<f64>> {
+    let role_of = |choice: &GgufChoice| Role::of(&choice.tensor.name());
+    let is_tied = choices.iter().all(|choice| role_of(choice) != Role::Output);
+    // The same tensor of every layer has the same name but for its digits.
+    let kind_of =
+        |choice: &GgufChoice| choice.tensor.name().replace(|it: char| it.is_ascii_digit(), "");
+    let mut counts = HashMap::<_, f64>::new();
+    for choice in choices {
+        *counts.entry(kind_of(choice)).or_default() += 1.0;
+    }
+    let of_tensor = |choice: &GgufChoice| {
+        is_open(choice)
+            .then(|| sensitivity_of_kind(role_of(choice), is_tied) / counts[&kind_of(choice)])
+    };
+    choices.iter().map(of_tensor).collect()
+}
+
+/// For the tensors of all layers together. These were fitted to GPT-2 and SmolLM2-135M.
+fn sensitivity_of_kind(role: Role, is_tied: bool) -> f64 {
+    match role {
+        Role::Embedding if is_tied => 50.0,
+        Role::Output => 50.0,
+        Role::Embedding | Role::AttentionOutput => 1.0,
+        Role::Key | Role::Query => 1.4,
+        Role::Value => 3.0,
+        _ => 2.4,
+    }
+}

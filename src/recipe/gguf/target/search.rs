@@ -1,0 +1,126 @@
+//! Meets a size target, given the loss of each format in each tensor.
+
+use super::candidates::is_open;
+use super::knapsack::{self, Item};
+use crate::error::terms::{IMATRIX, RECIPE, TARGET_BPW, TARGET_SIZE};
+use crate::error::{Error, Result};
+use crate::format::Format;
+use crate::recipe::catalog::FileType;
+use crate::recipe::gguf::choice::GgufChoice;
+use crate::recipe::options::{GgufOptions, SizeLimit};
+use crate::recipe::reason::Reason;
+
+pub struct Target {
+    limit: SizeLimit,
+    allows_requantizing: bool,
+}
+
+/// A format that a tensor may take.
+#[derive(Clone, Copy)]
+pub struct Offer {
+    pub format: Format,
+    pub loss: f64,
+}
+
+impl Target {
+    pub fn new(file_type: FileType, options: &GgufOptions) -> Result<Option<Self>> {
+        let is_auto = file_type == FileType::AUTO;
+        match options.size_limit {
+            Some(limit) if is_auto => {
+                Ok(Some(Self { limit, allows_requantizing: options.allow_requantize }))
+            }
+            Some(_) => Err(Error::Usage("with a size target, the type is auto".into())),
+            None if is_auto && options.recipe.is_none() => Err(Error::Usage(format!(
+                "the type auto needs {TARGET_SIZE}, {TARGET_BPW} or a saved {RECIPE}"
+            ))),
+            None => Ok(None),
+        }
+    }
+
+    /// Settles each open choice on one of its `offers`, and returns the sum of their losses.
+    /// `file_bytes` says how large the output would be.
+    pub fn meet(
+        &self,
+        choices: &mut [GgufChoice],
+        mut offers: Vec<Vec<Offer>>,
+        file_bytes: impl Fn(&[GgufChoice]) -> Result<u64>,
+    ) -> Result<f64> {
+        for (choice, offers) in
+            choices.iter().zip(&mut offers).filter(|(choice, _)| is_open(choice))
+        {
+            offers.push(Offer { format: choice.tensor.format(), loss: 0.0 });
+        }
+        let picks = self.search(choices, &offers, file_bytes)?;
+        // A Q8_0 source passed the recipe's check, where it was still a copy.
+        for choice in choices {
+            choice.check(FileType::AUTO, self.allows_requantizing, false)?;
+        }
+        Ok(offers.iter().zip(picks).map(|(offers, pick)| offers[pick].loss).sum())
+    }
+
+    /// Returns the index of each tensor's offer.
+    fn search(
+        &self,
+        choices: &mut [GgufChoice],
+        offers: &[Vec<Offer>],
+        file_bytes: impl Fn(&[GgufChoice]) -> Result<u64>,
+    ) -> Result<Vec<usize>> {
+        let items_of = |(choice, offers): (&GgufChoice, &Vec<Offer>)| {
+            let bytes = |offer: &Offer| offer.format.bytes_for(choice.tensor.weights()) as u64;
+            offers.iter().map(|offer| Item { bytes: bytes(offer), loss: offer.loss }).collect()
+        };
+        let items: Vec<Vec<_>> = choices.iter().zip(offers).map(items_of).collect();
+        let weights: f64 = choices.iter().map(|choice| choice.tensor.weights() as f64).sum();
+        let mut budget = match self.limit {
+            SizeLimit::Bytes(bytes) => bytes,
+            SizeLimit::BitsPerWeight(bits) => (bits * weights / 8.0) as u64,
+        };
+        let settle = |choices: &mut [GgufChoice], picks: &[usize]| {
+            for ((choice, offers), &pick) in choices.iter_mut().zip(offers).zip(picks) {
+                if choice.reason.is_open() {
+                    choice.to = offers[pick].format;
+                    choice.reason = Reason::SizeTarget;
+                }
+            }
+        };
+        let tensor_bytes =
+            |choices: &[GgufChoice]| choices.iter().map(GgufChoice::bytes).sum::<u64>();
+
+        // Headers, padding and shards depend a little on the choice, so each round allows for more.
+        while let Some(picks) = knapsack::pick(&items, budget) {
+            settle(choices, &picks);
+            let SizeLimit::Bytes(limit) = self.limit else { return Ok(picks) };
+            let bytes = file_bytes(choices)?;
+            if bytes <= limit {
+                return Ok(picks);
+            }
+            budget = limit.saturating_sub(bytes - tensor_bytes(choices));
+        }
+        // The smallest mix may need less padding than the last round allowed for.
+        let picks = knapsack::smallest(&items).unwrap_or_default();
+        settle(choices, &picks);
+        let bytes = file_bytes(choices)?;
+        if matches!(self.limit, SizeLimit::Bytes(limit) if bytes <= limit) {
+            return Ok(picks);
+        }
+        // Rounded up, so that it can be given as the next target.
+        let bits = (800.0 * tensor_bytes(choices) as f64 / weights).ceil() / 100.0;
+        let mut problem = format!(
+            "no mix meets the target: the smallest has {bytes} bytes, or {bits:.2} bits per weight"
+        );
+        if choices.iter().all(|choice| choice.entry.is_none()) {
+            problem += &format!("; an {IMATRIX} allows smaller formats");
+        }
+        Err(Error::Usage(problem))
+    }
+
+    pub fn warning(&self, output_bytes: u64, bits_per_weight: f64) -> Option<String> {
+        let used = match self.limit {
+            SizeLimit::Bytes(bytes) => output_bytes as f64 / bytes as f64,
+            SizeLimit::BitsPerWeight(bits) => bits_per_weight / bits,
+        };
+        let percent = 100.0 * (1.0 - used);
+        (percent > 2.0)
+            .then(|| format!("no better format fits in the last {percent:.0}% of the target"))
+    }
+}

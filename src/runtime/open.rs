@@ -1,0 +1,59 @@
+//! Opens a container as a model that can be run.
+
+use std::path::Path;
+
+use crate::container::{Container, Fault};
+use crate::error::terms::{CONTEXT, STATS};
+use crate::error::{Error, Result};
+use crate::model::source::{dequantize, fake_quants};
+use crate::model::{Arrangement, Family, Transformer, families, import};
+
+/// The `arrangement` applies to a checkpoint. Quantized weights are decoded as it runs.
+pub fn open_model(container: &Container, arrangement: Arrangement) -> Result<Transformer> {
+    let blame = |fault: Fault| fault.in_file(container.path());
+    let imported = match container {
+        Container::Gguf(gguf) => import::from_gguf(gguf),
+        Container::Checkpoint(checkpoint) => {
+            import::from_checkpoint(&dequantize(checkpoint, true).map_err(blame)?, arrangement)
+        }
+        Container::Ggml(_) => {
+            let problem = "requant does not run a file from before GGUF; convert it to GGUF first";
+            return Err(Error::Usage(problem.into()));
+        }
+        Container::Onnx(_) => {
+            return Err(Error::Usage("requant does not run an ONNX model".into()));
+        }
+    };
+    let obstacle = match imported {
+        Ok(model) if model.family.is_decoder() => return Ok(model),
+        Ok(model) => format!("the architecture '{}' is an encoder", model.family.model_type).into(),
+        Err(fault) => fault,
+    };
+    let decoders = families::list(Family::is_decoder);
+    Err(blame(obstacle.within(|what| {
+        format!("requant cannot run it: {what}; it runs {decoders}, and {STATS} serves any other")
+    })))
+}
+
+/// A quantized model as its loader runs it, which may quantize the activations too.
+pub fn open_to_judge(container: &Container) -> Result<Transformer> {
+    let mut model = open_model(container, Arrangement::Checkpoint)?;
+    if let Container::Checkpoint(checkpoint) = container {
+        model.fake_quants =
+            fake_quants(checkpoint).map_err(|problem| Error::input(container.path(), problem))?;
+    }
+    Ok(model)
+}
+
+/// llama.cpp ignores the sliding window of Mistral, Qwen and Phi-3, and so does the runtime. That
+/// computes what transformers does only for a chunk that fits into the window.
+pub fn check_window(model: &Path, ignored_window: Option<usize>, chunk_len: usize) -> Result<()> {
+    match ignored_window {
+        Some(window) if window < chunk_len => {
+            let problem =
+                format!("its sliding_window is shorter than a chunk; pass {CONTEXT} {window}");
+            Err(Error::input(model, problem))
+        }
+        _ => Ok(()),
+    }
+}
