@@ -12,12 +12,15 @@ For any other, run it as usual under a collector. Only W8A8_TIMESTEP needs the s
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
 CHUNK_LEN = 512
+SPARE_TOKENS = 16
 
 
 class Tally:
@@ -57,17 +60,51 @@ class Tally:
 
 
 class Collector:
-    """Hooks every nn.Linear. GPTQ needs the moments: 4 K² bytes for K inputs."""
+    """Hooks every nn.Linear, and transformers' Conv1D and fused experts.
+
+    GPTQ needs the moments: 4 K² bytes for K inputs.
+    """
 
     def __init__(self, model: torch.nn.Module, moments: bool = False) -> None:
         self.step = 0
+        self.moments = moments
         self.tallies: dict[str, Tally] = {}
+        # Each module of experts with a few of its tokens, for any expert that never gets one.
+        self.spare: dict[str, tuple[Any, torch.Tensor]] = {}
         for name, module in model.named_modules():
-            if isinstance(module, torch.nn.Linear):
-                tally = self.tallies[name] = Tally(module.in_features, moments)
-                module.register_forward_pre_hook(lambda _, x, to=tally: to.add(x[0], self.step))
+            if isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D":
+                module.register_forward_pre_hook(partial(self.on_linear, name))
+            elif hasattr(module, "_apply_gate") and hasattr(module, "gate_up_proj"):
+                module.register_forward_pre_hook(partial(self.on_experts, name))
+
+    def add(self, name: str, x: torch.Tensor) -> None:
+        if name not in self.tallies:
+            self.tallies[name] = Tally(x.shape[-1], self.moments)
+        self.tallies[name].add(x, self.step)
+
+    def on_linear(self, name: str, _: object, inputs: tuple[torch.Tensor, ...]) -> None:
+        self.add(name, inputs[0])
+
+    def on_experts(self, name: str, experts: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        x, top_k = inputs[:2]
+        self.spare.setdefault(name, (experts, x[:SPARE_TOKENS].detach()))
+        for expert in top_k.unique().tolist():
+            self.add_expert(name, experts, expert, x[(top_k == expert).any(-1)])
+
+    @torch.no_grad()
+    def add_expert(self, name: str, experts: Any, expert: int, x: torch.Tensor) -> None:
+        weight = experts.gate_up_proj[expert]
+        gate_up = x @ (weight if experts.is_transposed else weight.T)
+        if experts.has_bias:
+            gate_up += experts.gate_up_proj_bias[expert]
+        self.add(f"{name}.gate_up_proj.{expert}", x)
+        self.add(f"{name}.down_proj.{expert}", experts._apply_gate(gate_up))
 
     def save(self, path: Path | str) -> None:
+        for name, (experts, x) in self.spare.items():
+            for expert in range(len(experts.gate_up_proj)):
+                if f"{name}.down_proj.{expert}" not in self.tallies:
+                    self.add_expert(name, experts, expert, x)
         steps = sorted({step for tally in self.tallies.values() for step in tally.ranges})
         tensors = {
             f"{module}.{name}": values.float().clone()
