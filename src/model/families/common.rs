@@ -17,7 +17,6 @@ pub const DECODER: Family = Family {
     name: "",
     model_type: "",
     architecture: "",
-    is_plain: false,
 
     norm: Norm::Rms,
     norm_placement: NormPlacement::PRE,
@@ -39,6 +38,7 @@ pub const DECODER: Family = Family {
     allows_any_head_dim: true,
     allows_ffn_width_by_layer: false,
     rope_types: &[],
+    strips_after_special_tokens: false,
 
     epsilon_key: "rms_norm_eps",
     defaults: || json!({}),
