@@ -60,7 +60,8 @@ fn add_view(random: &mut fastrand::Rng, matrix: Matrix, values: &FloatRows) -> (
             (matrix.plus_product(left, right, 0.5), rows_from(rows, columns, sum))
         }
         6 => {
-            let len = random.choice(Vec::from_iter((1..=columns).filter(|it| columns % it == 0)));
+            let len = random
+                .choice(Vec::from_iter((1..=columns).filter(|it| columns.is_multiple_of(*it))));
             let len = len.unwrap();
             let cut = values.concat().chunks(len).map(Vec::from).collect();
             (matrix.with_row_len(len).unwrap(), cut)
