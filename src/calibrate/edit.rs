@@ -13,7 +13,7 @@ use crate::io::{Span, hash_of};
 use crate::layout::Measured;
 use crate::method::rescale::{self, Consumer, Rescale};
 use crate::method::{absmax, has_tensor_scale, low_rank, tensor_scale};
-use crate::model::folds::Outputs;
+use crate::model::folds::ScaledOutputs;
 use crate::tensor::Matrix;
 
 /// Tensors of one layer. The other fields here name them by their index in `tensors`.
@@ -42,12 +42,12 @@ pub struct Quantization {
     pub input: Option<Input>,
     pub bias: Option<usize>,
     /// Where its scale goes, if it has one for all its weights.
-    pub tensor_scale: Option<Slot>,
-    pub measured: Vec<(Measured, Slot)>,
+    pub tensor_scale: Option<SmallTensorSlot>,
+    pub measured: Vec<(Measured, SmallTensorSlot)>,
 }
 
 /// A small tensor of the output, which is filled with numbers.
-pub struct Slot {
+pub struct SmallTensorSlot {
     /// None for I32.
     pub precision: Option<Precision>,
     pub shape: Box<[usize]>,
@@ -60,7 +60,7 @@ pub struct Rescaling {
     pub method: Rescale,
     pub producer: usize,
     pub producer_bias: Option<usize>,
-    pub outputs: Outputs,
+    pub outputs: ScaledOutputs,
     /// At least one is quantized and has an input.
     pub consumers: Vec<usize>,
     pub channels: Vec<usize>,
@@ -197,11 +197,11 @@ impl Edit {
         let name = &self.tensors[rescaling.producer].name;
         let producer = &mut rescaled[rescaling.producer].matrix;
         let divisors = match &rescaling.outputs {
-            &Outputs::Gains { is_one_plus } => {
+            &ScaledOutputs::Gains { is_one_plus } => {
                 *producer = divide_gains(name, producer, is_one_plus, &mut scales)?;
                 scales.clone()
             }
-            Outputs::Rows(rows) => {
+            ScaledOutputs::Rows(rows) => {
                 let mut divisors = vec![1.0; producer.rows];
                 for (&row, &scale) in rows.iter().zip(&scales) {
                     divisors[row] = scale;
@@ -308,12 +308,12 @@ impl Quantization {
         Ok(constants)
     }
 
-    fn slot(&self, what: Measured) -> Option<&Slot> {
+    fn slot(&self, what: Measured) -> Option<&SmallTensorSlot> {
         self.measured.iter().find(|(own, _)| *own == what).map(|(_, slot)| slot)
     }
 }
 
-impl Slot {
+impl SmallTensorSlot {
     fn holding(&self, name: &str, values: &[f32]) -> Task {
         let bytes = match self.precision {
             Some(precision) => precision.format().to_bytes(values),

@@ -23,7 +23,7 @@ mod step;
 mod tests;
 
 pub use calibration::{Calibration, CalibrationSource};
-pub use edit::{Edit, EditedTensor, Quantization, Rescaling, Slot};
+pub use edit::{Edit, EditedTensor, Quantization, Rescaling, SmallTensorSlot};
 pub use input::{Input, Needs, WeightName, warning_of_few_tokens};
 pub use layers::run_layers;
 pub use losses::{Contender, measure_losses};

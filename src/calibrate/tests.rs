@@ -12,7 +12,7 @@ use crate::format::scheme::{Granularity, Method, Number, fitted};
 use crate::format::{Code, Format, Precision, Rtn, Rule, Scaling};
 use crate::io::Span;
 use crate::method::rescale::Rescale;
-use crate::model::folds::Outputs;
+use crate::model::folds::ScaledOutputs;
 use crate::model::{Group, InputId, Role};
 use crate::runtime::{EXPERTS_AT_ONCE, Pass, SyntheticModel};
 use crate::tensor::Matrix;
@@ -122,7 +122,7 @@ fn rescale(method: Rescale, gains: &[f32], is_one_plus: bool, linear: &[f32]) ->
             method,
             producer: 0,
             producer_bias: None,
-            outputs: Outputs::Gains { is_one_plus },
+            outputs: ScaledOutputs::Gains { is_one_plus },
             consumers: vec![1, 2],
             channels: (0..WIDTH).collect(),
         }],

@@ -19,7 +19,7 @@ const IMATRIX: OutputKind = OutputKind {
     recognizes: |path| Imatrix::open(path).is_ok(),
 };
 
-struct Weight<'a> {
+struct ImatrixWeight<'a> {
     gguf_name: String,
     module: &'a Module,
     group: Group<'a>,
@@ -36,17 +36,17 @@ pub fn plan(text: &Text, path: &Path) -> Export {
     // llama-imatrix leaves out the head.
     let mut weights = Vec::new();
     for group in Group::all(&text.model).filter(|group| group.half.is_some()) {
-        let weight = |module| Weight { gguf_name: Module::gguf_name(module), module, group };
+        let weight = |module| ImatrixWeight { gguf_name: Module::gguf_name(module), module, group };
         weights.extend(group.modules.iter().map(weight));
     }
     weights.sort_by(|a, b| a.gguf_name.cmp(&b.gguf_name));
 
-    let tensors: Vec<_> = weights.iter().flat_map(Weight::tensors).collect();
+    let tensors: Vec<_> = weights.iter().flat_map(ImatrixWeight::tensors).collect();
     let headers: Vec<_> = tensors.iter().map(header_of).collect();
     let placed = lay_out(&metadata, DEFAULT_ALIGNMENT, &headers);
 
-    let step = |(weight, &[sums, counts]): (Weight, &[u64; 2])| {
-        let Weight { gguf_name, module, group } = weight;
+    let step = |(weight, &[sums, counts]): (ImatrixWeight, &[u64; 2])| {
+        let ImatrixWeight { gguf_name, module, group } = weight;
         let inputs: Vec<_> = group.inputs().map(|id| Input::in_text(text, group, id)).collect();
         Step::Record(ImatrixEntry {
             name: gguf_name,
@@ -63,7 +63,7 @@ pub fn plan(text: &Text, path: &Path) -> Export {
     Export { work: Work { files, ..Work::default() }, steps, output, warnings: Vec::new() }
 }
 
-impl Weight<'_> {
+impl ImatrixWeight<'_> {
     /// Σ x² and the number of tokens. Experts are counted each by itself, and the heads of a stack together.
     fn tensors(&self) -> [PlannedTensor; 2] {
         let columns = self.group.columns();

@@ -18,11 +18,11 @@ pub struct Stored<Header> {
     pub matrix: Matrix,
     /// None if it is not quantized.
     pub format: Option<Format>,
-    pub parts: Vec<Part<Header>>,
+    pub parts: Vec<StoredPart<Header>>,
 }
 
 /// A tensor of the output, such as the codes or the scales of a weight.
-pub struct Part<Header> {
+pub struct StoredPart<Header> {
     pub header: Header,
     pub content: Content,
     /// Settled when the files are laid out.

@@ -44,7 +44,7 @@ impl Claims {
         let mut owners = HashMap::new();
         for alias in aliases {
             let Some(group) = alias.group else { continue };
-            for pattern in Pattern::matching(&alias.name, endings) {
+            for pattern in TargetPattern::matching(&alias.name, endings) {
                 let owner = owners.entry(pattern).or_insert(Owner::Group(group));
                 if *owner != Owner::Group(group) {
                     *owner = Owner::SeveralGroups;
@@ -56,14 +56,14 @@ impl Claims {
         let mut targets = vec![BTreeSet::new(); last_group.map_or(0, |last| last + 1)];
         let mut ignored = BTreeSet::new();
         for alias in aliases.iter().filter(|alias| !alias.is_one_expert) {
-            let is_exact = |pattern: &Pattern| match (alias.group, pattern) {
+            let is_exact = |pattern: &TargetPattern| match (alias.group, pattern) {
                 // As a target, a whole tower would claim its norms and embeddings too. To ignore a
                 // module, its name alone is simpler.
-                (Some(_), Pattern::Tower(_)) | (None, Pattern::InLayer(_)) => false,
+                (Some(_), TargetPattern::Tower(_)) | (None, TargetPattern::InLayer(_)) => false,
                 (Some(group), _) => owners[pattern] == Owner::Group(group),
                 (None, _) => !owners.contains_key(pattern),
             };
-            let Some(pattern) = Pattern::matching(&alias.name, endings).find(is_exact) else {
+            let Some(pattern) = TargetPattern::matching(&alias.name, endings).find(is_exact) else {
                 let name = &alias.name;
                 return Err(format!(
                     "a loader calls two modules '{name}', and only one would be quantized; \
@@ -126,7 +126,7 @@ fn aliases_of<'a>(anatomy: &Anatomy, tensor: &'a Tensor, group: Option<usize>) -
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Pattern<'a> {
+enum TargetPattern<'a> {
     /// Everything below a module of this name.
     Tower(&'a str),
     /// A module of this name, anywhere in a numbered layer.
@@ -136,7 +136,7 @@ enum Pattern<'a> {
     Whole(&'a str),
 }
 
-impl<'a> Pattern<'a> {
+impl<'a> TargetPattern<'a> {
     /// The patterns that match a name, from the broadest to the narrowest.
     fn matching(name: &'a str, most_endings: usize) -> impl Iterator<Item = Self> {
         let leaf = leaf_of(name);
@@ -162,7 +162,7 @@ impl<'a> Pattern<'a> {
     }
 }
 
-fn regexes(patterns: &BTreeSet<Pattern>) -> Vec<String> {
+fn regexes(patterns: &BTreeSet<TargetPattern>) -> Vec<String> {
     let mut regexes: Vec<_> = patterns.iter().map(|pattern| pattern.regex()).collect();
     regexes.sort();
     regexes

@@ -26,14 +26,14 @@ const EXPERT: &str = "model.layers.0.mlp.experts.0.up_proj";
 /// A module with a weight of `[2, 128]`, and the scheme that it gets, if any.
 type TestModule = (&'static str, Option<Scheme>);
 
-struct TestJob {
+struct LayoutJob {
     layout: &'static dyn Layout,
     config: Value,
     scheme: Scheme,
     modules: Vec<TestModule>,
 }
 
-impl TestJob {
+impl LayoutJob {
     fn new(layout: &'static dyn Layout, model_type: &str, modules: &[TestModule]) -> Self {
         let config = json!({ "model_type": model_type });
         Self { layout, config, scheme: scheme::UNCHANGED, modules: modules.into() }
@@ -72,7 +72,7 @@ impl TestJob {
 
 /// Each part of a quantized `QUERY`, as "suffix dtype shape".
 fn parts(layout: &'static dyn Layout, scheme: Scheme) -> Vec<String> {
-    let draft = TestJob::new(layout, "llama", &[(QUERY, Some(scheme))]).draft().unwrap();
+    let draft = LayoutJob::new(layout, "llama", &[(QUERY, Some(scheme))]).draft().unwrap();
     let headers = draft.tensors[0].parts.iter().map(|part| &part.header);
     headers
         .map(|header| {
@@ -113,7 +113,7 @@ fn compressed_tensors_has_the_parameters_of_each_compressor() {
 
 #[test]
 fn a_config_group_claims_exactly_its_modules_under_every_loaders_names() {
-    let job = TestJob::new(
+    let job = LayoutJob::new(
         &CompressedTensors,
         "llama",
         &[
@@ -146,7 +146,7 @@ fn a_config_group_claims_exactly_its_modules_under_every_loaders_names() {
 #[test]
 fn bitsandbytes_skips_every_module_that_is_not_quantized() {
     let kept = "model.layers.0.mlp.down_proj";
-    let job = TestJob::new(&BitsAndBytes, "llama", &[(QUERY, Some(NF4)), (kept, None)]);
+    let job = LayoutJob::new(&BitsAndBytes, "llama", &[(QUERY, Some(NF4)), (kept, None)]);
     let skipped = &job.quantization_config()["llm_int8_skip_modules"];
     assert!(!matches(skipped, QUERY));
     for float in [kept, "lm_head", "a.module.that.the.file.lacks"] {
@@ -158,7 +158,7 @@ fn bitsandbytes_skips_every_module_that_is_not_quantized() {
 fn a_module_that_diffusers_cannot_skip_alone_is_refused() {
     let modules = [("proj_out", None), ("blocks.0.proj_out", Some(NF4))];
     let config = json!({ "_class_name": "FluxTransformer2DModel" });
-    let job = TestJob { config, ..TestJob::new(&BitsAndBytes, "", &modules) };
+    let job = LayoutJob { config, ..LayoutJob::new(&BitsAndBytes, "", &modules) };
     assert!(job.draft().err().unwrap().contains("'blocks.0.proj_out'"));
 }
 
@@ -182,10 +182,10 @@ fn ascend_has_static_scales_for_each_timestep() {
 #[test]
 fn ascend_rotates_queries_and_keys_without_changing_their_products() {
     const HEAD: usize = 12;
-    let job = TestJob {
+    let job = LayoutJob {
         config: json!({ "head_dim": HEAD }),
         scheme: Scheme { attention: Some(scheme::E4M3), ..scheme::UNCHANGED },
-        ..TestJob::new(&Ascend, "", &[(QUERY, None)])
+        ..LayoutJob::new(&Ascend, "", &[(QUERY, None)])
     };
     let draft = job.draft().unwrap();
     let [_, of_queries, of_keys] = &draft.tensors[0].parts[..] else { panic!("two rotations") };
@@ -207,7 +207,7 @@ fn ascend_rotates_queries_and_keys_without_changing_their_products() {
 #[test]
 fn only_the_programs_that_load_an_output_are_named() {
     let loaders = |layout, model_type, module, scheme| {
-        let verdict = TestJob::new(layout, model_type, &[(module, Some(scheme))]).verdict();
+        let verdict = LayoutJob::new(layout, model_type, &[(module, Some(scheme))]).verdict();
         verdict.map(|verdict| verdict.loaders)
     };
     let layout = &CompressedTensors;

@@ -56,7 +56,7 @@ pub struct Fit {
 struct Validation {
     columns: usize,
     weights: Vec<f32>,
-    bands: Vec<Band>,
+    bands: Vec<EncodedBand>,
     /// Σ (the output's drift) x̂ᵀ, for each of the rows.
     cross: Vec<f32>,
     /// The x̂ of each token.
@@ -66,7 +66,7 @@ struct Validation {
 }
 
 /// Rows that are encoded together.
-struct Band {
+struct EncodedBand {
     rows: usize,
     to: Format,
 }
@@ -152,7 +152,9 @@ impl Validation {
                 validation.cross.extend(product(weights, rows(&drift.cross, columns).transpose()));
                 validation.drifts.extend(product(weights, rows(held_out, columns)));
             }
-            validation.bands.extend(chosen.chunks(LANES).map(|band| Band { rows: band.len(), to }));
+            validation
+                .bands
+                .extend(chosen.chunks(LANES).map(|band| EncodedBand { rows: band.len(), to }));
             validation.weights.extend(weights);
         }
         for values in [&mut validation.weights, &mut validation.cross, &mut validation.inputs] {

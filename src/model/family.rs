@@ -7,8 +7,8 @@ use super::hyperparameters::Hyperparameters;
 use super::names::LayerName;
 use super::role::{Half, Part, Role};
 use super::structure::{
-    AttentionKind, Ffn, LayerPattern, Mask, Norm, NormPlacement, Positions, QkNorm, Routing,
-    RowLayout, Scaling,
+    AttentionKind, AttentionMask, Ffn, ForwardScaling, LayerPattern, Norm, NormPlacement,
+    Positions, QkNorm, Routing, RowLayout,
 };
 use crate::container::Problem;
 use crate::container::checkpoint::Checkpoint;
@@ -32,13 +32,13 @@ pub struct Family {
     pub norm: Norm,
     pub norm_placement: NormPlacement,
     pub positions: Positions,
-    pub mask: Mask,
+    pub mask: AttentionMask,
     pub attention: AttentionKind,
     pub qk_norm: QkNorm,
     pub layer_pattern: LayerPattern,
     pub ffn: Ffn,
     pub routing: Routing,
-    pub scaling: Scaling,
+    pub scaling: ForwardScaling,
 
     // How a checkpoint stores it.
     /// What comes before the number of a layer.
@@ -110,7 +110,7 @@ pub struct Place {
 
 impl Family {
     pub fn is_decoder(&self) -> bool {
-        self.mask == Mask::Causal
+        self.mask == AttentionMask::Causal
     }
 
     pub fn has(&self, role: Role) -> bool {

@@ -11,7 +11,7 @@ use super::transformer::Transformer;
 /// multiplied by the scale of its channel. The model then computes the same.
 pub struct Fold {
     pub producer: FoldedWeight,
-    pub outputs: Outputs,
+    pub outputs: ScaledOutputs,
     /// Everything that reads those outputs.
     pub consumers: Vec<FoldedWeight>,
     /// The channel of each column. In GQA several heads have the same.
@@ -28,7 +28,7 @@ pub struct FoldedWeight {
 }
 
 #[derive(Clone, Hash)]
-pub enum Outputs {
+pub enum ScaledOutputs {
     /// A norm, with a gain for each channel.
     Gains {
         /// Whether it stores w for a gain of 1 + w.
@@ -81,7 +81,7 @@ fn values_to_output(model: &Transformer, layer: &Modules, shape: LayerShape) -> 
     let channel_of = |column: usize| column / len / (queries / kv_heads) * len + column % len;
     Some(Fold {
         producer: weight_of(producer, 0),
-        outputs: Outputs::Rows((0..kv_heads * len).map(row_of).collect()),
+        outputs: ScaledOutputs::Rows((0..kv_heads * len).map(row_of).collect()),
         consumers: vec![weight_of(output, 0)],
         channels: (0..output.weights.columns).map(channel_of).collect(),
     })
@@ -97,7 +97,7 @@ fn up_to_down(layer: &Modules, ups: impl IntoIterator<Item = Role>, down: Role) 
     let first_row = if follows_gate { width } else { 0 };
     let fold_for = |expert| Fold {
         producer: weight_of(up, expert),
-        outputs: Outputs::Rows((first_row..first_row + width).collect()),
+        outputs: ScaledOutputs::Rows((first_row..first_row + width).collect()),
         consumers: vec![weight_of(down, expert)],
         channels: (0..width).collect(),
     };
@@ -124,7 +124,9 @@ fn norm_to_readers(model: &Transformer, layer: &Modules, norm: &Module) -> Optio
     let gains = norm.weights.columns;
     Some(Fold {
         producer: weight_of(norm, 0),
-        outputs: Outputs::Gains { is_one_plus: model.family.stores_gain_minus_one(norm.role) },
+        outputs: ScaledOutputs::Gains {
+            is_one_plus: model.family.stores_gain_minus_one(norm.role),
+        },
         consumers,
         channels: (0..columns).map(|column| column % gains).collect(),
     })

@@ -58,7 +58,7 @@ pub enum Arrangement {
     Checkpoint,
 }
 
-/// The numbers that a model states for its family's [`Scaling`](super::structure::Scaling). Each is
+/// The numbers that a model states for its family's [`ForwardScaling`](super::structure::ForwardScaling). Each is
 /// positive.
 #[derive(Debug, Default)]
 pub struct Scales {

@@ -92,7 +92,7 @@ pub enum Pairs {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mask {
+pub enum AttentionMask {
     /// A decoder's.
     Causal,
     /// An encoder's.
@@ -198,7 +198,7 @@ pub enum Gating {
 /// The constant factors and soft caps of the forward pass. A model gives those that are `Stated`
 /// in its [`Scales`](super::hyperparameters::Scales).
 #[derive(Clone, Copy)]
-pub struct Scaling {
+pub struct ForwardScaling {
     pub scores: ScoreScale,
     pub embedding: EmbeddingScale,
     /// Whether the model states a factor on what each half adds to the residual stream.
@@ -207,7 +207,7 @@ pub struct Scaling {
     pub softcap: Softcap,
 }
 
-impl Scaling {
+impl ForwardScaling {
     pub const USUAL: Self = Self {
         scores: ScoreScale::HeadDim,
         embedding: EmbeddingScale::One,

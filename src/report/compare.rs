@@ -237,11 +237,11 @@ struct Pair<'a> {
     source: &'a Matrix,
     /// With its rows and columns as the source has them.
     other: Matrix,
-    importance: Option<ImatrixEntry<'a>>,
+    importance: Option<ColumnImportance<'a>>,
 }
 
 #[derive(Clone, Copy)]
-struct ImatrixEntry<'a> {
+struct ColumnImportance<'a> {
     /// One for each column of each expert.
     values: &'a [f32],
     rows_per_expert: usize,
@@ -262,7 +262,7 @@ impl<'a> Pair<'a> {
             (Some(values), Some(rows_per_expert))
                 if values.len().is_multiple_of(source.columns) =>
             {
-                Some(ImatrixEntry { values, rows_per_expert })
+                Some(ColumnImportance { values, rows_per_expert })
             }
             _ => None,
         };
@@ -312,7 +312,7 @@ impl<'a> Pair<'a> {
     ) -> Result<Sums, SkipReason> {
         let width = tile.columns.len();
         let importance = |row: usize| {
-            let ImatrixEntry { values, rows_per_expert } = self.importance?;
+            let ColumnImportance { values, rows_per_expert } = self.importance?;
             let expert_start = row / rows_per_expert * self.source.columns % values.len();
             Some(&values[expert_start..][tile.columns.clone()])
         };

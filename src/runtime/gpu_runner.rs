@@ -20,12 +20,12 @@ use crate::tensor::{Matrix, Reader, Tile};
 pub struct GpuRunner {
     pub stream: Arc<Stream>,
     /// The bands of the present layer, so that each is uploaded once for all the batches.
-    kept: Mutex<Option<HashMap<Band, Arc<StoredRows>>>>,
+    kept: Mutex<Option<HashMap<UploadedBand, Arc<StoredRows>>>>,
 }
 
 /// Some rows of a matrix, which are uploaded and decoded together.
 #[derive(PartialEq, Eq, Hash)]
-struct Band {
+struct UploadedBand {
     matrix_hash: u64,
     first_row: usize,
 }
@@ -104,7 +104,7 @@ impl GpuRunner {
         first: usize,
         rows: usize,
     ) -> Result<Arc<StoredRows>> {
-        let key = Band { matrix_hash: hash_of(matrix), first_row: first };
+        let key = UploadedBand { matrix_hash: hash_of(matrix), first_row: first };
         let mut kept = self.kept();
         match kept.as_ref().and_then(|kept| kept.get(&key)) {
             Some(band) if band.is_present() => return Ok(band.clone()),
@@ -123,7 +123,7 @@ impl GpuRunner {
         Ok(band)
     }
 
-    fn kept(&self) -> MutexGuard<'_, Option<HashMap<Band, Arc<StoredRows>>>> {
+    fn kept(&self) -> MutexGuard<'_, Option<HashMap<UploadedBand, Arc<StoredRows>>>> {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -11,7 +11,7 @@ use crate::model::{Group, Half, InputId, Module, Transformer};
 use crate::tensor::Matrix;
 
 /// Called after each batch. An error stops the run.
-type OnBatch<'a> = &'a (dyn Fn() -> Result<()> + Sync);
+type AfterBatch<'a> = &'a (dyn Fn() -> Result<()> + Sync);
 
 pub struct Tandem<'a> {
     source: Pass<'a>,
@@ -60,7 +60,7 @@ impl<'a> Tandem<'a> {
 
     /// For an `input` of a group in the half that runs next. An expert's needs
     /// [`Self::tokens_of_expert`] first.
-    pub fn drift(&mut self, group: Group, input: InputId, on_batch: OnBatch) -> Result<Drift> {
+    pub fn drift(&mut self, group: Group, input: InputId, on_batch: AfterBatch) -> Result<Drift> {
         self.source.start_layer();
         self.student.start_layer();
         let module = group.first();
@@ -144,7 +144,7 @@ impl<'a> Tandem<'a> {
 
     /// Takes both through a half of the next layer, or with None to the head. Returns what the
     /// source's modules took in, without Hessians.
-    pub fn advance(&mut self, half: Option<Half>, on_batch: OnBatch) -> Result<Observations> {
+    pub fn advance(&mut self, half: Option<Half>, on_batch: AfterBatch) -> Result<Observations> {
         let Some(half) = half else { return self.source.observe_head(&|_| false, &|_| on_batch()) };
         self.student.run(&[half], Watch::Nothing, false, &|_| on_batch())?;
         self.student.operations.replaced.clear();

@@ -39,7 +39,7 @@ pub struct Product {
 
 /// Where [`Array::shuffle`] reads or writes: from a column on, in all rows or in those listed.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct ShufflePlace {
     pub width: usize,
     pub column: usize,
     pub is_listed: bool,
@@ -127,7 +127,14 @@ impl Array {
     }
 
     /// Adds `[rows, columns]` values of `x`.
-    pub fn shuffle(&self, to: Place, x: &Self, from: Place, size: [usize; 2], list: &[usize]) {
+    pub fn shuffle(
+        &self,
+        to: ShufflePlace,
+        x: &Self,
+        from: ShufflePlace,
+        size: [usize; 2],
+        list: &[usize],
+    ) {
         let list = Vec::from_iter(list.iter().map(|&row| row as u32));
         let list = (!list.is_empty()).then(|| self.stream.upload(&list));
         let places = [from, to].map(|place| [place.width, place.column, place.is_listed.into()]);

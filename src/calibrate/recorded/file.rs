@@ -20,22 +20,22 @@ use crate::runtime::open_model;
 /// Each entry is a group of its own, since a file does not say which modules share their input.
 pub struct Recorded {
     pub source: Arc<Source>,
-    entries: Vec<Entry>,
+    entries: Vec<RecordedEntry>,
     by_module: HashMap<String, usize>,
     by_gguf_name: HashMap<GgufName, usize>,
 }
 
-struct Entry {
+struct RecordedEntry {
     /// Counts the layers of all stacks, such as an encoder's and a decoder's. A module outside them
     /// is a layer by itself.
     layer: usize,
     expert: Option<usize>,
     /// For each of the model's columns the file's, if they differ.
     column_order: Option<Arc<[usize]>>,
-    values: Values,
+    values: RecordedValues,
 }
 
-enum Values {
+enum RecordedValues {
     Stats(Box<StatsEntry>),
     /// The mean squares, expert after expert.
     Imatrix(Vec<f32>),
@@ -45,20 +45,21 @@ impl Recorded {
     pub fn stats(path: &Path, model: &Container) -> Result<Self> {
         let source = Arc::new(Source::open(path)?);
         let entries = entries_of(&source)?.into_iter();
-        let named = entries.map(|entry| (entry.module.clone(), Values::Stats(entry.into())));
+        let named =
+            entries.map(|entry| (entry.module.clone(), RecordedValues::Stats(entry.into())));
         Ok(Self::new(source, named, model))
     }
 
     pub fn imatrix(path: &Path, model: &Container) -> Result<Self> {
         let entries = Imatrix::open(path)?.entries.into_iter();
-        let named =
-            entries.map(|(name, values)| (module_of(&name).into(), Values::Imatrix(values)));
+        let named = entries
+            .map(|(name, values)| (module_of(&name).into(), RecordedValues::Imatrix(values)));
         Ok(Self::new(Arc::new(Source::open(path)?), named, model))
     }
 
     fn new(
         source: Arc<Source>,
-        modules: impl Iterator<Item = (String, Values)>,
+        modules: impl Iterator<Item = (String, RecordedValues)>,
         model: &Container,
     ) -> Self {
         let mut recorded = Self {
@@ -91,7 +92,7 @@ impl Recorded {
 
             let index = recorded.entries.len();
             let expert = gguf_names.first().and_then(|name| name.expert);
-            recorded.entries.push(Entry { layer, expert, column_order, values });
+            recorded.entries.push(RecordedEntry { layer, expert, column_order, values });
             recorded.by_gguf_name.extend(gguf_names.into_iter().map(|name| (name, index)));
             recorded.by_module.insert(module, index);
         }
@@ -104,11 +105,11 @@ impl Recorded {
         let id = InputId { layer: entry.layer, group: index, member: expert };
         let mut input = Input { id, columns, tokens: 0, has_hessian: false, timesteps: 0 };
         let fits = match (&entry.values, expert) {
-            (Values::Imatrix(values), None) => values.len() == columns,
-            (Values::Imatrix(values), Some(expert)) => {
+            (RecordedValues::Imatrix(values), None) => values.len() == columns,
+            (RecordedValues::Imatrix(values), Some(expert)) => {
                 values.len().is_multiple_of(columns) && expert * columns < values.len()
             }
-            (Values::Stats(stats), _) => {
+            (RecordedValues::Stats(stats), _) => {
                 input.tokens = stats.tokens()?;
                 input.has_hessian = stats.has_hessian();
                 input.timesteps = stats.timesteps();
@@ -139,7 +140,7 @@ impl Recorded {
             let of_all_experts =
                 self.by_gguf_name.get(&GgufName { tensor: tensor.clone(), expert: None });
             let is_imatrix =
-                |&&index: &&usize| matches!(self.entries[index].values, Values::Imatrix(_));
+                |&&index: &&usize| matches!(self.entries[index].values, RecordedValues::Imatrix(_));
             let index = self.by_gguf_name.get(&GgufName { tensor, expert });
             Some((*index.or(of_all_experts.filter(is_imatrix))?, expert))
         })
@@ -151,8 +152,8 @@ impl Recorded {
         let entry = &self.entries[id.group];
         let order = entry.column_order.clone().unwrap_or_else(|| (0..columns).collect());
         match &entry.values {
-            Values::Stats(stats) => stats.read(demand, &order),
-            Values::Imatrix(values) => {
+            RecordedValues::Stats(stats) => stats.read(demand, &order),
+            RecordedValues::Imatrix(values) => {
                 let own = &values[id.member.unwrap_or(0) * columns..][..columns];
                 Ok(Statistics {
                     mean_squares: reorder_columns(own, &order).into(),

@@ -119,7 +119,7 @@ impl Tensor {
 
 /// A tensor in the JSON header.
 #[derive(Serialize, Deserialize)]
-struct Entry {
+struct HeaderEntry {
     dtype: Dtype,
     shape: Vec<usize>,
     data_offsets: [usize; 2],
@@ -149,7 +149,8 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Json>, Vec<Tenso
     };
     let mut tensors = Vec::with_capacity(entries.len());
     for (name, raw) in entries {
-        let Entry { dtype, shape, data_offsets: [start, end] } = Entry::parse(&name, raw)?;
+        let HeaderEntry { dtype, shape, data_offsets: [start, end] } =
+            HeaderEntry::parse(&name, raw)?;
         if end > data.len() {
             return Err(Fault::naming(&name, TRUNCATED.into()));
         }
@@ -168,7 +169,7 @@ pub fn read(file: &Arc<Source>, shard: usize) -> Result<(Option<Json>, Vec<Tenso
     Ok((metadata, tensors))
 }
 
-impl Entry {
+impl HeaderEntry {
     /// Its offsets span exactly what its shape needs.
     fn parse(name: &str, raw: &RawValue) -> Result<Self, Fault> {
         let entry: Self = serde_json::from_str(raw.get())
@@ -196,7 +197,7 @@ pub struct NewTensor<'a> {
 }
 
 /// Where everything goes in a new file.
-pub struct Placement {
+pub struct ShardPlacement {
     /// With its length in front.
     pub header: Vec<u8>,
     /// Where each tensor starts, from the start of the file.
@@ -205,7 +206,7 @@ pub struct Placement {
 }
 
 /// The format allows no gaps, so the widest types come first to keep every tensor aligned.
-pub fn lay_out(metadata: Option<&Json>, tensors: &[NewTensor]) -> Placement {
+pub fn lay_out(metadata: Option<&Json>, tensors: &[NewTensor]) -> ShardPlacement {
     let mut order: Vec<_> = (0..tensors.len()).collect();
     order.sort_by_key(|&index| (Reverse(tensors[index].dtype.bits()), tensors[index].name));
 
@@ -217,7 +218,8 @@ pub fn lay_out(metadata: Option<&Json>, tensors: &[NewTensor]) -> Placement {
         let NewTensor { name, dtype, shape } = tensors[index];
         starts[index] = data_len;
         data_len += dtype.bytes_for(shape);
-        let entry = Entry { dtype, shape: shape.into(), data_offsets: [starts[index], data_len] };
+        let entry =
+            HeaderEntry { dtype, shape: shape.into(), data_offsets: [starts[index], data_len] };
         text += &format!(",{}:{}", json!(name), json!(entry));
     }
     text.push('}');
@@ -227,5 +229,5 @@ pub fn lay_out(metadata: Option<&Json>, tensors: &[NewTensor]) -> Placement {
     let mut header = [&(text_len as u64).to_le_bytes(), text.as_bytes()].concat();
     header.resize(8 + text_len, b' ');
     let offsets = starts.into_iter().map(|start| (header.len() + start) as u64).collect();
-    Placement { len: (header.len() + data_len) as u64, header, offsets }
+    ShardPlacement { len: (header.len() + data_len) as u64, header, offsets }
 }

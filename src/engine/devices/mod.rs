@@ -30,12 +30,12 @@ pub enum Duty {
 }
 
 /// An adapter that has not been opened.
-pub struct Candidate {
+pub struct UnopenedGpu {
     pub info: wgpu::AdapterInfo,
     pub open: Box<dyn FnOnce() -> Result<Gpu> + Send>,
 }
 
-type Enumerate = Box<dyn FnOnce() -> Vec<Candidate> + Send>;
+type Enumerate = Box<dyn FnOnce() -> Vec<UnopenedGpu> + Send>;
 
 pub struct Gpus {
     pub duty: Duty,
@@ -94,7 +94,7 @@ impl Gpus {
             let adapters = adapter::adapters();
             found_notes.get_or_init(|| adapter::missing_drivers(&adapters));
             let spare_memory = spare_memory();
-            let candidate = |adapter: wgpu::Adapter| Candidate {
+            let candidate = |adapter: wgpu::Adapter| UnopenedGpu {
                 info: adapter.get_info(),
                 open: Box::new(move || open(&adapter, spare_memory)),
             };
@@ -118,7 +118,7 @@ impl Gpus {
 
     pub fn auto(
         start_seconds: f64,
-        enumerate: impl FnOnce() -> Vec<Candidate> + Send + 'static,
+        enumerate: impl FnOnce() -> Vec<UnopenedGpu> + Send + 'static,
     ) -> Self {
         Self {
             duty: Duty::Auto { start_seconds },
@@ -229,7 +229,7 @@ fn open(adapter: &wgpu::Adapter, spare_memory: u64) -> Result<Gpu> {
 }
 
 /// A device whose thread cannot start is left out, since the CPU can finish without it.
-fn start_hardware(cpu: Cpu, candidates: Vec<Candidate>) -> Vec<ManagedGpu> {
+fn start_hardware(cpu: Cpu, candidates: Vec<UnopenedGpu>) -> Vec<ManagedGpu> {
     let infos: Vec<_> = candidates.iter().map(|candidate| candidate.info.clone()).collect();
     let distinct = adapter::distinct_hardware(&infos);
     let wanted = candidates.into_iter().enumerate().filter(|(index, _)| distinct.contains(index));

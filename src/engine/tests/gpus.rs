@@ -11,7 +11,7 @@ use wgpu::{AdapterInfo, Backend, DeviceType};
 use super::*;
 use crate::backend::gpu::Gpu;
 use crate::backend::testing::adapter;
-use crate::engine::devices::{Candidate, Duty, ManagedGpu, first_faster};
+use crate::engine::devices::{Duty, ManagedGpu, UnopenedGpu, first_faster};
 use crate::engine::queue::PieceQueue;
 use crate::engine::tiles::TileReader;
 use crate::io::Span;
@@ -24,19 +24,19 @@ fn open(duty: Duty, adapter: &wgpu::Adapter, count: usize) -> Gpus {
     Gpus::given(duty, (0..count).map(device).collect())
 }
 
-fn card(backend: Backend, open: impl FnOnce() -> Result<Gpu> + Send + 'static) -> Candidate {
-    Candidate { info: AdapterInfo::new(DeviceType::DiscreteGpu, backend), open: Box::new(open) }
+fn card(backend: Backend, open: impl FnOnce() -> Result<Gpu> + Send + 'static) -> UnopenedGpu {
+    UnopenedGpu { info: AdapterInfo::new(DeviceType::DiscreteGpu, backend), open: Box::new(open) }
 }
 
-fn working(adapter: &wgpu::Adapter) -> Candidate {
+fn working(adapter: &wgpu::Adapter) -> UnopenedGpu {
     let adapter = adapter.clone();
     card(Backend::Vulkan, move || Gpu::open(&adapter))
 }
 
 /// Opening it would leave a warning.
-fn unwanted(device_type: DeviceType, backend: Backend) -> Candidate {
+fn unwanted(device_type: DeviceType, backend: Backend) -> UnopenedGpu {
     let open = || Err(Error::Gpu("the wrong adapter was opened".into()));
-    Candidate { info: AdapterInfo::new(device_type, backend), open: Box::new(open) }
+    UnopenedGpu { info: AdapterInfo::new(device_type, backend), open: Box::new(open) }
 }
 
 fn go_on(_: Progress) -> ControlFlow<()> {

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::origins::Origins;
 use super::rescalings::Rescalings;
-use super::tensors::{Part, Stored};
+use super::tensors::{ShardPart, StoredInShard};
 use crate::calibrate::{
-    Calibration, Deferred, Edit, EditedTensor, Input, Needs, Quantization, Rescaling, Slot, Step,
-    WeightName,
+    Calibration, Deferred, Edit, EditedTensor, Input, Needs, Quantization, Rescaling,
+    SmallTensorSlot, Step, WeightName,
 };
 use crate::container::checkpoint::Tensor;
 use crate::engine::Encoding;
@@ -100,7 +100,7 @@ impl Calibrated {
     }
 
     /// Takes the tensors that have to wait out of `tensors`, whose parts have their places.
-    pub fn take_steps(mut self, tensors: &mut Vec<Stored>) -> Result<Vec<Step>> {
+    pub fn take_steps(mut self, tensors: &mut Vec<StoredInShard>) -> Result<Vec<Step>> {
         if self.waiting.is_empty() {
             return Ok(Vec::new());
         }
@@ -143,7 +143,7 @@ impl Calibrated {
         &self,
         mut members: BTreeSet<usize>,
         mut rescalings: Vec<Rescaling>,
-        tensors: &[Stored],
+        tensors: &[StoredInShard],
         by_name: &HashMap<&str, usize>,
         taken: &mut BTreeSet<usize>,
     ) -> Edit {
@@ -195,7 +195,7 @@ impl Calibrated {
 }
 
 /// A tensor of floats that would have been copied is cast, since its values may change.
-fn encoding_of(stored: &Stored) -> Option<Encoding> {
+fn encoding_of(stored: &StoredInShard) -> Option<Encoding> {
     if stored.format.is_some() {
         return stored.tasks(&stored.matrix, None).pop()?.encodings.pop();
     }
@@ -203,11 +203,11 @@ fn encoding_of(stored: &Stored) -> Option<Encoding> {
     Some(Encoding::blocks(part.header.dtype.precision()?.format(), None, part.destination))
 }
 
-fn is_tensor_scale(part: &Part) -> bool {
+fn is_tensor_scale(part: &ShardPart) -> bool {
     matches!(part.content, Content::TensorScale(_))
 }
 
-fn slot_of(part: &Part) -> Slot {
+fn slot_of(part: &ShardPart) -> SmallTensorSlot {
     let precision = part.header.dtype.precision();
-    Slot { precision, shape: part.header.shape.clone(), destination: part.destination }
+    SmallTensorSlot { precision, shape: part.header.shape.clone(), destination: part.destination }
 }

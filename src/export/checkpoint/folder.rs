@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use super::tensors::Stored;
+use super::tensors::StoredInShard;
 use super::{shard, side_files};
 use crate::container::checkpoint::json::{self, Json};
 use crate::container::checkpoint::{CONFIG, Checkpoint, GENERATION_CONFIG, local_paths};
@@ -17,7 +17,7 @@ use crate::layout::Files;
 /// Gives each part of `tensors` its place. The work lacks only the tasks that fill them.
 pub fn lay_out(
     model: &Checkpoint,
-    tensors: &mut [Stored],
+    tensors: &mut [StoredInShard],
     files: Files,
     copied: &[PathBuf],
     folder: &Path,
@@ -58,7 +58,7 @@ pub fn lay_out(
 }
 
 /// The same shards as the source has.
-fn add_shards(work: &mut Work, model: &Checkpoint, tensors: &mut [Stored], folder: &Path) {
+fn add_shards(work: &mut Work, model: &Checkpoint, tensors: &mut [StoredInShard], folder: &Path) {
     let mut start = 0;
     for sources in model.tensors.chunk_by(|a, b| a.shard == b.shard) {
         let source = &model.shards[sources[0].shard];
@@ -68,13 +68,13 @@ fn add_shards(work: &mut Work, model: &Checkpoint, tensors: &mut [Stored], folde
     }
 }
 
-fn index(model: &Checkpoint, tensors: &[Stored]) -> Json {
+fn index(model: &Checkpoint, tensors: &[StoredInShard]) -> Json {
     let mut weight_map = BTreeMap::new();
     for (source, stored) in model.tensors.iter().zip(tensors) {
         let shard = model.shards[source.shard].name.to_string_lossy();
         weight_map.extend(stored.parts.iter().map(|part| (&part.header.name, shard.clone())));
     }
-    let total_size: u64 = tensors.iter().map(Stored::bytes).sum();
+    let total_size: u64 = tensors.iter().map(StoredInShard::bytes).sum();
     json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map }).into()
 }
 

@@ -28,7 +28,7 @@ use crate::model::vocabulary::ChatTemplate;
 use crate::recipe::CheckpointOptions;
 use crate::recipe::checkpoint::{Settings, choose, judge, quantized_model, restate};
 use calibrated::Calibrated;
-use tensors::Stored;
+use tensors::StoredInShard;
 
 /// With `is_parent`, the new checkpoint goes inside `output` instead of being it.
 pub fn plan(
@@ -79,7 +79,7 @@ fn plan_model(
     let mut stored = Vec::with_capacity(choices.len());
     let mut planned = Vec::with_capacity(choices.len());
     for (choice, storage) in choices.into_iter().zip(tensors) {
-        let tensor = Stored::new(&choice, storage);
+        let tensor = StoredInShard::new(&choice, storage);
         planned.push(tensor.describe(&choice));
         stored.push(tensor);
     }

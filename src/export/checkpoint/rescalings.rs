@@ -8,7 +8,7 @@ use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::scheme::{Data, Granularity, Method, Number, Scheme};
 use crate::method::rescale::Rescale;
-use crate::model::folds::{Fold, FoldedWeight, Outputs, folds_of_layer};
+use crate::model::folds::{Fold, FoldedWeight, ScaledOutputs, folds_of_layer};
 use crate::model::{Arrangement, bias_of, families, import};
 use crate::recipe::checkpoint::Choice;
 
@@ -97,7 +97,7 @@ impl Rescalings {
         let mut outputs = fold.outputs;
         let producer = match (&tensors_of(&fold.producer)?[..], &mut outputs) {
             (&[only], _) if choices[only].tensor.shape.len() <= 2 => only,
-            (&[gate, up], Outputs::Rows(rows)) => {
+            (&[gate, up], ScaledOutputs::Rows(rows)) => {
                 rows.iter_mut().for_each(|row| *row -= choices[gate].tensor.shape[0]);
                 up
             }

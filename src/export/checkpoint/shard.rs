@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 
-use super::tensors::Stored;
+use super::tensors::StoredInShard;
 use crate::container::Fault;
 use crate::container::checkpoint::{Shard, local_paths, safetensors};
 use crate::engine::{Destination, Work};
@@ -11,7 +11,7 @@ use crate::format::Content;
 use crate::io::OutputFile;
 
 /// Refuses a part, such as `x.weight_scale`, that has the name of another of the source's tensors.
-pub fn check_names(tensors: &[Stored]) -> Result<(), Fault> {
+pub fn check_names(tensors: &[StoredInShard]) -> Result<(), Fault> {
     let mut seen = HashSet::new();
     let mut names = tensors.iter().flat_map(|stored| &stored.parts).map(|part| &*part.header.name);
     match names.find(|&name| !seen.insert(name)) {
@@ -21,7 +21,7 @@ pub fn check_names(tensors: &[Stored]) -> Result<(), Fault> {
 }
 
 /// Adds a file with the metadata of `source`, and gives each part of `tensors` its place in it.
-pub fn add(work: &mut Work, path: PathBuf, source: &Shard, tensors: &mut [Stored]) {
+pub fn add(work: &mut Work, path: PathBuf, source: &Shard, tensors: &mut [StoredInShard]) {
     let mut metadata = source.metadata.clone();
     if let Some(metadata) = &mut metadata {
         local_paths::shorten_in_json(metadata);

@@ -13,19 +13,19 @@ use crate::method::{absmax, has_tensor_scale, tensor_scale};
 use crate::recipe::checkpoint::Choice;
 use crate::tensor::Matrix;
 
-pub type Stored = stored::Stored<PartHeader>;
-pub type Part = stored::Part<PartHeader>;
+pub type StoredInShard = stored::Stored<PartHeader>;
+pub type ShardPart = stored::StoredPart<PartHeader>;
 
-impl Part {
+impl ShardPart {
     fn bytes(&self) -> u64 {
         self.header.dtype.bytes_for(&self.header.shape) as u64
     }
 }
 
-impl Stored {
+impl StoredInShard {
     /// Its parts have no places yet.
     pub fn new(choice: &Choice, Storage { matrix, parts }: Storage) -> Self {
-        let part = |DraftPart { header, content }| Part {
+        let part = |DraftPart { header, content }| ShardPart {
             header,
             content,
             destination: Destination::default(),
@@ -43,7 +43,7 @@ impl Stored {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.parts.iter().map(Part::bytes).sum()
+        self.parts.iter().map(ShardPart::bytes).sum()
     }
 
     pub fn describe(&self, Choice { tensor, reason, .. }: &Choice) -> PlannedTensor {
@@ -75,8 +75,11 @@ impl Stored {
 }
 
 /// For the tensors that need no calibration. It reads those that have a per-tensor scale.
-pub fn tasks(tensors: Vec<Stored>, layout: &dyn Layout) -> Result<impl Iterator<Item = Task>> {
-    let key_of = |stored: &Stored| {
+pub fn tasks(
+    tensors: Vec<StoredInShard>,
+    layout: &dyn Layout,
+) -> Result<impl Iterator<Item = Task>> {
+    let key_of = |stored: &StoredInShard| {
         let format = stored.rtn().filter(|&format| has_tensor_scale(format))?;
         Some(layout.scale_sharing_key(&stored.name, format).unwrap_or_else(|| stored.name.clone()))
     };

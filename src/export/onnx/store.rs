@@ -8,7 +8,7 @@ use crate::container::Fault;
 use crate::container::onnx::scope::GraphWeight;
 use crate::container::onnx::{DataType, OnnxName, OnnxTensor, TensorData};
 use crate::engine::{Destination, Encoding, Task};
-use crate::export::stored::{GivenScales, Part, Stored};
+use crate::export::stored::{GivenScales, Stored, StoredPart};
 use crate::format::{
     Code, Content, Field, Format, Minifloat, NBits, Order, Packing, Plane, RowScale, Rtn,
 };
@@ -369,7 +369,7 @@ impl Encoded {
                     ),
                 };
                 let place = place_of(index).expect("a weight's parts are in the model");
-                Part { header: (), content, destination: place.after(direction * len) }
+                StoredPart { header: (), content, destination: place.after(direction * len) }
             };
             let parts = (self.first_part..).zip(self.parts.iter().flatten()).map(part).collect();
             let matrix = match count {

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::common::{DECODER, GELU};
 use crate::model::family::{Biases, Family, ModuleNames};
 use crate::model::role::Role;
-use crate::model::structure::{AttentionKind, Ffn, Mask, Norm, NormPlacement, Positions};
+use crate::model::structure::{AttentionKind, AttentionMask, Ffn, Norm, NormPlacement, Positions};
 
 const NAMES: ModuleNames = &[
     (Role::Embedding, "embeddings.word_embeddings"),
@@ -29,7 +29,7 @@ pub const BERT: Family = Family {
     norm: Norm::Layer,
     norm_placement: NormPlacement::AfterResidual,
     positions: Positions::Learned,
-    mask: Mask::Bidirectional,
+    mask: AttentionMask::Bidirectional,
     attention: AttentionKind::MultiHead,
     ffn: Ffn::Gelu,
     stack: "encoder.layer",

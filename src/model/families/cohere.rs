@@ -7,7 +7,7 @@ use crate::container::Problem;
 use crate::model::config::Config;
 use crate::model::family::{Family, LmHead};
 use crate::model::hyperparameters::Hyperparameters;
-use crate::model::structure::{LogitScale, Norm, NormPlacement, Positions, QkNorm, Scaling};
+use crate::model::structure::{ForwardScaling, LogitScale, Norm, NormPlacement, Positions, QkNorm};
 
 /// By this depth llama.cpp recognizes Command R+, the only one with norms on Q and K.
 const PLUS_LAYERS: usize = 64;
@@ -20,7 +20,7 @@ pub const COHERE: Family = Family {
     norm_placement: NormPlacement::Parallel,
     positions: Positions::INTERLEAVED_ROPE,
     qk_norm: QkNorm::PerHeadWithOwnGains { min_layers: PLUS_LAYERS },
-    scaling: Scaling { logits: LogitScale::StatedFactor, ..Scaling::USUAL },
+    scaling: ForwardScaling { logits: LogitScale::StatedFactor, ..ForwardScaling::USUAL },
     modules: &[OUTER, INPUT_NORM, ATTENTION, QK_NORMS, MLP],
     lm_head: LmHead::Tied,
     allows_any_head_dim: false,

@@ -8,8 +8,8 @@ use crate::model::family::{Biases, Family, LmHead, ModuleNames};
 use crate::model::hyperparameters::{Hyperparameters, Mixer};
 use crate::model::role::Role;
 use crate::model::structure::{
-    AttentionKind, Ffn, LayerPattern, Mask, Norm, NormPlacement, Positions, QkNorm, Routing,
-    Scaling,
+    AttentionKind, AttentionMask, Ffn, ForwardScaling, LayerPattern, Norm, NormPlacement,
+    Positions, QkNorm, Routing,
 };
 
 /// A dense pre-norm decoder with RMSNorm, RoPE, GQA and SwiGLU. A family states how it differs.
@@ -21,13 +21,13 @@ pub const DECODER: Family = Family {
     norm: Norm::Rms,
     norm_placement: NormPlacement::PRE,
     positions: Positions::NEOX_ROPE,
-    mask: Mask::Causal,
+    mask: AttentionMask::Causal,
     attention: AttentionKind::GroupedQuery,
     qk_norm: QkNorm::None,
     layer_pattern: LayerPattern::Full,
     ffn: Ffn::SwiGlu,
     routing: Routing::None,
-    scaling: Scaling::USUAL,
+    scaling: ForwardScaling::USUAL,
 
     stack: "layers",
     modules: &[OUTER, INPUT_NORM, ATTENTION, FFN_NORM, MLP],

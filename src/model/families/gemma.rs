@@ -14,8 +14,8 @@ use crate::model::family::{Biases, Family, LmHead, ModuleNames};
 use crate::model::hyperparameters::{Heads, Hyperparameters, Mixer};
 use crate::model::role::Role;
 use crate::model::structure::{
-    AttentionKind, EmbeddingScale, Ffn, LayerPattern, Norm, NormPlacement, QkNorm, Routing,
-    Scaling, ScoreScale, Softcap,
+    AttentionKind, EmbeddingScale, Ffn, ForwardScaling, LayerPattern, Norm, NormPlacement, QkNorm,
+    Routing, ScoreScale, Softcap,
 };
 
 const FFN_NORMS: ModuleNames = &[
@@ -56,11 +56,11 @@ pub const GEMMA2: Family = Family {
     norm_placement: NormPlacement::Sandwich,
     layer_pattern: LayerPattern::Sliding { period: GEMMA2_PERIOD, has_own_rope: false },
     ffn: Ffn::GeGlu,
-    scaling: Scaling {
+    scaling: ForwardScaling {
         scores: ScoreScale::HeadDimExceptAt { layers: GEMMA2_27B_LAYERS },
         embedding: EmbeddingScale::SqrtWidth,
         softcap: Softcap::ScoresAndLogits,
-        ..Scaling::USUAL
+        ..ForwardScaling::USUAL
     },
     modules: &[OUTER, INPUT_NORM, ATTENTION, POST_ATTENTION_NORM, FFN_NORMS, MLP],
     biases: QKV_BIASES,
@@ -94,7 +94,7 @@ pub const GEMMA3: Family = Family {
     architecture: "gemma3",
     qk_norm: QkNorm::PerHead,
     layer_pattern: LayerPattern::Sliding { period: GEMMA3_PERIOD, has_own_rope: true },
-    scaling: Scaling {
+    scaling: ForwardScaling {
         scores: ScoreScale::HeadDimExceptAt { layers: GEMMA3_27B_LAYERS },
         softcap: Softcap::Logits,
         ..GEMMA2.scaling
@@ -125,7 +125,7 @@ pub const GEMMA4: Family = Family {
     attention: AttentionKind::SharedKv,
     layer_pattern: LayerPattern::SlidingByList { period: GEMMA3_PERIOD },
     routing: Routing::BesideDense,
-    scaling: Scaling { scores: ScoreScale::One, ..GEMMA3.scaling },
+    scaling: ForwardScaling { scores: ScoreScale::One, ..GEMMA3.scaling },
     modules: &[
         OUTER,
         INPUT_NORM,

@@ -10,7 +10,7 @@ use crate::model::family::{Family, ModuleNames};
 use crate::model::hyperparameters::Hyperparameters;
 use crate::model::role::Role;
 use crate::model::structure::{
-    EmbeddingScale, LogitScale, Routing, RowLayout, Scaling, ScoreScale,
+    EmbeddingScale, ForwardScaling, LogitScale, Routing, RowLayout, ScoreScale,
 };
 
 /// As the hub's models have them, and as transformers 5 holds them.
@@ -29,12 +29,12 @@ pub const GRANITE: Family = Family {
     name: "Granite",
     model_type: "granite",
     architecture: "granite",
-    scaling: Scaling {
+    scaling: ForwardScaling {
         scores: ScoreScale::Stated,
         embedding: EmbeddingScale::Stated,
         has_residual_scale: true,
         logits: LogitScale::StatedDivisor,
-        ..Scaling::USUAL
+        ..ForwardScaling::USUAL
     },
     defaults: || {
         let own = json!({

@@ -78,7 +78,7 @@ fn starts_with_any(name: &str, starts: &[&str]) -> bool {
 
 pub struct CheckpointTensors<'a> {
     family: &'static Family,
-    by_bare_name: HashMap<&'a str, Slot<'a>>,
+    by_bare_name: HashMap<&'a str, TensorSlot<'a>>,
     /// What the embedding's name has before its bare name, such as `model.`.
     prefix: &'a str,
     /// The columns of the embedding.
@@ -87,7 +87,7 @@ pub struct CheckpointTensors<'a> {
 }
 
 /// A tensor stays after it is taken, because two modules may be parts of it.
-struct Slot<'a> {
+struct TensorSlot<'a> {
     tensor: &'a Tensor,
     is_used: bool,
 }
@@ -123,7 +123,7 @@ impl<'a> CheckpointTensors<'a> {
             if is_unread {
                 continue;
             }
-            if by_bare_name.insert(name, Slot { tensor, is_used: false }).is_some() {
+            if by_bare_name.insert(name, TensorSlot { tensor, is_used: false }).is_some() {
                 return Err(stray(&tensor.name));
             }
         }

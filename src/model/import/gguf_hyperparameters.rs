@@ -13,8 +13,8 @@ use crate::model::hyperparameters::{
 };
 use crate::model::role::Role;
 use crate::model::structure::{
-    AttentionKind, EmbeddingScale, LayerPattern, LogitScale, Pairs, Positions, Routing, Scaling,
-    ScoreScale, Softcap,
+    AttentionKind, EmbeddingScale, ForwardScaling, LayerPattern, LogitScale, Pairs, Positions,
+    Routing, ScoreScale, Softcap,
 };
 
 /// The tensors that have not been used yet, by name.
@@ -86,7 +86,7 @@ fn positive(key: &Key<f64>) -> Option<f32> {
     key.value.map(|value| value as f32).filter(|&value| value > 0.0)
 }
 
-fn scales(keys: &GgufKeys, scaling: Scaling) -> Scales {
+fn scales(keys: &GgufKeys, scaling: ForwardScaling) -> Scales {
     let read_if = |is_read: bool, key| if is_read { positive(key) } else { None };
     let caps_scores = scaling.softcap == Softcap::ScoresAndLogits;
     Scales {

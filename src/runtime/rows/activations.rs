@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use crate::backend::cpu::Cpu;
 use crate::backend::fake_quant::FakeQuant;
 use crate::backend::formula::{Binary, Unary};
-use crate::backend::gpu::{Array, Place, Stream};
+use crate::backend::gpu::{Array, ShufflePlace, Stream};
 use crate::error::Result;
 
 pub static CPU: LazyLock<Cpu> = LazyLock::new(Cpu::detect);
@@ -231,8 +231,8 @@ impl Rows {
     }
 
     /// Where the GPU's shuffle reads or writes. `is_listed` takes the rows from its list of tokens.
-    fn place(&self, column: usize, is_listed: bool) -> Place {
-        Place { width: self.width, column, is_listed }
+    fn place(&self, column: usize, is_listed: bool) -> ShufflePlace {
+        ShufflePlace { width: self.width, column, is_listed }
     }
 }
 

@@ -50,10 +50,10 @@ pub struct Gram {
     columns: usize,
     /// Only the lower triangle is wanted, as a and b are the same.
     is_lower: bool,
-    sums: Sums,
+    sums: ProductSums,
 }
 
-enum Sums {
+enum ProductSums {
     Host(Vec<f32>),
     Device(Vec<GramBand>),
 }
@@ -71,7 +71,12 @@ impl Gram {
         let is_lower = rows.is_none();
         let rows = rows.unwrap_or(columns);
         let Some(stream) = stream else {
-            return Self { rows, columns, is_lower, sums: Sums::Host(vec![0.0; rows * columns]) };
+            return Self {
+                rows,
+                columns,
+                is_lower,
+                sums: ProductSums::Host(vec![0.0; rows * columns]),
+            };
         };
         let height = band_height(columns);
         let band = |top: usize| {
@@ -80,13 +85,13 @@ impl Gram {
             GramBand { rows: top..bottom, width, sums: stream.zeros((bottom - top) * width) }
         };
         let bands = (0..rows).step_by(height).map(band).collect();
-        Self { rows, columns, is_lower, sums: Sums::Device(bands) }
+        Self { rows, columns, is_lower, sums: ProductSums::Device(bands) }
     }
 
     pub fn add(&mut self, a: &Rows, b: &Rows) {
         let Self { rows, columns, is_lower, .. } = *self;
         match (&mut self.sums, a.array().zip(b.array())) {
-            (Sums::Device(bands), Some((left, right))) => {
+            (ProductSums::Device(bands), Some((left, right))) => {
                 for band in bands {
                     let left = left.view(band.rows.start, rows).transposed();
                     let right = right.view(0, columns).transposed();
@@ -94,7 +99,7 @@ impl Gram {
                     band.sums.view(0, band.width).add_product(left, right, sizes);
                 }
             }
-            (Sums::Host(sums), None) => {
+            (ProductSums::Host(sums), None) => {
                 let right = Factor::new(*CPU, b.matrix().transpose());
                 let left = (!is_lower).then(|| Factor::new(*CPU, a.matrix().transpose()));
                 let sums = MatMut::from_row_major_slice_mut(sums, rows, columns);
@@ -107,8 +112,8 @@ impl Gram {
     /// Row by row.
     pub fn into_values(self) -> Result<Vec<f32>> {
         let bands = match self.sums {
-            Sums::Host(sums) => return Ok(sums),
-            Sums::Device(bands) => bands,
+            ProductSums::Host(sums) => return Ok(sums),
+            ProductSums::Device(bands) => bands,
         };
         let mut sums = vec![0.0; self.rows * self.columns];
         for GramBand { rows, width, sums: band } in bands {

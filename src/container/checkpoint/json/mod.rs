@@ -13,7 +13,7 @@ use serde::de::IgnoredAny;
 use crate::container::explain_non_model;
 use crate::error::{Error, Result};
 use crate::io::read_text;
-use value::Number;
+use value::JsonNumber;
 pub use value::{Json, Object};
 
 /// The index of a model with 100,000 tensors takes about 10 MB.
@@ -63,7 +63,7 @@ pub fn to_standard(object: &Object) -> serde_json::Map<String, serde_json::Value
 
 /// `replacement` gets each number outside a string, and the length of its spelling. This takes linear
 /// time, whatever the text.
-fn replace_numbers(text: &str, mut replacement: impl FnMut(Number, usize) -> String) -> String {
+fn replace_numbers(text: &str, mut replacement: impl FnMut(JsonNumber, usize) -> String) -> String {
     let is_in_word = |letter: char| letter.is_ascii_alphanumeric() || "+-.".contains(letter);
     let mut result = String::with_capacity(text.len());
     let mut rest = text;
@@ -76,7 +76,7 @@ fn replace_numbers(text: &str, mut replacement: impl FnMut(Number, usize) -> Str
             rest.find(|letter| !is_in_word(letter))
         };
         let (token, after) = rest.split_at(len.unwrap_or(rest.len()));
-        match Number::parse(token) {
+        match JsonNumber::parse(token) {
             Some(number) => result += &replacement(number, token.len()),
             None => result += token,
         }

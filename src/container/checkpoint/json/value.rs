@@ -6,13 +6,13 @@ use std::ops::Index;
 
 use indexmap::IndexMap;
 
-/// As `serde_json::Value`, but for its [`Number`]s.
+/// As `serde_json::Value`, but for its [`JsonNumber`]s.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Json {
     #[default]
     Null,
     Bool(bool),
-    Number(Number),
+    Number(JsonNumber),
     String(String),
     Array(Vec<Json>),
     Object(Object),
@@ -24,9 +24,9 @@ pub type Object = IndexMap<String, Json, RandomState>;
 /// A number as its file spells it, which may also be Python's `NaN`, `Infinity` or `-Infinity`.
 /// Two numbers are equal if they are spelt alike.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Number(Box<str>);
+pub struct JsonNumber(Box<str>);
 
-impl Number {
+impl JsonNumber {
     /// None unless Python's `json` would read the word as a number.
     pub fn parse(word: &str) -> Option<Self> {
         let is_standard = word.starts_with(|first: char| first == '-' || first.is_ascii_digit())
@@ -116,7 +116,7 @@ impl Json {
     /// Converts a standard value. `number` gives the spelling of each of its numbers.
     pub(super) fn from_standard(
         value: serde_json::Value,
-        number: &impl Fn(serde_json::Number) -> Number,
+        number: &impl Fn(serde_json::Number) -> JsonNumber,
     ) -> Self {
         use serde_json::Value;
         let convert = |value| Self::from_standard(value, number);
@@ -211,7 +211,7 @@ impl Index<usize> for Json {
 
 impl From<serde_json::Value> for Json {
     fn from(value: serde_json::Value) -> Self {
-        Self::from_standard(value, &|number| Number(number.to_string().into()))
+        Self::from_standard(value, &|number| JsonNumber(number.to_string().into()))
     }
 }
 
@@ -223,7 +223,7 @@ impl From<bool> for Json {
 
 impl From<u64> for Json {
     fn from(integer: u64) -> Self {
-        Self::Number(Number(integer.to_string().into()))
+        Self::Number(JsonNumber(integer.to_string().into()))
     }
 }
 

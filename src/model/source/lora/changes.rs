@@ -22,7 +22,7 @@ pub struct Changes {
     pub bases: Vec<WholeTensor>,
     /// The trained copies of `modules_to_save`.
     pub copies: Vec<WholeTensor>,
-    pub low_ranks: Vec<LowRank>,
+    pub low_ranks: Vec<LoraFactors>,
     pub tokens: Vec<TokenRows>,
 }
 
@@ -32,7 +32,7 @@ pub struct WholeTensor {
     pub tensor: Tensor,
 }
 
-pub struct LowRank {
+pub struct LoraFactors {
     pub module: String,
     /// The name of `lora_A`, for messages.
     pub tensor_name: String,
@@ -83,13 +83,13 @@ impl Changes {
             }
         }
         for (module, parts) in by_module {
-            changes.low_ranks.push(LowRank::of(&module, parts, settings)?);
+            changes.low_ranks.push(LoraFactors::of(&module, parts, settings)?);
         }
         Ok(changes)
     }
 }
 
-impl LowRank {
+impl LoraFactors {
     fn of(module: &str, mut parts: LoraTensors, settings: &LoraSettings) -> Result<Self, Fault> {
         let is_embedding = parts.keys().any(|end| end.starts_with("embedding_"));
         let ends = if is_embedding { ["embedding_A", "embedding_B"] } else { ["A", "B"] };

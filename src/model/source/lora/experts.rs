@@ -4,7 +4,7 @@
 //! One A and one B serve a whole stack, and their names do not say which. The checkpoint may store
 //! the same stacks, their transposes, or a tensor for each projection of each expert.
 
-use super::changes::LowRank;
+use super::changes::LoraFactors;
 use super::settings::{ExpertColumnOrder, LoraSettings};
 use super::weights::{BaseWeights, misfit, no_such_weight};
 use crate::container::Fault;
@@ -32,12 +32,12 @@ enum ExpertStorage {
 
 pub fn add_all(
     weights: &mut BaseWeights,
-    low_ranks: &[&LowRank],
+    low_ranks: &[&LoraFactors],
     settings: &LoraSettings,
 ) -> Result<(), Fault> {
     let mut targets = Vec::new();
     for &low_rank in low_ranks {
-        let LowRank { module, tensor_name, a, b, .. } = low_rank;
+        let LoraFactors { module, tensor_name, a, b, .. } = low_rank;
         let stacks = fused(weights, module).or_else(|| apart(weights, module));
         // Only one of the two stacks can fit these factors, since `gate_up_proj` is twice as wide
         // as `down_proj`.
@@ -82,12 +82,12 @@ fn has_usual_factors(weights: &BaseWeights, stack: &Stack, settings: &LoraSettin
 /// With `is_swapped`, B A is `[inputs, outputs]`.
 fn add(
     weights: &mut BaseWeights,
-    low_rank: &LowRank,
+    low_rank: &LoraFactors,
     stack: &Stack,
     is_swapped: bool,
     settings: &LoraSettings,
 ) -> Result<(), Fault> {
-    let LowRank { module, tensor_name, a, b, .. } = low_rank;
+    let LoraFactors { module, tensor_name, a, b, .. } = low_rank;
     let expected_columns = if is_swapped { stack.outputs } else { stack.inputs };
     if a.columns != expected_columns {
         return Err(misfit(tensor_name));

@@ -1,6 +1,6 @@
 //! Applies an adapter's changes to a model's tensors, as views.
 
-use super::changes::{Changes, LowRank, TokenRows, WholeTensor};
+use super::changes::{Changes, LoraFactors, TokenRows, WholeTensor};
 use super::experts;
 use super::settings::LoraSettings;
 use super::tied_head::EmbeddingAndHead;
@@ -106,8 +106,8 @@ impl Merge<'_> {
     }
 
     /// Returns the index of the weight.
-    fn add(&mut self, low_rank: &LowRank) -> Result<Option<usize>, Fault> {
-        let LowRank { module, tensor_name, a, b, .. } = low_rank;
+    fn add(&mut self, low_rank: &LoraFactors) -> Result<Option<usize>, Fault> {
+        let LoraFactors { module, tensor_name, a, b, .. } = low_rank;
         let parameter = format!("{module}.weight");
         let Some(index) = self.find(&parameter, tensor_name)? else { return Ok(None) };
         // A router is a parameter and no Linear, so the patterns see the parameter's name.
@@ -131,8 +131,8 @@ impl Merge<'_> {
     }
 
     /// W + scale · B A, rescaled for DoRA. None if the shapes do not fit.
-    fn sum(&self, index: usize, low_rank: &LowRank, scale: f32) -> Option<Matrix> {
-        let LowRank { a, b, magnitudes, .. } = low_rank;
+    fn sum(&self, index: usize, low_rank: &LoraFactors, scale: f32) -> Option<Matrix> {
+        let LoraFactors { a, b, magnitudes, .. } = low_rank;
         let shape = &self.weights.tensors[index].shape;
         let stored = self.weights.floats(index).filter(|_| shape.len() >= 2)?;
         let row_len = stored.columns;

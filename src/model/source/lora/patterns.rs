@@ -13,7 +13,7 @@ const MOST_BACKTRACKS: usize = 10_000;
 const LONGEST_REGEX: usize = 2000;
 const LARGEST_AUTOMATON: usize = 256 << 10;
 
-pub struct Patterns {
+pub struct ModulePatterns {
     setting: &'static str,
     /// The first that matches counts.
     entries: Vec<PatternEntry>,
@@ -26,7 +26,7 @@ struct PatternEntry {
     value: f64,
 }
 
-impl Patterns {
+impl ModulePatterns {
     pub fn read(setting: &'static str, patterns: Option<&Object>) -> Result<Self, Problem> {
         let mut entries = Vec::new();
         let mut regexes = 0;

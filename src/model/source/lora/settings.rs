@@ -1,7 +1,7 @@
 //! `adapter_config.json`. PEFT gains variants of LoRA with each release, so a setting that is on
 //! and is not listed here is refused.
 
-use super::patterns::{Patterns, ends_with_parts};
+use super::patterns::{ModulePatterns, ends_with_parts};
 use super::refusal::cannot_merge;
 use crate::container::Problem;
 use crate::container::checkpoint::json::{Json, Object};
@@ -72,9 +72,9 @@ const EXPERT_RECORD: &str = "unsloth_fused_expert_lora";
 
 pub struct LoraSettings {
     rank: Option<usize>,
-    rank_patterns: Patterns,
+    rank_patterns: ModulePatterns,
     alpha: f64,
-    alpha_patterns: Patterns,
+    alpha_patterns: ModulePatterns,
     use_rslora: bool,
     pub use_dora: bool,
     pub fan_in_fan_out: bool,
@@ -104,7 +104,7 @@ impl LoraSettings {
             let names: Vec<&str> = get(config, key)?.unwrap_or_default();
             Ok::<_, Problem>(names.into_iter().map(String::from).collect())
         };
-        let patterns = |key| Patterns::read(key, get(config, key)?);
+        let patterns = |key| ModulePatterns::read(key, get(config, key)?);
         let numbers_of =
             |version: &str| version.split('.').map_while(|part| part.parse().ok()).collect();
         Ok(Self {
