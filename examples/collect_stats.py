@@ -91,12 +91,11 @@ class Collector:
         for expert in top_k.unique().tolist():
             self.add_expert(name, experts, expert, x[(top_k == expert).any(-1)])
 
-    @torch.no_grad()
     def add_expert(self, name: str, experts: Any, expert: int, x: torch.Tensor) -> None:
-        weight = experts.gate_up_proj[expert]
+        weight = experts.gate_up_proj[expert].detach()
         gate_up = x @ (weight if experts.is_transposed else weight.T)
         if experts.has_bias:
-            gate_up += experts.gate_up_proj_bias[expert]
+            gate_up += experts.gate_up_proj_bias[expert].detach()
         self.add(f"{name}.gate_up_proj.{expert}", x)
         self.add(f"{name}.down_proj.{expert}", experts._apply_gate(gate_up))
 
