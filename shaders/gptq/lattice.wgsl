@@ -1,20 +1,12 @@
 // GPTQ for IQ1, IQ2 and IQ3. Its twin is `encode_with_feedback` in src/backend/cpu/formats/lattice.rs.
 
-const OCTETS = SUB_BLOCK_LEN / 8u;
+// Two in IQ3, and one otherwise.
+const OCTET_GROUPS = 8u / GROUP_LEN;
 
-// Eight values take two searches of the grid in IQ1 (each shift) and IQ3 (each group), and one in IQ2.
-const SEARCHES = SHIFTS * 8u / GROUP_LEN;
-
-struct Octet {
-    costs: vec2<f32>,
-    points: vec2<u32>,
+// A group with GPTQ's updates so far, and the signs of its octet.
+struct SignedGroup {
+    group: Group,
     signs: u32,
-}
-
-// What a sub-block's trials settle.
-struct Settled {
-    scale_code: f32,
-    is_down: bool,
 }
 
 // The cost above which a column is salient. Member 0 also has the two sums for `refit_d`.
@@ -30,35 +22,40 @@ fn encode_panel() {
 
     for (var j = params.zero; j < SUB_BLOCKS; j++) {
         let first_quad = j * SUB_BLOCK_LEN / 4u;
-        let guess = div(absmax_of(first_quad, SUB_BLOCK_LEN / 4u), ABSMAX_LEVEL);
-        let centre = sub(mul(guess, ratio(0.5, step)), 0.5 * f32(WINDOW));
-        let first_code = nearest_level(centre, 0.0, f32(SCALE_CODES - WINDOW));
-        var settled = Settled(add(first_code, f32(member / OCTETS)), false);
+        let scaling = scaling_of(absmax_of(first_quad, SUB_BLOCK_LEN / 4u), step);
+        let shortlist = shortlist_together(first_quad, scaling);
+        var fit = trial_of(shortlist, member / GROUPS % TRIALS);
         var signs = 0u;
-        // In turn 0 each member tries one scale on one octet. Then member 0 rounds them in order.
-        // It is one loop, so that the large `nearest_point` is compiled once.
-        for (var turn = params.zero; turn <= OCTETS; turn++) {
-            let quad = first_quad + 2u * select(turn - 1u, member % OCTETS, turn == 0u);
-            var found: Octet;
-            if member < select(1u, WINDOW * OCTETS, turn == 0u) {
-                found = search_octet(quad, mul(step, odd_multiple(settled.scale_code)));
+        var points = vec2(0u);
+        // In turn 0 each member makes one trial on one group. Then member 0 rounds them in order.
+        for (var turn = params.zero; turn <= GROUPS; turn++) {
+            let g = select(turn - 1u, member % GROUPS, turn == 0u);
+            var own: SignedGroup;
+            var found: GroupFit;
+            if member < select(1u, TRIALS * GROUPS, turn == 0u) {
+                own = corrected_group(first_quad, g);
+                var group = own.group;
+                found = fit_group(g, &group, scaling, fit, turn == 0u);
             }
             if turn == 0u {
-                board[lane] = found.costs.x;
-                board[WORKGROUP_SIZE + lane] = found.costs.y;
+                board[lane] = found.cost;
                 workgroupBarrier();
-                settled = best_scale(first_code);
+                fit = best_trial(posted_ranking(), shortlist, scaling);
                 continue;
             }
-            if member == 0u {
-                let is_down = select(settled.is_down, found.costs.y < found.costs.x, SHIFTED_GROUP);
-                round_octet(quad, found, is_down, mul(stored_step, odd_multiple(settled.scale_code)));
-                signs |= found.signs << (8u * turn - 8u);
+            points = vec2(select(points.y, found.point, OCTET_GROUPS == 1u), found.point);
+            if turn % OCTET_GROUPS != 0u {
+                continue;
             }
-            pass_octet_on(quad);
+            let octet = turn / OCTET_GROUPS - 1u;
+            if member == 0u {
+                round_octet(first_quad + 2u * octet, points, own.signs, mul(stored_step, odd_multiple(fit.code)));
+                signs |= own.signs << (8u * octet);
+            }
+            pass_octet_on(first_quad + 2u * octet);
         }
         if member == 0u {
-            put_scale(j, to_code(settled.scale_code), signs);
+            put_scale(j, fit.code, signs);
         }
     }
     refit_d(d);
@@ -107,7 +104,9 @@ fn absmax_of(first_quad: u32, quads: u32) -> f32 {
     return max(max(found.x, found.y), max(found.z, found.w));
 }
 
-fn search_octet(quad: u32, scale: f32) -> Octet {
+// Group `g` of the sub-block that starts at `first_quad`.
+fn corrected_group(first_quad: u32, g: u32) -> SignedGroup {
+    let quad = first_quad + 2u * (g / OCTET_GROUPS);
     var x: SubBlock;
     var w: SubBlock;
     for (var i = 0u; i < 2u; i++) {
@@ -115,55 +114,59 @@ fn search_octet(quad: u32, scale: f32) -> Octet {
         set_quad(&x, 4u * i, bitcast<vec4<f32>>(select(bits, vec4(0u), bits == vec4(SIGN))));
         set_quad(&w, 4u * i, side_quad(COSTS_AT / 4u + quad + i));
     }
-    var found: Octet;
-    found.signs = split_signs(&x, &w) & 0xffu;
-    for (var search = params.zero; search < SEARCHES; search++) {
-        let is_second = search == 1u;
-        let is_upper = is_second && GROUP_LEN == 4u;
-        var group: Group;
-        for (var i = 0u; i < GROUP_LEN; i++) {
-            let sign = (found.signs >> select(i, i + 4u, is_upper)) << 31u;
-            group.x[i] = bitcast<f32>(bitcast<u32>(select(x[i], x[i + 4u], is_upper)) ^ sign);
-            group.w[i] = select(w[i], w[i + 4u], is_upper);
-        }
-        var costs = costs_at(scale, select(SHIFT, -SHIFT, is_second), &group);
-        let nearest = nearest_point(&costs);
-        found.costs = vec2(select(nearest.cost, found.costs.x, is_second), nearest.cost);
-        found.points = vec2(select(nearest.point, found.points.x, is_second), nearest.point) & vec2(0xffffu);
+    var own: SignedGroup;
+    own.signs = split_signs(&x, &w) & 0xffu;
+    let is_upper = g % OCTET_GROUPS == 1u;
+    for (var i = 0u; i < GROUP_LEN; i++) {
+        let sign = (own.signs >> select(i, i + 4u, is_upper)) << 31u;
+        own.group.x[i] = bitcast<f32>(bitcast<u32>(select(x[i], x[i + 4u], is_upper)) ^ sign);
+        own.group.w[i] = select(w[i], w[i + 4u], is_upper);
     }
-    return found;
+    return own;
 }
 
-// The scale and shift with the least cost on the board, the first on a tie.
-fn best_scale(first_code: f32) -> Settled {
-    var best: Settled;
-    var least = GREATEST_COST;
-    for (var k = 0u; k < WINDOW; k++) {
-        var up = 0.0;
-        var down = 0.0;
-        for (var octet = 0u; octet < OCTETS; octet++) {
-            let at = (k * OCTETS + octet) * ROWS + row;
-            let second = board[WORKGROUP_SIZE + at];
-            up = add(up, select(board[at], min(board[at], second), SHIFTED_GROUP));
-            down = add(down, second);
-            if GROUP_LEN == 4u {
-                up = add(up, second);
-            }
-        }
-        let is_down = SHIFTS == 2u && down < up;
-        if select(up, down, is_down) < least {
-            least = select(up, down, is_down);
-            best = Settled(add(first_code, f32(k)), is_down);
-        }
+// Each member rounds one group at a few scales. Then one member for each scale adds up its groups.
+fn shortlist_together(first_quad: u32, scaling: Scaling) -> Shortlist {
+    let g = member % GROUPS;
+    var group = corrected_group(first_quad, g).group;
+    var weights = group_weights(&group);
+    for (var code = member / GROUPS; code < SCALE_CODES; code += MEMBERS / GROUPS) {
+        board[(g * SCALE_CODES + code) * ROWS + row] = screen_group(&group, &weights, scaling, code);
     }
-    return best;
+    workgroupBarrier();
+    if member < SCALE_CODES {
+        var total = board[lane];
+        for (var other = 1u; other < GROUPS; other++) {
+            total = add(total, board[other * SCALE_CODES * ROWS + lane]);
+        }
+        board[lane] = total;
+    }
+    workgroupBarrier();
+    var shortlist = EMPTY_SHORTLIST;
+    for (var code = 0u; code < SCALE_CODES; code++) {
+        shortlist = with_scale(shortlist, scaling, code, board[code * ROWS + row]);
+    }
+    workgroupBarrier();
+    return shortlist;
+}
+
+// From the cost of each member's trial on the board.
+fn posted_ranking() -> Ranking {
+    var ranking: Ranking;
+    for (var g = 0u; g < GROUPS; g++) {
+        var costs: vec4<f32>;
+        for (var trial = 0u; trial < TRIALS; trial++) {
+            costs[trial] = board[(trial * GROUPS + g) * ROWS + row];
+        }
+        ranking = with_group(ranking, g, costs);
+    }
+    return ranking;
 }
 
 // Stores the points, and leaves the octet's dequantized `values` and its `errors`.
-fn round_octet(quad: u32, found: Octet, is_down: bool, scale: f32) {
-    let points = select(found.points, found.points.yy | vec2(SHIFTED_DOWN), is_down);
+fn round_octet(quad: u32, points: vec2<u32>, signs: u32, scale: f32) {
     let grid = ROW_INPUTS_AT + 2u * row_count() + params.earlier_panels * PANEL * STRIP_VECTORS * 4u;
-    for (var g = 0u; g < 8u / GROUP_LEN; g++) {
+    for (var g = 0u; g < OCTET_GROUPS; g++) {
         put_point(4u * quad / GROUP_LEN + g, position_of(points[g], grid), points[g] >> 16u);
     }
     for (var own = quad; own < quad + 2u; own++) {
@@ -175,7 +178,7 @@ fn round_octet(quad: u32, found: Octet, is_down: bool, scale: f32) {
         for (var k = 0u; k < 4u; k++) {
             let i = 4u * (own - quad) + k;
             let magnitude = mul(scale, level_of(points[i / GROUP_LEN], i % GROUP_LEN));
-            let stored = bitcast<f32>(bitcast<u32>(magnitude) ^ ((found.signs >> i) << 31u));
+            let stored = bitcast<f32>(bitcast<u32>(magnitude) ^ ((signs >> i) << 31u));
             let w = side_quad(COSTS_AT / 4u + own)[k];
             let missed = sub(x[k], stored);
             sum_qq = add(sum_qq, mul(mul(stored, w), stored));

@@ -1,129 +1,139 @@
 // Fits each group of a sub-block to a point of a grid, at one of the scales that can be stored.
 //
-// The host defines the format's `Lattice` as constants, and writes `nearest_point` from its grid
-// as straight-line code. That keeps the costs in registers, and spares lavapipe's budget of 65,535
-// loop iterations, past which it would silently stop.
+// Plain rounding shortlists the scales, the grid ranks the shortlist, and then it gives the points
+// at the best scale. The plain encoder and GPTQ spread these steps over invocations differently.
 
 const GROUPS = SUB_BLOCK_LEN / GROUP_LEN;
-const DIGIT_BITS = 16u / GROUP_LEN;
 
-// 2⁻¹⁰⁰, added to every cost so that none is subnormal with an index in its low bits.
-const LEAST_COST = 0x1p-100f;
-const GREATEST_COST = 0x1.fffffep127f;
+// Every scale's slope is too steep from here on.
+const GREATEST_STEP_SLOPE = 0x1p20f;
 
 // Set above a point's 16 bits if its IQ1 shift is negative.
 const SHIFTED_DOWN = 1u << 16u;
 
-struct LatticeFit {
-    scale_code: f32,
-    // Σw·x·q and Σw·q², with q in units of the step. The least-squares step is their quotient.
-    sum_xq: f32,
-    sum_qq: f32,
+// How a sub-block's values map to positions among the levels.
+struct Scaling {
+    step: f32,
+    to_full_scale: f32,
+    // The slope for scale code 0.
+    step_slope: u32,
 }
 
-// The cost of each value of a point's four nibbles.
-alias Costs = array<array<f32, 16>, 4>;
+// The keys of the best scale codes by plain rounding, in order. A key has its code in the low bits.
+alias Shortlist = vec4<u32>;
+const EMPTY_SHORTLIST = Shortlist(0xffffffffu);
 
-struct Nearest {
+// For each trial: its cost so far, and a bit for each group whose IQ1 shift is negative.
+struct Ranking {
+    totals: vec4<f32>,
+    downs: vec4<u32>,
+}
+
+// What a sub-block settles before its points are chosen.
+struct ScaleFit {
+    code: u32,
+    downs: u32,
+    // Takes a value to its position among the levels.
+    multiplier: f32,
+}
+
+struct GroupFit {
+    // Only of a trial.
     cost: f32,
+    // Only at the settled scale.
     point: u32,
 }
 
-// The best point so far: the bits of its cost, and its two bytes.
-struct Walk {
-    cost: u32,
-    high: u32,
-    tagged_low: u32,
+fn scaling_of(absmax: f32, step: f32) -> Scaling {
+    let step_slope = nearest_level(ratio(mul(absmax, 2.0 * PER_LEVEL), step), 0.0, GREATEST_STEP_SLOPE);
+    return Scaling(step, ratio(FULL_SCALE, absmax), u32(step_slope));
 }
 
-// What `load_group` needs to turn weights into the values that the levels should match.
-struct Targets {
-    // A bit for each weight whose sign is stored apart as negative.
-    signs: u32,
-    has_importance: bool,
+fn slope_of(scaling: Scaling, code: u32) -> i32 {
+    return i32(scaling.step_slope / (2u * code + 1u));
 }
 
-// Those values for one group, and their error weights.
-struct Group {
-    x: array<f32, GROUP_LEN>,
-    w: array<f32, GROUP_LEN>,
+// A group's part of the cost of plain rounding at one scale.
+fn screen_group(group: ptr<function, Group>, weights: ptr<function, GroupWeights>, scaling: Scaling, code: u32) -> f32 {
+    var positions = trial_positions(group, scaling.to_full_scale, min(slope_of(scaling, code), 0x7fff), ORIGIN);
+    return mul(f32(rounding_cost(&positions, weights)), weights.total);
 }
 
-// The costs of a grid's low bytes fill the registers. So results that outlast a trial are kept in
-// workgroup memory, and each trial loads its group again.
-var<workgroup> points: array<u32, GROUPS * WORKGROUP_SIZE>;
-var<workgroup> best_points: array<u32, GROUPS * WORKGROUP_SIZE>;
-var<workgroup> group_costs: array<f32, select(1u, GROUPS * WORKGROUP_SIZE, SHIFTED_GROUP)>;
-
-fn of_group(g: u32) -> u32 {
-    return g * WORKGROUP_SIZE + lane;
+// A scale that clips too much counts as the top code.
+fn with_scale(shortlist: Shortlist, scaling: Scaling, code: u32, total: f32) -> Shortlist {
+    // Positive floats order as their bits do.
+    var key = (bitcast<u32>(in_steps(total, code)) & ~15u) | code;
+    key = select(key, 0xffffffffu, slope_of(scaling, code) > GREATEST_SLOPE);
+    return min(shortlist, max(Shortlist(key), Shortlist(0u, shortlist.xyz)));
 }
 
-fn load_group(g: u32, targets: Targets) -> Group {
-    var group: Group;
-    let signs = targets.signs >> (g * GROUP_LEN);
-    for (var i = 0u; i < GROUP_LEN; i += 4u) {
-        let x = bitcast<vec4<u32>>(load_quad(g * GROUP_LEN + i));
-        var w = vec4(1.0);
-        if WEIGHTED {
-            w = select(w, importance_quad(g * GROUP_LEN + i), targets.has_importance);
-        }
-        for (var k = 0u; k < 4u; k++) {
-            group.x[i + k] = bitcast<f32>(x[k] ^ ((signs >> (i + k)) << 31u));
-            group.w[i + k] = w[k];
-        }
+// In IQ1 two trials share a scale, and the odd one shifts down.
+fn trial_code(shortlist: Shortlist, trial: u32) -> u32 {
+    return shortlist[trial / SHIFTS] & (SCALE_CODES - 1u);
+}
+
+fn trial_of(shortlist: Shortlist, trial: u32) -> ScaleFit {
+    return ScaleFit(trial_code(shortlist, trial), select(0u, 0xffu, trial % SHIFTS == 1u), 0.0);
+}
+
+// Searches the grid for group `g`. Each shader has one call of this, so that the large `least_sum`
+// is compiled once.
+fn fit_group(g: u32, group: ptr<function, Group>, scaling: Scaling, fit: ScaleFit, is_trial: bool) -> GroupFit {
+    var weights = group_weights(group);
+    let down = (fit.downs >> g) & 1u;
+    let origin = ORIGIN + select(FIXED_SHIFT, -FIXED_SHIFT, down == 1u);
+    var positions: GroupInts;
+    var cost = 0;
+    if is_trial {
+        positions = trial_positions(group, scaling.to_full_scale, min(slope_of(scaling, fit.code), 0x7fff), origin);
+        cost = rounding_cost(&positions, &weights);
+    } else {
+        positions = final_positions(group, fit.multiplier, origin);
     }
-    return group;
+    let found = walk_grid(&positions, &weights, is_trial);
+    return GroupFit(mul(f32(cost + trial_excess(found)), weights.total), (found & 0xffffu) | (down * SHIFTED_DOWN));
 }
 
-// Tries the odd multiples of `step` around `guess`. The winner's points go to `best_points`.
-fn fit_lattice(step: f32, guess: f32, targets: Targets) -> LatticeFit {
-    var fit: LatticeFit;
-    let centre = sub(mul(guess, ratio(0.5, step)), 0.5 * f32(WINDOW));
-    let first_code = nearest_level(centre, 0.0, f32(SCALE_CODES - WINDOW));
-
-    var best_cost = GREATEST_COST;
-    var cost = 0.0;
-    // One flat loop, so that a compiler does not copy the large `nearest_point` by unrolling.
-    for (var trial = 0u; trial < WINDOW * SHIFTS * GROUPS + params.zero; trial++) {
-        let g = trial % GROUPS;
-        let down = trial / GROUPS % SHIFTS == 1u;
-        let scale_code = add(first_code, f32(trial / GROUPS / SHIFTS));
-        var group = load_group(g, targets);
-        var costs = costs_at(mul(step, odd_multiple(scale_code)), select(SHIFT, -SHIFT, down), &group);
-        var nearest = nearest_point(&costs);
-        if SHIFTED_GROUP && down && nearest.cost >= group_costs[of_group(g)] {
-            nearest.cost = group_costs[of_group(g)];
-        } else {
-            points[of_group(g)] = (nearest.point & 0xffffu) | select(0u, SHIFTED_DOWN, down);
-        }
+// Adds the cost of group `g` in each trial.
+fn with_group(before: Ranking, g: u32, costs: vec4<f32>) -> Ranking {
+    var ranking = before;
+    for (var trial = 0u; trial < TRIALS; trial++) {
+        var cost = costs[trial];
+        var is_down = trial % SHIFTS == 1u;
         if SHIFTED_GROUP {
-            group_costs[of_group(g)] = nearest.cost;
+            is_down = costs[trial | 1u] < costs[trial & 2u];
+            cost = min(cost, costs[trial ^ 1u]);
         }
-        cost = add(select(cost, 0.0, g == 0u), nearest.cost);
-        if g == GROUPS - 1u && cost < best_cost {
-            best_cost = cost;
-            fit.scale_code = scale_code;
-            for (var each = 0u; each < GROUPS; each++) {
-                best_points[of_group(each)] = points[of_group(each)];
-            }
-        }
+        ranking.downs[trial] |= u32(is_down) << g;
+        ranking.totals[trial] = add(ranking.totals[trial], cost);
     }
-
-    for (var g = params.zero; g < GROUPS; g++) {
-        var group = load_group(g, targets);
-        let point = best_points[of_group(g)];
-        for (var i = 0u; i < GROUP_LEN; i++) {
-            let q = mul(odd_multiple(fit.scale_code), level_of(point, i));
-            fit.sum_xq = add(fit.sum_xq, mul(mul(group.w[i], q), group.x[i]));
-            fit.sum_qq = add(fit.sum_qq, mul(mul(group.w[i], q), q));
-        }
-    }
-    return fit;
+    return ranking;
 }
 
-fn odd_multiple(scale_code: f32) -> f32 {
-    return add(mul(scale_code, 2.0), 1.0);
+// The first trial with the least cost.
+fn best_trial(ranking: Ranking, shortlist: Shortlist, scaling: Scaling) -> ScaleFit {
+    var best: ScaleFit;
+    var least = 0.0;
+    for (var trial = 0u; trial < TRIALS; trial++) {
+        let code = trial_code(shortlist, trial);
+        let cost = in_steps(ranking.totals[trial], code);
+        if trial == 0u || cost < least {
+            least = cost;
+            best = ScaleFit(code, ranking.downs[trial], 0.0);
+        }
+    }
+    best.multiplier = ratio(PER_LEVEL, mul(scaling.step, odd_multiple(best.code)));
+    return best;
+}
+
+// A cost that was measured in the gaps of one scale, made comparable with those of the others.
+fn in_steps(cost: f32, code: u32) -> f32 {
+    return mul(cost, f32((2u * code + 1u) * (2u * code + 1u)));
+}
+
+// A scale as a multiple of the step.
+fn odd_multiple(code: u32) -> f32 {
+    return f32(2u * code + 1u);
 }
 
 // The sign bits to store.
@@ -132,7 +142,7 @@ fn split_signs(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> u32 {
     for (var first = 0u; SHIFTS == 1u && first < SUB_BLOCK_LEN; first += 8u) {
         var parity = 0u;
         var cheapest = 0u;
-        var least = GREATEST_COST;
+        var least = 0x1.fffffep127f;
         for (var i = first; i < first + 8u; i++) {
             let negative = bitcast<u32>(x[i]) >> 31u;
             signs |= negative << i;
@@ -147,55 +157,6 @@ fn split_signs(x: ptr<function, SubBlock>, w: ptr<function, SubBlock>) -> u32 {
         }
     }
     return signs;
-}
-
-fn costs_at(scale: f32, shift: f32, group: ptr<function, Group>) -> Costs {
-    var levels = LEVELS;
-    var each: array<array<f32, LEVEL_COUNT>, GROUP_LEN>;
-    for (var i = 0u; i < GROUP_LEN; i++) {
-        let value = group.x[i];
-        let weight = group.w[i];
-        for (var digit = 0u; digit < LEVEL_COUNT; digit++) {
-            let difference = sub(value, mul(scale, add(levels[digit], shift)));
-            each[i][digit] = add(mul(mul(weight, difference), difference), LEAST_COST);
-        }
-    }
-    var costs: Costs;
-    for (var nibble = 0u; nibble < 4u; nibble++) {
-        for (var low = 0u; low < LEVEL_COUNT; low++) {
-            if GROUP_LEN == 4u {
-                costs[nibble][low] = each[nibble][low];
-            }
-            for (var high = 0u; GROUP_LEN == 8u && high < 3u; high++) {
-                costs[nibble][4u * high + low] = add(each[2u * nibble][low], each[2u * nibble + 1u][high]);
-            }
-        }
-    }
-    return costs;
-}
-
-// Positive floats order as their bits do, so an integer `min` also yields the index byte.
-fn tagged(first_cost: f32, second_cost: f32, low: u32) -> u32 {
-    return (sum_bits(first_cost, second_cost) & ~0xffu) | low;
-}
-
-// The best point with this high byte, given the least of its tagged low bytes.
-fn with_high(first_cost: f32, second_cost: f32, high: u32, tagged_low: u32) -> Walk {
-    return Walk(sum_bits(add(first_cost, second_cost), bitcast<f32>(tagged_low)), high, tagged_low);
-}
-
-// The best of three, in one `min3`. The last of equals wins, so a grid is walked backwards.
-fn best_of(best: Walk, a: Walk, b: Walk) -> Walk {
-    let cost = min(min(best.cost, a.cost), b.cost);
-    return Walk(
-        cost,
-        select(select(best.high, a.high, a.cost == cost), b.high, b.cost == cost),
-        select(select(best.tagged_low, a.tagged_low, a.cost == cost), b.tagged_low, b.cost == cost),
-    );
-}
-
-fn end_of(walk: Walk) -> Nearest {
-    return Nearest(bitcast<f32>(walk.cost), (walk.high << 8u) | (walk.tagged_low & 0xffu));
 }
 
 // The level of weight `i` of a point, with its shift.

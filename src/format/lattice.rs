@@ -13,6 +13,7 @@ pub struct Lattice {
     pub scale_codes: usize,
     pub signs: Signs,
     pub search: LatticeTuning,
+    pub fixed: FixedLevels,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,12 +37,47 @@ pub const SALIENCE: f32 = 8.0;
 /// The encoder's parameters, tuned on weighted error and checked by KL divergence.
 #[derive(Clone, Copy)]
 pub struct LatticeTuning {
-    /// The first guess at a sub-block's scale is its absmax divided by this.
+    /// The top scale puts a block's absmax at this level.
     pub absmax_level: f32,
-    /// How many scale codes around that guess are tried.
-    pub window: usize,
+    /// No smaller scale is tried than that which puts a sub-block's absmax at this level.
+    pub clipped_level: f32,
     /// Multiplies d, since least squares shrinks every weight, which adds up over a model's layers.
     pub gain: f32,
+}
+
+/// How many pairs of a scale and a shift each sub-block tries on the grid.
+pub const TRIALS: usize = 4;
+
+/// The distance between two levels, as the search counts positions.
+pub const GAP: i16 = 1024;
+
+/// The levels in the search's fixed point. Level k is at (k + ½) · [`GAP`], except for the top one.
+#[derive(Clone, Copy)]
+pub struct FixedLevels {
+    /// What one unit of [`Grid::levels`] measures.
+    pub per_level: f32,
+    /// How far position 0 is above the value 0, before any shift.
+    pub origin: i16,
+    pub shift: i16,
+    pub top: i16,
+    /// Halfway between the top level and the one below it.
+    pub top_boundary: i16,
+}
+
+impl FixedLevels {
+    fn new(levels: &[f32], signs: Signs) -> Self {
+        let per_level = f32::from(GAP) / (levels[1] - levels[0]);
+        let origin = (levels[0] * per_level) as i16 - GAP / 2;
+        let position = |k: usize| (levels[k] * per_level) as i16 - origin;
+        let top = position(levels.len() - 1);
+        Self {
+            per_level,
+            origin,
+            shift: (signs.shift() * per_level) as i16,
+            top,
+            top_boundary: top.midpoint(position(levels.len() - 2)),
+        }
+    }
 }
 
 pub struct Grid {
@@ -120,14 +156,14 @@ static IQ3_S: Grid =
 
 impl Format {
     pub fn lattice(self) -> Option<Lattice> {
-        let (grid, unit, scale_codes, signs, absmax_level, window, gain) = match self {
-            Self::IQ1_S => (&IQ1, 1.0, 8, Signs::ShiftedSubBlock, 1.75, 3, 1.11),
-            Self::IQ1_M => (&IQ1, 1.0, 8, Signs::ShiftedGroup, 1.6, 3, 1.09),
-            Self::IQ2_XXS => (&IQ2_XXS, 0.125, 16, Signs::Even, 47.0, 8, 1.055),
-            Self::IQ2_XS => (&IQ2_XS, 0.125, 16, Signs::Even, 45.0, 8, 1.04),
-            Self::IQ2_S => (&IQ2_S, 0.125, 16, Signs::Free, 47.0, 6, 1.028),
-            Self::IQ3_XXS => (&IQ3_XXS, 0.25, 16, Signs::Even, 59.0, 8, 1.012),
-            Self::IQ3_S => (&IQ3_S, 1.0, 16, Signs::Free, 14.5, 6, 1.005),
+        let (grid, unit, scale_codes, signs, absmax_level, clipped_level, gain) = match self {
+            Self::IQ1_S => (&IQ1, 1.0, 8, Signs::ShiftedSubBlock, 1.75, 15.0, 1.11),
+            Self::IQ1_M => (&IQ1, 1.0, 8, Signs::ShiftedGroup, 1.6, 15.0, 1.09),
+            Self::IQ2_XXS => (&IQ2_XXS, 0.125, 16, Signs::Even, 47.0, 250.0, 1.055),
+            Self::IQ2_XS => (&IQ2_XS, 0.125, 16, Signs::Even, 45.0, 250.0, 1.04),
+            Self::IQ2_S => (&IQ2_S, 0.125, 16, Signs::Free, 47.0, 250.0, 1.028),
+            Self::IQ3_XXS => (&IQ3_XXS, 0.25, 16, Signs::Even, 59.0, 120.0, 1.012),
+            Self::IQ3_S => (&IQ3_S, 1.0, 16, Signs::Free, 14.5, 30.0, 1.005),
             _ => return None,
         };
         Some(Lattice {
@@ -135,12 +171,23 @@ impl Format {
             unit,
             scale_codes,
             signs,
-            search: LatticeTuning { absmax_level, window, gain },
+            search: LatticeTuning { absmax_level, clipped_level, gain },
+            fixed: FixedLevels::new(grid.levels, signs),
         })
     }
 }
 
 impl Lattice {
+    /// A sub-block's scale is an odd multiple of this times the block's absmax.
+    pub fn step_per_absmax(&self) -> f32 {
+        1.0 / (self.search.absmax_level * (2 * self.scale_codes - 1) as f32)
+    }
+
+    /// The slope of the search's fixed point at [`LatticeTuning::clipped_level`].
+    pub fn greatest_slope(&self) -> i16 {
+        (2.0 * self.fixed.per_level * self.search.clipped_level) as i16
+    }
+
     /// With GPTQ, `d` is this times the block's absmax. It clips a little more than the plain search,
     /// as later columns make up for what is clipped.
     pub fn d_per_absmax(&self) -> f32 {
@@ -149,7 +196,7 @@ impl Lattice {
 
     /// And it is at least this times the weight of a salient column, which the top level then reaches.
     pub fn d_per_salient(&self) -> f32 {
-        let top_level = self.grid.levels[self.grid.levels.len() - 1] + self.signs.shifts()[0];
+        let top_level = self.grid.levels[self.grid.levels.len() - 1] + self.signs.shift();
         1.0 / (top_level * self.top_scale())
     }
 
@@ -163,8 +210,8 @@ impl Signs {
         matches!(self, Self::ShiftedSubBlock | Self::ShiftedGroup)
     }
 
-    /// What may be added to every level.
-    pub fn shifts(self) -> &'static [f32] {
-        if self.are_shifted() { &[SHIFT, -SHIFT] } else { &[0.0] }
+    /// What is added to every level, or taken from it.
+    pub fn shift(self) -> f32 {
+        if self.are_shifted() { SHIFT } else { 0.0 }
     }
 }

@@ -24,7 +24,7 @@ pub use content::Content;
 pub use fast::{FULL_SCALE, FastSearch, MOST_CLIPPED};
 pub use geometry::BlockGeometry;
 pub use integer::{NBits, Precision, RowScale, saturated_half};
-pub use lattice::{Grid, Lattice, SALIENCE, SHIFT, Signs};
+pub use lattice::{GAP, Grid, Lattice, SALIENCE, SHIFT, Signs, TRIALS};
 pub use levels::{Levels, ScaleStorage, Shift};
 pub use minifloat::Minifloat;
 pub use planes::{Field, Order, Packing, Plane};

@@ -1,7 +1,7 @@
 //! The schedule of `min` operations for the CPU's exhaustive search of an i-quant grid.
 //!
-//! Each high byte needs the least cost among its low bytes. Four are taken at a time, which keeps
-//! the loops short and regular, and four that several high bytes share are taken only once.
+//! Each high byte needs the least cost among its low bytes. Loads are the bottleneck, so four that
+//! several high bytes share are taken only once. The rest go in twos, which keeps the loops short.
 
 /// A grid split for the search. A point's cost is that of its high byte plus that of its low byte,
 /// and either byte takes at most 81 values.
@@ -16,15 +16,14 @@ pub struct Halves {
 pub struct Walk {
     /// An unused slot, and the four slots whose minimum is cached there.
     pub shared: Vec<(u8, [u8; 4])>,
-    /// Each high byte, its first four slots, and how many of `fours` follow.
-    pub runs: Vec<(u8, [u8; 4], u8)>,
-    pub fours: Vec<[u8; 4]>,
+    /// For each of the 256 high bytes, the slots that it forms a point with.
+    pub runs: Vec<Vec<[u8; 2]>>,
 }
 
 impl Walk {
     pub fn new(halves: &Halves) -> Self {
         let mut runs: Vec<_> = halves.runs.iter().map(|(_, lows)| lows.clone()).collect();
-        let mut walk = Self { shared: Vec::new(), runs: Vec::new(), fours: Vec::new() };
+        let mut walk = Self { shared: Vec::new(), runs: vec![Vec::new(); 256] };
         for slot in (0..=u8::MAX).filter(|slot| !halves.lows.contains(slot)) {
             let Some(four) = most_shared(&runs) else { break };
             for run in runs.iter_mut().filter(|run| four.iter().all(|member| run.contains(member)))
@@ -36,10 +35,8 @@ impl Walk {
         }
         for (&(high, _), run) in halves.runs.iter().zip(runs) {
             // A slot that is taken twice changes no minimum.
-            let mut fours =
-                run.chunks(4).map(|slots| std::array::from_fn(|i| slots[i % slots.len()]));
-            walk.runs.extend(fours.next().map(|first| (high, first, fours.len() as u8)));
-            walk.fours.extend(fours);
+            let twos = run.chunks(2).map(|slots| [slots[0], slots[slots.len() - 1]]);
+            walk.runs[usize::from(high)] = twos.collect();
         }
         walk
     }

@@ -13,6 +13,12 @@ pub fn to_pair<S: Simd>(first: Floats<S>, second: Floats<S>) -> IntPairs<S> {
     ((first.to_bits() & 0xffff) | (second.to_bits() << 16)).bitcast()
 }
 
+/// Both have to fit in an i16.
+#[inline(always)]
+pub fn pair_of<S: Simd>(first: Ints<S>, second: Ints<S>) -> IntPairs<S> {
+    ((first & 0xffff) | (second << 16)).bitcast()
+}
+
 /// ⌊a · b / 2¹⁶⌋. The compiler makes one instruction of this on x86.
 #[inline(always)]
 pub fn mul_high<S: Simd>(a: IntPairs<S>, b: IntPairs<S>) -> IntPairs<S> {

@@ -6,9 +6,9 @@ use std::fmt::Write;
 use super::kernel::{Kernel, SOURCES};
 use crate::backend::chunk::Search;
 use crate::format::{
-    BlockGeometry, Code, Codebook, FP4_LEVELS, FastSearch, Format, Grid, IQ4_LEVELS, Lattice,
-    Levels, MOST_CLIPPED, Minifloat, Precision, Rtn, Rule, SALIENCE, SHIFT, ScaleStorage, Scaling,
-    Shift, Signs,
+    BlockGeometry, Code, Codebook, FP4_LEVELS, FULL_SCALE, FastSearch, Format, GAP, Grid,
+    IQ4_LEVELS, Lattice, Levels, MOST_CLIPPED, Minifloat, Precision, Rtn, Rule, SALIENCE,
+    ScaleStorage, Scaling, Shift, Signs, TRIALS,
 };
 
 pub fn prelude(kernel: Kernel) -> String {
@@ -53,7 +53,7 @@ pub fn prelude(kernel: Kernel) -> String {
         Search::Gptq => "encode_panel",
     };
     let entry = format!("fn encode_block() {{ {entry}(); }}");
-    let search = lattice.map(|it| nearest_point(it.grid)).unwrap_or_default();
+    let search = lattice.map(|it| least_sum(it.grid)).unwrap_or_default();
     format!("const {};\nalias Scales = {scales};\n{search}{entry}\n", constants.join(";\nconst "))
 }
 
@@ -176,7 +176,7 @@ fn rtn_constants(format: Rtn) -> Vec<String> {
 }
 
 fn lattice_constants(lattice: Lattice) -> Vec<String> {
-    let Lattice { grid, unit, scale_codes, signs, search } = lattice;
+    let Lattice { grid, unit, scale_codes, signs, search, fixed } = lattice;
     vec![
         format!("D_PER_ABSMAX = {}f", lattice.d_per_absmax()),
         format!("D_PER_SALIENT = {}f", lattice.d_per_salient()),
@@ -190,9 +190,17 @@ fn lattice_constants(lattice: Lattice) -> Vec<String> {
         format!("EVEN_SIGNS = {}", signs == Signs::Even),
         format!("SHIFTED_GROUP = {}", signs == Signs::ShiftedGroup),
         format!("SHIFTS = {}u", if signs.are_shifted() { 2 } else { 1 }),
-        format!("SHIFT = {}f", if signs.are_shifted() { SHIFT } else { 0.0 }),
-        format!("ABSMAX_LEVEL = {}f", search.absmax_level),
-        format!("WINDOW = {}u", search.window),
+        format!("SHIFT = {}f", signs.shift()),
+        format!("STEP_PER_ABSMAX = {}f", lattice.step_per_absmax()),
+        format!("TRIALS = {TRIALS}u"),
+        format!("FULL_SCALE = {FULL_SCALE}f"),
+        format!("GREATEST_SLOPE = {}i", lattice.greatest_slope()),
+        format!("GAP = {GAP}i"),
+        format!("PER_LEVEL = {}f", fixed.per_level),
+        format!("ORIGIN = {}i", fixed.origin),
+        format!("FIXED_SHIFT = {}i", fixed.shift),
+        format!("TOP = {}i", fixed.top),
+        format!("TOP_BOUNDARY = {}i", fixed.top_boundary),
         format!("GAIN_PER_UNIT = {}f", search.gain / unit),
     ]
 }
@@ -204,19 +212,18 @@ fn floats(values: &[f32]) -> String {
     )
 }
 
-/// The twin of `nearest_point` in `backend/cpu/search/grid.rs`, with its loops unrolled.
-fn nearest_point(grid: &Grid) -> String {
-    let costs = |first: usize, byte: u8| {
-        format!("costs[{first}][{}], costs[{}][{}], {byte}u", byte & 15, first + 1, byte >> 4)
-    };
-    let mut body = String::from("var best = Walk(0xffffffffu, 0u, 0u);\n");
+/// The twin of `least_cost` in `backend/cpu/search/grid.rs`, with its loops unrolled.
+fn least_sum(grid: &Grid) -> String {
+    let mut body = String::from("var least = 0xffffffffu;\n");
     let mut uses = [0; 256];
     grid.points.iter().for_each(|&point| uses[usize::from(point as u8)] += 1);
     for &low in &grid.halves().lows {
-        let _ = writeln!(body, "let low_{low} = tagged({});", costs(0, low));
+        let _ = writeln!(body, "let low_{low} = costs[0][{}] + costs[1][{}];", low & 15, low >> 4);
     }
-    for pair in grid.halves().runs.rchunks(2) {
-        for (high, run) in pair {
+    for branch in grid.halves().runs.chunk_by(|a, b| a.0 >> 4 == b.0 >> 4) {
+        let last = branch[0].0 >> 4;
+        let _ = writeln!(body, "var rest_{last} = 0xffffffffu;");
+        for (high, run) in branch {
             // With the commonest first, runs share prefixes, which a compiler computes only once.
             let mut run = run.clone();
             run.sort_by_key(|&low| Reverse(uses[usize::from(low)]));
@@ -226,11 +233,10 @@ fn nearest_point(grid: &Grid) -> String {
                 let least = lows.iter().fold(format!("run_{high}"), with);
                 let _ = writeln!(body, "run_{high} = {least};");
             }
+            let cost = format!("run_{high} + costs[2][{}]", high & 15);
+            let _ = writeln!(body, "rest_{last} = min(rest_{last}, {cost});");
         }
-        let [a, b] = [pair[pair.len() - 1].0, pair[0].0]
-            .map(|high| format!("with_high({}, run_{high})", costs(2, high)));
-        let _ = writeln!(body, "best = best_of(best, {a}, {b});");
+        let _ = writeln!(body, "least = min(least, rest_{last} + costs[3][{last}]);");
     }
-    body += "return end_of(best);";
-    format!("fn nearest_point(costs: ptr<function, Costs>) -> Nearest {{\n{body}\n}}\n")
+    format!("fn least_sum(costs: ptr<function, Costs>) -> u32 {{\n{body}return least;\n}}\n")
 }

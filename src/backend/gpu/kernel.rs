@@ -98,7 +98,7 @@ impl Kernel {
 
     /// Blocks in a workgroup: a multiple of four, so that blocks of any size fill whole words.
     pub fn workgroup_blocks(self) -> usize {
-        // The i-quant search also keeps its grid points in workgroup memory.
+        // The i-quant search takes so many registers that a small workgroup is easier to place.
         let is_lattice = matches!(self, Self::Encode { format, search, .. } if format.lattice().is_some() && search != Search::Gptq);
         let invocations = if is_lattice { 64 } else { LARGEST_WORKGROUP };
         let fitting = 1 << (PACKED_BYTES / self.geometry().block_bytes).ilog2();

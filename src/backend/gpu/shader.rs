@@ -63,7 +63,7 @@ fn own_files(kernel: Kernel) -> &'static str {
         Q6_K => files!("search/weights", "search/symmetric", "codes", "formats/q6_k"),
         IQ4_NL | IQ4_XS => files!("search/weights", "search/levels", "codes", "formats/iq4"),
         IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S => {
-            files!("search/lattice", "formats/lattice")
+            files!("search/grid", "search/lattice", "formats/lattice")
         }
         TQ1_0 | TQ2_0 => files!("codes", "formats/ternary"),
         Q1_0 => files!("formats/q1_0"),

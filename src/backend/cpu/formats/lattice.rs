@@ -17,7 +17,7 @@ use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::panel::Panel;
 use crate::backend::cpu::search::grid::Costs;
-use crate::backend::cpu::search::lattice::{fit_lattice, fit_octet, level_of};
+use crate::backend::cpu::search::lattice::{fit_scale, level_of, odd_multiple, split_signs};
 use crate::format::Format::{self, *};
 use crate::format::{Lattice, SALIENCE};
 
@@ -31,26 +31,32 @@ pub fn encode<S: Simd>(
     let simd = block.token();
     let zero = splat(simd, 0.0);
     let len = format.geometry().sub_block_len;
-    let (mut guesses, mut greatest) = ([zero; 16], zero);
-    for j in 0..256 / len {
-        guesses[j] = absmax(&block.x[j * len..][..len]).abs() / lattice.search.absmax_level;
-        greatest = greatest.max(guesses[j]);
-    }
-    let step = greatest / (2 * lattice.scale_codes - 1) as f32;
+    let step = largest(block.x) * lattice.step_per_absmax();
 
-    let groups = len / lattice.grid.group_len;
+    let group_len = lattice.grid.group_len;
     let mut costs = Costs::new(simd);
+    let mut targets = [zero; 32];
+    // Σw·x·q and Σw·q², with q in units of the step. The least-squares step is their quotient.
     let (mut sum_xq, mut sum_qq) = (zero, zero);
     for j in 0..256 / len {
         let w = block.importance_of(j, len).unwrap_or(&[1.0; 32]);
-        let fit = fit_lattice(step, guesses[j], &block.x[j * len..][..len], w, lattice, &mut costs);
-        sum_xq += fit.sum_xq;
-        sum_qq += fit.sum_qq;
-        put_scale(packed, format, j, to_code(fit.scale_code), fit.signs);
-        for g in 0..groups {
-            let point = fit.points[g];
-            put_point(packed, format, j * groups + g, position_of(point, lattice), point >> 16);
+        let signs = split_signs(&block.x[j * len..][..len], w, lattice.signs, &mut targets);
+        let fit = fit_scale(step, &targets[..len], w, lattice, &mut costs);
+        put_scale(packed, format, j, to_code(fit.code), signs);
+        let (mut own_xq, mut own_qq) = (zero, zero);
+        for g in 0..len / group_len {
+            let first = g * group_len;
+            let point = fit.point(g, &targets[first..], lattice, &mut costs);
+            let index = (j * len + first) / group_len;
+            put_point(packed, format, index, position_of(point, lattice), point >> 16);
+            for i in 0..group_len {
+                let q = odd_multiple(fit.code) * level_of(point, i, lattice);
+                own_xq += q * w[first + i] * targets[first + i];
+                own_qq += q * w[first + i] * q;
+            }
         }
+        sum_xq += own_xq;
+        sum_qq += own_qq;
     }
 
     let d = only(sum_qq.simd_gt(0.0), sum_xq / sum_qq) * (lattice.search.gain / lattice.unit);
@@ -87,22 +93,23 @@ pub fn encode_with_feedback<S: Simd>(
     let step = stored_step * (1.0 / search.gain);
 
     let (groups, mut costs) = (8 / lattice.grid.group_len, Costs::new(simd));
+    let mut targets = [step; 32];
     for j in 0..256 / len {
         let (x, w) = (&mut x[j * len..][..len], &w[j * len..][..len]);
         panel.correct(x);
         drop_signs_of_zeros(x);
-        let fit = fit_lattice(step, largest(x) / search.absmax_level, x, w, lattice, &mut costs);
-        let (odd, mut all_signs) = (fit.scale_code * 2.0 + 1.0, Words::splat(simd, 0));
+        split_signs(x, w, lattice.signs, &mut targets);
+        let fit = fit_scale(step, &targets[..len], w, lattice, &mut costs);
+        let odd = odd_multiple(fit.code);
+        let mut all_signs = Words::splat(simd, 0);
         for first in (0..len).step_by(8) {
             drop_signs_of_zeros(&mut x[first..][..8]);
-            let (points, signs) = match first {
-                0 => (fit.points, fit.signs & 0xff),
-                _ => {
-                    fit_octet(step * odd, &x[first..][..8], &w[first..], &fit, lattice, &mut costs)
-                }
-            };
+            let signs = split_signs(&x[first..][..8], &w[first..], lattice.signs, &mut targets);
             all_signs |= signs << first as u32;
+            let mut points = [signs; 2];
             for g in 0..groups {
+                let targets = &targets[g * lattice.grid.group_len..];
+                points[g] = fit.point(first / 8 * groups + g, targets, lattice, &mut costs);
                 let index = (j * len + first) / 8 * groups + g;
                 put_point(packed, format, index, position_of(points[g], lattice), points[g] >> 16);
             }
@@ -118,7 +125,7 @@ pub fn encode_with_feedback<S: Simd>(
                 panel.pass_on(error, &mut x[first + i + 1..]);
             }
         }
-        put_scale(packed, format, j, to_code(fit.scale_code), all_signs);
+        put_scale(packed, format, j, to_code(fit.code), all_signs);
     }
     let change = only(sum_qq.simd_gt(0.0), pull / sum_qq).max(-0.5).min(1.0);
     put_d(packed, format, d * (change + 1.0));

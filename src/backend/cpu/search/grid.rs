@@ -1,312 +1,327 @@
 //! Finds the point of an i-quant grid with the least cost Σw·(x − scale · level)² for one group.
 //!
 //! ggml's `iq2_find_best_neighbour` tries a list of neighbours. This tries every point, which is
-//! cheap because a point's cost is the sum of its two bytes' costs: one `min` for each point. Loads
-//! are the bottleneck, so scales are first ranked in 16 bits, two groups at a time.
+//! cheap because a point's cost is the sum of its two bytes' costs: one `min` for each point.
+//!
+//! A cost has two parts. The rounding cost is that of each value's nearest level. The excess is what
+//! the grid adds, as it lacks most combinations of levels. To move a value across the boundary
+//! between two levels adds 2·w·gap times its distance from that boundary. So the excess needs no
+//! squares, and stays small however far an outlier is clipped: a byte is enough to rank scales.
 
-use fearless_simd::prelude::*;
+use fearless_simd::{prelude::*, u8x64};
 use fearless_simd_macros::simd;
 
 use crate::backend::cpu::lanes::*;
-use crate::backend::cpu::pairs::IntPairs;
-use crate::format::{Grid, Lattice, Signs};
+use crate::backend::cpu::pairs::*;
+use crate::format::{GAP, Grid, Lattice, TRIALS};
 
-/// 2⁻¹⁰⁰, added to every cost so that none is subnormal with an index in its low bits.
-const LEAST_COST: f32 = f32::from_bits(27 << 23);
+/// Within these bounds on an importance, no cost is subnormal or infinite.
+const LEAST_IMPORTANCE: f32 = f32::from_bits((127 - 100) << 23);
+const GREATEST_IMPORTANCE: f32 = f32::from_bits((127 + 80) << 23);
 
-/// In 16-bit units, the cost of a sub-block whose values are all one level off. A usual fit costs
-/// a quarter of that, which leaves room below 2¹⁵ and loses little in rounding.
-const UNITS_FOR_A_LEVEL: f32 = 65_536.0;
+/// A group's integer weights have this mean, so that one of eight fits in an i16 if it has them all.
+const MEAN_WEIGHT: f32 = 4064.0;
 
-/// Scratch: the cost of each value of a point's four nibbles, and of its low byte.
+/// Added to each, so that the neighbours of a massive activation still get their nearest levels.
+const LEAST_WEIGHT: i16 = 32;
+
+/// Positions stay within 16 gaps of zero.
+const GREATEST_POSITION: f32 = 16.0 * GAP as f32;
+
+/// A byte for each trial in each lane.
+type Quads<S> = u8x64<S>;
+
+/// The error weights of a group's columns, which are the same in every lane.
+#[derive(Clone, Copy, Default)]
+pub struct GroupWeights {
+    relative: [i16; 8],
+    /// What makes the integer costs of different groups comparable.
+    pub total: f32,
+}
+
+impl GroupWeights {
+    #[inline(always)]
+    pub fn new<const LEN: usize>(importance: &[f32]) -> Self {
+        let mut bounded = [0.0; LEN];
+        let mut total = 0.0;
+        for i in 0..LEN {
+            bounded[i] = importance[i].clamp(LEAST_IMPORTANCE, GREATEST_IMPORTANCE);
+            total += bounded[i];
+        }
+        let multiplier = MEAN_WEIGHT * LEN as f32 / total;
+        let mut relative = [0; 8];
+        for i in 0..LEN {
+            let rounded = (bounded[i] * multiplier + ROUNDING_BIAS).to_bits() as i16;
+            relative[i] = rounded.wrapping_add(LEAST_WEIGHT);
+        }
+        Self { relative, total }
+    }
+}
+
+/// Maps a 16-bit value to its position among the levels: ⌊x · slope / 2¹⁶⌋ − origin.
+#[derive(Clone, Copy)]
+pub struct Ruler<S: Simd> {
+    pub slope: IntPairs<S>,
+    pub origin: IntPairs<S>,
+}
+
+impl<S: Simd> Ruler<S> {
+    #[inline(always)]
+    fn position(&self, x: IntPairs<S>) -> IntPairs<S> {
+        mul_high(x, self.slope) - self.origin
+    }
+}
+
+/// Scratch for a walk of the grid, as bytes that hold either kind of [`Cost`].
 pub struct Costs<S: Simd> {
-    nibbles: [[Floats<S>; 16]; 4],
-    lows: [Words<S>; 256],
-    coarse_nibbles: [[IntPairs<S>; 16]; 4],
-    coarse_lows: [IntPairs<S>; 256],
+    /// The cost of each value of a point's four nibbles.
+    nibbles: [[Quads<S>; 16]; 4],
+    /// The slots of [`Grid::walk`].
+    lows: [Quads<S>; 256],
 }
 
 impl<S: Simd> Costs<S> {
     #[inline(always)]
     pub fn new(simd: S) -> Self {
-        let zero = Words::splat(simd, 0);
-        Self {
-            nibbles: [[zero.bitcast(); 16]; 4],
-            lows: [zero; 256],
-            coarse_nibbles: [[zero.bitcast(); 16]; 4],
-            coarse_lows: [zero.bitcast(); 256],
-        }
+        let zero = Quads::splat(simd, 0);
+        Self { nibbles: [[zero; 16]; 4], lows: [zero; 256] }
     }
 }
 
-/// The least cost over the grid, and the first point that has it.
-#[simd]
-pub fn nearest_point<S: Simd>(
-    scale: Floats<S>,
-    shift: f32,
-    x: &[Floats<S>],
-    w: &[f32],
-    grid: &Grid,
-    Costs { nibbles, lows, .. }: &mut Costs<S>,
-) -> (Floats<S>, Words<S>) {
-    let simd = scale.simd;
-    fill_nibbles(
-        nibbles,
-        grid,
-        #[inline(always)]
-        |i, level| {
-            let difference = x[i] - scale * (level + shift);
-            difference * w[i] * difference + LEAST_COST
-        },
-        #[inline(always)]
-        |first, second| first + second,
-    );
-    // Positive floats order as their bits do, so an integer `min` also yields the index byte.
-    fill_lows(
-        lows,
-        nibbles,
-        grid,
-        #[inline(always)]
-        |low, first, second| ((first + second).to_bits() & !0xff) | low,
-    );
-    let mut best_cost = splat(simd, f32::MAX);
-    let (mut best_high, mut best_low) = (Words::splat(simd, 0), Words::splat(simd, 0));
-    for_each_high(
-        grid,
-        lows,
-        #[inline(always)]
-        |high, low| {
-            let cost = nibbles[2][usize::from(high & 15)]
-                + nibbles[3][usize::from(high >> 4)]
-                + Floats::from_bits(low);
-            let wins = cost.simd_lt(best_cost);
-            best_cost = best_cost.min(cost);
-            best_high = wins.select(Words::splat(simd, u32::from(high)), best_high);
-            best_low = wins.select(low, best_low);
-        },
-    );
-    (best_cost, (best_high << 8) | (best_low & 0xff))
+/// Σw·(x − nearest level)² over a group, where a whole gap at the mean weight costs 2¹².
+#[inline(always)]
+pub fn rounding_cost<S: Simd, const LEN: usize>(
+    x: &[IntPairs<S>],
+    weights: &GroupWeights,
+    ruler: &Ruler<S>,
+    lattice: &Lattice,
+) -> Ints<S> {
+    let simd = ruler.slope.simd;
+    let levels = &lattice.fixed;
+    let mut cost = Ints::splat(simd, 0);
+    for i in 0..LEN / 2 {
+        let position = ruler.position(x[i]);
+        let even = (position.max(0) & -GAP) | (GAP / 2);
+        let top = IntPairs::splat(simd, levels.top);
+        let miss = (position - position.simd_gt(levels.top_boundary).select(top, even)).abs();
+        let w = Words::splat(simd, bytemuck::cast(weights.relative.as_chunks::<2>().0[i]));
+        cost += dot(mul_high(miss, w.bitcast()), miss);
+    }
+    cost >> 4
 }
 
-/// A lower bound, usually within 0.2%, on [`nearest_point`]'s total cost for `x` under any shift.
+/// The least excess over the grid in each trial, in the units of [`rounding_cost`]. Each of
+/// `rulers` serves two trials, one in each half of a pair.
 #[simd]
-pub fn lower_bound<S: Simd>(
-    scale: Floats<S>,
-    x: &[Floats<S>],
-    w: &[f32],
-    Lattice { grid, signs, .. }: &Lattice,
+pub fn least_excesses<S: Simd, const LEN: usize>(
+    simd: S,
+    x: &[IntPairs<S>],
+    weights: &GroupWeights,
+    rulers: &[Ruler<S>; 2],
+    lattice: &Lattice,
     costs: &mut Costs<S>,
-) -> Floats<S> {
-    let (simd, len) = (scale.simd, grid.group_len);
-    let gap = scale * (grid.levels[1] - grid.levels[0]);
-    let unit = gap * gap * (w[..x.len()].iter().sum::<f32>() / UNITS_FOR_A_LEVEL);
-    // Where the unit is too small to trust, every cost counts as zero.
-    let per_unit = only(unit.min(gap * gap).simd_gt(LEAST_COST), 1.0 / unit);
-
-    // For each shift, and with the better shift for each group.
-    let (mut totals, mut mixed) = ([Ints::splat(simd, 0); 2], Ints::splat(simd, 0));
-    for (x, w) in x.chunks_exact(2 * len).zip(w.chunks_exact(2 * len)) {
-        let mut better = IntPairs::splat(simd, i16::MAX);
-        for (total, &shift) in totals.iter_mut().zip(signs.shifts()) {
-            let least = coarse_costs(scale, shift, per_unit, x, w, grid, costs);
-            *total += least.pairwise_widening_add();
-            better = better.min(least);
-        }
-        mixed += better.pairwise_widening_add();
+) -> [Ints<S>; TRIALS] {
+    // IQ3's points lie further apart, so its excesses need more range.
+    let halvings = u32::from(LEN == 4);
+    for i in 0..LEN {
+        let pair: Words<S> = x[i / 2].bitcast();
+        let value = if i % 2 == 0 { pair & 0xffff } else { pair >> 16 };
+        let twice: IntPairs<S> = (value | (value << 16)).bitcast();
+        let first = rulers[0].position(twice);
+        let second = rulers[1].position(twice);
+        let w = IntPairs::splat(simd, weights.relative[i] >> halvings);
+        let excesses = excesses_of::<S, _, LEN>(
+            Quads::splat(simd, 0),
+            lattice,
+            #[inline(always)]
+            |boundary| {
+                let beyond = mul_high(first - boundary, w);
+                let beyond = beyond.saturating_narrow(mul_high(second - boundary, w));
+                let above = beyond.max(0);
+                Crossing { down: above.bitcast(), up: (above - beyond).bitcast() }
+            },
+        );
+        fill_nibble::<S, _, LEN>(i, &excesses, costs);
     }
-    let total = if *signs == Signs::ShiftedSubBlock { totals[0].min(totals[1]) } else { mixed };
-    // Each value's cost was rounded up by half a unit at most, and the index byte takes up to 2⁻¹⁵
-    // off an exact cost. The rest of the margin covers float rounding.
-    let total = (total - x.len() as i32 / 2).max(0).to_float::<Floats<S>>();
-    let bound = total * unit * (1.0 - 1.0 / 8192.0);
-    only(bound.is_finite(), bound)
+    let (first, second) = least_cost::<S, Quads<S>, LEN>(lattice.grid, costs).widen();
+    let first: Ints<S> = first.bitcast();
+    let second: Ints<S> = second.bitcast();
+    let bits = 7 + halvings;
+    [
+        (first & 0xffff) << bits,
+        (first >> 16) << bits,
+        (second & 0xffff) << bits,
+        (second >> 16) << bits,
+    ]
 }
 
-/// The least costs of two groups in integer units, saturating at 2¹⁵ − 1.
-#[inline(always)]
-fn coarse_costs<S: Simd>(
-    scale: Floats<S>,
-    shift: f32,
-    per_unit: Floats<S>,
+/// The first point with the least excess, where x · `multiplier` − `origin` is a position.
+#[simd]
+pub fn nearest_point<S: Simd, const LEN: usize>(
+    multiplier: Floats<S>,
+    origin: Ints<S>,
     x: &[Floats<S>],
-    w: &[f32],
-    grid: &Grid,
-    Costs { coarse_nibbles: nibbles, coarse_lows: lows, .. }: &mut Costs<S>,
-) -> IntPairs<S> {
-    let (len, most) = (grid.group_len, (ROUNDING_BIAS + f32::from(i16::MAX)).to_bits());
-    fill_nibbles(
-        nibbles,
-        grid,
-        #[inline(always)]
-        |i, level| {
-            let level = scale * (level + shift);
-            let (first, second) = (x[i] - level, x[len + i] - level);
-            let first = (first * first).mul_add(per_unit * w[i], ROUNDING_BIAS).to_bits();
-            let second = (second * second).mul_add(per_unit * w[len + i], ROUNDING_BIAS).to_bits();
-            ((first.min(most) & 0xffff) | (second.min(most) << 16)).bitcast::<IntPairs<S>>()
-        },
-        #[inline(always)]
-        |first, second| first.saturating_add(second),
-    );
-    fill_lows(
-        lows,
-        nibbles,
-        grid,
-        #[inline(always)]
-        |_, first, second| first.saturating_add(second),
-    );
-    let mut least = IntPairs::splat(scale.simd, i16::MAX);
-    for_each_high(
-        grid,
-        lows,
-        #[inline(always)]
-        |high, low| {
-            let cost = nibbles[2][usize::from(high & 15)].saturating_add(low);
-            least = least.min(cost.saturating_add(nibbles[3][usize::from(high >> 4)]));
-        },
-    );
-    least
+    weights: &GroupWeights,
+    lattice: &Lattice,
+    costs: &mut Costs<S>,
+) -> Words<S> {
+    let zero = Words::splat(origin.simd, 0);
+    for i in 0..LEN {
+        let scaled = nearest_level(x[i] * multiplier, -GREATEST_POSITION, GREATEST_POSITION);
+        let w = i32::from(weights.relative[i]);
+        let weighted = (scaled.to_int::<Ints<S>>() - origin) * w;
+        let mut excesses = excesses_of::<S, _, LEN>(
+            zero,
+            lattice,
+            #[inline(always)]
+            |boundary| {
+                let beyond = (weighted - (i32::from(boundary) * w - (1 << 11))) >> 12;
+                let above = beyond.max(0);
+                Crossing { down: above.cast_unsigned(), up: (above - beyond).cast_unsigned() }
+            },
+        );
+        // With its digit below each cost, a sum of costs spells out its point. No sum overflows.
+        for digit in 0..level_count(LEN) {
+            let excess = excesses[digit].min(0xffff / LEN as u32);
+            excesses[digit] = (excess << 16) | (digit << (i * 16 / LEN)) as u32;
+        }
+        fill_nibble::<S, _, LEN>(i, &excesses, costs);
+    }
+    least_cost::<S, Words<S>, LEN>(lattice.grid, costs) & 0xffff
 }
 
-/// A nibble holds the level of one value of four, or the levels of two values of eight.
+const fn level_count(group_len: usize) -> usize {
+    if group_len == 4 { 8 } else { 3 }
+}
+
+/// A vector of costs.
+trait Cost<S: Simd>: Copy + Bytes<Bytes = Quads<S>> {
+    fn plus(self, other: Self) -> Self;
+    fn least(self, other: Self) -> Self;
+}
+
+impl<S: Simd> Cost<S> for Quads<S> {
+    #[inline(always)]
+    fn plus(self, other: Self) -> Self {
+        self.saturating_add(other)
+    }
+
+    #[inline(always)]
+    fn least(self, other: Self) -> Self {
+        self.min(other)
+    }
+}
+
+impl<S: Simd> Cost<S> for Words<S> {
+    #[inline(always)]
+    fn plus(self, other: Self) -> Self {
+        self + other
+    }
+
+    #[inline(always)]
+    fn least(self, other: Self) -> Self {
+        self.min(other)
+    }
+}
+
+/// What it costs to move a value across a boundary. One of the two is zero, as it is on that side.
+struct Crossing<T> {
+    down: T,
+    up: T,
+}
+
+/// The excess of each level for one value.
 #[inline(always)]
-fn fill_nibbles<T: Copy>(
-    nibbles: &mut [[T; 16]; 4],
-    grid: &Grid,
-    cost: impl Fn(usize, f32) -> T,
-    add: impl Fn(T, T) -> T,
+fn excesses_of<S: Simd, T: Cost<S>, const LEN: usize>(
+    zero: T,
+    lattice: &Lattice,
+    crossing: impl Fn(i16) -> Crossing<T>,
+) -> [T; 8] {
+    let top = level_count(LEN) - 1;
+    let mut excesses = [zero; 8];
+    let mut downs = [zero; 8];
+    for below in 0..top {
+        let is_last = below + 1 == top;
+        let boundary = if is_last { lattice.fixed.top_boundary } else { (below as i16 + 1) * GAP };
+        let Crossing { down, up } = crossing(boundary);
+        downs[below] = down;
+        excesses[below + 1] = excesses[below].plus(up);
+    }
+    for digit in (0..top).rev() {
+        downs[digit] = downs[digit].plus(downs[digit + 1]);
+        excesses[digit] = excesses[digit].plus(downs[digit]);
+    }
+    excesses
+}
+
+/// Takes the cost of each level for value `i`. A nibble holds the level of one value of four, or the
+/// levels of two values of eight, which have to come in order.
+#[inline(always)]
+fn fill_nibble<S: Simd, T: Cost<S>, const LEN: usize>(
+    i: usize,
+    each: &[T; 8],
+    costs: &mut Costs<S>,
 ) {
-    if grid.group_len == 4 {
-        for i in 0..4 {
-            for (digit, &level) in grid.levels[..8].iter().enumerate() {
-                nibbles[i][digit] = cost(i, level);
-            }
+    let nibble = &mut costs.nibbles[i * 4 / LEN];
+    if LEN == 4 || i.is_multiple_of(2) {
+        for digit in 0..level_count(LEN) {
+            nibble[digit] = each[digit].to_bytes();
         }
         return;
     }
-    let levels = &grid.levels[..3];
-    for (nibble, i) in nibbles.iter_mut().zip([0, 2, 4, 6]) {
-        let firsts = [cost(i, levels[0]), cost(i, levels[1]), cost(i, levels[2])];
+    for low in 0..3 {
+        let first = T::from_bytes(nibble[low]);
         for high in 0..3 {
-            let second = cost(i + 1, levels[high]);
-            for low in 0..3 {
-                nibble[4 * high + low] = add(firsts[low], second);
-            }
+            nibble[4 * high + low] = first.plus(each[high]).to_bytes();
         }
     }
 }
 
-/// `cost` gets each low byte, and the costs of its two nibbles.
+/// The least sum over the grid of the costs of a point's nibbles.
 #[inline(always)]
-fn fill_lows<T: Copy, U>(
-    lows: &mut [U; 256],
-    nibbles: &[[T; 16]; 4],
-    grid: &Grid,
-    cost: impl Fn(u32, T, T) -> U,
-) {
-    const OF_ONE: [usize; 8] = [0, 1, 2, 3, 4, 5, 6, 7];
-    const OF_TWO: [usize; 9] = [0, 1, 2, 4, 5, 6, 8, 9, 10];
-    if grid.group_len == 4 {
-        fill_square(lows, nibbles, OF_ONE, cost);
-    } else {
-        fill_square(lows, nibbles, OF_TWO, cost);
-    }
-}
-
-#[inline(always)]
-fn fill_square<T: Copy, U, const N: usize>(
-    lows: &mut [U; 256],
-    [firsts, seconds, ..]: &[[T; 16]; 4],
-    values: [usize; N],
-    cost: impl Fn(u32, T, T) -> U,
-) {
-    for j in 0..N {
-        let second = values[j] & 15;
-        for i in 0..N {
-            let low = 16 * second + values[i];
-            lows[low] = cost(low as u32, firsts[values[i]], seconds[second]);
+fn least_cost<S: Simd, T: Cost<S>, const LEN: usize>(grid: &Grid, costs: &mut Costs<S>) -> T {
+    let Costs { nibbles, lows } = costs;
+    let values: &[usize] =
+        if LEN == 4 { &[0, 1, 2, 3, 4, 5, 6, 7] } else { &[0, 1, 2, 4, 5, 6, 8, 9, 10] };
+    for &second in values {
+        let cost = T::from_bytes(nibbles[1][second]);
+        for &first in values {
+            lows[16 * second + first] = cost.plus(T::from_bytes(nibbles[0][first])).to_bytes();
         }
     }
-}
-
-/// Visits each high byte in ascending order, with the least cost among its low bytes.
-#[inline(always)]
-fn for_each_high<S: Simd, T: SimdInt<S>>(
-    grid: &Grid,
-    lows: &mut [T; 256],
-    mut visit: impl FnMut(u8, T),
-) {
     let walk = grid.walk();
     for (slot, four) in &walk.shared {
-        lows[usize::from(*slot)] = least_of(lows, four);
+        lows[usize::from(*slot)] = least_of::<S, T>(lows, four).to_bytes();
     }
-    let mut fours = walk.fours.iter();
-    for (high, first, more) in &walk.runs {
-        let mut low = least_of(lows, first);
-        for four in fours.by_ref().take(usize::from(*more)) {
-            low = low.min(least_of(lows, four));
+
+    let greatest = T::from_bytes(Quads::splat(lows[0].simd, u8::MAX));
+    let mut least = greatest;
+    for &last in values {
+        let runs = &walk.runs[16 * last..][..16];
+        let mut rest = greatest;
+        // Unrolled, the third nibble's costs stay in registers.
+        macro_rules! for_each_third {
+            ($($k:literal)+) => {$(
+                if let Some(&third) = values.get($k) && let [first, more @ ..] = &runs[third][..] {
+                    let mut low: T = least_of(lows, first);
+                    for two in more {
+                        low = low.least(least_of(lows, two));
+                    }
+                    rest = rest.least(low.plus(T::from_bytes(nibbles[2][third])));
+                }
+            )+};
         }
-        visit(*high, low);
+        for_each_third!(0 1 2 3 4 5 6 7 8);
+        least = least.least(rest.plus(T::from_bytes(nibbles[3][last])));
     }
+    least
 }
 
 #[inline(always)]
-fn least_of<S: Simd, T: SimdInt<S>>(lows: &[T; 256], four: &[u8; 4]) -> T {
-    let low = |i: usize| lows[usize::from(four[i])];
-    low(0).min(low(1)).min(low(2).min(low(3)))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::backend::cpu::instruction_set::{Cpu, dispatch};
-    use crate::backend::synthetic;
-    use crate::format::Format;
-
-    /// The least cost of a group by definition: every point of the grid in turn.
-    fn least_cost(x: &[f32], w: &[f32], scale: f32, shift: f32, grid: &Grid) -> f64 {
-        let cost = |point: usize| -> f64 {
-            let difference = |i: usize| f64::from(x[i] - scale * (grid.level(point, i) + shift));
-            (0..x.len()).map(|i| f64::from(w[i]) * difference(i).powi(2)).sum()
-        };
-        (0..grid.points.len()).map(cost).fold(f64::MAX, f64::min)
+fn least_of<S: Simd, T: Cost<S>>(lows: &[Quads<S>; 256], slots: &[u8]) -> T {
+    let mut least = T::from_bytes(lows[usize::from(slots[0])]);
+    for &slot in &slots[1..] {
+        least = least.least(T::from_bytes(lows[usize::from(slot)]));
     }
-
-    fn check<S: Simd>(simd: S, lattice: &Lattice, seed: u64) {
-        let (grid, len) = (lattice.grid, lattice.grid.group_len);
-        let (values, w) = (synthetic::weights(seed, 16 * LANES), synthetic::importance(seed, 16));
-        let values: Vec<_> =
-            values.iter().map(|&x| if lattice.signs.are_shifted() { x } else { x.abs() }).collect();
-        let x: Vec<_> =
-            (0..16).map(|i| Floats::from_fn(simd, |lane| values[16 * lane + i])).collect();
-        // From scales that clip nearly everything to scales that are far too coarse.
-        let usual = 0.05 / lattice.search.absmax_level;
-        let scale = Floats::from_fn(simd, |lane| usual * 1.5f32.powi(lane as i32 - 8));
-        let mut costs = Costs::new(simd);
-        let bound = lower_bound(scale, &x, &w, lattice, &mut costs);
-
-        for (lane, values) in values.chunks(16).enumerate() {
-            for &shift in lattice.signs.shifts() {
-                let mut total = 0.0;
-                for first in (0..16).step_by(len) {
-                    let (group, w) = (&values[first..][..len], &w[first..]);
-                    let expected = least_cost(group, w, scale[lane], shift, grid);
-                    let found = nearest_point(scale, shift, &x[first..], w, grid, &mut costs).0;
-                    assert!((f64::from(found[lane]) / expected - 1.0).abs() < 1e-4);
-                    total += found[lane];
-                }
-                assert!(bound[lane] <= total, "{} > {total}", bound[lane]);
-                if lane == 8 && shift == 0.0 {
-                    assert!(bound[lane] > 0.9 * total, "{} is far below {total}", bound[lane]);
-                }
-            }
-        }
-    }
-
-    #[test]
-    fn the_walk_finds_the_least_cost_and_the_bound_is_below_it() {
-        for (seed, lattice) in (0..).zip(Format::targets().filter_map(Format::lattice)) {
-            dispatch!(Cpu::detect(), simd => check(simd, &lattice, seed));
-        }
-    }
+    least
 }
