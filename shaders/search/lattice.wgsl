@@ -5,6 +5,9 @@
 
 const GROUPS = SUB_BLOCK_LEN / GROUP_LEN;
 
+// A scale that needs a steeper slope would put the absmax over 16 gaps from zero, and is not tried.
+const GREATEST_SLOPE = 0x7fff;
+
 // Every scale's slope is too steep from here on.
 const GREATEST_STEP_SLOPE = 0x1p20f;
 
@@ -53,10 +56,16 @@ fn slope_of(scaling: Scaling, code: u32) -> i32 {
     return i32(scaling.step_slope / (2u * code + 1u));
 }
 
-// A group's part of the cost of plain rounding at one scale.
+// A group's part of the cost of plain rounding at one scale. In IQ1 it takes its better shift.
 fn screen_group(group: ptr<function, Group>, weights: ptr<function, GroupWeights>, scaling: Scaling, code: u32) -> f32 {
-    var positions = trial_positions(group, scaling.to_full_scale, min(slope_of(scaling, code), 0x7fff), ORIGIN);
-    return mul(f32(rounding_cost(&positions, weights)), weights.total);
+    let slope = min(slope_of(scaling, code), GREATEST_SLOPE);
+    var up = trial_positions(group, scaling.to_full_scale, slope, ORIGIN + FIXED_SHIFT);
+    var cost = rounding_cost(&up, weights);
+    if SHIFTS == 2u {
+        var down = trial_positions(group, scaling.to_full_scale, slope, ORIGIN - FIXED_SHIFT);
+        cost = min(cost, rounding_cost(&down, weights));
+    }
+    return mul(f32(cost), weights.total);
 }
 
 // A scale that clips too much counts as the top code.
@@ -85,7 +94,8 @@ fn fit_group(g: u32, group: ptr<function, Group>, scaling: Scaling, fit: ScaleFi
     var positions: GroupInts;
     var cost = 0;
     if is_trial {
-        positions = trial_positions(group, scaling.to_full_scale, min(slope_of(scaling, fit.code), 0x7fff), origin);
+        let slope = min(slope_of(scaling, fit.code), GREATEST_SLOPE);
+        positions = trial_positions(group, scaling.to_full_scale, slope, origin);
         cost = rounding_cost(&positions, &weights);
     } else {
         positions = final_positions(group, fit.multiplier, origin);

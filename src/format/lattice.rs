@@ -39,8 +39,6 @@ pub const SALIENCE: f32 = 8.0;
 pub struct LatticeTuning {
     /// The top scale puts a block's absmax at this level.
     pub absmax_level: f32,
-    /// No smaller scale is tried than that which puts a sub-block's absmax at this level.
-    pub clipped_level: f32,
     /// Multiplies d, since least squares shrinks every weight, which adds up over a model's layers.
     pub gain: f32,
 }
@@ -156,14 +154,14 @@ static IQ3_S: Grid =
 
 impl Format {
     pub fn lattice(self) -> Option<Lattice> {
-        let (grid, unit, scale_codes, signs, absmax_level, clipped_level, gain) = match self {
-            Self::IQ1_S => (&IQ1, 1.0, 8, Signs::ShiftedSubBlock, 1.75, 15.0, 1.11),
-            Self::IQ1_M => (&IQ1, 1.0, 8, Signs::ShiftedGroup, 1.6, 15.0, 1.09),
-            Self::IQ2_XXS => (&IQ2_XXS, 0.125, 16, Signs::Even, 47.0, 250.0, 1.055),
-            Self::IQ2_XS => (&IQ2_XS, 0.125, 16, Signs::Even, 45.0, 250.0, 1.04),
-            Self::IQ2_S => (&IQ2_S, 0.125, 16, Signs::Free, 47.0, 250.0, 1.028),
-            Self::IQ3_XXS => (&IQ3_XXS, 0.25, 16, Signs::Even, 59.0, 120.0, 1.012),
-            Self::IQ3_S => (&IQ3_S, 1.0, 16, Signs::Free, 14.5, 30.0, 1.005),
+        let (grid, unit, scale_codes, signs, absmax_level, gain) = match self {
+            Self::IQ1_S => (&IQ1, 1.0, 8, Signs::ShiftedSubBlock, 1.45, 1.11),
+            Self::IQ1_M => (&IQ1, 1.0, 8, Signs::ShiftedGroup, 1.35, 1.09),
+            Self::IQ2_XXS => (&IQ2_XXS, 0.125, 16, Signs::Even, 47.0, 1.055),
+            Self::IQ2_XS => (&IQ2_XS, 0.125, 16, Signs::Even, 45.0, 1.04),
+            Self::IQ2_S => (&IQ2_S, 0.125, 16, Signs::Free, 47.0, 1.028),
+            Self::IQ3_XXS => (&IQ3_XXS, 0.25, 16, Signs::Even, 59.0, 1.012),
+            Self::IQ3_S => (&IQ3_S, 1.0, 16, Signs::Free, 14.5, 1.005),
             _ => return None,
         };
         Some(Lattice {
@@ -171,7 +169,7 @@ impl Format {
             unit,
             scale_codes,
             signs,
-            search: LatticeTuning { absmax_level, clipped_level, gain },
+            search: LatticeTuning { absmax_level, gain },
             fixed: FixedLevels::new(grid.levels, signs),
         })
     }
@@ -181,11 +179,6 @@ impl Lattice {
     /// A sub-block's scale is an odd multiple of this times the block's absmax.
     pub fn step_per_absmax(&self) -> f32 {
         1.0 / (self.search.absmax_level * (2 * self.scale_codes - 1) as f32)
-    }
-
-    /// The slope of the search's fixed point at [`LatticeTuning::clipped_level`].
-    pub fn greatest_slope(&self) -> i16 {
-        (2.0 * self.fixed.per_level * self.search.clipped_level) as i16
     }
 
     /// With GPTQ, `d` is this times the block's absmax. It clips a little more than the plain search,

@@ -194,7 +194,6 @@ fn lattice_constants(lattice: Lattice) -> Vec<String> {
         format!("STEP_PER_ABSMAX = {}f", lattice.step_per_absmax()),
         format!("TRIALS = {TRIALS}u"),
         format!("FULL_SCALE = {FULL_SCALE}f"),
-        format!("GREATEST_SLOPE = {}i", lattice.greatest_slope()),
         format!("GAP = {GAP}i"),
         format!("PER_LEVEL = {}f", fixed.per_level),
         format!("ORIGIN = {}i", fixed.origin),

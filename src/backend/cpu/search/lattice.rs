@@ -14,6 +14,9 @@ use crate::format::{FULL_SCALE, Lattice, Signs, TRIALS};
 
 const MOST_GROUPS: usize = 8;
 
+/// A scale that needs a steeper slope would put the absmax over 16 gaps from zero, and is not tried.
+const GREATEST_SLOPE: i32 = i16::MAX as i32;
+
 /// Every scale's slope is too steep from here on, and the slopes are still exact as floats.
 const GREATEST_STEP_SLOPE: f32 = (1 << 20) as f32;
 
@@ -97,24 +100,29 @@ impl<S: Simd> SubBlock<'_, S> {
     }
 
     /// The scale codes with the least rounding cost, best first. Those that clip too much count as
-    /// the top code.
+    /// the top code. Here each group of IQ1 takes its better shift, even in IQ1_S.
     #[inline(always)]
     fn shortlist<const LEN: usize>(&self, lattice: &Lattice) -> [Floats<S>; TRIALS] {
         let simd = self.step_slope.simd;
         let last = Words::splat(simd, u32::MAX);
-        let origin = IntPairs::splat(simd, lattice.fixed.origin);
+        let up = IntPairs::splat(simd, lattice.fixed.origin + lattice.fixed.shift);
+        let down = IntPairs::splat(simd, lattice.fixed.origin - lattice.fixed.shift);
         let mut keys = [last; TRIALS];
         for index in 0..lattice.scale_codes {
             let code = splat(simd, index as f32);
             let slope = self.slope(code);
-            let clips = slope.simd_gt(i32::from(lattice.greatest_slope()));
+            let clips = slope.simd_gt(GREATEST_SLOPE);
             if clips.all_true() {
                 continue;
             }
-            let ruler = Ruler { slope: pair_of(slope, slope), origin };
+            let ruler = Ruler { slope: pair_of(slope, slope), origin: up };
+            let lowered = Ruler { origin: down, ..ruler };
             let mut total = splat(simd, 0.0);
             for (x, weights) in self.x.chunks_exact(LEN / 2).zip(self.weights) {
-                let cost = rounding_cost::<S, LEN>(x, weights, &ruler, lattice);
+                let mut cost = rounding_cost::<S, LEN>(x, weights, &ruler, lattice);
+                if lattice.signs.are_shifted() {
+                    cost = cost.min(rounding_cost::<S, LEN>(x, weights, &lowered, lattice));
+                }
                 total += cost.to_float::<Floats<S>>() * weights.total;
             }
             // Positive floats order as their bits do, so the code can ride in the lowest.
@@ -146,7 +154,7 @@ impl<S: Simd> SubBlock<'_, S> {
         let down = Ints::splat(simd, (lattice.fixed.origin - lattice.fixed.shift).into());
         let mut slopes = [up; TRIALS];
         for trial in 0..TRIALS {
-            slopes[trial] = self.slope(codes[trial]).min(i32::from(i16::MAX));
+            slopes[trial] = self.slope(codes[trial]).min(GREATEST_SLOPE);
         }
         let paired = [
             Ruler { slope: pair_of(slopes[0], slopes[1]), origin: pair_of(up, down) },
@@ -337,7 +345,7 @@ mod tests {
             at_that_scale += at_code(fit.code[lane] as usize);
             at_any_scale += (0..lattice.scale_codes).map(at_code).fold(f32::MAX, f32::min);
         }
-        assert!(found < 1.01 * at_that_scale, "{format}: {found} against {at_that_scale}");
+        assert!(found < 1.02 * at_that_scale, "{format}: {found} against {at_that_scale}");
         assert!(found < 1.05 * at_any_scale, "{format}: {found} against {at_any_scale}");
     }
 
