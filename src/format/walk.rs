@@ -1,7 +1,7 @@
 //! The schedule of `min` operations for the CPU's exhaustive search of an i-quant grid.
 //!
 //! Each high byte needs the least cost among its low bytes. Loads are the bottleneck, so four that
-//! several high bytes share are taken only once. The rest go in twos, which keeps the loops short.
+//! several high bytes share are taken only once.
 
 /// A grid split for the search. A point's cost is that of its high byte plus that of its low byte,
 /// and either byte takes at most 81 values.
@@ -17,7 +17,7 @@ pub struct Walk {
     /// An unused slot, and the four slots whose minimum is cached there.
     pub shared: Vec<(u8, [u8; 4])>,
     /// For each of the 256 high bytes, the slots that it forms a point with.
-    pub runs: Vec<Vec<[u8; 2]>>,
+    pub runs: Vec<Vec<u8>>,
 }
 
 impl Walk {
@@ -34,9 +34,7 @@ impl Walk {
             walk.shared.push((slot, four));
         }
         for (&(high, _), run) in halves.runs.iter().zip(runs) {
-            // A slot that is taken twice changes no minimum.
-            let twos = run.chunks(2).map(|slots| [slots[0], slots[slots.len() - 1]]);
-            walk.runs[usize::from(high)] = twos.collect();
+            walk.runs[usize::from(high)] = run;
         }
         walk
     }

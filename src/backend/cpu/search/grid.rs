@@ -240,16 +240,19 @@ fn excesses_of<S: Simd, T: Cost<S>, const LEN: usize>(
     let top = level_count(LEN) - 1;
     let mut excesses = [zero; 8];
     let mut downs = [zero; 8];
+    let mut up_to_here = zero;
     for below in 0..top {
         let is_last = below + 1 == top;
         let boundary = if is_last { lattice.fixed.top_boundary } else { (below as i16 + 1) * GAP };
         let Crossing { down, up } = crossing(boundary);
+        up_to_here = up_to_here.plus(up);
+        excesses[below + 1] = up_to_here;
         downs[below] = down;
-        excesses[below + 1] = excesses[below].plus(up);
     }
+    let mut down_to_here = zero;
     for digit in (0..top).rev() {
-        downs[digit] = downs[digit].plus(downs[digit + 1]);
-        excesses[digit] = excesses[digit].plus(downs[digit]);
+        down_to_here = down_to_here.plus(downs[digit]);
+        excesses[digit] = excesses[digit].plus(down_to_here);
     }
     excesses
 }
@@ -302,11 +305,8 @@ fn least_cost<S: Simd, T: Cost<S>, const LEN: usize>(grid: &Grid, costs: &mut Co
         // Unrolled, the third nibble's costs stay in registers.
         macro_rules! for_each_third {
             ($($k:literal)+) => {$(
-                if let Some(&third) = values.get($k) && let [first, more @ ..] = &runs[third][..] {
-                    let mut low: T = least_of(lows, first);
-                    for two in more {
-                        low = low.least(least_of(lows, two));
-                    }
+                if let Some(&third) = values.get($k) && !runs[third].is_empty() {
+                    let low: T = least_of(lows, &runs[third]);
                     rest = rest.least(low.plus(T::from_bytes(nibbles[2][third])));
                 }
             )+};

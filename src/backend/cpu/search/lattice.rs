@@ -117,13 +117,20 @@ impl<S: Simd> SubBlock<'_, S> {
             }
             let ruler = Ruler { slope: pair_of(slope, slope), origin: up };
             let lowered = Ruler { origin: down, ..ruler };
+            let groups = self.x.chunks_exact(LEN / 2).zip(self.weights);
             let mut total = splat(simd, 0.0);
-            for (x, weights) in self.x.chunks_exact(LEN / 2).zip(self.weights) {
-                let mut cost = rounding_cost::<S, LEN>(x, weights, &ruler, lattice);
-                if lattice.signs.are_shifted() {
-                    cost = cost.min(rounding_cost::<S, LEN>(x, weights, &lowered, lattice));
+            // With the test inside one loop, AVX2 runs out of registers.
+            if lattice.signs.are_shifted() {
+                for (x, weights) in groups {
+                    let cost = rounding_cost::<S, LEN>(x, weights, &ruler, lattice)
+                        .min(rounding_cost::<S, LEN>(x, weights, &lowered, lattice));
+                    total += cost.to_float::<Floats<S>>() * weights.total;
                 }
-                total += cost.to_float::<Floats<S>>() * weights.total;
+            } else {
+                for (x, weights) in groups {
+                    let cost = rounding_cost::<S, LEN>(x, weights, &ruler, lattice);
+                    total += cost.to_float::<Floats<S>>() * weights.total;
+                }
             }
             // Positive floats order as their bits do, so the code can ride in the lowest.
             let mut key = (in_steps(total, code).to_bits() & !15) | index as u32;
