@@ -75,6 +75,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             let _ = Model::open("checkpoint")
                 .and_then(|it| it.plan_imatrix(Path::new("out-imatrix"), &options));
         }
+        "records" => {
+            options.calibration = file;
+            options.context = Some(16);
+            options.chunks = Some(2);
+            let _ = Model::open("checkpoint")
+                .and_then(|it| it.plan_imatrix(Path::new("out-imatrix"), &options));
+        }
         "adapter/adapter_config.json" => {
             options.lora = Some("adapter".into());
             quantize("checkpoint", "Q4_K_M", &options);
@@ -94,7 +101,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         name => {
             match name {
                 "imatrix" => options.imatrix = file,
-                "recipe.toml" => options.recipe = file,
+                "recipe.toml" | "recipe.gguf" => options.recipe = file,
                 "types.txt" => options.tensor_types = vec![Override::File(FILE.clone())],
                 _ => options.resume = true,
             }

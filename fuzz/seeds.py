@@ -30,6 +30,22 @@ LINEAR = {
 }
 NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
 
+CALL = {"function": {"name": "a", "arguments": '{"b": 1}'}}
+RECORDS = [
+    {"text": "ab a b " * 6},
+    {
+        "messages": [
+            {"role": "system", "content": "a <s>"},
+            {"role": "user", "content": [{"type": "text", "text": "b"}, {"type": "image"}]},
+            {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        ],
+        "tools": json.dumps([CALL]),
+    },
+    {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
+    {"instruction": "a", "input": "b", "output": "ab", "history": [["a", "b"]]},
+    [{"role": "user", "content": "a"}],
+]
+
 RECIPE = """version = 1
 base = "generic"
 
@@ -226,12 +242,15 @@ def main() -> None:
     write_stats()
     write_onnx()
     Path("text.txt").write_text("ab a b " * 6)
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, RECORDS)))
+    Path("chats.json").write_text(json.dumps(RECORDS, indent=1), encoding="utf-16")
     Path("recipe.toml").write_text(RECIPE)
     Path("types.txt").write_text("attn_[[:alpha:]]+=q8_0 ffn_(?!up)=keep\n")
     entry = b"blk.0.attn_q.weight" + struct.pack("<ii32f", 1, WIDTH, *[1.0] * WIDTH)
     Path("legacy").write_bytes(struct.pack("<ii", 1, len("blk.0.attn_q.weight")) + entry)
     for arguments in [
         "calibrate llama.gguf text.txt -o imatrix",
+        "calibrate checkpoint chats.json -o chats.imatrix",
         "llama.gguf out-Q4_0 Q4_0 --resume",
         "seed.onnx int4.onnx int4 --ops all",
         "seed.onnx qdq.onnx int4 --qdq",
@@ -252,6 +271,8 @@ def main() -> None:
             f"{it}/weights.safetensors" for it in ("checkpoint", "packed", "levels")
         ],
         "imatrix": ["imatrix", "legacy"],
+        "records": ["chats.jsonl", "chats.json", "text.txt"],
+        "recipe.gguf": ["llama.gguf", "out-Q4_0"],
     }
     for index, seed in enumerate(seeds.get(file, [file])):
         data = Path(seed).read_bytes()

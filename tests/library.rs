@@ -332,6 +332,18 @@ fn messages_name_the_fields_of_options_and_no_flags() -> Result<()> {
 }
 
 #[test]
+fn a_plan_saves_its_recipe_without_running() -> Result<()> {
+    let recipes = tempdir().unwrap();
+    let path = recipes.path().join("mix.toml");
+    let mut options = Options::default();
+    options.save_recipe = Some(path.clone());
+    let (plan, folder) = plan_sample("Q8_0", &options)?;
+    plan.save_recipe()?;
+    assert!(fs::read_to_string(path).unwrap().contains("Q8_0") && is_empty(&folder));
+    Ok(())
+}
+
+#[test]
 fn a_plan_knows_its_memory_and_spares_protected_files() -> Result<()> {
     let (mut plan, _folder) = plan_sample("Q8_0", &Options::default())?;
     assert!((256 * 256..1 << 20).contains(&plan.memory(&cpu())));
@@ -394,6 +406,7 @@ fields! {
     Options {
         tensor_types: Vec<Override>, resume: bool, effort: Effort, calibration: Option<PathBuf>,
         tokenizer: Option<PathBuf>, chunks: Option<usize>, context: Option<usize>, stats: Option<PathBuf>,
+        parse_special: bool,
         imatrix: Option<PathBuf>, pure: bool, recipe: Option<PathBuf>, allow_requantize: bool,
         leave_output_tensor: bool, output_tensor_type: Option<String>,
         token_embedding_type: Option<String>, include_weights: Vec<String>,

@@ -9,6 +9,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use requant::{Backend, Error, Hardware, Model, Options, Progress};
 
 use super::flags::{AdapterArguments, Flags, SampleArguments};
+use super::hub_names::names_gguf;
 use super::terminal::{is_stdout, note};
 use super::{Failure, progress};
 
@@ -56,7 +57,7 @@ pub enum Command {
     Calibrate {
         /// A GGUF file, a Hugging Face folder, or hf:owner/name[/file]
         model: PathBuf,
-        /// A UTF-8 text file to run the model over [default: a built-in text]
+        /// A text, or JSONL or JSON of chats, to run the model over [default: a built-in text]
         text: Option<PathBuf>,
         /// The importance matrix to write, in GGUF format
         #[arg(short, long, value_name = "FILE")]
@@ -114,7 +115,8 @@ pub struct CompareArguments {
     pub quantized: Vec<PathBuf>,
     #[command(flatten)]
     pub adapters: AdapterArguments,
-    /// Also run the models over this text, and rank them by the KL divergence of their predictions
+    /// Also run the models over this text, or JSONL or JSON of chats, and rank them by the KL
+    /// divergence of their predictions
     #[arg(long, value_name = "FILE")]
     pub text: Option<PathBuf>,
     #[command(flatten)]
@@ -242,7 +244,12 @@ impl JobArguments {
         // A word with a dot or a slash in it was meant as OUTPUT, not as a misspelt type.
         let is_path = |word: &OsString| word.to_string_lossy().contains(['.', '/']);
         let no_type = || usage("TYPE is missing, such as Q4_K_M or another from `requant types`");
+        // A GGUF file as the recipe has all the types.
+        let copies_types = self.flags.recipe.as_deref().is_some_and(names_gguf);
+        let auto = &OsString::from("auto");
         let (input, output, type_name, threads) = match &self.words[..] {
+            [input] if copies_types => (input, None, auto, None),
+            [input, output] if copies_types && is_path(output) => (input, Some(output), auto, None),
             [_, word] if is_path(word) => return Err(no_type()),
             [] => return Err(usage("INPUT and TYPE are missing")),
             [_] => return Err(no_type()),

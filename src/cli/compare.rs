@@ -22,7 +22,9 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     arguments.html.iter().try_for_each(|path| common.check_stdout_is_free(path))?;
     let options = arguments.sample.options(None);
     if arguments.text.is_none() && options != Options::default() {
-        return Err(Failure::usage("--chunks, --context and --tokenizer apply only with --text"));
+        return Err(Failure::usage(
+            "--chunks, --context, --tokenizer and --parse-special apply only with --text",
+        ));
     }
     let (sender, warnings) = mpsc::channel();
     let source = InputArgument::find(&arguments.source, common)?;

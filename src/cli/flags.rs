@@ -13,15 +13,17 @@ pub struct Flags {
     /// Save progress beside the outputs, and continue an interrupted --resume run
     #[arg(long)]
     resume: bool,
-    /// Show the type and size that each tensor would get, and write nothing
+    /// Show the type and size that each tensor would get, and write only what --save-recipe
+    /// asks for
     #[arg(long)]
     pub dry_run: bool,
     #[command(flatten)]
     overrides: Overrides,
-    /// Choose tensor types by the rules in a TOML file, or by a built-in GGUF recipe: llama.cpp,
-    /// acestep or generic
+    /// Choose tensor types by the rules in a TOML file, as another GGUF file of the same
+    /// architecture has them, or by a built-in GGUF recipe: llama.cpp, acestep or generic. FILE may be
+    /// hf:owner/name/file, and of a GGUF file only the header is fetched
     #[arg(long, value_name = "NAME|FILE")]
-    recipe: Option<PathBuf>,
+    pub recipe: Option<PathBuf>,
     #[command(flatten)]
     pub adapters: AdapterArguments,
     #[command(flatten)]
@@ -54,8 +56,8 @@ struct QualityArguments {
     /// matter most are rounded most accurately; may be hf:owner/name/file
     #[arg(long, value_name = "FILE")]
     imatrix: Option<OsString>,
-    /// Run the model over this text file, and quantize with the statistics of its activations: by
-    /// GPTQ for GGUF, and as TYPE says (GPTQ, AWQ, static scales) for a checkpoint
+    /// Run the model over this text, or JSONL or JSON of chats, and quantize with the statistics of
+    /// its activations: by GPTQ for GGUF, and as TYPE says (GPTQ, AWQ, static scales) for a checkpoint
     #[arg(long, value_name = "TEXT")]
     calibration: Option<PathBuf>,
     #[command(flatten)]
@@ -87,6 +89,9 @@ pub struct SampleArguments {
     /// The tokens in a chunk of the text [default: 512]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
+    /// Take what looks like a control token in the text, such as <|im_start|>, for that token
+    #[arg(long)]
+    parse_special: bool,
     /// Tokenize the text with this tokenizer.json instead of the model's own tokenizer;
     /// for a file from before GGUF, take the vocabulary from this tokenizer or its folder
     #[arg(long, value_name = "FILE")]
@@ -220,6 +225,7 @@ impl SampleArguments {
         options.calibration = text;
         options.chunks = self.chunks;
         options.context = self.context;
+        options.parse_special = self.parse_special;
         options.tokenizer = self.tokenizer.clone();
         options
     }

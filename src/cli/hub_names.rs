@@ -36,6 +36,12 @@ pub fn name_in(argument: &Path) -> Result<Option<&str>, Error> {
     }
 }
 
+/// Whether a path, or a name on the hub before its `@revision`, ends in `.gguf`.
+pub fn names_gguf(argument: &Path) -> bool {
+    let text = argument.to_string_lossy().to_lowercase();
+    text.ends_with(".gguf") || (text.starts_with(HUB_PREFIX) && text.contains(".gguf@"))
+}
+
 /// `https://huggingface.co/owner/name/blob/v2/file` is `owner/name/file@v2`.
 fn name_of_page(address: &str) -> Option<String> {
     let address = address.split(['?', '#']).next()?;

@@ -31,12 +31,32 @@ pub struct Seen<T> {
     is_exact: bool,
 }
 
+/// Options whose `hf:` names have become paths.
+pub struct FetchedOptions {
+    pub options: Options,
+    /// Holds the headers of a GGUF file that is the recipe, until the plan has been made.
+    _recipe: Option<Preview>,
+}
+
 /// Downloads the files that the options name with `hf:`.
-pub fn fetch_options(mut options: Options, common: &Common) -> Result<Options, Error> {
-    for path in options.imatrix.iter_mut().chain(&mut options.recipe) {
+pub fn fetch_options(mut options: Options, common: &Common) -> Result<FetchedOptions, Error> {
+    if let Some(path) = &mut options.imatrix {
         *path = fetch(path, Wanted::File, common)?;
     }
-    Ok(options)
+    let mut preview = None;
+    if let Some(path) = &mut options.recipe {
+        let is_gguf = hub_names::names_gguf(path);
+        let wanted = if is_gguf { Wanted::Model } else { Wanted::File };
+        let recipe = InputArgument::find_as(path, wanted, common)?;
+        if is_gguf && let Some(download) = recipe.pending() {
+            preview = recipe.preview(download)?;
+        }
+        *path = match &preview {
+            Some(preview) => preview.path().into(),
+            None => recipe.fetch()?,
+        };
+    }
+    Ok(FetchedOptions { options, _recipe: preview })
 }
 
 /// The folders of the adapters, in the order in which they are merged.
@@ -163,6 +183,15 @@ impl<'a> InputArgument<'a> {
         Ok(Seen { value: value?, bytes, preview: None, is_exact: true })
     }
 
+    /// None if the headers cannot be had without the weights.
+    fn preview(&self, download: &Download) -> Result<Option<Preview>, Error> {
+        let preview = download.preview(self.common.progress_listener());
+        progress::hide();
+        let Some(preview) = preview? else { return Ok(None) };
+        hub_names::remember(self.typed, preview.path());
+        Ok(Some(preview))
+    }
+
     /// None if `make` needs the model's weights.
     fn make_of_preview<T>(
         &self,
@@ -170,10 +199,7 @@ impl<'a> InputArgument<'a> {
         threads: Option<usize>,
         make: impl Fn(Model) -> Result<T, Error>,
     ) -> Result<Option<Seen<T>>, Error> {
-        let preview = download.preview(self.common.progress_listener());
-        progress::hide();
-        let Some(preview) = preview? else { return Ok(None) };
-        hub_names::remember(self.typed, preview.path());
+        let Some(preview) = self.preview(download)? else { return Ok(None) };
         let made = Model::open(preview.path()).and_then(|model| {
             // A plan reports progress only when it measures the weights.
             let model =

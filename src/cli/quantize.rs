@@ -61,6 +61,7 @@ pub fn calibrate(
         threads: None,
         input_bytes: seen.bytes,
         writes_models: false,
+        save_recipe: None,
         plan: seen.value,
         _preview: seen.preview,
     }
@@ -76,6 +77,7 @@ pub struct PlannedJob {
     input_bytes: u64,
     /// False for `requant calibrate`, which writes an imatrix.
     writes_models: bool,
+    save_recipe: Option<PathBuf>,
     pub plan: Plan,
     /// What the plan of a dry run is made from, if the model has not been downloaded.
     _preview: Option<Preview>,
@@ -93,15 +95,16 @@ impl PlannedJob {
                 requant::types(Some(name.trim()))?;
             }
         }
-        let options = input::fetch_options(options, common)?;
+        let fetched = input::fetch_options(options, common)?;
+        let options = &fetched.options;
         let adapters = Adapters::fetch(&flags.adapters, common)?;
         let plan = |model: Model| {
             let model = adapters.add_to(model);
             match words.output.as_deref() {
                 Some(folder) if words.is_parent => {
-                    model.plan_into(&words.type_name, folder, &options)
+                    model.plan_into(&words.type_name, folder, options)
                 }
-                output => model.plan(&words.type_name, output, &options),
+                output => model.plan(&words.type_name, output, options),
             }
         };
         let seen = input.plan(flags.dry_run, options.resume, words.threads, plan)?;
@@ -111,6 +114,7 @@ impl PlannedJob {
             threads: words.threads,
             input_bytes: seen.bytes,
             writes_models: true,
+            save_recipe: options.save_recipe.clone(),
             plan: seen.value,
             _preview: seen.preview,
         })
@@ -128,6 +132,7 @@ impl PlannedJob {
         let mut warnings = plan.warnings().to_vec();
         warn(&warnings);
         let outcome = if dry_run {
+            plan.save_recipe()?;
             let mut outcome = Outcome::default();
             if let Err(error) = plan.check(&hardware) {
                 outcome.warnings.push(format!("a real run would be refused: {error}"));
@@ -161,6 +166,9 @@ impl PlannedJob {
         };
         if !common.quiet {
             summarize(&report, self.writes_models);
+            if let Some(path) = &self.save_recipe {
+                note(format_args!("saved the recipe as {}", path.display()));
+            }
         }
         if common.verbose && !dry_run {
             let Seconds { read, upload, kernel, download, write, .. } = report.stages;

@@ -1,6 +1,7 @@
 //! What a plan asks of the engine. Nothing here knows which container it serves.
 
 use std::path::PathBuf;
+use std::slice;
 use std::sync::Arc;
 
 use super::fingerprint::fingerprints;
@@ -10,7 +11,7 @@ use super::report::RunReport;
 use super::task::Task;
 use crate::backend::seconds::timed;
 use crate::error::Result;
-use crate::io::{OutputFile, Outputs, Source, StagedFile, Staging, has_progress};
+use crate::io::{OutputFile, OutputKind, Outputs, Source, StagedFile, Staging, has_progress};
 
 #[derive(Default)]
 pub struct Work {
@@ -53,6 +54,15 @@ impl Work {
     pub fn stage(&self, calibration: Option<u64>) -> Result<Staging<'_>> {
         let fingerprints = self.resume.then(|| self.fingerprints(calibration));
         Staging::new(self.outputs(), fingerprints.as_deref())
+    }
+
+    /// Writes the file of this `kind`, which no task fills, and none of the others.
+    pub fn write_alone(&self, kind: OutputKind) -> Result<()> {
+        let is_of_kind = |file: &&OutputFile| file.kind.is_some_and(|own| own.name == kind.name);
+        let Some(file) = self.files.iter().find(is_of_kind) else { return Ok(()) };
+        self.sources.iter().try_for_each(|source| source.check())?;
+        let outputs = Outputs { files: slice::from_ref(file), folders: &[], inputs: &self.inputs };
+        Staging::new(outputs, None)?.commit()
     }
 
     /// Whether [`Self::stage`] with this hash would go on from an earlier run.

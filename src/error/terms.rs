@@ -55,6 +55,7 @@ pub const LORA: Term = Term("Options::lora");
 pub const OPS: Term = Term("Options::ops");
 pub const OUTPUT_TENSOR_TYPE: Term = Term("Options::output_tensor_type");
 pub const OVERRIDE_KV: Term = Term("Options::override_kv");
+pub const PARSE_SPECIAL: Term = Term("Options::parse_special");
 pub const PER_CHANNEL: Term = Term("Options::per_channel");
 pub const PER_TENSOR: Term = Term("Options::per_tensor");
 pub const PRE_TOKENIZER: Term = Term("Options::pre_tokenizer");

@@ -15,7 +15,7 @@ pub struct Output {
     /// Where it goes. Of several files, this is the one that programs open.
     #[serde(serialize_with = "serialize_path")]
     pub path: PathBuf,
-    /// Its type, under its usual name.
+    /// Its type, under its usual name. A mix that is copied from a GGUF file has its publisher's name for it.
     #[serde(rename = "type")]
     pub type_name: String,
     /// The recipe that chose its formats, if the container has recipes.

@@ -58,7 +58,10 @@ fn token(file: Option<PathBuf>) -> Result<Option<String>> {
     let from_variable = |name: &str| Some((text(name)?, name.to_owned()));
     let from_file = || {
         let file = file?;
-        Some((decode(&fs::read(&file).ok()?), file.display().to_string()))
+        let bytes = fs::read(&file).ok()?;
+        // Windows PowerShell's `>` writes UTF-16, with a byte order mark.
+        let (token, ..) = encoding_rs::UTF_8.decode(&bytes);
+        Some((token.into_owned(), file.display().to_string()))
     };
     let found = from_variable("HF_TOKEN").or(from_variable("HUGGING_FACE_HUB_TOKEN"));
     let Some((token, place)) = found.or_else(from_file) else { return Ok(None) };
@@ -69,13 +72,4 @@ fn token(file: Option<PathBuf>) -> Result<Option<String>> {
         )));
     }
     Ok(Some(token.to_owned()).filter(|token| !token.is_empty()))
-}
-
-/// Windows PowerShell's `>` writes UTF-16.
-fn decode(bytes: &[u8]) -> String {
-    let Some(utf16) = bytes.strip_prefix(b"\xff\xfe") else {
-        return String::from_utf8_lossy(bytes).into();
-    };
-    let units: Vec<_> = utf16.as_chunks().0.iter().map(|unit| u16::from_le_bytes(*unit)).collect();
-    String::from_utf16_lossy(&units)
 }

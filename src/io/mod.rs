@@ -37,4 +37,4 @@ pub use staged::StagedFile;
 pub use staging::Staging;
 pub use target::{check_stays_in_its_folder, check_takes_several_files};
 pub use temporary::{Temporary, remove_partial_outputs};
-pub use text::{read_text, read_text_start};
+pub use text::{TextStart, read_start, read_text, read_text_start, read_typed_text};

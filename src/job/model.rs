@@ -61,8 +61,8 @@ impl Model {
         Self { on_progress: AssertUnwindSafe(Box::new(on_progress)), ..self }
     }
 
-    /// Has [`compare_predictions`](Self::compare_predictions) tell what it finds wrong with the GPUs,
-    /// as a run does in [`Outcome::warnings`](crate::Outcome::warnings).
+    /// Has [`compare_predictions`](Self::compare_predictions) tell what it finds wrong with the text
+    /// and the GPUs, as a run does in [`Outcome::warnings`](crate::Outcome::warnings).
     #[must_use]
     pub fn with_warnings(self, on_warning: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { on_warning: AssertUnwindSafe(Box::new(on_warning)), ..self }
@@ -112,7 +112,8 @@ impl Model {
     }
 
     /// Runs this model and each of the `quantized` over a text, and measures how far their
-    /// predictions are from its own. Of the options, `lora`, `tokenizer`, `chunks` and `context` apply.
+    /// predictions are from its own. Of the options, `lora`, `tokenizer`, `chunks`, `context` and
+    /// `parse_special` apply.
     pub fn compare_predictions(
         &self,
         quantized: &[Self],
@@ -209,7 +210,8 @@ impl Model {
     }
 
     /// Plans to write an importance matrix to `output`, by running the model over the text in
-    /// [`Options::calibration`], or else over a built-in one. Of the other options, only `lora`, `tokenizer`, `chunks` and `context` apply.
+    /// [`Options::calibration`], or else over a built-in one. Of the other options, only `lora`,
+    /// `tokenizer`, `chunks`, `context` and `parse_special` apply.
     pub fn plan_imatrix(&self, output: &Path, options: &Options) -> Result<Plan> {
         check_for_imatrix(options)?;
         let merged = self.to_measure(options.lora.as_deref())?;

@@ -18,7 +18,7 @@ pub struct Options {
     /// How hard the scales of integer formats are searched for.
     pub effort: Effort,
     /// GGUF and checkpoints: a text to run the model over, for GPTQ, AWQ and the scales of
-    /// activations.
+    /// activations. It is plain text, or JSONL or JSON of chats or of `text` records.
     pub calibration: Option<PathBuf>,
     /// With `calibration`: a tokenizer.json to use instead of the model's own vocabulary.
     /// For a file from before GGUF: the model's tokenizer or its folder, for the merges.
@@ -27,6 +27,8 @@ pub struct Options {
     pub chunks: Option<usize>,
     /// With `calibration`: the tokens in each sequence; by default 512.
     pub context: Option<usize>,
+    /// With `calibration`: what looks like a control token in the text, such as `<|im_start|>`, is one.
+    pub parse_special: bool,
     /// GGUF and checkpoints: statistics of the layers' inputs, in place of `calibration`.
     pub stats: Option<PathBuf>,
     /// GGUF, and AWQ: an importance matrix from llama-imatrix, in either of its layouts.
@@ -34,7 +36,8 @@ pub struct Options {
     /// GGUF: the base type for every tensor, instead of the mix.
     pub pure: bool,
     /// GGUF and checkpoints: a TOML file; or `llama.cpp`, `acestep` or `generic`, one of which is
-    /// chosen for a GGUF model by default.
+    /// chosen for a GGUF model by default. For GGUF it may also be a GGUF file of the same
+    /// architecture and size, whose tensors' types are copied.
     pub recipe: Option<PathBuf>,
     /// GGUF: convert tensors that are already quantized, in a GGUF file or in a checkpoint.
     pub allow_requantize: bool,

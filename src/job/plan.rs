@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::export::{Export, Output};
 use crate::io::{Source, StagedFile};
 use crate::progress::{Meter, OnProgress, Progress, Stage};
+use crate::recipe::RECIPE;
 use crate::report::measure_predictions;
 use crate::runtime::{Predictions, Text, open_to_judge, product_speed};
 
@@ -125,6 +126,13 @@ impl Plan {
         self.check_memory(hardware)?;
         self.work.outputs().check()?;
         self.check_names()
+    }
+
+    /// Writes only the recipe that [`Options::save_recipe`](crate::Options::save_recipe) asks for, if
+    /// it asks for one, which [`run`](Self::run) writes too. This keeps what the probes of a size
+    /// target have found, where the plan is not run.
+    pub fn save_recipe(&self) -> Result<()> {
+        self.work.write_alone(RECIPE)
     }
 
     fn check_names(&self) -> Result<()> {

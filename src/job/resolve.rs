@@ -9,6 +9,7 @@ use crate::calibrate::CalibrationSource;
 use crate::error::terms::*;
 use crate::error::{Error, Result};
 use crate::recipe::catalog::ContainerKind;
+use crate::recipe::gguf::is_gguf;
 use crate::recipe::{
     CalibrationData, CheckpointOptions, ConversionOptions, GgufOptions, ImatrixFilter, OnnxOptions,
     Override, Patterns, Sharding, SizeLimit,
@@ -63,6 +64,7 @@ impl Job {
             tokenizer,
             chunks,
             context,
+            parse_special,
             stats,
             imatrix,
             pure,
@@ -167,6 +169,7 @@ impl Job {
             tokenizer: tokenizer.clone().filter(|_| route != Route::GgmlToGguf),
             sequences: chunks,
             sequence_len: context,
+            parses_special: parse_special,
             holds_out: effort == Effort::Best,
         };
         // A GGUF job has the imatrix beside its calibration, as llama-quantize uses it.
@@ -181,6 +184,18 @@ impl Job {
         let size_limit = size_limit(target_size, target_bpw)?;
         if has_several_types && (size_limit.is_some() || save_recipe.is_some()) {
             return refuse(format!("a size target and {SAVE_RECIPE} take one type"));
+        }
+        if recipe.as_deref().is_some_and(is_gguf) {
+            if route.output() != ContainerKind::Gguf {
+                return refuse(format!(
+                    "a GGUF file is a {RECIPE} only for a GGUF output, such as one of the type auto"
+                ));
+            }
+            if has_several_types || size_limit.is_some() || pure {
+                return refuse(format!(
+                    "a GGUF file as the {RECIPE} sets every tensor's type, so it takes no list of types, size target or {PURE}"
+                ));
+            }
         }
         if size_limit.is_some() && pure {
             return refuse(format!("{PURE} leaves a size target nothing to choose"));
@@ -261,16 +276,20 @@ pub fn sampling_of(options: &Options) -> Sampling {
         tokenizer: options.tokenizer.clone(),
         sequences: options.chunks,
         sequence_len: options.context,
+        parses_special: options.parse_special,
         holds_out: false,
     }
 }
 
 pub fn check_for_imatrix(options: &Options) -> Result<()> {
-    let Options { calibration, lora, tokenizer, chunks, context, .. } = options.clone();
-    if *options != (Options { calibration, lora, tokenizer, chunks, context, ..Options::default() })
+    let Options { calibration, lora, tokenizer, chunks, context, parse_special, .. } =
+        options.clone();
+    let rest = Options::default();
+    if *options
+        != (Options { calibration, lora, tokenizer, chunks, context, parse_special, ..rest })
     {
         return refuse(format!(
-            "an imatrix takes only {CALIBRATION}, {LORA}, {TOKENIZER}, {CHUNKS} and {CONTEXT}"
+            "an imatrix takes only {CALIBRATION}, {LORA}, {TOKENIZER}, {CHUNKS}, {CONTEXT} and {PARSE_SPECIAL}"
         ));
     }
     Ok(())
@@ -287,7 +306,7 @@ fn calibration_source(
     let runner = if text.is_some() { CALIBRATION.to_string() } else { format!("{EFFORT} best") };
     if !runs_model && sampling != Sampling::default() {
         return refuse(format!(
-            "{TOKENIZER}, {CHUNKS} and {CONTEXT} apply only with {CALIBRATION} or {EFFORT} best"
+            "{TOKENIZER}, {CHUNKS}, {CONTEXT} and {PARSE_SPECIAL} apply only with {CALIBRATION} or {EFFORT} best"
         ));
     }
     match (runs_model, stats, imatrix) {

@@ -14,7 +14,7 @@ mod selection;
 use std::path::Path;
 
 use crate::error::Result;
-use crate::io::read_text;
+use crate::io::read_typed_text;
 pub use catalog::listing::{TypeInfo, is_type, types};
 pub use file::RECIPE;
 pub use options::{
@@ -25,5 +25,5 @@ pub use reason::Reason;
 
 /// Reads a file that a user has typed.
 fn read_typed(path: &Path) -> Result<String> {
-    read_text(path, 16 << 20)
+    read_typed_text(path, 16 << 20)
 }

@@ -31,6 +31,8 @@ pub enum Reason {
     Override(String),
     /// A rule of the user's recipe.
     Rule { number: usize, line: usize },
+    /// The GGUF file that is the recipe has it for this tensor, or else for the `stand_in`.
+    Copied { stand_in: Option<&'static str> },
     /// An override or a rule keeps it.
     KeptBy(Box<Self>),
     /// The knapsack of a size target.
@@ -74,6 +76,8 @@ impl fmt::Display for Reason {
             Self::Option(option) => write!(formatter, "{option}"),
             Self::Override(pattern) => write!(formatter, "{TENSOR_TYPES} {pattern}"),
             Self::Rule { number, line } => write!(formatter, "rule {number} (line {line})"),
+            Self::Copied { stand_in: None } => write!(formatter, "as in the recipe"),
+            Self::Copied { stand_in: Some(name) } => write!(formatter, "as {name} in the recipe"),
             Self::KeptBy(reason) => write!(formatter, "kept by {reason}"),
             Self::SizeTarget => write!(formatter, "the size target"),
             Self::LeastError(reason) => write!(formatter, "{reason}, by its error"),

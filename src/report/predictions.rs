@@ -23,6 +23,7 @@ pub fn predictions(
     on_warning: &dyn Fn(&str),
 ) -> Result<Vec<Predictions>> {
     let text = &Text::open(source, Arrangement::Checkpoint, Some(text), sampling)?;
+    text.warnings.iter().for_each(|warning| on_warning(warning));
     let models = quantized.iter().map(|it| open_to_judge(it)).collect::<Result<Vec<_>>>()?;
     let source = &text.model;
     let known = source.embedding().weights.rows;

@@ -18,6 +18,7 @@ mod tandem;
 #[cfg(test)]
 mod tests;
 mod text;
+mod text_file;
 mod tokenizer;
 mod tokens;
 

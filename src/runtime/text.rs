@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::open::{check_window, open_model};
 use super::tokenizer::Tokenizer;
-use super::tokens::{self, Sampling, Tokens};
-use super::{built_in, memory};
+use super::tokens::{Sampling, Tokens};
+use super::{built_in, memory, text_file};
 use crate::container::Container;
 use crate::error::Result;
 use crate::model::{Arrangement, Modules, Transformer};
@@ -32,7 +32,10 @@ impl Text {
         let tokenizer = Tokenizer::open(container, sampling.tokenizer.as_deref())?;
         let mut warnings = Vec::new();
         let read = |count| match path {
-            Some(path) => tokens::start_of(path, count, &tokenizer),
+            Some(path) => {
+                let parses_special = sampling.parses_special;
+                text_file::tokens(path, count, container, &tokenizer, parses_special, &mut warnings)
+            }
             None => built_in::tokens(container, &tokenizer, &mut warnings),
         };
         let path = path.unwrap_or(built_in::NAME.as_ref());

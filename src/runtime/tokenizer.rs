@@ -1,6 +1,7 @@
 //! A tokenizer: from a tokenizer.json, or put together from the vocabulary in a GGUF file.
 
-use std::collections::HashSet;
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
@@ -12,8 +13,16 @@ use crate::error::{Error, Result, catch_panic};
 use crate::io::read_text;
 use crate::model::vocabulary::{LARGEST_TOKENIZER, PreTokenizer, SPACE, TOKENIZER_JSON, TokenType};
 
+/// A noncharacter, which Unicode keeps for a program's own use.
+const ESCAPE: char = '\u{fdd0}';
+
 pub struct Tokenizer {
+    /// Takes what looks like a control token for text.
     inner: tokenizers::Tokenizer,
+    /// The same, but it takes that for the token.
+    with_controls: OnceCell<tokenizers::Tokenizer>,
+    /// The text of each control token, by its id.
+    controls: HashMap<u32, String>,
     /// The BOS token, if the model starts every text with one.
     pub start: Option<u32>,
 }
@@ -38,15 +47,56 @@ impl Tokenizer {
             .map_err(|problem| Error::input(&path, problem))
     }
 
-    pub fn encode(&self, text: &str) -> Result<Vec<u32>, Problem> {
-        Ok(self.start.into_iter().chain(encode(&self.inner, text, false)?).collect())
-    }
-
     /// For a text of requant's own, in which control tokens are meant as such.
     pub fn encode_with_controls(&self, text: &str) -> Result<Vec<u32>, Problem> {
-        let mut inner = self.inner.clone();
-        inner.set_encode_special_tokens(false);
-        Self { inner, ..*self }.encode(text)
+        Ok(self.start.into_iter().chain(self.encode_piece(text, true)?).collect())
+    }
+
+    /// With no BOS in front.
+    pub fn encode_piece(&self, text: &str, parses_special: bool) -> Result<Vec<u32>, Problem> {
+        if !parses_special {
+            return encode(&self.inner, text, false);
+        }
+        let with_controls = self.with_controls.get_or_init(|| {
+            let mut tokenizer = self.inner.clone();
+            tokenizer.set_encode_special_tokens(false);
+            tokenizer
+        });
+        encode(with_controls, text, false)
+    }
+
+    /// Breaks up what looks like a control token, so that it is still text to
+    /// [`Self::encode_escaped`] after a template has put real ones around it.
+    pub fn escape_controls(&self, text: &mut String) {
+        for control in self.controls.values() {
+            if text.contains(control) {
+                let (first, rest) = control.split_at(control.ceil_char_boundary(1));
+                *text = text.replace(control, &format!("{first}{ESCAPE}{rest}"));
+            }
+        }
+    }
+
+    /// For a rendered chat, in which only the control tokens that were escaped are text.
+    pub fn encode_escaped(&self, text: &str) -> Result<Vec<u32>, Problem> {
+        let with_escapes = self.encode_piece(text, true)?;
+        if !text.contains(ESCAPE) {
+            return Ok(with_escapes);
+        }
+        // Those ids tell where the real control tokens are, and the text between is encoded again.
+        let as_text = |piece: &str| self.encode_piece(&piece.replace(ESCAPE, ""), false);
+        let mut ids = Vec::new();
+        let mut rest = text;
+        for id in with_escapes {
+            if let Some(control) = self.controls.get(&id)
+                && let Some((before, after)) = rest.split_once(control)
+            {
+                ids.extend(as_text(before)?);
+                ids.push(id);
+                rest = after;
+            }
+        }
+        ids.extend(as_text(rest)?);
+        Ok(ids)
     }
 }
 
@@ -69,7 +119,6 @@ fn from_json(json: &str) -> Result<Tokenizer, Problem> {
     let read = || {
         let mut tokenizer: tokenizers::Tokenizer = json.parse()?;
         tokenizer.with_padding(None).with_truncation(None)?;
-        // What looks like a control token in a text is text.
         tokenizer.set_encode_special_tokens(true);
         Ok::<_, tokenizers::Error>(tokenizer)
     };
@@ -80,7 +129,10 @@ fn from_json(json: &str) -> Result<Tokenizer, Problem> {
     let plain = encode(&tokenizer, "a", false)?;
     let framed = encode(&tokenizer, "a", true)?;
     let start = framed.first().filter(|&first| Some(first) != plain.first()).copied();
-    Ok(Tokenizer { inner: tokenizer, start })
+    let added = tokenizer.get_added_tokens_decoder().into_iter();
+    let controls = added.filter(|(_, token)| token.special && !token.content.is_empty());
+    let controls = controls.map(|(id, token)| (id, token.content)).collect();
+    Ok(Tokenizer { inner: tokenizer, with_controls: OnceCell::new(), controls, start })
 }
 
 fn from_gguf(metadata: &Metadata) -> Result<Tokenizer, Problem> {
@@ -116,7 +168,9 @@ fn from_gguf(metadata: &Metadata) -> Result<Tokenizer, Problem> {
 fn added_tokens(tokens: &[&str], kinds: &Value) -> Value {
     let mut added = Vec::new();
     for (id, token) in tokens.iter().enumerate() {
-        let is_control = kinds[id] == TokenType::Control as u64;
+        // llama.cpp parses the unknown token whenever it parses control tokens.
+        let is_control =
+            kinds[id] == TokenType::Control as u64 || kinds[id] == TokenType::Unknown as u64;
         if is_control || kinds[id] == TokenType::UserDefined as u64 {
             added.push(json!({
                 "id": id, "content": token, "special": is_control,

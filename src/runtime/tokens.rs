@@ -2,10 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::tokenizer::Tokenizer;
 use crate::error::terms::{CHUNKS, CONTEXT, EFFORT, TOKENIZER};
 use crate::error::{Error, Result};
-use crate::io::read_text_start;
 use crate::model::{Role, Transformer};
 
 const DEFAULT_SEQUENCE_LEN: usize = 512;
@@ -18,7 +16,6 @@ const DEFAULT_SEQUENCES: usize = 128;
 const MOST_HELD_OUT: usize = 4;
 const FEWEST_TOKENS: usize = 16;
 const LONGEST_SEQUENCE: usize = 1 << 17;
-const LARGEST_TEXT: usize = 1 << 30;
 
 /// How to cut a text, where that is not as usual.
 #[derive(Clone, Default, PartialEq)]
@@ -27,6 +24,8 @@ pub struct Sampling {
     /// The most that are taken, from the start.
     pub sequences: Option<usize>,
     pub sequence_len: Option<usize>,
+    /// What looks like a control token in the text is one.
+    pub parses_special: bool,
     /// Some of them are kept from the fit, to judge it by.
     pub holds_out: bool,
 }
@@ -130,26 +129,5 @@ impl Tokens {
 
     pub fn sequences(&self) -> usize {
         self.ids.len() / self.sequence_len
-    }
-}
-
-/// At least `count` tokens if the text has them. Of a long text, only the start is read.
-pub fn start_of(path: &Path, count: usize, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-    // The last few tokens of a part may not be those of the whole.
-    let enough = count.saturating_add(64);
-    let mut len = enough.saturating_mul(5);
-    loop {
-        if len > LARGEST_TEXT && path.metadata().is_ok_and(|it| it.len() > LARGEST_TEXT as u64) {
-            let problem = format!("requant reads at most 1 GiB of a text; pass fewer {CHUNKS}");
-            return Err(Error::input(path, problem));
-        }
-        let (text, is_whole) = read_text_start(path, len.min(LARGEST_TEXT))?;
-        let text = text.replace("\r\n", "\n");
-        let ids = tokenizer.encode(text.strip_suffix('\n').unwrap_or(&text));
-        let ids = ids.map_err(|problem| Error::input(path, problem))?;
-        if ids.len() >= enough || is_whole {
-            return Ok(ids);
-        }
-        len = len.saturating_mul(2);
     }
 }

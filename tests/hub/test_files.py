@@ -203,6 +203,26 @@ def test_an_imatrix_and_a_recipe_may_be_on_the_hub(requant, hub, saved):
     assert "name a file" in refuse(requant, f"in --imatrix {MODEL}")
 
 
+@pytest.mark.parametrize("split", ["", "--split-max-size 200K"])
+def test_of_a_gguf_recipe_only_the_headers_are_fetched(requant, hub, home, saved, split):
+    write_files(requant.source, saved["whole"])
+    mix = f"F32 --recipe generic --tensor-type attn_q=Q5_1 --tensor-type ffn_down=Q4_0 {split}"
+    requant.quantize(None, mix, paths="in out/tiny.gguf")
+    hub.files = contents(requant.output)
+    assert (len(hub.files) > 1) == bool(split)
+    expected = {}
+    for name in hub.files:
+        expected |= llama_cpp.formats(requant.output / name)
+    assert set(expected.values()) >= {"F32", "Q5_1", "Q4_0"}
+
+    first = min(hub.files)
+    report = requant.quantize(None, f"--recipe {MODEL}/{first}@main", paths="in copy.gguf")
+    assert llama_cpp.formats(requant.folder / "copy.gguf") == expected
+    assert report["outputs"][0]["recipe"] == f"{first} over llama.cpp"
+    assert not list(home.rglob("*.gguf"))
+    assert hub.bytes_asked_for() < sum(map(len, hub.files.values())) / 3
+
+
 @pytest.mark.parametrize(
     ("folder", "side_folder"), [("", ""), ("checkpoint-5/", "checkpoint-5/"), ("sft/", "")]
 )

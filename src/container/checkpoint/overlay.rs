@@ -233,7 +233,8 @@ fn adapter_name(adapter: &Path) -> OsString {
 fn saved_folder(adapter: &Path) -> PathBuf {
     let is_bare = [CARD, TOKENIZER_CONFIG].iter().all(|name| !adapter.join(name).exists());
     let parent = absolute(adapter).with_file_name("");
-    let card = read_text_start(&parent.join(CARD), 4096).map(|(text, _)| text).unwrap_or_default();
+    let card =
+        read_text_start(&parent.join(CARD), 4096).map(|start| start.text).unwrap_or_default();
     let is_peft_card = card.lines().any(|line| line == "library_name: peft");
     if is_bare && is_peft_card { parent } else { adapter.into() }
 }

@@ -29,8 +29,14 @@ pub fn for_output(model: &Gguf, file_type: FileType, overrides: &[String]) -> Re
     Ok(metadata)
 }
 
-/// `auto` has no number of its own, so a file gets that of the format with the most weights.
-pub fn label_by_main_format(metadata: &mut Metadata, choices: &[GgufChoice], overrides: &[String]) {
+/// For a mix that the type of the job does not name. It gets the label of the file that it was
+/// `copied` from, or else that of the format with the most weights.
+pub fn label_mix(
+    metadata: &mut Metadata,
+    copied: Option<FileType>,
+    choices: &[GgufChoice],
+    overrides: &[String],
+) {
     if overrides.iter().any(|argument| argument.starts_with(&format!("{FILE_TYPE_KEY}="))) {
         return;
     }
@@ -40,7 +46,7 @@ pub fn label_by_main_format(metadata: &mut Metadata, choices: &[GgufChoice], ove
         *weights.entry(id).or_default() += choice.tensor.weights();
     }
     let main = weights.into_iter().max_by_key(|&(_, weights)| weights).map_or(0, |(id, _)| id);
-    metadata.set(FILE_TYPE_KEY, Value::u32(main));
+    metadata.set(FILE_TYPE_KEY, Value::u32(copied.map_or(main, FileType::id)));
 }
 
 /// Other tools record where they found a model or an imatrix.

@@ -8,15 +8,15 @@ use super::{metadata, size_target, warnings};
 use crate::calibrate::{Calibration, Step, warning_of_few_tokens};
 use crate::container::gguf::Gguf;
 use crate::engine::Work;
-use crate::error::terms::SAVE_RECIPE;
+use crate::error::terms::{self, SAVE_RECIPE};
 use crate::error::{Error, Result};
 use crate::export::paths::output_file;
 use crate::export::planned::Export;
 use crate::export::summary::{Output, PlannedTensor};
-use crate::io::OutputFile;
+use crate::io::{OutputFile, Outputs};
 use crate::progress::OnProgress;
 use crate::recipe::catalog::FileType;
-use crate::recipe::gguf::{GgufChoice, Importance, Pruning, Recipe, Target, sort_key};
+use crate::recipe::gguf::{CopiedMix, GgufChoice, Importance, Pruning, Recipe, Target, sort_key};
 use crate::recipe::{GgufOptions, RECIPE, Sharding};
 
 pub fn plan(
@@ -35,8 +35,14 @@ pub fn plan(
     let awaited = calibration.map(|calibration| awaited(model, calibration)).transpose()?;
     let importance = Importance::open(model, &pruning, options, awaited)?;
     let mut tensors = pruning.tensors(&model.tensors);
+    let copied = CopiedMix::open(options.recipe.as_deref(), model, &pruning)?;
+    if copied.is_some() && file_type == FileType::COPY {
+        let problem =
+            format!("COPY converts nothing; for the types of a {}, take auto", terms::RECIPE);
+        return Err(Error::Usage(problem));
+    }
     let mut recipe =
-        Recipe::new(input, &metadata, &tensors, file_type, importance.is_some(), options)?;
+        Recipe::new(input, &metadata, &tensors, file_type, importance.is_some(), options, copied)?;
     if let Some(importance) = &importance {
         importance.record(&mut metadata);
     }
@@ -57,6 +63,11 @@ pub fn plan(
     let mut predicted_kld = None;
     if let Some(target) = &target {
         let text = calibration.and_then(Calibration::text);
+        // The probes take minutes, which a path that the recipe may not have must not cost.
+        if let (Some(path), Some(_)) = (&options.save_recipe, text) {
+            let files = &[OutputFile::holding(path, Vec::new()).of_kind(RECIPE)];
+            Outputs { files, folders: &[], inputs: &[] }.check()?;
+        }
         let offers = size_target::offers(&choices, text, on_progress)?;
         let file_bytes = |choices: &[GgufChoice]| {
             let placement = place(model, &metadata, choices, input, options.sharding)?;
@@ -66,8 +77,10 @@ pub fn plan(
         // Only probes of the running model give losses that are KL divergences.
         predicted_kld = text.map(|_| loss);
     }
-    if file_type == FileType::AUTO {
-        metadata::label_by_main_format(&mut metadata, &choices, &options.override_kv);
+    let copied = recipe.copied.as_ref();
+    if file_type == FileType::AUTO || copied.is_some() {
+        let label = copied.and_then(|copied| copied.label);
+        metadata::label_mix(&mut metadata, label, &choices, &options.override_kv);
     } else if recipe.must_quantize() && !choices.iter().any(|choice| choice.to.is_quantized()) {
         let type_name = file_type.name();
         let recipe = &recipe.name;
@@ -77,11 +90,16 @@ pub fn plan(
     }
 
     // The files, and what fills them.
-    let path = match output {
-        Some(output) => output_file(&model.name, output, &file_type.name(), "gguf"),
-        None => {
-            input.with_file_name(format!("ggml-model-{}.gguf", file_type.name_as_typed(type_name)))
+    let (name, name_as_typed) = match copied {
+        Some(copied) => {
+            let name = copied.type_name.clone().unwrap_or_else(|| FileType::AUTO.name());
+            (name.clone(), name)
         }
+        None => (file_type.name(), file_type.name_as_typed(type_name)),
+    };
+    let path = match output {
+        Some(output) => output_file(&model.name, output, &name, "gguf"),
+        None => input.with_file_name(format!("ggml-model-{name_as_typed}.gguf")),
     };
     let Placement { mut files, destinations } =
         place(model, &metadata, &choices, &path, options.sharding)?;
@@ -89,7 +107,7 @@ pub fn plan(
     for (index, destination) in destinations {
         tasks.add(&choices[index], destination, calibration)?;
     }
-    let mut output = Output::new(&files, file_type.name(), choices.iter().map(describe).collect());
+    let mut output = Output::new(&files, name, choices.iter().map(describe).collect());
     output.predicted_kld = predicted_kld;
 
     let mut warnings = warnings::of_choices(model, &choices, file_type);
@@ -110,7 +128,8 @@ pub fn plan(
         files.push(OutputFile::holding(path, recipe.pinning(&choices)?.into()).of_kind(RECIPE));
     }
     output.recipe = Some(recipe.name);
-    let work = Work { files, tasks: tasks.immediate, ..Work::default() };
+    let inputs = recipe.copied.map(|copied| copied.paths).unwrap_or_default();
+    let work = Work { inputs, files, tasks: tasks.immediate, ..Work::default() };
     Ok(Export { work, steps: tasks.deferred, output, warnings })
 }
 

@@ -25,7 +25,15 @@ pub fn replace_in(environment: &mut Environment) {
 /// transformers' other arguments, such as `ensure_ascii`, are taken and ignored.
 fn tojson(value: &Value, indent: Option<usize>, options: Kwargs) -> Result<Value, Error> {
     let indent = indent.or(options.get("indent")?).map(|indent| indent.min(WIDEST_INDENT));
-    filters::tojson(value, indent.map(Value::from), Kwargs::from_iter::<[(&str, Value); 0]>([]))
+    let no_options = Kwargs::from_iter::<[(&str, Value); 0]>([]);
+    let json = filters::tojson(value, indent.map(Value::from), no_options)?.to_string();
+    // minijinja escapes these for HTML, and transformers does not. After an escaped backslash, the
+    // same letters are no escape.
+    let unescape = |piece: &str| {
+        let escapes = [(r"\u003c", "<"), (r"\u003e", ">"), (r"\u0026", "&"), (r"\u0027", "'")];
+        escapes.iter().fold(piece.to_owned(), |piece, (escape, sign)| piece.replace(escape, sign))
+    };
+    Ok(json.split(r"\\").map(unescape).collect::<Vec<_>>().join(r"\\").into())
 }
 
 fn trim(text: StringInput, letters: Option<Cow<str>>) -> Result<Value, Error> {

@@ -18,6 +18,8 @@ pub enum TemplateError {
     TooMuchText,
     #[error("gives far more or far less text than it gets")]
     ImplausibleText,
+    #[error("leaves out what the user says")]
+    DropsMessages,
     #[error("could not be run ({0})")]
     NotRun(String),
 }

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde_json::{Value, json};
+
 use super::folder::{TokenizerFolder, text_of};
 use crate::container::checkpoint::json::Json;
 use crate::container::gguf::Metadata;
@@ -56,6 +58,14 @@ impl ChatTemplate {
         let Some(source) = read_all(&mut folder)?.remove(DEFAULT) else { return Ok(None) };
         let token = |key: &str| text_of(&folder.settings[key]).unwrap_or_default().into();
         Ok(Some(Self { source, bos_token: token("bos_token"), eos_token: token("eos_token") }))
+    }
+
+    /// Those that transformers always sets. `tools` is null for a chat that has none.
+    pub fn variables(&self, messages: &[Value], tools: &Value) -> Value {
+        json!({
+            "messages": messages, "tools": tools, "documents": null, "add_generation_prompt": false,
+            "bos_token": self.bos_token, "eos_token": self.eos_token,
+        })
     }
 
     /// Refuses a folder with a template that transformers could not use either.

@@ -64,14 +64,18 @@ impl GgufChoice<'_> {
         let name = self.tensor.name();
         let from = self.tensor.format();
         let to = self.to;
-        let problem = if self.requantizes() && !allows_requantizing {
+        // The suggestion may be pasted into a shell, so it takes no other character from a model.
+        let pattern =
+            name.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_', ".");
+        let problem = if self.is_conversion() && !Format::GGUF_TARGETS.contains(&to) {
+            format!(
+                "the recipe has tensor '{name}' as {to}, which requant does not write; choose another type, as with {TENSOR_TYPES} {pattern}=Q8_0"
+            )
+        } else if self.requantizes() && !allows_requantizing {
             format!(
                 "tensor '{name}' is already {from}; start from an F32, F16 or BF16 model, or pass {ALLOW_REQUANTIZE}"
             )
         } else if self.lacks_importance(file_type) {
-            // The suggestion may be pasted into a shell, so it takes no other character from a model.
-            let pattern =
-                name.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_', ".");
             let remedy = match self.reason.chooser() {
                 _ if ignores_overrides => {
                     format!("a {RECIPE} with the rule name = '{pattern}', type = 'Q4_K'")

@@ -3,6 +3,7 @@
 mod acestep;
 mod base;
 mod choice;
+mod copied;
 mod generic;
 mod importance;
 mod kept;
@@ -15,6 +16,7 @@ pub mod typical;
 
 pub use base::sort_key;
 pub use choice::{Entry, GgufChoice, names_of};
+pub use copied::{CopiedMix, is_gguf};
 pub use importance::{Awaited, Importance};
 pub use prune::Pruning;
 pub use recipe::Recipe;

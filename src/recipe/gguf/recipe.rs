@@ -1,10 +1,11 @@
-//! Chooses each GGUF tensor's format: by the user's options, else by the user's rules, else by a
-//! built-in base.
+//! Chooses each GGUF tensor's format: by the user's options, else by the user's rules or another
+//! file's mix, else by a built-in base.
 
 use std::path::Path;
 
 use super::base::Base;
 use super::choice::{self, GgufChoice};
+use super::copied::CopiedMix;
 use super::importance::Importance;
 use super::{acestep, generic, kept, llama_cpp};
 use crate::container::gguf::{GgufTensor, Metadata};
@@ -48,6 +49,8 @@ pub struct Recipe {
     /// As llama-quantize does under `pure` and for a float type.
     ignores_overrides: bool,
     file: RecipeFile<Format>,
+    pub copied: Option<CopiedMix>,
+    has_imatrix: bool,
     mix: Mix,
     /// The tensors that stay as they are against an option or a rule, for their reader's sake.
     overruled: Vec<String>,
@@ -61,13 +64,14 @@ impl Recipe {
         file_type: FileType,
         has_imatrix: bool,
         options: &GgufOptions,
+        copied: Option<CopiedMix>,
     ) -> Result<Self> {
         let wrong_kind =
             |key| Error::input(input, format!("it has {key}; {OVERRIDE_KV} can replace it"));
         metadata.text("general.architecture").map_err(wrong_kind)?;
         let architecture = metadata.architecture();
         let named = options.recipe.as_ref().and_then(|name| Base::from_name(name.to_str()?));
-        let path = options.recipe.as_deref().filter(|_| named.is_none());
+        let path = options.recipe.as_deref().filter(|_| named.is_none() && copied.is_none());
         if let Some(path) = path.filter(|path| !path.exists() && path.extension().is_none()) {
             return Err(Error::Usage(format!(
                 "the recipe '{}' is neither a file nor llama.cpp, acestep or generic",
@@ -83,6 +87,7 @@ impl Recipe {
         // A type such as Q4_K_L is another, with Q8_0 for the embedding and the output matrix.
         let of_large_ends = file_type
             .without_large_ends()
+            .filter(|_| copied.is_none())
             .map(|_| Decision { to: Format::Q8_0, reason: Reason::Mix("embedding and output") });
         let file_type = file_type.without_large_ends().unwrap_or(file_type);
         let of_end = |type_name: &Option<String>, option: Term| match type_name {
@@ -113,9 +118,10 @@ impl Recipe {
             }
             Base::Generic => Mix::Generic(generic::LoadedBy::of(metadata)),
         };
-        let name = match path {
-            Some(path) => format!("{} over {}", path.display(), base.name()),
-            None => base.name().into(),
+        let name = match (path, &copied) {
+            (Some(path), _) => format!("{} over {}", path.display(), base.name()),
+            (None, Some(copied)) => format!("{} over {}", copied.name(), base.name()),
+            (None, None) => base.name().into(),
         };
         Ok(Self {
             name,
@@ -130,6 +136,8 @@ impl Recipe {
             selection,
             ignores_overrides,
             file,
+            copied,
+            has_imatrix,
             mix,
             overruled: Vec::new(),
         })
@@ -264,6 +272,11 @@ impl Recipe {
         if let Some((to, reason)) = self.file.choose(&tensor.name(), &tensor.shape) {
             return Decision { to: to.unwrap_or(tensor.source_format()), reason };
         }
+        if let Some(copied) = &self.copied
+            && let Some((to, reason)) = copied.choose(&tensor.name())
+        {
+            return Decision { to, reason };
+        }
         let base = self.file_type.base();
         match by_mix {
             Some((to, kind)) if to != base => Decision { to, reason: Reason::Mix(kind) },
@@ -283,14 +296,19 @@ impl Recipe {
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let overruled = (!self.overruled.is_empty()).then(|| {
-let names = some_of(&self.overruled);
-format!("an option or a rule is ignored for {names}, which the model's reader may need as floats")
-});
+            let names = some_of(&self.overruled);
+            format!(
+                "an option or a rule is ignored for {names}, which the model's reader may need as floats"
+            )
+        });
         let mut unused: Vec<_> = self.selection.warnings().collect();
         if self.ignores_overrides && !unused.is_empty() {
             unused = vec![format!(
                 "as in llama-quantize, {TENSOR_TYPES} is ignored under {PURE} or a float type; a recipe's rules are not"
             )];
+        }
+        if let Some(copied) = &self.copied {
+            unused.extend(copied.warnings(self.file_type, self.has_imatrix));
         }
         unused.into_iter().chain(self.file.warnings()).chain(overruled)
     }

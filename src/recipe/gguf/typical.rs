@@ -30,6 +30,7 @@ pub fn bits_per_weight(file_type: FileType) -> Option<f64> {
         file_type,
         has_imatrix,
         &GgufOptions::default(),
+        None,
     )
     .ok()?;
     let bytes: usize =

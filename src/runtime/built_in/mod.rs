@@ -65,15 +65,9 @@ fn text(chats: Vec<String>) -> String {
 /// Applies the chat template to each chat. One that it refuses, as some templates do a system turn,
 /// stays as it is. It is an error if the template refuses them all.
 fn framed(template: &ChatTemplate, chats: &[String]) -> Result<Vec<String>, TemplateError> {
-    let ChatTemplate { source, bos_token, eos_token } = template;
-    // The variables that transformers always sets.
-    let variables = |chat: &String| {
-        json!({
-            "messages": messages(chat), "bos_token": bos_token, "eos_token": eos_token,
-            "tools": null, "documents": null, "add_generation_prompt": false,
-        })
-    };
-    let mut rendered = jinja::render(source, &chats.iter().map(variables).collect::<Vec<_>>())?;
+    let variables = |chat: &String| template.variables(&messages(chat), &Value::Null);
+    let mut rendered =
+        jinja::render(&template.source, &chats.iter().map(variables).collect::<Vec<_>>())?;
     for (result, chat) in rendered.iter_mut().zip(chats) {
         let plausible = chat.len() / 2..4 * chat.len() + LONGEST_PREAMBLE;
         if result.as_ref().is_ok_and(|text| !plausible.contains(&text.len())) {

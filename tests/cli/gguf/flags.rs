@@ -109,7 +109,7 @@ fn a_tensor_type_file_that_cannot_be_read_is_named() {
     let scratch = folder_with(&models::ordinary());
     let job = "Q4_0 --tensor-type-file types.txt";
     assert_refused(&scratch, job, "types.txt");
-    scratch.write("types.txt", text::utf16("ffn_up=q5_1\n"));
+    scratch.write("types.txt", &text::utf16("ffn_up=q5_1\n")[2..]);
     assert_refused(&scratch, job, "types.txt").says("UTF-8");
     scratch.write("types.txt", "ffn_up=q5_1\nffn_down=q9_z\n");
     assert_refused(&scratch, job, "types.txt").says("line 2");

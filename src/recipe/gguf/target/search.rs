@@ -31,7 +31,7 @@ impl Target {
             }
             Some(_) => Err(Error::Usage("with a size target, the type is auto".into())),
             None if is_auto && options.recipe.is_none() => Err(Error::Usage(format!(
-                "the type auto needs {TARGET_SIZE}, {TARGET_BPW} or a saved {RECIPE}"
+                "the type auto needs {TARGET_SIZE}, {TARGET_BPW} or a {RECIPE}"
             ))),
             None => Ok(None),
         }

@@ -164,8 +164,12 @@ fn a_recipe_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
-fn a_recipe_in_utf16_is_refused() {
-    assert_refused(&folder(&models::ordinary(), text::utf16(EVERY_KEY)), JOB, "UTF-8");
+fn a_recipe_in_utf16_needs_its_byte_order_mark() {
+    let model = models::ordinary();
+    let utf16 = text::utf16(EVERY_KEY);
+    let expected = quantize(&folder(&model, EVERY_KEY), JOB);
+    assert_eq!(quantize(&folder(&model, &utf16), JOB).difference(&expected), None);
+    assert_refused(&folder(&model, &utf16[2..]), JOB, "UTF-8");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use crate::gguf::fixtures::file::Gguf;
 use crate::gguf::fixtures::tensor::{BF16, Tensor};
 use crate::gguf::fixtures::{folder_with, models, quantize};
+use crate::support::run::FAILED_JOB;
 use crate::support::weights::Texture;
 
 #[test]
@@ -23,6 +24,21 @@ fn awkward_names_keep_their_own_types() {
     let saved = String::from_utf8(scratch.read("saved.toml")).unwrap();
     assert!(!saved.contains(['\u{9b}', '\u{202e}']), "{saved:?}");
     assert_eq!(quantize(&scratch, "Q4_0 --recipe saved.toml").difference(&first), None);
+}
+
+#[test]
+fn a_dry_run_saves_the_recipe_and_nothing_else() {
+    let scratch = folder_with(&models::ordinary());
+    let job = "auto --target-bpw 6 --save-recipe";
+    scratch.requant_on_cpu(&format!("model.gguf out.gguf {job} dry.toml --dry-run")).succeeds();
+    assert_eq!(Vec::from_iter(scratch.names()), ["dry.toml", "model.gguf"]);
+    quantize(&scratch, &format!("{job} real.toml"));
+    assert_eq!(scratch.read("dry.toml"), scratch.read("real.toml"));
+
+    let model = scratch.read("model.gguf");
+    let run = scratch.requant_on_cpu(&format!("model.gguf out.gguf {job} model.gguf --dry-run"));
+    run.exits_with(FAILED_JOB).says("it is the input");
+    assert_eq!(scratch.read("model.gguf"), model);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use crate::container::{Problem, explain_lfs_pointer};
 use crate::error::{Error, Result};
 use crate::io::names::{looks_like_absolute_path, without_folders};
 use crate::io::paths_in_text::without_paths;
-use crate::io::read_text_start;
+use crate::io::{TextStart, read_text_start};
 
 pub const FILE: &str = "README.md";
 
@@ -25,7 +25,10 @@ pub struct Card(Option<Yaml>);
 
 impl Card {
     pub fn read(path: &Path) -> Result<Self> {
-        let (text, _) = read_text_start(path, LONGEST)?;
+        let TextStart { text, replaced, .. } = read_text_start(path, LONGEST)?;
+        if replaced > 0 {
+            return Err(Error::input(path, "it has bytes that are not UTF-8; save it as UTF-8"));
+        }
         if let Some(problem) = explain_lfs_pointer(text.as_bytes()) {
             return Err(Error::input(path, problem));
         }

@@ -1,0 +1,9 @@
+//! The tokens of a user's text: a plain one, or JSON records of texts and chats.
+
+mod chat;
+mod json;
+mod read;
+mod record;
+mod stream;
+
+pub use read::tokens;

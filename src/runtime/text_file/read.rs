@@ -1,0 +1,81 @@
+//! Reads as much of a file as gives the tokens that are wanted.
+
+use std::path::Path;
+
+use super::json::{self, Records};
+use super::record::Record;
+use super::stream::TokenStream;
+use crate::container::{Container, Problem, explain_lfs_pointer};
+use crate::error::terms::CHUNKS;
+use crate::error::{Error, Result};
+use crate::io::{TextStart, read_text_start};
+use crate::model::vocabulary::ChatTemplate;
+use crate::runtime::tokenizer::Tokenizer;
+
+const LARGEST_TEXT: usize = 1 << 30;
+/// A little more than prose has, so that one read is usually enough.
+const BYTES_PER_TOKEN: usize = 5;
+/// The last few tokens of a part may not be those of the whole.
+const SPARE_TOKENS: usize = 64;
+
+/// At least `count` tokens if the text has them. Of a long text, only the start is read.
+pub fn tokens(
+    path: &Path,
+    count: usize,
+    model: &Container,
+    tokenizer: &Tokenizer,
+    parses_special: bool,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<u32>> {
+    let blame = |problem| Error::input(path, problem);
+    let enough = count.saturating_add(SPARE_TOKENS);
+    let mut len = enough.saturating_mul(BYTES_PER_TOKEN);
+    loop {
+        if len > LARGEST_TEXT && path.metadata().is_ok_and(|file| file.len() > LARGEST_TEXT as u64)
+        {
+            let problem = format!("requant reads at most 1 GiB of a text; pass fewer {CHUNKS}");
+            return Err(blame(problem));
+        }
+        let TextStart { text, is_whole, replaced } = read_text_start(path, len.min(LARGEST_TEXT))?;
+        if let Some(problem) = explain_lfs_pointer(text.as_bytes()) {
+            return Err(blame(problem.into()));
+        }
+        let text = text.replace("\r\n", "\n");
+
+        let has_records = json::has_records(path, &text);
+        let template = if has_records { ChatTemplate::of(model)? } else { None };
+        let mut stream = TokenStream::new(tokenizer, template, parses_special);
+        if has_records {
+            push_records(&mut stream, Records::new(&text, is_whole), enough).map_err(blame)?;
+        } else {
+            stream.push_text(text.strip_suffix('\n').unwrap_or(&text)).map_err(blame)?;
+        }
+        stream.flush().map_err(blame)?;
+
+        if stream.ids.len() >= enough || is_whole {
+            let path = path.display();
+            warnings.extend(stream.warning().map(|warning| format!("{path}: {warning}")));
+            if replaced > 0 {
+                warnings.push(format!(
+                    "{path}: it has bytes that are not UTF-8, which are read as U+FFFD ({replaced} in all)"
+                ));
+            }
+            return Ok(stream.ids);
+        }
+        len = len.saturating_mul(2);
+    }
+}
+
+fn push_records(stream: &mut TokenStream, records: Records, enough: usize) -> Result<(), Problem> {
+    for record in records {
+        let json::Located { line, value } = record.map_err(|error| error.to_string())?;
+        match Record::of(value).map_err(|problem| format!("line {line}: {problem}"))? {
+            Record::Text(text) => stream.push_text(&text)?,
+            Record::Chat(chat) => stream.push_chat(chat, line)?,
+        }
+        if stream.ids.len() >= enough {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! The shapes of records that data sets have.
+
+use serde_json::Value;
+
+use super::chat::{Chat, parse_if_encoded};
+use crate::container::Problem;
+
+/// Each holds a list of messages: OpenAI's, ShareGPT's and LMSYS's.
+const MESSAGE_LISTS: [&str; 3] = ["messages", "conversations", "conversation"];
+const QUESTIONS: [&str; 3] = ["instruction", "prompt", "question"];
+/// What goes with a question, in Alpaca and in Dolly.
+const CONTEXTS: [&str; 2] = ["input", "context"];
+const ANSWERS: [&str; 5] = ["output", "response", "completion", "answer", "chosen"];
+const SYSTEM_PROMPTS: [&str; 2] = ["system", "system_prompt"];
+const TEXTS: [&str; 2] = ["text", "content"];
+
+const LONGEST_QUOTE: usize = 80;
+
+pub enum Record {
+    Text(String),
+    Chat(Chat),
+}
+
+impl Record {
+    pub fn of(record: Value) -> Result<Self, Problem> {
+        if let Some(chat) = chat_in(&record)? {
+            return Ok(Self::Chat(chat));
+        }
+        let text = first_of(&record, &TEXTS).unwrap_or(&record);
+        match text.as_str() {
+            Some(text) => Ok(Self::Text(text.into())),
+            None if record.get("text") == Some(&Value::Null) => Ok(Self::Text(String::new())),
+            None => Err(format!(
+                "requant does not know a record {}; it reads those with `text`, `messages`, \
+                 `conversations`, or `instruction` and `output`",
+                describe(&record)
+            )),
+        }
+    }
+}
+
+/// None if the record is no chat.
+fn chat_in(record: &Value) -> Result<Option<Chat>, Problem> {
+    let mut chat = Chat::new(&record["tools"]);
+    if let Some(system) = first_text_of(record, &SYSTEM_PROMPTS) {
+        chat.push_text("system", system);
+    }
+    let question = first_of(record, &QUESTIONS).unwrap_or(&Value::Null);
+    let answer = first_of(record, &ANSWERS).unwrap_or(&Value::Null);
+
+    if let Value::Array(messages) = record {
+        chat.push_all(messages)?;
+    } else if let Some(list) = first_of(record, &MESSAGE_LISTS) {
+        let Value::Array(messages) = parse_if_encoded(list) else {
+            return Err("the messages of this record are not a list".into());
+        };
+        chat.push_all(&messages)?;
+    } else if let Some(answers) = answer.as_array().filter(|list| list.iter().all(Value::is_object))
+    {
+        // In TRL's records the answer is a list of messages, which may follow those of the prompt.
+        if let Value::Array(questions) = question {
+            chat.push_all(questions)?;
+        }
+        chat.push_all(answers)?;
+    } else if let (Some(question), Some(answer)) = (question.as_str(), answer.as_str()) {
+        // LLaMA-Factory's Alpaca records have their earlier turns as pairs.
+        for pair in record["history"].as_array().into_iter().flatten() {
+            let (Some(question), Some(answer)) = (pair[0].as_str(), pair[1].as_str()) else {
+                return Err("the `history` of this record is not a list of pairs of texts".into());
+            };
+            chat.push_text("user", question);
+            chat.push_text("assistant", answer);
+        }
+        match first_text_of(record, &CONTEXTS) {
+            Some(context) => chat.push_text("user", &format!("{question}\n{context}")),
+            None => chat.push_text("user", question),
+        }
+        chat.push_text("assistant", answer);
+    } else {
+        return Ok(None);
+    }
+    Ok(Some(chat))
+}
+
+/// An export of a table has every key in every record, and null where a record has no use for one.
+fn first_of<'a>(record: &'a Value, keys: &[&str]) -> Option<&'a Value> {
+    keys.iter().map(|&key| &record[key]).find(|value| !value.is_null())
+}
+
+fn first_text_of<'a>(record: &'a Value, keys: &[&str]) -> Option<&'a str> {
+    keys.iter().filter_map(|&key| record[key].as_str()).find(|text| !text.is_empty())
+}
+
+fn describe(record: &Value) -> String {
+    let description = match record.as_object().filter(|fields| !fields.is_empty()) {
+        Some(fields) => {
+            let keys: Vec<_> = fields.keys().map(|key| format!("`{key}`")).collect();
+            format!("with the keys {}", keys.join(", "))
+        }
+        None => format!("such as {record}"),
+    };
+    match description.char_indices().nth(LONGEST_QUOTE) {
+        Some((end, _)) => format!("{}…", &description[..end]),
+        None => description,
+    }
+}
