@@ -173,6 +173,13 @@ def test_a_template_that_refuses_a_system_message_gets_it_from_the_user(requant)
     assert not assert_gives(requant, jsonl(records), ids)
 
 
+def test_of_a_chat_that_is_too_long_for_the_bounds_of_a_template_the_start_is_used(requant):
+    quadratic = "{% for it in messages %}{{ messages[loop.index0].content }}</s>{% endfor %}"
+    (requant.source / "chat_template.jinja").write_text("<s>" + quadratic)
+    chat = [message for pair in PAIRS * 10 for message in exchange(*pair)]
+    assert not assert_gives(requant, jsonl([chat]), by_transformers(requant, [chat]))
+
+
 @pytest.mark.parametrize(
     ("template", "cause"),
     [(None, "no chat template"), ("{{ raise_exception('never') }}", "never"), ("hi", "leaves out")],
@@ -183,6 +190,12 @@ def test_with_no_template_that_works_a_chat_is_plain_text(requant, template, cau
     chats = jsonl(exchange(*pair) for pair in PAIRS)
     (warning,) = assert_gives(requant, chats, as_text("\n\n".join(LINES)))
     assert cause in warning
+
+
+def test_an_empty_cell_of_a_table_is_an_empty_text(requant):
+    records = [{"instruction": None, "input": None, "output": line} for line in LINES]
+    ids = by_transformers(requant, [exchange("", line) for line in LINES])
+    assert_gives(requant, jsonl(records), ids)
 
 
 def test_text_records_are_joined_by_blank_lines(requant):
@@ -221,6 +234,7 @@ def test_a_bad_record_is_named_with_its_line(requant):
         ('{"title": "a", "body": "b"}', "`title`, `body`"),
         ('{"messages": [{"role": "user", "content": "a"}, {"text": "b"}]}', "message 2"),
         ('{"messages": [{"role": "user", "content": [{"type": "odd"}]}]}', "odd"),
+        ('{"question": "a", "answer": 2}', "`answer` (no string)"),
         ("{'text': 'a'}", "not JSON"),
         ('{"text": ["a', "ends inside"),
     ]:

@@ -40,6 +40,8 @@ fn the_guards_change_no_ordinary_template() {
             "a-01 b!c",
         ),
         ("{{ [1] | tojson(indent=2, ensure_ascii=false) }}", "[\n  1\n]"),
+        (r#"{{ ["<'&>", "\\u003c"] | tojson }}"#, r#"["<'&>", "\\u003c"]"#),
+        ("{% for x in [1, 2] %}{{ loop.previtem }}-{{ loop.nextitem }};{% endfor %}", "-2;1-;"),
         ("{%- generation -%} {{ messages[1].content }} {%- endgeneration %}", "b"),
         ("{{ strftime_now('%A %-d %b %Y, %H:%M 100%%') }}", "Wednesday 15 Oct 2025, 12:30 100%"),
     ];

@@ -7,6 +7,9 @@ use crate::container::Problem;
 /// Parts of a message that have no text, by a word in their `type`.
 const MEDIA: [&str; 5] = ["image", "audio", "video", "file", "document"];
 
+/// A chat of no more messages is not too long for any template.
+const SHORT_CHAT: usize = 8;
+
 #[derive(Clone)]
 pub struct Chat {
     /// Each has a `role` and a `content`, which are strings.
@@ -58,6 +61,15 @@ impl Chat {
         let message = self.messages.iter().find(|message| message["role"] == "user");
         let content = message.map(content_of).unwrap_or_default();
         content.trim().lines().next().unwrap_or_default().trim()
+    }
+
+    /// None if it is short already.
+    pub fn first_half(&self) -> Option<Self> {
+        if self.messages.len() <= SHORT_CHAT {
+            return None;
+        }
+        let messages = self.messages[..self.messages.len() / 2].to_vec();
+        Some(Self { messages, tools: self.tools.clone() })
     }
 
     /// With its system prompt in front of the next message, for templates such as Gemma 2's that

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::chat::{Chat, parse_if_encoded};
+use super::chat::{Chat, is_message, parse_if_encoded};
 use crate::container::Problem;
 
 /// Each holds a list of messages: OpenAI's, ShareGPT's and LMSYS's.
@@ -14,7 +14,7 @@ const ANSWERS: [&str; 5] = ["output", "response", "completion", "answer", "chose
 const SYSTEM_PROMPTS: [&str; 2] = ["system", "system_prompt"];
 const TEXTS: [&str; 2] = ["text", "content"];
 
-const LONGEST_QUOTE: usize = 80;
+const LONGEST_QUOTE: usize = 160;
 
 pub enum Record {
     Text(String),
@@ -26,10 +26,8 @@ impl Record {
         if let Some(chat) = chat_in(&record)? {
             return Ok(Self::Chat(chat));
         }
-        let text = first_of(&record, &TEXTS).unwrap_or(&record);
-        match text.as_str() {
+        match record.as_str().or(text_or_empty(&record, &TEXTS)) {
             Some(text) => Ok(Self::Text(text.into())),
-            None if record.get("text") == Some(&Value::Null) => Ok(Self::Text(String::new())),
             None => Err(format!(
                 "requant does not know a record {}; it reads those with `text`, `messages`, \
                  `conversations`, or `instruction` and `output`",
@@ -55,14 +53,16 @@ fn chat_in(record: &Value) -> Result<Option<Chat>, Problem> {
             return Err("the messages of this record are not a list".into());
         };
         chat.push_all(&messages)?;
-    } else if let Some(answers) = answer.as_array().filter(|list| list.iter().all(Value::is_object))
-    {
+    } else if let Some(answers) = answer.as_array().filter(|_| is_message(&answer[0])) {
         // In TRL's records the answer is a list of messages, which may follow those of the prompt.
         if let Value::Array(questions) = question {
             chat.push_all(questions)?;
         }
         chat.push_all(answers)?;
-    } else if let (Some(question), Some(answer)) = (question.as_str(), answer.as_str()) {
+    } else if (question.is_string() || answer.is_string())
+        && let Some(question) = text_or_empty(record, &QUESTIONS)
+        && let Some(answer) = text_or_empty(record, &ANSWERS)
+    {
         // LLaMA-Factory's Alpaca records have their earlier turns as pairs.
         for pair in record["history"].as_array().into_iter().flatten() {
             let (Some(question), Some(answer)) = (pair[0].as_str(), pair[1].as_str()) else {
@@ -87,6 +87,14 @@ fn first_of<'a>(record: &'a Value, keys: &[&str]) -> Option<&'a Value> {
     keys.iter().map(|&key| &record[key]).find(|value| !value.is_null())
 }
 
+/// A table's empty cell is exported as null. None if the record has none of the keys, or no text there.
+fn text_or_empty<'a>(record: &'a Value, keys: &[&str]) -> Option<&'a str> {
+    match first_of(record, keys) {
+        Some(value) => value.as_str(),
+        None => keys.iter().any(|&key| record.get(key).is_some()).then_some(""),
+    }
+}
+
 fn first_text_of<'a>(record: &'a Value, keys: &[&str]) -> Option<&'a str> {
     keys.iter().filter_map(|&key| record[key].as_str()).find(|text| !text.is_empty())
 }
@@ -94,7 +102,11 @@ fn first_text_of<'a>(record: &'a Value, keys: &[&str]) -> Option<&'a str> {
 fn describe(record: &Value) -> String {
     let description = match record.as_object().filter(|fields| !fields.is_empty()) {
         Some(fields) => {
-            let keys: Vec<_> = fields.keys().map(|key| format!("`{key}`")).collect();
+            let describe_key = |(key, value): (&String, &Value)| match value {
+                Value::String(_) => format!("`{key}`"),
+                _ => format!("`{key}` (no string)"),
+            };
+            let keys: Vec<_> = fields.iter().map(describe_key).collect();
             format!("with the keys {}", keys.join(", "))
         }
         None => format!("such as {record}"),

@@ -1,6 +1,6 @@
 //! Joins texts and chats into one run of tokens. Chats go through the model's template.
 
-use std::{mem, slice};
+use std::{iter, mem, slice};
 
 use serde_json::Value;
 
@@ -106,16 +106,9 @@ impl<'a> TokenStream<'a> {
     fn flush_chats(&mut self) -> Result<(), Problem> {
         let pending = mem::take(&mut self.pending_chats);
         let chats: Vec<_> = pending.iter().map(|pending| pending.chat.clone()).collect();
-        for (PendingChat { chat, line }, mut rendered) in
-            pending.into_iter().zip(self.render(&chats))
-        {
-            if rendered.is_err()
-                && let Some(simpler) = chat.without_system_role()
-                && let Some(Ok(text)) = self.render(slice::from_ref(&simpler)).pop()
-            {
-                rendered = Ok(text);
-            }
-            match rendered {
+        let results = self.render(&chats);
+        for (PendingChat { chat, line }, result) in pending.into_iter().zip(results) {
+            match result.or_else(|cause| self.render_simpler(&chat).ok_or(cause)) {
                 Ok(text) => self.push_rendered(&text)?,
                 Err(cause) => {
                     self.refusals.push(Refusal { line, cause });
@@ -124,6 +117,18 @@ impl<'a> TokenStream<'a> {
             }
         }
         Ok(())
+    }
+
+    /// For a chat that the template fails on. It may refuse the system role, or run out of the steps
+    /// that it is allowed, which many templates spend in the square of the number of messages.
+    fn render_simpler(&self, chat: &Chat) -> Option<String> {
+        let mut simpler = Vec::from_iter(chat.without_system_role());
+        for start in iter::successors(chat.first_half(), Chat::first_half) {
+            let without_system_role = start.without_system_role();
+            simpler.push(start);
+            simpler.extend(without_system_role);
+        }
+        simpler.iter().find_map(|chat| self.render(slice::from_ref(chat)).pop()?.ok())
     }
 
     fn push_rendered(&mut self, text: &str) -> Result<(), Problem> {
