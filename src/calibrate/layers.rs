@@ -35,7 +35,7 @@ pub fn run_layers(
     }
     Ok((most_starved > 0).then(|| {
         format!(
-            "{most_starved} experts got fewer than {FEW_TOKENS} calibration tokens, so their imatrix is filled in from the layer's average; a longer or more varied text would reach more"
+            "{most_starved} experts got fewer than {FEW_TOKENS} calibration tokens, so their statistics are filled in from the layer's average; a longer or more varied text would reach more"
         )
     }))
 }

@@ -42,7 +42,8 @@ impl Request<'_> {
             source.check_links()?;
         }
         let route = self.route();
-        let job = Job::resolve(options, route, self.types.contains(','))?;
+        let type_names: Vec<_> = self.type_names().collect();
+        let job = Job::resolve(options, route, &type_names)?;
         let purpose = match route {
             Route::CheckpointToGguf => {
                 Purpose::Gguf { allows_requantizing: job.conversion.allow_requantize }

@@ -53,7 +53,7 @@ impl Route {
 }
 
 impl Job {
-    pub fn resolve(options: &Options, route: Route, has_several_types: bool) -> Result<Self> {
+    pub fn resolve(options: &Options, route: Route, type_names: &[&str]) -> Result<Self> {
         // With no `..`, a new option does not compile until it has a place here.
         let Options {
             tensor_types,
@@ -179,7 +179,7 @@ impl Job {
         });
 
         let size_limit = size_limit(target_size, target_bpw)?;
-        if has_several_types && (size_limit.is_some() || save_recipe.is_some()) {
+        if type_names.len() > 1 && (size_limit.is_some() || save_recipe.is_some()) {
             return refuse(format!("a size target and {SAVE_RECIPE} take one type"));
         }
         if size_limit.is_some() && pure {
@@ -249,6 +249,7 @@ impl Job {
                 per_channel,
                 asymmetric,
                 data,
+                listed_types: type_names.iter().map(|&name| name.into()).collect(),
             }),
         };
         Ok(Self { lora, resume, effort, inputs, calibration, conversion, output })

@@ -51,7 +51,7 @@ impl Loader for Vllm {
         let loads = may_have_class(anatomy)
             && model.quantized().all(|(tensor, to)| reads_weight(anatomy, tensor, to))
             && model.expert_formats().flatten().all(has_moe_kernel)
-            && !(anatomy.is_any_of(RENAMES_LAYERS) && model.assignments.iter().any(is_singled_out));
+            && !(anatomy.is_any_of(RENAMES_LAYERS) && singles_out_layers(model));
         if loads { Answer::loads_if_tested(anatomy) } else { Answer::Declines }
     }
 }
@@ -88,7 +88,13 @@ fn has_moe_kernel(Quantized { scheme, format, .. }: Quantized) -> bool {
     }
 }
 
-/// Experts are found by the word `experts`, whatever their layer is called.
-fn is_singled_out(assignment: &Assignment) -> bool {
-    assignment.is_users_choice && experts_of(assignment.tensor).is_none()
+/// Whether the config has to tell some layers from others by name: because the user has picked them,
+/// or because a type such as `mixed_fp4` has given them different formats.
+fn singles_out_layers(model: &QuantizedModel) -> bool {
+    // vLLM finds experts by the word `experts`, whatever their layer is called.
+    let is_outside_experts = |assignment: &&Assignment| experts_of(assignment.tensor).is_none();
+    let layers = || model.assignments.iter().filter(is_outside_experts);
+    let formats: Vec<_> = layers().filter_map(|layer| layer.to).collect();
+    layers().any(|layer| layer.is_users_choice)
+        || formats.windows(2).any(|pair| !pair[0].loads_like(pair[1]))
 }

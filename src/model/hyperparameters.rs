@@ -21,6 +21,8 @@ pub struct Hyperparameters {
     pub arrangement: Arrangement,
     /// GPT-NeoX's setting of that name.
     pub use_parallel_residual: bool,
+    /// Cohere's `use_qk_norm`. None for a GGUF file, which has no such key.
+    pub use_qk_norm: Option<bool>,
 
     /// How many of the latest tokens a [`Mixer::Sliding`] layer sees.
     pub swa_window: Option<usize>,
@@ -45,6 +47,9 @@ pub struct Hyperparameters {
     pub lacks_output: bool,
     /// Warnings: where llama.cpp computes it otherwise than transformers, and what was left out.
     pub caveats: Vec<String>,
+    /// The reasons why llama.cpp could not run this checkpoint, although requant can. They refuse a
+    /// conversion to GGUF, and no other job.
+    pub conversion_obstacles: Vec<Problem>,
 }
 
 /// A checkpoint and its GGUF form compute the same, but two of their modules take in different things.
@@ -255,15 +260,15 @@ impl Hyperparameters {
         1 + self.layers.iter().take_while(|layer| layer.mixer != Mixer::Full).count()
     }
 
-    /// Most architectures of llama.cpp can have full attention only in every n-th layer.
-    pub(super) fn check_is_periodic(&self) -> Result<(), Problem> {
+    /// Notes an obstacle to conversion unless exactly every n-th layer has full attention, which is
+    /// all that most architectures of llama.cpp can describe.
+    pub(super) fn require_period_for_gguf(&mut self) {
         let period = self.full_attention_period();
-        for (layer, number) in self.layers.iter().zip(1..) {
-            if (layer.mixer == Mixer::Full) != (number % period == 0) {
-                return Err("its layer_types do not repeat, and llama.cpp needs them to".into());
-            }
+        let mut numbered = self.layers.iter().zip(1..);
+        if numbered.any(|(layer, number)| (layer.mixer == Mixer::Full) != (number % period == 0)) {
+            let obstacle = "its layer_types do not repeat, and llama.cpp needs them to";
+            self.conversion_obstacles.push(obstacle.into());
         }
-        Ok(())
     }
 }
 

@@ -166,7 +166,7 @@ impl<'a> OnnxSettings<'a> {
             for (flag, values) in [(OPS, &options.ops), (INCLUDE, &options.patterns.include)] {
                 if !values.is_empty() {
                     return Err(Error::Usage(format!(
-                        "{flag} does not apply to fp16, which converts all that it can; {EXCLUDE} keeps a node in F32"
+                        "{flag} does not apply to the type fp16, which converts every node that is safe in F16; to keep a node in F32, name it with {EXCLUDE}"
                     )));
                 }
             }

@@ -100,8 +100,10 @@ pub struct CheckpointOptions {
     pub block_size: Option<usize>,
     pub per_channel: bool,
     pub asymmetric: bool,
-    /// Which types are possible depends on it.
+    /// The kind of calibration that the job has, which decides what types are possible.
     pub data: Option<CalibrationData>,
+    /// Every type of the job. The group options are refused only if none of these has groups.
+    pub listed_types: Vec<String>,
 }
 
 /// What a job has to calibrate with.

@@ -29,10 +29,22 @@ pub fn open_model(container: &Container, arrangement: Arrangement) -> Result<Tra
         Ok(model) => format!("the architecture '{}' is an encoder", model.family.model_type).into(),
         Err(fault) => fault,
     };
-    let decoders = families::list(Family::is_decoder);
-    Err(blame(obstacle.within(|what| {
-        format!("requant cannot run it: {what}; it runs {decoders}, and {STATS} serves any other")
-    })))
+    let advice = if has_known_family(container) {
+        format!("{STATS} serves a model that requant cannot run")
+    } else {
+        format!("it runs {}, and {STATS} serves any other", families::list(Family::is_decoder))
+    };
+    Err(blame(obstacle.within(|what| format!("requant cannot run it: {what}; {advice}"))))
+}
+
+fn has_known_family(container: &Container) -> bool {
+    match container {
+        Container::Gguf(gguf) => {
+            !families::with_architecture(&gguf.metadata.architecture()).is_empty()
+        }
+        Container::Checkpoint(checkpoint) => families::of_checkpoint(checkpoint).is_ok(),
+        Container::Ggml(_) | Container::Onnx(_) => false,
+    }
 }
 
 /// A quantized model as its loader runs it, which may quantize the activations too.

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 
 import gguf
 import numpy as np
@@ -15,7 +16,7 @@ import texts
 from checkpoints import read
 from collect_stats import Collector
 from decoders import decode
-from families import NETWORKS, convert
+from families import NETWORKS, changed, convert, distance
 from judge import PROMPT, load_and_run
 from program import quantized_modules
 
@@ -195,3 +196,106 @@ def test_each_expert_of_a_gguf_file_has_its_own_hessian(requant):
     convert(requant, f"Q8_0 {CALIBRATION}")
     requant.quantize(None, f"Q8_0 {CALIBRATION}", "f16.gguf again.gguf")
     assert tensors_of(requant.folder / "again.gguf") == tensors_of(requant.folder / "out.gguf")
+
+
+SHORT_CALIBRATION = "--calibration text --chunks 2 --context 16"
+
+
+def test_command_r_has_the_context_of_model_max_length(requant):
+    changed("cohere", model_max_length=131072).save(requant.source)
+    convert(requant)
+    fields = gguf.GGUFReader(requant.folder / "out.gguf").fields
+    assert fields["command-r.context_length"].contents() == 131072
+
+
+def test_the_statistics_of_a_tied_head_reach_the_embedding(requant):
+    network = changed("qwen2", tie_word_embeddings=True)
+    network.save(requant.source)
+    head = network.model.lm_head.weight.numpy()
+    mean_squares = np.where(np.arange(network.hidden) % 8 == 0, 1e4, 1).astype(np.float32)
+    stats = {"model.layers.0.self_attn.q_proj.mean_square": mean_squares}
+    errors = []
+    for more in ({}, {"lm_head.mean_square": mean_squares}):
+        save_file(stats | more, requant.folder / "stats", {"requant.stats": "1"})
+        convert(requant, "Q4_1 --token-embedding-type Q4_1 --stats stats")
+        data = tensors_of(requant.folder / "out.gguf")["token_embd.weight"]
+        found = gguf.dequantize(np.frombuffer(data, np.uint8), gguf.GGMLQuantizationType.Q4_1)
+        errors.append(((found.reshape(head.shape) - head) ** 2 @ mean_squares).sum())
+    assert errors[1] < 0.8 * errors[0]
+
+
+@pytest.mark.parametrize("name", ["gemma4_moe", "granite_moe", "qwen3_moe"])
+def test_experts_that_requant_has_split_are_read_back(requant, name):
+    NETWORKS[name].save(requant.source, is_fused=True)
+    report = requant.quantize(None, r"W8A16 --block-size 32 --include '\.experts'")
+    decoded = decode(requant.output, quantized_modules(report))
+    # transformers cannot fuse the split experts of every family, so that is done here.
+    model = copy.deepcopy(NETWORKS[name].model)
+    parts = {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}
+    for parameter, stack in model.named_parameters():
+        experts, _, projection = parameter.rpartition(".")
+        for expert in range(len(stack)) if projection in parts else ():
+            rows = [decoded[f"{experts}.{expert}.{part}"] for part in parts[projection]]
+            stack[expert] = torch.from_numpy(np.concatenate(rows))
+
+    requant.quantize(None, "F32 --allow-requantize", "out out.gguf")
+    assert distance(requant.folder, model) < 0.01
+    (found,) = requant.json("compare in out --text text --chunks 2 --context 16")["models"]
+    assert found["predictions"]["kld"] < 0.02
+
+
+def test_an_imatrix_without_kv_b_proj_leads_to_calibration(requant):
+    NETWORKS["deepseek_v3"].save(requant.source)
+    requant.run("calibrate in text --chunks 2 --context 16 -o imatrix --backend cpu")
+    job = "W4A16_AWQ --per-channel --imatrix imatrix"
+    message = requant.refuse(job)
+    assert all(word in message for word in ("kv_b_proj", "--calibration", "--exclude"))
+    requant.quantize(None, f"{job} --exclude kv_b_proj")
+
+
+def test_group_options_go_to_the_types_of_a_list_that_have_groups(requant):
+    NETWORKS["phi3"].save(requant.source)
+    assert "--block-size" in requant.refuse("W8A8,FP8_DYNAMIC --block-size 32", status=2)
+    report = requant.quantize(None, "W8A8,W4A16 --block-size 32")
+    sizes = []
+    for output in report["outputs"]:
+        config = json.loads((requant.folder / output["path"] / "config.json").read_text())
+        (group,) = config["quantization_config"]["config_groups"].values()
+        sizes.append(group["weights"].get("group_size"))
+    assert sizes == [None, 32]
+
+
+@pytest.mark.parametrize("method", ["W4A16_AWQ --per-channel", "W4A16_GPTQ --per-channel"])
+def test_a_refusal_lists_the_families_only_if_the_family_is_unknown(requant, method):
+    NETWORKS["qwen2"].save(requant.source)
+    collect(requant, NETWORKS["qwen2"])
+    data = "--stats stats" if "AWQ" in method else SHORT_CALIBRATION
+    path = requant.source / "config.json"
+    config = json.loads(path.read_text())
+    path.write_text(json.dumps(config | {"hidden_act": "relu"}))
+    message = requant.refuse(f"{method} {data}")
+    assert "hidden_act" in message and "Mixtral" not in message
+    path.write_text(json.dumps(config | {"model_type": "stablelm"}))
+    assert "Mixtral" in requant.refuse(f"{method} {data}")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("cohere", {"use_qk_norm": True}),
+        ("gemma2", {"layer_types": ["full_attention", "sliding_attention"]}),
+    ],
+)
+def test_a_limit_of_llama_cpp_refuses_only_a_conversion(requant, name, settings):
+    changed(name, **settings).save(requant.source)
+    assert "llama.cpp" in requant.refuse("F32", paths="in out.gguf")
+    requant.quantize(None, f"W8A8 {SHORT_CALIBRATION}")
+
+
+def test_only_quantized_experts_are_said_to_have_few_tokens(requant):
+    NETWORKS["qwen3_moe"].save(requant.source)
+    job = f"W4A16_AWQ --per-channel {SHORT_CALIBRATION}"
+    (warning,) = [it for it in requant.quantize(None, job)["warnings"] if "got fewer" in it]
+    assert "imatrix" not in warning
+    warnings = requant.quantize(None, f"W8A8 {SHORT_CALIBRATION} --exclude experts")["warnings"]
+    assert not any("got fewer" in it for it in warnings)

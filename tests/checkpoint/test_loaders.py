@@ -131,6 +131,18 @@ def test_a_mixed_type_chooses_for_a_whole_group(requant, type_name):
     assert len({it["to"] for it in planned if re.search("[qkv]_proj", it["name"])}) == 1
 
 
+@pytest.mark.parametrize(("type_name", "top"), [("mixed_fp4", 6), ("mixed_fp8", 7)])
+def test_vllm_is_not_named_if_layers_that_it_renames_differ_in_format(requant, type_name, top):
+    ranks = heavy_tailed("even", 64, 128).argsort()
+    for_integers = Tensor.of((ranks - 63.5) / 1024, "BF16")
+    for_floats = Tensor.of((ranks * 0 + [top, -0.5, 1, -1.5, 2, -3, 4, 0] * 16) / 64, "BF16")
+    names = [f"encoder.layer.{layer}.output.dense.weight" for layer in range(2)]
+    for second, is_named in ((for_integers, True), (for_floats, False)):
+        Model().save(requant.source, dict(zip(names, (for_integers, second), strict=True)))
+        (requant.source / "config.json").write_text('{"model_type": "bert"}')
+        assert ("vLLM" in loaders(requant.quantize(None, type_name))) == is_named
+
+
 @pytest.mark.parametrize("names", ["query key value", "wq wk wv", "in_proj_qkv in_proj_z", "w1 w3"])
 def test_a_fused_layer_has_one_nvfp4_scale(requant, names):
     modules = [f"layers.0.block.{name}" for name in [*names.split(), "o_proj"]]

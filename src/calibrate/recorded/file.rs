@@ -23,6 +23,8 @@ pub struct Recorded {
     entries: Vec<RecordedEntry>,
     by_module: HashMap<String, usize>,
     by_gguf_name: HashMap<GgufName, usize>,
+    /// Whether the model is a GGUF file without `output.weight`, whose embedding is also its LM head.
+    has_tied_head: bool,
 }
 
 struct RecordedEntry {
@@ -62,8 +64,14 @@ impl Recorded {
         modules: impl Iterator<Item = (String, RecordedValues)>,
         model: &Container,
     ) -> Self {
+        let head = Role::Output.gguf_name(None);
+        let has_tied_head = match model {
+            Container::Gguf(gguf) => gguf.tensors.iter().all(|tensor| tensor.name() != head),
+            _ => false,
+        };
         let mut recorded = Self {
             source,
+            has_tied_head,
             entries: Vec::new(),
             by_module: HashMap::new(),
             by_gguf_name: HashMap::new(),
@@ -97,6 +105,10 @@ impl Recorded {
             recorded.by_module.insert(module, index);
         }
         recorded
+    }
+
+    pub fn is_imatrix(&self) -> bool {
+        self.entries.iter().any(|entry| matches!(entry.values, RecordedValues::Imatrix(_)))
     }
 
     pub fn input_of(&self, weight: WeightName, columns: usize) -> Result<Option<Input>> {
@@ -134,6 +146,10 @@ impl Recorded {
         };
         if let Some(&index) = self.by_module.get(&own_name) {
             return Some((index, weight.member.or(self.entries[index].expert)));
+        }
+        if self.has_tied_head && weight.tensor == Role::Embedding.gguf_name(None) {
+            let head = GgufName { tensor: Role::Output.gguf_name(None), expert: None };
+            return Some((*self.by_gguf_name.get(&head)?, None));
         }
         gguf_names_of(module).into_iter().find_map(|GgufName { tensor, expert }| {
             let expert = weight.member.or(expert);

@@ -50,7 +50,14 @@ impl StatisticsSource for FromPass<'_> {
             encoder.pool.install(|| self.pass.observe_next(&wants_hessian, &on_batch))?;
 
         let groups = Group::in_layer(&self.text.model, layer.index);
-        let starved_experts = starved_experts(&groups, &observations).len();
+        // An expert that stays float reads no statistics, so it does not matter how few tokens it got.
+        let experts_read: HashSet<_> = demands_of(&layer.steps)
+            .map(|demand| demand.input.id)
+            .filter(|input| groups[input.group].is_experts())
+            .filter_map(|input| input.member)
+            .collect();
+        let mut starved = starved_experts(&groups, &observations);
+        starved.retain(|expert| experts_read.contains(expert));
         for Turn { first_expert, steps } in layer.turns() {
             let statistics = encoder.pool.install(|| {
                 let observations = match first_expert {
@@ -63,6 +70,6 @@ impl StatisticsSource for FromPass<'_> {
             })?;
             encoder.write(&steps, &statistics)?;
         }
-        Ok(LayerOutcome { starved_experts })
+        Ok(LayerOutcome { starved_experts: starved.len() })
     }
 }

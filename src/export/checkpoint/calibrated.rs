@@ -11,7 +11,7 @@ use crate::calibrate::{
 };
 use crate::container::checkpoint::Tensor;
 use crate::engine::Encoding;
-use crate::error::terms::EXCLUDE;
+use crate::error::terms::{CALIBRATION, EXCLUDE};
 use crate::error::{Error, Result};
 use crate::format::Content;
 use crate::format::scheme::{Data, Method, Scheme};
@@ -94,8 +94,15 @@ impl Calibrated {
             }
             (Some(input), _) => return Ok(input),
         };
-        let problem =
-            format!("it gives {missing} for tensor '{name}'; measure that too, or {EXCLUDE} it");
+        let advice = match calibration {
+            // No imatrix can have some tensors, such as MLA's `kv_b_proj`, which llama.cpp never runs.
+            Calibration::Recorded(file) if file.is_imatrix() => {
+                format!("pass {CALIBRATION} in place of the imatrix, or {EXCLUDE} the tensor")
+            }
+            Calibration::Recorded(_) => format!("measure that too, or {EXCLUDE} it"),
+            Calibration::Text { .. } => format!("{EXCLUDE} the tensor to keep it as it is"),
+        };
+        let problem = format!("it gives {missing} for tensor '{name}'; {advice}");
         Err(Error::input(calibration.path(), problem).in_tensor(name))
     }
 

@@ -32,12 +32,12 @@ impl Rescalings {
         let model = match import::from_checkpoint(source, Arrangement::Checkpoint) {
             Ok(model) => model,
             Err(fault) if method == Rescale::Awq => {
-                let known = families::list(|_| true);
-                let refusal = |why| {
-                    format!(
-                        "AWQ cannot tell where to fold its scales: {why}; it knows {known}, and GPTQ works for any model"
-                    )
-                };
+                let mut advice = String::from("GPTQ works for any model");
+                if families::of_checkpoint(source).is_err() {
+                    advice = format!("it knows {}, and {advice}", families::list(|_| true));
+                }
+                let refusal =
+                    |why| format!("AWQ cannot tell where to fold its scales: {why}; {advice}");
                 return Err(fault.within(refusal).in_file(&source.path));
             }
             Err(fault) => {

@@ -38,10 +38,15 @@ pub const COHERE: Family = Family {
 
 fn configure(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
     model.scales.logits = Some(config.scale("logit_scale")?);
+    // Command R states its whole context only here, and llama.cpp's converter prefers this key too.
+    if let Some(context) = config.get("model_max_length")? {
+        model.context = context;
+    }
     let layers = model.layers.len();
     let has_qk_norm = config.is_on("use_qk_norm")?;
+    model.use_qk_norm = Some(has_qk_norm);
     if has_qk_norm != (layers >= PLUS_LAYERS) {
-        return Err(format!(
+        model.conversion_obstacles.push(format!(
             "its use_qk_norm is {has_qk_norm} with {layers} layers, and llama.cpp normalizes Q and K exactly when there are {PLUS_LAYERS} or more"
         ));
     }

@@ -128,9 +128,11 @@ pub fn read_periodic_sliding_layers(
 ) -> Result<(), Problem> {
     read_sliding_layers(config, model, period)?;
     if model.layers.iter().all(|layer| layer.mixer == Mixer::Sliding) {
-        return Err("it has no layer of full attention, and llama.cpp needs one".into());
+        let obstacle = "it has no layer of full attention, and llama.cpp needs one";
+        model.conversion_obstacles.push(obstacle.into());
     }
-    model.check_is_periodic()
+    model.require_period_for_gguf();
+    Ok(())
 }
 
 /// For a family with MoE in every layer.

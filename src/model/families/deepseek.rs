@@ -174,7 +174,8 @@ fn read_mla(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem>
     };
     let layers = model.layers.len();
     if latent.query_rank > 0 && LITE_LAYERS.contains(&layers) {
-        return Err(format!("llama.cpp ignores q_lora_rank in a model of {layers} layers"));
+        let obstacle = format!("llama.cpp ignores q_lora_rank in a model of {layers} layers");
+        model.conversion_obstacles.push(obstacle);
     }
     let queries = model.heads().queries;
     model.set_heads(Heads::new(queries, queries, size("qk_nope_head_dim")? + latent.rope_len)?);

@@ -13,7 +13,8 @@ use crate::model::structure::{
     EmbeddingScale, ForwardScaling, LogitScale, Routing, RowLayout, ScoreScale,
 };
 
-/// As the hub's models have them, and as transformers 5 holds them.
+/// The router and the experts in three spellings: that of the hub's models, that of transformers 5,
+/// and the module for each expert that requant writes in a quantized checkpoint.
 const EXPERTS: ModuleNames = &[
     (Role::Router, "block_sparse_moe.router.layer"),
     (Role::ExpertGate, "block_sparse_moe.input_linear"),
@@ -23,6 +24,9 @@ const EXPERTS: ModuleNames = &[
     (Role::ExpertGate, "block_sparse_moe.experts.gate_up_proj"),
     (Role::ExpertUp, "block_sparse_moe.experts.gate_up_proj"),
     (Role::ExpertDown, "block_sparse_moe.experts.down_proj"),
+    (Role::ExpertGate, "block_sparse_moe.experts.#.gate_proj"),
+    (Role::ExpertUp, "block_sparse_moe.experts.#.up_proj"),
+    (Role::ExpertDown, "block_sparse_moe.experts.#.down_proj"),
 ];
 
 pub const GRANITE: Family = Family {

@@ -61,7 +61,7 @@ pub fn of_checkpoint(model: &Checkpoint) -> Result<&'static Family, Problem> {
 }
 
 /// The families that GGUF stores under this `general.architecture`.
-pub(super) fn with_architecture(architecture: &str) -> Vec<&'static Family> {
+pub fn with_architecture(architecture: &str) -> Vec<&'static Family> {
     ALL.iter().copied().filter(|family| family.architecture == architecture).collect()
 }
 

@@ -145,7 +145,7 @@ fn configure_qwen3_5(config: &Config, model: &mut Hyperparameters) -> Result<(),
 fn read_delta_net(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
     let period = config.need("full_attention_interval")?;
     model.set_mixers(config.mixers(model.layers.len(), Mixer::DeltaNet, period)?);
-    model.check_is_periodic()?;
+    model.require_period_for_gguf();
 
     let keys = config.need("linear_num_key_heads")?;
     let values = config.need("linear_num_value_heads")?;

@@ -42,7 +42,10 @@ pub fn assemble(
         let is_here = |role: &&Role| (role.part() == Part::Outer) == layer.is_none();
         let mut modules = Vec::new();
         for &role in roles.iter().filter(is_here) {
-            let presence = presence(family, &hyperparameters, role, layer);
+            let mut presence = presence(family, &hyperparameters, role, layer);
+            if presence == Presence::Required && family.has(Role::ExpertGateUp) {
+                presence = presence_among_fused_experts(role, &modules);
+            }
             if presence == Presence::Absent {
                 continue;
             }
@@ -64,6 +67,18 @@ pub fn assemble(
     }
     let fake_quants = HashMap::new();
     Ok(Transformer { path: path.into(), family, hyperparameters, outer, layers, fake_quants })
+}
+
+/// A layer of Gemma 4 has its experts' gate and up either as two stacks or fused into one. The gate
+/// is looked for first, so the modules that are already `found` tell which form the layer has.
+fn presence_among_fused_experts(role: Role, found: &[Module]) -> Presence {
+    let has_separate_gate = found.iter().any(|module| module.role == Role::ExpertGate);
+    match role {
+        Role::ExpertGate => Presence::Optional,
+        Role::ExpertUp if !has_separate_gate => Presence::Absent,
+        Role::ExpertGateUp if has_separate_gate => Presence::Absent,
+        _ => Presence::Required,
+    }
 }
 
 fn check_bias_of_norm(family: &Family, module: &Module) -> Result<(), Fault> {

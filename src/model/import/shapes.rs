@@ -39,7 +39,9 @@ pub fn presence(
         Query => !has_query_latent,
         QueryA | QueryANorm | QueryB => has_query_latent,
         QueryNorm | KeyNorm => match family.qk_norm {
-            QkNorm::PerHeadWithOwnGains { min_layers } => model.layers.len() >= min_layers,
+            QkNorm::PerHeadWithOwnGains { min_layers } => {
+                model.use_qk_norm.unwrap_or(model.layers.len() >= min_layers)
+            }
             _ => true,
         },
         KvB => model.arrangement == Arrangement::Checkpoint,

@@ -30,7 +30,7 @@ pub fn check(name: &str) -> Result<Option<String>> {
     }
     let nearest = NAMES.split_whitespace().min_by_key(|known| Likeness::of(name, known));
     Err(Error::Usage(format!(
-        "llama.cpp has no pre-tokenizer '{name}', and the nearest is {}; for one of a newer build, pass {PRE_TOKENIZER} default and {OVERRIDE_KV} tokenizer.ggml.pre=str:{name}",
+        "llama.cpp has no pre-tokenizer '{name}', and the nearest name that it has is {}; if a newer llama.cpp than requant knows has added '{name}', pass {PRE_TOKENIZER} default and {OVERRIDE_KV} tokenizer.ggml.pre=str:{name}",
         nearest.unwrap_or_default()
     )))
 }

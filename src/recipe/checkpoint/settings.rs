@@ -27,8 +27,18 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Takes the first layout that holds the type, and also those of the overrides and the recipe.
     pub fn new(model: &Checkpoint, type_name: &str, options: &CheckpointOptions) -> Result<Self> {
+        let settings = Self::in_first_layout(model, type_name, options)?;
+        settings.check(model, options)?;
+        Ok(settings)
+    }
+
+    /// Uses the first layout that can hold this type and every type that an override or a rule names.
+    fn in_first_layout(
+        model: &Checkpoint,
+        type_name: &str,
+        options: &CheckpointOptions,
+    ) -> Result<Self> {
         let allowed = match &options.layout {
             Some(name) => vec![layout_named(name)?],
             None => LAYOUTS.to_vec(),
@@ -38,11 +48,9 @@ impl Settings {
 
         let in_layout = |layout| Self::in_layout(layout, model, type_name, options);
         // If no layout will do, the mistake is clearest in the type's usual one.
-        let settings = in_layout(candidates[0]).or_else(|error| {
+        in_layout(candidates[0]).or_else(|error| {
             candidates[1..].iter().find_map(|&layout| in_layout(layout).ok()).ok_or(error)
-        })?;
-        settings.check(options)?;
-        Ok(settings)
+        })
     }
 
     fn in_layout(
@@ -70,11 +78,18 @@ impl Settings {
         })
     }
 
-    fn check(&self, options: &CheckpointOptions) -> Result<()> {
+    fn check(&self, model: &Checkpoint, options: &CheckpointOptions) -> Result<()> {
+        let may_take_group_options =
+            |name: &String| match Self::in_first_layout(model, name, options) {
+                Ok(listed) => listed.takes_group_options(),
+                // That type's own error says more, and comes when it is planned.
+                Err(_) => true,
+            };
         let has_group_options =
             options.block_size.is_some() || options.per_channel || options.asymmetric;
         let problem = if has_group_options
-            && !self.presets().any(|preset| preset.takes_group_options)
+            && !self.takes_group_options()
+            && !options.listed_types.iter().any(may_take_group_options)
         {
             let layouts = LAYOUTS.iter().copied().filter(|layout| layout.takes_group_options());
             format!(
@@ -92,6 +107,10 @@ impl Settings {
             return Ok(());
         };
         Err(Error::Usage(problem))
+    }
+
+    fn takes_group_options(&self) -> bool {
+        self.presets().any(|preset| preset.takes_group_options)
     }
 
     fn presets(&self) -> impl Iterator<Item = Preset> {

@@ -5,6 +5,9 @@ use crate::model::import::missing;
 use crate::model::{Biases, LmHead, Role, Transformer, bias_of};
 
 pub fn check_loads(model: &Transformer) -> Result<(), Fault> {
+    if let Some(obstacle) = model.hyperparameters.conversion_obstacles.first() {
+        return Err(obstacle.clone().into());
+    }
     check_biases(model)?;
     check_head(model)?;
     check_sizes(model)
