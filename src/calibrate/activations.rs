@@ -11,12 +11,13 @@ use crate::tensor::Matrix;
 /// The least and the greatest input. Zero always lies within it.
 pub type InputRange = [f32; 2];
 
-/// For inputs with a zero point, as an Ascend NPU has them. Each has its values timestep after timestep.
+/// The constants for inputs that are quantized with a zero point, as on an Ascend NPU. Each field
+/// has the values of one timestep after another.
 #[derive(Default)]
 pub struct OffsetConstants {
     pub input_scales: Vec<f32>,
     pub input_offsets: Vec<f32>,
-    /// For each row, the input's scale times the row's own.
+    /// For each row of the weight, the input's scale times that row's scale.
     pub output_scales: Vec<f32>,
     /// For each row, bias / output scale − input offset · Σ codes.
     pub integer_biases: Vec<f32>,
@@ -40,12 +41,14 @@ pub fn ranges(statistics: &Statistics, scales: &[f32], is_by_timestep: bool) -> 
         .collect()
 }
 
-/// Symmetric inputs have the same kind of code as the weights.
+/// Returns the scale for each range of a symmetric input, whose codes have the same type as the
+/// weights'.
 pub fn symmetric_scales(ranges: &[InputRange], format: Rtn) -> Vec<f32> {
     Cpu::detect().scales_for(ranges, format).iter().map(|found| found.scale).collect()
 }
 
-/// For `weights` that are called `name`. `bias` is empty if the module has none.
+/// Computes the constants for an input with a zero point. `name` is the weight's, for messages, and
+/// `bias` is empty if the module has none.
 pub fn with_offsets(
     ranges: &[InputRange],
     name: &str,
@@ -54,7 +57,8 @@ pub fn with_offsets(
     format: Rtn,
 ) -> Result<OffsetConstants> {
     let rows = row_constants(name, weights, format)?;
-    // The loader of a BF16 model rounds the scale, and everything else has to agree with it.
+    // The loader of a BF16 model rounds the input's scale to BF16, so the other constants have to
+    // be computed from the rounded scale.
     let precision =
         if format.precision == Precision::BF16 { Precision::BF16 } else { Precision::F32 };
     let mut constants = OffsetConstants::default();
@@ -75,7 +79,7 @@ pub fn with_offsets(
     Ok(constants)
 }
 
-/// Found by encoding the weights as the output will have them.
+/// Finds the constants of each row by encoding the weights exactly as the output will have them.
 fn row_constants(name: &str, weights: Matrix, format: Rtn) -> Result<Vec<RowConstants>> {
     let Matrix { rows, columns, .. } = weights;
     let mut row_scales = RowScales::None;

@@ -13,7 +13,7 @@ use crate::runtime::{Sampling, Text};
 
 pub enum CalibrationSource {
     Text {
-        /// None for the built-in text.
+        /// The text's file, or None for the built-in text.
         path: Option<PathBuf>,
         sampling: Sampling,
     },
@@ -24,14 +24,15 @@ pub enum CalibrationSource {
 pub enum Calibration {
     Text {
         text: Box<Text>,
-        /// By the name of a tensor, and the matrix within it.
+        /// The input of each weight, by the tensor's name and the index of the expert or head
+        /// within it.
         inputs: HashMap<(String, Option<usize>), Input>,
     },
     Recorded(Box<Recorded>),
 }
 
 impl Calibration {
-    /// For quantizing `model`.
+    /// Opens the text or the file of statistics, and matches it to `model`.
     pub fn open(model: &Container, source: &CalibrationSource) -> Result<Self> {
         Ok(match source {
             CalibrationSource::Text { path, sampling } => {
@@ -71,7 +72,8 @@ impl Calibration {
         }
     }
 
-    /// None if it tells nothing of that weight. It is an error if a file has other `columns` for it.
+    /// Describes the weight's input, or returns None if the calibration has nothing for it. It is
+    /// an error if a file's entry does not have this many `columns`.
     pub fn input_of(&self, weight: WeightName, columns: usize) -> Result<Option<Input>> {
         match self {
             Self::Text { inputs, .. } => {

@@ -1,5 +1,6 @@
-//! The step for tensors of a checkpoint that change before they are encoded, or that have constants
-//! measured: AWQ, SmoothQuant, static scales of activations and the low-rank branch.
+//! The calibration step for a checkpoint's tensors that are changed before they are encoded, or
+//! that get measured constants. It serves AWQ, SmoothQuant, static activation scales and SVDQuant's
+//! low-rank branch.
 
 use super::activations;
 use super::input::{Demand, Input, Needs};
@@ -16,7 +17,8 @@ use crate::method::{absmax, has_tensor_scale, low_rank, tensor_scale};
 use crate::model::folds::ScaledOutputs;
 use crate::tensor::Matrix;
 
-/// Tensors of one layer. The other fields here name them by their index in `tensors`.
+/// The tensors of one layer that are changed together. The other types in this file refer to them
+/// by their index in `tensors`.
 #[derive(Default)]
 pub struct Edit {
     pub tensors: Vec<EditedTensor>,
@@ -28,9 +30,9 @@ pub struct EditedTensor {
     pub name: String,
     /// Floats with a row for each output. A vector is one row.
     pub matrix: Matrix,
-    /// Whether the output has the transpose of that.
+    /// Whether the output stores the transpose of `matrix`.
     pub is_transposed: bool,
-    /// None if the output does not have it as a tensor.
+    /// How the tensor is written. None if the output does not store it as a tensor of its own.
     pub encoding: Option<Encoding>,
     pub quantization: Option<Quantization>,
 }
@@ -38,10 +40,10 @@ pub struct EditedTensor {
 pub struct Quantization {
     pub scheme: Scheme,
     pub format: Rtn,
-    /// None if its method reads no statistics.
+    /// The weight's input. None if its method reads no statistics.
     pub input: Option<Input>,
     pub bias: Option<usize>,
-    /// Where its scale goes, if it has one for all its weights.
+    /// Where the per-tensor scale is written, if the format has one.
     pub tensor_scale: Option<SmallTensorSlot>,
     pub measured: Vec<(Measured, SmallTensorSlot)>,
 }
@@ -61,12 +63,13 @@ pub struct Rescaling {
     pub producer: usize,
     pub producer_bias: Option<usize>,
     pub outputs: ScaledOutputs,
-    /// At least one is quantized and has an input.
+    /// The weights that read the scaled input. At least one of them is quantized and has
+    /// statistics.
     pub consumers: Vec<usize>,
     pub channels: Vec<usize>,
 }
 
-/// A tensor as the rescalings so far have left it.
+/// A tensor with the rescalings so far applied to it.
 struct Rescaled {
     matrix: Matrix,
     /// What each column of its input is now divided by.
@@ -104,8 +107,9 @@ impl Edit {
         hash_of((Vec::from_iter(matrices.zip(schemes)), &self.rescalings))
     }
 
-    /// A rescaled tensor is a view. Only the residuals of low-rank branches are held as F32, and
-    /// the largest twice while it is made.
+    /// The memory that this step holds. A rescaled tensor is only a view and costs nothing. The
+    /// residual of each low-rank branch is held as F32, and the largest one twice while it is
+    /// computed.
     pub fn held_bytes(&self) -> u64 {
         let is_split = |tensor: &&EditedTensor| {
             tensor.quantization.as_ref().is_some_and(|it| it.slot(Measured::LowRankInput).is_some())
@@ -146,7 +150,7 @@ impl Edit {
         Ok(tasks)
     }
 
-    /// One for each channel.
+    /// Returns one scale for each channel of the fold.
     fn find_scales(
         &self,
         rescaling: &Rescaling,
@@ -165,7 +169,8 @@ impl Edit {
             });
             inputs.extend(input.map(|input| input.id));
         }
-        // An expert sees only some of the tokens, and any other consumer sees them all.
+        // An expert's statistics cover only its own tokens, so those of a consumer that sees every
+        // token are preferred.
         if let Some(&dense) = inputs.iter().find(|input| input.member.is_none()) {
             inputs = vec![dense];
         }
@@ -228,8 +233,8 @@ impl Edit {
     }
 }
 
-/// A norm is stored in few bits. So each of the `scales` becomes the one that gives just the rounded
-/// gain, and the model stays exact.
+/// Divides a norm's gains by the `scales`. The new gains are rounded to the norm's precision, so
+/// each scale is adjusted to give exactly the rounded gain, and the model's output stays the same.
 fn divide_gains(
     name: &str,
     norm: &Matrix,
@@ -253,7 +258,8 @@ fn divide_gains(
 }
 
 impl Quantization {
-    /// Gives the `task` what its encoder has to know, and returns the tasks for its constants.
+    /// Adds to `task` the measured values that its encoder needs, and returns the tasks that write
+    /// the weight's constants.
     fn complete(
         &self,
         task: &mut Task,

@@ -11,13 +11,14 @@ use crate::progress::{Meter, Stage};
 
 pub struct StepEncoder<'a, 'crew> {
     run: &'a mut Run<'crew>,
-    /// The files of the plan.
+    /// Writes to the files of the plan.
     pub sink: &'a dyn Sink,
     pub meter: &'a Meter<'a>,
-    /// For the model and the methods. The engine has threads of its own.
+    /// The threads that run the model and the methods. The engine that encodes has threads of its
+    /// own.
     pub pool: ThreadPool,
     effort: Effort,
-    /// Of the source, for the steps that are still to do.
+    /// How many bytes of the source belong to the steps that are still to do.
     bytes_left: u64,
 }
 
@@ -51,16 +52,18 @@ impl<'a, 'crew> StepEncoder<'a, 'crew> {
                 task.shift_files(of_output[0].first_file);
             }
             apply_effort(self.effort, &mut tasks);
-            // This joins what several outputs make of one tensor, so that it is read once.
+            // This merges the tasks that several outputs have for one tensor, so that the tensor is
+            // read once.
             work.absorb(Work { tasks, ..Work::default() });
         }
         self.fill(&work.tasks, self.sink, source_bytes_of(steps))
     }
 
-    /// Encodes `tasks` that stand for so many bytes of the source. The caller reports the progress.
+    /// Encodes `tasks`, which cover `source_bytes` of the source. The caller reports the progress.
     pub fn fill(&mut self, tasks: &[Task], sink: &dyn Sink, source_bytes: u64) -> Result<()> {
         self.bytes_left = self.bytes_left.saturating_sub(source_bytes);
-        // The engine starts a GPU only if enough work is to come.
+        // The engine starts a GPU only if enough work is to come, so it is told how many more
+        // batches like this one there are.
         let repeats = self.bytes_left as f64 / source_bytes.max(1) as f64;
         self.run.fill(tasks, sink, &|_| self.meter.advance(Stage::Encoding, 0), repeats)
     }

@@ -8,7 +8,8 @@ use crate::runtime::Text;
 pub struct Input {
     pub id: InputId,
     pub columns: usize,
-    /// How many tokens it will have seen. For an expert of a model that is run, that is the mean.
+    /// How many tokens the statistics will come from. For an expert of a model that is yet to be
+    /// run, it is the mean over the experts.
     pub tokens: usize,
     pub has_hessian: bool,
     /// How many ranges each column has: none, one, or one for each timestep of a diffusion.
@@ -16,19 +17,22 @@ pub struct Input {
 }
 
 impl Input {
-    /// What running the model over the `text` will tell of one input of the `group`.
+    /// Describes the statistics that running the model over `text` will give for one input of the
+    /// `group`.
     pub fn in_text(text: &Text, group: Group, id: InputId) -> Self {
         let mut tokens = text.tokens.fitted().len();
         if let Some(experts) = group.first().stacked.filter(|_| group.is_experts()) {
             tokens = tokens * text.model.hyperparameters.experts_used / experts;
         }
-        // MLA's heads are too many to have a Hessian each.
+        // The heads of MLA's `attn_k_b` and `attn_v_b` get no Hessians, since there are too many of
+        // them.
         let has_hessian = id.member.is_none() || group.is_experts();
         Self { id, columns: group.columns(), tokens, has_hessian, timesteps: 1 }
     }
 }
 
-/// What a method has to know of an input. The mean squares come with any of them.
+/// The statistics that a method needs for an input. Ranges and Hessians both come with the mean
+/// squares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Needs {
     MeanSquares,
@@ -36,10 +40,10 @@ pub enum Needs {
     Hessian,
 }
 
-/// What the step for a tensor asks of the statistics.
+/// The statistics that one tensor's step needs.
 #[derive(Clone, Copy)]
 pub struct Demand<'a> {
-    /// For messages.
+    /// The tensor's name, for messages.
     pub tensor: &'a str,
     pub input: Input,
     pub needs: Needs,
@@ -53,7 +57,8 @@ pub struct WeightName<'a> {
     pub member: Option<usize>,
 }
 
-/// A Hessian from fewer tokens than it has columns is singular.
+/// Returns a warning if some Hessians come from fewer tokens than they have columns, which makes
+/// them singular.
 pub fn warning_of_few_tokens<'a>(demands: impl Iterator<Item = Demand<'a>>) -> Option<String> {
     let is_short = |demand: &Demand| {
         demand.needs == Needs::Hessian && demand.input.tokens < demand.input.columns
@@ -62,7 +67,7 @@ pub fn warning_of_few_tokens<'a>(demands: impl Iterator<Item = Demand<'a>>) -> O
     let Input { tokens, columns, .. } =
         short.iter().max_by_key(|demand| demand.input.columns)?.input;
     let mut names: Vec<_> = short.iter().map(|demand| demand.tensor.to_owned()).collect();
-    // The experts of a stack have one name.
+    // All the experts of a stack have the same tensor name, which is listed once.
     names.dedup();
     Some(format!(
         "{tokens} tokens are few for {}, which have up to {columns} inputs; GPTQ damps their Hessians more, and a longer text would give a better model",

@@ -21,13 +21,14 @@ pub struct Contender<'a> {
     pub formats: Vec<Format>,
     /// The imatrix entry, as one value for each column.
     pub importance: Option<Vec<f32>>,
-    /// The KL divergence to expect for each unit of relative squared error, if the model is not run.
-    /// None if its format is settled, so that its loss decides nothing.
+    /// The KL divergence to expect for each unit of relative squared error, used if the model is
+    /// not run. None if the tensor's format is already fixed, so that its loss does not matter.
     pub usual_sensitivity: Option<f64>,
 }
 
-/// For each contender, the loss of each of its formats. With a `text`, that is the KL divergence that
-/// probes of the model predict, for every tensor that they reach.
+/// Returns the loss of each format for each tensor. With a `text`, the loss is a KL divergence that
+/// is predicted by running the model with noise added to its weights, for every tensor where that
+/// can be measured.
 pub fn measure_losses(
     contenders: &[Contender],
     text: Option<&Text>,
@@ -68,7 +69,7 @@ fn probe(
     sensitivity::predict(text, &candidates, &on_progress)
 }
 
-/// By encoding a sample of its rows.
+/// Estimates the error of each format by encoding a sample of the tensor's rows.
 fn estimate(contender: &Contender) -> Result<Vec<f64>> {
     let Contender { name, matrix, formats, importance, usual_sensitivity } = contender;
     let Some(sensitivity) = usual_sensitivity else { return Ok(vec![0.0; formats.len()]) };

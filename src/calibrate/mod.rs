@@ -1,8 +1,9 @@
-//! Quantizes with knowledge of what each linear module takes in.
+//! Quantizes with statistics of the input of each linear module.
 //!
 //! While planning, an exporter asks a [`Calibration`] for the [`Input`] of each weight, and makes a
-//! [`Step`] of whatever has to wait for it. From then on only ids are used. The [`Schedule`] holds the
-//! steps by layer, and `layers` runs them, with statistics from one of the three `sources`.
+//! [`Step`] for each tensor that has to wait for statistics. From then on, inputs are known only by
+//! their ids. The [`Schedule`] holds the steps by layer, and `layers` runs them, with statistics
+//! from one of the three `sources`.
 
 mod activations;
 mod blocks;

@@ -19,24 +19,26 @@ pub struct Schedule {
     outputs: Vec<usize>,
 }
 
-/// A step, and the output that it belongs to.
+/// For each output that has steps, the index of its first file among the plan's files.
 pub struct Scheduled {
     pub step: Step,
-    /// The step counts the files of its own output, which come after this many.
+    /// The index of the output's first file among the plan's files. The step numbers its files from
+    /// there.
     pub first_file: usize,
 }
 
 /// The steps of one layer, of all outputs or of one.
 pub struct LayerSteps<'a> {
     pub index: usize,
-    /// How many layers there are, up to the last that has steps.
+    /// The number of layers, up to the last one that has steps.
     pub count: usize,
     pub steps: Vec<&'a Scheduled>,
 }
 
 /// Steps whose statistics are in memory together.
 pub struct Turn<'a> {
-    /// The first of the [`EXPERTS_AT_ONCE`] whose Hessians they need. None for all other steps.
+    /// These steps need the Hessians of [`EXPERTS_AT_ONCE`] experts, starting with this one. None
+    /// for the steps that need no expert's Hessian.
     pub first_expert: Option<usize>,
     pub steps: Vec<&'a Scheduled>,
 }
@@ -54,13 +56,14 @@ impl Schedule {
         self.calibration()?.text()
     }
 
-    /// The `steps` of one output.
+    /// Adds the `steps` of one output.
     pub fn add(&mut self, steps: Vec<Step>, first_file: usize) {
         if !steps.is_empty() {
             self.outputs.push(first_file);
         }
         for (index, step) in steps.into_iter().enumerate() {
-            // Without calibration no step has an input, and each can be done by itself.
+            // A step that reads no statistics belongs to no layer, so it is treated as a layer by
+            // itself.
             let layer = step.demands().first().map_or(index, |demand| demand.input.id.layer);
             if self.layers.len() <= layer {
                 self.layers.resize_with(layer + 1, Vec::new);
@@ -77,19 +80,20 @@ impl Schedule {
         self.steps().all(|step| step.for_gptq().is_some())
     }
 
-    /// How much progress it will report.
+    /// The bytes of the source that all the steps cover, which is the total for their progress.
     pub fn source_bytes(&self) -> u64 {
         self.steps().map(Step::source_bytes).sum()
     }
 
-    /// A hash of all that its tasks depend on, if it has any.
+    /// A hash of everything that the schedule's results depend on. None if it has no steps.
     pub fn fingerprint(&self, arithmetic: &str) -> Option<u64> {
         let steps: Vec<_> = self.steps().map(Step::fingerprint).collect();
         (!steps.is_empty()).then(|| hash_of((&self.calibration, self.effort, steps, arithmetic)))
     }
 
-    /// The outputs that go through the layers together, each by its first file. All share one pass,
-    /// unless each has a student of its own.
+    /// Groups the outputs that are calibrated in one pass over the model, each given by its first
+    /// file. All share one pass, except at the best effort, where each output runs its own
+    /// quantized model.
     pub(super) fn rounds(&self) -> impl Iterator<Item = &[usize]> {
         let together = if self.effort == Effort::Best { 1 } else { usize::MAX };
         self.outputs.chunks(together)
@@ -113,7 +117,8 @@ impl<'a> LayerSteps<'a> {
         Stage::Calibrating { layer: self.index + 1, layers: self.count }
     }
 
-    /// The Hessians of all the experts of a layer would not fit in memory, so those take turns.
+    /// Splits the layer's steps into batches, because the Hessians of all its experts would not fit
+    /// in memory at once.
     pub fn turns(&self) -> impl Iterator<Item = Turn<'a>> {
         let mut turns = BTreeMap::<_, Vec<_>>::new();
         for &scheduled in &self.steps {

@@ -17,7 +17,7 @@ pub enum Step {
 
 /// A task that lacks only its imatrix entry, or for GPTQ its Hessian.
 pub struct Deferred {
-    /// With one encoding.
+    /// The task, which has exactly one encoding.
     pub task: Task,
     pub input: Input,
     pub needs: Needs,
@@ -26,9 +26,10 @@ pub struct Deferred {
 /// The two tensors that an imatrix file has for a weight.
 pub struct ImatrixEntry {
     pub name: String,
-    /// One for each matrix of the weight.
+    /// One input for each matrix of the weight.
     pub inputs: Vec<Input>,
-    /// Experts each have a count of tokens. The heads of a stack all see every token, and have one.
+    /// How many token counts are stored. Each expert has its own, but the heads of a stack all see
+    /// every token and share one.
     pub counts: usize,
     pub sums_destination: Destination,
     pub counts_destination: Destination,
@@ -51,7 +52,7 @@ impl Step {
         }
     }
 
-    /// The task, if it is to get GPTQ.
+    /// Returns the step's task if it is to be encoded with GPTQ.
     pub fn for_gptq(&self) -> Option<&Deferred> {
         match self {
             Self::Encode(deferred) if deferred.needs == Needs::Hessian => Some(deferred),
@@ -59,7 +60,7 @@ impl Step {
         }
     }
 
-    /// How much of the source it stands for.
+    /// How many bytes of the source the step covers.
     pub fn source_bytes(&self) -> u64 {
         match self {
             Self::Encode(deferred) => deferred.task.matrix.bytes() as u64,
@@ -81,7 +82,8 @@ impl Step {
         }
     }
 
-    /// `statistics` has all of its [demands](Self::demands).
+    /// Returns the step's finished tasks. `statistics` has to hold all of its
+    /// [demands](Self::demands).
     pub fn tasks(&self, statistics: &LayerStatistics) -> Result<Vec<Task>> {
         match self {
             Self::Encode(deferred) => Ok(vec![deferred.complete(statistics)]),

@@ -64,7 +64,8 @@ pub fn plan(text: &Text, path: &Path) -> Export {
 }
 
 impl ImatrixWeight<'_> {
-    /// Σ x² and the number of tokens. Experts are counted each by itself, and the heads of a stack together.
+    /// The entry's two tensors: Σ x², and the number of tokens. Each expert has its own count, and
+    /// the heads of a stack share one.
     fn tensors(&self) -> [PlannedTensor; 2] {
         let columns = self.group.columns();
         let members = self.module.stacked.unwrap_or(1);

@@ -16,7 +16,8 @@ pub fn with_type(output: &Path, type_name: &str) -> PathBuf {
     names::replace(output.as_os_str(), TYPE_PLACEHOLDER, type_name).into()
 }
 
-/// The model's name with this type in place of any precision at its end.
+/// The model's name with this type at its end, in place of any precision such as F16 that it ends
+/// in.
 pub fn output_name(model: &OsStr, type_name: &str) -> OsString {
     let is_precision =
         |word: &OsStr| ["bf16", "f16", "f32"].iter().any(|it| word.eq_ignore_ascii_case(it));
@@ -26,7 +27,8 @@ pub fn output_name(model: &OsStr, type_name: &str) -> OsString {
     name
 }
 
-/// The file that `output` means: itself, or one named after the model if it is a folder.
+/// Returns the path of the output file: `output` itself, or if that is a folder, a file in it that
+/// is named after the model.
 pub fn output_file(model: &OsStr, output: &Path, type_name: &str, extension: &str) -> PathBuf {
     let output = with_type(output, type_name);
     if !is_folder(&output) {
@@ -36,7 +38,8 @@ pub fn output_file(model: &OsStr, output: &Path, type_name: &str, extension: &st
     output.join(name).with_added_extension(extension)
 }
 
-/// The same for transformers.js, which looks for `model_q4.onnx` beside `model.onnx`.
+/// Like [`output_file`], with the names that transformers.js looks for, such as `model_q4.onnx`
+/// beside `model.onnx`.
 pub fn web_file(model: &OsStr, output: &Path, suffix: &str) -> PathBuf {
     let (output, mut name) = (with_type(output, suffix), model.to_os_string());
     name.push(format!("_{suffix}.onnx"));

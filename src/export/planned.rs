@@ -8,7 +8,7 @@ use crate::engine::Work;
 pub struct Export {
     /// Its files, and the tasks that can be done at once.
     pub work: Work,
-    /// What waits for calibration.
+    /// The work that waits for calibration.
     pub steps: Vec<Step>,
     pub output: Output,
     pub warnings: Vec<String>,

@@ -1,4 +1,5 @@
-//! The tensors of an output that stand for one of the source's, and the tasks that fill them.
+//! The output tensors that hold one tensor of the source, such as its codes and scales, and the
+//! tasks that fill them.
 
 use std::sync::Arc;
 
@@ -7,7 +8,8 @@ use crate::format::{Content, Format, RowScale};
 use crate::io::Span;
 use crate::tensor::Matrix;
 
-/// The scales that no encoder can find by itself: one for each row, or one for all.
+/// Scales that are computed in advance, because an encoder sees only part of a tensor: one for each
+/// row, or one for the whole tensor.
 pub type GivenScales = Option<Arc<[RowScale]>>;
 
 /// One tensor of the source, as an output stores it. `Header` is what the container needs to know
@@ -16,7 +18,7 @@ pub struct Stored<Header> {
     /// Its name in the source.
     pub name: String,
     pub matrix: Matrix,
-    /// None if it is not quantized.
+    /// The quantized format, or None if the tensor is not quantized.
     pub format: Option<Format>,
     pub parts: Vec<StoredPart<Header>>,
 }
@@ -25,12 +27,13 @@ pub struct Stored<Header> {
 pub struct StoredPart<Header> {
     pub header: Header,
     pub content: Content,
-    /// Settled when the files are laid out.
+    /// The part's place in a file, which is set when the files are laid out.
     pub destination: Destination,
 }
 
 impl<Header> Stored<Header> {
-    /// `matrix` is its own, or what a method such as AWQ has made of that.
+    /// Returns the tasks that fill the parts. `matrix` is the tensor's own values, or what a method
+    /// such as AWQ has made of them.
     pub fn tasks(&self, matrix: &Matrix, scales: GivenScales) -> Vec<Task> {
         let mut tasks = Vec::new();
         let mut planes = Vec::new();

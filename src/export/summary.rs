@@ -1,4 +1,4 @@
-//! What a plan says about itself. These types are also the JSON of the command line.
+//! The description of a plan's outputs. These types are also the JSON that the command line prints.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ pub struct Output {
     /// `MindIE-SD`. A warning may add a condition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loaders: Option<Vec<&'static str>>,
-    /// How many tokens of a text the model is run over for it.
+    /// How many tokens of text the model is run over to calibrate this output.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calibration_tokens: Option<usize>,
     /// The KL divergence that a size target expects of its mix, if it has run the model.
@@ -42,11 +42,11 @@ pub struct Output {
     pub notes: Vec<String>,
     /// Its size on disk, over all its files.
     pub bytes: u64,
-    /// The mean over all its tensors, with scales included.
+    /// The mean bits per weight over all its tensors, with scales included.
     pub bits_per_weight: f64,
     /// Its tensors, in the order of the file.
     pub tensors: Vec<PlannedTensor>,
-    /// Its graph, if the container has one.
+    /// What becomes of its nodes, if the container has a graph.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nodes: Option<Nodes>,
 }
@@ -55,7 +55,8 @@ pub struct Output {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PlannedTensor {
-    /// Its name, straight from the model: escape it for wherever it is shown.
+    /// Its name, exactly as in the model. It may hold control characters, so escape it before
+    /// showing it.
     pub name: String,
     /// Its dimensions, in the container's own order.
     pub shape: Vec<usize>,
@@ -63,7 +64,7 @@ pub struct PlannedTensor {
     pub from: String,
     /// Its format in the output.
     pub to: String,
-    /// Whether that is a quantized format.
+    /// Whether its format in the output is a quantized one.
     pub quantized: bool,
     /// Its size in the output.
     pub bytes: u64,
@@ -77,7 +78,7 @@ pub struct PlannedTensor {
 pub struct Nodes {
     /// How many nodes of each operator the source has, subgraphs included.
     pub before: BTreeMap<String, usize>,
-    /// The same for the output.
+    /// How many nodes of each operator the output has, subgraphs included.
     pub after: BTreeMap<String, usize>,
     /// Nodes that have a weight, and yet stay as they are.
     pub left_alone: Vec<LeftAlone>,
@@ -125,7 +126,7 @@ impl Output {
     }
 }
 
-/// A path that is not UTF-8 is no reason to fail a report.
+/// Serializes a path lossily, so that one that is not UTF-8 does not fail a report.
 fn serialize_path<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(&path.display())
 }

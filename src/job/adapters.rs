@@ -26,7 +26,7 @@ pub struct Device {
     /// Whether its arithmetic is exact, a Q4_K search on it gives the CPU's bytes, and each operation
     /// that runs a model agrees with the CPU's.
     pub self_test_passed: bool,
-    /// Why not.
+    /// Why the self-test failed, if it did.
     pub failure: Option<String>,
 }
 
@@ -51,7 +51,8 @@ pub fn devices() -> Vec<Device> {
     adapter::adapters().iter().enumerate().map(describe).collect()
 }
 
-/// For each kind of card that is in the machine and that no driver reaches: what to install.
+/// Says what to install for each kind of graphics card that is in the machine but has no working
+/// driver.
 pub fn missing_drivers() -> Vec<String> {
     adapter::missing_drivers(&adapter::adapters())
 }

@@ -1,5 +1,6 @@
-//! Keeps a name that requant chose from replacing another model's output. Two folders may both be
-//! called `model`, and every GGUF file in one folder has the default `ggml-model-<TYPE>.gguf`.
+//! Keeps an output whose name requant chose from replacing the output of another model. That could
+//! happen because two folders may both be called `model`, and because all GGUF files in one folder
+//! have the same default output, `ggml-model-<TYPE>.gguf`.
 
 use std::io;
 use std::path::Path;
@@ -14,7 +15,7 @@ pub fn holds_another_model(path: &Path, source: &Container) -> bool {
     if let Some(recorded) = recorded_source(path) {
         return recorded != fingerprint(source);
     }
-    // Opening a pipe would block.
+    // Only a file or a folder is opened, since opening a pipe would block.
     let can_be_model = path.is_file() || path.is_dir();
     can_be_model && Container::open(path).is_ok_and(|earlier| !is_made_from(&earlier, source))
 }

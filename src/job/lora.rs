@@ -25,12 +25,13 @@ pub enum Purpose {
     Gguf {
         allows_requantizing: bool,
     },
-    /// It is run, or compared with another.
+    /// The model is run or compared with another, and is not written.
     Measuring,
 }
 
 impl Merged {
-    /// None if the model has no adapter. `last` is merged after the `earlier` ones.
+    /// Merges the adapters into the model, or returns None if there are none. `last` is merged
+    /// after the `earlier` ones.
     pub fn open(
         model: &Container,
         earlier: &[PathBuf],
@@ -44,7 +45,8 @@ impl Merged {
             }
             return Err(Error::Usage(format!("{LORA} applies only to a Hugging Face checkpoint")));
         };
-        // A named adapter takes the place of the folder's own, as it does in PEFT.
+        // An adapter that the user names is used instead of one in the model's own folder, as in
+        // PEFT.
         let mut warning = None;
         if let Some(own) = Adapter::beside(base).filter(|_| folders.is_empty()) {
             folders.push(own);
@@ -83,7 +85,8 @@ impl Merged {
         }))
     }
 
-    /// Makes the adapters inputs of the plan, which it watches and never replaces.
+    /// Registers the adapters' files as inputs of the plan, so that it notices if they change and
+    /// never overwrites them.
     pub fn add_to(self, plan: &mut Plan) {
         plan.protect(self.files);
         plan.warn(self.warning);
@@ -97,7 +100,7 @@ impl Merged {
     }
 }
 
-/// An adapter is added to floats.
+/// Decodes a quantized base model, since an adapter can be added only to floats.
 fn decoded(base: &Checkpoint, purpose: Purpose) -> Result<Checkpoint> {
     let allows_requantizing = match purpose {
         Purpose::Checkpoint => {

@@ -140,7 +140,8 @@ impl Model {
         others.iter().try_for_each(|it| it.check_unchanged()).and(measured)
     }
 
-    /// With its adapters and then `lora` merged in. None if there are none.
+    /// Returns the model with its adapters and then `lora` merged in, or None if there is no
+    /// adapter.
     fn to_measure(&self, lora: Option<&Path>) -> Result<Option<Merged>> {
         Merged::open(&self.container, &self.loras, lora, Purpose::Measuring)
     }
@@ -149,7 +150,8 @@ impl Model {
         merged.as_ref().map_or(&self.container, |merged| &merged.container)
     }
 
-    /// Does something that reads the model. If a file of it has changed, that is the error.
+    /// Calls `read`, which reads the model. If one of the model's files has changed meanwhile, that
+    /// is reported as the error.
     fn reading<T: Send>(&self, read: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let result = match self.threads {
             Some(threads) => thread_pool(threads.get())?.install(read),
@@ -190,7 +192,7 @@ impl Model {
         }
     }
 
-    /// The same, where each output is named after the model and put in `folder`.
+    /// Like [`plan`](Self::plan), but each output is named after the model and put in `folder`.
     pub fn plan_into(&self, types: &str, folder: &Path, options: &Options) -> Result<Plan> {
         let folder = folder.join("");
         let request = Request { is_parent: true, ..self.request(types, Some(&folder)) };
@@ -214,7 +216,8 @@ impl Model {
         check_for_imatrix(options)?;
         let merged = self.to_measure(options.lora.as_deref())?;
         let model = self.or_own(&merged);
-        // An imatrix is for the GGUF form, also if it is measured on a checkpoint.
+        // An imatrix always describes the model's GGUF form, even if it is measured on a
+        // checkpoint.
         let path = options.calibration.as_deref();
         let text =
             self.reading(|| Text::open(model, Arrangement::Gguf, path, &sampling_of(options)))?;

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use crate::backend::effort::Effort;
 use crate::recipe::Override;
 
-/// What to make of a model, besides its type. The command line has a flag for each field.
-/// One that means nothing for the model's container is an error, so that it is never ignored.
+/// The settings of a job, besides its type. The command line has a flag for each field. Setting a
+/// field that does not apply to the model's container is an error, so that none is silently
+/// ignored.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Options {
@@ -86,10 +87,10 @@ pub struct Options {
     pub layout: Option<String>,
     /// Checkpoints: one scale for each output, instead of groups.
     pub per_channel: bool,
-    /// Checkpoints: zero points.
+    /// Checkpoints: asymmetric quantization, which stores a zero point with each scale.
     pub asymmetric: bool,
 
-    /// ONNX: no zero points.
+    /// ONNX: symmetric quantization, which stores no zero points.
     pub symmetric: bool,
     /// ONNX: the attribute of MatMulNBits that lets it compute in less precision. 0 leaves it out,
     /// and the default is 4 where the type would be slow without it.

@@ -1,5 +1,5 @@
-//! From what a caller asks for to a plan: adapters are merged, the model is converted if need be, and
-//! each type is handed to its container's exporter.
+//! Turns a caller's request into a plan: adapters are merged, the model is converted if need be,
+//! and each type is handed to its container's exporter.
 
 use std::path::{Path, PathBuf};
 
@@ -28,10 +28,11 @@ pub struct Request<'a> {
     pub model: &'a Container,
     /// Adapters to merge before the one that the options name.
     pub loras: &'a [PathBuf],
-    /// With commas between them.
+    /// The names of the types, with commas between them.
     pub types: &'a str,
     pub output: Option<&'a Path>,
-    /// A new checkpoint goes inside `output` instead of being it.
+    /// Whether `output` is the folder in which a new checkpoint's folder is made, and not the
+    /// checkpoint's own folder.
     pub is_parent: bool,
     pub on_progress: OnProgress<'a>,
 }
@@ -89,7 +90,8 @@ impl Request<'_> {
         }
     }
 
-    /// By the output's name, or by a type that no checkpoint can have.
+    /// Whether a checkpoint is to be converted to GGUF: because the output ends in `.gguf`, or
+    /// because a type exists only in GGUF.
     fn asks_for_gguf(self) -> bool {
         let is_gguf_file = |path: &Path| {
             let extension = path.extension().unwrap_or_default();
@@ -120,7 +122,7 @@ impl Request<'_> {
         Ok(plan)
     }
 
-    /// `model` is the one that was opened, or what has been made of that.
+    /// `model` is the model that was opened, after any merging, decoding or conversion.
     fn plan_from(self, model: &Container, job: &Job) -> Result<Plan> {
         let open = |source| Calibration::open(model, source);
         let calibration = job.calibration.as_ref().map(open).transpose()?;
@@ -133,7 +135,8 @@ impl Request<'_> {
             Some(_) if is_checkpoint => self.is_parent,
             Some(output) => is_folder(output),
         };
-        // A preview has no weights to tell its model by. The plan is made again after the download.
+        // A preview of a download has only headers, so its weights cannot be fingerprinted. The
+        // plan is made again after the download.
         let has_weights = !model.sources().iter().any(|source| source.is_hollow());
         let source_fingerprint = (is_checkpoint && has_weights).then(|| fingerprint(model));
 
@@ -193,12 +196,14 @@ impl Request<'_> {
         }
     }
 
-    /// Data that no type reads is a mistake, as any other option without an effect is.
+    /// Refuses calibration data that no type of the job reads, like any other option that would
+    /// have no effect.
     fn check_calibration_is_used(self, plan: &Plan, job: &Job) -> Result<()> {
         let types = self.types;
         let is_used = plan.schedule().reads_statistics();
         let problem = match (&job.output, &job.calibration) {
-            // Of a checkpoint's methods, only GPTQ can follow the student.
+            // The best effort fits each layer to the outputs of the quantized layers before it. Of
+            // a checkpoint's methods, only GPTQ can do that.
             (OutputOptions::Checkpoint(_), _)
                 if job.effort == Effort::Best && !(is_used && plan.schedule().is_all_gptq()) =>
             {

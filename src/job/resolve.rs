@@ -15,7 +15,7 @@ use crate::recipe::{
 };
 use crate::runtime::Sampling;
 
-/// From which container to which.
+/// The container that a job reads, and the one that it writes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     Gguf,
@@ -54,7 +54,7 @@ impl Route {
 
 impl Job {
     pub fn resolve(options: &Options, route: Route, type_names: &[&str]) -> Result<Self> {
-        // With no `..`, a new option does not compile until it has a place here.
+        // The pattern has no `..`, so adding an option is a compile error until it is handled here.
         let Options {
             tensor_types,
             resume,
@@ -169,7 +169,8 @@ impl Job {
             sequence_len: context,
             holds_out: effort == Effort::Best,
         };
-        // A GGUF job has the imatrix beside its calibration, as llama-quantize uses it.
+        // For a checkpoint, an imatrix is a source of calibration. A GGUF job uses it separately,
+        // as llama-quantize does, and may have calibration too.
         let imatrix_alone = imatrix.as_deref().filter(|_| route == Route::Checkpoint);
         let calibration = calibration_source(calibration, effort, sampling, stats, imatrix_alone)?;
         let data = calibration.as_ref().map(|source| match source {
@@ -256,7 +257,7 @@ impl Job {
     }
 }
 
-/// For a job that only runs the model, and so holds nothing out.
+/// How to cut up the text for a job that only runs the model, and so needs no held-out chunks.
 pub fn sampling_of(options: &Options) -> Sampling {
     Sampling {
         tokenizer: options.tokenizer.clone(),

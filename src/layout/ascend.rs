@@ -134,7 +134,8 @@ fn store_integers(tensor: &Tensor, scheme: Scheme, timesteps: usize) -> Storage 
     let rows = tensor.shape[0];
     let mut storage = Storage::of(tensor);
     storage.add(name("weight"), Dtype::I8, &tensor.shape, Content::rows_of(Field::Codes));
-    // With one static scale for the input, the loader needs only its products with these.
+    // With one static scale for the input, the loader needs only that scale times the weight's
+    // scales, so the weight's own are not stored.
     if scheme.data() != Data::Ranges {
         storage.add(name("weight_scale"), Dtype::F32, &[rows, 1], Content::rows_of(Field::Scales));
         storage.add(name("weight_offset"), Dtype::F32, &[rows, 1], Content::Blank);

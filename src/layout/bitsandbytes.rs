@@ -43,7 +43,8 @@ impl Layout for BitsAndBytes {
             .or_else(|| diffusers::obstacle(anatomy, tensor))
     }
 
-    /// Experts are quantized only in the models where they have to be split anyway.
+    /// Splits fused experts only in the models where transformers needs them split anyway. In other
+    /// models they stay float.
     fn restate(&self, anatomy: &Anatomy, _: &dyn Fn(&Tensor) -> bool) -> Option<Checkpoint> {
         pytorch::as_linear_layers(anatomy, |_| transformers::keeps_experts_apart(anatomy))
     }
@@ -75,8 +76,9 @@ impl Layout for BitsAndBytes {
         diffusers::namesake_of(module_of(tensor)?, assignments)
     }
 
-    /// bitsandbytes flattens a weight before it cuts it into blocks. A lazy view cannot be read
-    /// that way, so its rows have to be whole blocks.
+    /// bitsandbytes flattens a weight before it cuts it into blocks, so a block may span rows.
+    /// requant cannot read a transposed or sliced view that way, so a view's rows have to be whole
+    /// blocks.
     fn grouping(&self, tensor: &Tensor, _: Quantized) -> Grouping {
         Grouping { unit: BLOCK_LEN, spans_rows: tensor.view.is_none() }
     }
@@ -109,7 +111,7 @@ impl Layout for BitsAndBytes {
     }
 }
 
-/// What bitsandbytes' class of this name needs to decode a weight.
+/// bitsandbytes' `QuantState`: what it needs to decode a weight.
 struct QuantState {
     codebook: Codebook,
     decodes_to: Precision,
@@ -158,7 +160,8 @@ impl QuantState {
     }
 }
 
-/// transformers replaces every linear layer that no entry matches as a regular expression.
+/// Returns regular expressions for the modules that stay float. transformers replaces every linear
+/// layer that none of them matches.
 fn patterns_to_skip(model: &QuantizedModel) -> Result<Vec<String>, Problem> {
     let Claims { targets, ignored } = Claims::new(model, |_| 0)?;
     let all_others = format!("(?!{}).*", targets.concat().join("|"));

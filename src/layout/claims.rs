@@ -1,8 +1,9 @@
-//! Regular expressions for a config, which claim exactly the quantized modules.
+//! Builds the regular expressions for a config, which match exactly the quantized modules.
 //!
-//! They have to hold under every name that a loader has for a module: it renames some, fuses others
-//! and puts its own wrappers in front. It also has modules that the file lacks, such as a tied head,
-//! so nothing is claimed by its class. Each pattern is the broadest one that claims nothing wrongly.
+//! They have to be right under every name that a loader has for a module, since loaders rename some
+//! modules, fuse others, and put their own prefixes in front. A loader also has modules that the
+//! file lacks, such as a tied head, so no module is selected by its class. Each pattern is the
+//! broadest one that matches no wrong module.
 
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
@@ -16,16 +17,17 @@ use crate::model::anatomy::{
     Anatomy, Fusion, TensorKind, experts_of, is_tower, leaf_of, module_of, parent_of,
 };
 
-/// Each pattern has to match from the start of a name, as Python's `re.match` does.
+/// The patterns of a config. Each has to match from the start of a name, as Python's `re.match`
+/// does.
 pub struct Claims {
-    /// For each group of quantized modules.
+    /// The patterns of each config group of quantized modules.
     pub targets: Vec<Vec<String>>,
-    /// The modules that stay float. These win over the targets.
+    /// The patterns of the modules that stay float. These take precedence over the targets.
     pub ignored: Vec<String>,
 }
 
 impl Claims {
-    /// `group_of` numbers the formats from 0, without gaps.
+    /// `group_of` gives each format its config group. The groups are numbered from 0, without gaps.
     pub fn new(
         model: &QuantizedModel,
         group_of: impl Fn(Quantized) -> usize,
@@ -35,11 +37,12 @@ impl Claims {
             let group = assignment.to.map(&group_of);
             aliases.extend(aliases_of(model.anatomy, assignment.tensor, group));
         }
-        // Usually the last part of each name is enough, and the longer endings need no memory.
+        // The last part of each name usually tells the modules apart. Longer endings take much more
+        // memory, so they are tried only if that fails.
         Self::with_endings(&aliases, 1).or_else(|_| Self::with_endings(&aliases, usize::MAX))
     }
 
-    /// Tries at most `endings` endings of each name.
+    /// Finds the patterns, using at most the last `endings` parts of each name.
     fn with_endings(aliases: &[Alias], endings: usize) -> Result<Self, Problem> {
         let mut owners = HashMap::new();
         for alias in aliases {
@@ -57,8 +60,9 @@ impl Claims {
         let mut ignored = BTreeSet::new();
         for alias in aliases.iter().filter(|alias| !alias.is_one_expert) {
             let is_exact = |pattern: &TargetPattern| match (alias.group, pattern) {
-                // As a target, a whole tower would claim its norms and embeddings too. To ignore a
-                // module, its name alone is simpler.
+                // A pattern for a whole tower cannot be a target, since it would match the tower's
+                // norms and embeddings too. A module that is ignored needs no pattern for its
+                // layer, since its name alone is simpler.
                 (Some(_), TargetPattern::Tower(_)) | (None, TargetPattern::InLayer(_)) => false,
                 (Some(group), _) => owners[pattern] == Owner::Group(group),
                 (None, _) => !owners.contains_key(pattern),
@@ -80,20 +84,20 @@ impl Claims {
     }
 }
 
-/// The quantized modules that a pattern matches.
+/// Which config groups have modules that a pattern matches.
 #[derive(PartialEq, Eq)]
 enum Owner {
     Group(usize),
     SeveralGroups,
 }
 
-/// One of the names that a module goes by.
+/// One of the names that a module has, in the file or in a loader.
 struct Alias<'a> {
     name: Cow<'a, str>,
-    /// None if it stays float.
+    /// The module's config group, or None if it stays float.
     group: Option<usize>,
-    /// An expert needs no pattern, since the module that holds all experts gets one. It is listed so
-    /// that no other group's pattern matches it.
+    /// Whether this is a single expert. It needs no pattern of its own, since the module that holds
+    /// all experts gets one. It is listed so that no other group's pattern matches it.
     is_one_expert: bool,
 }
 

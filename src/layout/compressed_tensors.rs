@@ -56,7 +56,8 @@ impl Layout for CompressedTensors {
 
     fn format(&self, scheme: Scheme, precision: Precision) -> Option<Rtn> {
         let weights = scheme.weights()?;
-        // The kernels that multiply integer weights by integer activations take a byte for each.
+        // Integer weights are packed only if the activations stay float. The kernels for integer
+        // activations take one byte for each weight.
         let code = code_of(weights, scheme.activations().is_none())?;
         Some(Rtn { code, scaling: scaling_of(weights), precision, rule: Rule::LlmCompressor })
     }
@@ -164,7 +165,8 @@ fn store_quantized(tensor: &Tensor, Quantized { scheme, format, .. }: Quantized)
         storage.add(name("weight_shape"), Dtype::I64, &[2], Content::Bytes(shape));
     }
     if format.code.has_zero_point() && is_in_words {
-        // Unlike the codes, these are packed down the columns.
+        // Zero points are packed along the outputs, unlike the codes, which are packed along the
+        // inputs.
         let words =
             Content::Plane(Plane { field: Field::ZeroPoints, packing: Packing::WordColumns });
         let shape = [(rows * bits).div_ceil(32), scale_shape[1]];
@@ -200,8 +202,9 @@ fn quantization_config(model: &QuantizedModel) -> Result<Value, Problem> {
     }))
 }
 
-/// One for each config group. The experts' comes first, since transformers gives them the first
-/// group that has the word `experts` in a pattern, and `shared_experts` has it too.
+/// Returns one format for each config group. The experts' format comes first, because transformers
+/// gives the experts the first group with the word `experts` in a pattern, and `shared_experts` has
+/// that word too.
 fn distinct_formats(model: &QuantizedModel) -> Vec<Quantized> {
     let in_order = model.separate_experts().chain(&model.assignments);
     let mut formats: Vec<Quantized> = Vec::new();
@@ -247,7 +250,7 @@ fn decoy_for_experts() -> Value {
     })
 }
 
-/// Its `CompressionFormat`.
+/// The format's name in compressed-tensors' `CompressionFormat`.
 fn format_name(format: Rtn) -> &'static str {
     match (format.code, format.scaling) {
         (Code::Int { packed: true, .. }, _) => "pack-quantized",
@@ -260,7 +263,7 @@ fn format_name(format: Rtn) -> &'static str {
     }
 }
 
-/// The keys of its `QuantizationArgs` that say which values share a scale.
+/// The keys of compressed-tensors' `QuantizationArgs` that say which values share a scale.
 fn strategy(scaling: Scaling) -> Value {
     match scaling {
         Scaling::Tensor => json!({ "strategy": "tensor" }),
@@ -290,7 +293,7 @@ fn activation_args(activations: Activations, weight_scaling: Scaling) -> Quantiz
     QuantizationArgs { strategy, number: activations.format, symmetric: true, dynamic: !is_static }
 }
 
-/// compressed-tensors' class of this name.
+/// compressed-tensors' `QuantizationArgs`, which describes the format of weights or of activations.
 struct QuantizationArgs {
     strategy: Value,
     number: Number,

@@ -1,4 +1,4 @@
-//! A checkpoint whose contents are settled, but not their places in its files.
+//! A checkpoint whose tensors and files are decided, but whose tensors have no offsets yet.
 
 use crate::container::checkpoint::json::Object;
 use crate::container::checkpoint::{CONFIG, Dtype, Tensor};
@@ -7,7 +7,7 @@ use crate::loader::{Assignment, QuantizedModel};
 use crate::tensor::Matrix;
 
 pub struct Draft {
-    /// One for each tensor of the model, in its order.
+    /// How each tensor of the model is stored, in the model's order.
     pub tensors: Vec<Storage>,
     pub files: Files,
     pub warnings: Vec<String>,
@@ -26,7 +26,8 @@ pub struct Files {
 }
 
 impl Draft {
-    /// With the source's config, which names the new precision if the type is a cast.
+    /// Starts a draft with the source's config. If the type is a cast, the config gets the new
+    /// precision.
     pub fn new(model: &QuantizedModel, tensors: Vec<Storage>) -> Self {
         let files = Files { config: model.anatomy.model.config.clone(), ..Files::default() };
         let mut draft = Self { tensors, files, warnings: Vec::new() };
@@ -68,7 +69,7 @@ pub fn torch_name(precision: Precision) -> &'static str {
 
 /// The tensors of the output that stand for one tensor of the source.
 pub struct Storage {
-    /// What is encoded. A layout may put a view of its own in the place of the tensor's.
+    /// The values to encode. A layout may replace the tensor's own with a rearranged view.
     pub matrix: Matrix,
     pub parts: Vec<DraftPart>,
 }
@@ -92,9 +93,9 @@ pub struct PartHeader {
 pub enum Measured {
     /// The static scale of the layer's activations.
     InputScale,
-    /// Their zero point.
+    /// The zero point of the layer's activations.
     InputOffset,
-    /// For each row, the input's scale times the row's own.
+    /// For each row of the weight, the input's scale times that row's scale.
     OutputScales,
     /// For each row, bias / output scale − input offset × the sum of the row's codes.
     IntegerBias,
@@ -105,17 +106,17 @@ pub enum Measured {
 }
 
 impl Storage {
-    /// With no parts yet.
+    /// Starts the storage of a tensor, with no parts yet.
     pub fn of(tensor: &Tensor) -> Self {
         let matrix = tensor.matrix().unwrap_or_else(|| Matrix::of_bytes(tensor.data.clone()));
         Self { matrix, parts: Vec::new() }
     }
 
-    /// Under its own name, in the precision that it is assigned.
+    /// Stores a tensor that stays float, under its own name and in its assigned precision.
     pub fn unquantized(&Assignment { tensor, cast, .. }: &Assignment) -> Self {
         let Tensor { name, dtype, shape, view, .. } = tensor;
-        // Even a cast that changes nothing refuses NaN and infinity. Other tensors than weights and
-        // biases may be masks, where infinity belongs, so those are copied.
+        // Weights and biases are cast even to their own precision, because a cast refuses NaN and
+        // infinity. Other tensors may be masks, where infinity is valid, so those are copied.
         let is_checked = name.ends_with("weight") || name.ends_with("_proj.bias");
         let needs_cast = |to: &Precision| is_checked || view.is_some() || *dtype != (*to).into();
         let precision = dtype.precision().map(|own| cast.unwrap_or(own));

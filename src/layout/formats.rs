@@ -1,9 +1,11 @@
-//! From a scheme, which says what a weight computes with, to the format of its codes and scales.
+//! Turns a scheme, which says what numbers a layer computes with, into the storage format of its
+//! codes and scales.
 
 use crate::format::scheme::{self, Granularity, Number, Weights};
 use crate::format::{Code, Minifloat, Scaling};
 
-/// For integers and small floats. Integers take a byte each unless they are `packed`.
+/// Returns the code of integer or small-float weights. Integers take a byte each unless they are
+/// `packed`.
 pub fn code_of(weights: Weights, packed: bool) -> Option<Code> {
     match weights.format {
         Number::Int(bits) => {

@@ -9,7 +9,7 @@ use crate::loader::{Assignment, Loader, Obstacle, Quantized, QuantizedModel};
 use crate::model::anatomy::{Anatomy, TensorKind};
 
 pub trait Layout: Sync {
-    /// As the user names it.
+    /// The layout's name, as the user types it.
     fn name(&self) -> &'static str;
 
     fn loaders(&self) -> &'static [&'static dyn Loader];
@@ -26,7 +26,8 @@ pub trait Layout: Sync {
 
     fn takes(&self, kind: TensorKind) -> Uptake;
 
-    /// What keeps this tensor float, although it is of a kind that the layout takes.
+    /// Returns why this tensor has to stay float although the layout quantizes its kind, if there
+    /// is such a reason.
     fn obstacle(&self, anatomy: &Anatomy, tensor: &Tensor) -> Option<Obstacle>;
 
     /// The model with its tensors split, stacked or transposed as the loaders want them quantized.
@@ -40,8 +41,9 @@ pub trait Layout: Sync {
     /// The format of a scheme's weights in a model of this precision. None if they stay float.
     fn format(&self, scheme: Scheme, precision: Precision) -> Option<Rtn>;
 
-    /// The index of a quantized weight that `tensor` has to follow, because the config could not
-    /// tell the two apart. It is asked for each tensor that is taken only on request.
+    /// Returns the index of a quantized weight that the config could not tell apart from `tensor`,
+    /// which then has to be quantized too. It is called for each tensor that is otherwise quantized
+    /// only on request.
     fn leader_of(
         &self,
         _anatomy: &Anatomy,
@@ -81,7 +83,7 @@ pub enum Uptake {
     Never,
 }
 
-/// Which shapes a format fits.
+/// The row lengths that a format's groups fit into.
 #[derive(Clone, Copy)]
 pub struct Grouping {
     /// What the length of a row has to be a multiple of.
@@ -102,7 +104,8 @@ impl Grouping {
         Self { unit, spans_rows: false }
     }
 
-    /// How many of the tensor's weights have to be whole groups.
+    /// The number of consecutive weights that has to divide into whole groups: a row, or the whole
+    /// tensor.
     pub fn run_len(self, tensor: &Tensor) -> usize {
         if self.spans_rows {
             tensor.shape.iter().product()

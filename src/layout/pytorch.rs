@@ -15,7 +15,8 @@ pub fn obstacle(anatomy: &Anatomy, tensor: &Tensor) -> Option<Obstacle> {
     if can_be_split && has_reader { None } else { Some(Obstacle::UnreadExperts) }
 }
 
-/// Transposes `Conv1D` weights, or splits the fused experts if any of them `needs_splitting`.
+/// Transposes `Conv1D` weights, or splits the fused experts if `needs_splitting` is true for any of
+/// them.
 pub fn as_linear_layers(
     anatomy: &Anatomy,
     needs_splitting: impl Fn(&Tensor) -> bool,

@@ -1,4 +1,5 @@
-//! A checkpoint whose formats have been chosen: what a loader judges, and a layout stores.
+//! A checkpoint whose formats have been chosen. Loaders check whether they can load it, and a
+//! layout stores it.
 
 use crate::container::checkpoint::Tensor;
 use crate::format::scheme::Scheme;
@@ -18,11 +19,11 @@ pub struct QuantizedModel<'a> {
 #[derive(Clone, Copy)]
 pub struct Assignment<'a> {
     pub tensor: &'a Tensor,
-    /// None if it stays float.
+    /// The quantized format, or None if the tensor stays float.
     pub to: Option<Quantized>,
-    /// The precision that it gets if it stays float, where the type changes that.
+    /// The precision that the tensor is cast to if it stays float. None if it keeps its own.
     pub cast: Option<Precision>,
-    /// Whether a pattern or a rule of the user's decided, and not the type's default.
+    /// Whether the user's pattern or rule decided the format, and not the type's default.
     pub is_users_choice: bool,
 }
 
@@ -39,15 +40,15 @@ impl<'a> QuantizedModel<'a> {
         self.assignments.iter().filter_map(|assignment| Some((assignment.tensor, assignment.to?)))
     }
 
-    /// The matrices that belong to one expert each, unlike fused tensors.
+    /// The matrices that each belong to a single expert. Fused tensors of all experts are left out.
     pub fn separate_experts(&self) -> impl Iterator<Item = &Assignment<'a>> {
         self.assignments.iter().filter(|Assignment { tensor, .. }| {
             tensor.shape.len() == 2 && experts_of(tensor).is_some()
         })
     }
 
-    /// The format of each expert's matrix, or None where the user keeps it float. It skips those
-    /// that stay float anyway, such as a tower's.
+    /// The format of each expert's matrix, or None where the user keeps it float. Experts that stay
+    /// float by default, such as a tower's, are skipped.
     pub fn expert_formats(&self) -> impl Iterator<Item = Option<Quantized>> {
         self.separate_experts()
             .filter(|expert| expert.to.is_some() || expert.is_users_choice)
@@ -56,7 +57,7 @@ impl<'a> QuantizedModel<'a> {
 }
 
 impl<'a> Assignment<'a> {
-    /// The name of the module, if this is the `weight` of one that has a matrix.
+    /// Returns the module's name if this tensor is a module's two-dimensional `weight`.
     pub fn matrix_module(&self) -> Option<&'a str> {
         module_of(self.tensor).filter(|_| self.tensor.shape.len() == 2)
     }
@@ -68,8 +69,8 @@ impl Quantized {
         !matches!(self.format.code, Code::Int { packed: false, .. } | Code::Float(Minifloat::E4M3))
     }
 
-    /// Whether a loader cannot tell the two apart. They may still differ in method, as GPTQ and
-    /// RTN do.
+    /// Whether the two formats look the same to a loader. They may still differ in method, as GPTQ
+    /// and RTN do.
     pub fn loads_like(self, other: Self) -> bool {
         self.format.code == other.format.code
             && self.format.scaling == other.format.scaling

@@ -1,7 +1,8 @@
 //! Hugging Face diffusers, with its quantizer for bitsandbytes.
 //!
-//! It replaces every linear layer that the config does not skip, and compares the entries as plain
-//! text: `proj_out` skips every module whose name ends in that, and all that is below those.
+//! It replaces every linear layer that the config's skip list does not name, and compares the
+//! entries as plain text: `proj_out` skips every module whose name ends in that, and everything
+//! inside those modules.
 
 use super::assignment::{Assignment, QuantizedModel};
 use super::interface::{Answer, Loader, Obstacle};
@@ -28,7 +29,7 @@ impl Loader for Diffusers {
     }
 }
 
-/// The modules that it keeps in F32.
+/// The modules that diffusers keeps in F32 in a model of this class.
 fn unreplaced_modules(class: &str) -> &'static [&'static str] {
     match class {
         "WanTransformer3DModel" => &["time_embedder.linear_1", "time_embedder.linear_2"],
@@ -41,13 +42,13 @@ pub fn obstacle(anatomy: &Anatomy, tensor: &Tensor) -> Option<Obstacle> {
     is_unreplaced.then_some(Obstacle::OnlyFloatIn(NAME))
 }
 
-/// For one of its models in a layout that it has no quantizer for.
+/// The warning for a diffusers model in a layout that diffusers has no quantizer for.
 pub fn warning_of_unread_layout(layout: &str) -> String {
     format!("{NAME} cannot load the {layout} layout; it loads nf4 and fp4")
 }
 
-/// The index of a quantized module that would be skipped along with `module`. FLUX, for one, has a
-/// `proj_out` of its own and one in every block.
+/// Returns the index of a quantized module that diffusers would also skip if `module` were on the
+/// skip list. FLUX, for example, has a `proj_out` at the top and another in every block.
 pub fn namesake_of(module: &str, assignments: &[Assignment]) -> Option<usize> {
     assignments.iter().position(|other| {
         other.to.is_some() && module_of(other.tensor).map(leaf_of) == Some(module)

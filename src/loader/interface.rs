@@ -11,18 +11,18 @@ pub trait Loader: Sync {
     /// As the summary of a job names the program.
     fn name(&self) -> &'static str;
 
-    /// Whether it reads this format, in a model that suits it.
+    /// Whether the loader supports this format, in a model that it otherwise supports.
     fn reads(&self, _scheme: Scheme, _format: Rtn) -> bool {
         true
     }
 
-    /// Whether it runs Q, K and V as one layer, and so gate and up, and all the experts of an MoE
-    /// layer. Each such group then needs one format.
+    /// Whether the loader fuses Q, K and V into one layer, and likewise gate and up, and all the
+    /// experts of an MoE layer. Each such group then needs one format.
     fn fuses_layers(&self) -> bool {
         false
     }
 
-    /// For a model that has at least one quantized weight.
+    /// Says whether the loader loads this model, which has at least one quantized weight.
     fn answer(&self, model: &QuantizedModel) -> Answer;
 }
 
@@ -31,15 +31,17 @@ pub enum Answer {
     Loads,
     /// Nothing speaks against it, but no test has loaded this `model_type`.
     Untested,
-    /// No, and the user would want to know why. The text also names a way out.
+    /// The program cannot load it, for a reason that the user should be told. The text also says
+    /// how to avoid that.
     Objects(Problem),
-    /// No, and there is nothing to say: the model is not for this program.
+    /// The program cannot load it, and no message is needed, since the model is not meant for this
+    /// program.
     Declines,
 }
 
 impl Answer {
-    /// For a program that is tested with each `model_type` in turn. Weights without a config have
-    /// no type to test.
+    /// Answers yes if requant's tests have loaded the model's `model_type`, and otherwise that it
+    /// is untested. Weights without a config have no type to test.
     pub fn loads_if_tested(anatomy: &Anatomy) -> Self {
         if anatomy.is_tested || anatomy.model.config.is_empty() {
             Self::Loads

@@ -6,7 +6,8 @@ use crate::error::terms::LAYOUT;
 
 const NAME: &str = "MindIE-SD";
 
-/// It reads the MX scales of dual-scale MXFP4 in pairs, so a row needs whole pairs of groups.
+/// MindIE-SD reads the scales of dual-scale MXFP4 in pairs, so a row has to hold whole pairs of
+/// groups.
 pub const DUAL_SCALE_ROW_UNIT: usize = 64;
 
 pub struct MindIe;
@@ -16,7 +17,8 @@ impl Loader for MindIe {
         NAME
     }
 
-    /// It replaces the `nn.Linear` modules of whatever model it is given, so no type is special.
+    /// MindIE-SD replaces the `nn.Linear` modules of whatever model it is given, so the
+    /// `model_type` does not matter.
     fn answer(&self, model: &QuantizedModel) -> Answer {
         if model.anatomy.is_conv1d {
             Answer::Objects(format!(

@@ -10,7 +10,8 @@ use crate::model::anatomy::{Anatomy, ExpertNames, ends_with_any, experts_of, mod
 
 const NAME: &str = "transformers";
 
-/// It reads the `weight` of their layers as it initialises them, and a packed layer has none.
+/// The model types where transformers reads each layer's `weight` as it initialises the layer. A
+/// layer with packed weights has no such tensor.
 #[rustfmt::skip]
 const READS_WEIGHTS: &[&str] = &[
     "dinov3_vit", "falcon", "falcon_mamba", "gpt_bigcode", "ijepa", "longt5", "mamba", "mamba2",
@@ -19,12 +20,12 @@ const READS_WEIGHTS: &[&str] = &[
     "umt5", "xlstm",
 ];
 
-/// It concatenates some of their float tensors as it loads them, and decodes those as it does the
-/// experts. That fails if the experts' format is a packed one.
+/// The model types where transformers concatenates some float tensors on loading, and decodes those
+/// with the experts' format. That fails if the experts' format is a packed one.
 const CONCATENATES_FLOATS: &[&str] =
     &["glm5_next", "kimi_linear", "minimax_m3_vl", "olmo_hybrid", "ovis2_5"];
 
-/// It has no code to fuse their experts from a module for each.
+/// The model types whose experts transformers cannot fuse when the file has a module for each.
 #[rustfmt::skip]
 const CANNOT_FUSE_EXPERTS: &[&str] = &[
     "gemma4_text", "granitemoe", "granitemoe_swa", "granitemoehybrid", "granitemoeshared", "hy_v4",
@@ -37,10 +38,12 @@ const KEEPS_EXPERTS_APART: &[&str] = &["llama4_text"];
 const WITHOUT_COMPRESSED_TENSORS: &[&str] =
     &["ctrl", "dinov2", "dinov2_with_registers", "hrm_text", "hy_v4", "qianfan_ocr"];
 
-/// bitsandbytes replaces none of their layers, or the layers fail as they run.
+/// The model types where bitsandbytes replaces no layer, or where the replaced layers fail as they
+/// run.
 const WITHOUT_BITSANDBYTES: &[&str] = &["ergo", "falcon"];
 
-/// The modules that it splits as it loads them, or whose `weight` the model's code reads directly.
+/// The modules that have to stay float, because transformers splits them on loading, or because the
+/// model's code reads their `weight` directly.
 fn float_modules(model_type: &str) -> &'static [&'static str] {
     match model_type {
         "deepseek_v4" => &["wo_a", "compressor.wkv", "compressor.wgate"],
@@ -55,7 +58,8 @@ fn float_modules(model_type: &str) -> &'static [&'static str] {
     }
 }
 
-/// The modules that it does not replace with bitsandbytes' layers, mostly to keep them in F32.
+/// The modules that transformers does not replace with bitsandbytes' layers, mostly to keep them in
+/// F32.
 fn unreplaced_modules(model_type: &str) -> &'static [&'static str] {
     match model_type {
         "longt5" | "mt5" | "pop2piano" | "switch_transformers" | "t5" | "umt5" => &["wo"],
@@ -66,20 +70,22 @@ fn unreplaced_modules(model_type: &str) -> &'static [&'static str] {
     }
 }
 
-/// What keeps a weight float under any quantizer.
+/// Returns why a weight has to stay float under every quantizer of transformers, if it does.
 pub fn obstacle(anatomy: &Anatomy, tensor: &Tensor) -> Option<Obstacle> {
     let module = module_of(tensor)?;
     let is_float = anatomy.model_types().any(|own| ends_with_any(module, float_modules(own)));
     is_float.then_some(Obstacle::OnlyFloatIn(NAME))
 }
 
-/// Whether it loads a file that has a module for each expert.
+/// Whether transformers can load this model from a file that has a module for each expert.
 pub fn reads_separate_experts(anatomy: &Anatomy) -> bool {
-    // MiniMax-M3 as a whole can fuse them, although its text model alone cannot.
+    // transformers can fuse the experts of the multimodal MiniMax-M3, although it cannot for its
+    // text model alone.
     !anatomy.is_any_of(CANNOT_FUSE_EXPERTS) || anatomy.expert_names() == ExpertNames::Mixtral
 }
 
-/// Whether a quantized model needs a module for each expert. In any other it fuses them on loading.
+/// Whether transformers keeps a module for each expert when this model is quantized. In other
+/// models it fuses the experts on loading.
 pub fn keeps_experts_apart(anatomy: &Anatomy) -> bool {
     anatomy.is_any_of(KEEPS_EXPERTS_APART)
 }
@@ -104,7 +110,7 @@ fn answer_with(objection: Option<Problem>, anatomy: &Anatomy) -> Answer {
     }
 }
 
-/// Its `Bnb4BitHfQuantizer`.
+/// transformers' `Bnb4BitHfQuantizer`.
 pub struct Bnb4BitQuantizer;
 
 impl Loader for Bnb4BitQuantizer {
@@ -125,7 +131,7 @@ impl Loader for Bnb4BitQuantizer {
 }
 
 impl Bnb4BitQuantizer {
-    /// It replaces only `nn.Linear` modules, and fused experts are none.
+    /// This quantizer replaces only `nn.Linear` modules, so fused experts have to stay float.
     pub fn obstacle(anatomy: &Anatomy, tensor: &Tensor) -> Option<Obstacle> {
         if experts_of(tensor).is_some() && !keeps_experts_apart(anatomy) {
             return Some(Obstacle::UnreadExperts);
@@ -139,7 +145,7 @@ impl Bnb4BitQuantizer {
     }
 }
 
-/// Its `CompressedTensorsHfQuantizer`.
+/// transformers' `CompressedTensorsHfQuantizer`.
 pub struct CompressedTensorsQuantizer;
 
 impl Loader for CompressedTensorsQuantizer {
@@ -153,8 +159,9 @@ impl Loader for CompressedTensorsQuantizer {
 }
 
 impl CompressedTensorsQuantizer {
-    /// It decodes whatever it fuses or concatenates by the experts' config group, even what the
-    /// config ignores. Floats pass through that only if the group is FP8, so they need such a decoy.
+    /// Whether the config needs a dummy FP8 group for the experts. transformers decodes every
+    /// tensor that it fuses or concatenates with the experts' config group, even one that the
+    /// config ignores. Float tensors survive that only if the group is FP8.
     pub fn needs_decoy_for_experts(model: &QuantizedModel) -> bool {
         let joins_tensors = model.separate_experts().next().is_some()
             || model.anatomy.is_any_of(CONCATENATES_FLOATS);
@@ -175,7 +182,8 @@ impl CompressedTensorsQuantizer {
         if anatomy.is_any_of(WITHOUT_COMPRESSED_TENSORS) {
             return Some(format!("{NAME} loads this type of model only as nf4 or fp4"));
         }
-        // The usual vision tower, SigLIP, reads its weights too.
+        // The usual vision tower, SigLIP, also reads each layer's `weight` as it initialises the
+        // layer.
         let reads_weights = anatomy.is_any_of(READS_WEIGHTS);
         let is_read = |tensor: &Tensor| reads_weights || anatomy.is_in_tower(&tensor.name);
         if model.quantized().any(|(tensor, to)| to.is_packed() && is_read(tensor)) {
@@ -211,7 +219,7 @@ impl CompressedTensorsQuantizer {
         Some(format!("{objection}; {EXCLUDE} experts keeps them float"))
     }
 
-    /// It decodes and fuses the experts as it loads them, and gets only these formats right.
+    /// Whether transformers decodes experts of this format correctly when it fuses them on loading.
     fn decodes_experts(Quantized { format, .. }: Quantized) -> bool {
         matches!(
             (format.code, format.scaling),

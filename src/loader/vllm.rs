@@ -7,10 +7,12 @@ use crate::format::scheme::{ActivationScale, Number, Scheme};
 use crate::format::{Code, Rtn, Scaling};
 use crate::model::anatomy::{Anatomy, Fusion, experts_of, is_tested_type, module_of};
 
-/// It reshapes every tensor of their modules, and so fails on a packed weight's `weight_shape`.
+/// The model types where vLLM reshapes every tensor of a module, and so fails on a packed weight's
+/// `weight_shape`.
 const WITHOUT_PACKED_WEIGHTS: &[&str] = &["bloom"];
 
-/// Its layers have other names than the file's, so no pattern in the config can single one out.
+/// The model types whose layers have other names in vLLM than in the file, so that no pattern in
+/// the config can single one out.
 const RENAMES_LAYERS: &[&str] = &[
     "bert",
     "camembert",
@@ -22,7 +24,7 @@ const RENAMES_LAYERS: &[&str] = &[
     "xlm-roberta",
 ];
 
-/// False only if it is known to have no class for the model.
+/// Whether vLLM may support the model's architecture. It is false only if vLLM is known not to.
 pub fn may_have_class(anatomy: &Anatomy) -> bool {
     let is_listed = |name| include_str!("vllm_model_types.txt").lines().any(|line| line == name);
     !anatomy.is_diffusion
@@ -36,7 +38,7 @@ impl Loader for Vllm {
         "vLLM"
     }
 
-    /// It has no kernels for int4 activations, or for groups of 16 or 256.
+    /// vLLM has no kernels for int4 activations, or for groups of 16 or 256.
     fn reads(&self, scheme: Scheme, format: Rtn) -> bool {
         scheme.activations().is_none_or(|activations| activations.format != Number::Int(4))
             && !matches!(format.scaling, Scaling::Group(16 | 256))
@@ -61,10 +63,12 @@ fn reads_weight(anatomy: &Anatomy, tensor: &Tensor, to: Quantized) -> bool {
     let suits_class = if to.is_packed() {
         !anatomy.is_any_of(WITHOUT_PACKED_WEIGHTS)
     } else {
-        // It transposes whatever a Conv1D module has as its `weight`.
+        // vLLM transposes the `weight` of a Conv1D module, which is wrong for one that was
+        // quantized as a Linear.
         !anatomy.is_conv1d
     };
-    // A block of 128 rows may not span two members of a fused layer. MLA's KV projection comes last.
+    // A block of 128 rows may not span two members of a fused layer. MLA's KV projection is the
+    // last member of its layer, so its size does not matter.
     let has_shared_block = to.format.scaling == Scaling::Block
         && !tensor.shape[0].is_multiple_of(128)
         && Fusion::of(module).is_some()

@@ -10,11 +10,11 @@ use crate::backend::cpu::Cpu;
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Difference {
-    /// The root mean square of the errors, over that of the source.
+    /// The root mean square of the errors, divided by that of the source.
     pub relative_rms: f64,
     /// The largest error of any one weight.
     pub largest: f64,
-    /// The cosine between the two, each taken as one vector.
+    /// The cosine similarity of the source and the quantized weights, each taken as one vector.
     pub cosine: f64,
     /// Like `relative_rms`, with each square weighed by the imatrix, where that has an entry.
     pub weighted: Option<f64>,
@@ -45,7 +45,8 @@ impl Sums {
     pub fn difference(self) -> Difference {
         let norms = (self.source * self.other).sqrt();
         let product = (self.source + self.other - self.error) / 2.0;
-        // Against a source of zeros, anything but zeros is wholly wrong.
+        // A relative error is undefined if the source is all zeros, so any difference then counts
+        // as an error of 1.
         let any_error = f64::from(self.error > 0.0);
         Difference {
             relative_rms: relative(self.error, self.source).unwrap_or(any_error),

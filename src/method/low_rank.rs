@@ -11,11 +11,12 @@ use crate::error::Result;
 use crate::format::Precision;
 use crate::tensor::Matrix;
 
-/// Each round of subspace iteration brings the directions nearer to the leading singular vectors.
-/// Where it converges slowly, the others are nearly as strong.
+/// The rounds of subspace iteration, each of which brings the directions nearer to the leading
+/// singular vectors. Slow convergence does little harm, since it means that the next singular
+/// values are nearly as large.
 const ROUNDS: usize = 24;
 
-/// The factors are row by row, with the values that their precision holds.
+/// The two factors of a low-rank branch, in row-major order and already rounded to their precision.
 pub struct LowRank {
     /// Vᵀ
     pub input_factor: Vec<f32>,
@@ -24,7 +25,8 @@ pub struct LowRank {
     pub residual: Matrix,
 }
 
-/// For a `matrix` that is called `name`, and has at least `rank` rows and columns.
+/// Splits `matrix`, which has at least `rank` rows and columns, into a low-rank branch and a
+/// residual. `name` is for messages.
 pub fn split(name: &str, matrix: &Matrix, rank: usize, precision: Precision) -> Result<LowRank> {
     let &Matrix { rows, columns, .. } = matrix;
     let mut values = matrix.read_all(name)?;
@@ -58,7 +60,8 @@ pub fn split(name: &str, matrix: &Matrix, rank: usize, precision: Precision) -> 
     Ok(LowRank { input_factor, output_factor, residual: matrix.with_values(&values) })
 }
 
-/// The Q of a thin QR. It runs on one thread, so that its rounding does not depend on their number.
+/// Returns the Q of a thin QR decomposition. It runs on one thread, so that its rounding does not
+/// depend on the number of threads.
 fn orthonormal_basis(mut matrix: Mat<f32>) -> Mat<f32> {
     let (rows, rank) = matrix.shape();
     let scratch = qr_in_place_scratch::<f32>(rows, rank, 1, Par::Seq, Default::default());

@@ -1,4 +1,4 @@
-//! The numerical methods that do more than round.
+//! The quantization methods that go beyond round-to-nearest, such as GPTQ and AWQ.
 
 mod difference;
 pub mod gptq;

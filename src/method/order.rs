@@ -4,8 +4,8 @@
 use crate::format::Format;
 
 /// Sorts the blocks of a row by their greatest `importance`, then the sub-blocks within each block,
-/// and then the columns within those. So each scale is still fitted to values that have all earlier
-/// errors, and the file needs no table of columns.
+/// and then the columns within those. Since a block's columns stay together, its scale is fitted
+/// after all earlier errors have reached them, and the file needs no table of columns.
 pub fn nested_order(importance: &[f32], formats: &[Format]) -> Vec<usize> {
     let mut order = Vec::from_iter(0..importance.len());
     if !formats.iter().all(|format| format.fits(importance.len())) {

@@ -12,14 +12,16 @@ pub fn has_tensor_scale(format: Rtn) -> bool {
     matches!(format.scaling, Scaling::Tensor | Scaling::Nvfp4)
 }
 
-/// For a tensor whose largest magnitude is `absmax`.
+/// Returns the per-tensor scale for a tensor whose largest magnitude is `absmax`, if the format has
+/// one.
 pub fn tensor_scale(format: Rtn, absmax: f32) -> Option<RowScale> {
     match format.scaling {
         Scaling::Tensor => Cpu::detect().scales_for(&[[-absmax, absmax]], format).pop(),
         Scaling::Nvfp4 => {
             let reach = Minifloat::E4M3.largest() * format.steps();
             let round = |value| format.precision.round(value);
-            // Where the model's precision cannot hold it, llmcompressor gives up and stores 1.
+            // As in llmcompressor, the divisor falls back to 1 if the model's precision cannot hold
+            // it.
             let divisors = [round(round(1.0 / absmax) * reach), reach / absmax, 1.0];
             divisors
                 .into_iter()
@@ -30,10 +32,11 @@ pub fn tensor_scale(format: Rtn, absmax: f32) -> Option<RowScale> {
     }
 }
 
-/// The largest magnitude in a matrix of floats that is called `name`.
+/// The largest magnitude in a matrix of floats. `name` is for messages.
 pub fn absmax(name: &str, matrix: &Matrix) -> Result<f32> {
     const PART_WEIGHTS: usize = 1 << 21;
-    // A plan of a preview is never run, and a scale changes nothing that the plan shows.
+    // A preview of a download has no weights to read. Its plan is never run, and the scale changes
+    // nothing that the plan shows.
     if matrix.source().is_hollow() {
         return Ok(1.0);
     }

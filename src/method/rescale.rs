@@ -1,5 +1,6 @@
-//! AWQ (Lin et al., 2023) and SmoothQuant (Xiao et al., 2022). Both divide each input channel of some
-//! linear modules by a scale s, and multiply their columns by the same, so that the outputs stay.
+//! AWQ (Lin et al., 2023) and SmoothQuant (Xiao et al., 2022). Both divide each input channel of
+//! some linear modules by a scale s, and multiply the matching column of their weights by s, so
+//! that the outputs do not change.
 
 use rayon::prelude::*;
 
@@ -11,14 +12,16 @@ use crate::tensor::Matrix;
 /// AWQ tries this many values of α, from 0 to 1.
 const POWERS: usize = 11;
 
-/// It tries them on this many rows of each consumer, and of an MoE on this many consumers.
+/// AWQ tries each α on `SAMPLE_ROWS` rows of each weight, and in an MoE on `SAMPLE_CONSUMERS` of
+/// the weights.
 const SAMPLE_ROWS: usize = 64;
 const SAMPLE_CONSUMERS: usize = 16;
 
 /// How many rows are read at a time.
 const BAND_ROWS: usize = 256;
 
-/// No scale is further than this from 1, so that a dead input cannot overflow its producer.
+/// Every scale is kept between 1 / `REACH` and `REACH`, so that an input that is always near zero
+/// cannot make its producer's weights overflow.
 const REACH: f32 = 64.0;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -29,7 +32,7 @@ pub enum Rescale {
     SmoothQuant,
 }
 
-/// A module that takes the input, and will be quantized.
+/// A module that reads the scaled input, and will be quantized.
 pub struct Consumer<'a> {
     pub name: &'a str,
     pub matrix: &'a Matrix,
@@ -91,7 +94,7 @@ pub fn importance_under(scales: &[f32], mean_squares: &[f32]) -> Vec<f32> {
     mean_squares.iter().zip(scales).map(|(mean, scale)| mean / (scale * scale)).collect()
 }
 
-/// `rows` have a value for each column.
+/// Returns the largest magnitude of each channel. Each of the `rows` has a value for each column.
 fn absmax_by_channel(channels: &[usize], rows: &[f32]) -> Vec<f32> {
     let mut absmaxes = vec![0f32; channels.iter().max().map_or(0, |last| last + 1)];
     for row in rows.chunks(channels.len()) {

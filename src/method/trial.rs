@@ -1,4 +1,4 @@
-//! Trial encoding: what the engine would make of some rows, for a plan that has to choose.
+//! Encodes a sample of rows while planning, to measure the error of a format before choosing it.
 
 use super::difference::Sums;
 use super::outer_scale::{has_tensor_scale, tensor_scale};
@@ -9,13 +9,14 @@ use crate::error::Result;
 use crate::format::Format;
 use crate::tensor::Matrix;
 
-/// The error of a format varies little from row to row, so this many weights settle it.
+/// The size of a sample. The error of a format varies little from row to row, so this many weights
+/// are enough to measure it.
 const SAMPLE_WEIGHTS: usize = 1 << 16;
 
 /// The rows that are padded and encoded together: as many as share a scale in `FP8_BLOCK`.
 const BAND_ROWS: usize = 128;
 
-/// Rows of any length, and what their encoder is told.
+/// A sample of rows of any length, with the settings for their encoder.
 pub struct Trial<'a> {
     pub weights: &'a [f32],
     pub columns: usize,
@@ -31,7 +32,7 @@ impl<'a> Trial<'a> {
         Self { weights, columns, importance: None, prefers_high_effort: false, gptq: None }
     }
 
-    /// The blocks that the engine would get for a tensor of these rows, each row padded to whole
+    /// Encodes the rows as the engine would encode a tensor of them, with each row padded to whole
     /// blocks.
     pub fn encode(&self, to: Format) -> Result<Vec<u8>, BadWeight> {
         let cpu = Cpu::detect();
@@ -102,7 +103,8 @@ impl<'a> Trial<'a> {
     }
 }
 
-/// Evenly spaced rows of a matrix that is called `name` and is not empty, enough for a [`Trial`].
+/// Reads enough evenly spaced rows for a [`Trial`] from a matrix, which must not be empty. `name`
+/// is for messages.
 pub fn sample_rows(name: &str, matrix: &Matrix) -> Result<Vec<f32>> {
     let count = SAMPLE_WEIGHTS.div_ceil(matrix.columns).next_multiple_of(LANES).min(matrix.rows);
     matrix.clone().reordered(spread_rows(matrix.rows, count).into()).read_all(name)

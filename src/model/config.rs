@@ -6,7 +6,7 @@ use crate::container::checkpoint::Checkpoint;
 use crate::container::checkpoint::json::{Json, Object};
 use crate::container::checkpoint::setting::{Setting, look_up, parse_setting, setting_of};
 
-/// The usual name of a setting, and one that some family has for it.
+/// Pairs of a setting's usual name and another name that some family uses for it.
 const SYNONYMS: [(&str, &str); 9] = [
     ("num_hidden_layers", "n_layer"),
     ("num_attention_heads", "n_head"),
@@ -36,14 +36,15 @@ struct Found<'a> {
 }
 
 impl<'a> Config<'a> {
-    /// `defaults` is an object.
+    /// `defaults` is a JSON object with the values to use for settings that the config lacks.
     pub fn new(model: &'a Checkpoint, defaults: serde_json::Value) -> Self {
         Self { stated: &model.config, defaults: defaults.into() }
     }
 }
 
 impl Config<'_> {
-    /// A null in the config hides the default, as it does in transformers.
+    /// Looks a setting up under each of its names, and then among the defaults. As in transformers,
+    /// a null in the config means no value, and not the default.
     fn find<'a>(&'a self, key: &'a str) -> Option<Found<'a>> {
         let synonyms = SYNONYMS.iter().filter(|(usual, _)| *usual == key).map(|&(_, other)| other);
         let stated = |key| Some(Found { key, value: look_up(self.stated, key)? });
@@ -64,7 +65,7 @@ impl Config<'_> {
         Ok(self.get(key)? == Some(true))
     }
 
-    /// A factor or a soft cap. It has to be positive, since llama.cpp takes 0 to mean none.
+    /// Reads a factor or a soft cap. It has to be positive, since llama.cpp takes 0 to mean none.
     pub fn scale(&self, key: &str) -> Result<f32, Problem> {
         let scale = self.need::<f64>(key)? as f32;
         if scale > 0.0 && scale.is_finite() {
@@ -74,8 +75,8 @@ impl Config<'_> {
         }
     }
 
-    /// Refuses a setting unless it has the value that llama.cpp hard-codes. `built_in` is an object,
-    /// in which a list allows each of its items.
+    /// Refuses a setting unless it has the value that llama.cpp hard-codes. `built_in` maps each
+    /// key to its one allowed value, or to a list of allowed values.
     pub fn check_built_in(&self, built_in: serde_json::Value) -> Result<(), Problem> {
         let built_in = Json::from(built_in);
         for (key, allowed) in built_in.as_object().into_iter().flatten() {
@@ -95,8 +96,8 @@ impl Config<'_> {
         Ok(())
     }
 
-    /// Each layer's mixer, from `layer_types`. Without that, every `period`-th layer has full
-    /// attention and the rest have `other`.
+    /// Reads the kind of attention of each layer from `layer_types`. If the config has no such
+    /// list, every `period`-th layer has full attention and the rest have `other`.
     pub fn mixers(
         &self,
         layers: usize,
@@ -119,8 +120,8 @@ impl Config<'_> {
         types.into_iter().map(mixer).collect()
     }
 
-    /// A setting of the full-attention layers' RoPE. The hub's older models have it in
-    /// `rope_scaling` or at the top, and transformers 5 saves it in `rope_parameters`.
+    /// Reads a setting of the full-attention layers' RoPE. Older configs have it in `rope_scaling`
+    /// or at the top level, and transformers 5 saves it in `rope_parameters`.
     pub fn rope_setting<'a, T: Setting<'a>>(&'a self, key: &'a str) -> Result<Option<T>, Problem> {
         for object in self.rope_objects()? {
             if let Some(value) = setting_of(object, key)? {
@@ -130,7 +131,7 @@ impl Config<'_> {
         self.get(key)
     }
 
-    /// The objects that describe the full-attention layers' RoPE. The first one wins.
+    /// The config's objects that describe the full-attention layers' RoPE, in order of precedence.
     pub fn rope_objects(&self) -> Result<impl Iterator<Item = &Object>, Problem> {
         let scaling = self.get("rope_scaling")?;
         let parameters = match self.rope_by_layer_type()? {

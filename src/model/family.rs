@@ -1,4 +1,5 @@
-//! What there is to say about an architecture. `families` says it for each.
+//! The description of an architecture. The module `families` has one for each architecture that
+//! requant knows.
 
 use serde_json::Value;
 
@@ -13,17 +14,17 @@ use super::structure::{
 use crate::container::Problem;
 use crate::container::checkpoint::Checkpoint;
 
-/// What a checkpoint calls some modules, within their layer and without `.weight`. A role may have
-/// several rows, for the ways in which checkpoints have been saved.
+/// A table from roles to a checkpoint's module names, without the layer's prefix and without
+/// `.weight`. A role appears several times if checkpoints have spelt it in several ways.
 pub type ModuleNames = &'static [(Role, &'static str)];
 
 /// Stands for an expert's number in [`ModuleNames`].
 pub const EXPERT_NUMBER: char = '#';
 
 pub struct Family {
-    /// For messages.
+    /// The family's name in messages.
     pub name: &'static str,
-    /// In a config.json.
+    /// The `model_type` in its config.json.
     pub model_type: &'static str,
     /// GGUF's `general.architecture`.
     pub architecture: &'static str,
@@ -53,7 +54,8 @@ pub struct Family {
     pub allows_any_head_dim: bool,
     /// Whether the dense FFNs of its layers may differ in width.
     pub allows_ffn_width_by_layer: bool,
-    /// The values of `rope_type` that it has besides `linear` and `yarn`.
+    /// The values of `rope_type` that llama.cpp supports for this family, besides `linear` and
+    /// `yarn`.
     pub rope_types: &'static [&'static str],
     /// Whether its tokenizer strips the white space after special tokens, which llama.cpp does only
     /// for a model with Phi-3 in its name.
@@ -62,9 +64,10 @@ pub struct Family {
     // How to read its config.json.
     /// The setting that holds the epsilon of its norms.
     pub epsilon_key: &'static str,
-    /// What transformers takes for a setting that the config lacks.
+    /// The values that transformers uses for settings that the config lacks.
     pub defaults: fn() -> Value,
-    /// Settings that llama.cpp hard-codes, each with the value or the list of values that will do.
+    /// The settings that llama.cpp hard-codes, each with its one allowed value or a list of allowed
+    /// values.
     pub built_in: fn() -> Value,
     /// Reads the settings that not every family has.
     pub configure: fn(&Config, &mut Hyperparameters) -> Result<(), Problem>,
@@ -73,11 +76,11 @@ pub struct Family {
 /// The linear modules whose bias llama.cpp adds.
 #[derive(Clone, Copy)]
 pub enum Biases {
-    /// Each counts if the model has it.
+    /// llama.cpp adds each of these biases if the model has it.
     Optional(&'static [Role]),
-    /// transformers loads them only if the config has `attention_bias` or `mlp_bias`.
+    /// transformers loads these biases only if the config has `attention_bias` or `mlp_bias`.
     ByConfig(&'static [Role]),
-    /// llama.cpp does not load a model without them.
+    /// llama.cpp does not load a model that lacks these biases.
     Required(&'static [Role]),
 }
 
@@ -90,14 +93,14 @@ impl Biases {
     }
 }
 
-/// What llama.cpp does about `output.weight`.
+/// How llama.cpp finds the LM head, `output.weight`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum LmHead {
-    /// It takes the embedding if the file has none.
+    /// It uses the embedding as the head if the file has no `output.weight`.
     Optional,
-    /// It needs one, even if that repeats the embedding.
+    /// It needs an `output.weight`, even one that repeats the embedding.
     Required,
-    /// It always takes the embedding.
+    /// It always uses the embedding as the head.
     Tied,
 }
 
@@ -161,13 +164,14 @@ impl Family {
         rows.map(move |(_, name)| format!("{start}{name}"))
     }
 
-    /// What a module is, by its bare name. A fused module has several roles. One expert of a fused
-    /// tensor is named as that tensor, with the expert's number at the end.
+    /// Finds the roles and the layer of a module from its bare name. A fused module has several
+    /// roles. The name of one expert of a fused tensor is the tensor's name with the expert's
+    /// number at the end.
     pub fn places_of(&self, module: &str) -> impl Iterator<Item = Place> {
         let in_layer = LayerName::of(module).filter(|name| name.stack == self.stack);
         let layer = in_layer.map(|name| name.index);
         let within_layer = in_layer.map_or(module, |name| name.rest);
-        // Any second number is an expert's.
+        // A second number in the name, after the layer's, is an expert's number.
         let numbered = LayerName::of(within_layer);
         let wanted = match numbered {
             None => within_layer.to_owned(),

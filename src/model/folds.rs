@@ -1,5 +1,6 @@
-//! Where the input of linear modules can be divided by scales at no cost: in the norm or the linear
-//! module that produces it. All names and rows here are a checkpoint's.
+//! Finds where the scales of AWQ and SmoothQuant can be folded: into the norm or the linear module
+//! that produces an input, so that dividing the input costs nothing at run time. All names and rows
+//! here are a checkpoint's.
 
 use super::hyperparameters::{Heads, Latent, LayerShape};
 use super::module::{Module, Modules};
@@ -7,21 +8,23 @@ use super::role::Role;
 use super::structure::{AttentionKind, Ffn, RowLayout};
 use super::transformer::Transformer;
 
-/// Each output channel of the producer is divided by a scale, and each column of the consumers is
-/// multiplied by the scale of its channel. The model then computes the same.
+/// One place to fold scales. Each output channel of the producer is divided by a scale, and each
+/// column of the consumers is multiplied by the scale of its channel, so the model's output does
+/// not change.
 pub struct Fold {
     pub producer: FoldedWeight,
     pub outputs: ScaledOutputs,
-    /// Everything that reads those outputs.
+    /// Every weight that reads the producer's outputs.
     pub consumers: Vec<FoldedWeight>,
-    /// The channel of each column. In GQA several heads have the same.
+    /// For each column of the consumers, the producer's channel that it reads. In GQA, the columns
+    /// of several Q heads read the same V channel.
     pub channels: Vec<usize>,
 }
 
 #[derive(Clone, PartialEq)]
 pub struct FoldedWeight {
     pub tensor: String,
-    /// If the tensor has all the experts of a layer, the one that is meant.
+    /// The expert that is meant, if the tensor holds all the experts of a layer.
     pub expert: Option<usize>,
     /// Whether the tensor is `[inputs, outputs]`.
     pub is_transposed: bool,
@@ -29,22 +32,23 @@ pub struct FoldedWeight {
 
 #[derive(Clone, Hash)]
 pub enum ScaledOutputs {
-    /// A norm, with a gain for each channel.
+    /// The producer is a norm, with a gain for each channel.
     Gains {
-        /// Whether it stores w for a gain of 1 + w.
+        /// Whether the norm stores w for a gain of 1 + w.
         is_one_plus: bool,
     },
-    /// A linear module. These are the rows that give the channels.
+    /// The producer is a linear module, and these rows of its weight give the channels.
     Rows(Vec<usize>),
 }
 
-/// A module's rows are divided before its columns are multiplied. So each fold finds its consumers as
-/// they will be quantized.
+/// Returns the folds of a layer, ordered so that a module's rows are divided before its columns are
+/// multiplied. Each fold then sees its consumers with the values that will be quantized.
 pub fn folds_of_layer(model: &Transformer, index: usize) -> Vec<Fold> {
     let layer = &model.layers[index];
     let mut folds =
         Vec::from_iter(values_to_output(model, layer, model.hyperparameters.layers[index]));
-    // Only a gate without a clamp leaves the FFN linear in its up projection.
+    // Scales fold from the down projection into the up projection only if the FFN is linear in up,
+    // which takes a gate and no clamp.
     if matches!(model.family.ffn, Ffn::SwiGlu | Ffn::GeGlu) {
         folds.extend(up_to_down(layer, [Role::Up, Role::GateUp], Role::Down));
         folds.extend(up_to_down(layer, [Role::ExpertUp, Role::ExpertGateUp], Role::ExpertDown));
@@ -55,10 +59,11 @@ pub fn folds_of_layer(model: &Transformer, index: usize) -> Vec<Fold> {
     folds
 }
 
-/// Attention only averages V, so its channels reach the output projection as they are.
+/// The fold from V to the output projection. Attention only averages V, so each channel of V
+/// reaches that projection unmixed.
 fn values_to_output(model: &Transformer, layer: &Modules, shape: LayerShape) -> Option<Fold> {
     if model.family.attention == AttentionKind::SharedKv {
-        // V is normalized on its way.
+        // This family normalizes V, which would undo the scales.
         return None;
     }
     let output = layer.get(Role::AttentionOutput)?;
@@ -87,7 +92,8 @@ fn values_to_output(model: &Transformer, layer: &Modules, shape: LayerShape) -> 
     })
 }
 
-/// One fold, or one for each expert. The layer has at most one of the `ups`.
+/// The folds from an up projection to its down projection: one, or one for each expert. The layer
+/// has at most one of the roles in `ups`.
 fn up_to_down(layer: &Modules, ups: impl IntoIterator<Item = Role>, down: Role) -> Vec<Fold> {
     let up = ups.into_iter().find_map(|role| layer.get(role));
     let (Some(up), Some(down)) = (up, layer.get(down)) else { return Vec::new() };
@@ -104,7 +110,8 @@ fn up_to_down(layer: &Modules, ups: impl IntoIterator<Item = Role>, down: Role) 
     (0..down.stacked.unwrap_or(1)).map(fold_for).collect()
 }
 
-/// A router and DeltaNet's gates read the same norm as the modules beside them, and are consumers too.
+/// The fold from a norm to every module that reads it, which includes a router and DeltaNet's
+/// gates.
 fn norm_to_readers(model: &Transformer, layer: &Modules, norm: &Module) -> Option<Fold> {
     let linears = layer.groups().flatten();
     let readers: Vec<_> =
@@ -114,7 +121,7 @@ fn norm_to_readers(model: &Transformer, layer: &Modules, norm: &Module) -> Optio
     for reader in readers {
         for member in 0..reader.stacked.unwrap_or(1) {
             let weight = weight_of(reader, member);
-            // Two modules may be parts of one tensor.
+            // Two modules may be parts of one tensor, which must be listed only once.
             if !consumers.contains(&weight) {
                 consumers.push(weight);
             }

@@ -4,16 +4,16 @@ use super::structure::{Gating, Norm};
 use crate::container::Problem;
 use crate::container::gguf::{Metadata, Value};
 
-/// The most elements of an array that are read. No model has more layers.
+/// The longest array that is read. No model has more layers than this.
 const LONGEST_ARRAY: usize = 1024;
 
 macro_rules! gguf_keys {
     ($($(#[$doc:meta])* $field:ident: $type:ty = $name:literal,)+) => {
-        /// Each field is a key, in the order in which they are written.
+        /// The keys, with one field for each, in the order in which they are written.
         pub struct GgufKeys { $($(#[$doc])* pub $field: Key<$type>,)+ }
 
         impl GgufKeys {
-            /// With no values yet.
+            /// Returns the keys of this architecture, with no values yet.
             pub fn new(architecture: &str) -> Self {
                 Self { $($field: Key { name: format!("{architecture}.{}", $name), value: None },)+ }
             }
@@ -24,7 +24,7 @@ macro_rules! gguf_keys {
                 Ok(keys)
             }
 
-            /// Writes those that have a value.
+            /// Writes the keys that have a value into `metadata`.
             pub fn write(&self, metadata: &mut Metadata) {
                 $(self.$field.write(metadata);)+
             }
@@ -57,7 +57,7 @@ gguf_keys! {
     rope_freq_base: f64 = "rope.freq_base",
     rope_dimension_count: usize = "rope.dimension_count",
     rope_scaling_factor: f64 = "rope.scaling.factor",
-    /// An older name of the factor.
+    /// An older key for RoPE's scaling factor.
     rope_scale_linear: f64 = "rope.scale_linear",
     rope_attn_factor: f64 = "rope.scaling.attn_factor",
     rope_original_context_length: usize = "rope.scaling.original_context_length",
@@ -99,8 +99,9 @@ gguf_keys! {
     expert_weights_scale: f64 = "expert_weights_scale",
     expert_weights_norm: bool = "expert_weights_norm",
 
-    // With MLA, llama.cpp caches the latent as one KV head. Three of the keys above then describe
-    // that cache, and the true sizes of a head have keys of their own.
+    // With MLA, llama.cpp caches the latent as one KV head. The usual keys for the KV head count
+    // and the K and V lengths then describe that cache, and the true sizes of a head have keys of
+    // their own.
     mla_cache_heads: usize = "attention.head_count_kv",
     mla_cache_key_length: usize = "attention.key_length",
     mla_cache_value_length: usize = "attention.value_length",
@@ -123,7 +124,7 @@ impl GgufKeys {
 }
 
 pub struct Key<T> {
-    /// With the architecture in front.
+    /// The key's full name, with the architecture in front.
     pub name: String,
     pub value: Option<T>,
 }
@@ -133,7 +134,8 @@ impl<T: KeyValue> Key<T> {
         self.value = Some(value);
     }
 
-    /// For a key that llama.cpp has no default for.
+    /// Returns the value, or an error if it is absent. This is for a key that llama.cpp has no
+    /// default for.
     pub fn need(&self) -> Result<T, Problem> {
         self.value.clone().ok_or_else(|| format!("its metadata has no {}", self.name))
     }
@@ -150,7 +152,7 @@ impl<T: KeyValue> Key<T> {
     }
 }
 
-/// A count that is one number if all layers have the same, and otherwise an array.
+/// A count for each layer, stored as one number if all layers agree, and otherwise as an array.
 #[derive(Clone)]
 pub enum PerLayer {
     Same(usize),
@@ -163,7 +165,7 @@ impl PerLayer {
         if is_uniform { Self::Same(counts[0]) } else { Self::Each(counts) }
     }
 
-    /// None past the end of an array.
+    /// Returns this layer's count, or None if the array is too short to have it.
     pub fn at(&self, layer: usize) -> Option<usize> {
         match self {
             Self::Same(count) => Some(*count),
@@ -175,13 +177,13 @@ impl PerLayer {
 /// Which layers have sliding-window attention.
 #[derive(Clone)]
 pub enum SwaPattern {
-    /// All but every n-th.
+    /// Every layer slides except each n-th.
     Period(usize),
     Each(Vec<bool>),
 }
 
 impl SwaPattern {
-    /// None past the end of an array.
+    /// Whether this layer has a sliding window, or None if the array is too short to say.
     pub fn slides(&self, layer: usize) -> Option<bool> {
         match self {
             Self::Period(period) => Some(!(layer + 1).is_multiple_of(*period)),

@@ -6,14 +6,15 @@ use super::module::Module;
 use super::role::{Half, Role};
 use super::transformer::Transformer;
 
-/// Names one input of a model. Calibration goes by these, and never by the names of tensors.
+/// Identifies the input of a group of linear modules. Calibration looks statistics up by these ids,
+/// and never by the names of tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct InputId {
-    /// The head counts as a layer after the last.
+    /// The index of the layer. The LM head counts as one more layer after the last.
     pub layer: usize,
-    /// Counts the groups of the layer.
+    /// The index of the group within its layer.
     pub group: usize,
-    /// In a stack, each expert or head has an input of its own.
+    /// The expert or the head, if the group's modules are stacks. Each has an input of its own.
     pub member: Option<usize>,
 }
 
@@ -22,14 +23,15 @@ pub struct InputId {
 pub struct Group<'a> {
     layer: usize,
     index: usize,
-    /// None for the head.
+    /// Whether the group is in the layer's attention or in its FFN. None for the LM head.
     pub half: Option<Half>,
-    /// At least one.
+    /// Never empty.
     pub modules: &'a [Module],
 }
 
 impl<'a> Group<'a> {
-    /// The groups of a layer. The layer after the last has only the head.
+    /// Returns the groups of a layer. The index after the last layer gives one group, with the LM
+    /// head.
     pub fn in_layer(model: &'a Transformer, layer: usize) -> Vec<Self> {
         let Some(modules) = model.layers.get(layer) else {
             let modules = slice::from_ref(model.head());
@@ -48,7 +50,7 @@ impl<'a> Group<'a> {
         (0..=model.layers.len()).flat_map(move |layer| Self::in_layer(model, layer))
     }
 
-    /// The module that stands for the group.
+    /// The group's first module, whose name and shape represent the group.
     pub fn first(self) -> &'a Module {
         &self.modules[0]
     }
@@ -57,7 +59,7 @@ impl<'a> Group<'a> {
         self.first().role
     }
 
-    /// The length of its input.
+    /// The length of the group's input vector.
     pub fn columns(self) -> usize {
         self.first().weights.columns
     }
@@ -66,7 +68,7 @@ impl<'a> Group<'a> {
         self.first().is_experts()
     }
 
-    /// One, or one for each matrix of a stack.
+    /// The ids of the group's inputs: one, or for stacks one for each expert or head.
     pub fn inputs(self) -> impl Iterator<Item = InputId> {
         let Self { layer, index: group, .. } = self;
         let stacked = self.first().stacked;

@@ -6,20 +6,22 @@ use crate::container::Problem;
 /// llama.cpp's own limit.
 const MOST_LAYERS: usize = 512;
 
-/// Of heads, and of the values in one. It is far above any model's, and small enough to multiply.
+/// The limit on the number of heads, and on the size of a head. It is far above any model's, and
+/// small enough that their products cannot overflow.
 const MOST_IN_ATTENTION: usize = 1 << 16;
 
 #[derive(Debug, Default)]
 pub struct Hyperparameters {
     /// Never empty.
     pub layers: Vec<LayerShape>,
-    /// The most tokens that it was trained to see.
+    /// The context length that the model was trained for, in tokens.
     pub context: usize,
     /// Added to the variance in a norm.
     pub epsilon: f32,
     pub scales: Scales,
     pub arrangement: Arrangement,
-    /// GPT-NeoX's setting of that name.
+    /// GPT-NeoX's `use_parallel_residual`: whether attention and the FFN both read the layer's
+    /// input.
     pub use_parallel_residual: bool,
     /// Cohere's `use_qk_norm`. None for a GGUF file, which has no such key.
     pub use_qk_norm: Option<bool>,
@@ -27,10 +29,10 @@ pub struct Hyperparameters {
     /// How many of the latest tokens a [`Mixer::Sliding`] layer sees.
     pub swa_window: Option<usize>,
     /// A sliding window that transformers applies, but llama.cpp and requant do not, as in Mistral.
-    /// They agree only on a text that fits in it.
+    /// Their results equal transformers' only on a text that fits in the window.
     pub ignored_window: Option<usize>,
     pub rope: Option<Rope>,
-    /// For the sliding layers, if they have one of their own.
+    /// The RoPE of the sliding-window layers, if it differs from that of the other layers.
     pub sliding_rope: Option<Rope>,
     /// How M-RoPE shares its pairs among time, height and width. On text it is plain RoPE.
     pub mrope_sections: Option<Vec<usize>>,
@@ -41,19 +43,21 @@ pub struct Hyperparameters {
     pub experts_used: usize,
     pub router: RouterSettings,
 
-    /// The length of each layer's own embedding, or 0.
+    /// The length of Gemma 4's per-layer embedding, or 0 if the model has none.
     pub per_layer_width: usize,
-    /// It has neither an LM head nor an embedding that is tied to one.
+    /// Whether the model has neither an LM head nor an embedding that is tied to one.
     pub lacks_output: bool,
-    /// Warnings: where llama.cpp computes it otherwise than transformers, and what was left out.
+    /// Warnings about where llama.cpp computes this model differently from transformers, and about
+    /// parts that were left out.
     pub caveats: Vec<String>,
     /// The reasons why llama.cpp could not run this checkpoint, although requant can. They refuse a
     /// conversion to GGUF, and no other job.
     pub conversion_obstacles: Vec<Problem>,
 }
 
-/// A checkpoint and its GGUF form compute the same, but two of their modules take in different things.
-/// Calibration has to run a model in the form that it is quantized in.
+/// The form in which a model is run. A checkpoint and its GGUF conversion give the same logits, but
+/// MLA's KV projection and DeltaNet's output projection get different inputs in the two. So
+/// calibration has to run a model in the form that it is quantized in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Arrangement {
     /// MLA's `kv_b_proj` is absorbed into Q and the output, and Qwen3.5's V heads are tiled.
@@ -81,16 +85,16 @@ pub struct Scales {
 pub struct LayerShape {
     pub mixer: Mixer,
     pub heads: Heads,
-    /// It has a dense FFN. In Gemma 4 it may have experts too.
+    /// Whether the layer has a dense FFN. In Gemma 4 it may have experts too.
     pub is_dense: bool,
     pub has_experts: bool,
-    /// It attends to the K and V of an earlier layer.
+    /// Whether the layer reuses the K and V of an earlier layer.
     pub shares_kv: bool,
-    /// K's projection also serves as V's.
+    /// Whether the layer uses K's projection for V too.
     pub keys_are_values: bool,
 }
 
-/// How a layer lets tokens see each other.
+/// How a layer mixes information between tokens: its kind of attention.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mixer {
     Full,
@@ -109,8 +113,8 @@ pub struct Heads {
     pub len: usize,
 }
 
-/// The sizes of MLA. A head's K is a part that comes from the latent, and then a part with RoPE that
-/// all heads share.
+/// The sizes of MLA. Each head's K has two parts: one that comes from the latent, and one with RoPE
+/// that all heads share.
 #[derive(Clone, Copy, Debug)]
 pub struct Latent {
     /// `q_lora_rank`, or 0 if Q comes from one matrix.
@@ -138,7 +142,7 @@ pub struct RouterSettings {
     pub groups: Option<ExpertGroups>,
     /// Whether the weights of the chosen experts are made to add up to 1: `norm_topk_prob`.
     pub normalizes: bool,
-    /// A factor on those weights: `routed_scaling_factor`.
+    /// A factor on the weights of the chosen experts: `routed_scaling_factor`.
     pub scale: f32,
 }
 
@@ -163,9 +167,9 @@ pub struct Rope {
 #[derive(Debug)]
 pub enum RopeScaling {
     None,
-    /// All are divided by this.
+    /// Every frequency is divided by this factor.
     Linear(f64),
-    /// Each is divided by its own number, as in Llama 3 and GGUF's `rope_freqs`.
+    /// Each frequency is divided by its own number, as in Llama 3 and GGUF's `rope_freqs`.
     PerPair(Vec<f32>),
     /// YaRN (Peng et al., 2023), with the paper's other constants. With MLA, the attention scores
     /// are multiplied by (1 + `log_multiplier` · ln `factor`)².
@@ -223,12 +227,13 @@ impl Hyperparameters {
         })
     }
 
-    /// Those of the last layer. Only in Gemma 4 do the layers differ, and there the last is full.
+    /// The heads of the last layer. Only in Gemma 4 do the layers' heads differ, and there the last
+    /// layer has full attention.
     pub fn heads(&self) -> Heads {
         self.layers[self.layers.len() - 1].heads
     }
 
-    /// Those of the sliding layers, or the usual ones if there are none.
+    /// The heads of the sliding-window layers, or those of the last layer if no layer slides.
     pub fn sliding_heads(&self) -> Heads {
         let sliding = self.layers.iter().find(|layer| layer.mixer == Mixer::Sliding);
         sliding.map_or(self.heads(), |layer| layer.heads)
@@ -246,7 +251,7 @@ impl Hyperparameters {
         }
     }
 
-    /// Experts take the place of the dense FFN from this layer on.
+    /// Replaces the dense FFN with experts, from `first_layer` on.
     pub(super) fn use_experts(&mut self, first_layer: usize, per_token: usize) {
         self.experts_used = per_token;
         for layer in self.layers.iter_mut().skip(first_layer) {
@@ -289,7 +294,8 @@ impl Default for RouterSettings {
     }
 }
 
-/// Returns a count of heads or a head's size, if that is safe to compute with.
+/// Returns a count of heads or a head's size unchanged, or an error if it is zero or absurdly
+/// large.
 pub(super) fn checked_size(name: &str, size: usize) -> Result<usize, Problem> {
     if (1..=MOST_IN_ATTENTION).contains(&size) {
         Ok(size)
@@ -323,8 +329,9 @@ impl Heads {
 }
 
 impl DeltaHeads {
-    /// For each of the `per_head` entries of each tiled V head, its place among the grouped ones. With K
-    /// key heads and r value heads for each, tiled head j · K + k is grouped head k · r + j.
+    /// Maps llama.cpp's tiled order of V heads to transformers' grouped order: for each of the
+    /// `per_head` entries of each tiled head, it gives the entry's index in the grouped order. With
+    /// K key heads and r value heads for each, tiled head j · K + k is grouped head k · r + j.
     pub fn grouped_order(self, per_head: usize) -> Vec<usize> {
         let grouped = |tiled: usize| tiled % self.keys * self.values_per_key() + tiled / self.keys;
         let entries = |tiled| grouped(tiled) * per_head..(grouped(tiled) + 1) * per_head;
@@ -362,7 +369,7 @@ impl DeltaHeads {
 }
 
 impl Rope {
-    /// The default of transformers and of llama.cpp.
+    /// The base of RoPE that transformers and llama.cpp use if a model states none.
     pub(super) const USUAL_BASE: f64 = 10_000.0;
 
     pub(super) fn new(base: f64, len: usize, heads: Heads, pairs: Pairs) -> Result<Self, Problem> {

@@ -13,14 +13,14 @@ use crate::tensor::Matrix;
 pub struct Module {
     pub role: Role,
     pub layer: Option<usize>,
-    /// What its container calls its weight.
+    /// The name of the weight in its container.
     pub name: String,
-    /// A row for each output. A vector is one row.
+    /// The weights, with a row for each output. A vector is one row.
     pub weights: Matrix,
     /// For a stack, how many matrices lie one after the other in `weights`: one for each expert or
     /// for each head.
     pub stacked: Option<usize>,
-    /// A row for each matrix.
+    /// The bias, with a row for each matrix of a stack.
     pub bias: Option<Matrix>,
     pub origin: Origin,
 }
@@ -29,14 +29,15 @@ pub struct Module {
 /// gate and up of fused experts are.
 #[derive(Clone, Hash)]
 pub struct Origin {
-    /// The name of one tensor, or of one for each expert.
+    /// The name of the one tensor, or if each expert has its own tensor, the names of all of them.
     pub tensors: Vec<String>,
-    /// What has been undone to get the module's `weights`, in that order.
+    /// The checkpoint's row layouts that were undone to get the module's `weights`, in the order of
+    /// undoing.
     pub row_layouts: Vec<RowLayout>,
 }
 
-/// The modules of one layer, or those outside the layers, in the order of their roles. Indexing is
-/// for a role that the family always has.
+/// The modules of one layer, or those outside the layers, sorted by role. Indexing panics on a
+/// missing role, so it is only for roles that the family always has.
 pub struct Modules(Vec<Module>);
 
 /// The roles of linear modules that share their input.
@@ -74,8 +75,9 @@ static FFN_GROUPS: [Roles; 10] = [
 ];
 
 impl Origin {
-    /// The tensor that has the module or one `member` of its stack, and if that tensor is the whole
-    /// stack, the member again.
+    /// Returns the name of the tensor that holds the module, or one `member` of its stack. The
+    /// second value is the member's index within that tensor, or None if the tensor holds only that
+    /// member.
     pub fn locate(&self, member: Option<usize>) -> (&str, Option<usize>) {
         match member {
             Some(expert) if self.tensors.len() > 1 => (&self.tensors[expert], None),
@@ -85,7 +87,7 @@ impl Origin {
 }
 
 impl Module {
-    /// A module that is one tensor of its container, as that is stored.
+    /// Makes a module from one whole tensor of a container, with no rearranging.
     pub(super) fn new(role: Role, layer: Option<usize>, name: String, weights: Matrix) -> Self {
         let origin = Origin { tensors: vec![name.clone()], row_layouts: Vec::new() };
         Self { role, layer, name, weights, stacked: None, bias: None, origin }
@@ -119,12 +121,12 @@ impl Module {
         }
     }
 
-    /// The matrix itself, or one of a stack.
+    /// Returns one matrix of a stack, or the module itself if it is not a stack.
     pub fn matrix(&self, member: usize) -> Self {
         if self.stacked.is_some() { self.member(member) } else { self.clone() }
     }
 
-    /// Some of the outputs of a linear layer.
+    /// Returns the part of a linear layer that computes these `rows` of its output.
     pub fn outputs(&self, rows: Range<usize>) -> Self {
         Self {
             name: format!("{}[{}]", self.name, rows.start),
@@ -166,8 +168,9 @@ impl Modules {
         self.0.retain(|module| module.role != role);
     }
 
-    /// The linear modules, grouped by the input that they share. A group comes after those that
-    /// compute its input, but for the router, which only chooses the experts' tokens.
+    /// The linear modules, grouped by the input that they share. A group comes after the groups
+    /// that compute its input. The router comes after the experts' gate and up, since it only
+    /// chooses their tokens.
     pub fn groups(&self) -> impl Iterator<Item = &[Module]> {
         Half::BOTH.into_iter().flat_map(|half| self.groups_in(half))
     }

@@ -3,10 +3,10 @@
 /// A name taken apart at its first number, which is the layer in every naming scheme.
 #[derive(Clone, Copy)]
 pub struct LayerName<'a> {
-    /// What comes before the number, such as `blk` or `model.layers`.
+    /// The part of the name before the number, such as `blk` or `model.layers`.
     pub stack: &'a str,
     pub index: usize,
-    /// What comes after it, such as `attn_q.weight`.
+    /// The part of the name after the number, such as `attn_q.weight`.
     pub rest: &'a str,
 }
 

@@ -1,6 +1,6 @@
 //! What a tensor is for, and what GGUF calls it.
 
-/// Each half of a layer adds its output to the residual stream.
+/// The two halves of a layer, attention and the FFN. Each adds its output to the residual stream.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Half {
     /// Attention, or DeltaNet in its place.
@@ -40,7 +40,7 @@ pub enum Usage {
     Norm,
     /// One row, which is added or multiplied element by element.
     Vector,
-    /// The same with several rows, such as one for each position.
+    /// Several rows that are added or multiplied element by element, such as one for each position.
     Table,
 }
 
@@ -52,7 +52,8 @@ struct Facts {
 
 macro_rules! roles {
     ($($part:ident { $($(#[$doc:meta])* $role:ident: $usage:ident = $gguf_name:literal,)+ })+) => {
-        /// Linear modules that share their input are neighbours in this order.
+        /// What a tensor is for. Linear modules that share their input are next to each other in
+        /// this order.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum Role { $($($(#[$doc])* $role,)+)+ }
 
@@ -100,7 +101,8 @@ roles! {
         QueryB: Linear = "attn_q_b.weight",
         KvA: Linear = "attn_kv_a_mqa.weight",
         KvANorm: Norm = "attn_kv_a_norm.weight",
-        /// Only in [`Arrangement::Checkpoint`](super::Arrangement). GGUF has the next two in its place.
+        /// Exists only in [`Arrangement::Checkpoint`](super::Arrangement). GGUF has `KeyB` and
+        /// `ValueB` in its place.
         KvB: Linear = "attn_kv_b.weight",
         KeyB: Stack = "attn_k_b.weight",
         ValueB: Stack = "attn_v_b.weight",
@@ -131,7 +133,8 @@ roles! {
     Experts {
         Router: Linear = "ffn_gate_inp.weight",
         RouterScale: Vector = "ffn_gate_inp.scale",
-        /// Added to the scores by which experts are chosen, but not to their weights.
+        /// A bias on the scores by which experts are chosen. It does not change the weights of
+        /// their outputs.
         RouterBias: Vector = "exp_probs_b.bias",
         ExpertsNorm: Norm = "pre_ffw_norm_2.weight",
         ExpertGate: Stack = "ffn_gate_exps.weight",
@@ -140,7 +143,7 @@ roles! {
         ExpertDown: Stack = "ffn_down_exps.weight",
         ExpertScale: Vector = "ffn_down_exps.scale",
         ExpertsPostNorm: Norm = "post_ffw_norm_2.weight",
-        /// Follows a dense FFN that runs beside the experts.
+        /// The norm after a dense FFN that runs beside the experts.
         DensePostNorm: Norm = "post_ffw_norm_1.weight",
         SharedRouter: Linear = "ffn_gate_inp_shexp.weight",
         SharedGate: Linear = "ffn_gate_shexp.weight",
@@ -149,7 +152,7 @@ roles! {
     }
     EveryLayer {
         AttentionNorm: Norm = "attn_norm.weight",
-        /// Follows attention or precedes the FFN, as the family's `NormPlacement` says.
+        /// The norm after attention or before the FFN, depending on the family's `NormPlacement`.
         AttentionPostNorm: Norm = "post_attention_norm.weight",
         /// BERT normalizes after each residual addition.
         AttentionSumNorm: Norm = "attn_output_norm.weight",
@@ -178,7 +181,7 @@ impl Role {
         self.usage() == Usage::Norm
     }
 
-    /// It is the same in every architecture.
+    /// The name of this role's tensor in GGUF, which is the same in every architecture.
     pub fn gguf_name(self, layer: Option<usize>) -> String {
         let name = self.facts().gguf_name;
         match layer {

@@ -24,14 +24,14 @@ impl Norm {
     }
 }
 
-/// Where a layer has its norms. Below, f is either half of the layer.
+/// Where a layer has its norms. Below, f is attention or the FFN.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum NormPlacement {
     /// Pre-norm: x + f(norm(x)). Some architectures of GGUF call the FFN's norm `ffn_norm`, and
     /// others `post_attention_norm`.
     Pre { ffn_norm: Role },
-    /// GPT-NeoX: pre-norm, where with `use_parallel_residual` both halves read the layer's input,
-    /// each through its own norm.
+    /// GPT-NeoX: pre-norm, where with `use_parallel_residual` attention and the FFN both read the
+    /// layer's input, each through its own norm.
     PreOrParallel,
     /// Cohere: x + attention(norm(x)) + FFN(norm(x)), with one norm for both.
     Parallel,
@@ -46,7 +46,7 @@ pub enum NormPlacement {
 impl NormPlacement {
     pub const PRE: Self = Self::Pre { ffn_norm: Role::FfnNorm };
 
-    /// The norm between the residual stream and this half.
+    /// The norm between the residual stream and this half of a layer, attention or the FFN.
     pub fn before(self, half: Half) -> Option<Role> {
         match (self, half) {
             (Self::AfterBranch | Self::AfterResidual, _) => None,
@@ -56,7 +56,8 @@ impl NormPlacement {
         }
     }
 
-    /// The norm between this half and the residual addition.
+    /// The norm between the output of attention or the FFN, and its addition to the residual
+    /// stream.
     pub fn after(self, half: Half) -> Option<Role> {
         match (self, half) {
             (Self::Sandwich | Self::AfterBranch, Half::Mixer) => Some(Role::AttentionPostNorm),
@@ -68,11 +69,12 @@ impl NormPlacement {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Positions {
-    /// A table whose rows are added to the embedding.
+    /// Learned position embeddings, which are added to the token embedding.
     Learned,
     /// ALiBi (Press et al., 2021): a penalty on attention scores that grows with the distance.
     Alibi,
-    /// Where the two differ, conversion permutes the rows of Q and K.
+    /// RoPE. Where the checkpoint and GGUF pair the values differently, conversion permutes the
+    /// rows of Q and K.
     Rope { in_checkpoint: Pairs, in_gguf: Pairs },
 }
 
@@ -93,9 +95,9 @@ pub enum Pairs {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum AttentionMask {
-    /// A decoder's.
+    /// Each token sees only itself and earlier tokens, as in a decoder.
     Causal,
-    /// An encoder's.
+    /// Each token sees every token, as in an encoder.
     Bidirectional,
 }
 
@@ -103,7 +105,8 @@ pub enum AttentionMask {
 pub enum AttentionKind {
     /// MHA. transformers ignores `num_key_value_heads` and `head_dim` for such a family.
     MultiHead,
-    /// MQA: the same with a single KV head.
+    /// MQA, with a single KV head. As with MHA, the config's `num_key_value_heads` and `head_dim`
+    /// are ignored.
     MultiQuery,
     /// GQA, with `num_key_value_heads` KV heads.
     GroupedQuery,
@@ -122,10 +125,10 @@ pub enum QkNorm {
     None,
     /// Each head is normalized alone, and all have the same gains.
     PerHead,
-    /// The same, in the models that have its tensors.
+    /// Like `PerHead`, but only in a model that has the norms' tensors.
     PerHeadIfStored,
-    /// Each head is normalized alone and has its own gains. llama.cpp loads these for a model of
-    /// at least so many layers, and for no other.
+    /// Each head is normalized alone and has its own gains. llama.cpp loads these norms exactly
+    /// when a model has at least `min_layers` layers.
     PerHeadWithOwnGains {
         min_layers: usize,
     },
@@ -136,18 +139,18 @@ pub enum QkNorm {
 /// Which layers have something other than full attention, as llama.cpp runs the architecture.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum LayerPattern {
-    /// None. llama.cpp ignores any sliding window.
+    /// Every layer has full attention. llama.cpp ignores any sliding window.
     Full,
-    /// None, unless a GGUF file states a sliding window. That marks a later model with the same
-    /// architecture, which requant does not run.
+    /// Every layer has full attention. A GGUF file that states a sliding window is a later model
+    /// with the same architecture name, which requant does not run.
     FullUnlessWindowed,
-    /// Sliding-window attention (SWA), but for every `period`-th layer. A model may state another
-    /// period.
+    /// Sliding-window attention (SWA) in every layer except each `period`-th. A model may state
+    /// another period.
     Sliding { period: usize, has_own_rope: bool },
-    /// SWA with its own RoPE in any layers, which a GGUF file lists. `period` serves a model that
-    /// has no list.
+    /// SWA with its own RoPE, in the layers that a GGUF file lists. `period` is used for a model
+    /// that has no list.
     SlidingByList { period: usize },
-    /// Gated DeltaNet, but for every n-th layer.
+    /// Gated DeltaNet in every layer except each n-th.
     DeltaNet,
 }
 
@@ -180,8 +183,8 @@ pub enum Routing {
     Softmax,
     /// By a softmax over the chosen ones, so that their weights add up to 1.
     NormalizedSoftmax,
-    /// Gemma 4: the same, beside a dense FFN. The router, the experts and the dense FFN each read
-    /// the residual stream through a norm of their own.
+    /// Gemma 4: a softmax over the chosen experts, which run beside a dense FFN. The router, the
+    /// experts and the dense FFN each read the residual stream through a norm of their own.
     BesideDense,
     /// DeepSeek: the model states its gating function, whether the weights are normalized, and a
     /// factor on them. Its first layers are dense, and its shared experts have no gate.
@@ -201,7 +204,7 @@ pub enum Gating {
 pub struct ForwardScaling {
     pub scores: ScoreScale,
     pub embedding: EmbeddingScale,
-    /// Whether the model states a factor on what each half adds to the residual stream.
+    /// Whether the model states a factor on what attention and the FFN add to the residual stream.
     pub has_residual_scale: bool,
     pub logits: LogitScale,
     pub softcap: Softcap,
@@ -223,8 +226,8 @@ pub enum ScoreScale {
     One,
     /// 1 / √`head_dim`
     HeadDim,
-    /// The same, but 1 / √(`hidden_size` / heads) in a model of just so many layers. That is how
-    /// llama.cpp recognizes Gemma's 27B.
+    /// 1 / √`head_dim`, except 1 / √(`hidden_size` / heads) in a model with exactly this many
+    /// layers. That is how llama.cpp recognizes Gemma's 27B.
     HeadDimExceptAt {
         layers: usize,
     },
@@ -247,7 +250,7 @@ pub enum LogitScale {
     StatedFactor,
 }
 
-/// What a model may limit to cap · tanh(x / cap).
+/// Which values a model may soft-cap, as cap · tanh(x / cap).
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Softcap {
     None,
@@ -275,6 +278,7 @@ pub enum RowLayout {
     GateThenUp,
     /// Each expert's gate rows and up rows alternate.
     InterleavedGateUp,
-    /// Experts in floats are `[expert, inputs, outputs]`. Those in MXFP4 are not.
+    /// Experts in floats are stored as `[expert, inputs, outputs]`. Experts in MXFP4 are not
+    /// transposed.
     TransposedExperts,
 }

@@ -17,10 +17,11 @@ pub struct Transformer {
     pub path: PathBuf,
     pub family: &'static Family,
     pub hyperparameters: Hyperparameters,
-    /// What comes before and after the layers.
+    /// The modules before and after the layers, such as the embedding and the LM head.
     pub outer: Modules,
     pub layers: Vec<Modules>,
-    /// How modules quantize their input, by name. Only a model that is being judged has any.
+    /// How modules quantize their input, by name. It is empty except in a quantized model that is
+    /// being compared with its source.
     pub fake_quants: HashMap<String, FakeQuant>,
 }
 
@@ -91,7 +92,7 @@ impl Transformer {
         scale * scales.score_correction.unwrap_or(1.0)
     }
 
-    /// The factor on what each half of a layer adds to the residual stream.
+    /// The factor on what attention and the FFN add to the residual stream.
     pub fn residual_scale(&self) -> f32 {
         self.hyperparameters.scales.residual.unwrap_or(1.0)
     }
@@ -107,7 +108,7 @@ impl Transformer {
     }
 }
 
-/// Covers all that the model computes with.
+/// Hashes everything that the model's output depends on.
 impl Hash for Transformer {
     fn hash<H: Hasher>(&self, state: &mut H) {
         format!("{} {:?}", self.family.name, self.hyperparameters).hash(state);

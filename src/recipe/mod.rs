@@ -23,7 +23,7 @@ pub use options::{
 };
 pub use reason::Reason;
 
-/// Reads a file that a user has typed.
+/// Reads a text file that a user has written by hand.
 fn read_typed(path: &Path) -> Result<String> {
     read_text(path, 16 << 20)
 }

@@ -22,14 +22,15 @@ fn find_type(name: &str) -> Result<(&'static str, Form)> {
 /// What one output of an ONNX job is to be.
 pub struct Variant {
     pub name: &'static str,
-    /// [`Form::Web`] here means that no node is replaced.
+    /// What replaces the nodes that have weights. [`Form::Web`] here means that no node is
+    /// replaced.
     pub form: Form,
     pub options: OnnxOptions,
-    /// What stays in floats becomes F16.
+    /// Whether the parts of the graph that are not quantized become F16.
     pub is_half: bool,
-    /// transformers.js finds it by this end of its file's name.
+    /// The suffix of the file's name by which transformers.js finds this output.
     pub web_suffix: Option<&'static str>,
-    /// It is one of the several outputs of the type `web`.
+    /// Whether this is one of the several outputs of the type `web`.
     pub is_of_set: bool,
 }
 
@@ -71,7 +72,7 @@ impl Variant {
                 options.accuracy_level.get_or_insert(4);
             }
         }
-        // Seven bits keep int8 weights from saturating where a processor has no VNNI.
+        // Seven-bit weights cannot saturate the int8 products of an x86 processor without VNNI.
         options.reduce_range |= web == Web::Int8 && !options.signed_weights;
         options.signed_weights &= web == Web::Int8 || !is_of_set;
         let is_half = matches!(web, Web::Fp16 | Web::Q4f16);
@@ -87,7 +88,7 @@ pub enum Op {
     Gather,
     Conv,
     Lstm,
-    /// ONNX Runtime's own, with the weights of its projections.
+    /// ONNX Runtime's own Attention operator, which takes the weights of its projections as inputs.
     Attention,
 }
 
@@ -124,14 +125,16 @@ pub struct OnnxSettings<'a> {
     pub form: Form,
     pub block_size: usize,
 
-    /// The source has QuantizeLinear, so ONNX Runtime may fuse a Conv into QLinearConv.
+    /// Whether the source has QuantizeLinear nodes, so that ONNX Runtime may fuse a Conv into
+    /// QLinearConv.
     pub has_quantized_activations: bool,
     ops: Vec<Op>,
     selection: Selection<Form>,
 }
 
 impl<'a> OnnxSettings<'a> {
-    /// `is_name` tells a name in the model from a regular expression.
+    /// `is_name` says whether a text is an exact name in the model. Any other text is taken as a
+    /// regular expression.
     pub fn new(
         &Variant { form, ref options, is_of_set, .. }: &'a Variant,
         is_name: impl Fn(&str) -> bool,
@@ -143,7 +146,8 @@ impl<'a> OnnxSettings<'a> {
         let ops = parse_ops(&options.ops)?;
         let settings =
             Self { options, form, block_size, has_quantized_activations, ops, selection };
-        // An option for the set goes to those of its members that have a use for it.
+        // The type `web` passes an option to those of its outputs that can use it, so an unused
+        // option is refused only for other types.
         if !is_of_set {
             settings.check_flags()?;
         }
@@ -221,8 +225,9 @@ impl<'a> OnnxSettings<'a> {
         self.selection.is_excluded(names)
     }
 
-    /// MatMulNBits's attribute, where 0 leaves it out. Below level 4, ONNX Runtime's CPU provider
-    /// has a kernel only for 4 bits, and dequantizes any other weight whole on each run.
+    /// Returns MatMulNBits's attribute `accuracy_level`, or 0 to leave it out. Below level 4, ONNX
+    /// Runtime's CPU provider has a kernel only for 4 bits, and dequantizes any other weight whole
+    /// on each run.
     pub fn accuracy_level(&self, bits: usize) -> u8 {
         let needs_level = bits != 4 && has_int8_kernel(bits, self.block_size);
         self.options.accuracy_level.unwrap_or(if needs_level { 4 } else { 0 })

@@ -1,5 +1,6 @@
-//! The options of each container. `job` makes them from the public ones, whose documentation says what
-//! the fields of the same names mean, and has refused those that contradict each other.
+//! The options for each kind of output. `job` makes them from the public `Options`, and has already
+//! refused those that contradict each other. The public fields of the same names have the
+//! documentation.
 
 use std::path::PathBuf;
 
@@ -62,13 +63,13 @@ pub enum Sharding {
 
 #[derive(Clone, Copy)]
 pub enum SizeLimit {
-    /// Of all the files.
+    /// The total size of all the output's files.
     Bytes(u64),
-    /// Of the tensors alone.
+    /// The mean bits per weight of the tensors, without the header.
     BitsPerWeight(f64),
 }
 
-/// For a checkpoint, or a file from before GGUF, on its way to GGUF.
+/// The options for converting a checkpoint, or a file from before GGUF, to GGUF.
 pub struct ConversionOptions {
     pub allow_requantize: bool,
     pub pre_tokenizer: Option<String>,
@@ -109,11 +110,12 @@ pub struct CheckpointOptions {
 /// What a job has to calibrate with.
 #[derive(Clone, Copy, PartialEq)]
 pub enum CalibrationData {
-    /// Gives mean squares only.
+    /// An imatrix, which gives only mean squares.
     Imatrix,
-    /// Also gives ranges and Hessians.
+    /// A text to run the model over, which gives mean squares, ranges and Hessians.
     Text,
-    /// May also give a range for each timestep of a diffusion.
+    /// A statistics file, which may give all that a text does, and also a range for each diffusion
+    /// timestep.
     Stats,
 }
 

@@ -22,8 +22,9 @@ const POSIX_CLASSES: [(&str, &str); 9] = [
     ("w", r"\w"),
 ];
 
-/// An unanchored search in ECMAScript's syntax, as in llama-quantize. It remembers whether it has
-/// matched, since one that never does is probably a mistake.
+/// A regular expression that is searched for anywhere in a name, in ECMAScript's syntax as in
+/// llama-quantize. It remembers whether it has matched, since a pattern that never does is probably
+/// a mistake.
 pub struct Pattern {
     text: String,
     regex: Regex,
@@ -31,7 +32,7 @@ pub struct Pattern {
 }
 
 impl Pattern {
-    /// Ignores letter case.
+    /// Compiles a pattern that ignores letter case.
     pub fn new(text: &str) -> Result<Self> {
         let mut expression = text.to_owned();
         for (class, range) in POSIX_CLASSES {
@@ -45,7 +46,8 @@ impl Pattern {
         Self::compile(name, &format!("^{}$", regress::escape(name)), "")
     }
 
-    /// The only name that it can match, letter case aside, if it is what [`spell_exactly`] writes.
+    /// If the pattern was written by [`spell_exactly`], returns the one name that it matches,
+    /// ignoring letter case.
     pub fn literal(&self) -> Option<String> {
         let cased = self.text.strip_prefix("(?-i:").and_then(|text| text.strip_suffix(')'));
         let mut rest = cased.unwrap_or(&self.text).strip_prefix('^')?.strip_suffix('$')?.chars();
@@ -102,7 +104,8 @@ pub fn spell_exactly(name: &str, minds_case: bool) -> String {
     if minds_case { format!("(?-i:^{escaped}$)") } else { format!("^{escaped}$") }
 }
 
-/// Splits an override, `REGEX=TYPE`. No type has an `=` in it, but a lookahead does.
+/// Splits an override, `REGEX=TYPE`, at its last `=`. A lookahead in the regex may contain `=`, but
+/// no type's name does.
 pub fn split_override(argument: &str) -> Result<(Pattern, &str)> {
     match argument.rsplit_once('=') {
         Some((pattern, type_name)) if !pattern.is_empty() => {

@@ -1,4 +1,4 @@
-//! Why a tensor has its format. Code asks the enum, and only people read its words.
+//! Why a tensor has its format. Code matches on the enum, and its text is only for people.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use crate::model::anatomy::TensorKind;
 
 #[derive(Clone)]
 pub enum Reason {
-    /// Nothing else has chosen.
+    /// No option or rule applies, so the tensor gets the job's own type.
     BaseType,
     /// A built-in mix has a rule for this kind of tensor.
     Mix(&'static str),
@@ -19,7 +19,7 @@ pub enum Reason {
     NeverTaken(TensorKind),
     /// The layout quantizes this kind only if the user includes it.
     OnlyOnRequest(TensorKind),
-    /// No loader of the layout would read it quantized.
+    /// No program that loads this layout could read the tensor if it were quantized.
     Obstacle(Obstacle),
     /// One of the patterns to exclude matches it.
     Excluded,
@@ -33,11 +33,12 @@ pub enum Reason {
     Rule { number: usize, line: usize },
     /// An override or a rule keeps it.
     KeptBy(Box<Self>),
-    /// The knapsack of a size target.
+    /// The search for a size target chose the format.
     SizeTarget,
     /// Of the two formats that a type allows, this one had less error.
     LeastError(Box<Self>),
-    /// The blocks of the format that was chosen do not divide its rows.
+    /// The format that was wanted has blocks that do not divide the tensor's rows, so it got a
+    /// fallback.
     Fallback { columns: usize, wanted: Format, chosen_by: Box<Self> },
 }
 

@@ -16,19 +16,20 @@ pub struct Selection<T> {
 /// One `REGEX=TYPE`.
 struct TypeOverride<T> {
     pattern: Pattern,
-    /// None keeps the weight as it is.
+    /// The type to give, or None to keep the weight as it is.
     to: Option<T>,
 }
 
-/// What the patterns say of a weight that they leave open to quantizing.
+/// What the user's patterns say about a weight that they do not exclude.
 pub struct Selected<T> {
     pub is_named_by_include: bool,
-    /// From an override.
+    /// The type that an override gives the weight, if one matches.
     pub own_type: Option<(T, Reason)>,
 }
 
 impl<T: Copy> Selection<T> {
-    /// `is_name` tells an exact name from a pattern.
+    /// `is_name` says whether a text is an exact name in the model. Any other text is taken as a
+    /// regular expression.
     pub fn new(
         container: ContainerKind,
         patterns: &Patterns,
@@ -38,7 +39,7 @@ impl<T: Copy> Selection<T> {
         let pattern =
             |text: &String| if is_name(text) { Pattern::exact(text) } else { Pattern::new(text) };
         let parse_override = |item: &str| {
-            // llama-quantize lowers the case of the pattern, escapes such as `\D` included.
+            // llama-quantize puts the whole pattern in lower case, even escapes such as `\D`.
             let item =
                 if container == ContainerKind::Gguf { item.to_lowercase() } else { item.into() };
             let (pattern, type_name) = split_override(&item)?;
@@ -57,9 +58,11 @@ impl<T: Copy> Selection<T> {
         self.overrides.iter().filter_map(|given| given.to)
     }
 
-    /// For a weight that goes by any of these names. The error says why it is kept.
+    /// Applies the patterns to a weight that has any of these names. If the weight is to stay as it
+    /// is, the `Err` gives the reason.
     pub fn choose(&self, names: &[&str]) -> Result<Selected<T>, Reason> {
-        // All three lists are tried first, so that no pattern is later reported as matching nothing.
+        // The includes, excludes and overrides are all tried before any decides, so that no pattern
+        // is wrongly reported as matching nothing.
         let is_named_by_include = any_matches(&self.include, names);
         let is_excluded = self.is_excluded(names);
         let first_override = self.overrides.iter().find(|given| matches(&given.pattern, names));
@@ -97,7 +100,8 @@ fn matches(pattern: &Pattern, names: &[&str]) -> bool {
     names.iter().any(|name| !name.is_empty() && pattern.matches(name))
 }
 
-/// Does not stop at the first match, since each pattern has to learn whether it matches.
+/// Whether any pattern matches any name. It does not stop at the first match, since each pattern
+/// records whether it has matched.
 fn any_matches(patterns: &[Pattern], names: &[&str]) -> bool {
     patterns.iter().filter(|pattern| matches(pattern, names)).count() > 0
 }

@@ -19,7 +19,8 @@ use crate::tensor::{Matrix, Reader, Tile};
 
 pub struct GpuRunner {
     pub stream: Arc<Stream>,
-    /// The bands of the present layer, so that each is uploaded once for all the batches.
+    /// The weights of the current layer that are on the GPU, so that each is uploaded only once for
+    /// all the batches.
     kept: Mutex<Option<HashMap<UploadedBand, Arc<StoredRows>>>>,
 }
 
@@ -31,13 +32,15 @@ struct UploadedBand {
 }
 
 impl GpuRunner {
-    /// Only for the self-test, which gives out a runner that has passed.
+    /// Makes a runner without testing the GPU. Only the self-test calls this, and it hands the
+    /// runner out once it has passed.
     pub fn untested(gpu: &Gpu) -> Result<Self> {
         Ok(Self { stream: gpu.stream()?, kept: Mutex::new(None) })
     }
 
-    /// Reserves GPU memory for so many `passes` over the tokens, or as much of that as there is.
-    /// Returns the tokens in a batch: the most whole sequences whose activations fit on the GPU.
+    /// Reserves GPU memory for this many `passes` over the tokens, or as much as the GPU has.
+    /// Returns the number of tokens in a batch, which is the most whole sequences whose activations
+    /// fit on the GPU.
     pub fn reserve(&self, model: &Transformer, tokens: &Tokens, passes: u64) -> Result<usize> {
         let gpu = self.stream.gpu();
         let need = |sequences| DeviceNeed::of(model, tokens, sequences, passes);
@@ -64,7 +67,7 @@ impl GpuRunner {
         Ok(sequences * tokens.sequence_len)
     }
 
-    /// Frees the weights of the layer before, and keeps those that come.
+    /// Frees the previous layer's weights on the GPU, and starts to cache those of the next.
     pub fn start_layer(&self) {
         *self.kept() = Some(HashMap::new());
     }
@@ -92,7 +95,7 @@ impl GpuRunner {
         Ok(y)
     }
 
-    /// A vector, or another small matrix.
+    /// Uploads a vector or another small matrix.
     pub fn table(&self, name: &str, matrix: &Matrix) -> Result<Rows> {
         Ok(Rows::of_array(self.band(name, matrix, 0, matrix.rows)?.decode(), matrix.columns))
     }
@@ -128,8 +131,9 @@ impl GpuRunner {
     }
 }
 
-/// WGSL does not define what becomes of a NaN, and a softmax or a router could hide one. So the host
-/// checks each band of weights, while the GPU works on the band before.
+/// Refuses NaN and infinity in some rows of a weight. WGSL does not define what becomes of a NaN,
+/// and a softmax or a router could hide one. So the host checks these rows while the GPU works on
+/// the previous ones.
 fn check_is_finite(name: &str, matrix: &Matrix, rows: Range<usize>) -> Result<()> {
     let tiles = rows.clone().into_par_iter().step_by(WEIGHT_TILE);
     tiles.try_for_each(|top| {

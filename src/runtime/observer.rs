@@ -1,4 +1,4 @@
-//! Sums up what goes into a linear layer.
+//! Accumulates statistics of the inputs of a linear layer.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,8 @@ use crate::backend::gpu::{Array, SUMMARY_SHARES};
 use crate::error::Result;
 use crate::model::Role;
 
-/// By the role of the first module of a group, and the matrix within its stack.
+/// The observers of a layer, by the role of a group's first module and the index of the expert or
+/// head.
 pub(super) type Observers = BTreeMap<(Role, usize), Observer>;
 
 /// Sums over all the inputs x of a linear module.
@@ -20,14 +21,14 @@ pub struct Observation {
     pub squares: Vec<f64>,
     pub least: Vec<f32>,
     pub greatest: Vec<f32>,
-    /// The lower triangle of Σ x xᵀ, or nothing.
+    /// The lower triangle of Σ x xᵀ. It is empty if no Hessian was asked for.
     pub hessian: Vec<f32>,
 }
 
-/// An [`Observation`] in the making.
+/// Accumulates an [`Observation`] batch by batch.
 pub(super) struct Observer {
     found: Observation,
-    /// On a GPU, what will be included in `found` at the end.
+    /// On a GPU, the sums and ranges so far. They are read back and added to `found` at the end.
     summary: Option<Array>,
     hessian: Option<Gram>,
 }
@@ -48,7 +49,8 @@ impl Observer {
     }
 
     pub fn add(&mut self, x: &Rows) {
-        /// Summed in single precision, and in an order that no thread decides.
+        /// This many tokens at a time are summed in single precision, in an order that does not
+        /// depend on the threads.
         const TOKEN_STEP: usize = 128;
         if let Some(summary) = &self.summary
             && let Some(x) = x.array()
@@ -69,7 +71,8 @@ impl Observer {
         Ok(Self::finish_all(vec![self])?.remove(0))
     }
 
-    /// A GPU sends all the summaries at once, of which an MoE layer has hundreds.
+    /// Finishes all the observers together, so that a GPU sends their results in one transfer. An
+    /// MoE layer has hundreds of them.
     pub fn finish_all(observers: Vec<Self>) -> Result<Vec<Observation>> {
         let on_device: Vec<_> = observers.iter().filter_map(|it| it.summary.as_ref()).collect();
         let summaries = on_device.first().map(|first| first.stream.download(&on_device));
@@ -88,7 +91,8 @@ impl Observer {
 }
 
 impl Observation {
-    /// `summary` is three rows: the squares, the least and the greatest.
+    /// Adds a `summary` of three rows: each column's sum of squares, its least value and its
+    /// greatest.
     fn include(&mut self, summary: &[f32]) {
         let columns = self.squares.len();
         for column in 0..columns {

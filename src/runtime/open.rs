@@ -8,7 +8,8 @@ use crate::error::{Error, Result};
 use crate::model::source::{dequantize, fake_quants};
 use crate::model::{Arrangement, Family, Transformer, families, import};
 
-/// The `arrangement` applies to a checkpoint. Quantized weights are decoded as it runs.
+/// Opens a decoder to be run. The `arrangement` applies only to a checkpoint. Quantized weights are
+/// decoded as the model runs.
 pub fn open_model(container: &Container, arrangement: Arrangement) -> Result<Transformer> {
     let blame = |fault: Fault| fault.in_file(container.path());
     let imported = match container {
@@ -47,7 +48,8 @@ fn has_known_family(container: &Container) -> bool {
     }
 }
 
-/// A quantized model as its loader runs it, which may quantize the activations too.
+/// Opens a quantized model to be run as its loader would run it, which may include quantizing the
+/// activations.
 pub fn open_to_judge(container: &Container) -> Result<Transformer> {
     let mut model = open_model(container, Arrangement::Checkpoint)?;
     if let Container::Checkpoint(checkpoint) = container {
@@ -57,8 +59,9 @@ pub fn open_to_judge(container: &Container) -> Result<Transformer> {
     Ok(model)
 }
 
-/// llama.cpp ignores the sliding window of Mistral, Qwen and Phi-3, and so does the runtime. That
-/// computes what transformers does only for a chunk that fits into the window.
+/// Refuses a chunk that is longer than a sliding window which requant ignores. Like llama.cpp,
+/// requant ignores the window of Mistral, Qwen and Phi-3, and that matches transformers only if a
+/// chunk fits in it.
 pub fn check_window(model: &Path, ignored_window: Option<usize>, chunk_len: usize) -> Result<()> {
     match ignored_window {
         Some(window) if window < chunk_len => {

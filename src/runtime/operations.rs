@@ -12,18 +12,19 @@ use crate::error::Result;
 use crate::model::{Module, Role, Rope, Transformer, bias_of};
 use crate::tensor::{Matrix, Tile};
 
-/// The longest block of any format. A tile that starts and ends at a multiple of it cuts none.
+/// The longest block of any format. A tile that starts and ends at multiples of this never splits a
+/// block.
 const LONGEST_BLOCK: usize = 256;
 
 /// What all the layers compute with.
 pub struct Operations<'a> {
     pub model: &'a Transformer,
-    /// None on the CPU.
+    /// The GPU that runs the model, or None on the CPU.
     pub device: Option<Arc<GpuRunner>>,
     pub sequence_len: usize,
-    /// RoPE's, if the model has that.
+    /// RoPE's angles, if the model has RoPE.
     pub angles: Option<Angles>,
-    /// For the sliding layers, if they have a RoPE of their own.
+    /// RoPE's angles for the sliding-window layers, if they have a RoPE of their own.
     pub sliding_angles: Option<Angles>,
     /// Weights to use in place of the present layer's own, by their role and name.
     pub replaced: HashMap<(Role, String), Matrix>,
@@ -51,12 +52,13 @@ impl<'a> Operations<'a> {
         }
     }
 
-    /// Moves rows to where the model runs.
+    /// Moves rows to the device that runs the model.
     pub fn place(&self, rows: Rows) -> Rows {
         rows.on(self.device.as_ref().map(|device| &device.stream))
     }
 
-    /// On the host, so that only the rows that are needed leave their file.
+    /// Looks up the tokens' embeddings. That is done on the host, so that only the needed rows are
+    /// read from the file.
     pub fn embed(&self, ids: &[u32]) -> Result<Rows> {
         let model = self.model;
         let mut x = look_up(model.embedding(), ids, 0..model.width())?;
@@ -85,7 +87,8 @@ impl<'a> Operations<'a> {
         self.add_bias(module, y)
     }
 
-    /// Fake-quantized, if the module quantizes its activations.
+    /// Returns `x` as the module sees it: fake-quantized if the module quantizes its activations,
+    /// and otherwise unchanged.
     pub fn as_input_of<'x>(&self, module: &Module, x: &'x Rows) -> Cow<'x, Rows> {
         match self.model.fake_quants.get(&module.name) {
             Some(&formula) => Cow::Owned(x.clone().fake_quant(formula)),
@@ -93,14 +96,14 @@ impl<'a> Operations<'a> {
         }
     }
 
-    /// A norm that is shorter than a row of `x` normalizes each head alone. It has one row of gains
-    /// for all heads, or a row for each.
+    /// Applies a norm. One that is shorter than a row of `x` normalizes each head alone, and has
+    /// either one row of gains for all heads or a row for each.
     pub fn normalize(&self, norm: &Module, x: Rows) -> Result<Rows> {
         let gains = self.table(&norm.name, &norm.weights)?.recut(norm.weights.weights());
         self.add_bias(norm, self.standardize(x, norm.weights.columns).times(&gains))
     }
 
-    /// The model's kind of norm without any gain, over each `len` values.
+    /// Normalizes each run of `len` values with the model's kind of norm, without any gain.
     pub fn standardize(&self, x: Rows, len: usize) -> Rows {
         let subtracts_mean = self.model.family.norm.is_layer_norm();
         x.standardize(len, subtracts_mean, self.model.hyperparameters.epsilon)

@@ -22,16 +22,18 @@ const SEQUENCE_LEN: usize = 67;
 const TOKENS: usize = 2 * SEQUENCE_LEN;
 const HEADS: Heads = Heads { queries: 4, keys: 2, len: 6 };
 
-/// Relative to a value's magnitude plus the mean magnitude. Some GPUs' `exp` and `tanh` have only eleven good bits.
+/// The allowed error, relative to a value's magnitude plus the mean magnitude. Some GPUs' `exp` and
+/// `tanh` are accurate to only eleven bits.
 const TOLERANCE: f32 = 2e-3;
 
-/// Where a case runs. None is the host.
+/// The device that a test case runs on. None is the CPU.
 #[derive(Clone, Copy)]
 struct On<'a>(Option<&'a GpuRunner>);
 
 type Case = fn(On) -> Result<Vec<Rows>>;
 
-/// Each relies only on those before it, so the first to fail is the one at fault.
+/// Each case uses only operations that earlier cases have tested, so the first to fail is the one
+/// at fault.
 const CASES: [(&str, Case); 12] = [
     ("copy", copy),
     ("matrix product", product),
@@ -63,7 +65,8 @@ pub fn tested_runner(gpu: &Gpu) -> Result<GpuRunner> {
     Ok(device)
 }
 
-/// The same, for a GPU that is only listed.
+/// Runs the same tests as [`tested_runner`], for a GPU that is being listed and will not run a
+/// model.
 pub fn check_operations(gpu: &Gpu) -> Result<()> {
     tested_runner(gpu).map(drop)
 }
@@ -74,7 +77,7 @@ fn agree(expected: &[f32], found: &[f32]) -> bool {
     expected.iter().zip(found).all(is_close)
 }
 
-/// From −1 to 1.
+/// Returns pseudo-random values from −1 to 1.
 fn random(count: usize) -> Vec<f32> {
     let mut random = fastrand::Rng::with_seed(count as u64);
     (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
@@ -93,7 +96,7 @@ impl<'a> On<'a> {
         self.place(Rows::new(random(tokens * width), width))
     }
 
-    /// Far enough from 0 to meet the clamps, and to overflow a careless `exp`.
+    /// Returns values far enough from 0 to reach the clamps, and to overflow an unguarded `exp`.
     fn large(self) -> Rows {
         let values = random(TOKENS * 5).into_iter().map(|value| 100.0 * value.powi(7));
         self.place(Rows::new(values.collect(), 5))
@@ -105,7 +108,7 @@ fn copy(on: On) -> Result<Vec<Rows>> {
     Ok(vec![x.clone(), x])
 }
 
-/// With weights, and transposed as for a Hessian.
+/// Tests the matrix product with weights, and the transposed product that sums a Hessian.
 fn product(on: On) -> Result<Vec<Rows>> {
     let rows = 130;
     let columns = 21;
@@ -129,7 +132,8 @@ fn map(on: On) -> Result<Vec<Rows>> {
     Ok(results.into_iter().flatten().chain([on.random(TOKENS, 5).map(Exp)]).collect())
 }
 
-/// With a matrix, a vector, and a number for each token.
+/// Tests the element-wise operations, with a matrix, a vector, and one number for each token as the
+/// other operand.
 fn combine(on: On) -> Result<Vec<Rows>> {
     Ok(vec![
         on.random(TOKENS, 5).plus(&on.random(1, 5)),
@@ -197,7 +201,7 @@ fn delta_rule(on: On) -> Result<Vec<Rows>> {
     Ok(vec![run(false), run(true)])
 }
 
-/// Two batches, as the second has to keep what the first found.
+/// Tests the column statistics over two batches, since the second has to keep what the first found.
 fn summarize(on: On) -> Result<Vec<Rows>> {
     let mut observer = Observer::new(19, false, on.0);
     observer.add(&on.random(TOKENS, 19));

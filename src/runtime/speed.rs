@@ -12,11 +12,13 @@ use crate::format::Format;
 use crate::io::Span;
 use crate::tensor::Matrix;
 
-/// With a full batch, that is 512 workgroups for a GPU and 1,024 tasks for the CPU's threads.
+/// The rows of the timed weight. With a full batch, that gives 512 workgroups on a GPU and 1,024
+/// tasks for the CPU's threads.
 const ROWS: usize = 4096;
 const COLUMNS: usize = 512;
 
-/// The work doubles until it takes this long, so that a slow backend costs little more than a fast one.
+/// The work doubles until it takes this long, so that timing a slow backend takes little longer
+/// than timing a fast one.
 const LONG_ENOUGH: Duration = Duration::from_millis(60);
 
 /// Multiply-adds a second, on the GPU or else on rayon's current threads. A GPU first has to pass
@@ -45,7 +47,7 @@ pub fn product_speed(gpu: Option<&Gpu>) -> Result<f64> {
     };
 
     let mut tokens = 128;
-    // This one pays for the upload, and for the first touch of the memory.
+    // This first run is a warm-up, which uploads the weights and faults in the memory.
     time(tokens, 1)?;
     let mut fastest: f64 = 0.0;
     loop {

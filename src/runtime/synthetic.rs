@@ -14,10 +14,10 @@ const HEAD_LEN: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct SyntheticModel {
-    /// A multiple of 64.
+    /// The hidden size, which has to be a multiple of 64.
     pub width: usize,
     pub layers: usize,
-    /// 0 for a dense model. A token goes to two of them.
+    /// The number of experts, or 0 for a dense model. Each token goes to two of them.
     pub experts: usize,
 }
 

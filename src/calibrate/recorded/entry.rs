@@ -1,4 +1,4 @@
-//! What a file has for one module.
+//! Reads the entry that a statistics file has for one module.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ pub struct StatsEntry {
     max: Option<Tensor>,
 }
 
-/// In the order of the file.
+/// Reads the entries of a statistics file, in the file's order.
 pub fn entries_of(source: &Arc<Source>) -> Result<Vec<StatsEntry>> {
     let refuse = |problem| Err(Error::input(source.path(), problem));
     if !safetensors::looks_like_safetensors(source) {
@@ -89,7 +89,8 @@ impl StatsEntry {
         }
     }
 
-    /// Without a count, a Hessian is taken to come from so many tokens that it needs no shrinkage.
+    /// The number of tokens that were measured. If the file has no count, it is taken to be so
+    /// large that the Hessian needs no extra damping.
     pub fn tokens(&self) -> Result<usize> {
         match values_of(self.count.as_ref())?[..] {
             [] => Ok(usize::MAX),
@@ -101,7 +102,8 @@ impl StatsEntry {
         }
     }
 
-    /// Column c of the result is column `order[c]` of the file's.
+    /// Reads the statistics that `demand` asks for. Column c of the result is column `order[c]` in
+    /// the file.
     pub fn read(&self, demand: Demand, order: &[usize]) -> Result<Statistics> {
         let damaged = |what: &str| {
             let tensor = demand.tensor;
@@ -137,7 +139,7 @@ pub fn reorder_columns(rows: &[f32], order: &[usize]) -> Vec<f32> {
     rows.chunks(order.len()).flat_map(|row| order.iter().map(|&column| row[column])).collect()
 }
 
-/// Of a symmetric matrix, of which only the lower triangle is given.
+/// Permutes the rows and columns of a symmetric matrix, of which only the lower triangle is given.
 fn reorder_triangle(lower: Vec<f32>, order: &[usize]) -> Vec<f32> {
     if order.is_sorted() {
         return lower;
@@ -146,7 +148,7 @@ fn reorder_triangle(lower: Vec<f32>, order: &[usize]) -> Vec<f32> {
     order.iter().flat_map(|&i| order.iter().map(move |&j| entry(i, j))).collect()
 }
 
-/// Empty for a tensor that the file does not have.
+/// Reads a tensor's values. They are empty if the file does not have the tensor.
 fn values_of(tensor: Option<&Tensor>) -> Result<Vec<f32>> {
     let Some(tensor) = tensor else { return Ok(Vec::new()) };
     let Some(matrix) = tensor.matrix().filter(|matrix| matrix.weights() > 0) else {

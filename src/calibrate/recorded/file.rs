@@ -17,7 +17,8 @@ use crate::model::structure::RowLayout;
 use crate::model::{Arrangement, InputId, LayerName, Role};
 use crate::runtime::open_model;
 
-/// Each entry is a group of its own, since a file does not say which modules share their input.
+/// A statistics file or an imatrix. Each entry counts as a group of its own, since a file does not
+/// say which modules share their input.
 pub struct Recorded {
     pub source: Arc<Source>,
     entries: Vec<RecordedEntry>,
@@ -28,11 +29,12 @@ pub struct Recorded {
 }
 
 struct RecordedEntry {
-    /// Counts the layers of all stacks, such as an encoder's and a decoder's. A module outside them
-    /// is a layer by itself.
+    /// The layer's index, counted across all of the model's stacks, such as an encoder and a
+    /// decoder. A module outside every stack counts as a layer by itself.
     layer: usize,
     expert: Option<usize>,
-    /// For each of the model's columns the file's, if they differ.
+    /// For each column of the model's weight, the matching column in the file. None if the order is
+    /// the same.
     column_order: Option<Arc<[usize]>>,
     values: RecordedValues,
 }
@@ -162,7 +164,7 @@ impl Recorded {
         })
     }
 
-    /// For an input that [`Self::input_of`] has given.
+    /// Reads the statistics of an input that [`Self::input_of`] has returned.
     pub fn read(&self, demand: Demand) -> Result<Statistics> {
         let Input { id, columns, .. } = demand.input;
         let entry = &self.entries[id.group];
@@ -180,9 +182,9 @@ impl Recorded {
     }
 }
 
-/// GGUF and a checkpoint may have DeltaNet's V heads, and so the columns of `out_proj`, in different
-/// orders. This gives for each column in the `model`'s container its place in the other. None if
-/// requant does not know the architecture.
+/// GGUF and a checkpoint may order DeltaNet's V heads, and so the columns of `out_proj`,
+/// differently. For each column in the container of `model`, this returns its index in the other
+/// container. None if requant does not know the architecture.
 fn order_of_value_heads(model: &Container) -> Option<Arc<[usize]>> {
     let transformer = open_model(model, Arrangement::Gguf).ok()?;
     let heads = transformer.hyperparameters.delta_heads?;

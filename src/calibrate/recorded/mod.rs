@@ -1,4 +1,4 @@
-//! Statistics that something else has measured: a statistics file, or an imatrix.
+//! Statistics that were measured earlier and saved: a statistics file, or an imatrix.
 
 mod entry;
 mod file;

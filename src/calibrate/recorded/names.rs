@@ -1,5 +1,6 @@
-//! Matches a file's names to a model's. Either may be a checkpoint's or GGUF's, and a checkpoint has
-//! several spellings, so both are translated to GGUF's.
+//! Matches the module names in a file of statistics to a model's. Either side may use a
+//! checkpoint's names or GGUF's, and checkpoints have several spellings, so both sides are
+//! translated to GGUF's names.
 
 use crate::model::{LayerName, Role, Usage, bare_name, families};
 
@@ -10,18 +11,19 @@ pub struct GgufName {
     pub expert: Option<usize>,
 }
 
-/// A module is a weight's name without `.weight`. One of fused experts has the expert's number at its
-/// end. It may be several GGUF tensors, which then have the same input.
+/// Returns the GGUF tensors that have the same input as `module`. A module's name is its weight's
+/// without `.weight`, and one expert of a fused tensor has the expert's number at the end.
 ///
-/// Any family's names will do, since many architectures that requant does not know have Llama's.
+/// The names of every family are tried, since many architectures that requant does not know use
+/// Llama's.
 pub fn gguf_names_of(module: &str) -> Vec<GgufName> {
     if is_gguf_name(module) {
         return vec![GgufName { tensor: format!("{module}.weight"), expert: None }];
     }
     let mut names = Vec::new();
     for place in families::ALL.iter().flat_map(|family| family.places_of(bare_name(module))) {
-        // llama.cpp applies MLA's two stacks to Q and to attention's output, and no module of a
-        // checkpoint takes in those.
+        // llama.cpp applies MLA's `attn_k_b` to Q and `attn_v_b` to attention's output. No module
+        // of a checkpoint has those inputs, so its statistics do not serve them.
         let has_same_input = matches!(place.role.usage(), Usage::Linear | Usage::Stack)
             && !matches!(place.role, Role::KeyB | Role::ValueB);
         let name = GgufName { tensor: place.role.gguf_name(place.layer), expert: place.expert };

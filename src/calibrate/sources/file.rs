@@ -1,4 +1,4 @@
-//! Statistics that something else has measured.
+//! Statistics from a statistics file or an imatrix.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,8 @@ use crate::calibrate::statistics::LayerStatistics;
 use crate::error::Result;
 use crate::progress::Stage;
 
-/// With no file, it serves the one method that needs no statistics: the low-rank branch.
+/// Reads statistics from a file. With no file it serves SVDQuant's low-rank branch, the one method
+/// that has steps but needs no statistics.
 pub struct FromFile<'a>(pub Option<&'a Recorded>);
 
 impl StatisticsSource for FromFile<'_> {
@@ -21,7 +22,8 @@ impl StatisticsSource for FromFile<'_> {
             if demands.iter().any(|demand| demand.needs == Needs::Hessian) {
                 encoder.meter.advance(Stage::Factoring, 0)?;
             }
-            // Several outputs may ask for one input. The greatest need comes last, and stays.
+            // Several outputs may ask for one input. Sorting puts the greatest need last, so that
+            // it overwrites the others.
             demands.sort_by_key(|demand| demand.needs);
             let demands: BTreeMap<_, _> =
                 demands.into_iter().map(|demand| (demand.input.id, demand)).collect();

@@ -17,7 +17,8 @@ use crate::runtime::{EXPERTS_AT_ONCE, Pass, Text};
 pub struct FromPass<'a> {
     text: &'a Text,
     pass: Pass<'a>,
-    /// The progress to report over all the layers. Running them takes most of the time.
+    /// The total progress to report, which is spread over running the layers, since that takes most
+    /// of the time.
     total_bytes: u64,
 }
 

@@ -56,7 +56,8 @@ impl StatisticsSource for FromStudent<'_> {
             statistics.extend(statistics_of(half, observations)?);
         }
 
-        // What GPTQ cannot serve gets the high-effort search, with the source's imatrix.
+        // The tensors that got no GPTQ get the high-effort search, with an imatrix from the
+        // unquantized model.
         encoder.write(&unfitted, &statistics)?;
         meter.advance(stage, source_bytes_of(&unfitted))?;
         Ok(LayerOutcome { starved_experts: starved.len() })
@@ -68,7 +69,8 @@ impl<'a> FromStudent<'a> {
         Ok(Self { text, tandem: Tandem::new(&text.model, &text.tokens, gpu)? })
     }
 
-    /// Writes the `tasks` that take this `input`, and gives the student their weights.
+    /// Fits and writes the `tasks` that have this `input`, and puts the quantized weights into the
+    /// student.
     fn fit(
         &mut self,
         group: Group,
@@ -80,8 +82,9 @@ impl<'a> FromStudent<'a> {
         let member = input.member.unwrap_or(0);
         let mut modules: Vec<_> =
             group.modules.iter().map(|module| module.matrix(member)).collect();
-        // A checkpoint's tensor may have the rows of a module in another order, or hold several
-        // modules, or a part of one. The student's modules are then encoded by themselves.
+        // A checkpoint's tensor may not equal one module: it may order the rows differently, or
+        // hold several modules or part of one. In that case the student's modules are encoded
+        // separately from the output's tensors.
         let is_module = |task: &&Task| modules.iter().any(|module| module.weights == task.matrix);
         let rearranged = tasks.iter().find(|task| !is_module(task));
         let is_resumed = tasks.iter().all(|task| is_written(encoder.sink, task));
@@ -123,7 +126,8 @@ impl<'a> FromStudent<'a> {
     ) -> Result<Fit> {
         let meter = encoder.meter;
         let subjects: Vec<_> = tasks.iter().map(subject_of).collect();
-        // A tied head is also the embedding, and has to keep its values for that.
+        // A tied LM head is also the embedding, so its values must not be shifted to make up for
+        // earlier errors.
         let may_blend = group.role() != Role::Embedding;
         encoder.pool.install(|| {
             let drift = self.tandem.drift(group, input, &|| meter.advance(stage, 0))?;
@@ -133,7 +137,8 @@ impl<'a> FromStudent<'a> {
     }
 }
 
-/// In the order of their names, so that the fit does not depend on the order of a file.
+/// Returns the steps' tasks sorted by name, so that the fit does not depend on the order of tensors
+/// in a file.
 fn tasks_of<'a>(steps: impl Iterator<Item = &'a Scheduled>) -> Vec<Task> {
     let mut tasks = Vec::new();
     for Scheduled { step, first_file } in steps {

@@ -19,14 +19,16 @@ use crate::model::anatomy::Anatomy;
 use crate::model::bias_of;
 use crate::recipe::checkpoint::Choice;
 
-/// Tensors go by their index among the choices, which is also that among the stored ones.
+/// The tensors that wait for calibration. Each is identified by its index in the list of choices,
+/// which is also its index among the stored tensors.
 #[derive(Default)]
 pub struct Calibrated {
     /// How many timesteps of a diffusion the statistics have.
     pub timesteps: usize,
-    /// The weights whose schemes do more than round, and their inputs if there is calibration.
+    /// The weights whose method is more than rounding, each with its input if the job has
+    /// calibration.
     waiting: BTreeMap<usize, Option<Input>>,
-    /// For every tensor, if any waits.
+    /// The scheme of every tensor. It is empty if no tensor waits for calibration.
     schemes: Vec<Option<Scheme>>,
     rescalings: Rescalings,
 }
@@ -63,7 +65,8 @@ impl Calibrated {
         Ok(calibrated)
     }
 
-    /// Fails unless `calibration` has all that the `scheme` needs.
+    /// Returns the tensor's input. It is an error unless `calibration` has all the statistics that
+    /// the `scheme` needs.
     fn input_for(
         &mut self,
         tensor: &Tensor,
@@ -106,7 +109,8 @@ impl Calibrated {
         Err(Error::input(calibration.path(), problem).in_tensor(name))
     }
 
-    /// Takes the tensors that have to wait out of `tensors`, whose parts have their places.
+    /// Removes the tensors that wait for calibration from `tensors`, and returns the steps that
+    /// write them. Their parts must already have places in the files.
     pub fn take_steps(mut self, tensors: &mut Vec<StoredInShard>) -> Result<Vec<Step>> {
         if self.waiting.is_empty() {
             return Ok(Vec::new());
@@ -145,7 +149,8 @@ impl Calibrated {
         Ok(steps)
     }
 
-    /// The step for these `members` of `tensors` and for their biases, all of which become `taken`.
+    /// Makes the step that edits these `members` of `tensors` and their biases, and adds them all
+    /// to `taken`.
     fn edit(
         &self,
         mut members: BTreeSet<usize>,
@@ -154,7 +159,7 @@ impl Calibrated {
         by_name: &HashMap<&str, usize>,
         taken: &mut BTreeSet<usize>,
     ) -> Edit {
-        // Ascend's static layers have their bias in integers too.
+        // The bias joins the step, because Ascend's static layers also store it as integers.
         let bias_of_tensor = |index: usize| {
             let bias = *by_name.get(&*bias_of(&tensors[index].name))?;
             let matrix = &tensors[bias].matrix;
@@ -201,7 +206,8 @@ impl Calibrated {
     }
 }
 
-/// A tensor of floats that would have been copied is cast, since its values may change.
+/// Returns how an edited tensor is written. A float tensor is encoded anew instead of being copied,
+/// since its values may change.
 fn encoding_of(stored: &StoredInShard) -> Option<Encoding> {
     if stored.format.is_some() {
         return stored.tasks(&stored.matrix, None).pop()?.encodings.pop();

@@ -14,7 +14,8 @@ use crate::error::Result;
 use crate::io::OutputFile;
 use crate::layout::Files;
 
-/// Gives each part of `tensors` its place. The work lacks only the tasks that fill them.
+/// Plans the folder's files, and gives each part of `tensors` its place in them. The caller adds
+/// the tasks that fill them.
 pub fn lay_out(
     model: &Checkpoint,
     tensors: &mut [StoredInShard],
@@ -57,7 +58,7 @@ pub fn lay_out(
     Ok(work)
 }
 
-/// The same shards as the source has.
+/// Adds one shard for each shard of the source.
 fn add_shards(work: &mut Work, model: &Checkpoint, tensors: &mut [StoredInShard], folder: &Path) {
     let mut start = 0;
     for sources in model.tensors.chunk_by(|a, b| a.shard == b.shard) {

@@ -30,7 +30,8 @@ use crate::recipe::checkpoint::{Settings, choose, judge, quantized_model, restat
 use calibrated::Calibrated;
 use tensors::StoredInShard;
 
-/// With `is_parent`, the new checkpoint goes inside `output` instead of being it.
+/// Plans one checkpoint. With `is_parent`, its folder is made inside `output`; otherwise `output`
+/// is its folder.
 pub fn plan(
     model: &Checkpoint,
     type_name: &str,

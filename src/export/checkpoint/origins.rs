@@ -1,5 +1,5 @@
-//! Calibration knows a model as its source has it, while the output may have its experts split and
-//! renamed. This matches the two.
+//! Matches the output's tensors to the source's. Calibration uses the source's names, while the
+//! output may have its experts split and renamed.
 
 use std::collections::HashMap;
 
@@ -7,10 +7,12 @@ use crate::calibrate::WeightName;
 use crate::model::anatomy::Anatomy;
 use crate::recipe::checkpoint::Choice;
 
-/// It names a tensor of the output by its index among the choices.
+/// Where each tensor of the output comes from. A tensor is identified by its index in the list of
+/// choices.
 pub struct Origins<'a> {
     of_tensor: Vec<WeightName<'a>>,
-    /// In the order of their rows: an expert's fused gate and up become two tensors.
+    /// For each weight of the source, the output's tensors in the order of their rows. An expert's
+    /// fused gate and up become two tensors.
     tensors_of: HashMap<WeightName<'a>, Vec<usize>>,
 }
 
@@ -41,7 +43,8 @@ impl<'a> Origins<'a> {
         self.of_tensor[index]
     }
 
-    /// Those that hold the `weight`. If its experts are not split, that is the tensor of them all.
+    /// Returns the output's tensors that hold `weight`. For an expert that is not split off, that
+    /// is the fused tensor of all experts.
     pub fn tensors_of<'b>(&'b self, weight: WeightName<'b>) -> &'b [usize] {
         let tensors_of: &HashMap<WeightName<'b>, _> = &self.tensors_of;
         let whole = WeightName { member: None, ..weight };

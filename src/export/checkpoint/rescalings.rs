@@ -12,11 +12,12 @@ use crate::model::folds::{Fold, FoldedWeight, ScaledOutputs, folds_of_layer};
 use crate::model::{Arrangement, bias_of, families, import};
 use crate::recipe::checkpoint::Choice;
 
-/// Tensors go by their index among the choices.
+/// The folds to apply, by layer. A tensor is identified by its index in the list of choices.
 #[derive(Default)]
 pub struct Rescalings {
     pub by_layer: BTreeMap<usize, Vec<Rescaling>>,
-    /// The Conv1D weights that take part and stay float, and so stay `[inputs, outputs]`.
+    /// The Conv1D weights that are rescaled but stay float, and so are still stored as
+    /// `[inputs, outputs]`.
     pub transposed: BTreeSet<usize>,
 }
 
@@ -60,7 +61,8 @@ impl Rescalings {
         Ok(found)
     }
 
-    /// None if the fold gains nothing, or if the output does not have its tensors as plain matrices.
+    /// Finds the output's tensors for a fold. None if the fold gains nothing, or if the output does
+    /// not have them as plain matrices.
     fn resolve(
         &mut self,
         fold: Fold,
@@ -74,7 +76,8 @@ impl Rescalings {
             let name = WeightName { tensor: &weight.tensor, member: weight.expert };
             let tensors = origins.tensors_of(name).to_vec();
             if weight.is_transposed && tensors.iter().any(|&index| scheme_of(index).is_none()) {
-                // A stack of transposed experts is no transpose of one matrix.
+                // A stack of transposed experts cannot be viewed as the transpose of one matrix, so
+                // the fold is skipped.
                 if weight.expert.is_some() {
                     return None;
                 }
@@ -103,7 +106,8 @@ impl Rescalings {
             }
             _ => return None,
         };
-        // Rows that share one scale would lose more by being divided than the consumers gain.
+        // If the producer's rows share one quantization scale, dividing them would cost more
+        // accuracy than the consumers gain.
         let weights = scheme_of(producer).and_then(|scheme| scheme.weights());
         if weights.is_some_and(|weights| weights.granularity == Granularity::Tensor) {
             return None;
@@ -135,7 +139,8 @@ fn method_of(scheme: Scheme) -> Option<Rescale> {
     }
 }
 
-/// A fold changes several tensors, so all have to agree on the method.
+/// Returns the one rescaling method that the model's types use, if any. A fold changes several
+/// tensors, so mixing methods is an error.
 fn method_of_model(choices: &[Choice]) -> Result<Option<Rescale>> {
     let schemes = || choices.iter().filter_map(|choice| Some(choice.to?.scheme));
     let Some(method) = schemes().find_map(method_of) else { return Ok(None) };

@@ -34,7 +34,8 @@ pub fn copy(work: &mut Work, names: &[PathBuf], source: &Path, folder: &Path) ->
     Ok(())
 }
 
-/// The new text of a model card, or of a config that holds a path. None if the file is just copied.
+/// Removes local paths from a model card or a config, and returns the new text. None if the file is
+/// to be copied unchanged.
 fn without_local_paths(name: &Path, bytes: &[u8]) -> Option<String> {
     if name.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("md")) {
         return Some(local_paths::shorten_in_card(str::from_utf8(bytes).ok()?));
@@ -47,7 +48,8 @@ fn without_local_paths(name: &Path, bytes: &[u8]) -> Option<String> {
     local_paths::shorten_in_json(&mut config).then(|| json::to_text(&config))
 }
 
-/// `left_out` is relative to `source`. An earlier run may have put `output` itself among them.
+/// Returns a warning that names the files that were not copied. `left_out` is relative to `source`,
+/// and may include `output` itself if an earlier run wrote it there.
 pub fn warning_of_left_out(left_out: &[PathBuf], source: &Path, output: &Path) -> Option<String> {
     let earlier_output = output.canonicalize().ok();
     let is_output = |name: &&PathBuf| {

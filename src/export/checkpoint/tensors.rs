@@ -23,7 +23,7 @@ impl ShardPart {
 }
 
 impl StoredInShard {
-    /// Its parts have no places yet.
+    /// The tensor's parts get their places in a file later.
     pub fn new(choice: &Choice, Storage { matrix, parts }: Storage) -> Self {
         let part = |DraftPart { header, content }| ShardPart {
             header,
@@ -67,14 +67,16 @@ impl StoredInShard {
         if self.rtn().is_some_and(has_tensor_scale) { absmax(&self.name, matrix) } else { Ok(0.0) }
     }
 
-    /// `absmax` is the largest magnitude that a per-tensor scale has to hold.
+    /// Returns the tasks that encode `matrix`. `absmax` is the largest magnitude that a per-tensor
+    /// scale has to cover.
     pub fn tasks_within(&self, matrix: &Matrix, absmax: f32) -> Vec<Task> {
         let scale = self.rtn().and_then(|format| tensor_scale(format, absmax));
         self.tasks(matrix, scale.map(|scale| Arc::from([scale])))
     }
 }
 
-/// For the tensors that need no calibration. It reads those that have a per-tensor scale.
+/// Returns the tasks for the tensors that need no calibration. A tensor with a per-tensor scale is
+/// read here, to find that scale.
 pub fn tasks(
     tensors: Vec<StoredInShard>,
     layout: &dyn Layout,

@@ -14,7 +14,8 @@ use crate::recipe::gguf::GgufChoice;
 #[derive(Default)]
 pub struct Placement {
     pub files: Vec<OutputFile>,
-    /// Each tensor by its index among the choices, in the order of the files.
+    /// Each tensor's index among the choices, with its place in a file. They are in the order of
+    /// the files.
     pub destinations: Vec<(usize, Destination)>,
 }
 
@@ -50,7 +51,7 @@ pub fn place(
     let stem = if has_extension { path.with_extension("") } else { path.into() };
 
     let mut placement = Placement::default();
-    // The first shard is the one that programs open, so it is committed last.
+    // The first shard is the one that programs open, so it is the last to be moved into place.
     for (shard, tensors) in shards.into_iter().enumerate().rev() {
         let path = if is_split { shard_path(&stem, shard, count) } else { path.into() };
         let headers: Vec<_> = choices[tensors.clone()].iter().map(header_of).collect();
@@ -64,7 +65,7 @@ pub fn place(
     Ok(placement)
 }
 
-/// Fills each shard in turn, with its header counted in.
+/// Splits the tensors into shards by filling each up to the size limit, its header included.
 fn cut(
     metadata: &Metadata,
     alignment: usize,

@@ -12,7 +12,8 @@ use crate::recipe::gguf::{GgufChoice, sort_key};
 
 const FILE_TYPE_KEY: &str = "general.file_type";
 
-/// The user's `overrides` come before the mix looks at the keys, since they may mend one that it needs.
+/// Returns the output's metadata. The user's `overrides` are applied before the mix reads the keys,
+/// since they may correct one that it needs.
 pub fn for_output(model: &Gguf, file_type: FileType, overrides: &[String]) -> Result<Metadata> {
     let mut metadata = model.metadata.clone();
     shorten_paths(&mut metadata);
@@ -29,7 +30,8 @@ pub fn for_output(model: &Gguf, file_type: FileType, overrides: &[String]) -> Re
     Ok(metadata)
 }
 
-/// `auto` has no number of its own, so a file gets that of the format with the most weights.
+/// Sets `general.file_type` for the type `auto`, which has no number of its own. The file gets the
+/// number of the format that holds the most weights.
 pub fn label_by_main_format(metadata: &mut Metadata, choices: &[GgufChoice], overrides: &[String]) {
     if overrides.iter().any(|argument| argument.starts_with(&format!("{FILE_TYPE_KEY}="))) {
         return;
@@ -43,7 +45,7 @@ pub fn label_by_main_format(metadata: &mut Metadata, choices: &[GgufChoice], ove
     metadata.set(FILE_TYPE_KEY, Value::u32(main));
 }
 
-/// Other tools record where they found a model or an imatrix.
+/// Shortens the local paths that other tools have recorded for a model or an imatrix.
 fn shorten_paths(metadata: &mut Metadata) {
     for (key, value) in metadata.iter_mut() {
         if (key.starts_with("general.") || key.starts_with("quantize."))
@@ -56,8 +58,9 @@ fn shorten_paths(metadata: &mut Metadata) {
     }
 }
 
-/// What the model says it is. Failing that, llama.cpp takes the format with the most tensors, of
-/// several the one that got there first, and sets `LLAMA_FTYPE_GUESSED`.
+/// Returns the file type that the model states. If it states none, this does as llama.cpp does: it
+/// takes the format with the most tensors, on a tie the one that reached that count first, and sets
+/// `LLAMA_FTYPE_GUESSED`.
 fn own_file_type(model: &Gguf) -> u32 {
     const GUESSED: u32 = 1024;
     if let Some(stated) = model.metadata.get(FILE_TYPE_KEY).and_then(Value::to_count) {

@@ -13,7 +13,7 @@ pub fn parse(argument: &str) -> Result<(&str, Value)> {
         return Err(mistake("would change the layout of the file"));
     }
     let value = match &*kind.to_lowercase() {
-        // llama-quantize stores every integer like this, whatever type the key had.
+        // llama-quantize stores every integer override as this one type, whatever type the key had.
         "int" => text
             .parse::<i64>()
             .ok()

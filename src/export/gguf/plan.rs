@@ -63,7 +63,7 @@ pub fn plan(
             Ok(placement.files.iter().map(|file| file.len).sum())
         };
         let loss = target.meet(&mut choices, offers, file_bytes)?;
-        // Only probes of the running model give losses that are KL divergences.
+        // The loss is a KL divergence only if it was measured by running the model.
         predicted_kld = text.map(|_| loss);
     }
     if file_type == FileType::AUTO {

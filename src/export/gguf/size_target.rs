@@ -1,4 +1,4 @@
-//! Has calibration measure the formats that a size target may choose from.
+//! Measures the loss of each format that a size target may choose for each tensor.
 
 use crate::calibrate::{Contender, measure_losses};
 use crate::error::Result;
@@ -35,9 +35,10 @@ pub fn offers(
     Ok(contenders.into_iter().zip(losses).map(offers_of).collect())
 }
 
-/// One value for each column, since a sample has rows of all the experts.
+/// Reduces an imatrix entry to one value for each column, since a sample of rows mixes all the
+/// experts.
 fn importance_of(entry: Entry, columns: usize) -> Vec<f32> {
-    // Until it is measured, every column counts the same.
+    // An entry that calibration has yet to measure gives every column the same importance.
     let Entry::Given(values) = entry else { return vec![1.0; columns] };
     let experts = values.len().checked_div(columns).unwrap_or(1) as f32;
     let mean = |column| values[column..].iter().step_by(columns).sum::<f32>() / experts;

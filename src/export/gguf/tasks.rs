@@ -6,7 +6,7 @@ use crate::engine::{Destination, Encoding, Task};
 use crate::error::Result;
 use crate::recipe::gguf::{Awaited, GgufChoice};
 
-/// The tasks of a model, as they are gathered.
+/// Collects the tasks of a model: those that can run at once, and those that wait for calibration.
 #[derive(Default)]
 pub struct Tasks {
     pub immediate: Vec<Task>,
@@ -55,7 +55,8 @@ pub fn awaited<'a>(model: &Gguf, calibration: &'a Calibration) -> Result<Awaited
     Ok(Awaited { path: calibration.path(), tensors })
 }
 
-/// One for each of the tensor's matrices, or none unless `calibration` tells of them all.
+/// Returns an input for each of the tensor's matrices. The list is empty unless `calibration` has
+/// statistics for all of them.
 fn inputs_of(tensor: &GgufTensor, calibration: &Calibration) -> Result<Vec<Input>> {
     let name = tensor.name();
     let input_of =
@@ -73,15 +74,18 @@ fn inputs_of(tensor: &GgufTensor, calibration: &Calibration) -> Result<Vec<Input
     Ok(members.collect::<Result<Option<_>>>()?.unwrap_or_default())
 }
 
-/// One task, or one for each matrix of a stack if each has its own imatrix entry or its own source.
+/// Returns the tasks that encode a tensor. That is one task, or for a stack one for each matrix if
+/// the matrices have separate imatrix entries or come from separate source tensors.
 fn tasks_of(choice: &GgufChoice, destination: Destination, has_entries: bool) -> Vec<Task> {
     let &GgufChoice { tensor, to, .. } = choice;
-    // A float is rounded once, from the source's own values.
+    // For a float output, the conversion's cast to 16 bits is skipped, so that each value is
+    // rounded only once.
     let matrix = if to.is_float() { tensor.matrix.uncast() } else { &tensor.matrix };
     let columns = matrix.columns;
     let is_by_member = has_entries || matrix.mapped(0..0).is_none();
     let rows = if is_by_member { tensor.dimension(1) } else { matrix.rows };
-    // A cast needs no rows, but with them it can share its reading with other outputs.
+    // A cast could treat the tensor as one flat run. Keeping its rows lets it share one read of the
+    // source with other outputs.
     let keeps_rows = (to.is_float() && (32..=1 << 16).contains(&columns))
         || (choice.is_conversion() && to.is_quantized());
     let task = |index: usize| {

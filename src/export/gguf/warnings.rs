@@ -1,4 +1,4 @@
-//! What a user may not expect of the formats that were chosen.
+//! Warnings about the chosen formats, where they differ from what a user may expect.
 
 use std::collections::BTreeMap;
 

@@ -9,18 +9,19 @@ use crate::container::onnx::{DataType, Graph, Node, OnnxName, OnnxTensor, Tensor
 use crate::format::Format;
 
 pub struct Builder {
-    /// The hashes of the names in use. A collision costs only a needless suffix.
+    /// The hashes of the names in use. A hash collision only gives a new name a suffix that it did
+    /// not need.
     taken: HashSet<u64>,
     /// The last suffix tried for each name, so that finding a free one stays fast.
     suffixes: HashMap<String, usize>,
-    /// They all go in the main graph, where every subgraph can see them.
+    /// The new initializers. They all go in the main graph, where every subgraph can see them.
     pub initializers: Vec<OnnxTensor>,
     /// Nodes that read only initializers. They go first in the main graph, because ONNX Runtime
     /// cannot fuse a DequantizeLinear whose tensors are in another graph.
     pub prologue: Vec<Node>,
     /// The names of prologue outputs and shared constants, by a key that describes their contents.
     made: HashMap<String, OnnxName>,
-    /// The nodes so far that replace the current one.
+    /// The nodes built so far to replace the current node.
     nodes: Vec<Node>,
     stem: OnnxName,
 }
@@ -66,7 +67,7 @@ impl Builder {
             .unwrap_or_default();
     }
 
-    /// Returns the replacement. Its last node takes over the outputs of `node`.
+    /// Returns the nodes that replace `node`. The last of them takes over its outputs.
     pub fn finish(&mut self, node: &Node) -> Vec<Node> {
         let mut nodes = std::mem::take(&mut self.nodes);
         if let Some(last) = nodes.last_mut() {
@@ -89,7 +90,8 @@ impl Builder {
         outputs
     }
 
-    /// Puts a DequantizeLinear in the prologue, unless its codes have one already.
+    /// Adds a DequantizeLinear to the prologue, unless one exists for the same codes, and returns
+    /// its output.
     pub fn dequantize(&mut self, node: Node) -> OnnxName {
         self.once(node.inputs[0].to_string(), |builder| {
             let output = builder.add(node);
@@ -98,7 +100,7 @@ impl Builder {
         })
     }
 
-    /// [`Self::numbers`], with one copy for all the nodes that ask for the same.
+    /// Like [`Self::numbers`], but all the nodes that ask for equal values share one constant.
     pub fn shared_numbers(
         &mut self,
         role: &str,

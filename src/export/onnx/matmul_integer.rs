@@ -73,8 +73,8 @@ pub fn rewrite_to_integer<'g>(
     Ok(())
 }
 
-/// A [K, N] constant of the codes plus `offset`, with the weight's QuantizeLinear and Clip
-/// nodes folded into it.
+/// Returns a [K, N] constant that holds the weight's codes plus `offset`. The weight's
+/// QuantizeLinear and Clip nodes are already applied in it.
 fn weight_codes(
     rewriter: &mut Rewriter,
     weight: &QuantizedWeight,

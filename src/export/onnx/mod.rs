@@ -117,7 +117,8 @@ fn plan_variant(source: &Onnx, variant: &Variant, output: Option<&Path>) -> Resu
     Ok(Export { work, steps: Vec::new(), output, warnings })
 }
 
-/// The least opset and IR version. The IR version is raised as needed, but never the opset.
+/// The lowest opset and IR version that a form needs. requant raises a model's IR version as
+/// needed, but never its opset.
 fn versions_needed(form: Form, qdq: bool) -> (i64, i64) {
     match form {
         Form::NBits(2) if qdq => (25, 13),
@@ -127,7 +128,7 @@ fn versions_needed(form: Form, qdq: bool) -> (i64, i64) {
         Form::Fp8(_) => (19, 9),
         Form::MatMulInteger => (10, 3),
         Form::Dynamic => (11, 3),
-        // Cast has had its `to` as a number since opset 6.
+        // Cast's attribute `to` has been a number only since opset 6.
         Form::Web(_) => (7, 3),
     }
 }
@@ -151,7 +152,8 @@ fn nothing_to_do(rewriter: &Rewriter) -> String {
     format!("there is nothing to {verb}: {}", some_of(&reasons))
 }
 
-/// From IR version 4 on, an initializer that is also an input can be overridden by the caller.
+/// Returns a warning if the rewrite has quantized or removed a graph input. From IR version 4 on, a
+/// caller can override an initializer that is also an input.
 fn lost_inputs(original: &OnnxModel, rewritten: &OnnxModel, store: &Store) -> Option<String> {
     let remaining: HashSet<_> = rewritten.graph.inputs.iter().map(|input| &input.name).collect();
     let halves = store.halves.iter().map(|half| &half.source.name);

@@ -66,9 +66,9 @@ fn times(builder: &mut Builder, value: OnnxName, factor: f32, data_type: DataTyp
 /// The names of the values that make up one operand of MatMulInteger.
 pub struct IntegerOperand<'a> {
     pub codes: &'a str,
-    /// An f32.
+    /// The name of the scale, which is an F32.
     pub scale: &'a str,
-    /// Empty for zero.
+    /// The name of the zero point, or empty if that is zero.
     pub zero_point: &'a str,
 }
 
@@ -197,7 +197,7 @@ fn level_block_size(rewriter: &Rewriter) -> usize {
     rewriter.settings.options.block_size.unwrap_or(64)
 }
 
-/// ONNX Runtime's CPU provider has this operator only for f32.
+/// Replaces the product with MatMulBnb4, which ONNX Runtime's CPU provider has only for F32.
 fn matmul_bnb4(
     rewriter: &mut Rewriter,
     input: OnnxName,
@@ -242,7 +242,7 @@ fn dynamic_product(
     let builder = &mut rewriter.builder;
     let codes = builder.transpose_if(transpose, input_codes);
     let weight_codes = builder.transpose_if(stored.order == Order::RowMajor, stored.codes.clone());
-    // ONNX Runtime wants a zero point for each scale before it fuses the chain.
+    // ONNX Runtime fuses these nodes only if there is a zero point for each scale.
     let zero_point =
         &builder.zero_points(&stored.codes, symmetric, if shared { &[] } else { &shape[1..] });
     let a = IntegerOperand { codes: &codes, scale: &input_scale, zero_point: &input_zero_point };

@@ -22,7 +22,8 @@ fn graph_reads(graph: &Graph) -> impl Iterator<Item = &str> {
         .chain(graph.outputs.iter().map(|output| output.name.as_str()))
 }
 
-/// `graph` starts as a [`Graph::shell`] of `original`, and gets the initializers that are still read.
+/// Removes the unused nodes and initializers. `graph` starts as a [`Graph::shell`] of `original`,
+/// and gets the initializers that are still read.
 pub fn prune(graph: &mut Graph, original: &Graph) {
     let mut readers = HashMap::<&str, usize>::new();
     graph_reads(graph).for_each(|name| *readers.entry(name).or_default() += 1);

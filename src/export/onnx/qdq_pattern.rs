@@ -6,21 +6,21 @@ use crate::container::onnx::{DataType, Node, OnnxTensor};
 
 /// DequantizeLinear of int8 or uint8, with one scale for the whole tensor.
 pub struct QdqActivation<'g> {
-    /// The input of DequantizeLinear, so any Clip before that stays in the graph.
+    /// The name of DequantizeLinear's input. Any Clip before it stays in the graph.
     pub codes: &'g str,
     pub signed: bool,
     pub scale: &'g str,
     pub scale_type: DataType,
-    /// Empty for zero.
+    /// The name of the zero point, or empty if that is zero.
     pub zero_point: &'g str,
 }
 
 /// DequantizeLinear of a constant, which the MatMul or Gemm sees as a [K, N] matrix.
 pub struct QuantizedWeight<'g> {
-    /// The codes, or the floats that `quantizer` makes them from.
+    /// The constant that holds the codes, or the floats from which `quantizer` computes them.
     pub tensor: &'g OnnxTensor,
     pub name: &'g str,
-    /// It is stored as [N, K].
+    /// Whether the constant is stored as [N, K].
     pub transposed: bool,
     pub quantizer: Option<Affine>,
     pub code_type: DataType,
@@ -40,7 +40,7 @@ pub struct Affine {
 #[derive(Clone, Copy)]
 struct QdqNode<'g> {
     node: &'g Node,
-    /// Its tensor is [N, K], and not [K, N].
+    /// Whether the node's tensor is [N, K], and not [K, N].
     transposed: bool,
 }
 
@@ -80,8 +80,9 @@ impl<'g> QdqActivation<'g> {
     }
 }
 
-/// Whether a value comes from DequantizeLinear, through nodes that ONNX Runtime may remove or move
-/// a DequantizeLinear across. If so, it fuses a MatMul with 8-bit weights into an integer kernel.
+/// Whether a value comes from DequantizeLinear, with only nodes in between that ONNX Runtime may
+/// remove or reorder. If so, ONNX Runtime fuses a MatMul of that value and 8-bit weights into an
+/// integer kernel.
 pub fn is_dequantized<'g>(mut name: &'g str, scope: &Scope<'g>) -> bool {
     let is_scalar = |name| scope.constant(name).is_some_and(|tensor| tensor.element_count() == 1);
     for _ in 0..LONGEST_CHAIN {

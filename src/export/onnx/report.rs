@@ -98,7 +98,8 @@ pub fn notes(rewritten: &Graph, store: &Store) -> Vec<String> {
     notes
 }
 
-/// None for shapes, indices and other integer constants, which are not weights.
+/// Describes a tensor for the report. None for shapes, indices and other integer constants, which
+/// are not weights.
 fn describe(
     name: &str,
     tensor: &OnnxTensor,

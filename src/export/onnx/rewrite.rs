@@ -121,7 +121,8 @@ pub fn store_halves(
             && let [output] = &original_node.outputs[..]
         {
             let half = rewriter.store.half(&mut rewriter.builder, name, tensor)?;
-            // Pruning removes this, unless an output or a subgraph has the name.
+            // Pruning removes this Identity later, unless a graph output or a subgraph uses its
+            // name.
             node = Node::new("Identity", &[&half]);
             node.outputs.push(output.clone());
             halves.insert(output.clone(), half);

@@ -11,7 +11,8 @@ use crate::export::summary::LeftAlone;
 use crate::format::{Format, NBits, Order};
 use crate::recipe::onnx::OnnxSettings;
 
-/// Why a node is not replaced. Any refusal that is not fatal must come before a node is built.
+/// Why a node is not replaced. A refusal that is not fatal has to be returned before any new node
+/// is built.
 pub enum NodeRefusal {
     /// It has no weight, like a MatMul of two activations, so it is not reported as left alone.
     NoWeight,
@@ -32,7 +33,7 @@ pub struct Rewriter<'a> {
     pub builder: Builder,
     pub store: Store,
     pub replaced_count: usize,
-    /// `Options::signed_weights` has kept int8 weights that can saturate.
+    /// Whether `Options::signed_weights` has kept int8 weights whose products can saturate.
     pub can_saturate: bool,
     pub left_alone: Vec<LeftAlone>,
     /// Why a tensor was left as it is, by its id.
@@ -50,7 +51,8 @@ impl Rewriter<'_> {
         }
     }
 
-    /// The codes for a weight. `meets_uint8` says that uint8 activations may be multiplied by it.
+    /// Chooses int8 or uint8 codes for a weight. `meets_uint8` says that it may be multiplied with
+    /// uint8 activations.
     pub fn symmetric_codes(&self, meets_uint8: bool) -> SymmetricCodes {
         let options = self.settings.options;
         let is_unsigned = meets_uint8 && !options.reduce_range && !options.signed_weights;
@@ -62,7 +64,8 @@ impl Rewriter<'_> {
         self.can_saturate |= codes.can_saturate();
     }
 
-    /// Its codes, scale and zero point, which all its readers in a graph share.
+    /// Quantizes an activation at run time, and returns the names of its codes, scale and zero
+    /// point. All the nodes in a graph that read it share these.
     pub fn quantize_activation(&mut self, input: &str, data_type: DataType) -> [OnnxName; 3] {
         let builder = &mut self.builder;
         let quantize = || {
@@ -79,7 +82,8 @@ impl Rewriter<'_> {
         Ok(NBits { bits, group_len, symmetric: options.symmetric, scale, standard: options.qdq })
     }
 
-    /// The codes in `shape`, through a Reshape if they were stored for a node that wants another.
+    /// Returns the name of the weight's codes in this `shape`. It adds a Reshape if they were
+    /// stored in another shape for an earlier node.
     pub fn reshaped(&mut self, stored: &InitializerNames, shape: &[usize]) -> OnnxName {
         if stored.shape == shape {
             return stored.codes.clone();

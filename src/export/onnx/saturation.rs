@@ -9,7 +9,7 @@ use std::ops::RangeInclusive;
 use crate::format::Format;
 use crate::io::Span;
 
-/// 2 · 255 · 64 = 32,640 still fits in 16 bits.
+/// The int8 codes that cannot saturate, since 2 · 255 · 64 = 32,640 still fits in 16 bits.
 const SAFE_CODES: RangeInclusive<i16> = -64..=64;
 
 /// Added to int8 codes and zero points to make them uint8.
@@ -40,7 +40,7 @@ pub struct SymmetricCodes {
 }
 
 impl SymmetricCodes {
-    /// `is_narrow` keeps them within [`SAFE_CODES`].
+    /// `is_narrow` keeps the codes within [`SAFE_CODES`].
     pub fn new(is_narrow: bool, is_unsigned: bool) -> Self {
         Self {
             high: if is_narrow { *SAFE_CODES.end() } else { 127 },

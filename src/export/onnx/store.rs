@@ -23,7 +23,7 @@ pub struct WeightRows<'a> {
     pub rows: usize,
     pub columns: usize,
     pub order: Order,
-    /// An LSTM's rows are those of one or two directions. Zero for any other weight.
+    /// For an LSTM's weight, the number of directions, which is 1 or 2. Zero for any other weight.
     pub directions: u8,
 }
 
@@ -48,7 +48,7 @@ pub struct InitializerNames {
     pub codes: OnnxName,
     pub shape: Vec<usize>,
     pub order: Order,
-    /// This name and the next are empty if the weight has no such tensor.
+    /// `scales` and the next field are empty if the weight has no such tensor.
     pub scales: OnnxName,
     pub zero_points: OnnxName,
 }
@@ -59,7 +59,7 @@ pub enum RowScaling {
     Given(Arc<[RowScale]>),
 }
 
-/// One quantized form of a tensor.
+/// Identifies one quantized form of a tensor, so that each form is stored once.
 #[derive(PartialEq, Eq, Hash)]
 struct FormKey {
     tensor: usize,
@@ -87,7 +87,7 @@ enum Filling {
 
 #[derive(Default)]
 pub struct Store {
-    /// Indices of `weights`.
+    /// For each form that is stored, its index in `weights`.
     known: HashMap<FormKey, usize>,
     pub weights: Vec<Encoded>,
     pub halves: Vec<HalvedConstant>,
@@ -116,15 +116,17 @@ pub struct Encoded {
     order: Order,
     /// An LSTM's weight has a matrix for each direction, and each is transposed by itself.
     directions: u8,
-    /// Its parts are the builder's initializers from this one on, and each [`TensorData::Planned`] has that index.
+    /// The index of the weight's first initializer in the builder. Its other initializers follow,
+    /// and each one's [`TensorData::Planned`] holds its own index.
     first_part: usize,
     parts: [Option<Filling>; 3],
     scales: GivenScales,
 }
 
 impl Store {
-    /// MatMulNBits's B as [N, blocks, bytes], or with [`NBits::standard`] DequantizeLinear's input
-    /// in the source's shape. `flat_rows` gives GatherBlockQuantized's [N, blocks · bytes] instead.
+    /// Stores a weight in blocks, as MatMulNBits's B of [N, blocks, bytes]. With
+    /// [`NBits::standard`] it is DequantizeLinear's input in the source's shape instead, and with
+    /// `flat_rows` it is GatherBlockQuantized's [N, blocks · bytes].
     pub fn nbits(
         &mut self,
         builder: &mut Builder,
@@ -173,7 +175,8 @@ impl Store {
         self.encode(builder, lines, Format::NBits(nbits), None, operands)
     }
 
-    /// MatMulBnb4's inputs: two codes to a byte, and an absmax for each block.
+    /// Stores a weight as MatMulBnb4's inputs: two codes in each byte, and an absmax for each
+    /// block.
     pub fn bnb4(
         &mut self,
         builder: &mut Builder,
@@ -203,8 +206,8 @@ impl Store {
         self.encode(builder, lines, Format::Rtn(rtn), None, operands)
     }
 
-    /// int8, uint8 or fp8 codes. If they are already stored in the other order, that copy is
-    /// returned, and the caller transposes it.
+    /// Stores a weight as int8, uint8 or fp8 codes. If its transpose is already stored, that copy
+    /// is returned, and the caller transposes it.
     pub fn eight_bit(
         &mut self,
         builder: &mut Builder,
@@ -307,7 +310,7 @@ impl Store {
         Ok(InitializerNames { codes, shape: tensors[0].shape.to_vec(), order, scales, zero_points })
     }
 
-    /// The name of an F32 constant's values as F16.
+    /// Stores an F32 constant as F16, and returns the new constant's name.
     pub fn half(
         &mut self,
         builder: &mut Builder,

@@ -125,7 +125,8 @@ fn gather_bytes(
     indices: &str,
     data_type: DataType,
 ) -> Result<(), NodeRefusal> {
-    // A tied output layer shares these codes.
+    // An LM head that is tied to this embedding shares these codes, and may multiply them with
+    // uint8 activations.
     let symmetric = rewriter.symmetric_codes(rewriter.settings.has_dynamic());
     let shared = rewriter.settings.options.per_tensor;
     let shape = [lines.rows, lines.columns];
@@ -152,7 +153,8 @@ fn gather_bytes(
     Ok(())
 }
 
-/// Always 8 bits. The scale is per tensor, or from opset 13 on per index of the first axis.
+/// Quantizes a Conv's weight, always to 8 bits. It has one scale, or from opset 13 on a scale for
+/// each index of the first axis.
 pub fn replace_conv(
     rewriter: &mut Rewriter,
     node: &Node,

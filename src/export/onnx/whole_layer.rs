@@ -7,7 +7,7 @@ use crate::container::onnx::scope::{GraphWeight, Scope};
 use crate::container::onnx::{DataType, MICROSOFT_DOMAIN, Node, OnnxName};
 use crate::format::Order;
 
-/// Those of Attention that QAttention honours too.
+/// The attributes of Attention that QAttention supports too.
 const ATTENTION_ATTRIBUTES: [&str; 4] =
     ["num_heads", "unidirectional", "mask_filter_value", "scale"];
 
@@ -59,7 +59,8 @@ pub fn replace_lstm<'g>(
     Ok(())
 }
 
-/// ConvInteger is slower than Conv in groups, and older runtimes have it only for uint8 weights.
+/// Whether a Conv should become ConvInteger. That is slower than Conv for a grouped convolution,
+/// and older runtimes have it only for uint8 weights.
 pub fn gains_by_integers(rewriter: &Rewriter, conv: &Node) -> bool {
     let is_dense = conv.op == "Conv" && conv.int("group").unwrap_or(1) == 1;
     is_dense
@@ -67,7 +68,8 @@ pub fn gains_by_integers(rewriter: &Rewriter, conv: &Node) -> bool {
         && !rewriter.symmetric_codes(true).is_signed()
 }
 
-/// ConvInteger takes one zero point, which all channels have in common here, and their scales follow.
+/// Replaces a Conv with ConvInteger. That takes a single zero point, which all channels share here,
+/// and their scales are applied to its result.
 pub fn integer_conv(
     rewriter: &mut Rewriter,
     node: &Node,

@@ -16,7 +16,7 @@ use crate::format::Format;
 
 const COLUMNS: usize = 2048;
 
-/// The weights of a pass are a multiple of this.
+/// The number of weights in a timed pass is a multiple of this.
 pub const BAND: usize = LANES * COLUMNS;
 
 /// Passes are repeated for this long, and the fastest counts.
@@ -29,22 +29,22 @@ pub struct Measurement {
     /// The format.
     #[serde(rename = "type")]
     pub type_name: String,
-    /// Whether the columns had an importance.
+    /// Whether the encoder was given an imatrix.
     pub imatrix: bool,
     /// `reference`, `fast`, `wide` for the high-effort search, or `feedback` for GPTQ. GPTQ is
     /// timed on rows of 2,048 weights, with the matmuls that propagate its errors.
     pub search: &'static str,
-    /// On all threads together.
+    /// The CPU's speed, on all threads together.
     pub cpu_weights_per_second: f64,
-    /// With the transfers to and from the device.
+    /// The GPU's speed, including the transfers to and from the device.
     pub gpu_weights_per_second: Option<f64>,
-    /// Whether the two backends wrote the same.
+    /// Whether the two backends wrote the same bytes.
     pub bytes_agree: Option<bool>,
     /// Blocks that the GPU left to the CPU in one pass.
     pub redone_on_cpu: usize,
 }
 
-/// Every encoder of these formats, or of all if there is none.
+/// Measures every encoder of these formats, or of all formats if the list is empty.
 pub fn measure_all(
     formats: &[Format],
     weights: usize,
@@ -120,7 +120,8 @@ struct TimedEncoder {
 
 fn time(chunk: Chunk, workers: &mut [impl Worker]) -> Result<TimedEncoder> {
     let mut encoded = vec![0; chunk.encoded_bytes()];
-    // The first pass compiles the shader, and pays for the pages of the output.
+    // The first pass is not timed, since it compiles the shader and faults in the pages of the
+    // output.
     let redone = pass(chunk, workers, &mut encoded)?;
     let started = Instant::now();
     let mut fastest = Duration::MAX;
@@ -133,7 +134,7 @@ fn time(chunk: Chunk, workers: &mut [impl Worker]) -> Result<TimedEncoder> {
     Ok(TimedEncoder { encoded, weights_per_second, redone })
 }
 
-/// Lets the workers share the chunk, and returns how many blocks were redone.
+/// Encodes the chunk on all the workers, and returns how many blocks the GPU left to the CPU.
 fn pass(chunk: Chunk, workers: &mut [impl Worker], encoded: &mut [u8]) -> Result<usize> {
     let rest = Mutex::new((0, encoded));
     let take = |rows: usize| {

@@ -15,7 +15,8 @@ pub use model::{ModelMeasurement, ModelSpeed};
 
 const MOST_WEIGHTS: usize = 1 << 31;
 
-/// A software adapter would take minutes over the amount that a real GPU needs.
+/// The default number of weights in a pass. A software adapter gets fewer, since it would take
+/// minutes over these.
 const DEFAULT_WEIGHTS: usize = 1 << 26;
 const DEFAULT_SOFTWARE_WEIGHTS: usize = 1 << 20;
 
@@ -25,19 +26,20 @@ const DEFAULT_SOFTWARE_WEIGHTS: usize = 1 << 20;
 pub struct Benchmark {
     /// The instruction set of the CPU kernels.
     pub cpu: &'static str,
-    /// How many threads ran them.
+    /// How many threads ran the CPU kernels.
     pub threads: usize,
     /// The GPU, if one was measured.
     pub device: Option<String>,
-    /// The graphics API that reaches it, and its driver's name and version.
+    /// The GPU's graphics API, and its driver's name and version.
     pub driver: Option<String>,
-    /// Whether that is a software adapter, whose speed says nothing about a real one's.
+    /// Whether the GPU is a software adapter, whose speed says nothing about a real GPU's.
     pub software: bool,
     /// How many BF16 weights each pass encodes.
     pub weights: usize,
-    /// One for each format, and others with an imatrix or another search where it has those.
+    /// One measurement for each format, and more for the formats that can use an imatrix or another
+    /// search.
     pub results: Vec<Measurement>,
-    /// Calibration.
+    /// The speed of running a model, as calibration does.
     pub model: ModelMeasurement,
     /// What was asked for and could not be measured.
     pub warnings: Vec<String>,

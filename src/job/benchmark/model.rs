@@ -10,7 +10,8 @@ use crate::error::Result;
 use crate::model::Transformer;
 use crate::runtime::{Pass, SyntheticModel, Tokens, product_speed};
 
-/// Two Hessians agree if the RMS of their difference is at most this share of their own.
+/// Two Hessians agree if the RMS of their difference is at most this fraction of the Hessian's own
+/// RMS.
 const TOLERANCE: f64 = 2e-3;
 
 /// The speed of running a Llama with generated weights, and of summing its Hessians.
@@ -19,11 +20,12 @@ const TOLERANCE: f64 = 2e-3;
 pub struct ModelMeasurement {
     /// How many weights its layers have.
     pub weights: usize,
-    /// How many tokens went through them.
+    /// How many tokens went through the model's layers.
     pub tokens: usize,
-    /// On all threads together.
+    /// The CPU's speed, on all threads together.
     pub cpu: ModelSpeed,
-    /// With the transfers to and from the device, which has passed the self-test of each operation.
+    /// The GPU's speed, including the transfers to and from the device. It is measured only after
+    /// each operation has passed the self-test.
     pub gpu: Option<ModelSpeed>,
     /// Whether the Hessians of the two backends differ by at most 0.2%.
     pub hessians_agree: Option<bool>,
@@ -33,9 +35,10 @@ pub struct ModelMeasurement {
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ModelSpeed {
-    /// Through all the layers.
+    /// How many tokens go through all the layers in a second.
     pub tokens_per_second: f64,
-    /// In the matrix product alone. [`Backend::Auto`](crate::Backend::Auto) chooses by this.
+    /// The speed of the matrix product alone. [`Backend::Auto`](crate::Backend::Auto) chooses by
+    /// this.
     pub multiply_adds_per_second: f64,
 }
 
@@ -44,7 +47,7 @@ struct TimedModel {
     hessians: Vec<Vec<f32>>,
 }
 
-/// The model has at most about so many `weights`.
+/// Times a generated model that has at most about this many `weights`.
 pub fn measure(weights: usize, threads: usize, gpu: Option<&Gpu>) -> Result<ModelMeasurement> {
     const LAYERS: usize = 2;
     // A layer has 13 · width² weights.
@@ -81,7 +84,7 @@ fn time(model: &Transformer, tokens: &Tokens, gpu: Option<&Gpu>) -> Result<Timed
     Ok(TimedModel { speed: ModelSpeed { tokens_per_second, multiply_adds_per_second }, hessians })
 }
 
-/// Only their lower triangles are defined.
+/// Whether two Hessians agree in their lower triangles, which is the only part that is computed.
 fn agree(expected: &[f32], found: &[f32]) -> bool {
     let side = expected.len().isqrt();
     let mut squared_error = 0.0;

@@ -6,7 +6,7 @@ use super::names::{module_of, parent_of};
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::tensor::Matrix;
 
-/// How the names of a layer's two fused tensors end.
+/// The endings of the names of a layer's two fused expert tensors.
 struct FusedNames {
     gate_up: &'static str,
     down: &'static str,
@@ -18,7 +18,8 @@ const FUSED_NAMES: [FusedNames; 2] = [
 ];
 
 impl FusedNames {
-    /// The pair that `name` belongs to, and the part of `name` that both share.
+    /// Returns the pair of endings that `name` has one of, and the start of `name` before that
+    /// ending.
     fn of(name: &str) -> Option<(&'static Self, &str)> {
         FUSED_NAMES.iter().find_map(|names| {
             let stem = name.strip_suffix(names.gate_up).or(name.strip_suffix(names.down))?;
@@ -32,7 +33,8 @@ pub fn is_fused_experts(tensor: &Tensor) -> bool {
     tensor.shape.len() == 3 && (name.contains(".experts.") || FusedNames::of(name).is_some())
 }
 
-/// The module that holds all the experts of the layer, for a tensor of one expert or of them all.
+/// If the tensor belongs to one expert or to fused experts, returns the name of the module that
+/// holds all the experts of its layer, such as `model.layers.0.mlp.experts`.
 pub fn experts_of(tensor: &Tensor) -> Option<String> {
     if let Some((parent, rest)) = tensor.name.rsplit_once(".experts.") {
         let is_numbered = rest.starts_with(|first: char| first.is_ascii_digit());
@@ -46,7 +48,8 @@ pub fn experts_of(tensor: &Tensor) -> Option<String> {
     Some(format!("{}.experts", parent_of(module_of(tensor)?)))
 }
 
-/// The fused tensor of `source` that `module`, which is one of these `experts`, was split from.
+/// Finds the fused tensor in `source` that one expert's `module` was split from. `experts` names
+/// the module that holds all the experts of the layer.
 pub fn fused_origin<'a>(source: &'a Checkpoint, experts: &str, module: &str) -> Option<&'a Tensor> {
     let is_down = module.ends_with("down_proj") || module.ends_with("w2");
     FUSED_NAMES.iter().find_map(|names| {
@@ -55,7 +58,7 @@ pub fn fused_origin<'a>(source: &'a Checkpoint, experts: &str, module: &str) -> 
     })
 }
 
-/// What a model calls its experts once each is a module.
+/// How a model names its experts when each expert is a module of its own.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum ExpertNames {
     /// `mlp.experts.N.gate_proj`, `up_proj` and `down_proj`.
@@ -65,7 +68,8 @@ pub enum ExpertNames {
 }
 
 impl ExpertNames {
-    /// The new name of any tensor of a model whose experts are split.
+    /// Returns the name that a tensor has once the model's experts are split. Mixtral's spelling
+    /// also renames the MoE block and its router.
     pub fn rename(self, name: &str) -> String {
         match self {
             Self::Usual => name.into(),
@@ -76,7 +80,7 @@ impl ExpertNames {
     }
 }
 
-/// A fused tensor that can be split.
+/// A fused tensor of experts that can be split into a weight for each expert.
 pub struct FusedExperts<'a> {
     tensor: &'a Tensor,
     matrix: Matrix,
@@ -90,7 +94,8 @@ impl<'a> FusedExperts<'a> {
     pub fn of(model: &Checkpoint, tensor: &'a Tensor) -> Option<Self> {
         let (names, stem) = FusedNames::of(&tensor.name)?;
         let sibling = |ending: &str| model.tensor(&format!("{stem}{ending}"));
-        // gpt-oss has biases, and interleaves the rows of gate and up.
+        // gpt-oss's experts cannot be split, because they have biases and interleave the rows of
+        // gate and up.
         if sibling("experts.down_proj_bias").is_some() || tensor.shape.contains(&0) {
             return None;
         }

@@ -1,6 +1,7 @@
-//! What a tensor is. Whether it is quantized is for a layout to say.
+//! The kinds of tensor in a checkpoint. Each layout decides which kinds it quantizes.
 
-/// From [`Embedding`](Self::Embedding) on, each is a matrix, and the `weight` of its module.
+/// The kind of a tensor. [`Embedding`](Self::Embedding) and all the kinds after it are matrices,
+/// each the `weight` of its module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TensorKind {
     /// Its dtype is not F32, F16 or BF16.
@@ -11,7 +12,7 @@ pub enum TensorKind {
     OtherParameter,
     /// One projection of all the experts of an MoE layer, as a 3-D tensor.
     FusedExperts,
-    /// The same in a tower.
+    /// Fused experts inside a vision or audio tower, or in the layers for multi-token prediction.
     TowerExperts,
 
     Embedding,
@@ -21,17 +22,18 @@ pub enum TensorKind {
     Router,
     /// The `out_proj` of `nn.MultiheadAttention`, which reads the weight and never calls the module.
     MultiheadOutput,
-    /// In a vision or audio encoder, its projector, or the layers for multi-token prediction (MTP).
+    /// A matrix in a vision or audio encoder, in its projector, or in the layers for multi-token
+    /// prediction (MTP).
     Tower,
-    /// In no numbered layer, as a pooler is.
+    /// A matrix that is in no numbered layer, such as BERT's pooler.
     OutsideLayers,
     /// The `eh_proj` that joins the embedding and the hidden state for an MTP layer.
     MtpProjection,
-    /// In the indexer of DeepSeek's sparse attention.
+    /// A matrix in the indexer of DeepSeek's sparse attention.
     Indexer,
     /// A projection of a Mamba-1 mixer.
     Mamba,
-    /// In a numbered layer, but under a name that says nothing of its module's class.
+    /// A matrix in a numbered layer, whose name does not tell whether its module is a linear layer.
     UnknownMatrix,
     /// One projection of one expert of an MoE layer.
     Expert,
@@ -40,12 +42,14 @@ pub enum TensorKind {
 }
 
 impl TensorKind {
-    /// Whether it is a linear layer of the model's main stack of layers.
+    /// Whether this kind is a linear layer in the backbone, which is the model's main stack of
+    /// layers.
     pub fn is_backbone(self) -> bool {
         matches!(self, Self::Linear | Self::Expert | Self::FusedExperts)
     }
 
-    /// Whether it is outside that backbone, and yet probably an `nn.Linear` like the others.
+    /// Whether this kind lies outside the model's main stack of layers, but is probably an
+    /// `nn.Linear` too.
     pub fn is_auxiliary(self) -> bool {
         matches!(
             self,

@@ -1,7 +1,8 @@
-//! What each tensor of a checkpoint is, in a model of any type.
+//! Classifies each tensor of a checkpoint, in a model of any type.
 //!
-//! A checkpoint does not record the classes of its modules, so their names have to tell. These are
-//! facts. What a layout quantizes and what a loader accepts is in `layout` and `loader`.
+//! A checkpoint does not record the classes of its modules, so they are inferred from the names.
+//! This module only describes tensors: `layout` decides which are quantized, and `loader` which
+//! outputs load.
 
 mod experts;
 mod kind;
@@ -26,24 +27,26 @@ pub use names::{Fusion, ends_with_any, is_conv1d, is_tower, leaf_of, module_of, 
 #[derive(Clone)]
 pub struct Anatomy<'a> {
     pub model: &'a Checkpoint,
-    /// Its `model_type`, or for diffusers its class.
+    /// The config's `model_type`, or for a diffusers model its class name.
     pub model_type: Option<&'a str>,
     /// The `model_type` of the text model inside a multimodal one.
     text_model_type: Option<&'a str>,
     pub is_diffusion: bool,
-    /// Whether a test has loaded that type, and that of any text model inside it.
+    /// Whether requant's tests have loaded this `model_type`, and that of any text model inside it.
     pub is_tested: bool,
-    /// Its linear layers are transformers' `Conv1D`, which stores `[inputs, outputs]`.
+    /// Whether the model's linear layers are transformers' `Conv1D`, which stores
+    /// `[inputs, outputs]`.
     pub is_conv1d: bool,
     renames: Vec<Rename>,
-    /// False if it has only towers or Mamba mixers, which then count as its backbone.
+    /// False if the model consists only of towers or Mamba mixers. Those then count as its main
+    /// stack of layers, and are quantized by default.
     has_other_backbone: bool,
 }
 
 /// A tensor of a model whose experts are split.
 pub struct SplitOrigin<'a> {
     pub name: String,
-    /// The tensor that it was, or was a part of.
+    /// The name of the source tensor that this tensor is a copy or a slice of.
     pub source: &'a str,
     pub expert: Option<usize>,
 }
@@ -73,13 +76,13 @@ impl<'a> Anatomy<'a> {
         Ok(anatomy)
     }
 
-    /// The same facts, for the result of [`transpose`](Self::transpose) or
-    /// [`split_experts`](Self::split_experts).
+    /// Carries this anatomy over to `model`, which is the result of [`transpose`](Self::transpose)
+    /// or [`split_experts`](Self::split_experts).
     pub fn restated(&self, model: &'a Checkpoint) -> Self {
         Self { model, ..self.clone() }
     }
 
-    /// Its own type, and that of any text model inside it.
+    /// The model's own `model_type`, and that of any text model inside it.
     pub fn model_types(&self) -> impl Iterator<Item = &'a str> + use<'a> {
         self.model_type.into_iter().chain(self.text_model_type)
     }
@@ -143,11 +146,12 @@ impl<'a> Anatomy<'a> {
         }
         let has_tower_name = self.loaded_name(name).split('.').any(is_tower)
             || (name.starts_with("encoder.") && self.is_any_of(model_types::WITH_ENCODER_TOWER));
-        // The two halves of a contrastive model such as CLIP are equals, and neither is a tower.
+        // A contrastive model such as CLIP, which has a `logit_scale`, has two equal halves.
+        // Neither counts as a tower.
         has_tower_name && self.model.tensor("logit_scale").is_none()
     }
 
-    /// Whether it is a projection of Mamba-1, which unlike Mamba-2 has an `x_proj`.
+    /// Whether the module is a projection of a Mamba-1 mixer, which unlike Mamba-2 has an `x_proj`.
     pub fn is_in_mamba(&self, module: &str) -> bool {
         matches!(leaf_of(module), "in_proj" | "out_proj" | "x_proj" | "dt_proj")
             && self.has_sibling(module, "x_proj.weight")
@@ -179,7 +183,8 @@ impl<'a> Anatomy<'a> {
         }
     }
 
-    /// The model with a weight for each projection of each expert.
+    /// Returns the model with its fused experts split into one weight for each projection of each
+    /// expert.
     pub fn split_experts(&self) -> Checkpoint {
         let names = self.expert_names();
         let mut tensors = Vec::new();
@@ -224,7 +229,8 @@ impl<'a> Anatomy<'a> {
     }
 }
 
-/// A fused QKV projection has more outputs than inputs, so its shape shows how it is stored.
+/// Whether the tensor is a fused QKV stored as `[inputs, outputs]`. A fused QKV has more outputs
+/// than inputs, so its shape shows that.
 fn is_transposed_qkv(tensor: &Tensor) -> bool {
     tensor.name.ends_with("c_attn.weight")
         && matches!(tensor.shape[..], [rows, columns] if rows < columns)

@@ -1,24 +1,25 @@
 //! Facts about a `model_type` that the names and shapes of its tensors do not show.
 
-/// Their linear layers are transformers' `Conv1D`, which stores `[inputs, outputs]`.
+/// The model types whose linear layers are transformers' `Conv1D`, which stores
+/// `[inputs, outputs]`.
 pub const WITH_CONV1D: &[&str] =
     &["clvp", "decision_transformer", "gpt-sw3", "gpt2", "imagegpt", "openai-gpt"];
 
-/// Saved one by one, their experts are `block_sparse_moe.experts.N.w1` and so on.
+/// The model types whose separate experts are called `block_sparse_moe.experts.N.w1` and so on.
 pub const WITH_MIXTRAL_EXPERTS: &[&str] =
     &["minimax", "minimax_m2", "minimax_m3_vl", "mixtral", "phimoe"];
 
-/// Their audio tower is called just `encoder`.
+/// The model types whose audio tower is called just `encoder`.
 pub const WITH_ENCODER_TOWER: &[&str] = &["granite_speech", "granite_speech_plus"];
 
-/// Parts of a name as a file has them, and as the model's class in transformers does.
+/// A part of a name as the file spells it, and as the model's class in transformers spells it.
 pub type Rename = (&'static str, &'static str);
 
-/// For every model that has a text model inside.
+/// The renames that apply to every multimodal model with a text model inside.
 pub const TEXT_MODEL_RENAMES: &[Rename] =
     &[("language_model.model", "language_model"), ("model.layers", "language_model.layers")];
 
-/// In the order in which they apply.
+/// The renames that transformers makes when it loads this type, in the order in which they apply.
 pub fn renames(model_type: &str) -> &'static [Rename] {
     match model_type {
         "beit"

@@ -12,14 +12,14 @@ const LINEAR_NAMES: &[&str] = &[
     "dense_h_to_4h", "dense_4h_to_h", "wi", "Wi", "w2", "fc1", "fc2", "fc_in", "fc_out", "c_fc",
     "lin1", "lin2", "linear_fc1", "linear_fc2", "input_linear", "output_linear",
     "intermediate_dense", "output_dense", "ffn", "ffn_output", "proj_mlp",
-    // Either
+    // Attention or FFN
     "dense", "proj", "proj_out", "linear",
 ];
 
 /// An `nn.Sequential` of linear layers, whose members have numbers for names, as in `to_out.0`.
 const LINEAR_SEQUENCES: [&str; 3] = ["to_out", "net", "ffn"];
 
-/// What surrounds a language model: encoders of images and sound, and their projectors.
+/// The names of towers: the image and audio encoders around a language model, and their projectors.
 const TOWERS: [&str; 10] = [
     "vision",
     "visual",
@@ -42,7 +42,7 @@ pub struct Fusion {
 }
 
 const FUSIONS: &[Fusion] = &[
-    // Kimi's linear attention adds the last two.
+    // Kimi's linear attention fuses the last two members along with Q, K and V.
     Fusion { name: "qkv_proj", members: &["q_proj", "k_proj", "v_proj", "b_proj", "f_a_proj"] },
     Fusion { name: "qkv_proj", members: &["query", "key", "value"] },
     Fusion { name: "qkv_proj", members: &["wq", "wk", "wv"] },
@@ -61,7 +61,7 @@ const FUSIONS: &[Fusion] = &[
 ];
 
 impl Fusion {
-    /// The one that this module is a member of.
+    /// Returns the fusion that this module is a member of, if any.
     pub fn of(module: &str) -> Option<&'static Self> {
         let leaf = leaf_of(module);
         FUSIONS.iter().find(|fusion| fusion.members.contains(&leaf))
@@ -112,13 +112,13 @@ pub fn is_router(module: &str) -> bool {
     module.contains("router") || matches!(leaf_of(module), "gate" | "shared_expert_gate")
 }
 
-/// For one part of a name. `mtp` holds the layers for multi-token prediction, and `vpm` is
-/// MiniCPM-V's vision tower.
+/// Whether one part of a dotted name stands for a tower. `mtp` holds the layers for multi-token
+/// prediction, and `vpm` is MiniCPM-V's vision tower.
 pub fn is_tower(part: &str) -> bool {
     matches!(part, "mtp" | "vpm") || TOWERS.iter().any(|tower| part.contains(tower))
 }
 
-/// Whether it is the weight of a `Conv1D`, given that the model has such modules.
+/// Whether the tensor is the weight of a `Conv1D`, given that the model has such modules.
 pub fn is_conv1d(tensor: &Tensor) -> bool {
     matches!(module_of(tensor).map(leaf_of), Some("c_attn" | "q_attn" | "c_proj" | "c_fc"))
 }

@@ -9,7 +9,8 @@ use crate::model::family::{Family, LmHead};
 use crate::model::hyperparameters::Hyperparameters;
 use crate::model::structure::{ForwardScaling, LogitScale, Norm, NormPlacement, Positions, QkNorm};
 
-/// By this depth llama.cpp recognizes Command R+, the only one with norms on Q and K.
+/// llama.cpp takes a model with at least this many layers for Command R+, the only one with norms
+/// on Q and K.
 const PLUS_LAYERS: usize = 64;
 
 pub const COHERE: Family = Family {

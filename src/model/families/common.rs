@@ -63,18 +63,20 @@ pub const QK_NORMS: ModuleNames =
 
 pub const FFN_NORM: ModuleNames = &[(Role::FfnNorm, "post_attention_layernorm")];
 
-/// The same tensor, where GGUF calls it `post_attention_norm`.
+/// `post_attention_layernorm` in the families where GGUF calls it `post_attention_norm`, and not
+/// `ffn_norm`.
 pub const POST_ATTENTION_NORM: ModuleNames =
     &[(Role::AttentionPostNorm, "post_attention_layernorm")];
 
-/// Pre-norm, with that tensor before the FFN.
+/// Pre-norm in which the norm before the FFN is GGUF's `post_attention_norm`.
 pub const PRE_WITH_POST_ATTENTION_NORM: NormPlacement =
     NormPlacement::Pre { ffn_norm: Role::AttentionPostNorm };
 
 pub const MLP: ModuleNames =
     &[(Role::Gate, "mlp.gate_proj"), (Role::Up, "mlp.up_proj"), (Role::Down, "mlp.down_proj")];
 
-/// One module for each expert, or all of them fused, as transformers 5 holds them.
+/// The router and the experts in both spellings: a module for each expert, or fused as in
+/// transformers 5.
 pub const EXPERTS: ModuleNames = &[
     (Role::Router, "mlp.gate"),
     (Role::ExpertGate, "mlp.experts.#.gate_proj"),
@@ -91,7 +93,7 @@ pub const QKV_BIASES: Biases = Biases::Optional(&[Role::Query, Role::Key, Role::
 /// is within 0.001 of the exact function.
 pub const GELU: [&str; 4] = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu"];
 
-/// The settings of `base`, with `own` added or in their place.
+/// Returns the settings of `base` together with those of `own`, which win where both have a key.
 pub fn merged(mut base: Value, own: Value) -> Value {
     for (key, value) in own.as_object().into_iter().flatten() {
         base[key] = value.clone();
@@ -99,14 +101,15 @@ pub fn merged(mut base: Value, own: Value) -> Value {
     base
 }
 
-/// For a family whose `sliding_window` applies to every layer in transformers, and to none in
-/// llama.cpp.
+/// Notes the `sliding_window` of a family where transformers applies it to every layer, and
+/// llama.cpp to none.
 pub fn read_ignored_window(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
     model.ignored_window = config.get("sliding_window")?;
     Ok(())
 }
 
-/// Gives every layer sliding-window attention but each `period`-th, unless the config lists them.
+/// Gives every layer sliding-window attention except each `period`-th, unless the config has
+/// `layer_types`.
 pub fn read_sliding_layers(
     config: &Config,
     model: &mut Hyperparameters,
@@ -120,7 +123,8 @@ pub fn read_sliding_layers(
     Ok(())
 }
 
-/// The same, for an architecture whose GGUF file can state only a period.
+/// Like [`read_sliding_layers`], for an architecture whose GGUF file can state a period but no list
+/// of layers.
 pub fn read_periodic_sliding_layers(
     config: &Config,
     model: &mut Hyperparameters,
@@ -135,7 +139,7 @@ pub fn read_periodic_sliding_layers(
     Ok(())
 }
 
-/// For a family with MoE in every layer.
+/// Gives every layer experts in place of a dense FFN.
 pub fn read_experts(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
     model.use_experts(0, config.need("num_experts_per_tok")?);
     Ok(())

@@ -34,7 +34,8 @@ const SHARED_EXPERTS: ModuleNames = &[
 
 const ROUTER_BIAS: ModuleNames = &[(Role::RouterBias, "mlp.gate.e_score_correction_bias")];
 
-/// By these numbers of layers llama.cpp recognizes DeepSeek-V2-Lite, whose Q is one matrix.
+/// llama.cpp takes a model with one of these layer counts for DeepSeek-V2-Lite, whose Q is one
+/// matrix.
 const LITE_LAYERS: [usize; 2] = [26, 27];
 
 pub const DEEPSEEK_V2: Family = Family {
@@ -145,7 +146,8 @@ fn read_moe(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem>
     Ok(())
 }
 
-/// None if a token may choose from every group.
+/// Reads the groups that limit a token's choice of experts. None if a token may choose from every
+/// group.
 fn expert_groups(config: &Config) -> Result<Option<ExpertGroups>, Problem> {
     let count = config.get("n_group")?.unwrap_or(1);
     let used = config.get("topk_group")?.unwrap_or(count);

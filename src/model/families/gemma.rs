@@ -1,5 +1,5 @@
-//! Gemma 2, 3 and 4. Sliding-window and full attention alternate, and each half of a layer has a norm
-//! at both ends.
+//! Gemma 2, 3 and 4. Sliding-window and full attention alternate, and both attention and the FFN
+//! have a norm before and after them.
 
 use serde_json::json;
 
@@ -223,7 +223,8 @@ fn configure_gemma4(config: &Config, model: &mut Hyperparameters) -> Result<(), 
     Ok(())
 }
 
-/// The hub's configs give these as `global_*`, and transformers saves them in `per_layer_config`.
+/// Reads the head sizes of the full-attention layers. Published configs give them as `global_*`,
+/// and transformers saves them in `per_layer_config`.
 fn full_attention_heads(
     config: &Config,
     sliding: Heads,

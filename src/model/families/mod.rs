@@ -20,7 +20,8 @@ use super::family::Family;
 use crate::container::Problem;
 use crate::container::checkpoint::Checkpoint;
 
-/// Where several have one GGUF architecture, the first stands for it.
+/// Every known family. Where several share a GGUF architecture, the first of them is the default
+/// for it.
 pub const ALL: &[&Family] = &[
     &llama::LLAMA,
     &llama::MISTRAL,
@@ -69,7 +70,7 @@ pub(super) fn unknown_architecture(name: &str) -> Problem {
     format!("the architecture '{name}' is not supported")
 }
 
-/// The names of those that pass a test, as a sentence lists them.
+/// Lists the names of the families that pass `test`, as "a, b and c".
 pub fn list(test: impl Fn(&Family) -> bool) -> String {
     let passing = ALL.iter().filter(|family| test(family));
     let mut names: Vec<_> = passing.map(|family| family.name).collect();

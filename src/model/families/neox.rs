@@ -1,4 +1,4 @@
-//! BLOOM, and GPT-NeoX with Pythia. Both come from Megatron, and have its names.
+//! BLOOM, and GPT-NeoX with Pythia. Both come from Megatron, and use its names for their modules.
 
 use serde_json::json;
 
@@ -36,7 +36,7 @@ pub const BLOOM: Family = Family {
     positions: Positions::Alibi,
     modules: &[BLOOM_NAMES, INPUT_NORM, FFN_NORM, MEGATRON_MLP],
     row_layouts: &[RowLayout::QkvByHead],
-    // Its config has no context length, and it was trained on 2,048 tokens.
+    // BLOOM's config has no context length, and it was trained on 2,048 tokens.
     defaults: || {
         json!({
             "num_hidden_layers": 2, "num_attention_heads": 8, "max_position_embeddings": 2048,

@@ -93,7 +93,8 @@ pub const QWEN3_MOE: Family = Family {
     ..QWEN3
 };
 
-/// A dense model has a sliding window only in the layers from `max_window_layers` on.
+/// Reads the sliding window of a dense Qwen, which applies only to the layers from
+/// `max_window_layers` on.
 fn configure_dense(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
     let layer_types = config.get::<Vec<&str>>("layer_types")?.unwrap_or_default();
     let full_layers = config.get("max_window_layers")?.unwrap_or(MAX_WINDOW_LAYERS);

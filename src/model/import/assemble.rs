@@ -15,7 +15,8 @@ use crate::model::transformer::Transformer;
 
 /// A container's tensors, which are used up as they are taken.
 pub trait TensorPool {
-    /// With GGUF's orientation and order of rows.
+    /// Takes the module of this role, with GGUF's orientation and order of rows. None if the
+    /// container lacks it.
     fn take_module(
         &mut self,
         role: Role,
@@ -26,7 +27,8 @@ pub trait TensorPool {
     /// What the container would call the weight.
     fn name_of(&self, role: Role, layer: Option<usize>) -> String;
 
-    /// A tensor that was never taken. It belongs to a feature that would be silently ignored.
+    /// The name of a tensor that was never taken, if any. Such a tensor belongs to a feature that
+    /// requant would otherwise silently ignore.
     fn left_over(&self) -> Option<&str>;
 }
 

@@ -42,7 +42,8 @@ pub fn from_checkpoint(
     Ok(model)
 }
 
-/// All but RoPE. `embedding_width` stands in for a `hidden_size` that goes by another name.
+/// Reads all hyperparameters except RoPE's. `embedding_width` is used if the config has no
+/// `hidden_size`.
 fn read_hyperparameters(
     family: &Family,
     config: &Config,
@@ -67,7 +68,8 @@ fn read_hyperparameters(
     Ok(model)
 }
 
-/// Notes an LM head that is missing, and drops one that llama.cpp would take from the embedding.
+/// Notes if the LM head is missing. Removes a head that merely repeats the embedding, in a family
+/// where llama.cpp always uses the embedding.
 fn settle_head(model: &mut Transformer, config: &Config) -> Result<(), Problem> {
     match model.outer.get(Role::Output) {
         None => {
@@ -106,7 +108,8 @@ fn settle_bias(module: &mut Module, family: &Family, config: &Config) -> Result<
     Ok(())
 }
 
-/// Computes the few vectors that GGUF stores in another form than a checkpoint does.
+/// Converts the few vectors that GGUF stores differently from a checkpoint: DeltaNet's decay, and
+/// norms that store their gain minus one.
 fn restate(module: &mut Module, family: &Family) -> Result<(), Fault> {
     let formula: fn(f32) -> f32 = match module.role {
         Role::Decay => |a_log| -a_log.exp(),

@@ -17,12 +17,12 @@ use crate::model::role::Role;
 use crate::model::structure::RowLayout;
 use crate::tensor::Matrix;
 
-/// What may follow a module's name in that of its weight, and of its bias. Old BERTs have `gamma`
-/// and `beta`, and a bare parameter has no ending.
+/// The endings that turn a module's name into the name of its weight, and of its bias. Old BERTs
+/// have `gamma` and `beta`, and a bare parameter has no ending.
 const WEIGHT_ENDINGS: [&str; 3] = [".weight", ".gamma", ""];
 const BIAS_ENDINGS: [&str; 3] = [".bias", ".beta", "_bias"];
 
-/// How the names end of constants that transformers has saved, and that nothing reads.
+/// The name endings of constant buffers that transformers has saved, and that nothing reads.
 const BUFFERS: [&str; 6] = [
     ".inv_freq",
     ".attn.bias",
@@ -32,7 +32,7 @@ const BUFFERS: [&str; 6] = [
     ".token_type_ids",
 ];
 
-/// How the names start of BERT's heads for pretraining.
+/// The name prefixes of BERT's pretraining heads, which are not converted.
 const PRETRAINING_HEADS: [&str; 2] = ["pooler.", "cls."];
 
 /// llama.cpp's own limit.
@@ -47,7 +47,8 @@ enum Extra {
 }
 
 impl Extra {
-    /// `mtp_layers` are the numbers of any layers for multi-token prediction in the main stack.
+    /// Tells which extra part a tensor belongs to, if any. `mtp_layers` are the indices of the
+    /// layers for multi-token prediction in the main stack.
     fn of(name: &str, mtp_layers: &Range<usize>) -> Option<Self> {
         const VISION: [&str; 5] =
             ["visual.", "vision_", "embed_vision.", "multi_modal_projector.", "image_newline"];
@@ -79,14 +80,15 @@ fn starts_with_any(name: &str, starts: &[&str]) -> bool {
 pub struct CheckpointTensors<'a> {
     family: &'static Family,
     by_bare_name: HashMap<&'a str, TensorSlot<'a>>,
-    /// What the embedding's name has before its bare name, such as `model.`.
+    /// The wrappers before the embedding's bare name, such as `model.`.
     prefix: &'a str,
     /// The columns of the embedding.
     pub width: usize,
     left_out: BTreeSet<Extra>,
 }
 
-/// A tensor stays after it is taken, because two modules may be parts of it.
+/// A tensor, and whether a module has used it. It is not removed on use, because two modules may be
+/// parts of it.
 struct TensorSlot<'a> {
     tensor: &'a Tensor,
     is_used: bool,
@@ -144,7 +146,7 @@ impl<'a> CheckpointTensors<'a> {
         Some(format!("only the text model is converted, without {}", parts.join(" and ")))
     }
 
-    /// The module's tensor with the first of these endings that exists.
+    /// Takes the module's tensor with the first of these endings that the checkpoint has.
     fn take(&mut self, module: &str, endings: &[&str]) -> Result<Option<Taken<'a>>, Fault> {
         for ending in endings {
             let Some(slot) = self.by_bare_name.get_mut(&*format!("{module}{ending}")) else {
@@ -164,7 +166,8 @@ impl<'a> CheckpointTensors<'a> {
         Ok(None)
     }
 
-    /// A module that is one tensor. With three dimensions, that is a stack of experts.
+    /// Takes a module that is stored as one tensor. A tensor of three dimensions is a stack of
+    /// experts.
     fn take_single(
         &mut self,
         role: Role,

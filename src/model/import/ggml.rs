@@ -1,5 +1,5 @@
-//! A model as a file from before GGUF holds it. What that file's converter did to the weights is
-//! undone, so that the model is the one that its checkpoint would give.
+//! Imports a model from a ggml, ggmf or ggjt file, the formats before GGUF. It undoes what the
+//! file's converter did to the weights, so the result equals an import of the original checkpoint.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -19,10 +19,10 @@ use crate::model::structure::{Pairs, RowLayout};
 use crate::model::transformer::Transformer;
 use crate::tensor::Matrix;
 
-/// What a dialect calls the weights. `#` is the layer's number.
+/// What one converter's files call the weights. `#` stands for the layer's number.
 type WeightNames = &'static [(Role, &'static str)];
 
-/// How the name of a weight may end, and how that of its bias then ends.
+/// Pairs of an ending of a weight's name and the matching ending of its bias's name.
 const BIAS_ENDINGS: [(&str, &str); 3] = [(".weight", ".bias"), ("/w", "/b"), ("/g", "/b")];
 
 const LLAMA: WeightNames = &[
@@ -57,7 +57,7 @@ const GPT_NEOX: WeightNames = &[
     (Role::Embedding, "gpt_neox.embed_in.weight"),
     (Role::FinalNorm, "gpt_neox.final_layer_norm.weight"),
     (Role::Output, "embed_out.weight"),
-    // Its name in transformers 5.
+    // transformers 5 has this name for the LM head.
     (Role::Output, "lm_head.weight"),
     (Role::AttentionNorm, "gpt_neox.layers.#.input_layernorm.weight"),
     (Role::Qkv, "gpt_neox.layers.#.attention.query_key_value.weight"),
@@ -92,7 +92,7 @@ pub fn from_ggml(file: &Ggml) -> Result<Transformer, Fault> {
     if embedding.weights.rows != file.tokens.len() {
         return Err(misfit(&embedding.name, &embedding.weights));
     }
-    // Every converter writes the LM head, so a file without one has lost its end.
+    // Every converter writes the LM head, so a file without one has been truncated.
     let Some(head) = model.outer.get(Role::Output) else {
         return Err(missing(&tensors.name_of(Role::Output, None)));
     };
@@ -107,7 +107,7 @@ pub fn from_ggml(file: &Ggml) -> Result<Transformer, Fault> {
     Ok(model)
 }
 
-/// What the header lacks has transformers' default.
+/// Reads the hyperparameters from the header. Those that it lacks get transformers' defaults.
 fn read_hyperparameters(
     file: &Ggml,
     family: &Family,
@@ -115,7 +115,8 @@ fn read_hyperparameters(
 ) -> Result<Hyperparameters, Problem> {
     let queries = file.field("n_head");
     let len = file.field("n_embd") / queries.max(1);
-    // Llama 2 brought GQA, and the header got no field for it.
+    // The header has no field for Llama 2's GQA, so the number of KV heads comes from the shape of
+    // K.
     let key_matrix = tensors.matrices.get(&tensors.name_of(Role::Key, Some(0)));
     let kv_heads = key_matrix.map_or(queries, |matrix| matrix.rows / len.max(1));
     let heads = Heads::new(queries, kv_heads, len)?;
@@ -133,7 +134,7 @@ fn read_hyperparameters(
 
     let rope = |len| Rope::new(Rope::USUAL_BASE, len, heads, Pairs::Halves);
     model.rope = match file.dialect {
-        // llama.cpp never trusted this dialect's n_rot.
+        // llama.cpp ignored the header's n_rot in a Llama file, and rotated the whole head.
         Dialect::Llama => Some(rope(len)?),
         Dialect::GptNeox => Some(rope(file.field("n_rot"))?),
         Dialect::Bloom | Dialect::StarCoder => None,
@@ -218,8 +219,8 @@ fn unpermute(model: &mut Transformer) {
     }
 }
 
-/// StarCoder's converter repeated the one KV head for each Q head. With a single copy the KV cache is
-/// that many times smaller. A model whose KV heads differ keeps them all.
+/// Undoes the way in which StarCoder's converter repeated the one KV head for each Q head, which
+/// makes the KV cache that many times smaller. A model whose KV heads differ keeps them all.
 fn restore_mqa(model: &mut Transformer) {
     let heads = model.hyperparameters.heads();
     let first_key = heads.query_width();

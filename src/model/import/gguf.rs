@@ -25,8 +25,9 @@ pub fn from_gguf(file: &Gguf) -> Result<Transformer, Fault> {
     assemble(&file.path, family, hyperparameters, &mut tensors)
 }
 
-/// Llama and Mixtral share an architecture, and so do DeepSeek V2 and V3. The first family that has
-/// a place for the file's router and its bias is the one.
+/// Finds the family of a GGUF file. Llama and Mixtral share an architecture, and so do DeepSeek V2
+/// and V3, so it picks the first family that has roles for the file's router and router bias, if
+/// the file has those.
 fn family_of(architecture: &str, tensors: &GgufTensors) -> Result<&'static Family, Problem> {
     let is_in_file = |role: &Role| {
         let ending = role.gguf_name(None);

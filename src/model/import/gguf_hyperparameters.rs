@@ -20,7 +20,7 @@ use crate::model::structure::{
 /// The tensors that have not been used yet, by name.
 pub type GgufTensors<'a> = HashMap<String, &'a GgufTensor>;
 
-/// Also takes those of the `tensors` that hold RoPE's divisors.
+/// Reads the hyperparameters, and removes from `tensors` those that hold RoPE's frequency divisors.
 pub fn read_hyperparameters(
     keys: &GgufKeys,
     family: &Family,
@@ -63,7 +63,8 @@ pub fn read_hyperparameters(
     Ok(model)
 }
 
-/// Refuses the keys with which llama.cpp would compute something that the family does not.
+/// Refuses a key that would make llama.cpp compute something that requant's description of the
+/// family lacks.
 fn check_is_supported(keys: &GgufKeys, family: &Family) -> Result<(), Problem> {
     let unsupported = |key: &str| Err(format!("requant has no {} with {key}", family.name));
     if keys.causal.value == Some(false) {
@@ -81,7 +82,7 @@ fn check_is_supported(keys: &GgufKeys, family: &Family) -> Result<(), Problem> {
     }
 }
 
-/// A scale or a soft cap, where 0 stands for none.
+/// Reads a scale or a soft cap, where 0 stands for none.
 fn positive(key: &Key<f64>) -> Option<f32> {
     key.value.map(|value| value as f32).filter(|&value| value > 0.0)
 }
@@ -246,7 +247,7 @@ fn take_divisors(
     tensor.matrix.read_all(name).map(Some).map_err(|_| damaged())
 }
 
-/// The layers may differ, but each has to fit its RoPE and any KV that it shares.
+/// Checks that each layer's heads fit its RoPE, and fit the layer whose K and V it reuses.
 fn check_layers(model: &Hyperparameters) -> Result<(), Problem> {
     for (index, layer) in model.layers.iter().enumerate() {
         let rope = match &model.sliding_rope {

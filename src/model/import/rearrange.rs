@@ -71,7 +71,8 @@ fn undo(layout: RowLayout, module: &mut Module, model: &Hyperparameters) -> Resu
             check_rows(module, heads.queries * (key_rows + latent.value_len))?;
             module.stacked = Some(heads.queries);
             if role == Role::KeyB {
-                // llama.cpp absorbs this matrix into Q, which takes its transpose.
+                // llama.cpp applies this matrix to Q instead of to the latent, so it needs the
+                // transpose.
                 map_stack(module, |head| head.slice(0..key_rows).transposed());
             } else {
                 map_stack(module, |head| head.slice(key_rows..head.rows));
@@ -98,7 +99,8 @@ fn check_rows(module: &Module, rows: usize) -> Result<(), Fault> {
     if module.weights.rows == rows { Ok(()) } else { Err(misfit(&module.name, &module.weights)) }
 }
 
-/// For a stack of experts with fused gate and up: how many rows each has of either.
+/// For a stack of experts with fused gate and up, returns the number of gate rows in each expert.
+/// Up has as many.
 fn rows_of_gate(module: &Module) -> Result<usize, Fault> {
     let halves = 2 * module.stacked.unwrap_or(1);
     let rows = module.weights.rows / halves;
@@ -113,7 +115,7 @@ fn map_stack(module: &mut Module, change: impl Fn(Matrix) -> Matrix) {
     module.weights = Matrix::stacked(members.map(change).collect());
 }
 
-/// `len` is how long the stored bias has to be.
+/// Permutes the module's bias by `order`. It is an error unless the stored bias has `len` values.
 fn reorder_bias(module: &mut Module, len: usize, order: Arc<[usize]>) -> Result<(), Fault> {
     let Some(bias) = module.bias.take() else { return Ok(()) };
     if bias.columns != len {

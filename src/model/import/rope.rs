@@ -10,7 +10,7 @@ use crate::model::family::Family;
 use crate::model::hyperparameters::{Hyperparameters, Rope, RopeScaling};
 use crate::model::structure::{Pairs, Positions};
 
-/// The values of `rope_type` that every architecture of llama.cpp can have.
+/// The values of `rope_type` that llama.cpp supports in every architecture.
 const COMMON_TYPES: [&str; 4] = ["default", "dynamic", "linear", "yarn"];
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
@@ -18,7 +18,7 @@ const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 /// The settings of YaRN that llama.cpp hard-codes.
 const YARN_BETAS: [(&str, f64); 2] = [("beta_fast", 32.0), ("beta_slow", 1.0)];
 
-/// A divisor of a pair's frequency that keeps it from rotating at all.
+/// A frequency divisor so large that its pair does not rotate at all.
 const STILL: f32 = 1e30;
 
 pub fn read_rope(
@@ -44,7 +44,7 @@ pub fn read_rope(
     }
     let heads = model.heads();
     let rotated = rotated_len(family, config, model)?;
-    // Proportional RoPE pairs values across the whole head, and holds the last pairs still.
+    // Proportional RoPE pairs values across the whole head, and gives the last pairs no rotation.
     let len = if rope_type == "proportional" { heads.len } else { rotated };
     let base = number(config, "rope_theta")?.unwrap_or(Rope::USUAL_BASE);
     let mut rope = Rope::new(base, len, heads, pairs)?;
@@ -65,9 +65,10 @@ pub fn read_rope(
     Ok(())
 }
 
-/// A setting of RoPE that has to be positive.
+/// Reads a setting of RoPE that has to be positive.
 fn number(config: &Config, key: &str) -> Result<Option<f64>, Problem> {
-    // In transformers this one setting of the model wins over that of its RoPE.
+    // For the original context alone, transformers prefers the config's top-level value to the one
+    // among the RoPE settings.
     let of_model = if key == ORIGINAL_CONTEXT { config.get(key)? } else { None };
     match of_model.or(config.rope_setting(key)?) {
         Some(number) if number <= 0f64 => Err(format!("its {key} ({number}) is not positive")),
@@ -101,7 +102,8 @@ fn rotated_len(
 ) -> Result<usize, Problem> {
     const KEY: &str = "partial_rotary_factor";
     let share = number(config, KEY)?.unwrap_or(1.0);
-    // It may be inside `rope_parameters`, where the check of built-in settings does not look.
+    // The setting may be inside `rope_parameters`, where the check of hard-coded settings does not
+    // look.
     if share != 1.0 && (family.built_in)().get(KEY).is_some() {
         return Err(format!("llama.cpp has no {KEY} for {}", family.name));
     }
@@ -158,8 +160,8 @@ fn yarn(config: &Config, model: &mut Hyperparameters) -> Result<RopeScaling, Pro
     let original_context =
         number(config, ORIGINAL_CONTEXT)?.map_or(model.context, |it| it as usize);
     let factor = need(config, "factor")?;
-    // Qwen's cards have users add YaRN and leave max_position_embeddings as it is, but llama-server
-    // caps every request at the file's context.
+    // Qwen's model cards tell users to add YaRN and leave max_position_embeddings as it is.
+    // llama-server caps every request at the file's context, so that has to be raised.
     model.context = model.context.max((original_context as f64 * factor) as usize);
     Ok(RopeScaling::Yarn { factor, original_context, log_multiplier })
 }
@@ -197,8 +199,9 @@ fn long_rope(config: &Config, pairs: usize, context: usize) -> Result<RopeScalin
     })
 }
 
-/// A pair that turns `high` times or more within the original context keeps its frequency, one that
-/// turns `low` times or fewer is slowed by `factor`, and those in between get a blend.
+/// Llama 3's scaling. A pair that turns `high` times or more within the original context keeps its
+/// frequency, one that turns `low` times or fewer is slowed by `factor`, and those in between get a
+/// blend.
 fn llama3(config: &Config, rope: &Rope) -> Result<RopeScaling, Problem> {
     let factor = need(config, "factor")? as f32;
     let original_context = need(config, ORIGINAL_CONTEXT)? as f32;

@@ -18,7 +18,7 @@ pub enum Presence {
     Absent,
 }
 
-/// For a role that the family has.
+/// Tells whether a layer must, may or must not have the module of a role that the family has.
 pub fn presence(
     family: &Family,
     model: &Hyperparameters,
@@ -56,14 +56,16 @@ pub fn presence(
     }
     match role {
         Output => Presence::Optional,
-        // Some checkpoints keep these in the layers that never use them.
+        // Some checkpoints keep these tensors even in the layers that reuse another layer's K and
+        // V.
         Key | Value | KeyNorm if shape.shares_kv => Presence::Optional,
         QueryNorm | KeyNorm if family.qk_norm == QkNorm::PerHeadIfStored => Presence::Optional,
         _ => Presence::Required,
     }
 }
 
-/// A length that the hyperparameters give, or one that the first tensor to have it settles.
+/// One dimension of an expected shape. Either the hyperparameters give it, or the first tensor that
+/// has it sets it for the rest.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Len {
     Exactly(usize),
@@ -71,7 +73,7 @@ enum Len {
     Vocabulary,
     Context,
     TokenTypeCount,
-    /// Each layer may have its own.
+    /// The width of a dense FFN, which may differ from layer to layer.
     DenseFfn(Option<usize>),
     ExpertCount,
     ExpertFfn,
@@ -80,14 +82,14 @@ enum Len {
 }
 
 struct Shape {
-    /// How many matrices it stacks.
+    /// How many matrices the module stacks.
     count: Len,
-    /// Of each matrix. Of a fused gate and up, they are those of either.
+    /// The rows of each matrix. For a fused gate and up, it is the rows of the gate alone.
     rows: Len,
     columns: Len,
 }
 
-/// The lengths that a model's tensors have settled so far.
+/// The dimensions that the tensors checked so far have set.
 pub struct Sizes<'a> {
     family: &'a Family,
     model: &'a Hyperparameters,

@@ -1,5 +1,5 @@
-//! The filters and methods of minijinja that need a bound, since they do their work before fuel is
-//! charged for it, and those that differ from Python's.
+//! Replaces some of minijinja's filters and methods: those that need a size limit because they do
+//! their work before fuel is charged for it, and those that differ from Python's.
 
 use std::borrow::Cow;
 
@@ -18,11 +18,12 @@ pub fn replace_in(environment: &mut Environment) {
     environment.add_filter("format", format);
     environment.set_unknown_method_callback(method);
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-    // It prints every variable at once.
+    // `debug` prints every variable at once, with no limit on the size.
     environment.remove_global("debug");
 }
 
-/// transformers' other arguments, such as `ensure_ascii`, are taken and ignored.
+/// The filter `tojson`. transformers' other arguments, such as `ensure_ascii`, are accepted and
+/// ignored.
 fn tojson(value: &Value, indent: Option<usize>, options: Kwargs) -> Result<Value, Error> {
     let indent = indent.or(options.get("indent")?).map(|indent| indent.min(WIDEST_INDENT));
     filters::tojson(value, indent.map(Value::from), Kwargs::from_iter::<[(&str, Value); 0]>([]))
@@ -47,7 +48,8 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
     pycompat::unknown_method_callback(state, value, name, args)
 }
 
-/// `strip` takes time in the length of the text times the number of `letters`.
+/// Limits the characters that `strip` is given, since its time is the length of the text times the
+/// number of `letters`.
 fn check_stripped(letters: Option<&str>) -> Result<(), Error> {
     if letters.is_some_and(|letters| letters.len() > MOST_STRIPPED) {
         return Err(Error::new(ErrorKind::InvalidOperation, "too many letters to strip"));
@@ -55,7 +57,8 @@ fn check_stripped(letters: Option<&str>) -> Result<(), Error> {
     Ok(())
 }
 
-/// Each field may repeat a long value, or be padded to any width.
+/// Limits a format string, since each of its fields may repeat a long value or be padded to any
+/// width.
 fn check_format(text: &Value) -> Result<(), Error> {
     let text = text.as_str().unwrap_or_default();
     let mut numbers = text.split(|letter: char| !letter.is_ascii_digit());

@@ -39,7 +39,8 @@ pub fn strftime_now(format: &str) -> String {
             text.push(letter);
             continue;
         }
-        // `%-d` drops the padding, which no number of this date has.
+        // A `-`, as in `%-d`, removes zero padding. No number in this date has any, so the flag is
+        // skipped.
         let directive = letters.find(|&letter| letter != '-');
         match DIRECTIVES.iter().find(|(name, _)| Some(*name) == directive) {
             Some((_, value)) => text += value,

@@ -1,13 +1,13 @@
 //! What can be wrong with a chat template.
 
-/// Each displays as a predicate, whose subject is the template.
+/// Each variant's message is written to follow the words "the template".
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum TemplateError {
     #[error("is longer than {mebibytes} MiB")]
     TooLong { mebibytes: usize },
     #[error("has an expression or a chain of conditions that is too long")]
     TooComplex,
-    /// It ends within a block, a tag or a string.
+    /// The template ends within a block, a tag or a string.
     #[error("is cut short ({0})")]
     CutShort(String),
     #[error("is not Jinja ({0})")]
@@ -24,7 +24,8 @@ pub enum TemplateError {
 
 impl TemplateError {
     pub(super) fn of_syntax(error: minijinja::Error) -> Self {
-        // minijinja has one kind of error for all syntax, and its version is pinned.
+        // minijinja has one error kind for all syntax errors, so only its text tells them apart.
+        // That is safe because its version is pinned.
         if error.detail().is_some_and(|detail| detail.contains("unexpected end of")) {
             Self::CutShort(describe(&error))
         } else {

@@ -1,9 +1,10 @@
-//! Bounds the values that a template makes.
+//! Limits the size of the values that a template makes.
 //!
-//! minijinja's fuel pays for a list by its length alone, but comparing, printing and dropping one
-//! recurse through all that it holds. So `[a, a]` doubles the work for the price of two, and a
-//! namespace that holds itself overflows the stack. Here every value is paid for by its whole size
-//! whenever it is made or looked up, and whatever is put into another value is a plain copy.
+//! minijinja charges fuel for a list by its length alone, but comparing, printing or dropping a
+//! list recurses through all that it holds. So each `[a, a]` doubles the work at a constant cost in
+//! fuel, and a namespace that holds itself overflows the stack. Here every value is charged by its
+//! whole size whenever it is made or looked up, and a value that is put into another is copied
+//! first.
 
 use std::mem;
 use std::sync::Arc;
@@ -13,18 +14,18 @@ use minijinja::machinery::{Instruction, Instructions};
 use minijinja::value::{Tuple, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
 
-/// No template can spell these names.
+/// The names of the guard filters. They are not valid identifiers, so no template can use them.
 const MEASURE: &str = "<measure>";
 const COPY: &str = "<copy>";
 
 const DEEPEST_VALUE: usize = 16;
 
-/// In items, where a string counts one more for each 64 bytes.
+/// The size limit of a value, in items. A string counts as one more item for each 64 bytes.
 const LARGEST_VALUE: usize = 10_000;
 const ALL_VALUES: usize = 200_000;
 
-/// Each guarded instruction becomes a jump to the end, where it runs with its guard and jumps back.
-/// That way no other jump's target moves.
+/// Adds the guards to a compiled template. Each guarded instruction is replaced by a jump to the
+/// end, where it runs with its guard and jumps back, so that no other jump's target moves.
 pub fn insert(instructions: &mut Instructions) {
     const UNCACHED: u8 = u8::MAX;
     let filter = |name| Instruction::ApplyFilter(name, Some(1), UNCACHED);
@@ -34,11 +35,12 @@ pub fn insert(instructions: &mut Instructions) {
         let Some(slot) = instructions.get_mut(index) else { break };
         let original = mem::replace(slot, Instruction::Jump(end));
         let guarded = match original {
-            // A namespace has to stay the same object.
+            // These values are measured but not copied, because a namespace has to stay the same
+            // object.
             Instruction::Lookup(_) | Instruction::CallFunction("namespace", _) => {
                 vec![original, filter(MEASURE)]
             }
-            // The value lies under the namespace.
+            // On the stack, the value to be set lies under the namespace.
             Instruction::SetAttr(_) => {
                 vec![Instruction::Swap, filter(COPY), Instruction::Swap, original]
             }
@@ -64,7 +66,7 @@ pub fn insert(instructions: &mut Instructions) {
     }
 }
 
-/// The two filters share one budget, so an environment serves one rendering.
+/// Adds the two guard filters. They share one budget, so an environment serves only one rendering.
 pub fn add_filters(environment: &mut Environment) {
     let spent = Arc::new(AtomicUsize::new(0));
     for name in [MEASURE, COPY] {
@@ -80,7 +82,8 @@ pub fn add_filters(environment: &mut Environment) {
     }
 }
 
-/// Has only lists and mappings, in the place of namespaces, loops and lazy views of other values.
+/// Copies a value deeply, with plain lists and mappings in place of namespaces, loops and lazy
+/// views.
 fn plain_copy(value: &Value, depth: usize, size: &mut usize) -> Result<Value, Error> {
     *size += 1 + value.as_str().map_or(0, |text| text.len() / 64);
     if *size > LARGEST_VALUE || depth > DEEPEST_VALUE {

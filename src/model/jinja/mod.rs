@@ -17,7 +17,8 @@ use minijinja::{AutoEscape, Environment, Value};
 use crate::error::catch_panic;
 pub use error::TemplateError;
 
-/// Of a template, and of its result. The longest published templates have some 150 KiB.
+/// The most bytes in a template, and in its result. The longest published templates have some 150
+/// KiB.
 const LONGEST: usize = 1 << 20;
 
 /// The parser bounds the nesting of brackets and blocks, but recurses at each link of a chain such as
@@ -27,15 +28,17 @@ const LONGEST_CHAIN: usize = 2000;
 /// Compiling a chain takes time in the square of its length, so their sum is bounded too.
 const MOST_COMPILE_STEPS: usize = 2 * LONGEST_CHAIN * LONGEST_CHAIN;
 
-/// Twice the stack that these limits need. minijinja is built without optimisation even in a release.
+/// The stack for a template's thread: twice what these limits need, given that minijinja is built
+/// without optimisation even in a release.
 const STACK: usize = 24 << 20;
 
-/// minijinja's budget for one chat. It pays for instructions, and for each 64 bytes that they make.
+/// minijinja's fuel for rendering one chat. Each instruction costs fuel, and so does each 64 bytes
+/// that it makes.
 const FUEL: u64 = 200_000;
 const DEEPEST_CALL: usize = 100;
 
-/// minijinja's constant folding would build `[0] * 99999999` with no bound. So every product gets
-/// this variable as a further factor, which leaves it to run time.
+/// A variable that is always 1. minijinja's constant folding would build `[0] * 99999999` with no
+/// limit, so every product gets this as a further factor, which postpones it to run time.
 const ONE: &str = "_one";
 
 /// Fails unless `source` is a whole template.
@@ -43,8 +46,9 @@ pub fn check(source: &str) -> Result<(), TemplateError> {
     on_own_stack(|| parse(&prepare(source)?).map(drop))
 }
 
-/// Whether it ends within a block, a tag or a string. Python takes a few forms that neither llama.cpp
-/// nor minijinja does, such as `{% if a: %}`, so no other failure of [`check`] is one for transformers.
+/// Whether the template ends within a block, a tag or a string. That is the only failure of
+/// [`check`] that is sure to fail in transformers too, since Python accepts a few forms that
+/// minijinja does not, such as `{% if a: %}`.
 pub fn is_cut_short(source: &str) -> bool {
     matches!(check(source), Err(TemplateError::CutShort(_)))
 }
@@ -103,8 +107,9 @@ fn parse(source: &str) -> Result<machinery::ast::Stmt<'_>, TemplateError> {
     machinery::parse(source, "template", syntax()).map_err(TemplateError::of_syntax)
 }
 
-/// Checks the limits with the lexer, which does not recurse. Also turns transformers' own block
-/// `generation`, which only marks text for training, into one that Jinja has, and adds [`ONE`].
+/// Checks the size limits with the lexer, which does not recurse. It also replaces transformers'
+/// own `generation` block, which only marks text for training, with a standard block, and
+/// multiplies each product by [`ONE`].
 fn prepare(source: &str) -> Result<String, TemplateError> {
     if source.len() > LONGEST {
         return Err(TemplateError::TooLong { mebibytes: LONGEST >> 20 });
@@ -120,7 +125,7 @@ fn prepare(source: &str) -> Result<String, TemplateError> {
         let replacement = match (&previous, &token) {
             (Token::BlockStart, Token::Ident("generation")) => Some("if true".into()),
             (Token::BlockStart, Token::Ident("endgeneration")) => Some("endif".into()),
-            // This star unpacks arguments.
+            // A star here unpacks arguments, and is no multiplication.
             (Token::ParenOpen | Token::Comma, Token::Mul) => None,
             (_, Token::Mul) => Some(format!("* {ONE} *")),
             _ => None,
@@ -133,7 +138,8 @@ fn prepare(source: &str) -> Result<String, TemplateError> {
         match token {
             Token::Ident("elif") => elifs += 1,
             Token::BlockStart | Token::VariableStart => chain = 0,
-            // A long list or mapping is flat.
+            // Literals and their separators do not count, since the parser does not recurse over a
+            // long list or mapping.
             Token::Str(_) | Token::String(_) | Token::Int(_) | Token::Comma | Token::Colon => {}
             _ => {
                 chain += 1;

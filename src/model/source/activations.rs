@@ -14,7 +14,8 @@ use crate::container::checkpoint::json::Json;
 use crate::format::Minifloat;
 use crate::tensor::Matrix;
 
-/// The fake quantization of each weight's input, by the name that the weight has once it is decoded.
+/// Returns how each weight's input is fake-quantized, by the name that the weight has once it is
+/// decoded.
 pub fn fake_quants(model: &Checkpoint) -> Result<HashMap<String, FakeQuant>, Problem> {
     check_is_not_ascend(model)?;
     let config = model.config.get("quantization_config").unwrap_or(&Json::Null);
@@ -56,7 +57,8 @@ fn cannot_simulate(what: impl Display) -> Problem {
     format!("requant cannot simulate {what}; only its weights can be compared")
 }
 
-/// In the Ascend layout, only the name of the weights' file tells the scheme, such as `w8a16`.
+/// Refuses a checkpoint in the Ascend layout, where only the name of the weights' file tells the
+/// scheme, such as `w8a16`.
 fn check_is_not_ascend(model: &Checkpoint) -> Result<(), Problem> {
     let names = model.shards.iter().map(|shard| shard.name.to_string_lossy());
     let mut own = names.filter(|name| name.starts_with("quant_model_weight"));
@@ -73,7 +75,8 @@ struct ConfigGroup<'a> {
     patterns: Vec<Regex>,
 }
 
-/// How a group's `targets` match a module. In compressed-tensors, an earlier kind of match wins.
+/// The ways in which a group's `targets` can match a module, in compressed-tensors' order of
+/// precedence.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Claim {
     Name,
@@ -118,7 +121,8 @@ impl<'a> ConfigGroup<'a> {
     }
 }
 
-/// The `input_activations` of the group with the best claim on the module, if it has any.
+/// Returns the `input_activations`, if any, of the config group whose targets match the module
+/// best.
 fn inputs_of<'a>(groups: &[ConfigGroup<'a>], module: &str) -> Result<Option<&'a Json>, Problem> {
     let mut claims = Vec::new();
     for group in groups {
@@ -128,7 +132,8 @@ fn inputs_of<'a>(groups: &[ConfigGroup<'a>], module: &str) -> Result<Option<&'a 
     Ok(best.map(|(_, inputs)| inputs).filter(|inputs| !inputs.is_null()))
 }
 
-/// From compressed-tensors' `QuantizationArgs`. `scalar` reads one of the module's tensors.
+/// Builds a fake quantization from compressed-tensors' `QuantizationArgs`. `scalar` reads one of
+/// the module's tensors.
 fn of_arguments(
     arguments: &Json,
     scalar: impl Fn(&str) -> Result<f32, Problem>,
@@ -159,7 +164,7 @@ fn of_arguments(
     Ok(FakeQuant { grid, group_len, scale })
 }
 
-/// The layout of DeepSeek's and Qwen's own FP8 models.
+/// Builds the fake quantization for the layout of DeepSeek's and Qwen's own FP8 models.
 fn of_fp8(
     config: &Json,
     scalar: impl Fn(&str) -> Result<f32, Problem>,

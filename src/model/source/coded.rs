@@ -32,18 +32,19 @@ const PARTS: [&str; 19] = [
 ];
 
 pub struct CodedWeight<'a> {
-    /// What it was called before it was quantized.
+    /// The weight's name before it was quantized.
     pub name: String,
     pub shape: Vec<usize>,
     pub type_name: String,
-    /// None if one of its tensors is too short for that shape.
+    /// The decoded weight. None if one of its tensors is too short for the weight's shape.
     pub matrix: Option<Matrix>,
-    /// The tensors besides its codes.
+    /// The weight's other tensors, such as its scales and zero points.
     pub parts: Vec<&'a Tensor>,
 }
 
 impl<'a> CodedWeight<'a> {
-    /// None unless this tensor is the codes of a weight.
+    /// Returns the quantized weight whose codes are in this tensor, or None if the tensor holds no
+    /// codes.
     pub fn of(model: &'a Checkpoint, codes: &Tensor) -> Option<Self> {
         if let Some(name) = codes.name.strip_suffix("_blocks") {
             return Self::mxfp4(name, codes, model.tensor(&format!("{name}_scales"))?);
@@ -65,7 +66,8 @@ impl<'a> CodedWeight<'a> {
         Some(Self { name: format!("{stem}weight"), shape, type_name, matrix, parts })
     }
 
-    /// gpt-oss's experts, as `[experts, outputs, blocks, 16]`.
+    /// Recognizes gpt-oss's MXFP4 experts, whose codes have the shape
+    /// `[experts, outputs, blocks, 16]`.
     fn mxfp4(name: &str, codes: &Tensor, scales: &'a Tensor) -> Option<Self> {
         let &[experts, rows, blocks, 16] = &codes.shape[..] else { return None };
         let is_sound = [codes.dtype, scales.dtype] == [Dtype::U8; 2]
@@ -104,13 +106,14 @@ struct CodeType {
     name: String,
     element: Element,
     bits: usize,
-    /// Only for codes that are packed into int32, whose last word in a row may be padded.
+    /// The true length of a row. It is set only for codes that are packed into int32, since a row's
+    /// last word may be padded.
     columns: Option<usize>,
 }
 
 /// The weights that share a scale.
 struct ScaleSpan {
-    /// Rows and columns.
+    /// The rows and columns of the block that shares a scale.
     shape: [usize; 2],
     name: String,
 }
@@ -135,7 +138,8 @@ impl<'a> CodedModule<'a> {
             .or_else(|| self.scaled())
     }
 
-    /// compressed-tensors and its kin: weight = (code − zero point) · `weight_scale`.
+    /// Recognizes compressed-tensors and similar layouts: weight = (code − zero point) ·
+    /// `weight_scale`.
     fn scaled(&self) -> Option<Recognized> {
         let scales = self.part("weight_scale").or(self.part("weight_scale_inv"))?;
         let &[rows, stored_len] = &self.codes.shape[..] else { return None };
@@ -158,7 +162,8 @@ impl<'a> CodedModule<'a> {
             }
             dtype => (Element::Float(dtype.precision()?), dtype.precision()?),
         };
-        // With activation ordering, a group's columns lie anywhere.
+        // With GPTQ's act-order, the columns of a group are not next to each other, and this table
+        // gives each column's group.
         let column_groups = self.part("weight_g_idx").map(indices);
         if column_groups.is_some() {
             span.shape = [1, 1];
@@ -182,7 +187,8 @@ impl<'a> CodedModule<'a> {
         Some(Recognized { type_name: format!("{name}{asymmetric}-{}", span.name), coded })
     }
 
-    /// A row has `stored_len` elements of the codes' own dtype, and `groups` scales.
+    /// Infers the type of the codes, given that a row has `stored_len` elements of their tensor's
+    /// dtype, and `groups` scales.
     fn code_type(&self, stored_len: usize, groups: usize) -> Option<CodeType> {
         let float = |float: Minifloat| CodeType {
             name: float.to_string(),
@@ -212,7 +218,7 @@ impl<'a> CodedModule<'a> {
         })
     }
 
-    /// From the shapes of the weight and of its scales.
+    /// Infers which weights share a scale, from the shapes of the weight and of its scales.
     fn scale_span(&self, [rows, columns]: [usize; 2], scales: [usize; 2]) -> Option<ScaleSpan> {
         let [scale_rows, groups] = scales;
         if rows == 0 || columns == 0 {
@@ -285,7 +291,8 @@ impl<'a> CodedModule<'a> {
             row_groups: Some(row_groups.clone()),
             ..CodedField::new(tensor.data.clone(), element, [1, 1], row_len)
         };
-        // The checkpoint_format `gptq` stores each zero point less one, and `gptq_v2` as it is.
+        // With the checkpoint_format `gptq`, each stored zero point is one too small. With
+        // `gptq_v2` it is exact.
         let offset = usize::from(config["checkpoint_format"].as_str().unwrap_or("gptq") == "gptq");
         let levels = (0..1 << bits).map(|code| ((code + offset) % (1 << bits)) as f32).collect();
         let codes = CodedField::new(
@@ -310,7 +317,8 @@ impl<'a> CodedModule<'a> {
         Some(Recognized { type_name: format!("int{bits}-gptq-{}", inputs.div_ceil(groups)), coded })
     }
 
-    /// The second of the two integers in `weight_shape`, which are int32 or int64.
+    /// The weight's number of columns: the second of the two integers in `weight_shape`, which are
+    /// int32 or int64.
     fn stated_columns(&self) -> Option<usize> {
         let shape = self.part("weight_shape")?.data.bytes();
         let columns = shape.get(shape.len() / 2..)?.first_chunk()?;
@@ -321,7 +329,8 @@ impl<'a> CodedModule<'a> {
     fn llm_int8(&self) -> Option<Recognized> {
         let absmax = self.part("SCB")?;
         let &[rows, columns] = &self.codes.shape[..] else { return None };
-        // Any other format is tiled for one generation of GPUs, and bitsandbytes no longer reads it.
+        // A weight that is not row-major is tiled for one generation of GPUs, and bitsandbytes no
+        // longer reads it.
         let is_row_major =
             self.part("weight_format").is_none_or(|format| format.data.bytes() == [0]);
         if self.codes.dtype != Dtype::I8 || absmax.shape != [rows] || columns == 0 || !is_row_major
@@ -347,7 +356,7 @@ impl<'a> CodedModule<'a> {
         let precision = precision_named(state["dtype"].as_str()?)?;
         let table =
             |suffix| Some(bytemuck::pod_collect_to_vec::<u8, f32>(self.part(suffix)?.data.bytes()));
-        // Its blocks run on from one row into the next.
+        // bitsandbytes flattens the weight, so a block may run on from one row into the next.
         let flat = |tensor: &Tensor, element, shared_by| {
             CodedField::flat(tensor.data.clone(), element, columns, shared_by)
         };

@@ -37,7 +37,7 @@ pub fn dequantize(model: &Checkpoint, allows_requantizing: bool) -> Result<Check
     check_method(model)?;
     let is_conv1d = Anatomy::of(model).is_ok_and(|anatomy| anatomy.is_conv1d);
     let mut tensors = Vec::new();
-    // The scales and zero points, which the decoded weights replace.
+    // The names of the scales and zero points, which are left out once their weights are decoded.
     let mut absorbed = HashSet::new();
     for tensor in &model.tensors {
         if RUN_TIME_SCALES.iter().any(|end| tensor.name.ends_with(end)) {
@@ -58,7 +58,8 @@ pub fn dequantize(model: &Checkpoint, allows_requantizing: bool) -> Result<Check
             return Err(Fault::of_tensor(&name, problem));
         }
         absorbed.extend(parts.iter().map(|part| &part.name));
-        // GPT-2's Conv1D was quantized as the Linear that loaders put in its place.
+        // GPT-2's Conv1D weights were quantized as the Linear that loaders put in their place, so
+        // they have to be transposed back.
         if is_conv1d && LayerName::of(&name).is_some() {
             matrix = matrix.transposed();
             shape.reverse();
@@ -86,7 +87,8 @@ fn check_method(model: &Checkpoint) -> Result<(), Problem> {
             "it is already quantized, by {method}, which requant cannot decode; start from the original weights"
         ));
     }
-    // Such a model also rotates its activations as it runs.
+    // A model with transforms also rotates its activations as it runs, so its decoded weights alone
+    // would be wrong.
     let transforms = config["transform_config"].as_object();
     if transforms.is_some_and(|transforms| !transforms.is_empty()) {
         return Err("it is already quantized, with a transform_config that requant cannot undo; start from the original weights".into());

@@ -8,7 +8,8 @@ use super::{Algorithm, PreTokenizer, SPACE, SpecialTokens, Token, TokenType};
 use crate::container::Problem;
 use crate::error::terms::PRE_TOKENIZER;
 
-/// llama.cpp's parser of Gemma 4's answers looks for these in the output, so they must be shown.
+/// llama.cpp's parser of Gemma 4's answers looks for these tokens in the output text, so they must
+/// not be hidden as control tokens.
 const GEMMA4_MARKERS: [&str; 7] = [
     "<|channel>",
     "<channel|>",
@@ -19,7 +20,8 @@ const GEMMA4_MARKERS: [&str; 7] = [
     "<|\"|>",
 ];
 
-/// Each of llama.cpp's tokenizers has its own demands on how tokens are spelt and marked.
+/// Adapts tokens to one of llama.cpp's tokenizers, each of which has its own demands on how they
+/// are spelt and marked.
 pub struct TokenAdapter<'a> {
     pub tokens: &'a mut [Token],
     pub special: &'a mut SpecialTokens,
@@ -28,7 +30,7 @@ pub struct TokenAdapter<'a> {
 }
 
 impl TokenAdapter<'_> {
-    /// `forced` is the pre-tokenizer that the user has named.
+    /// Chooses llama.cpp's tokenizer. `forced` is a pre-tokenizer that the user has named.
     pub fn algorithm(
         &mut self,
         model: TokenizerModel,
@@ -81,15 +83,16 @@ impl TokenAdapter<'_> {
         Ok(Algorithm::BytePairs { pre_tokenizer: name.into(), merges })
     }
 
-    /// Mistral Small 3's tokenizer.json has Llama 3's regex by mistake, and so have its fine-tunes.
-    /// Those lack tekken.json, but keep Tekken's spare control tokens.
+    /// Whether the tokenizer is Mistral's Tekken. Mistral Small 3 and its fine-tunes have Llama 3's
+    /// regex in tokenizer.json by mistake. The fine-tunes lack tekken.json, but keep Tekken's spare
+    /// control tokens.
     fn is_tekken(&self) -> bool {
         self.folder.path_of("tekken.json").is_some()
             || self.folder.settings["fix_mistral_regex"] == true
             || self.tokens.get(999).is_some_and(|token| token.text == "<SPECIAL_999>")
     }
 
-    /// How many tokens of several characters no merge makes.
+    /// Counts the tokens of several characters that no merge produces.
     fn count_unmerged(&self, merges: &[String]) -> usize {
         let ranks = ranks(merges);
         let is_unmerged = |Token { text, kind }: &&Token| {
@@ -98,8 +101,9 @@ impl TokenAdapter<'_> {
         self.tokens.iter().filter(is_unmerged).count()
     }
 
-    /// The earlier the first merge that makes a token, the higher its score. llama.cpp's converter
-    /// gives all the same score here, and so loses the order of the merges.
+    /// Turns merges into SentencePiece scores: the earlier the first merge that makes a token, the
+    /// higher its score. llama.cpp's converter gives all tokens one score here, and so loses the
+    /// order of the merges.
     fn scores(&self, merges: &[String]) -> Vec<f32> {
         let ranks = ranks(merges);
         let rank = |text| *ranks.get(text).unwrap_or(&merges.len());
@@ -107,9 +111,11 @@ impl TokenAdapter<'_> {
     }
 
     fn sentence_pieces(&mut self, mut scores: Vec<f32>, adds_space: bool) -> Algorithm {
-        // Added tokens and unused rows, which no merge should prefer.
+        // Added tokens and unused rows have no score yet. They get the lowest one, so that no merge
+        // prefers them.
         scores.resize(self.tokens.len(), scores.iter().copied().fold(0.0, f32::min));
-        // llama.cpp looks for these before it replaces spaces, and prints them as they are.
+        // llama.cpp matches user-defined tokens before it replaces spaces with `▁`, and prints them
+        // unchanged. So they need real spaces.
         for token in self.tokens.iter_mut().filter(|token| token.kind == TokenType::UserDefined) {
             token.text = token.text.replace(SPACE, " ");
         }
@@ -120,14 +126,15 @@ impl TokenAdapter<'_> {
         if let Some(byte) = (0..=u8::MAX).find(|&byte| !has(byte)) {
             self.warnings.push(format!("the vocabulary has no token <0x{byte:02X}>, so llama.cpp aborts on a text that needs it"));
         }
-        // transformers' LlamaTokenizer goes by `add_prefix_space`, whatever tokenizer.json says.
+        // transformers' LlamaTokenizer follows the setting `add_prefix_space`, whatever
+        // tokenizer.json says.
         let is_llama = self.folder.tokenizer_class() == Some("LlamaTokenizer");
         let setting = self.folder.settings["add_prefix_space"].as_bool().filter(|_| is_llama);
         Algorithm::SentencePiece { scores, adds_space: setting.unwrap_or(adds_space) }
     }
 
-    /// Another family may have borrowed Gemma 4's tokenizer. llama.cpp's version of it aborts if there
-    /// is no BOS.
+    /// Whether to use llama.cpp's Gemma 4 tokenizer, which another family may have borrowed. That
+    /// tokenizer aborts if there is no BOS.
     fn is_gemma4(&self, architecture: &str) -> bool {
         let has = |marker: &&str| self.tokens.iter().any(|token| token.text == *marker);
         self.special.bos.is_some() && (architecture == "gemma4" || GEMMA4_MARKERS.iter().all(has))
@@ -151,7 +158,7 @@ impl TokenAdapter<'_> {
         if let Some((name, _)) = needed.iter().find(|(_, id)| id.is_none()) {
             return Err(format!("it has no {name} token, which llama.cpp's WordPiece needs"));
         }
-        // The text ends with the separator, which is not added a second time as the EOS.
+        // BERT ends a text with the separator token, so no EOS is added after it.
         self.special.adds_bos = true;
         self.special.adds_eos = false;
 
@@ -160,7 +167,9 @@ impl TokenAdapter<'_> {
         let added: HashSet<&str> = added.iter().map(|token| token.text.as_str()).collect();
         for Token { text, .. } in normal {
             *text = match text.strip_prefix(prefix) {
-                // The added token is always cut out first, and the two may not be spelt alike.
+                // Without its prefix, this piece would be spelt like an added token, and llama.cpp
+                // allows no duplicates. It can stay as it is, since the added token is always
+                // matched first.
                 Some(rest) if added.contains(rest) => continue,
                 Some(rest) if !rest.is_empty() => rest.into(),
                 _ => format!("{SPACE}{text}"),
@@ -169,7 +178,8 @@ impl TokenAdapter<'_> {
         Ok(())
     }
 
-    /// transformers' BertTokenizer builds its normalizer from the settings.
+    /// As in transformers' BertTokenizer, the settings in tokenizer_config.json take precedence for
+    /// lowercasing and accents.
     fn word_pieces(&mut self, lowercases: bool, strips_accents: Option<bool>) -> Algorithm {
         let setting = |key: &str| self.folder.settings[key].as_bool();
         let lowercases = setting("do_lower_case").unwrap_or(lowercases);

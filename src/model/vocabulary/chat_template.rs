@@ -77,7 +77,8 @@ struct TemplateInFile {
     file: PathBuf,
 }
 
-/// By name. As in transformers, a `.jinja` file wins over a template of the same name in a JSON file.
+/// Finds the folder's templates, by name. As in transformers, a `.jinja` file wins over a template
+/// of the same name in a JSON file.
 fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, TemplateInFile>> {
     let mut found = BTreeMap::new();
     let of_processor = Json::from(folder.json("chat_template.json")?);
@@ -136,7 +137,8 @@ pub fn read_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, String>
     Ok(templates)
 }
 
-/// The key holds one text, a mapping of names to texts, or a list of named ones.
+/// Reads the value of `chat_template`, which is one text, a mapping of names to texts, or a list of
+/// named texts.
 fn listed_in(value: &Json) -> Result<Vec<(&str, &str)>, Problem> {
     let listed = match value {
         Json::Null => Some(Vec::new()),
@@ -151,7 +153,7 @@ fn listed_in(value: &Json) -> Result<Vec<(&str, &str)>, Problem> {
     listed.ok_or_else(|| "its chat_template is neither a text nor texts with names".into())
 }
 
-/// With line ends as Python reads them.
+/// Reads a template file, and normalizes its line ends as Python does.
 fn read(file: PathBuf) -> Result<TemplateInFile> {
     let text = read_text(&file, LARGEST)?;
     match explain_non_model(text.as_bytes()) {

@@ -7,12 +7,13 @@ use super::Token;
 pub struct VocabularyDraft {
     /// The tokens that were trained, with their ids.
     pub trained: Vec<(usize, Token)>,
-    /// None for the kinds of file that leave these to tokenizer_config.json.
+    /// The added tokens. None for the kinds of file that leave them to tokenizer_config.json.
     pub added: Option<Vec<AddedToken>>,
     pub model: TokenizerModel,
-    /// None if the file has no post-processor.
+    /// The tokens that are put around every text. None if the file has no post-processor.
     pub frame: Option<TextFrame>,
-    /// Special tokens that hold unless the settings name others, such as `("unk", "[UNK]")`.
+    /// The special tokens to use unless tokenizer_config.json names others, such as
+    /// `("unk", "[UNK]")`.
     pub defaults: Vec<(&'static str, String)>,
 }
 
@@ -25,7 +26,8 @@ pub struct AddedToken {
 }
 
 pub enum TokenizerModel {
-    /// `pre_tokenizer` is None if the rule is unknown.
+    /// Byte-level BPE. `pre_tokenizer` is None if requant does not recognize the file's rule for
+    /// splitting words.
     BytePairs { merges: Vec<String>, pre_tokenizer: Option<&'static str>, ignores_merges: bool },
     /// SentencePiece's BPE, as transformers converts it.
     MergedPieces { merges: Vec<String>, adds_space: bool },

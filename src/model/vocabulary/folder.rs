@@ -1,4 +1,4 @@
-//! The small files that stand beside a tokenizer and say more about it.
+//! The small files in a tokenizer's folder that configure it, such as tokenizer_config.json.
 
 use std::path::{Path, PathBuf};
 
@@ -10,7 +10,7 @@ use crate::error::Result;
 
 #[derive(Default)]
 pub struct TokenizerFolder {
-    /// None for a tokenizer that stands alone.
+    /// The folder. None for a tokenizer file that is read without the files beside it.
     path: Option<PathBuf>,
     overlay: Overlay,
     /// tokenizer_config.json and the older special_tokens_map.json.
@@ -27,7 +27,8 @@ impl TokenizerFolder {
         Self::with_overlay(path, &Overlay::default())
     }
 
-    /// With the files of any adapters in the place of its own.
+    /// Opens the folder, where a file that a merged adapter brings takes the place of the folder's
+    /// own.
     pub fn with_overlay(path: &Path, overlay: &Overlay) -> Result<Self> {
         let mut folder =
             Self { path: Some(path.into()), overlay: overlay.clone(), ..Self::default() };
@@ -41,7 +42,8 @@ impl TokenizerFolder {
         };
         folder.settings = Json::Object(weaker.into_iter().chain(stronger).collect());
         folder.config = folder.json(CONFIG)?;
-        // If this one is broken, the conversion warns of it where it reads the sampling settings.
+        // A broken generation_config.json is ignored here. The conversion warns of it when it reads
+        // the sampling settings.
         let generation = folder.find("generation_config.json")?;
         let generation = generation.and_then(|path| json::read(&path).ok());
         folder.generation_config = generation.unwrap_or_default().into();
@@ -53,7 +55,7 @@ impl TokenizerFolder {
         self.overlay.locate(self.path.as_deref(), name.as_ref())
     }
 
-    /// The path of a file that is about to be read.
+    /// Returns the path of a file if it exists, and records it as an input of the job.
     pub fn find(&mut self, name: impl AsRef<Path>) -> Result<Option<PathBuf>> {
         let Some(path) = self.path_of(name) else { return Ok(None) };
         self.check_link(&path)?;
@@ -61,7 +63,8 @@ impl TokenizerFolder {
         Ok(Some(path))
     }
 
-    /// Refuses a file that leads out of the folder. An adapter's were checked when it was merged.
+    /// Refuses a file that is a link to somewhere outside the folder. An adapter's files were
+    /// checked when it was merged.
     pub fn check_link(&self, path: &Path) -> Result<()> {
         match &self.path {
             Some(folder) if !self.overlay.has_file(path) => check_is_inside(folder, path),
@@ -69,7 +72,7 @@ impl TokenizerFolder {
         }
     }
 
-    /// Empty if there is no such file.
+    /// Reads a JSON object from a file of the folder. It is empty if there is no such file.
     pub fn json(&mut self, name: &str) -> Result<Object> {
         self.find(name)?.map_or(Ok(Object::default()), |path| json::read(&path))
     }
@@ -91,13 +94,13 @@ impl TokenizerFolder {
         has_no_head || class.ends_with("Classification") || self.path_of("modules.json").is_some()
     }
 
-    /// Such as `LlamaTokenizer`.
+    /// The tokenizer's class in transformers, such as `LlamaTokenizer`.
     pub fn tokenizer_class(&self) -> Option<&str> {
         let class = or_else(&self.settings["tokenizer_class"], self.config("tokenizer_class"));
         class.as_str().map(|name| name.trim_end_matches("Fast"))
     }
 
-    /// Those of added_tokens.json, and then those of the newer `added_tokens_decoder`.
+    /// The added tokens of added_tokens.json, and then those of the newer `added_tokens_decoder`.
     pub fn added_tokens(&self) -> impl Iterator<Item = AddedToken> {
         let older = self.added_tokens.iter().filter_map(|(content, id)| {
             Some(AddedToken { id: id.as_u64()? as usize, content: content.clone(), special: false })
@@ -111,7 +114,8 @@ impl TokenizerFolder {
     }
 }
 
-/// The settings give a token as a string, or as an object with flags.
+/// Returns a token's text. The settings give a token either as a string, or as an object with
+/// flags.
 pub fn text_of(token: &Json) -> Option<&str> {
     token.as_str().or(token["content"].as_str())
 }

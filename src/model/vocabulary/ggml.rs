@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 
 /// What SentencePiece prints for its unknown piece.
 const UNKNOWN: &str = " \u{2047} ";
-/// The score of the tokens from added_tokens.json, which come last.
+/// The score that Llama's converter gave to the tokens from added_tokens.json, which come last.
 const ADDED_SCORE: f32 = -1000.0;
 const BOS: usize = 1;
 const EOS: usize = 2;
@@ -51,8 +51,8 @@ pub fn from_ggml(
     Ok(vocabulary)
 }
 
-/// Converters differ in how they spell spaces, bytes and special tokens, but all keep ASCII letters
-/// and digits as they are.
+/// Checks that a tokenizer has the file's tokens, by comparing only ASCII letters and digits.
+/// Converters differ in how they spell spaces, bytes and special tokens.
 fn check_agrees(tokens: &[Token], file: &Ggml) -> Result<(), Problem> {
     fn letters(text: &[u8]) -> impl Iterator<Item = &u8> {
         text.iter().filter(|byte| byte.is_ascii_alphanumeric())
@@ -69,8 +69,8 @@ fn check_agrees(tokens: &[Token], file: &Ggml) -> Result<(), Problem> {
     Ok(())
 }
 
-/// Llama's converter wrote each piece as SentencePiece prints it: with plain spaces, a byte as
-/// itself, and a control token as nothing.
+/// Rebuilds Llama's vocabulary from the file. Its converter wrote each piece as SentencePiece
+/// prints it: with plain spaces, a byte as itself, and a control token as nothing.
 fn from_pieces(file: &Ggml, warnings: &mut Vec<String>) -> Result<Vocabulary, Problem> {
     if file.dialect != Dialect::Llama {
         return Err(format!("a {} file has no merges, and GGUF needs them", file.dialect.name()));

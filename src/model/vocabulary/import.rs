@@ -13,10 +13,10 @@ use crate::container::checkpoint::{Checkpoint, Overlay};
 use crate::error::terms::PRE_TOKENIZER;
 use crate::error::{Error, Result};
 
-/// In transformers' order of preference.
+/// The files that can hold a tokenizer, in transformers' order of preference.
 const MAIN_FILES: [&str; 4] = [TOKENIZER_JSON, "tokenizer.model", "vocab.json", "vocab.txt"];
 
-/// What a vocabulary has to suit.
+/// What is known of the model that a vocabulary is built for.
 #[derive(Clone, Copy)]
 pub struct VocabularyTarget<'a> {
     /// The rows of the embedding.
@@ -37,8 +37,8 @@ pub fn from_checkpoint(
     from_path(folder, &model.overlay, target, warnings)
 }
 
-/// `path` is a folder, or the tokenizer's main file. The files beside that are read only if it has
-/// its usual name.
+/// Reads a vocabulary from `path`, which is a folder or the tokenizer's main file. For a file, the
+/// other files in its folder are read only if it has its usual name, such as tokenizer.json.
 pub fn from_path(
     path: &Path,
     overlay: &Overlay,

@@ -32,13 +32,14 @@ pub const LARGEST_TOKENIZER: usize = 256 << 20;
 pub const SPACE: &str = "▁";
 
 pub struct Vocabulary {
-    /// By id. There is one for each row of the embedding.
+    /// The tokens by id, with one for each row of the embedding.
     pub tokens: Vec<Token>,
     pub algorithm: Algorithm,
     pub special: SpecialTokens,
     /// How many segments of an input BERT tells apart: its `type_vocab_size`.
     pub segments: Option<usize>,
-    /// By name, with `_` for any letter that a GGUF key may not have. The usual one is `default`.
+    /// The chat templates by name, with `_` for any character that a GGUF key may not have. The
+    /// usual template is called `default`.
     pub chat_templates: BTreeMap<String, String>,
     /// The files that it was read from.
     pub files: Vec<PathBuf>,
@@ -61,7 +62,7 @@ impl Token {
 pub enum TokenType {
     Normal = 1,
     Unknown = 2,
-    /// Such as the end of a turn. It is not shown.
+    /// A token such as the end of a turn, which llama.cpp does not print.
     Control = 3,
     /// Matched literally in a text, before the rest of it is tokenized.
     UserDefined = 4,
@@ -87,7 +88,8 @@ pub enum Algorithm {
 pub struct SpecialTokens {
     pub bos: Option<usize>,
     pub eos: Option<usize>,
-    /// The end of a turn and of a message. Generation stops at these as it does at `eos`.
+    /// `eot` and `eom` are the end of a turn and of a message. Generation stops at them as it does
+    /// at `eos`.
     pub eot: Option<usize>,
     pub eom: Option<usize>,
     pub unknown: Option<usize>,

@@ -5,9 +5,9 @@ use serde_json::Value;
 
 #[derive(Clone)]
 pub struct PreTokenizer {
-    /// Values of `tokenizer.ggml.pre`. The first is the one that is written.
+    /// The values of `tokenizer.ggml.pre` that mean this rule. requant writes the first.
     pub names: &'static [&'static str],
-    /// Regexes. Each splits further the pieces that the one before it gives.
+    /// The regexes that split a text. Each is applied to the pieces that the one before it gave.
     pub patterns: Vec<String>,
     /// BPE's `ignore_merges`: a word that is a token is taken whole.
     pub ignores_merges: bool,
@@ -21,7 +21,7 @@ const DIGIT: &str = r"\p{N}";
 const DIGITS: &str = r"\p{N}+";
 const THREE_DIGITS: &str = r"\p{N}{1,3}";
 const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-/// What may stand in front of a word's letters.
+/// The regex for the one optional character, such as a space, before a word's letters.
 const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
 const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
 const CASED_WORD: &str = r"\s?[\p{Lu}\p{Ll}\p{Lt}]+";
@@ -87,9 +87,9 @@ impl PreTokenizer {
         Self::all().find(|rule| rule.names.contains(&name))
     }
 
-    /// The rule that the `pre_tokenizer` of a tokenizer.json spells out, if possible with the same
-    /// `ignores_merges`. llama.cpp's converter goes by a hash of some token ids instead, and so
-    /// fails on any new vocabulary.
+    /// Finds the rule whose regexes match the `pre_tokenizer` of a tokenizer.json, preferring one
+    /// with the same `ignores_merges`. llama.cpp's converter uses a hash of some token ids instead,
+    /// and so fails on any new vocabulary.
     pub fn recognize(pre_tokenizer: &Value, ignores_merges: bool) -> Option<Self> {
         let steps = steps_of(pre_tokenizer);
         let (last, splits) = steps.split_last()?;
@@ -106,16 +106,18 @@ impl PreTokenizer {
     }
 }
 
-/// The regex whose matches a step isolates, spelt as the constants above are.
+/// Returns the regex by which one step of a pre-tokenizer splits, in the spelling of the constants
+/// above.
 fn pattern_of(step: &Value) -> Option<String> {
     if step["type"] == "Digits" {
         return Some(if step["individual_digits"] == true { DIGIT } else { DIGITS }.into());
     }
     let pattern = step["pattern"]["Regex"].as_str()?.replace('\r', r"\r").replace('\n', r"\n");
-    // Files that were converted from tiktoken drop what does not match, of which there is nothing.
+    // A file converted from tiktoken says to remove the text between matches. Its regex matches
+    // everything, so that equals isolating the matches.
     let keeps_matches = step["behavior"] == "Removed" && step["invert"] == true;
     let matches_all = pattern.ends_with(SPACES) && pattern.contains(LEAD);
-    // DeepSeek lists the cased letters, range by range.
+    // DeepSeek's regex spells out the upper- and lower-case letters as a long list of ranges.
     let is_cased_word =
         pattern.starts_with(r"\s?[A-Za-zµÀ-ÖØ-ö") && pattern.ends_with("\u{1e943}]+");
     let isolates = step["behavior"] == "Isolated" || (keeps_matches && matches_all);

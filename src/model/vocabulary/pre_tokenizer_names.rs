@@ -4,7 +4,7 @@
 use crate::error::terms::{OVERRIDE_KV, PRE_TOKENIZER};
 use crate::error::{Error, Likeness, Result};
 
-/// Those of build 9222, with white space between them.
+/// The names that llama.cpp's build 9222 knows, with white space between them.
 const NAMES: &str = include_str!("pre_tokenizer_names.txt");
 
 const IN_LATER_BUILDS: &[&str] = &[

@@ -42,7 +42,8 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<VocabularyDraft> 
     let file = Source::open(path)?;
     let draft = match explain_non_model(&file) {
         Some(problem) => Err(problem.into()),
-        // The first line of such a file is "!" in base64, and its rank.
+        // A tiktoken file may be called tokenizer.model too. Its first line is "!" in base64, and
+        // that token's rank.
         None if file.starts_with(b"IQ== 0") => Err(
             "it is a tiktoken file, not SentencePiece's; put the model's tokenizer.json beside it"
                 .into(),
@@ -70,7 +71,8 @@ fn parse(file: &[u8], warnings: &mut Vec<String>) -> Result<VocabularyDraft, Pro
             _ => {}
         }
     }
-    // These come last, so a file that is cut between two fields lacks them.
+    // These two fields come last, so they are missing from a file that was truncated between two
+    // fields.
     let (trainer, normalizer) =
         trainer.zip(normalizer).ok_or("the file is truncated, or is no SentencePiece model")?;
     check_algorithm(&trainer, &normalizer)?;
@@ -102,7 +104,8 @@ fn piece(message: &ProtoFields) -> Result<(Token, f32), Problem> {
         1 => TokenType::Normal,
         2 => TokenType::Unknown,
         3 => TokenType::Control,
-        // llama.cpp spells every space with this piece.
+        // llama.cpp spells every space with this piece, so it has to be a normal token even if the
+        // file calls it user-defined.
         4 if text == SPACE => TokenType::Normal,
         4 => TokenType::UserDefined,
         5 => TokenType::Unused,

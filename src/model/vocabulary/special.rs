@@ -13,7 +13,8 @@ use crate::error::terms::OVERRIDE_KV;
 
 const ROLES: [&str; 7] = ["bos", "eos", "unk", "sep", "pad", "cls", "mask"];
 
-/// Ends of generation that llama.cpp knows by their text, and that so need no key.
+/// The tokens at which llama.cpp stops generating because of their text alone, so that they need no
+/// GGUF key.
 const KNOWN_STOPS: [&str; 12] = [
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -29,7 +30,8 @@ const KNOWN_STOPS: [&str; 12] = [
     "<｜end▁of▁sentence｜>",
 ];
 
-/// transformers makes a special token of any that the settings name, listed as added or not.
+/// Marks each token that the settings name as a control token. transformers treats those as special
+/// even if they are not listed as added.
 pub fn mark_as_control(tokens: &mut [Token], draft: &VocabularyDraft, folder: &TokenizerFolder) {
     let lists = ["additional_special_tokens", "extra_special_tokens"];
     let listed = lists.into_iter().filter_map(|key| folder.settings[key].as_array()).flatten();
@@ -57,7 +59,8 @@ pub fn find(
     };
     let frame = draft.frame.as_ref();
     warnings.extend(frame.and_then(too_long));
-    // What the tokenizer really puts around a text counts for more than the names in the settings.
+    // The tokens that the post-processor really puts around a text take precedence over the BOS and
+    // EOS that the settings name.
     let first = frame.and_then(|frame| id_of(frame.before.first()?));
     let last = frame.and_then(|frame| id_of(frame.after.last()?));
 
@@ -111,7 +114,8 @@ fn default<'a>(draft: &'a VocabularyDraft, role: &str) -> Option<&'a str> {
     draft.defaults.iter().find(|(own, _)| *own == role).map(|(_, text)| text.as_str())
 }
 
-/// A config gives one id or a list, and often an id such as -1 for none.
+/// Returns the valid token ids in a config's value. That is one id or a list, and often has an id
+/// such as -1 for none.
 fn ids_in(value: &Json, tokens: &[Token]) -> impl Iterator<Item = usize> {
     listed(value).iter().filter_map(usize::from_json).filter(|&id| id < tokens.len())
 }
@@ -142,7 +146,8 @@ fn too_long(TextFrame { before, after }: &TextFrame) -> Option<String> {
     })
 }
 
-/// The EOT and the EOM: the two keys besides the EOS that a GGUF file has for ending generation.
+/// Chooses the EOT and the EOM token, which are the only stop tokens besides the EOS that a GGUF
+/// file has keys for.
 fn further_stops(
     stops: &[usize],
     eos: Option<usize>,

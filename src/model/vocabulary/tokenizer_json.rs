@@ -33,7 +33,7 @@ struct TokenizerJson<'a> {
 #[derive(Deserialize)]
 struct StoredModel<'a> {
     r#type: Option<String>,
-    /// Unigram gives this another shape.
+    /// Left unparsed, because it is a mapping in BPE and a list in Unigram.
     #[serde(borrow)]
     vocab: &'a RawValue,
     merges: Option<Vec<BpeMerge>>,
@@ -101,7 +101,8 @@ impl TokenizerJson<'_> {
             return Err(unknown("marks for the parts of a word"));
         }
         if steps_of(&self.pre_tokenizer).iter().any(|step| step["type"] == "ByteLevel") {
-            // llama.cpp leaves out NFC, which changes nothing in text as it is usually typed.
+            // llama.cpp applies no normalizer. NFC is accepted anyway, since it changes nothing in
+            // text as it is usually typed.
             if steps_of(&self.normalizer).iter().any(|step| step["type"] != "NFC") {
                 return Err(unknown("normalizer"));
             }
@@ -117,8 +118,9 @@ impl TokenizerJson<'_> {
         }
     }
 
-    /// Whether a text gets a space in front. None unless the normalizer and the pre-tokenizer do just
-    /// what SentencePiece does: that, and writing each space as `▁`.
+    /// Whether the tokenizer puts a space before a text. None if its normalizer and pre-tokenizer
+    /// do anything besides the two things that SentencePiece does: adding that space, and writing
+    /// each space as `▁`.
     fn adds_space(&self) -> Option<bool> {
         let mut adds = false;
         let mut replaces = false;
@@ -131,7 +133,7 @@ impl TokenizerJson<'_> {
                     adds |= step["prepend_scheme"] != "never";
                     replaces = true;
                 }
-                // Gemma splits at spaces once there are none left.
+                // Gemma splits at spaces after it has replaced them all, so this step does nothing.
                 "Split" if is_on_spaces && replaces && step["invert"] != true => {}
                 _ => return None,
             }
@@ -157,7 +159,8 @@ impl TokenizerJson<'_> {
 }
 
 impl StoredModel<'_> {
-    /// The oldest files do not name it.
+    /// The type of the tokenizer's model, such as BPE. The oldest files do not state it, and it is
+    /// then inferred.
     fn algorithm(&self) -> &str {
         match &self.r#type {
             Some(name) => name,
@@ -188,7 +191,8 @@ fn frame(step: &Value) -> Option<TextFrame> {
 /// Two tokens with a space between them. A file has either such a string, or a list of the two.
 struct BpeMerge(String);
 
-/// `serde(untagged)` would buffer each of some 300,000 merges, and format an error for each pair.
+/// This is written by hand because `serde(untagged)` would buffer each of some 300,000 merges, and
+/// format an error for each pair.
 impl<'de> Deserialize<'de> for BpeMerge {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(MergeVisitor)
@@ -212,7 +216,8 @@ impl<'de> Visitor<'de> for MergeVisitor {
         let mut next = |index| {
             let token: String =
                 pair.next_element()?.ok_or_else(|| de::Error::invalid_length(index, &self))?;
-            // The byte-level alphabet has U+0120 for a space.
+            // A space within a token would look like the separator, so it becomes U+0120, which is
+            // the byte-level alphabet's space.
             Ok::<_, A::Error>(if token.contains(' ') { token.replace(' ', "Ġ") } else { token })
         };
         Ok(BpeMerge([next(0)?, next(1)?].join(" ")))

@@ -9,7 +9,7 @@ use super::{SPACE, Token, TokenType};
 use crate::container::Problem;
 use crate::error::some_of;
 
-/// Takes the tokens out of `draft`.
+/// Moves the tokens out of `draft`, into a list with one for each row of the embedding.
 pub fn by_id(
     draft: &mut VocabularyDraft,
     folder: &TokenizerFolder,
@@ -36,7 +36,8 @@ pub fn by_id(
     table.finish(warnings)
 }
 
-/// llama.cpp aborts on a token that occurs twice. It reads each only up to a NUL.
+/// Refuses a token that occurs twice, on which llama.cpp aborts. It compares tokens only up to a
+/// NUL, as llama.cpp does.
 pub fn check_distinct(tokens: &[Token]) -> Result<(), Problem> {
     let mut seen = HashSet::with_capacity(tokens.len());
     match tokens.iter().find(|token| !seen.insert(token.text.split('\0').next())) {
@@ -67,7 +68,8 @@ impl TokenTable {
         self.get(token.id).is_some_and(|known| known.text != token.content)
     }
 
-    /// tokenizer_config.json may list more tokens than tokenizer.json, but never overrules it.
+    /// Adds the added tokens of tokenizer.json, and then any further ones from
+    /// tokenizer_config.json, which never replace them.
     fn add_from_both(
         &mut self,
         own: Vec<AddedToken>,
@@ -93,7 +95,8 @@ impl TokenTable {
         let kind = match before {
             Some(kind @ (TokenType::Unknown | TokenType::Control | TokenType::Byte)) => kind,
             _ if special || looks_special(&content) => TokenType::Control,
-            // Gemma lists its runs of spaces as added tokens, but merges are what makes them.
+            // Gemma lists its runs of spaces as added tokens, but merges produce them, so they stay
+            // normal tokens.
             Some(TokenType::Normal) if content.contains(SPACE) => TokenType::Normal,
             _ => TokenType::UserDefined,
         };
@@ -127,7 +130,7 @@ fn two_tokens(id: usize) -> Problem {
     format!("it has two tokens with the id {id}")
 }
 
-/// Many models do not mark all their control tokens as special.
+/// Whether a token is spelt like a control token. Many models do not mark all of theirs as special.
 fn looks_special(token: &str) -> bool {
     let is_between = |(start, end)| token.starts_with(start) && token.ends_with(end);
     [("<|", "|>"), ("<｜", "｜>"), ("<unused", ">")].into_iter().any(is_between)

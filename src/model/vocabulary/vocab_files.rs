@@ -36,7 +36,8 @@ pub fn read_word_pieces(path: &Path) -> Result<VocabularyDraft> {
     ))
 }
 
-/// A Git LFS pointer would pass for a short list of tokens.
+/// Reads a text file, and refuses a Git LFS pointer, which would otherwise pass for a short list of
+/// tokens.
 fn read(path: &Path) -> Result<String> {
     let text = read_text(path, LARGEST_TOKENIZER)?;
     match explain_non_model(text.as_bytes()) {
@@ -60,8 +61,8 @@ fn read_merges(path: &Path, ids: &HashMap<String, usize>) -> Result<Vec<String>>
     checked.collect()
 }
 
-/// These files name no pre-tokenizer. transformers takes that of the tokenizer's class, or else of
-/// the model's family.
+/// Chooses the pre-tokenizer, which these files do not name. As in transformers, it follows from
+/// the tokenizer's class, or else from the model's family.
 fn pre_tokenizer(folder: &TokenizerFolder, architecture: &str) -> Option<&'static str> {
     if folder.settings["add_prefix_space"] == true {
         return None;

@@ -8,7 +8,7 @@ pub enum ContainerKind {
 }
 
 impl ContainerKind {
-    /// As [`TypeInfo::containers`](crate::TypeInfo::containers) has it.
+    /// The name that [`TypeInfo::containers`](crate::TypeInfo::containers) has for this container.
     pub fn name(self) -> &'static str {
         match self {
             Self::Gguf => "gguf",

@@ -14,7 +14,8 @@ impl FileType {
         Err(Error::unknown_type(name, known.map(|name| name.to_string())))
     }
 
-    /// The plainest type with this base, as a label for a mix that has no name.
+    /// Returns the plainest file type whose base is `format`, to label a mix that has no name of
+    /// its own.
     pub fn around(format: Format) -> Option<Self> {
         if let Ok(namesake) = Self::from_name(&format.to_string()) {
             return Some(namesake);
@@ -23,7 +24,8 @@ impl FileType {
         Some(first.file_type)
     }
 
-    /// The table starts with the file types, in their order.
+    /// The names of this file type. They are found by index, since the table starts with the file
+    /// types in their order.
     fn names(self) -> &'static [&'static str] {
         TYPES[self as usize].names
     }
@@ -40,8 +42,8 @@ impl FileType {
         self.names()[0].into()
     }
 
-    /// In a default file name, llama-quantize spells a type as it was typed, and a number by the
-    /// shortest name.
+    /// The type's spelling in a default file name. llama-quantize keeps a name as it was typed, and
+    /// replaces a number with the shortest name.
     pub fn name_as_typed(self, typed: &str) -> String {
         let short = self.names().get(1).filter(|alias| alias.starts_with('Q'));
         let is_short =
@@ -53,8 +55,8 @@ impl FileType {
         self.definition().base
     }
 
-    /// For a mix that publishers have named, such as Q4_K_L: the one of llama-quantize's that it
-    /// equals, but for Q8_0 in the token embedding and the output head.
+    /// For a publishers' mix such as Q4_K_L, returns the llama-quantize type that it is based on.
+    /// The two differ only in that the mix has Q8_0 for the token embedding and the LM head.
     pub fn without_large_ends(self) -> Option<Self> {
         match self {
             Self::Q6_K_L => Some(Self::Q6_K),
@@ -78,7 +80,8 @@ impl FileType {
     }
 }
 
-/// A format for single tensors. The aliases of a file type serve for its base.
+/// Parses the name of a format for single tensors. An alias of a file type means that type's base
+/// format.
 pub fn tensor_format(name: &str) -> Result<Format> {
     let is_alias = |file_type: FileType| {
         file_type.names()[1..].iter().any(|alias| alias.eq_ignore_ascii_case(name))

@@ -7,7 +7,8 @@ use crate::format::{Codebook, Minifloat};
 pub enum Form {
     /// MatMulNBits: weights of this many bits in blocks, multiplied with float activations.
     NBits(usize),
-    /// MatMulBnb4: the same with bitsandbytes' NF4 or FP4.
+    /// MatMulBnb4: weights in blocks of bitsandbytes' NF4 or FP4, multiplied with float
+    /// activations.
     Bnb4(Codebook),
     /// Weights that are floats of eight bits, with a scale for each channel.
     Fp8(Minifloat),
@@ -15,7 +16,7 @@ pub enum Form {
     Dynamic,
     /// A graph that is already quantized gets integer products.
     MatMulInteger,
-    /// One of the others, with the settings that transformers.js means by its name.
+    /// One of the other forms, with the settings that transformers.js means by this name.
     Web(Web),
 }
 
@@ -24,12 +25,12 @@ pub enum Form {
 pub enum Web {
     Fp16,
     Q8,
-    /// Only as a part of the set, since `int8` by itself means MatMulNBits.
+    /// Reached only through the type `web`, since the name `int8` by itself means MatMulNBits.
     Int8,
     Uint8,
     Q4,
     Q4f16,
     Bnb4,
-    /// The set of all these.
+    /// The type `web`, which writes one output for each of the other variants.
     All,
 }

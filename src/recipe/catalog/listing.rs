@@ -24,9 +24,11 @@ pub struct TypeInfo {
     pub layouts: Vec<&'static str>,
     /// The programs that load it as a checkpoint, if the model suits them.
     pub loaders: Vec<&'static str>,
-    /// Of its base format with default options, scales included. A mix has more.
+    /// The bits per weight of its base format with default options, scales included. A mix has
+    /// more.
     pub bits_per_weight: Option<f64>,
-    /// Of a whole model in a GGUF type: the mean over the matrices of Llama 3 8B.
+    /// For a GGUF type, the bits per weight of a whole model: the mean over the matrices of Llama 3
+    /// 8B.
     pub typical_bits_per_weight: Option<f64>,
     /// The width of a weight without its scales.
     pub weight_bits: Option<u8>,
@@ -34,15 +36,15 @@ pub struct TypeInfo {
     pub weight_only: bool,
     /// Its other names.
     pub aliases: Vec<String>,
-    /// Whether a job is refused without one.
+    /// Whether a job of this type is refused without an imatrix.
     pub needs_imatrix: bool,
-    /// A few words.
+    /// A description of a few words.
     pub description: String,
-    /// What it computes with; for a mix, in most of its layers.
+    /// The number formats that it computes with. For a mix, they are those of most of its layers.
     pub scheme: Scheme,
 }
 
-/// Every type, or every meaning of this name, alias or number.
+/// Lists every type, or with a `name` every meaning of that name, alias or number.
 pub fn types(name: Option<&str>) -> Result<Vec<TypeInfo>> {
     let mut types = all_types();
     if let Some(name) = name {
@@ -54,7 +56,8 @@ pub fn types(name: Option<&str>) -> Result<Vec<TypeInfo>> {
         }
     }
     for info in &mut types {
-        // Llama has no experts, and so tells nothing of MXFP4_MOE.
+        // The typical size is measured on Llama, which has no experts and so would say nothing
+        // about MXFP4_MOE.
         if info.containers == ["gguf"]
             && info.bits_per_weight.is_some()
             && let Ok(file_type) = FileType::from_name(&info.name)
@@ -66,12 +69,14 @@ pub fn types(name: Option<&str>) -> Result<Vec<TypeInfo>> {
     Ok(types)
 }
 
-/// Whether some container has a type of this name, in any letter case, or of each in a list.
+/// Whether this is the name of a type in some container, in any letter case, or a comma-separated
+/// list of such names.
 pub fn is_type(name: &str) -> bool {
     name.split(',').all(|name| Type::named(name.trim()).next().is_some())
 }
 
-/// The error for a name that this container lacks, if the user seems to mean a type of another.
+/// Returns the error for a type name that this container lacks, if the user seems to mean a type of
+/// another container.
 pub fn type_of_another_container(name: &str, container: ContainerKind) -> Option<Error> {
     let is_meant = |info: &TypeInfo| {
         info.is_named(name)
@@ -83,7 +88,8 @@ pub fn type_of_another_container(name: &str, container: ContainerKind) -> Option
     }
     let exact = meant.iter().filter(|info| info.is_named(name));
     let first = exact.chain(&meant).find(|info| !info.containers.is_empty())?;
-    // A checkpoint can be converted to any GGUF type, so a name that is near one is just misspelt.
+    // A checkpoint can be converted to any GGUF type, so a name that is close to a GGUF type is a
+    // misspelling, and not a type of the wrong container.
     if container == ContainerKind::Checkpoint && first.containers == ["gguf"] {
         return Some(Error::unknown_type(name, meant.iter().map(|info| info.name.clone())));
     }
@@ -286,7 +292,8 @@ fn checkpoint_type(row: &Type, layouts: &[&dyn Layout], scheme: Scheme) -> TypeI
     }
 }
 
-/// With the scales, unless they are shared by whole rows or blocks and so cost next to nothing.
+/// The bits per weight including the scales. Scales that whole rows or 2-D blocks share cost next
+/// to nothing, and are left out.
 fn bits_per_weight(format: Rtn) -> f64 {
     let code_bits = format.code.stored_bits() as f64;
     let scale_bits = match format.scale_precision() {

@@ -12,7 +12,7 @@ use crate::format::{Codebook, Format, Minifloat};
 use crate::layout::{Ascend, BitsAndBytes, CompressedTensors, Layout};
 
 pub struct Type {
-    /// The usual one first.
+    /// The type's names, with the usual one first.
     pub names: &'static [&'static str],
     pub definition: TypeDefinition,
 }
@@ -21,7 +21,8 @@ pub struct Type {
 pub enum TypeDefinition {
     Gguf(GgufType),
     Onnx(Form),
-    /// The layouts that can hold it. With none, the type is known only to be refused.
+    /// A type for checkpoints, with the layouts that can hold it. A type with no layouts is listed
+    /// only so that it gets a clear refusal.
     Checkpoint(&'static [&'static dyn Layout], Scheme),
 }
 
@@ -36,7 +37,7 @@ pub struct GgufType {
 }
 
 impl Type {
-    /// By a name in any letter case, or by its number in GGUF.
+    /// Finds the rows of a type by its name in any letter case, or by its number in GGUF.
     pub fn named(name: &str) -> impl Iterator<Item = &'static Self> {
         let has_id = |known: &&Self| known.gguf().is_some_and(|gguf| name.parse() == Ok(gguf.id));
         let has_name =
@@ -67,7 +68,7 @@ impl Type {
         if let TypeDefinition::Gguf(gguf) = self.definition { Some(gguf) } else { None }
     }
 
-    /// Why no container has it, if that is so.
+    /// If requant knows this type but cannot write it, returns the message that says why.
     pub fn refusal(&self) -> Option<String> {
         let name = self.name();
         let nearest = if name == "nf3" { "nf4, or Q3_K_S" } else { "MXFP6, or Q6_K" };

@@ -7,7 +7,7 @@ use crate::recipe::reason::Reason;
 
 pub struct Choice<'a> {
     pub tensor: &'a Tensor,
-    /// None if it stays float.
+    /// The quantized format, or None if the tensor stays float.
     pub to: Option<Quantized>,
     pub reason: Reason,
 }

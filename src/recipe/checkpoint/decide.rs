@@ -1,4 +1,5 @@
-//! Decides for one tensor by itself: by its kind, the user's patterns, and the rules of a recipe.
+//! Chooses the format of one tensor without regard to the others, from its kind, the user's
+//! patterns and the rules of a recipe.
 
 use super::choice::Choice;
 use super::settings::{Preset, Settings};
@@ -8,7 +9,8 @@ use crate::loader::Quantized;
 use crate::model::anatomy::{Anatomy, experts_of, fused_origin, module_of};
 use crate::recipe::reason::Reason;
 
-/// `tensor` is one of the anatomy's model, which may be a restated form of `source`.
+/// `tensor` belongs to the model that `anatomy` describes. That is `source`, or `source` with its
+/// experts split or its Conv1D weights transposed.
 pub fn decide<'a>(
     anatomy: &Anatomy,
     source: &Checkpoint,
@@ -22,7 +24,8 @@ pub fn decide<'a>(
         return keep(Reason::NeverTaken(kind));
     }
 
-    // An expert also answers to the module that holds it, and to the tensor that it was split from.
+    // A pattern selects an expert also if it matches the module that holds all experts, or the
+    // fused tensor that the expert was split from.
     let module = module_of(tensor).unwrap_or_default();
     let experts = experts_of(tensor);
     let origin = experts.as_ref().and_then(|experts| fused_origin(source, experts, module));
@@ -53,7 +56,7 @@ pub fn decide<'a>(
     }
 }
 
-/// None for a type that quantizes no weights.
+/// Returns the tensor's format under this type, or None if the type quantizes no weights.
 fn quantized(tensor: &Tensor, preset: Preset, settings: &Settings) -> Option<Quantized> {
     let format = settings.layout.format(preset.scheme, tensor.dtype.precision()?)?;
     Some(Quantized { type_name: preset.name, scheme: preset.scheme, format })

@@ -1,4 +1,5 @@
-//! Refuses a weight whose rows are not whole groups of its format, and finds the way out.
+//! Refuses a weight whose rows do not divide into whole groups of its format, and suggests the
+//! option that avoids that.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +11,7 @@ use crate::format::Scaling;
 use crate::layout::{Grouping, Layout};
 use crate::model::anatomy::{Fusion, leaf_of, module_of};
 
-/// The sizes that a remedy may name. vLLM has no kernels for groups of 16 or 256.
+/// The group sizes that the error may suggest. vLLM has no kernels for groups of 16 or 256.
 const USUAL_GROUP_SIZES: [usize; 3] = [128, 64, 32];
 
 struct GroupedWeight<'a> {

@@ -1,5 +1,6 @@
-//! What a loader runs as one layer needs one format: Q, K and V; gate and up; and all the experts of
-//! an MoE layer. Options that split such a layer are refused, with a pattern that takes all of it.
+//! Checks the weights that a loader fuses into one layer, which all need one format: Q, K and V;
+//! gate and up; and all the experts of an MoE layer. Options that give them different formats are
+//! refused, and the error suggests a pattern that matches the whole layer.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +15,7 @@ use crate::recipe::reason::Reason;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct FusedLayer {
-    /// The module that holds its members.
+    /// The name of the module that contains the fused layer's members.
     parent: String,
     pub members: Members,
 }
@@ -26,7 +27,7 @@ pub enum Members {
 }
 
 impl FusedLayer {
-    /// The one that this weight is a member of.
+    /// Returns the fused layer that this weight is a member of, if any.
     pub fn of(tensor: &Tensor) -> Option<Self> {
         let module = module_of(tensor).filter(|_| tensor.shape.len() == 2)?;
         if let Some(parent) = experts_of(tensor) {
@@ -53,7 +54,8 @@ pub fn check(choices: &[Choice], layout: &dyn Layout) -> Result<(), Fault> {
         return Ok(());
     };
 
-    // The others are to follow the one that stays float, or else the one that the user singled out.
+    // The error suggests making the other members like this one: the member that stays float, or
+    // else the one that the user singled out.
     let odd = members.iter().min_by_key(|member| (member.to.is_some(), member.reason.is_open()));
     let odd = odd.unwrap_or(&members[0]);
     let other = members.iter().find(|member| !load_alike(member, odd)).unwrap_or(odd);
@@ -87,7 +89,8 @@ fn is_split(members: &[&Choice]) -> bool {
     members.iter().any(|member| !load_alike(member, members[0]))
 }
 
-/// A pattern for all members of every split layer that has the same members as `layer`.
+/// Returns a pattern that matches every member of `layer`, and of each other fused layer with the
+/// same members and mixed formats.
 fn pattern_for_all_like(layer: &FusedLayer, layers: &FusedLayers) -> String {
     let mut split_parents = Vec::new();
     let mut are_all_split = true;
@@ -110,7 +113,7 @@ fn pattern_for_all_like(layer: &FusedLayer, layers: &FusedLayers) -> String {
     }
 }
 
-/// Such as `^(layers\.(0|3)\.mlp)\.`
+/// Returns a pattern for everything within these modules, such as `^(layers\.(0|3)\.mlp)\.`
 fn pattern_of_parents(parents: &[&str]) -> String {
     // The layer numbers, by the text before and after them.
     let mut numbers = BTreeMap::<(&str, &str), Vec<String>>::new();

@@ -1,4 +1,5 @@
-//! Settles `mixed_fp4` and `mixed_fp8`, which take integers or floats by a trial of both.
+//! Chooses between integers and floats for `mixed_fp4` and `mixed_fp8`, by encoding a sample in
+//! both and comparing the errors.
 
 use std::collections::BTreeMap;
 
@@ -36,14 +37,15 @@ impl<'a> Pool<'a> {
     }
 }
 
-/// A weight whose format is still open.
+/// A weight that may still get either of two formats.
 struct Contest<'c, 'a> {
     choice: &'c mut Choice<'a>,
     integers: Quantized,
     floats: Quantized,
 }
 
-/// Squared and relative, so that each weight of a pool counts the same.
+/// The errors of the two formats. They are squared and relative, so that each weight of a pool
+/// counts equally.
 #[derive(Default)]
 struct Errors {
     of_integers: f64,

@@ -18,7 +18,8 @@ pub use choice::Choice;
 use decide::decide;
 pub use settings::Settings;
 
-/// The model in the form that the layout wants for its quantized weights, if that is another.
+/// Returns the model with its tensors split or transposed as the layout needs them for quantizing,
+/// or None if it needs no change.
 pub fn restate(anatomy: &Anatomy, settings: &Settings) -> Option<Checkpoint> {
     if !settings.quantizes_weights() {
         return None;
@@ -28,7 +29,8 @@ pub fn restate(anatomy: &Anatomy, settings: &Settings) -> Option<Checkpoint> {
     settings.layout.restate(anatomy, &is_quantized)
 }
 
-/// `anatomy` is that of `source`, or of its [restated](restate) form.
+/// Chooses the format of every tensor. `anatomy` describes `source`, or the result of [`restate`]
+/// on it.
 pub fn choose<'a>(
     anatomy: &Anatomy<'a>,
     source: &'a Checkpoint,
@@ -38,7 +40,8 @@ pub fn choose<'a>(
     for tensor in &anatomy.model.tensors {
         let mut choice = decide(anatomy, source, tensor, settings);
         if choice.to.is_none() {
-            // A weight that stays float is not transposed.
+            // Only quantized Conv1D weights are transposed, so a weight that stays float is taken
+            // from the source.
             choice.tensor = source.tensor(&tensor.name).unwrap_or(tensor);
         }
         choices.push(choice);
@@ -53,7 +56,8 @@ pub fn choose<'a>(
         )));
     }
     if let Err(misfit) = fit::check(&choices, settings.layout) {
-        // Its remedy is no help if nothing would load the result.
+        // If no program would load the output anyway, that error comes first, since another group
+        // size would not help.
         judge(anatomy, &choices, settings).map_err(blame)?;
         return Err(misfit.in_file(&source.path));
     }
@@ -62,7 +66,8 @@ pub fn choose<'a>(
     Ok(choices)
 }
 
-/// Quantizes each weight that the layout could not keep float beside another that is quantized.
+/// Also quantizes each weight that the layout's config could not tell apart from a quantized one,
+/// and gives it that weight's format.
 fn follow_leaders(anatomy: &Anatomy, choices: &mut [Choice], settings: &Settings) {
     let assignments = quantized_model(anatomy, choices, settings).assignments;
     for index in 0..choices.len() {
@@ -91,7 +96,7 @@ pub fn quantized_model<'a>(
     }
 }
 
-/// Which programs load the output. It is refused if they object, and none is left.
+/// Finds which programs load the output. It is an error if some object to it and none loads it.
 pub fn judge(
     anatomy: &Anatomy,
     choices: &[Choice],

@@ -47,7 +47,7 @@ impl Settings {
         candidates.retain(|layout| allowed.contains(layout));
 
         let in_layout = |layout| Self::in_layout(layout, model, type_name, options);
-        // If no layout will do, the mistake is clearest in the type's usual one.
+        // If no layout works, the error from the type's usual layout is the clearest one.
         in_layout(candidates[0]).or_else(|error| {
             candidates[1..].iter().find_map(|&layout| in_layout(layout).ok()).ok_or(error)
         })
@@ -126,7 +126,8 @@ impl Settings {
         self.presets().any(|preset| preset.scheme.weights().is_some())
     }
 
-    /// A model has one precision, so only the base type casts, and then it casts every float tensor.
+    /// Returns the precision that the tensor is cast to, if any. A model has one precision, so only
+    /// the base type can cast, and it then casts every float tensor.
     pub fn cast_of(&self, tensor: &Tensor) -> Option<Precision> {
         let from = tensor.dtype.precision()?;
         match self.base.scheme.linear {
@@ -137,7 +138,7 @@ impl Settings {
         }
     }
 
-    /// Of the patterns and rules that have matched nothing.
+    /// The warnings about patterns and rules that have matched nothing.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         self.selection.warnings().chain(self.recipe.warnings())
     }
@@ -150,7 +151,7 @@ fn layout_named(name: &str) -> Result<&'static dyn Layout> {
     found.ok_or_else(|| Error::Usage(format!("{LAYOUT} is {}, not '{name}'", one_of(layouts))))
 }
 
-/// Their names, as "a, b or c".
+/// Lists the names of the layouts, as "a, b or c".
 fn one_of(layouts: impl Iterator<Item = &'static dyn Layout>) -> String {
     let names: Vec<_> = layouts.map(|layout| layout.name()).collect();
     match names.split_last() {
@@ -206,7 +207,8 @@ impl Preset {
         };
         let is_held = |row: &&Self| row.layouts.iter().any(|layout| layouts.contains(layout));
         let mut held = rows.iter().filter(is_held);
-        // W8A8 has a dynamic and a static meaning, and is static as soon as there is data for that.
+        // W8A8 can have dynamic or static activation scales. It means static ones whenever the job
+        // has statistics to compute them from.
         let calibrated =
             held.clone().find(|row| has_statistics(options) && row.scheme.data() != Data::None);
         calibrated.or(held.next()).copied().ok_or_else(|| {

@@ -21,7 +21,7 @@ use syntax::{Count, Dimension, Mistake, RuleToml, VERSION};
 pub const RECIPE: OutputKind =
     OutputKind { name: "a recipe", is_text: true, recognizes: is_recipe };
 
-/// `T` is a type as the model's container knows it.
+/// A parsed recipe. `T` is how the model's container represents a type.
 pub struct RecipeFile<T> {
     pub base: Option<&'static str>,
     rules: Vec<TensorRule<T>>,
@@ -33,26 +33,26 @@ pub struct RecipeFile<T> {
     is_from_file: bool,
 }
 
-/// What the names in a recipe may be.
+/// The bases and the types that a recipe may name.
 pub struct KnownNames<'a, T> {
     pub bases: &'static [&'static str],
     pub parse_type: &'a dyn Fn(&str) -> Result<T>,
 }
 
-/// Applies to a tensor that meets every condition that it has.
+/// One rule of a recipe. It applies to a tensor that meets all of its conditions.
 struct TensorRule<T> {
     line: usize,
     name: Option<Pattern>,
     layers: Option<Vec<RangeInclusive<usize>>>,
     shape: Option<Vec<Dimension>>,
     weights: RangeInclusive<usize>,
-    /// None keeps the tensor as it is.
+    /// The type that the rule gives, or None to keep the tensor as it is.
     to: Option<T>,
     was_used: Cell<bool>,
 }
 
 impl<T: Copy> RecipeFile<T> {
-    /// No path gives a recipe with no rules.
+    /// Reads a recipe. Without a path, it returns a recipe with no rules.
     pub fn open(path: Option<&Path>, known: KnownNames<T>) -> Result<Self> {
         let mut recipe = Self {
             base: None,
@@ -89,7 +89,8 @@ impl<T: Copy> RecipeFile<T> {
         self.rules.push(rule);
     }
 
-    /// The type from the first rule that applies, and that rule. No type keeps the tensor as it is.
+    /// Returns the type from the first rule that applies to the tensor, with that rule as the
+    /// reason. A type of None means that the rule keeps the tensor as it is.
     pub fn choose(&self, name: &str, shape: &[usize]) -> Option<(Option<T>, Reason)> {
         let first_among = |indices: &Vec<usize>| {
             indices.iter().copied().find(|&index| self.rules[index].applies_to(name, shape))
@@ -168,7 +169,7 @@ fn is_in_layers(name: &str, ranges: &[RangeInclusive<usize>]) -> bool {
     ranges.iter().any(|range| range.contains(&layer.index))
 }
 
-/// Either shape may leave out trailing dimensions of 1.
+/// Whether a tensor's shape matches a rule's. Either may leave out trailing dimensions of 1.
 fn has_shape(shape: &[usize], wanted: &[Dimension]) -> bool {
     (0..shape.len().max(wanted.len())).all(|axis| {
         let len = shape.get(axis).copied().unwrap_or(1);
@@ -209,7 +210,8 @@ pub fn write(base: &str, types: impl Iterator<Item = (String, String)>) -> Resul
                 "no recipe can tell apart the tensors called '{name}', whose names differ only in bytes that are not UTF-8"
             )));
         }
-        // Patterns ignore letter case unless they are told otherwise.
+        // Patterns ignore letter case by default, so names that differ only in case need
+        // case-sensitive ones.
         let minds_case = namesakes.len() > 1;
         let pattern = spell_exactly(name, minds_case).to_toml_value();
         text += &format!("\n[[rule]]\nname = {pattern}\ntype = \"{type_name}\"\n");

@@ -13,7 +13,7 @@ pub const VERSION: usize = 1;
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct RecipeToml {
-    /// Checked before all else, by [`check_version`].
+    /// Ignored here, since [`check_version`] has checked it before the rest is parsed.
     #[serde(default, rename = "version")]
     _version: IgnoredAny,
     pub base: Option<Spanned<String>>,
@@ -33,7 +33,8 @@ pub struct RuleToml {
     pub type_name: Spanned<String>,
 }
 
-/// An enum only because serde lets an untagged one word its own error.
+/// A number. It is wrapped in an untagged enum only because serde lets such an enum have its own
+/// error message.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(untagged, expecting = "expected a whole number that is not negative")]
 pub enum Count {
@@ -80,7 +81,7 @@ impl From<toml::de::Error> for Mistake {
 }
 
 impl LayerList {
-    /// None if a range is malformed or empty.
+    /// Parses the ranges. None if one is malformed or empty.
     pub fn ranges(&self) -> Option<Vec<RangeInclusive<usize>>> {
         match self {
             &Self::One(layer) => Some(vec![layer..=layer]),
@@ -93,7 +94,7 @@ impl LayerList {
     }
 }
 
-/// `3`, `0-3`, or `30-` for all from there on.
+/// Parses a range such as `3` or `0-3`. `30-` means 30 and everything above.
 fn parse_range(text: &str) -> Option<RangeInclusive<usize>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     let first = first.trim().parse().ok()?;
@@ -117,14 +118,16 @@ pub fn parse(text: &str) -> Result<RecipeToml, Mistake> {
     Ok(recipe)
 }
 
-/// Whether it is TOML with no other keys than a recipe's. Its rules may have mistakes.
+/// Whether the text is TOML with only the top-level keys of a recipe. Its rules may still have
+/// mistakes.
 pub fn looks_like_recipe(text: &str) -> bool {
     let Ok(document) = DeTable::parse(text) else { return false };
     let mut keys = document.get_ref().keys().map(|key| key.get_ref().to_lowercase());
     keys.all(|key| ["version", "base", "rule"].contains(&&*key))
 }
 
-/// In "double quotes", TOML takes the backslashes of a regular expression for its own escapes.
+/// Adds advice to use single quotes where that may be the mistake: in "double quotes", TOML reads
+/// the backslashes of a regular expression as its own escapes.
 fn with_quoting_hint(mut mistake: Mistake, text: &str) -> Mistake {
     let line = text.get(..mistake.span.end).and_then(|start| start.lines().next_back());
     if line.is_some_and(|line| line.contains('"') && line.contains('\\')) {
@@ -133,7 +136,8 @@ fn with_quoting_hint(mut mistake: Mistake, text: &str) -> Mistake {
     mistake
 }
 
-/// A later version may have keys that this one would call mistakes.
+/// Checks the version before anything else, since a later version may have keys that this one would
+/// report as mistakes.
 fn check_version(document: &DeTable) -> Result<(), Mistake> {
     let Some(version) = document.get("version") else { return Ok(()) };
     if Count::deserialize(ValueDeserializer::from(version.clone()))? != Count::Of(VERSION) {
@@ -143,7 +147,8 @@ fn check_version(document: &DeTable) -> Result<(), Mistake> {
     Ok(())
 }
 
-/// serde matches keys exactly. This also joins `[[rule]]` and `[[Rule]]`, which TOML keeps apart.
+/// Puts every key in lower case, since serde matches keys exactly. This also joins `[[rule]]` and
+/// `[[Rule]]`, which TOML keeps apart.
 fn lower_keys(table: &mut DeTable) -> Result<(), Mistake> {
     for (key, mut value) in mem::take(table) {
         if let DeValue::Array(items) = value.get_mut() {

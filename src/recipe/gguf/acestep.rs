@@ -1,4 +1,5 @@
-//! acestep.cpp's mixes. They have llama.cpp's names but not its rules.
+//! acestep.cpp's mixes. They have the same names as llama.cpp's, such as Q4_K_M, but different
+//! rules.
 
 use crate::container::gguf::GgufTensor;
 use crate::error::terms::{PURE, RECIPE};
@@ -18,7 +19,8 @@ pub struct AceStepMix {
 }
 
 impl AceStepMix {
-    /// A type that acestep.cpp lacks has no mix, so it has to be asked for as pure.
+    /// Refuses a type for which acestep.cpp has no mix, unless the user has asked for that type in
+    /// every tensor (`is_pure`).
     pub fn new(architecture: &str, layers: usize, file_type: Type, is_pure: bool) -> Result<Self> {
         let has_mix = file_type != Type::Q2_K_S
             && matches!(file_type.base(), Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | Q8_0);

@@ -1,4 +1,5 @@
-//! The built-in recipes, one of which lies beneath the user's options and rules.
+//! The built-in recipes. One of them decides for every tensor that the user's options and rules do
+//! not name.
 
 use crate::container::gguf::{GgufTensor, Metadata};
 use crate::model::LayerName;

@@ -22,7 +22,7 @@ pub struct GgufChoice<'a> {
 pub enum Entry<'a> {
     /// One value for each column of each expert.
     Given(&'a [f32]),
-    /// Calibration will measure it as the job runs.
+    /// Calibration will measure the entry as the job runs.
     Awaited,
 }
 
@@ -31,12 +31,12 @@ impl GgufChoice<'_> {
         self.to != self.tensor.format()
     }
 
-    /// Whether it is converted to a format that has a use for an imatrix entry.
+    /// Whether the tensor is converted to a format that uses an imatrix entry.
     pub fn wants_importance(&self) -> bool {
         self.is_conversion() && self.to.uses_importance()
     }
 
-    /// Its entry, if it wants one and an imatrix has given it.
+    /// The tensor's imatrix entry, if its format uses one and an imatrix file has given it.
     pub fn importance(&self) -> Option<&[f32]> {
         match self.entry {
             Some(Entry::Given(values)) if self.wants_importance() => Some(values),
@@ -48,7 +48,7 @@ impl GgufChoice<'_> {
         self.is_conversion() && self.tensor.format().is_quantized()
     }
 
-    /// Whether its format is unusable without an imatrix entry, and it has none.
+    /// Whether the tensor has no imatrix entry, although its format is unusable without one.
     pub fn lacks_importance(&self, file_type: FileType) -> bool {
         file_type.needs_importance_for(self.to)
             && !matches!(Role::of(&self.tensor.name()), Role::Embedding | Role::Output)
@@ -69,7 +69,8 @@ impl GgufChoice<'_> {
                 "tensor '{name}' is already {from}; start from an F32, F16 or BF16 model, or pass {ALLOW_REQUANTIZE}"
             )
         } else if self.lacks_importance(file_type) {
-            // The suggestion may be pasted into a shell, so it takes no other character from a model.
+            // The suggested pattern may be pasted into a shell, so only harmless characters are
+            // copied from the tensor's name.
             let pattern =
                 name.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_', ".");
             let remedy = match self.reason.chooser() {
@@ -109,7 +110,7 @@ pub fn needs_imatrix(file_type: FileType, GgufChoice { tensor, to, .. }: &GgufCh
     Error::input(tensor.path(), problem).in_tensor(&name)
 }
 
-/// A few names of the tensors that pass a test, if any do.
+/// Lists a few names of the tensors that pass `test`, for a warning. None if no tensor does.
 pub fn names_of(choices: &[GgufChoice], test: impl Fn(&GgufChoice) -> bool) -> Option<String> {
     let names: Vec<_> = choices
         .iter()

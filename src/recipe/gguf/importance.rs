@@ -16,26 +16,26 @@ const LONGEST_PROVENANCE: usize = 127;
 
 /// The entries that calibration will measure as the job runs.
 pub struct Awaited<'a> {
-    /// The text or the statistics.
+    /// The path of the calibration text, or of the statistics file.
     pub path: &'a Path,
     pub tensors: Vec<String>,
 }
 
 pub struct Importance {
-    /// Its entries go by the names that tensors have after pruning. Without a file it has none, and
-    /// the path of the calibration.
+    /// The imatrix, whose entries have the tensors' names after pruning. If the job has no imatrix
+    /// file, this has no entries and holds only the path of the calibration.
     imatrix: Imatrix,
     has_file: bool,
     /// The tensors that get an entry only from calibration.
     awaited: BTreeSet<String>,
-    /// Before pruning.
+    /// The number of entries before any layers were pruned.
     entry_count: usize,
-    /// The user has left entries out, and need not be told that they are missing.
+    /// Whether the user has filtered entries out, and so needs no warning that they are missing.
     is_filtered: bool,
 }
 
 impl Importance {
-    /// An imatrix of which the filter leaves nothing counts as none.
+    /// Opens the job's imatrix. None if there is none, or if the user's filter leaves no entry.
     pub fn open(
         model: &Gguf,
         pruning: &Pruning,
@@ -79,7 +79,8 @@ impl Importance {
         if found == needed {
             return Ok(Some(Entry::Given(values)));
         }
-        // An embedding is looked up and has no input, so whatever is filed under it is not its own.
+        // An embedding has no input to measure, so an entry of the wrong size under its name is
+        // ignored, and is no error.
         if Role::of(&name) == Role::Embedding {
             return Ok(None);
         }
@@ -118,7 +119,7 @@ impl Importance {
         warnings
     }
 
-    /// Notes in the output which imatrix shaped it.
+    /// Records in the output's metadata which imatrix was used.
     pub fn record(&self, metadata: &mut Metadata) {
         let text = |path: &[u8]| {
             let path = stored_path(path);

@@ -5,7 +5,7 @@
 use super::name_parts::NameParts;
 use crate::container::gguf::GgufTensor;
 
-/// Those of llama.cpp's build 9222.
+/// The name parts of the tensors that llama.cpp's build 9222 never quantizes.
 const PARTS: NameParts = NameParts::anywhere(&[
     "_norm.weight",
     "ffn_gate_inp.weight",
@@ -24,7 +24,7 @@ const PARTS: NameParts = NameParts::anywhere(&[
     ".patch_merger",
 ]);
 
-/// RWKV's, as `time_mix_<part>.weight`.
+/// The RWKV tensors that are never quantized. Each is called `time_mix_<part>.weight`.
 const TIME_MIX_PARTS: &[&str] = &[
     "first",
     "w0",
@@ -43,7 +43,7 @@ const TIME_MIX_PARTS: &[&str] = &[
     "lerp_fused",
 ];
 
-/// Those that later builds add for every architecture.
+/// The name parts that builds after 9222 also keep unquantized, in every architecture.
 const LATER_PARTS: NameParts = NameParts {
     anywhere: &[
         "ffn_gate_tid2eid.weight",
@@ -58,7 +58,8 @@ const LATER_PARTS: NameParts = NameParts {
     at_start: &["a.conv1d.", "a.gen.wav.quant."],
 };
 
-/// Those that later builds add for one architecture. Build 9222 knows none of these.
+/// The name parts that builds after 9222 keep unquantized in one architecture. Build 9222 has none
+/// of these architectures.
 fn parts_for(architecture: &str) -> NameParts {
     match architecture {
         "glm5-next" => NameParts::anywhere(&[
@@ -114,7 +115,7 @@ pub fn has_kept_part(name: &str) -> bool {
     PARTS.occur_in(name)
 }
 
-/// Why a tensor is copied whatever the type, if it is.
+/// Returns why the tensor is copied unchanged in every type, or None if it may be quantized.
 pub fn reason_to_keep(architecture: &str, tensor: &GgufTensor) -> Option<&'static str> {
     let name = tensor.name();
     let is_kept_time_mix = |part| name.contains(&format!("time_mix_{part}.weight"));

@@ -8,14 +8,15 @@ use crate::format::Format::*;
 use crate::model::{LayerName, Role};
 use crate::recipe::catalog::FileType as Type;
 
-/// Asked about each tensor in the order of the output, since some rules go by running counts.
+/// One of llama-quantize's mixes. It has to be asked about the tensors in the order of the output,
+/// since some rules depend on how many came before.
 pub struct LlamaCppMix {
     file_type: Type,
     has_imatrix: bool,
     /// What the user wants for the output layer, which a tied embedding then gets too.
     output_format: Option<Format>,
     layers: usize,
-    /// llama-quantize has special rules for 8, which is Mixtral's count.
+    /// The number of experts. llama-quantize has special rules for 8, which is Mixtral's.
     experts: usize,
     /// GQA with at least four query heads for each KV head, so more bits in `attn_v` cost little.
     has_wide_gqa: bool,
@@ -76,7 +77,8 @@ impl LlamaCppMix {
         let role = Role::of(&name);
         let count = self.seen[role as usize];
         self.seen[role as usize] += 1;
-        // In a MoE a layer may have several tensors of one role, so counting would mislead.
+        // In a MoE, a layer may have several tensors of one role, so the layer comes from the name
+        // and not from a running count.
         let layer = LayerName::in_gguf(&name).filter(|_| self.experts > 1).unwrap_or(count);
 
         let format = match role {
@@ -101,7 +103,7 @@ impl LlamaCppMix {
         Some((format, reason_for(role)))
     }
 
-    /// The IQ1 and IQ2 mixes, which have rules of their own.
+    /// Whether this is one of the IQ1 and IQ2 mixes, which have rules of their own.
     fn is_under_three_bits(&self) -> bool {
         matches!(self.file_type.base(), IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S)
     }
@@ -214,7 +216,7 @@ impl LlamaCppMix {
     }
 }
 
-/// The first and the last eighth of the layers.
+/// Whether the layer is in the first or the last eighth of the model.
 fn is_outer(layer: usize, layers: usize) -> bool {
     layer < layers / 8 || layer >= layers.saturating_mul(7) / 8
 }
@@ -224,8 +226,8 @@ fn uses_more_bits(layer: usize, layers: usize) -> bool {
     is_outer(layer, layers) || (layer - layers / 8) % 3 == 2
 }
 
-/// The fallback type, with blocks of 32, for rows that longer blocks do not divide: llama-quantize's
-/// `tensor_type_fallback`.
+/// Returns the format with blocks of 32 to use where a row's length is not a multiple of this
+/// format's block: llama-quantize's `tensor_type_fallback`.
 pub fn narrower(format: Format) -> Format {
     match format {
         IQ1_S | IQ1_M | IQ2_XXS | IQ2_XS | IQ2_S | IQ3_XXS | IQ3_S | IQ4_XS => IQ4_NL,

@@ -7,11 +7,12 @@ use crate::error::terms::PRUNE_LAYERS;
 use crate::error::{Error, Result};
 use crate::model::LayerName;
 
-/// Arrays that may happen to be as long as the model has layers.
+/// Parts of the keys of arrays that are not per-layer, even if their length happens to equal the
+/// number of layers.
 const NOT_PER_LAYER: [&str; 4] = ["general.", "tokenizer.", "dimension_sections", "labels"];
 
 pub struct Pruning {
-    /// Those to drop.
+    /// The indices of the layers to drop.
     layers: BTreeSet<usize>,
     /// The first layer that was asked for and that the model does not have.
     absent: Option<usize>,
@@ -19,7 +20,7 @@ pub struct Pruning {
 }
 
 impl Pruning {
-    /// Layers that the model does not have are dropped from the list, and named in the warning.
+    /// A layer in `wanted` that the model does not have is ignored, with a warning.
     pub fn new(model: &Gguf, wanted: &[usize]) -> Result<Self> {
         let is_in_other_stack = |tensor: &GgufTensor| {
             LayerName::of(&tensor.name())
@@ -40,7 +41,7 @@ impl Pruning {
         })
     }
 
-    /// The new name, unless the tensor is in a layer that goes.
+    /// Returns the tensor's name after renumbering, or None if its layer is dropped.
     pub fn rename(&self, name: &str) -> Option<String> {
         let Some(layer) = LayerName::in_gguf(name) else { return Some(name.into()) };
         if self.layers.contains(&layer) {
@@ -52,7 +53,7 @@ impl Pruning {
 
     pub fn tensors(&self, tensors: &[GgufTensor]) -> Vec<GgufTensor> {
         let renamed = |tensor: &GgufTensor| match self.rename(&tensor.name())? {
-            // Only a name that changes may lose the bytes in it that are not UTF-8.
+            // An unchanged name keeps its original bytes, even if they are not valid UTF-8.
             name if name == tensor.name() => Some(tensor.clone()),
             name => Some(GgufTensor { raw_name: name.into(), ..tensor.clone() }),
         };

@@ -45,11 +45,13 @@ pub struct Recipe {
     output_format: Option<Decision>,
     embedding_format: Option<Decision>,
     selection: Selection<Format>,
-    /// As llama-quantize does under `pure` and for a float type.
+    /// Whether per-tensor overrides are ignored, as llama-quantize does with `pure` and for a float
+    /// type.
     ignores_overrides: bool,
     file: RecipeFile<Format>,
     mix: Mix,
-    /// The tensors that stay as they are against an option or a rule, for their reader's sake.
+    /// The tensors that stay as they are although an option or a rule says otherwise, because the
+    /// program that loads them needs floats.
     overruled: Vec<String>,
 }
 
@@ -80,7 +82,8 @@ impl Recipe {
             .or(file.base.and_then(Base::from_name))
             .unwrap_or_else(|| Base::detect(metadata, tensors));
 
-        // A type such as Q4_K_L is another, with Q8_0 for the embedding and the output matrix.
+        // A type such as Q4_K_L is an ordinary type with Q8_0 for the embedding and the output
+        // matrix.
         let of_large_ends = file_type
             .without_large_ends()
             .map(|_| Decision { to: Format::Q8_0, reason: Reason::Mix("embedding and output") });
@@ -135,17 +138,19 @@ impl Recipe {
         })
     }
 
-    /// llama-quantize sorts the tensors, where the other tools keep their order.
+    /// Whether the output's tensors are sorted. llama-quantize sorts them, and the other tools keep
+    /// the source's order.
     pub fn sorts_tensors(&self) -> bool {
         matches!(self.mix, Mix::LlamaCpp(_))
     }
 
-    /// Tools that are built on ggml drop the dimensions of 1 at the end of a shape.
+    /// Whether trailing dimensions of 1 are dropped from shapes, as the tools that are built on
+    /// ggml do.
     pub fn trims_shapes(&self) -> bool {
         !matches!(self.mix, Mix::Generic(_))
     }
 
-    /// Whether a job that ends with no quantized tensor has failed.
+    /// Whether it is an error if no tensor ends up quantized.
     pub fn must_quantize(&self) -> bool {
         self.file_type.base().is_quantized()
             && !matches!(&self.mix, Mix::AceStep(mix) if mix.is_vae)
@@ -197,7 +202,8 @@ impl Recipe {
         GgufChoice { tensor, to, reason, entry: None }
     }
 
-    /// For a format whose blocks do not divide the rows.
+    /// Returns the format to use instead of one whose block length does not divide the tensor's
+    /// rows.
     fn fallback(&self, tensor: &GgufTensor, format: Format) -> Format {
         let narrower =
             Some(llama_cpp::narrower(format)).filter(|narrower| narrower.fits(tensor.shape[0]));
@@ -224,7 +230,7 @@ impl Recipe {
             Mix::AceStep(mix) => {
                 mix.kept(tensor).map(|(to, kind)| Decision { to, reason: Reason::Kept(kind) })
             }
-            // What may not even become F32 may become nothing else.
+            // A tensor that may not even be cast to F32 cannot take any other format either.
             Mix::Generic(reader) => reader.reason_to_keep(tensor, Format::F32).map(as_it_is),
         };
         by_base.or((!tensor.format().holds_weights()).then(|| as_it_is("not F32, F16 or BF16")))
@@ -254,7 +260,8 @@ impl Recipe {
         if let Some(decision) = self.by_options(tensor) {
             return decision;
         }
-        // One that a rule names is counted, so that the rule changes no other tensor.
+        // A tensor that a rule names still counts in the mix's running counts, so that the rule
+        // changes no other tensor.
         let by_mix = match &mut self.mix {
             _ if self.is_pure => None,
             Mix::LlamaCpp(mix) => mix.choose(tensor),

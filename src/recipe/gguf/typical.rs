@@ -37,7 +37,7 @@ pub fn bits_per_weight(file_type: FileType) -> Option<f64> {
     Some(8.0 * bytes as f64 / tensors.iter().map(GgufTensor::weights).sum::<usize>() as f64)
 }
 
-/// Their names and shapes, with no data behind them.
+/// The names and shapes of Llama 3 8B's matrices, with no data behind them.
 fn matrices() -> Vec<GgufTensor> {
     let of_block = [
         ("attn_q", [WIDTH, WIDTH]),

@@ -7,7 +7,7 @@ use crate::model::structure::RowLayout;
 use crate::model::{Arrangement, DeltaHeads, Role};
 use crate::runtime::rows::{DeltaRule, Rows, convolve};
 
-/// Of the L2 norm on Q and K, which the config does not state.
+/// The epsilon of the L2 norm on Q and K, which the config does not state.
 const L2_EPSILON: f32 = 1e-6;
 
 pub fn run(layer: Layer, x: &Rows) -> Result<Rows> {
@@ -34,7 +34,7 @@ pub fn run(layer: Layer, x: &Rows) -> Result<Rows> {
 /// For each V head, the decay α = exp(A · softplus(a + dt_bias)), and then for each β = σ(b).
 fn gates(layer: Layer, heads: DeltaHeads, x: &Rows) -> Result<Rows> {
     let (b, a) = if layer.has(Role::BetaAlpha) {
-        // The fused matrix gives b and then a for one K head after another.
+        // The fused matrix has its outputs ordered by K head, with each head's b before its a.
         let per_key = heads.values_per_key();
         layer.linear(Role::BetaAlpha, x)?.recut(2 * per_key).split(per_key)
     } else {

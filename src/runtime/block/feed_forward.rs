@@ -12,7 +12,7 @@ use crate::runtime::rows::Rows;
 #[derive(Clone)]
 pub struct Routed {
     x: Rows,
-    /// For each expert.
+    /// For each expert, the tokens that are routed to it.
     pub shares: Vec<Share>,
 }
 
@@ -20,7 +20,7 @@ pub struct Routed {
 struct Inputs {
     gate: Role,
     up: Role,
-    /// Both in one matrix, which a model may have instead.
+    /// The role of gate and up fused into one matrix, which a model may have instead of the two.
     fused: Option<Role>,
 }
 
@@ -43,7 +43,7 @@ pub fn run(layer: Layer, x: Rows, routed: &mut Option<Routed>) -> Result<Rows> {
     if layer.has(Role::SharedDown) { Ok(y.plus(&shared_expert(layer, &x)?)) } else { Ok(y) }
 }
 
-/// Takes the residual stream through the norm, if any, that this module reads.
+/// Applies the norm that comes before this linear module, if there is one, to the residual stream.
 fn input_of(layer: Layer, linear: Role, x: Rows) -> Result<Rows> {
     layer.norm_if(layer.family().input_norm(linear), x)
 }
@@ -54,7 +54,8 @@ fn dense(layer: Layer, x: Rows) -> Result<Rows> {
     layer.linear(Role::Down, &units)
 }
 
-/// The input of a down projection. `project` multiplies the FFN's input by a matrix.
+/// Computes the input of a down projection. `project` multiplies the FFN's input by one of its
+/// matrices.
 fn hidden_units(
     layer: Layer,
     inputs: Inputs,
@@ -96,7 +97,7 @@ fn shared_expert(layer: Layer, x: &Rows) -> Result<Rows> {
     Ok(y.times(&layer.linear(Role::SharedRouter, x)?.map(Unary::Sigmoid)))
 }
 
-/// The weighted sum of each token's experts.
+/// Runs the experts, and returns for each token the weighted sum of its experts' outputs.
 fn experts(layer: Layer, for_router: &Rows, x: Rows, routed: &mut Option<Routed>) -> Result<Rows> {
     let routed = routed.insert(Routed { shares: route(layer, for_router)?, x });
     if let Watch::UntilRouted = layer.watch {
@@ -113,7 +114,8 @@ fn experts(layer: Layer, for_router: &Rows, x: Rows, routed: &mut Option<Routed>
     Ok(sum)
 }
 
-/// The input of an expert's down projection, which is observed here. None if it got no tokens.
+/// Computes the input of an expert's down projection, and records it for the statistics. None if
+/// the expert got no tokens.
 pub fn units_of_expert(layer: Layer, routed: &Routed, expert: usize) -> Result<Option<Rows>> {
     let tokens = &routed.shares[expert].tokens;
     if tokens.is_empty() {

@@ -1,4 +1,4 @@
-//! A layer's modules as operations, which show each linear module's input to whoever watches.
+//! Runs a layer's modules, and passes each linear module's input to an observer if there is one.
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
@@ -12,9 +12,10 @@ use crate::runtime::rows::Rows;
 pub enum Watch<'a> {
     Nothing,
     Observers(&'a Mutex<Observers>),
-    /// Keeps the input of this module, and stops there with [`Error::Interrupted`].
+    /// Saves the input of the module with this role, and stops the layer there with
+    /// [`Error::Interrupted`].
     Until(Role, &'a OnceLock<Rows>),
-    /// Stops in the same way once the router has run.
+    /// Stops the layer with [`Error::Interrupted`] once the router has run.
     UntilRouted,
 }
 
@@ -46,7 +47,7 @@ impl<'model> Layer<'_, 'model> {
         self.modules().has(role)
     }
 
-    /// The values of a small module, where the model runs.
+    /// Returns the values of a small module, on the device that runs the model.
     pub fn table(self, role: Role) -> Result<Rows> {
         let module = &self.modules()[role];
         self.operations.table(&module.name, &module.weights)
@@ -73,7 +74,7 @@ impl<'model> Layer<'_, 'model> {
         self.operations.linear(&self.modules()[role], x)
     }
 
-    /// With one matrix of a stack.
+    /// Applies one matrix of a stack, such as one expert's, to `x`.
     pub fn linear_member(self, role: Role, member: usize, x: &Rows) -> Result<Rows> {
         self.observe(role, member, x)?;
         self.operations.linear(&self.modules()[role].member(member), x)

@@ -16,7 +16,7 @@ pub struct Share {
     pub weights: Vec<f32>,
 }
 
-/// Returns a share for each expert.
+/// Routes the tokens, and returns for each expert its tokens and their weights.
 pub fn route(layer: Layer, x: &Rows) -> Result<Vec<Share>> {
     let Hyperparameters { router, experts_used, .. } = layer.hyperparameters();
     let logits = layer.linear(Role::Router, x)?;

@@ -7,7 +7,8 @@ use crate::model::structure::{AttentionKind, Positions};
 use crate::model::{Arrangement, Heads, Latent, Mixer, Role};
 use crate::runtime::rows::{Attention, Rows};
 
-/// The latest K and V of each type of layer, while a later layer will reuse them.
+/// The latest K and V of the sliding layers and of the full layers, kept as long as a later layer
+/// will reuse them.
 #[derive(Clone, Default)]
 pub struct SharedKv {
     full: Option<Kv>,
@@ -91,7 +92,8 @@ fn keys_and_values(projections: &Projections) -> Result<Kv> {
     Ok(Kv { k, v })
 }
 
-/// The importer has checked that the layer has this norm if its family's `QkNorm` asks for it.
+/// Applies the norm on Q or K if the layer has one. The importer has checked that it has those that
+/// its family needs.
 fn qk_norm(layer: Layer, role: Role, x: Rows) -> Result<Rows> {
     if layer.has(role) { layer.norm(role, x) } else { Ok(x) }
 }
@@ -143,7 +145,7 @@ fn attend_absorbed(layer: Layer, q: Rows, latent: Rows, k_rope: Rows) -> Result<
 fn attend_expanded(layer: Layer, q: Rows, latent: Rows, k_rope: Rows) -> Result<Rows> {
     let heads = layer.shape().heads;
     let nope_len = heads.len - k_rope.width;
-    // With a row for each head of each token.
+    // From here on there is a row for each head of each token.
     let (q_nope, q_rope) = q.recut(heads.len).split(nope_len);
     let q_rope = rotate(layer, q_rope.recut(heads.queries * k_rope.width), k_rope.width);
     let q = Rows::join(&[q_nope, q_rope.recut(k_rope.width)]).recut(heads.query_width());

@@ -1,5 +1,5 @@
-//! The text for a calibration that is given none. A language model wrote it, to be as varied as it
-//! could: a model is fitted to the kinds of text that it is calibrated on.
+//! The built-in calibration text. A language model wrote it to be as varied as possible, because a
+//! model gains most on the kinds of text that it is calibrated on.
 //!
 //! In each file, a line of `%%` ends a passage.
 
@@ -21,7 +21,8 @@ const OTHERS: [&str; 4] = [
     include_str!("languages.txt"),
 ];
 
-/// What a template may add to a chat besides the markers of its turns, such as a system prompt of its own.
+/// The most bytes that a template may add to a chat besides the markers of its turns, as for a
+/// system prompt of its own.
 const LONGEST_PREAMBLE: usize = 4 << 10;
 
 pub fn tokens(
@@ -53,7 +54,8 @@ fn text(chats: Vec<String>) -> String {
     let mut placed = Vec::new();
     for kind in &kinds {
         for (index, &passage) in kind.iter().enumerate() {
-            // The middle of its share of the text, on a scale that ends at 20,000.
+            // Where the passage goes in the whole text, from 0 to 20,000. The passages of each kind
+            // are evenly spaced over that range.
             let position = (2 * index + 1) * 10_000 / kind.len();
             placed.push((position, passage));
         }
@@ -62,8 +64,8 @@ fn text(chats: Vec<String>) -> String {
     Vec::from_iter(placed.into_iter().map(|(_, passage)| passage)).join("\n\n")
 }
 
-/// Applies the chat template to each chat. One that it refuses, as some templates do a system turn,
-/// stays as it is. It is an error if the template refuses them all.
+/// Applies the chat template to each chat. A chat that the template refuses, as some refuse a
+/// system turn, stays plain text. It is an error if the template refuses them all.
 fn framed(template: &ChatTemplate, chats: &[String]) -> Result<Vec<String>, TemplateError> {
     let ChatTemplate { source, bos_token, eos_token } = template;
     // The variables that transformers always sets.

@@ -9,6 +9,7 @@ pub struct Conversion {
     /// The files that were read besides the weights.
     pub inputs: Vec<PathBuf>,
     pub warnings: Vec<String>,
-    /// A sliding window that llama.cpp ignores, and of which `model` no longer tells.
+    /// A sliding window that llama.cpp ignores. The converted `model` has no key for it, so it is
+    /// kept here.
     pub ignored_window: Option<usize>,
 }

@@ -1,4 +1,4 @@
-//! A file from before GGUF as a 16-bit GGUF model.
+//! Converts a ggml, ggmf or ggjt file, the formats before GGUF, to a 16-bit GGUF model.
 
 use std::ffi::OsString;
 
@@ -45,7 +45,7 @@ pub fn convert(file: &Ggml, options: &ConversionOptions) -> Result<Conversion> {
     Ok(Conversion { model, inputs: vocabulary.files, warnings, ignored_window: None })
 }
 
-/// The tensors alone, which need no tokenizer.
+/// Converts only the tensors, which needs no tokenizer.
 pub fn convert_tensors(file: &Ggml) -> Result<Vec<GgufTensor>> {
     Ok(tensors_of(&[], &import(file)?))
 }
@@ -76,15 +76,17 @@ fn import(file: &Ggml) -> Result<Transformer> {
     Ok(model)
 }
 
-/// Without the type that converters put at its end, as in `ggml-model-f16.bin`.
+/// The file's name without the type that converters put at its end, such as the `-f16` of
+/// `ggml-model-f16.bin`.
 fn name_of(file: &Ggml) -> OsString {
     let stem = file.path().file_stem().unwrap_or_default();
     let bare = ["-f16", "-f32"].iter().find_map(|end| stem.to_str()?.strip_suffix(end));
     bare.map_or(stem.into(), Into::into)
 }
 
-/// The settings that the file lacks have the family's defaults. Those that the user overrides are
-/// set here already, so that calibration runs with them, and a warning lists the rest.
+/// Handles the settings that an old file does not store, which were given the family's defaults. If
+/// the user overrides one, the override is applied now, so that calibration runs with it. A warning
+/// lists the defaults that remain.
 fn settle_defaults(
     metadata: &mut Metadata,
     file: &Ggml,
@@ -121,9 +123,9 @@ fn settle_defaults(
     )))
 }
 
-/// A setting that the file lacks.
+/// A setting that the file lacks, with the default that was assumed for it.
 struct Guess<'a> {
     key: &'a str,
-    /// As an override would spell it.
+    /// The default, spelt as in a metadata override.
     value: String,
 }

@@ -36,7 +36,8 @@ fn columns(model: &Transformer, role: Role) -> Option<usize> {
     model.find(role).map(|module| module.weights.columns)
 }
 
-/// A sliding window that llama.cpp would ignore becomes the context, within which it has no effect.
+/// Sets the context length. If the model has a sliding window that llama.cpp would ignore, the
+/// context is cut to that window, within which ignoring it changes nothing.
 fn set_context(keys: &mut GgufKeys, model: &Transformer, warnings: &mut Vec<String>) {
     let Hyperparameters { context, ignored_window, .. } = model.hyperparameters;
     let context = model.outer.get(Role::Positions).map_or(context, |table| table.weights.rows);
@@ -172,7 +173,7 @@ fn set_rope(keys: &mut GgufKeys, model: &Hyperparameters) {
     }
 }
 
-/// Divisors for each pair are tensors, and have no key.
+/// Sets the keys of RoPE's scaling. Per-frequency divisors are stored as tensors, and have no key.
 fn set_rope_scaling(keys: &mut GgufKeys, scaling: &RopeScaling) {
     match *scaling {
         RopeScaling::None | RopeScaling::PerPair(_) => {}

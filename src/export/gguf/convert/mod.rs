@@ -26,7 +26,8 @@ pub use conversion::Conversion;
 use limits::check_loads;
 use tensors::tensors_of;
 
-/// Holds a hash of the adapters that were merged in, which tells their outputs apart.
+/// The key for a hash of the adapters that were merged in. It tells apart the outputs of one model
+/// with different adapters.
 pub const ADAPTERS_KEY: &str = "requant.adapters";
 
 pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<Conversion> {
@@ -79,7 +80,7 @@ pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<C
     })
 }
 
-/// The tensors alone, which need no tokenizer.
+/// Converts only the tensors, which needs no tokenizer.
 pub fn convert_tensors(checkpoint: &Checkpoint) -> Result<Vec<GgufTensor>> {
     Ok(tensors_of(&checkpoint.shards, &import(checkpoint, true)?))
 }

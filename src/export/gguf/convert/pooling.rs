@@ -29,12 +29,12 @@ const MODES: [Mode; 3] = [
 #[derive(Deserialize)]
 struct ListedModule {
     path: String,
-    /// With its Python module, as in `sentence_transformers.models.Pooling`.
+    /// The module's class with its Python package, as in `sentence_transformers.models.Pooling`.
     #[serde(rename = "type")]
     class: String,
 }
 
-/// Returns the files that it has read.
+/// Adds the pooling type to `metadata`, and returns the files that were read.
 pub fn add_to(metadata: &mut Metadata, checkpoint: &Checkpoint) -> Result<Vec<PathBuf>> {
     let Some(folder) = &checkpoint.folder else { return Ok(Vec::new()) };
     let list = folder.join("modules.json");
@@ -47,7 +47,7 @@ pub fn add_to(metadata: &mut Metadata, checkpoint: &Checkpoint) -> Result<Vec<Pa
     let mut files = vec![list.clone()];
     for ListedModule { path, class } in modules {
         match class.rsplit('.').next().unwrap_or_default() {
-            // llama.cpp normalizes on request.
+            // `Normalize` needs no key, since llama.cpp normalizes embeddings when its caller asks.
             "Transformer" | "Normalize" => {}
             "Pooling" if Path::new(&path).file_name() == Some(path.as_ref()) => {
                 let config = list.with_file_name(path).join("config.json");

@@ -11,20 +11,23 @@ use crate::model::{LmHead, Module, Role, RopeScaling, Transformer, Usage, bias_o
 use crate::recipe::gguf::sort_key;
 use crate::tensor::Matrix;
 
-/// The format of the matrices: the first of F16 and BF16 that the model has, and F16 for F32.
+/// The format of the converted matrices: F16 or BF16, whichever occurs first in the model, and F16
+/// for an F32 model.
 pub fn half_format(model: &Transformer) -> Format {
     let matrices = model.modules().filter(|module| !stays_f32(module.role));
     let mut formats = matrices.map(|module| module.weights.format);
     formats.find(|format| matches!(format, Format::F16 | Format::BF16)).unwrap_or(Format::F16)
 }
 
-/// ggml adds and multiplies element by element only in F32, and a router is small and sensitive.
+/// Whether a tensor of this role stays F32. ggml adds and multiplies element by element only in
+/// F32, and a router is small and sensitive.
 fn stays_f32(role: Role) -> bool {
     matches!(role.usage(), Usage::Norm | Usage::Vector | Usage::Table)
         || matches!(role, Role::Router | Role::SharedRouter)
 }
 
-/// In the order of the checkpoint's shards, and within each in llama.cpp's.
+/// Returns the tensors in the order of the checkpoint's shards, and within each shard in
+/// llama.cpp's order.
 pub fn tensors_of(shards: &[Shard], model: &Transformer) -> Vec<GgufTensor> {
     let half = half_format(model);
     let mut tensors = Vec::new();

@@ -47,7 +47,7 @@ fn ggml_keys(vocabulary: &Vocabulary) -> Vec<(&'static str, Value)> {
         ("eot_token_id", special.eot),
         ("eom_token_id", special.eom),
         ("unknown_token_id", special.unknown),
-        // This is llama.cpp's spelling.
+        // The misspelling is llama.cpp's own.
         ("seperator_token_id", special.separator),
         ("padding_token_id", special.padding),
         ("mask_token_id", special.mask),

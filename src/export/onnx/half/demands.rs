@@ -1,4 +1,5 @@
-//! What the later nodes of a graph demand of each value, found by walking it backwards.
+//! Finds which values need more precision than F16 because of the nodes that read them, by walking
+//! the graph backwards.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,10 +8,11 @@ use super::operators::{
 };
 use crate::container::onnx::{DataType, Graph, Node, OnnxName};
 
-/// Sibling subgraphs may use one name for two values. Each then gets the demands of both.
+/// The values that need F32. Sibling subgraphs may use one name for two values, and both then count
+/// as needing it.
 pub struct Demands<'a> {
-    /// Values that become an angle, an integer or a coordinate with no product in between. What
-    /// counts there is the absolute error, and F16 steps by 1 from 1,024 on.
+    /// Values that become an angle, an integer or a coordinate with no matrix product in between.
+    /// The absolute error matters for those, and from 1,024 on, F16 holds only whole numbers.
     pub exact: HashSet<&'a str>,
     /// Values that reach an F32 operator or a graph output with no product in between. That path
     /// needs a Cast to F32 anyway, so the Cast goes first and the arithmetic is done in F32.
@@ -53,7 +55,8 @@ fn exact_inputs(node: &Node) -> &[OnnxName] {
 #[derive(Default)]
 struct Sources<'a> {
     producers: HashMap<&'a str, Vec<&'a Node>>,
-    /// The values that it is a copy of, across the boundary of a subgraph.
+    /// For a value that crosses the boundary of a subgraph, the values on the other side that it is
+    /// a copy of.
     aliases: HashMap<&'a str, Vec<&'a str>>,
 }
 
@@ -62,7 +65,8 @@ impl<'a> Sources<'a> {
         for output in node.outputs.iter().filter(|output| !output.is_empty()) {
             self.producers.entry(output).or_default().push(node);
         }
-        // A Loop's body takes a counter and a condition first, and gives a condition first.
+        // A Loop's body has a counter and a condition as its first inputs, and a condition as its
+        // first output.
         let offset = usize::from(node.standard_op() == "Loop");
         for body in node.subgraphs() {
             let inputs = body.inputs.iter().map(|input| &input.name);
@@ -76,7 +80,8 @@ impl<'a> Sources<'a> {
         }
     }
 
-    /// These values and all that they are computed from, back to the nearest product.
+    /// Returns these values and everything that they are computed from, back to the nearest matrix
+    /// product.
     fn upstream_of(&self, mut pending: Vec<&'a str>) -> HashSet<&'a str> {
         let mut found = HashSet::new();
         let mut visited = HashSet::new();
@@ -95,7 +100,7 @@ impl<'a> Sources<'a> {
     }
 }
 
-/// The inputs whose rounding errors go on into the node's outputs as they are.
+/// The inputs whose rounding errors reach the node's outputs undiminished.
 fn inputs_that_pass(node: &Node) -> Vec<&str> {
     let is_opaque =
         gives_integers(node) || has_learned_weights(node) || node.subgraphs().next().is_some();

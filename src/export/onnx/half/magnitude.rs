@@ -1,9 +1,9 @@
-//! How large a value may be, judged from the graph and its constants alone.
+//! Estimates how large a value may be, from the graph and its constants alone.
 //!
-//! The model's inputs, and what a layer makes of a norm's output, are taken to fit F16. A product of
-//! two such values may not: the activation of a gated FFN, attention's scores and a norm's squares
-//! are where real models overflow. So each value has a degree, as a polynomial does, and those above
-//! 1 are never cast to F16.
+//! The model's inputs, and what a layer computes from a norm's output, are assumed to fit F16. A
+//! product of two such values may not fit: real models overflow in the activation of a gated FFN,
+//! in attention's scores and in a norm's squares. So each value gets a degree, as a polynomial
+//! does, and a value whose degree is above 1 is never cast to F16.
 
 use super::operators::{gives_integers, known_op};
 use crate::container::Fault;
@@ -11,15 +11,16 @@ use crate::container::onnx::scope::Scope;
 use crate::container::onnx::{Node, OnnxTensor};
 
 pub const LARGEST_HALF: f32 = 65504.0;
-/// Up to here a constant has degree 0: the square root of F16's range.
+/// A constant up to this size has degree 0. It is the square root of the largest F16.
 const LARGEST_SMALL: f32 = 256.0;
-/// A sum along an axis outgrows its terms, but more slowly than their squares do.
+/// What summing along an axis adds to the degree. A sum is larger than its terms, but grows more
+/// slowly than their squares do.
 const DEGREE_OF_SUMMING: f32 = 0.25;
 
 #[derive(Clone, Copy)]
 pub struct Magnitude {
     pub degree: f32,
-    /// No finite element is further from zero, if that is known.
+    /// An upper bound on the magnitude of the finite elements, if one is known.
     pub bound: Option<f32>,
 }
 
@@ -43,7 +44,8 @@ impl Magnitude {
         Self { bound: Some(bound), ..class }
     }
 
-    /// A degree of −1 is the reciprocal of an activation, which is large wherever that is near zero.
+    /// Whether the value is safe to hold in F16. A degree of −1 is not: that is the reciprocal of
+    /// an activation, which is huge wherever the activation is near zero.
     pub fn fits_half(self) -> bool {
         self.degree > -1.0 && self.degree <= 1.0
     }
@@ -52,13 +54,13 @@ impl Magnitude {
         self.bound.is_some_and(|bound| bound <= limit)
     }
 
-    /// What holds for the elements of both.
+    /// Returns a magnitude that covers the elements of both values.
     pub fn union(self, other: Self) -> Self {
         let bound = self.bound.zip(other.bound).map(|(first, second)| first.max(second));
         Self { degree: self.degree.max(other.degree), bound }
     }
 
-    /// Of one output of `node`, given those of its inputs.
+    /// Estimates the magnitude of one output of `node` from the magnitudes of its inputs.
     pub fn of_output<'a>(
         node: &'a Node,
         output: usize,
@@ -125,7 +127,7 @@ pub fn largest_finite(tensor: &OnnxTensor) -> Result<f32, Fault> {
     const STEP: usize = 1 << 18;
     let values = tensor.raw()?;
     let count = tensor.element_count();
-    // Without their signs, floats are ordered as their bits are, and that loop is vectorized.
+    // Non-negative floats sort as their bits do, and a loop over integers is vectorized.
     let mut largest = 0;
     for start in (0..count).step_by(STEP) {
         values.part(start..count.min(start + STEP), size_of::<f32>()).visit(|bytes| {

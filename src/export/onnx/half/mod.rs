@@ -1,9 +1,9 @@
 //! Converts a graph from F32 to F16, as far as that is known to be safe in real F16 arithmetic.
 //!
 //! Products with weights run in F16, and so do the simple operators between them. All else stays
-//! F32, as do the inputs and outputs of every graph. A Cast is added where a reader wants the other
-//! precision. A constant stays F32 behind such a Cast, so that it can still be quantized from all
-//! its digits.
+//! F32, as do the inputs and outputs of every graph. A Cast is added where a node needs the other
+//! precision. A constant stays F32 behind such a Cast, so that it can still be quantized from its
+//! full precision.
 
 mod demands;
 mod magnitude;
@@ -24,11 +24,13 @@ use magnitude::{LARGEST_HALF, Magnitude};
 use operators::{HalfForm, reads_only_shape};
 use policy::{Arithmetic, ValueFacts, ValueOrigin, is_matrix};
 
-/// A model with these has few weights left that could be converted.
+/// A model with these operators is already quantized, and has few weights left that could be
+/// converted.
 const INTEGER_PRODUCTS: [&str; 4] =
     ["MatMulInteger", "ConvInteger", "QAttention", "DynamicQuantizeLSTM"];
 
-/// `reasons` is told why a matrix stays F32, by its [`OnnxTensor::id`].
+/// Converts the model. For each matrix that stays F32, `reasons` gets the reason under its
+/// [`OnnxTensor::id`].
 pub fn convert(
     model: &OnnxModel,
     settings: &OnnxSettings,
@@ -49,7 +51,8 @@ pub fn convert(
     Ok(converter.convert_graph(&model.graph, None, &[])?.graph)
 }
 
-/// The nodes that the user keeps in F32, by their own names or their constants', and those constants.
+/// The nodes that the user keeps in F32, by naming them or their constants, and the constants of
+/// those nodes.
 #[derive(Default)]
 struct Excluded {
     nodes: HashSet<*const Node>,
@@ -87,12 +90,13 @@ struct Converter<'a> {
     reasons: &'a mut HashMap<usize, String>,
 }
 
-/// One graph, while it is converted. Values go by their names in the source.
+/// The state of one graph while it is converted. Values are identified by their names in the
+/// source.
 struct GraphFrame<'a> {
     outer: Option<&'a GraphFrame<'a>>,
     scope: Scope<'a>,
     values: HashMap<&'a str, ValueFacts>,
-    /// The name that a value has in F16 or F32, if that is not its own.
+    /// The name of each value's F16 or F32 form, where that differs from its name in the source.
     names: HashMap<(OnnxName, DataType), OnnxName>,
     nodes: Vec<Node>,
 }
@@ -103,7 +107,7 @@ struct Converted {
 }
 
 impl Converter<'_> {
-    /// `given` has the inputs of the node that owns a subgraph.
+    /// Converts one graph. For a subgraph, `given` describes the inputs of the node that owns it.
     fn convert_graph<'a>(
         &mut self,
         original: &'a Graph,
@@ -229,7 +233,8 @@ impl Converter<'_> {
                 value.origin = ValueOrigin::Activations;
             }
             frame.values.insert(name, value);
-            // An output of the graph keeps its name for its F32 form.
+            // A graph's output stays F32, so the F32 form keeps the name and the F16 form gets a
+            // new one.
             if value.is_half && graph_outputs.contains(name) {
                 let half = self.builder.unique(format!("{name}_fp16"));
                 casts.push(cast(&half, name.clone(), DataType::F32));
@@ -253,7 +258,8 @@ impl Converter<'_> {
         Ok(())
     }
 
-    /// Returns the magnitude of each of the node's outputs, or none if it has no subgraph.
+    /// Converts the node's subgraphs, and returns the magnitude of each of its outputs. The list is
+    /// empty if it has no subgraph.
     fn convert_subgraphs(
         &mut self,
         original: &Node,
@@ -262,7 +268,7 @@ impl Converter<'_> {
         inputs: &[ValueFacts],
     ) -> Result<Vec<Magnitude>, Fault> {
         let mut magnitudes: Vec<Magnitude> = Vec::new();
-        // A Loop's body gives its condition first.
+        // The first output of a Loop's body is its condition, which is not an output of the node.
         let offset = if original.standard_op() == "Loop" { 1 } else { 0 };
         for (subgraph, source) in node.subgraphs_mut().zip(original.subgraphs()) {
             let Converted { graph, outputs } = self.convert_graph(source, Some(frame), inputs)?;
@@ -294,8 +300,8 @@ impl GraphFrame<'_> {
         [self, self.owner(name)?].into_iter().find_map(|frame| frame.names.get(&key)).cloned()
     }
 
-    /// The name of the value as `wanted`, through a Cast if need be. F32 here means whatever type
-    /// the value has in the source.
+    /// Returns the name of the value in the precision `wanted`, and adds a Cast if need be. F32
+    /// here means whatever type the value has in the source.
     fn name_as(&mut self, name: &OnnxName, wanted: DataType, builder: &mut Builder) -> OnnxName {
         if let Some(known) = self.known_name(name, wanted) {
             return known;
@@ -310,7 +316,7 @@ impl GraphFrame<'_> {
         converted
     }
 
-    /// A constant in F32, cast back from its copy in F16.
+    /// Returns the name of a constant that is stored as F16 and cast back to F32.
     fn rounded_name(&mut self, name: &OnnxName, builder: &mut Builder) -> OnnxName {
         if self.value(name).is_half {
             return self.name_as(name, DataType::F32, builder);

@@ -17,12 +17,13 @@ pub enum OperatorClass {
     Multiplication,
 }
 
-/// How an operator runs in F16. Each takes F16 from opset 7 on, or from its first opset.
+/// Which inputs and outputs of an operator become F16. Every operator here accepts F16 from opset 7
+/// on, or from the opset that introduced it.
 pub struct HalfForm {
     pub operation: OperatorClass,
     /// The inputs that have the type of the result, unlike indices, shapes and conditions.
     pub operands: Vec<usize>,
-    /// The outputs that have that type.
+    /// The outputs that have the same type as the operands.
     pub results: Range<usize>,
 }
 
@@ -38,7 +39,8 @@ impl HalfForm {
             | "DepthToSpace" | "SpaceToDepth" | "Trilu" | "MaxPool" | "GlobalMaxPool" | "Relu"
             | "Neg" | "Abs" => (Selection, vec![0]),
             "Concat" => (Selection, all()),
-            // Before opset 11, its bounds are attributes that default to the limits of F32.
+            // Before opset 11, Clip's bounds are attributes that default to the limits of F32, so
+            // only the newer form is converted.
             "Clip" if node.attributes.is_empty() => (Selection, all()),
             "Where" => (Selection, vec![1, 2]),
             "Pad" => (Selection, vec![0, 2]),
@@ -64,8 +66,8 @@ pub fn known_op(node: &Node) -> &str {
     if node.domain == MICROSOFT_DOMAIN { &node.op } else { node.standard_op() }
 }
 
-/// Whether its constant matrices are learned weights, which lose nothing that matters if they are
-/// stored in F16 while it computes in F32.
+/// Whether the node's constant matrices are learned weights, which can safely be stored in F16 even
+/// if the node computes in F32.
 pub fn has_learned_weights(node: &Node) -> bool {
     matches!(
         known_op(node),
@@ -87,8 +89,8 @@ pub fn has_learned_weights(node: &Node) -> bool {
     )
 }
 
-/// Whether its constant matrices may be stored in F16 if they are large: a table of position
-/// embeddings, or RoPE's cosines and sines.
+/// Whether the node's constant matrices may be tables, such as position embeddings or RoPE's
+/// cosines and sines. Large ones can be stored in F16.
 pub fn has_tables(node: &Node) -> bool {
     matches!(
         known_op(node),
@@ -96,12 +98,12 @@ pub fn has_tables(node: &Node) -> bool {
     )
 }
 
-/// Whether it reads nothing of its input but the shape.
+/// Whether the node reads nothing of its input but the shape.
 pub fn reads_only_shape(node: &Node) -> bool {
     matches!(node.standard_op(), "Shape" | "Size")
 }
 
-/// Whether it gives integers or truth values, whatever it takes in.
+/// Whether the node outputs integers or booleans, whatever its inputs are.
 pub fn gives_integers(node: &Node) -> bool {
     let is_index_or_test = matches!(
         node.standard_op(),

@@ -1,4 +1,5 @@
-//! Chooses the precision of one node, from what is known of its operands and asked of its results.
+//! Chooses the precision of one node, from what is known about its operands and what later nodes
+//! need from its results.
 
 use std::collections::HashSet;
 
@@ -12,14 +13,14 @@ use crate::container::onnx::{DataType, Node, OnnxTensor};
 
 /// If a tensor's largest value is below this, most of its others are subnormal in F16.
 const SMALLEST_SCALE: f32 = 1.0 / 1024.0;
-/// A constant up to this may be added in F16, whose steps there are 1/64.
+/// A constant up to this size may be added in F16, whose spacing at this size is 1/64.
 const LARGEST_BIAS: f32 = 16.0;
 /// A matrix of up to 4 by 4 transforms coordinates or colours, and F16 would save nothing.
 const LARGEST_TRANSFORM: usize = 16;
 /// From this many elements on, a matrix is taken for a weight, wherever it is sliced or transposed.
 const SMALLEST_WEIGHT: usize = 1 << 10;
-/// From this many elements on, it is taken for a weight even if its values are large, or if it is
-/// only added.
+/// From this many elements on, a matrix is taken for a weight even if its values are large, or if
+/// it is only added.
 const SMALLEST_TABLE: usize = 1 << 16;
 
 /// What a value is computed from. Of the origins of a node's inputs, its result has the one that
@@ -38,11 +39,11 @@ pub enum ValueOrigin {
 /// constants are ever converted, along with the operands that must have the same type as those.
 #[derive(Clone, Copy)]
 pub struct ValueFacts {
-    /// It was F32, and is now F16.
+    /// Whether the value was F32 and is now F16.
     pub is_half: bool,
     pub origin: ValueOrigin,
     pub magnitude: Magnitude,
-    /// Its elements are those of an F32 constant that F16 can hold.
+    /// Set if the value's elements are those of an F32 constant that fits F16.
     pub constant: Option<Constant>,
 }
 
@@ -80,7 +81,7 @@ impl ValueFacts {
         Ok(Self { constant: fits.then_some(constant), ..value })
     }
 
-    /// Of one output of `node`, as F32 would compute it.
+    /// Returns the facts about one output of `node`, if the node computes in F32.
     pub fn of_output<'a>(
         node: &'a Node,
         output: usize,
@@ -144,7 +145,7 @@ fn is_demanded(node: &Node, names: &HashSet<&str>) -> bool {
     node.outputs.iter().any(|output| names.contains(output.as_str()))
 }
 
-/// Whether a node works out positions or sizes, so that even its constants need all their digits.
+/// Whether a node computes positions or sizes, so that even its constants need full precision.
 fn is_exact(node: &Node, inputs: &[ValueFacts], demands: &Demands) -> bool {
     let is_rounded_already = inputs.iter().any(|input| input.origin == ValueOrigin::Activations);
     is_transform(node, inputs) || (is_demanded(node, &demands.exact) && !is_rounded_already)
@@ -182,7 +183,7 @@ pub fn choose<'a>(
     if is_safe { Arithmetic::Half } else { Arithmetic::Single }
 }
 
-/// Whether the operands are known to be within `limit`, but for at most one that is F16 already.
+/// Whether every operand is known to be within `limit`, except at most one that is already F16.
 fn has_one_beyond(operands: &[ValueFacts], limit: f32) -> bool {
     let mut beyond = operands.iter().filter(|operand| !operand.magnitude.is_within(limit));
     beyond.next().is_none_or(|operand| operand.is_half) && beyond.next().is_none()
@@ -196,7 +197,8 @@ fn choose_for_product<'a>(
     opset: i64,
 ) -> Arithmetic {
     let [left, right, ..] = operands else { return Arithmetic::Single };
-    // Two activations give attention's scores or the like, which may overflow.
+    // A product of two activations, such as attention's scores, may overflow F16. So one operand
+    // has to be a weight.
     let has_weight = left.constant.is_some() || right.constant.is_some();
     let is_of_integers = left.origin.max(right.origin) <= ValueOrigin::Integers;
     let has_unfit_constant = operands

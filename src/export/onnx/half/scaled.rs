@@ -8,17 +8,20 @@ use crate::container::onnx::scope::Scope;
 use crate::container::onnx::{DataType, Node};
 use crate::export::onnx::builder::Builder;
 
-/// Keeps a row of zeros from being divided by zero.
+/// The least scale of a row, which keeps a row of zeros from being divided by zero.
 const SMALLEST_SCALE: f32 = 1e-30;
 
-/// For a product of two operands, the second of them constant.
+/// Whether the node can be replaced by a scaled product. It must be a product of two operands, the
+/// second of them constant.
 pub fn can_scale<'a>(node: &'a Node, scope: &Scope<'a>, opset: i64) -> bool {
     match node.standard_op() {
-        // With a vector on the right, the result lacks the axis along which it is scaled back.
+        // If the weight is a vector, the result has one axis fewer, and the rows' scales would not
+        // broadcast over it.
         "MatMul" => {
             scope.weight(&node.inputs[1]).is_some_and(|weight| weight.tensor.shape.len() >= 2)
         }
-        // The bias is added afterwards, and Gemm needs one before opset 11.
+        // The bias has to be added after scaling back, but before opset 11 a Gemm cannot be without
+        // one.
         "Gemm" => {
             opset >= 11
                 && node.int("transA").unwrap_or(0) == 0

@@ -7,11 +7,12 @@ use crate::container::Fault;
 use crate::container::checkpoint::{ADAPTER_CONFIG, Tensor};
 use crate::tensor::{Matrix, Tile};
 
-/// What `torch.compile`, activation checkpointing and FSDP leave in names.
+/// The parts that `torch.compile`, activation checkpointing and FSDP insert into the names of
+/// parameters.
 const TORCH_WRAPPERS: [&str; 3] =
     ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
 
-/// What PEFT puts between a module's name and its own parameters.
+/// The parts that PEFT inserts between a module's name and the names of its parameters.
 const PEFT_WRAPPERS: [&str; 4] =
     ["base_layer", "original_module", "modules_to_save", "token_adapter"];
 
@@ -47,7 +48,8 @@ pub struct LoraFactors {
     pub bias: Option<Matrix>,
 }
 
-/// The new rows of `trainable_token_indices`. PEFT calls them deltas, but they replace the old.
+/// The embedding rows that `trainable_token_indices` has trained. PEFT calls them deltas, but they
+/// replace the old rows.
 pub struct TokenRows {
     pub module: String,
     pub tensor_name: String,
@@ -123,7 +125,8 @@ impl LoraFactors {
 }
 
 impl TokenRows {
-    /// None for the head's copy of a tied embedding's rows, for which the config has no indices.
+    /// Reads a module's trained rows. None for the LM head's copy of a tied embedding's rows, since
+    /// the config has no indices for the head.
     fn of(module: &str, tensor: &Tensor, settings: &LoraSettings) -> Result<Option<Self>, Fault> {
         let module = without_peft_wrappers(module);
         let rows = as_rows(tensor)?;
@@ -137,8 +140,8 @@ impl TokenRows {
     }
 }
 
-/// The name within the model that PEFT wraps. A state dict that was saved by hand also has the
-/// adapter's own name, `default`.
+/// Returns a tensor's name within the model that PEFT wraps. It also removes the adapter's own
+/// name, `default`, which a state dict has if it was saved by hand.
 fn without_torch_wrappers(name: &str) -> String {
     let parts = name.split('.').filter(|part| !TORCH_WRAPPERS.contains(part) && *part != "default");
     let name = Vec::from_iter(parts).join(".");
@@ -149,7 +152,7 @@ fn without_peft_wrappers(name: &str) -> String {
     Vec::from_iter(name.split('.').filter(|part| !PEFT_WRAPPERS.contains(part))).join(".")
 }
 
-/// With a row for each index of the first axis.
+/// Views the tensor as a matrix with a row for each index of its first axis.
 fn as_rows(tensor: &Tensor) -> Result<Matrix, Fault> {
     let matrix = checked(tensor)?;
     if tensor.shape.len() < 2 {
@@ -162,8 +165,8 @@ fn as_row(tensor: &Tensor) -> Result<Matrix, Fault> {
     Ok(checked(tensor)?.recut(tensor.shape.iter().product()))
 }
 
-/// Refuses NaN now, since after the merge it would be blamed on the base model. These tensors are
-/// small enough to read while planning.
+/// Views the tensor as a matrix, and refuses NaN now, since after the merge it would be blamed on
+/// the base model. These tensors are small enough to read while planning.
 fn checked(tensor: &Tensor) -> Result<Matrix, Fault> {
     let Some(matrix) = tensor.matrix().filter(|matrix| matrix.weights() > 0) else {
         return Err(Fault::of_tensor(&tensor.name, "is empty, or is not F32, F16 or BF16"));

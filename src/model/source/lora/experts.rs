@@ -1,8 +1,9 @@
 //! LoRA on the fused experts of a MoE, which PEFT calls `target_parameters`.
 //!
-//! transformers holds a layer's experts as `gate_up_proj` and `down_proj`, each a stack of matrices.
-//! One A and one B serve a whole stack, and their names do not say which. The checkpoint may store
-//! the same stacks, their transposes, or a tensor for each projection of each expert.
+//! transformers holds a layer's experts as `gate_up_proj` and `down_proj`, each a stack of
+//! matrices. One pair of factors A and B serves a whole stack, and their names do not say which
+//! stack. The checkpoint may store those two stacks, their transposes, or a tensor for each
+//! projection of each expert.
 
 use super::changes::LoraFactors;
 use super::settings::{ExpertColumnOrder, LoraSettings};
@@ -14,7 +15,7 @@ use crate::tensor::Matrix;
 /// The names of an expert's gate, up and down projections.
 const PROJECTIONS: [[&str; 3]; 2] = [["gate_proj", "up_proj", "down_proj"], ["w1", "w3", "w2"]];
 
-/// One of a layer's two stacks.
+/// One of a layer's two stacks of expert matrices: `gate_up_proj` or `down_proj`.
 struct Stack {
     parameter: &'static str,
     experts: usize,
@@ -26,7 +27,7 @@ struct Stack {
 enum ExpertStorage {
     /// `[experts, outputs, inputs]`, or if transposed `[experts, inputs, outputs]`.
     Fused { index: usize, is_transposed: bool },
-    /// For each expert, the tensors whose rows are its outputs.
+    /// For each expert, the indices of the tensors that hold its rows: gate and up, or only down.
     Apart(Vec<Vec<usize>>),
 }
 
@@ -52,7 +53,8 @@ pub fn add_all(
         targets.push((low_rank, stack.ok_or_else(|| misfit(tensor_name))?));
     }
     let Some((first, first_stack)) = targets.first() else { return Ok(()) };
-    // Only a stack that is not square shows by its shape which factor takes the inputs.
+    // A and B may be swapped. Their shapes can show that only for a stack whose matrices are not
+    // square.
     let oblong = targets.iter().find(|(_, stack)| stack.outputs != stack.inputs);
     let is_swapped = match oblong {
         Some((low_rank, stack)) => low_rank.a.columns != stack.inputs,
@@ -68,8 +70,9 @@ pub fn add_all(
     Ok(())
 }
 
-/// Whether A is known to take the inputs. Up to 0.18 PEFT took every stack for gpt-oss's
-/// `[experts, inputs, outputs]`, and 0.19.0 had its test for that the wrong way round.
+/// Whether A is known to be the factor on the input side, as it usually is. Up to 0.18, PEFT
+/// assumed that every stack is `[experts, inputs, outputs]` as in gpt-oss, and 0.19.0 had its test
+/// for that layout the wrong way round.
 fn has_usual_factors(weights: &BaseWeights, stack: &Stack, settings: &LoraSettings) -> bool {
     let version = settings.peft_version.as_deref().unwrap_or_default();
     if weights.anatomy.model_type == Some("gpt_oss") {
@@ -79,7 +82,7 @@ fn has_usual_factors(weights: &BaseWeights, stack: &Stack, settings: &LoraSettin
     version >= &[0, 19, 1][..] && !is_transposed
 }
 
-/// With `is_swapped`, B A is `[inputs, outputs]`.
+/// Adds B A to each expert of the stack. With `is_swapped`, B A is `[inputs, outputs]`.
 fn add(
     weights: &mut BaseWeights,
     low_rank: &LoraFactors,
@@ -95,7 +98,7 @@ fn add(
     let rank = a.rows / stack.experts;
     let scale = settings.scale(&format!("{module}.{}", stack.parameter), rank)?;
     let column_order = settings.expert_column_order(stack.parameter)?;
-    // The left and right factor of what is added to one expert.
+    // Returns the two factors whose product is added to one expert.
     let factors = |expert: usize, is_transposed: bool| {
         let column = |step| match column_order {
             ExpertColumnOrder::RankMajor => step * stack.experts + expert,
@@ -115,7 +118,8 @@ fn add(
                 let (left, right) = factors(expert, is_transposed);
                 let weight = stored.slice(expert * rows..(expert + 1) * rows);
                 if is_mxfp4 {
-                    // transformers decodes gpt-oss to BF16, and holds it transposed.
+                    // transformers decodes gpt-oss's MXFP4 experts to BF16 and holds them
+                    // transposed, so the merged weight has that form too.
                     weight.cast(Format::BF16).plus_product(left, right, scale).transposed()
                 } else {
                     weight.plus_product(left, right, scale)
@@ -145,7 +149,8 @@ fn add(
     Ok(())
 }
 
-/// The two stacks, if the checkpoint stores each as one tensor.
+/// Returns the layer's gate-and-up stack and its down stack, if the checkpoint stores each as one
+/// tensor.
 fn fused(weights: &BaseWeights, module: &str) -> Option<[Stack; 2]> {
     let gate_up = weights.find(&format!("{module}.gate_up_proj"))?;
     let down = weights.find(&format!("{module}.down_proj"))?;
@@ -155,7 +160,9 @@ fn fused(weights: &BaseWeights, module: &str) -> Option<[Stack; 2]> {
     if down_shape.contains(&0) || gate_up_shape.len() != 3 || gate_up_shape[0] != experts {
         return None;
     }
-    // An earlier adapter may have turned just one of gpt-oss's stacks from MXFP4 into floats.
+    // The model's width comes from the config, since the shapes cannot tell it. gpt-oss's stacks
+    // are transposed as floats but not as MXFP4, and an earlier adapter may have turned just one of
+    // the two into floats.
     let width: usize = weights.anatomy.model.setting("hidden_size").ok()??;
     let ffn_width = if rows == width { columns } else { rows };
     let is_mxfp4 = |index: usize| weights.floats(index).is_none();
@@ -174,7 +181,8 @@ fn fused(weights: &BaseWeights, module: &str) -> Option<[Stack; 2]> {
     ])
 }
 
-/// The two stacks, if the checkpoint has a tensor for each projection of each expert.
+/// Returns the layer's gate-and-up stack and its down stack, if the checkpoint has a tensor for
+/// each projection of each expert.
 fn apart(weights: &BaseWeights, module: &str) -> Option<[Stack; 2]> {
     let find =
         |expert: usize, name: &str| weights.find(&format!("{module}.{expert}.{name}.weight"));

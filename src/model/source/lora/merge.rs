@@ -16,7 +16,8 @@ use crate::tensor::Matrix;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum MergeScope {
     Whole,
-    /// What the adapter has for a vision or audio tower need not fit.
+    /// Only the text model is used, so the adapter's tensors for a vision or audio tower need not
+    /// match the model.
     Text,
 }
 
@@ -27,7 +28,7 @@ struct Merge<'a> {
     ends: Option<EmbeddingAndHead>,
 }
 
-/// `anatomy` is that of the base model.
+/// Applies the changes to the model. `anatomy` describes the base model.
 pub fn merge(
     anatomy: Anatomy,
     changes: &Changes,
@@ -70,7 +71,8 @@ impl Merge<'_> {
         Ok(merged)
     }
 
-    /// The parameter's index. None if it is of a vision or audio tower that this job does not need.
+    /// Returns the index of a parameter among the model's tensors. None if it is in a vision or
+    /// audio tower that this job does not need.
     fn find(&self, parameter: &str, tensor_name: &str) -> Result<Option<usize>, Fault> {
         match self.weights.find(parameter) {
             None if self.scope == MergeScope::Text && parameter.split('.').any(is_tower) => {
@@ -81,7 +83,8 @@ impl Merge<'_> {
         }
     }
 
-    /// Returns the indices of the tensors that it has replaced.
+    /// Replaces parameters with the tensors that the adapter holds in full, and returns their
+    /// indices.
     fn replace_all(&mut self, wholes: &[WholeTensor]) -> Result<Vec<usize>, Fault> {
         let mut replaced = Vec::new();
         for WholeTensor { parameter, tensor } in wholes {
@@ -94,7 +97,7 @@ impl Merge<'_> {
             let fits = tensor.shape == old.shape || is_resized;
             match tensor.matrix().filter(|_| self.weights.floats(index).is_some()) {
                 Some(values) if fits => self.weights.set(index, values),
-                // A buffer, such as a batch norm's count.
+                // A tensor that is not of floats is a buffer, such as a batch norm's count.
                 None if tensor.shape == old.shape && tensor.dtype == old.dtype => {
                     self.weights.tensors[index].data = tensor.data.clone();
                 }
@@ -105,12 +108,13 @@ impl Merge<'_> {
         Ok(replaced)
     }
 
-    /// Returns the index of the weight.
+    /// Adds one pair of LoRA factors to its weight, and returns the index of that weight.
     fn add(&mut self, low_rank: &LoraFactors) -> Result<Option<usize>, Fault> {
         let LoraFactors { module, tensor_name, a, b, .. } = low_rank;
         let parameter = format!("{module}.weight");
         let Some(index) = self.find(&parameter, tensor_name)? else { return Ok(None) };
-        // A router is a parameter and no Linear, so the patterns see the parameter's name.
+        // A router is a bare parameter and not a Linear, so PEFT matches its patterns against the
+        // parameter's name.
         let target = if self.settings.targets_parameter(&parameter) { &parameter } else { module };
         let scale = self.settings.scale(target, a.rows)?;
         let sum = self.sum(index, low_rank, scale).ok_or_else(|| misfit(tensor_name))?;
@@ -148,7 +152,7 @@ impl Merge<'_> {
             return None;
         }
         let sum = weight.plus_product(left, right, scale).uncast().clone();
-        // DoRA (Liu et al., 2024) takes only each output's direction from the sum.
+        // DoRA (Liu et al., 2024) normalizes each row of the sum, and gives it a trained length.
         let sum = match magnitudes.clone() {
             None => sum,
             Some(magnitudes) if magnitudes.columns != b.rows => return None,
@@ -160,8 +164,9 @@ impl Merge<'_> {
         sum.with_row_len(row_len)
     }
 
-    /// PEFT sets `fan_in_fan_out` anew for each module by its class, and saves the last value. So
-    /// the setting counts only for a model that requant does not know.
+    /// Whether the weight is stored as `[inputs, outputs]`. PEFT's `fan_in_fan_out` is unreliable,
+    /// since PEFT sets it anew for each module and saves the last value. So it counts only for a
+    /// model that requant does not know.
     fn is_conv1d(&self, index: usize) -> bool {
         let anatomy = &self.weights.anatomy;
         if anatomy.is_conv1d {
@@ -171,7 +176,8 @@ impl Merge<'_> {
         }
     }
 
-    /// PEFT gives a tied head the embedding's new rows, unless the head has its own.
+    /// Writes the trained token rows. As in PEFT, a tied LM head gets the embedding's new rows
+    /// unless it has its own.
     fn replace_tokens(&mut self, all: &[TokenRows]) -> Result<(), Fault> {
         let mut targets = Vec::new();
         for tokens in all {

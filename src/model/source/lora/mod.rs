@@ -50,12 +50,13 @@ impl Adapter {
         Ok(Self { folder: folder.into(), weights, settings, changes })
     }
 
-    /// Whether what was opened as a model is only an adapter's weights.
+    /// Whether the checkpoint holds only an adapter's weights, and no model.
     pub fn is_in(model: &Checkpoint) -> bool {
         model.shards[0].file.path().ends_with(ADAPTER_WEIGHTS)
     }
 
-    /// The model's folder, if that also holds an adapter. transformers loads both.
+    /// Returns the model's folder if an adapter lies in it too. transformers loads both from such a
+    /// folder.
     pub fn beside(model: &Checkpoint) -> Option<&Path> {
         let folder = model.folder.as_deref()?;
         let has_adapter = folder.join(ADAPTER_CONFIG).symlink_metadata().is_ok();
@@ -85,7 +86,8 @@ fn check_has_files(folder: &Path) -> Result<()> {
     let problem = if folder.is_file() {
         "it is a file; name the adapter's folder".into()
     } else if !has(ADAPTER_CONFIG) {
-        // A trainer's folder may hold only `checkpoint-500` and the like.
+        // A trainer's output folder may have the adapter only in a subfolder such as
+        // `checkpoint-500`.
         let inner = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
         match inner.filter(|path| path.join(ADAPTER_CONFIG).exists()).max() {
             Some(path) => format!(

@@ -1,4 +1,5 @@
-//! PEFT's `alpha_pattern` and `rank_pattern`: a number for the modules whose names end in a match.
+//! PEFT's `alpha_pattern` and `rank_pattern`, which give another alpha or rank to each module whose
+//! name ends in a match of a regex.
 
 use fancy_regex::{Regex, RegexBuilder};
 
@@ -15,13 +16,14 @@ const LARGEST_AUTOMATON: usize = 256 << 10;
 
 pub struct ModulePatterns {
     setting: &'static str,
-    /// The first that matches counts.
+    /// In the config's order. The first entry that matches is used.
     entries: Vec<PatternEntry>,
 }
 
 struct PatternEntry {
     key: String,
-    /// None if the key is a plain name. EVA lists every module by its name.
+    /// None if the key is a plain name, which needs no regex. An adapter initialised with EVA lists
+    /// every module by name.
     regex: Option<Regex>,
     value: f64,
 }
@@ -69,7 +71,7 @@ impl ModulePatterns {
     }
 }
 
-/// Whether `end` is the whole name, or follows one of its dots.
+/// Whether `end` is the whole name, or all that follows one of its dots.
 pub fn ends_with_parts(name: &str, end: &str) -> bool {
     name.strip_suffix(end).is_some_and(|start| start.is_empty() || start.ends_with('.'))
 }

@@ -1,5 +1,5 @@
-//! `adapter_config.json`. PEFT gains variants of LoRA with each release, so a setting that is on
-//! and is not listed here is refused.
+//! Reads `adapter_config.json`. PEFT gains variants of LoRA with each release, so a setting that is
+//! switched on and is not listed here is refused.
 
 use super::patterns::{ModulePatterns, ends_with_parts};
 use super::refusal::cannot_merge;
@@ -8,7 +8,7 @@ use crate::container::checkpoint::json::{Json, Object};
 use crate::container::checkpoint::setting::{Setting, setting_of};
 use crate::container::checkpoint::{ADAPTER_CONFIG, CONFIG};
 
-/// The settings that a merge follows.
+/// The settings that the merge implements.
 const FOLLOWED: &[&str] = &[
     "peft_type",
     "peft_version",
@@ -29,7 +29,8 @@ const FOLLOWED: &[&str] = &[
     "unsloth_fused_expert_lora",
 ];
 
-/// These say which tensors the adapter has, which its file shows too, or only steer the training.
+/// The settings that a merge can ignore. They only steer the training, or say which tensors the
+/// adapter has, which its file shows too.
 const HARMLESS: &[&str] = &[
     "target_modules",
     "exclude_modules",
@@ -67,7 +68,7 @@ const HARMLESS: &[&str] = &[
 /// against other weights, which the adapter does not hold.
 const SAFE_INITIALISATIONS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
-/// Unsloth's record of how it packed the B of fused experts.
+/// The setting in which Unsloth records how it ordered the columns of B for fused experts.
 const EXPERT_RECORD: &str = "unsloth_fused_expert_lora";
 
 pub struct LoraSettings {
@@ -81,16 +82,17 @@ pub struct LoraSettings {
     pub ensure_weight_tying: bool,
     modules_to_save: Vec<String>,
     target_parameters: Vec<String>,
-    /// Its major, minor and patch numbers. Older releases of PEFT do not state them.
+    /// The major, minor and patch numbers of the PEFT that saved the adapter. Older releases do not
+    /// state them.
     pub peft_version: Option<Vec<u32>>,
-    /// For the settings that have several forms.
+    /// The whole config, for the settings whose values can have several JSON types.
     config: Json,
 }
 
 /// The order of the columns of B, where one B serves all the experts of a layer.
 #[derive(Clone, Copy)]
 pub enum ExpertColumnOrder {
-    /// PEFT's: column j is for expert j mod the number of experts.
+    /// PEFT's order: column j is for expert j mod the number of experts.
     RankMajor,
     /// Each expert's columns are together.
     GroupedByExpert,
@@ -155,7 +157,8 @@ impl LoraSettings {
         !is_off(&self.config["trainable_token_indices"])
     }
 
-    /// `trainable_token_indices` is a list for the embedding, or has a list for each module.
+    /// Returns the trained token ids of this module. `trainable_token_indices` is either one list,
+    /// for the embedding, or has a list for each module.
     pub fn token_indices(&self, module: &str) -> Option<Vec<usize>> {
         let indices = &self.config["trainable_token_indices"];
         let Some(by_module) = indices.as_object() else { return Vec::from_json(indices) };
@@ -219,7 +222,8 @@ fn check_is_known(config: &Object) -> Result<(), Problem> {
     Ok(())
 }
 
-/// PEFT saves every setting that it has, and one that is not in use looks like this.
+/// Whether a setting has one of the values that mean "not in use". PEFT saves every setting that it
+/// has, used or not.
 fn is_off(value: &Json) -> bool {
     match value {
         Json::Null | Json::Bool(false) => true,

@@ -1,5 +1,6 @@
-//! Brings the token ids in a merged model's configs into line with its tokenizer, as transformers'
-//! `Trainer` does in memory. PEFT does not save them, and `generate` stops only at those ids.
+//! Updates the special token ids in a merged model's configs to match its tokenizer. transformers'
+//! `Trainer` does that in memory, but PEFT does not save the result, and `generate` stops only at
+//! the ids in the configs.
 
 use std::path::Path;
 use std::slice;
@@ -72,7 +73,8 @@ pub fn align(model: &mut Checkpoint, adapter: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Removes the ids that a smaller vocabulary no longer has. PyTorch fails on such a padding id.
+/// Removes the token ids that lie beyond a vocabulary that has shrunk. PyTorch fails on such a
+/// padding id.
 pub fn drop_lost_ids(model: &mut Checkpoint, base: &Checkpoint) {
     let Some(size) = vocabulary_size(model) else { return };
     if vocabulary_size(base).is_none_or(|base_size| base_size <= size) {
@@ -96,7 +98,7 @@ fn vocabulary_size(model: &Checkpoint) -> Option<u64> {
     Some(model.setting::<usize>("vocab_size").ok()?? as u64)
 }
 
-/// The key's values in config.json: at the top, in `text_config`, or both.
+/// Returns each value that the key has in config.json: at the top level, in `text_config`, or both.
 fn configs<'a>(config: &'a mut Object, key: &str) -> Vec<&'a mut Json> {
     let value_of = |(name, value): (&String, &'a mut Json)| match name.as_str() {
         "text_config" => value.get_mut(key),
@@ -105,7 +107,7 @@ fn configs<'a>(config: &'a mut Object, key: &str) -> Vec<&'a mut Json> {
     config.iter_mut().filter_map(value_of).collect()
 }
 
-/// A config gives one id, a list or null.
+/// Returns the token ids in a config's value, which may be one id, a list or null.
 fn ids_in(value: &Json) -> &[Json] {
     match value {
         Json::Null => &[],
@@ -114,7 +116,8 @@ fn ids_in(value: &Json) -> &[Json] {
     }
 }
 
-/// None if the model has none that can be read. A broken one is reported where it is used.
+/// Reads generation_config.json. None if it is absent or broken; a broken one is reported by the
+/// code that needs it.
 fn generation_config(model: &Checkpoint) -> Option<Object> {
     let stored = || json::read(&model.side_file(GENERATION_CONFIG)?).ok();
     model.overlay.generation_config.clone().or_else(stored)
@@ -124,7 +127,8 @@ fn read(model: &Checkpoint, name: &str) -> Result<Object> {
     model.side_file(name).map_or(Ok(Object::default()), |path| json::read(&path))
 }
 
-/// Special tokens are always listed as added ones, in one of three places.
+/// Reads the added tokens, which include every special token. A tokenizer lists them in one of
+/// three places.
 fn added_tokens(model: &Checkpoint, settings: &Object) -> Result<Vec<AddedTokenJson>> {
     let mut tokens = Vec::new();
     if let Some(path) = model.side_file(TOKENIZER_JSON) {

@@ -1,7 +1,7 @@
 //! The token embedding and the LM head, which are one tensor under `tie_word_embeddings`.
 //!
-//! An adapter may train one end of a tied pair, or each in its own way. So a merge changes the two
-//! apart, and ties them again only if they come out equal.
+//! An adapter may train only one of the two, or each differently. So a merge changes them
+//! separately, and ties them again only if they come out equal.
 
 use super::changes::Changes;
 use super::weights::BaseWeights;
@@ -27,7 +27,7 @@ pub struct EmbeddingAndHead {
     head: Option<usize>,
     head_bias: Option<usize>,
     tie: Tie,
-    /// Of the embedding before the merge.
+    /// The number of rows of the embedding before the merge.
     rows: usize,
 }
 
@@ -38,12 +38,14 @@ enum Tie {
     Repeated,
     /// Tied. The checkpoint has no head, so the merge has added one.
     Shared,
-    /// Tied, and transformers would compute something else if they were untied, as in T5 and BERT.
+    /// Tied in a model that would compute something else if they were untied, as T5 and BERT would
+    /// in transformers.
     Inseparable,
 }
 
 impl EmbeddingAndHead {
-    /// None if the adapter changes neither. If the head is tied and not stored, this adds one.
+    /// Finds the embedding and the head, or None if the adapter changes neither. If the head is
+    /// tied and not stored, this adds a copy of the embedding as the head.
     pub fn find(weights: &mut BaseWeights, changes: &Changes) -> Option<Self> {
         let model = weights.anatomy.model;
         let embeddings =
@@ -73,7 +75,8 @@ impl EmbeddingAndHead {
             model.config.get("is_encoder_decoder").is_some_and(|flag| *flag == true);
         let tie = match head {
             _ if !may_be_tied(model, head.is_some()) => Tie::Untied,
-            // transformers unties a pair that differs, whatever the config says.
+            // transformers unties a stored head that differs from the embedding, whatever the
+            // config says.
             Some(head) if !has_same_values(head) => Tie::Untied,
             _ if is_encoder_decoder || has_class(model, &["MaskedLM"]) => Tie::Inseparable,
             Some(_) => Tie::Repeated,
@@ -96,7 +99,8 @@ impl EmbeddingAndHead {
         self.head.filter(|_| self.tie != Tie::Untied)
     }
 
-    /// If just one end of a tied pair is among the `changed`, gives the other its values.
+    /// If the embedding and the head are tied and only one of them is among the `changed`, copies
+    /// its values to the other.
     pub fn share(&self, weights: &mut BaseWeights, changed: &[usize]) {
         let Some(head) = self.tied_head() else { return };
         let (from, to) = match (changed.contains(&self.embedding), changed.contains(&head)) {
@@ -109,7 +113,8 @@ impl EmbeddingAndHead {
         }
     }
 
-    /// Ties the two again if they are equal, and updates the config. `copies` were trained whole.
+    /// Ties the embedding and the head again if they are equal, and updates the config. `copies`
+    /// are the indices of the tensors that the adapter trained in full.
     pub fn settle(
         self,
         weights: &mut BaseWeights,
@@ -134,7 +139,8 @@ impl EmbeddingAndHead {
                 if let Some(Json::Object(text_config)) = config.get_mut("text_config") {
                     text_config.insert(TIED.into(), false.into());
                 }
-                // A new head joins the embedding's shard.
+                // A head that the merge added is last in the list, but belongs to the embedding's
+                // shard. Sorting moves it there.
                 weights.tensors.sort_by_key(|tensor| tensor.shard);
             }
             _ => {}
@@ -142,7 +148,9 @@ impl EmbeddingAndHead {
         Ok(())
     }
 
-    /// `resize_token_embeddings` shrinks a tensor by cutting it, and grows it with random rows.
+    /// Makes the embedding, the head and the config agree on the size of the vocabulary. A tensor
+    /// can be cut, as `resize_token_embeddings` does, but the random rows that it adds cannot be
+    /// reproduced.
     fn settle_vocabulary(
         &self,
         weights: &mut BaseWeights,
@@ -197,14 +205,15 @@ fn is_embedding(tensor: &Tensor) -> bool {
         && !tensor.name.split('.').any(is_tower)
 }
 
-/// transformers leaves a default out of config.json. Without a known default, the lack of a head
-/// shows the tie.
+/// Whether the config ties the head to the embedding. transformers leaves default values out of
+/// config.json, so if the family's default is unknown, a missing head counts as tied.
 fn may_be_tied(model: &Checkpoint, has_head: bool) -> bool {
     let of_family = || families::of_checkpoint(model).ok()?.config(model).get::<bool>(TIED).ok()?;
     model.setting(TIED).ok().flatten().or_else(of_family).unwrap_or(!has_head)
 }
 
-/// An embedding model's config may tie a head that its class does not have.
+/// Whether the model's class has an LM head. An embedding model's config may tie a head that its
+/// class lacks.
 fn has_language_head(model: &Checkpoint) -> bool {
     model.config.get("architectures").is_none_or(Json::is_null)
         || has_class(model, &["CausalLM", "LMHeadModel", "ConditionalGeneration"])
@@ -215,7 +224,7 @@ fn has_class(model: &Checkpoint, endings: &[&str]) -> bool {
     classes.iter().any(|class| endings.iter().any(|ending| class.ends_with(ending)))
 }
 
-/// What a checkpoint with this embedding calls its head.
+/// The name of the LM head's weight in a checkpoint whose embedding has this name.
 fn head_name(embedding: &str) -> String {
     match embedding.strip_suffix("model.embed_tokens.weight") {
         Some(start) if start.ends_with("language_model.") => format!("{start}lm_head.weight"),

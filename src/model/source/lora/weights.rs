@@ -9,7 +9,7 @@ use crate::model::anatomy::Anatomy;
 use crate::model::names::bare_name;
 use crate::tensor::Matrix;
 
-/// What a checkpoint may have in a name, and what transformers 5 has in its place.
+/// Pairs of a part of a name in a checkpoint and its replacement in transformers 5.
 const RENAMES: [(&str, &str); 10] = [
     ("backbone.", ""),
     ("encoder.layer.", "layers."),
@@ -24,11 +24,12 @@ const RENAMES: [(&str, &str); 10] = [
 ];
 
 pub struct BaseWeights<'a> {
-    /// Of the model before the merge.
+    /// The anatomy of the model before the merge.
     pub anatomy: Anatomy<'a>,
     pub tensors: Vec<Tensor>,
     by_name: HashMap<String, usize>,
-    /// By the name that transformers 5 has in memory. None where several tensors would share one.
+    /// The index of each tensor, by the name that transformers 5 gives it in memory. None where
+    /// several tensors would get that name.
     by_usual_name: HashMap<String, Option<usize>>,
 }
 
@@ -47,7 +48,7 @@ impl<'a> BaseWeights<'a> {
         weights
     }
 
-    /// Returns its index.
+    /// Appends a tensor, and returns its index.
     pub fn add(&mut self, tensor: Tensor) -> usize {
         let index = self.tensors.len();
         let usual_name = self.usual_name(&tensor.name);
@@ -70,13 +71,14 @@ impl<'a> BaseWeights<'a> {
         RENAMES.iter().fold(loaded, |name, (old, new)| name.replace(old, new))
     }
 
-    /// None unless the tensor holds some floats.
+    /// Returns the tensor as a matrix, or None if it is empty or not of floats.
     pub fn floats(&self, index: usize) -> Option<Matrix> {
         let matrix = self.tensors[index].matrix();
         matrix.filter(|matrix| matrix.format.is_float() && matrix.weights() > 0)
     }
 
-    /// The values are rounded to the tensor's own type. A matrix or a vector may get a new length.
+    /// Replaces a tensor's values, rounded to its own dtype. A matrix or a vector may change its
+    /// length.
     pub fn set(&mut self, index: usize, values: Matrix) {
         let tensor = &mut self.tensors[index];
         match &mut tensor.shape[..] {

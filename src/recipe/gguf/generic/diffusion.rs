@@ -1,4 +1,5 @@
-//! What ComfyUI-GGUF and stable-diffusion.cpp need as floats, or leave so in their own quantizers.
+//! The tensors that ComfyUI-GGUF and stable-diffusion.cpp need as floats, or that their own
+//! quantizers leave as floats.
 
 use crate::container::gguf::GgufTensor;
 use crate::recipe::gguf::name_parts::NameParts;
@@ -32,7 +33,8 @@ const LAST_LAYERS: NameParts = NameParts {
     at_start: &["modf.", "out.2.", "proj_out.", "head."],
 };
 
-/// `true_rank` is that of a tensor which is stored flattened.
+/// Returns why the tensor has to stay float, if it does. If it is stored flattened, `true_rank` is
+/// its real number of dimensions.
 pub fn reason_to_keep(
     architecture: &str,
     tensor: &GgufTensor,
@@ -42,7 +44,8 @@ pub fn reason_to_keep(
     let name = name.strip_prefix("model.diffusion_model.").unwrap_or(&name);
     // ComfyUI-GGUF decodes the weight of a Linear and of a Conv2d.
     let is_matrix = tensor.trimmed_shape().len() == 2 && matches!(true_rank, None | Some(2 | 4));
-    // The gate of an MLP may have the same name, but it does not narrow its input.
+    // An MLP's gate may have the same name as a router, but only a router has fewer outputs than
+    // inputs.
     let is_router = NameParts::anywhere(&[".gate.weight", "router."]).occur_in(name)
         && tensor.dimension(1) < tensor.shape[0];
     if !name.ends_with(".weight") && !name.ends_with(".kernel") {

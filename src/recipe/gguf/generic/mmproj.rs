@@ -1,6 +1,8 @@
-//! The matrices of an mmproj that llama.cpp's mtmd uses only in `ggml_mul_mat`.
+//! Finds the matrices of an mmproj that can be quantized: those that llama.cpp's mtmd uses only in
+//! `ggml_mul_mat`.
 //!
-//! Its other tensors may be called `weight` too, and yet be transposed, cut up or added.
+//! Other tensors may be called `weight` too, but mtmd transposes, slices or adds them, which needs
+//! floats.
 
 use crate::container::gguf::GgufTensor;
 
@@ -20,7 +22,7 @@ const BLOCK_LAYERS: &[&str] = &[
 
 const EXPERTS: &[&str] = &["ffn_up_exps", "ffn_gate_exps", "ffn_down_exps"];
 
-/// Whole names, with N for a number.
+/// The full names of the projectors' linear layers, with N for a number.
 const PROJECTOR_LAYERS: &[&str] = &[
     "mm.N",
     "mm.up",

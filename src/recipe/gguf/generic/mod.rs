@@ -1,7 +1,9 @@
-//! For models that no other recipe knows: the weight of every large layer gets the base type.
+//! The recipe for models that no other recipe knows: the weight of every large layer gets the base
+//! type.
 //!
-//! A reader decodes blocks only where it multiplies by a layer's weight. It takes any other tensor
-//! for floats, and crashes if that is quantized. So a tensor that is not known to be safe is kept.
+//! A program that loads GGUF decodes quantized blocks only where it multiplies by a layer's weight.
+//! It assumes that any other tensor is floats, and crashes if it is not. So a tensor that is not
+//! known to be safe stays as it is.
 
 mod diffusion;
 mod mmproj;
@@ -13,7 +15,8 @@ use super::name_parts::NameParts;
 use crate::container::gguf::{GgufTensor, Metadata};
 use crate::format::Format;
 
-/// A smaller tensor costs at most a few kilobytes, and is often a table that has to be exact.
+/// Smaller tensors stay as they are. Each costs at most a few kilobytes, and is often a table that
+/// has to be exact.
 const FEWEST_WEIGHTS: usize = 4096;
 
 /// Tensors that are added or multiplied element by element, which runtimes do only with floats.
@@ -76,7 +79,8 @@ impl LoadedBy {
 }
 
 fn is_elementwise(name: &str) -> bool {
-    // Diffusion models keep some of their largest matrices inside modules with those names.
+    // Diffusion models have some of their largest linear layers inside modules whose names look
+    // element-wise, so those are told apart.
     let is_linear =
         name.ends_with(".weight") && NameParts::anywhere(&["linear", "modulation"]).occur_in(name);
     has_kept_part(name) || (ELEMENTWISE_PARTS.occur_in(name) && !is_linear)

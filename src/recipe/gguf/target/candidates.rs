@@ -8,16 +8,18 @@ use crate::model::Role;
 use crate::recipe::catalog::FileType;
 use crate::recipe::gguf::choice::GgufChoice;
 
-/// The rest are no better for their size than one of these, or are made for special models.
+/// The formats that a size target chooses from. Each other format is no better for its size than
+/// one of these, or is made for special models.
 const CANDIDATES: [Format; 14] = [
     IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, Q2_K, IQ3_XXS, IQ3_S, Q3_K, IQ4_XS, Q4_K, Q5_K, Q6_K,
     Q8_0,
 ];
 
-/// For rows that are no multiple of 256.
+/// The candidates for a tensor whose row length is not a multiple of 256.
 const NARROW_CANDIDATES: [Format; 5] = [IQ4_NL, Q4_1, Q5_0, Q5_1, Q8_0];
 
-/// From the smallest to the largest. A tensor whose format is settled has only that.
+/// The formats that a tensor may take, from the smallest to the largest. If its format is already
+/// fixed, that is the only one.
 pub fn candidates(choice: &GgufChoice) -> Vec<Format> {
     if !is_open(choice) {
         return vec![choice.to];
@@ -35,12 +37,12 @@ pub fn is_open(choice: &GgufChoice) -> bool {
     choice.reason.is_open() && choice.tensor.weights() > 0
 }
 
-/// About how much KL divergence each tensor adds for each unit of its relative squared error, for a
-/// model that is not run. None for a tensor whose format is settled.
+/// Estimates, without running the model, how much KL divergence each tensor adds for each unit of
+/// its relative squared error. None for a tensor whose format is already fixed.
 pub fn usual_sensitivities(choices: &[GgufChoice]) -> Vec<Option<f64>> {
     let role_of = |choice: &GgufChoice| Role::of(&choice.tensor.name());
     let is_tied = choices.iter().all(|choice| role_of(choice) != Role::Output);
-    // The same tensor of every layer has the same name but for its digits.
+    // Removing the digits from a name groups the matching tensors of all layers.
     let kind_of =
         |choice: &GgufChoice| choice.tensor.name().replace(|it: char| it.is_ascii_digit(), "");
     let mut counts = HashMap::<_, f64>::new();
@@ -54,7 +56,8 @@ pub fn usual_sensitivities(choices: &[GgufChoice]) -> Vec<Option<f64>> {
     choices.iter().map(of_tensor).collect()
 }
 
-/// For the tensors of all layers together. These were fitted to GPT-2 and SmolLM2-135M.
+/// The sensitivity of a role, summed over all layers. The numbers were fitted to GPT-2 and
+/// SmolLM2-135M.
 fn sensitivity_of_kind(role: Role, is_tied: bool) -> f64 {
     match role {
         Role::Embedding if is_tied => 50.0,

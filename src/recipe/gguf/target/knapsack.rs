@@ -8,10 +8,12 @@ pub struct Item {
     pub loss: f64,
 }
 
-/// A step from one item of a list to a larger one. The greatest is the best.
+/// A step from one item of a list to a larger one. Upgrades are ordered so that the best compares
+/// greatest.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Upgrade {
-    /// The loss that it saves for each byte, as the bits of a positive float, which order as that does.
+    /// The loss that the step saves for each byte. It is stored as the bits of a positive float,
+    /// which sort in the same order as the float.
     gain: u64,
     list: usize,
     item: usize,

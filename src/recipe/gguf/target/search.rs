@@ -37,8 +37,8 @@ impl Target {
         }
     }
 
-    /// Settles each open choice on one of its `offers`, and returns the sum of their losses.
-    /// `file_bytes` says how large the output would be.
+    /// Gives each tensor whose format is not fixed one of its `offers`, and returns the sum of
+    /// their losses. `file_bytes` computes how large the output would be.
     pub fn meet(
         &self,
         choices: &mut [GgufChoice],
@@ -51,14 +51,15 @@ impl Target {
             offers.push(Offer { format: choice.tensor.format(), loss: 0.0 });
         }
         let picks = self.search(choices, &offers, file_bytes)?;
-        // A Q8_0 source passed the recipe's check, where it was still a copy.
+        // Requantizing is checked again here. A Q8_0 source passed the recipe's check, because at
+        // that point it was still to be copied.
         for choice in choices {
             choice.check(FileType::AUTO, self.allows_requantizing, false)?;
         }
         Ok(offers.iter().zip(picks).map(|(offers, pick)| offers[pick].loss).sum())
     }
 
-    /// Returns the index of each tensor's offer.
+    /// Returns, for each tensor, the index of the offer that it takes.
     fn search(
         &self,
         choices: &mut [GgufChoice],
@@ -86,7 +87,8 @@ impl Target {
         let tensor_bytes =
             |choices: &[GgufChoice]| choices.iter().map(GgufChoice::bytes).sum::<u64>();
 
-        // Headers, padding and shards depend a little on the choice, so each round allows for more.
+        // The size of headers, padding and shards depends a little on the choice. So whenever the
+        // file comes out too large, the next round has a smaller budget.
         while let Some(picks) = knapsack::pick(&items, budget) {
             settle(choices, &picks);
             let SizeLimit::Bytes(limit) = self.limit else { return Ok(picks) };
@@ -96,7 +98,8 @@ impl Target {
             }
             budget = limit.saturating_sub(bytes - tensor_bytes(choices));
         }
-        // The smallest mix may need less padding than the last round allowed for.
+        // The smallest mix is tried last, since it may need less padding than the last round
+        // reserved.
         let picks = knapsack::smallest(&items).unwrap_or_default();
         settle(choices, &picks);
         let bytes = file_bytes(choices)?;

@@ -14,9 +14,9 @@ use crate::io::read_text_start;
 
 pub const FILE: &str = "README.md";
 
-/// Cards that list benchmark results reach a few hundred kilobytes.
+/// The size limit of a card. Those that list benchmark results reach a few hundred kilobytes.
 const LONGEST: usize = 4 << 20;
-/// In memory, with every alias expanded.
+/// The size limit of a parsed card in memory, with every YAML alias expanded.
 const LARGEST: usize = 32 << 20;
 const DEEPEST: usize = 32;
 
@@ -37,12 +37,12 @@ impl Card {
         scalar(&self.0.as_ref()?[key])
     }
 
-    /// A key of llama.cpp's own, which may also be spelt `model_<key>`.
+    /// Reads one of the keys that llama.cpp defines for cards. It may also be spelt `model_<key>`.
     pub fn own(&self, key: &str) -> Option<String> {
         self.text(key).or_else(|| self.text(&format!("model_{key}")))
     }
 
-    /// A single value counts as a list of one.
+    /// Reads a list of texts. A single value counts as a list of one.
     pub fn list(&self, key: &str) -> Vec<String> {
         match self.0.as_ref().map(|card| &card[key]) {
             Some(Yaml::Array(items)) => items.iter().filter_map(scalar).collect(),
@@ -50,9 +50,9 @@ impl Card {
         }
     }
 
-    /// This is an adapter's card, and the result is that of the merged model. It inherits the licence
-    /// and the languages of `base`. PEFT names the base model by the local path that it was trained
-    /// from, so `base_id` replaces that, and the tag that repeats it is dropped.
+    /// Turns an adapter's card into the card of the merged model, which inherits the licence and
+    /// the languages of `base`. PEFT names the base model by the local path that it was trained
+    /// from, so `base_id` replaces that path, and the tag that repeats the path is dropped.
     pub fn merged_into(self, base: Self, base_id: String) -> Self {
         let key = |name: &str| Yaml::String(name.into());
         let tags = self.list("tags").into_iter().filter(|tag| !tag.starts_with("base_model:"));
@@ -66,14 +66,15 @@ impl Card {
                 fields.extend(inherited.clone().into_iter().filter(|(key, _)| keys.contains(key)));
             }
         }
-        // TRL puts the name of its output folder here.
+        // TRL sets `model_name` to the name of its output folder, which says nothing about the
+        // model.
         fields.remove(&key("model_name"));
         fields.insert(key("tags"), tags);
         fields.insert(key("base_model"), Yaml::String(base_id));
         Self(Some(Yaml::Hash(fields)))
     }
 
-    /// The list under the first of these synonyms that has one.
+    /// Returns the list under the first of these `keys` that has one.
     pub fn first(&self, keys: &[&str]) -> Vec<String> {
         keys.iter().map(|key| self.list(key)).find(|list| !list.is_empty()).unwrap_or_default()
     }
@@ -100,8 +101,8 @@ fn parse(readme: &str) -> Result<Option<Yaml>, Problem> {
     let len = lines[1..].iter().position(is_fence);
     let len =
         len.ok_or_else(|| format!("its front matter does not end within {} MiB", LONGEST >> 20))?;
-    // With its first fence, errors have the README's line numbers. Published cards indent with
-    // tabs, which YAML forbids.
+    // The opening `---` is included, so that errors have the README's line numbers. Tabs become
+    // spaces, since published cards indent with them although YAML forbids it.
     let yaml = lines[..=len].join("\n").replace('\t', "  ") + "\n";
     check_size(&yaml)?;
     match YamlLoader::load_from_str(&yaml).map_err(not_yaml)?.into_iter().next() {
@@ -117,14 +118,14 @@ fn not_yaml(error: yaml_rust2::ScanError) -> Problem {
 
 /// A YAML node whose end has not been reached yet.
 struct OpenNode {
-    /// 0 if it has none.
+    /// The id of the node's anchor, or 0 if it has none.
     anchor: usize,
-    /// The size of all that came before it.
+    /// The total size of everything before this node.
     start: usize,
 }
 
-/// The YAML loader recurses, and copies a node for its anchor and for each alias, so a few lines
-/// could exhaust the stack or the memory. This adds up what it would build.
+/// Refuses YAML that would be too deep or too large once loaded. The loader recurses, and copies a
+/// node for its anchor and for each alias, so a few lines could exhaust the stack or the memory.
 fn check_size(yaml: &str) -> Result<(), Problem> {
     let mut parser = Parser::new_from_str(yaml);
     let mut total = 0;

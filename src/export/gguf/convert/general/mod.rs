@@ -18,14 +18,15 @@ use name::{ModelName, title};
 
 const HUB: &str = "https://huggingface.co/";
 
-/// Of base models, and of datasets. Each takes four keys, and a GGUF header's keys are limited.
+/// The most base models, and the most datasets, that are listed. Each takes four keys, and the
+/// number of keys in a GGUF header is limited.
 const MOST_SOURCES: usize = 1000;
 
 /// llama.cpp looks these up in any model with Phi-3 in its name, and fails if one is missing.
 const PHI3_TOKENS: [&str; 4] = ["<s>", "</s>", "<unk>", "<|endoftext|>"];
 
-/// Returns the files that were read. The model runs
-/// without any of these keys, so a broken file is only a warning.
+/// Adds the `general.*` keys, and returns the files that were read. The model runs without any of
+/// these keys, so a broken file is only a warning.
 pub fn add_to(
     metadata: &mut Metadata,
     checkpoint: &Checkpoint,
@@ -35,7 +36,7 @@ pub fn add_to(
     warnings: &mut Vec<String>,
 ) -> Vec<PathBuf> {
     let folder = checkpoint.folder.as_deref().unwrap_or(Path::new(""));
-    // A broken link counts, so that reading it gives the cause.
+    // A broken link counts as a card too, so that the attempt to read it reports the cause.
     let card_file = checkpoint.folder.as_ref().map(|folder| folder.join(card::FILE));
     let card_file = card_file.filter(|path| path.symlink_metadata().is_ok());
     let sampling_file = checkpoint.side_file(sampling::FILE);
@@ -72,7 +73,7 @@ pub fn add_to(
     card_file.into_iter().chain(adapter_card_file).chain(sampling_file).collect()
 }
 
-/// For a model that has only its file's name to tell what it is.
+/// Adds the keys that can be derived from a name, for a model that has no card or config.
 pub fn add_name(metadata: &mut Metadata, name: &str, tensors: &[GgufTensor]) {
     metadata.set("general.type", Value::text("model"));
     let name = name_for_llama_cpp(title(name), false);
@@ -83,7 +84,8 @@ pub fn add_name(metadata: &mut Metadata, name: &str, tensors: &[GgufTensor]) {
     );
 }
 
-/// What a file held, or nothing if it is absent or broken.
+/// Returns what was read from a file. If the file is absent it returns the default, and if it is
+/// broken it also adds a warning.
 fn or_warn<T: Default>(read: Option<Result<T>>, warnings: &mut Vec<String>) -> T {
     match read {
         Some(Ok(content)) => content,
@@ -95,7 +97,7 @@ fn or_warn<T: Default>(read: Option<Result<T>>, warnings: &mut Vec<String>) -> T
     }
 }
 
-/// Keys with their texts. One with no text, or an empty one, is not written.
+/// Keys with their values. A key whose value is None or empty is not written.
 type Texts = Vec<(&'static str, Option<String>)>;
 
 fn add_texts(metadata: &mut Metadata, prefix: &str, texts: Texts) {
@@ -106,7 +108,8 @@ fn add_texts(metadata: &mut Metadata, prefix: &str, texts: Texts) {
     }
 }
 
-/// Each key comes from the card, or else from the first of the model's names that has it.
+/// Returns the keys that name the model. Each comes from the card, or else from the first of the
+/// model's names that has that part.
 fn identity(
     checkpoint: &Checkpoint,
     card: &Card,
@@ -131,8 +134,8 @@ fn identity(
     ]
 }
 
-/// The names that the model goes by, best first. A config's `_name_or_path` is often that of the
-/// model that was fine-tuned, so a repository's name replaces it.
+/// The names that the model is known by, best first. A config's `_name_or_path` often names the
+/// model that was fine-tuned, so a repository's name is used instead if there is one.
 fn ids_of(checkpoint: &Checkpoint) -> Vec<String> {
     if !checkpoint.overlay.is_empty() {
         return vec![checkpoint.name().to_string_lossy().into_owned()];
@@ -173,7 +176,8 @@ fn provenance(card: &Card) -> Texts {
     ]
 }
 
-/// Base models or datasets. `section` is where the hub keeps them.
+/// Adds the keys that list base models or datasets. `section` is the part of the hub's URL under
+/// which those are found.
 fn add_sources(metadata: &mut Metadata, prefix: &str, sources: &[String], section: &str) {
     let sources = &sources[..sources.len().min(MOST_SOURCES)];
     if !sources.is_empty() {
@@ -184,7 +188,7 @@ fn add_sources(metadata: &mut Metadata, prefix: &str, sources: &[String], sectio
     }
 }
 
-/// `source` is a URL, or a name on the hub.
+/// Returns the keys for one base model or dataset. `source` is a URL, or a name on the hub.
 fn describe(source: &str, section: &str) -> Texts {
     let pages = format!("{HUB}{section}");
     let id =

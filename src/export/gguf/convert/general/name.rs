@@ -5,13 +5,13 @@ use std::sync::LazyLock;
 
 use regress::Regex;
 
-/// A longer name is no repository's or folder's, and is not taken apart.
+/// A name longer than this cannot be a repository's or a folder's, and is not parsed.
 const LONGEST: usize = 255;
 
 #[derive(Default)]
 pub struct ModelName {
     pub owner: Option<String>,
-    /// All that follows the owner.
+    /// The name without the owner, such as `Qwen2.5-7B-Instruct`.
     pub model: String,
     pub base: Option<String>,
     pub size: Option<String>,
@@ -46,7 +46,8 @@ struct Word {
 }
 
 impl ModelName {
-    /// `weights` tells a size from a context length. It is 0 if unknown.
+    /// `weights` is the model's parameter count, or 0 if that is unknown. It tells whether a number
+    /// in the name is a size or a context length.
     pub fn parse(id: &str, weights: usize) -> Self {
         if id.contains(' ') || id.len() > LONGEST {
             return Self { model: id.into(), ..Self::default() };
@@ -75,7 +76,7 @@ fn words_of(model: &str, weights: usize) -> Vec<Word> {
     let texts = model.split('-').filter(|text| !text.is_empty()).enumerate();
     let mut words: Vec<_> =
         texts.map(|(index, text)| classify(text, index == 0, weights)).collect();
-    // Beside a size in digits, "mini" is a word like any other.
+    // If the name has a size in digits, a word such as "mini" is not taken as a size too.
     let has_digits = |word: &Word| word.text.bytes().any(|byte| byte.is_ascii_digit());
     if words.iter().any(|word| word.class == Class::Size && has_digits(word)) {
         for word in &mut words {
@@ -103,7 +104,7 @@ fn base_len(words: &[Word]) -> usize {
 fn join<'a>(words: impl Iterator<Item = &'a Word>) -> Option<String> {
     let mut texts: Vec<&str> = Vec::new();
     for Word { class, text } in words {
-        // The name of a merge may repeat its size.
+        // The name of a merged model may repeat its size, which is kept only once.
         if *class != Class::Size || !texts.contains(&text.as_str()) {
             texts.push(text);
         }
@@ -150,7 +151,8 @@ fn size_or_context(text: &str, weights: usize) -> Word {
     }
 }
 
-/// Spaces for hyphens, and capitals for words in lower case, except versions and numbers.
+/// Turns a name into a title: hyphens become spaces, and lower-case words get a capital, except
+/// versions and numbers.
 pub fn title(name: &str) -> String {
     let raise = |word: &str| {
         let is_version = word.starts_with('v') && class_of(word) == Class::Version;

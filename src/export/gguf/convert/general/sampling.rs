@@ -11,7 +11,7 @@ pub const FILE: &str = "generation_config.json";
 /// A key under `general.sampling`.
 struct Sampler {
     key: &'static str,
-    /// Its names in the file. The first that is there counts.
+    /// The setting's names in generation_config.json. The first one that the file has is used.
     names: &'static [&'static str],
     /// Gives None for a value that llama.cpp could not use.
     convert: fn(&Json) -> Option<Value>,
@@ -67,12 +67,12 @@ fn real(value: &Json) -> Option<Value> {
     Some(value.as_f64()? as f32).filter(|number| number.is_finite()).map(Value::f32)
 }
 
-/// llama.cpp divides by it.
+/// Accepts only a positive number, since llama.cpp divides by this setting.
 fn positive(value: &Json) -> Option<Value> {
     if value.as_f64()? > 0.0 { real(value) } else { None }
 }
 
-/// llama.cpp aborts on any other version.
+/// Accepts only the versions of Mirostat that llama.cpp has, since it aborts on any other.
 fn mirostat(value: &Json) -> Option<Value> {
     if (0.0..=2.0).contains(&value.as_f64()?) { integer(value) } else { None }
 }

@@ -2,10 +2,11 @@
 
 use crate::container::gguf::GgufTensor;
 
-/// Such as 135M. With experts it is such as 8x7.2B, which counts the shared weights and one expert.
+/// Returns a label such as 135M. For an MoE it is such as 8x7.2B, where the size counts the shared
+/// weights and one expert.
 pub fn label(tensors: &[GgufTensor]) -> String {
     let experts_in = |tensor: &GgufTensor| match tensor.shape[..] {
-        // MLA's stacks of heads have three dimensions too.
+        // The name is checked too, because MLA's stacks of heads also have three dimensions.
         [_, _, experts] if experts > 0 && tensor.name().contains("_exps.") => Some(experts),
         _ => None,
     };
@@ -17,7 +18,7 @@ pub fn label(tensors: &[GgufTensor]) -> String {
     }
 }
 
-/// To at least two digits.
+/// Formats a count with at least two digits and a suffix such as M or B.
 fn rounded(weights: usize) -> String {
     let mut units = [(1e12, 'T'), (1e9, 'B'), (1e6, 'M')].into_iter();
     let (scale, unit) = units.find(|(scale, _)| weights as f64 > *scale).unwrap_or((1e3, 'K'));
