@@ -61,8 +61,8 @@ impl Claims {
         for alias in aliases.iter().filter(|alias| !alias.is_one_expert) {
             let is_exact = |pattern: &TargetPattern| match (alias.group, pattern) {
                 // A pattern for a whole tower cannot be a target, since it would match the tower's
-                // norms and embeddings too. A module that is ignored needs no pattern for its
-                // layer, since its name alone is simpler.
+                // norms and embeddings too. A module that stays float is ignored by the ending of
+                // its name, which is simpler than a pattern that also demands a numbered layer.
                 (Some(_), TargetPattern::Tower(_)) | (None, TargetPattern::InLayer(_)) => false,
                 (Some(group), _) => owners[pattern] == Owner::Group(group),
                 (None, _) => !owners.contains_key(pattern),

@@ -55,7 +55,7 @@ pub fn namesake_of(module: &str, assignments: &[Assignment]) -> Option<usize> {
     })
 }
 
-/// The entries that skip exactly the modules that stay float.
+/// Returns the entries for the config's skip list, which name exactly the modules that stay float.
 pub fn modules_to_skip(model: &QuantizedModel) -> Result<Vec<String>, Problem> {
     let quantized: Vec<_> = model.quantized().filter_map(|(tensor, _)| module_of(tensor)).collect();
     let floats = model.assignments.iter().filter(|assignment| assignment.to.is_none());

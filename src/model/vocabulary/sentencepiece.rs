@@ -11,16 +11,15 @@ use crate::container::{Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::Source;
 
-// The numbers of the fields, by message.
-// `ModelProto`
+// The numbers of the protobuf fields. These first ones are of the message `ModelProto`.
 const PIECES: u64 = 1;
 const TRAINER_SPEC: u64 = 2;
 const NORMALIZER_SPEC: u64 = 3;
-// `SentencePiece`
+// The fields of the message `SentencePiece`.
 const PIECE: u64 = 1;
 const SCORE: u64 = 2;
 const TYPE: u64 = 3;
-// `TrainerSpec`
+// The fields of the message `TrainerSpec`.
 const MODEL_TYPE: u64 = 3;
 const TREAT_WHITESPACE_AS_SUFFIX: u64 = 24;
 const BYTE_FALLBACK: u64 = 35;
@@ -28,7 +27,7 @@ const UNK_PIECE: u64 = 45;
 const BOS_PIECE: u64 = 46;
 const EOS_PIECE: u64 = 47;
 const PAD_PIECE: u64 = 48;
-// `NormalizerSpec`
+// The fields of the message `NormalizerSpec`.
 const PRECOMPILED_CHARSMAP: u64 = 2;
 const ADD_DUMMY_PREFIX: u64 = 3;
 const REMOVE_EXTRA_WHITESPACES: u64 = 4;
