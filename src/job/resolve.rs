@@ -16,7 +16,7 @@ use crate::recipe::{
 };
 use crate::runtime::Sampling;
 
-/// From which container to which.
+/// The container that a job reads, and the one that it writes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     Gguf,
@@ -54,8 +54,8 @@ impl Route {
 }
 
 impl Job {
-    pub fn resolve(options: &Options, route: Route, has_several_types: bool) -> Result<Self> {
-        // With no `..`, a new option does not compile until it has a place here.
+    pub fn resolve(options: &Options, route: Route, type_names: &[&str]) -> Result<Self> {
+        // The pattern has no `..`, so adding an option is a compile error until it is handled here.
         let Options {
             tensor_types,
             resume,
@@ -172,7 +172,8 @@ impl Job {
             parses_special: parse_special,
             holds_out: effort == Effort::Best,
         };
-        // A GGUF job has the imatrix beside its calibration, as llama-quantize uses it.
+        // For a checkpoint, an imatrix is a source of calibration. A GGUF job uses it separately,
+        // as llama-quantize does, and may have calibration too.
         let imatrix_alone = imatrix.as_deref().filter(|_| route == Route::Checkpoint);
         let calibration = calibration_source(calibration, effort, sampling, stats, imatrix_alone)?;
         let data = calibration.as_ref().map(|source| match source {
@@ -182,7 +183,7 @@ impl Job {
         });
 
         let size_limit = size_limit(target_size, target_bpw)?;
-        if has_several_types && (size_limit.is_some() || save_recipe.is_some()) {
+        if type_names.len() > 1 && (size_limit.is_some() || save_recipe.is_some()) {
             return refuse(format!("a size target and {SAVE_RECIPE} take one type"));
         }
         if recipe.as_deref().is_some_and(is_gguf) {
@@ -264,13 +265,14 @@ impl Job {
                 per_channel,
                 asymmetric,
                 data,
+                listed_types: type_names.iter().map(|&name| name.into()).collect(),
             }),
         };
         Ok(Self { lora, resume, effort, inputs, calibration, conversion, output })
     }
 }
 
-/// For a job that only runs the model, and so holds nothing out.
+/// How to cut up the text for a job that only runs the model, and so needs no held-out chunks.
 pub fn sampling_of(options: &Options) -> Sampling {
     Sampling {
         tokenizer: options.tokenizer.clone(),

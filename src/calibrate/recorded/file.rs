@@ -17,20 +17,24 @@ use crate::model::structure::RowLayout;
 use crate::model::{Arrangement, InputId, LayerName, Role};
 use crate::runtime::open_model;
 
-/// Each entry is a group of its own, since a file does not say which modules share their input.
+/// A statistics file or an imatrix. Each entry counts as a group of its own, since a file does not
+/// say which modules share their input.
 pub struct Recorded {
     pub source: Arc<Source>,
     entries: Vec<RecordedEntry>,
     by_module: HashMap<String, usize>,
     by_gguf_name: HashMap<GgufName, usize>,
+    /// Whether the model is a GGUF file without `output.weight`, whose embedding is also its LM head.
+    has_tied_head: bool,
 }
 
 struct RecordedEntry {
-    /// Counts the layers of all stacks, such as an encoder's and a decoder's. A module outside them
-    /// is a layer by itself.
+    /// The layer's index, counted across all of the model's stacks, such as an encoder and a
+    /// decoder. A module outside every stack counts as a layer by itself.
     layer: usize,
     expert: Option<usize>,
-    /// For each of the model's columns the file's, if they differ.
+    /// For each column of the model's weight, the matching column in the file. None if the order is
+    /// the same.
     column_order: Option<Arc<[usize]>>,
     values: RecordedValues,
 }
@@ -62,8 +66,14 @@ impl Recorded {
         modules: impl Iterator<Item = (String, RecordedValues)>,
         model: &Container,
     ) -> Self {
+        let head = Role::Output.gguf_name(None);
+        let has_tied_head = match model {
+            Container::Gguf(gguf) => gguf.tensors.iter().all(|tensor| tensor.name() != head),
+            _ => false,
+        };
         let mut recorded = Self {
             source,
+            has_tied_head,
             entries: Vec::new(),
             by_module: HashMap::new(),
             by_gguf_name: HashMap::new(),
@@ -97,6 +107,10 @@ impl Recorded {
             recorded.by_module.insert(module, index);
         }
         recorded
+    }
+
+    pub fn is_imatrix(&self) -> bool {
+        self.entries.iter().any(|entry| matches!(entry.values, RecordedValues::Imatrix(_)))
     }
 
     pub fn input_of(&self, weight: WeightName, columns: usize) -> Result<Option<Input>> {
@@ -135,6 +149,10 @@ impl Recorded {
         if let Some(&index) = self.by_module.get(&own_name) {
             return Some((index, weight.member.or(self.entries[index].expert)));
         }
+        if self.has_tied_head && weight.tensor == Role::Embedding.gguf_name(None) {
+            let head = GgufName { tensor: Role::Output.gguf_name(None), expert: None };
+            return Some((*self.by_gguf_name.get(&head)?, None));
+        }
         gguf_names_of(module).into_iter().find_map(|GgufName { tensor, expert }| {
             let expert = weight.member.or(expert);
             let of_all_experts =
@@ -146,7 +164,7 @@ impl Recorded {
         })
     }
 
-    /// For an input that [`Self::input_of`] has given.
+    /// Reads the statistics of an input that [`Self::input_of`] has returned.
     pub fn read(&self, demand: Demand) -> Result<Statistics> {
         let Input { id, columns, .. } = demand.input;
         let entry = &self.entries[id.group];
@@ -164,9 +182,9 @@ impl Recorded {
     }
 }
 
-/// GGUF and a checkpoint may have DeltaNet's V heads, and so the columns of `out_proj`, in different
-/// orders. This gives for each column in the `model`'s container its place in the other. None if
-/// requant does not know the architecture.
+/// GGUF and a checkpoint may order DeltaNet's V heads, and so the columns of `out_proj`,
+/// differently. For each column in the container of `model`, this returns its index in the other
+/// container. None if requant does not know the architecture.
 fn order_of_value_heads(model: &Container) -> Option<Arc<[usize]>> {
     let transformer = open_model(model, Arrangement::Gguf).ok()?;
     let heads = transformer.hyperparameters.delta_heads?;

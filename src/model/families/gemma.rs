@@ -1,5 +1,5 @@
-//! Gemma 2, 3 and 4. Sliding-window and full attention alternate, and each half of a layer has a norm
-//! at both ends.
+//! Gemma 2, 3 and 4. Sliding-window and full attention alternate, and both attention and the FFN
+//! have a norm before and after them.
 
 use serde_json::json;
 
@@ -36,6 +36,9 @@ const GEMMA4_EXTRAS: ModuleNames = &[
     (Role::ExpertsNorm, "pre_feedforward_layernorm_2"),
     (Role::ExpertGateUp, "experts.gate_up_proj"),
     (Role::ExpertDown, "experts.down_proj"),
+    (Role::ExpertGate, "experts.#.gate_proj"),
+    (Role::ExpertUp, "experts.#.up_proj"),
+    (Role::ExpertDown, "experts.#.down_proj"),
     (Role::ExpertScale, "router.per_expert_scale"),
     (Role::ExpertsPostNorm, "post_feedforward_layernorm_2"),
     (Role::DensePostNorm, "post_feedforward_layernorm_1"),
@@ -220,7 +223,8 @@ fn configure_gemma4(config: &Config, model: &mut Hyperparameters) -> Result<(), 
     Ok(())
 }
 
-/// The hub's configs give these as `global_*`, and transformers saves them in `per_layer_config`.
+/// Reads the head sizes of the full-attention layers. Published configs give them as `global_*`,
+/// and transformers saves them in `per_layer_config`.
 fn full_attention_heads(
     config: &Config,
     sliding: Heads,
