@@ -111,7 +111,7 @@ def test_a_resumed_job_fits_only_the_layers_that_are_left(requant):
 def test_experts_with_few_tokens_resume_to_the_same_bytes(requant):
     NETWORKS["qwen3_moe"].save(requant.source)
     job = "Q4_0 --calibration text --context 32 --chunks 3 --effort best"
-    assert "too few tokens" in str(requant.quantize(None, job, "in calm.gguf")["warnings"])
+    assert "experts got fewer than" in str(requant.quantize(None, job, "in calm.gguf")["warnings"])
     requant.kill_when_progress_exceeds(job, 1100, "in out.gguf")
     requant.quantize(None, f"{job} --resume", "in out.gguf")
     assert (requant.folder / "out.gguf").read_bytes() == (requant.folder / "calm.gguf").read_bytes()

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::origins::Origins;
 use crate::calibrate::{Rescaling, WeightName};
+use crate::container::Fault;
 use crate::container::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
 use crate::format::scheme::{Data, Granularity, Method, Number, Scheme};
 use crate::method::rescale::Rescale;
 use crate::model::folds::{Fold, FoldedWeight, ScaledOutputs, folds_of_layer};
-use crate::model::{Arrangement, bias_of, families, import};
+use crate::model::import::{NoOutline, outline_of_checkpoint};
+use crate::model::{bias_of, families};
 use crate::recipe::checkpoint::Choice;
 
 /// The folds to apply, by layer. A tensor is identified by its index in the list of choices.
@@ -30,9 +32,12 @@ impl Rescalings {
     ) -> Result<Self> {
         let mut found = Self::default();
         let Some(method) = method_of_model(choices)? else { return Ok(found) };
-        let model = match import::from_checkpoint(source, Arrangement::Checkpoint) {
+        let model = match outline_of_checkpoint(source) {
             Ok(model) => model,
-            Err(fault) if method == Rescale::Awq => {
+            Err(NoOutline::BadConfig(problem)) => {
+                return Err(Fault::from(problem).in_file(&source.path));
+            }
+            Err(NoOutline::Unfamiliar(fault)) if method == Rescale::Awq => {
                 let mut advice = String::from("GPTQ works for any model");
                 if families::of_checkpoint(source).is_err() {
                     advice = format!("it knows {}, and {advice}", families::list(|_| true));
@@ -41,7 +46,7 @@ impl Rescalings {
                     |why| format!("AWQ cannot tell where to fold its scales: {why}; {advice}");
                 return Err(fault.within(refusal).in_file(&source.path));
             }
-            Err(fault) => {
+            Err(NoOutline::Unfamiliar(fault)) => {
                 let warning = |why| {
                     format!(
                         "the activations are not smoothed, since SmoothQuant cannot tell where to fold its scales: {why}"

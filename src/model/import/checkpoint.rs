@@ -18,6 +18,9 @@ use crate::model::role::{Part, Role};
 use crate::model::structure::AttentionKind;
 use crate::model::transformer::Transformer;
 
+/// The settings that change who reads a norm, or which rows of a fused weight are V.
+const REWIRING_KEYS: [&str; 2] = ["apply_residual_connection_post_layernorm", "multi_query"];
+
 pub fn from_checkpoint(
     checkpoint: &Checkpoint,
     arrangement: Arrangement,
@@ -40,6 +43,35 @@ pub fn from_checkpoint(
         restate(module, family)?;
     }
     Ok(model)
+}
+
+/// Why [`outline_of_checkpoint`] failed.
+pub enum NoOutline {
+    /// The family is known, and its config.json is damaged.
+    BadConfig(Problem),
+    /// The family is unknown, or the model is not built like the rest of it.
+    Unfamiliar(Fault),
+}
+
+/// Finds a checkpoint's modules and which of them feeds which, as folding scales needs. That does
+/// not depend on the activation function, RoPE or biases, so any of those will do, and the result
+/// must not be run.
+pub fn outline_of_checkpoint(checkpoint: &Checkpoint) -> Result<Transformer, NoOutline> {
+    let unfamiliar = |problem: Problem| NoOutline::Unfamiliar(problem.into());
+    let family = families::of_checkpoint(checkpoint).map_err(unfamiliar)?;
+    let config = family.config(checkpoint);
+    let built_in = (family.built_in)();
+    for key in REWIRING_KEYS {
+        if let Some(usual) = built_in.get(key) {
+            config.check_built_in(json!({ key: usual })).map_err(unfamiliar)?;
+        }
+    }
+    let mut tensors =
+        CheckpointTensors::new(checkpoint, family, &config).map_err(NoOutline::Unfamiliar)?;
+    let mut hyperparameters =
+        read_hyperparameters(family, &config, tensors.width).map_err(NoOutline::BadConfig)?;
+    hyperparameters.arrangement = Arrangement::Checkpoint;
+    assemble(&checkpoint.path, family, hyperparameters, &mut tensors).map_err(NoOutline::Unfamiliar)
 }
 
 /// Reads all hyperparameters except RoPE's. `embedding_width` is used if the config has no

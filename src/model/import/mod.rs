@@ -13,7 +13,7 @@ mod rope;
 mod score_correction;
 mod shapes;
 
-pub use checkpoint::from_checkpoint;
+pub use checkpoint::{NoOutline, from_checkpoint, outline_of_checkpoint};
 pub use faults::missing;
 pub use ggml::from_ggml;
 pub use gguf::from_gguf;
