@@ -9,13 +9,14 @@ use crate::calibrate::CalibrationSource;
 use crate::error::terms::*;
 use crate::error::{Error, Result};
 use crate::recipe::catalog::ContainerKind;
+use crate::recipe::gguf::is_gguf;
 use crate::recipe::{
     CalibrationData, CheckpointOptions, ConversionOptions, GgufOptions, ImatrixFilter, OnnxOptions,
     Override, Patterns, Sharding, SizeLimit,
 };
 use crate::runtime::Sampling;
 
-/// From which container to which.
+/// The container that a job reads, and the one that it writes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Route {
     Gguf,
@@ -53,8 +54,8 @@ impl Route {
 }
 
 impl Job {
-    pub fn resolve(options: &Options, route: Route, has_several_types: bool) -> Result<Self> {
-        // With no `..`, a new option does not compile until it has a place here.
+    pub fn resolve(options: &Options, route: Route, type_names: &[&str]) -> Result<Self> {
+        // The pattern has no `..`, so adding an option is a compile error until it is handled here.
         let Options {
             tensor_types,
             resume,
@@ -63,6 +64,7 @@ impl Job {
             tokenizer,
             chunks,
             context,
+            parse_special,
             stats,
             imatrix,
             pure,
@@ -167,9 +169,11 @@ impl Job {
             tokenizer: tokenizer.clone().filter(|_| route != Route::GgmlToGguf),
             sequences: chunks,
             sequence_len: context,
+            parses_special: parse_special,
             holds_out: effort == Effort::Best,
         };
-        // A GGUF job has the imatrix beside its calibration, as llama-quantize uses it.
+        // For a checkpoint, an imatrix is a source of calibration. A GGUF job uses it separately,
+        // as llama-quantize does, and may have calibration too.
         let imatrix_alone = imatrix.as_deref().filter(|_| route == Route::Checkpoint);
         let calibration = calibration_source(calibration, effort, sampling, stats, imatrix_alone)?;
         let data = calibration.as_ref().map(|source| match source {
@@ -179,8 +183,20 @@ impl Job {
         });
 
         let size_limit = size_limit(target_size, target_bpw)?;
-        if has_several_types && (size_limit.is_some() || save_recipe.is_some()) {
+        if type_names.len() > 1 && (size_limit.is_some() || save_recipe.is_some()) {
             return refuse(format!("a size target and {SAVE_RECIPE} take one type"));
+        }
+        if recipe.as_deref().is_some_and(is_gguf) {
+            if route.output() != ContainerKind::Gguf {
+                return refuse(format!(
+                    "a GGUF file is a {RECIPE} only for a GGUF output, such as one of the type auto"
+                ));
+            }
+            if has_several_types || size_limit.is_some() || pure {
+                return refuse(format!(
+                    "a GGUF file as the {RECIPE} sets every tensor's type, so it takes no list of types, size target or {PURE}"
+                ));
+            }
         }
         if size_limit.is_some() && pure {
             return refuse(format!("{PURE} leaves a size target nothing to choose"));
@@ -249,28 +265,33 @@ impl Job {
                 per_channel,
                 asymmetric,
                 data,
+                listed_types: type_names.iter().map(|&name| name.into()).collect(),
             }),
         };
         Ok(Self { lora, resume, effort, inputs, calibration, conversion, output })
     }
 }
 
-/// For a job that only runs the model, and so holds nothing out.
+/// How to cut up the text for a job that only runs the model, and so needs no held-out chunks.
 pub fn sampling_of(options: &Options) -> Sampling {
     Sampling {
         tokenizer: options.tokenizer.clone(),
         sequences: options.chunks,
         sequence_len: options.context,
+        parses_special: options.parse_special,
         holds_out: false,
     }
 }
 
 pub fn check_for_imatrix(options: &Options) -> Result<()> {
-    let Options { calibration, lora, tokenizer, chunks, context, .. } = options.clone();
-    if *options != (Options { calibration, lora, tokenizer, chunks, context, ..Options::default() })
+    let Options { calibration, lora, tokenizer, chunks, context, parse_special, .. } =
+        options.clone();
+    let rest = Options::default();
+    if *options
+        != (Options { calibration, lora, tokenizer, chunks, context, parse_special, ..rest })
     {
         return refuse(format!(
-            "an imatrix takes only {CALIBRATION}, {LORA}, {TOKENIZER}, {CHUNKS} and {CONTEXT}"
+            "an imatrix takes only {CALIBRATION}, {LORA}, {TOKENIZER}, {CHUNKS}, {CONTEXT} and {PARSE_SPECIAL}"
         ));
     }
     Ok(())
@@ -287,7 +308,7 @@ fn calibration_source(
     let runner = if text.is_some() { CALIBRATION.to_string() } else { format!("{EFFORT} best") };
     if !runs_model && sampling != Sampling::default() {
         return refuse(format!(
-            "{TOKENIZER}, {CHUNKS} and {CONTEXT} apply only with {CALIBRATION} or {EFFORT} best"
+            "{TOKENIZER}, {CHUNKS}, {CONTEXT} and {PARSE_SPECIAL} apply only with {CALIBRATION} or {EFFORT} best"
         ));
     }
     match (runs_model, stats, imatrix) {

@@ -1,4 +1,4 @@
-//! Why a tensor has its format. Code asks the enum, and only people read its words.
+//! Why a tensor has its format. Code matches on the enum, and its text is only for people.
 
 use std::fmt;
 
@@ -9,7 +9,7 @@ use crate::model::anatomy::TensorKind;
 
 #[derive(Clone)]
 pub enum Reason {
-    /// Nothing else has chosen.
+    /// No option or rule applies, so the tensor gets the job's own type.
     BaseType,
     /// A built-in mix has a rule for this kind of tensor.
     Mix(&'static str),
@@ -19,7 +19,7 @@ pub enum Reason {
     NeverTaken(TensorKind),
     /// The layout quantizes this kind only if the user includes it.
     OnlyOnRequest(TensorKind),
-    /// No loader of the layout would read it quantized.
+    /// No program that loads this layout could read the tensor if it were quantized.
     Obstacle(Obstacle),
     /// One of the patterns to exclude matches it.
     Excluded,
@@ -31,13 +31,16 @@ pub enum Reason {
     Override(String),
     /// A rule of the user's recipe.
     Rule { number: usize, line: usize },
+    /// The GGUF file that is the recipe has it for this tensor, or else for the `stand_in`.
+    Copied { stand_in: Option<&'static str> },
     /// An override or a rule keeps it.
     KeptBy(Box<Self>),
-    /// The knapsack of a size target.
+    /// The search for a size target chose the format.
     SizeTarget,
     /// Of the two formats that a type allows, this one had less error.
     LeastError(Box<Self>),
-    /// The blocks of the format that was chosen do not divide its rows.
+    /// The format that was wanted has blocks that do not divide the tensor's rows, so it got a
+    /// fallback.
     Fallback { columns: usize, wanted: Format, chosen_by: Box<Self> },
 }
 
@@ -74,6 +77,8 @@ impl fmt::Display for Reason {
             Self::Option(option) => write!(formatter, "{option}"),
             Self::Override(pattern) => write!(formatter, "{TENSOR_TYPES} {pattern}"),
             Self::Rule { number, line } => write!(formatter, "rule {number} (line {line})"),
+            Self::Copied { stand_in: None } => write!(formatter, "as in the recipe"),
+            Self::Copied { stand_in: Some(name) } => write!(formatter, "as {name} in the recipe"),
             Self::KeptBy(reason) => write!(formatter, "kept by {reason}"),
             Self::SizeTarget => write!(formatter, "the size target"),
             Self::LeastError(reason) => write!(formatter, "{reason}, by its error"),

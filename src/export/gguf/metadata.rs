@@ -12,7 +12,8 @@ use crate::recipe::gguf::{GgufChoice, sort_key};
 
 const FILE_TYPE_KEY: &str = "general.file_type";
 
-/// The user's `overrides` come before the mix looks at the keys, since they may mend one that it needs.
+/// Returns the output's metadata. The user's `overrides` are applied before the mix reads the keys,
+/// since they may correct one that it needs.
 pub fn for_output(model: &Gguf, file_type: FileType, overrides: &[String]) -> Result<Metadata> {
     let mut metadata = model.metadata.clone();
     shorten_paths(&mut metadata);
@@ -29,8 +30,14 @@ pub fn for_output(model: &Gguf, file_type: FileType, overrides: &[String]) -> Re
     Ok(metadata)
 }
 
-/// `auto` has no number of its own, so a file gets that of the format with the most weights.
-pub fn label_by_main_format(metadata: &mut Metadata, choices: &[GgufChoice], overrides: &[String]) {
+/// Sets `general.file_type` for a mix that has no number of its own. It gets the number of the file
+/// that it was `copied` from, or else that of the format that holds the most weights.
+pub fn label_mix(
+    metadata: &mut Metadata,
+    copied: Option<FileType>,
+    choices: &[GgufChoice],
+    overrides: &[String],
+) {
     if overrides.iter().any(|argument| argument.starts_with(&format!("{FILE_TYPE_KEY}="))) {
         return;
     }
@@ -40,10 +47,10 @@ pub fn label_by_main_format(metadata: &mut Metadata, choices: &[GgufChoice], ove
         *weights.entry(id).or_default() += choice.tensor.weights();
     }
     let main = weights.into_iter().max_by_key(|&(_, weights)| weights).map_or(0, |(id, _)| id);
-    metadata.set(FILE_TYPE_KEY, Value::u32(main));
+    metadata.set(FILE_TYPE_KEY, Value::u32(copied.map_or(main, FileType::id)));
 }
 
-/// Other tools record where they found a model or an imatrix.
+/// Shortens the local paths that other tools have recorded for a model or an imatrix.
 fn shorten_paths(metadata: &mut Metadata) {
     for (key, value) in metadata.iter_mut() {
         if (key.starts_with("general.") || key.starts_with("quantize."))
@@ -56,8 +63,9 @@ fn shorten_paths(metadata: &mut Metadata) {
     }
 }
 
-/// What the model says it is. Failing that, llama.cpp takes the format with the most tensors, of
-/// several the one that got there first, and sets `LLAMA_FTYPE_GUESSED`.
+/// Returns the file type that the model states. If it states none, this does as llama.cpp does: it
+/// takes the format with the most tensors, on a tie the one that reached that count first, and sets
+/// `LLAMA_FTYPE_GUESSED`.
 fn own_file_type(model: &Gguf) -> u32 {
     const GUESSED: u32 = 1024;
     if let Some(stated) = model.metadata.get(FILE_TYPE_KEY).and_then(Value::to_count) {

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde_json::{Value, json};
+
 use super::folder::{TokenizerFolder, text_of};
 use crate::container::checkpoint::json::Json;
 use crate::container::gguf::Metadata;
@@ -58,6 +60,14 @@ impl ChatTemplate {
         Ok(Some(Self { source, bos_token: token("bos_token"), eos_token: token("eos_token") }))
     }
 
+    /// Those that transformers always sets. `tools` is null for a chat that has none.
+    pub fn variables(&self, messages: &[Value], tools: &Value) -> Value {
+        json!({
+            "messages": messages, "tools": tools, "documents": null, "add_generation_prompt": false,
+            "bos_token": self.bos_token, "eos_token": self.eos_token,
+        })
+    }
+
     /// Refuses a folder with a template that transformers could not use either.
     pub fn check_all(folder: &Path) -> Result<()> {
         let found = find_all(&mut TokenizerFolder::open(folder)?)?;
@@ -77,7 +87,8 @@ struct TemplateInFile {
     file: PathBuf,
 }
 
-/// By name. As in transformers, a `.jinja` file wins over a template of the same name in a JSON file.
+/// Finds the folder's templates, by name. As in transformers, a `.jinja` file wins over a template
+/// of the same name in a JSON file.
 fn find_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, TemplateInFile>> {
     let mut found = BTreeMap::new();
     let of_processor = Json::from(folder.json("chat_template.json")?);
@@ -136,7 +147,8 @@ pub fn read_all(folder: &mut TokenizerFolder) -> Result<BTreeMap<String, String>
     Ok(templates)
 }
 
-/// The key holds one text, a mapping of names to texts, or a list of named ones.
+/// Reads the value of `chat_template`, which is one text, a mapping of names to texts, or a list of
+/// named texts.
 fn listed_in(value: &Json) -> Result<Vec<(&str, &str)>, Problem> {
     let listed = match value {
         Json::Null => Some(Vec::new()),
@@ -151,7 +163,7 @@ fn listed_in(value: &Json) -> Result<Vec<(&str, &str)>, Problem> {
     listed.ok_or_else(|| "its chat_template is neither a text nor texts with names".into())
 }
 
-/// With line ends as Python reads them.
+/// Reads a template file, and normalizes its line ends as Python does.
 fn read(file: PathBuf) -> Result<TemplateInFile> {
     let text = read_text(&file, LARGEST)?;
     match explain_non_model(text.as_bytes()) {

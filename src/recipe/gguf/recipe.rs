@@ -1,10 +1,11 @@
-//! Chooses each GGUF tensor's format: by the user's options, else by the user's rules, else by a
-//! built-in base.
+//! Chooses each GGUF tensor's format: by the user's options, else by the user's rules or another
+//! file's mix, else by a built-in base.
 
 use std::path::Path;
 
 use super::base::Base;
 use super::choice::{self, GgufChoice};
+use super::copied::CopiedMix;
 use super::importance::Importance;
 use super::{acestep, generic, kept, llama_cpp};
 use crate::container::gguf::{GgufTensor, Metadata};
@@ -45,11 +46,15 @@ pub struct Recipe {
     output_format: Option<Decision>,
     embedding_format: Option<Decision>,
     selection: Selection<Format>,
-    /// As llama-quantize does under `pure` and for a float type.
+    /// Whether per-tensor overrides are ignored, as llama-quantize does with `pure` and for a float
+    /// type.
     ignores_overrides: bool,
     file: RecipeFile<Format>,
+    pub copied: Option<CopiedMix>,
+    has_imatrix: bool,
     mix: Mix,
-    /// The tensors that stay as they are against an option or a rule, for their reader's sake.
+    /// The tensors that stay as they are although an option or a rule says otherwise, because the
+    /// program that loads them needs floats.
     overruled: Vec<String>,
 }
 
@@ -61,13 +66,14 @@ impl Recipe {
         file_type: FileType,
         has_imatrix: bool,
         options: &GgufOptions,
+        copied: Option<CopiedMix>,
     ) -> Result<Self> {
         let wrong_kind =
             |key| Error::input(input, format!("it has {key}; {OVERRIDE_KV} can replace it"));
         metadata.text("general.architecture").map_err(wrong_kind)?;
         let architecture = metadata.architecture();
         let named = options.recipe.as_ref().and_then(|name| Base::from_name(name.to_str()?));
-        let path = options.recipe.as_deref().filter(|_| named.is_none());
+        let path = options.recipe.as_deref().filter(|_| named.is_none() && copied.is_none());
         if let Some(path) = path.filter(|path| !path.exists() && path.extension().is_none()) {
             return Err(Error::Usage(format!(
                 "the recipe '{}' is neither a file nor llama.cpp, acestep or generic",
@@ -80,9 +86,11 @@ impl Recipe {
             .or(file.base.and_then(Base::from_name))
             .unwrap_or_else(|| Base::detect(metadata, tensors));
 
-        // A type such as Q4_K_L is another, with Q8_0 for the embedding and the output matrix.
+        // A type such as Q4_K_L is an ordinary type with Q8_0 for the embedding and the output
+        // matrix.
         let of_large_ends = file_type
             .without_large_ends()
+            .filter(|_| copied.is_none())
             .map(|_| Decision { to: Format::Q8_0, reason: Reason::Mix("embedding and output") });
         let file_type = file_type.without_large_ends().unwrap_or(file_type);
         let of_end = |type_name: &Option<String>, option: Term| match type_name {
@@ -113,9 +121,10 @@ impl Recipe {
             }
             Base::Generic => Mix::Generic(generic::LoadedBy::of(metadata)),
         };
-        let name = match path {
-            Some(path) => format!("{} over {}", path.display(), base.name()),
-            None => base.name().into(),
+        let name = match (path, &copied) {
+            (Some(path), _) => format!("{} over {}", path.display(), base.name()),
+            (None, Some(copied)) => format!("{} over {}", copied.name(), base.name()),
+            (None, None) => base.name().into(),
         };
         Ok(Self {
             name,
@@ -130,22 +139,26 @@ impl Recipe {
             selection,
             ignores_overrides,
             file,
+            copied,
+            has_imatrix,
             mix,
             overruled: Vec::new(),
         })
     }
 
-    /// llama-quantize sorts the tensors, where the other tools keep their order.
+    /// Whether the output's tensors are sorted. llama-quantize sorts them, and the other tools keep
+    /// the source's order.
     pub fn sorts_tensors(&self) -> bool {
         matches!(self.mix, Mix::LlamaCpp(_))
     }
 
-    /// Tools that are built on ggml drop the dimensions of 1 at the end of a shape.
+    /// Whether trailing dimensions of 1 are dropped from shapes, as the tools that are built on
+    /// ggml do.
     pub fn trims_shapes(&self) -> bool {
         !matches!(self.mix, Mix::Generic(_))
     }
 
-    /// Whether a job that ends with no quantized tensor has failed.
+    /// Whether it is an error if no tensor ends up quantized.
     pub fn must_quantize(&self) -> bool {
         self.file_type.base().is_quantized()
             && !matches!(&self.mix, Mix::AceStep(mix) if mix.is_vae)
@@ -197,7 +210,8 @@ impl Recipe {
         GgufChoice { tensor, to, reason, entry: None }
     }
 
-    /// For a format whose blocks do not divide the rows.
+    /// Returns the format to use instead of one whose block length does not divide the tensor's
+    /// rows.
     fn fallback(&self, tensor: &GgufTensor, format: Format) -> Format {
         let narrower =
             Some(llama_cpp::narrower(format)).filter(|narrower| narrower.fits(tensor.shape[0]));
@@ -224,7 +238,7 @@ impl Recipe {
             Mix::AceStep(mix) => {
                 mix.kept(tensor).map(|(to, kind)| Decision { to, reason: Reason::Kept(kind) })
             }
-            // What may not even become F32 may become nothing else.
+            // A tensor that may not even be cast to F32 cannot take any other format either.
             Mix::Generic(reader) => reader.reason_to_keep(tensor, Format::F32).map(as_it_is),
         };
         by_base.or((!tensor.format().holds_weights()).then(|| as_it_is("not F32, F16 or BF16")))
@@ -254,7 +268,8 @@ impl Recipe {
         if let Some(decision) = self.by_options(tensor) {
             return decision;
         }
-        // One that a rule names is counted, so that the rule changes no other tensor.
+        // A tensor that a rule names still counts in the mix's running counts, so that the rule
+        // changes no other tensor.
         let by_mix = match &mut self.mix {
             _ if self.is_pure => None,
             Mix::LlamaCpp(mix) => mix.choose(tensor),
@@ -263,6 +278,11 @@ impl Recipe {
         };
         if let Some((to, reason)) = self.file.choose(&tensor.name(), &tensor.shape) {
             return Decision { to: to.unwrap_or(tensor.source_format()), reason };
+        }
+        if let Some(copied) = &self.copied
+            && let Some((to, reason)) = copied.choose(&tensor.name())
+        {
+            return Decision { to, reason };
         }
         let base = self.file_type.base();
         match by_mix {
@@ -283,14 +303,19 @@ impl Recipe {
 
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         let overruled = (!self.overruled.is_empty()).then(|| {
-let names = some_of(&self.overruled);
-format!("an option or a rule is ignored for {names}, which the model's reader may need as floats")
-});
+            let names = some_of(&self.overruled);
+            format!(
+                "an option or a rule is ignored for {names}, which the model's reader may need as floats"
+            )
+        });
         let mut unused: Vec<_> = self.selection.warnings().collect();
         if self.ignores_overrides && !unused.is_empty() {
             unused = vec![format!(
                 "as in llama-quantize, {TENSOR_TYPES} is ignored under {PURE} or a float type; a recipe's rules are not"
             )];
+        }
+        if let Some(copied) = &self.copied {
+            unused.extend(copied.warnings(self.file_type, self.has_imatrix));
         }
         unused.into_iter().chain(self.file.warnings()).chain(overruled)
     }
