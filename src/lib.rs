@@ -82,7 +82,7 @@ pub use format::scheme::{
     ActivationScale, Activations, Data, Granularity, Linear, Method, Number, Scheme, Weights,
 };
 pub use hub::{Download, Preview, Wanted, download};
-pub use io::{HtmlFile, remove_partial_outputs};
+pub use io::{HtmlFile, kept_progress, remove_partial_outputs};
 pub use job::{
     Benchmark, Device, Measurement, Model, ModelMeasurement, ModelSpeed, Options, Outcome, Plan,
     bench, devices, encode, missing_drivers,

@@ -35,7 +35,7 @@ impl Calibration {
     pub fn open(model: &Container, source: &CalibrationSource) -> Result<Self> {
         Ok(match source {
             CalibrationSource::Text { path, sampling } => {
-                Self::over(Text::open(model, Arrangement::Checkpoint, path.as_deref(), sampling)?)
+                Self::over(Text::open(model, Arrangement::Checkpoint, path.as_deref(), sampling)?)?
             }
             CalibrationSource::Stats(path) => Self::Recorded(Recorded::stats(path, model)?.into()),
             CalibrationSource::Imatrix(path) => {
@@ -44,7 +44,8 @@ impl Calibration {
         })
     }
 
-    pub fn over(text: Text) -> Self {
+    pub fn over(text: Text) -> Result<Self> {
+        text.check_is_varied()?;
         let mut inputs = HashMap::new();
         for group in Group::all(&text.model) {
             for id in group.inputs() {
@@ -54,7 +55,7 @@ impl Calibration {
                 }
             }
         }
-        Self::Text { text: text.into(), inputs }
+        Ok(Self::Text { text: text.into(), inputs })
     }
 
     pub fn text(&self) -> Option<&Text> {

@@ -2,7 +2,7 @@
 
 use super::calibration::Calibration;
 use super::encoder::StepEncoder;
-use super::schedule::Schedule;
+use super::schedule::{Schedule, source_bytes_of};
 use super::sources::{FromFile, FromPass, FromStudent, StatisticsSource};
 use super::statistics::FEW_TOKENS;
 use crate::backend::effort::Effort;
@@ -12,20 +12,25 @@ use crate::error::Result;
 use crate::progress::Meter;
 
 /// Writes every step of the `schedule`. The model runs on `gpu`, if there is one. Returns a warning,
-/// if it has one.
+/// if it has one. Each layer that has `layer_seconds` is a part of the `meter`.
 pub fn run_layers(
     schedule: &Schedule,
     run: &mut Run,
     gpu: Option<&Gpu>,
     sink: &dyn Sink,
     meter: &Meter,
+    layer_seconds: &[f64],
 ) -> Result<Option<String>> {
     let mut most_starved = 0;
+    let mut layer_seconds = layer_seconds.iter();
     for outputs in schedule.rounds() {
         let mut encoder = StepEncoder::new(schedule, run, sink, meter)?;
         let mut source = encoder.pool.install(|| start(schedule, gpu))?;
         let mut starved = 0;
         for layer in schedule.layers(outputs) {
+            if let Some(&seconds) = layer_seconds.next() {
+                meter.begin_part(seconds, source_bytes_of(&layer.steps));
+            }
             starved += source.quantize(&layer, &mut encoder)?.starved_experts;
         }
         most_starved = most_starved.max(starved);
@@ -45,9 +50,7 @@ fn start<'a>(schedule: &'a Schedule, gpu: Option<&Gpu>) -> Result<Box<dyn Statis
         Some(Calibration::Text { text, .. }) if schedule.effort == Effort::Best => {
             Box::new(FromStudent::new(text, gpu)?)
         }
-        Some(Calibration::Text { text, .. }) => {
-            Box::new(FromPass::new(text, gpu, schedule.source_bytes())?)
-        }
+        Some(Calibration::Text { text, .. }) => Box::new(FromPass::new(text, gpu)?),
         Some(Calibration::Recorded(recorded)) => Box::new(FromFile(Some(recorded))),
         None => Box::new(FromFile(None)),
     })

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 
+use super::cost::Cost;
+use super::rates::Rates;
 use super::sensitivity;
 use crate::engine::MemoryNeed;
 use crate::error::Result;
@@ -65,7 +67,10 @@ fn probe(
         .map(|contender| (&*contender.name, &*contender.formats))
         .collect();
     let on_progress = |share: f64| meter.advance(Stage::Probing, (share * bytes as f64) as u64);
-    sensitivity::predict(text, &candidates, &on_progress)
+    on_progress(0.0)?;
+    let errors = Rates::usual().seconds(&Cost::of_finding_errors(text));
+    let share_of_errors = errors / (errors + Rates::usual().seconds(&Cost::of_probes(text)));
+    sensitivity::predict(text, &candidates, share_of_errors, &on_progress)
 }
 
 /// By encoding a sample of its rows.

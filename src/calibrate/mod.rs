@@ -7,13 +7,16 @@
 mod activations;
 mod blocks;
 mod calibration;
+mod cost;
 mod edit;
 mod encoder;
 mod input;
 mod layers;
 mod losses;
 mod memory;
+mod rates;
 mod recorded;
+mod resumed;
 mod schedule;
 mod sensitivity;
 mod sources;
@@ -21,12 +24,16 @@ mod statistics;
 mod step;
 #[cfg(test)]
 mod tests;
+mod uncalibrated;
 
 pub use calibration::{Calibration, CalibrationSource};
+pub use cost::Cost;
 pub use edit::{Edit, EditedTensor, Quantization, Rescaling, SmallTensorSlot};
 pub use input::{Input, Needs, WeightName, warning_of_few_tokens};
 pub use layers::run_layers;
 pub use losses::{Contender, measure_losses};
 pub use memory::memory_need;
+pub use rates::Rates;
 pub use schedule::Schedule;
 pub use step::{Deferred, ImatrixEntry, Step};
+pub use uncalibrated::CalibratedTensors;

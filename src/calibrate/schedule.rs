@@ -103,7 +103,7 @@ impl Schedule {
         })
     }
 
-    fn steps(&self) -> impl Iterator<Item = &Step> {
+    pub(super) fn steps(&self) -> impl Iterator<Item = &Step> {
         self.layers.iter().flatten().map(|scheduled| &scheduled.step)
     }
 }

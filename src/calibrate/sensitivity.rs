@@ -23,9 +23,6 @@ const PROBE_LEN: usize = 256;
 const PROBED_PER_CHUNK: usize = 16;
 const MOST_PROBED: usize = 1024;
 
-/// The share of the progress that finding the errors stands for. The probes have the rest.
-const SHARE_OF_ERRORS: f64 = 0.3;
-
 /// The formats that a weight may take, by its name.
 pub type Candidates<'a> = HashMap<&'a str, &'a [Format]>;
 
@@ -46,21 +43,60 @@ struct ErrorPath<'a> {
 /// Paths of one role that get their noise in the same run, and so share one sensitivity.
 type Probe<'a> = Vec<&'a ErrorPath<'a>>;
 
+/// What [`predict`] runs if every weight has candidates.
+pub struct Outline {
+    pub for_hessians: Tokens,
+    pub for_probes: Tokens,
+    /// How many runs of those start at each layer.
+    pub runs_by_first_layer: BTreeMap<usize, usize>,
+}
+
+pub fn outline(text: &Text) -> Outline {
+    let model = &text.model;
+    let path = |module, is_lookup| ErrorPath { module, is_lookup, errors: Vec::new(), noise: 0.0 };
+    let modules = Group::all(model).flat_map(|group| group.modules);
+    let mut paths: Vec<_> = modules.map(|module| path(module, false)).collect();
+    paths.push(path(model.embedding(), true));
+
+    let probes = group_into_probes(model, &paths, budget(text) / 2);
+    let mut runs_by_first_layer: BTreeMap<_, _> =
+        probes.iter().map(|(&layer, probes)| (layer, probes.len())).collect();
+    let for_probes = tokens_for_probes(text, runs_by_first_layer.values().sum());
+    // The clean model runs twice.
+    *runs_by_first_layer.entry(0).or_default() += 2;
+    let for_hessians = text.tokens.sample(MOST_SEQUENCES, usize::MAX);
+    Outline { for_hessians, for_probes, runs_by_first_layer }
+}
+
+/// How many sequences all the probes run together.
+fn budget(text: &Text) -> usize {
+    (PROBED_PER_CHUNK * text.tokens.sequences()).min(MOST_PROBED)
+}
+
+/// What each of so many `probes` runs.
+fn tokens_for_probes(text: &Text, probes: usize) -> Tokens {
+    text.tokens.sample((budget(text) / probes.max(1)).clamp(2, 8), PROBE_LEN)
+}
+
 /// The KL divergence for each of the candidates, as far as the model's run reaches their weights.
+/// Finding the errors stands for `share_of_errors` of the progress, and the probes for the rest.
 pub fn predict(
     text: &Text,
     candidates: &Candidates,
+    share_of_errors: f64,
     on_progress: OnShare,
 ) -> Result<HashMap<String, Vec<f64>>> {
     let model = &text.model;
     let for_hessians = text.tokens.sample(MOST_SEQUENCES, usize::MAX);
-    let on_errors = |share| on_progress(SHARE_OF_ERRORS * share);
+    let on_errors = |share| on_progress(share_of_errors * share);
     let paths = find_errors(model, &for_hessians, candidates, &on_errors)?;
 
-    let budget = (PROBED_PER_CHUNK * text.tokens.sequences()).min(MOST_PROBED);
-    let probes = group_into_probes(model, &paths, budget / 2);
-    let count = probes.values().map(Vec::len).sum::<usize>().max(1);
-    let tokens = text.tokens.sample((budget / count).clamp(2, 8), PROBE_LEN);
+    let probes = group_into_probes(model, &paths, budget(text) / 2);
+    let tokens = tokens_for_probes(text, probes.values().map(Vec::len).sum());
+    // A probe runs the layers from its own on, and the head.
+    let layers_from = |first: usize| model.layers.len() + 1 - first;
+    let all_layers: usize =
+        probes.iter().map(|(&first, probes)| layers_from(first) * probes.len()).sum();
 
     let on_batch = &|_| on_progress(0.0);
     let mut clean = Pass::new(model, &tokens, None)?;
@@ -71,7 +107,9 @@ pub fn predict(
             predictors.truncate(1);
             for probe in starting_here {
                 predictors.push(clean.with_noise(&tokens, noise_for(probe))?.finish(on_batch)?);
-                on_progress((1.0 - SHARE_OF_ERRORS) / count as f64)?;
+                on_progress(
+                    (1.0 - share_of_errors) * layers_from(layer) as f64 / all_layers as f64,
+                )?;
             }
             let scores = score(&predictors, &tokens, &|_| Ok(()))?;
             for (probe, score) in starting_here.iter().zip(scores) {

@@ -12,6 +12,12 @@ pub fn report(failure: &Failure, as_json: bool) -> i32 {
         Failure::Arguments(error) => _ = error.print(),
         _ => note(format_args!("requant: {failure}")),
     }
+    for partial in requant::kept_progress() {
+        note(format_args!(
+            "its progress is kept in {}; run the same command again to go on from there",
+            partial.display()
+        ));
+    }
     if as_json {
         // If this write fails too, standard error already has the message.
         let _ = print_json(&json!({ "error": failure.describe() }));

@@ -4,6 +4,7 @@ mod arguments;
 mod batch;
 mod commands;
 mod compare;
+mod duration;
 mod exit;
 mod failure;
 mod flags;

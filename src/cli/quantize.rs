@@ -11,6 +11,7 @@ use requant::{
 use serde::Serialize;
 
 use super::arguments::{Common, JobArguments, Positionals};
+use super::duration::in_words;
 use super::flags::{AdapterArguments, Flags};
 use super::hub_names::as_typed;
 use super::input::{self, Adapters, InputArgument};
@@ -25,6 +26,8 @@ pub struct Report {
     input_bytes: u64,
     dry_run: bool,
     memory_bytes: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    estimated_seconds: Option<f64>,
     backend: Option<&'static str>,
     device: Option<String>,
     pub seconds: f64,
@@ -35,6 +38,10 @@ pub struct Report {
     pub outputs: Vec<Output>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     held_out: Vec<Option<Predictions>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    other_text: Vec<Option<Predictions>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    uncalibrated: Vec<Option<Predictions>>,
 }
 
 pub fn run(arguments: JobArguments, common: &Common) -> Result<(), Failure> {
@@ -127,10 +134,16 @@ impl PlannedJob {
         let hardware = common.hardware(self.threads);
         let mut warnings = plan.warnings().to_vec();
         warn(&warnings);
+        let mut estimated_seconds = None;
         let outcome = if dry_run {
+            // A real run would plan again, which for a size target means its probes.
+            let planning = self.started.elapsed().as_secs_f64();
             let mut outcome = Outcome::default();
-            if let Err(error) = plan.check(&hardware) {
-                outcome.warnings.push(format!("a real run would be refused: {error}"));
+            match plan.check(&hardware).and_then(|()| plan.seconds(&hardware)) {
+                Ok(seconds) => estimated_seconds = seconds.map(|seconds| planning + seconds),
+                Err(error) => {
+                    outcome.warnings.push(format!("a real run would be refused: {error}"))
+                }
             }
             outcome
         } else {
@@ -149,6 +162,7 @@ impl PlannedJob {
             input_bytes: self.input_bytes,
             dry_run,
             memory_bytes: plan.memory(&hardware),
+            estimated_seconds,
             backend: (!dry_run).then_some(outcome.backend),
             device: outcome.device,
             seconds: self.started.elapsed().as_secs_f64(),
@@ -158,6 +172,8 @@ impl PlannedJob {
             warnings: warnings.iter().map(|warning| as_typed(warning)).collect(),
             outputs: plan.outputs().into(),
             held_out: outcome.held_out,
+            other_text: outcome.other_text,
+            uncalibrated: outcome.uncalibrated,
         };
         if !common.quiet {
             summarize(&report, self.writes_models);
@@ -199,13 +215,7 @@ fn summarize(report: &Report, are_models: bool) {
         if let Some(kld) = output.predicted_kld {
             note(format_args!("  the mix was chosen for a predicted KLD of {kld:.4}"));
         }
-        if let Some(Some(Predictions { kld, kld_standard_error, tokens, .. })) =
-            report.held_out.get(index)
-        {
-            note(format_args!(
-                "  KLD {kld:.4} ± {kld_standard_error:.4} from the source, over {tokens} held-out tokens"
-            ));
-        }
+        summarize_predictions(report, index);
         if !are_models {
             continue;
         }
@@ -236,6 +246,9 @@ fn summarize(report: &Report, are_models: bool) {
     if report.dry_run {
         note(format_args!("would need {} of memory for buffers", HumanBytes(report.memory_bytes)));
     }
+    if let Some(time) = report.estimated_seconds.map(in_words) {
+        note(format_args!("would take about {time}; fewer --chunks would shorten it"));
+    }
     if let Some(backend) = report.backend {
         let device = report.device.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
         note(format_args!("{:.2} s on {backend}{device}", report.seconds));
@@ -247,6 +260,25 @@ fn summarize(report: &Report, are_models: bool) {
         note(format_args!(
             "{} blocks of extreme values were redone on the CPU",
             report.redone_on_cpu
+        ));
+    }
+}
+
+fn summarize_predictions(report: &Report, output: usize) {
+    let of_output = |all: &[Option<Predictions>]| all.get(output).copied().flatten();
+    if let Some(Predictions { kld, kld_standard_error, tokens, .. }) = of_output(&report.held_out) {
+        note(format_args!(
+            "  KLD {kld:.4} ± {kld_standard_error:.4} from the source, over {tokens} held-out tokens"
+        ));
+    }
+    if let Some(Predictions { kld, kld_standard_error, tokens, .. }) = of_output(&report.other_text)
+    {
+        let rival = match of_output(&report.uncalibrated) {
+            Some(rival) => format!("; {:.4} with no calibration", rival.kld),
+            None => String::new(),
+        };
+        note(format_args!(
+            "  KLD {kld:.4} ± {kld_standard_error:.4} from the source, over {tokens} tokens of other text{rival}"
         ));
     }
 }

@@ -10,7 +10,7 @@ use super::report::RunReport;
 use super::task::Task;
 use crate::backend::seconds::timed;
 use crate::error::Result;
-use crate::io::{OutputFile, Outputs, Source, StagedFile, Staging, has_progress};
+use crate::io::{Keeping, OutputFile, Outputs, Source, StagedFile, Staging, has_progress};
 
 #[derive(Default)]
 pub struct Work {
@@ -23,8 +23,6 @@ pub struct Work {
     /// Output folders. Each will hold exactly those `files` whose paths start with it.
     pub folders: Vec<PathBuf>,
     pub tasks: Vec<Task>,
-    /// Keep a journal beside each file, and resume from any that is there.
-    pub resume: bool,
 }
 
 impl Work {
@@ -50,14 +48,15 @@ impl Work {
 
     /// Creates the partial files. `calibration` hashes whatever else they depend on, if the job
     /// calibrates.
-    pub fn stage(&self, calibration: Option<u64>) -> Result<Staging<'_>> {
-        let fingerprints = self.resume.then(|| self.fingerprints(calibration));
-        Staging::new(self.outputs(), fingerprints.as_deref())
+    pub fn stage(&self, keeping: Keeping, calibration: Option<u64>) -> Result<Staging<'_>> {
+        let fingerprints =
+            if keeping == Keeping::Nothing { Vec::new() } else { self.fingerprints(calibration) };
+        Staging::new(self.outputs(), keeping, &fingerprints)
     }
 
-    /// Whether [`Self::stage`] with this hash would go on from an earlier run.
-    pub fn would_resume(&self, calibration: Option<u64>) -> bool {
-        self.resume && has_progress(&self.outputs(), &self.fingerprints(calibration))
+    /// Whether [`Self::stage`] with this hash could go on from an earlier run.
+    pub fn can_resume(&self, calibration: Option<u64>) -> bool {
+        has_progress(&self.outputs(), &self.fingerprints(calibration))
     }
 
     fn fingerprints(&self, calibration: Option<u64>) -> Vec<u64> {

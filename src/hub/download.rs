@@ -387,7 +387,7 @@ impl Download {
 /// Polls the progress callback, so that it can cancel a wait in which no bytes arrive.
 fn cancel_by(on_progress: OnProgress<'_>) -> impl Fn() -> Result<()> + Sync {
     move || {
-        let flow = on_progress(Progress { done: 0, total: 0, stage: Stage::Downloading });
+        let flow = on_progress(Progress::new(Stage::Downloading, 0, 0));
         flow.continue_value().ok_or(Error::Interrupted)
     }
 }

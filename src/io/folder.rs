@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use super::manifest::{MANIFEST, Manifest};
 use super::moves::Move;
 use super::names::{folder_of, hidden_sibling, is_file_manager_clutter};
+use super::resumable::note_resumable;
 use super::temporary::Temporary;
-use super::{FileId, OutputFile, disk, target};
+use super::{FileId, Keeping, OutputFile, disk, target};
 use crate::error::{Error, Result};
 
 pub struct StagedFolder {
@@ -26,7 +27,7 @@ pub struct StagedFolder {
 
 impl StagedFolder {
     /// The folder will hold those `files` whose paths start with `named`.
-    pub fn create(named: &Path, files: &[OutputFile], resumes: bool) -> io::Result<Self> {
+    pub fn create(named: &Path, files: &[OutputFile], keeping: Keeping) -> io::Result<Self> {
         let path = target::resolve(named)?;
         let [partial, previous, lock] =
             ["partial", "previous", "lock"].map(|suffix| hidden_sibling(&path, suffix));
@@ -38,18 +39,18 @@ impl StagedFolder {
         } else {
             disk::rename(&previous, &path)
         };
-        if !resumes || partial.is_symlink() {
+        if keeping == Keeping::Nothing || partial.is_symlink() {
             let _ = fs::remove_dir_all(&partial);
         }
-        let has_progress = partial.exists();
-        let partial = Temporary::folder(partial, resumes)?;
+        let has_progress = keeping != Keeping::Nothing && partial.exists();
+        let partial = Temporary::folder(partial, keeping == Keeping::Asked || has_progress)?;
         target::inherit_access(&path, partial.path());
 
         let source = files.iter().find_map(|file| file.source);
         let names = files.iter().filter_map(|file| file.path.strip_prefix(named).ok());
         let files = names.map(Into::into).collect();
         let staged = Self { named: named.into(), path, partial, files, source, _lock: lock };
-        if resumes && !has_progress && staged.path.exists() {
+        if keeping == Keeping::Asked && !has_progress && staged.path.exists() {
             files_in(&staged.path)?.iter().try_for_each(|name| staged.carry_over(name))?;
         }
         Ok(staged)
@@ -75,6 +76,12 @@ impl StagedFolder {
 
     pub fn discard_progress(&self) {
         self.partial.discard();
+    }
+
+    /// From now on, the partial folder outlives a run that ends early.
+    pub fn keep_progress(&self) {
+        self.keep();
+        note_resumable(self.partial.path());
     }
 
     pub fn keep(&self) {

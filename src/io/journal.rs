@@ -55,6 +55,12 @@ impl Journal {
                 .is_ok_and(|bytes| bytes.starts_with(header(fingerprint).as_bytes()))
     }
 
+    /// Failing to remove it is harmless, as its records are checked before they count.
+    pub fn remove(self) {
+        drop(self.file);
+        let _ = std::fs::remove_file(self.path);
+    }
+
     pub fn close(&mut self) {
         self.file = None;
     }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{OutputFile, OutputKind, Outputs, Staging};
+use super::{Keeping, OutputFile, OutputKind, Outputs, Staging};
 use crate::error::Result;
 
 const PAGE: OutputKind = OutputKind { name: "an HTML page", is_text: true, recognizes: is_page };
@@ -23,7 +23,7 @@ impl HtmlFile {
 
     /// Writes the page.
     pub fn write(&self, html: &str) -> Result<()> {
-        Staging::new(outputs(&[self.holding(html)]), None)?.commit()
+        Staging::new(outputs(&[self.holding(html)]), Keeping::Nothing, &[])?.commit()
     }
 
     fn holding(&self, html: &str) -> OutputFile {

@@ -28,7 +28,7 @@ fn places(outputs: &Outputs, file: &Path) -> Vec<PathBuf> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::io::{OutputFile, Staging};
+    use crate::io::{Keeping, OutputFile, Staging};
 
     #[test]
     fn progress_is_found_beside_a_file_and_in_a_folder_whether_or_not_it_is_finished() {
@@ -39,9 +39,9 @@ mod tests {
             let outputs = || Outputs { files: &files, folders: &folders, inputs: &[] };
             let found = || [7, 8].map(|fingerprint| has_progress(&outputs(), &[fingerprint]));
             assert_eq!(found(), [false, false]);
-            drop(Staging::new(outputs(), Some(&[7])).unwrap());
+            drop(Staging::new(outputs(), Keeping::Asked, &[7]).unwrap());
             assert_eq!(found(), [true, false]);
-            Staging::new(outputs(), Some(&[7])).unwrap().commit().unwrap();
+            Staging::new(outputs(), Keeping::Asked, &[7]).unwrap().commit().unwrap();
             assert_eq!(found(), [true, false]);
         }
     }

@@ -41,17 +41,18 @@ pub struct Span {
 }
 
 impl Source {
-    #[expect(unsafe_code, reason = "mapping a file")]
     pub fn open(path: &Path) -> Result<Self> {
-        let open = || {
-            let opened = open_regular(path)?;
-            let file = Snapshot::take(&opened, path)?.into();
-            // SAFETY: The mapping is only read, as plain bytes whose values no unsafe code relies
-            // on. If another program changes the file, `check` fails and the results are dropped.
-            let map = unsafe { Mmap::map(&opened) }?;
-            Ok(Bytes::Mapped { trap: Trap::set(&map), map, file, sample: OnceLock::new() })
-        };
-        let bytes = open().map_err(Error::read(path))?;
+        open_regular(path).and_then(|opened| Self::map(&opened, path)).map_err(Error::read(path))
+    }
+
+    /// A file that is open already.
+    #[expect(unsafe_code, reason = "mapping a file")]
+    pub(super) fn map(opened: &std::fs::File, path: &Path) -> std::io::Result<Self> {
+        let file = Snapshot::take(opened, path)?.into();
+        // SAFETY: The mapping is only read, as plain bytes whose values no unsafe code relies
+        // on. If another program changes the file, `check` fails and the results are dropped.
+        let map = unsafe { Mmap::map(opened) }?;
+        let bytes = Bytes::Mapped { trap: Trap::set(&map), map, file, sample: OnceLock::new() };
         Ok(Self { path: path.into(), bytes, hollow: hollow::at(path) })
     }
 

@@ -10,8 +10,9 @@ use memmap2::{MmapOptions, MmapRaw};
 use super::journal::Journal;
 use super::moves::Move;
 use super::names::hidden_sibling;
+use super::resumable::note_resumable;
 use super::temporary::{Temporary, displaced};
-use super::{OutputFile, disk, target};
+use super::{Keeping, OutputFile, Source, disk, target};
 use crate::error::{Error, Result};
 
 pub struct StagedFile {
@@ -21,6 +22,7 @@ pub struct StagedFile {
     storage: StagedStorage,
     /// Only in a resumable run.
     journal: Option<Journal>,
+    keeping: Keeping,
     /// The byte ranges that earlier runs wrote and that still match the journal, sorted.
     intact: Vec<Range<u64>>,
     /// An earlier run has committed it, so that there is nothing to write.
@@ -48,13 +50,14 @@ impl StagedFile {
     pub(super) fn create(
         output: &OutputFile,
         place: Option<PathBuf>,
+        keeping: Keeping,
         fingerprint: Option<u64>,
     ) -> Result<Self> {
         let staged = match place {
-            Some(path) => Self::beside(output, path, fingerprint),
+            Some(path) => Self::beside(output, path, keeping, fingerprint),
             None if target::is_stream(&output.path) => Self::spooled(output),
             None => target::resolve(&output.path)
-                .and_then(|path| Self::beside(output, path, fingerprint)),
+                .and_then(|path| Self::beside(output, path, keeping, fingerprint)),
         };
         let staged = staged.map_err(Error::write(&output.path))?;
         output.literals.iter().try_for_each(|(offset, bytes)| staged.write_at(*offset, bytes))?;
@@ -64,7 +67,15 @@ impl StagedFile {
     fn new(output: &OutputFile, storage: StagedStorage) -> Self {
         let named = output.path.clone();
         let len = output.len;
-        Self { named, len, storage, journal: None, intact: Vec::new(), is_finished: false }
+        Self {
+            named,
+            len,
+            storage,
+            journal: None,
+            keeping: Keeping::Nothing,
+            intact: Vec::new(),
+            is_finished: false,
+        }
     }
 
     fn spooled(output: &OutputFile) -> io::Result<Self> {
@@ -74,7 +85,12 @@ impl StagedFile {
         Ok(Self::new(output, StagedStorage::Spooled { spool, stream }))
     }
 
-    fn beside(output: &OutputFile, path: PathBuf, fingerprint: Option<u64>) -> io::Result<Self> {
+    fn beside(
+        output: &OutputFile,
+        path: PathBuf,
+        keeping: Keeping,
+        fingerprint: Option<u64>,
+    ) -> io::Result<Self> {
         let open = || Temporary::file(hidden_sibling(&path, "partial"), fingerprint.is_some());
         let (mut partial, mut file) = open()?;
         let journal = hidden_sibling(&path, "resume");
@@ -94,12 +110,12 @@ impl StagedFile {
         }
         let is_finished = (journal.as_ref().zip(path.metadata().ok()))
             .is_some_and(|(journal, earlier)| journal.vouches_for(&earlier));
-        if is_finished {
+        // Unasked, a job that is refused at its start leaves nothing. `keep_progress` undoes this.
+        if is_finished || (keeping == Keeping::Unasked && intact.is_empty()) {
             partial.discard();
-        } else {
-            // Windows reserves the space now, so there a full disk shows before any encoding.
-            partial.set_len(&file, output.len)?;
         }
+        // Windows reserves the space now, so there a full disk shows before any encoding.
+        let sized = if is_finished { Ok(()) } else { partial.set_len(&file, output.len) };
 
         target::inherit_access(&output.path, partial.path());
         #[cfg(unix)]
@@ -109,7 +125,12 @@ impl StagedFile {
             file.set_permissions(PermissionsExt::from_mode(mode))?;
         }
         let storage = StagedStorage::Beside { partial, lock: Lock::Open(file), path };
-        Ok(Self { journal, intact, is_finished, ..Self::new(output, storage) })
+        let mut staged = Self::new(output, storage);
+        staged.journal = journal;
+        staged.keeping = keeping;
+        staged.intact = intact;
+        staged.is_finished = is_finished;
+        sized.map(|()| staged)
     }
 
     pub(super) fn unlock(&self) {
@@ -134,6 +155,15 @@ impl StagedFile {
             *lock = Lock::Released;
         }
         self.journal.iter_mut().for_each(Journal::close);
+        self.remove_unasked_journal();
+    }
+
+    fn remove_unasked_journal(&mut self) {
+        if self.keeping == Keeping::Unasked
+            && let Some(journal) = self.journal.take()
+        {
+            journal.remove();
+        }
     }
 
     fn with_file<T>(&self, action: impl FnOnce(&File) -> io::Result<T>) -> Result<T> {
@@ -202,6 +232,18 @@ impl StagedFile {
         Ok(bytes)
     }
 
+    /// All its bytes, once they are written. Windows renames no file while it is mapped.
+    pub fn map(&self) -> Result<Source> {
+        let mapped = match &self.storage {
+            StagedStorage::Beside { path, .. } if self.is_finished => return Source::open(path),
+            StagedStorage::Beside { partial, .. } => {
+                self.with_handle(|file| Source::map(file, partial.path()))
+            }
+            StagedStorage::Spooled { spool, .. } => Source::map(spool, &self.named),
+        };
+        mapped.map_err(Error::read(&self.named))
+    }
+
     pub fn is_finished(&self) -> bool {
         self.is_finished
     }
@@ -238,6 +280,17 @@ impl StagedFile {
     pub(super) fn discard_progress(&self) {
         if let StagedStorage::Beside { partial, .. } = &self.storage {
             partial.discard();
+        }
+    }
+
+    /// From now on, its partial file outlives a run that ends early.
+    pub(super) fn keep_progress(&self, is_in_folder: bool) {
+        self.keep();
+        if let StagedStorage::Beside { partial, .. } = &self.storage
+            && !self.is_finished
+            && !is_in_folder
+        {
+            note_resumable(partial.path());
         }
     }
 
@@ -279,5 +332,17 @@ impl StagedFile {
         let check = if has_its_length { partial.check_in_place() } else { Err(displaced()) };
         check.map_err(Error::write(named))?;
         Ok((!self.is_finished).then_some(Move { named, from, to: path }))
+    }
+}
+
+impl Drop for StagedFile {
+    /// A journal that nobody asked for lasts only as long as its partial file.
+    fn drop(&mut self) {
+        if let StagedStorage::Beside { partial, .. } = &self.storage
+            && self.journal.is_some()
+            && !partial.will_stay()
+        {
+            self.remove_unasked_journal();
+        }
     }
 }

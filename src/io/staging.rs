@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use super::folder::StagedFolder;
 use super::moves::{replace_all, with_advice};
+use super::resumable::forget_resumable;
 use super::temporary::defer_removal;
-use super::{OutputFile, Outputs, StagedFile, disk};
+use super::{Keeping, OutputFile, Outputs, StagedFile, disk};
 use crate::error::{Error, Result};
 
 /// Files beyond this many are reopened for each write. Each may have a journal too, and macOS
@@ -21,19 +22,19 @@ pub struct Staging<'a> {
 }
 
 impl<'a> Staging<'a> {
-    /// With a fingerprint for each file, a later run with the same ones can resume this one.
-    pub fn new(outputs: Outputs<'a>, fingerprints: Option<&[u64]>) -> Result<Self> {
+    /// A run that keeps its progress has a fingerprint for each file, and a later run with the same ones
+    /// can resume it. Any other has none.
+    pub fn new(outputs: Outputs<'a>, keeping: Keeping, fingerprints: &[u64]) -> Result<Self> {
         outputs.check()?;
         let stage_folder = |path: &PathBuf| {
-            StagedFolder::create(path, outputs.files, fingerprints.is_some())
-                .map_err(Error::write(path))
+            StagedFolder::create(path, outputs.files, keeping).map_err(Error::write(path))
         };
         let folders: Vec<_> = outputs.folders.iter().map(stage_folder).collect::<Result<_>>()?;
         let stage_file = |(index, file): (usize, &OutputFile)| {
             let place = folders.iter().find_map(|folder| folder.place(&file.path));
-            let fingerprint = fingerprints.map(|all| all[index]);
+            let fingerprint = fingerprints.get(index).copied();
             let is_in_folder = place.is_some();
-            let mut staged = StagedFile::create(file, place, fingerprint)?;
+            let mut staged = StagedFile::create(file, place, keeping, fingerprint)?;
             if cfg!(unix) && index >= MOST_OPEN_FILES {
                 // On SMB its lock would refuse those writes, and the folder has a lock of its own.
                 if is_in_folder {
@@ -47,7 +48,18 @@ impl<'a> Staging<'a> {
             outputs.files.iter().enumerate().map(stage_file).collect::<Result<_>>()?;
         #[cfg(unix)]
         StagedFile::check_room(&files)?;
-        Ok(Self { outputs, files, folders })
+        let staging = Self { outputs, files, folders };
+        if keeping != Keeping::Nothing {
+            staging.keep_progress();
+        }
+        Ok(staging)
+    }
+
+    fn keep_progress(&self) {
+        for (file, staged) in self.outputs.files.iter().zip(&self.files) {
+            staged.keep_progress(self.folder_around(file).is_some());
+        }
+        self.folders.iter().for_each(StagedFolder::keep_progress);
     }
 
     /// The outputs whose saved progress had another fingerprint, and was discarded.
@@ -87,6 +99,8 @@ impl<'a> Staging<'a> {
                 // A server that has the earlier model loaded must not cost the user the new one.
                 self.files.iter().for_each(StagedFile::keep);
                 self.folders.iter().for_each(StagedFolder::keep);
+                // They are finished, and only have to be renamed.
+                moves.iter().for_each(|step| forget_resumable(step.from));
                 Err(Error::write(&path)(with_advice(&cause, &moves)))
             }
             result => result,

@@ -87,6 +87,11 @@ impl Temporary {
         removable().remove(&self.0);
     }
 
+    /// False if it has been renamed, or is marked for removal.
+    pub fn will_stay(&self) -> bool {
+        self.check_in_place().is_ok() && !removable().contains(&self.0)
+    }
+
     /// Sets the length of its `file`. On FAT and exFAT, macOS gives an empty file a dummy inode
     /// number, so the identity is taken again.
     pub fn set_len(&mut self, file: &File, len: u64) -> io::Result<()> {

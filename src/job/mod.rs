@@ -3,6 +3,7 @@
 mod adapters;
 mod benchmark;
 mod chosen_name;
+mod judge;
 mod lora;
 mod model;
 mod options;
@@ -13,6 +14,8 @@ mod resolve;
 mod slice;
 #[cfg(test)]
 mod tests;
+mod timetable;
+mod written;
 
 pub use adapters::{Device, devices, missing_drivers};
 pub use benchmark::{Benchmark, Measurement, ModelMeasurement, ModelSpeed, bench};

@@ -10,7 +10,6 @@ use super::options::Options;
 use super::plan::Plan;
 use super::request::Request;
 use super::resolve::{check_for_imatrix, sampling_of};
-use crate::backend::effort::Effort;
 use crate::calibrate::Calibration;
 use crate::container::Container;
 use crate::engine::{Hardware, thread_pool};
@@ -220,8 +219,7 @@ impl Model {
             self.reading(|| Text::open(model, Arrangement::Gguf, path, &sampling_of(options)))?;
         let export = imatrix::plan(&text, output);
 
-        let mut plan = Plan::new(model, Some(Calibration::over(text)), Effort::Reference, false);
-        plan.add(export);
+        let mut plan = Plan::for_imatrix(model, Calibration::over(text)?, export);
         plan.protect(self.paths());
         plan.protect(options.calibration.iter().chain(&options.tokenizer).cloned());
         if let Some(merged) = merged {

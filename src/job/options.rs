@@ -12,7 +12,8 @@ use crate::recipe::Override;
 pub struct Options {
     /// Tensors or nodes that get another type. The first match wins.
     pub tensor_types: Vec<Override>,
-    /// Keep progress beside the outputs, and go on from any that is there.
+    /// Keep progress beside the outputs, and go on from any that is there. A long job that runs the
+    /// model does that unasked, until it is done.
     pub resume: bool,
 
     /// How hard the scales of integer formats are searched for.

@@ -5,25 +5,32 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::chosen_name;
+use super::judge::{Findings, Judge};
 use super::outcome::Outcome;
+use super::timetable::{Timetable, Workload, is_brief, is_long};
+use super::written::OutputPlace;
 use crate::backend::cpu::Cpu;
 use crate::backend::effort::Effort;
 use crate::backend::gpu::Gpu;
-use crate::calibrate::{Calibration, Schedule, memory_need, run_layers};
+use crate::calibrate::{Calibration, Cost, Rates, Schedule, memory_need, run_layers};
 use crate::container::Container;
-use crate::engine::{Crew, Gpus, Hardware, ManagedGpu, MemoryNeed, Task, Work, thread_pool};
-use crate::error::{Error, Result};
+use crate::engine::{Crew, Gpus, Hardware, ManagedGpu, MemoryNeed, Sink, Task, Work, thread_pool};
+use crate::error::{Error, ErrorKind, Result};
 use crate::export::{Export, Output};
-use crate::io::{Source, StagedFile};
+use crate::io::{Keeping, Source, StagedFile};
 use crate::progress::{Meter, OnProgress, Progress, Stage};
-use crate::report::measure_predictions;
-use crate::runtime::{Predictions, Text, open_to_judge, product_speed};
+use crate::runtime::product_speed;
 
 /// Everything about a job except the encoding itself.
 pub struct Plan {
     work: Work,
     schedule: Schedule,
     outputs: Vec<Output>,
+    /// One for each output. None unless it is to be run before it is committed.
+    judged: Vec<Option<OutputPlace>>,
+    resume: bool,
+    /// An imatrix is no model to judge, and has no progress to keep: the text passes every layer anyway.
+    is_imatrix: bool,
     warnings: Vec<String>,
     /// An output whose name requant chose, and where another model is.
     taken: Option<PathBuf>,
@@ -37,7 +44,7 @@ impl Plan {
         effort: Effort,
         resume: bool,
     ) -> Self {
-        let mut work = Work { sources: model.sources(), resume, ..Work::default() };
+        let mut work = Work { sources: model.sources(), ..Work::default() };
         let mut warnings = Vec::new();
         match &calibration {
             Some(Calibration::Text { text, .. }) => warnings.clone_from(&text.warnings),
@@ -45,7 +52,23 @@ impl Plan {
             None => {}
         }
         let schedule = Schedule::new(calibration, effort);
-        Self { work, schedule, outputs: Vec::new(), warnings, taken: None }
+        Self {
+            work,
+            schedule,
+            outputs: Vec::new(),
+            judged: Vec::new(),
+            resume,
+            is_imatrix: false,
+            warnings,
+            taken: None,
+        }
+    }
+
+    pub(super) fn for_imatrix(model: &Container, calibration: Calibration, export: Export) -> Self {
+        let mut plan = Self::new(model, Some(calibration), Effort::Reference, false);
+        plan.is_imatrix = true;
+        plan.add(export);
+        plan
     }
 
     pub(super) fn add(&mut self, export: Export) {
@@ -59,8 +82,13 @@ impl Plan {
         if !steps.is_empty() {
             output.calibration_tokens = self.schedule.text().map(|text| text.tokens.fitted().len());
         }
+        let first_file = self.work.files.len();
+        let holds_out = self.schedule.text().is_some_and(|text| text.tokens.held_out > 0);
+        let is_judged = !self.is_imatrix && (holds_out || output.calibration_tokens.is_some());
+        let files = first_file..first_file + work.files.len();
+        self.judged.push(is_judged.then(|| OutputPlace { path: output.path.clone(), files }));
         self.outputs.push(output);
-        self.schedule.add(steps, self.work.files.len());
+        self.schedule.add(steps, first_file);
         self.work.absorb(work);
     }
 
@@ -134,9 +162,26 @@ impl Plan {
         Err(chosen_name::refusal(path))
     }
 
-    /// Writes the outputs, whole or not at all, and fails if an input has changed since it was
-    /// opened. Worker threads call `on_progress` after each few megabytes, and `Break` from it cancels
-    /// the run.
+    /// About how many seconds the run will take from its start, if it runs the model over a text. It
+    /// times the hardware for a fraction of a second, and fails if that is a GPU which cannot be used.
+    pub fn seconds(&self, hardware: &Hardware) -> Result<Option<f64>> {
+        let (Some(text), Some(workload)) = (self.schedule.text(), self.workload(None)) else {
+            return Ok(None);
+        };
+        let threads = hardware.thread_count();
+        let gpus = self.gpus(hardware)?;
+        let open = gpus.open_for_model(Cpu::detect(), text.seconds(threads))?;
+        let device = gpus.choose_for_model(&open, threads, product_speed)?;
+        let rates = measure_rates(&workload.total(), &gpus, device, threads)?;
+        Ok(Some(workload.at(&rates).total()))
+    }
+
+    /// Writes the outputs, whole or not at all. It fails if an input has changed since it was opened,
+    /// or if calibration has made an output clearly worse than none would. Worker threads call
+    /// `on_progress` after each few megabytes, and `Break` from it cancels the run.
+    ///
+    /// A run that calibrates for over a minute [keeps its progress](crate::kept_progress) if it is
+    /// cancelled, and the same plan goes on from there.
     pub fn run(
         &self,
         hardware: &Hardware,
@@ -148,57 +193,109 @@ impl Plan {
         }
         self.check_memory(hardware)?;
         self.check_names()?;
-        let cpu = Cpu::detect();
-        let need = self.need(hardware);
-        let mapped = self.mapped_bytes();
-        let gpus = Gpus::for_hardware(hardware, cpu, move || need.spare(mapped))?;
+        let gpus = self.gpus(hardware)?;
         let crew = Crew::new(hardware, &gpus);
         let threads = hardware.thread_count();
         let device = self.device_for_model(&gpus, threads)?;
+        // A GPU that has failed leaves the rest to the CPU.
+        let working = || device.filter(|gpu| gpu.failure().is_none());
+
+        let mut rates = Rates::usual();
+        let mut takes_long = false;
+        if let Some(cost) = self.workload(None).map(|workload| workload.total())
+            && !is_brief(&cost)
+        {
+            rates = measure_rates(&cost, &gpus, device, threads)?;
+            takes_long = is_long(rates.seconds(&cost));
+        }
+        let fingerprint = self.fingerprint(working());
+        let keeping = self.keeping(takes_long, fingerprint);
 
         let Self { work, schedule, .. } = self;
-        let staging = work.stage(self.fingerprint(device))?;
-        let immediate_bytes: u64 = work.tasks.iter().map(Task::bytes_read).sum();
-        let meter = Meter::new(&on_progress, immediate_bytes + schedule.source_bytes());
-        let fill = || {
-            let files = &staging.files;
+        let staging = work.stage(keeping, fingerprint)?;
+        let files = &staging.files;
+        let timetable = self.workload(Some(files)).map(|workload| workload.at(&rates));
+        let expected_seconds = timetable.as_ref().map(Timetable::total).filter(|_| takes_long);
+        let on_progress = |progress| on_progress(Progress { expected_seconds, ..progress });
+        let meter = self.meter(&on_progress, timetable.as_ref());
+        let timetable = timetable.unwrap_or_default();
+
+        let mut findings = Findings::default();
+        let mut fill = || {
             let mut run = crew.start();
+            if takes_long {
+                meter.advance(Stage::Encoding, 0)?;
+            }
             run.fill(&work.tasks, files, &|bytes| meter.advance(Stage::Encoding, bytes), 0.0)?;
             let mut warning = None;
             if !files.iter().all(StagedFile::is_finished) {
-                let layers = |gpu: Option<&Gpu>| run_layers(schedule, &mut run, gpu, files, &meter);
-                warning = gpus.attempt(device, layers)?;
+                warning = gpus.attempt(working(), |gpu: Option<&Gpu>| {
+                    run_layers(schedule, &mut run, gpu, files, &meter, &timetable.layers)
+                })?;
+            }
+            if let Some(judge) = self.judge() {
+                meter.begin_part(timetable.judging, judge.steps());
+                let pool = thread_pool(threads)?;
+                findings = gpus.attempt(working(), |gpu: Option<&Gpu>| {
+                    pool.install(|| judge.run(&work.files, files, gpu, &meter))
+                })?;
+                meter.finish(if self.is_imatrix { Stage::Encoding } else { Stage::Comparing })?;
             }
             let mut report = run.finish();
             report.warnings.extend(warning);
             Ok(report)
         };
         let filled = fill();
-        let mut outcome = Outcome::of_run(work.commit(staging, filled)?);
-
-        // The outputs are in place, so nothing that goes wrong from here on fails the run.
-        if let Some(text) = schedule.text().filter(|text| text.tokens.held_out > 0) {
-            let on_progress = |_| match meter.advance(Stage::Comparing, 0) {
-                Ok(()) => ControlFlow::Continue(()),
-                Err(_) => ControlFlow::Break(()),
-            };
-            for Output { path, .. } in &self.outputs {
-                // What went to a stream cannot be read back.
-                if !path.is_file() && !path.is_dir() {
-                    outcome.held_out.push(None);
-                    continue;
-                }
-                let measure = |gpu: Option<&Gpu>| {
-                    thread_pool(threads)?.install(|| judge(text, path, gpu, &on_progress))
-                };
-                let measured = gpus.attempt(device.filter(|gpu| gpu.failure().is_none()), measure);
-                if let Err(error) = &measured {
-                    outcome.warnings.push(format!("{} was not measured: {error}", path.display()));
-                }
-                outcome.held_out.push(measured.ok());
-            }
+        // The same job would only meet the same fault again.
+        let is_hopeless =
+            filled.as_ref().is_err_and(|error: &Error| error.kind() == ErrorKind::Input);
+        if is_hopeless && schedule.text().is_some() {
+            staging.discard_progress();
         }
-        Ok(outcome)
+        Ok(Outcome::of_run(work.commit(staging, filled)?, findings))
+    }
+
+    fn gpus(&self, hardware: &Hardware) -> Result<Gpus> {
+        let need = self.need(hardware);
+        let mapped = self.mapped_bytes();
+        Gpus::for_hardware(hardware, Cpu::detect(), move || need.spare(mapped))
+    }
+
+    fn judge(&self) -> Option<Judge<'_>> {
+        Some(Judge { schedule: &self.schedule, text: self.schedule.text()?, outputs: &self.judged })
+    }
+
+    /// None unless it runs the model. `earlier` has what an earlier run has written.
+    fn workload(&self, earlier: Option<&dyn Sink>) -> Option<Workload> {
+        let judge = self.judge()?;
+        Some(Workload {
+            immediate: Cost::of_tasks(&self.work.tasks),
+            layers: Cost::of_layers(&self.schedule, judge.text, earlier),
+            judging: judge.cost(),
+        })
+    }
+
+    /// With a `timetable`, it is in the first of those parts.
+    fn meter<'a>(&self, on_progress: OnProgress<'a>, timetable: Option<&Timetable>) -> Meter<'a> {
+        let immediate_bytes: u64 = self.work.tasks.iter().map(Task::bytes_read).sum();
+        let bytes = immediate_bytes + self.schedule.source_bytes();
+        let Some(timetable) = timetable else { return Meter::new(on_progress, bytes) };
+        let meter = Meter::in_parts(on_progress, bytes, timetable.total());
+        meter.begin_part(timetable.immediate, immediate_bytes);
+        meter
+    }
+
+    /// A job near the limit may be timed as long in one run and not in the next, which must not cost
+    /// it its progress.
+    fn keeping(&self, takes_long: bool, fingerprint: Option<u64>) -> Keeping {
+        let calibrates = self.schedule.text().is_some() && !self.is_imatrix;
+        if self.resume {
+            Keeping::Asked
+        } else if calibrates && (takes_long || self.work.can_resume(fingerprint)) {
+            Keeping::Unasked
+        } else {
+            Keeping::Nothing
+        }
     }
 
     /// None for the CPU.
@@ -213,7 +310,7 @@ impl Plan {
         let open = gpus.open_for_model(Cpu::detect(), text.seconds(threads))?;
         // A close race may end otherwise this time, which must not cost an earlier run's work.
         let mut choices = open.iter().copied().map(Some).chain(gpus.may_choose().then_some(None));
-        match choices.find(|&device| self.work.would_resume(self.fingerprint(device))) {
+        match choices.find(|&device| self.work.can_resume(self.fingerprint(device))) {
             Some(earlier) => Ok(earlier),
             None => gpus.choose_for_model(&open, threads, product_speed),
         }
@@ -227,14 +324,12 @@ impl Plan {
     }
 }
 
-/// Runs the very file that was written over the held-out chunks.
-fn judge(
-    text: &Text,
-    output: &Path,
-    gpu: Option<&Gpu>,
-    on_progress: OnProgress,
-) -> Result<Predictions> {
-    let model = open_to_judge(&Container::open(output)?)?;
-    let tokens = text.tokens.only_held_out();
-    Ok(measure_predictions(&text.model, &tokens, &[model], gpu, on_progress)?[0])
+fn measure_rates(
+    cost: &Cost,
+    gpus: &Gpus,
+    device: Option<&ManagedGpu>,
+    threads: usize,
+) -> Result<Rates> {
+    let pool = thread_pool(threads)?;
+    gpus.attempt(device, |gpu: Option<&Gpu>| pool.install(|| Rates::measure(cost, gpu)))
 }

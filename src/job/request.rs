@@ -8,6 +8,7 @@ use super::lora::{Merged, Purpose};
 use super::options::Options;
 use super::plan::Plan;
 use super::resolve::{Job, OutputOptions, Route};
+use super::timetable::ProbedJob;
 use crate::backend::effort::Effort;
 use crate::calibrate::{Calibration, CalibrationSource};
 use crate::container::Container;
@@ -18,7 +19,7 @@ use crate::export::gguf::convert::{Conversion, convert, ggml};
 use crate::export::paths::is_folder;
 use crate::export::{Export, checkpoint, gguf, onnx};
 use crate::model::source::decode_fp8;
-use crate::progress::OnProgress;
+use crate::progress::{OnProgress, Progress};
 use crate::recipe::catalog::{ContainerKind, Type, listing};
 use crate::report::fingerprint;
 use crate::runtime::check_window;
@@ -173,7 +174,17 @@ impl Request<'_> {
         let Self { output, is_parent, on_progress, .. } = self;
         match (model, &job.output) {
             (Container::Gguf(model), OutputOptions::Gguf(options)) => {
-                Ok(vec![gguf::plan(model, type_name, output, options, calibration, on_progress)?])
+                let probed = calibration
+                    .and_then(Calibration::text)
+                    .filter(|_| options.size_limit.is_some());
+                let estimate =
+                    probed.map(|text| ProbedJob::estimate(text, job.effort)).transpose()?.flatten();
+                let expected_seconds = estimate.as_ref().map(|job| job.probes);
+                let later_seconds = estimate.as_ref().map(|job| job.run);
+                let on_progress = |progress| {
+                    on_progress(Progress { expected_seconds, later_seconds, ..progress })
+                };
+                Ok(vec![gguf::plan(model, type_name, output, options, calibration, &on_progress)?])
             }
             (Container::Onnx(model), OutputOptions::Onnx(options)) => {
                 onnx::plan(model, type_name, output, options)

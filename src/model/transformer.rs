@@ -43,7 +43,7 @@ impl Transformer {
         [&self.outer].into_iter().chain(&self.layers).flat_map(Modules::iter)
     }
 
-    pub(super) fn modules_mut(&mut self) -> impl Iterator<Item = &mut Module> {
+    pub fn modules_mut(&mut self) -> impl Iterator<Item = &mut Module> {
         self.layers.iter_mut().chain([&mut self.outer]).flat_map(Modules::iter_mut)
     }
 

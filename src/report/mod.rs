@@ -14,7 +14,7 @@ use crate::container::Container;
 pub use compare::{ComparedTensor, Comparison, Skipped, compare};
 pub use inspect::{Contents, StoredTensor, TypeTotal, inspect};
 pub use origin::{fingerprint, is_made_from};
-pub use predictions::{measure_predictions, predictions};
+pub use predictions::predictions;
 use weight::Weight;
 
 fn weights_of(container: &Container) -> Vec<Weight> {

@@ -49,7 +49,7 @@ pub fn predictions(
     Ok(found)
 }
 
-pub fn measure_predictions(
+fn measure_predictions(
     source: &Transformer,
     tokens: &Tokens,
     models: &[Transformer],

@@ -3,6 +3,7 @@
 mod block;
 mod built_in;
 mod gpu_runner;
+mod judging;
 mod memory;
 mod noise;
 mod observer;
@@ -26,7 +27,7 @@ pub use noise::Noise;
 pub use observer::Observation;
 pub use open::{check_window, open_model, open_to_judge};
 pub use pass::{Observations, Pass};
-pub use predictor::{Predictions, Predictor, score};
+pub use predictor::{Predictions, Predictor, Scores, score, score_each_token};
 pub use self_test::check_operations;
 pub use speed::product_speed;
 pub use synthetic::SyntheticModel;

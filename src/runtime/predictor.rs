@@ -35,6 +35,12 @@ pub struct Predictions {
     pub tokens: usize,
 }
 
+pub struct Scores {
+    pub predictions: Predictions,
+    /// At each scored position, so that two models can be compared token by token.
+    pub klds: Vec<f64>,
+}
+
 /// A model that has read a text.
 pub struct Predictor<'a> {
     pub(super) operations: Operations<'a>,
@@ -93,6 +99,16 @@ pub fn score(
     tokens: &Tokens,
     on_tokens: &dyn Fn(usize) -> Result<()>,
 ) -> Result<Vec<Predictions>> {
+    let scores = score_each_token(&Vec::from_iter(predictors), tokens, on_tokens)?;
+    Ok(scores.iter().map(|scores| scores.predictions).collect())
+}
+
+/// As [`score`].
+pub fn score_each_token(
+    predictors: &[&Predictor],
+    tokens: &Tokens,
+    on_tokens: &dyn Fn(usize) -> Result<()>,
+) -> Result<Vec<Scores>> {
     let sequence_len = tokens.sequence_len;
     let scored = scored(sequence_len);
     let next_tokens = tokens.ids.chunks(sequence_len).flat_map(|ids| &ids[scored.start + 1..]);
@@ -108,13 +124,17 @@ pub fn score(
         }
         on_tokens(text_tokens(first + next_tokens.len()) - text_tokens(first))?;
     }
-    Ok(scores.iter().map(|scores| Predictions::of(scores)).collect())
+    let summarize = |scores: &Vec<Score>| Scores {
+        predictions: Predictions::of(scores),
+        klds: scores.iter().map(|score| score.kld).collect(),
+    };
+    Ok(scores.iter().map(summarize).collect())
 }
 
 /// For each model, its distribution at each scored position from `first` on. `next_tokens` are those
 /// that follow these positions in the text.
 fn distributions(
-    predictors: &[Predictor],
+    predictors: &[&Predictor],
     first: usize,
     next_tokens: &[usize],
 ) -> Result<Vec<Vec<Distribution>>> {

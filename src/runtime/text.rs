@@ -1,22 +1,29 @@
 //! A text, and the model to run over it.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use super::open::{check_window, open_model};
 use super::tokenizer::Tokenizer;
 use super::tokens::{self, Sampling, Tokens};
-use super::{built_in, memory};
+use super::{built_in, judging, memory};
 use crate::container::Container;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::model::{Arrangement, Modules, Transformer};
 
 /// What reading a tokenizer takes for each token, with its merges. The allocator keeps most of it.
 const TOKENIZER_BYTES_PER_TOKEN: u64 = 1 << 10;
 
+/// A few words have this many different tokens.
+const FEWEST_DISTINCT_TOKENS: usize = 16;
+
 pub struct Text {
     pub path: PathBuf,
+    pub is_built_in: bool,
     pub model: Transformer,
     pub tokens: Tokens,
+    /// Text of other kinds, on which to check what is fitted to this one, or why the model cannot read it.
+    pub for_judging: Result<Tokens, String>,
     pub warnings: Vec<String>,
 }
 
@@ -35,10 +42,35 @@ impl Text {
             Some(path) => tokens::start_of(path, count, &tokenizer),
             None => built_in::tokens(container, &tokenizer, &mut warnings),
         };
+        let is_built_in = path.is_none();
         let path = path.unwrap_or(built_in::NAME.as_ref());
         let tokens = Tokens::cut(path, read, tokenizer.start, &model, sampling)?;
         check_window(&model.path, model.hyperparameters.ignored_window, tokens.sequence_len)?;
-        Ok(Self { path: path.into(), model, tokens, warnings })
+        let for_judging =
+            judging::tokens(&model, &tokenizer, &tokens).map_err(|error| error.to_string());
+        Ok(Self { path: path.into(), is_built_in, model, tokens, for_judging, warnings })
+    }
+
+    /// Refuses a text such as one repeated word, which would ruin a model that is fitted to it.
+    pub fn check_is_varied(&self) -> Result<()> {
+        let fitted = self.tokens.fitted();
+        let distinct = HashSet::<&u32>::from_iter(fitted).len();
+        // A short text has fewer, and so has a small vocabulary, such as one for DNA.
+        let vocabulary = self.model.embedding().weights.rows;
+        let fewest = FEWEST_DISTINCT_TOKENS.min(fitted.len() / 4).min(vocabulary / 8);
+        if self.is_built_in || distinct >= fewest {
+            return Ok(());
+        }
+        let count = fitted.len();
+        let kinds = if distinct == 1 {
+            "are all the same".into()
+        } else {
+            format!("have only {distinct} different ones")
+        };
+        let problem = format!(
+            "its first {count} tokens {kinds}, and calibrating on them would make the model worse; pass a varied text"
+        );
+        Err(Error::input(&self.path, problem))
     }
 
     /// Roughly how long the CPU takes to run the layers once.

@@ -3,6 +3,7 @@
 
 mod coded;
 mod mxfp4;
+mod rounded;
 mod row_norms;
 #[cfg(test)]
 mod tests;
@@ -64,6 +65,11 @@ enum View {
     ColumnsMultiplied {
         of: Arc<Matrix>,
         factors: Arc<Matrix>,
+    },
+    /// The values of another matrix, once they have been quantized and decoded.
+    Rounded {
+        of: Arc<Matrix>,
+        to: Format,
     },
     /// Each row of another matrix, cut into several.
     Split(Arc<Matrix>),
@@ -160,6 +166,12 @@ impl Matrix {
         let factors = self.vector_beside(factors).into();
         let view = View::ColumnsMultiplied { of: self.into(), factors };
         Self { rows, columns, format: Format::F32, view }
+    }
+
+    /// As F32, what the default search for `to` makes of it. No scale of `to` spans several rows.
+    pub fn rounded(self, to: Format) -> Self {
+        let Self { rows, columns, .. } = self;
+        Self { rows, columns, format: Format::F32, view: View::Rounded { of: self.into(), to } }
     }
 
     fn vector_beside(&self, values: &[f32]) -> Self {
@@ -322,6 +334,7 @@ impl Matrix {
                 Order::RowMajor
             }
             View::Cast(of) | View::Reordered { of, .. } | View::Columns { of, .. } => of.order(),
+            View::Rounded { .. } => Order::RowMajor,
             View::Stacked(members) => members[0].order(),
             View::PlusLowRank(terms, _) => terms[0].order(),
             View::RowNorms(scaled) => scaled.of.order(),
@@ -352,6 +365,7 @@ impl Matrix {
             | View::Split(of)
             | View::RowsDivided { of, .. }
             | View::ColumnsMultiplied { of, .. }
+            | View::Rounded { of, .. }
             | View::Transposed(of)
             | View::Reordered { of, .. }
             | View::Columns { of, .. } => of.origin(),
@@ -494,6 +508,16 @@ impl Reader {
                 let factors = factors.read(&Tile { rows: 0..1, columns: tile.columns.clone() })?;
                 for row in cast_slice_mut::<_, f32>(output).chunks_mut(width) {
                     row.iter_mut().zip(&factors).for_each(|(value, factor)| *value *= factor);
+                }
+                Ok(())
+            }
+            View::Rounded { of, to: format } => {
+                let mut values =
+                    of.read(&Tile { rows: tile.rows.clone(), columns: 0..of.columns })?;
+                rounded::round(cpu, *format, of.columns, &mut values)?;
+                let rows = cast_slice_mut::<_, f32>(output).chunks_mut(width);
+                for (row, whole) in rows.zip(values.chunks(of.columns)) {
+                    row.copy_from_slice(&whole[tile.columns.clone()]);
                 }
                 Ok(())
             }

@@ -7,7 +7,8 @@ use super::source::{LayerOutcome, StatisticsSource};
 use crate::backend::gpu::Gpu;
 use crate::calibrate::encoder::StepEncoder;
 use crate::calibrate::input::Needs;
-use crate::calibrate::schedule::{LayerSteps, Turn, demands_of};
+use crate::calibrate::resumed::is_layer_written;
+use crate::calibrate::schedule::{LayerSteps, Turn, demands_of, source_bytes_of};
 use crate::calibrate::statistics::{starved_experts, statistics_of};
 use crate::error::Result;
 use crate::model::Group;
@@ -17,13 +18,11 @@ use crate::runtime::{EXPERTS_AT_ONCE, Pass, Text};
 pub struct FromPass<'a> {
     text: &'a Text,
     pass: Pass<'a>,
-    /// The progress to report over all the layers. Running them takes most of the time.
-    total_bytes: u64,
 }
 
 impl<'a> FromPass<'a> {
-    pub fn new(text: &'a Text, gpu: Option<&Gpu>, total_bytes: u64) -> Result<Self> {
-        Ok(Self { text, pass: Pass::new(&text.model, &text.tokens, gpu)?, total_bytes })
+    pub fn new(text: &'a Text, gpu: Option<&Gpu>) -> Result<Self> {
+        Ok(Self { text, pass: Pass::new(&text.model, &text.tokens, gpu)? })
     }
 }
 
@@ -34,18 +33,24 @@ impl StatisticsSource for FromPass<'_> {
         let wants_hessian = |input| hessians.contains(&input);
 
         let meter = encoder.meter;
-        let total_bytes = self.total_bytes;
+        // Running the layer takes most of its time.
+        let bytes = u128::from(source_bytes_of(&layer.steps));
         let tokens = self.text.tokens.ids.len();
-        let bytes_after = |token: usize| {
-            let done = (layer.index * tokens + token) as u128;
-            (u128::from(total_bytes) * done / (layer.count * tokens) as u128) as u64
-        };
+        let bytes_after = |token: usize| (bytes * token as u128 / tokens as u128) as u64;
         let on_batch = |batch: Range<usize>| {
             let is_factoring_next = batch.end == tokens && !hessians.is_empty();
             let stage = if is_factoring_next { Stage::Factoring } else { layer.stage() };
             meter.advance(stage, bytes_after(batch.end) - bytes_after(batch.start))
         };
         meter.advance(layer.stage(), 0)?;
+        if is_layer_written(encoder.sink, layer) {
+            if layer.index < self.text.model.layers.len() {
+                encoder
+                    .pool
+                    .install(|| self.pass.skip_next(&|_| meter.advance(layer.stage(), 0)))?;
+            }
+            return Ok(LayerOutcome::default());
+        }
         let mut observations =
             encoder.pool.install(|| self.pass.observe_next(&wants_hessian, &on_batch))?;
 

@@ -65,7 +65,7 @@ pub struct Denoiser {
 
 impl Checkpoint {
     /// Reads the config, and the header of each file. `files` has the name of each [`Shard`].
-    pub(super) fn read(
+    pub fn read(
         path: &Path,
         folder: Option<&Path>,
         index: Option<OsString>,

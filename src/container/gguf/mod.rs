@@ -17,7 +17,7 @@ use crate::tensor::Matrix;
 pub use imatrix::Imatrix;
 pub use metadata::{Metadata, Value, WrongKind};
 pub use read::header_continues;
-pub use split::{read_with_shards, shard_metadata, shard_path};
+pub use split::{read_shards, read_with_shards, shard_metadata, shard_path};
 pub use write::{TensorHeader, lay_out};
 
 pub const MAGIC: &[u8] = b"GGUF";

@@ -71,9 +71,7 @@ pub fn read_with_shards(file: Arc<Source>) -> Result<Gguf> {
     for shard in 1..count {
         let part =
             read_shard(&shard_path(&stem, shard, count), ShardPosition { number: shard, count })?;
-        let tensors = part.tensors.into_iter().map(|tensor| GgufTensor { shard, ..tensor });
-        model.tensors.extend(tensors);
-        model.shards.extend(part.shards);
+        append(&mut model, part);
     }
     let names: HashSet<_> = model.tensors.iter().map(|tensor| &tensor.raw_name).collect();
     let claimed = count_at(&model, SPLIT_TENSOR_COUNT).unwrap_or(names.len());
@@ -84,6 +82,22 @@ pub fn read_with_shards(file: Arc<Source>) -> Result<Gguf> {
         return Err(Error::input(path, problem));
     }
     Ok(model)
+}
+
+/// Reads the model at `path` from its shards, in order, whatever their names. There is at least one.
+pub fn read_shards(path: &Path, shards: Vec<Arc<Source>>) -> Result<Gguf> {
+    let mut model = read_file(shards[0].clone())?;
+    model.path = path.into();
+    for file in shards.into_iter().skip(1) {
+        append(&mut model, read_file(file)?);
+    }
+    Ok(model)
+}
+
+fn append(model: &mut Gguf, next: Gguf) {
+    let shard = model.shards.len();
+    model.tensors.extend(next.tensors.into_iter().map(|tensor| GgufTensor { shard, ..tensor }));
+    model.shards.extend(next.shards);
 }
 
 /// Which of a model's shards a file is.

@@ -99,7 +99,7 @@ impl EngineJob {
         let cpu = Cpu::detect();
         let chunk_weights = piece_weights / 3;
         let crew = Crew { cpu, threads, piece_weights, chunk_weights, gpus };
-        let staging = self.work.stage(None)?;
+        let staging = self.work.stage(crate::io::Keeping::Nothing, None)?;
         let meter = Meter::new(on_progress, self.work.tasks.iter().map(Task::bytes_read).sum());
         let mut run = crew.start();
         let rounds = self.work.tasks.chunks(self.round_len);

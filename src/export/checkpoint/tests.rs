@@ -54,7 +54,7 @@ impl TestJob {
 
     fn write(&self, settings: &Settings) -> Result<()> {
         let work = plan_model(&self.source, settings, self.output(), None)?.work;
-        let staging = work.stage(None)?;
+        let staging = work.stage(crate::io::Keeping::Nothing, None)?;
         let gpus = Gpus::none();
         let crew = Crew::new(&Hardware::default(), &gpus);
         let mut run = crew.start();

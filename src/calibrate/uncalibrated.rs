@@ -1,0 +1,89 @@
+//! The rival of a calibrated output: the same formats, with every weight simply rounded.
+
+use std::collections::HashMap;
+
+use super::input::Needs;
+use super::schedule::Schedule;
+use super::step::Step;
+use crate::format::Format;
+use crate::method::has_tensor_scale;
+use crate::model::{Module, Transformer};
+use crate::tensor::Matrix;
+
+/// The tensors that calibration writes, by name. One with no format is only rescaled, as a norm is.
+pub struct CalibratedTensors<'a>(HashMap<&'a str, Option<Format>>);
+
+impl<'a> CalibratedTensors<'a> {
+    /// Of the output that starts at `first_file`. None if it has no form without calibration, as one
+    /// with static scales of activations has not.
+    pub fn of(schedule: &'a Schedule, first_file: usize) -> Option<Self> {
+        let mut formats = HashMap::new();
+        for scheduled in schedule.layers(&[first_file]).flat_map(|layer| layer.steps) {
+            if scheduled.step.demands().iter().any(|demand| demand.needs == Needs::Ranges) {
+                return None;
+            }
+            match &scheduled.step {
+                Step::Encode(deferred) => {
+                    formats.insert(&*deferred.task.name, Some(deferred.task.encodings[0].to));
+                }
+                Step::Edit(edit) => {
+                    for tensor in &edit.tensors {
+                        let format = tensor.quantization.as_ref().map(|it| it.format);
+                        formats.insert(&*tensor.name, format.map(Format::Rtn));
+                    }
+                }
+                Step::Record(_) => return None,
+            }
+        }
+        formats.values().flatten().copied().all(is_rounded_by_row).then_some(Self(formats))
+    }
+
+    /// Takes calibration out of the `output`, with lazy views of the `source`. None if the modules of
+    /// the two do not correspond.
+    pub fn undo(&self, mut output: Transformer, source: &Transformer) -> Option<Transformer> {
+        for module in output.modules_mut() {
+            if !module.origin.tensors.iter().any(|name| self.0.contains_key(&**name)) {
+                continue;
+            }
+            let modules = match module.layer {
+                Some(layer) => source.layers.get(layer)?,
+                None => &source.outer,
+            };
+            let original = modules.get(module.role)?;
+            module.weights = self.rounded_weights(module, original)?;
+            module.bias.clone_from(&original.bias);
+        }
+        Some(output)
+    }
+
+    fn rounded_weights(&self, module: &Module, original: &Module) -> Option<Matrix> {
+        let shape = |module: &Module| [module.weights.rows, module.weights.columns];
+        if shape(module) != shape(original) {
+            return None;
+        }
+        let round = |name: &str, source: Matrix, written: Matrix| match self.0.get(name) {
+            Some(&Some(to)) => source.rounded(to),
+            Some(None) => source,
+            None => written,
+        };
+        if let [name] = &module.origin.tensors[..] {
+            return Some(round(name, original.weights.clone(), module.weights.clone()));
+        }
+        // Each expert is a tensor of its own, and may have its own format.
+        let mut experts = Vec::new();
+        for (expert, name) in module.origin.tensors.iter().enumerate() {
+            experts.push(round(
+                name,
+                original.member(expert).weights,
+                module.member(expert).weights,
+            ));
+        }
+        Some(Matrix::stacked(experts))
+    }
+}
+
+/// Whether no scale of the format spans several rows.
+fn is_rounded_by_row(format: Format) -> bool {
+    let Format::Rtn(rtn) = format else { return true };
+    !has_tensor_scale(rtn) && rtn.outer_span().is_none_or(|[rows, _]| rows == 1)
+}

@@ -1,0 +1,290 @@
+//! Runs the calibrated outputs before they replace anything. A model that is fitted to a narrow text
+//! can be nearly exact on that text and ruined on any other, so each is also run on text of other kinds,
+//! beside the same formats with no calibration.
+
+use super::written::OutputPlace;
+use crate::backend::gpu::Gpu;
+use crate::calibrate::{CalibratedTensors, Cost, Schedule};
+use crate::error::terms::CALIBRATION;
+use crate::error::{Error, Result};
+use crate::io::{OutputFile, StagedFile};
+use crate::model::Transformer;
+use crate::progress::{Meter, Stage};
+use crate::runtime::{Pass, Predictions, Predictor, Scores, Text, Tokens, score_each_token};
+
+/// A difference in KL divergence that nobody would notice. An output this near its source needs no rival.
+const NEGLIGIBLE_KLD: f64 = 0.001;
+
+/// An output is refused if its KL divergence is over this many times its rival's. Two good roundings of
+/// one model differ by several percent, and one that is fitted to a field may give up a little elsewhere.
+const MOST_KLD_RATIO: f64 = 1.25;
+
+/// In standard errors. The tokens of a chunk are not independent, so the usual two would be too few.
+const SIGNIFICANT: f64 = 3.0;
+
+/// An output that has no rival gets a warning from this KL divergence on.
+const RUINOUS_KLD: f64 = 1.0;
+
+pub struct Judge<'a> {
+    pub schedule: &'a Schedule,
+    pub text: &'a Text,
+    /// One for each output of the plan. None if it is not to be judged.
+    pub outputs: &'a [Option<OutputPlace>],
+}
+
+/// Each list has an entry for each output, or is empty.
+#[derive(Default)]
+pub struct Findings {
+    pub held_out: Vec<Option<Predictions>>,
+    pub other_text: Vec<Option<Predictions>>,
+    pub uncalibrated: Vec<Option<Predictions>>,
+    pub warnings: Vec<String>,
+}
+
+/// Some tokens that the source has read, against which any number of models are scored.
+struct Exam<'a> {
+    tokens: &'a Tokens,
+    source: Predictor<'a>,
+    gpu: Option<&'a Gpu>,
+    meter: &'a Meter<'a>,
+}
+
+/// How an output does beside its rival.
+#[derive(Debug, PartialEq)]
+enum Verdict {
+    NoWorse,
+    /// Worse by a little, or by much that may be noise.
+    Doubtful,
+    ClearlyWorse,
+}
+
+impl Judge<'_> {
+    pub fn cost(&self) -> Cost {
+        let Text { model, tokens, .. } = self.text;
+        let outputs = self.outputs.iter().flatten().count();
+        let mut cost = Cost::default();
+        if outputs == 0 {
+            return cost;
+        }
+        if tokens.held_out > 0 {
+            cost.add(&Cost::of_predicting(model, &tokens.only_held_out(), 1 + outputs));
+        }
+        if let Ok(other_text) = &self.text.for_judging {
+            let rivals = if self.text.is_built_in { 0 } else { outputs };
+            cost.add(&Cost::of_predicting(model, other_text, 1 + outputs + rivals));
+            if rivals > 0 {
+                cost.add(&Cost::of_rounding(self.schedule));
+            }
+        }
+        cost
+    }
+
+    /// How much progress it reports at most: one for each token that passes a layer.
+    pub fn steps(&self) -> u64 {
+        let outputs = self.outputs.iter().flatten().count();
+        let rivals = if self.text.is_built_in { 0 } else { outputs };
+        let held_out = self.text.tokens.held_out().len();
+        let other_text = self.text.for_judging.as_ref().map_or(0, |tokens| tokens.ids.len());
+        let tokens = held_out * (1 + outputs) + other_text * (1 + outputs + rivals);
+        (tokens * self.text.model.layers.len()) as u64
+    }
+
+    /// Fails if calibration has made an output clearly worse. `planned` and `staged` are the plan's files.
+    pub fn run(
+        &self,
+        planned: &[OutputFile],
+        staged: &[StagedFile],
+        gpu: Option<&Gpu>,
+        meter: &Meter,
+    ) -> Result<Findings> {
+        let mut findings = Findings::default();
+        if self.outputs.iter().all(Option::is_none) {
+            return Ok(findings);
+        }
+        let mut models = Vec::new();
+        for place in self.outputs {
+            let opened = place.as_ref().map(|place| place.open(planned, staged)).transpose();
+            models.push(opened.unwrap_or_else(|error| {
+                findings.warnings.push(format!("{error}; so it was not checked on any text"));
+                None
+            }));
+        }
+        findings.other_text = vec![None; models.len()];
+        findings.uncalibrated = vec![None; models.len()];
+
+        match &self.text.for_judging {
+            Ok(tokens) if models.iter().any(Option::is_some) => {
+                let mut rivals = Vec::new();
+                for (place, model) in self.outputs.iter().zip(&models) {
+                    let place = place.as_ref().filter(|_| model.is_some());
+                    rivals.push(place.and_then(|place| self.rival(place, planned, staged)));
+                }
+                let exam = Exam::new(&self.text.model, tokens, gpu, meter)?;
+                for (index, model) in models.iter().enumerate() {
+                    if let Some(model) = model {
+                        self.check(&exam, index, model, rivals[index].as_ref(), &mut findings)?;
+                    }
+                }
+            }
+            Ok(_) => {}
+            Err(error) => {
+                findings.warnings.push(format!("{error}; so no output was checked on other text"));
+            }
+        }
+
+        if self.text.tokens.held_out > 0 {
+            let tokens = self.text.tokens.only_held_out();
+            let exam = Exam::new(&self.text.model, &tokens, gpu, meter)?;
+            for model in &models {
+                let scores = model.as_ref().map(|model| exam.score(model)).transpose()?;
+                findings.held_out.push(scores.and_then(|scores| finite(scores.predictions)));
+            }
+        }
+        Ok(findings)
+    }
+
+    /// The built-in calibration text has every kind of passage, and so needs none.
+    fn rival(
+        &self,
+        place: &OutputPlace,
+        planned: &[OutputFile],
+        staged: &[StagedFile],
+    ) -> Option<Transformer> {
+        if self.text.is_built_in {
+            return None;
+        }
+        let calibrated = CalibratedTensors::of(self.schedule, place.files.start)?;
+        calibrated.undo(place.open(planned, staged).ok()?, &self.text.model)
+    }
+
+    /// The output at `index`, on the judging text.
+    fn check<'a>(
+        &self,
+        exam: &Exam<'a>,
+        index: usize,
+        model: &'a Transformer,
+        rival: Option<&'a Transformer>,
+        findings: &mut Findings,
+    ) -> Result<()> {
+        let output = model.path.display();
+        let text = self.text.path.display();
+        let scores = exam.score(model)?;
+        let kld = scores.predictions.kld;
+        findings.other_text[index] = finite(scores.predictions);
+        if kld < NEGLIGIBLE_KLD {
+            return Ok(());
+        }
+        let of_rival = rival.map(|rival| exam.score(rival)).transpose()?;
+        let Some(of_rival) = of_rival.filter(|scores| scores.predictions.kld.is_finite()) else {
+            if !kld.is_finite() {
+                findings.warnings.push(format!(
+                    "{output} was not checked on other text, on which its logits or the source's overflow"
+                ));
+            } else if kld >= RUINOUS_KLD && !self.text.is_built_in {
+                findings.warnings.push(format!(
+                    "{output} has a KLD of {kld:.2} on other kinds of text than {text}; try a more varied text, or a type that needs no calibration"
+                ));
+            }
+            return Ok(());
+        };
+        findings.uncalibrated[index] = Some(of_rival.predictions);
+
+        let plain = of_rival.predictions.kld;
+        let figures = format!(
+            "on other kinds of text, {output} has a KLD of {kld:.4}, and with no calibration {plain:.4}"
+        );
+        match Verdict::of(&scores.klds, &of_rival.klds) {
+            Verdict::NoWorse => {}
+            Verdict::Doubtful => findings
+                .warnings
+                .push(format!("{figures}; a longer and more varied text than {text} would help")),
+            Verdict::ClearlyWorse => {
+                let problem = format!(
+                    "calibrating on it makes the model worse: {figures}; pass a longer and more varied text, or leave out {CALIBRATION}"
+                );
+                return Err(Error::input(&self.text.path, problem));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Exam<'a> {
+    fn new(
+        source: &'a Transformer,
+        tokens: &'a Tokens,
+        gpu: Option<&'a Gpu>,
+        meter: &'a Meter<'a>,
+    ) -> Result<Self> {
+        Ok(Self { tokens, source: read(source, tokens, gpu, meter)?, gpu, meter })
+    }
+
+    fn score(&self, model: &'a Transformer) -> Result<Scores> {
+        let predictor = read(model, self.tokens, self.gpu, self.meter)?;
+        let on_tokens = |_| self.meter.advance(Stage::Comparing, 0);
+        Ok(score_each_token(&[&self.source, &predictor], self.tokens, &on_tokens)?.remove(0))
+    }
+}
+
+fn read<'a>(
+    model: &'a Transformer,
+    tokens: &'a Tokens,
+    gpu: Option<&Gpu>,
+    meter: &Meter,
+) -> Result<Predictor<'a>> {
+    Pass::new(model, tokens, gpu)?
+        .finish(&|batch| meter.advance(Stage::Comparing, batch.len() as u64))
+}
+
+fn finite(predictions: Predictions) -> Option<Predictions> {
+    predictions.kld.is_finite().then_some(predictions)
+}
+
+impl Verdict {
+    /// From the KL divergences of both at the same tokens. Tokens that are hard for one are hard for the
+    /// other, so the differences have far less noise than either mean.
+    fn of(output: &[f64], rival: &[f64]) -> Self {
+        let count = output.len() as f64;
+        let differences: Vec<_> =
+            output.iter().zip(rival).map(|(own, other)| own - other).collect();
+        let loss = differences.iter().sum::<f64>() / count;
+        if !loss.is_finite() {
+            return Self::ClearlyWorse;
+        }
+        let squares: f64 = differences.iter().map(|difference| (difference - loss).powi(2)).sum();
+        let standard_error = (squares / (count - 1.0) / count).sqrt();
+        let is_significant = loss > SIGNIFICANT * standard_error;
+        let is_large = loss > (MOST_KLD_RATIO - 1.0) * rival.iter().sum::<f64>() / count;
+        if loss < NEGLIGIBLE_KLD || !(is_significant || is_large) {
+            Self::NoWorse
+        } else if is_significant && is_large {
+            Self::ClearlyWorse
+        } else {
+            Self::Doubtful
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_loss_that_is_both_large_and_beyond_the_noise_is_refused() {
+        // The tokens differ far more from each other than the two models do.
+        let rival: Vec<_> = (0..252).map(|token| 0.01 * f64::from(token % 7).powi(3)).collect();
+        let times = |factor: f64| Vec::from_iter(rival.iter().map(|kld| kld * factor));
+        assert_eq!(Verdict::of(&times(0.7), &rival), Verdict::NoWorse);
+        assert_eq!(Verdict::of(&times(1.1), &rival), Verdict::Doubtful);
+        assert_eq!(Verdict::of(&times(1.3), &rival), Verdict::ClearlyWorse);
+        assert_eq!(Verdict::of(&times(1e-3), &times(1e-4)), Verdict::NoWorse);
+
+        let mut with_outlier = rival.clone();
+        for (kld, verdict) in
+            [(5.0, Verdict::NoWorse), (100.0, Verdict::Doubtful), (f64::NAN, Verdict::ClearlyWorse)]
+        {
+            with_outlier[0] = kld;
+            assert_eq!(Verdict::of(&with_outlier, &rival), verdict);
+        }
+    }
+}

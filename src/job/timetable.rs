@@ -1,0 +1,84 @@
+//! How long the parts of a job that runs the model will take.
+
+use crate::backend::effort::Effort;
+use crate::calibrate::{Cost, Rates};
+use crate::error::Result;
+use crate::runtime::Text;
+
+/// A job of this many seconds says so at its start, and keeps its progress unasked.
+const LONG_SECONDS: f64 = 60.0;
+
+/// A job that takes less at the usual rates is not long on any machine, and measures none.
+const BRIEF_SECONDS: f64 = 2.0;
+
+/// The work of a run, part by part.
+pub struct Workload {
+    /// The tensors that need no calibration.
+    pub immediate: Cost,
+    pub layers: Vec<Cost>,
+    pub judging: Cost,
+}
+
+/// The seconds of the same parts.
+#[derive(Default)]
+pub struct Timetable {
+    pub immediate: f64,
+    pub layers: Vec<f64>,
+    pub judging: f64,
+}
+
+/// The seconds of a size target that runs the model.
+pub struct ProbedJob {
+    pub probes: f64,
+    pub run: f64,
+}
+
+impl Workload {
+    pub fn total(&self) -> Cost {
+        let mut total = Cost::default();
+        for part in self.layers.iter().chain([&self.immediate, &self.judging]) {
+            total.add(part);
+        }
+        total
+    }
+
+    pub fn at(&self, rates: &Rates) -> Timetable {
+        Timetable {
+            immediate: rates.seconds(&self.immediate),
+            layers: self.layers.iter().map(|layer| rates.seconds(layer)).collect(),
+            judging: rates.seconds(&self.judging),
+        }
+    }
+}
+
+impl Timetable {
+    pub fn total(&self) -> f64 {
+        self.immediate + self.layers.iter().sum::<f64>() + self.judging
+    }
+}
+
+impl ProbedJob {
+    /// On rayon's current threads. None unless it is long.
+    pub fn estimate(text: &Text, effort: Effort) -> Result<Option<Self>> {
+        let mut probes = Cost::of_finding_errors(text);
+        probes.add(&Cost::of_probes(text));
+        let run = Cost::of_unplanned_run(text, effort);
+        let mut total = Cost::default();
+        total.add(&probes);
+        total.add(&run);
+        if is_brief(&total) {
+            return Ok(None);
+        }
+        let rates = Rates::measure(&total, None)?;
+        let job = Self { probes: rates.seconds(&probes), run: rates.seconds(&run) };
+        Ok(is_long(rates.seconds(&total)).then_some(job))
+    }
+}
+
+pub fn is_brief(cost: &Cost) -> bool {
+    Rates::usual().seconds(cost) < BRIEF_SECONDS
+}
+
+pub fn is_long(seconds: f64) -> bool {
+    seconds >= LONG_SECONDS
+}

@@ -1,0 +1,56 @@
+//! The text by which a calibrated model is judged. A language model wrote it. It has nothing in common
+//! with the built-in calibration text, and nothing is fitted to it.
+//!
+//! Its passages are short, and eight kinds take turns, so that a few short chunks have several.
+
+use super::tokenizer::Tokenizer;
+use super::tokens::{Sampling, Tokens};
+use crate::error::{Error, Result};
+use crate::model::Transformer;
+
+const NAME: &str = "the built-in judging text";
+const TEXT: &str = include_str!("text.txt");
+
+/// Short chunks give more kinds of text for the same work.
+const CHUNK_LEN: usize = 96;
+
+/// The check takes one token for so many of the calibration, which keeps it to about a tenth of the job.
+const CALIBRATED_PER_JUDGED: usize = 24;
+
+/// Half of the tokens are scored, and with fewer the noise would hide a real loss.
+const FEWEST_TOKENS: usize = 4 * CHUNK_LEN;
+const MOST_TOKENS: usize = 20 * CHUNK_LEN;
+
+/// The start of the text, to check a model that is fitted to the `calibration` tokens.
+pub fn tokens(model: &Transformer, tokenizer: &Tokenizer, calibration: &Tokens) -> Result<Tokens> {
+    // The model is known to take chunks as long as the calibration's.
+    let chunk_len = CHUNK_LEN.min(calibration.sequence_len);
+    let count = (calibration.ids.len() / CALIBRATED_PER_JUDGED).clamp(FEWEST_TOKENS, MOST_TOKENS);
+    let sampling = Sampling {
+        sequences: Some(count / chunk_len),
+        sequence_len: Some(chunk_len),
+        ..Sampling::default()
+    };
+    let path = NAME.as_ref();
+    let read = |_| tokenizer.encode(TEXT).map_err(|problem| Error::input(path, problem));
+    Tokens::cut(path, read, tokenizer.start, model, &sampling)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn it_shares_no_run_of_eight_words_with_the_calibration_text() {
+        let own: Vec<_> = TEXT.split_whitespace().collect();
+        let own: HashSet<_> = own.windows(8).collect();
+        for entry in fs::read_dir("src/runtime/built_in").unwrap() {
+            let other = fs::read_to_string(entry.unwrap().path()).unwrap();
+            let words: Vec<_> = other.split_whitespace().collect();
+            assert_eq!(words.windows(8).find(|run| own.contains(run)), None);
+        }
+    }
+}
