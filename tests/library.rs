@@ -143,10 +143,33 @@ fn the_best_effort_needs_no_text_and_scores_its_output() -> Result<()> {
     (options.effort, options.context, options.chunks) = (Effort::Best, Some(32), Some(8));
     let folder = tempdir().unwrap();
     let plan = Model::open(SAMPLE)?.plan("Q4_0,Q8_0", Some(folder.path()), &options)?;
-    let held_out: Vec<Option<requant::Predictions>> = run(&plan)?.held_out;
+    assert!(plan.seconds(&cpu())?.is_some_and(|seconds| seconds > 0.0));
+    let Outcome { held_out, other_text, uncalibrated, .. } = run(&plan)?;
+    assert!(matches!((&other_text[..], &uncalibrated[..]), ([Some(_), Some(_)], [None, None])));
     let [Some(coarse), Some(fine)] = &held_out[..] else { panic!("{held_out:?}") };
     let off = |it: &requant::Predictions| (it.perplexity / it.source_perplexity).ln().abs();
     assert!(coarse.tokens == 15 && off(coarse) > off(fine), "{held_out:?}");
+    Ok(())
+}
+
+#[test]
+fn the_progress_of_a_calibration_counts_its_work_and_not_its_bytes() -> Result<()> {
+    let mut options = Options::default();
+    (options.effort, options.context, options.chunks) = (Effort::Best, Some(32), Some(2));
+    // Each type has a student of its own, and so runs the layers again.
+    let folder = tempdir().unwrap();
+    let plan = Model::open(SAMPLE)?.plan("Q4_0,Q5_0", Some(folder.path()), &options)?;
+    let reports = Mutex::new(Vec::new());
+    plan.run(&cpu(), |progress| {
+        reports.lock().unwrap().push(progress);
+        Continue(())
+    })?;
+    let reports = reports.into_inner().unwrap();
+    let share = |progress: &Progress| progress.done as f64 / progress.total as f64;
+    let judging = reports.iter().find(|progress| progress.stage == Stage::Comparing).unwrap();
+    assert!((0.1..0.99).contains(&share(judging)), "{judging:?}");
+    assert_eq!(reports.last().map(share), Some(1.0));
+    assert!(reports.iter().all(|progress| progress.expected_seconds.is_none()));
     Ok(())
 }
 
@@ -406,7 +429,10 @@ fields! {
         lora: Option<PathBuf>, pre_tokenizer: Option<String>, family: Option<String>
     }
     Hardware { backend: Backend, device: Option<String>, threads: Option<NonZeroUsize> }
-    Progress { done: u64, total: u64, stage: Stage }
+    Progress {
+        done: u64, total: u64, stage: Stage, expected_seconds: Option<f64>,
+        later_seconds: Option<f64>
+    }
     Outcome {
         backend: &'static str, device: Option<String>, redone_on_cpu: u64, resumed_bytes: u64,
         stages: Seconds, warnings: Vec<String>
@@ -512,6 +538,7 @@ const _: fn(Weights, &Path) = |weights, path| {
         (driver, weights, tokens, gpu, hessians_agree, tokens_per_second, multiply_adds_per_second)
     };
     let _ = requant::remove_partial_outputs;
+    let _: fn() -> Vec<PathBuf> = requant::kept_progress;
     let _: fn(fn(&str) -> String) = requant::name_options_with;
     let _ = [ErrorKind::Read, ErrorKind::Input, ErrorKind::Resources, ErrorKind::Gpu];
     let _ = [ErrorKind::Interrupted, ErrorKind::Internal];

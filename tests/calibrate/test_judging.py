@@ -21,7 +21,7 @@ def text(requant):
 
 def by_compare(requant, source, *models):
     """What the check has to find: `compare` is held against llama-perplexity elsewhere."""
-    sample = f"--text {JUDGING_TEXT.as_posix()} --context 32 --chunks 16 --backend cpu"
+    sample = f"--text {JUDGING_TEXT.as_posix()} --context 32 --chunks 12 --backend cpu"
     found = requant.json(f"compare {source} {' '.join(models)} {sample}")["models"]
     klds = {model["path"]: model["predictions"]["kld"] for model in found}
     return [pytest.approx(klds[model], rel=1e-3) for model in models]
@@ -59,7 +59,7 @@ def test_shards_and_a_stream_are_judged_as_one_file_is(requant):
     NETWORK.save(requant.source)
     job = f"Q4_0 {TEXT} --backend cpu"
     expected = figures(requant.json(f"in out.gguf {job}"))
-    assert figures(requant.json(f"in shards.gguf {job} --split-max-size 50K")) == expected
+    assert figures(requant.json(f"in shards.gguf {job} --split-max-size 60K")) == expected
     assert len(list(requant.folder.glob("shards-*"))) > 1
     command = requant.command(f"in/ /dev/stdout Q4_K_S {TEXT} --backend cpu")
     said = subprocess.run(command, cwd=requant.folder, capture_output=True, check=True).stderr
@@ -121,7 +121,9 @@ def with_blind_spot():
         ("out", "W4A16 --block-size 32", "W4A16_AWQ --block-size 32"),
     ],
 )
-def test_a_model_that_calibration_has_made_worse_replaces_nothing(requant, output, plain, calibrated):
+def test_a_model_that_calibration_has_made_worse_replaces_nothing(
+    requant, output, plain, calibrated
+):
     paths = f"in {output}"
     requant.quantize(with_blind_spot(), plain, paths)
     (requant.folder / "narrow").write_text(NARROW_TEXT)

@@ -31,8 +31,10 @@ def interrupted_at_its_first_line(requant, job):
     (requant.folder / "long").write_bytes(texts.text(600).encode() * 200)
     text = "--calibration long --context 131072 --chunks 2 --effort best"
     command = requant.command(f"{job} {text} --threads 1 --backend cpu")
-    with subprocess.Popen(command, cwd=requant.folder, stderr=subprocess.PIPE, text=True) as process:
-        first = process.stderr.readline()
+    with subprocess.Popen(
+        command, cwd=requant.folder, stderr=subprocess.PIPE, text=True
+    ) as process:
+        first = next(line for line in process.stderr if not line.startswith("warning"))
         process.send_signal(signal.SIGINT)
         rest = process.stderr.read()
     assert process.returncode == 130, first + rest
@@ -61,14 +63,18 @@ def test_a_size_target_says_so_before_its_probes(requant):
 @pytest.mark.parametrize("output", JOBS)
 def test_the_same_command_goes_on_and_leaves_only_its_output(requant, output):
     job = f"{JOBS[output]} {TEXT} --chunks 4 --verbose --backend cpu"
-    whole = requant.run(f"in calm/{output} {job}").stderr
-    expected = visible(requant.folder / "calm")
     # Only `--resume` makes so short a job keep its progress.
-    requant.kill_when_progress_exceeds(job.removesuffix("--backend cpu"), 900, f"in again/{output}")
-    rest = requant.run(f"in again/{output} {job}").stderr
+    whole = requant.run(f"in {output} {job} --resume").stderr
+    expected = visible(requant.folder)
+    partial = (requant.folder / output).rename(requant.folder / f".{output}.partial")
+    if partial.is_dir():
+        partial = (partial / "model.safetensors").rename(partial / ".model.safetensors.partial")
+    partial.write_bytes(partial.read_bytes()[:-3000] + bytes(3000))
+
+    rest = requant.run(f"in {output} {job}").stderr
     assert "from an earlier run" in rest
-    assert rest.count("factoring") < whole.count("factoring")
-    assert visible(requant.folder / "again") == expected
+    assert 0 < rest.count("factoring") < whole.count("factoring")
+    assert visible(requant.folder) == expected
     assert hidden(requant) == []
 
 

@@ -21,7 +21,7 @@ use crate::backend::testing::{awkward_importance, awkward_weights, encode_on};
 use crate::error::{Error, Result};
 use crate::format::Format::*;
 use crate::format::{Format, Order};
-use crate::io::{OutputFile, Source, Span};
+use crate::io::{Keeping, OutputFile, Source, Span};
 use crate::progress::{Meter, OnProgress, Stage};
 use crate::tensor::Matrix;
 
@@ -39,6 +39,7 @@ struct TaskCase {
 struct EngineJob {
     folder: TempDir,
     work: Work,
+    keeping: Keeping,
     /// How many tasks are filled at a time.
     round_len: usize,
     expected: Vec<u8>,
@@ -74,6 +75,7 @@ impl EngineJob {
         fs::write(&path, EARLIER).unwrap();
         let file = OutputFile::new(path, expected.len() as u64, b"header".into());
         Self {
+            keeping: Keeping::Nothing,
             folder,
             round_len: usize::MAX,
             work: Work { files: vec![file], tasks, ..Work::default() },
@@ -99,7 +101,7 @@ impl EngineJob {
         let cpu = Cpu::detect();
         let chunk_weights = piece_weights / 3;
         let crew = Crew { cpu, threads, piece_weights, chunk_weights, gpus };
-        let staging = self.work.stage(crate::io::Keeping::Nothing, None)?;
+        let staging = self.work.stage(self.keeping, None)?;
         let meter = Meter::new(on_progress, self.work.tasks.iter().map(Task::bytes_read).sum());
         let mut run = crew.start();
         let rounds = self.work.tasks.chunks(self.round_len);
@@ -177,7 +179,7 @@ fn run_for(job: &EngineJob, pieces: usize, piece_weights: usize) -> Result<RunRe
 fn a_resumed_run_trusts_only_what_reached_the_disk() {
     proptest!(seeded(32), |(cases in matrices(&[F16, Q8_0, Q4_K]), pieces in 1..8usize, sizes: [u16; 2], damage: [prop::sample::Index; 2])| {
             let mut job = EngineJob::new(&cases);
-            job.work.resume = true;
+            job.keeping = Keeping::Asked;
             if run_for(&job, pieces, sizes[0].into()).is_err() {
                 // As after a power cut: the end of the data never arrived, nor that of the journal.
                 let [partial, journal] = [".model.partial", ".model.resume"].map(|it| job.folder.path().join("out").join(it));
@@ -196,7 +198,7 @@ fn a_resumed_run_trusts_only_what_reached_the_disk() {
 #[test]
 fn a_resumed_run_keeps_every_piece_that_was_written() {
     let mut job = EngineJob::of_many_searches();
-    job.work.resume = true;
+    job.keeping = Keeping::Asked;
     run_for(&job, 30, 1 << 20).unwrap_err();
     let outcome = run_for(&job, usize::MAX, 1 << 20).unwrap();
     assert_eq!(outcome.resumed_bytes as usize, b"header".len() + 30 * Q6_K.bytes_for(20 * 512));
@@ -218,7 +220,7 @@ fn scales_from_an_interrupted_measuring_pass_are_not_kept() {
         let destination = encoding.planes[0].1.after(64 * 64);
         (encoding.to, encoding.row_scales) =
             (to, RowScales::Measured { shared: false, destination });
-        job.work.resume = true;
+        job.keeping = Keeping::Asked;
         if is_interrupted {
             run_for(&job, 0, 1).unwrap_err();
         }

@@ -15,7 +15,7 @@ use crate::engine::{Crew, Gpus, Hardware};
 use crate::error::Result;
 use crate::format::scheme::Scheme;
 use crate::format::{Codebook, Precision, Rtn};
-use crate::io::Source;
+use crate::io::{Keeping, Source};
 use crate::layout::{CompressedTensors, Draft, Layout, Uptake};
 use crate::loader::{Loader, Obstacle, QuantizedModel};
 use crate::model::anatomy::{Anatomy, TensorKind};
@@ -54,7 +54,7 @@ impl TestJob {
 
     fn write(&self, settings: &Settings) -> Result<()> {
         let work = plan_model(&self.source, settings, self.output(), None)?.work;
-        let staging = work.stage(crate::io::Keeping::Nothing, None)?;
+        let staging = work.stage(Keeping::Nothing, None)?;
         let gpus = Gpus::none();
         let crew = Crew::new(&Hardware::default(), &gpus);
         let mut run = crew.start();
