@@ -234,14 +234,15 @@ impl StagedFile {
 
     /// All its bytes, once they are written. Windows renames no file while it is mapped.
     pub fn map(&self) -> Result<Source> {
-        let mapped = match &self.storage {
-            StagedStorage::Beside { path, .. } if self.is_finished => return Source::open(path),
-            StagedStorage::Beside { partial, .. } => {
-                self.with_handle(|file| Source::map(file, partial.path()))
+        match &self.storage {
+            StagedStorage::Beside { path, .. } if self.is_finished => Source::open(path),
+            // Under the partial file's own name, the source would read it through a second handle, which
+            // its lock forbids on SMB.
+            _ => {
+                let mapped = self.with_handle(|file| Source::map(file, &self.named));
+                mapped.map_err(Error::read(&self.named))
             }
-            StagedStorage::Spooled { spool, .. } => Source::map(spool, &self.named),
-        };
-        mapped.map_err(Error::read(&self.named))
+        }
     }
 
     pub fn is_finished(&self) -> bool {

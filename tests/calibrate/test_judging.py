@@ -1,4 +1,4 @@
-"""A calibrated output is run on text of other kinds, and is refused if calibration has harmed it."""
+"""A calibrated output is run on text of other kinds, and refused if calibration has harmed it."""
 
 import subprocess
 from pathlib import Path
