@@ -103,11 +103,22 @@ impl Judge<'_> {
         }
         let mut models = Vec::new();
         for place in self.outputs {
-            let opened = place.as_ref().map(|place| place.open(planned, staged)).transpose();
-            models.push(opened.unwrap_or_else(|error| {
-                findings.warnings.push(format!("{error}; so it was not checked on any text"));
-                None
-            }));
+            let Some(place) = place else {
+                models.push(None);
+                continue;
+            };
+            let opened = place.open(planned, staged);
+            let output = place.path.display();
+            match &opened {
+                Ok(_) => {}
+                Err(Error::Input { .. }) => findings.warnings.push(format!(
+                    "{output} was not checked on other text, since requant cannot run it as its loader would; try it there before you rely on it"
+                )),
+                Err(error) => {
+                    findings.warnings.push(format!("{output} was not checked on other text: {error}"));
+                }
+            }
+            models.push(opened.ok());
         }
         findings.other_text = vec![None; models.len()];
         findings.uncalibrated = vec![None; models.len()];
