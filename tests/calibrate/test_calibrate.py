@@ -129,7 +129,7 @@ def test_chunks_bounds_the_work(requant):
 
 def test_a_short_text_is_one_short_chunk_down_to_16_tokens(requant, text):
     LLAMA.save(requant.source)
-    for content in (texts.text(100), "\x01" * 15):
+    for content in (texts.text(100), "\x01\x02\x03\x04\x05" * 3):
         text.write_bytes(content.encode())
         assert_measures(calibrate(requant), by_hooks(LLAMA, content))
     for content in ("\x01" * 14, ""):
