@@ -19,6 +19,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::export::{Export, Output};
 use crate::io::{Keeping, Source, StagedFile};
 use crate::progress::{Meter, OnProgress, Progress, Stage};
+use crate::recipe::RECIPE;
 use crate::runtime::product_speed;
 
 /// Everything about a job except the encoding itself.
@@ -153,6 +154,13 @@ impl Plan {
         self.check_memory(hardware)?;
         self.work.outputs().check()?;
         self.check_names()
+    }
+
+    /// Writes only the recipe that [`Options::save_recipe`](crate::Options::save_recipe) asks for, if
+    /// it asks for one, which [`run`](Self::run) writes too. This keeps what the probes of a size
+    /// target have found, where the plan is not run.
+    pub fn save_recipe(&self) -> Result<()> {
+        self.work.write_alone(RECIPE)
     }
 
     fn check_names(&self) -> Result<()> {

@@ -32,7 +32,11 @@ pub fn tokens(model: &Transformer, tokenizer: &Tokenizer, calibration: &Tokens) 
         ..Sampling::default()
     };
     let path = NAME.as_ref();
-    let read = |_| tokenizer.encode(TEXT).map_err(|problem| Error::input(path, problem));
+    let read = |_| {
+        let ids =
+            tokenizer.encode_piece(TEXT, false).map_err(|problem| Error::input(path, problem))?;
+        Ok(tokenizer.start.into_iter().chain(ids).collect())
+    };
     Tokens::cut(path, read, tokenizer.start, model, &sampling)
 }
 
