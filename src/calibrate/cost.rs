@@ -63,7 +63,7 @@ pub(super) struct Encoder {
 }
 
 impl Cost {
-    /// Of the tasks that need no calibration.
+    /// Counts the tasks that need no calibration.
     pub fn of_tasks(tasks: &[Task]) -> Self {
         let mut cost = Self::default();
         for task in tasks {
@@ -83,7 +83,8 @@ impl Cost {
         cost
     }
 
-    /// Of each layer, in the order in which they run. `earlier` has what an earlier run has written.
+    /// Counts each layer, in the order in which they run. A layer that an `earlier` run has written is
+    /// only run, and not fitted.
     pub fn of_layers(schedule: &Schedule, text: &Text, earlier: Option<&dyn Sink>) -> Vec<Self> {
         let mut costs = Vec::new();
         for layer in schedule.rounds().flat_map(|outputs| schedule.layers(outputs)) {
@@ -97,14 +98,14 @@ impl Cost {
         costs
     }
 
-    /// Of running so many `models` over the `tokens`, and scoring their predictions.
+    /// Counts running this many `models` over the `tokens`, and scoring their predictions.
     pub fn of_predicting(model: &Transformer, tokens: &Tokens, models: usize) -> Self {
         let mut cost = Self::default();
         cost.predict(model, 0, tokens, models as f64);
         cost
     }
 
-    /// Of rounding what the `schedule` calibrates, for the rivals of its outputs.
+    /// Counts encoding the `schedule`'s tensors with no calibration, for the rivals of its outputs.
     pub fn of_rounding(schedule: &Schedule) -> Self {
         let mut cost = Self::default();
         for step in schedule.steps() {
@@ -117,7 +118,7 @@ impl Cost {
         cost
     }
 
-    /// Of the first half of a size target's measurement: the error of each format in each module.
+    /// Counts the first stage of a size target, which finds the error of each format in each module.
     pub fn of_finding_errors(text: &Text) -> Self {
         let model = &text.model;
         let outline = sensitivity::outline(text);
@@ -134,7 +135,7 @@ impl Cost {
         cost
     }
 
-    /// Of the second half.
+    /// Counts the second stage of a size target: the runs with noise.
     pub fn of_probes(text: &Text) -> Self {
         let outline = sensitivity::outline(text);
         let mut cost = Self::default();
@@ -144,7 +145,7 @@ impl Cost {
         cost
     }
 
-    /// Of the run that follows the probes, before its formats are known.
+    /// Counts the run that follows the probes, before its formats are known.
     pub fn of_unplanned_run(text: &Text, effort: Effort) -> Self {
         let mut cost = Self::default();
         for layer in 0..=text.model.layers.len() {
@@ -170,7 +171,8 @@ impl Cost {
         }
     }
 
-    /// The head, which counts as a layer after the last, is not multiplied.
+    /// Adds the forward pass of one layer. The head, which counts as a layer after the last, adds
+    /// nothing, since calibration computes no logits.
     fn run_layer(&mut self, model: &Transformer, layer: usize, tokens: &Tokens, passes: f64) {
         let Some(modules) = model.layers.get(layer) else { return };
         let count = tokens.ids.len() as f64;
@@ -190,7 +192,7 @@ impl Cost {
         self.multiply_adds += passes * (count * per_token + batches * per_batch);
     }
 
-    /// From the `first` layer on. The second half of each chunk is scored.
+    /// Adds the layers from `first` on, and the logits for the second half of each chunk.
     fn predict(&mut self, model: &Transformer, first: usize, tokens: &Tokens, passes: f64) {
         for layer in first..model.layers.len() {
             self.run_layer(model, layer, tokens, passes);
@@ -234,7 +236,8 @@ impl Cost {
         }
     }
 
-    /// One input of the `group`, which sees so many `tokens`. It has K columns, and its modules N rows.
+    /// Adds the Hessian and the fit for one input of the `group`, which sees this many `tokens`. The
+    /// input has K columns, and the group's modules have N rows together.
     fn fit(&mut self, group: Group, tokens: f64, effort: Effort) {
         let k = group.columns() as f64;
         let rows = group.modules.iter().map(|module| module.weights.rows);

@@ -29,8 +29,8 @@ impl Rates {
         }
     }
 
-    /// For the encoders of this `cost`, on rayon's current threads. The model runs on `gpu`, if there
-    /// is one. It takes a fraction of a second.
+    /// Times the encoders of this `cost` on rayon's current threads, and the matrix product there or on
+    /// the `gpu`. It takes a fraction of a second.
     pub fn measure(cost: &Cost, gpu: Option<&Gpu>) -> Result<Self> {
         let encoders = cost.weights.keys();
         Ok(Self {
@@ -49,7 +49,7 @@ impl Rates {
     }
 }
 
-/// Weights a second. All the threads encode at once, since two on one core slow each other down.
+/// Returns weights per second. All the threads encode at once, since two on one core slow each other.
 fn speed_of(Encoder { to, search, is_weighted }: Encoder) -> f64 {
     let weights = synthetic::weights(0, ROW_STEP * PANEL);
     let importance = synthetic::importance(0, PANEL);

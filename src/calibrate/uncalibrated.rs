@@ -14,8 +14,8 @@ use crate::tensor::Matrix;
 pub struct CalibratedTensors<'a>(HashMap<&'a str, Option<Format>>);
 
 impl<'a> CalibratedTensors<'a> {
-    /// Of the output that starts at `first_file`. None if it has no form without calibration, as one
-    /// with static scales of activations has not.
+    /// Lists the tensors of the output whose files start at `first_file`. Returns None if that output
+    /// cannot be made without calibration, as when it has static activation scales.
     pub fn of(schedule: &'a Schedule, first_file: usize) -> Option<Self> {
         let mut formats = HashMap::new();
         for scheduled in schedule.layers(&[first_file]).flat_map(|layer| layer.steps) {

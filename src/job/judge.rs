@@ -154,7 +154,8 @@ impl Judge<'_> {
         Ok(findings)
     }
 
-    /// The built-in calibration text has every kind of passage, and so needs none.
+    /// Returns the output as it would be with no calibration, if that can matter and can be made. The
+    /// built-in calibration text has every kind of passage, so its outputs need no rival.
     fn rival(
         &self,
         place: &OutputPlace,
@@ -168,7 +169,7 @@ impl Judge<'_> {
         calibrated.undo(place.open(planned, staged).ok()?, &self.text.model)
     }
 
-    /// The output at `index`, on the judging text.
+    /// Scores the output at `index` on the judging text, and compares it with its `rival`.
     fn check<'a>(
         &self,
         exam: &Exam<'a>,
@@ -252,8 +253,8 @@ fn finite(predictions: Predictions) -> Option<Predictions> {
 }
 
 impl Verdict {
-    /// From the KL divergences of both at the same tokens. Tokens that are hard for one are hard for the
-    /// other, so the differences have far less noise than either mean.
+    /// A paired test of the two models' KL divergences at the same tokens. A token that is hard for one
+    /// is hard for the other, so the differences have far less noise than either mean.
     fn of(output: &[f64], rival: &[f64]) -> Self {
         let count = output.len() as f64;
         let differences: Vec<_> =

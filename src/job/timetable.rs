@@ -58,7 +58,7 @@ impl Timetable {
 }
 
 impl ProbedJob {
-    /// On rayon's current threads. None unless it is long.
+    /// Measures the rates on rayon's current threads. Returns None unless the job is long.
     pub fn estimate(text: &Text, effort: Effort) -> Result<Option<Self>> {
         let mut probes = Cost::of_finding_errors(text);
         probes.add(&Cost::of_probes(text));

@@ -67,7 +67,7 @@ fn open_checkpoint(
     Ok(Container::Checkpoint(model.into()))
 }
 
-/// Of a small file such as a config, that is all of it.
+/// The bytes that are known while planning. For a small file such as a config, that is all of it.
 fn header_of(file: &OutputFile) -> &[u8] {
     file.literals.first().map_or(&[], |(_, bytes)| bytes)
 }

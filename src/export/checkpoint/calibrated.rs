@@ -11,7 +11,7 @@ use crate::calibrate::{
 };
 use crate::container::checkpoint::Tensor;
 use crate::engine::Encoding;
-use crate::error::terms::EXCLUDE;
+use crate::error::terms::{CALIBRATION, EXCLUDE};
 use crate::error::{Error, Result};
 use crate::format::Content;
 use crate::format::scheme::{Data, Method, Scheme};
@@ -19,14 +19,16 @@ use crate::model::anatomy::Anatomy;
 use crate::model::bias_of;
 use crate::recipe::checkpoint::Choice;
 
-/// Tensors go by their index among the choices, which is also that among the stored ones.
+/// The tensors that wait for calibration. Each is identified by its index in the list of choices,
+/// which is also its index among the stored tensors.
 #[derive(Default)]
 pub struct Calibrated {
     /// How many timesteps of a diffusion the statistics have.
     pub timesteps: usize,
-    /// The weights whose schemes do more than round, and their inputs if there is calibration.
+    /// The weights whose method is more than rounding, each with its input if the job has
+    /// calibration.
     waiting: BTreeMap<usize, Option<Input>>,
-    /// For every tensor, if any waits.
+    /// The scheme of every tensor. It is empty if no tensor waits for calibration.
     schemes: Vec<Option<Scheme>>,
     rescalings: Rescalings,
 }
@@ -63,7 +65,8 @@ impl Calibrated {
         Ok(calibrated)
     }
 
-    /// Fails unless `calibration` has all that the `scheme` needs.
+    /// Returns the tensor's input. It is an error unless `calibration` has all the statistics that
+    /// the `scheme` needs.
     fn input_for(
         &mut self,
         tensor: &Tensor,
@@ -94,12 +97,20 @@ impl Calibrated {
             }
             (Some(input), _) => return Ok(input),
         };
-        let problem =
-            format!("it gives {missing} for tensor '{name}'; measure that too, or {EXCLUDE} it");
+        let advice = match calibration {
+            // No imatrix can have some tensors, such as MLA's `kv_b_proj`, which llama.cpp never runs.
+            Calibration::Recorded(file) if file.is_imatrix() => {
+                format!("pass {CALIBRATION} in place of the imatrix, or {EXCLUDE} the tensor")
+            }
+            Calibration::Recorded(_) => format!("measure that too, or {EXCLUDE} it"),
+            Calibration::Text { .. } => format!("{EXCLUDE} the tensor to keep it as it is"),
+        };
+        let problem = format!("it gives {missing} for tensor '{name}'; {advice}");
         Err(Error::input(calibration.path(), problem).in_tensor(name))
     }
 
-    /// Takes the tensors that have to wait out of `tensors`, whose parts have their places.
+    /// Removes the tensors that wait for calibration from `tensors`, and returns the steps that
+    /// write them. Their parts must already have places in the files.
     pub fn take_steps(mut self, tensors: &mut Vec<StoredInShard>) -> Result<Vec<Step>> {
         if self.waiting.is_empty() {
             return Ok(Vec::new());
@@ -138,7 +149,8 @@ impl Calibrated {
         Ok(steps)
     }
 
-    /// The step for these `members` of `tensors` and for their biases, all of which become `taken`.
+    /// Makes the step that edits these `members` of `tensors` and their biases, and adds them all
+    /// to `taken`.
     fn edit(
         &self,
         mut members: BTreeSet<usize>,
@@ -147,7 +159,7 @@ impl Calibrated {
         by_name: &HashMap<&str, usize>,
         taken: &mut BTreeSet<usize>,
     ) -> Edit {
-        // Ascend's static layers have their bias in integers too.
+        // The bias joins the step, because Ascend's static layers also store it as integers.
         let bias_of_tensor = |index: usize| {
             let bias = *by_name.get(&*bias_of(&tensors[index].name))?;
             let matrix = &tensors[bias].matrix;
@@ -194,7 +206,8 @@ impl Calibrated {
     }
 }
 
-/// A tensor of floats that would have been copied is cast, since its values may change.
+/// Returns how an edited tensor is written. A float tensor is encoded anew instead of being copied,
+/// since its values may change.
 fn encoding_of(stored: &StoredInShard) -> Option<Encoding> {
     if stored.format.is_some() {
         return stored.tasks(&stored.matrix, None).pop()?.encodings.pop();

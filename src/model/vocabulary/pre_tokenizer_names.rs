@@ -4,7 +4,7 @@
 use crate::error::terms::{OVERRIDE_KV, PRE_TOKENIZER};
 use crate::error::{Error, Likeness, Result};
 
-/// Those of build 9222, with white space between them.
+/// The names that llama.cpp's build 9222 knows, with white space between them.
 const NAMES: &str = include_str!("pre_tokenizer_names.txt");
 
 const IN_LATER_BUILDS: &[&str] = &[
@@ -30,7 +30,7 @@ pub fn check(name: &str) -> Result<Option<String>> {
     }
     let nearest = NAMES.split_whitespace().min_by_key(|known| Likeness::of(name, known));
     Err(Error::Usage(format!(
-        "llama.cpp has no pre-tokenizer '{name}', and the nearest is {}; for one of a newer build, pass {PRE_TOKENIZER} default and {OVERRIDE_KV} tokenizer.ggml.pre=str:{name}",
+        "llama.cpp has no pre-tokenizer '{name}', and the nearest name that it has is {}; if a newer llama.cpp than requant knows has added '{name}', pass {PRE_TOKENIZER} default and {OVERRIDE_KV} tokenizer.ggml.pre=str:{name}",
         nearest.unwrap_or_default()
     )))
 }

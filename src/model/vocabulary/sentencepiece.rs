@@ -11,16 +11,15 @@ use crate::container::{Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::Source;
 
-// The numbers of the fields, by message.
-// `ModelProto`
+// The numbers of the protobuf fields. These first ones are of the message `ModelProto`.
 const PIECES: u64 = 1;
 const TRAINER_SPEC: u64 = 2;
 const NORMALIZER_SPEC: u64 = 3;
-// `SentencePiece`
+// The fields of the message `SentencePiece`.
 const PIECE: u64 = 1;
 const SCORE: u64 = 2;
 const TYPE: u64 = 3;
-// `TrainerSpec`
+// The fields of the message `TrainerSpec`.
 const MODEL_TYPE: u64 = 3;
 const TREAT_WHITESPACE_AS_SUFFIX: u64 = 24;
 const BYTE_FALLBACK: u64 = 35;
@@ -28,7 +27,7 @@ const UNK_PIECE: u64 = 45;
 const BOS_PIECE: u64 = 46;
 const EOS_PIECE: u64 = 47;
 const PAD_PIECE: u64 = 48;
-// `NormalizerSpec`
+// The fields of the message `NormalizerSpec`.
 const PRECOMPILED_CHARSMAP: u64 = 2;
 const ADD_DUMMY_PREFIX: u64 = 3;
 const REMOVE_EXTRA_WHITESPACES: u64 = 4;
@@ -42,7 +41,8 @@ pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<VocabularyDraft> 
     let file = Source::open(path)?;
     let draft = match explain_non_model(&file) {
         Some(problem) => Err(problem.into()),
-        // The first line of such a file is "!" in base64, and its rank.
+        // A tiktoken file may be called tokenizer.model too. Its first line is "!" in base64, and
+        // that token's rank.
         None if file.starts_with(b"IQ== 0") => Err(
             "it is a tiktoken file, not SentencePiece's; put the model's tokenizer.json beside it"
                 .into(),
@@ -70,7 +70,8 @@ fn parse(file: &[u8], warnings: &mut Vec<String>) -> Result<VocabularyDraft, Pro
             _ => {}
         }
     }
-    // These come last, so a file that is cut between two fields lacks them.
+    // These two fields come last, so they are missing from a file that was truncated between two
+    // fields.
     let (trainer, normalizer) =
         trainer.zip(normalizer).ok_or("the file is truncated, or is no SentencePiece model")?;
     check_algorithm(&trainer, &normalizer)?;
@@ -102,7 +103,8 @@ fn piece(message: &ProtoFields) -> Result<(Token, f32), Problem> {
         1 => TokenType::Normal,
         2 => TokenType::Unknown,
         3 => TokenType::Control,
-        // llama.cpp spells every space with this piece.
+        // llama.cpp spells every space with this piece, so it has to be a normal token even if the
+        // file calls it user-defined.
         4 if text == SPACE => TokenType::Normal,
         4 => TokenType::UserDefined,
         5 => TokenType::Unused,

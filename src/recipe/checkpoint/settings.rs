@@ -27,8 +27,18 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Takes the first layout that holds the type, and also those of the overrides and the recipe.
     pub fn new(model: &Checkpoint, type_name: &str, options: &CheckpointOptions) -> Result<Self> {
+        let settings = Self::in_first_layout(model, type_name, options)?;
+        settings.check(model, options)?;
+        Ok(settings)
+    }
+
+    /// Uses the first layout that can hold this type and every type that an override or a rule names.
+    fn in_first_layout(
+        model: &Checkpoint,
+        type_name: &str,
+        options: &CheckpointOptions,
+    ) -> Result<Self> {
         let allowed = match &options.layout {
             Some(name) => vec![layout_named(name)?],
             None => LAYOUTS.to_vec(),
@@ -37,12 +47,10 @@ impl Settings {
         candidates.retain(|layout| allowed.contains(layout));
 
         let in_layout = |layout| Self::in_layout(layout, model, type_name, options);
-        // If no layout will do, the mistake is clearest in the type's usual one.
-        let settings = in_layout(candidates[0]).or_else(|error| {
+        // If no layout works, the error from the type's usual layout is the clearest one.
+        in_layout(candidates[0]).or_else(|error| {
             candidates[1..].iter().find_map(|&layout| in_layout(layout).ok()).ok_or(error)
-        })?;
-        settings.check(options)?;
-        Ok(settings)
+        })
     }
 
     fn in_layout(
@@ -70,11 +78,18 @@ impl Settings {
         })
     }
 
-    fn check(&self, options: &CheckpointOptions) -> Result<()> {
+    fn check(&self, model: &Checkpoint, options: &CheckpointOptions) -> Result<()> {
+        let may_take_group_options =
+            |name: &String| match Self::in_first_layout(model, name, options) {
+                Ok(listed) => listed.takes_group_options(),
+                // That type's own error says more, and comes when it is planned.
+                Err(_) => true,
+            };
         let has_group_options =
             options.block_size.is_some() || options.per_channel || options.asymmetric;
         let problem = if has_group_options
-            && !self.presets().any(|preset| preset.takes_group_options)
+            && !self.takes_group_options()
+            && !options.listed_types.iter().any(may_take_group_options)
         {
             let layouts = LAYOUTS.iter().copied().filter(|layout| layout.takes_group_options());
             format!(
@@ -94,6 +109,10 @@ impl Settings {
         Err(Error::Usage(problem))
     }
 
+    fn takes_group_options(&self) -> bool {
+        self.presets().any(|preset| preset.takes_group_options)
+    }
+
     fn presets(&self) -> impl Iterator<Item = Preset> {
         [self.base].into_iter().chain(self.later_presets())
     }
@@ -107,7 +126,8 @@ impl Settings {
         self.presets().any(|preset| preset.scheme.weights().is_some())
     }
 
-    /// A model has one precision, so only the base type casts, and then it casts every float tensor.
+    /// Returns the precision that the tensor is cast to, if any. A model has one precision, so only
+    /// the base type can cast, and it then casts every float tensor.
     pub fn cast_of(&self, tensor: &Tensor) -> Option<Precision> {
         let from = tensor.dtype.precision()?;
         match self.base.scheme.linear {
@@ -118,7 +138,7 @@ impl Settings {
         }
     }
 
-    /// Of the patterns and rules that have matched nothing.
+    /// The warnings about patterns and rules that have matched nothing.
     pub fn warnings(&self) -> impl Iterator<Item = String> {
         self.selection.warnings().chain(self.recipe.warnings())
     }
@@ -131,7 +151,7 @@ fn layout_named(name: &str) -> Result<&'static dyn Layout> {
     found.ok_or_else(|| Error::Usage(format!("{LAYOUT} is {}, not '{name}'", one_of(layouts))))
 }
 
-/// Their names, as "a, b or c".
+/// Lists the names of the layouts, as "a, b or c".
 fn one_of(layouts: impl Iterator<Item = &'static dyn Layout>) -> String {
     let names: Vec<_> = layouts.map(|layout| layout.name()).collect();
     match names.split_last() {
@@ -187,7 +207,8 @@ impl Preset {
         };
         let is_held = |row: &&Self| row.layouts.iter().any(|layout| layouts.contains(layout));
         let mut held = rows.iter().filter(is_held);
-        // W8A8 has a dynamic and a static meaning, and is static as soon as there is data for that.
+        // W8A8 can have dynamic or static activation scales. It means static ones whenever the job
+        // has statistics to compute them from.
         let calibrated =
             held.clone().find(|row| has_statistics(options) && row.scheme.data() != Data::None);
         calibrated.or(held.next()).copied().ok_or_else(|| {
