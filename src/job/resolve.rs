@@ -192,7 +192,7 @@ impl Job {
                     "a GGUF file is a {RECIPE} only for a GGUF output, such as one of the type auto"
                 ));
             }
-            if has_several_types || size_limit.is_some() || pure {
+            if type_names.len() > 1 || size_limit.is_some() || pure {
                 return refuse(format!(
                     "a GGUF file as the {RECIPE} sets every tensor's type, so it takes no list of types, size target or {PURE}"
                 ));
