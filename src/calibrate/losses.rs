@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use rayon::prelude::*;
 
+use super::cost::Cost;
+use super::rates::Rates;
 use super::sensitivity;
 use crate::engine::MemoryNeed;
 use crate::error::Result;
@@ -66,7 +68,10 @@ fn probe(
         .map(|contender| (&*contender.name, &*contender.formats))
         .collect();
     let on_progress = |share: f64| meter.advance(Stage::Probing, (share * bytes as f64) as u64);
-    sensitivity::predict(text, &candidates, &on_progress)
+    on_progress(0.0)?;
+    let errors = Rates::usual().seconds(&Cost::of_finding_errors(text));
+    let share_of_errors = errors / (errors + Rates::usual().seconds(&Cost::of_probes(text)));
+    sensitivity::predict(text, &candidates, share_of_errors, &on_progress)
 }
 
 /// Estimates the error of each format by encoding a sample of the tensor's rows.
