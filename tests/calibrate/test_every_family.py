@@ -60,7 +60,7 @@ def with_uneven_channels(name):
 FOLDS = {
     "phi3": "input_layernorm post_attention_layernorm",
     "gemma2": "input_layernorm pre_feedforward_layernorm",
-    "gemma4_moe": "input_layernorm pre_feedforward_layernorm pre_feedforward_layernorm_2",
+    "gemma4_moe": "pre_feedforward_layernorm",
     "qwen2_moe": "post_attention_layernorm v_proj.bias",
     "mixtral": "post_attention_layernorm",
     "qwen3_next": "input_layernorm linear_attn.norm",
@@ -77,14 +77,22 @@ FOLDS = {
 def test_scales_fold_without_changing_the_model(requant, name):
     network = with_uneven_channels(name)
     network.save(requant.source, is_fused=name == "mixtral")
-    report = requant.quantize(None, f"W8A8 {CALIBRATION}")
+    plain = folded = "W8A8"
+    if name == "gemma4_moe":
+        # transformers reads no quantized experts of Gemma 4. Its attention scores are not scaled,
+        # so in a random model any rounding of Q and K decides the result.
+        plain = folded = "W8A8 --exclude experts --exclude self_attn"
+    elif any(".experts." in it for it, _ in network.model.named_parameters()):
+        # No loader reads experts with static activations, so AWQ folds theirs.
+        plain, folded = "W4A16 --per-channel", "W4A16_AWQ --per-channel"
+    report = requant.quantize(None, f"{folded} {CALIBRATION}")
     assert not any("smooth" in warning for warning in report["warnings"])
     before, after = read(requant.source), read(requant.output)
     for producer in FOLDS[name].split():
         names = [it for it in before if it.endswith((producer, f"{producer}.weight"))]
         assert names and all(after[it] != before[it] for it in names), producer
 
-    requant.quantize(None, "W8A8", "in unfolded")
+    requant.quantize(None, plain, "in unfolded")
     errors = []
     for folder in (requant.output, requant.folder / "unfolded"):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -99,17 +107,16 @@ def test_awq_folds_into_conv1d_weights_that_stay_transposed(requant):
     network = with_uneven_channels("gpt2")
     network.save(requant.source)
     report = requant.quantize(None, f"W4A16_AWQ --block-size 32 --exclude c_attn {CALIBRATION}")
-    stored = {name: it.values() for name, it in read(requant.output).items()}
-    before = {name: it.values() for name, it in read(requant.source).items()}
+    stored, before = read(requant.output), read(requant.source)
     decoded = decode(requant.output, quantized_modules(report))
 
     name = "transformer.h.1.attn"
-    growth = stored[f"{name}.c_attn.weight"] / before[f"{name}.c_attn.weight"]
+    growth = stored[f"{name}.c_attn.weight"].values() / before[f"{name}.c_attn.weight"].values()
     np.testing.assert_allclose(growth / growth[0], 1, rtol=1e-5)
     np.testing.assert_allclose(growth[0, : 2 * network.hidden], 1)
     of_values = growth[0, 2 * network.hidden :]
     assert of_values.max() > 1.2 * of_values.min()
-    expected = before[f"{name}.c_proj.weight"].T / of_values
+    expected = before[f"{name}.c_proj.weight"].values().T / of_values
     error = np.linalg.norm(decoded[f"{name}.c_proj"] - expected)
     assert error < 0.1 * np.linalg.norm(expected)
 
