@@ -283,7 +283,8 @@ fn a_thread_limit_holds_while_planning_and_comparing() -> Result<()> {
         THREADS.lock().unwrap().push(rayon::current_num_threads());
         Continue(())
     };
-    let model = Model::open(SAMPLE)?.with_threads(NonZeroUsize::MIN).with_progress(note_pool);
+    let model = Model::open(SAMPLE)?.with_hardware(Hardware::default());
+    let model = model.with_threads(NonZeroUsize::MIN).with_progress(note_pool);
     let mut options = Options::default();
     options.target_bpw = Some(5.0);
     let wide_pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();

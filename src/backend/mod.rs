@@ -1,5 +1,6 @@
 //! Encodes chunks of rows, with CPU SIMD or on a GPU. Nothing here knows about files.
 
+pub mod buffer;
 pub mod chunk;
 pub mod cpu;
 pub mod effort;

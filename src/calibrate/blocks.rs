@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::encoder::StepEncoder;
+use crate::backend::buffer::Buffer;
 use crate::backend::cpu::Cpu;
 use crate::backend::gptq::ROW_STEP;
 use crate::engine::{Destination, Encoding, Memory, Sink, Task};
@@ -10,7 +11,8 @@ use crate::error::Result;
 use crate::format::{Format, Plane};
 use crate::io::{Source, Span};
 use crate::method::{Fit, Subject};
-use crate::tensor::Matrix;
+use crate::tensor::{Matrix, Reader, Tile};
+use rayon::prelude::*;
 
 /// How many weights are in memory as floats while they are encoded.
 pub const SLAB_WEIGHTS: usize = 1 << 24;
@@ -27,12 +29,15 @@ impl EncodedMatrix {
         let Subject { name, matrix, to } = subject;
         let row_bytes = to.bytes_for(padded(matrix.columns, to));
         let slab_rows = (SLAB_WEIGHTS / matrix.columns).next_multiple_of(ROW_STEP).max(ROW_STEP);
-        let memory = Memory::<1>::new();
+        let memory = Memory::<1>::with_capacity(matrix.rows * row_bytes);
         for top in (0..matrix.rows).step_by(slab_rows) {
             let slab = matrix.slice(top..matrix.rows.min(top + slab_rows));
-            let corrected =
-                encoder.pool.install(|| slab.read_all(name).map(|it| fit.target(it, top)))?;
-            let corrected = slab.with_values(&corrected);
+            let mut values = Buffer::unfilled(slab.weights());
+            encoder.pool.install(|| {
+                read_into(name, &slab, &mut values)?;
+                fit.correct(&mut values, top)
+            })?;
+            let corrected = slab.with_buffer(values);
 
             // A task for each thread, since the engine would give a small matrix to one.
             let threads = encoder.pool.current_num_threads();
@@ -90,6 +95,21 @@ pub fn is_written(sink: &dyn Sink, task: &Task) -> bool {
     let mut planes = task.encodings[0].planes.iter();
     planes
         .all(|&(plane, destination)| sink.has(destination.file, range_of(task, plane, destination)))
+}
+
+/// Decodes all of a `matrix` that is called `name`, on all threads.
+fn read_into(name: &str, matrix: &Matrix, values: &mut [f32]) -> Result<()> {
+    let columns = matrix.columns;
+    let bands = values.par_chunks_mut(ROW_STEP * columns).enumerate();
+    let read = bands.try_for_each_init(
+        || Reader::new(Cpu::detect()),
+        |reader, (band, values)| {
+            let first = band * ROW_STEP;
+            let tile = Tile { rows: first..first + values.len() / columns, columns: 0..columns };
+            reader.read_finite(matrix, &tile, values)
+        },
+    );
+    read.map_err(|bad_weight| matrix.blame(name, bad_weight))
 }
 
 fn range_of(task: &Task, plane: Plane, destination: Destination) -> Range<u64> {

@@ -30,16 +30,14 @@ const LOGIT: f64 = 200.0;
 /// A multiply-add of a Hessian or of a cross term.
 const HESSIAN: f64 = 1.0;
 /// A multiply-add of a Cholesky factorization.
-const FACTORING: f64 = 4.0;
+const FACTORING: f64 = 2.0;
 /// A multiply-add of a triangular solve.
-const SOLVING: f64 = 2.5;
+const SOLVING: f64 = 1.5;
 /// A multiply-add that carries GPTQ's errors on to later columns.
-const CARRYING: f64 = 1.5;
+const CARRYING: f64 = 1.0;
 /// Reading, converting and writing a weight that needs no search.
 const COPYING: f64 = 100.0;
 
-/// How many times the best effort factors each Hessian.
-const FACTORIZATIONS: f64 = 1.0;
 /// The weights of each module that a size target encodes on trial, over all its candidates.
 const TRIAL_WEIGHTS: f64 = 12.0 * 65536.0;
 
@@ -254,11 +252,11 @@ impl Cost {
             hessian + factoring + if runs_again { one_more_run } else { 0.0 }
         } else if writes_residual {
             let cross = HESSIAN * tokens * n * k;
-            hessian + cross + one_more_run + FACTORIZATIONS * factoring + SOLVING * n * k * k
+            hessian + cross + one_more_run + factoring + SOLVING * n * k * k
         } else {
             let cross = HESSIAN * tokens * k * k;
             let correction = SOLVING * k * k * k + PRODUCT * n * k * k;
-            hessian + cross + FACTORIZATIONS * factoring + correction
+            hessian + cross + factoring + correction
         };
     }
 

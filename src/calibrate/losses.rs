@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use super::cost::Cost;
 use super::rates::Rates;
 use super::sensitivity;
+use crate::backend::gpu::Gpu;
 use crate::engine::MemoryNeed;
 use crate::error::Result;
 use crate::error::terms::IMATRIX;
@@ -29,17 +30,18 @@ pub struct Contender<'a> {
 }
 
 /// Returns the loss of each format for each tensor. With a `text`, the loss is a KL divergence that
-/// is predicted by running the model with noise added to its weights, for every tensor where that
+/// is predicted by running the model with noise, on the `gpu` if there is one, for every tensor where that
 /// can be measured.
 pub fn measure_losses(
     contenders: &[Contender],
     text: Option<&Text>,
+    gpu: Option<&Gpu>,
     on_progress: OnProgress,
 ) -> Result<Vec<Vec<f64>>> {
     let bytes = contenders.iter().map(|contender| contender.matrix.bytes() as u64).sum();
     let meter = Meter::new(on_progress, bytes);
     let predicted = match text {
-        Some(text) => probe(contenders, text, &meter, bytes)?,
+        Some(text) => probe(contenders, text, gpu, &meter, bytes)?,
         None => HashMap::new(),
     };
     let losses_of = |contender: &Contender| {
@@ -57,6 +59,7 @@ pub fn measure_losses(
 fn probe(
     contenders: &[Contender],
     text: &Text,
+    gpu: Option<&Gpu>,
     meter: &Meter,
     bytes: u64,
 ) -> Result<HashMap<String, Vec<f64>>> {
@@ -71,7 +74,7 @@ fn probe(
     on_progress(0.0)?;
     let errors = Rates::usual().seconds(&Cost::of_finding_errors(text));
     let share_of_errors = errors / (errors + Rates::usual().seconds(&Cost::of_probes(text)));
-    sensitivity::predict(text, &candidates, share_of_errors, &on_progress)
+    sensitivity::predict(text, &candidates, gpu, share_of_errors, &on_progress)
 }
 
 /// Estimates the error of each format by encoding a sample of the tensor's rows.

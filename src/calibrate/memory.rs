@@ -6,12 +6,13 @@ use super::blocks::SLAB_WEIGHTS;
 use super::input::Needs;
 use super::schedule::{LayerSteps, Schedule, demands_of};
 use super::step::Step;
+use crate::backend::buffer::Reuse;
 use crate::backend::effort::Effort;
 use crate::engine::{MemoryNeed, cores};
 use crate::error::terms::{CALIBRATE, CHUNKS, IMATRIX, TENSOR_TYPES};
-use crate::method::gptq::hessian_bytes;
+use crate::method::gptq::{factoring_bytes, hessian_bytes};
 use crate::model::{Modules, Transformer};
-use crate::runtime::EXPERTS_AT_ONCE;
+use crate::runtime::{EXPERTS_AT_ONCE, kept_input_bytes};
 
 pub fn memory_need(schedule: &Schedule, threads: usize) -> MemoryNeed {
     let threads = threads.min(cores());
@@ -23,9 +24,14 @@ pub fn memory_need(schedule: &Schedule, threads: usize) -> MemoryNeed {
 
     let passes = if has_student { 2 } else { 1 };
     let for_tokens = passes * text.bytes(threads);
-    let for_student = if has_student { student_bytes(&text.model) } else { 0 };
+    let for_student = if has_student {
+        student_bytes(&text.model) + kept_input_bytes(&text.model, &text.tokens)
+    } else {
+        0
+    };
     let for_vocabulary = text.tokenizer_bytes() + for_student;
-    let bytes = for_layer.bytes.saturating_add(for_tokens + for_vocabulary);
+    let in_buffers = for_layer.bytes.saturating_add(for_tokens);
+    let bytes = in_buffers.saturating_add(Reuse::most_idle(in_buffers) + for_vocabulary);
 
     // The remedy is for the largest part.
     if for_vocabulary > for_layer.bytes.max(for_tokens) {
@@ -48,13 +54,15 @@ fn need_of_layer(layer: &LayerSteps, has_student: bool, threads: usize) -> Memor
             hessians.entry(demand.input.id).or_insert(demand);
         }
     }
-    let sizes = hessians.values().map(|demand| hessian_bytes(demand.input.columns, threads));
+    let sizes = hessians.values().map(|demand| hessian_bytes(demand.input.columns));
+    let widest = hessians.values().map(|demand| demand.input.columns).max().unwrap_or(0);
     let for_hessians = if has_student {
-        // One at a time, with a copy of its triangle and the drift.
-        sizes.max().unwrap_or(0).saturating_mul(2)
+        // One at a time, and at most as much again for the drift.
+        hessian_bytes(widest).saturating_mul(2)
     } else {
         sizes.fold(0, u64::saturating_add)
     };
+    let for_hessians = for_hessians.saturating_add(factoring_bytes(widest, threads));
     let edits = layer.steps.iter().map(|scheduled| match &scheduled.step {
         Step::Edit(edit) => edit.held_bytes(),
         Step::Encode(_) | Step::Record(_) => 0,

@@ -10,7 +10,7 @@ use crate::backend::gpu::Gpu;
 use crate::backend::synthetic;
 use crate::error::Result;
 use crate::method::{Trial, gptq};
-use crate::runtime::product_speed;
+use crate::runtime::{Multiplier, product_speed};
 
 /// Roughly those of one core, for a job that is too short to be worth a measurement.
 const USUAL_MULTIPLY_ADDS_PER_SECOND: f64 = 5e10;
@@ -59,7 +59,8 @@ fn speed_of(Encoder { to, search, is_weighted }: Encoder) -> f64 {
         for (column, &mean_square) in importance.iter().enumerate() {
             hessian[column * (PANEL + 1)] = mean_square;
         }
-        factors = gptq::factor(hessian, PANEL);
+        let mut hessian = gptq::Hessian { sums: hessian.into(), tokens: PANEL };
+        factors = gptq::factor(&mut hessian, &Multiplier::HOST).ok().flatten();
     }
     let trial = Trial {
         importance: is_weighted.then_some(&importance[..]),

@@ -5,7 +5,9 @@
 //! from GPTQ on a few rows. A probe adds [`Noise`] of a known size, and gives the sensitivity.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::RangeInclusive;
 
+use crate::backend::gpu::Gpu;
 use crate::error::Result;
 use crate::format::Format;
 use crate::method::gptq::hessian_bytes;
@@ -13,15 +15,20 @@ use crate::method::{FormatErrors, Moments};
 use crate::model::{Group, InputId, Module, Modules, Role, Transformer};
 use crate::runtime::{Noise, Pass, Text, Tokens, score};
 
-/// The Hessians only have to rank formats, and need no more of the text than this.
-const MOST_SEQUENCES: usize = 16;
+/// The Hessians only have to rank formats, and need no more of the text than this many sequences of
+/// this length. Short ones cover more kinds of text.
+const HESSIAN_SEQUENCES: usize = 16;
+const HESSIAN_LEN: usize = 128;
 
-/// A probe runs sequences of this length.
-const PROBE_LEN: usize = 256;
+/// A probe runs sequences of this length, and scores all but the first eighth of each.
+const PROBE_LEN: usize = 128;
 
-/// All the probes together run this many of those for each chunk of the text, and at most this many.
-const PROBED_PER_CHUNK: usize = 16;
-const MOST_PROBED: usize = 1024;
+/// How many sequences one probe runs.
+const SEQUENCES_OF_PROBE: RangeInclusive<usize> = 4..=8;
+
+/// All the probes together run about this many for each chunk of the text, and at most this many.
+const PROBED_PER_CHUNK: usize = 9;
+const MOST_PROBED: usize = 640;
 
 /// The formats that a weight may take, by its name.
 pub type Candidates<'a> = HashMap<&'a str, &'a [Format]>;
@@ -58,14 +65,13 @@ pub fn outline(text: &Text) -> Outline {
     let mut paths: Vec<_> = modules.map(|module| path(module, false)).collect();
     paths.push(path(model.embedding(), true));
 
-    let probes = group_into_probes(model, &paths, budget(text) / 2);
+    let probes = group_into_probes(text, &paths);
     let mut runs_by_first_layer: BTreeMap<_, _> =
         probes.iter().map(|(&layer, probes)| (layer, probes.len())).collect();
     let for_probes = tokens_for_probes(text, runs_by_first_layer.values().sum());
     // The clean model runs twice.
     *runs_by_first_layer.entry(0).or_default() += 2;
-    let for_hessians = text.tokens.sample(MOST_SEQUENCES, usize::MAX);
-    Outline { for_hessians, for_probes, runs_by_first_layer }
+    Outline { for_hessians: tokens_for_hessians(text), for_probes, runs_by_first_layer }
 }
 
 /// How many sequences all the probes run together.
@@ -75,7 +81,14 @@ fn budget(text: &Text) -> usize {
 
 /// What each of so many `probes` runs.
 fn tokens_for_probes(text: &Text, probes: usize) -> Tokens {
-    text.tokens.sample((budget(text) / probes.max(1)).clamp(2, 8), PROBE_LEN)
+    let share = budget(text) / probes.max(1);
+    let count = share.clamp(*SEQUENCES_OF_PROBE.start(), *SEQUENCES_OF_PROBE.end());
+    let tokens = text.tokens.sample(count, PROBE_LEN);
+    Tokens { first_scored: tokens.sequence_len / 8, ..tokens }
+}
+
+fn tokens_for_hessians(text: &Text) -> Tokens {
+    text.tokens.sample(HESSIAN_SEQUENCES, HESSIAN_LEN)
 }
 
 /// The KL divergence for each of the candidates, as far as the model's run reaches their weights.
@@ -83,15 +96,16 @@ fn tokens_for_probes(text: &Text, probes: usize) -> Tokens {
 pub fn predict(
     text: &Text,
     candidates: &Candidates,
+    gpu: Option<&Gpu>,
     share_of_errors: f64,
     on_progress: OnShare,
 ) -> Result<HashMap<String, Vec<f64>>> {
     let model = &text.model;
-    let for_hessians = text.tokens.sample(MOST_SEQUENCES, usize::MAX);
+    let for_hessians = tokens_for_hessians(text);
     let on_errors = |share| on_progress(share_of_errors * share);
-    let paths = find_errors(model, &for_hessians, candidates, &on_errors)?;
+    let paths = find_errors(model, &for_hessians, candidates, gpu, &on_errors)?;
 
-    let probes = group_into_probes(model, &paths, budget(text) / 2);
+    let probes = group_into_probes(text, &paths);
     let tokens = tokens_for_probes(text, probes.values().map(Vec::len).sum());
     // A probe runs the layers from its own on, and the head.
     let layers_from = |first: usize| model.layers.len() + 1 - first;
@@ -99,14 +113,14 @@ pub fn predict(
         probes.iter().map(|(&first, probes)| layers_from(first) * probes.len()).sum();
 
     let on_batch = &|_| on_progress(0.0);
-    let mut clean = Pass::new(model, &tokens, None)?;
-    let mut predictors = vec![Pass::new(model, &tokens, None)?.finish(on_batch)?];
+    let mut clean = Pass::trunk(model, &tokens, gpu)?;
+    let mut predictors = vec![clean.branch(None)?.finish(on_batch)?];
     let mut predicted = HashMap::<String, Vec<f64>>::new();
     for layer in 0..=model.layers.len() {
         if let Some(starting_here) = probes.get(&layer) {
             predictors.truncate(1);
             for probe in starting_here {
-                predictors.push(clean.with_noise(&tokens, noise_for(probe))?.finish(on_batch)?);
+                predictors.push(clean.branch(Some(noise_for(probe)))?.finish(on_batch)?);
                 on_progress(
                     (1.0 - share_of_errors) * layers_from(layer) as f64 / all_layers as f64,
                 )?;
@@ -127,7 +141,7 @@ pub fn predict(
 pub fn bytes(text: &Text) -> u64 {
     let of_layer = |layer: &Modules| {
         let dense = layer.groups().filter(|group| group[0].stacked.is_none());
-        let sizes: Vec<_> = dense.map(|group| hessian_bytes(group[0].weights.columns, 1)).collect();
+        let sizes: Vec<_> = dense.map(|group| hessian_bytes(group[0].weights.columns)).collect();
         sizes.iter().chain(sizes.iter().max()).sum::<u64>()
     };
     text.model.layers.iter().map(of_layer).max().unwrap_or(0) + text.bytes(1)
@@ -154,14 +168,11 @@ fn noise_for(probe: &Probe) -> Noise {
     Noise::Outputs { role: probe[0].module.role, sizes }
 }
 
-/// Groups the weights into about `most` noise probes, by the layer where each starts. Neighbouring
+/// Groups the weights into about as many noise probes as the budget allows, by the layer where each starts. Neighbouring
 /// layers share one for each role. The first and the last layer differ most, and share none.
-fn group_into_probes<'a>(
-    model: &Transformer,
-    paths: &'a [ErrorPath],
-    most: usize,
-) -> BTreeMap<usize, Vec<Probe<'a>>> {
-    let layers = model.layers.len();
+fn group_into_probes<'a>(text: &Text, paths: &'a [ErrorPath]) -> BTreeMap<usize, Vec<Probe<'a>>> {
+    let layers = text.model.layers.len();
+    let most = budget(text) / SEQUENCES_OF_PROBE.start();
     let layers_per_probe = paths.len().div_ceil(most.max(1));
     let start_of = |path: &ErrorPath| match path.module.layer {
         None if path.is_lookup => 0,
@@ -184,10 +195,13 @@ fn find_errors<'a>(
     model: &'a Transformer,
     tokens: &'a Tokens,
     candidates: &Candidates,
+    gpu: Option<&Gpu>,
     on_progress: OnShare,
 ) -> Result<Vec<ErrorPath<'a>>> {
     let formats_of = |module: &Module| candidates.get(&*module.name).copied();
-    let mut pass = Pass::new(model, tokens, None)?;
+    let mut pass = Pass::new(model, tokens, gpu)?;
+    // The noise is relative to each token's input, so the errors have to be.
+    pass.normalizes_inputs = true;
     let mut paths = Vec::new();
     for layer in 0..=model.layers.len() {
         let mut groups = Group::in_layer(model, layer);
@@ -198,7 +212,7 @@ fn find_errors<'a>(
         let mut observations = pass.observe_next(&wants_hessian, &|_| on_progress(0.0))?;
         for group in &groups {
             let members = group.inputs().filter_map(|input| observations.remove(&input));
-            let moments = Moments::pooled(members.collect());
+            let moments = Moments::pooled(members.collect(), pass.multiplier())?;
             for module in group.modules {
                 let Some(formats) = formats_of(module) else { continue };
                 let FormatErrors { of_outputs, of_weights } =

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use crate::backend::gptq::GptqFactors;
 use crate::error::{Error, Result};
-use crate::method::gptq;
+use crate::method::gptq::{self, Hessian};
 use crate::model::{Group, InputId, Module};
-use crate::runtime::{Observation, Observations};
+use crate::runtime::{Multiplier, Observation, Observations};
 
 /// An expert with fewer tokens than this has its statistics filled in from the layer's average.
 pub const FEW_TOKENS: usize = 16;
@@ -29,14 +29,18 @@ pub struct Statistics {
 
 impl Statistics {
     /// None if the values were too large to sum.
-    fn new(observation: Observation) -> Option<Self> {
+    fn new(observation: Observation, multiplier: &Multiplier) -> Result<Option<Self>> {
         let Observation { tokens, squares, least, greatest, hessian } = observation;
         let mean_squares: Arc<[f32]> =
             squares.iter().map(|sum| (sum / tokens as f64) as f32).collect();
-        let gptq =
-            if hessian.is_empty() { None } else { Some(gptq::factor(hessian, tokens)?.into()) };
-        let is_finite = mean_squares.iter().all(|mean| mean.is_finite());
-        is_finite.then_some(Self { tokens, mean_squares, least, greatest, gptq })
+        let mut statistics = Self { tokens, mean_squares, least, greatest, gptq: None };
+        if !hessian.is_empty() {
+            let factors = gptq::factor(&mut Hessian { sums: hessian, tokens }, multiplier)?;
+            let Some(factors) = factors else { return Ok(None) };
+            statistics.gptq = Some(factors.into());
+        }
+        let is_finite = statistics.mean_squares.iter().all(|mean| mean.is_finite());
+        Ok(is_finite.then_some(statistics))
     }
 }
 
@@ -49,7 +53,11 @@ pub fn starved_experts(groups: &[Group], observations: &Observations) -> BTreeSe
 }
 
 /// Takes the means of what the `groups` were seen to take in, and factors the Hessians.
-pub fn statistics_of(groups: &[Group], mut observations: Observations) -> Result<LayerStatistics> {
+pub fn statistics_of(
+    groups: &[Group],
+    mut observations: Observations,
+    multiplier: &Multiplier,
+) -> Result<LayerStatistics> {
     let mut statistics = LayerStatistics::new();
     for group in groups {
         let (inputs, mut members): (Vec<_>, Vec<_>) =
@@ -58,7 +66,8 @@ pub fn statistics_of(groups: &[Group], mut observations: Observations) -> Result
             fill_in_starved(&mut members);
         }
         for (input, observation) in inputs.into_iter().zip(members) {
-            let found = Statistics::new(observation).ok_or_else(|| overflow(group.first()))?;
+            let found =
+                Statistics::new(observation, multiplier)?.ok_or_else(|| overflow(group.first()))?;
             statistics.insert(input, found);
         }
     }

@@ -80,7 +80,7 @@ fn an_expert_without_tokens_gets_the_mean_squares_of_its_layer() {
     let experts = groups.iter().find(|group| group.is_experts()).unwrap();
     let idle = experts.inputs().find(|input| observations[input].tokens == 0).unwrap();
     let router = groups.iter().find(|group| group.role() == Role::Router).unwrap();
-    let statistics = statistics_of(&groups, observations).unwrap();
+    let statistics = statistics_of(&groups, observations, pass.multiplier()).unwrap();
     let expected = &statistics[&router.inputs().next().unwrap()].mean_squares;
     assert_eq!(statistics[&idle].tokens, FEW_TOKENS);
     for (found, expected) in statistics[&idle].mean_squares.iter().zip(expected.iter()) {

@@ -294,10 +294,11 @@ impl Common {
         progress::listener(self.quiet, self.verbose)
     }
 
-    /// Gives a model a progress bar and the job's thread limit, for planning and comparing.
+    /// Gives a model a progress bar and the job's hardware, for planning and comparing.
     pub fn configure(&self, model: Model, positional_threads: Option<usize>) -> Model {
-        let threads = self.hardware(positional_threads).threads.unwrap_or(NonZeroUsize::MAX);
-        model.with_progress(self.progress_listener()).with_threads(threads)
+        let hardware = self.hardware(positional_threads);
+        let threads = hardware.threads.unwrap_or(NonZeroUsize::MAX);
+        model.with_progress(self.progress_listener()).with_hardware(hardware).with_threads(threads)
     }
 
     /// Refuses --json if the output at `path` also goes to standard output, as /dev/stdout does.

@@ -39,6 +39,11 @@ impl<const FILES: usize> Memory<FILES> {
         Self(std::array::from_fn(|_| Mutex::default()))
     }
 
+    /// With room for so many bytes in each file.
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self(std::array::from_fn(|_| Vec::with_capacity(bytes).into()))
+    }
+
     pub fn into_buffers(self) -> [Vec<u8>; FILES] {
         self.0.map(|buffer| buffer.into_inner().unwrap_or_else(PoisonError::into_inner))
     }

@@ -2,6 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 use std::ops::{Deref, Range};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -31,8 +32,12 @@ enum Bytes {
         sample: OnceLock<u64>,
     },
     /// With their hash, once that has been asked for.
-    Owned(Vec<u8>, OnceLock<u64>),
+    Owned(Box<dyn OwnedBytes>, OnceLock<u64>),
 }
+
+pub trait OwnedBytes: AsRef<[u8]> + Send + Sync + RefUnwindSafe + UnwindSafe + 'static {}
+
+impl<T: AsRef<[u8]> + Send + Sync + RefUnwindSafe + UnwindSafe + 'static> OwnedBytes for T {}
 
 #[derive(Clone, PartialEq, Hash)]
 pub struct Span {
@@ -57,8 +62,12 @@ impl Source {
     }
 
     /// Bytes that messages should attribute to the file at `path`.
-    pub fn owned(path: &Path, bytes: Vec<u8>) -> Self {
-        Self { path: path.into(), bytes: Bytes::Owned(bytes, OnceLock::new()), hollow: None }
+    pub fn owned(path: &Path, bytes: impl OwnedBytes) -> Self {
+        Self {
+            path: path.into(),
+            bytes: Bytes::Owned(Box::new(bytes), OnceLock::new()),
+            hollow: None,
+        }
     }
 
     pub fn is_hollow(&self) -> bool {
@@ -176,7 +185,7 @@ impl Source {
 impl Hash for Source {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match &self.bytes {
-            Bytes::Owned(bytes, hash) => hash.get_or_init(|| super::hash_of(bytes)).hash(state),
+            Bytes::Owned(_, hash) => hash.get_or_init(|| super::hash_of(&**self)).hash(state),
             Bytes::Mapped { file, sample, .. } => {
                 let Snapshot { id, metadata, .. } = &**file;
                 // Not the device, whose number may change at a reboot.
@@ -205,7 +214,7 @@ impl Deref for Source {
     fn deref(&self) -> &[u8] {
         match &self.bytes {
             Bytes::Mapped { map, .. } => map,
-            Bytes::Owned(bytes, _) => bytes,
+            Bytes::Owned(bytes, _) => (**bytes).as_ref(),
         }
     }
 }

@@ -9,6 +9,7 @@ mod model;
 mod options;
 mod outcome;
 mod plan;
+mod probing;
 mod request;
 mod resolve;
 mod slice;

@@ -12,7 +12,7 @@ use super::request::Request;
 use super::resolve::{check_for_imatrix, sampling_of};
 use crate::calibrate::Calibration;
 use crate::container::Container;
-use crate::engine::{Hardware, thread_pool};
+use crate::engine::{Backend, Hardware, thread_pool};
 use crate::error::{Error, Result};
 use crate::export::imatrix;
 use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
@@ -26,7 +26,7 @@ use crate::runtime::{Predictions, Text};
 pub struct Model {
     container: Container,
     loras: Vec<PathBuf>,
-    threads: Option<NonZeroUsize>,
+    hardware: Hardware,
     on_progress: AssertUnwindSafe<Box<Listener>>,
     on_warning: AssertUnwindSafe<Box<WarningListener>>,
 }
@@ -44,7 +44,7 @@ impl Model {
         Ok(Self {
             container: Container::open(path.as_ref())?,
             loras: Vec::new(),
-            threads: None,
+            hardware: Hardware { backend: Backend::Cpu, ..Hardware::default() },
             on_progress,
             on_warning,
         })
@@ -71,8 +71,16 @@ impl Model {
     /// as [`Hardware::threads`](crate::Hardware::threads) does for a run. With no limit they use
     /// rayon's current thread pool.
     #[must_use]
-    pub fn with_threads(self, threads: NonZeroUsize) -> Self {
-        Self { threads: Some(threads), ..self }
+    pub fn with_threads(mut self, threads: NonZeroUsize) -> Self {
+        self.hardware.threads = Some(threads);
+        self
+    }
+
+    /// Has [`plan`](Self::plan) run a size target's probes on this hardware, and not always on the
+    /// CPU. Its `threads` replace those of [`with_threads`](Self::with_threads).
+    #[must_use]
+    pub fn with_hardware(self, hardware: Hardware) -> Self {
+        Self { hardware, ..self }
     }
 
     /// Has every plan and comparison merge the PEFT adapter in `folder` into this checkpoint, after
@@ -153,7 +161,7 @@ impl Model {
     /// Calls `read`, which reads the model. If one of the model's files has changed meanwhile, that
     /// is reported as the error.
     fn reading<T: Send>(&self, read: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        let result = match self.threads {
+        let result = match self.hardware.threads {
             Some(threads) => thread_pool(threads.get())?.install(read),
             None => read(),
         };
@@ -206,6 +214,7 @@ impl Model {
             types,
             output,
             is_parent: false,
+            hardware: &self.hardware,
             on_progress: &*self.on_progress.0,
         }
     }

@@ -7,19 +7,20 @@ use super::chosen_name::holds_another_model;
 use super::lora::{Merged, Purpose};
 use super::options::Options;
 use super::plan::Plan;
+use super::probing;
 use super::resolve::{Job, OutputOptions, Route};
-use super::timetable::ProbedJob;
 use crate::backend::effort::Effort;
+use crate::backend::gpu::Gpu;
 use crate::calibrate::{Calibration, CalibrationSource};
 use crate::container::Container;
-use crate::engine::apply_effort;
+use crate::engine::{Hardware, apply_effort};
 use crate::error::terms::{EFFORT, IMATRIX, LIST_TYPES};
 use crate::error::{Error, Result};
 use crate::export::gguf::convert::{Conversion, convert, ggml};
 use crate::export::paths::is_folder;
 use crate::export::{Export, checkpoint, gguf, onnx};
 use crate::model::source::decode_fp8;
-use crate::progress::{OnProgress, Progress};
+use crate::progress::OnProgress;
 use crate::recipe::catalog::{ContainerKind, Type, listing};
 use crate::report::fingerprint;
 use crate::runtime::check_window;
@@ -35,6 +36,8 @@ pub struct Request<'a> {
     /// Whether `output` is the folder in which a new checkpoint's folder is made, and not the
     /// checkpoint's own folder.
     pub is_parent: bool,
+    /// Where a size target runs its probes.
+    pub hardware: &'a Hardware,
     pub on_progress: OnProgress<'a>,
 }
 
@@ -178,17 +181,16 @@ impl Request<'_> {
         let Self { output, is_parent, on_progress, .. } = self;
         match (model, &job.output) {
             (Container::Gguf(model), OutputOptions::Gguf(options)) => {
-                let probed = calibration
-                    .and_then(Calibration::text)
-                    .filter(|_| options.size_limit.is_some());
-                let estimate =
-                    probed.map(|text| ProbedJob::estimate(text, job.effort)).transpose()?.flatten();
-                let expected_seconds = estimate.as_ref().map(|job| job.probes);
-                let later_seconds = estimate.as_ref().map(|job| job.run);
-                let on_progress = |progress| {
-                    on_progress(Progress { expected_seconds, later_seconds, ..progress })
+                let plan = |gpu: Option<&Gpu>, on_progress: OnProgress| {
+                    gguf::plan(model, type_name, output, options, calibration, gpu, on_progress)
                 };
-                Ok(vec![gguf::plan(model, type_name, output, options, calibration, &on_progress)?])
+                let export = match calibration.and_then(Calibration::text) {
+                    Some(text) if options.size_limit.is_some() => {
+                        probing::plan(text, job.effort, self.hardware, on_progress, plan)?
+                    }
+                    _ => plan(None, on_progress)?,
+                };
+                Ok(vec![export])
             }
             (Container::Onnx(model), OutputOptions::Onnx(options)) => {
                 onnx::plan(model, type_name, output, options)

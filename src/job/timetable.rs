@@ -1,6 +1,7 @@
 //! How long the parts of a job that runs the model will take.
 
 use crate::backend::effort::Effort;
+use crate::backend::gpu::Gpu;
 use crate::calibrate::{Cost, Rates};
 use crate::error::Result;
 use crate::runtime::Text;
@@ -58,8 +59,8 @@ impl Timetable {
 }
 
 impl ProbedJob {
-    /// Measures the rates on rayon's current threads. Returns None unless the job is long.
-    pub fn estimate(text: &Text, effort: Effort) -> Result<Option<Self>> {
+    /// Measures the rates on rayon's current threads and the `gpu`. Returns None unless the job is long.
+    pub fn estimate(text: &Text, effort: Effort, gpu: Option<&Gpu>) -> Result<Option<Self>> {
         let mut probes = Cost::of_finding_errors(text);
         probes.add(&Cost::of_probes(text));
         let run = Cost::of_unplanned_run(text, effort);
@@ -69,7 +70,7 @@ impl ProbedJob {
         if is_brief(&total) {
             return Ok(None);
         }
-        let rates = Rates::measure(&total, None)?;
+        let rates = Rates::measure(&total, gpu)?;
         let job = Self { probes: rates.seconds(&probes), run: rates.seconds(&run) };
         Ok(is_long(rates.seconds(&total)).then_some(job))
     }

@@ -1,104 +1,159 @@
 //! The Hessian of GPTQ (Frantar et al., 2022), damped and factored for the kernels.
 
-use faer::dyn_stack::{MemBuffer, MemStack};
-use faer::linalg::cholesky::ldlt::factor::{cholesky_in_place, cholesky_in_place_scratch};
-use faer::linalg::triangular_solve::{
-    solve_unit_lower_triangular_in_place, solve_unit_upper_triangular_in_place,
-};
-use faer::{MatMut, MatRef, Par};
 use rayon::prelude::*;
 
-use crate::backend::gptq::{GptqFactors, PANEL};
+use super::cholesky::Cholesky;
+use crate::backend::buffer::Buffer;
+use crate::backend::cpu::LANES;
+use crate::backend::gptq::{GptqFactors, PANEL, ROW_STEP};
+use crate::error::Result;
+use crate::runtime::Multiplier;
 
-/// GPTQ's `percdamp`.
+/// GPTQ's `percdamp`, as a share of the mean of the diagonal.
 const DAMPING: f32 = 0.01;
 
-/// A Hessian from few tokens is mostly noise off its diagonal, so the diagonal gets more weight.
-const SHRINKAGE: f32 = 0.25;
+/// Shrinkage towards the identity, in units of the median of the diagonal, which no massive activation
+/// moves. Even a long text differs from the next one, so some always stays.
+const LEAST_SHRINKAGE: f32 = 0.3;
 
-/// Even a long text differs from the next one. Without this floor, 2-bit formats gain little on other text.
-const LEAST_SHRINKAGE: f32 = 0.1;
+/// The further shrinkage for one token a column. A Hessian from few tokens is mostly noise, and a column
+/// that was quiet in them need not be quiet in other text.
+const SHRINKAGE: f32 = 1.5;
 
-/// The rows in one job of a solve. It does not depend on the threads, so neither does the rounding.
-const SOLVED_ROWS: usize = 192;
+/// Each column also gets this share of its own entry. That bounds the condition number of the
+/// correlations, whose factors are multiplied in 16 bits.
+const OWN_SHARE: f32 = 0.05;
 
-/// `hessian` is H = Σ x xᵀ over `tokens` inputs x, of which only the lower triangle is read. The
-/// result is none unless H is positive definite once it is damped.
-pub fn factor(hessian: Vec<f32>, tokens: usize) -> Option<GptqFactors> {
-    Decomposition::new(hessian, tokens, 1.0)?.into_factors()
+/// H = Σ x xᵀ
+pub struct Hessian {
+    /// Only the lower triangle is read.
+    pub sums: Buffer,
+    /// How many inputs x it has.
+    pub tokens: usize,
 }
 
-/// scale · H = (I + A) D (I + A)ᵀ, for a damped H.
+/// A damped Hessian, with its columns in the order in which GPTQ takes them.
 pub struct Decomposition {
-    /// Column-major, with D on the diagonal and A above.
-    factors: Vec<f32>,
+    /// Of S⁻¹ H S⁻¹, which has a diagonal of 1.
+    cholesky: Cholesky,
+    /// S: the root of each entry of the diagonal, once that has a mean of about 1.
+    sizes: Vec<f32>,
+    /// What has brought it to that mean.
     scale: f32,
 }
 
-impl Decomposition {
-    /// A `damping` of 1 is the usual one.
-    pub fn new(mut hessian: Vec<f32>, tokens: usize, damping: f32) -> Option<Self> {
-        let columns = hessian.len().isqrt();
-        let threads = Par::rayon(0);
-        let scale = damp(&mut hessian, columns, tokens, damping);
+/// For plain GPTQ, which takes the columns as they come. None unless the `hessian` is positive definite
+/// once it is damped.
+pub fn factor(hessian: &mut Hessian, multiplier: &Multiplier) -> Result<Option<GptqFactors>> {
+    let order = Vec::from_iter(0..hessian.sums.len().isqrt());
+    let decomposition = Decomposition::new(hessian, &order, multiplier)?;
+    Ok(decomposition.and_then(Decomposition::into_factors))
+}
 
-        // Reversing both axes turns faer's LDLᵀ into the UDUᵀ that GPTQ needs.
-        hessian.reverse();
-        let scratch = cholesky_in_place_scratch::<f32>(columns, threads, Default::default());
-        let mut scratch = MemBuffer::new(scratch);
-        let matrix = MatMut::from_column_major_slice_mut(&mut hessian, columns, columns);
-        let stack = MemStack::new(&mut scratch);
-        cholesky_in_place(matrix, Default::default(), threads, stack, Default::default()).ok()?;
-        hessian.reverse();
-        Some(Self { factors: hessian, scale })
+impl Decomposition {
+    /// It may fill in the upper triangle of the `hessian`.
+    pub fn new(
+        hessian: &mut Hessian,
+        order: &[usize],
+        multiplier: &Multiplier,
+    ) -> Result<Option<Self>> {
+        let columns = order.len();
+        if !order.is_sorted() {
+            mirror_lower(&mut hessian.sums, columns);
+        }
+        let (diagonal, scale) = damped_diagonal(hessian);
+        let sizes: Vec<_> = order.iter().map(|&column| diagonal[column].sqrt()).collect();
+        if !sizes.iter().all(|size| size.is_normal()) {
+            return Ok(None);
+        }
+        let inverses: Vec<_> = sizes.iter().map(|size| size.recip()).collect();
+        let fill_row = |k: usize, row: &mut [f32]| {
+            let sums = &hessian.sums[order[k] * columns..][..columns];
+            for ((entry, &column), inverse) in row[..k].iter_mut().zip(order).zip(&inverses) {
+                *entry = sums[column] * scale * (inverse * inverses[k]);
+            }
+            row[k..].fill(0.0);
+            row[k] = 1.0;
+        };
+        let cholesky = Cholesky::new(columns, fill_row, multiplier)?;
+        Ok(cholesky.map(|cholesky| Self { cholesky, sizes, scale }))
     }
 
     /// Multiplies each row by H⁻¹.
-    pub fn solve(&self, rows: &mut [f32]) {
-        let columns = self.factors.len().isqrt();
-        let upper = MatRef::from_column_major_slice(&self.factors, columns, columns);
-        let inverses: Vec<_> = (0..columns).map(|k| self.scale / upper[(k, k)]).collect();
-        rows.par_chunks_mut(SOLVED_ROWS * columns).for_each(|rows| {
-            let count = rows.len() / columns;
-            solve_unit_upper_triangular_in_place(
-                upper,
-                MatMut::from_column_major_slice_mut(rows, columns, count),
-                Par::Seq,
-            );
-            for (value, inverse) in rows.iter_mut().zip(inverses.iter().cycle()) {
-                *value *= inverse;
-            }
-            solve_unit_lower_triangular_in_place(
-                upper.transpose(),
-                MatMut::from_column_major_slice_mut(rows, columns, count),
-                Par::Seq,
-            );
-        });
+    pub fn solve(&self, rows: &mut [f32]) -> Result<()> {
+        let divide = |rows: &mut [f32], factor: f32| {
+            rows.par_chunks_mut(self.sizes.len()).for_each(|row| {
+                row.iter_mut().zip(&self.sizes).for_each(|(value, size)| *value *= factor / size);
+            });
+        };
+        divide(rows, self.scale);
+        self.cholesky.solve(rows)?;
+        divide(rows, 1.0);
+        Ok(())
     }
 
+    /// With T = R S, H = Tᵀ T. So `D[k]` = `T[k, k]`², and `A[j, k]` = `T[k, j]` / `T[k, k]`.
     pub fn into_factors(self) -> Option<GptqFactors> {
-        GptqFactors::new(self.factors)
+        let sizes = &self.sizes;
+        let mut panels = self.cholesky.into_panels();
+        for (first, rows) in (0..).step_by(PANEL).zip(&mut panels) {
+            let end = sizes.len().min(first + PANEL);
+            rows.par_chunks_mut(end).zip(first..end).for_each(|(row, k)| {
+                let pivot = row[k] * sizes[k];
+                row.iter_mut().zip(sizes).for_each(|(entry, size)| *entry *= size / pivot);
+                row[k] = pivot * pivot;
+            });
+        }
+        GptqFactors::new(panels, sizes.len())
     }
 }
 
-/// A Hessian is factored where it lies. Beside it are the factors of its panels, faer's workspace,
-/// and a panel for each thread, which covers that thread's rows of errors later.
-pub fn hessian_bytes(columns: usize, threads: usize) -> u64 {
-    let beside = (2 + threads.min(columns.div_ceil(PANEL))) * PANEL;
-    (4 * columns as u64).saturating_mul((columns + beside) as u64)
+/// A Hessian, as it is summed.
+pub fn hessian_bytes(columns: usize) -> u64 {
+    (columns as u64).saturating_pow(2).saturating_mul(size_of::<f32>() as u64)
 }
 
-/// For K columns, `H[k,k] += 0.01 · mean(diag H) + (0.1 + 0.25 · K / tokens) · H[k,k]`, after H has been
-/// scaled to a mean diagonal of 1. Both terms are times `damping`. Returns the scale.
-fn damp(hessian: &mut [f32], columns: usize, tokens: usize, damping: f32) -> f32 {
-    let mean = hessian.iter().step_by(columns + 1).map(|entry| entry / columns as f32).sum::<f32>();
+/// Beside it while it is factored: a triangle as F32, and that again in 16 bits. Later each thread
+/// that encodes holds some rows of weights and their errors.
+pub fn factoring_bytes(columns: usize, threads: usize) -> u64 {
+    let by_column = (2 * PANEL + threads * 3 * ROW_STEP / 2) * size_of::<f32>();
+    (hessian_bytes(columns) / 4 * 3).saturating_add((columns * by_column) as u64)
+}
+
+/// For K columns, `1.05 · H[k,k] + 0.01 · mean(diag H) + (0.3 + 1.5 · K / tokens) · median(diag H)`,
+/// after H has been scaled to a mean diagonal of 1. Also returns that scale.
+fn damped_diagonal(hessian: &Hessian) -> (Vec<f32>, f32) {
+    let columns = hessian.sums.len().isqrt();
+    let sums = hessian.sums.iter().step_by(columns + 1);
+    let mean = sums.clone().map(|sum| sum / columns as f32).sum::<f32>();
     let scale = if mean.is_normal() { 1.0 / mean.abs() } else { 0.0 };
-    hessian.par_iter_mut().with_min_len(1 << 16).for_each(|entry| *entry *= scale);
-    let shrinkage = LEAST_SHRINKAGE + SHRINKAGE * columns as f32 / tokens.max(1) as f32;
-    for diagonal in hessian.iter_mut().step_by(columns + 1) {
-        *diagonal += damping * (*diagonal * shrinkage + DAMPING);
+    let diagonal: Vec<_> = sums.map(|sum| sum * scale).collect();
+
+    let median = *diagonal.clone().select_nth_unstable_by(columns / 2, f32::total_cmp).1;
+    let shrinkage = LEAST_SHRINKAGE + SHRINKAGE * columns as f32 / hessian.tokens.max(1) as f32;
+    let ridge = DAMPING + shrinkage * median;
+    (diagonal.iter().map(|entry| entry * (1.0 + OWN_SHARE) + ridge).collect(), scale)
+}
+
+/// Copies the lower triangle of a square to the upper, in tiles whose rows are cache lines.
+fn mirror_lower(square: &mut [f32], side: usize) {
+    let mut lower = Vec::new();
+    let mut upper = Vec::new();
+    for (k, row) in square.chunks_mut(side).enumerate() {
+        let (left, right) = row.split_at_mut(k + 1);
+        lower.push(&*left);
+        upper.push(right);
     }
-    scale
+    upper.par_chunks_mut(LANES).enumerate().for_each(|(band, rows)| {
+        for first in (band * LANES..side).step_by(LANES) {
+            let end = side.min(first + LANES);
+            for (k, row) in (band * LANES..).zip(&mut *rows) {
+                for j in first.max(k + 1)..end {
+                    row[j - k - 1] = lower[j][k];
+                }
+            }
+        }
+    });
 }
 
 #[cfg(test)]
@@ -157,8 +212,9 @@ mod tests {
         };
         let mut hessian: Vec<_> =
             (0..COLUMNS * COLUMNS).map(|at| moment(at / COLUMNS, at % COLUMNS)).collect();
-        let gptq = factor(hessian.clone(), 4096).unwrap();
-        damp(&mut hessian, COLUMNS, 4096, 1.0);
+        let mut summed = Hessian { sums: hessian.clone().into(), tokens: 4096 };
+        let gptq = factor(&mut summed, &Multiplier::HOST).unwrap().unwrap();
+        hessian = damped(&summed);
         let inverse = invert(&hessian);
 
         let code = Code::int(4, true, true);
@@ -195,9 +251,58 @@ mod tests {
         assert!(agreeing.count() >= ROWS - 2);
     }
 
+    /// As [`Decomposition`] factors it.
+    fn damped(hessian: &Hessian) -> Vec<f32> {
+        let (diagonal, scale) = damped_diagonal(hessian);
+        let mut sums: Vec<_> = hessian.sums.iter().map(|sum| sum * scale).collect();
+        for (k, entry) in diagonal.iter().enumerate() {
+            sums[k * (diagonal.len() + 1)] = *entry;
+        }
+        sums
+    }
+
+    /// Three panels, of which the last is short. One column has a massive activation in one token.
+    #[test]
+    fn a_solve_in_any_order_undoes_the_product_with_the_hessian() {
+        let columns = 2 * PANEL + 40;
+        let tokens = 64;
+        let mut inputs = synthetic::weights(0, columns * tokens);
+        inputs[300 * tokens] = 500.0;
+        let of_column: Vec<_> = inputs.chunks(tokens).collect();
+        let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f32>();
+        let sums = of_column.iter().flat_map(|a| of_column.iter().map(|b| dot(a, b)));
+        let mut hessian = Hessian { sums: Vec::from_iter(sums).into(), tokens: 4096 };
+        let whole = damped(&hessian);
+        let (_, scale) = damped_diagonal(&hessian);
+        for (k, row) in hessian.sums.chunks_mut(columns).enumerate() {
+            row[k + 1..].fill(f32::NAN);
+        }
+
+        let mut order = Vec::from_iter(0..columns);
+        fastrand::Rng::with_seed(0).shuffle(&mut order);
+        let expected = synthetic::weights(1, 3 * columns);
+        let mut rows = Vec::new();
+        for row in expected.chunks(columns) {
+            let entry = |k: usize| {
+                row.iter().zip(&order).map(|(x, j)| x * whole[j * columns + k]).sum::<f32>()
+            };
+            rows.extend(order.iter().map(|&k| entry(k) / scale));
+        }
+        let decomposition = Decomposition::new(&mut hessian, &order, &Multiplier::HOST);
+        decomposition.unwrap().unwrap().solve(&mut rows).unwrap();
+        let errors: Vec<_> =
+            rows.iter().zip(&expected).map(|(found, expected)| found - expected).collect();
+        assert!(dot(&errors, &errors).sqrt() < 0.01 * dot(&expected, &expected).sqrt());
+    }
+
     #[test]
     fn what_cannot_be_a_hessian_is_refused() {
-        assert!(factor(vec![1.0, 3.0, 3.0, 1.0], 4096).is_none());
-        assert!(factor(vec![0.0; 4], 4096).is_some());
+        let is_taken = |sums: Vec<f32>| {
+            let mut hessian = Hessian { sums: sums.into(), tokens: 4096 };
+            factor(&mut hessian, &Multiplier::HOST).unwrap().is_some()
+        };
+        assert!(!is_taken(vec![1.0, 3.0, 3.0, 1.0]));
+        assert!(!is_taken(vec![1.0, 0.0, f32::NAN, 1.0]));
+        assert!(is_taken(vec![0.0; 4]));
     }
 }

@@ -1,5 +1,6 @@
 //! The quantization methods that go beyond round-to-nearest, such as GPTQ and AWQ.
 
+mod cholesky;
 mod difference;
 pub mod gptq;
 pub mod low_rank;

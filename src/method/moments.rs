@@ -4,27 +4,23 @@ use faer::linalg::matmul::triangular::{self, BlockStructure};
 use faer::{Accum, Mat, MatRef, Par};
 use rayon::prelude::*;
 
-use super::gptq::factor;
+use super::gptq::{Hessian, factor};
 use super::trial::{Trial, sample_rows};
 use crate::backend::gptq::GptqFactors;
 use crate::error::Result;
 use crate::format::Format;
-use crate::runtime::Observation;
+use crate::runtime::{Multiplier, Observation};
 use crate::tensor::Matrix;
-
-/// The share of an imatrix's error that is added to GPTQ's. Other text is not quite like the
-/// calibration's, and gains less.
-const MISMATCH: f64 = 0.02;
 
 /// The second moments of a module's input x.
 pub struct Moments {
     mean_squares: Vec<f32>,
-    hessian: Option<Hessian>,
+    factored: Option<Factored>,
 }
 
-struct Hessian {
-    /// The lower triangle of the mean of x xᵀ.
-    lower: Vec<f32>,
+struct Factored {
+    /// The mean of x xᵀ.
+    hessian: Hessian,
     factors: GptqFactors,
 }
 
@@ -37,12 +33,12 @@ pub struct FormatErrors {
 impl Moments {
     /// Every column counts the same.
     pub fn uniform(columns: usize) -> Self {
-        Self { mean_squares: vec![1.0; columns], hessian: None }
+        Self { mean_squares: vec![1.0; columns], factored: None }
     }
 
     /// Over the tokens of all the `members`, of which there is at least one. Only a sole member
     /// may have a Hessian.
-    pub fn pooled(mut members: Vec<Observation>) -> Self {
+    pub fn pooled(mut members: Vec<Observation>, multiplier: &Multiplier) -> Result<Self> {
         let tokens: usize = members.iter().map(|member| member.tokens).sum();
         let mean_square = |column: usize| {
             let sum: f64 = members.iter().map(|member| member.squares[column]).sum();
@@ -50,15 +46,14 @@ impl Moments {
         };
         let mean_squares = (0..members[0].squares.len()).map(mean_square).collect();
 
-        let mut lower = std::mem::take(&mut members[0].hessian);
-        if lower.is_empty() {
-            return Self { mean_squares, hessian: None };
+        let mut hessian = Hessian { sums: std::mem::take(&mut members[0].hessian), tokens };
+        if hessian.sums.is_empty() {
+            return Ok(Self { mean_squares, factored: None });
         }
-        for sum in &mut lower {
-            *sum /= tokens as f32;
-        }
-        let hessian = factor(lower.clone(), tokens).map(|factors| Hessian { lower, factors });
-        Self { mean_squares, hessian }
+        hessian.sums.par_iter_mut().with_min_len(1 << 16).for_each(|sum| *sum /= tokens as f32);
+        let factored =
+            factor(&mut hessian, multiplier)?.map(|factors| Factored { hessian, factors });
+        Ok(Self { mean_squares, factored })
     }
 
     /// For a `matrix` that is called `name`. A format that cannot hold it has infinite errors.
@@ -67,7 +62,7 @@ impl Moments {
         let trial = Trial {
             importance: Some(&self.mean_squares),
             prefers_high_effort: true,
-            gptq: self.hessian.as_ref().map(|hessian| &hessian.factors),
+            gptq: self.factored.as_ref().map(|factored| &factored.factors),
             ..Trial::new(&weights, matrix.columns)
         };
         let total = sum_of_squares(&weights);
@@ -82,15 +77,17 @@ impl Moments {
         Ok(FormatErrors { of_outputs, of_weights })
     }
 
-    /// Σ e H eᵀ over the rows e.
+    /// Σ e H eᵀ over the rows e, as it may be expected on other text. With few tokens for each column,
+    /// GPTQ hides its errors where those tokens happen not to look, so the diagonal of H alone counts
+    /// for K / (K + tokens).
     fn output_error(&self, errors: &[f32]) -> f64 {
         let columns = self.mean_squares.len();
         let by_column = errors.iter().zip(self.mean_squares.iter().cycle());
         let diagonal: f64 = by_column.map(|(error, mean)| f64::from(error * error * mean)).sum();
-        let Some(hessian) = &self.hessian else { return diagonal };
+        let Some(Factored { hessian, .. }) = &self.factored else { return diagonal };
 
         let errors = MatRef::from_row_major_slice(errors, errors.len() / columns, columns);
-        let lower = MatRef::from_row_major_slice(&hessian.lower, columns, columns);
+        let lower = MatRef::from_row_major_slice(&hessian.sums, columns, columns);
         let mut products = Mat::zeros(errors.nrows(), columns);
         triangular::matmul(
             &mut products,
@@ -107,7 +104,9 @@ impl Moments {
         faer::zip!(&products, errors)
             .for_each(|faer::unzip!(product, error)| of_triangle += f64::from(product * error));
         // The two triangles have the diagonal in common.
-        (2.0 * of_triangle - diagonal).max(0.0) + MISMATCH * diagonal
+        let whole = (2.0 * of_triangle - diagonal).max(0.0);
+        let doubt = columns as f64 / (columns + hessian.tokens) as f64;
+        (1.0 - doubt) * whole + doubt * diagonal
     }
 }
 

@@ -7,31 +7,25 @@
 //! V = W + α · Σ (the output's drift) x̂ᵀ · Ĥ⁻¹
 //! ```
 //!
-//! in place of W. The blend α and the damping are chosen by the error on held-out tokens.
+//! in place of W. The blend α is chosen by the error on held-out tokens.
 
 use std::sync::Arc;
 
-use faer::MatRef;
+use faer::{Accum, MatMut, MatRef};
 use rayon::prelude::*;
 
-use super::gptq::Decomposition;
+use super::gptq::{Decomposition, Hessian};
 use super::order::nested_order;
-use super::trial::{Trial, spread_rows};
-use crate::backend::cpu::{Cpu, LANES};
+use super::trial::spread_rows;
+use crate::backend::buffer::Buffer;
 use crate::backend::gptq::GptqFactors;
 use crate::error::Result;
 use crate::format::Format;
-use crate::runtime::Drift;
+use crate::runtime::{Drift, HeldOut, Multiplier, Operand};
 use crate::tensor::Matrix;
 
-/// The rows of each matrix on which a damping is tried.
-const SAMPLE_ROWS: usize = 32;
-
-/// Times that of plain GPTQ. With no held-out tokens to judge by, the last is taken.
-const DAMPINGS: [f32; 2] = [1.5, 3.0];
-
-/// α is this share of the blend that is best for the layer alone. More gives a worse model.
-const CAUTION: f32 = 0.6;
+/// The rows of each matrix on which the blend is judged.
+const SAMPLE_ROWS: usize = 64;
 
 /// A matrix of a group, and the format that it is to get.
 #[derive(Clone, Copy)]
@@ -46,203 +40,172 @@ pub struct Fit {
     /// The order in which GPTQ takes the columns. The other fields have their columns in it.
     pub order: Vec<usize>,
     pub gptq: Arc<GptqFactors>,
-    /// α · Σ drift · x̂ᵀ · Ĥ⁻¹, or nothing if α is 0.
-    correction: Vec<f32>,
-    /// Whether the drift is that of the output already, or has to be multiplied by W.
-    is_of_outputs: bool,
-}
-
-/// Some rows of the group's matrices, and the held-out tokens.
-struct Validation {
-    columns: usize,
-    weights: Vec<f32>,
-    bands: Vec<EncodedBand>,
-    /// Σ (the output's drift) x̂ᵀ, for each of the rows.
-    cross: Vec<f32>,
-    /// The x̂ of each token.
-    inputs: Vec<f32>,
-    /// For each of the rows, its output's drift at each token.
-    drifts: Vec<f32>,
-}
-
-/// Rows that are encoded together.
-struct EncodedBand {
-    rows: usize,
-    to: Format,
-}
-
-struct Candidate {
-    damping: f32,
+    correction: Correction,
     blend: f32,
-    /// The sum of the squared errors that it leaves on the held-out tokens.
-    error: f64,
+}
+
+/// Σ drift · x̂ᵀ · Ĥ⁻¹
+enum Correction {
+    None,
+    /// From the drift of the outputs. It has a row for each row of W.
+    OfWeights(Buffer),
+    /// From the drift of the inputs, so W has to be multiplied by it. It is in bands of columns, each
+    /// transposed.
+    OfInputs {
+        bands: Vec<Operand>,
+        band_len: usize,
+        multiplier: Multiplier,
+    },
 }
 
 impl Fit {
     /// Without `may_blend`, α is 0. None if the inputs have overflowed.
-    pub fn new(drift: Drift, subjects: &[Subject], may_blend: bool) -> Result<Option<Self>> {
-        let importance: Vec<_> = drift.inputs.squares.iter().map(|&sum| sum as f32).collect();
+    pub fn new(
+        drift: Drift,
+        subjects: &[Subject],
+        may_blend: bool,
+        multiplier: &Multiplier,
+    ) -> Result<Option<Self>> {
+        let Drift { inputs, is_of_outputs, mut cross, held_out } = drift;
+        let importance: Vec<_> = inputs.squares.iter().map(|&sum| sum as f32).collect();
         let formats: Vec<_> = subjects.iter().map(|subject| subject.to).collect();
         let order = nested_order(&importance, &formats);
-        let validation = Validation::new(&drift, subjects, &order)?;
 
-        let Drift { inputs, is_of_outputs, cross: mut correction, .. } = drift;
-        let hessian = Triangle::new(inputs.hessian, &order);
-        let decompose = |damping| Decomposition::new(hessian.square(), inputs.tokens, damping);
-        let try_damping = |damping| validation.candidate(damping, decompose(damping)?, may_blend);
-        let candidates = DAMPINGS.into_iter().filter_map(try_damping);
-        let best = candidates.min_by(|a, b| a.error.total_cmp(&b.error));
-        let Candidate { damping, blend, .. } =
-            best.unwrap_or(Candidate { damping: DAMPINGS[1], blend: 0.0, error: 0.0 });
-
-        let Some(decomposition) = decompose(damping) else { return Ok(None) };
+        let mut hessian = Hessian { sums: inputs.hessian, tokens: inputs.tokens };
+        let decomposition = Decomposition::new(&mut hessian, &order, multiplier)?;
+        let Some(decomposition) = decomposition else { return Ok(None) };
         drop(hessian);
-        if blend == 0.0 {
-            correction.clear();
+
+        let mut correction = Correction::None;
+        // Before the first quantized module, nothing has drifted.
+        if may_blend && !held_out.inputs.is_empty() && cross.iter().any(|&sum| sum != 0.0) {
+            reorder_columns(&mut cross, &order);
+            decomposition.solve(&mut cross)?;
+            correction = Correction::new(cross, is_of_outputs, order.len(), multiplier);
         }
-        reorder_columns(&mut correction, &order);
-        decomposition.solve(&mut correction);
-        correction.par_iter_mut().for_each(|value| *value *= blend);
-        let fit =
-            |factors: GptqFactors| Self { order, gptq: factors.into(), correction, is_of_outputs };
+        let blend = correction.best_blend(subjects, held_out, &order)?.min(1.0);
+        let fit = |factors: GptqFactors| Self { order, gptq: factors.into(), correction, blend };
         Ok(decomposition.into_factors().map(fit))
     }
 
-    /// V, for the rows of W from `first_row` on.
-    pub fn target(&self, mut weights: Vec<f32>, first_row: usize) -> Vec<f32> {
+    /// Turns the rows of W from `first_row` on into those of V.
+    pub fn correct(&self, weights: &mut [f32], first_row: usize) -> Result<()> {
         let columns = self.order.len();
-        let change = if self.correction.is_empty() {
-            &[][..]
-        } else if self.is_of_outputs {
-            &self.correction[first_row * columns..]
-        } else {
-            &product(rows(&weights, columns), rows(&self.correction, columns).transpose())
-        };
-        reorder_columns(&mut weights, &self.order);
-        for (weight, change) in weights.iter_mut().zip(change) {
-            *weight += change;
-        }
-        weights
-    }
-}
-
-impl Validation {
-    /// Its columns are put in `order`.
-    fn new(drift: &Drift, subjects: &[Subject], order: &[usize]) -> Result<Self> {
-        let columns = order.len();
-        let mut validation = Self {
-            columns,
-            weights: Vec::new(),
-            bands: Vec::new(),
-            cross: Vec::new(),
-            inputs: drift.held_out.inputs.clone(),
-            drifts: Vec::new(),
-        };
-        let held_out = &drift.held_out.drifts;
-        for &Subject { name, matrix, to } in subjects {
-            let chosen = spread_rows(matrix.rows, SAMPLE_ROWS.min(matrix.rows));
-            let weights = matrix.clone().reordered(chosen.clone().into()).read_all(name)?;
-            if drift.is_of_outputs {
-                for &row in &chosen {
-                    validation.cross.extend(&drift.cross[row * columns..][..columns]);
-                    validation.drifts.extend(held_out.iter().skip(row).step_by(matrix.rows));
+        let rows = Vec::from_iter(first_row..first_row + weights.len() / columns);
+        let change = if self.blend > 0.0 { self.correction.of_rows(weights, &rows)? } else { None };
+        reorder_columns(weights, &self.order);
+        if let Some(change) = change {
+            let rows = weights.par_chunks_mut(columns).zip(change.par_chunks(columns));
+            rows.for_each(|(row, change)| {
+                for (weight, change) in row.iter_mut().zip(change) {
+                    *weight += self.blend * change;
                 }
-            } else {
-                let weights = rows(&weights, columns);
-                validation.cross.extend(product(weights, rows(&drift.cross, columns).transpose()));
-                validation.drifts.extend(product(weights, rows(held_out, columns)));
-            }
-            validation
-                .bands
-                .extend(chosen.chunks(LANES).map(|band| EncodedBand { rows: band.len(), to }));
-            validation.weights.extend(weights);
+            });
         }
-        for values in [&mut validation.weights, &mut validation.cross, &mut validation.inputs] {
-            reorder_columns(values, order);
-        }
-        Ok(validation)
-    }
-
-    /// With the best blend for this `damping`, which `hessian` has. None if it cannot be judged.
-    fn candidate(
-        &self,
-        damping: f32,
-        hessian: Decomposition,
-        may_blend: bool,
-    ) -> Option<Candidate> {
-        if self.inputs.is_empty() {
-            return None;
-        }
-        let columns = self.columns;
-        let outputs_of =
-            |weights: &[f32]| product(rows(weights, columns), rows(&self.inputs, columns));
-
-        // Least squares: how much of the whole correction undoes most of the held-out drift.
-        let mut change = self.cross.clone();
-        hessian.solve(&mut change);
-        let undone = outputs_of(&change);
-        let best = (dot(&undone, &self.drifts) / dot(&undone, &undone)) as f32;
-        let blend = if may_blend && best > 0.0 { best.min(1.0) * CAUTION } else { 0.0 };
-
-        let mut target = self.weights.clone();
-        for (weight, change) in target.iter_mut().zip(&change) {
-            *weight += blend * change;
-        }
-        let rounding = outputs_of(&self.rounding_errors(&target, &hessian.into_factors()?)?);
-        let error_at = |at: usize| self.drifts[at] - blend * undone[at] + rounding[at];
-        let errors: Vec<_> = (0..rounding.len()).map(error_at).collect();
-        let error = dot(&errors, &errors);
-        error.is_finite().then_some(Candidate { damping, blend, error })
-    }
-
-    /// Each of the `weights` minus what GPTQ makes of it.
-    fn rounding_errors(&self, mut weights: &[f32], gptq: &GptqFactors) -> Option<Vec<f32>> {
-        let mut trials = Vec::new();
-        for band in &self.bands {
-            let rows = weights.split_off(..band.rows * self.columns)?;
-            trials.push((Trial { gptq: Some(gptq), ..Trial::new(rows, self.columns) }, band.to));
-        }
-        let errors = trials.par_iter().map(|(trial, to)| trial.errors(*to).ok());
-        Some(errors.collect::<Option<Vec<_>>>()?.concat())
+        Ok(())
     }
 }
 
-/// A symmetric matrix in half the memory.
-struct Triangle(Vec<Vec<f32>>);
-
-impl Triangle {
-    /// `square` has its lower triangle. Both its rows and its columns are put in `order`.
-    fn new(square: Vec<f32>, order: &[usize]) -> Self {
-        let entry = |i: usize, j: usize| square[i.max(j) * order.len() + i.min(j)];
-        let row = |k: usize| order[..=k].iter().map(|&j| entry(order[k], j)).collect();
-        Self((0..order.len()).into_par_iter().map(row).collect())
+impl Correction {
+    fn new(solved: Buffer, is_of_outputs: bool, columns: usize, multiplier: &Multiplier) -> Self {
+        if is_of_outputs {
+            return Self::OfWeights(solved);
+        }
+        let band_len = multiplier.rows_at_once(columns);
+        let band = |first: usize| {
+            let band = matrix_of(&solved, columns).subcols(first, band_len.min(columns - first));
+            multiplier.operand(band.transpose())
+        };
+        let bands = (0..columns).step_by(band_len).map(band).collect();
+        Self::OfInputs { bands, band_len, multiplier: multiplier.clone() }
     }
 
-    fn square(&self) -> Vec<f32> {
-        let side = self.0.len();
-        let mut square = vec![0.0; side * side];
-        let rows = square.par_chunks_mut(side).zip(&self.0);
-        rows.for_each(|(whole, lower)| whole[..lower.len()].copy_from_slice(lower));
-        square
+    /// The whole change of some `rows` of W, whose values are `weights`.
+    fn of_rows(&self, weights: &[f32], rows: &[usize]) -> Result<Option<Buffer>> {
+        let columns = weights.len() / rows.len();
+        let mut change = Buffer::unfilled(weights.len());
+        match self {
+            Self::None => return Ok(None),
+            Self::OfWeights(all) => {
+                for (change, row) in change.chunks_mut(columns).zip(rows) {
+                    change.copy_from_slice(&all[row * columns..][..columns]);
+                }
+            }
+            Self::OfInputs { bands, band_len, multiplier } => {
+                let step = band_len * columns;
+                for (weights, change) in weights.chunks(step).zip(change.chunks_mut(step)) {
+                    let rows = weights.len() / columns;
+                    let weights = multiplier.operand(matrix_of(weights, columns));
+                    let mut change = MatMut::from_row_major_slice_mut(change, rows, columns);
+                    for (first, band) in (0..).step_by(*band_len).zip(bands) {
+                        let part =
+                            change.as_mut().subcols_mut(first, (columns - first).min(*band_len));
+                        multiplier.multiply(
+                            part,
+                            Accum::Replace,
+                            &[[weights.from(0), band.from(0)]],
+                        )?;
+                    }
+                }
+            }
+        }
+        Ok(Some(change))
+    }
+
+    /// By least squares, how much of it undoes the most of the held-out drift. It is not negative.
+    fn best_blend(
+        &self,
+        subjects: &[Subject],
+        mut held_out: HeldOut,
+        order: &[usize],
+    ) -> Result<f32> {
+        let columns = order.len();
+        let tokens = held_out.inputs.len() / columns;
+        reorder_columns(&mut held_out.inputs, order);
+        let mut undone = Vec::new();
+        let mut drifts = Vec::new();
+        for &Subject { name, matrix, .. } in subjects {
+            let rows = spread_rows(matrix.rows, SAMPLE_ROWS.min(matrix.rows));
+            let weights = matrix.clone().reordered(rows.clone().into()).read_all(name)?;
+            let Some(change) = self.of_rows(&weights, &rows)? else { return Ok(0.0) };
+            // Both have, for each of the rows, its output at each token.
+            undone.extend(product(&change, &held_out.inputs, columns)?);
+            if let Self::OfWeights(_) = self {
+                let outputs = held_out.drifts.len() / tokens;
+                drifts.extend(
+                    rows.iter().flat_map(|&row| held_out.drifts[row..].iter().step_by(outputs)),
+                );
+            } else {
+                drifts.extend(product(&weights, &held_out.drifts, columns)?);
+            }
+        }
+        let best = (dot(&undone, &drifts) / dot(&undone, &undone)) as f32;
+        // `max` also turns the NaN of 0 / 0 into 0.
+        Ok(best.max(0.0))
     }
 }
 
 fn reorder_columns(rows: &mut [f32], order: &[usize]) {
-    rows.par_chunks_mut(order.len()).for_each(|row| {
-        let before = row.to_vec();
+    rows.par_chunks_mut(order.len()).for_each_init(Vec::new, |before, row| {
+        row.clone_into(before);
         for (value, &column) in row.iter_mut().zip(order) {
             *value = before[column];
         }
     });
 }
 
-fn rows(values: &[f32], columns: usize) -> MatRef<'_, f32> {
+fn matrix_of(values: &[f32], columns: usize) -> MatRef<'_, f32> {
     MatRef::from_row_major_slice(values, values.len() / columns, columns)
 }
 
-/// A Bᵀ
-fn product(a: MatRef<f32>, b: MatRef<f32>) -> Vec<f32> {
-    if b.nrows() == 0 { Vec::new() } else { Cpu::detect().product(a, b) }
+/// A Bᵀ, for two small matrices with so many columns.
+fn product(a: &[f32], b: &[f32], columns: usize) -> Result<Vec<f32>> {
+    let [a, b] = [a, b].map(|values| matrix_of(values, columns));
+    let mut sums = vec![0.0; a.nrows() * b.nrows()];
+    let all = MatMut::from_row_major_slice_mut(&mut sums, a.nrows(), b.nrows());
+    let [a, b] = [a, b].map(|matrix| Multiplier::HOST.operand(matrix));
+    Multiplier::HOST.multiply(all, Accum::Replace, &[[a.from(0), b.from(0)]])?;
+    Ok(sums)
 }
 
 fn dot(a: &[f32], b: &[f32]) -> f64 {

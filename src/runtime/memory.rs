@@ -17,6 +17,16 @@ pub fn host_bytes(model: &Transformer, tokens: &Tokens, threads: usize) -> u64 {
     state_bytes(model, count) + batch_bytes(model, count.min(tokens.batch_len())) + tiles as u64
 }
 
+/// For the student's inputs of an output projection, which save it from running the half again. They
+/// may take as much as the Hessian of those inputs, or 256 MiB if that is more.
+pub fn kept_input_bytes(model: &Transformer, tokens: &Tokens) -> u64 {
+    let columns =
+        model.layers.iter().flat_map(Modules::groups).map(|group| group[0].weights.columns);
+    let widest = columns.max().unwrap_or(0);
+    let most = (F32_BYTES * widest * widest).max(256 << 20);
+    most.min(F32_BYTES * widest * tokens.ids.len()) as u64
+}
+
 /// What a GPU would hold if it had room for everything.
 pub struct DeviceNeed {
     /// For the activations of one batch.

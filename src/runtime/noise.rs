@@ -2,10 +2,12 @@
 //!
 //! GPTQ leaves errors that are about as large in every direction of the output, and unrelated from
 //! token to token. So noise in a module's output stands for them, and needs no weights to be encoded.
+//! Like a rounding error, it grows with the token's input.
 
 use std::collections::HashMap;
 
 use super::rows::Rows;
+use crate::backend::buffer::Buffer;
 use crate::error::Result;
 use crate::io::hash_of;
 use crate::model::{Module, Role};
@@ -37,10 +39,17 @@ impl Noise {
         x
     }
 
-    pub(super) fn add_to_outputs(&self, module: &Module, mut y: Rows) -> Result<Rows> {
-        let Self::Outputs { role, sizes } = self else { return Ok(y) };
+    /// The noise in the outputs of `module` for this many `tokens`, if it has any. Each token's has
+    /// yet to be multiplied by the root mean square of its input.
+    pub(super) fn of_outputs(
+        &self,
+        module: &Module,
+        tokens: usize,
+        sequence_len: usize,
+    ) -> Result<Option<Rows>> {
+        let Self::Outputs { role, sizes } = self else { return Ok(None) };
         let Some(&size) = sizes.get(&module.layer).filter(|_| *role == module.role) else {
-            return Ok(y);
+            return Ok(None);
         };
         let rows = module.weights.rows;
         let mut spreads = Vec::new();
@@ -48,13 +57,18 @@ impl Noise {
             let weights = module.read_rows(first..rows.min(first + BAND_ROWS))?;
             spreads.extend(weights.chunks(module.weights.columns).map(|row| spread(size, row)));
         }
-        y.change_rows(|token, row| {
+        let mut noise = Rows::new(Buffer::unfilled(tokens * rows), rows);
+        noise.change_rows(|token, row| {
+            // GPTQ gives an attention sink so much weight that it is nearly exact.
+            if token % sequence_len == 0 && !module.is_experts() {
+                return row.fill(0.0);
+            }
             let mut random = fastrand::Rng::with_seed(hash_of((&module.name, token)));
             for (value, spread) in row.iter_mut().zip(&spreads) {
-                *value += spread * (random.f32() - 0.5);
+                *value = spread * (random.f32() - 0.5);
             }
         });
-        Ok(y)
+        Ok(Some(noise))
     }
 }
 

@@ -6,6 +6,7 @@ use rayon::prelude::*;
 
 use super::gpu_runner::GpuRunner;
 use super::rows::{CPU, Gram, Rows};
+use crate::backend::buffer::Buffer;
 use crate::backend::gpu::{Array, SUMMARY_SHARES};
 use crate::error::Result;
 use crate::model::Role;
@@ -22,7 +23,7 @@ pub struct Observation {
     pub least: Vec<f32>,
     pub greatest: Vec<f32>,
     /// The lower triangle of Σ x xᵀ. It is empty if no Hessian was asked for.
-    pub hessian: Vec<f32>,
+    pub hessian: Buffer,
 }
 
 /// Accumulates an [`Observation`] batch by batch.
@@ -31,6 +32,8 @@ pub(super) struct Observer {
     /// On a GPU, the sums and ranges so far. They are read back and added to `found` at the end.
     summary: Option<Array>,
     hessian: Option<Gram>,
+    /// Whether each token is first scaled to a mean square of 1.
+    pub normalizes: bool,
 }
 
 impl Observer {
@@ -40,18 +43,20 @@ impl Observer {
             squares: vec![0.0; columns],
             least: vec![f32::MAX; columns],
             greatest: vec![f32::MIN; columns],
-            hessian: Vec::new(),
+            hessian: Buffer::default(),
         };
         let stream = device.map(|device| &device.stream);
         let summary = stream.map(|stream| stream.zeros(3 * SUMMARY_SHARES * columns));
         let hessian = has_hessian.then(|| Gram::new(None, columns, stream));
-        Self { found, summary, hessian }
+        Self { found, summary, hessian, normalizes: false }
     }
 
     pub fn add(&mut self, x: &Rows) {
         /// This many tokens at a time are summed in single precision, in an order that does not
         /// depend on the threads.
         const TOKEN_STEP: usize = 128;
+        let normalized = self.normalizes.then(|| x.clone().normalized());
+        let x = normalized.as_ref().unwrap_or(x);
         if let Some(summary) = &self.summary
             && let Some(x) = x.array()
         {
@@ -83,7 +88,7 @@ impl Observer {
             {
                 shares.chunks(3 * found.squares.len()).for_each(|share| found.include(share));
             }
-            found.hessian = hessian.map_or(Ok(Vec::new()), Gram::into_values)?;
+            found.hessian = hessian.map_or(Ok(Buffer::default()), Gram::into_values)?;
             Ok(found)
         };
         observers.into_iter().map(finish).collect()

@@ -9,6 +9,8 @@ use super::gpu_runner::GpuRunner;
 use super::noise::Noise;
 use super::rows::{Angles, Rows, multiply};
 use crate::error::Result;
+use crate::format::Format;
+use crate::io::Span;
 use crate::model::{Module, Role, Rope, Transformer, bias_of};
 use crate::tensor::{Matrix, Tile};
 
@@ -77,14 +79,27 @@ impl<'a> Operations<'a> {
         let Module { role, name, weights, .. } = module;
         let weights = self.replaced.get(&(*role, name.clone())).unwrap_or(weights);
         let x = self.as_input_of(module, x);
-        let mut y = match &self.device {
-            Some(device) => device.multiply(&x, name, weights)?,
-            None => multiply(&x, name, weights)?,
-        };
-        if let Some(noise) = &self.noise {
-            y = noise.add_to_outputs(module, y)?;
+        let mut y = self.multiply(&x, name, weights)?;
+        if let Some(noise) = &self.noise
+            && let Some(noise) = noise.of_outputs(module, x.tokens(), self.sequence_len)?
+        {
+            y = y.plus(&self.place(noise).times(&self.root_mean_squares(&x)?));
         }
         self.add_bias(module, y)
+    }
+
+    fn multiply(&self, x: &Rows, name: &str, weights: &Matrix) -> Result<Rows> {
+        match &self.device {
+            Some(device) => device.multiply(x, name, weights),
+            None => multiply(x, name, weights),
+        }
+    }
+
+    /// The root mean square of each row, as the mean of x · x / rms(x).
+    fn root_mean_squares(&self, x: &Rows) -> Result<Rows> {
+        let shares = Format::F32.to_bytes(&vec![1.0 / x.width as f32; x.width]);
+        let mean = Matrix::stored(Span::owned(shares), Format::F32, 1, x.width);
+        self.multiply(&x.clone().normalized().times(x), "", &mean)
     }
 
     /// Returns `x` as the module sees it: fake-quantized if the module quantizes its activations,

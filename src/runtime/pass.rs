@@ -6,13 +6,15 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::block::{Batch, Block, Watch};
 use super::gpu_runner::GpuRunner;
+use super::memory::DeviceNeed;
 use super::noise::Noise;
 use super::observer::{Observation, Observer, Observers};
 use super::operations::Operations;
-use super::predictor::{Predictor, scored};
-use super::rows::Rows;
+use super::predictor::Predictor;
+use super::rows::{Multiplier, Rows};
 use super::self_test::tested_runner;
 use super::tokens::Tokens;
+use crate::backend::buffer::Reuse;
 use crate::backend::gpu::Gpu;
 use crate::error::{Error, Result};
 use crate::model::{Group, Half, InputId, Role, Transformer};
@@ -31,6 +33,11 @@ pub struct Pass<'a> {
     layer: usize,
     /// The layer whose weights a GPU keeps.
     resident_layer: Option<usize>,
+    tokens: &'a Tokens,
+    venue: Venue,
+    /// Whether each token's input is scaled to a mean square of 1 before it is observed.
+    pub normalizes_inputs: bool,
+    _reuse: Reuse,
 }
 
 /// Where passes run, and in batches of how many tokens.
@@ -39,6 +46,7 @@ pub(super) struct Venue {
     /// None for the CPU.
     pub device: Option<Arc<GpuRunner>>,
     pub batch_len: usize,
+    pub multiplier: Multiplier,
 }
 
 impl Venue {
@@ -50,11 +58,18 @@ impl Venue {
         passes: u64,
     ) -> Result<Self> {
         let Some(gpu) = gpu else {
-            return Ok(Self { device: None, batch_len: tokens.batch_len() });
+            return Ok(Self {
+                device: None,
+                batch_len: tokens.batch_len(),
+                multiplier: Multiplier::HOST,
+            });
         };
         let device = tested_runner(gpu)?;
         let batch_len = device.reserve(model, tokens, passes)?;
-        Ok(Self { device: Some(Arc::new(device)), batch_len })
+        let need = DeviceNeed::of(model, tokens, batch_len / tokens.sequence_len, passes);
+        let multiplier =
+            Multiplier::on(device.stream.clone(), need.longest_array.min(gpu.longest_array()));
+        Ok(Self { device: Some(Arc::new(device)), batch_len, multiplier })
     }
 }
 
@@ -63,14 +78,21 @@ impl<'a> Pass<'a> {
         Self::on(Venue::new(gpu, model, tokens, 1)?, model, tokens, None)
     }
 
+    /// With room on the GPU for one [branch](Self::branch) beside it.
+    pub fn trunk(model: &'a Transformer, tokens: &'a Tokens, gpu: Option<&Gpu>) -> Result<Self> {
+        Self::on(Venue::new(gpu, model, tokens, 2)?, model, tokens, None)
+    }
+
     pub(super) fn on(
         venue: Venue,
         model: &'a Transformer,
         tokens: &'a Tokens,
         noise: Option<Noise>,
     ) -> Result<Self> {
-        let operations =
-            Operations { noise, ..Operations::new(model, tokens.sequence_len, venue.device) };
+        let operations = Operations {
+            noise,
+            ..Operations::new(model, tokens.sequence_len, venue.device.clone())
+        };
         let mut batches = Vec::new();
         // No batch has both fitted tokens and held-out ones.
         for part in [tokens.fitted(), tokens.held_out()] {
@@ -79,14 +101,27 @@ impl<'a> Pass<'a> {
                 batches.push(Batch { ids, hidden, ..Batch::default() });
             }
         }
-        Ok(Self { operations, batches, layer: 0, resident_layer: None })
+        Ok(Self {
+            operations,
+            batches,
+            layer: 0,
+            resident_layer: None,
+            tokens,
+            venue,
+            normalizes_inputs: false,
+            _reuse: Reuse::begin(),
+        })
     }
 
-    /// A pass on the CPU that goes on from here with noise. This one has to be on the CPU too.
-    pub fn with_noise(&self, tokens: &'a Tokens, noise: Noise) -> Result<Self> {
-        let model = self.operations.model;
-        let starts_anew = matches!(noise, Noise::Embedding(_));
-        let mut pass = Self::on(Venue::new(None, model, tokens, 1)?, model, tokens, Some(noise))?;
+    /// For products where the model runs.
+    pub fn multiplier(&self) -> &Multiplier {
+        &self.venue.multiplier
+    }
+
+    /// A pass that goes on from here, with any `noise`.
+    pub fn branch(&self, noise: Option<Noise>) -> Result<Self> {
+        let starts_anew = matches!(noise, Some(Noise::Embedding(_)));
+        let mut pass = Self::on(self.venue.clone(), self.operations.model, self.tokens, noise)?;
         if !starts_anew {
             pass.batches.clone_from(&self.batches);
             pass.layer = self.layer;
@@ -101,29 +136,24 @@ impl<'a> Pass<'a> {
         wants_hessian: WantsHessian,
         on_batch: OnBatch,
     ) -> Result<Observations> {
-        if self.layer < self.operations.model.layers.len() {
-            self.observe(&Half::BOTH, wants_hessian, on_batch)
-        } else {
-            self.observe_head(wants_hessian, on_batch)
+        if self.layer == self.operations.model.layers.len() {
+            return self.observe_head(wants_hessian, on_batch);
         }
-    }
-
-    pub(super) fn observe(
-        &mut self,
-        halves: &[Half],
-        wants_hessian: WantsHessian,
-        on_batch: OnBatch,
-    ) -> Result<Observations> {
         self.start_layer();
-        let mut groups = Group::in_layer(self.operations.model, self.layer);
-        groups.retain(|group| group.half.is_some_and(|half| halves.contains(&half)));
+        let groups = Group::in_layer(self.operations.model, self.layer);
         let keeps_routed =
             groups.iter().any(|group| group.is_experts() && group.inputs().any(wants_hessian));
-
         let has_hessian = |input: InputId| input.member.is_none() && wants_hessian(input);
         let observers = self.observers(&groups, |_| true, has_hessian);
-        self.run(halves, Watch::Observers(&observers), keeps_routed, on_batch)?;
+        self.run(&Half::BOTH, Watch::Observers(&observers), keeps_routed, on_batch)?;
         collect(&groups, observers)
+    }
+
+    /// The groups in a half of the next layer.
+    pub(super) fn groups_in(&self, half: Half) -> Vec<Group<'a>> {
+        let mut groups = Group::in_layer(self.operations.model, self.layer);
+        groups.retain(|group| group.half == Some(half));
+        groups
     }
 
     /// Runs some experts of the latest layer again, this time for their Hessians.
@@ -154,7 +184,7 @@ impl<'a> Pass<'a> {
         self.start_layer();
         let input = InputId { layer: self.layer, group: 0, member: None };
         let width = self.operations.model.width();
-        let mut observer = Observer::new(width, wants_hessian(input), self.device());
+        let mut observer = self.observer(width, wants_hessian(input));
         let mut first = 0;
         for batch in &self.batches {
             observer.add(&self.head_input(batch.hidden.clone())?);
@@ -186,13 +216,29 @@ impl<'a> Pass<'a> {
             on_batch(first..first + batch.ids.len())?;
             first += batch.ids.len();
         }
-        if halves.contains(&Half::FeedForward) {
-            self.layer += 1;
-        }
+        halves.iter().for_each(|&half| self.leave(half));
         Ok(())
     }
 
-    /// Runs all the layers, and keeps what the head needs for the [scored] positions.
+    /// Notes that all batches have been through the half.
+    pub(super) fn leave(&mut self, half: Half) {
+        if half == Half::FeedForward {
+            self.layer += 1;
+        }
+    }
+
+    /// The next layer, and one batch to run it on.
+    pub(super) fn block_and_batch<'b>(
+        &'b mut self,
+        watch: Watch<'b>,
+        batch: usize,
+    ) -> (Block<'b, 'a>, &'b mut Batch<'a>) {
+        let block =
+            Block { operations: &self.operations, index: self.layer, watch, keeps_routed: false };
+        (block, &mut self.batches[batch])
+    }
+
+    /// Runs all the layers, and keeps what the head needs for the [scored](Tokens::scored) positions.
     pub fn finish(mut self, on_batch: OnBatch) -> Result<Predictor<'a>> {
         let Operations { model, sequence_len, .. } = self.operations;
         while self.layer < model.layers.len() {
@@ -201,9 +247,9 @@ impl<'a> Pass<'a> {
         let mut states = Vec::new();
         for batch in std::mem::take(&mut self.batches) {
             let starts = (0..batch.ids.len()).step_by(sequence_len);
-            let kept = starts.flat_map(|start| scored(sequence_len).map(move |at| start + at));
+            let kept = starts.flat_map(|start| self.tokens.scored().map(move |at| start + at));
             let hidden = batch.hidden.gather(&Vec::from_iter(kept));
-            states.extend(self.head_input(hidden)?.into_values()?);
+            states.extend_from_slice(&self.head_input(hidden)?.into_values()?);
         }
         // The heads of several models take turns, so none keeps its weights on the GPU.
         if let Some(device) = self.device() {
@@ -265,8 +311,14 @@ impl<'a> Pass<'a> {
         self.operations.normalize(norm, hidden)
     }
 
+    fn observer(&self, columns: usize, has_hessian: bool) -> Observer {
+        let mut observer = Observer::new(columns, has_hessian, self.device());
+        observer.normalizes = self.normalizes_inputs;
+        observer
+    }
+
     /// One for each input of the `groups`. Of a stack, only for the members that `is_observed`.
-    fn observers(
+    pub(super) fn observers(
         &self,
         groups: &[Group],
         is_observed: impl Fn(usize) -> bool,
@@ -275,7 +327,7 @@ impl<'a> Pass<'a> {
         let mut observers = Observers::new();
         for group in groups {
             for input in group.inputs().filter(|input| input.member.is_none_or(&is_observed)) {
-                let observer = Observer::new(group.columns(), has_hessian(input), self.device());
+                let observer = self.observer(group.columns(), has_hessian(input));
                 observers.insert((group.role(), input.member.unwrap_or(0)), observer);
             }
         }
@@ -284,7 +336,7 @@ impl<'a> Pass<'a> {
 }
 
 /// What the `observers` of these `groups` have seen.
-fn collect(groups: &[Group], observers: Mutex<Observers>) -> Result<Observations> {
+pub(super) fn collect(groups: &[Group], observers: Mutex<Observers>) -> Result<Observations> {
     let mut by_role = observers.into_inner().unwrap_or_else(PoisonError::into_inner);
     let mut inputs = Vec::new();
     let mut observers = Vec::new();

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::operations::Operations;
 use super::rows::{CPU, Rows};
 use super::tokens::Tokens;
+use crate::backend::buffer::{Buffer, Reuse};
 use crate::backend::formula::Unary;
 use crate::error::Result;
 
@@ -50,7 +51,7 @@ pub struct Predictor<'a> {
 
 impl Predictor<'_> {
     /// A row for each of the `positions`, which count among the scored ones.
-    fn logits(&self, positions: Range<usize>, vocabulary: Range<usize>) -> Result<Vec<f32>> {
+    fn logits(&self, positions: Range<usize>, vocabulary: Range<usize>) -> Result<Buffer> {
         let operations = &self.operations;
         let model = operations.model;
         let states = operations.place(self.states.gather(&Vec::from_iter(positions)));
@@ -87,11 +88,6 @@ struct Score {
     source_nll: f64,
 }
 
-/// The positions of a sequence after which a prediction is scored.
-pub(super) fn scored(sequence_len: usize) -> Range<usize> {
-    sequence_len / 2..sequence_len - 1
-}
-
 /// The first of the `predictors` is the source, and each other is scored against it. `on_tokens` is
 /// told how many more tokens of the text are done.
 pub fn score(
@@ -109,8 +105,9 @@ pub fn score_each_token(
     tokens: &Tokens,
     on_tokens: &dyn Fn(usize) -> Result<()>,
 ) -> Result<Vec<Scores>> {
+    let _reuse = Reuse::begin();
     let sequence_len = tokens.sequence_len;
-    let scored = scored(sequence_len);
+    let scored = tokens.scored();
     let next_tokens = tokens.ids.chunks(sequence_len).flat_map(|ids| &ids[scored.start + 1..]);
     let next_tokens: Vec<_> = next_tokens.map(|&id| id as usize).collect();
     let text_tokens = |positions: usize| positions * sequence_len / scored.len();

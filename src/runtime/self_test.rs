@@ -99,7 +99,7 @@ impl<'a> On<'a> {
     /// Returns values far enough from 0 to reach the clamps, and to overflow an unguarded `exp`.
     fn large(self) -> Rows {
         let values = random(TOKENS * 5).into_iter().map(|value| 100.0 * value.powi(7));
-        self.place(Rows::new(values.collect(), 5))
+        self.place(Rows::new(Vec::from_iter(values), 5))
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::rows::{Rows, multiply};
 use super::self_test::tested_runner;
 use super::tokens::BATCH_TOKENS;
+use crate::backend::buffer::Reuse;
 use crate::backend::gpu::Gpu;
 use crate::backend::synthetic;
 use crate::error::Result;
@@ -24,6 +25,7 @@ const LONG_ENOUGH: Duration = Duration::from_millis(60);
 /// Multiply-adds a second, on the GPU or else on rayon's current threads. A GPU first has to pass
 /// its self-test.
 pub fn product_speed(gpu: Option<&Gpu>) -> Result<f64> {
+    let _reuse = Reuse::begin();
     let device = gpu.map(tested_runner).transpose()?;
     let row = Format::BF16.to_bytes(&synthetic::weights(0, COLUMNS));
     let weights = Matrix::stored(Span::owned(row.repeat(ROWS)), Format::BF16, ROWS, COLUMNS);

@@ -105,6 +105,6 @@ impl SyntheticModel {
     pub fn tokens(sequences: usize, sequence_len: usize) -> Tokens {
         let mut random = fastrand::Rng::with_seed(0);
         let ids = (0..sequences * sequence_len).map(|_| random.u32(..VOCABULARY as u32));
-        Tokens { ids: ids.collect(), sequence_len, held_out: 0 }
+        Tokens::new(ids.collect(), sequence_len)
     }
 }

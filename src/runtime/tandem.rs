@@ -1,10 +1,14 @@
 //! Runs a model beside its student: the same model, as far as it has been quantized.
 
-use super::block::Watch;
+use rayon::prelude::*;
+
+use super::block::{Batch, Watch};
+use super::memory::kept_input_bytes;
 use super::observer::{Observation, Observer};
-use super::pass::{Observations, Pass, Venue};
-use super::rows::{Gram, Rows};
+use super::pass::{Observations, Pass, Venue, collect};
+use super::rows::{Gram, Multiplier, Rows};
 use super::tokens::Tokens;
+use crate::backend::buffer::Buffer;
 use crate::backend::gpu::Gpu;
 use crate::error::Result;
 use crate::model::{Group, Half, InputId, Module, Transformer};
@@ -20,6 +24,10 @@ pub struct Tandem<'a> {
     fitted_batches: usize,
     /// Whether the batches have the present layer's choice of experts.
     is_routed: bool,
+    /// What the source's modules took in, if it has been through the present half already.
+    source_ahead: Option<Observations>,
+    /// How many values of a projection's input the student may keep.
+    most_kept: usize,
 }
 
 /// What a group of modules takes in from the student, x̂, and how far that has drifted from the source.
@@ -31,7 +39,7 @@ pub struct Drift {
     /// Whether the drift is that of the residual stream.
     pub is_of_outputs: bool,
     /// Σ drift · x̂ᵀ
-    pub cross: Vec<f32>,
+    pub cross: Buffer,
     pub held_out: HeldOut,
 }
 
@@ -42,9 +50,14 @@ pub struct HeldOut {
     pub drifts: Vec<f32>,
 }
 
-struct BatchDrift {
-    drift: Rows,
-    student_input: Rows,
+/// A [`Drift`] in the making.
+struct DriftSums {
+    observer: Observer,
+    cross: Gram,
+    held_out: HeldOut,
+    is_of_outputs: bool,
+    /// What multiplies the token at each position of a sequence.
+    position_weights: Option<Rows>,
 }
 
 impl<'a> Tandem<'a> {
@@ -55,76 +68,85 @@ impl<'a> Tandem<'a> {
             source: Pass::on(venue.clone(), model, tokens, None)?,
             student: Pass::on(venue, model, tokens, None)?,
             is_routed: false,
+            source_ahead: None,
+            most_kept: kept_input_bytes(model, tokens) as usize / size_of::<f32>(),
         })
     }
 
-    /// For an `input` of a group in the half that runs next. An expert's needs
-    /// [`Self::tokens_of_expert`] first.
+    pub fn multiplier(&self) -> &Multiplier {
+        self.source.multiplier()
+    }
+
+    /// For an `input` of a group in the half that runs next. The groups have to come in their order, and
+    /// an expert's needs [`Self::tokens_of_expert`] first.
     pub fn drift(&mut self, group: Group, input: InputId, on_batch: AfterBatch) -> Result<Drift> {
         self.source.start_layer();
         self.student.start_layer();
-        let module = group.first();
-        let device = self.source.device();
-        let is_of_outputs =
-            group.half.is_some() && self.source.block(Watch::Nothing).writes_hidden(module.role);
-        let Matrix { rows, columns, .. } = module.weights;
-        let drift_len = if is_of_outputs { rows } else { columns };
-
-        let mut observer = Observer::new(columns, true, device);
-        let mut cross = Gram::new(Some(drift_len), columns, device.map(|device| &device.stream));
-        let mut held_out = HeldOut::default();
+        let block = self.source.block(Watch::Nothing);
+        if let Some(half) = group.half
+            && block.projection(half) == Some(group.role())
+        {
+            return self.drift_of_projection(half, group.first(), on_batch);
+        }
+        let mut sums = DriftSums::new(group.first(), false, &self.source);
+        // An expert gets only some of the tokens, and nothing attends to what the head computes.
+        if input.member.is_some() || group.half.is_none() {
+            sums.position_weights = None;
+        }
         for batch in 0..self.source.batches.len() {
             on_batch()?;
             let Some(source_input) = self.source.input_of(batch, group, input)? else { continue };
             let Some(student_input) = self.student.input_of(batch, group, input)? else { continue };
-            let BatchDrift { drift, student_input } = if is_of_outputs {
-                self.drift_of_outputs(batch, module, source_input, student_input)?
-            } else {
-                BatchDrift { drift: source_input.minus(&student_input), student_input }
-            };
-            if batch < self.fitted_batches {
-                observer.add(&student_input);
-                cross.add(&drift, &student_input);
-            } else {
-                held_out.inputs.extend(student_input.into_values()?);
-                held_out.drifts.extend(drift.into_values()?);
-            }
+            let drift = source_input.minus(&student_input);
+            sums.add(drift, student_input, batch < self.fitted_batches)?;
         }
-        Ok(Drift {
-            inputs: observer.finish()?,
-            is_of_outputs,
-            cross: cross.into_values()?,
-            held_out,
-        })
+        sums.finish()
     }
 
-    /// The norm that follows divides a token's error by the size of its hidden state, and so does
-    /// this. Otherwise the few tokens with massive activations would decide the fit.
-    fn drift_of_outputs(
-        &self,
-        batch: usize,
+    /// Nearly all of a half's work comes before its projection, and is done only once: the source runs
+    /// on to the end of the half, and the student pauses until it has the projection's weights.
+    fn drift_of_projection(
+        &mut self,
+        half: Half,
         module: &Module,
-        source_input: Rows,
-        student_input: Rows,
-    ) -> Result<BatchDrift> {
-        let operations = &self.source.operations;
-        let hidden_after = |pass: &Pass, input| -> Result<Rows> {
-            let residual = pass.batches[batch].hidden.clone();
-            let residual = residual.scaled(operations.model.residual_scale().recip());
-            Ok(operations.linear(module, input)?.plus(&residual))
-        };
-        let expected = hidden_after(&self.source, &source_input)?;
-        let found = hidden_after(&self.student, &student_input)?;
+        on_batch: AfterBatch,
+    ) -> Result<Drift> {
+        let role = module.role;
+        let is_of_outputs = self.source.block(Watch::Nothing).writes_hidden(role);
+        let mut sums = DriftSums::new(module, is_of_outputs, &self.source);
+        let groups = self.source.groups_in(half);
+        let observers = self.source.observers(&groups, |_| true, |_| false);
+        let mut kept = 0;
+        for index in 0..self.source.batches.len() {
+            on_batch()?;
+            let (source, expected) =
+                self.source.block_and_batch(Watch::Observers(&observers), index);
+            let source_input = source.start(half, expected)?;
+            source.finish(half, expected, source.project(role, &source_input)?)?;
 
-        let inverse_norm =
-            |row: &[f32]| (1e-12 + row.iter().map(|x| x * x).sum::<f32>()).sqrt().recip();
-        let values = expected.clone().into_values()?;
-        let weights = values.chunks(expected.width).map(inverse_norm).collect();
-        let weights = operations.place(Rows::new(weights, 1));
-        Ok(BatchDrift {
-            drift: expected.minus(&found).times(&weights),
-            student_input: student_input.times(&weights),
-        })
+            let (student, paused) = self.student.block_and_batch(Watch::Nothing, index);
+            let mut found = paused.clone();
+            let student_input = student.start(half, &mut found)?;
+            kept += student_input.tokens() * student_input.width;
+            if kept <= self.most_kept {
+                *paused = Batch { paused: Some(student_input.clone()), ..found.clone() };
+            }
+
+            let is_fitted = index < self.fitted_batches;
+            if !is_of_outputs {
+                sums.add(source_input.minus(&student_input), student_input, is_fitted)?;
+                continue;
+            }
+            drop(source_input);
+            // The student's projection still has the source's weights.
+            student.finish(half, &mut found, student.project(role, &student_input)?)?;
+            let weights = source.operations.place(inverse_norms(&expected.hidden)?);
+            let residual_scale = source.operations.model.residual_scale();
+            let drift = expected.hidden.clone().minus(&found.hidden).scaled(residual_scale.recip());
+            sums.add(drift.times(&weights), student_input.times(&weights), is_fitted)?;
+        }
+        self.source_ahead = Some(collect(&groups, observers)?);
+        sums.finish()
     }
 
     /// How many tokens there are to fit an expert of the next layer to.
@@ -149,7 +171,14 @@ impl<'a> Tandem<'a> {
         self.student.run(&[half], Watch::Nothing, false, &|_| on_batch())?;
         self.student.operations.replaced.clear();
         self.is_routed = false;
-        self.source.observe(&[half], &|_| false, &|_| on_batch())
+        if let Some(observations) = self.source_ahead.take() {
+            self.source.leave(half);
+            return Ok(observations);
+        }
+        let groups = self.source.groups_in(half);
+        let observers = self.source.observers(&groups, |_| true, |_| false);
+        self.source.run(&[half], Watch::Observers(&observers), false, &|_| on_batch())?;
+        collect(&groups, observers)
     }
 
     /// Both get the student's choice of experts, so that each expert has the same tokens in both.
@@ -163,5 +192,91 @@ impl<'a> Tandem<'a> {
         }
         self.is_routed = true;
         Ok(())
+    }
+}
+
+impl DriftSums {
+    fn new(module: &Module, is_of_outputs: bool, pass: &Pass) -> Self {
+        let Matrix { rows, columns, .. } = module.weights;
+        let drift_len = if is_of_outputs { rows } else { columns };
+        let device = pass.device();
+        Self {
+            observer: Observer::new(columns, true, device),
+            cross: Gram::new(Some(drift_len), columns, device.map(|device| &device.stream)),
+            held_out: HeldOut::default(),
+            position_weights: Some(
+                pass.operations.place(position_weights(pass.operations.sequence_len)),
+            ),
+            is_of_outputs,
+        }
+    }
+
+    fn add(&mut self, mut drift: Rows, mut student_input: Rows, is_fitted: bool) -> Result<()> {
+        if is_fitted {
+            if let Some(weights) = &self.position_weights {
+                drift = drift.times(weights);
+                student_input = student_input.times(weights);
+            }
+            self.observer.add(&student_input);
+            self.cross.add(&drift, &student_input);
+        } else {
+            self.held_out.inputs.extend_from_slice(&student_input.into_values()?);
+            self.held_out.drifts.extend_from_slice(&drift.into_values()?);
+        }
+        Ok(())
+    }
+
+    fn finish(self) -> Result<Drift> {
+        let Self { observer, cross, held_out, is_of_outputs, .. } = self;
+        Ok(Drift {
+            inputs: observer.finish()?,
+            is_of_outputs,
+            cross: cross.into_values()?,
+            held_out,
+        })
+    }
+}
+
+/// The first token is the attention sink. All later tokens attend to it, so its error reaches them all,
+/// and it counts as a sixteenth of its sequence. The sums are of squares, hence the root.
+fn position_weights(sequence_len: usize) -> Rows {
+    let mut weights = vec![1.0; sequence_len];
+    weights[0] = (sequence_len as f32 / 16.0).max(1.0).sqrt();
+    Rows::new(weights, 1)
+}
+
+/// 1 / ‖row‖ for each token. The norm that follows divides a token's error by the size of its hidden
+/// state, and so does the fit. Otherwise the few tokens with massive activations would decide it.
+fn inverse_norms(hidden: &Rows) -> Result<Rows> {
+    let inverse_norm =
+        |row: &[f32]| (1e-12 + row.iter().map(|x| x * x).sum::<f32>()).sqrt().recip();
+    let values = hidden.clone().into_values()?;
+    Ok(Rows::new(Vec::from_par_iter(values.par_chunks(hidden.width).map(inverse_norm)), 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::SyntheticModel;
+
+    #[test]
+    fn the_first_token_counts_as_a_sixteenth_of_its_sequence() {
+        let model = SyntheticModel { width: 64, layers: 1, experts: 0 }.build();
+        let group = Group::in_layer(&model, 0)[0];
+        let input = group.inputs().next().unwrap();
+        let squares_of = |tokens: &Tokens| {
+            let mut pass = Pass::new(&model, tokens, None).unwrap();
+            pass.observe_next(&|_| false, &|_| Ok(())).unwrap().remove(&input).unwrap().squares
+        };
+        let tokens = SyntheticModel::tokens(2, 64);
+        let of_all = squares_of(&tokens);
+        let of_first = squares_of(&tokens.sample(2, 1));
+
+        let mut tandem = Tandem::new(&model, &tokens, None).unwrap();
+        let found = tandem.drift(group, input, &|| Ok(())).unwrap().inputs.squares;
+        for column in 0..found.len() {
+            let expected = of_all[column] + 3.0 * of_first[column];
+            assert!((found[column] / expected - 1.0).abs() < 1e-4, "column {column}");
+        }
     }
 }

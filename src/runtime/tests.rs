@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::pass::Venue;
 use super::self_test::tested_runner;
-use super::{Pass, SyntheticModel, Tokens, check_operations};
+use super::{Multiplier, Pass, SyntheticModel, Tokens, check_operations};
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::{
     Encoder, Gpu, HEADROOM_BYTES, Heap, Kernel, Operation, Stream, shader_source,
@@ -31,7 +31,11 @@ fn in_batches<'a>(gpu: &Gpu, model: &'a Transformer, tokens: &'a Tokens) -> Pass
     let device = tested_runner(gpu).unwrap();
     device.reserve(model, tokens, 1).unwrap();
     Pass::on(
-        Venue { device: Some(device.into()), batch_len: tokens.sequence_len },
+        Venue {
+            device: Some(device.into()),
+            batch_len: tokens.sequence_len,
+            multiplier: Multiplier::HOST,
+        },
         model,
         tokens,
         None,
@@ -216,7 +220,13 @@ fn a_device_that_holds_less_than_a_layer_gives_the_same_result() {
     let device = Arc::new(tested_runner(&gpu).unwrap());
     let before = stream.counts();
     let found = observe_all(
-        Pass::on(Venue { device: Some(device), batch_len: 64 }, &model, &tokens, None).unwrap(),
+        Pass::on(
+            Venue { device: Some(device), batch_len: 64, multiplier: Multiplier::HOST },
+            &model,
+            &tokens,
+            None,
+        )
+        .unwrap(),
     )
     .unwrap();
     assert_is_the_cpus(&found, &model, &tokens);

@@ -1,5 +1,6 @@
 //! A text as sequences of tokens, cut as llama-imatrix cuts it into its "chunks".
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use crate::error::terms::{CHUNKS, CONTEXT, EFFORT, TOKENIZER};
@@ -44,9 +45,16 @@ pub struct Tokens {
     pub sequence_len: usize,
     /// How many sequences at the end are held out.
     pub held_out: usize,
+    /// The first position of each sequence after which the prediction is scored.
+    pub first_scored: usize,
 }
 
 impl Tokens {
+    /// None is held out, and the second half of each sequence is scored, as in llama-perplexity.
+    pub fn new(ids: Vec<u32>, sequence_len: usize) -> Self {
+        Self { ids, sequence_len, held_out: 0, first_scored: sequence_len / 2 }
+    }
+
     /// `read` gives at least as many tokens as it is asked for, if the text at `path` has them.
     pub fn cut(
         path: &Path,
@@ -96,7 +104,7 @@ impl Tokens {
             return Err(Error::input(path, problem));
         }
         let held_out = if holds_out { (count / 8).clamp(1, MOST_HELD_OUT) } else { 0 };
-        Ok(Self { ids, sequence_len, held_out })
+        Ok(Self { held_out, ..Self::new(ids, sequence_len) })
     }
 
     /// Those that are not held out.
@@ -119,12 +127,17 @@ impl Tokens {
         let sequence_len = self.sequence_len.min(longest);
         let starts = (0..count).map(|index| index * available / count * self.sequence_len);
         let ids = starts.flat_map(|start| &self.ids[start..][..sequence_len]).copied().collect();
-        Self { ids, sequence_len, held_out: 0 }
+        Self::new(ids, sequence_len)
     }
 
     /// In whole sequences.
     pub fn batch_len(&self) -> usize {
         (BATCH_TOKENS / self.sequence_len).max(1) * self.sequence_len
+    }
+
+    /// The positions of a sequence after which a prediction is scored.
+    pub fn scored(&self) -> Range<usize> {
+        self.first_scored..self.sequence_len - 1
     }
 
     pub fn sequences(&self) -> usize {

@@ -14,6 +14,7 @@ use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
+use crate::backend::buffer::Buffer;
 use crate::backend::chunk::{BadWeight, Chunk};
 use crate::backend::cpu::Cpu;
 use crate::error::{Error, Result};
@@ -231,7 +232,12 @@ impl Matrix {
 
     /// Floats in memory that take this matrix's place, also in messages.
     pub fn with_values(&self, values: &[f32]) -> Self {
-        let source = Source::owned(self.source().path(), bytemuck::cast_slice(values).into());
+        self.with_buffer(values.to_vec().into())
+    }
+
+    /// The same with no copy.
+    pub fn with_buffer(&self, values: Buffer) -> Self {
+        let source = Source::owned(self.source().path(), values);
         Self::stored(Span::whole(source), Format::F32, self.rows, self.columns)
     }
 
@@ -384,10 +390,8 @@ impl Matrix {
     /// Decodes a tile, row by row.
     pub fn read(&self, tile: &Tile) -> Result<Vec<f32>, BadWeight> {
         let mut values = vec![0f32; tile.weights()];
-        let output = bytemuck::cast_slice_mut(&mut values);
-        Reader::new(Cpu::detect()).read(self, tile, Format::F32, output)?;
-        let is_finite = values.iter().fold(true, |so_far, value| so_far & value.is_finite());
-        if is_finite { Ok(values) } else { Err(BadWeight::NotFinite) }
+        Reader::new(Cpu::detect()).read_finite(self, tile, &mut values)?;
+        Ok(values)
     }
 
     /// Decodes whole rows of the matrix, which is called `name`.
@@ -549,6 +553,18 @@ impl Reader {
                 Ok(())
             }
         }
+    }
+
+    /// The same as F32, where NaN and infinity are errors.
+    pub fn read_finite(
+        &mut self,
+        matrix: &Matrix,
+        tile: &Tile,
+        values: &mut [f32],
+    ) -> Result<(), BadWeight> {
+        self.read(matrix, tile, Format::F32, cast_slice_mut(values))?;
+        let is_finite = values.iter().fold(true, |so_far, value| so_far & value.is_finite());
+        if is_finite { Ok(()) } else { Err(BadWeight::NotFinite) }
     }
 
     /// Reads a tile into a spare buffer, and lends that to `borrower`.

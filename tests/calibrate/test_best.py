@@ -161,6 +161,19 @@ def test_a_size_target_measures_the_model_and_predicts_its_kld(requant):
     assert 0.5 < auto["predicted_kld"] / of_auto < 2
 
 
+@pytest.mark.usefixtures("adapter")
+def test_the_probes_find_the_same_on_the_gpu(requant):
+    NETWORKS["mixtral"].save(requant.source)
+    job = "in out.gguf auto --target-bpw 6 --calibration text --context 32 --chunks 4 --dry-run"
+    on_cpu, on_gpu = (
+        requant.json(f"{job} --backend {backend}")["outputs"][0]["predicted_kld"]
+        for backend in ("cpu", "gpu")
+    )
+    # Only the last bits differ, which shows that the CPU has not run both.
+    assert on_gpu != on_cpu
+    assert on_gpu == pytest.approx(on_cpu, rel=0.1)
+
+
 def test_with_no_text_the_built_in_one_goes_through_the_chat_template(requant):
     NETWORKS["llama"].save(requant.source)
 

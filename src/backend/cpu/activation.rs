@@ -24,6 +24,9 @@ impl Cpu {
 
     /// `others` repeats to the length of `values`.
     pub fn combine(self, formula: Binary, values: &mut [f32], others: &[f32]) {
+        if let (Binary::Multiply, &[factor]) = (formula, others) {
+            return self.map(Unary::Times(factor), values);
+        }
         for part in values.chunks_mut(others.len()) {
             let pairs = part.iter_mut().zip(others);
             match formula {

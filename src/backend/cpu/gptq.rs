@@ -1,7 +1,9 @@
 //! GPTQ on the CPU: runs the kernels on one panel of columns at a time.
 
+use super::carry::Errors;
 use super::{BadWeight, Chunk, Cpu};
-use crate::backend::gptq::{GptqFactors, PANEL, ROW_STEP, Strip};
+use crate::backend::buffer::Buffer;
+use crate::backend::gptq::{GptqFactors, PANEL, ROW_STEP};
 use crate::format::Format;
 
 impl Cpu {
@@ -25,17 +27,21 @@ impl Cpu {
         chunk: Chunk,
         output: &mut [u8],
     ) -> Result<(), BadWeight> {
-        let (Chunk { to, columns, .. }, rows) = (chunk, chunk.rows());
-        // Starts as W. Each finished panel is overwritten with E = W − Q.
-        let mut errors = vec![0.0; rows * columns];
-        self.decode(chunk.from, chunk.bytes, &mut errors)?;
+        let Chunk { to, columns, .. } = chunk;
+        let rows = chunk.rows();
+        let mut weights = Buffer::unfilled(rows * columns);
+        self.decode(chunk.from, chunk.bytes, &mut weights)?;
 
-        let (mut values, mut blocks) = (Vec::new(), Vec::new());
+        let mut errors = Errors::new(rows, columns);
+        let mut values = Vec::new();
+        let mut blocks = Vec::new();
         for (panel, first) in (0..columns).step_by(PANEL).enumerate() {
             let width = PANEL.min(columns - first);
-            values.resize(rows * width, 0.0);
+            let own_weights = || weights.chunks(columns).map(|row| &row[first..][..width]);
+            values.clear();
+            own_weights().for_each(|row| values.extend_from_slice(row));
+            errors.add_carried(self, gptq.strips(panel), &mut values, width);
             blocks.resize(to.bytes_for(values.len()), 0);
-            gptq.correct(&mut values, &errors, rows, first);
             let corrected = Chunk {
                 importance: Some(&gptq.costs(panel, to)[..width]),
                 row_scales: chunk.row_scales,
@@ -49,11 +55,11 @@ impl Cpu {
                 break;
             }
             self.decode(to, &blocks, &mut values)?;
-            for (row, stored) in errors.chunks_mut(columns).zip(values.chunks(PANEL)) {
-                let strip = &mut row[first..][..PANEL];
-                strip.iter_mut().zip(stored).for_each(|(weight, stored)| *weight -= stored);
-                Strip::round(strip);
+            // E = W − Q
+            for (stored, weights) in values.chunks_mut(PANEL).zip(own_weights()) {
+                stored.iter_mut().zip(weights).for_each(|(value, weight)| *value = weight - *value);
             }
+            errors.set_panel(panel, &mut values);
         }
         Ok(())
     }

@@ -9,6 +9,7 @@
 mod activation;
 mod band;
 mod block;
+mod carry;
 mod cast;
 mod decode;
 mod formats;
@@ -37,7 +38,7 @@ pub use instruction_set::Cpu;
 use instruction_set::dispatch;
 pub use lanes::LANES;
 use lanes::splat;
-pub use product::Factor;
+pub use product::{Factor, Term};
 
 impl Cpu {
     /// Fills `output`, which is [`Chunk::encoded_bytes`] long.

@@ -5,10 +5,8 @@
 //! Cauchy–Schwarz no sum of products then leaves an i32. The rounding error is 0.014% of the strip's
 //! root mean square, which is less than that of an f16.
 
-use std::ops::Range;
-
 use faer::linalg::matmul::matmul;
-use faer::{Accum, MatMut, MatRef, Par};
+use faer::{Accum, Mat, MatMut, MatRef, Par};
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 use rayon::prelude::*;
@@ -16,7 +14,8 @@ use rayon::prelude::*;
 use super::instruction_set::{Cpu, dispatch};
 use super::lanes::*;
 use super::pairs::{dot, to_pair};
-use super::transpose;
+use super::transpose::transpose;
+use crate::backend::buffer::Buffer;
 
 /// The rows and columns of a product that are one task for a thread.
 const TILE: [usize; 2] = [128, 64];
@@ -24,27 +23,40 @@ const TILE: [usize; 2] = [128, 64];
 const STRIP: usize = 256;
 const STRIP_LENGTH: f32 = 32_700.0;
 
+/// The columns that fill a vector of pairs.
+const PAIRED: usize = 2 * LANES;
+
 type Square<S> = [Floats<S>; LANES];
 
+/// A matrix that is ready to be multiplied along its rows.
 pub enum Factor<'a> {
     Rounded(Rounded),
     /// Where rounding would not pay: rows shorter than a strip, and processors other than x86.
     Floats(MatRef<'a, f32>),
+    OwnFloats(Mat<f32>),
+}
+
+/// A Bᵀ, where A and B are the rows of two factors from these on. Both start at a whole band.
+#[derive(Clone, Copy)]
+pub struct Term<'a> {
+    pub left: &'a Factor<'a>,
+    pub left_row: usize,
+    pub right: &'a Factor<'a>,
+    pub right_row: usize,
 }
 
 /// A matrix in bands of [`LANES`] rows.
 pub struct Rounded {
     depth: usize,
-    /// The strips, from the first cache line on. Aligned allocations would fragment glibc's heap.
-    words: Vec<u32>,
-    range: Range<usize>,
+    /// The [`BandStrip`]s, band after band.
+    strips: Buffer,
 }
 
 /// One strip of each row of a band.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 struct BandStrip {
-    /// Two columns in each word.
+    /// Each word has two columns of a run of [`PAIRED`], which are [`LANES`] apart.
     pairs: [[u32; LANES]; STRIP / 2],
     units: [f32; LANES],
 }
@@ -52,152 +64,233 @@ struct BandStrip {
 impl<'a> Factor<'a> {
     /// Either the rows or the columns of `matrix` are contiguous.
     pub fn new(cpu: Cpu, matrix: MatRef<'a, f32>) -> Self {
-        match cfg!(target_arch = "x86_64") && matrix.ncols() >= STRIP {
-            true => Self::Rounded(Rounded::new(cpu, matrix)),
-            false => Self::Floats(matrix),
+        if cfg!(target_arch = "x86_64") && matrix.ncols() >= STRIP {
+            Self::Rounded(Rounded::new(cpu, matrix))
+        } else {
+            Self::Floats(matrix)
         }
+    }
+
+    pub fn into_owned(self) -> Factor<'static> {
+        match self {
+            Self::Rounded(rounded) => Factor::Rounded(rounded),
+            Self::Floats(matrix) => Factor::OwnFloats(matrix.to_owned()),
+            Self::OwnFloats(matrix) => Factor::OwnFloats(matrix),
+        }
+    }
+
+    fn floats(&self) -> MatRef<'_, f32> {
+        match self {
+            Self::Floats(matrix) => *matrix,
+            Self::OwnFloats(matrix) => matrix.as_ref(),
+            Self::Rounded(_) => unreachable!("both factors have rows of one length"),
+        }
+    }
+}
+
+impl<'a> Term<'a> {
+    /// Of all their rows.
+    pub fn new(left: &'a Factor<'a>, right: &'a Factor<'a>) -> Self {
+        Self { left, left_row: 0, right, right_row: 0 }
+    }
+
+    /// The part of the product from this row and column on.
+    pub fn from(self, row: usize, column: usize) -> Self {
+        Self { left_row: self.left_row + row, right_row: self.right_row + column, ..self }
     }
 }
 
 impl Rounded {
     fn new(cpu: Cpu, matrix: MatRef<f32>) -> Self {
-        let (depth, across) = (matrix.ncols(), matrix.ncols().div_ceil(STRIP));
-        let count = matrix.nrows().div_ceil(LANES) * across;
-        let strip = |index: usize| {
-            let (top, first) = (index / across * LANES, index % across * STRIP);
-            let (height, width) = (LANES.min(matrix.nrows() - top), STRIP.min(depth - first));
-            dispatch!(cpu, simd => round(simd, matrix.submatrix(top, first, height, width)))
-        };
-        let len = count * size_of::<BandStrip>() / 4;
-        let mut words = vec![0; len + LANES];
-        let start = words.as_ptr().align_offset(64) % LANES;
-        let strips = bytemuck::cast_slice_mut(&mut words[start..start + len]).par_iter_mut();
-        strips.with_min_len(16).enumerate().for_each(|(index, slot)| *slot = strip(index));
-        Self { depth, words, range: start..start + len }
+        let (rows, depth) = matrix.shape();
+        let across = depth.div_ceil(STRIP);
+        let count = rows.div_ceil(LANES) * across;
+        let mut strips = Buffer::unfilled(count * size_of::<BandStrip>() / size_of::<f32>());
+        let slots = bytemuck::cast_slice_mut(&mut strips).par_iter_mut().with_min_len(16);
+        slots.enumerate().for_each(|(index, slot)| {
+            let top = index / across * LANES;
+            let first = index % across * STRIP;
+            let part =
+                matrix.submatrix(top, first, LANES.min(rows - top), STRIP.min(depth - first));
+            if matrix.col_stride() == 1 {
+                dispatch!(cpu, simd => round_rows(simd, part, slot));
+            } else {
+                dispatch!(cpu, simd => round_columns(simd, part, slot));
+            }
+        });
+        Self { depth, strips }
     }
 
     /// The band of this row, or the last.
     fn band(&self, row: usize) -> &[BandStrip] {
         let across = self.depth.div_ceil(STRIP);
-        let strips: &[BandStrip] = bytemuck::cast_slice(&self.words[self.range.clone()]);
+        let strips: &[BandStrip] = bytemuck::cast_slice(&self.strips);
         &strips[(row / LANES * across).min(strips.len() - across)..][..across]
     }
 }
 
 impl Cpu {
-    /// A Bᵀ, row by row, on all threads.
-    pub fn product(self, a: MatRef<f32>, b: MatRef<f32>) -> Vec<f32> {
-        let mut sums = vec![0.0; a.nrows() * b.nrows()];
-        let all = MatMut::from_row_major_slice_mut(&mut sums, a.nrows(), b.nrows());
-        self.add_in_tiles(all, [&Factor::new(self, a), &Factor::new(self, b)], false);
-        sums
-    }
-
-    /// Adds A Bᵀ to `sums` on all threads, and may leave out what is above the diagonal.
-    pub fn add_in_tiles(self, sums: MatMut<f32>, factors: [&Factor; 2], is_lower: bool) {
+    /// Σ A Bᵀ into the row-major `sums`, on all threads. With `is_lower` it may leave out what is above
+    /// the diagonal.
+    pub fn multiply_in_tiles(
+        self,
+        sums: MatMut<f32>,
+        accum: Accum,
+        terms: &[Term],
+        is_lower: bool,
+    ) {
         let bands = sums.par_row_chunks_mut(TILE[0]).enumerate().with_max_len(1);
         bands.for_each(|(band, sums)| {
             let top = band * TILE[0];
             let width = if is_lower { top + sums.nrows() } else { sums.ncols() };
             let tiles = sums.subcols_mut(0, width).par_col_chunks_mut(TILE[1]).enumerate();
-            tiles.for_each(|(tile, sums)| self.add_product(sums, factors, [top, tile * TILE[1]]));
+            tiles.for_each(|(tile, sums)| {
+                let terms = terms.iter().map(|term| term.from(top, tile * TILE[1]));
+                self.multiply(sums, accum, &Vec::from_iter(terms));
+            });
         });
     }
 
-    /// Adds a part of A Bᵀ to the row-major `sums`: that from `corner` on, which is at whole bands.
-    pub fn add_product(self, sums: MatMut<f32>, factors: [&Factor; 2], corner: [usize; 2]) {
-        match factors {
-            [Factor::Rounded(a), Factor::Rounded(b)] => {
-                dispatch!(self, simd => add_product(simd, sums, [a, b], corner))
+    /// The same on this thread. There is at least one term.
+    pub fn multiply(self, mut sums: MatMut<f32>, mut accum: Accum, terms: &[Term]) {
+        let mut rounded = Vec::new();
+        for &Term { left, left_row, right, right_row } in terms {
+            if let (Factor::Rounded(left), Factor::Rounded(right)) = (left, right) {
+                rounded.push(RoundedTerm { left, left_row, right, right_row });
+                continue;
             }
-            [Factor::Floats(a), Factor::Floats(b)] => {
-                let (a, b) =
-                    (a.subrows(corner[0], sums.nrows()), b.subrows(corner[1], sums.ncols()));
-                matmul(sums, Accum::Add, a, b.transpose(), 1.0, Par::Seq);
-            }
-            _ => unreachable!("both have rows of one length"),
+            let left = left.floats().subrows(left_row, sums.nrows());
+            let right = right.floats().subrows(right_row, sums.ncols());
+            matmul(sums.as_mut(), accum, left, right.transpose(), 1.0, Par::Seq);
+            accum = Accum::Add;
+        }
+        if !rounded.is_empty() {
+            dispatch!(self, simd => multiply_rounded(simd, sums, accum, &rounded));
         }
     }
 }
 
+struct RoundedTerm<'a> {
+    left: &'a Rounded,
+    left_row: usize,
+    right: &'a Rounded,
+    right_row: usize,
+}
+
 #[simd]
-fn add_product<S: Simd>(simd: S, sums: MatMut<f32>, factors: [&Rounded; 2], corner: [usize; 2]) {
-    let ([a, b], width) = (factors, sums.ncols());
+fn multiply_rounded<S: Simd>(simd: S, sums: MatMut<f32>, accum: Accum, terms: &[RoundedTerm]) {
+    let width = sums.ncols();
     let rows = sums.try_as_row_major_mut().expect("the sums are row-major").row_iter_mut();
     let mut rows: Vec<_> = rows.map(|row| row.as_slice_mut()).collect();
-    for (top, band) in (corner[0]..).step_by(LANES).zip(rows.chunks_mut(LANES)) {
+    for (top, band) in (0..).step_by(LANES).zip(rows.chunks_mut(LANES)) {
         for start in (0..width).step_by(2 * LANES) {
-            let right = [0, LANES].map(|it| b.band(corner[1] + start + it));
-            let squares = multiply(simd, a.band(top), right, a.depth);
+            let mut squares = [[splat(simd, 0.0); LANES]; 2];
+            for term in terms {
+                let left = term.left.band(term.left_row + top);
+                let right = [0, LANES].map(|band| term.right.band(term.right_row + start + band));
+                add_bands(simd, left, right, term.left.depth, &mut squares);
+            }
             for (first, square) in (start..width).step_by(LANES).zip(&squares) {
                 for (row, found) in band.iter_mut().zip(square) {
-                    match row[first..].first_chunk_mut::<LANES>() {
-                        Some(sums) => *sums = *(Floats::from_slice(simd, sums) + *found),
-                        None => {
-                            row[first..].iter_mut().zip(**found).for_each(|(sum, it)| *sum += it)
-                        }
-                    }
+                    store(*found, accum, &mut row[first..]);
                 }
             }
         }
     }
 }
 
+/// Into the start of `row`, as far as that goes.
+#[inline(always)]
+fn store<S: Simd>(found: Floats<S>, accum: Accum, row: &mut [f32]) {
+    match (row.first_chunk_mut::<LANES>(), accum) {
+        (Some(sums), Accum::Replace) => *sums = *found,
+        (Some(sums), Accum::Add) => *sums = *(Floats::from_slice(found.simd, sums) + found),
+        (None, Accum::Replace) => row.copy_from_slice(&found.as_slice()[..row.len()]),
+        (None, Accum::Add) => row.iter_mut().zip(*found).for_each(|(sum, term)| *sum += term),
+    }
+}
+
+/// For a `part` whose rows are contiguous. They are rounded first, which halves what is transposed.
 #[simd]
-fn round<S: Simd>(simd: S, part: MatRef<f32>) -> BandStrip {
-    let mut columns = [[0.0; LANES]; STRIP];
-    if let Some(part) = part.try_as_row_major() {
-        let mut rows = [[0.0; STRIP]; LANES];
-        for (to, from) in rows.iter_mut().zip(part.row_iter()) {
-            to[..part.ncols()].copy_from_slice(from.as_slice());
+fn round_rows<S: Simd>(simd: S, part: MatRef<f32>, strip: &mut BandStrip) {
+    let part = part.try_as_row_major().expect("rows or columns are contiguous");
+    let mut squares = [[Words::splat(simd, 0); LANES]; STRIP / PAIRED];
+    strip.units.fill(0.0);
+    for (lane, row) in part.row_iter().enumerate() {
+        let mut values = [splat(simd, 0.0); STRIP / LANES];
+        for (vector, run) in values.iter_mut().zip(row.as_slice().chunks(LANES)) {
+            *vector = padded(simd, run);
         }
-        transpose::matrix(simd, rows.as_flattened(), STRIP, columns.as_flattened_mut(), LANES);
-    } else {
-        let part = part.try_as_col_major().expect("rows or columns are contiguous");
-        for (to, from) in columns.iter_mut().zip(part.col_iter()) {
-            match from.as_slice().try_into() {
-                Ok(whole) => *to = whole,
-                Err(_) => to[..part.nrows()].copy_from_slice(from.as_slice()),
-            }
+        let unit = unit_for(splat(simd, sum_of_squares(&values).reduce_sum()));
+        let multiplier = ratio(1.0, unit);
+        for (square, &[first, second]) in squares.iter_mut().zip(values.as_chunks().0) {
+            square[lane] = to_pair(first * multiplier, second * multiplier).bitcast();
         }
+        strip.units[lane] = unit[0];
     }
-    let mut squares = [splat(simd, 0.0); 2];
-    for pair in columns.as_chunks::<2>().0 {
-        for i in 0..2 {
-            let x = Floats::from_slice(simd, &pair[i]);
-            squares[i] += x * x;
+    for (pairs, square) in strip.pairs.chunks_mut(LANES).zip(&squares) {
+        let columns = transpose(*square);
+        for k in 0..LANES {
+            pairs[k] = *columns[k];
         }
     }
-    // A NaN or an infinity stays in the unit, and so spoils every product.
-    let units = (squares[0] + squares[1]).sqrt() * (1.0 / STRIP_LENGTH);
-    let (multiplier, mut pairs) = (ratio(1.0, units), [[0; LANES]; STRIP / 2]);
-    for (words, [first, second]) in pairs.iter_mut().zip(columns.as_chunks().0) {
-        let (first, second) = (Floats::from_slice(simd, first), Floats::from_slice(simd, second));
-        *words = *to_pair(first * multiplier, second * multiplier).bitcast::<Words<S>>();
+}
+
+/// For a `part` whose columns are contiguous.
+#[simd]
+fn round_columns<S: Simd>(simd: S, part: MatRef<f32>, strip: &mut BandStrip) {
+    let part = part.try_as_col_major().expect("rows or columns are contiguous");
+    let mut columns = [splat(simd, 0.0); STRIP];
+    for (vector, column) in columns.iter_mut().zip(part.col_iter()) {
+        *vector = padded(simd, column.as_slice());
     }
-    BandStrip { pairs, units: *units }
+    let units = unit_for(sum_of_squares(&columns));
+    let multiplier = ratio(1.0, units);
+    for (pairs, run) in strip.pairs.chunks_mut(LANES).zip(columns.chunks(PAIRED)) {
+        for (k, words) in pairs.iter_mut().enumerate() {
+            let pair = to_pair(run[k] * multiplier, run[k + LANES] * multiplier);
+            *words = *pair.bitcast::<Words<S>>();
+        }
+    }
+    strip.units = *units;
+}
+
+/// A NaN or an infinity stays in the unit, and so spoils every product.
+#[inline(always)]
+fn unit_for<S: Simd>(sum_of_squares: Floats<S>) -> Floats<S> {
+    sum_of_squares.sqrt() * (1.0 / STRIP_LENGTH)
+}
+
+/// At most [`LANES`] values, and zeros after them.
+#[inline(always)]
+fn padded<S: Simd>(simd: S, values: &[f32]) -> Floats<S> {
+    if values.len() == LANES {
+        return Floats::from_slice(simd, values);
+    }
+    let mut whole = [0.0; LANES];
+    whole[..values.len()].copy_from_slice(values);
+    Floats::from_slice(simd, &whole)
 }
 
 /// Every row of one band by every row of two others.
 #[inline(always)]
-fn multiply<S: Simd>(
+fn add_bands<S: Simd>(
     simd: S,
     left: &[BandStrip],
     right: [&[BandStrip]; 2],
     depth: usize,
-) -> [Square<S>; 2] {
-    let mut squares = [[splat(simd, 0.0); LANES]; 2];
+    squares: &mut [Square<S>; 2],
+) {
     for index in 0..left.len() {
         let (left, right) = (&left[index], [&right[0][index], &right[1][index]]);
-        let len = (depth - index * STRIP).min(STRIP).div_ceil(2);
+        let len = (depth - index * STRIP).min(STRIP).next_multiple_of(PAIRED) / 2;
         // As many rows at a time as the registers hold.
         if size_of::<S::f32s>() == size_of::<Floats<S>>() {
-            add_strips::<S, 8>(simd, left, right, len, &mut squares);
+            add_strips::<S, 8>(simd, left, right, len, squares);
         } else {
-            add_strips::<S, 2>(simd, left, right, len, &mut squares);
+            add_strips::<S, 2>(simd, left, right, len, squares);
         }
     }
-    squares
 }
 
 #[inline(always)]
@@ -229,7 +322,7 @@ fn add_strips<S: Simd, const ROWS: usize>(
 
 #[cfg(test)]
 mod tests {
-    use faer::{Mat, RowRef};
+    use faer::RowRef;
 
     use super::*;
     use crate::backend::synthetic;
@@ -259,8 +352,11 @@ mod tests {
             let b = synthetic::weights(1, columns * depth);
             let a = MatRef::from_row_major_slice(&a, rows, depth);
             let b = MatRef::from_row_major_slice(&b, columns, depth);
-            let sums = Cpu::detect().product(a, b);
-            assert_eq!(sums.len(), rows * columns);
+            let cpu = Cpu::detect();
+            let [left, right] = [a, b].map(|matrix| Factor::new(cpu, matrix));
+            let mut sums = vec![f32::NAN; rows * columns];
+            let all = MatMut::from_row_major_slice_mut(&mut sums, rows, columns);
+            cpu.multiply_in_tiles(all, Accum::Replace, &[Term::new(&left, &right)], false);
             for (index, &sum) in sums.iter().enumerate() {
                 assert_is_dot_product(sum, a.row(index / columns), b.row(index % columns));
             }
@@ -280,7 +376,7 @@ mod tests {
         for batch in [inputs.subcols(0, batches[0]), inputs.subcols(batches[0], batches[1])] {
             let factor = Factor::new(cpu, batch);
             let hessian = MatMut::from_row_major_slice_mut(&mut sums, width, width);
-            cpu.add_in_tiles(hessian, [&factor, &factor], true);
+            cpu.multiply_in_tiles(hessian, Accum::Add, &[Term::new(&factor, &factor)], true);
         }
         for row in 0..width {
             for column in 0..=row {
@@ -307,7 +403,7 @@ mod tests {
         let on = |cpu| {
             let mut sums = Mat::zeros(columns, rows);
             let [a, b] = [a, b].map(|it| Factor::new(cpu, it));
-            cpu.add_product(sums.as_mut().transpose_mut(), [&a, &b], [0, 0]);
+            cpu.multiply(sums.as_mut().transpose_mut(), Accum::Add, &[Term::new(&a, &b)]);
             sums
         };
         let found = on(Cpu::detect());

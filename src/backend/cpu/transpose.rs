@@ -81,7 +81,7 @@ fn edges<T: Copy>(lines: &[T], line_len: usize, rows: &mut [T], row_len: usize, 
 }
 
 #[inline(always)]
-fn transpose<S: Simd>(rows: [Words<S>; LANES]) -> [Words<S>; LANES] {
+pub fn transpose<S: Simd>(rows: [Words<S>; LANES]) -> [Words<S>; LANES] {
     let (mut halves, mut columns) = ([[rows[0].split().0; LANES]; 2], rows);
     for lane in 0..LANES {
         (halves[0][lane], halves[1][lane]) = rows[lane].split();

@@ -9,8 +9,8 @@ pub const PANEL: usize = 256;
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 pub struct Strip {
-    integers: [i16; PANEL],
-    unit: f32,
+    pub integers: [i16; PANEL],
+    pub unit: f32,
     padding: [u32; 3],
 }
 

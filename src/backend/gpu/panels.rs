@@ -137,8 +137,6 @@ fn gather_side_inputs(
         let given = chunk.row_scales.get(row).unwrap_or(&RowScale { scale: 1.0, zero_point: 0.0 });
         side_inputs.extend([given.scale, given.zero_point]);
     }
-    for strip in gptq.strips(panel) {
-        side_inputs.extend_from_slice(bytemuck::cast_slice(&[strip]));
-    }
+    side_inputs.extend_from_slice(bytemuck::cast_slice(gptq.strips(panel)));
     side_inputs.extend(grid_of(chunk).iter().map(|&point| f32::from(point)));
 }

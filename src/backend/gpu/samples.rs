@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::Kernel;
 use crate::backend::chunk::{Chunk, Search};
-use crate::backend::gptq::GptqFactors;
+use crate::backend::gptq::{GptqFactors, PANEL};
 use crate::backend::synthetic;
 use crate::format::{Format, RowScale};
 
@@ -52,6 +52,10 @@ fn factors_for(mean_squares: &[f32]) -> GptqFactors {
         true => cost(k),
         false => sizes[j] * sizes[k] / (1 + k.abs_diff(j)) as f32 / cost(k),
     };
-    let factors = (0..columns * columns).map(|at| entry(at / columns, at % columns));
-    GptqFactors::new(factors.collect()).expect("D is positive")
+    let panel = |first: usize| {
+        let end = columns.min(first + PANEL);
+        Vec::from_iter((first..end).flat_map(|k| (0..end).map(move |j| entry(k, j)))).into()
+    };
+    GptqFactors::new((0..columns).step_by(PANEL).map(panel).collect(), columns)
+        .expect("D is positive")
 }

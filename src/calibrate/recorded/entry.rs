@@ -11,7 +11,8 @@ use crate::container::gguf::Imatrix;
 use crate::error::terms::{CALIBRATION, IMATRIX};
 use crate::error::{Error, Result};
 use crate::io::Source;
-use crate::method::gptq;
+use crate::method::gptq::{self, Hessian};
+use crate::runtime::Multiplier;
 
 const VERSION_KEY: &str = "requant.stats";
 const VERSION: &str = "1";
@@ -119,7 +120,9 @@ impl StatsEntry {
         let mut gptq = None;
         if demand.needs == Needs::Hessian {
             let hessian = reorder_triangle(values_of(self.moments.as_ref())?, order);
-            let factors = gptq::factor(hessian, demand.input.tokens);
+            let mut hessian = Hessian { sums: hessian.into(), tokens: demand.input.tokens };
+            // On the host, so that both backends write the same bytes from one file.
+            let factors = gptq::factor(&mut hessian, &Multiplier::HOST)?;
             gptq = Some(factors.ok_or_else(|| damaged("a Hessian (.moments)"))?.into());
         }
         let least = read_rows(self.min.as_ref())?;

@@ -71,7 +71,7 @@ impl StatisticsSource for FromPass<'_> {
                         self.pass.observe_experts(first..first + EXPERTS_AT_ONCE, &wants_hessian)?
                     }
                 };
-                statistics_of(&groups, observations)
+                statistics_of(&groups, observations, self.pass.multiplier())
             })?;
             encoder.write(&steps, &statistics)?;
         }

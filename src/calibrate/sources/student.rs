@@ -53,7 +53,7 @@ impl StatisticsSource for FromStudent<'_> {
             let on_batch = || meter.advance(stage, 0);
             let observations =
                 encoder.pool.install(|| self.tandem.advance(half[0].half, &on_batch))?;
-            statistics.extend(statistics_of(half, observations)?);
+            statistics.extend(statistics_of(half, observations, self.tandem.multiplier())?);
         }
 
         // The tensors that got no GPTQ get the high-effort search, with an imatrix from the
@@ -132,7 +132,8 @@ impl<'a> FromStudent<'a> {
         encoder.pool.install(|| {
             let drift = self.tandem.drift(group, input, &|| meter.advance(stage, 0))?;
             meter.advance(Stage::Factoring, 0)?;
-            Fit::new(drift, &subjects, may_blend)?.ok_or_else(|| overflow(group.first()))
+            Fit::new(drift, &subjects, may_blend, self.tandem.multiplier())?
+                .ok_or_else(|| overflow(group.first()))
         })
     }
 }

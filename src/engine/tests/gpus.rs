@@ -260,7 +260,9 @@ fn auto_opens_a_gpu_once_for_all_layers_of_a_calibrated_run() {
         18
     ]);
     let hessian = (0..64 * 64usize).map(|at| 0.9f32.powi((at / 64).abs_diff(at % 64) as i32));
-    let gptq = Arc::new(gptq::factor(hessian.collect(), 4096).unwrap());
+    let mut hessian = gptq::Hessian { sums: Vec::from_iter(hessian).into(), tokens: 4096 };
+    let gptq =
+        Arc::new(gptq::factor(&mut hessian, &crate::runtime::Multiplier::HOST).unwrap().unwrap());
     job.work.tasks.iter_mut().for_each(|task| task.encodings[0].gptq = Some(gptq.clone()));
     job.round_len = 6;
     job.run(1, 1, &Gpus::none(), &go_on).unwrap();

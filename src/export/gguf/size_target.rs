@@ -1,5 +1,6 @@
 //! Measures the loss of each format that a size target may choose for each tensor.
 
+use crate::backend::gpu::Gpu;
 use crate::calibrate::{Contender, measure_losses};
 use crate::error::Result;
 use crate::progress::OnProgress;
@@ -10,6 +11,7 @@ use crate::runtime::Text;
 pub fn offers(
     choices: &[GgufChoice],
     text: Option<&Text>,
+    gpu: Option<&Gpu>,
     on_progress: OnProgress,
 ) -> Result<Vec<Vec<Offer>>> {
     let mut contenders = Vec::new();
@@ -23,7 +25,7 @@ pub fn offers(
             usual_sensitivity,
         });
     }
-    let losses = measure_losses(&contenders, text, on_progress)?;
+    let losses = measure_losses(&contenders, text, gpu, on_progress)?;
     let offers_of = |(contender, losses): (Contender, Vec<f64>)| {
         contender
             .formats

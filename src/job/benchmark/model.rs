@@ -78,7 +78,7 @@ fn time(model: &Transformer, tokens: &Tokens, gpu: Option<&Gpu>) -> Result<Timed
     let started = Instant::now();
     for _ in &model.layers {
         let observed = pass.observe_next(&|_| true, &|_| Ok(()))?;
-        hessians.extend(observed.into_values().map(|observation| observation.hessian));
+        hessians.extend(observed.into_values().map(|observation| observation.hessian.to_vec()));
     }
     let tokens_per_second = tokens.ids.len() as f64 / started.elapsed().as_secs_f64();
     Ok(TimedModel { speed: ModelSpeed { tokens_per_second, multiply_adds_per_second }, hessians })

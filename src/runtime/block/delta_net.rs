@@ -10,6 +10,7 @@ use crate::runtime::rows::{DeltaRule, Rows, convolve};
 /// The epsilon of the L2 norm on Q and K, which the config does not state.
 const L2_EPSILON: f32 = 1e-6;
 
+/// Returns the input of the output projection.
 pub fn run(layer: Layer, x: &Rows) -> Result<Rows> {
     let heads = layer.hyperparameters().delta_heads.expect("a DeltaNet layer has its heads");
     let sequence_len = layer.operations.sequence_len;
@@ -28,7 +29,7 @@ pub fn run(layer: Layer, x: &Rows) -> Result<Rows> {
 
     let mixed = layer.norm(Role::DeltaNorm, mixed.scaled(inverse_root))?;
     let gate = layer.linear(Role::DeltaGate, x)?.map(Silu);
-    layer.linear(Role::DeltaOutput, &mixed.times(&gate))
+    Ok(mixed.times(&gate))
 }
 
 /// For each V head, the decay α = exp(A · softplus(a + dt_bias)), and then for each β = σ(b).

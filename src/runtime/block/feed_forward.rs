@@ -49,9 +49,13 @@ fn input_of(layer: Layer, linear: Role, x: Rows) -> Result<Rows> {
 }
 
 fn dense(layer: Layer, x: Rows) -> Result<Rows> {
+    layer.linear(Role::Down, &dense_units(layer, x)?)
+}
+
+/// The input of the dense FFN's down projection. `x` has not been through its norm yet.
+pub fn dense_units(layer: Layer, x: Rows) -> Result<Rows> {
     let x = input_of(layer, Role::Up, x)?;
-    let units = hidden_units(layer, DENSE, |role| layer.linear(role, &x))?;
-    layer.linear(Role::Down, &units)
+    hidden_units(layer, DENSE, |role| layer.linear(role, &x))
 }
 
 /// Computes the input of a down projection. `project` multiplies the FFN's input by one of its

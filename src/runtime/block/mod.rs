@@ -31,6 +31,8 @@ pub struct Batch<'a> {
     pub shared_kv: SharedKv,
     /// What the latest layer gave its experts, if their Hessians are wanted.
     pub routed: Option<Routed>,
+    /// If the half has been [started](Block::start), the input of its projection.
+    pub paused: Option<Rows>,
 }
 
 pub struct Block<'a, 'model> {
@@ -42,11 +44,79 @@ pub struct Block<'a, 'model> {
 }
 
 impl<'a, 'model> Block<'a, 'model> {
+    /// Runs the half, or the rest of it if the batch is paused.
     pub fn run(&self, half: Half, batch: &mut Batch) -> Result<()> {
+        let Some(projection) = self.projection(half) else {
+            let input = batch.parallel.take().unwrap_or_else(|| batch.hidden.clone());
+            let output = feed_forward::run(self.layer(), input, &mut batch.routed)?;
+            return self.finish(half, batch, output);
+        };
+        let input = match batch.paused.take() {
+            Some(input) => input,
+            None => self.start(half, batch)?,
+        };
+        self.finish(half, batch, self.project(projection, &input)?)
+    }
+
+    /// The linear module that gives the half's output, if that is the last one to run. An MoE has
+    /// many, and in Gemma 4 the per-layer embedding comes after it.
+    pub fn projection(&self, half: Half) -> Option<Role> {
+        let layer = self.layer();
         match half {
-            Half::Mixer => self.mix(batch),
-            Half::FeedForward => self.feed_forward(batch),
+            Half::Mixer if layer.shape().mixer == Mixer::DeltaNet => Some(Role::DeltaOutput),
+            Half::Mixer => Some(Role::AttentionOutput),
+            Half::FeedForward if layer.shape().has_experts || layer.has(Role::PerLayerGate) => None,
+            Half::FeedForward => Some(Role::Down),
         }
+    }
+
+    /// Runs a half as far as the input of its [projection](Self::projection), and returns that.
+    pub fn start(&self, half: Half, batch: &mut Batch) -> Result<Rows> {
+        let layer = self.layer();
+        if half == Half::FeedForward {
+            let input = batch.parallel.take().unwrap_or_else(|| batch.hidden.clone());
+            return feed_forward::dense_units(layer, input);
+        }
+        if self.index == 0 {
+            self.enter(batch)?;
+        }
+        let norm = layer.family().norm_placement.before(Half::Mixer);
+        let normed = layer.norm_if(norm, batch.hidden.clone())?;
+        match layer.shape().mixer {
+            Mixer::DeltaNet => delta_net::run(layer, &normed),
+            Mixer::Full | Mixer::Sliding => {
+                self_attention::run(layer, &normed, &mut batch.shared_kv)
+            }
+        }
+    }
+
+    pub fn project(&self, projection: Role, input: &Rows) -> Result<Rows> {
+        self.layer().linear(projection, input)
+    }
+
+    /// Adds the half's `output` to the residual stream.
+    pub fn finish(&self, half: Half, batch: &mut Batch, output: Rows) -> Result<()> {
+        let layer = self.layer();
+        let model = self.operations.model;
+        let residual = mem::take(&mut batch.hidden);
+        let output = layer.norm_if(model.family.norm_placement.after(half), output)?;
+        let mut y = output.scaled(model.residual_scale()).plus(&residual);
+        if half == Half::Mixer {
+            batch.parallel = model.has_parallel_residual().then_some(residual);
+            batch.hidden = y;
+            return Ok(());
+        }
+        if !self.keeps_routed {
+            batch.routed = None;
+        }
+        if let Some(embedded) = &batch.embedded {
+            y = self.per_layer_embedding(&y, batch.ids, embedded)?.plus(&y);
+        }
+        if let Some(scale) = layer.vector(Role::LayerScale)? {
+            y = y.scaled(scale[0]);
+        }
+        batch.hidden = y;
+        Ok(())
     }
 
     /// Whether this module's output is added to the residual stream with no norm in between.
@@ -66,50 +136,6 @@ impl<'a, 'model> Block<'a, 'model> {
 
     fn layer(&self) -> Layer<'a, 'model> {
         Layer { operations: self.operations, index: self.index, watch: self.watch }
-    }
-
-    fn mix(&self, batch: &mut Batch) -> Result<()> {
-        if self.index == 0 {
-            self.enter(batch)?;
-        }
-        let layer = self.layer();
-        let x = mem::take(&mut batch.hidden);
-        let normed = layer.norm_if(layer.family().norm_placement.before(Half::Mixer), x.clone())?;
-        let mixed = match layer.shape().mixer {
-            Mixer::DeltaNet => delta_net::run(layer, &normed)?,
-            Mixer::Full | Mixer::Sliding => {
-                self_attention::run(layer, &normed, &mut batch.shared_kv)?
-            }
-        };
-        batch.hidden = self.add_to_residual(Half::Mixer, mixed, &x)?;
-        batch.parallel = self.operations.model.has_parallel_residual().then_some(x);
-        Ok(())
-    }
-
-    fn feed_forward(&self, batch: &mut Batch) -> Result<()> {
-        let layer = self.layer();
-        let x = mem::take(&mut batch.hidden);
-        let input = batch.parallel.take().unwrap_or_else(|| x.clone());
-        let fed = feed_forward::run(layer, input, &mut batch.routed)?;
-        if !self.keeps_routed {
-            batch.routed = None;
-        }
-        let mut y = self.add_to_residual(Half::FeedForward, fed, &x)?;
-
-        if let Some(embedded) = &batch.embedded {
-            y = self.per_layer_embedding(&y, batch.ids, embedded)?.plus(&y);
-        }
-        if let Some(scale) = layer.vector(Role::LayerScale)? {
-            y = y.scaled(scale[0]);
-        }
-        batch.hidden = y;
-        Ok(())
-    }
-
-    fn add_to_residual(&self, half: Half, output: Rows, residual: &Rows) -> Result<Rows> {
-        let model = self.operations.model;
-        let output = self.layer().norm_if(model.family.norm_placement.after(half), output)?;
-        Ok(output.scaled(model.residual_scale()).plus(residual))
     }
 
     /// What comes between the embedding and the first layer.

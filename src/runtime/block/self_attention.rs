@@ -47,6 +47,7 @@ impl<'a, 'model> Projections<'a, 'model> {
     }
 }
 
+/// Returns the input of the output projection.
 pub fn run(layer: Layer, x: &Rows, shared: &mut SharedKv) -> Result<Rows> {
     if let Some(latent) = layer.hyperparameters().latent {
         return latent_attention(layer, x, latent);
@@ -77,7 +78,7 @@ pub fn run(layer: Layer, x: &Rows, shared: &mut SharedKv) -> Result<Rows> {
     if let Some(gate) = gate {
         attended = attended.times(&gate.map(Unary::Sigmoid));
     }
-    layer.linear(Role::AttentionOutput, &attended)
+    Ok(attended)
 }
 
 fn keys_and_values(projections: &Projections) -> Result<Kv> {
@@ -109,11 +110,10 @@ fn latent_attention(layer: Layer, x: &Rows, latent: Latent) -> Result<Rows> {
     let (compressed, k_rope) = layer.linear(Role::KvA, x)?.split(latent.kv_rank);
     let compressed = layer.norm(Role::KvANorm, compressed)?;
     let k_rope = rotate(layer, k_rope, latent.rope_len);
-    let attended = match layer.hyperparameters().arrangement {
-        Arrangement::Gguf => attend_absorbed(layer, q, compressed, k_rope)?,
-        Arrangement::Checkpoint => attend_expanded(layer, q, compressed, k_rope)?,
-    };
-    layer.linear(Role::AttentionOutput, &attended)
+    match layer.hyperparameters().arrangement {
+        Arrangement::Gguf => attend_absorbed(layer, q, compressed, k_rope),
+        Arrangement::Checkpoint => attend_expanded(layer, q, compressed, k_rope),
+    }
 }
 
 /// As llama.cpp runs MLA: `attn_k_b` is applied to Q and `attn_v_b` to the output, so attention is MQA

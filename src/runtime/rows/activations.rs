@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 use faer::MatRef;
 use rayon::prelude::*;
 
+use crate::backend::buffer::Buffer;
 use crate::backend::cpu::Cpu;
 use crate::backend::fake_quant::FakeQuant;
 use crate::backend::formula::{Binary, Unary};
@@ -23,7 +24,7 @@ pub struct Rows {
 
 #[derive(Clone)]
 enum Values {
-    Host(Vec<f32>),
+    Host(Buffer),
     Device(Array),
 }
 
@@ -34,8 +35,8 @@ impl Default for Rows {
 }
 
 impl Rows {
-    pub fn new(values: Vec<f32>, width: usize) -> Self {
-        Self { values: Values::Host(values), width }
+    pub fn new(values: impl Into<Buffer>, width: usize) -> Self {
+        Self { values: Values::Host(values.into()), width }
     }
 
     pub fn of_array(array: Array, width: usize) -> Self {
@@ -46,7 +47,15 @@ impl Rows {
     pub fn zeros(&self, tokens: usize, width: usize) -> Self {
         match self.array() {
             Some(array) => Self::of_array(array.stream.zeros(tokens * width), width),
-            None => Self::new(vec![0.0; tokens * width], width),
+            None => Self::new(Buffer::zeros(tokens * width), width),
+        }
+    }
+
+    /// For an operation that on the host overwrites them all. A GPU's operations add to zeros.
+    pub(super) fn blank(&self, tokens: usize, width: usize) -> Self {
+        match self.array() {
+            Some(_) => self.zeros(tokens, width),
+            None => Self::new(Buffer::unfilled(tokens * width), width),
         }
     }
 
@@ -64,10 +73,10 @@ impl Rows {
         }
     }
 
-    pub fn into_values(self) -> Result<Vec<f32>> {
+    pub fn into_values(self) -> Result<Buffer> {
         match self.values {
             Values::Host(values) => Ok(values),
-            Values::Device(array) => array.download(),
+            Values::Device(array) => array.download().map(Buffer::from),
         }
     }
 
@@ -162,13 +171,19 @@ impl Rows {
         self
     }
 
+    /// Scales each row to a mean square of 1. A row of zeros stays so.
+    pub fn normalized(self) -> Self {
+        let width = self.width;
+        self.standardize(width, false, 1e-20)
+    }
+
     /// The same numbers in rows of another width, such as a row for each head.
     pub fn recut(self, width: usize) -> Self {
         Self { width, ..self }
     }
 
     pub fn columns(&self, columns: Range<usize>) -> Self {
-        let mut part = self.zeros(self.tokens(), columns.len());
+        let mut part = self.blank(self.tokens(), columns.len());
         part.fill_columns(0, self, columns);
         part
     }
@@ -181,7 +196,7 @@ impl Rows {
     /// The rows of all the parts, side by side.
     pub fn join(parts: &[Self]) -> Self {
         let width = parts.iter().map(|part| part.width).sum();
-        let mut whole = parts[0].zeros(parts[0].tokens(), width);
+        let mut whole = parts[0].blank(parts[0].tokens(), width);
         let mut first = 0;
         for part in parts {
             whole.fill_columns(first, part, 0..part.width);
@@ -192,7 +207,7 @@ impl Rows {
 
     /// The rows of these `tokens`, of which there is at least one.
     pub fn gather(&self, tokens: &[usize]) -> Self {
-        let mut chosen = self.zeros(tokens.len(), self.width);
+        let mut chosen = self.blank(tokens.len(), self.width);
         let size = [tokens.len(), self.width];
         match chosen.array().zip(self.array()) {
             Some((y, x)) => y.shuffle(chosen.place(0, false), x, self.place(0, true), size, tokens),
@@ -216,7 +231,7 @@ impl Rows {
         }
     }
 
-    /// Puts some `columns` of `other` in place of the zeros from column `first` on.
+    /// Puts some `columns` of `other` into a blank, from column `first` on.
     fn fill_columns(&mut self, first: usize, other: &Self, columns: Range<usize>) {
         let len = columns.len();
         let size = [self.tokens(), len];

@@ -39,7 +39,7 @@ impl Attention {
     pub fn attend(&self, q: &Rows, k: &Rows, v: &Rows) -> Rows {
         let Self { heads, sequence_len, .. } = *self;
         let value_len = v.width / heads.keys;
-        let mut output = q.zeros(q.tokens(), heads.queries * value_len);
+        let mut output = q.blank(q.tokens(), heads.queries * value_len);
         if let [Some(q), Some(k), Some(v), Some(y)] = [q, k, v, &output].map(Rows::array) {
             self.attend_on_gpu(Qkv { q, k, v }, y, value_len, heads_at_once(heads, sequence_len));
             return output;

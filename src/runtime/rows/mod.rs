@@ -3,12 +3,14 @@
 
 mod activations;
 mod attention;
+mod multiplier;
 mod product;
 mod recurrence;
 mod rope;
 
 pub use activations::{CPU, Rows};
 pub use attention::{Attention, most_scores};
+pub use multiplier::{Multiplier, Operand};
 pub use product::{Gram, WEIGHT_TILE, band_height, multiply};
 pub use recurrence::{DeltaRule, convolve};
 pub use rope::Angles;

@@ -3,14 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use faer::{MatMut, MatRef};
+use faer::{Accum, MatMut, MatRef};
 use rayon::prelude::*;
 
 use super::activations::{CPU, Rows};
-use crate::backend::cpu::Factor;
+use crate::backend::buffer::Buffer;
+use crate::backend::cpu::{Factor, Term};
 use crate::backend::gpu::{Array, PRODUCT_SIDE, Product, Stream};
 use crate::error::Result;
-use crate::tensor::Matrix;
+use crate::tensor::{Matrix, Reader, Tile};
 
 /// How many rows of weights a thread decodes at a time, so that not even one layer is ever in memory.
 pub const WEIGHT_TILE: usize = 64;
@@ -19,7 +20,7 @@ pub const WEIGHT_TILE: usize = 64;
 const TASK_ROWS: usize = 128;
 
 /// A GPU takes weights, and keeps a [`Gram`], in bands of about this many values.
-const BAND_VALUES: usize = 1 << 23;
+pub(super) const BAND_VALUES: usize = 1 << 23;
 
 /// How many rows a band has.
 pub fn band_height(columns: usize) -> usize {
@@ -29,18 +30,26 @@ pub fn band_height(columns: usize) -> usize {
 /// x Wᵀ, on the host.
 pub fn multiply(x: &Rows, name: &str, weights: &Matrix) -> Result<Rows> {
     let inputs = Factor::new(*CPU, x.matrix());
-    let mut y = x.zeros(x.tokens(), weights.rows);
+    let mut y = x.blank(x.tokens(), weights.rows);
     let sums = MatMut::from_row_major_slice_mut(y.host_mut(), x.tokens(), weights.rows);
-    sums.par_col_chunks_mut(WEIGHT_TILE).enumerate().try_for_each(|(tile, sums)| {
-        let first = tile * WEIGHT_TILE;
-        let count = sums.ncols();
-        let decoded = weights.read_rows(name, first..first + count)?;
-        let decoded = Factor::new(*CPU, MatRef::from_row_major_slice(&decoded, count, x.width));
-        sums.par_row_chunks_mut(TASK_ROWS).enumerate().for_each(|(task, sums)| {
-            CPU.add_product(sums, [&inputs, &decoded], [task * TASK_ROWS, 0]);
-        });
-        Ok(())
-    })?;
+    let tiles = sums.par_col_chunks_mut(WEIGHT_TILE).enumerate();
+    tiles.try_for_each_init(
+        || Reader::new(*CPU),
+        |reader, (tile, sums)| {
+            let first = tile * WEIGHT_TILE;
+            let tile = Tile { rows: first..first + sums.ncols(), columns: 0..x.width };
+            let mut values = Buffer::unfilled(tile.weights());
+            let read = reader.read_finite(weights, &tile, &mut values);
+            read.map_err(|bad_weight| weights.blame(name, bad_weight))?;
+            let decoded =
+                Factor::new(*CPU, MatRef::from_row_major_slice(&values, sums.ncols(), x.width));
+            sums.par_row_chunks_mut(TASK_ROWS).enumerate().for_each(|(task, sums)| {
+                let term = Term::new(&inputs, &decoded).from(task * TASK_ROWS, 0);
+                CPU.multiply(sums, Accum::Replace, &[term]);
+            });
+            Ok(())
+        },
+    )?;
     Ok(y)
 }
 
@@ -54,7 +63,7 @@ pub struct Gram {
 }
 
 enum ProductSums {
-    Host(Vec<f32>),
+    Host(Buffer),
     Device(Vec<GramBand>),
 }
 
@@ -75,7 +84,7 @@ impl Gram {
                 rows,
                 columns,
                 is_lower,
-                sums: ProductSums::Host(vec![0.0; rows * columns]),
+                sums: ProductSums::Host(Buffer::zeros(rows * columns)),
             };
         };
         let height = band_height(columns);
@@ -103,19 +112,20 @@ impl Gram {
                 let right = Factor::new(*CPU, b.matrix().transpose());
                 let left = (!is_lower).then(|| Factor::new(*CPU, a.matrix().transpose()));
                 let sums = MatMut::from_row_major_slice_mut(sums, rows, columns);
-                CPU.add_in_tiles(sums, [left.as_ref().unwrap_or(&right), &right], is_lower);
+                let term = Term::new(left.as_ref().unwrap_or(&right), &right);
+                CPU.multiply_in_tiles(sums, Accum::Add, &[term], is_lower);
             }
             _ => unreachable!("operands are in one place"),
         }
     }
 
     /// Row by row.
-    pub fn into_values(self) -> Result<Vec<f32>> {
+    pub fn into_values(self) -> Result<Buffer> {
         let bands = match self.sums {
             ProductSums::Host(sums) => return Ok(sums),
             ProductSums::Device(bands) => bands,
         };
-        let mut sums = vec![0.0; self.rows * self.columns];
+        let mut sums = Buffer::zeros(self.rows * self.columns);
         for GramBand { rows, width, sums: band } in bands {
             for (row, found) in rows.zip(band.download()?.chunks(width)) {
                 sums[row * self.columns..][..width].copy_from_slice(found);

@@ -2,6 +2,9 @@
 
 use half::f16;
 
+/// How many weights are decoded together.
+pub const RUN: usize = 16;
+
 #[derive(Clone, Copy)]
 pub struct EncodedBlock<'a>(pub &'a [u8]);
 
@@ -10,6 +13,17 @@ impl EncodedBlock<'_> {
     #[inline(always)]
     pub fn bits(self, byte: usize, shift: usize, width: usize) -> usize {
         usize::from(self.0[byte]) >> shift & ((1 << width) - 1)
+    }
+
+    /// The same bits of each of [`RUN`] bytes.
+    #[inline(always)]
+    pub fn run(self, first_byte: usize, shift: usize, width: usize) -> [u8; RUN] {
+        let bytes = &self.0[first_byte..][..RUN];
+        let mut fields = [0; RUN];
+        for i in 0..RUN {
+            fields[i] = bytes[i] >> shift & ((1 << width) - 1);
+        }
+        fields
     }
 
     /// Like [`Self::bits`], for a field that may reach into the next three bytes.
