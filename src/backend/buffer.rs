@@ -1,8 +1,9 @@
 //! Large arrays of floats whose memory is reused.
 //!
-//! An allocator hands a large block back to the system as soon as it is freed, and the next one is
-//! faulted in page by page. For the activations of a model that takes a third of the time, and more
-//! with more cores. So while there is a [`Reuse`], a freed [`Buffer`] waits for the next of its size.
+//! An allocator returns a large block to the system as soon as it is freed, and the next block is
+//! faulted in page by page. For a model's activations, those faults take a third of the run time,
+//! and more with more cores. So while a [`Reuse`] exists, a freed [`Buffer`] goes to a pool, and
+//! serves the next request of about its size.
 
 use std::alloc::{Layout, handle_alloc_error};
 use std::ops::{Deref, DerefMut};
@@ -11,7 +12,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use memmap2::MmapMut;
 use rayon::prelude::*;
 
-/// The allocator reuses smaller blocks by itself.
+/// Smaller buffers bypass the pool, since the allocator already reuses small blocks.
 const LEAST_BYTES: usize = 1 << 16;
 
 /// How many values a thread fills or copies at a time.
@@ -24,27 +25,27 @@ pub struct Buffer(Storage);
 
 enum Storage {
     Heap(Vec<f32>),
-    /// The map may be longer than the values.
+    /// Memory from the pool. The map may have room for more than `len` values.
     Mapped {
         map: MmapMut,
         len: usize,
     },
 }
 
-/// Keeps freed buffers for as long as it lives, or any other `Reuse` does.
+/// A guard that turns pooling on. Freed buffers are kept as long as any `Reuse` exists.
 pub struct Reuse(());
 
 struct Pool {
-    /// The one that was freed last comes last.
+    /// The freed maps, oldest first.
     idle: Vec<MmapMut>,
     users: usize,
-    /// In bytes.
+    /// The bytes that are in use now.
     lent: usize,
     most_lent: usize,
 }
 
 impl Buffer {
-    /// With any values, for a caller that overwrites them all.
+    /// Returns a buffer with arbitrary contents, for a caller that overwrites all of it.
     pub fn unfilled(len: usize) -> Self {
         let bytes = len * size_of::<f32>();
         if bytes < LEAST_BYTES {
@@ -80,7 +81,7 @@ impl Pool {
         }
         self.lent += bytes;
         self.most_lent = self.most_lent.max(self.lent);
-        // Those that have waited longest go first.
+        // Unmap the oldest idle buffers until the pool is within its limit.
         let room = self.most_lent + Reuse::most_idle(self.most_lent as u64) as usize - self.lent;
         let mut idle_bytes: usize = self.idle.iter().map(|map| map.len()).sum();
         while idle_bytes > room {
@@ -97,7 +98,7 @@ impl Pool {
     }
 }
 
-/// If there is no memory, it fails as any other allocation does.
+/// Maps fresh memory. If there is none, it aborts as any other failed allocation does.
 fn map_anew(bytes: usize) -> MmapMut {
     let failure = |_| handle_alloc_error(Layout::array::<u8>(bytes).unwrap_or(Layout::new::<u8>()));
     let map = MmapMut::map_anon(bytes).unwrap_or_else(failure);
@@ -112,8 +113,8 @@ fn pool() -> MutexGuard<'static, Pool> {
 }
 
 impl Reuse {
-    /// How many bytes idle buffers may add to a `peak` of those in use. Attention, the FFN and the
-    /// fit take turns, and each has buffers of its own sizes.
+    /// How many bytes the pool may hold beyond the `peak` bytes in use. Some slack is needed
+    /// because attention, the FFN and GPTQ run in turn, each with buffers of different sizes.
     pub fn most_idle(peak: u64) -> u64 {
         peak.min(384 << 20).max(peak / 8)
     }

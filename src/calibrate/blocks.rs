@@ -1,4 +1,5 @@
-//! A quantized matrix in memory, which goes both to the output and to the student.
+//! A quantized matrix in memory. It is written to the output, and also used by the student, the
+//! partly quantized model that calibration runs.
 
 use std::ops::Range;
 
@@ -19,12 +20,12 @@ pub const SLAB_WEIGHTS: usize = 1 << 24;
 
 pub struct EncodedMatrix {
     format: Format,
-    /// Each row is padded to whole blocks.
+    /// The encoded rows, each padded to whole blocks.
     blocks: Vec<u8>,
 }
 
 impl EncodedMatrix {
-    /// Runs GPTQ on the weights as `fit` corrects them.
+    /// Applies `fit`'s correction to the weights, and quantizes them with GPTQ.
     pub fn fitted(subject: Subject, fit: &Fit, encoder: &mut StepEncoder) -> Result<Self> {
         let Subject { name, matrix, to } = subject;
         let row_bytes = to.bytes_for(padded(matrix.columns, to));
@@ -39,7 +40,8 @@ impl EncodedMatrix {
             })?;
             let corrected = slab.with_buffer(values);
 
-            // A task for each thread, since the engine would give a small matrix to one.
+            // Make one task for each thread, since the engine would run a small matrix on a single
+            // thread.
             let threads = encoder.pool.current_num_threads();
             let task_rows = slab.rows.div_ceil(threads).next_multiple_of(ROW_STEP);
             let task_from = |first: usize| {
@@ -59,7 +61,7 @@ impl EncodedMatrix {
         Ok(Self { format: to, blocks })
     }
 
-    /// What an earlier run has [written](is_written) for `task`.
+    /// Reads back the blocks that an earlier run has [written](is_written) for `task`.
     pub fn read_back(sink: &dyn Sink, task: &Task) -> Result<Self> {
         let format = task.encodings[0].to;
         let Matrix { rows, columns, .. } = task.matrix;
@@ -71,7 +73,7 @@ impl EncodedMatrix {
         Ok(Self { format, blocks })
     }
 
-    /// Writes it where `task` would.
+    /// Writes the blocks to `task`'s place in the output.
     pub fn write(&self, sink: &dyn Sink, task: &Task) -> Result<()> {
         let mut buffer = Vec::new();
         for &(plane, destination) in &task.encodings[0].planes {
@@ -81,7 +83,7 @@ impl EncodedMatrix {
         Ok(())
     }
 
-    /// A view of the values, to take the place of `original`.
+    /// Turns the blocks into a matrix that decodes on demand, to replace `original` in the student.
     pub fn into_matrix(self, original: &Matrix) -> Matrix {
         let &Matrix { rows, columns, .. } = original;
         let span = Span::whole(Source::owned(original.source().path(), self.blocks));
@@ -90,14 +92,14 @@ impl EncodedMatrix {
     }
 }
 
-/// Whether a resumed output has all that `task` writes.
+/// Whether an earlier run has already written all of `task`'s bytes to the output.
 pub fn is_written(sink: &dyn Sink, task: &Task) -> bool {
     let mut planes = task.encodings[0].planes.iter();
     planes
         .all(|&(plane, destination)| sink.has(destination.file, range_of(task, plane, destination)))
 }
 
-/// Decodes all of a `matrix` that is called `name`, on all threads.
+/// Decodes the whole `matrix` into `values`, on all threads. `name` is for messages.
 fn read_into(name: &str, matrix: &Matrix, values: &mut [f32]) -> Result<()> {
     let columns = matrix.columns;
     let bands = values.par_chunks_mut(ROW_STEP * columns).enumerate();

@@ -1,7 +1,7 @@
 //! Counts the work of a job that runs the model, for its estimate of time and its progress.
 //!
-//! The unit is one multiply-add of [`product_speed`](crate::runtime::product_speed). Each factor says
-//! how many of those some other piece of work takes.
+//! The unit is one multiply-add as timed by [`product_speed`](crate::runtime::product_speed). The
+//! constants below give the cost of other kinds of work in that unit.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -17,31 +17,31 @@ use crate::format::Format;
 use crate::model::{Group, InputId, Role, Transformer};
 use crate::runtime::{Text, Tokens};
 
-/// A multiply-add with a model's weights.
+/// The cost of a multiply-add with a model's weights.
 const PRODUCT: f64 = 1.0;
-/// Each value that enters or leaves a linear module: norms, activations and conversions.
+/// The cost of norms, activations and conversions, per input or output value of a linear module.
 const ACTIVATION: f64 = 200.0;
-/// Reading and decoding a weight, once for each batch.
+/// The cost of reading and decoding a weight, which is paid once for each batch.
 const DECODING: f64 = 300.0;
-/// A multiply-add of attention's scores or values.
+/// The cost of a multiply-add in attention's Q Kᵀ or its product with V.
 const ATTENTION: f64 = 6.0;
-/// The softmax, for each logit.
+/// The cost of the softmax, per logit.
 const LOGIT: f64 = 200.0;
-/// A multiply-add of a Hessian or of a cross term.
+/// The cost of a multiply-add in a Hessian, or in the cross term Σ drift · x̂ᵀ.
 const HESSIAN: f64 = 1.0;
-/// A multiply-add of a Cholesky factorization.
+/// The cost of a multiply-add in a Cholesky factorization.
 const FACTORING: f64 = 2.0;
-/// A multiply-add of a triangular solve.
+/// The cost of a multiply-add in a triangular solve.
 const SOLVING: f64 = 1.5;
-/// A multiply-add that carries GPTQ's errors on to later columns.
+/// The cost of a multiply-add that carries GPTQ's errors on to later columns.
 const CARRYING: f64 = 1.0;
-/// Reading, converting and writing a weight that needs no search.
+/// The cost of reading, converting and writing a weight, apart from any search.
 const COPYING: f64 = 100.0;
 
-/// The weights of each module that a size target encodes on trial, over all its candidates.
+/// How many weights of each module a size target encodes as a trial, over all candidate formats.
 const TRIAL_WEIGHTS: f64 = 12.0 * 65536.0;
 
-/// Stands for the formats that a size target has yet to choose.
+/// The encoder that is assumed while a size target has not yet chosen its formats.
 const USUAL_ENCODER: Encoder =
     Encoder { to: Format::Q4_K, search: Search::Gptq, is_weighted: true };
 
@@ -56,7 +56,7 @@ pub struct Cost {
 pub(super) struct Encoder {
     pub to: Format,
     pub search: Search,
-    /// Whether it has an imatrix entry.
+    /// Whether the encoder's search is weighted by an imatrix.
     pub is_weighted: bool,
 }
 
@@ -81,8 +81,8 @@ impl Cost {
         cost
     }
 
-    /// Counts each layer, in the order in which they run. A layer that an `earlier` run has written is
-    /// only run, and not fitted.
+    /// Counts the work of each layer, in running order. A layer that an `earlier` run has written
+    /// costs only its forward pass.
     pub fn of_layers(schedule: &Schedule, text: &Text, earlier: Option<&dyn Sink>) -> Vec<Self> {
         let mut costs = Vec::new();
         for layer in schedule.rounds().flat_map(|outputs| schedule.layers(outputs)) {
@@ -103,7 +103,8 @@ impl Cost {
         cost
     }
 
-    /// Counts encoding the `schedule`'s tensors with no calibration, for the rivals of its outputs.
+    /// Counts encoding the `schedule`'s tensors with no calibration, to make the baselines that the
+    /// outputs are compared with.
     pub fn of_rounding(schedule: &Schedule) -> Self {
         let mut cost = Self::default();
         for step in schedule.steps() {
@@ -116,7 +117,8 @@ impl Cost {
         cost
     }
 
-    /// Counts the first stage of a size target, which finds the error of each format in each module.
+    /// Counts the first stage of a size target, which finds the error of each format in each
+    /// module.
     pub fn of_finding_errors(text: &Text) -> Self {
         let model = &text.model;
         let outline = sensitivity::outline(text);
@@ -143,7 +145,8 @@ impl Cost {
         cost
     }
 
-    /// Counts the run that follows the probes, before its formats are known.
+    /// Counts the calibration run that follows a size target's probes, before its formats are
+    /// known.
     pub fn of_unplanned_run(text: &Text, effort: Effort) -> Self {
         let mut cost = Self::default();
         for layer in 0..=text.model.layers.len() {
@@ -175,7 +178,7 @@ impl Cost {
         let Some(modules) = model.layers.get(layer) else { return };
         let count = tokens.ids.len() as f64;
         let batches = tokens.ids.len().div_ceil(tokens.batch_len()) as f64;
-        // Each token sees half of a chunk on average, once for its scores and once for its values.
+        // A token attends to half a chunk on average, and does so twice: for K and for V.
         let mut per_token = ATTENTION * (model.width() * tokens.sequence_len) as f64;
         let mut per_batch = 0.0;
         for module in modules.groups().flatten() {
@@ -234,8 +237,8 @@ impl Cost {
         }
     }
 
-    /// Adds the Hessian and the fit for one input of the `group`, which sees this many `tokens`. The
-    /// input has K columns, and the group's modules have N rows together.
+    /// Adds the Hessian and the fit for one input of the `group`, which sees this many `tokens`.
+    /// The input has K columns, and the group's modules have N rows together.
     fn fit(&mut self, group: Group, tokens: f64, effort: Effort) {
         let k = group.columns() as f64;
         let rows = group.modules.iter().map(|module| module.weights.rows);
@@ -247,7 +250,8 @@ impl Cost {
         let writes_residual =
             matches!(group.role(), Role::AttentionOutput | Role::DeltaOutput | Role::Down);
         self.multiply_adds += if effort != Effort::Best {
-            // The experts run again, a few at a time, as far as the input of their down projections.
+            // The experts run again, a few at a time, as far as the input of their down
+            // projections.
             let runs_again = group.is_experts() && group.role() != Role::ExpertDown;
             hessian + factoring + if runs_again { one_more_run } else { 0.0 }
         } else if writes_residual {
@@ -270,7 +274,7 @@ impl Cost {
     }
 }
 
-/// The source and the student each run every layer once.
+/// How many forward passes calibration runs. The best effort runs both the source and the student.
 fn passes(effort: Effort) -> f64 {
     if effort == Effort::Best { 2.0 } else { 1.0 }
 }

@@ -22,7 +22,7 @@ use crate::tensor::Matrix;
 #[derive(Default)]
 pub struct Edit {
     pub tensors: Vec<EditedTensor>,
-    /// In the order in which they are applied.
+    /// The rescalings, in the order in which they are applied.
     pub rescalings: Vec<Rescaling>,
 }
 
@@ -50,7 +50,7 @@ pub struct Quantization {
 
 /// A small tensor of the output, which is filled with numbers.
 pub struct SmallTensorSlot {
-    /// None for I32.
+    /// The float type that the values are stored in, or None for I32.
     pub precision: Option<Precision>,
     pub shape: Box<[usize]>,
     pub destination: Destination,

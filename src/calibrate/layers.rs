@@ -1,4 +1,4 @@
-//! The loop over the layers of a model: learn a layer's inputs, quantize it, and go on.
+//! The loop over a model's layers, which gets the statistics of each layer and then quantizes it.
 
 use super::calibration::Calibration;
 use super::encoder::StepEncoder;
@@ -11,8 +11,9 @@ use crate::engine::{Run, Sink};
 use crate::error::Result;
 use crate::progress::Meter;
 
-/// Writes every step of the `schedule`. The model runs on `gpu`, if there is one. Returns a warning,
-/// if it has one. Each layer that has `layer_seconds` is a part of the `meter`.
+/// Quantizes and writes every step of the `schedule`, running the model on `gpu` if there is one.
+/// `layer_seconds` has the expected time of each layer, for the `meter`. Returns a warning if some
+/// experts got too few tokens.
 pub fn run_layers(
     schedule: &Schedule,
     run: &mut Run,

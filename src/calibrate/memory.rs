@@ -1,4 +1,4 @@
-//! The memory that a schedule holds at its peak.
+//! Estimates the peak memory of a calibration run.
 
 use std::collections::BTreeMap;
 
@@ -33,9 +33,9 @@ pub fn memory_need(schedule: &Schedule, threads: usize) -> MemoryNeed {
     let in_buffers = for_layer.bytes.saturating_add(for_tokens);
     let bytes = in_buffers.saturating_add(Reuse::most_idle(in_buffers) + for_vocabulary);
 
-    // The remedy is for the largest part.
+    // Suggest the remedy for whichever part needs the most memory.
     if for_vocabulary > for_layer.bytes.max(for_tokens) {
-        let remedy = format!("use an {IMATRIX}, with which the model does not run");
+        let remedy = format!("use an {IMATRIX} instead, which does not need to run the model");
         MemoryNeed { bytes, tensor: Some(text.model.head().name.clone()), remedy }
     } else if for_layer.bytes > for_tokens {
         MemoryNeed { bytes, ..for_layer }
@@ -44,8 +44,8 @@ pub fn memory_need(schedule: &Schedule, threads: usize) -> MemoryNeed {
     }
 }
 
-/// All the Hessians of a layer are summed together, and stay until it is encoded. Those of its
-/// experts come a few at a time.
+/// The memory for one layer. Its Hessians are all summed in one pass, and kept until the layer is
+/// encoded. Those of MoE experts are summed only a few at a time.
 fn need_of_layer(layer: &LayerSteps, has_student: bool, threads: usize) -> MemoryNeed {
     let mut hessians = BTreeMap::new();
     for demand in demands_of(&layer.steps) {
@@ -57,7 +57,8 @@ fn need_of_layer(layer: &LayerSteps, has_student: bool, threads: usize) -> Memor
     let sizes = hessians.values().map(|demand| hessian_bytes(demand.input.columns));
     let widest = hessians.values().map(|demand| demand.input.columns).max().unwrap_or(0);
     let for_hessians = if has_student {
-        // One at a time, and at most as much again for the drift.
+        // With a student, there is one Hessian at a time, and a cross term of at most the same
+        // size.
         hessian_bytes(widest).saturating_mul(2)
     } else {
         sizes.fold(0, u64::saturating_add)
@@ -81,8 +82,8 @@ fn need_of_layer(layer: &LayerSteps, has_student: bool, threads: usize) -> Memor
     }
 }
 
-/// Two copies of a slab as F32, and the student's blocks for a layer or for the head. No format has
-/// more than 9 bits a weight.
+/// The student's memory: two F32 copies of a slab of weights, and the quantized blocks of the
+/// largest layer or of the LM head. No format has more than 9 bits per weight.
 fn student_bytes(model: &Transformer) -> u64 {
     let of_layer = |layer: &Modules| layer.iter().map(|module| module.weights.weights()).sum();
     let head = model.head().weights.weights();

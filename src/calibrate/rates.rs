@@ -1,4 +1,4 @@
-//! How fast this machine does the work that a [`Cost`] counts.
+//! How fast the hardware does the work that a [`Cost`] counts.
 
 use std::collections::HashMap;
 use std::time::Instant;
@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::method::{Trial, gptq};
 use crate::runtime::{Multiplier, product_speed};
 
-/// Roughly those of one core, for a job that is too short to be worth a measurement.
+/// Rough rates for one core, which are assumed for a job too short to be worth measuring.
 const USUAL_MULTIPLY_ADDS_PER_SECOND: f64 = 5e10;
 const USUAL_WEIGHTS_PER_SECOND: f64 = 5e7;
 
@@ -29,8 +29,8 @@ impl Rates {
         }
     }
 
-    /// Times the encoders of this `cost` on rayon's current threads, and the matrix product there or on
-    /// the `gpu`. It takes a fraction of a second.
+    /// Times the encoders of this `cost` on rayon's current threads, and the matrix product on the
+    /// `gpu` or else on those threads. This takes a fraction of a second.
     pub fn measure(cost: &Cost, gpu: Option<&Gpu>) -> Result<Self> {
         let encoders = cost.weights.keys();
         Ok(Self {
@@ -49,7 +49,8 @@ impl Rates {
     }
 }
 
-/// Returns weights per second. All the threads encode at once, since two on one core slow each other.
+/// Measures an encoder's weights per second. All threads encode at once, since two threads on one
+/// core slow each other down.
 fn speed_of(Encoder { to, search, is_weighted }: Encoder) -> f64 {
     let weights = synthetic::weights(0, ROW_STEP * PANEL);
     let importance = synthetic::importance(0, PANEL);
@@ -70,10 +71,10 @@ fn speed_of(Encoder { to, search, is_weighted }: Encoder) -> f64 {
     };
     let speed_of_thread = || {
         let started = Instant::now();
-        // Generated weights fit every format.
+        // The result is ignored, since synthetic weights fit every format.
         let _ = trial.encode(to);
         weights.len() as f64 / started.elapsed().as_secs_f64().max(1e-9)
     };
-    // The first run also builds the tables of a lattice.
+    // Take the faster of two runs, since the first also builds an IQ format's lattice tables.
     rayon::broadcast(|_| speed_of_thread().max(speed_of_thread())).into_iter().sum()
 }

@@ -1,8 +1,10 @@
-//! Predicts the KL divergence that each format would add in each weight, by running the model forward.
+//! Predicts the KL divergence that each format would add in each weight, by running the model
+//! forward.
 //!
-//! For small errors the divergence is a sum over the weights, of a sensitivity times the squared error
-//! of the weight's output (the linearity theorem of HIGGS; Malinovskii et al., 2024). The errors come
-//! from GPTQ on a few rows. A probe adds [`Noise`] of a known size, and gives the sensitivity.
+//! For small errors, the divergence is a sum over the weights of a sensitivity times the squared
+//! error of the weight's output (the linearity theorem of HIGGS; Malinovskii et al., 2024). The
+//! errors come from GPTQ on a few rows. Each sensitivity comes from a probe: a run of the model
+//! with [`Noise`] of a known size added.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
@@ -15,8 +17,8 @@ use crate::method::{FormatErrors, Moments};
 use crate::model::{Group, InputId, Module, Modules, Role, Transformer};
 use crate::runtime::{Noise, Pass, Text, Tokens, score};
 
-/// The Hessians only have to rank formats, and need no more of the text than this many sequences of
-/// this length. Short ones cover more kinds of text.
+/// The Hessians are summed over at most this many sequences of `HESSIAN_LEN` tokens, which is
+/// enough to rank formats. Short sequences cover more kinds of text.
 const HESSIAN_SEQUENCES: usize = 16;
 const HESSIAN_LEN: usize = 128;
 
@@ -26,35 +28,38 @@ const PROBE_LEN: usize = 128;
 /// How many sequences one probe runs.
 const SEQUENCES_OF_PROBE: RangeInclusive<usize> = 4..=8;
 
-/// All the probes together run about this many for each chunk of the text, and at most this many.
+/// All probes together run about this many sequences for each chunk of the text, up to
+/// `MOST_PROBED`.
 const PROBED_PER_CHUNK: usize = 9;
 const MOST_PROBED: usize = 640;
 
 /// The formats that a weight may take, by its name.
 pub type Candidates<'a> = HashMap<&'a str, &'a [Format]>;
 
-/// Told how much more is done, of a total of 1.
+/// Called with the share of the whole job that was done since the last call.
 type OnShare<'a> = &'a (dyn Fn(f64) -> Result<()> + Sync);
 
-/// One way in which the errors of a weight reach the predictions. A tied embedding has two.
+/// One route by which a weight's errors reach the logits. A tied embedding has two: the lookup and
+/// the LM head.
 struct ErrorPath<'a> {
     module: &'a Module,
-    /// Whether tokens look its rows up, instead of being multiplied by them.
+    /// Whether the weight is used as an embedding table, and not in a matrix product.
     is_lookup: bool,
-    /// For each format, in the units of [`Noise`].
+    /// The error of each candidate format, in the same units as the size of a [`Noise`].
     errors: Vec<f64>,
-    /// The size of the noise in its probe: the error of a format of about four bits.
+    /// The size of the noise that probes this path, which is the error of a format of about four
+    /// bits.
     noise: f64,
 }
 
 /// Paths of one role that get their noise in the same run, and so share one sensitivity.
 type Probe<'a> = Vec<&'a ErrorPath<'a>>;
 
-/// What [`predict`] runs if every weight has candidates.
+/// The work that [`predict`] does if every weight has candidates, for estimates of time.
 pub struct Outline {
     pub for_hessians: Tokens,
     pub for_probes: Tokens,
-    /// How many runs of those start at each layer.
+    /// How many runs over `for_probes` start at each layer.
     pub runs_by_first_layer: BTreeMap<usize, usize>,
 }
 
@@ -69,7 +74,8 @@ pub fn outline(text: &Text) -> Outline {
     let mut runs_by_first_layer: BTreeMap<_, _> =
         probes.iter().map(|(&layer, probes)| (layer, probes.len())).collect();
     let for_probes = tokens_for_probes(text, runs_by_first_layer.values().sum());
-    // The clean model runs twice.
+    // The model also runs twice without noise: for the reference logits, and for probes to branch
+    // from.
     *runs_by_first_layer.entry(0).or_default() += 2;
     Outline { for_hessians: tokens_for_hessians(text), for_probes, runs_by_first_layer }
 }
@@ -79,7 +85,7 @@ fn budget(text: &Text) -> usize {
     (PROBED_PER_CHUNK * text.tokens.sequences()).min(MOST_PROBED)
 }
 
-/// What each of so many `probes` runs.
+/// Chooses the tokens that every probe runs, given the number of `probes`.
 fn tokens_for_probes(text: &Text, probes: usize) -> Tokens {
     let share = budget(text) / probes.max(1);
     let count = share.clamp(*SEQUENCES_OF_PROBE.start(), *SEQUENCES_OF_PROBE.end());
@@ -91,8 +97,9 @@ fn tokens_for_hessians(text: &Text) -> Tokens {
     text.tokens.sample(HESSIAN_SEQUENCES, HESSIAN_LEN)
 }
 
-/// The KL divergence for each of the candidates, as far as the model's run reaches their weights.
-/// Finding the errors stands for `share_of_errors` of the progress, and the probes for the rest.
+/// Predicts the KL divergence of each candidate format, for every weight that the forward pass
+/// uses. Finding the errors is reported as `share_of_errors` of the progress, and the probes as the
+/// rest.
 pub fn predict(
     text: &Text,
     candidates: &Candidates,
@@ -107,7 +114,7 @@ pub fn predict(
 
     let probes = group_into_probes(text, &paths);
     let tokens = tokens_for_probes(text, probes.values().map(Vec::len).sum());
-    // A probe runs the layers from its own on, and the head.
+    // A probe runs from the layer where its noise starts through the LM head.
     let layers_from = |first: usize| model.layers.len() + 1 - first;
     let all_layers: usize =
         probes.iter().map(|(&first, probes)| layers_from(first) * probes.len()).sum();
@@ -137,7 +144,8 @@ pub fn predict(
     Ok(predicted)
 }
 
-/// The Hessians of the widest layer, the factors of one, and the activations.
+/// The memory that [`predict`] needs: the largest layer's Hessians, the factors of one Hessian, and
+/// the activations.
 pub fn bytes(text: &Text) -> u64 {
     let of_layer = |layer: &Modules| {
         let dense = layer.groups().filter(|group| group[0].stacked.is_none());
@@ -147,7 +155,8 @@ pub fn bytes(text: &Text) -> u64 {
     text.model.layers.iter().map(of_layer).max().unwrap_or(0) + text.bytes(1)
 }
 
-/// Each path of the `probe` is taken to have caused an equal share of its `kld`.
+/// Adds the predicted KLD of each format to `losses`. Each path of the `probe` is assumed to have
+/// caused an equal share of the measured `kld`.
 fn add_losses(probe: &Probe, kld: f64, losses: &mut HashMap<String, Vec<f64>>) {
     // Rounding can make a tiny divergence zero.
     let share = kld.max(1e-7) / probe.len() as f64;
@@ -168,8 +177,9 @@ fn noise_for(probe: &Probe) -> Noise {
     Noise::Outputs { role: probe[0].module.role, sizes }
 }
 
-/// Groups the weights into about as many noise probes as the budget allows, by the layer where each starts. Neighbouring
-/// layers share one for each role. The first and the last layer differ most, and share none.
+/// Groups the weights into about as many noise probes as the budget allows, keyed by the layer
+/// where each probe starts. Neighbouring layers share one probe for each role. The first and the
+/// last layer differ most from the others, so they get their own.
 fn group_into_probes<'a>(text: &Text, paths: &'a [ErrorPath]) -> BTreeMap<usize, Vec<Probe<'a>>> {
     let layers = text.model.layers.len();
     let most = budget(text) / SEQUENCES_OF_PROBE.start();
@@ -200,13 +210,13 @@ fn find_errors<'a>(
 ) -> Result<Vec<ErrorPath<'a>>> {
     let formats_of = |module: &Module| candidates.get(&*module.name).copied();
     let mut pass = Pass::new(model, tokens, gpu)?;
-    // The noise is relative to each token's input, so the errors have to be.
+    // The noise scales with each token's input, so the errors are measured on normalized inputs.
     pass.normalizes_inputs = true;
     let mut paths = Vec::new();
     for layer in 0..=model.layers.len() {
         let mut groups = Group::in_layer(model, layer);
         groups.retain(|group| group.modules.iter().any(|module| formats_of(module).is_some()));
-        // A stack's inputs are pooled, and have no Hessian.
+        // The inputs of stacked experts or heads are pooled, and get no Hessian.
         let wants_hessian =
             |input: InputId| input.member.is_none() && groups.iter().any(|group| group.has(input));
         let mut observations = pass.observe_next(&wants_hessian, &|_| on_progress(0.0))?;
@@ -237,7 +247,7 @@ fn find_errors<'a>(
 }
 
 impl<'a> ErrorPath<'a> {
-    /// None for weights that have no error to speak of, or no finite one.
+    /// Returns None if the weight's error at about four bits is zero, subnormal or not finite.
     fn new(
         module: &'a Module,
         is_lookup: bool,

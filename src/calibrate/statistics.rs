@@ -1,4 +1,4 @@
-//! What has been measured of the inputs of a layer's linear modules.
+//! The statistics of the inputs of a layer's linear modules.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -16,19 +16,20 @@ pub type LayerStatistics = HashMap<InputId, Statistics>;
 
 #[derive(Default)]
 pub struct Statistics {
-    /// How many were measured, if a text was run.
+    /// How many tokens were measured, if the statistics come from running a text.
     pub tokens: usize,
-    /// For each column. This is what an imatrix holds.
+    /// The mean square of each input column, which is what an imatrix holds.
     pub mean_squares: Arc<[f32]>,
-    /// The least value of each column, timestep after timestep.
+    /// The minimum of each input column. Statistics of a diffusion model may have one such row for
+    /// each timestep.
     pub least: Vec<f32>,
     pub greatest: Vec<f32>,
-    /// The factors of the Hessian, only where that was asked for.
+    /// The factored Hessian, if GPTQ needs one for this input.
     pub gptq: Option<Arc<GptqFactors>>,
 }
 
 impl Statistics {
-    /// None if the values were too large to sum.
+    /// Takes the means and factors any Hessian. Returns None if the sums have overflowed.
     fn new(observation: Observation, multiplier: &Multiplier) -> Result<Option<Self>> {
         let Observation { tokens, squares, least, greatest, hessian } = observation;
         let mean_squares: Arc<[f32]> =
@@ -44,7 +45,7 @@ impl Statistics {
     }
 }
 
-/// The experts among the `observations` that got few tokens.
+/// Lists the experts in the `observations` that got fewer than [`FEW_TOKENS`] tokens.
 pub fn starved_experts(groups: &[Group], observations: &Observations) -> BTreeSet<usize> {
     let inputs = groups.iter().filter(|group| group.is_experts()).flat_map(|group| group.inputs());
     let is_starved =
@@ -52,7 +53,7 @@ pub fn starved_experts(groups: &[Group], observations: &Observations) -> BTreeSe
     inputs.filter(is_starved).filter_map(|input| input.member).collect()
 }
 
-/// Takes the means of what the `groups` were seen to take in, and factors the Hessians.
+/// Turns the sums observed for the `groups` into means, and factors the Hessians.
 pub fn statistics_of(
     groups: &[Group],
     mut observations: Observations,
@@ -74,13 +75,14 @@ pub fn statistics_of(
     Ok(statistics)
 }
 
-/// Brings each expert up to [`FEW_TOKENS`], with made-up tokens that have the mean squares of all.
+/// Brings each expert up to [`FEW_TOKENS`] tokens, by adding made-up tokens whose mean squares are
+/// the average over all the `experts`.
 fn fill_in_starved(experts: &mut [Observation]) {
     let tokens: usize = experts.iter().map(|expert| expert.tokens).sum();
     let columns = experts.first().map_or(0, |expert| expert.squares.len());
     let mean_square = |column: usize| {
         let sum: f64 = experts.iter().map(|expert| expert.squares[column]).sum();
-        // With no tokens at all, every column counts the same.
+        // If no expert got a token, every column gets the same importance.
         if tokens == 0 { 1.0 } else { sum / tokens as f64 }
     };
     let mean_squares: Vec<_> = (0..columns).map(mean_square).collect();

@@ -1,4 +1,4 @@
-//! The rival of a calibrated output: the same formats, with every weight simply rounded.
+//! Builds the rival of a calibrated output: a baseline with the same formats and no calibration.
 
 use std::collections::HashMap;
 
@@ -10,12 +10,13 @@ use crate::method::has_tensor_scale;
 use crate::model::{Module, Transformer};
 use crate::tensor::Matrix;
 
-/// The tensors that calibration writes, by name. One with no format is only rescaled, as a norm is.
+/// The format of each tensor that calibration writes, by name. None marks a tensor that is only
+/// rescaled, such as a norm.
 pub struct CalibratedTensors<'a>(HashMap<&'a str, Option<Format>>);
 
 impl<'a> CalibratedTensors<'a> {
-    /// Lists the tensors of the output whose files start at `first_file`. Returns None if that output
-    /// cannot be made without calibration, as when it has static activation scales.
+    /// Lists the tensors of the output whose files start at `first_file`. Returns None if that
+    /// output cannot be made without calibration, as when it has static activation scales.
     pub fn of(schedule: &'a Schedule, first_file: usize) -> Option<Self> {
         let mut formats = HashMap::new();
         for scheduled in schedule.layers(&[first_file]).flat_map(|layer| layer.steps) {
@@ -38,8 +39,8 @@ impl<'a> CalibratedTensors<'a> {
         formats.values().flatten().copied().all(is_rounded_by_row).then_some(Self(formats))
     }
 
-    /// Takes calibration out of the `output`, with lazy views of the `source`. None if the modules of
-    /// the two do not correspond.
+    /// Replaces each calibrated weight of `output` with the `source`'s weight, rounded on demand to
+    /// the same format. Returns None if the modules of the two models do not correspond.
     pub fn undo(&self, mut output: Transformer, source: &Transformer) -> Option<Transformer> {
         for module in output.modules_mut() {
             if !module.origin.tensors.iter().any(|name| self.0.contains_key(&**name)) {
@@ -82,7 +83,7 @@ impl<'a> CalibratedTensors<'a> {
     }
 }
 
-/// Whether no scale of the format spans several rows.
+/// Whether each row can be quantized by itself, because no scale of the format spans several rows.
 fn is_rounded_by_row(format: Format) -> bool {
     let Format::Rtn(rtn) = format else { return true };
     !has_tensor_scale(rtn) && rtn.outer_span().is_none_or(|[rows, _]| rows == 1)

@@ -15,16 +15,16 @@ use crate::runtime::check_operations;
 pub struct Device {
     /// Its place in the list, which [`Hardware::device`](crate::Hardware::device) accepts.
     pub index: usize,
-    /// The name that its driver gives it.
+    /// The GPU's name, as its driver reports it.
     pub name: String,
-    /// The graphics API that reaches it.
+    /// The graphics API through which the GPU is used.
     pub api: String,
     /// `discrete`, `integrated`, `virtual`, `software` or `other`.
     pub kind: &'static str,
     /// The driver's name and version.
     pub driver: String,
-    /// Whether its arithmetic is exact, a Q4_K search on it gives the CPU's bytes, and each operation
-    /// that runs a model agrees with the CPU's.
+    /// Whether its arithmetic is exact, a Q4_K search on it gives the CPU's bytes, and each
+    /// operation that runs a model agrees with the CPU's.
     pub self_test_passed: bool,
     /// Why the self-test failed, if it did.
     pub failure: Option<String>,

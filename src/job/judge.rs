@@ -1,6 +1,6 @@
-//! Runs the calibrated outputs before they replace anything. A model that is fitted to a narrow text
-//! can be nearly exact on that text and ruined on any other, so each is also run on text of other kinds,
-//! beside the same formats with no calibration.
+//! Checks the calibrated outputs before they are committed. A model that is fitted to a narrow text
+//! can be nearly exact on that text and ruined on any other. So each output is run on other kinds
+//! of text, and compared with its rival: the same formats with no calibration.
 
 use super::written::OutputPlace;
 use crate::backend::gpu::Gpu;
@@ -12,27 +12,30 @@ use crate::model::Transformer;
 use crate::progress::{Meter, Stage};
 use crate::runtime::{Pass, Predictions, Predictor, Scores, Text, Tokens, score_each_token};
 
-/// A difference in KL divergence that nobody would notice. An output this near its source needs no rival.
+/// A difference in KLD that nobody would notice. An output this close to its source is not compared
+/// with a rival.
 const NEGLIGIBLE_KLD: f64 = 0.001;
 
-/// An output is refused if its KL divergence is over this many times its rival's. Two good roundings of
-/// one model differ by several percent, and one that is fitted to a field may give up a little elsewhere.
+/// An output is refused if its KLD is significantly higher than its uncalibrated rival's, and over
+/// this many times as high. The margin allows for two good quantizations differing by several
+/// percent, and for a model that is fitted to one domain losing a little on others.
 const MOST_KLD_RATIO: f64 = 1.25;
 
-/// In standard errors. The tokens of a chunk are not independent, so the usual two would be too few.
+/// How many standard errors make a difference significant. The tokens of a chunk are not
+/// independent, so the usual two would be too few.
 const SIGNIFICANT: f64 = 3.0;
 
-/// An output that has no rival gets a warning from this KL divergence on.
+/// An output with no rival to compare with gets a warning if its KLD is at least this.
 const RUINOUS_KLD: f64 = 1.0;
 
 pub struct Judge<'a> {
     pub schedule: &'a Schedule,
     pub text: &'a Text,
-    /// One for each output of the plan. None if it is not to be judged.
+    /// Where each output of the plan is, or None for one that is not checked.
     pub outputs: &'a [Option<OutputPlace>],
 }
 
-/// Each list has an entry for each output, or is empty.
+/// The results of the checks. Each list of predictions has an entry for each output, or is empty.
 #[derive(Default)]
 pub struct Findings {
     pub held_out: Vec<Option<Predictions>>,
@@ -41,7 +44,7 @@ pub struct Findings {
     pub warnings: Vec<String>,
 }
 
-/// Some tokens that the source has read, against which any number of models are scored.
+/// A text and the source's predictions on it, against which any number of models can be scored.
 struct Exam<'a> {
     tokens: &'a Tokens,
     source: Predictor<'a>,
@@ -49,11 +52,11 @@ struct Exam<'a> {
     meter: &'a Meter<'a>,
 }
 
-/// How an output does beside its rival.
+/// How an output compares with its uncalibrated rival.
 #[derive(Debug, PartialEq)]
 enum Verdict {
     NoWorse,
-    /// Worse by a little, or by much that may be noise.
+    /// The loss is significant but small, or large but possibly noise.
     Doubtful,
     ClearlyWorse,
 }
@@ -79,7 +82,8 @@ impl Judge<'_> {
         cost
     }
 
-    /// How much progress it reports at most: one for each token that passes a layer.
+    /// The most steps of progress that the checks report, at one for each token that passes a
+    /// layer.
     pub fn steps(&self) -> u64 {
         let outputs = self.outputs.iter().flatten().count();
         let rivals = if self.text.is_built_in { 0 } else { outputs };
@@ -89,7 +93,8 @@ impl Judge<'_> {
         (tokens * self.text.model.layers.len()) as u64
     }
 
-    /// Fails if calibration has made an output clearly worse. `planned` and `staged` are the plan's files.
+    /// Runs the checks, and fails if calibration has made an output clearly worse. `planned`
+    /// describes the output files, and `staged` holds their bytes.
     pub fn run(
         &self,
         planned: &[OutputFile],
@@ -112,7 +117,7 @@ impl Judge<'_> {
             match &opened {
                 Ok(_) => {}
                 Err(Error::Input { .. }) => findings.warnings.push(format!(
-                    "{output} was not checked on other text, since requant cannot run it as its loader would; try it there before you rely on it"
+                    "{output} was not checked on other text, since requant cannot run it as its loader would; test it in that loader before you rely on it"
                 )),
                 Err(error) => {
                     findings.warnings.push(format!("{output} was not checked on other text: {error}"));
@@ -154,8 +159,9 @@ impl Judge<'_> {
         Ok(findings)
     }
 
-    /// Returns the output as it would be with no calibration, if that can matter and can be made. The
-    /// built-in calibration text has every kind of passage, so its outputs need no rival.
+    /// Builds the output as it would be with no calibration, or returns None if that is not
+    /// possible. The built-in calibration text is varied enough that its outputs need no such
+    /// rival.
     fn rival(
         &self,
         place: &OutputPlace,
@@ -190,7 +196,7 @@ impl Judge<'_> {
         let Some(of_rival) = of_rival.filter(|scores| scores.predictions.kld.is_finite()) else {
             if !kld.is_finite() {
                 findings.warnings.push(format!(
-                    "{output} was not checked on other text, on which its logits or the source's overflow"
+                    "{output} was not checked on other text, because its logits or the source's overflow on that text"
                 ));
             } else if kld >= RUINOUS_KLD && !self.text.is_built_in {
                 findings.warnings.push(format!(
@@ -203,7 +209,7 @@ impl Judge<'_> {
 
         let plain = of_rival.predictions.kld;
         let figures = format!(
-            "on other kinds of text, {output} has a KLD of {kld:.4}, and with no calibration {plain:.4}"
+            "on other kinds of text, {output} has a KLD of {kld:.4}, against {plain:.4} with no calibration"
         );
         match Verdict::of(&scores.klds, &of_rival.klds) {
             Verdict::NoWorse => {}
@@ -253,8 +259,8 @@ fn finite(predictions: Predictions) -> Option<Predictions> {
 }
 
 impl Verdict {
-    /// A paired test of the two models' KL divergences at the same tokens. A token that is hard for one
-    /// is hard for the other, so the differences have far less noise than either mean.
+    /// A paired test of the two models' KL divergences at the same tokens. A token that is hard for
+    /// one is hard for the other, so the differences have far less noise than either mean.
     fn of(output: &[f64], rival: &[f64]) -> Self {
         let count = output.len() as f64;
         let differences: Vec<_> =

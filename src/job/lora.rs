@@ -60,7 +60,7 @@ impl Merged {
         }
         if base.pipeline.as_ref().is_some_and(|it| !it.later_denoisers.is_empty()) {
             return Err(Error::Usage(format!(
-                "{LORA} is for one denoiser, and the pipeline has several; name the folder of one"
+                "{LORA} applies to one denoiser, but the pipeline has several; pass the folder of one as the model"
             )));
         }
 

@@ -60,16 +60,16 @@ impl Model {
         Self { on_progress: AssertUnwindSafe(Box::new(on_progress)), ..self }
     }
 
-    /// Has [`compare_predictions`](Self::compare_predictions) tell what it finds wrong with the text
-    /// and the GPUs, as a run does in [`Outcome::warnings`](crate::Outcome::warnings).
+    /// Has [`compare_predictions`](Self::compare_predictions) tell what it finds wrong with the
+    /// text and the GPUs, as a run does in [`Outcome::warnings`](crate::Outcome::warnings).
     #[must_use]
     pub fn with_warnings(self, on_warning: impl Fn(&str) + Send + Sync + 'static) -> Self {
         Self { on_warning: AssertUnwindSafe(Box::new(on_warning)), ..self }
     }
 
-    /// Limits the threads on which [`plan`](Self::plan) and [`compare`](Self::compare) read weights,
-    /// as [`Hardware::threads`](crate::Hardware::threads) does for a run. With no limit they use
-    /// rayon's current thread pool.
+    /// Limits the threads on which [`plan`](Self::plan) and [`compare`](Self::compare) read
+    /// weights, as [`Hardware::threads`](crate::Hardware::threads) does for a run. With no limit
+    /// they use rayon's current thread pool.
     #[must_use]
     pub fn with_threads(mut self, threads: NonZeroUsize) -> Self {
         self.hardware.threads = Some(threads);
@@ -91,7 +91,7 @@ impl Model {
         self
     }
 
-    /// Its size on disk.
+    /// The model's size on disk.
     pub fn bytes(&self) -> u64 {
         self.container.bytes()
     }
@@ -187,7 +187,7 @@ impl Model {
         match output.filter(|path| is_several && !is_pattern(path)) {
             Some(path) if has_model_extension(path) && !path.is_dir() => {
                 Err(Error::Usage(format!(
-                    "for several types, the output is a folder or has {TYPE_PLACEHOLDER} in it"
+                    "for several types, the output must be a folder or have {TYPE_PLACEHOLDER} in it"
                 )))
             }
             Some(folder) => self.plan_into(types, folder, options),

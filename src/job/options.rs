@@ -29,7 +29,8 @@ pub struct Options {
     pub chunks: Option<usize>,
     /// With `calibration`: the tokens in each sequence; by default 512.
     pub context: Option<usize>,
-    /// With `calibration`: what looks like a control token in the text, such as `<|im_start|>`, is one.
+    /// With `calibration`: what looks like a control token in the text, such as `<|im_start|>`, is
+    /// one.
     pub parse_special: bool,
     /// GGUF and checkpoints: statistics of the layers' inputs, in place of `calibration`.
     pub stats: Option<PathBuf>,
@@ -77,13 +78,14 @@ pub struct Options {
 
     /// ONNX and checkpoints: how many weights share a scale.
     pub block_size: Option<usize>,
-    /// ONNX and checkpoints: only these nodes or weights, each an exact name or a regular expression.
+    /// ONNX and checkpoints: only these nodes or weights, each an exact name or a regular
+    /// expression.
     pub include: Vec<String>,
     /// ONNX and checkpoints: not these nodes or weights.
     pub exclude: Vec<String>,
 
-    /// Checkpoints, also on their way to GGUF: a folder with a PEFT adapter to merge into the weights.
-    /// For several, see [`Model::with_lora`](crate::Model::with_lora).
+    /// Checkpoints, also on their way to GGUF: a folder with a PEFT adapter to merge into the
+    /// weights. For several, see [`Model::with_lora`](crate::Model::with_lora).
     pub lora: Option<PathBuf>,
 
     /// Checkpoints: `compressed-tensors`, `bitsandbytes` or `ascend`; by default the first that can
@@ -99,11 +101,12 @@ pub struct Options {
     /// ONNX: the attribute of MatMulNBits that lets it compute in less precision. 0 leaves it out,
     /// and the default is 4 where the type would be slow without it.
     pub accuracy_level: Option<u8>,
-    /// ONNX: any of `matmul`, `gemm`, `gather`, `conv`, `lstm`, `attention` and `all`; by default the first two.
+    /// ONNX: any of `matmul`, `gemm`, `gather`, `conv`, `lstm`, `attention` and `all`; by default
+    /// the first two.
     pub ops: Vec<String>,
     /// ONNX: one scale for each weight of `int8-dynamic`, instead of one for each channel.
     pub per_tensor: bool,
-    /// ONNX: seven bits for the weights of `int8-dynamic`.
+    /// ONNX: quantize the weights of `int8-dynamic` to seven bits instead of eight.
     pub reduce_range: bool,
     /// ONNX: int8 instead of uint8 for the weights of integer products, as `quantize_dynamic`
     /// writes them. On x86 without VNNI such products saturate.

@@ -15,22 +15,24 @@ pub struct Outcome {
     pub backend: &'static str,
     /// The name of the GPU, if one took part. The names of several are joined with ` + `.
     pub device: Option<String>,
-    /// Blocks that the CPU redid, as their values are outside the range where every GPU is exact.
+    /// Blocks that the CPU encoded again, because their values are outside the range in which every
+    /// GPU is exact.
     pub redone_on_cpu: u64,
     /// Bytes of the outputs that an earlier run had written already.
     pub resumed_bytes: u64,
     /// The time spent in each stage, not counting calibration.
     pub stages: Seconds,
-    /// With [`Effort::Best`](crate::Effort::Best), for each output: how far its predictions are from the
-    /// source's on the chunks that were held out. None where a warning says why not.
+    /// With [`Effort::Best`](crate::Effort::Best), how far each output's predictions are from the
+    /// source's on the held-out chunks. None if that was not measured, and a warning says why.
     pub held_out: Vec<Option<Predictions>>,
-    /// For each output of a job that calibrates on a text: the same on a built-in text of other kinds.
-    /// None for an output that is not calibrated, and where a warning says why not.
+    /// For a job that calibrates on a text, how far each output's predictions are from the source's
+    /// on a separate built-in text. None if the output is not calibrated, or could not be checked,
+    /// in which case a warning says why.
     pub other_text: Vec<Option<Predictions>>,
-    /// Beside each of `other_text`: the predictions of the same formats with no calibration. None where
-    /// no such rival was run.
+    /// For each entry of `other_text`, the same measurement for the same formats with no
+    /// calibration. None if that baseline was not run.
     pub uncalibrated: Vec<Option<Predictions>>,
-    /// Problems that came up as it ran, and did not stop it.
+    /// Problems that came up during the run and did not stop it.
     pub warnings: Vec<String>,
 }
 

@@ -1,4 +1,4 @@
-//! A plan, and the running of it.
+//! The plan of a job, and the code that runs it.
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
@@ -27,18 +27,20 @@ pub struct Plan {
     work: Work,
     schedule: Schedule,
     outputs: Vec<Output>,
-    /// One for each output. None unless it is to be run before it is committed.
+    /// For each output, where to open it to check its quality before it is committed. None if the
+    /// output is not checked.
     judged: Vec<Option<OutputPlace>>,
     resume: bool,
-    /// An imatrix is no model to judge, and has no progress to keep: the text passes every layer anyway.
+    /// Whether the output is an imatrix. Such a job has no model to check, and nothing to resume,
+    /// since the text has to pass every layer anyway.
     is_imatrix: bool,
     warnings: Vec<String>,
-    /// An output whose name requant chose, and where another model is.
+    /// An output path that requant chose itself, and that already holds a different model.
     taken: Option<PathBuf>,
 }
 
 impl Plan {
-    /// With no output yet.
+    /// Starts a plan with no outputs.
     pub(super) fn new(
         model: &Container,
         calibration: Option<Calibration>,
@@ -74,7 +76,7 @@ impl Plan {
 
     pub(super) fn add(&mut self, export: Export) {
         let Export { work, steps, mut output, mut warnings } = export;
-        // A type may be in the list twice, under two of its names.
+        // The user may have listed one type twice, under two of its names.
         if self.outputs.iter().any(|known| known.type_name == output.type_name) {
             return;
         }
@@ -101,35 +103,36 @@ impl Plan {
         self.warnings.extend(warnings);
     }
 
-    /// The run fails if this input changes, and never replaces it.
+    /// Registers an input, so that the run fails if that file changes, and never replaces it.
     pub(super) fn watch(&mut self, source: Arc<Source>) {
         self.work.inputs.push(source.path().into());
         self.work.sources.push(source);
     }
 
-    /// Another model is at the `path` that requant chose for an output.
+    /// Makes the run fail, because `path`, which requant chose for an output, holds a different
+    /// model.
     pub(super) fn refuse_to_replace(&mut self, path: &Path) {
         self.taken = Some(path.into());
     }
 
-    /// What it will write.
+    /// The outputs that the run will write.
     pub fn outputs(&self) -> &[Output] {
         &self.outputs
     }
 
-    /// What the user may not expect of it. Like errors, these may quote names from the model.
+    /// Warnings about what the plan will do. Like errors, they may quote names from the model.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
 
-    /// Makes the run refuse to replace these files and folders, as it does its own inputs. They
-    /// may be the [paths](crate::Model::paths) of models that other plans read.
+    /// Makes the run refuse to replace these files and folders, just as it protects its own inputs.
+    /// They may be the [paths](crate::Model::paths) of models that other plans read.
     pub fn protect(&mut self, paths: impl IntoIterator<Item = PathBuf>) {
         self.work.inputs.extend(paths);
     }
 
-    /// About the most bytes of memory that the run will hold for what grows with a layer's width:
-    /// bands of rows, and for calibration the activations, the Hessians and the vocabulary.
+    /// Estimates the run's peak memory in bytes. It counts what grows with a layer's width: bands
+    /// of rows and, for calibration, the activations, the Hessians and the vocabulary.
     pub fn memory(&self, hardware: &Hardware) -> u64 {
         self.need(hardware).bytes
     }
@@ -148,30 +151,31 @@ impl Plan {
         self.work.sources.iter().map(|source| source.len() as u64).sum()
     }
 
-    /// Fails, as the run would at its start, if this process cannot have that much, or if an output
-    /// may not replace what is at its path.
+    /// Makes the checks that start a run. It fails if this process cannot get the
+    /// [memory](Self::memory) it needs, or if an output may not replace what is at its path.
     pub fn check(&self, hardware: &Hardware) -> Result<()> {
         self.check_memory(hardware)?;
         self.work.outputs().check()?;
         self.check_names()
     }
 
-    /// Writes only the recipe that [`Options::save_recipe`](crate::Options::save_recipe) asks for, if
-    /// it asks for one, which [`run`](Self::run) writes too. This keeps what the probes of a size
-    /// target have found, where the plan is not run.
+    /// Writes only the recipe that [`Options::save_recipe`](crate::Options::save_recipe) asks for,
+    /// if any. [`run`](Self::run) writes that recipe too, so this is for keeping the result of a
+    /// size target's probes without running the plan.
     pub fn save_recipe(&self) -> Result<()> {
         self.work.write_alone(RECIPE)
     }
 
     fn check_names(&self) -> Result<()> {
         let Some(path) = &self.taken else { return Ok(()) };
-        // If it is an input, naming it is no way out.
+        // If the path is an input, report that first, since naming it as the output would not help.
         self.work.outputs().check()?;
         Err(chosen_name::refusal(path))
     }
 
-    /// About how many seconds the run will take from its start, if it runs the model over a text. It
-    /// times the hardware for a fraction of a second, and fails if that is a GPU which cannot be used.
+    /// Estimates the run's time in seconds, or returns None if it does not run the model over a
+    /// text. This times the hardware for a fraction of a second, and fails if the requested GPU
+    /// cannot be used.
     pub fn seconds(&self, hardware: &Hardware) -> Result<Option<f64>> {
         let (Some(text), Some(workload)) = (self.schedule.text(), self.workload(None)) else {
             return Ok(None);
@@ -184,9 +188,9 @@ impl Plan {
         Ok(Some(workload.at(&rates).total()))
     }
 
-    /// Writes the outputs, whole or not at all. It fails if an input has changed since it was opened,
-    /// or if calibration has made an output clearly worse than none would. Worker threads call
-    /// `on_progress` after each few megabytes, and `Break` from it cancels the run.
+    /// Writes the outputs, whole or not at all. It fails if an input has changed since it was
+    /// opened, or if an output is clearly worse than it would be without calibration. Worker
+    /// threads call `on_progress` after every few megabytes, and `Break` from it cancels the run.
     ///
     /// A run that calibrates for over a minute [keeps its progress](crate::kept_progress) if it is
     /// cancelled, and the same plan goes on from there.
@@ -205,7 +209,7 @@ impl Plan {
         let crew = Crew::new(hardware, &gpus);
         let threads = hardware.thread_count();
         let device = self.device_for_model(&gpus, threads)?;
-        // A GPU that has failed leaves the rest to the CPU.
+        // Once the GPU has failed, the rest of the job runs on the CPU.
         let working = || device.filter(|gpu| gpu.failure().is_none());
 
         let mut rates = Rates::usual();
@@ -254,7 +258,8 @@ impl Plan {
             Ok(report)
         };
         let filled = fill();
-        // The same job would only meet the same fault again.
+        // After an error in an input, saved progress is discarded, since a rerun would fail the
+        // same way.
         let is_hopeless =
             filled.as_ref().is_err_and(|error: &Error| error.kind() == ErrorKind::Input);
         if is_hopeless && schedule.text().is_some() {
@@ -273,7 +278,8 @@ impl Plan {
         Some(Judge { schedule: &self.schedule, text: self.schedule.text()?, outputs: &self.judged })
     }
 
-    /// None unless it runs the model. `earlier` has what an earlier run has written.
+    /// Counts the work of the run, or returns None if it does not run the model. `earlier` holds
+    /// what an earlier run has written.
     fn workload(&self, earlier: Option<&dyn Sink>) -> Option<Workload> {
         let judge = self.judge()?;
         Some(Workload {
@@ -283,7 +289,8 @@ impl Plan {
         })
     }
 
-    /// With a `timetable`, it is in the first of those parts.
+    /// Makes the progress meter. With a `timetable`, the meter starts in the first part, the
+    /// tensors that need no calibration.
     fn meter<'a>(&self, on_progress: OnProgress<'a>, timetable: Option<&Timetable>) -> Meter<'a> {
         let immediate_bytes: u64 = self.work.tasks.iter().map(Task::bytes_read).sum();
         let bytes = immediate_bytes + self.schedule.source_bytes();
@@ -293,8 +300,8 @@ impl Plan {
         meter
     }
 
-    /// A job near the limit may be timed as long in one run and not in the next, which must not cost
-    /// it its progress.
+    /// Decides whether the run saves its progress. Progress that is already saved is kept even if
+    /// the job is now timed as short, since an estimate near the limit varies between runs.
     fn keeping(&self, takes_long: bool, fingerprint: Option<u64>) -> Keeping {
         let calibrates = self.schedule.text().is_some() && !self.is_imatrix;
         if self.resume {
@@ -306,7 +313,7 @@ impl Plan {
         }
     }
 
-    /// None for the CPU.
+    /// Chooses the GPU that runs the model, or None for the CPU.
     fn device_for_model<'a>(
         &self,
         gpus: &'a Gpus,
@@ -316,7 +323,7 @@ impl Plan {
             return Ok(None);
         };
         let open = gpus.open_for_model(Cpu::detect(), text.seconds(threads))?;
-        // A close race may end otherwise this time, which must not cost an earlier run's work.
+        // Prefer a device whose earlier run can be resumed, even if another would now time faster.
         let mut choices = open.iter().copied().map(Some).chain(gpus.may_choose().then_some(None));
         match choices.find(|&device| self.work.can_resume(self.fingerprint(device))) {
             Some(earlier) => Ok(earlier),
@@ -324,7 +331,8 @@ impl Plan {
         }
     }
 
-    /// The last bits of calibration depend on what runs the model.
+    /// Identifies the job for resuming. The device is part of it, because calibration's last bits
+    /// depend on the device that runs the model.
     fn fingerprint(&self, device: Option<&ManagedGpu>) -> Option<u64> {
         let arithmetic =
             device.and_then(ManagedGpu::gpu).map_or(Cpu::detect().name(), |gpu| gpu.name());

@@ -106,11 +106,11 @@ impl Job {
             return refuse(format!("{PRE_TOKENIZER} applies only to a conversion to GGUF"));
         }
         if family.is_some() && route != Route::GgmlToGguf {
-            return refuse(format!("{FAMILY} applies only to a file from before GGUF"));
+            return refuse(format!("{FAMILY} applies only to a legacy GGML file from before GGUF"));
         }
         if effort == Effort::Best && route == Route::Onnx {
             return refuse(format!(
-                "requant does not run an ONNX model, so its best {EFFORT} is high"
+                "{EFFORT} best runs the model, and requant does not run an ONNX model; use {EFFORT} high"
             ));
         }
         {
@@ -184,12 +184,14 @@ impl Job {
 
         let size_limit = size_limit(target_size, target_bpw)?;
         if type_names.len() > 1 && (size_limit.is_some() || save_recipe.is_some()) {
-            return refuse(format!("a size target and {SAVE_RECIPE} take one type"));
+            return refuse(format!(
+                "only one type can be given with a size target or {SAVE_RECIPE}"
+            ));
         }
         if recipe.as_deref().is_some_and(is_gguf) {
             if route.output() != ContainerKind::Gguf {
                 return refuse(format!(
-                    "a GGUF file is a {RECIPE} only for a GGUF output, such as one of the type auto"
+                    "a GGUF file can be the {RECIPE} only for a GGUF output; choose a GGUF type, such as auto"
                 ));
             }
             if type_names.len() > 1 || size_limit.is_some() || pure {
@@ -199,7 +201,9 @@ impl Job {
             }
         }
         if size_limit.is_some() && pure {
-            return refuse(format!("{PURE} leaves a size target nothing to choose"));
+            return refuse(format!(
+                "{PURE} gives every tensor one type, which leaves a size target nothing to choose"
+            ));
         }
         if size_limit.is_some() && data == Some(CalibrationData::Stats) && imatrix.is_none() {
             return refuse(format!(
@@ -207,16 +211,16 @@ impl Job {
             ));
         }
         if calibration.is_some() && !prune_layers.is_empty() {
-            return refuse("prune the layers first, and calibrate what is left".into());
+            return refuse("one job cannot both prune and calibrate; prune the layers first, and calibrate what is left".into());
         }
         if per_channel && block_size.is_some() {
             return cannot_be_combined(PER_CHANNEL, BLOCK_SIZE);
         }
         if let Some(size) = block_size.filter(|size| ![16, 32, 64, 128, 256].contains(size)) {
-            return refuse(format!("{BLOCK_SIZE} is 16, 32, 64, 128 or 256, not {size}"));
+            return refuse(format!("{BLOCK_SIZE} must be 16, 32, 64, 128 or 256, not {size}"));
         }
         if accuracy_level > Some(4) {
-            return refuse(format!("{ACCURACY_LEVEL} goes from 0 to 4"));
+            return refuse(format!("{ACCURACY_LEVEL} must be from 0 to 4"));
         }
 
         let conversion = ConversionOptions {
@@ -291,7 +295,7 @@ pub fn check_for_imatrix(options: &Options) -> Result<()> {
         != (Options { calibration, lora, tokenizer, chunks, context, parse_special, ..rest })
     {
         return refuse(format!(
-            "an imatrix takes only {CALIBRATION}, {LORA}, {TOKENIZER}, {CHUNKS}, {CONTEXT} and {PARSE_SPECIAL}"
+            "the only options for making an imatrix are {CALIBRATION}, {LORA}, {TOKENIZER}, {CHUNKS}, {CONTEXT} and {PARSE_SPECIAL}"
         ));
     }
     Ok(())
@@ -328,7 +332,7 @@ fn size_limit(bytes: Option<u64>, bits_per_weight: Option<f64>) -> Result<Option
         (None, None) => Ok(None),
         (Some(bytes), None) => Ok(Some(SizeLimit::Bytes(bytes))),
         (None, Some(bits)) if bits > 0.0 => Ok(Some(SizeLimit::BitsPerWeight(bits))),
-        (None, Some(_)) => refuse(format!("{TARGET_BPW} is a positive number")),
+        (None, Some(_)) => refuse(format!("{TARGET_BPW} must be a positive number")),
         (Some(_), Some(_)) => cannot_be_combined(TARGET_SIZE, TARGET_BPW),
     }
 }

@@ -6,21 +6,23 @@ use crate::calibrate::{Cost, Rates};
 use crate::error::Result;
 use crate::runtime::Text;
 
-/// A job of this many seconds says so at its start, and keeps its progress unasked.
+/// A job of at least this many seconds reports its estimate at the start, and saves its progress
+/// without being asked to.
 const LONG_SECONDS: f64 = 60.0;
 
-/// A job that takes less at the usual rates is not long on any machine, and measures none.
+/// A job estimated at fewer seconds than this, at the default rates, is short on any hardware, so
+/// the real rates are not measured.
 const BRIEF_SECONDS: f64 = 2.0;
 
 /// The work of a run, part by part.
 pub struct Workload {
-    /// The tensors that need no calibration.
+    /// The work for the tensors that need no calibration.
     pub immediate: Cost,
     pub layers: Vec<Cost>,
     pub judging: Cost,
 }
 
-/// The seconds of the same parts.
+/// The expected seconds for each part of a [`Workload`].
 #[derive(Default)]
 pub struct Timetable {
     pub immediate: f64,
@@ -28,7 +30,7 @@ pub struct Timetable {
     pub judging: f64,
 }
 
-/// The seconds of a size target that runs the model.
+/// The expected seconds for a size target's probes, and for the calibration run after them.
 pub struct ProbedJob {
     pub probes: f64,
     pub run: f64,
@@ -59,7 +61,8 @@ impl Timetable {
 }
 
 impl ProbedJob {
-    /// Measures the rates on rayon's current threads and the `gpu`. Returns None unless the job is long.
+    /// Estimates the times from rates measured on rayon's current threads and the `gpu`. Returns
+    /// None unless the job is long.
     pub fn estimate(text: &Text, effort: Effort, gpu: Option<&Gpu>) -> Result<Option<Self>> {
         let mut probes = Cost::of_finding_errors(text);
         probes.add(&Cost::of_probes(text));

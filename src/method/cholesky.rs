@@ -27,17 +27,18 @@ pub struct Cholesky {
 struct Panel {
     first: usize,
     end: usize,
-    /// Each as far as column `end`.
+    /// The rows in row-major order, each with columns `0..end`.
     rows: Buffer,
-    /// Their transpose, without the square on the diagonal. The first panel has none.
+    /// The transpose of the part of `rows` left of the diagonal block. The first panel has no such
+    /// part.
     transposed: Option<Operand>,
-    /// Of that square.
+    /// The inverse of the diagonal block.
     inverse: Mat<f32>,
 }
 
 impl Cholesky {
-    /// `fill_row(k, row)` gives the start of row k of H, at least up to the diagonal. None unless H is
-    /// positive definite.
+    /// Factors H, or returns None if it is not positive definite. `fill_row(k, row)` must write row
+    /// k of H, at least up to the diagonal.
     pub fn new(
         columns: usize,
         fill_row: impl Fn(usize, &mut [f32]) + Sync,
@@ -48,7 +49,8 @@ impl Cholesky {
         for first in (0..columns).step_by(PANEL).rev() {
             let end = columns.min(first + PANEL);
             let mut rows = Buffer::unfilled((end - first) * end);
-            // Negated, since the products can only be added.
+            // The rows are negated, because the multiplier can add a product but cannot subtract
+            // one.
             rows.par_chunks_mut(end).zip(first..end).for_each(|(row, k)| {
                 fill_row(k, row);
                 row.iter_mut().for_each(|value| *value = -*value);
@@ -74,7 +76,8 @@ impl Cholesky {
         Ok(())
     }
 
-    /// C becomes −C R⁻¹. With Y that result, panel p of it is −(C_p + Σ Y_q R_qp) R_pp⁻¹ over q > p.
+    /// Replaces `rows`, C, with Y = −C R⁻¹. Panel p of Y is −(C_p + Σ Y_q R_qp) R_pp⁻¹, summed over
+    /// q > p.
     fn solve_from_last(&self, mut rows: MatMut<f32>) -> Result<()> {
         let multiplier = &self.multiplier;
         let mut solved: Vec<(Operand, &Operand)> = Vec::new();
@@ -93,7 +96,8 @@ impl Cholesky {
         Ok(())
     }
 
-    /// Y becomes −Y R⁻ᵀ. With X that result, panel p of it is −(Y_p + Σ X_q R_pqᵀ) R_pp⁻ᵀ over q < p.
+    /// Replaces `rows`, Y, with X = −Y R⁻ᵀ. Panel p of X is −(Y_p + Σ X_q R_pqᵀ) R_pp⁻ᵀ, summed
+    /// over q < p.
     fn solve_from_first(&self, mut rows: MatMut<f32>) -> Result<()> {
         let multiplier = &self.multiplier;
         let mut solved = Vec::new();
@@ -116,14 +120,15 @@ impl Cholesky {
         Ok(())
     }
 
-    /// The rows of R, panel by panel. Each is as long as the columns up to its panel's end.
+    /// Returns the rows of R, panel by panel. Each row stops at the last column of its panel.
     pub fn into_panels(self) -> Vec<Buffer> {
         self.panels.into_iter().map(|panel| panel.rows).collect()
     }
 }
 
 impl Panel {
-    /// `rows` are those of −H, and the `later` panels are done.
+    /// Factors one panel, given its `rows` of −H and the `later` panels, which are already
+    /// factored.
     fn new(
         range: Range<usize>,
         mut rows: Buffer,
@@ -189,7 +194,7 @@ mod tests {
     use crate::backend::synthetic;
     use crate::backend::testing::adapter;
 
-    /// Neighbouring columns are much alike.
+    /// An entry of a Hessian whose neighbouring columns are strongly correlated.
     fn entry(i: usize, k: usize) -> f32 {
         0.8f32.powi(i.abs_diff(k).min(100) as i32)
     }

@@ -12,38 +12,39 @@ use crate::runtime::Multiplier;
 /// GPTQ's `percdamp`, as a share of the mean of the diagonal.
 const DAMPING: f32 = 0.01;
 
-/// Shrinkage towards the identity, in units of the median of the diagonal, which no massive activation
-/// moves. Even a long text differs from the next one, so some always stays.
+/// The least damping that is added for shrinkage, as a multiple of the median of the diagonal.
+/// Unlike the mean, the median is not moved by massive activations. Even a long calibration text
+/// differs from other text, so this part never vanishes.
 const LEAST_SHRINKAGE: f32 = 0.3;
 
-/// The further shrinkage for one token a column. A Hessian from few tokens is mostly noise, and a column
-/// that was quiet in them need not be quiet in other text.
+/// Further damping, which is multiplied by columns / tokens. A Hessian from few tokens is mostly
+/// noise, and a column that is small in those tokens may be large in other text.
 const SHRINKAGE: f32 = 1.5;
 
-/// Each column also gets this share of its own entry. That bounds the condition number of the
-/// correlations, whose factors are multiplied in 16 bits.
+/// Each diagonal entry also grows by this share of itself. That bounds the condition number of the
+/// correlation matrix, whose Cholesky factors are multiplied in 16 bits.
 const OWN_SHARE: f32 = 0.05;
 
 /// H = Σ x xᵀ
 pub struct Hessian {
     /// Only the lower triangle is read.
     pub sums: Buffer,
-    /// How many inputs x it has.
+    /// How many tokens' inputs x are in the sums.
     pub tokens: usize,
 }
 
 /// A damped Hessian, with its columns in the order in which GPTQ takes them.
 pub struct Decomposition {
-    /// Of S⁻¹ H S⁻¹, which has a diagonal of 1.
+    /// The Cholesky factorization of S⁻¹ H S⁻¹, which has a diagonal of 1.
     cholesky: Cholesky,
-    /// S: the root of each entry of the diagonal, once that has a mean of about 1.
+    /// S: the square roots of the damped diagonal of H, after H is multiplied by `scale`.
     sizes: Vec<f32>,
-    /// What has brought it to that mean.
+    /// The factor that gives the undamped H a mean diagonal of 1.
     scale: f32,
 }
 
-/// For plain GPTQ, which takes the columns as they come. None unless the `hessian` is positive definite
-/// once it is damped.
+/// Factors the `hessian` for plain GPTQ, which does not reorder the columns. Returns None if the
+/// damped Hessian is not positive definite.
 pub fn factor(hessian: &mut Hessian, multiplier: &Multiplier) -> Result<Option<GptqFactors>> {
     let order = Vec::from_iter(0..hessian.sums.len().isqrt());
     let decomposition = Decomposition::new(hessian, &order, multiplier)?;
@@ -51,7 +52,8 @@ pub fn factor(hessian: &mut Hessian, multiplier: &Multiplier) -> Result<Option<G
 }
 
 impl Decomposition {
-    /// It may fill in the upper triangle of the `hessian`.
+    /// Damps and factors the `hessian` with its columns in this `order`, and may overwrite its
+    /// upper triangle. Returns None if the damped Hessian is not positive definite.
     pub fn new(
         hessian: &mut Hessian,
         order: &[usize],
@@ -92,7 +94,8 @@ impl Decomposition {
         Ok(())
     }
 
-    /// With T = R S, H = Tᵀ T. So `D[k]` = `T[k, k]`², and `A[j, k]` = `T[k, j]` / `T[k, k]`.
+    /// Converts the Cholesky factor R to the A and D of [`GptqFactors`]. With T = R S, H = Tᵀ T, so
+    /// `D[k]` = `T[k, k]`² and `A[j, k]` = `T[k, j]` / `T[k, k]`.
     pub fn into_factors(self) -> Option<GptqFactors> {
         let sizes = &self.sizes;
         let mut panels = self.cholesky.into_panels();
@@ -108,20 +111,20 @@ impl Decomposition {
     }
 }
 
-/// A Hessian, as it is summed.
+/// The bytes of a Hessian while it is summed, as a full square of F32.
 pub fn hessian_bytes(columns: usize) -> u64 {
     (columns as u64).saturating_pow(2).saturating_mul(size_of::<f32>() as u64)
 }
 
-/// Beside it while it is factored: a triangle as F32, and that again in 16 bits. Later each thread
-/// that encodes holds some rows of weights and their errors.
+/// The memory that factoring needs beside the Hessian: one triangle as F32 and one in 16 bits. It
+/// also counts the rows of weights and errors that each thread holds while it encodes.
 pub fn factoring_bytes(columns: usize, threads: usize) -> u64 {
     let by_column = (2 * PANEL + threads * 3 * ROW_STEP / 2) * size_of::<f32>();
     (hessian_bytes(columns) / 4 * 3).saturating_add((columns * by_column) as u64)
 }
 
-/// For K columns, `1.05 · H[k,k] + 0.01 · mean(diag H) + (0.3 + 1.5 · K / tokens) · median(diag H)`,
-/// after H has been scaled to a mean diagonal of 1. Also returns that scale.
+/// Scales H to a mean diagonal of 1, and returns the damped diagonal and that scale. For K columns,
+/// entry k is `1.05 · H[k,k] + 0.01 · mean(diag H) + (0.3 + 1.5 · K / tokens) · median(diag H)`.
 fn damped_diagonal(hessian: &Hessian) -> (Vec<f32>, f32) {
     let columns = hessian.sums.len().isqrt();
     let sums = hessian.sums.iter().step_by(columns + 1);
@@ -205,7 +208,7 @@ mod tests {
 
     #[test]
     fn blocks_and_products_give_what_gptq_gives_column_by_column() {
-        // Neighbouring inputs are much alike, and their sizes differ.
+        // Neighbouring columns are strongly correlated, and differ in magnitude.
         let sizes = synthetic::importance(0, COLUMNS);
         let moment = |i: usize, k: usize| {
             0.9f32.powi(i.abs_diff(k) as i32) * (sizes[i] * sizes[k]).powf(0.25)
@@ -247,11 +250,12 @@ mod tests {
                 .zip(*found)
                 .all(|(expected, &found)| (expected - f64::from(found)).abs() < 1e-6)
         });
-        // A value on the edge between two levels may go either way, and the rest of its row with it.
+        // A value halfway between two levels may round either way, which changes the rest of its
+        // row.
         assert!(agreeing.count() >= ROWS - 2);
     }
 
-    /// As [`Decomposition`] factors it.
+    /// Returns the Hessian scaled and damped as [`Decomposition`] does it.
     fn damped(hessian: &Hessian) -> Vec<f32> {
         let (diagonal, scale) = damped_diagonal(hessian);
         let mut sums: Vec<_> = hessian.sums.iter().map(|sum| sum * scale).collect();

@@ -24,20 +24,20 @@ struct Factored {
     factors: GptqFactors,
 }
 
-/// For each format a mean squared error, over the mean square of the weights.
+/// The mean squared error of each format, divided by the mean square of the weights.
 pub struct FormatErrors {
     pub of_outputs: Vec<f64>,
     pub of_weights: Vec<f64>,
 }
 
 impl Moments {
-    /// Every column counts the same.
+    /// Returns moments that give every column the same importance.
     pub fn uniform(columns: usize) -> Self {
         Self { mean_squares: vec![1.0; columns], factored: None }
     }
 
-    /// Over the tokens of all the `members`, of which there is at least one. Only a sole member
-    /// may have a Hessian.
+    /// Pools the tokens of all the `members`, such as the experts of an MoE layer. The list must
+    /// not be empty, and may have a Hessian only if it has one member.
     pub fn pooled(mut members: Vec<Observation>, multiplier: &Multiplier) -> Result<Self> {
         let tokens: usize = members.iter().map(|member| member.tokens).sum();
         let mean_square = |column: usize| {
@@ -56,7 +56,8 @@ impl Moments {
         Ok(Self { mean_squares, factored })
     }
 
-    /// For a `matrix` that is called `name`. A format that cannot hold it has infinite errors.
+    /// Measures the errors of each format on a sample of the rows of `matrix`. `name` is for
+    /// messages. A format that cannot hold the matrix gets infinite errors.
     pub fn errors(&self, name: &str, matrix: &Matrix, formats: &[Format]) -> Result<FormatErrors> {
         let weights = sample_rows(name, matrix)?;
         let trial = Trial {
@@ -77,9 +78,10 @@ impl Moments {
         Ok(FormatErrors { of_outputs, of_weights })
     }
 
-    /// Σ e H eᵀ over the rows e, as it may be expected on other text. With few tokens for each column,
-    /// GPTQ hides its errors where those tokens happen not to look, so the diagonal of H alone counts
-    /// for K / (K + tokens).
+    /// Estimates the output error on unseen text: Σ e H eᵀ over the rows e of `errors`. With few
+    /// tokens, GPTQ moves its errors into directions that those tokens miss, and the full H
+    /// understates them. So for K columns, a share of K / (K + tokens) of the estimate uses only
+    /// the diagonal of H.
     fn output_error(&self, errors: &[f32]) -> f64 {
         let columns = self.mean_squares.len();
         let by_column = errors.iter().zip(self.mean_squares.iter().cycle());
@@ -103,7 +105,7 @@ impl Moments {
         let mut of_triangle = 0.0;
         faer::zip!(&products, errors)
             .for_each(|faer::unzip!(product, error)| of_triangle += f64::from(product * error));
-        // The two triangles have the diagonal in common.
+        // Doubling the lower triangle counts the diagonal twice, so it is subtracted once.
         let whole = (2.0 * of_triangle - diagonal).max(0.0);
         let doubt = columns as f64 / (columns + hessian.tokens) as f64;
         (1.0 - doubt) * whole + doubt * diagonal

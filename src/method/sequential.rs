@@ -1,5 +1,6 @@
-//! Fits quantized weights to the source's output from the student's input, as in Qronos (Zhang et al.,
-//! 2025) and QEP (Arai and Ichikawa, 2025).
+//! Fits quantized weights so that, on the input of the partly quantized model (the student), they
+//! give the source's output. This follows Qronos (Zhang et al., 2025) and QEP (Arai and Ichikawa,
+//! 2025).
 //!
 //! With x̂ and the drift as in [`Drift`], and Ĥ the damped Hessian Σ x̂ x̂ᵀ, GPTQ runs on Ĥ and on
 //!
@@ -24,7 +25,7 @@ use crate::format::Format;
 use crate::runtime::{Drift, HeldOut, Multiplier, Operand};
 use crate::tensor::Matrix;
 
-/// The rows of each matrix on which the blend is judged.
+/// How many rows of each matrix are sampled to choose the blend α.
 const SAMPLE_ROWS: usize = 64;
 
 /// A matrix of a group, and the format that it is to get.
@@ -37,7 +38,8 @@ pub struct Subject<'a> {
 
 /// How to encode the matrices of one group.
 pub struct Fit {
-    /// The order in which GPTQ takes the columns. The other fields have their columns in it.
+    /// The order in which GPTQ takes the columns. The other fields have their columns in this
+    /// order.
     pub order: Vec<usize>,
     pub gptq: Arc<GptqFactors>,
     correction: Correction,
@@ -47,10 +49,10 @@ pub struct Fit {
 /// Σ drift · x̂ᵀ · Ĥ⁻¹
 enum Correction {
     None,
-    /// From the drift of the outputs. It has a row for each row of W.
+    /// The correction from the drift of the outputs, which is added to W. It has the shape of W.
     OfWeights(Buffer),
-    /// From the drift of the inputs, so W has to be multiplied by it. It is in bands of columns, each
-    /// transposed.
+    /// The correction from the drift of the inputs, a square matrix C, of which W C is added to W.
+    /// C is stored in bands of columns, each transposed.
     OfInputs {
         bands: Vec<Operand>,
         band_len: usize,
@@ -59,7 +61,8 @@ enum Correction {
 }
 
 impl Fit {
-    /// Without `may_blend`, α is 0. None if the inputs have overflowed.
+    /// Factors the Hessian and chooses α, which is 0 without `may_blend`. Returns None if the
+    /// inputs have overflowed.
     pub fn new(
         drift: Drift,
         subjects: &[Subject],
@@ -88,7 +91,8 @@ impl Fit {
         Ok(decomposition.into_factors().map(fit))
     }
 
-    /// Turns the rows of W from `first_row` on into those of V.
+    /// Replaces `weights`, the rows of W from `first_row` on, with the same rows of V, with their
+    /// columns in GPTQ's order.
     pub fn correct(&self, weights: &mut [f32], first_row: usize) -> Result<()> {
         let columns = self.order.len();
         let rows = Vec::from_iter(first_row..first_row + weights.len() / columns);
@@ -120,7 +124,7 @@ impl Correction {
         Self::OfInputs { bands, band_len, multiplier: multiplier.clone() }
     }
 
-    /// The whole change of some `rows` of W, whose values are `weights`.
+    /// Returns the correction at α = 1 for some `rows` of W, whose values are `weights`.
     fn of_rows(&self, weights: &[f32], rows: &[usize]) -> Result<Option<Buffer>> {
         let columns = weights.len() / rows.len();
         let mut change = Buffer::unfilled(weights.len());
@@ -152,7 +156,7 @@ impl Correction {
         Ok(Some(change))
     }
 
-    /// By least squares, how much of it undoes the most of the held-out drift. It is not negative.
+    /// Finds by least squares the blend α ≥ 0 that cancels the most drift on the held-out tokens.
     fn best_blend(
         &self,
         subjects: &[Subject],
@@ -168,7 +172,7 @@ impl Correction {
             let rows = spread_rows(matrix.rows, SAMPLE_ROWS.min(matrix.rows));
             let weights = matrix.clone().reordered(rows.clone().into()).read_all(name)?;
             let Some(change) = self.of_rows(&weights, &rows)? else { return Ok(0.0) };
-            // Both have, for each of the rows, its output at each token.
+            // `undone` and `drifts` both get one value for each sampled row and held-out token.
             undone.extend(product(&change, &held_out.inputs, columns)?);
             if let Self::OfWeights(_) = self {
                 let outputs = held_out.drifts.len() / tokens;
@@ -198,7 +202,7 @@ fn matrix_of(values: &[f32], columns: usize) -> MatRef<'_, f32> {
     MatRef::from_row_major_slice(values, values.len() / columns, columns)
 }
 
-/// A Bᵀ, for two small matrices with so many columns.
+/// Computes A Bᵀ on the host, for two small matrices with this many `columns`.
 fn product(a: &[f32], b: &[f32], columns: usize) -> Result<Vec<f32>> {
     let [a, b] = [a, b].map(|values| matrix_of(values, columns));
     let mut sums = vec![0.0; a.nrows() * b.nrows()];

@@ -29,7 +29,7 @@ pub struct Family {
     /// GGUF's `general.architecture`.
     pub architecture: &'static str,
 
-    // What it computes.
+    // How the forward pass computes.
     pub norm: Norm,
     pub norm_placement: NormPlacement,
     pub positions: Positions,
@@ -41,8 +41,8 @@ pub struct Family {
     pub routing: Routing,
     pub scaling: ForwardScaling,
 
-    // How a checkpoint stores it.
-    /// What comes before the number of a layer.
+    // How a checkpoint names and stores the tensors.
+    /// The part of a tensor name that comes before the layer number.
     pub stack: &'static str,
     pub modules: &'static [ModuleNames],
     pub row_layouts: &'static [RowLayout],
@@ -96,11 +96,11 @@ impl Biases {
 /// How llama.cpp finds the LM head, `output.weight`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum LmHead {
-    /// It uses the embedding as the head if the file has no `output.weight`.
+    /// llama.cpp uses the embedding as the head if the file has no `output.weight`.
     Optional,
-    /// It needs an `output.weight`, even one that repeats the embedding.
+    /// llama.cpp needs an `output.weight`, even one that repeats the embedding.
     Required,
-    /// It always uses the embedding as the head.
+    /// llama.cpp always uses the embedding as the head.
     Tied,
 }
 

@@ -179,9 +179,9 @@ pub enum Ffn {
 pub enum Routing {
     /// The family has no experts.
     None,
-    /// By a softmax over all the experts.
+    /// The weights come from a softmax over all the experts.
     Softmax,
-    /// By a softmax over the chosen ones, so that their weights add up to 1.
+    /// The weights come from a softmax over the chosen experts, so they add up to 1.
     NormalizedSoftmax,
     /// Gemma 4: a softmax over the chosen experts, which run beside a dense FFN. The router, the
     /// experts and the dense FFN each read the residual stream through a norm of their own.

@@ -259,9 +259,9 @@ fn parse_ops(names: &[String]) -> Result<Vec<Op>> {
 
 fn parse_override(type_name: &str) -> Result<Form> {
     match find_type(type_name)? {
-        (name, Form::MatMulInteger | Form::Web(_)) => {
-            Err(Error::Usage(format!("{name} is for a whole model, not for {TENSOR_TYPES}")))
-        }
+        (name, Form::MatMulInteger | Form::Web(_)) => Err(Error::Usage(format!(
+            "{name} applies only to a whole model, so {TENSOR_TYPES} cannot name it"
+        ))),
         (_, form) => Ok(form),
     }
 }

@@ -13,7 +13,7 @@ pub enum Reason {
     BaseType,
     /// A built-in mix has a rule for this kind of tensor.
     Mix(&'static str),
-    /// It is of a kind that is never quantized, such as a norm.
+    /// The tensor is of a kind that is never quantized, such as a norm.
     Kept(&'static str),
     /// The checkpoint's layout quantizes no tensor of this kind.
     NeverTaken(TensorKind),
@@ -21,9 +21,9 @@ pub enum Reason {
     OnlyOnRequest(TensorKind),
     /// No program that loads this layout could read the tensor if it were quantized.
     Obstacle(Obstacle),
-    /// One of the patterns to exclude matches it.
+    /// An exclude pattern matches the tensor.
     Excluded,
-    /// None of the patterns to include matches it.
+    /// No include pattern matches the tensor.
     NotIncluded,
     /// An option that names this tensor, such as the type of the output head.
     Option(Term),
@@ -31,16 +31,16 @@ pub enum Reason {
     Override(String),
     /// A rule of the user's recipe.
     Rule { number: usize, line: usize },
-    /// The GGUF file that is the recipe has it for this tensor, or else for the `stand_in`.
+    /// The format is copied from a GGUF file given as the recipe. It comes from the tensor of the
+    /// same name there, or else from `stand_in`.
     Copied { stand_in: Option<&'static str> },
-    /// An override or a rule keeps it.
+    /// An override or a rule leaves the tensor unquantized.
     KeptBy(Box<Self>),
     /// The search for a size target chose the format.
     SizeTarget,
     /// Of the two formats that a type allows, this one had less error.
     LeastError(Box<Self>),
-    /// The format that was wanted has blocks that do not divide the tensor's rows, so it got a
-    /// fallback.
+    /// The tensor got a fallback format, because its rows are not whole blocks of the wanted one.
     Fallback { columns: usize, wanted: Format, chosen_by: Box<Self> },
 }
 

@@ -47,7 +47,7 @@ impl GpuRunner {
         let bindable = gpu.longest_array() / widest_row(model);
         if bindable < tokens.sequence_len {
             return Err(Error::Gpu(format!(
-                "the largest buffer of the GPU {} holds this model's activations for a {CONTEXT} of at most {bindable}",
+                "the largest buffer of the GPU {} is too small for one chunk's activations; pass a {CONTEXT} of at most {bindable}",
                 gpu.name()
             )));
         }
@@ -61,7 +61,7 @@ impl GpuRunner {
         let sequences = (1..=most).rev().filter(can_run).find(stays).ok_or_else(|| {
             let name = gpu.name();
             Error::Gpu(format!(
-                "the GPU {name} has no room for one chunk's activations, which a shorter {CONTEXT} makes smaller"
+                "the GPU {name} has no room for one chunk's activations; pass a shorter {CONTEXT}"
             ))
         })?;
         Ok(sequences * tokens.sequence_len)

@@ -10,15 +10,17 @@ pub const EXPERTS_AT_ONCE: usize = 8;
 
 const F32_BYTES: usize = size_of::<f32>();
 
-/// On the host: the state of every token, a batch's activations, and each thread's weights.
+/// The host memory of one pass: every token's hidden state, one batch's activations, and each
+/// thread's tile of decoded weights.
 pub fn host_bytes(model: &Transformer, tokens: &Tokens, threads: usize) -> u64 {
     let count = tokens.ids.len();
     let tiles = threads * 2 * F32_BYTES * WEIGHT_TILE * widest_row(model);
     state_bytes(model, count) + batch_bytes(model, count.min(tokens.batch_len())) + tiles as u64
 }
 
-/// For the student's inputs of an output projection, which save it from running the half again. They
-/// may take as much as the Hessian of those inputs, or 256 MiB if that is more.
+/// The memory in which the student caches the inputs of an output projection, so that it need not
+/// run attention or the FFN again. The limit is the size of the largest Hessian, or 256 MiB if that
+/// is more.
 pub fn kept_input_bytes(model: &Transformer, tokens: &Tokens) -> u64 {
     let columns =
         model.layers.iter().flat_map(Modules::groups).map(|group| group[0].weights.columns);
@@ -27,25 +29,25 @@ pub fn kept_input_bytes(model: &Transformer, tokens: &Tokens) -> u64 {
     most.min(F32_BYTES * widest * tokens.ids.len()) as u64
 }
 
-/// What a GPU would hold if it had room for everything.
+/// The GPU memory that a run needs to keep all its data on the device.
 pub struct DeviceNeed {
-    /// For the activations of one batch.
+    /// The bytes for the activations of one batch.
     pub working: u64,
-    /// For a layer's weights and Hessians, and the states of all the batches.
+    /// The bytes for one layer's weights and Hessians, and for the hidden states of all batches.
     kept: u64,
-    /// In values.
+    /// The number of values in the longest single array.
     pub longest_array: usize,
 }
 
 impl DeviceNeed {
-    /// For batches of so many `sequences`, in so many `passes` side by side.
+    /// Computes the need for batches of this many `sequences`, with this many `passes` at once.
     pub fn of(model: &Transformer, tokens: &Tokens, sequences: usize, passes: u64) -> Self {
         let batch_len = sequences * tokens.sequence_len;
         let widest = widest_row(model);
         let band = band_height(widest).min(widest) * widest;
         let heads = model.hyperparameters.layers.iter().map(|layer| layer.heads.queries).max();
         let scores = most_scores(heads.unwrap_or(1), tokens.sequence_len);
-        // Half of the room for activations is for the holes between them.
+        // The room for activations is doubled to allow for fragmentation.
         let activations = 2 * passes * batch_bytes(model, batch_len);
         Self {
             working: activations + (F32_BYTES * (2 * band + scores)) as u64,
@@ -59,10 +61,12 @@ impl DeviceNeed {
     }
 }
 
-/// What passes from each layer to the next.
+/// The bytes that this many `tokens` carry from one layer to the next: the hidden states and any
+/// shared KV.
 pub fn state_bytes(model: &Transformer, tokens: usize) -> u64 {
     let shape = &model.hyperparameters;
-    // The experts' input, the embedding if every layer reads it, and the input of parallel halves.
+    // Each of these adds a vector of the hidden size: the input of MoE experts, the embedding if
+    // every layer reads it, and the layer's input with a parallel residual.
     let beside = [
         shape.experts_used > 0,
         model.outer.get(Role::PerLayerInput).is_some(),
@@ -74,19 +78,19 @@ pub fn state_bytes(model: &Transformer, tokens: usize) -> u64 {
     (F32_BYTES * tokens * per_token) as u64
 }
 
-/// The activations in the widest layer.
+/// The bytes of a batch's activations in the widest layer.
 fn batch_bytes(model: &Transformer, tokens: usize) -> u64 {
     (F32_BYTES * tokens * (3 * model.width() + 2 * widest_row(model))) as u64
 }
 
-/// The most values that one operation has for a token.
+/// The largest number of values that any module reads or writes for one token.
 pub fn widest_row(model: &Transformer) -> usize {
     let sides = |module: &Module| {
         let rows = module.weights.rows;
         let outputs = match module.stacked {
             None => rows,
             Some(experts) if module.is_experts() => rows / experts,
-            // MLA puts its heads side by side, and lengthens each by the part that RoPE rotates.
+            // MLA's heads are concatenated, and each is longer by its RoPE part, so allow double.
             Some(_) => 2 * rows,
         };
         outputs.max(module.weights.columns)
@@ -94,7 +98,7 @@ pub fn widest_row(model: &Transformer) -> usize {
     model.layers.iter().flat_map(Modules::groups).flatten().map(sides).max().unwrap_or(1)
 }
 
-/// The weights and Hessians of the largest layer.
+/// The bytes of the weights and Hessians of the largest layer.
 fn layer_bytes(model: &Transformer) -> u64 {
     let of_layer = |layer: &Modules| {
         let hessians = layer.groups().map(|group| {

@@ -1,8 +1,9 @@
-//! Noise in the place of rounding errors, to learn how much those of one kind of weight matter.
+//! Noise that stands in for quantization error, to measure how sensitive the model is to each
+//! weight.
 //!
-//! GPTQ leaves errors that are about as large in every direction of the output, and unrelated from
-//! token to token. So noise in a module's output stands for them, and needs no weights to be encoded.
-//! Like a rounding error, it grows with the token's input.
+//! GPTQ's errors are about equally large in every direction of a module's output, and uncorrelated
+//! between tokens. So noise added to the output can model them without quantizing any weights. Like
+//! a real quantization error, the noise grows with the token's input.
 
 use std::collections::HashMap;
 
@@ -15,17 +16,19 @@ use crate::model::{Module, Role};
 /// How many rows of weights are read at a time.
 const BAND_ROWS: usize = 256;
 
-/// Each size is the noise's variance over the mean square of the row of weights that it stands for.
+/// Where noise is added, and its size. A size is the noise's variance divided by the mean square of
+/// the corresponding row of weights.
 #[derive(Clone)]
 pub enum Noise {
-    /// In the rows that the tokens look up.
+    /// Noise in the token embeddings.
     Embedding(f32),
-    /// In the outputs of the modules with this role, by their layer.
+    /// Noise in the outputs of the modules with this role, with a size for each layer.
     Outputs { role: Role, sizes: HashMap<Option<usize>, f32> },
 }
 
 impl Noise {
-    /// A token has the same error wherever it occurs.
+    /// Adds noise to the embeddings `x`. The token id is the seed, so that a token has the same
+    /// error wherever it occurs.
     pub(super) fn add_to_embedding(&self, ids: &[u32], mut x: Rows) -> Rows {
         if let Self::Embedding(size) = self {
             x.change_rows(|token, row| {
@@ -39,8 +42,8 @@ impl Noise {
         x
     }
 
-    /// The noise in the outputs of `module` for this many `tokens`, if it has any. Each token's has
-    /// yet to be multiplied by the root mean square of its input.
+    /// Returns the noise for the outputs of `module` over this many `tokens`, or None if the module
+    /// gets none. The caller multiplies each token's noise by the RMS of that token's input.
     pub(super) fn of_outputs(
         &self,
         module: &Module,
@@ -59,7 +62,8 @@ impl Noise {
         }
         let mut noise = Rows::new(Buffer::unfilled(tokens * rows), rows);
         noise.change_rows(|token, row| {
-            // GPTQ gives an attention sink so much weight that it is nearly exact.
+            // The first token gets no noise. GPTQ weights the attention sink so heavily that its
+            // output is nearly exact.
             if token % sequence_len == 0 && !module.is_experts() {
                 return row.fill(0.0);
             }
@@ -72,7 +76,8 @@ impl Noise {
     }
 }
 
-/// The width of a uniform distribution, whose variance is a twelfth of its square.
+/// The width of the uniform noise of this `size` for a `row` of weights. Its variance is width² /
+/// 12.
 fn spread(size: f32, row: &[f32]) -> f32 {
     (12.0 * size * row.iter().map(|it| it * it).sum::<f32>() / row.len() as f32).sqrt()
 }

@@ -18,7 +18,7 @@ use crate::tensor::{Matrix, Tile};
 /// block.
 const LONGEST_BLOCK: usize = 256;
 
-/// What all the layers compute with.
+/// The model, device and RoPE tables that all the layers share.
 pub struct Operations<'a> {
     pub model: &'a Transformer,
     /// The GPU that runs the model, or None on the CPU.
@@ -111,8 +111,8 @@ impl<'a> Operations<'a> {
         }
     }
 
-    /// Applies a norm. One that is shorter than a row of `x` normalizes each head alone, and has
-    /// either one row of gains for all heads or a row for each.
+    /// Applies a norm. If the norm is shorter than a row of `x`, each head is normalized
+    /// separately. The heads then either share one row of gains or have a row each.
     pub fn normalize(&self, norm: &Module, x: Rows) -> Result<Rows> {
         let gains = self.table(&norm.name, &norm.weights)?.recut(norm.weights.weights());
         self.add_bias(norm, self.standardize(x, norm.weights.columns).times(&gains))
@@ -124,7 +124,7 @@ impl<'a> Operations<'a> {
         x.standardize(len, subtracts_mean, self.model.hyperparameters.epsilon)
     }
 
-    /// The values of a vector, or of another small matrix.
+    /// Decodes a small tensor, such as a norm or a bias, onto the device that runs the model.
     pub fn table(&self, name: &str, matrix: &Matrix) -> Result<Rows> {
         match &self.device {
             Some(device) => device.table(name, matrix),
@@ -138,7 +138,7 @@ impl<'a> Operations<'a> {
     }
 }
 
-/// Some columns of each token's row of an embedding.
+/// Looks up each token's row of an embedding, and returns only these `columns` of it.
 pub fn look_up(embedding: &Module, ids: &[u32], columns: Range<usize>) -> Result<Rows> {
     let rows = embedding.weights.clone().reordered(ids.iter().map(|&id| id as usize).collect());
     let start = columns.start / LONGEST_BLOCK * LONGEST_BLOCK;

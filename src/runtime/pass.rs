@@ -1,4 +1,5 @@
-//! Runs a model over all the tokens one layer at a time, and observes what its modules take in.
+//! Runs a model over all the tokens one layer at a time, and gathers statistics of each module's
+//! input.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -21,7 +22,7 @@ use crate::model::{Group, Half, InputId, Role, Transformer};
 
 pub type Observations = BTreeMap<InputId, Observation>;
 
-/// Told which tokens have just passed the layer. An error stops the pass.
+/// Called with the range of tokens that has just passed the layer. An error stops the pass.
 type OnBatch<'a> = &'a (dyn Fn(Range<usize>) -> Result<()> + Sync);
 
 type WantsHessian<'a> = &'a (dyn Fn(InputId) -> bool + Sync);
@@ -31,7 +32,7 @@ pub struct Pass<'a> {
     pub(super) batches: Vec<Batch<'a>>,
     /// The layer that runs next.
     layer: usize,
-    /// The layer whose weights a GPU keeps.
+    /// The layer whose weights are currently on the GPU.
     resident_layer: Option<usize>,
     tokens: &'a Tokens,
     venue: Venue,
@@ -40,17 +41,17 @@ pub struct Pass<'a> {
     _reuse: Reuse,
 }
 
-/// Where passes run, and in batches of how many tokens.
+/// The device that passes run on, and the number of tokens in a batch.
 #[derive(Clone)]
 pub(super) struct Venue {
-    /// None for the CPU.
+    /// The GPU that runs the passes, or None for the CPU.
     pub device: Option<Arc<GpuRunner>>,
     pub batch_len: usize,
     pub multiplier: Multiplier,
 }
 
 impl Venue {
-    /// Prepares the GPU, if there is one, for so many `passes` side by side.
+    /// Prepares the GPU, if there is one, with room for this many `passes` at the same time.
     pub fn new(
         gpu: Option<&Gpu>,
         model: &Transformer,
@@ -78,7 +79,7 @@ impl<'a> Pass<'a> {
         Self::on(Venue::new(gpu, model, tokens, 1)?, model, tokens, None)
     }
 
-    /// With room on the GPU for one [branch](Self::branch) beside it.
+    /// Starts a pass, and reserves room on the GPU for one [branch](Self::branch) of it as well.
     pub fn trunk(model: &'a Transformer, tokens: &'a Tokens, gpu: Option<&Gpu>) -> Result<Self> {
         Self::on(Venue::new(gpu, model, tokens, 2)?, model, tokens, None)
     }
@@ -113,12 +114,13 @@ impl<'a> Pass<'a> {
         })
     }
 
-    /// For products where the model runs.
+    /// Returns a multiplier for matrix products on the device that runs the model.
     pub fn multiplier(&self) -> &Multiplier {
         &self.venue.multiplier
     }
 
-    /// A pass that goes on from here, with any `noise`.
+    /// Copies this pass at its current layer. The copy adds `noise`, if given. With noise in the
+    /// embedding, the copy starts again from the first layer.
     pub fn branch(&self, noise: Option<Noise>) -> Result<Self> {
         let starts_anew = matches!(noise, Some(Noise::Embedding(_)));
         let mut pass = Self::on(self.venue.clone(), self.operations.model, self.tokens, noise)?;
@@ -129,8 +131,9 @@ impl<'a> Pass<'a> {
         Ok(pass)
     }
 
-    /// Runs the next layer, and after the last takes the head's input. The Hessians of experts are
-    /// left to [`Self::observe_experts`].
+    /// Runs the next layer and returns the statistics of its inputs. After the last layer, it
+    /// returns those of the LM head's input. The Hessians of MoE experts are left to
+    /// [`Self::observe_experts`].
     pub fn observe_next(
         &mut self,
         wants_hessian: WantsHessian,
@@ -149,14 +152,14 @@ impl<'a> Pass<'a> {
         collect(&groups, observers)
     }
 
-    /// The groups in a half of the next layer.
+    /// Lists the groups of modules in one half (attention or FFN) of the next layer.
     pub(super) fn groups_in(&self, half: Half) -> Vec<Group<'a>> {
         let mut groups = Group::in_layer(self.operations.model, self.layer);
         groups.retain(|group| group.half == Some(half));
         groups
     }
 
-    /// Runs some experts of the latest layer again, this time for their Hessians.
+    /// Runs some experts of the layer that has just run a second time, to sum their Hessians.
     pub fn observe_experts(
         &self,
         experts: Range<usize>,
@@ -220,14 +223,15 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// Notes that all batches have been through the half.
+    /// Records that all batches have run this half. After the FFN, the pass moves to the next
+    /// layer.
     pub(super) fn leave(&mut self, half: Half) {
         if half == Half::FeedForward {
             self.layer += 1;
         }
     }
 
-    /// The next layer, and one batch to run it on.
+    /// Borrows the next layer together with one batch to run it on.
     pub(super) fn block_and_batch<'b>(
         &'b mut self,
         watch: Watch<'b>,
@@ -238,7 +242,8 @@ impl<'a> Pass<'a> {
         (block, &mut self.batches[batch])
     }
 
-    /// Runs all the layers, and keeps what the head needs for the [scored](Tokens::scored) positions.
+    /// Runs the remaining layers, and keeps the LM head's input at the [scored](Tokens::scored)
+    /// positions.
     pub fn finish(mut self, on_batch: OnBatch) -> Result<Predictor<'a>> {
         let Operations { model, sequence_len, .. } = self.operations;
         while self.layer < model.layers.len() {
@@ -251,15 +256,17 @@ impl<'a> Pass<'a> {
             let hidden = batch.hidden.gather(&Vec::from_iter(kept));
             states.extend_from_slice(&self.head_input(hidden)?.into_values()?);
         }
-        // The heads of several models take turns, so none keeps its weights on the GPU.
+        // Scoring alternates between the LM heads of several models, so none keeps its weights on
+        // the GPU.
         if let Some(device) = self.device() {
             device.keep_nothing();
         }
         Ok(Predictor { operations: self.operations, states: Rows::new(states, model.width()) })
     }
 
-    /// What a group of the next layer takes in from one batch, found by running a copy of the batch
-    /// that far. None for an expert that gets no token. Experts need [`Self::route`] first.
+    /// Returns the input of a group of the next layer for one batch, by running a copy of the batch
+    /// that far. Returns None for an expert that gets no token. For an expert, call [`Self::route`]
+    /// first.
     pub(super) fn input_of(
         &self,
         batch: usize,
@@ -288,7 +295,7 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// The next layer.
+    /// Returns the layer that runs next.
     pub(super) fn block<'b>(&'b self, watch: Watch<'b>) -> Block<'b, 'a> {
         Block { operations: &self.operations, index: self.layer, watch, keeps_routed: false }
     }
@@ -297,7 +304,7 @@ impl<'a> Pass<'a> {
         self.operations.device.as_deref()
     }
 
-    /// Has a GPU drop the weights of the layer before.
+    /// Drops the previous layer's weights from the GPU, if the pass has moved to a new layer.
     pub(super) fn start_layer(&mut self) {
         if self.resident_layer.replace(self.layer) != Some(self.layer)
             && let Some(device) = self.device()
@@ -317,7 +324,8 @@ impl<'a> Pass<'a> {
         observer
     }
 
-    /// One for each input of the `groups`. Of a stack, only for the members that `is_observed`.
+    /// Makes an observer for each input of the `groups`. In a stack of experts or heads, only the
+    /// members for which `is_observed` is true get one.
     pub(super) fn observers(
         &self,
         groups: &[Group],
@@ -335,7 +343,7 @@ impl<'a> Pass<'a> {
     }
 }
 
-/// What the `observers` of these `groups` have seen.
+/// Finishes the `observers` of these `groups`, and returns their statistics by input.
 pub(super) fn collect(groups: &[Group], observers: Mutex<Observers>) -> Result<Observations> {
     let mut by_role = observers.into_inner().unwrap_or_else(PoisonError::into_inner);
     let mut inputs = Vec::new();
@@ -351,7 +359,8 @@ pub(super) fn collect(groups: &[Group], observers: Mutex<Observers>) -> Result<O
     Ok(inputs.into_iter().zip(Observer::finish_all(observers)?).collect())
 }
 
-/// A watch stops a block with this error, and nothing else within a block gives it.
+/// Treats an early stop as success. A [`Watch`] stops a block with `Error::Interrupted`, which
+/// nothing else within a block returns.
 fn ignore_stop(result: Result<()>) -> Result<()> {
     match result {
         Err(Error::Interrupted) => Ok(()),

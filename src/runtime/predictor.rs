@@ -12,11 +12,12 @@ use crate::backend::buffer::{Buffer, Reuse};
 use crate::backend::formula::Unary;
 use crate::error::Result;
 
-/// The logits are computed in tiles of so many positions by so many entries of the vocabulary.
+/// The logits are computed in tiles of `TILE_POSITIONS` positions by `TILE_VOCABULARY` token ids.
 const TILE_POSITIONS: usize = 1024;
 const TILE_VOCABULARY: usize = 2048;
 
-/// How a model's predictions differ from its source's, over the second half of each chunk of a text.
+/// How a model's predictions differ from its source's, over the second half of each chunk of a
+/// text.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Predictions {
@@ -26,7 +27,7 @@ pub struct Predictions {
     pub kld_standard_error: f64,
     /// The divergence that 99% of the tokens stay under.
     pub kld_p99: f64,
-    /// The share of the tokens after which both find the same token the most likely.
+    /// The share of positions at which the model and its source have the same top token.
     pub top1: f64,
     /// The model's perplexity.
     pub perplexity: f64,
@@ -38,11 +39,11 @@ pub struct Predictions {
 
 pub struct Scores {
     pub predictions: Predictions,
-    /// At each scored position, so that two models can be compared token by token.
+    /// The KLD at each scored position, so that two models can be compared token by token.
     pub klds: Vec<f64>,
 }
 
-/// A model that has read a text.
+/// A model whose layers have run over a text, so that only the LM head is left to apply.
 pub struct Predictor<'a> {
     pub(super) operations: Operations<'a>,
     /// The LM head's input at each scored position.
@@ -50,7 +51,8 @@ pub struct Predictor<'a> {
 }
 
 impl Predictor<'_> {
-    /// A row for each of the `positions`, which count among the scored ones.
+    /// Computes the logits for a range of the `vocabulary`, with a row for each position.
+    /// `positions` is a range of indices into the scored positions.
     fn logits(&self, positions: Range<usize>, vocabulary: Range<usize>) -> Result<Buffer> {
         let operations = &self.operations;
         let model = operations.model;
@@ -79,7 +81,7 @@ struct Distribution {
     gap: f64,
 }
 
-/// A model against its source, at one position.
+/// The comparison of a model with its source at one position.
 struct Score {
     kld: f64,
     has_same_top_token: bool,
@@ -88,8 +90,8 @@ struct Score {
     source_nll: f64,
 }
 
-/// The first of the `predictors` is the source, and each other is scored against it. `on_tokens` is
-/// told how many more tokens of the text are done.
+/// Scores each of the `predictors` against the first, which is the source. `on_tokens` is called
+/// with the number of tokens done since its last call.
 pub fn score(
     predictors: &[Predictor],
     tokens: &Tokens,
@@ -99,7 +101,7 @@ pub fn score(
     Ok(scores.iter().map(|scores| scores.predictions).collect())
 }
 
-/// As [`score`].
+/// Like [`score`], but also returns the KLD at each position.
 pub fn score_each_token(
     predictors: &[&Predictor],
     tokens: &Tokens,
@@ -128,8 +130,8 @@ pub fn score_each_token(
     Ok(scores.iter().map(summarize).collect())
 }
 
-/// For each model, its distribution at each scored position from `first` on. `next_tokens` are those
-/// that follow these positions in the text.
+/// Computes each model's distribution at the scored positions from `first` on. `next_tokens` has
+/// the token that follows each of these positions in the text.
 fn distributions(
     predictors: &[&Predictor],
     first: usize,
@@ -169,8 +171,9 @@ impl Distribution {
     const EMPTY: Self =
         Self { top_token: 0, top_logit: f32::MIN, log_sum: f64::MIN, next_logit: 0.0, gap: 0.0 };
 
-    /// Takes in the logits of some more `ids`, and returns their share of the probability so far.
-    /// `softmax` starts as a copy of the logits, and ends as their softmax within this tile.
+    /// Adds the logits of one more tile of `ids`, and returns that tile's share of the probability
+    /// summed so far. `softmax` starts as a copy of the logits, and ends as their softmax within
+    /// the tile.
     fn include(
         &mut self,
         ids: &Range<usize>,
@@ -200,7 +203,7 @@ impl Distribution {
 }
 
 impl Score {
-    /// KLD = Σ p · (ln p − ln q), where p is the source's.
+    /// KLD = Σ p · (ln p − ln q), where p is the source's distribution and q is the model's.
     fn new(p: &Distribution, q: &Distribution) -> Self {
         Self {
             kld: q.gap + (q.log_sum - p.log_sum),
@@ -218,7 +221,8 @@ impl Predictions {
         let kld = mean(&|score| score.kld);
         let variance = mean(&|score| (score.kld - kld).powi(2));
         Self {
-            // Rounding can take it below zero. Unlike `max`, this keeps a NaN.
+            // Rounding can make the KLD slightly negative. `clamp` keeps a NaN, which `max` would
+            // hide.
             kld: kld.clamp(0.0, f64::INFINITY),
             kld_standard_error: (variance / (count - 1.0)).sqrt(),
             kld_p99: quantile(scores.iter().map(|score| score.kld).collect(), 0.99),
@@ -230,7 +234,7 @@ impl Predictions {
     }
 }
 
-/// Interpolated between the two nearest values.
+/// Returns the quantile at `share`, interpolated between the two nearest values.
 fn quantile(mut values: Vec<f64>, share: f64) -> f64 {
     values.sort_by(f64::total_cmp);
     let place = share * (values.len() as f64 - 1.0);

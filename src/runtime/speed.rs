@@ -22,8 +22,8 @@ const COLUMNS: usize = 512;
 /// than timing a fast one.
 const LONG_ENOUGH: Duration = Duration::from_millis(60);
 
-/// Multiply-adds a second, on the GPU or else on rayon's current threads. A GPU first has to pass
-/// its self-test.
+/// Measures multiply-adds per second, on the GPU or else on rayon's current threads. A GPU first
+/// has to pass its self-test.
 pub fn product_speed(gpu: Option<&Gpu>) -> Result<f64> {
     let _reuse = Reuse::begin();
     let device = gpu.map(tested_runner).transpose()?;

@@ -1,4 +1,4 @@
-//! Runs a model beside its student: the same model, as far as it has been quantized.
+//! Runs the source model beside its student, a copy that uses the weights quantized so far.
 
 use rayon::prelude::*;
 
@@ -20,20 +20,23 @@ type AfterBatch<'a> = &'a (dyn Fn() -> Result<()> + Sync);
 pub struct Tandem<'a> {
     source: Pass<'a>,
     student: Pass<'a>,
-    /// The batches after these are held out.
+    /// How many batches the weights are fitted to. The remaining batches are held out.
     fitted_batches: usize,
-    /// Whether the batches have the present layer's choice of experts.
+    /// Whether the MoE router of the current layer has already chosen each batch's experts.
     is_routed: bool,
-    /// What the source's modules took in, if it has been through the present half already.
+    /// The statistics of the source's inputs, if the source has already run the current half
+    /// (attention or FFN) of the layer.
     source_ahead: Option<Observations>,
-    /// How many values of a projection's input the student may keep.
+    /// How many values of an output projection's input the student may cache, over all batches.
     most_kept: usize,
 }
 
-/// What a group of modules takes in from the student, x̂, and how far that has drifted from the source.
+/// The statistics of a group's input in the student, x̂, and of its drift from the source's input
+/// x.
 ///
-/// The drift of a token is x − x̂. For a module that adds its output to the residual stream r, it is
-/// the error of that sum instead: W (x − x̂) + r − r̂. There each token is weighted by 1 / ‖r + W x‖.
+/// The drift of a token is x − x̂. For a module that adds its output to the residual stream r, the
+/// drift is the error of that sum instead, W (x − x̂) + r − r̂, and each token is weighted by 1 /
+/// ‖r + W x‖.
 pub struct Drift {
     pub inputs: Observation,
     /// Whether the drift is that of the residual stream.
@@ -43,20 +46,20 @@ pub struct Drift {
     pub held_out: HeldOut,
 }
 
-/// A row for each token that is not in the sums.
+/// The student's input and the drift of each held-out token, one row for each token.
 #[derive(Default)]
 pub struct HeldOut {
     pub inputs: Vec<f32>,
     pub drifts: Vec<f32>,
 }
 
-/// A [`Drift`] in the making.
+/// The running sums that become a [`Drift`].
 struct DriftSums {
     observer: Observer,
     cross: Gram,
     held_out: HeldOut,
     is_of_outputs: bool,
-    /// What multiplies the token at each position of a sequence.
+    /// A weight for each position of a sequence, which multiplies that token's input and drift.
     position_weights: Option<Rows>,
 }
 
@@ -77,8 +80,9 @@ impl<'a> Tandem<'a> {
         self.source.multiplier()
     }
 
-    /// For an `input` of a group in the half that runs next. The groups have to come in their order, and
-    /// an expert's needs [`Self::tokens_of_expert`] first.
+    /// Measures the drift of one `input` of a group, in the half of the layer that runs next. Call
+    /// it for the groups in the order in which they run. For an expert, call
+    /// [`Self::tokens_of_expert`] first.
     pub fn drift(&mut self, group: Group, input: InputId, on_batch: AfterBatch) -> Result<Drift> {
         self.source.start_layer();
         self.student.start_layer();
@@ -89,7 +93,8 @@ impl<'a> Tandem<'a> {
             return self.drift_of_projection(half, group.first(), on_batch);
         }
         let mut sums = DriftSums::new(group.first(), false, &self.source);
-        // An expert gets only some of the tokens, and nothing attends to what the head computes.
+        // Position weights do not apply to an expert, which gets only some of the tokens, or to the
+        // LM head, whose output no later token attends to.
         if input.member.is_some() || group.half.is_none() {
             sums.position_weights = None;
         }
@@ -103,8 +108,9 @@ impl<'a> Tandem<'a> {
         sums.finish()
     }
 
-    /// Nearly all of a half's work comes before its projection, and is done only once: the source runs
-    /// on to the end of the half, and the student pauses until it has the projection's weights.
+    /// Measures the drift at the output projection of attention or of the FFN. Nearly all the work
+    /// of a half comes before that projection, so it is not repeated: the source runs on to the end
+    /// of the half, and the student pauses until the projection is quantized.
     fn drift_of_projection(
         &mut self,
         half: Half,
@@ -149,7 +155,7 @@ impl<'a> Tandem<'a> {
         sums.finish()
     }
 
-    /// How many tokens there are to fit an expert of the next layer to.
+    /// Counts the tokens that the next layer routes to this expert, leaving out held-out tokens.
     pub fn tokens_of_expert(&mut self, expert: usize) -> Result<usize> {
         if !self.is_routed {
             self.route()?;
@@ -159,13 +165,14 @@ impl<'a> Tandem<'a> {
         Ok(routed.map(|routed| routed.shares[expert].tokens.len()).sum())
     }
 
-    /// From now on the student has these weights for a module of the next layer, or for one expert.
+    /// Gives the student quantized `weights` for a module of the next layer, or for one expert.
     pub fn replace(&mut self, module: &Module, weights: Matrix) {
         self.student.operations.replaced.insert((module.role, module.name.clone()), weights);
     }
 
-    /// Takes both through a half of the next layer, or with None to the head. Returns what the
-    /// source's modules took in, without Hessians.
+    /// Runs the source and the student through one half of the next layer. With None, it observes
+    /// the input of the source's LM head. Returns the statistics of the source's inputs, without
+    /// Hessians.
     pub fn advance(&mut self, half: Option<Half>, on_batch: AfterBatch) -> Result<Observations> {
         let Some(half) = half else { return self.source.observe_head(&|_| false, &|_| on_batch()) };
         self.student.run(&[half], Watch::Nothing, false, &|_| on_batch())?;
@@ -181,7 +188,8 @@ impl<'a> Tandem<'a> {
         collect(&groups, observers)
     }
 
-    /// Both get the student's choice of experts, so that each expert has the same tokens in both.
+    /// Routes both models by the student's choice of experts, so that an expert gets the same
+    /// tokens in both.
     fn route(&mut self) -> Result<()> {
         self.source.route()?;
         self.student.route()?;
@@ -237,16 +245,17 @@ impl DriftSums {
     }
 }
 
-/// The first token is the attention sink. All later tokens attend to it, so its error reaches them all,
-/// and it counts as a sixteenth of its sequence. The sums are of squares, hence the root.
+/// Weights the first token as a sixteenth of its sequence. That token is the attention sink, so its
+/// error reaches all later tokens. The weight is a square root, since the Hessian squares it.
 fn position_weights(sequence_len: usize) -> Rows {
     let mut weights = vec![1.0; sequence_len];
     weights[0] = (sequence_len as f32 / 16.0).max(1.0).sqrt();
     Rows::new(weights, 1)
 }
 
-/// 1 / ‖row‖ for each token. The norm that follows divides a token's error by the size of its hidden
-/// state, and so does the fit. Otherwise the few tokens with massive activations would decide it.
+/// Returns 1 / ‖row‖ for each token. The next norm divides a token's error by the size of its
+/// hidden state, so the fit does the same. Otherwise a few tokens with massive activations would
+/// dominate the fit.
 fn inverse_norms(hidden: &Rows) -> Result<Rows> {
     let inverse_norm =
         |row: &[f32]| (1e-12 + row.iter().map(|x| x * x).sum::<f32>()).sqrt().recip();

@@ -11,10 +11,11 @@ use crate::container::Container;
 use crate::error::{Error, Result};
 use crate::model::{Arrangement, Modules, Transformer};
 
-/// What reading a tokenizer takes for each token, with its merges. The allocator keeps most of it.
+/// The bytes that loading a tokenizer takes for each token of the vocabulary, merges included. The
+/// allocator keeps most of that memory afterwards.
 const TOKENIZER_BYTES_PER_TOKEN: u64 = 1 << 10;
 
-/// A few words have this many different tokens.
+/// A text with fewer distinct tokens than this is only a few words, repeated.
 const FEWEST_DISTINCT_TOKENS: usize = 16;
 
 pub struct Text {
@@ -22,13 +23,14 @@ pub struct Text {
     pub is_built_in: bool,
     pub model: Transformer,
     pub tokens: Tokens,
-    /// Text of other kinds, on which to check what is fitted to this one, or why the model cannot read it.
+    /// The tokens of the built-in judging text, on which a calibrated output is checked. The error
+    /// says why the model cannot read that text.
     pub for_judging: Result<Tokens, String>,
     pub warnings: Vec<String>,
 }
 
 impl Text {
-    /// With no `path`, it is the built-in text.
+    /// Opens the model, and tokenizes the text at `path`, or the built-in text if there is no path.
     pub fn open(
         container: &Container,
         arrangement: Arrangement,
@@ -58,7 +60,7 @@ impl Text {
     pub fn check_is_varied(&self) -> Result<()> {
         let fitted = self.tokens.fitted();
         let distinct = HashSet::<&u32>::from_iter(fitted).len();
-        // A short text has fewer, and so has a small vocabulary, such as one for DNA.
+        // The limit is lower for a short text, and for a small vocabulary such as one for DNA.
         let vocabulary = self.model.embedding().weights.rows;
         let fewest = FEWEST_DISTINCT_TOKENS.min(fitted.len() / 4).min(vocabulary / 8);
         if self.is_built_in || distinct >= fewest {
@@ -68,7 +70,7 @@ impl Text {
         let kinds = if distinct == 1 {
             "are all the same".into()
         } else {
-            format!("have only {distinct} different ones")
+            format!("have only {distinct} distinct values")
         };
         let problem = format!(
             "its first {count} tokens {kinds}, and calibrating on them would make the model worse; pass a varied text"

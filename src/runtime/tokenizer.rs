@@ -13,13 +13,14 @@ use crate::error::{Error, Result, catch_panic};
 use crate::io::read_text;
 use crate::model::vocabulary::{LARGEST_TOKENIZER, PreTokenizer, SPACE, TOKENIZER_JSON, TokenType};
 
-/// A noncharacter, which Unicode keeps for a program's own use.
+/// The mark that breaks up a control token in a user's text. It is a noncharacter, which Unicode
+/// reserves for a program's own use.
 const ESCAPE: char = '\u{fdd0}';
 
 pub struct Tokenizer {
-    /// Takes what looks like a control token for text.
+    /// The tokenizer that treats a control token in the text as plain text.
     inner: tokenizers::Tokenizer,
-    /// The same, but it takes that for the token.
+    /// A copy of `inner` that parses control tokens, made on first use.
     with_controls: OnceCell<tokenizers::Tokenizer>,
     /// The text of each control token, by its id.
     controls: HashMap<u32, String>,
@@ -28,7 +29,7 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// The one at the `given` path, or else the model's own.
+    /// Opens the tokenizer at the `given` path, or else the model's own.
     pub fn open(model: &Container, given: Option<&Path>) -> Result<Self> {
         let remedy = format!("pass the model's tokenizer.json with {TOKENIZER}");
         let (path, own) = match model {
@@ -47,12 +48,13 @@ impl Tokenizer {
             .map_err(|problem| Error::input(&path, problem))
     }
 
-    /// For a text of requant's own, in which control tokens are meant as such.
+    /// Encodes one of requant's own texts, parsing its control tokens. BOS comes first if the model
+    /// uses it.
     pub fn encode_with_controls(&self, text: &str) -> Result<Vec<u32>, Problem> {
         Ok(self.start.into_iter().chain(self.encode_piece(text, true)?).collect())
     }
 
-    /// With no BOS in front.
+    /// Encodes `text` with no BOS in front.
     pub fn encode_piece(&self, text: &str, parses_special: bool) -> Result<Vec<u32>, Problem> {
         if !parses_special {
             return encode(&self.inner, text, false);
@@ -65,8 +67,8 @@ impl Tokenizer {
         encode(with_controls, text, false)
     }
 
-    /// Breaks up what looks like a control token, so that it is still text to
-    /// [`Self::encode_escaped`] after a template has put real ones around it.
+    /// Puts [`ESCAPE`] inside each control token in `text`. [`Self::encode_escaped`] then reads
+    /// those as plain text, and parses only the control tokens that a chat template adds.
     pub fn escape_controls(&self, text: &mut String) {
         for control in self.controls.values() {
             if text.contains(control) {
@@ -76,13 +78,15 @@ impl Tokenizer {
         }
     }
 
-    /// For a rendered chat, in which only the control tokens that were escaped are text.
+    /// Encodes a rendered chat. Escaped control tokens become plain text, and all others are
+    /// parsed.
     pub fn encode_escaped(&self, text: &str) -> Result<Vec<u32>, Problem> {
         let with_escapes = self.encode_piece(text, true)?;
         if !text.contains(ESCAPE) {
             return Ok(with_escapes);
         }
-        // Those ids tell where the real control tokens are, and the text between is encoded again.
+        // The first encoding locates the real control tokens. The text between them is encoded
+        // again without the escapes.
         let as_text = |piece: &str| self.encode_piece(&piece.replace(ESCAPE, ""), false);
         let mut ids = Vec::new();
         let mut rest = text;
@@ -100,7 +104,8 @@ impl Tokenizer {
     }
 }
 
-/// The `tokenizers` crate panics on some damaged files, both here and while it reads them.
+/// Encodes `text`, and turns a panic into an error. The `tokenizers` crate panics on some damaged
+/// files, both when it loads them and when it encodes.
 fn encode(
     tokenizer: &tokenizers::Tokenizer,
     text: &str,
@@ -181,7 +186,8 @@ fn added_tokens(tokens: &[&str], kinds: &Value) -> Value {
     added.into()
 }
 
-/// A GGUF file has only the name of its pre-tokenizer, in `tokenizer.ggml.pre`.
+/// Looks up a pre-tokenizer by the name in `tokenizer.ggml.pre`, which is all that GGUF stores of
+/// it.
 fn pre_tokenizer(name: &str) -> Result<PreTokenizer, Problem> {
     PreTokenizer::named(name)
         .ok_or_else(|| format!("requant does not know its pre-tokenizer '{name}'"))
@@ -204,7 +210,7 @@ fn byte_pairs(rule: &PreTokenizer, merges: Value) -> Value {
     })
 }
 
-/// Merges of characters over the whole text, with SentencePiece's sign for a space.
+/// Gemma 4's BPE, which merges characters with no pre-tokenizer and writes a space as `▁`.
 fn gemma4(merges: Value) -> Value {
     json!({
         "normalizer": { "type": "Replace", "pattern": { "String": " " }, "content": SPACE },
@@ -212,8 +218,9 @@ fn gemma4(merges: Value) -> Value {
     })
 }
 
-/// SentencePiece joins the two neighbours that make the piece with the best score. As merges,
-/// that is every way to cut each piece in two, in the order of the scores.
+/// Expresses a SentencePiece vocabulary as BPE. SentencePiece merges the pair of neighbours whose
+/// result has the best score, so the merges are all the ways to split a token into two tokens,
+/// ordered by score.
 fn sentence_pieces(tokens: &[&str], scores: &Value, adds_space: bool) -> Value {
     let known: HashSet<_> = tokens.iter().copied().collect();
     let score_of = |id: usize| scores[id].as_f64().unwrap_or(0.0);

@@ -12,22 +12,24 @@ const DEFAULT_SEQUENCE_LEN: usize = 512;
 /// Enough tokens to keep many threads busy, and few enough that their activations stay small.
 pub const BATCH_TOKENS: usize = 2048;
 
-/// Memory holds a vector for each token, and more text than this changes little.
+/// The default number of chunks. Each token costs a hidden state in memory, and more text than this
+/// changes the result little.
 const DEFAULT_SEQUENCES: usize = 128;
 const MOST_HELD_OUT: usize = 4;
 const FEWEST_TOKENS: usize = 16;
 const LONGEST_SEQUENCE: usize = 1 << 17;
 
-/// How to cut a text, where that is not as usual.
+/// The options for tokenizing a text and cutting it into chunks. None means the default.
 #[derive(Clone, Default, PartialEq)]
 pub struct Sampling {
     pub tokenizer: Option<PathBuf>,
-    /// The most that are taken, from the start.
+    /// The most chunks to take, from the start of the text.
     pub sequences: Option<usize>,
     pub sequence_len: Option<usize>,
-    /// What looks like a control token in the text is one.
+    /// Whether control tokens written in the text are parsed, as with llama.cpp's
+    /// `--parse-special`.
     pub parses_special: bool,
-    /// Some of them are kept from the fit, to judge it by.
+    /// Whether the last few chunks are held out of the fit, to measure its error on.
     pub holds_out: bool,
 }
 
@@ -39,23 +41,25 @@ impl Sampling {
 
 #[derive(Hash)]
 pub struct Tokens {
-    /// Whole sequences.
+    /// The token ids, a whole number of sequences.
     pub ids: Vec<u32>,
-    /// Less than usual only for a short text, or a model with few positions.
+    /// The tokens in each sequence. It is less than was asked for only if the text is short, or the
+    /// model has few learned positions.
     pub sequence_len: usize,
     /// How many sequences at the end are held out.
     pub held_out: usize,
-    /// The first position of each sequence after which the prediction is scored.
+    /// The first position in each sequence whose prediction of the next token is scored.
     pub first_scored: usize,
 }
 
 impl Tokens {
-    /// None is held out, and the second half of each sequence is scored, as in llama-perplexity.
+    /// Holds out no sequence, and scores the second half of each, as llama-perplexity does.
     pub fn new(ids: Vec<u32>, sequence_len: usize) -> Self {
         Self { ids, sequence_len, held_out: 0, first_scored: sequence_len / 2 }
     }
 
-    /// `read` gives at least as many tokens as it is asked for, if the text at `path` has them.
+    /// Cuts the text at `path` into sequences, and puts the BOS token `start` first in each.
+    /// `read(n)` must return at least n tokens if the text has that many.
     pub fn cut(
         path: &Path,
         read: impl FnOnce(usize) -> Result<Vec<u32>>,
@@ -67,10 +71,10 @@ impl Tokens {
         let asked = sampling.asked_len();
         if !(FEWEST_TOKENS..=LONGEST_SEQUENCE).contains(&asked) {
             return Err(Error::Usage(format!(
-                "{CONTEXT} is from {FEWEST_TOKENS} to {LONGEST_SEQUENCE}"
+                "{CONTEXT} must be from {FEWEST_TOKENS} to {LONGEST_SEQUENCE}"
             )));
         } else if sequences == Some(0) {
-            return Err(Error::Usage(format!("{CHUNKS} is at least 1")));
+            return Err(Error::Usage(format!("{CHUNKS} must be at least 1")));
         }
         let positions = model.outer.get(Role::Positions).map(|table| table.weights.rows);
         let longest = asked.min(positions.unwrap_or(asked));
@@ -92,14 +96,14 @@ impl Tokens {
         let known = model.embedding().weights.rows;
         if let Some(id) = ids.iter().find(|&&id| id as usize >= known) {
             let problem = format!(
-                "the tokenizer gives token {id}, but the model has only {known}; pass its own with {TOKENIZER}"
+                "the tokenizer gives token {id}, but the model has only {known} tokens; pass the model's own tokenizer with {TOKENIZER}"
             );
             return Err(Error::input(&model.path, problem));
         }
         let count = ids.len() / sequence_len;
         if holds_out && count < 2 {
             let problem = format!(
-                "it gives one chunk, and {EFFORT} best needs another to hold out; pass a longer text, more {CHUNKS} or a shorter {CONTEXT}"
+                "it gives only one chunk, and {EFFORT} best needs another to hold out; pass a longer text, more {CHUNKS} or a shorter {CONTEXT}"
             );
             return Err(Error::input(path, problem));
         }
@@ -107,7 +111,7 @@ impl Tokens {
         Ok(Self { held_out, ..Self::new(ids, sequence_len) })
     }
 
-    /// Those that are not held out.
+    /// The tokens that weights are fitted to, which are all but the held-out sequences.
     pub fn fitted(&self) -> &[u32] {
         &self.ids[..self.ids.len() - self.held_out * self.sequence_len]
     }
@@ -130,12 +134,12 @@ impl Tokens {
         Self::new(ids, sequence_len)
     }
 
-    /// In whole sequences.
+    /// The number of tokens in a batch, which is a whole number of sequences.
     pub fn batch_len(&self) -> usize {
         (BATCH_TOKENS / self.sequence_len).max(1) * self.sequence_len
     }
 
-    /// The positions of a sequence after which a prediction is scored.
+    /// The positions in a sequence whose prediction of the next token is scored.
     pub fn scored(&self) -> Range<usize> {
         self.first_scored..self.sequence_len - 1
     }

@@ -1,5 +1,5 @@
-//! GPTQ's lazy batch update: E B, the errors of all earlier panels as they reach the next. Both are
-//! [`Strip`]s, so each panel's product is exact in 16-bit integers.
+//! GPTQ's lazy batch update, E B, which carries the errors of all earlier panels into the next
+//! panel. E and B are both rounded to [`Strip`]s, so each panel's product is exact in integers.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -10,21 +10,21 @@ use super::pairs::dot;
 use crate::backend::buffer::Buffer;
 use crate::backend::gptq::{PANEL, Strip};
 
-/// The rows that are multiplied together: two bands.
+/// How many rows are multiplied together. They fill two SIMD vectors.
 const GROUP_ROWS: usize = 2 * LANES;
 
-/// E, as far as its panels are done.
+/// E, the rounding errors of the panels that are quantized so far.
 pub struct Errors {
     /// For each group of rows, a [`GroupStrip`] for each panel.
     strips: Buffer,
     panels: usize,
 }
 
-/// One panel of a group of rows.
+/// The errors of one group of rows in one panel.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 struct GroupStrip {
-    /// Two columns in each word, and a row in each lane.
+    /// The errors as 16-bit integers. Each word packs two columns, and each lane is one row.
     pairs: [[u32; GROUP_ROWS]; PANEL / 2],
     units: [f32; GROUP_ROWS],
 }
@@ -36,13 +36,15 @@ impl Errors {
         Self { strips: Buffer::unfilled(bytes / size_of::<f32>()), panels }
     }
 
-    /// `errors` has a row for each of its rows, which is rounded in place.
+    /// Stores the `errors` of one panel, a row of [`PANEL`] values for each row of weights. They
+    /// are rounded in place.
     pub fn set_panel(&mut self, panel: usize, errors: &mut [f32]) {
         let groups =
             bytemuck::cast_slice_mut::<_, GroupStrip>(&mut self.strips).chunks_mut(self.panels);
         for (group, rows) in groups.zip(errors.chunks_mut(GROUP_ROWS * PANEL)) {
             let GroupStrip { pairs, units } = &mut group[panel];
-            // The lanes without a row then give zeros, whatever their integers are.
+            // In a short last group, the unused lanes keep a unit of 0, so their stale integers add
+            // nothing.
             units.fill(0.0);
             for (lane, row) in rows.chunks_mut(PANEL).enumerate() {
                 units[lane] = Strip::round(row);
@@ -75,7 +77,7 @@ fn add_to_group<S: Simd>(
     rows: &mut [f32],
     width: usize,
 ) {
-    // As many columns at a time as the registers hold.
+    // Take as many columns at a time as fit in the SIMD registers.
     if size_of::<S::f32s>() == size_of::<Floats<S>>() {
         add_by_columns::<S, 8>(simd, errors, carry, rows, width);
     } else {
@@ -92,7 +94,8 @@ fn add_by_columns<S: Simd, const COLUMNS: usize>(
     width: usize,
 ) {
     for first in (0..width).step_by(COLUMNS) {
-        // Each product is exact, but their sum is not: a GPU takes it in this order too.
+        // Each panel's product is exact, but their float sum is not, so the GPU adds them in this
+        // same order.
         let mut totals = [[splat(simd, 0.0); 2]; COLUMNS];
         for (errors, carry) in errors.iter().zip(carry.chunks(PANEL)) {
             let carry = &carry[first..][..COLUMNS];

@@ -1,9 +1,9 @@
-//! The matrix product that runs a model, in 16-bit integers: x86 multiplies twice as many of those
-//! in an instruction as it does floats.
+//! The matrix product for running a model, in 16-bit integers. One x86 instruction multiplies twice
+//! as many of those as it does floats.
 //!
-//! Each strip of 256 values in a row is scaled to a length just under 2¹⁵ and rounded. By
-//! Cauchy–Schwarz no sum of products then leaves an i32. The rounding error is 0.014% of the strip's
-//! root mean square, which is less than that of an f16.
+//! Each strip of 256 values in a row is scaled to an L2 norm just under 2¹⁵ and rounded. By
+//! Cauchy–Schwarz, no dot product can then overflow an i32. The rounding error is 0.014% of the
+//! strip's RMS, which is less than that of an f16.
 
 use faer::linalg::matmul::matmul;
 use faer::{Accum, Mat, MatMut, MatRef, Par};
@@ -23,20 +23,22 @@ const TILE: [usize; 2] = [128, 64];
 const STRIP: usize = 256;
 const STRIP_LENGTH: f32 = 32_700.0;
 
-/// The columns that fill a vector of pairs.
+/// How many columns fit in one SIMD vector, at two 16-bit values in each lane.
 const PAIRED: usize = 2 * LANES;
 
 type Square<S> = [Floats<S>; LANES];
 
-/// A matrix that is ready to be multiplied along its rows.
+/// A matrix prepared as the A or B of a product A Bᵀ.
 pub enum Factor<'a> {
     Rounded(Rounded),
-    /// Where rounding would not pay: rows shorter than a strip, and processors other than x86.
+    /// Unrounded values, for rows shorter than a strip and for processors other than x86, where
+    /// integers would be no faster.
     Floats(MatRef<'a, f32>),
     OwnFloats(Mat<f32>),
 }
 
-/// A Bᵀ, where A and B are the rows of two factors from these on. Both start at a whole band.
+/// The product A Bᵀ, where A is `left` from `left_row` on and B is `right` from `right_row` on.
+/// Both row numbers must be multiples of [`LANES`].
 #[derive(Clone, Copy)]
 pub struct Term<'a> {
     pub left: &'a Factor<'a>,
@@ -45,24 +47,25 @@ pub struct Term<'a> {
     pub right_row: usize,
 }
 
-/// A matrix in bands of [`LANES`] rows.
+/// A matrix rounded to 16-bit integers, stored in bands of [`LANES`] rows.
 pub struct Rounded {
     depth: usize,
     /// The [`BandStrip`]s, band after band.
     strips: Buffer,
 }
 
-/// One strip of each row of a band.
+/// Up to [`STRIP`] columns of one band, as integers with a scale for each row.
 #[repr(C)]
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
 struct BandStrip {
-    /// Each word has two columns of a run of [`PAIRED`], which are [`LANES`] apart.
+    /// Each lane is one row. Within each run of [`PAIRED`] columns, a word packs columns k and k +
+    /// [`LANES`].
     pairs: [[u32; LANES]; STRIP / 2],
     units: [f32; LANES],
 }
 
 impl<'a> Factor<'a> {
-    /// Either the rows or the columns of `matrix` are contiguous.
+    /// Prepares `matrix` for products. Either its rows or its columns must be contiguous.
     pub fn new(cpu: Cpu, matrix: MatRef<'a, f32>) -> Self {
         if cfg!(target_arch = "x86_64") && matrix.ncols() >= STRIP {
             Self::Rounded(Rounded::new(cpu, matrix))
@@ -89,7 +92,7 @@ impl<'a> Factor<'a> {
 }
 
 impl<'a> Term<'a> {
-    /// Of all their rows.
+    /// The product of all the rows of both factors.
     pub fn new(left: &'a Factor<'a>, right: &'a Factor<'a>) -> Self {
         Self { left, left_row: 0, right, right_row: 0 }
     }
@@ -121,7 +124,7 @@ impl Rounded {
         Self { depth, strips }
     }
 
-    /// The band of this row, or the last.
+    /// Returns the band that holds `row`, or the last band if `row` is past the end.
     fn band(&self, row: usize) -> &[BandStrip] {
         let across = self.depth.div_ceil(STRIP);
         let strips: &[BandStrip] = bytemuck::cast_slice(&self.strips);
@@ -130,8 +133,8 @@ impl Rounded {
 }
 
 impl Cpu {
-    /// Σ A Bᵀ into the row-major `sums`, on all threads. With `is_lower` it may leave out what is above
-    /// the diagonal.
+    /// Computes Σ A Bᵀ over the `terms` into the row-major `sums`, on all threads. With `is_lower`,
+    /// entries above the diagonal may be skipped.
     pub fn multiply_in_tiles(
         self,
         sums: MatMut<f32>,
@@ -151,7 +154,7 @@ impl Cpu {
         });
     }
 
-    /// The same on this thread. There is at least one term.
+    /// Computes Σ A Bᵀ over the `terms` on the calling thread. There must be at least one term.
     pub fn multiply(self, mut sums: MatMut<f32>, mut accum: Accum, terms: &[Term]) {
         let mut rounded = Vec::new();
         for &Term { left, left_row, right, right_row } in terms {
@@ -199,7 +202,7 @@ fn multiply_rounded<S: Simd>(simd: S, sums: MatMut<f32>, accum: Accum, terms: &[
     }
 }
 
-/// Into the start of `row`, as far as that goes.
+/// Writes or adds `found` to the start of `row`, and drops any lanes past the row's end.
 #[inline(always)]
 fn store<S: Simd>(found: Floats<S>, accum: Accum, row: &mut [f32]) {
     match (row.first_chunk_mut::<LANES>(), accum) {
@@ -210,7 +213,8 @@ fn store<S: Simd>(found: Floats<S>, accum: Accum, row: &mut [f32]) {
     }
 }
 
-/// For a `part` whose rows are contiguous. They are rounded first, which halves what is transposed.
+/// Rounds a `part` whose rows are contiguous. Rounding before the transpose halves the data to
+/// transpose.
 #[simd]
 fn round_rows<S: Simd>(simd: S, part: MatRef<f32>, strip: &mut BandStrip) {
     let part = part.try_as_row_major().expect("rows or columns are contiguous");
@@ -236,7 +240,7 @@ fn round_rows<S: Simd>(simd: S, part: MatRef<f32>, strip: &mut BandStrip) {
     }
 }
 
-/// For a `part` whose columns are contiguous.
+/// Rounds a `part` whose columns are contiguous.
 #[simd]
 fn round_columns<S: Simd>(simd: S, part: MatRef<f32>, strip: &mut BandStrip) {
     let part = part.try_as_col_major().expect("rows or columns are contiguous");
@@ -255,13 +259,14 @@ fn round_columns<S: Simd>(simd: S, part: MatRef<f32>, strip: &mut BandStrip) {
     strip.units = *units;
 }
 
-/// A NaN or an infinity stays in the unit, and so spoils every product.
+/// Returns a strip's scale. A NaN or an infinity in the strip carries into the scale, and so shows
+/// in every product.
 #[inline(always)]
 fn unit_for<S: Simd>(sum_of_squares: Floats<S>) -> Floats<S> {
     sum_of_squares.sqrt() * (1.0 / STRIP_LENGTH)
 }
 
-/// At most [`LANES`] values, and zeros after them.
+/// Loads up to [`LANES`] values into a vector, padded with zeros.
 #[inline(always)]
 fn padded<S: Simd>(simd: S, values: &[f32]) -> Floats<S> {
     if values.len() == LANES {
@@ -272,7 +277,8 @@ fn padded<S: Simd>(simd: S, values: &[f32]) -> Floats<S> {
     Floats::from_slice(simd, &whole)
 }
 
-/// Every row of one band by every row of two others.
+/// Adds to `squares` the dot product of each row of the `left` band with each row of the two
+/// `right` bands.
 #[inline(always)]
 fn add_bands<S: Simd>(
     simd: S,
@@ -284,7 +290,7 @@ fn add_bands<S: Simd>(
     for index in 0..left.len() {
         let (left, right) = (&left[index], [&right[0][index], &right[1][index]]);
         let len = (depth - index * STRIP).min(STRIP).next_multiple_of(PAIRED) / 2;
-        // As many rows at a time as the registers hold.
+        // Take as many rows at a time as fit in the SIMD registers.
         if size_of::<S::f32s>() == size_of::<Floats<S>>() {
             add_strips::<S, 8>(simd, left, right, len, squares);
         } else {
@@ -327,7 +333,8 @@ mod tests {
     use super::*;
     use crate::backend::synthetic;
 
-    /// Holds one entry of A Bᵀ against its definition. faer is no judge, as on Arm it is the product.
+    /// Checks one entry of A Bᵀ against a plain dot product. faer cannot be the reference, since on
+    /// Arm it is the code under test.
     #[track_caller]
     fn assert_is_dot_product(found: f32, left: RowRef<f32>, right: RowRef<f32>) {
         let dot = |x: RowRef<f32>, y: RowRef<f32>| -> f64 {
@@ -342,7 +349,7 @@ mod tests {
         );
     }
 
-    /// faer has a kernel each for vectors, tiny matrices and large ones.
+    /// The shapes cover faer's separate kernels for vectors, tiny matrices and large ones.
     #[test]
     fn tiles_cover_a_product_of_any_shape() {
         for [rows, columns, depth] in
@@ -393,7 +400,7 @@ mod tests {
     fn the_product_is_close_and_has_the_same_bits_on_every_instruction_set() {
         let ([rows, columns], depth) = ([37, 50], 601);
         let mut a = synthetic::weights(0, rows * depth);
-        // The largest sum that there can be, and an outlier.
+        // A constant row gives the largest possible integer sum, and the next row has an outlier.
         a[..depth].fill(3.0);
         a[depth] = 1e4;
         let mut b = synthetic::weights(1, columns * depth);

@@ -32,21 +32,22 @@ pub struct GptqFactors {
     panels: Vec<PanelFactors>,
 }
 
-/// All are padded to a whole panel with zeros.
+/// The factors for one panel. Each field is padded with zeros to a whole panel.
 struct PanelFactors {
-    /// The [`Strip`]s of its columns of B.
+    /// The panel's columns of B, as [`Strip`]s.
     carry: Buffer,
-    /// U
+    /// U, which spreads a column's error over the later columns of the panel.
     shares: Buffer,
-    /// D
+    /// D, the weight of each column's squared rounding error.
     costs: Vec<f32>,
-    /// The same for a format that rounds eight columns at once.
+    /// The weights that replace `costs` for a lattice format, which rounds eight columns at once.
     octet_costs: Vec<f32>,
 }
 
 impl GptqFactors {
-    /// Each panel has a row for each of its columns k, as long as the columns up to the panel's end. It
-    /// holds column k of A, and then `D[k]`, which must be positive, or the result is `None`.
+    /// Builds the factors from A and D. Each of the `panels` has a row for each of its columns k,
+    /// which stops at the panel's last column. That row holds column k of A above the diagonal, and
+    /// then `D[k]`. Returns None unless every `D[k]` is positive.
     pub fn new(panels: Vec<Buffer>, columns: usize) -> Option<Self> {
         let prepare = |(index, rows): (usize, Buffer)| {
             let first = index * PANEL;
@@ -69,14 +70,15 @@ impl GptqFactors {
         if format.lattice().is_some() { &panel.octet_costs } else { &panel.costs }
     }
 
-    /// The panel's columns of B: for each earlier panel, a strip for each of the 256.
+    /// The panel's columns of B. For each earlier panel in turn, there is one strip for each of
+    /// this panel's 256 columns.
     pub fn strips(&self, panel: usize) -> &[Strip] {
         bytemuck::cast_slice(&self.panels[panel].carry)
     }
 }
 
 impl PanelFactors {
-    /// `factors` is the panel's columns of A, with D on the diagonal of its last square.
+    /// `factors` holds the panel's columns of A, with D on the diagonal of its bottom square block.
     fn new(factors: MatRef<f32>) -> Option<Self> {
         let width = factors.ncols();
         let (above, square) = factors.split_at_row(factors.nrows() - width);
@@ -84,7 +86,7 @@ impl PanelFactors {
         if !costs.iter().all(|cost| cost.is_normal() && *cost > 0.0) {
             return None;
         }
-        // The diagonal of (I + A) D (I + A)ᵀ within each octet.
+        // The diagonal of (I + A) D (I + A)ᵀ, taken within each group of eight columns.
         let of_octet = |k: usize| {
             let later = k + 1..width.min(k / 8 * 8 + 8);
             costs[k] + later.map(|j| square[(k, j)].powi(2) * costs[j]).sum::<f32>()

@@ -33,7 +33,7 @@ pub struct StatsEntry {
 pub fn entries_of(source: &Arc<Source>) -> Result<Vec<StatsEntry>> {
     let refuse = |problem| Err(Error::input(source.path(), problem));
     if !safetensors::looks_like_safetensors(source) {
-        let advice = format!("a text goes with {CALIBRATION}, and an imatrix with {IMATRIX}");
+        let advice = format!("pass a text with {CALIBRATION}, or an imatrix with {IMATRIX}");
         return refuse(format!("it is not a safetensors file; {advice}"));
     }
     let (metadata, tensors) =
@@ -42,7 +42,7 @@ pub fn entries_of(source: &Arc<Source>) -> Result<Vec<StatsEntry>> {
         Some(VERSION) => {}
         Some(_) => {
             return refuse(format!(
-                "this requant reads statistics of version {VERSION}; upgrade it"
+                "it is not version {VERSION} of the statistics format; upgrade requant"
             ));
         }
         None => {

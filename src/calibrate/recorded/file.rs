@@ -24,7 +24,8 @@ pub struct Recorded {
     entries: Vec<RecordedEntry>,
     by_module: HashMap<String, usize>,
     by_gguf_name: HashMap<GgufName, usize>,
-    /// Whether the model is a GGUF file without `output.weight`, whose embedding is also its LM head.
+    /// Whether the model is a GGUF file without `output.weight`, whose embedding is also its LM
+    /// head.
     has_tied_head: bool,
 }
 
@@ -139,7 +140,7 @@ impl Recorded {
         Ok(Some(input))
     }
 
-    /// The index of the weight's entry, and the weight's number if it is an expert's.
+    /// Finds the index of the weight's entry and, for an expert's weight, the expert's number.
     fn find(&self, weight: WeightName) -> Option<(usize, Option<usize>)> {
         let module = module_of(weight.tensor);
         let own_name = match weight.member {
@@ -182,9 +183,9 @@ impl Recorded {
     }
 }
 
-/// GGUF and a checkpoint may order DeltaNet's V heads, and so the columns of `out_proj`,
-/// differently. For each column in the container of `model`, this returns its index in the other
-/// container. None if requant does not know the architecture.
+/// Maps the columns of DeltaNet's `out_proj` between GGUF and a checkpoint, which may order the V
+/// heads differently. Entry i is where column i of `model` lies in the other kind of file. Returns
+/// None if the model has no DeltaNet, or requant does not know its architecture.
 fn order_of_value_heads(model: &Container) -> Option<Arc<[usize]>> {
     let transformer = open_model(model, Arrangement::Gguf).ok()?;
     let heads = transformer.hyperparameters.delta_heads?;

@@ -18,7 +18,7 @@ const TOLERANCE: f64 = 2e-3;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ModelMeasurement {
-    /// How many weights its layers have.
+    /// The number of weights in the model's layers.
     pub weights: usize,
     /// How many tokens went through the model's layers.
     pub tokens: usize,

@@ -4,7 +4,7 @@
 /// each the `weight` of its module.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TensorKind {
-    /// Its dtype is not F32, F16 or BF16.
+    /// A tensor whose dtype is not F32, F16 or BF16.
     NotFloat,
     /// A bias, a norm's gain or a scalar.
     Vector,
@@ -20,7 +20,8 @@ pub enum TensorKind {
     Head,
     /// The router of an MoE layer, or the gate of its shared expert.
     Router,
-    /// The `out_proj` of `nn.MultiheadAttention`, which reads the weight and never calls the module.
+    /// The `out_proj` of `nn.MultiheadAttention`, which reads the weight and never calls the
+    /// module.
     MultiheadOutput,
     /// A matrix in a vision or audio encoder, in its projector, or in the layers for multi-token
     /// prediction (MTP).

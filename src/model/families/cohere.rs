@@ -9,8 +9,8 @@ use crate::model::family::{Family, LmHead};
 use crate::model::hyperparameters::Hyperparameters;
 use crate::model::structure::{ForwardScaling, LogitScale, Norm, NormPlacement, Positions, QkNorm};
 
-/// llama.cpp takes a model with at least this many layers for Command R+, the only one with norms
-/// on Q and K.
+/// llama.cpp assumes that a model with at least this many layers is Command R+, the only Cohere
+/// model with QK norms.
 const PLUS_LAYERS: usize = 64;
 
 pub const COHERE: Family = Family {

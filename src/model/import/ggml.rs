@@ -22,7 +22,7 @@ use crate::tensor::Matrix;
 /// What one converter's files call the weights. `#` stands for the layer's number.
 type WeightNames = &'static [(Role, &'static str)];
 
-/// Pairs of an ending of a weight's name and the matching ending of its bias's name.
+/// How to get a bias's name from its weight's: the first ending is replaced by the second.
 const BIAS_ENDINGS: [(&str, &str); 3] = [(".weight", ".bias"), ("/w", "/b"), ("/g", "/b")];
 
 const LLAMA: WeightNames = &[
@@ -188,9 +188,9 @@ impl TensorPool for GgmlTensors {
     }
 }
 
-/// Undoes the `permute` with which Llama's converter interleaved the halves of each head of Q and K.
-/// With GQA, ipex-llm's converter permutes K as if it had (Q heads / KV heads) heads, which is right
-/// only where that happens to be the number of KV heads.
+/// Undoes the `permute` with which Llama's converter interleaved the halves of each head of Q and
+/// K. With GQA, ipex-llm's converter permutes K as if it had (Q heads / KV heads) heads, which is
+/// right only where that happens to be the number of KV heads.
 fn unpermute(model: &mut Transformer) {
     let heads = model.hyperparameters.heads();
     let assumed_kv_heads = heads.queries / heads.keys;
@@ -219,8 +219,8 @@ fn unpermute(model: &mut Transformer) {
     }
 }
 
-/// Undoes the way in which StarCoder's converter repeated the one KV head for each Q head, which
-/// makes the KV cache that many times smaller. A model whose KV heads differ keeps them all.
+/// Restores MQA. StarCoder's converter repeated the single KV head for every Q head, so keeping one
+/// copy shrinks the KV cache. A model whose KV heads are not all equal is left unchanged.
 fn restore_mqa(model: &mut Transformer) {
     let heads = model.hyperparameters.heads();
     let first_key = heads.query_width();
@@ -251,7 +251,8 @@ fn restore_mqa(model: &mut Transformer) {
     model.hyperparameters.set_heads(Heads { keys: 1, ..heads });
 }
 
-/// Whether two stored matrices of one shape have the same bytes. It holds only a few rows at a time.
+/// Whether two stored matrices of one shape have the same bytes. It holds only a few rows at a
+/// time.
 fn are_equal(first: &Matrix, second: &Matrix) -> bool {
     const ROWS: usize = 256;
     let agree_in = |rows: Range<usize>| {

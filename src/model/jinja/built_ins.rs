@@ -28,8 +28,8 @@ fn tojson(value: &Value, indent: Option<usize>, options: Kwargs) -> Result<Value
     let indent = indent.or(options.get("indent")?).map(|indent| indent.min(WIDEST_INDENT));
     let no_options = Kwargs::from_iter::<[(&str, Value); 0]>([]);
     let json = filters::tojson(value, indent.map(Value::from), no_options)?.to_string();
-    // minijinja escapes these for HTML, and transformers does not. After an escaped backslash, the
-    // same letters are no escape.
+    // minijinja escapes these characters for HTML, and transformers does not. The same sequence
+    // after an escaped backslash is literal text, and is left alone.
     let unescape = |piece: &str| {
         let escapes = [(r"\u003c", "<"), (r"\u003e", ">"), (r"\u0026", "&"), (r"\u0027", "'")];
         escapes.iter().fold(piece.to_owned(), |piece, (escape, sign)| piece.replace(escape, sign))
@@ -56,11 +56,14 @@ fn method(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Resul
     pycompat::unknown_method_callback(state, value, name, args)
 }
 
-/// Limits the characters that `strip` is given, since its time is the length of the text times the
-/// number of `letters`.
+/// Limits the set of `letters` that `strip` removes, since its time is proportional to their number
+/// times the text's length.
 fn check_stripped(letters: Option<&str>) -> Result<(), Error> {
     if letters.is_some_and(|letters| letters.len() > MOST_STRIPPED) {
-        return Err(Error::new(ErrorKind::InvalidOperation, "too many letters to strip"));
+        return Err(Error::new(
+            ErrorKind::InvalidOperation,
+            "strip was given too many characters to remove",
+        ));
     }
     Ok(())
 }
@@ -73,7 +76,10 @@ fn check_format(text: &Value) -> Result<(), Error> {
     if text.matches(['%', '{']).count() > MOST_FIELDS
         || numbers.any(|digits| digits.len() > MOST_WIDTH_DIGITS)
     {
-        return Err(Error::new(ErrorKind::InvalidOperation, "a format is too large"));
+        return Err(Error::new(
+            ErrorKind::InvalidOperation,
+            "a format string has too many fields, or too wide a field",
+        ));
     }
     Ok(())
 }

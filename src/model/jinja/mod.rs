@@ -21,11 +21,13 @@ pub use error::TemplateError;
 /// KiB.
 const LONGEST: usize = 1 << 20;
 
-/// The parser bounds the nesting of brackets and blocks, but recurses at each link of a chain such as
-/// `a + b + …` or `elif`. This bounds the names and operators in one tag, and the `elif`s in all.
+/// The most names and operators in one tag, and the most `elif`s in a template. The parser limits
+/// the nesting of brackets and blocks itself, but recurses at each link of a chain such as
+/// `a + b + …`.
 const LONGEST_CHAIN: usize = 2000;
 
-/// Compiling a chain takes time in the square of its length, so their sum is bounded too.
+/// Compiling a chain takes time quadratic in its length, so the sum of the squared lengths is
+/// bounded too.
 const MOST_COMPILE_STEPS: usize = 2 * LONGEST_CHAIN * LONGEST_CHAIN;
 
 /// The stack for a template's thread: twice what these limits need, given that minijinja is built
@@ -37,8 +39,8 @@ const STACK: usize = 24 << 20;
 const FUEL: u64 = 200_000;
 const DEEPEST_CALL: usize = 100;
 
-/// A variable that is always 1. minijinja's constant folding would build `[0] * 99999999` with no
-/// limit, so every product gets this as a further factor, which postpones it to run time.
+/// The name of a variable that is always 1. Each `a * b` becomes `a * _one * b`, so that minijinja
+/// cannot fold it at compile time, where `[0] * 99999999` would be built with no limit.
 const ONE: &str = "_one";
 
 /// Fails unless `source` is a whole template.
@@ -46,9 +48,8 @@ pub fn check(source: &str) -> Result<(), TemplateError> {
     on_own_stack(|| parse(&prepare(source)?).map(drop))
 }
 
-/// Whether the template ends within a block, a tag or a string. That is the only failure of
-/// [`check`] that is sure to fail in transformers too, since Python accepts a few forms that
-/// minijinja does not, such as `{% if a: %}`.
+/// Whether the template ends inside a block, a tag or a string. Any other failure of [`check`] may
+/// be harmless, since Python accepts a few forms that minijinja does not, such as `{% if a: %}`.
 pub fn is_cut_short(source: &str) -> bool {
     matches!(check(source), Err(TemplateError::CutShort(_)))
 }
@@ -107,9 +108,9 @@ fn parse(source: &str) -> Result<machinery::ast::Stmt<'_>, TemplateError> {
     machinery::parse(source, "template", syntax()).map_err(TemplateError::of_syntax)
 }
 
-/// Checks the size limits with the lexer, which does not recurse. It also replaces transformers'
-/// own `generation` block, which only marks text for training, with a standard block, and
-/// multiplies each product by [`ONE`].
+/// Checks a template's size limits with the lexer, which does not recurse, and returns the template
+/// with two changes. transformers' `generation` block, which only marks text for training, becomes
+/// a standard block. Each `*` gets the extra factor [`ONE`], which prevents constant folding.
 fn prepare(source: &str) -> Result<String, TemplateError> {
     if source.len() > LONGEST {
         return Err(TemplateError::TooLong { mebibytes: LONGEST >> 20 });

@@ -27,7 +27,7 @@ pub struct ChatTemplate {
 }
 
 impl ChatTemplate {
-    /// None if the model has no template.
+    /// Reads the model's chat template, or returns None if it has none.
     pub fn of(model: &Container) -> Result<Option<Self>> {
         match model {
             Container::Gguf(model) => Ok(Self::of_gguf(&model.metadata)),

@@ -1,7 +1,7 @@
 //! A model's tokens, and the rule that turns a text into them.
 //!
-//! Each kind of tokenizer file has a reader, which gives a [`draft::VocabularyDraft`]. `import` completes it
-//! from the other files of the folder, into the form that llama.cpp needs.
+//! Each kind of tokenizer file has a reader, which gives a [`draft::VocabularyDraft`]. `import`
+//! completes it from the other files of the folder, into the form that llama.cpp needs.
 
 mod algorithm;
 mod chat_template;
@@ -36,12 +36,12 @@ pub struct Vocabulary {
     pub tokens: Vec<Token>,
     pub algorithm: Algorithm,
     pub special: SpecialTokens,
-    /// How many segments of an input BERT tells apart: its `type_vocab_size`.
+    /// BERT's `type_vocab_size`: the number of segment types in an input.
     pub segments: Option<usize>,
     /// The chat templates by name, with `_` for any character that a GGUF key may not have. The
     /// usual template is called `default`.
     pub chat_templates: BTreeMap<String, String>,
-    /// The files that it was read from.
+    /// The files that the vocabulary was read from.
     pub files: Vec<PathBuf>,
 }
 

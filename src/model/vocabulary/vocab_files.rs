@@ -17,7 +17,7 @@ pub fn read_byte_pairs(
 ) -> Result<VocabularyDraft> {
     let ids: HashMap<String, usize> = serde_json::from_str(&read(path)?)
         .map_err(|error| Error::input(path, format!("it is not a valid vocabulary ({error})")))?;
-    let missing = || Error::input(path, "it has no merges.txt beside it, which BPE needs");
+    let missing = || Error::input(path, "its folder has no merges.txt, which BPE needs");
     let merges = read_merges(&folder.find("merges.txt")?.ok_or_else(missing)?, &ids)?;
     let pre_tokenizer = pre_tokenizer(folder, architecture);
     let model = TokenizerModel::BytePairs { merges, pre_tokenizer, ignores_merges: false };
@@ -55,7 +55,10 @@ fn read_merges(path: &Path, ids: &HashMap<String, usize>) -> Result<Vec<String>>
         if line.split_once(' ').is_some_and(makes_token) {
             Ok(line.into())
         } else {
-            Err(Error::input(path, format!("its line {number} makes no token of vocab.json")))
+            Err(Error::input(
+                path,
+                format!("line {number} is not a pair that merges into a token of vocab.json"),
+            ))
         }
     });
     checked.collect()

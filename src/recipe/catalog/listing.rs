@@ -16,13 +16,13 @@ use crate::recipe::gguf::typical;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct TypeInfo {
-    /// Its usual name.
+    /// The type's usual name.
     pub name: String,
     /// `gguf`, `onnx` or `safetensors`; none if requant refuses it.
     pub containers: Vec<&'static str>,
     /// The layouts of a checkpoint that can hold it.
     pub layouts: Vec<&'static str>,
-    /// The programs that load it as a checkpoint, if the model suits them.
+    /// The programs that load a checkpoint of this type, if they support the model.
     pub loaders: Vec<&'static str>,
     /// The bits per weight of its base format with default options, scales included. A mix has
     /// more.
@@ -34,7 +34,7 @@ pub struct TypeInfo {
     pub weight_bits: Option<u8>,
     /// Whether activations stay in floating point.
     pub weight_only: bool,
-    /// Its other names.
+    /// The type's other names.
     pub aliases: Vec<String>,
     /// Whether a job of this type is refused without an imatrix.
     pub needs_imatrix: bool,

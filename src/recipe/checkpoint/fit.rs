@@ -16,7 +16,7 @@ const USUAL_GROUP_SIZES: [usize; 3] = [128, 64, 32];
 
 struct GroupedWeight<'a> {
     tensor: &'a Tensor,
-    /// The last part of its module's name.
+    /// The last part of the module's name, such as `q_proj`.
     leaf: &'a str,
     grouping: Grouping,
     /// Whether an option can change the size of its groups.

@@ -51,8 +51,8 @@ pub fn choose<'a>(
     let blame = |problem| Error::input(&source.path, problem);
     if settings.quantizes_weights() && choices.iter().all(|choice| choice.to.is_none()) {
         return Err(blame(format!(
-            "there is nothing to quantize: no weight that is left is known to be a linear \
-             layer's; {INCLUDE} names some"
+            "there is nothing to quantize: none of the remaining weights is known to belong to a \
+             linear layer; name some with {INCLUDE}"
         )));
     }
     if let Err(misfit) = fit::check(&choices, settings.layout) {
@@ -66,8 +66,8 @@ pub fn choose<'a>(
     Ok(choices)
 }
 
-/// Also quantizes each weight that the layout's config could not tell apart from a quantized one,
-/// and gives it that weight's format.
+/// Quantizes any further weight that the layout's config cannot tell apart from a quantized one.
+/// Both weights get the same format.
 fn follow_leaders(anatomy: &Anatomy, choices: &mut [Choice], settings: &Settings) {
     let assignments = quantized_model(anatomy, choices, settings).assignments;
     for index in 0..choices.len() {
@@ -96,7 +96,8 @@ pub fn quantized_model<'a>(
     }
 }
 
-/// Finds which programs load the output. It is an error if some object to it and none loads it.
+/// Finds which programs can load the output. It is an error if at least one program rejects the
+/// output and none accepts it.
 pub fn judge(
     anatomy: &Anatomy,
     choices: &[Choice],

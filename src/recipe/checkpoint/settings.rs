@@ -148,7 +148,7 @@ fn layout_named(name: &str) -> Result<&'static dyn Layout> {
     let hyphenated = name.replace('_', "-");
     let layouts = LAYOUTS.iter().copied();
     let found = layouts.clone().find(|layout| layout.name().eq_ignore_ascii_case(&hyphenated));
-    found.ok_or_else(|| Error::Usage(format!("{LAYOUT} is {}, not '{name}'", one_of(layouts))))
+    found.ok_or_else(|| Error::Usage(format!("{LAYOUT} must be {}, not '{name}'", one_of(layouts))))
 }
 
 /// Lists the names of the layouts, as "a, b or c".

@@ -141,7 +141,7 @@ fn with_quoting_hint(mut mistake: Mistake, text: &str) -> Mistake {
 fn check_version(document: &DeTable) -> Result<(), Mistake> {
     let Some(version) = document.get("version") else { return Ok(()) };
     if Count::deserialize(ValueDeserializer::from(version.clone()))? != Count::Of(VERSION) {
-        let problem = format!("this requant reads recipes of version {VERSION}; upgrade it");
+        let problem = format!("only recipes of version {VERSION} are supported; upgrade requant");
         return Err(Mistake::at(version, problem));
     }
     Ok(())

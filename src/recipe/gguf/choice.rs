@@ -20,9 +20,9 @@ pub struct GgufChoice<'a> {
 /// A tensor's imatrix entry.
 #[derive(Clone, Copy)]
 pub enum Entry<'a> {
-    /// One value for each column of each expert.
+    /// The entry from an imatrix file, with one value for each column of each expert.
     Given(&'a [f32]),
-    /// Calibration will measure the entry as the job runs.
+    /// The entry is not known yet, because this job's own calibration will measure it.
     Awaited,
 }
 
@@ -64,7 +64,8 @@ impl GgufChoice<'_> {
         let name = self.tensor.name();
         let from = self.tensor.format();
         let to = self.to;
-        // The suggestion may be pasted into a shell, so it takes no other character from a model.
+        // The suggested pattern may be pasted into a shell, so any unsafe character of the tensor's
+        // name becomes `.`.
         let pattern =
             name.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_', ".");
         let problem = if self.is_conversion() && !Format::GGUF_TARGETS.contains(&to) {

@@ -19,22 +19,22 @@ const EMBEDDING: &str = "token_embd.weight";
 const OUTPUT: &str = "output.weight";
 
 pub struct CopiedMix {
-    /// The other file, and then its later shards.
+    /// The file that the mix is copied from, followed by its other shards.
     pub paths: Vec<PathBuf>,
-    /// Its `general.file_type`, if that is a quantized type which requant knows.
+    /// That file's `general.file_type`, if it is a quantized type that requant knows.
     pub label: Option<FileType>,
-    /// What its publisher calls the mix.
+    /// The publisher's name for the mix, such as `Q4_K_XL`.
     pub type_name: Option<String>,
     had_imatrix: bool,
-    /// By the names that tensors have after pruning.
+    /// The format of each tensor, keyed by its name after pruning.
     formats: HashMap<String, Copied>,
-    /// The weights that it has no tensor for.
+    /// The model's weights that have no counterpart in the copied file.
     lacking: Vec<String>,
 }
 
 struct Copied {
     format: Format,
-    /// The tensor that had it, if that is not a namesake.
+    /// The tensor whose format was copied, if it has a different name.
     stand_in: Option<&'static str>,
 }
 
@@ -44,7 +44,7 @@ pub fn is_gguf(path: &Path) -> bool {
 }
 
 impl CopiedMix {
-    /// None unless the recipe is a GGUF file.
+    /// Reads the mix from `recipe`, or returns None if that is not a GGUF file.
     pub fn open(recipe: Option<&Path>, model: &Gguf, pruning: &Pruning) -> Result<Option<Self>> {
         let Some(path) = recipe.filter(|path| is_gguf(path)) else { return Ok(None) };
         let Container::Gguf(other) = Container::open(path)? else { return Ok(None) };
@@ -109,7 +109,8 @@ impl CopiedMix {
         Some((format, Reason::Copied { stand_in }))
     }
 
-    /// `asked` is the type of the job, which serves for the tensors that the file lacks.
+    /// Lists the warnings about the copy. `asked` is the type that the user asked for, which
+    /// applies only to the tensors that the copied file lacks.
     pub fn warnings(&self, asked: FileType, has_imatrix: bool) -> Vec<String> {
         let name = self.name();
         let mut warnings = Vec::new();
@@ -117,21 +118,22 @@ impl CopiedMix {
             let lacking = some_of(&self.lacking);
             let rest =
                 if asked == FileType::AUTO { asked.base().to_string() } else { asked.name() };
-            warnings.push(format!("{name} has no {lacking}, which by default get {rest}"));
+            warnings.push(format!("{name} has no {lacking}, so those tensors default to {rest}"));
         } else if asked != FileType::AUTO && self.label.map(FileType::id) != Some(asked.id()) {
             let asked = asked.name();
             warnings.push(format!("every type is copied from {name}, so {asked} changes nothing"));
         }
         if self.had_imatrix && !has_imatrix {
             warnings.push(format!(
-                "{name} was made with an imatrix, which is not in it; for the same quality, pass {IMATRIX} or {CALIBRATION}"
+                "{name} was made with an imatrix, which cannot be copied from it; for the same quality, pass {IMATRIX} or {CALIBRATION}"
             ));
         }
         warnings
     }
 }
 
-/// Where only one of the two models ties its output head to its embedding.
+/// Names the tensor whose format `name` takes when only one of the two models ties its LM head to
+/// its embedding. Returns None if `name` takes the format of its namesake.
 fn stand_in_for(
     name: &str,
     is_tied: bool,
@@ -143,7 +145,7 @@ fn stand_in_for(
     };
     match name {
         OUTPUT if !others.contains_key(OUTPUT) => Some(EMBEDDING),
-        // One tensor does both jobs, so it gets the more precise of their formats.
+        // A tied embedding is also the LM head, so it gets the more precise of the two formats.
         EMBEDDING if is_tied && bytes_per_row(OUTPUT) > bytes_per_row(EMBEDDING) => Some(OUTPUT),
         _ => None,
     }
@@ -167,13 +169,14 @@ fn check_architecture(other: &Gguf, model: &Gguf) -> Result<()> {
     Err(Error::input(&other.path, problem))
 }
 
-/// Without the MTP layers, which fine-tunes and converters often drop.
+/// Counts the layers without the MTP layers, which fine-tunes and converters often drop.
 fn layer_count(model: &Gguf) -> Option<usize> {
     let count = |key| model.metadata.hyperparameter(key).ok().flatten();
     Some(count("block_count")?.saturating_sub(count("nextn_predict_layers").unwrap_or(0)))
 }
 
-/// A fine-tune may have added tokens, and a converter for diffusion models may have reshaped a tensor.
+/// Checks that two tensors have the same number of weights, since a converter for diffusion models
+/// may reshape them. The vocabulary size may differ, since a fine-tune may add tokens.
 fn check_shape(theirs: &GgufTensor, other: &Gguf, ours: &GgufTensor, model: &Gguf) -> Result<()> {
     let differs_in_vocabulary = theirs.shape[0] == ours.shape[0]
         && has_a_row_per_token(theirs, other)
@@ -195,7 +198,8 @@ fn has_a_row_per_token(tensor: &GgufTensor, model: &Gguf) -> bool {
     embedding.is_some_and(|embedding| embedding.dimension(1) == tensor.dimension(1))
 }
 
-/// `Q4_K_XL` of `Qwen3-8B-UD-Q4_K_XL`. Such a mix has no number of its own for a label.
+/// Finds the type in a file's name, such as `Q4_K_XL` in `Qwen3-8B-UD-Q4_K_XL`. Such a mix has no
+/// `general.file_type` of its own.
 fn type_in(file_stem: &str) -> Option<String> {
     let is_type = |word: &String| {
         let mut widths = ["Q", "IQ", "TQ"].iter().filter_map(|prefix| word.strip_prefix(prefix));

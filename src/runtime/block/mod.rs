@@ -18,7 +18,7 @@ use layer::Layer;
 pub use layer::Watch;
 use self_attention::SharedKv;
 
-/// What a batch takes from one layer to the next.
+/// The state that a batch carries from one layer to the next.
 #[derive(Clone, Default)]
 pub struct Batch<'a> {
     pub ids: &'a [u32],
@@ -26,12 +26,12 @@ pub struct Batch<'a> {
     pub hidden: Rows,
     /// The first layer's input, if every layer reads it.
     pub embedded: Option<Rows>,
-    /// With a parallel residual, the layer's input, from the mixer's run until the FFN's.
+    /// With a parallel residual, the layer's input, which attention saves here for the FFN.
     pub parallel: Option<Rows>,
     pub shared_kv: SharedKv,
-    /// What the latest layer gave its experts, if their Hessians are wanted.
+    /// The inputs and routing of the latest MoE layer, kept if its experts' Hessians are wanted.
     pub routed: Option<Routed>,
-    /// If the half has been [started](Block::start), the input of its projection.
+    /// The input of the output projection, if the batch is paused after [`Block::start`].
     pub paused: Option<Rows>,
 }
 
@@ -44,7 +44,8 @@ pub struct Block<'a, 'model> {
 }
 
 impl<'a, 'model> Block<'a, 'model> {
-    /// Runs the half, or the rest of it if the batch is paused.
+    /// Runs one half (attention or FFN) of the layer. A paused batch resumes at the output
+    /// projection.
     pub fn run(&self, half: Half, batch: &mut Batch) -> Result<()> {
         let Some(projection) = self.projection(half) else {
             let input = batch.parallel.take().unwrap_or_else(|| batch.hidden.clone());
@@ -58,8 +59,8 @@ impl<'a, 'model> Block<'a, 'model> {
         self.finish(half, batch, self.project(projection, &input)?)
     }
 
-    /// The linear module that gives the half's output, if that is the last one to run. An MoE has
-    /// many, and in Gemma 4 the per-layer embedding comes after it.
+    /// Returns the role of the output projection that ends this half. Returns None for an MoE,
+    /// which has one for each expert, and for Gemma 4's FFN, which the per-layer embedding follows.
     pub fn projection(&self, half: Half) -> Option<Role> {
         let layer = self.layer();
         match half {
@@ -70,7 +71,8 @@ impl<'a, 'model> Block<'a, 'model> {
         }
     }
 
-    /// Runs a half as far as the input of its [projection](Self::projection), and returns that.
+    /// Runs a half up to its [output projection](Self::projection), and returns that module's
+    /// input.
     pub fn start(&self, half: Half, batch: &mut Batch) -> Result<Rows> {
         let layer = self.layer();
         if half == Half::FeedForward {
@@ -138,7 +140,8 @@ impl<'a, 'model> Block<'a, 'model> {
         Layer { operations: self.operations, index: self.index, watch: self.watch }
     }
 
-    /// What comes between the embedding and the first layer.
+    /// Prepares a batch for the first layer: applies any embedding norm, and saves the embedding if
+    /// every layer reads it.
     fn enter(&self, batch: &mut Batch) -> Result<()> {
         let outer = &self.operations.model.outer;
         if let Some(norm) = outer.get(Role::EmbeddingNorm) {
@@ -150,8 +153,8 @@ impl<'a, 'model> Block<'a, 'model> {
         Ok(())
     }
 
-    /// Gemma 4's per-layer embeddings (PLE): each layer gates a small embedding of the token, which
-    /// is the sum of a row that is looked up and a projection of the main embedding.
+    /// Gemma 4's per-layer embeddings (PLE). Each layer gates a small embedding of the token, which
+    /// is the sum of a row from a table and a projection of the main embedding.
     fn per_layer_embedding(&self, x: &Rows, ids: &[u32], embedded: &Rows) -> Result<Rows> {
         let operations = self.operations;
         let outer = &operations.model.outer;

@@ -1,7 +1,8 @@
-//! The text by which a calibrated model is judged. A language model wrote it. It has nothing in common
-//! with the built-in calibration text, and nothing is fitted to it.
+//! The text on which a calibrated model is checked. A language model wrote it. It shares no passage
+//! with the built-in calibration text, and no weights are fitted to it.
 //!
-//! Its passages are short, and eight kinds take turns, so that a few short chunks have several.
+//! Its passages are short and rotate through eight kinds of text, so even a few chunks cover
+//! several kinds.
 
 use super::tokenizer::Tokenizer;
 use super::tokens::{Sampling, Tokens};
@@ -14,16 +15,18 @@ const TEXT: &str = include_str!("text.txt");
 /// Short chunks give more kinds of text for the same work.
 const CHUNK_LEN: usize = 96;
 
-/// The check takes one token for so many of the calibration, which keeps it to about a tenth of the job.
+/// One token is judged for this many calibration tokens, which keeps the check to about a tenth of
+/// the job.
 const CALIBRATED_PER_JUDGED: usize = 24;
 
-/// Half of the tokens are scored, and with fewer the noise would hide a real loss.
+/// The fewest tokens to run. Only half are scored, and with fewer, noise would hide a real loss.
 const FEWEST_TOKENS: usize = 4 * CHUNK_LEN;
 const MOST_TOKENS: usize = 20 * CHUNK_LEN;
 
-/// The start of the text, to check a model that is fitted to the `calibration` tokens.
+/// Tokenizes the start of the judging text. How much is taken depends on the length of the
+/// `calibration` text.
 pub fn tokens(model: &Transformer, tokenizer: &Tokenizer, calibration: &Tokens) -> Result<Tokens> {
-    // The model is known to take chunks as long as the calibration's.
+    // No chunk is longer than the calibration's, a length that the model is known to support.
     let chunk_len = CHUNK_LEN.min(calibration.sequence_len);
     let count = (calibration.ids.len() / CALIBRATED_PER_JUDGED).clamp(FEWEST_TOKENS, MOST_TOKENS);
     let sampling = Sampling {

@@ -43,7 +43,7 @@ impl Rows {
         Self { values: Values::Device(array), width }
     }
 
-    /// Zeros, in the same place as these rows.
+    /// Returns rows of zeros on the same device as `self`.
     pub fn zeros(&self, tokens: usize, width: usize) -> Self {
         match self.array() {
             Some(array) => Self::of_array(array.stream.zeros(tokens * width), width),
@@ -51,7 +51,9 @@ impl Rows {
         }
     }
 
-    /// For an operation that on the host overwrites them all. A GPU's operations add to zeros.
+    /// Allocates the output of an operation on the same device as `self`. On the host it is
+    /// unfilled, since the operation overwrites it. On a GPU it is zeroed, since the kernels add to
+    /// it.
     pub(super) fn blank(&self, tokens: usize, width: usize) -> Self {
         match self.array() {
             Some(_) => self.zeros(tokens, width),
@@ -63,7 +65,7 @@ impl Rows {
         self.array().map_or_else(|| self.host().len(), Array::len) / self.width
     }
 
-    /// Moves them to a GPU, if there is one and they are not there yet.
+    /// Moves the rows to a GPU, if there is one and they are not there yet.
     pub fn on(self, stream: Option<&Arc<Stream>>) -> Self {
         match (&self.values, stream) {
             (Values::Host(values), Some(stream)) => {
@@ -118,7 +120,8 @@ impl Rows {
         self
     }
 
-    /// `other` is broadcast along both axes, so it may be a vector, or one number for each token.
+    /// Combines each value with the matching one of `other`. `other` is broadcast along both axes,
+    /// so it may be a vector, or one number for each token.
     pub fn combine(mut self, formula: Binary, other: &Self) -> Self {
         let period = other.tokens();
         match self.array().zip(other.array()) {
@@ -157,7 +160,8 @@ impl Rows {
         self
     }
 
-    /// RMSNorm without its gain, over each `len` values alone. With `is_centred` it is LayerNorm.
+    /// RMSNorm without its gain, over each group of `len` values. With `is_centred` it is
+    /// LayerNorm.
     pub fn standardize(mut self, len: usize, is_centred: bool, epsilon: f32) -> Self {
         let standardize = |x: &mut [f32]| {
             let centre = if is_centred { mean(x, |x| x) } else { 0.0 };
@@ -177,7 +181,7 @@ impl Rows {
         self.standardize(width, false, 1e-20)
     }
 
-    /// The same numbers in rows of another width, such as a row for each head.
+    /// Reshapes the values into rows of another width, such as a row for each head.
     pub fn recut(self, width: usize) -> Self {
         Self { width, ..self }
     }
@@ -193,7 +197,7 @@ impl Rows {
         (self.columns(0..columns), self.columns(columns..self.width))
     }
 
-    /// The rows of all the parts, side by side.
+    /// Concatenates the parts side by side, so that each token still has one row.
     pub fn join(parts: &[Self]) -> Self {
         let width = parts.iter().map(|part| part.width).sum();
         let mut whole = parts[0].blank(parts[0].tokens(), width);
@@ -205,7 +209,7 @@ impl Rows {
         whole
     }
 
-    /// The rows of these `tokens`, of which there is at least one.
+    /// Copies out the rows of these `tokens`. The list must not be empty.
     pub fn gather(&self, tokens: &[usize]) -> Self {
         let mut chosen = self.blank(tokens.len(), self.width);
         let size = [tokens.len(), self.width];
@@ -231,7 +235,8 @@ impl Rows {
         }
     }
 
-    /// Puts some `columns` of `other` into a blank, from column `first` on.
+    /// Copies some `columns` of `other` into these [blank](Self::blank) rows, from column `first`
+    /// on.
     fn fill_columns(&mut self, first: usize, other: &Self, columns: Range<usize>) {
         let len = columns.len();
         let size = [self.tokens(), len];
@@ -245,13 +250,15 @@ impl Rows {
         }
     }
 
-    /// Where the GPU's shuffle reads or writes. `is_listed` takes the rows from its list of tokens.
+    /// Describes the source or target of the GPU's shuffle kernel. With `is_listed`, the kernel
+    /// takes the row numbers from its list of tokens.
     fn place(&self, column: usize, is_listed: bool) -> ShufflePlace {
         ShufflePlace { width: self.width, column, is_listed }
     }
 }
 
-/// Sums in 16 lanes, because a compiler may not reorder a float sum to vectorize it.
+/// The mean of `term` over the values. It sums in 16 lanes, because a compiler may not reorder a
+/// float sum to vectorize it.
 fn mean(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     let (vectors, rest) = values.as_chunks::<16>();
     let mut sums = [0.0; 16];

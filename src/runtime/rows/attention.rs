@@ -9,7 +9,7 @@ use crate::backend::formula::Unary;
 use crate::backend::gpu::{Array, ArrayView, PRODUCT_SIDE, Product, Scores};
 use crate::model::Heads;
 
-/// Queries are taken this many at a time, each time with only the keys that they can see.
+/// The CPU takes this many queries at a time, with only the keys that those queries can see.
 const QUERY_STEP: usize = 64;
 
 /// A GPU takes this many queries at a time, for as many heads as fit in [`MOST_SCORES`].
@@ -20,7 +20,7 @@ pub struct Attention {
     pub heads: Heads,
     pub sequence_len: usize,
     pub scale: f32,
-    /// How many tokens a query sees, its own included.
+    /// The sliding window: how many tokens a query sees, its own included.
     pub window: usize,
     /// Scores become cap · tanh(score / cap).
     pub softcap: Option<f32>,
@@ -76,7 +76,7 @@ impl Attention {
         let sink = |head: usize| self.sinks.as_ref().map_or(-1e30, |sinks| sinks[head]);
         let of_heads: Vec<_> = (0..heads.queries).map(|head| [slope(head), sink(head)]).collect();
         let of_heads = y.stream.upload(&of_heads);
-        // A matrix for each head from `head` on, whose rows are the tokens from `token` on.
+        // Views an array as one matrix for each head, starting at `head` and at row `token`.
         let by_head = |array, token: usize, head: usize, heads: usize, len| ArrayView {
             array,
             first: (token * heads + head) * len,
@@ -137,7 +137,8 @@ impl Attention {
         }
     }
 
-    /// Softmax over one query's row, with softcap, ALiBi and sinks. Its own token is the last.
+    /// Softmax over one query's row, with softcap, ALiBi and sinks. The last score is for the
+    /// query's own token.
     fn softmax(&self, head: usize, scores: &mut [f32]) {
         if let Some(cap) = self.softcap {
             CPU.map(Unary::SoftCap(cap), scores);
@@ -158,7 +159,8 @@ impl Attention {
     }
 }
 
-/// How many Q heads a GPU takes together. With GQA that is whole groups, or a divisor of one group.
+/// How many Q heads a GPU takes together. With GQA, the count is a multiple or a divisor of the
+/// number of Q heads per KV head.
 fn heads_at_once(heads: Heads, sequence_len: usize) -> usize {
     let sharing = heads.queries / heads.keys;
     let most = (MOST_SCORES / (GPU_QUERY_STEP * sequence_len)).min(heads.queries);
@@ -172,8 +174,8 @@ pub fn most_scores(heads: usize, sequence_len: usize) -> usize {
     (heads * of_head).min(MOST_SCORES.max(of_head))
 }
 
-/// With n the largest power of two within `heads`, the first n slopes are the powers of 2^(−8/n).
-/// Those of any further heads lie in between.
+/// ALiBi's slope for a head. With n the largest power of two up to `heads`, the first n slopes are
+/// the powers of 2^(−8/n). The slopes of any further heads lie between those.
 fn alibi_slope(head: usize, heads: usize) -> f32 {
     let n = 1 << heads.ilog2();
     let step = if head < n { head as f32 + 1.0 } else { (head - n) as f32 + 0.5 };

@@ -1,4 +1,5 @@
-//! Products of the host's matrices, taken where the model runs. The methods factor and solve with these.
+//! Multiplies matrices in host memory on the device that runs the model. GPTQ's Cholesky
+//! factorization and solves use these products.
 
 use std::sync::Arc;
 
@@ -14,21 +15,21 @@ use crate::error::Result;
 #[derive(Clone)]
 pub struct Multiplier {
     stream: Option<Arc<Stream>>,
-    /// The most values in an operand or a product.
+    /// The most values that an operand or a result may have.
     longest: usize,
 }
 
-/// A matrix that is ready to be multiplied along its rows, as often as needed.
+/// A matrix prepared as the A or B of products A Bᵀ, so that it is converted or uploaded only once.
 pub enum Operand {
     Host(Factor<'static>),
     Device {
-        /// Row by row.
+        /// The values in row-major order.
         array: Array,
         depth: usize,
     },
 }
 
-/// The rows of an operand from `first` on, which is a multiple of 16.
+/// The rows of an operand from row `first` on. `first` must be a multiple of 16.
 #[derive(Clone, Copy)]
 pub struct OperandRows<'a> {
     operand: &'a Operand,
@@ -44,22 +45,22 @@ impl Operand {
 impl Multiplier {
     pub const HOST: Self = Self { stream: None, longest: BAND_VALUES };
 
-    /// The `stream` has room for arrays of `longest` values.
+    /// Multiplies on a GPU, whose `stream` has room for arrays of `longest` values.
     pub fn on(stream: Arc<Stream>, longest: usize) -> Self {
         Self { longest: longest.min(BAND_VALUES), stream: Some(stream) }
     }
 
-    /// Itself, or the host if a GPU has no room for operands of `len` values.
+    /// Returns this multiplier, or the host's if the GPU has no room for operands of `len` values.
     pub fn for_operands_of(&self, len: usize) -> Self {
         if len <= self.longest { self.clone() } else { Self::HOST }
     }
 
-    /// How many rows of this length an operand should have at most.
+    /// The most rows that an operand with this many `columns` should have.
     pub fn rows_at_once(&self, columns: usize) -> usize {
         (self.longest / columns / LANES).max(1) * LANES
     }
 
-    /// Either the rows or the columns of `matrix` are contiguous.
+    /// Prepares `matrix` for products. Either its rows or its columns must be contiguous.
     pub fn operand(&self, matrix: MatRef<f32>) -> Operand {
         let Some(stream) = &self.stream else {
             return Operand::Host(Factor::new(*CPU, matrix).into_owned());
@@ -70,7 +71,8 @@ impl Multiplier {
         Operand::Device { array: stream.upload(&values), depth }
     }
 
-    /// Puts Σ A Bᵀ into the row-major `sums`, or adds it to them. There is at least one pair of A and B.
+    /// Computes Σ A Bᵀ over the `pairs`, which must not be empty. The result replaces the row-major
+    /// `sums` or is added to them, as `accum` says.
     pub fn multiply(
         &self,
         mut sums: MatMut<f32>,

@@ -1,4 +1,4 @@
-//! The large matrix products: with weights, and of activations with each other.
+//! The large matrix products: activations by weights, and activations by activations for Hessians.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,16 +13,17 @@ use crate::backend::gpu::{Array, PRODUCT_SIDE, Product, Stream};
 use crate::error::Result;
 use crate::tensor::{Matrix, Reader, Tile};
 
-/// How many rows of weights a thread decodes at a time, so that not even one layer is ever in memory.
+/// How many rows of weights a thread decodes at a time, so that a whole layer is never held as F32.
 pub const WEIGHT_TILE: usize = 64;
 
 /// How many rows of a result are one task for a thread.
 const TASK_ROWS: usize = 128;
 
-/// A GPU takes weights, and keeps a [`Gram`], in bands of about this many values.
+/// On a GPU, weights and [`Gram`] matrices are split into bands of rows with about this many
+/// values.
 pub(super) const BAND_VALUES: usize = 1 << 23;
 
-/// How many rows a band has.
+/// The number of rows in a band of a matrix with this many `columns`.
 pub fn band_height(columns: usize) -> usize {
     (BAND_VALUES / columns).max(1).next_multiple_of(PRODUCT_SIDE)
 }
@@ -53,11 +54,11 @@ pub fn multiply(x: &Rows, name: &str, weights: &Matrix) -> Result<Rows> {
     Ok(y)
 }
 
-/// Σ a bᵀ over tokens. Where b is a, that is the Hessian of GPTQ.
+/// The sum of the outer products a bᵀ over tokens. With b = a, this is GPTQ's Hessian.
 pub struct Gram {
     rows: usize,
     columns: usize,
-    /// Only the lower triangle is wanted, as a and b are the same.
+    /// Whether a and b are the same, so that only the lower triangle is needed.
     is_lower: bool,
     sums: ProductSums,
 }
@@ -67,7 +68,8 @@ enum ProductSums {
     Device(Vec<GramBand>),
 }
 
-/// Some rows of the sums, with as many columns as those need.
+/// A band of rows of the sums on a GPU. In a lower triangle, its columns end at the band's last
+/// row.
 struct GramBand {
     rows: Range<usize>,
     width: usize,
@@ -75,7 +77,7 @@ struct GramBand {
 }
 
 impl Gram {
-    /// With no number of `rows`, b is a.
+    /// Starts the sums at zero. If `rows` is None, b is a, and only the lower triangle is needed.
     pub fn new(rows: Option<usize>, columns: usize, stream: Option<&Arc<Stream>>) -> Self {
         let is_lower = rows.is_none();
         let rows = rows.unwrap_or(columns);
@@ -119,7 +121,7 @@ impl Gram {
         }
     }
 
-    /// Row by row.
+    /// Returns the sums in row-major order.
     pub fn into_values(self) -> Result<Buffer> {
         let bands = match self.sums {
             ProductSums::Host(sums) => return Ok(sums),

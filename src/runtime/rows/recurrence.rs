@@ -29,12 +29,12 @@ pub fn convolve(x: &Rows, kernels: &Rows, sequence_len: usize) -> Rows {
 /// decays, S ← α S, and is corrected, S ← S + β k (v − Sᵀk)ᵀ. The output is Sᵀq.
 pub struct DeltaRule {
     pub heads: DeltaHeads,
-    /// Whether the V heads take the K heads in turn (k0 k1 k0 k1), and not in groups (k0 k0 k1 k1).
+    /// Whether the V heads are tiled over the K heads (k0 k1 k0 k1), and not grouped (k0 k0 k1 k1).
     pub are_tiled: bool,
     pub sequence_len: usize,
 }
 
-/// What one head gets for one token.
+/// The inputs of one head for one token.
 struct HeadInput<'a> {
     q: &'a [f32],
     k: &'a [f32],
@@ -44,7 +44,8 @@ struct HeadInput<'a> {
 }
 
 impl DeltaRule {
-    /// A row of `gates` has each V head's α, and then each one's β.
+    /// Runs the rule over whole sequences. A row of `gates` has α for every V head, and then β for
+    /// every V head.
     pub fn run(&self, qkv: &Rows, gates: &Rows) -> Rows {
         let Self { heads, are_tiled, sequence_len } = *self;
         if let Some((inputs, gates)) = qkv.array().zip(gates.array()) {
@@ -81,7 +82,8 @@ impl DeltaRule {
     }
 }
 
-/// `state` has a row for each element of k. `output` starts as zeros.
+/// Applies the delta rule for one token. `state` has a row for each element of k, and `output` must
+/// start as zeros.
 fn step(state: &mut [f32], input: HeadInput, output: &mut [f32]) {
     let HeadInput { q, k, v, alpha, beta } = input;
     let mut error = v.to_vec();

@@ -15,7 +15,8 @@ pub struct Angles {
 }
 
 impl Angles {
-    /// With MLA, YaRN's mscale is in the scale of the attention scores, and so not here.
+    /// Builds the table for this many `positions`. With MLA, YaRN's mscale is left out, because it
+    /// is part of the scale of the attention scores.
     pub fn new(rope: &Rope, positions: usize, has_mla: bool) -> Self {
         let magnitude = match rope.scaling {
             RopeScaling::Yarn { factor, .. } if !has_mla => 1.0 + 0.1 * factor.max(1.0).ln() as f32,
@@ -34,12 +35,12 @@ impl Angles {
         Self { table: Rows::new(table, rope.len), pairs: rope.pairs }
     }
 
-    /// Moves them to a GPU, if there is one.
+    /// Moves the table to a GPU, if there is one.
     pub fn on(self, stream: Option<&Arc<Stream>>) -> Self {
         Self { table: self.table.on(stream), ..self }
     }
 
-    /// Rotates the start of each head. `x` has whole sequences.
+    /// Applies RoPE to the leading rotary dimensions of each head. `x` must hold whole sequences.
     pub fn rotate(&self, mut x: Rows, head_len: usize) -> Rows {
         let pairs = self.table.width / 2;
         let are_neighbours = self.pairs == Pairs::Neighbours;
@@ -61,7 +62,8 @@ impl Angles {
     }
 }
 
-/// What a pair's frequency is divided by, in a sequence of so many `positions`.
+/// The divisor that RoPE scaling applies to a pair's frequency, for a sequence of this many
+/// `positions`.
 fn divisor(rope: &Rope, positions: usize, pair: usize) -> f32 {
     match &rope.scaling {
         RopeScaling::None => 1.0,
@@ -77,7 +79,8 @@ fn divisor(rope: &Rope, positions: usize, pair: usize) -> f32 {
     }
 }
 
-/// 0 for a pair that turns 32 times or more within the original context, and 1 for once or less.
+/// YaRN's share of interpolation for a pair: 0 if the pair turns 32 times or more within the
+/// original context, and 1 if it turns once or less.
 fn yarn_ramp(rope: &Rope, original_context: usize, pair: usize) -> f64 {
     let pair_that_turns = |times: f64| {
         rope.len as f64 * (original_context as f64 / (times * TAU)).ln() / (2.0 * rope.base.ln())

@@ -1,20 +1,21 @@
-//! A chat, brought from any of its dialects into the form that transformers gives to a template.
+//! Converts a chat from OpenAI's or ShareGPT's form to the one that transformers passes to a chat
+//! template.
 
 use serde_json::{Map, Value, json};
 
 use crate::container::Problem;
 
-/// Parts of a message that have no text, by a word in their `type`.
+/// A part of a message is skipped as media if its `type` contains one of these words.
 const MEDIA: [&str; 5] = ["image", "audio", "video", "file", "document"];
 
-/// A chat of no more messages is not too long for any template.
+/// A chat with at most this many messages is short enough for any template, and is never halved.
 const SHORT_CHAT: usize = 8;
 
 #[derive(Clone)]
 pub struct Chat {
-    /// Each has a `role` and a `content`, which are strings.
+    /// Each message has a `role` and a `content`, which are strings.
     pub messages: Vec<Value>,
-    /// Null if it has none.
+    /// The definitions of the tools, or null if the chat has none.
     pub tools: Value,
 }
 
@@ -30,7 +31,8 @@ impl Chat {
     }
 
     pub fn push_all(&mut self, messages: &[Value]) -> Result<(), Problem> {
-        // A record may have its system prompt both beside its messages and among them.
+        // If a record has a system prompt both as a field and as its first message, the message
+        // wins.
         if self.messages.len() == 1
             && self.messages[0]["role"] == "system"
             && messages.first().and_then(role_of).as_deref() == Some("system")
@@ -44,7 +46,7 @@ impl Chat {
         Ok(())
     }
 
-    /// What is said in each message, for a model that has no template.
+    /// Joins the contents and tool calls of the messages, for use without a chat template.
     pub fn plain_text(&self) -> String {
         let mut paragraphs = Vec::new();
         for message in &self.messages {
@@ -56,14 +58,15 @@ impl Chat {
         paragraphs.join("\n\n")
     }
 
-    /// Every template shows this, if it understands the messages at all.
+    /// Returns the first line of the first user message. A template whose output lacks this line
+    /// has dropped the messages.
     pub fn first_line_of_user(&self) -> &str {
         let message = self.messages.iter().find(|message| message["role"] == "user");
         let content = message.map(content_of).unwrap_or_default();
         content.trim().lines().next().unwrap_or_default().trim()
     }
 
-    /// None if it is short already.
+    /// Returns the first half of the messages, or None if the chat is already short.
     pub fn first_half(&self) -> Option<Self> {
         if self.messages.len() <= SHORT_CHAT {
             return None;
@@ -72,8 +75,8 @@ impl Chat {
         Some(Self { messages, tools: self.tools.clone() })
     }
 
-    /// With its system prompt in front of the next message, for templates such as Gemma 2's that
-    /// refuse the role. None if it has no system prompt.
+    /// Moves the system prompt to the start of the next message, for templates such as Gemma 2's
+    /// that refuse the system role. Returns None if the chat has no system prompt.
     pub fn without_system_role(&self) -> Option<Self> {
         let [system, next, ..] = &self.messages[..] else { return None };
         if system["role"] != "system" {
@@ -89,7 +92,8 @@ pub fn is_message(value: &Value) -> bool {
     role_of(value).is_some() && (value.get("content").is_some() || value.get("value").is_some())
 }
 
-/// Data sets often store JSON as a string, since the columns of a table have fixed types.
+/// Parses a string that holds JSON, and returns any other value as it is. Data sets often store
+/// JSON as a string, since the columns of a table have fixed types.
 pub fn parse_if_encoded(value: &Value) -> Value {
     let parsed = value.as_str().and_then(|text| serde_json::from_str(text).ok());
     parsed.unwrap_or_else(|| value.clone())
@@ -110,10 +114,10 @@ fn role_of(message: &Value) -> Option<String> {
     })
 }
 
-/// The error is a predicate, whose subject is the message.
+/// Converts one message to transformers' form. The caller puts "message N" in front of an error.
 fn normalize(message: &Value) -> Result<Value, Problem> {
     let mut role = role_of(message).ok_or("has neither a `role` nor a `from`")?;
-    // Templates ask whether a key is there, so one that is null has to go.
+    // Null fields are removed, because templates test whether a key is defined.
     let mut fields: Map<_, _> = message.as_object().cloned().unwrap_or_default();
     fields.retain(|_, value| !value.is_null());
 
@@ -128,7 +132,7 @@ fn normalize(message: &Value) -> Result<Value, Problem> {
         None if is_message(message) || !calls.is_empty() => String::new(),
         None => return Err("has neither a `content` nor a `value`".into()),
     };
-    // ShareGPT gives a call a turn of its own.
+    // ShareGPT stores a tool call as a message of its own, with the role `function_call`.
     if role == "function_call" {
         role = "assistant".into();
         match serde_json::from_str(&content) {
@@ -152,12 +156,13 @@ fn normalize(message: &Value) -> Result<Value, Problem> {
     Ok(fields.into())
 }
 
-/// A list of parts is joined by newlines, as llama.cpp's server and vLLM do.
+/// Returns a message's content as text. A list of parts is joined by newlines, as in llama.cpp's
+/// server and vLLM.
 fn text_of(content: &Value) -> Result<String, Problem> {
     let parts = match content {
         Value::String(text) => return Ok(text.clone()),
         Value::Array(parts) => parts,
-        // The result of a tool.
+        // Any other JSON value is taken to be the result of a tool.
         other => return Ok(other.to_string()),
     };
     let mut texts = Vec::new();

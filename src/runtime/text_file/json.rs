@@ -7,11 +7,11 @@ use serde_json::{Deserializer, Value};
 use super::chat::is_message;
 
 const EXTENSIONS: [&str; 3] = ["json", "jsonl", "ndjson"];
-/// How many records must parse for a file of another name to count as JSON.
+/// A file without a JSON extension counts as JSON if its first records, up to this many, parse.
 const SNIFFED_RECORDS: usize = 8;
 
 pub struct Located {
-    /// Where the record starts, from one.
+    /// The line on which the record starts, counted from one.
     pub line: usize,
     pub value: Value,
 }
@@ -24,15 +24,17 @@ pub enum SyntaxError {
     NotJson { line: usize, cause: String },
 }
 
-/// Ends after its first error.
+/// An iterator over the records of a text, which ends after its first error.
 pub struct Records<'a> {
     rest: &'a str,
     line: usize,
-    /// If not, the last record may be cut short, and is left out.
+    /// Whether the text is the whole file. If not, a last record that is cut short is skipped
+    /// silently.
     is_whole: bool,
 }
 
-/// False for a plain text, even one that starts with a brace or a bracket.
+/// Whether the file holds JSON records. A plain text does not, even if it starts with a brace or a
+/// bracket.
 pub fn has_records(path: &Path, text: &str) -> bool {
     let extension = path.extension().unwrap_or_default();
     if EXTENSIONS.iter().any(|known| extension.eq_ignore_ascii_case(known)) {
@@ -46,7 +48,8 @@ pub fn has_records(path: &Path, text: &str) -> bool {
         Err(SyntaxError::CutShort { .. }) => true,
         Err(SyntaxError::NotJson { .. }) => false,
     };
-    // JSONL with one damaged line gets a message, where its braces would otherwise pass for text.
+    // Two good lines of the first three are enough, so that JSONL with a damaged line gets an error
+    // and is not read as plain text.
     let is_object =
         |line: &&str| serde_json::from_str(line).is_ok_and(|value: Value| value.is_object());
     Records::new(text, true).take(SNIFFED_RECORDS).all(is_sound)
@@ -64,13 +67,13 @@ impl<'a> Records<'a> {
         self.rest = rest;
     }
 
-    /// Steps over what stands between records. An array of messages is a record, and any other
-    /// array only holds records.
+    /// Skips the brackets, commas and whitespace between records. An array of messages is itself a
+    /// record, so its opening bracket is not skipped.
     fn skip_punctuation(&mut self) {
         while let Some(next) = self.rest.chars().next() {
             let is_punctuation = match next {
                 '[' => !starts_with_message(&self.rest[1..]),
-                // Files that were joined have a byte order mark in the middle.
+                // Concatenated files may have a byte order mark in the middle.
                 ']' | ',' | '\u{feff}' => true,
                 _ => next.is_whitespace(),
             };
@@ -100,7 +103,7 @@ impl Iterator for Records<'_> {
         if error.is_eof() {
             return self.is_whole.then_some(Err(SyntaxError::CutShort { line }));
         }
-        // serde_json counts lines from the start of the record, and ends its message with them.
+        // serde_json's line number is relative to the record, so it is cut from the message.
         let cause = error.to_string();
         let cause = cause.split(" at line ").next().unwrap_or_default().into();
         Some(Err(SyntaxError::NotJson { line, cause }))

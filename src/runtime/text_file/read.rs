@@ -1,4 +1,4 @@
-//! Reads as much of a file as gives the tokens that are wanted.
+//! Reads and tokenizes only as much of a file as the wanted number of tokens needs.
 
 use std::path::Path;
 
@@ -13,12 +13,13 @@ use crate::model::vocabulary::ChatTemplate;
 use crate::runtime::tokenizer::Tokenizer;
 
 const LARGEST_TEXT: usize = 1 << 30;
-/// A little more than prose has, so that one read is usually enough.
+/// A guess at the bytes per token. It is a little high for prose, so one read is usually enough.
 const BYTES_PER_TOKEN: usize = 5;
-/// The last few tokens of a part may not be those of the whole.
+/// Extra tokens to read, since the last few before a cut may differ from those of the whole text.
 const SPARE_TOKENS: usize = 64;
 
-/// At least `count` tokens if the text has them. Of a long text, only the start is read.
+/// Returns at least `count` tokens if the text has that many. Only the start of a long text is
+/// read.
 pub fn tokens(
     path: &Path,
     count: usize,

@@ -1,14 +1,14 @@
-//! The shapes of records that data sets have.
+//! Recognizes the common forms of a data set's records, each of which is a text or a chat.
 
 use serde_json::Value;
 
 use super::chat::{Chat, is_message, parse_if_encoded};
 use crate::container::Problem;
 
-/// Each holds a list of messages: OpenAI's, ShareGPT's and LMSYS's.
+/// The keys that hold a list of messages in OpenAI's, ShareGPT's and LMSYS's records.
 const MESSAGE_LISTS: [&str; 3] = ["messages", "conversations", "conversation"];
 const QUESTIONS: [&str; 3] = ["instruction", "prompt", "question"];
-/// What goes with a question, in Alpaca and in Dolly.
+/// The keys for the context of a question, in Alpaca and in Dolly.
 const CONTEXTS: [&str; 2] = ["input", "context"];
 const ANSWERS: [&str; 5] = ["output", "response", "completion", "answer", "chosen"];
 const SYSTEM_PROMPTS: [&str; 2] = ["system", "system_prompt"];
@@ -37,7 +37,7 @@ impl Record {
     }
 }
 
-/// None if the record is no chat.
+/// Reads the record as a chat, or returns None if it is not one.
 fn chat_in(record: &Value) -> Result<Option<Chat>, Problem> {
     let mut chat = Chat::new(&record["tools"]);
     if let Some(system) = first_text_of(record, &SYSTEM_PROMPTS) {
@@ -82,12 +82,14 @@ fn chat_in(record: &Value) -> Result<Option<Chat>, Problem> {
     Ok(Some(chat))
 }
 
-/// An export of a table has every key in every record, and null where a record has no use for one.
+/// Returns the value of the first of the `keys` that is not null. An exported table has every key
+/// in every record, with null for the unused ones.
 fn first_of<'a>(record: &'a Value, keys: &[&str]) -> Option<&'a Value> {
     keys.iter().map(|&key| &record[key]).find(|value| !value.is_null())
 }
 
-/// A table's empty cell is exported as null. None if the record has none of the keys, or no text there.
+/// Like [`first_of`], but for a string. Null counts as "", since that is how a table's empty cell
+/// is exported. Returns None if the record has none of the keys, or the value is not a string.
 fn text_or_empty<'a>(record: &'a Value, keys: &[&str]) -> Option<&'a str> {
     match first_of(record, keys) {
         Some(value) => value.as_str(),

@@ -10,21 +10,21 @@ use crate::model::jinja::{self, TemplateError};
 use crate::model::vocabulary::ChatTemplate;
 use crate::runtime::tokenizer::Tokenizer;
 
-/// The template is compiled once for so many chats.
+/// Chats are rendered this many at a time, so that the template is compiled once for all of them.
 const CHATS_AT_ONCE: usize = 32;
 const BETWEEN_TEXTS: &str = "\n\n";
 
 pub struct TokenStream<'a> {
-    /// Complete only after [`Self::flush`].
+    /// The tokens so far. They are complete only after [`Self::flush`].
     pub ids: Vec<u32>,
     tokenizer: &'a Tokenizer,
     template: Option<ChatTemplate>,
     parses_special: bool,
-    /// What has yet to be tokenized: first this text, and then the chats.
+    /// Text that has yet to be tokenized. It comes before `pending_chats` in the stream.
     pending_text: String,
     pending_chats: Vec<PendingChat>,
     chat_count: usize,
-    /// The chats that were used without the template.
+    /// The chats on which the template failed, and which were used as plain text.
     refusals: Vec<Refusal>,
 }
 
@@ -91,7 +91,7 @@ impl<'a> TokenStream<'a> {
         }
         let Refusal { line, cause } = self.refusals.first()?;
         Some(format!(
-            "{} of {} chats are used as plain text; on that of line {line}, the chat template {cause}",
+            "{} of {} chats are used as plain text; for the chat on line {line}, the chat template {cause}",
             self.refusals.len(),
             self.chat_count
         ))
@@ -119,8 +119,9 @@ impl<'a> TokenStream<'a> {
         Ok(())
     }
 
-    /// For a chat that the template fails on. It may refuse the system role, or run out of the steps
-    /// that it is allowed, which many templates spend in the square of the number of messages.
+    /// Retries a chat that the template failed on, without the system role and then with fewer
+    /// messages. A template may refuse that role, or hit its step limit, since many are quadratic
+    /// in the number of messages.
     fn render_simpler(&self, chat: &Chat) -> Option<String> {
         let mut simpler = Vec::from_iter(chat.without_system_role());
         for start in iter::successors(chat.first_half(), Chat::first_half) {
@@ -134,7 +135,7 @@ impl<'a> TokenStream<'a> {
     fn push_rendered(&mut self, text: &str) -> Result<(), Problem> {
         self.flush_text()?;
         let ids = self.tokenizer.encode_escaped(text)?;
-        // The stream starts with a BOS, and so may what a template gives.
+        // Avoid a double BOS when the first rendered chat starts with its own.
         if self.ids.len() == 1 && self.tokenizer.start == ids.first().copied() {
             self.ids.clear();
         }
@@ -142,7 +143,7 @@ impl<'a> TokenStream<'a> {
         Ok(())
     }
 
-    /// One result for each chat.
+    /// Renders the chats with the template, and returns one result for each.
     fn render(&self, chats: &[Chat]) -> Vec<Result<String, TemplateError>> {
         let Some(template) = self.template.as_ref().filter(|_| !chats.is_empty()) else {
             return Vec::new();
@@ -169,7 +170,7 @@ impl<'a> TokenStream<'a> {
         results.into_iter().zip(&chats).map(check).collect()
     }
 
-    /// Keeps every string in `value` from giving a control token.
+    /// Escapes the control tokens in every string and key of `value`, so that they stay plain text.
     fn escape(&self, value: &mut Value) {
         match value {
             Value::String(text) => self.tokenizer.escape_controls(text),

@@ -132,7 +132,7 @@ fn options_that_contradict_a_target_are_refused() {
     let scratch = folder_with(&models::ordinary());
     for (arguments, cause) in [
         ("auto", "needs --target-size"),
-        ("Q4_K_M --target-bpw 4", "the type is auto"),
+        ("Q4_K_M --target-bpw 4", "the type must be auto"),
         ("auto --target-bpw 4 --target-size 1M", "--target-size"),
         ("auto --target-bpw 4 --pure", "--pure"),
         ("auto --target-bpw nan", "positive"),

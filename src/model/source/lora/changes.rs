@@ -57,7 +57,7 @@ pub struct TokenRows {
     pub rows: Matrix,
 }
 
-/// A module's tensors, by the ends of their names.
+/// A module's tensors, keyed by the part of their name after the module's.
 type LoraTensors = BTreeMap<String, Tensor>;
 
 impl Changes {
@@ -125,8 +125,9 @@ impl LoraFactors {
 }
 
 impl TokenRows {
-    /// Reads a module's trained rows. None for the LM head's copy of a tied embedding's rows, since
-    /// the config has no indices for the head.
+    /// Reads the embedding rows that were trained for a module. With a tied embedding, PEFT saves
+    /// the same rows for the LM head too. That copy gives None, since the config has no indices for
+    /// it.
     fn of(module: &str, tensor: &Tensor, settings: &LoraSettings) -> Result<Option<Self>, Fault> {
         let module = without_peft_wrappers(module);
         let rows = as_rows(tensor)?;

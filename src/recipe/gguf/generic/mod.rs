@@ -79,8 +79,8 @@ impl LoadedBy {
 }
 
 fn is_elementwise(name: &str) -> bool {
-    // Diffusion models have some of their largest linear layers inside modules whose names look
-    // element-wise, so those are told apart.
+    // A name with `linear` or `modulation` in it is a linear layer, even if its parent module looks
+    // element-wise. Some of a diffusion model's largest layers are named that way.
     let is_linear =
         name.ends_with(".weight") && NameParts::anywhere(&["linear", "modulation"]).occur_in(name);
     has_kept_part(name) || (ELEMENTWISE_PARTS.occur_in(name) && !is_linear)

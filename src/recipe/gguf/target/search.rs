@@ -29,7 +29,7 @@ impl Target {
             Some(limit) if is_auto => {
                 Ok(Some(Self { limit, allows_requantizing: options.allow_requantize }))
             }
-            Some(_) => Err(Error::Usage("with a size target, the type is auto".into())),
+            Some(_) => Err(Error::Usage("with a size target, the type must be auto".into())),
             None if is_auto && options.recipe.is_none() => Err(Error::Usage(format!(
                 "the type auto needs {TARGET_SIZE}, {TARGET_BPW} or a {RECIPE}"
             ))),
