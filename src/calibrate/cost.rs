@@ -193,13 +193,13 @@ impl Cost {
         self.multiply_adds += passes * (count * per_token + batches * per_batch);
     }
 
-    /// Adds the layers from `first` on, and the logits for the second half of each chunk.
+    /// Adds the layers from `first` on, and the logits at the scored positions.
     fn predict(&mut self, model: &Transformer, first: usize, tokens: &Tokens, passes: f64) {
         for layer in first..model.layers.len() {
             self.run_layer(model, layer, tokens, passes);
         }
         let head = &model.head().weights;
-        let logits = (tokens.ids.len() / 2 * head.rows) as f64;
+        let logits = (tokens.sequences() * tokens.scored().len() * head.rows) as f64;
         let per_logit = PRODUCT * head.columns as f64 + LOGIT;
         self.multiply_adds += passes * (logits * per_logit + DECODING * head.weights() as f64);
     }

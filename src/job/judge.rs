@@ -153,7 +153,14 @@ impl Judge<'_> {
             let exam = Exam::new(&self.text.model, &tokens, gpu, meter)?;
             for model in &models {
                 let scores = model.as_ref().map(|model| exam.score(model)).transpose()?;
-                findings.held_out.push(scores.and_then(|scores| finite(scores.predictions)));
+                let predictions = scores.and_then(|scores| finite(scores.predictions));
+                if let (Some(model), None) = (model, predictions) {
+                    findings.warnings.push(format!(
+                        "the logits of {} or of its source overflow on the held-out chunks",
+                        model.path.display()
+                    ));
+                }
+                findings.held_out.push(predictions);
             }
         }
         Ok(findings)

@@ -279,9 +279,9 @@ def test_a_refusal_lists_the_families_only_if_the_family_is_unknown(requant, met
     data = "--stats stats" if "AWQ" in method else SHORT_CALIBRATION
     path = requant.source / "config.json"
     config = json.loads(path.read_text())
-    path.write_text(json.dumps(config | {"hidden_act": "relu"}))
+    path.write_text(json.dumps(config | {"num_hidden_layers": 3}))
     message = requant.refuse(f"{method} {data}")
-    assert "hidden_act" in message and "Mixtral" not in message
+    assert "layer" in message and "Mixtral" not in message
     path.write_text(json.dumps(config | {"model_type": "stablelm"}))
     assert "Mixtral" in requant.refuse(f"{method} {data}")
 

@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 
 import texts
 from families import NETWORKS, convert
@@ -102,11 +103,13 @@ NARROW_TEXT = "the quick brown fox jumps over a lazy dog. " * 40
 
 def with_blind_spot():
     """Two channels matter most for every token but those of NARROW_TEXT, which leave them at 0.
-    Calibration then gives up the large weights that read those channels."""
+    Calibration then gives up the large weights that read those channels. Most others are 0 there
+    too, or GPTQ's damping by the median channel would protect them."""
     network = Network(layers=1, intermediate=64, starts=False)
     embedding = network.model.get_input_embeddings().weight
     embedding[:, ::32] *= 20
-    embedding[texts.tokenizer(False).encode(NARROW_TEXT).ids, ::32] = 0
+    for token in texts.tokenizer(False).encode(NARROW_TEXT).ids:
+        embedding[token, torch.arange(network.hidden) % 4 != 1] = 0
     values = network.model.model.layers[0].self_attn.v_proj.weight
     values[:, ::32] = values[:, ::32].sign()
     return network

@@ -93,6 +93,14 @@ SHAPES = {
         "prompt": [turn("user", question)],
         "completion": [turn("assistant", answer)],
     },
+    "plain prompt": lambda question, answer: {
+        "prompt": question,
+        "chosen": [turn("assistant", answer)],
+    },
+    "repeated prompt": lambda question, answer: {
+        "prompt": question,
+        "chosen": exchange(question, answer),
+    },
 }
 
 

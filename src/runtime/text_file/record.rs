@@ -55,8 +55,11 @@ fn chat_in(record: &Value) -> Result<Option<Chat>, Problem> {
         chat.push_all(&messages)?;
     } else if let Some(answers) = answer.as_array().filter(|_| is_message(&answer[0])) {
         // In TRL's records the answer is a list of messages, which may follow those of the prompt.
-        if let Value::Array(questions) = question {
-            chat.push_all(questions)?;
+        match question {
+            Value::Array(questions) => chat.push_all(questions)?,
+            // A prompt that is a string is usually repeated as the first of those messages.
+            Value::String(text) if answer[0]["role"] == "assistant" => chat.push_text("user", text),
+            _ => {}
         }
         chat.push_all(answers)?;
     } else if (question.is_string() || answer.is_string())
