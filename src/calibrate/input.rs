@@ -64,8 +64,9 @@ pub fn warning_of_few_tokens<'a>(demands: impl Iterator<Item = Demand<'a>>) -> O
         demand.needs == Needs::Hessian && demand.input.tokens < demand.input.columns
     };
     let short: Vec<_> = demands.filter(is_short).collect();
-    let Input { tokens, columns, .. } =
-        short.iter().max_by_key(|demand| demand.input.columns)?.input;
+    // An expert gets only its share of the tokens.
+    let tokens = short.iter().map(|demand| demand.input.tokens).max()?;
+    let columns = short.iter().map(|demand| demand.input.columns).max()?;
     let mut names: Vec<_> = short.iter().map(|demand| demand.tensor.to_owned()).collect();
     // All the experts of a stack have the same tensor name, which is listed once.
     names.dedup();

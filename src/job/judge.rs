@@ -3,6 +3,7 @@
 //! of text, and compared with its rival: the same formats with no calibration.
 
 use super::written::OutputPlace;
+use crate::backend::fake_quant::Scale;
 use crate::backend::gpu::Gpu;
 use crate::calibrate::{CalibratedTensors, Cost, Schedule};
 use crate::error::terms::CALIBRATION;
@@ -168,7 +169,7 @@ impl Judge<'_> {
 
     /// Builds the output as it would be with no calibration, or returns None if that is not
     /// possible. The built-in calibration text is varied enough that its outputs need no such
-    /// rival.
+    /// rival. An output with static activation scales is compared with itself with dynamic ones.
     fn rival(
         &self,
         place: &OutputPlace,
@@ -178,8 +179,17 @@ impl Judge<'_> {
         if self.text.is_built_in {
             return None;
         }
-        let calibrated = CalibratedTensors::of(self.schedule, place.files.start)?;
-        calibrated.undo(place.open(planned, staged).ok()?, &self.text.model)
+        let mut output = place.open(planned, staged).ok()?;
+        if !has_static_scales(&output) {
+            let calibrated = CalibratedTensors::of(self.schedule, place.files.start)?;
+            return calibrated.undo(output, &self.text.model);
+        }
+        for fake_quant in output.fake_quants.values_mut() {
+            if let Scale::Static(_) = fake_quant.scale {
+                fake_quant.scale = Scale::Absmax;
+            }
+        }
+        Some(output)
     }
 
     /// Scores the output at `index` on the judging text, and compares it with its `rival`.
@@ -212,13 +222,23 @@ impl Judge<'_> {
             }
             return Ok(());
         };
-        findings.uncalibrated[index] = Some(of_rival.predictions);
-
         let plain = of_rival.predictions.kld;
+        let verdict = Verdict::of(&scores.klds, &of_rival.klds);
+        // Static scales are chosen for their speed, and nearly always lose. So they are not refused.
+        if has_static_scales(model) {
+            if verdict == Verdict::ClearlyWorse {
+                findings.warnings.push(format!(
+                    "the static activation scales of {output} raise its KLD on other kinds of text from {plain:.4} to {kld:.4}; W8A8_DYNAMIC and FP8_DYNAMIC scale each token, and need no calibration"
+                ));
+            }
+            return Ok(());
+        }
+
+        findings.uncalibrated[index] = Some(of_rival.predictions);
         let figures = format!(
             "on other kinds of text, {output} has a KLD of {kld:.4}, against {plain:.4} with no calibration"
         );
-        match Verdict::of(&scores.klds, &of_rival.klds) {
+        match verdict {
             Verdict::NoWorse => {}
             Verdict::Doubtful => findings
                 .warnings
@@ -259,6 +279,10 @@ fn read<'a>(
 ) -> Result<Predictor<'a>> {
     Pass::new(model, tokens, gpu)?
         .finish(&|batch| meter.advance(Stage::Comparing, batch.len() as u64))
+}
+
+fn has_static_scales(model: &Transformer) -> bool {
+    model.fake_quants.values().any(|fake_quant| matches!(fake_quant.scale, Scale::Static(_)))
 }
 
 fn finite(predictions: Predictions) -> Option<Predictions> {

@@ -28,6 +28,10 @@ use crate::tensor::Matrix;
 /// How many rows of each matrix are sampled to choose the blend α.
 const SAMPLE_ROWS: usize = 64;
 
+/// The share of the best blend that is used. The held-out tokens are of the same kind as the rest,
+/// and on other text the whole blend gives a worse model.
+const CAUTION: f32 = 0.6;
+
 /// A matrix of a group, and the format that it is to get.
 #[derive(Clone, Copy)]
 pub struct Subject<'a> {
@@ -86,7 +90,7 @@ impl Fit {
             decomposition.solve(&mut cross)?;
             correction = Correction::new(cross, is_of_outputs, order.len(), multiplier);
         }
-        let blend = correction.best_blend(subjects, held_out, &order)?.min(1.0);
+        let blend = correction.best_blend(subjects, held_out, &order)?.min(1.0) * CAUTION;
         let fit = |factors: GptqFactors| Self { order, gptq: factors.into(), correction, blend };
         Ok(decomposition.into_factors().map(fit))
     }

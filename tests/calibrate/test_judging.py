@@ -75,6 +75,13 @@ def test_where_no_rival_can_matter_or_be_made_only_the_output_is_run(requant):
         assert report["uncalibrated"] == [None]
 
 
+def test_static_scales_that_clip_other_text_are_warned_of(requant):
+    (requant.folder / "narrow").write_text(NARROW_TEXT)
+    job = "W8A8 --calibration narrow --context 32 --chunks 8"
+    warnings = requant.quantize(with_blind_spot(), job)["warnings"]
+    assert any("static activation scales" in warning for warning in warnings)
+
+
 def test_an_output_that_cannot_be_run_says_that_it_was_not_checked(requant):
     NETWORK.save(requant.source)
     report = requant.quantize(None, f"W8A8 --layout ascend {TEXT}")

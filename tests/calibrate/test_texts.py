@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 
 import numpy as np
 import pytest
@@ -89,6 +90,8 @@ SHAPES = {
         "conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]
     },
     "alpaca": lambda question, answer: {"instruction": question, "input": "", "output": answer},
+    "pandas": lambda question, answer: {"query": question, "input": math.nan, "output": answer},
+    "input and output": lambda question, answer: {"input": question, "output": answer},
     "trl": lambda question, answer: {
         "prompt": [turn("user", question)],
         "completion": [turn("assistant", answer)],
@@ -248,7 +251,7 @@ def test_a_bad_record_is_named_with_its_line(requant):
     ]:
         message = refuse(requant, f"{good}\n{good}\n{record}")
         assert "line 3" in message and cause in message
-    assert "line 1" in refuse(requant, f'{{"text": NaN}}\n{good}\n{good}')
+    assert "line 1" in refuse(requant, f'{{"text": nil}}\n{good}\n{good}')
     assert "line 2" in refuse(requant, '[\n{"text": "a",}]', "data.json")
 
 

@@ -69,6 +69,15 @@ def test_a_tied_head_where_the_other_has_its_own_and_the_reverse(requant):
     assert copy(requant, source="untied.gguf") == (theirs | {OUTPUT: theirs[EMBEDDING]}, [])
 
 
+def test_the_output_tensor_type_reaches_a_tied_embedding(requant):
+    publish(requant)
+    TIED.save_gguf(requant.folder / "tied.gguf")
+    job = "auto --output-tensor-type Q5_0"
+    for chooser in (RECIPE, "--target-bpw 7"):
+        (output,) = requant.quantize(None, f"{job} {chooser}", "tied.gguf out.gguf")["outputs"]
+        assert {it["name"]: it["to"] for it in output["tensors"]}[EMBEDDING] == "Q5_0"
+
+
 def test_flags_come_on_top_and_the_result_can_be_saved(requant):
     expected = publish(requant) | {UP: "Q4_0", OUTPUT: "BF16"}
     flags = f"--tensor-type {UP}=Q4_0 --output-tensor-type BF16 --save-recipe mix.toml"

@@ -45,6 +45,8 @@ pub struct Recipe {
     leaves_output: bool,
     output_format: Option<Decision>,
     embedding_format: Option<Decision>,
+    /// Whether the embedding is also the output matrix.
+    is_tied: bool,
     selection: Selection<Format>,
     /// Whether per-tensor overrides are ignored, as llama-quantize does with `pure` and for a float
     /// type.
@@ -103,6 +105,9 @@ impl Recipe {
         let output_format = of_end(&options.output_tensor_type, OUTPUT_TENSOR_TYPE)?;
         let output = output_format.as_ref().map(|decision| decision.to);
 
+        let is_tied = base == Base::LlamaCpp
+            && tensors.iter().all(|tensor| Role::of(&tensor.name()) != Role::Output);
+
         let is_pure = options.pure || file_type.base().is_float();
         let selection =
             Selection::new(ContainerKind::Gguf, &options.patterns, |_| false, tensor_format)?;
@@ -136,6 +141,7 @@ impl Recipe {
             leaves_output: options.leave_output_tensor,
             output_format,
             embedding_format,
+            is_tied,
             selection,
             ignores_overrides,
             file,
@@ -267,6 +273,14 @@ impl Recipe {
         // As in llama-quantize, a tensor that an option names is left out of the mix's running counts.
         if let Some(decision) = self.by_options(tensor) {
             return decision;
+        }
+        // llama-quantize leaves this to its mix, so with `pure` the option misses a tied embedding.
+        if self.is_tied
+            && !self.ignores_overrides
+            && Role::of(&tensor.name()) == Role::Embedding
+            && let Some(decision) = &self.output_format
+        {
+            return decision.clone();
         }
         // A tensor that a rule names still counts in the mix's running counts, so that the rule
         // changes no other tensor.

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::json::{self, Records};
 use super::record::Record;
 use super::stream::TokenStream;
+use crate::container::checkpoint::json::with_nulls_for_nan;
 use crate::container::{Container, Problem, explain_lfs_pointer};
 use crate::error::terms::CHUNKS;
 use crate::error::{Error, Result};
@@ -43,11 +44,12 @@ pub fn tokens(
         }
         let text = text.replace("\r\n", "\n");
 
-        let has_records = json::has_records(path, &text);
+        let as_json = with_nulls_for_nan(&text);
+        let has_records = json::has_records(path, &as_json);
         let template = if has_records { ChatTemplate::of(model)? } else { None };
         let mut stream = TokenStream::new(tokenizer, template, parses_special);
         if has_records {
-            push_records(&mut stream, Records::new(&text, is_whole), enough).map_err(blame)?;
+            push_records(&mut stream, Records::new(&as_json, is_whole), enough).map_err(blame)?;
         } else {
             stream.push_text(text.strip_suffix('\n').unwrap_or(&text)).map_err(blame)?;
         }

@@ -7,12 +7,12 @@ use crate::container::Problem;
 
 /// The keys that hold a list of messages in OpenAI's, ShareGPT's and LMSYS's records.
 const MESSAGE_LISTS: [&str; 3] = ["messages", "conversations", "conversation"];
-const QUESTIONS: [&str; 3] = ["instruction", "prompt", "question"];
+const QUESTIONS: [&str; 6] = ["instruction", "prompt", "question", "query", "problem", "input"];
 /// The keys for the context of a question, in Alpaca and in Dolly.
 const CONTEXTS: [&str; 2] = ["input", "context"];
-const ANSWERS: [&str; 5] = ["output", "response", "completion", "answer", "chosen"];
+const ANSWERS: [&str; 6] = ["output", "response", "completion", "solution", "answer", "chosen"];
 const SYSTEM_PROMPTS: [&str; 2] = ["system", "system_prompt"];
-const TEXTS: [&str; 2] = ["text", "content"];
+const TEXTS: [&str; 5] = ["text", "content", "article", "chosen", "prompt"];
 
 const LONGEST_QUOTE: usize = 160;
 
@@ -74,7 +74,7 @@ fn chat_in(record: &Value) -> Result<Option<Chat>, Problem> {
             chat.push_text("user", question);
             chat.push_text("assistant", answer);
         }
-        match first_text_of(record, &CONTEXTS) {
+        match first_text_of(record, &CONTEXTS).filter(|&context| context != question) {
             Some(context) => chat.push_text("user", &format!("{question}\n{context}")),
             None => chat.push_text("user", question),
         }

@@ -39,7 +39,8 @@ fn a_hessian_that_cannot_fit_is_foretold_and_refused() {
     let dry_run = under_ulimit(&scratch, "-d 4000000", &format!("{job} --dry-run"));
     let foretold = dry_run.succeeds().says("would be refused").json()["memory_bytes"].as_u64();
     let hessian = (4 * WIDTH * WIDTH) as u64;
-    assert!((hessian..hessian * 11 / 10).contains(&foretold.unwrap()), "{dry_run}");
+    // Its factors take three quarters as much again, and idle buffers an eighth of both.
+    assert!((hessian * 7 / 4..hessian * 21 / 10).contains(&foretold.unwrap()), "{dry_run}");
 
     let run = scratch.leaves_no_trace("out.gguf", || under_ulimit(&scratch, "-d 4000000", job));
     assert_eq!(run.exits_with(FAILED_JOB).json()["error"]["tensor"], "blk.0.ffn_down.weight");

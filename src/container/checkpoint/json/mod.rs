@@ -51,6 +51,11 @@ pub fn parse(text: &str) -> serde_json::Result<Json> {
     Ok(Json::from_standard(serde_json::from_str(&indexed)?, &look_up))
 }
 
+/// Makes standard JSON of Python's. pandas writes an empty cell as NaN, so that becomes null.
+pub fn with_nulls_for_nan(text: &str) -> String {
+    replace_numbers(text, |number, _| number.standard_spelling().into())
+}
+
 /// The whole text of a file.
 pub fn to_text(document: &Json) -> String {
     format!("{document:#}\n")

@@ -35,6 +35,11 @@ impl JsonNumber {
         (is_standard || is_pythons).then(|| Self(word.into()))
     }
 
+    /// Its spelling, or `null` for NaN and the infinities.
+    pub fn standard_spelling(&self) -> &str {
+        if self.0.ends_with(|last: char| last.is_ascii_digit()) { &self.0 } else { "null" }
+    }
+
     /// The nearest standard number. NaN and the infinities become strings.
     fn to_standard(&self) -> serde_json::Value {
         if let Ok(integer) = self.0.parse::<u64>() {
