@@ -29,14 +29,21 @@ pub struct Contender<'a> {
     pub usual_sensitivity: Option<f64>,
 }
 
+/// Where losses are measured, and who is told of the progress.
+#[derive(Clone, Copy)]
+pub struct Measuring<'a> {
+    /// The GPU that runs the probes, or None for the CPU.
+    pub gpu: Option<&'a Gpu>,
+    pub on_progress: OnProgress<'a>,
+}
+
 /// Returns the loss of each format for each tensor. With a `text`, the loss is a KL divergence that
 /// is predicted by running the model with noise, on the `gpu` if there is one, for every tensor where that
 /// can be measured.
 pub fn measure_losses(
     contenders: &[Contender],
     text: Option<&Text>,
-    gpu: Option<&Gpu>,
-    on_progress: OnProgress,
+    Measuring { gpu, on_progress }: Measuring,
 ) -> Result<Vec<Vec<f64>>> {
     let bytes = contenders.iter().map(|contender| contender.matrix.bytes() as u64).sum();
     let meter = Meter::new(on_progress, bytes);

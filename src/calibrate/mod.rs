@@ -32,7 +32,7 @@ pub use cost::Cost;
 pub use edit::{Edit, EditedTensor, Quantization, Rescaling, SmallTensorSlot};
 pub use input::{Input, Needs, WeightName, warning_of_few_tokens};
 pub use layers::run_layers;
-pub use losses::{Contender, measure_losses};
+pub use losses::{Contender, Measuring, measure_losses};
 pub use memory::memory_need;
 pub use rates::Rates;
 pub use schedule::Schedule;

@@ -3,7 +3,7 @@
 use super::timetable::ProbedJob;
 use crate::backend::cpu::Cpu;
 use crate::backend::effort::Effort;
-use crate::backend::gpu::Gpu;
+use crate::calibrate::Measuring;
 use crate::engine::{Gpus, Hardware, MemoryNeed};
 use crate::error::Result;
 use crate::export::Export;
@@ -17,7 +17,7 @@ pub fn plan(
     effort: Effort,
     hardware: &Hardware,
     on_progress: OnProgress,
-    plan_on: impl Fn(Option<&Gpu>, OnProgress) -> Result<Export>,
+    plan_on: impl Fn(Measuring) -> Result<Export>,
 ) -> Result<Export> {
     let cpu = Cpu::detect();
     let threads = rayon::current_num_threads();
@@ -28,8 +28,8 @@ pub fn plan(
         let estimate = ProbedJob::estimate(text, effort, gpu)?;
         let expected_seconds = estimate.as_ref().map(|job| job.probes);
         let later_seconds = estimate.as_ref().map(|job| job.run);
-        plan_on(gpu, &|progress| {
-            on_progress(Progress { expected_seconds, later_seconds, ..progress })
-        })
+        let on_progress =
+            &|progress| on_progress(Progress { expected_seconds, later_seconds, ..progress });
+        plan_on(Measuring { gpu, on_progress })
     })
 }

@@ -10,8 +10,7 @@ use super::plan::Plan;
 use super::probing;
 use super::resolve::{Job, OutputOptions, Route};
 use crate::backend::effort::Effort;
-use crate::backend::gpu::Gpu;
-use crate::calibrate::{Calibration, CalibrationSource};
+use crate::calibrate::{Calibration, CalibrationSource, Measuring};
 use crate::container::Container;
 use crate::engine::{Hardware, apply_effort};
 use crate::error::terms::{EFFORT, IMATRIX, LIST_TYPES};
@@ -181,14 +180,14 @@ impl Request<'_> {
         let Self { output, is_parent, on_progress, .. } = self;
         match (model, &job.output) {
             (Container::Gguf(model), OutputOptions::Gguf(options)) => {
-                let plan = |gpu: Option<&Gpu>, on_progress: OnProgress| {
-                    gguf::plan(model, type_name, output, options, calibration, gpu, on_progress)
+                let plan = |measuring: Measuring| {
+                    gguf::plan(model, type_name, output, options, calibration, measuring)
                 };
                 let export = match calibration.and_then(Calibration::text) {
                     Some(text) if options.size_limit.is_some() => {
                         probing::plan(text, job.effort, self.hardware, on_progress, plan)?
                     }
-                    _ => plan(None, on_progress)?,
+                    _ => plan(Measuring { gpu: None, on_progress })?,
                 };
                 Ok(vec![export])
             }

@@ -26,8 +26,7 @@ pub struct Sampling {
     /// The most chunks to take, from the start of the text.
     pub sequences: Option<usize>,
     pub sequence_len: Option<usize>,
-    /// Whether control tokens written in the text are parsed, as with llama.cpp's
-    /// `--parse-special`.
+    /// Whether control tokens written in the text are parsed: llama.cpp's `parse_special`.
     pub parses_special: bool,
     /// Whether the last few chunks are held out of the fit, to measure its error on.
     pub holds_out: bool,

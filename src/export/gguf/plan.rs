@@ -5,8 +5,7 @@ use std::path::Path;
 use super::files::{Placement, place};
 use super::tasks::{Tasks, awaited};
 use super::{metadata, size_target, warnings};
-use crate::backend::gpu::Gpu;
-use crate::calibrate::{Calibration, Step, warning_of_few_tokens};
+use crate::calibrate::{Calibration, Measuring, Step, warning_of_few_tokens};
 use crate::container::gguf::Gguf;
 use crate::engine::Work;
 use crate::error::terms::{self, SAVE_RECIPE};
@@ -15,20 +14,18 @@ use crate::export::paths::output_file;
 use crate::export::planned::Export;
 use crate::export::summary::{Output, PlannedTensor};
 use crate::io::{OutputFile, Outputs};
-use crate::progress::OnProgress;
 use crate::recipe::catalog::FileType;
 use crate::recipe::gguf::{CopiedMix, GgufChoice, Importance, Pruning, Recipe, Target, sort_key};
 use crate::recipe::{GgufOptions, RECIPE, Sharding};
 
-/// A size target's probes run on the `gpu`, if there is one.
+/// Only a size target uses `measuring`.
 pub fn plan(
     model: &Gguf,
     type_name: &str,
     output: Option<&Path>,
     options: &GgufOptions,
     calibration: Option<&Calibration>,
-    gpu: Option<&Gpu>,
-    on_progress: OnProgress,
+    measuring: Measuring,
 ) -> Result<Export> {
     let file_type = FileType::from_name(type_name)?;
     let input = &model.path;
@@ -71,7 +68,7 @@ pub fn plan(
             let files = &[OutputFile::holding(path, Vec::new()).of_kind(RECIPE)];
             Outputs { files, folders: &[], inputs: &[] }.check()?;
         }
-        let offers = size_target::offers(&choices, text, gpu, on_progress)?;
+        let offers = size_target::offers(&choices, text, measuring)?;
         let file_bytes = |choices: &[GgufChoice]| {
             let placement = place(model, &metadata, choices, input, options.sharding)?;
             Ok(placement.files.iter().map(|file| file.len).sum())

@@ -1,9 +1,7 @@
 //! Measures the loss of each format that a size target may choose for each tensor.
 
-use crate::backend::gpu::Gpu;
-use crate::calibrate::{Contender, measure_losses};
+use crate::calibrate::{Contender, Measuring, measure_losses};
 use crate::error::Result;
-use crate::progress::OnProgress;
 use crate::recipe::gguf::{Entry, GgufChoice, Offer, candidates, usual_sensitivities};
 use crate::runtime::Text;
 
@@ -11,8 +9,7 @@ use crate::runtime::Text;
 pub fn offers(
     choices: &[GgufChoice],
     text: Option<&Text>,
-    gpu: Option<&Gpu>,
-    on_progress: OnProgress,
+    measuring: Measuring,
 ) -> Result<Vec<Vec<Offer>>> {
     let mut contenders = Vec::new();
     for (choice, usual_sensitivity) in choices.iter().zip(usual_sensitivities(choices)) {
@@ -25,7 +22,7 @@ pub fn offers(
             usual_sensitivity,
         });
     }
-    let losses = measure_losses(&contenders, text, gpu, on_progress)?;
+    let losses = measure_losses(&contenders, text, measuring)?;
     let offers_of = |(contender, losses): (Contender, Vec<f64>)| {
         contender
             .formats
