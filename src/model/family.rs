@@ -57,6 +57,9 @@ pub struct Family {
     /// The values of `rope_type` that llama.cpp supports for this family, besides `linear` and
     /// `yarn`.
     pub rope_types: &'static [&'static str],
+    /// Whether llama.cpp reads YaRN's betas and `mscale_all_dim` from the file. Otherwise it has the
+    /// paper's betas, and `mscale_all_dim` only with MLA.
+    pub reads_yarn_keys: bool,
     /// Whether its tokenizer strips the white space after special tokens, which llama.cpp does only
     /// for a model with Phi-3 in its name.
     pub strips_after_special_tokens: bool,

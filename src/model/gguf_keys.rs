@@ -62,6 +62,8 @@ gguf_keys! {
     rope_attn_factor: f64 = "rope.scaling.attn_factor",
     rope_original_context_length: usize = "rope.scaling.original_context_length",
     rope_scaling_type: String = "rope.scaling.type",
+    yarn_beta_fast: f64 = "rope.scaling.yarn_beta_fast",
+    yarn_beta_slow: f64 = "rope.scaling.yarn_beta_slow",
     rope_freq_base_swa: f64 = "rope.freq_base_swa",
     rope_dimension_count_swa: usize = "rope.dimension_count_swa",
     max_alibi_bias: f64 = "attention.max_alibi_bias",
@@ -71,6 +73,7 @@ gguf_keys! {
 
     // A scale or a soft cap of 0 stands for none.
     attention_scale: f64 = "attention.scale",
+    temperature_scale: f64 = "attention.temperature_scale",
     embedding_scale: f64 = "embedding_scale",
     residual_scale: f64 = "residual_scale",
     logit_scale: f64 = "logit_scale",
@@ -109,6 +112,7 @@ gguf_keys! {
     value_length_mla: usize = "attention.value_length_mla",
     q_lora_rank: usize = "attention.q_lora_rank",
     kv_lora_rank: usize = "attention.kv_lora_rank",
+    /// YaRN's `mscale_all_dim`, or with MLA a tenth of it.
     yarn_log_multiplier: f64 = "rope.scaling.yarn_log_multiplier",
 }
 

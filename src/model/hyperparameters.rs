@@ -32,6 +32,8 @@ pub struct Hyperparameters {
     /// Their results equal transformers' only on a text that fits in the window.
     pub ignored_window: Option<usize>,
     pub rope: Option<Rope>,
+    /// MiniMax's `rotary_dim`, which gives RoPE's length in a config with no `partial_rotary_factor`.
+    pub rotary_dim: Option<usize>,
     /// The RoPE of the sliding-window layers, if it differs from that of the other layers.
     pub sliding_rope: Option<Rope>,
     /// How M-RoPE shares its pairs among time, height and width. On text it is plain RoPE.
@@ -74,11 +76,20 @@ pub struct Scales {
     pub scores: Option<f32>,
     /// A further factor on the attention scores, for which GGUF has no key.
     pub score_correction: Option<f32>,
+    pub temperature: Option<Temperature>,
     pub embedding: Option<f32>,
     pub residual: Option<f32>,
     pub logits: Option<f32>,
     pub score_softcap: Option<f32>,
     pub logit_softcap: Option<f32>,
+}
+
+/// Llama 4's attention temperature, which keeps attention sharp far into a text. Q is multiplied by
+/// 1 + `beta` · ln(1 + ⌊position / `original_context`⌋).
+#[derive(Clone, Copy, Debug)]
+pub struct Temperature {
+    pub beta: f32,
+    pub original_context: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -92,6 +103,8 @@ pub struct LayerShape {
     pub shares_kv: bool,
     /// Whether the layer uses K's projection for V too.
     pub keys_are_values: bool,
+    /// Whether the layer has no RoPE, although the model has (NoPE).
+    pub skips_rope: bool,
 }
 
 /// How a layer mixes information between tokens: its kind of attention.
@@ -171,13 +184,7 @@ pub enum RopeScaling {
     Linear(f64),
     /// Each frequency is divided by its own number, as in Llama 3 and GGUF's `rope_freqs`.
     PerPair(Vec<f32>),
-    /// YaRN (Peng et al., 2023), with the paper's other constants. With MLA, the attention scores
-    /// are multiplied by (1 + `log_multiplier` · ln `factor`)².
-    Yarn {
-        factor: f64,
-        original_context: usize,
-        log_multiplier: Option<f32>,
-    },
+    Yarn(Yarn),
     /// LongRoPE (Ding et al., 2024): one list of divisors for texts within the original context,
     /// and another for longer ones.
     LongRope {
@@ -186,6 +193,54 @@ pub enum RopeScaling {
         original_context: usize,
         attention_factor: f64,
     },
+}
+
+/// YaRN (Peng et al., 2023).
+#[derive(Clone, Copy, Debug)]
+pub struct Yarn {
+    pub factor: f64,
+    pub original_context: usize,
+    /// A pair that turns this many times or more within the original context keeps its frequency.
+    pub beta_fast: f64,
+    /// A pair that turns this many times or fewer is slowed by the whole `factor`.
+    pub beta_slow: f64,
+    /// With MLA, the attention scores are multiplied by the square of this value's
+    /// [mscale](Self::mscale). Otherwise that divides the usual factor on Q and K. It is 0 if the
+    /// model states none.
+    pub mscale_all_dim: f64,
+}
+
+impl Yarn {
+    /// The paper's betas.
+    pub const BETA_FAST: f64 = 32.0;
+    pub const BETA_SLOW: f64 = 1.0;
+
+    /// 1 + 0.1 · `strength` · ln `factor`. The paper multiplies Q and K by this, with a strength of 1.
+    pub fn mscale(self, strength: f64) -> f64 {
+        1.0 + 0.1 * strength * self.factor.max(1.0).ln()
+    }
+
+    /// The factor on the rotated values of Q and K, in a model without MLA.
+    pub fn attention_factor(self) -> f64 {
+        self.mscale(1.0) / self.mscale(self.mscale_all_dim)
+    }
+}
+
+impl Temperature {
+    /// None for a `beta` of 0, which changes nothing.
+    pub(super) fn new(beta: f64, original_context: usize) -> Result<Option<Self>, Problem> {
+        if beta == 0.0 {
+            return Ok(None);
+        }
+        if original_context == 0 {
+            return Err("it has an attention temperature, but no original context length".into());
+        }
+        Ok(Some(Self { beta: beta as f32, original_context }))
+    }
+
+    pub fn at(self, position: usize) -> f32 {
+        1.0 + self.beta * ((position / self.original_context) as f32).ln_1p()
+    }
 }
 
 impl RopeScaling {
@@ -217,6 +272,7 @@ impl Hyperparameters {
             has_experts: false,
             shares_kv: false,
             keys_are_values: false,
+            skips_rope: false,
         };
         Ok(Self {
             layers: vec![layer; layers],
@@ -283,6 +339,9 @@ impl RouterSettings {
         match routing {
             Routing::None | Routing::Softmax => usual,
             Routing::NormalizedSoftmax | Routing::BesideDense => Self { normalizes: true, ..usual },
+            Routing::NormalizedSigmoid => {
+                Self { gating: Gating::Sigmoid, normalizes: true, ..usual }
+            }
             Routing::Stated { default_gating } => Self { gating: default_gating, ..usual },
         }
     }
@@ -383,6 +442,10 @@ impl Rope {
             return Err(format!("its RoPE base ({base:e}) is out of range"));
         }
         Ok(Self { base, len, pairs, scaling: RopeScaling::None })
+    }
+
+    pub(super) fn without_scaling(&self) -> Self {
+        Self { scaling: RopeScaling::None, ..*self }
     }
 
     /// Radians per position for each pair, before any scaling.

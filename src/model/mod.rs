@@ -23,7 +23,7 @@ pub use family::{Biases, Family, LmHead};
 pub use groups::{Group, InputId};
 pub use hyperparameters::{
     Arrangement, DeltaHeads, ExpertGroups, Heads, Hyperparameters, Latent, LayerShape, Mixer, Rope,
-    RopeScaling,
+    RopeScaling, Yarn,
 };
 pub use module::{Module, Modules};
 pub use names::{LayerName, bare_name, bias_of};

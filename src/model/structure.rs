@@ -141,12 +141,14 @@ pub enum QkNorm {
 pub enum LayerPattern {
     /// Every layer has full attention. llama.cpp ignores any sliding window.
     Full,
-    /// Every layer has full attention. A GGUF file that states a sliding window is a later model
-    /// with the same architecture name, which requant does not run.
-    FullUnlessWindowed,
+    /// Every layer has full attention, and each `period`-th has no RoPE.
+    Nope { period: usize },
     /// Sliding-window attention (SWA) in every layer except each `period`-th. A model may state
     /// another period.
     Sliding { period: usize, has_own_rope: bool },
+    /// Like `Sliding`. All layers have the same base of RoPE, and only those with full attention
+    /// have its scaling.
+    SlidingUnscaled { period: usize },
     /// SWA with its own RoPE, in the layers that a GGUF file lists. `period` is used for a model
     /// that has no list.
     SlidingByList { period: usize },
@@ -183,6 +185,8 @@ pub enum Routing {
     Softmax,
     /// The weights come from a softmax over the chosen experts, so they add up to 1.
     NormalizedSoftmax,
+    /// The weights are the sigmoids of the chosen experts' logits, divided by their sum.
+    NormalizedSigmoid,
     /// Gemma 4: a softmax over the chosen experts, which run beside a dense FFN. The router, the
     /// experts and the dense FFN each read the residual stream through a norm of their own.
     BesideDense,
@@ -203,6 +207,8 @@ pub enum Gating {
 #[derive(Clone, Copy)]
 pub struct ForwardScaling {
     pub scores: ScoreScale,
+    /// Whether the model may state an [attention temperature](super::hyperparameters::Temperature).
+    pub has_temperature: bool,
     pub embedding: EmbeddingScale,
     /// Whether the model states a factor on what attention and the FFN add to the residual stream.
     pub has_residual_scale: bool,
@@ -213,6 +219,7 @@ pub struct ForwardScaling {
 impl ForwardScaling {
     pub const USUAL: Self = Self {
         scores: ScoreScale::HeadDim,
+        has_temperature: false,
         embedding: EmbeddingScale::One,
         has_residual_scale: false,
         logits: LogitScale::One,

@@ -82,8 +82,8 @@ impl Transformer {
             _ => heads.len as f32,
         };
         let mscale = match self.hyperparameters.rope.as_ref().map(|rope| &rope.scaling) {
-            Some(&RopeScaling::Yarn { factor, log_multiplier: Some(multiplier), .. }) => {
-                1.0 + multiplier * factor.ln() as f32
+            Some(RopeScaling::Yarn(yarn)) if self.hyperparameters.latent.is_some() => {
+                yarn.mscale(yarn.mscale_all_dim) as f32
             }
             _ => 1.0,
         };

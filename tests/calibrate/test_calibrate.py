@@ -198,7 +198,6 @@ def test_nor_is_a_tensor_ignored(requant):
     ("network", "keys", "tensors", "word"),
     [
         (Network("seed_oss"), {}, {}, "seed_oss"),
-        (Network("olmo2"), {"attention.sliding_window": 64}, {}, "sliding_window"),
         (LLAMA, {"rope.scaling.type": "other", "rope.scaling.factor": 4.0}, {}, "other"),
         (LLAMA, {"expert_count": 4}, {}, "expert"),
         (LLAMA, {}, {"blk.0.attn_sinks.weight": np.ones(4)}, "blk.0.attn_sinks.weight"),

@@ -11,7 +11,7 @@ import transformers
 import llama_cpp
 import texts
 from checkpoints import edit_json, read_json
-from families import NETWORKS, TEXT, assert_predicts_as, changed, convert
+from families import NETWORKS, TEXT, VARIANTS, assert_predicts_as, changed, convert
 from networks import Network
 from program import FAILED_JOB, WRONG_USAGE
 
@@ -50,9 +50,9 @@ def perplexity(network):
     return float((-expected.gather(2, following).mean()).exp())
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", NETWORKS | VARIANTS)
 def test_a_family_runs_as_in_transformers_from_either_container(requant, name):
-    network = NETWORKS[name]
+    network = (NETWORKS | VARIANTS)[name]
     network.save(requant.source)
     convert(requant)
     (found,) = predictions(requant, "in out.gguf")
@@ -92,7 +92,7 @@ def test_its_imatrix_is_llama_imatrix_s(requant, name):
 
 
 # These differ from another network only in RoPE's angles, which the host computes.
-ROPE_VARIANTS = {"llama3", "linear", "yarn", "long_rope", "short_rope"}
+ROPE_VARIANTS = {"llama3", "linear", "yarn", "long_rope", "short_rope", "smollm3"}
 
 
 @pytest.mark.usefixtures("adapter")

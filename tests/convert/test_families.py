@@ -14,9 +14,13 @@ import llama_cpp
 import texts
 from checkpoints import Tensor, edit_json, read, read_json, write
 from families import (
+    DEEPSEEK_YARN,
     GEMMA,
+    MINISTRAL3_YARN,
     NETWORKS,
+    OLMO3,
     TEXT,
+    VARIANTS,
     YARN,
     assert_predicts_as,
     changed,
@@ -41,12 +45,13 @@ def extra(*names):
 def test_every_family_of_the_docs_is_tested():
     page = (Path(__file__).parents[2] / "docs" / "inputs.md").read_text()
     listed = set(re.findall(r"^\| [^|`]+ \| `(\w+)` \| `", page, re.MULTILINE))
-    assert listed == {it.model_type for it in [*NETWORKS.values(), BERT]}
+    networks = [*NETWORKS.values(), *VARIANTS.values(), BERT]
+    assert listed == {it.saved_type or it.model_type for it in networks}
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize("name", NETWORKS | VARIANTS)
 def test_llama_cpp_predicts_what_transformers_predicts(requant, name):
-    network = NETWORKS[name]
+    network = (NETWORKS | VARIANTS)[name]
     network.save(requant.source)
     assert convert(requant)["warnings"] == []
     assert_predicts_as(requant, network.model)
@@ -128,6 +133,15 @@ def with_older_rope(settings):
         ("yarn", "layer_types", {}),
         ("mixtral", "head_dim sliding_window num_experts_per_tok", {}),
         ("qwen3_next", "layer_types", {"full_attention_interval": 2}),
+        ("smollm3", "no_rope_layers no_rope_layer_interval layer_types", {}),
+        ("gemma", "tie_word_embeddings", {"hidden_act": "gelu"}),
+        ("glm4_moe_lite", "mlp_layer_types", {"topk_method": "noaux_tc"}),
+        ("minimax_m2", "rope_parameters partial_rotary_factor", {"rotary_dim": 16}),
+        (
+            "olmo3",
+            "rope_parameters",
+            {"rope_theta": 5e5, "rope_scaling": YARN | {"attention_factor": 1.1386294}},
+        ),
         ("gemma2", "layer_types final_logit_softcapping tie_word_embeddings", {}),
         ("long_rope", "", {}),
         ("deepseek_v3", "norm_topk_prob rope_interleave", {"scoring_func": "sigmoid"}),
@@ -152,13 +166,14 @@ def with_older_rope(settings):
     ],
 )
 def test_a_config_may_lean_on_defaults_and_have_the_older_keys(requant, name, dropped, added):
-    path = NETWORKS[name].save(requant.source) / "config.json"
+    network = (NETWORKS | VARIANTS)[name]
+    path = network.save(requant.source) / "config.json"
     settings = {key: it for key, it in read_json(path).items() if key not in dropped.split()}
     if "rope_type" in settings.get("rope_parameters", {}):
         with_older_rope(settings)
     path.write_text(json.dumps(settings | added))
     convert(requant)
-    assert_predicts_as(requant, NETWORKS[name].model)
+    assert_predicts_as(requant, network.model)
 
 
 # What is left out
@@ -216,6 +231,32 @@ def test_yarn_gives_the_file_its_longer_context(requant, stated, context):
     edit_json(NETWORKS["yarn"].save(requant.source) / "config.json", max_position_embeddings=stated)
     convert(requant)
     assert llama_cpp.metadata(requant.folder / "out.gguf")["qwen2.context_length"] == context
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0},
+        {"mscale_all_dim": 0.5, "beta_slow": 2.0},
+    ],
+    ids=["devstral2", "other"],
+)
+def test_ministral_3_may_state_more_of_yarn(requant, changes):
+    network = changed("ministral3", rope_parameters=MINISTRAL3_YARN | changes)
+    network.save(requant.source)
+    assert convert(requant)["warnings"] == []
+    assert_predicts_as(requant, network.model)
+
+
+def test_kimi_k2_s_yarn_is_right_with_the_setting_that_the_warning_names(requant, monkeypatch):
+    network = changed(
+        "kimi_k2", rope_parameters=DEEPSEEK_YARN | {"beta_fast": 1.0, "rope_theta": 50.0}
+    )
+    network.save(requant.source)
+    (warning,) = convert(requant)["warnings"]
+    assert distance(requant.folder, network.model) > 0.03
+    monkeypatch.setenv(*re.search(r"(LLAMA_ARG_\w+)=(\S+)", warning).groups())
+    assert_predicts_as(requant, network.model)
 
 
 @pytest.mark.parametrize("name", ["gemma2", "gemma3"])
@@ -321,6 +362,17 @@ def test_pooling_that_llama_cpp_lacks_is_refused(requant, modules, mode, cause):
         ("llama", {"rope_parameters": YARN | {"beta_fast": 16}}, "beta_fast"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "by awq"),
         ("llama", {"rope_parameters": {"rope_theta": 1e300}}, "RoPE base"),
+        ("llama", {"rope_parameters": YARN | {"attention_factor": 1.0}}, "attention_factor"),
+        ("llama", {"rope_parameters": DEEPSEEK_YARN}, "mscale"),
+        ("ministral3", {"rope_parameters": MINISTRAL3_YARN | {"mscale": 2.0}}, "mscale of 2"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}, "every fourth"),
+        ("smollm3", {"no_rope_layers": [1]}, "no entry for layer 1"),
+        (
+            "olmo3",
+            {"rope_parameters": OLMO3["rope_parameters"] | {"full_attention": {"rope_theta": 9}}},
+            "one rope_theta",
+        ),
+        ("glm4_moe_lite", {"model_type": "glm_moe_dsa"}, "'glm_moe_dsa'"),
         ("gemma2", {"layer_types": ["sliding_attention"] * 2}, "full attention"),
         ("qwen2", {"rope_parameters": LLAMA3}, "'llama3'"),
         ("biases", {"model_type": "qwen2"}, ".bias'"),
@@ -336,7 +388,7 @@ def test_pooling_that_llama_cpp_lacks_is_refused(requant, modules, mode, cause):
     ],
 )
 def test_what_llama_cpp_would_not_compute_is_refused_by_name(requant, name, changes, cause):
-    edit_json(NETWORKS[name].save(requant.source) / "config.json", **changes)
+    edit_json((NETWORKS | VARIANTS)[name].save(requant.source) / "config.json", **changes)
     assert cause in refuse(requant)
 
 

@@ -1,6 +1,7 @@
 """Sources that are not plain floats: quantized checkpoints."""
 
 import copy
+import json
 
 import gguf
 import numpy as np
@@ -13,8 +14,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import judge
 import llama_cpp
-from checkpoints import edit_json
-from families import NETWORKS, assert_predicts_as, convert, distance, refuse
+from checkpoints import edit_json, read_json
+from families import NETWORKS, assert_predicts_as, changed, convert, distance, refuse
 from networks import Network, normal
 
 LLAMA = NETWORKS["llama"]
@@ -54,6 +55,25 @@ def test_fp8_in_blocks_needs_no_flag(requant, name):
 
     config = {"quant_method": "fp8", "weight_block_size": [24, 40]}
     model = recode(requant.source, NETWORKS[name], encode, config)
+    convert(requant)
+    assert_predicts_as(requant, model)
+
+
+def test_ministral_3_converts_as_it_is_published(requant):
+    """That is in FP8 with one scale for each tensor, and as the text model of a multimodal one."""
+
+    def encode(weight):
+        scale = torch.tensor(2.0**-8, dtype=torch.bfloat16)
+        codes = (weight / scale).to(torch.float8_e4m3fn)
+        parts = {"weight": codes, "weight_scale_inv": scale, "activation_scale": scale.clone()}
+        return parts, codes.float() * scale
+
+    method = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    model = recode(requant.source, changed("ministral3", tie_word_embeddings=True), encode, None)
+    config, weights = requant.source / "config.json", requant.source / "model.safetensors"
+    outer = {"model_type": "mistral3", "quantization_config": method}
+    config.write_text(json.dumps(outer | {"text_config": read_json(config)}))
+    save_file({f"language_model.{name}": it for name, it in load_file(weights).items()}, weights)
     convert(requant)
     assert_predicts_as(requant, model)
 

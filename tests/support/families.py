@@ -87,6 +87,23 @@ GEMMA4_EXPERTS = GEMMA4 | {
     "moe_intermediate_size": 32,
 }
 GPT_OSS = EXPERTS | {"head_dim": 32, "sliding_window": 40, "rope_parameters": YARN}
+MINISTRAL3_YARN = YARN | {
+    "original_max_position_embeddings": 64,
+    "factor": 8.0,
+    "rope_theta": 1e3,
+    "beta_fast": 4.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
+OLMO3 = {
+    "sliding_window": 40,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "rope_parameters": {
+        "full_attention": YARN | {"attention_factor": 1.1386294, "rope_theta": 5e5},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 5e5},
+    },
+}
 PHI3 = {"pad_token_id": 0, "original_max_position_embeddings": 128}
 
 NETWORKS = {
@@ -96,6 +113,8 @@ NETWORKS = {
     "biases": Network(settings={"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
     "mistral": Network("mistral", {"sliding_window": None, "head_dim": 8}),
     "mixtral": Network("mixtral", EXPERTS),
+    "ministral3": Network("ministral3", {"head_dim": 32, "rope_parameters": MINISTRAL3_YARN}),
+    "smollm3": Network("smollm3", {"pad_token_id": 0}, layers=4, starts=False),
     "qwen2": Network("qwen2", {"rope_theta": 1e6}, starts=False),
     "yarn": Network("qwen2", {"rope_parameters": YARN}, starts=False),
     "qwen2_moe": Network("qwen2_moe", QWEN_EXPERTS | {"tie_word_embeddings": True}),
@@ -104,6 +123,7 @@ NETWORKS = {
     "qwen3_next": Network("qwen3_next", QWEN_EXPERTS | DELTA_NET),
     "qwen3_5": Network("qwen3_5_text", DELTA_NET),
     "qwen3_5_moe": Network("qwen3_5_moe_text", QWEN_EXPERTS | DELTA_NET),
+    "gemma": Network("gemma", {"head_dim": 32}),
     "gemma2": Network("gemma2", GEMMA | {"attn_logit_softcapping": 5.0}),
     "gemma3": Network(
         "gemma3_text",
@@ -120,6 +140,7 @@ NETWORKS = {
     "granite": Network("granite", MULTIPLIERS),
     "granite_moe": Network("granitemoe", MULTIPLIERS | EXPERTS),
     "olmo2": Network("olmo2", {"rope_theta": 5e5}, starts=False),
+    "olmo3": Network("olmo3", OLMO3, starts=False),
     "cohere": Network("cohere", {"logit_scale": 0.8}),
     "deepseek_v2": Network("deepseek_v2", GROUPED_EXPERTS | LATENT),
     "deepseek_v2_lite": Network(
@@ -131,6 +152,7 @@ NETWORKS = {
     ),
     "glm4_moe": Network("glm4_moe", GROUPED_EXPERTS | {"use_qk_norm": True, "head_dim": 32}),
     "glm4_moe_air": Network("glm4_moe", GROUPED_EXPERTS | {"attention_bias": True, "n_group": 1}),
+    "minimax_m2": Network("minimax_m2", EXPERTS | {"head_dim": 32, "rotary_dim": 16}),
     "gpt_oss": Network("gpt_oss", GPT_OSS),
     "gpt2": Network("gpt2", {"tie_word_embeddings": False}, starts=False),
     "starcoder": Network("gpt_bigcode", {"n_inner": 96}, starts=False),
@@ -139,10 +161,22 @@ NETWORKS = {
     "gpt_neox": Network("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 500}, starts=False),
     "sequential_neox": Network("gpt_neox", {"use_parallel_residual": False}, starts=False),
 }
+# These run as one of the above, and differ only in how their config is read.
+VARIANTS = {
+    "gemma4_unified": Network(
+        "gemma4_unified_text",
+        GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        layers=4,
+    ),
+    "glm4_moe_lite": Network("glm4_moe_lite", GROUPED_EXPERTS | LATENT | {"n_group": 1}),
+    "kimi_k2": Network(
+        "deepseek_v3", GROUPED_EXPERTS | LATENT | {"n_group": 1}, saved_type="kimi_k2"
+    ),
+}
 
 
 def changed(name: str, layers: int | None = None, **settings: object) -> Network:
-    network = NETWORKS[name]
+    network = (NETWORKS | VARIANTS)[name]
     return dataclasses.replace(
         network, layers=layers or network.layers, settings=network.settings | settings
     )

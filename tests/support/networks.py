@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import texts
-from checkpoints import Array, Json
+from checkpoints import Array, Json, edit_json
 
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
@@ -69,6 +69,8 @@ class Network:
     outliers: bool = False
     """Whether a few inputs of every layer are much larger than the rest."""
     dtype: str = "float32"
+    saved_type: str | None = None
+    """The `model_type` of its folder, where the hub's is not transformers' own."""
 
     @functools.cached_property
     def model(self) -> Any:
@@ -129,6 +131,8 @@ class Network:
         self.model.save_pretrained(
             folder, max_shard_size=shard_size, save_original_format=not is_fused
         )
+        if self.saved_type:
+            edit_json(folder / "config.json", model_type=self.saved_type)
         texts.tokenizer(self.starts).save(str(folder / "tokenizer.json"))
         settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))

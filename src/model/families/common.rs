@@ -38,6 +38,7 @@ pub const DECODER: Family = Family {
     allows_any_head_dim: true,
     allows_ffn_width_by_layer: false,
     rope_types: &[],
+    reads_yarn_keys: false,
     strips_after_special_tokens: false,
 
     epsilon_key: "rms_norm_eps",

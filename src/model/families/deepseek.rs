@@ -1,4 +1,5 @@
-//! DeepSeek V2 and V3, with MLA and MoE; and GLM-4 MoE, which has the experts of V3 with GQA.
+//! DeepSeek V2 and V3, with MLA and MoE; Kimi K2 and GLM-4.7-Flash, which are built as V3 is; and
+//! GLM-4 MoE, which has the experts of V3 with GQA.
 
 use serde_json::json;
 
@@ -103,6 +104,27 @@ pub const DEEPSEEK_V3: Family = Family {
     ..DEEPSEEK_V2
 };
 
+pub const KIMI_K2: Family = Family { name: "Kimi K2", model_type: "kimi_k2", ..DEEPSEEK_V3 };
+
+pub const GLM4_MOE_LITE: Family = Family {
+    name: "GLM-4.7-Flash",
+    model_type: "glm4_moe_lite",
+    defaults: || {
+        json!({
+            "num_hidden_layers": 47, "num_attention_heads": 20, "max_position_embeddings": 202_752,
+            "rms_norm_eps": 1e-5, "q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192,
+            "qk_rope_head_dim": 64, "v_head_dim": 256, "first_k_dense_replace": 1,
+            "routed_scaling_factor": 1.8, "n_routed_experts": 64, "num_experts_per_tok": 4,
+            "norm_topk_prob": true, "num_nextn_predict_layers": 1,
+        })
+    },
+    configure: |config, model| {
+        (DEEPSEEK_V3.configure)(config, model)?;
+        read_mlp_layer_types(config, model)
+    },
+    ..DEEPSEEK_V3
+};
+
 pub const GLM4_MOE: Family = Family {
     name: "GLM-4 MoE",
     model_type: "glm4_moe",
@@ -143,6 +165,24 @@ fn read_moe(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem>
     model.use_experts(config.need("first_k_dense_replace")?, config.need("num_experts_per_tok")?);
     model.router.scale = config.scale("routed_scaling_factor")?;
     model.router.normalizes = config.is_on("norm_topk_prob")?;
+    Ok(())
+}
+
+/// The published config has `first_k_dense_replace`. transformers saves this list, and goes by it.
+fn read_mlp_layer_types(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
+    let Some(types) = config.get::<Vec<&str>>("mlp_layer_types")? else { return Ok(()) };
+    let layers = model.layers.len();
+    if types.len() < layers {
+        return Err(format!("it has {} mlp_layer_types for {layers} layers", types.len()));
+    }
+    for (layer, kind) in model.layers.iter_mut().zip(types) {
+        layer.has_experts = kind == "sparse";
+        layer.is_dense = !layer.has_experts;
+    }
+    if !model.layers.is_sorted_by_key(|layer| layer.has_experts) {
+        let obstacle = "its mlp_layer_types have a dense layer after a sparse one, and llama.cpp needs the dense ones first";
+        model.conversion_obstacles.push(obstacle.into());
+    }
     Ok(())
 }
 

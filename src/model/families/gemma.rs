@@ -1,5 +1,5 @@
-//! Gemma 2, 3 and 4. Sliding-window and full attention alternate, and both attention and the FFN
-//! have a norm before and after them.
+//! Gemma 1 to 4. From Gemma 2 on, sliding-window and full attention alternate, and both attention
+//! and the FFN have a norm before and after them.
 
 use serde_json::json;
 
@@ -50,6 +50,31 @@ const GEMMA3_PERIOD: usize = 6;
 
 const GEMMA2_27B_LAYERS: usize = 46;
 const GEMMA3_27B_LAYERS: usize = 62;
+
+pub const GEMMA: Family = Family {
+    name: "Gemma",
+    model_type: "gemma",
+    architecture: "gemma",
+    norm: Norm::RmsOnePlus,
+    ffn: Ffn::GeGlu,
+    scaling: ForwardScaling { embedding: EmbeddingScale::SqrtWidth, ..ForwardScaling::USUAL },
+    lm_head: LmHead::Tied,
+    defaults: || {
+        json!({
+            "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 16,
+            "head_dim": 256, "max_position_embeddings": 8192, "rms_norm_eps": 1e-6,
+            "tie_word_embeddings": true,
+        })
+    },
+    // The first configs say `gelu`, by which transformers understands the tanh approximation here.
+    built_in: || {
+        json!({
+            "hidden_act": ["gelu_pytorch_tanh", "gelu"], "use_bidirectional_attention": false,
+            "partial_rotary_factor": 1,
+        })
+    },
+    ..DECODER
+};
 
 pub const GEMMA2: Family = Family {
     name: "Gemma 2",
@@ -159,6 +184,20 @@ pub const GEMMA4: Family = Family {
     },
     configure: configure_gemma4,
     ..GEMMA3
+};
+
+/// The text model of Gemma 4 12B, which has neither per-layer embeddings nor experts.
+pub const GEMMA4_UNIFIED: Family = Family {
+    name: "Gemma 4 Unified",
+    model_type: "gemma4_unified_text",
+    defaults: || {
+        let own = json!({
+            "max_position_embeddings": 262_144, "sliding_window": 1024,
+            "hidden_size_per_layer_input": 0,
+        });
+        common::merged((GEMMA4.defaults)(), own)
+    },
+    ..GEMMA4
 };
 
 fn read_logit_softcap(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {

@@ -8,7 +8,7 @@ use crate::model::family::{Biases, Family, ModuleNames};
 use crate::model::role::Role;
 use crate::model::structure::{Pairs, Positions, Routing, RowLayout};
 
-const MIXTRAL_EXPERTS: ModuleNames = &[
+pub const MIXTRAL_EXPERTS: ModuleNames = &[
     (Role::Router, "block_sparse_moe.gate"),
     (Role::ExpertGate, "block_sparse_moe.experts.#.w1"),
     (Role::ExpertUp, "block_sparse_moe.experts.#.w3"),

@@ -9,11 +9,14 @@ mod gpt2;
 mod gpt_oss;
 mod granite;
 mod llama;
+mod minimax;
+mod ministral3;
 mod neox;
 mod olmo2;
 mod phi3;
 mod qwen;
 mod qwen_hybrid;
+mod smollm3;
 mod starcoder2;
 
 use super::family::Family;
@@ -26,6 +29,8 @@ pub const ALL: &[&Family] = &[
     &llama::LLAMA,
     &llama::MISTRAL,
     &llama::MIXTRAL,
+    &ministral3::MINISTRAL3,
+    &smollm3::SMOLLM3,
     &qwen::QWEN2,
     &qwen::QWEN2_MOE,
     &qwen::QWEN3,
@@ -33,17 +38,23 @@ pub const ALL: &[&Family] = &[
     &qwen_hybrid::QWEN3_NEXT,
     &qwen_hybrid::QWEN3_5,
     &qwen_hybrid::QWEN3_5_MOE,
+    &gemma::GEMMA,
     &gemma::GEMMA2,
     &gemma::GEMMA3,
     &gemma::GEMMA4,
+    &gemma::GEMMA4_UNIFIED,
     &phi3::PHI3,
     &granite::GRANITE,
     &granite::GRANITE_MOE,
     &olmo2::OLMO2,
+    &olmo2::OLMO3,
     &cohere::COHERE,
     &deepseek::DEEPSEEK_V2,
     &deepseek::DEEPSEEK_V3,
+    &deepseek::KIMI_K2,
     &deepseek::GLM4_MOE,
+    &deepseek::GLM4_MOE_LITE,
+    &minimax::MINIMAX_M2,
     &gpt_oss::GPT_OSS,
     &gpt2::GPT2,
     &gpt2::STARCODER,

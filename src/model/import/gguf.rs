@@ -11,13 +11,14 @@ use crate::model::hyperparameters::Hyperparameters;
 use crate::model::module::Module;
 use crate::model::names::{LayerName, bias_of};
 use crate::model::role::{Role, Usage};
+use crate::model::structure::LayerPattern;
 use crate::model::transformer::Transformer;
 
 pub fn from_gguf(file: &Gguf) -> Result<Transformer, Fault> {
     let mut tensors: GgufTensors =
         file.tensors.iter().map(|tensor| (tensor.name().into(), tensor)).collect();
-    let family = family_of(&file.metadata.architecture(), &tensors)?;
     let keys = GgufKeys::read(&file.metadata)?;
+    let family = family_of(&file.metadata.architecture(), &keys, &tensors)?;
     let hyperparameters = read_hyperparameters(&keys, family, &mut tensors)?;
     // The layers for multi-token prediction come last, and never run.
     let mtp_layers = hyperparameters.layers.len()..keys.block_count.need()?;
@@ -27,15 +28,23 @@ pub fn from_gguf(file: &Gguf) -> Result<Transformer, Fault> {
 
 /// Finds the family of a GGUF file. Llama and Mixtral share an architecture, and so do DeepSeek V2
 /// and V3, so it picks the first family that has roles for the file's router and router bias, if
-/// the file has those.
-fn family_of(architecture: &str, tensors: &GgufTensors) -> Result<&'static Family, Problem> {
+/// the file has those. OLMo 3 differs from OLMo 2 by its sliding window.
+fn family_of(
+    architecture: &str,
+    keys: &GgufKeys,
+    tensors: &GgufTensors,
+) -> Result<&'static Family, Problem> {
     let is_in_file = |role: &Role| {
         let ending = role.gguf_name(None);
         tensors.keys().any(|name| name.ends_with(&ending))
     };
     let needed: Vec<_> = [Role::Router, Role::RouterBias].into_iter().filter(is_in_file).collect();
     let candidates = families::with_architecture(architecture);
-    let fitting = candidates.iter().find(|family| needed.iter().all(|&role| family.has(role)));
+    let has_window = keys.sliding_window.value > Some(0);
+    let fitting = candidates
+        .iter()
+        .filter(|family| needed.iter().all(|&role| family.has(role)))
+        .min_by_key(|family| has_window && family.layer_pattern == LayerPattern::Full);
     let family = fitting.or(candidates.first()).copied();
     family.ok_or_else(|| families::unknown_architecture(architecture))
 }

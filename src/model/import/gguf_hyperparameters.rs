@@ -9,7 +9,7 @@ use crate::model::family::Family;
 use crate::model::gguf_keys::{GgufKeys, Key, SwaPattern};
 use crate::model::hyperparameters::{
     DeltaHeads, ExpertGroups, Heads, Hyperparameters, Latent, Mixer, Rope, RopeScaling, Scales,
-    checked_size,
+    Temperature, Yarn, checked_size,
 };
 use crate::model::role::Role;
 use crate::model::structure::{
@@ -35,6 +35,11 @@ pub fn read_hyperparameters(
     let mut model = Hyperparameters::new(layers, heads, context, epsilon, family.routing)?;
 
     model.scales = scales(keys, family.scaling);
+    if family.scaling.has_temperature {
+        let beta = keys.temperature_scale.value.unwrap_or(0.0);
+        let original_context = keys.rope_original_context_length.value.unwrap_or(context);
+        model.scales.temperature = Temperature::new(beta, original_context)?;
+    }
     model.use_parallel_residual = keys.use_parallel_residual.value == Some(true);
     model.swa_window = keys.sliding_window.value.filter(|&tokens| tokens > 0);
     model.per_layer_width = keys.embedding_length_per_layer_input.value.unwrap_or(0);
@@ -51,7 +56,11 @@ pub fn read_hyperparameters(
         read_mla(keys, &mut model)?;
     }
     if let Positions::Rope { in_gguf: pairs, .. } = family.positions {
-        model.rope = Some(rope(keys, &model, pairs, tensors)?);
+        let rope = rope(keys, family, &model, pairs, tensors)?;
+        if let LayerPattern::SlidingUnscaled { .. } = family.layer_pattern {
+            model.sliding_rope = Some(rope.without_scaling());
+        }
+        model.rope = Some(rope);
         if family.layer_pattern.has_sliding_rope() {
             let heads = model.sliding_heads();
             let base = keys.rope_freq_base_swa.value.unwrap_or(Rope::USUAL_BASE);
@@ -73,10 +82,6 @@ fn check_is_supported(keys: &GgufKeys, family: &Family) -> Result<(), Problem> {
         unsupported(&keys.max_alibi_bias.name)
     } else if family.routing == Routing::None && keys.expert_count.value > Some(0) {
         unsupported(&keys.expert_count.name)
-    } else if family.layer_pattern == LayerPattern::FullUnlessWindowed
-        && keys.sliding_window.value > Some(0)
-    {
-        unsupported(&keys.sliding_window.name)
     } else {
         Ok(())
     }
@@ -93,6 +98,7 @@ fn scales(keys: &GgufKeys, scaling: ForwardScaling) -> Scales {
     Scales {
         scores: read_if(scaling.scores == ScoreScale::Stated, &keys.attention_scale),
         score_correction: None,
+        temperature: None,
         embedding: read_if(scaling.embedding == EmbeddingScale::Stated, &keys.embedding_scale),
         residual: read_if(scaling.has_residual_scale, &keys.residual_scale),
         logits: read_if(scaling.logits != LogitScale::One, &keys.logit_scale),
@@ -113,12 +119,15 @@ fn read_layers(
         let has = |role: Role| tensors.contains_key(&role.gguf_name(Some(index)));
         layer.mixer = match family.layer_pattern {
             LayerPattern::DeltaNet if has(Role::Convolution) => Mixer::DeltaNet,
-            LayerPattern::Sliding { period, .. } | LayerPattern::SlidingByList { period } => {
-                sliding_or_full(keys, index, period)?
-            }
+            LayerPattern::Sliding { period, .. }
+            | LayerPattern::SlidingUnscaled { period }
+            | LayerPattern::SlidingByList { period } => sliding_or_full(keys, index, period)?,
             _ => Mixer::Full,
         };
         layer.heads = heads(keys, index, layer.mixer)?;
+        if let LayerPattern::Nope { period } = family.layer_pattern {
+            layer.skips_rope = (index + 1).is_multiple_of(period);
+        }
 
         let has_only_experts = !family.has(Role::Down);
         layer.has_experts = has_only_experts || (family.has(Role::Router) && has(Role::Router));
@@ -188,6 +197,7 @@ fn read_mla(keys: &GgufKeys, model: &mut Hyperparameters) -> Result<(), Problem>
 
 fn rope(
     keys: &GgufKeys,
+    family: &Family,
     model: &Hyperparameters,
     pairs: Pairs,
     tensors: &mut GgufTensors,
@@ -196,11 +206,12 @@ fn rope(
     let base = keys.rope_freq_base.value.unwrap_or(Rope::USUAL_BASE);
     let len = keys.rope_dimension_count.value.unwrap_or(heads.len);
     let rope = Rope::new(base, len, heads, pairs)?;
-    Ok(Rope { scaling: rope_scaling(keys, model, len / 2, tensors)?, ..rope })
+    Ok(Rope { scaling: rope_scaling(keys, family, model, len / 2, tensors)?, ..rope })
 }
 
 fn rope_scaling(
     keys: &GgufKeys,
+    family: &Family,
     model: &Hyperparameters,
     pairs: usize,
     tensors: &mut GgufTensors,
@@ -221,15 +232,27 @@ fn rope_scaling(
     let stated_factor = keys.rope_scaling_factor.value.or(keys.rope_scale_linear.value);
     let factor = stated_factor.filter(|&factor| factor != 0.0 && name != "none").unwrap_or(1.0);
     match (name, per_pair) {
-        ("yarn", None) => {
-            let log_multiplier = model.latent.and(positive(&keys.yarn_log_multiplier));
-            Ok(RopeScaling::Yarn { factor, original_context, log_multiplier })
-        }
+        ("yarn", None) => Ok(RopeScaling::Yarn(yarn(keys, family, factor, original_context))),
         ("linear" | "none", None) => Ok(RopeScaling::Linear(factor)),
         ("linear" | "none", Some(divisors)) => {
             Ok(RopeScaling::PerPair(divisors.iter().map(|it| it * factor as f32).collect()))
         }
         _ => Err(format!("its RoPE scaling '{name}' is not supported")),
+    }
+}
+
+/// With MLA the betas count too, although build 9222 has to be told them at run time.
+fn yarn(keys: &GgufKeys, family: &Family, factor: f64, original_context: usize) -> Yarn {
+    let has_mla = family.attention == AttentionKind::Latent;
+    let are_read = family.reads_yarn_keys || has_mla;
+    let read = |key: &Key<f64>| key.value.filter(|&value| are_read && value > 0.0);
+    let log_multiplier = read(&keys.yarn_log_multiplier).unwrap_or(0.0);
+    Yarn {
+        factor,
+        original_context,
+        beta_fast: read(&keys.yarn_beta_fast).unwrap_or(Yarn::BETA_FAST),
+        beta_slow: read(&keys.yarn_beta_slow).unwrap_or(Yarn::BETA_SLOW),
+        mscale_all_dim: if has_mla { 10.0 * log_multiplier } else { log_multiplier },
     }
 }
 

@@ -7,16 +7,16 @@ use crate::container::checkpoint::json::Object;
 use crate::container::checkpoint::setting::setting_of;
 use crate::model::config::{Config, SLIDING_ATTENTION};
 use crate::model::family::Family;
-use crate::model::hyperparameters::{Hyperparameters, Rope, RopeScaling};
-use crate::model::structure::{Pairs, Positions};
+use crate::model::hyperparameters::{Hyperparameters, Rope, RopeScaling, Temperature, Yarn};
+use crate::model::structure::{LayerPattern, Positions};
 
 /// The values of `rope_type` that llama.cpp supports in every architecture.
 const COMMON_TYPES: [&str; 4] = ["default", "dynamic", "linear", "yarn"];
 
 const ORIGINAL_CONTEXT: &str = "original_max_position_embeddings";
 
-/// The settings of YaRN that llama.cpp hard-codes.
-const YARN_BETAS: [(&str, f64); 2] = [("beta_fast", 32.0), ("beta_slow", 1.0)];
+/// How far a stated `attention_factor` may be from llama.cpp's. Some configs round it.
+const FACTOR_TOLERANCE: f64 = 1e-4;
 
 /// A frequency divisor so large that its pair does not rotate at all.
 const STILL: f32 = 1e30;
@@ -27,8 +27,18 @@ pub fn read_rope(
     model: &mut Hyperparameters,
 ) -> Result<(), Problem> {
     let Positions::Rope { in_checkpoint: pairs, .. } = family.positions else { return Ok(()) };
+    let base = number(config, "rope_theta")?.unwrap_or(Rope::USUAL_BASE);
     if family.layer_pattern.has_sliding_rope() {
-        model.sliding_rope = Some(sliding_rope(config, model, pairs)?);
+        let own_base =
+            sliding_base(config)?.map_or_else(|| config.need("rope_local_base_freq"), Ok)?;
+        let heads = model.sliding_heads();
+        model.sliding_rope = Some(Rope::new(own_base, heads.len, heads, pairs)?);
+    } else if let LayerPattern::SlidingUnscaled { .. } = family.layer_pattern {
+        if sliding_base(config)?.is_some_and(|own_base| own_base != base) {
+            return Err(format!("llama.cpp has one rope_theta for all layers of {}", family.name));
+        }
+        let heads = model.sliding_heads();
+        model.sliding_rope = Some(Rope::new(base, heads.len, heads, pairs)?);
     } else if let Some(by_type) = config.rope_by_layer_type()? {
         let types: Vec<_> = by_type.keys().map(String::as_str).collect();
         return Err(format!(
@@ -46,7 +56,6 @@ pub fn read_rope(
     let rotated = rotated_len(family, config, model)?;
     // Proportional RoPE pairs values across the whole head, and gives the last pairs no rotation.
     let len = if rope_type == "proportional" { heads.len } else { rotated };
-    let base = number(config, "rope_theta")?.unwrap_or(Rope::USUAL_BASE);
     let mut rope = Rope::new(base, len, heads, pairs)?;
     rope.scaling = match rope_type {
         "linear" => RopeScaling::Linear(need(config, "factor")?),
@@ -57,11 +66,16 @@ pub fn read_rope(
             RopeScaling::PerPair((0..len / 2).map(divisor).collect())
         }
         "dynamic" => dynamic_ntk(config, model)?,
-        "yarn" => yarn(config, model)?,
+        "yarn" => RopeScaling::Yarn(yarn(family, config, model)?),
         "longrope" => long_rope(config, len / 2, model.context)?,
         _ => RopeScaling::None,
     };
     model.rope = Some(rope);
+    if family.scaling.has_temperature {
+        let beta = config.rope_setting("llama_4_scaling_beta")?.unwrap_or(0.0);
+        let original_context = number(config, ORIGINAL_CONTEXT)?.unwrap_or(0.0);
+        model.scales.temperature = Temperature::new(beta, original_context as usize)?;
+    }
     Ok(())
 }
 
@@ -101,7 +115,11 @@ fn rotated_len(
     model: &Hyperparameters,
 ) -> Result<usize, Problem> {
     const KEY: &str = "partial_rotary_factor";
-    let share = number(config, KEY)?.unwrap_or(1.0);
+    let stated_share = number(config, KEY)?;
+    if let (None, Some(len)) = (stated_share, model.rotary_dim) {
+        return Ok(len);
+    }
+    let share = stated_share.unwrap_or(1.0);
     // The setting may be inside `rope_parameters`, where the check of hard-coded settings does not
     // look.
     if share != 1.0 && (family.built_in)().get(KEY).is_some() {
@@ -113,22 +131,14 @@ fn rotated_len(
     })
 }
 
-fn sliding_rope(config: &Config, model: &Hyperparameters, pairs: Pairs) -> Result<Rope, Problem> {
-    let mut base = None;
-    if let Some(by_type) = config.rope_by_layer_type()?
-        && let Some(own) = setting_of::<&Object>(by_type, SLIDING_ATTENTION)?
-    {
-        if let Some(scaling) = type_in(own)?.filter(|&name| name != "default") {
-            return Err(format!("llama.cpp has no RoPE scaling '{scaling}' for sliding layers"));
-        }
-        base = setting_of(own, "rope_theta")?;
+/// The base of the sliding layers' RoPE, if `rope_parameters` has one for them.
+fn sliding_base(config: &Config) -> Result<Option<f64>, Problem> {
+    let Some(by_type) = config.rope_by_layer_type()? else { return Ok(None) };
+    let Some(own) = setting_of::<&Object>(by_type, SLIDING_ATTENTION)? else { return Ok(None) };
+    if let Some(scaling) = type_in(own)?.filter(|&name| name != "default") {
+        return Err(format!("llama.cpp has no RoPE scaling '{scaling}' for sliding layers"));
     }
-    let base = match base {
-        Some(base) => base,
-        None => config.need("rope_local_base_freq")?,
-    };
-    let heads = model.sliding_heads();
-    Rope::new(base, heads.len, heads, pairs)
+    setting_of(own, "rope_theta")
 }
 
 /// Dynamic NTK raises the base only once a text is longer than `max_position_embeddings`.
@@ -143,43 +153,85 @@ fn dynamic_ntk(config: &Config, model: &mut Hyperparameters) -> Result<RopeScali
     Ok(RopeScaling::None)
 }
 
-fn yarn(config: &Config, model: &mut Hyperparameters) -> Result<RopeScaling, Problem> {
-    for (key, built_in) in YARN_BETAS {
-        if let Some(stated) = number(config, key)?.filter(|&stated| stated != built_in) {
-            return Err(format!("its YaRN has a {key} of {stated}, and llama.cpp's is {built_in}"));
+fn yarn(family: &Family, config: &Config, model: &mut Hyperparameters) -> Result<Yarn, Problem> {
+    let original_context = number(config, ORIGINAL_CONTEXT)?;
+    let yarn = Yarn {
+        factor: need(config, "factor")?,
+        original_context: original_context.map_or(model.context, |tokens| tokens as usize),
+        beta_fast: number(config, "beta_fast")?.unwrap_or(Yarn::BETA_FAST),
+        beta_slow: number(config, "beta_slow")?.unwrap_or(Yarn::BETA_SLOW),
+        mscale_all_dim: mscale_all_dim(family, config, model)?,
+    };
+    if !family.reads_yarn_keys {
+        check_beta("fast", yarn.beta_fast, Yarn::BETA_FAST, model)?;
+        check_beta("slow", yarn.beta_slow, Yarn::BETA_SLOW, model)?;
+    }
+    if let Some(stated) = number(config, "attention_factor")? {
+        let computed = if model.latent.is_some() { 1.0 } else { yarn.attention_factor() };
+        if (stated - computed).abs() > FACTOR_TOLERANCE {
+            return Err(format!(
+                "its YaRN has an attention_factor of {stated}, and llama.cpp's is {computed:.4}"
+            ));
         }
     }
-    if number(config, "attention_factor")?.is_some() {
-        return Err("its YaRN states an attention_factor, and llama.cpp computes its own".into());
-    }
-    let log_multiplier = yarn_log_multiplier(config, model)?;
     if config.rope_setting("truncate")? == Some(false) {
         let caveat = "llama.cpp rounds the ends of YaRN's ramp to whole pairs and this model does not, so a few of RoPE's frequencies differ";
         model.caveats.push(caveat.into());
     }
-    let original_context =
-        number(config, ORIGINAL_CONTEXT)?.map_or(model.context, |it| it as usize);
-    let factor = need(config, "factor")?;
     // Qwen's model cards tell users to add YaRN and leave max_position_embeddings as it is.
     // llama-server caps every request at the file's context, so that has to be raised.
-    model.context = model.context.max((original_context as f64 * factor) as usize);
-    Ok(RopeScaling::Yarn { factor, original_context, log_multiplier })
+    model.context = model.context.max((yarn.original_context as f64 * yarn.factor) as usize);
+    Ok(yarn)
 }
 
-/// With MLA, llama.cpp puts YaRN's mscale on the whole of Q Kᵀ, as DeepSeek does.
-fn yarn_log_multiplier(config: &Config, model: &Hyperparameters) -> Result<Option<f32>, Problem> {
-    let mscale = config.rope_setting::<f64>("mscale")?;
-    let mscale_all_dim = config.rope_setting::<f64>("mscale_all_dim")?;
-    match (model.latent, mscale) {
-        (None, None) if mscale_all_dim.is_none() => Ok(None),
-        (None, _) => Err("llama.cpp has YaRN's mscale and mscale_all_dim only with MLA".into()),
-        (Some(_), Some(mscale)) if mscale_all_dim == Some(mscale) && mscale > 0.0 => {
-            Ok(Some(0.1 * mscale as f32))
+/// Refuses a beta that is not the one that llama.cpp has built in. With MLA it only warns, because
+/// Kimi K2 was published with such a beta, and llama.cpp can be told it at run time.
+fn check_beta(
+    which: &str,
+    stated: f64,
+    built_in: f64,
+    model: &mut Hyperparameters,
+) -> Result<(), Problem> {
+    if stated == built_in {
+        return Ok(());
+    }
+    let problem = format!("its YaRN has a beta_{which} of {stated}, and llama.cpp's is {built_in}");
+    if model.latent.is_none() {
+        return Err(problem);
+    }
+    model.caveats.push(format!(
+        "{problem}; build 9222 does not read it from the file, so run llama.cpp with LLAMA_ARG_YARN_BETA_{}={stated} in its environment",
+        which.to_uppercase()
+    ));
+    Ok(())
+}
+
+/// Reads the value for [`Yarn::mscale_all_dim`]. transformers multiplies Q and K by the mscale of
+/// `mscale` over that of `mscale_all_dim`, and GGUF has a key only for the second.
+fn mscale_all_dim(
+    family: &Family,
+    config: &Config,
+    model: &Hyperparameters,
+) -> Result<f64, Problem> {
+    let mscale = config.rope_setting::<f64>("mscale")?.unwrap_or(0.0);
+    let all_dim = config.rope_setting::<f64>("mscale_all_dim")?.unwrap_or(0.0);
+    if model.latent.is_some() {
+        // llama.cpp puts the mscale on the whole of Q Kᵀ, as DeepSeek does.
+        if mscale == all_dim && mscale > 0.0 {
+            return Ok(all_dim);
         }
-        (Some(_), _) => {
-            Err("with MLA, llama.cpp needs YaRN's mscale and mscale_all_dim equal and positive"
-                .into())
-        }
+        Err("with MLA, llama.cpp needs YaRN's mscale and mscale_all_dim equal and positive".into())
+    } else if mscale == 0.0 || all_dim == 0.0 {
+        // transformers ignores either without the other.
+        Ok(0.0)
+    } else if !family.reads_yarn_keys {
+        Err(format!("llama.cpp has no mscale and mscale_all_dim in the YaRN of {}", family.name))
+    } else if mscale == all_dim {
+        Ok(1.0)
+    } else if mscale == 1.0 && all_dim > 0.0 {
+        Ok(all_dim)
+    } else {
+        Err(format!("its YaRN has an mscale of {mscale}, and llama.cpp's is 1"))
     }
 }
 

@@ -65,6 +65,7 @@ pub fn run(layer: Layer, x: &Rows, shared: &mut SharedKv) -> Result<Rows> {
         gate = Some(gates.recut(heads.query_width()));
     }
     let q = rotate(layer, qk_norm(layer, Role::QueryNorm, q)?, heads.len);
+    let q = apply_temperature(layer, q);
 
     let slot = if shape.mixer == Mixer::Sliding { &mut shared.sliding } else { &mut shared.full };
     let kv = match slot.take() {
@@ -159,8 +160,19 @@ fn attend_expanded(layer: Layer, q: Rows, latent: Rows, k_rope: Rows) -> Result<
     Ok(attention(layer, Heads { keys: heads.queries, ..heads })?.attend(&q, &k, &v))
 }
 
-/// Applies the layer's RoPE, if the model has any.
+/// Scales each token's Q by the attention temperature of its position, if the model has one.
+fn apply_temperature(layer: Layer, q: Rows) -> Rows {
+    let Some(temperature) = layer.hyperparameters().scales.temperature else { return q };
+    let positions = 0..layer.operations.sequence_len;
+    let factors: Vec<f32> = positions.map(|position| temperature.at(position)).collect();
+    q.times(&layer.operations.place(Rows::new(factors, 1)))
+}
+
+/// Applies the layer's RoPE, if it has any.
 fn rotate(layer: Layer, x: Rows, head_len: usize) -> Rows {
+    if layer.shape().skips_rope {
+        return x;
+    }
     let operations = layer.operations;
     let angles = match &operations.sliding_angles {
         Some(own) if layer.shape().mixer == Mixer::Sliding => Some(own),

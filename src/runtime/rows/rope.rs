@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::activations::Rows;
 use crate::backend::gpu::Stream;
 use crate::model::structure::Pairs;
-use crate::model::{Rope, RopeScaling};
+use crate::model::{Rope, RopeScaling, Yarn};
 
 pub struct Angles {
     /// A row for each position, with the sine and the cosine of each pair's angle.
@@ -19,7 +19,7 @@ impl Angles {
     /// is part of the scale of the attention scores.
     pub fn new(rope: &Rope, positions: usize, has_mla: bool) -> Self {
         let magnitude = match rope.scaling {
-            RopeScaling::Yarn { factor, .. } if !has_mla => 1.0 + 0.1 * factor.max(1.0).ln() as f32,
+            RopeScaling::Yarn(yarn) if !has_mla => yarn.attention_factor() as f32,
             RopeScaling::LongRope { attention_factor, .. } => attention_factor as f32,
             _ => 1.0,
         };
@@ -72,20 +72,21 @@ fn divisor(rope: &Rope, positions: usize, pair: usize) -> f32 {
         RopeScaling::LongRope { short, long, original_context, .. } => {
             if positions > *original_context { long[pair] } else { short[pair] }
         }
-        RopeScaling::Yarn { factor, original_context, .. } => {
-            let interpolated = yarn_ramp(rope, *original_context, pair);
-            (1.0 - interpolated + interpolated / factor).recip() as f32
+        RopeScaling::Yarn(yarn) => {
+            let interpolated = yarn_ramp(rope, yarn, pair);
+            (1.0 - interpolated + interpolated / yarn.factor).recip() as f32
         }
     }
 }
 
-/// YaRN's share of interpolation for a pair: 0 if the pair turns 32 times or more within the
-/// original context, and 1 if it turns once or less.
-fn yarn_ramp(rope: &Rope, original_context: usize, pair: usize) -> f64 {
+/// YaRN's share of interpolation for a pair: 0 if the pair turns `beta_fast` times or more within
+/// the original context, and 1 if it turns `beta_slow` times or fewer.
+fn yarn_ramp(rope: &Rope, yarn: &Yarn, pair: usize) -> f64 {
+    let Yarn { original_context, beta_fast, beta_slow, .. } = *yarn;
     let pair_that_turns = |times: f64| {
         rope.len as f64 * (original_context as f64 / (times * TAU)).ln() / (2.0 * rope.base.ln())
     };
-    let low = pair_that_turns(32.0).floor().max(0.0);
-    let high = pair_that_turns(1.0).ceil().min(rope.len as f64 - 1.0);
+    let low = pair_that_turns(beta_fast).floor().max(0.0);
+    let high = pair_that_turns(beta_slow).ceil().min(rope.len as f64 - 1.0);
     ((pair as f64 - low) / (high - low).max(0.001)).clamp(0.0, 1.0)
 }

@@ -5,7 +5,7 @@ use crate::container::gguf::{Metadata, Value};
 use crate::error::terms::OVERRIDE_KV;
 use crate::model::gguf_keys::{GgufKeys, PerLayer, SwaPattern};
 use crate::model::structure::{AttentionKind, LayerPattern, NormPlacement, Routing, Softcap};
-use crate::model::{Hyperparameters, Mixer, Modules, Role, Rope, RopeScaling, Transformer};
+use crate::model::{Hyperparameters, Mixer, Modules, Role, Rope, RopeScaling, Transformer, Yarn};
 use crate::recipe::catalog::FileType;
 
 /// llama.cpp reads this many sections of M-RoPE.
@@ -74,6 +74,10 @@ fn set_sizes(keys: &mut GgufKeys, model: &Transformer) {
 fn set_scales(keys: &mut GgufKeys, model: &Transformer) {
     let scales = &model.hyperparameters.scales;
     keys.attention_scale.value = scales.scores.map(f64::from);
+    if let Some(temperature) = scales.temperature {
+        keys.temperature_scale.set(temperature.beta.into());
+        keys.rope_original_context_length.set(temperature.original_context);
+    }
     keys.embedding_scale.value = scales.embedding.map(f64::from);
     keys.residual_scale.value = scales.residual.map(f64::from);
     keys.logit_scale.value = scales.logits.map(f64::from);
@@ -88,8 +92,10 @@ fn set_layer_pattern(keys: &mut GgufKeys, model: &Transformer) {
     let period = hyperparameters.full_attention_period();
     keys.sliding_window.value = hyperparameters.swa_window;
     match model.family.layer_pattern {
-        LayerPattern::Full | LayerPattern::FullUnlessWindowed => {}
-        LayerPattern::Sliding { .. } => keys.sliding_window_pattern.set(SwaPattern::Period(period)),
+        LayerPattern::Full | LayerPattern::Nope { .. } => {}
+        LayerPattern::Sliding { .. } | LayerPattern::SlidingUnscaled { .. } => {
+            keys.sliding_window_pattern.set(SwaPattern::Period(period))
+        }
         LayerPattern::SlidingByList { .. } => {
             let slides = hyperparameters.layers.iter().map(|layer| layer.mixer == Mixer::Sliding);
             keys.sliding_window_pattern.set(SwaPattern::Each(slides.collect()));
@@ -146,6 +152,9 @@ fn set_experts(keys: &mut GgufKeys, model: &Transformer) {
         keys.expert_group_count.set(groups.count);
         keys.expert_group_used_count.set(groups.used);
     }
+    if model.family.routing == Routing::NormalizedSigmoid {
+        keys.expert_gating_func.set(router.gating);
+    }
     if let Routing::Stated { .. } = model.family.routing {
         if let Some((shared_width, expert_width)) = shared_width.zip(expert_width) {
             keys.expert_shared_count.set(shared_width / expert_width);
@@ -161,7 +170,7 @@ fn set_rope(keys: &mut GgufKeys, model: &Hyperparameters) {
     if let Some(Rope { base, len, scaling, .. }) = &model.rope {
         keys.rope_freq_base.set(*base);
         keys.rope_dimension_count.set(*len);
-        set_rope_scaling(keys, scaling);
+        set_rope_scaling(keys, scaling, model.latent.is_some());
     }
     if let Some(Rope { base, len, .. }) = model.sliding_rope {
         keys.rope_freq_base_swa.set(base);
@@ -174,23 +183,34 @@ fn set_rope(keys: &mut GgufKeys, model: &Hyperparameters) {
 }
 
 /// Sets the keys of RoPE's scaling. Per-frequency divisors are stored as tensors, and have no key.
-fn set_rope_scaling(keys: &mut GgufKeys, scaling: &RopeScaling) {
+fn set_rope_scaling(keys: &mut GgufKeys, scaling: &RopeScaling, has_mla: bool) {
     match *scaling {
         RopeScaling::None | RopeScaling::PerPair(_) => {}
         RopeScaling::Linear(factor) => {
             keys.rope_scaling_type.set("linear".into());
             keys.rope_scaling_factor.set(factor);
         }
-        RopeScaling::Yarn { factor, original_context, log_multiplier } => {
-            keys.rope_scaling_type.set("yarn".into());
-            keys.rope_scaling_factor.set(factor);
-            keys.rope_original_context_length.set(original_context);
-            keys.yarn_log_multiplier.value = log_multiplier.map(f64::from);
-        }
+        RopeScaling::Yarn(yarn) => set_yarn(keys, yarn, has_mla),
         RopeScaling::LongRope { original_context, attention_factor, .. } => {
             keys.rope_scaling_type.set("longrope".into());
             keys.rope_attn_factor.set(attention_factor);
             keys.rope_original_context_length.set(original_context);
         }
+    }
+}
+
+fn set_yarn(keys: &mut GgufKeys, yarn: Yarn, has_mla: bool) {
+    let Yarn { factor, original_context, beta_fast, beta_slow, mscale_all_dim } = yarn;
+    keys.rope_scaling_type.set("yarn".into());
+    keys.rope_scaling_factor.set(factor);
+    keys.rope_original_context_length.set(original_context);
+    if beta_fast != Yarn::BETA_FAST {
+        keys.yarn_beta_fast.set(beta_fast);
+    }
+    if beta_slow != Yarn::BETA_SLOW {
+        keys.yarn_beta_slow.set(beta_slow);
+    }
+    if mscale_all_dim != 0.0 {
+        keys.yarn_log_multiplier.set(if has_mla { 0.1 * mscale_all_dim } else { mscale_all_dim });
     }
 }
