@@ -1,6 +1,6 @@
 //! What is wrong with a file, before it is known which path to blame.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::path::Path;
 
 use crate::error::Error;
@@ -33,6 +33,12 @@ impl Fault {
 
     pub fn in_file(self, path: &Path) -> Error {
         Error::Input { path: path.into(), problem: self.problem, tensor: self.tensor }
+    }
+}
+
+impl Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.problem)
     }
 }
 

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use super::config::Config;
 use super::hyperparameters::Hyperparameters;
+use super::mtp::MtpSupport;
 use super::names::LayerName;
 use super::role::{Half, Part, Role};
 use super::structure::{
@@ -46,6 +47,8 @@ pub struct Family {
     pub stack: &'static str,
     pub modules: &'static [ModuleNames],
     pub row_layouts: &'static [RowLayout],
+    /// None if llama.cpp has no layer for multi-token prediction in this architecture.
+    pub mtp: Option<MtpSupport>,
 
     // What llama.cpp can load.
     pub biases: Biases,

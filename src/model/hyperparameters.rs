@@ -105,6 +105,8 @@ pub struct LayerShape {
     pub keys_are_values: bool,
     /// Whether the layer has no RoPE, although the model has (NoPE).
     pub skips_rope: bool,
+    /// Whether the layer is for multi-token prediction. Such a layer is converted, but never run.
+    pub is_mtp: bool,
 }
 
 /// How a layer mixes information between tokens: its kind of attention.
@@ -273,6 +275,7 @@ impl Hyperparameters {
             shares_kv: false,
             keys_are_values: false,
             skips_rope: false,
+            is_mtp: false,
         };
         Ok(Self {
             layers: vec![layer; layers],

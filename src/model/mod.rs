@@ -12,6 +12,7 @@ mod hyperparameters;
 pub mod import;
 pub mod jinja;
 mod module;
+mod mtp;
 mod names;
 mod role;
 pub mod source;

@@ -25,6 +25,8 @@ pub enum Part {
     Dense,
     /// The router and the experts of an MoE layer.
     Experts,
+    /// What a layer for multi-token prediction has besides the modules of an ordinary one.
+    Mtp,
 }
 
 /// How a model computes with a tensor.
@@ -149,6 +151,13 @@ roles! {
         SharedGate: Linear = "ffn_gate_shexp.weight",
         SharedUp: Linear = "ffn_up_shexp.weight",
         SharedDown: Linear = "ffn_down_shexp.weight",
+    }
+    Mtp {
+        MtpEmbeddingNorm: Norm = "nextn.enorm.weight",
+        MtpHiddenNorm: Norm = "nextn.hnorm.weight",
+        /// Makes the layer's input from the next token's embedding and the last hidden state.
+        MtpProjection: Linear = "nextn.eh_proj.weight",
+        MtpFinalNorm: Norm = "nextn.shared_head_norm.weight",
     }
     EveryLayer {
         AttentionNorm: Norm = "attn_norm.weight",

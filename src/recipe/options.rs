@@ -16,6 +16,19 @@ pub enum Override {
     File(PathBuf),
 }
 
+/// Where a GGUF model's layer for multi-token prediction (MTP) goes. llama.cpp drafts tokens with
+/// that layer, which makes generation faster and leaves the text as it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mtp {
+    /// In the model's own file.
+    Inside,
+    /// In a file `mtp-<Name>-<TYPE>.gguf` beside the model, for llama.cpp to take as a draft model.
+    Separate,
+    /// Nowhere: it is left out.
+    None,
+}
+
 /// The options that pick tensors by their names.
 #[derive(Clone, Default)]
 pub struct Patterns {
@@ -36,6 +49,11 @@ pub struct GgufOptions {
     pub imatrix: Option<PathBuf>,
     pub imatrix_filter: ImatrixFilter,
     pub prune_layers: Vec<usize>,
+    /// Whether the source's layers for multi-token prediction are pruned too.
+    pub drops_mtp: bool,
+    /// Whether those layers get fixed formats. They do unless the job is one that llama-quantize
+    /// could do, whose bytes it has to match.
+    pub fixes_mtp_formats: bool,
     pub sharding: Sharding,
     pub override_kv: Vec<String>,
     pub size_limit: Option<SizeLimit>,
@@ -75,6 +93,9 @@ pub struct ConversionOptions {
     pub pre_tokenizer: Option<String>,
     pub family: Option<String>,
     pub tokenizer: Option<PathBuf>,
+    pub mtp: Option<Mtp>,
+    /// The type of a separate file for the MTP layer.
+    pub mtp_file_type: FileType,
     pub override_kv: Vec<String>,
 }
 

@@ -36,6 +36,8 @@ pub enum Reason {
     Copied { stand_in: Option<&'static str> },
     /// An override or a rule leaves the tensor unquantized.
     KeptBy(Box<Self>),
+    /// The tensor is in a layer for multi-token prediction, which has fixed formats.
+    MtpLayer,
     /// The search for a size target chose the format.
     SizeTarget,
     /// Of the two formats that a type allows, this one had less error.
@@ -80,6 +82,7 @@ impl fmt::Display for Reason {
             Self::Copied { stand_in: None } => write!(formatter, "as in the recipe"),
             Self::Copied { stand_in: Some(name) } => write!(formatter, "as {name} in the recipe"),
             Self::KeptBy(reason) => write!(formatter, "kept by {reason}"),
+            Self::MtpLayer => write!(formatter, "an MTP layer, which no imatrix covers"),
             Self::SizeTarget => write!(formatter, "the size target"),
             Self::LeastError(reason) => write!(formatter, "{reason}, by its error"),
             Self::Fallback { columns, wanted, chosen_by } => {

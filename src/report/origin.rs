@@ -43,7 +43,7 @@ pub fn is_made_from(output: &Container, source: &Container) -> bool {
         let [own, original] =
             [output, source].map(|model| model.metadata.get(ADAPTERS_KEY).and_then(Value::to_text));
         // Pruning gives the layers other numbers, so that only the rest can be compared.
-        let layers = |model: &Gguf| model.metadata.hyperparameter("block_count").ok().flatten();
+        let layers = |model: &Gguf| model.metadata.layers_without_mtp();
         let is_pruned = layers(output) < layers(source);
         let is_comparable = |name: &str| !is_pruned || LayerName::in_gguf(name).is_none();
         if own != original || !has_same_name_and_blocks(output, source, is_comparable) {

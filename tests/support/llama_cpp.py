@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -71,6 +72,17 @@ def embed(folder: Path, model: str, text: str) -> Array:
     flags = f"--embedding --embd-normalize -1 --save-logits --logits-output-dir saved {EXACT}"
     run(folder, f"llama-debug -m {model} -p {shlex.quote(text)} --threads 1 {flags}")
     return np.fromfile(folder / "saved" / f"llamacpp-{Path(model).stem}-embeddings.bin", np.float32)
+
+
+def first_draft(folder: Path, models: str, prompt: str) -> dict[int, float]:
+    """The three best tokens that the MTP layer drafts first, each with its share of the ten best."""
+    (folder / "prompt").write_bytes(prompt.encode())
+    flags = "--spec-type draft-mtp --temp 0 --predict 8 --ctx-size 256 --single-turn --no-escape"
+    flags += f" --no-warmup --threads 1 --verbose --log-file log {EXACT}"
+    run(folder, f"llama-cli {models} -f prompt {flags}")
+    log = (folder / "log").read_text(errors="replace")
+    candidates = re.findall(r"draft candidate +\d+, pos +0: +(\d+) \( *([\d.]+)\)", log)
+    return {int(token): float(share) for token, share in candidates[:3]}
 
 
 def reader(path: Path) -> gguf.GGUFReader:

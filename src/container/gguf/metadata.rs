@@ -78,6 +78,13 @@ impl Metadata {
         self.count(&format!("{}.{key}", self.architecture()))
     }
 
+    /// Counts the layers but those for multi-token prediction, which fine-tunes and converters often
+    /// drop.
+    pub fn layers_without_mtp(&self) -> Option<usize> {
+        let count = |key| self.hyperparameter(key).ok().flatten();
+        Some(count("block_count")?.saturating_sub(count("nextn_predict_layers").unwrap_or(0)))
+    }
+
     pub fn count(&self, key: &str) -> Result<Option<usize>, WrongKind> {
         self.get_as(key, "an integer of 0 or more", Value::to_count)
     }

@@ -15,7 +15,7 @@ use crate::export::planned::Export;
 use crate::export::summary::{Output, PlannedTensor};
 use crate::io::{OutputFile, Outputs};
 use crate::recipe::catalog::FileType;
-use crate::recipe::gguf::{CopiedMix, GgufChoice, Importance, Pruning, Recipe, Target, sort_key};
+use crate::recipe::gguf::{CopiedMix, GgufChoice, Importance, Pruning, Recipe, Target, mtp_layers, sort_key};
 use crate::recipe::{GgufOptions, RECIPE, Sharding};
 
 /// Only a size target uses `measuring`.
@@ -30,7 +30,11 @@ pub fn plan(
     let file_type = FileType::from_name(type_name)?;
     let input = &model.path;
     let target = Target::new(file_type, options)?;
-    let pruning = Pruning::new(model, &options.prune_layers)?;
+    let mut dropped_layers = options.prune_layers.clone();
+    if options.drops_mtp {
+        dropped_layers.extend(mtp_layers(&model.tensors));
+    }
+    let pruning = Pruning::new(model, &dropped_layers)?;
     let mut metadata = metadata::for_output(model, file_type, &options.override_kv)?;
     let awaited = calibration.map(|calibration| awaited(model, calibration)).transpose()?;
     let importance = Importance::open(model, &pruning, options, awaited)?;

@@ -32,6 +32,7 @@ pub const DECODER: Family = Family {
     stack: "layers",
     modules: &[OUTER, INPUT_NORM, ATTENTION, FFN_NORM, MLP],
     row_layouts: &[],
+    mtp: None,
 
     biases: Biases::NONE,
     lm_head: LmHead::Optional,

@@ -11,6 +11,7 @@ use crate::container::Problem;
 use crate::model::config::Config;
 use crate::model::family::{Family, ModuleNames};
 use crate::model::hyperparameters::{ExpertGroups, Heads, Hyperparameters, Latent, checked_size};
+use crate::model::mtp::{MtpNaming, MtpSupport};
 use crate::model::role::Role;
 use crate::model::structure::{AttentionKind, Gating, Positions, QkNorm, Routing, RowLayout};
 
@@ -81,6 +82,7 @@ pub const DEEPSEEK_V3: Family = Family {
     model_type: "deepseek_v3",
     routing: Routing::Stated { default_gating: Gating::Sigmoid },
     modules: &[OUTER, INPUT_NORM, MLA, FFN_NORM, MLP, EXPERTS, SHARED_EXPERTS, ROUTER_BIAS],
+    mtp: Some(MtpSupport { naming: MtpNaming::AfterLastLayer, loads_inside: false }),
     defaults: || {
         let own = json!({
             "num_hidden_layers": 61, "num_attention_heads": 128, "max_position_embeddings": 4096,
@@ -144,6 +146,7 @@ pub const GLM4_MOE: Family = Family {
         ROUTER_BIAS,
     ],
     row_layouts: &[RowLayout::GateThenUp],
+    mtp: Some(MtpSupport { naming: MtpNaming::AfterLastLayer, loads_inside: true }),
     biases: QKV_BIASES,
     defaults: || {
         json!({

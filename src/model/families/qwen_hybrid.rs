@@ -11,6 +11,7 @@ use crate::container::Problem;
 use crate::model::config::Config;
 use crate::model::family::{Family, ModuleNames};
 use crate::model::hyperparameters::{DeltaHeads, Hyperparameters, Mixer};
+use crate::model::mtp::{MtpNaming, MtpSupport};
 use crate::model::role::Role;
 use crate::model::structure::{AttentionKind, LayerPattern, Norm, QkNorm, Routing, RowLayout};
 
@@ -44,6 +45,7 @@ const HYBRID: Family = Family {
     attention: AttentionKind::Gated,
     qk_norm: QkNorm::PerHead,
     layer_pattern: LayerPattern::DeltaNet,
+    mtp: Some(MtpSupport { naming: MtpNaming::OwnStack, loads_inside: true }),
     built_in: || json!({ "hidden_act": "silu", "norm_topk_prob": true }),
     ..DECODER
 };
@@ -65,6 +67,7 @@ pub const QWEN3_NEXT: Family = Family {
         SHARED_EXPERT,
     ],
     row_layouts: &[RowLayout::QkvzByKeyHead, RowLayout::GateThenUp],
+    mtp: Some(MtpSupport { naming: MtpNaming::OwnStack, loads_inside: false }),
     defaults: || {
         defaults(
             json!({ "num_hidden_layers": 48, "num_key_value_heads": 2, "num_experts_per_tok": 10 }),

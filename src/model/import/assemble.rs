@@ -38,29 +38,8 @@ pub fn assemble(
     hyperparameters: Hyperparameters,
     tensors: &mut impl TensorPool,
 ) -> Result<Transformer, Fault> {
-    let roles: Vec<_> = Role::ALL.iter().copied().filter(|&role| family.has(role)).collect();
     let mut sizes = Sizes::new(family, &hyperparameters);
-    let mut modules_of = |layer: Option<usize>| {
-        let is_here = |role: &&Role| (role.part() == Part::Outer) == layer.is_none();
-        let mut modules = Vec::new();
-        for &role in roles.iter().filter(is_here) {
-            let mut presence = presence(family, &hyperparameters, role, layer);
-            if presence == Presence::Required && family.has(Role::ExpertGateUp) {
-                presence = presence_among_fused_experts(role, &modules);
-            }
-            if presence == Presence::Absent {
-                continue;
-            }
-            if let Some(module) = tensors.take_module(role, layer, &hyperparameters)? {
-                sizes.check(&module)?;
-                check_bias_of_norm(family, &module)?;
-                modules.push(module);
-            } else if presence == Presence::Required {
-                return Err(missing(&tensors.name_of(role, layer)));
-            }
-        }
-        Ok(Modules::new(modules))
-    };
+    let mut modules_of = |layer| take_modules(family, &hyperparameters, layer, tensors, &mut sizes);
     let outer = modules_of(None)?;
     let layers = (0..hyperparameters.layers.len()).map(|layer| modules_of(Some(layer)));
     let layers = layers.collect::<Result<_, _>>()?;
@@ -69,6 +48,36 @@ pub fn assemble(
     }
     let fake_quants = HashMap::new();
     Ok(Transformer { path: path.into(), family, hyperparameters, outer, layers, fake_quants })
+}
+
+/// Takes the modules of one layer, or with no `layer` those outside the layers.
+pub fn take_modules(
+    family: &Family,
+    hyperparameters: &Hyperparameters,
+    layer: Option<usize>,
+    tensors: &mut impl TensorPool,
+    sizes: &mut Sizes,
+) -> Result<Modules, Fault> {
+    let is_of_family = |role: &Role| family.has(*role) || role.part() == Part::Mtp;
+    let is_here = |role: &Role| (role.part() == Part::Outer) == layer.is_none();
+    let mut modules = Vec::new();
+    for role in Role::ALL.iter().copied().filter(is_here).filter(is_of_family) {
+        let mut presence = presence(family, hyperparameters, role, layer);
+        if presence == Presence::Required && family.has(Role::ExpertGateUp) {
+            presence = presence_among_fused_experts(role, &modules);
+        }
+        if presence == Presence::Absent {
+            continue;
+        }
+        if let Some(module) = tensors.take_module(role, layer, hyperparameters)? {
+            sizes.check(&module)?;
+            check_bias_of_norm(family, &module)?;
+            modules.push(module);
+        } else if presence == Presence::Required {
+            return Err(missing(&tensors.name_of(role, layer)));
+        }
+    }
+    Ok(Modules::new(modules))
 }
 
 /// A layer of Gemma 4 has its experts' gate and up either as two stacks or fused into one. The gate

@@ -120,7 +120,7 @@ fn settle_head(model: &mut Transformer, config: &Config) -> Result<(), Problem> 
 
 /// transformers ignores a bias that the model's class or config does not have, while llama.cpp would
 /// add it or fail. AutoGPTQ saves such a bias, of zeros, for every linear layer, and this drops it.
-fn settle_bias(module: &mut Module, family: &Family, config: &Config) -> Result<(), Fault> {
+pub fn settle_bias(module: &mut Module, family: &Family, config: &Config) -> Result<(), Fault> {
     let role = module.role;
     let is_known = family.biases.include(role);
     let switch = if role.part() == Part::Dense { "mlp_bias" } else { "attention_bias" };
@@ -142,7 +142,7 @@ fn settle_bias(module: &mut Module, family: &Family, config: &Config) -> Result<
 
 /// Converts the few vectors that GGUF stores differently from a checkpoint: DeltaNet's decay, and
 /// norms that store their gain minus one.
-fn restate(module: &mut Module, family: &Family) -> Result<(), Fault> {
+pub fn restate(module: &mut Module, family: &Family) -> Result<(), Fault> {
     let formula: fn(f32) -> f32 = match module.role {
         Role::Decay => |a_log| -a_log.exp(),
         role if family.stores_gain_minus_one(role) => |stored| stored + 1.0,

@@ -33,6 +33,7 @@ pub fn presence(
         Part::DeltaNet => shape.mixer == Mixer::DeltaNet,
         Part::Dense => shape.is_dense,
         Part::Experts => shape.has_experts,
+        Part::Mtp => shape.is_mtp,
     };
     let has_query_latent = model.latent.is_some_and(|latent| latent.query_rank > 0);
     let has_role = match role {
@@ -201,6 +202,9 @@ impl<'a> Sizes<'a> {
             ExpertDown => stack(ExpertCount, Width, ExpertFfn),
             SharedGate | SharedUp => matrix(SharedFfn, Width),
             SharedDown => matrix(Width, SharedFfn),
+
+            MtpProjection => matrix(Width, Exactly(2 * module.weights.rows)),
+            MtpEmbeddingNorm | MtpHiddenNorm | MtpFinalNorm => vector(Width),
 
             EmbeddingNorm | FinalNorm | AttentionNorm | AttentionPostNorm | AttentionSumNorm
             | FfnNorm | FfnPostNorm | FfnSumNorm | PerLayerOutputNorm | ExpertsNorm

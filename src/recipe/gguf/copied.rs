@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::kept;
+use super::mtp::mtp_layers;
 use super::prune::Pruning;
 use crate::container::Container;
 use crate::container::gguf::{Gguf, GgufTensor, MAGIC};
@@ -12,6 +13,7 @@ use crate::error::terms::{CALIBRATION, IMATRIX};
 use crate::error::{Error, Result, some_of};
 use crate::format::Format;
 use crate::io::read_start;
+use crate::model::LayerName;
 use crate::recipe::catalog::FileType;
 use crate::recipe::reason::Reason;
 
@@ -58,6 +60,7 @@ impl CopiedMix {
         let mut lacking = Vec::new();
         let mut lacking_weights = 0;
         let mut found_weights = 0;
+        let mtp_layers = mtp_layers(&model.tensors);
         for tensor in &model.tensors {
             let name = tensor.name();
             let Some(new_name) = pruning.rename(&name) else { continue };
@@ -71,6 +74,8 @@ impl CopiedMix {
                     }
                     formats.insert(new_name, Copied { format: theirs.format(), stand_in });
                 }
+                // Many published files lack the MTP layers, which then get their usual formats.
+                None if LayerName::in_gguf(&name).is_some_and(|it| mtp_layers.contains(&it)) => {}
                 None if is_weight => {
                     lacking_weights += tensor.weights();
                     lacking.push(new_name);
@@ -159,7 +164,7 @@ fn check_architecture(other: &Gguf, model: &Gguf) -> Result<()> {
         format!("it is an imatrix, not a model; pass it to {IMATRIX}")
     } else if theirs != ours {
         format!("its architecture is '{theirs}', and the model's is '{ours}'")
-    } else if let (Some(theirs), Some(ours)) = (layer_count(other), layer_count(model))
+    } else if let (Some(theirs), Some(ours)) = (other.metadata.layers_without_mtp(), model.metadata.layers_without_mtp())
         && theirs != ours
     {
         format!("it is a model of another size: it has {theirs} layers, and the model has {ours}")
@@ -167,12 +172,6 @@ fn check_architecture(other: &Gguf, model: &Gguf) -> Result<()> {
         return Ok(());
     };
     Err(Error::input(&other.path, problem))
-}
-
-/// Counts the layers without the MTP layers, which fine-tunes and converters often drop.
-fn layer_count(model: &Gguf) -> Option<usize> {
-    let count = |key| model.metadata.hyperparameter(key).ok().flatten();
-    Some(count("block_count")?.saturating_sub(count("nextn_predict_layers").unwrap_or(0)))
 }
 
 /// Checks that two tensors have the same number of weights, since a converter for diffusion models

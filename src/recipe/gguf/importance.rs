@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::io::names::stored_path;
 use crate::model::Role;
 use crate::recipe::options::{GgufOptions, ImatrixFilter};
+use crate::recipe::reason::Reason;
 
 /// llama-quantize keeps these strings in a buffer of 128 bytes.
 const LONGEST_PROVENANCE: usize = 127;
@@ -69,6 +70,11 @@ impl Importance {
         }))
     }
 
+    pub fn has_entry(&self, tensor: &GgufTensor) -> bool {
+        let name = tensor.name();
+        self.imatrix.entries.contains_key(&*name) || self.awaited.contains(&*name)
+    }
+
     pub fn of(&self, tensor: &GgufTensor) -> Result<Option<Entry<'_>>> {
         let name = tensor.name();
         let Some(values) = self.imatrix.entries.get(&*name) else {
@@ -93,7 +99,8 @@ impl Importance {
     pub fn warnings(&self, choices: &[GgufChoice]) -> Vec<String> {
         let lacks_entry = |choice: &GgufChoice| {
             let is_end = matches!(Role::of(&choice.tensor.name()), Role::Embedding | Role::Output);
-            !self.is_filtered && !is_end && choice.wants_importance() && choice.entry.is_none()
+            let is_expected = self.is_filtered || is_end || matches!(choice.reason, Reason::MtpLayer);
+            !is_expected && choice.wants_importance() && choice.entry.is_none()
         };
         let has_zero_sub_block = |choice: &GgufChoice| {
             let entry = choice.importance().unwrap_or_default();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::mtp::mtp_layers;
 use crate::container::gguf::{Gguf, GgufTensor, Metadata, Value, WrongKind};
 use crate::error::terms::PRUNE_LAYERS;
 use crate::error::{Error, Result};
@@ -17,6 +18,8 @@ pub struct Pruning {
     /// The first layer that was asked for and that the model does not have.
     absent: Option<usize>,
     was_asked: bool,
+    /// Whether one of the layers to drop is for multi-token prediction.
+    drops_mtp: bool,
 }
 
 impl Pruning {
@@ -38,6 +41,7 @@ impl Pruning {
             layers: wanted.iter().copied().filter(|layer| present.contains(layer)).collect(),
             absent,
             was_asked: !wanted.is_empty(),
+            drops_mtp: mtp_layers(&model.tensors).iter().any(|layer| wanted.contains(layer)),
         })
     }
 
@@ -79,6 +83,13 @@ impl Pruning {
         }
         let key = format!("{}.block_count", metadata.architecture());
         metadata.set(&key, Value::u32(layers_of(remaining).len() as u32));
+        if self.drops_mtp {
+            let key = format!("{}.nextn_predict_layers", metadata.architecture());
+            match mtp_layers(remaining).len() {
+                0 => metadata.remove(&key),
+                count => metadata.set(&key, Value::count(count)),
+            }
+        }
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use super::base::Base;
 use super::choice::{self, GgufChoice};
 use super::copied::CopiedMix;
 use super::importance::Importance;
+use super::mtp::MtpFormats;
 use super::{acestep, generic, kept, llama_cpp};
 use crate::container::gguf::{GgufTensor, Metadata};
 use crate::error::terms::{
@@ -55,6 +56,7 @@ pub struct Recipe {
     pub copied: Option<CopiedMix>,
     has_imatrix: bool,
     mix: Mix,
+    mtp: MtpFormats,
     /// The tensors that stay as they are although an option or a rule says otherwise, because the
     /// program that loads them needs floats.
     overruled: Vec<String>,
@@ -148,6 +150,7 @@ impl Recipe {
             copied,
             has_imatrix,
             mix,
+            mtp: MtpFormats::new(tensors, file_type, options),
             overruled: Vec::new(),
         })
     }
@@ -180,6 +183,11 @@ impl Recipe {
         let mut choices = Vec::new();
         for tensor in tensors {
             let mut choice = self.decide(tensor);
+            let has_entry = importance.is_some_and(|importance| importance.has_entry(tensor));
+            if let Some(format) = self.mtp.instead_of(&choice, has_entry) {
+                choice.to = format;
+                choice.reason = Reason::MtpLayer;
+            }
             if choice.is_conversion() || (choice.reason.is_open() && has_target) {
                 if let Some(importance) = importance {
                     choice.entry = importance.of(tensor)?;

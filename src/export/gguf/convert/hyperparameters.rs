@@ -55,6 +55,9 @@ fn set_sizes(keys: &mut GgufKeys, model: &Transformer) {
     let family = model.family;
     let hyperparameters = &model.hyperparameters;
     keys.block_count.set(model.layers.len());
+    if let count @ 1.. = hyperparameters.layers.iter().filter(|layer| layer.is_mtp).count() {
+        keys.nextn_predict_layers.set(count);
+    }
     keys.embedding_length.set(model.width());
     keys.vocab_size.set(model.embedding().weights.rows);
     keys.epsilon_mut(family.norm).set(hyperparameters.epsilon.into());

@@ -13,7 +13,7 @@ pub fn check_loads(model: &Transformer) -> Result<(), Fault> {
     check_sizes(model)
 }
 
-fn check_biases(model: &Transformer) -> Result<(), Fault> {
+pub fn check_biases(model: &Transformer) -> Result<(), Fault> {
     let family = model.family;
     let are_required = matches!(family.biases, Biases::Required(_));
     for module in model.modules().filter(|module| !module.role.is_norm()) {
