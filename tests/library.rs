@@ -440,7 +440,8 @@ fields! {
         include: Vec<String>, exclude: Vec<String>, layout: Option<String>, per_channel: bool,
         asymmetric: bool, symmetric: bool, accuracy_level: Option<u8>, ops: Vec<String>,
         per_tensor: bool, reduce_range: bool, signed_weights: bool, qdq: bool, external_data: bool,
-        lora: Option<PathBuf>, pre_tokenizer: Option<String>, family: Option<String>
+        lora: Option<PathBuf>, pre_tokenizer: Option<String>, family: Option<String>,
+        mmproj: Option<String>
     }
     Hardware { backend: Backend, device: Option<String>, threads: Option<NonZeroUsize> }
     Progress {
@@ -456,7 +457,7 @@ fields! {
         path: PathBuf, type_name: String, recipe: Option<String>, layout: Option<&'static str>,
         scheme: Option<Scheme>, calibration_tokens: Option<usize>, bytes: u64,
         bits_per_weight: f64, tensors: Vec<PlannedTensor>, nodes: Option<Nodes>,
-        predicted_kld: Option<f64>, notes: Vec<String>
+        predicted_kld: Option<f64>, notes: Vec<String>, companion: Option<&'static str>
     }
     PlannedTensor {
         name: String, shape: Vec<usize>, from: String, to: String, quantized: bool, bytes: u64,

@@ -159,6 +159,10 @@ struct GgufArguments {
     /// [default: recognised from the tokenizer]
     #[arg(long, value_name = "NAME")]
     pre_tokenizer: Option<String>,
+    /// When converting a multimodal folder, write its vision tower as this type, such as F16 or
+    /// Q8_0, or not at all with none [default: the tower's own 16 bits, or TYPE if that is a float]
+    #[arg(long, value_name = "TYPE")]
+    mmproj: Option<String>,
     /// The family of a ggml, ggmf or ggjt file from before GGUF: llama, bloom, gptneox or starcoder
     /// [default: recognised from its tensors]
     #[arg(long, value_name = "NAME")]
@@ -248,6 +252,7 @@ impl Flags {
         options.imatrix = quality.imatrix.as_ref().filter(|path| !path.is_empty()).map(Into::into);
         options.resume = self.resume;
         options.pre_tokenizer = gguf.pre_tokenizer.clone();
+        options.mmproj = gguf.mmproj.clone();
         options.family = gguf.family.clone();
         options.split_max_size = gguf.split_max_size;
         options.pure = gguf.pure;

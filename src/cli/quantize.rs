@@ -235,13 +235,7 @@ fn summarize(report: &Report, are_models: bool) {
         {
             note(format_args!("  loads in {}", loaders.join(" and ")));
         }
-        note(format_args!(
-            "  {} from {}: {:.1}% of the size, {:.2} bits per weight",
-            HumanBytes(output.bytes),
-            HumanBytes(report.input_bytes),
-            100.0 * output.bytes as f64 / report.input_bytes as f64,
-            output.bits_per_weight,
-        ));
+        summarize_size(output, report.input_bytes);
         if output.tensors.iter().any(|tensor| tensor.quantized) {
             summarize_unquantized(output);
         }
@@ -268,6 +262,20 @@ fn summarize(report: &Report, are_models: bool) {
         note(format_args!(
             "{} blocks of extreme values were redone on the CPU",
             report.redone_on_cpu
+        ));
+    }
+}
+
+fn summarize_size(output: &Output, input_bytes: u64) {
+    let size = HumanBytes(output.bytes);
+    let bits = output.bits_per_weight;
+    if let Some(kind) = output.companion {
+        note(format_args!("  the model's {kind}: {size}, {bits:.2} bits per weight"));
+    } else {
+        let percent = 100.0 * output.bytes as f64 / input_bytes as f64;
+        let source = HumanBytes(input_bytes);
+        note(format_args!(
+            "  {size} from {source}: {percent:.1}% of the size, {bits:.2} bits per weight"
         ));
     }
 }

@@ -18,6 +18,10 @@ pub struct Output {
     /// Its type, under its usual name. A mix that is copied from a GGUF file has its publisher's name for it.
     #[serde(rename = "type")]
     pub type_name: String,
+    /// What it is to the model beside it, if it is no model of its own: `mmproj`. Such outputs come
+    /// after the models.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub companion: Option<&'static str>,
     /// The recipe that chose its formats, if the container has recipes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recipe: Option<String>,
@@ -111,6 +115,7 @@ impl Output {
         Self {
             path,
             type_name,
+            companion: None,
             recipe: None,
             layout: None,
             scheme: None,

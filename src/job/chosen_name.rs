@@ -20,8 +20,9 @@ pub fn holds_another_model(path: &Path, source: &Container) -> bool {
     can_be_model && Container::open(path).is_ok_and(|earlier| !is_made_from(&earlier, source))
 }
 
-pub fn refusal(path: &Path) -> Error {
-    let problem =
-        "it was made from another model; name another output, or name this one to replace it";
+/// No option names a companion, such as an mmproj, so the remedy for one differs.
+pub fn refusal(path: &Path, is_companion: bool) -> Error {
+    let remedy = if is_companion { "remove this file" } else { "name this one to replace it" };
+    let problem = format!("it was made from another model; name another output, or {remedy}");
     Error::write(path)(io::Error::new(io::ErrorKind::AlreadyExists, problem))
 }

@@ -8,6 +8,7 @@ use crate::container::checkpoint::{ADAPTER_CONFIG, Checkpoint};
 use crate::error::terms::LORA;
 use crate::error::{Error, Result};
 use crate::model::source::{Adapter, MergeScope, check_is_float, decode_fp8, dequantize};
+use crate::model::vision::{has_tower, tower_family};
 
 /// A checkpoint with adapters merged into it.
 pub struct Merged {
@@ -24,6 +25,7 @@ pub enum Purpose {
     Checkpoint,
     Gguf {
         allows_requantizing: bool,
+        wants_mmproj: bool,
     },
     /// The model is run or compared with another, and is not written.
     Measuring,
@@ -65,10 +67,14 @@ impl Merged {
         }
 
         let adapters = folders.into_iter().map(Adapter::open).collect::<Result<Vec<_>>>()?;
-        let scope = if matches!(purpose, Purpose::Checkpoint) {
-            MergeScope::Whole
-        } else {
-            MergeScope::Text
+        let scope = match purpose {
+            Purpose::Checkpoint => MergeScope::Whole,
+            Purpose::Gguf { wants_mmproj: true, .. }
+                if has_tower(base) && tower_family(base).is_ok() =>
+            {
+                MergeScope::TextAndVision
+            }
+            Purpose::Gguf { .. } | Purpose::Measuring => MergeScope::Text,
         };
         let mut model = decoded(base, purpose)?;
         let mut files = Vec::new();
@@ -109,7 +115,7 @@ fn decoded(base: &Checkpoint, purpose: Purpose) -> Result<Checkpoint> {
             check_is_float(&model, &[]).map_err(|problem| Error::input(&base.path, problem))?;
             return Ok(model);
         }
-        Purpose::Gguf { allows_requantizing } => allows_requantizing,
+        Purpose::Gguf { allows_requantizing, .. } => allows_requantizing,
         Purpose::Measuring => true,
     };
     let mut model = dequantize(base, allows_requantizing).map_err(|it| it.in_file(&base.path))?;

@@ -3,6 +3,7 @@
 mod adapters;
 mod benchmark;
 mod chosen_name;
+mod companions;
 mod judge;
 mod lora;
 mod model;

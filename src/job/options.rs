@@ -72,6 +72,10 @@ pub struct Options {
     /// Conversion to GGUF: llama.cpp's name for the rule that cuts a text into words, such as
     /// `llama-bpe`; by default the rule is recognised from the tokenizer.
     pub pre_tokenizer: Option<String>,
+    /// Conversion to GGUF: the type of the mmproj file, which holds the vision tower of a multimodal
+    /// model, or `none`. By default it is written beside the model, in the tower's own 16 bits, or
+    /// in the model's type if that is a float type.
+    pub mmproj: Option<String>,
     /// Files from before GGUF: `llama`, `bloom`, `gptneox` or `starcoder`. A file of another family
     /// is refused; by default the family is told from the file's tensors.
     pub family: Option<String>,

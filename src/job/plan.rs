@@ -77,7 +77,8 @@ impl Plan {
     pub(super) fn add(&mut self, export: Export) {
         let Export { work, steps, mut output, mut warnings } = export;
         // The user may have listed one type twice, under two of its names.
-        if self.outputs.iter().any(|known| known.type_name == output.type_name) {
+        let is_model = output.companion.is_none();
+        if is_model && self.outputs.iter().any(|known| known.type_name == output.type_name) {
             return;
         }
         warnings.retain(|warning| !self.warnings.contains(warning));
@@ -87,7 +88,8 @@ impl Plan {
         }
         let first_file = self.work.files.len();
         let holds_out = self.schedule.text().is_some_and(|text| text.tokens.held_out > 0);
-        let is_judged = !self.is_imatrix && (holds_out || output.calibration_tokens.is_some());
+        let is_judged =
+            is_model && !self.is_imatrix && (holds_out || output.calibration_tokens.is_some());
         let files = first_file..first_file + work.files.len();
         self.judged.push(is_judged.then(|| OutputPlace { path: output.path.clone(), files }));
         self.outputs.push(output);
@@ -170,7 +172,8 @@ impl Plan {
         let Some(path) = &self.taken else { return Ok(()) };
         // If the path is an input, report that first, since naming it as the output would not help.
         self.work.outputs().check()?;
-        Err(chosen_name::refusal(path))
+        let is_companion = |output: &Output| output.path == *path && output.companion.is_some();
+        Err(chosen_name::refusal(path, self.outputs.iter().any(is_companion)))
     }
 
     /// Estimates the run's time in seconds, or returns None if it does not run the model over a

@@ -4,6 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use super::chosen_name::holds_another_model;
+use super::companions;
 use super::lora::{Merged, Purpose};
 use super::options::Options;
 use super::plan::Plan;
@@ -20,6 +21,7 @@ use crate::export::paths::is_folder;
 use crate::export::{Export, checkpoint, gguf, onnx};
 use crate::model::source::decode_fp8;
 use crate::progress::OnProgress;
+use crate::recipe::MmprojChoice;
 use crate::recipe::catalog::{ContainerKind, Type, listing};
 use crate::report::fingerprint;
 use crate::runtime::check_window;
@@ -49,9 +51,10 @@ impl Request<'_> {
         let type_names: Vec<_> = self.type_names().collect();
         let job = Job::resolve(options, route, &type_names)?;
         let purpose = match route {
-            Route::CheckpointToGguf => {
-                Purpose::Gguf { allows_requantizing: job.conversion.allow_requantize }
-            }
+            Route::CheckpointToGguf => Purpose::Gguf {
+                allows_requantizing: job.conversion.allow_requantize,
+                wants_mmproj: job.conversion.mmproj != MmprojChoice::None,
+            },
             _ => Purpose::Checkpoint,
         };
         let merged = Merged::open(self.model, self.loras, job.lora.as_deref(), purpose)?;
@@ -113,13 +116,17 @@ impl Request<'_> {
     }
 
     fn plan_converted(self, conversion: Conversion, source: &Path, job: &Job) -> Result<Plan> {
-        let Conversion { model, inputs, warnings, ignored_window } = conversion;
+        let Conversion { model, companions, inputs, warnings, ignored_window } = conversion;
         if let Some(CalibrationSource::Text { sampling, .. }) = &job.calibration {
             check_window(&model.path, ignored_window, sampling.asked_len())?;
         }
         let beside_source = source.with_file_name("./");
-        let request = Request { output: self.output.or(Some(&beside_source)), ..self };
+        let output = self.output.unwrap_or(&beside_source);
+        let request = Request { output: Some(output), ..self };
         let mut plan = request.plan_from(&Container::Gguf(model), job)?;
+        for companion in companions {
+            companions::add_to(&mut plan, companion, output, self.on_progress)?;
+        }
         plan.protect(inputs);
         plan.warn(warnings);
         Ok(plan)

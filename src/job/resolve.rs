@@ -8,11 +8,11 @@ use crate::backend::effort::Effort;
 use crate::calibrate::CalibrationSource;
 use crate::error::terms::*;
 use crate::error::{Error, Result};
-use crate::recipe::catalog::ContainerKind;
+use crate::recipe::catalog::{ContainerKind, FileType};
 use crate::recipe::gguf::is_gguf;
 use crate::recipe::{
-    CalibrationData, CheckpointOptions, ConversionOptions, GgufOptions, ImatrixFilter, OnnxOptions,
-    Override, Patterns, Sharding, SizeLimit,
+    CalibrationData, CheckpointOptions, ConversionOptions, GgufOptions, ImatrixFilter,
+    MmprojChoice, OnnxOptions, Override, Patterns, Sharding, SizeLimit,
 };
 use crate::runtime::Sampling;
 
@@ -83,6 +83,7 @@ impl Job {
             target_bpw,
             save_recipe,
             pre_tokenizer,
+            mmproj,
             family,
             block_size,
             include,
@@ -104,6 +105,11 @@ impl Job {
         let is_conversion = matches!(route, Route::CheckpointToGguf | Route::GgmlToGguf);
         if pre_tokenizer.is_some() && !is_conversion {
             return refuse(format!("{PRE_TOKENIZER} applies only to a conversion to GGUF"));
+        }
+        if mmproj.is_some() && route != Route::CheckpointToGguf {
+            return refuse(format!(
+                "{MMPROJ} applies only to converting a Hugging Face folder to GGUF"
+            ));
         }
         if family.is_some() && route != Route::GgmlToGguf {
             return refuse(format!("{FAMILY} applies only to a legacy GGML file from before GGUF"));
@@ -229,6 +235,7 @@ impl Job {
             family,
             tokenizer,
             override_kv: override_kv.clone(),
+            mmproj: mmproj_choice(mmproj.as_deref(), type_names)?,
         };
         let patterns = Patterns { tensor_types, include, exclude };
         let output = match route.output() {
@@ -324,6 +331,26 @@ fn calibration_source(
         (_, _, Some(_)) => refuse(format!(
             "for a checkpoint, {IMATRIX} cannot be combined with {runner} or {STATS}"
         )),
+    }
+}
+
+fn mmproj_choice(name: Option<&str>, type_names: &[&str]) -> Result<MmprojChoice> {
+    let Some(name) = name else {
+        let only_type = if let [name] = type_names { FileType::from_name(name).ok() } else { None };
+        let is_float = |it: &FileType| matches!(it, FileType::F32 | FileType::F16 | FileType::BF16);
+        return Ok(MmprojChoice::IfPossible(only_type.filter(is_float)));
+    };
+    if name.eq_ignore_ascii_case("none") {
+        return Ok(MmprojChoice::None);
+    }
+    match FileType::from_name(name)? {
+        FileType::AUTO | FileType::COPY => {
+            refuse(format!("{MMPROJ} takes none or a type such as F16 or Q8_0, and not {name}"))
+        }
+        file_type if file_type.needs_imatrix() => {
+            refuse(format!("{MMPROJ} {name} would need an imatrix, which no vision tower has"))
+        }
+        file_type => Ok(MmprojChoice::Required(file_type)),
     }
 }
 

@@ -38,7 +38,12 @@ struct Found<'a> {
 impl<'a> Config<'a> {
     /// `defaults` is a JSON object with the values to use for settings that the config lacks.
     pub fn new(model: &'a Checkpoint, defaults: serde_json::Value) -> Self {
-        Self { stated: &model.config, defaults: defaults.into() }
+        Self::of_object(&model.config, defaults)
+    }
+
+    /// The same for a part of a config, such as its `vision_config`.
+    pub fn of_object(stated: &'a Object, defaults: serde_json::Value) -> Self {
+        Self { stated, defaults: defaults.into() }
     }
 }
 

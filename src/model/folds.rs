@@ -141,7 +141,12 @@ fn norm_to_readers(model: &Transformer, layer: &Modules, norm: &Module) -> Optio
 
 fn weight_of(module: &Module, member: usize) -> FoldedWeight {
     let (tensor, expert) = module.origin.locate(module.stacked.map(|_| member));
-    let transposes = |layout| matches!(layout, &RowLayout::Conv1d | &RowLayout::TransposedExperts);
+    let transposes = |layout| {
+        matches!(
+            layout,
+            &RowLayout::Conv1d | &RowLayout::TransposedExperts | &RowLayout::ExpertsEitherWay
+        )
+    };
     let is_transposed = module.origin.row_layouts.iter().any(transposes);
     FoldedWeight { tensor: tensor.into(), expert, is_transposed }
 }

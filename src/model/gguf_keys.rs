@@ -94,6 +94,7 @@ gguf_keys! {
     delta_value_heads: usize = "ssm.time_step_rank",
     delta_value_width: usize = "ssm.inner_size",
     rope_dimension_sections: Vec<usize> = "rope.dimension_sections",
+    deepstack_layers: usize = "n_deepstack_layers",
 
     expert_group_count: usize = "expert_group_count",
     expert_group_used_count: usize = "expert_group_used_count",

@@ -38,6 +38,8 @@ pub struct Hyperparameters {
     pub sliding_rope: Option<Rope>,
     /// How M-RoPE shares its pairs among time, height and width. On text it is plain RoPE.
     pub mrope_sections: Option<Vec<usize>>,
+    /// How many of Qwen3-VL's first layers get a further input from the vision tower (DeepStack).
+    pub deepstack_layers: Option<usize>,
     pub latent: Option<Latent>,
     pub delta_heads: Option<DeltaHeads>,
 

@@ -15,9 +15,11 @@ mod module;
 mod mtp;
 mod names;
 mod role;
+pub mod rope_rows;
 pub mod source;
 pub mod structure;
 mod transformer;
+pub mod vision;
 pub mod vocabulary;
 
 pub use family::{Biases, Family, LmHead};

@@ -28,8 +28,15 @@ impl<'a> LayerName<'a> {
 
 /// A checkpoint's name without the wrappers at its start, which depend on the class that saved it.
 pub fn bare_name<'a>(name: &'a str) -> &'a str {
-    const WRAPPERS: [&str; 6] =
-        ["base_model.", "model.", "language_model.", "transformer.", "gpt_neox.", "bert."];
+    const WRAPPERS: [&str; 7] = [
+        "base_model.",
+        "model.",
+        "language_model.",
+        "text_model.",
+        "transformer.",
+        "gpt_neox.",
+        "bert.",
+    ];
     let unwrap = |name: &&'a str| WRAPPERS.iter().find_map(|it| name.strip_prefix(it));
     std::iter::successors(Some(name), unwrap).last().unwrap_or(name)
 }

@@ -288,4 +288,7 @@ pub enum RowLayout {
     /// Experts in floats are stored as `[expert, inputs, outputs]`. Experts in MXFP4 are not
     /// transposed.
     TransposedExperts,
+    /// Fused experts are [transposed](Self::TransposedExperts) on the hub, and transformers 5 may
+    /// save them either way. Their shape tells which.
+    ExpertsEitherWay,
 }

@@ -18,8 +18,8 @@ use crate::io::read_typed_text;
 pub use catalog::listing::{TypeInfo, is_type, types};
 pub use file::RECIPE;
 pub use options::{
-    CalibrationData, CheckpointOptions, ConversionOptions, GgufOptions, ImatrixFilter, OnnxOptions,
-    Override, Patterns, Sharding, SizeLimit,
+    CalibrationData, CheckpointOptions, ConversionOptions, GgufOptions, ImatrixFilter,
+    MmprojChoice, OnnxOptions, Override, Patterns, Sharding, SizeLimit,
 };
 pub use reason::Reason;
 

@@ -5,6 +5,7 @@
 use std::path::PathBuf;
 
 use crate::backend::effort::Effort;
+use crate::recipe::catalog::FileType;
 
 /// Gives another type to the tensors whose names match a pattern.
 #[derive(Clone, Debug, PartialEq)]
@@ -97,6 +98,16 @@ pub struct ConversionOptions {
     /// The type of a separate file for the MTP layer.
     pub mtp_file_type: FileType,
     pub override_kv: Vec<String>,
+    pub mmproj: MmprojChoice,
+}
+
+/// Whether a vision tower is converted, and to which type.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum MmprojChoice {
+    None,
+    /// The default. With no type, the tower keeps its own 16 bits.
+    IfPossible(Option<FileType>),
+    Required(FileType),
 }
 
 #[derive(Clone)]

@@ -188,7 +188,7 @@ def test_a_config_may_lean_on_defaults_and_have_the_older_keys(requant, name, dr
         ("mistral", "mistral3", "language_model.model.", "multi_modal_projector.norm.weight"),
     ],
 )
-def test_a_multimodal_folder_gives_its_text_model(requant, name, outer, prefix, vision):
+def test_a_folder_with_no_processor_gives_its_text_model(requant, name, outer, prefix, vision):
     path = NETWORKS[name].save(requant.source) / "config.json"
     path.write_text(json.dumps({"model_type": outer, "text_config": read_json(path)}))
     edit_tensors(
@@ -196,7 +196,7 @@ def test_a_multimodal_folder_gives_its_text_model(requant, name, outer, prefix, 
         lambda old: {re.sub(r"^model\.", prefix, it): old[it] for it in old} | extra(vision),
     )
     (warning,) = convert(requant)["warnings"]
-    assert "without the vision encoder" in warning
+    assert "no mmproj for the vision tower" in warning
     assert_predicts_as(requant, NETWORKS[name].model)
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from downloads import MODEL, WEIGHTS, fetch, refuse
 from program import FAILED_JOB, WRONG_USAGE, contents, write_files
+from towers import TOWERS
 
 
 def header_len(safetensors):
@@ -37,6 +38,15 @@ def test_a_look_needs_only_the_headers(requant, hub, home, saved, command, is_pl
     fetch(requant)
     late = requant.json(command.format(MODEL))
     assert early | {"seconds": 0} == late | {"seconds": 0}
+
+
+def test_a_look_at_a_multimodal_model_plans_its_mmproj(requant, hub, home, tmp_path_factory):
+    hub.files = contents(TOWERS["gemma3"].save(tmp_path_factory.mktemp("gemma3")))
+    early = requant.quantize(None, "Q8_0 --dry-run", paths=f"{MODEL} out/")
+    assert_has_no_weights(home)
+    late = requant.quantize(None, "Q8_0", paths=f"{MODEL} out/")
+    assert [output.get("companion") for output in late["outputs"]] == [None, "mmproj"]
+    assert early["outputs"] == late["outputs"]
 
 
 @pytest.mark.parametrize("knows_ranges", [False, True])

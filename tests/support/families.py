@@ -10,6 +10,7 @@ import torch
 import llama_cpp
 import texts
 from checkpoints import Json
+from multimodal import text_model
 from networks import LLAMA3, Network
 
 TEXT = texts.text(600, seed=1)
@@ -105,6 +106,8 @@ OLMO3 = {
     },
 }
 PHI3 = {"pad_token_id": 0, "original_max_position_embeddings": 128}
+QWEN3_VIT = {"num_position_embeddings": 64, "deepstack_visual_indexes": [0, 2]}
+GLM_OCR = {"head_dim": 32, "rope_parameters": {"partial_rotary_factor": 0.5}}
 
 NETWORKS = {
     "llama": Network(),
@@ -120,6 +123,9 @@ NETWORKS = {
     "qwen2_moe": Network("qwen2_moe", QWEN_EXPERTS | {"tie_word_embeddings": True}),
     "qwen3": Network("qwen3", {"head_dim": 32}, starts=False),
     "qwen3_moe": Network("qwen3_moe", QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen2_5_vl": text_model("qwen2_5_vl", {}, [2, 3, 3], fullatt_block_indexes=[1]),
+    "qwen3_vl": text_model("qwen3_vl", {"head_dim": 32}, [6, 5, 5], **QWEN3_VIT),
+    "qwen3_vl_moe": text_model("qwen3_vl_moe", QWEN_EXPERTS, [3, 3, 2], **QWEN3_VIT),
     "qwen3_next": Network("qwen3_next", QWEN_EXPERTS | DELTA_NET),
     "qwen3_5": Network("qwen3_5_text", DELTA_NET),
     "qwen3_5_moe": Network("qwen3_5_moe_text", QWEN_EXPERTS | DELTA_NET),
@@ -152,6 +158,7 @@ NETWORKS = {
     ),
     "glm4_moe": Network("glm4_moe", GROUPED_EXPERTS | {"use_qk_norm": True, "head_dim": 32}),
     "glm4_moe_air": Network("glm4_moe", GROUPED_EXPERTS | {"attention_bias": True, "n_group": 1}),
+    "glm_ocr": text_model("glm_ocr", GLM_OCR, [2, 3, 3]),
     "minimax_m2": Network("minimax_m2", EXPERTS | {"head_dim": 32, "rotary_dim": 16}),
     "gpt_oss": Network("gpt_oss", GPT_OSS),
     "gpt2": Network("gpt2", {"tie_word_embeddings": False}, starts=False),

@@ -87,16 +87,20 @@ class Network:
         settings = copy.deepcopy(common | self.settings)
         config = transformers.AutoConfig.for_model(self.model_type, **settings)
         is_encoder = self.model_type == "bert"
-        kind = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM
-        # PyTorch's fused attention has neither soft caps nor sinks.
-        model = kind.from_config(config, dtype=self.dtype, attn_implementation="eager")
+        model = self.build(config)
         buffers = [it for it in model.named_buffers() if it[0].endswith(TRAINED_BUFFERS)]
         for name, parameter in [*model.requires_grad_(False).named_parameters(), *buffers]:
             parameter.copy_(torch.from_numpy(self.values(name, tuple(parameter.shape))))
-        if not is_encoder and config.tie_word_embeddings:
+        if not is_encoder and model.config.tie_word_embeddings:
             # Or else the token that came in would be the only one with a chance.
             model.get_input_embeddings().weight /= np.sqrt(self.hidden)
         return model.eval()
+
+    def build(self, config: Any) -> Any:
+        is_encoder = self.model_type == "bert"
+        kind = transformers.AutoModel if is_encoder else transformers.AutoModelForCausalLM
+        # PyTorch's fused attention has neither soft caps nor sinks.
+        return kind.from_config(config, dtype=self.dtype, attn_implementation="eager")
 
     def values(self, name: str, shape: tuple[int, ...]) -> Array:
         values = normal(name, *shape)

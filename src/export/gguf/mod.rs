@@ -1,5 +1,6 @@
 //! Plans a GGUF file as llama-quantize would write it.
 
+mod companion;
 pub mod convert;
 mod files;
 mod metadata;
@@ -9,5 +10,6 @@ mod size_target;
 mod tasks;
 mod warnings;
 
+pub use companion::Companion;
 pub use convert::convert_tensors;
 pub use plan::plan;

@@ -82,7 +82,9 @@ fn tasks_of(choice: &GgufChoice, destination: Destination, has_entries: bool) ->
     // rounded only once.
     let matrix = if to.is_float() { tensor.matrix.uncast() } else { &tensor.matrix };
     let columns = matrix.columns;
-    let is_by_member = has_entries || matrix.mapped(0..0).is_none();
+    // A convolution's kernel has four dimensions, and is no stack of matrices.
+    let is_kernel = tensor.shape.len() > 3;
+    let is_by_member = has_entries || (matrix.mapped(0..0).is_none() && !is_kernel);
     let rows = if is_by_member { tensor.dimension(1) } else { matrix.rows };
     // A cast could treat the tensor as one flat run. Keeping its rows lets it share one read of the
     // source with other outputs.

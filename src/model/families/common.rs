@@ -141,6 +141,18 @@ pub fn read_periodic_sliding_layers(
     Ok(())
 }
 
+/// Reads how M-RoPE shares its pairs among time, height and width.
+pub fn read_mrope_sections(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
+    match config.rope_setting::<Vec<usize>>("mrope_section")? {
+        Some(sections) if matches!(sections[..], [time, height, _, ..] if time > 0 && height > 0) =>
+        {
+            model.mrope_sections = Some(sections);
+            Ok(())
+        }
+        _ => Err("its mrope_section is not three counts of pairs".into()),
+    }
+}
+
 /// Gives every layer experts in place of a dense FFN.
 pub fn read_experts(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
     model.use_experts(0, config.need("num_experts_per_tok")?);

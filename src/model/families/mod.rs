@@ -5,6 +5,7 @@ mod cohere;
 mod common;
 mod deepseek;
 mod gemma;
+mod glm_ocr;
 mod gpt2;
 mod gpt_oss;
 mod granite;
@@ -16,12 +17,15 @@ mod olmo2;
 mod phi3;
 mod qwen;
 mod qwen_hybrid;
+mod qwen_vl;
 mod smollm3;
 mod starcoder2;
 
 use super::family::Family;
 use crate::container::Problem;
 use crate::container::checkpoint::Checkpoint;
+pub use common::GELU;
+pub use qwen_vl::DEEPSTACK_BLOCKS;
 
 /// Every known family. Where several share a GGUF architecture, the first of them is the default
 /// for it.
@@ -35,6 +39,9 @@ pub const ALL: &[&Family] = &[
     &qwen::QWEN2_MOE,
     &qwen::QWEN3,
     &qwen::QWEN3_MOE,
+    &qwen_vl::QWEN2_5_VL,
+    &qwen_vl::QWEN3_VL,
+    &qwen_vl::QWEN3_VL_MOE,
     &qwen_hybrid::QWEN3_NEXT,
     &qwen_hybrid::QWEN3_5,
     &qwen_hybrid::QWEN3_5_MOE,
@@ -54,6 +61,7 @@ pub const ALL: &[&Family] = &[
     &deepseek::KIMI_K2,
     &deepseek::GLM4_MOE,
     &deepseek::GLM4_MOE_LITE,
+    &glm_ocr::GLM_OCR,
     &minimax::MINIMAX_M2,
     &gpt_oss::GPT_OSS,
     &gpt2::GPT2,
@@ -64,10 +72,17 @@ pub const ALL: &[&Family] = &[
     &bert::BERT,
 ];
 
+/// Pairs of a multimodal `model_type` and that of its text model, for the configs on the hub that do
+/// not state the latter.
+const TEXT_MODELS: [(&str, &str); 3] =
+    [("qwen2_5_vl", "qwen2_5_vl_text"), ("idefics3", "llama"), ("smolvlm", "llama")];
+
 /// The family of a checkpoint's text model.
 pub fn of_checkpoint(model: &Checkpoint) -> Result<&'static Family, Problem> {
     let model_type: Option<&str> = model.setting("model_type")?;
     let model_type = model_type.ok_or("it has no config.json with a model_type")?;
+    let text_model = TEXT_MODELS.iter().find(|(outer, _)| *outer == model_type);
+    let model_type = text_model.map_or(model_type, |(_, text)| text);
     let family = ALL.iter().find(|family| family.model_type == model_type);
     family.copied().ok_or_else(|| unknown_architecture(model_type))
 }

@@ -36,9 +36,6 @@ const SEPARATE_INPUTS: ModuleNames = &[
     (Role::Alpha, "linear_attn.in_proj_a"),
 ];
 
-/// transformers' default for `mrope_section`.
-const MROPE_SECTIONS: [usize; 3] = [11, 11, 10];
-
 const HYBRID: Family = Family {
     norm: Norm::RmsOnePlus,
     norm_placement: PRE_WITH_POST_ATTENTION_NORM,
@@ -134,14 +131,13 @@ fn defaults(own: Value) -> Value {
         "num_attention_heads": 16, "head_dim": 256, "max_position_embeddings": 32_768,
         "rms_norm_eps": 1e-6, "partial_rotary_factor": 0.25, "full_attention_interval": 4,
         "linear_num_key_heads": 16, "linear_num_value_heads": 32,
-        "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "linear_key_head_dim": 128, "linear_value_head_dim": 128, "mrope_section": [11, 11, 10],
     });
     common::merged(shared, own)
 }
 
 fn configure_qwen3_5(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
-    let sections = config.rope_setting("mrope_section")?;
-    model.mrope_sections = Some(sections.unwrap_or(MROPE_SECTIONS.into()));
+    common::read_mrope_sections(config, model)?;
     read_delta_net(config, model)
 }
 

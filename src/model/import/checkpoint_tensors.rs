@@ -15,6 +15,7 @@ use crate::model::module::Module;
 use crate::model::names::{LayerName, bare_name};
 use crate::model::role::Role;
 use crate::model::structure::RowLayout;
+use crate::model::vision::is_vision_tensor;
 use crate::tensor::Matrix;
 
 /// The endings that turn a module's name into the name of its weight, and of its bias. Old BERTs
@@ -43,19 +44,14 @@ const MOST_EXPERTS: usize = 512;
 enum Extra {
     Audio,
     MultiTokenPrediction,
-    Vision,
 }
 
 impl Extra {
     /// Tells which extra part a tensor belongs to, if any. `mtp_layers` are the indices of the
     /// layers for multi-token prediction in the main stack.
     fn of(name: &str, mtp_layers: &Range<usize>) -> Option<Self> {
-        const VISION: [&str; 5] =
-            ["visual.", "vision_", "embed_vision.", "multi_modal_projector.", "image_newline"];
         let is_in_mtp_layer = LayerName::of(name).is_some_and(|it| mtp_layers.contains(&it.index));
-        if starts_with_any(name, &VISION) {
-            Some(Self::Vision)
-        } else if starts_with_any(name, &["audio_", "embed_audio."]) {
+        if starts_with_any(name, &["audio_", "embed_audio."]) {
             Some(Self::Audio)
         } else if name.starts_with("mtp.") || is_in_mtp_layer {
             Some(Self::MultiTokenPrediction)
@@ -68,13 +64,21 @@ impl Extra {
         match self {
             Self::Audio => "the audio encoder",
             Self::MultiTokenPrediction => "the layers for multi-token prediction",
-            Self::Vision => "the vision encoder",
         }
     }
 }
 
 fn starts_with_any(name: &str, starts: &[&str]) -> bool {
     starts.iter().any(|start| name.starts_with(start))
+}
+
+/// Whether a stack of experts has the model's `width` on the axis where GGUF has it: the outputs of
+/// down, and the inputs of gate and up.
+fn has_width_as_in_gguf(Module { role, weights, stacked, .. }: &Module, width: usize) -> bool {
+    match role {
+        Role::ExpertDown => weights.rows == stacked.unwrap_or(1) * width,
+        _ => weights.columns == width,
+    }
 }
 
 pub struct CheckpointTensors<'a> {
@@ -119,7 +123,8 @@ impl<'a> CheckpointTensors<'a> {
                 left_out.insert(extra);
                 continue;
             }
-            let is_unread = BUFFERS.iter().any(|end| name.ends_with(end))
+            let is_unread = is_vision_tensor(name)
+                || BUFFERS.iter().any(|end| name.ends_with(end))
                 || starts_with_any(name, &PRETRAINING_HEADS)
                 || (drops_head && name == "lm_head.weight");
             if is_unread {
@@ -143,7 +148,7 @@ impl<'a> CheckpointTensors<'a> {
             return None;
         }
         let parts: Vec<_> = self.left_out.iter().map(|extra| extra.description()).collect();
-        Some(format!("only the text model is converted, without {}", parts.join(" and ")))
+        Some(format!("the model is converted without {}", parts.join(" and ")))
     }
 
     /// Takes the module's tensor with the first of these endings that the checkpoint has.
@@ -232,8 +237,12 @@ impl TensorPool for CheckpointTensors<'_> {
             if module.stacked > Some(MOST_EXPERTS) {
                 return Err(format!("it has more than {MOST_EXPERTS} experts in a layer").into());
             }
-            let applies =
-                |layout: &RowLayout| !(has_separate_experts && *layout == RowLayout::GateThenUp);
+            let is_transposed = !has_separate_experts && !has_width_as_in_gguf(&module, self.width);
+            let applies = |layout: &RowLayout| match layout {
+                RowLayout::GateThenUp => !has_separate_experts,
+                RowLayout::ExpertsEitherWay => is_transposed,
+                _ => true,
+            };
             let layouts = self.family.row_layouts.iter().copied().filter(applies);
             rearrange(&mut module, layouts, model)?;
             return Ok(Some(module));

@@ -55,7 +55,7 @@ pub fn read_hyperparameters(
     if family.attention == AttentionKind::Latent {
         read_mla(keys, &mut model)?;
     }
-    if let Positions::Rope { in_gguf: pairs, .. } = family.positions {
+    if let Some(pairs) = rope_pairs(keys, family) {
         let rope = rope(keys, family, &model, pairs, tensors)?;
         if let LayerPattern::SlidingUnscaled { .. } = family.layer_pattern {
             model.sliding_rope = Some(rope.without_scaling());
@@ -193,6 +193,15 @@ fn read_mla(keys: &GgufKeys, model: &mut Hyperparameters) -> Result<(), Problem>
     let queries = model.heads().queries;
     model.set_heads(Heads::new(queries, queries, size(&keys.key_length_mla)?)?);
     Ok(())
+}
+
+fn rope_pairs(keys: &GgufKeys, family: &Family) -> Option<Pairs> {
+    let Positions::Rope { in_checkpoint, in_gguf } = family.positions else { return None };
+    // GLM-4's neighbours become halves only for the sake of M-RoPE. A file with no sections is that
+    // of a model for text alone, which llama.cpp runs with its neighbours.
+    let sections = keys.rope_dimension_sections.value.as_deref().unwrap_or_default();
+    let has_mrope = matches!(*sections, [time, height, ..] if time > 0 && height > 0);
+    Some(if in_checkpoint == Pairs::Neighbours && !has_mrope { in_checkpoint } else { in_gguf })
 }
 
 fn rope(

@@ -44,7 +44,7 @@ fn concerns(layout: RowLayout, module: &Module) -> bool {
         RowLayout::GateThenUp | RowLayout::InterleavedGateUp => {
             matches!(role, ExpertGate | ExpertUp)
         }
-        RowLayout::TransposedExperts => {
+        RowLayout::TransposedExperts | RowLayout::ExpertsEitherWay => {
             matches!(role, ExpertGate | ExpertUp | ExpertDown) && module.weights.format.is_float()
         }
     }
@@ -90,7 +90,9 @@ fn undo(layout: RowLayout, module: &mut Module, model: &Hyperparameters) -> Resu
             map_stack(module, |expert| expert.reordered(order.clone()));
             reorder_bias(module, 2 * rows, order)?;
         }
-        RowLayout::TransposedExperts => map_stack(module, Matrix::transposed),
+        RowLayout::TransposedExperts | RowLayout::ExpertsEitherWay => {
+            map_stack(module, Matrix::transposed)
+        }
     }
     Ok(())
 }

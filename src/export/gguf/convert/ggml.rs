@@ -42,7 +42,13 @@ pub fn convert(file: &Ggml, options: &ConversionOptions) -> Result<Conversion> {
         alignment: DEFAULT_ALIGNMENT,
         tensors,
     };
-    Ok(Conversion { model, inputs: vocabulary.files, warnings, ignored_window: None })
+    Ok(Conversion {
+        companions: Vec::new(),
+        model,
+        inputs: vocabulary.files,
+        warnings,
+        ignored_window: None,
+    })
 }
 
 /// Converts only the tensors, which needs no tokenizer.

@@ -60,6 +60,7 @@ fn set_sizes(keys: &mut GgufKeys, model: &Transformer) {
     }
     keys.embedding_length.set(model.width());
     keys.vocab_size.set(model.embedding().weights.rows);
+    keys.deepstack_layers.value = hyperparameters.deepstack_layers;
     keys.epsilon_mut(family.norm).set(hyperparameters.epsilon.into());
     if family.norm_placement == NormPlacement::PreOrParallel {
         keys.use_parallel_residual.set(hyperparameters.use_parallel_residual);

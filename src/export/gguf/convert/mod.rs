@@ -8,6 +8,7 @@ mod general;
 pub mod ggml;
 mod hyperparameters;
 mod limits;
+mod mmproj;
 mod pooling;
 mod tensors;
 mod tokenizer;
@@ -19,16 +20,13 @@ use crate::error::terms::LORA;
 use crate::error::{Error, Result};
 use crate::model::import::{fold_score_correction, from_checkpoint};
 use crate::model::source::{Adapter, dequantize};
+use crate::model::vision::TextModel;
 use crate::model::vocabulary::{self, VocabularyTarget};
 use crate::model::{Arrangement, Transformer, families};
 use crate::recipe::ConversionOptions;
-pub use conversion::Conversion;
+pub use conversion::{ADAPTERS_KEY, Conversion};
 use limits::check_loads;
 use tensors::tensors_of;
-
-/// The key for a hash of the adapters that were merged in. It tells apart the outputs of one model
-/// with different adapters.
-pub const ADAPTERS_KEY: &str = "requant.adapters";
 
 pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<Conversion> {
     let model = import(checkpoint, options.allow_requantize)?;
@@ -69,15 +67,19 @@ pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<C
         inputs.extend(checkpoint.index.as_ref().map(|index| folder.join(index)));
         inputs.push(folder.join(CONFIG));
     }
-    inputs.extend(vocabulary.files);
+    inputs.extend_from_slice(&vocabulary.files);
     inputs.extend(cards);
     inputs.extend(pooling_files);
-    Ok(Conversion {
+    let mut conversion = Conversion {
         model: gguf,
+        companions: Vec::new(),
         inputs,
         warnings,
         ignored_window: model.hyperparameters.ignored_window,
-    })
+    };
+    let text_model = TextModel { embedding: &model.embedding().weights, vocabulary: &vocabulary };
+    mmproj::add_to(&mut conversion, checkpoint, text_model, options.mmproj)?;
+    Ok(conversion)
 }
 
 /// Converts only the tensors, which needs no tokenizer.

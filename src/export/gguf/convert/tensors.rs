@@ -6,6 +6,7 @@ use crate::container::checkpoint::Shard;
 use crate::container::gguf::GgufTensor;
 use crate::format::Format;
 use crate::io::{Source, Span};
+use crate::model::rope_rows::{halves_to_neighbours, neighbours_to_halves};
 use crate::model::structure::{Pairs, Positions};
 use crate::model::{LmHead, Module, Role, RopeScaling, Transformer, Usage, bias_of};
 use crate::recipe::gguf::sort_key;
@@ -38,14 +39,11 @@ pub fn tensors_of(shards: &[Shard], model: &Transformer) -> Vec<GgufTensor> {
         tensors.push(GgufTensor { raw_name: name.into(), shape, matrix, shard, passes_through });
     };
 
-    let needs_permute = model.family.positions
-        == Positions::Rope { in_checkpoint: Pairs::Halves, in_gguf: Pairs::Neighbours };
     for module in model.modules() {
         let name = module.gguf_name();
         let mut weights = module.weights.clone();
         let mut bias = module.bias.clone();
-        if needs_permute && matches!(module.role, Role::Query | Role::Key) {
-            let order = permutation(weights.rows, model.hyperparameters.heads().len);
+        if let Some(order) = permutation(model, module) {
             bias = bias.map(|bias| bias.with_columns(order.clone()));
             weights = weights.reordered(order);
         }
@@ -93,14 +91,18 @@ fn outer_shape(module: &Module) -> Vec<usize> {
     }
 }
 
-/// The converter's `permute`, which turns [`Pairs::Halves`] into [`Pairs::Neighbours`]: within each
-/// head of d rows, row 2i + j is the source's row j · d/2 + i.
-fn permutation(rows: usize, head_len: usize) -> Arc<[usize]> {
-    let source_row = |row: usize| {
-        let in_head = row % head_len;
-        let pair = in_head / 2;
-        let half = in_head % 2;
-        row - in_head + half * head_len / 2 + pair
-    };
-    (0..rows).map(source_row).collect()
+/// The order of the rows of Q or K, if llama.cpp's RoPE pairs other values than transformers' does.
+fn permutation(model: &Transformer, module: &Module) -> Option<Arc<[usize]>> {
+    let Positions::Rope { in_checkpoint, in_gguf } = model.family.positions else { return None };
+    if in_checkpoint == in_gguf || !matches!(module.role, Role::Query | Role::Key) {
+        return None;
+    }
+    let rows = module.weights.rows;
+    let head_len = model.hyperparameters.heads().len;
+    Some(match in_gguf {
+        Pairs::Neighbours => halves_to_neighbours(rows, head_len),
+        Pairs::Halves => {
+            neighbours_to_halves(rows, head_len, model.hyperparameters.rope.as_ref()?.len)
+        }
+    })
 }

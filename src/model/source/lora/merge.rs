@@ -10,6 +10,7 @@ use crate::container::checkpoint::Checkpoint;
 use crate::format::Format;
 use crate::io::Span;
 use crate::model::anatomy::{Anatomy, is_conv1d, is_tower, leaf_of};
+use crate::model::vision::is_vision_tensor;
 use crate::tensor::Matrix;
 
 /// How much of a multimodal model a job uses.
@@ -19,6 +20,19 @@ pub enum MergeScope {
     /// Only the text model is used, so the adapter's tensors for a vision or audio tower need not
     /// match the model.
     Text,
+    /// The vision tower is used too.
+    TextAndVision,
+}
+
+impl MergeScope {
+    fn includes(self, parameter: &str) -> bool {
+        let is_in_text_model = !parameter.split('.').any(is_tower);
+        match self {
+            Self::Whole => true,
+            Self::Text => is_in_text_model,
+            Self::TextAndVision => is_in_text_model || is_vision_tensor(parameter),
+        }
+    }
 }
 
 struct Merge<'a> {
@@ -75,9 +89,7 @@ impl Merge<'_> {
     /// audio tower that this job does not need.
     fn find(&self, parameter: &str, tensor_name: &str) -> Result<Option<usize>, Fault> {
         match self.weights.find(parameter) {
-            None if self.scope == MergeScope::Text && parameter.split('.').any(is_tower) => {
-                Ok(None)
-            }
+            None if !self.scope.includes(parameter) => Ok(None),
             None => Err(no_such_weight(tensor_name)),
             found => Ok(found),
         }
