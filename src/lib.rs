@@ -88,6 +88,7 @@ pub use job::{
     bench, devices, encode, missing_drivers,
 };
 pub use method::Difference;
+pub use model::Pooling;
 pub use progress::{Progress, Stage};
 pub use recipe::{Override, TypeInfo, is_type, types};
 pub use report::{ComparedTensor, Comparison, Contents, Skipped, StoredTensor, TypeTotal};

@@ -14,8 +14,8 @@ use requant::{
     ActivationScale, Activations, Backend, Benchmark, ComparedTensor, Comparison, Contents, Data,
     Device, Difference, Effort, Error, ErrorKind, Granularity, Hardware, HtmlFile, LeftAlone,
     Linear, Measurement, Method, Model, Nodes, Number, Options, Outcome, Output, Override, Plan,
-    PlannedTensor, Progress, Result, Scheme, Seconds, Skipped, Stage, StoredTensor, TypeInfo,
-    TypeTotal, Weights,
+    PlannedTensor, Pooling, Progress, Result, Scheme, Seconds, Skipped, Stage, StoredTensor,
+    TypeInfo, TypeTotal, Weights,
 };
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
@@ -441,7 +441,7 @@ fields! {
         asymmetric: bool, symmetric: bool, accuracy_level: Option<u8>, ops: Vec<String>,
         per_tensor: bool, reduce_range: bool, signed_weights: bool, qdq: bool, external_data: bool,
         lora: Option<PathBuf>, pre_tokenizer: Option<String>, family: Option<String>,
-        mmproj: Option<String>
+        mmproj: Option<String>, pooling: Option<Pooling>
     }
     Hardware { backend: Backend, device: Option<String>, threads: Option<NonZeroUsize> }
     Progress {
@@ -532,6 +532,7 @@ const _: fn(Weights, &Path) = |weights, path| {
     use {ActivationScale::*, Granularity::*, Number::*};
     let _ = [Backend::Auto, Backend::Gpu, Backend::Cpu];
     let _ = [Effort::Fast, Effort::Reference, Effort::High];
+    let _ = [Pooling::None, Pooling::Mean, Pooling::Cls, Pooling::Last, Pooling::Rank];
     let _ = (Override::File(path.into()), Error::Internal(String::new()));
     let _ = [Linear::Unchanged, Linear::Cast(Float(8, 7)), Linear::WeightOnly(weights)];
     let _ = [Normal(4), Table(4), Lattice(2)];
@@ -568,7 +569,7 @@ const _: () = {
     const fn key<T: Copy + Eq + std::hash::Hash + std::fmt::Display>() {}
     shared::<(Model, Plan, Options, Hardware, Outcome, Error)>();
     error::<Error>();
-    setting::<(Options, Hardware, Backend, Effort)>();
+    setting::<(Options, Hardware, Backend, Effort, Pooling)>();
     report::<(Output, Outcome, Contents, Comparison, TypeInfo, Device, Benchmark)>();
     key::<Scheme>();
     key::<Number>();

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use requant::{Effort, Options};
+use requant::{Effort, Options, Pooling};
 
 use super::overrides::Overrides;
 
@@ -79,6 +79,20 @@ enum EffortName {
     /// The best model of that size: runs the model over --calibration or a built-in text, and fits
     /// each layer to the quantized layers before it
     Best,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PoolingName {
+    /// An output for each token, as from a language model
+    None,
+    /// An embedding: the mean over the tokens
+    Mean,
+    /// An embedding: that of the first token
+    Cls,
+    /// An embedding: that of the last token
+    Last,
+    /// A reranker's score for a query and a document
+    Rank,
 }
 
 #[derive(Args)]
@@ -163,6 +177,9 @@ struct GgufArguments {
     /// Q8_0, or not at all with none [default: the tower's own 16 bits, or TYPE if that is a float]
     #[arg(long, value_name = "TYPE")]
     mmproj: Option<String>,
+    /// When converting a folder, what the file gives for a text [default: what the folder says]
+    #[arg(long, value_name = "KIND")]
+    pooling: Option<PoolingName>,
     /// The family of a ggml, ggmf or ggjt file from before GGUF: llama, bloom, gptneox or starcoder
     /// [default: recognised from its tensors]
     #[arg(long, value_name = "NAME")]
@@ -253,6 +270,13 @@ impl Flags {
         options.resume = self.resume;
         options.pre_tokenizer = gguf.pre_tokenizer.clone();
         options.mmproj = gguf.mmproj.clone();
+        options.pooling = gguf.pooling.map(|name| match name {
+            PoolingName::None => Pooling::None,
+            PoolingName::Mean => Pooling::Mean,
+            PoolingName::Cls => Pooling::Cls,
+            PoolingName::Last => Pooling::Last,
+            PoolingName::Rank => Pooling::Rank,
+        });
         options.family = gguf.family.clone();
         options.split_max_size = gguf.split_max_size;
         options.pure = gguf.pure;

@@ -59,6 +59,7 @@ pub const OVERRIDE_KV: Term = Term("Options::override_kv");
 pub const PARSE_SPECIAL: Term = Term("Options::parse_special");
 pub const PER_CHANNEL: Term = Term("Options::per_channel");
 pub const PER_TENSOR: Term = Term("Options::per_tensor");
+pub const POOLING: Term = Term("Options::pooling");
 pub const PRE_TOKENIZER: Term = Term("Options::pre_tokenizer");
 pub const PRUNE_LAYERS: Term = Term("Options::prune_layers");
 pub const PURE: Term = Term("Options::pure");

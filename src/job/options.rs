@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use crate::backend::effort::Effort;
+use crate::model::Pooling;
 use crate::recipe::Override;
 
 /// The settings of a job, besides its type. The command line has a flag for each field. Setting a
@@ -76,6 +77,9 @@ pub struct Options {
     /// model, or `none`. By default it is written beside the model, in the tower's own 16 bits, or
     /// in the model's type if that is a float type.
     pub mmproj: Option<String>,
+    /// Conversion of a checkpoint to GGUF: what the file gives for a text. By default that follows
+    /// from the model's class, its modules of sentence-transformers and its name.
+    pub pooling: Option<Pooling>,
     /// Files from before GGUF: `llama`, `bloom`, `gptneox` or `starcoder`. A file of another family
     /// is refused; by default the family is told from the file's tensors.
     pub family: Option<String>,

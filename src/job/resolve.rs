@@ -84,6 +84,7 @@ impl Job {
             save_recipe,
             pre_tokenizer,
             mmproj,
+            pooling,
             family,
             block_size,
             include,
@@ -109,6 +110,11 @@ impl Job {
         if mmproj.is_some() && route != Route::CheckpointToGguf {
             return refuse(format!(
                 "{MMPROJ} applies only to converting a Hugging Face folder to GGUF"
+            ));
+        }
+        if pooling.is_some() && route != Route::CheckpointToGguf {
+            return refuse(format!(
+                "{POOLING} applies only to a conversion of a checkpoint to GGUF"
             ));
         }
         if family.is_some() && route != Route::GgmlToGguf {
@@ -232,6 +238,7 @@ impl Job {
         let conversion = ConversionOptions {
             allow_requantize,
             pre_tokenizer,
+            pooling,
             family,
             tokenizer,
             override_kv: override_kv.clone(),

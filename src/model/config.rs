@@ -7,13 +7,16 @@ use crate::container::checkpoint::json::{Json, Object};
 use crate::container::checkpoint::setting::{Setting, look_up, parse_setting, setting_of};
 
 /// Pairs of a setting's usual name and another name that some family uses for it.
-const SYNONYMS: [(&str, &str); 9] = [
+const SYNONYMS: &[(&str, &str)] = &[
     ("num_hidden_layers", "n_layer"),
     ("num_attention_heads", "n_head"),
     ("max_position_embeddings", "n_positions"),
     ("max_position_embeddings", "seq_length"),
     ("hidden_act", "activation_function"),
+    ("layer_norm_eps", "layer_norm_epsilon"),
     ("rope_theta", "rotary_emb_base"),
+    ("rope_theta", "global_rope_theta"),
+    ("rope_local_base_freq", "local_rope_theta"),
     ("partial_rotary_factor", "rotary_pct"),
     ("num_experts_per_tok", "top_k_experts"),
     ("sliding_window_pattern", "_sliding_window_pattern"),

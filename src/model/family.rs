@@ -9,8 +9,8 @@ use super::mtp::MtpSupport;
 use super::names::LayerName;
 use super::role::{Half, Part, Role};
 use super::structure::{
-    AttentionKind, AttentionMask, Ffn, ForwardScaling, LayerPattern, Norm, NormPlacement,
-    Positions, QkNorm, Routing, RowLayout,
+    AttentionKind, AttentionMask, Classifier, Ffn, ForwardScaling, LayerPattern, Norm,
+    NormPlacement, Positions, QkNorm, Routing, RowLayout,
 };
 use crate::container::Problem;
 use crate::container::checkpoint::Checkpoint;
@@ -34,6 +34,8 @@ pub struct Family {
     pub norm: Norm,
     pub norm_placement: NormPlacement,
     pub positions: Positions,
+    /// A model of a causal family may still be bidirectional, so only its
+    /// [`Hyperparameters::mask`] tells how to run it.
     pub mask: AttentionMask,
     pub attention: AttentionKind,
     pub qk_norm: QkNorm,
@@ -41,6 +43,7 @@ pub struct Family {
     pub ffn: Ffn,
     pub routing: Routing,
     pub scaling: ForwardScaling,
+    pub classifier: Classifier,
 
     // How a checkpoint names and stores the tensors.
     /// The part of a tensor name that comes before the layer number.

@@ -1,5 +1,6 @@
 //! The GGUF keys that hold hyperparameters: one table, which both reads and writes them.
 
+use super::pooling::Pooling;
 use super::structure::{Gating, Norm};
 use crate::container::Problem;
 use crate::container::gguf::{Metadata, Value};
@@ -70,6 +71,12 @@ gguf_keys! {
 
     causal: bool = "attention.causal",
     use_parallel_residual: bool = "use_parallel_residual",
+
+    pooling_type: Pooling = "pooling_type",
+    first_dense_inputs: usize = "dense_2_feat_in",
+    first_dense_outputs: usize = "dense_2_feat_out",
+    second_dense_inputs: usize = "dense_3_feat_in",
+    second_dense_outputs: usize = "dense_3_feat_out",
 
     // A scale or a soft cap of 0 stands for none.
     attention_scale: f64 = "attention.scale",
@@ -315,6 +322,31 @@ impl KeyValue for Gating {
             Self::Softmax => Value::u32(1),
             Self::Sigmoid => Value::u32(2),
         }
+    }
+}
+
+/// The numbers are those of llama.cpp's `llama_pooling_type`.
+impl KeyValue for Pooling {
+    fn read(metadata: &Metadata, name: &str) -> Result<Option<Self>, Problem> {
+        match usize::read(metadata, name)? {
+            None => Ok(None),
+            Some(0) => Ok(Some(Self::None)),
+            Some(1) => Ok(Some(Self::Mean)),
+            Some(2) => Ok(Some(Self::Cls)),
+            Some(3) => Ok(Some(Self::Last)),
+            Some(4) => Ok(Some(Self::Rank)),
+            Some(other) => Err(format!("its {name} ({other}) is no pooling that requant knows")),
+        }
+    }
+
+    fn to_value(&self) -> Value {
+        Value::u32(match self {
+            Self::None => 0,
+            Self::Mean => 1,
+            Self::Cls => 2,
+            Self::Last => 3,
+            Self::Rank => 4,
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The numbers of a model that the shapes of its tensors do not give.
 
-use super::structure::{Gating, Pairs, Routing};
+use super::pooling::Pooling;
+use super::structure::{AttentionMask, Gating, Pairs, Routing};
 use crate::container::Problem;
 
 /// llama.cpp's own limit.
@@ -26,7 +27,18 @@ pub struct Hyperparameters {
     /// Cohere's `use_qk_norm`. None for a GGUF file, which has no such key.
     pub use_qk_norm: Option<bool>,
 
-    /// How many of the latest tokens a [`Mixer::Sliding`] layer sees.
+    pub mask: AttentionMask,
+    /// With [`Pooling::Rank`] the model has its family's classifier, or in a GGUF file at least a
+    /// part of it.
+    pub pooling: Pooling,
+    /// The name of each of the classifier's outputs. Empty for a GGUF file.
+    pub labels: Vec<String>,
+    /// The rows at the start of a checkpoint's position table that no token gets. RoBERTa numbers
+    /// its positions from the id of its padding token plus one.
+    pub unused_positions: usize,
+
+    /// How many of the latest tokens a [`Mixer::Sliding`] layer sees. With a bidirectional mask it
+    /// sees those that are at most half as many away, rounded down, on either side.
     pub swa_window: Option<usize>,
     /// A sliding window that transformers applies, but llama.cpp and requant do not, as in Mistral.
     /// Their results equal transformers' only on a text that fits in the window.
@@ -324,6 +336,20 @@ impl Hyperparameters {
     /// The number of the first full-attention layer, counted from 1.
     pub fn full_attention_period(&self) -> usize {
         1 + self.layers.iter().take_while(|layer| layer.mixer != Mixer::Full).count()
+    }
+
+    /// A family whose `usual` mask is causal can attend both ways only in layers of full attention.
+    pub(super) fn check_mask(&self, usual: AttentionMask) -> Result<(), Problem> {
+        if self.mask == usual || self.layers.iter().all(|layer| layer.mixer == Mixer::Full) {
+            Ok(())
+        } else {
+            Err("its attention is not causal, which llama.cpp has only for a decoder whose layers all have full attention".into())
+        }
+    }
+
+    /// For layers that start with full attention, how many there are before the next such layer.
+    pub fn period_from_first_layer(&self) -> usize {
+        1 + self.layers[1..].iter().take_while(|layer| layer.mixer != Mixer::Full).count()
     }
 
     /// Notes an obstacle to conversion unless exactly every n-th layer has full attention, which is

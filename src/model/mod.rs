@@ -2,6 +2,7 @@
 //! each have a role and a layer.
 
 pub mod anatomy;
+pub mod card;
 mod config;
 pub mod families;
 mod family;
@@ -14,6 +15,7 @@ pub mod jinja;
 mod module;
 mod mtp;
 mod names;
+mod pooling;
 mod role;
 pub mod rope_rows;
 pub mod source;
@@ -30,5 +32,6 @@ pub use hyperparameters::{
 };
 pub use module::{Module, Modules};
 pub use names::{LayerName, bare_name, bias_of};
+pub use pooling::Pooling;
 pub use role::{Half, Role, Usage};
 pub use transformer::Transformer;

@@ -164,7 +164,14 @@ impl Modules {
         self.get(role).is_some()
     }
 
-    pub(super) fn remove(&mut self, role: Role) {
+    /// Adds a module, in the place of any other with its role.
+    pub(super) fn insert(&mut self, module: Module) {
+        self.remove(module.role);
+        let place = self.0.partition_point(|other| other.role < module.role);
+        self.0.insert(place, module);
+    }
+
+    pub fn remove(&mut self, role: Role) {
         self.0.retain(|module| module.role != role);
     }
 

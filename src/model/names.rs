@@ -28,7 +28,7 @@ impl<'a> LayerName<'a> {
 
 /// A checkpoint's name without the wrappers at its start, which depend on the class that saved it.
 pub fn bare_name<'a>(name: &'a str) -> &'a str {
-    const WRAPPERS: [&str; 7] = [
+    const WRAPPERS: &[&str] = &[
         "base_model.",
         "model.",
         "language_model.",
@@ -36,6 +36,8 @@ pub fn bare_name<'a>(name: &'a str) -> &'a str {
         "transformer.",
         "gpt_neox.",
         "bert.",
+        "roberta.",
+        "nomic_bert.",
     ];
     let unwrap = |name: &&'a str| WRAPPERS.iter().find_map(|it| name.strip_prefix(it));
     std::iter::successors(Some(name), unwrap).last().unwrap_or(name)

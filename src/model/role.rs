@@ -88,6 +88,15 @@ roles! {
         FinalNorm: Norm = "output_norm.weight",
         /// The LM head, which gives the logits.
         Output: Linear = "output.weight",
+        /// The two Dense modules of sentence-transformers that EmbeddingGemma applies to its pooled
+        /// embedding, one after the other, with no bias and no activation.
+        FirstDense: Linear = "dense_2.weight",
+        SecondDense: Linear = "dense_3.weight",
+        /// The hidden layer of a [`Classifier`](super::structure::Classifier): BERT's pooler.
+        ClassifierDense: Linear = "cls.weight",
+        ClassifierNorm: Norm = "cls.norm.weight",
+        /// A row for each label.
+        ClassifierOutput: Linear = "cls.output.weight",
     }
     Attention {
         /// Q, K and V fused into one matrix.
@@ -188,6 +197,10 @@ impl Role {
 
     pub fn is_norm(self) -> bool {
         self.usage() == Usage::Norm
+    }
+
+    pub fn is_of_classifier(self) -> bool {
+        matches!(self, Self::ClassifierDense | Self::ClassifierNorm | Self::ClassifierOutput)
     }
 
     /// The name of this role's tensor in GGUF, which is the same in every architecture.

@@ -30,6 +30,9 @@ pub enum NormPlacement {
     /// Pre-norm: x + f(norm(x)). Some architectures of GGUF call the FFN's norm `ffn_norm`, and
     /// others `post_attention_norm`.
     Pre { ffn_norm: Role },
+    /// ModernBERT: pre-norm, except that the first layer has no norm before attention, since the
+    /// embedding's norm comes just before it.
+    PreExceptFirst,
     /// GPT-NeoX: pre-norm, where with `use_parallel_residual` attention and the FFN both read the
     /// layer's input, each through its own norm.
     PreOrParallel,
@@ -52,7 +55,9 @@ impl NormPlacement {
             (Self::AfterBranch | Self::AfterResidual, _) => None,
             (Self::Parallel, _) | (_, Half::Mixer) => Some(Role::AttentionNorm),
             (Self::Pre { ffn_norm }, Half::FeedForward) => Some(ffn_norm),
-            (Self::PreOrParallel | Self::Sandwich, Half::FeedForward) => Some(Role::FfnNorm),
+            (Self::PreExceptFirst | Self::PreOrParallel | Self::Sandwich, Half::FeedForward) => {
+                Some(Role::FfnNorm)
+            }
         }
     }
 
@@ -93,9 +98,10 @@ pub enum Pairs {
     Halves,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum AttentionMask {
     /// Each token sees only itself and earlier tokens, as in a decoder.
+    #[default]
     Causal,
     /// Each token sees every token, as in an encoder.
     Bidirectional,
@@ -149,6 +155,9 @@ pub enum LayerPattern {
     /// Like `Sliding`. All layers have the same base of RoPE, and only those with full attention
     /// have its scaling.
     SlidingUnscaled { period: usize },
+    /// ModernBERT: the first of every `period` layers has full attention, and the others have SWA
+    /// with its own RoPE. A model may state another period.
+    SlidingAfterFull { period: usize },
     /// SWA with its own RoPE, in the layers that a GGUF file lists. `period` is used for a model
     /// that has no list.
     SlidingByList { period: usize },
@@ -159,7 +168,12 @@ pub enum LayerPattern {
 impl LayerPattern {
     /// Whether the sliding layers have a RoPE of their own.
     pub fn has_sliding_rope(self) -> bool {
-        matches!(self, Self::Sliding { has_own_rope: true, .. } | Self::SlidingByList { .. })
+        matches!(
+            self,
+            Self::Sliding { has_own_rope: true, .. }
+                | Self::SlidingAfterFull { .. }
+                | Self::SlidingByList { .. }
+        )
     }
 }
 
@@ -263,6 +277,20 @@ pub enum Softcap {
     None,
     Logits,
     ScoresAndLogits,
+}
+
+/// How a reranker turns the final states of a pair's tokens into a score for each label. Below,
+/// dense, norm and output are `cls`, `cls.norm` and `cls.output`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Classifier {
+    /// llama.cpp cannot rerank with this architecture.
+    None,
+    /// BERT: output(tanh(dense(first token)))
+    TanhOfFirst,
+    /// ModernBERT: output(norm(GELU(dense(mean of the tokens))))
+    GeluOfMean,
+    /// Qwen3: softmax(output(last token))
+    SoftmaxOfLast,
 }
 
 /// A way in which a checkpoint's tensor differs from GGUF's, which has a row for each output.

@@ -8,7 +8,7 @@ use super::family::Family;
 use super::hyperparameters::{Hyperparameters, RopeScaling};
 use super::module::{Module, Modules};
 use super::role::Role;
-use super::structure::{EmbeddingScale, LogitScale, NormPlacement, ScoreScale};
+use super::structure::{AttentionMask, EmbeddingScale, LogitScale, NormPlacement, ScoreScale};
 use crate::backend::fake_quant::FakeQuant;
 
 /// A transformer whose tensors are known to fit each other.
@@ -46,6 +46,11 @@ impl Transformer {
 
     pub fn modules_mut(&mut self) -> impl Iterator<Item = &mut Module> {
         self.layers.iter_mut().chain([&mut self.outer]).flat_map(Modules::iter_mut)
+    }
+
+    /// Whether each token sees only itself and earlier ones.
+    pub fn is_causal(&self) -> bool {
+        self.hyperparameters.mask == AttentionMask::Causal
     }
 
     /// The first module of this role, in any layer.

@@ -5,6 +5,7 @@
 use std::path::PathBuf;
 
 use crate::backend::effort::Effort;
+use crate::model::Pooling;
 use crate::recipe::catalog::FileType;
 
 /// Gives another type to the tensors whose names match a pattern.
@@ -92,6 +93,7 @@ pub enum SizeLimit {
 pub struct ConversionOptions {
     pub allow_requantize: bool,
     pub pre_tokenizer: Option<String>,
+    pub pooling: Option<Pooling>,
     pub family: Option<String>,
     pub tokenizer: Option<PathBuf>,
     pub mtp: Option<Mtp>,

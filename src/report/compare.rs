@@ -17,6 +17,7 @@ use crate::export::gguf::convert_tensors;
 use crate::format::Format;
 use crate::method::{Difference, Sums};
 use crate::model::LayerName;
+use crate::model::gguf_keys::GgufKeys;
 use crate::progress::{Meter, OnProgress, Stage};
 use crate::tensor::{Matrix, Reader, Tile};
 
@@ -122,8 +123,10 @@ pub fn compare(
     on_progress: OnProgress,
 ) -> Result<Comparison> {
     let sources = match (source, quantized) {
-        (Container::Checkpoint(model), Container::Gguf(_)) => {
-            gguf::weights(&convert_tensors(model)?)
+        (Container::Checkpoint(model), Container::Gguf(file)) => {
+            let keys = GgufKeys::read(&file.metadata).ok();
+            let pooling = keys.and_then(|keys| keys.pooling_type.value).unwrap_or_default();
+            gguf::weights(&convert_tensors(model, pooling)?)
         }
         (Container::Ggml(model), Container::Gguf(_)) => {
             gguf::weights(&ggml::convert_tensors(model)?)

@@ -15,7 +15,12 @@ pub fn open_model(container: &Container, arrangement: Arrangement) -> Result<Tra
     let imported = match container {
         Container::Gguf(gguf) => import::from_gguf(gguf),
         Container::Checkpoint(checkpoint) => {
-            import::from_checkpoint(&dequantize(checkpoint, true).map_err(blame)?, arrangement)
+            let readout = import::Readout::of(checkpoint, None)?;
+            import::from_checkpoint(
+                &dequantize(checkpoint, true).map_err(blame)?,
+                &readout,
+                arrangement,
+            )
         }
         Container::Ggml(_) => {
             let problem = "requant does not run a file from before GGUF; convert it to GGUF first";
@@ -26,7 +31,8 @@ pub fn open_model(container: &Container, arrangement: Arrangement) -> Result<Tra
         }
     };
     let obstacle = match imported {
-        Ok(model) if model.family.is_decoder() => return Ok(model),
+        Ok(model) if model.is_causal() => return Ok(model),
+        Ok(model) if model.family.is_decoder() => "its attention is not causal".into(),
         Ok(model) => format!("the architecture '{}' is an encoder", model.family.model_type).into(),
         Err(fault) => fault,
     };

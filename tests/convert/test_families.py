@@ -5,9 +5,7 @@ import json
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
 import transformers
 
 import llama_cpp
@@ -29,9 +27,9 @@ from families import (
     refuse,
 )
 from networks import LLAMA3, Network, normal
+from search_models import EMBEDDERS
 
 WITH_EXPERTS = [name for name, it in NETWORKS.items() if "expert" in str(it.settings)]
-BERT = Network("bert", {"pad_token_id": 0})
 
 
 def edit_tensors(folder, change):
@@ -44,9 +42,10 @@ def extra(*names):
 
 def test_every_family_of_the_docs_is_tested():
     page = (Path(__file__).parents[2] / "docs" / "inputs.md").read_text()
-    listed = set(re.findall(r"^\| [^|`]+ \| `(\w+)` \| `", page, re.MULTILINE))
-    networks = [*NETWORKS.values(), *VARIANTS.values(), BERT]
-    assert listed == {it.saved_type or it.model_type for it in networks}
+    listed = set(re.findall(r"^\| [^|`]+ \| `([\w-]+)` \| `", page, re.MULTILINE))
+    networks = [*NETWORKS.values(), *VARIANTS.values()]
+    tested = {it.saved_type or it.model_type for it in networks}
+    assert listed == tested | {it.model_type for it in EMBEDDERS.values()}
 
 
 @pytest.mark.parametrize("name", NETWORKS | VARIANTS)
@@ -302,49 +301,6 @@ def test_a_known_difference_is_warned_of(requant, name, settings, cause):
     (warning,) = convert(requant)["warnings"]
     assert cause in warning
     assert 0.003 < distance(requant.folder, network.model) < 0.5
-
-
-# BERT
-
-
-def save_encoder(folder, *modules, **pooling):
-    BERT.model.save_pretrained(folder)
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "of", "scale", "##s", ","]
-    (folder / "vocab.txt").write_bytes("\n".join(tokens).encode())
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
-    stages = [
-        {"path": f"{index}_{it}" if index else "", "type": f"sentence_transformers.models.{it}"}
-        for index, it in enumerate(["Transformer", "Pooling", *modules])
-    ]
-    (folder / "modules.json").write_text(json.dumps(stages))
-    (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
-
-
-@pytest.mark.parametrize(
-    ("pooling", "pool"),
-    [
-        ({"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}, lambda x: x.mean(0)),
-        ({"pooling_mode_cls_token": True}, lambda x: x[0]),
-        ({"pooling_mode": "lasttoken"}, lambda x: x[-1]),
-    ],
-)
-def test_an_encoder_gives_the_embedding_of_its_pooling(requant, pooling, pool):
-    save_encoder(requant.source, "Normalize", **pooling)
-    assert convert(requant)["warnings"] == []
-    text = "The scales of the scale, of others"
-    tokens = transformers.AutoTokenizer.from_pretrained(requant.source).encode(text)
-    expected = pool(BERT.model(torch.tensor([tokens])).last_hidden_state[0]).numpy()
-    found = llama_cpp.embed(requant.folder, "out.gguf", text)
-    assert np.linalg.norm(found - expected) < 0.003 * np.linalg.norm(expected)
-
-
-@pytest.mark.parametrize(
-    ("modules", "mode", "cause"), [(["Dense"], "mean", "2_Dense"), ([], "max", "pools only")]
-)
-def test_pooling_that_llama_cpp_lacks_is_refused(requant, modules, mode, cause):
-    save_encoder(requant.source, *modules, pooling_mode=mode)
-    assert cause in refuse(requant)
 
 
 # Refusals

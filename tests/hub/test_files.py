@@ -17,8 +17,9 @@ import texts
 from checkpoints import LFS_POINTER
 from downloads import FOLDER, MODEL, TEMPLATE, WEIGHTS, cached, fetch, refuse
 from hub import REPOSITORY
-from networks import Network
+from networks import Network, normal
 from program import FAILED_JOB, WRONG_USAGE, contents, write_files
+from search_models import EMBEDDERS, WIDTH, dense, pooling, unigram_model
 
 
 def test_only_the_needed_files_are_fetched_and_only_once(requant, hub, home, saved):
@@ -37,6 +38,18 @@ def test_only_the_needed_files_are_fetched_and_only_once(requant, hub, home, sav
     assert cached(home, hub) == needed
     requant.run(f"inspect {MODEL}")
     assert len(hub.requests) == 1
+
+
+def test_an_embedder_comes_with_its_dense_modules_and_its_pieces(requant, hub):
+    matrix = normal("dense", WIDTH, WIDTH)
+    folder = EMBEDDERS["embedding_gemma"].save(requant.source, pooling("mean"), dense(matrix))
+    (folder / "tokenizer.json").unlink()
+    (folder / "sentencepiece.bpe.model").write_bytes(unigram_model())
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "XLMRobertaTokenizer"}')
+    hub.files = contents(folder)
+    requant.quantize(None, "F32", paths=f"{MODEL} out.gguf")
+    stored = llama_cpp.decoded(requant.folder / "out.gguf")["dense_2.weight"]
+    assert (stored == matrix.astype("float32")).all()
 
 
 def test_with_no_output_the_result_is_in_the_current_folder(requant, hub, home):

@@ -1,10 +1,14 @@
 """llama.cpp's programs as peers, and GGUF files as its Python package reads them."""
 
+import http.client
 import json
 import os
 import re
 import shlex
+import socket
 import subprocess
+import tempfile
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -17,13 +21,17 @@ from program import skip
 EXACT = "--flash-attn off --cache-type-k f32 --cache-type-v f32"
 
 
-def run(folder: Path, command: str) -> str:
+def command_line(command: str) -> list[str]:
     programs = os.environ.get("REQUANT_LLAMA_BIN", "")
     if not programs:
         skip("tests that need llama.cpp (tests/run sets REQUANT_LLAMA_BIN)")
     program, *arguments = shlex.split(command)
+    return [str(Path(programs).absolute() / program), *arguments]
+
+
+def run(folder: Path, command: str) -> str:
     process = subprocess.run(
-        [Path(programs).absolute() / program, *arguments],
+        command_line(command),
         cwd=folder,
         capture_output=True,
         errors="replace",
@@ -83,6 +91,41 @@ def first_draft(folder: Path, models: str, prompt: str) -> dict[int, float]:
     log = (folder / "log").read_text(errors="replace")
     candidates = re.findall(r"draft candidate +\d+, pos +0: +(\d+) \( *([\d.]+)\)", log)
     return {int(token): float(share) for token, share in candidates[:3]}
+
+
+def rerank(folder: Path, model: str, query: str, documents: list[str]) -> Array:
+    """The scores of llama-server, which puts a pair together in a way of its own."""
+    body = json.dumps({"query": query, "documents": documents})
+    with tempfile.TemporaryDirectory() as scratch:
+        address = f"{scratch}/server.sock"
+        flags = f"--host {address} --embedding --threads 1 --parallel 1 --no-warmup {EXACT}"
+        command = command_line(f"llama-server -m {model} {flags} --reranking --log-disable")
+        with subprocess.Popen(command, cwd=folder) as server:
+            try:
+                while (reply := post(address, "/rerank", body)) is None:
+                    assert server.poll() is None, "llama-server has ended"
+                    time.sleep(0.05)
+            finally:
+                server.kill()
+    scores = {it["index"]: it["relevance_score"] for it in reply["results"]}
+    return np.array([scores[index] for index in range(len(documents))])
+
+
+def post(address: str, path: str, body: str) -> Json | None:
+    """To a server at a Unix socket. None until it has loaded its model."""
+    with socket.socket(socket.AF_UNIX) as channel:
+        if channel.connect_ex(address) != 0:
+            return None
+        channel.settimeout(300)
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = channel
+        connection.request("POST", path, body)
+        response = connection.getresponse()
+        reply: Json = json.load(response)
+    if response.status == http.client.SERVICE_UNAVAILABLE:
+        return None
+    assert response.status == http.client.OK, reply
+    return reply
 
 
 def reader(path: Path) -> gguf.GGUFReader:

@@ -171,6 +171,10 @@ impl Value {
         Self::array(STRING, texts, |bytes, text| write_string(bytes, text.as_ref()))
     }
 
+    pub fn u8s(values: &[u8]) -> Self {
+        Self::array(0, values.iter(), |bytes, &value| bytes.push(value))
+    }
+
     pub fn i32s(values: impl ExactSizeIterator<Item = i32>) -> Self {
         Self::array(5, values, |bytes, value| bytes.extend(value.to_le_bytes()))
     }

@@ -8,8 +8,8 @@ use crate::model::family::{Biases, Family, LmHead, ModuleNames};
 use crate::model::hyperparameters::{Hyperparameters, Mixer};
 use crate::model::role::Role;
 use crate::model::structure::{
-    AttentionKind, AttentionMask, Ffn, ForwardScaling, LayerPattern, Norm, NormPlacement,
-    Positions, QkNorm, Routing,
+    AttentionKind, AttentionMask, Classifier, Ffn, ForwardScaling, LayerPattern, Norm,
+    NormPlacement, Positions, QkNorm, Routing,
 };
 
 /// A dense pre-norm decoder with RMSNorm, RoPE, GQA and SwiGLU. A family states how it differs.
@@ -28,6 +28,7 @@ pub const DECODER: Family = Family {
     ffn: Ffn::SwiGlu,
     routing: Routing::None,
     scaling: ForwardScaling::USUAL,
+    classifier: Classifier::None,
 
     stack: "layers",
     modules: &[OUTER, INPUT_NORM, ATTENTION, FFN_NORM, MLP],

@@ -14,8 +14,8 @@ use crate::model::family::{Biases, Family, LmHead, ModuleNames};
 use crate::model::hyperparameters::{Heads, Hyperparameters, Mixer};
 use crate::model::role::Role;
 use crate::model::structure::{
-    AttentionKind, EmbeddingScale, Ffn, ForwardScaling, LayerPattern, Norm, NormPlacement, QkNorm,
-    Routing, ScoreScale, Softcap,
+    AttentionKind, AttentionMask, EmbeddingScale, Ffn, ForwardScaling, LayerPattern, Norm,
+    NormPlacement, QkNorm, Routing, ScoreScale, Softcap,
 };
 
 const FFN_NORMS: ModuleNames = &[
@@ -42,6 +42,15 @@ const GEMMA4_EXTRAS: ModuleNames = &[
     (Role::ExpertScale, "router.per_expert_scale"),
     (Role::ExpertsPostNorm, "post_feedforward_layernorm_2"),
     (Role::DensePostNorm, "post_feedforward_layernorm_1"),
+];
+
+/// EmbeddingGemma has no LM head. Its Dense modules are in folders of their own, whose tensors get
+/// these names when they are read.
+const EMBEDDER_OUTER: ModuleNames = &[
+    (Role::Embedding, "embed_tokens"),
+    (Role::FinalNorm, "norm"),
+    (Role::FirstDense, "2_Dense.linear"),
+    (Role::SecondDense, "3_Dense.linear"),
 ];
 
 /// Every n-th layer has full attention. Gemma 4 has Gemma 3's period.
@@ -111,7 +120,7 @@ pub const GEMMA2: Family = Family {
         model.scales.score_softcap = Some(config.scale("attn_logit_softcapping")?);
         model.scales.logit_softcap = Some(config.scale("final_logit_softcapping")?);
         common::read_periodic_sliding_layers(config, model, GEMMA2_PERIOD)?;
-        read_query_scalar(config, model, GEMMA2_27B_LAYERS)
+        read_query_scalar(config, model, Some(GEMMA2_27B_LAYERS))
     },
     ..DECODER
 };
@@ -140,9 +149,33 @@ pub const GEMMA3: Family = Family {
         read_logit_softcap(config, model)?;
         let period = config.need("sliding_window_pattern")?;
         common::read_periodic_sliding_layers(config, model, period)?;
-        read_query_scalar(config, model, GEMMA3_27B_LAYERS)
+        read_query_scalar(config, model, Some(GEMMA3_27B_LAYERS))
     },
     ..GEMMA2
+};
+
+/// A Gemma 3 with `use_bidirectional_attention`.
+pub const EMBEDDING_GEMMA: Family = Family {
+    name: "EmbeddingGemma",
+    architecture: "gemma-embedding",
+    mask: AttentionMask::Bidirectional,
+    scaling: ForwardScaling { embedding: EmbeddingScale::SqrtWidth, ..ForwardScaling::USUAL },
+    modules: &[
+        EMBEDDER_OUTER,
+        INPUT_NORM,
+        ATTENTION,
+        QK_NORMS,
+        POST_ATTENTION_NORM,
+        FFN_NORMS,
+        MLP,
+    ],
+    built_in: || json!({ "hidden_activation": "gelu_pytorch_tanh", "partial_rotary_factor": 1 }),
+    configure: |config, model| {
+        let period = config.need("sliding_window_pattern")?;
+        common::read_periodic_sliding_layers(config, model, period)?;
+        read_query_scalar(config, model, None)
+    },
+    ..GEMMA3
 };
 
 pub const GEMMA4: Family = Family {
@@ -211,14 +244,14 @@ fn read_logit_softcap(config: &Config, model: &mut Hyperparameters) -> Result<()
 fn read_query_scalar(
     config: &Config,
     model: &mut Hyperparameters,
-    layers_of_27b: usize,
+    layers_of_27b: Option<usize>,
 ) -> Result<(), Problem> {
     let stated: usize = config.need("query_pre_attn_scalar")?;
     if stated == 0 {
         return Err("its query_pre_attn_scalar is 0".into());
     }
     let heads = model.heads();
-    let built_in = if model.layers.len() == layers_of_27b {
+    let built_in = if Some(model.layers.len()) == layers_of_27b {
         config.need::<usize>("hidden_size")? / heads.queries
     } else {
         heads.len

@@ -12,7 +12,9 @@ mod granite;
 mod llama;
 mod minimax;
 mod ministral3;
+mod modern_bert;
 mod neox;
+mod nomic_bert;
 mod olmo2;
 mod phi3;
 mod qwen;
@@ -70,6 +72,11 @@ pub const ALL: &[&Family] = &[
     &neox::BLOOM,
     &neox::GPT_NEOX,
     &bert::BERT,
+    &bert::ROBERTA,
+    &bert::XLM_ROBERTA,
+    &nomic_bert::NOMIC_BERT,
+    &modern_bert::MODERN_BERT,
+    &gemma::EMBEDDING_GEMMA,
 ];
 
 /// Pairs of a multimodal `model_type` and that of its text model, for the configs on the hub that do
@@ -83,6 +90,11 @@ pub fn of_checkpoint(model: &Checkpoint) -> Result<&'static Family, Problem> {
     let model_type = model_type.ok_or("it has no config.json with a model_type")?;
     let text_model = TEXT_MODELS.iter().find(|(outer, _)| *outer == model_type);
     let model_type = text_model.map_or(model_type, |(_, text)| text);
+    if model_type == gemma::EMBEDDING_GEMMA.model_type
+        && model.setting("use_bidirectional_attention")? == Some(true)
+    {
+        return Ok(&gemma::EMBEDDING_GEMMA);
+    }
     let family = ALL.iter().find(|family| family.model_type == model_type);
     family.copied().ok_or_else(|| unknown_architecture(model_type))
 }
@@ -108,7 +120,7 @@ pub fn list(test: impl Fn(&Family) -> bool) -> String {
 mod tests {
     use super::*;
     use crate::model::role::{Half, Role};
-    use crate::model::structure::{AttentionKind, Ffn, LayerPattern, QkNorm, Routing};
+    use crate::model::structure::{AttentionKind, Classifier, Ffn, LayerPattern, QkNorm, Routing};
 
     #[test]
     fn the_docs_list_every_family() {
@@ -137,6 +149,8 @@ mod tests {
             assert_eq!(family.has(Role::Router), family.routing != Routing::None, "{name}");
             assert_eq!(family.has(Role::QueryNorm), family.qk_norm != QkNorm::None, "{name}");
             assert_eq!(family.has(Role::KvA), family.attention == AttentionKind::Latent, "{name}");
+            let can_rank = family.classifier != Classifier::None;
+            assert_eq!(family.has(Role::ClassifierOutput), can_rank, "{name}");
             let has_delta_net = family.layer_pattern == LayerPattern::DeltaNet;
             assert_eq!(family.has(Role::DeltaQkv), has_delta_net, "{name}");
         }

@@ -10,7 +10,7 @@ use crate::model::config::{Config, SLIDING_ATTENTION};
 use crate::model::family::{Family, LmHead, ModuleNames};
 use crate::model::hyperparameters::Hyperparameters;
 use crate::model::role::Role;
-use crate::model::structure::{QkNorm, Routing, RowLayout};
+use crate::model::structure::{Classifier, QkNorm, Routing, RowLayout};
 
 pub const SHARED_EXPERT: ModuleNames = &[
     (Role::SharedRouter, "mlp.shared_expert_gate"),
@@ -18,6 +18,9 @@ pub const SHARED_EXPERT: ModuleNames = &[
     (Role::SharedUp, "mlp.shared_expert.up_proj"),
     (Role::SharedDown, "mlp.shared_expert.down_proj"),
 ];
+
+/// The head of `Qwen3ForSequenceClassification`.
+const CLASSIFIER: ModuleNames = &[(Role::ClassifierOutput, "score")];
 
 /// transformers' defaults, for a config that has `use_sliding_window`.
 const SLIDING_WINDOW: usize = 4096;
@@ -63,7 +66,8 @@ pub const QWEN3: Family = Family {
     model_type: "qwen3",
     architecture: "qwen3",
     qk_norm: QkNorm::PerHead,
-    modules: &[OUTER, INPUT_NORM, ATTENTION, QK_NORMS, FFN_NORM, MLP],
+    classifier: Classifier::SoftmaxOfLast,
+    modules: &[OUTER, INPUT_NORM, ATTENTION, QK_NORMS, FFN_NORM, MLP, CLASSIFIER],
     allows_any_head_dim: true,
     defaults: || {
         json!({
@@ -79,6 +83,7 @@ pub const QWEN3_MOE: Family = Family {
     model_type: "qwen3_moe",
     architecture: "qwen3moe",
     routing: Routing::NormalizedSoftmax,
+    classifier: Classifier::None,
     modules: &[OUTER, INPUT_NORM, ATTENTION, QK_NORMS, FFN_NORM, EXPERTS],
     row_layouts: &[RowLayout::GateThenUp],
     defaults: || {

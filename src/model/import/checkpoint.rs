@@ -5,6 +5,7 @@ use serde_json::json;
 use super::assemble::assemble;
 use super::checkpoint_tensors::CheckpointTensors;
 use super::faults::not_finite;
+use super::readout::Readout;
 use super::rope::read_rope;
 use crate::container::checkpoint::Checkpoint;
 use crate::container::{Fault, Problem};
@@ -14,8 +15,9 @@ use crate::model::family::{Biases, Family, LmHead};
 use crate::model::hyperparameters::{Arrangement, Heads, Hyperparameters};
 use crate::model::module::Module;
 use crate::model::names::bias_of;
+use crate::model::pooling::Pooling;
 use crate::model::role::{Part, Role};
-use crate::model::structure::AttentionKind;
+use crate::model::structure::{AttentionKind, AttentionMask};
 use crate::model::transformer::Transformer;
 
 /// The settings that change who reads a norm, or which rows of a fused weight are V.
@@ -23,25 +25,30 @@ const REWIRING_KEYS: [&str; 2] = ["apply_residual_connection_post_layernorm", "m
 
 pub fn from_checkpoint(
     checkpoint: &Checkpoint,
+    readout: &Readout,
     arrangement: Arrangement,
 ) -> Result<Transformer, Fault> {
     let family = families::of_checkpoint(checkpoint)?;
     let config = family.config(checkpoint);
     config.check_built_in((family.built_in)())?;
-    config.check_built_in(json!({ "is_causal": family.is_decoder() }))?;
 
-    let mut tensors = CheckpointTensors::new(checkpoint, family, &config)?;
-    let mut hyperparameters = read_hyperparameters(family, &config, tensors.width)?;
+    let checkpoint = readout.with_own_tensors(checkpoint, family);
+    let mut tensors = CheckpointTensors::new(&checkpoint, family, &config)?;
+    let mut hyperparameters =
+        read_hyperparameters(family, &config, tensors.width, readout.pooling)?;
+    read_mask(family, &config, &mut hyperparameters)?;
     hyperparameters.arrangement = arrangement;
     read_rope(family, &config, &mut hyperparameters)?;
     hyperparameters.caveats.extend(tensors.caveat());
     let mut model = assemble(&checkpoint.path, family, hyperparameters, &mut tensors)?;
 
     settle_head(&mut model, &config)?;
+    cut_positions(&mut model)?;
     for module in model.modules_mut() {
         settle_bias(module, family, &config)?;
         restate(module, family)?;
     }
+    readout.complete(&mut model, &config)?;
     Ok(model)
 }
 
@@ -66,10 +73,11 @@ pub fn outline_of_checkpoint(checkpoint: &Checkpoint) -> Result<Transformer, NoO
             config.check_built_in(json!({ key: usual })).map_err(unfamiliar)?;
         }
     }
+    let checkpoint = Readout::without_heads().with_own_tensors(checkpoint, family);
     let mut tensors =
-        CheckpointTensors::new(checkpoint, family, &config).map_err(NoOutline::Unfamiliar)?;
-    let mut hyperparameters =
-        read_hyperparameters(family, &config, tensors.width).map_err(NoOutline::BadConfig)?;
+        CheckpointTensors::new(&checkpoint, family, &config).map_err(NoOutline::Unfamiliar)?;
+    let mut hyperparameters = read_hyperparameters(family, &config, tensors.width, Pooling::None)
+        .map_err(NoOutline::BadConfig)?;
     hyperparameters.arrangement = Arrangement::Checkpoint;
     assemble(&checkpoint.path, family, hyperparameters, &mut tensors).map_err(NoOutline::Unfamiliar)
 }
@@ -80,6 +88,7 @@ fn read_hyperparameters(
     family: &Family,
     config: &Config,
     embedding_width: usize,
+    pooling: Pooling,
 ) -> Result<Hyperparameters, Problem> {
     let queries: usize = config.need("num_attention_heads")?;
     let width = config.get("hidden_size")?.unwrap_or(embedding_width);
@@ -96,8 +105,34 @@ fn read_hyperparameters(
     let context = config.get("max_position_embeddings")?.unwrap_or(0);
     let epsilon = config.need(family.epsilon_key)?;
     let mut model = Hyperparameters::new(layers, heads, context, epsilon, family.routing)?;
+    model.pooling = pooling;
     (family.configure)(config, &mut model)?;
     Ok(model)
+}
+
+/// With `"is_causal": false`, transformers lets any decoder attend both ways.
+fn read_mask(family: &Family, config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
+    if !family.is_decoder() {
+        config.check_built_in(json!({ "is_causal": false }))?;
+    }
+    model.mask = match config.get("is_causal")? {
+        Some(false) => AttentionMask::Bidirectional,
+        _ => family.mask,
+    };
+    model.check_mask(family.mask)
+}
+
+/// Makes row 0 of the position table that of the first token, as llama.cpp expects.
+fn cut_positions(model: &mut Transformer) -> Result<(), Fault> {
+    let unused = model.hyperparameters.unused_positions;
+    for table in model.outer.iter_mut().filter(|module| module.role == Role::Positions) {
+        if unused >= table.weights.rows {
+            return Err(Fault::of_tensor(&table.name, "has no row after that of pad_token_id"));
+        }
+        table.weights = table.weights.slice(unused..table.weights.rows);
+        model.hyperparameters.context = table.weights.rows;
+    }
+    Ok(())
 }
 
 /// Notes if the LM head is missing. Removes a head that merely repeats the embedding, in a family

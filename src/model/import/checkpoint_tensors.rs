@@ -33,9 +33,6 @@ const BUFFERS: [&str; 6] = [
     ".token_type_ids",
 ];
 
-/// The name prefixes of BERT's pretraining heads, which are not converted.
-const PRETRAINING_HEADS: [&str; 2] = ["pooler.", "cls."];
-
 /// llama.cpp's own limit.
 const MOST_EXPERTS: usize = 512;
 
@@ -125,7 +122,6 @@ impl<'a> CheckpointTensors<'a> {
             }
             let is_unread = is_vision_tensor(name)
                 || BUFFERS.iter().any(|end| name.ends_with(end))
-                || starts_with_any(name, &PRETRAINING_HEADS)
                 || (drops_head && name == "lm_head.weight");
             if is_unread {
                 continue;

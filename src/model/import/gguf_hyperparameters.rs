@@ -11,10 +11,11 @@ use crate::model::hyperparameters::{
     DeltaHeads, ExpertGroups, Heads, Hyperparameters, Latent, Mixer, Rope, RopeScaling, Scales,
     Temperature, Yarn, checked_size,
 };
+use crate::model::pooling::Pooling;
 use crate::model::role::Role;
 use crate::model::structure::{
-    AttentionKind, EmbeddingScale, ForwardScaling, LayerPattern, LogitScale, Pairs, Positions,
-    Routing, ScoreScale, Softcap,
+    AttentionKind, AttentionMask, EmbeddingScale, ForwardScaling, LayerPattern, LogitScale, Pairs,
+    Positions, Routing, ScoreScale, Softcap,
 };
 
 /// The tensors that have not been used yet, by name.
@@ -34,6 +35,9 @@ pub fn read_hyperparameters(
     let heads = heads(keys, 0, Mixer::Full)?;
     let mut model = Hyperparameters::new(layers, heads, context, epsilon, family.routing)?;
 
+    model.mask =
+        if keys.causal.value == Some(false) { AttentionMask::Bidirectional } else { family.mask };
+    model.pooling = pooling(keys, tensors)?;
     model.scales = scales(keys, family.scaling);
     if family.scaling.has_temperature {
         let beta = keys.temperature_scale.value.unwrap_or(0.0);
@@ -69,6 +73,7 @@ pub fn read_hyperparameters(
         }
     }
     check_layers(&model)?;
+    model.check_mask(family.mask)?;
     Ok(model)
 }
 
@@ -76,14 +81,28 @@ pub fn read_hyperparameters(
 /// family lacks.
 fn check_is_supported(keys: &GgufKeys, family: &Family) -> Result<(), Problem> {
     let unsupported = |key: &str| Err(format!("requant has no {} with {key}", family.name));
-    if keys.causal.value == Some(false) {
-        Err("its attention is not causal".into())
+    if keys.causal.value == Some(true) && !family.is_decoder() {
+        unsupported(&keys.causal.name)
     } else if family.positions != Positions::Alibi && keys.max_alibi_bias.value > Some(0.0) {
         unsupported(&keys.max_alibi_bias.name)
     } else if family.routing == Routing::None && keys.expert_count.value > Some(0) {
         unsupported(&keys.expert_count.name)
     } else {
         Ok(())
+    }
+}
+
+/// llama.cpp's converter gives BERT rerankers no pooling type, and leaves that to the caller.
+fn pooling(keys: &GgufKeys, tensors: &GgufTensors) -> Result<Pooling, Problem> {
+    let has = |role: Role| tensors.contains_key(&role.gguf_name(None));
+    let has_classifier = has(Role::ClassifierDense) || has(Role::ClassifierOutput);
+    match keys.pooling_type.value {
+        Some(Pooling::Rank) if !has_classifier => {
+            Err(format!("its {} is rank, and it has no classifier", keys.pooling_type.name))
+        }
+        Some(stated) => Ok(stated),
+        None if has_classifier => Ok(Pooling::Rank),
+        None => Ok(Pooling::None),
     }
 }
 
@@ -122,6 +141,7 @@ fn read_layers(
             LayerPattern::Sliding { period, .. }
             | LayerPattern::SlidingUnscaled { period }
             | LayerPattern::SlidingByList { period } => sliding_or_full(keys, index, period)?,
+            LayerPattern::SlidingAfterFull { period } => sliding_after_full(keys, index, period)?,
             _ => Mixer::Full,
         };
         layer.heads = heads(keys, index, layer.mixer)?;
@@ -148,6 +168,20 @@ fn sliding_or_full(keys: &GgufKeys, layer: usize, usual_period: usize) -> Result
         Some(false) => Ok(Mixer::Full),
         None => Err(ends_before(&key.name, layer)),
     }
+}
+
+fn sliding_after_full(
+    keys: &GgufKeys,
+    layer: usize,
+    usual_period: usize,
+) -> Result<Mixer, Problem> {
+    let period = match keys.sliding_window_pattern.value {
+        Some(SwaPattern::Each(_)) => return sliding_or_full(keys, layer, usual_period),
+        Some(SwaPattern::Period(period)) => period,
+        None => usual_period,
+    };
+    let has_window = keys.sliding_window.value > Some(0);
+    Ok(if has_window && !layer.is_multiple_of(period) { Mixer::Sliding } else { Mixer::Full })
 }
 
 fn heads(keys: &GgufKeys, layer: usize, mixer: Mixer) -> Result<Heads, Problem> {

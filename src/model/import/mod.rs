@@ -4,14 +4,18 @@
 mod assemble;
 mod checkpoint;
 mod checkpoint_tensors;
+mod classifier;
 mod faults;
 mod ggml;
 mod gguf;
 mod gguf_hyperparameters;
 mod mtp;
+mod qwen3_reranker;
+mod readout;
 mod rearrange;
 mod rope;
 mod score_correction;
+mod sentence_modules;
 mod shapes;
 
 pub use checkpoint::{NoOutline, from_checkpoint, outline_of_checkpoint};
@@ -19,4 +23,5 @@ pub use faults::missing;
 pub use ggml::from_ggml;
 pub use gguf::from_gguf;
 pub use mtp::{has_mtp_tensors, with_mtp_layer};
+pub use readout::Readout;
 pub use score_correction::fold_score_correction;

@@ -9,7 +9,7 @@ use crate::model::hyperparameters::{Arrangement, DeltaHeads, Hyperparameters, La
 use crate::model::module::Module;
 use crate::model::names::bias_of;
 use crate::model::role::{Part, Role, Usage};
-use crate::model::structure::{AttentionKind, QkNorm};
+use crate::model::structure::{AttentionKind, NormPlacement, QkNorm};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Presence {
@@ -47,6 +47,7 @@ pub fn presence(
         },
         KvB => model.arrangement == Arrangement::Checkpoint,
         KeyB | ValueB => model.arrangement == Arrangement::Gguf,
+        AttentionNorm => family.norm_placement != NormPlacement::PreExceptFirst || layer != Some(0),
         Value => !shape.keys_are_values,
         PerLayerEmbedding | PerLayerInput | PerLayerInputNorm | PerLayerGate | PerLayerOutput
         | PerLayerOutputNorm => model.per_layer_width > 0,
@@ -56,7 +57,9 @@ pub fn presence(
         return Presence::Absent;
     }
     match role {
-        Output => Presence::Optional,
+        Output | FirstDense | SecondDense => Presence::Optional,
+        // llama.cpp runs whichever of these a file has.
+        ClassifierDense | ClassifierNorm | ClassifierOutput => Presence::Optional,
         // Some checkpoints keep these tensors even in the layers that reuse another layer's K and
         // V.
         Key | Value | KeyNorm if shape.shares_kv => Presence::Optional,
@@ -74,6 +77,9 @@ enum Len {
     Vocabulary,
     Context,
     TokenTypeCount,
+    /// The length of an embedding between two Dense modules.
+    Projection,
+    LabelCount,
     /// The width of a dense FFN, which may differ from layer to layer.
     DenseFfn(Option<usize>),
     ExpertCount,
@@ -156,6 +162,11 @@ impl<'a> Sizes<'a> {
             Embedding | Output => matrix(Vocabulary, Width),
             Positions => matrix(Context, Width),
             TokenTypes => matrix(TokenTypeCount, Width),
+            FirstDense => matrix(Projection, Width),
+            SecondDense => matrix(Width, Projection),
+            ClassifierDense => matrix(Width, Width),
+            ClassifierNorm => vector(Width),
+            ClassifierOutput => matrix(LabelCount, Width),
             PerLayerEmbedding => matrix(Vocabulary, of_all_layers),
             PerLayerInput => matrix(of_all_layers, Width),
             PerLayerInputNorm => vector(per_layer),

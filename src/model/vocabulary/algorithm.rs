@@ -4,7 +4,9 @@ use std::collections::{HashMap, HashSet};
 
 use super::draft::TokenizerModel;
 use super::folder::TokenizerFolder;
-use super::{Algorithm, PreTokenizer, SPACE, SpecialTokens, Token, TokenType};
+use super::{
+    Algorithm, PieceNormalizer, PreTokenizer, SPACE, SpecialTokens, Token, TokenType, unigram,
+};
 use crate::container::Problem;
 use crate::error::terms::PRE_TOKENIZER;
 
@@ -19,6 +21,9 @@ const GEMMA4_MARKERS: [&str; 7] = [
     "<tool_response|>",
     "<|\"|>",
 ];
+
+/// A Unigram score for rows that have no token. llama.cpp would find their placeholders in a text.
+const NEVER_CHOSEN: f32 = -10_000.0;
 
 /// Adapts tokens to one of llama.cpp's tokenizers, each of which has its own demands on how they
 /// are spelt and marked.
@@ -55,6 +60,7 @@ impl TokenAdapter<'_> {
             TokenizerModel::ScoredPieces { scores, adds_space } => {
                 Ok(self.sentence_pieces(scores, adds_space))
             }
+            TokenizerModel::Unigram { scores, normalizer } => self.unigram(scores, normalizer),
             TokenizerModel::WordPiece { prefix, lowercases, strips_accents } => {
                 self.respell_word_pieces(&prefix)?;
                 Ok(self.word_pieces(lowercases, strips_accents))
@@ -133,6 +139,19 @@ impl TokenAdapter<'_> {
         Algorithm::SentencePiece { scores, adds_space: setting.unwrap_or(adds_space) }
     }
 
+    fn unigram(
+        &self,
+        mut scores: Vec<f32>,
+        normalizer: PieceNormalizer,
+    ) -> Result<Algorithm, Problem> {
+        if self.special.unknown.is_none() {
+            return Err("it has no unknown token, which llama.cpp's Unigram needs".into());
+        }
+        unigram::check(&normalizer)?;
+        scores.resize(self.tokens.len(), NEVER_CHOSEN);
+        Ok(Algorithm::Unigram { scores, normalizer })
+    }
+
     /// Whether to use llama.cpp's Gemma 4 tokenizer, which another family may have borrowed. That
     /// tokenizer aborts if there is no BOS.
     fn is_gemma4(&self, architecture: &str) -> bool {
@@ -158,9 +177,10 @@ impl TokenAdapter<'_> {
         if let Some((name, _)) = needed.iter().find(|(_, id)| id.is_none()) {
             return Err(format!("it has no {name} token, which llama.cpp's WordPiece needs"));
         }
-        // BERT ends a text with the separator token, so no EOS is added after it.
+        // llama.cpp puts [CLS] and [SEP] around a single text whatever these say. In a pair it ends
+        // each text with the EOS, which is [SEP] too.
         self.special.adds_bos = true;
-        self.special.adds_eos = false;
+        self.special.adds_eos = true;
 
         let (normal, added): (Vec<_>, Vec<_>) =
             self.tokens.iter_mut().partition(|token| token.kind == TokenType::Normal);

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::Token;
+use super::{PieceNormalizer, Token};
 
 pub struct VocabularyDraft {
     /// The tokens that were trained, with their ids.
@@ -28,19 +28,53 @@ pub struct AddedToken {
 pub enum TokenizerModel {
     /// Byte-level BPE. `pre_tokenizer` is None if requant does not recognize the file's rule for
     /// splitting words.
-    BytePairs { merges: Vec<String>, pre_tokenizer: Option<&'static str>, ignores_merges: bool },
+    BytePairs {
+        merges: Vec<String>,
+        pre_tokenizer: Option<&'static str>,
+        ignores_merges: bool,
+    },
     /// SentencePiece's BPE, as transformers converts it.
-    MergedPieces { merges: Vec<String>, adds_space: bool },
+    MergedPieces {
+        merges: Vec<String>,
+        adds_space: bool,
+    },
     /// SentencePiece's BPE, as its own tokenizer.model has it.
-    ScoredPieces { scores: Vec<f32>, adds_space: bool },
+    ScoredPieces {
+        scores: Vec<f32>,
+        adds_space: bool,
+    },
+    Unigram {
+        scores: Vec<f32>,
+        normalizer: PieceNormalizer,
+    },
     /// `prefix` marks the tokens that continue a word.
-    WordPiece { prefix: String, lowercases: bool, strips_accents: Option<bool> },
+    WordPiece {
+        prefix: String,
+        lowercases: bool,
+        strips_accents: Option<bool>,
+    },
 }
 
 /// The tokens that the post-processor puts around every text, such as a BOS.
 pub struct TextFrame {
     pub before: Vec<String>,
     pub after: Vec<String>,
+    /// The tokens between the two texts of a pair.
+    pub between: Vec<String>,
+    /// Whether the second text of a pair has the token type 1.
+    pub marks_second_text: bool,
+}
+
+impl TextFrame {
+    /// `<s> A </s>`, and for a pair `<s> A </s> </s> B </s>`.
+    pub fn of_roberta() -> Self {
+        Self {
+            before: vec!["<s>".into()],
+            after: vec!["</s>".into()],
+            between: vec!["</s>".into(); 2],
+            marks_second_text: false,
+        }
+    }
 }
 
 impl VocabularyDraft {
@@ -53,5 +87,11 @@ impl VocabularyDraft {
             _ => Vec::new(),
         };
         Self { trained, added: None, model, frame: None, defaults }
+    }
+
+    /// Adds what the tokenizer classes of RoBERTa and XLM-RoBERTa have built in.
+    pub fn with_roberta_defaults(self) -> Self {
+        let defaults = ["unk", "pad", "mask"].map(|role| (role, format!("<{role}>")));
+        Self { frame: Some(TextFrame::of_roberta()), defaults: defaults.into(), ..self }
     }
 }

@@ -100,6 +100,15 @@ impl TokenizerFolder {
         class.as_str().map(|name| name.trim_end_matches("Fast"))
     }
 
+    /// Whether transformers would load the tokenizer as this `class`, which is the usual one of this
+    /// `model_type`.
+    pub fn has_class(&self, class: &str, model_type: &str) -> bool {
+        match self.tokenizer_class() {
+            Some(stated) => stated == class,
+            None => self.config("model_type").as_str() == Some(model_type),
+        }
+    }
+
     /// The added tokens of added_tokens.json, and then those of the newer `added_tokens_decoder`.
     pub fn added_tokens(&self) -> impl Iterator<Item = AddedToken> {
         let older = self.added_tokens.iter().filter_map(|(content, id)| {

@@ -40,6 +40,7 @@ pub fn from_ggml(
         len: file.tokens.len(),
         architecture: file.dialect.name(),
         pre_tokenizer,
+        generates: true,
     };
     let vocabulary = from_path(path, &Overlay::default(), target, warnings)?;
     check_agrees(&vocabulary.tokens, file).map_err(|problem| Error::input(path, problem))?;
@@ -119,6 +120,8 @@ fn from_pieces(file: &Ggml, warnings: &mut Vec<String>) -> Result<Vocabulary, Pr
         mask: None,
         adds_bos: true,
         adds_eos: false,
+        adds_separator: false,
+        marks_second_text: false,
     };
     Ok(Vocabulary {
         tokens,

@@ -6,15 +6,20 @@ use super::algorithm::TokenAdapter;
 use super::draft::{TokenizerModel, VocabularyDraft};
 use super::folder::TokenizerFolder;
 use super::{
-    TOKENIZER_JSON, Vocabulary, chat_template, pre_tokenizer_names, sentencepiece, special,
-    tokenizer_json, tokens, vocab_files,
+    Algorithm, TOKENIZER_JSON, Vocabulary, chat_template, pre_tokenizer_names, sentencepiece,
+    special, tokenizer_json, tokens, unigram, vocab_files,
 };
+use crate::container::checkpoint::json::Json;
 use crate::container::checkpoint::{Checkpoint, Overlay};
 use crate::error::terms::PRE_TOKENIZER;
 use crate::error::{Error, Result};
 
+/// XLM-RoBERTa's SentencePiece model, which despite its name is Unigram.
+const FAIRSEQ_PIECES: &str = "sentencepiece.bpe.model";
+
 /// The files that can hold a tokenizer, in transformers' order of preference.
-const MAIN_FILES: [&str; 4] = [TOKENIZER_JSON, "tokenizer.model", "vocab.json", "vocab.txt"];
+const MAIN_FILES: [&str; 5] =
+    [TOKENIZER_JSON, "tokenizer.model", FAIRSEQ_PIECES, "vocab.json", "vocab.txt"];
 
 /// What is known of the model that a vocabulary is built for.
 #[derive(Clone, Copy)]
@@ -25,6 +30,8 @@ pub struct VocabularyTarget<'a> {
     pub architecture: &'a str,
     /// The user's `tokenizer.ggml.pre`, in place of the one that would be recognised.
     pub pre_tokenizer: Option<&'a str>,
+    /// False for a model that is known to embed or to score a text, and not to continue it.
+    pub generates: bool,
 }
 
 pub fn from_checkpoint(
@@ -32,9 +39,25 @@ pub fn from_checkpoint(
     target: VocabularyTarget,
     warnings: &mut Vec<String>,
 ) -> Result<Vocabulary> {
+    from_path(folder_of(model)?, &model.overlay, target, warnings)
+}
+
+/// The id of each of these tokens, if the model's tokenizer has it.
+pub fn ids_of<const N: usize>(model: &Checkpoint, texts: [&str; N]) -> Result<[Option<usize>; N]> {
+    let (path, mut folder) = locate(folder_of(model)?, &model.overlay)?;
+    // The architecture matters only for how a text is cut.
+    let draft = read(&path, &mut folder, "", &mut Vec::new())?;
+    let added: Vec<_> = draft.added.into_iter().flatten().chain(folder.added_tokens()).collect();
+    Ok(texts.map(|text| {
+        let as_added = added.iter().find(|token| token.content == text).map(|token| token.id);
+        let trained = draft.trained.iter().find(|(_, token)| token.text == text);
+        as_added.or(trained.map(|&(id, _)| id))
+    }))
+}
+
+fn folder_of(model: &Checkpoint) -> Result<&Path> {
     let folder = model.folder.as_ref().ok_or_else(|| no_tokenizer(&model.path))?;
-    let folder = if folder.as_os_str().is_empty() { Path::new(".") } else { folder };
-    from_path(folder, &model.overlay, target, warnings)
+    Ok(if folder.as_os_str().is_empty() { Path::new(".") } else { folder })
 }
 
 /// Reads a vocabulary from `path`, which is a folder or the tokenizer's main file. For a file, the
@@ -45,7 +68,7 @@ pub fn from_path(
     target: VocabularyTarget,
     warnings: &mut Vec<String>,
 ) -> Result<Vocabulary> {
-    let VocabularyTarget { len, architecture, pre_tokenizer } = target;
+    let VocabularyTarget { len, architecture, pre_tokenizer, generates } = target;
     let (path, mut folder) = locate(path, overlay)?;
     let blame = |problem| Error::input(&path, problem);
     let mut draft = read(&path, &mut folder, architecture, warnings)?;
@@ -59,11 +82,18 @@ pub fn from_path(
 
     let mut tokens = tokens::by_id(&mut draft, &folder, len, warnings).map_err(blame)?;
     special::mark_as_control(&mut tokens, &draft, &folder);
-    let mut special = special::find(&tokens, &draft, &folder, architecture, warnings);
+    let mut special = special::find(&tokens, &draft, &folder, generates, warnings);
     let mut adapter =
         TokenAdapter { tokens: &mut tokens, special: &mut special, folder: &folder, warnings };
     let algorithm = adapter.algorithm(draft.model, architecture, pre_tokenizer).map_err(blame)?;
     tokens::check_distinct(&tokens).map_err(blame)?;
+
+    let lowercases = matches!(algorithm, Algorithm::WordPiece { lowercases: true, .. });
+    let of_sentences = Json::from(folder.json("sentence_bert_config.json")?);
+    if of_sentences["do_lower_case"] == true && !lowercases {
+        let warning = "sentence-transformers lowercases each text (do_lower_case), and with llama.cpp the caller has to";
+        warnings.push(warning.into());
+    }
 
     let segments = folder.config("type_vocab_size").as_u64().unwrap_or(2) as usize;
     let segments = (architecture == "bert").then_some(segments);
@@ -73,9 +103,10 @@ pub fn from_path(
 }
 
 fn no_tokenizer(path: &Path) -> Error {
-    let [first, second, third, last] = MAIN_FILES;
+    let [others @ .., last] = MAIN_FILES;
+    let others = others.join(", ");
     let problem = format!(
-        "it has no {first}, {second}, {third} or {last}, and a GGUF file holds its vocabulary; put the model's own tokenizer in its folder"
+        "it has no {others} or {last}, and a GGUF file holds its vocabulary; put the model's own tokenizer in its folder"
     );
     Error::input(path, problem)
 }
@@ -104,11 +135,28 @@ fn read(
     warnings: &mut Vec<String>,
 ) -> Result<VocabularyDraft> {
     match path.extension().and_then(|extension| extension.to_str()) {
+        _ if path.ends_with(FAIRSEQ_PIECES) => read_fairseq_pieces(path, folder, warnings),
         Some("model") => sentencepiece::read(path, warnings),
         Some("txt") => vocab_files::read_word_pieces(path),
         _ if path.ends_with("vocab.json") => {
             vocab_files::read_byte_pairs(path, folder, architecture)
         }
-        _ => tokenizer_json::read(path),
+        _ => tokenizer_json::read(path, warnings),
     }
+}
+
+fn read_fairseq_pieces(
+    path: &Path,
+    folder: &TokenizerFolder,
+    warnings: &mut Vec<String>,
+) -> Result<VocabularyDraft> {
+    // CamemBERT and mBART have a file of this name too, and give its pieces other ids.
+    if !folder.has_class("XLMRobertaTokenizer", "xlm-roberta") {
+        let problem = format!(
+            "requant knows the ids of its pieces only for XLMRobertaTokenizer; put the model's {TOKENIZER_JSON} beside it"
+        );
+        return Err(Error::input(path, problem));
+    }
+    let draft = sentencepiece::read(path, warnings)?;
+    unigram::with_fairseq_ids(draft).map_err(|problem| Error::input(path, problem))
 }

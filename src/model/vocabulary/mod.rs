@@ -15,6 +15,7 @@ mod sentencepiece;
 mod special;
 mod tokenizer_json;
 mod tokens;
+mod unigram;
 mod vocab_files;
 
 use std::collections::BTreeMap;
@@ -22,7 +23,7 @@ use std::path::PathBuf;
 
 pub use chat_template::ChatTemplate;
 pub use ggml::from_ggml;
-pub use import::{VocabularyTarget, from_checkpoint};
+pub use import::{VocabularyTarget, from_checkpoint, ids_of};
 pub use pre_tokenizer::PreTokenizer;
 
 pub const TOKENIZER_JSON: &str = "tokenizer.json";
@@ -81,8 +82,21 @@ pub enum Algorithm {
     SentencePiece { scores: Vec<f32>, adds_space: bool },
     /// SentencePiece's tokens, joined in the order of a list of merges.
     Gemma4 { merges: Vec<String> },
+    /// SentencePiece's Unigram (Kudo, 2018), which cuts a text into the pieces whose scores have
+    /// the highest sum.
+    Unigram { scores: Vec<f32>, normalizer: PieceNormalizer },
     /// BERT's longest match. A token that starts a word has [`SPACE`] in front.
     WordPiece { lowercases: bool, strips_accents: bool },
+}
+
+/// What Unigram does to a text before it cuts it: SentencePiece's `NormalizerSpec`.
+#[derive(Default)]
+pub struct PieceNormalizer {
+    /// `precompiled_charsmap`, a trie of replacements such as those of NFKC. It may be empty.
+    pub charsmap: Vec<u8>,
+    pub adds_space: bool,
+    /// Whether a run of spaces becomes one, and those at either end are dropped.
+    pub removes_extra_spaces: bool,
 }
 
 pub struct SpecialTokens {
@@ -98,4 +112,9 @@ pub struct SpecialTokens {
     pub mask: Option<usize>,
     pub adds_bos: bool,
     pub adds_eos: bool,
+    /// llama.cpp writes a pair as BOS query EOS SEP document EOS, with those of the three that are
+    /// added. A single text gets no SEP.
+    pub adds_separator: bool,
+    /// Whether the second text of a pair has the token type 1.
+    pub marks_second_text: bool,
 }

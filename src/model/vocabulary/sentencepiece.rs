@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use super::draft::{TokenizerModel, VocabularyDraft};
-use super::{SPACE, Token, TokenType};
+use super::{PieceNormalizer, SPACE, Token, TokenType};
 use crate::container::protobuf::WireValue::{Bytes, Fixed32, Varint};
 use crate::container::protobuf::{Wire, WireValue};
 use crate::container::{Problem, explain_non_model};
@@ -74,11 +74,20 @@ fn parse(file: &[u8], warnings: &mut Vec<String>) -> Result<VocabularyDraft, Pro
     // fields.
     let (trainer, normalizer) =
         trainer.zip(normalizer).ok_or("the file is truncated, or is no SentencePiece model")?;
-    check_algorithm(&trainer, &normalizer)?;
-    warn_of_normalizer(&normalizer, warnings);
+    let model_type = trainer.integer(MODEL_TYPE).unwrap_or(UNIGRAM);
+    check_algorithm(model_type, &trainer, &normalizer)?;
 
-    let adds_space = normalizer.flag(ADD_DUMMY_PREFIX, true);
-    let model = TokenizerModel::ScoredPieces { scores, adds_space };
+    let normalizer = PieceNormalizer {
+        charsmap: normalizer.bytes(PRECOMPILED_CHARSMAP).unwrap_or_default().into(),
+        adds_space: normalizer.flag(ADD_DUMMY_PREFIX, true),
+        removes_extra_spaces: normalizer.flag(REMOVE_EXTRA_WHITESPACES, true),
+    };
+    let model = if model_type == UNIGRAM {
+        TokenizerModel::Unigram { scores, normalizer }
+    } else {
+        warn_of_normalizer(&normalizer, warnings);
+        TokenizerModel::ScoredPieces { scores, adds_space: normalizer.adds_space }
+    };
     let text_at = |field, usual| trainer.text(field).unwrap_or(usual).to_owned();
     let defaults = [
         ("unk", text_at(UNK_PIECE, "<unk>")),
@@ -116,29 +125,35 @@ fn piece(message: &ProtoFields) -> Result<(Token, f32), Problem> {
     Ok((Token::new(text, kind), score))
 }
 
-fn check_algorithm(trainer: &ProtoFields, normalizer: &ProtoFields) -> Result<(), Problem> {
-    let model_type = trainer.integer(MODEL_TYPE).unwrap_or(UNIGRAM);
+fn check_algorithm(
+    model_type: i64,
+    trainer: &ProtoFields,
+    normalizer: &ProtoFields,
+) -> Result<(), Problem> {
     let byte_fallback = trainer.flag(BYTE_FALLBACK, false);
     let treat_whitespace_as_suffix = trainer.flag(TREAT_WHITESPACE_AS_SUFFIX, false);
     let escape_whitespaces = normalizer.flag(ESCAPE_WHITESPACES, true);
     let problem = match model_type {
         BPE if !byte_fallback => "it has no byte_fallback, which llama.cpp's SentencePiece needs",
-        BPE if treat_whitespace_as_suffix || !escape_whitespaces => {
+        UNIGRAM if byte_fallback => "it has byte_fallback, which llama.cpp's Unigram lacks",
+        BPE | UNIGRAM if treat_whitespace_as_suffix || !escape_whitespaces => {
             "requant knows no tokenizer of llama.cpp that has its treatment of spaces"
         }
-        BPE => return Ok(()),
-        UNIGRAM => "it is a Unigram tokenizer, and requant converts only BPE and WordPiece",
-        _ => "it takes whole words or characters, and requant converts only BPE and WordPiece",
+        BPE | UNIGRAM => return Ok(()),
+        _ => {
+            "it takes whole words or characters, and requant converts only BPE, WordPiece and Unigram"
+        }
     };
     Err(problem.into())
 }
 
-fn warn_of_normalizer(normalizer: &ProtoFields, warnings: &mut Vec<String>) {
+/// llama.cpp has a normalizer only for Unigram.
+fn warn_of_normalizer(normalizer: &PieceNormalizer, warnings: &mut Vec<String>) {
     let mut steps = Vec::new();
-    if normalizer.bytes(PRECOMPILED_CHARSMAP).is_some_and(|map| !map.is_empty()) {
+    if !normalizer.charsmap.is_empty() {
         steps.push("normalizes Unicode");
     }
-    if normalizer.flag(REMOVE_EXTRA_WHITESPACES, true) {
+    if normalizer.removes_extra_spaces {
         steps.push("removes extra spaces");
     }
     if !steps.is_empty() {

@@ -48,7 +48,7 @@ pub fn find(
     tokens: &[Token],
     draft: &VocabularyDraft,
     folder: &TokenizerFolder,
-    architecture: &str,
+    may_generate: bool,
     warnings: &mut Vec<String>,
 ) -> SpecialTokens {
     let id_of = |text: &str| tokens.iter().position(|token| token.text == text);
@@ -65,7 +65,7 @@ pub fn find(
     let last = frame.and_then(|frame| id_of(frame.after.last()?));
 
     let is_word_piece = matches!(draft.model, TokenizerModel::WordPiece { .. });
-    let generates = !is_word_piece && architecture != "bert" && !folder.is_of_embedder();
+    let generates = may_generate && !is_word_piece && !folder.is_of_embedder();
     let (bos, eos, separator) = if is_word_piece {
         let separator = last.or_else(|| named("sep"));
         (first.or_else(|| named("cls")), separator, separator)
@@ -74,6 +74,8 @@ pub fn find(
     } else {
         (first.or_else(|| named("bos")), last.or_else(|| named("eos")), named("sep"))
     };
+    // RoBERTa has two tokens between the texts of a pair, and llama.cpp takes the first for the EOS.
+    let second_between = frame.and_then(|frame| id_of(frame.between.get(1)?));
     let stops: Vec<_> = named("eos").into_iter().chain(ids_in(folder.stop_ids(), tokens)).collect();
     warnings.extend(unusable_stops(folder.stop_ids(), tokens));
     let eos = eos.or(stops.first().copied());
@@ -83,7 +85,8 @@ pub fn find(
         Some(_) => framed.is_some(),
         None => folder.settings[key].as_bool().unwrap_or(usually),
     };
-    let usually_starts = matches!(draft.model, TokenizerModel::ScoredPieces { .. });
+    let usually_starts =
+        matches!(draft.model, TokenizerModel::ScoredPieces { .. } | TokenizerModel::Unigram { .. });
     let appends_eos = eos.is_some() && adds("add_eos_token", last, false);
     // Fine-tunes often leave `add_eos_token` on. llama.cpp's programs then abort, or end each prompt
     // before its answer.
@@ -98,11 +101,13 @@ pub fn find(
         eot,
         eom,
         unknown: named("unk"),
-        separator,
+        separator: second_between.or(separator),
         padding: named("pad"),
         mask: named("mask"),
         adds_bos: bos.is_some() && adds("add_bos_token", first, usually_starts),
         adds_eos: appends_eos && !generates,
+        adds_separator: second_between.is_some(),
+        marks_second_text: frame.map_or(is_word_piece, |frame| frame.marks_second_text),
     }
 }
 
@@ -135,7 +140,7 @@ fn unusable_stops(ids: &Json, tokens: &[Token]) -> Option<String> {
 }
 
 /// A warning if the post-processor adds several tokens at one end.
-fn too_long(TextFrame { before, after }: &TextFrame) -> Option<String> {
+fn too_long(TextFrame { before, after, .. }: &TextFrame) -> Option<String> {
     let lost = before.iter().skip(1).chain(after.iter().rev().skip(1));
     let lost: Vec<_> = lost.map(|text| format!("'{text}'")).collect();
     (!lost.is_empty()).then(|| {

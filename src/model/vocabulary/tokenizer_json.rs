@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::draft::{AddedToken, TextFrame, TokenizerModel, VocabularyDraft};
 use super::pre_tokenizer::steps_of;
-use super::{LARGEST_TOKENIZER, PreTokenizer, SPACE, Token, TokenType};
+use super::{LARGEST_TOKENIZER, PreTokenizer, SPACE, Token, TokenType, unigram};
 use crate::container::{Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::read_text;
@@ -38,6 +38,8 @@ struct StoredModel<'a> {
     vocab: &'a RawValue,
     merges: Option<Vec<BpeMerge>>,
     unk_token: Option<String>,
+    /// Unigram's, in place of `unk_token`.
+    unk_id: Option<usize>,
     continuing_subword_prefix: Option<String>,
     end_of_word_suffix: Option<String>,
     #[serde(default)]
@@ -46,13 +48,12 @@ struct StoredModel<'a> {
     ignore_merges: bool,
 }
 
-pub fn read(path: &Path) -> Result<VocabularyDraft> {
+pub fn read(path: &Path, warnings: &mut Vec<String>) -> Result<VocabularyDraft> {
     let text = read_text(path, LARGEST_TOKENIZER)?;
-    serde_json::from_str(&text).map_err(damaged).and_then(TokenizerJson::into_draft).map_err(
-        |problem| {
-            Error::input(path, explain_non_model(text.as_bytes()).map_or(problem, Into::into))
-        },
-    )
+    let file = serde_json::from_str::<TokenizerJson>(&text).map_err(damaged);
+    file.and_then(|file| file.into_draft(warnings)).map_err(|problem| {
+        Error::input(path, explain_non_model(text.as_bytes()).map_or(problem, Into::into))
+    })
 }
 
 fn damaged(error: serde_json::Error) -> Problem {
@@ -64,18 +65,28 @@ fn unknown(part: &str) -> Problem {
 }
 
 impl TokenizerJson<'_> {
-    fn into_draft(mut self) -> Result<VocabularyDraft, Problem> {
-        let model = match self.model.algorithm() {
-            "BPE" => self.bpe()?,
-            "WordPiece" => self.word_piece()?,
+    fn into_draft(mut self, warnings: &mut Vec<String>) -> Result<VocabularyDraft, Problem> {
+        let draft = match self.model.algorithm() {
+            "BPE" => {
+                let model = self.bpe()?;
+                self.with_tokens(model)?
+            }
+            "WordPiece" => self.with_tokens(self.word_piece()?)?,
+            "Unigram" => self.unigram(warnings)?,
             other => {
                 return Err(format!(
-                    "it is a {other} tokenizer, and requant converts only BPE and WordPiece"
+                    "it is a {other} tokenizer, and requant converts only BPE, WordPiece and Unigram"
                 ));
             }
         };
+        let frame = steps_of(&self.post_processor).into_iter().find_map(frame);
+        Ok(VocabularyDraft { added: Some(self.added_tokens), frame, ..draft })
+    }
+
+    /// Reads the tokens of BPE or WordPiece, which are a mapping to their ids.
+    fn with_tokens(&self, model: TokenizerModel) -> Result<VocabularyDraft, Problem> {
         let has_pieces = matches!(model, TokenizerModel::MergedPieces { .. });
-        let StoredModel { vocab, unk_token, .. } = self.model;
+        let StoredModel { vocab, unk_token, .. } = &self.model;
         let ids: HashMap<String, usize> = serde_json::from_str(vocab.get()).map_err(damaged)?;
         let trained = ids.into_iter().map(|(text, id)| {
             let kind = if has_pieces && unk_token.as_ref() == Some(&text) {
@@ -88,9 +99,27 @@ impl TokenizerJson<'_> {
             (id, Token { text, kind })
         });
         let mut draft = VocabularyDraft::new(trained, model);
-        draft.defaults.splice(..0, unk_token.map(|text| ("unk", text)));
-        let frame = steps_of(&self.post_processor).into_iter().find_map(frame);
-        Ok(VocabularyDraft { added: Some(self.added_tokens), frame, ..draft })
+        draft.defaults.splice(..0, unk_token.clone().map(|text| ("unk", text)));
+        Ok(draft)
+    }
+
+    fn unigram(&self, warnings: &mut Vec<String>) -> Result<VocabularyDraft, Problem> {
+        let StoredModel { vocab, unk_id, byte_fallback, .. } = self.model;
+        if byte_fallback {
+            return Err("it has byte_fallback, which llama.cpp's Unigram lacks".into());
+        }
+        let normalizer = unigram::normalizer_of(&self.normalizer, &self.pre_tokenizer, warnings)?;
+        let pieces: Vec<(String, f32)> = serde_json::from_str(vocab.get()).map_err(damaged)?;
+        let (texts, scores): (Vec<_>, _) = pieces.into_iter().unzip();
+        let unknown = unk_id.and_then(|id| texts.get(id)).cloned();
+        let trained = texts.into_iter().enumerate().map(|(id, text)| {
+            let kind = if Some(id) == unk_id { TokenType::Unknown } else { TokenType::Normal };
+            (id, Token { text, kind })
+        });
+        let mut draft =
+            VocabularyDraft::new(trained, TokenizerModel::Unigram { scores, normalizer });
+        draft.defaults.extend(unknown.map(|text| ("unk", text)));
+        Ok(draft)
     }
 
     fn bpe(&mut self) -> Result<TokenizerModel, Problem> {
@@ -172,20 +201,33 @@ impl StoredModel<'_> {
     }
 }
 
-/// What a step of the post-processor puts around a single text.
+/// What a step of the post-processor puts around a text, and between the two of a pair.
 fn frame(step: &Value) -> Option<TextFrame> {
     if let (Some(cls), Some(sep)) = (step["cls"][0].as_str(), step["sep"][0].as_str()) {
-        return Some(TextFrame { before: vec![cls.into()], after: vec![sep.into()] });
+        let is_roberta = step["type"] == "RobertaProcessing";
+        return Some(TextFrame {
+            before: vec![cls.into()],
+            after: vec![sep.into()],
+            between: vec![sep.into(); if is_roberta { 2 } else { 1 }],
+            marks_second_text: !is_roberta,
+        });
     }
     let template = step["single"].as_array()?;
-    let (before, after) =
-        template.split_at(template.iter().position(|item| item["Sequence"].is_object())?);
+    let is_text = |item: &Value| item["Sequence"].is_object();
+    let (before, after) = template.split_at(template.iter().position(is_text)?);
+    let pair = step["pair"].as_array().map_or(&[][..], Vec::as_slice);
+    let between = pair.split(is_text).nth(1).unwrap_or_default();
     let texts = |items: &[Value]| {
         let names = items.iter().filter_map(|item| item["SpecialToken"]["id"].as_str());
         let tokens = names.filter_map(|name| step["special_tokens"][name]["tokens"].as_array());
         tokens.flatten().filter_map(Value::as_str).map(Into::into).collect()
     };
-    Some(TextFrame { before: texts(before), after: texts(after) })
+    Some(TextFrame {
+        before: texts(before),
+        after: texts(after),
+        between: texts(between),
+        marks_second_text: pair.iter().any(|item| item["Sequence"]["type_id"] == 1),
+    })
 }
 
 /// Two tokens with a space between them. A file has either such a string, or a list of the two.

@@ -19,11 +19,17 @@ pub fn read_byte_pairs(
         .map_err(|error| Error::input(path, format!("it is not a valid vocabulary ({error})")))?;
     let missing = || Error::input(path, "its folder has no merges.txt, which BPE needs");
     let merges = read_merges(&folder.find("merges.txt")?.ok_or_else(missing)?, &ids)?;
-    let pre_tokenizer = pre_tokenizer(folder, architecture);
+    let is_roberta = folder.has_class("RobertaTokenizer", "roberta");
+    // RoBERTa cuts words as GPT-2 does.
+    let pre_tokenizer = pre_tokenizer(folder, if is_roberta { "gpt2" } else { architecture });
     let model = TokenizerModel::BytePairs { merges, pre_tokenizer, ignores_merges: false };
     let trained = ids.into_iter().map(|(text, id)| (id, Token::new(text, TokenType::Normal)));
+    let draft = VocabularyDraft::new(trained, model);
+    if is_roberta {
+        return Ok(draft.with_roberta_defaults());
+    }
     let defaults = ["bos", "eos", "unk"].map(|role| (role, "<|endoftext|>".into()));
-    Ok(VocabularyDraft { defaults: defaults.into(), ..VocabularyDraft::new(trained, model) })
+    Ok(VocabularyDraft { defaults: defaults.into(), ..draft })
 }
 
 pub fn read_word_pieces(path: &Path) -> Result<VocabularyDraft> {
@@ -71,7 +77,10 @@ fn pre_tokenizer(folder: &TokenizerFolder, architecture: &str) -> Option<&'stati
         return None;
     }
     match (folder.tokenizer_class(), architecture) {
-        (Some("GPT2Tokenizer" | "GPTNeoXTokenizer" | "CodeGenTokenizer"), _)
+        (
+            Some("GPT2Tokenizer" | "GPTNeoXTokenizer" | "CodeGenTokenizer" | "RobertaTokenizer"),
+            _,
+        )
         | (None, "gpt2" | "gptneox" | "starcoder") => Some("gpt-2"),
         (Some("Qwen3_5Tokenizer"), _) | (None | Some("Qwen2Tokenizer"), "qwen35" | "qwen35moe") => {
             Some("qwen35")

@@ -31,7 +31,7 @@ def test_a_tokenizer_json_that_will_not_do_is_refused(requant, folder):
             json.dumps(json.loads(sound.to_str()) | {"model": {"vocab": {}, "merges": []}}),
             "no tokens",
         ),
-        (Tokenizer(models.Unigram([("a", 0.0)], 0, False)).to_str(), "Unigram"),
+        (Tokenizer(models.Unigram([("a", 0.0)], 0, False)).to_str(), "Metaspace"),
         (Tokenizer(models.BPE({"a": 0}, [])).to_str(), "byte_fallback"),
         (Tokenizer(models.WordPiece({"a": 0})).to_str(), "pre_tokenizer"),
         (sound.to_str()[:1000], "not a valid tokenizer"),
@@ -47,7 +47,8 @@ def test_a_tokenizer_model_that_will_not_do_is_refused(requant, folder):
     for content, cause in [
         *((sound[:end], "truncated") for end in (1, 1001, len(sound) - 1, len(first_piece))),
         (sound.replace(b"<unk>", b"<\xffnk>"), "UTF-8"),
-        (trained_pieces(model_type="unigram"), "Unigram"),
+        (trained_pieces(model_type="unigram"), "byte_fallback"),
+        (trained_pieces(model_type="char"), "words or characters"),
         (trained_pieces(byte_fallback=False), "byte_fallback"),
         (trained_pieces(vocab_size=ROWS + 1, split_by_whitespace=False), f"only {ROWS} rows"),
         (b"IQ== 0\nIg== 1\n", "tiktoken"),

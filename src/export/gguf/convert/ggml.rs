@@ -13,7 +13,7 @@ use crate::error::terms::{FAMILY, OVERRIDE_KV};
 use crate::error::{Error, Result};
 use crate::export::gguf::override_kv;
 use crate::model::gguf_keys::GgufKeys;
-use crate::model::import::from_ggml;
+use crate::model::import::{Readout, from_ggml};
 use crate::model::{Transformer, vocabulary};
 use crate::recipe::ConversionOptions;
 
@@ -78,7 +78,7 @@ fn import(file: &Ggml) -> Result<Transformer> {
         fault.within(sentence).in_file(file.path())
     };
     let model = from_ggml(file).map_err(refuse)?;
-    check_loads(&model).map_err(refuse)?;
+    check_loads(&model, &Readout::default()).map_err(refuse)?;
     Ok(model)
 }
 

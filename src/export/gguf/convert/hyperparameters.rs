@@ -5,7 +5,9 @@ use crate::container::gguf::{Metadata, Value};
 use crate::error::terms::OVERRIDE_KV;
 use crate::model::gguf_keys::{GgufKeys, PerLayer, SwaPattern};
 use crate::model::structure::{AttentionKind, LayerPattern, NormPlacement, Routing, Softcap};
-use crate::model::{Hyperparameters, Mixer, Modules, Role, Rope, RopeScaling, Transformer, Yarn};
+use crate::model::{
+    Hyperparameters, Mixer, Modules, Pooling, Role, Rope, RopeScaling, Transformer, Yarn,
+};
 use crate::recipe::catalog::FileType;
 
 /// llama.cpp reads this many sections of M-RoPE.
@@ -21,8 +23,13 @@ pub fn add_to(metadata: &mut Metadata, model: &Transformer, warnings: &mut Vec<S
     set_attention(&mut keys, model);
     set_experts(&mut keys, model);
     set_rope(&mut keys, hyperparameters);
+    set_pooling(&mut keys, model);
     keys.write(metadata);
 
+    if !hyperparameters.labels.is_empty() {
+        let key = format!("{}.classifier.output_labels", model.family.architecture);
+        metadata.set(&key, Value::strings(hyperparameters.labels.iter()));
+    }
     if let Some(types) = model.outer.get(Role::TokenTypes) {
         metadata.set("tokenizer.ggml.token_type_count", Value::count(types.weights.rows));
     }
@@ -100,6 +107,10 @@ fn set_layer_pattern(keys: &mut GgufKeys, model: &Transformer) {
         LayerPattern::Sliding { .. } | LayerPattern::SlidingUnscaled { .. } => {
             keys.sliding_window_pattern.set(SwaPattern::Period(period))
         }
+        LayerPattern::SlidingAfterFull { .. } => {
+            let period = hyperparameters.period_from_first_layer();
+            keys.sliding_window_pattern.set(SwaPattern::Period(period));
+        }
         LayerPattern::SlidingByList { .. } => {
             let slides = hyperparameters.layers.iter().map(|layer| layer.mixer == Mixer::Sliding);
             keys.sliding_window_pattern.set(SwaPattern::Each(slides.collect()));
@@ -123,7 +134,7 @@ fn set_attention(keys: &mut GgufKeys, model: &Transformer) {
     keys.head_count_kv.set(PerLayer::of(layers.iter().map(|layer| layer.heads.keys).collect()));
     keys.key_length.set(heads.len);
     keys.value_length.set(heads.len);
-    if !model.family.is_decoder() {
+    if !model.is_causal() {
         keys.causal.set(false);
     }
     if model.family.attention == AttentionKind::SharedKv {
@@ -167,6 +178,21 @@ fn set_experts(keys: &mut GgufKeys, model: &Transformer) {
         keys.expert_gating_func.set(router.gating);
         keys.expert_weights_scale.set(router.scale.into());
         keys.expert_weights_norm.set(router.normalizes);
+    }
+}
+
+fn set_pooling(keys: &mut GgufKeys, model: &Transformer) {
+    let pooling = model.hyperparameters.pooling;
+    if pooling != Pooling::None {
+        keys.pooling_type.set(pooling);
+    }
+    if let Some(dense) = model.outer.get(Role::FirstDense) {
+        keys.first_dense_inputs.set(dense.weights.columns);
+        keys.first_dense_outputs.set(dense.weights.rows);
+    }
+    if let Some(dense) = model.outer.get(Role::SecondDense) {
+        keys.second_dense_inputs.set(dense.weights.columns);
+        keys.second_dense_outputs.set(dense.weights.rows);
     }
 }
 

@@ -1,15 +1,16 @@
 //! Refuses what transformers can run, but llama.cpp's code for the architecture cannot.
 
 use crate::container::Fault;
-use crate::model::import::missing;
+use crate::error::terms::POOLING;
+use crate::model::import::{Readout, missing};
 use crate::model::{Biases, LmHead, Role, Transformer, bias_of};
 
-pub fn check_loads(model: &Transformer) -> Result<(), Fault> {
+pub fn check_loads(model: &Transformer, readout: &Readout) -> Result<(), Fault> {
     if let Some(obstacle) = model.hyperparameters.conversion_obstacles.first() {
         return Err(obstacle.clone().into());
     }
     check_biases(model)?;
-    check_head(model)?;
+    check_head(model, readout)?;
     check_sizes(model)
 }
 
@@ -34,7 +35,7 @@ fn has_no_place(model: &Transformer, tensor: &str) -> Fault {
     Fault::naming(tensor, format!("llama.cpp's {family} has no place for the tensor '{tensor}'"))
 }
 
-fn check_head(model: &Transformer) -> Result<(), Fault> {
+fn check_head(model: &Transformer, readout: &Readout) -> Result<(), Fault> {
     if let Some(head) = model.outer.get(Role::Output)
         && model.family.lm_head == LmHead::Tied
     {
@@ -44,9 +45,11 @@ fn check_head(model: &Transformer) -> Result<(), Fault> {
         );
         return Err(Fault::naming(&head.name, problem));
     }
-    if model.hyperparameters.lacks_output {
+    if model.hyperparameters.lacks_output && readout.needs_lm_head() {
         const NAME: &str = "lm_head.weight";
-        let problem = format!("it has no tensor '{NAME}', and its embedding is not tied to one");
+        let problem = format!(
+            "it has no tensor '{NAME}', and its embedding is not tied to one; for an embedding model, pass {POOLING} last or mean"
+        );
         return Err(Fault::naming(NAME, problem));
     }
     Ok(())

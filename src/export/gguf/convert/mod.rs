@@ -9,7 +9,7 @@ pub mod ggml;
 mod hyperparameters;
 mod limits;
 mod mmproj;
-mod pooling;
+mod prompts;
 mod tensors;
 mod tokenizer;
 
@@ -18,25 +18,29 @@ use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Valu
 use crate::container::{Fault, Problem};
 use crate::error::terms::LORA;
 use crate::error::{Error, Result};
-use crate::model::import::{fold_score_correction, from_checkpoint};
+use crate::model::import::{Readout, fold_score_correction, from_checkpoint};
 use crate::model::source::{Adapter, dequantize};
 use crate::model::vision::TextModel;
 use crate::model::vocabulary::{self, VocabularyTarget};
-use crate::model::{Arrangement, Transformer, families};
+use crate::model::{Arrangement, Pooling, Role, Transformer, families};
 use crate::recipe::ConversionOptions;
 pub use conversion::{ADAPTERS_KEY, Conversion};
 use limits::check_loads;
 use tensors::tensors_of;
 
 pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<Conversion> {
-    let model = import(checkpoint, options.allow_requantize)?;
+    let readout = Readout::of(checkpoint, options.pooling)?;
+    let model = import(checkpoint, &readout, options.allow_requantize)?;
     let mut warnings = Vec::new();
     let target = VocabularyTarget {
         len: model.embedding().weights.rows,
         architecture: model.family.architecture,
         pre_tokenizer: options.pre_tokenizer.as_deref(),
+        generates: model.is_causal() && readout.needs_lm_head(),
     };
-    let vocabulary = vocabulary::from_checkpoint(checkpoint, target, &mut warnings)?;
+    let mut vocabulary = vocabulary::from_checkpoint(checkpoint, target, &mut warnings)?;
+    prompts::settle(&mut vocabulary, &model, &readout, &mut warnings)
+        .map_err(|problem| Error::input(&checkpoint.path, refusal(problem)))?;
     let mut metadata = Metadata::default();
     metadata.set("general.architecture", Value::text(model.family.architecture));
     let tensors = tensors_of(&checkpoint.shards, &model);
@@ -52,7 +56,6 @@ pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<C
         metadata.set(ADAPTERS_KEY, Value::text(&format!("{fingerprint:016x}")));
     }
     hyperparameters::add_to(&mut metadata, &model, &mut warnings);
-    let pooling_files = pooling::add_to(&mut metadata, checkpoint)?;
     tokenizer::add_to(&mut metadata, &vocabulary);
     let gguf = Gguf {
         path: checkpoint.path.clone(),
@@ -69,7 +72,7 @@ pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<C
     }
     inputs.extend_from_slice(&vocabulary.files);
     inputs.extend(cards);
-    inputs.extend(pooling_files);
+    inputs.extend_from_slice(readout.files());
     let mut conversion = Conversion {
         model: gguf,
         companions: Vec::new(),
@@ -82,12 +85,17 @@ pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<C
     Ok(conversion)
 }
 
-/// Converts only the tensors, which needs no tokenizer.
-pub fn convert_tensors(checkpoint: &Checkpoint) -> Result<Vec<GgufTensor>> {
-    Ok(tensors_of(&checkpoint.shards, &import(checkpoint, true)?))
+/// Converts only the tensors, as for a file with this `pooling`.
+pub fn convert_tensors(checkpoint: &Checkpoint, pooling: Pooling) -> Result<Vec<GgufTensor>> {
+    let readout = Readout::of(checkpoint, Some(pooling))?;
+    Ok(tensors_of(&checkpoint.shards, &import(checkpoint, &readout, true)?))
 }
 
-fn import(checkpoint: &Checkpoint, allows_requantizing: bool) -> Result<Transformer> {
+fn import(
+    checkpoint: &Checkpoint,
+    readout: &Readout,
+    allows_requantizing: bool,
+) -> Result<Transformer> {
     let path = &checkpoint.path;
     if Adapter::is_in(checkpoint) {
         let advice = format!("give its base model as the input, and this folder to {LORA}");
@@ -99,12 +107,16 @@ fn import(checkpoint: &Checkpoint, allows_requantizing: bool) -> Result<Transfor
     }
     let source =
         dequantize(checkpoint, allows_requantizing).map_err(|fault| fault.in_file(path))?;
-    as_llama_cpp_runs_it(&source).map_err(|fault| fault.within(refusal).in_file(path))
+    as_llama_cpp_runs_it(&source, readout).map_err(|fault| fault.within(refusal).in_file(path))
 }
 
-fn as_llama_cpp_runs_it(checkpoint: &Checkpoint) -> Result<Transformer, Fault> {
-    let mut model = from_checkpoint(checkpoint, Arrangement::Gguf)?;
-    check_loads(&model)?;
+fn as_llama_cpp_runs_it(checkpoint: &Checkpoint, readout: &Readout) -> Result<Transformer, Fault> {
+    let mut model = from_checkpoint(checkpoint, readout, Arrangement::Gguf)?;
+    // A reranker needs only its classifier, and llama.cpp loads a Qwen3 without an LM head.
+    if readout.pooling == Pooling::Rank {
+        model.outer.remove(Role::Output);
+    }
+    check_loads(&model, readout)?;
     fold_score_correction(&mut model)?;
     Ok(model)
 }

@@ -30,10 +30,22 @@ fn ggml_keys(vocabulary: &Vocabulary) -> Vec<(&'static str, Value)> {
             ("merges", Value::strings(merges.iter())),
             ("add_space_prefix", Value::bool(false)),
         ],
+        Algorithm::Unigram { scores, normalizer } => {
+            let mut keys = vec![
+                ("model", Value::text("t5")),
+                ("pre", Value::text("default")),
+                ("scores", Value::f32s(scores)),
+                ("add_space_prefix", Value::bool(normalizer.adds_space)),
+                ("remove_extra_whitespaces", Value::bool(normalizer.removes_extra_spaces)),
+            ];
+            if !normalizer.charsmap.is_empty() {
+                keys.push(("precompiled_charsmap", Value::u8s(&normalizer.charsmap)));
+            }
+            keys
+        }
         Algorithm::WordPiece { lowercases, strips_accents } => vec![
             ("model", Value::text("bert")),
             ("pre", Value::text("default")),
-            ("add_sep_token", Value::bool(true)),
             ("normalizer.lowercase", Value::bool(*lowercases)),
             ("normalizer.strip_accents", Value::bool(*strips_accents)),
         ],
@@ -55,6 +67,9 @@ fn ggml_keys(vocabulary: &Vocabulary) -> Vec<(&'static str, Value)> {
     keys.extend(ids.into_iter().filter_map(|(key, id)| Some((key, Value::count(id?)))));
     keys.push(("add_bos_token", Value::bool(special.adds_bos)));
     keys.push(("add_eos_token", Value::bool(special.adds_eos)));
+    if special.separator.is_some() {
+        keys.push(("add_sep_token", Value::bool(special.adds_separator)));
+    }
     keys
 }
 

@@ -1,6 +1,5 @@
 //! The `general.*` keys, which describe a model to people. They follow gguf-py's `Metadata` class.
 
-mod card;
 mod name;
 mod sampling;
 mod size;
@@ -12,8 +11,8 @@ use crate::container::gguf::{GgufTensor, Metadata, Value};
 use crate::error::Result;
 use crate::io::hub_cache;
 use crate::model::Family;
+use crate::model::card::{self, Card};
 use crate::model::vocabulary::Vocabulary;
-use card::Card;
 use name::{ModelName, title};
 
 const HUB: &str = "https://huggingface.co/";
