@@ -84,12 +84,12 @@ pub use format::scheme::{
 pub use hub::{Download, Preview, Wanted, download};
 pub use io::{HtmlFile, kept_progress, remove_partial_outputs};
 pub use job::{
-    Benchmark, Device, Measurement, Model, ModelMeasurement, ModelSpeed, Options, Outcome, Plan,
-    bench, devices, encode, missing_drivers,
+    Benchmark, Checks, Device, Measurement, Model, ModelMeasurement, ModelSpeed, Options, Outcome,
+    Plan, bench, devices, encode, missing_drivers,
 };
 pub use method::Difference;
 pub use model::Pooling;
 pub use progress::{Progress, Stage};
 pub use recipe::{Override, TypeInfo, is_type, types};
 pub use report::{ComparedTensor, Comparison, Contents, Skipped, StoredTensor, TypeTotal};
-pub use runtime::Predictions;
+pub use runtime::{Agreement, Embeddings, Predictions, Rankings};

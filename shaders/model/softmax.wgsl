@@ -1,4 +1,4 @@
-// Softmax over attention's scores, with the causal mask, softcap, ALiBi and sinks. A workgroup takes
+// Softmax over attention's scores, with the mask, softcap, ALiBi and sinks. A workgroup takes
 // one query of one head.
 //
 // x has each head's ALiBi slope and sink.
@@ -7,7 +7,11 @@ struct Arguments {
     first_head: u32,
     queries: u32,
     keys: u32,
-    window: u32,
+    // Which of the keys is the first query's own.
+    first_own: u32,
+    // How many keys a query sees before its own, and after it.
+    behind: u32,
+    ahead: u32,
     // 0 for none.
     cap: f32,
 }
@@ -22,8 +26,7 @@ fn run(group: u32, lane: u32) {
     let head = args.first_head + group / args.queries;
     let slope = x(2u * head);
     let sink = x(2u * head + 1u);
-    // The last query's own key is the last key.
-    let own = args.keys - args.queries + group % args.queries;
+    let own = args.first_own + group % args.queries;
 
     var greatest = sink;
     for (var key = lane; key < args.keys; key += LANES) {
@@ -31,8 +34,8 @@ fn run(group: u32, lane: u32) {
         if args.cap > 0.0 {
             score = soft_cap(score, args.cap);
         }
-        let is_seen = key <= own && own - key < args.window;
-        score = select(-1e30, score - slope * f32(own - key), is_seen);
+        let is_seen = key <= own + args.ahead && own <= key + args.behind;
+        score = select(-1e30, score - slope * abs(f32(own) - f32(key)), is_seen);
         set_y(first + key, score);
         greatest = max(greatest, score);
     }

@@ -14,7 +14,7 @@ use crate::backend::chunk::Search;
 use crate::backend::effort::Effort;
 use crate::engine::{Sink, Task};
 use crate::format::Format;
-use crate::model::{Group, InputId, Role, Transformer};
+use crate::model::{Group, InputId, Purpose, Role, Transformer};
 use crate::runtime::{Text, Tokens};
 
 /// The cost of a multiply-add with a model's weights.
@@ -178,8 +178,11 @@ impl Cost {
         let Some(modules) = model.layers.get(layer) else { return };
         let count = tokens.ids.len() as f64;
         let batches = tokens.ids.len().div_ceil(tokens.batch_len()) as f64;
-        // A token attends to half a chunk on average, and does so twice: for K and for V.
-        let mut per_token = ATTENTION * (model.width() * tokens.sequence_len) as f64;
+        // With a causal mask, a token attends to half its sequence on average. It does so twice: for
+        // K and for V.
+        let squares: usize = tokens.lengths.iter().map(|len| len * len).sum();
+        let sides = if model.is_causal() { 1.0 } else { 2.0 };
+        let mut per_token = ATTENTION * sides * model.width() as f64 * squares as f64 / count;
         let mut per_batch = 0.0;
         for module in modules.groups().flatten() {
             let members = module.stacked.unwrap_or(1);
@@ -197,6 +200,9 @@ impl Cost {
     fn predict(&mut self, model: &Transformer, first: usize, tokens: &Tokens, passes: f64) {
         for layer in first..model.layers.len() {
             self.run_layer(model, layer, tokens, passes);
+        }
+        if model.purpose() != Purpose::Generating {
+            return;
         }
         let head = &model.head().weights;
         let logits = (tokens.sequences() * tokens.scored().len() * head.rows) as f64;

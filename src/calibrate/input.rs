@@ -1,7 +1,7 @@
 //! What a plan knows of the input of a linear module, before any of it is measured.
 
 use crate::error::some_of;
-use crate::model::{Group, InputId};
+use crate::model::{Group, InputId, Purpose};
 use crate::runtime::Text;
 
 #[derive(Clone, Copy, Hash)]
@@ -26,7 +26,12 @@ impl Input {
         }
         // The heads of MLA's `attn_k_b` and `attn_v_b` get no Hessians, since there are too many of
         // them.
-        let has_hessian = id.member.is_none() || group.is_experts();
+        let mut has_hessian = id.member.is_none() || group.is_experts();
+        if group.half.is_none() && text.model.purpose() != Purpose::Generating {
+            // A module after the pooling has one input for each passage, which may be too few.
+            tokens = text.tokens.fitted_sequences();
+            has_hessian = tokens >= group.columns();
+        }
         Self { id, columns: group.columns(), tokens, has_hessian, timesteps: 1 }
     }
 }

@@ -5,6 +5,9 @@
 //! error of the weight's output (the linearity theorem of HIGGS; Malinovskii et al., 2024). The
 //! errors come from GPTQ on a few rows. Each sensitivity comes from a probe: a run of the model
 //! with [`Noise`] of a known size added.
+//!
+//! The [loss](crate::Agreement::loss) of an embedder or a reranker is quadratic in small errors too,
+//! and takes the place of the divergence.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::RangeInclusive;
@@ -14,7 +17,7 @@ use crate::error::Result;
 use crate::format::Format;
 use crate::method::gptq::hessian_bytes;
 use crate::method::{FormatErrors, Moments};
-use crate::model::{Group, InputId, Module, Modules, Role, Transformer};
+use crate::model::{Group, InputId, Module, Modules, Purpose, Role, Transformer};
 use crate::runtime::{Noise, Pass, Text, Tokens, score};
 
 /// The Hessians are summed over at most this many sequences of `HESSIAN_LEN` tokens, which is
@@ -27,6 +30,9 @@ const PROBE_LEN: usize = 128;
 
 /// How many sequences one probe runs.
 const SEQUENCES_OF_PROBE: RangeInclusive<usize> = 4..=8;
+
+/// A reranker's probes run this many times as much, since each pair gives only one number.
+const MORE_FOR_RERANKER: usize = 4;
 
 /// All probes together run about this many sequences for each chunk of the text, up to
 /// `MOST_PROBED`.
@@ -82,19 +88,29 @@ pub fn outline(text: &Text) -> Outline {
 
 /// How many sequences all the probes run together.
 fn budget(text: &Text) -> usize {
-    (PROBED_PER_CHUNK * text.tokens.sequences()).min(MOST_PROBED)
+    (PROBED_PER_CHUNK * text.tokens.chunks()).min(MOST_PROBED)
 }
 
 /// Chooses the tokens that every probe runs, given the number of `probes`.
 fn tokens_for_probes(text: &Text, probes: usize) -> Tokens {
     let share = budget(text) / probes.max(1);
     let count = share.clamp(*SEQUENCES_OF_PROBE.start(), *SEQUENCES_OF_PROBE.end());
-    let tokens = text.tokens.sample(count, PROBE_LEN);
+    let is_reranker = text.model.purpose() == Purpose::Reranking;
+    let tokens =
+        sample(text, if is_reranker { MORE_FOR_RERANKER * count } else { count }, PROBE_LEN);
     Tokens { first_scored: tokens.sequence_len / 8, ..tokens }
 }
 
 fn tokens_for_hessians(text: &Text) -> Tokens {
-    text.tokens.sample(HESSIAN_SEQUENCES, HESSIAN_LEN)
+    sample(text, HESSIAN_SEQUENCES, HESSIAN_LEN)
+}
+
+/// Takes `count` sequences of `len` tokens, or whole passages with about as many tokens.
+fn sample(text: &Text, count: usize, len: usize) -> Tokens {
+    match text.model.purpose() {
+        Purpose::Generating => text.tokens.sample(count, len),
+        _ => text.tokens.sample_of_passages(count * len, len),
+    }
 }
 
 /// Predicts the KL divergence of each candidate format, for every weight that the forward pass
@@ -132,14 +148,21 @@ pub fn predict(
                     (1.0 - share_of_errors) * layers_from(layer) as f64 / all_layers as f64,
                 )?;
             }
-            let scores = score(&predictors, &tokens, &|_| Ok(()))?;
+            let scores = score(&Vec::from_iter(&predictors), &tokens, &|_| Ok(()))?;
             for (probe, score) in starting_here.iter().zip(scores) {
-                add_losses(probe, score.kld, &mut predicted);
+                add_losses(probe, score.agreement.loss(), &mut predicted);
             }
         }
         if layer < model.layers.len() {
             clean.skip_next(on_batch)?;
         }
+    }
+    // An embedder or a reranker may have kept an LM head, which never runs.
+    if let Some(head) = model.outer.get(Role::Output)
+        && model.purpose() != Purpose::Generating
+        && let Some(formats) = candidates.get(&*head.name)
+    {
+        predicted.insert(head.name.clone(), vec![0.0; formats.len()]);
     }
     Ok(predicted)
 }
@@ -237,7 +260,7 @@ fn find_errors<'a>(
     }
 
     let embedding = model.embedding();
-    let is_tied = model.head().role == Role::Embedding;
+    let is_tied = model.purpose() == Purpose::Generating && model.head().role == Role::Embedding;
     if !is_tied && let Some(formats) = formats_of(embedding) {
         let errors =
             Moments::uniform(model.width()).errors(&embedding.name, &embedding.weights, formats)?;

@@ -2,14 +2,12 @@
 
 use std::sync::mpsc;
 
-use requant::{ComparedTensor, HtmlFile, Options, Predictions, Wanted};
+use requant::{ComparedTensor, HtmlFile, Options, Wanted};
 use serde_json::json;
 
 use super::arguments::{Common, CompareArguments};
 use super::input::{self, Adapters, InputArgument};
-use super::ranking::{
-    BY_PREDICTIONS, BY_WEIGHTS, Compared, NO_TEXT, cells, labels, predicted, ranking, summary,
-};
+use super::ranking::{BY_WEIGHTS, Compared, NO_TEXT, cells, labels, ranking, summary, title};
 use super::terminal::Column::{Left, Right};
 use super::terminal::{is_stdout, note, print_json, print_lines, table, warn};
 use super::{Failure, page, progress};
@@ -39,14 +37,14 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     let source = adapters.add_to(common.configure(source.open()?, None));
     let source = source.with_warnings(move |warning| _ = sender.send(warning.to_owned()));
     let opened = others.iter().map(InputArgument::open).collect::<Result<Vec<_>, _>>()?;
-    let predictions = arguments
+    let outputs = arguments
         .text
         .as_ref()
-        .map(|text| source.compare_predictions(&opened, text, &options, &common.hardware(None)));
+        .map(|text| source.compare_outputs(&opened, text, &options, &common.hardware(None)));
     progress::hide();
     let warnings = Vec::from_iter(warnings.try_iter());
     warn(&warnings);
-    let mut predictions = predictions.transpose()?.into_iter().flatten();
+    let mut outputs = outputs.transpose()?.into_iter().flatten();
     let mut models = Vec::new();
     for (path, model) in arguments.quantized.iter().zip(opened) {
         let comparison = source.compare(&model, imatrix.as_deref());
@@ -54,7 +52,7 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
         models.push(Compared {
             path: path.display().to_string(),
             comparison: comparison?,
-            predictions: predictions.next(),
+            outputs: outputs.next(),
         });
     }
     models.iter().for_each(|model| warn_of_skipped(model, common.verbose));
@@ -66,8 +64,8 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     } else if arguments.html.as_deref().is_some_and(is_stdout) {
         return Ok(());
     }
-    let kld = |model: &Compared| model.predictions.map_or(0.0, |it| it.kld);
-    models.sort_by(|a, b| kld(a).total_cmp(&kld(b)));
+    let loss = |model: &Compared| model.outputs.map_or(0.0, |outputs| outputs.loss());
+    models.sort_by(|a, b| loss(a).total_cmp(&loss(b)));
     if arguments.markdown {
         return print_lines(&markdown(&models));
     }
@@ -75,13 +73,9 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     let mut sections = Vec::from_iter(arguments.text.is_none().then(|| vec![NO_TEXT.into()]));
     sections.extend(models.iter().map(|model| worst_tensors(model, shown)));
     sections.push(table(BY_WEIGHTS, models.iter().map(summary)));
-    if let Some(Predictions { tokens, source_perplexity, .. }) = models[0].predictions {
-        let title = format!(
-            "predictions over {tokens} tokens, where the source's perplexity is {source_perplexity:.3}"
-        );
-        sections.push(
-            [vec![title], table(BY_PREDICTIONS, models.iter().filter_map(predicted))].concat(),
-        );
+    if let Some(outputs) = &models[0].outputs {
+        let (columns, rows) = ranking(&models);
+        sections.push([vec![title(outputs)], table(columns, rows.into_iter())].concat());
     }
     print_lines(&sections.join(&String::new()))
 }
@@ -134,7 +128,7 @@ fn worst_tensors(Compared { path, comparison, .. }: &Compared, shown: usize) -> 
         Right("RMS error"),
         Right("weighted"),
         Right("largest"),
-        Right("cosine"),
+        Right("weight cosine"),
     ];
     [vec![title], table(headings, tensors.iter().take(shown).map(row))].concat()
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use indicatif::HumanBytes;
-use requant::{ComparedTensor, Difference};
+use requant::{Agreement, ComparedTensor, Difference};
 
 use super::ranking::{Compared, NO_TEXT, cells, labels, ranking};
 use super::terminal::printable;
@@ -26,8 +26,10 @@ pub fn render(source: &str, models: &[Compared]) -> String {
     let style = include_str!("page.css");
     let chart = chart(&models);
     let totals = totals(&models);
-    let (measure, caution) = match models[0].predictions {
-        Some(_) => ("KL divergence", ""),
+    let (measure, caution) = match models[0].outputs {
+        Some(Agreement::Predictions(_)) => ("KL divergence", ""),
+        Some(Agreement::Embeddings(_)) => ("1 − the cosine of the embeddings", ""),
+        Some(Agreement::Rankings(_)) => ("1 − the correlation of the scores", ""),
         None => ("error", NO_TEXT),
     };
     let maps: String = models.iter().map(map).collect();
@@ -112,9 +114,9 @@ fn place_label((x, y): (f64, f64), width: f64, taken: &mut Vec<[f64; 3]>) -> (f6
 fn chart(models: &[Compared]) -> String {
     let size = |model: &Compared| model.comparison.bytes as f64 / f64::from(1 << 20);
     let height = |model: &Compared| {
-        model.predictions.map_or(100.0 * error(model.comparison.overall), |it| it.kld)
+        model.outputs.map_or(100.0 * error(model.comparison.overall), |outputs| outputs.loss())
     };
-    let unit = if models[0].predictions.is_some() { "" } else { "%" };
+    let unit = if models[0].outputs.is_some() { "" } else { "%" };
     let least = models.iter().map(size).fold(f64::MAX, f64::min);
     let sizes = ticks(least, models.iter().map(size).fold(0.0, f64::max));
     let errors = ticks(0.0, models.iter().map(height).fold(0.0, f64::max));
@@ -206,7 +208,7 @@ fn cell(tensor: &ComparedTensor, label: &str, place: &str) -> String {
     let [rms, weighted, largest, cosine] = cells(tensor.difference);
     let error = error(tensor.difference);
     let details = format!(
-        "{}: RMS {rms}, weighted {weighted}, largest {largest}, cosine {cosine}",
+        "{}: RMS {rms}, weighted {weighted}, largest {largest}, weight cosine {cosine}",
         tensor.name
     );
     format!(

@@ -6,7 +6,8 @@ use std::time::Instant;
 
 use indicatif::HumanBytes;
 use requant::{
-    Model, Nodes, Options, Outcome, Output, Plan, PlannedTensor, Predictions, Preview, Seconds,
+    Agreement, Checks, Embeddings, Model, Nodes, Options, Outcome, Output, Plan, PlannedTensor,
+    Predictions, Preview, Rankings, Seconds,
 };
 use serde::Serialize;
 
@@ -36,12 +37,8 @@ pub struct Report {
     resumed_bytes: u64,
     warnings: Vec<String>,
     pub outputs: Vec<Output>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    held_out: Vec<Option<Predictions>>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    other_text: Vec<Option<Predictions>>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    uncalibrated: Vec<Option<Predictions>>,
+    #[serde(flatten)]
+    checks: Checks,
 }
 
 pub fn run(arguments: JobArguments, common: &Common) -> Result<(), Failure> {
@@ -176,9 +173,7 @@ impl PlannedJob {
             resumed_bytes: outcome.resumed_bytes,
             warnings: warnings.iter().map(|warning| as_typed(warning)).collect(),
             outputs: plan.outputs().into(),
-            held_out: outcome.held_out,
-            other_text: outcome.other_text,
-            uncalibrated: outcome.uncalibrated,
+            checks: outcome.checks,
         };
         if !common.quiet {
             summarize(&report, self.writes_models);
@@ -223,7 +218,17 @@ fn summarize(report: &Report, are_models: bool) {
         if let Some(kld) = output.predicted_kld {
             note(format_args!("  the mix was chosen for a predicted KLD of {kld:.4}"));
         }
-        summarize_predictions(report, index);
+        if let Some(cosine) = output.predicted_cosine {
+            note(format_args!(
+                "  the mix was chosen for a predicted embedding cosine of {cosine:.4}"
+            ));
+        }
+        if let Some(correlation) = output.predicted_correlation {
+            note(format_args!(
+                "  the mix was chosen for a predicted score correlation of {correlation:.4}"
+            ));
+        }
+        summarize_checks(&report.checks, index);
         if !are_models {
             continue;
         }
@@ -280,22 +285,50 @@ fn summarize_size(output: &Output, input_bytes: u64) {
     }
 }
 
-fn summarize_predictions(report: &Report, output: usize) {
-    let of_output = |all: &[Option<Predictions>]| all.get(output).copied().flatten();
-    if let Some(Predictions { kld, kld_standard_error, tokens, .. }) = of_output(&report.held_out) {
-        note(format_args!(
-            "  KLD {kld:.4} ± {kld_standard_error:.4} from the source, over {tokens} held-out tokens"
-        ));
+fn summarize_checks(checks: &Checks, output: usize) {
+    let of_output =
+        |all: &[Option<Agreement>]| all.get(output).copied().flatten().map(Headline::of);
+    if let Some(Headline { text, count, unit, .. }) = of_output(&checks.held_out) {
+        note(format_args!("  {text}, over {count} held-out {unit}"));
     }
-    if let Some(Predictions { kld, kld_standard_error, tokens, .. }) = of_output(&report.other_text)
-    {
-        let rival = match of_output(&report.uncalibrated) {
-            Some(rival) => format!("; {:.4} with no calibration", rival.kld),
+    if let Some(Headline { text, count, unit, .. }) = of_output(&checks.other_text) {
+        let rival = match of_output(&checks.uncalibrated) {
+            Some(rival) => format!("; {:.4} with no calibration", rival.figure),
             None => String::new(),
         };
-        note(format_args!(
-            "  KLD {kld:.4} ± {kld_standard_error:.4} from the source, over {tokens} tokens of other text{rival}"
-        ));
+        note(format_args!("  {text}, over {count} {unit} of other text{rival}"));
+    }
+}
+
+/// The main figure of a check, and what it is a mean over.
+struct Headline {
+    figure: f64,
+    text: String,
+    count: usize,
+    unit: &'static str,
+}
+
+impl Headline {
+    fn of(agreement: Agreement) -> Self {
+        match agreement {
+            Agreement::Predictions(Predictions {
+                kld, kld_standard_error: error, tokens, ..
+            }) => {
+                let text = format!("KLD {kld:.4} ± {error:.4} from the source");
+                Self { figure: kld, text, count: tokens, unit: "tokens" }
+            }
+            Agreement::Embeddings(found) => {
+                let Embeddings { cosine, cosine_standard_error: error, passages, .. } = found;
+                let text = format!("embedding cosine {cosine:.4} ± {error:.4} with the source");
+                Self { figure: cosine, text, count: passages, unit: "passages" }
+            }
+            Agreement::Rankings(found) => {
+                let Rankings { correlation, correlation_standard_error: error, pairs, .. } = found;
+                let text =
+                    format!("score correlation {correlation:.4} ± {error:.4} with the source");
+                Self { figure: correlation, text, count: pairs, unit: "pairs" }
+            }
+        }
     }
 }
 

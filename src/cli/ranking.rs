@@ -3,21 +3,31 @@
 use std::path::{Component, Path};
 
 use indicatif::HumanBytes;
-use requant::{Comparison, Difference, Predictions};
-use serde::Serialize;
+use requant::{Agreement, Comparison, Difference, Embeddings, Predictions, Rankings};
+use serde::{Serialize, Serializer};
 
 use super::terminal::Column::{self, Left, Right};
 
-pub const NO_TEXT: &str = "Weight error cannot rank calibrated files: the best may show the most. \
-                           --text FILE measures their predictions.";
+pub const NO_TEXT: &str = "These figures are of the weights, and cannot rank calibrated files: the \
+                           best may show the most error. --text FILE measures a model's \
+                           predictions, embeddings or rankings.";
 
 #[derive(Clone, Serialize)]
 pub struct Compared {
     pub path: String,
     #[serde(flatten)]
     pub comparison: Comparison,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub predictions: Option<Predictions>,
+    /// What `--text` has measured.
+    #[serde(flatten, serialize_with = "under_its_kind")]
+    pub outputs: Option<Agreement>,
+}
+
+fn under_its_kind<S: Serializer>(outputs: &Option<Agreement>, to: S) -> Result<S::Ok, S::Error> {
+    to.collect_map(outputs.map(|outputs| match outputs {
+        Agreement::Predictions(_) => ("predictions", outputs),
+        Agreement::Embeddings(_) => ("embeddings", outputs),
+        Agreement::Rankings(_) => ("rankings", outputs),
+    }))
 }
 
 pub const BY_WEIGHTS: [Column; 7] = [
@@ -27,40 +37,66 @@ pub const BY_WEIGHTS: [Column; 7] = [
     Right("RMS error"),
     Right("weighted"),
     Right("largest"),
-    Right("cosine"),
-];
-
-pub const BY_PREDICTIONS: [Column; 7] = [
-    Left("model"),
-    Right("size"),
-    Right("bits"),
-    Right("KLD"),
-    Right("99% KLD"),
-    Right("same top token"),
-    Right("perplexity"),
+    Right("weight cosine"),
 ];
 
 /// The headings and rows of the best summary that there is.
 pub fn ranking(models: &[Compared]) -> ([Column; 7], Vec<[String; 7]>) {
-    match models.iter().map(predicted).collect() {
-        Some(rows) => (BY_PREDICTIONS, rows),
-        None => (BY_WEIGHTS, models.iter().map(summary).collect()),
+    let mut columns = BY_WEIGHTS;
+    let mut rows = Vec::new();
+    for model in models {
+        let mut row = summary(model);
+        if let Some(outputs) = &model.outputs {
+            // The name, the size and the bits stay.
+            for (index, (heading, cell)) in (3..).zip(figures(outputs)) {
+                columns[index] = Right(heading);
+                row[index] = cell;
+            }
+        }
+        rows.push(row);
+    }
+    (columns, rows)
+}
+
+/// The heading and the cell of each figure.
+fn figures(outputs: &Agreement) -> [(&'static str, String); 4] {
+    let with_error = |mean: f64, error: f64| format!("{mean:.5} ± {error:.5}");
+    let percent = |share: f64| format!("{:.1}%", 100.0 * share);
+    match outputs {
+        Agreement::Predictions(found) => [
+            ("KLD", with_error(found.kld, found.kld_standard_error)),
+            ("99% KLD", format!("{:.4}", found.kld_p99)),
+            ("same top token", percent(found.top1)),
+            ("perplexity", format!("{:.3}", found.perplexity)),
+        ],
+        Agreement::Embeddings(found) => [
+            ("embedding cosine", with_error(found.cosine, found.cosine_standard_error)),
+            ("1% cosine", format!("{:.4}", found.cosine_p1)),
+            ("least cosine", format!("{:.4}", found.least_cosine)),
+            ("same neighbour", percent(found.same_neighbour)),
+        ],
+        Agreement::Rankings(found) => [
+            ("score correlation", with_error(found.correlation, found.correlation_standard_error)),
+            ("score error", format!("{:.4}", found.score_error)),
+            ("same order", percent(found.same_order)),
+            ("same top document", percent(found.top1)),
+        ],
     }
 }
 
-pub fn predicted(model: &Compared) -> Option<[String; 7]> {
-    let [path, size, bits, ..] = summary(model);
-    let predictions = model.predictions?;
-    let kld = format!("{:.5} ± {:.5}", predictions.kld, predictions.kld_standard_error);
-    Some([
-        path,
-        size,
-        bits,
-        kld,
-        format!("{:.4}", predictions.kld_p99),
-        format!("{:.1}%", 100.0 * predictions.top1),
-        format!("{:.3}", predictions.perplexity),
-    ])
+/// Says what the figures of `--text` were measured on.
+pub fn title(outputs: &Agreement) -> String {
+    match outputs {
+        Agreement::Predictions(Predictions { tokens, source_perplexity, .. }) => format!(
+            "predictions over {tokens} tokens, where the source's perplexity is {source_perplexity:.3}"
+        ),
+        Agreement::Embeddings(Embeddings { passages, .. }) => {
+            format!("embeddings of {passages} passages")
+        }
+        Agreement::Rankings(Rankings { pairs, queries, .. }) => {
+            format!("rankings of {pairs} documents for {queries} queries")
+        }
+    }
 }
 
 /// For a report that gets published: each model's name, with only as many of its folders as tell it

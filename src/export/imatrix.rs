@@ -10,7 +10,7 @@ use crate::engine::{Destination, Work};
 use crate::format::Format;
 use crate::io::names::stored_path;
 use crate::io::{OutputFile, OutputKind};
-use crate::model::{Group, Module};
+use crate::model::{Group, Module, Purpose};
 use crate::runtime::Text;
 
 const IMATRIX: OutputKind = OutputKind {
@@ -30,12 +30,13 @@ pub fn plan(text: &Text, path: &Path) -> Export {
     metadata.set("general.type", Value::string(b"imatrix"));
     let dataset = stored_path(text.path.as_os_str().as_encoded_bytes());
     metadata.set("imatrix.datasets", Value::strings([dataset].iter()));
-    metadata.set("imatrix.chunk_count", Value::u32(text.tokens.sequences() as u32));
+    metadata.set("imatrix.chunk_count", Value::u32(text.tokens.chunks() as u32));
     metadata.set("imatrix.chunk_size", Value::u32(text.tokens.sequence_len as u32));
 
-    // llama-imatrix leaves out the head.
+    // llama-imatrix leaves out the LM head.
+    let has_lm_head = text.model.purpose() == Purpose::Generating;
     let mut weights = Vec::new();
-    for group in Group::all(&text.model).filter(|group| group.half.is_some()) {
+    for group in Group::all(&text.model).filter(|group| group.half.is_some() || !has_lm_head) {
         let weight = |module| ImatrixWeight { gguf_name: Module::gguf_name(module), module, group };
         weights.extend(group.modules.iter().map(weight));
     }

@@ -41,6 +41,12 @@ pub struct Output {
     /// The KL divergence that a size target expects of its mix, if it has run the model.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predicted_kld: Option<f64>,
+    /// For an embedder, the cosine of its embeddings that a size target expects instead.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predicted_cosine: Option<f64>,
+    /// For a reranker, the correlation of its scores that a size target expects instead.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub predicted_correlation: Option<f64>,
     /// What its user should know about running it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
@@ -122,6 +128,8 @@ impl Output {
             loaders: None,
             calibration_tokens: None,
             predicted_kld: None,
+            predicted_cosine: None,
+            predicted_correlation: None,
             notes: Vec::new(),
             bytes,
             bits_per_weight,

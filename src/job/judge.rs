@@ -9,25 +9,35 @@ use crate::calibrate::{CalibratedTensors, Cost, Schedule};
 use crate::error::terms::CALIBRATION;
 use crate::error::{Error, Result};
 use crate::io::{OutputFile, StagedFile};
-use crate::model::Transformer;
+use crate::model::{Purpose, Transformer};
 use crate::progress::{Meter, Stage};
-use crate::runtime::{Pass, Predictions, Predictor, Scores, Text, Tokens, score_each_token};
+use crate::runtime::{Agreement, Pass, Predictor, Scores, Text, Tokens, score};
 
-/// A difference in KLD that nobody would notice. An output this close to its source is not compared
-/// with a rival.
-const NEGLIGIBLE_KLD: f64 = 0.001;
-
-/// An output is refused if its KLD is significantly higher than its uncalibrated rival's, and over
+/// An output is refused if its loss is significantly higher than its uncalibrated rival's, and over
 /// this many times as high. The margin allows for two good quantizations differing by several
 /// percent, and for a model that is fitted to one domain losing a little on others.
-const MOST_KLD_RATIO: f64 = 1.25;
+const MOST_LOSS_RATIO: f64 = 1.25;
 
 /// How many standard errors make a difference significant. The tokens of a chunk are not
 /// independent, so the usual two would be too few.
 const SIGNIFICANT: f64 = 3.0;
 
-/// An output with no rival to compare with gets a warning if its KLD is at least this.
-const RUINOUS_KLD: f64 = 1.0;
+/// The figure that a kind of model is judged by. Its limits are [losses](Agreement::loss).
+struct Measure {
+    name: &'static str,
+    /// Whether the figure is 1 − the loss, so that more is better.
+    is_similarity: bool,
+    /// A loss that nobody would notice. An output this close to its source is not compared with a
+    /// rival.
+    negligible: f64,
+    /// An output with no rival to compare with gets a warning if its loss is at least this.
+    ruinous: f64,
+}
+
+const KLD: Measure = Measure { name: "KLD", is_similarity: false, negligible: 0.001, ruinous: 1.0 };
+const COSINE: Measure =
+    Measure { name: "cosine of embeddings", is_similarity: true, negligible: 1e-4, ruinous: 0.2 };
+const CORRELATION: Measure = Measure { name: "correlation of scores", ..COSINE };
 
 pub struct Judge<'a> {
     pub schedule: &'a Schedule,
@@ -36,12 +46,12 @@ pub struct Judge<'a> {
     pub outputs: &'a [Option<OutputPlace>],
 }
 
-/// The results of the checks. Each list of predictions has an entry for each output, or is empty.
+/// The results of the checks. Each list of figures has an entry for each output, or is empty.
 #[derive(Default)]
 pub struct Findings {
-    pub held_out: Vec<Option<Predictions>>,
-    pub other_text: Vec<Option<Predictions>>,
-    pub uncalibrated: Vec<Option<Predictions>>,
+    pub held_out: Vec<Option<Agreement>>,
+    pub other_text: Vec<Option<Agreement>>,
+    pub uncalibrated: Vec<Option<Agreement>>,
     pub warnings: Vec<String>,
 }
 
@@ -113,7 +123,7 @@ impl Judge<'_> {
                 models.push(None);
                 continue;
             };
-            let opened = place.open(planned, staged);
+            let opened = place.open(planned, staged, &self.text.readout);
             let output = place.path.display();
             match &opened {
                 Ok(_) => {}
@@ -154,14 +164,14 @@ impl Judge<'_> {
             let exam = Exam::new(&self.text.model, &tokens, gpu, meter)?;
             for model in &models {
                 let scores = model.as_ref().map(|model| exam.score(model)).transpose()?;
-                let predictions = scores.and_then(|scores| finite(scores.predictions));
-                if let (Some(model), None) = (model, predictions) {
+                let agreement = scores.and_then(|scores| finite(scores.agreement));
+                if let (Some(model), None) = (model, agreement) {
                     findings.warnings.push(format!(
                         "the logits of {} or of its source overflow on the held-out chunks",
                         model.path.display()
                     ));
                 }
-                findings.held_out.push(predictions);
+                findings.held_out.push(agreement);
             }
         }
         Ok(findings)
@@ -179,7 +189,7 @@ impl Judge<'_> {
         if self.text.is_built_in {
             return None;
         }
-        let mut output = place.open(planned, staged).ok()?;
+        let mut output = place.open(planned, staged, &self.text.readout).ok()?;
         if !has_static_scales(&output) {
             let calibrated = CalibratedTensors::of(self.schedule, place.files.start)?;
             return calibrated.undo(output, &self.text.model);
@@ -204,39 +214,43 @@ impl Judge<'_> {
         let output = model.path.display();
         let text = self.text.path.display();
         let scores = exam.score(model)?;
-        let kld = scores.predictions.kld;
-        findings.other_text[index] = finite(scores.predictions);
-        if kld < NEGLIGIBLE_KLD {
+        let measure = Measure::of(&self.text.model);
+        let name = measure.name;
+        let loss = scores.agreement.loss();
+        let own = measure.figure(loss);
+        findings.other_text[index] = finite(scores.agreement);
+        if loss < measure.negligible {
             return Ok(());
         }
         let of_rival = rival.map(|rival| exam.score(rival)).transpose()?;
-        let Some(of_rival) = of_rival.filter(|scores| scores.predictions.kld.is_finite()) else {
-            if !kld.is_finite() {
+        let Some(of_rival) = of_rival.filter(|scores| scores.agreement.loss().is_finite()) else {
+            if !loss.is_finite() {
                 findings.warnings.push(format!(
                     "{output} was not checked on other text, because its logits or the source's overflow on that text"
                 ));
-            } else if kld >= RUINOUS_KLD && !self.text.is_built_in {
+            } else if loss >= measure.ruinous && !self.text.is_built_in {
                 findings.warnings.push(format!(
-                    "{output} has a KLD of {kld:.2} on other kinds of text than {text}; try a more varied text, or a type that needs no calibration"
+                    "{output} has a {name} of {own:.2} on other kinds of text than {text}; try a more varied text, or a type that needs no calibration"
                 ));
             }
             return Ok(());
         };
-        let plain = of_rival.predictions.kld;
-        let verdict = Verdict::of(&scores.klds, &of_rival.klds);
+        let plain = measure.figure(of_rival.agreement.loss());
+        let verdict = Verdict::of(&scores.losses, &of_rival.losses, measure.negligible);
         // Static scales are chosen for their speed, and nearly always lose. So they are not refused.
         if has_static_scales(model) {
             if verdict == Verdict::ClearlyWorse {
+                let worsen = if measure.is_similarity { "lower" } else { "raise" };
                 findings.warnings.push(format!(
-                    "the static activation scales of {output} raise its KLD on other kinds of text from {plain:.4} to {kld:.4}; W8A8_DYNAMIC and FP8_DYNAMIC scale each token, and need no calibration"
+                    "the static activation scales of {output} {worsen} its {name} on other kinds of text from {plain:.4} to {own:.4}; W8A8_DYNAMIC and FP8_DYNAMIC scale each token, and need no calibration"
                 ));
             }
             return Ok(());
         }
 
-        findings.uncalibrated[index] = Some(of_rival.predictions);
+        findings.uncalibrated[index] = Some(of_rival.agreement);
         let figures = format!(
-            "on other kinds of text, {output} has a KLD of {kld:.4}, against {plain:.4} with no calibration"
+            "on other kinds of text, {output} has a {name} of {own:.4}, against {plain:.4} with no calibration"
         );
         match verdict {
             Verdict::NoWorse => {}
@@ -267,7 +281,7 @@ impl<'a> Exam<'a> {
     fn score(&self, model: &'a Transformer) -> Result<Scores> {
         let predictor = read(model, self.tokens, self.gpu, self.meter)?;
         let on_tokens = |_| self.meter.advance(Stage::Comparing, 0);
-        Ok(score_each_token(&[&self.source, &predictor], self.tokens, &on_tokens)?.remove(0))
+        Ok(score(&[&self.source, &predictor], self.tokens, &on_tokens)?.remove(0))
     }
 }
 
@@ -285,14 +299,28 @@ fn has_static_scales(model: &Transformer) -> bool {
     model.fake_quants.values().any(|fake_quant| matches!(fake_quant.scale, Scale::Static(_)))
 }
 
-fn finite(predictions: Predictions) -> Option<Predictions> {
-    predictions.kld.is_finite().then_some(predictions)
+fn finite(agreement: Agreement) -> Option<Agreement> {
+    agreement.loss().is_finite().then_some(agreement)
+}
+
+impl Measure {
+    fn of(model: &Transformer) -> Self {
+        match model.purpose() {
+            Purpose::Generating => KLD,
+            Purpose::Embedding => COSINE,
+            Purpose::Reranking => CORRELATION,
+        }
+    }
+
+    fn figure(&self, loss: f64) -> f64 {
+        if self.is_similarity { 1.0 - loss } else { loss }
+    }
 }
 
 impl Verdict {
-    /// A paired test of the two models' KL divergences at the same tokens. A token that is hard for
+    /// A paired test of the two models' losses at the same tokens or passages. What is hard for
     /// one is hard for the other, so the differences have far less noise than either mean.
-    fn of(output: &[f64], rival: &[f64]) -> Self {
+    fn of(output: &[f64], rival: &[f64], negligible: f64) -> Self {
         let count = output.len() as f64;
         let differences: Vec<_> =
             output.iter().zip(rival).map(|(own, other)| own - other).collect();
@@ -303,8 +331,8 @@ impl Verdict {
         let squares: f64 = differences.iter().map(|difference| (difference - loss).powi(2)).sum();
         let standard_error = (squares / (count - 1.0) / count).sqrt();
         let is_significant = loss > SIGNIFICANT * standard_error;
-        let is_large = loss > (MOST_KLD_RATIO - 1.0) * rival.iter().sum::<f64>() / count;
-        if loss < NEGLIGIBLE_KLD || !(is_significant || is_large) {
+        let is_large = loss > (MOST_LOSS_RATIO - 1.0) * rival.iter().sum::<f64>() / count;
+        if loss < negligible || !(is_significant || is_large) {
             Self::NoWorse
         } else if is_significant && is_large {
             Self::ClearlyWorse
@@ -322,18 +350,19 @@ mod tests {
     fn only_a_loss_that_is_both_large_and_beyond_the_noise_is_refused() {
         // The tokens differ far more from each other than the two models do.
         let rival: Vec<_> = (0..252).map(|token| 0.01 * f64::from(token % 7).powi(3)).collect();
+        let verdict_of = |output: &[f64], rival: &[f64]| Verdict::of(output, rival, KLD.negligible);
         let times = |factor: f64| Vec::from_iter(rival.iter().map(|kld| kld * factor));
-        assert_eq!(Verdict::of(&times(0.7), &rival), Verdict::NoWorse);
-        assert_eq!(Verdict::of(&times(1.1), &rival), Verdict::Doubtful);
-        assert_eq!(Verdict::of(&times(1.3), &rival), Verdict::ClearlyWorse);
-        assert_eq!(Verdict::of(&times(1e-3), &times(1e-4)), Verdict::NoWorse);
+        assert_eq!(verdict_of(&times(0.7), &rival), Verdict::NoWorse);
+        assert_eq!(verdict_of(&times(1.1), &rival), Verdict::Doubtful);
+        assert_eq!(verdict_of(&times(1.3), &rival), Verdict::ClearlyWorse);
+        assert_eq!(verdict_of(&times(1e-3), &times(1e-4)), Verdict::NoWorse);
 
         let mut with_outlier = rival.clone();
         for (kld, verdict) in
             [(5.0, Verdict::NoWorse), (100.0, Verdict::Doubtful), (f64::NAN, Verdict::ClearlyWorse)]
         {
             with_outlier[0] = kld;
-            assert_eq!(Verdict::of(&with_outlier, &rival), verdict);
+            assert_eq!(verdict_of(&with_outlier, &rival), verdict);
         }
     }
 }

@@ -23,6 +23,6 @@ pub use adapters::{Device, devices, missing_drivers};
 pub use benchmark::{Benchmark, Measurement, ModelMeasurement, ModelSpeed, bench};
 pub use model::Model;
 pub use options::Options;
-pub use outcome::Outcome;
+pub use outcome::{Checks, Outcome};
 pub use plan::Plan;
 pub use slice::encode;

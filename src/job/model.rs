@@ -20,7 +20,7 @@ use crate::io::hub_cache;
 use crate::model::Arrangement;
 use crate::progress::Progress;
 use crate::report::{self, Comparison, Contents};
-use crate::runtime::{Predictions, Text};
+use crate::runtime::{Agreement, Predictions, Text};
 
 /// An open model whose header has been checked.
 pub struct Model {
@@ -118,9 +118,8 @@ impl Model {
         quantized.container.check_unchanged().and(comparison)
     }
 
-    /// Runs this model and each of the `quantized` over a text, and measures how far their
-    /// predictions are from its own. Of the options, `lora`, `tokenizer`, `chunks`, `context` and
-    /// `parse_special` apply.
+    /// Like [`compare_outputs`](Self::compare_outputs), for a language model. It fails for an
+    /// embedder or a reranker.
     pub fn compare_predictions(
         &self,
         quantized: &[Self],
@@ -128,13 +127,33 @@ impl Model {
         options: &Options,
         hardware: &Hardware,
     ) -> Result<Vec<Predictions>> {
+        let problem = "it is an embedder or a reranker, which predicts no tokens";
+        let predictions = |agreement: Agreement| {
+            agreement.predictions().ok_or_else(|| Error::input(self.container.path(), problem))
+        };
+        self.compare_outputs(quantized, text, options, hardware)?
+            .into_iter()
+            .map(predictions)
+            .collect()
+    }
+
+    /// Runs this model and each of the `quantized` over a text, and measures how far their
+    /// predictions, embeddings or rankings are from its own. Of the options, `lora`, `tokenizer`,
+    /// `chunks`, `context` and `parse_special` apply.
+    pub fn compare_outputs(
+        &self,
+        quantized: &[Self],
+        text: &Path,
+        options: &Options,
+        hardware: &Hardware,
+    ) -> Result<Vec<Agreement>> {
         let source = self.to_measure(options.lora.as_deref())?;
         let merged = quantized.iter().map(|model| model.to_measure(None));
         let merged = merged.collect::<Result<Vec<_>>>()?;
         let others: Vec<_> =
             quantized.iter().zip(&merged).map(|(model, merged)| model.or_own(merged)).collect();
         let measured = self.reading(|| {
-            report::predictions(
+            report::agreements(
                 self.or_own(&source),
                 &others,
                 text,

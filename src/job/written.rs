@@ -10,6 +10,7 @@ use crate::container::{Container, gguf};
 use crate::error::{Error, Result};
 use crate::io::{OutputFile, StagedFile};
 use crate::model::Transformer;
+use crate::model::import::Readout;
 use crate::runtime::open_to_judge;
 
 /// Where an output is among the files of its plan.
@@ -20,8 +21,14 @@ pub struct OutputPlace {
 
 impl OutputPlace {
     /// The model maps the files, so drop it before they are renamed. `planned` and `staged` are all
-    /// those of the plan.
-    pub fn open(&self, planned: &[OutputFile], staged: &[StagedFile]) -> Result<Transformer> {
+    /// those of the plan. A checkpoint's side files are not in place yet, so it takes the source's
+    /// `readout`.
+    pub fn open(
+        &self,
+        planned: &[OutputFile],
+        staged: &[StagedFile],
+        readout: &Readout,
+    ) -> Result<Transformer> {
         let planned = &planned[self.files.clone()];
         let staged = &staged[self.files.clone()];
         let container = if header_of(&planned[0]).starts_with(gguf::MAGIC) {
@@ -29,7 +36,7 @@ impl OutputPlace {
         } else {
             open_checkpoint(&self.path, planned, staged)?
         };
-        open_to_judge(&container)
+        open_to_judge(&container, readout)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::slice;
 
 use super::module::Module;
+use super::purpose::Purpose;
 use super::role::{Half, Role};
 use super::transformer::Transformer;
 
@@ -23,19 +24,28 @@ pub struct InputId {
 pub struct Group<'a> {
     layer: usize,
     index: usize,
-    /// Whether the group is in the layer's attention or in its FFN. None for the LM head.
+    /// Whether the group is in the layer's attention or in its FFN. None after the layers.
     pub half: Option<Half>,
     /// Never empty.
     pub modules: &'a [Module],
 }
 
 impl<'a> Group<'a> {
-    /// Returns the groups of a layer. The index after the last layer gives one group, with the LM
-    /// head.
+    /// Returns the groups of a layer. The index after the last layer gives the LM head, or else the
+    /// modules after the pooling, each as a group of its own.
     pub fn in_layer(model: &'a Transformer, layer: usize) -> Vec<Self> {
         let Some(modules) = model.layers.get(layer) else {
-            let modules = slice::from_ref(model.head());
-            return vec![Self { layer, index: 0, half: None, modules }];
+            let modules = match model.purpose() {
+                Purpose::Generating => vec![model.head()],
+                _ => model.modules_after_pooling().collect(),
+            };
+            let group = |(index, module)| Self {
+                layer,
+                index,
+                half: None,
+                modules: slice::from_ref(module),
+            };
+            return modules.into_iter().enumerate().map(group).collect();
         };
         let mut groups = Vec::new();
         for half in Half::BOTH {

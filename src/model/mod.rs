@@ -16,6 +16,7 @@ mod module;
 mod mtp;
 mod names;
 mod pooling;
+mod purpose;
 mod role;
 pub mod rope_rows;
 pub mod source;
@@ -33,5 +34,6 @@ pub use hyperparameters::{
 pub use module::{Module, Modules};
 pub use names::{LayerName, bare_name, bias_of};
 pub use pooling::Pooling;
+pub use purpose::Purpose;
 pub use role::{Half, Role, Usage};
 pub use transformer::Transformer;

@@ -70,6 +70,15 @@ impl NormPlacement {
             _ => None,
         }
     }
+
+    /// The norm on the residual stream, once attention or the FFN has added to it.
+    pub fn of_sum(self, half: Half) -> Option<Role> {
+        match (self, half) {
+            (Self::AfterResidual, Half::Mixer) => Some(Role::AttentionSumNorm),
+            (Self::AfterResidual, Half::FeedForward) => Some(Role::FfnSumNorm),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

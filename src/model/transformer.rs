@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use super::family::Family;
 use super::hyperparameters::{Hyperparameters, RopeScaling};
 use super::module::{Module, Modules};
+use super::pooling::Pooling;
+use super::purpose::Purpose;
 use super::role::Role;
 use super::structure::{AttentionMask, EmbeddingScale, LogitScale, NormPlacement, ScoreScale};
 use crate::backend::fake_quant::FakeQuant;
@@ -65,6 +67,34 @@ impl Transformer {
             NormPlacement::PreOrParallel => self.hyperparameters.use_parallel_residual,
             _ => false,
         }
+    }
+
+    pub fn purpose(&self) -> Purpose {
+        match self.hyperparameters.pooling {
+            Pooling::Rank => Purpose::Reranking,
+            Pooling::None if self.is_causal() => Purpose::Generating,
+            _ => Purpose::Embedding,
+        }
+    }
+
+    /// Which tokens an embedder or a reranker pools: `Mean`, `Cls` or `Last`. An encoder that leaves
+    /// the pooling to its caller is taken to use the mean.
+    pub fn pooled_tokens(&self) -> Pooling {
+        match (self.hyperparameters.pooling, self.family.classifier) {
+            (Pooling::Rank, Classifier::TanhOfFirst) => Pooling::Cls,
+            (Pooling::Rank, Classifier::SoftmaxOfLast) => Pooling::Last,
+            (Pooling::Rank | Pooling::None, _) => Pooling::Mean,
+            (stated, _) => stated,
+        }
+    }
+
+    /// The linear modules that follow the pooling, in their order.
+    pub fn modules_after_pooling(&self) -> impl Iterator<Item = &Module> {
+        let roles = match self.purpose() {
+            Purpose::Reranking => [Role::ClassifierDense, Role::ClassifierOutput],
+            _ => [Role::FirstDense, Role::SecondDense],
+        };
+        roles.into_iter().filter_map(|role| self.outer.get(role))
     }
 
     /// The factor on the embedding.

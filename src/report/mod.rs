@@ -7,14 +7,14 @@ mod gguf;
 mod inspect;
 mod onnx;
 mod origin;
-mod predictions;
+mod outputs;
 mod weight;
 
 use crate::container::Container;
 pub use compare::{ComparedTensor, Comparison, Skipped, compare};
 pub use inspect::{Contents, StoredTensor, TypeTotal, inspect};
 pub use origin::{fingerprint, is_made_from};
-pub use predictions::predictions;
+pub use outputs::agreements;
 use weight::Weight;
 
 fn weights_of(container: &Container) -> Vec<Weight> {

@@ -48,7 +48,7 @@ impl Noise {
         &self,
         module: &Module,
         tokens: usize,
-        sequence_len: usize,
+        sinks: &[usize],
     ) -> Result<Option<Rows>> {
         let Self::Outputs { role, sizes } = self else { return Ok(None) };
         let Some(&size) = sizes.get(&module.layer).filter(|_| *role == module.role) else {
@@ -62,9 +62,9 @@ impl Noise {
         }
         let mut noise = Rows::new(Buffer::unfilled(tokens * rows), rows);
         noise.change_rows(|token, row| {
-            // The first token gets no noise. GPTQ weights the attention sink so heavily that its
-            // output is nearly exact.
-            if token % sequence_len == 0 && !module.is_experts() {
+            // An attention sink gets no noise. GPTQ weights it so heavily that its output is nearly
+            // exact.
+            if sinks.binary_search(&token).is_ok() && !module.is_experts() {
                 return row.fill(0.0);
             }
             let mut random = fastrand::Rng::with_seed(hash_of((&module.name, token)));

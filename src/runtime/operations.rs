@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use super::gpu_runner::GpuRunner;
 use super::noise::Noise;
-use super::rows::{Angles, Rows, multiply};
+use super::rows::{Angles, Rows, Sequences, multiply};
+use super::tokens::Part;
 use crate::error::Result;
 use crate::format::Format;
 use crate::io::Span;
-use crate::model::{Module, Role, Rope, Transformer, bias_of};
+use crate::model::{Module, Purpose, Role, Rope, Transformer, bias_of};
 use crate::tensor::{Matrix, Tile};
 
 /// The longest block of any format. A tile that starts and ends at multiples of this never splits a
@@ -23,6 +24,7 @@ pub struct Operations<'a> {
     pub model: &'a Transformer,
     /// The GPU that runs the model, or None on the CPU.
     pub device: Option<Arc<GpuRunner>>,
+    /// The tokens in the longest sequence.
     pub sequence_len: usize,
     /// RoPE's angles, if the model has RoPE.
     pub angles: Option<Angles>,
@@ -61,31 +63,52 @@ impl<'a> Operations<'a> {
 
     /// Looks up the tokens' embeddings. That is done on the host, so that only the needed rows are
     /// read from the file.
-    pub fn embed(&self, ids: &[u32]) -> Result<Rows> {
+    pub fn embed(&self, part: Part) -> Result<Rows> {
+        let Part { ids, types, sequences } = part;
         let model = self.model;
         let mut x = look_up(model.embedding(), ids, 0..model.width())?;
         if let Some(noise) = &self.noise {
             x = noise.add_to_embedding(ids, x);
         }
         x = x.scaled(model.embedding_scale());
-        if let Some(positions) = model.outer.get(Role::Positions) {
-            x = x.plus(&Rows::new(positions.read_rows(0..self.sequence_len)?, model.width()));
+        if let Some(table) = model.outer.get(Role::TokenTypes) {
+            // A single row is added to every token.
+            let types = if types.is_empty() { &[0] } else { types };
+            x = x.plus(&look_up(table, types, 0..model.width())?);
+        }
+        if let Some(table) = model.outer.get(Role::Positions) {
+            let table = Rows::new(table.read_rows(0..sequences.longest())?, model.width());
+            x = x.plus(&table.gather(&sequences.positions()));
         }
         Ok(x)
     }
 
     /// x Wᵀ + b
     pub fn linear(&self, module: &Module, x: &Rows) -> Result<Rows> {
+        self.linear_over(module, x, Sequences::default())
+    }
+
+    /// Like [`Self::linear`], for rows that are whole `sequences`, which matters only to the noise.
+    pub fn linear_over(&self, module: &Module, x: &Rows, sequences: Sequences) -> Result<Rows> {
         let Module { role, name, weights, .. } = module;
         let weights = self.replaced.get(&(*role, name.clone())).unwrap_or(weights);
         let x = self.as_input_of(module, x);
         let mut y = self.multiply(&x, name, weights)?;
         if let Some(noise) = &self.noise
-            && let Some(noise) = noise.of_outputs(module, x.tokens(), self.sequence_len)?
+            && let Some(noise) = noise.of_outputs(module, x.tokens(), &self.sinks(x, sequences))?
         {
             y = y.plus(&self.place(noise).times(&self.root_mean_squares(&x)?));
         }
         self.add_bias(module, y)
+    }
+
+    /// The rows of `x` that are attention sinks: with a causal mask, the first of each sequence.
+    fn sinks(&self, x: &Rows, sequences: Sequences) -> Vec<usize> {
+        match self.model.purpose() {
+            Purpose::Generating => (0..x.tokens()).step_by(self.sequence_len).collect(),
+            _ if self.model.is_causal() => sequences.ranges().map(|rows| rows.start).collect(),
+            _ => Vec::new(),
+        }
     }
 
     fn multiply(&self, x: &Rows, name: &str, weights: &Matrix) -> Result<Rows> {

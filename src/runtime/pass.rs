@@ -11,14 +11,15 @@ use super::memory::DeviceNeed;
 use super::noise::Noise;
 use super::observer::{Observation, Observer, Observers};
 use super::operations::Operations;
+use super::pooling::read_out;
 use super::predictor::Predictor;
 use super::rows::{Multiplier, Rows};
 use super::self_test::tested_runner;
-use super::tokens::Tokens;
+use super::tokens::{Part, Tokens};
 use crate::backend::buffer::Reuse;
 use crate::backend::gpu::Gpu;
 use crate::error::{Error, Result};
-use crate::model::{Group, Half, InputId, Role, Transformer};
+use crate::model::{Group, Half, InputId, Purpose, Role, Transformer};
 
 pub type Observations = BTreeMap<InputId, Observation>;
 
@@ -95,12 +96,10 @@ impl<'a> Pass<'a> {
             ..Operations::new(model, tokens.sequence_len, venue.device.clone())
         };
         let mut batches = Vec::new();
-        // No batch has both fitted tokens and held-out ones.
-        for part in [tokens.fitted(), tokens.held_out()] {
-            for ids in part.chunks(venue.batch_len) {
-                let hidden = operations.place(operations.embed(ids)?);
-                batches.push(Batch { ids, hidden, ..Batch::default() });
-            }
+        for part in tokens.parts(venue.batch_len) {
+            let Part { ids, sequences, .. } = part;
+            let hidden = operations.place(operations.embed(part)?);
+            batches.push(Batch { ids, sequences, hidden, ..Batch::default() });
         }
         Ok(Self {
             operations,
@@ -132,7 +131,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Runs the next layer and returns the statistics of its inputs. After the last layer, it
-    /// returns those of the LM head's input. The Hessians of MoE experts are left to
+    /// returns those of the head's inputs. The Hessians of MoE experts are left to
     /// [`Self::observe_experts`].
     pub fn observe_next(
         &mut self,
@@ -185,16 +184,18 @@ impl<'a> Pass<'a> {
         on_batch: OnBatch,
     ) -> Result<Observations> {
         self.start_layer();
-        let input = InputId { layer: self.layer, group: 0, member: None };
-        let width = self.operations.model.width();
-        let mut observer = self.observer(width, wants_hessian(input));
+        let groups = Group::in_layer(self.operations.model, self.layer);
+        let observers = self.observers(&groups, |_| true, wants_hessian);
+        let mut observers = observers.into_inner().unwrap_or_else(PoisonError::into_inner);
         let mut first = 0;
         for batch in &self.batches {
-            observer.add(&self.head_input(batch.hidden.clone())?);
+            for (&(role, _), observer) in &mut observers {
+                observer.add(&self.head_input(batch, role)?);
+            }
             on_batch(first..first + batch.ids.len())?;
             first += batch.ids.len();
         }
-        Ok([(input, observer.finish()?)].into())
+        collect(&groups, observers.into())
     }
 
     /// Runs the next layer, and observes nothing.
@@ -243,25 +244,33 @@ impl<'a> Pass<'a> {
     }
 
     /// Runs the remaining layers, and keeps the LM head's input at the [scored](Tokens::scored)
-    /// positions.
+    /// positions, or else the embedding or the score of each passage.
     pub fn finish(mut self, on_batch: OnBatch) -> Result<Predictor<'a>> {
         let Operations { model, sequence_len, .. } = self.operations;
         while self.layer < model.layers.len() {
             self.skip_next(on_batch)?;
         }
         let mut states = Vec::new();
+        let mut width = model.width();
         for batch in std::mem::take(&mut self.batches) {
+            if model.purpose() != Purpose::Generating {
+                let tokens = self.final_norm(batch.hidden)?;
+                let outputs = read_out(&self.operations, tokens, batch.sequences, None)?;
+                width = outputs.width;
+                states.extend_from_slice(&outputs.into_values()?);
+                continue;
+            }
             let starts = (0..batch.ids.len()).step_by(sequence_len);
             let kept = starts.flat_map(|start| self.tokens.scored().map(move |at| start + at));
             let hidden = batch.hidden.gather(&Vec::from_iter(kept));
-            states.extend_from_slice(&self.head_input(hidden)?.into_values()?);
+            states.extend_from_slice(&self.final_norm(hidden)?.into_values()?);
         }
         // Scoring alternates between the LM heads of several models, so none keeps its weights on
         // the GPU.
         if let Some(device) = self.device() {
             device.keep_nothing();
         }
-        Ok(Predictor { operations: self.operations, states: Rows::new(states, model.width()) })
+        Ok(Predictor { operations: self.operations, states: Rows::new(states, width) })
     }
 
     /// Returns the input of a group of the next layer for one batch, by running a copy of the batch
@@ -274,7 +283,7 @@ impl<'a> Pass<'a> {
         input: InputId,
     ) -> Result<Option<Rows>> {
         let batch = &self.batches[batch];
-        let Some(half) = group.half else { return self.head_input(batch.hidden.clone()).map(Some) };
+        let Some(half) = group.half else { return self.head_input(batch, group.role()).map(Some) };
         let found = OnceLock::new();
         let block = self.block(Watch::Until(group.role(), &found));
         let run = match (&batch.routed, input.member) {
@@ -313,9 +322,21 @@ impl<'a> Pass<'a> {
         }
     }
 
-    fn head_input(&self, hidden: Rows) -> Result<Rows> {
-        let norm = &self.operations.model.outer[Role::FinalNorm];
-        self.operations.normalize(norm, hidden)
+    /// Returns the input of a module that comes after the layers.
+    fn head_input(&self, batch: &Batch, role: Role) -> Result<Rows> {
+        let tokens = self.final_norm(batch.hidden.clone())?;
+        match self.operations.model.purpose() {
+            Purpose::Generating => Ok(tokens),
+            _ => read_out(&self.operations, tokens, batch.sequences, Some(role)),
+        }
+    }
+
+    /// A model whose layers each end in a norm has no final one.
+    fn final_norm(&self, hidden: Rows) -> Result<Rows> {
+        match self.operations.model.outer.get(Role::FinalNorm) {
+            Some(norm) => self.operations.normalize(norm, hidden),
+            None => Ok(hidden),
+        }
     }
 
     fn observer(&self, columns: usize, has_hessian: bool) -> Observer {

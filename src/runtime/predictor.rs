@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::operations::Operations;
 use super::rows::{CPU, Rows};
+use super::summary::{mean, quantile, standard_error};
 use super::tokens::Tokens;
 use crate::backend::buffer::{Buffer, Reuse};
 use crate::backend::formula::Unary;
@@ -37,16 +38,10 @@ pub struct Predictions {
     pub tokens: usize,
 }
 
-pub struct Scores {
-    pub predictions: Predictions,
-    /// The KLD at each scored position, so that two models can be compared token by token.
-    pub klds: Vec<f64>,
-}
-
-/// A model whose layers have run over a text, so that only the LM head is left to apply.
+/// A model that has run over a text. Of a language model, the LM head is left to apply.
 pub struct Predictor<'a> {
     pub(super) operations: Operations<'a>,
-    /// The LM head's input at each scored position.
+    /// The LM head's input at each scored position, or the embedding or score of each passage.
     pub(super) states: Rows,
 }
 
@@ -90,23 +85,13 @@ struct Score {
     source_nll: f64,
 }
 
-/// Scores each of the `predictors` against the first, which is the source. `on_tokens` is called
-/// with the number of tokens done since its last call.
-pub fn score(
-    predictors: &[Predictor],
-    tokens: &Tokens,
-    on_tokens: &dyn Fn(usize) -> Result<()>,
-) -> Result<Vec<Predictions>> {
-    let scores = score_each_token(&Vec::from_iter(predictors), tokens, on_tokens)?;
-    Ok(scores.iter().map(|scores| scores.predictions).collect())
-}
-
-/// Like [`score`], but also returns the KLD at each position.
-pub fn score_each_token(
+/// Compares each of the `predictors` with the first, which is the source, and also returns the KLD
+/// at each position. `on_tokens` is called with the number of tokens done since its last call.
+pub fn compare(
     predictors: &[&Predictor],
     tokens: &Tokens,
     on_tokens: &dyn Fn(usize) -> Result<()>,
-) -> Result<Vec<Scores>> {
+) -> Result<Vec<(Predictions, Vec<f64>)>> {
     let _reuse = Reuse::begin();
     let sequence_len = tokens.sequence_len;
     let scored = tokens.scored();
@@ -123,9 +108,9 @@ pub fn score_each_token(
         }
         on_tokens(text_tokens(first + next_tokens.len()) - text_tokens(first))?;
     }
-    let summarize = |scores: &Vec<Score>| Scores {
-        predictions: Predictions::of(scores),
-        klds: scores.iter().map(|score| score.kld).collect(),
+    let summarize = |scores: &Vec<Score>| {
+        let klds: Vec<_> = scores.iter().map(|score| score.kld).collect();
+        (Predictions::of(scores, &klds), klds)
     };
     Ok(scores.iter().map(summarize).collect())
 }
@@ -215,30 +200,18 @@ impl Score {
 }
 
 impl Predictions {
-    fn of(scores: &[Score]) -> Self {
-        let count = scores.len() as f64;
-        let mean = |term: &dyn Fn(&Score) -> f64| scores.iter().map(term).sum::<f64>() / count;
-        let kld = mean(&|score| score.kld);
-        let variance = mean(&|score| (score.kld - kld).powi(2));
+    fn of(scores: &[Score], klds: &[f64]) -> Self {
+        let mean_of = |term: fn(&Score) -> f64| mean(&Vec::from_iter(scores.iter().map(term)));
         Self {
             // Rounding can make the KLD slightly negative. `clamp` keeps a NaN, which `max` would
             // hide.
-            kld: kld.clamp(0.0, f64::INFINITY),
-            kld_standard_error: (variance / (count - 1.0)).sqrt(),
-            kld_p99: quantile(scores.iter().map(|score| score.kld).collect(), 0.99),
-            top1: mean(&|score| score.has_same_top_token.into()),
-            perplexity: mean(&|score| score.nll).exp(),
-            source_perplexity: mean(&|score| score.source_nll).exp(),
+            kld: mean(klds).clamp(0.0, f64::INFINITY),
+            kld_standard_error: standard_error(klds),
+            kld_p99: quantile(klds, 0.99),
+            top1: mean_of(|score| score.has_same_top_token.into()),
+            perplexity: mean_of(|score| score.nll).exp(),
+            source_perplexity: mean_of(|score| score.source_nll).exp(),
             tokens: scores.len(),
         }
     }
-}
-
-/// Returns the quantile at `share`, interpolated between the two nearest values.
-fn quantile(mut values: Vec<f64>, share: f64) -> f64 {
-    values.sort_by(f64::total_cmp);
-    let place = share * (values.len() as f64 - 1.0);
-    let below = values[place.floor() as usize];
-    let above = values[place.ceil() as usize];
-    below + place.fract() * (above - below)
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::gpu_runner::GpuRunner;
 use super::observer::Observer;
-use super::rows::{self, Angles, Attention, DeltaRule, Gram, Rows};
+use super::rows::{self, Angles, Attention, DeltaRule, Gram, Rows, Sequences, Window};
 use crate::backend::fake_quant::{CodeGrid, FakeQuant, Scale};
 use crate::backend::formula::{Binary, Unary};
 use crate::backend::gpu::{Gpu, Stream, blame};
@@ -165,24 +165,34 @@ fn attention(on: On) -> Result<Vec<Rows>> {
     let v = on.random(TOKENS, HEADS.keys * (HEADS.len + 1));
     let plain = Attention {
         heads: HEADS,
-        sequence_len: SEQUENCE_LEN,
+        sequences: Sequences(&[SEQUENCE_LEN; 2]),
         scale: 2.0,
-        window: usize::MAX,
+        window: Window::causal(None),
         softcap: None,
         sinks: None,
         has_alibi: false,
     };
     let sinks = Some(random(HEADS.queries));
-    let with_everything =
-        Attention { window: 9, softcap: Some(1.5), sinks, has_alibi: true, ..plain };
-    Ok(vec![plain.attend(&q, &k, &v), with_everything.attend(&q, &k, &v)])
+    let window = Window::causal(Some(9));
+    let with_everything = Attention { window, softcap: Some(1.5), sinks, has_alibi: true, ..plain };
+    let of_encoder = Attention {
+        sequences: Sequences(&[3, TOKENS - 3]),
+        window: Window::symmetric(Some(8)),
+        sinks: None,
+        ..plain
+    };
+    Ok([plain, with_everything, of_encoder].map(|attention| attention.attend(&q, &k, &v)).into())
 }
 
 fn rotate(on: On) -> Result<Vec<Rows>> {
     let rotated = |pairs| {
         let rope = Rope { base: 100.0, len: HEADS.len - 2, pairs, scaling: RopeScaling::None };
         let angles = Angles::new(&rope, SEQUENCE_LEN, false).on(on.stream());
-        angles.rotate(on.random(TOKENS, HEADS.query_width()), HEADS.len)
+        angles.rotate(
+            on.random(TOKENS, HEADS.query_width()),
+            HEADS.len,
+            Sequences(&[SEQUENCE_LEN; 2]),
+        )
     };
     Ok(vec![rotated(Pairs::Neighbours), rotated(Pairs::Halves)])
 }

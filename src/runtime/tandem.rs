@@ -6,7 +6,7 @@ use super::block::{Batch, Watch};
 use super::memory::kept_input_bytes;
 use super::observer::{Observation, Observer};
 use super::pass::{Observations, Pass, Venue, collect};
-use super::rows::{Gram, Multiplier, Rows};
+use super::rows::{Gram, Multiplier, Rows, Sequences};
 use super::tokens::Tokens;
 use crate::backend::buffer::Buffer;
 use crate::backend::gpu::Gpu;
@@ -59,15 +59,14 @@ struct DriftSums {
     cross: Gram,
     held_out: HeldOut,
     is_of_outputs: bool,
-    /// A weight for each position of a sequence, which multiplies that token's input and drift.
-    position_weights: Option<Rows>,
 }
 
 impl<'a> Tandem<'a> {
     pub fn new(model: &'a Transformer, tokens: &'a Tokens, gpu: Option<&Gpu>) -> Result<Self> {
         let venue = Venue::new(gpu, model, tokens, 2)?;
+        let held_out_batches = tokens.only_held_out().parts(venue.batch_len).len();
         Ok(Self {
-            fitted_batches: tokens.fitted().len().div_ceil(venue.batch_len),
+            fitted_batches: tokens.parts(venue.batch_len).len() - held_out_batches,
             source: Pass::on(venue.clone(), model, tokens, None)?,
             student: Pass::on(venue, model, tokens, None)?,
             is_routed: false,
@@ -95,15 +94,14 @@ impl<'a> Tandem<'a> {
         let mut sums = DriftSums::new(group.first(), false, &self.source);
         // Position weights do not apply to an expert, which gets only some of the tokens, or to the
         // LM head, whose output no later token attends to.
-        if input.member.is_some() || group.half.is_none() {
-            sums.position_weights = None;
-        }
+        let is_weighted = input.member.is_none() && group.half.is_some();
         for batch in 0..self.source.batches.len() {
             on_batch()?;
             let Some(source_input) = self.source.input_of(batch, group, input)? else { continue };
             let Some(student_input) = self.student.input_of(batch, group, input)? else { continue };
             let drift = source_input.minus(&student_input);
-            sums.add(drift, student_input, batch < self.fitted_batches)?;
+            let by_position = is_weighted.then(|| self.position_weights(batch));
+            sums.add(drift, student_input, by_position, batch < self.fitted_batches)?;
         }
         sums.finish()
     }
@@ -125,10 +123,12 @@ impl<'a> Tandem<'a> {
         let mut kept = 0;
         for index in 0..self.source.batches.len() {
             on_batch()?;
+            let by_position = Some(self.position_weights(index));
             let (source, expected) =
                 self.source.block_and_batch(Watch::Observers(&observers), index);
+            let sequences = expected.sequences;
             let source_input = source.start(half, expected)?;
-            source.finish(half, expected, source.project(role, &source_input)?)?;
+            source.add_output(half, expected, source.project(role, &source_input, sequences)?)?;
 
             let (student, paused) = self.student.block_and_batch(Watch::Nothing, index);
             let mut found = paused.clone();
@@ -140,19 +140,31 @@ impl<'a> Tandem<'a> {
 
             let is_fitted = index < self.fitted_batches;
             if !is_of_outputs {
-                sums.add(source_input.minus(&student_input), student_input, is_fitted)?;
+                let drift = source_input.minus(&student_input);
+                sums.add(drift, student_input, by_position, is_fitted)?;
+                source.normalize_sum(half, expected)?;
                 continue;
             }
             drop(source_input);
             // The student's projection still has the source's weights.
-            student.finish(half, &mut found, student.project(role, &student_input)?)?;
+            student.add_output(
+                half,
+                &mut found,
+                student.project(role, &student_input, sequences)?,
+            )?;
             let weights = source.operations.place(inverse_norms(&expected.hidden)?);
             let residual_scale = source.operations.model.residual_scale();
             let drift = expected.hidden.clone().minus(&found.hidden).scaled(residual_scale.recip());
-            sums.add(drift.times(&weights), student_input.times(&weights), is_fitted)?;
+            sums.add(drift.times(&weights), student_input.times(&weights), by_position, is_fitted)?;
+            source.normalize_sum(half, expected)?;
         }
         self.source_ahead = Some(collect(&groups, observers)?);
         sums.finish()
+    }
+
+    /// Returns a factor on the input and the drift of each token of a batch.
+    fn position_weights(&self, batch: usize) -> Rows {
+        self.source.operations.place(position_weights(self.source.batches[batch].sequences))
     }
 
     /// Counts the tokens that the next layer routes to this expert, leaving out held-out tokens.
@@ -212,16 +224,19 @@ impl DriftSums {
             observer: Observer::new(columns, true, device),
             cross: Gram::new(Some(drift_len), columns, device.map(|device| &device.stream)),
             held_out: HeldOut::default(),
-            position_weights: Some(
-                pass.operations.place(position_weights(pass.operations.sequence_len)),
-            ),
             is_of_outputs,
         }
     }
 
-    fn add(&mut self, mut drift: Rows, mut student_input: Rows, is_fitted: bool) -> Result<()> {
+    fn add(
+        &mut self,
+        mut drift: Rows,
+        mut student_input: Rows,
+        position_weights: Option<Rows>,
+        is_fitted: bool,
+    ) -> Result<()> {
         if is_fitted {
-            if let Some(weights) = &self.position_weights {
+            if let Some(weights) = &position_weights {
                 drift = drift.times(weights);
                 student_input = student_input.times(weights);
             }
@@ -247,9 +262,12 @@ impl DriftSums {
 
 /// Weights the first token as a sixteenth of its sequence. That token is the attention sink, so its
 /// error reaches all later tokens. The weight is a square root, since the Hessian squares it.
-fn position_weights(sequence_len: usize) -> Rows {
-    let mut weights = vec![1.0; sequence_len];
-    weights[0] = (sequence_len as f32 / 16.0).max(1.0).sqrt();
+fn position_weights(sequences: Sequences) -> Rows {
+    let mut weights = Vec::new();
+    for tokens in sequences.ranges() {
+        weights.resize(tokens.end, 1.0);
+        weights[tokens.start] = (tokens.len() as f32 / 16.0).max(1.0).sqrt();
+    }
     Rows::new(weights, 1)
 }
 

@@ -3,13 +3,15 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use super::open::{check_window, open_model};
+use super::open::{check_window, open_with, readout_of, rerank_prompt};
+use super::passages::Passages;
 use super::tokenizer::Tokenizer;
 use super::tokens::{Sampling, Tokens};
 use super::{built_in, judging, memory, text_file};
 use crate::container::Container;
 use crate::error::{Error, Result};
-use crate::model::{Arrangement, Modules, Transformer};
+use crate::model::import::Readout;
+use crate::model::{Arrangement, Modules, Purpose, Transformer};
 
 /// The bytes that loading a tokenizer takes for each token of the vocabulary, merges included. The
 /// allocator keeps most of that memory afterwards.
@@ -22,6 +24,8 @@ pub struct Text {
     pub path: PathBuf,
     pub is_built_in: bool,
     pub model: Transformer,
+    /// What follows the layers, if the model is a checkpoint. An output of it has the same.
+    pub readout: Readout,
     pub tokens: Tokens,
     /// The tokens of the built-in judging text, on which a calibrated output is checked. The error
     /// says why the model cannot read that text.
@@ -37,23 +41,48 @@ impl Text {
         path: Option<&Path>,
         sampling: &Sampling,
     ) -> Result<Self> {
-        let model = open_model(container, arrangement)?;
-        let tokenizer = Tokenizer::open(container, sampling.tokenizer.as_deref())?;
+        Self::with_readout(container, readout_of(container, None)?, arrangement, path, sampling)
+    }
+
+    /// Like [`Self::open`], for a checkpoint that may be run otherwise than its folder says.
+    pub fn with_readout(
+        container: &Container,
+        readout: Readout,
+        arrangement: Arrangement,
+        path: Option<&Path>,
+        sampling: &Sampling,
+    ) -> Result<Self> {
+        let model = open_with(container, &readout, arrangement)?;
+        let mut tokenizer = Tokenizer::open(container, sampling.tokenizer.as_deref())?;
+        tokenizer.frame.prompt = rerank_prompt(container, &model, &readout)?;
         let mut warnings = Vec::new();
-        let read = |count| match path {
-            Some(path) => {
-                let parses_special = sampling.parses_special;
-                text_file::tokens(path, count, container, &tokenizer, parses_special, &mut warnings)
-            }
-            None => built_in::tokens(container, &tokenizer, &mut warnings),
+        for problem in readout.unsupported() {
+            let folder = model.path.display();
+            warnings.push(format!("{folder}: {problem}; requant runs the model without that step"));
+        }
+        let tokens = if model.purpose() == Purpose::Generating {
+            chunks(container, &model, &tokenizer, path, sampling, &mut warnings)?
+        } else {
+            passages(&model, &tokenizer, path, sampling, &mut warnings)?
         };
         let is_built_in = path.is_none();
-        let path = path.unwrap_or(built_in::NAME.as_ref());
-        let tokens = Tokens::cut(path, read, tokenizer.start, &model, sampling)?;
+        let path = name_of(path);
         check_window(&model.path, model.hyperparameters.ignored_window, tokens.sequence_len)?;
         let for_judging =
             judging::tokens(&model, &tokenizer, &tokens).map_err(|error| error.to_string());
-        Ok(Self { path: path.into(), is_built_in, model, tokens, for_judging, warnings })
+        let mut text =
+            Self { path: path.into(), is_built_in, model, readout, tokens, for_judging, warnings };
+        if arrangement == Arrangement::Gguf || matches!(container, Container::Gguf(_)) {
+            text.use_one_token_type();
+        }
+        Ok(text)
+    }
+
+    /// Gives every token BERT's type 0, as llama.cpp does even for the document of a pair.
+    pub fn use_one_token_type(&mut self) {
+        for tokens in self.for_judging.iter_mut().chain([&mut self.tokens]) {
+            tokens.types.clear();
+        }
     }
 
     /// Refuses a text such as one repeated word, which would ruin a model that is fitted to it.
@@ -95,4 +124,44 @@ impl Text {
     pub fn tokenizer_bytes(&self) -> u64 {
         self.model.embedding().weights.rows as u64 * TOKENIZER_BYTES_PER_TOKEN
     }
+}
+
+fn name_of(path: Option<&Path>) -> &Path {
+    path.unwrap_or(built_in::NAME.as_ref())
+}
+
+/// Reads the text as a language model does: as one run of tokens, cut into equal chunks.
+fn chunks(
+    container: &Container,
+    model: &Transformer,
+    tokenizer: &Tokenizer,
+    path: Option<&Path>,
+    sampling: &Sampling,
+    warnings: &mut Vec<String>,
+) -> Result<Tokens> {
+    let read = |count| match path {
+        Some(path) => {
+            text_file::tokens(path, count, container, tokenizer, sampling.parses_special, warnings)
+        }
+        None => built_in::tokens(container, tokenizer, warnings),
+    };
+    Tokens::cut(name_of(path), read, tokenizer.start, model, sampling)
+}
+
+fn passages(
+    model: &Transformer,
+    tokenizer: &Tokenizer,
+    path: Option<&Path>,
+    sampling: &Sampling,
+    warnings: &mut Vec<String>,
+) -> Result<Tokens> {
+    let mut passages = Passages::new(model, tokenizer, sampling)?;
+    match path {
+        Some(path) => passages = text_file::passages(path, passages, warnings)?,
+        None => {
+            let filled = passages.extend(built_in::entries().map(Ok));
+            filled.map_err(|problem| Error::input(&model.path, problem))?;
+        }
+    }
+    passages.finish(name_of(path))
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
+use super::encoder_tokenizers::{unigram, word_pieces};
 use crate::container::gguf::Metadata;
 use crate::container::{Container, Problem};
 use crate::error::terms::TOKENIZER;
@@ -26,6 +27,17 @@ pub struct Tokenizer {
     controls: HashMap<u32, String>,
     /// The BOS token, if the model starts every text with one.
     pub start: Option<u32>,
+    pub frame: Frame,
+}
+
+/// The special tokens around the input of an embedder or a reranker, such as `[CLS]` and `[SEP]`.
+pub struct Frame {
+    pub before: Vec<u32>,
+    /// Between a query and its document.
+    pub between: Vec<u32>,
+    pub after: Vec<u32>,
+    /// What a reranker that is a decoder reads instead, with `{query}` and `{document}` in it.
+    pub prompt: Option<String>,
 }
 
 impl Tokenizer {
@@ -137,7 +149,21 @@ fn from_json(json: &str) -> Result<Tokenizer, Problem> {
     let added = tokenizer.get_added_tokens_decoder().into_iter();
     let controls = added.filter(|(_, token)| token.special && !token.content.is_empty());
     let controls = controls.map(|(id, token)| (id, token.content)).collect();
-    Ok(Tokenizer { inner: tokenizer, with_controls: OnceCell::new(), controls, start })
+    let frame = frame_of(&tokenizer, &plain, &framed);
+    Ok(Tokenizer { inner: tokenizer, with_controls: OnceCell::new(), controls, start, frame })
+}
+
+/// Finds what the post-processor adds, from the tokens of "a" without it and with it.
+fn frame_of(tokenizer: &tokenizers::Tokenizer, plain: &[u32], framed: &[u32]) -> Frame {
+    let start = (0..framed.len()).find(|&start| framed[start..].starts_with(plain)).unwrap_or(0);
+    let before = framed[..start].to_vec();
+    let after = framed.get(start + plain.len()..).unwrap_or_default().to_vec();
+    // A tokenizer that fails on a pair still serves any model but a reranker.
+    let pair = catch_panic(|| tokenizer.encode_fast(("a", "a"), true).ok()).ok().flatten();
+    let pair = pair.as_ref().map_or(&[][..], |pair| pair.get_ids());
+    let end = pair.len().saturating_sub(plain.len() + after.len());
+    let between = pair.get(start + plain.len()..end).unwrap_or_default().to_vec();
+    Frame { before, between, after, prompt: None }
 }
 
 fn from_gguf(metadata: &Metadata) -> Result<Tokenizer, Problem> {
@@ -150,7 +176,8 @@ fn from_gguf(metadata: &Metadata) -> Result<Tokenizer, Problem> {
     let tokens: Vec<_> = tokens.iter().map(|token| token.as_str().unwrap_or_default()).collect();
 
     let mut adds_bos_by_default = true;
-    let mut json = match get("model").as_str().unwrap_or_default() {
+    let algorithm = get("model");
+    let mut json = match algorithm.as_str().unwrap_or_default() {
         "gpt2" => {
             let rule = pre_tokenizer(get("pre").as_str().unwrap_or("default"))?;
             adds_bos_by_default = rule.adds_bos;
@@ -158,15 +185,46 @@ fn from_gguf(metadata: &Metadata) -> Result<Tokenizer, Problem> {
         }
         "llama" => sentence_pieces(&tokens, &get("scores"), get("add_space_prefix") != false),
         "gemma4" => gemma4(get("merges")),
+        "bert" => word_pieces(&tokens, &get),
+        "t5" => {
+            adds_bos_by_default = false;
+            unigram(&tokens, &get)?
+        }
         other => return Err(format!("requant does not know its tokenizer '{other}'")),
     };
-    let ids = tokens.iter().enumerate().map(|(id, token)| (token.to_string(), json!(id)));
-    json["model"]["vocab"] = Map::from_iter(ids).into();
+    if json["model"]["type"] == "BPE" {
+        let ids = tokens.iter().enumerate().map(|(id, token)| (token.to_string(), json!(id)));
+        json["model"]["vocab"] = Map::from_iter(ids).into();
+    }
     json["added_tokens"] = added_tokens(&tokens, &get("token_type"));
 
     let adds_bos = get("add_bos_token").as_bool().unwrap_or(adds_bos_by_default);
     let start = adds_bos.then(|| get("bos_token_id").as_u64().unwrap_or(1) as u32);
-    Ok(Tokenizer { start, ..from_json(&json.to_string())? })
+    Ok(Tokenizer { start, frame: frame_in_gguf(start, &get), ..from_json(&json.to_string())? })
+}
+
+/// The frame that llama-embedding makes. `get` gives the value of a key under `tokenizer.ggml`.
+fn frame_in_gguf(start: Option<u32>, get: &dyn Fn(&str) -> Value) -> Frame {
+    let id = |key: &str| get(key).as_u64().map(|id| id as u32);
+    let adds = |key: &str, by_default_in: &str| {
+        get(key).as_bool().unwrap_or(get("model") == by_default_in)
+    };
+    let eos = id("eos_token_id").filter(|_| adds("add_eos_token", "t5"));
+    // The misspelling is llama.cpp's own.
+    let separator = id("seperator_token_id");
+    let between =
+        eos.into_iter().chain(separator.filter(|_| adds("add_sep_token", "bert"))).collect();
+    if get("model") == "bert" {
+        // WordPiece has [CLS] and [SEP] whatever the file says, and by default at BERT's own ids.
+        let cls = id("bos_token_id").or(id("cls_token_id")).unwrap_or(101);
+        return Frame {
+            before: vec![cls],
+            between,
+            after: vec![separator.unwrap_or(102)],
+            prompt: None,
+        };
+    }
+    Frame { before: Vec::from_iter(start), between, after: Vec::from_iter(eos), prompt: None }
 }
 
 /// The control and user-defined tokens, as tokenizer.json lists them.

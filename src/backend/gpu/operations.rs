@@ -49,9 +49,12 @@ pub struct ShufflePlace {
 pub struct Scores {
     pub first_head: usize,
     pub queries: usize,
-    /// The last is the last query's own.
     pub keys: usize,
-    pub window: usize,
+    /// Which of the keys is the first query's own.
+    pub first_own: usize,
+    /// How many keys a query sees before its own, and after it.
+    pub behind: usize,
+    pub ahead: usize,
     pub cap: Option<f32>,
 }
 
@@ -173,8 +176,10 @@ impl Array {
 
     /// `heads` has the ALiBi slope and the sink of each.
     pub fn softmax(&self, heads: &Self, scores: Scores) {
-        let Scores { first_head, queries, keys, window, cap } = scores;
-        let arguments = [first_head, queries, keys, window.min(keys), bits(cap.unwrap_or(0.0))];
+        let Scores { first_head, queries, keys, first_own, behind, ahead, cap } = scores;
+        let [behind, ahead] = [behind, ahead].map(|reach| reach.min(keys));
+        let cap = bits(cap.unwrap_or(0.0));
+        let arguments = [first_head, queries, keys, first_own, behind, ahead, cap];
         let launch = Launch::by_rows(Operation::Softmax, &arguments, self.len() / keys, keys);
         self.launch(&launch, reading(heads, None));
     }

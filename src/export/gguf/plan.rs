@@ -14,6 +14,7 @@ use crate::export::paths::output_file;
 use crate::export::planned::Export;
 use crate::export::summary::{Output, PlannedTensor};
 use crate::io::{OutputFile, Outputs};
+use crate::model::Purpose;
 use crate::recipe::catalog::FileType;
 use crate::recipe::gguf::{CopiedMix, GgufChoice, Importance, Pruning, Recipe, Target, mtp_layers, sort_key};
 use crate::recipe::{GgufOptions, RECIPE, Sharding};
@@ -64,7 +65,7 @@ pub fn plan(
         }
     }
     let mut choices = recipe.choose_all(&tensors, importance.as_ref(), target.is_some())?;
-    let mut predicted_kld = None;
+    let mut predicted = None;
     if let Some(target) = &target {
         let text = calibration.and_then(Calibration::text);
         // The probes take minutes, which a path that the recipe may not have must not cost.
@@ -78,8 +79,8 @@ pub fn plan(
             Ok(placement.files.iter().map(|file| file.len).sum())
         };
         let loss = target.meet(&mut choices, offers, file_bytes)?;
-        // The loss is a KL divergence only if it was measured by running the model.
-        predicted_kld = text.map(|_| loss);
+        // The loss has a meaning of its own only if it was measured by running the model.
+        predicted = text.map(|text| (text.model.purpose(), loss));
     }
     let copied = recipe.copied.as_ref();
     if file_type == FileType::AUTO || copied.is_some() {
@@ -112,7 +113,12 @@ pub fn plan(
         tasks.add(&choices[index], destination, calibration)?;
     }
     let mut output = Output::new(&files, name, choices.iter().map(describe).collect());
-    output.predicted_kld = predicted_kld;
+    match predicted {
+        Some((Purpose::Generating, loss)) => output.predicted_kld = Some(loss),
+        Some((Purpose::Embedding, loss)) => output.predicted_cosine = Some(1.0 - loss),
+        Some((Purpose::Reranking, loss)) => output.predicted_correlation = Some(1.0 - loss),
+        None => {}
+    }
 
     let mut warnings = warnings::of_choices(model, &choices, file_type);
     warnings.extend(warning_of_few_tokens(tasks.deferred.iter().flat_map(Step::demands)));

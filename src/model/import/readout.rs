@@ -91,6 +91,11 @@ impl Readout {
         self.pooling == Pooling::None && !self.is_unpooled_embedder
     }
 
+    /// For each step of the model that llama.cpp lacks, a clause that says so.
+    pub fn unsupported(&self) -> &[String] {
+        &self.modules.unsupported
+    }
+
     /// The files that were read besides the model's config and weights.
     pub fn files(&self) -> &[PathBuf] {
         &self.modules.files

@@ -13,19 +13,22 @@ const L2_EPSILON: f32 = 1e-6;
 /// Returns the input of the output projection.
 pub fn run(layer: Layer, x: &Rows) -> Result<Rows> {
     let heads = layer.hyperparameters().delta_heads.expect("a DeltaNet layer has its heads");
-    let sequence_len = layer.operations.sequence_len;
     let inverse_root = (heads.len as f32).sqrt().recip();
 
     let qkv = layer.linear(Role::DeltaQkv, x)?;
-    let qkv = convolve(&qkv, &layer.table(Role::Convolution)?, sequence_len).map(Silu);
+    let kernels = layer.table(Role::Convolution)?;
+    let qkv = layer.sequences.apply([&qkv], |[qkv], len| convolve(qkv, &kernels, len)).map(Silu);
     let (qk, v) = qkv.split(2 * heads.key_width());
     // x / ‖x‖ is RMSNorm(x) / √len.
     let qk = qk.standardize(heads.len, false, L2_EPSILON / heads.len as f32).scaled(inverse_root);
 
     let are_tiled = layer.family().has_row_layout(RowLayout::GroupedValueHeads)
         && layer.hyperparameters().arrangement == Arrangement::Gguf;
-    let rule = DeltaRule { heads, are_tiled, sequence_len };
-    let mixed = rule.run(&Rows::join(&[qk, v]), &gates(layer, heads, x)?);
+    let mixed = layer
+        .sequences
+        .apply([&Rows::join(&[qk, v]), &gates(layer, heads, x)?], |[qkv, gates], sequence_len| {
+            DeltaRule { heads, are_tiled, sequence_len }.run(qkv, gates)
+        });
 
     let mixed = layer.norm(Role::DeltaNorm, mixed.scaled(inverse_root))?;
     let gate = layer.linear(Role::DeltaGate, x)?.map(Silu);

@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::model::{Family, Hyperparameters, LayerShape, Modules, Role};
 use crate::runtime::observer::Observers;
 use crate::runtime::operations::Operations;
-use crate::runtime::rows::Rows;
+use crate::runtime::rows::{Rows, Sequences};
 
 #[derive(Clone, Copy)]
 pub enum Watch<'a> {
@@ -24,6 +24,8 @@ pub struct Layer<'a, 'model> {
     pub operations: &'a Operations<'model>,
     pub index: usize,
     pub watch: Watch<'a>,
+    /// The sequences of the batch, for the operations that reach from one token to another.
+    pub sequences: Sequences<'a>,
 }
 
 impl<'model> Layer<'_, 'model> {
@@ -71,13 +73,13 @@ impl<'model> Layer<'_, 'model> {
 
     pub fn linear(self, role: Role, x: &Rows) -> Result<Rows> {
         self.observe(role, 0, x)?;
-        self.operations.linear(&self.modules()[role], x)
+        self.operations.linear_over(&self.modules()[role], x, self.sequences)
     }
 
     /// Applies one matrix of a stack, such as one expert's, to `x`.
     pub fn linear_member(self, role: Role, member: usize, x: &Rows) -> Result<Rows> {
         self.observe(role, member, x)?;
-        self.operations.linear(&self.modules()[role].member(member), x)
+        self.operations.linear_over(&self.modules()[role].member(member), x, self.sequences)
     }
 
     pub fn observe(self, role: Role, member: usize, x: &Rows) -> Result<()> {

@@ -1,4 +1,4 @@
-//! One layer of a decoder, of any family, for a batch of whole sequences.
+//! One layer of any family, for a batch of whole sequences.
 
 mod delta_net;
 mod feed_forward;
@@ -9,7 +9,7 @@ mod self_attention;
 use std::mem;
 
 use super::operations::{Operations, look_up};
-use super::rows::Rows;
+use super::rows::{Rows, Sequences};
 use crate::backend::formula::Unary;
 use crate::error::Result;
 use crate::model::{Half, Mixer, Role};
@@ -22,6 +22,7 @@ use self_attention::SharedKv;
 #[derive(Clone, Default)]
 pub struct Batch<'a> {
     pub ids: &'a [u32],
+    pub sequences: Sequences<'a>,
     /// The residual stream.
     pub hidden: Rows,
     /// The first layer's input, if every layer reads it.
@@ -49,14 +50,15 @@ impl<'a, 'model> Block<'a, 'model> {
     pub fn run(&self, half: Half, batch: &mut Batch) -> Result<()> {
         let Some(projection) = self.projection(half) else {
             let input = batch.parallel.take().unwrap_or_else(|| batch.hidden.clone());
-            let output = feed_forward::run(self.layer(), input, &mut batch.routed)?;
+            let output =
+                feed_forward::run(self.layer_over(batch.sequences), input, &mut batch.routed)?;
             return self.finish(half, batch, output);
         };
         let input = match batch.paused.take() {
             Some(input) => input,
             None => self.start(half, batch)?,
         };
-        self.finish(half, batch, self.project(projection, &input)?)
+        self.finish(half, batch, self.project(projection, &input, batch.sequences)?)
     }
 
     /// Returns the role of the output projection that ends this half. Returns None for an MoE,
@@ -74,7 +76,7 @@ impl<'a, 'model> Block<'a, 'model> {
     /// Runs a half up to its [output projection](Self::projection), and returns that module's
     /// input.
     pub fn start(&self, half: Half, batch: &mut Batch) -> Result<Rows> {
-        let layer = self.layer();
+        let layer = self.layer_over(batch.sequences);
         if half == Half::FeedForward {
             let input = batch.parallel.take().unwrap_or_else(|| batch.hidden.clone());
             return feed_forward::dense_units(layer, input);
@@ -82,7 +84,9 @@ impl<'a, 'model> Block<'a, 'model> {
         if self.index == 0 {
             self.enter(batch)?;
         }
-        let norm = layer.family().norm_placement.before(Half::Mixer);
+        // ModernBERT's first layer lacks this norm.
+        let norm =
+            layer.family().norm_placement.before(Half::Mixer).filter(|&norm| layer.has(norm));
         let normed = layer.norm_if(norm, batch.hidden.clone())?;
         match layer.shape().mixer {
             Mixer::DeltaNet => delta_net::run(layer, &normed),
@@ -92,12 +96,25 @@ impl<'a, 'model> Block<'a, 'model> {
         }
     }
 
-    pub fn project(&self, projection: Role, input: &Rows) -> Result<Rows> {
-        self.layer().linear(projection, input)
+    pub fn project(&self, projection: Role, input: &Rows, sequences: Sequences) -> Result<Rows> {
+        self.layer_over(sequences).linear(projection, input)
+    }
+
+    /// Ends a half that has given this `output`.
+    fn finish(&self, half: Half, batch: &mut Batch, output: Rows) -> Result<()> {
+        self.add_output(half, batch, output)?;
+        self.normalize_sum(half, batch)
+    }
+
+    /// Applies BERT's post-norm to the residual stream, if the family has one.
+    pub fn normalize_sum(&self, half: Half, batch: &mut Batch) -> Result<()> {
+        let norm = self.operations.model.family.norm_placement.of_sum(half);
+        batch.hidden = self.layer().norm_if(norm, mem::take(&mut batch.hidden))?;
+        Ok(())
     }
 
     /// Adds the half's `output` to the residual stream.
-    pub fn finish(&self, half: Half, batch: &mut Batch, output: Rows) -> Result<()> {
+    pub fn add_output(&self, half: Half, batch: &mut Batch, output: Rows) -> Result<()> {
         let layer = self.layer();
         let model = self.operations.model;
         let residual = mem::take(&mut batch.hidden);
@@ -136,8 +153,16 @@ impl<'a, 'model> Block<'a, 'model> {
         feed_forward::units_of_expert(self.layer(), routed, expert)
     }
 
+    /// The layer, for work that takes each token by itself.
     fn layer(&self) -> Layer<'a, 'model> {
-        Layer { operations: self.operations, index: self.index, watch: self.watch }
+        self.layer_over(Sequences::default())
+    }
+
+    fn layer_over<'b>(&self, sequences: Sequences<'b>) -> Layer<'b, 'model>
+    where
+        'a: 'b,
+    {
+        Layer { operations: self.operations, index: self.index, watch: self.watch, sequences }
     }
 
     /// Prepares a batch for the first layer: applies any embedding norm, and saves the embedding if

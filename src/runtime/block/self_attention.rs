@@ -5,7 +5,7 @@ use crate::backend::formula::Unary;
 use crate::error::Result;
 use crate::model::structure::{AttentionKind, Positions};
 use crate::model::{Arrangement, Heads, Latent, Mixer, Role};
-use crate::runtime::rows::{Attention, Rows};
+use crate::runtime::rows::{Attention, Rows, Window};
 
 /// The latest K and V of the sliding layers and of the full layers, kept as long as a later layer
 /// will reuse them.
@@ -179,19 +179,21 @@ fn rotate(layer: Layer, x: Rows, head_len: usize) -> Rows {
         _ => operations.angles.as_ref(),
     };
     match angles {
-        Some(angles) => angles.rotate(x, head_len),
+        Some(angles) => angles.rotate(x, head_len, layer.sequences),
         None => x,
     }
 }
 
-fn attention(layer: Layer, heads: Heads) -> Result<Attention> {
+fn attention<'a>(layer: Layer<'a, '_>, heads: Heads) -> Result<Attention<'a>> {
     let hyperparameters = layer.hyperparameters();
     let is_sliding = layer.shape().mixer == Mixer::Sliding;
+    let sliding = hyperparameters.swa_window.filter(|_| is_sliding);
+    let is_causal = layer.operations.model.is_causal();
     Ok(Attention {
         heads,
-        sequence_len: layer.operations.sequence_len,
+        sequences: layer.sequences,
         scale: layer.operations.model.score_scale(),
-        window: hyperparameters.swa_window.filter(|_| is_sliding).unwrap_or(usize::MAX),
+        window: if is_causal { Window::causal(sliding) } else { Window::symmetric(sliding) },
         softcap: hyperparameters.scales.score_softcap,
         sinks: layer.vector(Role::Sinks)?,
         has_alibi: layer.family().positions == Positions::Alibi,

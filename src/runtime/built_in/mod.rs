@@ -5,6 +5,7 @@
 
 use serde_json::{Value, json};
 
+use super::passages::{Entry, in_all_sizes};
 use super::tokenizer::Tokenizer;
 use crate::container::Container;
 use crate::error::{Error, Result};
@@ -43,14 +44,23 @@ pub fn tokens(
     ids.map_err(|problem| Error::input(model.path(), problem))
 }
 
+/// The text for an embedder or a reranker, which reads chats without a template.
+pub fn entries() -> impl Iterator<Item = Entry> {
+    in_all_sizes(interleave(passages(DIALOGUE).collect()).into_iter())
+}
+
 fn passages(file: &str) -> impl Iterator<Item = &str> {
     file.split("\n%%").map(str::trim)
 }
 
-/// Spreads the passages of each kind evenly, so that any part of the text has all kinds.
 fn text(chats: Vec<String>) -> String {
+    interleave(chats.iter().map(String::as_str).collect()).join("\n\n")
+}
+
+/// Spreads the passages of each kind evenly, so that any part of the text has all kinds.
+fn interleave(chats: Vec<&str>) -> Vec<&str> {
     let mut kinds: Vec<Vec<&str>> = OTHERS.map(|file| passages(file).collect()).into();
-    kinds.push(chats.iter().map(String::as_str).collect());
+    kinds.push(chats);
     let mut placed = Vec::new();
     for kind in &kinds {
         for (index, &passage) in kind.iter().enumerate() {
@@ -61,7 +71,7 @@ fn text(chats: Vec<String>) -> String {
         }
     }
     placed.sort_by_key(|&(position, _)| position);
-    Vec::from_iter(placed.into_iter().map(|(_, passage)| passage)).join("\n\n")
+    placed.into_iter().map(|(_, passage)| passage).collect()
 }
 
 /// Applies the chat template to each chat. A chat that the template refuses, as some refuse a

@@ -4,10 +4,11 @@
 //! Its passages are short and rotate through eight kinds of text, so even a few chunks cover
 //! several kinds.
 
+use super::passages::{Passages, in_all_sizes};
 use super::tokenizer::Tokenizer;
 use super::tokens::{Sampling, Tokens};
 use crate::error::{Error, Result};
-use crate::model::Transformer;
+use crate::model::{Purpose, Transformer};
 
 const NAME: &str = "the built-in judging text";
 const TEXT: &str = include_str!("text.txt");
@@ -23,6 +24,10 @@ const CALIBRATED_PER_JUDGED: usize = 24;
 const FEWEST_TOKENS: usize = 4 * CHUNK_LEN;
 const MOST_TOKENS: usize = 20 * CHUNK_LEN;
 
+/// A passage gives one measurement where a chunk gives dozens, and it costs no logits. So an
+/// embedder or a reranker reads this many times as much.
+const MORE_FOR_PASSAGES: usize = 3;
+
 /// Tokenizes the start of the judging text. How much is taken depends on the length of the
 /// `calibration` text.
 pub fn tokens(model: &Transformer, tokenizer: &Tokenizer, calibration: &Tokens) -> Result<Tokens> {
@@ -35,6 +40,15 @@ pub fn tokens(model: &Transformer, tokenizer: &Tokenizer, calibration: &Tokens) 
         ..Sampling::default()
     };
     let path = NAME.as_ref();
+    if model.purpose() != Purpose::Generating {
+        let longest = calibration.sequence_len.max(CHUNK_LEN);
+        let sequences = Some((MORE_FOR_PASSAGES * count).div_ceil(longest));
+        let sampling = Sampling { sequences, sequence_len: Some(longest), ..Sampling::default() };
+        let mut passages = Passages::new(model, tokenizer, &sampling)?;
+        let entries = in_all_sizes(TEXT.split("\n\n"));
+        passages.extend(entries.map(Ok)).map_err(|problem| Error::input(path, problem))?;
+        return passages.finish(path);
+    }
     let read = |_| {
         let ids =
             tokenizer.encode_piece(TEXT, false).map_err(|problem| Error::input(path, problem))?;

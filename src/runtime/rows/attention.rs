@@ -1,10 +1,13 @@
-//! Causal self-attention, within each sequence of tokens: softmax(scale · Q Kᵀ) V.
+//! Self-attention, within each sequence of tokens: softmax(scale · Q Kᵀ) V.
+
+use std::ops::Range;
 
 use faer::linalg::matmul::matmul;
 use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
 use super::activations::{CPU, Rows};
+use super::sequences::Sequences;
 use crate::backend::formula::Unary;
 use crate::backend::gpu::{Array, ArrayView, PRODUCT_SIDE, Product, Scores};
 use crate::model::Heads;
@@ -16,17 +19,42 @@ const QUERY_STEP: usize = 64;
 const GPU_QUERY_STEP: usize = 2 * PRODUCT_SIDE;
 const MOST_SCORES: usize = 1 << 23;
 
-pub struct Attention {
+pub struct Attention<'a> {
     pub heads: Heads,
-    pub sequence_len: usize,
+    pub sequences: Sequences<'a>,
     pub scale: f32,
-    /// The sliding window: how many tokens a query sees, its own included.
-    pub window: usize,
+    pub window: Window,
     /// Scores become cap · tanh(score / cap).
     pub softcap: Option<f32>,
     /// Attention sinks: for each head, one more score in the softmax, which has no V.
     pub sinks: Option<Vec<f32>>,
     pub has_alibi: bool,
+}
+
+/// How many tokens a query sees on each side of its own.
+#[derive(Clone, Copy)]
+pub struct Window {
+    pub behind: usize,
+    pub ahead: usize,
+}
+
+impl Window {
+    /// The causal mask. A `sliding` window counts the query's own token.
+    pub fn causal(sliding: Option<usize>) -> Self {
+        Self { behind: sliding.map_or(usize::MAX, |len| len.saturating_sub(1)), ahead: 0 }
+    }
+
+    /// An encoder's mask. Half of a `sliding` window is on each side of the query, as with
+    /// llama.cpp's `LLAMA_SWA_TYPE_SYMMETRIC`.
+    pub fn symmetric(sliding: Option<usize>) -> Self {
+        let reach = sliding.map_or(usize::MAX, |len| len / 2);
+        Self { behind: reach, ahead: reach }
+    }
+
+    /// The keys that any of the `queries` sees, in a sequence of `len` tokens.
+    fn keys_of(self, queries: Range<usize>, len: usize) -> Range<usize> {
+        queries.start.saturating_sub(self.behind)..queries.end.saturating_add(self.ahead).min(len)
+    }
 }
 
 struct Qkv<T> {
@@ -35,19 +63,27 @@ struct Qkv<T> {
     v: T,
 }
 
-impl Attention {
+impl Attention<'_> {
     pub fn attend(&self, q: &Rows, k: &Rows, v: &Rows) -> Rows {
-        let Self { heads, sequence_len, .. } = *self;
+        let Self { heads, sequences, .. } = *self;
         let value_len = v.width / heads.keys;
         let mut output = q.blank(q.tokens(), heads.queries * value_len);
         if let [Some(q), Some(k), Some(v), Some(y)] = [q, k, v, &output].map(Rows::array) {
-            self.attend_on_gpu(Qkv { q, k, v }, y, value_len, heads_at_once(heads, sequence_len));
+            let heads_at_once = heads_at_once(heads, sequences.longest());
+            self.attend_on_gpu(Qkv { q, k, v }, y, value_len, heads_at_once);
             return output;
         }
         let width = output.width;
-        let sequences = output.host_mut().par_chunks_mut(sequence_len * width);
-        sequences.enumerate().for_each(|(sequence, output)| {
-            let first = sequence * sequence_len;
+        let mut rest = output.host_mut();
+        let mut outputs = Vec::new();
+        for tokens in sequences.ranges() {
+            let (own, later) = rest.split_at_mut(tokens.len() * width);
+            outputs.push((tokens, own));
+            rest = later;
+        }
+        outputs.into_par_iter().for_each(|(tokens, output)| {
+            let first = tokens.start;
+            let sequence_len = tokens.len();
             let output = MatMut::from_row_major_slice_mut(output, sequence_len, width);
             output.par_col_chunks_mut(value_len).enumerate().for_each(|(head, output)| {
                 let kv_head = head / (heads.queries / heads.keys);
@@ -70,7 +106,7 @@ impl Attention {
         heads_at_once: usize,
     ) {
         let Qkv { q, k, v } = inputs;
-        let Self { heads, sequence_len, window, softcap: cap, .. } = *self;
+        let Self { heads, sequences, window, softcap: cap, .. } = *self;
         let sharing = heads.queries / heads.keys;
         let slope = |head| if self.has_alibi { alibi_slope(head, heads.queries) } else { 0.0 };
         let sink = |head: usize| self.sinks.as_ref().map_or(-1e30, |sinks| sinks[head]);
@@ -82,10 +118,12 @@ impl Attention {
             first: (token * heads + head) * len,
             strides: [heads * len, 1, len],
         };
-        let attend = |start: usize, first: usize, first_head: usize| {
-            let queries = GPU_QUERY_STEP.min(sequence_len - first);
-            let oldest = (first + 1).saturating_sub(window);
-            let keys = first + queries - oldest;
+        let attend = |sequence: &Range<usize>, first: usize, first_head: usize| {
+            let start = sequence.start;
+            let queries = GPU_QUERY_STEP.min(sequence.len() - first);
+            let seen = window.keys_of(first..first + queries, sequence.len());
+            let oldest = seen.start;
+            let keys = seen.len();
             let members = heads_at_once.min(heads.queries - first_head);
             let kv_head = first_head / sharing;
 
@@ -97,17 +135,20 @@ impl Attention {
                 by_head(k, start + oldest, kv_head, heads.keys, heads.len),
                 Product { scale: self.scale, ..sizes },
             );
-            all.softmax(&of_heads, Scores { first_head, queries, keys, window, cap });
+            let Window { behind, ahead } = window;
+            let first_own = first - oldest;
+            let shape = Scores { first_head, queries, keys, first_own, behind, ahead, cap };
+            all.softmax(&of_heads, shape);
             by_head(y, start + first, first_head, heads.queries, value_len).add_product(
                 scores,
                 by_head(v, start + oldest, kv_head, heads.keys, value_len).transposed(),
                 Product { columns: value_len, depth: keys, ..sizes },
             );
         };
-        for start in (0..q.len() / (heads.queries * heads.len)).step_by(sequence_len) {
-            for first in (0..sequence_len).step_by(GPU_QUERY_STEP) {
+        for sequence in sequences.ranges() {
+            for first in (0..sequence.len()).step_by(GPU_QUERY_STEP) {
                 for first_head in (0..heads.queries).step_by(heads_at_once) {
-                    attend(start, first, first_head);
+                    attend(&sequence, first, first_head);
                 }
             }
         }
@@ -119,15 +160,16 @@ impl Attention {
         let mut scores = vec![0.0; QUERY_STEP * tokens];
         for first in (0..tokens).step_by(QUERY_STEP) {
             let count = QUERY_STEP.min(tokens - first);
-            let oldest = (first + 1).saturating_sub(self.window);
-            let seen = first + count - oldest;
+            let keys = self.window.keys_of(first..first + count, tokens);
+            let oldest = keys.start;
+            let seen = keys.len();
             let scores = &mut scores[..count * seen];
             let products = MatMut::from_row_major_slice_mut(scores, count, seen);
             let keys = k.subrows(oldest, seen).transpose();
             matmul(products, Accum::Replace, q.subrows(first, count), keys, self.scale, Par::Seq);
-            for (row, end) in scores.chunks_mut(seen).zip(first + 1 - oldest..) {
-                let start = end.saturating_sub(self.window);
-                self.softmax(head, &mut row[start..end]);
+            for (row, own) in scores.chunks_mut(seen).zip(first - oldest..) {
+                let Range { start, end } = self.window.keys_of(own..own + 1, seen);
+                self.softmax(head, &mut row[start..end], own - start);
                 row[..start].fill(0.0);
                 row[end..].fill(0.0);
             }
@@ -137,16 +179,16 @@ impl Attention {
         }
     }
 
-    /// Softmax over one query's row, with softcap, ALiBi and sinks. The last score is for the
+    /// Softmax over one query's row, with softcap, ALiBi and sinks. The score at `own` is for the
     /// query's own token.
-    fn softmax(&self, head: usize, scores: &mut [f32]) {
+    fn softmax(&self, head: usize, scores: &mut [f32], own: usize) {
         if let Some(cap) = self.softcap {
             CPU.map(Unary::SoftCap(cap), scores);
         }
         if self.has_alibi {
             let slope = alibi_slope(head, self.heads.queries);
-            for (distance, score) in scores.iter_mut().rev().enumerate() {
-                *score -= slope * distance as f32;
+            for (key, score) in scores.iter_mut().enumerate() {
+                *score -= slope * key.abs_diff(own) as f32;
             }
         }
         let Some(sinks) = &self.sinks else {
@@ -200,9 +242,9 @@ mod tests {
         let tokens = GPU_QUERY_STEP + 5;
         let attention = Attention {
             heads,
-            sequence_len: tokens,
+            sequences: Sequences(&[tokens]),
             scale: 300.0,
-            window: 100,
+            window: Window::causal(Some(100)),
             softcap: None,
             sinks: Some((0..12).map(|head| head as f32 / 4.0).collect()),
             has_alibi: true,

@@ -7,10 +7,12 @@ mod multiplier;
 mod product;
 mod recurrence;
 mod rope;
+mod sequences;
 
 pub use activations::{CPU, Rows};
-pub use attention::{Attention, most_scores};
+pub use attention::{Attention, Window, most_scores};
 pub use multiplier::{Multiplier, Operand};
 pub use product::{Gram, WEIGHT_TILE, band_height, multiply};
 pub use recurrence::{DeltaRule, convolve};
 pub use rope::Angles;
+pub use sequences::Sequences;

@@ -4,6 +4,7 @@ use std::f64::consts::TAU;
 use std::sync::Arc;
 
 use super::activations::Rows;
+use super::sequences::Sequences;
 use crate::backend::gpu::Stream;
 use crate::model::structure::Pairs;
 use crate::model::{Rope, RopeScaling, Yarn};
@@ -40,8 +41,17 @@ impl Angles {
         Self { table: self.table.on(stream), ..self }
     }
 
-    /// Applies RoPE to the leading rotary dimensions of each head. `x` must hold whole sequences.
-    pub fn rotate(&self, mut x: Rows, head_len: usize) -> Rows {
+    /// Applies RoPE to the leading rotary dimensions of each head.
+    pub fn rotate(&self, x: Rows, head_len: usize, sequences: Sequences) -> Rows {
+        if sequences.common_len() == Some(self.table.tokens()) {
+            return self.rotate_in_turn(x, head_len);
+        }
+        let of_tokens = Self { table: self.table.gather(&sequences.positions()), ..*self };
+        of_tokens.rotate_in_turn(x, head_len)
+    }
+
+    /// Rotates each token by the next row of the table, which starts again when it runs out.
+    fn rotate_in_turn(&self, mut x: Rows, head_len: usize) -> Rows {
         let pairs = self.table.width / 2;
         let are_neighbours = self.pairs == Pairs::Neighbours;
         if let Some((y, angles)) = x.array().zip(self.table.array()) {

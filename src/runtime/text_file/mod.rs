@@ -4,6 +4,7 @@ mod chat;
 mod json;
 mod read;
 mod record;
+mod search_record;
 mod stream;
 
-pub use read::tokens;
+pub use read::{passages, tokens};

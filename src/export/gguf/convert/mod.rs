@@ -9,7 +9,6 @@ pub mod ggml;
 mod hyperparameters;
 mod limits;
 mod mmproj;
-mod prompts;
 mod tensors;
 mod tokenizer;
 
@@ -18,7 +17,7 @@ use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Valu
 use crate::container::{Fault, Problem};
 use crate::error::terms::LORA;
 use crate::error::{Error, Result};
-use crate::model::import::{Readout, fold_score_correction, from_checkpoint};
+use crate::model::import::{Readout, fold_score_correction, from_checkpoint, prompts};
 use crate::model::source::{Adapter, dequantize};
 use crate::model::vision::TextModel;
 use crate::model::vocabulary::{self, VocabularyTarget};

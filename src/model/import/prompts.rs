@@ -2,17 +2,17 @@
 
 use serde_json::{Value, json};
 
+use super::readout::Readout;
 use crate::container::Problem;
-use crate::model::import::Readout;
 use crate::model::structure::Classifier;
 use crate::model::vocabulary::{ChatTemplate, Vocabulary};
 use crate::model::{Pooling, Role, Transformer, jinja};
 
 /// The name of the template in which llama.cpp replaces [`QUERY`] and [`DOCUMENT`]. It is plain
 /// text, and not Jinja.
-const RERANK: &str = "rerank";
-const QUERY: &str = "{query}";
-const DOCUMENT: &str = "{document}";
+pub const RERANK: &str = "rerank";
+pub const QUERY: &str = "{query}";
+pub const DOCUMENT: &str = "{document}";
 
 const QWEN3_INSTRUCTION: &str =
     "Given a web search query, retrieve relevant passages that answer the query";
@@ -50,7 +50,11 @@ pub fn settle(
     Ok(())
 }
 
-fn rerank_prompt(vocabulary: &Vocabulary, readout: &Readout) -> Result<Option<String>, Problem> {
+/// Returns the prompt of a reranker that is a decoder, or None if nothing tells what it is.
+pub fn rerank_prompt(
+    vocabulary: &Vocabulary,
+    readout: &Readout,
+) -> Result<Option<String>, Problem> {
     let has_both_texts = |prompt: &String| prompt.contains(QUERY) && prompt.contains(DOCUMENT);
     if let Some(own) = vocabulary.chat_templates.get(RERANK) {
         if !has_both_texts(own) {
