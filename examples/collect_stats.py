@@ -59,6 +59,11 @@ class Tally:
         return tensors
 
 
+def first_projection(experts: Any) -> str:
+    """The parameter that reads the experts' input. Nemotron's experts have no gate."""
+    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj"
+
+
 class Collector:
     """Hooks every nn.Linear, and transformers' Conv1D and fused experts.
 
@@ -74,7 +79,7 @@ class Collector:
         for name, module in model.named_modules():
             if isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D":
                 module.register_forward_pre_hook(partial(self.on_linear, name))
-            elif hasattr(module, "_apply_gate") and hasattr(module, "gate_up_proj"):
+            elif hasattr(module, "_apply_gate") and hasattr(module, first_projection(module)):
                 module.register_forward_pre_hook(partial(self.on_experts, name))
 
     def add(self, name: str, x: torch.Tensor) -> None:
@@ -92,16 +97,18 @@ class Collector:
             self.add_expert(name, experts, expert, x[(top_k == expert).any(-1)])
 
     def add_expert(self, name: str, experts: Any, expert: int, x: torch.Tensor) -> None:
-        weight = experts.gate_up_proj[expert].detach()
-        gate_up = x @ (weight if experts.is_transposed else weight.T)
+        first = first_projection(experts)
+        weight = getattr(experts, first)[expert].detach()
+        projected = x @ (weight if experts.is_transposed else weight.T)
         if experts.has_bias:
-            gate_up += experts.gate_up_proj_bias[expert].detach()
-        self.add(f"{name}.gate_up_proj.{expert}", x)
-        self.add(f"{name}.down_proj.{expert}", experts._apply_gate(gate_up))
+            projected += getattr(experts, f"{first}_bias")[expert].detach()
+        activate = experts.act_fn if first == "up_proj" else experts._apply_gate
+        self.add(f"{name}.{first}.{expert}", x)
+        self.add(f"{name}.down_proj.{expert}", activate(projected))
 
     def save(self, path: Path | str) -> None:
         for name, (experts, x) in self.spare.items():
-            for expert in range(len(experts.gate_up_proj)):
+            for expert in range(len(experts.down_proj)):
                 if f"{name}.down_proj.{expert}" not in self.tallies:
                     self.add_expert(name, experts, expert, x)
         steps = sorted({step for tally in self.tallies.values() for step in tally.ranges})

@@ -9,7 +9,8 @@ fn f(value: f32) -> f32 {
         case 2u: { return sigmoid(value); }
         case 3u: { return max(value, 0.0) + log(1.0 + exp(-abs(value))); }
         case 4u: { return exp(value); }
-        case 5u: { return value * args.factor; }
+        case 5u: { return select(value * value, 0.0, value < 0.0); }
+        case 6u: { return value * args.factor; }
         default: { return soft_cap(value, args.factor); }
     }
 }

@@ -10,6 +10,8 @@ pub enum Unary {
     /// ln(1 + eˣ)
     Softplus,
     Exp,
+    /// max(x, 0)²
+    SquaredRelu,
     Times(f32),
     /// cap · tanh(x / cap)
     SoftCap(f32),

@@ -14,7 +14,7 @@ use crate::backend::chunk::Search;
 use crate::backend::effort::Effort;
 use crate::engine::{Sink, Task};
 use crate::format::Format;
-use crate::model::{Group, InputId, Purpose, Role, Transformer};
+use crate::model::{Group, InputId, Mixer, Purpose, Role, Transformer};
 use crate::runtime::{Text, Tokens};
 
 /// The cost of a multiply-add with a model's weights.
@@ -25,6 +25,8 @@ const ACTIVATION: f64 = 200.0;
 const DECODING: f64 = 300.0;
 /// The cost of a multiply-add in attention's Q Kᵀ or its product with V.
 const ATTENTION: f64 = 6.0;
+/// The cost of one pass over a recurrent layer's state, per value of the state.
+const RECURRENCE: f64 = 12.0;
 /// The cost of the softmax, per logit.
 const LOGIT: f64 = 200.0;
 /// The cost of a multiply-add in a Hessian, or in the cross term Σ drift · x̂ᵀ.
@@ -178,11 +180,21 @@ impl Cost {
         let Some(modules) = model.layers.get(layer) else { return };
         let count = tokens.ids.len() as f64;
         let batches = tokens.ids.len().div_ceil(tokens.batch_len()) as f64;
-        // With a causal mask, a token attends to half its sequence on average. It does so twice: for
-        // K and for V.
-        let squares: usize = tokens.lengths.iter().map(|len| len * len).sum();
-        let sides = if model.is_causal() { 1.0 } else { 2.0 };
-        let mut per_token = ATTENTION * sides * model.width() as f64 * squares as f64 / count;
+        let state_len = model.hyperparameters.recurrent_state_len() as f64;
+        let mut per_token = match model.hyperparameters.layers[layer].mixer {
+            // With a causal mask, a token attends to half its sequence on average. It does so twice:
+            // for K and for V.
+            Mixer::Full | Mixer::Sliding => {
+                let squares: usize = tokens.lengths.iter().map(|len| len * len).sum();
+                let sides = if model.is_causal() { 1.0 } else { 2.0 };
+                ATTENTION * sides * model.width() as f64 * squares as f64 / count
+            }
+            // The delta rule reads its state before it corrects it.
+            Mixer::DeltaNet => 2.0 * RECURRENCE * state_len,
+            Mixer::Mamba2 => RECURRENCE * state_len,
+            // A short convolution costs no more than the activations around it.
+            Mixer::ShortConv | Mixer::None => 0.0,
+        };
         let mut per_batch = 0.0;
         for module in modules.groups().flatten() {
             let members = module.stacked.unwrap_or(1);
@@ -253,8 +265,7 @@ impl Cost {
         let factoring = FACTORING * k * k * k / 6.0;
         let one_more_run = PRODUCT * tokens * n * k;
 
-        let writes_residual =
-            matches!(group.role(), Role::AttentionOutput | Role::DeltaOutput | Role::Down);
+        let writes_residual = group.role().ends_half().is_some();
         self.multiply_adds += if effort != Effort::Best {
             // The experts run again, a few at a time, as far as the input of their down
             // projections.

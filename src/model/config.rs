@@ -20,6 +20,9 @@ const SYNONYMS: &[(&str, &str)] = &[
     ("partial_rotary_factor", "rotary_pct"),
     ("num_experts_per_tok", "top_k_experts"),
     ("sliding_window_pattern", "_sliding_window_pattern"),
+    ("layer_types", "layers_block_type"),
+    ("n_groups", "mamba_n_groups"),
+    ("tie_word_embeddings", "tie_embedding"),
 ];
 
 /// The values of `layer_types`.
@@ -123,6 +126,10 @@ impl Config<'_> {
         let mixer = |name| match (name, other) {
             (FULL_ATTENTION, _) => Ok(Mixer::Full),
             (SLIDING_ATTENTION, Mixer::Sliding) | (LINEAR_ATTENTION, Mixer::DeltaNet) => Ok(other),
+            (LINEAR_ATTENTION, Mixer::Mamba2) | ("conv", Mixer::ShortConv) => Ok(other),
+            // The names from before transformers 5, which Granite 4 has on the hub.
+            ("attention", Mixer::Mamba2) => Ok(Mixer::Full),
+            ("mamba", Mixer::Mamba2) => Ok(other),
             _ => Err(format!("its layer_types has '{name}', which the architecture lacks")),
         };
         types.into_iter().map(mixer).collect()

@@ -29,6 +29,8 @@ pub struct Family {
     pub model_type: &'static str,
     /// GGUF's `general.architecture`.
     pub architecture: &'static str,
+    /// Tells apart the families that share a `model_type`. Exactly one of them fits any config.
+    pub fits: fn(&Config) -> bool,
 
     // How the forward pass computes.
     pub norm: Norm,
@@ -66,6 +68,8 @@ pub struct Family {
     /// Whether llama.cpp reads YaRN's betas and `mscale_all_dim` from the file. Otherwise it has the
     /// paper's betas, and `mscale_all_dim` only with MLA.
     pub reads_yarn_keys: bool,
+    /// Whether llama.cpp leaves RoPE out if `rope.scaling.finetuned` is false.
+    pub has_rope_switch: bool,
     /// Whether its tokenizer strips the white space after special tokens, which llama.cpp does only
     /// for a model with Phi-3 in its name.
     pub strips_after_special_tokens: bool,
@@ -78,6 +82,7 @@ pub struct Family {
     /// The settings that llama.cpp hard-codes, each with its one allowed value or a list of allowed
     /// values.
     pub built_in: fn() -> Value,
+    pub count_layers: fn(&Config) -> Result<usize, Problem>,
     /// Reads the settings that not every family has.
     pub configure: fn(&Config, &mut Hyperparameters) -> Result<(), Problem>,
 }
@@ -139,17 +144,23 @@ impl Family {
         let is_beside_dense = self.routing == Routing::BesideDense;
         match linear {
             Qkv | Query | Key | Value | QueryA | KvA | DeltaQkv | DeltaGate | BetaAlpha | Beta
-            | Alpha => self.norm_placement.before(Half::Mixer),
+            | Alpha | ShortConvInput | MambaInput => self.norm_placement.before(Half::Mixer),
             QueryB => Some(QueryANorm),
             KvB => Some(KvANorm),
             DeltaOutput => Some(DeltaNorm),
+            MambaOutput => Some(MambaNorm),
             Router if is_beside_dense => None,
             ExpertGate | ExpertUp | ExpertGateUp if is_beside_dense => Some(ExpertsNorm),
             Gate | Up | GateUp | Router | ExpertGate | ExpertUp | ExpertGateUp | SharedRouter
-            | SharedGate | SharedUp => self.norm_placement.before(Half::FeedForward),
-            Output => Some(FinalNorm),
+            | SharedGate | SharedUp | LatentDown => self.norm_placement.before(Half::FeedForward),
+            Output => Some(self.final_norm()),
             _ => None,
         }
+    }
+
+    /// The norm between the last layer and the LM head.
+    pub fn final_norm(&self) -> Role {
+        if self.has(Role::FinalEmbeddingNorm) { Role::FinalEmbeddingNorm } else { Role::FinalNorm }
     }
 
     /// Whether a checkpoint stores w for this norm, whose gain is 1 + w.

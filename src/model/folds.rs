@@ -99,7 +99,8 @@ fn up_to_down(layer: &Modules, ups: impl IntoIterator<Item = Role>, down: Role) 
     let (Some(up), Some(down)) = (up, layer.get(down)) else { return Vec::new() };
     let width = down.weights.columns;
     let follows_gate = matches!(up.role, Role::GateUp | Role::ExpertGateUp)
-        || up.origin.row_layouts.contains(&RowLayout::GateThenUp);
+        || up.origin.row_layouts.contains(&RowLayout::GateThenUp)
+        || up.origin.row_layouts.contains(&RowLayout::MlpGateThenUp);
     let first_row = if follows_gate { width } else { 0 };
     let fold_for = |expert| Fold {
         producer: weight_of(up, expert),
@@ -113,7 +114,9 @@ fn up_to_down(layer: &Modules, ups: impl IntoIterator<Item = Role>, down: Role) 
 /// The fold from a norm to every module that reads it, which includes a router and DeltaNet's
 /// gates.
 fn norm_to_readers(model: &Transformer, layer: &Modules, norm: &Module) -> Option<Fold> {
-    let linears = layer.groups().flatten();
+    // The experts of a latent MoE read the latent, and not the norm.
+    let reads_latent = |linear: &&Module| linear.is_experts() && layer.has(Role::LatentDown);
+    let linears = layer.groups().flatten().filter(|linear| !reads_latent(linear));
     let readers: Vec<_> =
         linears.filter(|linear| model.family.input_norm(linear.role) == Some(norm.role)).collect();
     let columns = readers.first()?.weights.columns;
@@ -127,8 +130,9 @@ fn norm_to_readers(model: &Transformer, layer: &Modules, norm: &Module) -> Optio
             }
         }
     }
-    // DeltaNet's norm is for one head, and all heads have the same gains.
-    let gains = norm.weights.columns;
+    // DeltaNet's norm is for one head, and all heads have the same gains. Mamba-2's has a row of
+    // gains for each group.
+    let gains = norm.weights.weights();
     Some(Fold {
         producer: weight_of(norm, 0),
         outputs: ScaledOutputs::Gains {

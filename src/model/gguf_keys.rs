@@ -53,7 +53,15 @@ gguf_keys! {
     expert_feed_forward_length: usize = "expert_feed_forward_length",
     expert_shared_feed_forward_length: usize = "expert_shared_feed_forward_length",
     expert_shared_count: usize = "expert_shared_count",
+    moe_latent_size: usize = "moe_latent_size",
+
+    shortconv_l_cache: usize = "shortconv.l_cache",
     ssm_conv_kernel: usize = "ssm.conv_kernel",
+    ssm_inner_size: usize = "ssm.inner_size",
+    ssm_state_size: usize = "ssm.state_size",
+    ssm_group_count: usize = "ssm.group_count",
+    /// Mamba-2 has one time step for each head.
+    ssm_head_count: usize = "ssm.time_step_rank",
 
     rope_freq_base: f64 = "rope.freq_base",
     rope_dimension_count: usize = "rope.dimension_count",
@@ -65,6 +73,8 @@ gguf_keys! {
     rope_scaling_type: String = "rope.scaling.type",
     yarn_beta_fast: f64 = "rope.scaling.yarn_beta_fast",
     yarn_beta_slow: f64 = "rope.scaling.yarn_beta_slow",
+    /// In Granite's architectures, whether the model has RoPE at all.
+    rope_scaling_finetuned: bool = "rope.scaling.finetuned",
     rope_freq_base_swa: f64 = "rope.freq_base_swa",
     rope_dimension_count_swa: usize = "rope.dimension_count_swa",
     max_alibi_bias: f64 = "attention.max_alibi_bias",

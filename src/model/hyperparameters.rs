@@ -1,6 +1,7 @@
 //! The numbers of a model that the shapes of its tensors do not give.
 
 use super::pooling::Pooling;
+use super::role::Half;
 use super::structure::{AttentionMask, Gating, Pairs, Routing};
 use crate::container::Problem;
 
@@ -43,6 +44,8 @@ pub struct Hyperparameters {
     /// A sliding window that transformers applies, but llama.cpp and requant do not, as in Mistral.
     /// Their results equal transformers' only on a text that fits in the window.
     pub ignored_window: Option<usize>,
+    /// Whether the model does without its family's RoPE, as most of Granite 4 H do.
+    pub is_rope_off: bool,
     pub rope: Option<Rope>,
     /// MiniMax's `rotary_dim`, which gives RoPE's length in a config with no `partial_rotary_factor`.
     pub rotary_dim: Option<usize>,
@@ -54,10 +57,13 @@ pub struct Hyperparameters {
     pub deepstack_layers: Option<usize>,
     pub latent: Option<Latent>,
     pub delta_heads: Option<DeltaHeads>,
+    pub mamba_heads: Option<MambaHeads>,
 
     /// How many experts each token goes through: the k of top-k.
     pub experts_used: usize,
     pub router: RouterSettings,
+    /// The width that the experts of a latent MoE read and write: `moe_latent_size`.
+    pub expert_latent_width: Option<usize>,
 
     /// The length of Gemma 4's per-layer embedding, or 0 if the model has none.
     pub per_layer_width: usize,
@@ -130,6 +136,10 @@ pub enum Mixer {
     /// Sliding-window attention (SWA).
     Sliding,
     DeltaNet,
+    ShortConv,
+    Mamba2,
+    /// The layer is only an FFN.
+    None,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -162,6 +172,16 @@ pub struct DeltaHeads {
     pub keys: usize,
     pub values: usize,
     pub len: usize,
+}
+
+/// The heads of Mamba-2. The heads of a group share their B and C, as those of GQA share K and V.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MambaHeads {
+    pub count: usize,
+    pub len: usize,
+    pub groups: usize,
+    /// The length of B and C, and so of the state that each channel keeps: `d_state`.
+    pub state_len: usize,
 }
 
 /// How an MoE router chooses and weights experts.
@@ -312,6 +332,13 @@ impl Hyperparameters {
         sliding.map_or(self.heads(), |layer| layer.heads)
     }
 
+    /// How many values a recurrent layer carries from one token of a sequence to the next.
+    pub fn recurrent_state_len(&self) -> usize {
+        let of_delta_net = self.delta_heads.map(|heads| heads.value_width() * heads.len);
+        let of_mamba = self.mamba_heads.map(|heads| heads.inner_width() * heads.state_len);
+        of_delta_net.or(of_mamba).unwrap_or(0)
+    }
+
     pub(super) fn set_heads(&mut self, heads: Heads) {
         for layer in &mut self.layers {
             layer.heads = heads;
@@ -361,6 +388,25 @@ impl Hyperparameters {
             let obstacle = "its layer_types do not repeat, and llama.cpp needs them to";
             self.conversion_obstacles.push(obstacle.into());
         }
+    }
+}
+
+impl LayerShape {
+    /// The halves that the layer has, in the order in which they run.
+    pub fn halves(self) -> &'static [Half] {
+        if self.mixer == Mixer::None {
+            &[Half::FeedForward]
+        } else if self.is_dense || self.has_experts {
+            &Half::BOTH
+        } else {
+            &[Half::Mixer]
+        }
+    }
+}
+
+impl Mixer {
+    pub fn is_attention(self) -> bool {
+        matches!(self, Self::Full | Self::Sliding)
     }
 }
 
@@ -455,6 +501,41 @@ impl DeltaHeads {
 
     pub fn qkv_width(self) -> usize {
         2 * self.key_width() + self.value_width()
+    }
+}
+
+impl MambaHeads {
+    pub(super) fn new(
+        inner_width: usize,
+        count: usize,
+        groups: usize,
+        state_len: usize,
+    ) -> Result<Self, Problem> {
+        checked_size("number of Mamba-2 heads", count)?;
+        checked_size("number of Mamba-2 groups", groups)?;
+        checked_size("Mamba-2 state size", state_len)?;
+        let len = checked_size("Mamba-2 head size", inner_width / count)?;
+        if !inner_width.is_multiple_of(count) {
+            return Err(format!(
+                "its Mamba-2 inner size ({inner_width}) is not a multiple of its number of heads ({count})"
+            ));
+        }
+        if !count.is_multiple_of(groups) {
+            return Err(format!(
+                "its number of Mamba-2 heads ({count}) is not a multiple of its number of groups ({groups})"
+            ));
+        }
+        Ok(Self { count, len, groups, state_len })
+    }
+
+    /// The length of a token's x, over all heads: `d_inner`.
+    pub fn inner_width(self) -> usize {
+        self.count * self.len
+    }
+
+    /// The length of a token's x, B and C together, which is what the convolution takes.
+    pub fn xbc_width(self) -> usize {
+        self.inner_width() + 2 * self.groups * self.state_len
     }
 }
 

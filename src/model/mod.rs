@@ -28,8 +28,8 @@ pub mod vocabulary;
 pub use family::{Biases, Family, LmHead};
 pub use groups::{Group, InputId};
 pub use hyperparameters::{
-    Arrangement, DeltaHeads, ExpertGroups, Heads, Hyperparameters, Latent, LayerShape, Mixer, Rope,
-    RopeScaling, Yarn,
+    Arrangement, DeltaHeads, ExpertGroups, Heads, Hyperparameters, Latent, LayerShape, MambaHeads,
+    Mixer, Rope, RopeScaling, Yarn,
 };
 pub use module::{Module, Modules};
 pub use names::{LayerName, bare_name, bias_of};

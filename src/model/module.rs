@@ -47,7 +47,7 @@ const fn alone(role: Role) -> Roles {
     role..=role
 }
 
-static MIXER_GROUPS: [Roles; 11] = [
+static MIXER_GROUPS: [Roles; 15] = [
     Role::Qkv..=Role::Value,
     Role::DeltaQkv..=Role::DeltaGate,
     Role::BetaAlpha..=Role::Alpha,
@@ -59,15 +59,21 @@ static MIXER_GROUPS: [Roles; 11] = [
     alone(Role::ValueB),
     alone(Role::AttentionOutput),
     alone(Role::DeltaOutput),
+    alone(Role::ShortConvInput),
+    alone(Role::ShortConvOutput),
+    alone(Role::MambaInput),
+    alone(Role::MambaOutput),
 ];
 
-static FFN_GROUPS: [Roles; 10] = [
+static FFN_GROUPS: [Roles; 12] = [
     Role::Gate..=Role::GateUp,
+    alone(Role::LatentDown),
     Role::ExpertGate..=Role::ExpertGateUp,
     Role::SharedGate..=Role::SharedUp,
     alone(Role::Down),
     alone(Role::Router),
     alone(Role::ExpertDown),
+    alone(Role::LatentUp),
     alone(Role::SharedRouter),
     alone(Role::SharedDown),
     alone(Role::PerLayerGate),

@@ -31,6 +31,7 @@ pub fn bare_name<'a>(name: &'a str) -> &'a str {
     const WRAPPERS: &[&str] = &[
         "base_model.",
         "model.",
+        "backbone.",
         "language_model.",
         "text_model.",
         "transformer.",

@@ -3,7 +3,7 @@
 /// The two halves of a layer, attention and the FFN. Each adds its output to the residual stream.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Half {
-    /// Attention, or DeltaNet in its place.
+    /// Attention, or what a hybrid has in its place.
     Mixer,
     FeedForward,
 }
@@ -21,6 +21,10 @@ pub enum Part {
     Attention,
     /// Gated DeltaNet (Yang et al., 2024), the linear attention of Qwen3-Next and Qwen3.5.
     DeltaNet,
+    /// LFM2's gated short convolution.
+    ShortConv,
+    /// Mamba-2 (Dao and Gu, 2024), a state-space layer.
+    Mamba2,
     /// The FFN of a layer without MoE.
     Dense,
     /// The router and the experts of an MoE layer.
@@ -86,6 +90,8 @@ roles! {
         PerLayerInput: Linear = "per_layer_model_proj.weight",
         PerLayerInputNorm: Norm = "per_layer_proj_norm.weight",
         FinalNorm: Norm = "output_norm.weight",
+        /// LFM2's final norm, which is named after the embedding that its LM head is tied to.
+        FinalEmbeddingNorm: Norm = "token_embd_norm.weight",
         /// The LM head, which gives the logits.
         Output: Linear = "output.weight",
         /// The two Dense modules of sentence-transformers that EmbeddingGemma applies to its pooled
@@ -134,6 +140,23 @@ roles! {
         DeltaNorm: Norm = "ssm_norm.weight",
         DeltaOutput: Linear = "ssm_out.weight",
     }
+    ShortConv {
+        ShortConvInput: Linear = "shortconv.in_proj.weight",
+        ShortConvolution: Table = "shortconv.conv.weight",
+        ShortConvOutput: Linear = "shortconv.out_proj.weight",
+    }
+    Mamba2 {
+        /// Gives z, x, B, C and dt, in that order.
+        MambaInput: Linear = "ssm_in.weight",
+        MambaConvolution: Table = "ssm_conv1d.weight",
+        MambaTimeStep: Vector = "ssm_dt.bias",
+        /// A, which is −exp(`A_log`).
+        MambaDecay: Table = "ssm_a",
+        /// D, the weight with which x passes by the state.
+        MambaSkip: Table = "ssm_d",
+        MambaNorm: Norm = "ssm_norm.weight",
+        MambaOutput: Linear = "ssm_out.weight",
+    }
     Dense {
         Gate: Linear = "ffn_gate.weight",
         Up: Linear = "ffn_up.weight",
@@ -148,11 +171,14 @@ roles! {
         /// their outputs.
         RouterBias: Vector = "exp_probs_b.bias",
         ExpertsNorm: Norm = "pre_ffw_norm_2.weight",
+        /// In a latent MoE the experts work on a narrower vector, which `LatentUp` widens again.
+        LatentDown: Linear = "ffn_latent_down.weight",
         ExpertGate: Stack = "ffn_gate_exps.weight",
         ExpertUp: Stack = "ffn_up_exps.weight",
         ExpertGateUp: Stack = "ffn_gate_up_exps.weight",
         ExpertDown: Stack = "ffn_down_exps.weight",
         ExpertScale: Vector = "ffn_down_exps.scale",
+        LatentUp: Linear = "ffn_latent_up.weight",
         ExpertsPostNorm: Norm = "post_ffw_norm_2.weight",
         /// The norm after a dense FFN that runs beside the experts.
         DensePostNorm: Norm = "post_ffw_norm_1.weight",
@@ -201,6 +227,23 @@ impl Role {
 
     pub fn is_of_classifier(self) -> bool {
         matches!(self, Self::ClassifierDense | Self::ClassifierNorm | Self::ClassifierOutput)
+    }
+
+    /// Whether this is a depthwise convolution, with a row of taps for each channel.
+    pub fn is_convolution(self) -> bool {
+        matches!(self, Self::Convolution | Self::ShortConvolution | Self::MambaConvolution)
+    }
+
+    /// The half of a layer that ends with this module, if it is an output projection.
+    pub fn ends_half(self) -> Option<Half> {
+        match self {
+            Self::AttentionOutput
+            | Self::DeltaOutput
+            | Self::ShortConvOutput
+            | Self::MambaOutput => Some(Half::Mixer),
+            Self::Down => Some(Half::FeedForward),
+            _ => None,
+        }
     }
 
     /// The name of this role's tensor in GGUF, which is the same in every architecture.

@@ -83,6 +83,8 @@ impl NormPlacement {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Positions {
+    /// NoPE. In a hybrid, the recurrent layers tell where a token is.
+    None,
     /// Learned position embeddings, which are added to the token embedding.
     Learned,
     /// ALiBi (Press et al., 2021): a penalty on attention scores that grows with the distance.
@@ -172,9 +174,25 @@ pub enum LayerPattern {
     SlidingByList { period: usize },
     /// Gated DeltaNet in every layer except each n-th.
     DeltaNet,
+    /// LFM2's short convolution, in the layers that a GGUF file gives no KV heads.
+    ShortConv,
+    /// Mamba-2, in the layers that a GGUF file gives no KV heads.
+    Mamba2,
+    /// Nemotron-H: a layer has only one of Mamba-2, attention and an FFN. A GGUF file gives KV
+    /// heads only to the second kind, and an FFN's width only to the third.
+    Mamba2OrFfn,
 }
 
 impl LayerPattern {
+    pub fn has_mamba(self) -> bool {
+        matches!(self, Self::Mamba2 | Self::Mamba2OrFfn)
+    }
+
+    /// Whether llama.cpp knows the layers without attention by their having 0 KV heads.
+    pub fn is_told_by_kv_heads(self) -> bool {
+        self == Self::ShortConv || self.has_mamba()
+    }
+
     /// Whether the sliding layers have a RoPE of their own.
     pub fn has_sliding_rope(self) -> bool {
         matches!(
@@ -191,6 +209,8 @@ impl LayerPattern {
 pub enum Ffn {
     /// GELU(up), with no gate. GELU is always its tanh approximation, as in llama.cpp.
     Gelu,
+    /// ReLU(up)², with no gate.
+    SquaredRelu,
     /// SiLU(gate) · up
     SwiGlu,
     /// GELU(gate) · up
@@ -320,6 +340,11 @@ pub enum RowLayout {
     KvByHead,
     /// Where the experts are fused into one tensor, each has its gate rows and then its up rows.
     GateThenUp,
+    /// The dense FFN or the shared expert has one tensor, with its gate rows and then its up rows.
+    MlpGateThenUp,
+    /// Mamba-2's A, D and norm are vectors. GGUF has a row of A and of D for each head, and a row
+    /// of the norm for each group.
+    FlatMambaVectors,
     /// Each expert's gate rows and up rows alternate.
     InterleavedGateUp,
     /// Experts in floats are stored as `[expert, inputs, outputs]`. Experts in MXFP4 are not

@@ -47,12 +47,13 @@ impl DeviceNeed {
         let band = band_height(widest).min(widest) * widest;
         let heads = model.hyperparameters.layers.iter().map(|layer| layer.heads.queries).max();
         let scores = most_scores(heads.unwrap_or(1), tokens.sequence_len);
+        let states = sequences * model.hyperparameters.recurrent_state_len();
         // The room for activations is doubled to allow for fragmentation.
         let activations = 2 * passes * batch_bytes(model, batch_len);
         Self {
-            working: activations + (F32_BYTES * (2 * band + scores)) as u64,
+            working: activations + (F32_BYTES * (2 * band + scores + states)) as u64,
             kept: passes * (layer_bytes(model) + state_bytes(model, tokens.ids.len())),
-            longest_array: (batch_len * widest).max(band).max(scores),
+            longest_array: (batch_len * widest).max(band).max(scores).max(states),
         }
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::gpu_runner::GpuRunner;
 use super::noise::Noise;
-use super::rows::{Angles, Rows, Sequences, multiply};
+use super::rows::{Angles, Rows, Sequences, convolve, multiply};
 use super::tokens::Part;
 use crate::error::Result;
 use crate::format::Format;
@@ -132,6 +132,12 @@ impl<'a> Operations<'a> {
             Some(&formula) => Cow::Owned(x.clone().fake_quant(formula)),
             None => Cow::Borrowed(x),
         }
+    }
+
+    /// Applies a causal depthwise convolution, and its bias.
+    pub fn convolve(&self, module: &Module, x: &Rows, sequences: Sequences) -> Result<Rows> {
+        let kernels = self.table(&module.name, &module.weights)?;
+        self.add_bias(module, sequences.apply([x], |[x], len| convolve(x, &kernels, len)))
     }
 
     /// Applies a norm. If the norm is shorter than a row of `x`, each head is normalized

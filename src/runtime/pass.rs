@@ -147,8 +147,13 @@ impl<'a> Pass<'a> {
             groups.iter().any(|group| group.is_experts() && group.inputs().any(wants_hessian));
         let has_hessian = |input: InputId| input.member.is_none() && wants_hessian(input);
         let observers = self.observers(&groups, |_| true, has_hessian);
-        self.run(&Half::BOTH, Watch::Observers(&observers), keeps_routed, on_batch)?;
+        self.run(self.halves(), Watch::Observers(&observers), keeps_routed, on_batch)?;
         collect(&groups, observers)
+    }
+
+    /// The halves of the next layer.
+    fn halves(&self) -> &'static [Half] {
+        self.operations.model.hyperparameters.layers[self.layer].halves()
     }
 
     /// Lists the groups of modules in one half (attention or FFN) of the next layer.
@@ -200,7 +205,7 @@ impl<'a> Pass<'a> {
 
     /// Runs the next layer, and observes nothing.
     pub fn skip_next(&mut self, on_batch: OnBatch) -> Result<()> {
-        self.run(&Half::BOTH, Watch::Nothing, false, on_batch)
+        self.run(self.halves(), Watch::Nothing, false, on_batch)
     }
 
     pub(super) fn run(
@@ -224,10 +229,10 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// Records that all batches have run this half. After the FFN, the pass moves to the next
-    /// layer.
+    /// Records that all batches have run this half. After the layer's last half, the pass moves to
+    /// the next layer.
     pub(super) fn leave(&mut self, half: Half) {
-        if half == Half::FeedForward {
+        if self.halves().last() == Some(&half) {
             self.layer += 1;
         }
     }
@@ -333,7 +338,8 @@ impl<'a> Pass<'a> {
 
     /// A model whose layers each end in a norm has no final one.
     fn final_norm(&self, hidden: Rows) -> Result<Rows> {
-        match self.operations.model.outer.get(Role::FinalNorm) {
+        let model = self.operations.model;
+        match model.outer.get(model.family.final_norm()) {
             Some(norm) => self.operations.normalize(norm, hidden),
             None => Ok(hidden),
         }

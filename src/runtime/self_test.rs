@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::gpu_runner::GpuRunner;
 use super::observer::Observer;
-use super::rows::{self, Angles, Attention, DeltaRule, Gram, Rows, Sequences, Window};
+use super::rows::{self, Angles, Attention, DeltaRule, Gram, Rows, SelectiveScan, Sequences, Window};
 use crate::backend::fake_quant::{CodeGrid, FakeQuant, Scale};
 use crate::backend::formula::{Binary, Unary};
 use crate::backend::gpu::{Gpu, Stream, blame};
@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::format::{Format, Minifloat};
 use crate::io::Span;
 use crate::model::structure::Pairs;
-use crate::model::{DeltaHeads, Heads, Rope, RopeScaling};
+use crate::model::{DeltaHeads, Heads, MambaHeads, Rope, RopeScaling};
 use crate::tensor::Matrix;
 
 const SEQUENCE_LEN: usize = 67;
@@ -34,7 +34,7 @@ type Case = fn(On) -> Result<Vec<Rows>>;
 
 /// Each case uses only operations that earlier cases have tested, so the first to fail is the one
 /// at fault.
-const CASES: [(&str, Case); 12] = [
+const CASES: [(&str, Case); 13] = [
     ("copy", copy),
     ("matrix product", product),
     ("activation function", map),
@@ -45,6 +45,7 @@ const CASES: [(&str, Case); 12] = [
     ("RoPE", rotate),
     ("convolution", convolve),
     ("delta rule", delta_rule),
+    ("selective scan", selective_scan),
     ("sum of squares", summarize),
     ("rounding of activations", fake_quant),
 ];
@@ -126,7 +127,7 @@ fn product(on: On) -> Result<Vec<Rows>> {
 
 fn map(on: On) -> Result<Vec<Rows>> {
     use Unary::*;
-    let formulas = [Silu, Gelu, Sigmoid, Softplus, Times(0.3), SoftCap(0.5)];
+    let formulas = [Silu, Gelu, Sigmoid, Softplus, SquaredRelu, Times(0.3), SoftCap(0.5)];
     let results =
         formulas.map(|formula| [on.random(TOKENS, 5), on.large()].map(|x| x.map(formula)));
     Ok(results.into_iter().flatten().chain([on.random(TOKENS, 5).map(Exp)]).collect())
@@ -209,6 +210,14 @@ fn delta_rule(on: On) -> Result<Vec<Rows>> {
     let run =
         |are_tiled| DeltaRule { heads, are_tiled, sequence_len: SEQUENCE_LEN }.run(&qkv, &gates);
     Ok(vec![run(false), run(true)])
+}
+
+fn selective_scan(on: On) -> Result<Vec<Rows>> {
+    let heads = MambaHeads { count: 6, len: 7, groups: 2, state_len: 5 };
+    let xbc = on.random(TOKENS, heads.xbc_width());
+    // Decays from 0 to 1 keep the state from growing.
+    let steps = on.random(TOKENS, 2 * heads.count).map(Unary::Sigmoid);
+    Ok(vec![SelectiveScan { heads, sequence_len: SEQUENCE_LEN }.run(&xbc, &steps)])
 }
 
 /// Tests the column statistics over two batches, since the second has to keep what the first found.

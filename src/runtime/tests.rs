@@ -86,6 +86,7 @@ fn an_operation_that_is_off_by_a_hundredth_fails_the_self_test() {
         (Operation::Rotate, "RoPE"),
         (Operation::Convolve, "convolution"),
         (Operation::DeltaRule, "delta rule"),
+        (Operation::SelectiveScan, "selective scan"),
         (Operation::Summarize, "sum of squares"),
         (Operation::FakeQuant, "rounding of activations"),
         (Operation::Copy, "copy"),

@@ -51,6 +51,15 @@ KINDS = {
         "attn|shexp",
     ),
     "DeltaNet": (changed("qwen3_5", layers=3, full_attention_interval=4, rms_norm_eps=0.1), "ffn"),
+    "short convolution": (changed("lfm2", layers=3, layer_types=["conv", "conv", "full_attention"]), "ffn|attn"),
+    "Mamba-2": (
+        changed("nemotron_h", layers=4, layers_block_type=["mamba"] * 3 + ["attention"]),
+        "attn",
+    ),
+    "latent MoE": (
+        changed("nemotron_h_moe", layers=5, layers_block_type=["mamba", "attention"] + ["moe"] * 3),
+        "ssm|attn|shexp",
+    ),
     "MLA": (
         changed(
             "deepseek_v3",

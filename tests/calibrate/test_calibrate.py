@@ -98,7 +98,7 @@ def test_a_gguf_file_runs_as_in_llama_cpp(requant, name, keys, tensors):
 
 
 @pytest.mark.parametrize(
-    "rule", ["gpt-2", "smollm", "qwen2", "llama-bpe", "default", "tekken", None]
+    "rule", ["gpt-2", "smollm", "qwen2", "llama-bpe", "lfm2", "pixtral", "default", "tekken", None]
 )
 def test_a_gguf_vocabulary_gives_the_tokens_of_llama_cpp(requant, rule):
     LLAMA.save_gguf(requant.folder / "in.gguf", rule)

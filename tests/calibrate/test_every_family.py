@@ -68,6 +68,9 @@ FOLDS = {
     "deepseek_v3": "input_layernorm q_a_layernorm kv_a_layernorm",
     "gpt_neox": "input_layernorm.bias query_key_value.bias",
     "starcoder": "ln_1.bias ln_2 c_attn.bias",
+    "granite4": "post_attention_layernorm",
+    "lfm2": "operator_norm",
+    "nemotron_h_moe": "0.norm 1.norm mixer.norm",
     "cohere": "input_layernorm",
     "olmo2": "",
 }
@@ -127,7 +130,7 @@ def tensors_of(path):
 
 @pytest.mark.parametrize(
     "name",
-    ["phi3", "gpt2", "gpt_neox", "mixtral", "gemma4_moe", "gpt_oss", "qwen3_5", "qwen3_next"],
+    ["phi3", "gpt2", "gpt_neox", "mixtral", "gemma4_moe", "gpt_oss", "qwen3_5", "qwen3_next", "granite4_h", "nemotron_h_moe"],
 )
 def test_statistics_of_a_checkpoint_give_what_an_imatrix_gives(requant, name):
     network = NETWORKS[name]
@@ -231,7 +234,7 @@ def test_the_statistics_of_a_tied_head_reach_the_embedding(requant):
     assert errors[1] < 0.8 * errors[0]
 
 
-@pytest.mark.parametrize("name", ["gemma4_moe", "granite_moe", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["gemma4_moe", "granite_moe", "lfm2_moe", "qwen3_moe"])
 def test_experts_that_requant_has_split_are_read_back(requant, name):
     NETWORKS[name].save(requant.source, is_fused=True)
     report = requant.quantize(None, r"W8A16 --block-size 32 --include '\.experts'")

@@ -108,6 +108,45 @@ OLMO3 = {
 PHI3 = {"pad_token_id": 0, "original_max_position_embeddings": 128}
 QWEN3_VIT = {"num_position_embeddings": 64, "deepstack_visual_indexes": [0, 2]}
 GLM_OCR = {"head_dim": 32, "rope_parameters": {"partial_rotary_factor": 0.5}}
+LFM2 = {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32, "norm_eps": 0.01}
+LFM2_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "num_dense_layers": 1,
+}
+GRANITE4 = MULTIPLIERS | {
+    "layer_types": ["full_attention"] * 2,
+    "position_embedding_type": "rope",
+    "shared_intermediate_size": 32,
+    "num_local_experts": 0,
+}
+GRANITE4_H = GRANITE4 | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "position_embedding_type": "nope",
+    "mamba_n_heads": 8,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 8,
+    "mamba_chunk_size": 16,
+}
+NEMOTRON_H = {
+    "layers_block_type": ["linear_attention", "mlp", "full_attention"],
+    "head_dim": 32,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 8,
+    "chunk_size": 16,
+}
+LATENT_EXPERTS = {
+    "layers_block_type": ["linear_attention", "moe", "full_attention"],
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "moe_shared_expert_intermediate_size": 96,
+    "moe_latent_size": 32,
+    "routed_scaling_factor": 1.5,
+}
 
 NETWORKS = {
     "llama": Network(),
@@ -145,6 +184,12 @@ NETWORKS = {
     ),
     "granite": Network("granite", MULTIPLIERS),
     "granite_moe": Network("granitemoe", MULTIPLIERS | EXPERTS),
+    "granite4": Network("granitemoehybrid", GRANITE4),
+    "granite4_h": Network("granitemoehybrid", GRANITE4_H | EXPERTS),
+    "nemotron_h": Network("nemotron_h", NEMOTRON_H, layers=3),
+    "nemotron_h_moe": Network("nemotron_h", NEMOTRON_H | LATENT_EXPERTS, layers=3),
+    "lfm2": Network("lfm2", LFM2),
+    "lfm2_moe": Network("lfm2_moe", LFM2 | LFM2_EXPERTS),
     "olmo2": Network("olmo2", {"rope_theta": 5e5}, starts=False),
     "olmo3": Network("olmo3", OLMO3, starts=False),
     "cohere": Network("cohere", {"logit_scale": 0.8}),

@@ -28,7 +28,7 @@ LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
-TRAINED_BUFFERS = ("e_score_correction_bias", "layer_scalar")
+TRAINED_BUFFERS = ("e_score_correction_bias", "expert_bias", "layer_scalar")
 ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
 
 

@@ -17,6 +17,10 @@ impl Cpu {
             Unary::Exp => each(&f32::exp),
             Unary::SoftCap(cap) => each(&|x| cap * (x / cap).tanh()),
             Unary::Times(factor) => values.iter_mut().for_each(|it| *it *= factor),
+            // A comparison lets NaN through, which `max` would turn into 0.
+            Unary::SquaredRelu => {
+                values.iter_mut().for_each(|it| *it = if *it < 0.0 { 0.0 } else { *it * *it })
+            }
             Unary::Silu => dispatch!(self, simd => gate(simd, values, 1.0, 0.0)),
             Unary::Gelu => dispatch!(self, simd => gate(simd, values, SLOPE, SLOPE * 0.044_715)),
         }

@@ -18,6 +18,7 @@ pub enum Operation {
     Rotate,
     Convolve,
     DeltaRule,
+    SelectiveScan,
     Summarize,
     FakeQuant,
 }
@@ -46,6 +47,7 @@ impl Operation {
             Rotate,
             Convolve,
             DeltaRule,
+            SelectiveScan,
             Summarize,
             FakeQuant,
         ];
@@ -59,6 +61,7 @@ impl Operation {
             Self::Standardize
             | Self::Softmax
             | Self::DeltaRule
+            | Self::SelectiveScan
             | Self::Summarize
             | Self::FakeQuant => 64,
             _ => 256,

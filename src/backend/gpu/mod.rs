@@ -36,7 +36,9 @@ pub use launch::Operation;
 pub use memory::Heap;
 
 pub use kernel::Kernel;
-pub use operations::{ArrayView, PRODUCT_SIDE, Product, SUMMARY_SHARES, Scores, ShufflePlace};
+pub use operations::{
+    ArrayView, PRODUCT_SIDE, Product, SUMMARY_SHARES, ScanSizes, Scores, ShufflePlace,
+};
 pub use panels::GPTQ_ROWS;
 pub use samples::SideInputs;
 pub use shader::shader_source;

@@ -58,6 +58,15 @@ pub struct Scores {
     pub cap: Option<f32>,
 }
 
+/// The sizes that [`Array::selective_scan`] takes.
+pub struct ScanSizes {
+    pub sequence_len: usize,
+    pub heads: usize,
+    pub head_len: usize,
+    pub groups: usize,
+    pub state_len: usize,
+}
+
 impl Product {
     pub fn new(rows: usize, columns: usize, depth: usize) -> Self {
         Self { rows, columns, depth, members: 1, sharing: 1, scale: 1.0 }
@@ -116,8 +125,9 @@ impl Array {
             Unary::Sigmoid => (2, 0.0),
             Unary::Softplus => (3, 0.0),
             Unary::Exp => (4, 0.0),
-            Unary::Times(factor) => (5, factor),
-            Unary::SoftCap(cap) => (6, cap),
+            Unary::SquaredRelu => (5, 0.0),
+            Unary::Times(factor) => (6, factor),
+            Unary::SoftCap(cap) => (7, cap),
         };
         let launch = Launch::by_lanes(Operation::Map, &[case, bits(factor)], self.len(), 1);
         self.launch(&launch, OperationInputs::default());
@@ -220,6 +230,22 @@ impl Array {
             self.launch(
                 &Launch::by_lanes(Operation::DeltaRule, &arguments, columns, (end - start) * len),
                 OperationInputs { state: Some(&state), ..reading(qkv, Some(gates)) },
+            );
+        }
+    }
+
+    pub fn selective_scan(&self, xbc: &Self, steps: &Self, sizes: ScanSizes) {
+        let ScanSizes { sequence_len, heads, head_len, groups, state_len } = sizes;
+        let columns = self.len() / sequence_len;
+        let positions_at_once = (LONGEST_SUM / state_len).max(1);
+        let state = self.stream.zeros(columns * state_len);
+        for start in (0..sequence_len).step_by(positions_at_once) {
+            let end = sequence_len.min(start + positions_at_once);
+            let arguments = [sequence_len, start, end, heads, head_len, groups, state_len];
+            let len = (end - start) * state_len;
+            self.launch(
+                &Launch::by_lanes(Operation::SelectiveScan, &arguments, columns, len),
+                OperationInputs { state: Some(&state), ..reading(xbc, Some(steps)) },
             );
         }
     }

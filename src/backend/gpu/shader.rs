@@ -89,6 +89,7 @@ fn operation_source(operation: Operation) -> String {
         Operation::Rotate => files!("model/rotate"),
         Operation::Convolve => files!("model/convolve"),
         Operation::DeltaRule => files!("model/delta_rule"),
+        Operation::SelectiveScan => files!("model/selective_scan"),
         Operation::FakeQuant => files!("model/fake_quant"),
         Operation::Summarize => files!("model/summarize"),
     };

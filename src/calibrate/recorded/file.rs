@@ -185,9 +185,13 @@ impl Recorded {
 
 /// Maps the columns of DeltaNet's `out_proj` between GGUF and a checkpoint, which may order the V
 /// heads differently. Entry i is where column i of `model` lies in the other kind of file. Returns
-/// None if the model has no DeltaNet, or requant does not know its architecture.
+/// None if the model has no `ssm_out`, or requant does not know its architecture.
 fn order_of_value_heads(model: &Container) -> Option<Arc<[usize]>> {
     let transformer = open_model(model, Arrangement::Gguf).ok()?;
+    // Mamba-2's `out_proj` has the same name in GGUF, and its columns never move.
+    if let Some(heads) = transformer.hyperparameters.mamba_heads {
+        return Some((0..heads.inner_width()).collect());
+    }
     let heads = transformer.hyperparameters.delta_heads?;
     if !transformer.family.has_row_layout(RowLayout::GroupedValueHeads) {
         return Some((0..heads.values * heads.len).collect());

@@ -17,6 +17,7 @@ pub const DECODER: Family = Family {
     name: "",
     model_type: "",
     architecture: "",
+    fits: |_| true,
 
     norm: Norm::Rms,
     norm_placement: NormPlacement::PRE,
@@ -41,11 +42,13 @@ pub const DECODER: Family = Family {
     allows_ffn_width_by_layer: false,
     rope_types: &[],
     reads_yarn_keys: false,
+    has_rope_switch: false,
     strips_after_special_tokens: false,
 
     epsilon_key: "rms_norm_eps",
     defaults: || json!({}),
     built_in: || json!({ "hidden_act": "silu", "partial_rotary_factor": 1 }),
+    count_layers: |config| config.need("num_hidden_layers"),
     configure: |_, _| Ok(()),
 };
 

@@ -191,7 +191,7 @@ fn read_mlp_layer_types(config: &Config, model: &mut Hyperparameters) -> Result<
 
 /// Reads the groups that limit a token's choice of experts. None if a token may choose from every
 /// group.
-fn expert_groups(config: &Config) -> Result<Option<ExpertGroups>, Problem> {
+pub fn expert_groups(config: &Config) -> Result<Option<ExpertGroups>, Problem> {
     let count = config.get("n_group")?.unwrap_or(1);
     let used = config.get("topk_group")?.unwrap_or(count);
     if used >= count {

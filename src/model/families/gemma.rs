@@ -129,6 +129,7 @@ pub const GEMMA3: Family = Family {
     name: "Gemma 3",
     model_type: "gemma3_text",
     architecture: "gemma3",
+    fits: |config| !is_bidirectional(config),
     qk_norm: QkNorm::PerHead,
     layer_pattern: LayerPattern::Sliding { period: GEMMA3_PERIOD, has_own_rope: true },
     scaling: ForwardScaling {
@@ -158,6 +159,7 @@ pub const GEMMA3: Family = Family {
 pub const EMBEDDING_GEMMA: Family = Family {
     name: "EmbeddingGemma",
     architecture: "gemma-embedding",
+    fits: is_bidirectional,
     mask: AttentionMask::Bidirectional,
     scaling: ForwardScaling { embedding: EmbeddingScale::SqrtWidth, ..ForwardScaling::USUAL },
     modules: &[
@@ -178,10 +180,15 @@ pub const EMBEDDING_GEMMA: Family = Family {
     ..GEMMA3
 };
 
+fn is_bidirectional(config: &Config) -> bool {
+    config.is_on("use_bidirectional_attention") == Ok(true)
+}
+
 pub const GEMMA4: Family = Family {
     name: "Gemma 4",
     model_type: "gemma4_text",
     architecture: "gemma4",
+    fits: |_| true,
     norm: Norm::Rms,
     attention: AttentionKind::SharedKv,
     layer_pattern: LayerPattern::SlidingByList { period: GEMMA3_PERIOD },

@@ -15,7 +15,7 @@ use crate::model::structure::{
 
 /// The router and the experts in three spellings: that of the hub's models, that of transformers 5,
 /// and the module for each expert that requant writes in a quantized checkpoint.
-const EXPERTS: ModuleNames = &[
+pub const EXPERTS: ModuleNames = &[
     (Role::Router, "block_sparse_moe.router.layer"),
     (Role::ExpertGate, "block_sparse_moe.input_linear"),
     (Role::ExpertUp, "block_sparse_moe.input_linear"),
@@ -40,6 +40,7 @@ pub const GRANITE: Family = Family {
         logits: LogitScale::StatedDivisor,
         ..ForwardScaling::USUAL
     },
+    has_rope_switch: true,
     defaults: || {
         let own = json!({
             "attention_multiplier": 1, "embedding_multiplier": 1, "residual_multiplier": 1,
@@ -66,7 +67,7 @@ pub const GRANITE_MOE: Family = Family {
     ..GRANITE
 };
 
-fn read_multipliers(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
+pub fn read_multipliers(config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
     model.scales.scores = Some(config.scale("attention_multiplier")?);
     model.scales.embedding = Some(config.scale("embedding_multiplier")?);
     model.scales.residual = Some(config.scale("residual_multiplier")?);

@@ -9,10 +9,13 @@ mod glm_ocr;
 mod gpt2;
 mod gpt_oss;
 mod granite;
+mod granite4;
+mod lfm2;
 mod llama;
 mod minimax;
 mod ministral3;
 mod modern_bert;
+mod nemotron_h;
 mod neox;
 mod nomic_bert;
 mod olmo2;
@@ -22,6 +25,7 @@ mod qwen_hybrid;
 mod qwen_vl;
 mod smollm3;
 mod starcoder2;
+mod time_step;
 
 use super::family::Family;
 use crate::container::Problem;
@@ -55,6 +59,13 @@ pub const ALL: &[&Family] = &[
     &phi3::PHI3,
     &granite::GRANITE,
     &granite::GRANITE_MOE,
+    &granite4::GRANITE4,
+    &granite4::GRANITE4_MOE,
+    &granite4::GRANITE4_H,
+    &nemotron_h::NEMOTRON_H,
+    &nemotron_h::NEMOTRON_H_MOE,
+    &lfm2::LFM2,
+    &lfm2::LFM2_MOE,
     &olmo2::OLMO2,
     &olmo2::OLMO3,
     &cohere::COHERE,
@@ -90,12 +101,8 @@ pub fn of_checkpoint(model: &Checkpoint) -> Result<&'static Family, Problem> {
     let model_type = model_type.ok_or("it has no config.json with a model_type")?;
     let text_model = TEXT_MODELS.iter().find(|(outer, _)| *outer == model_type);
     let model_type = text_model.map_or(model_type, |(_, text)| text);
-    if model_type == gemma::EMBEDDING_GEMMA.model_type
-        && model.setting("use_bidirectional_attention")? == Some(true)
-    {
-        return Ok(&gemma::EMBEDDING_GEMMA);
-    }
-    let family = ALL.iter().find(|family| family.model_type == model_type);
+    let mut of_type = ALL.iter().filter(|family| family.model_type == model_type);
+    let family = of_type.find(|family| (family.fits)(&family.config(model)));
     family.copied().ok_or_else(|| unknown_architecture(model_type))
 }
 
@@ -145,7 +152,8 @@ mod tests {
                 assert!(norms.all(|norm| family.has(norm)), "{name}");
             }
             let has_gate = [Role::Gate, Role::GateUp, Role::ExpertGate].map(|it| family.has(it));
-            assert_eq!(has_gate.contains(&true), family.ffn != Ffn::Gelu, "{name}");
+            let needs_gate = !matches!(family.ffn, Ffn::Gelu | Ffn::SquaredRelu);
+            assert_eq!(has_gate.contains(&true), needs_gate, "{name}");
             assert_eq!(family.has(Role::Router), family.routing != Routing::None, "{name}");
             assert_eq!(family.has(Role::QueryNorm), family.qk_norm != QkNorm::None, "{name}");
             assert_eq!(family.has(Role::KvA), family.attention == AttentionKind::Latent, "{name}");
@@ -153,6 +161,7 @@ mod tests {
             assert_eq!(family.has(Role::ClassifierOutput), can_rank, "{name}");
             let has_delta_net = family.layer_pattern == LayerPattern::DeltaNet;
             assert_eq!(family.has(Role::DeltaQkv), has_delta_net, "{name}");
+            assert_eq!(family.has(Role::MambaInput), family.layer_pattern.has_mamba(), "{name}");
         }
     }
 }

@@ -101,7 +101,7 @@ fn read_hyperparameters(
             Heads::new(queries, keys, config.get("head_dim")?.unwrap_or(usual_len))?
         }
     };
-    let layers = config.need("num_hidden_layers")?;
+    let layers = (family.count_layers)(config)?;
     let context = config.get("max_position_embeddings")?.unwrap_or(0);
     let epsilon = config.need(family.epsilon_key)?;
     let mut model = Hyperparameters::new(layers, heads, context, epsilon, family.routing)?;
@@ -159,8 +159,8 @@ pub fn settle_bias(module: &mut Module, family: &Family, config: &Config) -> Res
     let role = module.role;
     let is_known = family.biases.include(role);
     let switch = if role.part() == Part::Dense { "mlp_bias" } else { "attention_bias" };
-    let is_switched_off =
-        is_known && matches!(family.biases, Biases::ByConfig(_)) && !config.is_on(switch)?;
+    let has_switch = matches!(family.biases, Biases::ByConfig(_)) && !role.is_convolution();
+    let is_switched_off = is_known && has_switch && !config.is_on(switch)?;
     if role.is_norm() || (is_known && !is_switched_off) {
         return Ok(());
     }
@@ -175,11 +175,11 @@ pub fn settle_bias(module: &mut Module, family: &Family, config: &Config) -> Res
     Ok(())
 }
 
-/// Converts the few vectors that GGUF stores differently from a checkpoint: DeltaNet's decay, and
-/// norms that store their gain minus one.
+/// Converts the few vectors that GGUF stores differently from a checkpoint: the decay of DeltaNet and
+/// of Mamba-2, and norms that store their gain minus one.
 pub fn restate(module: &mut Module, family: &Family) -> Result<(), Fault> {
     let formula: fn(f32) -> f32 = match module.role {
-        Role::Decay => |a_log| -a_log.exp(),
+        Role::Decay | Role::MambaDecay => |a_log| -a_log.exp(),
         role if family.stores_gain_minus_one(role) => |stored| stored + 1.0,
         _ => return Ok(()),
     };

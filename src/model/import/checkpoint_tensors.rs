@@ -107,7 +107,7 @@ impl<'a> CheckpointTensors<'a> {
         config: &Config,
     ) -> Result<Self, Fault> {
         // DeepSeek V3 and GLM number their MTP layers on from the last ordinary one.
-        let layers: usize = config.need("num_hidden_layers")?;
+        let layers = (family.count_layers)(config)?;
         let mtp_count = config.get("num_nextn_predict_layers")?.unwrap_or(0);
         let mtp_layers = layers..layers.saturating_add(mtp_count);
         let drops_head = !family.has(Role::Output) && config.is_on("tie_word_embeddings")?;
@@ -180,7 +180,7 @@ impl<'a> CheckpointTensors<'a> {
         };
         let mut module = Module::new(role, layer, tensor.name.clone(), matrix);
         // A convolution's shape is [channels, 1, kernel].
-        if tensor.shape.len() == 3 && role != Role::Convolution {
+        if tensor.shape.len() == 3 && !role.is_convolution() {
             module.stacked = Some(tensor.shape[0]);
         }
         module.bias = self.take(name, &BIAS_ENDINGS)?.map(|bias| bias.matrix);

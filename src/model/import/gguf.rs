@@ -27,8 +27,8 @@ pub fn from_gguf(file: &Gguf) -> Result<Transformer, Fault> {
 }
 
 /// Finds the family of a GGUF file. Llama and Mixtral share an architecture, and so do DeepSeek V2
-/// and V3, so it picks the first family that has roles for the file's router and router bias, if
-/// the file has those. OLMo 3 differs from OLMo 2 by its sliding window.
+/// and V3, so it picks the first family that has roles for the file's router, router bias and
+/// shared expert, if the file has those. OLMo 3 differs from OLMo 2 by its sliding window.
 fn family_of(
     architecture: &str,
     keys: &GgufKeys,
@@ -38,7 +38,8 @@ fn family_of(
         let ending = role.gguf_name(None);
         tensors.keys().any(|name| name.ends_with(&ending))
     };
-    let needed: Vec<_> = [Role::Router, Role::RouterBias].into_iter().filter(is_in_file).collect();
+    let telling = [Role::Router, Role::RouterBias, Role::SharedDown];
+    let needed: Vec<_> = telling.into_iter().filter(is_in_file).collect();
     let candidates = families::with_architecture(architecture);
     let has_window = keys.sliding_window.value > Some(0);
     let fitting = candidates

@@ -8,8 +8,8 @@ use crate::container::gguf::GgufTensor;
 use crate::model::family::Family;
 use crate::model::gguf_keys::{GgufKeys, Key, SwaPattern};
 use crate::model::hyperparameters::{
-    DeltaHeads, ExpertGroups, Heads, Hyperparameters, Latent, Mixer, Rope, RopeScaling, Scales,
-    Temperature, Yarn, checked_size,
+    DeltaHeads, ExpertGroups, Heads, Hyperparameters, Latent, MambaHeads, Mixer, Rope, RopeScaling,
+    Scales, Temperature, Yarn, checked_size,
 };
 use crate::model::pooling::Pooling;
 use crate::model::role::Role;
@@ -32,7 +32,7 @@ pub fn read_hyperparameters(
     let layers = keys.block_count.need()?.saturating_sub(mtp_layers);
     let context = keys.context_length.value.unwrap_or(0);
     let epsilon = keys.epsilon(family.norm).need()?;
-    let heads = heads(keys, 0, Mixer::Full)?;
+    let heads = heads(keys, 0, Mixer::None)?;
     let mut model = Hyperparameters::new(layers, heads, context, epsilon, family.routing)?;
 
     model.mask =
@@ -56,10 +56,21 @@ pub fn read_hyperparameters(
             keys.delta_head_len.need()?,
         )?);
     }
+    if family.layer_pattern.has_mamba() {
+        model.mamba_heads = Some(MambaHeads::new(
+            keys.ssm_inner_size.need()?,
+            keys.ssm_head_count.need()?,
+            keys.ssm_group_count.need()?,
+            keys.ssm_state_size.need()?,
+        )?);
+    }
     if family.attention == AttentionKind::Latent {
         read_mla(keys, &mut model)?;
     }
-    if let Some(pairs) = rope_pairs(keys, family) {
+    model.is_rope_off = family.has_rope_switch && keys.rope_scaling_finetuned.value == Some(false);
+    if let Some(pairs) = rope_pairs(keys, family)
+        && !model.is_rope_off
+    {
         let rope = rope(keys, family, &model, pairs, tensors)?;
         if let LayerPattern::SlidingUnscaled { .. } = family.layer_pattern {
             model.sliding_rope = Some(rope.without_scaling());
@@ -87,6 +98,9 @@ fn check_is_supported(keys: &GgufKeys, family: &Family) -> Result<(), Problem> {
         unsupported(&keys.max_alibi_bias.name)
     } else if family.routing == Routing::None && keys.expert_count.value > Some(0) {
         unsupported(&keys.expert_count.name)
+    } else if family.layer_pattern == LayerPattern::ShortConv && keys.sliding_window.value > Some(0)
+    {
+        unsupported(&keys.sliding_window.name)
     } else {
         Ok(())
     }
@@ -138,6 +152,9 @@ fn read_layers(
         let has = |role: Role| tensors.contains_key(&role.gguf_name(Some(index)));
         layer.mixer = match family.layer_pattern {
             LayerPattern::DeltaNet if has(Role::Convolution) => Mixer::DeltaNet,
+            LayerPattern::ShortConv if has(Role::ShortConvInput) => Mixer::ShortConv,
+            pattern if pattern.has_mamba() && has(Role::MambaInput) => Mixer::Mamba2,
+            LayerPattern::Mamba2OrFfn if !has(Role::Query) => Mixer::None,
             LayerPattern::Sliding { period, .. }
             | LayerPattern::SlidingUnscaled { period }
             | LayerPattern::SlidingByList { period } => sliding_or_full(keys, index, period)?,
@@ -152,6 +169,9 @@ fn read_layers(
         let has_only_experts = !family.has(Role::Down);
         layer.has_experts = has_only_experts || (family.has(Role::Router) && has(Role::Router));
         layer.is_dense = !layer.has_experts || family.routing == Routing::BesideDense;
+        if family.layer_pattern == LayerPattern::Mamba2OrFfn {
+            layer.is_dense &= layer.mixer == Mixer::None;
+        }
         if family.attention == AttentionKind::SharedKv {
             layer.shares_kv = index >= first_sharing;
             layer.keys_are_values = !has(Role::Value);
@@ -187,10 +207,11 @@ fn sliding_after_full(
 fn heads(keys: &GgufKeys, layer: usize, mixer: Mixer) -> Result<Heads, Problem> {
     let queries = keys.head_count.need()?;
     let kv_heads = match &keys.head_count_kv.value {
-        Some(counts) => {
+        // A hybrid may state 0 for a layer without attention.
+        Some(counts) if mixer.is_attention() => {
             counts.at(layer).ok_or_else(|| ends_before(&keys.head_count_kv.name, layer))?
         }
-        None => queries,
+        _ => queries,
     };
     let len = keys.key_length.value.unwrap_or(keys.embedding_length.need()? / queries.max(1));
     let sliding_len = keys.key_length_swa.value.unwrap_or(len);
@@ -203,6 +224,7 @@ fn ends_before(key: &str, layer: usize) -> Problem {
 
 fn read_router(keys: &GgufKeys, routing: Routing, model: &mut Hyperparameters) {
     model.experts_used = keys.expert_used_count.value.unwrap_or(0);
+    model.expert_latent_width = keys.moe_latent_size.value.filter(|&width| width > 0);
     let router = &mut model.router;
     if let Some(count @ 2..) = keys.expert_group_count.value
         && let Some(used @ 1..) = keys.expert_group_used_count.value

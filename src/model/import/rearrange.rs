@@ -44,6 +44,8 @@ fn concerns(layout: RowLayout, module: &Module) -> bool {
         RowLayout::GateThenUp | RowLayout::InterleavedGateUp => {
             matches!(role, ExpertGate | ExpertUp)
         }
+        RowLayout::MlpGateThenUp => matches!(role, Gate | Up | SharedGate | SharedUp),
+        RowLayout::FlatMambaVectors => matches!(role, MambaDecay | MambaSkip | MambaNorm),
         RowLayout::TransposedExperts | RowLayout::ExpertsEitherWay => {
             matches!(role, ExpertGate | ExpertUp | ExpertDown) && module.weights.format.is_float()
         }
@@ -83,6 +85,19 @@ fn undo(layout: RowLayout, module: &mut Module, model: &Hyperparameters) -> Resu
             let first = if role == Role::ExpertUp { rows } else { 0 };
             map_stack(module, |expert| expert.slice(first..first + rows));
         }
+        RowLayout::MlpGateThenUp => {
+            let rows = rows_of_gate(module)?;
+            let first = if matches!(role, Role::Up | Role::SharedUp) { rows } else { 0 };
+            map_stack(module, |fused| fused.slice(first..first + rows));
+            reorder_bias(module, 2 * rows, (first..first + rows).collect())?;
+        }
+        RowLayout::FlatMambaVectors => {
+            let mamba = model.mamba_heads.expect("a layer with this role has Mamba-2");
+            cut_into_rows(
+                module,
+                if role == Role::MambaNorm { mamba.groups } else { mamba.count },
+            )?;
+        }
         RowLayout::InterleavedGateUp => {
             let rows = rows_of_gate(module)?;
             let first = usize::from(role == Role::ExpertUp);
@@ -101,8 +116,19 @@ fn check_rows(module: &Module, rows: usize) -> Result<(), Fault> {
     if module.weights.rows == rows { Ok(()) } else { Err(misfit(&module.name, &module.weights)) }
 }
 
-/// For a stack of experts with fused gate and up, returns the number of gate rows in each expert.
-/// Up has as many.
+/// Cuts a vector into this many `rows`.
+fn cut_into_rows(module: &mut Module, rows: usize) -> Result<(), Fault> {
+    let Module { name, weights, .. } = module;
+    if weights.rows != 1 || !weights.columns.is_multiple_of(rows) {
+        return Err(misfit(name, weights));
+    }
+    let cut = weights.clone().with_row_len(weights.columns / rows);
+    *weights = cut.ok_or_else(|| misfit(name, weights))?;
+    Ok(())
+}
+
+/// For a fused gate and up, returns the number of gate rows, in each expert if it is a stack. Up has
+/// as many.
 fn rows_of_gate(module: &Module) -> Result<usize, Fault> {
     let halves = 2 * module.stacked.unwrap_or(1);
     let rows = module.weights.rows / halves;

@@ -27,6 +27,9 @@ pub fn read_rope(
     model: &mut Hyperparameters,
 ) -> Result<(), Problem> {
     let Positions::Rope { in_checkpoint: pairs, .. } = family.positions else { return Ok(()) };
+    if model.is_rope_off {
+        return Ok(());
+    }
     let base = number(config, "rope_theta")?.unwrap_or(Rope::USUAL_BASE);
     if family.layer_pattern.has_sliding_rope() {
         let own_base =

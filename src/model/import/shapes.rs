@@ -29,8 +29,10 @@ pub fn presence(
     let shape = model.layers[layer.unwrap_or(0)];
     let has_part = match role.part() {
         Part::Outer | Part::EveryLayer => true,
-        Part::Attention => shape.mixer != Mixer::DeltaNet,
+        Part::Attention => shape.mixer.is_attention(),
         Part::DeltaNet => shape.mixer == Mixer::DeltaNet,
+        Part::ShortConv => shape.mixer == Mixer::ShortConv,
+        Part::Mamba2 => shape.mixer == Mixer::Mamba2,
         Part::Dense => shape.is_dense,
         Part::Experts => shape.has_experts,
         Part::Mtp => shape.is_mtp,
@@ -48,6 +50,7 @@ pub fn presence(
         KvB => model.arrangement == Arrangement::Checkpoint,
         KeyB | ValueB => model.arrangement == Arrangement::Gguf,
         AttentionNorm => family.norm_placement != NormPlacement::PreExceptFirst || layer != Some(0),
+        LatentDown | LatentUp => model.expert_latent_width.is_some(),
         Value => !shape.keys_are_values,
         PerLayerEmbedding | PerLayerInput | PerLayerInputNorm | PerLayerGate | PerLayerOutput
         | PerLayerOutputNorm => model.per_layer_width > 0,
@@ -155,6 +158,8 @@ impl<'a> Sizes<'a> {
         let no_latent = Latent { query_rank: 0, kv_rank: 0, rope_len: 0, value_len: heads.len };
         let Latent { query_rank, kv_rank, rope_len, value_len } = model.latent.unwrap_or(no_latent);
         let delta = model.delta_heads.unwrap_or(DeltaHeads { keys: 0, values: 0, len: 0 });
+        let mamba = model.mamba_heads.unwrap_or_default();
+        let expert_side = model.expert_latent_width.map_or(Width, Exactly);
         let per_layer = Exactly(model.per_layer_width);
         let of_all_layers = Exactly(model.per_layer_width.saturating_mul(model.layers.len()));
 
@@ -205,21 +210,37 @@ impl<'a> Sizes<'a> {
             DeltaNorm => vector(Exactly(delta.len)),
             DeltaOutput => matrix(Width, Exactly(delta.value_width())),
 
+            ShortConvInput => matrix(Exactly(3 * module.weights.columns), Width),
+            ShortConvolution => matrix(Width, Kernel),
+            ShortConvOutput => matrix(Width, Width),
+
+            MambaInput => {
+                matrix(Exactly(mamba.inner_width() + mamba.xbc_width() + mamba.count), Width)
+            }
+            MambaConvolution => matrix(Exactly(mamba.xbc_width()), Kernel),
+            MambaTimeStep => vector(Exactly(mamba.count)),
+            MambaDecay | MambaSkip => matrix(Exactly(mamba.count), Exactly(1)),
+            MambaNorm => matrix(Exactly(mamba.groups), Exactly(mamba.inner_width() / mamba.groups)),
+            MambaOutput => matrix(Width, Exactly(mamba.inner_width())),
+
             Gate | Up | GateUp => matrix(DenseFfn(module.layer), Width),
             Down => matrix(Width, DenseFfn(module.layer)),
             Router => matrix(ExpertCount, Width),
             RouterBias | ExpertScale => vector(ExpertCount),
-            ExpertGate | ExpertUp | ExpertGateUp => stack(ExpertCount, ExpertFfn, Width),
-            ExpertDown => stack(ExpertCount, Width, ExpertFfn),
+            ExpertGate | ExpertUp | ExpertGateUp => stack(ExpertCount, ExpertFfn, expert_side),
+            ExpertDown => stack(ExpertCount, expert_side, ExpertFfn),
+            LatentDown => matrix(expert_side, Width),
+            LatentUp => matrix(Width, expert_side),
             SharedGate | SharedUp => matrix(SharedFfn, Width),
             SharedDown => matrix(Width, SharedFfn),
 
             MtpProjection => matrix(Width, Exactly(2 * module.weights.rows)),
             MtpEmbeddingNorm | MtpHiddenNorm | MtpFinalNorm => vector(Width),
 
-            EmbeddingNorm | FinalNorm | AttentionNorm | AttentionPostNorm | AttentionSumNorm
-            | FfnNorm | FfnPostNorm | FfnSumNorm | PerLayerOutputNorm | ExpertsNorm
-            | ExpertsPostNorm | DensePostNorm | RouterScale | SharedRouter | Other => vector(Width),
+            EmbeddingNorm | FinalNorm | FinalEmbeddingNorm | AttentionNorm | AttentionPostNorm
+            | AttentionSumNorm | FfnNorm | FfnPostNorm | FfnSumNorm | PerLayerOutputNorm
+            | ExpertsNorm | ExpertsPostNorm | DensePostNorm | RouterScale | SharedRouter
+            | Other => vector(Width),
         }
     }
 }

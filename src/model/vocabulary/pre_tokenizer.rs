@@ -25,6 +25,8 @@ const CONTRACTION: &str = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
 const LEAD: &str = r"[^\r\n\p{L}\p{N}]?";
 const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
 const CASED_WORD: &str = r"\s?[\p{Lu}\p{Ll}\p{Lt}]+";
+/// A shorter spelling of `cl100k_base`, which LFM2.5 has. It matches exactly the same words.
+const SHORT_CL100K: &str = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s";
 
 /// GPT-4's `cl100k_base`, and the rules that differ from it only in their digits.
 fn cl100k(digits: &str) -> String {
@@ -68,7 +70,7 @@ impl PreTokenizer {
             rule(&["qwen2", "deepseek-r1-qwen", "stablelm2"], &[&cl100k(DIGIT)]),
             rule(&["qwen35"], &[&qwen35]),
             like_llama3(rule(
-                &["llama-bpe", "llama3", "llama-v3", "falcon3"],
+                &["llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2", "pixtral"],
                 &[&cl100k(THREE_DIGITS)],
             )),
             rule(&["dbrx", "smaug-bpe", "glm4", "chatglm-bpe"], &[&cl100k(THREE_DIGITS)]),
@@ -113,6 +115,7 @@ fn pattern_of(step: &Value) -> Option<String> {
         return Some(if step["individual_digits"] == true { DIGIT } else { DIGITS }.into());
     }
     let pattern = step["pattern"]["Regex"].as_str()?.replace('\r', r"\r").replace('\n', r"\n");
+    let pattern = if pattern == SHORT_CL100K { cl100k(THREE_DIGITS) } else { pattern };
     // A file converted from tiktoken says to remove the text between matches. Its regex matches
     // everything, so that equals isolating the matches.
     let keeps_matches = step["behavior"] == "Removed" && step["invert"] == true;

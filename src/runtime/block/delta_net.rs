@@ -5,7 +5,7 @@ use crate::backend::formula::Unary::{Exp, Sigmoid, Silu, Softplus};
 use crate::error::Result;
 use crate::model::structure::RowLayout;
 use crate::model::{Arrangement, DeltaHeads, Role};
-use crate::runtime::rows::{DeltaRule, Rows, convolve};
+use crate::runtime::rows::{DeltaRule, Rows};
 
 /// The epsilon of the L2 norm on Q and K, which the config does not state.
 const L2_EPSILON: f32 = 1e-6;
@@ -16,8 +16,7 @@ pub fn run(layer: Layer, x: &Rows) -> Result<Rows> {
     let inverse_root = (heads.len as f32).sqrt().recip();
 
     let qkv = layer.linear(Role::DeltaQkv, x)?;
-    let kernels = layer.table(Role::Convolution)?;
-    let qkv = layer.sequences.apply([&qkv], |[qkv], len| convolve(qkv, &kernels, len)).map(Silu);
+    let qkv = layer.convolve(Role::Convolution, &qkv)?.map(Silu);
     let (qk, v) = qkv.split(2 * heads.key_width());
     // x / ‖x‖ is RMSNorm(x) / √len.
     let qk = qk.standardize(heads.len, false, L2_EPSILON / heads.len as f32).scaled(inverse_root);

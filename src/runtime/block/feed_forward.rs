@@ -39,7 +39,13 @@ pub fn run(layer: Layer, x: Rows, routed: &mut Option<Routed>) -> Result<Rows> {
         return experts_beside_dense(layer, x, routed);
     }
     let x = input_of(layer, Role::ExpertUp, x)?;
-    let y = experts(layer, &x, x.clone(), routed)?;
+    let y = if layer.has(Role::LatentDown) {
+        // A latent MoE. The router and the shared expert still read the whole of x.
+        let latent = layer.linear(Role::LatentDown, &x)?;
+        layer.linear(Role::LatentUp, &experts(layer, &x, latent, routed)?)?
+    } else {
+        experts(layer, &x, x.clone(), routed)?
+    };
     if layer.has(Role::SharedDown) { Ok(y.plus(&shared_expert(layer, &x)?)) } else { Ok(y) }
 }
 
@@ -67,6 +73,7 @@ fn hidden_units(
 ) -> Result<Rows> {
     let combine: fn(Rows, &Rows) -> Rows = match layer.family().ffn {
         Ffn::Gelu => return Ok(project(inputs.up)?.map(Unary::Gelu)),
+        Ffn::SquaredRelu => return Ok(project(inputs.up)?.map(Unary::SquaredRelu)),
         Ffn::SwiGlu => |gate, up| gate.map(Unary::Silu).times(up),
         Ffn::GeGlu => |gate, up| gate.map(Unary::Gelu).times(up),
         Ffn::ClampedSwiGlu => |gate, up| gate.combine(Binary::ClampedSwiglu, up),

@@ -71,6 +71,10 @@ impl<'model> Layer<'_, 'model> {
         }
     }
 
+    pub fn convolve(self, role: Role, x: &Rows) -> Result<Rows> {
+        self.operations.convolve(&self.modules()[role], x, self.sequences)
+    }
+
     pub fn linear(self, role: Role, x: &Rows) -> Result<Rows> {
         self.observe(role, 0, x)?;
         self.operations.linear_over(&self.modules()[role], x, self.sequences)

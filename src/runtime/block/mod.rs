@@ -3,8 +3,10 @@
 mod delta_net;
 mod feed_forward;
 mod layer;
+mod mamba2;
 mod router;
 mod self_attention;
+mod short_conv;
 
 use std::mem;
 
@@ -66,8 +68,13 @@ impl<'a, 'model> Block<'a, 'model> {
     pub fn projection(&self, half: Half) -> Option<Role> {
         let layer = self.layer();
         match half {
-            Half::Mixer if layer.shape().mixer == Mixer::DeltaNet => Some(Role::DeltaOutput),
-            Half::Mixer => Some(Role::AttentionOutput),
+            Half::Mixer => match layer.shape().mixer {
+                Mixer::Full | Mixer::Sliding => Some(Role::AttentionOutput),
+                Mixer::DeltaNet => Some(Role::DeltaOutput),
+                Mixer::ShortConv => Some(Role::ShortConvOutput),
+                Mixer::Mamba2 => Some(Role::MambaOutput),
+                Mixer::None => unreachable!("a layer runs only the halves that it has"),
+            },
             Half::FeedForward if layer.shape().has_experts || layer.has(Role::PerLayerGate) => None,
             Half::FeedForward => Some(Role::Down),
         }
@@ -90,6 +97,9 @@ impl<'a, 'model> Block<'a, 'model> {
         let normed = layer.norm_if(norm, batch.hidden.clone())?;
         match layer.shape().mixer {
             Mixer::DeltaNet => delta_net::run(layer, &normed),
+            Mixer::ShortConv => short_conv::run(layer, &normed),
+            Mixer::Mamba2 => mamba2::run(layer, &normed),
+            Mixer::None => unreachable!("a layer runs only the halves that it has"),
             Mixer::Full | Mixer::Sliding => {
                 self_attention::run(layer, &normed, &mut batch.shared_kv)
             }
@@ -140,11 +150,7 @@ impl<'a, 'model> Block<'a, 'model> {
 
     /// Whether this module's output is added to the residual stream with no norm in between.
     pub fn writes_hidden(&self, role: Role) -> bool {
-        let half = match role {
-            Role::AttentionOutput | Role::DeltaOutput => Half::Mixer,
-            Role::Down => Half::FeedForward,
-            _ => return false,
-        };
+        let Some(half) = role.ends_half() else { return false };
         self.operations.model.family.norm_placement.after(half).is_none()
     }
 

@@ -163,7 +163,7 @@ fn attend_expanded(layer: Layer, q: Rows, latent: Rows, k_rope: Rows) -> Result<
 /// Scales each token's Q by the attention temperature of its position, if the model has one.
 fn apply_temperature(layer: Layer, q: Rows) -> Rows {
     let Some(temperature) = layer.hyperparameters().scales.temperature else { return q };
-    let positions = 0..layer.operations.sequence_len;
+    let positions = layer.sequences.positions().into_iter();
     let factors: Vec<f32> = positions.map(|position| temperature.at(position)).collect();
     q.times(&layer.operations.place(Rows::new(factors, 1)))
 }

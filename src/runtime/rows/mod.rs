@@ -7,6 +7,7 @@ mod multiplier;
 mod product;
 mod recurrence;
 mod rope;
+mod scan;
 mod sequences;
 
 pub use activations::{CPU, Rows};
@@ -15,4 +16,5 @@ pub use multiplier::{Multiplier, Operand};
 pub use product::{Gram, WEIGHT_TILE, band_height, multiply};
 pub use recurrence::{DeltaRule, convolve};
 pub use rope::Angles;
+pub use scan::SelectiveScan;
 pub use sequences::Sequences;

@@ -110,6 +110,13 @@ def test_a_pre_tokenizer_is_recognised_by_its_rule(requant, folder, name):
     assert_calibrates_on_the_same_tokens(requant)
 
 
+def test_gpt_4_s_rule_may_have_the_shorter_spelling_of_lfm2_5(requant, folder):
+    shorter = CL100K.replace(CONTRACTION, "'(?i:[sdmt]|ll|ve|re)")
+    tokenizer = save(folder, cut_by(shorter.replace(SPACES, r"|\s*[\r\n]|\s+(?!\S)|\s")))
+    assert convert(requant) == []
+    assert tokenize(requant, TEXT) == tokenizer.encode(TEXT).ids
+
+
 def test_an_unknown_rule_is_refused_until_it_is_named(requant, folder):
     tokenizer = save(folder, cut_by(CL100K.replace(r"\p{N}{1,3}", r"\p{N}\p{N}?\p{N}?")))
     assert "--pre-tokenizer" in refuse(requant)

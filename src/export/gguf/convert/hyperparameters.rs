@@ -6,7 +6,7 @@ use crate::error::terms::OVERRIDE_KV;
 use crate::model::gguf_keys::{GgufKeys, PerLayer, SwaPattern};
 use crate::model::structure::{AttentionKind, LayerPattern, NormPlacement, Routing, Softcap};
 use crate::model::{
-    Hyperparameters, Mixer, Modules, Pooling, Role, Rope, RopeScaling, Transformer, Yarn,
+    Hyperparameters, LayerShape, Mixer, Modules, Pooling, Role, Rope, RopeScaling, Transformer, Yarn,
 };
 use crate::recipe::catalog::FileType;
 
@@ -78,7 +78,11 @@ fn set_sizes(keys: &mut GgufKeys, model: &Transformer) {
 
     // In a model with no dense FFN at all, this is the width of an expert.
     let usual = columns(model, Role::Down).or(columns(model, Role::ExpertDown)).unwrap_or(0);
-    let width = |layer: &Modules| layer.get(Role::Down).map_or(usual, |down| down.weights.columns);
+    let width = |layer: &Modules| match layer.get(Role::Down) {
+        Some(down) => down.weights.columns,
+        None if layer.has(Role::ExpertDown) => usual,
+        None => 0,
+    };
     keys.feed_forward_length.set(PerLayer::of(model.layers.iter().map(width).collect()));
 }
 
@@ -116,6 +120,18 @@ fn set_layer_pattern(keys: &mut GgufKeys, model: &Transformer) {
             keys.sliding_window_pattern.set(SwaPattern::Each(slides.collect()));
         }
         LayerPattern::DeltaNet => keys.full_attention_interval.set(period),
+        LayerPattern::ShortConv => {
+            keys.shortconv_l_cache.value = columns(model, Role::ShortConvolution);
+        }
+        LayerPattern::Mamba2 | LayerPattern::Mamba2OrFfn => {
+            keys.ssm_conv_kernel.value = columns(model, Role::MambaConvolution);
+        }
+    }
+    if let Some(heads) = hyperparameters.mamba_heads {
+        keys.ssm_inner_size.set(heads.inner_width());
+        keys.ssm_state_size.set(heads.state_len);
+        keys.ssm_group_count.set(heads.groups);
+        keys.ssm_head_count.set(heads.count);
     }
     if let Some(heads) = hyperparameters.delta_heads {
         keys.ssm_conv_kernel.value = columns(model, Role::Convolution);
@@ -131,7 +147,11 @@ fn set_attention(keys: &mut GgufKeys, model: &Transformer) {
     let layers = &hyperparameters.layers;
     let heads = hyperparameters.heads();
     keys.head_count.set(heads.queries);
-    keys.head_count_kv.set(PerLayer::of(layers.iter().map(|layer| layer.heads.keys).collect()));
+    let marks_layers = model.family.layer_pattern.is_told_by_kv_heads();
+    let kv_heads = |layer: &LayerShape| {
+        if marks_layers && !layer.mixer.is_attention() { 0 } else { layer.heads.keys }
+    };
+    keys.head_count_kv.set(PerLayer::of(layers.iter().map(kv_heads).collect()));
     keys.key_length.set(heads.len);
     keys.value_length.set(heads.len);
     if !model.is_causal() {
@@ -163,18 +183,21 @@ fn set_experts(keys: &mut GgufKeys, model: &Transformer) {
     let shared_width = columns(model, Role::SharedDown);
     keys.expert_feed_forward_length.value = expert_width;
     keys.expert_shared_feed_forward_length.value = shared_width;
+    keys.moe_latent_size.value = model.hyperparameters.expert_latent_width;
     if let Some(groups) = router.groups {
         keys.expert_group_count.set(groups.count);
         keys.expert_group_used_count.set(groups.used);
     }
+    let dense_layers = layers.iter().filter(|layer| layer.is_dense).count();
     if model.family.routing == Routing::NormalizedSigmoid {
         keys.expert_gating_func.set(router.gating);
+        keys.leading_dense_block_count.value = Some(dense_layers).filter(|&count| count > 0);
     }
     if let Routing::Stated { .. } = model.family.routing {
         if let Some((shared_width, expert_width)) = shared_width.zip(expert_width) {
             keys.expert_shared_count.set(shared_width / expert_width);
         }
-        keys.leading_dense_block_count.set(layers.iter().filter(|layer| layer.is_dense).count());
+        keys.leading_dense_block_count.set(dense_layers);
         keys.expert_gating_func.set(router.gating);
         keys.expert_weights_scale.set(router.scale.into());
         keys.expert_weights_norm.set(router.normalizes);
@@ -197,6 +220,9 @@ fn set_pooling(keys: &mut GgufKeys, model: &Transformer) {
 }
 
 fn set_rope(keys: &mut GgufKeys, model: &Hyperparameters) {
+    if model.is_rope_off {
+        keys.rope_scaling_finetuned.set(false);
+    }
     if let Some(Rope { base, len, scaling, .. }) = &model.rope {
         keys.rope_freq_base.set(*base);
         keys.rope_dimension_count.set(*len);

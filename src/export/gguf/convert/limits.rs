@@ -3,7 +3,7 @@
 use crate::container::Fault;
 use crate::error::terms::POOLING;
 use crate::model::import::{Readout, missing};
-use crate::model::{Biases, LmHead, Role, Transformer, bias_of};
+use crate::model::{Biases, LmHead, Module, Role, Transformer, bias_of};
 
 pub fn check_loads(model: &Transformer, readout: &Readout) -> Result<(), Fault> {
     if let Some(obstacle) = model.hyperparameters.conversion_obstacles.first() {
@@ -11,6 +11,7 @@ pub fn check_loads(model: &Transformer, readout: &Readout) -> Result<(), Fault> 
     }
     check_biases(model)?;
     check_head(model, readout)?;
+    check_hybrid(model)?;
     check_sizes(model)
 }
 
@@ -51,6 +52,41 @@ fn check_head(model: &Transformer, readout: &Readout) -> Result<(), Fault> {
             "it has no tensor '{NAME}', and its embedding is not tied to one; for an embedding model, pass {POOLING} last or mean"
         );
         return Err(Fault::naming(NAME, problem));
+    }
+    Ok(())
+}
+
+/// The limits of LFM2's and Mamba-2's layers.
+fn check_hybrid(model: &Transformer) -> Result<(), Fault> {
+    let family = model.family;
+    if !family.layer_pattern.is_told_by_kv_heads() {
+        return Ok(());
+    }
+    let convolution = model.modules().find(|module| module.role.is_convolution());
+    let (Some(convolution), Some(_)) = (convolution, model.find(Role::Query)) else {
+        let problem =
+            format!("llama.cpp's {} needs both attention and recurrent layers", family.name);
+        return Err(problem.into());
+    };
+    if convolution.weights.columns < 2 {
+        let clause = "has a kernel of one token, and llama.cpp needs two or more";
+        return Err(Fault::of_tensor(&convolution.name, clause));
+    }
+
+    let lacks_bias =
+        |module: &&Module| module.role == Role::MambaConvolution && module.bias.is_none();
+    if let Some(convolution) = model.modules().find(lacks_bias) {
+        return Err(Fault::of_tensor(&convolution.name, "has no bias, and llama.cpp needs one"));
+    }
+    if let Some(heads) = model.hyperparameters.mamba_heads
+        && !heads.inner_width().is_multiple_of(heads.state_len)
+    {
+        let problem = format!(
+            "llama.cpp needs Mamba-2's inner size ({}) to be a multiple of its state size ({})",
+            heads.inner_width(),
+            heads.state_len
+        );
+        return Err(problem.into());
     }
     Ok(())
 }
