@@ -65,6 +65,14 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         | "checkpoint/README.md" => {
             quantize("checkpoint", "Q4_K_M", &options);
         }
+        "pickled/pytorch_model.bin" => {
+            examine("pickled", "checkpoint");
+            ["Q4_K_M", "W8A8"].iter().for_each(|it| quantize("pickled", it, &options));
+        }
+        "mistral/params.json" | "mistral/tekken.json" => {
+            ["Q4_K_M", "W8A8"].iter().for_each(|it| quantize("mistral", it, &options));
+            calibrate("mistral");
+        }
         "pieces/tokenizer.model" => quantize("pieces", "Q4_K_M", &options),
         "pairs/merges.txt" => {
             options.pre_tokenizer = Some("gpt-2".into());

@@ -3,12 +3,15 @@
 seeds.py REQUANT FOLDER FILE CORPUS
 """
 
+import base64
 import json
 import os
+import pickle
 import shutil
 import struct
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import gguf
@@ -29,6 +32,14 @@ LINEAR = {
     "ffn_down": "mlp.down_proj",
 }
 NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
+
+STORED = WIDTH * WIDTH + 16
+WITHOUT_WEIGHTS = shutil.ignore_patterns("*safetensors*")
+UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{UPPER}*{LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{UPPER}+{LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 CALL = {"function": {"name": "a", "arguments": '{"b": 1}'}}
 RECORDS = [
@@ -177,6 +188,61 @@ def write_older_tokenizers() -> None:
     Path("pairs/merges.txt").write_text("#version: 0.2\nĠ a\na b\n")
 
 
+def pickled_state_dict(is_legacy: bool) -> bytes:
+    """Every tensor is a view of one small storage, so that most of a seed is its pickle."""
+
+    def text(value: str) -> bytes:
+        return b"X" + struct.pack("<I", len(value.encode())) + value.encode()
+
+    def counts(*values: int) -> bytes:
+        return b"".join(b"M" + struct.pack("<H", value) for value in values)
+
+    storage = text("storage") + b"ctorch\nHalfStorage\n" + text("0") + text("cpu")
+    storage += counts(STORED) + b"N" * is_legacy
+    # The function and the storage go into the memo as 0 and 1.
+    data = b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\nq\x00(" + storage + b"tQq\x01}("
+    for offset, (_, name, values) in enumerate(tensors()):
+        strides = [[WIDTH, 1], [1, WIDTH], [2, 3]][offset % 3][: values.ndim]
+        arguments = counts(offset) + b"(" + counts(*values.shape) + b"t(" + counts(*strides) + b"t"
+        data += text(name) + b"h\x00(h\x01" + arguments + b"\x89}tR"
+    return data + b"u."
+
+
+def write_pickles() -> None:
+    """A copy of the checkpoint with torch.save's archive, and the same in its legacy format."""
+    shutil.copytree("checkpoint", "pickled", ignore=WITHOUT_WEIGHTS, dirs_exist_ok=True)
+    storage = noise(STORED).tobytes()
+    with zipfile.ZipFile("pickled/pytorch_model.bin", "w") as archive:
+        archive.writestr("a/data.pkl", pickled_state_dict(is_legacy=False))
+        archive.writestr("a/byteorder", "little")
+        archive.writestr("a/data/0", storage)
+    start = [pickle.dumps(it, 2) for it in (0x1950A86A20F9469CFC6C, 1001, {})]
+    pickles = [*start, pickled_state_dict(is_legacy=True), pickle.dumps(["0"], 2)]
+    Path("legacy.bin").write_bytes(b"".join(pickles) + struct.pack("<q", STORED) + storage)
+
+
+def write_mistral() -> None:
+    linear = [f"attention.w{it}" for it in "qkvo"] + [f"feed_forward.w{it}" for it in "123"]
+    arrays = {f"layers.0.{it}": noise(WIDTH, WIDTH) for it in linear}
+    arrays |= {it: noise(WIDTH) for it in ("norm", "layers.0.attention_norm", "layers.0.ffn_norm")}
+    arrays["tok_embeddings"] = noise(len(TOKENS) + 1, WIDTH)
+    Path("mistral").mkdir(exist_ok=True)
+    weights = {f"{module}.weight": values for module, values in arrays.items()}
+    write_safetensors("mistral/consolidated.safetensors", weights, {})
+    yarn = {"factor": 2, "original_max_position_embeddings": 64, "beta": 32, "alpha": 1}
+    sizes = {"dim": WIDTH, "hidden_dim": WIDTH, "n_layers": 1, "n_heads": 2, "head_dim": 16}
+    params = {"vocab_size": 8, "norm_eps": 1e-5, "tied_embeddings": True, "yarn": yarn, **sizes}
+    Path("mistral/params.json").write_text(json.dumps(params))
+    words = [b" ", b"a", b"b", b" a", b"ab"]
+    ranked = [
+        {"rank": words.index(it), "token_bytes": base64.b64encode(it).decode()} for it in words
+    ]
+    special = [{"rank": 1, "token_str": "<s>"}, {"rank": 2, "token_str": "</s>"}]
+    config = {"pattern": TEKKEN, "default_vocab_size": 8, "default_num_special_tokens": 3}
+    tekken = {"config": config, "vocab": ranked, "special_tokens": special}
+    Path("mistral/tekken.json").write_text(json.dumps(tekken))
+
+
 def write_adapter() -> None:
     Path("adapter").mkdir(exist_ok=True)
     module = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -237,6 +303,8 @@ def main() -> None:
     write_gguf("llama.gguf")
     write_checkpoint()
     write_older_tokenizers()
+    write_pickles()
+    write_mistral()
     write_adapter()
     write_ggjt("model.bin")
     write_stats()
@@ -261,6 +329,10 @@ def main() -> None:
         "pieces converted.gguf Q8_0",
         "pairs converted.gguf Q8_0 --pre-tokenizer gpt-2",
         "checkpoint converted.gguf Q8_0 --lora adapter",
+        "pickled converted.gguf Q8_0",
+        "legacy.bin from-legacy BF16",
+        "mistral converted.gguf Q8_0",
+        "calibrate mistral text.txt -o mistral.imatrix",
     ]:
         subprocess.run([requant, *arguments.split(), "--quiet", "--backend", "cpu"], check=True)
 
@@ -270,6 +342,7 @@ def main() -> None:
         "model.safetensors": [
             f"{it}/weights.safetensors" for it in ("checkpoint", "packed", "levels")
         ],
+        "pickled/pytorch_model.bin": ["pickled/pytorch_model.bin", "legacy.bin"],
         "imatrix": ["imatrix", "legacy"],
         "records": ["chats.jsonl", "chats.json", "text.txt"],
         "recipe.gguf": ["llama.gguf", "out-Q4_0"],

@@ -48,7 +48,7 @@ pub enum Command {
     Batch(Box<BatchArguments>),
     /// Show a model's metadata, tensors and types
     Inspect {
-        /// A GGUF, ONNX or safetensors file, a Hugging Face folder, or hf:owner/name[/file]
+        /// A GGUF, ONNX, safetensors or PyTorch file, a Hugging Face folder, or hf:owner/name[/file]
         model: PathBuf,
     },
     /// Measure each tensor's error in quantized models, against their source
@@ -134,7 +134,7 @@ pub struct CompareArguments {
 
 #[derive(Args)]
 pub struct JobArguments {
-    /// INPUT is a GGUF, ONNX or safetensors file, a Hugging Face folder, or hf:owner/name[/file]
+    /// INPUT is a GGUF, ONNX, safetensors or PyTorch file, a Hugging Face folder, or hf:owner/name[/file]
     /// to download one. OUTPUT is a file or a folder. TYPE is a preset such as Q4_K_M, or a list such
     /// as Q4_K_M,Q6_K. THREADS is the same as --threads. A Hugging Face model is converted to GGUF
     /// if OUTPUT ends in .gguf or a TYPE exists only in GGUF

@@ -106,7 +106,7 @@ pub struct SampleArguments {
     /// Take what looks like a control token in the text, such as <|im_start|>, for that token
     #[arg(long)]
     parse_special: bool,
-    /// Tokenize the text with this tokenizer.json instead of the model's own tokenizer;
+    /// Tokenize the text with this tokenizer or its folder instead of the model's own;
     /// for a file from before GGUF, take the vocabulary from this tokenizer or its folder
     #[arg(long, value_name = "FILE")]
     tokenizer: Option<PathBuf>,

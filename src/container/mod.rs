@@ -35,14 +35,17 @@ impl Container {
             return gguf::read_with_shards(file).map(Self::Gguf);
         } else if let Some(magic) = ggml::magic_of(&file) {
             return ggml::Ggml::read(file, magic).map(Self::Ggml);
-        } else if checkpoint::safetensors::looks_like_safetensors(&file) {
+        } else if checkpoint::safetensors::looks_like_safetensors(&file)
+            || checkpoint::pytorch::looks_like_pytorch(&file)
+        {
             return checkpoint::open_file(file).map(|model| Self::Checkpoint(model.into()));
         } else if onnx::looks_like_onnx(&file) {
             return onnx::read(file).map(|model| Self::Onnx(model.into()));
         }
         Err(Error::input(
             path,
-            explain_non_model(&file).unwrap_or("it is not a GGUF, ONNX or safetensors model"),
+            explain_non_model(&file)
+                .unwrap_or("it is not a GGUF, ONNX, safetensors or PyTorch model"),
         ))
     }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use crate::container::checkpoint::pytorch::{self, looks_like_pytorch};
 use crate::container::checkpoint::safetensors::{LARGEST_HEADER, looks_like_safetensors};
 use crate::container::onnx::looks_like_onnx;
 use crate::container::protobuf::{Wire, WireValue};
@@ -48,6 +49,10 @@ pub fn fill_header(file: &Source, fill: FetchRange) -> Result<BTreeSet<String>, 
         let json_len: u64 = bytemuck::pod_read_unaligned(&start[..8]);
         if json_len <= LARGEST_HEADER {
             fill(0..file.len().min(8 + json_len as usize))?;
+        }
+    } else if looks_like_pytorch(start) {
+        if !pytorch::fetch_header(file, fill)? {
+            return Err(Unread::AmongWeights);
         }
     } else if looks_like_onnx(start) {
         let mut walk = OnnxWalk { file, fill, locations: BTreeSet::new() };

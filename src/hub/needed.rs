@@ -4,7 +4,13 @@ use std::collections::BTreeSet;
 
 use super::repository::Repository;
 use crate::container::Problem;
-use crate::container::checkpoint::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, is_side_file};
+use crate::container::checkpoint::weight_files::{
+    INDEX_ENDING, MISTRAL_PARAMS, MISTRAL_STEM, MISTRAL_WEIGHTS, PYTORCH_WEIGHTS, USUAL_WEIGHTS,
+    may_be_for_transformers, other_weights,
+};
+use crate::container::checkpoint::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, is_pickle_of_module, is_side_file,
+};
 use crate::container::gguf::shard_path;
 use crate::error::some_of;
 use crate::error::terms::LORA;
@@ -13,7 +19,7 @@ use crate::error::terms::LORA;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wanted {
-    /// A safetensors checkpoint, or a GGUF or ONNX file with its shards or external data.
+    /// A checkpoint, or a GGUF or ONNX file with its shards or external data.
     Model,
     /// The folder of a PEFT adapter, with the tokenizer and the template that were saved there.
     Adapter,
@@ -75,9 +81,15 @@ fn model_file(files: &BTreeSet<&str>, path: &str) -> Result<Needed, Problem> {
     if let Some(missing) = weights.iter().find(|shard| !files.contains(shard.as_str())) {
         return Err(format!("the repository lacks its shard {missing}"));
     }
-    let folder = RemoteFolder::new(files, path.rsplit_once('/').map_or("", |(folder, _)| folder));
-    let is_checkpoint = path.ends_with(".safetensors") && folder.names.contains(CONFIG);
-    let mut side_files = if is_checkpoint { folder.side_files() } else { Vec::new() };
+    let (folder, name) = path.rsplit_once('/').unwrap_or(("", path));
+    let folder = RemoteFolder::new(files, folder);
+    let is_mistral = name == MISTRAL_WEIGHTS && folder.names.contains(MISTRAL_PARAMS);
+    let is_checkpoint = (name.ends_with(".safetensors") || name.ends_with(PYTORCH_WEIGHTS))
+        && folder.names.contains(CONFIG);
+    let mut side_files = if is_checkpoint || is_mistral { folder.side_files() } else { Vec::new() };
+    if is_mistral {
+        side_files.push(folder.path(MISTRAL_PARAMS));
+    }
     side_files.retain(|name| name != path);
     Ok(Needed { side_files, weights, index: None })
 }
@@ -111,15 +123,22 @@ impl<'a> RemoteFolder<'a> {
     }
 
     fn side_files(&self) -> Vec<String> {
-        self.names.iter().filter(|name| is_side_file(name)).map(|name| self.path(name)).collect()
+        let is_only_a_pickle = |name: &str| {
+            is_pickle_of_module(name)
+                && !self.names.contains(&*name.replace(PYTORCH_WEIGHTS, USUAL_WEIGHTS))
+        };
+        let names = self.names.iter().filter(|name| is_side_file(name) || is_only_a_pickle(name));
+        names.map(|name| self.path(name)).collect()
     }
 
-    fn has_adapter(&self) -> bool {
-        self.names.contains(ADAPTER_CONFIG) && self.names.contains(ADAPTER_WEIGHTS)
+    /// None unless it has an adapter.
+    fn adapter_weights(&self) -> Option<&'static str> {
+        let weights = ADAPTER_WEIGHTS.into_iter().find(|name| self.names.contains(name));
+        weights.filter(|_| self.names.contains(ADAPTER_CONFIG))
     }
 
     fn adapter(&self) -> Result<Needed, Problem> {
-        if !self.has_adapter() {
+        let Some(weights) = self.adapter_weights() else {
             let inner = self.names.iter().filter_map(|name| name.strip_suffix(ADAPTER_CONFIG));
             if let Some(folder) = inner.filter(|folder| folder.ends_with('/')).max() {
                 let example = self.path(folder);
@@ -127,22 +146,20 @@ impl<'a> RemoteFolder<'a> {
                     "its adapters are in subfolders; name one of them, such as {example}"
                 ));
             }
+            let weights = ADAPTER_WEIGHTS.join(" or ");
             return Err(format!(
-                "it is not a PEFT adapter, which has {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS}"
+                "it is not a PEFT adapter, which has {ADAPTER_CONFIG} and {weights}"
             ));
-        }
+        };
         let mut side_files = self.side_files();
         side_files.push(self.path(ADAPTER_CONFIG));
-        Ok(Needed { side_files, weights: vec![self.path(ADAPTER_WEIGHTS)], index: None })
+        Ok(Needed { side_files, weights: vec![self.path(weights)], index: None })
     }
 
     /// A checkpoint's files, with the same choice among several sets of weights as opening the
     /// folder makes.
     fn checkpoint(&self, id: &str) -> Result<Needed, Problem> {
-        // Mistral's `consolidated` files are the same weights under other names.
-        let is_candidate = |name: &str| {
-            !name.contains('/') && !name.starts_with("consolidated") && name != ADAPTER_WEIGHTS
-        };
+        let is_candidate = |name: &str| !name.contains('/') && may_be_for_transformers(name);
         let usual = |suffix: &str| self.names.get(&*format!("model{suffix}")).copied();
         let only = |suffix: &str| {
             let names = self.names.iter().copied();
@@ -159,10 +176,16 @@ impl<'a> RemoteFolder<'a> {
             .adapter()
             .unwrap_or_else(|_| Needed { side_files: self.side_files(), ..Needed::default() });
         let index = only(".safetensors.index.json").filter(|_| usual(".safetensors").is_none());
-        match (index, only(".safetensors")) {
-            (Some(index), _) => needed.index = Some(self.path(index)),
-            (None, Some(name)) => needed.weights.push(self.path(name)),
-            (None, None) => return Err(self.why_no_checkpoint(id)),
+        let main = index.or(only(".safetensors")).map(String::from);
+        let main = main.or_else(|| other_weights(|name| self.names.contains(name)));
+        let main = main.ok_or_else(|| self.why_no_checkpoint(id))?;
+        if main.starts_with(MISTRAL_STEM) {
+            needed.side_files.push(self.path(MISTRAL_PARAMS));
+        }
+        if main.ends_with(INDEX_ENDING) {
+            needed.index = Some(self.path(&main));
+        } else {
+            needed.weights.push(self.path(&main));
         }
         Ok(needed)
     }
@@ -174,8 +197,8 @@ impl<'a> RemoteFolder<'a> {
             names.map(|name| format!("hf:{id}/{}", self.path(name))).collect()
         };
         let safetensors = ending(&[".safetensors"]);
-        let others = ending(&[".gguf", ".onnx"]);
-        if self.has_adapter() {
+        let others = ending(&[".gguf", ".onnx", ".pt", ".pth"]);
+        if self.adapter_weights().is_some() {
             format!("it is an adapter; name its base model, and pass this to {LORA}")
         } else if !safetensors.is_empty() {
             format!(
@@ -185,10 +208,8 @@ impl<'a> RemoteFolder<'a> {
             )
         } else if !others.is_empty() {
             format!("it has no safetensors weights; name one of its files: {}", some_of(&others))
-        } else if !ending(&[".bin"]).is_empty() {
-            "it has no safetensors weights, only PyTorch pickles".into()
         } else {
-            "it has no safetensors weights".into()
+            format!("it has no safetensors weights, and no {PYTORCH_WEIGHTS}")
         }
     }
 }

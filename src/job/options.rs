@@ -23,7 +23,7 @@ pub struct Options {
     /// GGUF and checkpoints: a text to run the model over, for GPTQ, AWQ and the scales of
     /// activations. It is plain text, or JSONL or JSON of chats or of `text` records.
     pub calibration: Option<PathBuf>,
-    /// With `calibration`: a tokenizer.json to use instead of the model's own vocabulary.
+    /// With `calibration`: a tokenizer or its folder, to use instead of the model's own.
     /// For a file from before GGUF: the model's tokenizer or its folder, for the merges.
     pub tokenizer: Option<PathBuf>,
     /// With `calibration`: the most sequences to run; by default 128.

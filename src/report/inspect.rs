@@ -9,14 +9,14 @@ use serde_json::{Map, Value};
 use super::weight::{Weight, bits_per_weight};
 use super::{ggml, gguf, onnx, weights_of};
 use crate::container::Container;
-use crate::container::checkpoint::json;
+use crate::container::checkpoint::{CheckpointFormat, json};
 
 /// What a model holds. Names and strings come straight from the file, so escape them before you
 /// display them.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Contents {
-    /// `gguf`, `onnx` or `safetensors`; or `ggml`, `ggmf` or `ggjt` for a file from before GGUF.
+    /// `gguf`, `onnx`, `safetensors` or `pytorch`; or `ggml`, `ggmf` or `ggjt` for a file from before GGUF.
     pub container: &'static str,
     /// Its size on disk, over all its files.
     pub bytes: u64,
@@ -72,7 +72,10 @@ pub fn inspect(model: &Container) -> Contents {
         Container::Gguf(model) => ("gguf", gguf::metadata(model)),
         Container::Ggml(model) => (model.magic, ggml::metadata(model)),
         Container::Onnx(model) => ("onnx", onnx::metadata(model)),
-        Container::Checkpoint(model) => ("safetensors", json::to_standard(&model.config)),
+        Container::Checkpoint(model) => {
+            let is_pytorch = model.format == CheckpointFormat::PyTorch;
+            (if is_pytorch { "pytorch" } else { "safetensors" }, json::to_standard(&model.config))
+        }
     };
     let weights = weights_of(model);
     let stored = |Weight { name, shape, type_name, bytes, .. }| StoredTensor {

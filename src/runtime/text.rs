@@ -53,7 +53,7 @@ impl Text {
         sampling: &Sampling,
     ) -> Result<Self> {
         let model = open_with(container, &readout, arrangement)?;
-        let mut tokenizer = Tokenizer::open(container, sampling.tokenizer.as_deref())?;
+        let mut tokenizer = Tokenizer::open(container, &model, sampling.tokenizer.as_deref())?;
         tokenizer.frame.prompt = rerank_prompt(container, &model, &readout)?;
         let mut warnings = Vec::new();
         for problem in readout.unsupported() {

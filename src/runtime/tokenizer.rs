@@ -1,4 +1,5 @@
-//! A tokenizer: from a tokenizer.json, or put together from the vocabulary in a GGUF file.
+//! A tokenizer: put together from the vocabulary that a GGUF file has or would get, or read from a
+//! tokenizer.json.
 
 use std::cell::OnceCell;
 use std::collections::{HashMap, HashSet};
@@ -7,12 +8,17 @@ use std::path::Path;
 use serde_json::{Map, Value, json};
 
 use super::encoder_tokenizers::{unigram, word_pieces};
+use crate::container::checkpoint::Overlay;
 use crate::container::gguf::Metadata;
 use crate::container::{Container, Problem};
 use crate::error::terms::TOKENIZER;
 use crate::error::{Error, Result, catch_panic};
 use crate::io::read_text;
-use crate::model::vocabulary::{LARGEST_TOKENIZER, PreTokenizer, SPACE, TOKENIZER_JSON, TokenType};
+use crate::model::{Purpose, Transformer};
+use crate::model::vocabulary::{
+    self, ChatTemplate, LARGEST_TOKENIZER, PreTokenizer, SPACE, TOKENIZER_JSON, TokenType,
+    Vocabulary, VocabularyTarget,
+};
 
 /// The mark that breaks up a control token in a user's text. It is a noncharacter, which Unicode
 /// reserves for a program's own use.
@@ -28,6 +34,8 @@ pub struct Tokenizer {
     /// The BOS token, if the model starts every text with one.
     pub start: Option<u32>,
     pub frame: Frame,
+    /// The chat template that the conversion of a checkpoint would write, with its BOS and EOS.
+    converted_template: Option<ChatTemplate>,
 }
 
 /// The special tokens around the input of an embedder or a reranker, such as `[CLS]` and `[SEP]`.
@@ -41,23 +49,62 @@ pub struct Frame {
 }
 
 impl Tokenizer {
-    /// Opens the tokenizer at the `given` path, or else the model's own.
-    pub fn open(model: &Container, given: Option<&Path>) -> Result<Self> {
+    /// Opens the tokenizer at the `given` path, or else the one in the model's `container`.
+    ///
+    /// A folder gives the tokens that its GGUF file would, so that an imatrix or a comparison is the
+    /// same from either. If its tokenizer.json does not convert, that is run as it is.
+    pub fn open(container: &Container, model: &Transformer, given: Option<&Path>) -> Result<Self> {
         let remedy = format!("pass the model's tokenizer.json with {TOKENIZER}");
-        let (path, own) = match model {
-            Container::Gguf(model) if given.is_none() => {
-                let blame = |problem| Error::input(&model.path, format!("{problem}; {remedy}"));
-                return from_gguf(&model.metadata).map_err(blame);
-            }
-            Container::Checkpoint(model) => (&*model.path, model.side_file(TOKENIZER_JSON)),
-            _ => (Path::new(""), None),
+        let target = VocabularyTarget {
+            len: model.embedding().weights.rows,
+            architecture: model.family.architecture,
+            pre_tokenizer: None,
+            generates: model.purpose() == Purpose::Generating,
         };
-        let given =
-            given.map(|path| if path.is_dir() { path.join(TOKENIZER_JSON) } else { path.into() });
-        let missing = || Error::input(path, format!("it has no {TOKENIZER_JSON}; {remedy}"));
-        let path = given.or(own.filter(|own| own.exists())).ok_or_else(missing)?;
-        from_json(&read_text(&path, LARGEST_TOKENIZER)?)
-            .map_err(|problem| Error::input(&path, problem))
+        // The warnings are about llama.cpp, and are for a conversion to give.
+        let warnings = &mut Vec::new();
+        let (vocabulary, tokenizer_json) = match (given, container) {
+            (Some(path), _) if !path.is_dir() && vocabulary::is_tokenizer_json(path) => {
+                return from_file(path);
+            }
+            (Some(path), _) => (
+                vocabulary::from_path(path, &Overlay::default(), target, warnings),
+                Some(path.join(TOKENIZER_JSON)),
+            ),
+            (None, Container::Checkpoint(checkpoint)) => (
+                vocabulary::from_checkpoint(checkpoint, target, warnings),
+                checkpoint.side_file(TOKENIZER_JSON),
+            ),
+            (None, Container::Gguf(gguf)) => {
+                let blame = |problem| Error::input(&gguf.path, format!("{problem}; {remedy}"));
+                return from_gguf(&gguf.metadata).map_err(blame);
+            }
+            (None, _) => return Err(Error::input(container.path(), remedy)),
+        };
+        let path = given.unwrap_or(container.path());
+        let converted = vocabulary.and_then(|vocabulary| from_vocabulary(&vocabulary, path));
+        match (converted, tokenizer_json.filter(|path| path.exists())) {
+            // The chat template stays the model's, whichever tokenizer is given.
+            (Ok(tokenizer), _) if given.is_some() => {
+                Ok(Self { converted_template: None, ..tokenizer })
+            }
+            (Ok(tokenizer), _) => Ok(tokenizer),
+            (Err(_), Some(path)) => from_file(&path),
+            (Err(Error::Input { path, problem, .. }), None) => {
+                // The advice after the cause is for a conversion, whose options do not apply.
+                let cause = problem.split_once("; ").map_or(&*problem, |(cause, _)| cause);
+                Err(Error::input(&path, format!("{cause}; {remedy}")))
+            }
+            (Err(error), None) => Err(error),
+        }
+    }
+
+    /// The model's chat template, or None if it has none.
+    pub fn chat_template(&self, model: &Container) -> Result<Option<ChatTemplate>> {
+        match &self.converted_template {
+            Some(template) => Ok(Some(template.clone())),
+            None => ChatTemplate::of(model),
+        }
     }
 
     /// Encodes one of requant's own texts, parsing its control tokens. BOS comes first if the model
@@ -132,6 +179,18 @@ fn encode(
         .map_err(|problem| format!("the tokenizer fails: {problem}"))
 }
 
+fn from_file(path: &Path) -> Result<Tokenizer> {
+    from_json(&read_text(path, LARGEST_TOKENIZER)?).map_err(|problem| Error::input(path, problem))
+}
+
+/// The tokenizer of the GGUF file that gets this vocabulary. `path` is where that was read from.
+fn from_vocabulary(vocabulary: &Vocabulary, path: &Path) -> Result<Tokenizer> {
+    let mut metadata = Metadata::default();
+    vocabulary::gguf_keys::add_to(&mut metadata, vocabulary);
+    let tokenizer = from_gguf(&metadata).map_err(|problem| Error::input(path, problem))?;
+    Ok(Tokenizer { converted_template: ChatTemplate::of_gguf(&metadata), ..tokenizer })
+}
+
 fn from_json(json: &str) -> Result<Tokenizer, Problem> {
     let read = || {
         let mut tokenizer: tokenizers::Tokenizer = json.parse()?;
@@ -150,7 +209,7 @@ fn from_json(json: &str) -> Result<Tokenizer, Problem> {
     let controls = added.filter(|(_, token)| token.special && !token.content.is_empty());
     let controls = controls.map(|(id, token)| (id, token.content)).collect();
     let frame = frame_of(&tokenizer, &plain, &framed);
-    Ok(Tokenizer { inner: tokenizer, with_controls: OnceCell::new(), controls, start, frame })
+    Ok(Tokenizer { inner: tokenizer, with_controls: OnceCell::new(), controls, start, frame, converted_template: None })
 }
 
 /// Finds what the post-processor adds, from the tokens of "a" without it and with it.

@@ -5,6 +5,7 @@ mod coded;
 mod mxfp4;
 mod rounded;
 mod row_norms;
+mod strided;
 #[cfg(test)]
 mod tests;
 mod tile;
@@ -22,6 +23,7 @@ use crate::format::{Format, Order, saturated_half};
 use crate::io::{Source, Span};
 pub use coded::{Coded, CodedField, DecodeStep, Element};
 use row_norms::{NormCache, norm};
+pub use strided::{Axis, Strided};
 pub use tile::Tile;
 
 /// Equal matrices are the same view of the same open file. The hash also holds between runs.
@@ -37,6 +39,8 @@ pub struct Matrix {
 enum View {
     /// Floats or interleaved blocks, row after row.
     Stored(Span),
+    /// Floats that a file holds in any other order.
+    Strided(Arc<Strided>),
     /// Codes, scales and zero points in tensors of their own.
     Coded(Arc<Coded>),
     /// The values of another matrix, rounded to a float format.
@@ -93,6 +97,20 @@ impl Matrix {
     /// `span` holds just these rows.
     pub fn stored(span: Span, format: Format, rows: usize, columns: usize) -> Self {
         Self { rows, columns, format, view: View::Stored(span) }
+    }
+
+    /// As plain a view as the strides allow. `format` is a float format.
+    pub fn strided(mut values: Strided, format: Format) -> Self {
+        let rows = values.rows();
+        let columns = values.columns().len;
+        match values.axes[..] {
+            _ if values.is_contiguous() => Self::stored(values.bytes, format, rows, columns),
+            [Axis { stride: 1, .. }, inner] if inner.stride > 1 => {
+                values.axes.reverse();
+                Self::strided(values, format).transposed()
+            }
+            _ => Self { rows, columns, format, view: View::Strided(values.into()) },
+        }
     }
 
     /// Bytes, whatever they mean.
@@ -278,6 +296,12 @@ impl Matrix {
     /// Row r of the result is row `order[r]` of this matrix.
     pub fn reordered(self, order: Arc<[usize]>) -> Self {
         let Self { columns, format, .. } = self;
+        // An order that undoes another leaves the matrix to be read in place again.
+        if let View::Reordered { of, order: earlier } = &self.view
+            && order.iter().map(|&row| earlier[row]).eq(0..of.rows)
+        {
+            return Self::clone(of);
+        }
         Self {
             rows: order.len(),
             columns,
@@ -340,7 +364,7 @@ impl Matrix {
                 Order::RowMajor
             }
             View::Cast(of) | View::Reordered { of, .. } | View::Columns { of, .. } => of.order(),
-            View::Rounded { .. } => Order::RowMajor,
+            View::Rounded { .. } | View::Strided(_) => Order::RowMajor,
             View::Stacked(members) => members[0].order(),
             View::PlusLowRank(terms, _) => terms[0].order(),
             View::RowNorms(scaled) => scaled.of.order(),
@@ -362,6 +386,7 @@ impl Matrix {
     pub fn origin(&self) -> &Span {
         match &self.view {
             View::Stored(span) | View::SaturatedHalves(span) => span,
+            View::Strided(values) => &values.bytes,
             View::Mxfp4(parts) => &parts[0],
             View::Stacked(members) => members[0].origin(),
             View::PlusLowRank(terms, _) => terms[0].origin(),
@@ -445,6 +470,10 @@ impl Reader {
                     [first, width, matrix.columns].map(|count| to.bytes_for(count));
                 span.fill_if_hollow();
                 span.source.read_lines(span.range.start + start, len, stride, output);
+                Ok(())
+            }
+            View::Strided(values) => {
+                values.read(tile, output);
                 Ok(())
             }
             View::Coded(coded) => {

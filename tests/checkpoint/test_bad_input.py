@@ -77,8 +77,8 @@ def test_index_that_names_a_tensor_no_shard_has(requant):
 
 
 def test_folder_without_weights(requant, weights):
-    weights.rename(weights.with_name("pytorch_model.bin"))
-    assert "safetensors" in requant.refuse("W4A16")
+    weights.rename(weights.with_name("training_args.bin"))
+    assert "no safetensors file, no pytorch_model.bin" in requant.refuse("W4A16")
 
 
 @pytest.mark.parametrize("text", ["", "{", "[]"])

@@ -149,7 +149,7 @@ def test_a_missing_repository_or_revision_is_named(requant, hub, home, model):
 @pytest.mark.parametrize(
     ("other", "cause"),
     [
-        ("pytorch_model.bin", "no safetensors weights, only PyTorch pickles"),
+        ("training_args.bin", "no safetensors weights, and no pytorch_model.bin"),
         ("model.gguf", f"name one of its files: {MODEL}/model.gguf"),
         ("consolidated.safetensors", "not one model"),
     ],

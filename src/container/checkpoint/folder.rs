@@ -4,13 +4,11 @@ use std::collections::BTreeSet;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use super::weight_files::{MISTRAL_WEIGHTS, PYTORCH_WEIGHTS, USUAL_WEIGHTS};
 use crate::error::{Error, Result};
 use crate::io::names::{is_file_manager_clutter, strip_suffix};
 
 pub const CONFIG: &str = "config.json";
-
-/// The file in which transformers saves a model that has one shard.
-pub const USUAL_WEIGHTS: &str = "model.safetensors";
 
 /// The names in a folder, without the hidden ones that git, Explorer and other tools keep there.
 pub fn names_in(folder: &Path) -> Result<BTreeSet<OsString>> {
@@ -47,8 +45,10 @@ pub fn name_of(path: &Path) -> OsString {
     if let Some(name) = path.iter().rev().take(4).find_map(repository_name) {
         return name.into();
     }
-    let own = path.iter().rfind(|part| *part != USUAL_WEIGHTS).unwrap_or_default();
-    strip_suffix(own, ".safetensors").unwrap_or(own.into())
+    let nameless = [USUAL_WEIGHTS, PYTORCH_WEIGHTS, MISTRAL_WEIGHTS].map(OsStr::new);
+    let own = path.iter().rfind(|part| !nameless.contains(part)).unwrap_or_default();
+    let extensions = [".safetensors", ".bin", ".pt", ".pth"];
+    extensions.iter().find_map(|extension| strip_suffix(own, extension)).unwrap_or(own.into())
 }
 
 /// The `<name>` of a cache's folder `models--<owner>--<name>`.

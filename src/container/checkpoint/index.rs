@@ -1,4 +1,4 @@
-//! The `*.safetensors.index.json` of a sharded checkpoint.
+//! The index of a sharded checkpoint, such as `model.safetensors.index.json`.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;

@@ -1,6 +1,6 @@
 //! A checkpoint that is open: its tensors, its config, and the files around them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,9 +9,10 @@ use super::folder::{CONFIG, absolute, is_present, name_of};
 use super::json::{self, Json, Object};
 use super::links::check_is_inside;
 use super::overlay::Overlay;
-use super::safetensors::{self, Tensor};
+use super::safetensors::Tensor;
 use super::setting::{Setting, setting_in_config};
 use super::side_files::SideFiles;
+use super::weight_files::{MISTRAL_PARAMS, WeightFile, is_pytorch};
 use crate::container::{Fault, Problem};
 use crate::error::Result;
 use crate::io::Source;
@@ -23,8 +24,11 @@ pub struct Checkpoint {
     /// None for a single file with no `config.json` beside it.
     pub folder: Option<PathBuf>,
     pub config: Object,
-    /// The name of the `*.safetensors.index.json` file, if there is one.
+    pub format: CheckpointFormat,
+    /// The name of its index, if it has one.
     pub index: Option<OsString>,
+    /// The name of that index in a new checkpoint.
+    pub new_index: Option<OsString>,
     /// Never empty.
     pub shards: Vec<Shard>,
     pub tensors: Vec<Tensor>,
@@ -32,13 +36,29 @@ pub struct Checkpoint {
     pub pipeline: Option<Box<Pipeline>>,
     /// What merged adapters have changed besides the tensors and the config.
     pub overlay: Overlay,
+    /// For a quantized weight whose rows are stored in another order than transformers', by its name
+    /// once it is decoded: which stored row each row is.
+    pub row_orders: Arc<HashMap<String, Arc<[usize]>>>,
+    /// The JSON files, by name, that transformers would need and that Mistral's format only implies.
+    pub implied_files: Object,
     /// The indices of `tensors`, in the order of their names.
     by_name: Vec<usize>,
 }
 
+/// How a checkpoint is stored. Whichever it is, its config and its tensors are transformers'.
+#[derive(Clone, PartialEq)]
+pub enum CheckpointFormat {
+    Safetensors,
+    PyTorch,
+    /// With an `obstacle`, it has no config and its tensors are as stored.
+    Mistral {
+        obstacle: Option<Problem>,
+    },
+}
+
 #[derive(Clone)]
 pub struct Shard {
-    /// The name under which a loader looks for it.
+    /// The name under which a loader looks for it in a new checkpoint.
     pub name: OsString,
     pub file: Arc<Source>,
     pub metadata: Option<Json>,
@@ -77,9 +97,13 @@ impl Checkpoint {
         };
         let mut shards = Vec::new();
         let mut tensors = Vec::new();
+        let mut format = CheckpointFormat::Safetensors;
         for (name, file) in files {
-            let (metadata, own_tensors) = safetensors::read(&file, shards.len())
-                .map_err(|fault| fault.in_file(file.path()))?;
+            let WeightFile { metadata, tensors: own_tensors } =
+                WeightFile::read(&file, shards.len())?;
+            if is_pytorch(&file) {
+                format = CheckpointFormat::PyTorch;
+            }
             tensors.extend(own_tensors);
             shards.push(Shard { name, file, metadata });
         }
@@ -95,11 +119,15 @@ impl Checkpoint {
             path: path.into(),
             folder: folder.map(Into::into),
             config,
+            format,
+            new_index: index.clone(),
             index,
             shards,
             tensors,
             pipeline: None,
             overlay: Overlay::default(),
+            row_orders: Arc::default(),
+            implied_files: Object::default(),
             by_name,
         })
     }
@@ -112,6 +140,23 @@ impl Checkpoint {
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         let place = self.by_name.binary_search_by_key(&name, |&index| &self.tensors[index].name);
         place.ok().map(|place| &self.tensors[self.by_name[place]])
+    }
+
+    /// The name of the file that its config comes from.
+    pub fn config_file(&self) -> &'static str {
+        if matches!(self.format, CheckpointFormat::Mistral { .. }) {
+            MISTRAL_PARAMS
+        } else {
+            CONFIG
+        }
+    }
+
+    /// Refuses a model in Mistral's format that has no equivalent in transformers.
+    pub fn check_format(&self) -> Result<(), Problem> {
+        match &self.format {
+            CheckpointFormat::Mistral { obstacle: Some(obstacle) } => Err(obstacle.clone()),
+            _ => Ok(()),
+        }
     }
 
     /// A setting of its config. An absent or null key gives None.
@@ -151,8 +196,8 @@ impl Checkpoint {
     pub fn side_files(&self) -> Result<SideFiles> {
         let Some(folder) = &self.folder else { return Ok(SideFiles::default()) };
         let shards = self.shards.iter().filter_map(|shard| shard.file.path().file_name());
-        let rewritten: BTreeSet<_> =
-            shards.chain(self.index.as_deref()).chain([CONFIG.as_ref()]).collect();
+        let configs = [CONFIG.as_ref(), self.config_file().as_ref()];
+        let rewritten: BTreeSet<_> = shards.chain(self.index.as_deref()).chain(configs).collect();
         let mut files = SideFiles::of(folder)?;
         files.retain(|name| {
             !rewritten.contains(name.as_os_str()) && !self.overlay.hides(folder, name)
@@ -173,7 +218,7 @@ impl Checkpoint {
         let root = if self.pipeline.is_some() { &self.path } else { folder };
         let index = self.index.iter().map(|name| folder.join(name));
         let shards = self.shards.iter().map(|shard| shard.file.path().to_path_buf());
-        for path in index.chain(shards).chain([folder.join(CONFIG)]) {
+        for path in index.chain(shards).chain([folder.join(self.config_file())]) {
             if path != self.path {
                 check_is_inside(root, &path)?;
             }

@@ -3,6 +3,8 @@
 
 use std::path::Path;
 
+use super::weight_files::{PYTORCH_WEIGHTS, USUAL_WEIGHTS};
+
 /// Where transformers saves every chat template but the default one.
 pub const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
@@ -68,12 +70,18 @@ pub fn is_side_file(path: &str) -> bool {
         [name] => is_read_by_loaders(name) || is_document(name) || name.ends_with(".py"),
         [TEMPLATE_FOLDER, name] => name.ends_with(".jinja"),
         [folder, name] if is_module_folder(folder) => {
-            is_read_by_loaders(name) || name == "model.safetensors"
+            is_read_by_loaders(name) || name == USUAL_WEIGHTS
         }
         // A processor saves its second tokenizer in a folder such as `qformer_tokenizer`.
         [folder, name] => folder.ends_with("_tokenizer") && is_read_by_loaders(name),
         _ => false,
     }
+}
+
+/// Whether it is the weights of a module of sentence-transformers as a PyTorch file. They count only
+/// if the module has no safetensors.
+pub fn is_pickle_of_module(path: &str) -> bool {
+    matches!(path.split_once('/'), Some((folder, PYTORCH_WEIGHTS)) if is_module_folder(folder))
 }
 
 /// Whether it is a JSON file of settings, as opposed to a vocabulary.
@@ -90,7 +98,10 @@ pub fn is_module_folder(name: &str) -> bool {
 }
 
 fn is_read_by_loaders(name: &str) -> bool {
-    NAMES.contains(&name) || VOCABULARY_EXTENSIONS.contains(&extension_of(name))
+    // Mistral puts the version of its chat format after the name, as in `tokenizer.model.v3`.
+    NAMES.contains(&name)
+        || VOCABULARY_EXTENSIONS.contains(&extension_of(name))
+        || name.starts_with("tokenizer.model.v")
 }
 
 fn is_document(name: &str) -> bool {

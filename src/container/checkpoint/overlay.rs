@@ -9,11 +9,11 @@ use super::folder::{absolute, is_present, name_of, names_in, repository_name};
 use super::json::{self, Object};
 use super::links::check_is_inside;
 use super::model_files::TEMPLATE_FOLDER;
+use super::weight_files::ADAPTER_WEIGHTS;
 use crate::error::Result;
 use crate::io::read_text_start;
 
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
-pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 const CARD: &str = "README.md";
 const PROCESSOR_TEMPLATE: &str = "chat_template.json";
@@ -198,7 +198,8 @@ impl Overlay {
 /// replaced as a whole, since a loader could prefer a file that was left to the new one.
 fn superseded_by(saved: &Path) -> Result<Vec<&'static str>> {
     let has = |name: &&str| is_present(&saved.join(name));
-    let mut names = vec![ADAPTER_CONFIG, ADAPTER_WEIGHTS];
+    let mut names = vec![ADAPTER_CONFIG];
+    names.extend(ADAPTER_WEIGHTS);
     if VOCABULARIES.iter().any(has) {
         names.extend(VOCABULARIES);
         if has(&TOKENIZER_CONFIG) {

@@ -4,9 +4,12 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::code::model_code;
-use super::folder::{USUAL_WEIGHTS, names_in};
+use super::folder::names_in;
 use super::json;
-use super::model_files::{TEMPLATE_FOLDER, is_config, is_module_folder, is_side_file};
+use super::model_files::{
+    TEMPLATE_FOLDER, is_config, is_module_folder, is_pickle_of_module, is_side_file,
+};
+use super::weight_files::USUAL_WEIGHTS;
 use crate::error::Result;
 use crate::io::names::portable;
 use crate::io::{MANIFEST, read_text};
@@ -61,7 +64,7 @@ fn is_model_data(root: &Path, path: &Path, modules: &BTreeSet<String>) -> bool {
     match name.split_once('/') {
         Some((folder, _)) if is_module_folder(folder) && !modules.contains(folder) => false,
         // Older modules have their weights only as a pickle.
-        Some((folder, "pytorch_model.bin")) if modules.contains(folder) => {
+        Some((folder, _)) if is_pickle_of_module(&name) => {
             !root.join(folder).join(USUAL_WEIGHTS).exists()
         }
         _ => is_side_file(&name) && !name.ends_with(".py"),

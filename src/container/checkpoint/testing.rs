@@ -5,9 +5,10 @@ use std::path::Path;
 
 use serde_json::{Map, Value, json};
 
-use super::folder::{CONFIG, USUAL_WEIGHTS};
+use super::folder::CONFIG;
 use super::model::Checkpoint;
 use super::open::open_folder;
+use super::weight_files::USUAL_WEIGHTS;
 
 /// An F32 tensor.
 pub struct TestTensor {

@@ -34,7 +34,7 @@ pub fn lay_out(
     for (name, document) in files.documents {
         add_json(&mut work, folder.join(name), document);
     }
-    if let Some(name) = model.index.as_ref().filter(|_| files.weights.is_none()) {
+    if let Some(name) = model.new_index.as_ref().filter(|_| files.weights.is_none()) {
         add_json(&mut work, folder.join(name), index(model, tensors));
     }
     if !files.config.is_empty() {
@@ -42,6 +42,11 @@ pub fn lay_out(
     }
     if let Some(config) = &model.overlay.generation_config {
         add_json(&mut work, folder.join(GENERATION_CONFIG), config.clone().into());
+    }
+    for (name, document) in &model.implied_files {
+        if model.side_file(name).is_none() {
+            add_json(&mut work, folder.join(name), document.clone());
+        }
     }
     for file in &mut work.files {
         file.is_private = files.are_private;

@@ -59,6 +59,7 @@ fn plan_model(
 ) -> Result<Export> {
     let blame = |problem| Error::input(&source.path, problem);
     let layout = settings.layout;
+    source.check_format().map_err(blame)?;
     let side_files = source.side_files()?;
     check_is_float(source, &side_files.left_out).map_err(blame)?;
     if let Some(folder) = &source.folder {

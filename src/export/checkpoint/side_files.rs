@@ -1,12 +1,18 @@
 //! Copies a model's side files into its new checkpoint, and tells of those that stay behind.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use crate::container::checkpoint::json::{self, Json};
-use crate::container::checkpoint::{check_is_inside, is_config, local_paths};
+use crate::container::checkpoint::safetensors::{self, NewTensor};
+use crate::container::checkpoint::weight_files::USUAL_WEIGHTS;
+use crate::container::checkpoint::{
+    Tensor, WeightFile, check_is_inside, is_config, is_pickle_of_module, local_paths,
+};
 use crate::container::explain_lfs_pointer;
-use crate::engine::{Destination, Task, Work};
+use crate::engine::{Destination, Encoding, Task, Work};
 use crate::error::{Error, Result};
+use crate::io::names::portable;
 use crate::io::{OutputFile, Source, Span};
 
 /// How many of the files that are left out a warning names.
@@ -23,6 +29,11 @@ pub fn copy(work: &mut Work, names: &[PathBuf], source: &Path, folder: &Path) ->
         }
         work.inputs.push(path);
         work.sources.push(bytes.source.clone());
+        if is_pickle_of_module(&portable(name)) {
+            let WeightFile { tensors, .. } = WeightFile::read(&bytes.source, 0)?;
+            add_as_safetensors(work, folder.join(name).with_file_name(USUAL_WEIGHTS), tensors);
+            continue;
+        }
         if let Some(text) = without_local_paths(name, bytes.bytes()) {
             work.files.push(OutputFile::holding(folder.join(name), text.into()));
             continue;
@@ -32,6 +43,27 @@ pub fn copy(work: &mut Work, names: &[PathBuf], source: &Path, folder: &Path) ->
         work.tasks.push(Task::copy(name.display().to_string(), bytes, destination));
     }
     Ok(())
+}
+
+/// A pickle is not passed on, since whoever loads the new checkpoint might run it.
+fn add_as_safetensors(work: &mut Work, path: PathBuf, tensors: Vec<Tensor>) {
+    let headers = tensors.iter().map(|tensor| NewTensor {
+        name: &tensor.name,
+        dtype: tensor.dtype,
+        shape: &tensor.shape,
+    });
+    let placement = safetensors::lay_out(None, &Vec::from_iter(headers));
+    for (Tensor { name, data, view, .. }, offset) in tensors.into_iter().zip(placement.offsets) {
+        let destination = Destination { file: work.files.len(), offset };
+        work.tasks.push(match view {
+            Some(view) => {
+                let encoding = Encoding::blocks(view.format, None, destination);
+                Task::new(name, Arc::unwrap_or_clone(view), encoding)
+            }
+            None => Task::copy(name, data, destination),
+        });
+    }
+    work.files.push(OutputFile::new(path, placement.len, placement.header));
 }
 
 /// Removes local paths from a model card or a config, and returns the new text. None if the file is

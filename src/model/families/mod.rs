@@ -97,6 +97,7 @@ const TEXT_MODELS: [(&str, &str); 3] =
 
 /// The family of a checkpoint's text model.
 pub fn of_checkpoint(model: &Checkpoint) -> Result<&'static Family, Problem> {
+    model.check_format()?;
     let model_type: Option<&str> = model.setting("model_type")?;
     let model_type = model_type.ok_or("it has no config.json with a model_type")?;
     let text_model = TEXT_MODELS.iter().find(|(outer, _)| *outer == model_type);

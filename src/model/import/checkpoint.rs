@@ -136,7 +136,7 @@ fn cut_positions(model: &mut Transformer) -> Result<(), Fault> {
 }
 
 /// Notes if the LM head is missing. Removes a head that merely repeats the embedding, in a family
-/// where llama.cpp always uses the embedding.
+/// where llama.cpp always uses the embedding, or if a PyTorch file has the two in one storage.
 fn settle_head(model: &mut Transformer, config: &Config) -> Result<(), Problem> {
     match model.outer.get(Role::Output) {
         None => {
@@ -144,8 +144,11 @@ fn settle_head(model: &mut Transformer, config: &Config) -> Result<(), Problem> 
                 model.family.is_decoder() && !config.is_on("tie_word_embeddings")?;
         }
         Some(head) => {
-            let is_tied = model.family.lm_head == LmHead::Tied;
-            if is_tied && head.weights.has_values_of(&model.embedding().weights) {
+            let embedding = &model.embedding().weights;
+            let is_shared = head.weights == *embedding && head.bias.is_none();
+            let is_tied = model.family.lm_head == LmHead::Tied
+                || (is_shared && config.is_on("tie_word_embeddings")?);
+            if is_tied && head.weights.has_values_of(embedding) {
                 model.outer.remove(Role::Output);
             }
         }

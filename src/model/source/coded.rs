@@ -61,9 +61,14 @@ impl<'a> CodedWeight<'a> {
             shape.reverse();
             matrix = matrix.map(Matrix::transposed);
         }
+        let name = format!("{stem}weight");
+        if let Some(order) = model.row_orders.get(&name) {
+            let fitting = matrix.filter(|matrix| matrix.rows == order.len());
+            matrix = fitting.map(|matrix| matrix.reordered(order.clone()));
+        }
         let parts =
             PARTS.iter().filter_map(|suffix| model.tensor(&format!("{stem}{suffix}"))).collect();
-        Some(Self { name: format!("{stem}weight"), shape, type_name, matrix, parts })
+        Some(Self { name, shape, type_name, matrix, parts })
     }
 
     /// Recognizes gpt-oss's MXFP4 experts, whose codes have the shape
@@ -127,8 +132,9 @@ struct CodedModule<'a> {
 }
 
 impl<'a> CodedModule<'a> {
+    /// Parts are read from their bytes, so one that a PyTorch file holds in another order is of no use.
     fn part(&self, suffix: &str) -> Option<&'a Tensor> {
-        self.model.tensor(&format!("{}{suffix}", self.stem))
+        self.model.tensor(&format!("{}{suffix}", self.stem)).filter(|part| part.view.is_none())
     }
 
     fn decode(&self) -> Option<Recognized> {

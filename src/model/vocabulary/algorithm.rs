@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use super::draft::TokenizerModel;
 use super::folder::TokenizerFolder;
+use super::tekken::TEKKEN_JSON;
 use super::{
     Algorithm, PieceNormalizer, PreTokenizer, SPACE, SpecialTokens, Token, TokenType, unigram,
 };
@@ -93,7 +94,7 @@ impl TokenAdapter<'_> {
     /// regex in tokenizer.json by mistake. The fine-tunes lack tekken.json, but keep Tekken's spare
     /// control tokens.
     fn is_tekken(&self) -> bool {
-        self.folder.path_of("tekken.json").is_some()
+        self.folder.path_of(TEKKEN_JSON).is_some()
             || self.folder.settings["fix_mistral_regex"] == true
             || self.tokens.get(999).is_some_and(|token| token.text == "<SPECIAL_999>")
     }

@@ -20,6 +20,7 @@ const LARGEST: usize = 16 << 20;
 const MOST_TEMPLATES: usize = 64;
 
 /// A model's usual template, and the tokens that it may refer to.
+#[derive(Clone)]
 pub struct ChatTemplate {
     pub source: String,
     pub bos_token: String,
@@ -38,7 +39,7 @@ impl ChatTemplate {
         }
     }
 
-    fn of_gguf(metadata: &Metadata) -> Option<Self> {
+    pub fn of_gguf(metadata: &Metadata) -> Option<Self> {
         let get = |key: &str| {
             metadata.get(key).map(|value| value.to_json(usize::MAX)).unwrap_or_default()
         };

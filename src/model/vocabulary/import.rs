@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use super::algorithm::TokenAdapter;
 use super::draft::{TokenizerModel, VocabularyDraft};
 use super::folder::TokenizerFolder;
+use super::tekken::{self, TEKKEN_JSON};
 use super::{
     Algorithm, TOKENIZER_JSON, Vocabulary, chat_template, pre_tokenizer_names, sentencepiece,
     special, tokenizer_json, tokens, unigram, vocab_files,
@@ -17,9 +18,21 @@ use crate::error::{Error, Result};
 /// XLM-RoBERTa's SentencePiece model, which despite its name is Unigram.
 const FAIRSEQ_PIECES: &str = "sentencepiece.bpe.model";
 
-/// The files that can hold a tokenizer, in transformers' order of preference.
-const MAIN_FILES: [&str; 5] =
-    [TOKENIZER_JSON, "tokenizer.model", FAIRSEQ_PIECES, "vocab.json", "vocab.txt"];
+/// The files that can hold a tokenizer, in order of preference. Mistral's SentencePiece files are
+/// named after the version of its chat format.
+const MAIN_FILES: [&str; 11] = [
+    TOKENIZER_JSON,
+    TEKKEN_JSON,
+    "tokenizer.model",
+    FAIRSEQ_PIECES,
+    "vocab.json",
+    "vocab.txt",
+    "tokenizer.model.v7m1",
+    "tokenizer.model.v7",
+    "tokenizer.model.v3",
+    "tokenizer.model.v2",
+    "tokenizer.model.v1",
+];
 
 /// What is known of the model that a vocabulary is built for.
 #[derive(Clone, Copy)]
@@ -98,16 +111,18 @@ pub fn from_path(
     let segments = folder.config("type_vocab_size").as_u64().unwrap_or(2) as usize;
     let segments = (architecture == "bert").then_some(segments);
     let chat_templates = chat_template::read_all(&mut folder)?;
+    // Mistral's own library builds the prompts in code, so its files come with no template.
+    if chat_templates.is_empty() && (path.ends_with(TEKKEN_JSON) || has_version(&path)) {
+        warnings.push(
+            "Mistral's tokenizer has no chat template, so llama.cpp would chat in ChatML; for an instruct model, put its chat_template.jinja in the folder".into(),
+        );
+    }
     folder.files.push(path);
     Ok(Vocabulary { tokens, algorithm, special, segments, chat_templates, files: folder.files })
 }
 
 fn no_tokenizer(path: &Path) -> Error {
-    let [others @ .., last] = MAIN_FILES;
-    let others = others.join(", ");
-    let problem = format!(
-        "it has no {others} or {last}, and a GGUF file holds its vocabulary; put the model's own tokenizer in its folder"
-    );
+    let problem = "it has no tokenizer.json, tekken.json, tokenizer.model, sentencepiece.bpe.model, vocab.json or vocab.txt; put the model's own tokenizer in its folder";
     Error::input(path, problem)
 }
 
@@ -128,20 +143,57 @@ fn locate(path: &Path, overlay: &Overlay) -> Result<(PathBuf, TokenizerFolder)> 
     Ok((path.into(), folder))
 }
 
+/// Whether it is named as `tokenizer.model.v3` is.
+fn has_version(path: &Path) -> bool {
+    path.file_stem().is_some_and(|stem| stem == "tokenizer.model")
+}
+
+/// Whether the file is read as a tokenizer.json, which goes by its name.
+pub fn is_tokenizer_json(path: &Path) -> bool {
+    matches!(FileKind::of(path), FileKind::TokenizerJson)
+}
+
+enum FileKind {
+    TokenizerJson,
+    Tekken,
+    SentencePiece,
+    FairseqPieces,
+    VocabJson,
+    VocabTxt,
+}
+
+impl FileKind {
+    fn of(path: &Path) -> Self {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if name == FAIRSEQ_PIECES {
+            Self::FairseqPieces
+        } else if name.ends_with(".model") || has_version(path) {
+            Self::SentencePiece
+        } else if name.ends_with(".txt") {
+            Self::VocabTxt
+        } else if name == "vocab.json" {
+            Self::VocabJson
+        } else if name.starts_with("tekken") {
+            Self::Tekken
+        } else {
+            Self::TokenizerJson
+        }
+    }
+}
+
 fn read(
     path: &Path,
     folder: &mut TokenizerFolder,
     architecture: &str,
     warnings: &mut Vec<String>,
 ) -> Result<VocabularyDraft> {
-    match path.extension().and_then(|extension| extension.to_str()) {
-        _ if path.ends_with(FAIRSEQ_PIECES) => read_fairseq_pieces(path, folder, warnings),
-        Some("model") => sentencepiece::read(path, warnings),
-        Some("txt") => vocab_files::read_word_pieces(path),
-        _ if path.ends_with("vocab.json") => {
-            vocab_files::read_byte_pairs(path, folder, architecture)
-        }
-        _ => tokenizer_json::read(path, warnings),
+    match FileKind::of(path) {
+        FileKind::TokenizerJson => tokenizer_json::read(path, warnings),
+        FileKind::Tekken => tekken::read(path),
+        FileKind::SentencePiece => sentencepiece::read(path, warnings),
+        FileKind::FairseqPieces => read_fairseq_pieces(path, folder, warnings),
+        FileKind::VocabJson => vocab_files::read_byte_pairs(path, folder, architecture),
+        FileKind::VocabTxt => vocab_files::read_word_pieces(path),
     }
 }
 

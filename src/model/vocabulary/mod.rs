@@ -8,11 +8,13 @@ mod chat_template;
 mod draft;
 mod folder;
 mod ggml;
+pub mod gguf_keys;
 mod import;
 mod pre_tokenizer;
 mod pre_tokenizer_names;
 mod sentencepiece;
 mod special;
+mod tekken;
 mod tokenizer_json;
 mod tokens;
 mod unigram;
@@ -23,7 +25,7 @@ use std::path::PathBuf;
 
 pub use chat_template::ChatTemplate;
 pub use ggml::from_ggml;
-pub use import::{VocabularyTarget, from_checkpoint, ids_of};
+pub use import::{VocabularyTarget, from_checkpoint, from_path, ids_of, is_tokenizer_json};
 pub use pre_tokenizer::PreTokenizer;
 
 pub const TOKENIZER_JSON: &str = "tokenizer.json";

@@ -32,7 +32,7 @@ pub fn tokens(
     warnings: &mut Vec<String>,
 ) -> Result<Vec<u32>> {
     let mut chats: Vec<String> = passages(DIALOGUE).map(Into::into).collect();
-    if let Some(template) = ChatTemplate::of(model)? {
+    if let Some(template) = tokenizer.chat_template(model)? {
         match framed(&template, &chats) {
             Ok(framed) => chats = framed,
             Err(problem) => warnings.push(format!(

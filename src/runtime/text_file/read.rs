@@ -11,7 +11,6 @@ use crate::container::{Container, Problem, explain_lfs_pointer};
 use crate::error::terms::CHUNKS;
 use crate::error::{Error, Result};
 use crate::io::{TextStart, read_text_start};
-use crate::model::vocabulary::ChatTemplate;
 use crate::runtime::passages::{Entry, Passages};
 use crate::runtime::tokenizer::Tokenizer;
 
@@ -47,7 +46,7 @@ pub fn tokens(
     let enough = count.saturating_add(SPARE_TOKENS);
     read_enough(path, enough, warnings, |content| {
         let has_records = matches!(content, Content::Records(_));
-        let template = if has_records { ChatTemplate::of(model)? } else { None };
+        let template = if has_records { tokenizer.chat_template(model)? } else { None };
         let mut stream = TokenStream::new(tokenizer, template, parses_special);
         match content {
             Content::Records(records) => push_records(&mut stream, records, enough),

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use super::conversion::Conversion;
 use super::limits::check_loads;
 use super::tensors::tensors_of;
-use super::{general, hyperparameters, tokenizer};
+use super::{general, hyperparameters};
 use crate::container::Fault;
 use crate::container::ggml::{Dialect, Ggml};
 use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Value};
@@ -33,7 +33,7 @@ pub fn convert(file: &Ggml, options: &ConversionOptions) -> Result<Conversion> {
     general::add_name(&mut metadata, &name.to_string_lossy(), &tensors);
     hyperparameters::add_to(&mut metadata, &model, &mut warnings);
     warnings.extend(settle_defaults(&mut metadata, file, &model, options)?);
-    tokenizer::add_to(&mut metadata, &vocabulary);
+    vocabulary::gguf_keys::add_to(&mut metadata, &vocabulary);
     let model = Gguf {
         path: file.path().into(),
         name,

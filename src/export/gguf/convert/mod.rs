@@ -10,9 +10,8 @@ mod hyperparameters;
 mod limits;
 mod mmproj;
 mod tensors;
-mod tokenizer;
 
-use crate::container::checkpoint::{CONFIG, Checkpoint};
+use crate::container::checkpoint::Checkpoint;
 use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Value};
 use crate::container::{Fault, Problem};
 use crate::error::terms::LORA;
@@ -55,7 +54,7 @@ pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<C
         metadata.set(ADAPTERS_KEY, Value::text(&format!("{fingerprint:016x}")));
     }
     hyperparameters::add_to(&mut metadata, &model, &mut warnings);
-    tokenizer::add_to(&mut metadata, &vocabulary);
+    vocabulary::gguf_keys::add_to(&mut metadata, &vocabulary);
     let gguf = Gguf {
         path: checkpoint.path.clone(),
         metadata,
@@ -67,7 +66,7 @@ pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<C
     let mut inputs = Vec::new();
     if let Some(folder) = &checkpoint.folder {
         inputs.extend(checkpoint.index.as_ref().map(|index| folder.join(index)));
-        inputs.push(folder.join(CONFIG));
+        inputs.push(folder.join(checkpoint.config_file()));
     }
     inputs.extend_from_slice(&vocabulary.files);
     inputs.extend(cards);
@@ -100,6 +99,7 @@ fn import(
         let advice = format!("give its base model as the input, and this folder to {LORA}");
         return Err(Error::input(path, format!("it is a LoRA adapter; {advice}")));
     }
+    checkpoint.check_format().map_err(|problem| Error::input(path, problem))?;
     if let Err(problem) = families::of_checkpoint(checkpoint) {
         let known = families::list(|_| true);
         return Err(Error::input(path, format!("{}; it converts {known}", refusal(problem))));

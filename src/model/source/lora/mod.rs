@@ -13,10 +13,7 @@ mod weights;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::container::checkpoint::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, json, safetensors,
-};
-use crate::container::explain_non_model;
+use crate::container::checkpoint::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Checkpoint, WeightFile, json};
 use crate::error::{Error, Result};
 use crate::io::{Source, hash_of};
 use crate::model::anatomy::Anatomy;
@@ -33,26 +30,20 @@ pub struct Adapter {
 
 impl Adapter {
     pub fn open(folder: &Path) -> Result<Self> {
-        check_has_files(folder)?;
+        let path = find_weights(folder)?;
         let config_path = folder.join(ADAPTER_CONFIG);
         let settings = LoraSettings::read(&json::read(&config_path)?)
             .map_err(|problem| Error::input(&config_path, problem))?;
 
-        let path = folder.join(ADAPTER_WEIGHTS);
         let weights = Arc::new(Source::open(&path)?);
-        if !safetensors::looks_like_safetensors(&weights) {
-            let problem = explain_non_model(&weights).unwrap_or("it is not a safetensors file");
-            return Err(Error::input(&path, problem));
-        }
-        let changes = safetensors::read(&weights, 0)
-            .and_then(|(_, tensors)| Changes::of(tensors, &settings))
-            .map_err(|fault| fault.in_file(&path))?;
+        let WeightFile { tensors, .. } = WeightFile::read(&weights, 0)?;
+        let changes = Changes::of(tensors, &settings).map_err(|fault| fault.in_file(&path))?;
         Ok(Self { folder: folder.into(), weights, settings, changes })
     }
 
     /// Whether the checkpoint holds only an adapter's weights, and no model.
     pub fn is_in(model: &Checkpoint) -> bool {
-        model.shards[0].file.path().ends_with(ADAPTER_WEIGHTS)
+        ADAPTER_WEIGHTS.iter().any(|name| model.shards[0].file.path().ends_with(name))
     }
 
     /// Returns the model's folder if an adapter lies in it too. transformers loads both from such a
@@ -81,7 +72,8 @@ impl Adapter {
     }
 }
 
-fn check_has_files(folder: &Path) -> Result<()> {
+/// The path of the adapter's weights, if the folder has both those and their config.
+fn find_weights(folder: &Path) -> Result<PathBuf> {
     let has = |name: &str| folder.join(name).exists();
     let problem = if folder.is_file() {
         "it is a file; name the adapter's folder".into()
@@ -96,13 +88,12 @@ fn check_has_files(folder: &Path) -> Result<()> {
             ),
             None => format!("it is not a folder with a PEFT adapter: it has no {ADAPTER_CONFIG}"),
         }
-    } else if has(ADAPTER_WEIGHTS) {
-        return Ok(());
-    } else if has("adapter_model.bin") {
-        "its adapter is a PyTorch pickle; save it as safetensors".into()
+    } else if let Some(name) = ADAPTER_WEIGHTS.into_iter().find(|name| has(name)) {
+        return Ok(folder.join(name));
     } else {
+        let weights = ADAPTER_WEIGHTS.join(" or ");
         format!(
-            "it has an {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS}; add those weights, or move the config away if they have been merged"
+            "it has an {ADAPTER_CONFIG} but no {weights}; add those weights, or move the config away if they have been merged"
         )
     };
     Err(Error::input(folder, problem))

@@ -1,7 +1,7 @@
 //! The keys from which llama.cpp builds a tokenizer.
 
+use super::{Algorithm, Vocabulary};
 use crate::container::gguf::{Metadata, Value};
-use crate::model::vocabulary::{Algorithm, Vocabulary};
 
 pub fn add_to(metadata: &mut Metadata, vocabulary: &Vocabulary) {
     for (key, value) in ggml_keys(vocabulary) {
