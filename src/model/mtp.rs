@@ -95,7 +95,8 @@ impl MtpTensors {
     pub fn is_needed(&self, name: &str) -> bool {
         let is_in_first = |layer: LayerName| {
             let first = if layer.stack == "layers" { self.numbered_on.start } else { 0 };
-            let is_copy = ["embed_tokens.", "shared_head.head."].map(|it| layer.rest.starts_with(it));
+            let is_copy =
+                ["embed_tokens.", "shared_head.head."].map(|it| layer.rest.starts_with(it));
             layer.index == first && !is_copy.contains(&true)
         };
         self.contains(name) && LayerName::of(bare_name(name)).is_none_or(is_in_first)

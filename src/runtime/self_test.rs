@@ -7,7 +7,9 @@ use std::sync::Arc;
 
 use super::gpu_runner::GpuRunner;
 use super::observer::Observer;
-use super::rows::{self, Angles, Attention, DeltaRule, Gram, Rows, SelectiveScan, Sequences, Window};
+use super::rows::{
+    self, Angles, Attention, DeltaRule, Gram, Rows, SelectiveScan, Sequences, Window,
+};
 use crate::backend::fake_quant::{CodeGrid, FakeQuant, Scale};
 use crate::backend::formula::{Binary, Unary};
 use crate::backend::gpu::{Gpu, Stream, blame};

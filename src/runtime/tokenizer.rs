@@ -14,11 +14,11 @@ use crate::container::{Container, Problem};
 use crate::error::terms::TOKENIZER;
 use crate::error::{Error, Result, catch_panic};
 use crate::io::read_text;
-use crate::model::{Purpose, Transformer};
 use crate::model::vocabulary::{
     self, ChatTemplate, LARGEST_TOKENIZER, PreTokenizer, SPACE, TOKENIZER_JSON, TokenType,
     Vocabulary, VocabularyTarget,
 };
+use crate::model::{Purpose, Transformer};
 
 /// The mark that breaks up a control token in a user's text. It is a noncharacter, which Unicode
 /// reserves for a program's own use.
@@ -209,7 +209,14 @@ fn from_json(json: &str) -> Result<Tokenizer, Problem> {
     let controls = added.filter(|(_, token)| token.special && !token.content.is_empty());
     let controls = controls.map(|(id, token)| (id, token.content)).collect();
     let frame = frame_of(&tokenizer, &plain, &framed);
-    Ok(Tokenizer { inner: tokenizer, with_controls: OnceCell::new(), controls, start, frame, converted_template: None })
+    Ok(Tokenizer {
+        inner: tokenizer,
+        with_controls: OnceCell::new(),
+        controls,
+        start,
+        frame,
+        converted_template: None,
+    })
 }
 
 /// Finds what the post-processor adds, from the tokens of "a" without it and with it.

@@ -16,7 +16,9 @@ use crate::export::summary::{Output, PlannedTensor};
 use crate::io::{OutputFile, Outputs};
 use crate::model::Purpose;
 use crate::recipe::catalog::FileType;
-use crate::recipe::gguf::{CopiedMix, GgufChoice, Importance, Pruning, Recipe, Target, mtp_layers, sort_key};
+use crate::recipe::gguf::{
+    CopiedMix, GgufChoice, Importance, Pruning, Recipe, Target, mtp_layers, sort_key,
+};
 use crate::recipe::{GgufOptions, RECIPE, Sharding};
 
 /// Only a size target uses `measuring`.

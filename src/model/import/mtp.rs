@@ -19,7 +19,10 @@ pub fn has_mtp_tensors(checkpoint: &Checkpoint, family: &Family) -> bool {
 
 /// Makes the MTP layer the last of the model's layers, as it is in GGUF. `model` is what was
 /// imported from `checkpoint`. The result can be converted, but must not be run.
-pub fn with_mtp_layer(mut model: Transformer, checkpoint: &Checkpoint) -> Result<Transformer, Fault> {
+pub fn with_mtp_layer(
+    mut model: Transformer,
+    checkpoint: &Checkpoint,
+) -> Result<Transformer, Fault> {
     let family = model.family;
     let support = family.mtp.ok_or_else(|| format!("llama.cpp has none for {}", family.name))?;
     let config = family.config(checkpoint);

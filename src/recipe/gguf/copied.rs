@@ -164,7 +164,8 @@ fn check_architecture(other: &Gguf, model: &Gguf) -> Result<()> {
         format!("it is an imatrix, not a model; pass it to {IMATRIX}")
     } else if theirs != ours {
         format!("its architecture is '{theirs}', and the model's is '{ours}'")
-    } else if let (Some(theirs), Some(ours)) = (other.metadata.layers_without_mtp(), model.metadata.layers_without_mtp())
+    } else if let (Some(theirs), Some(ours)) =
+        (other.metadata.layers_without_mtp(), model.metadata.layers_without_mtp())
         && theirs != ours
     {
         format!("it is a model of another size: it has {theirs} layers, and the model has {ours}")

@@ -99,7 +99,8 @@ impl Importance {
     pub fn warnings(&self, choices: &[GgufChoice]) -> Vec<String> {
         let lacks_entry = |choice: &GgufChoice| {
             let is_end = matches!(Role::of(&choice.tensor.name()), Role::Embedding | Role::Output);
-            let is_expected = self.is_filtered || is_end || matches!(choice.reason, Reason::MtpLayer);
+            let is_expected =
+                self.is_filtered || is_end || matches!(choice.reason, Reason::MtpLayer);
             !is_expected && choice.wants_importance() && choice.entry.is_none()
         };
         let has_zero_sub_block = |choice: &GgufChoice| {

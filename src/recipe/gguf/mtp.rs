@@ -15,7 +15,10 @@ use crate::recipe::reason::Reason;
 /// The numbers of a model's MTP layers.
 pub fn mtp_layers(tensors: &[GgufTensor]) -> BTreeSet<usize> {
     let names = tensors.iter().map(GgufTensor::name);
-    names.filter(|name| name.contains(".nextn.")).filter_map(|name| LayerName::in_gguf(&name)).collect()
+    names
+        .filter(|name| name.contains(".nextn."))
+        .filter_map(|name| LayerName::in_gguf(&name))
+        .collect()
 }
 
 pub struct MtpFormats {
@@ -58,7 +61,8 @@ impl MtpFormats {
             return None;
         }
         let wanted = if name.contains("_exps.") { self.experts } else { Format::Q8_0 };
-        let fitting = [wanted, Format::Q8_0].into_iter().find(|format| format.fits(tensor.shape[0]));
+        let fitting =
+            [wanted, Format::Q8_0].into_iter().find(|format| format.fits(tensor.shape[0]));
         let bytes_of = |format: &Format| format.bytes_for(tensor.weights());
         // A tensor that is smaller already would only grow.
         [tensor.format(), fitting.unwrap_or(Format::F16)].into_iter().min_by_key(bytes_of)

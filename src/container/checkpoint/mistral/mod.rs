@@ -68,7 +68,8 @@ fn restate(stored: &Checkpoint, params: &Params) -> Result<Checkpoint, Problem> 
     }
     let mut model = stored.with_tensors(tensors);
     model.config = object(config);
-    model.implied_files = encoder.map(|encoder| object(encoder.processor_files())).unwrap_or_default();
+    model.implied_files =
+        encoder.map(|encoder| object(encoder.processor_files())).unwrap_or_default();
     model.format = CheckpointFormat::Mistral { obstacle: None };
     model.row_orders = row_orders.into();
     Ok(model)

@@ -6,7 +6,8 @@ use crate::error::terms::OVERRIDE_KV;
 use crate::model::gguf_keys::{GgufKeys, PerLayer, SwaPattern};
 use crate::model::structure::{AttentionKind, LayerPattern, NormPlacement, Routing, Softcap};
 use crate::model::{
-    Hyperparameters, LayerShape, Mixer, Modules, Pooling, Role, Rope, RopeScaling, Transformer, Yarn,
+    Hyperparameters, LayerShape, Mixer, Modules, Pooling, Role, Rope, RopeScaling, Transformer,
+    Yarn,
 };
 use crate::recipe::catalog::FileType;
 
