@@ -90,6 +90,6 @@ pub use job::{
 pub use method::Difference;
 pub use model::Pooling;
 pub use progress::{Progress, Stage};
-pub use recipe::{Override, TypeInfo, is_type, types};
+pub use recipe::{Mtp, Override, TypeInfo, is_type, types};
 pub use report::{ComparedTensor, Comparison, Contents, Skipped, StoredTensor, TypeTotal};
 pub use runtime::{Agreement, Embeddings, Predictions, Rankings};

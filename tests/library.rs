@@ -13,8 +13,8 @@ use std::{fs, io};
 use requant::{
     ActivationScale, Activations, Backend, Benchmark, ComparedTensor, Comparison, Contents, Data,
     Device, Difference, Effort, Error, ErrorKind, Granularity, Hardware, HtmlFile, LeftAlone,
-    Linear, Measurement, Method, Model, Nodes, Number, Options, Outcome, Output, Override, Plan,
-    PlannedTensor, Pooling, Progress, Result, Scheme, Seconds, Skipped, Stage, StoredTensor,
+    Linear, Measurement, Method, Model, Mtp, Nodes, Number, Options, Outcome, Output, Override,
+    Plan, PlannedTensor, Pooling, Progress, Result, Scheme, Seconds, Skipped, Stage, StoredTensor,
     TypeInfo, TypeTotal, Weights,
 };
 use serde_json::json;
@@ -441,7 +441,7 @@ fields! {
         asymmetric: bool, symmetric: bool, accuracy_level: Option<u8>, ops: Vec<String>,
         per_tensor: bool, reduce_range: bool, signed_weights: bool, qdq: bool, external_data: bool,
         lora: Option<PathBuf>, pre_tokenizer: Option<String>, family: Option<String>,
-        mmproj: Option<String>, pooling: Option<Pooling>
+        mmproj: Option<String>, mtp: Option<Mtp>, pooling: Option<Pooling>
     }
     Hardware { backend: Backend, device: Option<String>, threads: Option<NonZeroUsize> }
     Progress {
@@ -532,6 +532,7 @@ const _: fn(Weights, &Path) = |weights, path| {
     use {ActivationScale::*, Granularity::*, Number::*};
     let _ = [Backend::Auto, Backend::Gpu, Backend::Cpu];
     let _ = [Effort::Fast, Effort::Reference, Effort::High];
+    let _ = [Mtp::Inside, Mtp::Separate, Mtp::None];
     let _ = [Pooling::None, Pooling::Mean, Pooling::Cls, Pooling::Last, Pooling::Rank];
     let _ = (Override::File(path.into()), Error::Internal(String::new()));
     let _ = [Linear::Unchanged, Linear::Cast(Float(8, 7)), Linear::WeightOnly(weights)];
@@ -569,7 +570,7 @@ const _: () = {
     const fn key<T: Copy + Eq + std::hash::Hash + std::fmt::Display>() {}
     shared::<(Model, Plan, Options, Hardware, Outcome, Error)>();
     error::<Error>();
-    setting::<(Options, Hardware, Backend, Effort, Pooling)>();
+    setting::<(Options, Hardware, Backend, Effort, Mtp, Pooling)>();
     report::<(Output, Outcome, Contents, Comparison, TypeInfo, Device, Benchmark)>();
     key::<Scheme>();
     key::<Number>();

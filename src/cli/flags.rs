@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use requant::{Effort, Options, Pooling};
+use requant::{Effort, Mtp, Options, Pooling};
 
 use super::overrides::Overrides;
 
@@ -79,6 +79,16 @@ enum EffortName {
     /// The best model of that size: runs the model over --calibration or a built-in text, and fits
     /// each layer to the quantized layers before it
     Best,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum MtpName {
+    /// In the model's own file
+    Inside,
+    /// In mtp-<Name>-<TYPE>.gguf, beside the model
+    Separate,
+    /// Nowhere
+    None,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -177,6 +187,10 @@ struct GgufArguments {
     /// Q8_0, or not at all with none [default: the tower's own 16 bits, or TYPE if that is a float]
     #[arg(long, value_name = "TYPE")]
     mmproj: Option<String>,
+    /// Where the layer for multi-token prediction goes, with which llama.cpp drafts tokens
+    /// [default: inside, or separate where llama.cpp would not load that]
+    #[arg(long, value_name = "PLACE")]
+    mtp: Option<MtpName>,
     /// When converting a folder, what the file gives for a text [default: what the folder says]
     #[arg(long, value_name = "KIND")]
     pooling: Option<PoolingName>,
@@ -270,6 +284,11 @@ impl Flags {
         options.resume = self.resume;
         options.pre_tokenizer = gguf.pre_tokenizer.clone();
         options.mmproj = gguf.mmproj.clone();
+        options.mtp = gguf.mtp.map(|name| match name {
+            MtpName::Inside => Mtp::Inside,
+            MtpName::Separate => Mtp::Separate,
+            MtpName::None => Mtp::None,
+        });
         options.pooling = gguf.pooling.map(|name| match name {
             PoolingName::None => Pooling::None,
             PoolingName::Mean => Pooling::Mean,

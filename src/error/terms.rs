@@ -53,6 +53,7 @@ pub const LAYOUT: Term = Term("Options::layout");
 pub const LEAVE_OUTPUT_TENSOR: Term = Term("Options::leave_output_tensor");
 pub const LORA: Term = Term("Options::lora");
 pub const MMPROJ: Term = Term("Options::mmproj");
+pub const MTP: Term = Term("Options::mtp");
 pub const OPS: Term = Term("Options::ops");
 pub const OUTPUT_TENSOR_TYPE: Term = Term("Options::output_tensor_type");
 pub const OVERRIDE_KV: Term = Term("Options::override_kv");

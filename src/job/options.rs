@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::backend::effort::Effort;
 use crate::model::Pooling;
-use crate::recipe::Override;
+use crate::recipe::{Mtp, Override};
 
 /// The settings of a job, besides its type. The command line has a flag for each field. Setting a
 /// field that does not apply to the model's container is an error, so that none is silently
@@ -77,6 +77,10 @@ pub struct Options {
     /// model, or `none`. By default it is written beside the model, in the tower's own 16 bits, or
     /// in the model's type if that is a float type.
     pub mmproj: Option<String>,
+    /// GGUF: where the layer for multi-token prediction goes, if the model has one. By default a
+    /// conversion puts it inside, or in a file of its own for a family that llama.cpp's build 9222
+    /// would not load with it. A GGUF source takes only [`Mtp::None`].
+    pub mtp: Option<Mtp>,
     /// Conversion of a checkpoint to GGUF: what the file gives for a text. By default that follows
     /// from the model's class, its modules of sentence-transformers and its name.
     pub pooling: Option<Pooling>,

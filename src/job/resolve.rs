@@ -12,7 +12,7 @@ use crate::recipe::catalog::{ContainerKind, FileType};
 use crate::recipe::gguf::is_gguf;
 use crate::recipe::{
     CalibrationData, CheckpointOptions, ConversionOptions, GgufOptions, ImatrixFilter,
-    MmprojChoice, OnnxOptions, Override, Patterns, Sharding, SizeLimit,
+    MmprojChoice, Mtp, OnnxOptions, Override, Patterns, Sharding, SizeLimit,
 };
 use crate::runtime::Sampling;
 
@@ -84,6 +84,7 @@ impl Job {
             save_recipe,
             pre_tokenizer,
             mmproj,
+            mtp,
             pooling,
             family,
             block_size,
@@ -110,6 +111,11 @@ impl Job {
         if mmproj.is_some() && route != Route::CheckpointToGguf {
             return refuse(format!(
                 "{MMPROJ} applies only to converting a Hugging Face folder to GGUF"
+            ));
+        }
+        if mtp.is_some_and(|place| place != Mtp::None) && route != Route::CheckpointToGguf {
+            return refuse(format!(
+                "only a Hugging Face folder that is converted to GGUF takes another {MTP} than none"
             ));
         }
         if pooling.is_some() && route != Route::CheckpointToGguf {
@@ -140,6 +146,7 @@ impl Job {
             only_for(&[Gguf, Checkpoint], STATS, stats.is_some())?;
             only_for(&[Gguf, Checkpoint], RECIPE, recipe.is_some())?;
             only_for(&[Gguf], PURE, pure)?;
+            only_for(&[Gguf], MTP, mtp.is_some())?;
             only_for(&[Gguf], ALLOW_REQUANTIZE, allow_requantize)?;
             only_for(&[Gguf], LEAVE_OUTPUT_TENSOR, leave_output_tensor)?;
             only_for(&[Gguf], OUTPUT_TENSOR_TYPE, output_tensor_type.is_some())?;
@@ -243,6 +250,8 @@ impl Job {
             tokenizer,
             override_kv: override_kv.clone(),
             mmproj: mmproj_choice(mmproj.as_deref(), type_names)?,
+            mtp,
+            mtp_file_type: only_float_type(type_names).unwrap_or(FileType::Q8_0),
         };
         let patterns = Patterns { tensor_types, include, exclude };
         let output = match route.output() {
@@ -257,6 +266,8 @@ impl Job {
                 imatrix,
                 imatrix_filter: imatrix_filter(include_weights, exclude_weights)?,
                 prune_layers,
+                drops_mtp: mtp == Some(Mtp::None),
+                fixes_mtp_formats: is_conversion || data.is_some() || size_limit.is_some(),
                 sharding: sharding(keep_split, split_max_size)?,
                 override_kv,
                 size_limit,
@@ -341,12 +352,15 @@ fn calibration_source(
     }
 }
 
+/// The job's type, if it has just one and that is a float type. The model's companions then get it too.
+fn only_float_type(type_names: &[&str]) -> Option<FileType> {
+    let [name] = type_names else { return None };
+    let file_type = FileType::from_name(name).ok()?;
+    matches!(file_type, FileType::F32 | FileType::F16 | FileType::BF16).then_some(file_type)
+}
+
 fn mmproj_choice(name: Option<&str>, type_names: &[&str]) -> Result<MmprojChoice> {
-    let Some(name) = name else {
-        let only_type = if let [name] = type_names { FileType::from_name(name).ok() } else { None };
-        let is_float = |it: &FileType| matches!(it, FileType::F32 | FileType::F16 | FileType::BF16);
-        return Ok(MmprojChoice::IfPossible(only_type.filter(is_float)));
-    };
+    let Some(name) = name else { return Ok(MmprojChoice::IfPossible(only_float_type(type_names))) };
     if name.eq_ignore_ascii_case("none") {
         return Ok(MmprojChoice::None);
     }

@@ -17,7 +17,6 @@ use crate::export::gguf::convert_tensors;
 use crate::format::Format;
 use crate::method::{Difference, Sums};
 use crate::model::LayerName;
-use crate::model::gguf_keys::GgufKeys;
 use crate::progress::{Meter, OnProgress, Stage};
 use crate::tensor::{Matrix, Reader, Tile};
 
@@ -124,9 +123,7 @@ pub fn compare(
 ) -> Result<Comparison> {
     let sources = match (source, quantized) {
         (Container::Checkpoint(model), Container::Gguf(file)) => {
-            let keys = GgufKeys::read(&file.metadata).ok();
-            let pooling = keys.and_then(|keys| keys.pooling_type.value).unwrap_or_default();
-            gguf::weights(&convert_tensors(model, pooling)?)
+            gguf::weights(&convert_tensors(model, file)?)
         }
         (Container::Ggml(model), Container::Gguf(_)) => {
             gguf::weights(&ggml::convert_tensors(model)?)

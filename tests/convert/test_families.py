@@ -199,21 +199,6 @@ def test_a_folder_with_no_processor_gives_its_text_model(requant, name, outer, p
     assert_predicts_as(requant, NETWORKS[name].model)
 
 
-@pytest.mark.parametrize(
-    ("name", "tensor"),
-    [
-        ("glm4_moe", "model.layers.2.eh_proj.weight"),
-        ("deepseek_v3", "model.layers.2.shared_head.head.weight"),
-        ("qwen3_5", "mtp.fc.weight"),
-    ],
-)
-def test_layers_for_multi_token_prediction_are_left_out(requant, name, tensor):
-    edit_tensors(NETWORKS[name].save(requant.source), lambda old: old | extra(tensor))
-    (warning,) = convert(requant)["warnings"]
-    assert "multi-token prediction" in warning
-    assert_predicts_as(requant, NETWORKS[name].model)
-
-
 # Where llama.cpp differs
 
 

@@ -1,10 +1,10 @@
 //! The tensors of a checkpoint's text model, found by their family's names.
 
-use std::collections::{BTreeSet, HashMap};
-use std::ops::Range;
+use std::collections::HashMap;
 
 use super::assemble::TensorPool;
 use super::faults::{misfit, missing, stray};
+use super::mtp_tensors::MtpTensors;
 use super::rearrange::rearrange;
 use crate::container::Fault;
 use crate::container::checkpoint::{Checkpoint, Tensor};
@@ -12,6 +12,7 @@ use crate::model::config::Config;
 use crate::model::family::{EXPERT_NUMBER, Family};
 use crate::model::hyperparameters::Hyperparameters;
 use crate::model::module::Module;
+use crate::model::mtp::MtpNaming;
 use crate::model::names::{LayerName, bare_name};
 use crate::model::role::Role;
 use crate::model::structure::RowLayout;
@@ -36,37 +37,8 @@ const BUFFERS: [&str; 6] = [
 /// llama.cpp's own limit.
 const MOST_EXPERTS: usize = 512;
 
-/// A part of a checkpoint that its text model runs without.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Extra {
-    Audio,
-    MultiTokenPrediction,
-}
-
-impl Extra {
-    /// Tells which extra part a tensor belongs to, if any. `mtp_layers` are the indices of the
-    /// layers for multi-token prediction in the main stack.
-    fn of(name: &str, mtp_layers: &Range<usize>) -> Option<Self> {
-        let is_in_mtp_layer = LayerName::of(name).is_some_and(|it| mtp_layers.contains(&it.index));
-        if starts_with_any(name, &["audio_", "embed_audio."]) {
-            Some(Self::Audio)
-        } else if name.starts_with("mtp.") || is_in_mtp_layer {
-            Some(Self::MultiTokenPrediction)
-        } else {
-            None
-        }
-    }
-
-    fn description(self) -> &'static str {
-        match self {
-            Self::Audio => "the audio encoder",
-            Self::MultiTokenPrediction => "the layers for multi-token prediction",
-        }
-    }
-}
-
-fn starts_with_any(name: &str, starts: &[&str]) -> bool {
-    starts.iter().any(|start| name.starts_with(start))
+fn is_audio_tensor(name: &str) -> bool {
+    ["audio_", "embed_audio."].iter().any(|start| name.starts_with(start))
 }
 
 /// Whether a stack of experts has the model's `width` on the axis where GGUF has it: the outputs of
@@ -85,7 +57,9 @@ pub struct CheckpointTensors<'a> {
     prefix: &'a str,
     /// The columns of the embedding.
     pub width: usize,
-    left_out: BTreeSet<Extra>,
+    has_audio: bool,
+    /// Set if these are the tensors of the MTP layer, and not those of the model itself.
+    mtp_naming: Option<MtpNaming>,
 }
 
 /// A tensor, and whether a module has used it. It is not removed on use, because two modules may be
@@ -100,51 +74,77 @@ struct Taken<'a> {
     matrix: Matrix,
 }
 
+/// A slot for each tensor whose bare name `is_wanted`, buffers aside.
+fn slots(
+    checkpoint: &Checkpoint,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<HashMap<&str, TensorSlot<'_>>, Fault> {
+    let mut slots = HashMap::new();
+    for tensor in &checkpoint.tensors {
+        let name = bare_name(&tensor.name);
+        if !is_wanted(name) || BUFFERS.iter().any(|end| name.ends_with(end)) {
+            continue;
+        }
+        if slots.insert(name, TensorSlot { tensor, is_used: false }).is_some() {
+            return Err(stray(&tensor.name));
+        }
+    }
+    Ok(slots)
+}
+
 impl<'a> CheckpointTensors<'a> {
     pub fn new(
         checkpoint: &'a Checkpoint,
         family: &'static Family,
         config: &Config,
     ) -> Result<Self, Fault> {
-        // DeepSeek V3 and GLM number their MTP layers on from the last ordinary one.
-        let layers = (family.count_layers)(config)?;
-        let mtp_count = config.get("num_nextn_predict_layers")?.unwrap_or(0);
-        let mtp_layers = layers..layers.saturating_add(mtp_count);
+        let mtp = MtpTensors::of(checkpoint, family)?;
         let drops_head = !family.has(Role::Output) && config.is_on("tie_word_embeddings")?;
-
-        let mut by_bare_name = HashMap::new();
-        let mut left_out = BTreeSet::new();
-        for tensor in &checkpoint.tensors {
-            let name = bare_name(&tensor.name);
-            if let Some(extra) = Extra::of(name, &mtp_layers) {
-                left_out.insert(extra);
-                continue;
-            }
-            let is_unread = is_vision_tensor(name)
-                || BUFFERS.iter().any(|end| name.ends_with(end))
-                || (drops_head && name == "lm_head.weight");
-            if is_unread {
-                continue;
-            }
-            if by_bare_name.insert(name, TensorSlot { tensor, is_used: false }).is_some() {
-                return Err(stray(&tensor.name));
-            }
-        }
+        let by_bare_name = slots(checkpoint, |name| {
+            let is_other_part =
+                is_vision_tensor(name) || is_audio_tensor(name) || mtp.contains(name);
+            !(is_other_part || (drops_head && name == "lm_head.weight"))
+        })?;
 
         let name = family.names_of(Role::Embedding, None).next().unwrap_or_default() + ".weight";
         let embedding = by_bare_name.get(&*name).ok_or_else(|| missing(&name))?.tensor;
-        let prefix = embedding.name.strip_suffix(&name).unwrap_or_default();
-        let width = embedding.shape.last().copied().unwrap_or(0);
-        Ok(Self { family, by_bare_name, prefix, width, left_out })
+        Ok(Self {
+            family,
+            by_bare_name,
+            prefix: embedding.name.strip_suffix(&name).unwrap_or_default(),
+            width: embedding.shape.last().copied().unwrap_or(0),
+            has_audio: checkpoint.tensors.iter().any(|it| is_audio_tensor(bare_name(&it.name))),
+            mtp_naming: None,
+        })
     }
 
-    /// A warning that names the parts of the checkpoint that were left out, if there are any.
+    pub fn of_mtp_layer(
+        checkpoint: &'a Checkpoint,
+        family: &'static Family,
+        naming: MtpNaming,
+    ) -> Result<Self, Fault> {
+        let of_model = Self::new(checkpoint, family, &family.config(checkpoint))?;
+        let mtp = MtpTensors::of(checkpoint, family)?;
+        Ok(Self {
+            by_bare_name: slots(checkpoint, |name| mtp.is_needed(name))?,
+            prefix: if naming == MtpNaming::OwnStack { "" } else { of_model.prefix },
+            mtp_naming: Some(naming),
+            ..of_model
+        })
+    }
+
+    /// A warning about the part of the checkpoint that no file gets, if there is one.
     pub fn caveat(&self) -> Option<String> {
-        if self.left_out.is_empty() {
-            return None;
-        }
-        let parts: Vec<_> = self.left_out.iter().map(|extra| extra.description()).collect();
-        Some(format!("the model is converted without {}", parts.join(" and ")))
+        self.has_audio.then(|| "the model is converted without the audio encoder".into())
+    }
+
+    /// The bare names that a module may have.
+    fn names_of(&self, role: Role, layer: Option<usize>) -> Vec<String> {
+        let usual = self.family.names_of(role, layer);
+        let (Some(naming), Some(layer)) = (self.mtp_naming, layer) else { return usual.collect() };
+        let renamed =
+            usual.filter_map(|name| Some(naming.name_of(layer, LayerName::of(&name)?.rest)));
+        renamed.chain(naming.own_name_of(layer, role)).collect()
     }
 
     /// Takes the module's tensor with the first of these endings that the checkpoint has.
@@ -222,7 +222,7 @@ impl TensorPool for CheckpointTensors<'_> {
         layer: Option<usize>,
         model: &Hyperparameters,
     ) -> Result<Option<Module>, Fault> {
-        for name in self.family.names_of(role, layer) {
+        for name in self.names_of(role, layer) {
             let has_separate_experts = name.contains(EXPERT_NUMBER);
             let found = if has_separate_experts {
                 self.take_experts(role, layer, &name)?
@@ -247,7 +247,7 @@ impl TensorPool for CheckpointTensors<'_> {
     }
 
     fn name_of(&self, role: Role, layer: Option<usize>) -> String {
-        let name = self.family.names_of(role, layer).next().unwrap_or_default();
+        let name = self.names_of(role, layer).into_iter().next().unwrap_or_default();
         format!("{}{}.weight", self.prefix, name.replace(EXPERT_NUMBER, "0"))
     }
 

@@ -10,6 +10,7 @@ mod ggml;
 mod gguf;
 mod gguf_hyperparameters;
 mod mtp;
+mod mtp_tensors;
 pub mod prompts;
 mod qwen3_reranker;
 mod readout;

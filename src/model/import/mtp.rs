@@ -4,16 +4,16 @@ use super::assemble::{TensorPool, take_modules};
 use super::checkpoint::{restate, settle_bias};
 use super::checkpoint_tensors::CheckpointTensors;
 use super::faults::stray;
+use super::mtp_tensors::MtpTensors;
 use super::shapes::Sizes;
 use crate::container::Fault;
 use crate::container::checkpoint::Checkpoint;
 use crate::model::family::Family;
 use crate::model::hyperparameters::{LayerShape, Mixer};
-use crate::model::mtp::MtpTensors;
 use crate::model::transformer::Transformer;
 
 pub fn has_mtp_tensors(checkpoint: &Checkpoint, family: &Family) -> bool {
-    let mtp = MtpTensors::of(checkpoint, &family.config(checkpoint));
+    let mtp = MtpTensors::of(checkpoint, family);
     mtp.is_ok_and(|mtp| checkpoint.tensors.iter().any(|tensor| mtp.contains(&tensor.name)))
 }
 
@@ -33,7 +33,7 @@ pub fn with_mtp_layer(
     // The other layers set the sizes that this one has to have, such as the number of experts.
     let mut sizes = Sizes::new(family, &model.hyperparameters);
     model.modules().try_for_each(|module| sizes.check(module))?;
-    let mut tensors = CheckpointTensors::of_mtp_layer(checkpoint, &model, support.naming)?;
+    let mut tensors = CheckpointTensors::of_mtp_layer(checkpoint, family, support.naming)?;
     let mut layer =
         take_modules(family, &model.hyperparameters, Some(index), &mut tensors, &mut sizes)?;
     if let Some(name) = tensors.left_over() {

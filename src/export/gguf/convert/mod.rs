@@ -9,6 +9,7 @@ pub mod ggml;
 mod hyperparameters;
 mod limits;
 mod mmproj;
+mod mtp;
 mod tensors;
 
 use crate::container::checkpoint::Checkpoint;
@@ -16,12 +17,16 @@ use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Valu
 use crate::container::{Fault, Problem};
 use crate::error::terms::LORA;
 use crate::error::{Error, Result};
-use crate::model::import::{Readout, fold_score_correction, from_checkpoint, prompts};
+use crate::model::gguf_keys::GgufKeys;
+use crate::model::import::{
+    Readout, fold_score_correction, from_checkpoint, has_mtp_tensors, prompts,
+};
 use crate::model::source::{Adapter, dequantize};
 use crate::model::vision::TextModel;
 use crate::model::vocabulary::{self, VocabularyTarget};
 use crate::model::{Arrangement, Pooling, Role, Transformer, families};
 use crate::recipe::ConversionOptions;
+use crate::recipe::gguf::mtp_layers;
 pub use conversion::{ADAPTERS_KEY, Conversion};
 use limits::check_loads;
 use tensors::tensors_of;
@@ -80,13 +85,24 @@ pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<C
     };
     let text_model = TextModel { embedding: &model.embedding().weights, vocabulary: &vocabulary };
     mmproj::add_to(&mut conversion, checkpoint, text_model, options.mmproj)?;
+    // An embedder or a reranker generates nothing, so drafts are of no use to it.
+    if target.generates {
+        mtp::add_to(&mut conversion, checkpoint, model, options)?;
+    }
     Ok(conversion)
 }
 
-/// Converts only the tensors, as for a file with this `pooling`.
-pub fn convert_tensors(checkpoint: &Checkpoint, pooling: Pooling) -> Result<Vec<GgufTensor>> {
+/// Converts only the tensors, as they were converted for `file`: with its pooling, and with an MTP
+/// layer if it has one.
+pub fn convert_tensors(checkpoint: &Checkpoint, file: &Gguf) -> Result<Vec<GgufTensor>> {
+    let keys = GgufKeys::read(&file.metadata).ok();
+    let pooling = keys.and_then(|keys| keys.pooling_type.value).unwrap_or_default();
     let readout = Readout::of(checkpoint, Some(pooling))?;
-    Ok(tensors_of(&checkpoint.shards, &import(checkpoint, &readout, true)?))
+    let mut model = import(checkpoint, &readout, true)?;
+    if !mtp_layers(&file.tensors).is_empty() && has_mtp_tensors(checkpoint, model.family) {
+        model = mtp::import(model, checkpoint).map_err(|fault| fault.in_file(&checkpoint.path))?;
+    }
+    Ok(tensors_of(&checkpoint.shards, &model))
 }
 
 fn import(

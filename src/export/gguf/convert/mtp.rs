@@ -42,8 +42,9 @@ pub fn add_to(
     let model = match import(model, checkpoint) {
         Ok(model) => model,
         Err(fault) if is_requested => {
-            let explain =
-                |cause| format!("its layer for multi-token prediction cannot be converted: {cause}");
+            let explain = |cause| {
+                format!("its layer for multi-token prediction cannot be converted: {cause}")
+            };
             return Err(fault.within(explain).in_file(&checkpoint.path));
         }
         Err(fault) => {
@@ -83,7 +84,9 @@ pub fn add_to(
         ));
     }
     // A draft model has the MTP layer, the embedding, the last norm and the head.
-    whole.tensors.retain(|tensor| LayerName::in_gguf(&tensor.name()).is_none_or(|it| it == mtp_layer));
+    whole
+        .tensors
+        .retain(|tensor| LayerName::in_gguf(&tensor.name()).is_none_or(|it| it == mtp_layer));
     let file_type = options.mtp_file_type;
     conversion.companions.push(Companion { kind: "mtp", model: whole, file_type, is_requested });
     Ok(())
