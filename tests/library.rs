@@ -570,7 +570,7 @@ const _: () = {
     const fn key<T: Copy + Eq + std::hash::Hash + std::fmt::Display>() {}
     shared::<(Model, Plan, Options, Hardware, Outcome, Error)>();
     error::<Error>();
-    setting::<(Options, Hardware, Backend, Effort, Mtp, Pooling)>();
+    setting::<(Options, Hardware, Backend, Effort, Pooling)>();
     report::<(Output, Outcome, Contents, Comparison, TypeInfo, Device, Benchmark)>();
     key::<Scheme>();
     key::<Number>();

@@ -75,7 +75,7 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     sections.push(table(BY_WEIGHTS, models.iter().map(summary)));
     if let Some(outputs) = &models[0].outputs {
         let (columns, rows) = ranking(&models);
-        sections.push([vec![title(outputs)], table(columns, rows.into_iter())].concat());
+        sections.push([vec![title(outputs)], table(columns, rows)].concat());
     }
     print_lines(&sections.join(&String::new()))
 }

@@ -10,7 +10,9 @@ use super::module::{Module, Modules};
 use super::pooling::Pooling;
 use super::purpose::Purpose;
 use super::role::Role;
-use super::structure::{AttentionMask, EmbeddingScale, LogitScale, NormPlacement, ScoreScale};
+use super::structure::{
+    AttentionMask, Classifier, EmbeddingScale, LogitScale, NormPlacement, ScoreScale,
+};
 use crate::backend::fake_quant::FakeQuant;
 
 /// A transformer whose tensors are known to fit each other.

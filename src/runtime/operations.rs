@@ -95,7 +95,7 @@ impl<'a> Operations<'a> {
         let x = self.as_input_of(module, x);
         let mut y = self.multiply(&x, name, weights)?;
         if let Some(noise) = &self.noise
-            && let Some(noise) = noise.of_outputs(module, x.tokens(), &self.sinks(x, sequences))?
+            && let Some(noise) = noise.of_outputs(module, x.tokens(), &self.sinks(&x, sequences))?
         {
             y = y.plus(&self.place(noise).times(&self.root_mean_squares(&x)?));
         }

@@ -51,7 +51,10 @@ KINDS = {
         "attn|shexp",
     ),
     "DeltaNet": (changed("qwen3_5", layers=3, full_attention_interval=4, rms_norm_eps=0.1), "ffn"),
-    "short convolution": (changed("lfm2", layers=3, layer_types=["conv", "conv", "full_attention"]), "ffn|attn"),
+    "short convolution": (
+        changed("lfm2", layers=3, layer_types=["conv", "conv", "full_attention"]),
+        "ffn|attn",
+    ),
     "Mamba-2": (
         changed("nemotron_h", layers=4, layers_block_type=["mamba"] * 3 + ["attention"]),
         "attn",

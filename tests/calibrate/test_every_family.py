@@ -130,7 +130,18 @@ def tensors_of(path):
 
 @pytest.mark.parametrize(
     "name",
-    ["phi3", "gpt2", "gpt_neox", "mixtral", "gemma4_moe", "gpt_oss", "qwen3_5", "qwen3_next", "granite4_h", "nemotron_h_moe"],
+    [
+        "phi3",
+        "gpt2",
+        "gpt_neox",
+        "mixtral",
+        "gemma4_moe",
+        "gpt_oss",
+        "qwen3_5",
+        "qwen3_next",
+        "granite4_h",
+        "nemotron_h_moe",
+    ],
 )
 def test_statistics_of_a_checkpoint_give_what_an_imatrix_gives(requant, name):
     network = NETWORKS[name]

@@ -69,7 +69,18 @@ def test_fused_experts_give_the_tensors_of_separate_ones(requant, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["mixtral", "qwen3_next", "gemma4_moe", "phi3", "deepseek_v3", "gpt_oss", "bloom", "lfm2_moe", "nemotron_h_moe"]
+    "name",
+    [
+        "mixtral",
+        "qwen3_next",
+        "gemma4_moe",
+        "phi3",
+        "deepseek_v3",
+        "gpt_oss",
+        "bloom",
+        "lfm2_moe",
+        "nemotron_h_moe",
+    ],
 )
 def test_a_mix_is_llama_quantize_s_and_runs(requant, name):
     widths = {"moe_intermediate_size": 256, "kv_lora_rank": 32, "q_lora_rank": 64}

@@ -63,7 +63,9 @@ def save_with_mtp(folder, network):
         tensors[f"{layer}embed_tokens.weight"] = tensors["model.embed_tokens.weight"]
         tensors[f"{layer}shared_head.head.weight"] = tensors["lm_head.weight"]
     write(folder / "model.safetensors", tensors)
-    (folder / "chat_template.jinja").write_text("{% for it in messages %}{{ it.content }}{% endfor %}")
+    (folder / "chat_template.jinja").write_text(
+        "{% for it in messages %}{{ it.content }}{% endfor %}"
+    )
     return folder
 
 

@@ -83,7 +83,7 @@ def embed(folder: Path, model: str, text: str) -> Array:
 
 
 def first_draft(folder: Path, models: str, prompt: str) -> dict[int, float]:
-    """The three best tokens that the MTP layer drafts first, each with its share of the ten best."""
+    """The three best tokens of the first draft, each with its share of the ten best."""
     (folder / "prompt").write_bytes(prompt.encode())
     flags = "--spec-type draft-mtp --temp 0 --predict 8 --ctx-size 256 --single-turn --no-escape"
     flags += f" --no-warmup --threads 1 --verbose --log-file log {EXACT}"

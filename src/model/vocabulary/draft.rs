@@ -56,6 +56,7 @@ pub enum TokenizerModel {
 }
 
 /// The tokens that the post-processor puts around every text, such as a BOS.
+#[derive(Default)]
 pub struct TextFrame {
     pub before: Vec<String>,
     pub after: Vec<String>,

@@ -110,7 +110,7 @@ impl TekkenJson {
         let special = special.into_iter().map(|text| Token::new(text, TokenType::Control));
         let normal = ranked.iter().map(|bytes| Token::new(spell(bytes), TokenType::Normal));
         let mut draft = VocabularyDraft::new(special.chain(normal).enumerate(), model);
-        draft.frame = Some(TextFrame { before: vec!["<s>".into()], after: Vec::new() });
+        draft.frame = Some(TextFrame { before: vec!["<s>".into()], ..TextFrame::default() });
         draft.defaults = [("unk", "<unk>"), ("bos", "<s>"), ("eos", "</s>"), ("pad", "<pad>")]
             .map(|(role, text)| (role, text.into()))
             .into();
