@@ -1,15 +1,19 @@
 """A model in Mistral's own format is the model that transformers has."""
 
+import dataclasses
+
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 import llama_cpp
 import mistral
 from checkpoints import edit_json, read_json
 from families import NETWORKS, TEXT, assert_predicts_as, changed, convert, refuse
 from mistral import WEIGHTS, save_native, save_tekken
+from towers import TOWERS
 from vocabularies import PLAIN, keys, tokenize, trained_pieces
 
 MISTRAL = changed("mistral", rope_theta=500.0, rms_norm_eps=0.1)
@@ -59,6 +63,25 @@ def test_both_formats_give_the_same_gguf_file_and_the_same_checkpoint(requant, n
     assert names == ["config.json", "model.safetensors", "tekken.json"]
     loaded = transformers.AutoModelForCausalLM.from_pretrained(requant.output)
     torch.testing.assert_close(logits(loaded), logits(network.model), rtol=1e-3, atol=1e-3)
+
+
+def test_both_formats_give_the_same_mmproj(requant):
+    # Mistral's format states no mean or deviation of pixels, and has those of OpenAI's CLIP.
+    clip = {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
+    network = dataclasses.replace(TOWERS["mistral3"], processor=clip)
+    encoder = network.vision | {
+        "num_channels": 3,
+        "rope_theta": 1e4,
+        "adapter_bias": False,
+        "mm_projector_id": "patch_merge",
+        "spatial_merge_size": 2,
+        "add_pre_mm_projector_layer_norm": True,
+    }
+    save(requant, network, vision_encoder=encoder)
+    convert(requant)
+    requant.quantize(None, "F32", paths="twin twin.gguf")
+    found, expected = (requant.folder / f"mmproj-{it}-F32.gguf" for it in ("out", "twin"))
+    assert described(found) == described(expected)
 
 
 def test_shards_and_the_file_by_its_name(requant):

@@ -43,6 +43,7 @@ QWEN3_5 = text_model(
     [3, 3, 2],
     num_position_embeddings=64,
 )
+PIXTRAL_VIT = VIT | {"image_size": 48, "hidden_act": "silu"}
 GEMMA4_VIT = VIT | {
     "num_key_value_heads": 4,
     "head_dim": 16,
@@ -65,9 +66,8 @@ TOWERS = {
     "gemma4": with_tower(
         NETWORKS["gemma4_moe"], "gemma4", vision=GEMMA4_VIT, processor={"do_normalize": False}
     ),
-    "mistral3": with_tower(
-        NETWORKS["mistral"], "mistral3", vision=VIT | {"image_size": 48, "hidden_act": "silu"}
-    ),
+    "mistral3": with_tower(NETWORKS["mistral"], "mistral3", vision=PIXTRAL_VIT),
+    "ministral3": with_tower(NETWORKS["ministral3"], "mistral3", vision=PIXTRAL_VIT),
     "smolvlm": with_tower(
         NETWORKS["llama"],
         "smolvlm",
@@ -76,7 +76,7 @@ TOWERS = {
         processor=PROCESSOR | {"size": {"longest_edge": 24}},
     ),
     "lfm2_vl": with_tower(
-        NETWORKS["llama"],
+        NETWORKS["lfm2"],
         "lfm2_vl",
         vision=VIT | {"model_type": "siglip2_vision_model", "num_patches": 64},
         outer={"projector_hidden_size": 96},

@@ -63,7 +63,12 @@ impl Processor {
                 return Ok(Some(Self { settings, file_name, files }));
             }
         }
-        Ok(None)
+        let implied = checkpoint.implied_files.get(PREPROCESSOR_CONFIG).and_then(Json::as_object);
+        Ok(implied.cloned().map(|settings| Self {
+            settings,
+            file_name: PREPROCESSOR_CONFIG,
+            files,
+        }))
     }
 
     pub(super) fn normalization(&self, usual: Normalization) -> Result<Normalization, Problem> {
