@@ -109,7 +109,7 @@ def test_a_gpu_runs_an_encoder_with_windows(requant):
     compare_embedders(requant, EMBEDDERS["modern_bert"], [MEAN], lambda it: it.mean(0), flags)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "granite_hybrid", "ministral3"])
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2", "granite4_h", "ministral3"])
 def test_recurrences_and_positions_start_again_with_each_passage(requant, name):
     network = NETWORKS[name]
     expected = []
@@ -199,7 +199,8 @@ def test_an_imatrix_sums_over_passages_with_their_special_tokens(requant):
         x = np.concatenate([it[f"encoder.layer.{layer}.{module}"] for it in inputs])
         mean_squares, count = found[f"blk.{layer}.{name}.weight"]
         assert count == len(x)
-        np.testing.assert_allclose(mean_squares, (x**2).mean(0), rtol=5e-3)
+        # GELU has its tanh form here, as in llama.cpp, which shows in the smallest of them.
+        np.testing.assert_allclose(mean_squares, (x**2).mean(0), rtol=5e-3, atol=2e-5)
 
 
 def test_a_long_line_is_cut_into_passages(requant):

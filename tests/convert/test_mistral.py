@@ -58,11 +58,13 @@ def test_both_formats_give_the_same_gguf_file_and_the_same_checkpoint(requant, n
     requant.quantize(None, "F32", paths="twin twin.gguf")
     assert described(requant.folder / "out.gguf") == described(requant.folder / "twin.gguf")
 
-    assert not requant.quantize(None, "F32")["warnings"]
+    assert not requant.quantize(None, "F16")["warnings"]
     names = sorted(path.name for path in requant.output.glob("[!.]*"))
     assert names == ["config.json", "model.safetensors", "tekken.json"]
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(requant.output)
-    torch.testing.assert_close(logits(loaded), logits(network.model), rtol=1e-3, atol=1e-3)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(requant.output, dtype="float32")
+    requant.quantize(None, "F16", paths="twin twin16")
+    twin = type(network.model).from_pretrained(requant.folder / "twin16", dtype="float32")
+    torch.testing.assert_close(logits(loaded), logits(twin), rtol=1e-4, atol=1e-4)
 
 
 def test_both_formats_give_the_same_mmproj(requant):
@@ -77,7 +79,7 @@ def test_both_formats_give_the_same_mmproj(requant):
         "spatial_merge_size": 2,
         "add_pre_mm_projector_layer_norm": True,
     }
-    save(requant, network, vision_encoder=encoder)
+    save(requant, network, vision_encoder=encoder, tied_embeddings=True)
     convert(requant)
     requant.quantize(None, "F32", paths="twin twin.gguf")
     found, expected = (requant.folder / f"mmproj-{it}-F32.gguf" for it in ("out", "twin"))
@@ -98,9 +100,10 @@ def test_shards_and_the_file_by_its_name(requant):
     convert(requant)
     whole, sharded = (llama_cpp.stored(requant.folder / it) for it in ("whole.gguf", "out.gguf"))
     assert sorted(whole) == sorted(sharded)
-    requant.quantize(None, "F32")
+    requant.quantize(None, "F16")
     loaded = transformers.AutoModelForCausalLM.from_pretrained(requant.output)
-    torch.testing.assert_close(loaded.state_dict(), MISTRAL.model.state_dict(), rtol=0, atol=0)
+    expected = {name: it.half().float() for name, it in MISTRAL.model.state_dict().items()}
+    torch.testing.assert_close(loaded.float().state_dict(), expected, rtol=0, atol=0)
 
 
 def test_fp8_is_decoded_before_its_rows_are_reordered(requant):
@@ -126,7 +129,7 @@ def test_fp8_is_decoded_before_its_rows_are_reordered(requant):
 
 def test_windows_that_differ_by_layer_reach_transformers(requant):
     save(requant, sliding_window=[None, 40])
-    requant.quantize(None, "F32")
+    requant.quantize(None, "F16")
     config = read_json(requant.output / "config.json")
     assert config["sliding_window"] == 40
     assert config["layer_types"] == ["full_attention", "sliding_attention"]

@@ -93,16 +93,14 @@ def draft_logits(network, tokens):
 
 
 def assert_drafts_as(requant, network, flags=""):
-    """llama.cpp logs its best candidates for the token after the first that it generates."""
+    """llama.cpp logs no logits of a draft, so each has to be the best token, or tie with it."""
     prompt = texts.text(12, seed=3)
     tokens = texts.tokenizer(network.starts).encode(prompt).ids
-    with torch.no_grad():
-        tokens.append(int(network.model(torch.tensor([tokens])).logits[0, -1].argmax()))
-    best = draft_logits(network, tokens)[-1].topk(10)
-
-    found = llama_cpp.first_draft(requant.folder, f"-m out.gguf {flags}", prompt)
-    assert list(found) == best.indices[:3].tolist()
-    assert list(found.values()) == pytest.approx(best.values.softmax(0)[:3].tolist(), abs=0.003)
+    generated, drafted = llama_cpp.drafts(requant.folder, f"-m out.gguf {flags}", prompt)
+    logits = draft_logits(network, tokens + generated)[len(tokens) - 1 :]
+    assert len(drafted) > 15
+    for count, token in drafted.items():
+        assert logits[count].max() - logits[count, token] < 0.01, count
 
 
 def files(report):
@@ -250,7 +248,8 @@ def test_the_runtime_calibrates_and_compares_a_file_that_has_the_layer(requant):
     report = requant.quantize(None, f"Q4_0 --effort best {SAMPLE}", paths="whole.gguf out.gguf")
     assert mtp_formats(report) == [set(), {"Q8_0"}]
     assert "blk.2." not in str(report["warnings"])
-    assert len(llama_cpp.first_draft(requant.folder, "-m out.gguf", "the scale")) == 3
+    _, drafted = llama_cpp.drafts(requant.folder, "-m out.gguf", "the scale")
+    assert drafted
 
 
 @pytest.mark.usefixtures("wide")

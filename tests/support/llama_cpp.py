@@ -82,15 +82,23 @@ def embed(folder: Path, model: str, text: str) -> Array:
     return np.fromfile(folder / "saved" / f"llamacpp-{Path(model).stem}-embeddings.bin", np.float32)
 
 
-def first_draft(folder: Path, models: str, prompt: str) -> dict[int, float]:
-    """The three best tokens of the first draft, each with its share of the ten best."""
+def drafts(folder: Path, models: str, prompt: str) -> tuple[list[int], dict[int, int]]:
+    """The generated tokens, and the first token of each draft by how many had come before it."""
     (folder / "prompt").write_bytes(prompt.encode())
-    flags = "--spec-type draft-mtp --temp 0 --predict 8 --ctx-size 256 --single-turn --no-escape"
-    flags += f" --no-warmup --threads 1 --verbose --log-file log {EXACT}"
+    flags = "--spec-type draft-mtp --temp 0 --predict 24 --ctx-size 256 --single-turn --no-escape"
+    flags += f" --ignore-eos --no-warmup --threads 1 --verbose --log-file log {EXACT}"
+    # llama-cli aborts if a random model's answer is not UTF-8. A grammar leaves the drafts alone.
+    flags += r" --grammar 'root ::= [\x00-\x7f]*'"
     run(folder, f"llama-cli {models} -f prompt {flags}")
     log = (folder / "log").read_text(errors="replace")
-    candidates = re.findall(r"draft candidate +\d+, pos +0: +(\d+) \( *([\d.]+)\)", log)
-    return {int(token): float(share) for token, share in candidates[:3]}
+    generated: list[int] = []
+    drafted = {}
+    for token, draft in re.findall(r"next token: +(\d+)|candidate +0, pos +0: +(\d+)", log):
+        if token:
+            generated.append(int(token))
+        else:
+            drafted[len(generated)] = int(draft)
+    return generated, drafted
 
 
 def rerank(folder: Path, model: str, query: str, documents: list[str]) -> Array:
