@@ -42,7 +42,8 @@ def extra(*names):
 
 def test_every_family_of_the_docs_is_tested():
     page = (Path(__file__).parents[2] / "docs" / "inputs.md").read_text()
-    listed = set(re.findall(r"^\| [^|`]+ \| `([\w-]+)` \| `", page, re.MULTILINE))
+    table = page.split("| Family |")[1].split("\n\n")[0]
+    listed = set(re.findall(r"^\| [^|`]+ \| `([\w-]+)` \| `", table, re.MULTILINE))
     networks = [*NETWORKS.values(), *VARIANTS.values()]
     tested = {it.saved_type or it.model_type for it in networks}
     assert listed == tested | {it.model_type for it in EMBEDDERS.values()}

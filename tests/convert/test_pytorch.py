@@ -111,9 +111,10 @@ def test_every_command_takes_it_and_transformers_loads_the_checkpoint(requant):
     ours, theirs = (llama_cpp.stored(requant.folder / f"{it}.imatrix") for it in ("in", "plain"))
     assert ours == theirs
 
-    assert not requant.quantize(None, "F32", paths=f"{BIN} out")["warnings"]
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(requant.output)
-    torch.testing.assert_close(loaded.state_dict(), LLAMA.model.state_dict(), rtol=0, atol=0)
+    assert not requant.quantize(None, "F16", paths=f"{BIN} out")["warnings"]
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(requant.output).float()
+    expected = {name: it.half().float() for name, it in LLAMA.model.state_dict().items()}
+    torch.testing.assert_close(loaded.state_dict(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("how", [{}, LEGACY])
@@ -130,11 +131,12 @@ def test_other_types_and_odd_shapes_are_copied(requant, how):
         "codes": counts.to(torch.float8_e4m3fn)[1],
     }
     torch.save(state, requant.folder / "odd.pt", **how)
-    requant.quantize(None, "F32", paths="odd.pt out")
+    requant.quantize(None, "W8A16 --block-size 32 --include fc", paths="odd.pt out")
     found = load_file(requant.output / "model.safetensors")
-    assert {name: (it.dtype, it.shape, it.tolist()) for name, it in found.items()} == {
-        name: (it.dtype, it.shape, it.tolist()) for name, it in state.items()
-    }
+    del state["layers.0.fc.weight"]
+    for name, expected in state.items():
+        assert (found[name].dtype, found[name].shape) == (expected.dtype, expected.shape)
+        assert found[name].tolist() == expected.tolist()
 
 
 def test_safetensors_win_unless_they_are_an_adapters(requant):

@@ -21,9 +21,9 @@ MIB = 1 << 20
 
 def fetch_blob(requant, hub, data):
     """Downloads bytes that need not be a model, as a recipe whose job is then refused."""
-    hub.files["blob.gguf"] = data
+    hub.files["blob.bin"] = data
     write_files(requant.source, {WEIGHTS: b""})
-    return refuse(requant, f"in --recipe {MODEL}/blob.gguf")
+    return refuse(requant, f"in --recipe {MODEL}/blob.bin")
 
 
 @contextlib.contextmanager
@@ -113,7 +113,7 @@ def test_ranges_come_side_by_side_and_each_byte_once(requant, hub, home):
     fetch_blob(requant, hub, data)
     assert not hub.meeting.broken
     assert hub.bytes_asked_for() == len(data)
-    assert cached(home, hub) == {"blob.gguf": data}
+    assert cached(home, hub) == {"blob.bin": data}
 
 
 @pytest.mark.parametrize(("knows_ranges", "stalls"), [(True, False), (False, False), (True, True)])
@@ -123,7 +123,7 @@ def test_cut_connections_are_taken_up_again(requant, hub, home, monkeypatch, kno
     if stalls:
         monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
     fetch_blob(requant, hub, data)
-    assert cached(home, hub) == {"blob.gguf": data}
+    assert cached(home, hub) == {"blob.bin": data}
     if knows_ranges:
         assert 1000 in {request.span.start % MIB for request in hub.transfers()}
 
@@ -133,7 +133,7 @@ def test_a_signed_address_that_has_expired_is_asked_for_again(requant, hub, home
     hub.meeting = threading.Barrier(1, action=lambda: hub.cuts and hub.storage_failures.append(403))
     fetch_blob(requant, hub, bytes(5000))
     assert len(hub.transfers()) == 3
-    assert cached(home, hub) == {"blob.gguf": bytes(5000)}
+    assert cached(home, hub) == {"blob.bin": bytes(5000)}
 
 
 @pytest.mark.parametrize("is_spoilt", [False, True])
@@ -141,14 +141,14 @@ def test_the_next_run_resumes_a_failed_download(requant, hub, home, monkeypatch,
     monkeypatch.setenv("REQUANT_HUB_PATIENCE", "0")
     data = random.Random(1).randbytes(5000)
     hub.cuts = [1000, 0]
-    assert "for blob.gguf; try again" in fetch_blob(requant, hub, data)
+    assert "for blob.bin; try again" in fetch_blob(requant, hub, data)
     assert cached(home, hub) == {}
     if is_spoilt:
         (home / FOLDER / f"blobs/{sha256(data)}.requant.incomplete").write_bytes(bytes(1000))
     hub.requests.clear()
     fetch_blob(requant, hub, data)
     assert [request.span for request in hub.transfers()] == [range(1000, 5000)] + [None] * is_spoilt
-    assert cached(home, hub) == {"blob.gguf": data}
+    assert cached(home, hub) == {"blob.bin": data}
     assert not list(home.rglob("*.incomplete"))
 
 

@@ -18,7 +18,7 @@ from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 REPOSITORY = "acme/Tiny-chat"
-IN_LFS = (".safetensors", ".gguf", ".onnx", "_data")
+IN_LFS = (".safetensors", ".bin", ".gguf", ".onnx", "_data")
 PAGE_LEN = 4
 SENT_AT_ONCE = 1 << 16
 
