@@ -156,8 +156,11 @@ fn a_tiny_file_cannot_describe_a_huge_model() {
 
 #[test]
 fn nesting_and_cycles_are_harmless_and_opcodes_are_counted() {
-    assert_refused(&pickled(&[&b"N"[..], &[0x85; 100_000]].concat()), "no state_dict");
-    let holds_itself = [&b"}q\x00"[..], &text("self"), b"h\x00s"].concat();
+    // Each has a tensor, since a legacy file is refused sooner if nothing uses its storage.
+    let scalar = tensor(0, &[], &[]);
+    assert_refused(&pickled(&[&scalar[..], &[0x85; 100_000]].concat()), "no state_dict");
+    let holds_itself =
+        [&b"}q\x00("[..], &text("scalar"), &scalar, &text("self"), b"h\x00u"].concat();
     assert_refused(&pickled(&holds_itself), "'self' is not a tensor");
     assert_refused(&pickled(&vec![b'('; 4_000_000]), "limit of 4000000 opcodes");
 }
