@@ -115,7 +115,7 @@ impl Job {
         }
         if mtp.is_some_and(|place| place != Mtp::None) && route != Route::CheckpointToGguf {
             return refuse(format!(
-                "only a Hugging Face folder that is converted to GGUF takes another {MTP} than none"
+                "{MTP} inside and separate apply only to converting a Hugging Face folder to GGUF"
             ));
         }
         if pooling.is_some() && route != Route::CheckpointToGguf {

@@ -55,6 +55,14 @@ def test_a_pretrained_encoder_loses_its_head_and_pools_by_the_mean(requant, name
     assert_embeds_as(requant, encoder.states(TEXT).mean(0))
 
 
+def test_a_decoder_may_be_bidirectional_by_the_key_of_gemma(requant):
+    encoder = EMBEDDERS["bidirectional_qwen3"]
+    config = encoder.save(requant.source, MEAN) / "config.json"
+    edit_json(config, is_causal=True, use_bidirectional_attention=True)
+    convert(requant)
+    assert_embeds_as(requant, encoder.states(TEXT).mean(0))
+
+
 def test_a_decoder_with_no_head_needs_a_pooling(requant):
     EMBEDDERS["qwen3"].save(requant.source)
     assert "--pooling last" in refuse(requant)
@@ -156,6 +164,7 @@ def test_modern_bert_s_config_may_have_the_older_keys(requant):
     ("name", "changes", "cause"),
     [
         ("bert", {"is_decoder": True}, "is_decoder"),
+        ("qwen3", {"architectures": ["Qwen3BidirectionalModel"]}, "bidirectional"),
         ("roberta", {"pad_token_id": texts.CHUNK_LEN}, "pad_token_id"),
         ("nomic_bert", {"moe_every_n_layers": 2}, "moe_every_n_layers"),
         ("nomic_bert", {"rotary_emb_interleaved": True}, "rotary_emb_interleaved"),

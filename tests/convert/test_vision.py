@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 import llama_cpp
 from adapters import QUIET_PEFT, WEIGHTS, edit_weights, train
@@ -97,6 +98,13 @@ def test_a_siglip_may_have_its_older_names_and_a_processor_one_config(requant):
     edit_tensors(folder, lambda old: {as_on_hub(name): old[name] for name in old})
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": PROCESSOR}))
     edit_json(folder / "preprocessor_config.json", image_mean=[0, 0, 0])
+    assert_sees_as_transformers(requant, network, convert(requant))
+
+
+def test_mistral_small_needs_no_processor_config(requant):
+    clip = {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
+    network = dataclasses.replace(TOWERS["mistral3"], processor=clip)
+    (network.save(requant.source) / "preprocessor_config.json").unlink()
     assert_sees_as_transformers(requant, network, convert(requant))
 
 
@@ -208,6 +216,13 @@ def test_a_tower_that_cannot_be_converted_is_named_as_left_out(requant, damage, 
     (warning,) = report["warnings"]
     assert cause in warning
     assert convert(requant, "F32 --mmproj none")["warnings"] == []
+
+
+def test_kimis_projector_is_no_part_of_its_text_model(requant):
+    projector = {"mm_projector.pre_norm.weight": Tensor.of(np.ones(4), "F32")}
+    edit_tensors(NETWORKS["deepseek_v3"].save(requant.source), lambda old: old | projector)
+    (warning,) = convert(requant)["warnings"]
+    assert "there is no mmproj" in warning
 
 
 def test_an_audio_tower_is_named_as_left_out(requant):

@@ -72,10 +72,7 @@ pub const LFM2: Family = Family {
         })
     },
     built_in: || json!({ "partial_rotary_factor": 1 }),
-    configure: |config, model| {
-        refuse_encoder(config)?;
-        read_layers(config, model)
-    },
+    configure: read_layers,
     ..DECODER
 };
 
@@ -116,13 +113,4 @@ fn read_layers(config: &Config, model: &mut Hyperparameters) -> Result<(), Probl
     };
     model.set_mixers(mixers);
     Ok(())
-}
-
-/// Liquid's encoders have LFM2's `model_type` and tensors, and differ only in their class.
-fn refuse_encoder(config: &Config) -> Result<(), Problem> {
-    let classes: Vec<&str> = config.get("architectures")?.unwrap_or_default();
-    match classes.iter().find(|class| class.contains("Bidirectional")) {
-        Some(class) => Err(format!("its class '{class}' is bidirectional, and LFM2 is causal")),
-        None => Ok(()),
-    }
 }

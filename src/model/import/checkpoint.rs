@@ -110,15 +110,22 @@ fn read_hyperparameters(
     Ok(model)
 }
 
-/// With `"is_causal": false`, transformers lets any decoder attend both ways.
+/// With `"is_causal": false`, transformers lets any decoder attend both ways. Text Embeddings
+/// Inference does so with `use_bidirectional_attention`.
 fn read_mask(family: &Family, config: &Config, model: &mut Hyperparameters) -> Result<(), Problem> {
     if !family.is_decoder() {
         config.check_built_in(json!({ "is_causal": false }))?;
     }
-    model.mask = match config.get("is_causal")? {
-        Some(false) => AttentionMask::Bidirectional,
-        _ => family.mask,
-    };
+    let is_bidirectional = config.get("is_causal")? == Some(false)
+        || config.is_on("use_bidirectional_attention") == Ok(true);
+    model.mask = if is_bidirectional { AttentionMask::Bidirectional } else { family.mask };
+    // Such a class is the model's own code. LFM2's encoders differ from its decoders in nothing else.
+    let classes: Vec<&str> = config.get("architectures")?.unwrap_or_default();
+    if let Some(class) = classes.iter().find(|class| class.contains("Bidirectional"))
+        && model.mask == AttentionMask::Causal
+    {
+        return Err(format!("its class '{class}' is bidirectional, and its config is causal"));
+    }
     model.check_mask(family.mask)
 }
 

@@ -22,6 +22,8 @@ pub struct TowerFamily {
     pub image_tokens: &'static [&'static str],
     /// What its image processor does if its config does not say.
     pub normalization: Normalization,
+    /// Whether its models differ in their image processors, so that no default will do.
+    pub needs_processor_config: bool,
     /// The part of a tensor's name that comes before the number of its block.
     pub stack: &'static str,
     /// transformers' defaults for `vision_config`.

@@ -3,11 +3,12 @@
 use crate::model::names::bare_name;
 
 /// How the bare names of a tower and its projector start, in any model.
-const STARTS: [&str; 6] = [
+const STARTS: [&str; 7] = [
     "visual.",
     "vision_",
     "embed_vision.",
     "multi_modal_projector.",
+    "mm_projector.",
     "connector.",
     "image_newline",
 ];

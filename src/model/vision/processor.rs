@@ -13,6 +13,8 @@ use crate::error::Result;
 const PROCESSOR_CONFIG: &str = "processor_config.json";
 const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
 
+/// The default one states nothing, and so leaves every setting to the tower.
+#[derive(Default)]
 pub struct Processor {
     settings: Object,
     /// The name of the file that has the settings.
@@ -63,12 +65,7 @@ impl Processor {
                 return Ok(Some(Self { settings, file_name, files }));
             }
         }
-        let implied = checkpoint.implied_files.get(PREPROCESSOR_CONFIG).and_then(Json::as_object);
-        Ok(implied.cloned().map(|settings| Self {
-            settings,
-            file_name: PREPROCESSOR_CONFIG,
-            files,
-        }))
+        Ok(None)
     }
 
     pub(super) fn normalization(&self, usual: Normalization) -> Result<Normalization, Problem> {

@@ -87,6 +87,11 @@ impl TokenizerFolder {
         or_else(&self.generation_config["eos_token_id"], self.config("eos_token_id"))
     }
 
+    /// The tokens that transformers' `generate` never chooses.
+    pub fn suppressed_ids(&self) -> &Json {
+        &self.generation_config["suppress_tokens"]
+    }
+
     /// Whether the model embeds or scores a text, and so is not run to continue one.
     pub fn is_of_embedder(&self) -> bool {
         let class = self.config("architectures")[0].as_str().unwrap_or_default();

@@ -124,6 +124,7 @@ fn from_pieces(file: &Ggml, warnings: &mut Vec<String>) -> Result<Vocabulary, Pr
         marks_second_text: false,
     };
     Ok(Vocabulary {
+        suppressed: Vec::new(),
         tokens,
         algorithm: Algorithm::SentencePiece { scores, adds_space: true },
         special,

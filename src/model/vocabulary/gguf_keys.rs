@@ -12,7 +12,7 @@ pub fn add_to(metadata: &mut Metadata, vocabulary: &Vocabulary) {
 
 /// The keys under `tokenizer.ggml`.
 fn ggml_keys(vocabulary: &Vocabulary) -> Vec<(&'static str, Value)> {
-    let Vocabulary { tokens, algorithm, special, segments, .. } = vocabulary;
+    let Vocabulary { tokens, algorithm, special, suppressed, segments, .. } = vocabulary;
     let mut keys = match algorithm {
         Algorithm::BytePairs { pre_tokenizer, merges } => vec![
             ("model", Value::text("gpt2")),
@@ -65,6 +65,9 @@ fn ggml_keys(vocabulary: &Vocabulary) -> Vec<(&'static str, Value)> {
         ("mask_token_id", special.mask),
     ];
     keys.extend(ids.into_iter().filter_map(|(key, id)| Some((key, Value::count(id?)))));
+    if !suppressed.is_empty() {
+        keys.push(("suppress_tokens", Value::i32s(suppressed.iter().map(|&id| id as i32))));
+    }
     keys.push(("add_bos_token", Value::bool(special.adds_bos)));
     keys.push(("add_eos_token", Value::bool(special.adds_eos)));
     if special.separator.is_some() {

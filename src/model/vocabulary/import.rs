@@ -6,6 +6,7 @@ use super::algorithm::TokenAdapter;
 use super::draft::{TokenizerModel, VocabularyDraft};
 use super::folder::TokenizerFolder;
 use super::tekken::{self, TEKKEN_JSON};
+use super::tiktoken::{self, TIKTOKEN_MODEL};
 use super::{
     Algorithm, TOKENIZER_JSON, Vocabulary, chat_template, pre_tokenizer_names, sentencepiece,
     special, tokenizer_json, tokens, unigram, vocab_files,
@@ -20,11 +21,12 @@ const FAIRSEQ_PIECES: &str = "sentencepiece.bpe.model";
 
 /// The files that can hold a tokenizer, in order of preference. Mistral's SentencePiece files are
 /// named after the version of its chat format.
-const MAIN_FILES: [&str; 11] = [
+const MAIN_FILES: [&str; 12] = [
     TOKENIZER_JSON,
     TEKKEN_JSON,
     "tokenizer.model",
     FAIRSEQ_PIECES,
+    TIKTOKEN_MODEL,
     "vocab.json",
     "vocab.txt",
     "tokenizer.model.v7m1",
@@ -96,6 +98,7 @@ pub fn from_path(
     let mut tokens = tokens::by_id(&mut draft, &folder, len, warnings).map_err(blame)?;
     special::mark_as_control(&mut tokens, &draft, &folder);
     let mut special = special::find(&tokens, &draft, &folder, generates, warnings);
+    let suppressed = special::suppressed(&tokens, &folder, warnings);
     let mut adapter =
         TokenAdapter { tokens: &mut tokens, special: &mut special, folder: &folder, warnings };
     let algorithm = adapter.algorithm(draft.model, architecture, pre_tokenizer).map_err(blame)?;
@@ -118,11 +121,19 @@ pub fn from_path(
         );
     }
     folder.files.push(path);
-    Ok(Vocabulary { tokens, algorithm, special, segments, chat_templates, files: folder.files })
+    Ok(Vocabulary {
+        tokens,
+        algorithm,
+        special,
+        suppressed,
+        segments,
+        chat_templates,
+        files: folder.files,
+    })
 }
 
 fn no_tokenizer(path: &Path) -> Error {
-    let problem = "it has no tokenizer.json, tekken.json, tokenizer.model, sentencepiece.bpe.model, vocab.json or vocab.txt; put the model's own tokenizer in its folder";
+    let problem = "it has no tokenizer.json, tekken.json, tokenizer.model, sentencepiece.bpe.model, tiktoken.model, vocab.json or vocab.txt; put the model's own tokenizer in its folder";
     Error::input(path, problem)
 }
 
@@ -156,6 +167,7 @@ pub fn is_tokenizer_json(path: &Path) -> bool {
 enum FileKind {
     TokenizerJson,
     Tekken,
+    Tiktoken,
     SentencePiece,
     FairseqPieces,
     VocabJson,
@@ -167,6 +179,8 @@ impl FileKind {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         if name == FAIRSEQ_PIECES {
             Self::FairseqPieces
+        } else if name == TIKTOKEN_MODEL {
+            Self::Tiktoken
         } else if name.ends_with(".model") || has_version(path) {
             Self::SentencePiece
         } else if name.ends_with(".txt") {
@@ -190,6 +204,7 @@ fn read(
     match FileKind::of(path) {
         FileKind::TokenizerJson => tokenizer_json::read(path, warnings),
         FileKind::Tekken => tekken::read(path),
+        FileKind::Tiktoken => tiktoken::read(path, folder),
         FileKind::SentencePiece => sentencepiece::read(path, warnings),
         FileKind::FairseqPieces => read_fairseq_pieces(path, folder, warnings),
         FileKind::VocabJson => vocab_files::read_byte_pairs(path, folder, architecture),

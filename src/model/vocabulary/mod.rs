@@ -15,6 +15,7 @@ mod pre_tokenizer_names;
 mod sentencepiece;
 mod special;
 mod tekken;
+mod tiktoken;
 mod tokenizer_json;
 mod tokens;
 mod unigram;
@@ -39,6 +40,8 @@ pub struct Vocabulary {
     pub tokens: Vec<Token>,
     pub algorithm: Algorithm,
     pub special: SpecialTokens,
+    /// The ids of the tokens that are never to be generated.
+    pub suppressed: Vec<usize>,
     /// BERT's `type_vocab_size`: the number of segment types in an input.
     pub segments: Option<usize>,
     /// The chat templates by name, with `_` for any character that a GGUF key may not have. The

@@ -41,6 +41,15 @@ fn o200k(ending: &str, digits: &str) -> String {
     format!(r"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{SPACES}")
 }
 
+/// Kimi's rule, which is like `o200k_base` but keeps Han characters apart from other letters.
+fn kimi() -> String {
+    const UPPER: &str = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";
+    const LOWER: &str = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";
+    let words =
+        format!("{LEAD}{UPPER}*{LOWER}+{CONTRACTION}?|{LEAD}{UPPER}+{LOWER}*{CONTRACTION}?");
+    format!(r"[\p{{Han}}]+|{words}|{THREE_DIGITS}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}")
+}
+
 impl PreTokenizer {
     fn all() -> impl Iterator<Item = Self> {
         const LINE_END: &str = r"[\r\n]";
@@ -74,8 +83,12 @@ impl PreTokenizer {
                 &[&cl100k(THREE_DIGITS)],
             )),
             rule(&["dbrx", "smaug-bpe", "glm4", "chatglm-bpe"], &[&cl100k(THREE_DIGITS)]),
-            rule(&["gpt-4o", "llama4"], &[&o200k(&format!("{CONTRACTION}?"), THREE_DIGITS)]),
+            rule(
+                &["gpt-4o", "llama4", "minimax-m2"],
+                &[&o200k(&format!("{CONTRACTION}?"), THREE_DIGITS)],
+            ),
             like_llama3(rule(&["tekken"], &[&o200k("", DIGIT)])),
+            rule(&["kimi-k2"], &[&kimi()]),
             rule(&["deepseek-llm"], &deepseek2(DIGITS)),
             // DeepSeek V2 has no token of several digits, so it does not matter how they are split.
             rule(&["deepseek-llm"], &deepseek2(DIGIT)),

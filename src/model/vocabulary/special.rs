@@ -151,6 +151,23 @@ fn too_long(TextFrame { before, after, .. }: &TextFrame) -> Option<String> {
     })
 }
 
+/// The tokens that must never be generated, such as Gemma 4's placeholders for images and audio.
+pub fn suppressed(
+    tokens: &[Token],
+    folder: &TokenizerFolder,
+    warnings: &mut Vec<String>,
+) -> Vec<usize> {
+    let ids: Vec<_> = ids_in(folder.suppressed_ids(), tokens).collect();
+    if !ids.is_empty() {
+        let biases: Vec<_> = ids.iter().map(|id| format!("-l {id}-inf")).collect();
+        warnings.push(format!(
+            "the model's suppress_tokens take a llama.cpp after build 9222; give an older one {}",
+            biases.join(" ")
+        ));
+    }
+    ids
+}
+
 /// Chooses the EOT and the EOM token, which are the only stop tokens besides the EOS that a GGUF
 /// file has keys for.
 fn further_stops(

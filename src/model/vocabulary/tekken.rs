@@ -1,18 +1,15 @@
 //! Reads a tekken.json, the file of Mistral's tokenizer since Mistral NeMo.
 //!
-//! Tekken is tiktoken's BPE. It has no list of merges: of all neighbours, it joins those that make
-//! the token of the lowest rank. The special tokens take the first ids, and the ranks follow.
+//! Tekken is [tiktoken's BPE](super::tiktoken). The special tokens take the first ids, and the ranks
+//! follow.
 
-use std::array;
-use std::collections::HashMap;
 use std::path::Path;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
 use serde::Deserialize;
 
-use super::draft::{TextFrame, TokenizerModel, VocabularyDraft};
-use super::{PreTokenizer, Token, TokenType};
+use super::PreTokenizer;
+use super::draft::{TextFrame, VocabularyDraft};
+use super::tiktoken::RankedTokens;
 use crate::container::{Problem, explain_non_model};
 use crate::error::{Error, Result};
 use crate::io::read_text;
@@ -21,8 +18,6 @@ pub const TEKKEN_JSON: &str = "tekken.json";
 
 /// Mistral's own file has under 20 MiB.
 const LARGEST: usize = 64 << 20;
-/// Finding a token's merges takes time in the square of its length.
-const LONGEST_TOKEN: usize = 256;
 const MOST_SPECIAL_TOKENS: usize = 1 << 16;
 
 /// The special tokens of the files up to version 7, which do not list them.
@@ -93,23 +88,9 @@ pub fn read(path: &Path) -> Result<VocabularyDraft> {
 impl TekkenJson {
     fn to_draft(&self) -> Result<VocabularyDraft, Problem> {
         let special = self.special_tokens()?;
-        let ranked = self.ranked_tokens()?;
-        let alphabet = byte_alphabet();
-        let spell = |bytes: &[u8]| -> String {
-            bytes.iter().map(|&byte| alphabet[usize::from(byte)]).collect()
-        };
-        let merges = merges(&ranked).map(|[left, right]| [spell(left), spell(right)].join(" "));
         let rule = PreTokenizer::named("tekken");
         let rule = rule.filter(|rule| rule.patterns == [self.config.pattern.as_str()]);
-        let model = TokenizerModel::BytePairs {
-            merges: merges.collect(),
-            pre_tokenizer: rule.map(|rule| rule.names[0]),
-            // tiktoken takes a word whole if that is a token.
-            ignores_merges: true,
-        };
-        let special = special.into_iter().map(|text| Token::new(text, TokenType::Control));
-        let normal = ranked.iter().map(|bytes| Token::new(spell(bytes), TokenType::Normal));
-        let mut draft = VocabularyDraft::new(special.chain(normal).enumerate(), model);
+        let mut draft = self.ranked_tokens()?.to_draft(special, rule.map(|rule| rule.names[0]));
         draft.frame = Some(TextFrame { before: vec!["<s>".into()], ..TextFrame::default() });
         draft.defaults = [("unk", "<unk>"), ("bos", "<s>"), ("eos", "</s>"), ("pad", "<pad>")]
             .map(|(role, text)| (role, text.into()))
@@ -138,45 +119,16 @@ impl TekkenJson {
         Ok(tokens)
     }
 
-    /// The bytes of the other tokens, by rank.
-    fn ranked_tokens(&self) -> Result<Vec<Vec<u8>>, Problem> {
+    fn ranked_tokens(&self) -> Result<RankedTokens, Problem> {
         let TekkenConfig { default_vocab_size, default_num_special_tokens, .. } = self.config;
         let count = default_vocab_size.checked_sub(default_num_special_tokens);
         let used = count.and_then(|count| self.vocab.get(..count)).ok_or_else(|| {
             format!("its default_vocab_size ({default_vocab_size}) does not fit its tokens")
         })?;
-        let decode = |(place, token): (usize, &RankedToken)| {
-            if token.rank != place {
-                return Err(format!("it has the rank {} in the place of {place}", token.rank));
-            }
-            let bytes = STANDARD.decode(&token.token_bytes).ok();
-            bytes.filter(|bytes| (1..=LONGEST_TOKEN).contains(&bytes.len())).ok_or_else(|| {
-                format!("its token of rank {place} is not 1 to {LONGEST_TOKEN} bytes in base64")
-            })
-        };
-        used.iter().enumerate().map(decode).collect()
+        let mut ranked = RankedTokens::default();
+        for token in used {
+            ranked.push(&token.token_bytes, token.rank)?;
+        }
+        Ok(ranked)
     }
-}
-
-/// The merges that do what tiktoken does: every way to split each token into two, in the order of
-/// the tokens' ranks, and then of the left part's.
-fn merges(tokens: &[Vec<u8>]) -> impl Iterator<Item = [&[u8]; 2]> {
-    let ranks: HashMap<&[u8], usize> = tokens.iter().map(Vec::as_slice).zip(0..).collect();
-    tokens.iter().flat_map(move |token| {
-        let mut splits: Vec<[&[u8]; 2]> =
-            (1..token.len()).map(|at| token.split_at(at).into()).collect();
-        splits.retain(|parts| parts.iter().all(|part| ranks.contains_key(part)));
-        splits.sort_by_key(|[left, _]| ranks[left]);
-        splits
-    })
-}
-
-/// The letter for each byte in GPT-2's spelling. A byte that Latin-1 prints stands for itself, and
-/// the others take the letters from U+0100 on.
-fn byte_alphabet() -> [char; 256] {
-    let mut spare_letters = '\u{100}'..;
-    array::from_fn(|byte| match byte as u8 {
-        printed @ (b'!'..=b'~' | 0xa1..=0xac | 0xae..=0xff) => printed.into(),
-        _ => spare_letters.next().expect("Unicode has more than 256 letters after U+0100"),
-    })
 }

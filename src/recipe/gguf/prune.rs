@@ -3,10 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::mtp::mtp_layers;
+use crate::container::Problem;
 use crate::container::gguf::{Gguf, GgufTensor, Metadata, Value, WrongKind};
 use crate::error::terms::PRUNE_LAYERS;
 use crate::error::{Error, Result};
-use crate::model::LayerName;
+use crate::model::gguf_keys::{GgufKeys, SwaPattern};
+use crate::model::structure::LayerPattern;
+use crate::model::{LayerName, families};
 
 /// Parts of the keys of arrays that are not per-layer, even if their length happens to equal the
 /// number of layers.
@@ -37,12 +40,44 @@ impl Pruning {
             return Err(Error::input(&model.path, problem));
         }
         let absent = wanted.iter().copied().find(|layer| !present.contains(layer));
-        Ok(Self {
+        let pruning = Self {
             layers: wanted.iter().copied().filter(|layer| present.contains(layer)).collect(),
             absent,
             was_asked: !wanted.is_empty(),
             drops_mtp: mtp_layers(&model.tensors).iter().any(|layer| wanted.contains(layer)),
-        })
+        };
+        if let Ok(keys) = GgufKeys::read(&model.metadata)
+            && !pruning.layers.is_empty()
+        {
+            pruning
+                .check_fits(model, &keys)
+                .map_err(|problem| Error::input(&model.path, problem))?;
+        }
+        Ok(pruning)
+    }
+
+    /// Refuses to give a layer a number under which llama.cpp would run it as another kind of layer.
+    fn check_fits(&self, model: &Gguf, keys: &GgufKeys) -> Result<(), Problem> {
+        if keys.embedding_length_per_layer_input.value > Some(0) {
+            return Err(format!(
+                "its embeddings have a part for each layer, which {PRUNE_LAYERS} cannot drop"
+            ));
+        }
+        let Some(period @ 2..) = period_of(&model.metadata.architecture(), keys) else {
+            return Ok(());
+        };
+        let mtp_layers = mtp_layers(&model.tensors);
+        let is_misplaced = |layer: &usize| {
+            let shift = self.layers.range(..layer).count();
+            let is_periodic = !self.layers.contains(layer) && !mtp_layers.contains(layer);
+            is_periodic && !shift.is_multiple_of(period)
+        };
+        match layers_of(&model.tensors).into_iter().find(is_misplaced) {
+            Some(layer) => Err(format!(
+                "its kinds of layer repeat with a period of {period}, and layer {layer} would become one of another kind; give {PRUNE_LAYERS} runs of {period} adjacent layers, or the last ones"
+            )),
+            None => Ok(()),
+        }
     }
 
     /// Returns the tensor's name after renumbering, or None if its layer is dropped.
@@ -83,6 +118,20 @@ impl Pruning {
         }
         let key = format!("{}.block_count", metadata.architecture());
         metadata.set(&key, Value::u32(layers_of(remaining).len() as u32));
+        // These count the first layers and the last ones.
+        let count = old_count.unwrap_or(0);
+        let dense = metadata.hyperparameter("leading_dense_block_count")?.unwrap_or(0);
+        let sharing = metadata.hyperparameter("attention.shared_kv_layers")?.unwrap_or(0);
+        let runs = [
+            ("leading_dense_block_count", 0..dense),
+            ("attention.shared_kv_layers", count.saturating_sub(sharing)..count),
+        ];
+        for (key, run) in runs {
+            if let dropped @ 1.. = self.layers.range(run.clone()).count() {
+                let key = format!("{}.{key}", metadata.architecture());
+                metadata.set(&key, Value::count(run.len() - dropped));
+            }
+        }
         if self.drops_mtp {
             let key = format!("{}.nextn_predict_layers", metadata.architecture());
             match mtp_layers(remaining).len() {
@@ -98,6 +147,29 @@ impl Pruning {
             format!("{PRUNE_LAYERS} names layer {layer}, which the model does not have")
         })
     }
+}
+
+/// The period by which llama.cpp tells a layer's kind from its number. None if the file lists the
+/// kinds, or has only one.
+fn period_of(architecture: &str, keys: &GgufKeys) -> Option<usize> {
+    let of_windows = |usual| match keys.sliding_window_pattern.value {
+        _ if keys.sliding_window.value.unwrap_or(0) == 0 => None,
+        Some(SwaPattern::Each(_)) => None,
+        Some(SwaPattern::Period(period)) => Some(period),
+        None => Some(usual),
+    };
+    families::with_architecture(architecture).iter().find_map(|family| match family.layer_pattern {
+        LayerPattern::Nope { period } => Some(period),
+        LayerPattern::Sliding { period, .. }
+        | LayerPattern::SlidingUnscaled { period }
+        | LayerPattern::SlidingAfterFull { period }
+        | LayerPattern::SlidingByList { period } => of_windows(period),
+        LayerPattern::DeltaNet => keys.full_attention_interval.value,
+        LayerPattern::Full
+        | LayerPattern::ShortConv
+        | LayerPattern::Mamba2
+        | LayerPattern::Mamba2OrFfn => None,
+    })
 }
 
 fn layers_of(tensors: &[GgufTensor]) -> BTreeSet<usize> {

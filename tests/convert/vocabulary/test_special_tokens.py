@@ -122,3 +122,12 @@ def test_tokens_on_which_llama_cpp_aborts_are_reported(requant, folder):
     assert "<0xC3>" in convert(requant)[0]
     path.write_bytes(sound.replace("<0xC3>", r"a\u0000b").encode())
     assert "twice" in refuse(requant)
+
+
+def test_suppressed_tokens_come_along_and_the_warning_has_their_flags(requant, folder):
+    save(folder, texts.tokenizer(starts=False))
+    edit_json(folder / "generation_config.json", suppress_tokens=[7, 5, ROWS])
+    (warning,) = convert(requant)
+    assert keys(requant)["suppress_tokens"] == [7, 5]
+    assert warning.endswith(flags := "-l 7-inf -l 5-inf")
+    llama_cpp.run(requant.folder, f"{GENERATE} {flags}")

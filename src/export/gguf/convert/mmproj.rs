@@ -51,8 +51,10 @@ pub fn add_to(
         Ok(family) => family,
         Err(problem) => return leave_out(problem),
     };
-    let Some(processor) = Processor::read(checkpoint)? else {
-        return leave_out(Processor::absence());
+    let processor = match Processor::read(checkpoint)? {
+        Some(processor) => processor,
+        None if family.needs_processor_config => return leave_out(Processor::absence()),
+        None => Processor::default(),
     };
 
     let name = family.name;

@@ -25,6 +25,7 @@ pub const GEMMA4: TowerFamily = TowerFamily {
     image_tokens: &["<|image>", "<image|>"],
     // The tower itself maps pixels to 2x − 1.
     normalization: Normalization::NONE,
+    needs_processor_config: true,
     stack: "encoder.layers",
     defaults: || {
         json!({

@@ -16,6 +16,7 @@ pub const GLM_OCR: TowerFamily = TowerFamily {
     projector_type: "glm4v",
     image_tokens: &["<|begin_of_image|>", "<|end_of_image|>"],
     normalization: Normalization::OPENAI_CLIP,
+    needs_processor_config: true,
     stack: "blocks",
     defaults: || {
         json!({

@@ -19,6 +19,8 @@ pub const MISTRAL3: TowerFamily = TowerFamily {
     projector_type: "pixtral",
     image_tokens: &["[IMG_END]"],
     normalization: Normalization::OPENAI_CLIP,
+    // Mistral Small 3.2 is published without one, and Mistral's own format has none.
+    needs_processor_config: false,
     stack: "transformer.layers",
     defaults: || {
         json!({

@@ -21,6 +21,7 @@ pub const QWEN3_VL: TowerFamily = TowerFamily {
     projector_type: "qwen3vl_merger",
     image_tokens: &["<|vision_start|>", "<|vision_end|>"],
     normalization: Normalization::OPENAI_CLIP,
+    needs_processor_config: true,
     stack: "blocks",
     defaults: || {
         json!({

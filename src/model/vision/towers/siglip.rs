@@ -22,6 +22,7 @@ pub const GEMMA3: TowerFamily = TowerFamily {
     projector_type: "gemma3",
     image_tokens: &["<start_of_image>", "<end_of_image>"],
     normalization: Normalization::SIGLIP,
+    needs_processor_config: true,
     stack: STACK,
     defaults: || defaults(768, 12, 16),
     built_in: || json!({ "num_channels": CHANNELS }),
