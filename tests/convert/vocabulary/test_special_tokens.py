@@ -129,5 +129,6 @@ def test_suppressed_tokens_come_along_and_the_warning_has_their_flags(requant, f
     edit_json(folder / "generation_config.json", suppress_tokens=[7, 5, ROWS])
     (warning,) = convert(requant)
     assert keys(requant)["suppress_tokens"] == [7, 5]
-    assert warning.endswith(flags := "-l 7-inf -l 5-inf")
+    flags = "-l 7-inf -l 5-inf"
+    assert warning.endswith(flags)
     llama_cpp.run(requant.folder, f"{GENERATE} {flags}")
