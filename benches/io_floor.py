@@ -30,7 +30,7 @@ def run_requant(program: Path, model: Path, output: Path, *arguments: str | Path
 def floor_seconds(model: Path, output: Path, threads: int) -> float:
     """Replaces `output` with as many bytes that mean nothing."""
     if model.is_dir():
-        (model,) = model.glob("*.safetensors")
+        (model,) = [*model.glob("*.safetensors"), *model.glob("pytorch_model.bin")]
     size, output_size = model.stat().st_size, output.stat().st_size
     output.unlink()
     start = time.perf_counter()
