@@ -1,4 +1,5 @@
-// Round-to-nearest (RTN), as in llmcompressor, msModelSlim and bitsandbytes. `Rtn` has the layout.
+// Round-to-nearest (RTN), as in llmcompressor, msModelSlim, bitsandbytes, MLX and comfy-kitchen.
+// `Rtn` has the layout.
 //
 // The host turns the fields of `Rtn` into constants, such as CODE_FLOAT and SCALING_MX.
 
@@ -8,11 +9,13 @@ const CODE_BYTES = WEIGHTS_PER_SCALE * BITS / 8u;
 
 fn encode() {
     var outer = Fit(1.0, 0.0);
-    if !SCALING_GROUP && !SCALING_MX {
+    if HAS_OUTER_SCALE {
         outer = Fit(row_input(0u), row_input(1u));
     }
     var x = load_sub_block();
-    var range = Extremes(0.0, 0.0);
+    // Only an affine format's range need not include zero.
+    let first = select(0.0, x[0], CODE_AFFINE);
+    var range = Extremes(first, first);
     for (var i = 0u; i < SUB_BLOCK_LEN; i++) {
         x[i] = inner(x[i], outer.scale);
         range = widened(range, x[i]);
@@ -21,16 +24,27 @@ fn encode() {
     let absmax = max(abs(range.min), abs(range.max));
     let scale_at = sub_block * SUB_BLOCK_LEN / WEIGHTS_PER_SCALE * (CODE_BYTES + 8u) + CODE_BYTES;
     var fit = outer;
+    var line: Affine;
     var multiplier = 0.0;
     if SCALING_MX || SCALING_DUAL_MX {
         // Under an outer scale of zero, msModelSlim stores nothing but zeros.
-        multiplier = put_power(scale_at, select(power_for(absmax), 0u, is_zero(outer.scale)));
+        let power = select(power_for(absmax), 0u, is_zero(outer.scale));
+        // Where the scale underflows, MLX stores the least one, and divides by 1.
+        multiplier = select(put_power(scale_at, power), 1.0, MLX && power == 0u);
     } else if SCALING_NVFP4 {
         var code = to_minifloat(mul_checked(narrowed(div(absmax, STEPS)), outer.scale), E4M3, false);
         // llmcompressor replaces a scale of zero by E4M3's epsilon, 0.125.
         code = select(code, 0x20u, code == 0u);
         put(scale_at, 0u, code);
         fit.scale = div(from_minifloat(code, E4M3), outer.scale);
+    } else if SCALING_E4M3 {
+        let code = to_minifloat(narrowed(div(absmax, STEPS)), E4M3, false);
+        put(scale_at, 0u, code);
+        fit.scale = from_minifloat(code, E4M3);
+    } else if CODE_AFFINE {
+        line = fit_affine(range);
+        put_scale(scale_at, narrowed(line.scale));
+        put_scale(scale_at + 4u, narrowed(line.offset));
     } else if CODE_LEVEL {
         put_scale(scale_at, absmax);
         multiplier = ratio(1.0, absmax);
@@ -52,6 +66,11 @@ fn encode() {
             y = with_sign_of(y, mul(y, multiplier));
         } else if SCALING_NVFP4 {
             y = div(y, fit.scale);
+        } else if SCALING_E4M3 {
+            y = ratio(y, fit.scale);
+        } else if CODE_AFFINE {
+            // MLX takes the codes from the scale and the offset before they are rounded.
+            y = div(sub(y, line.offset), line.scale);
         } else {
             y = divide(y, fit.scale);
         }
@@ -76,13 +95,32 @@ fn fit_range(range: Extremes) -> Fit {
         // Where the scale is 0, llmcompressor's zero point is +∞, clamped, or NaN, cast to 0.
         return Fit(FALLBACK_SCALE, select(HIGH, 0.0, is_zero(range.min)));
     }
-    if is_zero(scale) || (MSMODELSLIM && scale < FALLBACK_SCALE) {
+    if is_zero(scale) || (!LLMCOMPRESSOR && scale < FALLBACK_SCALE) {
         scale = FALLBACK_SCALE;
     }
     if !HAS_ZERO_POINT {
         return Fit(scale, 0.0);
     }
     return Fit(scale, nearest_level(narrowed(sub(LOW, narrowed(div(range.min, scale)))), LOW, HIGH));
+}
+
+struct Affine {
+    scale: f32,
+    offset: f32,
+}
+
+// The scale and offset of `mx.quantize`. Code 0 is the end of the range that is further from zero,
+// and the scale is then stretched until zero is a level too.
+fn fit_affine(range: Extremes) -> Affine {
+    let step = max(div(sub(range.max, range.min), STEPS), FALLBACK_SCALE);
+    let starts_low = abs(range.min) > abs(range.max);
+    let edge = choose(starts_low, range.min, range.max);
+    let scale = choose(starts_low, step, neg(step));
+    let steps_from_zero = round(div(edge, scale));
+    if is_zero(steps_from_zero) {
+        return Affine(scale, 0.0);
+    }
+    return Affine(div(edge, steps_from_zero), edge);
 }
 
 // The weight divided by its outer scale, in a format with two levels of MX scales.
@@ -120,6 +158,9 @@ fn put_scale(byte: u32, scale: f32) {
 
 // The shared E8M0 exponent of an MX group. For llmcompressor, see `generate_mx_scales`.
 fn power_for(absmax: f32) -> u32 {
+    if ROUNDS_POWER_UP {
+        return power_above(narrowed(div(absmax, STEPS)));
+    }
     let greatest = u32(exponent(HIGH));
     let round_up = select(1u << 21u, 1u << 19u, BITS == 6u);
     var power = (magnitude_bits(absmax) + round_up) >> 23u;
@@ -133,6 +174,11 @@ fn power_for(absmax: f32) -> u32 {
         power = select(half + 112u, 127u + greatest, half == 0u);
     }
     return max(power, greatest) - greatest;
+}
+
+// ⌈log₂ x⌉ + 127, and 0 for zero.
+fn power_above(x: f32) -> u32 {
+    return (magnitude_bits(x) + MANTISSA) >> 23u;
 }
 
 // Returns 1 / scale.
@@ -160,11 +206,13 @@ fn code_for(y: f32) -> u32 {
     return code;
 }
 
-fn put_scales(j: u32, scale: u32, zero_point: u32) {
+fn put_scales(j: u32, scale: u32, shift: u32) {
     let byte = j * (CODE_BYTES + 8u) + CODE_BYTES;
     put(byte, 0u, scale);
     if HAS_ZERO_POINT {
-        put(byte + 4u, 0u, stored_integer(zero_point));
+        put(byte + 4u, 0u, stored_integer(shift));
+    } else if CODE_AFFINE {
+        put(byte + 4u, 0u, shift);
     }
 }
 
@@ -172,7 +220,7 @@ fn put_codes(i: u32, codes: vec4<u32>) {
     var stored = codes;
     if CODE_LEVEL {
         stored = codes.yxwz;
-    } else if !CODE_FLOAT {
+    } else if !CODE_FLOAT && !CODE_LLOYD_MAX {
         stored = vec4(stored_integer(codes.x), stored_integer(codes.y), stored_integer(codes.z), stored_integer(codes.w));
     }
     let bit = i % WEIGHTS_PER_SCALE * BITS;

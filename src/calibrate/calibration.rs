@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
 
-use super::input::{Input, WeightName};
+use super::input::{Demand, Input, Needs, WeightName};
 use super::recorded::Recorded;
 use crate::container::Container;
 use crate::error::Result;
@@ -82,6 +82,18 @@ impl Calibration {
             }
             Self::Recorded(recorded) => recorded.input_of(weight, columns),
         }
+    }
+
+    /// The weight's imatrix entry, if a file has one for it.
+    pub fn recorded_mean_squares(
+        &self,
+        weight: WeightName,
+        columns: usize,
+    ) -> Result<Option<Vec<f32>>> {
+        let Self::Recorded(recorded) = self else { return Ok(None) };
+        let Some(input) = recorded.input_of(weight, columns)? else { return Ok(None) };
+        let demand = Demand { tensor: weight.tensor, input, needs: Needs::MeanSquares };
+        Ok(Some(recorded.read(demand)?.mean_squares.to_vec()))
     }
 }
 

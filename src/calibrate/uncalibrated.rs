@@ -7,10 +7,10 @@ use super::schedule::Schedule;
 use super::step::Step;
 use crate::format::Format;
 use crate::method::has_tensor_scale;
-use crate::model::{Module, Transformer};
+use crate::model::{Module, Transformer, bare_name};
 use crate::tensor::Matrix;
 
-/// The format of each tensor that calibration writes, by name. None marks a tensor that is only
+/// The format of each tensor that calibration writes, by its bare name. None marks a tensor that is only
 /// rescaled, such as a norm.
 pub struct CalibratedTensors<'a>(HashMap<&'a str, Option<Format>>);
 
@@ -25,12 +25,15 @@ impl<'a> CalibratedTensors<'a> {
             }
             match &scheduled.step {
                 Step::Encode(deferred) => {
-                    formats.insert(&*deferred.task.name, Some(deferred.task.encodings[0].to));
+                    formats.insert(
+                        bare_name(&deferred.task.name),
+                        Some(deferred.task.encodings[0].to),
+                    );
                 }
                 Step::Edit(edit) => {
                     for tensor in &edit.tensors {
                         let format = tensor.quantization.as_ref().map(|it| it.format);
-                        formats.insert(&*tensor.name, format.map(Format::Rtn));
+                        formats.insert(bare_name(&tensor.name), format.map(Format::Rtn));
                     }
                 }
                 Step::Record(_) => return None,
@@ -43,7 +46,7 @@ impl<'a> CalibratedTensors<'a> {
     /// the same format. Returns None if the modules of the two models do not correspond.
     pub fn undo(&self, mut output: Transformer, source: &Transformer) -> Option<Transformer> {
         for module in output.modules_mut() {
-            if !module.origin.tensors.iter().any(|name| self.0.contains_key(&**name)) {
+            if !module.origin.tensors.iter().any(|name| self.0.contains_key(bare_name(name))) {
                 continue;
             }
             let modules = match module.layer {
@@ -62,7 +65,8 @@ impl<'a> CalibratedTensors<'a> {
         if shape(module) != shape(original) {
             return None;
         }
-        let round = |name: &str, source: Matrix, written: Matrix| match self.0.get(name) {
+        let round = |name: &str, source: Matrix, written: Matrix| match self.0.get(bare_name(name))
+        {
             Some(&Some(to)) => source.rounded(to),
             Some(None) => source,
             None => written,

@@ -139,8 +139,8 @@ struct SelectionArguments {
 #[derive(Args)]
 #[command(next_help_heading = "Checkpoints")]
 struct CheckpointArguments {
-    /// How to store the quantized weights: compressed-tensors, bitsandbytes or ascend
-    /// [default: the first of these that supports TYPE]
+    /// How to store the quantized weights: compressed-tensors, bitsandbytes, ascend, mlx or
+    /// comfyui [default: the first of these that supports TYPE]
     #[arg(long)]
     layout: Option<String>,
     /// Use one scale per output channel instead of one per group of weights
@@ -207,7 +207,7 @@ struct GgufArguments {
     /// Set a metadata key in the output, where TYPE is int, float, bool or str; may be repeated
     #[arg(long, value_name = "KEY=TYPE:VALUE")]
     override_kv: Vec<String>,
-    /// With TYPE auto, choose the best mix of tensor types that fits this size, such as 700MiB
+    /// With TYPE auto or mlx-auto, choose the best mix that fits this size, such as 700MiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     target_size: Option<u64>,
     /// With TYPE auto, choose the best mix of tensor types that averages at most this many bits per

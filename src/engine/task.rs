@@ -4,7 +4,7 @@ use std::sync::Arc;
 use crate::backend::chunk::Search;
 use crate::backend::cpu::LANES;
 use crate::backend::gptq::{self, GptqFactors};
-use crate::format::{Format, Order, Plane, RowScale};
+use crate::format::{Format, Order, Packing, Plane, RowScale, SWIZZLE_ROWS};
 use crate::io::Span;
 use crate::tensor::Matrix;
 
@@ -169,7 +169,11 @@ impl Task {
     /// A chunk's row count must be a multiple of this, except at the end of the matrix.
     pub fn row_step(&self) -> usize {
         let spans = self.encodings.iter().filter_map(|encoding| encoding.to.outer_span());
-        let least = if self.has_gptq() { gptq::ROW_STEP } else { LANES };
+        let mut least = if self.has_gptq() { gptq::ROW_STEP } else { LANES };
+        let mut planes = self.encodings.iter().flat_map(|encoding| &encoding.planes);
+        if planes.any(|(plane, _)| plane.packing == Packing::Swizzled) {
+            least = least.max(SWIZZLE_ROWS);
+        }
         spans.map(|[height, _]| height).fold(least, usize::max)
     }
 

@@ -53,6 +53,13 @@ impl<Header> Stored<Header> {
                         tasks.push(copy(Span::owned(to.to_bytes(&[scales[0].scale]))));
                     }
                 }
+                Content::InverseTensorScale => {
+                    if let Some(scales) = &scales {
+                        tasks.push(copy(Span::owned(
+                            Format::F32.to_bytes(&[1.0 / scales[0].scale]),
+                        )));
+                    }
+                }
                 Content::RowScales { shared } => {
                     row_scales = RowScales::Measured { shared, destination };
                 }

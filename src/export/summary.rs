@@ -31,8 +31,8 @@ pub struct Output {
     /// What the type of a checkpoint means in that layout, and with these options.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scheme: Option<Scheme>,
-    /// The programs that load a quantized checkpoint: `transformers`, `vLLM`, `diffusers` or
-    /// `MindIE-SD`. A warning may add a condition.
+    /// The programs that load a quantized checkpoint: `transformers`, `vLLM`, `diffusers`,
+    /// `MindIE-SD`, `mlx-lm` or `ComfyUI`. A warning may add a condition.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loaders: Option<Vec<&'static str>>,
     /// How many tokens of text the model is run over to calibrate this output.

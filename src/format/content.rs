@@ -14,6 +14,8 @@ pub enum Content {
     Bytes(Box<[u8]>),
     /// The one scale of the whole weight, in a float format.
     TensorScale(Format),
+    /// One over that, as F32. The kernel has NVFP4's global scale as a divisor.
+    InverseTensorScale,
     /// Scales that the engine measures, as F32: one for each row, or one that all rows share.
     RowScales { shared: bool },
     /// Zeros, unless calibration fills it.

@@ -61,6 +61,19 @@ impl fmt::Display for NBits {
 }
 
 impl Precision {
+    /// The name of the dtype in PyTorch and in a config.
+    pub fn torch_name(self) -> &'static str {
+        match self {
+            Self::F32 => "float32",
+            Self::F16 => "float16",
+            Self::BF16 => "bfloat16",
+        }
+    }
+
+    pub fn from_torch_name(name: &str) -> Option<Self> {
+        [Self::F32, Self::F16, Self::BF16].into_iter().find(|known| known.torch_name() == name)
+    }
+
     /// The step from 1 to the next number.
     pub fn epsilon(self) -> f32 {
         match self {

@@ -109,6 +109,9 @@ impl Format {
                 // llmcompressor and msModelSlim write no negative scale, so loaders may reject one.
                 Levels { may_flip: false, ..Levels::new(bits, shift(symmetric), scales) }
             }
+            Self::Rtn(self::Rtn { code: Code::Affine { bits }, precision, .. }) => {
+                Levels::new(bits, Shift::Offset, ScaleStorage::Floats(precision))
+            }
             _ => return None,
         })
     }
@@ -127,6 +130,10 @@ impl Format {
     /// lowers the error of the weights, and yet raises the KL divergence.
     pub fn gains_by_high_effort(self) -> bool {
         let has_own_scales = |levels: Levels| !matches!(levels.scales, ScaleStorage::Given { .. });
-        !matches!(self, Self::Q5_K | Self::Q6_K) && self.levels().is_some_and(has_own_scales)
+        match self {
+            Self::Q5_K | Self::Q6_K => false,
+            Self::Rtn(rtn) if rtn.scale_steps().is_some() => true,
+            _ => self.levels().is_some_and(has_own_scales),
+        }
     }
 }

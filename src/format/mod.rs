@@ -27,7 +27,7 @@ pub use integer::{NBits, Precision, RowScale, saturated_half};
 pub use lattice::{GAP, Grid, Lattice, SALIENCE, SHIFT, Signs, TRIALS};
 pub use levels::{Levels, ScaleStorage, Shift};
 pub use minifloat::Minifloat;
-pub use planes::{Field, Order, Packing, Plane};
+pub use planes::{Field, Order, Packing, Plane, SWIZZLE_ROWS, swizzled, swizzled_shape};
 pub use rtn::{Code, Rtn, Rule, Scaling};
 
 /// The non-linear levels of IQ4_NL and IQ4_XS: ggml's `kvalues_iq4nl`.
@@ -36,6 +36,13 @@ pub const IQ4_LEVELS: [i8; 16] =
 
 /// Twice the non-negative values of E2M1: the first half of ggml's `kvalues_mxfp4`.
 pub const FP4_LEVELS: [f32; 8] = [0.0, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0];
+
+/// The levels of ComfyUI's W4A8, for a group of 16 Gaussian weights whose absmax is 1.
+#[rustfmt::skip]
+pub const LLOYD_MAX_LEVELS: [f32; 16] = [
+    -0.980_602, -0.794_529, -0.638_165, -0.500_986, -0.377_321, -0.263_187, -0.155_21, -0.050_72,
+    0.052_541, 0.156_985, 0.265_284, 0.379_533, 0.502_636, 0.638_953, 0.794_876, 0.980_671,
+];
 
 /// A way to store a row of numbers. The names in capitals are ggml's.
 #[expect(non_camel_case_types, reason = "the field's own names")]

@@ -16,6 +16,8 @@ pub enum Field {
     Codes,
     Scales,
     ZeroPoints,
+    /// What an affine format adds to scale · q. It is stored like the scale.
+    Offsets,
     /// The second level of scales, such as NVFP4's global scale.
     OuterScales,
 }
@@ -30,6 +32,24 @@ pub enum Packing {
     WordRows,
     /// Each 32-bit word packs one column's elements from consecutive rows.
     WordColumns,
+    /// Row by row, with the first of two 4-bit codes in the high nibble. Rows are whole bytes.
+    HighNibbleFirst,
+    /// Bytes in the tiles that NVIDIA's tensor cores read block scales from: see [`swizzled`].
+    Swizzled,
+}
+
+/// A swizzled plane is padded to tiles of this many rows and four columns.
+pub const SWIZZLE_ROWS: usize = 128;
+
+pub fn swizzled_shape(rows: usize, columns: usize) -> [usize; 2] {
+    [rows.next_multiple_of(SWIZZLE_ROWS), columns.next_multiple_of(4)]
+}
+
+/// The place of an element in a swizzled plane that has this many `columns`. The tiles go row by
+/// row, and within one, rows r, r + 32, r + 64 and r + 96 lie side by side.
+pub fn swizzled(row: usize, column: usize, columns: usize) -> usize {
+    let tile = row / SWIZZLE_ROWS * columns.div_ceil(4) + column / 4;
+    512 * tile + 16 * (row % 32) + 4 * (row % SWIZZLE_ROWS / 32) + column % 4
 }
 
 /// One field of a matrix, stored on its own. Within a byte, earlier elements take lower bits.
@@ -69,6 +89,7 @@ impl Elements {
             Field::Codes => (code_bits, group_len, 0),
             Field::Scales => (scale_bits, 1, code_bytes),
             Field::ZeroPoints => (code_bits, 1, code_bytes + 4),
+            Field::Offsets => (scale_bits, 1, code_bytes + 4),
             Field::OuterScales => (32, 1, code_bytes + 4),
         };
         // Every group holds a copy of its outer scale, and only the first in a span is stored.
@@ -114,9 +135,12 @@ impl Plane {
         let (rows, count) = (rows.div_ceil(elements.rows_sharing), elements.per_row(columns));
         match self.packing {
             Packing::PaddedRows => rows * elements.padded_row_bytes(columns),
-            Packing::Flat(_) => (rows * count * elements.bits).div_ceil(8),
+            Packing::Flat(_) | Packing::HighNibbleFirst => {
+                (rows * count * elements.bits).div_ceil(8)
+            }
             Packing::WordRows => 4 * rows * (count * elements.bits).div_ceil(32),
             Packing::WordColumns => 4 * count * (rows * elements.bits).div_ceil(32),
+            Packing::Swizzled => swizzled_shape(rows, count).iter().product(),
         }
     }
 
@@ -158,8 +182,14 @@ impl Plane {
                     let place = |i| (index / per_word * count + i) * per_word + index % per_word;
                     (0..count).for_each(|i| copy_element(&elements, row, i, buffer, place(i)));
                 }
-                Packing::Flat(Order::RowMajor) => {
+                Packing::Flat(Order::RowMajor) | Packing::HighNibbleFirst => {
                     copy_row(&elements, row, count, buffer, index * count)
+                }
+                Packing::Swizzled => {
+                    let groups = row[elements.offset..].chunks(elements.group_bytes);
+                    for (i, group) in groups.take(count).enumerate() {
+                        buffer[swizzled(index, i, count)] = group[0];
+                    }
                 }
                 Packing::Flat(Order::ColumnMajor) => {
                     (0..count).for_each(|i| {
@@ -167,6 +197,9 @@ impl Plane {
                     });
                 }
             }
+        }
+        if self.packing == Packing::HighNibbleFirst {
+            buffer.iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
         }
         buffer
     }
@@ -193,6 +226,8 @@ impl Plane {
                     }
                     Packing::Flat(Order::RowMajor) => index * count + i,
                     Packing::Flat(Order::ColumnMajor) => i * row_count + index,
+                    Packing::HighNibbleFirst => (index * count + i) ^ 1,
+                    Packing::Swizzled => swizzled(index, i, count),
                 };
                 // Every group within a span has its own copy.
                 let end = (8 * row.len())
@@ -236,6 +271,7 @@ fn copy_row(elements: &Elements, row: &[u8], count: usize, output: &mut [u8], fi
             1 => gather::<1>(groups, output),
             2 => gather::<2>(groups, output),
             4 => gather::<4>(groups, output),
+            8 => gather::<8>(groups, output),
             16 => gather::<16>(groups, output),
             32 => gather::<32>(groups, output),
             64 => gather::<64>(groups, output),

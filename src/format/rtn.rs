@@ -1,11 +1,12 @@
 //! The round-to-nearest (RTN) formats of checkpoints: q = round(x / scale + zero point).
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use super::{BlockGeometry, Codebook, Minifloat, Precision};
 
 /// A kernel writes each group as its codes, its scale in four bytes, and four more for its zero
-/// point or its outer scale. A file stores these apart, as [planes](super::Plane).
+/// point, its offset or its outer scale. A file stores these apart, as [planes](super::Plane).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rtn {
     pub code: Code,
@@ -15,13 +16,17 @@ pub struct Rtn {
     pub rule: Rule,
 }
 
-/// Whose arithmetic to reproduce, where the two tools differ.
+/// Whose arithmetic to reproduce, where the tools differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Rule {
     /// A symmetric scale is absmax / ((high − low) / 2), stored in the model's precision.
     LlmCompressor,
     /// A symmetric scale is absmax / high, stored as f32. Ascend's checkpoints are made this way.
     MsModelSlim,
+    /// `mx.quantize`. An MX scale is rounded up, so that nothing is clipped.
+    Mlx,
+    /// ComfyUI's comfy-kitchen. A symmetric scale is absmax / high, and an MX scale is rounded up.
+    ComfyKitchen,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,9 +37,16 @@ pub enum Code {
         symmetric: bool,
         packed: bool,
     },
+    /// An unsigned q, for x = scale · q + offset. MLX calls the offset a bias.
+    Affine {
+        bits: usize,
+    },
     Float(Minifloat),
     /// An index into a codebook. Two share a byte, with the first in the high nibble.
     Level(Codebook),
+    /// An index into [`LLOYD_MAX_LEVELS`](super::LLOYD_MAX_LEVELS). The level times its group's
+    /// scale is rounded to an int8, so that a GPU multiplies in integers.
+    LloydMax,
 }
 
 /// Which weights share a scale, and what kind of number that is.
@@ -53,6 +65,10 @@ pub enum Scaling {
     DualMx,
     /// An E4M3 scale for each 16 weights, divided by the tensor's global scale.
     Nvfp4,
+    /// An E4M3 scale for each 16 weights, and no other. This is NVFP4 as MLX has it.
+    E4M3,
+    /// An E4M3 scale for each 16 weights, times the row's absmax / 127.
+    E4M3InRow,
 }
 
 impl Code {
@@ -69,8 +85,9 @@ impl Code {
                     8
                 }
             }
+            Self::Affine { bits } => bits,
             Self::Float(float) => float.bits(),
-            Self::Level(_) => 4,
+            Self::Level(_) | Self::LloydMax => 4,
         }
     }
 
@@ -84,8 +101,10 @@ impl Rtn {
     const WHOLE_ROW: usize = 1 << 40;
 
     /// Together these run every line of the kernel.
-    pub fn examples() -> [Self; 11] {
-        use {Code::*, Minifloat::*, Precision::*, Scaling::*};
+    pub fn examples() -> [Self; 17] {
+        use Minifloat::{E2M1, E2M3, E4M3, E5M2};
+        use Scaling::{Block, DualMx, E4M3InRow, Group, Mx, Nvfp4, Row, Tensor};
+        use {Code::*, Precision::*};
         [
             (Code::int(4, true, true), Group(128), BF16, Rule::LlmCompressor),
             (Code::int(8, false, true), Group(64), F16, Rule::LlmCompressor),
@@ -98,6 +117,12 @@ impl Rtn {
             (Float(E2M1), DualMx, F32, Rule::MsModelSlim),
             (Float(E2M1), Nvfp4, BF16, Rule::LlmCompressor),
             (Level(Codebook::Nf4), Group(64), F32, Rule::LlmCompressor),
+            (Affine { bits: 3 }, Group(64), BF16, Rule::Mlx),
+            (Float(E2M1), Mx, F16, Rule::Mlx),
+            (Float(E2M1), Scaling::E4M3, BF16, Rule::Mlx),
+            (Code::int(8, true, false), Row, F32, Rule::ComfyKitchen),
+            (Float(E2M1), Nvfp4, F32, Rule::ComfyKitchen),
+            (LloydMax, E4M3InRow, F32, Rule::ComfyKitchen),
         ]
         .map(|(code, scaling, precision, rule)| Self { code, scaling, precision, rule })
     }
@@ -106,7 +131,7 @@ impl Rtn {
         match self.scaling {
             Scaling::Group(len) => len,
             Scaling::Mx | Scaling::DualMx => 32,
-            Scaling::Nvfp4 => 16,
+            Scaling::Nvfp4 | Scaling::E4M3 | Scaling::E4M3InRow => 16,
             Scaling::Tensor | Scaling::Row | Scaling::Block => 64,
         }
     }
@@ -122,17 +147,21 @@ impl Rtn {
     /// `[rows, columns]` that share an outer scale, which is one that spans more than a block.
     pub fn outer_span(self) -> Option<[usize; 2]> {
         match self.scaling {
-            Scaling::Tensor | Scaling::Nvfp4 | Scaling::Row => Some([1, Self::WHOLE_ROW]),
+            Scaling::Tensor | Scaling::Nvfp4 | Scaling::Row | Scaling::E4M3InRow => {
+                Some([1, Self::WHOLE_ROW])
+            }
             Scaling::Block => Some([128, 128]),
             Scaling::DualMx => Some([1, 512]),
-            Scaling::Group(_) | Scaling::Mx => None,
+            Scaling::Group(_) | Scaling::Mx | Scaling::E4M3 => None,
         }
     }
 
     /// The type of a stored scale, or `None` where it is one byte: E8M0 or E4M3.
     pub fn scale_precision(self) -> Option<Precision> {
         match self.scaling {
-            Scaling::Mx | Scaling::DualMx | Scaling::Nvfp4 => None,
+            Scaling::Mx | Scaling::DualMx | Scaling::Nvfp4 | Scaling::E4M3 | Scaling::E4M3InRow => {
+                None
+            }
             _ => Some(if self.rule == Rule::MsModelSlim { Precision::F32 } else { self.precision }),
         }
     }
@@ -142,7 +171,9 @@ impl Rtn {
         match self.code {
             Code::Int { bits, .. } => ((-1 << (bits - 1)) as f32, ((1 << (bits - 1)) - 1) as f32),
             Code::Float(float) => (-float.largest(), float.largest()),
+            Code::Affine { bits } => (0.0, ((1 << bits) - 1) as f32),
             Code::Level(_) => (-1.0, 1.0),
+            Code::LloydMax => (-127.0, 127.0),
         }
     }
 
@@ -155,18 +186,40 @@ impl Rtn {
     pub fn steps(self) -> f32 {
         let (low, high) = self.range();
         match self.code {
-            Code::Int { symmetric: false, .. } => high - low,
-            _ if self.rule == Rule::MsModelSlim => high,
-            _ => (high - low) / 2.0,
+            Code::Int { symmetric: false, .. } | Code::Affine { .. } => high - low,
+            _ if self.rule == Rule::LlmCompressor => (high - low) / 2.0,
+            _ => high,
         }
     }
 
     /// The scale of a group that is all zeros.
     pub fn fallback_scale(self) -> f32 {
-        match self.scaling {
-            Scaling::DualMx => 0.0,
-            _ if self.rule == Rule::MsModelSlim => f32::EPSILON,
-            _ => self.precision.epsilon(),
+        match self.rule {
+            _ if self.scaling == Scaling::DualMx => 0.0,
+            Rule::LlmCompressor => self.precision.epsilon(),
+            Rule::MsModelSlim => f32::EPSILON,
+            Rule::Mlx => 1e-7,
+            Rule::ComfyKitchen => 1e-30,
+        }
+    }
+
+    /// Whether an MX group's scale is 2^⌈log₂(absmax / high)⌉.
+    pub fn rounds_power_up(self) -> bool {
+        matches!(self.rule, Rule::Mlx | Rule::ComfyKitchen)
+    }
+
+    /// For a format of four bits whose scale is one byte, the steps from the usual scale's code to
+    /// those that the high-effort search tries. None for any other format, and under the rules
+    /// of llmcompressor and msModelSlim.
+    pub fn scale_steps(self) -> Option<RangeInclusive<i32>> {
+        match (self.code, self.scaling) {
+            (Code::LloydMax, _) => Some(-2..=2),
+            _ if !self.rounds_power_up() => None,
+            // The next lower power clips the absmax, and halves the steps for all other weights.
+            (Code::Float(Minifloat::E2M1), Scaling::Mx) => Some(-1..=0),
+            // The highest of these map the absmax to 4 and not to 6, which avoids E2M1's widest gap.
+            (Code::Float(Minifloat::E2M1), _) => Some(-2..=6),
+            _ => None,
         }
     }
 }
@@ -176,7 +229,9 @@ impl fmt::Display for Rtn {
         let code = match self.code {
             Code::Int { bits, symmetric: true, .. } => format!("int{bits}"),
             Code::Int { bits, .. } => format!("int{bits}-asym"),
+            Code::Affine { bits } => format!("affine{bits}"),
             Code::Float(float) => float.to_string(),
+            Code::LloydMax => "table4".into(),
             Code::Level(codebook) => codebook.name().into(),
         };
         match self.scaling {
@@ -186,7 +241,8 @@ impl fmt::Display for Rtn {
             Scaling::Group(len) => write!(formatter, "{code}-{len}"),
             Scaling::Mx => write!(formatter, "{code}-mx"),
             Scaling::DualMx => write!(formatter, "{code}-mx-dual"),
-            Scaling::Nvfp4 => write!(formatter, "{code}-nv"),
+            Scaling::Nvfp4 | Scaling::E4M3 => write!(formatter, "{code}-nv"),
+            Scaling::E4M3InRow => write!(formatter, "{code}-16"),
         }
     }
 }

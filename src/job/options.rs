@@ -64,9 +64,9 @@ pub struct Options {
     /// GGUF: metadata to set, each as `KEY=TYPE:VALUE`, where TYPE is
     /// `int`, `float`, `bool` or `str`.
     pub override_kv: Vec<String>,
-    /// GGUF, for the type `auto`: the most bytes that the output may have.
+    /// For the types `auto` and `mlx-auto`: the most bytes that the output may have.
     pub target_size: Option<u64>,
-    /// GGUF, for the type `auto`: the most bits per weight.
+    /// For the types `auto` and `mlx-auto`: the most bits per weight.
     pub target_bpw: Option<f64>,
     /// GGUF: also write a recipe that reproduces the choice of formats.
     pub save_recipe: Option<PathBuf>,
@@ -100,8 +100,8 @@ pub struct Options {
     /// weights. For several, see [`Model::with_lora`](crate::Model::with_lora).
     pub lora: Option<PathBuf>,
 
-    /// Checkpoints: `compressed-tensors`, `bitsandbytes` or `ascend`; by default the first that can
-    /// hold the type.
+    /// Checkpoints: `compressed-tensors`, `bitsandbytes`, `ascend`, `mlx` or `comfyui`; by default the
+    /// first that can hold the type.
     pub layout: Option<String>,
     /// Checkpoints: one scale for each output, instead of groups.
     pub per_channel: bool,

@@ -22,7 +22,7 @@ use crate::export::{Export, checkpoint, gguf, onnx};
 use crate::model::source::decode_fp8;
 use crate::progress::OnProgress;
 use crate::recipe::MmprojChoice;
-use crate::recipe::catalog::{ContainerKind, Type, listing};
+use crate::recipe::catalog::{ContainerKind, MLX_AUTO, Type, listing};
 use crate::report::fingerprint;
 use crate::runtime::check_window;
 
@@ -44,6 +44,11 @@ pub struct Request<'a> {
 
 impl Request<'_> {
     pub fn plan(self, options: &Options) -> Result<Plan> {
+        // Without a layout, `auto` is GGUF's.
+        let is_mlx = options.layout.as_ref().is_some_and(|name| name.eq_ignore_ascii_case("mlx"));
+        if is_mlx && self.types.trim().eq_ignore_ascii_case("auto") {
+            return Self { types: MLX_AUTO, ..self }.plan(options);
+        }
         if let Container::Checkpoint(source) = self.model {
             source.check_links()?;
         }
@@ -185,34 +190,31 @@ impl Request<'_> {
         calibration: Option<&Calibration>,
     ) -> Result<Vec<Export>> {
         let Self { output, is_parent, on_progress, .. } = self;
-        match (model, &job.output) {
+        let plan = |measuring: Measuring| match (model, &job.output) {
             (Container::Gguf(model), OutputOptions::Gguf(options)) => {
-                let plan = |measuring: Measuring| {
-                    gguf::plan(model, type_name, output, options, calibration, measuring)
-                };
-                let export = match calibration.and_then(Calibration::text) {
-                    Some(text) if options.size_limit.is_some() => {
-                        probing::plan(text, job.effort, self.hardware, on_progress, plan)?
-                    }
-                    _ => plan(Measuring { gpu: None, on_progress })?,
-                };
-                Ok(vec![export])
+                gguf::plan(model, type_name, output, options, calibration, measuring)
             }
-            (Container::Onnx(model), OutputOptions::Onnx(options)) => {
-                onnx::plan(model, type_name, output, options)
-            }
-            (Container::Checkpoint(model), OutputOptions::Checkpoint(options)) => {
-                Ok(vec![checkpoint::plan(
-                    model,
-                    type_name,
-                    output,
-                    is_parent,
-                    options,
-                    calibration,
-                )?])
-            }
+            (Container::Checkpoint(model), OutputOptions::Checkpoint(options)) => checkpoint::plan(
+                model,
+                type_name,
+                output,
+                is_parent,
+                options,
+                calibration,
+                measuring,
+            ),
             _ => unreachable!("the model has been converted to the container of its route"),
+        };
+        if let (Container::Onnx(model), OutputOptions::Onnx(options)) = (model, &job.output) {
+            return onnx::plan(model, type_name, output, options);
         }
+        let export = match calibration.and_then(Calibration::text) {
+            Some(text) if job.output.has_size_limit() => {
+                probing::plan(text, job.effort, self.hardware, on_progress, plan)?
+            }
+            _ => plan(Measuring { gpu: None, on_progress })?,
+        };
+        Ok(vec![export])
     }
 
     /// Refuses calibration data that no type of the job reads, like any other option that would
@@ -227,15 +229,17 @@ impl Request<'_> {
                 if job.effort == Effort::Best && !(is_used && plan.schedule().is_all_gptq()) =>
             {
                 format!(
-                    "for a checkpoint, {EFFORT} best takes W4A16_GPTQ or W8A16_GPTQ, and not {types}"
+                    "for a checkpoint, {EFFORT} best takes W4A16_GPTQ, W8A16_GPTQ or mlx-2bit to mlx-8bit, and not {types}"
                 )
             }
             (_, None) => return Ok(()),
             _ if is_used => return Ok(()),
             // A size target may leave every tensor as it is.
-            (OutputOptions::Gguf(options), _) if options.size_limit.is_some() => return Ok(()),
+            (output, _) if output.has_size_limit() => return Ok(()),
             (_, Some(CalibrationSource::Imatrix(_))) => {
-                format!("of a checkpoint's types, only those with AWQ take an {IMATRIX}")
+                format!(
+                    "of a checkpoint's types, only those with AWQ and MLX's, apart from MXFP8, take an {IMATRIX}"
+                )
             }
             _ => format!("{types} has no use for calibration; {LIST_TYPES} shows which types do"),
         };

@@ -43,6 +43,16 @@ pub enum OutputOptions {
     Checkpoint(CheckpointOptions),
 }
 
+impl OutputOptions {
+    pub fn has_size_limit(&self) -> bool {
+        match self {
+            Self::Gguf(options) => options.size_limit.is_some(),
+            Self::Checkpoint(options) => options.size_limit.is_some(),
+            Self::Onnx(_) => false,
+        }
+    }
+}
+
 impl Route {
     pub fn output(self) -> ContainerKind {
         match self {
@@ -157,8 +167,8 @@ impl Job {
             only_for(&[Gguf], SPLIT_MAX_SIZE, split_max_size.is_some())?;
             only_for(&[Gguf], KEEP_SPLIT, keep_split)?;
             only_for(&[Gguf], OVERRIDE_KV, !override_kv.is_empty())?;
-            only_for(&[Gguf], TARGET_SIZE, target_size.is_some())?;
-            only_for(&[Gguf], TARGET_BPW, target_bpw.is_some())?;
+            only_for(&[Gguf, Checkpoint], TARGET_SIZE, target_size.is_some())?;
+            only_for(&[Gguf, Checkpoint], TARGET_BPW, target_bpw.is_some())?;
             only_for(&[Gguf], SAVE_RECIPE, save_recipe.is_some())?;
             only_for(&[Onnx, Checkpoint], BLOCK_SIZE, block_size.is_some())?;
             only_for(&[Onnx, Checkpoint], INCLUDE, !include.is_empty())?;
@@ -224,7 +234,8 @@ impl Job {
                 "{PURE} gives every tensor one type, which leaves a size target nothing to choose"
             ));
         }
-        if size_limit.is_some() && data == Some(CalibrationData::Stats) && imatrix.is_none() {
+        let has_only_stats = data == Some(CalibrationData::Stats) && imatrix.is_none();
+        if size_limit.is_some() && has_only_stats && route != Route::Checkpoint {
             return refuse(format!(
                 "a size target needs an {IMATRIX} before it can choose; {CALIBRATE} writes one"
             ));
@@ -251,6 +262,9 @@ impl Job {
             override_kv: override_kv.clone(),
             mmproj: mmproj_choice(mmproj.as_deref(), type_names)?,
             mtp,
+            is_for_ace_step: recipe
+                .as_deref()
+                .is_some_and(|name| name.as_os_str().eq_ignore_ascii_case("acestep")),
             mtp_file_type: only_float_type(type_names).unwrap_or(FileType::Q8_0),
         };
         let patterns = Patterns { tensor_types, include, exclude };
@@ -294,6 +308,7 @@ impl Job {
                 per_channel,
                 asymmetric,
                 data,
+                size_limit,
                 listed_types: type_names.iter().map(|&name| name.into()).collect(),
             }),
         };

@@ -2,18 +2,18 @@
 
 use std::collections::HashSet;
 
-use super::draft::{Draft, DraftPart, Measured, Storage};
+use super::draft::{Draft, DraftPart, Measured, Shards, Storage};
 use super::formats::{code_of, scaling_of};
 use super::interface::{Grouping, Layout, Uptake};
 use super::pytorch;
-use crate::container::Problem;
 use crate::container::checkpoint::json::Object;
 use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
+use crate::container::{Fault, Problem};
 use crate::format::scheme::{Data, Method, Scheme};
 use crate::format::{Code, Content, Field, Minifloat, Precision, Rtn, Rule, Scaling};
 use crate::loader::mindie::{DUAL_SCALE_ROW_UNIT, MindIe};
 use crate::loader::{Assignment, Loader, Obstacle, Quantized, QuantizedModel};
-use crate::model::anatomy::{Anatomy, TensorKind, module_of, parent_of};
+use crate::model::anatomy::{Anatomy, Restated, TensorKind, module_of, parent_of};
 
 /// The label of a tensor that is not quantized.
 const FLOAT: &str = "FLOAT";
@@ -44,12 +44,12 @@ impl Layout for Ascend {
         pytorch::obstacle(anatomy, tensor)
     }
 
-    fn restate(
+    fn restate<'a>(
         &self,
-        anatomy: &Anatomy,
+        anatomy: &Anatomy<'a>,
         is_quantized: &dyn Fn(&Tensor) -> bool,
-    ) -> Option<Checkpoint> {
-        pytorch::as_linear_layers(anatomy, is_quantized)
+    ) -> Result<Option<Restated<'a>>, Fault> {
+        Ok(pytorch::as_linear_layers(anatomy, is_quantized))
     }
 
     fn format(&self, scheme: Scheme, precision: Precision) -> Option<Rtn> {
@@ -104,7 +104,7 @@ impl Layout for Ascend {
 
         let suffix = type_name.to_lowercase();
         let mut draft = Draft::new(model, tensors);
-        draft.files.weights = Some(format!("quant_model_weight_{suffix}.safetensors"));
+        draft.files.shards = Shards::One(format!("quant_model_weight_{suffix}.safetensors"));
         let description = format!("quant_model_description_{suffix}.json");
         draft.files.documents.insert(description, labels.into());
         draft.files.are_private = true;

@@ -3,17 +3,17 @@
 use serde_json::json;
 
 use super::claims::Claims;
-use super::draft::{Draft, Storage, torch_name};
+use super::draft::{Draft, Storage};
 use super::interface::{Grouping, Layout, Uptake};
 use super::pytorch;
-use crate::container::Problem;
-use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
+use crate::container::checkpoint::{Dtype, Tensor};
+use crate::container::{Fault, Problem};
 use crate::format::scheme::{Number, Scheme};
 use crate::format::{Code, Codebook, Content, Field, Format, Precision, Rtn, Rule, Scaling};
 use crate::loader::diffusers::{self, Diffusers};
 use crate::loader::transformers::{self, Bnb4BitQuantizer};
 use crate::loader::{Assignment, Loader, Obstacle, Quantized, QuantizedModel};
-use crate::model::anatomy::{Anatomy, TensorKind, module_of};
+use crate::model::anatomy::{Anatomy, Restated, TensorKind, module_of};
 
 /// How many weights share an absmax.
 const BLOCK_LEN: usize = 64;
@@ -45,8 +45,12 @@ impl Layout for BitsAndBytes {
 
     /// Splits fused experts only in the models where transformers needs them split anyway. In other
     /// models they stay float.
-    fn restate(&self, anatomy: &Anatomy, _: &dyn Fn(&Tensor) -> bool) -> Option<Checkpoint> {
-        pytorch::as_linear_layers(anatomy, |_| transformers::keeps_experts_apart(anatomy))
+    fn restate<'a>(
+        &self,
+        anatomy: &Anatomy<'a>,
+        _: &dyn Fn(&Tensor) -> bool,
+    ) -> Result<Option<Restated<'a>>, Fault> {
+        Ok(pytorch::as_linear_layers(anatomy, |_| transformers::keeps_experts_apart(anatomy)))
     }
 
     /// bitsandbytes computes in F32, whatever the model's precision.
@@ -102,7 +106,7 @@ impl Layout for BitsAndBytes {
             "load_in_4bit": true,
             "load_in_8bit": false,
             "bnb_4bit_quant_type": first.codebook.name(),
-            "bnb_4bit_compute_dtype": torch_name(first.decodes_to),
+            "bnb_4bit_compute_dtype": first.decodes_to.torch_name(),
             "bnb_4bit_use_double_quant": false,
             "bnb_4bit_quant_storage": "uint8",
             "llm_int8_skip_modules": skipped,
@@ -150,7 +154,7 @@ impl QuantState {
         let state = json!({
             "quant_type": quant_type,
             "blocksize": BLOCK_LEN,
-            "dtype": torch_name(self.decodes_to),
+            "dtype": self.decodes_to.torch_name(),
             "shape": tensor.shape,
         });
         let state = state.to_string().into_bytes();

@@ -7,8 +7,8 @@ use super::draft::{Draft, Measured, Storage};
 use super::formats::{code_of, scaling_of};
 use super::interface::{Layout, Uptake};
 use super::pytorch;
-use crate::container::Problem;
-use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
+use crate::container::checkpoint::{Dtype, Tensor};
+use crate::container::{Fault, Problem};
 use crate::format::scheme::{self, ActivationScale, Activations, Data, Number, Scheme};
 use crate::format::{
     Code, Content, Field, Format, Minifloat, Packing, Plane, Precision, Rtn, Rule, Scaling,
@@ -16,7 +16,7 @@ use crate::format::{
 use crate::loader::transformers::{self, CompressedTensorsQuantizer};
 use crate::loader::vllm::Vllm;
 use crate::loader::{Assignment, Loader, Obstacle, Quantized, QuantizedModel, diffusers};
-use crate::model::anatomy::{Anatomy, Fusion, TensorKind, parent_of};
+use crate::model::anatomy::{Anatomy, Fusion, Restated, TensorKind, parent_of};
 
 pub struct CompressedTensors;
 
@@ -45,13 +45,13 @@ impl Layout for CompressedTensors {
         pytorch::obstacle(anatomy, tensor)
     }
 
-    fn restate(
+    fn restate<'a>(
         &self,
-        anatomy: &Anatomy,
+        anatomy: &Anatomy<'a>,
         is_quantized: &dyn Fn(&Tensor) -> bool,
-    ) -> Option<Checkpoint> {
+    ) -> Result<Option<Restated<'a>>, Fault> {
         let must_split = transformers::keeps_experts_apart(anatomy);
-        pytorch::as_linear_layers(anatomy, |experts| must_split || is_quantized(experts))
+        Ok(pytorch::as_linear_layers(anatomy, |experts| must_split || is_quantized(experts)))
     }
 
     fn format(&self, scheme: Scheme, precision: Precision) -> Option<Rtn> {
@@ -273,7 +273,7 @@ fn strategy(scaling: Scaling) -> Value {
         Scaling::Mx | Scaling::DualMx => {
             json!({ "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8" })
         }
-        Scaling::Nvfp4 => json!({
+        Scaling::Nvfp4 | Scaling::E4M3 | Scaling::E4M3InRow => json!({
             "strategy": "tensor_group",
             "group_size": 16,
             "scale_dtype": "torch.float8_e4m3fn",

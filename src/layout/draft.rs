@@ -1,6 +1,6 @@
 //! A checkpoint whose tensors and files are decided, but whose tensors have no offsets yet.
 
-use crate::container::checkpoint::json::Object;
+use crate::container::checkpoint::json::{Json, Object};
 use crate::container::checkpoint::{CONFIG, Dtype, Tensor};
 use crate::format::{Content, Precision};
 use crate::loader::{Assignment, QuantizedModel};
@@ -17,12 +17,24 @@ pub struct Draft {
 #[derive(Default)]
 pub struct Files {
     pub config: Object,
-    /// The name of one file that takes the place of the source's shards and their index.
-    pub weights: Option<String>,
+    pub shards: Shards,
+    /// What takes the place of the metadata in the headers of the source's files.
+    pub metadata: Option<Json>,
     /// The JSON files that the layout adds, by name.
     pub documents: Object,
     /// Whether the loader refuses files that every user can read.
     pub are_private: bool,
+}
+
+/// How the tensors are spread over files.
+#[derive(Default, PartialEq, Debug)]
+pub enum Shards {
+    #[default]
+    AsInSource,
+    /// One file of this name, with no index.
+    One(String),
+    /// As few files of at most this many bytes as will do, with an index.
+    AtMost(u64),
 }
 
 impl Draft {
@@ -42,10 +54,10 @@ impl Draft {
         let config = &mut self.files.config;
         let has_new_key = config.contains_key("dtype");
         if has_new_key {
-            config["dtype"] = torch_name(precision).into();
+            config["dtype"] = precision.torch_name().into();
         }
         if !has_new_key || config.contains_key("torch_dtype") {
-            config.insert("torch_dtype".into(), torch_name(precision).into());
+            config.insert("torch_dtype".into(), precision.torch_name().into());
         }
     }
 
@@ -56,14 +68,6 @@ impl Draft {
             ));
         }
         self.files.config.insert("quantization_config".into(), config.into());
-    }
-}
-
-pub fn torch_name(precision: Precision) -> &'static str {
-    match precision {
-        Precision::F32 => "float32",
-        Precision::F16 => "float16",
-        Precision::BF16 => "bfloat16",
     }
 }
 
@@ -84,8 +88,33 @@ pub struct PartHeader {
     pub name: Box<str>,
     pub dtype: Dtype,
     pub shape: Box<[usize]>,
+    /// Its place, if the output's tensor is a stack of such parts. `shape` is then that of one.
+    pub member: Option<Member>,
     /// What calibration fills it with, if anything.
     pub measured: Option<Measured>,
+}
+
+impl PartHeader {
+    /// Whether it is a whole tensor of the output, or the first member of one.
+    pub fn starts_tensor(&self) -> bool {
+        self.member.is_none_or(|member| member.index == 0)
+    }
+
+    /// The shape of the output's tensor.
+    pub fn tensor_shape(&self) -> Vec<usize> {
+        self.member
+            .map(|member| member.count)
+            .into_iter()
+            .chain(self.shape.iter().copied())
+            .collect()
+    }
+}
+
+/// One of the parts that are stacked along a new first axis, such as an expert's codes.
+#[derive(Clone, Copy)]
+pub struct Member {
+    pub index: usize,
+    pub count: usize,
 }
 
 /// A part whose values come from calibration.
@@ -130,14 +159,25 @@ impl Storage {
 
     pub fn add(&mut self, name: String, dtype: Dtype, shape: &[usize], content: Content) {
         self.push(
-            PartHeader { name: name.into(), dtype, shape: shape.into(), measured: None },
+            PartHeader {
+                name: name.into(),
+                dtype,
+                shape: shape.into(),
+                member: None,
+                measured: None,
+            },
             content,
         );
     }
 
     pub fn add_measured(&mut self, name: String, dtype: Dtype, shape: &[usize], what: Measured) {
-        let header =
-            PartHeader { name: name.into(), dtype, shape: shape.into(), measured: Some(what) };
+        let header = PartHeader {
+            name: name.into(),
+            dtype,
+            shape: shape.into(),
+            member: None,
+            measured: Some(what),
+        };
         self.push(header, Content::Blank);
     }
 

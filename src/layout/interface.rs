@@ -1,12 +1,12 @@
 //! What the recipe and the exporter ask of a layout, in the order in which they ask it.
 
 use super::draft::Draft;
-use crate::container::Problem;
 use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::container::{Fault, Problem};
 use crate::format::scheme::{ActivationScale, Scheme};
 use crate::format::{Precision, Rtn, Scaling};
 use crate::loader::{Assignment, Loader, Obstacle, Quantized, QuantizedModel};
-use crate::model::anatomy::{Anatomy, TensorKind};
+use crate::model::anatomy::{Anatomy, Restated, TensorKind};
 
 pub trait Layout: Sync {
     /// The layout's name, as the user types it.
@@ -24,7 +24,24 @@ pub trait Layout: Sync {
         false
     }
 
+    /// Whether its types have no method of their own, and take the best that the job's calibration
+    /// allows for each weight, as GGUF's do.
+    fn adapts_to_calibration(&self) -> bool {
+        false
+    }
+
+    /// Decodes a source in a quantized form that the layout's models are published in. None if the
+    /// source is to be taken as it is.
+    fn decode(&self, _source: &Checkpoint) -> Result<Option<Checkpoint>, Fault> {
+        Ok(None)
+    }
+
     fn takes(&self, kind: TensorKind) -> Uptake;
+
+    /// Returns why this tensor is quantized only on request, although its kind is by default.
+    fn reason_to_spare(&self, _anatomy: &Anatomy, _tensor: &Tensor) -> Option<&'static str> {
+        None
+    }
 
     /// Returns why this tensor has to stay float although the layout quantizes its kind, if there
     /// is such a reason.
@@ -32,14 +49,36 @@ pub trait Layout: Sync {
 
     /// The model with its tensors split, stacked or transposed as the loaders want them quantized.
     /// None if they want them as they are.
-    fn restate(
+    fn restate<'a>(
         &self,
-        anatomy: &Anatomy,
+        anatomy: &Anatomy<'a>,
         is_quantized: &dyn Fn(&Tensor) -> bool,
-    ) -> Option<Checkpoint>;
+    ) -> Result<Option<Restated<'a>>, Fault>;
+
+    /// Whether the tensors that stay float are restated too.
+    fn restates_floats(&self) -> bool {
+        false
+    }
 
     /// The format of a scheme's weights in a model of this precision. None if they stay float.
     fn format(&self, scheme: Scheme, precision: Precision) -> Option<Rtn>;
+
+    /// The scheme that the type's mix gives this tensor in place of `base`, and the kind of tensor
+    /// that the mix has that rule for.
+    fn mix(
+        &self,
+        _anatomy: &Anatomy,
+        _tensor: &Tensor,
+        _base: Quantized,
+    ) -> Option<(Scheme, &'static str)> {
+        None
+    }
+
+    /// Whether the tensor stays float because its shape does not fit the format. In a layout that
+    /// never says so, such a tensor is an error.
+    fn leaves_misfit(&self, _tensor: &Tensor, _to: Quantized) -> bool {
+        false
+    }
 
     /// Returns the index of a quantized weight that the config could not tell apart from `tensor`,
     /// which then has to be quantized too. It is called for each tensor that is otherwise quantized

@@ -7,16 +7,22 @@
 mod ascend;
 mod bitsandbytes;
 mod claims;
+mod comfyui;
 mod compressed_tensors;
 mod draft;
 mod formats;
 mod interface;
+mod mlx;
 mod pytorch;
 #[cfg(test)]
 mod tests;
 
 pub use ascend::Ascend;
 pub use bitsandbytes::BitsAndBytes;
+pub use comfyui::ComfyUi;
 pub use compressed_tensors::CompressedTensors;
-pub use draft::{Draft, DraftPart, Files, Measured, PartHeader, Storage};
+#[cfg(test)]
+pub use draft::Member;
+pub use draft::{Draft, DraftPart, Files, Measured, PartHeader, Shards, Storage};
 pub use interface::{Grouping, Layout, Uptake};
+pub use mlx::Mlx;

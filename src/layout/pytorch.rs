@@ -2,9 +2,9 @@
 //! swap each `nn.Linear` for a quantized module. So a quantized weight has to look like an
 //! `nn.Linear`'s: a matrix of `[outputs, inputs]` in a module of its own.
 
-use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::container::checkpoint::Tensor;
 use crate::loader::{Obstacle, transformers, vllm};
-use crate::model::anatomy::{Anatomy, FusedExperts, TensorKind, is_fused_experts};
+use crate::model::anatomy::{Anatomy, FusedExperts, Restated, TensorKind, is_fused_experts};
 
 pub fn obstacle(anatomy: &Anatomy, tensor: &Tensor) -> Option<Obstacle> {
     if !is_fused_experts(tensor) {
@@ -17,17 +17,23 @@ pub fn obstacle(anatomy: &Anatomy, tensor: &Tensor) -> Option<Obstacle> {
 
 /// Transposes `Conv1D` weights, or splits the fused experts if `needs_splitting` is true for any of
 /// them.
-pub fn as_linear_layers(
-    anatomy: &Anatomy,
+pub fn as_linear_layers<'a>(
+    anatomy: &Anatomy<'a>,
     needs_splitting: impl Fn(&Tensor) -> bool,
-) -> Option<Checkpoint> {
+) -> Option<Restated<'a>> {
+    let restated = |model, origins| Restated { model, origins, warnings: Vec::new() };
     if anatomy.is_conv1d {
-        return Some(anatomy.transpose(|_| true));
+        return Some(restated(anatomy.transpose(|_| true), Vec::new()));
     }
     let is_split = |tensor: &Tensor| {
         anatomy.kind_of(tensor) == TensorKind::FusedExperts
             && obstacle(anatomy, tensor).is_none()
             && needs_splitting(tensor)
     };
-    anatomy.model.tensors.iter().any(is_split).then(|| anatomy.split_experts())
+    anatomy
+        .model
+        .tensors
+        .iter()
+        .any(is_split)
+        .then(|| restated(anatomy.split_experts(), anatomy.split_origins()))
 }

@@ -44,7 +44,9 @@ pub fn obstacle(anatomy: &Anatomy, tensor: &Tensor) -> Option<Obstacle> {
 
 /// The warning for a diffusers model in a layout that diffusers has no quantizer for.
 pub fn warning_of_unread_layout(layout: &str) -> String {
-    format!("{NAME} cannot load the {layout} layout; it loads nf4 and fp4")
+    format!(
+        "{NAME} cannot load the {layout} layout; it loads nf4, fp4, int8-convrot and fp8-scaled"
+    )
 }
 
 /// Returns the index of a quantized module that diffusers would also skip if `module` were on the

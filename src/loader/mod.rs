@@ -2,9 +2,11 @@
 //! its quirks for each `model_type`, and its objections to an output.
 
 mod assignment;
+pub mod comfyui;
 pub mod diffusers;
 mod interface;
 pub mod mindie;
+pub mod mlx_lm;
 pub mod transformers;
 mod verdict;
 pub mod vllm;

@@ -64,6 +64,11 @@ impl Config<'_> {
         found.filter(|found| !found.value.is_null())
     }
 
+    /// The setting as JSON, whatever its type.
+    pub fn value<'a>(&'a self, key: &'a str) -> Option<&'a Json> {
+        self.find(key).map(|found| found.value)
+    }
+
     pub fn get<'a, T: Setting<'a>>(&'a self, key: &'a str) -> Result<Option<T>, Problem> {
         self.find(key).map(|found| parse_setting(found.key, found.value)).transpose()
     }

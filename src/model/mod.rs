@@ -4,6 +4,7 @@
 pub mod anatomy;
 pub mod card;
 mod config;
+pub mod denoiser;
 pub mod families;
 mod family;
 pub mod folds;
@@ -12,8 +13,10 @@ mod groups;
 mod hyperparameters;
 pub mod import;
 pub mod jinja;
+pub mod mlx;
 mod module;
 mod mtp;
+mod name_parts;
 mod names;
 mod pooling;
 mod purpose;
@@ -32,6 +35,7 @@ pub use hyperparameters::{
     Mixer, Rope, RopeScaling, Yarn,
 };
 pub use module::{Module, Modules};
+pub use name_parts::NameParts;
 pub use names::{LayerName, bare_name, bias_of};
 pub use pooling::Pooling;
 pub use purpose::Purpose;

@@ -10,6 +10,7 @@ mod options;
 mod pattern;
 mod reason;
 mod selection;
+pub mod target;
 
 use std::path::Path;
 

@@ -101,6 +101,8 @@ pub struct ConversionOptions {
     pub mtp_file_type: FileType,
     pub override_kv: Vec<String>,
     pub mmproj: MmprojChoice,
+    /// Whether a Qwen3 is converted for acestep.cpp, and not for llama.cpp.
+    pub is_for_ace_step: bool,
 }
 
 /// Whether a vision tower is converted, and to which type.
@@ -137,6 +139,7 @@ pub struct CheckpointOptions {
     pub asymmetric: bool,
     /// The kind of calibration that the job has, which decides what types are possible.
     pub data: Option<CalibrationData>,
+    pub size_limit: Option<SizeLimit>,
     /// Every type of the job. The group options are refused only if none of these has groups.
     pub listed_types: Vec<String>,
 }

@@ -19,6 +19,10 @@ pub enum Reason {
     NeverTaken(TensorKind),
     /// The layout quantizes this kind only if the user includes it.
     OnlyOnRequest(TensorKind),
+    /// The same for a tensor that the layout singles out by its name.
+    Spared(&'static str),
+    /// The tensor stays float, since its shape does not fit this format.
+    Misfit(Format),
     /// No program that loads this layout could read the tensor if it were quantized.
     Obstacle(Obstacle),
     /// An exclude pattern matches the tensor.
@@ -68,6 +72,8 @@ impl fmt::Display for Reason {
             Self::OnlyOnRequest(kind) => {
                 write!(formatter, "{}; {INCLUDE} would take it", describe(*kind))
             }
+            Self::Spared(kind) => write!(formatter, "{kind}; {INCLUDE} would take it"),
+            Self::Misfit(wanted) => write!(formatter, "its shape does not fit {wanted}"),
             Self::Obstacle(Obstacle::UnreadExperts) => {
                 write!(formatter, "experts that no loader reads quantized")
             }
@@ -99,6 +105,7 @@ fn describe(kind: TensorKind) -> &'static str {
         TensorKind::OtherParameter => "not the weight of a linear layer",
         TensorKind::FusedExperts => "fused experts",
         TensorKind::TowerExperts => "experts outside the language model",
+        TensorKind::Heads => "a stack of heads",
         TensorKind::Embedding => "an embedding",
         TensorKind::Head => "the head",
         TensorKind::Router => "a router",

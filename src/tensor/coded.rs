@@ -4,10 +4,10 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use super::Tile;
-use crate::format::Precision;
+use crate::format::{Precision, SWIZZLE_ROWS, swizzled};
 use crate::io::Span;
 
-/// weight = (code − zero point) · scale
+/// weight = (code − zero point) · scale + offset
 #[derive(PartialEq)]
 pub struct Coded {
     pub size: [usize; 2],
@@ -15,6 +15,9 @@ pub struct Coded {
     pub zero_points: Option<CodedField>,
     /// The scale starts as 1, and each step multiplies it by, divides it by or adds one field.
     pub scale: Vec<(DecodeStep, CodedField)>,
+    pub offsets: Option<CodedField>,
+    /// If set, code · scale is rounded to an int8, and then multiplied by this.
+    pub int8_scales: Option<CodedField>,
     /// What the model's runtime rounds each weight to.
     pub precision: Precision,
 }
@@ -40,6 +43,8 @@ pub struct CodedField {
     pub run: usize,
     /// How many consecutive rows are packed together, one element of each in turn.
     pub interleaved_rows: usize,
+    /// Whether the elements are in [tiles](swizzled), and not row by row.
+    pub is_swizzled: bool,
     /// GPTQ's `g_idx`: the group of each row, where groups are not runs of neighbouring rows.
     pub row_groups: Option<Arc<[usize]>>,
     /// The same for each column.
@@ -59,6 +64,11 @@ impl Element {
     /// Consecutive integers from `least`.
     pub fn counting_from(least: i32, bits: usize) -> Self {
         Self::Level((least..least + (1 << bits)).map(|level| level as f32).collect())
+    }
+
+    /// The scale of an MX block: 2^(code − 127).
+    pub fn e8m0() -> Self {
+        Self::Level((0..256).map(|code| 2f64.powi(code - 127) as f32).collect())
     }
 
     pub fn twos_complement(bits: usize) -> Self {
@@ -119,6 +129,7 @@ impl CodedField {
             strides: [row_len, 1],
             run: 1,
             interleaved_rows: 1,
+            is_swizzled: false,
             row_groups: None,
             column_groups: None,
         }
@@ -133,6 +144,9 @@ impl CodedField {
         let row = self.row_groups.as_ref().map_or(row, |groups| groups[row]);
         let column = self.column_groups.as_ref().map_or(column, |groups| groups[column]);
         let row = row / self.shared[0];
+        if self.is_swizzled {
+            return swizzled(row, column / self.shared[1], self.strides[0]);
+        }
         let turns = self.interleaved_rows;
         (row / turns * self.strides[0] + column / self.shared[1] * self.strides[1]) * turns
             + row % turns
@@ -148,6 +162,8 @@ impl CodedField {
         };
         let row = furthest(&self.row_groups, rows)?;
         let column = furthest(&self.column_groups, columns)?;
+        // The last row of a tile is not the one that lies furthest, unless the tile is whole.
+        let row = if self.is_swizzled { rows.next_multiple_of(SWIZZLE_ROWS) - 1 } else { row };
         let index = self.place(row, column).checked_div(self.run)?;
         Some(index < 8 * self.bytes.range.len() / self.element.bits())
     }
@@ -194,6 +210,8 @@ impl Coded {
             size,
             codes,
             zero_points: None,
+            offsets: None,
+            int8_scales: None,
             scale: vec![(DecodeStep::Multiply, scales)],
             precision,
         }
@@ -205,7 +223,8 @@ impl Coded {
     }
 
     fn fields(&self) -> impl Iterator<Item = &CodedField> {
-        self.scale.iter().map(|(_, field)| field).chain([&self.codes]).chain(&self.zero_points)
+        let optional = [&self.zero_points, &self.offsets, &self.int8_scales].into_iter().flatten();
+        self.scale.iter().map(|(_, field)| field).chain([&self.codes]).chain(optional)
     }
 
     pub(super) fn read(&self, tile: &Tile, values: &mut [f32]) {
@@ -223,6 +242,13 @@ impl Coded {
             .for_each(|field| field.apply(|code, zero| code - zero, tile, values));
         for (value, scale) in values.iter_mut().zip(scales) {
             *value = self.precision.round(*value * scale);
+        }
+        if let Some(offsets) = &self.offsets {
+            offsets.apply(|value, offset| value + offset, tile, values);
+        }
+        if let Some(scales) = &self.int8_scales {
+            let step = |value: f32, scale| value.round_ties_even().clamp(-127.0, 127.0) * scale;
+            scales.apply(step, tile, values);
         }
     }
 }

@@ -76,6 +76,11 @@ enum View {
         of: Arc<Matrix>,
         to: Format,
     },
+    /// Another matrix, with each run of `group_len` columns [rotated](Cpu::rotate).
+    Rotated {
+        of: Arc<Matrix>,
+        group_len: usize,
+    },
     /// Each row of another matrix, cut into several.
     Split(Arc<Matrix>),
     /// The bits of F32 values as F16, where infinity and NaN are values like any other.
@@ -135,6 +140,28 @@ impl Matrix {
         Self { rows: rows * members.len(), columns, format, view: View::Stacked(members.into()) }
     }
 
+    /// Cuts each of two matrices of one width into this many `runs` of rows, and takes a run of each
+    /// in turn, as F32.
+    pub fn interleaved(first: Self, second: Self, runs: usize) -> Self {
+        let columns = first.columns;
+        let lengths = [first.rows / runs, second.rows / runs];
+        // The shorter member of a stack has to be its last.
+        let (starts, members) = if first.rows >= second.rows {
+            ([0, first.rows], [first, second])
+        } else {
+            ([second.rows, 0], [second, first])
+        };
+        let mut order = Vec::new();
+        for run in 0..runs {
+            for (start, len) in starts.into_iter().zip(lengths) {
+                order.extend(start + run * len..start + (run + 1) * len);
+            }
+        }
+        let rows = members[0].rows + members[1].rows;
+        let view = View::Stacked(members.map(|member| member.cast(Format::F32)).into());
+        Self { rows, columns, format: Format::F32, view }.reordered(order.into())
+    }
+
     /// `codes` has 16 bytes for each byte of `scales`, and `rows` divides those.
     pub fn mxfp4(codes: Span, scales: Span, rows: usize) -> Self {
         let columns = mxfp4::BLOCK_LEN * scales.range.len() / rows;
@@ -191,6 +218,18 @@ impl Matrix {
     pub fn rounded(self, to: Format) -> Self {
         let Self { rows, columns, .. } = self;
         Self { rows, columns, format: Format::F32, view: View::Rounded { of: self.into(), to } }
+    }
+
+    /// W · H as F32, for ConvRot's block-diagonal H, which is its own inverse. `group_len` is 16, 64
+    /// or 256, and divides the columns.
+    pub fn rotated(self, group_len: usize) -> Self {
+        let Self { rows, columns, .. } = self;
+        Self {
+            rows,
+            columns,
+            format: Format::F32,
+            view: View::Rotated { of: self.into(), group_len },
+        }
     }
 
     fn vector_beside(&self, values: &[f32]) -> Self {
@@ -349,7 +388,10 @@ impl Matrix {
     }
 
     pub fn is_coded(&self) -> bool {
-        matches!(self.view, View::Coded(_))
+        match &self.view {
+            View::Rotated { of, .. } => of.is_coded(),
+            view => matches!(view, View::Coded(_)),
+        }
     }
 
     /// The format in which a kernel gets its values. Kernels read only floats.
@@ -364,7 +406,7 @@ impl Matrix {
                 Order::RowMajor
             }
             View::Cast(of) | View::Reordered { of, .. } | View::Columns { of, .. } => of.order(),
-            View::Rounded { .. } | View::Strided(_) => Order::RowMajor,
+            View::Rounded { .. } | View::Rotated { .. } | View::Strided(_) => Order::RowMajor,
             View::Stacked(members) => members[0].order(),
             View::PlusLowRank(terms, _) => terms[0].order(),
             View::RowNorms(scaled) => scaled.of.order(),
@@ -397,6 +439,7 @@ impl Matrix {
             | View::RowsDivided { of, .. }
             | View::ColumnsMultiplied { of, .. }
             | View::Rounded { of, .. }
+            | View::Rotated { of, .. }
             | View::Transposed(of)
             | View::Reordered { of, .. }
             | View::Columns { of, .. } => of.origin(),
@@ -553,6 +596,23 @@ impl Reader {
                     row.copy_from_slice(&whole[tile.columns.clone()]);
                 }
                 Ok(())
+            }
+            View::Rotated { of, group_len } => {
+                let Range { start, end } = tile.columns;
+                let groups = start / group_len * group_len..end.next_multiple_of(*group_len);
+                if groups == tile.columns {
+                    self.read(of, tile, to, output)?;
+                    cpu.rotate(*group_len, cast_slice_mut(output));
+                    return Ok(());
+                }
+                let wider = Tile { rows: tile.rows.clone(), columns: groups.clone() };
+                self.lend(matrix, &wider, to, |bytes| {
+                    let rows = cast_slice::<_, f32>(bytes).chunks(groups.len());
+                    for (slot, row) in cast_slice_mut::<_, f32>(output).chunks_mut(width).zip(rows)
+                    {
+                        slot.copy_from_slice(&row[start - groups.start..][..width]);
+                    }
+                })
             }
             View::Split(of) => {
                 let parts = of.columns / matrix.columns;

@@ -22,6 +22,7 @@ mod pairs;
 mod panel;
 mod product;
 mod reorder;
+mod rotation;
 mod search;
 mod sums;
 mod transpose;
@@ -33,12 +34,12 @@ use super::chunk::{BadWeight, Chunk, Search};
 use crate::format::Format;
 use band::Band;
 use block::{FloatBlock, Packed, Row};
-pub use formats::high_effort::column_costs;
 pub use instruction_set::Cpu;
 use instruction_set::dispatch;
 pub use lanes::LANES;
 use lanes::splat;
 pub use product::{Factor, Term};
+pub use search::costs::column_costs;
 
 impl Cpu {
     /// Fills `output`, which is [`Chunk::encoded_bytes`] long.

@@ -7,8 +7,8 @@ use super::kernel::{Kernel, SOURCES};
 use crate::backend::chunk::Search;
 use crate::format::{
     BlockGeometry, Code, Codebook, FP4_LEVELS, FULL_SCALE, FastSearch, Format, GAP, Grid,
-    IQ4_LEVELS, Lattice, Levels, MOST_CLIPPED, Minifloat, Precision, Rtn, Rule, SALIENCE,
-    ScaleStorage, Scaling, Shift, Signs, TRIALS,
+    IQ4_LEVELS, LLOYD_MAX_LEVELS, Lattice, Levels, MOST_CLIPPED, Minifloat, Precision, Rtn, Rule,
+    SALIENCE, ScaleStorage, Scaling, Shift, Signs, TRIALS,
 };
 
 pub fn prelude(kernel: Kernel) -> String {
@@ -43,10 +43,16 @@ pub fn prelude(kernel: Kernel) -> String {
     constants.extend(levels.into_iter().flat_map(high_effort_constants));
     let fast_search = format.fast_search(weighted).filter(|_| search == Search::Fast);
     constants.extend(fast_search.into_iter().flat_map(fast_constants));
+    if let Some(steps) = kernel.scale_steps() {
+        constants.push(format!("FIRST_STEP = {}i", steps.start()));
+        constants.push(format!("LAST_STEP = {}i", steps.end()));
+        constants.push(format!("LLOYD_MAX_LEVELS = {}", floats(&LLOYD_MAX_LEVELS)));
+    }
     // naga treats two aliases of one array type as distinct, yet one search may run on both.
     let scales =
         if sub_block_len.pow(2) == block_len { "SubBlock" } else { "array<f32, SUB_BLOCKS>" };
     let entry = match search {
+        _ if kernel.scale_steps().is_some() => "encode_scale_search",
         Search::Fast if fast_search.is_some() => "encode_fast",
         Search::Reference | Search::Fast => "encode",
         Search::High => "encode_high_effort",
@@ -155,6 +161,13 @@ fn rtn_constants(format: Rtn) -> Vec<String> {
         format!("ORIGIN = {}f", format.origin()),
         format!("CODE_FLOAT = {}", matches!(code, Code::Float(_))),
         format!("CODE_LEVEL = {}", matches!(code, Code::Level(_))),
+        format!("CODE_AFFINE = {}", matches!(code, Code::Affine { .. })),
+        format!("CODE_LLOYD_MAX = {}", code == Code::LloydMax),
+        format!("HAS_OUTER_SCALE = {}", format.outer_span().is_some()),
+        format!("SCALING_E4M3 = {}", scaling == Scaling::E4M3),
+        format!("ROUNDS_POWER_UP = {}", format.rounds_power_up()),
+        format!("MLX = {}", rule == Rule::Mlx),
+        format!("LLMCOMPRESSOR = {}", rule == Rule::LlmCompressor),
         format!("HAS_ZERO_POINT = {}", code.has_zero_point()),
         format!("SCALING_GROUP = {}", matches!(scaling, Scaling::Group(_))),
         format!("SCALING_MX = {}", scaling == Scaling::Mx),

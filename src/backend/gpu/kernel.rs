@@ -1,9 +1,11 @@
 //! Which shaders there are, and how each spreads its work over a workgroup.
 
+use std::ops::RangeInclusive;
+
 use super::launch::Operation;
 use crate::backend::chunk::{Chunk, Search};
 use crate::backend::gptq::PANEL;
-use crate::format::{BlockGeometry, Format};
+use crate::format::{BlockGeometry, Code, Format};
 
 /// The formats that a shader can read.
 pub const SOURCES: [Format; 3] = [Format::F32, Format::F16, Format::BF16];
@@ -41,7 +43,7 @@ impl Kernel {
         Self::Encode { from: chunk.from, format: chunk.to, weighted, search: chunk.search }
     }
 
-    /// The encoders from BF16, except high effort with an imatrix, whose search GPTQ covers.
+    /// The encoders from BF16, except high effort with an imatrix where GPTQ covers that search.
     pub fn all() -> impl Iterator<Item = Self> {
         Format::targets().flat_map(|format| {
             let variants = [
@@ -50,6 +52,7 @@ impl Kernel {
                 (format.fast_search(false).is_some(), false, Search::Fast),
                 (format.fast_search(true).is_some(), true, Search::Fast),
                 (format.gains_by_high_effort(), false, Search::High),
+                (format.gains_by_high_effort() && !format.has_gptq(), true, Search::High),
                 (format.has_gptq() && !matches!(format, Format::NBits(_)), true, Search::Gptq),
             ];
             variants.into_iter().filter(|it| it.0).map(move |(_, weighted, search)| Self::Encode {
@@ -59,6 +62,19 @@ impl Kernel {
                 search,
             })
         })
+    }
+
+    /// The steps that it tries, if it is the kernel of `formats/scale_search`.
+    pub fn scale_steps(self) -> Option<RangeInclusive<i32>> {
+        match self {
+            Self::Encode { format: Format::Rtn(rtn), search: Search::High, .. } => {
+                rtn.scale_steps()
+            }
+            Self::Encode { format: Format::Rtn(rtn), .. } if rtn.code == Code::LloydMax => {
+                Some(0..=0)
+            }
+            _ => None,
+        }
     }
 
     /// The same encoder for another source format.

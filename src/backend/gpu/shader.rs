@@ -24,6 +24,7 @@ pub fn shader_source(kernel: Kernel) -> String {
         Kernel::Encode { search: Search::Gptq, .. } => {
             files!("search/line", "search/factors", "gptq/strip", "gptq/panel", "gptq/levels")
         }
+        _ if kernel.scale_steps().is_some() => files!("formats/scale_search"),
         Kernel::Encode { search: Search::High, .. } => {
             files!("search/line", "search/factors", "formats/high_effort")
         }

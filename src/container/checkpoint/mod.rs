@@ -23,7 +23,7 @@ pub mod weight_files;
 pub use folder::CONFIG;
 pub use index::Index;
 pub use links::check_is_inside;
-pub use model::{Checkpoint, CheckpointFormat, Denoiser, Pipeline, Shard};
+pub use model::{COMFY_MARKERS_KEY, Checkpoint, CheckpointFormat, Denoiser, Pipeline, Shard};
 pub use model_files::{is_config, is_pickle_of_module, is_side_file};
 pub use open::{open_file, open_folder};
 pub use overlay::{ADAPTER_CONFIG, GENERATION_CONFIG, Overlay};

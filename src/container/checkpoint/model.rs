@@ -17,6 +17,9 @@ use crate::container::{Fault, Problem};
 use crate::error::Result;
 use crate::io::Source;
 
+/// The key in a file's header whose text is a JSON object, with a marker for each quantized module.
+pub const COMFY_MARKERS_KEY: &str = "_quantization_metadata";
+
 #[derive(Clone)]
 pub struct Checkpoint {
     /// The folder or the file that was opened.
@@ -62,6 +65,8 @@ pub struct Shard {
     pub name: OsString,
     pub file: Arc<Source>,
     pub metadata: Option<Json>,
+    /// How each module is quantized, if the header says so for ComfyUI. Null otherwise.
+    pub comfy_markers: Arc<Json>,
 }
 
 /// All of a diffusers pipeline but its first denoiser. Each component has a subfolder.
@@ -105,7 +110,9 @@ impl Checkpoint {
                 format = CheckpointFormat::PyTorch;
             }
             tensors.extend(own_tensors);
-            shards.push(Shard { name, file, metadata });
+            let markers = metadata.as_ref().and_then(|all| all.get(COMFY_MARKERS_KEY)?.as_str());
+            let comfy_markers = markers.and_then(|text| json::parse(text).ok()).unwrap_or_default();
+            shards.push(Shard { name, file, metadata, comfy_markers: comfy_markers.into() });
         }
         let by_name = in_order_of_names(&tensors);
         for &[earlier, later] in by_name.array_windows() {
@@ -140,6 +147,12 @@ impl Checkpoint {
     pub fn tensor(&self, name: &str) -> Option<&Tensor> {
         let place = self.by_name.binary_search_by_key(&name, |&index| &self.tensors[index].name);
         place.ok().map(|place| &self.tensors[self.by_name[place]])
+    }
+
+    pub fn has_tensor_starting_with(&self, start: &str) -> bool {
+        let name_of = |&index: &usize| &*self.tensors[index].name;
+        let first = self.by_name.partition_point(|index| name_of(index) < start);
+        self.by_name.get(first).is_some_and(|index| name_of(index).starts_with(start))
     }
 
     /// The name of the file that its config comes from.

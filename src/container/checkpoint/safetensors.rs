@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 
 use super::json::{self, Json};
 use crate::container::Fault;
-use crate::format::{Format, Precision};
+use crate::format::{Format, Minifloat, Precision};
 use crate::io::{Source, Span};
 use crate::tensor::Matrix;
 
@@ -70,6 +70,15 @@ impl Dtype {
         }
     }
 
+    /// None unless it is one of the two usual kinds of FP8.
+    pub fn minifloat(self) -> Option<Minifloat> {
+        match self {
+            Self::F8_E4M3 => Some(Minifloat::E4M3),
+            Self::F8_E5M2 => Some(Minifloat::E5M2),
+            _ => None,
+        }
+    }
+
     pub fn bytes_for(self, shape: &[usize]) -> usize {
         shape.iter().product::<usize>() * self.bits() / 8
     }
@@ -106,6 +115,12 @@ pub struct Tensor {
 }
 
 impl Tensor {
+    /// Another tensor from the same place in a file, with the values of `matrix`.
+    pub fn with_view(&self, name: String, shape: Vec<usize>, matrix: Matrix) -> Self {
+        let dtype = Precision::of(matrix.format).map_or(Dtype::F32, Dtype::from);
+        Self { name, dtype, shape, view: Some(matrix.into()), ..self.clone() }
+    }
+
     /// A view whose rows run along the last axis. None unless it is F32, F16 or BF16.
     pub fn matrix(&self) -> Option<Matrix> {
         if let Some(view) = &self.view {

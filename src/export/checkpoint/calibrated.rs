@@ -5,17 +5,19 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::origins::Origins;
 use super::rescalings::Rescalings;
 use super::tensors::{ShardPart, StoredInShard};
+use crate::backend::chunk::Search;
 use crate::calibrate::{
     Calibration, Deferred, Edit, EditedTensor, Input, Needs, Quantization, Rescaling,
     SmallTensorSlot, Step, WeightName,
 };
-use crate::container::checkpoint::Tensor;
+use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::engine::Encoding;
 use crate::error::terms::{CALIBRATION, EXCLUDE};
 use crate::error::{Error, Result};
 use crate::format::Content;
 use crate::format::scheme::{Data, Method, Scheme};
-use crate::model::anatomy::Anatomy;
+use crate::layout::Layout;
+use crate::model::anatomy::SplitOrigin;
 use crate::model::bias_of;
 use crate::recipe::checkpoint::Choice;
 
@@ -35,8 +37,10 @@ pub struct Calibrated {
 
 impl Calibrated {
     pub fn new<'a>(
-        source: &Anatomy<'a>,
+        source: &Checkpoint,
+        splits: &[SplitOrigin<'a>],
         choices: &[Choice<'a>],
+        layout: &dyn Layout,
         calibration: Option<&Calibration>,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
@@ -48,19 +52,25 @@ impl Calibrated {
             return Ok(calibrated);
         }
         calibrated.schemes = schemes.collect();
-        let origins = Origins::new(source, choices);
+        let origins = Origins::new(source, splits, choices);
         for (index, choice) in choices.iter().enumerate() {
             let Some(scheme) = calibrated.schemes[index].filter(|&scheme| waits(scheme)) else {
                 continue;
             };
             let origin = origins.of_tensor(index);
+            if let Some(calibration) = calibration.filter(|_| layout.adapts_to_calibration()) {
+                if let Some(input) = find_input(choice.tensor, origin, calibration)? {
+                    calibrated.waiting.insert(index, Some(input));
+                }
+                continue;
+            }
             let find =
                 |calibration| calibrated.input_for(choice.tensor, origin, scheme, calibration);
             let input = calibration.map(find).transpose()?;
             calibrated.waiting.insert(index, input);
         }
         if calibration.is_some() {
-            calibrated.rescalings = Rescalings::find(source.model, choices, &origins, warnings)?;
+            calibrated.rescalings = Rescalings::find(source, choices, &origins, warnings)?;
         }
         Ok(calibrated)
     }
@@ -75,13 +85,7 @@ impl Calibrated {
         calibration: &Calibration,
     ) -> Result<Input> {
         let name = &tensor.name;
-        let columns = tensor.shape[1];
-        let mut found = calibration.input_of(origin, columns)?;
-        if found.is_none() {
-            // A file may have been measured on the model with its experts split.
-            found = calibration.input_of(WeightName { tensor: name, member: None }, columns)?;
-        }
-        let missing = match (found, scheme.data()) {
+        let missing = match (find_input(tensor, origin, calibration)?, scheme.data()) {
             (None, _) => "nothing",
             (Some(input), Data::Moments) if !input.has_hessian => "no Hessian (.moments)",
             (Some(input), Data::Moments | Data::MeanSquares) => return Ok(input),
@@ -127,8 +131,9 @@ impl Calibrated {
             if taken.contains(&index) {
                 continue;
             }
-            let is_gptq = self.schemes[index].is_some_and(|scheme| scheme.method() == Method::Gptq);
-            let Some(input) = input.filter(|_| is_gptq) else {
+            let method = self.schemes[index].map(Scheme::method);
+            let only_encodes = matches!(method, Some(Method::Gptq | Method::Weighted));
+            let Some(input) = input.filter(|_| only_encodes) else {
                 steps.push(Step::Edit(self.edit(
                     [index].into(),
                     Vec::new(),
@@ -139,8 +144,14 @@ impl Calibrated {
                 continue;
             };
             let stored = &tensors[index];
-            for task in stored.tasks_within(&stored.matrix, stored.absmax(&stored.matrix)?) {
-                steps.push(Step::Encode(Deferred { task, input, needs: Needs::Hessian }));
+            let is_gptq = method == Some(Method::Gptq) && input.has_hessian;
+            let needs = if is_gptq { Needs::Hessian } else { Needs::MeanSquares };
+            for mut task in stored.tasks_within(&stored.matrix, stored.absmax(&stored.matrix)?) {
+                // Only this search reads an imatrix.
+                if !is_gptq {
+                    task.prefer(Search::High);
+                }
+                steps.push(Step::Encode(Deferred { task, input, needs }));
             }
             taken.insert(index);
         }
@@ -203,6 +214,19 @@ impl Calibrated {
             }
         };
         Edit { tensors: members.into_iter().map(edited).collect(), rescalings }
+    }
+}
+
+fn find_input(
+    tensor: &Tensor,
+    origin: WeightName,
+    calibration: &Calibration,
+) -> Result<Option<Input>> {
+    let &[_, columns] = &tensor.shape[..] else { return Ok(None) };
+    match calibration.input_of(origin, columns)? {
+        // A file may have been measured on the model with its experts split.
+        None => calibration.input_of(WeightName { tensor: &tensor.name, member: None }, columns),
+        found => Ok(found),
     }
 }
 

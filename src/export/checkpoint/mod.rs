@@ -2,11 +2,13 @@
 //! and the layout describes the parts. Here each part gets its place in a file, and its task.
 
 mod calibrated;
+mod drafter;
 mod folder;
 mod origins;
 mod rescalings;
 mod shard;
 mod side_files;
+mod size_target;
 mod tensors;
 #[cfg(test)]
 mod tests;
@@ -16,22 +18,26 @@ use std::path::{Path, PathBuf};
 use super::paths::{has_model_extension, output_file, output_name, with_type};
 use super::planned::Export;
 use super::summary::Output;
-use crate::calibrate::{Calibration, Step, warning_of_few_tokens};
+use crate::backend::effort::Effort;
+use crate::calibrate::{Calibration, Measuring, Step, warning_of_few_tokens};
 use crate::container::checkpoint::{Checkpoint, Denoiser, Pipeline};
-use crate::engine::Work;
+use crate::engine::apply_effort;
+use crate::error::terms::LAYOUT;
 use crate::error::{Error, Result};
-use crate::layout::Draft;
 use crate::loader::Verdict;
 use crate::model::anatomy::Anatomy;
 use crate::model::source::check_is_float;
 use crate::model::vocabulary::ChatTemplate;
 use crate::recipe::CheckpointOptions;
-use crate::recipe::checkpoint::{Settings, choose, judge, quantized_model, restate};
+use crate::recipe::checkpoint::{Settings, choose, judge, restate};
+use crate::recipe::target::warning_of_unused;
 use calibrated::Calibrated;
-use tensors::StoredInShard;
+use drafter::{Drafter, Placed};
+use origins::Origins;
+use size_target::SizeTarget;
 
 /// Plans one checkpoint. With `is_parent`, its folder is made inside `output`; otherwise `output`
-/// is its folder.
+/// is its folder. Only a size target uses `measuring`.
 pub fn plan(
     model: &Checkpoint,
     type_name: &str,
@@ -39,12 +45,20 @@ pub fn plan(
     is_parent: bool,
     options: &CheckpointOptions,
     calibration: Option<&Calibration>,
+    measuring: Measuring,
 ) -> Result<Export> {
     let settings = Settings::new(model, type_name, options)?;
     let path = output_path(model, &settings, output, is_parent)?;
     let mut export = match &model.pipeline {
-        Some(pipeline) => plan_pipeline(model, pipeline, &settings, path, calibration)?,
-        None => plan_model(model, &settings, path, calibration)?,
+        Some(pipeline) if !settings.layout.is_one_file() => {
+            plan_pipeline(model, pipeline, &settings, path, calibration, measuring)?
+        }
+        Some(pipeline) if !pipeline.later_denoisers.is_empty() => {
+            let problem =
+                "it has several denoisers, and the output is one file; name the folder of each";
+            return Err(Error::input(&model.path, problem));
+        }
+        _ => plan_model(model, &settings, path, calibration, measuring)?,
     };
     export.warnings.splice(0..0, settings.warnings());
     export.output.recipe = options.recipe.as_ref().map(|path| path.display().to_string());
@@ -56,10 +70,13 @@ fn plan_model(
     settings: &Settings,
     path: PathBuf,
     calibration: Option<&Calibration>,
+    measuring: Measuring,
 ) -> Result<Export> {
     let blame = |problem| Error::input(&source.path, problem);
     let layout = settings.layout;
     source.check_format().map_err(blame)?;
+    let decoded = layout.decode(source).map_err(|fault| fault.in_file(&source.path))?;
+    let source = decoded.as_ref().unwrap_or(source);
     let side_files = source.side_files()?;
     check_is_float(source, &side_files.left_out).map_err(blame)?;
     if let Some(folder) = &source.folder {
@@ -67,38 +84,43 @@ fn plan_model(
     }
 
     let source_anatomy = Anatomy::of(source).map_err(blame)?;
-    let restated = restate(&source_anatomy, settings);
-    let model = restated.as_ref().unwrap_or(source);
+    let restated =
+        restate(&source_anatomy, settings).map_err(|fault| fault.in_file(&source.path))?;
+    let model = restated.as_ref().map_or(source, |restated| &restated.model);
+    let splits = restated.as_ref().map_or(&[][..], |restated| &restated.origins);
     let anatomy = source_anatomy.clone().restated(model);
-    let choices = choose(&anatomy, source, settings)?;
+    let mut choices = choose(&anatomy, source, settings)?;
     let Verdict { loaders, mut warnings } = judge(&anatomy, &choices, settings).map_err(blame)?;
-    let calibrated = Calibrated::new(&source_anatomy, &choices, calibration, &mut warnings)?;
+    warnings.extend(restated.iter().flat_map(|restated| restated.warnings.clone()));
 
-    let Draft { tensors, files, warnings: layout_warnings } = layout
-        .draft(&quantized_model(&anatomy, &choices, settings), calibrated.timesteps)
-        .map_err(blame)?;
-    warnings.extend(layout_warnings);
-    let mut stored = Vec::with_capacity(choices.len());
-    let mut planned = Vec::with_capacity(choices.len());
-    for (choice, storage) in choices.into_iter().zip(tensors) {
-        let tensor = StoredInShard::new(&choice, storage);
-        planned.push(tensor.describe(&choice));
-        stored.push(tensor);
+    let drafter =
+        Drafter { anatomy: &anatomy, settings, side_files: &side_files.copied, path: &path };
+    let mut predicted_kld = None;
+    if let Some(limit) = settings.size_limit {
+        let origins = Origins::new(source, splits, &choices);
+        let target = SizeTarget {
+            limit,
+            source: &source_anatomy,
+            origins: &origins,
+            calibration,
+            measuring,
+        };
+        predicted_kld = target.meet(&mut choices, &drafter)?;
     }
-    shard::check_names(&stored).map_err(|fault| fault.in_file(&source.path))?;
-
-    let mut work = Work::default();
-    if layout.is_one_file() {
-        shard::add(&mut work, path.clone(), &model.shards[0], &mut stored);
-    } else {
-        work = folder::lay_out(model, &mut stored, files, &side_files.copied, &path)?;
-        if let Some(folder) = &model.folder {
-            warnings.extend(side_files::warning_of_left_out(&side_files.left_out, folder, &path));
-        }
+    let calibrated = Calibrated::new(source, splits, &choices, layout, calibration, &mut warnings)?;
+    let Placed { mut work, mut stored, planned, warnings: layout_warnings } =
+        drafter.place(&choices, calibrated.timesteps)?;
+    warnings.extend(layout_warnings);
+    if let Some(folder) = model.folder.as_ref().filter(|_| !layout.is_one_file()) {
+        warnings.extend(side_files::warning_of_left_out(&side_files.left_out, folder, &path));
     }
     let steps = calibrated.take_steps(&mut stored)?;
     warnings.extend(warning_of_few_tokens(steps.iter().flat_map(Step::demands)));
     work.tasks.extend(tensors::tasks(stored, layout)?);
+    if layout.adapts_to_calibration() && !steps.is_empty() {
+        // The weights that calibration has nothing for, such as an embedding.
+        apply_effort(Effort::High, &mut work.tasks);
+    }
 
     let is_quantized = planned.iter().any(|tensor| tensor.quantized);
     let output = Output {
@@ -106,8 +128,12 @@ fn plan_model(
         loaders: is_quantized.then_some(loaders),
         layout: Some(layout.name()),
         scheme: Some(settings.base.scheme),
+        predicted_kld,
         ..Output::new(&work.files, settings.base.name.into(), planned)
     };
+    if let Some(limit) = settings.size_limit {
+        warnings.extend(warning_of_unused(limit, output.bytes, output.bits_per_weight));
+    }
     Ok(Export { work, steps, output, warnings })
 }
 
@@ -119,6 +145,7 @@ fn plan_pipeline(
     settings: &Settings,
     path: PathBuf,
     calibration: Option<&Calibration>,
+    measuring: Measuring,
 ) -> Result<Export> {
     let Pipeline { name, later_denoisers, files, .. } = pipeline;
     if calibration.is_some() && !later_denoisers.is_empty() {
@@ -127,9 +154,9 @@ fn plan_pipeline(
         return Err(Error::input(&model.path, problem));
     }
     let Export { mut work, steps, mut output, mut warnings } =
-        plan_model(model, settings, path.join(name), calibration)?;
+        plan_model(model, settings, path.join(name), calibration, measuring)?;
     for Denoiser { name, model } in later_denoisers {
-        let later = plan_model(model, settings, path.join(name), None)?;
+        let later = plan_model(model, settings, path.join(name), None, measuring)?;
         for mut tensor in later.output.tensors {
             tensor.name = format!("{name}/{}", tensor.name);
             output.tensors.push(tensor);
@@ -161,9 +188,9 @@ fn output_path(
     let name = output_name(&model.name(), type_name);
     match output.map(|path| with_type(path, type_name)) {
         Some(parent) if is_parent => Ok(parent.join(name)),
-        Some(path) if has_model_extension(&path) && !path.is_dir() => Err(Error::Usage(
-            "a checkpoint is written as a folder, so the output has to name one".into(),
-        )),
+        Some(path) if has_model_extension(&path) && !path.is_dir() => Err(Error::Usage(format!(
+            "a checkpoint is written as a folder, so the output has to name one; for one file, take a type of {LAYOUT} comfyui"
+        ))),
         Some(path) => Ok(path.components().collect()),
         None => Ok(model.absolute_path().with_file_name(name)),
     }

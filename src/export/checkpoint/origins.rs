@@ -4,7 +4,8 @@
 use std::collections::HashMap;
 
 use crate::calibrate::WeightName;
-use crate::model::anatomy::Anatomy;
+use crate::container::checkpoint::Checkpoint;
+use crate::model::anatomy::SplitOrigin;
 use crate::recipe::checkpoint::Choice;
 
 /// Where each tensor of the output comes from. A tensor is identified by its index in the list of
@@ -17,20 +18,20 @@ pub struct Origins<'a> {
 }
 
 impl<'a> Origins<'a> {
-    pub fn new(source: &Anatomy<'a>, choices: &[Choice<'a>]) -> Self {
+    pub fn new(source: &Checkpoint, splits: &[SplitOrigin<'a>], choices: &[Choice<'a>]) -> Self {
         let own_name =
             |choice: &Choice<'a>| WeightName { tensor: &choice.tensor.name, member: None };
         let mut of_tensor: Vec<_> = choices.iter().map(own_name).collect();
         let mut tensors_of = HashMap::<_, Vec<_>>::new();
         let mut new_names = HashMap::new();
         for (index, name) in of_tensor.iter().enumerate() {
-            if source.model.tensor(name.tensor).is_some() {
+            if source.tensor(name.tensor).is_some() {
                 tensors_of.insert(*name, vec![index]);
             } else {
                 new_names.insert(name.tensor, index);
             }
         }
-        for split in source.split_origins() {
+        for split in splits {
             if let Some(&index) = new_names.get(&*split.name) {
                 of_tensor[index] = WeightName { tensor: split.source, member: split.expert };
                 tensors_of.entry(of_tensor[index]).or_default().push(index);

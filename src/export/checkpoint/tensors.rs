@@ -17,7 +17,7 @@ pub type StoredInShard = stored::Stored<PartHeader>;
 pub type ShardPart = stored::StoredPart<PartHeader>;
 
 impl ShardPart {
-    fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         self.header.dtype.bytes_for(&self.header.shape) as u64
     }
 }

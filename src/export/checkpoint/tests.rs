@@ -1,6 +1,7 @@
 //! Writes checkpoints whose weights lie on a format's grid, so that its definition gives the bytes.
 
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,9 +9,10 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::plan_model;
-use crate::container::Problem;
+use crate::calibrate::Measuring;
 use crate::container::checkpoint::testing::{TestTensor, write_checkpoint, write_safetensors};
 use crate::container::checkpoint::{Checkpoint, Tensor, open_file, open_folder};
+use crate::container::{Fault, Problem};
 use crate::engine::{Crew, Gpus, Hardware};
 use crate::error::Result;
 use crate::format::scheme::Scheme;
@@ -18,7 +20,7 @@ use crate::format::{Codebook, Precision, Rtn};
 use crate::io::{Keeping, Source};
 use crate::layout::{CompressedTensors, Draft, Layout, Uptake};
 use crate::loader::{Loader, Obstacle, QuantizedModel};
-use crate::model::anatomy::{Anatomy, TensorKind};
+use crate::model::anatomy::{Anatomy, Restated, TensorKind};
 use crate::recipe::CheckpointOptions;
 use crate::recipe::checkpoint::Settings;
 
@@ -53,7 +55,8 @@ impl TestJob {
     }
 
     fn write(&self, settings: &Settings) -> Result<()> {
-        let work = plan_model(&self.source, settings, self.output(), None)?.work;
+        let measuring = Measuring { gpu: None, on_progress: &|_| ControlFlow::Continue(()) };
+        let work = plan_model(&self.source, settings, self.output(), None, measuring)?.work;
         let staging = work.stage(Keeping::Nothing, None)?;
         let gpus = Gpus::none();
         let crew = Crew::new(&Hardware::default(), &gpus);
@@ -205,8 +208,12 @@ impl Layout for Unusual {
         None
     }
 
-    fn restate(&self, _: &Anatomy, _: &dyn Fn(&Tensor) -> bool) -> Option<Checkpoint> {
-        None
+    fn restate<'a>(
+        &self,
+        _: &Anatomy<'a>,
+        _: &dyn Fn(&Tensor) -> bool,
+    ) -> Result<Option<Restated<'a>>, Fault> {
+        Ok(None)
     }
 
     fn format(&self, scheme: Scheme, precision: Precision) -> Option<Rtn> {

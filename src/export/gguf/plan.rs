@@ -75,7 +75,10 @@ pub fn plan(
             let files = &[OutputFile::holding(path, Vec::new()).of_kind(RECIPE)];
             Outputs { files, folders: &[], inputs: &[] }.check()?;
         }
-        let offers = size_target::offers(&choices, text, measuring)?;
+        let mut offers = size_target::offers(&choices, text, measuring)?;
+        for offers in offers.iter_mut().filter(|offers| offers.len() > 1) {
+            offers.retain(|offer| recipe.allows(offer.format));
+        }
         let file_bytes = |choices: &[GgufChoice]| {
             let placement = place(model, &metadata, choices, input, options.sharding)?;
             Ok(placement.files.iter().map(|file| file.len).sum())

@@ -14,6 +14,8 @@ pub enum TensorKind {
     FusedExperts,
     /// Fused experts inside a vision or audio tower, or in the layers for multi-token prediction.
     TowerExperts,
+    /// MLA's absorbed weights, as a 3-D tensor with a matrix for each head.
+    Heads,
 
     Embedding,
     /// The LM head, or a classifier.

@@ -22,7 +22,9 @@ pub use experts::{ExpertNames, FusedExperts, experts_of, fused_origin, is_fused_
 pub use kind::TensorKind;
 pub use model_types::is_tested_type;
 use model_types::{Rename, is_tested_text_model};
-pub use names::{Fusion, ends_with_any, is_conv1d, is_tower, leaf_of, module_of, parent_of};
+pub use names::{
+    Fusion, ends_with_any, is_conv1d, is_embedding, is_tower, leaf_of, module_of, parent_of,
+};
 
 #[derive(Clone)]
 pub struct Anatomy<'a> {
@@ -43,12 +45,20 @@ pub struct Anatomy<'a> {
     has_other_backbone: bool,
 }
 
-/// A tensor of a model whose experts are split.
+/// A tensor that a layout has made from one of the source, such as one expert of fused ones.
 pub struct SplitOrigin<'a> {
     pub name: String,
     /// The name of the source tensor that this tensor is a copy or a slice of.
     pub source: &'a str,
     pub expert: Option<usize>,
+}
+
+/// A model with the tensors that a layout's loaders want.
+pub struct Restated<'a> {
+    pub model: Checkpoint,
+    /// Where its tensors come from, for those that the source lacks.
+    pub origins: Vec<SplitOrigin<'a>>,
+    pub warnings: Vec<String>,
 }
 
 impl<'a> Anatomy<'a> {
@@ -105,6 +115,9 @@ impl<'a> Anatomy<'a> {
         let is_matrix = tensor.shape.len() == 2 && !tensor.shape.contains(&0);
         match module_of(tensor) {
             Some(module) if is_matrix => self.kind_of_matrix(tensor, module),
+            Some(module) if matches!(leaf_of(module), "embed_q" | "unembed_out") => {
+                TensorKind::Heads
+            }
             _ => TensorKind::OtherParameter,
         }
     }

@@ -37,7 +37,12 @@ const BUFFERS: [&str; 6] = [
 /// llama.cpp's own limit.
 const MOST_EXPERTS: usize = 512;
 
-fn is_audio_tensor(name: &str) -> bool {
+pub fn is_buffer(name: &str) -> bool {
+    BUFFERS.iter().any(|end| name.ends_with(end))
+}
+
+/// `name` is a bare name.
+pub fn is_audio_tensor(name: &str) -> bool {
     ["audio_", "embed_audio."].iter().any(|start| name.starts_with(start))
 }
 
@@ -82,7 +87,7 @@ fn slots(
     let mut slots = HashMap::new();
     for tensor in &checkpoint.tensors {
         let name = bare_name(&tensor.name);
-        if !is_wanted(name) || BUFFERS.iter().any(|end| name.ends_with(end)) {
+        if !is_wanted(name) || is_buffer(name) {
             continue;
         }
         if slots.insert(name, TensorSlot { tensor, is_used: false }).is_some() {

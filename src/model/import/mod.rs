@@ -21,9 +21,11 @@ mod sentence_modules;
 mod shapes;
 
 pub use checkpoint::{NoOutline, from_checkpoint, outline_of_checkpoint};
+pub use checkpoint_tensors::{is_audio_tensor, is_buffer};
 pub use faults::missing;
 pub use ggml::from_ggml;
 pub use gguf::from_gguf;
 pub use mtp::{has_mtp_tensors, with_mtp_layer};
+pub use mtp_tensors::MtpTensors;
 pub use readout::Readout;
 pub use score_correction::fold_score_correction;

@@ -3,12 +3,14 @@
 
 mod activations;
 mod coded;
+mod denoiser;
 mod lora;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
 
 use super::anatomy::Anatomy;
+use super::mlx;
 use super::names::LayerName;
 use crate::container::checkpoint::json::{Json, Object};
 use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
@@ -19,6 +21,7 @@ use crate::model::anatomy::leaf_of;
 use crate::tensor::Matrix;
 pub use activations::fake_quants;
 pub use coded::CodedWeight;
+pub use denoiser::decode_denoiser;
 pub use lora::{Adapter, MergeScope};
 
 /// The scales of activations and of the KV cache, which a model in floats has no use for.
@@ -34,8 +37,11 @@ const RUN_TIME_SCALES: [&str; 6] = [
 /// Decodes the weights that are quantized, except that gpt-oss's MXFP4 stays as it is. Many models
 /// are published only as FP8 or MXFP4, so those are always taken. Any other needs `allows_requantizing`.
 pub fn dequantize(model: &Checkpoint, allows_requantizing: bool) -> Result<Checkpoint, Fault> {
-    check_method(model)?;
-    let is_conv1d = Anatomy::of(model).is_ok_and(|anatomy| anatomy.is_conv1d);
+    let is_mlx = mlx::is_mlx(model);
+    if !is_mlx {
+        check_method(model)?;
+    }
+    let is_conv1d = !is_mlx && Anatomy::of(model).is_ok_and(|anatomy| anatomy.is_conv1d);
     let mut tensors = Vec::new();
     // The names of the scales and zero points, which are left out once their weights are decoded.
     let mut absorbed = HashSet::new();
@@ -68,7 +74,8 @@ pub fn dequantize(model: &Checkpoint, allows_requantizing: bool) -> Result<Check
         tensors.push(Tensor { name, shape, dtype: Dtype::F32, view, ..tensor.clone() });
     }
     tensors.retain(|tensor| !absorbed.contains(&tensor.name));
-    Ok(model.with_tensors(tensors))
+    let decoded = model.with_tensors(tensors);
+    if is_mlx { mlx::restore(&decoded) } else { Ok(decoded) }
 }
 
 fn is_fp8(tensor: &Tensor) -> bool {
@@ -99,14 +106,15 @@ fn check_method(model: &Checkpoint) -> Result<(), Problem> {
 /// Refuses a source that cannot be quantized into something that loads.
 pub fn check_is_float(model: &Checkpoint, side_files: &[PathBuf]) -> Result<(), Problem> {
     let config: Option<&Object> = model.first_setting(&["quantization_config", "quantization"])?;
-    let stated = config.map(|config| {
-        config.get("quant_method").and_then(Json::as_str).unwrap_or("an unnamed method")
-    });
+    let unnamed = if mlx::is_mlx(model) { "MLX" } else { "an unnamed method" };
+    let stated =
+        config.map(|config| config.get("quant_method").and_then(Json::as_str).unwrap_or(unnamed));
     let is_ascend =
         side_files.iter().any(|name| name.to_string_lossy().starts_with("quant_model_description"));
     let by_tensors = model.tensors.iter().find_map(|tensor| match leaf_of(&tensor.name) {
         "qweight" => Some("GPTQ or AWQ"),
         "absmax" | "SCB" => Some("bitsandbytes"),
+        "comfy_quant" | "scale_weight" => Some("a tool for ComfyUI"),
         "weight_packed" | "weight_scale" | "weight_scale_inv" => {
             Some("a tool that stores weight scales")
         }

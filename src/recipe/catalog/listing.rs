@@ -2,13 +2,15 @@
 
 use serde::Serialize;
 
-use super::{ContainerKind, FileType, Form, GgufType, MIXED, TYPES, Type, TypeDefinition, Web};
+use super::{
+    ContainerKind, FileType, Form, GgufType, MIXED, MLX_AUTO, TYPES, Type, TypeDefinition, Web,
+};
 use crate::error::terms::{CALIBRATION, LIST_TYPES};
 use crate::error::{Error, Likeness, Result};
 use crate::format::scheme::{
     self, ActivationScale, Granularity, Method, Number, Scheme, cast, fitted, weights,
 };
-use crate::format::{Codebook, Format, Precision, Rtn};
+use crate::format::{Code, Codebook, Format, Precision, Rtn};
 use crate::layout::Layout;
 use crate::recipe::gguf::typical;
 
@@ -270,6 +272,11 @@ fn onnx_type(name: String, form: Form) -> TypeInfo {
 fn checkpoint_type(row: &Type, layouts: &[&dyn Layout], scheme: Scheme) -> TypeInfo {
     let description = match row.name() {
         MIXED => "only what an override or a recipe names".into(),
+        MLX_AUTO => "the best width for each module, for a size target".into(),
+        name if name.starts_with("mlx-mixed") => {
+            format!("{scheme}, with more bits for the sensitive tensors")
+        }
+        "int8-convrot" => format!("{scheme}, both rotated"),
         _ => row.refusal().unwrap_or_else(|| scheme.to_string()),
     };
     let format = layouts.first().and_then(|layout| layout.format(scheme, Precision::BF16));
@@ -301,5 +308,6 @@ fn bits_per_weight(format: Rtn) -> f64 {
         Some(precision) => 8 * precision.format().bytes_for(1),
         None => 8,
     };
-    code_bits + scale_bits as f64 / format.group_len() as f64
+    let numbers = if let Code::Affine { .. } = format.code { 2 } else { 1 };
+    code_bits + (numbers * scale_bits) as f64 / format.group_len() as f64
 }

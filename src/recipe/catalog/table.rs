@@ -9,7 +9,7 @@ use crate::format::scheme::{
     BF16, E2M1, E2M3, E4M3, F16, MXFP4, Scheme, UNCHANGED, cast, fitted, weights,
 };
 use crate::format::{Codebook, Format, Minifloat};
-use crate::layout::{Ascend, BitsAndBytes, CompressedTensors, Layout};
+use crate::layout::{Ascend, BitsAndBytes, ComfyUi, CompressedTensors, Layout, Mlx};
 
 pub struct Type {
     /// The type's names, with the usual one first.
@@ -79,13 +79,19 @@ impl Type {
 }
 
 /// Every layout of a checkpoint. A type takes the first that holds it.
-pub const LAYOUTS: &[&dyn Layout] = &[&CompressedTensors, &BitsAndBytes, &Ascend];
+pub const LAYOUTS: &[&dyn Layout] = &[&CompressedTensors, &BitsAndBytes, &Ascend, &Mlx, &ComfyUi];
 
 const CT: &[&dyn Layout] = &[&CompressedTensors];
 const BNB: &[&dyn Layout] = &[&BitsAndBytes];
 const ASCEND: &[&dyn Layout] = &[&Ascend];
 const BOTH: &[&dyn Layout] = &[&CompressedTensors, &Ascend];
-const ANY: &[&dyn Layout] = LAYOUTS;
+const FOR_PYTORCH: &[&dyn Layout] = &[&CompressedTensors, &BitsAndBytes, &Ascend];
+const MLX: &[&dyn Layout] = &[&Mlx];
+const COMFY: &[&dyn Layout] = &[&ComfyUi];
+
+const fn affine(bits: u8) -> Scheme {
+    weights(Int(bits), Group(64)).asymmetric()
+}
 
 macro_rules! table {
     (
@@ -226,12 +232,31 @@ table! {
         "mixed_fp8"                  => CT,     fitted(Int(8), Channel, BestOfIntAndFloat);
         "nf4"                        => BNB,    weights(Normal(4), Group(64));
         "fp4"                        => BNB,    weights(Table(4), Group(64));
+        "mlx-2bit"                   => MLX,    affine(2);
+        "mlx-3bit"                   => MLX,    affine(3);
+        "mlx-4bit"                   => MLX,    affine(4);
+        "mlx-5bit"                   => MLX,    affine(5);
+        "mlx-6bit"                   => MLX,    affine(6);
+        "mlx-8bit"                   => MLX,    affine(8);
+        "mlx-mixed_2_6" "mixed_2_6"  => MLX,    affine(2);
+        "mlx-mixed_3_4" "mixed_3_4"  => MLX,    affine(3);
+        "mlx-mixed_3_6" "mixed_3_6"  => MLX,    affine(3);
+        "mlx-mixed_4_6" "mixed_4_6"  => MLX,    affine(4);
+        "mlx-auto"                   => MLX,    affine(4);
+        "MXFP4"                      => MLX,    MXFP4;
+        "MXFP8"                      => MLX,    weights(E4M3, Microscale(32));
+        "NVFP4"                      => MLX,    weights(E2M1, Group(16));
+        "int8-convrot"               => COMFY,  weights(Int(8), Channel).and(Int(8), PerToken);
+        "fp8-scaled"                 => COMFY,  weights(E4M3, Tensor).and(E4M3, PerTensor);
+        "W4A8"                       => COMFY,  weights(Table(4), Group(16)).and(Int(8), PerToken);
+        "MXFP8"                      => COMFY,  weights(E4M3, Microscale(32)).and(E4M3, PerGroup(32));
+        "NVFP4"                      => COMFY,  weights(E2M1, TensorGroup(16)).and(E2M1, PerGroup(16));
         "MIXED_PRECISION" "MIXED_PERCISION"
-                                     => ANY,    UNCHANGED;
-        "NO_QUANT"                   => ANY,    UNCHANGED;
-        "W16A16"                     => ANY,    cast(BF16);
-        "BF16"                       => ANY,    cast(BF16);
-        "F16" "fp16"                 => ANY,    cast(F16);
+                                     => LAYOUTS, UNCHANGED;
+        "NO_QUANT"                   => FOR_PYTORCH, UNCHANGED;
+        "W16A16"                     => FOR_PYTORCH, cast(BF16);
+        "BF16"                       => FOR_PYTORCH, cast(BF16);
+        "F16" "fp16"                 => FOR_PYTORCH, cast(F16);
         "nf3"                        => &[],    weights(Normal(3), Group(64));
         "fp6_k"                      => &[],    weights(Float(3, 2), Group(16));
     }

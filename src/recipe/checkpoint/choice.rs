@@ -22,6 +22,8 @@ impl<'a> Choice<'a> {
 fn is_default(reason: &Reason) -> bool {
     match reason {
         Reason::BaseType
+        | Reason::Mix(_)
+        | Reason::Spared(_)
         | Reason::NeverTaken(_)
         | Reason::OnlyOnRequest(_)
         | Reason::Obstacle(_) => true,

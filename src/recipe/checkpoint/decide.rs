@@ -4,13 +4,14 @@
 use super::choice::Choice;
 use super::settings::{Preset, Settings};
 use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::format::Format;
 use crate::layout::Uptake;
 use crate::loader::Quantized;
 use crate::model::anatomy::{Anatomy, experts_of, fused_origin, module_of};
 use crate::recipe::reason::Reason;
 
 /// `tensor` belongs to the model that `anatomy` describes. That is `source`, or `source` with its
-/// experts split or its Conv1D weights transposed.
+/// tensors restated for the layout.
 pub fn decide<'a>(
     anatomy: &Anatomy,
     source: &Checkpoint,
@@ -43,21 +44,37 @@ pub fn decide<'a>(
         return keep(Reason::OnlyOnRequest(kind));
     }
 
-    let (preset, reason) = match selected.own_type {
+    if !selected.is_named_by_include
+        && let Some(kind) = settings.layout.reason_to_spare(anatomy, tensor)
+    {
+        return keep(Reason::Spared(kind));
+    }
+
+    let (preset, mut reason) = match selected.own_type {
         Some((preset, reason)) => (Some(preset), reason),
         None => settings
             .recipe
             .choose(&tensor.name, &tensor.shape)
             .unwrap_or((Some(settings.base), Reason::BaseType)),
     };
-    match preset.and_then(|preset| quantized(tensor, preset, settings)) {
-        Some(to) => Choice { tensor, to: Some(to), reason },
-        None => keep(Reason::KeptBy(reason.into())),
+    let Some(mut to) = preset.and_then(|preset| quantized(tensor, preset, settings)) else {
+        return keep(Reason::KeptBy(reason.into()));
+    };
+    if matches!(reason, Reason::BaseType)
+        && let Some((scheme, kind)) = settings.layout.mix(anatomy, tensor, to)
+        && let Some(format) = settings.layout.format(scheme, to.format.precision)
+    {
+        to = Quantized { scheme, format, ..to };
+        reason = Reason::Mix(kind);
     }
+    if settings.layout.leaves_misfit(tensor, to) {
+        return keep(Reason::Misfit(Format::Rtn(to.format)));
+    }
+    Choice { tensor, to: Some(to), reason }
 }
 
 /// Returns the tensor's format under this type, or None if the type quantizes no weights.
-fn quantized(tensor: &Tensor, preset: Preset, settings: &Settings) -> Option<Quantized> {
+pub fn quantized(tensor: &Tensor, preset: Preset, settings: &Settings) -> Option<Quantized> {
     let format = settings.layout.format(preset.scheme, tensor.dtype.precision()?)?;
     Some(Quantized { type_name: preset.name, scheme: preset.scheme, format })
 }

@@ -6,23 +6,28 @@ mod fit;
 mod fused;
 mod least_error;
 mod settings;
+mod target;
 
 use super::reason::Reason;
-use crate::container::Problem;
 use crate::container::checkpoint::{Checkpoint, Tensor};
+use crate::container::{Fault, Problem};
 use crate::error::terms::INCLUDE;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, some_of};
 use crate::loader::{self, Obstacle, QuantizedModel, Verdict};
-use crate::model::anatomy::Anatomy;
+use crate::model::anatomy::{Anatomy, Restated};
 pub use choice::Choice;
 use decide::decide;
 pub use settings::Settings;
+pub use target::Pool;
 
 /// Returns the model with its tensors split or transposed as the layout needs them for quantizing,
 /// or None if it needs no change.
-pub fn restate(anatomy: &Anatomy, settings: &Settings) -> Option<Checkpoint> {
+pub fn restate<'a>(
+    anatomy: &Anatomy<'a>,
+    settings: &Settings,
+) -> Result<Option<Restated<'a>>, Fault> {
     if !settings.quantizes_weights() {
-        return None;
+        return Ok(None);
     }
     let is_quantized =
         |tensor: &Tensor| decide(anatomy, anatomy.model, tensor, settings).to.is_some();
@@ -39,7 +44,7 @@ pub fn choose<'a>(
     let mut choices = Vec::with_capacity(anatomy.model.tensors.len());
     for tensor in &anatomy.model.tensors {
         let mut choice = decide(anatomy, source, tensor, settings);
-        if choice.to.is_none() {
+        if choice.to.is_none() && !settings.layout.restates_floats() {
             // Only quantized Conv1D weights are transposed, so a weight that stays float is taken
             // from the source.
             choice.tensor = source.tensor(&tensor.name).unwrap_or(tensor);
@@ -50,6 +55,9 @@ pub fn choose<'a>(
 
     let blame = |problem| Error::input(&source.path, problem);
     if settings.quantizes_weights() && choices.iter().all(|choice| choice.to.is_none()) {
+        if let Some(misfits) = misfits(&choices) {
+            return Err(blame(format!("there is nothing to quantize: {misfits}")));
+        }
         return Err(blame(format!(
             "there is nothing to quantize: none of the remaining weights is known to belong to a \
              linear layer; name some with {INCLUDE}"
@@ -113,5 +121,23 @@ pub fn judge(
             settings.layout.name()
         ));
     }
+    verdict.warnings.extend(misfits(choices));
     Ok(verdict)
+}
+
+/// Names the tensors that stay float because of their shapes, if there are any.
+fn misfits(choices: &[Choice]) -> Option<String> {
+    let mut names = Vec::new();
+    let mut first = None;
+    for Choice { tensor, reason, .. } in choices {
+        if let Reason::Misfit(wanted) = reason {
+            names.push(tensor.name.clone());
+            first.get_or_insert((&tensor.shape, wanted));
+        }
+    }
+    let (shape, wanted) = first?;
+    Some(format!(
+        "a shape such as {shape:?} does not fit {wanted}, which leaves {} in floating point",
+        some_of(&names)
+    ))
 }

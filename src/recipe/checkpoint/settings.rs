@@ -3,15 +3,18 @@
 use crate::backend::effort::Effort;
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::error::terms::{
-    ASYMMETRIC, BLOCK_SIZE, CALIBRATION, IMATRIX, LAYOUT, PER_CHANNEL, RECIPE, STATS, TENSOR_TYPES,
+    ASYMMETRIC, BLOCK_SIZE, CALIBRATION, IMATRIX, LAYOUT, PER_CHANNEL, RECIPE, STATS, TARGET_BPW,
+    TARGET_SIZE, TENSOR_TYPES,
 };
 use crate::error::{Error, Result};
-use crate::format::Precision;
-use crate::format::scheme::{self, Data, Granularity, Linear, Number, Scheme};
+use crate::format::scheme::{self, Data, Granularity, Linear, Method, Number, Scheme};
+use crate::format::{Format, Precision};
 use crate::layout::Layout;
-use crate::recipe::catalog::{ContainerKind, LAYOUTS, MIXED, Type, TypeDefinition};
+use crate::recipe::catalog::{
+    ContainerKind, LAYOUTS, MIXED, MLX_AUTO, MLX_WIDTHS, Type, TypeDefinition,
+};
 use crate::recipe::file::{KnownNames, RecipeFile};
-use crate::recipe::options::{CalibrationData, CheckpointOptions};
+use crate::recipe::options::{CalibrationData, CheckpointOptions, SizeLimit};
 use crate::recipe::selection::Selection;
 
 /// The type that casts only F32 tensors, and leaves 16-bit ones as they are.
@@ -24,6 +27,9 @@ pub struct Settings {
     pub base: Preset,
     pub selection: Selection<Preset>,
     pub recipe: RecipeFile<Preset>,
+    pub size_limit: Option<SizeLimit>,
+    /// The types that a size target chooses from, with the smallest first.
+    pub candidates: Vec<Preset>,
 }
 
 impl Settings {
@@ -64,10 +70,13 @@ impl Settings {
             model.tensor(text).is_some() || model.tensor(&format!("{text}.weight")).is_some()
         };
         let known_names = KnownNames { bases: &[], parse_type: &parse_type };
+        let base = parse_type(type_name)?;
+        let widths = MLX_WIDTHS.into_iter().filter(|_| base.name == MLX_AUTO);
+        let candidates = widths.map(parse_type).collect::<Result<_>>()?;
         Ok(Self {
             layout,
             effort: options.effort,
-            base: parse_type(type_name)?,
+            base,
             selection: Selection::new(
                 ContainerKind::Checkpoint,
                 &options.patterns,
@@ -75,6 +84,8 @@ impl Settings {
                 parse_type,
             )?,
             recipe: RecipeFile::open(options.recipe.as_deref(), known_names)?,
+            size_limit: options.size_limit,
+            candidates,
         })
     }
 
@@ -101,6 +112,11 @@ impl Settings {
             format!(
                 "{MIXED} needs a {TENSOR_TYPES} or a {RECIPE} to say which layer gets which type"
             )
+        } else if self.size_limit.is_some() && self.base.name != MLX_AUTO {
+            format!("with a size target, the type must be auto for GGUF, or {MLX_AUTO}")
+        } else if self.size_limit.is_none() && self.presets().any(|preset| preset.name == MLX_AUTO)
+        {
+            format!("the type {MLX_AUTO} needs {TARGET_SIZE} or {TARGET_BPW}")
         } else if self.later_presets().any(|preset| preset.scheme.attention.is_some()) {
             "a type that quantizes attention is for the whole model, not for a rule".into()
         } else {
@@ -187,6 +203,22 @@ impl Preset {
                 }
                 weights.symmetric &= !options.asymmetric;
             });
+            if layout.format(preset.scheme, Precision::F32).is_none() {
+                let name = preset.name;
+                return Err(Error::Usage(format!(
+                    "{name} takes only a {BLOCK_SIZE} of 32, 64 or 128"
+                )));
+            }
+        }
+        if layout.adapts_to_calibration() && options.data.is_some() {
+            // Eight-bit floats have no search that an imatrix could guide.
+            let format = layout.format(preset.scheme, Precision::F32).map(Format::Rtn);
+            let method = match format {
+                Some(format) if format.has_gptq() && has_statistics(options) => Method::Gptq,
+                Some(format) if format.gains_by_high_effort() => Method::Weighted,
+                _ => Method::Rounding,
+            };
+            preset.scheme = preset.scheme.with_weights(|weights| weights.method = method);
         }
         Ok(preset)
     }

@@ -2,8 +2,8 @@
 //!
 //! They are too small to be worth it, too sensitive, or not used in a matrix product.
 
-use super::name_parts::NameParts;
 use crate::container::gguf::GgufTensor;
+use crate::model::NameParts;
 
 /// The name parts of the tensors that llama.cpp's build 9222 never quantizes.
 const PARTS: NameParts = NameParts::anywhere(&[

@@ -1,10 +1,10 @@
 //! llama-quantize's mixes, from its `llama_tensor_get_type`: which tensors get more bits than the
 //! base format, or fewer.
 
-use super::name_parts::NameParts;
 use crate::container::gguf::{GgufTensor, Metadata, WrongKind};
 use crate::format::Format;
 use crate::format::Format::*;
+use crate::model::NameParts;
 use crate::model::{LayerName, Role};
 use crate::recipe::catalog::FileType as Type;
 

@@ -9,7 +9,6 @@ mod importance;
 mod kept;
 mod llama_cpp;
 mod mtp;
-mod name_parts;
 mod prune;
 mod recipe;
 mod target;

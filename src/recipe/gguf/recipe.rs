@@ -6,9 +6,10 @@ use std::path::Path;
 use super::base::Base;
 use super::choice::{self, GgufChoice};
 use super::copied::CopiedMix;
+use super::generic::LoadedBy;
 use super::importance::Importance;
 use super::mtp::MtpFormats;
-use super::{acestep, generic, kept, llama_cpp};
+use super::{acestep, kept, llama_cpp};
 use crate::container::gguf::{GgufTensor, Metadata};
 use crate::error::terms::{
     LEAVE_OUTPUT_TENSOR, OUTPUT_TENSOR_TYPE, OVERRIDE_KV, PURE, TENSOR_TYPES, TOKEN_EMBEDDING_TYPE,
@@ -32,7 +33,7 @@ struct Decision {
 enum Mix {
     LlamaCpp(Box<llama_cpp::LlamaCppMix>),
     AceStep(acestep::AceStepMix),
-    Generic(generic::LoadedBy),
+    Generic(LoadedBy),
 }
 
 pub struct Recipe {
@@ -126,7 +127,7 @@ impl Recipe {
                     metadata.hyperparameter("block_count").map_err(wrong_kind)?.unwrap_or(0);
                 Mix::AceStep(acestep::AceStepMix::new(&architecture, layers, file_type, is_pure)?)
             }
-            Base::Generic => Mix::Generic(generic::LoadedBy::of(metadata)),
+            Base::Generic => Mix::Generic(LoadedBy::of(metadata, tensors)),
         };
         let name = match (path, &copied) {
             (Some(path), _) => format!("{} over {}", path.display(), base.name()),
@@ -173,6 +174,14 @@ impl Recipe {
             && !matches!(&self.mix, Mix::AceStep(mix) if mix.is_vae)
     }
 
+    /// Whether the programs that the output is for can decode this format.
+    pub fn allows(&self, format: Format) -> bool {
+        match &self.mix {
+            Mix::Generic(LoadedBy::Diffusion(rules)) => rules.reads(format),
+            _ => true,
+        }
+    }
+
     /// `tensors` are in the order of the output.
     pub fn choose_all<'a>(
         &mut self,
@@ -183,6 +192,12 @@ impl Recipe {
         let mut choices = Vec::new();
         for tensor in tensors {
             let mut choice = self.decide(tensor);
+            if choice.is_conversion() && !self.allows(choice.to) {
+                return Err(Error::Usage(format!(
+                    "ComfyUI-GGUF and diffusers cannot decode {}; take Q8_0, a type from Q2_K to Q6_K, Q4_0 to Q5_1, IQ4_NL or IQ4_XS",
+                    choice.to
+                )));
+            }
             let has_entry = importance.is_some_and(|importance| importance.has_entry(tensor));
             if let Some(format) = self.mtp.instead_of(&choice, has_entry) {
                 choice.to = format;
@@ -296,7 +311,8 @@ impl Recipe {
             _ if self.is_pure => None,
             Mix::LlamaCpp(mix) => mix.choose(tensor),
             Mix::AceStep(mix) => mix.choose(tensor),
-            Mix::Generic(_) => None,
+            Mix::Generic(LoadedBy::Diffusion(rules)) => rules.choose(tensor, self.file_type),
+            Mix::Generic(LoadedBy::Mtmd) => None,
         };
         if let Some((to, reason)) = self.file.choose(&tensor.name(), &tensor.shape) {
             return Decision { to: to.unwrap_or(tensor.source_format()), reason };

@@ -4,15 +4,14 @@ use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
 use super::fields::{put_code, put_scales, stored_bits};
+use super::scale_search;
 use crate::backend::cpu::block::{FloatBlock, MAX_LEN, MAX_SUB_BLOCKS, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::panel::Panel;
+use crate::backend::cpu::search::costs::find_costs;
 use crate::backend::cpu::search::factors::{fit_codes, fit_factors, product};
 use crate::backend::cpu::search::line::{Line, fit_line, fit_line_again};
 use crate::format::{Format, IQ4_LEVELS, Levels, Precision, ScaleStorage, Shift};
-
-/// The floor on a column's error weight, relative to the block's most important column.
-const LEAST_COST: f32 = 1.0 / 65_536.0;
 
 #[simd]
 pub fn encode<S: Simd>(
@@ -21,6 +20,11 @@ pub fn encode<S: Simd>(
     mut gptq: Option<&mut Panel<S>>,
     packed: &mut Packed<S>,
 ) {
+    if let Format::Rtn(rtn) = format
+        && let Some(steps) = rtn.scale_steps()
+    {
+        return scale_search::encode(block, rtn, steps, packed);
+    }
     let (simd, len) = (block.token(), format.geometry().sub_block_len);
     let levels =
         format.levels().expect("plans ask for a high-effort search only where there is one");
@@ -85,21 +89,6 @@ pub fn encode<S: Simd>(
                 panel.pass_on(line.residual(x[i], q), &mut x[i + 1..(j + 1) * len]);
             }
         }
-    }
-}
-
-/// The error weight of each column of one block: importance / max(importance) + 2⁻¹⁶.
-pub fn column_costs(importance: &[f32]) -> impl Iterator<Item = f32> {
-    let greatest = importance.iter().copied().fold(0.0, f32::max);
-    importance.iter().map(move |it| if greatest > 0.0 { it / greatest + LEAST_COST } else { 1.0 })
-}
-
-#[inline(always)]
-fn find_costs<S: Simd>(block: &FloatBlock<S>, w: &mut [Floats<S>]) {
-    w.fill(splat(block.token(), 1.0));
-    let importance = block.importance_of(0, w.len()).unwrap_or_default();
-    for (w, cost) in w.iter_mut().zip(column_costs(importance)) {
-        *w = splat(block.token(), cost);
     }
 }
 

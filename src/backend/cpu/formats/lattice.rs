@@ -12,10 +12,10 @@
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
 
-use super::high_effort::column_costs;
 use crate::backend::cpu::block::{FloatBlock, Packed};
 use crate::backend::cpu::lanes::*;
 use crate::backend::cpu::panel::Panel;
+use crate::backend::cpu::search::costs::column_costs;
 use crate::backend::cpu::search::grid::Costs;
 use crate::backend::cpu::search::lattice::{fit_scale, level_of, odd_multiple, split_signs};
 use crate::format::Format::{self, *};

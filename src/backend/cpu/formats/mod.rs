@@ -18,12 +18,13 @@ mod q45_k;
 mod q6_k;
 mod q8_0;
 pub mod rtn;
+mod scale_search;
 mod ternary;
 
 use fearless_simd::prelude::*;
 
 use super::block::{FloatBlock, Packed};
-use crate::format::Format;
+use crate::format::{Code, Format};
 
 #[inline(always)]
 pub fn encode<S: Simd>(format: Format, block: &FloatBlock<S>, packed: &mut Packed<S>) {
@@ -46,6 +47,9 @@ pub fn encode<S: Simd>(format: Format, block: &FloatBlock<S>, packed: &mut Packe
         Format::MXFP4 => fp4::encode_mxfp4(block, packed),
         Format::NVFP4 => fp4::encode_nvfp4(block, packed),
         Format::NBits(format) => nbits::encode(block, format, packed),
+        Format::Rtn(format) if format.code == Code::LloydMax => {
+            scale_search::encode(block, format, 0..=0, packed)
+        }
         Format::Rtn(format) => rtn::encode(block, format, packed),
         Format::Int8 { low, high, .. } => int8::encode(block, low.into(), high.into(), packed),
         _ => {

@@ -1,4 +1,5 @@
-//! Round-to-nearest (RTN), as in llmcompressor, msModelSlim and bitsandbytes. `Rtn` has the layout.
+//! Round-to-nearest (RTN), as in llmcompressor, msModelSlim, bitsandbytes, MLX and comfy-kitchen.
+//! `Rtn` has the layout.
 
 use fearless_simd::prelude::*;
 use fearless_simd_macros::simd;
@@ -23,7 +24,12 @@ pub fn encode<S: Simd>(block: &FloatBlock<S>, format: Rtn, packed: &mut Packed<S
         let mut zero_point = block.row.zero_point;
         match (format.scaling, format.code) {
             (Scaling::Mx, Code::Float(float)) => {
-                put_power(packed, scale_at, power_for(x, float, format), x, y)
+                let power = power_for(x, float, format);
+                put_power(packed, scale_at, power, x, y);
+                // Where the scale underflows, MLX stores the least one, and divides by 1.
+                for i in (0..x.len()).filter(|_| format.rule == Rule::Mlx) {
+                    y[i] = power.simd_eq(0).select(x[i], y[i]);
+                }
             }
             (Scaling::DualMx, Code::Float(float)) => {
                 packed.put(scale_at + 4, 0, outer.to_bits());
@@ -42,6 +48,25 @@ pub fn encode<S: Simd>(block: &FloatBlock<S>, format: Rtn, packed: &mut Packed<S
                 packed.put(scale_at, 0, code);
                 packed.put(scale_at + 4, 0, outer.to_bits());
                 divide(x, from_minifloat(code, Minifloat::E4M3) / outer, Precision::F32, y);
+            }
+            (Scaling::E4M3, _) => {
+                let scale = narrowed(largest(x) / format.steps(), precision);
+                let code = to_minifloat(scale, Minifloat::E4M3, false);
+                packed.put(scale_at, 0, code);
+                let scale = from_minifloat(code, Minifloat::E4M3);
+                for i in 0..x.len() {
+                    y[i] = quotient(x[i], scale);
+                }
+            }
+            (_, Code::Affine { .. }) => {
+                let (scale, offset) = fit_affine(x, format);
+                packed.note_overflow(!narrowed(scale, precision).is_finite());
+                put_scale(packed, scale_at, narrowed(scale, precision), precision);
+                put_scale(packed, scale_at + 4, narrowed(offset, precision), precision);
+                // MLX takes the codes from the scale and the offset before they are rounded.
+                for i in 0..x.len() {
+                    y[i] = (x[i] - offset) / scale;
+                }
             }
             (_, Code::Level(_)) => {
                 let scale = largest(x);
@@ -80,10 +105,10 @@ pub fn fit_range<S: Simd>(min: Floats<S>, max: Floats<S>, format: Rtn) -> (Float
     let scale = narrowed(span / format.steps(), precision);
     let fallback = splat(min.simd, format.fallback_scale());
     let is_zero = scale.simd_eq(0.0);
-    let scale = if format.rule == Rule::MsModelSlim {
-        scale.max(fallback)
-    } else {
+    let scale = if format.rule == Rule::LlmCompressor {
         is_zero.select(fallback, scale)
+    } else {
+        scale.max(fallback)
     };
     if !has_zero_point {
         return (scale, splat(min.simd, 0.0));
@@ -92,6 +117,20 @@ pub fn fit_range<S: Simd>(min: Floats<S>, max: Floats<S>, format: Rtn) -> (Float
     // Where the scale is 0, llmcompressor's zero point is +∞, clamped, or NaN, cast to 0.
     let over_zero = only(min.simd_lt(0.0), splat(min.simd, high));
     (scale, is_zero.select(over_zero, nearest_level(zero_point, low, high)))
+}
+
+/// The scale and offset of `mx.quantize`. Code 0 is the end of the range that is further from zero,
+/// and the scale is then stretched until zero is a level too.
+#[inline(always)]
+fn fit_affine<S: Simd>(x: &[Floats<S>], format: Rtn) -> (Floats<S>, Floats<S>) {
+    let (min, max) = extremes(x);
+    let step = ((max - min) / format.steps()).max(format.fallback_scale());
+    let starts_low = min.abs().simd_gt(max.abs());
+    let edge = starts_low.select(min, max);
+    let scale = starts_low.select(step, -step);
+    let steps_from_zero = (edge / scale).round_ties_even();
+    let is_apart = steps_from_zero.simd_ne(0.0);
+    (is_apart.select(edge / steps_from_zero, scale), only(is_apart, edge))
 }
 
 #[inline(always)]
@@ -114,6 +153,9 @@ fn divide<S: Simd>(x: &[Floats<S>], scale: Floats<S>, precision: Precision, y: &
 #[inline(always)]
 fn power_for<S: Simd>(x: &[Floats<S>], float: Minifloat, format: Rtn) -> Words<S> {
     let (absmax, precision) = (largest(x), format.precision);
+    if format.rounds_power_up() {
+        return power_above(narrowed(absmax / format.steps(), precision));
+    }
     let round_up: u32 = if float == Minifloat::E2M3 { 1 << 19 } else { 1 << 21 };
     let exponent = match float {
         Minifloat::E2M1 if format.rule == Rule::MsModelSlim => {
@@ -130,6 +172,12 @@ fn power_for<S: Simd>(x: &[Floats<S>], float: Minifloat, format: Rtn) -> Words<S
         _ => (absmax.to_bits() + round_up) >> 23,
     };
     exponent.max(float.greatest_power()) - float.greatest_power()
+}
+
+/// ⌈log₂ x⌉ + 127, and 0 for zero.
+#[inline(always)]
+pub fn power_above<S: Simd>(x: Floats<S>) -> Words<S> {
+    (x.to_bits() + 0x7f_ffff) >> 23
 }
 
 #[inline(always)]
@@ -151,7 +199,7 @@ fn put_power<S: Simd>(
 fn put_codes<S: Simd>(packed: &mut Packed<S>, start: usize, y: &[Floats<S>], format: Rtn) {
     let (bits, (low, high)) = (format.code.stored_bits(), format.range());
     match format.code {
-        Code::Int { .. } => {
+        Code::Int { .. } | Code::Affine { .. } => {
             let origin = format.origin();
             packed.put_all(
                 start,
@@ -169,6 +217,7 @@ fn put_codes<S: Simd>(packed: &mut Packed<S>, start: usize, y: &[Floats<S>], for
             put_floats(packed, start, y, Minifloat::E2M1, format.rule == Rule::MsModelSlim)
         }
         Code::Float(float) => put_floats(packed, start, y, float, format.rule == Rule::MsModelSlim),
+        Code::LloydMax => unreachable!("its scales come from `scale_search`"),
         Code::Level(codebook) => {
             let (codes, boundaries) = codebook.ladder();
             for i in 0..y.len() {
@@ -208,20 +257,29 @@ pub fn put_scales<S: Simd>(
     format: Rtn,
     j: usize,
     scale: Words<S>,
-    zero_point: Words<S>,
+    shift: Words<S>,
 ) {
     let byte = j * format.geometry().sub_block_bytes() + format.code_bytes();
     packed.put(byte, 0, scale);
     if format.code.has_zero_point() {
-        packed.put(byte + 4, 0, stored_integer(zero_point, format));
+        packed.put(byte + 4, 0, stored_integer(shift, format));
+    } else if let Code::Affine { .. } = format.code {
+        packed.put(byte + 4, 0, shift);
     }
 }
 
 #[inline(always)]
 pub fn put_code<S: Simd>(packed: &mut Packed<S>, format: Rtn, i: usize, code: Words<S>) {
     let start = i / format.group_len() * format.geometry().sub_block_bytes();
-    let bit = i % format.group_len() * format.code.stored_bits();
-    packed.put(start + bit / 8, bit % 8, stored_integer(code, format));
+    let bits = format.code.stored_bits();
+    let bit = i % format.group_len() * bits;
+    let stored = stored_integer(code, format);
+    packed.put(start + bit / 8, bit % 8, stored);
+    // Codes of 3, 5 and 6 bits run on into the next word.
+    let room = 32 - bit % 32;
+    if room < bits {
+        packed.put(start + bit / 8 + 1, 0, stored >> room as u32);
+    }
 }
 
 /// `code` counts from the lowest level.

@@ -4,6 +4,7 @@
 
 pub mod affine;
 pub mod affine_block;
+pub mod costs;
 pub mod descent;
 pub mod factors;
 pub mod fast;

@@ -18,8 +18,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::safetensors::Tensor;
-use crate::container::Fault;
+use crate::container::{Fault, Problem};
 use crate::io::Source;
+use state_dict::StateDict;
 
 /// The first read of a legacy file's pickles, which holds those of about 100 tensors.
 const FIRST_LEGACY_READ: usize = 16 << 10;
@@ -31,11 +32,20 @@ pub fn looks_like_pytorch(bytes: &[u8]) -> bool {
 
 /// The file's tensors, in the order of their data.
 pub fn read(file: &Arc<Source>, shard: usize) -> Result<Vec<Tensor>, Fault> {
-    let is_archive = file.starts_with(zip::LOCAL_HEADER);
-    let state_dict = if is_archive { archive::read(file) } else { legacy::read(file) }?;
-    let tensors = state_dict.tensors(file, shard)?;
+    let tensors = state_dict_of(file)?.tensors(file, shard, None)?;
     file.release(0..file.len());
     Ok(tensors)
+}
+
+/// The tensor of a file that holds just one, in no dict. It gets this `name`.
+pub fn read_lone_tensor(file: &Arc<Source>, name: &str) -> Result<Tensor, Fault> {
+    let tensors = state_dict_of(file)?.tensors(file, 0, Some(name))?;
+    let [tensor] = tensors.try_into().map_err(|_| "it does not hold exactly one tensor")?;
+    Ok(tensor)
+}
+
+fn state_dict_of(file: &Source) -> Result<StateDict<'_>, Problem> {
+    if file.starts_with(zip::LOCAL_HEADER) { archive::read(file) } else { legacy::read(file) }
 }
 
 /// For a file of which only the first bytes have been downloaded, calls `fetch` with each range that

@@ -31,9 +31,14 @@ struct Located<'a> {
 }
 
 impl StateDict<'_> {
-    /// The tensors, in the order of their data.
-    pub fn tensors(&self, file: &Arc<Source>, shard: usize) -> Result<Vec<Tensor>, Fault> {
-        let mut located = self.locate_all(file)?;
+    /// The tensors, in the order of their data. With a `lone_name`, the pickle may also be just a tensor.
+    pub fn tensors(
+        &self,
+        file: &Arc<Source>,
+        shard: usize,
+        lone_name: Option<&str>,
+    ) -> Result<Vec<Tensor>, Fault> {
+        let mut located = self.locate_all(file, lone_name)?;
         let sizes = located.iter().map(|tensor| tensor.values.dense_len());
         if sizes.fold(0, usize::saturating_add) / MOST_EXPANSION > file.len() {
             return Err(format!(
@@ -71,14 +76,20 @@ impl StateDict<'_> {
         Ok(tensors)
     }
 
-    fn locate_all(&self, file: &Arc<Source>) -> Result<Vec<Located<'_>>, Fault> {
+    fn locate_all<'a>(
+        &'a self,
+        file: &Arc<Source>,
+        lone_name: Option<&'a str>,
+    ) -> Result<Vec<Located<'a>>, Fault> {
         let Pickle { root, objects } = &self.pickle;
-        let Value::Dict(root) = *root else {
-            return Err("it holds no state_dict, which is a dict of tensors".into());
+        let entries = match (*root, lone_name) {
+            (Value::Dict(root), _) => objects.collections[root].as_chunks().0,
+            (Value::Tensor(_), Some(name)) => &[[Value::Text(name), *root]],
+            _ => return Err("it holds no state_dict, which is a dict of tensors".into()),
         };
         let mut names = HashSet::new();
         let mut located = Vec::new();
-        for &[key, value] in objects.collections[root].as_chunks().0 {
+        for &[key, value] in entries {
             let Value::Text(name) = key else {
                 return Err("it holds no state_dict: one of its keys is not a string".into());
             };

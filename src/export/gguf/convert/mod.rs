@@ -3,7 +3,9 @@
 //! That model exists only as views of the checkpoint's tensors. Whatever can be done with a GGUF
 //! file can be done with it, and no file is written in between.
 
+mod ace_step;
 mod conversion;
+mod denoiser;
 mod general;
 pub mod ggml;
 mod hyperparameters;
@@ -17,6 +19,7 @@ use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Valu
 use crate::container::{Fault, Problem};
 use crate::error::terms::LORA;
 use crate::error::{Error, Result};
+use crate::model::denoiser::FoundDenoiser;
 use crate::model::gguf_keys::GgufKeys;
 use crate::model::import::{
     Readout, fold_score_correction, from_checkpoint, has_mtp_tensors, prompts,
@@ -27,11 +30,23 @@ use crate::model::vocabulary::{self, VocabularyTarget};
 use crate::model::{Arrangement, Pooling, Role, Transformer, families};
 use crate::recipe::ConversionOptions;
 use crate::recipe::gguf::mtp_layers;
+use ace_step::AceStepPart;
 pub use conversion::{ADAPTERS_KEY, Conversion};
 use limits::check_loads;
 use tensors::tensors_of;
 
 pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<Conversion> {
+    if let Some(part) = AceStepPart::of(checkpoint, options.is_for_ace_step) {
+        ace_step::convert(checkpoint, part)
+    } else if FoundDenoiser::is_in(checkpoint) {
+        denoiser::convert(checkpoint, options.allow_requantize)
+            .map_err(|fault| fault.in_file(&checkpoint.path))
+    } else {
+        convert_transformer(checkpoint, options)
+    }
+}
+
+fn convert_transformer(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<Conversion> {
     let readout = Readout::of(checkpoint, options.pooling)?;
     let model = import(checkpoint, &readout, options.allow_requantize)?;
     let mut warnings = Vec::new();
@@ -95,6 +110,14 @@ pub fn convert(checkpoint: &Checkpoint, options: &ConversionOptions) -> Result<C
 /// Converts only the tensors, as they were converted for `file`: with its pooling, and with an MTP
 /// layer if it has one.
 pub fn convert_tensors(checkpoint: &Checkpoint, file: &Gguf) -> Result<Vec<GgufTensor>> {
+    if let Some(part) =
+        AceStepPart::of(checkpoint, file.metadata.architecture().starts_with("acestep-"))
+    {
+        return Ok(ace_step::convert(checkpoint, part)?.model.tensors);
+    } else if FoundDenoiser::is_in(checkpoint) {
+        let conversion = denoiser::convert(checkpoint, true);
+        return Ok(conversion.map_err(|fault| fault.in_file(&checkpoint.path))?.model.tensors);
+    }
     let keys = GgufKeys::read(&file.metadata).ok();
     let pooling = keys.and_then(|keys| keys.pooling_type.value).unwrap_or_default();
     let readout = Readout::of(checkpoint, Some(pooling))?;

@@ -1,66 +1,139 @@
-//! The tensors that ComfyUI-GGUF and stable-diffusion.cpp need as floats, or that their own
-//! quantizers leave as floats.
+//! The rules of ComfyUI-GGUF and stable-diffusion.cpp, which serve for unknown models too: what they
+//! need as floats, and ComfyUI-GGUF's mixes.
 
-use crate::container::gguf::GgufTensor;
-use crate::recipe::gguf::name_parts::NameParts;
+use std::collections::{HashMap, HashSet};
 
-/// Lookup tables, which ComfyUI often reads without decoding, and the layers that embed the time
-/// step, the text and the patches.
-const EMBEDDINGS: NameParts = NameParts {
-    anywhere: &[
-        "embedding",
-        "embedder.",
-        "embed.",
-        "emb.",
-        "img_in.",
-        "txt_in.",
-        "time_in.",
-        "vector_in.",
-        "guidance_in.",
-        "conv_in.",
-        "init_x_linear.",
-        "cond_seq_linear.",
-        "patchify_proj.",
-        "caption_projection.",
-        "time_projection.",
-        "adaln_single.",
-    ],
-    at_start: &["input_blocks.0.0."],
-};
+use crate::container::gguf::{GgufTensor, Metadata, Value};
+use crate::format::Format;
+use crate::format::Format::*;
+use crate::model::NameParts;
+use crate::model::denoiser::{Architecture, DENOISER_KEY, UNKNOWN};
+use crate::recipe::catalog::FileType as Type;
 
-const LAST_LAYERS: NameParts = NameParts {
-    anywhere: &["final_layer.", "final_linear.", "conv_out."],
-    at_start: &["modf.", "out.2.", "proj_out.", "head."],
-};
+/// The block formats that ComfyUI-GGUF and diffusers decode.
+const DECODED: [Format; 12] =
+    [Q8_0, Q5_0, Q5_1, Q4_0, Q4_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS];
 
-/// Returns why the tensor has to stay float, if it does. If it is stored flattened, `true_rank` is
-/// its real number of dimensions.
-pub fn reason_to_keep(
-    architecture: &str,
-    tensor: &GgufTensor,
-    true_rank: Option<usize>,
-) -> Option<&'static str> {
-    let name = tensor.name().to_lowercase();
-    let name = name.strip_prefix("model.diffusion_model.").unwrap_or(&name);
-    // ComfyUI-GGUF decodes the weight of a Linear and of a Conv2d.
-    let is_matrix = tensor.trimmed_shape().len() == 2 && matches!(true_rank, None | Some(2 | 4));
-    // An MLP's gate may have the same name as a router, but only a router has fewer outputs than
-    // inputs.
-    let is_router = NameParts::anywhere(&[".gate.weight", "router."]).occur_in(name)
-        && tensor.dimension(1) < tensor.shape[0];
-    if !name.ends_with(".weight") && !name.ends_with(".kernel") {
-        Some("not a layer's weight")
-    } else if !is_matrix {
-        Some("not a matrix")
-    } else if is_router {
-        Some("a router of experts")
-    } else if EMBEDDINGS.occur_in(name) || LAST_LAYERS.occur_in(name) {
-        Some("an embedding, or a first or last layer")
-    } else if architecture == "lumina2"
-        && NameParts::anywhere(&["context_refiner.", "noise_refiner."]).occur_in(name)
-    {
-        Some("a kind that ComfyUI-GGUF keeps")
-    } else {
-        None
+const VALUES: NameParts = NameParts::anywhere(&[
+    "attn_v.weight",
+    ".to_v.weight",
+    ".v.weight",
+    ".w1v.weight",
+    ".w2v.weight",
+    "_attn.v_proj.weight",
+]);
+const FUSED_QKV: NameParts =
+    NameParts::anywhere(&["attn_qkv.weight", "attn.qkv.weight", "attention.qkv.weight"]);
+const DOWN: NameParts = NameParts::anywhere(&[
+    "ffn_down",
+    ".ffn.2.weight",
+    ".ff.net.2.weight",
+    ".mlp.layer2.weight",
+    ".adaln_modulation_mlp.2.weight",
+    ".feed_forward.w2.weight",
+]);
+
+pub struct DiffusionRules {
+    /// None for a model that is not known to be a denoiser. It gets no mix.
+    architecture: Option<&'static Architecture>,
+    /// Whether requant has converted it, and so promises that all three programs read it.
+    is_converted: bool,
+    /// The true number of dimensions of each tensor that ComfyUI's converter has flattened.
+    ranks: HashMap<String, usize>,
+    /// The names of all tensors, if only those in repeated blocks are quantized.
+    names: Option<HashSet<String>>,
+    /// How many V projections the mix has seen.
+    values_seen: usize,
+}
+
+impl DiffusionRules {
+    pub fn new(metadata: &Metadata, tensors: &[GgufTensor]) -> Self {
+        let converted_as =
+            metadata.get(DENOISER_KEY).and_then(Value::to_text).map(String::from_utf8_lossy);
+        let architecture =
+            Architecture::named(converted_as.as_deref().unwrap_or(&metadata.architecture()));
+        let ranks = metadata.iter().filter_map(|(key, shape)| {
+            Some((key.strip_prefix("comfy.gguf.orig_shape.")?.into(), shape.array_len()?))
+        });
+        let is_unknown = converted_as.as_deref() == Some(UNKNOWN.name);
+        Self {
+            architecture,
+            is_converted: converted_as.is_some(),
+            ranks: ranks.collect(),
+            names: is_unknown.then(|| tensors.iter().map(|tensor| tensor.name().into()).collect()),
+            values_seen: 0,
+        }
+    }
+
+    /// Returns why the tensor has to stay float, if it does.
+    pub fn reason_to_keep(&self, tensor: &GgufTensor) -> Option<&'static str> {
+        let whole_name = tensor.name();
+        let name = whole_name.strip_prefix("model.diffusion_model.").unwrap_or(&whole_name);
+        // ComfyUI-GGUF decodes the weight of a Linear and of a Conv2d.
+        let true_rank = self.ranks.get(&*whole_name);
+        let is_matrix =
+            tensor.trimmed_shape().len() == 2 && matches!(true_rank, None | Some(2 | 4));
+        let architecture = self.architecture.unwrap_or(&UNKNOWN);
+        let is_outside =
+            |names: &HashSet<_>| !architecture.is_in_block(name, |it| names.contains(it));
+        let lower_case = name.to_lowercase();
+        if !lower_case.ends_with(".weight") && !lower_case.ends_with(".kernel") {
+            Some("not a layer's weight")
+        } else if !is_matrix {
+            Some("not a matrix")
+        } else if self.names.as_ref().is_some_and(is_outside) {
+            Some("outside the repeated blocks")
+        } else {
+            architecture.reason_to_spare(name, tensor.dimension(1), tensor.shape[0])
+        }
+    }
+
+    pub fn reads(&self, format: Format) -> bool {
+        !self.is_converted || format.is_float() || DECODED.contains(&format)
+    }
+
+    /// To be called for each tensor in the order of the output.
+    pub fn choose(
+        &mut self,
+        tensor: &GgufTensor,
+        file_type: Type,
+    ) -> Option<(Format, &'static str)> {
+        if self.architecture.is_none() || self.reason_to_keep(tensor).is_some() {
+            return None;
+        }
+        let name = tensor.name();
+        let is_down =
+            DOWN.occur_in(&name) || (name.contains("experts.") && name.ends_with(".w2.weight"));
+        let format = if VALUES.occur_in(&name) {
+            self.values_seen += 1;
+            match file_type {
+                Type::Q2_K => Q3_K,
+                Type::Q3_K_M if self.values_seen <= 2 => Q5_K,
+                Type::Q3_K_M => Q4_K,
+                Type::Q3_K_L => Q5_K,
+                Type::Q4_K_S if self.values_seen <= 4 => Q5_K,
+                Type::Q4_K_M | Type::Q5_K_M => Q6_K,
+                _ => return None,
+            }
+        } else if FUSED_QKV.occur_in(&name) {
+            match file_type {
+                Type::Q3_K_M | Type::Q3_K_L => Q4_K,
+                Type::Q4_K_M => Q5_K,
+                Type::Q5_K_M => Q6_K,
+                _ => return None,
+            }
+        } else if is_down {
+            match file_type {
+                Type::Q3_K_M => Q4_K,
+                Type::Q3_K_L | Type::Q4_K_S => Q5_K,
+                Type::Q4_K_M | Type::Q5_K_M => Q6_K,
+                Type::Q4_0 => Q4_1,
+                Type::Q5_0 => Q5_1,
+                _ => return None,
+            }
+        } else {
+            return None;
+        };
+        Some((format, "a sensitive projection"))
     }
 }

@@ -8,12 +8,11 @@
 mod diffusion;
 mod mmproj;
 
-use std::collections::HashMap;
-
 use super::kept::has_kept_part;
-use super::name_parts::NameParts;
 use crate::container::gguf::{GgufTensor, Metadata};
 use crate::format::Format;
+use crate::model::NameParts;
+use diffusion::DiffusionRules;
 
 /// Smaller tensors stay as they are. Each costs at most a few kilobytes, and is often a table that
 /// has to be exact.
@@ -34,23 +33,16 @@ pub enum LoadedBy {
     /// llama.cpp's mtmd, for an mmproj.
     Mtmd,
     /// ComfyUI-GGUF and stable-diffusion.cpp, whose rules serve for unknown models too.
-    Diffusion {
-        architecture: String,
-        /// The true number of dimensions of each tensor that ComfyUI's converter has flattened.
-        ranks: HashMap<String, usize>,
-    },
+    Diffusion(DiffusionRules),
 }
 
 impl LoadedBy {
-    pub fn of(metadata: &Metadata) -> Self {
-        let architecture = metadata.architecture();
-        if architecture == "clip" {
-            return Self::Mtmd;
+    pub fn of(metadata: &Metadata, tensors: &[GgufTensor]) -> Self {
+        if metadata.architecture() == "clip" {
+            Self::Mtmd
+        } else {
+            Self::Diffusion(DiffusionRules::new(metadata, tensors))
         }
-        let ranks = metadata.iter().filter_map(|(key, shape)| {
-            Some((key.strip_prefix("comfy.gguf.orig_shape.")?.into(), shape.array_len()?))
-        });
-        Self::Diffusion { architecture, ranks: ranks.collect() }
     }
 
     /// Why a tensor may not get `format`, whatever an option or a rule says.
@@ -69,11 +61,9 @@ impl LoadedBy {
             // Many of ggml's operations take F32 alone.
             Self::Mtmd => mmproj::reason_to_keep(tensor),
             // PyTorch loads F16 into any parameter, but ComfyUI-GGUF stores BF16 like a block type.
-            Self::Diffusion { .. } if format == Format::F16 => None,
-            Self::Diffusion { architecture, ranks } => {
-                let true_rank = ranks.get(&*tensor.name()).copied();
-                diffusion::reason_to_keep(architecture, tensor, true_rank)
-            }
+            // It wants a tensor of five dimensions in F32.
+            Self::Diffusion(_) if format == Format::F16 && tensor.shape.len() < 5 => None,
+            Self::Diffusion(rules) => rules.reason_to_keep(tensor),
         }
     }
 }

@@ -7,6 +7,7 @@ use crate::format::Format::*;
 use crate::model::Role;
 use crate::recipe::catalog::FileType;
 use crate::recipe::gguf::choice::GgufChoice;
+use crate::recipe::target::sensitivity_of_kind;
 
 /// The formats that a size target chooses from. Each other format is no better for its size than
 /// one of these, or is made for special models.
@@ -54,17 +55,4 @@ pub fn usual_sensitivities(choices: &[GgufChoice]) -> Vec<Option<f64>> {
             .then(|| sensitivity_of_kind(role_of(choice), is_tied) / counts[&kind_of(choice)])
     };
     choices.iter().map(of_tensor).collect()
-}
-
-/// The sensitivity of a role, summed over all layers. The numbers were fitted to GPT-2 and
-/// SmolLM2-135M.
-fn sensitivity_of_kind(role: Role, is_tied: bool) -> f64 {
-    match role {
-        Role::Embedding if is_tied => 50.0,
-        Role::Output => 50.0,
-        Role::Embedding | Role::AttentionOutput => 1.0,
-        Role::Key | Role::Query => 1.4,
-        Role::Value => 3.0,
-        _ => 2.4,
-    }
 }

@@ -1,7 +1,6 @@
 //! A size target: the mix with the least loss that fits.
 
 mod candidates;
-mod knapsack;
 mod search;
 
 pub use candidates::{candidates, usual_sensitivities};

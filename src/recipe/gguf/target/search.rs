@@ -1,7 +1,6 @@
 //! Meets a size target, given the loss of each format in each tensor.
 
 use super::candidates::is_open;
-use super::knapsack::{self, Item};
 use crate::error::terms::{IMATRIX, RECIPE, TARGET_BPW, TARGET_SIZE};
 use crate::error::{Error, Result};
 use crate::format::Format;
@@ -9,6 +8,7 @@ use crate::recipe::catalog::FileType;
 use crate::recipe::gguf::choice::GgufChoice;
 use crate::recipe::options::{GgufOptions, SizeLimit};
 use crate::recipe::reason::Reason;
+use crate::recipe::target::{Budget, Item, warning_of_unused};
 
 pub struct Target {
     limit: SizeLimit,
@@ -72,10 +72,6 @@ impl Target {
         };
         let items: Vec<Vec<_>> = choices.iter().zip(offers).map(items_of).collect();
         let weights: f64 = choices.iter().map(|choice| choice.tensor.weights() as f64).sum();
-        let mut budget = match self.limit {
-            SizeLimit::Bytes(bytes) => bytes,
-            SizeLimit::BitsPerWeight(bits) => (bits * weights / 8.0) as u64,
-        };
         let settle = |choices: &mut [GgufChoice], picks: &[usize]| {
             for ((choice, offers), &pick) in choices.iter_mut().zip(offers).zip(picks) {
                 if choice.reason.is_open() {
@@ -83,47 +79,17 @@ impl Target {
                     choice.reason = Reason::SizeTarget;
                 }
             }
+            file_bytes(choices)
         };
-        let tensor_bytes =
-            |choices: &[GgufChoice]| choices.iter().map(GgufChoice::bytes).sum::<u64>();
-
-        // The size of headers, padding and shards depends a little on the choice. So whenever the
-        // file comes out too large, the next round has a smaller budget.
-        while let Some(picks) = knapsack::pick(&items, budget) {
-            settle(choices, &picks);
-            let SizeLimit::Bytes(limit) = self.limit else { return Ok(picks) };
-            let bytes = file_bytes(choices)?;
-            if bytes <= limit {
-                return Ok(picks);
-            }
-            budget = limit.saturating_sub(bytes - tensor_bytes(choices));
-        }
-        // The smallest mix is tried last, since it may need less padding than the last round
-        // reserved.
-        let picks = knapsack::smallest(&items).unwrap_or_default();
-        settle(choices, &picks);
-        let bytes = file_bytes(choices)?;
-        if matches!(self.limit, SizeLimit::Bytes(limit) if bytes <= limit) {
-            return Ok(picks);
-        }
-        // Rounded up, so that it can be given as the next target.
-        let bits = (800.0 * tensor_bytes(choices) as f64 / weights).ceil() / 100.0;
-        let mut problem = format!(
-            "no mix meets the target: the smallest has {bytes} bytes, or {bits:.2} bits per weight"
-        );
+        let mut advice = String::new();
         if choices.iter().all(|choice| choice.entry.is_none()) {
-            problem += &format!("; an {IMATRIX} allows smaller formats");
+            advice = format!("; an {IMATRIX} allows smaller formats");
         }
-        Err(Error::Usage(problem))
+        let budget = Budget { limit: self.limit, weights, fixed_bytes: 0 };
+        budget.meet(&items, &advice, |picks| settle(choices, picks))
     }
 
     pub fn warning(&self, output_bytes: u64, bits_per_weight: f64) -> Option<String> {
-        let used = match self.limit {
-            SizeLimit::Bytes(bytes) => output_bytes as f64 / bytes as f64,
-            SizeLimit::BitsPerWeight(bits) => bits_per_weight / bits,
-        };
-        let percent = 100.0 * (1.0 - used);
-        (percent > 2.0)
-            .then(|| format!("no better format fits in the last {percent:.0}% of the target"))
+        warning_of_unused(self.limit, output_bytes, bits_per_weight)
     }
 }

@@ -1,110 +1,12 @@
-//! Recognizes a quantized weight in a checkpoint: compressed-tensors, FP8, GPTQ, bitsandbytes or
-//! MXFP4. The names, types and shapes of its module's tensors tell how it is coded.
+//! The weights that PyTorch's loaders read: compressed-tensors, FP8, GPTQ and bitsandbytes.
 
 use std::sync::Arc;
 
+use super::module::{CodedModule, Recognized, floats, matrix_shape, positive};
 use crate::container::checkpoint::json::{self, Json};
-use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
+use crate::container::checkpoint::{Dtype, Tensor};
 use crate::format::{Minifloat, Precision};
-use crate::tensor::{Coded, CodedField, DecodeStep, Element, Matrix};
-
-/// The suffixes of the tensors that hold a weight's scales, zero points and other parameters.
-const PARTS: [&str; 19] = [
-    "weight_scale",
-    "weight_shape",
-    "weight_g_idx",
-    "weight_zero_point",
-    "weight_global_scale",
-    "weight_offset",
-    "weight_dual_scale",
-    "weight_scale_inv",
-    "qzeros",
-    "scales",
-    "g_idx",
-    "SCB",
-    "weight_format",
-    "weight.absmax",
-    "weight.quant_map",
-    "weight.nested_absmax",
-    "weight.nested_quant_map",
-    "weight.quant_state.bitsandbytes__nf4",
-    "weight.quant_state.bitsandbytes__fp4",
-];
-
-pub struct CodedWeight<'a> {
-    /// The weight's name before it was quantized.
-    pub name: String,
-    pub shape: Vec<usize>,
-    pub type_name: String,
-    /// The decoded weight. None if one of its tensors is too short for the weight's shape.
-    pub matrix: Option<Matrix>,
-    /// The weight's other tensors, such as its scales and zero points.
-    pub parts: Vec<&'a Tensor>,
-}
-
-impl<'a> CodedWeight<'a> {
-    /// Returns the quantized weight whose codes are in this tensor, or None if the tensor holds no
-    /// codes.
-    pub fn of(model: &'a Checkpoint, codes: &Tensor) -> Option<Self> {
-        if let Some(name) = codes.name.strip_suffix("_blocks") {
-            return Self::mxfp4(name, codes, model.tensor(&format!("{name}_scales"))?);
-        }
-        let endings = ["qweight", "weight", "weight_packed"];
-        let stem = endings.into_iter().find_map(|ending| codes.name.strip_suffix(ending))?;
-        let module = CodedModule { model, stem, codes };
-        let is_gptq = codes.name.ends_with("qweight");
-        let Recognized { type_name, coded } =
-            if is_gptq { module.gptq() } else { module.decode() }?;
-        let mut shape = coded.size.to_vec();
-        let mut matrix = Matrix::coded(coded);
-        if is_gptq {
-            shape.reverse();
-            matrix = matrix.map(Matrix::transposed);
-        }
-        let name = format!("{stem}weight");
-        if let Some(order) = model.row_orders.get(&name) {
-            let fitting = matrix.filter(|matrix| matrix.rows == order.len());
-            matrix = fitting.map(|matrix| matrix.reordered(order.clone()));
-        }
-        let parts =
-            PARTS.iter().filter_map(|suffix| model.tensor(&format!("{stem}{suffix}"))).collect();
-        Some(Self { name, shape, type_name, matrix, parts })
-    }
-
-    /// Recognizes gpt-oss's MXFP4 experts, whose codes have the shape
-    /// `[experts, outputs, blocks, 16]`.
-    fn mxfp4(name: &str, codes: &Tensor, scales: &'a Tensor) -> Option<Self> {
-        let &[experts, rows, blocks, 16] = &codes.shape[..] else { return None };
-        let is_sound = [codes.dtype, scales.dtype] == [Dtype::U8; 2]
-            && scales.shape == [experts, rows, blocks]
-            && !scales.shape.contains(&0);
-        let matrix = is_sound
-            .then(|| Matrix::mxfp4(codes.data.clone(), scales.data.clone(), experts * rows));
-        let shape = vec![experts, rows, 32 * blocks];
-        Some(Self {
-            name: name.into(),
-            shape,
-            type_name: "fp4_e2m1-mx".into(),
-            matrix,
-            parts: vec![scales],
-        })
-    }
-}
-
-fn precision_named(name: &str) -> Option<Precision> {
-    match name {
-        "float32" => Some(Precision::F32),
-        "float16" => Some(Precision::F16),
-        "bfloat16" => Some(Precision::BF16),
-        _ => None,
-    }
-}
-
-/// How to decode a weight, and what reports call its type.
-struct Recognized {
-    type_name: String,
-    coded: Coded,
-}
+use crate::tensor::{Coded, CodedField, DecodeStep, Element};
 
 /// How the codes of a weight with scales are stored.
 struct CodeType {
@@ -123,21 +25,8 @@ struct ScaleSpan {
     name: String,
 }
 
-#[derive(Clone, Copy)]
-struct CodedModule<'a> {
-    model: &'a Checkpoint,
-    /// The module's name, with a trailing dot.
-    stem: &'a str,
-    codes: &'a Tensor,
-}
-
-impl<'a> CodedModule<'a> {
-    /// Parts are read from their bytes, so one that a PyTorch file holds in another order is of no use.
-    fn part(&self, suffix: &str) -> Option<&'a Tensor> {
-        self.model.tensor(&format!("{}{suffix}", self.stem)).filter(|part| part.view.is_none())
-    }
-
-    fn decode(&self) -> Option<Recognized> {
+impl CodedModule<'_> {
+    pub fn for_pytorch(&self) -> Option<Recognized> {
         self.bitsandbytes("nf4")
             .or_else(|| self.bitsandbytes("fp4"))
             .or_else(|| self.llm_int8())
@@ -159,8 +48,7 @@ impl<'a> CodedModule<'a> {
         let (scale_element, precision) = match scales.dtype {
             Dtype::U8 => {
                 span.name = "mx".into();
-                let e8m0 = (0..256).map(|code| 2f64.powi(code - 127) as f32);
-                (Element::Level(e8m0.collect()), Precision::F32)
+                (Element::e8m0(), Precision::F32)
             }
             Dtype::F8_E4M3 => {
                 span.name = "nv".into();
@@ -272,7 +160,7 @@ impl<'a> CodedModule<'a> {
 
     /// weight[i, o] = scale[g, o] · (code[i, o] − zero[g, o]), where g = `g_idx`[i]. The codes are
     /// packed along the inputs i, and the zero points along the outputs o.
-    fn gptq(&self) -> Option<Recognized> {
+    pub fn gptq(&self) -> Option<Recognized> {
         let config = self.model.config.get("quantization_config")?;
         let bits = config["bits"].as_u64().filter(|bits| [2, 4, 8].contains(bits))? as usize;
         let scales = self.part("scales")?;
@@ -359,7 +247,7 @@ impl<'a> CodedModule<'a> {
         let rows = count(&state["shape"][0])?;
         let columns = count(&state["shape"][1])?;
         let block_len = count(&state["blocksize"])?;
-        let precision = precision_named(state["dtype"].as_str()?)?;
+        let precision = Precision::from_torch_name(state["dtype"].as_str()?)?;
         let table =
             |suffix| Some(bytemuck::pod_collect_to_vec::<u8, f32>(self.part(suffix)?.data.bytes()));
         // bitsandbytes flattens the weight, so a block may run on from one row into the next.
@@ -388,10 +276,6 @@ impl<'a> CodedModule<'a> {
     }
 }
 
-fn positive(value: &Json) -> Option<usize> {
-    value.as_u64().filter(|&number| number > 0).map(|number| number as usize)
-}
-
 fn indices(tensor: &Tensor) -> Arc<[usize]> {
     tensor
         .data
@@ -401,14 +285,4 @@ fn indices(tensor: &Tensor) -> Arc<[usize]> {
         .iter()
         .map(|word| u32::from_le_bytes(*word) as usize)
         .collect()
-}
-
-fn matrix_shape(scales: &Tensor) -> Option<[usize; 2]> {
-    let (&rows, rest) = scales.shape.split_first().unwrap_or((&1, &[]));
-    Some([rows, rest.iter().product()]).filter(|shape| !shape.contains(&0))
-}
-
-fn floats(tensor: &Tensor, shared: [usize; 2]) -> Option<CodedField> {
-    let element = Element::Float(tensor.dtype.precision()?);
-    Some(CodedField::new(tensor.data.clone(), element, shared, matrix_shape(tensor)?[1]))
 }

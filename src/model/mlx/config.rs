@@ -1,0 +1,99 @@
+//! The config.json for mlx-lm. Its classes have other defaults than transformers', and most read
+//! RoPE from where transformers 4 kept it. A setting that they miss would change the model in
+//! silence, so each is stated.
+
+use serde_json::json;
+
+use super::classes::MlxClass;
+use crate::container::Problem;
+use crate::container::checkpoint::Checkpoint;
+use crate::container::checkpoint::json::{Json, Object};
+use crate::model::config::Config;
+use crate::model::hyperparameters::RopeScaling;
+use crate::model::transformer::Transformer;
+
+const TEXT_CONFIG: &str = "text_config";
+const TIED: &str = "tie_word_embeddings";
+
+pub(super) fn config_for_mlx(
+    source: &Checkpoint,
+    model: &Transformer,
+    class: MlxClass,
+    is_tied: bool,
+) -> Result<Object, Problem> {
+    let mut outer = source.config.clone();
+    // With these, LM Studio would look for a tower, and mlx-lm for the source's quantization.
+    for key in ["vision_config", "audio_config", "quantization_config"] {
+        outer.shift_remove(key);
+    }
+    let mut text = match outer.get(TEXT_CONFIG) {
+        Some(Json::Object(text)) => text.clone(),
+        _ => outer.clone(),
+    };
+    let config = model.family.config(source);
+    let vocab_size = model.embedding().weights.rows;
+
+    let head_dim = model.hyperparameters.sliding_heads().len;
+    let mut implied = object_of(json!({ "vocab_size": vocab_size, "head_dim": head_dim }));
+    for key in object_of((model.family.defaults)()).keys().filter(|key| !key.starts_with("rope_")) {
+        implied.extend(config.value(key).map(|value| (key.clone(), value.clone())));
+    }
+    for (key, value) in implied {
+        if text.get(&key).is_none_or(Json::is_null) {
+            text.insert(key, value);
+        }
+    }
+    state_rope(&mut text, &config, model, class)?;
+    text.extend(object_of((class.text.settings)(model)));
+    text.insert(TIED.into(), is_tied.into());
+
+    let Some(wrapper) = class.wrapper else { return Ok(text) };
+    text.insert("model_type".into(), model.family.model_type.into());
+    outer.insert("model_type".into(), wrapper.into());
+    outer.insert(TIED.into(), is_tied.into());
+    // Gemma's wrappers put their own `vocab_size` in the place of the text model's.
+    outer.insert("vocab_size".into(), (vocab_size as u64).into());
+    outer.insert(TEXT_CONFIG.into(), text.into());
+    Ok(outer)
+}
+
+fn object_of(value: serde_json::Value) -> Object {
+    Json::from(value).as_object().cloned().unwrap_or_default()
+}
+
+fn state_rope(
+    text: &mut Object,
+    config: &Config,
+    model: &Transformer,
+    class: MlxClass,
+) -> Result<(), Problem> {
+    let hyperparameters = &model.hyperparameters;
+    let Some(rope) = &hyperparameters.rope else { return Ok(()) };
+    let mut state = |key: &str, value: serde_json::Value| text.insert(key.into(), value.into());
+    let is_neox = model.family.model_type == "gpt_neox";
+    state(if is_neox { "rotary_emb_base" } else { "rope_theta" }, rope.base.into());
+    if let Some(sliding) = &hyperparameters.sliding_rope {
+        state("rope_local_base_freq", sliding.base.into());
+    }
+    if config.rope_by_layer_type()?.is_none()
+        && let Some(share) = config.rope_setting::<f64>("partial_rotary_factor")?
+    {
+        state(if is_neox { "rotary_pct" } else { "partial_rotary_factor" }, share.into());
+    }
+
+    let stated =
+        config.rope_objects()?.next().filter(|_| !matches!(rope.scaling, RopeScaling::None));
+    let Some(mut scaling) = stated.cloned() else {
+        text.entry("rope_scaling".into()).or_default();
+        return Ok(());
+    };
+    if !class.text.scales_rope {
+        return Err(format!("its RoPE is scaled, which mlx-lm's {} ignores", model.family.name));
+    }
+    // Some classes read only the older name of this key.
+    if let Some(kind) = scaling.get("rope_type").cloned() {
+        scaling.entry("type".into()).or_insert(kind);
+    }
+    text.insert("rope_scaling".into(), scaling.into());
+    Ok(())
+}
