@@ -49,12 +49,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         }
         "model.safetensors" => {
             examine("model.safetensors", "model.safetensors");
-            ["W8A8", "NVFP4", "nf4", "W4A4_MXFP4_DUALSCALE"]
+            ["W8A8", "NVFP4", "nf4", "W4A4_MXFP4_DUALSCALE", "int8-convrot", "Q8_0"]
                 .iter()
                 .for_each(|it| quantize("model.safetensors", it, &options));
         }
         "checkpoint/config.json" | "checkpoint/model.safetensors.index.json" => {
-            ["FP8_DYNAMIC", "MXFP4_DYNAMIC"]
+            ["FP8_DYNAMIC", "MXFP4_DYNAMIC", "mlx-4bit"]
                 .iter()
                 .for_each(|it| quantize("checkpoint", it, &options));
             calibrate("checkpoint");

@@ -27,7 +27,7 @@ const ARROWS: &[(&str, &[&str])] = &[
     ("hub", &["error", "progress", "io", "container"]),
     ("recipe", &["error", "format", "io", "backend", "container", "model", "loader", "layout",
         "method"]),
-    ("export", &["error", "format", "io", "tensor", "container", "model", "loader",
+    ("export", &["error", "format", "io", "backend", "tensor", "container", "model", "loader",
         "layout", "runtime", "engine", "method", "calibrate", "recipe"]),
     ("report", &["error", "progress", "format", "io", "backend", "tensor", "container", "model",
         "runtime", "engine", "method", "export"]),

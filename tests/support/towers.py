@@ -34,7 +34,9 @@ SQUARE = 24, 24
 def with_tower(text: Network, outer_type: str = "", **fields: Any) -> Multimodal:
     own = {it.name: getattr(text, it.name) for it in dataclasses.fields(text)}
     own |= {"outer_type": outer_type} if outer_type else {}
-    return Multimodal(**own | fields | {"has_tower": True})
+    own |= fields
+    own["has_tower"] = True
+    return Multimodal(**own)
 
 
 QWEN3_5 = text_model(
