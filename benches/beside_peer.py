@@ -8,6 +8,8 @@ The peer of a GGUF model is llama-quantize. That of an .onnx model is ONNX Runti
 MatMulNBitsQuantizer, with asymmetric blocks of 32. It chooses its own number of threads, its
 imports are not timed, and only the quantized tensors are compared. That of a checkpoint folder is
 llmcompressor's model_free_ptq: its imports are not timed either, and every tensor is compared.
+The same goes for mlx_lm.convert, the peer for MLX's types. That of a denoiser's .safetensors is
+comfy-kitchen, whose bytes are not requant's.
 
 A list of types is one run of requant, and a loop over the peer.
 
@@ -17,6 +19,7 @@ A list of types is one run of requant, and a loop over the peer.
     benches/beside_peer.py model-bf16.gguf Q3_K_M,Q4_K_M,Q6_K --beside-itself
     benches/beside_peer.py model.onnx int4 --python target/test-tools/python/bin/python
     benches/beside_peer.py SmolLM2-135M/ W4A16 --block-size 64 --python llmcompressor/bin/python
+    benches/beside_peer.py SmolLM2-135M/ mlx-4bit --python target/test-tools/torch-2.10/bin/python
 """
 
 import argparse
@@ -37,8 +40,9 @@ MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 RELEASE_BUILD = Path(__file__).resolve().parent.parent / "target" / "release" / "requant"
 ONNX_PEER = Path(__file__).resolve().with_name("onnx_peer.py")
 CHECKPOINT_PEER = ONNX_PEER.with_name("checkpoint_peer.py")
+RUNTIME_PEER = ONNX_PEER.with_name("runtime_peer.py")
 SHARED_MEMORY = Path("/dev/shm")
-LATTICE_MIXES = ("IQ1", "IQ2", "IQ3")
+OWN_BYTES = ("IQ1", "IQ2", "IQ3", "INT8-CONVROT")
 
 Command = list[str | Path]
 
@@ -148,6 +152,18 @@ def model_free_ptq(python: Path, block_size: int | None) -> Peer:
     )
 
 
+def runtime_peer(python: Path, name: str) -> Peer:
+    def command(job: Job, output: Path) -> Command:
+        return [python, RUNTIME_PEER, job.model, output, job.type, str(job.threads)]
+
+    compare: Command = [python, CHECKPOINT_PEER, "compare"]
+    return Peer(
+        Tool(name, command, times_itself=True),
+        same_output=lambda *folders: subprocess.call([*compare, *folders]) == 0,
+        requant_flags=[],
+    )
+
+
 def warm_page_cache(model: Path) -> None:
     for path in model.glob("*.safetensors") if model.is_dir() else [model]:
         with path.open("rb", buffering=0) as file:
@@ -203,7 +219,7 @@ def compare(
     def output(tool: str, type_name: str) -> Path:
         return folder / f"{tool}-{type_name}{job.model.suffix}"
 
-    exact = [part.type for part in job.parts() if not part.type.upper().startswith(LATTICE_MIXES)]
+    exact = [part.type for part in job.parts() if not part.type.upper().startswith(OWN_BYTES)]
     peer_runs = []
     our_runs: dict[Variant, list[Measurement]] = {variant: [] for variant in variants}
     verdicts = {it: "yes" if exact and it.is_reference else "own search" for it in variants}
@@ -279,7 +295,11 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    if arguments.model.is_dir():
+    if arguments.types[0].startswith("mlx-"):
+        peer = runtime_peer(arguments.python, "mlx_lm.convert")
+    elif arguments.model.suffix == ".safetensors":
+        peer = runtime_peer(arguments.python, "comfy-kitchen")
+    elif arguments.model.is_dir():
         peer = model_free_ptq(arguments.python, arguments.block_size)
     elif arguments.model.suffix == ".onnx":
         peer = matmul_nbits_quantizer(arguments.python)

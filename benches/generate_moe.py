@@ -37,6 +37,11 @@ def layer_shapes(layer: int) -> Shapes:
     return {f"model.layers.{layer}.{name}.weight": shape for name, shape in shapes.items()}
 
 
+def bfloat_noise() -> bytes:
+    draw = random.Random(0).gauss
+    return b"".join(struct.pack("<f", draw(0, 0.02))[2:] for _ in range(1 << 19))
+
+
 def write_shard(path: Path, shapes: Shapes, noise: bytes) -> None:
     header, end = {}, 0
     for name, shape in shapes.items():
@@ -61,8 +66,7 @@ def main() -> None:
     folder: Path = arguments.folder
     folder.mkdir()
 
-    draw = random.Random(0).gauss
-    noise = b"".join(struct.pack("<f", draw(0, 0.02))[2:] for _ in range(1 << 19))
+    noise = bfloat_noise()
     ends = {
         "model.embed_tokens.weight": [TOKENS, WIDTH],
         "model.norm.weight": [WIDTH],

@@ -3,11 +3,13 @@
 
 benches/io_floor.py model-bf16.gguf Q8_0 Q4_0 --threads 2
 benches/io_floor.py folder-with-one-shard/ BF16
+benches/io_floor.py dit.safetensors int8-convrot --output-name out.safetensors
 """
 
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import tempfile
 import time
@@ -20,8 +22,15 @@ SHARED_MEMORY = Path("/dev/shm")
 PIECE_BYTES = 1 << 20
 
 
+def remove(output: Path) -> None:
+    if output.is_dir():
+        shutil.rmtree(output)
+    else:
+        output.unlink(missing_ok=True)
+
+
 def run_requant(program: Path, model: Path, output: Path, *arguments: str | Path) -> dict[str, Any]:
-    output.unlink(missing_ok=True)
+    remove(output)
     command: list[str | Path] = [program, model, output, *arguments, "--json", "--quiet"]
     report: dict[str, Any] = json.loads(subprocess.check_output(command))
     return report
@@ -31,8 +40,11 @@ def floor_seconds(model: Path, output: Path, threads: int) -> float:
     """Replaces `output` with as many bytes that mean nothing."""
     if model.is_dir():
         (model,) = [*model.glob("*.safetensors"), *model.glob("pytorch_model.bin")]
-    size, output_size = model.stat().st_size, output.stat().st_size
-    output.unlink()
+    size = model.stat().st_size
+    output_size = sum(
+        it.stat().st_size for it in (output.iterdir() if output.is_dir() else [output])
+    )
+    remove(output)
     start = time.perf_counter()
 
     def copy_share(thread: int) -> None:
@@ -69,13 +81,16 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("types", nargs="+", metavar="TYPE")
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument(
+        "--output-name", default="output.gguf", help="its ending picks the container"
+    )
     parser.add_argument("--effort", default="reference")
     add_common_arguments(parser)
     arguments = parser.parse_args()
 
     print("| Type | Reading and writing | requant | Ratio |\n| --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory(dir=arguments.output_folder) as folder:
-        output = Path(folder) / "output.gguf"
+        output = Path(folder) / arguments.output_name
         for name in arguments.types:
             flags = [name, "--backend", "cpu", "--threads", str(arguments.threads)]
             flags += ["--effort", arguments.effort]
