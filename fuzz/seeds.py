@@ -216,7 +216,8 @@ def write_pickles() -> None:
         archive.writestr("a/data.pkl", pickled_state_dict(is_legacy=False))
         archive.writestr("a/byteorder", "little")
         archive.writestr("a/data/0", storage)
-    start = [pickle.dumps(it, 2) for it in (0x1950A86A20F9469CFC6C, 1001, {})]
+    preamble: list[object] = [0x1950A86A20F9469CFC6C, 1001, {}]
+    start = [pickle.dumps(it, 2) for it in preamble]
     pickles = [*start, pickled_state_dict(is_legacy=True), pickle.dumps(["0"], 2)]
     Path("legacy.bin").write_bytes(b"".join(pickles) + struct.pack("<q", STORED) + storage)
 

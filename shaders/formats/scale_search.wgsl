@@ -104,10 +104,12 @@ fn scaled_levels(code: u32) -> ScaledLevels {
     var grid: ScaledLevels;
     if SCALING_MX {
         grid.scale = bitcast<f32>(code << 23u);
+        // A group of zeros has the scale 2⁻¹²⁶, which is outside the range of `ratio`.
+        grid.multiplier = bitcast<f32>((254u - code) << 23u);
     } else {
         grid.scale = from_minifloat(code, E4M3);
+        grid.multiplier = ratio(1.0, grid.scale);
     }
-    grid.multiplier = ratio(1.0, grid.scale);
     var levels = LLOYD_MAX_LEVELS;
     for (var k = 0u; CODE_LLOYD_MAX && k < 16u; k++) {
         grid.levels[k] = scaled_level(grid.scale, levels[k], -127.0, 127.0);

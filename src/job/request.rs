@@ -53,6 +53,14 @@ impl Request<'_> {
             source.check_links()?;
         }
         let route = self.route();
+        let names_safetensors =
+            |path: &Path| path.extension().is_some_and(|end| end == "safetensors");
+        if route == Route::CheckpointToGguf && self.output.is_some_and(names_safetensors) {
+            let types = self.types;
+            return Err(Error::Usage(format!(
+                "{types} is for GGUF, so end the output's name in .gguf"
+            )));
+        }
         let type_names: Vec<_> = self.type_names().collect();
         let job = Job::resolve(options, route, &type_names)?;
         let purpose = match route {

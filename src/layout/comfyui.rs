@@ -7,7 +7,7 @@ use super::formats::{code_of, scaling_of};
 use super::interface::{Layout, Uptake};
 use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
 use crate::container::{Fault, Problem};
-use crate::format::scheme::{Number, Scheme};
+use crate::format::scheme::{ActivationScale, Granularity, Number, Scheme, weights};
 use crate::format::{
     Code, Content, Field, Format, LLOYD_MAX_LEVELS, Packing, Plane, Precision, Rtn, Rule, Scaling,
     swizzled_shape,
@@ -15,12 +15,15 @@ use crate::format::{
 use crate::loader::comfyui::{ComfyQuantizer, ComfyUiOps};
 use crate::loader::{Assignment, Loader, Obstacle, Quantized, QuantizedModel};
 use crate::model::anatomy::{Anatomy, Restated, TensorKind, parent_of};
-use crate::model::denoiser::FoundDenoiser;
-use crate::model::source::decode_denoiser;
+use crate::model::denoiser::{Architecture, FoundDenoiser};
+use crate::model::source::{FULL_PRECISION, decode_denoiser, wants_full_precision};
 
 /// How many columns are rotated together: the first of these that divides a row. comfy-kitchen's
 /// fused kernels are for 256.
 const ROTATIONS: [usize; 2] = [256, 64];
+
+const INT8: Scheme =
+    weights(Number::Int(8), Granularity::Channel).and(Number::Int(8), ActivationScale::PerToken);
 
 pub struct ComfyUi;
 
@@ -39,6 +42,9 @@ impl Layout for ComfyUi {
 
     fn decode(&self, source: &Checkpoint) -> Result<Option<Checkpoint>, Fault> {
         FoundDenoiser::check_is_no_adapter(source)?;
+        if source.config.contains_key("quantization_config") {
+            return Ok(None);
+        }
         decode_denoiser(source, false).map(Some)
     }
 
@@ -87,6 +93,12 @@ impl Layout for ComfyUi {
         Some(Rtn { code, scaling, precision: Precision::F32, rule: Rule::ComfyKitchen })
     }
 
+    fn mix(&self, _: &Anatomy, tensor: &Tensor, base: Quantized) -> Option<(Scheme, &'static str)> {
+        let is_packed = base.format.code.stored_bits() < 8;
+        (is_packed && Architecture::is_measured(&tensor.name))
+            .then_some((INT8, "a weight whose shape ComfyUI reads"))
+    }
+
     /// The tensor cores that read block scales want whole groups along both axes.
     fn leaves_misfit(&self, tensor: &Tensor, Quantized { format, .. }: Quantized) -> bool {
         match format.scaling {
@@ -100,7 +112,7 @@ impl Layout for ComfyUi {
 
     fn draft(&self, model: &QuantizedModel, _: usize) -> Result<Draft, Problem> {
         let store = |assignment: &Assignment| match assignment.to {
-            Some(to) => store_quantized(assignment.tensor, to.format),
+            Some(to) => store_quantized(model.anatomy.model, assignment.tensor, to.format),
             None => Storage::unquantized(assignment),
         };
         Ok(Draft::new(model, model.assignments.iter().map(store).collect()))
@@ -111,7 +123,7 @@ fn rotation_of(tensor: &Tensor) -> Option<usize> {
     ROTATIONS.into_iter().find(|&len| tensor.shape[1].is_multiple_of(len))
 }
 
-fn store_quantized(tensor: &Tensor, format: Rtn) -> Storage {
+fn store_quantized(model: &Checkpoint, tensor: &Tensor, format: Rtn) -> Storage {
     let rows = tensor.shape[0];
     let columns = tensor.shape[1];
     let mut storage = Storage::of(tensor);
@@ -128,7 +140,7 @@ fn store_quantized(tensor: &Tensor, format: Rtn) -> Storage {
     let swizzled = Content::Plane(Plane { field: Field::Scales, packing: Packing::Swizzled });
     let groups = columns / format.group_len();
 
-    let marker: Value = match format.scaling {
+    let mut marker: Value = match format.scaling {
         Scaling::Row => {
             add("weight", Dtype::I8, &[rows, columns], codes);
             add("weight_scale", Dtype::F32, &[rows, 1], scales);
@@ -160,6 +172,9 @@ fn store_quantized(tensor: &Tensor, format: Rtn) -> Storage {
             json!({ "format": "float8_e4m3fn" })
         }
     };
+    if wants_full_precision(model, tensor) {
+        marker[FULL_PRECISION] = true.into();
+    }
     let marker = marker.to_string().into_bytes();
     add("comfy_quant", Dtype::U8, &[marker.len()], Content::Bytes(marker.into()));
     storage

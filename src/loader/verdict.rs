@@ -38,7 +38,7 @@ pub fn judge(model: &QuantizedModel, loaders: &[&dyn Loader]) -> Result<Verdict,
     if !untested.is_empty() {
         let model_type = match model.anatomy.model_type {
             Some(name) => format!("of the type '{name}'"),
-            None => "without a model_type".into(),
+            None => "of this architecture".into(),
         };
         verdict.warnings.push(format!(
             "no test has loaded a quantized model {model_type}; check that {} loads it with no \

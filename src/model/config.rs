@@ -156,6 +156,8 @@ impl Config<'_> {
         let scaling = self.get("rope_scaling")?;
         let parameters = match self.rope_by_layer_type()? {
             Some(by_type) => setting_of(by_type, FULL_ATTENTION)?,
+            // A stated scaling replaces the family's default parameters whole.
+            None if scaling.is_some() => setting_of(self.stated, "rope_parameters")?,
             None => self.get("rope_parameters")?,
         };
         Ok([scaling, parameters].into_iter().flatten())

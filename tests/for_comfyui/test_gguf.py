@@ -3,7 +3,7 @@
 import gguf
 import pytest
 
-from checkpoints import write
+from checkpoints import Tensor, write
 from denoisers import denoiser, matrices
 from program import WRONG_USAGE
 
@@ -85,3 +85,18 @@ def test_what_the_loaders_would_not_take_is_refused(requant):
     names = "transformer_blocks.0.attn.add_q_proj.weight", "single_transformer_blocks.0.mlp.weight"
     write(source, matrices(*names))
     assert "diffusers' names" in requant.refuse("Q8_0", paths=FILES)
+    write(source, matrices(own))
+    assert ".gguf" in requant.refuse("Q8_0", WRONG_USAGE, "in.safetensors out.safetensors")
+
+
+def test_flags_and_bare_parameters_are_f32_and_the_state_of_training_is_dropped(requant):
+    own = "double_blocks.0.img_attn.proj.weight"
+    bare = ["motion_encoder.enc.fc.0.weight", "motion_encoder.dec.direction.weight"]
+    tensors = matrices(own, *bare) | {
+        "__x0__": Tensor("F32", (0,), b""),
+        "accum_video_sample_counter": Tensor("I64", (), bytes(8)),
+    }
+    tensors = {f"model.diffusion_model.{name}": tensor for name, tensor in tensors.items()}
+    write(requant.folder / "in.safetensors", tensors | {"v_pred": Tensor("F32", (0,), b"")})
+    assert not requant.quantize(None, "Q8_0", FILES)["warnings"]
+    assert types_in(requant) == {own: "Q8_0"} | dict.fromkeys([*bare, "__x0__", "v_pred"], "F32")

@@ -110,6 +110,8 @@ def test_only_the_denoiser_of_a_whole_checkpoint_is_quantized(requant):
     wrapper = "model.diffusion_model."
     own = matrices(f"{wrapper}{BLOCK}.weight", f"{wrapper}final_layer.linear.weight")
     others = matrices(*(f"text_encoders.t5.block.{layer}.q.weight" for layer in range(2)))
+    others["text_encoders.t5.block.0.k.weight"] = Tensor("F8_E4M3", (2, 2), bytes(4))
+    others["text_encoders.t5.block.0.k.scale_weight"] = Tensor.of(np.array(0.5), "F32")
     report = quantize(requant, own | others, "fp8-scaled")
     assert quantized_modules(report) == [wrapper + BLOCK]
     written = read(requant.folder / "out.safetensors")
@@ -137,7 +139,7 @@ def test_a_source_in_fp8_is_decoded(requant, kind):
     exact = 0.02 * torch.randn(32, 256, generator=torch.manual_seed(0))
     scale = torch.tensor(1.0) if kind == "cast" else exact.abs().max() / 448
     codes = (exact / scale).to(torch.float8_e4m3fn)
-    marker = {"format": "float8_e4m3fn"}
+    marker = {"format": "float8_e4m3fn", "full_precision_matrix_mult": True}
     text = torch.tensor(list(json.dumps(marker).encode()), dtype=torch.uint8)
     parts = {
         "markers": {f"{BLOCK}.weight_scale": scale, f"{BLOCK}.comfy_quant": text},
@@ -161,6 +163,17 @@ def test_a_source_in_fp8_is_decoded(requant, kind):
         f"{BLOCK}.{it}" for it in ("weight", "weight_scale", "comfy_quant")
     }
     assert b"_quantization_metadata" not in written.read_bytes()
+    own_marker = json.loads(read(written)[f"{BLOCK}.comfy_quant"].data)
+    assert ("full_precision_matrix_mult" in own_marker) == (kind in ("markers", "header"))
+
+
+@pytest.mark.parametrize("arguments", ["NVFP4 --layout comfyui", "W4A8 --layout comfyui"])
+def test_the_weight_that_comfyui_measures_the_text_by_keeps_its_shape(requant, arguments):
+    measured, other = (f"input_blocks.4.1.transformer_blocks.{it}.attn2.to_k.weight" for it in "01")
+    tensors = matrices(measured, other, "input_blocks.0.0.weight", "label_emb.0.0.weight")
+    quantize(requant, tensors, arguments)
+    written = read(requant.folder / "out.safetensors")
+    assert (written[measured].shape, written[other].shape) == ((32, 256), (32, 128))
 
 
 def test_bad_input_is_refused(requant):

@@ -1,5 +1,7 @@
 """mlx-lm loads a tiny model of each family that both programs have, and predicts as its source."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -113,3 +115,50 @@ def test_a_head_that_differs_from_the_embedding_is_kept_whatever_the_config_says
     edit_json(requant.source / "config.json", tie_word_embeddings=True)
     requant.quantize(None, "mlx-8bit")
     assert mlx_judge.distance(requant.output, source) < 0.1
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0}
+SPARSE = ["attn_logit_softcapping", "final_logit_softcapping", "_sliding_window_pattern"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "left_out"),
+    [
+        ("gemma2", {"attn_logit_softcapping": 50.0}, SPARSE),
+        ("gemma3", {}, [*SPARSE, "sliding_window_pattern"]),
+        ("glm4_moe", {"routed_scaling_factor": 1.0}, ["routed_scaling_factor"]),
+        ("qwen3_5", {"rope_theta": 300.0}, []),
+        ("ministral3", {}, []),
+        ("qwen2", {"rope_parameters": YARN | {"mscale": 3.0}}, []),
+    ],
+)
+def test_a_sparse_config_with_the_rope_of_transformers_4(requant, name, settings, left_out):
+    source = mlx_judge.network(name, settings=settings)
+    path = source.save(requant.source) / "config.json"
+    config = {key: value for key, value in read_json(path).items() if key not in left_out}
+    if "rope_theta" in config["rope_parameters"]:
+        rope = config.pop("rope_parameters")
+        config["rope_theta"] = rope.pop("rope_theta")
+        config["rope_scaling"] = rope if rope["rope_type"] != "default" else None
+    path.write_text(json.dumps(config))
+    requant.quantize(None, "mlx-8bit --include layers.1.self_attn.o_proj --include layers.2.mlp")
+    assert mlx_judge.distance(requant.output, source) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "lack"),
+    [
+        ("qwen3", {"attention_bias": True}, "attention without biases"),
+        ("gpt_neox", {"attention_bias": False}, "attention with biases"),
+        ("gemma3", {"final_logit_softcapping": 2.0}, "no final_logit_softcapping"),
+    ],
+)
+def test_a_setting_that_the_class_lacks_is_refused(requant, name, settings, lack):
+    mlx_judge.network(name, settings=settings).save(requant.source)
+    assert lack in requant.refuse("mlx-4bit")
+
+
+def test_a_window_that_mlx_lm_ignores_gets_a_warning(requant):
+    mlx_judge.network("phi3", settings={"sliding_window": 100}).save(requant.source)
+    (warning,) = requant.quantize(None, "mlx-4bit")["warnings"]
+    assert "within 100 tokens" in warning

@@ -44,8 +44,9 @@ def test_a_type_has_the_peers_tensors(requant, arguments, dtype):
 @pytest.mark.parametrize("mix", ["mixed_2_6", "mixed_3_4", "mixed_3_6", "mixed_4_6"])
 def test_a_mix_has_the_peers_tensors(requant, mix):
     requant.quantize(Model(layers=9, intermediate=128), f"mlx-{mix}")
-    expected = mlx_judge.converted(requant.source, quant_predicate=mix, q_group_size=64)
+    expected = mlx_judge.converted(requant.source, quant_predicate=mix)
     assert read(requant.output) == expected
+    assert error_of(requant, "peer") == error_of(requant)
     assert np.isfinite(mlx_judge.predict(requant.output, [3, 5, 7])).all()
 
 

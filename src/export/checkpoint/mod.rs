@@ -78,7 +78,9 @@ fn plan_model(
     let decoded = layout.decode(source).map_err(|fault| fault.in_file(&source.path))?;
     let source = decoded.as_ref().unwrap_or(source);
     let side_files = source.side_files()?;
-    check_is_float(source, &side_files.left_out).map_err(blame)?;
+    if decoded.is_none() {
+        check_is_float(source, &side_files.left_out).map_err(blame)?;
+    }
     if let Some(folder) = &source.folder {
         ChatTemplate::check_all(folder)?;
     }

@@ -47,6 +47,8 @@ const LAST_LAYERS: NameParts = NameParts {
     at_start: &["modf.", "out.2.", "proj_out.", "norm_out.", "head."],
 };
 
+const REFINERS: NameParts = NameParts::anywhere(&["context_refiner.", "noise_refiner."]);
+
 /// Any other denoiser. Its `gguf_name` only gets it past ComfyUI-GGUF's list.
 pub const UNKNOWN: Architecture = Architecture {
     name: "unknown",
@@ -85,9 +87,13 @@ pub const ARCHITECTURES: &[Architecture] = &[
         ..named("qwen_image", &["transformer_blocks.0.img_mod.1.", "img_in."])
     },
     named("ltxv", &["adaln_single.emb.timestep_embedder.", "patchify_proj."]),
+    Architecture {
+        spared: REFINERS,
+        ..in_diffusers_names("Z-Image", &["cap_embedder.1.", "noise_refiner.0.attention.to_q."])
+    },
     // Also Z-Image.
     Architecture {
-        spared: NameParts::anywhere(&["context_refiner.", "noise_refiner."]),
+        spared: REFINERS,
         ..named("lumina2", &["cap_embedder.1.", "context_refiner.0.attention.qkv."])
     },
     named("sd3", &["joint_blocks.0.x_block.attn.qkv."]),
@@ -126,7 +132,7 @@ impl Architecture {
     /// Says why ComfyUI cannot load an architecture that has no `gguf_name`.
     pub fn objection_to_names(&self) -> String {
         format!(
-            "its tensors have diffusers' names, and ComfyUI needs those of {}'s own checkpoint; start from that single file",
+            "its tensors have diffusers' names, and ComfyUI needs those of {}'s single-file checkpoint; start from that",
             self.name
         )
     }
@@ -150,6 +156,12 @@ impl Architecture {
         } else {
             None
         }
+    }
+
+    /// Whether ComfyUI reads the width of the text's embeddings off this weight's stored shape, as it
+    /// does for SD 1, SDXL and LTX-Video.
+    pub fn is_measured(name: &str) -> bool {
+        name.ends_with("transformer_blocks.0.attn2.to_k.weight")
     }
 
     /// Whether the tensor is in one of the repeated blocks, and not merely a numbered member of an

@@ -5,7 +5,7 @@ use crate::container::checkpoint::Checkpoint;
 use crate::model::name_parts::NameParts;
 
 /// What ComfyUI and the trainers put before a denoiser's own names.
-const WRAPPERS: [&str; 4] = ["model.diffusion_model.", "", "model.", "net."];
+const WRAPPERS: [&str; 5] = ["model.diffusion_model.", "", "diffusion_model.", "model.", "net."];
 
 const OTHER_COMPONENTS: NameParts = NameParts {
     anywhere: &[],
@@ -19,6 +19,9 @@ const OTHER_COMPONENTS: NameParts = NameParts {
         "conditioner.",
     ],
 };
+
+/// The tensors beside a whole checkpoint's components that tell ComfyUI what the denoiser predicts.
+const FLAGS: NameParts = NameParts { anywhere: &[], at_start: &["v_pred", "ztsnr", "edm_"] };
 
 /// Every denoiser is told its time step, by layers with such names.
 const TIME_STEP_LAYERS: NameParts = NameParts::anywhere(&[
@@ -74,6 +77,9 @@ impl FoundDenoiser {
 
     /// The tensor's name within the denoiser. None if it belongs to another component.
     pub fn own_name<'a>(&self, name: &'a str) -> Option<&'a str> {
+        if FLAGS.occur_in(name) {
+            return Some(name);
+        }
         name.strip_prefix(self.wrapper).filter(|_| !OTHER_COMPONENTS.occur_in(name))
     }
 }

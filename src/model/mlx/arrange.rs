@@ -46,8 +46,13 @@ pub fn arrange(source: &Checkpoint) -> Result<Restated<'_>, Fault> {
     // The import refuses a missing or a stray tensor, as mlx-lm would. MLA is absorbed as in GGUF.
     let arrangement =
         if class.text.splits_kv_b { Arrangement::Gguf } else { Arrangement::Checkpoint };
-    let model = from_checkpoint(source, &Readout::default(), arrangement)
-        .map_err(|fault| fault.within(|what| format!("requant cannot write it for MLX: {what}")))?;
+    let model = from_checkpoint(source, &Readout::default(), arrangement).map_err(|fault| {
+        fault.within(|what| {
+            format!(
+                "requant writes for MLX only what it can run itself, by llama.cpp's rules: {what}"
+            )
+        })
+    })?;
     if !model.is_causal() || model.hyperparameters.lacks_output {
         return Err("mlx-lm runs only causal models with an LM head, and it is none".into());
     }
@@ -87,14 +92,30 @@ pub fn arrange(source: &Checkpoint) -> Result<Restated<'_>, Fault> {
     if source.tensors.iter().any(|tensor| is_tower(&tensor.name)) {
         warnings.push("mlx-lm runs text alone, so the vision or audio tower is left out".into());
     }
+    warnings.extend(deviations(&model, class));
+    Ok(Restated { model: arranged, origins, warnings })
+}
+
+/// Where mlx-lm differs from transformers on this model, whichever tool quantizes it.
+fn deviations(model: &Transformer, class: MlxClass) -> Vec<String> {
+    let hyperparameters = &model.hyperparameters;
+    let mut warnings = Vec::new();
     if let Some(Rope { scaling: RopeScaling::LongRope { original_context, .. }, .. }) =
-        model.hyperparameters.rope
+        hyperparameters.rope
     {
         warnings.push(format!(
             "mlx-lm uses LongRoPE's long factors even within {original_context} tokens, so there it differs from transformers"
         ));
     }
-    Ok(Restated { model: arranged, origins, warnings })
+    let own_window = hyperparameters.swa_window.filter(|_| class.text.ignores_window);
+    if let Some(window) = hyperparameters.ignored_window.or(own_window)
+        && window < hyperparameters.context
+    {
+        warnings.push(format!(
+            "mlx-lm ignores its sliding window, so keep its context within {window} tokens"
+        ));
+    }
+    warnings
 }
 
 impl<'a> Arranger<'a> {

@@ -3,6 +3,10 @@
 
 use serde_json::{Value, json};
 
+use super::settings::{
+    lack_of_bias, lack_of_fixed_ffn, lack_of_no_bias, lack_of_usual_long_rope, layer_types,
+    period_of, qwen_experts,
+};
 use crate::container::Problem;
 use crate::container::checkpoint::Checkpoint;
 use crate::container::checkpoint::setting::setting_of;
@@ -38,6 +42,10 @@ pub struct TextClass {
     pub(super) splits_kv_b: bool,
     /// Whether it reads `rope_scaling`.
     pub(super) scales_rope: bool,
+    /// Whether it reads RoPE from `rope_parameters` alone.
+    pub(super) reads_rope_parameters: bool,
+    /// Whether it lets a sliding-window layer see the whole context.
+    pub(super) ignores_window: bool,
     /// What it needs of a model and this one lacks, if anything.
     pub(super) lack: fn(&Transformer) -> Option<&'static str>,
     /// The settings that it reads in place of transformers', or that transformers may leave out.
@@ -66,6 +74,8 @@ const USUAL: TextClass = TextClass {
     adds_one_to_norms: false,
     splits_kv_b: false,
     scales_rope: true,
+    reads_rope_parameters: false,
+    ignores_window: false,
     lack: |_| None,
     settings: |_| json!({}),
 };
@@ -78,6 +88,19 @@ const MIXTRAL: TextClass = TextClass {
     spellings: &[(".mlp.", ".block_sparse_moe."), (".router.", ".gate.")],
     renames: NUMBERED_PROJECTIONS,
     scales_rope: false,
+    ..USUAL
+};
+
+const QWEN3_NEXT: TextClass = TextClass {
+    model_types: &["qwen3_next"],
+    eight_bits: &["mlp.gate", "shared_expert_gate"],
+    adds_one_to_norms: true,
+    settings: |model| {
+        let mut settings =
+            if model.find(Role::Router).is_some() { qwen_experts(model) } else { json!({}) };
+        settings["full_attention_interval"] = period_of(model).into();
+        settings
+    },
     ..USUAL
 };
 
@@ -95,20 +118,22 @@ const LFM2: TextClass = TextClass {
 
 const TEXT_CLASSES: &[TextClass] = &[
     TextClass {
-        model_types: &[
-            "llama",
-            "mistral",
-            "ministral3",
-            "smollm3",
-            "qwen2",
-            "qwen2_5_vl_text",
-            "qwen3",
-            "qwen3_vl_text",
-            "gemma3_text",
-            "phi3",
-            "olmo2",
-            "olmo3",
-        ],
+        model_types: &["llama", "mistral", "smollm3", "qwen2", "qwen2_5_vl_text", "olmo2", "olmo3"],
+        ..USUAL
+    },
+    TextClass { model_types: &["ministral3"], reads_rope_parameters: true, ..USUAL },
+    TextClass { model_types: &["qwen3", "qwen3_vl_text"], lack: lack_of_no_bias, ..USUAL },
+    TextClass { model_types: &["phi3"], lack: lack_of_usual_long_rope, ..USUAL },
+    TextClass {
+        model_types: &["gemma3_text"],
+        lack: |model| {
+            if model.hyperparameters.scales.logit_softcap.is_some() {
+                Some("no final_logit_softcapping")
+            } else {
+                (period_of(model) > model.layers.len()).then_some("a layer with full attention")
+            }
+        },
+        settings: |model| json!({ "sliding_window_pattern": period_of(model) }),
         ..USUAL
     },
     MIXTRAL,
@@ -126,25 +151,19 @@ const TEXT_CLASSES: &[TextClass] = &[
         model_types: &["qwen3_moe", "qwen3_vl_moe_text"],
         eight_bits: &["mlp.gate"],
         scales_rope: false,
+        lack: lack_of_no_bias,
         settings: qwen_experts,
         ..USUAL
     },
+    QWEN3_NEXT,
     TextClass {
-        model_types: &["qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"],
-        eight_bits: &["mlp.gate", "shared_expert_gate"],
-        adds_one_to_norms: true,
-        settings: |model| {
-            let layers = &model.hyperparameters.layers;
-            let before_first = layers.iter().take_while(|layer| layer.mixer != Mixer::Full).count();
-            let mut settings =
-                if model.find(Role::Router).is_some() { qwen_experts(model) } else { json!({}) };
-            settings["full_attention_interval"] = (before_first + 1).into();
-            settings
-        },
-        ..USUAL
+        model_types: &["qwen3_5_text", "qwen3_5_moe_text"],
+        reads_rope_parameters: true,
+        ..QWEN3_NEXT
     },
     TextClass {
         model_types: &["gemma", "gemma2", "cohere"],
+        ignores_window: true,
         head: Head::Tied,
         scales_rope: false,
         ..USUAL
@@ -227,6 +246,10 @@ const TEXT_CLASSES: &[TextClass] = &[
     TextClass { model_types: &["glm4_moe"], scales_rope: false, ..DEEPSEEK },
     TextClass {
         model_types: &["deepseek_v2"],
+        lack: |model| match model.hyperparameters.rope.as_ref()?.scaling {
+            RopeScaling::None | RopeScaling::Yarn(_) => None,
+            _ => Some("YaRN, or RoPE with no scaling"),
+        },
         // It always applies YaRN, which with a factor of 1 changes nothing.
         settings: |model| match model.hyperparameters.rope.as_ref().map(|rope| &rope.scaling) {
             Some(RopeScaling::None) => {
@@ -261,39 +284,18 @@ const TEXT_CLASSES: &[TextClass] = &[
         settings: |model| json!({ "n_inner": model.find(Role::Up).map(|up| up.weights.rows) }),
         ..USUAL
     },
-    TextClass { model_types: &["starcoder2"], scales_rope: false, ..USUAL },
+    TextClass { model_types: &["starcoder2"], lack: lack_of_bias, scales_rope: false, ..USUAL },
     TextClass {
         model_types: &["gpt_neox"],
         head_prefix: "model.",
         spellings: &[(".lm_head.", ".embed_out.")],
         renames: &[(".layers.", ".h.")],
-        lack: lack_of_fixed_ffn,
+        lack: |model| lack_of_fixed_ffn(model).or(lack_of_bias(model)),
         head: Head::Own,
         scales_rope: false,
         ..USUAL
     },
 ];
-
-fn lack_of_fixed_ffn(model: &Transformer) -> Option<&'static str> {
-    let is_other = model.find(Role::Up)?.weights.rows != 4 * model.width();
-    is_other.then_some("an FFN four times as wide as the model")
-}
-
-fn layer_types<'a>(model: &Transformer, full: &'a str, other: &'a str) -> Vec<&'a str> {
-    let layers = model.hyperparameters.layers.iter();
-    layers.map(|layer| if layer.mixer == Mixer::Full { full } else { other }).collect()
-}
-
-fn qwen_experts(model: &Transformer) -> Value {
-    let layers = model.hyperparameters.layers.iter().enumerate();
-    let dense = layers.filter(|(_, layer)| !layer.has_experts).map(|(index, _)| index);
-    json!({
-        "num_experts": model.find(Role::ExpertDown).and_then(|experts| experts.stacked),
-        "norm_topk_prob": true,
-        "decoder_sparse_step": 1,
-        "mlp_only_layers": Vec::from_iter(dense),
-    })
-}
 
 /// The `model_type`s around a text model, each with mlx-lm's name for it. mlx-lm runs only the text
 /// model, which it calls `language_model`. It has no class for Qwen3.5's text model alone.

@@ -8,6 +8,7 @@ mod classes;
 mod config;
 mod names;
 mod restore;
+mod settings;
 
 pub use arrange::arrange;
 pub use classes::MlxClass;

@@ -20,7 +20,7 @@ use crate::format::{Format, Precision};
 use crate::model::anatomy::leaf_of;
 use crate::tensor::Matrix;
 pub use activations::fake_quants;
-pub use coded::CodedWeight;
+pub use coded::{CodedWeight, FULL_PRECISION, wants_full_precision};
 pub use denoiser::decode_denoiser;
 pub use lora::{Adapter, MergeScope};
 

@@ -7,15 +7,22 @@ use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::container::gguf::{DEFAULT_ALIGNMENT, Gguf, GgufTensor, Metadata, Value};
 use crate::error::some_of;
 use crate::format::Format;
+use crate::io::{Source, Span};
+use crate::model::NameParts;
 use crate::model::anatomy::{is_embedding, module_of};
-use crate::model::denoiser::{DENOISER_KEY, FoundDenoiser};
+use crate::model::denoiser::{Architecture, DENOISER_KEY, FoundDenoiser};
 use crate::model::source::decode_denoiser;
+use crate::tensor::Matrix;
 
 /// ComfyUI-GGUF's limit, in bytes.
 const LONGEST_NAME: usize = 127;
 
 /// Tensors of at most this many weights are F32.
 const MOST_IN_SMALL_TENSOR: usize = 1024;
+const MOST_IN_BARE_PARAMETER: usize = 1 << 22;
+
+/// What Cosmos has saved of its training, which no program reads.
+const TRAINING_STATE: NameParts = NameParts::anywhere(&["accum_", "_extra_state"]);
 
 pub fn convert(source: &Checkpoint, allows_requantizing: bool) -> Result<Conversion, Fault> {
     FoundDenoiser::check_is_no_adapter(source)?;
@@ -37,9 +44,10 @@ pub fn convert(source: &Checkpoint, allows_requantizing: bool) -> Result<Convers
     let mut tensors = Vec::new();
     for tensor in &decoded.tensors {
         let name = denoiser.own_name(&tensor.name).unwrap_or(&tensor.name);
-        // ComfyUI's own files have empty tensors as flags, which GGUF cannot hold.
-        if !tensor.shape.contains(&0) {
-            tensors.push(gguf_tensor(name, tensor)?);
+        if tensor.shape.contains(&0) {
+            tensors.push(flag(name, tensor));
+        } else if !TRAINING_STATE.occur_in(name) {
+            tensors.push(gguf_tensor(name, tensor, architecture)?);
         }
     }
 
@@ -86,7 +94,18 @@ fn component_of(tensor: &Tensor) -> String {
     tensor.name.split('.').next().unwrap_or_default().into()
 }
 
-fn gguf_tensor(name: &str, tensor: &Tensor) -> Result<GgufTensor, Fault> {
+/// ComfyUI's files have empty tensors as flags, such as `v_pred`. Only their presence counts, and
+/// not every reader of GGUF takes an empty tensor, so each gets one zero.
+fn flag(name: &str, tensor: &Tensor) -> GgufTensor {
+    let zero = Span::whole(Source::owned(tensor.data.source.path(), Format::F32.to_bytes(&[0.0])));
+    GgufTensor::stored(name.into(), vec![1], Format::F32, zero)
+}
+
+fn gguf_tensor(
+    name: &str,
+    tensor: &Tensor,
+    architecture: &Architecture,
+) -> Result<GgufTensor, Fault> {
     if name.len() > LONGEST_NAME {
         let problem =
             format!("has a name of over {LONGEST_NAME} bytes, which ComfyUI-GGUF refuses");
@@ -98,7 +117,9 @@ fn gguf_tensor(name: &str, tensor: &Tensor) -> Result<GgufTensor, Fault> {
     // ComfyUI-GGUF and diffusers treat BF16 as a block type, which only a linear layer decodes.
     let module = module_of(tensor).filter(|_| matrix.weights() > MOST_IN_SMALL_TENSOR);
     let format = match (tensor.shape.len(), module) {
-        (2, Some(module)) if !is_embedding(module) => matrix.format,
+        (2, Some(module)) if is_linear(name, &matrix, architecture) && !is_embedding(module) => {
+            matrix.format
+        }
         (4, Some(_)) => Format::F16,
         _ => Format::F32,
     };
@@ -113,4 +134,12 @@ fn gguf_tensor(name: &str, tensor: &Tensor) -> Result<GgufTensor, Fault> {
         shard: 0,
         passes_through: false,
     })
+}
+
+/// Outside the blocks and the known first and last layers, a small matrix may be a bare parameter, as
+/// in Wan Animate's motion encoder.
+fn is_linear(name: &str, matrix: &Matrix, architecture: &Architecture) -> bool {
+    architecture.is_in_block(name, |_| true)
+        || architecture.reason_to_spare(name, matrix.rows, matrix.columns).is_some()
+        || matrix.weights() > MOST_IN_BARE_PARAMETER
 }

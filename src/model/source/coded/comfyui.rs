@@ -2,7 +2,7 @@
 
 use super::module::{CodedModule, Recognized, floats, positive};
 use crate::container::checkpoint::json::{self, Json};
-use crate::container::checkpoint::{Dtype, Tensor};
+use crate::container::checkpoint::{Checkpoint, Dtype, Tensor};
 use crate::format::{LLOYD_MAX_LEVELS, Minifloat, Precision};
 use crate::tensor::{Coded, CodedField, DecodeStep, Element};
 
@@ -10,6 +10,9 @@ use crate::tensor::{Coded, CodedField, DecodeStep, Element};
 pub const MARKER: &str = "comfy_quant";
 /// An older FP8 file has just one marker, which is a tensor of this name.
 pub const LEGACY_MARKER: &str = "scaled_fp8";
+
+/// The key of a marker that has the loader leave the module's activations unquantized.
+pub const FULL_PRECISION: &str = "full_precision_matrix_mult";
 
 const LARGEST_MARKER: usize = 1 << 16;
 
@@ -23,18 +26,28 @@ pub fn marker_of(module: &CodedModule) -> Option<Marker> {
     if module.codes.dtype.bits() != 8 {
         return None;
     }
-    let marker = match module.part(MARKER) {
-        Some(tensor) if tensor.data.range.len() > LARGEST_MARKER => return None,
-        Some(tensor) => json::parse(str::from_utf8(tensor.data.bytes()).ok()?).ok()?,
-        None if module.part("scale_weight").is_some() => {
-            return Some(Marker { format: "float8".into(), rotation: None });
-        }
-        None => in_header(module)?,
+    let Some(marker) = stated_marker(module) else {
+        return module
+            .part("scale_weight")
+            .map(|_| Marker { format: "float8".into(), rotation: None });
     };
     let format = marker["format"].as_str()?;
     let is_rotated = marker["convrot"] == true || format == "asym_w4a8_int8";
     let group_len = positive(&marker["convrot_groupsize"]).unwrap_or(256);
     Some(Marker { format: format.into(), rotation: is_rotated.then_some(group_len) })
+}
+
+pub fn wants_full_precision(model: &Checkpoint, weight: &Tensor) -> bool {
+    let module = CodedModule { model, stem: weight.name.trim_end_matches("weight"), codes: weight };
+    stated_marker(&module).is_some_and(|marker| marker[FULL_PRECISION] == true)
+}
+
+fn stated_marker(module: &CodedModule) -> Option<Json> {
+    match module.part(MARKER) {
+        Some(tensor) if tensor.data.range.len() > LARGEST_MARKER => None,
+        Some(tensor) => json::parse(str::from_utf8(tensor.data.bytes()).ok()?).ok(),
+        None => in_header(module),
+    }
 }
 
 /// The header names a module without the wrapper that the file may have before its tensors.

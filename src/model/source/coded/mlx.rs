@@ -11,7 +11,9 @@ pub fn recognize(module: &CodedModule) -> Option<Recognized> {
     let (&groups, scale_leading) = scales.shape.split_last()?;
     let all = module.model.config.get("quantization")?;
     let settings = all.get(module.stem.trim_end_matches('.')).unwrap_or(all);
-    let group_len = positive(&settings["group_size"]).filter(|&len| len <= 128)?;
+    // mlx-lm's mixes state null for the default.
+    let group_len =
+        Some(positive(&settings["group_size"]).unwrap_or(64)).filter(|&len| len <= 128)?;
     let columns = groups.checked_mul(group_len).filter(|&columns| columns > 0)?;
     let bits = 32 * words / columns;
     let is_sound =

@@ -7,5 +7,5 @@ mod module;
 mod pytorch;
 mod weight;
 
-pub use comfyui::{LEGACY_MARKER, MARKER};
+pub use comfyui::{FULL_PRECISION, LEGACY_MARKER, MARKER, wants_full_precision};
 pub use weight::CodedWeight;

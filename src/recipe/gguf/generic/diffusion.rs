@@ -55,12 +55,13 @@ impl DiffusionRules {
         let ranks = metadata.iter().filter_map(|(key, shape)| {
             Some((key.strip_prefix("comfy.gguf.orig_shape.")?.into(), shape.array_len()?))
         });
-        let is_unknown = converted_as.as_deref() == Some(UNKNOWN.name);
         Self {
             architecture,
             is_converted: converted_as.is_some(),
             ranks: ranks.collect(),
-            names: is_unknown.then(|| tensors.iter().map(|tensor| tensor.name().into()).collect()),
+            names: converted_as
+                .is_some()
+                .then(|| tensors.iter().map(|tensor| tensor.name().into()).collect()),
             values_seen: 0,
         }
     }
