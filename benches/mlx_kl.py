@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Prints the mean KL divergence of MLX checkpoints from their source, as mlx-lm runs them.
 
-The last column is the geometric mean over the texts.
+The last column is the geometric mean over the texts. On Linux, mlx brings a BLAS that is many times
+slower than OpenBLAS, so name that one in LD_PRELOAD.
 
 benches/mlx_kl.py SmolLM2-135M/ plain/ best/ --texts prose.txt code.txt --chunks 4
 """

@@ -77,19 +77,22 @@ pub use backend::seconds::Seconds;
 pub use engine::{Backend, Hardware};
 pub use error::terms::name_options_with;
 pub use error::{Error, ErrorKind, Result};
-pub use export::{LeftAlone, Nodes, Output, PlannedTensor};
+pub use export::{LeftAlone, Nodes, Output, PlannedTensor, Task};
 pub use format::scheme::{
     ActivationScale, Activations, Data, Granularity, Linear, Method, Number, Scheme, Weights,
 };
 pub use hub::{Download, Preview, Wanted, download};
-pub use io::{HtmlFile, kept_progress, remove_partial_outputs};
+pub use io::{GeneratedFile, HtmlFile, kept_progress, remove_partial_outputs};
 pub use job::{
     Benchmark, Checks, Device, Measurement, Model, ModelMeasurement, ModelSpeed, Options, Outcome,
     Plan, bench, devices, encode, missing_drivers,
 };
+pub use loader::llama_cpp::RunMemory;
 pub use method::Difference;
 pub use model::Pooling;
 pub use progress::{Progress, Stage};
 pub use recipe::{Mtp, Override, TypeInfo, is_type, types};
-pub use report::{ComparedTensor, Comparison, Contents, Skipped, StoredTensor, TypeTotal};
+pub use report::{
+    ComparedTensor, Comparison, Contents, Provenance, Skipped, StoredTensor, TypeTotal,
+};
 pub use runtime::{Agreement, Embeddings, Predictions, Rankings};

@@ -39,6 +39,7 @@ jobs:
         run: |
           python -m pip install wheels/*.whl
           python .github/smoke.py requant
+          python -c "import requant; print(requant.inspect('samples/tiny-llama-bf16.gguf')['bytes'])"
           python -m zipfile --extract wheels/*.whl unpacked
           mkdir "$NAME" dist
           install -m 755 unpacked/*.data/scripts/* "$NAME"

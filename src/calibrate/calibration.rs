@@ -7,8 +7,11 @@ use std::path::{Path, PathBuf};
 use super::input::{Demand, Input, Needs, WeightName};
 use super::recorded::Recorded;
 use crate::container::Container;
+use crate::error::Error;
 use crate::error::Result;
+use crate::error::terms::STATS;
 use crate::model::{Arrangement, Group};
+use crate::runtime::open_model;
 use crate::runtime::{Sampling, Text};
 
 pub enum CalibrationSource {
@@ -36,7 +39,8 @@ impl Calibration {
     pub fn open(model: &Container, source: &CalibrationSource) -> Result<Self> {
         Ok(match source {
             CalibrationSource::Text { path, sampling } => {
-                Self::over(Text::open(model, Arrangement::Checkpoint, path.as_deref(), sampling)?)?
+                let text = Text::open(model, Arrangement::Checkpoint, path.as_deref(), sampling);
+                Self::over(text.map_err(|error| with_advice(error, model))?)?
             }
             CalibrationSource::Stats(path) => Self::Recorded(Recorded::stats(path, model)?.into()),
             CalibrationSource::Imatrix(path) => {
@@ -104,4 +108,13 @@ impl Hash for Calibration {
             Self::Recorded(recorded) => recorded.source.hash(state),
         }
     }
+}
+
+fn with_advice(mut error: Error, model: &Container) -> Error {
+    if let Error::Input { problem, .. } = &mut error
+        && open_model(model, Arrangement::Checkpoint).is_err()
+    {
+        *problem += &format!("; {STATS} serves a model that requant cannot run");
+    }
+    error
 }

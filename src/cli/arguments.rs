@@ -9,7 +9,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use requant::{Backend, Error, Hardware, Model, Options, Progress};
 
 use super::flags::{AdapterArguments, Flags, SampleArguments};
-use super::hub_names::names_gguf;
+use super::hub_names::{names_gguf, parse_repository};
 use super::terminal::{is_stdout, note};
 use super::{Failure, progress};
 
@@ -22,6 +22,26 @@ Examples:
   requant model.onnx model-int4.onnx int4 --ops all --accuracy-level 4
   requant SmolLM2-135M/ SmolLM2-w4/ W4A16 --block-size 64";
 
+/// What `requant` alone prints.
+pub const FIRST_SCREEN: &str = "\
+requant quantizes models for llama.cpp, MLX, ComfyUI, vLLM and ONNX Runtime.
+
+  requant hf:HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf Q4_K_M
+  requant model/ best.gguf Q4_K_M --effort best      slower, and a better model
+  requant model/ fit.gguf auto --target-memory 8GB   the best that fits
+  requant model/ model-mlx/ mlx-4bit                 for MLX
+  requant model/ model-w4/ W4A16                     for vLLM
+  requant dit.safetensors int8-convrot               for ComfyUI
+  requant model.onnx int4                            for ONNX Runtime
+
+Usage: requant [OPTIONS] INPUT [OUTPUT] TYPE
+
+  requant types                    every TYPE, and which to pick
+  requant release INPUT FOLDER     a measured set of types, ready to upload
+  requant compare SOURCE MODEL...  what a quantized model has lost
+  requant inspect MODEL            what a model holds
+  requant --help                   every command and option";
+
 /// Quantizes model weights on a GPU or with CPU SIMD, to the same bytes as llama-quantize,
 /// ONNX Runtime and llmcompressor
 #[derive(Parser)]
@@ -30,7 +50,6 @@ Examples:
     override_usage = "requant [OPTIONS] INPUT [OUTPUT] TYPE [THREADS]\n       \
                       requant COMMAND [OPTIONS]",
     after_help = EXAMPLES,
-    arg_required_else_help = true,
     args_override_self = true
 )]
 pub struct Arguments {
@@ -46,6 +65,8 @@ pub struct Arguments {
 pub enum Command {
     /// Quantize many models with the same options; one that fails does not stop the rest
     Batch(Box<BatchArguments>),
+    /// Write a folder that is ready for `hf upload`: several types, measured, with a model card
+    Release(Box<ReleaseArguments>),
     /// Show a model's metadata, tensors and types
     Inspect {
         /// A GGUF, ONNX, safetensors or PyTorch file, a Hugging Face folder, or hf:owner/name[/file]
@@ -107,6 +128,35 @@ pub struct BatchArguments {
 }
 
 #[derive(Args)]
+#[command(override_usage = "requant release [OPTIONS] INPUT FOLDER [TYPE,...]")]
+pub struct ReleaseArguments {
+    /// A GGUF file, a Hugging Face folder, or hf:owner/name[/file]
+    pub input: PathBuf,
+    /// The folder to write
+    pub folder: PathBuf,
+    /// GGUF types, MLX types or others of a checkpoint
+    #[arg(
+        value_name = "TYPE,...",
+        default_value = "Q8_0,Q6_K,Q5_K_M,Q4_K_M,IQ4_XS,Q3_K_M,IQ3_XXS,IQ2_M"
+    )]
+    pub types: String,
+    /// The repository that the folder will be uploaded to, for the commands in the card
+    #[arg(long, value_name = "OWNER/NAME", value_parser = parse_repository)]
+    pub repo: Option<String>,
+    /// The source's repository, for the card [default: INPUT, if that is on the hub]
+    #[arg(long, value_name = "OWNER/NAME", value_parser = parse_repository)]
+    pub base_model: Option<String>,
+    /// Measure the files on this text, or JSONL or JSON of chats [default: a built-in text]
+    #[arg(long, value_name = "FILE")]
+    pub text: Option<PathBuf>,
+    /// Also keep a file that is larger than another and no better
+    #[arg(long)]
+    pub keep_all: bool,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+#[derive(Args)]
 pub struct CompareArguments {
     /// The original model
     pub source: PathBuf,
@@ -116,9 +166,9 @@ pub struct CompareArguments {
     #[command(flatten)]
     pub adapters: AdapterArguments,
     /// Also run the models over this text, or JSONL or JSON of chats, and rank them by the KL
-    /// divergence of their predictions
+    /// divergence of their predictions; with no FILE, over a built-in text
     #[arg(long, value_name = "FILE")]
-    pub text: Option<PathBuf>,
+    pub text: Option<Option<PathBuf>>,
     #[command(flatten)]
     pub sample: SampleArguments,
     /// Print only the summary, as a Markdown table for a model card
@@ -197,6 +247,9 @@ pub struct Positionals {
 impl Arguments {
     /// `words` is argv, with the program's name. For --help and --version, prints and exits.
     pub fn read(words: &[OsString]) -> Result<Self, Failure> {
+        if words.len() < 2 {
+            return Err(Failure::NoArguments);
+        }
         let is_switch =
             |word: &OsString| ["--json", "--quiet", "--verbose"].iter().any(|it| word == it);
         let first = words.iter().skip(1).find(|word| !is_switch(word));

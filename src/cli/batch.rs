@@ -9,7 +9,8 @@ use serde_json::json;
 
 use super::arguments::{BatchArguments, Common, Positionals};
 use super::failure::Description;
-use super::quantize::{PlannedJob, Report};
+use super::quantize::PlannedJob;
+use super::summary::Report;
 use super::terminal::Column::{Left, Right};
 use super::terminal::{note, print_json, table};
 use super::{Failure, wildcards};
@@ -29,7 +30,9 @@ pub fn run(arguments: BatchArguments, common: &Common) -> Result<(), Failure> {
     };
     let inputs = &wildcards::expand(inputs);
     // A misspelt type would otherwise be reported once for each model.
-    type_name.split(',').try_for_each(|name| requant::types(Some(name.trim())).map(drop))?;
+    for name in type_name.split(',').filter(|name| !requant::is_type(name)) {
+        requant::types(Some(name.trim()))?;
+    }
     if inputs.len() > 1 && flags.options().save_recipe.is_some() {
         return Err(Failure::usage("--save-recipe takes one model"));
     }

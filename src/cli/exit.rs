@@ -3,6 +3,7 @@
 use requant::ErrorKind;
 use serde_json::json;
 
+use super::arguments::FIRST_SCREEN;
 use super::failure::Failure;
 use super::terminal::{note, print_json};
 
@@ -10,6 +11,7 @@ use super::terminal::{note, print_json};
 pub fn report(failure: &Failure, as_json: bool) -> i32 {
     match failure {
         Failure::Arguments(error) => _ = error.print(),
+        Failure::NoArguments => FIRST_SCREEN.lines().for_each(note),
         _ => note(format_args!("requant: {failure}")),
     }
     for partial in requant::kept_progress() {

@@ -14,6 +14,10 @@ pub enum Failure {
     Job(#[from] Error),
     #[error("{}", first_paragraph(.0))]
     Arguments(clap::Error),
+    #[error("INPUT and TYPE are missing")]
+    NoArguments,
+    #[error("cannot remove {}: {cause}", path.display())]
+    Removal { path: PathBuf, cause: io::Error },
     #[error("cannot write to standard output: {0}")]
     Report(io::Error),
     #[error("interrupted")]
@@ -54,8 +58,8 @@ impl Failure {
     pub fn kind(&self) -> ErrorKind {
         match self {
             Self::Job(error) => error.kind(),
-            Self::Arguments(_) => ErrorKind::Usage,
-            Self::Report(_) | Self::SameName { .. } => ErrorKind::Write,
+            Self::Arguments(_) | Self::NoArguments => ErrorKind::Usage,
+            Self::Report(_) | Self::SameName { .. } | Self::Removal { .. } => ErrorKind::Write,
             Self::Batch { .. } => ErrorKind::Input,
             Self::Disagreement => ErrorKind::Gpu,
             Self::Signal => ErrorKind::Interrupted,
@@ -65,7 +69,9 @@ impl Failure {
     pub fn describe(&self) -> Description {
         let (path, tensor) = match self {
             Self::Job(error) => (error.path(), error.tensor()),
-            Self::SameName { output, .. } => (Some(&**output), None),
+            Self::SameName { output: path, .. } | Self::Removal { path, .. } => {
+                (Some(&**path), None)
+            }
             _ => (None, None),
         };
         Description {

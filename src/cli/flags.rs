@@ -1,4 +1,4 @@
-//! The flags of a quantization job, which the main command and `batch` share.
+//! The flags of a quantization job, which the main command, `batch` and `release` share.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -214,6 +214,13 @@ struct GgufArguments {
     /// weight
     #[arg(long, value_name = "BITS")]
     target_bpw: Option<f64>,
+    /// With TYPE auto, choose the best mix with which llama.cpp runs in this much memory, such as
+    /// 8GB, its KV cache and buffers included
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    target_memory: Option<u64>,
+    /// The tokens of context that --target-memory leaves room for [default: 8192]
+    #[arg(long, value_name = "N")]
+    target_context: Option<usize>,
     /// Also write each tensor's type to a TOML file, for reuse with --recipe
     #[arg(long, value_name = "FILE")]
     save_recipe: Option<PathBuf>,
@@ -311,6 +318,8 @@ impl Flags {
         options.override_kv = gguf.override_kv.clone();
         options.target_size = gguf.target_size;
         options.target_bpw = gguf.target_bpw;
+        options.target_memory = gguf.target_memory;
+        options.target_context = gguf.target_context;
         options.save_recipe = gguf.save_recipe.clone();
         options.layout = self.checkpoint.layout.clone();
         options.per_channel = self.checkpoint.per_channel;
@@ -347,7 +356,9 @@ fn parse_size(text: &str) -> Result<u64, &'static str> {
 /// Names a library item in a message as the user types it: `Options::block_size` is `--block-size`.
 pub fn spell(path: &str) -> String {
     match path.split_once("::") {
-        Some(("Model", "plan_imatrix")) => "`requant calibrate MODEL TEXT -o imatrix.gguf`".into(),
+        Some(("Model", "plan_imatrix")) => {
+            "`requant calibrate MODEL [TEXT] -o imatrix.gguf`".into()
+        }
         Some((_, "tensor_types")) => "--tensor-type".into(),
         Some((_, field)) => format!("--{}", field.replace('_', "-")),
         None => format!("`requant {path}`"),

@@ -36,6 +36,18 @@ pub fn name_in(argument: &Path) -> Result<Option<&str>, Error> {
     }
 }
 
+/// Takes `owner/name` or `hf:owner/name`, with only the characters that the hub allows.
+pub fn parse_repository(text: &str) -> Result<String, &'static str> {
+    let id = text.strip_prefix(HUB_PREFIX).unwrap_or(text);
+    let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
+    let is_word =
+        |word: &str| word.starts_with(char::is_alphanumeric) && word.chars().all(is_allowed);
+    match id.split_once('/') {
+        Some((owner, name)) if is_word(owner) && is_word(name) => Ok(id.into()),
+        _ => Err("expected a repository such as HuggingFaceTB/SmolLM2-135M"),
+    }
+}
+
 /// Whether a path, or a name on the hub before its `@revision`, ends in `.gguf`.
 pub fn names_gguf(argument: &Path) -> bool {
     let text = argument.to_string_lossy().to_lowercase();

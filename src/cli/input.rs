@@ -69,6 +69,10 @@ impl Adapters {
         folders.collect::<Result<_, _>>().map(Self)
     }
 
+    pub fn folders(&self) -> &[PathBuf] {
+        &self.0
+    }
+
     pub fn add_to(&self, model: Model) -> Model {
         self.0.iter().fold(model, Model::with_lora)
     }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod batch;
+mod chart;
 mod commands;
 mod compare;
 mod duration;
@@ -11,12 +12,16 @@ mod flags;
 mod hub_names;
 mod input;
 mod inspect;
+mod markup;
 mod overrides;
 mod page;
 mod progress;
 mod quantize;
 mod ranking;
+mod release;
+mod run_command;
 mod signals;
+mod summary;
 mod terminal;
 mod types;
 mod wildcards;
@@ -47,6 +52,7 @@ fn run(Arguments { command, job, common }: Arguments) -> Result<(), Failure> {
     match command {
         None => quantize::run(job, &common),
         Some(Command::Batch(arguments)) => batch::run(*arguments, &common),
+        Some(Command::Release(arguments)) => release::run(&arguments, &common),
         Some(Command::Inspect { model }) => inspect::run(&model, &common),
         Some(Command::Compare(arguments)) => compare::run(&arguments, &common),
         Some(Command::Calibrate { model, text, output, adapters, sample }) => {

@@ -6,10 +6,11 @@ use indicatif::HumanBytes;
 use requant::{Agreement, Comparison, Difference, Embeddings, Predictions, Rankings};
 use serde::{Serialize, Serializer};
 
+use super::markup::markdown_text;
 use super::terminal::Column::{self, Left, Right};
 
 pub const NO_TEXT: &str = "These figures are of the weights, and cannot rank calibrated files: the \
-                           best may show the most error. --text FILE measures a model's \
+                           best may show the most error. --text measures a model's \
                            predictions, embeddings or rankings.";
 
 #[derive(Clone, Serialize)]
@@ -23,11 +24,16 @@ pub struct Compared {
 }
 
 fn under_its_kind<S: Serializer>(outputs: &Option<Agreement>, to: S) -> Result<S::Ok, S::Error> {
-    to.collect_map(outputs.map(|outputs| match outputs {
-        Agreement::Predictions(_) => ("predictions", outputs),
-        Agreement::Embeddings(_) => ("embeddings", outputs),
-        Agreement::Rankings(_) => ("rankings", outputs),
-    }))
+    to.collect_map(outputs.map(|outputs| (key_of(&outputs), outputs)))
+}
+
+/// The field of a JSON report that holds these figures.
+pub fn key_of(outputs: &Agreement) -> &'static str {
+    match outputs {
+        Agreement::Predictions(_) => "predictions",
+        Agreement::Embeddings(_) => "embeddings",
+        Agreement::Rankings(_) => "rankings",
+    }
 }
 
 pub const BY_WEIGHTS: [Column; 7] = [
@@ -59,7 +65,7 @@ pub fn ranking(models: &[Compared]) -> ([Column; 7], Vec<[String; 7]>) {
 }
 
 /// The heading and the cell of each figure.
-fn figures(outputs: &Agreement) -> [(&'static str, String); 4] {
+pub fn figures(outputs: &Agreement) -> [(&'static str, String); 4] {
     let with_error = |mean: f64, error: f64| format!("{mean:.5} ± {error:.5}");
     let percent = |share: f64| format!("{:.1}%", 100.0 * share);
     match outputs {
@@ -96,6 +102,34 @@ pub fn title(outputs: &Agreement) -> String {
         Agreement::Rankings(Rankings { pairs, queries, .. }) => {
             format!("rankings of {pairs} documents for {queries} queries")
         }
+    }
+}
+
+pub fn name_of_loss(outputs: &Agreement) -> &'static str {
+    match outputs {
+        Agreement::Predictions(_) => "KL divergence",
+        Agreement::Embeddings(_) => "1 − the cosine of the embeddings",
+        Agreement::Rankings(_) => "1 − the correlation of the scores",
+    }
+}
+
+/// Says in Markdown what was measured, for a reader who has only the table. `text` is None for the
+/// built-in one.
+pub fn method(outputs: &Agreement, text: Option<&Path>) -> String {
+    let text = match text.and_then(Path::file_name) {
+        Some(name) => markdown_text(&name.to_string_lossy()),
+        None => "requant's built-in judging text, which is model-written and is not used for calibration".into(),
+    };
+    match outputs {
+        Agreement::Predictions(Predictions { tokens, source_perplexity, .. }) => format!(
+            "KLD is the mean KL divergence from the source's predictions, and lower is better. It is measured over {tokens} tokens of {text}. There the source's perplexity is {source_perplexity:.3}."
+        ),
+        Agreement::Embeddings(Embeddings { passages, .. }) => format!(
+            "The cosine is that with the source's embeddings, over {passages} passages of {text}."
+        ),
+        Agreement::Rankings(Rankings { pairs, queries, .. }) => format!(
+            "The correlation is that with the source's scores, over {pairs} documents for {queries} queries from {text}."
+        ),
     }
 }
 

@@ -10,4 +10,4 @@ mod stored;
 mod summary;
 
 pub use planned::Export;
-pub use summary::{LeftAlone, Nodes, Output, PlannedTensor};
+pub use summary::{LeftAlone, Nodes, Output, PlannedTensor, Task};

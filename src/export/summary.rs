@@ -7,6 +7,7 @@ use serde::{Serialize, Serializer};
 
 use crate::format::scheme::Scheme;
 use crate::io::OutputFile;
+use crate::loader::llama_cpp::RunMemory;
 
 /// A model that a plan will write.
 #[derive(Clone, Debug, Serialize)]
@@ -47,7 +48,16 @@ pub struct Output {
     /// For a reranker, the correlation of its scores that a size target expects instead.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub predicted_correlation: Option<f64>,
-    /// What its user should know about running it.
+    /// For a memory target: what llama.cpp needs besides the weights.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run_memory: Option<RunMemory>,
+    /// What it is run for, if it is a model of text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub task: Option<Task>,
+    /// The type of an earlier GGUF output of the same job that has the very same tensors.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub same_as: Option<String>,
+    /// What its user should know about it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub notes: Vec<String>,
     /// Its size on disk, over all its files.
@@ -59,6 +69,21 @@ pub struct Output {
     /// What becomes of its nodes, if the container has a graph.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub nodes: Option<Nodes>,
+}
+
+/// What a model of text is run for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Task {
+    /// A language model with a chat template.
+    Chat,
+    /// A language model with none, or a checkpoint of any language model.
+    Completion,
+    /// An embedder.
+    Embedding,
+    /// A reranker.
+    Reranking,
 }
 
 /// What becomes of one tensor.
@@ -130,12 +155,27 @@ impl Output {
             predicted_kld: None,
             predicted_cosine: None,
             predicted_correlation: None,
+            run_memory: None,
+            task: None,
+            same_as: None,
             notes: Vec::new(),
             bytes,
             bits_per_weight,
             tensors,
             nodes: None,
         }
+    }
+
+    /// For two outputs of one job. In GGUF a tensor's bytes then follow from its format alone.
+    pub(crate) fn has_the_tensors_of(&self, other: &Self) -> bool {
+        let is_gguf = |output: &Self| output.recipe.is_some() && output.layout.is_none();
+        let is_same = |(own, other): (&PlannedTensor, &PlannedTensor)| {
+            own.name == other.name && own.to == other.to
+        };
+        is_gguf(self)
+            && is_gguf(other)
+            && self.tensors.len() == other.tensors.len()
+            && self.tensors.iter().zip(&other.tensors).all(is_same)
     }
 }
 

@@ -5,6 +5,7 @@ mod bus_error;
 pub mod disk;
 mod file_id;
 mod folder;
+mod generated;
 pub mod hollow;
 pub mod hub_cache;
 mod journal;
@@ -27,6 +28,7 @@ mod temporary;
 mod text;
 
 pub use file_id::FileId;
+pub use generated::GeneratedFile;
 pub use journal::hash_of;
 pub use manifest::{MANIFEST, recorded_source};
 pub use output_file::{OutputFile, OutputKind};

@@ -1,4 +1,4 @@
-//! The file for an HTML report, which is the only output that no plan writes.
+//! The file for an HTML report.
 
 use std::fs::File;
 use std::io::Read;

@@ -17,6 +17,7 @@ mod slice;
 #[cfg(test)]
 mod tests;
 mod timetable;
+mod warnings;
 mod written;
 
 pub use adapters::{Device, devices, missing_drivers};

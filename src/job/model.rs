@@ -19,8 +19,8 @@ use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
 use crate::io::hub_cache;
 use crate::model::Arrangement;
 use crate::progress::Progress;
-use crate::report::{self, Comparison, Contents};
-use crate::runtime::{Agreement, Predictions, Text};
+use crate::report::{self, Comparison, Contents, Provenance};
+use crate::runtime::{Agreement, Predictions, Text, TextSource};
 
 /// An open model whose header has been checked.
 pub struct Model {
@@ -106,6 +106,11 @@ impl Model {
         report::inspect(&self.container)
     }
 
+    /// Reads what the model's card, or its GGUF metadata, says of its origin and its licence.
+    pub fn provenance(&self) -> Result<Provenance> {
+        report::provenance(&self.container)
+    }
+
     /// Measures how far `quantized`, from any tool, is from this model.
     pub fn compare(&self, quantized: &Self, imatrix: Option<&Path>) -> Result<Comparison> {
         let source = self.to_measure(None)?;
@@ -139,11 +144,33 @@ impl Model {
 
     /// Runs this model and each of the `quantized` over a text, and measures how far their
     /// predictions, embeddings or rankings are from its own. Of the options, `lora`, `tokenizer`,
-    /// `chunks`, `context` and `parse_special` apply.
+    /// `chunks`, `context` and `parse_special` apply. With no `quantized` it only checks that this
+    /// model could run over the text.
     pub fn compare_outputs(
         &self,
         quantized: &[Self],
         text: &Path,
+        options: &Options,
+        hardware: &Hardware,
+    ) -> Result<Vec<Agreement>> {
+        self.compare_on(quantized, TextSource::File(text), options, hardware)
+    }
+
+    /// Like [`compare_outputs`](Self::compare_outputs), on a built-in, model-written text of about
+    /// 10,000 tokens. It has nothing in common with the built-in calibration text.
+    pub fn compare_on_built_in_text(
+        &self,
+        quantized: &[Self],
+        options: &Options,
+        hardware: &Hardware,
+    ) -> Result<Vec<Agreement>> {
+        self.compare_on(quantized, TextSource::ForJudging, options, hardware)
+    }
+
+    fn compare_on(
+        &self,
+        quantized: &[Self],
+        text: TextSource,
         options: &Options,
         hardware: &Hardware,
     ) -> Result<Vec<Agreement>> {

@@ -68,6 +68,12 @@ pub struct Options {
     pub target_size: Option<u64>,
     /// For the types `auto` and `mlx-auto`: the most bits per weight.
     pub target_bpw: Option<f64>,
+    /// GGUF, for the type `auto`: the most bytes that llama.cpp may take to run the output, with its
+    /// KV cache and its buffers.
+    pub target_memory: Option<u64>,
+    /// With `target_memory`: the tokens of context to leave room for; by default 8,192, or the model's
+    /// whole context if that is shorter.
+    pub target_context: Option<usize>,
     /// GGUF: also write a recipe that reproduces the choice of formats.
     pub save_recipe: Option<PathBuf>,
     /// Conversion to GGUF: llama.cpp's name for the rule that cuts a text into words, such as

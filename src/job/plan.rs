@@ -8,6 +8,7 @@ use super::chosen_name;
 use super::judge::{Findings, Judge};
 use super::outcome::Outcome;
 use super::timetable::{Timetable, Workload, is_brief, is_long};
+use super::warnings::Warnings;
 use super::written::OutputPlace;
 use crate::backend::cpu::Cpu;
 use crate::backend::effort::Effort;
@@ -34,7 +35,7 @@ pub struct Plan {
     /// Whether the output is an imatrix. Such a job has no model to check, and nothing to resume,
     /// since the text has to pass every layer anyway.
     is_imatrix: bool,
-    warnings: Vec<String>,
+    warnings: Warnings,
     /// An output path that requant chose itself, and that already holds a different model.
     taken: Option<PathBuf>,
 }
@@ -48,9 +49,9 @@ impl Plan {
         resume: bool,
     ) -> Self {
         let mut work = Work { sources: model.sources(), ..Work::default() };
-        let mut warnings = Vec::new();
+        let mut warnings = Warnings::default();
         match &calibration {
-            Some(Calibration::Text { text, .. }) => warnings.clone_from(&text.warnings),
+            Some(Calibration::Text { text, .. }) => warnings.add(text.warnings.clone()),
             Some(Calibration::Recorded(recorded)) => work.sources.push(recorded.source.clone()),
             None => {}
         }
@@ -75,14 +76,23 @@ impl Plan {
     }
 
     pub(super) fn add(&mut self, export: Export) {
-        let Export { work, steps, mut output, mut warnings } = export;
+        let Export { work, steps, mut output, warnings } = export;
         // The user may have listed one type twice, under two of its names.
         let is_model = output.companion.is_none();
         if is_model && self.outputs.iter().any(|known| known.type_name == output.type_name) {
             return;
         }
-        warnings.retain(|warning| !self.warnings.contains(warning));
-        self.warnings.extend(warnings);
+        if is_model {
+            self.warnings.add_model(&output.type_name, warnings);
+            let twin = self.outputs.iter().find(|known| known.has_the_tensors_of(&output));
+            output.same_as = twin.map(|twin| twin.type_name.clone());
+        } else {
+            self.warnings.add(warnings);
+        }
+        if let Some(twin) = &output.same_as {
+            let name = &output.type_name;
+            self.warn([format!("in this model {name} is the same as {twin}, so one is enough")]);
+        }
         if !steps.is_empty() {
             output.calibration_tokens = self.schedule.text().map(|text| text.tokens.fitted().len());
         }
@@ -102,7 +112,7 @@ impl Plan {
     }
 
     pub(super) fn warn(&mut self, warnings: impl IntoIterator<Item = String>) {
-        self.warnings.extend(warnings);
+        self.warnings.add(warnings);
     }
 
     /// Registers an input, so that the run fails if that file changes, and never replaces it.
@@ -124,7 +134,7 @@ impl Plan {
 
     /// Warnings about what the plan will do. Like errors, they may quote names from the model.
     pub fn warnings(&self) -> &[String] {
-        &self.warnings
+        self.warnings.lines()
     }
 
     /// Makes the run refuse to replace these files and folders, just as it protects its own inputs.
@@ -157,6 +167,11 @@ impl Plan {
     /// [memory](Self::memory) it needs, or if an output may not replace what is at its path.
     pub fn check(&self, hardware: &Hardware) -> Result<()> {
         self.check_memory(hardware)?;
+        self.check_outputs()
+    }
+
+    /// The part of [`check`](Self::check) that does not depend on the hardware.
+    pub fn check_outputs(&self) -> Result<()> {
         self.work.outputs().check()?;
         self.check_names()
     }

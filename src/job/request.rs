@@ -21,8 +21,8 @@ use crate::export::paths::is_folder;
 use crate::export::{Export, checkpoint, gguf, onnx};
 use crate::model::source::decode_fp8;
 use crate::progress::OnProgress;
-use crate::recipe::MmprojChoice;
-use crate::recipe::catalog::{ContainerKind, MLX_AUTO, Type, listing};
+use crate::recipe::catalog::{ContainerKind, MLX_AUTO, Type, listing, usual_mix_of_width};
+use crate::recipe::{GgufOptions, MmprojChoice};
 use crate::report::fingerprint;
 use crate::runtime::check_window;
 
@@ -61,8 +61,15 @@ impl Request<'_> {
                 "{types} is for GGUF, so end the output's name in .gguf"
             )));
         }
+        if route.output() == ContainerKind::Gguf
+            && self.type_names().any(|name| usual_mix_of_width(name).is_some())
+        {
+            let names = self.type_names().map(|name| usual_mix_of_width(name).unwrap_or(name));
+            let types = Vec::from_iter(names).join(",");
+            return Request { types: &types, ..self }.plan(options);
+        }
         let type_names: Vec<_> = self.type_names().collect();
-        let job = Job::resolve(options, route, &type_names)?;
+        let mut job = Job::resolve(options, route, &type_names)?;
         let purpose = match route {
             Route::CheckpointToGguf => Purpose::Gguf {
                 allows_requantizing: job.conversion.allow_requantize,
@@ -76,10 +83,11 @@ impl Request<'_> {
         let mut plan = match model {
             Container::Checkpoint(source) if route == Route::CheckpointToGguf => {
                 let conversion = convert(source, &job.conversion)?;
-                self.plan_converted(conversion, &source.absolute_path(), &job)?
+                self.plan_converted(conversion, &source.absolute_path(), &mut job)?
             }
             Container::Ggml(source) => {
-                self.plan_converted(ggml::convert(source, &job.conversion)?, source.path(), &job)?
+                let conversion = ggml::convert(source, &job.conversion)?;
+                self.plan_converted(conversion, source.path(), &mut job)?
             }
             Container::Checkpoint(source) => {
                 match decode_fp8(source).map_err(|fault| fault.in_file(&source.path))? {
@@ -128,13 +136,20 @@ impl Request<'_> {
         self.types.split(',').map(str::trim)
     }
 
-    fn plan_converted(self, conversion: Conversion, source: &Path, job: &Job) -> Result<Plan> {
+    fn plan_converted(self, conversion: Conversion, source: &Path, job: &mut Job) -> Result<Plan> {
         let Conversion { model, companions, inputs, warnings, ignored_window } = conversion;
         if let Some(CalibrationSource::Text { sampling, .. }) = &job.calibration {
             check_window(&model.path, ignored_window, sampling.asked_len())?;
         }
         let beside_source = source.with_file_name("./");
         let output = self.output.unwrap_or(&beside_source);
+        if let OutputOptions::Gguf(GgufOptions { room_to_run: Some(room), .. }) = &mut job.output {
+            let measuring = Measuring { gpu: None, on_progress: self.on_progress };
+            for companion in &companions {
+                let path = companion.path(output, self.types);
+                room.companion_bytes += companion.plan(&path, measuring)?.output.bytes;
+            }
+        }
         let request = Request { output: Some(output), ..self };
         let mut plan = request.plan_from(&Container::Gguf(model), job)?;
         for companion in companions {

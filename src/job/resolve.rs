@@ -12,7 +12,7 @@ use crate::recipe::catalog::{ContainerKind, FileType};
 use crate::recipe::gguf::is_gguf;
 use crate::recipe::{
     CalibrationData, CheckpointOptions, ConversionOptions, GgufOptions, ImatrixFilter,
-    MmprojChoice, Mtp, OnnxOptions, Override, Patterns, Sharding, SizeLimit,
+    MmprojChoice, Mtp, OnnxOptions, Override, Patterns, RoomToRun, Sharding, SizeLimit,
 };
 use crate::runtime::Sampling;
 
@@ -91,6 +91,8 @@ impl Job {
             override_kv,
             target_size,
             target_bpw,
+            target_memory,
+            target_context,
             save_recipe,
             pre_tokenizer,
             mmproj,
@@ -169,6 +171,7 @@ impl Job {
             only_for(&[Gguf], OVERRIDE_KV, !override_kv.is_empty())?;
             only_for(&[Gguf, Checkpoint], TARGET_SIZE, target_size.is_some())?;
             only_for(&[Gguf, Checkpoint], TARGET_BPW, target_bpw.is_some())?;
+            only_for(&[Gguf], TARGET_MEMORY, target_memory.is_some())?;
             only_for(&[Gguf], SAVE_RECIPE, save_recipe.is_some())?;
             only_for(&[Onnx, Checkpoint], BLOCK_SIZE, block_size.is_some())?;
             only_for(&[Onnx, Checkpoint], INCLUDE, !include.is_empty())?;
@@ -211,7 +214,8 @@ impl Job {
             CalibrationSource::Imatrix(_) => CalibrationData::Imatrix,
         });
 
-        let size_limit = size_limit(target_size, target_bpw)?;
+        let size_limit = size_limit(target_size, target_bpw, target_memory)?;
+        let room_to_run = room_to_run(target_memory, target_context)?;
         if type_names.len() > 1 && (size_limit.is_some() || save_recipe.is_some()) {
             return refuse(format!(
                 "only one type can be given with a size target or {SAVE_RECIPE}"
@@ -285,6 +289,7 @@ impl Job {
                 sharding: sharding(keep_split, split_max_size)?,
                 override_kv,
                 size_limit,
+                room_to_run,
                 save_recipe,
             }),
             ContainerKind::Onnx => OutputOptions::Onnx(OnnxOptions {
@@ -390,13 +395,33 @@ fn mmproj_choice(name: Option<&str>, type_names: &[&str]) -> Result<MmprojChoice
     }
 }
 
-fn size_limit(bytes: Option<u64>, bits_per_weight: Option<f64>) -> Result<Option<SizeLimit>> {
-    match (bytes, bits_per_weight) {
+fn size_limit(
+    bytes: Option<u64>,
+    bits_per_weight: Option<f64>,
+    memory: Option<u64>,
+) -> Result<Option<SizeLimit>> {
+    match (bytes, bits_per_weight, memory) {
+        (None, None, None) => Ok(None),
+        (Some(bytes), None, None) | (None, None, Some(bytes)) => Ok(Some(SizeLimit::Bytes(bytes))),
+        (None, Some(bits), None) if bits > 0.0 => Ok(Some(SizeLimit::BitsPerWeight(bits))),
+        (None, Some(_), None) => refuse(format!("{TARGET_BPW} must be a positive number")),
+        (Some(_), Some(_), _) => cannot_be_combined(TARGET_SIZE, TARGET_BPW),
+        (Some(_), None, Some(_)) => cannot_be_combined(TARGET_SIZE, TARGET_MEMORY),
+        (None, Some(_), Some(_)) => cannot_be_combined(TARGET_BPW, TARGET_MEMORY),
+    }
+}
+
+fn room_to_run(memory: Option<u64>, context: Option<usize>) -> Result<Option<RoomToRun>> {
+    const LONGEST_CONTEXT: usize = 1 << 24;
+    match (memory, context) {
         (None, None) => Ok(None),
-        (Some(bytes), None) => Ok(Some(SizeLimit::Bytes(bytes))),
-        (None, Some(bits)) if bits > 0.0 => Ok(Some(SizeLimit::BitsPerWeight(bits))),
-        (None, Some(_)) => refuse(format!("{TARGET_BPW} must be a positive number")),
-        (Some(_), Some(_)) => cannot_be_combined(TARGET_SIZE, TARGET_BPW),
+        (None, Some(_)) => refuse(format!("{TARGET_CONTEXT} applies only with {TARGET_MEMORY}")),
+        (Some(_), None | Some(1..=LONGEST_CONTEXT)) => {
+            Ok(Some(RoomToRun { context, companion_bytes: 0 }))
+        }
+        (Some(_), Some(_)) => {
+            refuse(format!("{TARGET_CONTEXT} must be from 1 to {LONGEST_CONTEXT} tokens"))
+        }
     }
 }
 

@@ -1,10 +1,12 @@
 //! The programs that load a quantized checkpoint. Each has one file, with the formats that it reads,
-//! its quirks for each `model_type`, and its objections to an output.
+//! its quirks for each `model_type`, and its objections to an output. `llama_cpp` loads GGUF, and has
+//! the memory that it takes.
 
 mod assignment;
 pub mod comfyui;
 pub mod diffusers;
 mod interface;
+pub mod llama_cpp;
 pub mod mindie;
 pub mod mlx_lm;
 pub mod transformers;

@@ -20,7 +20,7 @@ pub use catalog::listing::{TypeInfo, is_type, types};
 pub use file::RECIPE;
 pub use options::{
     CalibrationData, CheckpointOptions, ConversionOptions, GgufOptions, ImatrixFilter,
-    MmprojChoice, Mtp, OnnxOptions, Override, Patterns, Sharding, SizeLimit,
+    MmprojChoice, Mtp, OnnxOptions, Override, Patterns, RoomToRun, Sharding, SizeLimit,
 };
 pub use reason::Reason;
 

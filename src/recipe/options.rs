@@ -59,6 +59,8 @@ pub struct GgufOptions {
     pub sharding: Sharding,
     pub override_kv: Vec<String>,
     pub size_limit: Option<SizeLimit>,
+    /// Set if the size limit is one of memory.
+    pub room_to_run: Option<RoomToRun>,
     pub save_recipe: Option<PathBuf>,
 }
 
@@ -87,6 +89,15 @@ pub enum SizeLimit {
     Bytes(u64),
     /// The mean bits per weight of the tensors, without the header.
     BitsPerWeight(f64),
+}
+
+/// What has to fit a [`SizeLimit::Bytes`] beside the output's own files.
+#[derive(Clone, Copy)]
+pub struct RoomToRun {
+    /// The tokens of context. None means the default.
+    pub context: Option<usize>,
+    /// The files that are loaded with the model, such as its mmproj.
+    pub companion_bytes: u64,
 }
 
 /// The options for converting a checkpoint, or a file from before GGUF, to GGUF.

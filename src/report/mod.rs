@@ -8,6 +8,7 @@ mod inspect;
 mod onnx;
 mod origin;
 mod outputs;
+mod provenance;
 mod weight;
 
 use crate::container::Container;
@@ -15,6 +16,7 @@ pub use compare::{ComparedTensor, Comparison, Skipped, compare};
 pub use inspect::{Contents, StoredTensor, TypeTotal, inspect};
 pub use origin::{fingerprint, is_made_from};
 pub use outputs::agreements;
+pub use provenance::{Provenance, provenance};
 use weight::Weight;
 
 fn weights_of(container: &Container) -> Vec<Weight> {

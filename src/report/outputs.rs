@@ -1,7 +1,5 @@
 //! Compares what models make of a text: their predictions, their embeddings or their rankings.
 
-use std::path::Path;
-
 use crate::backend::cpu::Cpu;
 use crate::backend::gpu::Gpu;
 use crate::container::Container;
@@ -12,14 +10,15 @@ use crate::model::{Arrangement, Pooling, Purpose, Role, Transformer};
 use crate::progress::{Meter, OnProgress, Stage};
 use crate::runtime::product_speed;
 use crate::runtime::{
-    Agreement, Pass, Predictor, Sampling, Scores, Text, Tokens, open_to_judge, readout_of, score,
+    Agreement, Pass, Predictor, Sampling, Scores, Text, TextSource, Tokens, open_to_judge,
+    readout_of, score,
 };
 
 /// The source runs once. Only the inputs of the heads are kept, and never the logits.
 pub fn agreements(
     source: &Container,
     quantized: &[&Container],
-    text: &Path,
+    text: TextSource,
     sampling: &Sampling,
     hardware: &Hardware,
     on_progress: OnProgress,
@@ -27,13 +26,15 @@ pub fn agreements(
 ) -> Result<Vec<Agreement>> {
     // A folder may have been converted with another pooling than its own.
     let readout = readout_of(source, quantized.iter().find_map(|model| stated_pooling(model)))?;
-    let mut text =
-        Text::with_readout(source, readout, Arrangement::Checkpoint, Some(text), sampling)?;
+    let mut text = Text::with_readout(source, readout, Arrangement::Checkpoint, text, sampling)?;
     if quantized.iter().any(|model| matches!(model, Container::Gguf(_))) {
         text.use_one_token_type();
     }
     check_has_ranking(&text)?;
     text.warnings.iter().for_each(|warning| on_warning(warning));
+    if quantized.is_empty() {
+        return Ok(Vec::new());
+    }
     let source = &text.model;
     let models =
         quantized.iter().map(|model| open_like(source, model)).collect::<Result<Vec<_>>>()?;

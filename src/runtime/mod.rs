@@ -44,5 +44,5 @@ pub use self_test::check_operations;
 pub use speed::product_speed;
 pub use synthetic::SyntheticModel;
 pub use tandem::{Drift, HeldOut, Tandem};
-pub use text::Text;
+pub use text::{Text, TextSource};
 pub use tokens::{Sampling, Tokens};

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::container::gguf::Value;
 use crate::container::{Container, Fault};
-use crate::error::terms::{CONTEXT, STATS};
+use crate::error::terms::CONTEXT;
 use crate::error::{Error, Result};
 use crate::model::import::{self, Readout, prompts};
 use crate::model::source::{dequantize, fake_quants};
@@ -51,12 +51,12 @@ pub fn open_with(
         Ok(model) => return Ok(model),
         Err(fault) => fault,
     };
-    let advice = if has_known_family(container) {
-        format!("{STATS} serves a model that requant cannot run")
+    let known = if has_known_family(container) {
+        String::new()
     } else {
-        format!("it runs {}, and {STATS} serves any other", families::list(|_| true))
+        format!("; it runs {}", families::list(|_| true))
     };
-    Err(blame(obstacle.within(|what| format!("requant cannot run it: {what}; {advice}"))))
+    Err(blame(obstacle.within(|what| format!("requant cannot run it: {what}{known}"))))
 }
 
 fn has_known_family(container: &Container) -> bool {

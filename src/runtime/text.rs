@@ -20,6 +20,25 @@ const TOKENIZER_BYTES_PER_TOKEN: u64 = 1 << 10;
 /// A text with fewer distinct tokens than this is only a few words, repeated.
 const FEWEST_DISTINCT_TOKENS: usize = 16;
 
+#[derive(Clone, Copy)]
+pub enum TextSource<'a> {
+    File(&'a Path),
+    /// The built-in text that weights are fitted to.
+    ForCalibration,
+    /// The built-in text that no weights are fitted to.
+    ForJudging,
+}
+
+impl<'a> TextSource<'a> {
+    fn name(self) -> &'a Path {
+        match self {
+            Self::File(path) => path,
+            Self::ForCalibration => built_in::NAME.as_ref(),
+            Self::ForJudging => judging::NAME.as_ref(),
+        }
+    }
+}
+
 pub struct Text {
     pub path: PathBuf,
     pub is_built_in: bool,
@@ -41,7 +60,8 @@ impl Text {
         path: Option<&Path>,
         sampling: &Sampling,
     ) -> Result<Self> {
-        Self::with_readout(container, readout_of(container, None)?, arrangement, path, sampling)
+        let source = path.map_or(TextSource::ForCalibration, TextSource::File);
+        Self::with_readout(container, readout_of(container, None)?, arrangement, source, sampling)
     }
 
     /// Like [`Self::open`], for a checkpoint that may be run otherwise than its folder says.
@@ -49,7 +69,7 @@ impl Text {
         container: &Container,
         readout: Readout,
         arrangement: Arrangement,
-        path: Option<&Path>,
+        source: TextSource,
         sampling: &Sampling,
     ) -> Result<Self> {
         let model = open_with(container, &readout, arrangement)?;
@@ -61,12 +81,12 @@ impl Text {
             warnings.push(format!("{folder}: {problem}; requant runs the model without that step"));
         }
         let tokens = if model.purpose() == Purpose::Generating {
-            chunks(container, &model, &tokenizer, path, sampling, &mut warnings)?
+            chunks(container, &model, &tokenizer, source, sampling, &mut warnings)?
         } else {
-            passages(&model, &tokenizer, path, sampling, &mut warnings)?
+            passages(&model, &tokenizer, source, sampling, &mut warnings)?
         };
-        let is_built_in = path.is_none();
-        let path = name_of(path);
+        let is_built_in = !matches!(source, TextSource::File(_));
+        let path = source.name();
         check_window(&model.path, model.hyperparameters.ignored_window, tokens.sequence_len)?;
         let for_judging =
             judging::tokens(&model, &tokenizer, &tokens).map_err(|error| error.to_string());
@@ -126,42 +146,40 @@ impl Text {
     }
 }
 
-fn name_of(path: Option<&Path>) -> &Path {
-    path.unwrap_or(built_in::NAME.as_ref())
-}
-
 /// Reads the text as a language model does: as one run of tokens, cut into equal chunks.
 fn chunks(
     container: &Container,
     model: &Transformer,
     tokenizer: &Tokenizer,
-    path: Option<&Path>,
+    source: TextSource,
     sampling: &Sampling,
     warnings: &mut Vec<String>,
 ) -> Result<Tokens> {
-    let read = |count| match path {
-        Some(path) => {
+    let read = |count| match source {
+        TextSource::File(path) => {
             text_file::tokens(path, count, container, tokenizer, sampling.parses_special, warnings)
         }
-        None => built_in::tokens(container, tokenizer, warnings),
+        TextSource::ForCalibration => built_in::tokens(container, tokenizer, warnings),
+        TextSource::ForJudging => judging::all_tokens(tokenizer),
     };
-    Tokens::cut(name_of(path), read, tokenizer.start, model, sampling)
+    Tokens::cut(source.name(), read, tokenizer.start, model, sampling)
 }
 
 fn passages(
     model: &Transformer,
     tokenizer: &Tokenizer,
-    path: Option<&Path>,
+    source: TextSource,
     sampling: &Sampling,
     warnings: &mut Vec<String>,
 ) -> Result<Tokens> {
     let mut passages = Passages::new(model, tokenizer, sampling)?;
-    match path {
-        Some(path) => passages = text_file::passages(path, passages, warnings)?,
-        None => {
-            let filled = passages.extend(built_in::entries().map(Ok));
-            filled.map_err(|problem| Error::input(&model.path, problem))?;
+    let blame = |problem| Error::input(&model.path, problem);
+    match source {
+        TextSource::File(path) => passages = text_file::passages(path, passages, warnings)?,
+        TextSource::ForCalibration => {
+            passages.extend(built_in::entries().map(Ok)).map_err(blame)?
         }
+        TextSource::ForJudging => passages.extend(judging::entries().map(Ok)).map_err(blame)?,
     }
-    passages.finish(name_of(path))
+    passages.finish(source.name())
 }

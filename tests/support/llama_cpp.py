@@ -101,20 +101,37 @@ def drafts(folder: Path, models: str, prompt: str) -> tuple[list[int], dict[int,
     return generated, drafted
 
 
-def rerank(folder: Path, model: str, query: str, documents: list[str]) -> Array:
-    """The scores of llama-server, which puts a pair together in a way of its own."""
-    body = json.dumps({"query": query, "documents": documents})
+def ask_server(folder: Path, arguments: str, path: str, request: Json) -> Json:
+    """Starts llama-server for one request."""
     with tempfile.TemporaryDirectory() as scratch:
         address = f"{scratch}/server.sock"
-        flags = f"--host {address} --embedding --threads 1 --parallel 1 --no-warmup {EXACT}"
-        command = command_line(f"llama-server -m {model} {flags} --reranking --log-disable")
+        flags = f"--host {address} --threads 1 --parallel 1 --no-warmup --log-disable"
+        command = command_line(f"llama-server {arguments} {flags}")
         with subprocess.Popen(command, cwd=folder) as server:
             try:
-                while (reply := post(address, "/rerank", body)) is None:
+                while (reply := post(address, path, json.dumps(request))) is None:
                     assert server.poll() is None, "llama-server has ended"
                     time.sleep(0.05)
             finally:
                 server.kill()
+    return reply
+
+
+def memory(folder: Path, model: str, context: int) -> dict[str, float]:
+    """The bytes of each kind of buffer that llama.cpp reports: model, KV, RS, compute, output."""
+    flags = f"-c {context} -n 1 -p a -no-cnv --no-repack --no-warmup --fit off --threads 1"
+    run(folder, f"llama-completion -m {model} {flags} --verbose --log-file log")
+    log = (folder / "log").read_text(errors="replace")
+    sizes: dict[str, float] = {}
+    for kind, mebibytes in re.findall(r"(\w+) buffer size = +([\d.]+) MiB", log):
+        sizes[kind] = sizes.get(kind, 0) + float(mebibytes) * 2**20
+    return sizes
+
+
+def rerank(folder: Path, model: str, query: str, documents: list[str]) -> Array:
+    """The scores of llama-server, which puts a pair together in a way of its own."""
+    request = {"query": query, "documents": documents}
+    reply = ask_server(folder, f"-m {model} --embedding --reranking {EXACT}", "/rerank", request)
     scores = {it["index"]: it["relevance_score"] for it in reply["results"]}
     return np.array([scores[index] for index in range(len(documents))])
 

@@ -9,7 +9,7 @@ use super::{Gguf, GgufTensor, MAGIC, Value};
 use crate::container::checkpoint::safetensors::looks_like_safetensors;
 use crate::container::cursor::Cursor;
 use crate::container::{Problem, explain_non_model};
-use crate::error::terms::{CALIBRATE, CALIBRATION, STATS};
+use crate::error::terms::CALIBRATE;
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::io::Source;
@@ -67,11 +67,9 @@ fn other_calibration(bytes: &[u8]) -> Option<Problem> {
     let is_printable = |byte: &u8| !byte.is_ascii_control() || byte.is_ascii_whitespace();
     let is_text = bytes.starts_with(b"\xff\xfe") || bytes.iter().take(256).all(is_printable);
     if looks_like_safetensors(bytes) {
-        Some(format!("it is a safetensors file, not an imatrix; pass statistics to {STATS}"))
+        Some(format!("it is a safetensors file, not an imatrix; make one with {CALIBRATE}"))
     } else if is_text {
-        Some(format!(
-            "it is text, not an imatrix; pass it to {CALIBRATION}, or make one with {CALIBRATE}"
-        ))
+        Some(format!("it is text, not an imatrix; make one from it with {CALIBRATE}"))
     } else {
         None
     }

@@ -18,8 +18,10 @@ use std::path::{Path, PathBuf};
 use super::paths::{has_model_extension, output_file, output_name, with_type};
 use super::planned::Export;
 use super::summary::Output;
+use super::summary::Task;
 use crate::backend::effort::Effort;
 use crate::calibrate::{Calibration, Measuring, Step, warning_of_few_tokens};
+use crate::container::checkpoint::json::Json;
 use crate::container::checkpoint::{Checkpoint, Denoiser, Pipeline};
 use crate::engine::apply_effort;
 use crate::error::terms::LAYOUT;
@@ -131,12 +133,19 @@ fn plan_model(
         layout: Some(layout.name()),
         scheme: Some(settings.base.scheme),
         predicted_kld,
+        task: is_language_model(model).then_some(Task::Completion),
         ..Output::new(&work.files, settings.base.name.into(), planned)
     };
     if let Some(limit) = settings.size_limit {
         warnings.extend(warning_of_unused(limit, output.bytes, output.bits_per_weight));
     }
     Ok(Export { work, steps, output, warnings })
+}
+
+fn is_language_model(model: &Checkpoint) -> bool {
+    let classes = model.config.get("architectures").and_then(Json::as_array);
+    let mut classes = classes.into_iter().flatten().filter_map(Json::as_str);
+    classes.any(|class| class.ends_with("ForCausalLM") || class.ends_with("LMHeadModel"))
 }
 
 /// Quantizes the denoisers of a diffusers pipeline, of which `model` is the first, and copies its

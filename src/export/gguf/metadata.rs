@@ -6,7 +6,10 @@ use std::collections::{BTreeMap, HashMap};
 use super::override_kv;
 use crate::container::gguf::{Gguf, Metadata, SPLIT_KEYS, Value};
 use crate::error::Result;
+use crate::export::summary::Task;
 use crate::io::names::{looks_like_absolute_path, without_folders};
+use crate::model::Pooling;
+use crate::model::gguf_keys::GgufKeys;
 use crate::recipe::catalog::FileType;
 use crate::recipe::gguf::{GgufChoice, sort_key};
 
@@ -82,4 +85,19 @@ fn own_file_type(model: &Gguf) -> u32 {
     let commonest = running_counts.min_by_key(|&(_, count)| Reverse(count));
     let guess = commonest.and_then(|(format, _)| FileType::from_name(&format.to_string()).ok());
     guess.map_or(0, |file_type| file_type.id()) | GUESSED
+}
+
+/// What llama.cpp would run the file for. None if it has no vocabulary, like an mmproj or a denoiser.
+pub fn task_of(metadata: &Metadata) -> Option<Task> {
+    metadata.get("tokenizer.ggml.tokens")?;
+    let pooling = GgufKeys::read(metadata).ok().and_then(|keys| keys.pooling_type.value);
+    let causal = format!("{}.attention.causal", metadata.architecture());
+    let is_encoder = metadata.flag(&causal).is_ok_and(|is_causal| is_causal == Some(false));
+    Some(match pooling.unwrap_or(Pooling::None) {
+        Pooling::Rank => Task::Reranking,
+        Pooling::Mean | Pooling::Cls | Pooling::Last => Task::Embedding,
+        Pooling::None if is_encoder => Task::Embedding,
+        Pooling::None if metadata.get("tokenizer.chat_template").is_some() => Task::Chat,
+        Pooling::None => Task::Completion,
+    })
 }

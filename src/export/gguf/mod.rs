@@ -3,6 +3,7 @@
 mod companion;
 pub mod convert;
 mod files;
+mod memory_target;
 mod metadata;
 mod override_kv;
 mod plan;

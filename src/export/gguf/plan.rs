@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::files::{Placement, place};
 use super::tasks::{Tasks, awaited};
-use super::{metadata, size_target, warnings};
+use super::{memory_target, metadata, size_target, warnings};
 use crate::calibrate::{Calibration, Measuring, Step, warning_of_few_tokens};
 use crate::container::gguf::Gguf;
 use crate::engine::Work;
@@ -32,12 +32,17 @@ pub fn plan(
 ) -> Result<Export> {
     let file_type = FileType::from_name(type_name)?;
     let input = &model.path;
-    let target = Target::new(file_type, options)?;
+    let mut target = Target::new(file_type, options)?;
     let mut dropped_layers = options.prune_layers.clone();
     if options.drops_mtp {
         dropped_layers.extend(mtp_layers(&model.tensors));
     }
     let pruning = Pruning::new(model, &dropped_layers)?;
+    let mut warnings = Vec::new();
+    let reserve = |(target, room)| {
+        memory_target::reserve(target, model, room, &dropped_layers, &mut warnings)
+    };
+    let run_memory = target.as_mut().zip(options.room_to_run).map(reserve).transpose()?;
     let mut metadata = metadata::for_output(model, file_type, &options.override_kv)?;
     let awaited = calibration.map(|calibration| awaited(model, calibration)).transpose()?;
     let importance = Importance::open(model, &pruning, options, awaited)?;
@@ -125,7 +130,11 @@ pub fn plan(
         None => {}
     }
 
-    let mut warnings = warnings::of_choices(model, &choices, file_type);
+    output.run_memory = run_memory;
+    output.task = metadata::task_of(&metadata);
+    output.notes.extend(warnings::note_of_fallbacks(&choices));
+
+    warnings.extend(warnings::of_choices(model, &choices, file_type));
     warnings.extend(warning_of_few_tokens(tasks.deferred.iter().flat_map(Step::demands)));
     warnings.extend(importance.iter().flat_map(|importance| importance.warnings(&choices)));
     warnings.extend(recipe.warnings().chain(pruning.warning()));

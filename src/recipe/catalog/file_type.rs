@@ -97,3 +97,19 @@ pub fn tensor_format(name: &str) -> Result<Format> {
         }
     })
 }
+
+/// The GGUF mix that a bare width means: Q4_K_M for `Q4`, `4bit`, `4-bit` or `int4`.
+pub fn usual_mix_of_width(name: &str) -> Option<&'static str> {
+    let name = name.to_ascii_lowercase();
+    let after = ["q", "int"].into_iter().find_map(|prefix| name.strip_prefix(prefix));
+    let before = ["-bit", "bit"].into_iter().find_map(|suffix| name.strip_suffix(suffix));
+    match after.or(before)? {
+        "2" => Some("Q2_K"),
+        "3" => Some("Q3_K_M"),
+        "4" => Some("Q4_K_M"),
+        "5" => Some("Q5_K_M"),
+        "6" => Some("Q6_K"),
+        "8" => Some("Q8_0"),
+        _ => None,
+    }
+}

@@ -2,10 +2,11 @@
 
 use serde::Serialize;
 
+use super::usual_mix_of_width;
 use super::{
     ContainerKind, FileType, Form, GgufType, MIXED, MLX_AUTO, TYPES, Type, TypeDefinition, Web,
 };
-use crate::error::terms::{CALIBRATION, LIST_TYPES};
+use crate::error::terms::{CALIBRATION, EFFORT, LIST_TYPES};
 use crate::error::{Error, Likeness, Result};
 use crate::format::scheme::{
     self, ActivationScale, Granularity, Method, Number, Scheme, cast, fitted, weights,
@@ -74,7 +75,8 @@ pub fn types(name: Option<&str>) -> Result<Vec<TypeInfo>> {
 /// Whether this is the name of a type in some container, in any letter case, or a comma-separated
 /// list of such names.
 pub fn is_type(name: &str) -> bool {
-    name.split(',').all(|name| Type::named(name.trim()).next().is_some())
+    let is_known = |name| Type::named(name).next().is_some() || usual_mix_of_width(name).is_some();
+    name.split(',').map(str::trim).all(is_known)
 }
 
 /// Returns the error for a type name that this container lacks, if the user seems to mean a type of
@@ -101,7 +103,7 @@ pub fn type_of_another_container(name: &str, container: ContainerKind) -> Option
         .is_some_and(|weights| matches!(weights.method, Method::Gptq | Method::Awq));
     let advice = match container {
         ContainerKind::Gguf if is_calibrated => {
-            format!("any GGUF type gets GPTQ with {CALIBRATION}")
+            format!("any GGUF type gets GPTQ with {EFFORT} best or {CALIBRATION}")
         }
         _ => format!("{LIST_TYPES} lists the types for {}", container.name()),
     };

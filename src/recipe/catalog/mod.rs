@@ -7,7 +7,7 @@ pub mod listing;
 mod table;
 
 pub use container_kind::ContainerKind;
-pub use file_type::tensor_format;
+pub use file_type::{tensor_format, usual_mix_of_width};
 pub use form::{Form, Web};
 pub use table::{FileType, GgufType, LAYOUTS, TYPES, Type, TypeDefinition};
 

@@ -3,8 +3,8 @@
 use crate::backend::effort::Effort;
 use crate::container::checkpoint::{Checkpoint, Tensor};
 use crate::error::terms::{
-    ASYMMETRIC, BLOCK_SIZE, CALIBRATION, IMATRIX, LAYOUT, PER_CHANNEL, RECIPE, STATS, TARGET_BPW,
-    TARGET_SIZE, TENSOR_TYPES,
+    ASYMMETRIC, BLOCK_SIZE, CALIBRATE, CALIBRATION, EFFORT, IMATRIX, LAYOUT, PER_CHANNEL, RECIPE,
+    STATS, TARGET_BPW, TARGET_SIZE, TENSOR_TYPES,
 };
 use crate::error::{Error, Result};
 use crate::format::scheme::{self, Data, Granularity, Linear, Method, Number, Scheme};
@@ -261,7 +261,10 @@ impl Preset {
     fn check_has_data(&self, options: &CheckpointOptions) -> Result<()> {
         let missing = match self.scheme.data() {
             Data::MeanSquares if options.data.is_none() => {
-                format!("{CALIBRATION}, {STATS} or {IMATRIX}")
+                format!("{CALIBRATION}, {STATS} or {IMATRIX}, for which {CALIBRATE} writes a file")
+            }
+            Data::Moments if !has_statistics(options) && self.name.ends_with("A16_GPTQ") => {
+                format!("{EFFORT} best, which has a built-in text, {CALIBRATION} or {STATS}")
             }
             Data::Moments | Data::Ranges if !has_statistics(options) => {
                 format!("{CALIBRATION} or {STATS}")

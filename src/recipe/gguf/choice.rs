@@ -1,9 +1,7 @@
 //! What becomes of one tensor.
 
 use crate::container::gguf::GgufTensor;
-use crate::error::terms::{
-    ALLOW_REQUANTIZE, CALIBRATE, CALIBRATION, IMATRIX, RECIPE, TENSOR_TYPES,
-};
+use crate::error::terms::{ALLOW_REQUANTIZE, CALIBRATE, EFFORT, IMATRIX, RECIPE, TENSOR_TYPES};
 use crate::error::{Error, Result, some_of};
 use crate::format::Format;
 use crate::model::Role;
@@ -109,7 +107,7 @@ pub fn needs_imatrix(file_type: FileType, GgufChoice { tensor, to, .. }: &GgufCh
         format!("{to} for tensor '{name}'")
     };
     let problem = format!(
-        "{subject} needs an imatrix; make one with {CALIBRATE} and pass it as {IMATRIX}, or do both at once with a text as {CALIBRATION}"
+        "{subject} needs an imatrix; make one with {CALIBRATE} and pass it as {IMATRIX}, or pass {EFFORT} best, which needs none"
     );
     Error::input(tensor.path(), problem).in_tensor(&name)
 }

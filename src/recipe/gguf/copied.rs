@@ -9,7 +9,7 @@ use super::mtp::mtp_layers;
 use super::prune::Pruning;
 use crate::container::Container;
 use crate::container::gguf::{Gguf, GgufTensor, MAGIC};
-use crate::error::terms::{CALIBRATION, IMATRIX};
+use crate::error::terms::{EFFORT, IMATRIX};
 use crate::error::{Error, Result, some_of};
 use crate::format::Format;
 use crate::io::read_start;
@@ -130,7 +130,7 @@ impl CopiedMix {
         }
         if self.had_imatrix && !has_imatrix {
             warnings.push(format!(
-                "{name} was made with an imatrix, which cannot be copied from it; for the same quality, pass {IMATRIX} or {CALIBRATION}"
+                "{name} was made with an imatrix, which cannot be copied from it; for the same quality, pass {IMATRIX} or {EFFORT} best"
             ));
         }
         warnings

@@ -1,16 +1,16 @@
-//! The text on which a calibrated model is checked. A language model wrote it. It shares no passage
+//! The text on which models are judged. A language model wrote it. It shares no passage
 //! with the built-in calibration text, and no weights are fitted to it.
 //!
 //! Its passages are short and rotate through eight kinds of text, so even a few chunks cover
 //! several kinds.
 
-use super::passages::{Passages, in_all_sizes};
+use super::passages::{Entry, Passages, in_all_sizes};
 use super::tokenizer::Tokenizer;
 use super::tokens::{Sampling, Tokens};
 use crate::error::{Error, Result};
 use crate::model::{Purpose, Transformer};
 
-const NAME: &str = "the built-in judging text";
+pub const NAME: &str = "the built-in judging text";
 const TEXT: &str = include_str!("text.txt");
 
 /// Short chunks give more kinds of text for the same work.
@@ -45,16 +45,21 @@ pub fn tokens(model: &Transformer, tokenizer: &Tokenizer, calibration: &Tokens) 
         let sequences = Some((MORE_FOR_PASSAGES * count).div_ceil(longest));
         let sampling = Sampling { sequences, sequence_len: Some(longest), ..Sampling::default() };
         let mut passages = Passages::new(model, tokenizer, &sampling)?;
-        let entries = in_all_sizes(TEXT.split("\n\n"));
-        passages.extend(entries.map(Ok)).map_err(|problem| Error::input(path, problem))?;
+        passages.extend(entries().map(Ok)).map_err(|problem| Error::input(path, problem))?;
         return passages.finish(path);
     }
-    let read = |_| {
-        let ids =
-            tokenizer.encode_piece(TEXT, false).map_err(|problem| Error::input(path, problem))?;
-        Ok(tokenizer.start.into_iter().chain(ids).collect())
-    };
-    Tokens::cut(path, read, tokenizer.start, model, &sampling)
+    Tokens::cut(path, |_| all_tokens(tokenizer), tokenizer.start, model, &sampling)
+}
+
+pub fn all_tokens(tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    let ids = tokenizer.encode_piece(TEXT, false);
+    let ids = ids.map_err(|problem| Error::input(NAME.as_ref(), problem))?;
+    Ok(tokenizer.start.into_iter().chain(ids).collect())
+}
+
+/// The text for an embedder or a reranker.
+pub fn entries() -> impl Iterator<Item = Entry> {
+    in_all_sizes(TEXT.split("\n\n"))
 }
 
 #[cfg(test)]

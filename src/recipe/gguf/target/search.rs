@@ -1,7 +1,7 @@
 //! Meets a size target, given the loss of each format in each tensor.
 
 use super::candidates::is_open;
-use crate::error::terms::{IMATRIX, RECIPE, TARGET_BPW, TARGET_SIZE};
+use crate::error::terms::{IMATRIX, RECIPE, TARGET_BPW, TARGET_MEMORY, TARGET_SIZE};
 use crate::error::{Error, Result};
 use crate::format::Format;
 use crate::recipe::catalog::FileType;
@@ -13,6 +13,8 @@ use crate::recipe::target::{Budget, Item, warning_of_unused};
 pub struct Target {
     limit: SizeLimit,
     allows_requantizing: bool,
+    /// For a message: what has been taken off the limit that the user gave.
+    reserved: Option<String>,
 }
 
 /// A format that a tensor may take.
@@ -26,15 +28,28 @@ impl Target {
     pub fn new(file_type: FileType, options: &GgufOptions) -> Result<Option<Self>> {
         let is_auto = file_type == FileType::AUTO;
         match options.size_limit {
-            Some(limit) if is_auto => {
-                Ok(Some(Self { limit, allows_requantizing: options.allow_requantize }))
-            }
+            Some(limit) if is_auto => Ok(Some(Self {
+                limit,
+                allows_requantizing: options.allow_requantize,
+                reserved: None,
+            })),
             Some(_) => Err(Error::Usage("with a size target, the type must be auto".into())),
             None if is_auto && options.recipe.is_none() => Err(Error::Usage(format!(
-                "the type auto needs {TARGET_SIZE}, {TARGET_BPW} or a {RECIPE}"
+                "the type auto needs {TARGET_MEMORY}, {TARGET_SIZE}, {TARGET_BPW} or a {RECIPE}"
             ))),
             None => Ok(None),
         }
+    }
+
+    /// Takes `bytes` off the limit. `description` says what for, in case no mix fits the rest.
+    pub fn reserve(&mut self, bytes: u64, description: String) -> Result<()> {
+        let SizeLimit::Bytes(limit) = &mut self.limit else { return Ok(()) };
+        if bytes >= *limit {
+            return Err(Error::Usage(format!("no room is left for the weights: {description}")));
+        }
+        *limit -= bytes;
+        self.reserved = Some(description);
+        Ok(())
     }
 
     /// Gives each tensor whose format is not fixed one of its `offers`, and returns the sum of
@@ -81,9 +96,10 @@ impl Target {
             }
             file_bytes(choices)
         };
-        let mut advice = String::new();
+        let mut advice =
+            self.reserved.as_ref().map(|reserved| format!(", and {reserved}")).unwrap_or_default();
         if choices.iter().all(|choice| choice.entry.is_none()) {
-            advice = format!("; an {IMATRIX} allows smaller formats");
+            advice += &format!("; an {IMATRIX} allows smaller formats");
         }
         let budget = Budget { limit: self.limit, weights, fixed_bytes: 0 };
         budget.meet(&items, &advice, |picks| settle(choices, picks))

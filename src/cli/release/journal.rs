@@ -1,0 +1,66 @@
+//! Which steps of a release are done, so that the same command goes on after an interruption. A step
+//! that was cut off resumes by its own progress.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use requant::{Error, GeneratedFile};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::files::remove;
+use crate::failure::Failure;
+
+const NAME: &str = ".requant-release";
+
+/// Each line is a digest of the job, and of the files that one step has written.
+pub struct Journal {
+    file: GeneratedFile,
+    job: String,
+    lines: Vec<String>,
+}
+
+impl Journal {
+    /// `settings` and the `inputs` are all that the outputs depend on.
+    pub fn open(folder: &Path, settings: &str, inputs: &[PathBuf]) -> Result<Self, Error> {
+        let file = GeneratedFile::new(folder.join(NAME))?;
+        let job = format!("{} {settings} {}", env!("CARGO_PKG_VERSION"), stamps(inputs));
+        let lines = file.read().unwrap_or_default().lines().map(Into::into).collect();
+        Ok(Self { file, job, lines })
+    }
+
+    /// Whether this job has written these files or folders, and nothing has changed them since.
+    pub fn has(&self, outputs: &[PathBuf]) -> bool {
+        self.lines.contains(&self.line(outputs))
+    }
+
+    pub fn add(&mut self, outputs: &[PathBuf]) -> Result<(), Error> {
+        self.lines.push(self.line(outputs));
+        self.file.write(&self.lines)
+    }
+
+    pub fn finish(self) -> Result<(), Failure> {
+        remove(self.file.path())
+    }
+
+    fn line(&self, outputs: &[PathBuf]) -> String {
+        format!("{:016x}", xxh3_64(format!("{} {}", self.job, stamps(outputs)).as_bytes()))
+    }
+}
+
+/// The size and the time of each file. A folder stands for the files in it.
+fn stamps(paths: &[PathBuf]) -> String {
+    let mut files = Vec::new();
+    for path in paths {
+        match fs::read_dir(path) {
+            Ok(entries) => files.extend(entries.flatten().map(|entry| entry.path())),
+            Err(_) => files.push(path.clone()),
+        }
+    }
+    files.retain(|file| !file.is_dir());
+    files.sort();
+    let stamp = |file: &PathBuf| {
+        let metadata = file.metadata().ok();
+        format!("{:?} {:?}", file.file_name(), metadata.map(|it| (it.len(), it.modified().ok())))
+    };
+    files.iter().map(stamp).collect()
+}
