@@ -93,6 +93,6 @@ pub use model::Pooling;
 pub use progress::{Progress, Stage};
 pub use recipe::{Mtp, Override, TypeInfo, is_type, types};
 pub use report::{
-    ComparedTensor, Comparison, Contents, Provenance, Skipped, StoredTensor, TypeTotal,
+    ChatFrame, ComparedTensor, Comparison, Contents, Provenance, Skipped, StoredTensor, TypeTotal,
 };
 pub use runtime::{Agreement, Embeddings, Predictions, Rankings};

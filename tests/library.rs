@@ -11,11 +11,11 @@ use std::sync::Mutex;
 use std::{fs, io};
 
 use requant::{
-    ActivationScale, Activations, Backend, Benchmark, ComparedTensor, Comparison, Contents, Data,
-    Device, Difference, Effort, Error, ErrorKind, Granularity, Hardware, HtmlFile, LeftAlone,
-    Linear, Measurement, Method, Model, Mtp, Nodes, Number, Options, Outcome, Output, Override,
-    Plan, PlannedTensor, Pooling, Progress, Result, Scheme, Seconds, Skipped, Stage, StoredTensor,
-    TypeInfo, TypeTotal, Weights,
+    ActivationScale, Activations, Backend, Benchmark, ChatFrame, ComparedTensor, Comparison,
+    Contents, Data, Device, Difference, Effort, Error, ErrorKind, GeneratedFile, Granularity,
+    Hardware, HtmlFile, LeftAlone, Linear, Measurement, Method, Model, Mtp, Nodes, Number, Options,
+    Outcome, Output, Override, Plan, PlannedTensor, Pooling, Progress, Provenance, Result,
+    RunMemory, Scheme, Seconds, Skipped, Stage, StoredTensor, Task, TypeInfo, TypeTotal, Weights,
 };
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
@@ -575,3 +575,34 @@ const _: () = {
     key::<Scheme>();
     key::<Number>();
 };
+
+#[test]
+fn what_a_release_is_made_of() -> Result<()> {
+    let mut options = Options::default();
+    options.target_memory = Some(1 << 30);
+    options.target_context = Some(256);
+    let (plan, folder) = plan_sample("auto", &options)?;
+    let output: &Output = &plan.outputs()[0];
+    let memory: RunMemory = output.run_memory.unwrap();
+    assert_eq!((memory.context, memory.bytes()), (256, memory.cache_bytes + memory.buffer_bytes));
+    assert_eq!((output.task, output.same_as.as_deref()), (Some(Task::Completion), None));
+    plan.check_outputs()?;
+
+    let model = Model::open(SAMPLE)?;
+    let Provenance { repository, licenses, terms, .. } = model.provenance()?;
+    assert_eq!((repository, licenses.len(), terms.len()), (None, 0, 0));
+    let frame: Option<ChatFrame> = model.chat_frame();
+    assert!(frame.is_none());
+    let mut sampling = Options::default();
+    sampling.chunks = Some(1);
+    let found = model.compare_on_built_in_text(&[Model::open(SAMPLE)?], &sampling, &cpu())?;
+    assert!(found[0].loss() < 1e-6);
+
+    let file = GeneratedFile::new(folder.path().join("README.md"))?;
+    file.write(&["one".into(), "two".into()])?;
+    assert_eq!(file.read().as_deref(), Some("one\ntwo\n"));
+    let edited = fs::read_to_string(file.path()).unwrap().replace("two", "three");
+    fs::write(file.path(), edited).unwrap();
+    assert!(matches!(file.write(&[]), Err(Error::Write { .. })));
+    Ok(())
+}

@@ -25,13 +25,15 @@ def test_fallbacks_are_one_line_and_the_summary_ends_with_a_command_that_runs(re
     lines = requant.run("in 'my model.gguf' Q4_K_M --backend cpu").stderr.splitlines()
     assert not [line for line in lines if line.startswith("warning")]
     assert len([line for line in lines if "fallback" in line]) == 1
-    assert llama_cpp.run(requant.folder, lines[-1].removeprefix("run it: ") + " -t 1")
+    assert lines[-1].startswith("run it: llama-completion")
+    llama_cpp.run(requant.folder, lines[-1].removeprefix("run it: ") + " -t 1")
 
 
 @pytest.mark.parametrize("name", ["Q4", "4bit", "4-BIT", "int4"])
 def test_a_bare_width_is_the_usual_mix_in_gguf(requant, name):
     Network().save(requant.source)
     assert convert(requant, f"{name} --dry-run")["outputs"][0]["type"] == "Q4_K_M"
+    assert "take Q4_K_M for llama.cpp" in requant.refuse(name, WRONG_USAGE)
 
 
 def test_a_ternary_type_is_warned_of_once_by_name_unless_the_model_is_ternary(requant):

@@ -98,11 +98,12 @@ pub fn render(points: &[Point], errors: ErrorAxis) -> String {
 }
 
 /// As a file, on white, since an image does not know the colours of its page.
-pub fn render_file(points: &[Point], errors: ErrorAxis) -> String {
-    let frame = r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 920 460" width="690">"#;
+pub fn render_file(points: &[Point], errors: ErrorAxis, title: &str) -> String {
+    let title = xml_text(title);
+    let plot =
+        render(points, errors).replacen("<svg ", r#"<svg y="40" width="920" height="460" "#, 1);
     format!(
-        r#"{frame}<rect width="920" height="460" fill="white"/>{}</svg>"#,
-        render(points, errors)
+        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 920 500" width="690"><rect width="920" height="500" fill="white"/><text x="{LEFT}" y="26" font-family="sans-serif" font-size="16">{title}</text>{plot}</svg>"#
     )
 }
 

@@ -7,6 +7,7 @@ use requant::{Agreement, ComparedTensor, Error, HtmlFile, Model, Options, Wanted
 use serde_json::json;
 
 use super::arguments::{Common, CompareArguments};
+use super::hub_names::names_gguf;
 use super::input::{self, Adapters, InputArgument};
 use super::markup::{markdown_table, markdown_text};
 use super::ranking::{
@@ -26,6 +27,11 @@ pub fn run(arguments: &CompareArguments, common: &Common) -> Result<(), Failure>
     if arguments.text.is_none() && options != Options::default() {
         return Err(Failure::usage(
             "--chunks, --context, --tokenizer and --parse-special apply only with --text",
+        ));
+    }
+    if arguments.text.as_ref().is_some_and(|text| text.as_deref().is_some_and(names_gguf)) {
+        return Err(Failure::usage(
+            "--text has taken a model for its FILE; put it after the models",
         ));
     }
     let (sender, warnings) = mpsc::channel();

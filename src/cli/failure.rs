@@ -16,8 +16,13 @@ pub enum Failure {
     Arguments(clap::Error),
     #[error("INPUT and TYPE are missing")]
     NoArguments,
-    #[error("cannot remove {}: {cause}", path.display())]
-    Removal { path: PathBuf, cause: io::Error },
+    #[error("cannot {action} {}: {cause}", path.display())]
+    File { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error(
+        "{} is not from an earlier release, or has been changed since; move it away, or choose another folder",
+        .0.display()
+    )]
+    Occupied(PathBuf),
     #[error("cannot write to standard output: {0}")]
     Report(io::Error),
     #[error("interrupted")]
@@ -59,7 +64,9 @@ impl Failure {
         match self {
             Self::Job(error) => error.kind(),
             Self::Arguments(_) | Self::NoArguments => ErrorKind::Usage,
-            Self::Report(_) | Self::SameName { .. } | Self::Removal { .. } => ErrorKind::Write,
+            Self::Report(_) | Self::SameName { .. } | Self::File { .. } | Self::Occupied(_) => {
+                ErrorKind::Write
+            }
             Self::Batch { .. } => ErrorKind::Input,
             Self::Disagreement => ErrorKind::Gpu,
             Self::Signal => ErrorKind::Interrupted,
@@ -69,9 +76,9 @@ impl Failure {
     pub fn describe(&self) -> Description {
         let (path, tensor) = match self {
             Self::Job(error) => (error.path(), error.tensor()),
-            Self::SameName { output: path, .. } | Self::Removal { path, .. } => {
-                (Some(&**path), None)
-            }
+            Self::SameName { output: path, .. }
+            | Self::File { path, .. }
+            | Self::Occupied(path) => (Some(&**path), None),
             _ => (None, None),
         };
         Description {

@@ -356,9 +356,7 @@ fn parse_size(text: &str) -> Result<u64, &'static str> {
 /// Names a library item in a message as the user types it: `Options::block_size` is `--block-size`.
 pub fn spell(path: &str) -> String {
     match path.split_once("::") {
-        Some(("Model", "plan_imatrix")) => {
-            "`requant calibrate MODEL [TEXT] -o imatrix.gguf`".into()
-        }
+        Some(("Model", "plan_imatrix")) => "`requant calibrate MODEL -o imatrix.gguf`".into(),
         Some((_, "tensor_types")) => "--tensor-type".into(),
         Some((_, field)) => format!("--{}", field.replace('_', "-")),
         None => format!("`requant {path}`"),

@@ -19,7 +19,7 @@ use crate::export::paths::{TYPE_PLACEHOLDER, has_model_extension};
 use crate::io::hub_cache;
 use crate::model::Arrangement;
 use crate::progress::Progress;
-use crate::report::{self, Comparison, Contents, Provenance};
+use crate::report::{self, ChatFrame, Comparison, Contents, Provenance};
 use crate::runtime::{Agreement, Predictions, Text, TextSource};
 
 /// An open model whose header has been checked.
@@ -109,6 +109,12 @@ impl Model {
     /// Reads what the model's card, or its GGUF metadata, says of its origin and its licence.
     pub fn provenance(&self) -> Result<Provenance> {
         report::provenance(&self.container)
+    }
+
+    /// Finds the fixed texts that a GGUF file's chat template puts around each turn. None if it has
+    /// no template, or one that does more than that.
+    pub fn chat_frame(&self) -> Option<ChatFrame> {
+        report::chat_frame(&self.container)
     }
 
     /// Measures how far `quantized`, from any tool, is from this model.

@@ -68,6 +68,9 @@ impl Request<'_> {
             let types = Vec::from_iter(names).join(",");
             return Request { types: &types, ..self }.plan(options);
         }
+        if route == Route::Checkpoint {
+            self.type_names().try_for_each(refuse_bare_width)?;
+        }
         let type_names: Vec<_> = self.type_names().collect();
         let mut job = Job::resolve(options, route, &type_names)?;
         let purpose = match route {
@@ -268,4 +271,16 @@ impl Request<'_> {
         };
         Err(Error::Usage(problem))
     }
+}
+
+/// A checkpoint could become any of several things that have this width.
+fn refuse_bare_width(name: &str) -> Result<()> {
+    let is_known = Type::named(name).any(|it| it.container() == Some(ContainerKind::Checkpoint));
+    let Some(mix) = usual_mix_of_width(name).filter(|_| !is_known) else { return Ok(()) };
+    let bits = &mix[1..2];
+    let for_vllm =
+        if ["4", "8"].contains(&bits) { format!(", W{bits}A16 for vLLM") } else { String::new() };
+    Err(Error::Usage(format!(
+        "{name} does not say which program it is for; take {mix} for llama.cpp{for_vllm} or mlx-{bits}bit for MLX"
+    )))
 }

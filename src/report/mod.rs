@@ -1,5 +1,6 @@
 //! Looks at models without changing them: what they hold, and how far they differ.
 
+mod chat_frame;
 mod checkpoint;
 mod compare;
 mod ggml;
@@ -12,6 +13,7 @@ mod provenance;
 mod weight;
 
 use crate::container::Container;
+pub use chat_frame::{ChatFrame, chat_frame};
 pub use compare::{ComparedTensor, Comparison, Skipped, compare};
 pub use inspect::{Contents, StoredTensor, TypeTotal, inspect};
 pub use origin::{fingerprint, is_made_from};

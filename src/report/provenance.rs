@@ -1,9 +1,12 @@
 //! What a model says of its own origin, which a quantized copy has to pass on.
 
+use std::fs;
+use std::path::{Path, PathBuf};
+
 use serde_json::Value;
 
 use crate::container::Container;
-use crate::container::checkpoint::check_is_inside;
+use crate::container::checkpoint::{check_is_inside, is_terms_of_use};
 use crate::container::gguf::Metadata;
 use crate::error::Result;
 use crate::io::hub_cache;
@@ -27,6 +30,8 @@ pub struct Provenance {
     pub license_link: Option<String>,
     /// `language`
     pub languages: Vec<String>,
+    /// The files of its folder that hold its terms of use, such as `LICENSE` and `NOTICE`.
+    pub terms: Vec<PathBuf>,
 }
 
 pub fn provenance(model: &Container) -> Result<Provenance> {
@@ -42,12 +47,25 @@ pub fn provenance(model: &Container) -> Result<Provenance> {
         },
         Container::Ggml(_) | Container::Onnx(_) => Provenance::default(),
     };
-    Ok(Provenance { repository: hub_cache::repository_of(model.path()), ..stated })
+    let terms = match model {
+        Container::Checkpoint(checkpoint) => checkpoint.folder.as_deref().map(terms_in),
+        _ => None,
+    };
+    let repository = hub_cache::repository_of(model.path());
+    Ok(Provenance { repository, terms: terms.unwrap_or_default(), ..stated })
+}
+
+fn terms_in(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let named = entries.filter(|entry| is_terms_of_use(&entry.file_name().to_string_lossy()));
+    let paths = named.map(|entry| entry.path());
+    paths.filter(|path| path.is_file() && check_is_inside(folder, path).is_ok()).collect()
 }
 
 fn of_card(card: &Card) -> Provenance {
     Provenance {
         repository: None,
+        terms: Vec::new(),
         licenses: card.list("license"),
         license_name: card.text("license_name"),
         license_link: card.text("license_link"),
@@ -63,6 +81,7 @@ fn of_metadata(metadata: &Metadata) -> Provenance {
     let languages = languages.as_array().into_iter().flatten().filter_map(Value::as_str);
     Provenance {
         repository: None,
+        terms: Vec::new(),
         licenses: licenses.split_terminator(',').map(Into::into).collect(),
         license_name: text("general.license.name"),
         license_link: text("general.license.link"),

@@ -16,7 +16,7 @@ from huggingface_hub import ModelCard
 import llama_cpp
 import mlx_judge
 import texts
-from checkpoints import edit_json
+from checkpoints import edit_json, read_json
 from networks import Network
 from program import FAILED_JOB, WRONG_USAGE, contents, visible
 from towers import TOWERS
@@ -181,7 +181,7 @@ def test_mlx_and_gguf_with_the_best_effort(requant):
     with torch.no_grad():
         assert mlx_judge.distance(requant.output / "in-mlx-8bit", source) < 0.05
     assert "mlx_lm.generate --model in-mlx-8bit" in card(requant).text
-    assert "calibrated on 64 tokens" in card(requant).text
+    assert "had 64 tokens" in card(requant).text
     assert not list(requant.output.rglob("*.resume"))
 
 
@@ -211,7 +211,9 @@ def test_an_edited_card_is_never_replaced_and_other_files_are_named(requant):
     assert "also holds in-Q4_0.gguf, in-imatrix.gguf" in warnings[-1]
     readme = requant.output / "README.md"
     readme.write_text(readme.read_text().replace("## Files", "Mine.\n\n## Files"))
-    assert "README.md: it exists and is not as requant wrote it" in refuse(requant, "Q8_0")
+    assert "README.md is not from an earlier release, or has been changed" in refuse(
+        requant, "Q8_0"
+    )
 
 
 @pytest.mark.parametrize(
@@ -226,6 +228,45 @@ def test_an_edited_card_is_never_replaced_and_other_files_are_named(requant):
 def test_a_mistake_is_found_before_anything_is_written(requant, arguments, status, cause):
     Network().save(requant.source)
     assert cause in refuse(requant, arguments, status)
+
+
+@pytest.mark.parametrize(
+    "command", ["in out/ Q4_0", f"calibrate in -o out/in-imatrix.gguf {QUICK}"]
+)
+def test_a_file_that_no_release_wrote_is_neither_replaced_nor_removed(requant, command):
+    Network().save(requant.source)
+    requant.run(command)
+    assert "is not from an earlier release" in refuse(requant, "Q8_0,Q4_0")
+
+
+def test_each_option_goes_to_the_types_that_take_it(requant):
+    (mlx_judge.network("llama").save(requant.source) / "LICENSE").write_text("Terms.")
+    options = "--block-size 32 --output-tensor-type Q8_0 --target-bpw 6 --keep-all"
+    report = release(requant, f"F16,auto,mlx-4bit,W4A16 {options}")
+    assert sorted(types(report)) == ["F16", "W4A16", "auto", "mlx-4bit"]
+    assert read_json(requant.output / "in-mlx-4bit/config.json")["quantization"]["group_size"] == 32
+    assert (requant.output / "in-F16.gguf").is_file()
+    assert (requant.output / "LICENSE").read_text() == "Terms."
+
+
+def test_the_modelfile_frames_a_chat_as_the_template_does(requant):
+    template = (
+        "{{ bos_token }}"
+        "{% if messages[0].role != 'system' %}[system]Say \"{{ '{{' }}\".\n{% endif %}"
+        "{% for turn in messages %}[{{ turn.role }}]{{ turn.content }}\n{% endfor %}[assistant]"
+    )
+    Network().save(requant.source)
+    edit_json(requant.source / "tokenizer_config.json", chat_template=template, bos_token="<s>")
+    release(requant, "Q8_0")
+    modelfile = (requant.output / "Modelfile").read_text()
+    assert [json.loads(text) for text in re.findall(r'\{\{ ("[^"]*") \}\}', modelfile)] == [
+        "[system]",
+        "\n[user]",
+        '[system]Say "{{".\n[user]',
+        "\n[assistant]",
+        "\n[assistant]",
+        "\n[user]",
+    ]
 
 
 def test_a_dry_run_gives_the_sizes_and_writes_nothing(requant):

@@ -120,8 +120,12 @@ def ask_server(folder: Path, arguments: str, path: str, request: Json) -> Json:
 def memory(folder: Path, model: str, context: int) -> dict[str, float]:
     """The bytes of each kind of buffer that llama.cpp reports: model, KV, RS, compute, output."""
     flags = f"-c {context} -n 1 -p a -no-cnv --no-repack --no-warmup --fit off --threads 1"
-    run(folder, f"llama-completion -m {model} {flags} --verbose --log-file log")
-    log = (folder / "log").read_text(errors="replace")
+    # It may end before its log is flushed.
+    for _ in range(50):
+        run(folder, f"llama-completion -m {model} {flags} --verbose --log-file log")
+        log = (folder / "log").read_text(errors="replace")
+        if "compute buffer size =" in log:
+            break
     sizes: dict[str, float] = {}
     for kind, mebibytes in re.findall(r"(\w+) buffer size = +([\d.]+) MiB", log):
         sizes[kind] = sizes.get(kind, 0) + float(mebibytes) * 2**20

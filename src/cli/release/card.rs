@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use indicatif::DecimalBytes;
+use indicatif::HumanBytes;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use requant::{Agreement, Output, Provenance, Task};
 use serde_json::json;
@@ -35,6 +35,8 @@ pub struct Card<'a> {
     /// What the models were measured on, if not on the built-in text.
     pub text: Option<&'a Path>,
     pub has_modelfile: bool,
+    pub has_adapters: bool,
+    pub is_requantized: bool,
 }
 
 impl Card<'_> {
@@ -49,7 +51,12 @@ impl Card<'_> {
             bytes: model.output.bytes,
             error: model.agreement.loss(),
         };
-        chart::render_file(&Vec::from_iter(self.models.iter().map(point)), ErrorAxis::Logarithmic)
+        let points = Vec::from_iter(self.models.iter().map(point));
+        chart::render_file(&points, ErrorAxis::Logarithmic, &self.chart_title())
+    }
+
+    fn chart_title(&self) -> String {
+        format!("Size against {}", name_of_loss(&self.models[0].agreement))
     }
 
     /// Each value is written as JSON, which is YAML too.
@@ -101,15 +108,22 @@ impl Card<'_> {
             Some(id) => format!("[{}](https://huggingface.co/{id})", markdown_text(id)),
             None => name.clone(),
         };
-        let tokens = self.models.iter().find_map(|model| model.output.calibration_tokens);
-        let how = match (tokens, self.imatrix) {
-            (Some(tokens), _) => format!(", and calibrated on {tokens} tokens"),
-            (None, Some(_)) => ", with an importance matrix".into(),
-            (None, None) => String::new(),
-        };
         let version = env!("CARGO_PKG_VERSION");
-        let sentence = format!("This is {source}, quantized by requant {version}{how}.");
-        vec![format!("# {name}, quantized"), String::new(), sentence]
+        let mut text = format!("This is {source}, quantized by requant {version}.");
+        if self.has_adapters {
+            text +=
+                " An adapter was merged in first, and the figures are against the merged model.";
+        }
+        if self.is_requantized {
+            text += " The source was quantized already, and the figures leave that loss out.";
+        }
+        let mut calibrated = self.models.iter().filter_map(|model| model.output.calibration_tokens);
+        if let Some(tokens) = calibrated.next() {
+            text += &format!(" The types that take calibration had {tokens} tokens of it.");
+        } else if self.imatrix.is_some() {
+            text += " The types that take an importance matrix had one.";
+        }
+        vec![format!("# {name}, quantized"), String::new(), text]
     }
 
     fn files(&self) -> Vec<String> {
@@ -119,7 +133,7 @@ impl Card<'_> {
         let row = |Measured { output, agreement }: &Measured| {
             let mut cells = vec![
                 link(&output.type_name, &output.path),
-                DecimalBytes(output.bytes).to_string(),
+                HumanBytes(output.bytes).to_string(),
                 format!("{:.2}", output.bits_per_weight),
             ];
             cells.extend(figures(agreement).map(|(_, cell)| cell));
@@ -130,10 +144,15 @@ impl Card<'_> {
             vec!["## Files".into()],
             markdown_table(&columns, self.models.iter().map(row).collect()),
             vec![method(agreement, self.text)],
-            vec![format!("![Size against {}]({CHART})", name_of_loss(agreement))],
+            vec![format!("![{}]({CHART})", self.chart_title())],
         ];
         let mut remarks = Vec::new();
         for output in self.outputs {
+            if let Some(memory) = output.run_memory {
+                let bytes = HumanBytes(output.bytes + memory.bytes());
+                let context = memory.context;
+                remarks.push(format!("- auto runs in {bytes} with {context} tokens of context."));
+            }
             let file = link(&file_name(&output.path), &output.path);
             match output.companion {
                 Some("mmproj") => remarks.push(format!("- {file} lets each GGUF file see images.")),
@@ -193,7 +212,11 @@ impl Card<'_> {
                 Some(Task::Reranking) => &["llama-server", "-hf", &tagged, "--reranking"],
                 _ => &["llama-server", "-hf", &tagged],
             };
-            commands.push(words.iter().map(|&word| word.into()).collect());
+            let mut words = Vec::from_iter(words.iter().map(|&word| word.into()));
+            if let Some(memory) = model.run_memory {
+                words.extend(["-c".into(), memory.context.to_string(), "-np".into(), "1".into()]);
+            }
+            commands.push(words);
         }
         commands.extend(run_command::words(model, self.outputs, file_name));
         commands
@@ -201,8 +224,11 @@ impl Card<'_> {
 }
 
 fn link(label: &str, path: &Path) -> String {
-    let name = file_name(path);
-    format!("[{}]({})", markdown_text(label), utf8_percent_encode(&name, UNSAFE_IN_LINK))
+    format!("[{}]({})", markdown_text(label), link_target(path))
+}
+
+pub fn link_target(path: &Path) -> String {
+    utf8_percent_encode(&file_name(path), UNSAFE_IN_LINK).to_string()
 }
 
 /// The model's name with only the characters that the hub and Ollama allow.

@@ -1,30 +1,29 @@
 //! The steps of a release, in order. All that can refuse it comes before the model first runs.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::path::{self, Path, PathBuf};
 use std::sync::mpsc;
 use std::time::Instant;
 
-use indicatif::HumanBytes;
-use requant::{Agreement, Error, GeneratedFile, Model, Options, Output, Plan, Provenance};
-use serde_json::json;
+use requant::{Agreement, Error, GeneratedFile, Model, Options, Output, Plan, Provenance, Task};
+use same_file::is_same_file;
 
 use super::card::{CHART, Card, plain_name};
-use super::files::{file_name, model_name, paths_of, progress_of, remove, strangers};
+use super::files::{copy_into, model_name, paths_of, progress_of, remove, strangers};
 use super::groups::{self, Group, Kind};
 use super::journal::Journal;
-use super::ollama;
+use super::report::Report;
 use super::shelf::{LeftOut, Measured};
+use super::{claims, ollama};
 use crate::arguments::{Common, ReleaseArguments};
 use crate::compare::run_over;
 use crate::failure::Failure;
-use crate::hub_names::as_typed;
+use crate::hub_names::names_gguf;
 use crate::input::{self, Adapters, InputArgument};
 use crate::progress;
-use crate::ranking::{figures, key_of, title};
-use crate::run_command::{as_argument, shell_line};
-use crate::terminal::Column::{Left, Right};
-use crate::terminal::{note, print_json, table, warn};
+use crate::run_command::as_argument;
+use crate::terminal::{note, warn};
 
 struct Release<'a> {
     arguments: &'a ReleaseArguments,
@@ -47,16 +46,14 @@ struct Papers {
 pub fn run(arguments: &ReleaseArguments, common: &Common) -> Result<(), Failure> {
     let started = Instant::now();
     let folder = &arguments.folder;
-    if requant::is_type(&folder.to_string_lossy()) && !folder.exists() {
-        return Err(Failure::usage("FOLDER is missing; expected release INPUT FOLDER [TYPE,...]"));
-    }
     let fetched = input::fetch_options(arguments.flags.options(), common)?;
     let options = &fetched.options;
+    check_arguments(arguments, options)?;
     let mut groups = groups::of_types(&arguments.types, options)?;
     let papers = Papers {
-        card: GeneratedFile::new(folder.join("README.md"))?,
-        chart: GeneratedFile::new(folder.join(CHART))?,
-        modelfile: GeneratedFile::new(folder.join("Modelfile"))?,
+        card: claims::generated_file(folder.join("README.md"))?,
+        chart: claims::generated_file(folder.join(CHART))?,
+        modelfile: claims::generated_file(folder.join("Modelfile"))?,
     };
     let mut release = Release {
         arguments,
@@ -68,21 +65,26 @@ pub fn run(arguments: &ReleaseArguments, common: &Common) -> Result<(), Failure>
         warnings: Vec::new(),
     };
 
+    let mut journal = Journal::open(folder)?;
     let mut outline = Vec::new();
     for group in &mut groups {
-        outline.extend(release.outline(group)?);
+        outline.extend(release.outline(group, |path| claims::check(path, &papers.card, &journal))?);
     }
     let name = model_name(&outline[0]);
     let wants_imatrix = groups.iter().any(|group| group.wants_imatrix);
     let own_imatrix = wants_imatrix.then(|| folder.join(format!("{name}-imatrix.gguf")));
+    if let Some(path) = &own_imatrix {
+        claims::check(path, &papers.card, &journal).and_then(|()| claims::check_imatrix(path))?;
+    }
     if arguments.flags.dry_run {
-        return release.report_outline(&outline, own_imatrix.as_deref());
+        return release.report().of_outline(&outline, own_imatrix.as_deref());
     }
     let provenance = release.provenance(&name)?;
     release.measure(&[])?;
 
     let settings = format!("{groups:?} {:?}", release.sampling);
-    let mut journal = Journal::open(folder, &settings, &release.inputs(options)?)?;
+    let names = outline.iter().map(|output| output.path.clone()).chain(own_imatrix.clone());
+    journal.begin(&settings, &release.inputs(options)?, &Vec::from_iter(names))?;
     if let Some(path) = &own_imatrix {
         release.write_imatrix(path, &mut journal)?;
     }
@@ -90,6 +92,9 @@ pub fn run(arguments: &ReleaseArguments, common: &Common) -> Result<(), Failure>
     for group in &groups {
         outputs.extend(release.write_group(group, own_imatrix.as_deref(), &mut journal)?);
     }
+    // Two jobs may have written the same mmproj.
+    let mut paths = HashSet::new();
+    outputs.retain(|output| paths.insert(output.path.clone()));
     let models = release.measure_and_sift(&mut outputs)?;
 
     let for_ollama = ollama::model_for(&outputs);
@@ -103,16 +108,25 @@ pub fn run(arguments: &ReleaseArguments, common: &Common) -> Result<(), Failure>
         imatrix: own_imatrix.as_deref().or(options.imatrix.as_deref()),
         text: arguments.text.as_deref(),
         has_modelfile: for_ollama.is_some(),
+        has_adapters: !arguments.flags.adapters.lora.is_empty(),
+        is_requantized: release.open()?.inspect().bits_per_weight < 15.0,
     };
     papers.chart.write(&[card.chart()])?;
     papers.card.write(&card.lines())?;
     let mut files = vec![papers.card.path().to_owned(), papers.chart.path().to_owned()];
     match &for_ollama {
         Some(model) => {
-            papers.modelfile.write(&ollama::modelfile(model, &outputs))?;
+            let frame = Model::open(&model.path)?.chat_frame();
+            if frame.is_none() && model.task == Some(Task::Chat) {
+                release.warn(&["the chat template has no simple form for Ollama; see what `ollama show --template` gives, and add a TEMPLATE to the Modelfile if that is wrong".into()]);
+            }
+            papers.modelfile.write(&ollama::modelfile(model, &outputs, frame.as_ref()))?;
             files.push(papers.modelfile.path().into());
         }
         None => remove(papers.modelfile.path())?,
+    }
+    for terms in &provenance.terms {
+        files.push(copy_into(folder, terms)?);
     }
     journal.finish()?;
 
@@ -120,7 +134,26 @@ pub fn run(arguments: &ReleaseArguments, common: &Common) -> Result<(), Failure>
     files.sort();
     files.dedup();
     release.warn_of_strangers(&files, options);
-    release.report(&models, &files, &upload_command(arguments, &name, &groups), started)
+    release.report().of_release(
+        &models,
+        &files,
+        &upload_command(arguments, &name, &groups),
+        started,
+    )
+}
+
+fn check_arguments(arguments: &ReleaseArguments, options: &Options) -> Result<(), Failure> {
+    let folder = &arguments.folder;
+    if !folder.is_dir() && (requant::is_type(&folder.to_string_lossy()) || names_gguf(folder)) {
+        return Err(Failure::usage("FOLDER is missing; expected release INPUT FOLDER [TYPE,...]"));
+    }
+    let is_same = |(text, other): (&PathBuf, &PathBuf)| is_same_file(text, other).unwrap_or(false);
+    if arguments.text.as_ref().zip(options.calibration.as_ref()).is_some_and(is_same) {
+        let problem =
+            "--text has to differ from --calibration, or the figures would flatter the files";
+        return Err(Failure::usage(problem));
+    }
+    Ok(())
 }
 
 fn sampling_of(options: &Options) -> Options {
@@ -134,9 +167,10 @@ fn sampling_of(options: &Options) -> Options {
 
 /// With no owner in the name, `hf` takes the user's own.
 fn upload_command(arguments: &ReleaseArguments, name: &str, groups: &[Group]) -> Vec<String> {
-    let suffix = match groups {
-        [Group { kind: Kind::Gguf, .. }] => "GGUF",
-        [Group { kind: Kind::Mlx, .. }] => "MLX",
+    let are_all = |kind| groups.iter().all(|group| group.kind == kind);
+    let suffix = match (are_all(Kind::Gguf), are_all(Kind::Mlx)) {
+        (true, _) => "GGUF",
+        (_, true) => "MLX",
         _ => "quantized",
     };
     let repository = arguments.repo.clone().unwrap_or(format!("{}-{suffix}", plain_name(name)));
@@ -163,24 +197,34 @@ impl Release<'_> {
         }
     }
 
+    fn report(&self) -> Report<'_> {
+        let Self { common, left_out, warnings, .. } = self;
+        Report { common, folder: &self.arguments.folder, left_out, warnings }
+    }
+
     fn plan(&self, model: Model, group: &Group, options: &Options) -> Result<Plan, Error> {
+        let folder = &self.arguments.folder;
         let types = group.types.join(",");
-        let plan = model.plan_into(&types, &self.arguments.folder, options)?;
-        if group.kind == Kind::Gguf && plan.outputs()[0].layout.is_some() {
-            let problem = format!("{types} alone would stay a checkpoint; add a type such as Q8_0");
-            return Err(Error::Usage(problem));
+        if !group.needs_ending() {
+            return model.plan_into(&types, folder, options);
         }
-        Ok(plan)
+        let name = model_name(&model.plan_into("Q8_0", folder, options)?.outputs()[0]);
+        model.plan(&types, Some(&folder.join(format!("{name}-{{type}}.gguf"))), options)
     }
 
     /// Plans the group without running the model, and takes out each type that repeats another.
-    fn outline(&mut self, group: &mut Group) -> Result<Vec<Output>, Error> {
+    fn outline(
+        &mut self,
+        group: &mut Group,
+        check_is_free: impl Fn(&Path) -> Result<(), Failure>,
+    ) -> Result<Vec<Output>, Failure> {
         let options = group.options_for_outline();
         let plan = |model| self.plan(self.adapters.add_to(model), group, &options);
         let seen = self.source.plan(self.arguments.flags.dry_run, true, None, plan)?;
-        seen.value.check_outputs()?;
         let (twins, outputs): (Vec<_>, Vec<_>) =
             seen.value.outputs().iter().cloned().partition(|output| output.same_as.is_some());
+        outputs.iter().try_for_each(|output| check_is_free(&output.path))?;
+        seen.value.check_outputs()?;
         if !twins.is_empty() {
             let models = outputs.iter().filter(|output| output.companion.is_none());
             group.types = models.map(|model| model.type_name.clone()).collect();
@@ -323,80 +367,4 @@ impl Release<'_> {
             )]);
         }
     }
-
-    fn say_left_out(&self) {
-        for LeftOut { type_name, reason } in &self.left_out {
-            self.say(format_args!("left out {type_name}, which is {reason}"));
-        }
-    }
-
-    fn report_outline(&self, outputs: &[Output], imatrix: Option<&Path>) -> Result<(), Failure> {
-        for output in outputs {
-            let size = known_size(output).map(|bytes| format!(", of about {}", HumanBytes(bytes)));
-            self.say(format_args!(
-                "would write {}{}",
-                output.path.display(),
-                size.unwrap_or_default()
-            ));
-        }
-        imatrix.iter().for_each(|path| self.say(format_args!("would write {}", path.display())));
-        self.say_left_out();
-        if !self.common.json {
-            return Ok(());
-        }
-        let describe = |output: &Output| {
-            let path = output.path.display().to_string();
-            json!({ "path": path, "type": output.type_name, "bytes": known_size(output) })
-        };
-        let models = outputs.iter().filter(|output| output.companion.is_none());
-        let models = Vec::from_iter(models.map(describe));
-        print_json(&json!({ "dry_run": true, "models": models, "left_out": self.left_out }))
-    }
-
-    fn report(
-        &self,
-        models: &[Measured],
-        files: &[PathBuf],
-        upload: &[String],
-        started: Instant,
-    ) -> Result<(), Failure> {
-        let [main, _, third, _] = figures(&models[0].agreement).map(|(heading, _)| Right(heading));
-        let row = |Measured { output, agreement }: &Measured| {
-            let [main, _, third, _] = figures(agreement).map(|(_, cell)| cell);
-            [file_name(&output.path), HumanBytes(output.bytes).to_string(), main, third]
-        };
-        self.say(title(&models[0].agreement));
-        let lines = table([Left("file"), Right("size"), main, third], models.iter().map(row));
-        lines.iter().for_each(|line| self.say(line));
-        self.say_left_out();
-        let seconds = started.elapsed().as_secs_f64();
-        self.say(format_args!("wrote {} in {seconds:.0} s", self.arguments.folder.display()));
-        shell_line(upload).iter().for_each(|line| self.say(format_args!("upload it: {line}")));
-        if !self.common.json {
-            return Ok(());
-        }
-        let with_figures = |Measured { output, agreement }: &Measured| {
-            json!({
-                "path": output.path.display().to_string(),
-                "type": output.type_name,
-                "bytes": output.bytes,
-                "bits_per_weight": output.bits_per_weight,
-                key_of(agreement): agreement,
-            })
-        };
-        print_json(&json!({
-            "dry_run": false,
-            "models": Vec::from_iter(models.iter().map(with_figures)),
-            "left_out": self.left_out,
-            "files": Vec::from_iter(files.iter().map(|path| path.display().to_string())),
-            "upload": upload,
-            "seconds": seconds,
-            "warnings": Vec::from_iter(self.warnings.iter().map(|warning| as_typed(warning))),
-        }))
-    }
-}
-
-/// An outline does not look for the mix that meets a size target.
-fn known_size(output: &Output) -> Option<u64> {
-    Some(output.bytes).filter(|_| !output.type_name.to_lowercase().ends_with("auto"))
 }

@@ -38,9 +38,22 @@ pub fn remove(path: &Path) -> Result<(), Failure> {
     let removed = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
     match removed {
         Err(cause) if cause.kind() != NotFound => {
-            Err(Failure::Removal { path: path.into(), cause })
+            Err(Failure::File { action: "remove", path: path.into(), cause })
         }
         _ => Ok(()),
+    }
+}
+
+/// Copies a file into the folder, unless that has one of its name. Returns its path there.
+pub fn copy_into(folder: &Path, file: &Path) -> Result<PathBuf, Failure> {
+    let path = folder.join(file.file_name().unwrap_or_default());
+    if path.symlink_metadata().is_ok() {
+        return Ok(path);
+    }
+    // A file in the hub's cache may be read-only, which its copy should not be.
+    match fs::read(file).and_then(|bytes| fs::write(&path, bytes)) {
+        Ok(()) => Ok(path),
+        Err(cause) => Err(Failure::File { action: "write", path, cause }),
     }
 }
 

@@ -7,12 +7,13 @@ use std::path::{Path, PathBuf};
 use requant::{Error, GeneratedFile};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::files::remove;
+use super::files::{file_name, remove};
 use crate::failure::Failure;
 
 const NAME: &str = ".requant-release";
 
-/// Each line is a digest of the job, and of the files that one step has written.
+/// Each line is a digest: of a name that the release has taken, or of the job and the files that one
+/// step has written.
 pub struct Journal {
     file: GeneratedFile,
     job: String,
@@ -20,12 +21,26 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// `settings` and the `inputs` are all that the outputs depend on.
-    pub fn open(folder: &Path, settings: &str, inputs: &[PathBuf]) -> Result<Self, Error> {
+    pub fn open(folder: &Path) -> Result<Self, Error> {
         let file = GeneratedFile::new(folder.join(NAME))?;
-        let job = format!("{} {settings} {}", env!("CARGO_PKG_VERSION"), stamps(inputs));
         let lines = file.read().unwrap_or_default().lines().map(Into::into).collect();
-        Ok(Self { file, job, lines })
+        Ok(Self { file, job: String::new(), lines })
+    }
+
+    /// Takes the names of the `outputs`. `settings` and the `inputs` are all that those depend on.
+    pub fn begin(
+        &mut self,
+        settings: &str,
+        inputs: &[PathBuf],
+        outputs: &[PathBuf],
+    ) -> Result<(), Error> {
+        self.job = format!("{} {settings} {}", env!("CARGO_PKG_VERSION"), stamps(inputs));
+        self.lines.extend(outputs.iter().map(|path| digest(&file_name(path))));
+        self.file.write(&self.lines)
+    }
+
+    pub fn has_claimed(&self, path: &Path) -> bool {
+        self.lines.contains(&digest(&file_name(path)))
     }
 
     /// Whether this job has written these files or folders, and nothing has changed them since.
@@ -43,8 +58,12 @@ impl Journal {
     }
 
     fn line(&self, outputs: &[PathBuf]) -> String {
-        format!("{:016x}", xxh3_64(format!("{} {}", self.job, stamps(outputs)).as_bytes()))
+        digest(&format!("{} {}", self.job, stamps(outputs)))
     }
+}
+
+fn digest(text: &str) -> String {
+    format!("{:016x}", xxh3_64(text.as_bytes()))
 }
 
 /// The size and the time of each file. A folder stands for the files in it.

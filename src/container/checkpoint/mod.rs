@@ -24,7 +24,7 @@ pub use folder::CONFIG;
 pub use index::Index;
 pub use links::check_is_inside;
 pub use model::{COMFY_MARKERS_KEY, Checkpoint, CheckpointFormat, Denoiser, Pipeline, Shard};
-pub use model_files::{is_config, is_pickle_of_module, is_side_file};
+pub use model_files::{is_config, is_pickle_of_module, is_side_file, is_terms_of_use};
 pub use open::{open_file, open_folder};
 pub use overlay::{ADAPTER_CONFIG, GENERATION_CONFIG, Overlay};
 pub use safetensors::{Dtype, Tensor};

@@ -104,6 +104,12 @@ fn is_read_by_loaders(name: &str) -> bool {
         || name.starts_with("tokenizer.model.v")
 }
 
+/// Whether a file of this name holds terms of use, which a copy of the model has to pass on.
+pub fn is_terms_of_use(name: &str) -> bool {
+    let name = name.to_lowercase();
+    is_document(&name) && !name.starts_with("readme")
+}
+
 fn is_document(name: &str) -> bool {
     // The last part of `LICENSE-Apache-2.0` is no extension.
     let extension = extension_of(name).trim_start_matches(|letter: char| letter.is_ascii_digit());

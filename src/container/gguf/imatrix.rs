@@ -69,7 +69,7 @@ fn other_calibration(bytes: &[u8]) -> Option<Problem> {
     if looks_like_safetensors(bytes) {
         Some(format!("it is a safetensors file, not an imatrix; make one with {CALIBRATE}"))
     } else if is_text {
-        Some(format!("it is text, not an imatrix; make one from it with {CALIBRATE}"))
+        Some(format!("it is text, not an imatrix; make one with {CALIBRATE}"))
     } else {
         None
     }

@@ -138,6 +138,8 @@ pub fn plan(
     warnings.extend(warning_of_few_tokens(tasks.deferred.iter().flat_map(Step::demands)));
     warnings.extend(importance.iter().flat_map(|importance| importance.warnings(&choices)));
     warnings.extend(recipe.warnings().chain(pruning.warning()));
+    // Memory that is left over is welcome.
+    let target = target.filter(|_| run_memory.is_none());
     warnings.extend(target.and_then(|target| target.warning(output.bytes, output.bits_per_weight)));
 
     if let Some(path) = &options.save_recipe {

@@ -135,7 +135,11 @@ impl Importance {
         };
         let Imatrix { path, dataset, chunk_count, .. } = &self.imatrix;
         metadata.set("quantize.imatrix.file", text(path.as_os_str().as_encoded_bytes()));
-        if let Some(dataset) = dataset {
+        if let Some(mut dataset) = dataset.as_deref() {
+            // The bytes are then not llama-quantize's anyway, and need name none of the user's folders.
+            if path.is_absolute() {
+                dataset = dataset.rsplit(|byte| b"/\\".contains(byte)).next().unwrap_or(dataset);
+            }
             metadata.set("quantize.imatrix.dataset", text(dataset));
         }
         metadata.set("quantize.imatrix.entries_count", Value::u32(self.entry_count as u32));

@@ -28,10 +28,10 @@ fn a_mistaken_word_leads_to_the_right_one() {
 #[test]
 fn the_advice_for_a_missing_imatrix_works() {
     let scratch = folder_with_text(&models::sample());
-    let advice = "`requant calibrate MODEL TEXT -o imatrix.gguf`";
+    let advice = "`requant calibrate MODEL -o imatrix.gguf`";
     assert_refused(&scratch, "IQ2_M", "IQ2_M needs an imatrix").says(advice);
-    assert_refused(&scratch, "IQ2_M --imatrix text.txt", "it is text").says("--calibration");
-    scratch.requant_on_cpu("calibrate model.gguf text.txt -o imatrix.gguf").succeeds();
+    assert_refused(&scratch, "IQ2_M --imatrix text.txt", "it is text").says(advice);
+    scratch.requant_on_cpu("calibrate model.gguf --chunks 2 -o imatrix.gguf").succeeds();
     scratch.requant_on_cpu("model.gguf out.gguf IQ2_M --imatrix imatrix.gguf").succeeds();
     assert_refused(&scratch, "Q4_0 --calibration imatrix.gguf", "an imatrix to --imatrix");
 }

@@ -35,7 +35,7 @@ impl Target {
             })),
             Some(_) => Err(Error::Usage("with a size target, the type must be auto".into())),
             None if is_auto && options.recipe.is_none() => Err(Error::Usage(format!(
-                "the type auto needs {TARGET_MEMORY}, {TARGET_SIZE}, {TARGET_BPW} or a {RECIPE}"
+                "the type auto needs {TARGET_SIZE}, {TARGET_MEMORY}, {TARGET_BPW} or a {RECIPE}"
             ))),
             None => Ok(None),
         }
