@@ -224,7 +224,9 @@ def test_with_a_text_models_are_ranked_by_kld_and_without_one_the_reader_is_told
     models = "compare in 'a|coarse.gguf' fine.gguf --html page.html"
     assert "--text" in requant.run(models).stdout.splitlines()[0]
     assert "--text" in (requant.folder / "page.html").read_text()
-    heading, _, best, worst = requant.run(f"{models} --text text --markdown").stdout.splitlines()
+    lines = requant.run(f"{models} --text text --markdown").stdout.splitlines()
+    heading, _, best, worst, _, method = lines
+    assert "tokens of text." in method
     assert "KLD" in heading
     assert best.startswith("| fine.gguf |")
     assert worst.startswith(r"| a\|coarse.gguf |")

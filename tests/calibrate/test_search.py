@@ -283,7 +283,7 @@ def test_every_report_tells_outputs_from_weights(requant, model, heading):
         convert(requant, name, f"{name}.gguf")
     command = "compare in Q4_0.gguf Q8_0.gguf --backend cpu"
     assert "| weight cosine |" in requant.run(f"{command} --markdown").stdout
-    headings, _, best, _ = requant.run(f"{command} --text text --markdown").stdout.splitlines()
+    headings, _, best, *_ = requant.run(f"{command} --text text --markdown").stdout.splitlines()
     assert heading in headings
     assert best.startswith("| Q8")
     assert heading in requant.run(f"{command} --text text --html page.html").stdout

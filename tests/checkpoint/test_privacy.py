@@ -263,7 +263,7 @@ def test_a_published_report_has_only_the_folders_that_tell_models_apart(requant,
     models = f"{SECRET}/a/in-Q8_0.gguf {requant.folder}/{SECRET}/b/in-Q8_0.gguf own.gguf"
     table = requant.run(f"compare in {models} --markdown --html page.html").stdout
     assert_no_leak(requant.folder / "page.html")
-    names = [row.split(" | ")[0] for row in table.splitlines()[2:]]
+    names = [row.split(" | ")[0] for row in table.splitlines()[2:-2]]
     assert names == [r"| a/in-Q8\_0.gguf", r"| b/in-Q8\_0.gguf", "| own.gguf"]
 
 

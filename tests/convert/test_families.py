@@ -206,8 +206,13 @@ def test_a_folder_with_no_processor_gives_its_text_model(requant, name, outer, p
         requant.source,
         lambda old: {re.sub(r"^model\.", prefix, it): old[it] for it in old} | extra(vision),
     )
-    (warning,) = convert(requant)["warnings"]
-    assert "no mmproj for the vision tower" in warning
+    if outer == "mistral3":
+        # This tower needs no processor, so it counts as damaged.
+        assert "--mmproj none" in refuse(requant)
+        convert(requant, "F32 --mmproj none")
+    else:
+        (warning,) = convert(requant)["warnings"]
+        assert "no mmproj for the vision tower" in warning
     assert_predicts_as(requant, NETWORKS[name].model)
 
 

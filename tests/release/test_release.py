@@ -187,21 +187,16 @@ def test_mlx_and_gguf_with_the_best_effort(requant):
 
 def test_it_goes_on_from_the_steps_that_are_done(requant):
     WIDE.save(requant.source)
-    arguments = f"release in out Q4_K_M,Q3_K_M {QUICK}"
-    with subprocess.Popen(
-        requant.command(f"{arguments} --chunks 20 --context 512 --threads 1"),
-        cwd=requant.folder,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as job:
-        assert any("measuring each file" in line for line in job.stderr)
-        job.kill()
-    assert not (requant.output / "README.md").exists()
+    # No mix is that small, which shows only after the imatrix and the first type are written.
+    arguments = f"release in out Q4_K_M,auto {QUICK} --target-bpw"
+    requant.run(f"{arguments} 0.5", WRONG_USAGE)
     times = {path: path.stat().st_mtime_ns for path in requant.output.glob("*.gguf")}
-    requant.run(f"{arguments} --chunks 20 --context 512")
-    assert {path: path.stat().st_mtime_ns for path in times} == times and len(times) == 3
+    assert len(times) == 2 and not (requant.output / "README.md").exists()
+    assert requant.run(f"{arguments} 0.5", WRONG_USAGE).stderr.count("from an earlier run") == 2
+    assert {path: path.stat().st_mtime_ns for path in times} == times
+
+    assert "from an earlier run" not in requant.run(f"{arguments} 3").stderr
     assert contents(requant.output) == visible(requant.output)
-    assert (requant.output / "README.md").exists()
 
 
 def test_an_edited_card_is_never_replaced_and_other_files_are_named(requant):

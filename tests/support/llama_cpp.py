@@ -30,13 +30,13 @@ def command_line(command: str) -> list[str]:
 
 
 def run(folder: Path, command: str) -> str:
-    process = subprocess.run(
-        command_line(command),
-        cwd=folder,
-        capture_output=True,
-        errors="replace",
-        timeout=300,
-    )
+    # A program that cannot load its model may end before its log says so.
+    for _ in range(50):
+        process = subprocess.run(
+            command_line(command), cwd=folder, capture_output=True, errors="replace", timeout=300
+        )
+        if process.returncode != 1 or "error" in process.stderr:
+            break
     assert process.returncode == 0, process.stderr
     return process.stdout
 
