@@ -8,6 +8,9 @@ from pathlib import Path
 
 
 def with_mlx_lm(source: Path, output: Path, bits: int) -> float:
+    # mlx would load the system's C++ library, which is too old for PyTorch from conda-forge.
+    import torch  # noqa: F401, I001
+
     import mlx_lm
 
     start = time.perf_counter()

@@ -67,8 +67,24 @@ pub fn largest<S: Simd>(x: &[Floats<S>]) -> Floats<S> {
 /// The minimum and maximum. Between +0 and −0 the first wins, which `min` and `max` do not promise.
 #[inline(always)]
 pub fn extremes<S: Simd>(x: &[Floats<S>]) -> (Floats<S>, Floats<S>) {
-    let (mut min, mut max) = (x[0], x[0]);
-    for &value in x {
+    // Each comparison waits for the one before it, so four quarters are searched side by side.
+    // They are joined in order, which keeps the first of two zeros.
+    let quarter = x.len() / 4;
+    let mut mins = [x[0], x[quarter], x[2 * quarter], x[3 * quarter]];
+    let mut maxes = mins;
+    for i in 1..quarter {
+        for part in 0..4 {
+            let value = x[part * quarter + i];
+            mins[part] = value.simd_lt(mins[part]).select(value, mins[part]);
+            maxes[part] = value.simd_gt(maxes[part]).select(value, maxes[part]);
+        }
+    }
+    let (mut min, mut max) = (mins[0], maxes[0]);
+    for part in 1..4 {
+        min = mins[part].simd_lt(min).select(mins[part], min);
+        max = maxes[part].simd_gt(max).select(maxes[part], max);
+    }
+    for &value in &x[4 * quarter..] {
         min = value.simd_lt(min).select(value, min);
         max = value.simd_gt(max).select(value, max);
     }
