@@ -82,11 +82,12 @@ fn need_of_layer(layer: &LayerSteps, has_student: bool, threads: usize) -> Memor
     }
 }
 
-/// The student's memory: two F32 copies of a slab of weights, and the quantized blocks of the
-/// largest layer or of the LM head. No format has more than 9 bits per weight.
+/// The student's memory: a slab of weights in F32, its correction, as much again for the packed
+/// operands and the idle buffers of their product, and the quantized blocks of the largest layer or
+/// of the LM head. No format has more than 9 bits per weight.
 fn student_bytes(model: &Transformer) -> u64 {
     let of_layer = |layer: &Modules| layer.iter().map(|module| module.weights.weights()).sum();
     let head = model.head().weights.weights();
     let most_weights = model.layers.iter().map(of_layer).fold(head, usize::max);
-    (2 * size_of::<f32>() * most_weights.min(SLAB_WEIGHTS) + most_weights * 9 / 8) as u64
+    (3 * size_of::<f32>() * most_weights.min(SLAB_WEIGHTS) + most_weights * 9 / 8) as u64
 }
